@@ -10,16 +10,23 @@ sources = files(
   'base/text.c',
   'base/thread.c',
   'device/buffer.c',
+  'device/identify.c',
   'device/memory.c',
+  'device/registry.c',
   'transport/copier.c',
   'transport/cuda_ipc.c',
   'transport/dispatch.c',
   'transport/shm.c',
   'transport/transport.c',
+  'transport/watchdog.c',
+  'proxy/courier.c',
+  'proxy/desk.c',
   'proxy/flow.c',
   'proxy/intake.c',
+  'proxy/mover.c',
   'proxy/proxy.c',
   'proxy/ring.c',
+  'proxy/stage.c',
   'proxy/transfer.c',
   'proxy/work.c',
   'core/bootstrap/allgather.c',
@@ -30,35 +37,55 @@ sources = files(
   'core/bootstrap/mesh.c',
   'core/bootstrap/switchboard.c',
   'core/bootstrap/wire.c',
+  'core/alloc.c',
   'core/cells.c',
   'core/channel.c',
   'core/comm.c',
   'core/connection.c',
+  'core/desks.c',
   'core/handler.c',
   'core/member.c',
+  'core/memory_channel.c',
   'core/messages.c',
+  'core/on_stream.c',
   'core/pairing.c',
+  'core/peer_words.c',
+  'core/port_channel.c',
   'core/port_table.c',
   'core/region.c',
   'core/requests.c',
   'core/semaphore.c',
+  'core/staging.c',
   'core/start.c',
+  'core/tally.c',
+  'core/view.c',
   'core/window.c',
 )
 dependencies = [threads, numa, cc.find_library('dl', required: false)]
 if has_cuda
-  sources += files('device/driver.c', 'device/gpu.c', 'device/gpu_memory.c', 'device/list_kernel.c', 'device/stream.c')
-  fatbin = custom_target(
-    input: 'device/copy_list.cu',
-    output: 'copy_list.fatbin',
-    depend_files: 'device/copy_list.h',
-    command: [nvcc, nvcc_arguments, '-fatbin', '@INPUT@', '-o', '@OUTPUT@'],
+  sources += files(
+    'device/driver.c',
+    'device/gpu.c',
+    'device/gpu_memory.c',
+    'device/gpu_pool.c',
+    'device/gpu_vmm.c',
+    'device/list_kernel.c',
+    'device/port_kernel.c',
+    'device/stream.c',
   )
-  sources += custom_target(
-    input: fatbin,
-    output: 'copy_list_fatbin.c',
-    command: [find_program('python3'), files('device/embed.py'), '@INPUT@', 'ferry_copy_list_fatbin', '@OUTPUT@'],
-  )
+  foreach kernel : ['copy_list', 'port_call']
+    fatbin = custom_target(
+      input: 'device' / kernel + '.cu',
+      output: kernel + '.fatbin',
+      depfile: kernel + '.d',
+      command: [nvcc, nvcc_arguments, '-MD', '-MF', '@DEPFILE@', '-fatbin', '@INPUT@', '-o', '@OUTPUT@'],
+    )
+    sources += custom_target(
+      input: fatbin,
+      output: kernel + '_fatbin.c',
+      command: [find_program('python3'), files('device/embed.py'), '@INPUT@', 'ferry_@0@_fatbin'.format(kernel), '@OUTPUT@'],
+    )
+  endforeach
 else
   sources += files('device/absent.c')
 endif

@@ -10,6 +10,7 @@
 
 #include "detail/fifo.h"
 #include "detail/semaphore.h"
+#include "memory.h"
 
 /* ---- Posting ---- */
 
@@ -102,10 +103,8 @@ FERRY_FN int ferry_get_list(const ferry_port *port, ferry_ref to, ferry_ref from
     return ferry_fifo_post_transfer(&port->fifo, &slot, 0);
 }
 
-/*
- * Adds `value` to an aligned 64-bit word of the peer's `to`, atomically among all ranks, and ordered as a
- * put. In another process, the word is in GPU memory or from ferry_alloc().
- */
+/* Adds `value` to an aligned 64-bit word of the peer's `to`, atomically among all ranks, and ordered as a
+ * put. */
 FERRY_FN int ferry_add(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_u64 value)
 {
     const struct ferry_slot slot =

@@ -1,5 +1,5 @@
 /*
- * The host API. It needs no vendor header; kernels use <ferry/device.h>.
+ * The host API. It needs no vendor header; kernels use <ferry/device.h>, and streams <ferry/stream.h>.
  *
  * A call that fails returns a negative ferry_status, and ferry_last_error() says why. Any thread may make any
  * call, but "collective" calls come in the same order on all ranks, one at a time on a communicator.
@@ -36,6 +36,9 @@ enum ferry_log_level { FERRY_LOG_ERROR, FERRY_LOG_WARN, FERRY_LOG_INFO, FERRY_LO
 /* How cuda_ipc moves data: by the driver's copies, or by one kernel for a whole list of them. */
 enum ferry_copy { FERRY_COPY_ENGINE, FERRY_COPY_KERNEL };
 
+/* The CUDA context in which cuda_ipc makes its copies. */
+enum ferry_context { FERRY_CONTEXT_SHARED, FERRY_CONTEXT_OWN };
+
 /* Each field is also the variable FERRY_<FIELD>. docs/settings.md describes them. */
 typedef struct ferry_options {
     size_t size;
@@ -52,7 +55,10 @@ typedef struct ferry_options {
     char socket_ifname[32];
     char address[288];
     char secret[256];
-    int64_t copy; /* a ferry_copy, or FERRY_AUTO */
+    int64_t copy;     /* a ferry_copy, or FERRY_AUTO */
+    int64_t context;  /* a ferry_context */
+    int64_t stuck_ms; /* or FERRY_AUTO, or FERRY_NONE */
+    int64_t staging_size;
 } ferry_options;
 
 /* The defaults, overridden by the environment. Passing NULL for options means the same. */
@@ -194,13 +200,16 @@ enum ferry_memory_kind {
     FERRY_MEMORY_GPU = 2,
 };
 
-/* Zeroed memory that peers can map directly. It may outlive the communicator. */
+/* Zeroed memory that peers can map directly, in whole pages or granules. It may outlive the communicator. */
 int ferry_alloc(ferry_comm *comm, enum ferry_memory_kind kind, size_t bytes, void **pointer);
 
 /* The memory stays until the regions in it have been released too. NULL is allowed. */
 int ferry_free(void *pointer);
 
-/* Collective. Sizes may differ by rank, and be 0. If it fails on one rank, it fails on all. */
+/*
+ * Collective. Any memory will do: what a peer cannot map is staged. Sizes may differ by rank, and be 0. If it
+ * fails on one rank, it fails on all.
+ */
 int ferry_region_share(ferry_comm *comm, void *pointer, size_t bytes, ferry_region **region);
 
 /* Not collective: this rank's side of puts and gets, and the other side for peers that import it. */
@@ -217,11 +226,43 @@ int ferry_region_import(ferry_comm *comm, const ferry_region_blob *blob, ferry_r
 
 ferry_ref ferry_region_ref(const ferry_region *region);
 
+/* How a channel's transport gets at memory. */
+enum ferry_way {
+    FERRY_WAY_NONE,          /* there is no such memory, or nothing reaches it */
+    FERRY_WAY_ADDRESS,       /* it is this process's */
+    FERRY_WAY_SHARED_MEMORY, /* host memory, mapped by a descriptor */
+    FERRY_WAY_LEGACY_IPC,
+    FERRY_WAY_DESCRIPTOR, /* VMM, with a descriptor for each segment */
+    FERRY_WAY_FABRIC,     /* VMM, with a fabric handle for each */
+    FERRY_WAY_POOL,
+    FERRY_WAY_STAGED, /* copied in parts, through memory that the transport does reach */
+};
+
+typedef struct ferry_region_info {
+    enum ferry_way way;
+    uint64_t bytes;
+    char memory[32];  /* what it is: "managed memory" */
+    char reason[400]; /* why it is staged or out of reach */
+} ferry_region_info;
+
+/* Describes this rank's memory in the region and the peer's, as a channel sees them. Either may be NULL. */
+int ferry_region_query_sized(ferry_region *region, const ferry_channel *channel, ferry_region_info *own,
+                             ferry_region_info *peers, size_t size);
+#define ferry_region_query(region, channel, own, peers) \
+    ferry_region_query_sized(region, channel, own, peers, sizeof(ferry_region_info))
+
+/*
+ * A rank's memory in the region, for `side` to load and store. Not collective. It fails for memory that would
+ * be staged. Each map takes an unmap before the region is released, and the owner's release waits for that.
+ */
+int ferry_region_map(ferry_region *region, int owner, enum ferry_side side, ferry_view *view);
+int ferry_region_unmap(ferry_region *region, int owner);
+
 /*
  * Not collective. Finishes the puts that were posted here; once it returns FERRY_OK, nobody writes to the
  * memory. After FERRY_ERR_TIMEOUT that is not yet so, and it may be called again. NULL is allowed.
- * Unmapping may wait for this process's kernels, as cudaFree does. CUDA wants memory from cudaMalloc freed
- * only after its importers have released their regions too; reusing it is safe at once.
+ * It may wait for this process's kernels, as cudaFree does. CUDA wants memory from cudaMalloc or an exported
+ * pool freed only after its importers have released their regions too; reusing it is safe at once.
  */
 int ferry_region_release(ferry_region *region);
 
@@ -263,6 +304,26 @@ int ferry_channel_close(ferry_channel *channel);
 int ferry_port_table_create(ferry_comm *comm, ferry_channel *const *channels, size_t count,
                             enum ferry_side side, ferry_port_table *table);
 int ferry_port_table_destroy(ferry_comm *comm, ferry_port_table table);
+
+/* ---- Memory channels. ferry_channel_status() and ferry_channel_close() serve these too. ---- */
+
+/* All zeros are the defaults. */
+typedef struct ferry_memory_options {
+    uint32_t tag;         /* as for port channels, which are counted apart */
+    enum ferry_side side; /* the same at both ends */
+} ferry_memory_options;
+
+/*
+ * Maps the peer's memory in the region until the channel is closed, as ferry_region_map() does. Without a
+ * region it is just a semaphore. Does not wait for the peer to open its end.
+ */
+int ferry_memory_channel_open_sized(ferry_comm *comm, int peer, ferry_region *region,
+                                    const ferry_memory_options *options, size_t size,
+                                    ferry_channel **channel);
+#define ferry_memory_channel_open(comm, peer, region, options, channel) \
+    ferry_memory_channel_open_sized(comm, peer, region, options, sizeof(ferry_memory_options), channel)
+
+ferry_memory_port ferry_memory_channel_port(const ferry_channel *channel);
 
 /* ---- Custom triggers ---- */
 

@@ -31,6 +31,7 @@ enum ferry_status {
     FERRY_ERR_MEMORY = -13,      /* out of memory */
     FERRY_ERR_SYSTEM = -14,      /* a system call failed */
     FERRY_ERR_CUDA = -15,        /* a driver call failed */
+    FERRY_ERR_STUCK = -16,       /* the driver would not make a copy for as long as FERRY_STUCK_MS */
 };
 
 /* Who posts on a channel, or who waits on it. */
@@ -42,6 +43,9 @@ enum ferry_side {
 
 /* A timeout that never passes. An abort or the peer's exit still ends the wait. */
 #define FERRY_FOREVER (~(ferry_u64)0)
+
+/* The most signals in one wait. A whole warp's must add up to less than half the range of a counter. */
+#define FERRY_MAX_WAIT ((ferry_u64)1 << 56)
 
 /* The version of the trigger format and of ferry_port, both of which are compiled into users' kernels. */
 #define FERRY_TRIGGER_VERSION 1U
@@ -79,7 +83,35 @@ typedef struct ferry_ticket {
     ferry_u64 position;
 } ferry_ticket;
 
+/* Memory that can be loaded and stored. */
+typedef struct ferry_view {
+    void *base;
+    ferry_u64 bytes;
+} ferry_view;
+
+/* Threads that do one copy together: the caller is number `member` of `size`. */
+typedef struct ferry_crew {
+    ferry_u32 member, size;
+} ferry_crew;
+
+/* One end of a memory channel. An immutable value, good until the channel is closed. Use only `peer`. */
+typedef struct ferry_memory_port {
+    ferry_view peer;      /* the peer's memory in the channel's region */
+    ferry_u64 *signalled; /* the peer's `arrived` */
+    const ferry_u64 *arrived;
+    ferry_u64 *consumed;
+    const ferry_u64 *failure; /* in host memory */
+    ferry_u64 timeout_ns;
+    ferry_u32 key; /* FERRY_PORT_KEY of the side that uses it */
+    ferry_u32 reserved[5];
+} ferry_memory_port;
+
 /* The structures from here on are public only so that they can be passed by value: use no field of them. */
+
+/* Each half has 4 bytes of data below the flag. */
+typedef struct __attribute__((aligned(16))) ferry_packet {
+    ferry_u64 half[2];
+} ferry_packet;
 
 /* A counter in host memory, with one writer. */
 struct __attribute__((aligned(16))) ferry_gauge {
@@ -92,6 +124,7 @@ struct __attribute__((aligned(32))) ferry_watch {
     ferry_u64 value;
     ferry_u64 reader;
     ferry_u64 failure;
+    ferry_u64 stream_failed; /* a call on a stream has failed */
 };
 
 /* Something to wait for. Its value is the gauge's count plus the `behind` word. */

@@ -38,6 +38,9 @@ static const struct word yes_or_no[] = {{"yes", 1}, {"no", 0},   {"1", 1},     {
                                         {"off", 0}, {"true", 1}, {"false", 0}, {NULL, 0}};
 static const struct word copies[] = {
     {"auto", FERRY_AUTO}, {"engine", FERRY_COPY_ENGINE}, {"kernel", FERRY_COPY_KERNEL}, {NULL, 0}};
+static const struct word contexts[] = {
+    {"shared", FERRY_CONTEXT_SHARED}, {"own", FERRY_CONTEXT_OWN}, {NULL, 0}};
+static const struct word auto_or_never[] = {{"auto", FERRY_AUTO}, {"never", FERRY_NONE}, {NULL, 0}};
 static const struct word levels[] = {{"error", FERRY_LOG_ERROR},
                                      {"warn", FERRY_LOG_WARN},
                                      {"info", FERRY_LOG_INFO},
@@ -55,6 +58,12 @@ static const struct setting settings[] = {
      "The transport of channels that name none; auto takes the best that reaches the peer"},
     {"FERRY_COPY", FIELD(copy), "auto", WORDS_ONLY, 0, 0, copies,
      "How cuda_ipc moves data; auto takes the list kernel within a GPU, and the driver's copies between two"},
+    {"FERRY_CONTEXT", FIELD(context), "shared", WORDS_ONLY, 0, 0, contexts,
+     "Whether cuda_ipc copies in the application's CUDA context, or in one that its calls cannot block"},
+    {"FERRY_STUCK_MS", FIELD(stuck_ms), "auto", NUMBER, 1, 1000000000, auto_or_never,
+     "How long the driver may hold up a copy; auto is 60000, or half of FERRY_TIMEOUT_MS if that is less"},
+    {"FERRY_STAGING_SIZE", FIELD(staging_size), "16777216", POWER_OF_TWO, 4096, 1 << 30, NULL,
+     "Bytes in each staging area"},
     {"FERRY_GPU", FIELD(gpu), "auto", NUMBER, 0, 1023, auto_or_none,
      "The rank's GPU; auto takes the thread's current one, else one by local rank, else none"},
     {"FERRY_NUMA_NODE", FIELD(numa_node), "auto", NUMBER, 0, 1023, auto_or_none,
@@ -73,7 +82,8 @@ static const struct setting settings[] = {
     {"FERRY_SOCKET_IFNAME", FIELD(socket_ifname), "", TEXT, 0, 0, NULL,
      "The start of the name of the interface for control sockets between nodes, and for ids"},
     {"FERRY_COUNTER_START", FIELD(counter_start), "0", NUMBER, 0, UINT64_MAX, NULL,
-     "For tests of wrap-around: the first value of every counter word; a semaphore adds up two"},
+     "For tests of wrap-around: the first value of a port channel's counter words; its semaphore adds up "
+     "two"},
 };
 
 enum { SETTING_COUNT = sizeof(settings) / sizeof(settings[0]) };
@@ -285,6 +295,15 @@ int ferry_options_resolve(const ferry_options *given, ferry_options *options)
 uint64_t ferry_options_timeout_ns(const ferry_options *options)
 {
     return options->timeout_ms == FERRY_NONE ? FERRY_FOREVER : (uint64_t)options->timeout_ms * FERRY_MS;
+}
+
+/* Short of the deadline, so that a waiting kernel gets the cause rather than a timeout. */
+uint64_t ferry_options_stuck_ns(const ferry_options *options)
+{
+    const uint64_t half = ferry_options_timeout_ns(options) / 2;
+    if (options->stuck_ms == FERRY_AUTO)
+        return half < 60 * FERRY_SECOND ? half : 60 * FERRY_SECOND;
+    return options->stuck_ms == FERRY_NONE ? FERRY_FOREVER : (uint64_t)options->stuck_ms * FERRY_MS;
 }
 
 int ferry_setting_count(void)

@@ -4,6 +4,7 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -19,6 +20,16 @@ void ferry_close(int *fd)
     if (*fd >= 0)
         close(*fd);
     *fd = -1;
+}
+
+bool ferry_descriptors_to_spare(int newest)
+{
+    enum { SPARE = 128 };
+    struct rlimit limit;
+    if (newest < 0 || getrlimit(RLIMIT_NOFILE, &limit) != 0 || (rlim_t)newest + SPARE < limit.rlim_cur)
+        return true;
+    limit.rlim_cur = limit.rlim_max;
+    return setrlimit(RLIMIT_NOFILE, &limit) == 0 && (rlim_t)newest + SPARE < limit.rlim_cur;
 }
 
 static void enable(int fd, int level, int option)

@@ -1,22 +1,31 @@
 /*
- * Port channels. Whichever rank opens first makes both ends: its own, and through a request the peer's, with
- * the semaphore in it. So an open waits for the peer's control thread, but never for its application.
- * pairing.c matches and ends the ends; channel.c has the caller's side.
+ * Channels of both kinds. Whichever rank opens first makes both ends: its own, and through a request the
+ * peer's, with the semaphore in it. So an open waits for the peer's control thread, but never for its
+ * application. pairing.c matches and ends the ends, and channel.c has the caller's side. port_channel.c and
+ * memory_channel.c have what differs.
  */
 #ifndef FERRY_CORE_CHANNEL_H
 #define FERRY_CORE_CHANNEL_H
 
 #include "core/semaphore.h"
+#include "core/tally.h"
 
 struct ferry_channel {
     struct ferry_proxy_channel proxy; /* first: the proxy's table holds it, and handlers get it */
     ferry_comm *comm;
-    ferry_port port;
     uint32_t tag;
     uint32_t peers_id; /* 0 until the peer has answered our open */
-    struct ferry_semaphore *semaphore;
     struct ferry_cell words;
+
+    /* A port channel's. */
+    ferry_port port;
+    struct ferry_semaphore *semaphore;
     struct ferry_cell watches; /* on the GPU, if a kernel posts or waits */
+
+    /* A memory channel's. */
+    ferry_memory_port memory_port;
+    struct ferry_tally *tally;
+    struct ferry_window *view; /* or NULL */
 
     /* Under the proxy's lock. */
     bool shares_semaphore;
@@ -24,24 +33,57 @@ struct ferry_channel {
     ferry_channel *next_half_open;
 };
 
+/* What the two ends are matched by. */
+struct ferry_end_key {
+    uint32_t tag;
+    enum ferry_side maps_for; /* FERRY_SIDE_AUTO for a port channel */
+};
+
+/* Sets up one kind of end, under the peer's `setup`. It leaves `channel` set once it has claimed one. */
+typedef int ferry_open_fn(ferry_comm *comm, int peer, void *context, uint64_t deadline,
+                          ferry_channel **channel);
+
+/* Checks the arguments, calls `open`, and undoes it if it fails. */
+int ferry_channel_open_by(ferry_open_fn *open, ferry_comm *comm, int peer, void *context,
+                          ferry_channel **channel);
+
+/* Even an end that could not be set up tells the peer, to keep their opens in step. */
+int ferry_channel_tell_peer(ferry_channel *channel, const struct ferry_open_request *open, uint64_t deadline,
+                            struct ferry_open_reply *reply, int *fd);
+
+/* `ring` is NULL for a memory channel. */
+int ferry_channel_go_live(ferry_channel *channel, struct ferry_connection *connection,
+                          const struct ferry_ring *ring);
+
+static inline int ferry_channel_stream_failure(const ferry_channel *channel)
+{
+    return (int)__atomic_load_n(&channel->proxy.words->stream_failure, __ATOMIC_RELAXED);
+}
+
 /* These four are called under the proxy's lock. */
 
 /* The end that the peer has already made for this open, or a new one. */
-int ferry_channel_claim(ferry_comm *comm, int peer, uint32_t tag, const ferry_channel *sibling,
+int ferry_channel_claim(ferry_comm *comm, int peer, struct ferry_end_key key, const ferry_channel *sibling,
                         ferry_channel **channel);
 
-/* It is idle, and the peer writes no more. It stays until the peer's open has been matched with it. */
+/*
+ * It is idle, and the peer's proxy writes no more. It stays until the peer's open has been matched with it,
+ * and a memory channel until the peer has closed too.
+ */
 void ferry_channel_retire(ferry_channel *channel);
 
 void ferry_channel_seal(ferry_channel *channel);
 void ferry_channels_lose_peer(ferry_comm *comm, int peer);
 
+/* For the proxy's config. */
 void ferry_channel_report_failure(struct ferry_proxy_channel *failed);
+void ferry_channel_mail_signal(struct ferry_proxy_channel *sender, uint64_t total);
 
 /* For the end of a communicator. */
 int ferry_channels_close(ferry_comm *comm, uint64_t deadline);
 void ferry_channels_free(ferry_comm *comm);
 
-ferry_serve_fn ferry_serve_open, ferry_serve_close, ferry_serve_failed;
+ferry_serve_fn ferry_serve_open, ferry_serve_close, ferry_serve_failed, ferry_serve_signal,
+    ferry_serve_receipt;
 
 #endif

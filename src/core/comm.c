@@ -7,6 +7,7 @@
 #include "core/channel.h"
 #include "core/connection.h"
 #include "core/region.h"
+#include "core/staging.h"
 
 int ferry_comm_check(const ferry_comm *comm)
 {
@@ -159,12 +160,15 @@ void ferry_comm_free(ferry_comm *comm)
             free(handler);
         ferry_channels_free(comm);
         ferry_regions_free(comm);
+        ferry_stages_free(comm);
+        ferry_desks_free(comm);
         ferry_proxy_destroy(comm->proxy);
     }
     for (int rank = 0; rank < comm->size && comm->contacts; rank++)
         ferry_contact_free(&comm->contacts[rank]);
     ferry_port_tables_free(comm);
-    ferry_buffer_release(comm->behind_words);
+    ferry_tallies_free(comm);
+    ferry_buffer_release(comm->gpu_words);
     ferry_cells_destroy(&comm->host_cells);
     ferry_cells_destroy(&comm->gpu_cells);
     if (comm->mesh)

@@ -40,6 +40,12 @@ struct ferry_contact {
     struct ferry_connection *connections; /* under `setup` */
 };
 
+/* Under the proxy's lock. */
+struct ferry_spare_tallies {
+    struct ferry_tally *used, *zeroed;
+    uint32_t fresh; /* the first word that was never used */
+};
+
 struct ferry_comm {
     int rank, size;
     int gpu; /* or FERRY_NONE */
@@ -54,7 +60,10 @@ struct ferry_comm {
     struct ferry_mesh *mesh;
     struct ferry_proxy *proxy;
     struct ferry_cells host_cells, gpu_cells;
-    struct ferry_buffer *behind_words; /* on the GPU: one for each host cell that may be a semaphore */
+    struct ferry_buffer *gpu_words; /* of semaphores, laid out in peer_words.h */
+    struct ferry_spare_tallies tallies;
+    struct ferry_desk_record *desks;                   /* under the proxy's lock */
+    atomic_bool expects_gpu_memory, stages_gpu_memory; /* since its first such region was begun, and made */
     struct ferry_contact *contacts;
     atomic_uint connection_count;
     struct ferry_table_storage *port_tables; /* under the proxy's lock */

@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 
-/* Both ranks tried their transports at the start and know each other's results, so they come to the same. */
+/* Both ranks tried their transports at the start, and know each other's results. */
 static int check_usable(const ferry_comm *comm, int peer, int index)
 {
     int status = ferry_outcome_raise(&comm->transports[index].outcome);
@@ -87,7 +87,7 @@ void ferry_contact_free(struct ferry_contact *contact)
         contact->connections = connection->next;
         for (int i = 0; i < FERRY_MAX_CHUNKS; i++)
             ferry_memory_release(&connection->chunks[i]);
-        ferry_memory_release(&connection->behind_words);
+        ferry_memory_release(&connection->gpu_words);
         connection->proxy.transport->disconnect(connection->proxy.link);
         ferry_work_pool_destroy(&connection->proxy.backlog);
         free(connection);

@@ -9,8 +9,8 @@ enum { FERRY_MAX_CONNECTIONS = 64 }; /* for one peer and transport */
 struct ferry_connection {
     struct ferry_proxy_connection proxy;
     uint32_t number;
-    bool has_all_regions, asked_for_words;
-    struct ferry_memory behind_words;             /* the peer's; empty if they are out of reach */
+    bool has_all_regions, asked_for_words, has_no_area_on_gpu;
+    struct ferry_memory gpu_words;                /* the peer's; empty if they are out of reach */
     struct ferry_memory chunks[FERRY_MAX_CHUNKS]; /* of the peer's cells, mapped as they are needed */
     struct ferry_connection *next;
 };

@@ -4,6 +4,9 @@
 #include <strings.h>
 #include <unistd.h>
 
+#include "base/settings.h"
+#include "core/peer_words.h"
+
 static bool same_node(const struct ferry_member *a, const struct ferry_member *b)
 {
     return ferry_token_equal(a->site.node, b->site.node);
@@ -58,12 +61,17 @@ static int take_gpu(ferry_comm *comm, struct ferry_member *self)
     if (status == FERRY_OK)
         status = ferry_stream_create(comm->gpu, &comm->stream);
     if (status == FERRY_OK)
-        status = ferry_buffer_create_gpu(sizeof(uint64_t) * FERRY_MAX_CHUNKS * FERRY_CELLS_PER_CHUNK,
-                                         comm->gpu, &comm->behind_words);
+        status = ferry_buffer_create_gpu(FERRY_GPU_WORDS_BYTES, comm->gpu, &comm->gpu_words);
+    if (status == FERRY_OK)
+        status = ferry_stream_fill(comm->gpu, comm->stream, comm->gpu_words->base, NULL,
+                                   FERRY_GPU_WORDS_BYTES, ferry_deadline(comm->timeout_ns));
     if (status != FERRY_OK)
         return ferry_fail(status, "cannot use GPU %d (FERRY_GPU): %s", comm->gpu, ferry_last_error());
     memcpy(self->info.gpu_uuid, gpu.uuid, sizeof(gpu.uuid));
     memcpy(self->site.gpu_uuid, gpu.uuid, sizeof(gpu.uuid));
+    self->site.sample = comm->gpu_words->name.first;
+    /* Now, while no kernel is waiting for it. A failure shows again at the first call on a stream. */
+    ferry_port_kernel_load(comm->gpu);
     self->under_mps = ferry_gpu_under_mps(comm->gpu);
     if (comm->options.numa_node == FERRY_AUTO && ferry_numa_node_exists(gpu.numa_node))
         comm->pace.numa_node = gpu.numa_node;
@@ -72,8 +80,13 @@ static int take_gpu(ferry_comm *comm, struct ferry_member *self)
 
 static int start_transports(ferry_comm *comm, struct ferry_member *self)
 {
-    const struct ferry_transport_host host = {comm->gpu, comm->stream, &comm->pace, comm->timeout_ns,
-                                              (int)comm->options.copy};
+    const struct ferry_transport_host host = {comm->gpu,
+                                              comm->stream,
+                                              &comm->pace,
+                                              comm->timeout_ns,
+                                              ferry_options_stuck_ns(&comm->options),
+                                              (int)comm->options.copy,
+                                              (int)comm->options.context};
     const struct ferry_transport *transport;
     for (int i = 0; (transport = ferry_transport_at(i)); i++) {
         struct ferry_transport_instance *instance = &comm->transports[i];
@@ -127,7 +140,7 @@ int ferry_member_settle(ferry_comm *comm)
     if (status != FERRY_OK)
         return status;
     gethostname(self->info.host, sizeof(self->info.host) - 1);
-    self->info.gpu = comm->gpu;
+    self->info.gpu = self->site.gpu = comm->gpu;
     self->info.numa_node = comm->pace.numa_node;
     self->process = ferry_process_token();
     ferry_cpus_near(comm->pace.numa_node, &self->cpus);

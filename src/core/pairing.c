@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "core/channel.h"
+#include "proxy/desk.h"
 #include "proxy/flow.h"
 
 static_assert(sizeof(struct ferry_channel_words) <= FERRY_CELL_BYTES, "a channel's words must fit in a cell");
@@ -12,6 +13,7 @@ static void free_end(ferry_channel *channel)
 {
     ferry_comm *comm = channel->comm;
     ferry_semaphore_release(comm, channel->semaphore);
+    ferry_tally_release(comm, channel->tally);
     if (channel->proxy.entry.id != 0)
         ferry_table_remove(&comm->proxy->channels, &channel->proxy.entry);
     ferry_cells_give_back(&comm->host_cells, channel->words);
@@ -20,19 +22,21 @@ static void free_end(ferry_channel *channel)
     free(channel);
 }
 
-static int make_end(ferry_comm *comm, int peer, uint32_t tag, const ferry_channel *sibling,
+static int make_end(ferry_comm *comm, int peer, struct ferry_end_key key, const ferry_channel *sibling,
                     struct ferry_half_open *list, ferry_channel **channel)
 {
     ferry_channel *made = calloc(1, sizeof(*made));
     if (!made)
         return ferry_fail_memory("a channel");
     made->comm = comm;
-    made->tag = tag;
+    made->tag = key.tag;
     made->proxy.peer = peer;
     int status = ferry_table_add(&comm->proxy->channels, &made->proxy.entry);
     if (status == FERRY_OK)
         status = ferry_cells_take(&comm->host_cells, &made->words);
-    if (status == FERRY_OK && !sibling)
+    if (status == FERRY_OK && key.maps_for)
+        status = ferry_tally_create(comm, key.maps_for, &made->tally);
+    else if (status == FERRY_OK && !sibling)
         status = ferry_semaphore_create(comm, &made->semaphore);
     if (status != FERRY_OK) {
         free_end(made);
@@ -43,7 +47,7 @@ static int make_end(ferry_comm *comm, int peer, uint32_t tag, const ferry_channe
         made->semaphore = sibling->semaphore;
         made->semaphore->channels++;
     }
-    made->proxy.semaphore = &made->semaphore->at_peer;
+    made->proxy.semaphore = made->semaphore ? &made->semaphore->at_peer : NULL;
     made->proxy.words = made->words.address;
     *made->proxy.words = (struct ferry_channel_words){.post_failure = 0};
     *(list->first ? &list->last->next_half_open : &list->first) = made;
@@ -51,10 +55,10 @@ static int make_end(ferry_comm *comm, int peer, uint32_t tag, const ferry_channe
     return FERRY_OK;
 }
 
-static ferry_channel *oldest_with_tag(const struct ferry_half_open *list, uint32_t tag)
+static ferry_channel *oldest_match(const struct ferry_half_open *list, struct ferry_end_key key)
 {
     ferry_channel *channel = list->first;
-    while (channel && channel->tag != tag)
+    while (channel && (channel->tag != key.tag || !channel->tally != !key.maps_for))
         channel = channel->next_half_open;
     return channel;
 }
@@ -69,8 +73,13 @@ static void unlist(struct ferry_half_open *list, const ferry_channel *channel)
         list->last = before;
 }
 
-static int check_same_sharing(const ferry_channel *channel, bool shares, const ferry_channel *sibling)
+static int check_agreement(const ferry_channel *channel, struct ferry_end_key key, bool shares,
+                           const ferry_channel *sibling)
 {
+    if (channel->tally && channel->tally->side != key.maps_for)
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "ranks %d and %d disagree on the side of the memory channel with tag %u",
+                          channel->comm->rank, channel->proxy.peer, channel->tag);
     if (shares == channel->shares_semaphore &&
         (!shares || (sibling && sibling->semaphore == channel->semaphore)))
         return FERRY_OK;
@@ -81,13 +90,13 @@ static int check_same_sharing(const ferry_channel *channel, bool shares, const f
         channel->comm->rank, channel->proxy.peer, channel->tag);
 }
 
-int ferry_channel_claim(ferry_comm *comm, int peer, uint32_t tag, const ferry_channel *sibling,
+int ferry_channel_claim(ferry_comm *comm, int peer, struct ferry_end_key key, const ferry_channel *sibling,
                         ferry_channel **channel)
 {
     struct ferry_contact *contact = &comm->contacts[peer];
-    ferry_channel *found = oldest_with_tag(&contact->for_us, tag);
-    int status = found ? check_same_sharing(found, sibling != NULL, sibling)
-                       : make_end(comm, peer, tag, sibling, &contact->for_peer, &found);
+    ferry_channel *found = oldest_match(&contact->for_us, key);
+    int status = found ? check_agreement(found, key, sibling != NULL, sibling)
+                       : make_end(comm, peer, key, sibling, &contact->for_peer, &found);
     if (status != FERRY_OK)
         return status;
     if (found->opened_there)
@@ -100,7 +109,7 @@ int ferry_channel_claim(ferry_comm *comm, int peer, uint32_t tag, const ferry_ch
 void ferry_channel_retire(ferry_channel *channel)
 {
     channel->closed_here = true;
-    if (channel->opened_there)
+    if (channel->opened_there && (!channel->tally || channel->proxy.sealed))
         free_end(channel);
 }
 
@@ -118,13 +127,31 @@ static ferry_channel *find(const ferry_comm *comm, int peer, uint32_t id)
     return channel && channel->proxy.peer == peer ? channel : NULL;
 }
 
+static ferry_channel *find_port_channel(const ferry_comm *comm, int peer, uint32_t id)
+{
+    ferry_channel *channel = find(comm, peer, id);
+    return channel && channel->semaphore ? channel : NULL;
+}
+
+static int offer_semaphore(ferry_channel *channel, const struct ferry_open_request *open,
+                           struct ferry_open_reply *answer, int *fd)
+{
+    if (channel->tally)
+        return ferry_tally_offer(channel->comm, channel->tally, answer, fd);
+    int status = ferry_semaphore_offer(channel->comm, channel->semaphore, answer, fd);
+    if (status == FERRY_OK)
+        ferry_semaphore_learn_waiter(channel->semaphore, (enum ferry_side)open->waiter);
+    return status;
+}
+
 int ferry_serve_open(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
 {
     const struct ferry_open_request *open = request;
     struct ferry_contact *contact = &comm->contacts[peer];
-    const ferry_channel *sibling = find(comm, peer, open->sibling);
-    ferry_channel *channel = oldest_with_tag(&contact->for_peer, open->tag);
-    int status = channel ? FERRY_OK : make_end(comm, peer, open->tag, sibling, &contact->for_us, &channel);
+    const struct ferry_end_key key = {open->tag, (enum ferry_side)open->maps_for};
+    const ferry_channel *sibling = key.maps_for ? NULL : find_port_channel(comm, peer, open->sibling);
+    ferry_channel *channel = oldest_match(&contact->for_peer, key);
+    int status = channel ? FERRY_OK : make_end(comm, peer, key, sibling, &contact->for_us, &channel);
     if (status != FERRY_OK)
         return status;
     if (channel->opened_here)
@@ -139,15 +166,12 @@ int ferry_serve_open(ferry_comm *comm, int peer, const void *request, struct fer
         /* If we opened first, the sibling may be closed and gone by now, and the peer has checked it. */
         if (open->sibling != 0 && !sibling && channel->opened_here)
             sibling = channel;
-        ferry_outcome_keep(&outcome, check_same_sharing(channel, open->sibling != 0, sibling));
+        ferry_outcome_keep(&outcome, check_agreement(channel, key, open->sibling != 0, sibling));
         if (outcome.status == FERRY_OK)
-            ferry_outcome_keep(&outcome,
-                               ferry_semaphore_offer(comm, channel->semaphore, &answer, &reply->fd));
+            ferry_outcome_keep(&outcome, offer_semaphore(channel, open, &answer, &reply->fd));
         /* The peer's open fails, and to this end that is a close. */
         if (outcome.status != FERRY_OK)
             ferry_channel_seal(channel);
-        else
-            ferry_semaphore_learn_waiter(channel->semaphore, (enum ferry_side)open->waiter);
         status = ferry_outcome_raise(&outcome);
     }
     static_assert(sizeof(answer) <= sizeof(reply->data), "the answer must fit in a reply");
@@ -163,7 +187,11 @@ int ferry_serve_close(ferry_comm *comm, int peer, const void *request, struct fe
     if (!channel)
         return FERRY_OK;
     ferry_channel_seal(channel);
-    return channel->proxy.first ? FERRY_AGAIN : FERRY_OK;
+    if (channel->proxy.first || !ferry_desks_are_quiet(comm->proxy->desks, peer))
+        return FERRY_AGAIN;
+    if (channel->tally && channel->closed_here)
+        ferry_channel_retire(channel);
+    return FERRY_OK;
 }
 
 int ferry_serve_failed(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
@@ -192,6 +220,35 @@ void ferry_channel_report_failure(struct ferry_proxy_channel *failed)
         ferry_notify(channel->comm, failed->peer, FERRY_NOTICE_FAILED, &notice, sizeof(notice));
 }
 
+void ferry_channel_mail_signal(struct ferry_proxy_channel *sender, uint64_t total)
+{
+    const ferry_channel *channel = (ferry_channel *)sender;
+    const struct ferry_signal_notice notice = {channel->peers_id, sender->entry.id, total};
+    ferry_notify(channel->comm, sender->peer, FERRY_NOTICE_SIGNAL, &notice, sizeof(notice));
+}
+
+int ferry_serve_signal(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+{
+    const struct ferry_signal_notice *notice = request;
+    const ferry_channel *channel = find_port_channel(comm, peer, notice->channel);
+    (void)reply;
+    if (channel) /* [signal] */
+        __atomic_store_n(&((struct ferry_gauge *)channel->semaphore->arrived.address)->count, notice->total,
+                         __ATOMIC_RELEASE);
+    ferry_notify(comm, peer, FERRY_NOTICE_RECEIPT, &notice->senders_channel, sizeof(notice->senders_channel));
+    return FERRY_OK;
+}
+
+int ferry_serve_receipt(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+{
+    ferry_channel *channel = find_port_channel(comm, peer, *(const uint32_t *)request);
+    (void)reply;
+    if (channel)
+        ferry_flow_receipt(comm->proxy, &channel->proxy);
+    pthread_cond_signal(&comm->proxy->wake);
+    return FERRY_OK;
+}
+
 void ferry_channels_lose_peer(ferry_comm *comm, int peer)
 {
     ferry_channel *channel;
@@ -201,8 +258,9 @@ void ferry_channels_lose_peer(ferry_comm *comm, int peer)
         if (channel->proxy.peer != peer || channel->closed_here ||
             (channel->proxy.sealed && !channel->proxy.first))
             continue;
-        channel->semaphore->orphaned = true;
-        lost += channel->proxy.ring && !channel->proxy.abandoned;
+        if (channel->semaphore)
+            channel->semaphore->orphaned = true;
+        lost += channel->proxy.connection && !channel->proxy.abandoned;
         ferry_flow_abandon(comm->proxy, &channel->proxy,
                            ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has exited or aborted", peer));
     }

@@ -32,8 +32,9 @@ static int check_channels(const ferry_comm *comm, ferry_channel *const *channels
     if (count > FERRY_TABLE_SLOTS)
         return ferry_fail(FERRY_ERR_LIMIT, "count is %zu; allowed: 0 to %d", count, FERRY_TABLE_SLOTS);
     for (size_t i = 0; i < count; i++)
-        if (!channels[i] || channels[i]->comm != comm)
-            return ferry_fail(FERRY_ERR_ARGUMENT, "channels[%zu] is not a channel of this communicator", i);
+        if (!channels[i] || channels[i]->comm != comm || channels[i]->tally)
+            return ferry_fail(FERRY_ERR_ARGUMENT, "channels[%zu] is not a port channel of this communicator",
+                              i);
     return FERRY_OK;
 }
 

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/staging.h"
+
 struct blob_content {
     int32_t owner;
     uint32_t region;
@@ -12,36 +14,6 @@ struct blob_content {
 
 static_assert(sizeof(struct blob_content) <= sizeof(ferry_region_blob), "a blob must hold its content");
 
-int ferry_alloc(ferry_comm *comm, enum ferry_memory_kind kind, size_t bytes, void **pointer)
-{
-    int status = pointer ? ferry_comm_check(comm) : ferry_fail_null("pointer");
-    if (status != FERRY_OK)
-        return status;
-    *pointer = NULL;
-    if (bytes == 0 || bytes > FERRY_MAX_BYTES)
-        return ferry_fail(FERRY_ERR_ARGUMENT, "bytes is %zu; allowed: 1 to 64 TiB", bytes);
-    if (kind != FERRY_MEMORY_HOST && kind != FERRY_MEMORY_GPU)
-        return ferry_fail(FERRY_ERR_ARGUMENT, "kind is %d; allowed: FERRY_MEMORY_HOST, FERRY_MEMORY_GPU",
-                          (int)kind);
-    if (kind == FERRY_MEMORY_GPU && comm->gpu < 0)
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "kind is FERRY_MEMORY_GPU, but this rank has no GPU");
-
-    struct ferry_buffer *buffer = NULL;
-    status = kind == FERRY_MEMORY_GPU
-                 ? ferry_buffer_create_gpu(bytes, comm->gpu, &buffer)
-                 : ferry_buffer_create_host(bytes, comm->gpu, comm->pace.numa_node, &buffer);
-    if (status == FERRY_OK && kind == FERRY_MEMORY_GPU)
-        status = ferry_stream_fill(comm->gpu, comm->stream, buffer->base, NULL, buffer->name.bytes,
-                                   ferry_comm_deadline(comm));
-    if (status != FERRY_OK) {
-        ferry_buffer_release(buffer);
-        return status;
-    }
-    *pointer = buffer->base;
-    ferry_buffer_give_to_user(buffer);
-    return FERRY_OK;
-}
-
 /* It is in no table any more. */
 static void free_region(ferry_region *region)
 {
@@ -49,7 +21,7 @@ static void free_region(ferry_region *region)
         struct ferry_window *window = region->proxy.peers[i];
         if (window) {
             ferry_memory_release(&window->memory);
-            free(window->refusal);
+            free(window->reason);
         }
         free(window);
     }
@@ -68,8 +40,11 @@ static int create(ferry_comm *comm, void *pointer, size_t bytes, const struct bl
     if (!made)
         return ferry_fail_memory("a region");
     made->comm = comm;
+    made->is_imported = owner != NULL;
     made->proxy.own.usable = !owner;
     int status = ferry_memory_identify(pointer, bytes, comm->gpu, &made->proxy.own.memory, &made->offer);
+    if (status == FERRY_OK && made->proxy.own.memory.reach == FERRY_REACH_GPU)
+        status = ferry_staging_expect_gpu_memory(comm);
     if (status == FERRY_OK) {
         ferry_proxy_lock(comm->proxy);
         status = ferry_table_add(&comm->proxy->regions, &made->proxy.entry);
@@ -198,6 +173,21 @@ ferry_ref ferry_region_ref(const ferry_region *region)
     return (ferry_ref){region ? region->proxy.entry.id : 0};
 }
 
+static int check_unmapped(ferry_region *region)
+{
+    int status = FERRY_OK;
+    ferry_proxy_lock(region->comm->proxy);
+    for (uint32_t i = 0; i < region->proxy.peer_count; i++) {
+        const struct ferry_window *window = region->proxy.peers[i];
+        if (window && window->views > 0)
+            status = ferry_fail(FERRY_ERR_ARGUMENT,
+                                "the region's memory on rank %d is still mapped: first %s", window->peer,
+                                window->maps > 0 ? "call ferry_region_unmap()" : "close the memory channel");
+    }
+    ferry_proxy_unlock(region->comm->proxy);
+    return status;
+}
+
 int ferry_region_release(ferry_region *region)
 {
     if (!region)
@@ -205,6 +195,8 @@ int ferry_region_release(ferry_region *region)
     ferry_comm *comm = region->comm;
     const uint64_t deadline = ferry_comm_deadline(comm);
     int status = ferry_comm_check(comm);
+    if (status == FERRY_OK)
+        status = check_unmapped(region);
     if (status == FERRY_OK)
         status = ferry_comm_catch_up(comm, "releasing a region", deadline);
     return status == FERRY_OK ? release(region, deadline) : status;
@@ -214,6 +206,13 @@ int ferry_regions_withdraw(ferry_comm *comm, uint64_t deadline)
 {
     struct ferry_outcome outcome = {FERRY_OK, ""};
     ferry_region *region;
+    /* Peers may be waiting for any of the views. */
+    ferry_proxy_lock(comm->proxy);
+    for (uint32_t cursor = 0; (region = ferry_table_next(&comm->proxy->regions, &cursor));)
+        for (uint32_t i = 0; i < region->proxy.peer_count; i++)
+            if (region->proxy.peers[i])
+                region->proxy.peers[i]->views = 0;
+    ferry_proxy_unlock(comm->proxy);
     /* Unmapping may wait for kernels, so that is left until every peer has been told. */
     for (uint32_t cursor = 0; (region = ferry_table_next(&comm->proxy->regions, &cursor));)
         ferry_outcome_keep(&outcome, ferry_region_withdraw(region, deadline));

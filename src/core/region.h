@@ -1,4 +1,7 @@
-/* Regions. region.c has the caller's side, and window.c the mapping and unmapping between ranks. */
+/*
+ * Regions. region.c has the caller's side, window.c the mapping and unmapping between ranks, and view.c what
+ * the application sees of that.
+ */
 #ifndef FERRY_CORE_REGION_H
 #define FERRY_CORE_REGION_H
 
@@ -15,6 +18,7 @@ struct ferry_region {
     struct ferry_proxy_region proxy; /* first: the proxy's table holds it */
     ferry_comm *comm;
     struct ferry_offer offer;
+    bool is_imported;
 
     /* Under the proxy's lock. */
     uint32_t *ids; /* the ranks' ids for a shared region; else there is just `owner`'s */
@@ -27,11 +31,17 @@ struct ferry_region {
 };
 
 /*
- * Under the peer's `setup`. Memory that is gone or out of the transport's reach is no error until a put goes
- * there.
+ * Under the peer's `setup`. Memory that is gone, or that not even staging reaches, is no error until a put
+ * goes there.
  */
 int ferry_region_attach(ferry_region *region, struct ferry_connection *connection, uint64_t deadline);
 int ferry_regions_attach(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline);
+
+/* Under the peer's `setup`: the connection that views are taken through, and one more view of its window. */
+int ferry_view_connection(ferry_comm *comm, int peer, uint64_t deadline,
+                          struct ferry_connection **connection);
+int ferry_view_take(ferry_region *region, const struct ferry_connection *connection, enum ferry_side side,
+                    struct ferry_window **window);
 
 /* Stops all writes into and out of the region, and waits for those under way. */
 int ferry_region_withdraw(ferry_region *region, uint64_t deadline);
@@ -40,6 +50,6 @@ int ferry_region_withdraw(ferry_region *region, uint64_t deadline);
 int ferry_regions_withdraw(ferry_comm *comm, uint64_t deadline);
 void ferry_regions_free(ferry_comm *comm);
 
-ferry_serve_fn ferry_serve_attach, ferry_serve_detach, ferry_serve_revoke;
+ferry_serve_fn ferry_serve_attach, ferry_serve_segment, ferry_serve_detach, ferry_serve_revoke;
 
 #endif

@@ -1,7 +1,12 @@
 #include "core/requests.h"
 
+#include <assert.h>
+#include <string.h>
+
 #include "core/channel.h"
+#include "core/peer_words.h"
 #include "core/region.h"
+#include "core/staging.h"
 
 static const struct {
     ferry_serve_fn *serve;
@@ -15,6 +20,10 @@ static const struct {
     [FERRY_NOTICE_DETACH] = {ferry_serve_detach, sizeof(struct ferry_region_pair), false},
     [FERRY_REQUEST_REVOKE] = {ferry_serve_revoke, sizeof(uint32_t), false},
     [FERRY_REQUEST_WORDS] = {ferry_serve_words, 0, true},
+    [FERRY_REQUEST_SEGMENT] = {ferry_serve_segment, sizeof(struct ferry_segment_request), true},
+    [FERRY_REQUEST_DESK] = {ferry_serve_desk, sizeof(struct ferry_desk_request), true},
+    [FERRY_NOTICE_SIGNAL] = {ferry_serve_signal, sizeof(struct ferry_signal_notice), false},
+    [FERRY_NOTICE_RECEIPT] = {ferry_serve_receipt, sizeof(uint32_t), false},
 };
 
 static int serve(void *context, const struct ferry_message *request, struct ferry_reply *reply)
@@ -28,6 +37,8 @@ static int serve(void *context, const struct ferry_message *request, struct ferr
     ferry_proxy_lock(comm->proxy);
     int status = kinds[kind].serve(comm, request->peer, request->data, reply);
     ferry_proxy_unlock(comm->proxy);
+    if (comm->members[request->peer].info.node != comm->members[comm->rank].info.node)
+        ferry_close(&reply->fd);
     return status;
 }
 
@@ -36,6 +47,8 @@ static void peer_gone(void *context, int peer)
     ferry_comm *comm = context;
     ferry_proxy_lock(comm->proxy);
     ferry_channels_lose_peer(comm, peer);
+    ferry_proxy_end_staging(comm->proxy, peer,
+                            ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has exited or aborted", peer));
     ferry_proxy_unlock(comm->proxy);
 }
 
@@ -52,6 +65,29 @@ int ferry_request_end(ferry_comm *comm, int peer, enum ferry_request_kind kind, 
     return status == FERRY_ERR_PEER_GONE ? FERRY_OK : status;
 }
 
+int ferry_reply_with_buffer(struct ferry_reply *reply, const struct ferry_buffer *buffer)
+{
+    struct ferry_offer offer;
+    static_assert(sizeof(offer) <= sizeof(reply->data), "an offer must fit in a reply");
+    int status = ferry_memory_offer_buffer(buffer, &offer, &reply->fd);
+    memcpy(reply->data, &offer, sizeof(offer));
+    reply->bytes = sizeof(offer);
+    return status;
+}
+
+int ferry_attach_buffer(const struct ferry_proxy_connection *connection, const struct ferry_offer *offer,
+                        int fd, struct ferry_memory *memory)
+{
+    const struct ferry_supplier supplier = {fd, NULL};
+    struct ferry_memory attached;
+    if (offer->buffer.segments > 1)
+        return ferry_fail(FERRY_ERR_DENIED, "the reply from rank %d is malformed", connection->peer);
+    int status = connection->transport->attach(connection->link, offer, &supplier, &attached);
+    if (status == FERRY_OK)
+        *memory = attached;
+    return status;
+}
+
 int ferry_request_memory(ferry_comm *comm, const struct ferry_proxy_connection *connection,
                          enum ferry_request_kind kind, const void *data, size_t bytes, uint64_t deadline,
                          struct ferry_memory *memory)
@@ -61,7 +97,7 @@ int ferry_request_memory(ferry_comm *comm, const struct ferry_proxy_connection *
     const struct ferry_request request = {(int)kind, data, bytes, &offer, sizeof(offer), &fd};
     int status = ferry_mesh_request(comm->mesh, connection->peer, &request, deadline);
     if (status == FERRY_OK)
-        status = connection->transport->attach(connection->link, &offer, fd, memory);
+        status = ferry_attach_buffer(connection, &offer, fd, memory);
     ferry_close(&fd);
     return status;
 }

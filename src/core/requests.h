@@ -6,20 +6,25 @@
 
 /* An id is always the one that the receiver of the message gave out, unless it says "sender's". */
 enum ferry_request_kind {
-    FERRY_REQUEST_OPEN,   /* ferry_open_request; ferry_open_reply, with a descriptor */
-    FERRY_REQUEST_CLOSE,  /* a channel's id; answered once nothing more will be written through it */
-    FERRY_NOTICE_FAILED,  /* ferry_failure_notice */
-    FERRY_REQUEST_ATTACH, /* ferry_region_pair; ferry_offer, with a descriptor */
-    FERRY_NOTICE_DETACH,  /* ferry_region_pair */
-    FERRY_REQUEST_REVOKE, /* a region's id; answered once nothing more will be written through it */
-    FERRY_REQUEST_WORDS,  /* nothing; the ferry_offer of `behind_words`, with a descriptor */
+    FERRY_REQUEST_OPEN,    /* ferry_open_request; ferry_open_reply, with a descriptor */
+    FERRY_REQUEST_CLOSE,   /* a channel's id; answered once nothing more will be written through it */
+    FERRY_NOTICE_FAILED,   /* ferry_failure_notice */
+    FERRY_REQUEST_ATTACH,  /* ferry_region_pair; ferry_offer, with a descriptor */
+    FERRY_NOTICE_DETACH,   /* ferry_region_pair */
+    FERRY_REQUEST_REVOKE,  /* a region's id; answered once nothing more will be written through it */
+    FERRY_REQUEST_WORDS,   /* nothing; the ferry_offer of `gpu_words`, with a descriptor */
+    FERRY_REQUEST_SEGMENT, /* ferry_segment_request; ferry_segment, with a descriptor */
+    FERRY_REQUEST_DESK,    /* ferry_desk_request; ferry_offer, with a descriptor */
+    FERRY_NOTICE_SIGNAL,   /* ferry_signal_notice */
+    FERRY_NOTICE_RECEIPT,  /* a channel's id; answers the last */
     FERRY_REQUEST_KINDS,
 };
 
 struct ferry_open_request {
     uint32_t tag;
-    uint32_t sibling; /* the channel whose semaphore this one shares, or 0 */
-    uint32_t waiter;  /* a ferry_side. The sender's `behind` word is there, and ready. */
+    uint32_t sibling;  /* the channel whose semaphore this one shares, or 0 */
+    uint32_t waiter;   /* a ferry_side. The sender's `behind` word is there, and ready. */
+    uint32_t maps_for; /* the ferry_side of a memory channel, else 0 */
 };
 
 struct ferry_open_reply {
@@ -40,6 +45,22 @@ struct ferry_region_pair {
     uint32_t senders_region;
 };
 
+struct ferry_segment_request {
+    uint64_t region, index;
+};
+
+struct ferry_desk_request {
+    uint32_t senders_connection;
+    uint32_t on_gpu;
+    uint32_t wants_area; /* or else the book */
+    uint32_t bytes;      /* of the area */
+};
+
+struct ferry_signal_notice {
+    uint32_t channel, senders_channel;
+    uint64_t total;
+};
+
 /* Runs under the proxy's lock. `request` has the size and alignment of its kind. */
 typedef int ferry_serve_fn(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply);
 
@@ -49,7 +70,14 @@ struct ferry_mesh_service ferry_comm_service(ferry_comm *comm);
 int ferry_request_end(ferry_comm *comm, int peer, enum ferry_request_kind kind, uint32_t id,
                       uint64_t deadline);
 
-/* Sends a request whose reply is a ferry_offer, and has the connection map that. */
+/* For a whole buffer of this process. */
+int ferry_reply_with_buffer(struct ferry_reply *reply, const struct ferry_buffer *buffer);
+
+/* Has the connection map such a buffer. `memory` is left alone after a failure. */
+int ferry_attach_buffer(const struct ferry_proxy_connection *connection, const struct ferry_offer *offer,
+                        int fd, struct ferry_memory *memory);
+
+/* The same, after sending a request that is answered with one. */
 int ferry_request_memory(ferry_comm *comm, const struct ferry_proxy_connection *connection,
                          enum ferry_request_kind kind, const void *data, size_t bytes, uint64_t deadline,
                          struct ferry_memory *memory);

@@ -1,7 +1,8 @@
 #include "core/semaphore.h"
 
 #include <stdlib.h>
-#include <string.h>
+
+#include "core/peer_words.h"
 
 /* The `arrived` cell. */
 struct arrivals {
@@ -46,7 +47,7 @@ void ferry_semaphore_release(ferry_comm *comm, struct ferry_semaphore *semaphore
 static uint64_t *behind_word(const ferry_comm *comm, const struct ferry_semaphore *semaphore)
 {
     if (semaphore->waiter == FERRY_SIDE_KERNEL)
-        return (uint64_t *)comm->behind_words->base + semaphore->arrived.index;
+        return (uint64_t *)comm->gpu_words->base + semaphore->arrived.index;
     return &((struct arrivals *)semaphore->arrived.address)->behind;
 }
 
@@ -87,19 +88,6 @@ int ferry_semaphore_offer(ferry_comm *comm, const struct ferry_semaphore *semaph
                                      fd);
 }
 
-int ferry_serve_words(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
-{
-    struct ferry_offer offer;
-    (void)peer;
-    (void)request;
-    if (!comm->behind_words)
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "rank %d has no GPU", comm->rank);
-    int status = ferry_memory_offer_buffer(comm->behind_words, &offer, &reply->fd);
-    memcpy(reply->data, &offer, sizeof(offer));
-    reply->bytes = sizeof(offer);
-    return status;
-}
-
 /* ---- Where they go ---- */
 
 /* Once both ranks have opened, signals may follow their puts. Until then they wait for them. */
@@ -111,11 +99,10 @@ static void find_peers_behind_word(struct ferry_semaphore *semaphore)
     if (connection && semaphore->peers_waiter == FERRY_SIDE_HOST) {
         behind->memory = direct->memory;
         behind->offset = direct->offset + offsetof(struct arrivals, behind);
-    } else if (connection && semaphore->peers_waiter == FERRY_SIDE_KERNEL && connection->behind_words.base) {
-        const size_t chunk = (size_t)(direct->memory - connection->chunks);
-        behind->memory = &connection->behind_words;
+    } else if (connection && semaphore->peers_waiter == FERRY_SIDE_KERNEL && connection->gpu_words.base) {
+        behind->memory = &connection->gpu_words;
         behind->offset =
-            (chunk * FERRY_CELLS_PER_CHUNK + direct->offset / FERRY_CELL_BYTES) * sizeof(uint64_t);
+            semaphore->peers_cell % (FERRY_MAX_CHUNKS * FERRY_CELLS_PER_CHUNK) * sizeof(uint64_t);
     }
 }
 
@@ -127,15 +114,11 @@ void ferry_semaphore_learn_waiter(struct ferry_semaphore *semaphore, enum ferry_
 
 static void map_behind_words(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)
 {
-    struct ferry_memory words;
     const int peer = connection->proxy.peer;
     if (connection->asked_for_words || comm->members[peer].info.gpu < 0)
         return;
     connection->asked_for_words = true;
-    if (ferry_request_memory(comm, &connection->proxy, FERRY_REQUEST_WORDS, NULL, 0, deadline, &words) ==
-        FERRY_OK)
-        connection->behind_words = words;
-    else
+    if (ferry_peer_gpu_words_map(comm, connection, deadline) != FERRY_OK)
         ferry_log(FERRY_LOG_INFO, "signals to the kernels of rank %d wait for their puts to complete: %s",
                   peer, ferry_last_error());
 }
@@ -146,22 +129,19 @@ int ferry_semaphore_connect(ferry_comm *comm, struct ferry_semaphore *semaphore,
 {
     if (semaphore->connection)
         return FERRY_OK;
-    if (reply->cell / FERRY_CELLS_PER_CHUNK >= FERRY_MAX_CHUNKS)
-        return ferry_fail(FERRY_ERR_DENIED, "the reply from rank %d is malformed", connection->proxy.peer);
-    struct ferry_memory *chunk = &connection->chunks[reply->cell / FERRY_CELLS_PER_CHUNK];
-    if (!chunk->base) {
-        struct ferry_memory mapped;
-        int status = connection->proxy.transport->attach(connection->proxy.link, &reply->chunk, fd, &mapped);
-        if (status != FERRY_OK)
-            return status;
-        *chunk = mapped;
-    }
+    struct ferry_signal_word gauge = {NULL, 0, 0};
+    int status = connection->proxy.link->reaches_only_gpu
+                     ? FERRY_OK
+                     : ferry_peer_cell_map(connection, reply, fd, &gauge);
+    if (status != FERRY_OK)
+        return status;
     map_behind_words(comm, connection, deadline);
 
     ferry_proxy_lock(comm->proxy);
     semaphore->connection = connection;
-    semaphore->at_peer.direct.memory = chunk;
-    semaphore->at_peer.direct.offset = (uint64_t)(reply->cell % FERRY_CELLS_PER_CHUNK) * FERRY_CELL_BYTES;
+    semaphore->peers_cell = reply->cell;
+    semaphore->at_peer.direct.memory = gauge.memory;
+    semaphore->at_peer.direct.offset = gauge.offset;
     find_peers_behind_word(semaphore);
     ferry_proxy_unlock(comm->proxy);
     return FERRY_OK;

@@ -15,6 +15,7 @@ struct ferry_semaphore {
     struct ferry_cell consumed;
     enum ferry_side waiter, peers_waiter; /* FERRY_SIDE_AUTO until known */
     const struct ferry_connection *connection;
+    uint32_t peers_cell;
     bool orphaned; /* the peer died, and what its GPU had queued may yet land: `arrived` is never reused */
 };
 
@@ -40,7 +41,5 @@ static inline uint64_t ferry_semaphore_start(const ferry_comm *comm)
 {
     return 2 * comm->options.counter_start;
 }
-
-ferry_serve_fn ferry_serve_words;
 
 #endif

@@ -120,7 +120,8 @@ static int start_proxy(ferry_comm *comm)
                                                        .numa_node = comm->pace.numa_node},
                                               .pace = &comm->pace,
                                               .draining = comm->options.proxy_autostart,
-                                              .on_failure = ferry_channel_report_failure};
+                                              .on_failure = ferry_channel_report_failure,
+                                              .mail_signal = ferry_channel_mail_signal};
     return ferry_proxy_create(&config, &comm->proxy);
 }
 

@@ -3,11 +3,11 @@
  * who asked. On release the owner revokes each of them, and an importer answers once its puts have landed.
  * It unmaps only at its own release, because unmapping may wait for its kernels.
  */
-#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "core/region.h"
+#include "core/staging.h"
 
 /* ---- The importer ---- */
 
@@ -35,33 +35,107 @@ static int place_window(struct ferry_proxy_region *region, uint32_t index, struc
     return *window ? FERRY_OK : ferry_fail_memory("a region");
 }
 
+/* What becomes of an offer. */
+struct attachment {
+    struct ferry_supplier supplier; /* first, so that a fetch leads back here */
+    ferry_comm *comm;
+    struct ferry_connection *connection;
+    struct ferry_region_pair pair;
+    uint64_t deadline;
+
+    struct ferry_memory memory;
+    struct ferry_stage *stage;
+    struct ferry_outcome obstacle; /* to mapping it */
+};
+
+static int fetch_segment(const struct ferry_supplier *supplier, uint64_t index, struct ferry_part *part)
+{
+    const struct attachment *attachment = (const struct attachment *)supplier;
+    const struct ferry_segment_request wanted = {attachment->pair.region, index};
+    const struct ferry_request request = {FERRY_REQUEST_SEGMENT, &wanted,  sizeof(wanted), &part->segment,
+                                          sizeof(part->segment), &part->fd};
+    return ferry_mesh_request(attachment->comm->mesh, attachment->connection->proxy.peer, &request,
+                              attachment->deadline);
+}
+
+static bool says_gone(int status)
+{
+    return status == FERRY_ERR_CLOSED || status == FERRY_ERR_PEER_GONE;
+}
+
+static int map_or_stage(struct attachment *attachment, const struct ferry_offer *offer)
+{
+    const struct ferry_proxy_connection *connection = &attachment->connection->proxy;
+    const bool on_gpu = ferry_type_is_on_gpu(offer->buffer.type);
+    int status =
+        connection->transport->attach(connection->link, offer, &attachment->supplier, &attachment->memory);
+    if (says_gone(status) || status == FERRY_ERR_TIMEOUT || status == FERRY_ERR_ABORTED)
+        return status;
+    if (status == FERRY_OK && !(on_gpu && connection->link->lacks_atomics))
+        return FERRY_OK;
+    const bool mapped = status == FERRY_OK;
+    ferry_outcome_keep(&attachment->obstacle,
+                       mapped ? ferry_fail(FERRY_ERR_UNSUPPORTED,
+                                           "adds are staged, since the link between the GPUs has no atomics")
+                              : status);
+    if (!mapped)
+        attachment->memory = ferry_memory_out_of_reach(offer);
+    status = ferry_staging_for_peers_memory(attachment->comm, attachment->connection, on_gpu && !mapped,
+                                            attachment->deadline, &attachment->stage);
+    if (status != FERRY_OK)
+        return ferry_fail(status, "%s; %s", attachment->obstacle.reason, ferry_last_error());
+    ferry_log(FERRY_LOG_INFO, "rank %d stages for %zu bytes of %s on rank %d: %s", attachment->comm->rank,
+              (size_t)offer->bytes, ferry_type_name(offer->buffer.type), connection->peer,
+              attachment->obstacle.reason);
+    return FERRY_OK;
+}
+
+static int take_up_offer(struct attachment *attachment)
+{
+    struct ferry_offer offer;
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    const struct ferry_request request = {
+        FERRY_REQUEST_ATTACH,          &attachment->pair, sizeof(attachment->pair), &offer, sizeof(offer),
+        &attachment->supplier.first_fd};
+    int status = ferry_mesh_request(attachment->comm->mesh, attachment->connection->proxy.peer, &request,
+                                    attachment->deadline);
+    ferry_outcome_keep(&outcome, status == FERRY_OK ? map_or_stage(attachment, &offer) : status);
+    ferry_close(&attachment->supplier.first_fd);
+    if (outcome.status != FERRY_OK)
+        ferry_memory_release(&attachment->memory);
+    return ferry_outcome_raise(&outcome);
+}
+
 int ferry_region_attach(ferry_region *region, struct ferry_connection *connection, uint64_t deadline)
 {
     const uint32_t index = connection->proxy.index;
     const int peer = connection->proxy.peer;
     struct ferry_window *window = NULL;
-    struct ferry_memory memory = {.base = NULL};
+    struct attachment attachment = {{-1, fetch_segment}, region->comm, connection, .deadline = deadline};
 
     /* The window is in place before the owner is asked, so that a revocation cannot miss it. */
     ferry_proxy_lock(region->comm->proxy);
-    const struct ferry_region_pair pair = {id_at(region, peer), region->proxy.entry.id};
+    attachment.pair = (struct ferry_region_pair){id_at(region, peer), region->proxy.entry.id};
     int status = place_window(&region->proxy, index, &window);
-    if (window)
+    if (window) {
         window->peer = peer;
+        window->owners_id = attachment.pair.region;
+    }
     ferry_proxy_unlock(region->comm->proxy);
     if (!window)
         return status;
-    status = ferry_request_memory(region->comm, &connection->proxy, FERRY_REQUEST_ATTACH, &pair, sizeof(pair),
-                                  deadline, &memory);
+    status = take_up_offer(&attachment);
 
     ferry_proxy_lock(region->comm->proxy);
-    const bool is_refusal = window->revoked || status == FERRY_ERR_UNSUPPORTED ||
-                            status == FERRY_ERR_CLOSED || status == FERRY_ERR_PEER_GONE;
+    const bool is_refusal = window->revoked || status == FERRY_ERR_UNSUPPORTED || says_gone(status);
     if (status == FERRY_OK) {
-        window->memory = memory;
+        window->memory = attachment.memory;
+        window->stage = attachment.stage;
+        window->reason = attachment.stage ? strdup(attachment.obstacle.reason) : NULL;
         window->usable = !window->revoked && !region->is_ending;
     } else if (is_refusal) {
-        window->refusal = strdup(ferry_last_error());
+        window->refused = true;
+        window->reason = strdup(ferry_last_error());
     } else {
         region->proxy.peers[index] = NULL;
         free(window);
@@ -76,9 +150,9 @@ int ferry_region_attach(ferry_region *region, struct ferry_connection *connectio
 int ferry_regions_attach(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)
 {
     ferry_region *region;
-    int status = FERRY_OK;
-    if (connection->has_all_regions)
-        return FERRY_OK;
+    int status = ferry_staging_for_own_memory(comm, connection);
+    if (status != FERRY_OK || connection->has_all_regions)
+        return status;
     ferry_proxy_lock(comm->proxy);
     for (uint32_t cursor = 0;
          status == FERRY_OK && (region = ferry_table_next(&comm->proxy->regions, &cursor));) {
@@ -106,7 +180,7 @@ int ferry_serve_revoke(ferry_comm *comm, int peer, const void *request, struct f
         if (window && window->peer == peer) {
             window->usable = false;
             window->revoked = true;
-            users += window->users;
+            users += window->users + window->views;
         }
     }
     return users == 0 ? FERRY_OK : FERRY_AGAIN;
@@ -146,10 +220,27 @@ int ferry_serve_attach(ferry_comm *comm, int peer, const void *request, struct f
         region->importers = grown;
         grown[region->importer_count++] = importer;
     }
-    static_assert(sizeof(region->offer) <= sizeof(reply->data), "an offer must fit in a reply");
+    struct ferry_part first;
+    int status = ferry_buffer_part(region->proxy.own.memory.buffer, 0, &first);
     memcpy(reply->data, &region->offer, sizeof(region->offer));
     reply->bytes = sizeof(region->offer);
-    return ferry_memory_descriptor(&region->proxy.own.memory, &region->offer, &reply->fd);
+    reply->fd = first.fd;
+    return status;
+}
+
+int ferry_serve_segment(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+{
+    const struct ferry_segment_request *wanted = request;
+    const ferry_region *region = ferry_table_find(&comm->proxy->regions, (uint32_t)wanted->region);
+    struct ferry_part part;
+    (void)peer;
+    if (!region || region->is_ending)
+        return ferry_fail(FERRY_ERR_CLOSED, "its owner has released it");
+    int status = ferry_buffer_part(region->proxy.own.memory.buffer, wanted->index, &part);
+    memcpy(reply->data, &part.segment, sizeof(part.segment));
+    reply->bytes = sizeof(part.segment);
+    reply->fd = part.fd;
+    return status;
 }
 
 int ferry_serve_detach(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
@@ -173,6 +264,11 @@ static bool has_no_users(const void *argument)
         if (region->peers[i] && region->peers[i]->users > 0)
             return false;
     return region->own.users == 0;
+}
+
+static bool has_no_orders(const void *region)
+{
+    return ((const struct ferry_proxy_region *)region)->orders == 0;
 }
 
 static void detach_from_owners(ferry_region *region)
@@ -207,6 +303,15 @@ int ferry_region_withdraw(ferry_region *region, uint64_t deadline)
         ferry_proxy_lock(comm->proxy);
         if (status == FERRY_OK)
             forget_importer(region, importer);
+        else if (status == FERRY_ERR_TIMEOUT)
+            ferry_set_error("%s; it may still have the region mapped, or puts to it that do not land",
+                            ferry_last_error());
+    }
+    /* An importer that has died may have left some. */
+    if (status == FERRY_OK) {
+        region->proxy.takes_no_orders = true;
+        status = ferry_comm_explain_wait(
+            ferry_proxy_await(comm->proxy, has_no_orders, &region->proxy, deadline), "releasing a region");
     }
     ferry_proxy_unlock(comm->proxy);
     return status;

@@ -37,6 +37,21 @@ bool ferry_gpu_under_mps(int gpu)
     return false;
 }
 
+bool ferry_gpu_loads_lazily(void)
+{
+    return false;
+}
+
+bool ferry_gpu_lacks_atomics(int gpu, const char *peers_uuid)
+{
+    return false;
+}
+
+int ferry_gpu_own_context(int gpu, int *context)
+{
+    return absent();
+}
+
 int ferry_gpu_adopt_thread(int gpu)
 {
     return absent();
@@ -95,6 +110,22 @@ int ferry_list_kernel_launch(const struct ferry_list_kernel *kernel, struct ferr
     return absent();
 }
 
+int ferry_list_kernel_run(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
+                          struct ferry_copy_list *list, uint64_t deadline)
+{
+    return absent();
+}
+
+int ferry_port_kernel_load(int gpu)
+{
+    return absent();
+}
+
+int ferry_port_kernel_launch(int gpu, struct CUstream_st *stream, struct ferry_port_call *call)
+{
+    return absent();
+}
+
 int ferry_gpu_find_allocation(int gpu, const void *pointer, struct ferry_allocation *allocation)
 {
     return absent();
@@ -109,7 +140,12 @@ void ferry_gpu_free(int gpu, void *pointer)
 {
 }
 
-int ferry_gpu_open_ipc(int gpu, const struct ferry_ipc_handle *handle, void **pointer)
+int ferry_gpu_export_ipc(int gpu, void *base, struct ferry_handle *handle)
+{
+    return absent();
+}
+
+int ferry_gpu_open_ipc(int gpu, const struct ferry_handle *handle, void **pointer)
 {
     return absent();
 }
@@ -123,30 +159,68 @@ int ferry_gpu_enable_peer(int gpu, int owner)
     return absent();
 }
 
-int ferry_gpu_create_vmm(int gpu, size_t *bytes, void **pointer, int *fd)
-{
-    return absent();
-}
-
-int ferry_gpu_import_vmm(int gpu, int fd, size_t bytes, void **pointer)
-{
-    return absent();
-}
-
-int ferry_gpu_grant_vmm(int gpu, void *pointer, size_t bytes)
-{
-    return absent();
-}
-
-void ferry_gpu_unmap_vmm(int gpu, void *pointer, size_t bytes)
-{
-}
-
 int ferry_gpu_pin(int gpu, void *pages, size_t bytes)
 {
     return absent();
 }
 
 void ferry_gpu_unpin(int gpu, void *pages)
+{
+}
+
+int ferry_gpu_export_pool(int gpu, void *pool, int *fd)
+{
+    return absent();
+}
+
+int ferry_gpu_import_pool(int gpu, int fd, void **pool)
+{
+    return absent();
+}
+
+void ferry_gpu_destroy_pool(int gpu, void *pool)
+{
+}
+
+int ferry_gpu_export_pooled(int gpu, void *base, struct ferry_handle *handle)
+{
+    return absent();
+}
+
+int ferry_gpu_import_pooled(int gpu, void *pool, const struct ferry_handle *handle, void **pointer)
+{
+    return absent();
+}
+
+int ferry_gpu_create_vmm(int gpu, size_t *bytes, void **pointer)
+{
+    return absent();
+}
+
+int ferry_gpu_export_segment(int gpu, void *base, struct ferry_segment *segment, int *fd)
+{
+    return absent();
+}
+
+int ferry_gpu_try_segment(int gpu, const struct ferry_segment *segment)
+{
+    return absent();
+}
+
+int ferry_gpu_reserve(int gpu, size_t bytes, void **pointer)
+{
+    return absent();
+}
+
+void ferry_gpu_unreserve(int gpu, void *pointer, size_t bytes)
+{
+}
+
+int ferry_gpu_map_segment(int gpu, void *at, const struct ferry_segment *segment, int fd)
+{
+    return absent();
+}
+
+void ferry_gpu_unmap_segment(int gpu, void *at, size_t bytes)
 {
 }

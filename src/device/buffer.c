@@ -1,6 +1,7 @@
 #include "device/buffer.h"
 
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -8,56 +9,113 @@
 #include "base/placement.h"
 #include "base/socket.h"
 #include "base/status.h"
+#include "device/registry.h"
 
-/* Guards the list, `references` and `held_by_user`. Never held across a driver call. */
-static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct ferry_buffer *registry;
-static uint64_t last_serial;
+/* ---- The life of a buffer ---- */
 
-static struct ferry_buffer *new_buffer(enum ferry_buffer_kind kind, size_t bytes)
+static int new_buffer(const struct ferry_buffer_name *name, enum ferry_origin origin, int gpu,
+                      struct ferry_buffer **buffer)
 {
-    struct ferry_buffer *buffer = malloc(sizeof(*buffer));
-    if (buffer)
-        *buffer = (struct ferry_buffer){
-            .name = {.process = ferry_process_token(), .bytes = bytes, .kind = kind, .gpu = FERRY_NONE},
-            .fd = -1,
-            .gpu = FERRY_NONE,
-            .references = 1,
-            .pinning = PTHREAD_MUTEX_INITIALIZER};
-    return buffer;
+    *buffer = calloc(1, sizeof(**buffer) + (name->segments + 1) * sizeof(struct ferry_part));
+    if (!*buffer)
+        return ferry_fail_memory("a buffer");
+    **buffer = (struct ferry_buffer){.name = *name,
+                                     .origin = origin,
+                                     .gpu = gpu,
+                                     .pinning = PTHREAD_MUTEX_INITIALIZER,
+                                     .pinned_through = FERRY_NONE};
+    return FERRY_OK;
 }
 
-static void destroy(struct ferry_buffer *buffer)
+static void unmap(struct ferry_buffer *buffer)
 {
-    if (buffer->base && buffer->name.kind == FERRY_BUFFER_SHARED) {
-        if (buffer->gpu >= 0)
-            ferry_gpu_unpin(buffer->gpu, buffer->base);
+    char *segment = buffer->base;
+    switch (buffer->name.type) {
+    case FERRY_TYPE_SHARED:
+        if (buffer->pinned_through >= 0)
+            ferry_gpu_unpin(buffer->pinned_through, buffer->base);
         munmap(buffer->base, buffer->name.bytes);
-    } else if (buffer->base && buffer->name.kind == FERRY_BUFFER_LEGACY) {
+        break;
+    case FERRY_TYPE_PLAIN:
         ferry_gpu_close_ipc(buffer->gpu, buffer->base);
-    } else if (buffer->base) {
-        ferry_gpu_unmap_vmm(buffer->gpu, buffer->base, buffer->name.bytes);
+        break;
+    case FERRY_TYPE_POOLED:
+        ferry_gpu_free(buffer->gpu, buffer->base);
+        break;
+    case FERRY_TYPE_POOL:
+        ferry_gpu_destroy_pool(buffer->gpu, buffer->base);
+        break;
+    default:
+        for (size_t i = 0; i < buffer->part_count; segment += buffer->parts[i++].segment.bytes)
+            ferry_gpu_unmap_segment(buffer->gpu, segment, buffer->parts[i].segment.bytes);
+        ferry_gpu_unreserve(buffer->gpu, buffer->base, buffer->name.bytes);
     }
-    ferry_close(&buffer->fd);
+}
+
+/* Returns its pool, whose reference is now the caller's. */
+static struct ferry_buffer *destroy(struct ferry_buffer *buffer)
+{
+    struct ferry_buffer *pool = buffer->pool;
+    if (buffer->base && buffer->origin != FERRY_ORIGIN_LENT)
+        unmap(buffer);
+    for (size_t i = 0; i < buffer->part_count; i++)
+        ferry_close(&buffer->parts[i].fd);
     pthread_mutex_destroy(&buffer->pinning);
     free(buffer);
+    return pool;
+}
+
+void ferry_buffer_release(struct ferry_buffer *buffer)
+{
+    while (buffer && ferry_registry_drop(buffer))
+        buffer = destroy(buffer);
 }
 
 /* Enters a buffer that was set up with `status` into the registry, or destroys it. */
 static int finish(struct ferry_buffer *buffer, int status, struct ferry_buffer **result)
 {
-    if (status != FERRY_OK) {
-        destroy(buffer);
-        return status;
-    }
-    pthread_mutex_lock(&registry_lock);
-    if (!buffer->foreign)
-        buffer->name.serial = ++last_serial;
-    buffer->next = registry;
-    registry = buffer;
-    pthread_mutex_unlock(&registry_lock);
-    *result = buffer;
-    return FERRY_OK;
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    ferry_outcome_keep(&outcome, status);
+    *result = status == FERRY_OK ? ferry_registry_add(buffer) : NULL;
+    if (status == FERRY_OK && !*result)
+        ferry_outcome_keep(&outcome, ferry_fail_memory("a buffer"));
+    if (*result != buffer)
+        ferry_buffer_release(destroy(buffer));
+    return ferry_outcome_raise(&outcome);
+}
+
+static struct ferry_part *next_part(struct ferry_buffer *buffer, uint64_t bytes)
+{
+    struct ferry_part *part = &buffer->parts[buffer->part_count++];
+    *part = (struct ferry_part){{.bytes = bytes}, -1};
+    return part;
+}
+
+static struct ferry_buffer_name own_name(enum ferry_memory_type type, uint64_t serial, uint64_t bytes,
+                                         int gpu)
+{
+    return (struct ferry_buffer_name){
+        .process = ferry_process_token(), .serial = serial, .bytes = bytes, .type = type, .gpu = gpu};
+}
+
+int ferry_buffer_part(const struct ferry_buffer *buffer, uint64_t index, struct ferry_part *part)
+{
+    *part = (struct ferry_part){.fd = -1};
+    if (!buffer || index >= buffer->part_count)
+        return index == 0 ? FERRY_OK : ferry_fail(FERRY_ERR_ARGUMENT, "the memory has no such segment");
+    part->segment = buffer->parts[index].segment;
+    if (buffer->parts[index].fd < 0)
+        return FERRY_OK;
+    part->fd = fcntl(buffer->parts[index].fd, F_DUPFD_CLOEXEC, 0);
+    return part->fd < 0 ? ferry_fail_errno("cannot offer a buffer") : FERRY_OK;
+}
+
+/* ---- Ferry's own ---- */
+
+static uint64_t new_serial(void)
+{
+    static _Atomic uint64_t last;
+    return ++last;
 }
 
 static int map_shared(struct ferry_buffer *buffer, int fd)
@@ -73,9 +131,9 @@ int ferry_buffer_pin(struct ferry_buffer *buffer, int gpu)
 {
     int status = FERRY_OK;
     pthread_mutex_lock(&buffer->pinning);
-    if (gpu >= 0 && buffer->gpu < 0) {
+    if (gpu >= 0 && buffer->pinned_through < 0) {
         status = ferry_gpu_pin(gpu, buffer->base, buffer->name.bytes);
-        buffer->gpu = status == FERRY_OK ? gpu : FERRY_NONE;
+        buffer->pinned_through = status == FERRY_OK ? gpu : FERRY_NONE;
     }
     pthread_mutex_unlock(&buffer->pinning);
     return status;
@@ -84,159 +142,160 @@ int ferry_buffer_pin(struct ferry_buffer *buffer, int gpu)
 int ferry_buffer_create_host(size_t bytes, int gpu, int numa_node, struct ferry_buffer **buffer)
 {
     const size_t page = (size_t)sysconf(_SC_PAGESIZE);
-    struct ferry_buffer *made = new_buffer(FERRY_BUFFER_SHARED, (bytes + page - 1) / page * page);
-    if (!made)
-        return ferry_fail_memory("a buffer");
-    made->fd = memfd_create("ferry", MFD_CLOEXEC);
-    int status = made->fd < 0 || ftruncate(made->fd, (off_t)made->name.bytes) != 0
-                     ? ferry_fail_errno("cannot make %zu bytes of shared memory", bytes)
-                     : map_shared(made, made->fd);
+    const struct ferry_buffer_name name =
+        own_name(FERRY_TYPE_SHARED, new_serial(), (bytes + page - 1) / page * page, FERRY_NONE);
+    struct ferry_buffer *made = NULL;
+    int status = new_buffer(&name, FERRY_ORIGIN_MADE, FERRY_NONE, &made);
+    if (status != FERRY_OK)
+        return status;
+    const int fd = next_part(made, name.bytes)->fd = memfd_create("ferry", MFD_CLOEXEC);
+    status = fd < 0 || ftruncate(fd, (off_t)name.bytes) != 0
+                 ? ferry_fail_errno("cannot make %zu bytes of shared memory", bytes)
+                 : map_shared(made, fd);
     if (status == FERRY_OK) {
-        ferry_pages_prefer(made->base, made->name.bytes, numa_node);
+        ferry_descriptors_to_spare(fd);
+        ferry_pages_prefer(made->base, name.bytes, numa_node);
         status = ferry_buffer_pin(made, gpu);
     }
     return finish(made, status, buffer);
 }
 
-int ferry_buffer_create_gpu(size_t bytes, int gpu, struct ferry_buffer **buffer)
+static int export_segment(struct ferry_buffer *buffer, void *base, uint64_t bytes)
 {
-    void *base = NULL;
-    struct ferry_buffer *made = new_buffer(FERRY_BUFFER_VMM, 0);
-    if (!made)
-        return ferry_fail_memory("a buffer");
-    int status = ferry_gpu_create_vmm(gpu, &bytes, &base, &made->fd);
-    made->base = base;
-    made->name.bytes = bytes;
-    made->gpu = made->name.gpu = gpu;
-    return finish(made, status, buffer);
-}
-
-struct ferry_buffer *ferry_buffer_around(const void *pointer)
-{
-    pthread_mutex_lock(&registry_lock);
-    struct ferry_buffer *buffer = registry;
-    while (buffer && (buffer->foreign || (uintptr_t)pointer - (uintptr_t)buffer->base >= buffer->name.bytes))
-        buffer = buffer->next;
-    if (buffer)
-        buffer->references++;
-    pthread_mutex_unlock(&registry_lock);
-    return buffer;
-}
-
-static bool serves(const struct ferry_buffer *buffer, const struct ferry_buffer_name *name, int gpu)
-{
-    if (buffer->name.serial != name->serial || buffer->name.kind != name->kind ||
-        !ferry_token_equal(buffer->name.process, name->process))
-        return false;
-    /* Another process's GPU memory is mapped once for each of our GPUs. */
-    bool on_gpu = name->kind == FERRY_BUFFER_LEGACY || name->kind == FERRY_BUFFER_VMM;
-    return !(buffer->foreign && on_gpu) || buffer->gpu == gpu;
-}
-
-static struct ferry_buffer *find(const struct ferry_buffer_name *name, int gpu)
-{
-    pthread_mutex_lock(&registry_lock);
-    struct ferry_buffer *buffer = registry;
-    while (buffer && !serves(buffer, name, gpu))
-        buffer = buffer->next;
-    if (buffer)
-        buffer->references++;
-    pthread_mutex_unlock(&registry_lock);
-    return buffer;
-}
-
-static int map_foreign(struct ferry_buffer *buffer, int fd, int gpu)
-{
-    void *base = NULL;
-    int status = FERRY_OK;
-    if (fd < 0 && buffer->name.kind != FERRY_BUFFER_LEGACY)
-        return ferry_fail(FERRY_ERR_SYSTEM, "the memory's descriptor did not arrive (raise `ulimit -n`)");
-    switch (buffer->name.kind) {
-    case FERRY_BUFFER_PRIVATE:
-        buffer->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
-        return buffer->fd < 0 ? ferry_fail_errno("cannot keep a peer's descriptor") : FERRY_OK;
-    case FERRY_BUFFER_SHARED:
-        return map_shared(buffer, fd);
-    case FERRY_BUFFER_LEGACY:
-        status = ferry_gpu_open_ipc(gpu, &buffer->name.handle, &base);
-        break;
-    case FERRY_BUFFER_VMM:
-        status = ferry_gpu_import_vmm(gpu, fd, buffer->name.bytes, &base);
-        break;
-    default:
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "unknown kind of memory %u", buffer->name.kind);
-    }
-    buffer->base = base;
-    buffer->gpu = gpu;
+    struct ferry_part *part = next_part(buffer, bytes);
+    int status = ferry_gpu_export_segment(buffer->gpu, base, &part->segment, &part->fd);
+    if (status == FERRY_OK && !ferry_descriptors_to_spare(part->fd) && buffer->origin == FERRY_ORIGIN_LENT)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED,
+                          "each of its segments takes a descriptor, and too few are left "
+                          "(raise `ulimit -n`)");
+    buffer->name.first = buffer->parts[0].segment;
     return status;
 }
 
-static int find_or_map(const struct ferry_buffer_name *name, int fd, int gpu, struct ferry_buffer **buffer)
+int ferry_buffer_create_gpu(size_t bytes, int gpu, struct ferry_buffer **buffer)
 {
-    *buffer = find(name, gpu);
-    if (*buffer)
-        return FERRY_OK;
-    struct ferry_buffer *made = new_buffer(FERRY_BUFFER_PRIVATE, 0);
-    if (!made)
-        return ferry_fail_memory("a buffer");
-    made->name = *name;
-    made->foreign = true;
-    return finish(made, map_foreign(made, fd, gpu), buffer);
-}
-
-int ferry_buffer_import(const struct ferry_buffer_name *name, int fd, int gpu, struct ferry_buffer **buffer)
-{
-    struct ferry_buffer *found = NULL;
-    int status = find_or_map(name, fd, gpu, &found);
+    struct ferry_buffer_name name = own_name(FERRY_TYPE_VMM, new_serial(), 0, gpu);
+    struct ferry_buffer *made = NULL;
+    void *base = NULL;
+    name.segments = 1;
+    int status = new_buffer(&name, FERRY_ORIGIN_MADE, gpu, &made);
     if (status != FERRY_OK)
         return status;
-    if (name->kind == FERRY_BUFFER_SHARED)
+    status = ferry_gpu_create_vmm(gpu, &bytes, &base);
+    made->base = base;
+    made->name.bytes = bytes;
+    return finish(made, status == FERRY_OK ? export_segment(made, base, bytes) : status, buffer);
+}
+
+/* ---- The application's ---- */
+
+int ferry_buffer_lend_segments(const struct ferry_allocation *segments, size_t count,
+                               struct ferry_buffer **buffer)
+{
+    struct ferry_buffer_name name = own_name(FERRY_TYPE_VMM, 0, 0, segments[0].gpu);
+    struct ferry_token digest = name.process;
+    struct ferry_buffer *made = NULL;
+    /* Any one of them may have been unmapped and backed anew, so the name stands for them all. */
+    for (; name.segments < count; name.segments++) {
+        digest = ferry_token_mac(digest, &segments[name.segments].serial, sizeof(uint64_t));
+        name.bytes += segments[name.segments].bytes;
+    }
+    name.serial = digest.word[0];
+    *buffer = ferry_registry_find(&name, name.gpu);
+    int status = *buffer ? FERRY_OK : new_buffer(&name, FERRY_ORIGIN_LENT, name.gpu, &made);
+    if (!made)
+        return status;
+    made->base = segments[0].base;
+    for (size_t i = 0; i < count && status == FERRY_OK; i++)
+        status = export_segment(made, segments[i].base, segments[i].bytes);
+    return finish(made, status, buffer);
+}
+
+int ferry_buffer_lend_pool(const struct ferry_allocation *allocation, struct ferry_buffer **buffer)
+{
+    const struct ferry_buffer_name name =
+        own_name(FERRY_TYPE_POOL, (uintptr_t)allocation->pool, 0, allocation->gpu);
+    struct ferry_buffer *made = NULL;
+    *buffer = ferry_registry_find(&name, name.gpu);
+    int status = *buffer ? FERRY_OK : new_buffer(&name, FERRY_ORIGIN_LENT, name.gpu, &made);
+    if (!made)
+        return status;
+    return finish(made, ferry_gpu_export_pool(name.gpu, allocation->pool, &next_part(made, 0)->fd), buffer);
+}
+
+/* ---- A peer's ---- */
+
+static int map_segments(struct ferry_buffer *buffer, const struct ferry_supplier *supplier)
+{
+    void *base = NULL;
+    int status = ferry_gpu_reserve(buffer->gpu, buffer->name.bytes, &base);
+    buffer->base = base;
+    for (uint64_t i = 0, mapped = 0; i < buffer->name.segments && status == FERRY_OK; i++) {
+        struct ferry_part part = {buffer->name.first, -1};
+        status = i > 0 ? supplier->fetch(supplier, i, &part) : FERRY_OK;
+        const int fd = i > 0 ? part.fd : supplier->first_fd;
+        if (status == FERRY_OK)
+            status = ferry_gpu_map_segment(buffer->gpu, buffer->base + mapped, &part.segment, fd);
+        if (status == FERRY_OK)
+            mapped += next_part(buffer, part.segment.bytes)->segment.bytes;
+        buffer->by_fabric |= fd < 0;
+        ferry_close(&part.fd);
+    }
+    return status;
+}
+
+static int import_pool(const struct ferry_buffer_name *pooled, int fd, int gpu, struct ferry_buffer **pool)
+{
+    const struct ferry_buffer_name name = {
+        .process = pooled->process, .serial = pooled->pool, .type = FERRY_TYPE_POOL};
+    struct ferry_buffer *made = NULL;
+    void *handle = NULL;
+    *pool = ferry_registry_find(&name, gpu);
+    int status = *pool ? FERRY_OK : new_buffer(&name, FERRY_ORIGIN_IMPORTED, gpu, &made);
+    if (!made)
+        return status;
+    status = ferry_gpu_import_pool(gpu, fd, &handle);
+    made->base = handle;
+    return finish(made, status, pool);
+}
+
+static int map_imported(struct ferry_buffer *buffer, const struct ferry_supplier *supplier)
+{
+    const struct ferry_buffer_name *name = &buffer->name;
+    void *base = NULL;
+    int status = FERRY_OK;
+    if (name->type == FERRY_TYPE_VMM)
+        return map_segments(buffer, supplier);
+    if (name->type == FERRY_TYPE_PLAIN) {
+        status = ferry_gpu_open_ipc(buffer->gpu, &name->first.handle, &base);
+    } else if (supplier->first_fd < 0) {
+        return ferry_fail(FERRY_ERR_SYSTEM, "the memory's descriptor did not arrive (raise `ulimit -n`)");
+    } else if (name->type == FERRY_TYPE_SHARED) {
+        return map_shared(buffer, supplier->first_fd);
+    } else {
+        status = import_pool(name, supplier->first_fd, buffer->gpu, &buffer->pool);
+        if (buffer->pool)
+            status = ferry_gpu_import_pooled(buffer->gpu, buffer->pool->base, &name->first.handle, &base);
+    }
+    buffer->base = base;
+    return status;
+}
+
+int ferry_buffer_import(const struct ferry_buffer_name *name, const struct ferry_supplier *supplier, int gpu,
+                        struct ferry_buffer **buffer)
+{
+    const bool on_host = name->type == FERRY_TYPE_SHARED;
+    struct ferry_buffer *made = NULL;
+    struct ferry_buffer *found = ferry_registry_find(name, on_host ? FERRY_NONE : gpu);
+    int status =
+        found ? FERRY_OK : new_buffer(name, FERRY_ORIGIN_IMPORTED, on_host ? FERRY_NONE : gpu, &made);
+    if (made)
+        status = finish(made, map_imported(made, supplier), &found);
+    if (found && on_host)
         status = ferry_buffer_pin(found, gpu);
-    else if (name->kind == FERRY_BUFFER_VMM && found->gpu != gpu)
-        status = ferry_gpu_grant_vmm(gpu, found->base, name->bytes);
     if (status == FERRY_OK)
         *buffer = found;
     else
         ferry_buffer_release(found);
     return status;
-}
-
-void ferry_buffer_give_to_user(struct ferry_buffer *buffer)
-{
-    pthread_mutex_lock(&registry_lock);
-    buffer->held_by_user = true;
-    pthread_mutex_unlock(&registry_lock);
-}
-
-void ferry_buffer_release(struct ferry_buffer *buffer)
-{
-    if (!buffer)
-        return;
-    pthread_mutex_lock(&registry_lock);
-    bool last = --buffer->references == 0;
-    for (struct ferry_buffer **link = &registry; last && *link; link = &(*link)->next)
-        if (*link == buffer) {
-            *link = buffer->next;
-            break;
-        }
-    pthread_mutex_unlock(&registry_lock);
-    if (last)
-        destroy(buffer);
-}
-
-int ferry_free(void *pointer)
-{
-    if (!pointer)
-        return FERRY_OK;
-    pthread_mutex_lock(&registry_lock);
-    struct ferry_buffer *buffer = registry;
-    while (buffer && !(buffer->held_by_user && buffer->base == pointer))
-        buffer = buffer->next;
-    if (buffer)
-        buffer->held_by_user = false;
-    pthread_mutex_unlock(&registry_lock);
-    if (!buffer)
-        return ferry_fail(FERRY_ERR_ARGUMENT, "%p is not from ferry_alloc(), or was freed before", pointer);
-    ferry_buffer_release(buffer);
-    return FERRY_OK;
 }

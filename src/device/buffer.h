@@ -1,6 +1,6 @@
 /*
- * Whole allocations that Ferry made or mapped. The process has one of each, however many regions, peers and
- * communicators lie in it, and it goes with its last reference.
+ * Whole allocations that Ferry made, exported or mapped. The process has one of each, however many regions,
+ * peers and communicators lie in it, and it goes with its last reference. registry.c finds them.
  */
 #ifndef FERRY_DEVICE_BUFFER_H
 #define FERRY_DEVICE_BUFFER_H
@@ -10,33 +10,53 @@
 #include "base/secret.h"
 #include "device/gpu.h"
 
-enum ferry_buffer_kind {
-    FERRY_BUFFER_PRIVATE, /* a process's ordinary memory, which others reach through its /proc/self/mem */
-    FERRY_BUFFER_SHARED,  /* a memfd */
-    FERRY_BUFFER_LEGACY,  /* cuMemAlloc */
-    FERRY_BUFFER_VMM,
-};
-
-/* What another process needs to map a buffer, beside a descriptor. */
+/* What another process needs to map a buffer, beside descriptors. */
 struct ferry_buffer_name {
     struct ferry_token process;
     uint64_t serial;
     uint64_t bytes;
-    uint32_t kind;
-    int32_t gpu; /* in the owner's numbering */
-    struct ferry_ipc_handle handle;
+    uint32_t type;
+    int32_t gpu;                /* in the owner's numbering */
+    uint64_t pool;              /* the serial of pooled memory's pool */
+    uint64_t segments;          /* of VMM memory */
+    struct ferry_segment first; /* of those; for other memory, just its handle */
+};
+
+/* A segment, or for other memory just a place for the descriptor. */
+struct ferry_part {
+    struct ferry_segment segment;
+    int fd; /* or -1 */
+};
+
+enum ferry_origin {
+    FERRY_ORIGIN_MADE,     /* Ferry allocated it */
+    FERRY_ORIGIN_LENT,     /* the application did, and Ferry holds only descriptors */
+    FERRY_ORIGIN_IMPORTED, /* a peer did, and Ferry has mapped it */
 };
 
 struct ferry_buffer {
     struct ferry_buffer_name name;
-    char *base; /* NULL for FERRY_BUFFER_PRIVATE */
-    int fd;     /* or -1 */
-    int gpu;    /* that it is mapped for or was pinned through, or FERRY_NONE */
-    bool foreign;
-    bool held_by_user; /* between ferry_alloc() and ferry_free() */
-    size_t references;
+    enum ferry_origin origin;
+    char *base;                /* of a pool, its handle */
+    int gpu;                   /* that it is mapped for, or FERRY_NONE for host memory */
+    bool by_fabric;            /* how it was imported */
+    struct ferry_buffer *pool; /* a reference, or NULL */
+
     pthread_mutex_t pinning;
-    struct ferry_buffer *next;
+    int pinned_through; /* a GPU, or FERRY_NONE */
+
+    /* Under the registry's lock. */
+    size_t references;
+    bool held_by_user; /* between ferry_alloc() and ferry_free() */
+
+    size_t part_count; /* that have been set up */
+    struct ferry_part parts[];
+};
+
+/* Where an importer gets the parts of a buffer. The first comes with the name. */
+struct ferry_supplier {
+    int first_fd; /* stays the caller's */
+    int (*fetch)(const struct ferry_supplier *supplier, uint64_t index, struct ferry_part *part);
 };
 
 /* Zeroed, and pinned unless `gpu` is FERRY_NONE. */
@@ -48,14 +68,19 @@ int ferry_buffer_pin(struct ferry_buffer *buffer, int gpu);
 /* Not zeroed. */
 int ferry_buffer_create_gpu(size_t bytes, int gpu, struct ferry_buffer **buffer);
 
-/* A new reference to this process's own buffer around `pointer`, or NULL. */
-struct ferry_buffer *ferry_buffer_around(const void *pointer);
+/* Exports the application's VMM segments, which lie back to back. */
+int ferry_buffer_lend_segments(const struct ferry_allocation *segments, size_t count,
+                               struct ferry_buffer **buffer);
 
-/* A new reference to a buffer of any process, for `gpu` to use unless that is FERRY_NONE. Keeps no `fd`. */
-int ferry_buffer_import(const struct ferry_buffer_name *name, int fd, int gpu, struct ferry_buffer **buffer);
+/* Exports the pool of the application's pooled allocation. */
+int ferry_buffer_lend_pool(const struct ferry_allocation *allocation, struct ferry_buffer **buffer);
 
-/* Passes the caller's reference to the user, who drops it with ferry_free(). */
-void ferry_buffer_give_to_user(struct ferry_buffer *buffer);
+/* A new reference to a buffer of any process, for `gpu` to use unless that is FERRY_NONE. */
+int ferry_buffer_import(const struct ferry_buffer_name *name, const struct ferry_supplier *supplier, int gpu,
+                        struct ferry_buffer **buffer);
+
+/* A part of one of this process's buffers, with a new descriptor. Makes no driver call. */
+int ferry_buffer_part(const struct ferry_buffer *buffer, uint64_t index, struct ferry_part *part);
 
 /* NULL is allowed. */
 void ferry_buffer_release(struct ferry_buffer *buffer);

@@ -1,58 +1,21 @@
 // The list kernel. Column x of the grid carries out entry x. It must use no stack: the driver would have to
 // resize local memory for that, which waits for the kernels that are waiting for this one.
+#include <ferry/detail/copy.h>
+
 #include "copy_list.h"
 
 namespace
 {
 
-// The threads that share an entry.
-struct Crew {
-    uint64_t member, size;
-};
-
-// The loads bypass the caches' copies of host memory, which the CPU may have changed.
-template <typename Word> __device__ void copy_words(uint64_t to, uint64_t from, uint64_t bytes, Crew crew)
+// Its loads bypass the caches' copies of host memory, which the CPU may have changed.
+__device__ void copy(const ferry_list_entry &entry, ferry_crew crew)
 {
-    constexpr int depth = 4;
-    const uint64_t count = bytes / sizeof(Word);
-    for (uint64_t first = crew.member; first < count; first += depth * crew.size) {
-        Word words[depth] = {};
-#pragma unroll
-        for (int i = 0; i < depth; i++)
-            if (first + i * crew.size < count)
-                words[i] = __ldcv(reinterpret_cast<const Word *>(from) + first + i * crew.size);
-#pragma unroll
-        for (int i = 0; i < depth; i++)
-            if (first + i * crew.size < count)
-                reinterpret_cast<Word *>(to)[first + i * crew.size] = words[i];
-    }
-}
-
-// The two addresses are aligned alike, so all but the ends goes in whole words.
-template <typename Word> __device__ void copy_range(uint64_t to, uint64_t from, uint64_t bytes, Crew crew)
-{
-    const uint64_t head = min(bytes, -to % sizeof(Word));
-    const uint64_t tail = (bytes - head) % sizeof(Word);
-    copy_words<Word>(to + head, from + head, bytes - head, crew);
-    if (crew.member < head + tail) {
-        const uint64_t at = crew.member < head ? crew.member : bytes - tail + crew.member - head;
-        reinterpret_cast<char *>(to)[at] = __ldcv(reinterpret_cast<const char *>(from) + at);
-    }
-}
-
-__device__ void copy(const ferry_list_entry &entry, Crew crew)
-{
-    const uint64_t difference = entry.to ^ entry.from;
-    if (difference % 16 == 0)
-        copy_range<uint4>(entry.to, entry.from, entry.bytes, crew);
-    else if (difference % 4 == 0)
-        copy_range<unsigned>(entry.to, entry.from, entry.bytes, crew);
-    else
-        copy_words<char>(entry.to, entry.from, entry.bytes, crew);
+    ferry_copy_together<true>(crew, reinterpret_cast<char *>(entry.to),
+                              reinterpret_cast<const char *>(entry.from), entry.bytes);
 }
 
 template <typename Word>
-__device__ void copy_blocks(const ferry_list_entry &first, const ferry_list_entry &strides, Crew crew)
+__device__ void copy_blocks(const ferry_list_entry &first, const ferry_list_entry &strides, ferry_crew crew)
 {
     const uint64_t width = first.bytes / sizeof(Word);
     for (uint64_t i = crew.member; i < width * strides.bytes; i += crew.size) {
@@ -63,7 +26,7 @@ __device__ void copy_blocks(const ferry_list_entry &first, const ferry_list_entr
     }
 }
 
-__device__ void copy_strided(const ferry_list_entry &first, const ferry_list_entry &strides, Crew crew)
+__device__ void copy_strided(const ferry_list_entry &first, const ferry_list_entry &strides, ferry_crew crew)
 {
     const uint64_t all = first.to | first.from | first.bytes | strides.to | strides.from;
     if (all % 16 == 0)
@@ -89,13 +52,13 @@ __device__ void write_value(const ferry_list_entry &entry)
 // [add] Pairs with the acquire in ferry_await_word(): the stream's earlier work is visible.
 __device__ void add(const ferry_list_entry &entry)
 {
-    asm volatile("red.release.sys.global.add.u64 [%0], %1;" ::"l"(entry.to), "l"(entry.from) : "memory");
+    ferry_far_add_release(reinterpret_cast<ferry_u64 *>(entry.to), entry.from);
 }
 
 __device__ void carry(const ferry_list_entry *entries)
 {
     const ferry_list_entry entry = entries[blockIdx.x];
-    const Crew crew = {blockIdx.y * FERRY_LIST_THREADS + threadIdx.x, gridDim.y * FERRY_LIST_THREADS};
+    const ferry_crew crew = {blockIdx.y * FERRY_LIST_THREADS + threadIdx.x, gridDim.y * FERRY_LIST_THREADS};
     if (entry.kind == FERRY_ENTRY_COPY)
         copy(entry, crew);
     else if (entry.kind == FERRY_ENTRY_STRIDED)

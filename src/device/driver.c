@@ -7,12 +7,10 @@
 
 #include "base/status.h"
 
-enum { MAX_GPUS = 1024 };
-
 struct ferry_driver ferry_driver;
 
 static struct ferry_outcome loading;
-static _Atomic(CUcontext) contexts[MAX_GPUS];
+static _Atomic(CUcontext) contexts[2 * FERRY_MAX_GPUS]; /* the primary ones, then our own */
 
 static int find_symbols(PFN_cuGetProcAddress_v12000 find)
 {
@@ -72,6 +70,7 @@ static int status_of(CUresult result)
         return FERRY_ERR_MEMORY;
     case CUDA_ERROR_NO_DEVICE:
     case CUDA_ERROR_NOT_SUPPORTED:
+    case CUDA_ERROR_NOT_PERMITTED:
     /* How one GPU is refused the memory of another. */
     case CUDA_ERROR_INVALID_DEVICE:
     case CUDA_ERROR_PEER_ACCESS_UNSUPPORTED:
@@ -101,6 +100,28 @@ int ferry_driver_context(int gpu, CUcontext *context)
     if (status == FERRY_OK)
         atomic_store(&contexts[gpu], *context);
     return status;
+}
+
+/* Never destroyed: that would wait for the application's kernels. */
+int ferry_driver_own_context(int gpu, int *number)
+{
+    static pthread_mutex_t making = PTHREAD_MUTEX_INITIALIZER;
+    CUcontext context = NULL;
+    *number = FERRY_MAX_GPUS + gpu;
+    pthread_mutex_lock(&making);
+    int status = atomic_load(&contexts[*number]) ? FERRY_OK : FERRY_CU(CtxCreate, &context, 0, gpu);
+    if (status == FERRY_OK && context) {
+        atomic_store(&contexts[*number], context);
+        ferry_driver.CtxPopCurrent(&context);
+    }
+    pthread_mutex_unlock(&making);
+    return status;
+}
+
+int ferry_driver_attribute(int gpu, CUdevice_attribute which)
+{
+    int value = 0;
+    return ferry_driver.DeviceGetAttribute(&value, which, gpu) == CUDA_SUCCESS ? value : 0;
 }
 
 struct ferry_driver_visit ferry_driver_enter(int gpu)

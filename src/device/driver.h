@@ -5,66 +5,82 @@
 #include <cuda.h>
 #include <cudaTypedefs.h>
 
+#include "base/status.h"
+
 /* A name's signature can change between versions, so each is pinned to one that CUDA 12.0 has. */
-#define FERRY_DRIVER_CALLS(X)                 \
-    X(Init, 2000)                             \
-    X(GetErrorName, 6000)                     \
-    X(GetErrorString, 6000)                   \
-    X(DeviceGetCount, 2000)                   \
-    X(DeviceGetName, 2000)                    \
-    X(DeviceGetUuid, 11040)                   \
-    X(DeviceGetPCIBusId, 4010)                \
-    X(DeviceGetAttribute, 2000)               \
-    X(DeviceTotalMem, 3020)                   \
-    X(DevicePrimaryCtxRetain, 7000)           \
-    X(CtxGetCurrent, 4000)                    \
-    X(CtxSetCurrent, 4000)                    \
-    X(CtxPushCurrent, 4000)                   \
-    X(CtxPopCurrent, 4000)                    \
-    X(CtxGetDevice, 2000)                     \
-    X(CtxEnablePeerAccess, 4000)              \
-    X(CtxGetStreamPriorityRange, 5050)        \
-    X(ThreadExchangeStreamCaptureMode, 10010) \
-    X(StreamCreateWithPriority, 5050)         \
-    X(StreamDestroy, 4000)                    \
-    X(StreamQuery, 2000)                      \
-    X(EventCreate, 2000)                      \
-    X(EventRecord, 2000)                      \
-    X(EventQuery, 2000)                       \
-    X(EventDestroy, 4000)                     \
-    X(StreamBatchMemOp, 11070)                \
-    X(MemcpyAsync, 4000)                      \
-    X(Memcpy2DAsync, 3020)                    \
-    X(ModuleLoadData, 2000)                   \
-    X(ModuleGetFunction, 2000)                \
-    X(LaunchKernel, 4000)                     \
-    X(MemsetD8Async, 3020)                    \
-    X(MemAlloc, 3020)                         \
-    X(MemFree, 3020)                          \
-    X(MemGetAddressRange, 3020)               \
-    X(MemHostRegister, 6050)                  \
-    X(MemHostUnregister, 4000)                \
-    X(MemHostGetDevicePointer, 3020)          \
-    X(PointerGetAttributes, 7000)             \
-    X(IpcGetMemHandle, 4010)                  \
-    X(IpcOpenMemHandle, 11000)                \
-    X(IpcCloseMemHandle, 4010)                \
-    X(MemGetAllocationGranularity, 10020)     \
-    X(MemCreate, 10020)                       \
-    X(MemRelease, 10020)                      \
-    X(MemAddressReserve, 10020)               \
-    X(MemAddressFree, 10020)                  \
-    X(MemMap, 10020)                          \
-    X(MemUnmap, 10020)                        \
-    X(MemSetAccess, 10020)                    \
-    X(MemExportToShareableHandle, 10020)      \
-    X(MemImportFromShareableHandle, 10020)
+#define FERRY_DRIVER_CALLS(X)                      \
+    X(Init, 2000)                                  \
+    X(GetErrorName, 6000)                          \
+    X(GetErrorString, 6000)                        \
+    X(DeviceGetCount, 2000)                        \
+    X(DeviceGetName, 2000)                         \
+    X(DeviceGetUuid, 11040)                        \
+    X(DeviceGetPCIBusId, 4010)                     \
+    X(DeviceGetAttribute, 2000)                    \
+    X(DeviceTotalMem, 3020)                        \
+    X(DeviceGetP2PAttribute, 8000)                 \
+    X(DevicePrimaryCtxRetain, 7000)                \
+    X(CtxCreate, 3020)                             \
+    X(CtxGetCurrent, 4000)                         \
+    X(CtxSetCurrent, 4000)                         \
+    X(CtxPushCurrent, 4000)                        \
+    X(CtxPopCurrent, 4000)                         \
+    X(CtxGetDevice, 2000)                          \
+    X(CtxEnablePeerAccess, 4000)                   \
+    X(CtxGetStreamPriorityRange, 5050)             \
+    X(ThreadExchangeStreamCaptureMode, 10010)      \
+    X(StreamCreateWithPriority, 5050)              \
+    X(StreamDestroy, 4000)                         \
+    X(StreamQuery, 2000)                           \
+    X(EventCreate, 2000)                           \
+    X(EventRecord, 2000)                           \
+    X(EventQuery, 2000)                            \
+    X(EventDestroy, 4000)                          \
+    X(StreamBatchMemOp, 11070)                     \
+    X(MemcpyAsync, 4000)                           \
+    X(Memcpy2DAsync, 3020)                         \
+    X(ModuleLoadData, 2000)                        \
+    X(ModuleGetFunction, 2000)                     \
+    X(ModuleGetLoadingMode, 11070)                 \
+    X(LaunchKernel, 4000)                          \
+    X(MemsetD8Async, 3020)                         \
+    X(MemAlloc, 3020)                              \
+    X(MemFree, 3020)                               \
+    X(MemGetAddressRange, 3020)                    \
+    X(MemHostRegister, 6050)                       \
+    X(MemHostUnregister, 4000)                     \
+    X(MemHostGetDevicePointer, 3020)               \
+    X(PointerGetAttributes, 7000)                  \
+    X(IpcGetMemHandle, 4010)                       \
+    X(IpcOpenMemHandle, 11000)                     \
+    X(IpcCloseMemHandle, 4010)                     \
+    X(MemGetAllocationGranularity, 10020)          \
+    X(MemCreate, 10020)                            \
+    X(MemRelease, 10020)                           \
+    X(MemAddressReserve, 10020)                    \
+    X(MemAddressFree, 10020)                       \
+    X(MemMap, 10020)                               \
+    X(MemUnmap, 10020)                             \
+    X(MemSetAccess, 10020)                         \
+    X(MemGetAccess, 10020)                         \
+    X(MemRetainAllocationHandle, 11000)            \
+    X(MemGetAllocationPropertiesFromHandle, 10020) \
+    X(MemExportToShareableHandle, 10020)           \
+    X(MemImportFromShareableHandle, 10020)         \
+    X(MemPoolExportToShareableHandle, 11020)       \
+    X(MemPoolImportFromShareableHandle, 11020)     \
+    X(MemPoolExportPointer, 11020)                 \
+    X(MemPoolImportPointer, 11020)                 \
+    X(MemPoolSetAccess, 11020)                     \
+    X(MemPoolDestroy, 11020)
 
 struct ferry_driver {
 #define FERRY_DRIVER_FIELD(name, version) PFN_cu##name##_v##version name;
     FERRY_DRIVER_CALLS(FERRY_DRIVER_FIELD)
 #undef FERRY_DRIVER_FIELD
 };
+
+enum { FERRY_MAX_GPUS = 1024 };
 
 /* Filled in once ferry_driver_load() has succeeded. */
 extern struct ferry_driver ferry_driver;
@@ -86,7 +102,37 @@ struct ferry_driver_visit {
 struct ferry_driver_visit ferry_driver_enter(int gpu);
 void ferry_driver_leave(struct ferry_driver_visit visit);
 
+/* Runs a call that returns a ferry_status with the GPU's context current. */
+#define FERRY_ON_GPU(gpu, result, call)                              \
+    do {                                                             \
+        struct ferry_driver_visit visit = ferry_driver_enter(gpu);   \
+        (result) = visit.status == FERRY_OK ? (call) : visit.status; \
+        ferry_driver_leave(visit);                                   \
+    } while (0)
+
+/* The same for giving something back, which fails only where it no longer matters: at exit, or after a fault.
+ */
+#define FERRY_UNDO_ON_GPU(gpu, call)                                                       \
+    do {                                                                                   \
+        int undone;                                                                        \
+        FERRY_ON_GPU(gpu, undone, call);                                                   \
+        if (undone != FERRY_OK)                                                            \
+            ferry_log(FERRY_LOG_INFO, "while giving back memory: %s", ferry_last_error()); \
+    } while (0)
+
 /* The GPU's primary context. */
 int ferry_driver_context(int gpu, CUcontext *context);
+
+/* Makes the process's second context on the GPU, once. ferry_driver_enter() takes `number` for it. */
+int ferry_driver_own_context(int gpu, int *number);
+
+/* 0 if the driver does not know the attribute. */
+int ferry_driver_attribute(int gpu, CUdevice_attribute which);
+
+static inline CUmemAccessDesc ferry_driver_full_access(int gpu)
+{
+    return (CUmemAccessDesc){.location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu},
+                             .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+}
 
 #endif

@@ -1,5 +1,7 @@
 #include "device/gpu.h"
 
+#include <string.h>
+
 #include "base/placement.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -7,13 +9,6 @@
 
 /* CU_DEVICE_ATTRIBUTE_MPS_ENABLED, which the headers of CUDA 12.0 lack. */
 #define ATTRIBUTE_MPS_ENABLED ((CUdevice_attribute)133)
-
-/* 0 if the driver does not know the attribute. */
-static int attribute(int gpu, CUdevice_attribute which)
-{
-    int value = 0;
-    return ferry_driver.DeviceGetAttribute(&value, which, gpu) == CUDA_SUCCESS ? value : 0;
-}
 
 int ferry_gpu_count(int *count)
 {
@@ -64,8 +59,8 @@ int ferry_gpu_query_sized(int gpu, ferry_gpu_info *info, size_t size)
         full.numa_node = ferry_pci_numa_node(full.pci);
     show_uuid(&uuid, full.uuid, sizeof(full.uuid));
     full.memory_bytes = memory;
-    full.major = attribute(gpu, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
-    full.minor = attribute(gpu, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+    full.major = ferry_driver_attribute(gpu, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+    full.minor = ferry_driver_attribute(gpu, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
     ferry_copy_sized(info, size, &full, sizeof(full));
     return FERRY_OK;
 }
@@ -92,10 +87,39 @@ int ferry_gpu_open(int gpu)
 
 bool ferry_gpu_under_mps(int gpu)
 {
-    return attribute(gpu, ATTRIBUTE_MPS_ENABLED) != 0;
+    return ferry_driver_attribute(gpu, ATTRIBUTE_MPS_ENABLED) != 0;
 }
 
 int ferry_gpu_adopt_thread(int gpu)
 {
     return ferry_driver_enter(gpu).status;
+}
+
+int ferry_gpu_own_context(int gpu, int *context)
+{
+    return ferry_driver_own_context(gpu, context);
+}
+
+bool ferry_gpu_loads_lazily(void)
+{
+    CUmoduleLoadingMode mode = CU_MODULE_EAGER_LOADING;
+    return ferry_driver.ModuleGetLoadingMode(&mode) == CUDA_SUCCESS && mode == CU_MODULE_LAZY_LOADING;
+}
+
+bool ferry_gpu_lacks_atomics(int gpu, const char *peers_uuid)
+{
+    int count = 0;
+    int native = 1;
+    ferry_gpu_count(&count);
+    for (int other = 0; other < count; other++) {
+        CUuuid uuid;
+        char text[48] = "";
+        if (other == gpu || ferry_driver.DeviceGetUuid(&uuid, other) != CUDA_SUCCESS)
+            continue;
+        show_uuid(&uuid, text, sizeof(text));
+        if (strcmp(text, peers_uuid) == 0)
+            ferry_driver.DeviceGetP2PAttribute(&native, CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED, gpu,
+                                               other);
+    }
+    return !native;
 }

@@ -8,6 +8,9 @@
 #include <ferry/ferry.h>
 
 #include "device/copy_list.h"
+#include "device/port_call.h"
+
+struct CUstream_st;
 
 /* ---- Devices (gpu.c) ---- */
 
@@ -18,6 +21,15 @@ int ferry_gpu_current(void);
 int ferry_gpu_open(int gpu);
 
 bool ferry_gpu_under_mps(int gpu);
+
+/* Whether a kernel is loaded at its first launch, which then waits for those that are running. */
+bool ferry_gpu_loads_lazily(void);
+
+/* Whether the link to that GPU is known to have none. This process may not see the other GPU. */
+bool ferry_gpu_lacks_atomics(int gpu, const char *peers_uuid);
+
+/* A second context. Streams, threads and the list kernel take its number in place of the GPU's. */
+int ferry_gpu_own_context(int gpu, int *context);
 
 /* For a thread of Ferry's own, for good. */
 int ferry_gpu_adopt_thread(int gpu);
@@ -50,54 +62,108 @@ int ferry_stream_copy_strided(struct ferry_stream *stream, void *to, const void 
 int ferry_stream_test(struct ferry_stream *stream); /* FERRY_AGAIN while it has work */
 int ferry_stream_wait(struct ferry_stream *stream, uint64_t deadline);
 
-/* ---- The list kernel (list_kernel.c). Both need the GPU's context to be current. ---- */
+/* ---- The list kernel (list_kernel.c) ---- */
 
 struct ferry_list_kernel;
 
-/* The first for a GPU may wait for its kernels, and tries it on the pinned `scratch`: a word for each entry.
+/* The first for a GPU may wait for its kernels. It is tried on the pinned `scratch`: a word for each entry.
  */
 int ferry_list_kernel_load(int gpu, struct ferry_stream *stream, uint64_t *scratch, uint64_t deadline,
                            const struct ferry_list_kernel **kernel);
 
-/* The list is not empty, and may be changed as soon as this returns. */
+/* With the kernel's context current. The list is not empty, and may be changed as soon as this returns. */
 int ferry_list_kernel_launch(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
                              struct ferry_copy_list *list);
 
+/* The same from any context, and waits for it. */
+int ferry_list_kernel_run(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
+                          struct ferry_copy_list *list, uint64_t deadline);
+
+/* ---- The kernel that makes one call of the kernel API (port_kernel.c) ---- */
+
+/* The first for a GPU may wait for its kernels. */
+int ferry_port_kernel_load(int gpu);
+
+/* On a stream of the application's, which may be capturing. */
+int ferry_port_kernel_launch(int gpu, struct CUstream_st *stream, struct ferry_port_call *call);
+
 /* ---- Memory (gpu_memory.c). None of it belongs on the proxy thread: it may wait for kernels. ---- */
 
-struct ferry_ipc_handle {
+enum ferry_memory_type {
+    FERRY_TYPE_PAGEABLE,
+    FERRY_TYPE_PINNED, /* by the application */
+    FERRY_TYPE_SHARED, /* a memfd of Ferry's */
+    FERRY_TYPE_PLAIN,  /* cuMemAlloc */
+    FERRY_TYPE_VMM,
+    FERRY_TYPE_POOLED,
+    FERRY_TYPE_MANAGED,
+    FERRY_TYPE_POOL, /* no memory, but what pooled memory is imported through */
+};
+
+/* A legacy IPC handle, a fabric handle or a pool's exported pointer. */
+struct ferry_handle {
     unsigned char bytes[64];
 };
 
-/* The cuMemAlloc allocation around a pointer. */
+/* The allocation around a pointer; of VMM memory, the one mapping. */
 struct ferry_allocation {
-    char *base; /* NULL for host memory */
+    enum ferry_memory_type type; /* the rest is void if it is pageable */
+    char *base;
     size_t bytes;
     uint64_t serial; /* new even when the address is reused */
     int gpu;
-    struct ferry_ipc_handle handle;
+    bool read_only;
+    void *pool;
 };
 
-/* Fails for GPU memory of any other kind. */
 int ferry_gpu_find_allocation(int gpu, const void *pointer, struct ferry_allocation *allocation);
 
 int ferry_gpu_alloc(int gpu, size_t bytes, void **pointer);
-void ferry_gpu_free(int gpu, void *pointer);
+void ferry_gpu_free(int gpu, void *pointer); /* an imported pooled pointer too */
 
-int ferry_gpu_open_ipc(int gpu, const struct ferry_ipc_handle *handle, void **pointer);
+int ferry_gpu_export_ipc(int gpu, void *base, struct ferry_handle *handle);
+int ferry_gpu_open_ipc(int gpu, const struct ferry_handle *handle, void **pointer);
 void ferry_gpu_close_ipc(int gpu, void *pointer);
 
 /* Lets `gpu` reach the cuMemAlloc memory of another GPU of this process. */
 int ferry_gpu_enable_peer(int gpu, int owner);
 
-/* Rounds `bytes` up to the granularity. */
-int ferry_gpu_create_vmm(int gpu, size_t *bytes, void **pointer, int *fd);
-int ferry_gpu_import_vmm(int gpu, int fd, size_t bytes, void **pointer);
-int ferry_gpu_grant_vmm(int gpu, void *pointer, size_t bytes);
-void ferry_gpu_unmap_vmm(int gpu, void *pointer, size_t bytes);
-
 /* Lets every GPU reach host pages, at the same address. */
 int ferry_gpu_pin(int gpu, void *pages, size_t bytes);
 void ferry_gpu_unpin(int gpu, void *pages);
+
+/* ---- Stream-ordered pools (gpu_pool.c) ---- */
+
+int ferry_gpu_export_pool(int gpu, void *pool, int *fd);
+int ferry_gpu_import_pool(int gpu, int fd, void **pool);
+void ferry_gpu_destroy_pool(int gpu, void *pool);
+
+int ferry_gpu_export_pooled(int gpu, void *base, struct ferry_handle *handle);
+int ferry_gpu_import_pooled(int gpu, void *pool, const struct ferry_handle *handle, void **pointer);
+
+/* ---- VMM (gpu_vmm.c) ---- */
+
+/* One physical allocation, as another process is told of it. A descriptor may come with it. */
+struct ferry_segment {
+    uint64_t bytes;
+    uint64_t has_fabric_handle;
+    struct ferry_handle handle;
+};
+
+/* One mapped segment that can be exported in every way that works here. Rounds `bytes` up. */
+int ferry_gpu_create_vmm(int gpu, size_t *bytes, void **pointer);
+
+/* Of the segment at `base`. `fd` is -1 if there is only a fabric handle; it fails if there is neither. */
+int ferry_gpu_export_segment(int gpu, void *base, struct ferry_segment *segment, int *fd);
+
+/* Tries its fabric handle. */
+int ferry_gpu_try_segment(int gpu, const struct ferry_segment *segment);
+
+int ferry_gpu_reserve(int gpu, size_t bytes, void **pointer);
+void ferry_gpu_unreserve(int gpu, void *pointer, size_t bytes);
+
+/* By the descriptor, or else by the fabric handle. */
+int ferry_gpu_map_segment(int gpu, void *at, const struct ferry_segment *segment, int fd);
+void ferry_gpu_unmap_segment(int gpu, void *at, size_t bytes);
 
 #endif

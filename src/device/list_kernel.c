@@ -11,7 +11,7 @@ enum { MOST_BLOCKS = 16384 };
 
 extern const unsigned char ferry_copy_list_fatbin[];
 
-/* One for each GPU, and never unloaded: that would wait for the application's kernels. */
+/* One for each context, and never unloaded: that would wait for the application's kernels. */
 struct ferry_list_kernel {
     int gpu;
     CUfunction for_short, for_long;
@@ -31,9 +31,7 @@ static int try_out(const struct ferry_list_kernel *kernel, struct ferry_stream *
         for (list.count = 0; list.count < count; list.count++)
             list.entries[list.count] = (struct ferry_list_entry){(uintptr_t)&scratch[list.count], count,
                                                                  sizeof(*scratch), FERRY_ENTRY_VALUE};
-        status = ferry_list_kernel_launch(kernel, stream, &list);
-        if (status == FERRY_OK)
-            status = ferry_stream_wait(stream, deadline);
+        status = ferry_list_kernel_run(kernel, stream, &list, deadline);
         if (status == FERRY_OK && scratch[count - 1] != count)
             status = ferry_fail(FERRY_ERR_UNSUPPORTED, "its store to pinned memory did not arrive");
     }
@@ -68,7 +66,9 @@ int ferry_list_kernel_load(int gpu, struct ferry_stream *stream, uint64_t *scrat
     const struct ferry_list_kernel *found = loaded;
     while (found && found->gpu != gpu)
         found = found->next;
-    const int status = found ? FERRY_OK : load(gpu, stream, scratch, deadline);
+    int status = FERRY_OK;
+    if (!found)
+        FERRY_ON_GPU(gpu, status, load(gpu, stream, scratch, deadline));
     if (status == FERRY_OK)
         *kernel = found ? found : loaded;
     pthread_mutex_unlock(&loading);
@@ -84,4 +84,14 @@ int ferry_list_kernel_launch(const struct ferry_list_kernel *kernel, struct ferr
     void *arguments[] = {list->entries};
     return FERRY_CU(LaunchKernel, list->count <= FERRY_SHORT_LIST ? kernel->for_short : kernel->for_long,
                     list->count, slices, 1, FERRY_LIST_THREADS, 1, 1, 0, (CUstream)stream, arguments, NULL);
+}
+
+int ferry_list_kernel_run(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
+                          struct ferry_copy_list *list, uint64_t deadline)
+{
+    int status;
+    FERRY_ON_GPU(kernel->gpu, status, ferry_list_kernel_launch(kernel, stream, list));
+    if (status == FERRY_OK)
+        FERRY_ON_GPU(kernel->gpu, status, ferry_stream_wait(stream, deadline));
+    return status;
 }

@@ -3,17 +3,19 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "proxy/stage.h"
+
 /* A signal may ride along with the next one across a put of this size, until this many have gathered. */
 enum { SMALL_PUT = 16 << 10, MOST_RIDERS = 64 };
 
 static bool is_ordered(const struct ferry_proxy_channel *channel)
 {
-    return channel->connection->transport->capabilities & FERRY_CAP_ORDERED;
+    return channel->connection->transport->capabilities & FERRY_CAP_ORDERED && !channel->staging;
 }
 
 static bool stores_signals(const struct ferry_proxy_channel *channel)
 {
-    return channel->connection->transport->capabilities & FERRY_CAP_STORES_SIGNALS;
+    return channel->connection->transport->capabilities & FERRY_CAP_MAPS && channel->semaphore->direct.memory;
 }
 
 /* ---- The lists of what to look at ---- */
@@ -154,6 +156,8 @@ void ferry_flow_transfer(struct ferry_proxy *proxy, struct ferry_proxy_channel *
     work->op.bytes = move->bytes;
     work->op.value = move->value;
     work->op.strides = move->strides ? *move->strides : (ferry_strides){0, 0, 0};
+    work->op.is_leg = false;
+    work->stage = move->stage;
     work->to = move->to;
     work->from = move->from;
     move->to->users++;
@@ -206,7 +210,28 @@ bool ferry_flow_answer(struct ferry_proxy *proxy, struct ferry_proxy_channel *ch
     return false;
 }
 
+void ferry_flow_receipt(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel)
+{
+    if (channel->first && channel->first->state == FERRY_WORK_MAILED) {
+        channel->first->state = FERRY_WORK_DONE;
+        activate(proxy, channel);
+    }
+}
+
 /* ---- Submitting ---- */
+
+static struct ferry_stage *stage_of(const struct ferry_work *work)
+{
+    return work->kind == FERRY_WORK_TRANSFER ? work->stage : NULL;
+}
+
+static void abandon_for(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel,
+                        const struct ferry_outcome *outcome)
+{
+    ferry_flow_abandon(
+        proxy, channel,
+        ferry_fail(outcome->status, "%s: %s", channel->connection->transport->name, outcome->reason));
+}
 
 static void complete(struct ferry_proxy *proxy, struct ferry_work *work)
 {
@@ -216,18 +241,20 @@ static void complete(struct ferry_proxy *proxy, struct ferry_work *work)
         channel->fenced = false;
     if (work->op.kind == FERRY_OP_SIGNAL)
         channel->semaphore->in_flight = false;
-    if (work->op.status != FERRY_OK) {
-        ferry_outcome_raise(&channel->connection->link->failure);
-        ferry_set_error("%s: %s", channel->connection->transport->name, ferry_last_error());
-        ferry_flow_abandon(proxy, channel, work->op.status);
-    }
+    if (work->op.status != FERRY_OK)
+        abandon_for(proxy, channel,
+                    stage_of(work) ? &work->stage->failure : &channel->connection->link->failure);
 }
 
 static bool submit(struct ferry_proxy *proxy, struct ferry_work *work)
 {
     struct ferry_proxy_channel *channel = work->channel;
     struct ferry_proxy_connection *connection = channel->connection;
-    int result = connection->transport->submit(connection->link, &work->op);
+    int result = FERRY_IN_FLIGHT;
+    if (stage_of(work))
+        ferry_stage_submit(work->stage, work);
+    else
+        result = connection->transport->submit(connection->link, &work->op);
     if (result == FERRY_AGAIN) {
         stall(proxy, channel);
         return false;
@@ -314,6 +341,16 @@ static bool submit_unordered(struct ferry_proxy *proxy, struct ferry_work *work)
     return true;
 }
 
+/* Nothing orders staged transfers with the others, so a channel has only one of the two kinds in flight. */
+static bool submit_transfer(struct ferry_proxy *proxy, struct ferry_work *work)
+{
+    struct ferry_proxy_channel *channel = work->channel;
+    if (channel->staging != (work->stage != NULL) && channel->transfers_in_flight > 0)
+        return false;
+    channel->staging = work->stage != NULL;
+    return is_ordered(channel) ? submit_ordered(proxy, work) : submit_unordered(proxy, work);
+}
+
 /* Behind puts, each signal costs the transport an op. "Signal, small put, signal" needs only the last. */
 static bool ride_along(struct ferry_work *signal)
 {
@@ -337,7 +374,7 @@ static bool start(struct ferry_proxy *proxy, struct ferry_work *work)
     if (work->state == FERRY_WORK_UNANSWERED)
         return false;
     if (work->kind == FERRY_WORK_TRANSFER)
-        return is_ordered(channel) ? submit_ordered(proxy, work) : submit_unordered(proxy, work);
+        return submit_transfer(proxy, work);
     channel->fenced = channel->transfers_in_flight > 0;
     if (work->kind == FERRY_WORK_SIGNAL && channel->fenced && is_ordered(channel) &&
         channel->semaphore->behind.memory)
@@ -348,16 +385,29 @@ static bool start(struct ferry_proxy *proxy, struct ferry_work *work)
 
 /* ---- Retiring ---- */
 
+static bool finish_signal(struct ferry_proxy *proxy, struct ferry_work *work)
+{
+    struct ferry_signal_word *gauge = &work->channel->semaphore->direct;
+    if (store_signal(proxy, work->channel, work->amount))
+        return true;
+    if (gauge->memory)
+        return submit_signal(proxy, work, FERRY_OP_SIGNAL) && work->state == FERRY_WORK_DONE;
+    gauge->total += work->amount;
+    work->state = FERRY_WORK_MAILED;
+    proxy->counters.transport_ops++;
+    proxy->config.mail_signal(work->channel, gauge->total);
+    return false;
+}
+
 /* For the oldest entry: all before it have landed. Returns whether it is done too. */
 static bool finish(struct ferry_proxy *proxy, struct ferry_work *work)
 {
-    if (work->state != FERRY_WORK_HELD)
+    if (work->state != FERRY_WORK_HELD && work->state != FERRY_WORK_MAILED)
         return work->state == FERRY_WORK_DONE;
-    if (work->channel->abandoned)
-        return true;
+    if (work->channel->abandoned || work->state == FERRY_WORK_MAILED)
+        return work->channel->abandoned;
     if (work->kind == FERRY_WORK_SIGNAL)
-        return store_signal(proxy, work->channel, work->amount) ||
-               (submit_signal(proxy, work, FERRY_OP_SIGNAL) && work->state == FERRY_WORK_DONE);
+        return finish_signal(proxy, work);
     /* [ticket] Pairs with the acquire in ferry_await(): the puts' sources have been read. */
     __atomic_store_n(&work->channel->words->flushed.count, work->amount, __ATOMIC_RELEASE);
     return true;
@@ -412,15 +462,49 @@ static void retry_stalled(struct ferry_proxy *proxy, struct ferry_proxy_connecti
     } while (!channel->stalled && connection->first_stalled);
 }
 
+/* Fails the channels that are held up: all of them, or just those that are staging. What they sent may yet
+ * land. */
+static void report_stall(struct ferry_proxy *proxy, const struct ferry_proxy_connection *connection,
+                         struct ferry_outcome *stall, bool only_staging)
+{
+    struct ferry_proxy_channel *channel;
+    for (uint32_t cursor = 0; (channel = ferry_table_next(&proxy->channels, &cursor));)
+        if (channel->connection == connection && (channel->transfers_in_flight > 0 || channel->stalled) &&
+            !channel->abandoned && (channel->staging || !only_staging))
+            abandon_for(proxy, channel, stall);
+    stall->status = FERRY_OK;
+}
+
+static void complete_all(struct ferry_proxy *proxy, struct ferry_proxy_connection *connection,
+                         struct ferry_op_queue *completed)
+{
+    for (struct ferry_op *op; (op = ferry_op_queue_pop(completed));) {
+        struct ferry_work *work = (struct ferry_work *)op;
+        connection->in_flight--;
+        if (op->is_leg) {
+            ferry_stage_leg_landed(op);
+        } else {
+            complete(proxy, work);
+            activate(proxy, work->channel);
+        }
+    }
+}
+
 static bool progress(struct ferry_proxy *proxy, struct ferry_proxy_connection *connection)
 {
     struct ferry_op_queue completed = {NULL, NULL};
     bool moved = connection->transport->progress(connection->link, &completed);
-    for (struct ferry_op *op; (op = ferry_op_queue_pop(&completed));) {
-        struct ferry_work *work = (struct ferry_work *)op;
-        connection->in_flight--;
-        complete(proxy, work);
-        activate(proxy, work->channel);
+    complete_all(proxy, connection, &completed);
+    if (connection->link->stall.status != FERRY_OK)
+        report_stall(proxy, connection, &connection->link->stall, false);
+    for (int i = 0; i < FERRY_STAGES; i++) {
+        struct ferry_stage *stage = connection->stages[i];
+        if (!stage)
+            continue;
+        moved |= ferry_stage_progress(stage, &completed);
+        complete_all(proxy, connection, &completed);
+        if (stage->stall.status != FERRY_OK)
+            report_stall(proxy, connection, &stage->stall, true);
     }
     if (connection->first_stalled)
         retry_stalled(proxy, connection);

@@ -22,6 +22,7 @@ struct ferry_move {
     struct ferry_window *to, *from; /* `from` is NULL where there is a value */
     uint64_t to_offset, from_offset, bytes, value;
     const ferry_strides *strides; /* or NULL */
+    struct ferry_stage *stage;    /* likewise */
 };
 
 void ferry_flow_transfer(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel,
@@ -32,6 +33,9 @@ void ferry_flow_ticket(struct ferry_proxy *proxy, struct ferry_proxy_channel *ch
 
 /* Lets an unanswered ticket go on. Returns false if there is no such ticket. */
 bool ferry_flow_answer(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel, uint64_t position);
+
+/* The peer has the signal that was mailed. */
+void ferry_flow_receipt(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel);
 
 /* Submits what can go and retires what has completed. Returns whether anything moved. */
 bool ferry_flow_run(struct ferry_proxy *proxy);

@@ -5,8 +5,10 @@
 #include <string.h>
 
 #include "base/placement.h"
+#include "proxy/desk.h"
 #include "proxy/flow.h"
 #include "proxy/intake.h"
+#include "proxy/stage.h"
 
 /* The most triggers between two rounds of submitting. */
 enum { BATCH = 256 };
@@ -33,6 +35,27 @@ static void fail_ring(struct ferry_proxy *proxy, int index)
     for (uint32_t cursor = 0; (channel = ferry_table_next(&proxy->channels, &cursor));)
         if (channel->ring == ring)
             ferry_flow_abandon(proxy, channel, ferry_proxy_ring_status(ring));
+}
+
+void ferry_proxy_end_staging(struct ferry_proxy *proxy, int peer, int status)
+{
+    for (struct ferry_desk *desk = proxy->desks; desk; desk = desk->next)
+        desk->closed |= peer == FERRY_NONE || desk->peer == peer;
+    for (struct ferry_stage *stage = proxy->stages; stage; stage = stage->next)
+        if (peer == FERRY_NONE || stage->connection->peer == peer)
+            ferry_stage_lose_desk(stage, status);
+}
+
+/* For what no ring's failure reaches: staging, and the waits of memory channels. */
+static void heed_abort(struct ferry_proxy *proxy)
+{
+    const int status = ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted");
+    struct ferry_proxy_channel *channel;
+    proxy->heeded_abort = true;
+    ferry_proxy_end_staging(proxy, FERRY_NONE, status);
+    for (uint32_t cursor = 0; (channel = ferry_table_next(&proxy->channels, &cursor));)
+        if (!channel->semaphore)
+            ferry_flow_end_waits(channel, status);
 }
 
 /* Takes a batch, carries it, and frees its slots. Returns whether there was one. */
@@ -98,10 +121,14 @@ static void *run(void *argument)
         bool worked = (proxy->first_active || proxy->busy) && ferry_flow_run(proxy);
         for (int i = 0; i < proxy->ring_count; i++)
             worked |= drain(proxy, i);
+        for (struct ferry_desk *desk = proxy->desks; desk; desk = desk->next)
+            worked |= ferry_desk_serve(desk, &proxy->regions);
         if (worked)
             ferry_idler_reset(&idler);
         else
             idle(proxy, &idler);
+        if (atomic_load_explicit(&proxy->aborted, memory_order_relaxed) && !proxy->heeded_abort)
+            heed_abort(proxy);
         if (atomic_load_explicit(&proxy->lock_wanted, memory_order_relaxed) > 0)
             hand_over_lock(proxy);
     }

@@ -15,6 +15,8 @@ struct ferry_proxy_config {
     bool draining;
     /* Called with the lock held, once, after all that a failed channel still delivers has landed. */
     void (*on_failure)(struct ferry_proxy_channel *channel);
+    /* Likewise, for a gauge that the transport does not reach. ferry_flow_receipt() answers it. */
+    void (*mail_signal)(struct ferry_proxy_channel *channel, uint64_t total);
 };
 
 struct ferry_proxy {
@@ -27,6 +29,9 @@ struct ferry_proxy {
     struct ferry_proxy_channel *first_active, *last_active; /* these may be able to advance */
     struct ferry_proxy_connection *busy; /* these have ops in flight, or stalled channels */
     struct ferry_work_pool overflow;     /* one FIFO's worth */
+    struct ferry_desk *desks;
+    struct ferry_stage *stages;
+    bool heeded_abort;
     ferry_counters counters;
     uint32_t batch; /* its number */
     bool warned_of_stale_port;
@@ -53,7 +58,7 @@ void ferry_proxy_unlock(struct ferry_proxy *proxy);
 
 bool ferry_proxy_is_this_thread(const struct ferry_proxy *proxy);
 
-/* Fails both rings, and with them every channel. Takes no lock. */
+/* Fails both rings and every channel. Takes no lock. */
 void ferry_proxy_abort(struct ferry_proxy *proxy);
 
 /* The rest is called with the lock held. */
@@ -64,6 +69,10 @@ int ferry_proxy_await(struct ferry_proxy *proxy, bool (*done)(const void *), con
 
 /* Waits until the proxy has taken every trigger that is in the FIFOs now, even if it is stopped. */
 int ferry_proxy_catch_up(struct ferry_proxy *proxy, uint64_t deadline);
+
+/* Ends the staging between this rank and a peer, or with FERRY_NONE all of it. The reason is the last error.
+ */
+void ferry_proxy_end_staging(struct ferry_proxy *proxy, int peer, int status);
 
 /* FERRY_OK, or why the ring takes no more triggers. */
 int ferry_proxy_ring_status(const struct ferry_ring *ring);

@@ -9,11 +9,16 @@
 /* One rank's memory in a region. */
 struct ferry_window {
     struct ferry_memory memory;
-    uint64_t users; /* queued transfers; the memory stays mapped while there are any */
-    int peer;
+    uint64_t users;            /* queued transfers; the memory stays mapped while there are any */
+    struct ferry_stage *stage; /* that has a desk for it, or NULL */
     bool usable;
-    bool revoked;  /* by its owner, perhaps while it was being mapped */
-    char *refusal; /* why it never became usable, or NULL */
+    bool refused; /* it never became usable */
+    bool revoked; /* by its owner, perhaps while it was being mapped */
+    int peer;
+    uint32_t owners_id; /* of the region */
+    uint32_t views;     /* through which the application may be storing */
+    uint32_t maps;      /* those of them that are not a memory channel's */
+    char *reason;       /* why it is refused or staged; may be NULL */
 };
 
 struct ferry_proxy_region {
@@ -21,6 +26,8 @@ struct ferry_proxy_region {
     struct ferry_window own;
     struct ferry_window **peers; /* by connection index; NULL where the peer has no part in the region */
     uint32_t peer_count;
+    uint64_t orders; /* that desks are carrying out in it */
+    bool takes_no_orders;
 };
 
 struct ferry_proxy_handler {
@@ -29,12 +36,15 @@ struct ferry_proxy_handler {
     void *context;
 };
 
+enum { FERRY_STAGE_ON_HOST, FERRY_STAGE_ON_GPU, FERRY_STAGES };
+
 struct ferry_proxy_connection {
     const struct ferry_transport *transport;
     struct ferry_link *link;
     uint32_t index;
     int peer;
-    bool loops_back; /* one put's destination may be another's source */
+    bool loops_back;                          /* one put's destination may be another's source */
+    struct ferry_stage *stages[FERRY_STAGES]; /* NULL until they are needed */
 
     /* The proxy's own. */
     struct ferry_work_pool backlog;
@@ -55,7 +65,7 @@ struct ferry_signal_word {
 
 /* The peer's semaphore, which is the sum of two such words. */
 struct ferry_proxy_semaphore {
-    struct ferry_signal_word direct; /* its gauge */
+    struct ferry_signal_word direct; /* its gauge; with no memory, signals go by mail */
     struct ferry_signal_word behind; /* has no memory until the peer has opened, or if it is out of reach */
     bool in_flight;                  /* a direct signal is on its way; a second one could overtake it */
 };
@@ -65,6 +75,7 @@ struct ferry_channel_words {
     struct ferry_gauge flushed; /* the last completed ticket */
     uint64_t post_failure;      /* something that was posted did not land */
     uint64_t wait_failure;      /* no more signals will come */
+    uint64_t stream_failure;    /* from a kernel: a call on a stream has failed */
 };
 
 /* Where the puts in flight land: one window, or anywhere if that is NULL. */
@@ -77,9 +88,9 @@ struct ferry_extent {
 struct ferry_proxy_channel {
     struct ferry_entry entry;
     int peer;
-    const struct ferry_ring *ring; /* NULL while this end is not open */
+    const struct ferry_ring *ring; /* NULL unless this is the open end of a port channel */
     struct ferry_proxy_connection *connection;
-    struct ferry_proxy_semaphore *semaphore;
+    struct ferry_proxy_semaphore *semaphore; /* NULL for a memory channel */
 
     /* The proxy's own. Work is queued in posting order; what lies before `cursor` has been started. */
     struct ferry_work *first;
@@ -88,6 +99,7 @@ struct ferry_proxy_channel {
     bool active, stalled;
     bool sealed;    /* the peer has closed: it takes no new put or signal */
     bool fenced;    /* a signal or a ticket stands between the puts in flight and the next one */
+    bool staging;   /* the transfers in flight are staged ones */
     bool abandoned; /* even the queued work is dropped */
     struct ferry_work *cursor, *last;
     struct ferry_proxy_channel *next_active, *next_stalled;

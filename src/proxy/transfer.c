@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "proxy/flow.h"
+#include "proxy/stage.h"
 
 /* A trigger on its way to the queue. */
 struct transfer {
@@ -11,12 +12,8 @@ struct transfer {
     struct ferry_proxy_channel *channel;
     const char *noun; /* "a put" */
     struct ferry_move move;
+    bool packs; /* it is staged at both ends, so the transport sees no strides */
 };
-
-static unsigned capabilities(const struct transfer *transfer)
-{
-    return transfer->channel->connection->transport->capabilities;
-}
 
 /* ---- Regions ---- */
 
@@ -32,9 +29,9 @@ static inline int find_peers(const struct transfer *transfer, const char *role, 
     if (!*window)
         return ferry_refuse("%s's %s, region %u, has no memory on rank %d", transfer->noun, role, id,
                             channel->peer);
-    if ((*window)->refusal)
+    if ((*window)->refused)
         return ferry_refuse("%s cannot reach region %u on rank %d: %s", channel->connection->transport->name,
-                            id, channel->peer, (*window)->refusal);
+                            id, channel->peer, (*window)->reason ? (*window)->reason : "");
     if (!(*window)->usable)
         return ferry_refuse("%s's %s, region %u on rank %d, was released", transfer->noun, role, id,
                             channel->peer);
@@ -52,30 +49,33 @@ static int find_own(const struct transfer *transfer, const char *role, uint32_t 
     return FERRY_OK;
 }
 
-static int find_own_data(const struct transfer *transfer, const char *role, uint32_t id,
-                         struct ferry_window **window)
+/* The core has made a stage wherever one is needed. */
+static void choose_stage(struct transfer *transfer)
 {
-    int status = find_own(transfer, role, id, window);
-    if (status == FERRY_OK && (*window)->memory.reach == FERRY_REACH_GPU &&
-        !(capabilities(transfer) & FERRY_CAP_GPU_MEMORY))
-        return ferry_refuse("%s cannot reach region %u: it is GPU memory",
-                            transfer->channel->connection->transport->name, id);
-    return status;
+    const struct ferry_proxy_connection *connection = transfer->channel->connection;
+    struct ferry_move *move = &transfer->move;
+    const struct ferry_window *peers = move->kind == FERRY_OP_GET ? move->from : move->to;
+    const bool at_desk = ferry_needs_desk(peers, move->kind);
+    const bool at_home =
+        ferry_needs_local_area(connection, move->kind == FERRY_OP_GET ? move->to : move->from);
+    move->stage = at_desk ? peers->stage : at_home ? connection->stages[FERRY_STAGE_ON_HOST] : NULL;
+    transfer->packs = at_desk && at_home;
 }
 
 static int find_regions(struct transfer *transfer, const struct ferry_put_fields *fields)
 {
     const enum ferry_op_kind kind = transfer->move.kind;
-    int status = kind == FERRY_OP_GET ? find_own_data(transfer, "destination", fields->to, &transfer->move.to)
+    int status = kind == FERRY_OP_GET ? find_own(transfer, "destination", fields->to, &transfer->move.to)
                                       : find_peers(transfer, "destination", fields->to, &transfer->move.to);
     if (status == FERRY_OK && kind == FERRY_OP_PUT)
-        status = find_own_data(transfer, "source", fields->from, &transfer->move.from);
+        status = find_own(transfer, "source", fields->from, &transfer->move.from);
     if (status == FERRY_OK && kind == FERRY_OP_GET)
         status = find_peers(transfer, "source", fields->from, &transfer->move.from);
     if (status != FERRY_OK)
         return status;
     if (transfer->move.to->memory.read_only)
         return ferry_refuse("%s's destination, region %u, is read-only", transfer->noun, fields->to);
+    choose_stage(transfer);
     return FERRY_OK;
 }
 
@@ -144,10 +144,6 @@ static int take_add(struct transfer *transfer, struct ferry_put_fields fields)
     if (((uintptr_t)to->base + fields.to_offset) % sizeof(uint64_t) != 0)
         return ferry_refuse("an add's word, at offset %s%" PRIu64 " of region %u, is not aligned to 8 bytes",
                             at_least(fields.to_offset), fields.to_offset, fields.to);
-    if (to->reach == FERRY_REACH_PROCESS)
-        return ferry_refuse("an add cannot be atomic in region %u, which is ordinary host memory of another "
-                            "process; allowed: GPU memory and ferry_alloc",
-                            fields.to);
     return take_whole(transfer, &fields);
 }
 
@@ -196,7 +192,7 @@ static int take_strided(struct transfer *transfer, const struct ferry_put_fields
         queue(transfer);
         return FERRY_OK;
     }
-    if (capabilities(transfer) & FERRY_CAP_STRIDES) {
+    if (transfer->channel->connection->transport->capabilities & FERRY_CAP_STRIDES || transfer->packs) {
         move->strides = &strides;
         queue(transfer);
         move->strides = NULL;
@@ -287,8 +283,14 @@ int ferry_transfer_take(struct ferry_proxy *proxy, struct ferry_proxy_channel *c
         return ferry_refuse("opcode %u is not one of trigger version %u", opcode, FERRY_TRIGGER_VERSION);
     const struct ferry_put_fields fields =
         form == INLINE || form == ADD ? ferry_unpack_inline(trigger) : ferry_unpack_put(trigger);
-    struct transfer transfer = {
-        proxy, channel, meanings[opcode].noun, {meanings[opcode].kind, .value = fields.value}};
+    struct transfer transfer; /* an initialiser would first clear it, which takes longer */
+    transfer.proxy = proxy;
+    transfer.channel = channel;
+    transfer.noun = meanings[opcode].noun;
+    transfer.move.kind = meanings[opcode].kind;
+    transfer.move.from = NULL;
+    transfer.move.value = fields.value;
+    transfer.move.strides = NULL;
     int status = find_regions(&transfer, &fields);
     if (status != FERRY_OK)
         return status;

@@ -11,6 +11,7 @@ enum ferry_work_state {
     FERRY_WORK_UNANSWERED, /* a custom trigger's ticket that waits for ferry_ticket_complete() */
     FERRY_WORK_HELD,       /* a signal or ticket that waits for everything before it */
     FERRY_WORK_IN_FLIGHT,
+    FERRY_WORK_MAILED, /* a signal that waits for the peer's receipt */
     FERRY_WORK_DONE,
 };
 
@@ -20,7 +21,10 @@ struct ferry_work {
     struct ferry_proxy_channel *channel;
     struct ferry_window *to, *from;
     struct ferry_work_pool *pool;
-    uint64_t amount; /* a signal's count, or a ticket's position */
+    union {
+        uint64_t amount;           /* a signal's count, or a ticket's position */
+        struct ferry_stage *stage; /* a transfer's, or NULL */
+    };
     enum ferry_work_kind kind;
     enum ferry_work_state state;
 };

@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "base/placement.h"
+#include "transport/watchdog.h"
 
 /* The stream reports after so many ops or driver calls, so that the proxy can refill the queue in time. */
 enum { QUEUE_SIZE = 1024, MOST_OPS = 3 * FERRY_LONG_LIST, MOST_CALLS = 64 };
@@ -19,7 +20,6 @@ enum { QUEUE_SIZE = 1024, MOST_OPS = 3 * FERRY_LONG_LIST, MOST_CALLS = 64 };
 struct pinned {
     alignas(64) uint64_t finished;           /* ops, since the start */
     alignas(64) uint64_t values[QUEUE_SIZE]; /* a source for each inline value that has to be copied */
-    char bounce[FERRY_BOUNCE_BYTES];
 };
 
 struct ferry_copier {
@@ -33,11 +33,13 @@ struct ferry_copier {
 
     alignas(64) uint64_t added; /* the proxy's */
     uint64_t kicked, known_finished;
+    struct ferry_watchdog watchdog;
 
     alignas(64) _Atomic uint64_t published;
     atomic_bool sleeps, stops;
 
     alignas(64) uint64_t taken; /* the thread's, as is the rest */
+    _Atomic uint64_t submitted; /* the driver has accepted so many, and their report */
     struct ferry_dispatch dispatch;
 };
 
@@ -63,7 +65,7 @@ static void carry(struct ferry_copier *copier, uint64_t index)
 /* The stream will report no more, so fail what it had and report from here. */
 static void give_up(struct ferry_copier *copier)
 {
-    ferry_stream_wait(copier->host.stream, ferry_deadline(copier->host.timeout_ns));
+    ferry_stream_wait(copier->dispatch.stream, ferry_deadline(copier->host.timeout_ns));
     for (uint64_t position = finished(copier); position != copier->taken; position++) {
         const struct ferry_job *job = &copier->jobs[position % QUEUE_SIZE];
         ferry_outcome_keep(&job->link->failure, ferry_outcome_raise(&copier->dispatch.broken));
@@ -82,6 +84,7 @@ static bool carry_batch(struct ferry_copier *copier)
     for (uint64_t i = 0; i < waiting && i < MOST_OPS && copier->dispatch.calls < last_call; i++)
         carry(copier, copier->taken++ % QUEUE_SIZE);
     ferry_dispatch_report(&copier->dispatch, &copier->pinned->finished, copier->taken);
+    atomic_store_explicit(&copier->submitted, copier->taken, memory_order_relaxed);
     if (copier->dispatch.broken.status != FERRY_OK)
         give_up(copier);
     return true;
@@ -89,7 +92,7 @@ static bool carry_batch(struct ferry_copier *copier)
 
 static void check_for_fault(struct ferry_copier *copier)
 {
-    int status = ferry_stream_test(copier->host.stream);
+    int status = ferry_stream_test(copier->dispatch.stream);
     if (status != FERRY_OK && status != FERRY_AGAIN) {
         ferry_outcome_keep(&copier->dispatch.broken, status);
         give_up(copier);
@@ -113,9 +116,7 @@ static void rest(struct ferry_copier *copier)
 static int try_stream(struct ferry_copier *copier)
 {
     const struct ferry_outcome *no_kernel = &copier->dispatch.no_kernel;
-    int status = ferry_gpu_adopt_thread(copier->host.gpu);
-    if (status == FERRY_OK)
-        status = ferry_dispatch_start(&copier->dispatch, &copier->host, copier->pinned->bounce);
+    int status = ferry_dispatch_start(&copier->dispatch, &copier->host, copier->pinned->values);
     if (status != FERRY_OK || no_kernel->status == FERRY_OK)
         return status;
     if (copier->host.copy == FERRY_COPY_KERNEL)
@@ -148,12 +149,13 @@ static void *run(void *argument)
             rest(copier);
     }
     if (finished(copier) != copier->taken)
-        ferry_stream_wait(copier->host.stream, ferry_deadline(copier->host.timeout_ns));
+        ferry_stream_wait(copier->dispatch.stream, ferry_deadline(copier->host.timeout_ns));
     return NULL;
 }
 
 static void destroy(struct ferry_copier *copier)
 {
+    ferry_dispatch_stop(&copier->dispatch);
     ferry_buffer_release(copier->buffer);
     sem_destroy(&copier->wake);
     sem_destroy(&copier->started);
@@ -167,6 +169,7 @@ int ferry_copier_start(const struct ferry_transport_host *host, struct ferry_cop
         return ferry_fail_memory("the driver thread");
     memset(made, 0, sizeof(*made));
     made->host = *host;
+    made->watchdog = ferry_watchdog_for(host);
     sem_init(&made->wake, 0, 0);
     sem_init(&made->started, 0, 0);
     int status =
@@ -232,4 +235,26 @@ void ferry_copier_kick(struct ferry_copier *copier)
 bool ferry_copier_has_finished(const struct ferry_copier *copier, const struct ferry_op *op)
 {
     return ferry_reached(finished(copier), op->mark);
+}
+
+static uint64_t unfinished_bytes(const struct ferry_copier *copier, uint64_t first)
+{
+    uint64_t bytes = 0;
+    for (uint64_t position = first; position != copier->added; position++)
+        bytes += ferry_op_bytes(copier->jobs[position % QUEUE_SIZE].op);
+    return bytes;
+}
+
+void ferry_copier_watch(struct ferry_copier *copier, uint64_t *seen, struct ferry_outcome *stall)
+{
+    struct ferry_watchdog *watchdog = &copier->watchdog;
+    const uint64_t done = finished(copier);
+    if (done == copier->added)
+        ferry_watchdog_rest(watchdog);
+    else if (ferry_watchdog_is_due(watchdog, done))
+        ferry_watchdog_judge(watchdog, unfinished_bytes(copier, done),
+                             atomic_load_explicit(&copier->submitted, memory_order_relaxed) != done);
+    if (*seen != watchdog->alarms && watchdog->verdict.status != FERRY_OK)
+        *stall = watchdog->verdict;
+    *seen = watchdog->alarms;
 }

@@ -27,4 +27,8 @@ void ferry_copier_kick(struct ferry_copier *copier);
 
 bool ferry_copier_has_finished(const struct ferry_copier *copier, const struct ferry_op *op);
 
+/* For a link that is waiting. While the driver is stuck, says so in `stall` now and then. `seen` is the
+ * link's. */
+void ferry_copier_watch(struct ferry_copier *copier, uint64_t *seen, struct ferry_outcome *stall);
+
 #endif

@@ -1,4 +1,5 @@
-/* GPUs within a node. Data goes by the driver thread; a signal with no put ahead of it is a CPU store. */
+/* GPUs within a node or an NVLink fabric. Data goes by the driver thread; a signal with no put ahead of it is
+ * a CPU store. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -15,6 +16,8 @@ struct ipc_link {
     struct ipc_state state;
     char apart[64]; /* the driver thread reads what is above, and the proxy writes what is below */
     struct ferry_op_queue in_flight;
+    bool was_refused; /* its last op */
+    uint64_t stalls_seen;
 };
 
 static int ipc_start(const struct ferry_transport_host *host, void **state)
@@ -40,6 +43,21 @@ static void ipc_stop(void *state)
     free(ipc);
 }
 
+/* Two nodes may both have fabric handles and yet be in different fabrics. */
+static int ipc_reaches(const struct ferry_site *here, const struct ferry_site *there)
+{
+    if (ferry_transport_same_node(here, there) == FERRY_OK)
+        return FERRY_OK;
+    if (!here->sample.has_fabric_handle || !there->sample.has_fabric_handle)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED,
+                          "the peer is on another node, and fabric handles do not work %s",
+                          here->sample.has_fabric_handle ? "there" : "here");
+    if (ferry_gpu_try_segment(here->gpu, &there->sample) != FERRY_OK)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "the peer is in another NVLink fabric: %s",
+                          ferry_last_error());
+    return FERRY_OK;
+}
+
 static int ipc_connect(void *state, const struct ferry_site *here, const struct ferry_site *there,
                        struct ferry_link **link)
 {
@@ -48,6 +66,9 @@ static int ipc_connect(void *state, const struct ferry_site *here, const struct 
         return ferry_fail_memory("a connection");
     ipc->state = *(struct ipc_state *)state;
     ipc->route = ferry_copier_route(ipc->state.copier, strcmp(here->gpu_uuid, there->gpu_uuid) == 0);
+    ipc->link.copies_by_kernel = ipc->route.kernel_use != FERRY_KERNEL_FOR_NOTHING;
+    ipc->link.lacks_atomics = ferry_gpu_lacks_atomics(here->gpu, there->gpu_uuid);
+    ipc->link.reaches_only_gpu = !ferry_token_equal(here->node, there->node);
     *link = &ipc->link;
     return FERRY_OK;
 }
@@ -57,16 +78,20 @@ static void ipc_disconnect(struct ferry_link *link)
     free(link);
 }
 
-static int ipc_attach(struct ferry_link *link, const struct ferry_offer *offer, int fd,
-                      struct ferry_memory *memory)
+static int ipc_attach(struct ferry_link *link, const struct ferry_offer *offer,
+                      const struct ferry_supplier *supplier, struct ferry_memory *memory)
 {
-    return ferry_memory_attach(offer, fd, ((struct ipc_link *)link)->state.gpu, memory);
+    if (link->reaches_only_gpu && offer->bytes > 0 && offer->buffer.type != FERRY_TYPE_VMM)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED,
+                          "another node can map only VMM memory with a fabric handle, such as ferry_alloc's");
+    return ferry_memory_attach(offer, supplier, ((struct ipc_link *)link)->state.gpu, memory);
 }
 
 static int ipc_submit(struct ferry_link *link, struct ferry_op *op)
 {
     struct ipc_link *ipc = (struct ipc_link *)link;
-    if (!ferry_copier_add(ipc->state.copier, link, ipc->route, op))
+    ipc->was_refused = !ferry_copier_add(ipc->state.copier, link, ipc->route, op);
+    if (ipc->was_refused)
         return FERRY_AGAIN;
     ferry_op_queue_push(&ipc->in_flight, op);
     return FERRY_IN_FLIGHT;
@@ -78,15 +103,17 @@ static bool ipc_progress(struct ferry_link *link, struct ferry_op_queue *complet
     ferry_copier_kick(ipc->state.copier);
     while (ipc->in_flight.first && ferry_copier_has_finished(ipc->state.copier, ipc->in_flight.first))
         ferry_op_queue_push(completed, ferry_op_queue_pop(&ipc->in_flight));
+    if (!completed->first && (ipc->in_flight.first || ipc->was_refused))
+        ferry_copier_watch(ipc->state.copier, &ipc->stalls_seen, &link->stall);
     return completed->first != NULL;
 }
 
 const struct ferry_transport ferry_cuda_ipc_transport = {
     .name = "cuda_ipc",
-    .capabilities = FERRY_CAP_ORDERED | FERRY_CAP_GPU_MEMORY | FERRY_CAP_STORES_SIGNALS | FERRY_CAP_STRIDES,
+    .capabilities = FERRY_CAP_ORDERED | FERRY_CAP_GPU_MEMORY | FERRY_CAP_MAPS | FERRY_CAP_STRIDES,
     .start = ipc_start,
     .stop = ipc_stop,
-    .reaches = ferry_transport_same_node,
+    .reaches = ipc_reaches,
     .connect = ipc_connect,
     .disconnect = ipc_disconnect,
     .attach = ipc_attach,

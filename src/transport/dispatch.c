@@ -17,9 +17,17 @@ static bool gpu_reaches(uint8_t reach)
     return reach == FERRY_REACH_GPU || reach == FERRY_REACH_PINNED;
 }
 
+/* Kernels and stores reach another context's memory only if it belongs to none. The driver's copies reach
+ * all. */
+static bool context_reaches(const struct ferry_dispatch *dispatch, uint8_t type)
+{
+    return !dispatch->own_context || type == FERRY_TYPE_SHARED || type == FERRY_TYPE_VMM ||
+           type == FERRY_TYPE_POOLED;
+}
+
 static void submit_held(struct ferry_dispatch *dispatch)
 {
-    struct ferry_stream *stream = dispatch->host->stream;
+    struct ferry_stream *stream = dispatch->stream;
     struct ferry_outcome *broken = &dispatch->broken;
     if (dispatch->list.count > 0 && broken->status == FERRY_OK)
         ferry_outcome_keep(broken, ferry_list_kernel_launch(dispatch->kernel, stream, &dispatch->list));
@@ -38,14 +46,16 @@ static int drain_stream(struct ferry_dispatch *dispatch)
     dispatch->calls++;
     int status = ferry_outcome_raise(&dispatch->broken);
     return status == FERRY_OK
-               ? ferry_stream_wait(dispatch->host->stream, ferry_deadline(dispatch->host->timeout_ns))
+               ? ferry_stream_wait(dispatch->stream, ferry_deadline(dispatch->host->timeout_ns))
                : status;
 }
 
 static int carry_on_cpu(struct ferry_dispatch *dispatch, const struct ferry_op *op)
 {
     int status = drain_stream(dispatch);
-    return status == FERRY_OK ? ferry_op_carry_on_cpu(op, 0, op->bytes) : status;
+    if (status == FERRY_OK)
+        ferry_op_carry_on_cpu(op, 0, ferry_op_bytes(op));
+    return status;
 }
 
 static void hold_store(struct ferry_dispatch *dispatch, struct ferry_store store)
@@ -122,50 +132,21 @@ static int copy(struct ferry_dispatch *dispatch, void *to, const void *from, siz
 {
     submit_held(dispatch);
     dispatch->calls++;
-    return ferry_stream_copy(dispatch->host->stream, to, from, bytes);
+    return ferry_stream_copy(dispatch->stream, to, from, bytes);
 }
 
-/* Between the GPU and another process's ordinary memory. */
-static int bounce_part(struct ferry_dispatch *dispatch, const struct ferry_op *op, uint64_t first,
-                       size_t bytes)
+static int copy_strided(struct ferry_dispatch *dispatch, const struct ferry_job *job)
 {
-    const bool reads = op->from->reach == FERRY_REACH_PROCESS;
-    int status =
-        reads ? FERRY_OK : copy(dispatch, dispatch->bounce, op->from->base + op->from_offset + first, bytes);
-    if (status == FERRY_OK)
-        status = drain_stream(dispatch);
-    if (status != FERRY_OK)
-        return status;
-    if (!reads)
-        return ferry_memory_write(op->to, op->to_offset + first, dispatch->bounce, bytes);
-    status = ferry_memory_read(dispatch->bounce, op->from, op->from_offset + first, bytes);
-    return status == FERRY_OK ? copy(dispatch, op->to->base + op->to_offset + first, dispatch->bounce, bytes)
-                              : status;
-}
-
-static int copy_block(struct ferry_dispatch *dispatch, const struct ferry_op *op)
-{
-    if (op->to->reach != FERRY_REACH_GPU && op->from->reach != FERRY_REACH_GPU)
-        return carry_on_cpu(dispatch, op);
-    if (op->to->reach != FERRY_REACH_PROCESS && op->from->reach != FERRY_REACH_PROCESS)
-        return copy(dispatch, op->to->base + op->to_offset, op->from->base + op->from_offset, op->bytes);
+    const ferry_strides strides = job->op->strides;
+    submit_held(dispatch);
+    dispatch->calls++;
+    /* The driver refuses some strides, and then has done nothing. */
+    if (ferry_stream_copy_strided(dispatch->stream, job->to, job->from, job->bytes, strides) == FERRY_OK)
+        return FERRY_OK;
     int status = FERRY_OK;
-    for (uint64_t done = 0; done < op->bytes && status == FERRY_OK; done += FERRY_BOUNCE_BYTES)
-        status = bounce_part(dispatch, op, done,
-                             op->bytes - done < FERRY_BOUNCE_BYTES ? op->bytes - done : FERRY_BOUNCE_BYTES);
-    return status;
-}
-
-static int copy_blocks(struct ferry_dispatch *dispatch, const struct ferry_job *job)
-{
-    struct ferry_op block = *job->op;
-    const bool on_cpu = job->to_reach != FERRY_REACH_GPU && job->from_reach != FERRY_REACH_GPU;
-    int status = on_cpu ? drain_stream(dispatch) : FERRY_OK;
-    for (uint64_t i = 0; i < block.strides.blocks && status == FERRY_OK; i++) {
-        status = on_cpu ? ferry_op_carry_on_cpu(&block, 0, block.bytes) : copy_block(dispatch, &block);
-        block.to_offset += block.strides.to_stride;
-        block.from_offset += block.strides.from_stride;
-    }
+    for (uint64_t i = 0; i < strides.blocks && status == FERRY_OK; i++)
+        status =
+            copy(dispatch, job->to + i * strides.to_stride, job->from + i * strides.from_stride, job->bytes);
     return status;
 }
 
@@ -173,36 +154,34 @@ static int copy_blocks(struct ferry_dispatch *dispatch, const struct ferry_job *
 
 static int carry_copy(struct ferry_dispatch *dispatch, const struct ferry_job *job)
 {
-    const bool is_gpus = gpu_reaches(job->to_reach) && gpu_reaches(job->from_reach) &&
-                         (job->to_reach == FERRY_REACH_GPU || job->from_reach == FERRY_REACH_GPU);
+    if (job->to_reach != FERRY_REACH_GPU && job->from_reach != FERRY_REACH_GPU)
+        return carry_on_cpu(dispatch, job->op);
+    const bool kernel_reaches = gpu_reaches(job->to_reach) && gpu_reaches(job->from_reach) &&
+                                context_reaches(dispatch, job->to_type) &&
+                                context_reaches(dispatch, job->from_type);
     const bool by_kernel =
         job->route.kernel_use == FERRY_KERNEL_FOR_ALL ||
         (job->route.kernel_use == FERRY_KERNEL_WITHIN_GPU && job->to_reach == job->from_reach);
-    if (is_gpus && by_kernel && (job->strided || job->bytes < LONGEST_BY_KERNEL))
+    if (kernel_reaches && by_kernel && (job->strided || job->bytes < LONGEST_BY_KERNEL))
         return hold_entry(dispatch, job, job->strided ? FERRY_ENTRY_STRIDED : FERRY_ENTRY_COPY);
-    if (!job->strided)
-        return is_gpus ? copy(dispatch, job->to, job->from, job->bytes) : copy_block(dispatch, job->op);
-    submit_held(dispatch);
-    dispatch->calls++;
-    /* The driver refuses some strides, and then has done nothing. */
-    if (is_gpus && ferry_stream_copy_strided(dispatch->host->stream, job->to, job->from, job->bytes,
-                                             job->op->strides) == FERRY_OK)
-        return FERRY_OK;
-    return copy_blocks(dispatch, job);
+    return job->strided ? copy_strided(dispatch, job) : copy(dispatch, job->to, job->from, job->bytes);
 }
 
 static int carry_value(struct ferry_dispatch *dispatch, const struct ferry_job *job, uint64_t *scratch)
 {
     const bool is_data = job->kind == FERRY_OP_INLINE;
-    /* Stream stores to another GPU's memory are not documented. */
+    const bool reaches = gpu_reaches(job->to_reach) && context_reaches(dispatch, job->to_type);
+    /* Stream stores to another GPU's memory are not documented, and those to pools and managed memory
+     * refused. */
     const bool can_store =
+        reaches && job->to_type != FERRY_TYPE_POOLED && job->to_type != FERRY_TYPE_MANAGED &&
         (job->to_reach == FERRY_REACH_PINNED || (job->to_reach == FERRY_REACH_GPU && job->route.same_gpu)) &&
         (job->bytes == 4 || job->bytes == 8) && (uintptr_t)job->to % job->bytes == 0;
     /* What follows a list waits for an SM whichever way it goes. */
     const bool by_kernel = (dispatch->list.count > 0 && job->route.kernel_use != FERRY_KERNEL_FOR_NOTHING) ||
                            (job->route.kernel_use == FERRY_KERNEL_FOR_ALL &&
                             (!can_store || dispatch->store_count >= FEW_STORES));
-    if (is_data && by_kernel && gpu_reaches(job->to_reach))
+    if (is_data && by_kernel && reaches)
         return hold_entry(dispatch, job, FERRY_ENTRY_VALUE);
     if (can_store) {
         hold_store(dispatch, (struct ferry_store){job->to, job->value, job->bytes});
@@ -215,6 +194,17 @@ static int carry_value(struct ferry_dispatch *dispatch, const struct ferry_job *
     return copy(dispatch, job->to, scratch, job->bytes);
 }
 
+static int add_in_applications_context(struct ferry_dispatch *dispatch, const struct ferry_job *job)
+{
+    struct ferry_copy_list list = {
+        {entry_of(FERRY_ENTRY_ADD, (uintptr_t)job->to, job->value, job->bytes)}, 1, job->bytes};
+    int status = drain_stream(dispatch);
+    if (status != FERRY_OK)
+        return status;
+    return ferry_list_kernel_run(dispatch->applications_kernel, dispatch->host->stream, &list,
+                                 ferry_deadline(dispatch->host->timeout_ns));
+}
+
 /* PCIe gives a GPU no atomic in common with the CPU, so each kind of memory has its own adder. */
 static int carry_add(struct ferry_dispatch *dispatch, const struct ferry_job *job)
 {
@@ -223,7 +213,8 @@ static int carry_add(struct ferry_dispatch *dispatch, const struct ferry_job *jo
     if (!dispatch->kernel)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "an add to GPU memory takes the list kernel: %s",
                           dispatch->no_kernel.reason);
-    return hold_entry(dispatch, job, FERRY_ENTRY_ADD);
+    return context_reaches(dispatch, job->to_type) ? hold_entry(dispatch, job, FERRY_ENTRY_ADD)
+                                                   : add_in_applications_context(dispatch, job);
 }
 
 int ferry_dispatch_job(struct ferry_dispatch *dispatch, const struct ferry_job *job, uint64_t *scratch)
@@ -256,15 +247,48 @@ static int try_stores(struct ferry_dispatch *dispatch, uint64_t *word)
     return status;
 }
 
+static int load_kernels(struct ferry_dispatch *dispatch, uint64_t *scratch)
+{
+    const struct ferry_transport_host *host = dispatch->host;
+    const uint64_t deadline = ferry_deadline(host->timeout_ns);
+    int status =
+        ferry_list_kernel_load(host->gpu, host->stream, scratch, deadline, &dispatch->applications_kernel);
+    if (status == FERRY_OK && dispatch->own_context)
+        return ferry_list_kernel_load(dispatch->own_context, dispatch->stream, scratch, deadline,
+                                      &dispatch->kernel);
+    dispatch->kernel = dispatch->applications_kernel;
+    return status;
+}
+
+static int take_own_context(struct ferry_dispatch *dispatch)
+{
+    int context = 0;
+    int status = ferry_gpu_own_context(dispatch->host->gpu, &context);
+    if (status == FERRY_OK)
+        status = ferry_stream_create(context, &dispatch->stream);
+    if (status != FERRY_OK)
+        return ferry_fail(status, "FERRY_CONTEXT cannot be own: %s", ferry_last_error());
+    dispatch->own_context = context;
+    return FERRY_OK;
+}
+
 int ferry_dispatch_start(struct ferry_dispatch *dispatch, const struct ferry_transport_host *host,
-                         char *bounce)
+                         uint64_t *scratch)
 {
     dispatch->host = host;
-    dispatch->bounce = bounce;
-    int status = try_stores(dispatch, (uint64_t *)bounce);
+    dispatch->stream = host->stream;
+    int status = host->context == FERRY_CONTEXT_OWN ? take_own_context(dispatch) : FERRY_OK;
     if (status == FERRY_OK)
-        ferry_outcome_keep(&dispatch->no_kernel,
-                           ferry_list_kernel_load(host->gpu, host->stream, (uint64_t *)bounce,
-                                                  ferry_deadline(host->timeout_ns), &dispatch->kernel));
+        status = ferry_gpu_adopt_thread(dispatch->own_context ? dispatch->own_context : host->gpu);
+    if (status == FERRY_OK)
+        status = try_stores(dispatch, scratch);
+    if (status == FERRY_OK)
+        ferry_outcome_keep(&dispatch->no_kernel, load_kernels(dispatch, scratch));
     return status;
+}
+
+void ferry_dispatch_stop(struct ferry_dispatch *dispatch)
+{
+    if (dispatch->own_context)
+        ferry_stream_destroy(dispatch->own_context, dispatch->stream);
 }

@@ -31,20 +31,20 @@ struct ferry_job {
     uint64_t bytes, value;
     enum ferry_op_kind kind;
     uint8_t to_reach, from_reach;
+    uint8_t to_type, from_type;
     bool fenced, strided;
     struct ferry_route route;
 };
 
-enum { FERRY_BOUNCE_BYTES = 256 << 10 };
-
 /* What is held back goes to the stream in this order: the list, then the stores. */
 struct ferry_dispatch {
     const struct ferry_transport_host *host;
-    char *bounce; /* pinned */
-    const struct ferry_list_kernel *kernel;
-    struct ferry_outcome no_kernel; /* why, if there is none */
-    struct ferry_outcome broken;    /* the stream or its context is lost */
-    uint64_t calls;                 /* to the driver, so far */
+    struct ferry_stream *stream;                                  /* the host's, or one in `own_context` */
+    int own_context;                                              /* 0 for none */
+    const struct ferry_list_kernel *kernel, *applications_kernel; /* the same, without an own context */
+    struct ferry_outcome no_kernel;                               /* why, if there is none */
+    struct ferry_outcome broken;                                  /* the stream or its context is lost */
+    uint64_t calls;                                               /* to the driver, so far */
 
     struct ferry_copy_list list;
     uint64_t list_bytes;
@@ -70,15 +70,22 @@ static inline struct ferry_job ferry_job_of(struct ferry_op *op, struct ferry_li
                               .kind = op->kind,
                               .to_reach = (uint8_t)op->to->reach,
                               .from_reach = (uint8_t)(op->from ? op->from->reach : FERRY_REACH_CPU),
+                              .to_type = op->to->type,
+                              .from_type = op->from ? op->from->type : FERRY_TYPE_SHARED,
                               .fenced = op->fenced,
                               .strided = op->strides.blocks > 0,
                               .route = route};
 }
 
-/* Tries the stream's stores, and then the list kernel, which it can do without. The GPU's context is current.
+/*
+ * Gives the thread its context. Then tries the stream's stores, and the list kernel, which it can do without.
+ * `scratch` is pinned, with a word for each entry of a list.
  */
 int ferry_dispatch_start(struct ferry_dispatch *dispatch, const struct ferry_transport_host *host,
-                         char *bounce);
+                         uint64_t *scratch);
+
+/* From any thread, once the driver thread has ended. */
+void ferry_dispatch_stop(struct ferry_dispatch *dispatch);
 
 /* `scratch` is a pinned word that stays the job's own until it has finished. */
 int ferry_dispatch_job(struct ferry_dispatch *dispatch, const struct ferry_job *job, uint64_t *scratch);

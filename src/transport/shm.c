@@ -43,30 +43,26 @@ static void shm_disconnect(struct ferry_link *link)
     free(link);
 }
 
-static int shm_attach(struct ferry_link *link, const struct ferry_offer *offer, int fd,
-                      struct ferry_memory *memory)
+static int shm_attach(struct ferry_link *link, const struct ferry_offer *offer,
+                      const struct ferry_supplier *supplier, struct ferry_memory *memory)
 {
     (void)link;
-    return ferry_memory_attach(offer, fd, FERRY_NONE, memory);
+    return ferry_memory_attach(offer, supplier, FERRY_NONE, memory);
 }
 
 /* Carries out as much of the op as the budget allows, and returns whether it is complete. */
 static bool work_on(struct shm_link *shm, struct ferry_op *op)
 {
-    if (shm->link.failure.status == FERRY_OK) {
-        uint64_t bytes = op->bytes - op->mark;
-        if (op->from) {
-            bytes = bytes < shm->budget ? bytes : shm->budget;
-            shm->budget -= bytes;
-        }
-        int status = ferry_op_carry_on_cpu(op, op->mark, bytes);
-        op->mark += bytes;
-        if (status == FERRY_OK && op->mark < op->bytes)
-            return false;
-        ferry_outcome_keep(&shm->link.failure, status);
+    uint64_t bytes = ferry_op_bytes(op) - op->mark;
+    if (op->from) {
+        /* A short block takes as long as a cache line. */
+        const uint64_t weight = op->strides.blocks > 0 && op->bytes < 64 ? 64 / op->bytes : 1;
+        bytes = bytes * weight < shm->budget ? bytes : shm->budget / weight;
+        shm->budget -= bytes * weight;
     }
-    op->status = shm->link.failure.status;
-    return true;
+    ferry_op_carry_on_cpu(op, op->mark, bytes);
+    op->mark += bytes;
+    return op->mark == ferry_op_bytes(op);
 }
 
 static int shm_submit(struct ferry_link *link, struct ferry_op *op)
@@ -91,7 +87,7 @@ static bool shm_progress(struct ferry_link *link, struct ferry_op_queue *complet
 
 const struct ferry_transport ferry_shm_transport = {
     .name = "shm",
-    .capabilities = FERRY_CAP_ORDERED | FERRY_CAP_STORES_SIGNALS,
+    .capabilities = FERRY_CAP_ORDERED | FERRY_CAP_MAPS | FERRY_CAP_STRIDES,
     .start = shm_start,
     .stop = shm_stop,
     .reaches = ferry_transport_same_node,

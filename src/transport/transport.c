@@ -1,5 +1,6 @@
 #include "transport/transport.h"
 
+#include <string.h>
 #include <strings.h>
 
 #include "base/text.h"
@@ -46,22 +47,49 @@ int ferry_transport_same_node(const struct ferry_site *here, const struct ferry_
     return FERRY_OK;
 }
 
-int ferry_op_carry_on_cpu(const struct ferry_op *op, uint64_t first, uint64_t bytes)
+static void copy_blocks(const struct ferry_op *op, uint64_t first, uint64_t bytes)
 {
+    uint64_t block = first < op->bytes ? 0 : first / op->bytes;
+    for (uint64_t within = first - block * op->bytes; bytes > 0; block++, within = 0) {
+        const uint64_t part = op->bytes - within < bytes ? op->bytes - within : bytes;
+        memmove(op->to->base + op->to_offset + block * op->strides.to_stride + within,
+                op->from->base + op->from_offset + block * op->strides.from_stride + within, part);
+        bytes -= part;
+    }
+}
+
+/* [word] Pairs with any release of it. A get of an aligned word is one load, so that it can poll. */
+static bool get_word(const struct ferry_op *op)
+{
+    const char *from = op->from->base + op->from_offset;
+    if (ferry_op_bytes(op) != sizeof(uint64_t) || op->bytes != sizeof(uint64_t) ||
+        (uintptr_t)from % sizeof(uint64_t) != 0)
+        return false;
+    const uint64_t word = __atomic_load_n((const uint64_t *)from, __ATOMIC_ACQUIRE);
+    memcpy(op->to->base + op->to_offset, &word, sizeof(word));
+    return true;
+}
+
+void ferry_op_carry_on_cpu(const struct ferry_op *op, uint64_t first, uint64_t bytes)
+{
+    char *to = op->to->base + op->to_offset;
     switch (op->kind) {
     case FERRY_OP_PUT:
     case FERRY_OP_GET:
-        return ferry_memory_copy(op->to, op->to_offset + first, op->from, op->from_offset + first, bytes);
+        if (op->kind == FERRY_OP_PUT || !get_word(op))
+            copy_blocks(op, first, bytes);
+        break;
     case FERRY_OP_INLINE:
-        return ferry_memory_write(op->to, op->to_offset, &op->value, bytes);
+        memcpy(to, &op->value, bytes);
+        break;
     case FERRY_OP_ADD:
     case FERRY_OP_ADD_BEHIND:
-        ferry_memory_add(op->to, op->to_offset, op->value);
+        /* [add] Pairs with the acquire in ferry_await_word(). */
+        __atomic_fetch_add((uint64_t *)to, op->value, __ATOMIC_RELEASE);
         break;
     case FERRY_OP_SIGNAL:
     case FERRY_OP_SIGNAL_BEHIND:
         ferry_store_signal(op->to, op->to_offset, op->value);
         break;
     }
-    return FERRY_OK;
 }

@@ -14,8 +14,9 @@ enum ferry_capability {
     FERRY_CAP_ORDERED = 1 << 0,
     /* This rank's side of a put or get may be GPU memory. */
     FERRY_CAP_GPU_MEMORY = 1 << 1,
-    /* The peer's shared host memory is mapped here, so the proxy stores a FERRY_OP_SIGNAL itself. */
-    FERRY_CAP_STORES_SIGNALS = 1 << 2,
+    /* What it attaches is mapped here: the proxy stores a FERRY_OP_SIGNAL itself, and users may have a view.
+     */
+    FERRY_CAP_MAPS = 1 << 2,
     /* A put or get may have several blocks. Other transports get one op for each. */
     FERRY_CAP_STRIDES = 1 << 3,
 };
@@ -38,6 +39,7 @@ struct ferry_op {
     uint64_t to_offset, from_offset, bytes, value;
     ferry_strides strides; /* no blocks, unless there are several */
     bool fenced;           /* it and all after it were posted after a signal or flush */
+    bool is_leg;           /* the proxy's: it is a step of a staged op */
     struct ferry_op *next; /* the transport's to use */
     uint64_t mark;         /* likewise */
 };
@@ -64,13 +66,21 @@ static inline struct ferry_op *ferry_op_queue_pop(struct ferry_op_queue *queue)
 
 /* A transport's end of a connection: the first member of its own struct. */
 struct ferry_link {
+    bool copies_by_kernel; /* so one more copy within a GPU takes nothing that the others do not */
+    bool lacks_atomics;    /* in the peer's GPU memory */
+    bool reaches_only_gpu; /* the peer's host memory cannot be attached */
     struct ferry_outcome failure;
+    /* Left by progress() while ops are held up for too long, and cleared by the proxy. They may yet complete.
+     */
+    struct ferry_outcome stall;
 };
 
 /* Where a rank is, as far as transports care. */
 struct ferry_site {
     struct ferry_token node;
-    char gpu_uuid[48]; /* empty without a GPU */
+    int gpu;                     /* in that rank's numbering, or FERRY_NONE */
+    char gpu_uuid[48];           /* empty without a GPU */
+    struct ferry_segment sample; /* of its memory, for other nodes to try */
 };
 
 /* What a communicator lends to its transports. */
@@ -78,8 +88,8 @@ struct ferry_transport_host {
     int gpu; /* or FERRY_NONE */
     struct ferry_stream *stream;
     const struct ferry_pace *pace;
-    uint64_t timeout_ns;
-    int copy; /* as in ferry_options */
+    uint64_t timeout_ns, stuck_ns;
+    int copy, context; /* as in ferry_options */
 };
 
 /* What submit() returns for an op that progress() will hand back. */
@@ -92,12 +102,13 @@ struct ferry_transport {
     /* Set-up, on the caller's thread. start() finds out by trying whether the transport works here. */
     int (*start)(const struct ferry_transport_host *host, void **state);
     void (*stop)(void *state); /* afterwards no op in flight is touched; comes before disconnect() */
-    int (*reaches)(const struct ferry_site *here, const struct ferry_site *there); /* the same at both ends */
+    int (*reaches)(const struct ferry_site *here, const struct ferry_site *there);
     int (*connect)(void *state, const struct ferry_site *here, const struct ferry_site *there,
                    struct ferry_link **link);
     void (*disconnect)(struct ferry_link *link);
-    int (*attach)(struct ferry_link *link, const struct ferry_offer *offer, int fd,
-                  struct ferry_memory *memory);
+    /* Memory that fails here is staged. */
+    int (*attach)(struct ferry_link *link, const struct ferry_offer *offer,
+                  const struct ferry_supplier *supplier, struct ferry_memory *memory);
 
     /* The data path, on the proxy thread: none of these may wait, allocate or call CUDA. */
 
@@ -127,8 +138,14 @@ static inline void ferry_store_signal(const struct ferry_memory *to, uint64_t of
     __atomic_store_n((uint64_t *)(to->base + offset), value, __ATOMIC_RELEASE);
 }
 
-/* Carries out `bytes` of an op of one block, from its byte `first` on, where the CPU reaches both sides. */
-int ferry_op_carry_on_cpu(const struct ferry_op *op, uint64_t first, uint64_t bytes);
+/* Of all its blocks. */
+static inline uint64_t ferry_op_bytes(const struct ferry_op *op)
+{
+    return op->strides.blocks > 0 ? op->strides.blocks * op->bytes : op->bytes;
+}
+
+/* Carries out `bytes` of those, from number `first` on, where the CPU reaches both sides. */
+void ferry_op_carry_on_cpu(const struct ferry_op *op, uint64_t first, uint64_t bytes);
 
 extern const struct ferry_transport ferry_cuda_ipc_transport;
 extern const struct ferry_transport ferry_shm_transport;

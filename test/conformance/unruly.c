@@ -64,7 +64,8 @@ static int carry(const struct unruly_link *unruly, const struct ferry_op *op)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "an unordered transport was asked to keep order");
     if (op->strides.blocks > 0)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "a transport without strides was given some");
-    return ferry_op_carry_on_cpu(op, 0, op->bytes);
+    ferry_op_carry_on_cpu(op, 0, op->bytes);
+    return FERRY_OK;
 }
 
 /* One op a call, so that the proxy sees every state in between. */

@@ -219,7 +219,17 @@ FERRY_FN int ferry_await(const struct ferry_source *source, ferry_u64 goal, stru
 /* Looks at a word of its own between two checks, each of which is a read over PCIe. */
 #define FERRY_WORD_LOOKS_PER_CHECK 256U
 
-/* The same for a word anywhere, with no reader to follow. The acquire pairs with [add]. */
+/* FERRY_OK, or the status that ends the wait unless one more look succeeds. */
+FERRY_FN int ferry_between_looks(ferry_u64 looks, const ferry_u64 *failure, struct ferry_timer *timer)
+{
+    ferry_relax(looks);
+    if (looks % FERRY_WORD_LOOKS_PER_CHECK != 0)
+        return FERRY_OK;
+    const int status = (int)ferry_far_acquire(failure); /* [failure] */
+    return status == FERRY_OK && ferry_timer_expired(timer) ? FERRY_ERR_TIMEOUT : status;
+}
+
+/* ferry_await() for a word anywhere, with no reader to follow. The acquire pairs with [add]. */
 FERRY_FN int ferry_await_word(const ferry_u64 *word, ferry_u64 goal, const ferry_u64 *failure,
                               struct ferry_timer *timer, ferry_u64 *seen)
 {
@@ -230,12 +240,7 @@ FERRY_FN int ferry_await_word(const ferry_u64 *word, ferry_u64 goal, const ferry
             return FERRY_OK;
         if (status != FERRY_OK)
             return status;
-        ferry_relax(looks);
-        if (looks % FERRY_WORD_LOOKS_PER_CHECK == 0) {
-            status = (int)ferry_far_acquire(failure); /* [failure] */
-            if (status == FERRY_OK && ferry_timer_expired(timer))
-                status = FERRY_ERR_TIMEOUT;
-        }
+        status = ferry_between_looks(looks, failure, timer);
     }
 }
 

@@ -55,6 +55,29 @@ FERRY_FN void ferry_far_store(ferry_u64 *word, ferry_u64 value)
     asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
+FERRY_FN void ferry_far_add_release(ferry_u64 *word, ferry_u64 amount)
+{
+    asm volatile("red.release.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(amount) : "memory");
+}
+
+/* Each half of a packet is atomic by itself. */
+FERRY_FN void ferry_far_store_packet(ferry_packet *to, ferry_packet packet)
+{
+    asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(packet.half[0]),
+                 "l"(packet.half[1])
+                 : "memory");
+}
+
+FERRY_FN ferry_packet ferry_far_load_packet(const ferry_packet *from)
+{
+    ferry_packet packet;
+    asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(packet.half[0]), "=l"(packet.half[1])
+                 : "l"(from)
+                 : "memory");
+    return packet;
+}
+
 /* Kernel to proxy and copy engine: what this thread wrote is visible before its next slot is. */
 FERRY_FN void ferry_fence_before_slot(void)
 {
@@ -176,6 +199,25 @@ FERRY_FN ferry_u64 ferry_far_acquire(const ferry_u64 *word)
 FERRY_FN void ferry_far_store(ferry_u64 *word, ferry_u64 value)
 {
     __atomic_store_n(word, value, __ATOMIC_RELAXED);
+}
+
+FERRY_FN void ferry_far_add_release(ferry_u64 *word, ferry_u64 amount)
+{
+    __atomic_fetch_add(word, amount, __ATOMIC_RELEASE);
+}
+
+FERRY_FN void ferry_far_store_packet(ferry_packet *to, ferry_packet packet)
+{
+    for (int i = 0; i < 2; i++)
+        ferry_far_store(&to->half[i], packet.half[i]);
+}
+
+FERRY_FN ferry_packet ferry_far_load_packet(const ferry_packet *from)
+{
+    ferry_packet packet;
+    for (int i = 0; i < 2; i++)
+        packet.half[i] = __atomic_load_n(&from->half[i], __ATOMIC_RELAXED);
+    return packet;
 }
 
 /* The stores below are releases instead, which ThreadSanitizer can follow. */

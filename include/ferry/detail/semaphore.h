@@ -4,12 +4,16 @@
 
 #include "await.h"
 
+FERRY_FN int ferry_demand_check(ferry_u32 waiter_key, ferry_u64 count)
+{
+    if (waiter_key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
+        return FERRY_ERR_PORT;
+    return count > FERRY_MAX_WAIT ? FERRY_ERR_ARGUMENT : FERRY_OK;
+}
+
 FERRY_FN int ferry_semaphore_check(const ferry_port *port, ferry_u64 count)
 {
-    if (port->waiter_key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
-        return FERRY_ERR_PORT;
-    /* A whole warp's counts must add up to less than half the range of the counter. */
-    return count > (ferry_u64)1 << 56 ? FERRY_ERR_ARGUMENT : FERRY_OK;
+    return ferry_demand_check(port->waiter_key, count);
 }
 
 /*

@@ -1,0 +1,101 @@
+/* Copying a range with several threads, each of which calls with the same arguments. */
+#ifndef FERRY_DETAIL_COPY_H
+#define FERRY_DETAIL_COPY_H
+
+#include "platform.h"
+
+typedef ferry_u64 __attribute__((may_alias)) ferry_any_word;
+
+#ifdef __CUDACC__
+
+/* `fresh` loads bypass the caches, and are for global memory only. */
+template <bool fresh, typename Word> static __device__ __forceinline__ Word ferry_copy_load(const Word *word)
+{
+    return fresh ? __ldcv(word) : *word;
+}
+
+/* Several loads are in flight before the first store. */
+template <bool fresh, typename Word>
+static __device__ __forceinline__ void ferry_copy_words(ferry_crew crew, Word *to, const Word *from,
+                                                        ferry_u64 count)
+{
+    const int depth = 4;
+    const ferry_u64 step = crew.size;
+    for (ferry_u64 first = crew.member; first < count; first += depth * step) {
+        Word words[depth] = {};
+#pragma unroll
+        for (int i = 0; i < depth; i++)
+            if (first + i * step < count)
+                words[i] = ferry_copy_load<fresh>(from + first + i * step);
+#pragma unroll
+        for (int i = 0; i < depth; i++)
+            if (first + i * step < count)
+                to[first + i * step] = words[i];
+    }
+}
+
+/* The two addresses are aligned alike, so all but the ends goes in whole words. */
+template <bool fresh, typename Word>
+static __device__ __forceinline__ void ferry_copy_range(ferry_crew crew, char *to, const char *from,
+                                                        ferry_u64 bytes)
+{
+    const ferry_u64 unaligned = (0 - (ferry_u64)to) % sizeof(Word);
+    const ferry_u64 head = unaligned < bytes ? unaligned : bytes;
+    const ferry_u64 tail = (bytes - head) % sizeof(Word);
+    ferry_copy_words<fresh>(crew, (Word *)(to + head), (const Word *)(from + head),
+                            (bytes - head) / sizeof(Word));
+    for (ferry_u64 i = crew.member; i < head + tail; i += crew.size) {
+        const ferry_u64 at = i < head ? i : bytes - tail + i - head;
+        to[at] = ferry_copy_load<fresh>(from + at);
+    }
+}
+
+template <bool fresh>
+static __device__ __forceinline__ void ferry_copy_together(ferry_crew crew, char *to, const char *from,
+                                                           ferry_u64 bytes)
+{
+    const ferry_u64 difference = (ferry_u64)to ^ (ferry_u64)from;
+    if (difference % 16 == 0)
+        ferry_copy_range<fresh, uint4>(crew, to, from, bytes);
+    else if (difference % 4 == 0)
+        ferry_copy_range<fresh, unsigned>(crew, to, from, bytes);
+    else
+        ferry_copy_words<fresh>(crew, to, from, bytes);
+}
+
+#endif
+
+FERRY_FN void ferry_copy_share(ferry_crew crew, void *to, const void *from, ferry_u64 bytes)
+{
+#ifdef __CUDA_ARCH__
+    ferry_copy_together<false>(crew, (char *)to, (const char *)from, bytes);
+#else /* CPU threads do best with a stretch each. */
+    const ferry_u64 share = (bytes / crew.size + 64) / 64 * 64;
+    const ferry_u64 first = share * crew.member;
+    if (first < bytes)
+        __builtin_memcpy((char *)to + first, (const char *)from + first,
+                         bytes - first < share ? bytes - first : share);
+#endif
+}
+
+/* The first 8 of `bytes`, or all if there are fewer, at any alignment. */
+FERRY_FN ferry_u64 ferry_word_of_bytes(const char *from, ferry_u64 bytes)
+{
+    ferry_u64 word = 0;
+    if (bytes >= 8 && (ferry_u64)from % 8 == 0)
+        return *(const ferry_any_word *)from;
+    for (unsigned i = 0; i < 8 && i < bytes; i++)
+        word |= (ferry_u64)(unsigned char)from[i] << 8 * i;
+    return word;
+}
+
+FERRY_FN void ferry_word_to_bytes(char *to, ferry_u64 word, ferry_u64 bytes)
+{
+    if (bytes >= 8 && (ferry_u64)to % 8 == 0)
+        *(ferry_any_word *)to = word;
+    else
+        for (unsigned i = 0; i < 8 && i < bytes; i++)
+            to[i] = (char)(word >> 8 * i);
+}
+
+#endif

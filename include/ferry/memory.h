@@ -1,0 +1,211 @@
+/*
+ * Memory channels, which are part of <ferry/device.h>: the threads themselves load and store the peer's
+ * memory, and no proxy is involved.
+ *
+ * A call that takes a crew is made by all of its members, with the same arguments. It does not synchronise
+ * them: that is the caller's to do, between the copies and the signal that is to vouch for them.
+ */
+#ifndef FERRY_MEMORY_H
+#define FERRY_MEMORY_H
+
+#include "detail/copy.h"
+#include "detail/semaphore.h"
+
+/* ---- Crews. Any numbering will do, such as {0, 1} for a lone thread. ---- */
+
+#ifdef __CUDACC__
+
+/* For a whole warp of 32. */
+static __device__ __forceinline__ ferry_crew ferry_warp(void)
+{
+    const ferry_crew crew = {ferry_lane(), 32};
+    return crew;
+}
+
+static __device__ __forceinline__ ferry_crew ferry_block(void)
+{
+    const ferry_crew crew = {threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z),
+                             blockDim.x * blockDim.y * blockDim.z};
+    return crew;
+}
+
+#endif
+
+FERRY_FN int ferry_memory_check(const ferry_memory_port *port, ferry_crew crew, ferry_u64 offset,
+                                ferry_u64 bytes)
+{
+    if (port->key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
+        return FERRY_ERR_PORT;
+    const bool fits = offset <= port->peer.bytes && bytes <= port->peer.bytes - offset;
+    return fits && crew.member < crew.size ? FERRY_OK : FERRY_ERR_ARGUMENT;
+}
+
+/* ---- Copies, at any alignment. They are fastest where both addresses are alike modulo 16. ---- */
+
+/* From any memory that the threads can read. A range past the region's end is refused, and moves nothing. */
+FERRY_FN int ferry_memory_put(const ferry_memory_port *port, ferry_crew crew, ferry_u64 to_offset,
+                              const void *from, ferry_u64 bytes)
+{
+    int status = ferry_memory_check(port, crew, to_offset, bytes);
+    if (status == FERRY_OK)
+        ferry_copy_share(crew, (char *)port->peer.base + to_offset, from, bytes);
+    return status;
+}
+
+FERRY_FN int ferry_memory_get(const ferry_memory_port *port, ferry_crew crew, void *to, ferry_u64 from_offset,
+                              ferry_u64 bytes)
+{
+    int status = ferry_memory_check(port, crew, from_offset, bytes);
+    if (status == FERRY_OK)
+        ferry_copy_share(crew, to, (const char *)port->peer.base + from_offset, bytes);
+    return status;
+}
+
+/* ---- The semaphore. These behave as their namesakes for port channels. ---- */
+
+/* Vouches for this thread's stores, and for those of the threads that it has synchronised with. */
+FERRY_FN int ferry_memory_signal(const ferry_memory_port *port)
+{
+    if (port->key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
+        return FERRY_ERR_PORT;
+    ferry_far_add_release(port->signalled, 1); /* [add] */
+    return FERRY_OK;
+}
+
+FERRY_FN int ferry_memory_wait_until_within(const ferry_memory_port *port, ferry_u64 total,
+                                            ferry_u64 timeout_ns)
+{
+    ferry_u64 seen;
+    struct ferry_timer timer = {timeout_ns, 0};
+    if (port->key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
+        return FERRY_ERR_PORT;
+    return ferry_await_word(port->arrived, total, port->failure, &timer, &seen);
+}
+
+FERRY_FN int ferry_memory_wait_until(const ferry_memory_port *port, ferry_u64 total)
+{
+    return ferry_memory_wait_until_within(port, total, port->timeout_ns);
+}
+
+FERRY_FN int ferry_memory_wait_within(const ferry_memory_port *port, ferry_u64 count, ferry_u64 timeout_ns)
+{
+    struct ferry_timer timer = {timeout_ns, 0};
+    int status = ferry_demand_check(port->key, count);
+    while (status == FERRY_OK && count > 0) {
+        ferry_u64 seen;
+        const ferry_u64 consumed = ferry_near_load(port->consumed);
+        status = ferry_await_word(port->arrived, consumed + count, port->failure, &timer, &seen);
+        if (status == FERRY_OK && ferry_semaphore_take(port->consumed, consumed, count, seen))
+            break;
+    }
+    return status;
+}
+
+FERRY_FN int ferry_memory_wait(const ferry_memory_port *port, ferry_u64 count)
+{
+    return ferry_memory_wait_within(port, count, port->timeout_ns);
+}
+
+FERRY_FN int ferry_memory_read(const ferry_memory_port *port, ferry_u64 *total)
+{
+    *total = 0;
+    if (port->key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
+        return FERRY_ERR_PORT;
+    const int status = (int)ferry_far_acquire(port->failure); /* [failure] */
+    *total = ferry_far_acquire(port->arrived);
+    return status;
+}
+
+FERRY_FN int ferry_memory_poll(const ferry_memory_port *port, ferry_u64 count)
+{
+    int status = ferry_demand_check(port->key, count);
+    if (status != FERRY_OK || count == 0)
+        return status;
+    const ferry_u64 consumed = ferry_near_load(port->consumed);
+    ferry_u64 total = ferry_far_acquire(port->arrived);
+    if (!ferry_reached(total, consumed + count))
+        status = ferry_memory_read(port, &total);
+    if (ferry_semaphore_take(port->consumed, consumed, count, total))
+        return FERRY_OK;
+    return status == FERRY_OK ? FERRY_AGAIN : status;
+}
+
+/*
+ * ---- Packets: data that announces itself, with no fence and no signal ----
+ *
+ * A packet carries 8 bytes beside a flag, and vouches for nothing else. Choose a flag that the place does not
+ * hold yet, such as the round's number from 1 on, and overwrite a packet only once the peer has read it.
+ */
+
+/* The room that the packets for `bytes` take. */
+#define FERRY_PACKETS_BYTES(bytes) (((bytes) + 7) / 8 * sizeof(ferry_packet))
+
+FERRY_FN void ferry_packet_store(ferry_packet *to, ferry_u64 value, ferry_u32 flag)
+{
+    const ferry_packet packet = {
+        {(ferry_u64)flag << 32 | (ferry_u32)value, (ferry_u64)flag << 32 | value >> 32}};
+    ferry_far_store_packet(to, packet);
+}
+
+/* Whether it has arrived. */
+FERRY_FN bool ferry_packet_load(const ferry_packet *from, ferry_u32 flag, ferry_u64 *value)
+{
+    const ferry_packet packet = ferry_far_load_packet(from);
+    *value = packet.half[1] << 32 | (ferry_u32)packet.half[0];
+    return packet.half[0] >> 32 == flag && packet.half[1] >> 32 == flag;
+}
+
+FERRY_FN int ferry_packet_await(const ferry_memory_port *port, const ferry_packet *from, ferry_u32 flag,
+                                struct ferry_timer *timer, ferry_u64 *value)
+{
+    int status = FERRY_OK;
+    for (ferry_u64 looks = 1; !ferry_packet_load(from, flag, value); looks++) {
+        if (status != FERRY_OK)
+            return status;
+        status = ferry_between_looks(looks, port->failure, timer);
+    }
+    return FERRY_OK;
+}
+
+/* Stores packets in the peer's memory, from an address that is a multiple of 16. The flag is not 0. */
+FERRY_FN int ferry_packets_put(const ferry_memory_port *port, ferry_crew crew, ferry_u64 to_offset,
+                               const void *from, ferry_u64 bytes, ferry_u32 flag)
+{
+    int status = ferry_memory_check(port, crew, to_offset,
+                                    bytes > port->peer.bytes ? bytes : FERRY_PACKETS_BYTES(bytes));
+    if (status != FERRY_OK)
+        return status;
+    if (flag == 0 || ((ferry_u64)port->peer.base + to_offset) % sizeof(ferry_packet) != 0)
+        return FERRY_ERR_ARGUMENT;
+    ferry_packet *to = (ferry_packet *)((char *)port->peer.base + to_offset);
+    for (ferry_u64 i = crew.member; 8 * i < bytes; i += crew.size)
+        ferry_packet_store(&to[i], ferry_word_of_bytes((const char *)from + 8 * i, bytes - 8 * i), flag);
+    return FERRY_OK;
+}
+
+/* Waits for the packets in this rank's memory, and unpacks them. Each member gets the status of its own
+ * share. */
+FERRY_FN int ferry_packets_wait_within(const ferry_memory_port *port, ferry_crew crew, void *to,
+                                       const void *packets, ferry_u64 bytes, ferry_u32 flag,
+                                       ferry_u64 timeout_ns)
+{
+    struct ferry_timer timer = {timeout_ns, 0};
+    int status = ferry_memory_check(port, crew, 0, 0);
+    if (status == FERRY_OK && (flag == 0 || !packets || (ferry_u64)packets % sizeof(ferry_packet) != 0))
+        return FERRY_ERR_ARGUMENT;
+    for (ferry_u64 i = crew.member; status == FERRY_OK && 8 * i < bytes; i += crew.size) {
+        ferry_u64 value;
+        status = ferry_packet_await(port, (const ferry_packet *)packets + i, flag, &timer, &value);
+        if (status == FERRY_OK)
+            ferry_word_to_bytes((char *)to + 8 * i, value, bytes - 8 * i);
+    }
+    return status;
+}
+
+FERRY_FN int ferry_packets_wait(const ferry_memory_port *port, ferry_crew crew, void *to, const void *packets,
+                                ferry_u64 bytes, ferry_u32 flag)
+{
+    return ferry_packets_wait_within(port, crew, to, packets, bytes, flag, port->timeout_ns);
+}
+
+#endif

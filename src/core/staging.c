@@ -1,0 +1,143 @@
+#include "core/staging.h"
+
+#include <stdlib.h>
+
+/* Chunks in a full ring. More of them fill the pipeline sooner; a GPU's copies are too quick for small ones.
+ */
+static const uint64_t chunks_in_area[FERRY_STAGES] = {[FERRY_STAGE_ON_HOST] = 8, [FERRY_STAGE_ON_GPU] = 4};
+
+static struct ferry_carrier carrier_of(const ferry_comm *comm, const struct ferry_transport *transport)
+{
+    const struct ferry_transport_instance *instance =
+        &comm->transports[ferry_transport_find(transport->name)];
+    return (struct ferry_carrier){instance->started ? transport : NULL, instance->state};
+}
+
+int ferry_staging_create_mover(const ferry_comm *comm, struct ferry_mover *mover)
+{
+    const struct ferry_mover_config config = {carrier_of(comm, &ferry_shm_transport),
+                                              carrier_of(comm, &ferry_cuda_ipc_transport),
+                                              &comm->members[comm->rank].site};
+    return ferry_mover_create(&config, mover);
+}
+
+static void free_stage(struct ferry_stage *stage)
+{
+    ferry_mover_destroy(&stage->mover);
+    ferry_memory_release(&stage->local_area);
+    ferry_memory_release(&stage->desks_area);
+    ferry_memory_release(&stage->courier.book);
+    ferry_memory_release(&stage->courier.copy);
+    free(stage);
+}
+
+void ferry_stages_free(ferry_comm *comm)
+{
+    for (struct ferry_stage *stage; (stage = comm->proxy->stages);) {
+        comm->proxy->stages = stage->next;
+        free_stage(stage);
+    }
+}
+
+/* It is listed before it has a desk, so that the peer's exit cannot miss it. */
+static int get_stage(ferry_comm *comm, struct ferry_proxy_connection *connection, int place,
+                     struct ferry_stage **stage)
+{
+    *stage = connection->stages[place];
+    if (*stage)
+        return FERRY_OK;
+    struct ferry_stage *made = calloc(1, sizeof(*made));
+    if (!made)
+        return ferry_fail_memory("staging");
+    made->connection = made->courier.connection = connection;
+    made->courier.leg.stage = made;
+    made->size = (uint64_t)comm->options.staging_size;
+    made->chunk_bytes = made->size / chunks_in_area[place];
+    int status = ferry_staging_create_mover(comm, &made->mover);
+    if (status != FERRY_OK) {
+        free_stage(made);
+        return status;
+    }
+    ferry_proxy_lock(comm->proxy);
+    made->next = comm->proxy->stages;
+    comm->proxy->stages = connection->stages[place] = *stage = made;
+    ferry_proxy_unlock(comm->proxy);
+    return FERRY_OK;
+}
+
+static int create_on_host(const ferry_comm *comm, size_t bytes, int gpu, struct ferry_memory *memory)
+{
+    struct ferry_buffer *buffer = NULL;
+    int status = ferry_buffer_create_host(bytes, gpu, comm->pace.numa_node, &buffer);
+    if (status == FERRY_OK)
+        *memory = ferry_memory_of_buffer(buffer, gpu);
+    return status;
+}
+
+/* The proxy looks at none of this before a window names the stage. */
+static int stage_with_desk(ferry_comm *comm, struct ferry_proxy_connection *connection, int place,
+                           uint64_t deadline, struct ferry_stage **stage)
+{
+    int status = get_stage(comm, connection, place, stage);
+    if (status != FERRY_OK)
+        return status;
+    struct ferry_memory *parts[] = {&(*stage)->courier.book, &(*stage)->desks_area};
+    for (uint32_t part = 0; part < 2 && status == FERRY_OK; part++) {
+        const struct ferry_desk_request request = {connection->index, place == FERRY_STAGE_ON_GPU, part,
+                                                   (uint32_t)(*stage)->size};
+        if (!parts[part]->base)
+            status = ferry_request_memory(comm, connection, FERRY_REQUEST_DESK, &request, sizeof(request),
+                                          deadline, parts[part]);
+    }
+    if (status == FERRY_OK && !(*stage)->courier.copy.base)
+        status = create_on_host(comm, sizeof(struct ferry_order_book), FERRY_NONE, &(*stage)->courier.copy);
+    return status;
+}
+
+int ferry_staging_for_peers_memory(ferry_comm *comm, struct ferry_connection *connection, bool on_gpu,
+                                   uint64_t deadline, struct ferry_stage **stage)
+{
+    const struct ferry_link *link = connection->proxy.link;
+    if (link->reaches_only_gpu)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "staging takes the peer's host memory");
+    /* An area on the GPU is many times faster, but the desk's copy out of it takes an SM. */
+    if (on_gpu && link->copies_by_kernel && !connection->has_no_area_on_gpu) {
+        if (stage_with_desk(comm, &connection->proxy, FERRY_STAGE_ON_GPU, deadline, stage) == FERRY_OK)
+            return FERRY_OK;
+        connection->has_no_area_on_gpu = true;
+        ferry_log(FERRY_LOG_INFO, "staging for rank %d goes through the host: %s", connection->proxy.peer,
+                  ferry_last_error());
+    }
+    return stage_with_desk(comm, &connection->proxy, FERRY_STAGE_ON_HOST, deadline, stage);
+}
+
+int ferry_staging_for_own_memory(ferry_comm *comm, struct ferry_connection *connection)
+{
+    struct ferry_stage *stage = NULL;
+    if (!atomic_load(&comm->expects_gpu_memory) ||
+        connection->proxy.transport->capabilities & FERRY_CAP_GPU_MEMORY)
+        return FERRY_OK;
+    int status = get_stage(comm, &connection->proxy, FERRY_STAGE_ON_HOST, &stage);
+    if (stage && !stage->local_area.base)
+        status = create_on_host(comm, stage->size, comm->gpu, &stage->local_area);
+    return status;
+}
+
+int ferry_staging_expect_gpu_memory(ferry_comm *comm)
+{
+    int status = FERRY_OK;
+    if (atomic_load(&comm->stages_gpu_memory))
+        return FERRY_OK;
+    atomic_store(&comm->expects_gpu_memory, true);
+    for (int peer = 0; peer < comm->size && status == FERRY_OK; peer++) {
+        struct ferry_contact *contact = &comm->contacts[peer];
+        pthread_mutex_lock(&contact->setup);
+        for (struct ferry_connection *next = contact->connections; next && status == FERRY_OK;
+             next = next->next)
+            status = ferry_staging_for_own_memory(comm, next);
+        pthread_mutex_unlock(&contact->setup);
+    }
+    if (status == FERRY_OK)
+        atomic_store(&comm->stages_gpu_memory, true);
+    return status;
+}

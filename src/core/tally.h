@@ -1,0 +1,35 @@
+/*
+ * A memory channel's semaphore: a word that the peer's threads add to. Like a port channel's, it exists from
+ * the first open of either rank, which the control thread may have to answer. So words on the GPU are zeroed
+ * ahead.
+ */
+#ifndef FERRY_CORE_TALLY_H
+#define FERRY_CORE_TALLY_H
+
+#include "core/connection.h"
+#include "core/requests.h"
+
+struct ferry_tally {
+    enum ferry_side side;
+    struct ferry_cell arrived; /* a host cell, or a word among the communicator's `gpu_words` */
+    struct ferry_cell consumed;
+    struct ferry_tally *next_spare;
+};
+
+/* These three are called under the proxy's lock, and make no driver call. */
+int ferry_tally_create(ferry_comm *comm, enum ferry_side side, struct ferry_tally **tally);
+void ferry_tally_release(ferry_comm *comm, struct ferry_tally *tally);
+int ferry_tally_offer(ferry_comm *comm, const struct ferry_tally *tally, struct ferry_open_reply *reply,
+                      int *fd);
+
+/* Makes `consumed`, and zeroes the words of released tallies for the next ones. */
+int ferry_tally_prepare(ferry_comm *comm, struct ferry_tally *tally, uint64_t deadline);
+
+/* Under `setup`. Maps the word of the peer's tally. */
+int ferry_tally_connect(ferry_comm *comm, enum ferry_side side, struct ferry_connection *connection,
+                        const struct ferry_open_reply *reply, int fd, uint64_t deadline, uint64_t **word);
+
+/* For the end of a communicator. */
+void ferry_tallies_free(ferry_comm *comm);
+
+#endif

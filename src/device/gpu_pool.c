@@ -1,0 +1,66 @@
+#include "device/gpu.h"
+
+#include <assert.h>
+#include <string.h>
+
+#include "device/driver.h"
+
+static_assert(sizeof(CUmemPoolPtrExportData) == sizeof(struct ferry_handle),
+              "a handle holds a pool's pointer");
+
+int ferry_gpu_export_pool(int gpu, void *pool, int *fd)
+{
+    int status;
+    FERRY_ON_GPU(
+        gpu, status,
+        FERRY_CU(MemPoolExportToShareableHandle, fd, pool, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0));
+    return status;
+}
+
+static int import_pool(int gpu, int fd, void **pool)
+{
+    const CUmemAccessDesc access = ferry_driver_full_access(gpu);
+    CUmemoryPool imported = NULL;
+    int status = FERRY_CU(MemPoolImportFromShareableHandle, &imported, (void *)(intptr_t)fd,
+                          CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    if (status != FERRY_OK)
+        return status;
+    status = FERRY_CU(MemPoolSetAccess, imported, &access, 1);
+    if (status == FERRY_OK)
+        *pool = imported;
+    else
+        ferry_driver.MemPoolDestroy(imported);
+    return status;
+}
+
+int ferry_gpu_import_pool(int gpu, int fd, void **pool)
+{
+    int status;
+    FERRY_ON_GPU(gpu, status, import_pool(gpu, fd, pool));
+    return status;
+}
+
+void ferry_gpu_destroy_pool(int gpu, void *pool)
+{
+    FERRY_UNDO_ON_GPU(gpu, FERRY_CU(MemPoolDestroy, pool));
+}
+
+int ferry_gpu_export_pooled(int gpu, void *base, struct ferry_handle *handle)
+{
+    int status;
+    CUmemPoolPtrExportData ours = {{0}};
+    FERRY_ON_GPU(gpu, status, FERRY_CU(MemPoolExportPointer, &ours, (CUdeviceptr)base));
+    memcpy(handle, &ours, sizeof(ours));
+    return status;
+}
+
+int ferry_gpu_import_pooled(int gpu, void *pool, const struct ferry_handle *handle, void **pointer)
+{
+    int status;
+    CUdeviceptr address = 0;
+    CUmemPoolPtrExportData theirs;
+    memcpy(&theirs, handle, sizeof(theirs));
+    FERRY_ON_GPU(gpu, status, FERRY_CU(MemPoolImportPointer, &address, pool, &theirs));
+    *pointer = (void *)address;
+    return status;
+}

@@ -1,0 +1,157 @@
+#include "device/gpu.h"
+
+#include "device/driver.h"
+
+/* The headers of CUDA 12.0 lack the first two. */
+#define BY_FABRIC ((CUmemAllocationHandleType)8)
+#define ATTRIBUTE_FABRIC_HANDLES ((CUdevice_attribute)128)
+#define BY_DESCRIPTOR CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+/* Takes over the handle: from here on the mapping keeps the memory alive. */
+static int map(int gpu, CUdeviceptr address, size_t bytes, CUmemGenericAllocationHandle handle)
+{
+    const CUmemAccessDesc access = ferry_driver_full_access(gpu);
+    int status = FERRY_CU(MemMap, address, bytes, 0, handle, 0);
+    if (status == FERRY_OK) {
+        status = FERRY_CU(MemSetAccess, address, bytes, &access, 1);
+        if (status != FERRY_OK)
+            ferry_driver.MemUnmap(address, bytes);
+    }
+    ferry_driver.MemRelease(handle);
+    return status;
+}
+
+/* The attribute promises fabric handles even where there is no IMEX channel, so they are tried. */
+static int create_handle(int gpu, CUmemAllocationProp properties, size_t bytes,
+                         CUmemGenericAllocationHandle *handle)
+{
+    CUmemAllocationProp with_fabric = properties;
+    with_fabric.requestedHandleTypes |= BY_FABRIC;
+    if (ferry_driver_attribute(gpu, ATTRIBUTE_FABRIC_HANDLES) &&
+        ferry_driver.MemCreate(handle, bytes, &with_fabric, 0) == CUDA_SUCCESS)
+        return FERRY_OK;
+    return FERRY_CU(MemCreate, handle, bytes, &properties, 0);
+}
+
+static int create_vmm(int gpu, size_t *bytes, void **pointer)
+{
+    const CUmemAllocationProp properties = {
+        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+        .requestedHandleTypes = BY_DESCRIPTOR,
+        .location = ferry_driver_full_access(gpu).location,
+        .allocFlags.gpuDirectRDMACapable =
+            ferry_driver_attribute(gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) != 0};
+    CUmemGenericAllocationHandle handle = 0;
+    CUdeviceptr address = 0;
+    size_t grain = 0;
+    int status = FERRY_CU(MemGetAllocationGranularity, &grain, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+    if (status != FERRY_OK)
+        return status;
+    *bytes = (*bytes + grain - 1) / grain * grain;
+    status = FERRY_CU(MemAddressReserve, &address, *bytes, 0, 0, 0);
+    if (status != FERRY_OK)
+        return status;
+    status = create_handle(gpu, properties, *bytes, &handle);
+    if (status == FERRY_OK)
+        status = map(gpu, address, *bytes, handle);
+    if (status == FERRY_OK)
+        *pointer = (void *)address;
+    else
+        ferry_driver.MemAddressFree(address, *bytes);
+    return status;
+}
+
+int ferry_gpu_create_vmm(int gpu, size_t *bytes, void **pointer)
+{
+    int status;
+    FERRY_ON_GPU(gpu, status, create_vmm(gpu, bytes, pointer));
+    return status;
+}
+
+static int export_handle(CUmemGenericAllocationHandle handle, struct ferry_segment *segment, int *fd)
+{
+    CUmemAllocationProp properties;
+    int status = FERRY_CU(MemGetAllocationPropertiesFromHandle, &properties, handle);
+    if (status != FERRY_OK)
+        return status;
+    if (!(properties.requestedHandleTypes & (BY_DESCRIPTOR | BY_FABRIC)))
+        return ferry_fail(FERRY_ERR_UNSUPPORTED,
+                          "it was created with no handle type to export (requestedHandleTypes)");
+    if (properties.requestedHandleTypes & BY_FABRIC) {
+        status = FERRY_CU(MemExportToShareableHandle, &segment->handle, handle, BY_FABRIC, 0);
+        segment->has_fabric_handle = status == FERRY_OK;
+    }
+    if (properties.requestedHandleTypes & BY_DESCRIPTOR)
+        status = FERRY_CU(MemExportToShareableHandle, fd, handle, BY_DESCRIPTOR, 0);
+    return status;
+}
+
+static int export_segment(void *base, struct ferry_segment *segment, int *fd)
+{
+    CUmemGenericAllocationHandle handle = 0;
+    int status = FERRY_CU(MemRetainAllocationHandle, &handle, base);
+    if (status != FERRY_OK)
+        return status;
+    status = export_handle(handle, segment, fd);
+    ferry_driver.MemRelease(handle);
+    return status;
+}
+
+int ferry_gpu_export_segment(int gpu, void *base, struct ferry_segment *segment, int *fd)
+{
+    int status;
+    *fd = -1;
+    FERRY_ON_GPU(gpu, status, export_segment(base, segment, fd));
+    return status;
+}
+
+static int import_handle(const struct ferry_segment *segment, int fd, CUmemGenericAllocationHandle *handle)
+{
+    struct ferry_handle theirs = segment->handle;
+    if (fd >= 0)
+        return FERRY_CU(MemImportFromShareableHandle, handle, (void *)(intptr_t)fd, BY_DESCRIPTOR);
+    if (!segment->has_fabric_handle)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "it has no fabric handle, and no descriptor came with it");
+    return FERRY_CU(MemImportFromShareableHandle, handle, &theirs, BY_FABRIC);
+}
+
+/* Maps it at `at`, unless that is 0. */
+static int import_segment(int gpu, CUdeviceptr at, const struct ferry_segment *segment, int fd)
+{
+    CUmemGenericAllocationHandle handle = 0;
+    int status = import_handle(segment, fd, &handle);
+    if (status != FERRY_OK)
+        return status;
+    return at ? map(gpu, at, segment->bytes, handle) : FERRY_CU(MemRelease, handle);
+}
+
+int ferry_gpu_try_segment(int gpu, const struct ferry_segment *segment)
+{
+    return ferry_gpu_map_segment(gpu, NULL, segment, -1);
+}
+
+int ferry_gpu_map_segment(int gpu, void *at, const struct ferry_segment *segment, int fd)
+{
+    int status;
+    FERRY_ON_GPU(gpu, status, import_segment(gpu, (CUdeviceptr)at, segment, fd));
+    return status;
+}
+
+void ferry_gpu_unmap_segment(int gpu, void *at, size_t bytes)
+{
+    FERRY_UNDO_ON_GPU(gpu, FERRY_CU(MemUnmap, (CUdeviceptr)at, bytes));
+}
+
+int ferry_gpu_reserve(int gpu, size_t bytes, void **pointer)
+{
+    int status;
+    CUdeviceptr address = 0;
+    FERRY_ON_GPU(gpu, status, FERRY_CU(MemAddressReserve, &address, bytes, 0, 0, 0));
+    *pointer = (void *)address;
+    return status;
+}
+
+void ferry_gpu_unreserve(int gpu, void *pointer, size_t bytes)
+{
+    FERRY_UNDO_ON_GPU(gpu, FERRY_CU(MemAddressFree, (CUdeviceptr)pointer, bytes));
+}

@@ -1,0 +1,226 @@
+/* Finding out what the caller's pointer is, and exporting it in the way that suits it. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/status.h"
+#include "device/memory.h"
+#include "device/registry.h"
+
+/* Up to this, faulting a range in is cheaper than reading a list of all the process's mappings. */
+enum { SMALL_RANGE = 2 << 20 };
+
+/* MADV_POPULATE_WRITE of Linux 5.14, which older headers lack and older kernels refuse. */
+enum { POPULATE_FOR_WRITING = 23 };
+
+/* ---- Host memory ---- */
+
+static bool is_small_and_writable(const struct ferry_offer *offer)
+{
+    const uint64_t into_page = offer->address % (uint64_t)sysconf(_SC_PAGESIZE);
+    return offer->bytes <= SMALL_RANGE && madvise((void *)(uintptr_t)(offer->address - into_page),
+                                                  into_page + offer->bytes, POPULATE_FOR_WRITING) == 0;
+}
+
+/* The proxy would crash on a hole, on a GPU's range, or on writing to what is read-only. */
+static int check_host_range(struct ferry_offer *offer)
+{
+    const uint64_t end = offer->address + offer->bytes;
+    uint64_t covered = offer->address;
+    char *line = NULL;
+    size_t capacity = 0;
+    if (is_small_and_writable(offer))
+        return FERRY_OK;
+    FILE *maps = fopen("/proc/self/maps", "re");
+    if (!maps)
+        return ferry_fail_errno("cannot look up host memory in /proc/self/maps");
+    /* Lines read "first-last rwxp ...", in rising order. */
+    while (covered < end && getline(&line, &capacity, maps) > 0) {
+        char *rest = NULL;
+        const uint64_t first = strtoull(line, &rest, 16);
+        const uint64_t last = strtoull(rest + 1, &rest, 16);
+        if (last <= covered)
+            continue;
+        if (first > covered || rest[1] != 'r')
+            break;
+        offer->read_only |= rest[2] != 'w';
+        covered = last;
+    }
+    free(line);
+    fclose(maps);
+    if (covered < end || end < offer->address)
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "the %zu bytes at %p are neither mapped host memory nor on this rank's GPU; have "
+                          "they been freed?",
+                          (size_t)offer->bytes, (void *)(uintptr_t)offer->address);
+    return FERRY_OK;
+}
+
+/* ---- GPU memory ---- */
+
+static uint64_t left_in(const struct ferry_allocation *allocation, const struct ferry_offer *offer)
+{
+    return (uintptr_t)allocation->base + allocation->bytes - offer->address;
+}
+
+static int check_fits(const struct ferry_offer *offer, uint64_t left)
+{
+    if (offer->bytes <= left)
+        return FERRY_OK;
+    return ferry_fail(FERRY_ERR_ARGUMENT, "the %zu bytes at %p run past their allocation, which has %zu left",
+                      (size_t)offer->bytes, (void *)(uintptr_t)offer->address, (size_t)left);
+}
+
+static int check_gpu(const struct ferry_offer *offer, int owner, int gpu)
+{
+    if (owner == gpu)
+        return FERRY_OK;
+    return ferry_fail(FERRY_ERR_ARGUMENT, "%p is on GPU %d, which is not this rank's (FERRY_GPU)",
+                      (void *)(uintptr_t)offer->address, owner);
+}
+
+static void set_obstacle(struct ferry_offer *offer, const char *why)
+{
+    snprintf(offer->obstacle, sizeof(offer->obstacle), "%.*s", (int)sizeof(offer->obstacle) - 1, why);
+}
+
+/* Memory that cannot be exported is still good for staging. */
+static void note_export(struct ferry_offer *offer, int status)
+{
+    if (status != FERRY_OK)
+        set_obstacle(offer, ferry_last_error());
+}
+
+/* Adds to `segments` all that the range goes on through. */
+static int walk_segments(struct ferry_offer *offer, int gpu, struct ferry_allocation **segments,
+                         size_t *count)
+{
+    for (size_t room = 1; left_in(&(*segments)[*count - 1], offer) < offer->bytes; ++*count) {
+        const struct ferry_allocation last = (*segments)[*count - 1];
+        if (*count == room) {
+            struct ferry_allocation *grown = realloc(*segments, (room *= 2) * sizeof(last));
+            if (!grown)
+                return ferry_fail_memory("a region");
+            *segments = grown;
+        }
+        struct ferry_allocation *next = &(*segments)[*count];
+        int status = ferry_gpu_find_allocation(gpu, last.base + last.bytes, next);
+        if (status != FERRY_OK)
+            return status;
+        if (next->type != FERRY_TYPE_VMM || next->gpu != gpu)
+            return check_fits(offer, left_in(&last, offer));
+        offer->read_only |= next->read_only;
+    }
+    return FERRY_OK;
+}
+
+static int export_segments(const struct ferry_allocation *first, struct ferry_memory *memory,
+                           struct ferry_offer *offer)
+{
+    struct ferry_allocation *segments = malloc(sizeof(*segments));
+    size_t count = 1;
+    if (!segments)
+        return ferry_fail_memory("a region");
+    segments[0] = *first;
+    int status = walk_segments(offer, first->gpu, &segments, &count);
+    if (status == FERRY_OK)
+        note_export(offer, ferry_buffer_lend_segments(segments, count, &memory->buffer));
+    if (memory->buffer)
+        offer->buffer = memory->buffer->name;
+    free(segments);
+    return status;
+}
+
+static void export_pooled(const struct ferry_allocation *allocation, struct ferry_memory *memory,
+                          struct ferry_offer *offer)
+{
+    offer->buffer.pool = (uintptr_t)allocation->pool;
+    if (ferry_buffer_lend_pool(allocation, &memory->buffer) == FERRY_OK)
+        note_export(offer,
+                    ferry_gpu_export_pooled(allocation->gpu, allocation->base, &offer->buffer.first.handle));
+    else
+        set_obstacle(
+            offer,
+            "its pool does not export a file descriptor (handleTypes), as the default pool never does");
+}
+
+static int export_allocation(const struct ferry_allocation *allocation, int gpu, struct ferry_memory *memory,
+                             struct ferry_offer *offer)
+{
+    const enum ferry_memory_type type = allocation->type;
+    offer->buffer.serial = allocation->serial;
+    offer->buffer.bytes = allocation->bytes;
+    offer->offset = offer->address - (uintptr_t)allocation->base;
+    offer->read_only = allocation->read_only;
+    int status = type == FERRY_TYPE_MANAGED ? FERRY_OK : check_gpu(offer, allocation->gpu, gpu);
+    if (status == FERRY_OK)
+        status = type == FERRY_TYPE_VMM ? export_segments(allocation, memory, offer)
+                                        : check_fits(offer, left_in(allocation, offer));
+    if (status != FERRY_OK)
+        return status;
+    if (type == FERRY_TYPE_PLAIN)
+        note_export(offer, ferry_gpu_export_ipc(gpu, allocation->base, &offer->buffer.first.handle));
+    else if (type == FERRY_TYPE_POOLED)
+        export_pooled(allocation, memory, offer);
+    else if (type == FERRY_TYPE_MANAGED)
+        set_obstacle(offer, "CUDA has no way to share it between processes");
+    return FERRY_OK;
+}
+
+/* ---- Either ---- */
+
+static int identify_foreign(int gpu, struct ferry_memory *memory, struct ferry_offer *offer)
+{
+    struct ferry_allocation allocation = {.type = FERRY_TYPE_PAGEABLE};
+    int status = gpu >= 0 ? ferry_gpu_find_allocation(gpu, memory->base, &allocation) : FERRY_OK;
+    if (status != FERRY_OK)
+        return status;
+    if (allocation.type == FERRY_TYPE_PINNED && left_in(&allocation, offer) < offer->bytes)
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "of the %zu bytes at %p, only the first %zu are pinned together",
+                          (size_t)offer->bytes, (void *)memory->base, (size_t)left_in(&allocation, offer));
+    offer->buffer.type = allocation.type;
+    if (ferry_type_is_on_gpu(allocation.type))
+        return export_allocation(&allocation, gpu, memory, offer);
+    set_obstacle(offer, "another process can map host memory only if it is from ferry_alloc()");
+    return check_host_range(offer);
+}
+
+static int identify_own(int gpu, struct ferry_buffer *buffer, struct ferry_offer *offer)
+{
+    offer->buffer = buffer->name;
+    offer->offset = offer->address - (uintptr_t)buffer->base;
+    int status = check_fits(offer, buffer->name.bytes - offer->offset);
+    if (status != FERRY_OK)
+        return status;
+    return buffer->name.type == FERRY_TYPE_SHARED ? ferry_buffer_pin(buffer, gpu)
+                                                  : check_gpu(offer, buffer->gpu, gpu);
+}
+
+int ferry_memory_identify(void *pointer, size_t bytes, int gpu, struct ferry_memory *memory,
+                          struct ferry_offer *offer)
+{
+    *memory = (struct ferry_memory){.base = pointer, .bytes = bytes, .way = FERRY_WAY_ADDRESS};
+    *offer = (struct ferry_offer){
+        .buffer = {.process = ferry_process_token(), .type = FERRY_TYPE_PAGEABLE, .gpu = gpu},
+        .address = (uintptr_t)pointer,
+        .bytes = bytes};
+    if (bytes == 0)
+        return FERRY_OK;
+    if (!pointer)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "pointer is NULL, but bytes is %zu", bytes);
+    if (bytes > FERRY_MAX_BYTES)
+        return ferry_fail(FERRY_ERR_LIMIT, "bytes is %zu; a region holds at most 64 TiB", bytes);
+    memory->buffer = ferry_registry_around(pointer);
+    int status =
+        memory->buffer ? identify_own(gpu, memory->buffer, offer) : identify_foreign(gpu, memory, offer);
+    memory->type = (uint8_t)offer->buffer.type;
+    memory->read_only = offer->read_only;
+    memory->reach = ferry_type_is_on_gpu(memory->type)                ? FERRY_REACH_GPU
+                    : memory->type != FERRY_TYPE_PAGEABLE && gpu >= 0 ? FERRY_REACH_PINNED
+                                                                      : FERRY_REACH_CPU;
+    if (status != FERRY_OK)
+        ferry_memory_release(memory);
+    return status;
+}

@@ -1,0 +1,105 @@
+#include "device/registry.h"
+
+#include <search.h>
+#include <string.h>
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static void *by_name, *by_address; /* balanced trees */
+
+static int compare_names(const void *one, const void *other)
+{
+    uint64_t keys[2][5];
+    for (int i = 0; i < 2; i++) {
+        const struct ferry_buffer *buffer = i == 0 ? one : other;
+        const struct ferry_buffer_name *name = &buffer->name;
+        /* GPU memory is mapped once for each of our GPUs. */
+        const uint64_t key[] = {name->serial, name->process.word[0], name->process.word[1], name->type,
+                                (uint64_t)buffer->gpu};
+        memcpy(keys[i], key, sizeof(key));
+    }
+    return memcmp(keys[0], keys[1], sizeof(keys[0]));
+}
+
+/* Ranges that overlap are equal. */
+static int compare_ranges(const void *one, const void *other)
+{
+    const struct ferry_buffer *a = one;
+    const struct ferry_buffer *b = other;
+    if ((uintptr_t)a->base < (uintptr_t)b->base)
+        return (uintptr_t)b->base - (uintptr_t)a->base < a->name.bytes ? 0 : -1;
+    return (uintptr_t)a->base - (uintptr_t)b->base < b->name.bytes ? 0 : 1;
+}
+
+static struct ferry_buffer *buffer_at(const void *node)
+{
+    return node ? *(struct ferry_buffer *const *)node : NULL;
+}
+
+struct ferry_buffer *ferry_registry_add(struct ferry_buffer *buffer)
+{
+    pthread_mutex_lock(&lock);
+    struct ferry_buffer *entered = buffer_at(tsearch(buffer, &by_name, compare_names));
+    if (entered == buffer && buffer->origin == FERRY_ORIGIN_MADE &&
+        !tsearch(buffer, &by_address, compare_ranges)) {
+        tdelete(buffer, &by_name, compare_names);
+        entered = NULL;
+    }
+    if (entered)
+        entered->references++;
+    pthread_mutex_unlock(&lock);
+    return entered;
+}
+
+bool ferry_registry_drop(struct ferry_buffer *buffer)
+{
+    pthread_mutex_lock(&lock);
+    const bool last = --buffer->references == 0;
+    if (last)
+        tdelete(buffer, &by_name, compare_names);
+    if (last && buffer->origin == FERRY_ORIGIN_MADE)
+        tdelete(buffer, &by_address, compare_ranges);
+    pthread_mutex_unlock(&lock);
+    return last;
+}
+
+static struct ferry_buffer *refer(const struct ferry_buffer *key, void *const *tree,
+                                  int (*compare)(const void *, const void *))
+{
+    pthread_mutex_lock(&lock);
+    struct ferry_buffer *found = buffer_at(tfind(key, tree, compare));
+    if (found)
+        found->references++;
+    pthread_mutex_unlock(&lock);
+    return found;
+}
+
+struct ferry_buffer *ferry_registry_find(const struct ferry_buffer_name *name, int gpu)
+{
+    return refer(&(struct ferry_buffer){.name = *name, .gpu = gpu}, &by_name, compare_names);
+}
+
+struct ferry_buffer *ferry_registry_around(const void *pointer)
+{
+    return refer(&(struct ferry_buffer){.name.bytes = 1, .base = (char *)pointer}, &by_address,
+                 compare_ranges);
+}
+
+void ferry_registry_give_to_user(struct ferry_buffer *buffer)
+{
+    pthread_mutex_lock(&lock);
+    buffer->held_by_user = true;
+    pthread_mutex_unlock(&lock);
+}
+
+struct ferry_buffer *ferry_registry_take_from_user(const void *base)
+{
+    const struct ferry_buffer key = {.name.bytes = 1, .base = (char *)base};
+    pthread_mutex_lock(&lock);
+    struct ferry_buffer *found = buffer_at(tfind(&key, &by_address, compare_ranges));
+    if (found && found->base == base && found->held_by_user)
+        found->held_by_user = false;
+    else
+        found = NULL;
+    pthread_mutex_unlock(&lock);
+    return found;
+}

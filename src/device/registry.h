@@ -1,0 +1,22 @@
+/* The process's buffers, by name and by address, and their references. Makes no driver call. */
+#ifndef FERRY_DEVICE_REGISTRY_H
+#define FERRY_DEVICE_REGISTRY_H
+
+#include "device/buffer.h"
+
+/* Returns the buffer, or a new reference to one of the same name that got there first; NULL without memory.
+ */
+struct ferry_buffer *ferry_registry_add(struct ferry_buffer *buffer);
+
+/* Drops a reference. After the last, the buffer is the caller's to destroy, and this returns true. */
+bool ferry_registry_drop(struct ferry_buffer *buffer);
+
+/* These two give a new reference, or NULL. The second finds only what Ferry made. */
+struct ferry_buffer *ferry_registry_find(const struct ferry_buffer_name *name, int gpu);
+struct ferry_buffer *ferry_registry_around(const void *pointer);
+
+/* Passes the caller's reference to the user, and takes it back: NULL if the user holds none at `base`. */
+void ferry_registry_give_to_user(struct ferry_buffer *buffer);
+struct ferry_buffer *ferry_registry_take_from_user(const void *base);
+
+#endif

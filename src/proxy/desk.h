@@ -1,0 +1,38 @@
+/*
+ * The owner's half of staging. A peer that cannot reach some of this rank's memory fills or empties a staging
+ * area here, and orders this rank's proxy to copy between that and the region. All of it is under the proxy's
+ * lock.
+ */
+#ifndef FERRY_PROXY_DESK_H
+#define FERRY_PROXY_DESK_H
+
+#include "proxy/mover.h"
+#include "proxy/orders.h"
+#include "proxy/tables.h"
+
+struct ferry_desk {
+    /* The core's to fill in. */
+    int peer;
+    struct ferry_order_book *book;
+    struct ferry_memory area;
+    struct ferry_mover mover;
+    bool closed; /* one of the two ranks has aborted or gone, so no more orders are taken */
+    struct ferry_desk *next;
+
+    uint64_t taken, done;
+    uint8_t alarms;
+    struct ferry_outcome failure;
+    struct ferry_task {
+        struct ferry_op op; /* first, so that a completed op leads back here */
+        struct ferry_proxy_region *region;
+        bool done;
+    } tasks[FERRY_ORDERS];
+};
+
+/* Takes orders, and answers those that are done. Returns whether anything moved. */
+bool ferry_desk_serve(struct ferry_desk *desk, const struct ferry_table *regions);
+
+/* Whether the peer's closed desks have finished what they took. Open ones are the peer's to wait for. */
+bool ferry_desks_are_quiet(const struct ferry_desk *desks, int peer);
+
+#endif
