@@ -1,13 +1,20 @@
 project_headers = include_directories('..')
+
+# All of the harness that needs no CUDA runtime.
+harness_sources = files('job.c', 'memory.c') + (has_cuda ? files('driver.c') : [])
+
+harness_arguments = has_cuda ? ['-DHARNESS_HAS_CUDA'] : []
 harness_dependencies = has_cuda ? [threads, cudart] : [threads]
 harness = declare_dependency(
   include_directories: [public_headers, project_headers],
-  compile_args: has_cuda ? ['-DHARNESS_HAS_CUDA'] : [],
+  compile_args: harness_arguments,
   dependencies: harness_dependencies,
   link_with: static_library(
     'harness',
-    ['job.c', has_cuda ? 'gpu.c' : 'no_gpu.c'],
+    [harness_sources, has_cuda ? 'gpu.c' : 'no_gpu.c'],
+    c_args: harness_arguments,
     include_directories: [public_headers, project_headers],
+    implicit_include_directories: false,
     dependencies: harness_dependencies,
   ),
 )
