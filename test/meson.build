@@ -5,6 +5,9 @@ checks = declare_dependency(
 plain_main = files('support/main.c')
 
 subdir('conformance')
+if has_cuda
+  subdir('double')
+endif
 subdir('startup')
 subdir('model')
 subdir('tools')

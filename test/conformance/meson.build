@@ -1,7 +1,20 @@
-rig = ['kernels.c', 'kinds.c', 'main.c', 'ranks.c', 'steps.c', 'unruly.c']
+# test/double builds these too.
+conformance_rig = files('kernels.c', 'kinds.c', 'main.c', 'ranks.c', 'steps.c', 'unruly.c')
+conformance_cases = files(
+  'channels.c',
+  'fifo.c',
+  'handlers.c',
+  'layouts.c',
+  'model.c',
+  'ordering.c',
+  'regions.c',
+  'semaphores.c',
+  'words.c',
+)
+
 rig_library = static_library(
   'rig',
-  rig,
+  conformance_rig,
   has_cuda ? compile_cuda.process('kernels.c') : [],
   dependencies: [ferry_internal, harness, checks],
 )
@@ -9,7 +22,7 @@ rig_library = static_library(
 # Each entry: the cases, and every transport, producer, kind of rank and FERRY_COPY that they run with.
 suites = {
   'conformance': [
-    ['channels.c', 'fifo.c', 'handlers.c', 'layouts.c', 'model.c', 'ordering.c', 'regions.c', 'semaphores.c', 'words.c'],
+    conformance_cases,
     [
       'shm cpu processes',
       'shm cpu threads',

@@ -110,8 +110,7 @@ void *alloc_host(const struct rank *rank, size_t bytes)
 
 void *alloc_data(const struct rank *rank, size_t bytes)
 {
-    return allocate(rank, suite.moves_gpu_memory && suite.gpu_posts ? FERRY_MEMORY_GPU : FERRY_MEMORY_HOST,
-                    bytes);
+    return allocate(rank, suite.moves_gpu_memory ? FERRY_MEMORY_GPU : FERRY_MEMORY_HOST, bytes);
 }
 
 struct buffer share(const struct rank *rank, void *base, size_t bytes)
@@ -125,6 +124,11 @@ struct buffer share(const struct rank *rank, void *base, size_t bytes)
 struct buffer share_data(const struct rank *rank, size_t bytes)
 {
     return share(rank, alloc_data(rank, bytes), bytes);
+}
+
+struct buffer share_with_workers(const struct rank *rank, size_t bytes)
+{
+    return share(rank, suite.gpu_posts ? alloc_data(rank, bytes) : alloc_host(rank, bytes), bytes);
 }
 
 void fill(void *memory, size_t bytes, uint64_t seed)

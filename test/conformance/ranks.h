@@ -58,6 +58,9 @@ struct buffer {
 struct buffer share(const struct rank *rank, void *base, size_t bytes);
 struct buffer share_data(const struct rank *rank, size_t bytes);
 
+/* Data that the producer itself reads or writes, which for CPU workers has to be host memory. */
+struct buffer share_with_workers(const struct rank *rank, size_t bytes);
+
 /* These work on any kind of memory. The seed 0 stands for zeros; `first` is the pattern's first offset. */
 void fill(void *memory, size_t bytes, uint64_t seed);
 bool holds(const void *memory, size_t bytes, uint64_t seed, uint64_t first);

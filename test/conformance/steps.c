@@ -88,7 +88,7 @@ void stream_and_check(const struct rank *rank, ferry_channel *channel, uint64_t 
                       uint64_t bare)
 {
     struct scratch *scratch = scratch_of(rank);
-    const struct buffer data = share_data(rank, messages * bytes);
+    const struct buffer data = share_with_workers(rank, messages * bytes);
     const struct shape shape = {suite.gpu_posts, 1, suite.gpu_posts ? 512 : 2};
     const struct stream_messages_arguments arguments = {
         ferry_channel_port(channel), rank->id == 0,       data.ref, data.base, messages, bytes, bare,

@@ -75,7 +75,7 @@ TEST_RANKS(a_signalled_word_vouches_for_the_puts_before_it, 2)
 {
     const size_t bytes = (size_t)PUTS * PUT_BYTES;
     ferry_channel *channel = open_to(rank, rank->peer);
-    const struct buffer data = share_data(rank, bytes);
+    const struct buffer data = share_with_workers(rank, bytes);
     CHECK_OK(DO(channel, FLUSH));
     for (enum kind kind = 0; kind <= (suite.gpu_posts ? last_kind() : FERRY_HOST); kind = next_kind(kind)) {
         const struct buffer word = share(rank, allocate(rank, kind, 8), 8);
@@ -94,7 +94,7 @@ TEST_RANKS(a_signalled_word_vouches_for_the_puts_before_it, 2)
 TEST_RANKS(a_wait_for_a_word_ends_as_other_waits_do, 2)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
-    const struct buffer data = share_data(rank, 16);
+    const struct buffer data = share_with_workers(rank, 16);
     uint64_t seen = 0;
     if (rank->id == 0) {
         CHECK_OK(DO(channel, SIGNAL_WORD, data.ref, .value = UINT64_MAX - 1));

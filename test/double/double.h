@@ -1,0 +1,41 @@
+/*
+ * A strict double of the CUDA driver: a libcuda.so.1 that needs no GPU. It returns the driver's errors, and
+ * aborts with the broken rule where the driver's behaviour is undefined or a GPU would fault. cuInit reads:
+ *
+ *   DOUBLE_GPUS          how many there are (1)
+ *   DOUBLE_NODE          the node; of another node's handles, only fabric ones open (0)
+ *   DOUBLE_PEER_ACCESS   whether one GPU can reach another's memory (1)
+ *   DOUBLE_PEER_ATOMICS  whether it can add to it (1)
+ *   DOUBLE_IMEX          the number of the IMEX domain; without one, fabric handles are not permitted
+ *
+ * The controls below act on the calling process. A call is named by its base name, such as "cuMemMap".
+ */
+#ifndef FERRY_TEST_DOUBLE_H
+#define FERRY_TEST_DOUBLE_H
+
+#include <stdbool.h>
+
+#pragma GCC visibility push(default)
+
+/*
+ * While true, submissions to streams block as when another thread is in cudaFree: all that are made in a
+ * primary context, and in other contexts the copies that touch a primary context's cuMemAlloc memory.
+ */
+void double_hold_calls(bool hold);
+
+/* While true, submissions return and no stream runs anything. */
+void double_hold_streams(bool hold);
+
+/* Successes so far. Those of cuMemImportFromShareableHandle also count as "import fd" or "import fabric". */
+unsigned long double_count(const char *call);
+
+/* VMM references, mappings and reservations, IPC opens, imported pools and pointers, and host registrations.
+ */
+unsigned long double_outstanding(void);
+
+/* After `after` more successes, the call fails once with CUDA_ERROR_OUT_OF_MEMORY. */
+void double_fail(const char *call, unsigned after);
+
+#pragma GCC visibility pop
+
+#endif

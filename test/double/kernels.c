@@ -1,0 +1,105 @@
+/* Modules, and the only kernel that can be launched: that of src/device/copy_list.cu. */
+#include <string.h>
+
+#include "device/copy_list.h"
+#include "test/double/streams.h"
+
+struct CUmod_st {
+    CUcontext context;
+};
+
+struct CUfunc_st {
+    CUcontext context;
+    unsigned capacity; /* 0 for other kernels */
+};
+
+struct launch {
+    unsigned count, capacity;
+    struct ferry_list_entry entries[FERRY_LONG_LIST];
+};
+
+CALL(ModuleGetLoadingMode, 11070, NEEDS_INIT, (CUmoduleLoadingMode * mode), (mode))
+{
+    *mode = machine.eager ? CU_MODULE_EAGER_LOADING : CU_MODULE_LAZY_LOADING;
+    return CUDA_SUCCESS;
+}
+
+CALL(ModuleLoadData, 2000, NEEDS_CONTEXT, (CUmodule * module, const void *image), (module, image))
+{
+    *module = make(sizeof(**module));
+    (*module)->context = current();
+    return CUDA_SUCCESS;
+}
+
+CALL(ModuleGetFunction, 2000, NEEDS_CONTEXT, (CUfunction * function, CUmodule module, const char *name),
+     (function, module, name))
+{
+    REQUIRE(module && module->context == current(), INVALID_HANDLE);
+    *function = make(sizeof(**function));
+    (*function)->context = current();
+    if (strcmp(name, "ferry_carry_short_list") == 0)
+        (*function)->capacity = FERRY_SHORT_LIST;
+    else if (strcmp(name, "ferry_carry_long_list") == 0)
+        (*function)->capacity = FERRY_LONG_LIST;
+    return CUDA_SUCCESS;
+}
+
+static void write_value(CUcontext context, const struct ferry_list_entry *entry)
+{
+    const size_t bytes = entry->bytes;
+    if (bytes > sizeof(entry->from))
+        broken("the list kernel is given a value of %zu bytes", bytes);
+    if ((bytes == 8 || bytes == 4) && entry->to % bytes == 0)
+        gpu_store(context, KERNEL, entry->to, entry->from, bytes);
+    else
+        for (size_t i = 0; i < bytes; i++)
+            gpu_store(context, KERNEL, entry->to + i, entry->from >> 8 * i, 1);
+}
+
+static void copy_strided(CUcontext context, const struct launch *launch, unsigned index)
+{
+    const struct ferry_list_entry *first = &launch->entries[index];
+    const struct ferry_list_entry *strides = first + 1;
+    if (index + 1 == launch->capacity || strides->kind != FERRY_ENTRY_STRIDES)
+        broken("the list kernel is given a strided copy without its strides");
+    for (uint64_t block = strides->bytes; block-- > 0;)
+        gpu_move(context, KERNEL, first->to + block * strides->to, first->from + block * strides->from,
+                 first->bytes);
+}
+
+/* A list has no order, so it is carried out backwards. */
+static void carry(CUcontext context, const void *arguments)
+{
+    const struct launch *launch = arguments;
+    for (unsigned i = launch->count; i-- > 0;) {
+        const struct ferry_list_entry *entry = &launch->entries[i];
+        if (entry->kind == FERRY_ENTRY_COPY)
+            gpu_move(context, KERNEL, entry->to, entry->from, entry->bytes);
+        else if (entry->kind == FERRY_ENTRY_STRIDED)
+            copy_strided(context, launch, i);
+        else if (entry->kind == FERRY_ENTRY_VALUE)
+            write_value(context, entry);
+        else if (entry->kind == FERRY_ENTRY_ADD)
+            gpu_add(context, entry->to, entry->from);
+        else if (entry->kind != FERRY_ENTRY_STRIDES)
+            broken("the list kernel is given an entry of kind %d", (int)entry->kind);
+    }
+}
+
+CALL(LaunchKernel, 4000, NEEDS_CONTEXT,
+     (CUfunction function, unsigned columns, unsigned rows, unsigned layers, unsigned width, unsigned height,
+      unsigned depth, unsigned shared_bytes, CUstream stream, void **arguments, void **extra),
+     (function, columns, rows, layers, width, height, depth, shared_bytes, stream, arguments, extra))
+{
+    REQUIRE(function && function->context == current() && stream_context(stream) == current(),
+            INVALID_HANDLE);
+    REQUIRE(function->capacity > 0, NOT_SUPPORTED);
+    REQUIRE(columns > 0 && rows > 0 && rows <= UINT16_MAX && arguments && !extra, INVALID_VALUE);
+    if (columns > function->capacity || layers != 1 || width != FERRY_LIST_THREADS || height != 1 ||
+        depth != 1)
+        broken("the list kernel of %u entries is launched in a shape that it is not written for",
+               function->capacity);
+    struct launch launch = {.count = columns, .capacity = function->capacity};
+    memcpy(launch.entries, arguments[0], launch.capacity * sizeof(launch.entries[0]));
+    return stream_submit(stream, carry, &launch, sizeof(launch), false);
+}
