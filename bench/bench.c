@@ -50,6 +50,15 @@ ferry_channel *bench_open(struct bench *bench, int peer, uint32_t tag)
     return channel;
 }
 
+ferry_port_table bench_port_table(const struct bench *bench, ferry_channel *const *channels, size_t count)
+{
+    const enum ferry_side side = bench->on_gpu ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST;
+    ferry_port_table table;
+    bench_must(bench, ferry_port_table_create(bench->comm, channels, count, side, &table),
+               "making a port table");
+    return table;
+}
+
 static void *allocate(const struct bench *bench, enum ferry_memory_kind kind, size_t bytes)
 {
     void *memory = NULL;

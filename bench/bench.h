@@ -20,6 +20,11 @@ struct bench {
     bool report_begun;
 };
 
+static inline size_t workers_of(struct shape shape)
+{
+    return (size_t)shape.blocks * shape.threads;
+}
+
 /* Not collective: these end this rank, and the others see it go. */
 __attribute__((noreturn, format(printf, 2, 3))) void bench_fail(const struct bench *bench, const char *format,
                                                                 ...);
@@ -31,6 +36,9 @@ void bench_check_workers(const struct bench *bench, const int *statuses, size_t 
 
 /* Not collective. Also notes its transport. */
 ferry_channel *bench_open(struct bench *bench, int peer, uint32_t tag);
+
+/* Not collective. A table for the producers to read. */
+ferry_port_table bench_port_table(const struct bench *bench, ferry_channel *const *channels, size_t count);
 
 /* Not collective. Host memory that the producers reach, and memory for the transport to move. */
 void *bench_alloc_results(const struct bench *bench, size_t bytes);
@@ -61,6 +69,7 @@ void bench_signal(struct bench *bench);
 void bench_fifo(struct bench *bench);
 void bench_latency(struct bench *bench);
 void bench_put(struct bench *bench);
+void bench_bandwidth(struct bench *bench);
 void bench_idle(struct bench *bench);
 
 #endif

@@ -17,6 +17,7 @@ static const char help[] =
     "  fifo      the ring alone, beside the bare round trip to the host\n"
     "  latency   post to seen, as half a ping-pong between ranks 0 and 1\n"
     "  put       copies between ranks 0 and 1, posted by many threads and flushed\n"
+    "  bandwidth copies between every pair of ranks, and between each rank and all others\n"
     "  idle      CPU use with nothing to do, and the first signal afterwards\n"
     "\n"
     "Options\n"
@@ -31,8 +32,11 @@ static const char help[] =
     "  --iters N                        for each thread (default: enough for a steady figure)\n"
     "  --min-bytes S, --max-bytes S     a doubling sweep; for put the default is 8 to 1M, for latency 0 to "
     "1K,\n"
-    "                                   where 0 is a bare signal and up to 8 bytes go inline\n"
+    "                                   where 0 is a bare signal and up to 8 bytes go inline;\n"
+    "                                   bandwidth has one size unless both are given (64M, on the host 4M)\n"
     "  --op put|get|strided|adjacent    put: only the last can be joined\n"
+    "  --pattern write|read|both-ways|one-to-all|all-to-one|multicast\n"
+    "                                   bandwidth (default: each but multicast, which this build lacks)\n"
     "  --gap-us N                       latency: a pause before each round\n"
     "  --parallel A,B,..                signal, fifo: threads in a block (default 1,8,64,128,256,512)\n"
     "                                   put: the same (default 512, or 1 on the CPU)\n"
@@ -54,6 +58,7 @@ enum option {
     MIN_BYTES,
     MAX_BYTES,
     OP,
+    PATTERN,
     GAP,
     PARALLEL,
     BLOCKS,
@@ -68,7 +73,8 @@ enum {
     SIGNAL = 1 << BENCH_SIGNAL,
     FIFO = 1 << BENCH_FIFO,
     LATENCY = 1 << BENCH_LATENCY,
-    PUT = 1 << BENCH_PUT
+    PUT = 1 << BENCH_PUT,
+    BANDWIDTH = 1 << BENCH_BANDWIDTH
 };
 
 static const struct {
@@ -85,6 +91,7 @@ static const struct {
     [MIN_BYTES] = {"--min-bytes", NULL, ANY_TEST},
     [MAX_BYTES] = {"--max-bytes", NULL, ANY_TEST},
     [OP] = {"--op", NULL, PUT},
+    [PATTERN] = {"--pattern", NULL, BANDWIDTH},
     [GAP] = {"--gap-us", NULL, LATENCY},
     [PARALLEL] = {"--parallel", NULL, SIGNAL | FIFO | PUT},
     [BLOCKS] = {"--blocks", NULL, SIGNAL | FIFO},
@@ -93,12 +100,14 @@ static const struct {
     [PAYLOAD] = {"--payload", NULL, SIGNAL},
 };
 
-static const char *const tests[] = {"signal", "fifo", "latency", "put", "idle", NULL};
+static const char *const tests[] = {"signal", "fifo", "latency", "put", "bandwidth", "idle", NULL};
 static const char *const formats[] = {"human", "json", NULL};
 static const char *const transports[] = {"auto", "shm", "cuda_ipc", "verbs", "ucx", "libfabric", NULL};
 static const char *const producers[] = {"auto", "gpu", "cpu", NULL};
 static const char *const copies[] = {"auto", "engine", "kernel", NULL};
 const char *const put_op_names[] = {"put", "get", "strided", "adjacent", NULL};
+const char *const pattern_names[] = {"write",      "read",      "both-ways", "one-to-all",
+                                     "all-to-one", "multicast", NULL};
 
 #define GIB ((uint64_t)1 << 30)
 
@@ -173,6 +182,10 @@ static void set(struct flags *flags, enum option option, const char *value)
     case OP:
         flags->op = (enum put_op)one_of(name, value, put_op_names);
         break;
+    case PATTERN:
+        flags->pattern = (enum bandwidth_pattern)one_of(name, value, pattern_names);
+        flags->one_pattern = true;
+        break;
     case FIFO_SIZE:
         flags->fifo_size = within(name, value, ferry_parse_size, 2, 1 << 20);
         break;
@@ -220,6 +233,13 @@ static enum option find_option(const char *name)
     usage_error("there is no option %s; the nearest is %s", name, options[nearest].name);
 }
 
+static void refuse_no_bytes(const struct flags *flags)
+{
+    if (flags->min_bytes == 0)
+        usage_error("%s cannot sweep from 0 bytes; allowed: --min-bytes and --max-bytes from 1",
+                    tests[flags->benchmark]);
+}
+
 static void settle_put(struct flags *flags, unsigned given)
 {
     if (!(given >> PARALLEL & 1))
@@ -228,8 +248,18 @@ static void settle_put(struct flags *flags, unsigned given)
         flags->max_bytes = 1 << 20;
     if (!(given >> MIN_BYTES & 1))
         flags->min_bytes = flags->max_bytes < 8 ? flags->max_bytes : 8;
-    if (flags->min_bytes == 0)
-        usage_error("put cannot sweep from 0 bytes; allowed: --min-bytes and --max-bytes from 1");
+    refuse_no_bytes(flags);
+}
+
+/* With neither bound both stay 0, because the default depends on where the data is. */
+static void settle_bandwidth(struct flags *flags, unsigned given)
+{
+    if (!(given >> MAX_BYTES & 1))
+        flags->max_bytes = flags->min_bytes;
+    if (!(given >> MIN_BYTES & 1))
+        flags->min_bytes = flags->max_bytes;
+    if (given & (1U << MIN_BYTES | 1U << MAX_BYTES))
+        refuse_no_bytes(flags);
 }
 
 static void check_together(struct flags *flags, unsigned given)
@@ -282,6 +312,8 @@ struct flags flags_parse(int argc, char **argv)
     flags.benchmark = (enum benchmark)one_of("TEST", test ? test : "", tests);
     if (flags.benchmark == BENCH_PUT)
         settle_put(&flags, given);
+    if (flags.benchmark == BENCH_BANDWIDTH)
+        settle_bandwidth(&flags, given);
     check_together(&flags, given);
     return flags;
 }

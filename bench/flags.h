@@ -6,11 +6,20 @@
 
 enum { EXIT_FAILED = 1, EXIT_USAGE = 2, MOST_THREADS = 1024, MOST_THREAD_COUNTS = 32, MOST_GROUPS = 2048 };
 
-enum benchmark { BENCH_SIGNAL, BENCH_FIFO, BENCH_LATENCY, BENCH_PUT, BENCH_IDLE };
+enum benchmark { BENCH_SIGNAL, BENCH_FIFO, BENCH_LATENCY, BENCH_PUT, BENCH_BANDWIDTH, BENCH_IDLE };
 enum producer { PRODUCER_AUTO, PRODUCER_GPU, PRODUCER_CPU };
 enum put_op { PUT_OP_PUT, PUT_OP_GET, PUT_OP_STRIDED, PUT_OP_ADJACENT };
+enum bandwidth_pattern {
+    PATTERN_WRITE,
+    PATTERN_READ,
+    PATTERN_BOTH_WAYS,
+    PATTERN_ONE_TO_ALL,
+    PATTERN_ALL_TO_ONE,
+    PATTERN_MULTICAST
+};
 
 extern const char *const put_op_names[];
+extern const char *const pattern_names[];
 
 /* A number that is 0 was not given, unless it says otherwise. */
 struct flags {
@@ -21,6 +30,8 @@ struct flags {
     const char *copy;      /* likewise */
     enum producer producer;
     enum put_op op;
+    bool one_pattern; /* or else each in turn */
+    enum bandwidth_pattern pattern;
     uint64_t fifo_size, iters;
     uint64_t min_bytes, max_bytes;
     uint64_t groups, blocks, channels, payload, gap_us;

@@ -90,11 +90,9 @@ static void start(struct bench *bench)
 
 int main(int argc, char **argv)
 {
-    static void (*const benchmarks[])(struct bench *) = {[BENCH_SIGNAL] = bench_signal,
-                                                         [BENCH_FIFO] = bench_fifo,
-                                                         [BENCH_LATENCY] = bench_latency,
-                                                         [BENCH_PUT] = bench_put,
-                                                         [BENCH_IDLE] = bench_idle};
+    static void (*const benchmarks[])(struct bench *) = {
+        [BENCH_SIGNAL] = bench_signal, [BENCH_FIFO] = bench_fifo,           [BENCH_LATENCY] = bench_latency,
+        [BENCH_PUT] = bench_put,       [BENCH_BANDWIDTH] = bench_bandwidth, [BENCH_IDLE] = bench_idle};
     struct bench bench = {.flags = flags_parse(argc, argv)};
     harness_load_kernels_eagerly();
     choose_options(&bench);

@@ -1,7 +1,21 @@
-bench_kernels = ['kernels.c', 'put_kernels.c']
+bench_kernels = ['kernels.c', 'put_kernels.c', 'stream_kernels.c']
 ferry_bench = executable(
   'ferry-bench',
-  ['bench.c', 'fifo.c', 'flags.c', 'idle.c', 'latency.c', 'main.c', 'ping.c', 'put.c', 'report.c', 'signal.c'],
+  [
+    'bandwidth.c',
+    'bench.c',
+    'fifo.c',
+    'flags.c',
+    'idle.c',
+    'latency.c',
+    'main.c',
+    'ping.c',
+    'put.c',
+    'report.c',
+    'signal.c',
+    'streams.c',
+    'surveyors.c',
+  ],
   bench_kernels,
   has_cuda ? compile_cuda.process(bench_kernels) : [],
   c_args: mpi.found() ? ['-DBENCH_HAS_MPI'] : [],

@@ -4,6 +4,7 @@
 
 #include "bench/put_kernels.h"
 #include "bench/report.h"
+#include "bench/surveyors.h"
 
 #define TARGET_NS 200000000
 
@@ -19,33 +20,24 @@ struct traffic {
     bool is_source, is_destination;
     ferry_region *region;
     uint64_t footprint;
-    struct shape shape, surveyors;
+    struct shape shape;
+    struct surveyors surveyors;
     struct post_copies_arguments arguments;
     struct survey_arguments survey;
     ferry_counters counters; /* of the last run */
 };
 
-static size_t workers_of(struct shape shape)
-{
-    return (size_t)shape.blocks * shape.threads;
-}
-
 static void survey(struct traffic *traffic, enum survey_task task)
 {
     traffic->survey.task = task;
     traffic->survey.plan = traffic->arguments.plan;
-    job_run(&survey_kernel, traffic->surveyors, &traffic->survey);
+    job_run(&survey_kernel, traffic->surveyors.shape, &traffic->survey);
 }
 
 static void verify(struct traffic *traffic)
 {
     survey(traffic, SURVEY_CHECK);
-    uint64_t wrong = 0;
-    for (size_t id = 0; id < workers_of(traffic->surveyors); id++)
-        wrong += traffic->survey.wrong[id];
-    if (wrong > 0)
-        bench_fail(traffic->bench, "%" PRIu64 " bytes are wrong after copies of %" PRIu64, wrong,
-                   traffic->arguments.plan.bytes);
+    surveyors_judge(traffic->bench, &traffic->surveyors, "copies", traffic->arguments.plan.bytes);
 }
 
 static uint64_t post(struct traffic *traffic)
@@ -121,7 +113,7 @@ static void set_up(struct traffic *traffic)
     traffic->is_source = bench->rank == (gets ? peer : 0);
     traffic->is_destination = bench->rank == (gets ? 0 : peer);
     traffic->footprint = on_gpu ? GPU_FOOTPRINT : CPU_FOOTPRINT;
-    traffic->surveyors = on_gpu ? (struct shape){true, 128, 512} : (struct shape){false, 1, 1};
+    traffic->surveyors = surveyors_create(bench);
 
     /* The source comes first. A strided destination has gaps as wide as its blocks. */
     const uint64_t most = MOST_SLOTS * flags->max_bytes < traffic->footprint ? MOST_SLOTS * flags->max_bytes
@@ -129,7 +121,7 @@ static void set_up(struct traffic *traffic)
     const uint64_t half = ((most > flags->max_bytes ? most : flags->max_bytes) + 255) / 256 * 256;
     const uint64_t bytes = bench->rank <= peer ? half * (flags->op == PUT_OP_STRIDED ? 3 : 2) : 0;
     traffic->survey.base = bench_alloc_data(bench, bytes);
-    traffic->survey.wrong = bench_alloc_results(bench, workers_of(traffic->surveyors) * sizeof(uint64_t));
+    traffic->survey.wrong = traffic->surveyors.wrong;
     bench_must(bench, ferry_region_share(bench->comm, traffic->survey.base, bytes, &traffic->region),
                "sharing memory");
     traffic->arguments =
@@ -145,7 +137,7 @@ static void tear_down(struct traffic *traffic)
     bench_must(bench, ferry_channel_close(traffic->channel), "closing a channel");
     bench_must(bench, ferry_region_release(traffic->region), "releasing memory");
     ferry_free(traffic->survey.base);
-    ferry_free(traffic->survey.wrong);
+    surveyors_destroy(&traffic->surveyors);
     ferry_free(traffic->arguments.statuses);
 }
 

@@ -149,11 +149,7 @@ static void set_up(struct layout *layout)
         .landing = (uint64_t)(1 + bench->rank / layout->group_size) * layout->part_bytes,
         .seen = bench_alloc_results(bench, workers * sizeof(uint64_t)),
         .statuses = bench_alloc_results(bench, workers * sizeof(int))};
-    bench_must(bench,
-               ferry_port_table_create(bench->comm, layout->channels, layout->channel_count,
-                                       bench->on_gpu ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST,
-                                       &arguments->ports),
-               "making a port table");
+    arguments->ports = bench_port_table(bench, layout->channels, layout->channel_count);
 }
 
 static void tear_down(struct layout *layout)

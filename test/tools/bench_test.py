@@ -10,6 +10,7 @@ from programs import BENCH, BUILD, Skip, info, main, run
 
 KEYS = {"test_name", "test_category", "test_config", "metrics", "num_processes", "process_rank", "timestamp"}
 CPU = ("--producer", "cpu")
+PATTERNS = ("write", "read", "both-ways", "one-to-all", "all-to-one")
 
 
 def mpirun(ranks):
@@ -115,6 +116,61 @@ def test_put_moves_and_verifies_each_op():
                 assert metrics["transport_ops"] >= metrics["ops"]
 
 
+def cells(pattern, ranks):
+    senders = [None] if pattern == "all-to-one" else range(ranks)
+    receivers = [None] if pattern == "one-to-all" else range(ranks)
+    return [(sender, receiver) for sender in senders for receiver in receivers]
+
+
+def check_bandwidth(records, ranks, patterns, sizes):
+    configs = [record["test_config"] for record in records]
+    assert [(c["pattern"], c["bytes"], c["from_rank"], c["to_rank"]) for c in configs] == [
+        (pattern, size, *cell) for pattern in patterns for size in sizes for cell in cells(pattern, ranks)
+    ]
+    for record, config in zip(records, configs, strict=True):
+        metrics = record["metrics"]
+        copies = {"write": 1, "read": 1, "both-ways": 2}.get(config["pattern"], max(ranks - 1, 1))
+        assert (record["test_category"], record["num_processes"]) == ("bandwidth", ranks)
+        assert metrics.keys() == {"gb_per_sec", "sum_gb_per_sec", "first_gb_per_sec"}
+        assert config["copies"] == copies and metrics["first_gb_per_sec"] > 0
+        assert 0 < metrics["gb_per_sec"] <= metrics["sum_gb_per_sec"] * 1.00001
+        assert copies > 1 or len(set(metrics.values())) == 1
+        if config["pattern"] != "all-to-one":
+            assert record["process_rank"] == config["to_rank" if config["pattern"] == "read" else "from_rank"]
+
+
+def test_bandwidth_alone_runs_every_pattern_at_the_default_size():
+    check_bandwidth(report("bandwidth", *CPU), 1, PATTERNS, [4 << 20])
+
+
+def test_bandwidth_sweeps_every_cell_of_three_ranks():
+    flags = ("--min-bytes", "1001", "--max-bytes", "3k", "--iters", "70")
+    records = report("bandwidth", *CPU, *flags, launcher=mpirun(3))
+    check_bandwidth(records, 3, PATTERNS, [1001, 2002])
+    assert {record["test_config"]["iters"] for record in records} == {70}
+
+
+def test_bandwidth_takes_one_pattern_and_one_size():
+    for bound in ("--min-bytes", "--max-bytes"):
+        flags = ("--pattern", "Both-Ways", bound, "3", "--iters", "1", "--fifo-size", "2")
+        check_bandwidth(report("bandwidth", *flags), 1, ["both-ways"], [3])
+
+
+def test_bandwidth_between_gpu_ranks():
+    need_gpu()
+    records = report("bandwidth", "--iters", "5", launcher=mpirun(3))
+    check_bandwidth(records, 3, PATTERNS, [64 << 20])
+    assert {record["test_config"]["producer"] for record in records} == {"gpu"}
+
+
+def test_bandwidth_prints_a_matrix_or_a_row():
+    for pattern, labels in [("read", ["0", "1", "2"]), ("one-to-all", ["all", "sum", "first"])]:
+        done = run(*mpirun(3), BENCH, "bandwidth", *CPU, "--pattern", pattern, "--iters", "2")
+        heading, *rows = (line.split() for line in done.stdout.splitlines()[-4:])
+        assert heading[-3:] == ["0", "1", "2"] and [row[0] for row in rows] == labels
+        assert all(len(row) == 4 for row in rows)
+
+
 def test_fifo_and_idle_report_their_metrics():
     records = report("fifo", "--parallel", "1,3", "--iters", "500")
     assert [record["test_config"]["threads"] for record in records] == [1, 3]
@@ -125,7 +181,7 @@ def test_fifo_and_idle_report_their_metrics():
 
 def test_bad_usage_names_the_flag_and_what_is_allowed():
     for arguments, words in [
-        ((), "allowed: signal, fifo, latency, put, idle"),
+        ((), "allowed: signal, fifo, latency, put, bandwidth, idle"),
         (("signal", "fifo"), "one test at a time"),
         (("signal", "--paralel", "1"), "the nearest is --parallel"),
         (("signal", "--parallel"), "--parallel needs a value"),
@@ -139,11 +195,16 @@ def test_bad_usage_names_the_flag_and_what_is_allowed():
         (("fifo", "--groups", "1"), "--groups is not an option of fifo"),
         (("put", "--op", "swap"), "allowed: put, get, strided, adjacent"),
         (("put", "--min-bytes", "0"), "cannot sweep from 0"),
+        (("put", "--pattern", "read"), "--pattern is not an option of put"),
+        (("bandwidth", "--pattern", "ring"), f"allowed: {', '.join(PATTERNS)}, multicast"),
+        (("bandwidth", "--parallel", "2"), "--parallel is not an option of bandwidth"),
+        (("bandwidth", "--max-bytes", "0"), "bandwidth cannot sweep from 0"),
+        (("bandwidth", "--min-bytes", "2k", "--max-bytes", "1K"), "--min-bytes is above --max-bytes"),
         (("latency", "--min-bytes", "2k", "--max-bytes", "1K"), "--min-bytes is above --max-bytes"),
     ]:
         assert words in run(BENCH, *arguments, status=2).stderr, arguments
     assert "FERRY_SPIN_US" in run(BENCH, "idle", status=2, FERRY_SPIN_US="soon").stderr
-    assert "--payload" in run(BENCH, "--help").stdout
+    assert {"--payload", "bandwidth", "--pattern"} <= set(run(BENCH, "--help").stdout.split())
 
 
 def test_what_cannot_be_used_is_an_error_and_never_a_fallback():
@@ -151,6 +212,7 @@ def test_what_cannot_be_used_is_an_error_and_never_a_fallback():
     assert "cuda_ipc" in run(BENCH, "signal", "--transport", "cuda_ipc", status=1, FERRY_GPU="none").stderr
     assert "--producer gpu" in run(BENCH, "signal", "--producer", "gpu", status=1, FERRY_GPU="none").stderr
     assert "--copy kernel" in run(BENCH, "signal", "--copy", "kernel", *CPU, status=1).stderr
+    assert "no multicast transport" in run(BENCH, "bandwidth", "--pattern", "multicast", status=1).stderr
 
 
 def test_a_report_that_cannot_be_written_is_an_error():

@@ -1,0 +1,19 @@
+/* The workers that fill and check a benchmark's data, where that data lives. Nothing here is collective. */
+#ifndef FERRY_BENCH_SURVEYORS_H
+#define FERRY_BENCH_SURVEYORS_H
+
+#include "bench/bench.h"
+
+struct surveyors {
+    struct shape shape;
+    uint64_t *wrong; /* by worker */
+};
+
+struct surveyors surveyors_create(const struct bench *bench);
+void surveyors_destroy(struct surveyors *surveyors);
+
+/* Ends this rank if the last check found wrong bytes. `what` names the copies that it checked. */
+void surveyors_judge(const struct bench *bench, const struct surveyors *surveyors, const char *what,
+                     uint64_t bytes);
+
+#endif
