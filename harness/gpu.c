@@ -54,18 +54,6 @@ void gpu_copy(void *to, const void *from, size_t bytes)
     gpu_await(stream);
 }
 
-void *harness_gpu_alloc(size_t bytes)
-{
-    void *pointer = NULL;
-    CHECK(cudaMalloc(&pointer, bytes));
-    return pointer;
-}
-
-void harness_gpu_free(void *pointer)
-{
-    CHECK(cudaFree(pointer));
-}
-
 size_t harness_gpu_free_bytes(void)
 {
     size_t free_bytes = 0;

@@ -29,9 +29,6 @@ uint64_t job_run(const struct kernel *kernel, struct shape shape, const void *ar
 /* Between any two kinds of memory, without waiting for kernels. */
 void harness_copy(bool has_gpu, void *to, const void *from, size_t bytes);
 
-/* cudaMalloc, cudaFree, and the GPU's free bytes. */
-void *harness_gpu_alloc(size_t bytes);
-void harness_gpu_free(void *pointer);
 size_t harness_gpu_free_bytes(void);
 
 /* How many blocks of `threads` the GPU runs at once. */

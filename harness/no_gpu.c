@@ -20,16 +20,6 @@ void gpu_copy(void *to, const void *from, size_t bytes)
     ABSENT();
 }
 
-void *harness_gpu_alloc(size_t bytes)
-{
-    ABSENT();
-}
-
-void harness_gpu_free(void *pointer)
-{
-    ABSENT();
-}
-
 size_t harness_gpu_free_bytes(void)
 {
     ABSENT();

@@ -1,6 +1,7 @@
 #include "base/secret.h"
 
 #include <errno.h>
+#include <pthread.h>
 #include <string.h>
 #include <sys/auxv.h>
 #include <sys/random.h>
@@ -65,13 +66,30 @@ struct ferry_token ferry_token_of_text(const char *text)
     return ferry_token_mac((struct ferry_token){{0, 0}}, text, strlen(text));
 }
 
+static struct ferry_token process_token;
+
+/* The kernel's bytes from exec will do if there are no others: a forked child has the same, but another id.
+ */
+static void draw_process_token(void)
+{
+    const pid_t pid = getpid();
+    if (getrandom(&process_token, sizeof(process_token), GRND_NONBLOCK) == sizeof(process_token))
+        return;
+    memcpy(&process_token, (const void *)getauxval(AT_RANDOM), sizeof(process_token));
+    process_token = ferry_token_mac(process_token, &pid, sizeof(pid));
+}
+
+static void draw_now_and_after_forks(void)
+{
+    draw_process_token();
+    pthread_atfork(NULL, NULL, draw_process_token);
+}
+
 struct ferry_token ferry_process_token(void)
 {
-    /* The kernel draws these bytes at exec. A forked child inherits them, but not the process id. */
-    struct ferry_token drawn;
-    pid_t pid = getpid();
-    memcpy(&drawn, (const void *)getauxval(AT_RANDOM), sizeof(drawn));
-    return ferry_token_mac(drawn, &pid, sizeof(pid));
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, draw_now_and_after_forks);
+    return process_token;
 }
 
 struct ferry_token ferry_node_token(void)

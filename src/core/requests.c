@@ -35,6 +35,7 @@ static int serve(void *context, const struct ferry_message *request, struct ferr
     if (kinds[kind].builds && atomic_load(&comm->proxy->aborted))
         return ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has aborted", comm->rank);
     ferry_proxy_lock(comm->proxy);
+    ferry_proxy_heed_abort(comm->proxy);
     int status = kinds[kind].serve(comm, request->peer, request->data, reply);
     ferry_proxy_unlock(comm->proxy);
     if (comm->members[request->peer].info.node != comm->members[comm->rank].info.node)
@@ -46,6 +47,7 @@ static void peer_gone(void *context, int peer)
 {
     ferry_comm *comm = context;
     ferry_proxy_lock(comm->proxy);
+    ferry_proxy_heed_abort(comm->proxy);
     ferry_channels_lose_peer(comm, peer);
     ferry_proxy_end_staging(comm->proxy, peer,
                             ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has exited or aborted", peer));

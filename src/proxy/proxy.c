@@ -46,12 +46,16 @@ void ferry_proxy_end_staging(struct ferry_proxy *proxy, int peer, int status)
             ferry_stage_lose_desk(stage, status);
 }
 
-/* For what no ring's failure reaches: staging, and the waits of memory channels. */
-static void heed_abort(struct ferry_proxy *proxy)
+void ferry_proxy_heed_abort(struct ferry_proxy *proxy)
 {
-    const int status = ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted");
     struct ferry_proxy_channel *channel;
+    /* [aborted] Pairs with the store in ferry_proxy_abort(): the rings have their failures. */
+    if (!atomic_load_explicit(&proxy->aborted, memory_order_acquire) || proxy->heeded_abort)
+        return;
     proxy->heeded_abort = true;
+    for (int i = 0; i < proxy->ring_count; i++)
+        fail_ring(proxy, i);
+    const int status = ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted");
     ferry_proxy_end_staging(proxy, FERRY_NONE, status);
     for (uint32_t cursor = 0; (channel = ferry_table_next(&proxy->channels, &cursor));)
         if (!channel->semaphore)
@@ -127,8 +131,7 @@ static void *run(void *argument)
             ferry_idler_reset(&idler);
         else
             idle(proxy, &idler);
-        if (atomic_load_explicit(&proxy->aborted, memory_order_relaxed) && !proxy->heeded_abort)
-            heed_abort(proxy);
+        ferry_proxy_heed_abort(proxy);
         if (atomic_load_explicit(&proxy->lock_wanted, memory_order_relaxed) > 0)
             hand_over_lock(proxy);
     }
@@ -199,9 +202,9 @@ int ferry_proxy_catch_up(struct ferry_proxy *proxy, uint64_t deadline)
 
 void ferry_proxy_abort(struct ferry_proxy *proxy)
 {
-    atomic_store(&proxy->aborted, true);
     for (int i = 0; i < proxy->ring_count; i++)
         __atomic_store_n(&proxy->rings[i].far->failure, (uint64_t)FERRY_ERR_ABORTED, __ATOMIC_RELAXED);
+    atomic_store(&proxy->aborted, true); /* [aborted] */
     pthread_cond_signal(&proxy->wake);
 }
 

@@ -1,6 +1,4 @@
 /* What only a rank with a GPU can show. */
-#include <pthread.h>
-
 #include "test/conformance/ranks.h"
 
 TEST_RANKS(the_host_can_post_what_a_kernel_waits_for_and_the_reverse, 2)
@@ -16,39 +14,6 @@ TEST_RANKS(the_host_can_post_what_a_kernel_waits_for_and_the_reverse, 2)
     CHECK_STATUS(DO(channel, SIGNAL), in_kernel);
     CHECK_STATUS(ferry_wait(&port, 1), in_kernel);
     CHECK_STATUS(DO(channel, WAIT, .value = 1), on_host);
-}
-
-static void *free_on_gpu(void *pointer)
-{
-    harness_gpu_free(pointer);
-    return NULL;
-}
-
-/*
- * cudaFree waits for the kernel, and holds up the driver's copies meanwhile. The kernel waits for the signal.
- */
-TEST_RANKS(a_bare_signal_arrives_while_the_driver_is_stuck, 1)
-{
-    const ferry_channel_options from_host = {.poster = FERRY_SIDE_HOST};
-    ferry_channel *bare = open_with(rank, 0, from_host);
-    const ferry_port bare_port = ferry_channel_port(bare);
-    const ferry_port data_port = ferry_channel_port(open_with(rank, 0, from_host));
-    const struct buffer data = share_data(rank, 2048);
-    void *doomed = harness_gpu_alloc(64 << 20);
-    pthread_t freer;
-    fill(data.base, 1024, 2);
-    struct crowd crowd =
-        crowd_start(rank, 0, &bare, 1, (struct crowd_plan){1, 1, 1, 1, .step = {.verb = WAIT, .value = 1}});
-    CHECK(pthread_create(&freer, NULL, free_on_gpu, doomed) == 0);
-    test_sleep_ms(200);
-    CHECK_OK(ferry_put_signal(&data_port, data.ref, 1024, data.ref, 0, 1024));
-    test_sleep_ms(50);
-    CHECK_OK(ferry_signal(&bare_port));
-    CHECK_OK(ferry_flush(&bare_port));
-    CHECK_EQUAL(crowd_finish(&crowd, FERRY_OK), 1);
-    CHECK(pthread_join(freer, NULL) == 0);
-    CHECK_OK(ferry_flush(&data_port));
-    CHECK(holds(data.base + 1024, 1024, 2, 0));
 }
 
 /* The kernel posts copies faster than the GPU does them, so the stream is never empty. */
@@ -71,19 +36,15 @@ TEST_RANKS(set_up_goes_on_while_the_copies_never_pause, 1)
     CHECK_OK(ferry_wait_until(&port, plan.times));
 }
 
-TEST_RANKS(shm_refuses_gpu_memory_and_says_so, 1)
+TEST_RANKS(the_ends_of_a_memory_channel_must_agree_on_the_side, 2)
 {
-    void *on_gpu = harness_gpu_alloc(4096);
-    const struct buffer gpu = share(rank, on_gpu, 4096);
-    const struct buffer host = share(rank, alloc_host(rank, 4096), 4096);
-    for (int to_gpu = 0; to_gpu <= 1; to_gpu++) {
-        ferry_channel *channel = open_with(rank, 0, (ferry_channel_options){.transport = "shm"});
-        CHECK_OK(DO(channel, PUT, to_gpu ? gpu.ref : host.ref, to_gpu ? host.ref : gpu.ref, .bytes = 8));
-        CHECK_STATUS(DO(channel, FLUSH), FERRY_ERR_TRIGGER);
-        CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_TRIGGER, "it is GPU memory");
-    }
-    CHECK_OK(ferry_region_release(gpu.region));
-    harness_gpu_free(on_gpu);
+    const ferry_memory_options options = {.side = rank->id == 0 ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST};
+    ferry_channel *channel = NULL;
+    CHECK_OK(rank->id == 0 ? ferry_memory_channel_open(rank->comm, 1, NULL, &options, &channel) : FERRY_OK);
+    barrier(rank);
+    if (rank->id == 1)
+        CHECK_FAILS(ferry_memory_channel_open(rank->comm, 0, NULL, &options, &channel), FERRY_ERR_ARGUMENT,
+                    "disagree on the side");
 }
 
 TEST_RANKS(a_list_in_gpu_memory_is_refused, 1)

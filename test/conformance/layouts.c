@@ -46,7 +46,7 @@ TEST_RANKS(a_strided_copy_moves_its_blocks_and_leaves_the_gaps, 2)
         {.to_offset = BYTES, .from_offset = BYTES, .bytes = 5, .strides = {0, 8, 8}},
     };
     ferry_channel *channel = open_to(rank, rank->peer);
-    for (enum kind kind = 0; kind <= last_kind(); kind++) {
+    FOR_EACH_KIND (kind) {
         const struct buffer to = share(rank, allocate(rank, kind, BYTES), BYTES);
         const struct buffer from = share_data(rank, BYTES);
         fill(from.base, BYTES, 1 + (uint64_t)rank->id);

@@ -1,4 +1,5 @@
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -18,6 +19,13 @@ static void look_for_gpu(void *unused)
     _exit(1);
 }
 
+static void choose_data(const char *name)
+{
+    suite.has_foreign_data = name != NULL;
+    while (name && strcmp(name, memory_kind_names[suite.data]) != 0)
+        CHECK(++suite.data < MEMORY_KINDS);
+}
+
 int main(int argc, char **argv)
 {
     if (argc < 4) {
@@ -28,7 +36,8 @@ int main(int argc, char **argv)
                            .gpu_posts = strcmp(argv[2], "gpu") == 0,
                            .moves_gpu_memory = strcmp(argv[1], "cuda_ipc") == 0,
                            .processes = strcmp(argv[3], "processes") == 0};
-    suite.has_gpu = suite.gpu_posts || suite.moves_gpu_memory;
+    choose_data(getenv("TEST_DATA"));
+    suite.has_gpu = suite.gpu_posts || suite.moves_gpu_memory || suite.data != MEMORY_PAGEABLE;
     harness_load_kernels_eagerly();
     unruly_register();
     if (suite.has_gpu) {

@@ -1,46 +1,62 @@
 # test/double builds these too.
-conformance_rig = files('kernels.c', 'kinds.c', 'main.c', 'ranks.c', 'steps.c', 'unruly.c')
+conformance_rig = files('kernels.c', 'kinds.c', 'main.c', 'memory_kernels.c', 'ranks.c', 'steps.c', 'unruly.c')
 conformance_cases = files(
   'channels.c',
   'fifo.c',
   'handlers.c',
   'layouts.c',
+  'memory_channels.c',
   'model.c',
   'ordering.c',
   'regions.c',
   'semaphores.c',
+  'staging.c',
+  'ways.c',
   'words.c',
 )
+fabric_cases = files('fabric.c')
+as_two_nodes = '-Wl,--wrap=ferry_node_token'
 
 rig_library = static_library(
   'rig',
   conformance_rig,
-  has_cuda ? compile_cuda.process('kernels.c') : [],
+  has_cuda ? compile_cuda.process('kernels.c', 'memory_kernels.c') : [],
   dependencies: [ferry_internal, harness, checks],
 )
 
-# Each entry: the cases, and every transport, producer, kind of rank and FERRY_COPY that they run with.
+# Each entry: the cases, and their set-ups. A set-up is a transport, a producer, a kind of rank, and variables.
 suites = {
   'conformance': [
     conformance_cases,
     [
       'shm cpu processes',
       'shm cpu threads',
+      'shm cpu processes TEST_DATA=pageable',
       'unruly cpu processes',
       'unruly cpu threads',
+      'unruly cpu processes TEST_DATA=pageable FERRY_STAGING_SIZE=256k',
       'cuda_ipc gpu processes',
       'cuda_ipc gpu threads',
-      'cuda_ipc gpu processes engine',
-      'cuda_ipc cpu processes kernel',
+      'cuda_ipc gpu processes FERRY_COPY=engine',
+      'cuda_ipc cpu processes FERRY_COPY=kernel',
+      'cuda_ipc gpu processes TEST_DATA=pool',
+      'cuda_ipc gpu processes FERRY_CONTEXT=own',
       'shm gpu processes',
       'unruly gpu processes',
     ],
   ],
   'limits': [['limits.c'], ['shm cpu processes', 'cuda_ipc gpu processes']],
-  'gpu': [['gpu.c'], ['cuda_ipc gpu processes', 'cuda_ipc gpu threads']],
+  'isolation': [['isolation.c'], ['shm cpu processes', 'cuda_ipc cpu processes']],
 }
 
 nvrtc = has_cuda ? cc.find_library('nvrtc', dirs: cuda_libraries, required: false) : dependency('', required: false)
+if has_cuda
+  suites += {
+    'gpu': [['gpu.c', 'on_stream.c'], ['cuda_ipc gpu processes', 'cuda_ipc gpu threads']],
+    'stuck': [['stuck.c', 'stuck_kernels.c', compile_cuda.process('stuck_kernels.c')], ['cuda_ipc gpu processes']],
+    'fabric': [fabric_cases, ['cuda_ipc gpu processes']],
+  }
+endif
 if nvrtc.found()
   suites += {'nvrtc': [['nvrtc.c'], ['shm cpu threads', 'cuda_ipc gpu threads']]}
 endif
@@ -50,6 +66,7 @@ foreach name, entry : suites
     name,
     entry[0],
     c_args: '-DINCLUDE_FOLDER="@0@"'.format(meson.project_source_root() / 'include'),
+    link_args: name == 'fabric' ? [as_two_nodes] : [],
     link_whole: rig_library,
     dependencies: [ferry_internal, harness, checks, nvrtc],
   )
@@ -64,20 +81,21 @@ foreach name, entry : suites
     )
   endforeach
   foreach setup : entry[1]
-    words = setup.split()
-    variables = {'FERRY_COPY': words.get(3, 'auto')}
-    if setup.contains('threads')
-      # Each rank has streams of its own, and MPS gives a process only two queues for them.
-      variables += {'CUDA_DEVICE_MAX_CONNECTIONS': '8'}
-    endif
+    arguments = []
+    # As threads, each rank has streams of its own, and MPS gives a process only two queues for them.
+    variables = setup.contains('threads') ? ['CUDA_DEVICE_MAX_CONNECTIONS=8'] : []
+    foreach word : setup.split()
+      arguments += word.contains('=') ? [] : [word]
+      variables += word.contains('=') ? [word] : []
+    endforeach
     test(
       name + ' ' + setup,
       program,
-      args: [words[0], words[1], words[2]],
+      args: arguments,
       env: variables,
       protocol: 'tap',
       suite: setup.contains('gpu') or setup.contains('cuda') ? 'gpu' : 'cpu',
-      is_parallel: name != 'limits', # it reads how much of the GPU's memory is free
+      is_parallel: name not in ['limits', 'stuck'], # one reads how much of the GPU is free, and one fills it
       timeout: 1500,
     )
   endforeach

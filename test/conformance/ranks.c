@@ -110,7 +110,13 @@ void *alloc_host(const struct rank *rank, size_t bytes)
 
 void *alloc_data(const struct rank *rank, size_t bytes)
 {
-    return allocate(rank, suite.moves_gpu_memory ? FERRY_MEMORY_GPU : FERRY_MEMORY_HOST, bytes);
+    if (!suite.has_foreign_data)
+        return allocate(rank, suite.moves_gpu_memory ? FERRY_MEMORY_GPU : FERRY_MEMORY_HOST, bytes);
+    /* It goes with the process: nothing says when the peers have closed their mappings. */
+    void *memory = harness_memory_alloc(suite.data, bytes);
+    if (suite.data != MEMORY_PAGEABLE)
+        fill(memory, bytes, 0);
+    return memory;
 }
 
 struct buffer share(const struct rank *rank, void *base, size_t bytes)
@@ -128,7 +134,8 @@ struct buffer share_data(const struct rank *rank, size_t bytes)
 
 struct buffer share_with_workers(const struct rank *rank, size_t bytes)
 {
-    return share(rank, suite.gpu_posts ? alloc_data(rank, bytes) : alloc_host(rank, bytes), bytes);
+    const bool reaches_data = suite.gpu_posts != (suite.has_foreign_data && suite.data == MEMORY_PAGEABLE);
+    return share(rank, reaches_data ? alloc_data(rank, bytes) : alloc_host(rank, bytes), bytes);
 }
 
 void fill(void *memory, size_t bytes, uint64_t seed)

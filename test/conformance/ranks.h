@@ -3,6 +3,7 @@
 #define FERRY_TEST_RANKS_H
 
 #include "harness/job.h"
+#include "harness/memory.h"
 #include "test/conformance/kernels.h"
 #include "test/conformance/unruly.h"
 #include "test/support/check.h"
@@ -11,7 +12,9 @@ struct suite {
     const char *transport;
     bool gpu_posts;
     bool has_gpu;
-    bool moves_gpu_memory;
+    bool moves_gpu_memory; /* without staging */
+    bool has_foreign_data; /* TEST_DATA names a kind of memory for the data, in place of ferry_alloc's */
+    enum memory_kind data;
     bool processes; /* ranks are processes, or else threads */
 };
 

@@ -19,8 +19,8 @@ TEST_RANKS(every_kind_of_memory_reaches_every_other, 2)
 {
     enum { EDGE = 259, BYTES = 700001, WHOLE = BYTES + 2 * EDGE };
     ferry_channel *channel = open_to(rank, rank->peer);
-    for (enum kind to_kind = 0; to_kind <= last_kind(); to_kind++) {
-        for (enum kind from_kind = 0; from_kind <= last_kind(); from_kind++) {
+    FOR_EACH_KIND (to_kind) {
+        FOR_EACH_KIND (from_kind) {
             unsigned char *to_memory = allocate(rank, to_kind, WHOLE);
             unsigned char *from_memory = allocate(rank, from_kind, WHOLE);
             const struct buffer to = share(rank, to_memory + EDGE, BYTES);
@@ -51,7 +51,7 @@ TEST_RANKS(every_kind_of_memory_reaches_every_other, 2)
 TEST_RANKS(releasing_one_slice_leaves_the_other, 2)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
-    for (enum kind kind = 0; kind <= last_kind(); kind++) {
+    FOR_EACH_KIND (kind) {
         unsigned char *memory = allocate(rank, kind, 3000);
         const struct buffer first = share(rank, memory, 1000);
         const struct buffer second = share(rank, memory + 1000, 2000);
@@ -68,7 +68,7 @@ TEST_RANKS(releasing_one_slice_leaves_the_other, 2)
 TEST_RANKS(a_larger_allocation_after_a_free_is_reached_to_its_last_byte, 2)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
-    for (enum kind kind = 0; kind <= last_kind(); kind++) {
+    FOR_EACH_KIND (kind) {
         for (size_t bytes = MIB / 4; bytes <= 16 * MIB; bytes *= 4) {
             unsigned char *memory = allocate(rank, kind, bytes);
             const struct buffer data = share(rank, memory, bytes);
@@ -86,7 +86,7 @@ TEST_RANKS(a_larger_allocation_after_a_free_is_reached_to_its_last_byte, 2)
 TEST_RANKS(no_late_byte_lands_in_a_released_region, 2)
 {
     enum { BYTES = 400000 };
-    for (enum kind kind = 0; kind <= last_kind(); kind++) {
+    FOR_EACH_KIND (kind) {
         ferry_channel *channel = open_to(rank, rank->peer);
         unsigned char *memory = allocate(rank, kind, BYTES);
         struct buffer data = {.base = memory};
@@ -302,7 +302,7 @@ TEST_RANKS(read_only_memory_is_a_source_and_never_a_destination, 2)
 TEST_RANKS(freed_memory_lasts_until_its_region_is_released, 2)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
-    const enum kind kind = suite.moves_gpu_memory ? FERRY_GPU : FERRY_HOST;
+    const int kind = suite.moves_gpu_memory ? FERRY_GPU : FERRY_HOST;
     const struct buffer data = share(rank, allocate(rank, kind, 8), 8);
     CHECK_OK(ferry_free(data.base));
     CHECK_FAILS(ferry_free(data.base), FERRY_ERR_ARGUMENT, "freed before");

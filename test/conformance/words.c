@@ -1,17 +1,11 @@
 /* Adding to a peer's words, and waiting for one's own. */
 #include "test/conformance/kinds.h"
 
-/* Skips ordinary host memory, which no other process can add to and no kernel can read. */
-static enum kind next_kind(enum kind kind)
-{
-    return kind == FERRY_HOST ? FERRY_GPU : kind + 1;
-}
-
 TEST_RANKS(adds_from_every_rank_to_one_word_all_count, 3)
 {
     const uint64_t amount = ((uint64_t)1 << 63) + ((uint64_t)1 << 31) + 1;
     ferry_channel *channel = open_to(rank, 0);
-    for (enum kind kind = 0; kind <= last_kind(); kind = next_kind(kind)) {
+    FOR_EACH_KIND (kind) {
         const struct buffer data = share(rank, allocate(rank, kind, 24), 24);
         const struct crowd_plan plan = {2, 40, 3, 11,
                                         .step = {.verb = ADD, data.ref, .to_offset = 8, .value = amount}};
@@ -25,18 +19,6 @@ TEST_RANKS(adds_from_every_rank_to_one_word_all_count, 3)
         CHECK_OK(ferry_region_release(data.region));
         deallocate(rank, kind, data.base, 24);
     }
-}
-
-TEST_RANKS(an_add_to_ordinary_memory_works_within_a_process_and_is_refused_across_two, 2)
-{
-    ferry_channel *channel = open_to(rank, rank->peer);
-    const struct buffer data = share(rank, allocate(rank, ORDINARY_HOST, 8), 8);
-    CHECK_OK(DO(channel, ADD, data.ref, .value = 5));
-    CHECK_STATUS(DO(channel, FLUSH), suite.processes ? FERRY_ERR_TRIGGER : FERRY_OK);
-    if (suite.processes)
-        CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_TRIGGER, "allowed: GPU memory and ferry_alloc");
-    barrier(rank);
-    CHECK_EQUAL(word_at(data.base), suite.processes ? 0 : 5);
 }
 
 static uint64_t pattern_word(uint64_t seed, uint64_t offset)
@@ -77,14 +59,17 @@ TEST_RANKS(a_signalled_word_vouches_for_the_puts_before_it, 2)
     ferry_channel *channel = open_to(rank, rank->peer);
     const struct buffer data = share_with_workers(rank, bytes);
     CHECK_OK(DO(channel, FLUSH));
-    for (enum kind kind = 0; kind <= (suite.gpu_posts ? last_kind() : FERRY_HOST); kind = next_kind(kind)) {
+    FOR_EACH_KIND (kind) {
+        const uint64_t seed = 1 + (uint64_t)kind;
+        if (suite.gpu_posts ? kind == MEMORY_PAGEABLE : !is_on_host(kind))
+            continue;
         const struct buffer word = share(rank, allocate(rank, kind, 8), 8);
-        fill(data.base, bytes, rank->id == 0 ? 1 + kind : 0);
+        fill(data.base, bytes, rank->id == 0 ? seed : 0);
         barrier(rank);
         if (rank->id == 0)
             put_then_signal_word(rank, channel, data.ref, word.ref);
         else
-            wait_then_read_ends(rank, channel, data.base, word.base, 1 + kind);
+            wait_then_read_ends(rank, channel, data.base, word.base, seed);
         barrier(rank);
         CHECK_OK(ferry_region_release(word.region));
         deallocate(rank, kind, word.base, 8);

@@ -1,7 +1,6 @@
 /* harness/gpu.c on the driver alone, because the CUDA runtime cannot start on the double. */
 #include "harness/driver.h"
 #include "harness/gpu.h"
-#include "harness/memory.h"
 
 /* As the runtime does, a thread without a context takes that of the first GPU. */
 static CUcontext ensure_context(void)
@@ -35,18 +34,6 @@ void gpu_copy(void *to, const void *from, size_t bytes)
     owner = context;
     DRIVER(MemcpyAsync, 4000, (CUdeviceptr)to, (CUdeviceptr)from, bytes, stream);
     gpu_await(stream);
-}
-
-void *harness_gpu_alloc(size_t bytes)
-{
-    ensure_context();
-    return harness_memory_alloc(MEMORY_PLAIN, bytes);
-}
-
-void harness_gpu_free(void *pointer)
-{
-    ensure_context();
-    DRIVER(MemFree, 3020, (CUdeviceptr)pointer);
 }
 
 size_t harness_gpu_free_bytes(void)

@@ -25,7 +25,7 @@ double_driver = shared_library(
   gnu_symbol_visibility: 'hidden',
   soversion: '1',
 )
-double_environment = {'LD_LIBRARY_PATH': meson.current_build_dir()}
+double_environment = ['LD_LIBRARY_PATH=' + meson.current_build_dir()]
 
 # In place of `harness`. It lacks HARNESS_HAS_CUDA, so kernels are built for the CPU alone.
 double_dependencies = [cuda_headers, threads, cc.find_library('dl', required: false)]
@@ -59,22 +59,45 @@ test(
   suite: 'double',
 )
 
-conformance_on_double = executable(
-  'conformance',
-  [conformance_cases, conformance_rig],
+rig_on_double = static_library(
+  'rig',
+  conformance_rig,
   implicit_include_directories: false,
   dependencies: [ferry_internal, double_harness, checks],
 )
 
-# Each entry: the kind of rank, FERRY_COPY, and the number of GPUs.
-foreach setup : [['processes', 'auto', '1'], ['processes', 'engine', '1'], ['threads', 'auto', '1'], ['processes', 'auto', '2']]
-  test(
-    'double cuda_ipc cpu @0@ @1@ gpus=@2@'.format(setup[0], setup[1], setup[2]),
-    conformance_on_double,
-    args: ['cuda_ipc', 'cpu', setup[0]],
-    env: double_environment + {'FERRY_COPY': setup[1], 'DOUBLE_GPUS': setup[2]},
-    protocol: 'tap',
-    suite: 'double',
-    timeout: 1500,
+# As in test/conformance.
+suites = {
+  'conformance': [
+    conformance_cases,
+    [
+      'cuda_ipc cpu processes',
+      'cuda_ipc cpu threads DOUBLE_GPUS=2',
+      'cuda_ipc cpu processes DOUBLE_GPUS=2 DOUBLE_IMEX=1',
+      'cuda_ipc cpu processes TEST_DATA=pool FERRY_CONTEXT=own',
+      'unruly cpu processes TEST_DATA=plain FERRY_STAGING_SIZE=256k',
+    ],
+  ],
+  'fabric': [fabric_cases, ['cuda_ipc cpu processes DOUBLE_GPUS=2 DOUBLE_IMEX=1', 'cuda_ipc cpu processes']],
+  'misfortunes': [['misfortunes.c'], ['cuda_ipc cpu processes']],
+}
+
+foreach name, entry : suites
+  program = executable(
+    name,
+    entry[0],
+    implicit_include_directories: false,
+    link_args: name == 'fabric' ? [as_two_nodes] : [],
+    link_whole: rig_on_double,
+    dependencies: [ferry_internal, double_harness, checks],
   )
+  foreach setup : entry[1]
+    arguments = []
+    variables = double_environment
+    foreach word : setup.split()
+      arguments += word.contains('=') ? [] : [word]
+      variables += word.contains('=') ? [word] : []
+    endforeach
+    test('double @0@ @1@'.format(name, setup), program, args: arguments, env: variables, protocol: 'tap', suite: 'double', timeout: 1500)
+  endforeach
 endforeach

@@ -30,7 +30,7 @@ def test_info_names_a_wrong_flag_or_setting():
 
 
 def test_the_library_exports_its_headers_and_nothing_else():
-    text = (HEADERS / "ferry.h").read_text() + (HEADERS / "detail/platform.h").read_text()
+    text = "".join((HEADERS / name).read_text() for name in ("ferry.h", "stream.h", "detail/platform.h"))
     declared = set(re.findall(r"^(?!FERRY_FN|typedef)\w[\w *]*?\b(ferry_\w+)\(", text, re.MULTILINE))
     exported = set(re.findall(r" T (\w+)@@FERRY_", run("nm", "-D", LIBRARY).stdout))
     assert len(declared) > 40 and exported == declared, exported ^ declared
@@ -53,7 +53,7 @@ def test_only_driver_calls_of_cuda_12_0_are_asked_for():
 def test_each_header_compiles_alone_as_c_and_cpp():
     if not shutil.which("c++"):
         raise Skip("there is no C++ compiler")
-    for header in ("ferry.h", "device.h", "types.h"):
+    for header in ("ferry.h", "device.h", "memory.h", "stream.h", "types.h"):
         for compiler in (("cc", "-x", "c", "-std=c11"), ("c++", "-x", "c++", "-std=c++11")):
             run(*compiler, "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-fsyntax-only", HEADERS / header)
 

@@ -1,4 +1,4 @@
-foreach name : ['bench', 'library']
+foreach name : ['bench', 'frameworks', 'library']
   test(
     name,
     find_program('python3'),

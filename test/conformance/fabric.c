@@ -1,0 +1,157 @@
+/*
+ * Two ranks that pass for two nodes, so that only fabric handles get through. It runs wherever those work.
+ * The program is linked so that each process can make up its node.
+ */
+#include <pthread.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/secret.h"
+#include "test/conformance/kinds.h"
+#include "test/conformance/memory_kernels.h"
+
+/* NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's name for it */
+struct ferry_token __wrap_ferry_node_token(void);
+
+/* NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+struct ferry_token __wrap_ferry_node_token(void)
+{
+    return ferry_process_token();
+}
+
+static void try_fabric(void *unused)
+{
+    ferry_comm *comm = NULL;
+    (void)unused;
+    CHECK_OK(ferry_comm_create(NULL, &comm));
+    _exit(kind_after(MEMORY_FABRIC_SEGMENTS - 1) != MEMORY_FABRIC_SEGMENTS);
+}
+
+static bool has_fabric(void)
+{
+    return test_wait(test_fork(try_fabric, NULL)) == 0;
+}
+
+static void run_in_fabric(void (*body)(struct rank *))
+{
+    if (!has_fabric())
+        test_skip("fabric handles do not work here");
+    run_ranks(2, NULL, body);
+}
+
+static void exchange(struct rank *rank)
+{
+    enum { BYTES = 5 << 20 };
+    const int kinds[] = {FERRY_GPU, MEMORY_FABRIC_SEGMENTS};
+    ferry_channel *channel = open_to(rank, rank->peer);
+    for (int i = 0; i < 2; i++) {
+        const struct buffer data = share_kind(rank, kinds[i], 3 * (size_t)BYTES);
+        ferry_region_info peers;
+        CHECK_OK(ferry_region_query(data.region, channel, NULL, &peers));
+        CHECK_EQUAL(peers.way, FERRY_WAY_FABRIC);
+        fill(data.base, BYTES, 1 + (uint64_t)rank->id);
+        barrier(rank);
+        CHECK_OK(DO(channel, GET, data.ref, data.ref, 2 * (uint64_t)BYTES, 0, BYTES));
+        CHECK_OK(DO(channel, PUT_SIGNAL, data.ref, data.ref, BYTES, 0, BYTES));
+        CHECK_OK(DO(channel, WAIT, .value = 1));
+        CHECK(holds(data.base + BYTES, BYTES, 1 + (uint64_t)rank->peer, 0));
+        CHECK_OK(DO(channel, FLUSH));
+        CHECK(holds(data.base + 2 * (size_t)BYTES, BYTES, 1 + (uint64_t)rank->peer, 0));
+        unshare_kind(rank, kinds[i], data, 3 * (size_t)BYTES);
+    }
+}
+
+TEST(puts_and_gets_cross_nodes_by_fabric_handles)
+{
+    run_in_fabric(exchange);
+}
+
+static void signal_early(struct rank *rank)
+{
+    ferry_channel *channel = rank->id == 0 ? open_to(rank, 1) : NULL;
+    for (int i = 0; i < 100 && channel; i++)
+        CHECK_OK(DO(channel, SIGNAL));
+    CHECK_OK(channel ? DO(channel, FLUSH) : FERRY_OK);
+    CHECK_OK(ferry_channel_close(channel));
+    barrier(rank);
+    if (rank->id == 1) {
+        channel = open_to(rank, 0);
+        CHECK_OK(DO(channel, POLL, .value = 100));
+        CHECK_STATUS(DO(channel, WAIT, .value = 1), FERRY_ERR_CLOSED);
+    }
+}
+
+TEST(bare_signals_cross_nodes_even_before_the_peer_has_opened)
+{
+    run_in_fabric(signal_early);
+}
+
+static void map_across(struct rank *rank)
+{
+    const struct buffer data = share_kind(rank, FERRY_GPU, 100);
+    const ferry_memory_options options = {.side = FERRY_SIDE_KERNEL};
+    ferry_channel *channel = NULL;
+    CHECK_OK(ferry_memory_channel_open(rank->comm, rank->peer, data.region, &options, &channel));
+    struct step_in_memory_arguments step = {ferry_memory_channel_port(channel), SIGNAL, .value = 1,
+                                            .times = 1, .verdicts = alloc_host(rank, sizeof(struct verdict))};
+    fill(step.port.peer.base, 100, 1 + (uint64_t)rank->id);
+    for (int i = 0; i < 2 && suite.gpu_posts; i++, step.verb = WAIT) {
+        job_run(&step_in_memory_kernel, (struct shape){true, 1, 1}, &step);
+        CHECK_OK(step.verdicts->status);
+    }
+    barrier(rank);
+    CHECK(holds(data.base, 100, 1 + (uint64_t)rank->peer, 0));
+}
+
+TEST(a_memory_channel_crosses_nodes)
+{
+    run_in_fabric(map_across);
+}
+
+static void try_other_kinds(struct rank *rank)
+{
+    const int kinds[] = {FERRY_HOST, MEMORY_PLAIN, MEMORY_SEGMENTS};
+    for (int i = 0; i < 3; i++) {
+        ferry_channel *channel =
+            open_with(rank, rank->peer, (ferry_channel_options){.tag = (uint32_t)rank->id});
+        const struct buffer data = share_kind(rank, kinds[i], 8);
+        CHECK_OK(DO(channel, INLINE, data.ref, .bytes = 8, .value = 1));
+        CHECK_STATUS(DO(channel, FLUSH), FERRY_ERR_TRIGGER);
+        CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_TRIGGER, "fabric handle");
+    }
+}
+
+TEST(memory_without_a_fabric_handle_is_refused_across_nodes)
+{
+    run_in_fabric(try_other_kinds);
+}
+
+static const char *obstacle;
+
+static void fail_to_reach(struct rank *rank)
+{
+    ferry_channel *channel = NULL;
+    CHECK_FAILS(ferry_channel_open(rank->comm, rank->peer, NULL, &channel), FERRY_ERR_UNSUPPORTED, obstacle);
+}
+
+TEST(without_an_imex_channel_another_node_is_out_of_reach)
+{
+    if (has_fabric())
+        test_skip("fabric handles work here");
+    obstacle = "fabric handles do not work here";
+    run_ranks(2, NULL, fail_to_reach);
+}
+
+static void move_to_another_fabric(void)
+{
+    setenv("DOUBLE_IMEX", "77", 1);
+}
+
+TEST(a_node_in_another_fabric_is_out_of_reach)
+{
+    if (!getenv("DOUBLE_IMEX"))
+        test_skip("only the driver's double has two fabrics on one machine");
+    CHECK(pthread_atfork(NULL, NULL, move_to_another_fabric) == 0);
+    obstacle = "in another NVLink fabric";
+    run_ranks(2, NULL, fail_to_reach);
+}

@@ -1,0 +1,190 @@
+/* What is special about staged transfers. With TEST_DATA set, all other cases are staged too. */
+#include <signal.h>
+#include <unistd.h>
+
+#include "test/conformance/kinds.h"
+
+/* Between processes, no transport maps these. */
+static int staged_kind(void)
+{
+    return suite.has_gpu ? MEMORY_MANAGED : MEMORY_PAGEABLE;
+}
+
+static void run_with_staging(const char *size, void (*body)(struct rank *))
+{
+    ferry_options options = suite_options();
+    CHECK_OK(ferry_options_set(&options, "FERRY_STAGING_SIZE", size));
+    run_ranks(2, &options, body);
+}
+
+/* Each step reads what the one before wrote, with only a ticket between them that nobody waits for. */
+static void relay(struct rank *rank)
+{
+    enum { BYTES = 300001, HOPS = 6 };
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer staged = share_kind(rank, staged_kind(), (size_t)HOPS * BYTES);
+    const struct buffer direct = share(rank, alloc_host(rank, (size_t)HOPS * BYTES), (size_t)HOPS * BYTES);
+    struct step steps[4 * HOPS];
+    size_t count = 0;
+    fill(direct.base, BYTES, rank->id == 0 ? 9 : 0);
+    barrier(rank);
+    for (uint64_t at = 0; at + BYTES < (uint64_t)HOPS * BYTES; at += BYTES) {
+        const ferry_ref there = at / BYTES % 3 == 1 ? direct.ref : staged.ref;
+        steps[count++] = (struct step){.verb = PUT, there, direct.ref, at, at, BYTES};
+        steps[count++] = (struct step){.verb = FLUSH_BEGIN};
+        steps[count++] = (struct step){.verb = GET, direct.ref, there, at + BYTES, at, BYTES};
+        steps[count++] = (struct step){.verb = SIGNAL};
+    }
+    steps[count++] = (struct step){.verb = FLUSH};
+    CHECK_OK(rank->id == 0 ? take_steps(rank, channel, steps, count) : DO(channel, WAIT, .value = HOPS - 1));
+    CHECK(holds(rank->id == 0 ? direct.base + (size_t)(HOPS - 1) * BYTES : staged.base + (size_t)3 * BYTES,
+                BYTES, 9, 0));
+}
+
+TEST(staged_and_direct_transfers_keep_their_order_on_one_channel)
+{
+    run_with_staging("64k", relay);
+}
+
+/* Blocks that are longer than a chunk, many to a chunk, and more chunks than there are orders. */
+static void squeeze(struct rank *rank)
+{
+    enum { BYTES = 3 << 20 };
+    const ferry_strides layouts[] = {{1, 0, 0}, {700, 4099, 2050}, {200000, 15, 7}};
+    const uint64_t lengths[] = {BYTES - 9, 2049, 7};
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer far = share_kind(rank, staged_kind(), BYTES);
+    const struct buffer near = share_data(rank, 2 * (size_t)BYTES);
+    for (size_t i = 0; i < 3; i++) {
+        const ferry_strides out = layouts[i];
+        const ferry_strides back = {out.blocks, out.from_stride, out.to_stride};
+        fill(near.base, BYTES, 1 + i);
+        fill(near.base + BYTES, BYTES, 1 + i);
+        fill(near.base + BYTES, out.blocks == 1 ? lengths[i] : out.from_stride * (out.blocks - 1), 0);
+        CHECK_OK(DO(channel, PUT_STRIDED, far.ref, near.ref, 9, 0, lengths[i], .strides = out));
+        CHECK_OK(DO(channel, FLUSH));
+        CHECK_OK(DO(channel, GET_STRIDED, near.ref, far.ref, BYTES, 9, lengths[i], .strides = back));
+        CHECK_OK(DO(channel, FLUSH));
+        for (uint64_t block = 0; block < out.blocks; block += 1 + out.blocks / 20)
+            CHECK(holds(near.base + BYTES + block * out.from_stride, lengths[i], 1 + i,
+                        block * out.from_stride));
+    }
+}
+
+TEST(any_layout_passes_through_the_smallest_staging_area)
+{
+    run_with_staging("4k", squeeze);
+}
+
+static pid_t swap_process_ids(const struct rank *rank)
+{
+    const pid_t mine = getpid();
+    pid_t all[3];
+    CHECK_OK(ferry_allgather(rank->comm, &mine, all, sizeof(mine)));
+    return all[1];
+}
+
+static void stop_one_owner(struct rank *rank)
+{
+    enum { BYTES = 1 << 20 };
+    const struct buffer far = share_kind(rank, staged_kind(), BYTES);
+    const struct buffer near = share_data(rank, BYTES);
+    ferry_channel *channel = open_to(rank, rank->id == 0 ? 1 : 0);
+    ferry_channel *healthy = rank->id == 0 ? open_to(rank, 2) : NULL;
+    const pid_t victim = swap_process_ids(rank);
+    uint64_t ticket = 0;
+    if (rank->id == 0) {
+        CHECK(kill(victim, SIGSTOP) == 0);
+        test_sleep_ms(100);
+        CHECK_OK(DO(channel, PUT_SIGNAL, far.ref, near.ref, .bytes = BYTES));
+        CHECK_OK(DO_GET(channel, &ticket, FLUSH_BEGIN));
+        CHECK_OK(DO(healthy, PUT_SIGNAL, far.ref, near.ref, .bytes = BYTES));
+        CHECK_OK(DO(healthy, FLUSH));
+        CHECK_STATUS(DO(channel, TICKET_WAIT, .value = ticket, .timeout_ms = 50), FERRY_ERR_TIMEOUT);
+        CHECK(kill(victim, SIGCONT) == 0);
+        CHECK_OK(DO(channel, TICKET_WAIT, .value = ticket));
+    } else {
+        CHECK_OK(ferry_recv(rank->comm, 0, 0, NULL, 0, NULL));
+        CHECK_OK(DO(channel, POLL, .value = 1));
+    }
+    for (int other = 1; other <= 2 && rank->id == 0; other++)
+        CHECK_OK(ferry_send(rank->comm, other, 0, NULL, 0));
+}
+
+TEST(a_stopped_owner_holds_up_only_the_staging_to_itself)
+{
+    if (!suite.processes)
+        test_skip("only a process can be stopped");
+    run_ranks(3, NULL, stop_one_owner);
+}
+
+static int ender;
+
+/* Rank 0 stages without a pause. Once the owner's release has returned, its memory stays as it is. */
+static void end_midway(struct rank *rank)
+{
+    enum { BYTES = 2 << 20 };
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer far = share_kind(rank, staged_kind(), BYTES);
+    const struct buffer near = share_data(rank, BYTES);
+    const struct step put = {.verb = PUT_SIGNAL, far.ref, near.ref, .bytes = BYTES};
+    fill(near.base, BYTES, 5);
+    barrier(rank);
+    if (rank->id == 0) {
+        struct step steps[] = {put, put, put, put, put, put, {.verb = FLUSH}};
+        int status = take_steps(rank, channel, steps, ender == 0 ? 6 : 7);
+        CHECK_OK(ender == 0 ? DO(channel, WAIT, .value = 1) : FERRY_OK);
+        CHECK_OK(ender == 0 ? ferry_comm_abort(rank->comm) : FERRY_OK);
+        while (status == FERRY_OK)
+            status = take_steps(rank, channel, steps, 7);
+        CHECK_STATUS(status, ender == 0 ? FERRY_ERR_ABORTED : FERRY_ERR_PEER_GONE);
+    } else {
+        CHECK_OK(DO(channel, WAIT, .value = 1));
+        CHECK_OK(ender == 1 ? ferry_comm_abort(rank->comm) : DO(channel, SIGNAL));
+        CHECK_STATUS(DO(channel, WAIT, .value = 1 << 30),
+                     ender == 1 ? FERRY_ERR_ABORTED : FERRY_ERR_PEER_GONE);
+        CHECK_OK(ferry_region_release(far.region));
+        fill(far.base, BYTES, 0);
+        test_sleep_ms(50);
+        CHECK(holds(far.base, BYTES, 0, 0));
+    }
+    CHECK_OK(ferry_comm_destroy(rank->comm));
+    rank->comm = NULL;
+}
+
+TEST(the_posters_abort_ends_its_staged_transfers)
+{
+    run_with_staging("64k", end_midway);
+}
+
+TEST(the_owners_abort_ends_the_staged_transfers_to_it)
+{
+    ender = 1;
+    run_with_staging("64k", end_midway);
+}
+
+static void exit_midway(struct rank *rank)
+{
+    enum { BYTES = 2 << 20 };
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer far = share_kind(rank, staged_kind(), BYTES);
+    struct step steps[] = {
+        {.verb = GET, far.ref, far.ref, .bytes = BYTES}, {.verb = SIGNAL}, {.verb = FLUSH}};
+    int status = rank->id == 1 ? DO(channel, WAIT, .value = 2) : FERRY_OK;
+    if (rank->id == 1)
+        _exit(status != FERRY_OK);
+    while (status == FERRY_OK)
+        status = take_steps(rank, channel, steps, 3);
+    CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_PEER_GONE, "rank 1 has exited");
+    CHECK_OK(ferry_comm_destroy(rank->comm));
+    rank->comm = NULL;
+}
+
+TEST(the_owners_exit_ends_the_staged_transfers_from_it)
+{
+    if (!suite.processes)
+        test_skip("only a process can exit");
+    if (suite.has_gpu)
+        test_skip("under MPS, an exit with copies running can take the other ranks with it");
+    run_with_staging("64k", exit_midway);
+}

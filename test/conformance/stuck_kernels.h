@@ -1,0 +1,35 @@
+/* The kernels that get the driver stuck. */
+#ifndef FERRY_TEST_STUCK_KERNELS_H
+#define FERRY_TEST_STUCK_KERNELS_H
+
+#include "harness/kernel.h"
+
+struct ordeal {
+    uint64_t started, go, over;
+    int bare_status, status;
+};
+
+/*
+ * Worker 0 waits for `go`. Then it sends itself a put or an inline value with a signal, and while that may be
+ * stuck a bare signal on another channel. The other workers just hold their places.
+ */
+DECLARE_KERNEL(wait_for_copy)
+{
+    ferry_port bare, port;
+    ferry_ref data;
+    uint64_t bytes; /* 8 go inline */
+    struct ordeal *ordeal;
+};
+
+/* The first is loaded by the time that it is needed, and the second never before. */
+DECLARE_KERNEL(queued)
+{
+    int unused;
+};
+
+DECLARE_KERNEL(never_launched)
+{
+    int unused;
+};
+
+#endif

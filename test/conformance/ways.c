@@ -1,0 +1,142 @@
+/* The way that each kind of memory takes, and the pointers that are refused. */
+#include <string.h>
+
+#include "test/conformance/kinds.h"
+
+static const struct {
+    const char *memory;
+    enum ferry_way between_processes;
+    const char *reason;
+} expected[KINDS] = {
+    [MEMORY_PAGEABLE] = {"pageable host memory", FERRY_WAY_STAGED, "only if it is from ferry_alloc"},
+    [MEMORY_PINNED] = {"pinned host memory", FERRY_WAY_STAGED, "only if it is from ferry_alloc"},
+    [MEMORY_PLAIN] = {"cudaMalloc memory", FERRY_WAY_LEGACY_IPC, ""},
+    [MEMORY_MANAGED] = {"managed memory", FERRY_WAY_STAGED, "no way to share"},
+    [MEMORY_POOL] = {"pool memory", FERRY_WAY_STAGED, "does not export"},
+    [MEMORY_EXPORTABLE_POOL] = {"pool memory", FERRY_WAY_POOL, ""},
+    [MEMORY_VMM] = {"VMM memory", FERRY_WAY_STAGED, "no handle type"},
+    [MEMORY_SEGMENTS] = {"VMM memory", FERRY_WAY_DESCRIPTOR, ""},
+    [MEMORY_FABRIC_SEGMENTS] = {"VMM memory", FERRY_WAY_FABRIC, ""},
+    [FERRY_HOST] = {"shared host memory", FERRY_WAY_SHARED_MEMORY, ""},
+    [FERRY_GPU] = {"VMM memory", FERRY_WAY_DESCRIPTOR, ""},
+};
+
+static bool shares_gpu_with_peer(const struct rank *rank)
+{
+    ferry_rank_info info;
+    CHECK_OK(ferry_rank_query(rank->comm, rank->peer, &info));
+    return info.gpu_ranks == rank->size;
+}
+
+static void check_way(const struct rank *rank, int kind, const ferry_region_info *peers)
+{
+    if (!is_on_host(kind) && !suite.moves_gpu_memory) {
+        CHECK(peers->way == FERRY_WAY_STAGED && strstr(peers->reason, "does not reach GPU memory"));
+    } else if (!is_on_host(kind) && !shares_gpu_with_peer(rank)) {
+        /* Between two GPUs it depends on their link. */
+        CHECK(peers->way != FERRY_WAY_NONE && (peers->way != FERRY_WAY_STAGED || peers->reason[0]));
+    } else {
+        CHECK_EQUAL(peers->way, suite.processes ? expected[kind].between_processes : FERRY_WAY_ADDRESS);
+        CHECK(peers->way == FERRY_WAY_STAGED ? strstr(peers->reason, expected[kind].reason) != NULL
+                                             : !peers->reason[0]);
+    }
+}
+
+TEST_RANKS(a_region_says_which_way_it_took_and_why, 2)
+{
+    ferry_channel *channel = open_to(rank, rank->peer);
+    FOR_EACH_KIND (kind) {
+        const size_t bytes = 10000 + (size_t)rank->id;
+        const struct buffer data = share_kind(rank, kind, bytes);
+        ferry_region_info own, peers;
+        CHECK_OK(ferry_region_query(data.region, channel, &own, &peers));
+        CHECK(own.bytes == bytes && peers.bytes == 10000 + (size_t)rank->peer);
+        CHECK(strcmp(own.memory, expected[kind].memory) == 0 && strcmp(peers.memory, own.memory) == 0);
+        CHECK_EQUAL(own.way,
+                    is_on_host(kind) || suite.moves_gpu_memory ? FERRY_WAY_ADDRESS : FERRY_WAY_STAGED);
+        check_way(rank, kind, &peers);
+        unshare_kind(rank, kind, data, bytes);
+    }
+}
+
+TEST_RANKS(a_region_says_where_there_is_no_memory, 2)
+{
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer data = share_data(rank, 8);
+    ferry_region *private = NULL;
+    ferry_region_info info;
+    CHECK_OK(ferry_region_register(rank->comm, data.base, 8, &private));
+    CHECK_OK(ferry_region_query(private, channel, NULL, &info));
+    CHECK(info.way == FERRY_WAY_NONE && strstr(info.reason, "has no memory in the region"));
+    CHECK_FAILS(ferry_region_query(private, NULL, &info, NULL), FERRY_ERR_ARGUMENT, "channel is NULL");
+    CHECK_OK(rank->id == 1 ? ferry_region_release(data.region) : FERRY_OK);
+    barrier(rank);
+    if (rank->id == 0) {
+        CHECK_OK(ferry_region_query(data.region, channel, NULL, &info));
+        CHECK(info.way == FERRY_WAY_NONE && strstr(info.reason, "rank 1 has released"));
+    }
+}
+
+/* The range spans many handles where the memory has them, and so do its slices, which start anywhere. */
+TEST_RANKS(a_long_range_and_its_slices_are_reached_whole, 2)
+{
+    enum { BYTES = 21 << 20, SLICE = 5 << 20 };
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer from = share_data(rank, BYTES);
+    fill(from.base, BYTES, 1 + (uint64_t)rank->id);
+    FOR_EACH_KIND (kind) {
+        const struct buffer whole = share_kind(rank, kind, BYTES);
+        const struct buffer slice = share(rank, whole.base + BYTES - SLICE - 3, SLICE);
+        CHECK_OK(DO(channel, PUT_SIGNAL, whole.ref, from.ref, .bytes = BYTES));
+        CHECK_OK(DO(channel, PUT_SIGNAL, slice.ref, from.ref, 0, 77, SLICE));
+        CHECK_OK(DO(channel, WAIT, .value = 2));
+        CHECK(holds(whole.base, BYTES - SLICE - 3, 1 + (uint64_t)rank->peer, 0));
+        CHECK(holds(slice.base, SLICE, 1 + (uint64_t)rank->peer, 77));
+        CHECK(holds(slice.base + SLICE, 3, 1 + (uint64_t)rank->peer, BYTES - 3));
+        barrier(rank);
+        CHECK_OK(ferry_region_release(slice.region));
+        unshare_kind(rank, kind, whole, BYTES);
+    }
+}
+
+TEST_RANKS(freed_memory_and_a_range_past_its_allocation_are_refused, 1)
+{
+    enum { BYTES = 4 << 20 };
+    ferry_region *region = NULL;
+    FOR_EACH_KIND (kind) {
+        unsigned char *memory = allocate(rank, kind, BYTES);
+        /* Pageable memory has no end that anyone could tell from its neighbour's start. */
+        if (kind != MEMORY_PAGEABLE)
+            CHECK_FAILS(ferry_region_register(rank->comm, memory + 1, (size_t)8 * BYTES, &region),
+                        FERRY_ERR_ARGUMENT,
+                        kind == MEMORY_PINNED ? "are pinned together" : "run past their allocation");
+        deallocate(rank, kind, memory, BYTES);
+        CHECK_FAILS(ferry_region_register(rank->comm, memory, BYTES, &region), FERRY_ERR_ARGUMENT,
+                    "have they been freed?");
+        CHECK_FAILS(ferry_region_register(rank->comm, memory + BYTES / 2, 8, &region), FERRY_ERR_ARGUMENT,
+                    "have they been freed?");
+    }
+}
+
+static int gather_through(void *comm, const void *mine, void *all, size_t bytes)
+{
+    return ferry_allgather(comm, mine, all, bytes);
+}
+
+TEST_RANKS(another_communicators_region_is_refused, 1)
+{
+    const ferry_options options = suite_options();
+    const struct buffer data = share_data(rank, 8);
+    struct rank other = *rank;
+    ferry_region *region = NULL;
+    ferry_channel *channel = NULL;
+    ferry_region_blob blob;
+    CHECK_OK(ferry_comm_create_allgather(0, 1, gather_through, rank->comm, &options, &other.comm));
+    CHECK_OK(ferry_region_export(data.region, &blob));
+    CHECK_FAILS(ferry_region_import(other.comm, &blob, &region), FERRY_ERR_ARGUMENT, "another communicator");
+    CHECK_FAILS(ferry_region_query(data.region, open_to(&other, 0), NULL, NULL), FERRY_ERR_ARGUMENT,
+                "different communicators");
+    CHECK_FAILS(ferry_memory_channel_open(other.comm, 0, data.region, NULL, &channel), FERRY_ERR_ARGUMENT,
+                "another communicator");
+    CHECK_OK(ferry_comm_destroy(other.comm));
+}
