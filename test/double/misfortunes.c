@@ -33,6 +33,7 @@ static void get_stuck(struct rank *rank)
     CHECK_FAILS(ferry_channel_status(channel), rank->id == 0 ? FERRY_ERR_STUCK : FERRY_ERR_REMOTE, situation);
     CHECK(strstr(ferry_last_error(),
                  hold == double_hold_calls ? "FERRY_CONTEXT=own and ferry_alloc memory" : "but the first"));
+    barrier(rank);
     hold(false);
     CHECK_OK(ferry_channel_close(channel));
     CHECK_OK(DO(bare, PUT_SIGNAL, data.ref, data.ref, 1000, 0, 1000));
