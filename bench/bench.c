@@ -94,7 +94,7 @@ ferry_counters bench_counters_since(const struct bench *bench, ferry_counters be
     return (ferry_counters){now.triggers - before.triggers, now.transport_ops - before.transport_ops};
 }
 
-static uint64_t largest(const struct bench *bench, uint64_t mine)
+uint64_t bench_largest(const struct bench *bench, uint64_t mine)
 {
     uint64_t *all = harness_alloc((size_t)bench->size, sizeof(*all));
     bench_must(bench, ferry_allgather(bench->comm, &mine, all, sizeof(mine)), "comparing ranks");
@@ -104,18 +104,31 @@ static uint64_t largest(const struct bench *bench, uint64_t mine)
     return mine;
 }
 
-uint64_t bench_calibrate(const struct bench *bench, bench_run_fn *run, void *context, uint64_t target_ns)
+static uint64_t calibrate(const struct bench *bench, bench_run_fn *run, void *context, uint64_t target_ns,
+                          bool alone)
 {
     run(context, 1);
     if (bench->flags.iters > 0)
         return bench->flags.iters;
     for (uint64_t iters = 1;; iters *= 8) {
-        const uint64_t took_ns = largest(bench, run(context, iters));
+        const uint64_t own_ns = run(context, iters);
+        const uint64_t took_ns = alone ? own_ns : bench_largest(bench, own_ns);
         if (took_ns < target_ns / 10 && iters < MOST_ITERS / 10)
             continue;
         const uint64_t fitting = iters * target_ns / (took_ns + 1) + 1;
         return fitting < MOST_ITERS ? fitting : MOST_ITERS;
     }
+}
+
+uint64_t bench_calibrate(const struct bench *bench, bench_run_fn *run, void *context, uint64_t target_ns)
+{
+    return calibrate(bench, run, context, target_ns, false);
+}
+
+uint64_t bench_calibrate_alone(const struct bench *bench, bench_run_fn *run, void *context,
+                               uint64_t target_ns)
+{
+    return calibrate(bench, run, context, target_ns, true);
 }
 
 uint64_t *bench_samples_create(const struct bench *bench, size_t count)

@@ -7,6 +7,9 @@
 #include "bench/flags.h"
 #include "harness/job.h"
 
+/* Far more than the caches of a GPU or a CPU hold. */
+#define BEYOND_CACHES ((uint64_t)512 << 20)
+
 struct bench {
     struct flags flags;
     ferry_options options;
@@ -49,6 +52,9 @@ bool bench_data_is_on_gpu(const struct bench *bench);
 ferry_counters bench_counters(const struct bench *bench);
 ferry_counters bench_counters_since(const struct bench *bench, ferry_counters before);
 
+/* The largest of all ranks' values. */
+uint64_t bench_largest(const struct bench *bench, uint64_t mine);
+
 /* A run of `iters` for each thread, which returns this rank's nanoseconds. */
 typedef uint64_t bench_run_fn(void *context, uint64_t iters);
 
@@ -57,6 +63,10 @@ typedef uint64_t bench_run_fn(void *context, uint64_t iters);
  * where ranks take turns on a GPU or a core.
  */
 uint64_t bench_calibrate(const struct bench *bench, bench_run_fn *run, void *context, uint64_t target_ns);
+
+/* Not collective: the same for a run that no other rank takes part in. */
+uint64_t bench_calibrate_alone(const struct bench *bench, bench_run_fn *run, void *context,
+                               uint64_t target_ns);
 
 /* Not collective. Room for times in the producers' own memory; then a malloc'd copy of it, in its place. */
 uint64_t *bench_samples_create(const struct bench *bench, size_t count);
@@ -71,5 +81,7 @@ void bench_latency(struct bench *bench);
 void bench_put(struct bench *bench);
 void bench_bandwidth(struct bench *bench);
 void bench_idle(struct bench *bench);
+void bench_bare(struct bench *bench);
+void bench_regions(struct bench *bench);
 
 #endif

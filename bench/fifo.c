@@ -1,94 +1,25 @@
 /* The ring alone, with a consumer that only checks the triggers, and the bare round trip beside it. */
 #include <inttypes.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "base/settings.h"
-#include "base/thread.h"
+#include "bench/host.h"
 #include "bench/kernels.h"
 #include "bench/report.h"
+#include "bench/round_trips.h"
 #include "proxy/ring.h"
 
 #define TARGET_NS 200000000
 
 enum { BATCH = 256 };
 
-/* The thread that stands in for the proxy. */
-struct host {
-    pthread_t thread;
-    atomic_bool stops;
-};
-
-static void host_start(const struct bench *bench, struct host *host, void *(*run)(void *), void *argument)
+static double floor_round_trip_us(const struct bench *bench)
 {
-    atomic_store(&host->stops, false);
-    bench_must(bench, ferry_thread_start(&host->thread, "bench-host", run, argument), "starting a thread");
-}
-
-static void host_stop(struct host *host)
-{
-    atomic_store(&host->stops, true);
-    pthread_join(host->thread, NULL);
-}
-
-/* Spins for longer than a round trip takes, and only then offers its core. */
-static void host_relax(uint64_t polls)
-{
-    ferry_host_relax(polls < 1024 ? 0 : 1024);
-}
-
-struct floor {
-    struct bench *bench;
-    struct host host;
-    struct bare_round_trip_arguments arguments;
-    double median_us;
-};
-
-static void *echo(void *argument)
-{
-    struct floor *floor = argument;
-    uint64_t answered = *floor->arguments.echo;
-    for (uint64_t polls = 0; !atomic_load_explicit(&floor->host.stops, memory_order_relaxed); polls++) {
-        const uint64_t call = ferry_far_acquire(floor->arguments.call);
-        if (call == answered) {
-            host_relax(polls);
-            continue;
-        }
-        ferry_far_store(floor->arguments.echo, answered = call);
-        polls = 0;
-    }
-    return NULL;
-}
-
-static uint64_t run_floor(void *context, uint64_t rounds)
-{
-    struct floor *floor = context;
-    const struct bench *bench = floor->bench;
-    struct bare_round_trip_arguments *in = &floor->arguments;
-    in->first_round = *in->echo + 1;
-    in->rounds = rounds;
-    in->round_trips_ns = bench_samples_create(bench, rounds);
-    host_start(bench, &floor->host, echo, floor);
-    const uint64_t took_ns = job_run(&bare_round_trip_kernel, (struct shape){bench->on_gpu, 1, 1}, in);
-    host_stop(&floor->host);
-    bench_check_workers(bench, in->status, 1, NULL, 0);
-    uint64_t *samples = bench_samples_collect(bench, in->round_trips_ns, rounds);
-    floor->median_us = bench_percentile_us(samples, rounds, 50);
-    free(samples);
-    return took_ns;
-}
-
-static double floor_round_trip_us(struct bench *bench)
-{
-    uint64_t *words = bench_alloc_results(bench, 512);
-    struct floor floor = {.bench = bench,
-                          .arguments = {.call = &words[0],
-                                        .echo = &words[16],
-                                        .status = (int *)&words[32],
-                                        .timeout_ns = ferry_options_timeout_ns(&bench->options)}};
-    run_floor(&floor, bench_calibrate(bench, run_floor, &floor, TARGET_NS));
-    ferry_free(words);
-    return floor.median_us;
+    struct round_trips trips;
+    round_trips_open(bench, &trips);
+    round_trips_run(&trips, bench_calibrate(bench, round_trips_run, &trips, TARGET_NS));
+    round_trips_close(&trips);
+    return trips.p50_us;
 }
 
 struct drain {

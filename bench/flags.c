@@ -19,6 +19,8 @@ static const char help[] =
     "  put       copies between ranks 0 and 1, posted by many threads and flushed\n"
     "  bandwidth copies between every pair of ranks, and between each rank and all others\n"
     "  idle      CPU use with nothing to do, and the first signal afterwards\n"
+    "  bare      the floors: memcpy and the driver's copies on rank 0, with no Ferry in the path\n"
+    "  regions   the time and memory that each of many regions takes\n"
     "\n"
     "Options\n"
     "  -o, --output-format human|json   json also writes a report (default human)\n"
@@ -33,8 +35,14 @@ static const char help[] =
     "  --min-bytes S, --max-bytes S     a doubling sweep; for put the default is 8 to 1M, for latency 0 to "
     "1K,\n"
     "                                   where 0 is a bare signal and up to 8 bytes go inline;\n"
-    "                                   bandwidth has one size unless both are given (64M, on the host 4M)\n"
+    "                                   bandwidth has one size unless both are given (64M, on the host 4M),\n"
+    "                                   and so has bare (64M)\n"
     "  --op put|get|strided|adjacent    put: only the last can be joined\n"
+    "  --memory KIND                    put: rank 0's memory (default ferry)\n"
+    "                                   regions: every rank's (default plain, or pageable without a GPU)\n"
+    "  --peer-memory KIND               put: rank 1's memory (default: as --memory)\n"
+    "  --regions A,B,..                 regions: how many (default 1000,10000)\n"
+    "  --channel port|memory|packets    latency: through the proxy (default), or by the threads' own stores\n"
     "  --pattern write|read|both-ways|one-to-all|all-to-one|multicast\n"
     "                                   bandwidth (default: each but multicast, which this build lacks)\n"
     "  --gap-us N                       latency: a pause before each round\n"
@@ -45,6 +53,8 @@ static const char help[] =
     "  --channels N                     signal: channels to each peer\n"
     "  --payload S                      signal: a put of S bytes ahead of each signal\n"
     "\n"
+    "KIND is ferry (from ferry_alloc), pageable, or with a GPU pinned, plain, managed, pool,\n"
+    "exportable-pool, vmm, segments or fabric-segments.\n"
     "Sizes may be written 4096, 4k, 4KiB or 4KB. Exit status: 0 all verified, 1 a failure, 2 bad usage.\n";
 
 enum option {
@@ -64,6 +74,10 @@ enum option {
     BLOCKS,
     GROUPS,
     CHANNELS,
+    MEMORY,
+    PEER_MEMORY,
+    REGION_COUNTS,
+    CHANNEL,
     PAYLOAD,
     OPTION_COUNT,
 };
@@ -74,7 +88,8 @@ enum {
     FIFO = 1 << BENCH_FIFO,
     LATENCY = 1 << BENCH_LATENCY,
     PUT = 1 << BENCH_PUT,
-    BANDWIDTH = 1 << BENCH_BANDWIDTH
+    BANDWIDTH = 1 << BENCH_BANDWIDTH,
+    REGIONS = 1 << BENCH_REGIONS
 };
 
 static const struct {
@@ -97,19 +112,32 @@ static const struct {
     [BLOCKS] = {"--blocks", NULL, SIGNAL | FIFO},
     [GROUPS] = {"--groups", NULL, SIGNAL},
     [CHANNELS] = {"--channels", NULL, SIGNAL},
+    [MEMORY] = {"--memory", NULL, PUT | REGIONS},
+    [PEER_MEMORY] = {"--peer-memory", NULL, PUT},
+    [REGION_COUNTS] = {"--regions", NULL, REGIONS},
+    [CHANNEL] = {"--channel", NULL, LATENCY},
     [PAYLOAD] = {"--payload", NULL, SIGNAL},
 };
 
-static const char *const tests[] = {"signal", "fifo", "latency", "put", "bandwidth", "idle", NULL};
+static const char *const tests[] = {"signal", "fifo", "latency", "put", "bandwidth",
+                                    "idle",   "bare", "regions", NULL};
 static const char *const formats[] = {"human", "json", NULL};
 static const char *const transports[] = {"auto", "shm", "cuda_ipc", "verbs", "ucx", "libfabric", NULL};
 static const char *const producers[] = {"auto", "gpu", "cpu", NULL};
 static const char *const copies[] = {"auto", "engine", "kernel", NULL};
 const char *const put_op_names[] = {"put", "get", "strided", "adjacent", NULL};
+const char *const channel_names[] = {"port", "memory", "packets", NULL};
 const char *const pattern_names[] = {"write",      "read",      "both-ways", "one-to-all",
                                      "all-to-one", "multicast", NULL};
 
 #define GIB ((uint64_t)1 << 30)
+
+enum { MOST_REGIONS = 65536 };
+
+const char *memory_name(int kind)
+{
+    return kind == MEMORY_FERRY ? "ferry" : memory_kind_names[kind];
+}
 
 void usage_error(const char *format, ...)
 {
@@ -124,7 +152,7 @@ void usage_error(const char *format, ...)
 
 static int one_of(const char *name, const char *value, const char *const *words)
 {
-    char allowed[100] = "";
+    char allowed[160] = "";
     for (int i = 0; words[i]; i++) {
         if (strcasecmp(value, words[i]) == 0)
             return i;
@@ -142,22 +170,32 @@ static uint64_t within(const char *name, const char *value, bool (*parse)(const 
     return number;
 }
 
-static void set_parallel(struct flags *flags, const char *name, const char *list)
+static int memory_named(const char *name, const char *value)
 {
-    flags->parallel_count = 0;
+    const char *names[MEMORY_FERRY + 2] = {NULL};
+    for (int kind = 0; kind <= MEMORY_FERRY; kind++)
+        names[kind] = memory_name(kind);
+    return one_of(name, value, names);
+}
+
+/* Returns how many there are. */
+static unsigned parse_counts(const char *name, const char *list, uint64_t most, uint64_t *counts)
+{
+    unsigned found = 0;
     do {
         char item[32];
         const size_t length = strcspn(list, ",");
         snprintf(item, sizeof(item), "%.*s", (int)length, list);
-        const uint64_t threads = within(name, item, ferry_parse_size, 1, MOST_THREADS);
-        for (unsigned i = 0; i < flags->parallel_count; i++)
-            if (flags->parallel[i] == threads)
+        const uint64_t count = within(name, item, ferry_parse_size, 1, most);
+        for (unsigned i = 0; i < found; i++)
+            if (counts[i] == count)
                 usage_error("%s lists %s twice", name, item);
-        if (flags->parallel_count == MOST_THREAD_COUNTS)
-            usage_error("%s takes at most %d counts", name, MOST_THREAD_COUNTS);
-        flags->parallel[flags->parallel_count++] = threads;
+        if (found == MOST_IN_LIST)
+            usage_error("%s takes at most %d counts", name, MOST_IN_LIST);
+        counts[found++] = count;
         list += length;
     } while (*list++ == ',');
+    return found;
 }
 
 static void set(struct flags *flags, enum option option, const char *value)
@@ -202,7 +240,21 @@ static void set(struct flags *flags, enum option option, const char *value)
         flags->gap_us = within(name, value, ferry_parse_number, 0, 10000000);
         break;
     case PARALLEL:
-        set_parallel(flags, name, value);
+        flags->parallel_count = parse_counts(name, value, MOST_THREADS, flags->parallel);
+        break;
+    case REGION_COUNTS:
+        flags->region_count = parse_counts(name, value, MOST_REGIONS, flags->regions);
+        break;
+    case MEMORY:
+        flags->memory = memory_named(name, value);
+        flags->has_memory = true;
+        break;
+    case PEER_MEMORY:
+        flags->peer_memory = memory_named(name, value);
+        flags->has_peer_memory = true;
+        break;
+    case CHANNEL:
+        flags->channel = (enum channel_kind)one_of(name, value, channel_names);
         break;
     case BLOCKS:
         flags->blocks = within(name, value, ferry_parse_size, 1, 4096);
@@ -244,6 +296,8 @@ static void settle_put(struct flags *flags, unsigned given)
 {
     if (!(given >> PARALLEL & 1))
         flags->parallel_count = 0;
+    if (!flags->has_peer_memory)
+        flags->peer_memory = flags->memory;
     if (!(given >> MAX_BYTES & 1))
         flags->max_bytes = 1 << 20;
     if (!(given >> MIN_BYTES & 1))
@@ -251,8 +305,16 @@ static void settle_put(struct flags *flags, unsigned given)
     refuse_no_bytes(flags);
 }
 
+static void settle_packets(struct flags *flags, unsigned given)
+{
+    if (!(given >> MIN_BYTES & 1))
+        flags->min_bytes = flags->max_bytes < 8 ? flags->max_bytes : 8;
+    if (flags->min_bytes == 0)
+        usage_error("--channel packets needs at least 1 byte; allowed: --min-bytes and --max-bytes from 1");
+}
+
 /* With neither bound both stay 0, because the default depends on where the data is. */
-static void settle_bandwidth(struct flags *flags, unsigned given)
+static void settle_one_size(struct flags *flags, unsigned given)
 {
     if (!(given >> MAX_BYTES & 1))
         flags->max_bytes = flags->min_bytes;
@@ -285,7 +347,10 @@ struct flags flags_parse(int argc, char **argv)
                           .blocks = 1,
                           .channels = 1,
                           .parallel = {1, 8, 64, 128, 256, 512},
-                          .parallel_count = 6};
+                          .parallel_count = 6,
+                          .memory = MEMORY_FERRY,
+                          .regions = {1000, 10000},
+                          .region_count = 2};
     const char *test = NULL;
     unsigned given = 0;
     for (int i = 1; i < argc; i++) {
@@ -312,8 +377,10 @@ struct flags flags_parse(int argc, char **argv)
     flags.benchmark = (enum benchmark)one_of("TEST", test ? test : "", tests);
     if (flags.benchmark == BENCH_PUT)
         settle_put(&flags, given);
-    if (flags.benchmark == BENCH_BANDWIDTH)
-        settle_bandwidth(&flags, given);
+    if (flags.benchmark == BENCH_BANDWIDTH || flags.benchmark == BENCH_BARE)
+        settle_one_size(&flags, given);
+    if (flags.benchmark == BENCH_LATENCY && flags.channel == CHANNEL_PACKETS)
+        settle_packets(&flags, given);
     check_together(&flags, given);
     return flags;
 }

@@ -4,10 +4,25 @@
 
 #include <ferry/ferry.h>
 
-enum { EXIT_FAILED = 1, EXIT_USAGE = 2, MOST_THREADS = 1024, MOST_THREAD_COUNTS = 32, MOST_GROUPS = 2048 };
+#include "harness/memory.h"
 
-enum benchmark { BENCH_SIGNAL, BENCH_FIFO, BENCH_LATENCY, BENCH_PUT, BENCH_BANDWIDTH, BENCH_IDLE };
+enum { EXIT_FAILED = 1, EXIT_USAGE = 2, MOST_THREADS = 1024, MOST_IN_LIST = 32, MOST_GROUPS = 2048 };
+
+/* Beside the kinds of memory_kind: what ferry_alloc() gives. */
+enum { MEMORY_FERRY = MEMORY_KINDS };
+
+enum benchmark {
+    BENCH_SIGNAL,
+    BENCH_FIFO,
+    BENCH_LATENCY,
+    BENCH_PUT,
+    BENCH_BANDWIDTH,
+    BENCH_IDLE,
+    BENCH_BARE,
+    BENCH_REGIONS
+};
 enum producer { PRODUCER_AUTO, PRODUCER_GPU, PRODUCER_CPU };
+enum channel_kind { CHANNEL_PORT, CHANNEL_MEMORY, CHANNEL_PACKETS };
 enum put_op { PUT_OP_PUT, PUT_OP_GET, PUT_OP_STRIDED, PUT_OP_ADJACENT };
 enum bandwidth_pattern {
     PATTERN_WRITE,
@@ -20,6 +35,9 @@ enum bandwidth_pattern {
 
 extern const char *const put_op_names[];
 extern const char *const pattern_names[];
+extern const char *const channel_names[];
+
+const char *memory_name(int kind);
 
 /* A number that is 0 was not given, unless it says otherwise. */
 struct flags {
@@ -32,11 +50,14 @@ struct flags {
     enum put_op op;
     bool one_pattern; /* or else each in turn */
     enum bandwidth_pattern pattern;
+    enum channel_kind channel;
+    int memory, peer_memory; /* a memory_kind, or MEMORY_FERRY */
+    bool has_memory, has_peer_memory;
     uint64_t fifo_size, iters;
     uint64_t min_bytes, max_bytes;
     uint64_t groups, blocks, channels, payload, gap_us;
-    uint64_t parallel[MOST_THREAD_COUNTS];
-    unsigned parallel_count;
+    uint64_t parallel[MOST_IN_LIST], regions[MOST_IN_LIST];
+    unsigned parallel_count, region_count;
 };
 
 /* Ends the program after --help, or on bad usage. */

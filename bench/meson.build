@@ -1,9 +1,14 @@
-bench_kernels = ['kernels.c', 'put_kernels.c', 'stream_kernels.c']
+bench_kernels = ['kernels.c', 'memory_kernels.c', 'put_kernels.c', 'region_kernels.c', 'stream_kernels.c']
 ferry_bench = executable(
   'ferry-bench',
   [
     'bandwidth.c',
+    'bare.c',
+    'bare_copies.c',
+    'bare_flag.c',
+    'bare_stream.c',
     'bench.c',
+    'buffers.c',
     'fifo.c',
     'flags.c',
     'idle.c',
@@ -11,7 +16,9 @@ ferry_bench = executable(
     'main.c',
     'ping.c',
     'put.c',
+    'regions.c',
     'report.c',
+    'round_trips.c',
     'signal.c',
     'streams.c',
     'surveyors.c',

@@ -2,24 +2,34 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "bench/buffers.h"
 #include "bench/put_kernels.h"
 #include "bench/report.h"
 #include "bench/surveyors.h"
 
 #define TARGET_NS 200000000
 
-/* The slots of all sizes fit in this, unless a single one is larger. On a GPU it is far more than the cache.
- */
-#define GPU_FOOTPRINT ((uint64_t)512 << 20)
-#define CPU_FOOTPRINT ((uint64_t)8 << 20)
-enum { MOST_SLOTS = 65536, MOST_BLOCKS = 8 };
+#define SMALL_FOOTPRINT ((uint64_t)8 << 20)
+enum { MOST_SLOTS = 65536, FEWEST_HOST_SLOTS = 8, MOST_BLOCKS = 8 };
+
+static const char *const way_names[] = {[FERRY_WAY_NONE] = "none",
+                                        [FERRY_WAY_ADDRESS] = "address",
+                                        [FERRY_WAY_SHARED_MEMORY] = "shared_memory",
+                                        [FERRY_WAY_LEGACY_IPC] = "legacy_ipc",
+                                        [FERRY_WAY_DESCRIPTOR] = "descriptor",
+                                        [FERRY_WAY_FABRIC] = "fabric",
+                                        [FERRY_WAY_POOL] = "pool",
+                                        [FERRY_WAY_STAGED] = "staged"};
 
 struct traffic {
     struct bench *bench;
     ferry_channel *channel; /* on the rank that posts */
     bool is_source, is_destination;
     ferry_region *region;
-    uint64_t footprint;
+    int kind; /* of this rank's memory */
+    uint64_t bytes;
+    bool touches_gpu; /* with any rank's memory */
+    const char *way;  /* of the peer's memory, on the rank that posts */
     struct shape shape;
     struct surveyors surveyors;
     struct post_copies_arguments arguments;
@@ -69,12 +79,22 @@ static uint64_t run(void *context, uint64_t iters)
     return took_ns;
 }
 
+/* The slots fit in this, unless a single one is larger. Between hosts it grows with them, to keep sweeps
+ * quick. */
+static uint64_t footprint_for(const struct traffic *traffic, uint64_t bytes)
+{
+    const uint64_t fitting = FEWEST_HOST_SLOTS * bytes;
+    if (traffic->touches_gpu || fitting > BEYOND_CACHES)
+        return BEYOND_CACHES;
+    return fitting > SMALL_FOOTPRINT ? fitting : SMALL_FOOTPRINT;
+}
+
 static void plan_for(struct traffic *traffic, uint64_t bytes)
 {
     struct copy_plan *plan = &traffic->arguments.plan;
     plan->bytes = bytes;
     plan->slots = 1;
-    while (2 * plan->slots * bytes <= traffic->footprint && plan->slots < MOST_SLOTS)
+    while (2 * plan->slots * bytes <= footprint_for(traffic, bytes) && plan->slots < MOST_SLOTS)
         plan->slots *= 2;
     plan->blocks = 1;
     while (plan->op == PUT_OP_STRIDED && plan->blocks < MOST_BLOCKS && bytes % (2 * plan->blocks) == 0)
@@ -92,6 +112,8 @@ static void measure(struct traffic *traffic, uint64_t bytes)
         const double rate = (double)copies * 1e9 / (double)took_ns;
         record_config(&record, "\"bytes\":%" PRIu64 ",\"op\":\"%s\",\"threads\":%u", bytes,
                       put_op_names[bench->flags.op], traffic->shape.threads);
+        record_config(&record, "\"memory\":\"%s\",\"peer_memory\":\"%s\",\"way\":\"%s\"",
+                      memory_name(bench->flags.memory), memory_name(bench->flags.peer_memory), traffic->way);
         record_metrics(&record, "\"ops_per_sec\":%.1f,\"gb_per_sec\":%.6f", rate, rate * (double)bytes / 1e9);
         record_metrics(&record, "\"ops\":%" PRIu64 ",\"transport_ops\":%" PRIu64, copies,
                        traffic->counters.transport_ops);
@@ -102,28 +124,53 @@ static void measure(struct traffic *traffic, uint64_t bytes)
     report_write(bench, "put", "put", traffic->channel ? &record : NULL);
 }
 
+/* The source comes first, and this returns where it ends. A strided destination has gaps as wide as its
+ * blocks. */
+static uint64_t share_memory(struct traffic *traffic, int peer)
+{
+    const struct bench *bench = traffic->bench;
+    const struct flags *flags = &bench->flags;
+    traffic->kind = bench->rank == 0      ? flags->memory
+                    : bench->rank == peer ? flags->peer_memory
+                                          : MEMORY_FERRY;
+    const bool on_gpu = buffer_is_on_gpu(bench, traffic->kind);
+    traffic->touches_gpu = bench_largest(bench, on_gpu && bench->rank <= peer) > 0;
+    traffic->surveyors = surveyors_create(bench, on_gpu, surveyors_cpu_threads());
+
+    const uint64_t footprint = footprint_for(traffic, flags->max_bytes);
+    const uint64_t most =
+        MOST_SLOTS * flags->max_bytes < footprint ? MOST_SLOTS * flags->max_bytes : footprint;
+    const uint64_t half = ((most > flags->max_bytes ? most : flags->max_bytes) + 255) / 256 * 256;
+    traffic->bytes = bench->rank <= peer ? half * (flags->op == PUT_OP_STRIDED ? 3 : 2) : 0;
+    traffic->survey.base = buffer_alloc(bench, traffic->kind, traffic->bytes);
+    traffic->survey.wrong = traffic->surveyors.wrong;
+    bench_must(bench, ferry_region_share(bench->comm, traffic->survey.base, traffic->bytes, &traffic->region),
+               "sharing memory");
+    return half;
+}
+
+static const char *way_to_peer(const struct traffic *traffic)
+{
+    ferry_region_info peers = {.way = FERRY_WAY_NONE};
+    if (traffic->channel)
+        bench_must(traffic->bench, ferry_region_query(traffic->region, traffic->channel, NULL, &peers),
+                   "asking about the peer's memory");
+    return peers.way < sizeof(way_names) / sizeof(way_names[0]) ? way_names[peers.way] : "unknown";
+}
+
 static void set_up(struct traffic *traffic)
 {
     struct bench *bench = traffic->bench;
     const struct flags *flags = &bench->flags;
     const int peer = bench->size > 1;
     const bool gets = flags->op == PUT_OP_GET;
-    const bool on_gpu = bench_data_is_on_gpu(bench);
+    if (flags->has_peer_memory && bench->size == 1)
+        usage_error("--peer-memory needs a second rank; a rank alone has just --memory");
     traffic->channel = bench->rank == 0 ? bench_open(bench, peer, 0) : NULL;
     traffic->is_source = bench->rank == (gets ? peer : 0);
     traffic->is_destination = bench->rank == (gets ? 0 : peer);
-    traffic->footprint = on_gpu ? GPU_FOOTPRINT : CPU_FOOTPRINT;
-    traffic->surveyors = surveyors_create(bench);
-
-    /* The source comes first. A strided destination has gaps as wide as its blocks. */
-    const uint64_t most = MOST_SLOTS * flags->max_bytes < traffic->footprint ? MOST_SLOTS * flags->max_bytes
-                                                                             : traffic->footprint;
-    const uint64_t half = ((most > flags->max_bytes ? most : flags->max_bytes) + 255) / 256 * 256;
-    const uint64_t bytes = bench->rank <= peer ? half * (flags->op == PUT_OP_STRIDED ? 3 : 2) : 0;
-    traffic->survey.base = bench_alloc_data(bench, bytes);
-    traffic->survey.wrong = traffic->surveyors.wrong;
-    bench_must(bench, ferry_region_share(bench->comm, traffic->survey.base, bytes, &traffic->region),
-               "sharing memory");
+    const uint64_t half = share_memory(traffic, peer);
+    traffic->way = way_to_peer(traffic);
     traffic->arguments =
         (struct post_copies_arguments){.port = ferry_channel_port(traffic->channel),
                                        .data = ferry_region_ref(traffic->region),
@@ -136,7 +183,9 @@ static void tear_down(struct traffic *traffic)
     const struct bench *bench = traffic->bench;
     bench_must(bench, ferry_channel_close(traffic->channel), "closing a channel");
     bench_must(bench, ferry_region_release(traffic->region), "releasing memory");
-    ferry_free(traffic->survey.base);
+    /* CUDA wants memory freed only after its importers have let go of it. */
+    bench_must(bench, ferry_barrier(bench->comm), "ending the releases");
+    buffer_free(traffic->kind, traffic->survey.base, traffic->bytes);
     surveyors_destroy(&traffic->surveyors);
     ferry_free(traffic->arguments.statuses);
 }
@@ -145,9 +194,11 @@ void bench_put(struct bench *bench)
 {
     const struct flags *flags = &bench->flags;
     struct traffic traffic = {.bench = bench};
-    char title[80];
+    char title[160];
     set_up(&traffic);
-    snprintf(title, sizeof(title), "put: --op %s, flushed", put_op_names[flags->op]);
+    snprintf(title, sizeof(title), "put: --op %s, flushed; %s memory here, %s memory at the peer, way: %s",
+             put_op_names[flags->op], memory_name(flags->memory), memory_name(flags->peer_memory),
+             traffic.way);
     report_title(bench, title, "     bytes  threads    M ops/s       GB/s          ops  transport ops");
     /* With no --parallel there is one count, which suits the producer. */
     for (unsigned i = 0; i < flags->parallel_count || i == 0; i++) {

@@ -33,32 +33,77 @@ KERNEL(post_copies)
     in->statuses[self.id] = status == FERRY_OK ? ferry_flush(&in->port) : status;
 }
 
-/* Never 0. */
-WORKER_FN unsigned char source_byte(uint64_t run, uint64_t offset)
+/* What a surveyor takes at a time. Neighbours on a GPU do best side by side, and CPU threads far apart. */
+#ifdef __CUDACC__
+#define STRETCH 8
+#else
+#define STRETCH 65536
+#endif
+
+/* No byte of it is 0. */
+WORKER_FN uint64_t source_word(uint64_t run, uint64_t index)
 {
-    return (unsigned char)((offset + run * 0x51ed27) * 0x9e3779b97f4a7c15 >> 56 | 1);
+    const uint64_t mixed = (index + run * 0x51ed27) * 0x9e3779b97f4a7c15;
+    return (mixed ^ mixed >> 32) | 0x0101010101010101;
+}
+
+/* Writes or checks the source's bytes from `at` on, or else zeros. Returns how many are wrong. */
+WORKER_FN uint64_t cover(const struct survey_arguments *in, unsigned char *place, uint64_t at, uint64_t bytes,
+                         bool has_data)
+{
+    const bool checks = in->task == SURVEY_CHECK;
+    const uint64_t run = in->run;
+    uint64_t wrong = 0;
+    for (uint64_t i = 0; i < bytes;) {
+        const uint64_t word = has_data ? source_word(run, (at + i) / 8) : 0;
+        if (bytes - i >= 8 && ((at + i) | (uint64_t)(place + i)) % 8 == 0) {
+            ferry_any_word *whole = (ferry_any_word *)(place + i);
+            if (!checks)
+                *whole = word;
+            if (!checks || *whole == word) {
+                i += 8;
+                continue;
+            }
+        }
+        const unsigned char byte = (unsigned char)(word >> (at + i) % 8 * 8);
+        if (checks)
+            wrong += place[i] != byte;
+        else
+            place[i] = byte;
+        i++;
+    }
+    return wrong;
+}
+
+/* Covers where the source's bytes from `at` to `end` land, block by block. */
+WORKER_FN uint64_t cover_landing(const struct survey_arguments *in, uint64_t at, uint64_t end)
+{
+    const struct copy_plan *plan = &in->plan;
+    const uint64_t block = plan->bytes / plan->blocks;
+    uint64_t wrong = 0;
+    while (at < end) {
+        const uint64_t slot = at / plan->bytes;
+        const uint64_t within = at - slot * plan->bytes;
+        const uint64_t in_block = within % block;
+        const uint64_t bytes = block - in_block < end - at ? block - in_block : end - at;
+        unsigned char *landed =
+            in->base + destination_of(plan, slot) + (within - in_block) * spread(plan) + in_block;
+        wrong += cover(in, landed, at, bytes, in->task == SURVEY_CHECK && slot < in->copies);
+        if (spread(plan) > 1)
+            wrong += cover(in, landed + block, at, bytes, false);
+        at += bytes;
+    }
+    return wrong;
 }
 
 KERNEL(survey)
 {
-    const struct copy_plan *plan = &in->plan;
-    const uint64_t block = plan->bytes / plan->blocks;
-    const bool has_gaps = spread(plan) > 1;
+    const uint64_t total = in->plan.slots * in->plan.bytes;
     uint64_t wrong = 0;
-    for (uint64_t at = self.id; at < plan->slots * plan->bytes; at += self.count) {
-        if (in->task == SURVEY_FILL) {
-            in->base[at] = source_byte(in->run, at);
-            continue;
-        }
-        const uint64_t slot = at / plan->bytes;
-        const uint64_t within = at - slot * plan->bytes;
-        unsigned char *landed =
-            in->base + destination_of(plan, slot) + within + (has_gaps ? within / block * block : 0);
-        if (in->task == SURVEY_CLEAR)
-            landed[0] = landed[has_gaps ? block : 0] = 0;
-        else
-            wrong += landed[0] != (slot < in->copies ? source_byte(in->run, at) : 0) ||
-                     (has_gaps && landed[block] != 0);
+    for (uint64_t at = (uint64_t)self.id * STRETCH; at < total; at += (uint64_t)self.count * STRETCH) {
+        const uint64_t bytes = total - at < STRETCH ? total - at : STRETCH;
+        wrong += in->task == SURVEY_FILL ? cover(in, in->base + at, at, bytes, true)
+                                         : cover_landing(in, at, at + bytes);
     }
     in->wrong[self.id] = wrong;
 }

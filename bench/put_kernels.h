@@ -9,7 +9,7 @@
 struct copy_plan {
     enum put_op op;
     uint64_t bytes, blocks, landing;
-    uint64_t slots; /* a power of two */
+    uint64_t slots; /* a power of two, if they are posted or shuffled */
 };
 
 /* Every worker posts `iters` copies, and flushes. */

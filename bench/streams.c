@@ -25,7 +25,7 @@ struct streams streams_open(struct bench *bench, const struct cell *first, uint6
     streams.base = bench_alloc_data(bench, bytes);
     bench_must(bench, ferry_region_share(bench->comm, streams.base, bytes, &streams.region),
                "sharing memory");
-    streams.surveyors = surveyors_create(bench);
+    streams.surveyors = surveyors_create(bench, bench_data_is_on_gpu(bench), 1);
     in->data = ferry_region_ref(streams.region);
     in->outcomes = bench_alloc_results(bench, copies * sizeof(*in->outcomes));
     in->statuses = bench_alloc_results(bench, copies * sizeof(*in->statuses));

@@ -1,11 +1,21 @@
 #include "bench/surveyors.h"
 
 #include <inttypes.h>
+#include <sched.h>
 
-struct surveyors surveyors_create(const struct bench *bench)
+enum { MOST_CPU_THREADS = 8 };
+
+unsigned surveyors_cpu_threads(void)
+{
+    cpu_set_t cores;
+    const int count = sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
+    return count < MOST_CPU_THREADS ? (unsigned)count : MOST_CPU_THREADS;
+}
+
+struct surveyors surveyors_create(const struct bench *bench, bool on_gpu, unsigned cpu_threads)
 {
     const struct shape shape =
-        bench_data_is_on_gpu(bench) ? (struct shape){true, 128, 512} : (struct shape){false, 1, 1};
+        on_gpu ? (struct shape){true, 128, 512} : (struct shape){false, 1, cpu_threads};
     return (struct surveyors){shape, bench_alloc_results(bench, workers_of(shape) * sizeof(uint64_t))};
 }
 

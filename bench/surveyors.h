@@ -9,7 +9,10 @@ struct surveyors {
     uint64_t *wrong; /* by worker */
 };
 
-struct surveyors surveyors_create(const struct bench *bench);
+/* As many as this thread has cores for, up to what memory can feed. */
+unsigned surveyors_cpu_threads(void);
+
+struct surveyors surveyors_create(const struct bench *bench, bool on_gpu, unsigned cpu_threads);
 void surveyors_destroy(struct surveyors *surveyors);
 
 /* Ends this rank if the last check found wrong bytes. `what` names the copies that it checked. */

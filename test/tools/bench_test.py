@@ -10,6 +10,7 @@ from programs import BENCH, BUILD, Skip, info, main, run
 
 KEYS = {"test_name", "test_category", "test_config", "metrics", "num_processes", "process_rank", "timestamp"}
 CPU = ("--producer", "cpu")
+GPU_KINDS = ("pinned", "plain", "managed", "pool", "exportable-pool", "vmm", "segments")
 PATTERNS = ("write", "read", "both-ways", "one-to-all", "all-to-one")
 
 
@@ -32,7 +33,7 @@ def report(*arguments, launcher=()):
         records = [json.loads(line) for line in path.read_text().splitlines()]
     for record in records:
         assert record.keys() >= KEYS and record["format_version"] == 1
-        assert record["test_config"].keys() >= {"transport", "producer", "fifo_size", "hardware"}
+        assert record["test_config"].keys() >= {"transport", "producer", "fifo_size", "hardware", "context"}
     return records
 
 
@@ -98,6 +99,112 @@ def test_latency_sweeps_from_a_bare_signal():
         (32, False),
     ]
     assert all(0 < r["metrics"]["p50_us"] <= r["metrics"]["p99_us"] for r in records)
+
+
+def test_latency_over_a_memory_channel():
+    for channel, sizes in [("memory", [0, 8, 16, 32]), ("packets", [8, 16, 32])]:
+        for launcher in ((), mpirun(3)):
+            records = report(
+                "latency", "--channel", channel, "--max-bytes", "40", "--iters", "300", launcher=launcher
+            )
+            configs = [record["test_config"] for record in records]
+            assert [(c["channel"], c["bytes"], c["inline"]) for c in configs] == [
+                (channel, size, False) for size in sizes
+            ]
+            assert all(0 <= r["metrics"]["p50_us"] <= r["metrics"]["p99_us"] for r in records)
+
+
+def test_latency_over_a_memory_channel_takes_odd_sizes():
+    for channel in ("memory", "packets"):
+        flags = ("--channel", channel, "--min-bytes", "3", "--max-bytes", "12k", "--iters", "20")
+        assert len(report("latency", *flags, launcher=mpirun(2))) == 13
+
+
+def put_between(*flags, launcher):
+    (record,) = report("put", *flags, "--parallel", "3", "--iters", "20", launcher=launcher)
+    return tuple(record["test_config"][key] for key in ("memory", "peer_memory", "way"))
+
+
+def test_put_says_which_way_the_peers_memory_took():
+    size = (*CPU, "--min-bytes", "100001", "--max-bytes", "100001")
+    for flags, ranks, expected in [
+        ((), 2, ("ferry", "ferry", "shared_memory")),
+        (("--memory", "pageable"), 1, ("pageable", "pageable", "address")),
+        (("--memory", "Pageable"), 3, ("pageable", "pageable", "staged")),
+        (("--peer-memory", "pageable"), 2, ("ferry", "pageable", "staged")),
+        (("--memory", "pageable", "--peer-memory", "ferry"), 2, ("pageable", "ferry", "shared_memory")),
+    ]:
+        assert put_between(*size, *flags, launcher=mpirun(ranks)) == expected
+
+
+def test_put_stages_each_op():
+    for op in ("get", "strided", "adjacent"):
+        flags = (*CPU, "--op", op, "--memory", "pageable", "--min-bytes", "1m")
+        assert put_between(*flags, launcher=mpirun(2))[2] == "staged"
+
+
+def test_put_between_gpu_kinds():
+    need_gpu()
+    for kind in GPU_KINDS:
+        flags = ("--memory", "plain", "--peer-memory", kind, "--min-bytes", "4k", "--max-bytes", "4k")
+        assert put_between(*flags, launcher=mpirun(2))[:2] == ("plain", kind)
+
+
+def test_the_context_is_reported():
+    quick = ("put", *CPU, "--max-bytes", "8", "--iters", "1")
+    assert report(*quick)[0]["test_config"]["context"] == "shared"
+    assert "own context" not in run(BENCH, *quick).stdout
+    with tempfile.NamedTemporaryFile("r") as file:
+        assert "own context" in run(BENCH, *quick, "-f", file.name, FERRY_CONTEXT="own").stdout
+        assert json.load(file)["test_config"]["context"] == "own"
+
+
+def test_bare_without_a_gpu_is_memcpy_on_rank_0():
+    records = report(
+        "bare", *CPU, "--min-bytes", "1001", "--max-bytes", "3k", "--iters", "9", launcher=mpirun(2)
+    )
+    records += report("bare", *CPU, "--iters", "1")
+    assert [r["test_config"]["bytes"] for r in records] == [1001, 2002, 64 << 20]
+    for record in records:
+        assert (record["test_category"], record["test_config"]["kind"], record["process_rank"]) == (
+            "bare",
+            "memcpy",
+            0,
+        )
+        assert record["metrics"]["gb_per_sec"] > 0
+
+
+def test_bare_with_a_gpu():
+    need_gpu()
+    *copies, flag = report("bare", "--iters", "10")
+    kinds = ["memcpy", "gpu_to_gpu", "gpu_to_host", "host_to_gpu", "both_ways"]
+    assert [r["test_config"]["kind"] for r in copies] == kinds
+    assert all(r["metrics"]["gb_per_sec"] > 0 for r in copies)
+    assert flag["test_config"]["kind"] == "copy_and_flag"
+    assert 0 < flag["metrics"]["p50_us"] <= flag["metrics"]["p99_us"]
+
+
+def check_regions(*flags, ranks, memory):
+    records = report("regions", *flags, "--regions", "3,200", launcher=mpirun(ranks))
+    assert [(r["test_config"]["regions"], r["process_rank"]) for r in records] == [
+        (count, rank) for count in (3, 200) for rank in range(ranks)
+    ]
+    for record in records:
+        assert (record["test_category"], record["test_config"]["memory"]) == ("regions", memory)
+        assert record["metrics"].keys() == {"share_us", "release_us", "host_bytes"}
+        assert record["metrics"]["share_us"] > 0 < record["metrics"]["release_us"]
+
+
+def test_regions_are_stamped_round_a_ring():
+    for ranks in (1, 2, 3):
+        check_regions(*CPU, ranks=ranks, memory="pageable")
+    check_regions(*CPU, "--memory", "ferry", ranks=2, memory="ferry")
+
+
+def test_regions_on_a_gpu():
+    need_gpu()
+    check_regions(ranks=2, memory="plain")
+    check_regions("--memory", "vmm", ranks=2, memory="vmm")
 
 
 def test_put_moves_and_verifies_each_op():
@@ -181,7 +288,7 @@ def test_fifo_and_idle_report_their_metrics():
 
 def test_bad_usage_names_the_flag_and_what_is_allowed():
     for arguments, words in [
-        ((), "allowed: signal, fifo, latency, put, bandwidth, idle"),
+        ((), "allowed: signal, fifo, latency, put, bandwidth, idle, bare, regions"),
         (("signal", "fifo"), "one test at a time"),
         (("signal", "--paralel", "1"), "the nearest is --parallel"),
         (("signal", "--parallel"), "--parallel needs a value"),
@@ -196,6 +303,14 @@ def test_bad_usage_names_the_flag_and_what_is_allowed():
         (("put", "--op", "swap"), "allowed: put, get, strided, adjacent"),
         (("put", "--min-bytes", "0"), "cannot sweep from 0"),
         (("put", "--pattern", "read"), "--pattern is not an option of put"),
+        (("put", "--memory", "flash"), "segments, fabric-segments, ferry"),
+        (("put", "--peer-memory", "pageable"), "--peer-memory needs a second rank"),
+        (("regions", "--peer-memory", "ferry"), "--peer-memory is not an option of regions"),
+        (("regions", "--regions", "10,0"), "allowed: 1 to 65536"),
+        (("bare", "--min-bytes", "0"), "bare cannot sweep from 0"),
+        (("latency", "--channel", "radio"), "allowed: port, memory, packets"),
+        (("latency", "--channel", "packets", "--min-bytes", "0"), "needs at least 1 byte"),
+        (("idle", "--channel", "memory"), "--channel is not an option of idle"),
         (("bandwidth", "--pattern", "ring"), f"allowed: {', '.join(PATTERNS)}, multicast"),
         (("bandwidth", "--parallel", "2"), "--parallel is not an option of bandwidth"),
         (("bandwidth", "--max-bytes", "0"), "bandwidth cannot sweep from 0"),
@@ -204,7 +319,8 @@ def test_bad_usage_names_the_flag_and_what_is_allowed():
     ]:
         assert words in run(BENCH, *arguments, status=2).stderr, arguments
     assert "FERRY_SPIN_US" in run(BENCH, "idle", status=2, FERRY_SPIN_US="soon").stderr
-    assert {"--payload", "bandwidth", "--pattern"} <= set(run(BENCH, "--help").stdout.split())
+    words = {"--payload", "bandwidth", "--pattern", "bare", "--regions", "--peer-memory", "--channel"}
+    assert words <= set(run(BENCH, "--help").stdout.split())
 
 
 def test_what_cannot_be_used_is_an_error_and_never_a_fallback():
@@ -212,6 +328,9 @@ def test_what_cannot_be_used_is_an_error_and_never_a_fallback():
     assert "cuda_ipc" in run(BENCH, "signal", "--transport", "cuda_ipc", status=1, FERRY_GPU="none").stderr
     assert "--producer gpu" in run(BENCH, "signal", "--producer", "gpu", status=1, FERRY_GPU="none").stderr
     assert "--copy kernel" in run(BENCH, "signal", "--copy", "kernel", *CPU, status=1).stderr
+    for test, kind in [("put", "pinned"), ("put", "plain"), ("regions", "vmm")]:
+        done = run(BENCH, test, "--memory", kind, status=1, FERRY_GPU="none")
+        assert f"{kind} memory needs a GPU" in done.stderr
     assert "no multicast transport" in run(BENCH, "bandwidth", "--pattern", "multicast", status=1).stderr
 
 
