@@ -2,9 +2,11 @@
 
 #include <stdlib.h>
 
-/* Chunks in a full ring. More of them fill the pipeline sooner; a GPU's copies are too quick for small ones.
- */
-static const uint64_t chunks_in_area[FERRY_STAGES] = {[FERRY_STAGE_ON_HOST] = 8, [FERRY_STAGE_ON_GPU] = 4};
+/* A copy within a GPU is so quick that only long ones make up for their driver calls. */
+static const struct {
+    uint64_t sizes; /* of FERRY_STAGING_SIZE */
+    uint64_t chunks;
+} areas[FERRY_STAGES] = {[FERRY_STAGE_ON_HOST] = {1, 4}, [FERRY_STAGE_ON_GPU] = {4, 2}};
 
 static struct ferry_carrier carrier_of(const ferry_comm *comm, const struct ferry_transport *transport)
 {
@@ -51,8 +53,8 @@ static int get_stage(ferry_comm *comm, struct ferry_proxy_connection *connection
         return ferry_fail_memory("staging");
     made->connection = made->courier.connection = connection;
     made->courier.leg.stage = made;
-    made->size = (uint64_t)comm->options.staging_size;
-    made->chunk_bytes = made->size / chunks_in_area[place];
+    made->size = (uint64_t)comm->options.staging_size * areas[place].sizes;
+    made->chunk_bytes = made->size / areas[place].chunks;
     int status = ferry_staging_create_mover(comm, &made->mover);
     if (status != FERRY_OK) {
         free_stage(made);

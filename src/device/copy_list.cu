@@ -55,14 +55,25 @@ __device__ void add(const ferry_list_entry &entry)
     ferry_far_add_release(reinterpret_cast<ferry_u64 *>(entry.to), entry.from);
 }
 
-__device__ void carry(const ferry_list_entry *entries)
+// [signal] Pairs with the waiter's acquire, and [finished] with the proxy's.
+__device__ void store(const ferry_list_entry &entry)
 {
-    const ferry_list_entry entry = entries[blockIdx.x];
+    if (entry.bytes == 8)
+        asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(entry.to), "l"(entry.from) : "memory");
+    else
+        asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(entry.to),
+                     "r"(static_cast<uint32_t>(entry.from))
+                     : "memory");
+}
+
+__device__ void carry(const ferry_list_entry *entries, unsigned index)
+{
+    const ferry_list_entry entry = entries[index];
     const ferry_crew crew = {blockIdx.y * FERRY_LIST_THREADS + threadIdx.x, gridDim.y * FERRY_LIST_THREADS};
     if (entry.kind == FERRY_ENTRY_COPY)
         copy(entry, crew);
     else if (entry.kind == FERRY_ENTRY_STRIDED)
-        copy_strided(entry, entries[blockIdx.x + 1], crew);
+        copy_strided(entry, entries[index + 1], crew);
     else if (entry.kind == FERRY_ENTRY_VALUE && crew.member == 0)
         write_value(entry);
     else if (entry.kind == FERRY_ENTRY_ADD && crew.member == 0)
@@ -78,11 +89,22 @@ template <int capacity> struct List {
 extern "C" __global__ void __launch_bounds__(FERRY_LIST_THREADS)
     ferry_carry_short_list(const __grid_constant__ List<FERRY_SHORT_LIST> list)
 {
-    carry(list.entries);
+    carry(list.entries, blockIdx.x);
 }
 
 extern "C" __global__ void __launch_bounds__(FERRY_LIST_THREADS)
     ferry_carry_long_list(const __grid_constant__ List<FERRY_LONG_LIST> list)
 {
-    carry(list.entries);
+    carry(list.entries, blockIdx.x);
+}
+
+extern "C" __global__ void __launch_bounds__(FERRY_LIST_THREADS)
+    ferry_carry_solo(const __grid_constant__ List<FERRY_SHORT_LIST> list, unsigned count)
+{
+    unsigned index = 0;
+    for (; index < count && list.entries[index].kind != FERRY_ENTRY_STORE; index++)
+        carry(list.entries, index);
+    __syncthreads();
+    for (; index < count && threadIdx.x == 0; index++)
+        store(list.entries[index]);
 }

@@ -2,6 +2,7 @@
 #ifndef FERRY_DEVICE_COPY_LIST_H
 #define FERRY_DEVICE_COPY_LIST_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 enum ferry_entry_kind {
@@ -10,6 +11,7 @@ enum ferry_entry_kind {
     FERRY_ENTRY_ADD,     /* adds `from` to a word */
     FERRY_ENTRY_STRIDED, /* the first block of a copy. The next entry is its FERRY_ENTRY_STRIDES: */
     FERRY_ENTRY_STRIDES, /* the two strides, and the number of blocks in place of `bytes` */
+    FERRY_ENTRY_STORE,   /* in a solo: a value for an aligned word, once all before it is visible */
 };
 
 struct ferry_list_entry {
@@ -24,10 +26,12 @@ enum {
     FERRY_LIST_SLICE = FERRY_LIST_THREADS * 64, /* the bytes that a block has in flight */
 };
 
-/* Entries are carried out side by side, in no order. */
+/* Entries are carried out side by side, in no order. A solo is a short list that one block goes through in
+ * order. */
 struct ferry_copy_list {
     struct ferry_list_entry entries[FERRY_LONG_LIST];
     unsigned count;
+    bool is_solo;
     uint64_t longest; /* the most bytes of one entry */
 };
 

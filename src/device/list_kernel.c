@@ -14,20 +14,22 @@ extern const unsigned char ferry_copy_list_fatbin[];
 /* One for each context, and never unloaded: that would wait for the application's kernels. */
 struct ferry_list_kernel {
     int gpu;
-    CUfunction for_short, for_long;
+    CUfunction for_short, for_long, for_solo;
     struct ferry_list_kernel *next;
 };
 
 static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 static struct ferry_list_kernel *loaded;
 
-/* Both lengths of list, so that neither is launched for the first time beside a kernel that waits for it. */
+/* Each form, so that none is launched for the first time beside a kernel that waits for it. */
 static int try_out(const struct ferry_list_kernel *kernel, struct ferry_stream *stream, uint64_t *scratch,
                    uint64_t deadline)
 {
     struct ferry_copy_list list = {.longest = sizeof(*scratch)};
     int status = FERRY_OK;
-    for (unsigned count = FERRY_SHORT_LIST; count <= FERRY_SHORT_LIST + 1 && status == FERRY_OK; count++) {
+    for (unsigned count = FERRY_SHORT_LIST - 1; count <= FERRY_SHORT_LIST + 1 && status == FERRY_OK;
+         count++) {
+        list.is_solo = count < FERRY_SHORT_LIST;
         for (list.count = 0; list.count < count; list.count++)
             list.entries[list.count] = (struct ferry_list_entry){(uintptr_t)&scratch[list.count], count,
                                                                  sizeof(*scratch), FERRY_ENTRY_VALUE};
@@ -50,6 +52,8 @@ static int load(int gpu, struct ferry_stream *stream, uint64_t *scratch, uint64_
         status = FERRY_CU(ModuleGetFunction, &made->for_short, module, "ferry_carry_short_list");
     if (status == FERRY_OK)
         status = FERRY_CU(ModuleGetFunction, &made->for_long, module, "ferry_carry_long_list");
+    if (status == FERRY_OK)
+        status = FERRY_CU(ModuleGetFunction, &made->for_solo, module, "ferry_carry_solo");
     if (status == FERRY_OK)
         status = try_out(made, stream, scratch, deadline);
     if (status == FERRY_OK)
@@ -81,7 +85,10 @@ int ferry_list_kernel_launch(const struct ferry_list_kernel *kernel, struct ferr
     const uint64_t wanted = (list->longest + FERRY_LIST_SLICE - 1) / FERRY_LIST_SLICE;
     const unsigned most = MOST_BLOCKS / list->count;
     const unsigned slices = wanted < most ? (unsigned)wanted : most;
-    void *arguments[] = {list->entries};
+    void *arguments[] = {list->entries, &list->count};
+    if (list->is_solo)
+        return FERRY_CU(LaunchKernel, kernel->for_solo, 1, 1, 1, FERRY_LIST_THREADS, 1, 1, 0,
+                        (CUstream)stream, arguments, NULL);
     return FERRY_CU(LaunchKernel, list->count <= FERRY_SHORT_LIST ? kernel->for_short : kernel->for_long,
                     list->count, slices, 1, FERRY_LIST_THREADS, 1, 1, 0, (CUstream)stream, arguments, NULL);
 }

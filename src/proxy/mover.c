@@ -30,6 +30,7 @@ int ferry_mover_submit(struct ferry_mover *mover, struct ferry_op *op, struct fe
                            ferry_fail(FERRY_ERR_UNSUPPORTED, "no transport can copy this GPU's memory"));
         return FERRY_OK;
     }
+    op->is_leg = true;
     return loop->transport->submit(loop->link, op);
 }
 

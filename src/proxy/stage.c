@@ -151,27 +151,30 @@ static void plan_legs(const struct ferry_stage *stage, struct ferry_chunk *chunk
     }
 }
 
-static void measure(const struct ferry_stage *stage, struct ferry_chunk *chunk)
+/* Takes as much of the op as fits in `most`: whole blocks, or a part of one. */
+static void measure(struct ferry_chunk *chunk, uint64_t most)
 {
     const struct ferry_op *op = &chunk->work->op;
     const uint64_t left = ferry_op_bytes(op) - op->mark;
-    const uint64_t most = left < stage->chunk_bytes ? left : stage->chunk_bytes;
-    chunk->first_block = op->mark / op->bytes;
-    chunk->within = op->mark % op->bytes;
+    most = left < most ? left : most;
     chunk->bytes = op->bytes - chunk->within < most ? op->bytes - chunk->within : most;
     chunk->blocks = chunk->bytes == op->bytes ? most / op->bytes : 1;
 }
 
 /* Returns false if the ring has no room. The place is aligned as the data is, which keeps copies wide. */
-static bool find_place(const struct ferry_stage *stage, struct ferry_chunk *chunk)
+static bool lay_out(const struct ferry_stage *stage, struct ferry_chunk *chunk)
 {
+    const struct ferry_op *op = &chunk->work->op;
+    chunk->first_block = op->mark / op->bytes;
+    chunk->within = op->mark % op->bytes;
     const struct end own = in_op(chunk, gets(chunk->work));
     const uint64_t skew = own.memory ? ((uintptr_t)own.memory->base + own.offset) % 16 : 0;
-    const uint64_t room = own.memory ? (skew + chunk->blocks * chunk->bytes + 127) / 128 * 128 : 0;
-    const uint64_t to_end = stage->size - stage->head % stage->size;
-    const uint64_t start = stage->head + (room > to_end ? to_end : 0);
+    const uint64_t rest = stage->size - stage->head % stage->size;
+    const uint64_t start = stage->head + (rest < stage->chunk_bytes / 4 ? rest : 0);
+    const uint64_t to_end = stage->size - start % stage->size;
+    measure(chunk, (to_end < stage->chunk_bytes ? to_end : stage->chunk_bytes) - skew);
     chunk->place = start % stage->size + skew;
-    chunk->end = start + room;
+    chunk->end = start + (own.memory ? (skew + chunk->blocks * chunk->bytes + 127) / 128 * 128 : 0);
     return chunk->end - stage->tail <= stage->size;
 }
 
@@ -183,8 +186,7 @@ static bool cut_chunks(struct ferry_stage *stage)
         struct ferry_chunk *chunk = &stage->chunks[stage->cut % FERRY_ORDERS];
         chunk->leg.stage = stage;
         chunk->work = (struct ferry_work *)op;
-        measure(stage, chunk);
-        if (!find_place(stage, chunk))
+        if (!lay_out(stage, chunk))
             break;
         stage->head = chunk->end;
         stage->cut++;

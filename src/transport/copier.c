@@ -13,6 +13,9 @@
 /* The stream reports after so many ops or driver calls, so that the proxy can refill the queue in time. */
 enum { QUEUE_SIZE = 1024, MOST_OPS = 3 * FERRY_LONG_LIST, MOST_CALLS = 64 };
 
+/* And after so much staging, or its two halves would take turns. A small leg counts as the second. */
+enum { MOST_STAGED_BYTES = 1 << 20, LEAST_LEG_BYTES = 8 << 10 };
+
 /* How often a stream that has been at the same work for long is asked for a fault. */
 #define FAULT_CHECK_NS FERRY_MS
 
@@ -81,8 +84,15 @@ static bool carry_batch(struct ferry_copier *copier)
     if (waiting == 0)
         return false;
     const uint64_t last_call = copier->dispatch.calls + MOST_CALLS;
-    for (uint64_t i = 0; i < waiting && i < MOST_OPS && copier->dispatch.calls < last_call; i++)
-        carry(copier, copier->taken++ % QUEUE_SIZE);
+    uint64_t staged = 0;
+    for (uint64_t i = 0;
+         i < waiting && i < MOST_OPS && copier->dispatch.calls < last_call && staged < MOST_STAGED_BYTES;
+         i++) {
+        const uint64_t index = copier->taken++ % QUEUE_SIZE;
+        if (copier->jobs[index].is_leg)
+            staged += LEAST_LEG_BYTES + ferry_op_bytes(copier->jobs[index].op);
+        carry(copier, index);
+    }
     ferry_dispatch_report(&copier->dispatch, &copier->pinned->finished, copier->taken);
     atomic_store_explicit(&copier->submitted, copier->taken, memory_order_relaxed);
     if (copier->dispatch.broken.status != FERRY_OK)

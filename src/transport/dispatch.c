@@ -12,6 +12,9 @@
 /* A stream's store is the quickest way for one value, and the slowest for many. */
 enum { FEW_STORES = 4 };
 
+/* One block is as quick as many for this much, and can do the stores too, which saves their driver calls. */
+enum { SOLO_ENTRIES = 2, SOLO_BYTES = FERRY_LIST_SLICE };
+
 static bool gpu_reaches(uint8_t reach)
 {
     return reach == FERRY_REACH_GPU || reach == FERRY_REACH_PINNED;
@@ -25,10 +28,36 @@ static bool context_reaches(const struct ferry_dispatch *dispatch, uint8_t type)
            type == FERRY_TYPE_POOLED;
 }
 
+static struct ferry_list_entry entry_of(enum ferry_entry_kind kind, uint64_t to, uint64_t from,
+                                        uint64_t bytes)
+{
+    return (struct ferry_list_entry){to, from, bytes & (2 * FERRY_MAX_BYTES - 1), kind & 0xff};
+}
+
+static bool could_be_solo(const struct ferry_dispatch *dispatch, unsigned stores)
+{
+    const unsigned count = dispatch->list.count;
+    return count > 0 && count <= SOLO_ENTRIES && dispatch->list_bytes <= SOLO_BYTES &&
+           count + stores <= FERRY_SHORT_LIST;
+}
+
+static void move_stores_into_list(struct ferry_dispatch *dispatch)
+{
+    struct ferry_copy_list *list = &dispatch->list;
+    for (const struct ferry_store *store = dispatch->stores; store < dispatch->stores + dispatch->store_count;
+         store++)
+        list->entries[list->count++] =
+            entry_of(FERRY_ENTRY_STORE, (uintptr_t)store->to, store->value, store->bytes);
+    dispatch->store_count = 0;
+}
+
 static void submit_held(struct ferry_dispatch *dispatch)
 {
     struct ferry_stream *stream = dispatch->stream;
     struct ferry_outcome *broken = &dispatch->broken;
+    dispatch->list.is_solo = could_be_solo(dispatch, dispatch->store_count);
+    if (dispatch->list.is_solo)
+        move_stores_into_list(dispatch);
     if (dispatch->list.count > 0 && broken->status == FERRY_OK)
         ferry_outcome_keep(broken, ferry_list_kernel_launch(dispatch->kernel, stream, &dispatch->list));
     if (dispatch->store_count > 0 && broken->status == FERRY_OK)
@@ -91,12 +120,6 @@ static void append(struct ferry_dispatch *dispatch, struct ferry_list_entry entr
     dispatch->list.entries[index] = entry;
     dispatch->writes[index] = write;
     dispatch->reads[index] = read;
-}
-
-static struct ferry_list_entry entry_of(enum ferry_entry_kind kind, uint64_t to, uint64_t from,
-                                        uint64_t bytes)
-{
-    return (struct ferry_list_entry){to, from, bytes & (2 * FERRY_MAX_BYTES - 1), kind & 0xff};
 }
 
 static int hold_entry(struct ferry_dispatch *dispatch, const struct ferry_job *job,
@@ -197,7 +220,7 @@ static int carry_value(struct ferry_dispatch *dispatch, const struct ferry_job *
 static int add_in_applications_context(struct ferry_dispatch *dispatch, const struct ferry_job *job)
 {
     struct ferry_copy_list list = {
-        {entry_of(FERRY_ENTRY_ADD, (uintptr_t)job->to, job->value, job->bytes)}, 1, job->bytes};
+        {entry_of(FERRY_ENTRY_ADD, (uintptr_t)job->to, job->value, job->bytes)}, 1, false, job->bytes};
     int status = drain_stream(dispatch);
     if (status != FERRY_OK)
         return status;
@@ -230,8 +253,9 @@ int ferry_dispatch_job(struct ferry_dispatch *dispatch, const struct ferry_job *
 
 void ferry_dispatch_report(struct ferry_dispatch *dispatch, uint64_t *word, uint64_t count)
 {
-    /* A call of its own, so that a signal does not wait for it to be submitted. */
-    submit_held(dispatch);
+    /* Otherwise a call of its own, so that a signal does not wait for it to be submitted. */
+    if (!could_be_solo(dispatch, dispatch->store_count + 1))
+        submit_held(dispatch);
     hold_store(dispatch, (struct ferry_store){word, count, sizeof(*word)});
     submit_held(dispatch);
 }

@@ -32,7 +32,7 @@ struct ferry_job {
     enum ferry_op_kind kind;
     uint8_t to_reach, from_reach;
     uint8_t to_type, from_type;
-    bool fenced, strided;
+    bool fenced, strided, is_leg;
     struct ferry_route route;
 };
 
@@ -73,6 +73,7 @@ static inline struct ferry_job ferry_job_of(struct ferry_op *op, struct ferry_li
                               .to_type = op->to->type,
                               .from_type = op->from ? op->from->type : FERRY_TYPE_SHARED,
                               .fenced = op->fenced,
+                              .is_leg = op->is_leg,
                               .strided = op->strides.blocks > 0,
                               .route = route};
 }

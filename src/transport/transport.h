@@ -39,7 +39,7 @@ struct ferry_op {
     uint64_t to_offset, from_offset, bytes, value;
     ferry_strides strides; /* no blocks, unless there are several */
     bool fenced;           /* it and all after it were posted after a signal or flush */
-    bool is_leg;           /* the proxy's: it is a step of a staged op */
+    bool is_leg;           /* a step of a staged op: the next one waits for it, so report it soon */
     struct ferry_op *next; /* the transport's to use */
     uint64_t mark;         /* likewise */
 };

@@ -82,8 +82,8 @@ static void undergo(struct rank *rank)
     if (cell.situation != PAGEABLE_COPY)
         CHECK_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
     launch(&queued_kernel, 1, 1, &arguments, stream);
-    launch(&wait_for_copy_kernel, fills ? harness_gpu_resident_blocks(&wait_for_copy_kernel, 1024) : 1,
-           fills ? 1024 : 1, &arguments, stream);
+    launch(&wait_for_copy_kernel, fills ? harness_gpu_resident_blocks(&wait_for_copy_kernel, 32) : 1, 32,
+           &arguments, stream);
     while (!ferry_far_acquire(&arguments.ordeal->started))
         test_sleep_ms(1);
     CHECK(pthread_create(&application, NULL, do_ordinary_thing, NULL) == 0);

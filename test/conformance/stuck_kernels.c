@@ -27,8 +27,8 @@ KERNEL(wait_for_copy)
         in->ordeal->bare_status = signal_oneself(&in->bare);
         in->ordeal->status = status == FERRY_OK ? ferry_wait(&in->port, 1) : status;
         ferry_far_store(&in->ordeal->over, 1);
-    } else if (self.id % 1024 == 0) {
-        await_flag(&in->ordeal->over, 1000000);
+    } else if (self.id % 32 == 0) {
+        await_flag(&in->ordeal->over, 20000000);
     }
     worker_barrier(self);
 }

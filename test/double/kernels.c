@@ -11,10 +11,12 @@ struct CUmod_st {
 struct CUfunc_st {
     CUcontext context;
     unsigned capacity; /* 0 for other kernels */
+    bool is_solo;
 };
 
 struct launch {
     unsigned count, capacity;
+    unsigned stores; /* at the end of a solo */
     struct ferry_list_entry entries[FERRY_LONG_LIST];
 };
 
@@ -37,7 +39,8 @@ CALL(ModuleGetFunction, 2000, NEEDS_CONTEXT, (CUfunction * function, CUmodule mo
     REQUIRE(module && module->context == current(), INVALID_HANDLE);
     *function = make(sizeof(**function));
     (*function)->context = current();
-    if (strcmp(name, "ferry_carry_short_list") == 0)
+    (*function)->is_solo = strcmp(name, "ferry_carry_solo") == 0;
+    if ((*function)->is_solo || strcmp(name, "ferry_carry_short_list") == 0)
         (*function)->capacity = FERRY_SHORT_LIST;
     else if (strcmp(name, "ferry_carry_long_list") == 0)
         (*function)->capacity = FERRY_LONG_LIST;
@@ -71,7 +74,7 @@ static void copy_strided(CUcontext context, const struct launch *launch, unsigne
 static void carry(CUcontext context, const void *arguments)
 {
     const struct launch *launch = arguments;
-    for (unsigned i = launch->count; i-- > 0;) {
+    for (unsigned i = launch->count - launch->stores; i-- > 0;) {
         const struct ferry_list_entry *entry = &launch->entries[i];
         if (entry->kind == FERRY_ENTRY_COPY)
             gpu_move(context, KERNEL, entry->to, entry->from, entry->bytes);
@@ -84,6 +87,8 @@ static void carry(CUcontext context, const void *arguments)
         else if (entry->kind != FERRY_ENTRY_STRIDES)
             broken("the list kernel is given an entry of kind %d", (int)entry->kind);
     }
+    for (unsigned i = launch->count - launch->stores; i < launch->count; i++)
+        gpu_store(context, KERNEL, launch->entries[i].to, launch->entries[i].from, launch->entries[i].bytes);
 }
 
 CALL(LaunchKernel, 4000, NEEDS_CONTEXT,
@@ -95,11 +100,15 @@ CALL(LaunchKernel, 4000, NEEDS_CONTEXT,
             INVALID_HANDLE);
     REQUIRE(function->capacity > 0, NOT_SUPPORTED);
     REQUIRE(columns > 0 && rows > 0 && rows <= UINT16_MAX && arguments && !extra, INVALID_VALUE);
-    if (columns > function->capacity || layers != 1 || width != FERRY_LIST_THREADS || height != 1 ||
-        depth != 1)
+    const unsigned count = function->is_solo ? *(const unsigned *)arguments[1] : columns;
+    if (count > function->capacity || (function->is_solo && columns * rows != 1) || layers != 1 ||
+        width != FERRY_LIST_THREADS || height != 1 || depth != 1)
         broken("the list kernel of %u entries is launched in a shape that it is not written for",
                function->capacity);
-    struct launch launch = {.count = columns, .capacity = function->capacity};
+    struct launch launch = {.count = count, .capacity = function->capacity};
     memcpy(launch.entries, arguments[0], launch.capacity * sizeof(launch.entries[0]));
+    while (function->is_solo && launch.stores < count &&
+           launch.entries[count - 1 - launch.stores].kind == FERRY_ENTRY_STORE)
+        launch.stores++;
     return stream_submit(stream, carry, &launch, sizeof(launch), false);
 }

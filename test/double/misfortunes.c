@@ -238,7 +238,7 @@ static void cross_a_poor_link(struct rank *rank)
     barrier(rank);
     CHECK_EQUAL(word_at(data.base), 3);
     check_exchange(rank, channel, data, 1000);
-    CHECK_EQUAL(double_count("cuLaunchKernel"), 2 + 1); /* the trials, and the peer's add */
+    CHECK_EQUAL(double_count("cuLaunchKernel"), 3 + 1); /* the trials, and the peer's add */
 }
 
 TEST(between_gpus_without_atomics_the_owner_adds)
