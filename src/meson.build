@@ -1,6 +1,7 @@
 sources = files(
   'base/address.c',
   'base/clock.c',
+  'base/copy.c',
   'base/placement.c',
   'base/secret.c',
   'base/settings.c',

@@ -3,7 +3,11 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/copy.h"
 #include "base/text.h"
+
+/* A copy this long would not stay in a core's cache anyway. */
+enum { LONG_COPY = 2 << 20 };
 
 static const struct ferry_transport *transports[FERRY_MAX_TRANSPORTS] = {
     &ferry_cuda_ipc_transport,
@@ -49,11 +53,16 @@ int ferry_transport_same_node(const struct ferry_site *here, const struct ferry_
 
 static void copy_blocks(const struct ferry_op *op, uint64_t first, uint64_t bytes)
 {
+    const bool is_long = op->bytes >= LONG_COPY;
     uint64_t block = first < op->bytes ? 0 : first / op->bytes;
     for (uint64_t within = first - block * op->bytes; bytes > 0; block++, within = 0) {
         const uint64_t part = op->bytes - within < bytes ? op->bytes - within : bytes;
-        memmove(op->to->base + op->to_offset + block * op->strides.to_stride + within,
-                op->from->base + op->from_offset + block * op->strides.from_stride + within, part);
+        char *to = op->to->base + op->to_offset + block * op->strides.to_stride + within;
+        const char *from = op->from->base + op->from_offset + block * op->strides.from_stride + within;
+        if (is_long)
+            ferry_copy_past_caches(to, from, part);
+        else
+            memmove(to, from, part);
         bytes -= part;
     }
 }
