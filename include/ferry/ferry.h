@@ -39,6 +39,9 @@ enum ferry_copy { FERRY_COPY_ENGINE, FERRY_COPY_KERNEL };
 /* The CUDA context in which cuda_ipc makes its copies. */
 enum ferry_context { FERRY_CONTEXT_SHARED, FERRY_CONTEXT_OWN };
 
+/* How a NIC gets at GPU memory. */
+enum ferry_gpu_direct { FERRY_GPU_DIRECT_NO, FERRY_GPU_DIRECT_DMABUF, FERRY_GPU_DIRECT_PEERMEM };
+
 /* Each field is also the variable FERRY_<FIELD>. docs/settings.md describes them. */
 typedef struct ferry_options {
     size_t size;
@@ -59,6 +62,18 @@ typedef struct ferry_options {
     int64_t context;  /* a ferry_context */
     int64_t stuck_ms; /* or FERRY_AUTO, or FERRY_NONE */
     int64_t staging_size;
+    int64_t proxy_threads;
+    char nic[256];
+    int64_t nic_count;
+    int64_t gpu_direct;   /* a ferry_gpu_direct, or FERRY_AUTO */
+    int64_t nic_atomics;  /* 0, 1 or FERRY_AUTO */
+    int64_t ib_gid_index; /* or FERRY_AUTO, as are the next two */
+    int64_t ib_mtu;
+    int64_t ib_pkey;
+    int64_t ib_traffic_class;
+    int64_t ib_service_level;
+    int64_t ib_timeout;
+    int64_t ib_queue_depth;
 } ferry_options;
 
 /* The defaults, overridden by the environment. Passing NULL for options means the same. */

@@ -41,6 +41,12 @@ static const struct word copies[] = {
 static const struct word contexts[] = {
     {"shared", FERRY_CONTEXT_SHARED}, {"own", FERRY_CONTEXT_OWN}, {NULL, 0}};
 static const struct word auto_or_never[] = {{"auto", FERRY_AUTO}, {"never", FERRY_NONE}, {NULL, 0}};
+static const struct word gpu_directs[] = {{"auto", FERRY_AUTO},
+                                          {"dmabuf", FERRY_GPU_DIRECT_DMABUF},
+                                          {"peermem", FERRY_GPU_DIRECT_PEERMEM},
+                                          {"no", FERRY_GPU_DIRECT_NO},
+                                          {NULL, 0}};
+static const struct word auto_yes_or_no[] = {{"auto", FERRY_AUTO}, {"yes", 1}, {"no", 0}, {NULL, 0}};
 static const struct word levels[] = {{"error", FERRY_LOG_ERROR},
                                      {"warn", FERRY_LOG_WARN},
                                      {"info", FERRY_LOG_INFO},
@@ -64,6 +70,31 @@ static const struct setting settings[] = {
      "How long the driver may hold up a copy; auto is 60000, or half of FERRY_TIMEOUT_MS if that is less"},
     {"FERRY_STAGING_SIZE", FIELD(staging_size), "16777216", POWER_OF_TWO, 4096, 1 << 28, NULL,
      "Bytes in a staging area on the host; one on a GPU has four times as many"},
+    {"FERRY_NIC", FIELD(nic), "", TEXT, 0, 0, NULL,
+     "The NICs to choose from, each with a port if need be, as in mlx5_0:1,mlx5_1; without it, those nearest "
+     "the GPU"},
+    {"FERRY_NIC_COUNT", FIELD(nic_count), "1", NUMBER, 1, 8, NULL,
+     "How many NICs a rank uses; a channel's connection number picks one"},
+    {"FERRY_NIC_ATOMICS", FIELD(nic_atomics), "auto", WORDS_ONLY, 0, 0, auto_yes_or_no,
+     "Whether a NIC does the adds; auto is where they are atomic with everyone else's, and yes is for words "
+     "that only one NIC adds to"},
+    {"FERRY_GPU_DIRECT", FIELD(gpu_direct), "auto", WORDS_ONLY, 0, 0, gpu_directs,
+     "How a NIC gets at GPU memory; auto tries dma-buf, then peer memory, and with no it is staged"},
+    {"FERRY_IB_GID_INDEX", FIELD(ib_gid_index), "auto", NUMBER, 0, 255, just_auto,
+     "The entry of the GID table; auto takes a routable RoCE v2 one"},
+    {"FERRY_IB_MTU", FIELD(ib_mtu), "auto", POWER_OF_TWO, 256, 4096, just_auto,
+     "The most bytes in a packet; auto takes the smaller of the two ports'"},
+    {"FERRY_IB_PKEY", FIELD(ib_pkey), "auto", NUMBER, 1, 65535, just_auto,
+     "The partition key; auto takes the port's first"},
+    {"FERRY_IB_TRAFFIC_CLASS", FIELD(ib_traffic_class), "0", NUMBER, 0, 255, NULL,
+     "The traffic class of routed packets"},
+    {"FERRY_IB_SERVICE_LEVEL", FIELD(ib_service_level), "0", NUMBER, 0, 15, NULL, "The service level"},
+    {"FERRY_IB_TIMEOUT", FIELD(ib_timeout), "20", NUMBER, 1, 31, NULL,
+     "A packet is sent again after 4.096 us times 2 to this power, up to 6 times"},
+    {"FERRY_IB_QUEUE_DEPTH", FIELD(ib_queue_depth), "512", NUMBER, 4, 32768, NULL,
+     "Requests in each send queue"},
+    {"FERRY_PROXY_THREADS", FIELD(proxy_threads), "1", NUMBER, 1, 8, NULL,
+     "Proxy threads of a rank, each with FIFOs of its own; a channel's connection number picks one"},
     {"FERRY_GPU", FIELD(gpu), "auto", NUMBER, 0, 1023, auto_or_none,
      "The rank's GPU; auto takes the thread's current one, else one by local rank, else none"},
     {"FERRY_NUMA_NODE", FIELD(numa_node), "auto", NUMBER, 0, 1023, auto_or_none,

@@ -80,7 +80,8 @@ static int take_gpu(ferry_comm *comm, struct ferry_member *self)
 
 static int start_transports(ferry_comm *comm, struct ferry_member *self)
 {
-    const struct ferry_transport_host host = {comm->gpu,
+    const struct ferry_transport_host host = {.options = &comm->options,
+                                              .gpu = comm->gpu,
                                               comm->stream,
                                               &comm->pace,
                                               comm->timeout_ns,

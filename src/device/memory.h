@@ -8,10 +8,11 @@
 #define FERRY_MAX_BYTES ((uint64_t)1 << 46)
 
 enum ferry_reach {
-    FERRY_REACH_CPU,    /* by loads and stores */
-    FERRY_REACH_PINNED, /* by those, and by the GPU */
-    FERRY_REACH_GPU,    /* by the GPU only */
-    FERRY_REACH_OWNER,  /* by its owner's proxy only: `base` is an address in that process */
+    FERRY_REACH_CPU,     /* by loads and stores */
+    FERRY_REACH_PINNED,  /* by those, and by the GPU */
+    FERRY_REACH_GPU,     /* by the GPU only */
+    FERRY_REACH_NETWORK, /* through a NIC: `base` is an address in another process */
+    FERRY_REACH_OWNER,   /* by its owner's proxy only: likewise */
 };
 
 /* A range as this process reaches it. All zeros is an empty one. */
@@ -22,7 +23,12 @@ struct ferry_memory {
     uint8_t type; /* a ferry_memory_type */
     uint8_t way;  /* a ferry_way */
     bool read_only;
+    bool lacks_atomics;          /* so its owner has to do the adds */
     struct ferry_buffer *buffer; /* a reference, or NULL */
+    union {
+        void **keys; /* of this rank's memory, one for each rail; or NULL */
+        void *key;   /* of memory across a network */
+    };
 };
 
 /* Sent to a peer, with the descriptor of the first part of the memory's buffer. */

@@ -78,6 +78,7 @@ struct ferry_link {
 /* Where a rank is, as far as transports care. */
 struct ferry_site {
     struct ferry_token node;
+    int rank;                    /* for messages */
     int gpu;                     /* in that rank's numbering, or FERRY_NONE */
     char gpu_uuid[48];           /* empty without a GPU */
     struct ferry_segment sample; /* of its memory, for other nodes to try */
@@ -90,6 +91,14 @@ struct ferry_transport_host {
     const struct ferry_pace *pace;
     uint64_t timeout_ns, stuck_ns;
     int copy, context; /* as in ferry_options */
+    const ferry_options *options;
+
+    /* A network transport is started once for each NIC that the rank uses. */
+    unsigned rail;      /* the place of its keys in this rank's memory */
+    char nic[64];       /* that a channel has named; if empty, it is */
+    unsigned nic_index; /* this one of the rank's, which are FERRY_NIC or else the nearest, going round */
+    char gpu_pci[16];   /* empty without a GPU */
+    int local_rank;
 };
 
 /* What submit() returns for an op that progress() will hand back. */
@@ -109,6 +118,8 @@ struct ferry_transport {
     /* Memory that fails here is staged. */
     int (*attach)(struct ferry_link *link, const struct ferry_offer *offer,
                   const struct ferry_supplier *supplier, struct ferry_memory *memory);
+
+    const struct ferry_network *network; /* in place of attach(); or NULL */
 
     /* The data path, on the proxy thread: none of these may wait, allocate or call CUDA. */
 

@@ -1,0 +1,58 @@
+/*
+ * What a transport across a network has beside the common table. It maps nothing: both sides register their
+ * memory, and the core carries its blobs over the control sockets. A link goes one way, from the rank that
+ * posts to an acceptor at the peer, whose proxy takes no part.
+ *
+ * These are set-up calls. They may wait and call CUDA, and come from any thread, several at once and while
+ * proxy threads are driving links of the same state. One link is driven by one thread at a time.
+ */
+#ifndef FERRY_TRANSPORT_NETWORK_H
+#define FERRY_TRANSPORT_NETWORK_H
+
+#include "transport/transport.h"
+
+enum { FERRY_BLOB_BYTES = 8192 };
+
+/* Only the transport reads it. */
+struct ferry_blob {
+    uint64_t bytes;
+    unsigned char data[FERRY_BLOB_BYTES];
+};
+
+struct ferry_network {
+    /* The NIC and how it is used, for people: "mlx5_0 port 1, RoCE v2, GID 3, MTU 4096, GPU memory by
+     * dma-buf". */
+    void (*describe)(void *state, char *text, size_t capacity);
+
+    /* After connect(): the poster greets, the peer accepts, and the poster proves the link by using it. */
+    int (*greet)(struct ferry_link *link, struct ferry_blob *greeting);
+    int (*accept)(void *state, int peer, const struct ferry_blob *greeting, struct ferry_blob *answer,
+                  void **acceptor);
+    int (*establish)(struct ferry_link *link, const struct ferry_blob *answer, uint64_t deadline);
+    void (*dismiss)(void *state, void *acceptor);
+
+    /* The peer has exited, so the link's ops are to fail soon. In the place of the thread that drives it;
+     * never waits. */
+    void (*sever)(struct ferry_link *link);
+
+    /* This rank's memory, which is not empty, for both sides of ops. The key is not NULL. Memory that fails
+     * is staged. */
+    int (*register_memory)(void *state, const struct ferry_memory *memory, void **key);
+    void (*deregister_memory)(void *state, void *key);
+    int (*publish)(void *state, void *key, struct ferry_blob *blob);
+
+    /* The peer's memory, whose `base` is the peer's address. Fills in `key`, and `lacks_atomics` if so. */
+    int (*attach)(struct ferry_link *link, const struct ferry_blob *blob, struct ferry_memory *memory);
+    void (*detach)(struct ferry_link *link, void *key);
+
+    /* The end goes: stop(), then detach(), disconnect(), dismiss() and deregister_memory(), and last this. */
+    void (*destroy)(void *state);
+};
+
+/* For the data path: what register_memory() gave for this rank's side of an op. */
+static inline void *ferry_own_key(const struct ferry_memory *memory, unsigned rail)
+{
+    return memory->keys[rail];
+}
+
+#endif
