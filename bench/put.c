@@ -19,7 +19,8 @@ static const char *const way_names[] = {[FERRY_WAY_NONE] = "none",
                                         [FERRY_WAY_DESCRIPTOR] = "descriptor",
                                         [FERRY_WAY_FABRIC] = "fabric",
                                         [FERRY_WAY_POOL] = "pool",
-                                        [FERRY_WAY_STAGED] = "staged"};
+                                        [FERRY_WAY_STAGED] = "staged",
+                                        [FERRY_WAY_NETWORK] = "network"};
 
 struct traffic {
     struct bench *bench;

@@ -178,11 +178,17 @@ static void show_transports(ferry_options options)
     begin_list("transports", "Transports");
     const char *name;
     for (int i = 0; (name = ferry_transport_name(i)); i++) {
-        const bool usable = comm && ferry_transport_status(comm, name) == FERRY_OK;
-        row("%-10s %s%s", name, usable ? "usable" : "not usable: ", usable ? "" : ferry_last_error());
+        char detail[1000] = "";
+        const bool usable = comm && ferry_transport_describe(comm, name, detail, sizeof(detail)) == FERRY_OK;
+        row("%-10s %s%s", name,
+            !usable     ? "not usable: "
+            : detail[0] ? "usable: "
+                        : "usable",
+            usable ? detail : ferry_last_error());
         text("name", name);
         literal("usable", usable ? "true" : "false");
         text("reason", usable ? "" : ferry_last_error());
+        text("detail", detail);
     }
     end_list("none");
     ferry_comm_destroy(comm);

@@ -172,8 +172,12 @@ typedef struct ferry_rank_info {
 int ferry_rank_query_sized(const ferry_comm *comm, int rank, ferry_rank_info *info, size_t size);
 #define ferry_rank_query(comm, rank, info) ferry_rank_query_sized(comm, rank, info, sizeof(ferry_rank_info))
 
-/* FERRY_OK if this rank can use the transport; else the reason is in ferry_last_error(). */
-int ferry_transport_status(const ferry_comm *comm, const char *name);
+/* FERRY_OK if this rank can use the transport; else the reason is in ferry_last_error(). It loads a
+ * network's. */
+int ferry_transport_status(ferry_comm *comm, const char *name);
+
+/* The same, and for a network transport says which NICs it uses, and how. */
+int ferry_transport_describe(ferry_comm *comm, const char *name, char *text, size_t capacity);
 
 /* Moves the calling thread to the proxy's NUMA node, within its own CPU mask. */
 int ferry_bind_thread(const ferry_comm *comm);
@@ -250,7 +254,8 @@ enum ferry_way {
     FERRY_WAY_DESCRIPTOR, /* VMM, with a descriptor for each segment */
     FERRY_WAY_FABRIC,     /* VMM, with a fabric handle for each */
     FERRY_WAY_POOL,
-    FERRY_WAY_STAGED, /* copied in parts, through memory that the transport does reach */
+    FERRY_WAY_STAGED,  /* copied in parts, through memory that the transport does reach */
+    FERRY_WAY_NETWORK, /* registered with a NIC */
 };
 
 typedef struct ferry_region_info {
@@ -292,6 +297,7 @@ typedef struct ferry_channel_options {
     const char *transport; /* NULL for the communicator's setting */
     /* Count the peer's signals on that channel's semaphore. The peer must name its end of that channel. */
     const ferry_channel *share_semaphore;
+    const char *nic; /* this end's, by name; NULL for the one that goes with `connection` */
 } ferry_channel_options;
 
 /*

@@ -78,7 +78,8 @@ int ferry_channels_close(ferry_comm *comm, uint64_t deadline)
 int ferry_channel_tell_peer(ferry_channel *channel, const struct ferry_open_request *open, uint64_t deadline,
                             struct ferry_open_reply *reply, int *fd)
 {
-    const struct ferry_request request = {FERRY_REQUEST_OPEN, open, sizeof(*open), reply, sizeof(*reply), fd};
+    const struct ferry_request request = {FERRY_REQUEST_OPEN, open, sizeof(*open), reply,
+                                          sizeof(*reply),     fd,   false};
     *reply = (struct ferry_open_reply){.closed = false};
     int status = ferry_mesh_request(channel->comm->mesh, channel->proxy.peer, &request, deadline);
 
@@ -91,6 +92,14 @@ int ferry_channel_tell_peer(ferry_channel *channel, const struct ferry_open_requ
 
     /* The peer has come and gone, and its signals are still here to be consumed. */
     return reply->closed && status == FERRY_ERR_PEER_GONE ? FERRY_OK : status;
+}
+
+bool ferry_channel_is_sealed(ferry_channel *channel)
+{
+    ferry_proxy_lock(channel->comm->proxy);
+    const bool sealed = channel->proxy.sealed;
+    ferry_proxy_unlock(channel->comm->proxy);
+    return sealed;
 }
 
 int ferry_channel_go_live(ferry_channel *channel, struct ferry_connection *connection,

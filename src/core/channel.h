@@ -51,6 +51,9 @@ int ferry_channel_open_by(ferry_open_fn *open, ferry_comm *comm, int peer, void 
 int ferry_channel_tell_peer(ferry_channel *channel, const struct ferry_open_request *open, uint64_t deadline,
                             struct ferry_open_reply *reply, int *fd);
 
+/* Whether the peer has closed its end. */
+bool ferry_channel_is_sealed(ferry_channel *channel);
+
 /* `ring` is NULL for a memory channel. */
 int ferry_channel_go_live(ferry_channel *channel, struct ferry_connection *connection,
                           const struct ferry_ring *ring);

@@ -1,11 +1,12 @@
 /* A running communicator: its checks, its queries, and its end. start.c makes one. */
 #include "core/comm.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/text.h"
 #include "core/channel.h"
-#include "core/connection.h"
+#include "core/crossing.h"
 #include "core/region.h"
 #include "core/staging.h"
 
@@ -84,12 +85,32 @@ int ferry_rank_query_sized(const ferry_comm *comm, int rank, ferry_rank_info *in
     return status;
 }
 
-int ferry_transport_status(const ferry_comm *comm, const char *name)
+int ferry_transport_describe(ferry_comm *comm, const char *name, char *text, size_t capacity)
 {
-    if (!comm || !name)
-        return ferry_fail_null(comm ? "name" : "comm");
-    int index = ferry_transport_find(name);
-    return index < 0 ? index : ferry_outcome_raise(&comm->transports[index].outcome);
+    if (!comm || !name || !text)
+        return ferry_fail_null(!comm ? "comm" : name ? "text" : "name");
+    const int index = ferry_transport_find(name);
+    const struct ferry_transport *transport = ferry_transport_at(index);
+    snprintf(text, capacity, "%s", "");
+    if (!transport || !transport->network)
+        return transport ? ferry_outcome_raise(&comm->transports[index].outcome) : index;
+    for (uint32_t number = 0; number < comm->options.nic_count; number++) {
+        struct ferry_rail *rail = NULL;
+        char one[FERRY_REASON_BYTES] = "";
+        int status = ferry_rail_get(comm, transport, NULL, number, &rail);
+        if (status != FERRY_OK)
+            return status;
+        transport->network->describe(rail->state, one, sizeof(one));
+        if (capacity > 0)
+            ferry_append(text, capacity, "%s%s", number > 0 ? "; " : "", one);
+    }
+    return FERRY_OK;
+}
+
+int ferry_transport_status(ferry_comm *comm, const char *name)
+{
+    char none[1];
+    return ferry_transport_describe(comm, name, none, sizeof(none));
 }
 
 int ferry_bind_thread(const ferry_comm *comm)
@@ -146,8 +167,10 @@ int ferry_comm_abort(ferry_comm *comm)
 void ferry_comm_free(ferry_comm *comm)
 {
     /* First everything that moves, then what it pointed to. The peers hear of the end once nothing moves. */
+    ferry_clerk_stop(comm);
     if (comm->proxy)
         ferry_proxy_halt(comm->proxy);
+    ferry_rails_stop(comm);
     for (int i = 0; i < FERRY_MAX_TRANSPORTS; i++)
         if (comm->transports[i].started)
             ferry_transport_at(i)->stop(comm->transports[i].state);
@@ -166,6 +189,8 @@ void ferry_comm_free(ferry_comm *comm)
     }
     for (int rank = 0; rank < comm->size && comm->contacts; rank++)
         ferry_contact_free(&comm->contacts[rank]);
+    ferry_acceptors_free(comm, FERRY_NONE);
+    ferry_rails_free(comm);
     ferry_port_tables_free(comm);
     ferry_tallies_free(comm);
     ferry_buffer_release(comm->gpu_words);

@@ -1,7 +1,7 @@
 /*
- * The communicator. Locks are taken in this order: one contact's `setup`, the proxy's, the cells', the
- * mesh's. The control thread never takes `setup`, which is held across driver calls and requests to that
- * peer.
+ * The communicator. Locks are taken in this order: one contact's `setup`, the rails', the proxy's, the
+ * cells', the mesh's. The control thread never takes `setup`, which is held across driver calls and requests
+ * to that peer.
  */
 #ifndef FERRY_CORE_COMM_H
 #define FERRY_CORE_COMM_H
@@ -9,6 +9,7 @@
 #include "base/placement.h"
 #include "core/bootstrap/mesh.h"
 #include "core/cells.h"
+#include "core/rails.h"
 #include "proxy/proxy.h"
 
 /* What every rank knows of every other. */
@@ -37,7 +38,8 @@ struct ferry_half_open {
 struct ferry_contact {
     struct ferry_half_open for_us, for_peer; /* under the proxy's lock */
     pthread_mutex_t setup;
-    struct ferry_connection *connections; /* under `setup` */
+    struct ferry_connection *connections; /* changed under both locks */
+    char **unusable; /* why, for each transport that has failed with it; under the proxy's lock */
 };
 
 /* Under the proxy's lock. */
@@ -49,6 +51,7 @@ struct ferry_spare_tallies {
 struct ferry_comm {
     int rank, size;
     int gpu; /* or FERRY_NONE */
+    char gpu_pci[16];
     ferry_options options;
     uint64_t timeout_ns;
     struct ferry_token key;
@@ -62,8 +65,12 @@ struct ferry_comm {
     struct ferry_cells host_cells, gpu_cells;
     struct ferry_buffer *gpu_words; /* of semaphores, laid out in peer_words.h */
     struct ferry_spare_tallies tallies;
-    struct ferry_desk_record *desks;                   /* under the proxy's lock */
-    atomic_bool expects_gpu_memory, stages_gpu_memory; /* since its first such region was begun, and made */
+    /* Bits as in staging.h: where a region needs local areas, and where all connections have them. */
+    _Atomic uint32_t wants_local_areas, has_local_areas;
+    struct ferry_clerk clerk;
+    struct ferry_rails rails;
+    struct ferry_acceptor *acceptors; /* under the rails' `registering` */
+    uint32_t last_acceptor;
     struct ferry_contact *contacts;
     atomic_uint connection_count;
     struct ferry_table_storage *port_tables; /* under the proxy's lock */
@@ -77,6 +84,11 @@ int ferry_comm_check(const ferry_comm *comm);
 int ferry_comm_check_alive(const ferry_comm *comm);
 
 int ferry_comm_check_peer(const ferry_comm *comm, int peer);
+
+static inline bool ferry_is_on_this_node(const ferry_comm *comm, int peer)
+{
+    return ferry_token_equal(comm->members[peer].site.node, comm->members[comm->rank].site.node);
+}
 
 /* Resolves FERRY_SIDE_AUTO. `name` is for the message. */
 int ferry_comm_check_side(const ferry_comm *comm, const char *name, enum ferry_side *side);

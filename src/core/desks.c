@@ -1,49 +1,23 @@
-/*
- * Making a desk when a peer asks for one. That takes driver calls, which the control thread must not make and
- * the application need not be there for, so each desk is built by a short-lived thread.
- */
+/* Making a desk when a peer asks for one, and its area when the peer first has data for it. The clerk does
+ * both. */
 #include <stdlib.h>
 
 #include "core/staging.h"
 #include "proxy/desk.h"
 
-struct ferry_desk_record {
-    struct ferry_desk desk;
-    struct ferry_desk_request request;
-    const ferry_comm *comm;
-    pthread_t builder;
-    atomic_bool built; /* what follows is the builder's until then */
-    struct ferry_outcome outcome;
+struct desk_record {
+    struct ferry_desk desk; /* first: the proxy's list holds it */
+    uint32_t senders_connection;
+    bool on_gpu;
     struct ferry_buffer *book;
-    bool serves;
-    struct ferry_desk_record *next;
 };
 
-static void *build(void *argument)
+static void free_record(ferry_comm *comm, struct desk_record *record)
 {
-    struct ferry_desk_record *record = argument;
-    const ferry_comm *comm = record->comm;
-    struct ferry_buffer *area = NULL;
-    int status = ferry_buffer_create_host(sizeof(struct ferry_order_book), FERRY_NONE, comm->pace.numa_node,
-                                          &record->book);
-    if (status == FERRY_OK)
-        status = record->request.on_gpu ? ferry_buffer_create_gpu(record->request.bytes, comm->gpu, &area)
-                                        : ferry_buffer_create_host(record->request.bytes, comm->gpu,
-                                                                   comm->pace.numa_node, &area);
-    if (area) {
-        record->desk.area = ferry_memory_of_buffer(area, comm->gpu);
-        record->desk.book = (struct ferry_order_book *)record->book->base;
-    } else {
-        ferry_buffer_release(record->book);
-        record->book = NULL;
-    }
-    ferry_outcome_keep(&record->outcome, status);
-    atomic_store(&record->built, true);
-    return NULL;
-}
-
-static void free_record(struct ferry_desk_record *record)
-{
+    const struct ferry_buffer *buffers[] = {record->book, record->desk.area.buffer};
+    for (int i = 0; i < 2; i++)
+        if (buffers[i])
+            ferry_keys_forget_buffer(comm, buffers[i]);
     ferry_mover_destroy(&record->desk.mover);
     ferry_memory_release(&record->desk.area);
     ferry_buffer_release(record->book);
@@ -52,69 +26,76 @@ static void free_record(struct ferry_desk_record *record)
 
 void ferry_desks_free(ferry_comm *comm)
 {
-    for (struct ferry_desk_record *record; (record = comm->desks);) {
-        comm->desks = record->next;
-        if (!record->serves)
-            pthread_join(record->builder, NULL);
-        free_record(record);
+    for (struct ferry_desk *desk; (desk = comm->proxy->desks);) {
+        comm->proxy->desks = desk->next;
+        free_record(comm, (struct desk_record *)desk);
     }
 }
 
-static int begin_desk(ferry_comm *comm, int peer, const struct ferry_desk_request *request,
-                      struct ferry_desk_record **link)
+static struct desk_record *find(ferry_comm *comm, int peer, const struct ferry_desk_request *request)
 {
-    if (comm->proxy->stops)
-        return ferry_fail(FERRY_ERR_PEER_GONE, "rank %d is ending", comm->rank);
-    if (request->on_gpu && comm->gpu < 0)
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "rank %d has no GPU", comm->rank);
-    struct ferry_desk_record *record = calloc(1, sizeof(*record));
-    if (!record)
+    ferry_proxy_lock(comm->proxy);
+    struct desk_record *record = (struct desk_record *)comm->proxy->desks;
+    while (record &&
+           (record->desk.peer != peer || record->senders_connection != request->senders_connection ||
+            record->on_gpu != request->on_gpu))
+        record = (struct desk_record *)record->desk.next;
+    ferry_proxy_unlock(comm->proxy);
+    return record;
+}
+
+static int create(ferry_comm *comm, int peer, const struct ferry_desk_request *request,
+                  struct desk_record **record)
+{
+    struct desk_record *made = calloc(1, sizeof(*made));
+    if (!made)
         return ferry_fail_memory("staging");
-    record->desk.peer = peer;
-    record->request = *request;
-    record->comm = comm;
-    int status = ferry_staging_create_mover(comm, &record->desk.mover);
+    made->desk.peer = peer;
+    made->senders_connection = request->senders_connection;
+    made->on_gpu = request->on_gpu;
+    int status = ferry_staging_create_mover(comm, &made->desk.mover);
     if (status == FERRY_OK)
-        status = ferry_thread_start(&record->builder, "ferry-desk", build, record);
+        status = ferry_buffer_create_host(sizeof(struct ferry_order_book), FERRY_NONE, comm->pace.numa_node,
+                                          &made->book);
     if (status != FERRY_OK) {
-        free_record(record);
+        free_record(comm, made);
         return status;
     }
-    *link = record;
-    return FERRY_AGAIN;
-}
-
-/* A desk that could not be built holds no memory, and is forgotten, so that the peer can ask again. */
-static int open_desk(ferry_comm *comm, struct ferry_desk_record **link)
-{
-    struct ferry_desk_record *record = *link;
-    if (!atomic_load(&record->built))
-        return FERRY_AGAIN;
-    pthread_join(record->builder, NULL);
-    int status = ferry_outcome_raise(&record->outcome);
-    if (status != FERRY_OK) {
-        *link = record->next;
-        free_record(record);
-        return ferry_fail(status, "rank %d cannot make a staging area: %s", comm->rank, ferry_last_error());
-    }
-    record->serves = true;
-    record->desk.next = comm->proxy->desks;
-    comm->proxy->desks = &record->desk;
+    made->desk.book = (struct ferry_order_book *)made->book->base;
+    ferry_proxy_lock(comm->proxy);
+    made->desk.closed = comm->proxy->heeded_abort;
+    made->desk.next = comm->proxy->desks;
+    comm->proxy->desks = &made->desk;
+    ferry_proxy_unlock(comm->proxy);
+    *record = made;
     return FERRY_OK;
 }
 
-int ferry_serve_desk(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+static int add_area(ferry_comm *comm, struct desk_record *record, size_t bytes)
 {
-    const struct ferry_desk_request *wanted = request;
-    struct ferry_desk_record **link = &comm->desks;
-    while (*link &&
-           ((*link)->desk.peer != peer || (*link)->request.senders_connection != wanted->senders_connection ||
-            (*link)->request.on_gpu != wanted->on_gpu))
-        link = &(*link)->next;
-    if (!*link)
-        return begin_desk(comm, peer, wanted, link);
-    int status = (*link)->serves ? FERRY_OK : open_desk(comm, link);
+    struct ferry_buffer *area = NULL;
+    if (record->on_gpu && comm->gpu < 0)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "it has no GPU");
+    int status = record->on_gpu ? ferry_buffer_create_gpu(bytes, comm->gpu, &area)
+                                : ferry_buffer_create_host(bytes, comm->gpu, comm->pace.numa_node, &area);
     if (status != FERRY_OK)
         return status;
-    return ferry_reply_with_buffer(reply, wanted->wants_area ? (*link)->desk.area.buffer : (*link)->book);
+    ferry_proxy_lock(comm->proxy);
+    record->desk.area = ferry_memory_of_buffer(area, comm->gpu);
+    ferry_proxy_unlock(comm->proxy);
+    return FERRY_OK;
+}
+
+int ferry_serve_desk(ferry_comm *comm, int peer, const void *request, struct ferry_slow_reply *reply)
+{
+    const struct ferry_desk_request *wanted = request;
+    struct desk_record *record = find(comm, peer, wanted);
+    int status = record ? FERRY_OK : create(comm, peer, wanted, &record);
+    if (record && wanted->wants_area && !record->desk.area.base)
+        status = add_area(comm, record, wanted->bytes);
+    if (!record || status != FERRY_OK)
+        return ferry_fail(status, "rank %d cannot make a staging area: %s", comm->rank, ferry_last_error());
+    reply->bytes = sizeof(reply->offer);
+    return ferry_memory_offer_buffer(wanted->wants_area ? record->desk.area.buffer : record->book,
+                                     &reply->offer, &reply->fd);
 }

@@ -69,6 +69,7 @@ static int take_gpu(ferry_comm *comm, struct ferry_member *self)
         return ferry_fail(status, "cannot use GPU %d (FERRY_GPU): %s", comm->gpu, ferry_last_error());
     memcpy(self->info.gpu_uuid, gpu.uuid, sizeof(gpu.uuid));
     memcpy(self->site.gpu_uuid, gpu.uuid, sizeof(gpu.uuid));
+    memcpy(comm->gpu_pci, gpu.pci, sizeof(gpu.pci));
     self->site.sample = comm->gpu_words->name.first;
     /* Now, while no kernel is waiting for it. A failure shows again at the first call on a stream. */
     ferry_port_kernel_load(comm->gpu);
@@ -78,19 +79,30 @@ static int take_gpu(ferry_comm *comm, struct ferry_member *self)
     return FERRY_OK;
 }
 
+struct ferry_transport_host ferry_member_host(const ferry_comm *comm)
+{
+    struct ferry_transport_host host = {.gpu = comm->gpu,
+                                        .stream = comm->stream,
+                                        .pace = &comm->pace,
+                                        .timeout_ns = comm->timeout_ns,
+                                        .stuck_ns = ferry_options_stuck_ns(&comm->options),
+                                        .copy = (int)comm->options.copy,
+                                        .context = (int)comm->options.context,
+                                        .options = &comm->options,
+                                        .local_rank = comm->members[comm->rank].info.local_rank};
+    memcpy(host.gpu_pci, comm->gpu_pci, sizeof(host.gpu_pci));
+    return host;
+}
+
+/* A network's is started only when it is needed or named. */
 static int start_transports(ferry_comm *comm, struct ferry_member *self)
 {
-    const struct ferry_transport_host host = {.options = &comm->options,
-                                              .gpu = comm->gpu,
-                                              comm->stream,
-                                              &comm->pace,
-                                              comm->timeout_ns,
-                                              ferry_options_stuck_ns(&comm->options),
-                                              (int)comm->options.copy,
-                                              (int)comm->options.context};
+    const struct ferry_transport_host host = ferry_member_host(comm);
     const struct ferry_transport *transport;
     for (int i = 0; (transport = ferry_transport_at(i)); i++) {
         struct ferry_transport_instance *instance = &comm->transports[i];
+        if (transport->network)
+            continue;
         ferry_outcome_keep(&instance->outcome, transport->start(&host, &instance->state));
         instance->started = instance->outcome.status == FERRY_OK;
         self->transports |= (uint32_t)instance->started << i;
@@ -142,6 +154,7 @@ int ferry_member_settle(ferry_comm *comm)
         return status;
     gethostname(self->info.host, sizeof(self->info.host) - 1);
     self->info.gpu = self->site.gpu = comm->gpu;
+    self->site.rank = comm->rank;
     self->info.numa_node = comm->pace.numa_node;
     self->process = ferry_process_token();
     ferry_cpus_near(comm->pace.numa_node, &self->cpus);

@@ -13,4 +13,7 @@ int ferry_member_settle(ferry_comm *comm);
 /* Every entry is known. Works out who shares what, and warns of what will be slow. */
 void ferry_member_meet_neighbours(ferry_comm *comm);
 
+/* What this rank lends to its transports. */
+struct ferry_transport_host ferry_member_host(const ferry_comm *comm);
+
 #endif

@@ -1,12 +1,15 @@
 #include "core/peer_words.h"
 
-int ferry_peer_cell_map(struct ferry_connection *connection, const struct ferry_open_reply *reply, int fd,
+int ferry_peer_cell_map(ferry_comm *comm, struct ferry_connection *connection,
+                        const struct ferry_open_reply *reply, int fd, uint64_t deadline,
                         struct ferry_signal_word *cell)
 {
     if (reply->cell / FERRY_CELLS_PER_CHUNK >= FERRY_MAX_CHUNKS)
         return ferry_fail(FERRY_ERR_DENIED, "the reply from rank %d is malformed", connection->proxy.peer);
     struct ferry_memory *chunk = &connection->chunks[reply->cell / FERRY_CELLS_PER_CHUNK];
-    int status = chunk->base ? FERRY_OK : ferry_attach_buffer(&connection->proxy, &reply->chunk, fd, chunk);
+    int status = chunk->base
+                     ? FERRY_OK
+                     : ferry_connection_attach_buffer(comm, connection, &reply->chunk, fd, deadline, chunk);
     if (status == FERRY_OK) {
         cell->memory = chunk;
         cell->offset = (uint64_t)(reply->cell % FERRY_CELLS_PER_CHUNK) * FERRY_CELL_BYTES;
@@ -20,7 +23,7 @@ int ferry_peer_gpu_words_map(ferry_comm *comm, struct ferry_connection *connecti
     if (connection->gpu_words.base)
         return FERRY_OK;
     int status =
-        ferry_request_memory(comm, &connection->proxy, FERRY_REQUEST_WORDS, NULL, 0, deadline, &words);
+        ferry_connection_request_buffer(comm, connection, FERRY_REQUEST_WORDS, NULL, 0, deadline, &words);
     /* The control thread reads them. */
     ferry_proxy_lock(comm->proxy);
     connection->gpu_words = words;

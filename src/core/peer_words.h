@@ -14,7 +14,8 @@ enum {
 };
 
 /* The host cell that the reply names. */
-int ferry_peer_cell_map(struct ferry_connection *connection, const struct ferry_open_reply *reply, int fd,
+int ferry_peer_cell_map(ferry_comm *comm, struct ferry_connection *connection,
+                        const struct ferry_open_reply *reply, int fd, uint64_t deadline,
                         struct ferry_signal_word *cell);
 
 /* Fills in the connection's `gpu_words`, unless that has been done. */

@@ -34,6 +34,8 @@ static int check_sibling(const ferry_comm *comm, const struct opening *opening)
 static int prepare(ferry_comm *comm, int peer, struct opening *opening)
 {
     ferry_channel_options *options = &opening->options;
+    const struct ferry_route_wish wish = {options->transport ? options->transport : comm->options.transport,
+                                          options->nic, options->connection, false};
     int status = ferry_comm_check_side(comm, "poster", &options->poster);
     if (status == FERRY_OK)
         status = ferry_comm_check_side(comm, "waiter", &options->waiter);
@@ -42,9 +44,7 @@ static int prepare(ferry_comm *comm, int peer, struct opening *opening)
     opening->ring = ferry_proxy_ring(comm->proxy, options->poster);
     status = ferry_proxy_ring_status(opening->ring);
     if (status == FERRY_OK)
-        status = ferry_connection_get(comm, peer,
-                                      options->transport ? options->transport : comm->options.transport,
-                                      options->connection, &opening->connection);
+        status = ferry_connection_get(comm, peer, wish, opening->deadline, &opening->connection);
     if (status == FERRY_OK)
         status = check_sibling(comm, opening);
     return status == FERRY_OK ? ferry_regions_attach(comm, opening->connection, opening->deadline) : status;
@@ -62,7 +62,8 @@ static int connect_to_peer(ferry_channel *channel, const struct opening *opening
         status = ferry_semaphore_connect(channel->comm, channel->semaphore, opening->connection, &reply, fd,
                                          opening->deadline);
     ferry_close(&fd);
-    return status;
+    /* It may close and leave while its semaphore is being attached. */
+    return status == FERRY_ERR_PEER_GONE && ferry_channel_is_sealed(channel) ? FERRY_OK : status;
 }
 
 static int set_up_for_kernels(ferry_channel *channel, uint64_t first_ticket, uint64_t deadline)

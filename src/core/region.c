@@ -20,16 +20,41 @@ static void free_region(ferry_region *region)
     for (uint32_t i = 0; i < region->proxy.peer_count; i++) {
         struct ferry_window *window = region->proxy.peers[i];
         if (window) {
-            ferry_memory_release(&window->memory);
+            ferry_connection_detach(window->connection, &window->memory);
             free(window->reason);
         }
         free(window);
     }
-    ferry_memory_release(&region->proxy.own.memory);
+    ferry_keys_release(region->comm, &region->proxy.own.memory);
     free(region->proxy.peers);
     free(region->importers);
     free(region->ids);
     free(region);
+}
+
+/* A region is in the table only once every connection has a key or a local area for it. */
+static int enter(ferry_region *region, const struct blob_content *owner)
+{
+    ferry_comm *comm = region->comm;
+    struct ferry_memory *memory = &region->proxy.own.memory;
+    for (;;) {
+        pthread_mutex_lock(&comm->rails.registering);
+        const uint32_t staged = ferry_keys_add_for_posting(comm, memory) |
+                                (memory->reach == FERRY_REACH_GPU ? FERRY_MAPS_NO_GPU_MEMORY : 0);
+        if (!(staged & ~comm->has_local_areas))
+            break;
+        pthread_mutex_unlock(&comm->rails.registering);
+        int status = ferry_staging_expect(comm, staged);
+        if (status != FERRY_OK)
+            return status;
+    }
+    ferry_proxy_lock(comm->proxy);
+    int status = ferry_table_add(&comm->proxy->regions, &region->proxy.entry);
+    region->owner = owner ? owner->owner : comm->rank;
+    region->owners_id = owner ? owner->region : region->proxy.entry.id;
+    ferry_proxy_unlock(comm->proxy);
+    pthread_mutex_unlock(&comm->rails.registering);
+    return status;
 }
 
 /* The memory is the caller's, unless `owner` is another region's. */
@@ -43,15 +68,8 @@ static int create(ferry_comm *comm, void *pointer, size_t bytes, const struct bl
     made->is_imported = owner != NULL;
     made->proxy.own.usable = !owner;
     int status = ferry_memory_identify(pointer, bytes, comm->gpu, &made->proxy.own.memory, &made->offer);
-    if (status == FERRY_OK && made->proxy.own.memory.reach == FERRY_REACH_GPU)
-        status = ferry_staging_expect_gpu_memory(comm);
-    if (status == FERRY_OK) {
-        ferry_proxy_lock(comm->proxy);
-        status = ferry_table_add(&comm->proxy->regions, &made->proxy.entry);
-        made->owner = owner ? owner->owner : comm->rank;
-        made->owners_id = owner ? owner->region : made->proxy.entry.id;
-        ferry_proxy_unlock(comm->proxy);
-    }
+    if (status == FERRY_OK)
+        status = enter(made, owner);
     if (status == FERRY_OK)
         *region = made;
     else
@@ -85,9 +103,11 @@ static int release(ferry_region *region, uint64_t deadline)
     int status = ferry_region_withdraw(region, deadline);
     if (status != FERRY_OK)
         return status;
+    pthread_mutex_lock(&comm->rails.registering);
     ferry_proxy_lock(comm->proxy);
     ferry_table_remove(&comm->proxy->regions, &region->proxy.entry);
     ferry_proxy_unlock(comm->proxy);
+    pthread_mutex_unlock(&comm->rails.registering);
     free_region(region);
     return FERRY_OK;
 }

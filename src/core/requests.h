@@ -17,6 +17,10 @@ enum ferry_request_kind {
     FERRY_REQUEST_DESK,    /* ferry_desk_request; ferry_offer, with a descriptor */
     FERRY_NOTICE_SIGNAL,   /* ferry_signal_notice */
     FERRY_NOTICE_RECEIPT,  /* a channel's id; answers the last */
+    FERRY_REQUEST_CONNECT, /* ferry_connect_request; ferry_connect_reply */
+    FERRY_REQUEST_DISMISS, /* an acceptor's id, whose link has not worked */
+    FERRY_REQUEST_KEY,     /* ferry_key_request; ferry_blob */
+    FERRY_NOTICE_UNUSABLE, /* ferry_unusable_notice */
     FERRY_REQUEST_KINDS,
 };
 
@@ -61,6 +65,24 @@ struct ferry_signal_notice {
     uint64_t total;
 };
 
+struct ferry_connect_request {
+    char transport[28];
+    uint32_t number; /* of the sender's connection */
+    struct ferry_blob greeting;
+};
+
+struct ferry_key_request {
+    uint32_t rail;
+    uint32_t region; /* or 0 for a buffer, which has these: */
+    uint32_t type, padding;
+    uint64_t serial;
+};
+
+struct ferry_unusable_notice {
+    char transport[28];
+    char reason[FERRY_REASON_BYTES + 24];
+};
+
 /* Runs under the proxy's lock. `request` has the size and alignment of its kind. */
 typedef int ferry_serve_fn(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply);
 
@@ -72,15 +94,6 @@ int ferry_request_end(ferry_comm *comm, int peer, enum ferry_request_kind kind, 
 
 /* For a whole buffer of this process. */
 int ferry_reply_with_buffer(struct ferry_reply *reply, const struct ferry_buffer *buffer);
-
-/* Has the connection map such a buffer. `memory` is left alone after a failure. */
-int ferry_attach_buffer(const struct ferry_proxy_connection *connection, const struct ferry_offer *offer,
-                        int fd, struct ferry_memory *memory);
-
-/* The same, after sending a request that is answered with one. */
-int ferry_request_memory(ferry_comm *comm, const struct ferry_proxy_connection *connection,
-                         enum ferry_request_kind kind, const void *data, size_t bytes, uint64_t deadline,
-                         struct ferry_memory *memory);
 
 void ferry_notify(ferry_comm *comm, int peer, enum ferry_request_kind kind, const void *data, size_t bytes);
 

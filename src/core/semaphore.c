@@ -115,7 +115,8 @@ void ferry_semaphore_learn_waiter(struct ferry_semaphore *semaphore, enum ferry_
 static void map_behind_words(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)
 {
     const int peer = connection->proxy.peer;
-    if (connection->asked_for_words || comm->members[peer].info.gpu < 0)
+    if (connection->asked_for_words || comm->members[peer].info.gpu < 0 ||
+        !(connection->proxy.transport->capabilities & FERRY_CAP_ORDERED))
         return;
     connection->asked_for_words = true;
     if (ferry_peer_gpu_words_map(comm, connection, deadline) != FERRY_OK)
@@ -132,7 +133,7 @@ int ferry_semaphore_connect(ferry_comm *comm, struct ferry_semaphore *semaphore,
     struct ferry_signal_word gauge = {NULL, 0, 0};
     int status = connection->proxy.link->reaches_only_gpu
                      ? FERRY_OK
-                     : ferry_peer_cell_map(connection, reply, fd, &gauge);
+                     : ferry_peer_cell_map(comm, connection, reply, fd, deadline, &gauge);
     if (status != FERRY_OK)
         return status;
     map_behind_words(comm, connection, deadline);

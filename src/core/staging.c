@@ -23,13 +23,13 @@ int ferry_staging_create_mover(const ferry_comm *comm, struct ferry_mover *mover
     return ferry_mover_create(&config, mover);
 }
 
-static void free_stage(struct ferry_stage *stage)
+static void free_stage(ferry_comm *comm, struct ferry_stage *stage)
 {
     ferry_mover_destroy(&stage->mover);
-    ferry_memory_release(&stage->local_area);
-    ferry_memory_release(&stage->desks_area);
-    ferry_memory_release(&stage->courier.book);
-    ferry_memory_release(&stage->courier.copy);
+    ferry_connection_detach(stage->connection, &stage->desks_area);
+    ferry_connection_detach(stage->connection, &stage->courier.book);
+    ferry_keys_release(comm, &stage->local_area);
+    ferry_keys_release(comm, &stage->courier.copy);
     free(stage);
 }
 
@@ -37,7 +37,7 @@ void ferry_stages_free(ferry_comm *comm)
 {
     for (struct ferry_stage *stage; (stage = comm->proxy->stages);) {
         comm->proxy->stages = stage->next;
-        free_stage(stage);
+        free_stage(comm, stage);
     }
 }
 
@@ -57,7 +57,7 @@ static int get_stage(ferry_comm *comm, struct ferry_proxy_connection *connection
     made->chunk_bytes = made->size / areas[place].chunks;
     int status = ferry_staging_create_mover(comm, &made->mover);
     if (status != FERRY_OK) {
-        free_stage(made);
+        free_stage(comm, made);
         return status;
     }
     ferry_proxy_lock(comm->proxy);
@@ -67,70 +67,91 @@ static int get_stage(ferry_comm *comm, struct ferry_proxy_connection *connection
     return FERRY_OK;
 }
 
-static int create_on_host(const ferry_comm *comm, size_t bytes, int gpu, struct ferry_memory *memory)
+static int create_on_host(ferry_comm *comm, const struct ferry_connection *connection, size_t bytes, int gpu,
+                          struct ferry_memory *memory)
 {
     struct ferry_buffer *buffer = NULL;
+    struct ferry_outcome outcome = {FERRY_OK, ""};
     int status = ferry_buffer_create_host(bytes, gpu, comm->pace.numa_node, &buffer);
-    if (status == FERRY_OK)
-        *memory = ferry_memory_of_buffer(buffer, gpu);
-    return status;
+    if (status != FERRY_OK)
+        return status;
+    *memory = ferry_memory_of_buffer(buffer, gpu);
+    if (!connection->rail)
+        return FERRY_OK;
+    pthread_mutex_lock(&comm->rails.registering);
+    ferry_outcome_keep(&outcome, ferry_keys_add(comm, connection->rail, memory));
+    pthread_mutex_unlock(&comm->rails.registering);
+    if (outcome.status != FERRY_OK)
+        ferry_keys_release(comm, memory);
+    return ferry_outcome_raise(&outcome);
 }
 
-/* The proxy looks at none of this before a window names the stage. */
-static int stage_with_desk(ferry_comm *comm, struct ferry_proxy_connection *connection, int place,
+/* The proxy looks at none of this before a window that needs it names the stage. */
+static int stage_with_desk(ferry_comm *comm, struct ferry_connection *connection, int place, bool with_area,
                            uint64_t deadline, struct ferry_stage **stage)
 {
-    int status = get_stage(comm, connection, place, stage);
+    int status = get_stage(comm, &connection->proxy, place, stage);
     if (status != FERRY_OK)
         return status;
     struct ferry_memory *parts[] = {&(*stage)->courier.book, &(*stage)->desks_area};
-    for (uint32_t part = 0; part < 2 && status == FERRY_OK; part++) {
-        const struct ferry_desk_request request = {connection->index, place == FERRY_STAGE_ON_GPU, part,
+    for (uint32_t part = 0; part <= with_area && status == FERRY_OK; part++) {
+        const struct ferry_desk_request request = {connection->proxy.index, place == FERRY_STAGE_ON_GPU, part,
                                                    (uint32_t)(*stage)->size};
         if (!parts[part]->base)
-            status = ferry_request_memory(comm, connection, FERRY_REQUEST_DESK, &request, sizeof(request),
-                                          deadline, parts[part]);
+            status = ferry_connection_request_buffer(comm, connection, FERRY_REQUEST_DESK, &request,
+                                                     sizeof(request), deadline, parts[part]);
     }
     if (status == FERRY_OK && !(*stage)->courier.copy.base)
-        status = create_on_host(comm, sizeof(struct ferry_order_book), FERRY_NONE, &(*stage)->courier.copy);
+        status = create_on_host(comm, connection, sizeof(struct ferry_order_book), FERRY_NONE,
+                                &(*stage)->courier.copy);
     return status;
 }
 
-int ferry_staging_for_peers_memory(ferry_comm *comm, struct ferry_connection *connection, bool on_gpu,
-                                   uint64_t deadline, struct ferry_stage **stage)
+int ferry_staging_for_peers_memory(ferry_comm *comm, struct ferry_connection *connection,
+                                   enum ferry_staging_need need, uint64_t deadline,
+                                   struct ferry_stage **stage)
 {
     const struct ferry_link *link = connection->proxy.link;
     if (link->reaches_only_gpu)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "staging takes the peer's host memory");
     /* An area on the GPU is many times faster, but the desk's copy out of it takes an SM. */
-    if (on_gpu && link->copies_by_kernel && !connection->has_no_area_on_gpu) {
-        if (stage_with_desk(comm, &connection->proxy, FERRY_STAGE_ON_GPU, deadline, stage) == FERRY_OK)
+    if (need == FERRY_STAGES_GPU_MEMORY && link->copies_by_kernel && !connection->has_no_area_on_gpu) {
+        if (stage_with_desk(comm, connection, FERRY_STAGE_ON_GPU, true, deadline, stage) == FERRY_OK)
             return FERRY_OK;
         connection->has_no_area_on_gpu = true;
         ferry_log(FERRY_LOG_INFO, "staging for rank %d goes through the host: %s", connection->proxy.peer,
                   ferry_last_error());
     }
-    return stage_with_desk(comm, &connection->proxy, FERRY_STAGE_ON_HOST, deadline, stage);
+    return stage_with_desk(comm, connection, FERRY_STAGE_ON_HOST, need != FERRY_STAGES_ADDS, deadline, stage);
+}
+
+static uint32_t bit_of(const struct ferry_connection *connection)
+{
+    if (connection->rail)
+        return 1U << connection->rail->host.rail;
+    return connection->proxy.transport->capabilities & FERRY_CAP_GPU_MEMORY ? 0 : FERRY_MAPS_NO_GPU_MEMORY;
 }
 
 int ferry_staging_for_own_memory(ferry_comm *comm, struct ferry_connection *connection)
 {
     struct ferry_stage *stage = NULL;
-    if (!atomic_load(&comm->expects_gpu_memory) ||
-        connection->proxy.transport->capabilities & FERRY_CAP_GPU_MEMORY)
+    if (connection->rail) {
+        pthread_mutex_lock(&comm->rails.registering);
+        comm->wants_local_areas |= ferry_keys_add_regions(comm, connection->rail);
+        pthread_mutex_unlock(&comm->rails.registering);
+    }
+    if (!(comm->wants_local_areas & bit_of(connection)))
         return FERRY_OK;
     int status = get_stage(comm, &connection->proxy, FERRY_STAGE_ON_HOST, &stage);
     if (stage && !stage->local_area.base)
-        status = create_on_host(comm, stage->size, comm->gpu, &stage->local_area);
+        status = create_on_host(comm, connection, stage->size, comm->gpu, &stage->local_area);
     return status;
 }
 
-int ferry_staging_expect_gpu_memory(ferry_comm *comm)
+int ferry_staging_expect(ferry_comm *comm, uint32_t connections)
 {
     int status = FERRY_OK;
-    if (atomic_load(&comm->stages_gpu_memory))
-        return FERRY_OK;
-    atomic_store(&comm->expects_gpu_memory, true);
+    comm->wants_local_areas |= connections;
     for (int peer = 0; peer < comm->size && status == FERRY_OK; peer++) {
         struct ferry_contact *contact = &comm->contacts[peer];
         pthread_mutex_lock(&contact->setup);
@@ -140,6 +161,6 @@ int ferry_staging_expect_gpu_memory(ferry_comm *comm)
         pthread_mutex_unlock(&contact->setup);
     }
     if (status == FERRY_OK)
-        atomic_store(&comm->stages_gpu_memory, true);
+        comm->has_local_areas |= connections;
     return status;
 }

@@ -6,16 +6,22 @@
 #include "core/requests.h"
 #include "proxy/stage.h"
 
-/* Under the peer's `setup`. Finds or makes a stage that has a desk, for memory that may be on the peer's GPU.
- */
-int ferry_staging_for_peers_memory(ferry_comm *comm, struct ferry_connection *connection, bool on_gpu,
-                                   uint64_t deadline, struct ferry_stage **stage);
+enum ferry_staging_need { FERRY_STAGES_ADDS, FERRY_STAGES_HOST_MEMORY, FERRY_STAGES_GPU_MEMORY };
 
-/* Under the peer's `setup`. Gives the connection a local area, if this rank's regions need one there. */
+/* Under the peer's `setup`. Finds or makes a stage that has a desk there. */
+int ferry_staging_for_peers_memory(ferry_comm *comm, struct ferry_connection *connection,
+                                   enum ferry_staging_need need, uint64_t deadline,
+                                   struct ferry_stage **stage);
+
+/* Under the peer's `setup`. Registers this rank's regions for the connection, or gives it a local area for
+ * them. */
 int ferry_staging_for_own_memory(ferry_comm *comm, struct ferry_connection *connection);
 
-/* Before a region in GPU memory exists: the same for all connections, and for those to come. */
-int ferry_staging_expect_gpu_memory(ferry_comm *comm);
+/* Bits for the connections that do not reach some memory: one for each rail, and this for the rest. */
+#define FERRY_MAPS_NO_GPU_MEMORY (1U << 31)
+
+/* Before a region with such memory exists: gives a local area to all of those, and to those to come. */
+int ferry_staging_expect(ferry_comm *comm, uint32_t connections);
 
 int ferry_staging_create_mover(const ferry_comm *comm, struct ferry_mover *mover);
 
@@ -23,6 +29,6 @@ int ferry_staging_create_mover(const ferry_comm *comm, struct ferry_mover *mover
 void ferry_stages_free(ferry_comm *comm);
 void ferry_desks_free(ferry_comm *comm);
 
-ferry_serve_fn ferry_serve_desk;
+ferry_slow_fn ferry_serve_desk;
 
 #endif

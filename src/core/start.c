@@ -95,6 +95,8 @@ static int begin(const struct founders *founders, const ferry_options *options, 
                          .members = calloc(size, sizeof(*made->members)),
                          .contacts = calloc(size, sizeof(*made->contacts)),
                          .listeners = {-1, -1},
+                         .clerk = FERRY_CLERK_INITIALIZER,
+                         .rails = FERRY_RAILS_INITIALIZER,
                          .aborting = PTHREAD_MUTEX_INITIALIZER};
     for (size_t rank = 0; rank < size && made->contacts; rank++)
         pthread_mutex_init(&made->contacts[rank].setup, NULL);

@@ -130,7 +130,7 @@ int ferry_tally_connect(ferry_comm *comm, enum ferry_side side, struct ferry_con
 {
     struct ferry_signal_word cell = {NULL, 0, 0};
     if (side == FERRY_SIDE_HOST) {
-        int status = ferry_peer_cell_map(connection, reply, fd, &cell);
+        int status = ferry_peer_cell_map(comm, connection, reply, fd, deadline, &cell);
         if (cell.memory)
             *word = (uint64_t *)(cell.memory->base + cell.offset);
         return status;

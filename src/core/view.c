@@ -45,10 +45,13 @@ int ferry_region_query_sized(ferry_region *region, const ferry_channel *channel,
     ferry_proxy_lock(comm->proxy);
     ferry_region_info here = describe(region->is_imported ? NULL : &region->proxy.own, comm->rank);
     const ferry_region_info there = describe(window_of(region, connection), connection->peer);
-    if (ferry_needs_local_area(connection, &region->proxy.own)) {
+    if (here.bytes > 0 && ferry_needs_local_area(connection, &region->proxy.own)) {
+        const char *refusal = connection->rail >= 0
+                                  ? ferry_keys_refusal(&region->proxy.own.memory, (unsigned)connection->rail)
+                                  : NULL;
         here.way = FERRY_WAY_STAGED;
-        snprintf(here.reason, sizeof(here.reason), "%s does not reach GPU memory",
-                 connection->transport->name);
+        snprintf(here.reason, sizeof(here.reason), "%s",
+                 refusal ? refusal : "the transport does not reach GPU memory");
     }
     ferry_proxy_unlock(comm->proxy);
     if (own)
@@ -82,7 +85,9 @@ static int check_viewable(const struct ferry_proxy_connection *connection, const
 
 int ferry_view_connection(ferry_comm *comm, int peer, uint64_t deadline, struct ferry_connection **connection)
 {
-    int status = ferry_connection_get(comm, peer, comm->options.transport, 0, connection);
+    int status =
+        ferry_connection_get(comm, peer, (struct ferry_route_wish){comm->options.transport, .must_map = true},
+                             deadline, connection);
     if (status != FERRY_OK)
         return status;
     if (!((*connection)->proxy.transport->capabilities & FERRY_CAP_MAPS))

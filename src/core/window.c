@@ -52,8 +52,8 @@ static int fetch_segment(const struct ferry_supplier *supplier, uint64_t index, 
 {
     const struct attachment *attachment = (const struct attachment *)supplier;
     const struct ferry_segment_request wanted = {attachment->pair.region, index};
-    const struct ferry_request request = {FERRY_REQUEST_SEGMENT, &wanted,  sizeof(wanted), &part->segment,
-                                          sizeof(part->segment), &part->fd};
+    const struct ferry_request request = {FERRY_REQUEST_SEGMENT, &wanted,   sizeof(wanted), &part->segment,
+                                          sizeof(part->segment), &part->fd, false};
     return ferry_mesh_request(attachment->comm->mesh, attachment->connection->proxy.peer, &request,
                               attachment->deadline);
 }
@@ -66,25 +66,29 @@ static bool says_gone(int status)
 static int map_or_stage(struct attachment *attachment, const struct ferry_offer *offer)
 {
     const struct ferry_proxy_connection *connection = &attachment->connection->proxy;
-    const bool on_gpu = ferry_type_is_on_gpu(offer->buffer.type);
+    enum ferry_staging_need need =
+        ferry_type_is_on_gpu(offer->buffer.type) ? FERRY_STAGES_GPU_MEMORY : FERRY_STAGES_HOST_MEMORY;
     int status =
-        connection->transport->attach(connection->link, offer, &attachment->supplier, &attachment->memory);
+        ferry_connection_attach(attachment->comm, attachment->connection, offer, &attachment->supplier,
+                                attachment->pair.region, attachment->deadline, &attachment->memory);
     if (says_gone(status) || status == FERRY_ERR_TIMEOUT || status == FERRY_ERR_ABORTED)
         return status;
-    if (status == FERRY_OK && !(on_gpu && connection->link->lacks_atomics))
+    if (status == FERRY_OK && !attachment->memory.lacks_atomics)
         return FERRY_OK;
-    const bool mapped = status == FERRY_OK;
-    ferry_outcome_keep(&attachment->obstacle,
-                       mapped ? ferry_fail(FERRY_ERR_UNSUPPORTED,
-                                           "adds are staged, since the link between the GPUs has no atomics")
-                              : status);
-    if (!mapped)
+    if (status == FERRY_OK) {
+        need = FERRY_STAGES_ADDS;
+        status = ferry_fail(FERRY_ERR_UNSUPPORTED,
+                            "its owner does the adds, since the link has no atomics that would do");
+    } else {
         attachment->memory = ferry_memory_out_of_reach(offer);
-    status = ferry_staging_for_peers_memory(attachment->comm, attachment->connection, on_gpu && !mapped,
+    }
+    ferry_outcome_keep(&attachment->obstacle, status);
+    status = ferry_staging_for_peers_memory(attachment->comm, attachment->connection, need,
                                             attachment->deadline, &attachment->stage);
     if (status != FERRY_OK)
         return ferry_fail(status, "%s; %s", attachment->obstacle.reason, ferry_last_error());
-    ferry_log(FERRY_LOG_INFO, "rank %d stages for %zu bytes of %s on rank %d: %s", attachment->comm->rank,
+    ferry_log(need == FERRY_STAGES_ADDS ? FERRY_LOG_DEBUG : FERRY_LOG_INFO,
+              "rank %d stages for %zu bytes of %s on rank %d: %s", attachment->comm->rank,
               (size_t)offer->bytes, ferry_type_name(offer->buffer.type), connection->peer,
               attachment->obstacle.reason);
     return FERRY_OK;
@@ -94,15 +98,19 @@ static int take_up_offer(struct attachment *attachment)
 {
     struct ferry_offer offer;
     struct ferry_outcome outcome = {FERRY_OK, ""};
-    const struct ferry_request request = {
-        FERRY_REQUEST_ATTACH,          &attachment->pair, sizeof(attachment->pair), &offer, sizeof(offer),
-        &attachment->supplier.first_fd};
+    const struct ferry_request request = {FERRY_REQUEST_ATTACH,
+                                          &attachment->pair,
+                                          sizeof(attachment->pair),
+                                          &offer,
+                                          sizeof(offer),
+                                          &attachment->supplier.first_fd,
+                                          false};
     int status = ferry_mesh_request(attachment->comm->mesh, attachment->connection->proxy.peer, &request,
                                     attachment->deadline);
     ferry_outcome_keep(&outcome, status == FERRY_OK ? map_or_stage(attachment, &offer) : status);
     ferry_close(&attachment->supplier.first_fd);
     if (outcome.status != FERRY_OK)
-        ferry_memory_release(&attachment->memory);
+        ferry_connection_detach(&attachment->connection->proxy, &attachment->memory);
     return ferry_outcome_raise(&outcome);
 }
 
@@ -118,6 +126,7 @@ int ferry_region_attach(ferry_region *region, struct ferry_connection *connectio
     attachment.pair = (struct ferry_region_pair){id_at(region, peer), region->proxy.entry.id};
     int status = place_window(&region->proxy, index, &window);
     if (window) {
+        window->connection = &connection->proxy;
         window->peer = peer;
         window->owners_id = attachment.pair.region;
     }
@@ -143,7 +152,7 @@ int ferry_region_attach(ferry_region *region, struct ferry_connection *connectio
     ferry_proxy_unlock(region->comm->proxy);
     if (status == FERRY_OK || is_refusal)
         return FERRY_OK;
-    return ferry_fail(status, "%s cannot map the memory of rank %d: %s", connection->proxy.transport->name,
+    return ferry_fail(status, "%s cannot reach the memory of rank %d: %s", connection->proxy.transport->name,
                       peer, ferry_last_error());
 }
 

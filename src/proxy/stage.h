@@ -46,7 +46,11 @@ struct ferry_stage {
 static inline bool ferry_needs_local_area(const struct ferry_proxy_connection *connection,
                                           const struct ferry_window *own)
 {
-    return own && own->memory.reach == FERRY_REACH_GPU &&
+    if (!own)
+        return false;
+    if (connection->rail >= 0)
+        return !own->memory.keys || !own->memory.keys[connection->rail];
+    return own->memory.reach == FERRY_REACH_GPU &&
            !(connection->transport->capabilities & FERRY_CAP_GPU_MEMORY);
 }
 

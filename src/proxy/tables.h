@@ -12,8 +12,9 @@ struct ferry_window {
     uint64_t users;            /* queued transfers; the memory stays mapped while there are any */
     struct ferry_stage *stage; /* that has a desk for it, or NULL */
     bool usable;
-    bool refused; /* it never became usable */
-    bool revoked; /* by its owner, perhaps while it was being mapped */
+    bool refused;                                    /* it never became usable */
+    bool revoked;                                    /* by its owner, perhaps while it was being mapped */
+    const struct ferry_proxy_connection *connection; /* NULL for this rank's own */
     int peer;
     uint32_t owners_id; /* of the region */
     uint32_t views;     /* through which the application may be storing */
@@ -43,7 +44,9 @@ struct ferry_proxy_connection {
     struct ferry_link *link;
     uint32_t index;
     int peer;
-    bool loops_back;                          /* one put's destination may be another's source */
+    int rail;        /* the place of its keys in this rank's memory, or FERRY_NONE if it needs none */
+    bool is_severed; /* the peer has exited */
+    bool loops_back; /* one put's destination may be another's source */
     struct ferry_stage *stages[FERRY_STAGES]; /* NULL until they are needed */
 
     /* The proxy's own. */

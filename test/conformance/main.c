@@ -5,6 +5,15 @@
 
 #include "test/conformance/ranks.h"
 
+enum { SKIPPED_ALL = 3 };
+
+static void skip_all(void)
+{
+    printf("ok 1 - every case # SKIP %s\n1..1\n", ferry_last_error());
+    fflush(stdout);
+    _exit(SKIPPED_ALL);
+}
+
 /* In a child, because a process that has started CUDA cannot fork ranks. */
 static void look_for_gpu(void *unused)
 {
@@ -12,11 +21,27 @@ static void look_for_gpu(void *unused)
     (void)unused;
     const int status = ferry_gpu_count(&count);
     /* A GPU that is there and does not work is no reason to skip: every case will say what is wrong. */
-    if (status != FERRY_ERR_UNSUPPORTED)
-        return;
-    printf("ok 1 - every case # SKIP %s\n1..1\n", ferry_last_error());
-    fflush(stdout);
-    _exit(1);
+    if (status == FERRY_ERR_UNSUPPORTED)
+        skip_all();
+}
+
+static int gather_alone(void *context, const void *mine, void *all, size_t bytes)
+{
+    (void)context;
+    memcpy(all, mine, bytes);
+    return 0;
+}
+
+static void look_for_network(void *unused)
+{
+    ferry_options options = suite_options();
+    ferry_comm *comm = NULL;
+    (void)unused;
+    CHECK_OK(ferry_options_set(&options, "FERRY_TRANSPORT", "auto"));
+    CHECK_OK(ferry_comm_create_allgather(0, 1, gather_alone, NULL, &options, &comm));
+    if (ferry_transport_status(comm, suite.transport) != FERRY_OK)
+        skip_all();
+    CHECK_OK(ferry_comm_destroy(comm));
 }
 
 static void choose_data(const char *name)
@@ -29,21 +54,23 @@ static void choose_data(const char *name)
 int main(int argc, char **argv)
 {
     if (argc < 4) {
-        fprintf(stderr, "Usage: conformance shm|cuda_ipc|unruly gpu|cpu processes|threads [CASE...]\n");
+        fprintf(stderr, "Usage: conformance TRANSPORT gpu|cpu processes|threads [CASE...]\n");
         return 2;
     }
     suite = (struct suite){.transport = argv[1],
                            .gpu_posts = strcmp(argv[2], "gpu") == 0,
                            .moves_gpu_memory = strcmp(argv[1], "cuda_ipc") == 0,
                            .processes = strcmp(argv[3], "processes") == 0};
+    suite.is_network =
+        !suite.moves_gpu_memory && strcmp(argv[1], "shm") != 0 && strcmp(argv[1], "unruly") != 0;
     choose_data(getenv("TEST_DATA"));
     suite.has_gpu = suite.gpu_posts || suite.moves_gpu_memory || suite.data != MEMORY_PAGEABLE;
     harness_load_kernels_eagerly();
     unruly_register();
-    if (suite.has_gpu) {
-        const int code = test_wait(test_fork(look_for_gpu, NULL));
-        if (code != 0)
-            return code != 1;
-    }
+    int code = suite.has_gpu ? test_wait(test_fork(look_for_gpu, NULL)) : 0;
+    if (code == 0 && suite.is_network)
+        code = test_wait(test_fork(look_for_network, NULL));
+    if (code != 0)
+        return code != SKIPPED_ALL;
     return test_run_all(argc - 4, argv + 4);
 }

@@ -11,10 +11,14 @@ static enum ferry_side side(void)
     return suite.gpu_posts ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST;
 }
 
+static bool transport_maps(void)
+{
+    return !suite.is_network && strcmp(suite.transport, "unruly") != 0;
+}
+
 static bool suite_maps(void)
 {
-    return strcmp(suite.transport, "unruly") != 0 && (suite.moves_gpu_memory || !suite.gpu_posts) &&
-           !suite.has_foreign_data;
+    return transport_maps() && (suite.moves_gpu_memory || !suite.gpu_posts) && !suite.has_foreign_data;
 }
 
 #define TEST_MAPPED(name, size)                                              \
@@ -258,7 +262,7 @@ TEST_MAPPED(an_owners_release_waits_for_the_memory_channels_into_it, 2)
 
 TEST_RANKS(memory_that_cannot_be_mapped_is_refused_with_the_reason, 2)
 {
-    const bool maps = strcmp(suite.transport, "unruly") != 0;
+    const bool maps = transport_maps();
     const struct buffer pageable = share_kind(rank, MEMORY_PAGEABLE, 8);
     const ferry_memory_options on_host = {.side = FERRY_SIDE_HOST};
     ferry_channel *channel = NULL;

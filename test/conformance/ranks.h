@@ -13,6 +13,7 @@ struct suite {
     bool gpu_posts;
     bool has_gpu;
     bool moves_gpu_memory; /* without staging */
+    bool is_network;
     bool has_foreign_data; /* TEST_DATA names a kind of memory for the data, in place of ferry_alloc's */
     enum memory_kind data;
     bool processes; /* ranks are processes, or else threads */

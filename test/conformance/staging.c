@@ -115,6 +115,8 @@ TEST(a_stopped_owner_holds_up_only_the_staging_to_itself)
 {
     if (!suite.processes)
         test_skip("only a process can be stopped");
+    if (suite.is_network && !suite.has_gpu)
+        test_skip("a NIC reaches all of a CPU rank's memory");
     run_ranks(3, NULL, stop_one_owner);
 }
 

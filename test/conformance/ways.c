@@ -30,7 +30,10 @@ static bool shares_gpu_with_peer(const struct rank *rank)
 
 static void check_way(const struct rank *rank, int kind, const ferry_region_info *peers)
 {
-    if (!is_on_host(kind) && !suite.moves_gpu_memory) {
+    if (suite.is_network) {
+        CHECK(peers->way == FERRY_WAY_NETWORK ||
+              (!is_on_host(kind) && peers->way == FERRY_WAY_STAGED && peers->reason[0]));
+    } else if (!is_on_host(kind) && !suite.moves_gpu_memory) {
         CHECK(peers->way == FERRY_WAY_STAGED && strstr(peers->reason, "does not reach GPU memory"));
     } else if (!is_on_host(kind) && !shares_gpu_with_peer(rank)) {
         /* Between two GPUs it depends on their link. */
@@ -52,8 +55,8 @@ TEST_RANKS(a_region_says_which_way_it_took_and_why, 2)
         CHECK_OK(ferry_region_query(data.region, channel, &own, &peers));
         CHECK(own.bytes == bytes && peers.bytes == 10000 + (size_t)rank->peer);
         CHECK(strcmp(own.memory, expected[kind].memory) == 0 && strcmp(peers.memory, own.memory) == 0);
-        CHECK_EQUAL(own.way,
-                    is_on_host(kind) || suite.moves_gpu_memory ? FERRY_WAY_ADDRESS : FERRY_WAY_STAGED);
+        const bool is_reached = is_on_host(kind) || suite.moves_gpu_memory || peers.way == FERRY_WAY_NETWORK;
+        CHECK_EQUAL(own.way, is_reached ? FERRY_WAY_ADDRESS : FERRY_WAY_STAGED);
         check_way(rank, kind, &peers);
         unshare_kind(rank, kind, data, bytes);
     }

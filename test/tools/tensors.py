@@ -9,7 +9,7 @@ from typing import Any
 
 from programs import BUILD
 
-WAYS = ["none", "address", "shared-memory", "legacy-ipc", "descriptor", "fabric", "pool", "staged"]
+WAYS = ["none", "address", "shared-memory", "legacy-ipc", "descriptor", "fabric", "pool", "staged", "network"]
 COUNT = 30_000_001  # several of PyTorch's segments, and no whole number of anything
 HALF = c_uint64(4 * COUNT)
 

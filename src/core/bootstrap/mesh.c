@@ -282,10 +282,11 @@ static int open_reply(struct ferry_message *reply, const struct ferry_request *r
 {
     if (reply->header.code != FERRY_OK)
         return ferry_fail(reply->header.code, "%s", reply->data);
-    if (reply->header.bytes != request->reply_bytes)
+    if (reply->header.bytes > request->reply_bytes ||
+        (reply->header.bytes < request->reply_bytes && !request->reply_may_be_shorter))
         return ferry_fail(FERRY_ERR_DENIED, "the reply from rank %d is malformed", reply->peer);
     if (request->reply_bytes > 0)
-        memcpy(request->reply, reply->data, request->reply_bytes);
+        memcpy(request->reply, reply->data, reply->header.bytes);
     if (request->reply_fd) {
         *request->reply_fd = reply->fd;
         reply->fd = -1;

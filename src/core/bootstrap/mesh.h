@@ -16,9 +16,12 @@ struct ferry_reply {
     char data[FERRY_REASON_BYTES];
 };
 
+/* The service will post the reply itself. */
+enum { FERRY_ANSWERED_LATER = 1 };
+
 /* Both run on the control thread, without the mesh's lock. They must not wait for a peer or the driver. */
 struct ferry_mesh_service {
-    /* Returns the reply's status, or FERRY_AGAIN to be asked again shortly. */
+    /* Returns the reply's status, FERRY_AGAIN to be asked again shortly, or FERRY_ANSWERED_LATER. */
     int (*serve)(void *context, const struct ferry_message *request, struct ferry_reply *reply);
     void (*peer_gone)(void *context, int peer); /* when it aborts, and when it hangs up */
     void *context;
@@ -102,6 +105,7 @@ struct ferry_request {
     void *reply;
     size_t reply_bytes;
     int *reply_fd; /* may be NULL */
+    bool reply_may_be_shorter;
 };
 
 /*

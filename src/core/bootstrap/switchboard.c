@@ -213,8 +213,8 @@ static bool answer(struct ferry_mesh *mesh, const struct ferry_message *request)
     }
     int status = service->serve ? service->serve(service->context, request, &reply)
                                 : ferry_fail(FERRY_ERR_UNSUPPORTED, "no requests are taken here");
-    if (status == FERRY_AGAIN)
-        return false;
+    if (status == FERRY_AGAIN || status == FERRY_ANSWERED_LATER)
+        return status != FERRY_AGAIN;
     const char *data = status == FERRY_OK ? reply.data : ferry_last_error();
     struct ferry_header header = {FERRY_MESSAGE_REPLY, status, request->header.tag,
                                   status == FERRY_OK ? reply.bytes : strlen(data)};

@@ -1,0 +1,149 @@
+#include "core/crossing.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "core/requests.h"
+
+struct ferry_acceptor {
+    const struct ferry_rail *rail;
+    void *acceptor;
+    int peer;
+    uint32_t id;
+    struct ferry_acceptor *next;
+};
+
+/* ---- The poster ---- */
+
+static int check_blob(const struct ferry_blob *blob, int peer)
+{
+    return blob->bytes <= sizeof(blob->data)
+               ? FERRY_OK
+               : ferry_fail(FERRY_ERR_DENIED, "a blob from rank %d is malformed", peer);
+}
+
+int ferry_crossing_establish(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)
+{
+    const struct ferry_proxy_connection *proxy = &connection->proxy;
+    const struct ferry_network *network = proxy->transport->network;
+    struct ferry_connect_request greeting = {.number = connection->number};
+    struct ferry_connect_reply reply = {.rail = 0};
+    const struct ferry_request request = {
+        FERRY_REQUEST_CONNECT, &greeting, sizeof(greeting), &reply, sizeof(reply), NULL, true};
+    snprintf(greeting.transport, sizeof(greeting.transport), "%s", proxy->transport->name);
+    int status = network->greet(proxy->link, &greeting.greeting);
+    if (status == FERRY_OK)
+        status = ferry_mesh_request(comm->mesh, proxy->peer, &request, deadline);
+    if (status != FERRY_OK)
+        return status;
+    connection->peers_rail = reply.rail;
+    status = check_blob(&reply.answer, proxy->peer);
+    if (status == FERRY_OK)
+        status = network->establish(proxy->link, &reply.answer, deadline);
+    if (status == FERRY_OK)
+        return FERRY_OK;
+
+    /* The control socket tells a broken network from a peer that has just left. */
+    struct ferry_outcome failure = {FERRY_OK, ""};
+    const struct ferry_request dismissal = {
+        .kind = FERRY_REQUEST_DISMISS, .data = &reply.acceptor, .bytes = sizeof(reply.acceptor)};
+    ferry_outcome_keep(&failure, status == FERRY_ERR_PEER_GONE ? FERRY_ERR_SYSTEM : status);
+    status = ferry_mesh_request(comm->mesh, proxy->peer, &dismissal, deadline);
+    return status == FERRY_ERR_PEER_GONE ? status : ferry_outcome_raise(&failure);
+}
+
+int ferry_crossing_attach(ferry_comm *comm, const struct ferry_connection *connection,
+                          const struct ferry_offer *offer, uint32_t region, uint64_t deadline,
+                          struct ferry_memory *memory)
+{
+    const struct ferry_proxy_connection *proxy = &connection->proxy;
+    const struct ferry_key_request wanted = {connection->peers_rail, region, offer->buffer.type, 0,
+                                             offer->buffer.serial};
+    struct ferry_blob blob = {.bytes = 0};
+    const struct ferry_request request = {
+        FERRY_REQUEST_KEY, &wanted, sizeof(wanted), &blob, sizeof(blob), NULL, true};
+    *memory = ferry_memory_out_of_reach(offer);
+    memory->reach = FERRY_REACH_NETWORK;
+    memory->way = FERRY_WAY_NETWORK;
+    if (offer->bytes == 0)
+        return FERRY_OK;
+    int status = ferry_mesh_request(comm->mesh, proxy->peer, &request, deadline);
+    if (status == FERRY_OK)
+        status = check_blob(&blob, proxy->peer);
+    return status == FERRY_OK ? proxy->transport->network->attach(proxy->link, &blob, memory) : status;
+}
+
+/* ---- The peer ---- */
+
+static int accept_on(ferry_comm *comm, const struct ferry_rail *rail, int peer,
+                     const struct ferry_blob *greeting, struct ferry_connect_reply *reply)
+{
+    struct ferry_acceptor *made = calloc(1, sizeof(*made));
+    if (!made)
+        return ferry_fail_memory("a connection");
+    int status =
+        rail->transport->network->accept(rail->state, peer, greeting, &reply->answer, &made->acceptor);
+    if (status != FERRY_OK) {
+        free(made);
+        return status;
+    }
+    made->rail = rail;
+    made->peer = peer;
+    reply->rail = rail->host.rail;
+    pthread_mutex_lock(&comm->rails.registering);
+    reply->acceptor = made->id = ++comm->last_acceptor;
+    made->next = comm->acceptors;
+    comm->acceptors = made;
+    pthread_mutex_unlock(&comm->rails.registering);
+    return FERRY_OK;
+}
+
+int ferry_serve_connect(ferry_comm *comm, int peer, const void *request, struct ferry_slow_reply *reply)
+{
+    const struct ferry_connect_request *wanted = request;
+    struct ferry_rail *rail = NULL;
+    char name[sizeof(wanted->transport) + 1];
+    snprintf(name, sizeof(name), "%.*s", (int)sizeof(wanted->transport), wanted->transport);
+    int status = ferry_transport_find(name);
+    const struct ferry_transport *transport = ferry_transport_at(status);
+    if (transport)
+        status = transport->network ? check_blob(&wanted->greeting, peer)
+                                    : ferry_fail(FERRY_ERR_DENIED, "%s has no handshake", name);
+    if (status == FERRY_OK)
+        status = ferry_rail_get(comm, transport, NULL, wanted->number, &rail);
+    if (rail && status == FERRY_OK)
+        status = accept_on(comm, rail, peer, &wanted->greeting, &reply->connected);
+    reply->bytes = offsetof(struct ferry_connect_reply, answer.data) + reply->connected.answer.bytes;
+    return status == FERRY_OK
+               ? status
+               : ferry_fail(FERRY_ERR_UNSUPPORTED, "on rank %d, %s", comm->rank, ferry_last_error());
+}
+
+/* An id of 0 stands for all. */
+static void dismiss(ferry_comm *comm, int peer, uint32_t id)
+{
+    pthread_mutex_lock(&comm->rails.registering);
+    for (struct ferry_acceptor **link = &comm->acceptors; *link;) {
+        struct ferry_acceptor *found = *link;
+        if ((peer != FERRY_NONE && found->peer != peer) || (id != 0 && found->id != id)) {
+            link = &found->next;
+            continue;
+        }
+        *link = found->next;
+        found->rail->transport->network->dismiss(found->rail->state, found->acceptor);
+        free(found);
+    }
+    pthread_mutex_unlock(&comm->rails.registering);
+}
+
+int ferry_serve_dismiss(ferry_comm *comm, int peer, const void *request, struct ferry_slow_reply *reply)
+{
+    (void)reply;
+    dismiss(comm, peer, *(const uint32_t *)request);
+    return FERRY_OK;
+}
+
+void ferry_acceptors_free(ferry_comm *comm, int peer)
+{
+    dismiss(comm, peer, 0);
+}

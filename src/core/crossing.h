@@ -1,0 +1,20 @@
+/* Making a link across a network: the poster's part of the handshake, and the acceptors at the peer. */
+#ifndef FERRY_CORE_CROSSING_H
+#define FERRY_CORE_CROSSING_H
+
+#include "core/connection.h"
+
+/* The connection has its rail and its link. */
+int ferry_crossing_establish(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline);
+
+/* Gets the key to a region of the peer's, or with 0 to the whole buffer that was offered. */
+int ferry_crossing_attach(ferry_comm *comm, const struct ferry_connection *connection,
+                          const struct ferry_offer *offer, uint32_t region, uint64_t deadline,
+                          struct ferry_memory *memory);
+
+/* Those of one peer, or with FERRY_NONE all. The clerk has nothing of theirs in hand. */
+void ferry_acceptors_free(ferry_comm *comm, int peer);
+
+ferry_slow_fn ferry_serve_connect, ferry_serve_dismiss;
+
+#endif

@@ -1,0 +1,153 @@
+#include <stdlib.h>
+
+#include "core/region.h"
+#include "device/registry.h"
+
+/* What a memory's `keys` point to. */
+struct keyring {
+    void *keys[FERRY_MAX_RAILS];
+    struct ferry_outcome *refusals[FERRY_MAX_RAILS];
+};
+
+/* One of Ferry's own buffers, such as a semaphore's, that a peer has asked for. */
+struct ferry_exposure {
+    struct ferry_memory memory;
+    struct ferry_exposure *next;
+};
+
+static struct keyring *keyring_of(const struct ferry_memory *memory)
+{
+    return (struct keyring *)memory->keys;
+}
+
+int ferry_keys_add(ferry_comm *comm, const struct ferry_rail *rail, struct ferry_memory *memory)
+{
+    const unsigned index = rail->host.rail;
+    struct keyring *keyring = memory->keys ? keyring_of(memory) : calloc(1, sizeof(*keyring));
+    struct ferry_outcome *refusal = NULL;
+    void *key = NULL;
+    if (!keyring)
+        return ferry_fail_memory("a region's keys");
+    if (keyring->keys[index] || keyring->refusals[index])
+        return keyring->keys[index] ? FERRY_OK : ferry_outcome_raise(keyring->refusals[index]);
+    int status = rail->transport->network->register_memory(rail->state, memory, &key);
+    if (status != FERRY_OK && (refusal = calloc(1, sizeof(*refusal))))
+        ferry_outcome_keep(refusal, status);
+    ferry_proxy_lock(comm->proxy);
+    keyring->keys[index] = status == FERRY_OK ? key : NULL;
+    keyring->refusals[index] = refusal;
+    memory->keys = keyring->keys;
+    ferry_proxy_unlock(comm->proxy);
+    return status;
+}
+
+static uint32_t add_or_stage(ferry_comm *comm, const struct ferry_rail *rail, struct ferry_memory *memory)
+{
+    return memory->bytes > 0 && ferry_keys_add(comm, rail, memory) != FERRY_OK ? 1U << rail->host.rail : 0;
+}
+
+uint32_t ferry_keys_add_for_posting(ferry_comm *comm, struct ferry_memory *memory)
+{
+    uint32_t missing = 0;
+    for (unsigned i = 0; i < comm->rails.count; i++)
+        missing |= comm->rails.rails[i]->posts ? add_or_stage(comm, comm->rails.rails[i], memory) : 0;
+    return missing;
+}
+
+uint32_t ferry_keys_add_regions(ferry_comm *comm, struct ferry_rail *rail)
+{
+    uint32_t missing = 0;
+    ferry_region *region;
+    for (uint32_t cursor = 0; !rail->posts && (region = ferry_table_next(&comm->proxy->regions, &cursor));)
+        missing |= add_or_stage(comm, rail, &region->proxy.own.memory);
+    rail->posts = true;
+    return missing;
+}
+
+const char *ferry_keys_refusal(const struct ferry_memory *memory, unsigned rail)
+{
+    return memory->keys && keyring_of(memory)->refusals[rail] ? keyring_of(memory)->refusals[rail]->reason
+                                                              : NULL;
+}
+
+void ferry_keys_release(ferry_comm *comm, struct ferry_memory *memory)
+{
+    struct keyring *keyring = keyring_of(memory);
+    for (unsigned i = 0; keyring && i < FERRY_MAX_RAILS; i++) {
+        if (keyring->keys[i])
+            comm->rails.rails[i]->transport->network->deregister_memory(comm->rails.rails[i]->state,
+                                                                        keyring->keys[i]);
+        free(keyring->refusals[i]);
+    }
+    free(keyring);
+    ferry_memory_release(memory);
+}
+
+void ferry_keys_forget_buffer(ferry_comm *comm, const struct ferry_buffer *buffer)
+{
+    pthread_mutex_lock(&comm->rails.registering);
+    for (struct ferry_exposure **link = &comm->rails.exposures; *link;) {
+        struct ferry_exposure *exposure = *link;
+        if (buffer && exposure->memory.buffer != buffer) {
+            link = &exposure->next;
+            continue;
+        }
+        *link = exposure->next;
+        ferry_keys_release(comm, &exposure->memory);
+        free(exposure);
+    }
+    pthread_mutex_unlock(&comm->rails.registering);
+}
+
+static int expose(ferry_comm *comm, const struct ferry_key_request *request, struct ferry_memory **memory)
+{
+    const struct ferry_buffer_name name = {
+        .process = ferry_process_token(), .serial = request->serial, .type = request->type};
+    struct ferry_exposure *exposure = comm->rails.exposures;
+    while (exposure && exposure->memory.buffer->name.serial != name.serial)
+        exposure = exposure->next;
+    if (!exposure) {
+        struct ferry_buffer *buffer =
+            ferry_registry_find(&name, ferry_type_is_on_gpu(name.type) ? comm->gpu : FERRY_NONE);
+        exposure = buffer ? malloc(sizeof(*exposure)) : NULL;
+        if (!exposure) {
+            ferry_buffer_release(buffer);
+            return buffer ? ferry_fail_memory("a key")
+                          : ferry_fail(FERRY_ERR_CLOSED, "its owner has freed it");
+        }
+        *exposure =
+            (struct ferry_exposure){ferry_memory_of_buffer(buffer, FERRY_NONE), comm->rails.exposures};
+        comm->rails.exposures = exposure;
+    }
+    *memory = &exposure->memory;
+    return FERRY_OK;
+}
+
+static int find_region(const ferry_comm *comm, uint32_t id, struct ferry_memory **memory)
+{
+    ferry_region *region = ferry_table_find(&comm->proxy->regions, id);
+    if (!region || region->proxy.own.memory.bytes == 0)
+        return ferry_fail(FERRY_ERR_CLOSED, "its owner has released it");
+    *memory = &region->proxy.own.memory;
+    return FERRY_OK;
+}
+
+int ferry_serve_key(ferry_comm *comm, int peer, const void *request, struct ferry_slow_reply *reply)
+{
+    const struct ferry_key_request *wanted = request;
+    struct ferry_memory *memory = NULL;
+    if (wanted->rail >= comm->rails.count || comm->rails.rails[wanted->rail]->outcome.status != FERRY_OK)
+        return ferry_fail(FERRY_ERR_DENIED, "a request from rank %d is malformed", peer);
+    const struct ferry_rail *rail = comm->rails.rails[wanted->rail];
+    pthread_mutex_lock(&comm->rails.registering);
+    int status =
+        wanted->region != 0 ? find_region(comm, wanted->region, &memory) : expose(comm, wanted, &memory);
+    if (memory)
+        status = ferry_keys_add(comm, rail, memory);
+    if (memory && status == FERRY_OK)
+        status =
+            rail->transport->network->publish(rail->state, ferry_own_key(memory, wanted->rail), &reply->blob);
+    pthread_mutex_unlock(&comm->rails.registering);
+    reply->bytes = offsetof(struct ferry_blob, data) + reply->blob.bytes;
+    return status;
+}

@@ -1,0 +1,63 @@
+/*
+ * A rail is a network transport that has been started on one NIC. That happens when it is first needed, so a
+ * job on one node loads none. rails.c starts them, and keys.c registers this rank's memory with them.
+ */
+#ifndef FERRY_CORE_RAILS_H
+#define FERRY_CORE_RAILS_H
+
+#include "core/clerk.h"
+
+enum { FERRY_MAX_RAILS = 24 };
+
+struct ferry_rail {
+    const struct ferry_transport *transport;
+    struct ferry_transport_host host;
+    struct ferry_outcome outcome; /* of its start */
+    void *state;
+    bool posts; /* so every region is registered with it; under `registering` */
+};
+
+struct ferry_rails {
+    pthread_mutex_t starting;
+    _Atomic unsigned count; /* those below it have been started, or have failed to */
+    struct ferry_rail *rails[FERRY_MAX_RAILS];
+
+    /* Taken after a contact's `setup` and before the proxy's lock. No region leaves its table without it. */
+    pthread_mutex_t registering;
+    struct ferry_exposure *exposures; /* under it */
+};
+
+#define FERRY_RAILS_INITIALIZER                                                         \
+    {                                                                                   \
+        .starting = PTHREAD_MUTEX_INITIALIZER, .registering = PTHREAD_MUTEX_INITIALIZER \
+    }
+
+/* Finds or starts it. `nic` is a name, or NULL for the one that goes with a connection's number. */
+int ferry_rail_get(ferry_comm *comm, const struct ferry_transport *transport, const char *nic,
+                   uint32_t number, struct ferry_rail **rail);
+
+/* For the end of a communicator: before and after all that uses them is freed. */
+void ferry_rails_stop(ferry_comm *comm);
+void ferry_rails_free(ferry_comm *comm);
+
+/* Registers this rank's memory, unless that has been tried. Under `registering`, as is the next. */
+int ferry_keys_add(ferry_comm *comm, const struct ferry_rail *rail, struct ferry_memory *memory);
+
+/* Does that with all rails that post. Returns a bit for each that does not reach the memory. */
+uint32_t ferry_keys_add_for_posting(ferry_comm *comm, struct ferry_memory *memory);
+
+/* Makes the rail one that posts. Returns its bit if there is a region that it does not reach. */
+uint32_t ferry_keys_add_regions(ferry_comm *comm, struct ferry_rail *rail);
+
+/* Why the memory has no key, or NULL. Under the proxy's lock. */
+const char *ferry_keys_refusal(const struct ferry_memory *memory, unsigned rail);
+
+/* Deregisters and releases this rank's memory, which nobody else can find any more. */
+void ferry_keys_release(ferry_comm *comm, struct ferry_memory *memory);
+
+/* The same for what peers have been given keys to of one of Ferry's buffers, or with NULL of all. */
+void ferry_keys_forget_buffer(ferry_comm *comm, const struct ferry_buffer *buffer);
+
+ferry_slow_fn ferry_serve_key;
+
+#endif
