@@ -7,7 +7,8 @@
 
 static ferry_channel *open_memory_channel(const struct bench *bench, int peer, ferry_region *region)
 {
-    const ferry_memory_options options = {.side = bench->on_gpu ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST};
+    const ferry_memory_channel_options options = {.side =
+                                                      bench->on_gpu ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST};
     ferry_channel *channel = NULL;
     bench_must(bench, ferry_memory_channel_open(bench->comm, peer, region, &options, &channel),
                "opening a memory channel");

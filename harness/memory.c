@@ -118,18 +118,36 @@ static CUdeviceptr map_segments(enum memory_kind kind, size_t bytes)
     return base + layout.lead;
 }
 
+static void unmap_segment(CUdeviceptr address, size_t bytes)
+{
+    CUmemGenericAllocationHandle handle = 0;
+    DRIVER(MemRetainAllocationHandle, 11000, &handle, (void *)address);
+    DRIVER(MemRelease, 10020, handle);
+    DRIVER(MemUnmap, 10020, address, bytes);
+    DRIVER(MemRelease, 10020, handle); /* cuMemCreate's reference */
+}
+
 static void unmap_segments(enum memory_kind kind, CUdeviceptr address, size_t bytes)
 {
     const struct layout layout = lay_out(kind, bytes);
     const CUdeviceptr base = address - layout.lead;
     for (size_t at = 0; at < layout.mapped; at += segment_at(&layout, at)) {
-        CUmemGenericAllocationHandle handle = 0;
-        DRIVER(MemRetainAllocationHandle, 11000, &handle, (void *)(base + at));
-        DRIVER(MemRelease, 10020, handle);
-        DRIVER(MemUnmap, 10020, base + at, segment_at(&layout, at));
-        DRIVER(MemRelease, 10020, handle); /* cuMemCreate's reference */
+        unmap_segment(base + at, segment_at(&layout, at));
     }
     DRIVER(MemAddressFree, 10020, base, layout.reserved);
+}
+
+void harness_memory_back_anew(void *pointer)
+{
+    const struct layout layout = lay_out(MEMORY_SEGMENTS, 1);
+    const CUmemAccessDesc access = {layout.properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    const CUdeviceptr second = (CUdeviceptr)pointer + IN_FIRST_SEGMENT;
+    const size_t bytes = segment_at(&layout, layout.grain);
+    CUmemGenericAllocationHandle handle = 0;
+    unmap_segment(second, bytes);
+    DRIVER(MemCreate, 10020, &handle, bytes, &layout.properties, 0);
+    DRIVER(MemMap, 10020, second, bytes, 0, handle, 0);
+    DRIVER(MemSetAccess, 10020, second, bytes, &access, 1);
 }
 
 static void *driver_alloc(enum memory_kind kind, size_t bytes)
@@ -167,6 +185,11 @@ static void driver_free(enum memory_kind kind, void *pointer, size_t bytes)
 #else
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
+
+void harness_memory_back_anew(void *pointer)
+{
+    harness_die(memory_kind_names[MEMORY_SEGMENTS], "built without CUDA");
+}
 
 static void *driver_alloc(enum memory_kind kind, size_t bytes)
 {

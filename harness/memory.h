@@ -29,6 +29,9 @@ extern const char *const memory_kind_names[];
  */
 void *harness_memory_alloc(enum memory_kind kind, size_t bytes);
 
+/* Gives the second handle of MEMORY_SEGMENTS new memory at the same address, as PyTorch may. */
+void harness_memory_back_anew(void *pointer);
+
 /* Nothing may be using it any more. */
 void harness_memory_free(enum memory_kind kind, void *pointer, size_t bytes);
 

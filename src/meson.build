@@ -2,6 +2,7 @@ sources = files(
   'base/address.c',
   'base/clock.c',
   'base/copy.c',
+  'base/mappings.c',
   'base/placement.c',
   'base/secret.c',
   'base/settings.c',

@@ -308,20 +308,23 @@ int ferry_port_table_destroy(ferry_comm *comm, ferry_port_table table);
 /* ---- Memory channels. ferry_channel_status() and ferry_channel_close() serve these too. ---- */
 
 /* All zeros are the defaults. */
-typedef struct ferry_memory_options {
-    uint32_t tag;         /* as for port channels, which are counted apart */
-    enum ferry_side side; /* the same at both ends */
-} ferry_memory_options;
+typedef struct ferry_memory_channel_options {
+    uint32_t tag;          /* as for port channels, which are counted apart */
+    enum ferry_side side;  /* the same at both ends */
+    const char *transport; /* that maps the memory; NULL for the communicator's setting */
+} ferry_memory_channel_options;
 
 /*
  * Maps the peer's memory in the region until the channel is closed, as ferry_region_map() does. Without a
- * region it is just a semaphore. Does not wait for the peer to open its end.
+ * region it is just a semaphore. Does not wait for the peer to open its end. Nothing can stop the peer's
+ * stores: a close ends its waits, and only ferry_region_release() waits until it has closed too.
  */
 int ferry_memory_channel_open_sized(ferry_comm *comm, int peer, ferry_region *region,
-                                    const ferry_memory_options *options, size_t size,
+                                    const ferry_memory_channel_options *options, size_t size,
                                     ferry_channel **channel);
-#define ferry_memory_channel_open(comm, peer, region, options, channel) \
-    ferry_memory_channel_open_sized(comm, peer, region, options, sizeof(ferry_memory_options), channel)
+#define ferry_memory_channel_open(comm, peer, region, options, channel)                                \
+    ferry_memory_channel_open_sized(comm, peer, region, options, sizeof(ferry_memory_channel_options), \
+                                    channel)
 
 ferry_memory_port ferry_memory_channel_port(const ferry_channel *channel);
 

@@ -3,7 +3,8 @@
  * memory, and no proxy is involved.
  *
  * A call that takes a crew is made by all of its members, with the same arguments. It does not synchronise
- * them: that is the caller's to do, between the copies and the signal that is to vouch for them.
+ * them: that is the caller's to do, between the copies and the signal that is to vouch for them. Copies and
+ * signals do not notice that the channel has ended; waits do.
  */
 #ifndef FERRY_MEMORY_H
 #define FERRY_MEMORY_H
@@ -31,22 +32,13 @@ static __device__ __forceinline__ ferry_crew ferry_block(void)
 
 #endif
 
-FERRY_FN int ferry_memory_check(const ferry_memory_port *port, ferry_crew crew, ferry_u64 offset,
-                                ferry_u64 bytes)
-{
-    if (port->key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
-        return FERRY_ERR_PORT;
-    const bool fits = offset <= port->peer.bytes && bytes <= port->peer.bytes - offset;
-    return fits && crew.member < crew.size ? FERRY_OK : FERRY_ERR_ARGUMENT;
-}
-
 /* ---- Copies, at any alignment. They are fastest where both addresses are alike modulo 16. ---- */
 
 /* From any memory that the threads can read. A range past the region's end is refused, and moves nothing. */
 FERRY_FN int ferry_memory_put(const ferry_memory_port *port, ferry_crew crew, ferry_u64 to_offset,
                               const void *from, ferry_u64 bytes)
 {
-    int status = ferry_memory_check(port, crew, to_offset, bytes);
+    int status = ferry_copy_check(port, crew, from, bytes, to_offset, bytes);
     if (status == FERRY_OK)
         ferry_copy_share(crew, (char *)port->peer.base + to_offset, from, bytes);
     return status;
@@ -55,7 +47,7 @@ FERRY_FN int ferry_memory_put(const ferry_memory_port *port, ferry_crew crew, fe
 FERRY_FN int ferry_memory_get(const ferry_memory_port *port, ferry_crew crew, void *to, ferry_u64 from_offset,
                               ferry_u64 bytes)
 {
-    int status = ferry_memory_check(port, crew, from_offset, bytes);
+    int status = ferry_copy_check(port, crew, to, bytes, from_offset, bytes);
     if (status == FERRY_OK)
         ferry_copy_share(crew, to, (const char *)port->peer.base + from_offset, bytes);
     return status;
@@ -63,7 +55,10 @@ FERRY_FN int ferry_memory_get(const ferry_memory_port *port, ferry_crew crew, vo
 
 /* ---- The semaphore. These behave as their namesakes for port channels. ---- */
 
-/* Vouches for this thread's stores, and for those of the threads that it has synchronised with. */
+/*
+ * Vouches for this thread's stores, and for those of the threads that it has synchronised with. Only this GPU
+ * adds to the word, so the link needs no atomics of its own.
+ */
 FERRY_FN int ferry_memory_signal(const ferry_memory_port *port)
 {
     if (port->key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
@@ -155,24 +150,12 @@ FERRY_FN bool ferry_packet_load(const ferry_packet *from, ferry_u32 flag, ferry_
     return packet.half[0] >> 32 == flag && packet.half[1] >> 32 == flag;
 }
 
-FERRY_FN int ferry_packet_await(const ferry_memory_port *port, const ferry_packet *from, ferry_u32 flag,
-                                struct ferry_timer *timer, ferry_u64 *value)
-{
-    int status = FERRY_OK;
-    for (ferry_u64 looks = 1; !ferry_packet_load(from, flag, value); looks++) {
-        if (status != FERRY_OK)
-            return status;
-        status = ferry_between_looks(looks, port->failure, timer);
-    }
-    return FERRY_OK;
-}
-
 /* Stores packets in the peer's memory, from an address that is a multiple of 16. The flag is not 0. */
 FERRY_FN int ferry_packets_put(const ferry_memory_port *port, ferry_crew crew, ferry_u64 to_offset,
                                const void *from, ferry_u64 bytes, ferry_u32 flag)
 {
-    int status = ferry_memory_check(port, crew, to_offset,
-                                    bytes > port->peer.bytes ? bytes : FERRY_PACKETS_BYTES(bytes));
+    int status = ferry_copy_check(port, crew, from, bytes, to_offset,
+                                  bytes > port->peer.bytes ? bytes : FERRY_PACKETS_BYTES(bytes));
     if (status != FERRY_OK)
         return status;
     if (flag == 0 || ((ferry_u64)port->peer.base + to_offset) % sizeof(ferry_packet) != 0)
@@ -190,16 +173,22 @@ FERRY_FN int ferry_packets_wait_within(const ferry_memory_port *port, ferry_crew
                                        ferry_u64 timeout_ns)
 {
     struct ferry_timer timer = {timeout_ns, 0};
-    int status = ferry_memory_check(port, crew, 0, 0);
+    int status = ferry_copy_check(port, crew, to, bytes, 0, 0);
     if (status == FERRY_OK && (flag == 0 || !packets || (ferry_u64)packets % sizeof(ferry_packet) != 0))
         return FERRY_ERR_ARGUMENT;
-    for (ferry_u64 i = crew.member; status == FERRY_OK && 8 * i < bytes; i += crew.size) {
+    if (status != FERRY_OK)
+        return status;
+    for (ferry_u64 i = crew.member; 8 * i < bytes; i += crew.size) {
         ferry_u64 value;
-        status = ferry_packet_await(port, (const ferry_packet *)packets + i, flag, &timer, &value);
-        if (status == FERRY_OK)
-            ferry_word_to_bytes((char *)to + 8 * i, value, bytes - 8 * i);
+        for (ferry_u64 looks = 1; !ferry_packet_load((const ferry_packet *)packets + i, flag, &value);
+             looks++) {
+            if (status != FERRY_OK)
+                return status;
+            status = ferry_between_looks(looks, port->failure, &timer);
+        }
+        ferry_word_to_bytes((char *)to + 8 * i, value, bytes - 8 * i);
     }
-    return status;
+    return FERRY_OK;
 }
 
 FERRY_FN int ferry_packets_wait(const ferry_memory_port *port, ferry_crew crew, void *to, const void *packets,

@@ -4,7 +4,9 @@
  * kernel of one thread, so the channel's poster, or for a wait its waiter, is FERRY_SIDE_KERNEL.
  *
  * They return once the call is queued. If one then fails, such as a wait at its deadline, the stream goes on.
- * The channel's later calls on streams are skipped, and ferry_channel_status() says so.
+ * The channel's later calls on streams are then skipped, which the peer learns of only when the channel is
+ * closed. Let the streams finish, and launch no more graphs, before a close or the release of a region that
+ * they name.
  */
 #ifndef FERRY_STREAM_H
 #define FERRY_STREAM_H
@@ -15,8 +17,11 @@
 extern "C" {
 #endif
 
-/* A cudaStream_t or a CUstream, of the rank's GPU. */
+/* A cudaStream_t or a CUstream, of the rank's GPU. NULL is always the legacy default stream. */
 typedef struct CUstream_st *ferry_cuda_stream;
+
+/* FERRY_OK if none of the calls that have run has failed, even if the peer has closed since. */
+int ferry_status_on_streams(ferry_channel *channel);
 
 int ferry_put_on_stream(ferry_channel *channel, ferry_ref to, uint64_t to_offset, ferry_ref from,
                         uint64_t from_offset, uint64_t bytes, ferry_cuda_stream stream);

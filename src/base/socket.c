@@ -22,12 +22,15 @@ void ferry_close(int *fd)
     *fd = -1;
 }
 
-bool ferry_descriptors_to_spare(int newest)
+bool ferry_descriptors_make_room(int newest)
 {
     enum { SPARE = 128 };
     struct rlimit limit;
     if (newest < 0 || getrlimit(RLIMIT_NOFILE, &limit) != 0 || (rlim_t)newest + SPARE < limit.rlim_cur)
         return true;
+    if (limit.rlim_cur == limit.rlim_max)
+        return false;
+    ferry_log(FERRY_LOG_INFO, "raising the limit on open files, of which only %d are left", SPARE);
     limit.rlim_cur = limit.rlim_max;
     return setrlimit(RLIMIT_NOFILE, &limit) == 0 && (rlim_t)newest + SPARE < limit.rlim_cur;
 }

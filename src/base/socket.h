@@ -57,7 +57,8 @@ int ferry_socket_receive_all(int fd, void *data, size_t bytes, uint64_t deadline
 /* Closes it unless it is -1, and makes it -1. */
 void ferry_close(int *fd);
 
-/* Whether more can be opened after this new one. Near the soft limit, it raises that to the hard one. */
-bool ferry_descriptors_to_spare(int newest);
+/* If this new one is near the soft limit, raises that to the hard one. Returns whether there is room for
+ * more. */
+bool ferry_descriptors_make_room(int newest);
 
 #endif

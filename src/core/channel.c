@@ -35,7 +35,8 @@ static int close_end(ferry_channel *channel, uint64_t deadline)
         status =
             ferry_request_end(comm, channel->proxy.peer, FERRY_REQUEST_CLOSE, channel->peers_id, deadline);
         ferry_proxy_lock(proxy);
-        /* The peer's exit may have put it on the proxy's list again. */
+        /* A peer that has died or aborted may have left orders, or put it on the proxy's list again. */
+        ferry_desks_note_orders(proxy->desks, channel->proxy.peer);
         if (status == FERRY_OK)
             status = ferry_comm_explain_wait(ferry_proxy_await(proxy, is_idle, channel, deadline),
                                              "closing a channel");
@@ -146,14 +147,10 @@ int ferry_channel_status(ferry_channel *channel)
     const struct ferry_proxy_channel *state = &channel->proxy;
     ferry_proxy_lock(channel->comm->proxy);
     int status = state->ending;
-    const int on_stream = ferry_channel_stream_failure(channel);
     if (status != FERRY_OK)
         ferry_set_error("%s", state->reason ? state->reason : ferry_status_name(status));
     else if (state->ring)
         status = ferry_proxy_ring_status(state->ring);
-    if (status == FERRY_OK && on_stream != FERRY_OK)
-        status = ferry_fail(on_stream, "a call on a stream ended with %s, so the later ones are skipped",
-                            ferry_status_name(on_stream));
     ferry_proxy_unlock(channel->comm->proxy);
     return status;
 }

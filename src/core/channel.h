@@ -29,7 +29,7 @@ struct ferry_channel {
 
     /* Under the proxy's lock. */
     bool shares_semaphore;
-    bool opened_here, opened_there, closed_here;
+    bool opened_here, opened_there, closed_here, heard_close;
     ferry_channel *next_half_open;
 };
 
@@ -54,11 +54,6 @@ int ferry_channel_tell_peer(ferry_channel *channel, const struct ferry_open_requ
 /* `ring` is NULL for a memory channel. */
 int ferry_channel_go_live(ferry_channel *channel, struct ferry_connection *connection,
                           const struct ferry_ring *ring);
-
-static inline int ferry_channel_stream_failure(const ferry_channel *channel)
-{
-    return (int)__atomic_load_n(&channel->proxy.words->stream_failure, __ATOMIC_RELAXED);
-}
 
 /* These four are called under the proxy's lock. */
 

@@ -73,6 +73,8 @@ static int post(ferry_channel *channel, const struct ferry_slot *trigger)
     if (!ferry_proxy_is_this_thread(channel->comm->proxy))
         return ferry_fail(FERRY_ERR_ARGUMENT,
                           "only a handler of the channel's communicator may make this call");
+    if (channel->tally)
+        return ferry_fail(FERRY_ERR_PORT, "a handler posts on port channels, not on memory channels");
     if (!channel->proxy.ring)
         return ferry_fail(FERRY_ERR_CLOSED, "the channel is being closed");
     return ferry_intake_from_handler(channel->comm->proxy, &channel->proxy, trigger);

@@ -4,7 +4,7 @@
 #include "core/region.h"
 
 struct opening {
-    ferry_memory_options options;
+    ferry_memory_channel_options options;
     ferry_region *region;
     struct ferry_connection *connection;
     struct ferry_window *window; /* a view of it, until the channel has that */
@@ -18,7 +18,10 @@ static int prepare(ferry_comm *comm, int peer, struct opening *opening)
         return ferry_fail(FERRY_ERR_ARGUMENT, "region is of another communicator");
     int status = ferry_comm_check_side(comm, "side", &opening->options.side);
     if (status == FERRY_OK)
-        status = ferry_view_connection(comm, peer, opening->deadline, &opening->connection);
+        status = ferry_tallies_recycle(comm, opening->deadline);
+    if (status == FERRY_OK)
+        status = ferry_view_connection(comm, peer, opening->options.transport, opening->deadline,
+                                       &opening->connection);
     if (status != FERRY_OK)
         return status;
     const struct ferry_proxy_connection *connection = &opening->connection->proxy;
@@ -91,7 +94,8 @@ static int open_end(ferry_comm *comm, int peer, void *context, uint64_t deadline
 }
 
 int ferry_memory_channel_open_sized(ferry_comm *comm, int peer, ferry_region *region,
-                                    const ferry_memory_options *options, size_t size, ferry_channel **channel)
+                                    const ferry_memory_channel_options *options, size_t size,
+                                    ferry_channel **channel)
 {
     struct opening opening = {.region = region};
     if (options)

@@ -17,13 +17,38 @@ static int check(const ferry_channel *channel, bool waits)
     return FERRY_OK;
 }
 
+/* The kernel would fault, and end the application's context. */
+static int check_word(const ferry_comm *comm, const uint64_t *word)
+{
+    struct ferry_allocation allocation;
+    if (!word || (uintptr_t)word % sizeof(*word) != 0)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "word is NULL, or not aligned to 8 bytes");
+    int status = ferry_gpu_find_allocation(comm->gpu, word, &allocation);
+    if (status == FERRY_OK && allocation.type == FERRY_TYPE_PAGEABLE)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "word is pageable or freed memory, which a kernel cannot read");
+    return status;
+}
+
+int ferry_status_on_streams(ferry_channel *channel)
+{
+    if (!channel)
+        return ferry_fail_null("channel");
+    const int status = (int)__atomic_load_n(&channel->proxy.words->stream_failure, __ATOMIC_RELAXED);
+    if (status == FERRY_OK || ferry_channel_status(channel) == status)
+        return status;
+    return ferry_fail(status, "a call on a stream ended with %s, so the later ones are skipped",
+                      ferry_status_name(status));
+}
+
 static int launch(ferry_channel *channel, struct ferry_port_call call, ferry_cuda_stream stream)
 {
     int status = check(channel, call.action != FERRY_CALL_POST && call.action != FERRY_CALL_FLUSH);
+    if (status == FERRY_OK)
+        status = ferry_status_on_streams(channel);
+    if (status == FERRY_OK && call.action == FERRY_CALL_WORD_WAIT)
+        status = check_word(channel->comm, call.word);
     if (status != FERRY_OK)
         return status;
-    if (ferry_channel_stream_failure(channel) != FERRY_OK)
-        return ferry_channel_status(channel);
     call.slots[0].word[0] |= (uint64_t)channel->port.channel << FERRY_CHANNEL_SHIFT;
     call.port = channel->port;
     call.failure = &channel->proxy.words->stream_failure;
@@ -150,7 +175,5 @@ int ferry_wait_until_on_stream(ferry_channel *channel, uint64_t total, ferry_cud
 int ferry_word_wait_on_stream(ferry_channel *channel, const uint64_t *word, uint64_t goal,
                               ferry_cuda_stream stream)
 {
-    if (!word || (uintptr_t)word % sizeof(*word) != 0)
-        return ferry_fail(FERRY_ERR_ARGUMENT, "word is NULL, or not aligned to 8 bytes");
     return await(channel, FERRY_CALL_WORD_WAIT, word, goal, stream);
 }

@@ -186,6 +186,9 @@ int ferry_serve_close(ferry_comm *comm, int peer, const void *request, struct fe
     (void)reply;
     if (!channel)
         return FERRY_OK;
+    if (!channel->heard_close)
+        ferry_desks_note_orders(comm->proxy->desks, peer);
+    channel->heard_close = true;
     ferry_channel_seal(channel);
     if (channel->proxy.first || !ferry_desks_are_quiet(comm->proxy->desks, peer))
         return FERRY_AGAIN;

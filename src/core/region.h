@@ -38,7 +38,7 @@ int ferry_region_attach(ferry_region *region, struct ferry_connection *connectio
 int ferry_regions_attach(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline);
 
 /* Under the peer's `setup`: the connection that views are taken through, and one more view of its window. */
-int ferry_view_connection(ferry_comm *comm, int peer, uint64_t deadline,
+int ferry_view_connection(ferry_comm *comm, int peer, const char *transport, uint64_t deadline,
                           struct ferry_connection **connection);
 int ferry_view_take(ferry_region *region, const struct ferry_connection *connection, enum ferry_side side,
                     struct ferry_window **window);

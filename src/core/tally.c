@@ -98,7 +98,7 @@ static int zero(const ferry_comm *comm, struct ferry_cell cell, uint64_t deadlin
     return ferry_stream_fill(comm->gpu, comm->stream, cell.address, NULL, sizeof(uint64_t), deadline);
 }
 
-static int zero_used_words(ferry_comm *comm, uint64_t deadline)
+int ferry_tallies_recycle(ferry_comm *comm, uint64_t deadline)
 {
     int status = FERRY_OK;
     ferry_proxy_lock(comm->proxy);
@@ -121,8 +121,7 @@ int ferry_tally_prepare(ferry_comm *comm, struct ferry_tally *tally, uint64_t de
         *(uint64_t *)tally->consumed.address = 0;
         return FERRY_OK;
     }
-    status = zero(comm, tally->consumed, deadline);
-    return status == FERRY_OK ? zero_used_words(comm, deadline) : status;
+    return zero(comm, tally->consumed, deadline);
 }
 
 int ferry_tally_connect(ferry_comm *comm, enum ferry_side side, struct ferry_connection *connection,

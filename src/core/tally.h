@@ -22,7 +22,10 @@ void ferry_tally_release(ferry_comm *comm, struct ferry_tally *tally);
 int ferry_tally_offer(ferry_comm *comm, const struct ferry_tally *tally, struct ferry_open_reply *reply,
                       int *fd);
 
-/* Makes `consumed`, and zeroes the words of released tallies for the next ones. */
+/* Zeroes the words of released tallies, for the next ones. */
+int ferry_tallies_recycle(ferry_comm *comm, uint64_t deadline);
+
+/* Makes `consumed`. */
 int ferry_tally_prepare(ferry_comm *comm, struct ferry_tally *tally, uint64_t deadline);
 
 /* Under `setup`. Maps the word of the peer's tally. */

@@ -80,9 +80,11 @@ static int check_viewable(const struct ferry_proxy_connection *connection, const
     return FERRY_OK;
 }
 
-int ferry_view_connection(ferry_comm *comm, int peer, uint64_t deadline, struct ferry_connection **connection)
+int ferry_view_connection(ferry_comm *comm, int peer, const char *transport, uint64_t deadline,
+                          struct ferry_connection **connection)
 {
-    int status = ferry_connection_get(comm, peer, comm->options.transport, 0, connection);
+    int status =
+        ferry_connection_get(comm, peer, transport ? transport : comm->options.transport, 0, connection);
     if (status != FERRY_OK)
         return status;
     if (!((*connection)->proxy.transport->capabilities & FERRY_CAP_MAPS))
@@ -121,7 +123,7 @@ int ferry_region_map(ferry_region *region, int owner, enum ferry_side side, ferr
     if (status != FERRY_OK)
         return status;
     pthread_mutex_lock(&comm->contacts[owner].setup);
-    status = ferry_view_connection(comm, owner, ferry_comm_deadline(comm), &connection);
+    status = ferry_view_connection(comm, owner, NULL, ferry_comm_deadline(comm), &connection);
     if (status == FERRY_OK)
         status = ferry_view_take(region, connection, side, &window);
     if (window) {

@@ -93,7 +93,7 @@ int ferry_stream_test(struct ferry_stream *stream)
     return absent();
 }
 
-int ferry_stream_wait(struct ferry_stream *stream, uint64_t deadline)
+int ferry_stream_wait(int gpu, struct ferry_stream *stream, uint64_t deadline)
 {
     return absent();
 }
@@ -110,8 +110,8 @@ int ferry_list_kernel_launch(const struct ferry_list_kernel *kernel, struct ferr
     return absent();
 }
 
-int ferry_list_kernel_run(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
-                          struct ferry_copy_list *list, uint64_t deadline)
+int ferry_list_kernel_visit(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
+                            struct ferry_copy_list *list)
 {
     return absent();
 }

@@ -22,7 +22,7 @@ static int new_buffer(const struct ferry_buffer_name *name, enum ferry_origin or
     **buffer = (struct ferry_buffer){.name = *name,
                                      .origin = origin,
                                      .gpu = gpu,
-                                     .pinning = PTHREAD_MUTEX_INITIALIZER,
+                                     .changing = PTHREAD_MUTEX_INITIALIZER,
                                      .pinned_through = FERRY_NONE};
     return FERRY_OK;
 }
@@ -52,23 +52,32 @@ static void unmap(struct ferry_buffer *buffer)
     }
 }
 
-/* Returns its pool, whose reference is now the caller's. */
-static struct ferry_buffer *destroy(struct ferry_buffer *buffer)
+static void destroy(struct ferry_buffer *buffer)
 {
-    struct ferry_buffer *pool = buffer->pool;
     if (buffer->base && buffer->origin != FERRY_ORIGIN_LENT)
         unmap(buffer);
     for (size_t i = 0; i < buffer->part_count; i++)
         ferry_close(&buffer->parts[i].fd);
-    pthread_mutex_destroy(&buffer->pinning);
+    pthread_mutex_destroy(&buffer->changing);
     free(buffer);
-    return pool;
 }
 
+static void drop(struct ferry_buffer *buffer)
+{
+    if (buffer && ferry_registry_drop(buffer))
+        destroy(buffer);
+}
+
+/* A pointer must not be imported into its pool again while it is being freed. */
 void ferry_buffer_release(struct ferry_buffer *buffer)
 {
-    while (buffer && ferry_registry_drop(buffer))
-        buffer = destroy(buffer);
+    struct ferry_buffer *pool = buffer ? buffer->pool : NULL;
+    if (pool)
+        pthread_mutex_lock(&pool->changing);
+    drop(buffer);
+    if (pool)
+        pthread_mutex_unlock(&pool->changing);
+    drop(pool);
 }
 
 /* Enters a buffer that was set up with `status` into the registry, or destroys it. */
@@ -80,7 +89,7 @@ static int finish(struct ferry_buffer *buffer, int status, struct ferry_buffer *
     if (status == FERRY_OK && !*result)
         ferry_outcome_keep(&outcome, ferry_fail_memory("a buffer"));
     if (*result != buffer)
-        ferry_buffer_release(destroy(buffer));
+        destroy(buffer);
     return ferry_outcome_raise(&outcome);
 }
 
@@ -130,12 +139,12 @@ static int map_shared(struct ferry_buffer *buffer, int fd)
 int ferry_buffer_pin(struct ferry_buffer *buffer, int gpu)
 {
     int status = FERRY_OK;
-    pthread_mutex_lock(&buffer->pinning);
+    pthread_mutex_lock(&buffer->changing);
     if (gpu >= 0 && buffer->pinned_through < 0) {
         status = ferry_gpu_pin(gpu, buffer->base, buffer->name.bytes);
         buffer->pinned_through = status == FERRY_OK ? gpu : FERRY_NONE;
     }
-    pthread_mutex_unlock(&buffer->pinning);
+    pthread_mutex_unlock(&buffer->changing);
     return status;
 }
 
@@ -153,7 +162,7 @@ int ferry_buffer_create_host(size_t bytes, int gpu, int numa_node, struct ferry_
                  ? ferry_fail_errno("cannot make %zu bytes of shared memory", bytes)
                  : map_shared(made, fd);
     if (status == FERRY_OK) {
-        ferry_descriptors_to_spare(fd);
+        ferry_descriptors_make_room(fd);
         ferry_pages_prefer(made->base, name.bytes, numa_node);
         status = ferry_buffer_pin(made, gpu);
     }
@@ -164,7 +173,7 @@ static int export_segment(struct ferry_buffer *buffer, void *base, uint64_t byte
 {
     struct ferry_part *part = next_part(buffer, bytes);
     int status = ferry_gpu_export_segment(buffer->gpu, base, &part->segment, &part->fd);
-    if (status == FERRY_OK && !ferry_descriptors_to_spare(part->fd) && buffer->origin == FERRY_ORIGIN_LENT)
+    if (status == FERRY_OK && !ferry_descriptors_make_room(part->fd) && buffer->origin == FERRY_ORIGIN_LENT)
         return ferry_fail(FERRY_ERR_UNSUPPORTED,
                           "each of its segments takes a descriptor, and too few are left "
                           "(raise `ulimit -n`)");
@@ -261,23 +270,42 @@ static int import_pool(const struct ferry_buffer_name *pooled, int fd, int gpu, 
 
 static int map_imported(struct ferry_buffer *buffer, const struct ferry_supplier *supplier)
 {
-    const struct ferry_buffer_name *name = &buffer->name;
+    const struct ferry_handle *handle = &buffer->name.first.handle;
     void *base = NULL;
-    int status = FERRY_OK;
-    if (name->type == FERRY_TYPE_VMM)
+    if (buffer->name.type == FERRY_TYPE_VMM)
         return map_segments(buffer, supplier);
-    if (name->type == FERRY_TYPE_PLAIN) {
-        status = ferry_gpu_open_ipc(buffer->gpu, &name->first.handle, &base);
-    } else if (supplier->first_fd < 0) {
-        return ferry_fail(FERRY_ERR_SYSTEM, "the memory's descriptor did not arrive (raise `ulimit -n`)");
-    } else if (name->type == FERRY_TYPE_SHARED) {
+    if (buffer->name.type == FERRY_TYPE_SHARED)
         return map_shared(buffer, supplier->first_fd);
-    } else {
-        status = import_pool(name, supplier->first_fd, buffer->gpu, &buffer->pool);
-        if (buffer->pool)
-            status = ferry_gpu_import_pooled(buffer->gpu, buffer->pool->base, &name->first.handle, &base);
-    }
+    int status = buffer->pool ? ferry_gpu_import_pooled(buffer->gpu, buffer->pool->base, handle, &base)
+                              : ferry_gpu_open_ipc(buffer->gpu, handle, &base);
     buffer->base = base;
+    return status;
+}
+
+static int find_or_map(const struct ferry_buffer_name *name, const struct ferry_supplier *supplier, int gpu,
+                       struct ferry_buffer *pool, struct ferry_buffer **buffer)
+{
+    struct ferry_buffer *made = NULL;
+    *buffer = ferry_registry_find(name, gpu);
+    int status = *buffer ? FERRY_OK : new_buffer(name, FERRY_ORIGIN_IMPORTED, gpu, &made);
+    if (!made)
+        return status;
+    made->pool = pool;
+    return finish(made, map_imported(made, supplier), buffer);
+}
+
+static int import_pooled(const struct ferry_buffer_name *name, const struct ferry_supplier *supplier, int gpu,
+                         struct ferry_buffer **buffer)
+{
+    struct ferry_buffer *pool = NULL;
+    int status = import_pool(name, supplier->first_fd, gpu, &pool);
+    if (!pool)
+        return status;
+    pthread_mutex_lock(&pool->changing);
+    status = find_or_map(name, supplier, gpu, pool, buffer);
+    pthread_mutex_unlock(&pool->changing);
+    if (status != FERRY_OK)
+        drop(pool);
     return status;
 }
 
@@ -285,17 +313,16 @@ int ferry_buffer_import(const struct ferry_buffer_name *name, const struct ferry
                         struct ferry_buffer **buffer)
 {
     const bool on_host = name->type == FERRY_TYPE_SHARED;
-    struct ferry_buffer *made = NULL;
-    struct ferry_buffer *found = ferry_registry_find(name, on_host ? FERRY_NONE : gpu);
-    int status =
-        found ? FERRY_OK : new_buffer(name, FERRY_ORIGIN_IMPORTED, on_host ? FERRY_NONE : gpu, &made);
-    if (made)
-        status = finish(made, map_imported(made, supplier), &found);
-    if (found && on_host)
-        status = ferry_buffer_pin(found, gpu);
-    if (status == FERRY_OK)
-        *buffer = found;
-    else
-        ferry_buffer_release(found);
+    if (supplier->first_fd < 0 && (on_host || name->type == FERRY_TYPE_POOLED))
+        return ferry_fail(FERRY_ERR_SYSTEM, "the memory's descriptor did not arrive (raise `ulimit -n`)");
+    if (name->type == FERRY_TYPE_POOLED)
+        return import_pooled(name, supplier, gpu, buffer);
+    int status = find_or_map(name, supplier, on_host ? FERRY_NONE : gpu, NULL, buffer);
+    if (status == FERRY_OK && on_host)
+        status = ferry_buffer_pin(*buffer, gpu);
+    if (status != FERRY_OK) {
+        drop(*buffer);
+        *buffer = NULL;
+    }
     return status;
 }

@@ -40,10 +40,10 @@ struct ferry_buffer {
     char *base;                /* of a pool, its handle */
     int gpu;                   /* that it is mapped for, or FERRY_NONE for host memory */
     bool by_fabric;            /* how it was imported */
-    struct ferry_buffer *pool; /* a reference, or NULL */
+    struct ferry_buffer *pool; /* or NULL; each reference to the buffer has one to this too */
 
-    pthread_mutex_t pinning;
-    int pinned_through; /* a GPU, or FERRY_NONE */
+    pthread_mutex_t changing; /* held to pin it; of a pool, to import or free memory in it */
+    int pinned_through;       /* a GPU, or FERRY_NONE */
 
     /* Under the registry's lock. */
     size_t references;

@@ -60,7 +60,9 @@ int ferry_stream_copy(struct ferry_stream *stream, void *to, const void *from, s
 int ferry_stream_copy_strided(struct ferry_stream *stream, void *to, const void *from, size_t bytes,
                               ferry_strides strides);
 int ferry_stream_test(struct ferry_stream *stream); /* FERRY_AGAIN while it has work */
-int ferry_stream_wait(struct ferry_stream *stream, uint64_t deadline);
+
+/* For all its work, from any context. */
+int ferry_stream_wait(int gpu, struct ferry_stream *stream, uint64_t deadline);
 
 /* ---- The list kernel (list_kernel.c) ---- */
 
@@ -75,9 +77,9 @@ int ferry_list_kernel_load(int gpu, struct ferry_stream *stream, uint64_t *scrat
 int ferry_list_kernel_launch(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
                              struct ferry_copy_list *list);
 
-/* The same from any context, and waits for it. */
-int ferry_list_kernel_run(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
-                          struct ferry_copy_list *list, uint64_t deadline);
+/* The same from any context. */
+int ferry_list_kernel_visit(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
+                            struct ferry_copy_list *list);
 
 /* ---- The kernel that makes one call of the kernel API (port_kernel.c) ---- */
 

@@ -1,60 +1,24 @@
 /* Finding out what the caller's pointer is, and exporting it in the way that suits it. */
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
+#include "base/mappings.h"
 #include "base/status.h"
 #include "device/memory.h"
 #include "device/registry.h"
 
-/* Up to this, faulting a range in is cheaper than reading a list of all the process's mappings. */
-enum { SMALL_RANGE = 2 << 20 };
-
-/* MADV_POPULATE_WRITE of Linux 5.14, which older headers lack and older kernels refuse. */
-enum { POPULATE_FOR_WRITING = 23 };
-
-/* ---- Host memory ---- */
-
-static bool is_small_and_writable(const struct ferry_offer *offer)
-{
-    const uint64_t into_page = offer->address % (uint64_t)sysconf(_SC_PAGESIZE);
-    return offer->bytes <= SMALL_RANGE && madvise((void *)(uintptr_t)(offer->address - into_page),
-                                                  into_page + offer->bytes, POPULATE_FOR_WRITING) == 0;
-}
-
 /* The proxy would crash on a hole, on a GPU's range, or on writing to what is read-only. */
 static int check_host_range(struct ferry_offer *offer)
 {
-    const uint64_t end = offer->address + offer->bytes;
-    uint64_t covered = offer->address;
-    char *line = NULL;
-    size_t capacity = 0;
-    if (is_small_and_writable(offer))
-        return FERRY_OK;
-    FILE *maps = fopen("/proc/self/maps", "re");
-    if (!maps)
-        return ferry_fail_errno("cannot look up host memory in /proc/self/maps");
-    /* Lines read "first-last rwxp ...", in rising order. */
-    while (covered < end && getline(&line, &capacity, maps) > 0) {
-        char *rest = NULL;
-        const uint64_t first = strtoull(line, &rest, 16);
-        const uint64_t last = strtoull(rest + 1, &rest, 16);
-        if (last <= covered)
-            continue;
-        if (first > covered || rest[1] != 'r')
-            break;
-        offer->read_only |= rest[2] != 'w';
-        covered = last;
-    }
-    free(line);
-    fclose(maps);
-    if (covered < end || end < offer->address)
-        return ferry_fail(FERRY_ERR_ARGUMENT,
-                          "the %zu bytes at %p are neither mapped host memory nor on this rank's GPU; have "
-                          "they been freed?",
-                          (size_t)offer->bytes, (void *)(uintptr_t)offer->address);
-    return FERRY_OK;
+    bool read_only = false;
+    int status = ferry_mappings_check(offer->address, offer->bytes, &read_only);
+    offer->read_only = read_only;
+    if (status != FERRY_ERR_ARGUMENT)
+        return status;
+    return ferry_fail(
+        status,
+        "the %zu bytes at %p are neither mapped host memory nor on this rank's GPU; have they been freed?",
+        (size_t)offer->bytes, (void *)(uintptr_t)offer->address);
 }
 
 /* ---- GPU memory ---- */
@@ -80,16 +44,12 @@ static int check_gpu(const struct ferry_offer *offer, int owner, int gpu)
                       (void *)(uintptr_t)offer->address, owner);
 }
 
-static void set_obstacle(struct ferry_offer *offer, const char *why)
-{
-    snprintf(offer->obstacle, sizeof(offer->obstacle), "%.*s", (int)sizeof(offer->obstacle) - 1, why);
-}
-
 /* Memory that cannot be exported is still good for staging. */
 static void note_export(struct ferry_offer *offer, int status)
 {
     if (status != FERRY_OK)
-        set_obstacle(offer, ferry_last_error());
+        snprintf(offer->obstacle, sizeof(offer->obstacle), "%.*s", (int)sizeof(offer->obstacle) - 1,
+                 ferry_last_error());
 }
 
 /* Adds to `segments` all that the range goes on through. */
@@ -108,7 +68,7 @@ static int walk_segments(struct ferry_offer *offer, int gpu, struct ferry_alloca
         int status = ferry_gpu_find_allocation(gpu, last.base + last.bytes, next);
         if (status != FERRY_OK)
             return status;
-        if (next->type != FERRY_TYPE_VMM || next->gpu != gpu)
+        if (next->type != FERRY_TYPE_VMM || next->gpu != gpu || ferry_registry_holds(next->base))
             return check_fits(offer, left_in(&last, offer));
         offer->read_only |= next->read_only;
     }
@@ -140,9 +100,9 @@ static void export_pooled(const struct ferry_allocation *allocation, struct ferr
         note_export(offer,
                     ferry_gpu_export_pooled(allocation->gpu, allocation->base, &offer->buffer.first.handle));
     else
-        set_obstacle(
-            offer,
-            "its pool does not export a file descriptor (handleTypes), as the default pool never does");
+        note_export(offer, ferry_fail(FERRY_ERR_UNSUPPORTED,
+                                      "its pool does not export a descriptor (handleTypes): %s",
+                                      ferry_last_error()));
 }
 
 static int export_allocation(const struct ferry_allocation *allocation, int gpu, struct ferry_memory *memory,
@@ -164,7 +124,8 @@ static int export_allocation(const struct ferry_allocation *allocation, int gpu,
     else if (type == FERRY_TYPE_POOLED)
         export_pooled(allocation, memory, offer);
     else if (type == FERRY_TYPE_MANAGED)
-        set_obstacle(offer, "CUDA has no way to share it between processes");
+        note_export(offer,
+                    ferry_fail(FERRY_ERR_UNSUPPORTED, "CUDA has no way to share it between processes"));
     return FERRY_OK;
 }
 
@@ -183,7 +144,8 @@ static int identify_foreign(int gpu, struct ferry_memory *memory, struct ferry_o
     offer->buffer.type = allocation.type;
     if (ferry_type_is_on_gpu(allocation.type))
         return export_allocation(&allocation, gpu, memory, offer);
-    set_obstacle(offer, "another process can map host memory only if it is from ferry_alloc()");
+    note_export(offer, ferry_fail(FERRY_ERR_UNSUPPORTED,
+                                  "another process can map host memory only if it is from ferry_alloc()"));
     return check_host_range(offer);
 }
 
@@ -213,6 +175,10 @@ int ferry_memory_identify(void *pointer, size_t bytes, int gpu, struct ferry_mem
     if (bytes > FERRY_MAX_BYTES)
         return ferry_fail(FERRY_ERR_LIMIT, "bytes is %zu; a region holds at most 64 TiB", bytes);
     memory->buffer = ferry_registry_around(pointer);
+    if (!memory->buffer && ferry_registry_holds(pointer))
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "%p is in memory that ferry_free() has been given, or that is Ferry's own",
+                          pointer);
     int status =
         memory->buffer ? identify_own(gpu, memory->buffer, offer) : identify_foreign(gpu, memory, offer);
     memory->type = (uint8_t)offer->buffer.type;

@@ -33,7 +33,9 @@ static int try_out(const struct ferry_list_kernel *kernel, struct ferry_stream *
         for (list.count = 0; list.count < count; list.count++)
             list.entries[list.count] = (struct ferry_list_entry){(uintptr_t)&scratch[list.count], count,
                                                                  sizeof(*scratch), FERRY_ENTRY_VALUE};
-        status = ferry_list_kernel_run(kernel, stream, &list, deadline);
+        status = ferry_list_kernel_launch(kernel, stream, &list);
+        if (status == FERRY_OK)
+            status = ferry_stream_wait(kernel->gpu, stream, deadline);
         if (status == FERRY_OK && scratch[count - 1] != count)
             status = ferry_fail(FERRY_ERR_UNSUPPORTED, "its store to pinned memory did not arrive");
     }
@@ -93,12 +95,10 @@ int ferry_list_kernel_launch(const struct ferry_list_kernel *kernel, struct ferr
                     list->count, slices, 1, FERRY_LIST_THREADS, 1, 1, 0, (CUstream)stream, arguments, NULL);
 }
 
-int ferry_list_kernel_run(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
-                          struct ferry_copy_list *list, uint64_t deadline)
+int ferry_list_kernel_visit(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
+                            struct ferry_copy_list *list)
 {
     int status;
     FERRY_ON_GPU(kernel->gpu, status, ferry_list_kernel_launch(kernel, stream, list));
-    if (status == FERRY_OK)
-        FERRY_ON_GPU(kernel->gpu, status, ferry_stream_wait(stream, deadline));
     return status;
 }

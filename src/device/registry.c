@@ -62,26 +62,41 @@ bool ferry_registry_drop(struct ferry_buffer *buffer)
     return last;
 }
 
-static struct ferry_buffer *refer(const struct ferry_buffer *key, void *const *tree,
-                                  int (*compare)(const void *, const void *))
+struct ferry_buffer *ferry_registry_find(const struct ferry_buffer_name *name, int gpu)
 {
+    const struct ferry_buffer key = {.name = *name, .gpu = gpu};
     pthread_mutex_lock(&lock);
-    struct ferry_buffer *found = buffer_at(tfind(key, tree, compare));
+    struct ferry_buffer *found = buffer_at(tfind(&key, &by_name, compare_names));
     if (found)
         found->references++;
     pthread_mutex_unlock(&lock);
     return found;
 }
 
-struct ferry_buffer *ferry_registry_find(const struct ferry_buffer_name *name, int gpu)
+static struct ferry_buffer *made_around(const void *pointer)
 {
-    return refer(&(struct ferry_buffer){.name = *name, .gpu = gpu}, &by_name, compare_names);
+    const struct ferry_buffer key = {.name.bytes = 1, .base = (char *)pointer};
+    return buffer_at(tfind(&key, &by_address, compare_ranges));
 }
 
 struct ferry_buffer *ferry_registry_around(const void *pointer)
 {
-    return refer(&(struct ferry_buffer){.name.bytes = 1, .base = (char *)pointer}, &by_address,
-                 compare_ranges);
+    pthread_mutex_lock(&lock);
+    struct ferry_buffer *found = made_around(pointer);
+    if (found && found->held_by_user)
+        found->references++;
+    else
+        found = NULL;
+    pthread_mutex_unlock(&lock);
+    return found;
+}
+
+bool ferry_registry_holds(const void *pointer)
+{
+    pthread_mutex_lock(&lock);
+    const bool holds = made_around(pointer) != NULL;
+    pthread_mutex_unlock(&lock);
+    return holds;
 }
 
 void ferry_registry_give_to_user(struct ferry_buffer *buffer)
@@ -93,9 +108,8 @@ void ferry_registry_give_to_user(struct ferry_buffer *buffer)
 
 struct ferry_buffer *ferry_registry_take_from_user(const void *base)
 {
-    const struct ferry_buffer key = {.name.bytes = 1, .base = (char *)base};
     pthread_mutex_lock(&lock);
-    struct ferry_buffer *found = buffer_at(tfind(&key, &by_address, compare_ranges));
+    struct ferry_buffer *found = made_around(base);
     if (found && found->base == base && found->held_by_user)
         found->held_by_user = false;
     else

@@ -11,9 +11,12 @@ struct ferry_buffer *ferry_registry_add(struct ferry_buffer *buffer);
 /* Drops a reference. After the last, the buffer is the caller's to destroy, and this returns true. */
 bool ferry_registry_drop(struct ferry_buffer *buffer);
 
-/* These two give a new reference, or NULL. The second finds only what Ferry made. */
+/* These two give a new reference, or NULL. The second finds only what the user holds. */
 struct ferry_buffer *ferry_registry_find(const struct ferry_buffer_name *name, int gpu);
 struct ferry_buffer *ferry_registry_around(const void *pointer);
+
+/* Whether Ferry made the memory there. */
+bool ferry_registry_holds(const void *pointer);
 
 /* Passes the caller's reference to the user, and takes it back: NULL if the user holds none at `base`. */
 void ferry_registry_give_to_user(struct ferry_buffer *buffer);

@@ -91,9 +91,11 @@ int ferry_stream_test(struct ferry_stream *stream)
     return test((CUstream)stream, NULL);
 }
 
-int ferry_stream_wait(struct ferry_stream *stream, uint64_t deadline)
+int ferry_stream_wait(int gpu, struct ferry_stream *stream, uint64_t deadline)
 {
-    return await((CUstream)stream, NULL, deadline);
+    int status;
+    FERRY_ON_GPU(gpu, status, await((CUstream)stream, NULL, deadline));
+    return status;
 }
 
 /* The driver thread may keep the stream from ever running empty. */

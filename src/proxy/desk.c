@@ -110,10 +110,17 @@ bool ferry_desk_serve(struct ferry_desk *desk, const struct ferry_table *regions
     return moved || desk->taken != taken;
 }
 
+void ferry_desks_note_orders(struct ferry_desk *desks, int peer)
+{
+    for (struct ferry_desk *desk = desks; desk; desk = desk->next)
+        if (desk->peer == peer)
+            desk->noted = __atomic_load_n(&desk->book->posted, __ATOMIC_RELAXED);
+}
+
 bool ferry_desks_are_quiet(const struct ferry_desk *desks, int peer)
 {
     for (const struct ferry_desk *desk = desks; desk; desk = desk->next)
-        if (desk->peer == peer && desk->closed && desk->done != desk->taken)
+        if (desk->peer == peer && !ferry_reached(desk->done, desk->closed ? desk->taken : desk->noted))
             return false;
     return true;
 }

@@ -20,6 +20,7 @@ struct ferry_desk {
     struct ferry_desk *next;
 
     uint64_t taken, done;
+    uint64_t noted; /* orders that a close waits for */
     uint8_t alarms;
     struct ferry_outcome failure;
     struct ferry_task {
@@ -32,7 +33,9 @@ struct ferry_desk {
 /* Takes orders, and answers those that are done. Returns whether anything moved. */
 bool ferry_desk_serve(struct ferry_desk *desk, const struct ferry_table *regions);
 
-/* Whether the peer's closed desks have finished what they took. Open ones are the peer's to wait for. */
+/* A peer that has given up on its orders no longer waits for them, so a close does: for those posted by now.
+ */
+void ferry_desks_note_orders(struct ferry_desk *desks, int peer);
 bool ferry_desks_are_quiet(const struct ferry_desk *desks, int peer);
 
 #endif

@@ -341,13 +341,13 @@ static bool submit_unordered(struct ferry_proxy *proxy, struct ferry_work *work)
     return true;
 }
 
-/* Nothing orders staged transfers with the others, so a channel has only one of the two kinds in flight. */
+/* Nothing orders a stage's transfers with others, so those that a channel has in flight all go one way. */
 static bool submit_transfer(struct ferry_proxy *proxy, struct ferry_work *work)
 {
     struct ferry_proxy_channel *channel = work->channel;
-    if (channel->staging != (work->stage != NULL) && channel->transfers_in_flight > 0)
+    if (channel->staging != work->stage && channel->transfers_in_flight > 0)
         return false;
-    channel->staging = work->stage != NULL;
+    channel->staging = work->stage;
     return is_ordered(channel) ? submit_ordered(proxy, work) : submit_unordered(proxy, work);
 }
 
@@ -356,7 +356,7 @@ static bool ride_along(struct ferry_work *signal)
 {
     struct ferry_work *put = signal->next;
     if (!put || put->kind != FERRY_WORK_TRANSFER || put->op.bytes > SMALL_PUT || put->op.strides.blocks > 0 ||
-        !put->next || put->next->kind != FERRY_WORK_SIGNAL || signal->amount >= MOST_RIDERS)
+        put->stage || !put->next || put->next->kind != FERRY_WORK_SIGNAL || signal->amount >= MOST_RIDERS)
         return false;
     put->next->amount += signal->amount;
     signal->state = FERRY_WORK_DONE;
@@ -462,15 +462,20 @@ static void retry_stalled(struct ferry_proxy *proxy, struct ferry_proxy_connecti
     } while (!channel->stalled && connection->first_stalled);
 }
 
-/* Fails the channels that are held up: all of them, or just those that are staging. What they sent may yet
- * land. */
+static bool is_held_up(const struct ferry_proxy_channel *channel, const struct ferry_stage *stage)
+{
+    if (stage)
+        return channel->staging == stage && channel->transfers_in_flight > 0;
+    return channel->stalled || (channel->first && channel->first->state == FERRY_WORK_IN_FLIGHT);
+}
+
+/* Fails the channels that wait for the stage, or without one for the link. What they sent may yet land. */
 static void report_stall(struct ferry_proxy *proxy, const struct ferry_proxy_connection *connection,
-                         struct ferry_outcome *stall, bool only_staging)
+                         const struct ferry_stage *stage, struct ferry_outcome *stall)
 {
     struct ferry_proxy_channel *channel;
     for (uint32_t cursor = 0; (channel = ferry_table_next(&proxy->channels, &cursor));)
-        if (channel->connection == connection && (channel->transfers_in_flight > 0 || channel->stalled) &&
-            !channel->abandoned && (channel->staging || !only_staging))
+        if (channel->connection == connection && !channel->abandoned && is_held_up(channel, stage))
             abandon_for(proxy, channel, stall);
     stall->status = FERRY_OK;
 }
@@ -496,7 +501,7 @@ static bool progress(struct ferry_proxy *proxy, struct ferry_proxy_connection *c
     bool moved = connection->transport->progress(connection->link, &completed);
     complete_all(proxy, connection, &completed);
     if (connection->link->stall.status != FERRY_OK)
-        report_stall(proxy, connection, &connection->link->stall, false);
+        report_stall(proxy, connection, NULL, &connection->link->stall);
     for (int i = 0; i < FERRY_STAGES; i++) {
         struct ferry_stage *stage = connection->stages[i];
         if (!stage)
@@ -504,7 +509,7 @@ static bool progress(struct ferry_proxy *proxy, struct ferry_proxy_connection *c
         moved |= ferry_stage_progress(stage, &completed);
         complete_all(proxy, connection, &completed);
         if (stage->stall.status != FERRY_OK)
-            report_stall(proxy, connection, &stage->stall, true);
+            report_stall(proxy, connection, stage, &stage->stall);
     }
     if (connection->first_stalled)
         retry_stalled(proxy, connection);

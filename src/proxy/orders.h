@@ -21,8 +21,8 @@ struct ferry_order {
     uint64_t bytes, blocks, value;
 };
 
-/* The answer counts the orders that are done, above these. */
-enum { FERRY_ANSWER_FAILED = 1, FERRY_ANSWER_STALL = 2, FERRY_ANSWER_ALARMS = 0xff, FERRY_ANSWER_SHIFT = 8 };
+/* The answer counts the orders that are done, above a byte of alarms. */
+enum { FERRY_ANSWER_FAILED = 1, FERRY_ANSWER_STALL = 2, FERRY_ANSWER_SHIFT = 8 };
 
 struct ferry_order_book {
     alignas(64) uint64_t posted; /* orders, since the start */

@@ -99,11 +99,11 @@ struct ferry_proxy_channel {
     bool active, stalled;
     bool sealed;    /* the peer has closed: it takes no new put or signal */
     bool fenced;    /* a signal or a ticket stands between the puts in flight and the next one */
-    bool staging;   /* the transfers in flight are staged ones */
     bool abandoned; /* even the queued work is dropped */
     struct ferry_work *cursor, *last;
     struct ferry_proxy_channel *next_active, *next_stalled;
     uint64_t transfers_in_flight;
+    const struct ferry_stage *staging; /* that they go through, or NULL */
     struct ferry_extent landing;
     int ending;   /* the failure, or else why no more signals will come */
     char *reason; /* for `ending`; may be NULL */

@@ -13,8 +13,11 @@
 /* The stream reports after so many ops or driver calls, so that the proxy can refill the queue in time. */
 enum { QUEUE_SIZE = 1024, MOST_OPS = 3 * FERRY_LONG_LIST, MOST_CALLS = 64 };
 
-/* And after so much staging, or its two halves would take turns. A small leg counts as the second. */
-enum { MOST_STAGED_BYTES = 1 << 20, LEAST_LEG_BYTES = 8 << 10 };
+/*
+ * And after so many bytes, so that a long silence means a stuck driver. Staged ones weigh more, or the two
+ * halves of staging would take turns: it reports after 1 MiB or 128 legs.
+ */
+enum { MOST_BYTES = 1 << 30, LEG_WEIGHT = 1 << 10, LEAST_LEG_BYTES = 8 << 10 };
 
 /* How often a stream that has been at the same work for long is asked for a fault. */
 #define FAULT_CHECK_NS FERRY_MS
@@ -68,13 +71,19 @@ static void carry(struct ferry_copier *copier, uint64_t index)
 /* The stream will report no more, so fail what it had and report from here. */
 static void give_up(struct ferry_copier *copier)
 {
-    ferry_stream_wait(copier->dispatch.stream, ferry_deadline(copier->host.timeout_ns));
+    ferry_stream_wait(copier->dispatch.context, copier->dispatch.stream,
+                      ferry_deadline(copier->host.timeout_ns));
     for (uint64_t position = finished(copier); position != copier->taken; position++) {
         const struct ferry_job *job = &copier->jobs[position % QUEUE_SIZE];
         ferry_outcome_keep(&job->link->failure, ferry_outcome_raise(&copier->dispatch.broken));
         job->op->status = job->link->failure.status;
     }
     __atomic_store_n(&copier->pinned->finished, copier->taken, __ATOMIC_RELEASE); /* [finished] */
+}
+
+static uint64_t bytes_of(const struct ferry_job *job)
+{
+    return job->strided ? ferry_op_bytes(job->op) : job->bytes;
 }
 
 static bool carry_batch(struct ferry_copier *copier)
@@ -84,14 +93,12 @@ static bool carry_batch(struct ferry_copier *copier)
     if (waiting == 0)
         return false;
     const uint64_t last_call = copier->dispatch.calls + MOST_CALLS;
-    uint64_t staged = 0;
+    uint64_t weight = 0;
     for (uint64_t i = 0;
-         i < waiting && i < MOST_OPS && copier->dispatch.calls < last_call && staged < MOST_STAGED_BYTES;
-         i++) {
-        const uint64_t index = copier->taken++ % QUEUE_SIZE;
-        if (copier->jobs[index].is_leg)
-            staged += LEAST_LEG_BYTES + ferry_op_bytes(copier->jobs[index].op);
-        carry(copier, index);
+         i < waiting && i < MOST_OPS && copier->dispatch.calls < last_call && weight < MOST_BYTES; i++) {
+        const struct ferry_job *job = &copier->jobs[copier->taken % QUEUE_SIZE];
+        weight += job->is_leg ? (bytes_of(job) + LEAST_LEG_BYTES) * LEG_WEIGHT : bytes_of(job);
+        carry(copier, copier->taken++ % QUEUE_SIZE);
     }
     ferry_dispatch_report(&copier->dispatch, &copier->pinned->finished, copier->taken);
     atomic_store_explicit(&copier->submitted, copier->taken, memory_order_relaxed);
@@ -159,7 +166,8 @@ static void *run(void *argument)
             rest(copier);
     }
     if (finished(copier) != copier->taken)
-        ferry_stream_wait(copier->dispatch.stream, ferry_deadline(copier->host.timeout_ns));
+        ferry_stream_wait(copier->dispatch.context, copier->dispatch.stream,
+                          ferry_deadline(copier->host.timeout_ns));
     return NULL;
 }
 
@@ -205,6 +213,7 @@ int ferry_copier_start(const struct ferry_transport_host *host, struct ferry_cop
 void ferry_copier_stop(struct ferry_copier *copier)
 {
     atomic_store(&copier->stops, true);
+    atomic_store(&copier->dispatch.stops, true);
     sem_post(&copier->wake);
     pthread_join(copier->thread, NULL);
     destroy(copier);
@@ -247,11 +256,12 @@ bool ferry_copier_has_finished(const struct ferry_copier *copier, const struct f
     return ferry_reached(finished(copier), op->mark);
 }
 
+/* The most that the next report can be for. */
 static uint64_t unfinished_bytes(const struct ferry_copier *copier, uint64_t first)
 {
     uint64_t bytes = 0;
-    for (uint64_t position = first; position != copier->added; position++)
-        bytes += ferry_op_bytes(copier->jobs[position % QUEUE_SIZE].op);
+    for (uint64_t position = first; position != copier->added && bytes < MOST_BYTES; position++)
+        bytes += bytes_of(&copier->jobs[position % QUEUE_SIZE]);
     return bytes;
 }
 
@@ -263,7 +273,8 @@ void ferry_copier_watch(struct ferry_copier *copier, uint64_t *seen, struct ferr
         ferry_watchdog_rest(watchdog);
     else if (ferry_watchdog_is_due(watchdog, done))
         ferry_watchdog_judge(watchdog, unfinished_bytes(copier, done),
-                             atomic_load_explicit(&copier->submitted, memory_order_relaxed) != done);
+                             atomic_load_explicit(&copier->submitted, memory_order_relaxed) != done ||
+                                 atomic_load(&copier->dispatch.awaits_stream));
     if (*seen != watchdog->alarms && watchdog->verdict.status != FERRY_OK)
         *stall = watchdog->verdict;
     *seen = watchdog->alarms;

@@ -67,7 +67,7 @@ static int ipc_connect(void *state, const struct ferry_site *here, const struct 
     ipc->state = *(struct ipc_state *)state;
     ipc->route = ferry_copier_route(ipc->state.copier, strcmp(here->gpu_uuid, there->gpu_uuid) == 0);
     ipc->link.copies_by_kernel = ipc->route.kernel_use != FERRY_KERNEL_FOR_NOTHING;
-    ipc->link.lacks_atomics = ferry_gpu_lacks_atomics(here->gpu, there->gpu_uuid);
+    ipc->link.lacks_atomics = !ipc->route.same_gpu && ferry_gpu_lacks_atomics(here->gpu, there->gpu_uuid);
     ipc->link.reaches_only_gpu = !ferry_token_equal(here->node, there->node);
     *link = &ipc->link;
     return FERRY_OK;

@@ -68,15 +68,26 @@ static void submit_held(struct ferry_dispatch *dispatch)
     dispatch->stores_hold_data = false;
 }
 
+/* Work that has been submitted lands some time, so it must never be given up for failed. The watchdog tells.
+ */
+static int await_stream(struct ferry_dispatch *dispatch, int context, struct ferry_stream *stream)
+{
+    int status;
+    atomic_store(&dispatch->awaits_stream, true);
+    do
+        status = ferry_stream_wait(context, stream, ferry_deadline(FERRY_SECOND));
+    while (status == FERRY_ERR_TIMEOUT && !atomic_load(&dispatch->stops));
+    atomic_store(&dispatch->awaits_stream, false);
+    return status;
+}
+
 /* Afterwards the CPU may act as the stream's next step. */
 static int drain_stream(struct ferry_dispatch *dispatch)
 {
     submit_held(dispatch);
     dispatch->calls++;
     int status = ferry_outcome_raise(&dispatch->broken);
-    return status == FERRY_OK
-               ? ferry_stream_wait(dispatch->stream, ferry_deadline(dispatch->host->timeout_ns))
-               : status;
+    return status == FERRY_OK ? await_stream(dispatch, dispatch->context, dispatch->stream) : status;
 }
 
 static int carry_on_cpu(struct ferry_dispatch *dispatch, const struct ferry_op *op)
@@ -222,10 +233,9 @@ static int add_in_applications_context(struct ferry_dispatch *dispatch, const st
     struct ferry_copy_list list = {
         {entry_of(FERRY_ENTRY_ADD, (uintptr_t)job->to, job->value, job->bytes)}, 1, false, job->bytes};
     int status = drain_stream(dispatch);
-    if (status != FERRY_OK)
-        return status;
-    return ferry_list_kernel_run(dispatch->applications_kernel, dispatch->host->stream, &list,
-                                 ferry_deadline(dispatch->host->timeout_ns));
+    if (status == FERRY_OK)
+        status = ferry_list_kernel_visit(dispatch->applications_kernel, dispatch->host->stream, &list);
+    return status == FERRY_OK ? await_stream(dispatch, dispatch->host->gpu, dispatch->host->stream) : status;
 }
 
 /* PCIe gives a GPU no atomic in common with the CPU, so each kind of memory has its own adder. */
@@ -265,7 +275,11 @@ void ferry_dispatch_report(struct ferry_dispatch *dispatch, uint64_t *word, uint
 static int try_stores(struct ferry_dispatch *dispatch, uint64_t *word)
 {
     hold_store(dispatch, (struct ferry_store){word, FERRY_FOREVER, sizeof(*word)});
-    int status = drain_stream(dispatch);
+    submit_held(dispatch);
+    int status = ferry_outcome_raise(&dispatch->broken);
+    if (status == FERRY_OK)
+        status = ferry_stream_wait(dispatch->context, dispatch->stream,
+                                   ferry_deadline(dispatch->host->timeout_ns));
     if (status == FERRY_OK && *word != FERRY_FOREVER)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "a stream's store to pinned memory did not arrive");
     return status;
@@ -278,7 +292,7 @@ static int load_kernels(struct ferry_dispatch *dispatch, uint64_t *scratch)
     int status =
         ferry_list_kernel_load(host->gpu, host->stream, scratch, deadline, &dispatch->applications_kernel);
     if (status == FERRY_OK && dispatch->own_context)
-        return ferry_list_kernel_load(dispatch->own_context, dispatch->stream, scratch, deadline,
+        return ferry_list_kernel_load(dispatch->context, dispatch->stream, scratch, deadline,
                                       &dispatch->kernel);
     dispatch->kernel = dispatch->applications_kernel;
     return status;
@@ -292,7 +306,8 @@ static int take_own_context(struct ferry_dispatch *dispatch)
         status = ferry_stream_create(context, &dispatch->stream);
     if (status != FERRY_OK)
         return ferry_fail(status, "FERRY_CONTEXT cannot be own: %s", ferry_last_error());
-    dispatch->own_context = context;
+    dispatch->context = context;
+    dispatch->own_context = true;
     return FERRY_OK;
 }
 
@@ -300,10 +315,11 @@ int ferry_dispatch_start(struct ferry_dispatch *dispatch, const struct ferry_tra
                          uint64_t *scratch)
 {
     dispatch->host = host;
+    dispatch->context = host->gpu;
     dispatch->stream = host->stream;
     int status = host->context == FERRY_CONTEXT_OWN ? take_own_context(dispatch) : FERRY_OK;
     if (status == FERRY_OK)
-        status = ferry_gpu_adopt_thread(dispatch->own_context ? dispatch->own_context : host->gpu);
+        status = ferry_gpu_adopt_thread(dispatch->context);
     if (status == FERRY_OK)
         status = try_stores(dispatch, scratch);
     if (status == FERRY_OK)
@@ -314,5 +330,5 @@ int ferry_dispatch_start(struct ferry_dispatch *dispatch, const struct ferry_tra
 void ferry_dispatch_stop(struct ferry_dispatch *dispatch)
 {
     if (dispatch->own_context)
-        ferry_stream_destroy(dispatch->own_context, dispatch->stream);
+        ferry_stream_destroy(dispatch->context, dispatch->stream);
 }

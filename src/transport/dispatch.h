@@ -6,6 +6,7 @@
 #define FERRY_TRANSPORT_DISPATCH_H
 
 #include <stdalign.h>
+#include <stdatomic.h>
 
 #include "transport/transport.h"
 
@@ -39,12 +40,15 @@ struct ferry_job {
 /* What is held back goes to the stream in this order: the list, then the stores. */
 struct ferry_dispatch {
     const struct ferry_transport_host *host;
-    struct ferry_stream *stream;                                  /* the host's, or one in `own_context` */
-    int own_context;                                              /* 0 for none */
+    int context; /* the GPU's number, or that of Ferry's own context */
+    bool own_context;
+    struct ferry_stream *stream;                                  /* the host's, or one in the own context */
     const struct ferry_list_kernel *kernel, *applications_kernel; /* the same, without an own context */
     struct ferry_outcome no_kernel;                               /* why, if there is none */
     struct ferry_outcome broken;                                  /* the stream or its context is lost */
     uint64_t calls;                                               /* to the driver, so far */
+    atomic_bool stops;                                            /* from another thread */
+    atomic_bool awaits_stream;                                    /* for another */
 
     struct ferry_copy_list list;
     uint64_t list_bytes;

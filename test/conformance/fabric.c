@@ -89,7 +89,7 @@ TEST(bare_signals_cross_nodes_even_before_the_peer_has_opened)
 static void map_across(struct rank *rank)
 {
     const struct buffer data = share_kind(rank, FERRY_GPU, 100);
-    const ferry_memory_options options = {.side = FERRY_SIDE_KERNEL};
+    const ferry_memory_channel_options options = {.side = FERRY_SIDE_KERNEL};
     ferry_channel *channel = NULL;
     CHECK_OK(ferry_memory_channel_open(rank->comm, rank->peer, data.region, &options, &channel));
     struct step_in_memory_arguments step = {ferry_memory_channel_port(channel), SIGNAL, .value = 1,

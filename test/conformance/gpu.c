@@ -38,7 +38,8 @@ TEST_RANKS(set_up_goes_on_while_the_copies_never_pause, 1)
 
 TEST_RANKS(the_ends_of_a_memory_channel_must_agree_on_the_side, 2)
 {
-    const ferry_memory_options options = {.side = rank->id == 0 ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST};
+    const ferry_memory_channel_options options = {.side =
+                                                      rank->id == 0 ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST};
     ferry_channel *channel = NULL;
     CHECK_OK(rank->id == 0 ? ferry_memory_channel_open(rank->comm, 1, NULL, &options, &channel) : FERRY_OK);
     barrier(rank);

@@ -29,7 +29,7 @@ static bool suite_maps(void)
 
 static ferry_channel *open_memory(const struct rank *rank, ferry_region *region, uint32_t tag)
 {
-    const ferry_memory_options options = {tag, side()};
+    const ferry_memory_channel_options options = {tag, side(), NULL};
     ferry_channel *channel = NULL;
     CHECK_OK(ferry_memory_channel_open(rank->comm, rank->peer, region, &options, &channel));
     return channel;
@@ -183,6 +183,10 @@ TEST_MAPPED(a_bad_range_or_flag_is_refused_and_moves_nothing, 2)
         const struct verdict verdict = step(rank, channel, crowd_of_workers(), arguments);
         CHECK(verdict.status == FERRY_ERR_ARGUMENT && verdict.count == 0);
     }
+    for (int i = 0; i < 4; i++) {
+        const int verbs[] = {PUT, GET, PACKETS_PUT, PACKETS_WAIT};
+        CHECK_STATUS(ONE(channel, verbs[i], .own = NULL, .bytes = 8, .value = 1).status, FERRY_ERR_ARGUMENT);
+    }
     barrier(rank);
     CHECK(holds(data.base, BYTES, 0, 0) && holds(source.base, BYTES, 3, 0));
 }
@@ -260,7 +264,7 @@ TEST_RANKS(memory_that_cannot_be_mapped_is_refused_with_the_reason, 2)
 {
     const bool maps = strcmp(suite.transport, "unruly") != 0;
     const struct buffer pageable = share_kind(rank, MEMORY_PAGEABLE, 8);
-    const ferry_memory_options on_host = {.side = FERRY_SIDE_HOST};
+    const ferry_memory_channel_options on_host = {.side = FERRY_SIDE_HOST};
     ferry_channel *channel = NULL;
     ferry_view view;
     if (!maps || suite.processes) {

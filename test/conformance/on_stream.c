@@ -48,13 +48,18 @@ TEST_RANKS(every_call_has_a_form_on_a_stream, 2)
     CHECK_OK(ferry_wait_until_on_stream(channel, 3, stream));
     CHECK_OK(ferry_wait_on_stream(channel, 2, stream));
     CHECK_CUDA(cudaStreamSynchronize(stream));
-    CHECK_OK(ferry_channel_status(channel));
+    CHECK_OK(ferry_status_on_streams(channel));
     for (size_t i = 0; i < 7; i++)
         CHECK(holds(data.base + i * PART, PART, theirs, 0));
     for (size_t i = 0; i < 4; i++)
         CHECK_EQUAL(word_at(data.base + WORDS + 8 * i), 11 + i);
     CHECK_OK(DO(channel, POLL, .value = 1));
     CHECK_STATUS(DO(channel, POLL, .value = 1), FERRY_AGAIN);
+    barrier(rank);
+    CHECK_OK(rank->id == 0 ? ferry_channel_close(channel) : FERRY_OK);
+    barrier(rank);
+    CHECK(rank->id == 0 || (ferry_channel_status(channel) == FERRY_ERR_CLOSED &&
+                            ferry_status_on_streams(channel) == FERRY_OK));
 }
 
 enum { MESSAGE = 4096 };
@@ -99,7 +104,7 @@ TEST_RANKS(a_graph_replays_with_new_data_between_direct_calls, 2)
         else
             CHECK_CUDA(cudaGraphLaunch(replay, stream));
         CHECK_CUDA(cudaStreamSynchronize(stream));
-        CHECK_OK(ferry_channel_status(channel));
+        CHECK_OK(ferry_status_on_streams(channel));
         CHECK(host[MESSAGE] == (unsigned char)(2 * round + rank->peer) &&
               memcmp(host + MESSAGE, host + MESSAGE + 1, MESSAGE - 1) == 0);
     }
@@ -113,7 +118,7 @@ static void time_out_on_stream(struct rank *rank)
     CHECK_OK(ferry_wait_on_stream(channel, 1, stream));
     CHECK_OK(ferry_put_inline_on_stream(channel, data.ref, 0, 5, 8, stream));
     CHECK_CUDA(cudaStreamSynchronize(stream));
-    CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_TIMEOUT,
+    CHECK_FAILS(ferry_status_on_streams(channel), FERRY_ERR_TIMEOUT,
                 "a call on a stream ended with FERRY_ERR_TIMEOUT");
     CHECK_FAILS(ferry_signal_on_stream(channel, stream), FERRY_ERR_TIMEOUT, "later ones are skipped");
     CHECK_OK(DO(channel, FLUSH));
@@ -137,6 +142,8 @@ TEST_RANKS(a_call_on_a_stream_names_the_side_that_it_needs, 1)
     CHECK_FAILS(ferry_wait_on_stream(host_waits, 1, NULL), FERRY_ERR_PORT, "waiter is FERRY_SIDE_KERNEL");
     CHECK_FAILS(ferry_flush_on_stream(NULL, NULL), FERRY_ERR_ARGUMENT, "channel is NULL");
     CHECK_FAILS(ferry_word_wait_on_stream(host_posts, NULL, 1, NULL), FERRY_ERR_ARGUMENT, "word is NULL");
+    CHECK_FAILS(ferry_word_wait_on_stream(host_posts, &rank->rounds, 1, NULL), FERRY_ERR_ARGUMENT,
+                "a kernel cannot read");
     CHECK_OK(ferry_wait_on_stream(host_posts, 1, NULL));
     CHECK_OK(ferry_signal_on_stream(host_waits, NULL));
     CHECK_STATUS(ferry_wait_within(&waiting, 1, 50000000), FERRY_ERR_TIMEOUT);

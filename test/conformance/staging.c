@@ -1,5 +1,6 @@
 /* What is special about staged transfers. With TEST_DATA set, all other cases are staged too. */
 #include <signal.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "test/conformance/kinds.h"
@@ -46,28 +47,41 @@ TEST(staged_and_direct_transfers_keep_their_order_on_one_channel)
     run_with_staging("64k", relay);
 }
 
-/* Blocks that are longer than a chunk, many to a chunk, and more chunks than there are orders. */
+static void check_blocks(const unsigned char *memory, size_t bytes, uint64_t first, uint64_t stride,
+                         struct step put, uint64_t seed)
+{
+    unsigned char *image = harness_alloc(bytes, 1);
+    for (uint64_t block = 0; block < put.strides.blocks; block++)
+        for (uint64_t i = 0; i < put.bytes; i++)
+            image[first + block * stride + i] = pattern_byte(seed, block * put.strides.from_stride + i);
+    CHECK_EQUAL(first_difference(memory, image, bytes), bytes);
+    free(image);
+}
+
+/* One long block, blocks that are longer than a chunk, and many to a chunk; always more chunks than orders.
+ */
 static void squeeze(struct rank *rank)
 {
-    enum { BYTES = 3 << 20 };
-    const ferry_strides layouts[] = {{1, 0, 0}, {700, 4099, 2050}, {200000, 15, 7}};
-    const uint64_t lengths[] = {BYTES - 9, 2049, 7};
+    enum { BYTES = 1 << 20 };
     ferry_channel *channel = open_to(rank, rank->peer);
     const struct buffer far = share_kind(rank, staged_kind(), BYTES);
     const struct buffer near = share_data(rank, 2 * (size_t)BYTES);
+    const struct step puts[] = {{PUT_STRIDED, far.ref, near.ref, 9, 0, BYTES - 9, .strides = {1, 0, 0}},
+                                {PUT_STRIDED, far.ref, near.ref, 9, 0, 2049, .strides = {300, 3099, 2050}},
+                                {PUT_STRIDED, far.ref, near.ref, 9, 0, 61, .strides = {15000, 67, 64}}};
     for (size_t i = 0; i < 3; i++) {
-        const ferry_strides out = layouts[i];
-        const ferry_strides back = {out.blocks, out.from_stride, out.to_stride};
+        const ferry_strides back = {puts[i].strides.blocks, puts[i].bytes + 1, puts[i].strides.to_stride};
         fill(near.base, BYTES, 1 + i);
-        fill(near.base + BYTES, BYTES, 1 + i);
-        fill(near.base + BYTES, out.blocks == 1 ? lengths[i] : out.from_stride * (out.blocks - 1), 0);
-        CHECK_OK(DO(channel, PUT_STRIDED, far.ref, near.ref, 9, 0, lengths[i], .strides = out));
+        fill(near.base + BYTES, BYTES, 0);
+        fill(far.base, BYTES, 0);
+        barrier(rank);
+        CHECK_OK(take_step(rank, channel, puts[i], NULL));
         CHECK_OK(DO(channel, FLUSH));
-        CHECK_OK(DO(channel, GET_STRIDED, near.ref, far.ref, BYTES, 9, lengths[i], .strides = back));
+        CHECK_OK(DO(channel, GET_STRIDED, near.ref, far.ref, BYTES + 2, 9, puts[i].bytes, .strides = back));
         CHECK_OK(DO(channel, FLUSH));
-        for (uint64_t block = 0; block < out.blocks; block += 1 + out.blocks / 20)
-            CHECK(holds(near.base + BYTES + block * out.from_stride, lengths[i], 1 + i,
-                        block * out.from_stride));
+        barrier(rank);
+        check_blocks(far.base, BYTES, 9, puts[i].strides.to_stride, puts[i], 1 + i);
+        check_blocks(near.base + BYTES, BYTES, 2, back.to_stride, puts[i], 1 + i);
     }
 }
 

@@ -16,7 +16,7 @@
 enum situation { FIRST_LAUNCH, PAGEABLE_COPY, FULL_QUEUE, FREE, FULL_GPU };
 
 /* What the error has to say. */
-static const char *const names[] = {"CUDA_MODULE_LOADING=EAGER", "pageable copy", "queue", "cudaFree",
+static const char *const names[] = {"CUDA_MODULE_LOADING=EAGER", "pageable copy", "full queue", "cudaFree",
                                     "every SM"};
 
 static struct cell {

@@ -1,5 +1,7 @@
 /* The way that each kind of memory takes, and the pointers that are refused. */
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "test/conformance/kinds.h"
 
@@ -116,6 +118,47 @@ TEST_RANKS(freed_memory_and_a_range_past_its_allocation_are_refused, 1)
         CHECK_FAILS(ferry_region_register(rank->comm, memory + BYTES / 2, 8, &region), FERRY_ERR_ARGUMENT,
                     "have they been freed?");
     }
+}
+
+/* The poster keeps its mapping of the old memory. */
+static void replace_a_segment(struct rank *rank)
+{
+    enum { BYTES = 7 << 20 };
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer old = share_kind(rank, MEMORY_SEGMENTS, BYTES);
+    if (rank->id == 1) {
+        CHECK_OK(ferry_region_release(old.region));
+        harness_memory_back_anew(old.base);
+    }
+    const struct buffer data = share(rank, old.base, BYTES);
+    fill(data.base, BYTES, rank->id == 0 ? 6 : 0);
+    barrier(rank);
+    CHECK_OK(rank->id == 0 ? DO(channel, PUT_SIGNAL, data.ref, data.ref, .bytes = BYTES)
+                           : DO(channel, WAIT, .value = 1));
+    CHECK(holds(data.base, BYTES, 6, 0));
+}
+
+TEST(new_memory_at_an_old_address_is_not_taken_for_the_old)
+{
+    if (!suite.has_gpu)
+        test_skip("it takes VMM memory");
+    run_ranks(2, NULL, replace_a_segment);
+}
+
+TEST_RANKS(memory_past_the_end_of_its_file_or_given_to_ferry_free_is_refused, 1)
+{
+    enum { PAGE = 65536 };
+    const int file = memfd_create("short", 0);
+    const struct buffer data = share_kind(rank, FERRY_HOST, 8);
+    ferry_region *region = NULL;
+    CHECK(ftruncate(file, PAGE) == 0);
+    void *mapped = mmap(NULL, 2 * (size_t)PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    CHECK_OK(ferry_region_register(rank->comm, mapped, PAGE, &region));
+    CHECK_FAILS(ferry_region_register(rank->comm, mapped, PAGE + 1, &region), FERRY_ERR_ARGUMENT,
+                "neither mapped");
+    CHECK_OK(ferry_free(data.base));
+    CHECK_FAILS(ferry_region_register(rank->comm, data.base, 8, &region), FERRY_ERR_ARGUMENT,
+                "ferry_free() has been given");
 }
 
 static int gather_through(void *comm, const void *mine, void *all, size_t bytes)

@@ -1,8 +1,10 @@
 /* What only the double can bring about: a driver that sticks or fails on cue, and machines that are not here.
  */
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include "test/conformance/kinds.h"
 #include "test/double/double.h"
@@ -88,8 +90,11 @@ static void stick_at_the_desk(struct rank *rank)
         CHECK_STATUS(DO(channel, FLUSH), FERRY_ERR_STUCK);
         CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_STUCK,
                     "staging on rank 1: the driver has blocked");
-        CHECK_OK(DO(healthy, PUT_SIGNAL, host.ref, host.ref, .bytes = 1000));
-        CHECK_OK(DO(healthy, FLUSH));
+        for (const uint64_t began = test_now_ms(); test_now_ms() - began < 300;) {
+            CHECK_OK(DO(healthy, PUT, host.ref, host.ref, .bytes = 1000));
+            CHECK_OK(DO(healthy, FLUSH));
+        }
+        CHECK_OK(DO(healthy, SIGNAL));
     } else {
         CHECK_STATUS(DO(channel, WAIT, .value = 1), FERRY_ERR_REMOTE);
         CHECK_OK(DO(healthy, WAIT, .value = 1));
@@ -100,6 +105,150 @@ static void stick_at_the_desk(struct rank *rank)
 TEST(an_owner_that_is_stuck_fails_the_staged_transfers_to_it)
 {
     run_impatiently(2, "shared", stick_at_the_desk);
+}
+
+static void stick_a_signal(struct rank *rank)
+{
+    ferry_channel *channel = open_to(rank, 0);
+    const struct buffer data = share_data(rank, 2000);
+    double_hold_streams(true);
+    CHECK_OK(DO(channel, PUT, data.ref, data.ref, 1000, 0, 1000));
+    test_sleep_ms(50);
+    double_hold_calls(true);
+    CHECK_OK(DO(channel, SIGNAL));
+    test_sleep_ms(50);
+    double_hold_streams(false);
+    CHECK_STATUS(DO(channel, WAIT, .value = 1), FERRY_ERR_STUCK);
+    double_hold_calls(false);
+}
+
+TEST(a_signal_that_sticks_behind_a_put_that_landed_is_reported)
+{
+    run_impatiently(1, "shared", stick_a_signal);
+}
+
+/* The driver thread waits for the stream before its own copy, for longer than the deadline. */
+static void stick_for_long(struct rank *rank)
+{
+    ferry_channel *channel = open_to(rank, 0);
+    const struct buffer data = share_data(rank, 2000);
+    const struct buffer host = share_kind(rank, MEMORY_PAGEABLE, 2000);
+    CHECK_OK(ferry_proxy_stop(rank->comm));
+    double_hold_streams(true);
+    CHECK_OK(DO(channel, PUT, data.ref, data.ref, 1000, 0, 1000));
+    CHECK_OK(DO(channel, PUT, host.ref, host.ref, 1000, 0, 1000));
+    CHECK_OK(ferry_proxy_start(rank->comm));
+    CHECK_STATUS(DO(channel, FLUSH), FERRY_ERR_STUCK);
+    CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_STUCK, "has not run a copy");
+    CHECK_STATUS(ferry_channel_close(channel), FERRY_ERR_TIMEOUT);
+    double_hold_streams(false);
+    CHECK_OK(ferry_channel_close(channel));
+    channel = open_to(rank, 0);
+    CHECK_OK(DO(channel, PUT, data.ref, data.ref, 1000, 0, 1000));
+    CHECK_OK(DO(channel, FLUSH));
+}
+
+TEST(a_stall_that_outlasts_the_deadline_leaves_the_connection_sound)
+{
+    setenv("FERRY_TIMEOUT_MS", "2000", 1);
+    run_impatiently(1, "shared", stick_for_long);
+}
+
+static void stick_with_much_queued(struct rank *rank)
+{
+    enum { HALF = 64 << 20 };
+    ferry_channel *channel = open_to(rank, 0);
+    const struct buffer data = share_data(rank, 2 * (size_t)HALF);
+    double_hold_calls(true);
+    for (int i = 0; i < 1000; i++)
+        CHECK_OK(DO(channel, PUT, data.ref, data.ref, HALF, 0, HALF));
+    CHECK_STATUS(DO(channel, WAIT, .value = 1, .timeout_ms = 20000), FERRY_ERR_STUCK);
+    _exit(0);
+}
+
+TEST(a_long_queue_does_not_hide_a_stuck_driver)
+{
+    run_impatiently(1, "shared", stick_with_much_queued);
+}
+
+static void leave_orders_behind(struct rank *rank)
+{
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer managed = share_kind(rank, MEMORY_MANAGED, 1000);
+    double_hold_streams(rank->id == 0);
+    barrier(rank);
+    if (rank->id == 1) {
+        CHECK_OK(DO(channel, PUT, managed.ref, managed.ref, .bytes = 1000));
+        test_sleep_ms(500);
+        _exit(0);
+    }
+    test_sleep_ms(300);
+    CHECK_STATUS(ferry_channel_close(channel), FERRY_ERR_TIMEOUT);
+    double_hold_streams(false);
+    CHECK_OK(ferry_comm_destroy(rank->comm));
+    rank->comm = NULL;
+}
+
+TEST(a_close_waits_for_the_orders_that_a_dead_peer_left)
+{
+    setenv("FERRY_TIMEOUT_MS", "1500", 1);
+    setenv("FERRY_STUCK_MS", "never", 1);
+    run_ranks(2, NULL, leave_orders_behind);
+}
+
+struct slice {
+    ferry_comm *comm;
+    ferry_region_blob blob;
+};
+
+static void *import_again_and_again(void *argument)
+{
+    const struct slice *slice = argument;
+    for (int i = 0; i < 500; i++) {
+        ferry_region *region = NULL;
+        CHECK_OK(ferry_region_import(slice->comm, &slice->blob, &region));
+        CHECK_OK(ferry_region_release(region));
+    }
+    return NULL;
+}
+
+/* The double aborts if a pointer is imported twice. */
+static void race_in_a_pool(struct rank *rank)
+{
+    struct slice slice = {.comm = rank->comm};
+    ferry_region *region = NULL;
+    pthread_t other;
+    open_to(rank, rank->peer);
+    CHECK_OK(ferry_region_register(rank->comm, allocate(rank, MEMORY_EXPORTABLE_POOL, 100), 100, &region));
+    CHECK_OK(ferry_region_export(region, &slice.blob));
+    CHECK_OK(ferry_send(rank->comm, rank->peer, 0, &slice.blob, sizeof(slice.blob)));
+    CHECK_OK(ferry_recv(rank->comm, rank->peer, 0, &slice.blob, sizeof(slice.blob), NULL));
+    CHECK(pthread_create(&other, NULL, import_again_and_again, &slice) == 0);
+    import_again_and_again(&slice);
+    CHECK(pthread_join(other, NULL) == 0 &&
+          double_count("cuMemPoolImportPointer") == double_count("cuMemFree"));
+}
+
+TEST(threads_can_import_and_release_one_pooled_allocation_at_once)
+{
+    run_ranks(2, NULL, race_in_a_pool);
+}
+
+static void use_every_word_twice(struct rank *rank)
+{
+    enum { CHANNELS = 65536 };
+    ferry_channel **channels = harness_alloc(CHANNELS, sizeof(ferry_channel *));
+    for (int i = 0; i < CHANNELS; i++)
+        CHECK_OK(ferry_memory_channel_open(rank->comm, 0, NULL, NULL, &channels[i]));
+    for (int i = 0; i < 100; i++)
+        CHECK_OK(ferry_channel_close(channels[i]));
+    CHECK_OK(ferry_memory_channel_open(rank->comm, 0, NULL, NULL, &channels[0]));
+    _exit(0);
+}
+
+TEST(the_words_of_closed_memory_channels_are_used_again)
+{
+    run_ranks(1, NULL, use_every_word_twice);
 }
 
 static void fail_at_the_desk(struct rank *rank)

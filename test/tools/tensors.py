@@ -49,7 +49,7 @@ class Exchange:
     def check(self, trade: Callable[[int], None], holds: Callable[[int], bool]) -> None:
         for turn in range(1, 4):
             trade(10 * turn + self.rank)
-            call("channel_status", self.channel)
+            call("status_on_streams", self.channel)
             assert holds(10 * turn + 1 - self.rank)
             call("barrier", self.comm)
         call("comm_destroy", self.comm)

@@ -65,6 +65,16 @@ static __device__ __forceinline__ void ferry_copy_together(ferry_crew crew, char
 
 #endif
 
+/* For `bytes` of the caller's at `own`, which take `room` at `offset` of the peer's. */
+FERRY_FN int ferry_copy_check(const ferry_memory_port *port, ferry_crew crew, const void *own,
+                              ferry_u64 bytes, ferry_u64 offset, ferry_u64 room)
+{
+    if (port->key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
+        return FERRY_ERR_PORT;
+    const bool fits = offset <= port->peer.bytes && room <= port->peer.bytes - offset;
+    return fits && crew.member < crew.size && (own || bytes == 0) ? FERRY_OK : FERRY_ERR_ARGUMENT;
+}
+
 FERRY_FN void ferry_copy_share(ferry_crew crew, void *to, const void *from, ferry_u64 bytes)
 {
 #ifdef __CUDA_ARCH__
