@@ -211,6 +211,7 @@ TEST_MAPPED(waits_in_memory_end_at_a_deadline_a_close_and_an_abort, 2)
         FERRY_ERR_TIMEOUT);
     CHECK_OK(ONE(closed, SIGNAL).status);
     CHECK_OK(ONE(aborted, SIGNAL).status);
+    barrier(rank);
     if (rank->id == 0)
         CHECK_OK(ferry_channel_close(closed));
     else
