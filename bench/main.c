@@ -2,11 +2,8 @@
 #include <string.h>
 #include <strings.h>
 
-#ifdef BENCH_HAS_MPI
-#include <ferry/mpi.h>
-#endif
-
 #include "bench/report.h"
+#include "harness/launch.h"
 
 enum { SIGNAL_FIFO_SIZE = 512 };
 
@@ -32,26 +29,6 @@ static void choose_options(struct bench *bench)
         options->gpu = FERRY_NONE;
 }
 
-/* MPI knows how to reach the other nodes of an mpirun, which the environment does not say. */
-static int create_comm(struct bench *bench)
-{
-#ifdef BENCH_HAS_MPI
-#ifdef OPEN_MPI
-    const bool from_our_mpi = getenv("OMPI_COMM_WORLD_SIZE") != NULL;
-#else
-    const bool from_our_mpi = getenv("MPI_LOCALNRANKS") != NULL;
-#endif
-    if (from_our_mpi && !getenv("TORCHELASTIC_RUN_ID")) {
-        int provided = 0;
-        MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
-        int status = ferry_comm_create_mpi(MPI_COMM_WORLD, &bench->options, &bench->comm);
-        MPI_Finalize();
-        return status;
-    }
-#endif
-    return ferry_comm_create(&bench->options, &bench->comm);
-}
-
 static void name_hardware(struct bench *bench)
 {
     ferry_gpu_info gpu;
@@ -70,7 +47,7 @@ static void name_hardware(struct bench *bench)
 static void start(struct bench *bench)
 {
     int gpus = 0;
-    bench_must(bench, create_comm(bench), "cannot start");
+    bench_must(bench, harness_create_comm(&bench->options, &bench->comm), "cannot start");
     bench->rank = ferry_comm_rank(bench->comm);
     bench->size = ferry_comm_size(bench->comm);
     bench_must(bench, ferry_rank_query(bench->comm, bench->rank, &bench->self), "asking about this rank");

@@ -25,8 +25,7 @@ ferry_bench = executable(
   ],
   bench_kernels,
   has_cuda ? compile_cuda.process(bench_kernels) : [],
-  c_args: mpi.found() ? ['-DBENCH_HAS_MPI'] : [],
-  dependencies: [ferry_internal, harness, mpi],
+  dependencies: [ferry_internal, harness, harness_launch],
   install: true,
 )
 

@@ -18,3 +18,16 @@ harness = declare_dependency(
     dependencies: harness_dependencies,
   ),
 )
+
+# Apart from the rest, so that the tests do not link MPI.
+harness_launch = declare_dependency(
+  dependencies: mpi,
+  link_with: static_library(
+    'launch',
+    'launch.c',
+    c_args: mpi.found() ? ['-DHARNESS_HAS_MPI'] : [],
+    include_directories: [public_headers, project_headers],
+    implicit_include_directories: false,
+    dependencies: mpi,
+  ),
+)

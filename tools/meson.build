@@ -1,1 +1,9 @@
 ferry_info = executable('ferry-info', 'info.c', dependencies: [ferry, numa], install: true)
+
+ferry_check = executable(
+  'ferry-check',
+  ['check.c', 'check/kernel.c', 'check/pair.c', 'check/report.c', 'check/schedule.c', 'check/script.c'],
+  has_cuda ? compile_cuda.process('check/kernel.c') : [],
+  dependencies: [ferry, harness, harness_launch],
+  install: true,
+)

@@ -12,6 +12,7 @@ from typing import Any
 SOURCE = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("BUILD_FOLDER", SOURCE / "build"))
 BENCH = str(BUILD / "bench/ferry-bench")
+CHECK = str(BUILD / "tools/ferry-check")
 INFO = str(BUILD / "tools/ferry-info")
 
 # Ranks meet on this machine only, even as root and with more ranks than cores.

@@ -1,0 +1,199 @@
+/* ferry-check: moves and verifies data between the ranks of a job, over every transport. */
+#include "tools/check/check.h"
+
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+#include "harness/job.h"
+#include "harness/launch.h"
+
+enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
+enum { DEADLINE_MS = 20000, LONGEST_DEADLINE_MS = 1000000000 };
+
+/* How many deadlines a rank waits for another, all of whose earlier pairs may be hanging. */
+enum { PATIENCE = 2 * MOST_FOR_ALL_PAIRS };
+
+static const char usage[] =
+    "Usage: ferry-check [--transport NAME]\n"
+    "Moves and verifies data between the ranks over every transport, and prints a verdict for each.\n"
+    "Run it under mpirun, srun or torchrun, or alone.\n"
+    "\n"
+    "  --transport NAME  check only this one, which must then work for every pair\n"
+    "  -h, --help\n"
+    "\n"
+    "A wait fails after 20 s, unless FERRY_TIMEOUT_MS is set.\n"
+    "Exit status: 0 if all that is usable passed and every pair is reached, 1 if not, 2 for bad usage.\n";
+
+__attribute__((noreturn)) static void refuse(const char *what, const char *why)
+{
+    fprintf(stderr, "ferry-check: %s%s\n", what, why);
+    exit(EXIT_USAGE);
+}
+
+static void must(int status, const char *doing)
+{
+    if (status == FERRY_OK)
+        return;
+    fprintf(stderr, "ferry-check: %s: %s\n", doing, ferry_last_error());
+    _exit(EXIT_FAILED);
+}
+
+/* Returns the transport that was named, or NULL. */
+static const char *parse(int argc, char **argv)
+{
+    static const struct option options[] = {
+        {"transport", required_argument, NULL, 't'}, {"help", no_argument, NULL, 'h'}, {NULL, 0, NULL, 0}};
+    const char *transport = NULL;
+    for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
+        if (option == 'h')
+            exit(fputs(usage, stdout) < 0);
+        if (option != 't')
+            refuse("allowed: --transport NAME, --help", "");
+        transport = optarg;
+    }
+    if (optind < argc)
+        refuse("it takes only --transport NAME and --help, not ", argv[optind]);
+    return transport;
+}
+
+/* NULL for "auto". */
+static const char *find_transport(const char *wanted)
+{
+    char names[300];
+    const char *name;
+    snprintf(names, sizeof(names), "\"%.40s\"; allowed: auto", wanted);
+    for (int i = 0; (name = ferry_transport_name(i)); i++) {
+        if (strcasecmp(name, wanted) == 0)
+            return name;
+        snprintf(names + strlen(names), sizeof(names) - strlen(names), ", %s", name);
+    }
+    if (strcasecmp(wanted, "auto") != 0)
+        refuse("this build has no transport ", names);
+    return NULL;
+}
+
+static void choose_options(struct check *check, const char *transport)
+{
+    ferry_options *options = &check->options;
+    const char *deadline = getenv("FERRY_TIMEOUT_MS");
+    if (ferry_options_init(options) != FERRY_OK)
+        refuse("", ferry_last_error());
+    check->only = find_transport(transport ? transport : options->transport);
+    must(ferry_options_set(options, "FERRY_TRANSPORT", check->only ? check->only : "auto"), "--transport");
+    if (!deadline || !deadline[0])
+        options->timeout_ms = DEADLINE_MS;
+    options->proxy_autostart = 1;
+}
+
+static int gather_by_control(void *control, const void *mine, void *all, size_t bytes)
+{
+    return ferry_allgather(control, mine, all, bytes) != FERRY_OK;
+}
+
+static int create_comm(const struct check *check, ferry_options options, const char *transport,
+                       ferry_comm **comm)
+{
+    must(ferry_options_set(&options, "FERRY_TRANSPORT", transport), "choosing a transport");
+    return ferry_comm_create_allgather(check->rank, check->size, gather_by_control, check->control, &options,
+                                       comm);
+}
+
+/* Which GPU each rank takes. This also gets CUDA's slow start out of the way. */
+static void survey(struct check *check, ferry_options patient)
+{
+    ferry_comm *comm = NULL;
+    must(create_comm(check, patient, "auto", &comm), "cannot start");
+    check->ranks = harness_alloc((size_t)check->size, sizeof(*check->ranks));
+    for (int rank = 0; rank < check->size; rank++)
+        must(ferry_rank_query(comm, rank, &check->ranks[rank]), "asking about a rank");
+    must(ferry_bind_thread(comm), "binding");
+    must(ferry_barrier(check->control), "cannot start");
+    must(ferry_comm_destroy(comm), "cannot start");
+}
+
+/* The control communicator has no GPU, so that its streams do not compete for the hardware queues. */
+static void start(struct check *check)
+{
+    ferry_options patient = check->options;
+    if (patient.timeout_ms > 0)
+        patient.timeout_ms =
+            patient.timeout_ms < LONGEST_DEADLINE_MS / PATIENCE ? patient.timeout_ms * PATIENCE : FERRY_NONE;
+    ferry_options control = patient;
+    control.gpu = FERRY_NONE;
+    must(ferry_options_set(&control, "FERRY_TRANSPORT", "auto"), "choosing a transport");
+    must(harness_create_comm(&control, &check->control), "cannot start");
+    check->rank = ferry_comm_rank(check->control);
+    check->size = ferry_comm_size(check->control);
+    survey(check, patient);
+    schedule_pairs(check);
+}
+
+/* Naming a transport fails on all ranks if one cannot use it. The others are still to be checked. */
+static bool begin_turn(const struct check *check, struct turn *turn, struct findings *findings)
+{
+    turn->is_default = create_comm(check, check->options, turn->transport, &turn->comm) == FERRY_OK;
+    if (!turn->is_default && create_comm(check, check->options, "auto", &turn->comm) != FERRY_OK) {
+        note_failure(findings, "rank %d cannot start: %s", check->rank, ferry_last_error());
+        return false;
+    }
+    if (ferry_transport_status(turn->comm, turn->transport) != FERRY_OK)
+        note_instance(&findings->unusable, "rank %d (%s): %s", check->rank, check->ranks[check->rank].host,
+                      ferry_last_error());
+    return true;
+}
+
+static bool check_transport(const struct check *check, const char *transport)
+{
+    struct turn turn = {.transport = transport};
+    struct findings *findings = harness_alloc(1, sizeof(*findings));
+    if (begin_turn(check, &turn, findings))
+        for (int i = 0; i < check->peer_count; i++)
+            check_pair(check, &turn, &check->peers[i], findings);
+    const bool is_well = report_transport(check, transport, findings);
+    free(findings);
+    /* The abort ends what failed pairs have left, so nothing below has more to tell. */
+    ferry_barrier(check->control);
+    if (turn.comm)
+        ferry_comm_abort(turn.comm);
+    ferry_comm_destroy(turn.comm);
+    return is_well;
+}
+
+/* Every rank gets rank 0's conclusion, and none exits before that has been printed. */
+static bool conclude(const struct check *check, bool is_well)
+{
+    is_well &= report_coverage(check);
+    if (check->rank == 0)
+        printf("\nferry-check: %s\n", is_well ? "passed" : "FAILED");
+    is_well &= fflush(stdout) == 0 && !ferror(stdout);
+    bool *all = harness_alloc((size_t)check->size, sizeof(*all));
+    is_well = ferry_allgather(check->control, &is_well, all, sizeof(is_well)) == FERRY_OK && all[0];
+    free(all);
+    return is_well;
+}
+
+int main(int argc, char **argv)
+{
+    struct check check = {.only = NULL};
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    choose_options(&check, parse(argc, argv));
+    harness_load_kernels_eagerly();
+    /* Each transport brings new streams, and MPS gives a process only two queues for them. */
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "8", 0);
+    start(&check);
+    report_header(&check);
+    bool is_well = true;
+    const char *name;
+    for (int i = 0; (name = ferry_transport_name(i)); i++)
+        if (!check.only || strcmp(name, check.only) == 0)
+            is_well &= check_transport(&check, name);
+    is_well = conclude(&check, is_well);
+    ferry_comm_destroy(check.control);
+    free(check.peers);
+    free(check.ranks);
+    return is_well ? 0 : EXIT_FAILED;
+}
