@@ -11,3 +11,4 @@ endif
 subdir('startup')
 subdir('model')
 subdir('tools')
+subdir('soft-roce')

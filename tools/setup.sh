@@ -18,6 +18,17 @@ required_packages=(
 optional_packages=(
     "openmpi-bin:command -v mpirun"
     "libopenmpi-dev:command -v mpicc"
+    "libibverbs-dev:has_header infiniband/verbs.h"
+    "ibverbs-providers:test -e /etc/libibverbs.d/rxe.driver"
+    "libucx-dev:has_header ucp/api/ucp.h"
+)
+# For tools/with-soft-roce, which only the tests use. Its guest is for x86-64.
+soft_roce_packages=()
+[[ $(uname -m) != x86_64 ]] || soft_roce_packages+=(
+    "qemu-system-x86:command -v qemu-system-x86_64"
+    "busybox-static:dpkg-query --status busybox-static"
+    "kmod:command -v kmod"
+    "iproute2:command -v ip"
 )
 
 has_header() {
