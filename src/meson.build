@@ -25,6 +25,7 @@ sources = files(
   'proxy/desk.c',
   'proxy/flow.c',
   'proxy/intake.c',
+  'proxy/lane.c',
   'proxy/mover.c',
   'proxy/proxy.c',
   'proxy/ring.c',

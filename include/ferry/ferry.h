@@ -291,7 +291,8 @@ int ferry_region_release(ferry_region *region);
 /* All zeros are the defaults. */
 typedef struct ferry_channel_options {
     uint32_t tag;        /* the nth open with a tag here matches the peer's nth with that tag */
-    uint32_t connection; /* channels with the same peer, transport and number share one; below 64 */
+    uint32_t connection; /* channels with the same peer, transport and number share one; below 64. It picks
+                            the NIC and the proxy thread. */
     enum ferry_side poster;
     enum ferry_side waiter;
     const char *transport; /* NULL for the communicator's setting */
@@ -354,7 +355,8 @@ ferry_memory_port ferry_memory_channel_port(const ferry_channel *channel);
 /*
  * Runs on the proxy thread for each ferry_call(), so it must not block, nor call CUDA or Ferry's set-up.
  * FERRY_OK completes the ticket. FERRY_AGAIN leaves that to ferry_ticket_complete(), and holds back the
- * channel until then. Anything else fails the channel.
+ * channel until then. Anything else fails the channel. With several proxy threads, it may run on several at
+ * once.
  */
 typedef int (*ferry_handler_fn)(void *context, ferry_channel *channel, const ferry_payload *payload,
                                 ferry_ticket ticket);
@@ -371,7 +373,7 @@ int ferry_handler_remove(ferry_comm *comm, ferry_handler handler);
 int ferry_ticket_complete(ferry_channel *channel, ferry_ticket ticket, int status);
 
 /*
- * Posting from a handler, on any channel of its communicator. These never block: FERRY_AGAIN means a full
+ * Posting from a handler, on any channel of its proxy thread. These never block: FERRY_AGAIN means a full
  * backlog. There is always room for FERRY_HANDLER_POSTS of them on the handler's own channel.
  */
 #define FERRY_HANDLER_POSTS 64

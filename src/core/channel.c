@@ -149,13 +149,23 @@ const char *ferry_channel_transport(const ferry_channel *channel)
     return channel ? channel->proxy.connection->transport->name : NULL;
 }
 
+int ferry_channel_check_lane(const ferry_channel *channel)
+{
+    const struct ferry_lane *lane = ferry_proxy_this_lane(channel->comm->proxy);
+    if (!lane || lane == channel->proxy.connection->lane)
+        return FERRY_OK;
+    return ferry_fail(FERRY_ERR_ARGUMENT,
+                      "a handler may use only the channels of its own proxy thread (FERRY_PROXY_THREADS)");
+}
+
 int ferry_channel_status(ferry_channel *channel)
 {
-    if (!channel)
-        return ferry_fail_null("channel");
+    int status = channel ? ferry_channel_check_lane(channel) : ferry_fail_null("channel");
+    if (status != FERRY_OK)
+        return status;
     const struct ferry_proxy_channel *state = &channel->proxy;
     ferry_proxy_lock(channel->comm->proxy);
-    int status = state->ending;
+    status = state->ending;
     if (status != FERRY_OK)
         ferry_set_error("%s", state->reason ? state->reason : ferry_status_name(status));
     else if (state->ring)

@@ -51,6 +51,9 @@ int ferry_channel_open_by(ferry_open_fn *open, ferry_comm *comm, int peer, void 
 int ferry_channel_tell_peer(ferry_channel *channel, const struct ferry_open_request *open, uint64_t deadline,
                             struct ferry_open_reply *reply, int *fd);
 
+/* Refuses a handler that runs on another proxy thread than the channel's. */
+int ferry_channel_check_lane(const ferry_channel *channel);
+
 /* Whether the peer has closed its end. */
 bool ferry_channel_is_sealed(ferry_channel *channel);
 

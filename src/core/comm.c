@@ -14,7 +14,7 @@ int ferry_comm_check(const ferry_comm *comm)
 {
     if (!comm)
         return ferry_fail_null("comm");
-    if (ferry_proxy_is_this_thread(comm->proxy))
+    if (ferry_proxy_this_lane(comm->proxy))
         return ferry_fail(FERRY_ERR_ARGUMENT, "this call may block, so a handler must not make it");
     return FERRY_OK;
 }
@@ -147,9 +147,13 @@ int ferry_counters_query_sized(ferry_comm *comm, ferry_counters *counters, size_
 {
     if (!comm || !counters)
         return ferry_fail_null(comm ? "counters" : "comm");
+    if (comm->options.proxy_threads > 1 && ferry_proxy_this_lane(comm->proxy))
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "with several proxy threads, a handler must not make this call");
     ferry_proxy_lock(comm->proxy);
-    ferry_copy_sized(counters, size, &comm->proxy->counters, sizeof(*counters));
+    const ferry_counters sum = ferry_proxy_counters(comm->proxy);
     ferry_proxy_unlock(comm->proxy);
+    ferry_copy_sized(counters, size, &sum, sizeof(sum));
     return FERRY_OK;
 }
 
@@ -172,8 +176,8 @@ void ferry_comm_free(ferry_comm *comm)
         ferry_proxy_halt(comm->proxy);
     ferry_rails_stop(comm);
     for (int i = 0; i < FERRY_MAX_TRANSPORTS; i++)
-        if (comm->transports[i].started)
-            ferry_transport_at(i)->stop(comm->transports[i].state);
+        for (unsigned lane = 0; lane < comm->transports[i].started; lane++)
+            ferry_transport_at(i)->stop(comm->transports[i].states[lane]);
     if (comm->mesh)
         ferry_mesh_halt(comm->mesh);
 
@@ -198,6 +202,8 @@ void ferry_comm_free(ferry_comm *comm)
     ferry_cells_destroy(&comm->gpu_cells);
     if (comm->mesh)
         ferry_mesh_destroy(comm->mesh);
+    for (int lane = 1; lane < FERRY_MAX_LANES && comm->lane_streams[lane]; lane++)
+        ferry_stream_destroy(comm->gpu, comm->lane_streams[lane]);
     if (comm->stream)
         ferry_stream_destroy(comm->gpu, comm->stream);
     for (int i = 0; i < 2; i++)

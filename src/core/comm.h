@@ -23,9 +23,10 @@ struct ferry_member {
     bool under_mps;
 };
 
+/* Of a transport that maps memory. */
 struct ferry_transport_instance {
-    void *state;
-    bool started;
+    void *states[FERRY_MAX_LANES];
+    unsigned started;             /* of those */
     struct ferry_outcome outcome; /* why not */
 };
 
@@ -58,6 +59,7 @@ struct ferry_comm {
     struct ferry_pace pace;
     struct ferry_member *members;
     struct ferry_stream *stream;
+    struct ferry_stream *lane_streams[FERRY_MAX_LANES]; /* the first is `stream` */
     struct ferry_transport_instance transports[FERRY_MAX_TRANSPORTS];
     int listeners[2]; /* until the mesh has them */
     struct ferry_mesh *mesh;

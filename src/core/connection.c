@@ -128,9 +128,14 @@ static int try_transport(ferry_comm *comm, int peer, int index, struct ferry_rou
 {
     const struct ferry_transport *transport = ferry_transport_at(index);
     const bool is_free_choice = strcasecmp(wish.transport, "auto") == 0 && !wish.nic && transport->network;
-    struct ferry_connection wanted = {
-        .proxy = {.transport = transport, .peer = peer, .rail = FERRY_NONE, .loops_back = peer == comm->rank},
-        .number = wish.number};
+    const unsigned lane = wish.number % comm->proxy->config.lanes;
+    struct ferry_connection wanted = {.proxy = {.transport = transport,
+                                                .lane = &comm->proxy->lanes[lane],
+                                                .has_other_lanes = comm->proxy->config.lanes > 1,
+                                                .peer = peer,
+                                                .rail = FERRY_NONE,
+                                                .loops_back = peer == comm->rank},
+                                      .number = wish.number};
     int status = transport->network ? find_rail(comm, wish, &wanted)
                  : wish.nic         ? ferry_fail(FERRY_ERR_UNSUPPORTED, "it uses no NIC")
                                     : check_mapping(comm, peer, index);
@@ -145,8 +150,8 @@ static int try_transport(ferry_comm *comm, int peer, int index, struct ferry_rou
         status = transport->reaches(&comm->members[comm->rank].site, &comm->members[peer].site);
     if (status != FERRY_OK)
         return status;
-    status = create(comm, &wanted, wanted.rail ? wanted.rail->state : comm->transports[index].state, deadline,
-                    connection);
+    status = create(comm, &wanted, wanted.rail ? wanted.rail->state : comm->transports[index].states[lane],
+                    deadline, connection);
     if (status != FERRY_OK && is_free_choice && status != FERRY_ERR_ABORTED && !ferry_expired(deadline))
         give_up_on(comm, peer, index);
     return status;

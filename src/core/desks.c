@@ -53,7 +53,7 @@ static int create(ferry_comm *comm, int peer, const struct ferry_desk_request *r
     made->desk.peer = peer;
     made->senders_connection = request->senders_connection;
     made->on_gpu = request->on_gpu;
-    int status = ferry_staging_create_mover(comm, &made->desk.mover);
+    int status = ferry_staging_create_mover(comm, 0, &made->desk.mover);
     if (status == FERRY_OK)
         status = ferry_buffer_create_host(sizeof(struct ferry_order_book), FERRY_NONE, comm->pace.numa_node,
                                           &made->book);
@@ -63,7 +63,7 @@ static int create(ferry_comm *comm, int peer, const struct ferry_desk_request *r
     }
     made->desk.book = (struct ferry_order_book *)made->book->base;
     ferry_proxy_lock(comm->proxy);
-    made->desk.closed = comm->proxy->heeded_abort;
+    made->desk.closed = atomic_load(&comm->proxy->aborted);
     made->desk.next = comm->proxy->desks;
     comm->proxy->desks = &made->desk;
     ferry_proxy_unlock(comm->proxy);

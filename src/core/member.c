@@ -60,6 +60,9 @@ static int take_gpu(ferry_comm *comm, struct ferry_member *self)
         status = ferry_gpu_query(comm->gpu, &gpu);
     if (status == FERRY_OK)
         status = ferry_stream_create(comm->gpu, &comm->stream);
+    comm->lane_streams[0] = comm->stream;
+    for (int lane = 1; lane < comm->options.proxy_threads && status == FERRY_OK; lane++)
+        status = ferry_stream_create(comm->gpu, &comm->lane_streams[lane]);
     if (status == FERRY_OK)
         status = ferry_buffer_create_gpu(FERRY_GPU_WORDS_BYTES, comm->gpu, &comm->gpu_words);
     if (status == FERRY_OK)
@@ -94,19 +97,30 @@ struct ferry_transport_host ferry_member_host(const ferry_comm *comm)
     return host;
 }
 
+static int start_for_each_lane(const ferry_comm *comm, const struct ferry_transport *transport,
+                               struct ferry_transport_instance *instance)
+{
+    struct ferry_transport_host host = ferry_member_host(comm);
+    for (; instance->started < comm->options.proxy_threads; instance->started++) {
+        host.stream = comm->lane_streams[instance->started];
+        int status = transport->start(&host, &instance->states[instance->started]);
+        if (status != FERRY_OK)
+            return status;
+    }
+    return FERRY_OK;
+}
+
 /* A network's is started only when it is needed or named. */
 static int start_transports(ferry_comm *comm, struct ferry_member *self)
 {
-    const struct ferry_transport_host host = ferry_member_host(comm);
     const struct ferry_transport *transport;
     for (int i = 0; (transport = ferry_transport_at(i)); i++) {
         struct ferry_transport_instance *instance = &comm->transports[i];
         if (transport->network)
             continue;
-        ferry_outcome_keep(&instance->outcome, transport->start(&host, &instance->state));
-        instance->started = instance->outcome.status == FERRY_OK;
-        self->transports |= (uint32_t)instance->started << i;
-        if (!instance->started)
+        ferry_outcome_keep(&instance->outcome, start_for_each_lane(comm, transport, instance));
+        self->transports |= (uint32_t)(instance->outcome.status == FERRY_OK) << i;
+        if (instance->outcome.status != FERRY_OK)
             ferry_log(FERRY_LOG_INFO, "%s is not usable: %s", transport->name, instance->outcome.reason);
     }
     if (strcasecmp(comm->options.transport, "auto") == 0)

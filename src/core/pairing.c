@@ -247,8 +247,8 @@ int ferry_serve_receipt(ferry_comm *comm, int peer, const void *request, struct 
     ferry_channel *channel = find_port_channel(comm, peer, *(const uint32_t *)request);
     (void)reply;
     if (channel)
-        ferry_flow_receipt(comm->proxy, &channel->proxy);
-    pthread_cond_signal(&comm->proxy->wake);
+        ferry_flow_receipt(&channel->proxy);
+    ferry_proxy_wake(comm->proxy);
     return FERRY_OK;
 }
 

@@ -41,7 +41,8 @@ static int prepare(ferry_comm *comm, int peer, struct opening *opening)
         status = ferry_comm_check_side(comm, "waiter", &options->waiter);
     if (status != FERRY_OK)
         return status;
-    opening->ring = ferry_proxy_ring(comm->proxy, options->poster);
+    opening->ring = &comm->proxy->lanes[wish.number % comm->proxy->config.lanes]
+                         .rings[options->poster == FERRY_SIDE_KERNEL];
     status = ferry_proxy_ring_status(opening->ring);
     if (status == FERRY_OK)
         status = ferry_connection_get(comm, peer, wish, opening->deadline, &opening->connection);

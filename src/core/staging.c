@@ -8,17 +8,19 @@ static const struct {
     uint64_t chunks;
 } areas[FERRY_STAGES] = {[FERRY_STAGE_ON_HOST] = {1, 4}, [FERRY_STAGE_ON_GPU] = {4, 2}};
 
-static struct ferry_carrier carrier_of(const ferry_comm *comm, const struct ferry_transport *transport)
+static struct ferry_carrier carrier_of(const ferry_comm *comm, size_t lane,
+                                       const struct ferry_transport *transport)
 {
     const struct ferry_transport_instance *instance =
         &comm->transports[ferry_transport_find(transport->name)];
-    return (struct ferry_carrier){instance->started ? transport : NULL, instance->state};
+    return (struct ferry_carrier){instance->outcome.status == FERRY_OK ? transport : NULL,
+                                  instance->states[lane]};
 }
 
-int ferry_staging_create_mover(const ferry_comm *comm, struct ferry_mover *mover)
+int ferry_staging_create_mover(const ferry_comm *comm, size_t lane, struct ferry_mover *mover)
 {
-    const struct ferry_mover_config config = {carrier_of(comm, &ferry_shm_transport),
-                                              carrier_of(comm, &ferry_cuda_ipc_transport),
+    const struct ferry_mover_config config = {carrier_of(comm, lane, &ferry_shm_transport),
+                                              carrier_of(comm, lane, &ferry_cuda_ipc_transport),
                                               &comm->members[comm->rank].site};
     return ferry_mover_create(&config, mover);
 }
@@ -55,7 +57,8 @@ static int get_stage(ferry_comm *comm, struct ferry_proxy_connection *connection
     made->courier.leg.stage = made;
     made->size = (uint64_t)comm->options.staging_size * areas[place].sizes;
     made->chunk_bytes = made->size / areas[place].chunks;
-    int status = ferry_staging_create_mover(comm, &made->mover);
+    int status =
+        ferry_staging_create_mover(comm, (size_t)(connection->lane - comm->proxy->lanes), &made->mover);
     if (status != FERRY_OK) {
         free_stage(comm, made);
         return status;

@@ -23,7 +23,7 @@ int ferry_staging_for_own_memory(ferry_comm *comm, struct ferry_connection *conn
 /* Before a region with such memory exists: gives a local area to all of those, and to those to come. */
 int ferry_staging_expect(ferry_comm *comm, uint32_t connections);
 
-int ferry_staging_create_mover(const ferry_comm *comm, struct ferry_mover *mover);
+int ferry_staging_create_mover(const ferry_comm *comm, size_t lane, struct ferry_mover *mover);
 
 /* For the end of a communicator, once nothing moves. */
 void ferry_stages_free(ferry_comm *comm);

@@ -121,6 +121,7 @@ static int start_proxy(ferry_comm *comm)
                                                        .stream = comm->stream,
                                                        .numa_node = comm->pace.numa_node},
                                               .pace = &comm->pace,
+                                              .lanes = (unsigned)comm->options.proxy_threads,
                                               .draining = comm->options.proxy_autostart,
                                               .on_failure = ferry_channel_report_failure,
                                               .mail_signal = ferry_channel_mail_signal};

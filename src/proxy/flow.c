@@ -20,26 +20,42 @@ static bool stores_signals(const struct ferry_proxy_channel *channel)
 
 /* ---- The lists of what to look at ---- */
 
-static void activate(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel)
+static struct ferry_lane *lane_of(const struct ferry_proxy_channel *channel)
+{
+    return channel->connection->lane;
+}
+
+static void activate(struct ferry_proxy_channel *channel)
 {
     if (channel->active)
         return;
+    struct ferry_lane *lane = lane_of(channel);
     channel->active = true;
     channel->next_active = NULL;
-    *(proxy->first_active ? &proxy->last_active->next_active : &proxy->first_active) = channel;
-    proxy->last_active = channel;
+    *(lane->first_active ? &lane->last_active->next_active : &lane->first_active) = channel;
+    lane->last_active = channel;
 }
 
-static void keep_busy(struct ferry_proxy *proxy, struct ferry_proxy_connection *connection)
+static void keep_busy(struct ferry_proxy_connection *connection)
 {
     if (connection->busy)
         return;
     connection->busy = true;
-    connection->next_busy = proxy->busy;
-    proxy->busy = connection;
+    connection->next_busy = connection->lane->busy;
+    connection->lane->busy = connection;
 }
 
-static void stall(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel)
+/* This rank's own memory may be in use on several lanes. */
+static void count_user(const struct ferry_proxy_channel *channel, struct ferry_window *window,
+                       uint64_t change)
+{
+    if (channel->connection->has_other_lanes)
+        __atomic_fetch_add(&window->users, change, __ATOMIC_RELAXED);
+    else
+        window->users += change;
+}
+
+static void stall(struct ferry_proxy_channel *channel)
 {
     struct ferry_proxy_connection *connection = channel->connection;
     if (channel->stalled)
@@ -49,7 +65,7 @@ static void stall(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel
     *(connection->first_stalled ? &connection->last_stalled->next_stalled : &connection->first_stalled) =
         channel;
     connection->last_stalled = channel;
-    keep_busy(proxy, connection);
+    keep_busy(connection);
 }
 
 /* ---- Endings ---- */
@@ -84,29 +100,29 @@ void ferry_flow_end_waits(struct ferry_proxy_channel *channel, int status)
     publish_failure(&channel->words->wait_failure, status);
 }
 
-void ferry_flow_fail(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel, int status)
+void ferry_flow_fail(struct ferry_proxy_channel *channel, int status)
 {
     if (channel->failure == FERRY_OK) {
         channel->failure = status;
         set_ending(channel, status);
     }
-    activate(proxy, channel);
+    if (channel->connection)
+        activate(channel);
 }
 
 void ferry_flow_abandon(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel, int status)
 {
-    ferry_flow_fail(proxy, channel, status);
+    ferry_flow_fail(channel, status);
     announce_failure(proxy, channel);
     channel->abandoned = true;
 }
 
 /* ---- Queueing ---- */
 
-static struct ferry_work *append(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel,
-                                 enum ferry_work_kind kind)
+static struct ferry_work *append(struct ferry_proxy_channel *channel, enum ferry_work_kind kind)
 {
     struct ferry_work_pool *own = &channel->connection->backlog;
-    struct ferry_work *work = ferry_work_take(own->available > 0 ? own : &proxy->overflow);
+    struct ferry_work *work = ferry_work_take(own->available > 0 ? own : &lane_of(channel)->overflow);
     work->next = NULL;
     work->channel = channel;
     work->kind = kind;
@@ -116,7 +132,7 @@ static struct ferry_work *append(struct ferry_proxy *proxy, struct ferry_proxy_c
     channel->last = work;
     if (!channel->cursor)
         channel->cursor = work;
-    activate(proxy, channel);
+    activate(channel);
     return work;
 }
 
@@ -137,15 +153,14 @@ static bool continues(const struct ferry_move *move, const struct ferry_work *be
            op->strides.blocks == 0;
 }
 
-void ferry_flow_transfer(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel,
-                         const struct ferry_move *move)
+void ferry_flow_transfer(struct ferry_proxy_channel *channel, const struct ferry_move *move)
 {
     struct ferry_work *work = open_end(channel, FERRY_WORK_TRANSFER);
     if (work && continues(move, work)) {
         work->op.bytes += move->bytes;
         return;
     }
-    work = append(proxy, channel, FERRY_WORK_TRANSFER);
+    work = append(channel, FERRY_WORK_TRANSFER);
     /* Field by field: an initialiser would first clear it with a string instruction, which takes longer. */
     work->op.kind = move->kind;
     work->op.status = FERRY_OK;
@@ -160,61 +175,60 @@ void ferry_flow_transfer(struct ferry_proxy *proxy, struct ferry_proxy_channel *
     work->stage = move->stage;
     work->to = move->to;
     work->from = move->from;
-    move->to->users++;
+    count_user(channel, move->to, 1);
     if (move->from)
-        move->from->users++;
+        count_user(channel, move->from, 1);
 }
 
 /* With nothing ahead of it. Returns false if that takes the transport. */
-static bool store_signal(struct ferry_proxy *proxy, const struct ferry_proxy_channel *channel, uint64_t count)
+static bool store_signal(const struct ferry_proxy_channel *channel, uint64_t count)
 {
     struct ferry_signal_word *word = &channel->semaphore->direct;
     if (!stores_signals(channel))
         return false;
-    proxy->counters.transport_ops++;
+    lane_of(channel)->counters.transport_ops++;
     word->total += count;
     ferry_store_signal(word->memory, word->offset, word->total);
     return true;
 }
 
-void ferry_flow_signal(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel, uint64_t count)
+void ferry_flow_signal(struct ferry_proxy_channel *channel, uint64_t count)
 {
     /* A channel's first in a batch skips the queue, so many channels take one pass. The rest are summed. */
-    if (!channel->first && channel->signalled_in != proxy->batch && store_signal(proxy, channel, count)) {
-        channel->signalled_in = proxy->batch;
+    if (!channel->first && channel->signalled_in != lane_of(channel)->batch && store_signal(channel, count)) {
+        channel->signalled_in = lane_of(channel)->batch;
         return;
     }
     struct ferry_work *work = open_end(channel, FERRY_WORK_SIGNAL);
-    (work ? work : append(proxy, channel, FERRY_WORK_SIGNAL))->amount += count;
+    (work ? work : append(channel, FERRY_WORK_SIGNAL))->amount += count;
 }
 
-void ferry_flow_ticket(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel, uint64_t position,
-                       bool answered)
+void ferry_flow_ticket(struct ferry_proxy_channel *channel, uint64_t position, bool answered)
 {
     struct ferry_work *work = answered ? open_end(channel, FERRY_WORK_TICKET) : NULL;
     if (!work)
-        work = append(proxy, channel, FERRY_WORK_TICKET);
+        work = append(channel, FERRY_WORK_TICKET);
     work->amount = position;
     if (!answered)
         work->state = FERRY_WORK_UNANSWERED;
 }
 
-bool ferry_flow_answer(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel, uint64_t position)
+bool ferry_flow_answer(struct ferry_proxy_channel *channel, uint64_t position)
 {
     for (struct ferry_work *work = channel->cursor; work; work = work->next)
         if (work->state == FERRY_WORK_UNANSWERED && work->amount == position) {
             work->state = FERRY_WORK_NEW;
-            activate(proxy, channel);
+            activate(channel);
             return true;
         }
     return false;
 }
 
-void ferry_flow_receipt(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel)
+void ferry_flow_receipt(struct ferry_proxy_channel *channel)
 {
     if (channel->first && channel->first->state == FERRY_WORK_MAILED) {
         channel->first->state = FERRY_WORK_DONE;
-        activate(proxy, channel);
+        activate(channel);
     }
 }
 
@@ -225,15 +239,14 @@ static struct ferry_stage *stage_of(const struct ferry_work *work)
     return work->kind == FERRY_WORK_TRANSFER ? work->stage : NULL;
 }
 
-static void abandon_for(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel,
-                        const struct ferry_outcome *outcome)
+static void abandon_for(struct ferry_proxy_channel *channel, const struct ferry_outcome *outcome)
 {
     ferry_flow_abandon(
-        proxy, channel,
+        lane_of(channel)->proxy, channel,
         ferry_fail(outcome->status, "%s: %s", channel->connection->transport->name, outcome->reason));
 }
 
-static void complete(struct ferry_proxy *proxy, struct ferry_work *work)
+static void complete(struct ferry_work *work)
 {
     struct ferry_proxy_channel *channel = work->channel;
     work->state = FERRY_WORK_DONE;
@@ -242,11 +255,10 @@ static void complete(struct ferry_proxy *proxy, struct ferry_work *work)
     if (work->op.kind == FERRY_OP_SIGNAL)
         channel->semaphore->in_flight = false;
     if (work->op.status != FERRY_OK)
-        abandon_for(proxy, channel,
-                    stage_of(work) ? &work->stage->failure : &channel->connection->link->failure);
+        abandon_for(channel, stage_of(work) ? &work->stage->failure : &channel->connection->link->failure);
 }
 
-static bool submit(struct ferry_proxy *proxy, struct ferry_work *work)
+static bool submit(struct ferry_work *work)
 {
     struct ferry_proxy_channel *channel = work->channel;
     struct ferry_proxy_connection *connection = channel->connection;
@@ -256,17 +268,17 @@ static bool submit(struct ferry_proxy *proxy, struct ferry_work *work)
     else
         result = connection->transport->submit(connection->link, &work->op);
     if (result == FERRY_AGAIN) {
-        stall(proxy, channel);
+        stall(channel);
         return false;
     }
-    proxy->counters.transport_ops++;
+    lane_of(channel)->counters.transport_ops++;
     work->state = FERRY_WORK_IN_FLIGHT;
     channel->transfers_in_flight += work->kind == FERRY_WORK_TRANSFER;
     if (result == FERRY_IN_FLIGHT) {
         connection->in_flight++;
-        keep_busy(proxy, connection);
+        keep_busy(connection);
     } else {
-        complete(proxy, work);
+        complete(work);
     }
     return true;
 }
@@ -277,13 +289,13 @@ static void leave_hint(const struct ferry_signal_word *gauge)
     ferry_store_signal(gauge->memory, gauge->offset + offsetof(struct ferry_gauge, hint), gauge->total + 1);
 }
 
-static bool submit_signal(struct ferry_proxy *proxy, struct ferry_work *work, enum ferry_op_kind kind)
+static bool submit_signal(struct ferry_work *work, enum ferry_op_kind kind)
 {
     struct ferry_proxy_semaphore *semaphore = work->channel->semaphore;
     const bool direct = kind == FERRY_OP_SIGNAL;
     struct ferry_signal_word *word = direct ? &semaphore->direct : &semaphore->behind;
     if (direct && semaphore->in_flight) {
-        stall(proxy, work->channel);
+        stall(work->channel);
         return false;
     }
     work->op = (struct ferry_op){.kind = kind,
@@ -291,7 +303,7 @@ static bool submit_signal(struct ferry_proxy *proxy, struct ferry_work *work, en
                                  .to_offset = word->offset,
                                  .bytes = sizeof(uint64_t),
                                  .value = word->total + work->amount};
-    if (!submit(proxy, work))
+    if (!submit(work))
         return false;
     word->total += work->amount;
     if (direct)
@@ -301,10 +313,10 @@ static bool submit_signal(struct ferry_proxy *proxy, struct ferry_work *work, en
     return true;
 }
 
-static bool submit_ordered(struct ferry_proxy *proxy, struct ferry_work *work)
+static bool submit_ordered(struct ferry_work *work)
 {
     work->op.fenced = work->channel->fenced;
-    if (!submit(proxy, work))
+    if (!submit(work))
         return false;
     work->channel->fenced = false;
     return true;
@@ -314,7 +326,7 @@ static bool submit_ordered(struct ferry_proxy *proxy, struct ferry_work *work)
  * Where ops land in any order, a put may still start ahead of an earlier signal, unless it touches what the
  * transfers before that signal do.
  */
-static bool submit_unordered(struct ferry_proxy *proxy, struct ferry_work *work)
+static bool submit_unordered(struct ferry_work *work)
 {
     struct ferry_proxy_channel *channel = work->channel;
     struct ferry_extent *landing = &channel->landing;
@@ -333,7 +345,7 @@ static bool submit_unordered(struct ferry_proxy *proxy, struct ferry_work *work)
         return false;
     if (channel->transfers_in_flight == 0)
         *landing = (struct ferry_extent){window, begin, end};
-    if (!submit(proxy, work))
+    if (!submit(work))
         return false;
     landing->window = landing->window == window ? window : NULL;
     landing->begin = begin < landing->begin ? begin : landing->begin;
@@ -342,13 +354,13 @@ static bool submit_unordered(struct ferry_proxy *proxy, struct ferry_work *work)
 }
 
 /* Nothing orders a stage's transfers with others, so those that a channel has in flight all go one way. */
-static bool submit_transfer(struct ferry_proxy *proxy, struct ferry_work *work)
+static bool submit_transfer(struct ferry_work *work)
 {
     struct ferry_proxy_channel *channel = work->channel;
     if (channel->staging != work->stage && channel->transfers_in_flight > 0)
         return false;
     channel->staging = work->stage;
-    return is_ordered(channel) ? submit_ordered(proxy, work) : submit_unordered(proxy, work);
+    return is_ordered(channel) ? submit_ordered(work) : submit_unordered(work);
 }
 
 /* Behind puts, each signal costs the transport an op. "Signal, small put, signal" needs only the last. */
@@ -364,7 +376,7 @@ static bool ride_along(struct ferry_work *signal)
 }
 
 /* Returns whether the cursor may pass the entry. */
-static bool start(struct ferry_proxy *proxy, struct ferry_work *work)
+static bool start(struct ferry_work *work)
 {
     struct ferry_proxy_channel *channel = work->channel;
     if (channel->abandoned) {
@@ -374,91 +386,91 @@ static bool start(struct ferry_proxy *proxy, struct ferry_work *work)
     if (work->state == FERRY_WORK_UNANSWERED)
         return false;
     if (work->kind == FERRY_WORK_TRANSFER)
-        return submit_transfer(proxy, work);
+        return submit_transfer(work);
     channel->fenced = channel->transfers_in_flight > 0;
     if (work->kind == FERRY_WORK_SIGNAL && channel->fenced && is_ordered(channel) &&
         channel->semaphore->behind.memory)
-        return ride_along(work) || submit_signal(proxy, work, FERRY_OP_SIGNAL_BEHIND);
+        return ride_along(work) || submit_signal(work, FERRY_OP_SIGNAL_BEHIND);
     work->state = FERRY_WORK_HELD;
     return true;
 }
 
 /* ---- Retiring ---- */
 
-static bool finish_signal(struct ferry_proxy *proxy, struct ferry_work *work)
+static bool finish_signal(struct ferry_work *work)
 {
     struct ferry_signal_word *gauge = &work->channel->semaphore->direct;
-    if (store_signal(proxy, work->channel, work->amount))
+    if (store_signal(work->channel, work->amount))
         return true;
     if (gauge->memory)
-        return submit_signal(proxy, work, FERRY_OP_SIGNAL) && work->state == FERRY_WORK_DONE;
+        return submit_signal(work, FERRY_OP_SIGNAL) && work->state == FERRY_WORK_DONE;
     gauge->total += work->amount;
     work->state = FERRY_WORK_MAILED;
-    proxy->counters.transport_ops++;
-    proxy->config.mail_signal(work->channel, gauge->total);
+    lane_of(work->channel)->counters.transport_ops++;
+    lane_of(work->channel)->proxy->config.mail_signal(work->channel, gauge->total);
     return false;
 }
 
 /* For the oldest entry: all before it have landed. Returns whether it is done too. */
-static bool finish(struct ferry_proxy *proxy, struct ferry_work *work)
+static bool finish(struct ferry_work *work)
 {
     if (work->state != FERRY_WORK_HELD && work->state != FERRY_WORK_MAILED)
         return work->state == FERRY_WORK_DONE;
     if (work->channel->abandoned || work->state == FERRY_WORK_MAILED)
         return work->channel->abandoned;
     if (work->kind == FERRY_WORK_SIGNAL)
-        return finish_signal(proxy, work);
+        return finish_signal(work);
     /* [ticket] Pairs with the acquire in ferry_await(): the puts' sources have been read. */
     __atomic_store_n(&work->channel->words->flushed.count, work->amount, __ATOMIC_RELEASE);
     return true;
 }
 
-static void retire(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel)
+static void retire(struct ferry_proxy_channel *channel)
 {
     struct ferry_work *work;
-    while ((work = channel->first) != channel->cursor && finish(proxy, work)) {
+    while ((work = channel->first) != channel->cursor && finish(work)) {
         if (work->kind == FERRY_WORK_TRANSFER) {
-            work->to->users--;
+            count_user(channel, work->to, (uint64_t)-1);
             if (work->from)
-                work->from->users--;
+                count_user(channel, work->from, (uint64_t)-1);
         }
         channel->first = work->next;
         ferry_work_give_back(work);
     }
 }
 
-static void advance(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel)
+static void advance(struct ferry_proxy_channel *channel)
 {
-    retire(proxy, channel);
-    while (channel->cursor && start(proxy, channel->cursor)) {
+    retire(channel);
+    while (channel->cursor && start(channel->cursor)) {
         channel->cursor = channel->cursor->next;
-        retire(proxy, channel);
+        retire(channel);
     }
     if (channel->failure != FERRY_OK && !channel->first)
-        announce_failure(proxy, channel);
+        announce_failure(lane_of(channel)->proxy, channel);
 }
 
-static bool advance_active(struct ferry_proxy *proxy)
+static bool advance_active(struct ferry_lane *lane)
 {
-    bool any = proxy->first_active != NULL;
-    while (proxy->first_active) {
-        struct ferry_proxy_channel *channel = proxy->first_active;
-        proxy->first_active = channel->next_active;
+    bool any = lane->first_active != NULL;
+    while (lane->first_active) {
+        struct ferry_proxy_channel *channel = lane->first_active;
+        lane->first_active = channel->next_active;
         channel->active = false;
-        advance(proxy, channel);
+        advance(channel);
     }
     return any;
 }
 
 /* Stalled channels take turns. The first that finds no room ends the round, so a round stays cheap. */
-static void retry_stalled(struct ferry_proxy *proxy, struct ferry_proxy_connection *connection)
+static void retry_stalled(struct ferry_proxy_connection *connection)
 {
     struct ferry_proxy_channel *channel;
     do {
         channel = connection->first_stalled;
         connection->first_stalled = channel->next_stalled;
         channel->stalled = false;
-        advance(proxy, channel);
+        advance(channel);
     } while (!channel->stalled && connection->first_stalled);
 }
 
@@ -470,18 +482,17 @@ static bool is_held_up(const struct ferry_proxy_channel *channel, const struct f
 }
 
 /* Fails the channels that wait for the stage, or without one for the link. What they sent may yet land. */
-static void report_stall(struct ferry_proxy *proxy, const struct ferry_proxy_connection *connection,
-                         const struct ferry_stage *stage, struct ferry_outcome *stall)
+static void report_stall(const struct ferry_proxy_connection *connection, const struct ferry_stage *stage,
+                         struct ferry_outcome *stall)
 {
     struct ferry_proxy_channel *channel;
-    for (uint32_t cursor = 0; (channel = ferry_table_next(&proxy->channels, &cursor));)
+    for (uint32_t cursor = 0; (channel = ferry_table_next(&connection->lane->proxy->channels, &cursor));)
         if (channel->connection == connection && !channel->abandoned && is_held_up(channel, stage))
-            abandon_for(proxy, channel, stall);
+            abandon_for(channel, stall);
     stall->status = FERRY_OK;
 }
 
-static void complete_all(struct ferry_proxy *proxy, struct ferry_proxy_connection *connection,
-                         struct ferry_op_queue *completed)
+static void complete_all(struct ferry_proxy_connection *connection, struct ferry_op_queue *completed)
 {
     for (struct ferry_op *op; (op = ferry_op_queue_pop(completed));) {
         struct ferry_work *work = (struct ferry_work *)op;
@@ -489,44 +500,44 @@ static void complete_all(struct ferry_proxy *proxy, struct ferry_proxy_connectio
         if (op->is_leg) {
             ferry_stage_leg_landed(op);
         } else {
-            complete(proxy, work);
-            activate(proxy, work->channel);
+            complete(work);
+            activate(work->channel);
         }
     }
 }
 
-static bool progress(struct ferry_proxy *proxy, struct ferry_proxy_connection *connection)
+static bool progress(struct ferry_proxy_connection *connection)
 {
     struct ferry_op_queue completed = {NULL, NULL};
     bool moved = connection->transport->progress(connection->link, &completed);
-    complete_all(proxy, connection, &completed);
+    complete_all(connection, &completed);
     if (connection->link->stall.status != FERRY_OK)
-        report_stall(proxy, connection, NULL, &connection->link->stall);
+        report_stall(connection, NULL, &connection->link->stall);
     for (int i = 0; i < FERRY_STAGES; i++) {
         struct ferry_stage *stage = connection->stages[i];
         if (!stage)
             continue;
         moved |= ferry_stage_progress(stage, &completed);
-        complete_all(proxy, connection, &completed);
+        complete_all(connection, &completed);
         if (stage->stall.status != FERRY_OK)
-            report_stall(proxy, connection, stage, &stage->stall);
+            report_stall(connection, stage, &stage->stall);
     }
     if (connection->first_stalled)
-        retry_stalled(proxy, connection);
+        retry_stalled(connection);
     return moved;
 }
 
-bool ferry_flow_run(struct ferry_proxy *proxy)
+bool ferry_flow_run(struct ferry_lane *lane)
 {
-    bool moved = advance_active(proxy);
-    for (struct ferry_proxy_connection **link = &proxy->busy; *link;) {
+    bool moved = advance_active(lane);
+    for (struct ferry_proxy_connection **link = &lane->busy; *link;) {
         struct ferry_proxy_connection *connection = *link;
-        moved |= progress(proxy, connection);
+        moved |= progress(connection);
         connection->busy = connection->in_flight > 0 || connection->first_stalled;
         if (connection->busy)
             link = &connection->next_busy;
         else
             *link = connection->next_busy;
     }
-    return advance_active(proxy) || moved;
+    return advance_active(lane) || moved;
 }

@@ -10,10 +10,9 @@
 /*
  * How many more entries the channel's connection can queue. Each of the three calls below takes at most one.
  */
-static inline size_t ferry_flow_room(const struct ferry_proxy *proxy,
-                                     const struct ferry_proxy_channel *channel)
+static inline size_t ferry_flow_room(const struct ferry_proxy_channel *channel)
 {
-    return channel->connection->backlog.available + proxy->overflow.available;
+    return channel->connection->backlog.available + channel->connection->lane->overflow.available;
 }
 
 /* A put, get or add whose ranges have been checked. */
@@ -25,20 +24,18 @@ struct ferry_move {
     struct ferry_stage *stage;    /* likewise */
 };
 
-void ferry_flow_transfer(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel,
-                         const struct ferry_move *move);
-void ferry_flow_signal(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel, uint64_t count);
-void ferry_flow_ticket(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel, uint64_t position,
-                       bool answered);
+void ferry_flow_transfer(struct ferry_proxy_channel *channel, const struct ferry_move *move);
+void ferry_flow_signal(struct ferry_proxy_channel *channel, uint64_t count);
+void ferry_flow_ticket(struct ferry_proxy_channel *channel, uint64_t position, bool answered);
 
 /* Lets an unanswered ticket go on. Returns false if there is no such ticket. */
-bool ferry_flow_answer(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel, uint64_t position);
+bool ferry_flow_answer(struct ferry_proxy_channel *channel, uint64_t position);
 
 /* The peer has the signal that was mailed. */
-void ferry_flow_receipt(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel);
+void ferry_flow_receipt(struct ferry_proxy_channel *channel);
 
 /* Submits what can go and retires what has completed. Returns whether anything moved. */
-bool ferry_flow_run(struct ferry_proxy *proxy);
+bool ferry_flow_run(struct ferry_lane *lane);
 
 /* Nothing is queued, and the proxy holds no pointer to the channel. */
 static inline bool ferry_flow_is_idle(const struct ferry_proxy_channel *channel)
@@ -52,7 +49,7 @@ static inline bool ferry_flow_is_idle(const struct ferry_proxy_channel *channel)
 void ferry_flow_end_waits(struct ferry_proxy_channel *channel, int status);
 
 /* Later triggers are dropped. What is queued still lands, and then the kernels are told. */
-void ferry_flow_fail(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel, int status);
+void ferry_flow_fail(struct ferry_proxy_channel *channel, int status);
 
 /* What is queued is dropped too, and the kernels are told now. */
 void ferry_flow_abandon(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel, int status);

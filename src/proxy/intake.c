@@ -21,7 +21,7 @@ static int take_for_peer(struct ferry_proxy *proxy, struct ferry_proxy_channel *
                           channel->peer);
     if (ferry_unpack_opcode(trigger) != FERRY_OPCODE_SIGNAL)
         return ferry_transfer_take(proxy, channel, trigger, parts_taken);
-    ferry_flow_signal(proxy, channel, ferry_unpack_signal(trigger));
+    ferry_flow_signal(channel, ferry_unpack_signal(trigger));
     return FERRY_OK;
 }
 
@@ -39,30 +39,31 @@ static int take_call(struct ferry_proxy *proxy, struct ferry_proxy_channel *chan
     if (result != FERRY_OK && result != FERRY_AGAIN)
         return ferry_fail(result < 0 ? result : FERRY_ERR_TRIGGER, "handler %u returned %d", id, result);
     if (channel->failure == FERRY_OK)
-        ferry_flow_ticket(proxy, channel, ring->tail, result == FERRY_OK);
+        ferry_flow_ticket(channel, ring->tail, result == FERRY_OK);
     return FERRY_OK;
 }
 
-static void note_stale_port(struct ferry_proxy *proxy, uint32_t id)
+static void note_stale_port(struct ferry_lane *lane, uint32_t id)
 {
-    if (!proxy->warned_of_stale_port)
+    if (!lane->warned_of_stale_port)
         ferry_log(FERRY_LOG_WARN, "dropping triggers for channel %u, which is closed or never existed", id);
-    proxy->warned_of_stale_port = true;
+    lane->warned_of_stale_port = true;
 }
 
-bool ferry_intake(struct ferry_proxy *proxy, struct ferry_ring *ring)
+bool ferry_intake(struct ferry_lane *lane, struct ferry_ring *ring)
 {
+    struct ferry_proxy *proxy = lane->proxy;
     const uint32_t id = ferry_unpack_channel(ring->trigger);
     const uint32_t opcode = ferry_unpack_opcode(ring->trigger);
     const bool is_call = opcode == FERRY_OPCODE_CALL;
     struct ferry_proxy_channel *channel = ferry_table_find(&proxy->channels, id);
     if (!channel || channel->ring != ring) {
-        note_stale_port(proxy, id);
+        note_stale_port(lane, id);
         return true;
     }
     if (channel->failure != FERRY_OK)
         return true;
-    if (ferry_flow_room(proxy, channel) < (is_call ? ROOM_FOR_CALL : ROOM_FOR_TRIGGER))
+    if (ferry_flow_room(channel) < (is_call ? ROOM_FOR_CALL : ROOM_FOR_TRIGGER))
         return false;
 
     int status = FERRY_OK;
@@ -71,11 +72,11 @@ bool ferry_intake(struct ferry_proxy *proxy, struct ferry_ring *ring)
     else if (is_call)
         status = take_call(proxy, channel, ring);
     else if (opcode == FERRY_OPCODE_FLUSH)
-        ferry_flow_ticket(proxy, channel, ring->tail, true);
+        ferry_flow_ticket(channel, ring->tail, true);
     else
         status = take_for_peer(proxy, channel, ring->trigger, &ring->parts_taken);
     if (status != FERRY_OK && status != FERRY_AGAIN)
-        ferry_flow_fail(proxy, channel, status);
+        ferry_flow_fail(channel, status);
     return status != FERRY_AGAIN;
 }
 
@@ -85,10 +86,10 @@ int ferry_intake_from_handler(struct ferry_proxy *proxy, struct ferry_proxy_chan
     if (channel->failure != FERRY_OK)
         return ferry_fail(channel->failure, "%s",
                           channel->reason ? channel->reason : "the channel has failed");
-    if (ferry_flow_room(proxy, channel) < ROOM_FOR_TRIGGER)
+    if (ferry_flow_room(channel) < ROOM_FOR_TRIGGER)
         return ferry_fail(FERRY_AGAIN, "the connection's backlog is full");
     int status = take_for_peer(proxy, channel, trigger, &(uint64_t){0});
     if (status != FERRY_OK)
-        ferry_flow_fail(proxy, channel, status);
+        ferry_flow_fail(channel, status);
     return status;
 }

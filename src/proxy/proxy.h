@@ -1,4 +1,4 @@
-/* The proxy thread, and how other threads work beside it. */
+/* The proxy's threads, and how other threads work beside them. */
 #ifndef FERRY_PROXY_PROXY_H
 #define FERRY_PROXY_PROXY_H
 
@@ -9,9 +9,12 @@
 /* Triggers that a connection may have queued, before it draws on the shared overflow. */
 enum { FERRY_BACKLOG = 2048 };
 
+enum { FERRY_MAX_LANES = 8 };
+
 struct ferry_proxy_config {
     struct ferry_ring_config ring;
     const struct ferry_pace *pace;
+    unsigned lanes;
     bool draining;
     /* Called with the lock held, once, after all that a failed channel still delivers has landed. */
     void (*on_failure)(struct ferry_proxy_channel *channel);
@@ -19,46 +22,56 @@ struct ferry_proxy_config {
     void (*mail_signal)(struct ferry_proxy_channel *channel, uint64_t total);
 };
 
-struct ferry_proxy {
-    struct ferry_proxy_config config;
+/* One proxy thread, with the FIFOs and the connections that are its own. The first serves the desks too. */
+struct ferry_lane {
+    struct ferry_proxy *proxy;
     struct ferry_ring rings[2]; /* the host's, then the kernels' if there is a GPU */
     bool ring_failed[2];
-    uint64_t owed[2]; /* how far even a stopped proxy drains */
-    int ring_count;
-    bool draining, stops;
+    uint64_t owed[2];                                       /* how far even a stopped proxy drains */
     struct ferry_proxy_channel *first_active, *last_active; /* these may be able to advance */
     struct ferry_proxy_connection *busy; /* these have ops in flight, or stalled channels */
     struct ferry_work_pool overflow;     /* one FIFO's worth */
-    struct ferry_desk *desks;
-    struct ferry_stage *stages;
-    bool heeded_abort;
     ferry_counters counters;
     uint32_t batch; /* its number */
-    bool warned_of_stale_port;
+    bool warned_of_stale_port, heeded_abort;
 
     /* The thread holds the lock while it polls, and hands it over between two batches. */
     pthread_t thread;
+    bool started;
     pthread_mutex_t lock;
     pthread_cond_t wake;
     atomic_uint lock_wanted, lock_grants;
-    atomic_bool aborted;
+};
 
+/* What the lanes share changes only under all their locks, which together are "the proxy's lock". */
+struct ferry_proxy {
+    struct ferry_proxy_config config;
+    int ring_count; /* of each lane */
+    bool draining, stops;
+    atomic_bool aborted;
+    struct ferry_desk *desks;
+    struct ferry_stage *stages;
+    struct ferry_lane lanes[FERRY_MAX_LANES];
     struct ferry_table channels, regions, handlers;
 };
 
 int ferry_proxy_create(const struct ferry_proxy_config *config, struct ferry_proxy **proxy);
 
-/* Ends the thread. The rings and tables stay until ferry_proxy_destroy(), and the lock still works. */
+/* Ends the threads. The rings and tables stay until ferry_proxy_destroy(), and the lock still works. */
 void ferry_proxy_halt(struct ferry_proxy *proxy);
 void ferry_proxy_destroy(struct ferry_proxy *proxy);
 
-/* Both do nothing in a handler, where the lock is already held. Make no driver call under it. */
+/* Both do nothing in a handler, where its lane's lock is already held. Make no driver call under it. */
 void ferry_proxy_lock(struct ferry_proxy *proxy);
 void ferry_proxy_unlock(struct ferry_proxy *proxy);
 
-bool ferry_proxy_is_this_thread(const struct ferry_proxy *proxy);
+/* The lane whose thread this is, or NULL. */
+const struct ferry_lane *ferry_proxy_this_lane(const struct ferry_proxy *proxy);
 
-/* Fails both rings and every channel. Takes no lock. */
+/* Ends their sleep. Takes no lock. */
+void ferry_proxy_wake(struct ferry_proxy *proxy);
+
+/* Fails all rings and every channel. Takes no lock. */
 void ferry_proxy_abort(struct ferry_proxy *proxy);
 
 /* The rest is called with the lock held. */
@@ -81,9 +94,6 @@ void ferry_proxy_end_staging(struct ferry_proxy *proxy, int peer, int status);
 /* FERRY_OK, or why the ring takes no more triggers. */
 int ferry_proxy_ring_status(const struct ferry_ring *ring);
 
-static inline struct ferry_ring *ferry_proxy_ring(struct ferry_proxy *proxy, enum ferry_side poster)
-{
-    return &proxy->rings[poster == FERRY_SIDE_KERNEL];
-}
+ferry_counters ferry_proxy_counters(const struct ferry_proxy *proxy);
 
 #endif

@@ -42,11 +42,13 @@ enum { FERRY_STAGE_ON_HOST, FERRY_STAGE_ON_GPU, FERRY_STAGES };
 struct ferry_proxy_connection {
     const struct ferry_transport *transport;
     struct ferry_link *link;
+    struct ferry_lane *lane;
     uint32_t index;
     int peer;
-    int rail;        /* the place of its keys in this rank's memory, or FERRY_NONE if it needs none */
-    bool is_severed; /* the peer has exited */
-    bool loops_back; /* one put's destination may be another's source */
+    int rail;             /* the place of its keys in this rank's memory, or FERRY_NONE if it needs none */
+    bool has_other_lanes; /* beside its own */
+    bool is_severed;      /* the peer has exited */
+    bool loops_back;      /* one put's destination may be another's source */
     struct ferry_stage *stages[FERRY_STAGES]; /* NULL until they are needed */
 
     /* The proxy's own. */

@@ -112,12 +112,12 @@ static inline int aim(struct transfer *transfer, ferry_piece piece)
 static void queue(const struct transfer *transfer)
 {
     if (transfer->move.bytes > 0)
-        ferry_flow_transfer(transfer->proxy, transfer->channel, &transfer->move);
+        ferry_flow_transfer(transfer->channel, &transfer->move);
 }
 
 static bool has_room(const struct transfer *transfer)
 {
-    return ferry_flow_room(transfer->proxy, transfer->channel) > 0;
+    return ferry_flow_room(transfer->channel) > 0;
 }
 
 /* ---- The forms ---- */
@@ -309,6 +309,6 @@ int ferry_transfer_take(struct ferry_proxy *proxy, struct ferry_proxy_channel *c
         return take_list(&transfer, &fields, parts_taken);
     }
     if (status == FERRY_OK && meanings[opcode].signals)
-        ferry_flow_signal(proxy, channel, 1);
+        ferry_flow_signal(channel, 1);
     return status;
 }

@@ -4,6 +4,7 @@ conformance_cases = files(
   'channels.c',
   'fifo.c',
   'handlers.c',
+  'lanes.c',
   'layouts.c',
   'memory_channels.c',
   'model.c',

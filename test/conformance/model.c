@@ -133,6 +133,8 @@ static struct step draw_step(struct world *world, int channel)
     return step;
 }
 
+static uint32_t connections = 2;
+
 static void work_at_random(struct rank *rank)
 {
     const struct buffer data = share_data(rank, REGION_BYTES);
@@ -141,7 +143,8 @@ static void work_at_random(struct rank *rank)
     struct step steps[STEPS];
     world.list = share(rank, alloc_host(rank, LIST_BYTES), LIST_BYTES);
     for (int i = 0; i < CHANNELS; i++)
-        channels[i] = open_with(rank, rank->peer, (ferry_channel_options){.connection = i == 0});
+        channels[i] =
+            open_with(rank, rank->peer, (ferry_channel_options){.connection = (uint32_t)i % connections});
     for (int owner = 0; owner < rank->size; owner++) {
         world.memory[owner] = harness_alloc(REGION_BYTES, 1);
         for (size_t i = 0; i < REGION_BYTES; i++)
@@ -178,4 +181,12 @@ TEST(random_work_between_two_ranks_matches_a_model)
 TEST(random_work_on_oneself_matches_a_model)
 {
     run_ranks(1, NULL, work_at_random);
+}
+
+TEST(random_work_on_several_proxy_threads_and_nics_matches_a_model)
+{
+    ferry_options options = suite_options();
+    options.proxy_threads = options.nic_count = 2;
+    connections = CHANNELS;
+    run_ranks(2, &options, work_at_random);
 }

@@ -165,6 +165,7 @@ static void print_ways(unsigned ways)
                                           [FERRY_WAY_DESCRIPTOR] = "by descriptor",
                                           [FERRY_WAY_FABRIC] = "by fabric handle",
                                           [FERRY_WAY_POOL] = "by pool",
+                                          [FERRY_WAY_NETWORK] = "registered with a NIC",
                                           [FERRY_WAY_STAGED] = "staged"};
     for (unsigned way = 0; way < 32; way++)
         if (ways >> way & 1 && names[way])
