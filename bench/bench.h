@@ -83,5 +83,6 @@ void bench_bandwidth(struct bench *bench);
 void bench_idle(struct bench *bench);
 void bench_bare(struct bench *bench);
 void bench_regions(struct bench *bench);
+void bench_startup(struct bench *bench);
 
 #endif

@@ -21,6 +21,7 @@ static const char help[] =
     "  idle      CPU use with nothing to do, and the first signal afterwards\n"
     "  bare      the floors: memcpy and the driver's copies on rank 0, with no Ferry in the path\n"
     "  regions   the time and memory that each of many regions takes\n"
+    "  startup   the CPU time and memory that one more communicator takes on each rank\n"
     "\n"
     "Options\n"
     "  -o, --output-format human|json   json also writes a report (default human)\n"
@@ -119,8 +120,8 @@ static const struct {
     [PAYLOAD] = {"--payload", NULL, SIGNAL},
 };
 
-static const char *const tests[] = {"signal", "fifo", "latency", "put", "bandwidth",
-                                    "idle",   "bare", "regions", NULL};
+static const char *const tests[] = {"signal", "fifo", "latency", "put",     "bandwidth",
+                                    "idle",   "bare", "regions", "startup", NULL};
 static const char *const formats[] = {"human", "json", NULL};
 static const char *const transports[] = {"auto", "shm", "cuda_ipc", "verbs", "ucx", "libfabric", NULL};
 static const char *const producers[] = {"auto", "gpu", "cpu", NULL};

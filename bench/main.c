@@ -5,7 +5,7 @@
 #include "bench/report.h"
 #include "harness/launch.h"
 
-enum { SIGNAL_FIFO_SIZE = 512 };
+enum { SIGNAL_FIFO_SIZE = 512, STARTUP_SLEEP_US = 100000 };
 
 static void choose_options(struct bench *bench)
 {
@@ -21,6 +21,11 @@ static void choose_options(struct bench *bench)
         options->fifo_size = (int64_t)flags->fifo_size;
     else if (flags->benchmark == BENCH_SIGNAL && !getenv("FERRY_FIFO_SIZE"))
         options->fifo_size = SIGNAL_FIFO_SIZE;
+    /* Idle proxies would be counted with the work. */
+    if (flags->benchmark == BENCH_STARTUP && !getenv("FERRY_SPIN_US"))
+        options->spin_us = 0;
+    if (flags->benchmark == BENCH_STARTUP && !getenv("FERRY_SLEEP_US"))
+        options->sleep_us = STARTUP_SLEEP_US;
     if (flags->verbose && options->log < FERRY_LOG_INFO)
         options->log = FERRY_LOG_INFO;
     /* CPU ranks leave the GPU alone, unless they are told to send through it. */
@@ -70,7 +75,7 @@ int main(int argc, char **argv)
     static void (*const benchmarks[])(struct bench *) = {
         [BENCH_SIGNAL] = bench_signal, [BENCH_FIFO] = bench_fifo,           [BENCH_LATENCY] = bench_latency,
         [BENCH_PUT] = bench_put,       [BENCH_BANDWIDTH] = bench_bandwidth, [BENCH_IDLE] = bench_idle,
-        [BENCH_BARE] = bench_bare,     [BENCH_REGIONS] = bench_regions};
+        [BENCH_BARE] = bench_bare,     [BENCH_REGIONS] = bench_regions,     [BENCH_STARTUP] = bench_startup};
     struct bench bench = {.flags = flags_parse(argc, argv)};
     harness_load_kernels_eagerly();
     choose_options(&bench);

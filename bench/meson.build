@@ -20,6 +20,7 @@ ferry_bench = executable(
     'report.c',
     'round_trips.c',
     'signal.c',
+    'startup.c',
     'streams.c',
     'surveyors.c',
   ],

@@ -18,8 +18,7 @@ struct ferry_member {
     struct ferry_site site;
     struct ferry_token process;
     struct ferry_address local_address, network_address;
-    struct ferry_cpus cpus; /* that its proxy may run on */
-    uint32_t transports;    /* a bit for each that works there */
+    uint32_t transports; /* a bit for each that works there */
     bool under_mps;
 };
 

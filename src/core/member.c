@@ -1,5 +1,6 @@
 #include "core/member.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 #include <unistd.h>
@@ -7,33 +8,36 @@
 #include "base/settings.h"
 #include "core/peer_words.h"
 
-static bool same_node(const struct ferry_member *a, const struct ferry_member *b)
+/* The node's entry in a hash table of lowest ranks plus one. Tokens are hashes already. */
+static int *find_leader(const ferry_comm *comm, int *leaders, size_t slots, struct ferry_token node)
 {
-    return ferry_token_equal(a->site.node, b->site.node);
+    size_t slot = node.word[0] % slots;
+    while (leaders[slot] != 0 && !ferry_token_equal(comm->members[leaders[slot] - 1].site.node, node))
+        slot = (slot + 1) % slots;
+    return &leaders[slot];
 }
 
-/* Returns the number of nodes. */
-static int number_nodes(ferry_comm *comm)
+static int number_nodes(ferry_comm *comm, int *nodes)
 {
-    int nodes = 0;
-    for (int rank = 0; rank < comm->size; rank++)
-        comm->members[rank].info.local_size = 0;
-    for (int first = 0; first < comm->size; first++) {
-        const struct ferry_member *leader = &comm->members[first];
-        int count = 0;
-        if (leader->info.local_size > 0)
-            continue;
-        for (int rank = first; rank < comm->size; rank++)
-            if (same_node(leader, &comm->members[rank]))
-                comm->members[rank].info.local_rank = count++;
-        for (int rank = first; rank < comm->size; rank++)
-            if (same_node(leader, &comm->members[rank])) {
-                comm->members[rank].info.node = nodes;
-                comm->members[rank].info.local_size = count;
-            }
-        nodes++;
+    const size_t slots = 2 * (size_t)comm->size;
+    int *leaders = calloc(slots, sizeof(*leaders));
+    if (!leaders)
+        return ferry_fail_memory("a communicator");
+    for (int rank = 0; rank < comm->size; rank++) {
+        struct ferry_member *member = &comm->members[rank];
+        int *leader = find_leader(comm, leaders, slots, member->site.node);
+        if (*leader == 0) {
+            *leader = rank + 1;
+            member->info.node = (*nodes)++;
+        }
+        member->info.node = comm->members[*leader - 1].info.node;
+        member->info.local_rank = comm->members[*leader - 1].info.local_size++;
     }
-    return nodes;
+    for (struct ferry_member *member = comm->members; member < comm->members + comm->size; member++)
+        member->info.local_size =
+            comm->members[*find_leader(comm, leaders, slots, member->site.node) - 1].info.local_size;
+    free(leaders);
+    return FERRY_OK;
 }
 
 static int choose_gpu(const ferry_options *options, int local_rank)
@@ -118,15 +122,17 @@ static int start_transports(ferry_comm *comm, struct ferry_member *self)
     return FERRY_OK;
 }
 
+/* Nobody can guess it without the key, and the ranks need not send it. */
+static struct ferry_address local_address_of(const ferry_comm *comm, int32_t rank)
+{
+    return ferry_address_local(ferry_token_mac(comm->key, &rank, sizeof(rank)));
+}
+
 /* A job on one node opens no TCP port. */
 static int listen_for_peers(ferry_comm *comm, struct ferry_member *self, int nodes)
 {
-    struct ferry_token name;
-    int status = ferry_token_random(&name);
-    if (status == FERRY_OK) {
-        self->local_address = ferry_address_local(name);
-        status = ferry_socket_listen(&self->local_address, &comm->listeners[0]);
-    }
+    self->local_address = local_address_of(comm, comm->rank);
+    int status = ferry_socket_listen(&self->local_address, &comm->listeners[0]);
     if (status != FERRY_OK || nodes == 1)
         return status;
     status = ferry_address_of_interface(comm->options.socket_ifname, &self->network_address, self->info.nic,
@@ -137,7 +143,10 @@ static int listen_for_peers(ferry_comm *comm, struct ferry_member *self, int nod
 int ferry_member_settle(ferry_comm *comm)
 {
     struct ferry_member *self = &comm->members[comm->rank];
-    const int nodes = number_nodes(comm);
+    int nodes = 0;
+    int status = number_nodes(comm, &nodes);
+    if (status != FERRY_OK)
+        return status;
     const int wanted_node = (int)comm->options.numa_node;
     if (wanted_node >= 0 && !ferry_numa_node_exists(wanted_node))
         return ferry_fail(FERRY_ERR_ARGUMENT,
@@ -149,7 +158,7 @@ int ferry_member_settle(ferry_comm *comm)
         .sleep_ns = comm->options.sleep_us > 0 ? (uint64_t)comm->options.sleep_us * FERRY_US : 0,
         .numa_node = wanted_node >= 0 ? wanted_node : FERRY_NONE};
     comm->gpu = choose_gpu(&comm->options, self->info.local_rank);
-    int status = comm->gpu >= 0 ? take_gpu(comm, self) : FERRY_OK;
+    status = comm->gpu >= 0 ? take_gpu(comm, self) : FERRY_OK;
     if (status != FERRY_OK)
         return status;
     gethostname(self->info.host, sizeof(self->info.host) - 1);
@@ -157,49 +166,115 @@ int ferry_member_settle(ferry_comm *comm)
     self->site.rank = comm->rank;
     self->info.numa_node = comm->pace.numa_node;
     self->process = ferry_process_token();
-    ferry_cpus_near(comm->pace.numa_node, &self->cpus);
     status = start_transports(comm, self);
     return status == FERRY_OK ? listen_for_peers(comm, self, nodes) : status;
 }
 
-/* The lowest ranks among those that share a member's GPU and its cores. They speak for the others. */
+/* ---- Cards ---- */
+
+uint32_t ferry_member_cpu_words(void)
+{
+    struct ferry_cpus cpus;
+    uint32_t words = FERRY_CPU_WORDS;
+    ferry_cpus_near(FERRY_NONE, &cpus);
+    while (words > 1 && cpus.word[words - 1] == 0)
+        words--;
+    return words;
+}
+
+void ferry_member_write_card(const ferry_comm *comm, uint32_t cpu_words, struct ferry_card *card)
+{
+    const struct ferry_member *self = &comm->members[comm->rank];
+    struct ferry_cpus cpus;
+    card->gpu = (int16_t)self->info.gpu;
+    card->numa_node = (int16_t)self->info.numa_node;
+    card->transports = self->transports;
+    card->under_mps = self->under_mps;
+    card->address_length = (uint8_t)self->network_address.length;
+    card->process = self->process;
+    card->sample = self->site.sample;
+    memcpy(card->address, self->network_address.room, sizeof(card->address));
+    memcpy(card->host, self->info.host, sizeof(card->host));
+    memcpy(card->nic, self->info.nic, sizeof(card->nic));
+    memcpy(card->gpu_uuid, self->info.gpu_uuid, sizeof(card->gpu_uuid));
+    ferry_cpus_near(comm->pace.numa_node, &cpus);
+    memcpy(card->cpus, cpus.word, cpu_words * sizeof(uint64_t));
+}
+
+static const struct ferry_card *card_of(const struct ferry_cards *cards, int rank)
+{
+    return (const struct ferry_card *)((const char *)cards->all + (size_t)rank * ferry_card_bytes(cards));
+}
+
+static void read_card(ferry_comm *comm, int rank, const struct ferry_card *card)
+{
+    struct ferry_member *member = &comm->members[rank];
+    member->info.gpu = member->site.gpu = card->gpu;
+    member->info.numa_node = card->numa_node;
+    member->transports = card->transports;
+    member->under_mps = card->under_mps;
+    member->local_address = local_address_of(comm, rank);
+    member->network_address.length = card->address_length;
+    member->process = card->process;
+    member->site.rank = rank;
+    member->site.sample = card->sample;
+    memcpy(member->network_address.room, card->address, sizeof(card->address));
+    memcpy(member->info.host, card->host, sizeof(card->host));
+    memcpy(member->info.nic, card->nic, sizeof(card->nic));
+    memcpy(member->info.gpu_uuid, card->gpu_uuid, sizeof(card->gpu_uuid));
+    memcpy(member->site.gpu_uuid, card->gpu_uuid, sizeof(card->gpu_uuid));
+}
+
+static struct ferry_cpus cpus_of(const struct ferry_cards *cards, int rank)
+{
+    struct ferry_cpus cpus = {{0}};
+    memcpy(cpus.word, card_of(cards, rank)->cpus, cards->cpu_words * sizeof(uint64_t));
+    return cpus;
+}
+
+/* ---- Neighbours ---- */
+
+/* The lowest ranks among those that share this one's GPU and its cores. They speak for the others. */
 struct spokesmen {
     int for_gpu, for_cores;
 };
 
-static struct spokesmen compare_with_neighbours(ferry_comm *comm, struct ferry_member *member)
+static struct spokesmen compare_with_neighbours(ferry_comm *comm, const struct ferry_cards *cards,
+                                                const struct ferry_cpus *cpus)
 {
+    struct ferry_member *self = &comm->members[comm->rank];
     struct spokesmen lowest = {0, 0};
     int on_these_cores = 0;
     for (int rank = comm->size - 1; rank >= 0; rank--) {
         const struct ferry_member *other = &comm->members[rank];
-        if (other->info.node != member->info.node)
+        if (other->info.node != self->info.node)
             continue;
-        if (ferry_cpus_overlap(&member->cpus, &other->cpus)) {
+        const struct ferry_cpus others = cpus_of(cards, rank);
+        if (ferry_cpus_overlap(cpus, &others)) {
             on_these_cores++;
             lowest.for_cores = rank;
         }
-        if (member->info.gpu >= 0 && strcmp(member->site.gpu_uuid, other->site.gpu_uuid) == 0) {
-            member->info.gpu_ranks++;
-            member->info.takes_turns |= !ferry_token_equal(member->process, other->process) &&
-                                        !(member->under_mps && other->under_mps);
+        if (self->info.gpu >= 0 && strcmp(self->site.gpu_uuid, other->site.gpu_uuid) == 0) {
+            self->info.gpu_ranks++;
+            self->info.takes_turns |=
+                !ferry_token_equal(self->process, other->process) && !(self->under_mps && other->under_mps);
             lowest.for_gpu = rank;
         }
     }
     /* A rank keeps two threads busy: the proxy, and the one that posts or that submits to the driver. */
-    member->info.proxy_yields = 2 * on_these_cores > ferry_cpus_count(&member->cpus);
+    self->info.proxy_yields = 2 * on_these_cores > ferry_cpus_count(cpus);
     return lowest;
 }
 
-void ferry_member_meet_neighbours(ferry_comm *comm)
+void ferry_member_read_cards(ferry_comm *comm, const struct ferry_cards *cards)
 {
     static atomic_flag warned_of_turns = ATOMIC_FLAG_INIT;
     static atomic_flag warned_of_cores = ATOMIC_FLAG_INIT;
-    struct ferry_member *self = &comm->members[comm->rank];
+    const struct ferry_member *self = &comm->members[comm->rank];
+    const struct ferry_cpus cpus = cpus_of(cards, comm->rank);
     for (int rank = 0; rank < comm->size; rank++)
-        if (rank != comm->rank)
-            compare_with_neighbours(comm, &comm->members[rank]);
-    const struct spokesmen lowest = compare_with_neighbours(comm, self);
+        read_card(comm, rank, card_of(cards, rank));
+    const struct spokesmen lowest = compare_with_neighbours(comm, cards, &cpus);
     comm->pace.yields = self->info.proxy_yields;
 
     if (self->info.takes_turns && lowest.for_gpu == comm->rank && !atomic_flag_test_and_set(&warned_of_turns))
@@ -213,5 +288,28 @@ void ferry_member_meet_neighbours(ferry_comm *comm)
             FERRY_LOG_WARN,
             "the proxy has no core of its own (the CPU mask has %d), so it yields and is slower; give each "
             "rank two cores (mpirun --bind-to none, srun -c 2)",
-            ferry_cpus_count(&self->cpus));
+            ferry_cpus_count(&cpus));
+}
+
+struct findings {
+    uint16_t gpu_ranks;
+    bool takes_turns, proxy_yields;
+};
+
+int ferry_member_swap_findings(ferry_comm *comm, int status)
+{
+    const ferry_rank_info *own = &comm->members[comm->rank].info;
+    const struct findings mine = {(uint16_t)own->gpu_ranks, own->takes_turns != 0, own->proxy_yields != 0};
+    struct findings *all = calloc((size_t)comm->size, sizeof(*all));
+    if (!all)
+        return ferry_mesh_allgather(comm->mesh, ferry_fail_memory("a communicator"), NULL, NULL, 0);
+    status = ferry_mesh_allgather(comm->mesh, status, &mine, all, sizeof(mine));
+    for (int rank = 0; rank < comm->size && status == FERRY_OK; rank++) {
+        ferry_rank_info *info = &comm->members[rank].info;
+        info->gpu_ranks = all[rank].gpu_ranks;
+        info->takes_turns = all[rank].takes_turns;
+        info->proxy_yields = all[rank].proxy_yields;
+    }
+    free(all);
+    return status;
 }

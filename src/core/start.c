@@ -15,40 +15,46 @@ struct founders {
 
 /* Its layout stays the same in every version, so that a mismatch can be reported. */
 struct introduction {
-    struct ferry_outcome outcome;
-    int32_t rank;
-    uint32_t version, padding;
+    int32_t status, rank;
+    uint32_t version, cpu_words;
     struct ferry_token node, nonce;
     uint64_t counter_start;
 };
 
-struct card {
-    struct ferry_outcome outcome;
-    struct ferry_member member;
-};
-
-/* Both records begin with an outcome. A rank that has failed still takes part, so that all fail together. */
-static int exchange(const struct founders *founders, const struct ferry_outcome *mine, void *all,
-                    size_t bytes)
+/* Reasons are long, so they are gathered only once some rank has failed. */
+static int explain_failure(const struct founders *founders, const struct ferry_outcome *mine, int failed,
+                           struct ferry_outcome *all)
 {
+    int status = founders->allgather(founders->context, mine, all, sizeof(*mine));
+    return ferry_fail(FERRY_ERR_REMOTE, "rank %d failed to start: %.*s", failed, FERRY_REASON_BYTES - 1,
+                      status == FERRY_OK ? all[failed].reason : ferry_last_error());
+}
+
+/* Both records begin with a status. A rank that has failed still takes part, so that all fail together. */
+static int exchange(const struct founders *founders, const struct ferry_outcome *outcome, int32_t *mine,
+                    void *all, size_t bytes)
+{
+    *mine = outcome->status;
     int status = founders->allgather(founders->context, mine, all, bytes);
-    if (mine->status != FERRY_OK)
-        return ferry_outcome_raise(mine);
     for (int rank = 0; rank < founders->self.size && status == FERRY_OK; rank++)
-        if (ferry_outcome_raise((const struct ferry_outcome *)((const char *)all + (size_t)rank * bytes)))
-            status = ferry_fail(FERRY_ERR_REMOTE, "rank %d failed to start: %s", rank, ferry_last_error());
-    return status;
+        if (*(const int32_t *)((const char *)all + (size_t)rank * bytes) != FERRY_OK)
+            status = explain_failure(founders, outcome, rank, all);
+    return outcome->status != FERRY_OK ? ferry_outcome_raise(outcome) : status;
 }
 
 static int introduce(ferry_comm *comm, const struct founders *founders, const ferry_options *options,
-                     struct introduction *all)
+                     struct ferry_cards *cards)
 {
-    struct introduction mine = {
-        .rank = comm->rank, .version = FERRY_PROTOCOL_VERSION, .node = ferry_node_token()};
-    ferry_outcome_keep(&mine.outcome, ferry_options_resolve(options, &comm->options));
-    ferry_outcome_keep(&mine.outcome, ferry_token_random(&mine.nonce));
+    const struct introduction *all = cards->all;
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct introduction mine = {.rank = comm->rank,
+                                .version = FERRY_PROTOCOL_VERSION,
+                                .cpu_words = ferry_member_cpu_words(),
+                                .node = ferry_node_token()};
+    ferry_outcome_keep(&outcome, ferry_options_resolve(options, &comm->options));
+    ferry_outcome_keep(&outcome, ferry_token_random(&mine.nonce));
     mine.counter_start = comm->options.counter_start;
-    int status = exchange(founders, &mine.outcome, all, sizeof(mine));
+    int status = exchange(founders, &outcome, &mine.status, cards->all, sizeof(mine));
     for (int rank = 0; rank < comm->size && status == FERRY_OK; rank++) {
         if (all[rank].rank != rank)
             status = ferry_fail(FERRY_ERR_ARGUMENT, "the allgather put rank %d in the place of rank %d",
@@ -57,6 +63,8 @@ static int introduce(ferry_comm *comm, const struct founders *founders, const fe
             status = ferry_fail(FERRY_ERR_DENIED, "rank %d speaks protocol version %u, and rank 0 version %u",
                                 rank, all[rank].version, all[0].version);
         comm->members[rank].site.node = all[rank].node;
+        if (all[rank].cpu_words > cards->cpu_words && all[rank].cpu_words <= FERRY_CPU_WORDS)
+            cards->cpu_words = all[rank].cpu_words;
     }
     if (status != FERRY_OK)
         return status;
@@ -68,18 +76,23 @@ static int introduce(ferry_comm *comm, const struct founders *founders, const fe
     return FERRY_OK;
 }
 
-static int swap_cards(ferry_comm *comm, const struct founders *founders, struct card *all)
+/* Room for a record of any round. */
+union record {
+    struct introduction introduction;
+    char card[sizeof(struct ferry_card) + sizeof(struct ferry_cpus)];
+    struct ferry_outcome outcome;
+};
+
+static int swap_cards(ferry_comm *comm, const struct founders *founders, const struct ferry_cards *cards,
+                      struct ferry_card *mine)
 {
-    struct card mine = {.outcome = {FERRY_OK, ""}};
-    ferry_outcome_keep(&mine.outcome, ferry_member_settle(comm));
-    mine.member = comm->members[comm->rank];
-    int status = exchange(founders, &mine.outcome, all, sizeof(mine));
-    if (status != FERRY_OK)
-        return status;
-    for (int rank = 0; rank < comm->size; rank++)
-        comm->members[rank] = all[rank].member;
-    ferry_member_meet_neighbours(comm);
-    return FERRY_OK;
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    ferry_outcome_keep(&outcome, ferry_member_settle(comm));
+    ferry_member_write_card(comm, cards->cpu_words, mine);
+    int status = exchange(founders, &outcome, &mine->status, cards->all, ferry_card_bytes(cards));
+    if (status == FERRY_OK)
+        ferry_member_read_cards(comm, cards);
+    return status;
 }
 
 /* All that needs the founders' allgather. `comm` is to be passed to finish(), whatever the result. */
@@ -100,15 +113,17 @@ static int begin(const struct founders *founders, const ferry_options *options, 
                          .aborting = PTHREAD_MUTEX_INITIALIZER};
     for (size_t rank = 0; rank < size && made->contacts; rank++)
         pthread_mutex_init(&made->contacts[rank].setup, NULL);
-    _Static_assert(sizeof(struct card) >= sizeof(struct introduction), "one array serves both rounds");
-    void *all = calloc(size, sizeof(struct card));
-    int status = all && made->members && made->contacts ? introduce(made, founders, options, all)
-                                                        : ferry_fail_memory("a communicator");
+    struct ferry_cards cards = {malloc(size * sizeof(union record)), 0};
+    struct ferry_card *card = calloc(1, sizeof(union record));
+    int status = cards.all && card && made->members && made->contacts
+                     ? introduce(made, founders, options, &cards)
+                     : ferry_fail_memory("a communicator");
     if (status == FERRY_OK)
-        status = swap_cards(made, founders, all);
+        status = swap_cards(made, founders, &cards, card);
     ferry_cells_init(&made->host_cells, FERRY_NONE, made->pace.numa_node);
     ferry_cells_init(&made->gpu_cells, made->gpu, made->pace.numa_node);
-    free(all);
+    free(cards.all);
+    free(card);
     return status;
 }
 
@@ -152,7 +167,7 @@ static int finish(int status, ferry_comm *made, ferry_comm **comm)
         status = start_mesh(made);
     }
     if (status == FERRY_OK)
-        status = ferry_mesh_allgather(made->mesh, ferry_outcome_raise(&outcome), NULL, NULL, 0);
+        status = ferry_member_swap_findings(made, ferry_outcome_raise(&outcome));
     ferry_outcome_keep(&outcome, status);
     if (status == FERRY_OK)
         *comm = made;
@@ -231,7 +246,9 @@ static int attend(const struct arrival *arrival, ferry_comm **comm)
     if (status != FERRY_OK)
         return status;
     const struct founders founders = {arrival->meeting.self, gather_by_mesh, mesh};
-    status = begin(&founders, arrival->given, &made);
+    status = ferry_meeting_prepare_relays(&arrival->meeting, arrival->options.socket_ifname, mesh);
+    if (status == FERRY_OK)
+        status = begin(&founders, arrival->given, &made);
     /* Before the vote, so that a rank which goes on to its next communicator cannot find this meeting. */
     ferry_mesh_halt(mesh);
     ferry_mesh_destroy(mesh);

@@ -19,6 +19,7 @@ foreach name : [
   'launchers',
   'messages',
   'real_launchers',
+  'relays',
   'settings',
   'siphash',
   'topology',

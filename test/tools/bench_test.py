@@ -286,9 +286,18 @@ def test_fifo_and_idle_report_their_metrics():
     assert record["test_category"] == "idle" and record["metrics"].keys() >= {"cpu_percent", "wake_us"}
 
 
+def test_startup_has_a_record_for_each_rank():
+    for ranks, launcher in [(1, ()), (3, mpirun(3))]:
+        records = report("startup", *CPU, "--iters", "2", launcher=launcher)
+        assert [record["process_rank"] for record in records] == list(range(ranks))
+        for record in records:
+            assert record["test_category"] == "startup" and record["test_config"]["iters"] == 2
+            assert record["metrics"]["cpu_ms"] > 0 and record["metrics"]["host_bytes"] >= 0
+
+
 def test_bad_usage_names_the_flag_and_what_is_allowed():
     for arguments, words in [
-        ((), "allowed: signal, fifo, latency, put, bandwidth, idle, bare, regions"),
+        ((), "allowed: signal, fifo, latency, put, bandwidth, idle, bare, regions, startup"),
         (("signal", "fifo"), "one test at a time"),
         (("signal", "--paralel", "1"), "the nearest is --parallel"),
         (("signal", "--parallel"), "--parallel needs a value"),

@@ -8,7 +8,7 @@
 #include "base/socket.h"
 
 /* Changes with anything that ranks send each other. */
-#define FERRY_PROTOCOL_VERSION 1U
+#define FERRY_PROTOCOL_VERSION 2U
 
 struct ferry_identity {
     int rank, size;

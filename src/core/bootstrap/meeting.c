@@ -134,3 +134,28 @@ int ferry_meeting_open(const struct ferry_meeting *meeting, uint64_t timeout_ns,
         ferry_mesh_set_address(*mesh, 0, meeting->address);
     return status;
 }
+
+static int choose_address(const struct ferry_meeting *meeting, const char *interface,
+                          struct ferry_address *address)
+{
+    char name[32];
+    struct ferry_token token;
+    if (meeting->address.any.sa_family != AF_UNIX)
+        return ferry_address_of_interface(interface, address, name, sizeof(name));
+    int status = ferry_token_random(&token);
+    if (status == FERRY_OK)
+        *address = ferry_address_local(token);
+    return status;
+}
+
+int ferry_meeting_prepare_relays(const struct ferry_meeting *meeting, const char *interface,
+                                 struct ferry_mesh *mesh)
+{
+    struct ferry_address address = {.room = {0}};
+    if (meeting->self.size <= FERRY_FAN_OUT + 1)
+        return FERRY_OK;
+    int status = meeting->self.rank > 0 ? choose_address(meeting, interface, &address) : FERRY_OK;
+    if (status == FERRY_OK && meeting->self.rank > 0)
+        status = ferry_mesh_listen(mesh, &address);
+    return ferry_mesh_swap_addresses(mesh, status, &address);
+}

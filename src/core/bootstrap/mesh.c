@@ -39,6 +39,19 @@ void ferry_mesh_set_address(struct ferry_mesh *mesh, int peer, struct ferry_addr
     mesh->peers[peer].address = address;
 }
 
+int ferry_mesh_listen(struct ferry_mesh *mesh, struct ferry_address *address)
+{
+    pthread_mutex_lock(&mesh->lock);
+    int *listener = &mesh->config.listeners[1];
+    int status = ferry_socket_listen(address, listener);
+    if (status == FERRY_OK)
+        status = ferry_switchboard_watch_listener(mesh, listener);
+    if (status != FERRY_OK)
+        ferry_close(listener);
+    pthread_mutex_unlock(&mesh->lock);
+    return status;
+}
+
 void ferry_mesh_abort(struct ferry_mesh *mesh)
 {
     pthread_mutex_lock(&mesh->lock);
@@ -85,7 +98,7 @@ static int check_alive(const struct ferry_mesh *mesh, int rank, enum ferry_messa
     if (mesh->aborted && (!may_be_clean_up || ferry_predates_abort(deadline)))
         return ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted");
     /* A line that is still being dialled or read may hold the peer's last messages. */
-    if ((peer->gone && peer->lines == 0 && !peer->dialling) || (peer->aborted && !may_be_clean_up))
+    if ((peer->gone && !peer->lines && !peer->dialling) || (peer->aborted && !may_be_clean_up))
         return ferry_fail(FERRY_ERR_PEER_GONE,
                           "rank %d has exited, or has aborted or destroyed its communicator", rank);
     return FERRY_OK;
@@ -105,7 +118,7 @@ static int dial(struct ferry_mesh *mesh, int rank, uint64_t deadline)
     pthread_mutex_unlock(&mesh->lock);
     int status = ferry_socket_connect(&peer->address, deadline, &fd);
     pthread_mutex_lock(&mesh->lock);
-    if (status == FERRY_ERR_PEER_GONE && !mesh->config.awaits_listeners && peer->lines == 0)
+    if (status == FERRY_ERR_PEER_GONE && !(mesh->config.awaits_listeners && rank == 0) && !peer->lines)
         peer->gone = true;
     if (status == FERRY_OK && !(mesh->aborted && ferry_predates_abort(deadline))) {
         peer->dialled_fd = fd;
@@ -136,7 +149,7 @@ static int connect_to(struct ferry_mesh *mesh, int rank, enum ferry_message_type
             return ferry_fail(FERRY_ERR_TIMEOUT,
                               "rank %d is absent: nobody answered at %s before the deadline", rank,
                               ferry_address_show(&peer->address).text);
-        if (peer->dialling || peer->lines > 0 || !ferry_expired(next_try)) {
+        if (peer->dialling || peer->lines || !ferry_expired(next_try)) {
             ferry_cond_wait(&mesh->changed, &mesh->lock, ferry_deadline(REDIAL_NS));
             continue;
         }
@@ -232,7 +245,7 @@ static int await_message(struct ferry_mesh *mesh, int rank, struct ferry_header 
     struct ferry_message *before = NULL;
     struct ferry_message *found = NULL;
     while (!(found = find(peer, wanted, &before))) {
-        const bool may_dial = peer->lines == 0 && peer->address.length > 0 && dial_at < deadline;
+        const bool may_dial = !peer->lines && peer->address.length > 0 && dial_at < deadline;
         int status = check_alive(mesh, rank, wanted->type, deadline);
         if (status == FERRY_OK && ferry_expired(deadline))
             status = timed_out(rank);

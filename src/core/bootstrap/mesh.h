@@ -10,6 +10,9 @@
 #include "core/bootstrap/handshake.h"
 #include "core/bootstrap/wire.h"
 
+/* The most ranks that one hands a collective's long result to. */
+enum { FERRY_FAN_OUT = 16 };
+
 struct ferry_reply {
     size_t bytes;
     int fd; /* given away; -1 for none */
@@ -31,7 +34,7 @@ struct ferry_mesh_config {
     struct ferry_identity self;
     uint64_t timeout_ns;
     int listeners[2];      /* given away, even if creation fails; -1 for none */
-    bool awaits_listeners; /* an address where nobody listens is not up yet, rather than gone */
+    bool awaits_listeners; /* if nobody listens at rank 0's address, it is not up yet, rather than gone */
     struct ferry_mesh_service service;
 };
 
@@ -40,14 +43,15 @@ struct ferry_line {
     int peer; /* negative until the handshake is over */
     struct ferry_visit visit;
     bool wants_to_write;
-    struct ferry_line *next;
+    struct ferry_line *next, **link; /* in the mesh's list, and what points to it there */
+    struct ferry_line *next_of_peer;
 };
 
 struct ferry_peer {
     struct ferry_address address;
     struct ferry_line *sender; /* two ranks may dial each other at once; each sends on its first line only */
     uint64_t queued, sent;     /* messages, on that line */
-    int lines;
+    struct ferry_line *lines;
     int dialled_fd; /* while a thread is in a handshake, else -1 */
     bool dialling, aborted, gone;
     struct ferry_message_queue inbox;
@@ -70,6 +74,9 @@ struct ferry_mesh {
 
 int ferry_mesh_create(const struct ferry_mesh_config *config, struct ferry_mesh **mesh);
 void ferry_mesh_set_address(struct ferry_mesh *mesh, int peer, struct ferry_address address);
+
+/* Opens the second listener, in a mesh that has none. Fills in the port. */
+int ferry_mesh_listen(struct ferry_mesh *mesh, struct ferry_address *address);
 
 /*
  * Ends every wait, and tells the peers. Does not block. The lines stay up for requests: a peer takes a
@@ -119,5 +126,9 @@ int ferry_mesh_request(struct ferry_mesh *mesh, int peer, const struct ferry_req
  * its last error, all of them fail. With no bytes it is a barrier.
  */
 int ferry_mesh_allgather(struct ferry_mesh *mesh, int status, const void *mine, void *all, size_t bytes);
+
+/* Collective, and a vote as well: tells the ranks where the others listen, in a mesh that knew only rank 0.
+ */
+int ferry_mesh_swap_addresses(struct ferry_mesh *mesh, int status, const struct ferry_address *mine);
 
 #endif

@@ -29,6 +29,11 @@ static int watch(struct ferry_mesh *mesh, int operation, int fd, uint32_t events
     return FERRY_OK;
 }
 
+int ferry_switchboard_watch_listener(struct ferry_mesh *mesh, int *listener)
+{
+    return watch(mesh, EPOLL_CTL_ADD, *listener, EPOLLIN, listener);
+}
+
 static int add_line(struct ferry_mesh *mesh, int fd, struct ferry_line **line)
 {
     *line = malloc(sizeof(**line));
@@ -39,8 +44,12 @@ static int add_line(struct ferry_mesh *mesh, int fd, struct ferry_line **line)
         ferry_close(&fd);
         return status;
     }
-    **line = (struct ferry_line){.wire = ferry_wire_on(fd), .peer = -1, .next = mesh->lines};
+    **line =
+        (struct ferry_line){.wire = ferry_wire_on(fd), .peer = -1, .next = mesh->lines, .link = &mesh->lines};
+    if (mesh->lines)
+        mesh->lines->link = &(*line)->next;
     mesh->lines = *line;
+    ferry_descriptors_make_room(fd); /* rank 0 has a line to every rank */
     return FERRY_OK;
 }
 
@@ -48,8 +57,10 @@ static void give_line_to(struct ferry_mesh *mesh, struct ferry_line *line, int r
 {
     struct ferry_peer *peer = &mesh->peers[rank];
     line->peer = rank;
-    if (peer->lines++ == 0 && !peer->gone)
+    if (!peer->lines && !peer->gone)
         peer->sender = line;
+    line->next_of_peer = peer->lines;
+    peer->lines = line;
     if (mesh->aborted)
         ferry_switchboard_send_abort(mesh, rank);
     if (peer->gone)
@@ -97,30 +108,33 @@ void ferry_switchboard_send_abort(struct ferry_mesh *mesh, int rank)
         ferry_switchboard_enqueue(mesh, rank, message);
 }
 
+/* Returns whether it was the peer's last. */
+static bool take_line_from_peer(struct ferry_mesh *mesh, const struct ferry_line *line)
+{
+    struct ferry_peer *peer = &mesh->peers[line->peer];
+    struct ferry_line **link = &peer->lines;
+    while (*link != line)
+        link = &(*link)->next_of_peer;
+    *link = line->next_of_peer;
+    if (peer->sender == line)
+        peer->sender = NULL;
+    /* Losing one line of two would leave the ranks deaf in one direction. */
+    for (const struct ferry_line *other = peer->lines; other; other = other->next_of_peer)
+        shutdown(other->wire.fd, SHUT_WR);
+    if (!peer->lines)
+        peer->gone = mesh->has_lost_a_peer = true;
+    return !peer->lines;
+}
+
 /* Returns the rank that has gone with this line, or -1. Its other line may still hold messages. */
 static int drop_line(struct switchboard *board, struct ferry_line *line)
 {
     struct ferry_mesh *mesh = board->mesh;
-    struct ferry_line **link = &mesh->lines;
-    int gone = -1;
-    while (*link != line)
-        link = &(*link)->next;
-    *link = line->next;
-    if (line->peer >= 0) {
-        struct ferry_peer *peer = &mesh->peers[line->peer];
-        if (peer->sender == line)
-            peer->sender = NULL;
-        /* Losing one line of two would leave the ranks deaf in one direction. */
-        for (struct ferry_line *other = mesh->lines; other && peer->lines > 1; other = other->next)
-            if (other->peer == line->peer)
-                shutdown(other->wire.fd, SHUT_WR);
-        if (--peer->lines == 0) {
-            peer->gone = mesh->has_lost_a_peer = true;
-            gone = line->peer;
-        }
-    } else {
-        board->visitors--;
-    }
+    const int gone = line->peer >= 0 && take_line_from_peer(mesh, line) ? line->peer : -1;
+    board->visitors -= line->peer < 0;
+    *line->link = line->next;
+    if (line->next)
+        line->next->link = line->link;
     epoll_ctl(mesh->epoll_fd, EPOLL_CTL_DEL, line->wire.fd, NULL);
     ferry_wire_close(&line->wire);
     free(line);
@@ -310,6 +324,6 @@ int ferry_switchboard_start(struct ferry_mesh *mesh)
     int status = watch(mesh, EPOLL_CTL_ADD, mesh->wake_fd, EPOLLIN, NULL);
     for (int *listener = mesh->config.listeners; listener < mesh->config.listeners + 2; listener++)
         if (status == FERRY_OK && *listener >= 0)
-            status = watch(mesh, EPOLL_CTL_ADD, *listener, EPOLLIN, listener);
+            status = ferry_switchboard_watch_listener(mesh, listener);
     return status == FERRY_OK ? ferry_thread_start(&mesh->thread, "ferry-control", run, mesh) : status;
 }

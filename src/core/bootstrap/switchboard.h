@@ -8,6 +8,8 @@ int ferry_switchboard_start(struct ferry_mesh *mesh);
 
 /* The rest is called with the lock held. */
 
+int ferry_switchboard_watch_listener(struct ferry_mesh *mesh, int *listener);
+
 /* Takes `fd`, a socket whose handshake is over. */
 int ferry_switchboard_adopt(struct ferry_mesh *mesh, int fd, int peer);
 
