@@ -47,6 +47,8 @@ sources = files(
   'core/connection.c',
   'core/crossing.c',
   'core/desks.c',
+  'core/farewell.c',
+  'core/guests.c',
   'core/handler.c',
   'core/keys.c',
   'core/member.c',

@@ -193,6 +193,32 @@ int ferry_send(ferry_comm *comm, int peer, uint32_t tag, const void *data, size_
 /* A message over `capacity` is an error and stays queued. `bytes`, if not NULL, gets its size either way. */
 int ferry_recv(ferry_comm *comm, int peer, uint32_t tag, void *data, size_t capacity, size_t *bytes);
 
+/* ---- Peers outside the communicator. None of this is collective. ---- */
+
+/* A rank's address and a secret. Send it by a private way. It is good for as long as the communicator. */
+typedef struct ferry_address_blob {
+    unsigned char bytes[1024];
+} ferry_address_blob;
+
+/* Opens this rank's TCP listener, if there is none yet. */
+int ferry_address_export(ferry_comm *comm, ferry_address_blob *blob);
+
+/*
+ * Both sides call it, each with the other's blob, in any order. It does not wait for the other, but work that
+ * needs the other does, up to the deadline. `peer` is the lowest free number from ferry_comm_size() up, and
+ * is good wherever a rank is. Collectives and shared regions leave it out.
+ */
+int ferry_peer_add(ferry_comm *comm, const ferry_address_blob *blob, int *peer);
+
+/*
+ * Finishes what was posted to the peer, closes and frees its channels, and ends all access to regions in both
+ * directions; once it returns FERRY_OK, neither side writes anything more. The peer sees FERRY_ERR_PEER_GONE.
+ * Like a release, it waits until the peer has closed its memory channels and views. Regions that were
+ * imported from the peer must be unmapped first, and are still to be released. After FERRY_ERR_TIMEOUT the
+ * peer is good only for calling this again.
+ */
+int ferry_peer_drop(ferry_comm *comm, int peer);
+
 /* ---- The proxy ---- */
 
 int ferry_proxy_start(ferry_comm *comm);

@@ -12,13 +12,18 @@ static bool is_idle(const void *argument)
            ferry_desks_are_quiet(channel->comm->proxy->desks, channel->proxy.peer);
 }
 
-static void stop_using(ferry_channel *channel)
+void ferry_channel_stop_using(ferry_channel *channel)
 {
-    ferry_proxy_lock(channel->comm->proxy);
     channel->proxy.ring = NULL;
     if (channel->view)
         channel->view->views--;
     channel->view = NULL;
+}
+
+static void stop_using(ferry_channel *channel)
+{
+    ferry_proxy_lock(channel->comm->proxy);
+    ferry_channel_stop_using(channel);
     ferry_proxy_unlock(channel->comm->proxy);
 }
 

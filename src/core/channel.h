@@ -58,7 +58,7 @@ bool ferry_channel_is_sealed(ferry_channel *channel);
 int ferry_channel_go_live(ferry_channel *channel, struct ferry_connection *connection,
                           const struct ferry_ring *ring);
 
-/* These four are called under the proxy's lock. */
+/* These are called under the proxy's lock. */
 
 /* The end that the peer has already made for this open, or a new one. */
 int ferry_channel_claim(ferry_comm *comm, int peer, struct ferry_end_key key, const ferry_channel *sibling,
@@ -72,6 +72,12 @@ void ferry_channel_retire(ferry_channel *channel);
 
 void ferry_channel_seal(ferry_channel *channel);
 void ferry_channels_lose_peer(ferry_comm *comm, int peer);
+
+/* It takes no more triggers, and gives up its view. */
+void ferry_channel_stop_using(ferry_channel *channel);
+
+/* All of a guest's ends, which are idle. */
+void ferry_channels_free_guests(ferry_comm *comm, int peer);
 
 /* For the proxy's config. */
 void ferry_channel_report_failure(struct ferry_proxy_channel *failed);

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "core/channel.h"
 #include "core/crossing.h"
+#include "core/guests.h"
 #include "core/region.h"
 #include "core/staging.h"
 
@@ -29,8 +30,10 @@ int ferry_comm_check_alive(const ferry_comm *comm)
 
 int ferry_comm_check_peer(const ferry_comm *comm, int peer)
 {
-    if (peer < 0 || peer >= comm->size)
-        return ferry_fail(FERRY_ERR_ARGUMENT, "there is no rank %d; allowed: 0 to %d", peer, comm->size - 1);
+    if (peer < 0 || peer >= comm->peer_count || !ferry_peer_is_present(comm, peer))
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "there is no rank %d; allowed: 0 to %d, or a peer that was added and not dropped",
+                          peer, comm->size - 1);
     return FERRY_OK;
 }
 
@@ -183,15 +186,18 @@ void ferry_comm_free(ferry_comm *comm)
             free(handler);
         ferry_channels_free(comm);
         ferry_regions_free(comm);
-        ferry_stages_free(comm);
-        ferry_desks_free(comm);
+        ferry_stages_free(comm, FERRY_NONE);
+        ferry_desks_free(comm, FERRY_NONE);
         ferry_proxy_destroy(comm->proxy);
     }
-    for (int rank = 0; rank < comm->size && comm->contacts; rank++)
+    for (int rank = 0; rank < comm->peer_count && comm->contacts; rank++) {
         ferry_contact_free(&comm->contacts[rank]);
+        pthread_mutex_destroy(&comm->contacts[rank].setup);
+    }
     ferry_acceptors_free(comm, FERRY_NONE);
     ferry_rails_free(comm);
     ferry_port_tables_free(comm);
+    ferry_guests_free(comm);
     ferry_tallies_free(comm);
     ferry_buffer_release(comm->gpu_words);
     ferry_cells_destroy(&comm->host_cells);
@@ -203,8 +209,8 @@ void ferry_comm_free(ferry_comm *comm)
     for (int i = 0; i < 2; i++)
         ferry_close(&comm->listeners[i]);
     pthread_mutex_destroy(&comm->aborting);
-    free(comm->contacts);
-    free(comm->members);
+    ferry_peer_array_destroy(comm->contacts, comm->size, sizeof(*comm->contacts));
+    ferry_peer_array_destroy(comm->members, comm->size, sizeof(*comm->members));
     free(comm);
 }
 

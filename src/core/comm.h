@@ -20,6 +20,7 @@ struct ferry_member {
     struct ferry_address local_address, network_address;
     uint32_t transports; /* a bit for each that works there */
     bool under_mps;
+    uint64_t counter_start; /* of its semaphores; all ranks have the same, and a guest its own */
 };
 
 struct ferry_transport_instance {
@@ -33,12 +34,33 @@ struct ferry_half_open {
     ferry_channel *first, *last;
 };
 
+/* The state of a guest's number. */
+enum ferry_stay { FERRY_STAY_VACANT, FERRY_STAY_PRESENT, FERRY_STAY_LEAVING, FERRY_STAY_HALF_DROPPED };
+
 /* What this rank has to do with one peer. */
 struct ferry_contact {
     struct ferry_half_open for_us, for_peer; /* under the proxy's lock */
     pthread_mutex_t setup;
     struct ferry_connection *connections; /* changed under both locks */
     char **unusable; /* why, for each transport that has failed with it; under the proxy's lock */
+    atomic_uint windows, revocations; /* that exist, and that releases are waiting for */
+
+    /* A guest's. */
+    atomic_int stay;
+    bool said_farewell;
+    struct ferry_token secret; /* under the guests' lock */
+};
+
+/* For peers from outside the communicator; see guests.h. */
+struct ferry_guests {
+    struct ferry_token secret;    /* in this rank's address blob */
+    pthread_mutex_t lock;         /* for giving out numbers; taken before the proxy's */
+    struct ferry_address address; /* of a listener that was opened for them */
+    char nic[32];
+
+    /* Under the proxy's lock. */
+    struct ferry_orphan *orphans;
+    uint32_t *spare_indexes, spare_count; /* of connections */
 };
 
 /* Under the proxy's lock. */
@@ -49,7 +71,8 @@ struct ferry_spare_tallies {
 
 struct ferry_comm {
     int rank, size;
-    int gpu; /* or FERRY_NONE */
+    atomic_int peer_count; /* of members and contacts: the ranks, and the numbers that guests have had */
+    int gpu;               /* or FERRY_NONE */
     char gpu_pci[16];
     ferry_options options;
     uint64_t timeout_ns;
@@ -71,6 +94,7 @@ struct ferry_comm {
     struct ferry_acceptor *acceptors; /* under the rails' `registering` */
     uint32_t last_acceptor;
     struct ferry_contact *contacts;
+    struct ferry_guests guests;
     atomic_uint connection_count;
     struct ferry_table_storage *port_tables; /* under the proxy's lock */
     pthread_mutex_t aborting;

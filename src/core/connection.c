@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "core/crossing.h"
+#include "core/guests.h"
 
 /* ---- Making one ---- */
 
@@ -51,7 +52,7 @@ static int create(ferry_comm *comm, const struct ferry_connection *wanted, void 
         return ferry_outcome_raise(&outcome);
     }
     ferry_proxy_lock(comm->proxy);
-    made->proxy.index = comm->connection_count++;
+    made->proxy.index = ferry_take_connection_index(comm);
     made->next = contact->connections;
     contact->connections = *connection = made;
     ferry_proxy_unlock(comm->proxy);
@@ -160,6 +161,8 @@ int ferry_connection_get(ferry_comm *comm, int peer, struct ferry_route_wish wis
     const int first = any ? 0 : ferry_transport_find(wish.transport);
     if (first < 0)
         return first;
+    if (!ferry_peer_is_present(comm, peer))
+        return ferry_fail(FERRY_ERR_PEER_GONE, "peer %d was dropped", peer);
     if (wish.number >= FERRY_MAX_CONNECTIONS)
         return ferry_fail(FERRY_ERR_ARGUMENT, "connection is %u; allowed: 0 to %d", wish.number,
                           FERRY_MAX_CONNECTIONS - 1);
@@ -240,7 +243,6 @@ void ferry_connections_sever(ferry_comm *comm, int peer)
 
 void ferry_contact_free(struct ferry_contact *contact)
 {
-    pthread_mutex_destroy(&contact->setup);
     while (contact->connections) {
         struct ferry_connection *connection = contact->connections;
         contact->connections = connection->next;
@@ -249,4 +251,5 @@ void ferry_contact_free(struct ferry_contact *contact)
     for (int i = 0; contact->unusable && i < FERRY_MAX_TRANSPORTS; i++)
         free(contact->unusable[i]);
     free(contact->unusable);
+    contact->unusable = NULL;
 }

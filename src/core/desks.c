@@ -24,12 +24,23 @@ static void free_record(ferry_comm *comm, struct desk_record *record)
     free(record);
 }
 
-void ferry_desks_free(ferry_comm *comm)
+static struct ferry_desk *unlist(ferry_comm *comm, int peer)
 {
-    for (struct ferry_desk *desk; (desk = comm->proxy->desks);) {
-        comm->proxy->desks = desk->next;
+    ferry_proxy_lock(comm->proxy);
+    struct ferry_desk **link = &comm->proxy->desks;
+    while (*link && peer != FERRY_NONE && (*link)->peer != peer)
+        link = &(*link)->next;
+    struct ferry_desk *desk = *link;
+    if (desk)
+        *link = desk->next;
+    ferry_proxy_unlock(comm->proxy);
+    return desk;
+}
+
+void ferry_desks_free(ferry_comm *comm, int peer)
+{
+    for (struct ferry_desk *desk; (desk = unlist(comm, peer));)
         free_record(comm, (struct desk_record *)desk);
-    }
 }
 
 static struct desk_record *find(ferry_comm *comm, int peer, const struct ferry_desk_request *request)

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "core/channel.h"
+#include "core/guests.h"
 #include "proxy/desk.h"
 #include "proxy/flow.h"
 
@@ -37,7 +38,7 @@ static int make_end(ferry_comm *comm, int peer, struct ferry_end_key key, const 
     if (status == FERRY_OK && key.maps_for)
         status = ferry_tally_create(comm, key.maps_for, &made->tally);
     else if (status == FERRY_OK && !sibling)
-        status = ferry_semaphore_create(comm, &made->semaphore);
+        status = ferry_semaphore_create(comm, peer, &made->semaphore);
     if (status != FERRY_OK) {
         free_end(made);
         return status;
@@ -264,12 +265,29 @@ void ferry_channels_lose_peer(ferry_comm *comm, int peer)
         if (channel->semaphore)
             channel->semaphore->orphaned = true;
         lost += channel->proxy.connection && !channel->proxy.abandoned;
-        ferry_flow_abandon(comm->proxy, &channel->proxy,
-                           ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has exited or aborted", peer));
+        ferry_flow_abandon(
+            comm->proxy, &channel->proxy,
+            ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has %s", peer, ferry_peer_fate(comm, peer)));
     }
     if (lost > 0)
-        ferry_log(FERRY_LOG_WARN, "rank %d has exited or aborted, which ends %d channel%s of rank %d", peer,
-                  lost, lost > 1 ? "s" : "", comm->rank);
+        ferry_log(FERRY_LOG_WARN, "rank %d has %s, which ends %d channel%s of rank %d", peer,
+                  ferry_peer_fate(comm, peer), lost, lost > 1 ? "s" : "", comm->rank);
+}
+
+void ferry_channels_free_guests(ferry_comm *comm, int peer)
+{
+    ferry_channel *channel;
+    for (uint32_t cursor = 0; (channel = ferry_table_next(&comm->proxy->channels, &cursor));) {
+        if (channel->proxy.peer != peer)
+            continue;
+        if (channel->semaphore)
+            channel->semaphore->orphaned = true;
+        else
+            ferry_guest_orphan(comm, peer, (struct ferry_cell){NULL, 0}, channel->tally);
+        channel->tally = NULL;
+        free_end(channel);
+    }
+    comm->contacts[peer].for_us = comm->contacts[peer].for_peer = (struct ferry_half_open){NULL, NULL};
 }
 
 void ferry_channels_free(ferry_comm *comm)

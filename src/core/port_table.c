@@ -8,18 +8,22 @@ struct ferry_table_storage {
     struct ferry_table_storage *next;
 };
 
-static size_t table_bytes(const ferry_comm *comm, size_t count)
+/* The index covers the ranks, and the guests up to the last that has a port. */
+static uint32_t count_peers(const ferry_comm *comm, ferry_channel *const *channels, size_t count)
 {
-    return count * sizeof(ferry_port) + ((size_t)comm->size + 1) * sizeof(uint32_t);
+    int peers = comm->size;
+    for (size_t i = 0; i < count; i++)
+        peers = channels[i]->proxy.peer < peers ? peers : channels[i]->proxy.peer + 1;
+    return (uint32_t)peers;
 }
 
 /* A counting sort by peer, which keeps each peer's order. */
-static void lay_out(const ferry_comm *comm, ferry_channel *const *channels, size_t count, ferry_port *ports)
+static void lay_out(uint32_t peers, ferry_channel *const *channels, size_t count, ferry_port *ports)
 {
     uint32_t *first = (uint32_t *)(ports + count);
     for (size_t i = 0; i < count; i++)
         first[channels[i]->proxy.peer]++;
-    for (int rank = 1; rank <= comm->size; rank++)
+    for (uint32_t rank = 1; rank <= peers; rank++)
         first[rank] += first[rank - 1];
     for (size_t i = count; i-- > 0;)
         ports[--first[channels[i]->proxy.peer]] = channels[i]->port;
@@ -50,11 +54,12 @@ static void free_storage(const ferry_comm *comm, struct ferry_table_storage *sto
 static int fill(ferry_comm *comm, ferry_channel *const *channels, size_t count,
                 struct ferry_table_storage *storage)
 {
-    const size_t bytes = table_bytes(comm, count);
+    const uint32_t peers = count_peers(comm, channels, count);
+    const size_t bytes = count * sizeof(ferry_port) + (peers + 1) * sizeof(uint32_t);
     ferry_port *ports = calloc(1, bytes);
     if (!ports)
         return ferry_fail_memory("a port table");
-    lay_out(comm, channels, count, ports);
+    lay_out(peers, channels, count, ports);
     if (!storage->on_gpu) {
         storage->memory = ports;
         return FERRY_OK;
@@ -87,7 +92,7 @@ int ferry_port_table_create(ferry_comm *comm, ferry_channel *const *channels, si
         return status;
     }
     const ferry_port *ports = storage->memory;
-    *table = (ferry_port_table){ports, (const uint32_t *)(ports + count), (uint32_t)comm->size,
+    *table = (ferry_port_table){ports, (const uint32_t *)(ports + count), count_peers(comm, channels, count),
                                 FERRY_PORT_KEY(side)};
     ferry_proxy_lock(comm->proxy);
     storage->next = comm->port_tables;

@@ -4,12 +4,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/guests.h"
 #include "core/staging.h"
 
 struct blob_content {
     int32_t owner;
     uint32_t region;
-    struct ferry_token seal; /* by the communicator's key */
+    struct ferry_token seal;       /* by the communicator's key */
+    struct ferry_token for_guests; /* by the owner's secret, if the owner exported it */
 };
 
 static_assert(sizeof(struct blob_content) <= sizeof(ferry_region_blob), "a blob must hold its content");
@@ -17,14 +19,8 @@ static_assert(sizeof(struct blob_content) <= sizeof(ferry_region_blob), "a blob 
 /* It is in no table any more. */
 static void free_region(ferry_region *region)
 {
-    for (uint32_t i = 0; i < region->proxy.peer_count; i++) {
-        struct ferry_window *window = region->proxy.peers[i];
-        if (window) {
-            ferry_connection_detach(window->connection, &window->memory);
-            free(window->reason);
-        }
-        free(window);
-    }
+    for (uint32_t i = 0; i < region->proxy.peer_count; i++)
+        ferry_window_free(region->comm, region->proxy.peers[i]);
     ferry_keys_release(region->comm, &region->proxy.own.memory);
     free(region->proxy.peers);
     free(region->importers);
@@ -169,23 +165,47 @@ int ferry_region_export(const ferry_region *region, ferry_region_blob *blob)
 {
     if (!region || !blob)
         return ferry_fail_null(region ? "blob" : "region");
-    struct blob_content content = {region->owner, region->owners_id, {{0, 0}}};
-    content.seal = seal_of(region->comm, &content);
+    const ferry_comm *comm = region->comm;
+    if (ferry_is_guest(comm, region->owner))
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "the region is an added peer's, and only that peer can export it");
+    struct blob_content content = {.owner = region->owner, .region = region->owners_id};
+    content.seal = seal_of(comm, &content);
+    if (region->owner == comm->rank)
+        content.for_guests =
+            ferry_token_mac(comm->guests.secret, &content, offsetof(struct blob_content, seal));
     memset(blob, 0, sizeof(*blob));
     memcpy(blob, &content, sizeof(content));
     return FERRY_OK;
 }
 
+/* Gives the owner the number that it has here. */
+static int open_blob(ferry_comm *comm, const ferry_region_blob *blob, struct blob_content *content)
+{
+    memcpy(content, blob, sizeof(*content));
+    if (!ferry_token_equal(content->seal, seal_of(comm, content)))
+        content->owner =
+            ferry_guest_of_seal(comm, content, offsetof(struct blob_content, seal), content->for_guests);
+    if (content->owner == FERRY_NONE)
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "the blob is damaged, or is from another communicator and not from an added peer");
+    return FERRY_OK;
+}
+
 int ferry_region_import(ferry_comm *comm, const ferry_region_blob *blob, ferry_region **region)
 {
-    struct blob_content content;
+    struct blob_content content, again;
     int status = blob ? ferry_comm_check_alive(comm) : ferry_fail_null("blob");
-    if (status == FERRY_OK) {
-        memcpy(&content, blob, sizeof(content));
-        if (!ferry_token_equal(content.seal, seal_of(comm, &content)))
-            status = ferry_fail(FERRY_ERR_ARGUMENT, "the blob is damaged, or is from another communicator");
-    }
-    return status == FERRY_OK ? add(comm, NULL, 0, &content, region) : conclude(status, NULL, region);
+    if (status == FERRY_OK)
+        status = open_blob(comm, blob, &content);
+    if (status != FERRY_OK)
+        return conclude(status, NULL, region);
+    status = add(comm, NULL, 0, &content, region);
+    /* A drop in another thread may have missed the region, and the number may be another's by now. */
+    if (status == FERRY_OK && (open_blob(comm, blob, &again) != FERRY_OK || again.owner != content.owner))
+        return conclude(ferry_fail(FERRY_ERR_PEER_GONE, "peer %d was dropped", content.owner), *region,
+                        region);
+    return status;
 }
 
 ferry_ref ferry_region_ref(const ferry_region *region)

@@ -23,7 +23,7 @@ struct ferry_region {
     /* Under the proxy's lock. */
     uint32_t *ids; /* the ranks' ids for a shared region; else there is just `owner`'s */
     int owner;
-    uint32_t owners_id;
+    uint32_t owners_id; /* 0 once the owner has been dropped */
     unsigned attachers; /* threads that are opening a connection and hold a pointer to it */
     bool is_ending;
     struct ferry_importer *importers;
@@ -42,6 +42,9 @@ int ferry_view_connection(ferry_comm *comm, int peer, const char *transport, uin
                           struct ferry_connection **connection);
 int ferry_view_take(ferry_region *region, const struct ferry_connection *connection, enum ferry_side side,
                     struct ferry_window **window);
+
+/* No region holds it any more. It may call the driver. NULL is allowed. */
+void ferry_window_free(ferry_comm *comm, struct ferry_window *window);
 
 /* Stops all writes into and out of the region, and waits for those under way. */
 int ferry_region_withdraw(ferry_region *region, uint64_t deadline);

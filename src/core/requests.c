@@ -5,6 +5,7 @@
 
 #include "core/channel.h"
 #include "core/crossing.h"
+#include "core/guests.h"
 #include "core/peer_words.h"
 #include "core/region.h"
 #include "core/staging.h"
@@ -28,6 +29,7 @@ static const struct {
     [FERRY_REQUEST_DISMISS] = {NULL, sizeof(uint32_t), false, ferry_serve_dismiss},
     [FERRY_REQUEST_KEY] = {NULL, sizeof(struct ferry_key_request), true, ferry_serve_key},
     [FERRY_NOTICE_UNUSABLE] = {ferry_serve_unusable, sizeof(struct ferry_unusable_notice), false, NULL},
+    [FERRY_REQUEST_FAREWELL] = {ferry_serve_farewell, 0, false, NULL},
     [FERRY_NOTICE_SIGNAL] = {ferry_serve_signal, sizeof(struct ferry_signal_notice), false, NULL},
     [FERRY_NOTICE_RECEIPT] = {ferry_serve_receipt, sizeof(uint32_t), false, NULL},
 };
@@ -40,6 +42,8 @@ static int serve(void *context, const struct ferry_message *request, struct ferr
         return ferry_fail(FERRY_ERR_DENIED, "a request from rank %d is malformed", request->peer);
     if (kinds[kind].builds && atomic_load(&comm->proxy->aborted))
         return ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has aborted", comm->rank);
+    if (kinds[kind].builds && !ferry_peer_is_present(comm, request->peer))
+        return ferry_fail(FERRY_ERR_PEER_GONE, "the peer has dropped this rank");
     if (kinds[kind].serve_slowly)
         return ferry_clerk_take(comm, kinds[kind].serve_slowly, request);
     ferry_proxy_lock(comm->proxy);
@@ -60,8 +64,9 @@ static void peer_gone(void *context, int peer)
     /* One that has only aborted still lets ops land. This thread is the one that sets `gone`. */
     if (comm->mesh->peers[peer].gone)
         ferry_connections_sever(comm, peer);
-    ferry_proxy_end_staging(comm->proxy, peer,
-                            ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has exited or aborted", peer));
+    ferry_proxy_end_staging(
+        comm->proxy, peer,
+        ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has %s", peer, ferry_peer_fate(comm, peer)));
     ferry_proxy_unlock(comm->proxy);
 }
 

@@ -6,21 +6,22 @@
 
 /* An id is always the one that the receiver of the message gave out, unless it says "sender's". */
 enum ferry_request_kind {
-    FERRY_REQUEST_OPEN,    /* ferry_open_request; ferry_open_reply, with a descriptor */
-    FERRY_REQUEST_CLOSE,   /* a channel's id; answered once nothing more will be written through it */
-    FERRY_NOTICE_FAILED,   /* ferry_failure_notice */
-    FERRY_REQUEST_ATTACH,  /* ferry_region_pair; ferry_offer, with a descriptor */
-    FERRY_NOTICE_DETACH,   /* ferry_region_pair */
-    FERRY_REQUEST_REVOKE,  /* a region's id; answered once nothing more will be written through it */
-    FERRY_REQUEST_WORDS,   /* nothing; the ferry_offer of `gpu_words`, with a descriptor */
-    FERRY_REQUEST_SEGMENT, /* ferry_segment_request; ferry_segment, with a descriptor */
-    FERRY_REQUEST_DESK,    /* ferry_desk_request; ferry_offer, with a descriptor */
-    FERRY_NOTICE_SIGNAL,   /* ferry_signal_notice */
-    FERRY_NOTICE_RECEIPT,  /* a channel's id; answers the last */
-    FERRY_REQUEST_CONNECT, /* ferry_connect_request; ferry_connect_reply */
-    FERRY_REQUEST_DISMISS, /* an acceptor's id, whose link has not worked */
-    FERRY_REQUEST_KEY,     /* ferry_key_request; ferry_blob */
-    FERRY_NOTICE_UNUSABLE, /* ferry_unusable_notice */
+    FERRY_REQUEST_OPEN,     /* ferry_open_request; ferry_open_reply, with a descriptor */
+    FERRY_REQUEST_CLOSE,    /* a channel's id; answered once nothing more will be written through it */
+    FERRY_NOTICE_FAILED,    /* ferry_failure_notice */
+    FERRY_REQUEST_ATTACH,   /* ferry_region_pair; ferry_offer, with a descriptor */
+    FERRY_NOTICE_DETACH,    /* ferry_region_pair */
+    FERRY_REQUEST_REVOKE,   /* a region's id; answered once nothing more will be written through it */
+    FERRY_REQUEST_WORDS,    /* nothing; the ferry_offer of `gpu_words`, with a descriptor */
+    FERRY_REQUEST_SEGMENT,  /* ferry_segment_request; ferry_segment, with a descriptor */
+    FERRY_REQUEST_DESK,     /* ferry_desk_request; ferry_offer, with a descriptor */
+    FERRY_NOTICE_SIGNAL,    /* ferry_signal_notice */
+    FERRY_NOTICE_RECEIPT,   /* a channel's id; answers the last */
+    FERRY_REQUEST_CONNECT,  /* ferry_connect_request; ferry_connect_reply */
+    FERRY_REQUEST_DISMISS,  /* an acceptor's id, whose link has not worked */
+    FERRY_REQUEST_KEY,      /* ferry_key_request; ferry_blob */
+    FERRY_NOTICE_UNUSABLE,  /* ferry_unusable_notice */
+    FERRY_REQUEST_FAREWELL, /* nothing; answered once nothing more will be written to the sender */
     FERRY_REQUEST_KINDS,
 };
 

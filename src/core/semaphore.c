@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "core/guests.h"
 #include "core/peer_words.h"
 
 /* The `arrived` cell. */
@@ -10,7 +11,7 @@ struct arrivals {
     uint64_t behind; /* when the host waits */
 };
 
-int ferry_semaphore_create(ferry_comm *comm, struct ferry_semaphore **semaphore)
+int ferry_semaphore_create(ferry_comm *comm, int peer, struct ferry_semaphore **semaphore)
 {
     const uint64_t start = comm->options.counter_start;
     struct ferry_semaphore *made = calloc(1, sizeof(*made));
@@ -20,8 +21,9 @@ int ferry_semaphore_create(ferry_comm *comm, struct ferry_semaphore **semaphore)
         free(made);
         return status;
     }
+    made->peer = peer;
     made->channels = 1;
-    made->at_peer.direct.total = made->at_peer.behind.total = start;
+    made->at_peer.direct.total = made->at_peer.behind.total = comm->members[peer].counter_start;
     *(struct arrivals *)made->arrived.address = (struct arrivals){{start, start}, start};
     *semaphore = made;
     return FERRY_OK;
@@ -38,6 +40,8 @@ void ferry_semaphore_release(ferry_comm *comm, struct ferry_semaphore *semaphore
         return;
     if (!semaphore->orphaned)
         ferry_cells_give_back(&comm->host_cells, semaphore->arrived);
+    else if (ferry_is_guest(comm, semaphore->peer))
+        ferry_guest_orphan(comm, semaphore->peer, semaphore->arrived, NULL);
     ferry_cells_give_back(waiters_cells(comm, semaphore), semaphore->consumed);
     free(semaphore);
 }

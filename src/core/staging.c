@@ -33,12 +33,23 @@ static void free_stage(ferry_comm *comm, struct ferry_stage *stage)
     free(stage);
 }
 
-void ferry_stages_free(ferry_comm *comm)
+static struct ferry_stage *unlist_stage(ferry_comm *comm, int peer)
 {
-    for (struct ferry_stage *stage; (stage = comm->proxy->stages);) {
-        comm->proxy->stages = stage->next;
+    ferry_proxy_lock(comm->proxy);
+    struct ferry_stage **link = &comm->proxy->stages;
+    while (*link && peer != FERRY_NONE && (*link)->connection->peer != peer)
+        link = &(*link)->next;
+    struct ferry_stage *stage = *link;
+    if (stage)
+        *link = stage->next;
+    ferry_proxy_unlock(comm->proxy);
+    return stage;
+}
+
+void ferry_stages_free(ferry_comm *comm, int peer)
+{
+    for (struct ferry_stage *stage; (stage = unlist_stage(comm, peer));)
         free_stage(comm, stage);
-    }
 }
 
 /* It is listed before it has a desk, so that the peer's exit cannot miss it. */
@@ -152,7 +163,7 @@ int ferry_staging_expect(ferry_comm *comm, uint32_t connections)
 {
     int status = FERRY_OK;
     comm->wants_local_areas |= connections;
-    for (int peer = 0; peer < comm->size && status == FERRY_OK; peer++) {
+    for (int peer = 0; peer < comm->peer_count && status == FERRY_OK; peer++) {
         struct ferry_contact *contact = &comm->contacts[peer];
         pthread_mutex_lock(&contact->setup);
         for (struct ferry_connection *next = contact->connections; next && status == FERRY_OK;

@@ -25,9 +25,9 @@ int ferry_staging_expect(ferry_comm *comm, uint32_t connections);
 
 int ferry_staging_create_mover(const ferry_comm *comm, struct ferry_mover *mover);
 
-/* For the end of a communicator, once nothing moves. */
-void ferry_stages_free(ferry_comm *comm);
-void ferry_desks_free(ferry_comm *comm);
+/* Those of one peer, or with FERRY_NONE all, once nothing moves there. */
+void ferry_stages_free(ferry_comm *comm, int peer);
+void ferry_desks_free(ferry_comm *comm, int peer);
 
 ferry_slow_fn ferry_serve_desk;
 

@@ -53,6 +53,7 @@ static int introduce(ferry_comm *comm, const struct founders *founders, const fe
                                 .node = ferry_node_token()};
     ferry_outcome_keep(&outcome, ferry_options_resolve(options, &comm->options));
     ferry_outcome_keep(&outcome, ferry_token_random(&mine.nonce));
+    ferry_outcome_keep(&outcome, ferry_token_random(&comm->guests.secret));
     mine.counter_start = comm->options.counter_start;
     int status = exchange(founders, &outcome, &mine.status, cards->all, sizeof(mine));
     for (int rank = 0; rank < comm->size && status == FERRY_OK; rank++) {
@@ -63,6 +64,7 @@ static int introduce(ferry_comm *comm, const struct founders *founders, const fe
             status = ferry_fail(FERRY_ERR_DENIED, "rank %d speaks protocol version %u, and rank 0 version %u",
                                 rank, all[rank].version, all[0].version);
         comm->members[rank].site.node = all[rank].node;
+        comm->members[rank].counter_start = all[0].counter_start;
         if (all[rank].cpu_words > cards->cpu_words && all[rank].cpu_words <= FERRY_CPU_WORDS)
             cards->cpu_words = all[rank].cpu_words;
     }
@@ -104,9 +106,11 @@ static int begin(const struct founders *founders, const ferry_options *options, 
         return ferry_fail_memory("a communicator");
     *made = (ferry_comm){.rank = founders->self.rank,
                          .size = founders->self.size,
+                         .peer_count = founders->self.size,
                          .gpu = FERRY_NONE,
-                         .members = calloc(size, sizeof(*made->members)),
-                         .contacts = calloc(size, sizeof(*made->contacts)),
+                         .members = ferry_peer_array_create(founders->self.size, sizeof(*made->members)),
+                         .contacts = ferry_peer_array_create(founders->self.size, sizeof(*made->contacts)),
+                         .guests = {.lock = PTHREAD_MUTEX_INITIALIZER},
                          .listeners = {-1, -1},
                          .clerk = FERRY_CLERK_INITIALIZER,
                          .rails = FERRY_RAILS_INITIALIZER,
@@ -148,6 +152,7 @@ static int start_mesh(ferry_comm *comm)
         .self = {comm->rank, comm->size, comm->key},
         .timeout_ns = comm->timeout_ns,
         .listeners = {comm->listeners[0], comm->listeners[1]},
+        .secret = comm->guests.secret,
         .service = comm->proxy ? ferry_comm_service(comm) : (struct ferry_mesh_service){NULL, NULL, NULL}};
     comm->listeners[0] = comm->listeners[1] = -1;
     int status = ferry_mesh_create(&config, &comm->mesh);

@@ -15,7 +15,7 @@
 static uint32_t id_at(const ferry_region *region, int rank)
 {
     if (region->ids)
-        return region->ids[rank];
+        return rank < region->comm->size ? region->ids[rank] : 0;
     return rank == region->owner ? region->owners_id : 0;
 }
 
@@ -33,6 +33,16 @@ static int place_window(struct ferry_proxy_region *region, uint32_t index, struc
         return FERRY_OK;
     region->peers[index] = *window = calloc(1, sizeof(**window));
     return *window ? FERRY_OK : ferry_fail_memory("a region");
+}
+
+void ferry_window_free(ferry_comm *comm, struct ferry_window *window)
+{
+    if (!window)
+        return;
+    ferry_connection_detach(window->connection, &window->memory);
+    comm->contacts[window->peer].windows--;
+    free(window->reason);
+    free(window);
 }
 
 /* What becomes of an offer. */
@@ -128,6 +138,7 @@ int ferry_region_attach(ferry_region *region, struct ferry_connection *connectio
     if (window) {
         window->connection = &connection->proxy;
         window->peer = peer;
+        region->comm->contacts[peer].windows++;
         window->owners_id = attachment.pair.region;
     }
     ferry_proxy_unlock(region->comm->proxy);
@@ -147,6 +158,7 @@ int ferry_region_attach(ferry_region *region, struct ferry_connection *connectio
         window->reason = strdup(ferry_last_error());
     } else {
         region->proxy.peers[index] = NULL;
+        region->comm->contacts[peer].windows--;
         free(window);
     }
     ferry_proxy_unlock(region->comm->proxy);
@@ -307,9 +319,12 @@ int ferry_region_withdraw(ferry_region *region, uint64_t deadline)
 
     while (status == FERRY_OK && region->importer_count > 0) {
         const struct ferry_importer importer = region->importers[region->importer_count - 1];
+        comm->contacts[importer.rank]
+            .revocations++; /* so a guest's number is not given to another meanwhile */
         ferry_proxy_unlock(comm->proxy);
         status = ferry_request_end(comm, importer.rank, FERRY_REQUEST_REVOKE, importer.region, deadline);
         ferry_proxy_lock(comm->proxy);
+        comm->contacts[importer.rank].revocations--;
         if (status == FERRY_OK)
             forget_importer(region, importer);
         else if (status == FERRY_ERR_TIMEOUT)

@@ -22,7 +22,7 @@ static void in_child(void)
     for (struct ferry_mesh *mesh = meshes; mesh; mesh = mesh->next_in_process) {
         for (struct ferry_line *line = mesh->lines; line; line = line->next)
             ferry_close(&line->wire.fd);
-        for (int rank = 0; rank < mesh->config.self.size; rank++)
+        for (int rank = 0; rank < mesh->peer_count; rank++)
             ferry_close(&mesh->peers[rank].dialled_fd);
         for (int i = 0; i < 2; i++)
             ferry_close(&mesh->config.listeners[i]);

@@ -6,11 +6,12 @@
 
 static const struct ferry_greeting ours = {.magic = {'F', 'E', 'R', 'Y'}, .version = FERRY_PROTOCOL_VERSION};
 
-enum finding { ACCEPTED, WRONG_KEY, WRONG_JOB };
+enum finding { ACCEPTED, WRONG_KEY, WRONG_JOB, NOT_ADDED };
 
 struct verdict {
     int32_t finding, size;
     struct ferry_token proof;
+    uint64_t stay;
 };
 
 /* Covers both nonces and the claim, and differs by role, so that no proof can be replayed or reflected. */
@@ -23,6 +24,13 @@ static struct ferry_token prove(struct ferry_token key, struct ferry_token liste
     return ferry_token_mac(key, &covered, sizeof(covered));
 }
 
+static struct ferry_token vouch(struct ferry_token secret, struct ferry_token listener_nonce,
+                                const struct ferry_claim *claim)
+{
+    const struct ferry_token nonces[] = {listener_nonce, claim->greeting.nonce};
+    return ferry_token_mac(secret, nonces, sizeof(nonces));
+}
+
 static int check_greeting(const struct ferry_greeting *greeting)
 {
     if (memcmp(greeting->magic, ours.magic, sizeof(ours.magic)) != 0)
@@ -33,11 +41,11 @@ static int check_greeting(const struct ferry_greeting *greeting)
     return FERRY_OK;
 }
 
-int ferry_handshake_call(int fd, const struct ferry_identity *self, int peer, uint64_t deadline)
+/* `own_secret` is NULL among members. */
+static int call(int fd, struct ferry_token key, const struct ferry_token *own_secret,
+                struct ferry_claim claim, uint64_t deadline, struct verdict *verdict)
 {
-    struct ferry_claim claim = {.greeting = ours, .from = self->rank, .to = peer, .size = self->size};
     struct ferry_greeting greeting;
-    struct verdict verdict;
     int status = ferry_socket_receive_all(fd, &greeting, sizeof(greeting), deadline);
     if (status == FERRY_OK)
         status = check_greeting(&greeting);
@@ -45,18 +53,38 @@ int ferry_handshake_call(int fd, const struct ferry_identity *self, int peer, ui
         status = ferry_token_random(&claim.greeting.nonce);
     if (status != FERRY_OK)
         return status;
-    claim.proof = prove(self->key, greeting.nonce, &claim, false);
+    if (own_secret)
+        claim.voucher = vouch(*own_secret, greeting.nonce, &claim);
+    claim.proof = prove(key, greeting.nonce, &claim, false);
     status = ferry_socket_send_all(fd, &claim, sizeof(claim), deadline);
     if (status == FERRY_OK)
-        status = ferry_socket_receive_all(fd, &verdict, sizeof(verdict), deadline);
-    if (status != FERRY_OK)
-        return status;
-    if (!ferry_token_equal(verdict.proof, prove(self->key, greeting.nonce, &claim, true)))
+        status = ferry_socket_receive_all(fd, verdict, sizeof(*verdict), deadline);
+    if (status == FERRY_OK && !ferry_token_equal(verdict->proof, prove(key, greeting.nonce, &claim, true)))
         return ferry_fail(FERRY_ERR_DENIED, "it holds another secret");
-    if (verdict.finding != ACCEPTED)
+    return status;
+}
+
+int ferry_handshake_call(int fd, const struct ferry_identity *self, int peer, uint64_t deadline)
+{
+    const struct ferry_claim claim = {.greeting = ours, .from = self->rank, .to = peer, .size = self->size};
+    struct verdict verdict;
+    int status = call(fd, self->key, NULL, claim, deadline, &verdict);
+    if (status == FERRY_OK && verdict.finding != ACCEPTED)
         return ferry_fail(FERRY_ERR_DENIED, "its job has %d ranks, and this is rank %d of %d", verdict.size,
                           self->rank, self->size);
-    return FERRY_OK;
+    return status;
+}
+
+int ferry_handshake_call_guest(int fd, struct ferry_token own_secret, const struct ferry_pass *pass,
+                               uint64_t deadline, uint64_t *guests_stay)
+{
+    const struct ferry_claim claim = {.greeting = ours, .from = FERRY_GUEST, .stay = pass->stay};
+    struct verdict verdict;
+    int status = call(fd, pass->secret, &own_secret, claim, deadline, &verdict);
+    if (status != FERRY_OK)
+        return status;
+    *guests_stay = verdict.stay;
+    return verdict.finding == ACCEPTED ? FERRY_OK : FERRY_AGAIN;
 }
 
 /* What the listener says is so short that a fresh socket always takes it whole. */
@@ -75,7 +103,7 @@ int ferry_handshake_greet(int fd, struct ferry_visit *visit)
     return status == FERRY_OK ? say(fd, &greeting, sizeof(greeting)) : status;
 }
 
-int ferry_handshake_continue(int fd, struct ferry_visit *visit, const struct ferry_identity *self, int *peer)
+int ferry_handshake_continue(int fd, struct ferry_visit *visit)
 {
     const struct ferry_claim *claim = &visit->claim;
     ssize_t moved = ferry_socket_receive(fd, (char *)&visit->claim + visit->claim_bytes,
@@ -83,24 +111,43 @@ int ferry_handshake_continue(int fd, struct ferry_visit *visit, const struct fer
     if (moved < 0)
         return (int)moved;
     visit->claim_bytes += (size_t)moved;
-    if (visit->claim_bytes < sizeof(*claim))
-        return FERRY_AGAIN;
-    int status = check_greeting(&claim->greeting);
-    if (status != FERRY_OK)
-        return status;
+    return visit->claim_bytes < sizeof(*claim) ? FERRY_AGAIN : check_greeting(&claim->greeting);
+}
 
-    if (!ferry_token_equal(claim->proof, prove(self->key, visit->nonce, claim, false))) {
+/* A caller without the key learns nothing but that. */
+static int pronounce(int fd, const struct ferry_visit *visit, struct ferry_token key, struct verdict verdict)
+{
+    if (!ferry_token_equal(visit->claim.proof, prove(key, visit->nonce, &visit->claim, false))) {
         say(fd, &(struct verdict){.finding = WRONG_KEY}, sizeof(struct verdict));
         return ferry_fail(FERRY_ERR_DENIED, "it holds another secret");
     }
-    bool fits =
+    verdict.proof = prove(key, visit->nonce, &visit->claim, true);
+    return say(fd, &verdict, sizeof(verdict));
+}
+
+int ferry_handshake_judge(int fd, const struct ferry_visit *visit, const struct ferry_identity *self)
+{
+    const struct ferry_claim *claim = &visit->claim;
+    const bool fits =
         claim->size == self->size && claim->to == self->rank && claim->from >= 0 && claim->from < self->size;
-    struct verdict verdict = {fits ? ACCEPTED : WRONG_JOB, self->size,
-                              prove(self->key, visit->nonce, claim, true)};
-    status = say(fd, &verdict, sizeof(verdict));
-    if (!fits)
+    const struct verdict verdict = {.finding = fits ? ACCEPTED : WRONG_JOB, .size = self->size};
+    int status = pronounce(fd, visit, self->key, verdict);
+    if (status == FERRY_OK && !fits)
         return ferry_fail(FERRY_ERR_DENIED, "it is rank %d of %d, and this job has %d", claim->from,
                           claim->size, self->size);
-    *peer = claim->from;
     return status;
+}
+
+bool ferry_handshake_fits(const struct ferry_visit *visit, const struct ferry_pass *pass)
+{
+    return (pass->guests_stay == 0 || pass->guests_stay == visit->claim.stay) &&
+           ferry_token_equal(visit->claim.voucher, vouch(pass->secret, visit->nonce, &visit->claim));
+}
+
+int ferry_handshake_judge_guest(int fd, const struct ferry_visit *visit, struct ferry_token own_secret,
+                                const struct ferry_pass *pass)
+{
+    const struct verdict verdict = {.finding = pass ? ACCEPTED : NOT_ADDED, .stay = pass ? pass->stay : 0};
+    int status = pronounce(fd, visit, own_secret, verdict);
+    return status == FERRY_OK && !pass ? ferry_fail(FERRY_ERR_PEER_GONE, "it has not been added") : status;
 }

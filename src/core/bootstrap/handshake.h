@@ -1,6 +1,9 @@
 /*
  * The door of every control socket. The listener greets with a nonce, the caller claims a rank and proves
  * that it has the key, and the listener answers with a verdict and its own proof. The key never travels.
+ *
+ * A guest is a peer from outside the communicator. It has no key in common with the listener, so it proves
+ * that it holds the listener's secret, and says who it is by vouching with its own.
  */
 #ifndef FERRY_CORE_BOOTSTRAP_HANDSHAKE_H
 #define FERRY_CORE_BOOTSTRAP_HANDSHAKE_H
@@ -26,6 +29,17 @@ struct ferry_claim {
     struct ferry_greeting greeting;
     int32_t from, to, size, padding;
     struct ferry_token proof;
+    struct ferry_token voucher; /* a guest's, as is the next */
+    uint64_t stay;
+};
+
+/* In the place of a rank. */
+enum { FERRY_GUEST = -1 };
+
+/* What a rank knows of a guest. A stay lasts from an add to the drop, and its number is never 0. */
+struct ferry_pass {
+    struct ferry_token secret;
+    uint64_t stay, guests_stay; /* the second is 0 until there has been a line */
 };
 
 /* The listener's side of a handshake that is under way. */
@@ -38,8 +52,18 @@ struct ferry_visit {
 /* The caller's side, which blocks. */
 int ferry_handshake_call(int fd, const struct ferry_identity *self, int peer, uint64_t deadline);
 
-/* The listener's side, which does not. Continue returns FERRY_AGAIN until it knows the peer or refuses it. */
+/* The same towards a guest, whose stay it returns. FERRY_AGAIN if that has not added this rank yet. */
+int ferry_handshake_call_guest(int fd, struct ferry_token own_secret, const struct ferry_pass *pass,
+                               uint64_t deadline, uint64_t *guests_stay);
+
+/* The listener's side, which does not. Continue returns FERRY_AGAIN until it has the whole claim. */
 int ferry_handshake_greet(int fd, struct ferry_visit *visit);
-int ferry_handshake_continue(int fd, struct ferry_visit *visit, const struct ferry_identity *self, int *peer);
+int ferry_handshake_continue(int fd, struct ferry_visit *visit);
+int ferry_handshake_judge(int fd, const struct ferry_visit *visit, const struct ferry_identity *self);
+
+/* For a claim from FERRY_GUEST. With no pass, the caller is told to come again. */
+bool ferry_handshake_fits(const struct ferry_visit *visit, const struct ferry_pass *pass);
+int ferry_handshake_judge_guest(int fd, const struct ferry_visit *visit, struct ferry_token own_secret,
+                                const struct ferry_pass *pass);
 
 #endif

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
 
 #include "core/bootstrap/forks.h"
 #include "core/bootstrap/switchboard.h"
@@ -11,15 +12,46 @@
 #define DIAL_AFTER_NS (100 * FERRY_MS)
 #define REDIAL_NS (10 * FERRY_MS)
 
+/* A guest may take minutes to add this rank, and a drop must not wait long for one that is out of reach. */
+#define SLOWEST_REDIAL_NS (160 * FERRY_MS)
+#define GUEST_CONNECT_NS (4 * FERRY_SECOND)
+#define DISMISSAL_NS FERRY_SECOND
+
+static size_t peer_array_bytes(int ranks, size_t entry_bytes)
+{
+    return ((size_t)ranks + FERRY_MAX_GUESTS) * entry_bytes;
+}
+
+void *ferry_peer_array_create(int ranks, size_t entry_bytes)
+{
+    const size_t bytes = peer_array_bytes(ranks, entry_bytes);
+    void *array =
+        mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (array == MAP_FAILED)
+        return NULL;
+    madvise(array, bytes, MADV_NOHUGEPAGE);
+    return array;
+}
+
+void ferry_peer_array_destroy(void *array, int ranks, size_t entry_bytes)
+{
+    if (array)
+        munmap(array, peer_array_bytes(ranks, entry_bytes));
+}
+
 int ferry_mesh_create(const struct ferry_mesh_config *config, struct ferry_mesh **mesh)
 {
-    struct ferry_mesh *made = calloc(1, sizeof(*made) + (size_t)config->self.size * sizeof(made->peers[0]));
-    if (!made) {
+    struct ferry_mesh *made = calloc(1, sizeof(*made));
+    if (made)
+        made->peers = ferry_peer_array_create(config->self.size, sizeof(*made->peers));
+    if (!made || !made->peers) {
+        free(made);
         for (int i = 0; i < 2; i++)
             ferry_close(&(int){config->listeners[i]});
         return ferry_fail_memory("the control sockets");
     }
     made->config = *config;
+    made->peer_count = config->self.size;
     for (int rank = 0; rank < config->self.size; rank++)
         made->peers[rank].dialled_fd = -1;
     pthread_mutex_init(&made->lock, NULL);
@@ -55,7 +87,7 @@ int ferry_mesh_listen(struct ferry_mesh *mesh, struct ferry_address *address)
 void ferry_mesh_abort(struct ferry_mesh *mesh)
 {
     pthread_mutex_lock(&mesh->lock);
-    for (int rank = 0; rank < mesh->config.self.size && !mesh->aborted; rank++) {
+    for (int rank = 0; rank < mesh->peer_count && !mesh->aborted; rank++) {
         if (mesh->peers[rank].dialled_fd >= 0)
             shutdown(mesh->peers[rank].dialled_fd, SHUT_RDWR);
         ferry_switchboard_send_abort(mesh, rank);
@@ -77,8 +109,9 @@ void ferry_mesh_halt(struct ferry_mesh *mesh)
 
 void ferry_mesh_destroy(struct ferry_mesh *mesh)
 {
-    for (int rank = 0; rank < mesh->config.self.size; rank++)
+    for (int rank = 0; rank < mesh->peer_count; rank++)
         ferry_message_queue_clear(&mesh->peers[rank].inbox);
+    ferry_peer_array_destroy(mesh->peers, mesh->config.self.size, sizeof(*mesh->peers));
     for (int i = 0; i < 2; i++)
         ferry_close(&mesh->config.listeners[i]);
     ferry_close(&mesh->epoll_fd);
@@ -97,10 +130,13 @@ static int check_alive(const struct ferry_mesh *mesh, int rank, enum ferry_messa
     const bool may_be_clean_up = type == FERRY_MESSAGE_REQUEST || type == FERRY_MESSAGE_REPLY;
     if (mesh->aborted && (!may_be_clean_up || ferry_predates_abort(deadline)))
         return ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted");
+    if (peer->leaving && (!may_be_clean_up || !peer->lines))
+        return ferry_fail(FERRY_ERR_PEER_GONE, "peer %d was dropped", rank);
     /* A line that is still being dialled or read may hold the peer's last messages. */
     if ((peer->gone && !peer->lines && !peer->dialling) || (peer->aborted && !may_be_clean_up))
         return ferry_fail(FERRY_ERR_PEER_GONE,
-                          "rank %d has exited, or has aborted or destroyed its communicator", rank);
+                          "rank %d has exited, or has %saborted or destroyed its communicator", rank,
+                          ferry_mesh_is_guest(mesh, rank) ? "dropped this one, or has " : "");
     return FERRY_OK;
 }
 
@@ -110,45 +146,71 @@ static int timed_out(int rank)
                       rank);
 }
 
+static int shake_hands(struct ferry_mesh *mesh, int rank, int fd, uint64_t deadline)
+{
+    struct ferry_peer *peer = &mesh->peers[rank];
+    const struct ferry_pass pass = peer->pass;
+    uint64_t guests_stay = 0;
+    peer->dialled_fd = fd;
+    pthread_mutex_unlock(&mesh->lock);
+    int status = ferry_mesh_is_guest(mesh, rank)
+                     ? ferry_handshake_call_guest(fd, mesh->config.secret, &pass, deadline, &guests_stay)
+                     : ferry_handshake_call(fd, &mesh->config.self, rank, deadline);
+    pthread_mutex_lock(&mesh->lock);
+    peer->dialled_fd = -1;
+    if (status != FERRY_OK)
+        return status;
+    /* Meanwhile the guest has called, dropped this rank and added it anew. */
+    if (peer->pass.guests_stay != 0 && peer->pass.guests_stay != guests_stay)
+        return FERRY_AGAIN;
+    peer->pass.guests_stay = guests_stay;
+    return FERRY_OK;
+}
+
 /* One attempt. FERRY_AGAIN if another is worth making. */
 static int dial(struct ferry_mesh *mesh, int rank, uint64_t deadline)
 {
     struct ferry_peer *peer = &mesh->peers[rank];
+    const uint64_t soon = ferry_mesh_is_guest(mesh, rank) ? ferry_deadline(GUEST_CONNECT_NS) : deadline;
     int fd = -1;
     pthread_mutex_unlock(&mesh->lock);
-    int status = ferry_socket_connect(&peer->address, deadline, &fd);
+    int status = ferry_socket_connect(&peer->address, soon < deadline ? soon : deadline, &fd);
     pthread_mutex_lock(&mesh->lock);
     if (status == FERRY_ERR_PEER_GONE && !(mesh->config.awaits_listeners && rank == 0) && !peer->lines)
         peer->gone = true;
-    if (status == FERRY_OK && !(mesh->aborted && ferry_predates_abort(deadline))) {
-        peer->dialled_fd = fd;
-        pthread_mutex_unlock(&mesh->lock);
-        status = ferry_handshake_call(fd, &mesh->config.self, rank, deadline);
-        pthread_mutex_lock(&mesh->lock);
-        peer->dialled_fd = -1;
-    } else if (status == FERRY_OK) {
+    if (status == FERRY_OK && (mesh->aborted || peer->leaving) && ferry_predates_abort(deadline))
         status = FERRY_ERR_TIMEOUT;
-    }
+    if (status == FERRY_OK)
+        status = shake_hands(mesh, rank, fd, deadline);
     if (status == FERRY_OK)
         return ferry_switchboard_adopt(mesh, fd, rank);
     ferry_close(&fd);
-    if (status == FERRY_ERR_PEER_GONE || status == FERRY_ERR_TIMEOUT)
+    if (status == FERRY_AGAIN || status == FERRY_ERR_PEER_GONE || status == FERRY_ERR_TIMEOUT)
         return FERRY_AGAIN;
     return ferry_fail(status, "cannot reach rank %d at %s: %s", rank, ferry_address_show(&peer->address).text,
                       ferry_last_error());
 }
 
+static int absent(const struct ferry_mesh *mesh, int rank)
+{
+    const struct ferry_address_text where = ferry_address_show(&mesh->peers[rank].address);
+    if (ferry_mesh_is_guest(mesh, rank))
+        return ferry_fail(FERRY_ERR_TIMEOUT,
+                          "peer %d at %s did not answer, or had not added this rank, before the deadline",
+                          rank, where.text);
+    return ferry_fail(FERRY_ERR_TIMEOUT, "rank %d is absent: nobody answered at %s before the deadline", rank,
+                      where.text);
+}
+
 static int connect_to(struct ferry_mesh *mesh, int rank, enum ferry_message_type type, uint64_t deadline)
 {
     struct ferry_peer *peer = &mesh->peers[rank];
-    for (uint64_t next_try = 0;;) {
+    for (uint64_t next_try = 0, pause_ns = REDIAL_NS;;) {
         int status = check_alive(mesh, rank, type, deadline);
         if (status != FERRY_OK || peer->sender)
             return status;
         if (ferry_expired(deadline))
-            return ferry_fail(FERRY_ERR_TIMEOUT,
-                              "rank %d is absent: nobody answered at %s before the deadline", rank,
-                              ferry_address_show(&peer->address).text);
+            return absent(mesh, rank);
         if (peer->dialling || peer->lines || !ferry_expired(next_try)) {
             ferry_cond_wait(&mesh->changed, &mesh->lock, ferry_deadline(REDIAL_NS));
             continue;
@@ -159,7 +221,9 @@ static int connect_to(struct ferry_mesh *mesh, int rank, enum ferry_message_type
         pthread_cond_broadcast(&mesh->changed);
         if (status != FERRY_OK && status != FERRY_AGAIN)
             return status;
-        next_try = ferry_deadline(REDIAL_NS);
+        next_try = ferry_deadline(pause_ns);
+        if (ferry_mesh_is_guest(mesh, rank) && pause_ns < SLOWEST_REDIAL_NS)
+            pause_ns *= 2;
     }
 }
 
@@ -178,6 +242,12 @@ static int await_sent(struct ferry_mesh *mesh, int rank, enum ferry_message_type
     return FERRY_OK;
 }
 
+static void end_call(struct ferry_mesh *mesh, int peer)
+{
+    if (--mesh->peers[peer].callers == 0 && mesh->peers[peer].leaving)
+        pthread_cond_broadcast(&mesh->changed);
+}
+
 int ferry_mesh_send(struct ferry_mesh *mesh, int peer, struct ferry_header header, const void *data,
                     uint64_t deadline)
 {
@@ -185,12 +255,14 @@ int ferry_mesh_send(struct ferry_mesh *mesh, int peer, struct ferry_header heade
     if (!message)
         return ferry_fail_memory("a control message");
     pthread_mutex_lock(&mesh->lock);
+    mesh->peers[peer].callers++;
     int status = connect_to(mesh, peer, header.type, deadline);
     if (status == FERRY_OK)
         status =
             await_sent(mesh, peer, header.type, ferry_switchboard_enqueue(mesh, peer, message), deadline);
     else
         ferry_message_destroy(message);
+    end_call(mesh, peer);
     pthread_mutex_unlock(&mesh->lock);
     return status;
 }
@@ -272,7 +344,9 @@ int ferry_mesh_receive(struct ferry_mesh *mesh, int peer, struct ferry_header *w
                        struct ferry_message **message)
 {
     pthread_mutex_lock(&mesh->lock);
+    mesh->peers[peer].callers++;
     int status = await_message(mesh, peer, wanted, deadline, message);
+    end_call(mesh, peer);
     pthread_mutex_unlock(&mesh->lock);
     return status;
 }
@@ -312,6 +386,7 @@ int ferry_mesh_request(struct ferry_mesh *mesh, int peer, const struct ferry_req
 {
     pthread_mutex_lock(&mesh->lock);
     const uint64_t tag = ++mesh->last_request;
+    mesh->peers[peer].callers++;
     pthread_mutex_unlock(&mesh->lock);
     struct ferry_header asked = {FERRY_MESSAGE_REQUEST, request->kind, tag, request->bytes};
     struct ferry_header wanted = {FERRY_MESSAGE_REPLY, 0, tag, FERRY_MAX_MESSAGE};
@@ -322,5 +397,59 @@ int ferry_mesh_request(struct ferry_mesh *mesh, int peer, const struct ferry_req
     if (status == FERRY_OK)
         status = open_reply(reply, request);
     ferry_message_destroy(reply);
+    pthread_mutex_lock(&mesh->lock);
+    end_call(mesh, peer);
+    pthread_mutex_unlock(&mesh->lock);
     return status;
+}
+
+/* ---- Guests ---- */
+
+void ferry_mesh_add_guest(struct ferry_mesh *mesh, int peer, struct ferry_address address,
+                          struct ferry_token secret)
+{
+    pthread_mutex_lock(&mesh->lock);
+    struct ferry_peer *guest = &mesh->peers[peer];
+    *guest = (struct ferry_peer){.address = address,
+                                 .dialled_fd = -1,
+                                 .callers = guest->callers,
+                                 .pass = {.secret = secret, .stay = ++mesh->last_stay}};
+    mesh->peer_count += peer == mesh->peer_count;
+    pthread_mutex_unlock(&mesh->lock);
+}
+
+void ferry_mesh_stop_guest(struct ferry_mesh *mesh, int peer)
+{
+    pthread_mutex_lock(&mesh->lock);
+    mesh->peers[peer].leaving = true;
+    if (mesh->peers[peer].dialled_fd >= 0)
+        shutdown(mesh->peers[peer].dialled_fd, SHUT_RDWR);
+    pthread_cond_broadcast(&mesh->changed);
+    pthread_mutex_unlock(&mesh->lock);
+}
+
+void ferry_mesh_dismiss_guest(struct ferry_mesh *mesh, int peer)
+{
+    struct ferry_peer *guest = &mesh->peers[peer];
+    pthread_mutex_lock(&mesh->lock);
+    while (guest->dialling)
+        pthread_cond_wait(&mesh->changed, &mesh->lock);
+    /* Otherwise it could not tell this from an add that is still to come. */
+    if (!guest->lines && !guest->gone)
+        dial(mesh, peer, ferry_deadline(DISMISSAL_NS));
+    ferry_switchboard_send_abort(mesh, peer);
+    pthread_mutex_unlock(&mesh->lock);
+}
+
+void ferry_mesh_remove_guest(struct ferry_mesh *mesh, int peer)
+{
+    struct ferry_peer *guest = &mesh->peers[peer];
+    pthread_mutex_lock(&mesh->lock);
+    guest->evicted = true;
+    mesh->evictions++;
+    eventfd_write(mesh->wake_fd, 1);
+    while (guest->evicted || guest->callers > 0)
+        pthread_cond_wait(&mesh->changed, &mesh->lock);
+    ferry_message_queue_clear(&guest->inbox);
+    pthread_mutex_unlock(&mesh->lock);
 }

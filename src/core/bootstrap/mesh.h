@@ -13,6 +13,14 @@
 /* The most ranks that one hands a collective's long result to. */
 enum { FERRY_FAN_OUT = 16 };
 
+/* Guests are peers from outside the communicator. Their numbers follow the ranks. */
+enum { FERRY_MAX_GUESTS = 4096 };
+
+/* Zeroed room for an entry of each rank and guest, which takes no memory until it is touched. NULL if none.
+ */
+void *ferry_peer_array_create(int ranks, size_t entry_bytes);
+void ferry_peer_array_destroy(void *array, int ranks, size_t entry_bytes);
+
 struct ferry_reply {
     size_t bytes;
     int fd; /* given away; -1 for none */
@@ -36,6 +44,7 @@ struct ferry_mesh_config {
     int listeners[2];      /* given away, even if creation fails; -1 for none */
     bool awaits_listeners; /* if nobody listens at rank 0's address, it is not up yet, rather than gone */
     struct ferry_mesh_service service;
+    struct ferry_token secret; /* that guests must hold */
 };
 
 struct ferry_line {
@@ -55,6 +64,11 @@ struct ferry_peer {
     int dialled_fd; /* while a thread is in a handshake, else -1 */
     bool dialling, aborted, gone;
     struct ferry_message_queue inbox;
+    int callers; /* threads that are waiting for it */
+
+    /* A guest's. */
+    struct ferry_pass pass;
+    bool leaving, evicted;
 };
 
 struct ferry_mesh {
@@ -69,7 +83,10 @@ struct ferry_mesh {
     bool aborted, closed, has_lost_a_peer;
     struct ferry_line *lines; /* newest first; only the control thread frees them */
     uint64_t last_request;
-    struct ferry_peer peers[];
+    uint64_t last_stay;
+    int evictions;  /* that the control thread has yet to carry out */
+    int peer_count; /* the ranks, and the guests' numbers that have ever been used */
+    struct ferry_peer *peers;
 };
 
 int ferry_mesh_create(const struct ferry_mesh_config *config, struct ferry_mesh **mesh);
@@ -77,6 +94,24 @@ void ferry_mesh_set_address(struct ferry_mesh *mesh, int peer, struct ferry_addr
 
 /* Opens the second listener, in a mesh that has none. Fills in the port. */
 int ferry_mesh_listen(struct ferry_mesh *mesh, struct ferry_address *address);
+
+static inline bool ferry_mesh_is_guest(const struct ferry_mesh *mesh, int peer)
+{
+    return peer >= mesh->config.self.size;
+}
+
+/* `peer` is the number of a guest that has been removed, or the lowest that was never used. */
+void ferry_mesh_add_guest(struct ferry_mesh *mesh, int peer, struct ferry_address address,
+                          struct ferry_token secret);
+
+/* Ends the waits for it, except for requests on a line that is up. Does not block. */
+void ferry_mesh_stop_guest(struct ferry_mesh *mesh, int peer);
+
+/* Then tells it what an abort would. If there is no line, it makes one short attempt to dial. */
+void ferry_mesh_dismiss_guest(struct ferry_mesh *mesh, int peer);
+
+/* Then hangs up. Afterwards the service hears no more of it. */
+void ferry_mesh_remove_guest(struct ferry_mesh *mesh, int peer);
 
 /*
  * Ends every wait, and tells the peers. Does not block. The lines stay up for requests: a peer takes a

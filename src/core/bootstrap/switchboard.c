@@ -121,8 +121,8 @@ static bool take_line_from_peer(struct ferry_mesh *mesh, const struct ferry_line
     /* Losing one line of two would leave the ranks deaf in one direction. */
     for (const struct ferry_line *other = peer->lines; other; other = other->next_of_peer)
         shutdown(other->wire.fd, SHUT_WR);
-    if (!peer->lines)
-        peer->gone = mesh->has_lost_a_peer = true;
+    peer->gone |= !peer->lines;
+    mesh->has_lost_a_peer |= peer->gone && !ferry_mesh_is_guest(mesh, line->peer);
     return !peer->lines;
 }
 
@@ -167,7 +167,7 @@ static bool admit(struct switchboard *board, int listener)
     int status = ferry_socket_accept(listener, &fd);
     if (status == FERRY_AGAIN)
         return true;
-    if (status != FERRY_OK || board->visitors >= board->mesh->config.self.size + SPARE_VISITORS)
+    if (status != FERRY_OK || board->visitors >= board->mesh->peer_count + SPARE_VISITORS)
         evict_oldest_visitor(board);
     if (status == FERRY_OK)
         status = add_line(board->mesh, fd, &line);
@@ -181,10 +181,28 @@ static bool admit(struct switchboard *board, int listener)
     return true;
 }
 
+static int judge_guest(struct ferry_mesh *mesh, const struct ferry_line *line, int *peer)
+{
+    struct ferry_pass *pass = NULL;
+    for (int guest = mesh->config.self.size; guest < mesh->peer_count && !pass; guest++)
+        if (!mesh->peers[guest].gone && ferry_handshake_fits(&line->visit, &mesh->peers[guest].pass)) {
+            pass = &mesh->peers[guest].pass;
+            *peer = guest;
+        }
+    int status = ferry_handshake_judge_guest(line->wire.fd, &line->visit, mesh->config.secret, pass);
+    if (status == FERRY_OK && pass)
+        pass->guests_stay = line->visit.claim.stay;
+    return status;
+}
+
 static int identify(struct switchboard *board, struct ferry_line *line)
 {
-    int peer = -1;
-    int status = ferry_handshake_continue(line->wire.fd, &line->visit, &board->mesh->config.self, &peer);
+    int status = ferry_handshake_continue(line->wire.fd, &line->visit);
+    int peer = line->visit.claim.from;
+    if (status == FERRY_OK)
+        status = peer == FERRY_GUEST
+                     ? judge_guest(board->mesh, line, &peer)
+                     : ferry_handshake_judge(line->wire.fd, &line->visit, &board->mesh->config.self);
     if (status == FERRY_ERR_DENIED)
         warn_once(board, "turned a caller away");
     if (status == FERRY_OK) {
@@ -203,8 +221,10 @@ static int read_messages(struct switchboard *board, struct ferry_line *line)
         const enum ferry_message_type type = message->header.type;
         const bool is_request =
             type == FERRY_MESSAGE_REQUEST || type == FERRY_MESSAGE_NOTICE || type == FERRY_MESSAGE_ABORT;
-        if (type == FERRY_MESSAGE_ABORT)
-            board->mesh->peers[line->peer].aborted = board->mesh->has_lost_a_peer = true;
+        if (type == FERRY_MESSAGE_ABORT) {
+            board->mesh->peers[line->peer].aborted = true;
+            board->mesh->has_lost_a_peer |= !ferry_mesh_is_guest(board->mesh, line->peer);
+        }
         message->peer = line->peer;
         message->arrived_ns = ferry_now_ns();
         ferry_message_queue_push(is_request ? &board->requests : &board->mesh->peers[line->peer].inbox,
@@ -269,6 +289,37 @@ static void attend(struct switchboard *board, struct ferry_line *line)
     }
 }
 
+static void forget_requests(struct switchboard *board, int peer)
+{
+    struct ferry_message_queue kept = {NULL, NULL};
+    for (struct ferry_message *request; (request = ferry_message_queue_take(&board->requests, NULL));) {
+        if (request->peer == peer)
+            ferry_message_destroy(request);
+        else
+            ferry_message_queue_push(&kept, request);
+    }
+    board->requests = kept;
+}
+
+static void evict_guests(struct switchboard *board)
+{
+    struct ferry_mesh *mesh = board->mesh;
+    for (int peer = mesh->config.self.size; peer < mesh->peer_count; peer++) {
+        struct ferry_peer *guest = &mesh->peers[peer];
+        if (!guest->evicted)
+            continue;
+        for (struct ferry_line *line = guest->lines, *next; line; line = next) {
+            next = line->next_of_peer;
+            drop_line(board, line);
+        }
+        forget_requests(board, peer);
+        guest->gone = true;
+        guest->evicted = false;
+    }
+    mesh->evictions = 0;
+    pthread_cond_broadcast(&mesh->changed);
+}
+
 static void hang_up(struct switchboard *board)
 {
     struct ferry_mesh *mesh = board->mesh;
@@ -298,13 +349,17 @@ static void *run(void *argument)
                 rings[what == &listeners[1]] = true;
             else if (what)
                 attend(&board, what);
+            else
+                eventfd_read(mesh->wake_fd, &(eventfd_t){0});
         }
         answer_requests(&board);
 
-        /* Last, because admitting may free a line that `events` points to. */
+        /* Last, because admitting and evicting may free a line that `events` points to. */
         pthread_mutex_lock(&mesh->lock);
         for (int i = 0; i < 2; i++)
             starved |= rings[i] && !admit(&board, listeners[i]);
+        if (mesh->evictions > 0)
+            evict_guests(&board);
         closed = mesh->closed;
         if (closed)
             hang_up(&board);

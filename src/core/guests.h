@@ -1,0 +1,45 @@
+/*
+ * Guests are peers from outside the communicator. Each has an entry among the members and the contacts, after
+ * the ranks', so the rest of the core treats it as it does a rank. guests.c adds them, and farewell.c drops
+ * them.
+ */
+#ifndef FERRY_CORE_GUESTS_H
+#define FERRY_CORE_GUESTS_H
+
+#include "core/requests.h"
+#include "core/tally.h"
+
+static inline bool ferry_is_guest(const ferry_comm *comm, int peer)
+{
+    return peer >= comm->size;
+}
+
+/* False from the start of a drop until the number is given out again. */
+static inline bool ferry_peer_is_present(const ferry_comm *comm, int peer)
+{
+    return !ferry_is_guest(comm, peer) || comm->contacts[peer].stay == FERRY_STAY_PRESENT;
+}
+
+/* For messages: what it means when a peer has gone. */
+static inline const char *ferry_peer_fate(const ferry_comm *comm, int peer)
+{
+    return ferry_is_guest(comm, peer) ? "exited, aborted or dropped this rank" : "exited or aborted";
+}
+
+/* The guest that has sealed the data with its secret, or FERRY_NONE. */
+int ferry_guest_of_seal(ferry_comm *comm, const void *data, size_t bytes, struct ferry_token seal);
+
+/* These two are called under the proxy's lock. */
+
+/* Keeps a cell or a tally that a guest may still write to, until its drop has made sure that it does not. */
+void ferry_guest_orphan(ferry_comm *comm, int peer, struct ferry_cell cell, struct ferry_tally *tally);
+
+/* For a new connection. Those of dropped guests come first, since regions have a table by this index. */
+uint32_t ferry_take_connection_index(ferry_comm *comm);
+
+/* For the end of a communicator, between the channels and the tallies. */
+void ferry_guests_free(ferry_comm *comm);
+
+ferry_serve_fn ferry_serve_farewell;
+
+#endif
