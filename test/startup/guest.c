@@ -75,9 +75,18 @@ void side_put(struct side *side, unsigned char stamp)
                               0, HALF));
 }
 
+/* ThreadSanitizer cannot see an order that leads through another process, but sees the proxy's lock. */
+static void meet_proxy(const struct side *side)
+{
+    ferry_counters counters;
+    if (TEST_IS_SANITIZED)
+        CHECK_OK(ferry_counters_query(side->comm, &counters));
+}
+
 void side_check(struct side *side, unsigned char stamp)
 {
     CHECK_OK(ferry_wait(&side->port, 1));
+    meet_proxy(side);
     for (int i = HALF; i < SIDE_BYTES; i++)
         CHECK_EQUAL(side->memory[i], stamp);
 }
