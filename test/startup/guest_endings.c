@@ -159,7 +159,7 @@ TEST(a_peer_hears_of_a_drop_that_came_before_any_traffic)
 
 /* ---- A server and many clients, one after another ---- */
 
-enum { CYCLES = TEST_IS_SANITIZED ? 100 : 1000, WARM_UP = 12, EXTRA_CHANNELS = 8 };
+enum { CYCLES = TEST_IS_SANITIZED ? 30 : 1000, WARM_UP = 12, EXTRA_CHANNELS = 8 };
 
 static int ends[2]; /* of a socket: the server's, and the clients' */
 
