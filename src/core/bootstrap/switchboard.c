@@ -29,6 +29,11 @@ static int watch(struct ferry_mesh *mesh, int operation, int fd, uint32_t events
     return FERRY_OK;
 }
 
+int ferry_switchboard_watch_listener(struct ferry_mesh *mesh, int *listener)
+{
+    return watch(mesh, EPOLL_CTL_ADD, *listener, EPOLLIN, listener);
+}
+
 static int add_line(struct ferry_mesh *mesh, int fd, struct ferry_line **line)
 {
     *line = malloc(sizeof(**line));
@@ -39,8 +44,12 @@ static int add_line(struct ferry_mesh *mesh, int fd, struct ferry_line **line)
         ferry_close(&fd);
         return status;
     }
-    **line = (struct ferry_line){.wire = ferry_wire_on(fd), .peer = -1, .next = mesh->lines};
+    **line =
+        (struct ferry_line){.wire = ferry_wire_on(fd), .peer = -1, .next = mesh->lines, .link = &mesh->lines};
+    if (mesh->lines)
+        mesh->lines->link = &(*line)->next;
     mesh->lines = *line;
+    ferry_descriptors_make_room(fd); /* rank 0 has a line to every rank */
     return FERRY_OK;
 }
 
@@ -48,8 +57,10 @@ static void give_line_to(struct ferry_mesh *mesh, struct ferry_line *line, int r
 {
     struct ferry_peer *peer = &mesh->peers[rank];
     line->peer = rank;
-    if (peer->lines++ == 0 && !peer->gone)
+    if (!peer->lines && !peer->gone)
         peer->sender = line;
+    line->next_of_peer = peer->lines;
+    peer->lines = line;
     if (mesh->aborted)
         ferry_switchboard_send_abort(mesh, rank);
     if (peer->gone)
@@ -97,30 +108,33 @@ void ferry_switchboard_send_abort(struct ferry_mesh *mesh, int rank)
         ferry_switchboard_enqueue(mesh, rank, message);
 }
 
+/* Returns whether it was the peer's last. */
+static bool take_line_from_peer(struct ferry_mesh *mesh, const struct ferry_line *line)
+{
+    struct ferry_peer *peer = &mesh->peers[line->peer];
+    struct ferry_line **link = &peer->lines;
+    while (*link != line)
+        link = &(*link)->next_of_peer;
+    *link = line->next_of_peer;
+    if (peer->sender == line)
+        peer->sender = NULL;
+    /* Losing one line of two would leave the ranks deaf in one direction. */
+    for (const struct ferry_line *other = peer->lines; other; other = other->next_of_peer)
+        shutdown(other->wire.fd, SHUT_WR);
+    peer->gone |= !peer->lines;
+    mesh->has_lost_a_peer |= peer->gone && !ferry_mesh_is_guest(mesh, line->peer);
+    return !peer->lines;
+}
+
 /* Returns the rank that has gone with this line, or -1. Its other line may still hold messages. */
 static int drop_line(struct switchboard *board, struct ferry_line *line)
 {
     struct ferry_mesh *mesh = board->mesh;
-    struct ferry_line **link = &mesh->lines;
-    int gone = -1;
-    while (*link != line)
-        link = &(*link)->next;
-    *link = line->next;
-    if (line->peer >= 0) {
-        struct ferry_peer *peer = &mesh->peers[line->peer];
-        if (peer->sender == line)
-            peer->sender = NULL;
-        /* Losing one line of two would leave the ranks deaf in one direction. */
-        for (struct ferry_line *other = mesh->lines; other && peer->lines > 1; other = other->next)
-            if (other->peer == line->peer)
-                shutdown(other->wire.fd, SHUT_WR);
-        if (--peer->lines == 0) {
-            peer->gone = mesh->has_lost_a_peer = true;
-            gone = line->peer;
-        }
-    } else {
-        board->visitors--;
-    }
+    const int gone = line->peer >= 0 && take_line_from_peer(mesh, line) ? line->peer : -1;
+    board->visitors -= line->peer < 0;
+    *line->link = line->next;
+    if (line->next)
+        line->next->link = line->link;
     epoll_ctl(mesh->epoll_fd, EPOLL_CTL_DEL, line->wire.fd, NULL);
     ferry_wire_close(&line->wire);
     free(line);
@@ -153,7 +167,7 @@ static bool admit(struct switchboard *board, int listener)
     int status = ferry_socket_accept(listener, &fd);
     if (status == FERRY_AGAIN)
         return true;
-    if (status != FERRY_OK || board->visitors >= board->mesh->config.self.size + SPARE_VISITORS)
+    if (status != FERRY_OK || board->visitors >= board->mesh->peer_count + SPARE_VISITORS)
         evict_oldest_visitor(board);
     if (status == FERRY_OK)
         status = add_line(board->mesh, fd, &line);
@@ -167,10 +181,28 @@ static bool admit(struct switchboard *board, int listener)
     return true;
 }
 
+static int judge_guest(struct ferry_mesh *mesh, const struct ferry_line *line, int *peer)
+{
+    struct ferry_pass *pass = NULL;
+    for (int guest = mesh->config.self.size; guest < mesh->peer_count && !pass; guest++)
+        if (!mesh->peers[guest].gone && ferry_handshake_fits(&line->visit, &mesh->peers[guest].pass)) {
+            pass = &mesh->peers[guest].pass;
+            *peer = guest;
+        }
+    int status = ferry_handshake_judge_guest(line->wire.fd, &line->visit, mesh->config.secret, pass);
+    if (status == FERRY_OK && pass)
+        pass->guests_stay = line->visit.claim.stay;
+    return status;
+}
+
 static int identify(struct switchboard *board, struct ferry_line *line)
 {
-    int peer = -1;
-    int status = ferry_handshake_continue(line->wire.fd, &line->visit, &board->mesh->config.self, &peer);
+    int status = ferry_handshake_continue(line->wire.fd, &line->visit);
+    int peer = line->visit.claim.from;
+    if (status == FERRY_OK)
+        status = peer == FERRY_GUEST
+                     ? judge_guest(board->mesh, line, &peer)
+                     : ferry_handshake_judge(line->wire.fd, &line->visit, &board->mesh->config.self);
     if (status == FERRY_ERR_DENIED)
         warn_once(board, "turned a caller away");
     if (status == FERRY_OK) {
@@ -189,8 +221,10 @@ static int read_messages(struct switchboard *board, struct ferry_line *line)
         const enum ferry_message_type type = message->header.type;
         const bool is_request =
             type == FERRY_MESSAGE_REQUEST || type == FERRY_MESSAGE_NOTICE || type == FERRY_MESSAGE_ABORT;
-        if (type == FERRY_MESSAGE_ABORT)
-            board->mesh->peers[line->peer].aborted = board->mesh->has_lost_a_peer = true;
+        if (type == FERRY_MESSAGE_ABORT) {
+            board->mesh->peers[line->peer].aborted = true;
+            board->mesh->has_lost_a_peer |= !ferry_mesh_is_guest(board->mesh, line->peer);
+        }
         message->peer = line->peer;
         message->arrived_ns = ferry_now_ns();
         ferry_message_queue_push(is_request ? &board->requests : &board->mesh->peers[line->peer].inbox,
@@ -255,6 +289,37 @@ static void attend(struct switchboard *board, struct ferry_line *line)
     }
 }
 
+static void forget_requests(struct switchboard *board, int peer)
+{
+    struct ferry_message_queue kept = {NULL, NULL};
+    for (struct ferry_message *request; (request = ferry_message_queue_take(&board->requests, NULL));) {
+        if (request->peer == peer)
+            ferry_message_destroy(request);
+        else
+            ferry_message_queue_push(&kept, request);
+    }
+    board->requests = kept;
+}
+
+static void evict_guests(struct switchboard *board)
+{
+    struct ferry_mesh *mesh = board->mesh;
+    for (int peer = mesh->config.self.size; peer < mesh->peer_count; peer++) {
+        struct ferry_peer *guest = &mesh->peers[peer];
+        if (!guest->evicted)
+            continue;
+        for (struct ferry_line *line = guest->lines, *next; line; line = next) {
+            next = line->next_of_peer;
+            drop_line(board, line);
+        }
+        forget_requests(board, peer);
+        guest->gone = true;
+        guest->evicted = false;
+    }
+    mesh->evictions = 0;
+    pthread_cond_broadcast(&mesh->changed);
+}
+
 static void hang_up(struct switchboard *board)
 {
     struct ferry_mesh *mesh = board->mesh;
@@ -284,13 +349,17 @@ static void *run(void *argument)
                 rings[what == &listeners[1]] = true;
             else if (what)
                 attend(&board, what);
+            else
+                eventfd_read(mesh->wake_fd, &(eventfd_t){0});
         }
         answer_requests(&board);
 
-        /* Last, because admitting may free a line that `events` points to. */
+        /* Last, because admitting and evicting may free a line that `events` points to. */
         pthread_mutex_lock(&mesh->lock);
         for (int i = 0; i < 2; i++)
             starved |= rings[i] && !admit(&board, listeners[i]);
+        if (mesh->evictions > 0)
+            evict_guests(&board);
         closed = mesh->closed;
         if (closed)
             hang_up(&board);
@@ -310,6 +379,6 @@ int ferry_switchboard_start(struct ferry_mesh *mesh)
     int status = watch(mesh, EPOLL_CTL_ADD, mesh->wake_fd, EPOLLIN, NULL);
     for (int *listener = mesh->config.listeners; listener < mesh->config.listeners + 2; listener++)
         if (status == FERRY_OK && *listener >= 0)
-            status = watch(mesh, EPOLL_CTL_ADD, *listener, EPOLLIN, listener);
+            status = ferry_switchboard_watch_listener(mesh, listener);
     return status == FERRY_OK ? ferry_thread_start(&mesh->thread, "ferry-control", run, mesh) : status;
 }
