@@ -17,6 +17,8 @@ add_project_arguments(
 threads = dependency('threads')
 numa = dependency('numa')
 mpi = dependency('mpi', language: 'c', required: get_option('mpi'), include_type: 'system')
+# Only its header: the library is loaded at run time.
+has_verbs = cc.has_header_symbol('infiniband/verbs.h', 'ibv_is_fork_initialized', required: get_option('verbs'))
 public_headers = include_directories('include')
 
 # nvcc is run directly: Meson's own CUDA support has to know each toolkit release.
@@ -66,3 +68,4 @@ install_subdir('include/ferry', install_dir: get_option('includedir'))
 import('pkgconfig').generate(libferry, description: 'GPU communication through a host proxy')
 
 summary({'CUDA': has_cuda, 'MPI': mpi.found(), 'MSCCL++ comparison': get_option('mscclpp') != ''}, bool_yn: true)
+summary({'verbs': has_verbs}, bool_yn: true)

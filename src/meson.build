@@ -67,12 +67,30 @@ sources = files(
   'core/window.c',
 )
 dependencies = [threads, numa, cc.find_library('dl', required: false)]
+if has_verbs
+  sources += files(
+    'transport/verbs/chain.c',
+    'transport/verbs/choice.c',
+    'transport/verbs/gid.c',
+    'transport/verbs/library.c',
+    'transport/verbs/link.c',
+    'transport/verbs/nic.c',
+    'transport/verbs/port.c',
+    'transport/verbs/queue_pair.c',
+    'transport/verbs/registration.c',
+    'transport/verbs/topology.c',
+    'transport/verbs/traffic.c',
+    'transport/verbs/verbs.c',
+  )
+  dependencies += declare_dependency(compile_args: '-DFERRY_HAS_VERBS')
+endif
 if has_cuda
   sources += files(
     'device/driver.c',
     'device/gpu.c',
     'device/gpu_memory.c',
     'device/gpu_pool.c',
+    'device/gpu_rdma.c',
     'device/gpu_vmm.c',
     'device/list_kernel.c',
     'device/port_kernel.c',

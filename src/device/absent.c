@@ -224,3 +224,17 @@ int ferry_gpu_map_segment(int gpu, void *at, const struct ferry_segment *segment
 void ferry_gpu_unmap_segment(int gpu, void *at, size_t bytes)
 {
 }
+
+struct ferry_gpu_rdma ferry_gpu_rdma_abilities(int gpu)
+{
+    return (struct ferry_gpu_rdma){false, false, false};
+}
+
+int ferry_gpu_export_dmabuf(int gpu, void *pages, size_t bytes, int *fd)
+{
+    return absent();
+}
+
+void ferry_gpu_finish_copies_in(int gpu, void *pointer)
+{
+}

@@ -51,6 +51,8 @@
     X(MemHostUnregister, 4000)                     \
     X(MemHostGetDevicePointer, 3020)               \
     X(PointerGetAttributes, 7000)                  \
+    X(PointerSetAttribute, 6000)                   \
+    X(MemGetHandleForAddressRange, 11070)          \
     X(IpcGetMemHandle, 4010)                       \
     X(IpcOpenMemHandle, 11000)                     \
     X(IpcCloseMemHandle, 4010)                     \

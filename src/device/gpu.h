@@ -141,6 +141,21 @@ void ferry_gpu_destroy_pool(int gpu, void *pool);
 int ferry_gpu_export_pooled(int gpu, void *base, struct ferry_handle *handle);
 int ferry_gpu_import_pooled(int gpu, void *pool, const struct ferry_handle *handle, void **pointer);
 
+/* ---- Memory for a NIC (gpu_rdma.c) ---- */
+
+struct ferry_gpu_rdma {
+    bool dmabuf, peermem; /* as far as the GPU goes */
+    bool orders_writes;   /* its kernels see a NIC's writes in order */
+};
+
+struct ferry_gpu_rdma ferry_gpu_rdma_abilities(int gpu);
+
+/* Of whole host pages. */
+int ferry_gpu_export_dmabuf(int gpu, void *pages, size_t bytes, int *fd);
+
+/* Makes cudaMemcpy to that cuMemAlloc memory return only once a NIC would see the bytes. Best effort. */
+void ferry_gpu_finish_copies_in(int gpu, void *pointer);
+
 /* ---- VMM (gpu_vmm.c) ---- */
 
 /* One physical allocation, as another process is told of it. A descriptor may come with it. */

@@ -72,8 +72,8 @@ enum { MOST_GPUS = 16, MOST_PEERS = 64, NO_IMEX = -1 };
 
 struct machine {
     bool started;
-    int gpus, node, imex;
-    bool peer_access, peer_atomics, eager;
+    int gpus, node, imex, write_ordering;
+    bool peer_access, peer_atomics, dmabuf, eager;
 };
 
 extern struct machine machine;

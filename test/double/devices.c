@@ -49,6 +49,8 @@ CALL(Init, 2000, NEEDS_NOTHING, (unsigned flags), (flags))
                                .imex = setting("DOUBLE_IMEX", NO_IMEX, INT_MAX),
                                .peer_access = setting("DOUBLE_PEER_ACCESS", 1, 1),
                                .peer_atomics = setting("DOUBLE_PEER_ATOMICS", 1, 1),
+                               .dmabuf = setting("DOUBLE_DMABUF", 1, 1),
+                               .write_ordering = setting("DOUBLE_WRITE_ORDERING", 100, 200),
                                .eager = loading && strcmp(loading, "EAGER") == 0};
     REQUIRE(machine.gpus > 0, NO_DEVICE);
     pthread_atfork(NULL, NULL, disown);
@@ -112,12 +114,15 @@ CALL(DeviceGetAttribute, 2000, NEEDS_INIT, (int *value, CUdevice_attribute which
         [CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED] = 1,
         [CU_DEVICE_ATTRIBUTE_MEMPOOL_SUPPORTED_HANDLE_TYPES] = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
         [CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS] = 1,
+        [CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED] = 1,
         [ATTRIBUTE_FABRIC_SUPPORTED] = 1,
         [ATTRIBUTE_MPS_ENABLED] = 1,
     };
     REQUIRE(is_gpu(gpu), INVALID_DEVICE);
     REQUIRE(which > 0 && (size_t)which < sizeof(values) / sizeof(values[0]), INVALID_VALUE);
-    *value = values[which];
+    *value = which == CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED                 ? machine.dmabuf
+             : which == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING ? machine.write_ordering
+                                                                            : values[which];
     return CUDA_SUCCESS;
 }
 

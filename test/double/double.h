@@ -7,6 +7,8 @@
  *   DOUBLE_PEER_ACCESS   whether one GPU can reach another's memory (1)
  *   DOUBLE_PEER_ATOMICS  whether it can add to it (1)
  *   DOUBLE_IMEX          the number of the IMEX domain; without one, fabric handles are not permitted
+ *   DOUBLE_DMABUF        whether memory can be exported as a dma-buf (1)
+ *   DOUBLE_WRITE_ORDERING  what the GPUs say of the order of a NIC's writes: 0 for none (100)
  *
  * The controls below act on the calling process. A call is named by its base name, such as "cuMemMap".
  */

@@ -15,6 +15,7 @@ double_driver = shared_library(
   'pointers.c',
   'pools.c',
   'ranges.c',
+  'rdma.c',
   'streams.c',
   'touch.c',
   'vmm.c',

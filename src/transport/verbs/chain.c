@@ -1,0 +1,274 @@
+/*
+ * Ops become requests here, with what it takes to keep them in order. On one queue pair:
+ *   - a request follows earlier writes, but passes earlier reads and adds unless it has a fence;
+ *   - writes to different kinds of memory, or to a GPU that does not order them, show in any order;
+ *   - a write to a GPU may complete before it shows;
+ *   - a read of memory returns only after the NIC's earlier writes to that kind of memory show.
+ */
+#include "transport/verbs/link.h"
+
+enum hazard {
+    /* Data that has been written at the peer, with no read behind it. */
+    HOST_DATA = FERRY_VERBS_HOST,
+    GPU_DATA = FERRY_VERBS_GPU,
+    /* The same with a read behind it, and no fence behind that. */
+    FLUSHING_SHIFT = 3,
+    FLUSHING = (HOST_DATA | GPU_DATA) << FLUSHING_SHIFT,
+    /* With no fence behind them. */
+    GETS = 1 << 5,
+    ADDS = 1 << 6,
+    /* The chain cannot end without a flush. */
+    PEERS_GPU_WRITTEN = 1 << 7,
+    OWN_GPU_WRITTEN = 1 << 8,
+};
+
+/* A staged chunk of this size ends its chain, so that its next leg starts while the others are on the wire.
+ */
+enum { LONG_LEG = 32 << 10 };
+
+struct builder {
+    struct ferry_verbs_link *verbs;
+    struct ferry_verbs_request *next, *end;
+    uint32_t inline_bytes; /* for payloads */
+};
+
+static inline void fill(struct ferry_verbs_request *request, enum ibv_wr_opcode opcode, unsigned flags,
+                        struct ferry_verbs_spot own, struct ferry_verbs_spot peers, uint64_t bytes)
+{
+    request->work.opcode = opcode;
+    request->work.send_flags = flags;
+    request->work.wr.rdma.remote_addr = peers.address;
+    request->work.wr.rdma.rkey = peers.key;
+    request->piece.addr = own.address;
+    request->piece.length = (uint32_t)bytes;
+    request->piece.lkey = own.key;
+}
+
+static inline struct ferry_verbs_spot peers_spot(const struct ferry_memory *memory, uint64_t offset)
+{
+    return (struct ferry_verbs_spot){(uintptr_t)memory->base + offset, ferry_verbs_remote_key(memory)};
+}
+
+static struct ferry_verbs_spot own_sink(const struct ferry_verbs_link *verbs)
+{
+    return (struct ferry_verbs_spot){(uintptr_t)&verbs->nic->pad->sink, verbs->nic->pad_region->lkey};
+}
+
+/* ---- Fences and flushes ---- */
+
+static unsigned fence_for(struct ferry_verbs_link *verbs, uint32_t hazards)
+{
+    if (!(verbs->hazards & hazards))
+        return 0;
+    verbs->hazards &= ~(uint32_t)(FLUSHING | GETS | ADDS);
+    return IBV_SEND_FENCE;
+}
+
+/* On the host it reads the peer's pad: the data's own op may complete, and its region go, before this read.
+ */
+static void flush_peers(struct builder *builder, enum hazard data)
+{
+    struct ferry_verbs_link *verbs = builder->verbs;
+    const struct ferry_verbs_spot pad = {verbs->peers_pad, verbs->peers_pad_key};
+    fill(builder->next++, IBV_WR_RDMA_READ, fence_for(verbs, ADDS), own_sink(verbs),
+         data == GPU_DATA ? verbs->peers_gpu : pad, 1);
+    verbs->hazards |= (verbs->hazards & data) << FLUSHING_SHIFT;
+    verbs->hazards &= ~(uint32_t)(data == GPU_DATA ? GPU_DATA | PEERS_GPU_WRITTEN : HOST_DATA);
+}
+
+/* To send a byte of what a get has written, the NIC must read it. That saves a queue pair back to ourselves.
+ */
+static void flush_own(struct builder *builder)
+{
+    struct ferry_verbs_link *verbs = builder->verbs;
+    const struct ferry_verbs_spot sink = {verbs->peers_pad + offsetof(struct ferry_verbs_pad, sink),
+                                          verbs->peers_pad_key};
+    fill(builder->next++, IBV_WR_RDMA_WRITE, fence_for(verbs, GETS), verbs->own_gpu, sink, 1);
+    verbs->hazards &= ~(uint32_t)OWN_GPU_WRITTEN;
+}
+
+/* The data that a write to that place could pass. */
+static uint32_t rivals_of(uint32_t place)
+{
+    return place & FERRY_VERBS_UNORDERED ? HOST_DATA | GPU_DATA : (HOST_DATA | GPU_DATA) & ~place;
+}
+
+/* Adds one of the flushes that must come before an op that waits for the others. Returns false if none is. */
+static bool flush_ahead(struct builder *builder, uint32_t rivals)
+{
+    const uint32_t hazards = builder->verbs->hazards;
+    if (hazards & OWN_GPU_WRITTEN)
+        flush_own(builder);
+    else if (hazards & rivals)
+        flush_peers(builder, hazards & rivals & GPU_DATA ? GPU_DATA : HOST_DATA);
+    return hazards & (OWN_GPU_WRITTEN | rivals);
+}
+
+static inline void note_write(struct ferry_verbs_link *verbs, uint32_t place, struct ferry_verbs_spot spot,
+                              bool is_data)
+{
+    if (place == FERRY_VERBS_HOST) {
+        verbs->hazards |= is_data ? HOST_DATA : 0;
+        return;
+    }
+    verbs->hazards |= PEERS_GPU_WRITTEN | (is_data ? GPU_DATA : 0);
+    verbs->peers_gpu = spot;
+}
+
+/* ---- The kinds of op ---- */
+
+static inline void add_put(struct builder *builder, const struct ferry_op *op, unsigned rail, unsigned flags,
+                           uint64_t first, uint64_t bytes)
+{
+    const struct ferry_verbs_key *key = ferry_own_key(op->from, rail);
+    const struct ferry_verbs_spot from = {(uintptr_t)op->from->base + op->from_offset + first, key->local};
+    const struct ferry_verbs_spot to = peers_spot(op->to, op->to_offset + first);
+    const uint32_t place = ferry_verbs_remote_place(op->to);
+    if (bytes <= builder->inline_bytes && key->place == FERRY_VERBS_HOST)
+        flags |= IBV_SEND_INLINE;
+    fill(builder->next++, IBV_WR_RDMA_WRITE, flags, from, to, bytes);
+    note_write(builder->verbs, place, to, true);
+}
+
+static void add_get(struct builder *builder, const struct ferry_op *op, unsigned flags, uint64_t first,
+                    uint64_t bytes)
+{
+    struct ferry_verbs_link *verbs = builder->verbs;
+    const struct ferry_verbs_key *key = ferry_own_key(op->to, verbs->nic->rail);
+    const struct ferry_verbs_spot to = {(uintptr_t)op->to->base + op->to_offset + first, key->local};
+    fill(builder->next++, IBV_WR_RDMA_READ, flags, to, peers_spot(op->from, op->from_offset + first), bytes);
+    verbs->hazards |= GETS;
+    if (key->place & FERRY_VERBS_UNORDERED) {
+        verbs->hazards |= OWN_GPU_WRITTEN;
+        verbs->own_gpu = to;
+    }
+    /* Inline data is copied as it is posted, which no fence delays. */
+    verbs->gets_end = verbs->chains_made + 1;
+    builder->inline_bytes = 0;
+}
+
+static void add_value(struct builder *builder, const struct ferry_op *op, unsigned flags)
+{
+    struct ferry_verbs_link *verbs = builder->verbs;
+    const struct ferry_verbs_spot to = peers_spot(op->to, op->to_offset);
+    struct ferry_verbs_spot from = {(uintptr_t)&op->value, 0};
+    if (verbs->values) {
+        uint64_t *word = &verbs->values[verbs->next_value];
+        verbs->next_value = (verbs->next_value + 1) % verbs->depth;
+        *word = op->value;
+        from = (struct ferry_verbs_spot){(uintptr_t)word, verbs->values_region->lkey};
+    }
+    const bool is_data = op->kind == FERRY_OP_INLINE;
+    fill(builder->next++, IBV_WR_RDMA_WRITE, flags | (verbs->values ? 0 : IBV_SEND_INLINE), from, to,
+         is_data ? op->bytes : sizeof(uint64_t));
+    note_write(verbs, ferry_verbs_remote_place(op->to), to, is_data);
+}
+
+static void add_atomic(struct builder *builder, const struct ferry_op *op, unsigned flags)
+{
+    struct ferry_verbs_request *request = builder->next++;
+    const struct ferry_verbs_spot to = peers_spot(op->to, op->to_offset);
+    fill(request, IBV_WR_ATOMIC_FETCH_AND_ADD, flags, own_sink(builder->verbs), to, sizeof(uint64_t));
+    request->work.wr.atomic.remote_addr = to.address;
+    request->work.wr.atomic.compare_add = op->value;
+    request->work.wr.atomic.rkey = to.key;
+    note_write(builder->verbs, ferry_verbs_remote_place(op->to), to, true);
+    builder->verbs->hazards |= ADDS;
+}
+
+/* Returns whether that was the last part. */
+static bool add_part(struct builder *builder, const struct ferry_op *op, unsigned flags)
+{
+    struct ferry_verbs_link *verbs = builder->verbs;
+    const uint64_t left = op->bytes - verbs->cut;
+    const uint64_t bytes = left < verbs->most_bytes ? left : verbs->most_bytes;
+    if (op->kind == FERRY_OP_PUT)
+        add_put(builder, op, verbs->nic->rail, flags, verbs->cut, bytes);
+    else
+        add_get(builder, op, flags, verbs->cut, bytes);
+    verbs->cut = bytes < left ? verbs->cut + bytes : 0;
+    return bytes == left;
+}
+
+/* Adds one request, or ends the chain. Returns whether the op needs no more. */
+static bool add_request(struct builder *builder, const struct ferry_op *op)
+{
+    struct ferry_verbs_link *verbs = builder->verbs;
+    unsigned flags = 0;
+    if (verbs->cut == 0 &&
+        (op->fenced || op->kind == FERRY_OP_ADD_BEHIND || op->kind == FERRY_OP_SIGNAL_BEHIND)) {
+        /* A NIC reads a write's source without waiting for earlier writes, which here may be going there. */
+        if (op->fenced && verbs->loops_back &&
+            (builder->next > verbs->requests || verbs->credits < verbs->depth)) {
+            builder->end = builder->next;
+            return false;
+        }
+        const uint32_t rivals =
+            rivals_of(ferry_verbs_remote_place(op->kind == FERRY_OP_GET ? op->from : op->to));
+        if (flush_ahead(builder, rivals))
+            return false;
+        flags = fence_for(verbs, GETS | ADDS | rivals << FLUSHING_SHIFT);
+    }
+    if (op->kind == FERRY_OP_ADD || op->kind == FERRY_OP_ADD_BEHIND)
+        add_atomic(builder, op, flags);
+    else if (op->kind != FERRY_OP_PUT && op->kind != FERRY_OP_GET)
+        add_value(builder, op, flags);
+    else if (!add_part(builder, op, flags))
+        return false;
+    if (op->is_leg && op->bytes >= LONG_LEG)
+        builder->end = builder->next;
+    return true;
+}
+
+/* ---- The chain ---- */
+
+/* The usual case, on a copy of the builder that can stay in registers. Returns the last one, or `last`. */
+static struct ferry_op *add_plain_puts(struct builder *builder, struct ferry_op *op, struct ferry_op *last)
+{
+    struct builder copy = *builder;
+    const unsigned rail = copy.verbs->nic->rail;
+    const uint64_t most_bytes = copy.verbs->most_bytes;
+    for (; op && copy.next < copy.end; last = op, op = op->next) {
+        if (op->kind != FERRY_OP_PUT || op->fenced || op->is_leg || op->bytes > most_bytes)
+            break;
+        add_put(&copy, op, rail, 0, 0, op->bytes);
+    }
+    copy.verbs->waiting_count -= (uint32_t)(copy.next - builder->next);
+    builder->next = copy.next;
+    return last;
+}
+
+/* Returns the last op that is whole in the chain, or NULL. */
+static struct ferry_op *add_ops(struct builder *builder)
+{
+    struct ferry_op *const first = builder->verbs->waiting.first;
+    for (struct ferry_op *last = NULL;;) {
+        last = add_plain_puts(builder, last ? last->next : first, last);
+        struct ferry_op *op = last ? last->next : first;
+        if (!op || builder->next == builder->end)
+            return last;
+        if (add_request(builder, op)) {
+            builder->verbs->waiting_count--;
+            last = op;
+        }
+    }
+}
+
+void ferry_verbs_make_chain(struct ferry_verbs_link *verbs, uint32_t room, struct ferry_verbs_chain *chain)
+{
+    struct builder builder = {verbs, verbs->requests, verbs->requests + room - verbs->reserve,
+                              verbs->chains_done >= verbs->gets_end ? verbs->inline_bytes : 0};
+    if (verbs->chains_done == verbs->chains_made)
+        verbs->hazards = 0;
+    struct ferry_op *last = add_ops(&builder);
+    if (verbs->hazards & OWN_GPU_WRITTEN)
+        flush_own(&builder);
+    if (verbs->hazards & PEERS_GPU_WRITTEN)
+        flush_peers(&builder, GPU_DATA);
+    chain->requests = (uint32_t)(builder.next - verbs->requests);
+    chain->ops = (struct ferry_op_queue){last ? verbs->waiting.first : NULL, last};
+    if (last) {
+        verbs->waiting.first = last->next;
+        last->next = NULL;
+    }
+}

@@ -1,0 +1,151 @@
+/* The data path: when chains are posted, and how they complete. */
+#include "transport/verbs/link.h"
+
+#include <errno.h>
+
+enum {
+    MOST_WAITING = 512, /* beyond this, ops are better off with the proxy, which joins them */
+    /* With this many chains to keep the NIC busy, the next one waits until it is worth a doorbell. */
+    ENOUGH_CHAINS = 4,
+    WORTHY_CHAIN = 32,
+    POLLED_AT_ONCE = 16,
+};
+
+int ferry_verbs_submit(struct ferry_link *link, struct ferry_op *op)
+{
+    struct ferry_verbs_link *verbs = (struct ferry_verbs_link *)link;
+    if (verbs->waiting_count == MOST_WAITING)
+        return FERRY_AGAIN;
+    verbs->waiting_count++;
+    ferry_op_queue_push(&verbs->waiting, op);
+    return FERRY_IN_FLIGHT;
+}
+
+/* ---- Failing ---- */
+
+int ferry_verbs_fail_request(const struct ferry_verbs_link *verbs, const struct ibv_wc *completion)
+{
+    const bool is_unanswered = completion->status == IBV_WC_RETRY_EXC_ERR;
+    return ferry_fail(
+        is_unanswered ? FERRY_ERR_PEER_GONE : FERRY_ERR_SYSTEM,
+        "a request %s ended with \"%s\" (status %d, vendor %#x)%s", verbs->route,
+        ferry_ibv.wc_status_str(completion->status), (int)completion->status, completion->vendor_err,
+        is_unanswered ? "; if that rank lives, check the network, FERRY_NIC, FERRY_IB_GID_INDEX "
+                        "and FERRY_IB_TIMEOUT"
+                      : "");
+}
+
+static void halt(struct ferry_verbs_link *verbs, int status)
+{
+    ferry_outcome_keep(&verbs->link.failure, status);
+    ferry_verbs_halt_pair(verbs->pair);
+}
+
+void ferry_verbs_sever(struct ferry_link *link)
+{
+    struct ferry_verbs_link *verbs = (struct ferry_verbs_link *)link;
+    if (link->failure.status == FERRY_OK)
+        halt(verbs, ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has gone", verbs->peer));
+}
+
+static void fail_ops(const struct ferry_verbs_link *verbs, struct ferry_op_queue *ops,
+                     struct ferry_op_queue *completed)
+{
+    for (struct ferry_op *op; (op = ferry_op_queue_pop(ops));) {
+        op->status = verbs->link.failure.status;
+        ferry_op_queue_push(completed, op);
+    }
+}
+
+/* The queue pair has been halted, so the NIC is done with their memory. */
+static void fail_all(struct ferry_verbs_link *verbs, struct ferry_op_queue *completed)
+{
+    while (verbs->chains_done != verbs->chains_made)
+        fail_ops(verbs, &verbs->chains[verbs->chains_done++ % FERRY_MOST_CHAINS].ops, completed);
+    fail_ops(verbs, &verbs->waiting, completed);
+    verbs->waiting_count = 0;
+}
+
+/* ---- Posting ---- */
+
+static struct ferry_verbs_request *last_request(struct ferry_verbs_link *verbs)
+{
+    return &verbs->requests[verbs->chains[(verbs->chains_made - 1) % FERRY_MOST_CHAINS].requests - 1];
+}
+
+static bool start_chain(struct ferry_verbs_link *verbs)
+{
+    const uint64_t in_flight = verbs->chains_made - verbs->chains_done;
+    const uint32_t room = verbs->credits < FERRY_CHAIN_REQUESTS ? verbs->credits : FERRY_CHAIN_REQUESTS;
+    if (verbs->waiting_count == 0 || room <= verbs->reserve || in_flight == FERRY_MOST_CHAINS ||
+        (in_flight >= ENOUGH_CHAINS && (room < WORTHY_CHAIN || verbs->waiting_count < WORTHY_CHAIN)))
+        return false;
+    struct ferry_verbs_chain *chain = &verbs->chains[verbs->chains_made % FERRY_MOST_CHAINS];
+    ferry_verbs_make_chain(verbs, room, chain);
+    if (chain->requests == 0)
+        return false;
+    verbs->chains_made++;
+    verbs->credits -= chain->requests;
+    verbs->unposted = &verbs->requests[0].work;
+    last_request(verbs)->work.send_flags |= IBV_SEND_SIGNALED;
+    return true;
+}
+
+/* Returns whether the NIC took it all. The credits say that it has room, but it has the last word. */
+static bool ring(struct ferry_verbs_link *verbs)
+{
+    struct ferry_verbs_request *last = last_request(verbs);
+    struct ibv_send_wr *refused = verbs->unposted;
+    last->work.next = NULL;
+    const int error = ibv_post_send(verbs->pair, verbs->unposted, &refused);
+    last->work.next = &last[1].work;
+    verbs->unposted = error == 0 ? NULL : refused;
+    if (error != 0 && error != ENOMEM && error != -ENOMEM)
+        halt(verbs, ferry_fail(FERRY_ERR_SYSTEM, "a request %s was refused (error %d)", verbs->route, error));
+    return error == 0;
+}
+
+/* ---- Completing ---- */
+
+static void end_chain(struct ferry_verbs_link *verbs, struct ferry_op_queue *completed)
+{
+    const struct ferry_verbs_chain *chain = &verbs->chains[verbs->chains_done++ % FERRY_MOST_CHAINS];
+    verbs->credits += chain->requests;
+    if (!chain->ops.first)
+        return;
+    *(completed->first ? &completed->last->next : &completed->first) = chain->ops.first;
+    completed->last = chain->ops.last;
+}
+
+/* Returns whether a chain has succeeded. */
+static bool collect(struct ferry_verbs_link *verbs, struct ferry_op_queue *completed)
+{
+    struct ibv_wc completions[POLLED_AT_ONCE];
+    if (verbs->chains_done == verbs->chains_made)
+        return false;
+    const int count = ibv_poll_cq(verbs->completions, POLLED_AT_ONCE, completions);
+    if (count < 0)
+        halt(verbs,
+             ferry_fail(FERRY_ERR_SYSTEM, "the completion queue for requests %s is broken", verbs->route));
+    for (int i = 0; i < count; i++) {
+        if (completions[i].status != IBV_WC_SUCCESS) {
+            halt(verbs, ferry_verbs_fail_request(verbs, &completions[i]));
+            return false;
+        }
+        end_chain(verbs, completed);
+    }
+    return count > 0;
+}
+
+bool ferry_verbs_progress(struct ferry_link *link, struct ferry_op_queue *completed)
+{
+    struct ferry_verbs_link *verbs = (struct ferry_verbs_link *)link;
+    bool moved = false;
+    while (link->failure.status == FERRY_OK && (verbs->unposted || start_chain(verbs)) && ring(verbs))
+        moved = true;
+    const bool has_collected = collect(verbs, completed);
+    /* What landed before a failure still counts as landed. */
+    if (link->failure.status != FERRY_OK && !has_collected)
+        fail_all(verbs, completed);
+    return moved || has_collected || completed->first;
+}

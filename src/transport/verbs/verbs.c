@@ -1,0 +1,38 @@
+/* InfiniBand and RoCE, over reliable connections. */
+#include "transport/verbs/link.h"
+
+/* Only trying tells. */
+static int reaches(const struct ferry_site *here, const struct ferry_site *there)
+{
+    (void)here;
+    (void)there;
+    return FERRY_OK;
+}
+
+static const struct ferry_network network = {
+    .describe = ferry_verbs_describe,
+    .greet = ferry_verbs_greet,
+    .accept = ferry_verbs_accept,
+    .establish = ferry_verbs_establish,
+    .dismiss = ferry_verbs_dismiss,
+    .sever = ferry_verbs_sever,
+    .register_memory = ferry_verbs_register,
+    .deregister_memory = ferry_verbs_deregister,
+    .publish = ferry_verbs_publish,
+    .attach = ferry_verbs_attach,
+    .detach = ferry_verbs_detach,
+    .destroy = ferry_verbs_destroy,
+};
+
+const struct ferry_transport ferry_verbs_transport = {
+    .name = "verbs",
+    .capabilities = FERRY_CAP_ORDERED | FERRY_CAP_GPU_MEMORY,
+    .start = ferry_verbs_start,
+    .stop = ferry_verbs_stop,
+    .reaches = reaches,
+    .connect = ferry_verbs_connect,
+    .disconnect = ferry_verbs_disconnect,
+    .network = &network,
+    .submit = ferry_verbs_submit,
+    .progress = ferry_verbs_progress,
+};
