@@ -8,6 +8,9 @@ subdir('conformance')
 if has_cuda
   subdir('double')
 endif
+if has_verbs
+  subdir('verbs')
+endif
 subdir('startup')
 subdir('model')
 subdir('tools')

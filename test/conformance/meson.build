@@ -70,6 +70,9 @@ foreach name, entry : suites
     link_whole: rig_library,
     dependencies: [ferry_internal, harness, checks, nvrtc],
   )
+  if name == 'conformance'
+    conformance_program = program
+  endif
   foreach part : name == 'conformance' ? ['kernel-api', 'list-kernel'] : []
     test(
       'compute-sanitizer ' + part,

@@ -204,6 +204,8 @@ static void lose_rank_1(struct rank *rank)
 
 TEST(a_peers_exit_ends_its_channels_and_no_others)
 {
+    if (suite.is_network && !suite.processes)
+        test_skip("the double of a NIC joins only threads");
     suite.processes = true;
     run_ranks(3, NULL, lose_rank_1);
 }

@@ -38,6 +38,9 @@ unsigned long double_outstanding(void);
 /* After `after` more successes, the call fails once with CUDA_ERROR_OUT_OF_MEMORY. */
 void double_fail(const char *call, unsigned after);
 
+/* For the double of a NIC: a copy in the current context that goes through no stream. */
+void double_copy(unsigned long long to, unsigned long long from, unsigned long bytes);
+
 #pragma GCC visibility pop
 
 #endif

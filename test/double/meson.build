@@ -26,7 +26,8 @@ double_driver = shared_library(
   gnu_symbol_visibility: 'hidden',
   soversion: '1',
 )
-double_environment = ['LD_LIBRARY_PATH=' + meson.current_build_dir()]
+double_folder = meson.current_build_dir()
+double_environment = ['LD_LIBRARY_PATH=' + double_folder]
 
 # In place of `harness`. It lacks HARNESS_HAS_CUDA, so kernels are built for the CPU alone.
 double_dependencies = [cuda_headers, threads, cc.find_library('dl', required: false)]
@@ -92,6 +93,9 @@ foreach name, entry : suites
     link_whole: rig_on_double,
     dependencies: [ferry_internal, double_harness, checks],
   )
+  if name == 'conformance'
+    conformance_on_double = program
+  endif
   foreach setup : entry[1]
     arguments = []
     variables = double_environment

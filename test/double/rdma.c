@@ -2,7 +2,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "test/double/double.h"
 #include "test/double/memory.h"
+#include "test/double/streams.h"
 
 /* It may span mappings, but not allocations. An allocation takes up whole pages. */
 static bool is_exportable(CUdeviceptr address, size_t bytes, size_t page)
@@ -40,4 +42,11 @@ CALL(PointerSetAttribute, 6000, NEEDS_CONTEXT,
     REQUIRE(value && range && which == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, INVALID_VALUE);
     REQUIRE(range->kind != MAPPING, NOT_SUPPORTED);
     return CUDA_SUCCESS;
+}
+
+void double_copy(unsigned long long to, unsigned long long from, unsigned long bytes)
+{
+    pthread_mutex_lock(&lock);
+    gpu_move(current(), COPY_ENGINE, to, from, bytes);
+    pthread_mutex_unlock(&lock);
 }

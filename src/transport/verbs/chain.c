@@ -22,9 +22,8 @@ enum hazard {
     OWN_GPU_WRITTEN = 1 << 8,
 };
 
-/* A staged chunk of this size ends its chain, so that its next leg starts while the others are on the wire.
- */
-enum { LONG_LEG = 32 << 10 };
+/* Such an op ends its chain, so that what waits for it can start while the others are on the wire. */
+enum { LONG_OP = 2 << 20, LONG_LEG = 32 << 10 };
 
 struct builder {
     struct ferry_verbs_link *verbs;
@@ -190,21 +189,28 @@ static bool add_part(struct builder *builder, const struct ferry_op *op, unsigne
     return bytes == left;
 }
 
+/* A NIC reads a write's source without waiting for earlier writes, which on a loop may be going there. */
+static bool must_drain(const struct builder *builder, const struct ferry_op *op)
+{
+    const struct ferry_verbs_link *verbs = builder->verbs;
+    return verbs->loops_back && (op->fenced || op->kind == FERRY_OP_ADD_BEHIND) &&
+           (builder->next > verbs->requests || verbs->credits < verbs->depth);
+}
+
 /* Adds one request, or ends the chain. Returns whether the op needs no more. */
 static bool add_request(struct builder *builder, const struct ferry_op *op)
 {
     struct ferry_verbs_link *verbs = builder->verbs;
+    const bool is_behind =
+        op->fenced || op->kind == FERRY_OP_ADD_BEHIND || op->kind == FERRY_OP_SIGNAL_BEHIND;
     unsigned flags = 0;
-    if (verbs->cut == 0 &&
-        (op->fenced || op->kind == FERRY_OP_ADD_BEHIND || op->kind == FERRY_OP_SIGNAL_BEHIND)) {
-        /* A NIC reads a write's source without waiting for earlier writes, which here may be going there. */
-        if (op->fenced && verbs->loops_back &&
-            (builder->next > verbs->requests || verbs->credits < verbs->depth)) {
+    if (is_behind && verbs->cut == 0) {
+        const uint32_t rivals =
+            rivals_of(ferry_verbs_remote_place(op->kind == FERRY_OP_GET ? op->from : op->to));
+        if (must_drain(builder, op)) {
             builder->end = builder->next;
             return false;
         }
-        const uint32_t rivals =
-            rivals_of(ferry_verbs_remote_place(op->kind == FERRY_OP_GET ? op->from : op->to));
         if (flush_ahead(builder, rivals))
             return false;
         flags = fence_for(verbs, GETS | ADDS | rivals << FLUSHING_SHIFT);
@@ -215,7 +221,7 @@ static bool add_request(struct builder *builder, const struct ferry_op *op)
         add_value(builder, op, flags);
     else if (!add_part(builder, op, flags))
         return false;
-    if (op->is_leg && op->bytes >= LONG_LEG)
+    if (op->bytes >= (op->is_leg ? LONG_LEG : LONG_OP))
         builder->end = builder->next;
     return true;
 }
@@ -227,7 +233,7 @@ static struct ferry_op *add_plain_puts(struct builder *builder, struct ferry_op 
 {
     struct builder copy = *builder;
     const unsigned rail = copy.verbs->nic->rail;
-    const uint64_t most_bytes = copy.verbs->most_bytes;
+    const uint64_t most_bytes = copy.verbs->most_bytes < LONG_OP ? copy.verbs->most_bytes : LONG_OP - 1;
     for (; op && copy.next < copy.end; last = op, op = op->next) {
         if (op->kind != FERRY_OP_PUT || op->fenced || op->is_leg || op->bytes > most_bytes)
             break;

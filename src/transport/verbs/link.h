@@ -33,6 +33,7 @@ struct ferry_verbs_link {
     struct ferry_op_queue waiting;
     uint32_t waiting_count;
     uint64_t cut;
+    uint64_t bytes_taken, bytes_done; /* an op's mark is the first of these, once it has been added */
 
     /* The send queue. */
     uint32_t depth, credits;

@@ -4,7 +4,9 @@
 #include <errno.h>
 
 enum {
-    MOST_WAITING = 512, /* beyond this, ops are better off with the proxy, which joins them */
+    /* Beyond these, ops are better off with the proxy, which can join them, take turns, and drop them. */
+    MOST_WAITING = 512,
+    MOST_BYTES = 16 << 20,
     /* With this many chains to keep the NIC busy, the next one waits until it is worth a doorbell. */
     ENOUGH_CHAINS = 4,
     WORTHY_CHAIN = 32,
@@ -14,8 +16,9 @@ enum {
 int ferry_verbs_submit(struct ferry_link *link, struct ferry_op *op)
 {
     struct ferry_verbs_link *verbs = (struct ferry_verbs_link *)link;
-    if (verbs->waiting_count == MOST_WAITING)
+    if (verbs->waiting_count == MOST_WAITING || verbs->bytes_taken - verbs->bytes_done >= MOST_BYTES)
         return FERRY_AGAIN;
+    op->mark = verbs->bytes_taken += op->bytes;
     verbs->waiting_count++;
     ferry_op_queue_push(&verbs->waiting, op);
     return FERRY_IN_FLIGHT;
@@ -27,8 +30,7 @@ int ferry_verbs_fail_request(const struct ferry_verbs_link *verbs, const struct 
 {
     const bool is_unanswered = completion->status == IBV_WC_RETRY_EXC_ERR;
     return ferry_fail(
-        is_unanswered ? FERRY_ERR_PEER_GONE : FERRY_ERR_SYSTEM,
-        "a request %s ended with \"%s\" (status %d, vendor %#x)%s", verbs->route,
+        FERRY_ERR_SYSTEM, "a request %s ended with \"%s\" (status %d, vendor %#x)%s", verbs->route,
         ferry_ibv.wc_status_str(completion->status), (int)completion->status, completion->vendor_err,
         is_unanswered ? "; if that rank lives, check the network, FERRY_NIC, FERRY_IB_GID_INDEX "
                         "and FERRY_IB_TIMEOUT"
@@ -64,6 +66,7 @@ static void fail_all(struct ferry_verbs_link *verbs, struct ferry_op_queue *comp
         fail_ops(verbs, &verbs->chains[verbs->chains_done++ % FERRY_MOST_CHAINS].ops, completed);
     fail_ops(verbs, &verbs->waiting, completed);
     verbs->waiting_count = 0;
+    verbs->bytes_done = verbs->bytes_taken;
 }
 
 /* ---- Posting ---- */
@@ -115,6 +118,7 @@ static void end_chain(struct ferry_verbs_link *verbs, struct ferry_op_queue *com
         return;
     *(completed->first ? &completed->last->next : &completed->first) = chain->ops.first;
     completed->last = chain->ops.last;
+    verbs->bytes_done = chain->ops.last->mark;
 }
 
 /* Returns whether a chain has succeeded. */

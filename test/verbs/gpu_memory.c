@@ -1,0 +1,75 @@
+/* The ways to GPU memory, on the doubles of both the NIC and the driver. */
+#include "test/conformance/kinds.h"
+#include "test/verbs/nics.h"
+
+enum { HALF = 100000 };
+enum way { DMABUF, PEERMEM, STAGED };
+
+static struct {
+    int kind;
+    const char *reason; /* NULL unless it is staged */
+} wanted;
+
+static void exchange_gpu_memory(struct rank *rank)
+{
+    ferry_channel *channel = open_to(rank, rank->peer);
+    unsigned char *memory = allocate(rank, wanted.kind, 2 * HALF + 1000);
+    const struct buffer data = share(rank, memory + 1000, 2 * HALF); /* which starts within a page */
+    ferry_region_info peers;
+    CHECK_OK(ferry_region_query(data.region, channel, NULL, &peers));
+    CHECK_EQUAL(peers.way, wanted.reason ? FERRY_WAY_STAGED : FERRY_WAY_NETWORK);
+    CHECK_HAS(peers.reason, wanted.reason ? wanted.reason : "");
+    exchange(rank, channel, data, HALF);
+}
+
+static void expect(const char *dmabuf, const char *peermem, int kind, enum way way, const char *reason)
+{
+    const struct verbs_counts before = verbs_double_counts();
+    set("VERBS_DMABUF", dmabuf);
+    set("VERBS_PEERMEM", peermem);
+    set("FERRY_STAGING_SIZE", "256k");
+    wanted.kind = kind;
+    wanted.reason = reason;
+    run_pair(exchange_gpu_memory);
+    const struct verbs_counts after = verbs_double_counts();
+    CHECK(kind == MEMORY_MANAGED || (after.dmabuf_regions > before.dmabuf_regions) == (way == DMABUF));
+    CHECK_EQUAL(after.peermem_regions > before.peermem_regions, way == PEERMEM);
+    CHECK(after.relaxed_regions == 0 && after.objects == 0);
+}
+
+TEST(the_best_way_that_works_is_taken)
+{
+    expect("1", "1", MEMORY_PLAIN, DMABUF, NULL);
+    expect("1", "0", MEMORY_PLAIN, DMABUF, NULL);
+    expect("0", "1", MEMORY_PLAIN, PEERMEM, NULL);
+    expect("0", "0", MEMORY_PLAIN, STAGED, "nvidia_peermem");
+}
+
+TEST(a_dmabuf_that_fails_late_is_followed_by_the_other_ways)
+{
+    expect("2", "1", MEMORY_PLAIN, PEERMEM, NULL);
+    expect("2", "0", MEMORY_PLAIN, STAGED, "by dma-buf");
+}
+
+TEST(a_driver_without_dmabuf_leaves_peer_memory)
+{
+    set("DOUBLE_DMABUF", "0");
+    expect("1", "1", MEMORY_PLAIN, PEERMEM, NULL);
+}
+
+TEST(a_way_that_is_named_is_not_replaced_by_the_other)
+{
+    set("FERRY_GPU_DIRECT", "peermem");
+    expect("1", "1", MEMORY_PLAIN, PEERMEM, NULL);
+    expect("1", "0", MEMORY_PLAIN, STAGED, "nvidia_peermem");
+    set("FERRY_GPU_DIRECT", "dmabuf");
+    expect("0", "1", MEMORY_PLAIN, STAGED, "FERRY_GPU_DIRECT is dmabuf, which the NIC lacks");
+    set("FERRY_GPU_DIRECT", "no");
+    expect("1", "1", MEMORY_PLAIN, STAGED, "FERRY_GPU_DIRECT is no");
+}
+
+TEST(one_dmabuf_spans_segments_and_managed_memory_is_staged)
+{
+    expect("1", "1", MEMORY_SEGMENTS, DMABUF, NULL);
+    expect("1", "1", MEMORY_MANAGED, STAGED, "managed memory");
+}

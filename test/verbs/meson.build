@@ -1,0 +1,79 @@
+verbs_double = shared_library(
+  'ibverbs',
+  'double/devices.c',
+  'double/gpu.c',
+  'double/memory.c',
+  'double/pairs.c',
+  'double/queues.c',
+  'double/wire.c',
+  include_directories: project_headers,
+  implicit_include_directories: false,
+  dependencies: [threads, cc.find_library('dl', required: false)],
+  gnu_symbol_visibility: 'hidden',
+  soversion: '1',
+)
+
+on_nic = [ferry_internal, checks, declare_dependency(link_with: verbs_double)]
+with_rig = {'link_whole': rig_library, 'dependencies': [on_nic, harness], 'implicit_include_directories': false}
+
+# Each entry: a program, and its set-ups as in test/conformance. The double joins only threads of one process.
+suites = {
+  'topology': [executable('topology', 'topology.c', plain_main, dependencies: [ferry_internal, checks]), ['']],
+  'choices': [executable('choices', 'choices.c', kwargs: with_rig), ['verbs cpu threads']],
+  'traffic': [executable('traffic', 'traffic.c', kwargs: with_rig), ['verbs cpu threads']],
+  'conformance': [
+    conformance_program,
+    [
+      'verbs cpu threads',
+      'verbs cpu threads VERBS_LINK=ib VERBS_ATOMICS=none VERBS_INLINE=0 VERBS_FAIL_POSTS=11 FERRY_IB_QUEUE_DEPTH=4',
+      'verbs gpu threads',
+      'verbs gpu threads TEST_DATA=plain',
+    ],
+  ],
+}
+if has_cuda
+  with_both = {'dependencies': [on_nic, double_harness], 'implicit_include_directories': false}
+  suites += {
+    'double ordering': [executable('ordering', 'ordering.c', plain_main, kwargs: with_both), ['']],
+    'double gpu memory': [
+      executable('gpu_memory', 'gpu_memory.c', link_whole: rig_on_double, kwargs: with_both),
+      ['verbs cpu threads TEST_DATA=plain'],
+    ],
+    'double conformance': [
+      conformance_on_double,
+      [
+        'verbs cpu threads TEST_DATA=plain FERRY_STAGING_SIZE=256k',
+        'verbs cpu threads TEST_DATA=plain FERRY_STAGING_SIZE=256k VERBS_DMABUF=1',
+      ],
+    ],
+  }
+endif
+
+foreach name, entry : suites
+  foreach setup : entry[1]
+    arguments = []
+    producer = setup.contains('gpu') ? 'gpu' : 'cpu'
+    variables = environment({'CUDA_DEVICE_MAX_CONNECTIONS': '8'})
+    variables.prepend('LD_LIBRARY_PATH', meson.current_build_dir())
+    if name.startswith('double')
+      variables.prepend('LD_LIBRARY_PATH', double_folder)
+    endif
+    foreach word : setup.split()
+      if word.contains('=')
+        variables.set(word.split('=')[0], word.split('=')[1])
+      else
+        arguments += word
+      endif
+    endforeach
+    test(
+      'nic @0@ @1@'.format(name, setup).strip(),
+      entry[0],
+      args: arguments,
+      env: variables,
+      depends: verbs_double,
+      protocol: 'tap',
+      suite: name.startswith('double') ? 'double' : producer,
+      timeout: 1500,
+    )
+  endforeach
+endforeach

@@ -1,0 +1,179 @@
+/* Which NIC a GPU takes, on made-up sysfs trees. */
+#include <ftw.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "test/support/check.h"
+#include "transport/verbs/topology.h"
+
+enum { MOST = 16, PATH_BYTES = 400 };
+
+static char root[] = "/tmp/ferry-sysfs-XXXXXX";
+static char names[MOST][16];
+static const char *nics[MOST];
+static unsigned nic_count;
+
+static int remove_entry(const char *path, const struct stat *facts, int kind, struct FTW *place)
+{
+    (void)facts;
+    (void)kind;
+    (void)place;
+    return remove(path);
+}
+
+static void remove_tree(void)
+{
+    nftw(root, remove_entry, MOST, FTW_DEPTH | FTW_PHYS);
+}
+
+static void make_parents(char *path)
+{
+    for (char *slash = path; (slash = strchr(slash + 1, '/'));) {
+        *slash = '\0';
+        mkdir(path, 0700);
+        *slash = '/';
+    }
+}
+
+static void write_file(const char *folder, const char *name, const char *format, int value)
+{
+    char path[2 * PATH_BYTES];
+    snprintf(path, sizeof(path), "%s/%s", folder, name);
+    make_parents(path);
+    FILE *file = fopen(path, "w");
+    CHECK(file && fprintf(file, format, value) > 0 && fclose(file) == 0);
+}
+
+/* On switch `bridge` of host bridge `host`. Its address is 0000:<bus>:00.0. */
+static void add_device(int host, int bridge, int bus, int numa_node, int vendor, int class, char *folder)
+{
+    char link[PATH_BYTES];
+    if (strstr(root, "XXXXXX"))
+        CHECK(mkdtemp(root) && atexit(remove_tree) == 0);
+    snprintf(folder, PATH_BYTES,
+             "%s/devices/pci0000:%02x/0000:%02x:%02x.0/0000:f%x:00.0/0000:e%x:%02x.0/0000:%02x:00.0", root,
+             host, host, bridge, bridge, bridge, bus, bus);
+    write_file(folder, "numa_node", "%d\n", numa_node);
+    write_file(folder, "vendor", "%#06x\n", vendor);
+    write_file(folder, "class", "%#08x\n", class);
+    snprintf(link, sizeof(link), "%s/bus/pci/devices/0000:%02x:00.0", root, bus);
+    make_parents(link);
+    CHECK(symlink(folder, link) == 0);
+}
+
+static void add_gpu(int host, int bridge, int bus, int numa_node)
+{
+    char folder[PATH_BYTES];
+    add_device(host, bridge, bus, numa_node, 0x10de, 0x030200, folder);
+}
+
+static void add_nic(int host, int bridge, int bus, int numa_node)
+{
+    char folder[PATH_BYTES];
+    char link[PATH_BYTES];
+    add_device(host, bridge, bus, numa_node, 0x15b3, 0x020700, folder);
+    snprintf(names[nic_count], sizeof(names[0]), "nic%u", nic_count);
+    snprintf(link, sizeof(link), "%s/class/infiniband/nic%u/device", root, nic_count);
+    make_parents(link);
+    CHECK(symlink(folder, link) == 0);
+    nics[nic_count] = names[nic_count];
+    nic_count++;
+}
+
+/* In capitals, as CUDA writes it. A bus of 0 is no GPU. */
+static int nic_for(int bus, struct ferry_nic_wish wish)
+{
+    char pci[32] = "";
+    if (bus != 0)
+        snprintf(pci, sizeof(pci), "0000:%02X:00.0", bus);
+    wish.sysfs = root;
+    wish.gpu_pci = pci;
+    return ferry_nic_nearest(&wish, nics, nic_count);
+}
+
+#define NIC_FOR(bus, ...) nic_for(bus, (struct ferry_nic_wish){__VA_ARGS__})
+
+static void add_switches_with_two_of_each(int numa_node)
+{
+    for (int i = 0; i < 8; i++) {
+        add_gpu(i / 4, i / 2, 0x1a + i, numa_node < 0 ? -1 : i / 4);
+        add_nic(i / 4, i / 2, 0x30 + i, numa_node < 0 ? -1 : i / 4);
+    }
+}
+
+TEST(two_gpus_and_two_nics_on_each_switch_are_paired_off_whatever_the_ranks_see)
+{
+    add_switches_with_two_of_each(0);
+    for (int gpu = 0; gpu < 8; gpu++)
+        for (unsigned local_rank = 0; local_rank < 8; local_rank++)
+            CHECK_EQUAL(NIC_FOR(0x1a + gpu, .local_rank = local_rank), gpu);
+}
+
+TEST(switches_count_where_the_numa_node_is_unknown)
+{
+    add_switches_with_two_of_each(-1);
+    for (int gpu = 0; gpu < 8; gpu++)
+        CHECK_EQUAL(NIC_FOR(0x1a + gpu, .local_rank = 0), gpu);
+}
+
+TEST(further_nics_go_round_the_nearest_or_round_all_that_were_named)
+{
+    add_switches_with_two_of_each(0);
+    CHECK_EQUAL(NIC_FOR(0x1d, .nic_index = 1), 2);
+    CHECK_EQUAL(NIC_FOR(0x1d, .nic_index = 2), 3);
+    CHECK_EQUAL(NIC_FOR(0x1d, .nic_index = 1, .takes_far_ones = true), 2);
+    CHECK_EQUAL(NIC_FOR(0x1d, .nic_index = 2, .takes_far_ones = true), 0);
+}
+
+TEST(eight_gpus_share_one_nic)
+{
+    add_nic(1, 3, 0x30, 1);
+    for (int gpu = 0; gpu < 8; gpu++)
+        add_gpu(gpu / 4, gpu / 2, 0x10 + gpu, gpu / 4);
+    for (int gpu = 0; gpu < 8; gpu++)
+        CHECK_EQUAL(NIC_FOR(0x10 + gpu, .nic_index = (unsigned)gpu), 0);
+}
+
+TEST(the_numa_node_decides_between_host_bridges)
+{
+    add_nic(8, 0, 0x30, 1);
+    add_nic(9, 1, 0x31, 0);
+    for (int gpu = 0; gpu < 4; gpu++)
+        add_gpu(gpu, 2 + gpu, 0x10 + gpu, gpu / 2);
+    for (int gpu = 0; gpu < 4; gpu++)
+        CHECK_EQUAL(NIC_FOR(0x10 + gpu, .local_rank = 0), gpu < 2);
+}
+
+TEST(an_unknown_numa_node_is_near_nothing)
+{
+    add_nic(8, 0, 0x30, -1);
+    add_nic(9, 1, 0x31, 0);
+    for (int gpu = 0; gpu < 4; gpu++)
+        add_gpu(gpu, 2 + gpu, 0x10 + gpu, -1);
+    for (int gpu = 0; gpu < 4; gpu++)
+        CHECK_EQUAL(NIC_FOR(0x10 + gpu, .local_rank = 0), gpu % 2);
+}
+
+TEST(a_gpu_with_a_choice_leaves_a_nic_to_one_without)
+{
+    char folder[PATH_BYTES];
+    add_nic(0, 0, 0x30, 0);
+    add_nic(0, 1, 0x31, 0);
+    add_device(0, 1, 0x0f, 0, 0x10de, 0x068000, folder); /* an NVSwitch */
+    add_gpu(0, 2, 0x10, 0);
+    add_gpu(0, 0, 0x11, 0);
+    CHECK_EQUAL(NIC_FOR(0x10, .local_rank = 0), 1);
+    CHECK_EQUAL(NIC_FOR(0x11, .local_rank = 1), 0);
+}
+
+TEST(ranks_without_a_known_gpu_take_turns)
+{
+    add_switches_with_two_of_each(0);
+    for (unsigned rank = 0; rank < 16; rank++) {
+        CHECK_EQUAL(NIC_FOR(0, .local_rank = rank), rank % 8);
+        CHECK_EQUAL(NIC_FOR(0x77, .local_rank = rank, .nic_index = 1), (rank + 1) % 8);
+    }
+}

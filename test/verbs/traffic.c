@@ -1,0 +1,154 @@
+/* What the data path asks of a NIC, and what happens when the NIC says no. */
+#include <stdio.h>
+#include <sys/mman.h>
+
+#include "test/verbs/nics.h"
+
+enum { WORDS = 1 << 16 };
+
+static uint64_t put_count;
+static struct verbs_counts spent;
+
+/* No put continues the one before, so none are joined. There is no flush until the end. */
+static void scatter(struct rank *rank)
+{
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const ferry_port port = ferry_channel_port(channel);
+    const struct buffer data = share_data(rank, WORDS * 8);
+    fill(data.base, WORDS * 8, rank->id == 0);
+    barrier(rank);
+    if (rank->id == 0) {
+        const struct verbs_counts before = verbs_double_counts();
+        for (uint64_t i = 0; i < put_count; i++)
+            CHECK_OK(ferry_put(&port, data.ref, i * 3 % WORDS * 8, data.ref, i * 3 % WORDS * 8, 8));
+        CHECK_OK(ferry_flush(&port));
+        spent = verbs_double_counts();
+        spent.requests -= before.requests;
+        spent.doorbells -= before.doorbells;
+        spent.completions -= before.completions;
+        printf("# %lu requests, %lu doorbells, %lu completions\n", spent.requests, spent.doorbells,
+               spent.completions);
+    }
+    barrier(rank);
+    CHECK(holds(data.base, WORDS * 8, 1, 0));
+}
+
+TEST(a_million_puts_pass_once_through_a_queue_of_4_that_refuses_some)
+{
+    set("FERRY_IB_QUEUE_DEPTH", "4");
+    set("VERBS_FAIL_POSTS", "7");
+    put_count = TEST_IS_SANITIZED ? WORDS : 1000000;
+    run_pair(scatter);
+    CHECK_EQUAL(spent.requests, put_count);
+    CHECK(spent.refused_posts > put_count / 10);
+}
+
+TEST(under_load_16_puts_take_at_most_one_doorbell_and_one_completion)
+{
+    set("VERBS_STEPS", "8");
+    put_count = 2 * WORDS;
+    run_pair(scatter);
+    CHECK_EQUAL(spent.requests, put_count);
+    CHECK_EQUAL(spent.inlined, put_count);
+    CHECK(spent.doorbells <= put_count / 16 && spent.completions <= put_count / 16);
+}
+
+/* ---- Adds ---- */
+
+static void add_up(struct rank *rank)
+{
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer data = share_data(rank, 8);
+    for (int i = 0; i < 100; i++)
+        CHECK_OK(DO(channel, ADD, .to = data.ref, .value = 3));
+    CHECK_OK(DO(channel, FLUSH));
+    barrier(rank);
+    CHECK_EQUAL(word_at(data.base), 300);
+}
+
+static unsigned long adds_by_nic(const char *setting, const char *first, const char *second)
+{
+    const unsigned long before = verbs_double_counts().atomics;
+    set("VERBS_DEVICES", "a,b");
+    set("FERRY_NIC_ATOMICS", setting);
+    set("VERBS_a_ATOMICS", first);
+    set("VERBS_b_ATOMICS", second);
+    run_pair(add_up);
+    return verbs_double_counts().atomics - before;
+}
+
+TEST(a_nic_adds_only_where_the_setting_and_both_nics_allow)
+{
+    CHECK_EQUAL(adds_by_nic("auto", "glob", "glob"), 200);
+    CHECK_EQUAL(adds_by_nic("auto", "glob", "hca"), 100);
+    CHECK_EQUAL(adds_by_nic("auto", "glob", "none"), 0);
+    CHECK_EQUAL(adds_by_nic("yes", "hca", "hca"), 200);
+    CHECK_EQUAL(adds_by_nic("yes", "glob", "none"), 0);
+    CHECK_EQUAL(adds_by_nic("no", "glob", "glob"), 0);
+}
+
+/* ---- Memory ---- */
+
+static void get_from_read_only_memory(struct rank *rank)
+{
+    ferry_channel *channel = open_to(rank, rank->peer);
+    void *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(page != MAP_FAILED);
+    fill(page, 4096, 5);
+    CHECK(mprotect(page, 4096, PROT_READ) == 0);
+    const struct buffer constant = share(rank, page, 4096);
+    const struct buffer data = share_data(rank, 4096);
+    CHECK_OK(DO(channel, GET, data.ref, constant.ref, .bytes = 4096));
+    CHECK_OK(DO(channel, FLUSH));
+    CHECK(holds(data.base, 4096, 5, 0));
+}
+
+TEST(read_only_memory_is_registered_without_write_access)
+{
+    run_pair(get_from_read_only_memory);
+    CHECK_EQUAL(verbs_double_counts().read_only_regions, 2);
+}
+
+static void exchange_too_much_to_lock(struct rank *rank)
+{
+    enum { HALF = 4 << 20 };
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer data = share_data(rank, 2 * HALF);
+    ferry_region_info peers;
+    CHECK_OK(ferry_region_query(data.region, channel, NULL, &peers));
+    CHECK_EQUAL(peers.way, FERRY_WAY_STAGED);
+    CHECK_HAS(peers.reason, "nic0 port 1 cannot register 8388608 bytes");
+    exchange(rank, channel, data, HALF);
+}
+
+TEST(host_memory_that_cannot_be_locked_is_staged)
+{
+    set("VERBS_LOCKED", "6000000");
+    set("FERRY_STAGING_SIZE", "256k");
+    run_pair(exchange_too_much_to_lock);
+}
+
+/* ---- A peer that goes ---- */
+
+static void lose_the_peers_pair(struct rank *rank)
+{
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer data = share_data(rank, 4096);
+    barrier(rank);
+    if (rank->id != 0)
+        return;
+    verbs_double_lose_pairs("b");
+    for (int i = 0; i < 100; i++)
+        DO(channel, PUT, data.ref, data.ref, .bytes = 100);
+    CHECK_STATUS(DO(channel, FLUSH), FERRY_ERR_SYSTEM);
+    CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_SYSTEM, "transport retry counter exceeded");
+    CHECK_HAS(ferry_last_error(), "from a port 1, GID 3 (RoCE v2, 192.0.2.1), to rank 1 at b port 1, GID 3");
+}
+
+TEST(a_queue_pair_that_goes_away_fails_the_channel_and_nothing_else)
+{
+    set("VERBS_DEVICES", "a,b");
+    set("FERRY_IB_TIMEOUT", "10");
+    run_pair(lose_the_peers_pair);
+    CHECK_EQUAL(verbs_double_counts().objects, 0);
+}
