@@ -116,10 +116,10 @@ static inline void note_write(struct ferry_verbs_link *verbs, uint32_t place, st
 
 /* ---- The kinds of op ---- */
 
-static inline void add_put(struct builder *builder, const struct ferry_op *op, unsigned rail, unsigned flags,
-                           uint64_t first, uint64_t bytes)
+static void add_put(struct builder *builder, const struct ferry_op *op, unsigned flags, uint64_t first,
+                    uint64_t bytes)
 {
-    const struct ferry_verbs_key *key = ferry_own_key(op->from, rail);
+    const struct ferry_verbs_key *key = ferry_own_key(op->from, builder->verbs->nic->rail);
     const struct ferry_verbs_spot from = {(uintptr_t)op->from->base + op->from_offset + first, key->local};
     const struct ferry_verbs_spot to = peers_spot(op->to, op->to_offset + first);
     const uint32_t place = ferry_verbs_remote_place(op->to);
@@ -182,7 +182,7 @@ static bool add_part(struct builder *builder, const struct ferry_op *op, unsigne
     const uint64_t left = op->bytes - verbs->cut;
     const uint64_t bytes = left < verbs->most_bytes ? left : verbs->most_bytes;
     if (op->kind == FERRY_OP_PUT)
-        add_put(builder, op, verbs->nic->rail, flags, verbs->cut, bytes);
+        add_put(builder, op, flags, verbs->cut, bytes);
     else
         add_get(builder, op, flags, verbs->cut, bytes);
     verbs->cut = bytes < left ? verbs->cut + bytes : 0;
@@ -228,36 +228,53 @@ static bool add_request(struct builder *builder, const struct ferry_op *op)
 
 /* ---- The chain ---- */
 
-/* The usual case, on a copy of the builder that can stay in registers. Returns the last one, or `last`. */
-static struct ferry_op *add_plain_puts(struct builder *builder, struct ferry_op *op, struct ferry_op *last)
+static inline bool is_plain_put(const struct ferry_op *op, uint64_t most_bytes)
 {
-    struct builder copy = *builder;
-    const unsigned rail = copy.verbs->nic->rail;
-    const uint64_t most_bytes = copy.verbs->most_bytes < LONG_OP ? copy.verbs->most_bytes : LONG_OP - 1;
-    for (; op && copy.next < copy.end; last = op, op = op->next) {
-        if (op->kind != FERRY_OP_PUT || op->fenced || op->is_leg || op->bytes > most_bytes)
-            break;
-        add_put(&copy, op, rail, 0, 0, op->bytes);
-    }
-    copy.verbs->waiting_count -= (uint32_t)(copy.next - builder->next);
-    builder->next = copy.next;
+    return op->kind == FERRY_OP_PUT && !(op->fenced | op->is_leg) && op->bytes <= most_bytes;
+}
+
+/* The usual case: a run of puts between the same two regions, which share their keys. Returns the last. */
+static struct ferry_op *add_plain_puts(struct builder *builder, struct ferry_op *op, uint64_t most_bytes)
+{
+    const struct ferry_memory *const from = op->from;
+    const struct ferry_memory *const to = op->to;
+    const struct ferry_verbs_key *key = ferry_own_key(from, builder->verbs->nic->rail);
+    const uint64_t inline_bytes = key->place == FERRY_VERBS_HOST ? builder->inline_bytes : 0;
+    const struct ferry_verbs_spot own = {(uintptr_t)from->base, key->local};
+    const struct ferry_verbs_spot peers = peers_spot(to, 0);
+    struct ferry_verbs_request *request = builder->next;
+    struct ferry_op *last;
+    do {
+        fill(request++, IBV_WR_RDMA_WRITE, op->bytes <= inline_bytes ? IBV_SEND_INLINE : 0,
+             (struct ferry_verbs_spot){own.address + op->from_offset, own.key},
+             (struct ferry_verbs_spot){peers.address + op->to_offset, peers.key}, op->bytes);
+        last = op;
+        op = op->next;
+    } while (op && request < builder->end && op->to == to && op->from == from &&
+             is_plain_put(op, most_bytes));
+    note_write(builder->verbs, ferry_verbs_remote_place(to), peers_spot(to, last->to_offset), true);
+    builder->verbs->waiting_count -= (uint32_t)(request - builder->next);
+    builder->next = request;
     return last;
 }
 
 /* Returns the last op that is whole in the chain, or NULL. */
 static struct ferry_op *add_ops(struct builder *builder)
 {
-    struct ferry_op *const first = builder->verbs->waiting.first;
-    for (struct ferry_op *last = NULL;;) {
-        last = add_plain_puts(builder, last ? last->next : first, last);
-        struct ferry_op *op = last ? last->next : first;
-        if (!op || builder->next == builder->end)
-            return last;
-        if (add_request(builder, op)) {
-            builder->verbs->waiting_count--;
+    struct ferry_verbs_link *verbs = builder->verbs;
+    const uint64_t most_bytes = verbs->most_bytes < LONG_OP ? verbs->most_bytes : LONG_OP - 1;
+    struct ferry_op *last = NULL;
+    for (struct ferry_op *op = verbs->waiting.first; op && builder->next < builder->end;) {
+        if (is_plain_put(op, most_bytes)) {
+            last = add_plain_puts(builder, op, most_bytes);
+            op = last->next;
+        } else if (add_request(builder, op)) {
+            verbs->waiting_count--;
             last = op;
+            op = op->next;
         }
     }
+    return last;
 }
 
 void ferry_verbs_make_chain(struct ferry_verbs_link *verbs, uint32_t room, struct ferry_verbs_chain *chain)
