@@ -59,7 +59,7 @@ static void set_up(bool gpu_orders, int64_t depth, int peer)
     CHECK_OK(verbs->network->greet(rig.link, &greeting));
     CHECK_OK(verbs->network->accept(rig.state, 0, &greeting, &answer, &acceptor));
     CHECK_OK(verbs->network->establish(rig.link, &answer, FERRY_FOREVER));
-    for (int i = 0; i < 2 * PLACES; i++)
+    for (unsigned i = 0; i < 2 * PLACES; i++)
         map(i / 2, i % 2);
 }
 
@@ -167,13 +167,13 @@ TEST(a_flag_beside_its_data_costs_no_fence)
 TEST(a_fenced_put_sends_what_an_earlier_get_has_fetched)
 {
     set_up(false, 512, 1);
-    for (int i = 0; i < 2 * PLACES; i++) {
+    for (unsigned i = 0; i < 2 * PLACES; i++) {
         struct ferry_op ops[] = {prepare(FERRY_OP_GET, i / 2, 0, 7), prepare(FERRY_OP_INLINE, HOST, 16, 1),
                                  prepare(FERRY_OP_PUT, HOST, 32, 7)};
         ops[1].fenced = true;
         ops[2].from = ops[0].to;
         ops[2].from_offset = 0;
-        run(ops, 3, i % 2, false);
+        run(ops, 3, (int)i % 2, false);
     }
 }
 
@@ -189,7 +189,7 @@ TEST(a_fenced_put_does_not_overwrite_what_an_earlier_get_is_to_fetch)
 TEST(on_a_link_to_oneself_a_fenced_put_sends_what_an_earlier_one_has_written)
 {
     set_up(true, 512, 0);
-    for (int i = 0; i < 2 * PLACES; i++) {
+    for (unsigned i = 0; i < 2 * PLACES; i++) {
         struct ferry_op ops[] = {prepare(FERRY_OP_PUT, i / 2, 0, 7), prepare(FERRY_OP_PUT, HOST, 16, 7)};
         void *key = NULL;
         struct ferry_memory source = *ops[0].to;
@@ -198,7 +198,7 @@ TEST(on_a_link_to_oneself_a_fenced_put_sends_what_an_earlier_one_has_written)
         ops[1].from = &source;
         ops[1].from_offset = 0;
         ops[1].fenced = true;
-        run(ops, 2, i % 2, false);
+        run(ops, 2, (int)i % 2, false);
         verbs->network->deregister_memory(rig.state, key);
     }
 }

@@ -107,6 +107,12 @@ static int post_probe(const struct ferry_verbs_link *verbs)
     return ibv_post_send(verbs->pair, &write, &refused);
 }
 
+static void rest_after(uint64_t spent)
+{
+    if (spent > 100 * FERRY_US)
+        ferry_sleep(spent < 10 * FERRY_MS ? spent / 10 : FERRY_MS);
+}
+
 static int prove(const struct ferry_verbs_link *verbs, uint64_t deadline)
 {
     const uint64_t start = ferry_now_ns();
@@ -129,8 +135,8 @@ static int prove(const struct ferry_verbs_link *verbs, uint64_t deadline)
                               "FERRY_IB_GID_INDEX",
                               verbs->route, (unsigned)(spent / FERRY_MS));
         done += (unsigned)count;
-        if (count == 0 && spent > 100 * FERRY_US)
-            ferry_sleep(spent < 10 * FERRY_MS ? spent / 10 : FERRY_MS);
+        if (count == 0)
+            rest_after(spent);
     }
     return FERRY_OK;
 }

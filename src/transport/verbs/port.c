@@ -11,7 +11,8 @@ static int choose_pkey(struct ibv_context *context, uint16_t entries, int64_t wi
                        struct ferry_verbs_port *port)
 {
     char table[160] = "";
-    for (uint16_t index = 0; index < (wished == FERRY_AUTO ? 1 : entries); index++) {
+    entries = wished == FERRY_AUTO ? 1 : entries;
+    for (uint16_t index = 0; index < entries; index++) {
         __be16 entry = 0;
         if (ferry_ibv.query_pkey(context, port->number, index, &entry) != 0 || !(be16toh(entry) & PARTITION))
             continue;

@@ -195,7 +195,7 @@ static void answer(struct pair *pair)
     request->status = find_ends(pair, request, &ends);
     if (request->status == IBV_WC_SUCCESS && land(pair, place_of(ends.peers)))
         return;
-    if (request->status == IBV_WC_SUCCESS)
+    if (request->status == IBV_WC_SUCCESS && ends.own)
         deliver(pair, request, &ends, number);
     request->is_open = false;
     pair->open--;
