@@ -29,6 +29,7 @@ sources = files(
   'proxy/mover.c',
   'proxy/proxy.c',
   'proxy/ring.c',
+  'proxy/run.c',
   'proxy/stage.c',
   'proxy/transfer.c',
   'proxy/work.c',

@@ -19,6 +19,7 @@ static void destroy(struct ferry_connection *connection)
     if (connection->proxy.link)
         connection->proxy.transport->disconnect(connection->proxy.link);
     ferry_work_pool_destroy(&connection->proxy.backlog);
+    ferry_run_pool_destroy(&connection->proxy.runs);
     free(connection);
 }
 
@@ -33,6 +34,8 @@ static int connect_link(ferry_comm *comm, struct ferry_connection *connection, v
         return status;
     /* A peer that has come and gone may have left signals here. Nothing can be posted to it. */
     status = ferry_crossing_establish(comm, connection, deadline);
+    if (status == FERRY_OK && proxy->link->longest_in_run > 0)
+        return ferry_run_pool_create(&proxy->runs);
     proxy->is_severed = status == FERRY_ERR_PEER_GONE;
     return proxy->is_severed ? FERRY_OK : status;
 }

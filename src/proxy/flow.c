@@ -150,7 +150,7 @@ static bool continues(const struct ferry_move *move, const struct ferry_work *be
     const struct ferry_op *op = &before->op;
     return move->to_offset == op->to_offset + op->bytes && move->from_offset == op->from_offset + op->bytes &&
            move->from && move->to == before->to && move->from == before->from && !move->strides &&
-           op->strides.blocks == 0;
+           op->strides.blocks == 0 && !move->pieces && !op->pieces;
 }
 
 void ferry_flow_transfer(struct ferry_proxy_channel *channel, const struct ferry_move *move)
@@ -171,6 +171,7 @@ void ferry_flow_transfer(struct ferry_proxy_channel *channel, const struct ferry
     work->op.bytes = move->bytes;
     work->op.value = move->value;
     work->op.strides = move->strides ? *move->strides : (ferry_strides){0, 0, 0};
+    work->op.pieces = move->pieces;
     work->op.is_leg = false;
     work->stage = move->stage;
     work->to = move->to;
@@ -433,6 +434,8 @@ static void retire(struct ferry_proxy_channel *channel)
             count_user(channel, work->to, (uint64_t)-1);
             if (work->from)
                 count_user(channel, work->from, (uint64_t)-1);
+            if (work->op.pieces)
+                ferry_run_give_back(&channel->connection->runs, work->op.pieces);
         }
         channel->first = work->next;
         ferry_work_give_back(work);

@@ -22,6 +22,7 @@ struct ferry_move {
     uint64_t to_offset, from_offset, bytes, value;
     const ferry_strides *strides; /* or NULL */
     struct ferry_stage *stage;    /* likewise */
+    const ferry_piece *pieces;    /* of a run */
 };
 
 void ferry_flow_transfer(struct ferry_proxy_channel *channel, const struct ferry_move *move);

@@ -1,6 +1,7 @@
 #include "proxy/intake.h"
 
 #include "proxy/flow.h"
+#include "proxy/run.h"
 #include "proxy/transfer.h"
 
 /* A put with a signal takes two entries. A handler's posts leave one over for its ticket. */
@@ -50,7 +51,7 @@ static void note_stale_port(struct ferry_lane *lane, uint32_t id)
     lane->warned_of_stale_port = true;
 }
 
-bool ferry_intake(struct ferry_lane *lane, struct ferry_ring *ring)
+unsigned ferry_intake(struct ferry_lane *lane, struct ferry_ring *ring)
 {
     struct ferry_proxy *proxy = lane->proxy;
     const uint32_t id = ferry_unpack_channel(ring->trigger);
@@ -59,12 +60,12 @@ bool ferry_intake(struct ferry_lane *lane, struct ferry_ring *ring)
     struct ferry_proxy_channel *channel = ferry_table_find(&proxy->channels, id);
     if (!channel || channel->ring != ring) {
         note_stale_port(lane, id);
-        return true;
+        return 1;
     }
     if (channel->failure != FERRY_OK)
-        return true;
+        return 1;
     if (ferry_flow_room(channel) < (is_call ? ROOM_FOR_CALL : ROOM_FOR_TRIGGER))
-        return false;
+        return 0;
 
     int status = FERRY_OK;
     if (ring->collected != span_of(opcode))
@@ -77,6 +78,8 @@ bool ferry_intake(struct ferry_lane *lane, struct ferry_ring *ring)
         status = take_for_peer(proxy, channel, ring->trigger, &ring->parts_taken);
     if (status != FERRY_OK && status != FERRY_AGAIN)
         ferry_flow_fail(channel, status);
+    if (status == FERRY_OK && channel->connection->runs.all)
+        return 1 + ferry_run_take(channel, ring);
     return status != FERRY_AGAIN;
 }
 

@@ -83,9 +83,12 @@ static bool drain(struct ferry_lane *lane, int index)
     }
     /* A trigger whose connection has no room stays where it is, and the FIFO fills up behind it. */
     while ((draining || !ferry_reached(ferry_ring_taken(ring), lane->owed[index])) && taken < BATCH &&
-           ferry_ring_peek(ring) && ferry_intake(lane, ring)) {
+           ferry_ring_peek(ring)) {
+        const unsigned count = ferry_intake(lane, ring);
+        if (count == 0)
+            break;
         ferry_ring_pop(ring);
-        taken++;
+        taken += count;
     }
     if (taken == 0 && ring->tail == tail)
         return false;

@@ -53,6 +53,7 @@ struct ferry_proxy_connection {
 
     /* The proxy's own. */
     struct ferry_work_pool backlog;
+    struct ferry_run_pool runs; /* empty unless the link takes them */
     uint64_t in_flight;
     struct ferry_proxy_channel *first_stalled, *last_stalled; /* waiting for room in the transport */
     struct ferry_proxy_connection *next_busy;

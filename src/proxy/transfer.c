@@ -291,6 +291,7 @@ int ferry_transfer_take(struct ferry_proxy *proxy, struct ferry_proxy_channel *c
     transfer.move.from = NULL;
     transfer.move.value = fields.value;
     transfer.move.strides = NULL;
+    transfer.move.pieces = NULL;
     int status = find_regions(&transfer, &fields);
     if (status != FERRY_OK)
         return status;

@@ -36,6 +36,26 @@ struct ferry_work_pool {
     size_t ever_used, available;
 };
 
+enum { FERRY_RUN_PIECES = 255, FERRY_RUNS = 8 };
+
+/* Room for the pieces of a connection's runs. */
+struct ferry_run_pool {
+    struct ferry_run {
+        ferry_piece pieces[FERRY_RUN_PIECES]; /* first, so that an op's lead back here */
+        struct ferry_run *next;
+    } * all, *spare;
+};
+
+int ferry_run_pool_create(struct ferry_run_pool *pool);
+void ferry_run_pool_destroy(struct ferry_run_pool *pool);
+
+static inline void ferry_run_give_back(struct ferry_run_pool *pool, const ferry_piece *pieces)
+{
+    struct ferry_run *run = (struct ferry_run *)pieces;
+    run->next = pool->spare;
+    pool->spare = run;
+}
+
 int ferry_work_pool_create(size_t size, struct ferry_work_pool *pool);
 void ferry_work_pool_destroy(struct ferry_work_pool *pool);
 

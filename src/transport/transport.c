@@ -91,6 +91,8 @@ void ferry_op_carry_on_cpu(const struct ferry_op *op, uint64_t first, uint64_t b
         if (op->kind == FERRY_OP_PUT || !get_word(op))
             copy_blocks(op, first, bytes);
         break;
+    case FERRY_OP_RUN: /* no transport that the CPU carries takes them */
+        break;
     case FERRY_OP_INLINE:
         memcpy(to, &op->value, bytes);
         break;

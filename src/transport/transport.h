@@ -24,9 +24,10 @@ enum ferry_capability {
 enum ferry_op_kind {
     FERRY_OP_PUT,
     FERRY_OP_GET,           /* `from` is the peer's, and `to` this rank's */
+    FERRY_OP_RUN,           /* a put for each of the `value` pieces, of `bytes` in all; never `fenced` */
     FERRY_OP_INLINE,        /* the low `bytes` of `value` */
     FERRY_OP_ADD,           /* adds `value` to a word, atomically */
-    FERRY_OP_ADD_BEHIND,    /* the same, once the connection's earlier ops have landed */
+    FERRY_OP_ADD_BEHIND,    /* the same, after the connection's earlier ops, and so are those after it */
     FERRY_OP_SIGNAL,        /* stores `value` in a word. Its data has landed, so it need wait for nothing. */
     FERRY_OP_SIGNAL_BEHIND, /* the same, once the connection's earlier ops have landed */
 };
@@ -37,11 +38,12 @@ struct ferry_op {
     int status; /* how it completed; the reason is in the link's `failure` */
     const struct ferry_memory *to, *from;
     uint64_t to_offset, from_offset, bytes, value;
-    ferry_strides strides; /* no blocks, unless there are several */
-    bool fenced;           /* it and all after it were posted after a signal or flush */
-    bool is_leg;           /* a step of a staged op: the next one waits for it, so report it soon */
-    struct ferry_op *next; /* the transport's to use */
-    uint64_t mark;         /* likewise */
+    const ferry_piece *pieces; /* of a run */
+    ferry_strides strides;     /* no blocks, unless there are several */
+    bool fenced;               /* it and all after it were posted after a signal or flush */
+    bool is_leg;               /* a step of a staged op: the next one waits for it, so report it soon */
+    struct ferry_op *next;     /* the transport's to use */
+    uint64_t mark;             /* likewise */
 };
 
 struct ferry_op_queue {
@@ -66,9 +68,11 @@ static inline struct ferry_op *ferry_op_queue_pop(struct ferry_op_queue *queue)
 
 /* A transport's end of a connection: the first member of its own struct. */
 struct ferry_link {
-    bool copies_by_kernel; /* so one more copy within a GPU takes nothing that the others do not */
-    bool lacks_atomics;    /* in the peer's GPU memory */
-    bool reaches_only_gpu; /* the peer's host memory cannot be attached */
+    uint32_t longest_in_run; /* the most bytes in a piece of a FERRY_OP_RUN; 0 if it takes none, as unordered
+                                ones must */
+    bool copies_by_kernel;   /* so one more copy within a GPU takes nothing that the others do not */
+    bool lacks_atomics;      /* in the peer's GPU memory */
+    bool reaches_only_gpu;   /* the peer's host memory cannot be attached */
     struct ferry_outcome failure;
     /* Left by progress() while ops are held up for too long, and cleared by the proxy. They may yet complete.
      */

@@ -243,3 +243,35 @@ TEST(a_stuck_connection_delays_no_other)
 {
     run_with_ring(3, 16, 0, withhold_from_one_peer);
 }
+
+/* They are all in the FIFO before the proxy looks, so that it takes what it can as runs. */
+TEST_RANKS(a_run_of_puts_ends_at_another_region_and_at_a_bad_range, 2)
+{
+    enum { PUTS = 900, BYTES = 8 * PUTS, OTHER = 400, BAD = 700 };
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer to = share_data(rank, BYTES);
+    const struct buffer sources[] = {share_data(rank, BYTES), share_data(rank, BYTES)};
+    struct step *steps = harness_alloc(PUTS, sizeof(*steps));
+    unsigned char *image = harness_alloc(BYTES, 1);
+    for (uint64_t i = 0; i < PUTS; i++) {
+        const uint64_t at = i * 7 % PUTS * 8;
+        steps[i] = (struct step){.verb = PUT,
+                                 to.ref,
+                                 sources[i == OTHER].ref,
+                                 i == BAD ? BYTES - 1 : at,
+                                 8 * i,
+                                 i % 101 == 1 ? 0 : 2 + i % 7};
+        for (uint64_t j = 0; i < BAD && j < steps[i].bytes; j++)
+            image[at + j] = pattern_byte(1 + (i == OTHER), 8 * i + j);
+    }
+    for (uint64_t i = 0; i < 2; i++)
+        fill(sources[i].base, BYTES, 1 + i);
+    CHECK_OK(ferry_proxy_stop(rank->comm));
+    CHECK_OK(take_steps(rank, channel, steps, PUTS));
+    CHECK_OK(ferry_proxy_start(rank->comm));
+    CHECK_STATUS(DO(channel, FLUSH), FERRY_ERR_TRIGGER);
+    barrier(rank);
+    CHECK_EQUAL(first_difference(to.base, image, BYTES), BYTES);
+    free(steps);
+    free(image);
+}

@@ -228,51 +228,40 @@ static bool add_request(struct builder *builder, const struct ferry_op *op)
 
 /* ---- The chain ---- */
 
-static inline bool is_plain_put(const struct ferry_op *op, uint64_t most_bytes)
+/* Its pieces share their keys. Returns whether the last of them has been added. */
+static bool add_run(struct builder *builder, const struct ferry_op *op)
 {
-    return op->kind == FERRY_OP_PUT && !(op->fenced | op->is_leg) && op->bytes <= most_bytes;
-}
-
-/* The usual case: a run of puts between the same two regions, which share their keys. Returns the last. */
-static struct ferry_op *add_plain_puts(struct builder *builder, struct ferry_op *op, uint64_t most_bytes)
-{
-    const struct ferry_memory *const from = op->from;
-    const struct ferry_memory *const to = op->to;
-    const struct ferry_verbs_key *key = ferry_own_key(from, builder->verbs->nic->rail);
+    struct ferry_verbs_link *verbs = builder->verbs;
+    const struct ferry_verbs_key *key = ferry_own_key(op->from, verbs->nic->rail);
     const uint64_t inline_bytes = key->place == FERRY_VERBS_HOST ? builder->inline_bytes : 0;
-    const struct ferry_verbs_spot own = {(uintptr_t)from->base, key->local};
-    const struct ferry_verbs_spot peers = peers_spot(to, 0);
+    const struct ferry_verbs_spot own = {(uintptr_t)op->from->base, key->local};
+    const struct ferry_verbs_spot peers = peers_spot(op->to, 0);
+    const uint64_t room = (uint64_t)(builder->end - builder->next);
+    const uint64_t count = op->value - verbs->cut < room ? op->value - verbs->cut : room;
+    const ferry_piece *piece = op->pieces + verbs->cut;
     struct ferry_verbs_request *request = builder->next;
-    struct ferry_op *last;
-    do {
-        fill(request++, IBV_WR_RDMA_WRITE, op->bytes <= inline_bytes ? IBV_SEND_INLINE : 0,
-             (struct ferry_verbs_spot){own.address + op->from_offset, own.key},
-             (struct ferry_verbs_spot){peers.address + op->to_offset, peers.key}, op->bytes);
-        last = op;
-        op = op->next;
-    } while (op && request < builder->end && op->to == to && op->from == from &&
-             is_plain_put(op, most_bytes));
-    note_write(builder->verbs, ferry_verbs_remote_place(to), peers_spot(to, last->to_offset), true);
-    builder->verbs->waiting_count -= (uint32_t)(request - builder->next);
+    note_write(verbs, ferry_verbs_remote_place(op->to), peers_spot(op->to, piece[count - 1].to_offset), true);
+    for (const ferry_piece *end = piece + count; piece < end; piece++)
+        fill(request++, IBV_WR_RDMA_WRITE, piece->bytes <= inline_bytes ? IBV_SEND_INLINE : 0,
+             (struct ferry_verbs_spot){own.address + piece->from_offset, own.key},
+             (struct ferry_verbs_spot){peers.address + piece->to_offset, peers.key}, piece->bytes);
     builder->next = request;
-    return last;
+    verbs->waiting_count -= (uint32_t)count;
+    verbs->cut = (verbs->cut + count) % op->value;
+    return verbs->cut == 0;
 }
 
 /* Returns the last op that is whole in the chain, or NULL. */
 static struct ferry_op *add_ops(struct builder *builder)
 {
     struct ferry_verbs_link *verbs = builder->verbs;
-    const uint64_t most_bytes = verbs->most_bytes < LONG_OP ? verbs->most_bytes : LONG_OP - 1;
     struct ferry_op *last = NULL;
     for (struct ferry_op *op = verbs->waiting.first; op && builder->next < builder->end;) {
-        if (is_plain_put(op, most_bytes)) {
-            last = add_plain_puts(builder, op, most_bytes);
-            op = last->next;
-        } else if (add_request(builder, op)) {
-            verbs->waiting_count--;
-            last = op;
-            op = op->next;
-        }
+        if (op->kind == FERRY_OP_RUN ? !add_run(builder, op) : !add_request(builder, op))
+            continue;
+        verbs->waiting_count -= op->kind != FERRY_OP_RUN;
+        last = op;
+        op = op->next;
     }
     return last;
 }

@@ -6,6 +6,9 @@
 
 #include "base/clock.h"
 
+/* A longer put takes the NIC far longer than the proxy, whichever way it goes. */
+enum { LONGEST_IN_RUN = 16 << 10 };
+
 /* The NIC may wait much longer before it sends a lost packet again. A later one makes the peer ask for it. */
 enum { MOST_PROBES = 4 };
 #define PROBE_INTERVAL FERRY_SECOND
@@ -154,6 +157,7 @@ int ferry_verbs_establish(struct ferry_link *link, const struct ferry_blob *answ
         return family;
     ferry_verbs_show_route(&nic->port, &peers.port, verbs->peer, family, verbs->route, sizeof(verbs->route));
     verbs->most_bytes = least(nic->port.most_bytes, peers.port.most_bytes);
+    link->longest_in_run = least(verbs->most_bytes, LONGEST_IN_RUN);
     verbs->peers_pad = peers.pad;
     verbs->peers_pad_key = peers.pad_key;
     verbs->peer_has_gpu = peers.has_gpu;

@@ -29,7 +29,8 @@ struct ferry_verbs_link {
     struct ibv_qp *pair;
     struct ibv_cq *completions;
 
-    /* Ops that are in no chain yet, but for the first `cut` bytes of the first. */
+    /* Ops that are in no chain yet, but for the first `cut` bytes or pieces of the first. A run counts as its
+     * pieces. */
     struct ferry_op_queue waiting;
     uint32_t waiting_count;
     uint64_t cut;

@@ -16,10 +16,10 @@ enum {
 int ferry_verbs_submit(struct ferry_link *link, struct ferry_op *op)
 {
     struct ferry_verbs_link *verbs = (struct ferry_verbs_link *)link;
-    if (verbs->waiting_count == MOST_WAITING || verbs->bytes_taken - verbs->bytes_done >= MOST_BYTES)
+    if (verbs->waiting_count >= MOST_WAITING || verbs->bytes_taken - verbs->bytes_done >= MOST_BYTES)
         return FERRY_AGAIN;
     op->mark = verbs->bytes_taken += op->bytes;
-    verbs->waiting_count++;
+    verbs->waiting_count += op->kind == FERRY_OP_RUN ? (uint32_t)op->value : 1;
     ferry_op_queue_push(&verbs->waiting, op);
     return FERRY_IN_FLIGHT;
 }
