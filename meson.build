@@ -17,6 +17,7 @@ add_project_arguments(
 threads = dependency('threads')
 numa = dependency('numa')
 mpi = dependency('mpi', language: 'c', required: get_option('mpi'), include_type: 'system')
+ucx = dependency('ucx', version: '>=1.13', required: get_option('ucx'), include_type: 'system')
 public_headers = include_directories('include')
 
 # nvcc is run directly: Meson's own CUDA support has to know each toolkit release.
@@ -65,4 +66,4 @@ endif
 install_subdir('include/ferry', install_dir: get_option('includedir'))
 import('pkgconfig').generate(libferry, description: 'GPU communication through a host proxy')
 
-summary({'CUDA': has_cuda, 'MPI': mpi.found(), 'MSCCL++ comparison': get_option('mscclpp') != ''}, bool_yn: true)
+summary({'CUDA': has_cuda, 'MPI': mpi.found(), 'UCX': ucx.found(), 'MSCCL++ comparison': get_option('mscclpp') != ''}, bool_yn: true)

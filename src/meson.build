@@ -71,6 +71,20 @@ sources = files(
   'core/window.c',
 )
 dependencies = [threads, numa, cc.find_library('dl', required: false)]
+if ucx.found()
+  sources += files(
+    'transport/ucx/context.c',
+    'transport/ucx/keys.c',
+    'transport/ucx/lane.c',
+    'transport/ucx/library.c',
+    'transport/ucx/link.c',
+    'transport/ucx/ucx.c',
+    'transport/ucx/wire.c',
+    'transport/ucx/worker.c',
+  )
+  # Only its headers: the library is loaded when the transport starts.
+  dependencies += declare_dependency(compile_args: '-DFERRY_HAS_UCX', dependencies: ucx.partial_dependency(compile_args: true))
+endif
 if has_cuda
   sources += files(
     'device/driver.c',

@@ -12,6 +12,9 @@ enum { LONG_COPY = 2 << 20 };
 static const struct ferry_transport *transports[FERRY_MAX_TRANSPORTS] = {
     &ferry_cuda_ipc_transport,
     &ferry_shm_transport,
+#ifdef FERRY_HAS_UCX
+    &ferry_ucx_transport,
+#endif
 };
 
 const struct ferry_transport *ferry_transport_at(int index)

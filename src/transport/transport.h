@@ -160,5 +160,6 @@ void ferry_op_carry_on_cpu(const struct ferry_op *op, uint64_t first, uint64_t b
 
 extern const struct ferry_transport ferry_cuda_ipc_transport;
 extern const struct ferry_transport ferry_shm_transport;
+extern const struct ferry_transport ferry_ucx_transport;
 
 #endif

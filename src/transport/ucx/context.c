@@ -1,0 +1,215 @@
+#include "transport/ucx/context.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/socket.h"
+#include "base/text.h"
+
+enum { VALUE_BYTES = 256 };
+
+static bool starts_with(const char *text, const char *start)
+{
+    return strncmp(text, start, strlen(start)) == 0;
+}
+
+/* What the environment or UCX's files have made of a setting, or "". Printing is the only way to ask. */
+static void read_setting(const ucp_config_t *config, const char *name, char value[VALUE_BYTES])
+{
+    char *text = NULL;
+    size_t bytes = 0;
+    char start[64];
+    FILE *stream = open_memstream(&text, &bytes);
+    value[0] = '\0';
+    if (!stream)
+        return;
+    fputc('\n', stream);
+    ferry_ucp.config_print(config, stream, NULL, UCS_CONFIG_PRINT_CONFIG);
+    fclose(stream);
+    const int length = snprintf(start, sizeof(start), "\nUCX_%s=", name);
+    const char *line = text ? strstr(text, start) : NULL;
+    if (line)
+        snprintf(value, VALUE_BYTES, "%.*s", (int)strcspn(line + length, "\n"), line + length);
+    free(text);
+}
+
+static int change_setting(ucp_config_t *config, const char *name, const char *value)
+{
+    const ucs_status_t status = ferry_ucp.config_modify(config, name, value);
+    return status == UCS_OK ? FERRY_OK : ferry_ucx_fail(status, "UCX refuses %s=%s", name, value);
+}
+
+/* ---- Devices ---- */
+
+static void pick_from_list(const char *list, unsigned index, char device[VALUE_BYTES])
+{
+    unsigned count = 1;
+    for (const char *at = list; *at; at++)
+        count += *at == ',';
+    for (index %= count; index > 0; index--)
+        list += strcspn(list, ",") + 1;
+    list += strspn(list, " ");
+    snprintf(device, VALUE_BYTES, "%.*s", (int)strcspn(list, ", "), list);
+}
+
+/* UCX knows an RDMA device only with a port. */
+static void add_port(char device[VALUE_BYTES])
+{
+    char path[VALUE_BYTES + 32];
+    snprintf(path, sizeof(path), "/sys/class/infiniband/%s", device);
+    if (access(path, F_OK) == 0)
+        ferry_append(device, VALUE_BYTES, ":1");
+}
+
+/* `device` gets what UCX is left to choose from. */
+static int choose_device(ucp_config_t *config, const struct ferry_transport_host *host,
+                         char device[VALUE_BYTES])
+{
+    const ferry_options *options = host->options;
+    struct ferry_address unused;
+    int status = FERRY_OK;
+    read_setting(config, "NET_DEVICES", device);
+    if (getenv("UCX_NET_DEVICES") || !(host->nic[0] || options->nic[0] || options->socket_ifname[0]))
+        return FERRY_OK;
+    if (host->nic[0] || options->nic[0]) {
+        pick_from_list(host->nic[0] ? host->nic : options->nic, host->nic_index, device);
+        add_port(device);
+    } else {
+        status = ferry_address_of_interface(options->socket_ifname, &unused, device, VALUE_BYTES);
+    }
+    return status == FERRY_OK ? change_setting(config, "NET_DEVICES", device) : status;
+}
+
+/* ---- Transports ---- */
+
+static bool is_for_gpus(const char *transport)
+{
+    return starts_with(transport, "cuda") || starts_with(transport, "gdr_copy") ||
+           starts_with(transport, "rocm") || starts_with(transport, "ze_");
+}
+
+static bool leaves_the_node(const char *resource)
+{
+    static const char *const local[] = {"self/", "sysv/", "posix/", "cma/", "knem/", "xpmem/"};
+    for (size_t i = 0; i < sizeof(local) / sizeof(local[0]); i++)
+        if (starts_with(resource, local[i]))
+            return false;
+    return !is_for_gpus(resource);
+}
+
+/* Within a node Ferry has its own, and a word that the kernel copies between processes may tear. */
+static int choose_transports(ucp_config_t *config, enum ferry_ucx_side side)
+{
+    char given[VALUE_BYTES];
+    char chosen[VALUE_BYTES + 8] = "";
+    char *rest = NULL;
+    read_setting(config, "TLS", given);
+    if (strcmp(given, "all") == 0)
+        return change_setting(config, "TLS", side == FERRY_UCX_HOST ? "^sm,cuda" : "^sm,cuda_ipc");
+    if (side == FERRY_UCX_GPU)
+        return FERRY_OK;
+    if (given[0] == '^')
+        ferry_append(chosen, sizeof(chosen), "%s,cuda", given);
+    else
+        for (const char *name = strtok_r(given, ",", &rest); name; name = strtok_r(NULL, ",", &rest))
+            if (!is_for_gpus(name))
+                ferry_append(chosen, sizeof(chosen), "%s%s", chosen[0] ? "," : "", name);
+    return chosen[0] ? change_setting(config, "TLS", chosen) : FERRY_OK;
+}
+
+/* ---- The context ---- */
+
+/* UCX lists them as "#  resource 1 : md 1 dev 1 flags -- tcp/lo". */
+static void list_devices(struct ferry_ucx_context *context)
+{
+    char *text = NULL;
+    char *rest = NULL;
+    size_t bytes = 0;
+    FILE *stream = open_memstream(&text, &bytes);
+    if (!stream)
+        return;
+    ferry_ucp.context_print_info(context->handle, stream);
+    fclose(stream);
+    for (char *line = text ? strtok_r(text, "\n", &rest) : NULL; line; line = strtok_r(NULL, "\n", &rest)) {
+        const char *last = strrchr(line, ' ');
+        if (last && strstr(line, " resource ") && leaves_the_node(last + 1))
+            ferry_append(context->devices, sizeof(context->devices), "%s%s", context->devices[0] ? ", " : "",
+                         last + 1);
+    }
+    free(text);
+}
+
+/* A default of Ferry's for TCP. Older releases take the name only without its prefix. */
+static int prefer_for_tcp(ucp_config_t *config, const char *variable, const char *value)
+{
+    if (getenv(variable))
+        return FERRY_OK;
+    return change_setting(config, variable + strlen(ferry_ucx_is_at_least(17) ? "UCX_" : "UCX_TCP_"), value);
+}
+
+static int configure(ucp_config_t *config, enum ferry_ucx_side side)
+{
+    char protocols[VALUE_BYTES];
+    read_setting(config, "PROTO_ENABLE", protocols);
+    if (side == FERRY_UCX_GPU && protocols[0] == 'n')
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "UCX_PROTO_ENABLE is off");
+    /* Otherwise one peer that does not answer would hold the thread in connect() for minutes. */
+    const int status = prefer_for_tcp(config, "UCX_TCP_CONN_NB", "y");
+    return status == FERRY_OK ? choose_transports(config, side) : status;
+}
+
+static int create(struct ferry_ucx_context *context, const ucp_config_t *config, bool adds,
+                  const char *device)
+{
+    const ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_NAME,
+                                 .features =
+                                     UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP | (adds ? UCP_FEATURE_AMO64 : 0),
+                                 .name = "ferry"};
+    const ucs_status_t status = ferry_ucp.init_version(1, 13, &params, config, &context->handle);
+    if (status == UCS_OK)
+        list_devices(context);
+    else
+        context->handle = NULL;
+    if (context->devices[0])
+        return FERRY_OK;
+    if (status != UCS_OK && status != UCS_ERR_NO_DEVICE)
+        return ferry_ucx_fail(status, "cannot start UCX on the device \"%s\"", device);
+    return ferry_fail(FERRY_ERR_UNSUPPORTED,
+                      "UCX has no network device for \"%s\"; see FERRY_NIC, FERRY_SOCKET_IFNAME, "
+                      "UCX_NET_DEVICES and UCX_TLS%s",
+                      device, ferry_ucx_complaint());
+}
+
+static int check_for_cuda(const struct ferry_ucx_context *context)
+{
+    ucp_context_attr_t attributes = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
+    if (ferry_ucp.context_query(context->handle, &attributes) != UCS_OK ||
+        !(attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)))
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "this UCX has no CUDA support, or UCX_TLS leaves it out");
+    return FERRY_OK;
+}
+
+int ferry_ucx_context_open(struct ferry_ucx_context *context, const struct ferry_transport_host *host,
+                           enum ferry_ucx_side side)
+{
+    ucp_config_t *config = NULL;
+    char device[VALUE_BYTES];
+    const ucs_status_t read = ferry_ucp.config_read(NULL, NULL, &config);
+    if (read != UCS_OK)
+        return ferry_ucx_fail(read, "UCX cannot read its settings");
+    int status = choose_device(config, host, device);
+    if (status == FERRY_OK)
+        status = configure(config, side);
+    if (status == FERRY_OK)
+        status = create(context, config, host->options->nic_atomics == 1, device);
+    ferry_ucp.config_release(config);
+    return status == FERRY_OK && side == FERRY_UCX_GPU ? check_for_cuda(context) : status;
+}
+
+void ferry_ucx_context_close(struct ferry_ucx_context *context)
+{
+    if (context->handle)
+        ferry_ucp.cleanup(context->handle);
+}

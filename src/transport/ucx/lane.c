@@ -1,0 +1,287 @@
+#include "transport/ucx/lane.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { JOBS = 1024, BATCHES = 8, BATCH_PIECES = 128 };
+
+/* Longer ops are cut, so that lanes take turns and none queues much ahead of another's signal. */
+enum { BATCH_BYTES = 1 << 20 };
+
+/* UCX gives its requests back soon after an endpoint is closed. One that it has lost must not hang the op. */
+#define GRACE_NS FERRY_SECOND
+#define PROOF_POLL_NS (50 * FERRY_US)
+
+struct job {
+    enum ferry_op_kind kind;
+    bool is_on_gpu;  /* this rank's side */
+    char *local;     /* this rank's side, which may be `value` */
+    ucp_mem_h known; /* its registration with this worker, or NULL */
+    struct ferry_ucx_peer_key *key;
+    uint64_t remote, bytes, value;
+};
+
+/* A put's request only says that its source has been read. The flush at the end says that all have landed. */
+struct batch {
+    void *requests[BATCH_PIECES + 1];
+    unsigned count;
+    uint64_t jobs; /* that have landed with it, since the start */
+};
+
+struct ferry_ucx_lane {
+    struct ferry_ucx_wire *wire;
+    struct ferry_ucx_worker *worker;
+
+    alignas(64) uint64_t added; /* the proxy's */
+    uint64_t kicked, returned;
+    struct ferry_op_queue in_flight;
+
+    alignas(64) _Atomic uint64_t published;
+    atomic_bool severed;
+    struct ferry_ucx_task task;
+
+    alignas(64) _Atomic uint64_t landed;
+    _Atomic uint64_t ended; /* landed, or failed for the wire's reason */
+
+    alignas(64) uint64_t taken; /* the thread's */
+    uint64_t taken_bytes;       /* of the next job */
+    uint64_t sent_batches, done_batches, grace;
+    struct ferry_ucx_chore ending;
+    struct batch batches[BATCHES];
+    struct job jobs[JOBS];
+};
+
+/* ---- The worker's thread ---- */
+
+static void fail(struct ferry_ucx_lane *lane, ucs_status_t status)
+{
+    struct ferry_ucx_wire *wire = lane->wire;
+    ferry_ucx_wire_cut(wire, ferry_ucx_fail(status, "a transfer with rank %d over %s has failed", wire->peer,
+                                            lane->worker->context.devices));
+}
+
+static ucs_status_ptr_t start_piece(struct ferry_ucx_lane *lane, struct job *job, uint64_t first,
+                                    uint64_t bytes)
+{
+    ucp_ep_h endpoint = lane->wire->endpoint;
+    ucp_rkey_h *key = &job->key->unpacked[lane->worker->side].handle;
+    ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE |
+                                                  (job->known ? UCP_OP_ATTR_FIELD_MEMH : 0),
+                                  .memory_type = job->is_on_gpu ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST,
+                                  .memh = job->known};
+    const ucs_status_t status = *key ? UCS_OK : ferry_ucp.ep_rkey_unpack(endpoint, job->key->packed, key);
+    if (status != UCS_OK)
+        return UCS_STATUS_PTR(status);
+    if (job->kind == FERRY_OP_GET)
+        return ferry_ucp.get_nbx(endpoint, job->local + first, bytes, job->remote + first, *key, &params);
+    if (job->kind != FERRY_OP_ADD)
+        return ferry_ucp.put_nbx(endpoint, job->local + first, bytes, job->remote + first, *key, &params);
+    params.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
+    params.datatype = ucp_dt_make_contig(sizeof(uint64_t));
+    return ferry_ucp.atomic_op_nbx(endpoint, UCP_ATOMIC_OP_ADD, job->local, 1, job->remote, *key, &params);
+}
+
+/* Returns whether the wire still works. */
+static bool keep(struct ferry_ucx_lane *lane, struct batch *batch, ucs_status_ptr_t request)
+{
+    if (UCS_PTR_IS_ERR(request))
+        fail(lane, UCS_PTR_STATUS(request));
+    else if (request)
+        batch->requests[batch->count++] = request;
+    return lane->wire->failure.status == FERRY_OK;
+}
+
+static void send_batch(struct ferry_ucx_lane *lane, uint64_t published)
+{
+    static const ucp_request_param_t plain = {.op_attr_mask = 0};
+    struct batch *batch = &lane->batches[lane->sent_batches++ % BATCHES];
+    bool writes = false;
+    uint64_t total = 0;
+    batch->count = 0;
+    for (int i = 0; i < BATCH_PIECES && total < BATCH_BYTES && lane->taken != published; i++) {
+        struct job *job = &lane->jobs[lane->taken % JOBS];
+        const uint64_t left = job->bytes - lane->taken_bytes;
+        const uint64_t bytes = left < BATCH_BYTES ? left : BATCH_BYTES;
+        if (bytes > 0 && !keep(lane, batch, start_piece(lane, job, lane->taken_bytes, bytes)))
+            return;
+        writes |= job->kind != FERRY_OP_GET;
+        total += bytes;
+        lane->taken += bytes == left;
+        lane->taken_bytes = bytes == left ? 0 : lane->taken_bytes + bytes;
+    }
+    batch->jobs = lane->taken;
+    if (writes)
+        keep(lane, batch, ferry_ucp.ep_flush_nbx(lane->wire->endpoint, &plain));
+}
+
+/* Frees the requests that have ended, or all. Returns whether none is left. */
+static bool settle(struct ferry_ucx_lane *lane, struct batch *batch, bool all)
+{
+    for (; batch->count > 0; batch->count--) {
+        void *request = batch->requests[batch->count - 1];
+        const ucs_status_t status = ferry_ucp.request_check_status(request);
+        if (status == UCS_INPROGRESS && !all)
+            return false;
+        ferry_ucp.request_free(request);
+        if (UCS_STATUS_IS_ERR(status) && lane->wire->failure.status == FERRY_OK)
+            fail(lane, status);
+    }
+    return true;
+}
+
+static bool retire(struct ferry_ucx_lane *lane, bool all)
+{
+    const uint64_t before = lane->done_batches;
+    for (; lane->done_batches != lane->sent_batches; lane->done_batches++) {
+        struct batch *batch = &lane->batches[lane->done_batches % BATCHES];
+        if (!settle(lane, batch, all))
+            break;
+        /* As an endpoint fails, UCX lets its flushes succeed. */
+        if (lane->wire->failure.status != FERRY_OK)
+            continue;
+        atomic_store_explicit(&lane->landed, batch->jobs, memory_order_relaxed);
+        /* [ended] Pairs with the acquire in ferry_ucx_lane_progress(). */
+        atomic_store_explicit(&lane->ended, batch->jobs, memory_order_release);
+    }
+    return lane->done_batches != before;
+}
+
+/* Ops fail only once UCX has let go of their memory. Returns whether it has yet to. */
+static bool wind_down(struct ferry_ucx_lane *lane, uint64_t published)
+{
+    if (lane->grace == 0)
+        lane->grace = ferry_deadline(GRACE_NS);
+    retire(lane, ferry_expired(lane->grace));
+    if (lane->done_batches != lane->sent_batches)
+        return true;
+    atomic_store_explicit(&lane->ended, published, memory_order_release); /* [ended] */
+    return false;
+}
+
+static bool serve(struct ferry_ucx_task *task, bool *moved)
+{
+    struct ferry_ucx_lane *lane = FERRY_UCX_OWNER(task, struct ferry_ucx_lane, task);
+    struct ferry_ucx_wire *wire = lane->wire;
+    /* [jobs] Pairs with the release in kick(). */
+    const uint64_t published = atomic_load_explicit(&lane->published, memory_order_acquire);
+    *moved |= retire(lane, false);
+    if (atomic_load_explicit(&lane->severed, memory_order_relaxed) && wire->failure.status == FERRY_OK)
+        ferry_ucx_wire_cut(wire, ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has exited", wire->peer));
+    if (!ferry_ucx_wire_tend(wire))
+        return wind_down(lane, published);
+    if (lane->taken != published && lane->sent_batches - lane->done_batches < BATCHES) {
+        send_batch(lane, published);
+        *moved = true;
+    }
+    return lane->done_batches != lane->sent_batches;
+}
+
+static void end(struct ferry_ucx_chore *chore)
+{
+    struct ferry_ucx_lane *lane = FERRY_UCX_OWNER(chore, struct ferry_ucx_lane, ending);
+    struct ferry_ucx_wire *wire = lane->wire;
+    ferry_ucx_worker_drop(lane->worker, &lane->task);
+    if (lane->done_batches != lane->sent_batches) {
+        ferry_ucx_wire_cut(wire,
+                           ferry_fail(FERRY_ERR_CLOSED, "a connection to rank %d was given up", wire->peer));
+        while (wind_down(lane, lane->taken))
+            ferry_ucp.worker_progress(lane->worker->handle);
+    }
+    ferry_ucx_wire_release(wire);
+    free(lane);
+}
+
+/* ---- The link's thread ---- */
+
+int ferry_ucx_lane_create(struct ferry_ucx_wire *wire, struct ferry_ucx_lane **lane)
+{
+    struct ferry_ucx_lane *made = aligned_alloc(alignof(struct ferry_ucx_lane), sizeof(*made));
+    if (!made) {
+        ferry_ucx_wire_release(wire);
+        return ferry_fail_memory("a connection");
+    }
+    /* The rings' pages stay untouched until they are needed. */
+    memset(made, 0, offsetof(struct ferry_ucx_lane, batches));
+    made->wire = wire;
+    made->worker = wire->worker;
+    made->task.serve = serve;
+    *lane = made;
+    return FERRY_OK;
+}
+
+void ferry_ucx_lane_destroy(struct ferry_ucx_lane *lane)
+{
+    ferry_ucx_worker_post(lane->worker, &lane->ending, end);
+}
+
+bool ferry_ucx_lane_add(struct ferry_ucx_lane *lane, struct ferry_op *op, const struct ferry_ucx_own_key *own)
+{
+    if (lane->added - lane->returned == JOBS)
+        return false;
+    struct job *job = &lane->jobs[lane->added++ % JOBS];
+    const bool gets = op->kind == FERRY_OP_GET;
+    const struct ferry_memory *theirs = gets ? op->from : op->to;
+    job->kind = op->kind;
+    job->is_on_gpu = own && own->worker->side == FERRY_UCX_GPU;
+    job->local = gets                       ? op->to->base + op->to_offset
+                 : op->kind == FERRY_OP_PUT ? op->from->base + op->from_offset
+                                            : (char *)&job->value;
+    job->known = own && own->worker == lane->worker ? own->handle : NULL;
+    job->key = theirs->key;
+    job->remote = (uintptr_t)theirs->base + (gets ? op->from_offset : op->to_offset);
+    job->bytes = op->bytes;
+    job->value = op->value;
+    ferry_op_queue_push(&lane->in_flight, op);
+    return true;
+}
+
+static void kick(struct ferry_ucx_lane *lane)
+{
+    lane->kicked = lane->added;
+    atomic_store_explicit(&lane->published, lane->added, memory_order_release); /* [jobs] */
+    ferry_ucx_worker_ring(lane->worker, &lane->task);
+}
+
+bool ferry_ucx_lane_progress(struct ferry_ucx_lane *lane, struct ferry_op_queue *completed,
+                             struct ferry_outcome *failure)
+{
+    if (lane->kicked != lane->added)
+        kick(lane);
+    const uint64_t ended = atomic_load_explicit(&lane->ended, memory_order_acquire); /* [ended] */
+    const uint64_t landed = atomic_load_explicit(&lane->landed, memory_order_relaxed);
+    if (landed < ended && failure->status == FERRY_OK)
+        *failure = lane->wire->failure;
+    for (; lane->returned != ended; lane->returned++) {
+        struct ferry_op *op = ferry_op_queue_pop(&lane->in_flight);
+        op->status = lane->returned < landed ? FERRY_OK : failure->status;
+        ferry_op_queue_push(completed, op);
+    }
+    return lane->returned != lane->added;
+}
+
+void ferry_ucx_lane_sever(struct ferry_ucx_lane *lane)
+{
+    atomic_store(&lane->severed, true);
+    ferry_ucx_worker_ring(lane->worker, &lane->task);
+}
+
+int ferry_ucx_lane_prove(struct ferry_ucx_lane *lane, struct ferry_ucx_peer_key *key, uint64_t address,
+                         uint64_t deadline)
+{
+    struct job *job = &lane->jobs[lane->added++ % JOBS];
+    *job = (struct job){.kind = FERRY_OP_GET,
+                        .local = (char *)&job->value,
+                        .key = key,
+                        .remote = address,
+                        .bytes = sizeof(uint64_t)};
+    kick(lane);
+    while (atomic_load(&lane->ended) != lane->added) {
+        if (ferry_expired(deadline))
+            return ferry_fail(FERRY_ERR_TIMEOUT,
+                              "rank %d does not answer over %s; check routes and firewalls, or set FERRY_NIC",
+                              lane->wire->peer, lane->worker->context.devices);
+        ferry_sleep(PROOF_POLL_NS);
+    }
+    lane->returned = lane->added;
+    return atomic_load(&lane->landed) == lane->added ? FERRY_OK : ferry_outcome_raise(&lane->wire->failure);
+}

@@ -1,0 +1,264 @@
+#include "transport/ucx/link.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "transport/ucx/lane.h"
+#include "transport/watchdog.h"
+
+/* The peer has just answered over the control socket, so this is ample. */
+#define PROOF_NS (5 * FERRY_SECOND)
+
+/* An op goes to the worker that has the peer's memory, and from the GPU's if either side is GPU memory. */
+enum route { HOST_TO_HOST, GPU_TO_HOST, GPU_TO_GPU, ROUTES };
+
+static const struct {
+    enum ferry_ucx_side poster, target;
+} ends[ROUTES] = {
+    {FERRY_UCX_HOST, FERRY_UCX_HOST}, {FERRY_UCX_GPU, FERRY_UCX_HOST}, {FERRY_UCX_GPU, FERRY_UCX_GPU}};
+
+struct ucx_link {
+    struct ferry_link link;
+    struct ferry_ucx *ucx;
+    int peer;
+    struct ferry_ucx_lane *lanes[ROUTES]; /* NULL where a worker is missing */
+    struct ferry_ucx_peer_key *beacon_key;
+    struct ferry_watchdog watchdog;
+    uint64_t stalls_seen;
+};
+
+struct acceptor {
+    struct ferry_ucx_wire *wires[ROUTES];
+};
+
+/* ---- The handshake ---- */
+
+/* A greeting and an answer are both this, and then each worker's address and the beacon's key. */
+enum { BEACON_KEY = FERRY_UCX_SIDES, PARTS };
+
+struct card {
+    uint32_t major, minor;
+    uint64_t beacon;
+    uint64_t bytes[PARTS];
+};
+
+static int append(struct ferry_blob *blob, const void *part, size_t bytes)
+{
+    if (bytes > FERRY_BLOB_BYTES - blob->bytes)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED,
+                          "UCX's address is too long; name fewer devices with FERRY_NIC");
+    memcpy(blob->data + blob->bytes, part, bytes);
+    blob->bytes += bytes;
+    return FERRY_OK;
+}
+
+static int write_card(const struct ferry_ucx *ucx, struct ferry_blob *blob)
+{
+    struct card card = {ferry_ucp.major, ferry_ucp.minor, (uintptr_t)&ucx->beacon, {0}};
+    struct ferry_blob key;
+    int status = ferry_ucx_publish(ucx->beacon_key, &key);
+    blob->bytes = sizeof(card);
+    for (int side = 0; side < FERRY_UCX_SIDES && ucx->workers[side] && status == FERRY_OK; side++) {
+        card.bytes[side] = ucx->workers[side]->address_bytes;
+        status = append(blob, ucx->workers[side]->address, card.bytes[side]);
+    }
+    if (status != FERRY_OK)
+        return status;
+    card.bytes[BEACON_KEY] = key.bytes;
+    memcpy(blob->data, &card, sizeof(card));
+    return append(blob, key.data, key.bytes);
+}
+
+static int read_card(const struct ferry_blob *blob, int peer, struct card *card,
+                     const unsigned char *parts[PARTS])
+{
+    uint64_t at = sizeof(*card);
+    bool fits = blob->bytes <= FERRY_BLOB_BYTES;
+    memcpy(card, blob->data, sizeof(*card));
+    for (int i = 0; i < PARTS; i++) {
+        fits = fits && at <= blob->bytes && card->bytes[i] <= blob->bytes - at;
+        parts[i] = fits ? blob->data + at : blob->data;
+        at += card->bytes[i];
+    }
+    if (!fits || card->bytes[FERRY_UCX_HOST] == 0)
+        return ferry_fail(FERRY_ERR_REMOTE, "rank %d has sent no UCX address", peer);
+    /* UCX's messages for emulated transfers have changed between releases, and it aborts on what it cannot
+     * read. */
+    if (card->major != ferry_ucp.major || card->minor != ferry_ucp.minor)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED,
+                          "rank %d has UCX %u.%u and its peer %u.%u; they need the same", peer, card->major,
+                          card->minor, ferry_ucp.major, ferry_ucp.minor);
+    return FERRY_OK;
+}
+
+int ferry_ucx_connect(void *state, const struct ferry_site *here, const struct ferry_site *there,
+                      struct ferry_link **link)
+{
+    struct ucx_link *made = calloc(1, sizeof(*made));
+    (void)here;
+    if (!made)
+        return ferry_fail_memory("a connection");
+    made->ucx = state;
+    made->peer = there->rank;
+    if (made->ucx->workers[FERRY_UCX_GPU])
+        made->watchdog = ferry_watchdog_for(&made->ucx->host);
+    *link = &made->link;
+    return FERRY_OK;
+}
+
+void ferry_ucx_disconnect(struct ferry_link *link)
+{
+    struct ucx_link *own = (struct ucx_link *)link;
+    for (int route = 0; route < ROUTES; route++)
+        if (own->lanes[route])
+            ferry_ucx_lane_destroy(own->lanes[route]);
+    if (own->beacon_key)
+        ferry_ucx_detach(link, own->beacon_key);
+    free(own);
+}
+
+int ferry_ucx_greet(struct ferry_link *link, struct ferry_blob *greeting)
+{
+    return write_card(((struct ucx_link *)link)->ucx, greeting);
+}
+
+int ferry_ucx_accept(void *state, int peer, const struct ferry_blob *greeting, struct ferry_blob *answer,
+                     void **acceptor)
+{
+    const struct ferry_ucx *ucx = state;
+    const unsigned char *parts[PARTS];
+    struct card card;
+    struct acceptor *made = calloc(1, sizeof(*made));
+    if (!made)
+        return ferry_fail_memory("a connection");
+    int status = read_card(greeting, peer, &card, parts);
+    for (int route = 0; route < ROUTES && status == FERRY_OK; route++) {
+        struct ferry_ucx_worker *worker = ucx->workers[ends[route].target];
+        const enum ferry_ucx_side far = ends[route].poster;
+        if (worker && card.bytes[far] > 0)
+            status = ferry_ucx_wire_hold(worker, peer, parts[far], card.bytes[far], &made->wires[route]);
+    }
+    if (status == FERRY_OK)
+        status = write_card(ucx, answer);
+    if (status == FERRY_OK)
+        *acceptor = made;
+    else
+        ferry_ucx_dismiss(state, made);
+    return status;
+}
+
+void ferry_ucx_dismiss(void *state, void *acceptor)
+{
+    struct acceptor *own = acceptor;
+    (void)state;
+    for (int route = 0; route < ROUTES; route++)
+        if (own->wires[route])
+            ferry_ucx_wire_release(own->wires[route]);
+    free(own);
+}
+
+static int open_lane(struct ucx_link *link, enum route route, const void *address, size_t bytes)
+{
+    struct ferry_ucx_worker *worker = link->ucx->workers[ends[route].poster];
+    struct ferry_ucx_wire *wire = NULL;
+    if (!worker || bytes == 0)
+        return FERRY_OK;
+    const int status = ferry_ucx_wire_hold(worker, link->peer, address, bytes, &wire);
+    return status == FERRY_OK ? ferry_ucx_lane_create(wire, &link->lanes[route]) : status;
+}
+
+/* Only the host's lane is proved: the others use the same devices, and their thread may be in the driver. */
+int ferry_ucx_establish(struct ferry_link *link, const struct ferry_blob *answer, uint64_t deadline)
+{
+    struct ucx_link *own = (struct ucx_link *)link;
+    const unsigned char *parts[PARTS];
+    struct card card;
+    struct ferry_blob key;
+    int status = read_card(answer, own->peer, &card, parts);
+    for (int route = 0; route < ROUTES && status == FERRY_OK; route++)
+        status = open_lane(own, route, parts[ends[route].target], card.bytes[ends[route].target]);
+    if (status != FERRY_OK)
+        return status;
+    key.bytes = card.bytes[BEACON_KEY];
+    memcpy(key.data, parts[BEACON_KEY], key.bytes);
+    status = ferry_ucx_peer_key_create(&key, &own->beacon_key);
+    if (status != FERRY_OK)
+        return status;
+    const uint64_t soon = ferry_deadline(PROOF_NS);
+    return ferry_ucx_lane_prove(own->lanes[HOST_TO_HOST], own->beacon_key, card.beacon,
+                                soon < deadline ? soon : deadline);
+}
+
+void ferry_ucx_sever(struct ferry_link *link)
+{
+    struct ucx_link *own = (struct ucx_link *)link;
+    for (int route = 0; route < ROUTES; route++)
+        if (own->lanes[route])
+            ferry_ucx_lane_sever(own->lanes[route]);
+}
+
+/* ---- The peer's memory ---- */
+
+int ferry_ucx_attach(struct ferry_link *link, const struct ferry_blob *blob, struct ferry_memory *memory)
+{
+    const struct ucx_link *own = (struct ucx_link *)link;
+    struct ferry_ucx_peer_key *key = NULL;
+    const int status = ferry_ucx_peer_key_create(blob, &key);
+    if (status != FERRY_OK)
+        return status;
+    if (key->side == FERRY_UCX_GPU && !own->lanes[GPU_TO_GPU]) {
+        ferry_ucx_detach(link, key);
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "UCX cannot reach GPU memory from here: %s",
+                          own->ucx->not_direct.reason);
+    }
+    memory->key = key;
+    memory->lacks_atomics = !key->takes_adds || own->ucx->host.options->nic_atomics != 1;
+    return FERRY_OK;
+}
+
+void ferry_ucx_detach(struct ferry_link *link, void *key)
+{
+    ferry_ucx_peer_key_destroy(key, ((struct ucx_link *)link)->ucx->workers);
+}
+
+/* ---- The data path ---- */
+
+int ferry_ucx_submit(struct ferry_link *link, struct ferry_op *op)
+{
+    const struct ucx_link *own = (struct ucx_link *)link;
+    const bool gets = op->kind == FERRY_OP_GET;
+    const struct ferry_ucx_peer_key *theirs = (gets ? op->from : op->to)->key;
+    const struct ferry_ucx_own_key *ours = gets || op->kind == FERRY_OP_PUT
+                                               ? ferry_own_key(gets ? op->to : op->from, own->ucx->host.rail)
+                                               : NULL;
+    const enum route route = theirs->side == FERRY_UCX_GPU                 ? GPU_TO_GPU
+                             : ours && ours->worker->side == FERRY_UCX_GPU ? GPU_TO_HOST
+                                                                           : HOST_TO_HOST;
+    return ferry_ucx_lane_add(own->lanes[route], op, ours) ? FERRY_IN_FLIGHT : FERRY_AGAIN;
+}
+
+/* A thread that waits for the peer still goes round. One that does not is in the driver. */
+static void watch_gpu_thread(struct ucx_link *link, bool is_needed)
+{
+    struct ferry_watchdog *watchdog = &link->watchdog;
+    const struct ferry_ucx_worker *worker = link->ucx->workers[FERRY_UCX_GPU];
+    if (!is_needed)
+        ferry_watchdog_rest(watchdog);
+    else if (ferry_watchdog_is_due(watchdog, atomic_load_explicit(&worker->rounds, memory_order_relaxed)))
+        ferry_watchdog_judge(watchdog, 0, false);
+    if (link->stalls_seen != watchdog->alarms && watchdog->verdict.status != FERRY_OK)
+        link->link.stall = watchdog->verdict;
+    link->stalls_seen = watchdog->alarms;
+}
+
+bool ferry_ucx_progress(struct ferry_link *link, struct ferry_op_queue *completed)
+{
+    struct ucx_link *own = (struct ucx_link *)link;
+    bool needs_gpu_thread = false;
+    for (int route = 0; route < ROUTES && own->lanes[route]; route++)
+        if (ferry_ucx_lane_progress(own->lanes[route], completed, &link->failure))
+            needs_gpu_thread |= route != HOST_TO_HOST;
+    if (own->lanes[GPU_TO_HOST])
+        watch_gpu_thread(own, needs_gpu_thread);
+    return completed->first != NULL;
+}

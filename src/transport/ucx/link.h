@@ -1,0 +1,32 @@
+/* Links and acceptors: the handshake, and which lane an op takes. The calls are those of the two tables. */
+#ifndef FERRY_TRANSPORT_UCX_LINK_H
+#define FERRY_TRANSPORT_UCX_LINK_H
+
+#include "transport/ucx/keys.h"
+
+struct ferry_ucx {
+    struct ferry_transport_host host;
+    struct ferry_ucx_worker *workers[FERRY_UCX_SIDES]; /* the GPU's only where its memory is direct */
+    struct ferry_outcome not_direct;
+    uint64_t beacon; /* what peers read to prove a link */
+    struct ferry_ucx_own_key *beacon_key;
+};
+
+int ferry_ucx_connect(void *state, const struct ferry_site *here, const struct ferry_site *there,
+                      struct ferry_link **link);
+void ferry_ucx_disconnect(struct ferry_link *link);
+
+int ferry_ucx_greet(struct ferry_link *link, struct ferry_blob *greeting);
+int ferry_ucx_accept(void *state, int peer, const struct ferry_blob *greeting, struct ferry_blob *answer,
+                     void **acceptor);
+int ferry_ucx_establish(struct ferry_link *link, const struct ferry_blob *answer, uint64_t deadline);
+void ferry_ucx_dismiss(void *state, void *acceptor);
+void ferry_ucx_sever(struct ferry_link *link);
+
+int ferry_ucx_attach(struct ferry_link *link, const struct ferry_blob *blob, struct ferry_memory *memory);
+void ferry_ucx_detach(struct ferry_link *link, void *key);
+
+int ferry_ucx_submit(struct ferry_link *link, struct ferry_op *op);
+bool ferry_ucx_progress(struct ferry_link *link, struct ferry_op_queue *completed);
+
+#endif

@@ -1,0 +1,151 @@
+/* Any network that UCX drives, plain Ethernet too. Here are its start, its end, and the tables. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/text.h"
+#include "transport/ucx/link.h"
+#include "transport/ucx/wire.h"
+
+static int start_gpu_worker(struct ferry_ucx *ucx)
+{
+    if (ucx->host.gpu < 0)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "this rank has no GPU");
+    if (ucx->host.options->gpu_direct == FERRY_GPU_DIRECT_NO)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "FERRY_GPU_DIRECT is no");
+    /* The older protocols take the target of an emulated put for host memory, and crash. */
+    if (!ferry_ucx_is_at_least(16))
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "UCX can move it only from 1.16 on");
+    return ferry_ucx_worker_start(&ucx->host, FERRY_UCX_GPU, &ucx->workers[FERRY_UCX_GPU]);
+}
+
+static void ucx_destroy(void *state)
+{
+    struct ferry_ucx *ucx = state;
+    if (ucx->beacon_key)
+        ferry_ucx_deregister(ucx->beacon_key);
+    for (int side = 0; side < FERRY_UCX_SIDES; side++)
+        if (ucx->workers[side])
+            ferry_ucx_worker_destroy(ucx->workers[side]);
+    free(ucx);
+}
+
+static int ucx_start(const struct ferry_transport_host *host, void **state)
+{
+    int status = ferry_ucx_load();
+    if (status != FERRY_OK)
+        return status;
+    struct ferry_ucx *ucx = calloc(1, sizeof(*ucx));
+    if (!ucx)
+        return ferry_fail_memory("ucx");
+    ucx->host = *host;
+    const struct ferry_memory beacon = {.base = (char *)&ucx->beacon, .bytes = sizeof(ucx->beacon)};
+    status = ferry_ucx_worker_start(&ucx->host, FERRY_UCX_HOST, &ucx->workers[FERRY_UCX_HOST]);
+    if (status == FERRY_OK)
+        status = ferry_ucx_register(ucx->workers[FERRY_UCX_HOST], &beacon, &ucx->beacon_key);
+    if (status != FERRY_OK) {
+        ucx_destroy(ucx);
+        return status;
+    }
+    ferry_outcome_keep(&ucx->not_direct, start_gpu_worker(ucx));
+    *state = ucx;
+    return FERRY_OK;
+}
+
+static int halt(void *worker)
+{
+    ferry_ucx_wire_cut_all(worker);
+    ferry_ucx_worker_drain(worker);
+    return FERRY_OK;
+}
+
+/* The threads stay for the rest of the end, with no endpoint to move anything. */
+static void ucx_stop(void *state)
+{
+    struct ferry_ucx *ucx = state;
+    for (int side = 0; side < FERRY_UCX_SIDES; side++)
+        if (ucx->workers[side])
+            ferry_ucx_worker_call(ucx->workers[side], halt, ucx->workers[side]);
+}
+
+/* Only trying tells. */
+static int ucx_reaches(const struct ferry_site *here, const struct ferry_site *there)
+{
+    (void)here;
+    (void)there;
+    return FERRY_OK;
+}
+
+static void ucx_describe(void *state, char *text, size_t capacity)
+{
+    const struct ferry_ucx *ucx = state;
+    snprintf(text, capacity, "UCX %u.%u.%u on %s", ferry_ucp.major, ferry_ucp.minor, ferry_ucp.patch,
+             ucx->workers[FERRY_UCX_HOST]->context.devices);
+    if (ucx->workers[FERRY_UCX_GPU])
+        ferry_append(text, capacity, ", GPU memory direct");
+    else if (ucx->host.gpu >= 0)
+        ferry_append(text, capacity, ", GPU memory staged (%s)", ucx->not_direct.reason);
+}
+
+static int check_gpu_memory(const struct ferry_ucx *ucx, uint32_t type)
+{
+    if (!ucx->workers[FERRY_UCX_GPU])
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "UCX does not get GPU memory: %s", ucx->not_direct.reason);
+    /* UCX treats a pool's memory as managed, and older releases do not know VMM memory. */
+    if (type != FERRY_TYPE_PLAIN && !(type == FERRY_TYPE_VMM && ferry_ucx_is_at_least(18)))
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "UCX %u.%u does not get %s", ferry_ucp.major,
+                          ferry_ucp.minor, ferry_type_name(type));
+    return FERRY_OK;
+}
+
+static int ucx_register(void *state, const struct ferry_memory *memory, void **key)
+{
+    const struct ferry_ucx *ucx = state;
+    const bool is_on_gpu = ferry_type_is_on_gpu(memory->type);
+    struct ferry_ucx_own_key *made = NULL;
+    int status = is_on_gpu ? check_gpu_memory(ucx, memory->type) : FERRY_OK;
+    if (status == FERRY_OK)
+        status = ferry_ucx_register(ucx->workers[is_on_gpu ? FERRY_UCX_GPU : FERRY_UCX_HOST], memory, &made);
+    if (status == FERRY_OK)
+        *key = made;
+    return status;
+}
+
+static void ucx_deregister(void *state, void *key)
+{
+    (void)state;
+    ferry_ucx_deregister(key);
+}
+
+static int ucx_publish(void *state, void *key, struct ferry_blob *blob)
+{
+    (void)state;
+    return ferry_ucx_publish(key, blob);
+}
+
+static const struct ferry_network network = {
+    .describe = ucx_describe,
+    .greet = ferry_ucx_greet,
+    .accept = ferry_ucx_accept,
+    .establish = ferry_ucx_establish,
+    .dismiss = ferry_ucx_dismiss,
+    .sever = ferry_ucx_sever,
+    .register_memory = ucx_register,
+    .deregister_memory = ucx_deregister,
+    .publish = ucx_publish,
+    .attach = ferry_ucx_attach,
+    .detach = ferry_ucx_detach,
+    .destroy = ucx_destroy,
+};
+
+const struct ferry_transport ferry_ucx_transport = {
+    .name = "ucx",
+    .capabilities = FERRY_CAP_GPU_MEMORY,
+    .start = ucx_start,
+    .stop = ucx_stop,
+    .reaches = ucx_reaches,
+    .connect = ferry_ucx_connect,
+    .disconnect = ferry_ucx_disconnect,
+    .network = &network,
+    .submit = ferry_ucx_submit,
+    .progress = ferry_ucx_progress,
+};

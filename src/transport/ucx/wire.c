@@ -1,0 +1,148 @@
+#include "transport/ucx/wire.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static void note_failure(struct ferry_ucx_wire *wire, int status)
+{
+    ferry_outcome_keep(&wire->failure, status);
+    atomic_store(&wire->failed, true);
+}
+
+/* UCX calls it from progress, where the endpoint may not be closed. */
+static void on_error(void *argument, ucp_ep_h endpoint, ucs_status_t status)
+{
+    struct ferry_ucx_wire *wire = argument;
+    (void)endpoint;
+    ferry_ucx_set_error(status, "the connection to rank %d over %s has failed", wire->peer,
+                        wire->worker->context.devices);
+    note_failure(wire, FERRY_ERR_PEER_GONE);
+}
+
+static void open_endpoint(struct ferry_ucx_wire *wire)
+{
+    const ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
+                                                  UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                                                  UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                                    .address = (const ucp_address_t *)wire->address,
+                                    .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+                                    .err_handler = {on_error, wire}};
+    const ucs_status_t status = ferry_ucp.ep_create(wire->worker->handle, &params, &wire->endpoint);
+    if (status == UCS_OK)
+        return;
+    wire->endpoint = NULL;
+    note_failure(wire, ferry_ucx_fail(status, "cannot reach rank %d over %s (FERRY_NIC chooses the device)",
+                                      wire->peer, wire->worker->context.devices));
+}
+
+/* By force, which needs no peer. Whatever was to land has been flushed. */
+static void close_endpoint(struct ferry_ucx_wire *wire)
+{
+    const ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                        .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    void *request = ferry_ucp.ep_close_nbx(wire->endpoint, &params);
+    if (UCS_PTR_IS_PTR(request))
+        ferry_ucp.request_free(request);
+    wire->endpoint = NULL;
+}
+
+bool ferry_ucx_wire_tend(struct ferry_ucx_wire *wire)
+{
+    if (wire->worker->halted && wire->failure.status == FERRY_OK)
+        note_failure(wire, ferry_fail(FERRY_ERR_CLOSED, "the transport has stopped"));
+    if (wire->failure.status == FERRY_OK && !wire->endpoint)
+        open_endpoint(wire);
+    if (wire->failure.status != FERRY_OK && wire->endpoint)
+        close_endpoint(wire);
+    return wire->failure.status == FERRY_OK;
+}
+
+void ferry_ucx_wire_cut(struct ferry_ucx_wire *wire, int status)
+{
+    note_failure(wire, status);
+    ferry_ucx_wire_tend(wire);
+}
+
+/* Only this thread frees wires, so one that has been unlisted meanwhile still leads on. */
+void ferry_ucx_wire_cut_all(struct ferry_ucx_worker *worker)
+{
+    worker->halted = true;
+    for (struct ferry_ucx_wire **place = &worker->wires;;) {
+        pthread_mutex_lock(&worker->lock);
+        struct ferry_ucx_wire *wire = *place;
+        pthread_mutex_unlock(&worker->lock);
+        if (!wire)
+            return;
+        ferry_ucx_wire_tend(wire);
+        place = &wire->next;
+    }
+}
+
+static void begin(struct ferry_ucx_chore *chore)
+{
+    ferry_ucx_wire_tend(FERRY_UCX_OWNER(chore, struct ferry_ucx_wire, opening));
+}
+
+static void end(struct ferry_ucx_chore *chore)
+{
+    struct ferry_ucx_wire *wire = FERRY_UCX_OWNER(chore, struct ferry_ucx_wire, ending);
+    if (wire->endpoint)
+        close_endpoint(wire);
+    free(wire);
+}
+
+static struct ferry_ucx_wire *find(const struct ferry_ucx_worker *worker, const void *address, size_t bytes)
+{
+    struct ferry_ucx_wire *wire = worker->wires;
+    while (wire && (wire->address_bytes != bytes || memcmp(wire->address, address, bytes) != 0 ||
+                    atomic_load(&wire->failed)))
+        wire = wire->next;
+    return wire;
+}
+
+static struct ferry_ucx_wire *add(struct ferry_ucx_worker *worker, int peer, const void *address,
+                                  size_t bytes)
+{
+    struct ferry_ucx_wire *wire = calloc(1, sizeof(*wire) + bytes);
+    if (!wire)
+        return NULL;
+    wire->worker = worker;
+    wire->peer = peer;
+    wire->address_bytes = bytes;
+    memcpy(wire->address, address, bytes);
+    wire->next = worker->wires;
+    worker->wires = wire;
+    return wire;
+}
+
+int ferry_ucx_wire_hold(struct ferry_ucx_worker *worker, int peer, const void *address, size_t bytes,
+                        struct ferry_ucx_wire **wire)
+{
+    pthread_mutex_lock(&worker->lock);
+    struct ferry_ucx_wire *held = find(worker, address, bytes);
+    if (!held)
+        held = add(worker, peer, address, bytes);
+    const bool is_new = held && held->users++ == 0;
+    pthread_mutex_unlock(&worker->lock);
+    if (!held)
+        return ferry_fail_memory("a UCX endpoint");
+    if (is_new)
+        ferry_ucx_worker_post(worker, &held->opening, begin);
+    *wire = held;
+    return FERRY_OK;
+}
+
+void ferry_ucx_wire_release(struct ferry_ucx_wire *wire)
+{
+    struct ferry_ucx_worker *worker = wire->worker;
+    struct ferry_ucx_wire **place = &worker->wires;
+    pthread_mutex_lock(&worker->lock);
+    const bool was_last = --wire->users == 0;
+    while (was_last && *place != wire)
+        place = &(*place)->next;
+    if (was_last)
+        *place = wire->next;
+    pthread_mutex_unlock(&worker->lock);
+    if (was_last)
+        ferry_ucx_worker_post(worker, &wire->ending, end);
+}
