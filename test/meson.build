@@ -4,11 +4,17 @@ checks = declare_dependency(
 )
 plain_main = files('support/main.c')
 
+# UCX patches mmap() and synchronises its threads in ways that TSan cannot follow.
+has_ucx_tests = ucx.found() and not get_option('b_sanitize').contains('thread')
+
 subdir('conformance')
 if has_cuda
   subdir('double')
 endif
 subdir('startup')
+if has_ucx_tests
+  subdir('ucx')
+endif
 subdir('model')
 subdir('tools')
 subdir('soft-roce')

@@ -25,6 +25,13 @@ rig_library = static_library(
   dependencies: [ferry_internal, harness, checks],
 )
 
+ucx_setups = [
+  'ucx cpu processes UCX_TLS=tcp',
+  'ucx cpu threads UCX_TLS=tcp FERRY_NIC_ATOMICS=yes',
+  'ucx gpu processes',
+  'ucx gpu processes TEST_DATA=plain',
+]
+
 # Each entry: the cases, and their set-ups. A set-up is a transport, a producer, a kind of rank, and variables.
 suites = {
   'conformance': [
@@ -44,7 +51,7 @@ suites = {
       'cuda_ipc gpu processes FERRY_CONTEXT=own',
       'shm gpu processes',
       'unruly gpu processes',
-    ],
+    ] + (has_ucx_tests ? ucx_setups : []),
   ],
   'limits': [['limits.c'], ['shm cpu processes', 'cuda_ipc gpu processes']],
   'isolation': [['isolation.c'], ['shm cpu processes', 'cuda_ipc cpu processes']],

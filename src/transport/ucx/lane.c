@@ -102,7 +102,7 @@ static void send_batch(struct ferry_ucx_lane *lane, uint64_t published)
         struct job *job = &lane->jobs[lane->taken % JOBS];
         const uint64_t left = job->bytes - lane->taken_bytes;
         const uint64_t bytes = left < BATCH_BYTES ? left : BATCH_BYTES;
-        if (bytes > 0 && !keep(lane, batch, start_piece(lane, job, lane->taken_bytes, bytes)))
+        if (!keep(lane, batch, start_piece(lane, job, lane->taken_bytes, bytes)))
             return;
         writes |= job->kind != FERRY_OP_GET;
         total += bytes;
@@ -158,6 +158,13 @@ static bool wind_down(struct ferry_ucx_lane *lane, uint64_t published)
     return false;
 }
 
+static void lose_peer(const struct ferry_ucx_wire *wire)
+{
+    struct ferry_outcome why = {FERRY_OK, ""};
+    ferry_outcome_keep(&why, ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has exited", wire->peer));
+    ferry_ucx_wire_cut_all(wire->worker, wire->peer, &why);
+}
+
 static bool serve(struct ferry_ucx_task *task, bool *moved)
 {
     struct ferry_ucx_lane *lane = FERRY_UCX_OWNER(task, struct ferry_ucx_lane, task);
@@ -166,7 +173,7 @@ static bool serve(struct ferry_ucx_task *task, bool *moved)
     const uint64_t published = atomic_load_explicit(&lane->published, memory_order_acquire);
     *moved |= retire(lane, false);
     if (atomic_load_explicit(&lane->severed, memory_order_relaxed) && wire->failure.status == FERRY_OK)
-        ferry_ucx_wire_cut(wire, ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has exited", wire->peer));
+        lose_peer(wire);
     if (!ferry_ucx_wire_tend(wire))
         return wind_down(lane, published);
     if (lane->taken != published && lane->sent_batches - lane->done_batches < BATCHES) {

@@ -227,6 +227,8 @@ int ferry_ucx_submit(struct ferry_link *link, struct ferry_op *op)
 {
     const struct ucx_link *own = (struct ucx_link *)link;
     const bool gets = op->kind == FERRY_OP_GET;
+    if (op->bytes == 0)
+        return FERRY_OK;
     const struct ferry_ucx_peer_key *theirs = (gets ? op->from : op->to)->key;
     const struct ferry_ucx_own_key *ours = gets || op->kind == FERRY_OP_PUT
                                                ? ferry_own_key(gets ? op->to : op->from, own->ucx->host.rail)

@@ -53,7 +53,8 @@ static int ucx_start(const struct ferry_transport_host *host, void **state)
 
 static int halt(void *worker)
 {
-    ferry_ucx_wire_cut_all(worker);
+    static const struct ferry_outcome stopped = {FERRY_ERR_CLOSED, "the transport has stopped"};
+    ferry_ucx_wire_cut_all(worker, FERRY_NONE, &stopped);
     ferry_ucx_worker_drain(worker);
     return FERRY_OK;
 }

@@ -48,8 +48,6 @@ static void close_endpoint(struct ferry_ucx_wire *wire)
 
 bool ferry_ucx_wire_tend(struct ferry_ucx_wire *wire)
 {
-    if (wire->worker->halted && wire->failure.status == FERRY_OK)
-        note_failure(wire, ferry_fail(FERRY_ERR_CLOSED, "the transport has stopped"));
     if (wire->failure.status == FERRY_OK && !wire->endpoint)
         open_endpoint(wire);
     if (wire->failure.status != FERRY_OK && wire->endpoint)
@@ -64,16 +62,16 @@ void ferry_ucx_wire_cut(struct ferry_ucx_wire *wire, int status)
 }
 
 /* Only this thread frees wires, so one that has been unlisted meanwhile still leads on. */
-void ferry_ucx_wire_cut_all(struct ferry_ucx_worker *worker)
+void ferry_ucx_wire_cut_all(struct ferry_ucx_worker *worker, int peer, const struct ferry_outcome *why)
 {
-    worker->halted = true;
     for (struct ferry_ucx_wire **place = &worker->wires;;) {
         pthread_mutex_lock(&worker->lock);
         struct ferry_ucx_wire *wire = *place;
         pthread_mutex_unlock(&worker->lock);
         if (!wire)
             return;
-        ferry_ucx_wire_tend(wire);
+        if (peer == FERRY_NONE || wire->peer == peer)
+            ferry_ucx_wire_cut(wire, ferry_outcome_raise(why));
         place = &wire->next;
     }
 }

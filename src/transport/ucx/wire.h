@@ -35,7 +35,7 @@ bool ferry_ucx_wire_tend(struct ferry_ucx_wire *wire);
 /* Ends it for good, with the last error as the reason. */
 void ferry_ucx_wire_cut(struct ferry_ucx_wire *wire, int status);
 
-/* The same for all of a worker's, and for any to come. */
-void ferry_ucx_wire_cut_all(struct ferry_ucx_worker *worker);
+/* The same for all of a worker's to that peer, or with FERRY_NONE to any. */
+void ferry_ucx_wire_cut_all(struct ferry_ucx_worker *worker, int peer, const struct ferry_outcome *why);
 
 #endif

@@ -121,12 +121,6 @@ void ferry_ucx_worker_drop(struct ferry_ucx_worker *worker, struct ferry_ucx_tas
         *place = task->next_busy;
 }
 
-void ferry_ucx_worker_drain(struct ferry_ucx_worker *worker)
-{
-    for (int i = 0; i < MOST_DRAIN_ROUNDS && ferry_ucp.worker_progress(worker->handle) > 0; i++)
-        continue;
-}
-
 static bool serve(struct ferry_ucx_worker *worker)
 {
     bool moved = ferry_ucp.worker_progress(worker->handle) > 0;
@@ -140,6 +134,12 @@ static bool serve(struct ferry_ucx_worker *worker)
             *place = task->next_busy;
     }
     return moved;
+}
+
+void ferry_ucx_worker_drain(struct ferry_ucx_worker *worker)
+{
+    for (int i = 0; i < MOST_DRAIN_ROUNDS && serve(worker); i++)
+        continue;
 }
 
 static void rest(struct ferry_ucx_worker *worker)

@@ -46,7 +46,7 @@ struct ferry_ucx_worker {
 
     alignas(64) _Atomic uint64_t rounds; /* stands still while the thread is stuck */
     struct ferry_ucx_task *busy;         /* the thread's, as is the rest */
-    bool halted, ends;
+    bool ends;
 };
 
 /* `host` has to outlive it. */
@@ -69,7 +69,7 @@ void ferry_ucx_worker_ring(struct ferry_ucx_worker *worker, struct ferry_ucx_tas
 /* On the thread: forgets a task that nobody will ring for again. */
 void ferry_ucx_worker_drop(struct ferry_ucx_worker *worker, struct ferry_ucx_task *task);
 
-/* On the thread: lets UCX deal with what has arrived. */
+/* On the thread: deals with what has arrived, and with the tasks that were rung for. */
 void ferry_ucx_worker_drain(struct ferry_ucx_worker *worker);
 
 #endif
