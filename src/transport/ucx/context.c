@@ -132,21 +132,39 @@ static void list_devices(struct ferry_ucx_context *context)
         return;
     ferry_ucp.context_print_info(context->handle, stream);
     fclose(stream);
+    context->has_only_tcp = true;
     for (char *line = text ? strtok_r(text, "\n", &rest) : NULL; line; line = strtok_r(NULL, "\n", &rest)) {
         const char *last = strrchr(line, ' ');
-        if (last && strstr(line, " resource ") && leaves_the_node(last + 1))
+        if (!last || !strstr(line, " resource "))
+            continue;
+        context->has_only_tcp &= starts_with(last + 1, "tcp/") || starts_with(last + 1, "self/");
+        if (leaves_the_node(last + 1))
             ferry_append(context->devices, sizeof(context->devices), "%s%s", context->devices[0] ? ", " : "",
                          last + 1);
     }
     free(text);
 }
 
-/* A default of Ferry's for TCP. Older releases take the name only without its prefix. */
-static int prefer_for_tcp(ucp_config_t *config, const char *variable, const char *value)
+/* Ferry's defaults, where the user has set nothing. */
+static int configure_tcp(ucp_config_t *config)
 {
-    if (getenv(variable))
-        return FERRY_OK;
-    return change_setting(config, variable + strlen(ferry_ucx_is_at_least(17) ? "UCX_" : "UCX_TCP_"), value);
+    static const struct {
+        const char *variable, *value;
+    } defaults[] = {
+        /* Otherwise one peer that does not answer would hold the thread in connect() for minutes. */
+        {"UCX_TCP_CONN_NB", "y"},
+        /* TCP's own puts land piecemeal, so a word could tear, and go on after the endpoint is closed. */
+        {"UCX_TCP_PUT_ENABLE", "n"},
+        /* Each segment costs an acknowledgement. This is as much as a receiver takes by default. */
+        {"UCX_TCP_TX_SEG_SIZE", "64k"},
+    };
+    /* Older releases take a name only without its prefix. */
+    const size_t skipped = strlen(ferry_ucx_is_at_least(17) ? "UCX_" : "UCX_TCP_");
+    int status = FERRY_OK;
+    for (size_t i = 0; i < sizeof(defaults) / sizeof(defaults[0]) && status == FERRY_OK; i++)
+        if (!getenv(defaults[i].variable))
+            status = change_setting(config, defaults[i].variable + skipped, defaults[i].value);
+    return status;
 }
 
 static int configure(ucp_config_t *config, enum ferry_ucx_side side)
@@ -155,8 +173,11 @@ static int configure(ucp_config_t *config, enum ferry_ucx_side side)
     read_setting(config, "PROTO_ENABLE", protocols);
     if (side == FERRY_UCX_GPU && protocols[0] == 'n')
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "UCX_PROTO_ENABLE is off");
-    /* Otherwise one peer that does not answer would hold the thread in connect() for minutes. */
-    const int status = prefer_for_tcp(config, "UCX_TCP_CONN_NB", "y");
+    int status = configure_tcp(config);
+    /* The cache patches mmap() and keeps released memory open to the NIC. The new protocols use our keys. */
+    if (status == FERRY_OK && side == FERRY_UCX_HOST && ferry_ucx_is_at_least(16) && protocols[0] != 'n' &&
+        !getenv("UCX_RCACHE_ENABLE"))
+        status = change_setting(config, "RCACHE_ENABLE", "n");
     return status == FERRY_OK ? choose_transports(config, side) : status;
 }
 
@@ -164,8 +185,8 @@ static int create(struct ferry_ucx_context *context, const ucp_config_t *config,
                   const char *device)
 {
     const ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_NAME,
-                                 .features =
-                                     UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP | (adds ? UCP_FEATURE_AMO64 : 0),
+                                 .features = UCP_FEATURE_RMA | UCP_FEATURE_AM | UCP_FEATURE_WAKEUP |
+                                             (adds ? UCP_FEATURE_AMO64 : 0),
                                  .name = "ferry"};
     const ucs_status_t status = ferry_ucp.init_version(1, 13, &params, config, &context->handle);
     if (status == UCS_OK)

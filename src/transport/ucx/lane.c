@@ -3,7 +3,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "transport/ucx/parcel.h"
+
 enum { JOBS = 1024, BATCHES = 8, BATCH_PIECES = 128 };
+
+/* A parcel takes two messages each way. */
+enum { FEWEST_FOR_A_PARCEL = 4 };
 
 /* Longer ops are cut, so that lanes take turns and none queues much ahead of another's signal. */
 enum { BATCH_BYTES = 1 << 20 };
@@ -23,9 +28,11 @@ struct job {
 
 /* A put's request only says that its source has been read. The flush at the end says that all have landed. */
 struct batch {
-    void *requests[BATCH_PIECES + 1];
+    void *requests[BATCH_PIECES + 3];
     unsigned count;
-    uint64_t jobs; /* that have landed with it, since the start */
+    uint64_t jobs;   /* that have landed with it, since the start */
+    struct job echo; /* a get behind the parcel: a flush does not promise that a message was handled */
+    struct ferry_ucx_parcel parcel;
 };
 
 struct ferry_ucx_lane {
@@ -91,27 +98,51 @@ static bool keep(struct ferry_ucx_lane *lane, struct batch *batch, ucs_status_pt
     return lane->wire->failure.status == FERRY_OK;
 }
 
-static void send_batch(struct ferry_ucx_lane *lane, uint64_t published)
+static bool pack(struct batch *batch, const struct job *job)
+{
+    if (job->kind == FERRY_OP_GET || job->kind == FERRY_OP_ADD ||
+        !ferry_ucx_parcel_add(&batch->parcel, job->remote, job->local, job->bytes))
+        return false;
+    batch->echo.key = job->key;
+    batch->echo.remote = job->remote;
+    return true;
+}
+
+static void seal(struct ferry_ucx_lane *lane, struct batch *batch, bool writes)
 {
     static const ucp_request_param_t plain = {.op_attr_mask = 0};
+    batch->jobs = lane->taken;
+    if (batch->parcel.bytes > 0 &&
+        !(keep(lane, batch, ferry_ucx_parcel_send(&batch->parcel, lane->wire->endpoint)) &&
+          keep(lane, batch, start_piece(lane, &batch->echo, 0, 1))))
+        return;
+    if (writes)
+        keep(lane, batch, ferry_ucp.ep_flush_nbx(lane->wire->endpoint, &plain));
+}
+
+static void send_batch(struct ferry_ucx_lane *lane, uint64_t published)
+{
     struct batch *batch = &lane->batches[lane->sent_batches++ % BATCHES];
+    const bool packs = lane->worker->side == FERRY_UCX_HOST && lane->worker->context.has_only_tcp &&
+                       published - lane->taken >= FEWEST_FOR_A_PARCEL;
     bool writes = false;
     uint64_t total = 0;
     batch->count = 0;
+    batch->parcel.bytes = 0;
+    batch->echo = (struct job){.kind = FERRY_OP_GET, .local = (char *)&batch->echo.value};
     for (int i = 0; i < BATCH_PIECES && total < BATCH_BYTES && lane->taken != published; i++) {
         struct job *job = &lane->jobs[lane->taken % JOBS];
         const uint64_t left = job->bytes - lane->taken_bytes;
         const uint64_t bytes = left < BATCH_BYTES ? left : BATCH_BYTES;
-        if (!keep(lane, batch, start_piece(lane, job, lane->taken_bytes, bytes)))
+        if (!(packs && pack(batch, job)) &&
+            !keep(lane, batch, start_piece(lane, job, lane->taken_bytes, bytes)))
             return;
         writes |= job->kind != FERRY_OP_GET;
         total += bytes;
         lane->taken += bytes == left;
         lane->taken_bytes = bytes == left ? 0 : lane->taken_bytes + bytes;
     }
-    batch->jobs = lane->taken;
-    if (writes)
-        keep(lane, batch, ferry_ucp.ep_flush_nbx(lane->wire->endpoint, &plain));
+    seal(lane, batch, writes);
 }
 
 /* Frees the requests that have ended, or all. Returns whether none is left. */

@@ -20,6 +20,13 @@ static _Thread_local struct {
     char text[200];
 } complaint;
 
+/* UCX warns when told to leave out a transport that it lacks, and of TCP's settings where it uses no TCP. */
+static bool is_about_our_defaults(const char *text)
+{
+    return (strstr(text, "'cuda") && strstr(text, " not available")) ||
+           (strstr(text, "invalid configuration") && strstr(text, "CONN_NB"));
+}
+
 static ucs_log_func_rc_t hear(const char *file, unsigned line, const char *function, ucs_log_level_t level,
                               const ucs_log_component_config_t *component, const char *format,
                               va_list arguments)
@@ -32,6 +39,8 @@ static ucs_log_func_rc_t hear(const char *file, unsigned line, const char *funct
     if (!complaint.listens || (level != UCS_LOG_LEVEL_ERROR && level != UCS_LOG_LEVEL_WARN))
         return UCS_LOG_FUNC_RC_CONTINUE;
     vsnprintf(text, sizeof(text), format, arguments);
+    if (is_about_our_defaults(text))
+        return UCS_LOG_FUNC_RC_STOP;
     ferry_log(FERRY_LOG_WARN, "UCX says: %s", text);
     if (ferry_expired(complaint.fresh_until)) {
         snprintf(complaint.text, sizeof(complaint.text), ": %.190s", text);

@@ -13,7 +13,8 @@
     X(worker_create) X(worker_destroy) X(worker_query) X(worker_release_address) X(worker_progress)    \
     X(worker_get_efd) X(worker_arm) X(ep_create) X(ep_close_nbx) X(ep_flush_nbx)                       \
     X(mem_map) X(mem_unmap) X(rkey_pack) X(rkey_buffer_release) X(ep_rkey_unpack) X(rkey_destroy)      \
-    X(put_nbx) X(get_nbx) X(atomic_op_nbx) X(request_check_status) X(request_free)
+    X(put_nbx) X(get_nbx) X(atomic_op_nbx) X(request_check_status) X(request_free)                     \
+    X(am_send_nbx) X(worker_set_am_recv_handler)
 /* clang-format on */
 
 struct ferry_ucp {

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/placement.h"
+#include "transport/ucx/parcel.h"
 
 /* Not all that UCX puts off makes its descriptor ready, so even a sleeping thread looks now and then. */
 enum { BUSY_SLEEP_MS = 2, IDLE_SLEEP_MS = 250 };
@@ -197,6 +198,8 @@ static int open_worker(void *argument)
     if (status != FERRY_OK)
         return status;
     ucs_status_t made = ferry_ucp.worker_create(worker->context.handle, &params, &worker->handle);
+    if (made == UCS_OK)
+        made = ferry_ucx_parcel_expect(worker->handle);
     if (made == UCS_OK)
         made = ferry_ucp.worker_get_efd(worker->handle, &worker->events);
     if (made == UCS_OK)
