@@ -78,7 +78,7 @@ if ucx.found()
     'transport/ucx/lane.c',
     'transport/ucx/library.c',
     'transport/ucx/link.c',
-    'transport/ucx/parcel.c',
+    'transport/ucx/mail.c',
     'transport/ucx/ucx.c',
     'transport/ucx/wire.c',
     'transport/ucx/worker.c',

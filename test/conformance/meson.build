@@ -30,6 +30,7 @@ ucx_setups = [
   'ucx cpu threads UCX_TLS=tcp FERRY_NIC_ATOMICS=yes',
   'ucx gpu processes',
   'ucx gpu processes TEST_DATA=plain',
+  'ucx gpu processes TEST_DATA=plain FERRY_GPU_DIRECT=peermem',
 ]
 
 # Each entry: the cases, and their set-ups. A set-up is a transport, a producer, a kind of rank, and variables.

@@ -75,8 +75,10 @@ int ferry_ucx_publish(const struct ferry_ucx_own_key *key, struct ferry_blob *bl
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "UCX's key has %zu bytes; name fewer devices",
                           key->packed_bytes);
     blob->data[AT_SIDE] = (unsigned char)worker->side;
-    /* Where UCX does an add in software, it would do so on a GPU's address too. */
-    blob->data[AT_TAKES_ADDS] = worker->side == FERRY_UCX_HOST && worker->host->options->nic_atomics == 1;
+    /* UCX would do an add in software on a GPU's address too. Its new protocols have none in error mode PEER.
+     */
+    blob->data[AT_TAKES_ADDS] = worker->side == FERRY_UCX_HOST && worker->host->options->nic_atomics == 1 &&
+                                (worker->context.has_only_tcp || !ferry_ucx_is_at_least(16));
     memcpy(blob->data + HEADER_BYTES, key->packed, key->packed_bytes);
     blob->bytes = HEADER_BYTES + key->packed_bytes;
     return FERRY_OK;

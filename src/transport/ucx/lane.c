@@ -3,12 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "transport/ucx/parcel.h"
+#include "transport/ucx/mail.h"
 
 enum { JOBS = 1024, BATCHES = 8, BATCH_PIECES = 128 };
-
-/* A parcel takes two messages each way. */
-enum { FEWEST_FOR_A_PARCEL = 4 };
 
 /* Longer ops are cut, so that lanes take turns and none queues much ahead of another's signal. */
 enum { BATCH_BYTES = 1 << 20 };
@@ -28,10 +25,11 @@ struct job {
 
 /* A put's request only says that its source has been read. The flush at the end says that all have landed. */
 struct batch {
-    void *requests[BATCH_PIECES + 3];
-    unsigned count;
-    uint64_t jobs;   /* that have landed with it, since the start */
-    struct job echo; /* a get behind the parcel: a flush does not promise that a message was handled */
+    void *requests[BATCH_PIECES + 1];
+    unsigned count, letter_count;
+    unsigned awaited; /* replies to its letters, which take the place of the flush */
+    uint64_t jobs;    /* that have landed with it, since the start */
+    struct ferry_ucx_letter letters[BATCH_PIECES + 1];
     struct ferry_ucx_parcel parcel;
 };
 
@@ -98,51 +96,58 @@ static bool keep(struct ferry_ucx_lane *lane, struct batch *batch, ucs_status_pt
     return lane->wire->failure.status == FERRY_OK;
 }
 
-static bool pack(struct batch *batch, const struct job *job)
+static bool mail(struct ferry_ucx_lane *lane, struct batch *batch, struct ferry_ucx_letter letter)
 {
-    if (job->kind == FERRY_OP_GET || job->kind == FERRY_OP_ADD ||
-        !ferry_ucx_parcel_add(&batch->parcel, job->remote, job->local, job->bytes))
-        return false;
-    batch->echo.key = job->key;
-    batch->echo.remote = job->remote;
-    return true;
+    struct ferry_ucx_letter *kept = &batch->letters[batch->letter_count++];
+    *kept = letter;
+    kept->awaited = &batch->awaited;
+    return keep(lane, batch, ferry_ucx_mail_send(kept, lane->wire->endpoint));
 }
 
-static void seal(struct ferry_ucx_lane *lane, struct batch *batch, bool writes)
+/* Returns false if the batch has to end before this piece. */
+static bool mail_piece(struct ferry_ucx_lane *lane, struct batch *batch, const struct job *job,
+                       uint64_t bytes)
 {
-    static const ucp_request_param_t plain = {.op_attr_mask = 0};
-    batch->jobs = lane->taken;
-    if (batch->parcel.bytes > 0 &&
-        !(keep(lane, batch, ferry_ucx_parcel_send(&batch->parcel, lane->wire->endpoint)) &&
-          keep(lane, batch, start_piece(lane, &batch->echo, 0, 1))))
-        return;
-    if (writes)
-        keep(lane, batch, ferry_ucp.ep_flush_nbx(lane->wire->endpoint, &plain));
+    const uint64_t remote = job->remote + lane->taken_bytes;
+    char *local = job->local + lane->taken_bytes;
+    const bool gets = job->kind == FERRY_OP_GET;
+    if (!gets && bytes <= FERRY_UCX_SMALL_PUT)
+        return ferry_ucx_parcel_add(&batch->parcel, remote, local, bytes, job->kind == FERRY_OP_ADD);
+    return mail(lane, batch,
+                (struct ferry_ucx_letter){gets ? FERRY_UCX_GET : FERRY_UCX_PUT, (uint32_t)bytes,
+                                          (char *)(uintptr_t)remote, local, NULL});
 }
 
 static void send_batch(struct ferry_ucx_lane *lane, uint64_t published)
 {
+    static const ucp_request_param_t plain = {.op_attr_mask = 0};
     struct batch *batch = &lane->batches[lane->sent_batches++ % BATCHES];
-    const bool packs = lane->worker->side == FERRY_UCX_HOST && lane->worker->context.has_only_tcp &&
-                       published - lane->taken >= FEWEST_FOR_A_PARCEL;
+    const bool mails = lane->worker->side == FERRY_UCX_HOST && lane->worker->context.has_only_tcp;
+    const uint64_t longest = mails ? FERRY_UCX_LETTER_BYTES : BATCH_BYTES;
     bool writes = false;
     uint64_t total = 0;
-    batch->count = 0;
-    batch->parcel.bytes = 0;
-    batch->echo = (struct job){.kind = FERRY_OP_GET, .local = (char *)&batch->echo.value};
+    batch->count = batch->letter_count = batch->awaited = batch->parcel.bytes = 0;
     for (int i = 0; i < BATCH_PIECES && total < BATCH_BYTES && lane->taken != published; i++) {
         struct job *job = &lane->jobs[lane->taken % JOBS];
         const uint64_t left = job->bytes - lane->taken_bytes;
-        const uint64_t bytes = left < BATCH_BYTES ? left : BATCH_BYTES;
-        if (!(packs && pack(batch, job)) &&
-            !keep(lane, batch, start_piece(lane, job, lane->taken_bytes, bytes)))
-            return;
+        const uint64_t bytes = left < longest ? left : longest;
+        if (!(mails ? mail_piece(lane, batch, job, bytes)
+                    : keep(lane, batch, start_piece(lane, job, lane->taken_bytes, bytes))))
+            break;
         writes |= job->kind != FERRY_OP_GET;
         total += bytes;
         lane->taken += bytes == left;
         lane->taken_bytes = bytes == left ? 0 : lane->taken_bytes + bytes;
     }
-    seal(lane, batch, writes);
+    batch->jobs = lane->taken;
+    if (lane->wire->failure.status != FERRY_OK)
+        return;
+    if (batch->parcel.bytes > 0)
+        mail(lane, batch,
+             (struct ferry_ucx_letter){
+                 .kind = FERRY_UCX_PARCEL, batch->parcel.bytes, .local = batch->parcel.data});
+    else if (writes && !mails)
+        keep(lane, batch, ferry_ucp.ep_flush_nbx(lane->wire->endpoint, &plain));
 }
 
 /* Frees the requests that have ended, or all. Returns whether none is left. */
@@ -157,7 +162,7 @@ static bool settle(struct ferry_ucx_lane *lane, struct batch *batch, bool all)
         if (UCS_STATUS_IS_ERR(status) && lane->wire->failure.status == FERRY_OK)
             fail(lane, status);
     }
-    return true;
+    return batch->awaited == 0 || !lane->wire->endpoint;
 }
 
 static bool retire(struct ferry_ucx_lane *lane, bool all)

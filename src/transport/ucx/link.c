@@ -175,7 +175,7 @@ int ferry_ucx_establish(struct ferry_link *link, const struct ferry_blob *answer
     struct card card;
     struct ferry_blob key;
     int status = read_card(answer, own->peer, &card, parts);
-    for (int route = 0; route < ROUTES && status == FERRY_OK; route++)
+    for (enum route route = 0; route < ROUTES && status == FERRY_OK; route++)
         status = open_lane(own, route, parts[ends[route].target], card.bytes[ends[route].target]);
     if (status != FERRY_OK)
         return status;
@@ -212,7 +212,9 @@ int ferry_ucx_attach(struct ferry_link *link, const struct ferry_blob *blob, str
                           own->ucx->not_direct.reason);
     }
     memory->key = key;
-    memory->lacks_atomics = !key->takes_adds || own->ucx->host.options->nic_atomics != 1;
+    memory->lacks_atomics =
+        !key->takes_adds || own->ucx->host.options->nic_atomics != 1 ||
+        (ferry_ucx_is_at_least(16) && !own->ucx->workers[FERRY_UCX_HOST]->context.has_only_tcp);
     return FERRY_OK;
 }
 

@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "base/placement.h"
-#include "transport/ucx/parcel.h"
+#include "transport/ucx/mail.h"
 
 /* Not all that UCX puts off makes its descriptor ready, so even a sleeping thread looks now and then. */
 enum { BUSY_SLEEP_MS = 2, IDLE_SLEEP_MS = 250 };
@@ -199,7 +199,7 @@ static int open_worker(void *argument)
         return status;
     ucs_status_t made = ferry_ucp.worker_create(worker->context.handle, &params, &worker->handle);
     if (made == UCS_OK)
-        made = ferry_ucx_parcel_expect(worker->handle);
+        made = ferry_ucx_mail_expect(worker->handle);
     if (made == UCS_OK)
         made = ferry_ucp.worker_get_efd(worker->handle, &worker->events);
     if (made == UCS_OK)
