@@ -15,6 +15,9 @@ static const struct ferry_transport *transports[FERRY_MAX_TRANSPORTS] = {
 #ifdef FERRY_HAS_VERBS
     &ferry_verbs_transport,
 #endif
+#ifdef FERRY_HAS_UCX
+    &ferry_ucx_transport,
+#endif
 };
 
 const struct ferry_transport *ferry_transport_at(int index)
