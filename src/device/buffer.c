@@ -318,7 +318,7 @@ int ferry_buffer_import(const struct ferry_buffer_name *name, const struct ferry
     if (name->type == FERRY_TYPE_POOLED)
         return import_pooled(name, supplier, gpu, buffer);
     int status = find_or_map(name, supplier, on_host ? FERRY_NONE : gpu, NULL, buffer);
-    if (status == FERRY_OK && on_host)
+    if (*buffer && on_host)
         status = ferry_buffer_pin(*buffer, gpu);
     if (status != FERRY_OK) {
         drop(*buffer);

@@ -39,7 +39,7 @@ struct ferry_buffer *ferry_registry_add(struct ferry_buffer *buffer)
 {
     pthread_mutex_lock(&lock);
     struct ferry_buffer *entered = buffer_at(tsearch(buffer, &by_name, compare_names));
-    if (entered == buffer && buffer->origin == FERRY_ORIGIN_MADE &&
+    if (buffer->origin == FERRY_ORIGIN_MADE && entered == buffer &&
         !tsearch(buffer, &by_address, compare_ranges)) {
         tdelete(buffer, &by_name, compare_names);
         entered = NULL;

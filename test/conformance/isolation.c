@@ -69,7 +69,7 @@ static void try_namespaces(void *unused)
 TEST(ranks_with_equal_names_and_ids_in_separate_namespaces_share_memory)
 {
     struct container container = {0, {-1, -1}};
-    pid_t children[2];
+    pid_t children[2] = {0, 0};
     if (TEST_IS_SANITIZED)
         test_skip("the sanitizers' own threads and files do not survive new namespaces");
     if (test_wait(test_fork(try_namespaces, NULL)) != 0)

@@ -9,7 +9,7 @@ enum { FERRY_HOST = MEMORY_KINDS, FERRY_GPU, KINDS };
 /* The next that this rank can have, or KINDS. */
 int kind_after(int kind);
 
-#define FOR_EACH_KIND(kind) for (int kind = MEMORY_PAGEABLE; (kind) < KINDS; (kind) = kind_after(kind))
+#define FOR_EACH_KIND(kind) for (int(kind) = MEMORY_PAGEABLE; (kind) < KINDS; (kind) = kind_after(kind))
 
 static inline bool is_on_host(int kind)
 {
