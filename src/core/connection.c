@@ -174,8 +174,9 @@ int ferry_connection_get(ferry_comm *comm, int peer, struct ferry_route_wish wis
     if (wish.number >= FERRY_MAX_CONNECTIONS)
         return ferry_fail(FERRY_ERR_ARGUMENT, "connection is %u; allowed: 0 to %d", wish.number,
                           FERRY_MAX_CONNECTIONS - 1);
+    int status = FERRY_ERR_UNSUPPORTED;
     for (int index = first; ferry_transport_at(index) && (any || index == first); index++) {
-        const int status = try_transport(comm, peer, index, wish, deadline, connection);
+        status = try_transport(comm, peer, index, wish, deadline, connection);
         if (status == FERRY_OK)
             ferry_log(FERRY_LOG_INFO, "rank %d reaches rank %d by %s%s", comm->rank, peer,
                       ferry_transport_name(index), losers);
@@ -186,7 +187,7 @@ int ferry_connection_get(ferry_comm *comm, int peer, struct ferry_route_wish wis
         ferry_append(losers, sizeof(losers), "; %s: %s", ferry_transport_name(index), ferry_last_error());
     }
     ferry_log(FERRY_LOG_INFO, "rank %d cannot reach rank %d%s", comm->rank, peer, losers);
-    return ferry_fail(FERRY_ERR_UNSUPPORTED, "cannot reach rank %d%s", peer, losers);
+    return ferry_fail(any ? FERRY_ERR_UNSUPPORTED : status, "cannot reach rank %d%s", peer, losers);
 }
 
 /* ---- The peer's memory ---- */

@@ -80,7 +80,11 @@ int ferry_request_end(ferry_comm *comm, int peer, enum ferry_request_kind kind, 
 {
     const struct ferry_request request = {.kind = (int)kind, .data = &id, .bytes = sizeof(id)};
     int status = ferry_mesh_request(comm->mesh, peer, &request, deadline);
-    return status == FERRY_ERR_PEER_GONE ? FERRY_OK : status;
+    if (status != FERRY_ERR_PEER_GONE)
+        return status;
+    /* What it sent before it went may still be on the wire, and must not land after this. */
+    ferry_acceptors_free(comm, peer);
+    return FERRY_OK;
 }
 
 int ferry_reply_with_buffer(struct ferry_reply *reply, const struct ferry_buffer *buffer)

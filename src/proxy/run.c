@@ -12,7 +12,7 @@ static const struct ferry_work *leader_of(const struct ferry_proxy_channel *chan
     if (ferry_unpack_opcode(trigger) != FERRY_OPCODE_PUT || (trigger->word[3] & EXTENT) == 0 ||
         channel->failure != FERRY_OK)
         return NULL;
-    return last->stage || !channel->connection->runs.spare ? NULL : last;
+    return last->stage ? NULL : last;
 }
 
 /* Stops at the first slot that is anything else, and leaves that to be taken the long way. */
@@ -55,17 +55,15 @@ unsigned ferry_run_take(struct ferry_proxy_channel *channel, struct ferry_ring *
 {
     struct ferry_proxy_connection *connection = channel->connection;
     const struct ferry_work *leader = leader_of(channel, ring->trigger);
-    if (!leader)
+    ferry_piece *pieces = leader ? ferry_run_borrow(&connection->runs) : NULL;
+    if (!pieces)
         return 0;
-    struct ferry_move move = {.kind = FERRY_OP_RUN,
-                              .to = leader->to,
-                              .from = leader->from,
-                              .pieces = connection->runs.spare->pieces};
-    const unsigned count =
-        collect(ring, leader, connection->link->longest_in_run, connection->runs.spare->pieces, &move.bytes);
-    if (count == 0)
+    struct ferry_move move = {.kind = FERRY_OP_RUN, .to = leader->to, .from = leader->from, .pieces = pieces};
+    const unsigned count = collect(ring, leader, connection->link->longest_in_run, pieces, &move.bytes);
+    if (count == 0) {
+        ferry_run_give_back(&connection->runs, pieces);
         return 0;
-    connection->runs.spare = connection->runs.spare->next;
+    }
     move.value = count;
     ferry_flow_transfer(channel, &move);
     connection->lane->counters.transport_ops += count - 1;

@@ -16,14 +16,12 @@ void ferry_work_pool_destroy(struct ferry_work_pool *pool)
 
 int ferry_run_pool_create(struct ferry_run_pool *pool)
 {
-    *pool = (struct ferry_run_pool){malloc(FERRY_RUNS * sizeof(struct ferry_run)), NULL};
-    for (int i = 0; pool->all && i < FERRY_RUNS; i++)
-        ferry_run_give_back(pool, pool->all[i].pieces);
+    *pool = (struct ferry_run_pool){.all = malloc(FERRY_RUNS * sizeof(struct ferry_run))};
     return pool->all ? FERRY_OK : ferry_fail_memory("a backlog");
 }
 
 void ferry_run_pool_destroy(struct ferry_run_pool *pool)
 {
     free(pool->all);
-    *pool = (struct ferry_run_pool){NULL, NULL};
+    *pool = (struct ferry_run_pool){.all = NULL};
 }

@@ -36,24 +36,37 @@ struct ferry_work_pool {
     size_t ever_used, available;
 };
 
-enum { FERRY_RUN_PIECES = 255, FERRY_RUNS = 8 };
+enum { FERRY_RUN_PIECES = 255, FERRY_RUNS = 64 };
 
-/* Room for the pieces of a connection's runs. */
+struct ferry_run {
+    ferry_piece pieces[FERRY_RUN_PIECES]; /* first, so that an op's lead back here */
+    struct ferry_run *next;
+};
+
+/* Room for the pieces of a connection's runs. It too is touched only as far as it is used. */
 struct ferry_run_pool {
-    struct ferry_run {
-        ferry_piece pieces[FERRY_RUN_PIECES]; /* first, so that an op's lead back here */
-        struct ferry_run *next;
-    } * all, *spare;
+    struct ferry_run *all, *freed;
+    unsigned ever_used;
 };
 
 int ferry_run_pool_create(struct ferry_run_pool *pool);
 void ferry_run_pool_destroy(struct ferry_run_pool *pool);
 
+/* NULL if all are in use. ferry_run_give_back() releases it. */
+static inline ferry_piece *ferry_run_borrow(struct ferry_run_pool *pool)
+{
+    struct ferry_run *run = pool->freed;
+    if (!run)
+        return pool->ever_used < FERRY_RUNS ? pool->all[pool->ever_used++].pieces : NULL;
+    pool->freed = run->next;
+    return run->pieces;
+}
+
 static inline void ferry_run_give_back(struct ferry_run_pool *pool, const ferry_piece *pieces)
 {
     struct ferry_run *run = (struct ferry_run *)pieces;
-    run->next = pool->spare;
-    pool->spare = run;
+    run->next = pool->freed;
+    pool->freed = run;
 }
 
 int ferry_work_pool_create(size_t size, struct ferry_work_pool *pool);

@@ -77,3 +77,13 @@ foreach name, entry : suites
     )
   endforeach
 endforeach
+
+test(
+  'nic instructions',
+  find_program('./count-instructions'),
+  args: executable('full_fifo', 'full_fifo.c', kwargs: with_rig),
+  env: {'LD_LIBRARY_PATH': meson.current_build_dir()},
+  protocol: 'tap',
+  suite: 'counts',
+  timeout: 600,
+)

@@ -161,7 +161,7 @@ static void take_memory(struct trial *trial)
 
 static void open_memory_channel(struct trial *trial)
 {
-    const ferry_memory_options options = {.tag = trial->kind, .side = side_of(trial)};
+    const ferry_memory_channel_options options = {.tag = trial->kind, .side = side_of(trial)};
     if (!trial->turn->is_default)
         return;
     const int status = ferry_memory_channel_open(trial->turn->comm, trial->peer->rank, trial->peers, &options,
