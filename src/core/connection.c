@@ -35,7 +35,7 @@ static int connect_link(ferry_comm *comm, struct ferry_connection *connection, v
     /* A peer that has come and gone may have left signals here. Nothing can be posted to it. */
     status = ferry_crossing_establish(comm, connection, deadline);
     if (status == FERRY_OK && proxy->link->longest_in_run > 0)
-        return ferry_run_pool_create(&proxy->runs);
+        return ferry_run_pool_create(FERRY_BACKLOG + comm->proxy->config.ring.slots, &proxy->runs);
     proxy->is_severed = status == FERRY_ERR_PEER_GONE;
     return proxy->is_severed ? FERRY_OK : status;
 }
@@ -56,6 +56,7 @@ static int create(ferry_comm *comm, const struct ferry_connection *wanted, void 
     }
     ferry_proxy_lock(comm->proxy);
     made->proxy.index = ferry_take_connection_index(comm);
+    made->proxy.lane->has_runs |= made->proxy.runs.all != NULL;
     made->next = contact->connections;
     contact->connections = *connection = made;
     ferry_proxy_unlock(comm->proxy);

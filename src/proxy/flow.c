@@ -102,6 +102,7 @@ void ferry_flow_end_waits(struct ferry_proxy_channel *channel, int status)
 
 void ferry_flow_fail(struct ferry_proxy_channel *channel, int status)
 {
+    channel->lead.header = 0;
     if (channel->failure == FERRY_OK) {
         channel->failure = status;
         set_ending(channel, status);
@@ -128,6 +129,7 @@ static struct ferry_work *append(struct ferry_proxy_channel *channel, enum ferry
     work->kind = kind;
     work->state = FERRY_WORK_NEW;
     work->amount = 0;
+    channel->lead.header = 0;
     *(channel->first ? &channel->last->next : &channel->first) = work;
     channel->last = work;
     if (!channel->cursor)
@@ -158,6 +160,8 @@ void ferry_flow_transfer(struct ferry_proxy_channel *channel, const struct ferry
     struct ferry_work *work = open_end(channel, FERRY_WORK_TRANSFER);
     if (work && continues(move, work)) {
         work->op.bytes += move->bytes;
+        channel->lead.header = 0;
+        activate(channel);
         return;
     }
     work = append(channel, FERRY_WORK_TRANSFER);
@@ -272,7 +276,7 @@ static bool submit(struct ferry_work *work)
         stall(channel);
         return false;
     }
-    lane_of(channel)->counters.transport_ops++;
+    lane_of(channel)->counters.transport_ops += work->op.kind == FERRY_OP_RUN ? work->op.value : 1;
     work->state = FERRY_WORK_IN_FLIGHT;
     channel->transfers_in_flight += work->kind == FERRY_WORK_TRANSFER;
     if (result == FERRY_IN_FLIGHT) {
@@ -435,7 +439,7 @@ static void retire(struct ferry_proxy_channel *channel)
             if (work->from)
                 count_user(channel, work->from, (uint64_t)-1);
             if (work->op.pieces)
-                ferry_run_give_back(&channel->connection->runs, work->op.pieces);
+                ferry_run_give_back(&channel->connection->runs, &work->op);
         }
         channel->first = work->next;
         ferry_work_give_back(work);
@@ -444,6 +448,7 @@ static void retire(struct ferry_proxy_channel *channel)
 
 static void advance(struct ferry_proxy_channel *channel)
 {
+    channel->lead.header = 0;
     retire(channel);
     while (channel->cursor && start(channel->cursor)) {
         channel->cursor = channel->cursor->next;

@@ -12,7 +12,9 @@
  */
 static inline size_t ferry_flow_room(const struct ferry_proxy_channel *channel)
 {
-    return channel->connection->backlog.available + channel->connection->lane->overflow.available;
+    const struct ferry_proxy_connection *connection = channel->connection;
+    const size_t entries = connection->backlog.available + connection->lane->overflow.available;
+    return entries > connection->runs.pieces ? entries - connection->runs.pieces : 0;
 }
 
 /* A put, get or add whose ranges have been checked. */

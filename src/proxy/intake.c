@@ -51,7 +51,7 @@ static void note_stale_port(struct ferry_lane *lane, uint32_t id)
     lane->warned_of_stale_port = true;
 }
 
-unsigned ferry_intake(struct ferry_lane *lane, struct ferry_ring *ring)
+bool ferry_intake(struct ferry_lane *lane, struct ferry_ring *ring)
 {
     struct ferry_proxy *proxy = lane->proxy;
     const uint32_t id = ferry_unpack_channel(ring->trigger);
@@ -60,12 +60,12 @@ unsigned ferry_intake(struct ferry_lane *lane, struct ferry_ring *ring)
     struct ferry_proxy_channel *channel = ferry_table_find(&proxy->channels, id);
     if (!channel || channel->ring != ring) {
         note_stale_port(lane, id);
-        return 1;
+        return true;
     }
     if (channel->failure != FERRY_OK)
-        return 1;
+        return true;
     if (ferry_flow_room(channel) < (is_call ? ROOM_FOR_CALL : ROOM_FOR_TRIGGER))
-        return 0;
+        return false;
 
     int status = FERRY_OK;
     if (ring->collected != span_of(opcode))
@@ -79,7 +79,7 @@ unsigned ferry_intake(struct ferry_lane *lane, struct ferry_ring *ring)
     if (status != FERRY_OK && status != FERRY_AGAIN)
         ferry_flow_fail(channel, status);
     if (status == FERRY_OK && channel->connection->runs.all)
-        return 1 + ferry_run_take(channel, ring);
+        ferry_run_lead(channel, ring->trigger);
     return status != FERRY_AGAIN;
 }
 

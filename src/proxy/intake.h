@@ -4,11 +4,8 @@
 
 #include "proxy/proxy.h"
 
-/*
- * Deals with the ring's current trigger, and any run of puts that follows it. Returns how many triggers that were:
- * none if its connection has no room for all of it yet.
- */
-unsigned ferry_intake(struct ferry_lane *lane, struct ferry_ring *ring);
+/* Deals with the ring's current trigger. Returns false if its connection has no room for all of it yet. */
+bool ferry_intake(struct ferry_lane *lane, struct ferry_ring *ring);
 
 /* The same for a put or a signal from a handler: FERRY_AGAIN, or the channel's failure if there is one. */
 int ferry_intake_from_handler(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel,

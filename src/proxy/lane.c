@@ -6,10 +6,11 @@
 #include "proxy/desk.h"
 #include "proxy/flow.h"
 #include "proxy/intake.h"
+#include "proxy/run.h"
 #include "proxy/stage.h"
 
-/* The most triggers between two rounds of submitting. */
-enum { BATCH = 256 };
+/* The most triggers between two rounds of submitting. Those that go the short way count for less. */
+enum { BATCH = 256, FOLLOWERS_FOR_ONE = 8 };
 
 static _Thread_local const struct ferry_lane *running_here;
 
@@ -75,6 +76,7 @@ static bool drain(struct ferry_lane *lane, int index)
     const uint64_t tail = ring->tail;
     const bool draining = lane->proxy->draining;
     unsigned taken = 0;
+    unsigned followers = 0;
     if (lane->ring_failed[index])
         return false;
     if (ferry_ring_failure(ring) != FERRY_OK) {
@@ -82,17 +84,17 @@ static bool drain(struct ferry_lane *lane, int index)
         return true;
     }
     /* A trigger whose connection has no room stays where it is, and the FIFO fills up behind it. */
-    while ((draining || !ferry_reached(ferry_ring_taken(ring), lane->owed[index])) && taken < BATCH &&
-           ferry_ring_peek(ring)) {
-        const unsigned count = ferry_intake(lane, ring);
-        if (count == 0)
-            break;
+    while ((draining || !ferry_reached(ferry_ring_taken(ring), lane->owed[index])) &&
+           taken + followers / FOLLOWERS_FOR_ONE < BATCH && ferry_ring_peek(ring) &&
+           ferry_intake(lane, ring)) {
         ferry_ring_pop(ring);
-        taken += count;
+        taken++;
+        if (lane->has_runs && draining)
+            followers += ferry_run_take(lane, ring);
     }
     if (taken == 0 && ring->tail == tail)
         return false;
-    lane->counters.triggers += taken;
+    lane->counters.triggers += taken + followers;
     lane->batch++;
     ferry_flow_run(lane);
     ferry_ring_free_slots(ring);

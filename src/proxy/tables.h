@@ -90,6 +90,15 @@ struct ferry_extent {
     uint64_t begin, end;
 };
 
+/* What a put must match to go the short way of run.h, behind the channel's last entry. */
+struct ferry_lead {
+    uint64_t header; /* word 0 of its trigger; 0 once anything else has happened to the channel */
+    uint64_t low_id, high_id;
+    uint64_t to_bytes, from_bytes, longest;
+    uint64_t next_to;        /* where the last one ends */
+    ferry_piece *next, *end; /* the room in that entry, if it is a run */
+};
+
 /* A bare signal touches only the first 64 bytes. */
 struct ferry_proxy_channel {
     struct ferry_entry entry;
@@ -111,6 +120,7 @@ struct ferry_proxy_channel {
     uint64_t transfers_in_flight;
     const struct ferry_stage *staging; /* that they go through, or NULL */
     struct ferry_extent landing;
+    struct ferry_lead lead;
     int ending;   /* the failure, or else why no more signals will come */
     char *reason; /* for `ending`; may be NULL */
 

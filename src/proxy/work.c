@@ -14,9 +14,10 @@ void ferry_work_pool_destroy(struct ferry_work_pool *pool)
     *pool = (struct ferry_work_pool){.all = NULL};
 }
 
-int ferry_run_pool_create(struct ferry_run_pool *pool)
+int ferry_run_pool_create(size_t pieces, struct ferry_run_pool *pool)
 {
-    *pool = (struct ferry_run_pool){.all = malloc(FERRY_RUNS * sizeof(struct ferry_run))};
+    const size_t size = 2 * pieces / FERRY_RUN_PIECES;
+    *pool = (struct ferry_run_pool){.all = malloc(size * sizeof(struct ferry_run)), .size = size};
     return pool->all ? FERRY_OK : ferry_fail_memory("a backlog");
 }
 

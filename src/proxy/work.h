@@ -36,7 +36,7 @@ struct ferry_work_pool {
     size_t ever_used, available;
 };
 
-enum { FERRY_RUN_PIECES = 255, FERRY_RUNS = 64 };
+enum { FERRY_RUN_PIECES = 255 };
 
 struct ferry_run {
     ferry_piece pieces[FERRY_RUN_PIECES]; /* first, so that an op's lead back here */
@@ -46,10 +46,12 @@ struct ferry_run {
 /* Room for the pieces of a connection's runs. It too is touched only as far as it is used. */
 struct ferry_run_pool {
     struct ferry_run *all, *freed;
-    unsigned ever_used;
+    size_t size, ever_used;
+    size_t pieces; /* that are queued: they count against the backlog */
 };
 
-int ferry_run_pool_create(struct ferry_run_pool *pool);
+/* Enough for that many pieces, in runs that are half full. */
+int ferry_run_pool_create(size_t pieces, struct ferry_run_pool *pool);
 void ferry_run_pool_destroy(struct ferry_run_pool *pool);
 
 /* NULL if all are in use. ferry_run_give_back() releases it. */
@@ -57,14 +59,15 @@ static inline ferry_piece *ferry_run_borrow(struct ferry_run_pool *pool)
 {
     struct ferry_run *run = pool->freed;
     if (!run)
-        return pool->ever_used < FERRY_RUNS ? pool->all[pool->ever_used++].pieces : NULL;
+        return pool->ever_used < pool->size ? pool->all[pool->ever_used++].pieces : NULL;
     pool->freed = run->next;
     return run->pieces;
 }
 
-static inline void ferry_run_give_back(struct ferry_run_pool *pool, const ferry_piece *pieces)
+static inline void ferry_run_give_back(struct ferry_run_pool *pool, const struct ferry_op *op)
 {
-    struct ferry_run *run = (struct ferry_run *)pieces;
+    struct ferry_run *run = (struct ferry_run *)op->pieces;
+    pool->pieces -= op->value;
     run->next = pool->freed;
     pool->freed = run;
 }

@@ -245,6 +245,43 @@ TEST(a_stuck_connection_delays_no_other)
 }
 
 /* They are all in the FIFO before the proxy looks, so that it takes what it can as runs. */
+/* Now and then a put continues the last one's destination, or its source, or both. */
+TEST_RANKS(puts_that_take_turns_on_channels_land_whether_they_join_or_not, 2)
+{
+    enum { PUTS = 3000, CHANNELS = 3, LANE = 32 * PUTS, BYTES = CHANNELS * LANE };
+    const struct buffer to = share_data(rank, BYTES);
+    const struct buffer from = share_data(rank, BYTES);
+    unsigned char *image = harness_alloc(BYTES, 1);
+    ferry_port ports[CHANNELS];
+    ferry_piece last[CHANNELS];
+    uint64_t state = 1;
+    for (int i = 0; i < CHANNELS; i++) {
+        ports[i] = ferry_channel_port(
+            open_with(rank, rank->peer, (ferry_channel_options){.poster = FERRY_SIDE_HOST}));
+        last[i] = (ferry_piece){(uint64_t)i * LANE, 0, 0};
+    }
+    fill(from.base, BYTES, 9);
+    CHECK_OK(ferry_proxy_stop(rank->comm));
+    for (int i = 0; i < PUTS; i++) {
+        state = state * 6364136223846793005U + 1442695040888963407U;
+        const uint64_t dice = state >> 40;
+        const ferry_port *port = &ports[dice % CHANNELS];
+        ferry_piece *piece = &last[dice % CHANNELS];
+        *piece = (ferry_piece){piece->to_offset + piece->bytes + (dice >> 4 & 8),
+                               piece->from_offset + piece->bytes + (dice >> 8 & 8), 1 + (dice >> 12 & 15)};
+        CHECK_OK((dice >> 16 & 15 ? ferry_put : ferry_put_signal)(port, to.ref, piece->to_offset, from.ref,
+                                                                  piece->from_offset, piece->bytes));
+        for (uint64_t j = 0; j < piece->bytes; j++)
+            image[piece->to_offset + j] = pattern_byte(9, piece->from_offset + j);
+    }
+    CHECK_OK(ferry_proxy_start(rank->comm));
+    for (int i = 0; i < CHANNELS; i++)
+        CHECK_OK(ferry_flush(&ports[i]));
+    barrier(rank);
+    CHECK_EQUAL(first_difference(to.base, image, BYTES), BYTES);
+    free(image);
+}
+
 TEST_RANKS(a_run_of_puts_ends_at_another_region_and_at_a_bad_range, 2)
 {
     enum { PUTS = 900, BYTES = 8 * PUTS, OTHER = 400, BAD = 700 };

@@ -1,14 +1,16 @@
 /* The work that count-instructions measures: the proxy finds a FIFO that is full of puts, and empties it. */
 #include "test/verbs/nics.h"
 
-enum { PUTS = 1 << 17 };
+enum { PUTS = 1 << 17, CHANNELS = 16 };
 
 static uint64_t channel_count;
 
 static void scatter(struct rank *rank)
 {
-    const ferry_port ports[] = {ferry_channel_port(open_to(rank, rank->peer)),
-                                ferry_channel_port(open_to(rank, rank->peer))};
+    ferry_port ports[CHANNELS];
+    for (uint32_t i = 0; i < CHANNELS; i++)
+        ports[i] =
+            ferry_channel_port(open_with(rank, rank->peer, (ferry_channel_options){.connection = i % 4}));
     const struct buffer data = share_data(rank, PUTS * 8);
     fill(data.base, PUTS * 8, rank->id == 0);
     CHECK_OK(ferry_proxy_stop(rank->comm));
@@ -19,8 +21,8 @@ static void scatter(struct rank *rank)
             CHECK_OK(ferry_put(&ports[i % channel_count], data.ref, offset, data.ref, offset, 8));
         }
         CHECK_OK(ferry_proxy_start(rank->comm));
-        CHECK_OK(ferry_flush(&ports[0]));
-        CHECK_OK(ferry_flush(&ports[1]));
+        for (int i = 0; i < CHANNELS; i++)
+            CHECK_OK(ferry_flush(&ports[i]));
     }
     barrier(rank);
     CHECK(holds(data.base, PUTS * 8, 1, 0));
@@ -39,7 +41,7 @@ TEST(puts_on_one_channel)
     empty_fifo(1);
 }
 
-TEST(puts_on_two_channels_in_turn)
+TEST(puts_on_16_channels_in_turn)
 {
-    empty_fifo(2);
+    empty_fifo(CHANNELS);
 }
