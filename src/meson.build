@@ -64,6 +64,7 @@ sources = files(
   'core/rails.c',
   'core/region.c',
   'core/requests.c',
+  'core/route.c',
   'core/semaphore.c',
   'core/staging.c',
   'core/start.c',

@@ -115,6 +115,18 @@ static void survey(struct check *check, ferry_options patient)
     must(ferry_comm_destroy(comm), "cannot start");
 }
 
+static void count_connections(struct check *check)
+{
+    const ferry_options *options = &check->options;
+    const unsigned own =
+        (unsigned)(options->nic_count > options->proxy_threads ? options->nic_count : options->proxy_threads);
+    unsigned *all = harness_alloc((size_t)check->size, sizeof(*all));
+    must(ferry_allgather(check->control, &own, all, sizeof(own)), "cannot start");
+    for (int rank = 0; rank < check->size; rank++)
+        check->connections = all[rank] > check->connections ? all[rank] : check->connections;
+    free(all);
+}
+
 /* The control communicator has no GPU, so that its streams do not compete for the hardware queues. */
 static void start(struct check *check)
 {
@@ -128,6 +140,7 @@ static void start(struct check *check)
     must(harness_create_comm(&control, &check->control), "cannot start");
     check->rank = ferry_comm_rank(check->control);
     check->size = ferry_comm_size(check->control);
+    count_connections(check);
     survey(check, patient);
     schedule_pairs(check);
 }
@@ -140,7 +153,11 @@ static bool begin_turn(const struct check *check, struct turn *turn, struct find
         note_failure(findings, "rank %d cannot start: %s", check->rank, ferry_last_error());
         return false;
     }
-    if (ferry_transport_status(turn->comm, turn->transport) != FERRY_OK)
+    char nics[TEXT_BYTES - 100];
+    const int status = ferry_transport_describe(turn->comm, turn->transport, nics, sizeof(nics));
+    if (status == FERRY_OK && nics[0])
+        snprintf(findings->nics, sizeof(findings->nics), "rank %d uses %s", check->rank, nics);
+    if (status != FERRY_OK)
         note_instance(&findings->unusable, "rank %d (%s): %s", check->rank, check->ranks[check->rank].host,
                       ferry_last_error());
     return true;

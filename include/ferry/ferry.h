@@ -214,8 +214,9 @@ int ferry_peer_add(ferry_comm *comm, const ferry_address_blob *blob, int *peer);
  * Finishes what was posted to the peer, closes and frees its channels, and ends all access to regions in both
  * directions; once it returns FERRY_OK, neither side writes anything more. The peer sees FERRY_ERR_PEER_GONE.
  * Like a release, it waits until the peer has closed its memory channels and views. Regions that were
- * imported from the peer must be unmapped first, and are still to be released. After FERRY_ERR_TIMEOUT the
- * peer is good only for calling this again.
+ * imported from the peer must be unmapped first, and are still to be released. A peer across a
+ * network that does not answer is shut out at the deadline. With any other, that is FERRY_ERR_TIMEOUT, and
+ * the peer is good only for calling this again.
  */
 int ferry_peer_drop(ferry_comm *comm, int peer);
 
@@ -324,7 +325,7 @@ typedef struct ferry_channel_options {
     const char *transport; /* NULL for the communicator's setting */
     /* Count the peer's signals on that channel's semaphore. The peer must name its end of that channel. */
     const ferry_channel *share_semaphore;
-    const char *nic; /* this end's, by name; NULL for the one that goes with `connection` */
+    const char *nic; /* by name, at the peer too if it has one; NULL for those that go with `connection` */
 } ferry_channel_options;
 
 /*

@@ -1,5 +1,6 @@
 #include "core/channel.h"
 
+#include "core/crossing.h"
 #include "proxy/desk.h"
 #include "proxy/flow.h"
 
@@ -35,17 +36,19 @@ static int close_end(ferry_channel *channel, uint64_t deadline)
     ferry_proxy_lock(proxy);
     int status =
         ferry_comm_explain_wait(ferry_proxy_await(proxy, is_idle, channel, deadline), "closing a channel");
-    if (status == FERRY_OK && (!channel->proxy.sealed || channel->tally) && channel->peers_id != 0) {
-        ferry_proxy_unlock(proxy);
-        status =
-            ferry_request_end(comm, channel->proxy.peer, FERRY_REQUEST_CLOSE, channel->peers_id, deadline);
-        ferry_proxy_lock(proxy);
-        /* A peer that has died or aborted may have left orders, or put it on the proxy's list again. */
+    const uint32_t peers_id = !channel->proxy.sealed || channel->tally ? channel->peers_id : 0;
+    ferry_proxy_unlock(proxy);
+    if (status == FERRY_OK && peers_id != 0)
+        status = ferry_request_end(comm, channel->proxy.peer, FERRY_REQUEST_CLOSE, peers_id, deadline);
+    if (status != FERRY_OK)
+        return status;
+    ferry_crossing_settle(comm);
+    ferry_proxy_lock(proxy);
+    /* A peer that has died or aborted may have left orders, or put it on the proxy's list again. */
+    if (peers_id != 0)
         ferry_desks_note_orders(proxy->desks, channel->proxy.peer);
-        if (status == FERRY_OK)
-            status = ferry_comm_explain_wait(ferry_proxy_await(proxy, is_idle, channel, deadline),
-                                             "closing a channel");
-    }
+    status =
+        ferry_comm_explain_wait(ferry_proxy_await(proxy, is_idle, channel, deadline), "closing a channel");
     if (status == FERRY_OK)
         ferry_channel_retire(channel);
     ferry_proxy_unlock(proxy);

@@ -80,19 +80,19 @@ int ferry_clerk_take(ferry_comm *comm, ferry_slow_fn *serve, const struct ferry_
     return status == FERRY_OK ? FERRY_ANSWERED_LATER : status;
 }
 
-static bool has_work_for(const struct ferry_clerk *clerk, int peer)
+static bool has_work_for(const struct ferry_clerk *clerk, int peer, ferry_slow_fn *kind)
 {
     const struct ferry_slow_request *request = clerk->first;
-    while (request && request->peer != peer)
+    while (request && request->peer != peer && request->serve != kind)
         request = request->next;
     return request != NULL;
 }
 
-void ferry_clerk_await(ferry_comm *comm, int peer)
+void ferry_clerk_await(ferry_comm *comm, int peer, ferry_slow_fn *kind)
 {
     struct ferry_clerk *clerk = &comm->clerk;
     pthread_mutex_lock(&clerk->lock);
-    while (has_work_for(clerk, peer))
+    while (has_work_for(clerk, peer, kind))
         pthread_cond_wait(&clerk->changed, &clerk->lock);
     pthread_mutex_unlock(&clerk->lock);
 }

@@ -16,6 +16,7 @@ struct ferry_slow_reply {
         struct ferry_offer offer;
         struct ferry_blob blob;
         struct ferry_connect_reply {
+            int32_t status; /* after a failure, the answer is the reason */
             uint32_t rail, acceptor;
             struct ferry_blob answer;
         } connected;
@@ -41,8 +42,8 @@ struct ferry_clerk {
 /* Copies the request. Returns FERRY_ANSWERED_LATER, or a failure. */
 int ferry_clerk_take(ferry_comm *comm, ferry_slow_fn *serve, const struct ferry_message *request);
 
-/* Waits until it has nothing of the peer's left to do. */
-void ferry_clerk_await(ferry_comm *comm, int peer);
+/* Waits until it has nothing left to do for the peer, or of that kind. Either may be FERRY_NONE or NULL. */
+void ferry_clerk_await(ferry_comm *comm, int peer, ferry_slow_fn *kind);
 
 /* Finishes the request in hand, and drops the rest. */
 void ferry_clerk_stop(ferry_comm *comm);

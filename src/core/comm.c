@@ -9,6 +9,7 @@
 #include "core/crossing.h"
 #include "core/guests.h"
 #include "core/region.h"
+#include "core/route.h"
 #include "core/staging.h"
 
 int ferry_comm_check(const ferry_comm *comm)
@@ -95,8 +96,10 @@ int ferry_transport_describe(ferry_comm *comm, const char *name, char *text, siz
     const int index = ferry_transport_find(name);
     const struct ferry_transport *transport = ferry_transport_at(index);
     snprintf(text, capacity, "%s", "");
-    if (!transport || !transport->network)
-        return transport ? ferry_outcome_raise(&comm->transports[index].outcome) : index;
+    if (!transport)
+        return index;
+    if (!transport->network)
+        return ferry_outcome_raise(&comm->transports[index].outcome);
     for (uint32_t number = 0; number < comm->options.nic_count; number++) {
         struct ferry_rail *rail = NULL;
         char one[FERRY_REASON_BYTES] = "";
@@ -195,7 +198,8 @@ void ferry_comm_free(ferry_comm *comm)
         ferry_proxy_destroy(comm->proxy);
     }
     for (int rank = 0; rank < comm->peer_count && comm->contacts; rank++) {
-        ferry_contact_free(&comm->contacts[rank]);
+        ferry_connections_free(&comm->contacts[rank]);
+        ferry_route_forget(&comm->contacts[rank]);
         pthread_mutex_destroy(&comm->contacts[rank].setup);
     }
     ferry_acceptors_free(comm, FERRY_NONE);

@@ -1,7 +1,7 @@
 /*
- * The communicator. Locks are taken in this order: one contact's `setup`, the rails', the proxy's, the
- * cells', the mesh's. The control thread never takes `setup`, which is held across driver calls and requests
- * to that peer.
+ * The communicator. Locks are taken in this order: one contact's `setup` or the guests', the rails', the
+ * proxy's, the cells', the mesh's. The clerk's is taken last. The control thread never takes `setup`, which
+ * is held across driver calls and requests to that peer.
  */
 #ifndef FERRY_CORE_COMM_H
 #define FERRY_CORE_COMM_H
@@ -43,8 +43,8 @@ struct ferry_contact {
     struct ferry_half_open for_us, for_peer; /* under the proxy's lock */
     pthread_mutex_t setup;
     struct ferry_connection *connections; /* changed under both locks */
-    char **unusable; /* why, for each transport that has failed with it; under the proxy's lock */
-    atomic_uint windows, revocations; /* that exist, and that releases are waiting for */
+    struct ferry_unusable *unusable;      /* networks that have failed with it; under the proxy's lock */
+    atomic_uint windows, revocations;     /* that exist, and that releases are waiting for */
 
     /* A guest's. */
     atomic_int stay;
@@ -91,6 +91,7 @@ struct ferry_comm {
     struct ferry_spare_tallies tallies;
     /* Bits as in staging.h: where a region needs local areas, and where all connections have them. */
     _Atomic uint32_t wants_local_areas, has_local_areas;
+    unsigned expecting; /* regions for which those are being made; under the rails' `registering` */
     struct ferry_clerk clerk;
     struct ferry_rails rails;
     struct ferry_acceptor *acceptors; /* under the rails' `registering` */

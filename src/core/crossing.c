@@ -31,12 +31,19 @@ int ferry_crossing_establish(ferry_comm *comm, struct ferry_connection *connecti
     const struct ferry_request request = {
         FERRY_REQUEST_CONNECT, &greeting, sizeof(greeting), &reply, sizeof(reply), NULL, true};
     snprintf(greeting.transport, sizeof(greeting.transport), "%s", proxy->transport->name);
+    snprintf(greeting.nic, sizeof(greeting.nic), "%s", connection->rail->host.nic);
     int status = network->greet(proxy->link, &greeting.greeting);
-    if (status == FERRY_OK)
-        status = ferry_mesh_request(comm->mesh, proxy->peer, &request, deadline);
     if (status != FERRY_OK)
         return status;
+    status = ferry_mesh_request(comm->mesh, proxy->peer, &request, deadline);
+    connection->obstacle = status == FERRY_OK ? FERRY_OBSTACLE_NETWORK : FERRY_OBSTACLE_CONTROL_SOCKET;
+    if (status != FERRY_OK)
+        return status;
+    if (reply.status != FERRY_OK)
+        return ferry_fail(reply.status < 0 ? reply.status : FERRY_ERR_REMOTE, "on rank %d, %.*s", proxy->peer,
+                          FERRY_REASON_BYTES, (const char *)reply.answer.data);
     connection->peers_rail = reply.rail;
+    connection->peers_acceptor = reply.acceptor;
     status = check_blob(&reply.answer, proxy->peer);
     if (status == FERRY_OK)
         status = network->establish(proxy->link, &reply.answer, deadline);
@@ -73,6 +80,14 @@ int ferry_crossing_attach(ferry_comm *comm, const struct ferry_connection *conne
     return status == FERRY_OK ? proxy->transport->network->attach(proxy->link, &blob, memory) : status;
 }
 
+void ferry_crossing_report_break(void *comm, struct ferry_proxy_connection *connection)
+{
+    const struct ferry_connection *whole = (struct ferry_connection *)connection;
+    if (whole->rail && !connection->is_severed)
+        ferry_notify(comm, connection->peer, FERRY_NOTICE_BROKEN, &whole->peers_acceptor,
+                     sizeof(whole->peers_acceptor));
+}
+
 /* ---- The peer ---- */
 
 static int accept_on(ferry_comm *comm, const struct ferry_rail *rail, int peer,
@@ -98,29 +113,43 @@ static int accept_on(ferry_comm *comm, const struct ferry_rail *rail, int peer,
     return FERRY_OK;
 }
 
+/* A NIC that the poster has named is best answered by its namesake. */
+static int find_rail(ferry_comm *comm, int peer, const struct ferry_connect_request *wanted,
+                     struct ferry_rail **rail)
+{
+    char name[sizeof(wanted->transport) + 1];
+    char nic[sizeof(wanted->nic) + 1];
+    snprintf(name, sizeof(name), "%.*s", (int)sizeof(wanted->transport), wanted->transport);
+    snprintf(nic, sizeof(nic), "%.*s", (int)sizeof(wanted->nic), wanted->nic);
+    const struct ferry_transport *transport = ferry_transport_at(ferry_transport_find(name));
+    if (!transport || !transport->network)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "this build has no network transport %s", name);
+    const int status = check_blob(&wanted->greeting, peer);
+    if (status != FERRY_OK ||
+        (nic[0] && ferry_rail_get(comm, transport, nic, wanted->number, rail) == FERRY_OK))
+        return status;
+    return ferry_rail_get(comm, transport, NULL, wanted->number, rail);
+}
+
+/* A refusal goes inside the reply, so that the poster can tell it from trouble with the control socket. */
 int ferry_serve_connect(ferry_comm *comm, int peer, const void *request, struct ferry_slow_reply *reply)
 {
     const struct ferry_connect_request *wanted = request;
+    struct ferry_connect_reply *connected = &reply->connected;
     struct ferry_rail *rail = NULL;
-    char name[sizeof(wanted->transport) + 1];
-    snprintf(name, sizeof(name), "%.*s", (int)sizeof(wanted->transport), wanted->transport);
-    int status = ferry_transport_find(name);
-    const struct ferry_transport *transport = ferry_transport_at(status);
-    if (transport)
-        status = transport->network ? check_blob(&wanted->greeting, peer)
-                                    : ferry_fail(FERRY_ERR_DENIED, "%s has no handshake", name);
-    if (status == FERRY_OK)
-        status = ferry_rail_get(comm, transport, NULL, wanted->number, &rail);
-    if (rail && status == FERRY_OK)
-        status = accept_on(comm, rail, peer, &wanted->greeting, &reply->connected);
-    reply->bytes = offsetof(struct ferry_connect_reply, answer.data) + reply->connected.answer.bytes;
-    return status == FERRY_OK
-               ? status
-               : ferry_fail(FERRY_ERR_UNSUPPORTED, "on rank %d, %s", comm->rank, ferry_last_error());
+    connected->status = find_rail(comm, peer, wanted, &rail);
+    if (rail && connected->status == FERRY_OK)
+        connected->status = accept_on(comm, rail, peer, &wanted->greeting, connected);
+    if (connected->status != FERRY_OK)
+        connected->answer.bytes =
+            (uint64_t)snprintf((char *)connected->answer.data, FERRY_BLOB_BYTES, "%s", ferry_last_error()) +
+            1;
+    reply->bytes = offsetof(struct ferry_connect_reply, answer.data) + connected->answer.bytes;
+    return FERRY_OK;
 }
 
 /* An id of 0 stands for all. */
-static void dismiss(ferry_comm *comm, int peer, uint32_t id)
+static void dismiss(ferry_comm *comm, int peer, uint32_t id, bool by_force)
 {
     pthread_mutex_lock(&comm->rails.registering);
     for (struct ferry_acceptor **link = &comm->acceptors; *link;) {
@@ -130,7 +159,7 @@ static void dismiss(ferry_comm *comm, int peer, uint32_t id)
             continue;
         }
         *link = found->next;
-        found->rail->transport->network->dismiss(found->rail->state, found->acceptor);
+        found->rail->transport->network->dismiss(found->rail->state, found->acceptor, by_force);
         free(found);
     }
     pthread_mutex_unlock(&comm->rails.registering);
@@ -139,11 +168,23 @@ static void dismiss(ferry_comm *comm, int peer, uint32_t id)
 int ferry_serve_dismiss(ferry_comm *comm, int peer, const void *request, struct ferry_slow_reply *reply)
 {
     (void)reply;
-    dismiss(comm, peer, *(const uint32_t *)request);
+    dismiss(comm, peer, *(const uint32_t *)request, false);
     return FERRY_OK;
+}
+
+int ferry_serve_broken(ferry_comm *comm, int peer, const void *request, struct ferry_slow_reply *reply)
+{
+    (void)reply;
+    dismiss(comm, peer, *(const uint32_t *)request, true);
+    return FERRY_OK;
+}
+
+void ferry_crossing_settle(ferry_comm *comm)
+{
+    ferry_clerk_await(comm, FERRY_NONE, ferry_serve_broken);
 }
 
 void ferry_acceptors_free(ferry_comm *comm, int peer)
 {
-    dismiss(comm, peer, 0);
+    dismiss(comm, peer, 0, true);
 }

@@ -12,9 +12,15 @@ int ferry_crossing_attach(ferry_comm *comm, const struct ferry_connection *conne
                           const struct ferry_offer *offer, uint32_t region, uint64_t deadline,
                           struct ferry_memory *memory);
 
-/* Those of one peer, or with FERRY_NONE all. The clerk has nothing of theirs in hand. */
+/* For the proxy. What a failed link has sent may still be on its way, so the peer is told to shut it out. */
+void ferry_crossing_report_break(void *comm, struct ferry_proxy_connection *connection);
+
+/* Waits until the links that peers have reported so far are shut out. Under no lock. */
+void ferry_crossing_settle(ferry_comm *comm);
+
+/* Shuts out one peer, or with FERRY_NONE all. */
 void ferry_acceptors_free(ferry_comm *comm, int peer);
 
-ferry_slow_fn ferry_serve_connect, ferry_serve_dismiss;
+ferry_slow_fn ferry_serve_connect, ferry_serve_dismiss, ferry_serve_broken;
 
 #endif

@@ -9,6 +9,7 @@
 #include "core/crossing.h"
 #include "core/guests.h"
 #include "core/region.h"
+#include "core/route.h"
 #include "core/staging.h"
 #include "proxy/desk.h"
 #include "proxy/flow.h"
@@ -78,12 +79,6 @@ static void give_back_index(struct ferry_guests *guests, uint32_t index)
         guests->spare_indexes = grown;
         grown[guests->spare_count++] = index;
     }
-}
-
-uint32_t ferry_take_connection_index(ferry_comm *comm)
-{
-    struct ferry_guests *guests = &comm->guests;
-    return guests->spare_count > 0 ? guests->spare_indexes[--guests->spare_count] : comm->connection_count++;
 }
 
 void ferry_guests_free(ferry_comm *comm)
@@ -235,7 +230,7 @@ static bool has_stopped(const void *argument)
 static int hang_up(ferry_comm *comm, int peer, uint64_t deadline)
 {
     ferry_mesh_remove_guest(comm->mesh, peer);
-    ferry_clerk_await(comm, peer);
+    ferry_clerk_await(comm, peer, NULL);
     ferry_acceptors_free(comm, peer);
     ferry_proxy_lock(comm->proxy);
     ferry_connections_sever(comm, peer);
@@ -301,8 +296,28 @@ static void free_the_rest(ferry_comm *comm, int peer)
     ferry_proxy_unlock(comm->proxy);
     ferry_stages_free(comm, peer);
     ferry_desks_free(comm, peer);
-    ferry_contact_free(contact);
+    ferry_connections_free(contact);
+    ferry_route_forget(contact);
     contact->said_farewell = false;
+}
+
+/* A guest that reaches this rank only through a NIC can be shut out without its consent. */
+static int give_up_waiting(ferry_comm *comm, int peer)
+{
+    struct ferry_outcome timeout = {FERRY_OK, ""};
+    ferry_outcome_keep(&timeout, FERRY_ERR_TIMEOUT);
+    if (ferry_route_could_map(comm, peer))
+        return ferry_outcome_raise(&timeout);
+    ferry_log(FERRY_LOG_WARN, "peer %d does not answer, and is shut out: %s", peer, timeout.reason);
+    ferry_proxy_lock(comm->proxy);
+    ferry_channels_lose_peer(comm, peer);
+    ferry_channel *channel;
+    for (uint32_t cursor = 0; (channel = next_channel(comm, peer, &cursor));) {
+        ferry_channel_stop_using(channel);
+        channel->closed_here |= channel->opened_here;
+    }
+    ferry_proxy_unlock(comm->proxy);
+    return FERRY_OK;
 }
 
 static int drop(ferry_comm *comm, int peer, uint64_t deadline)
@@ -310,6 +325,10 @@ static int drop(ferry_comm *comm, int peer, uint64_t deadline)
     int status = finish_own_work(comm, peer, deadline);
     if (status == FERRY_OK)
         status = say_farewell(comm, peer, deadline);
+    if (status == FERRY_ERR_TIMEOUT) {
+        status = give_up_waiting(comm, peer);
+        deadline = ferry_comm_deadline(comm);
+    }
     if (status == FERRY_OK)
         status = hang_up(comm, peer, deadline);
     if (status != FERRY_OK)

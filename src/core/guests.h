@@ -29,13 +29,8 @@ static inline const char *ferry_peer_fate(const ferry_comm *comm, int peer)
 /* The guest that has sealed the data with its secret, or FERRY_NONE. */
 int ferry_guest_of_seal(ferry_comm *comm, const void *data, size_t bytes, struct ferry_token seal);
 
-/* These two are called under the proxy's lock. */
-
-/* Keeps a cell or a tally that a guest may still write to, until its drop has made sure that it does not. */
+/* Under the proxy's lock: keeps a cell or a tally that a guest may still write to, until its drop. */
 void ferry_guest_orphan(ferry_comm *comm, int peer, struct ferry_cell cell, struct ferry_tally *tally);
-
-/* For a new connection. Those of dropped guests come first, since regions have a table by this index. */
-uint32_t ferry_take_connection_index(ferry_comm *comm);
 
 /* For the end of a communicator, between the channels and the tallies. */
 void ferry_guests_free(ferry_comm *comm);

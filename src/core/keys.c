@@ -64,6 +64,17 @@ uint32_t ferry_keys_add_regions(ferry_comm *comm, struct ferry_rail *rail)
     return missing;
 }
 
+bool ferry_keys_cover_regions(const ferry_comm *comm, const struct ferry_rail *rail)
+{
+    const ferry_region *region;
+    for (uint32_t cursor = 0; (region = ferry_table_next(&comm->proxy->regions, &cursor));) {
+        const struct ferry_memory *memory = &region->proxy.own.memory;
+        if (memory->bytes > 0 && !(memory->keys && ferry_own_key(memory, rail->host.rail)))
+            return false;
+    }
+    return true;
+}
+
 const char *ferry_keys_refusal(const struct ferry_memory *memory, unsigned rail)
 {
     return memory->keys && keyring_of(memory)->refusals[rail] ? keyring_of(memory)->refusals[rail]->reason
@@ -118,6 +129,11 @@ static int expose(ferry_comm *comm, const struct ferry_key_request *request, str
         *exposure =
             (struct ferry_exposure){ferry_memory_of_buffer(buffer, FERRY_NONE), comm->rails.exposures};
         comm->rails.exposures = exposure;
+    }
+    /* Nothing can stand in for these buffers, so a refusal is worth another try. */
+    if (exposure->memory.keys) {
+        free(keyring_of(&exposure->memory)->refusals[request->rail]);
+        keyring_of(&exposure->memory)->refusals[request->rail] = NULL;
     }
     *memory = &exposure->memory;
     return FERRY_OK;

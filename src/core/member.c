@@ -275,8 +275,9 @@ static struct spokesmen compare_with_neighbours(ferry_comm *comm, const struct f
             lowest.for_gpu = rank;
         }
     }
-    /* A rank keeps two threads busy: the proxy, and the one that posts or that submits to the driver. */
-    self->info.proxy_yields = 2 * on_these_cores > ferry_cpus_count(cpus);
+    /* A rank keeps its proxy threads busy, and the one that posts or that submits to the driver. */
+    self->info.proxy_yields =
+        (1 + (int)comm->options.proxy_threads) * on_these_cores > ferry_cpus_count(cpus);
     return lowest;
 }
 

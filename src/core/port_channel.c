@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "core/channel.h"
 #include "core/region.h"
+#include "core/route.h"
 
 struct watches {
     struct ferry_watch flushed, arrived;
@@ -45,7 +46,7 @@ static int prepare(ferry_comm *comm, int peer, struct opening *opening)
                          .rings[options->poster == FERRY_SIDE_KERNEL];
     status = ferry_proxy_ring_status(opening->ring);
     if (status == FERRY_OK)
-        status = ferry_connection_get(comm, peer, wish, opening->deadline, &opening->connection);
+        status = ferry_route(comm, peer, wish, opening->deadline, &opening->connection);
     if (status == FERRY_OK)
         status = check_sibling(comm, opening);
     return status == FERRY_OK ? ferry_regions_attach(comm, opening->connection, opening->deadline) : status;

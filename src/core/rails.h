@@ -49,6 +49,9 @@ uint32_t ferry_keys_add_for_posting(ferry_comm *comm, struct ferry_memory *memor
 /* Makes the rail one that posts. Returns its bit if there is a region that it does not reach. */
 uint32_t ferry_keys_add_regions(ferry_comm *comm, struct ferry_rail *rail);
 
+/* Whether it reaches every region there is now. */
+bool ferry_keys_cover_regions(const ferry_comm *comm, const struct ferry_rail *rail);
+
 /* Why the memory has no key, or NULL. Under the proxy's lock. */
 const char *ferry_keys_refusal(const struct ferry_memory *memory, unsigned rail);
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/crossing.h"
 #include "core/guests.h"
 #include "core/staging.h"
 
@@ -99,6 +100,7 @@ static int release(ferry_region *region, uint64_t deadline)
     int status = ferry_region_withdraw(region, deadline);
     if (status != FERRY_OK)
         return status;
+    ferry_crossing_settle(comm);
     pthread_mutex_lock(&comm->rails.registering);
     ferry_proxy_lock(comm->proxy);
     ferry_table_remove(&comm->proxy->regions, &region->proxy.entry);

@@ -8,6 +8,7 @@
 #include "core/guests.h"
 #include "core/peer_words.h"
 #include "core/region.h"
+#include "core/route.h"
 #include "core/staging.h"
 
 static const struct {
@@ -27,6 +28,7 @@ static const struct {
     [FERRY_REQUEST_DESK] = {NULL, sizeof(struct ferry_desk_request), true, ferry_serve_desk},
     [FERRY_REQUEST_CONNECT] = {NULL, sizeof(struct ferry_connect_request), true, ferry_serve_connect},
     [FERRY_REQUEST_DISMISS] = {NULL, sizeof(uint32_t), false, ferry_serve_dismiss},
+    [FERRY_NOTICE_BROKEN] = {NULL, sizeof(uint32_t), false, ferry_serve_broken},
     [FERRY_REQUEST_KEY] = {NULL, sizeof(struct ferry_key_request), true, ferry_serve_key},
     [FERRY_NOTICE_UNUSABLE] = {ferry_serve_unusable, sizeof(struct ferry_unusable_notice), false, NULL},
     [FERRY_REQUEST_FAREWELL] = {ferry_serve_farewell, 0, false, NULL},
@@ -55,14 +57,14 @@ static int serve(void *context, const struct ferry_message *request, struct ferr
     return status;
 }
 
-static void peer_gone(void *context, int peer)
+static void peer_gone(void *context, int peer, bool has_hung_up)
 {
     ferry_comm *comm = context;
     ferry_proxy_lock(comm->proxy);
     ferry_proxy_heed_abort(comm->proxy);
     ferry_channels_lose_peer(comm, peer);
-    /* One that has only aborted still lets ops land. This thread is the one that sets `gone`. */
-    if (comm->mesh->peers[peer].gone)
+    /* One that has only aborted still lets ops land. */
+    if (has_hung_up)
         ferry_connections_sever(comm, peer);
     ferry_proxy_end_staging(
         comm->proxy, peer,

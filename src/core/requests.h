@@ -19,6 +19,7 @@ enum ferry_request_kind {
     FERRY_NOTICE_RECEIPT,   /* a channel's id; answers the last */
     FERRY_REQUEST_CONNECT,  /* ferry_connect_request; ferry_connect_reply */
     FERRY_REQUEST_DISMISS,  /* an acceptor's id, whose link has not worked */
+    FERRY_NOTICE_BROKEN,    /* an acceptor's id, whose link has failed with ops under way */
     FERRY_REQUEST_KEY,      /* ferry_key_request; ferry_blob */
     FERRY_NOTICE_UNUSABLE,  /* ferry_unusable_notice */
     FERRY_REQUEST_FAREWELL, /* nothing; answered once nothing more will be written to the sender */
@@ -69,6 +70,7 @@ struct ferry_signal_notice {
 struct ferry_connect_request {
     char transport[28];
     uint32_t number; /* of the sender's connection */
+    char nic[64];    /* that its channel has named, or empty */
     struct ferry_blob greeting;
 };
 
@@ -81,6 +83,7 @@ struct ferry_key_request {
 
 struct ferry_unusable_notice {
     char transport[28];
+    uint32_t number; /* of the connection */
     char reason[FERRY_REASON_BYTES + 24];
 };
 

@@ -146,6 +146,20 @@ static uint32_t bit_of(const struct ferry_connection *connection)
     return connection->proxy.transport->capabilities & FERRY_CAP_GPU_MEMORY ? 0 : FERRY_MAPS_NO_GPU_MEMORY;
 }
 
+/* The regions that wanted local areas may have gone since, or never come to be. */
+static bool can_do_without(ferry_comm *comm, const struct ferry_connection *connection)
+{
+    pthread_mutex_lock(&comm->rails.registering);
+    const bool can =
+        connection->rail && comm->expecting == 0 && ferry_keys_cover_regions(comm, connection->rail);
+    if (can) {
+        comm->wants_local_areas &= ~bit_of(connection);
+        comm->has_local_areas &= ~bit_of(connection);
+    }
+    pthread_mutex_unlock(&comm->rails.registering);
+    return can;
+}
+
 int ferry_staging_for_own_memory(ferry_comm *comm, struct ferry_connection *connection)
 {
     struct ferry_stage *stage = NULL;
@@ -159,22 +173,43 @@ int ferry_staging_for_own_memory(ferry_comm *comm, struct ferry_connection *conn
     int status = get_stage(comm, &connection->proxy, FERRY_STAGE_ON_HOST, &stage);
     if (stage && !stage->local_area.base)
         status = create_on_host(comm, connection, stage->size, comm->gpu, &stage->local_area);
+    if (status == FERRY_OK || can_do_without(comm, connection))
+        return FERRY_OK;
+    return ferry_fail(status,
+                      "a region has to be staged, and there is no area of FERRY_STAGING_SIZE for that: %s",
+                      ferry_last_error());
+}
+
+/* An open that has yet to make the first connection may wait long for its peer, and sees to the area itself.
+ */
+static int equip(ferry_comm *comm, struct ferry_contact *contact)
+{
+    int status = FERRY_OK;
+    ferry_proxy_lock(comm->proxy);
+    const bool is_connected = contact->connections != NULL;
+    ferry_proxy_unlock(comm->proxy);
+    if (!is_connected)
+        return FERRY_OK;
+    pthread_mutex_lock(&contact->setup);
+    for (struct ferry_connection *next = contact->connections; next && status == FERRY_OK; next = next->next)
+        status = ferry_staging_for_own_memory(comm, next);
+    pthread_mutex_unlock(&contact->setup);
     return status;
 }
 
 int ferry_staging_expect(ferry_comm *comm, uint32_t connections)
 {
     int status = FERRY_OK;
+    pthread_mutex_lock(&comm->rails.registering);
+    comm->expecting++;
     comm->wants_local_areas |= connections;
-    for (int peer = 0; peer < comm->peer_count && status == FERRY_OK; peer++) {
-        struct ferry_contact *contact = &comm->contacts[peer];
-        pthread_mutex_lock(&contact->setup);
-        for (struct ferry_connection *next = contact->connections; next && status == FERRY_OK;
-             next = next->next)
-            status = ferry_staging_for_own_memory(comm, next);
-        pthread_mutex_unlock(&contact->setup);
-    }
+    pthread_mutex_unlock(&comm->rails.registering);
+    for (int peer = 0; peer < comm->peer_count && status == FERRY_OK; peer++)
+        status = equip(comm, &comm->contacts[peer]);
+    pthread_mutex_lock(&comm->rails.registering);
+    comm->expecting--;
     if (status == FERRY_OK)
         comm->has_local_areas |= connections;
+    pthread_mutex_unlock(&comm->rails.registering);
     return status;
 }

@@ -4,6 +4,7 @@
 #include "base/settings.h"
 #include "core/bootstrap/meeting.h"
 #include "core/channel.h"
+#include "core/crossing.h"
 #include "core/member.h"
 #include "core/requests.h"
 
@@ -143,6 +144,8 @@ static int start_proxy(ferry_comm *comm)
                                               .lanes = (unsigned)comm->options.proxy_threads,
                                               .draining = comm->options.proxy_autostart,
                                               .on_failure = ferry_channel_report_failure,
+                                              .on_break = ferry_crossing_report_break,
+                                              .context = comm,
                                               .mail_signal = ferry_channel_mail_signal};
     return ferry_proxy_create(&config, &comm->proxy);
 }

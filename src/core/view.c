@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "core/channel.h"
 #include "core/region.h"
+#include "core/route.h"
 #include "core/staging.h"
 
 /* Under the proxy's lock. NULL if the peer has no part in the region. */
@@ -86,7 +87,7 @@ static int check_viewable(const struct ferry_proxy_connection *connection, const
 int ferry_view_connection(ferry_comm *comm, int peer, const char *transport, uint64_t deadline,
                           struct ferry_connection **connection)
 {
-    int status = ferry_connection_get(
+    int status = ferry_route(
         comm, peer,
         (struct ferry_route_wish){transport ? transport : comm->options.transport, .must_map = true},
         deadline, connection);

@@ -518,6 +518,11 @@ static bool progress(struct ferry_proxy_connection *connection)
 {
     struct ferry_op_queue completed = {NULL, NULL};
     bool moved = connection->transport->progress(connection->link, &completed);
+    if (connection->link->failure.status != FERRY_OK && !connection->is_broken) {
+        const struct ferry_proxy_config *config = &connection->lane->proxy->config;
+        connection->is_broken = true;
+        config->on_break(config->context, connection);
+    }
     complete_all(connection, &completed);
     if (connection->link->stall.status != FERRY_OK)
         report_stall(connection, NULL, &connection->link->stall);

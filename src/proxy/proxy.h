@@ -18,6 +18,9 @@ struct ferry_proxy_config {
     bool draining;
     /* Called with the lock held, once, after all that a failed channel still delivers has landed. */
     void (*on_failure)(struct ferry_proxy_channel *channel);
+    /* Likewise, when a link has failed for good, and before its ops are seen to fail. */
+    void (*on_break)(void *context, struct ferry_proxy_connection *connection);
+    void *context;
     /* Likewise, for a gauge that the transport does not reach. ferry_flow_receipt() answers it. */
     void (*mail_signal)(struct ferry_proxy_channel *channel, uint64_t total);
 };

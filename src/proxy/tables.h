@@ -47,6 +47,7 @@ struct ferry_proxy_connection {
     int peer;
     int rail;             /* the place of its keys in this rank's memory, or FERRY_NONE if it needs none */
     bool has_other_lanes; /* beside its own */
+    bool is_broken;       /* its link has failed */
     bool is_severed;      /* the peer has exited */
     bool loops_back;      /* one put's destination may be another's source */
     struct ferry_stage *stages[FERRY_STAGES]; /* NULL until they are needed */

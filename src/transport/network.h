@@ -29,7 +29,9 @@ struct ferry_network {
     int (*accept)(void *state, int peer, const struct ferry_blob *greeting, struct ferry_blob *answer,
                   void **acceptor);
     int (*establish)(struct ferry_link *link, const struct ferry_blob *answer, uint64_t deadline);
-    void (*dismiss)(void *state, void *acceptor);
+    /* By force, nothing that the poster has sent lands afterwards, even if other links to it have to go too.
+     */
+    void (*dismiss)(void *state, void *acceptor, bool by_force);
 
     /* The peer has exited, so the link's ops are to fail soon. In the place of the thread that drives it;
      * never waits. */

@@ -1,7 +1,8 @@
 /* Adding peers from outside the communicator, and using them. */
-#include <sched.h>
+#include <signal.h>
 
 #include "test/startup/guest.h"
+#include "test/startup/nodes.h"
 
 enum { MOST_PEERS = 4096 };
 
@@ -221,26 +222,11 @@ TEST(the_limit_is_reached_and_a_drop_makes_room)
     CHECK_OK(ferry_comm_destroy(comm));
 }
 
-static void move_to_node(int rank)
-{
-    if (rank == 1) {
-        CHECK(unshare(CLONE_NEWNET) == 0);
-        set_number("FIRST_NODE", getppid());
-        CHECK(system("ip link add wire1 type veth peer name wire0 netns $FIRST_NODE && ip link set lo up &&"
-                     "ip address add 192.0.2.2/24 dev wire1 && ip link set wire1 up") == 0);
-    }
-    job_sync();
-    if (rank == 0)
-        CHECK(system("ip link set lo up && ip address add 192.0.2.1/24 dev wire0 && ip link set wire0 up") ==
-              0);
-    job_sync();
-}
-
 static void meet_across_nodes(int rank)
 {
     ferry_rank_info info;
     int got = -1;
-    move_to_node(rank);
+    nodes_enter(rank);
     struct side side = side_create(comm_alone(), true);
     const ferry_address_blob other = swap_addresses(side.comm, rank);
     const bool has_network = ferry_transport_status(side.comm, "ucx") == FERRY_OK;
@@ -263,10 +249,46 @@ static void meet_across_nodes(int rank)
 
 TEST(a_peer_may_be_on_another_node)
 {
-    if (unshare(CLONE_NEWNET) != 0 ||
-        system("ip link add trial0 type veth peer name trial1 netns $$ &&"
-               "ip address add 192.0.2.9/24 dev trial0 && ip link delete trial0") != 0)
-        test_skip("cannot make and configure a network namespace");
-    unsetenv("FERRY_SOCKET_IFNAME");
-    job_run_processes(2, meet_across_nodes);
+    nodes_run(2, meet_across_nodes);
+}
+
+static void drop_a_stopped_peer(int rank)
+{
+    const pid_t own = getpid();
+    pid_t all[2];
+    nodes_enter(rank);
+    job_allgather(&rank, &own, all, sizeof(own));
+    set_number("FERRY_TIMEOUT_MS", rank == 0 ? 3000 : JOB_TIMEOUT_MS);
+    struct side side = side_create(comm_alone(), false);
+    const bool has_network = ferry_transport_status(side.comm, "ucx") == FERRY_OK;
+    side.peer = add_peer(side.comm, swap_addresses(side.comm, rank));
+    CHECK_OK(ferry_send(side.comm, side.peer, 0, NULL, 0));
+    CHECK_OK(ferry_recv(side.comm, side.peer, 0, NULL, 0, NULL));
+    if (has_network)
+        side_exchange(&side, side.peer, 1);
+    job_sync();
+    if (rank == 0) {
+        CHECK(kill(all[1], SIGSTOP) == 0);
+        test_sleep_ms(100);
+        if (has_network)
+            side_put(&side, 2);
+        side_drop(&side);
+        memset(side.memory, 0, SIDE_BYTES);
+        CHECK(kill(all[1], SIGCONT) == 0);
+    }
+    job_sync();
+    if (rank == 1) {
+        if (has_network)
+            ferry_put(&side.port, ferry_region_ref(side.theirs), 0, ferry_region_ref(side.own), 0, 8);
+        CHECK_STATUS(ferry_recv(side.comm, side.peer, 0, NULL, 0, NULL), FERRY_ERR_PEER_GONE);
+        side_drop(&side);
+    }
+    job_sync();
+    CHECK(rank == 1 || side.memory[0] == 0);
+    side_destroy(&side);
+}
+
+TEST(a_peer_across_a_network_that_does_not_answer_is_shut_out)
+{
+    nodes_run(2, drop_a_stopped_peer);
 }

@@ -1,5 +1,5 @@
 startup_job = declare_dependency(
-  link_whole: static_library('startup-job', 'job.c', 'guest.c', dependencies: [checks, ferry, threads]),
+  link_whole: static_library('startup-job', 'job.c', 'guest.c', 'nodes.c', dependencies: [checks, ferry, threads]),
   dependencies: [checks, ferry, threads],
 )
 

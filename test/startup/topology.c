@@ -1,7 +1,7 @@
 /* What a communicator says about its ranks, on one node and on two. */
 #include <sched.h>
 
-#include "test/startup/job.h"
+#include "test/startup/nodes.h"
 
 static ferry_rank_info query(ferry_comm *comm, int rank)
 {
@@ -69,26 +69,11 @@ TEST(binding_never_widens_the_mask)
     check_binding("0", 0);
 }
 
-/* The even ranks stay in the case's own network namespace, and the odd one makes another. */
-static void move_to_node(int rank)
-{
-    if (rank == 1) {
-        CHECK(unshare(CLONE_NEWNET) == 0);
-        set_number("FIRST_NODE", getppid());
-        CHECK(system("ip link add wire1 type veth peer name wire0 netns $FIRST_NODE && ip link set lo up &&"
-                     "ip address add 192.0.2.2/24 dev wire1 && ip link set wire1 up") == 0);
-    }
-    job_sync();
-    if (rank == 0)
-        CHECK(system("ip link set lo up && ip address add 192.0.2.1/24 dev wire0 && ip link set wire0 up") ==
-              0);
-    job_sync();
-}
-
 static void span_two_nodes(int rank)
 {
+    const ferry_channel_options by_shm = {.transport = "shm"};
     ferry_comm *comm = NULL;
-    move_to_node(rank);
+    nodes_enter(rank);
     const ferry_id id = job_share_id(rank);
     CHECK_OK(ferry_comm_create_id(&id, rank, job_size, NULL, &comm));
     for (int other = 0; other < job_size; other++) {
@@ -105,7 +90,7 @@ static void span_two_nodes(int rank)
         if (other % 2 == rank % 2)
             CHECK_OK(ferry_channel_open(comm, other, NULL, &channel));
         else
-            CHECK_FAILS(ferry_channel_open(comm, other, NULL, &channel), FERRY_ERR_UNSUPPORTED,
+            CHECK_FAILS(ferry_channel_open(comm, other, &by_shm, &channel), FERRY_ERR_UNSUPPORTED,
                         "another node");
     }
     CHECK_OK(ferry_barrier(comm));
@@ -138,8 +123,5 @@ TEST(a_rank_that_tcp_connects_to_itself_dials_again)
 
 TEST(two_network_namespaces_are_two_nodes)
 {
-    enter_own_network("ip link add trial0 type veth peer name trial1 netns $$ &&"
-                      "ip address add 192.0.2.9/24 dev trial0 && ip link delete trial0");
-    unsetenv("FERRY_SOCKET_IFNAME"); /* it has to prefer the wire to loopback by itself */
-    job_run_processes(3, span_two_nodes);
+    nodes_run(3, span_two_nodes);
 }

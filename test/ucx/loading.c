@@ -34,7 +34,7 @@ static void check_description(const char *words)
     char text[400];
     ferry_comm *comm = alone();
     CHECK_OK(ferry_transport_describe(comm, "ucx", text, sizeof(text)));
-    if (!strstr(text, words) || occurrences(text, "tcp/") != occurrences(words, "tcp/"))
+    if (!strstr(text, words) || strchr(text, ','))
         test_fail(__FILE__, __LINE__, "\"%s\" is not \"%s\"", text, words);
     CHECK_OK(ferry_comm_destroy(comm));
 }
@@ -76,12 +76,12 @@ TEST(a_missing_device_is_named)
 TEST(settings_choose_the_device_and_ucxs_own_wins)
 {
     need_ucx();
-    check_description(" on tcp/lo");
+    check_description(" on lo");
     setenv("FERRY_NIC", "lo,nowhere0", 1);
-    check_description(" on tcp/lo");
+    check_description(" on lo");
     setenv("FERRY_NIC", "nowhere0", 1);
     setenv("UCX_NET_DEVICES", "lo", 1);
-    check_description(" on tcp/lo");
+    check_description(" on lo");
 }
 
 static void on_signal(int number)

@@ -5,6 +5,7 @@ foreach name : ['loading', 'peers']
       'ucx-' + name,
       name + '.c',
       '../startup/job.c',
+      '../startup/nodes.c',
       plain_main,
       link_args: name == 'loading' ? ['-Wl,--wrap=dlopen'] : [],
       dependencies: [checks, ferry_internal],

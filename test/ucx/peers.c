@@ -1,9 +1,9 @@
 /* Ranks on two nodes, which are network namespaces, and peers that stop, exit or cannot be reached. */
 #include <dirent.h>
-#include <sched.h>
 #include <signal.h>
 
 #include "base/text.h"
+#include "test/startup/nodes.h"
 #include "test/ucx/installed.h"
 
 enum { SMALL = 4096, LARGE = 32 << 20, BRIEF_MS = 300 };
@@ -67,42 +67,15 @@ static ferry_ticket send_in_vain(const struct end *end, ferry_channel *channel)
 
 /* ---- Two nodes ---- */
 
-/* Rank 1 gets a namespace of its own, with a wire to the case's. */
-static void move_to_node(int rank)
-{
-    if (rank == 1) {
-        CHECK(unshare(CLONE_NEWNET) == 0);
-        set_number("FIRST_NODE", getppid());
-        CHECK(system("ip link add wire1 type veth peer name wire0 netns $FIRST_NODE && ip link set lo up &&"
-                     "ip address add 192.0.2.2/24 dev wire1 && ip link set wire1 up") == 0);
-    }
-    job_sync();
-    if (rank == 0)
-        CHECK(
-            system(
-                "ip link set lo up && ip address add 192.0.2.1/24 dev wire0 && ip link set wire0 up &&"
-                "for i in $(seq 50); do ip link show wire0 | grep -q 'state UP' && break; sleep .1; done") ==
-            0);
-    job_sync();
-}
-
 static void run_on_two_nodes(int size, void (*body)(int rank))
 {
     need_ucx();
-    /* UCX lists devices from sysfs, which shows the namespace of whoever mounted it. */
-    if (unshare(CLONE_NEWNET | CLONE_NEWNS) != 0 ||
-        system("mount --make-rprivate / && mount -t sysfs sysfs /sys &&"
-               "ip link add trial0 type veth peer name trial1 && ip link delete trial0") != 0)
-        test_skip("cannot make and configure network and mount namespaces");
-    unsetenv("FERRY_SOCKET_IFNAME");
-    job_run_processes(size, body);
+    nodes_run(size, body);
 }
 
 static struct end join_on_node(int rank)
 {
-    move_to_node(rank);
-    if (rank == 1)
-        CHECK(unshare(CLONE_NEWNS) == 0 && system("mount -t sysfs sysfs /sys") == 0);
+    nodes_enter(rank);
     return join(rank);
 }
 
@@ -132,9 +105,9 @@ static void cut_and_mend(int rank)
     exchange(&end, channel, 1 - rank);
     job_sync();
     if (rank == 0) {
-        CHECK(system("ip link set wire0 down") == 0);
+        nodes_set_link("wire0", false);
         const ferry_ticket ticket = send_in_vain(&end, channel);
-        CHECK(system("ip link set wire0 up") == 0);
+        nodes_set_link("wire0", true);
         CHECK_OK(ferry_ticket_wait(&port, ticket));
     } else {
         CHECK_OK(ferry_wait(&port, 1));
@@ -155,7 +128,7 @@ static void cut_for_good(int rank)
     exchange(&end, channel, 1 - rank);
     job_sync();
     if (rank == 0) {
-        CHECK(system("ip link set wire0 down") == 0);
+        nodes_set_link("wire0", false);
         send_in_vain(&end, channel);
     }
     job_sync();
@@ -171,6 +144,80 @@ TEST(a_cut_link_does_not_hang_the_end)
     run_on_two_nodes(2, cut_for_good);
 }
 
+static struct end join_with_data_wire(int rank)
+{
+    nodes_enter(rank);
+    nodes_add_data_wire(rank);
+    return join(rank);
+}
+
+static void open_during_a_cut(int rank)
+{
+    const struct end end = join_with_data_wire(rank);
+    const ferry_channel_options second = {.tag = 1, .connection = 1};
+    ferry_channel *channels[] = {open_to(&end, 1 - rank), NULL};
+    job_sync();
+    if (rank == 0)
+        nodes_set_link("data0", false);
+    CHECK_OK(ferry_channel_open(end.comm, 1 - rank, &second, &channels[1]));
+    if (rank == 0)
+        nodes_set_link("data0", true);
+    for (int i = 0; i < 2; i++)
+        exchange(&end, channels[i], 1 - rank);
+    leave(&end);
+}
+
+TEST(an_open_during_a_cut_does_no_harm_to_other_channels)
+{
+    run_on_two_nodes(2, open_during_a_cut);
+}
+
+/* The kernel goes on sending what a process has left in a socket. */
+static void exit_during_a_cut(int rank)
+{
+    const struct end end = join_with_data_wire(rank);
+    ferry_channel *channel = open_to(&end, 1 - rank);
+    const ferry_port port = ferry_channel_port(channel);
+    exchange(&end, channel, 1 - rank);
+    job_sync();
+    if (rank == 0) {
+        nodes_set_link("data0", false);
+        CHECK_OK(send_to(&end, channel, 2 * SMALL, SMALL));
+        test_sleep_ms(BRIEF_MS);
+        _exit(0);
+    }
+    CHECK_STATUS(ferry_wait(&port, 1), FERRY_ERR_PEER_GONE);
+    CHECK_OK(ferry_channel_close(channel));
+    set_number("FIRST_NODE", getppid());
+    CHECK(system("nsenter --net=/proc/$FIRST_NODE/ns/net ip link set data0 up") == 0);
+    test_sleep_ms(2000);
+    CHECK_EQUAL(end.memory[LARGE + 2 * SMALL], 0);
+    ferry_comm_destroy(end.comm);
+    free(end.memory);
+}
+
+TEST(what_a_dead_peer_has_left_on_the_wire_does_not_land_after_a_close)
+{
+    run_on_two_nodes(2, exit_during_a_cut);
+}
+
+static void share_out_a_list(int rank)
+{
+    char text[400];
+    nodes_enter(rank);
+    setenv("FERRY_NIC", rank == 1 ? "wire1" : "wire0,lo", 1);
+    ferry_comm *comm = job_join(rank);
+    CHECK_OK(ferry_transport_describe(comm, "ucx", text, sizeof(text)));
+    CHECK(strstr(text, (const char *[]){" on wire0", " on wire1", " on lo"}[rank]));
+    CHECK_OK(ferry_barrier(comm));
+    CHECK_OK(ferry_comm_destroy(comm));
+}
+
+TEST(the_ranks_of_a_node_share_out_a_list_of_nics)
+{
+    run_on_two_nodes(3, share_out_a_list);
+}
+
 static void use_a_dead_end(int rank)
 {
     const struct end end = join_on_node(rank);
@@ -178,7 +225,7 @@ static void use_a_dead_end(int rank)
     if (rank == 0) {
         const ferry_channel_options options = {.transport = "ucx"};
         CHECK(ferry_channel_open(end.comm, 1, &options, &channel) < 0);
-        CHECK(strstr(ferry_last_error(), "rank 1") && strstr(ferry_last_error(), "tcp/lo"));
+        CHECK(strstr(ferry_last_error(), "rank 1") && strstr(ferry_last_error(), "over lo"));
     }
     leave(&end);
 }

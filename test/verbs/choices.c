@@ -32,6 +32,7 @@ static void expect(int status, ...)
 #define EXPECT_CHOICE(...) expect(FERRY_OK, __VA_ARGS__, NULL)
 #define EXPECT_REFUSAL(...) expect(FERRY_ERR_UNSUPPORTED, __VA_ARGS__, NULL)
 
+static int refusal_status;
 static const char *const *refusal_words;
 
 static void fail_to_open(struct rank *rank)
@@ -39,21 +40,22 @@ static void fail_to_open(struct rank *rank)
     ferry_channel *channel = NULL;
     if (rank->id != 0)
         return;
-    CHECK_STATUS(ferry_channel_open(rank->comm, 1, NULL, &channel), FERRY_ERR_UNSUPPORTED);
+    CHECK_STATUS(ferry_channel_open(rank->comm, 1, NULL, &channel), refusal_status);
     for (const char *const *words = refusal_words; *words; words++)
         CHECK_HAS(ferry_last_error(), *words);
 }
 
-static void expect_no_link(const char *const *words)
+static void expect_no_link(int status, const char *const *words)
 {
     set("VERBS_DEVICES", "a,b");
+    refusal_status = status;
     refusal_words = words;
     run_pair(fail_to_open);
     refusal_words = NULL;
     CHECK_EQUAL(verbs_double_counts().objects, 0);
 }
 
-#define EXPECT_NO_LINK(...) expect_no_link((const char *const[]){__VA_ARGS__, NULL})
+#define EXPECT_NO_LINK(status, ...) expect_no_link(status, (const char *const[]){__VA_ARGS__, NULL})
 
 /* Of the first queue pair on that device, after traffic between "a" and "b". */
 static struct ibv_qp_attr attributes_on(const char *device)
@@ -113,6 +115,28 @@ TEST(several_nics_are_taken_in_turn_and_of_one_kind)
     EXPECT_CHOICE("storage port 1", "4096; n9 port 1");
 }
 
+TEST(one_fast_port_beats_two_slow_ones_of_the_other_kind)
+{
+    set("VERBS_DEVICES", "ib0,eth0,eth1");
+    set("VERBS_ib0_LINK", "ib");
+    EXPECT_CHOICE("eth0 port 1");
+    set("VERBS_ib0_SPEED", "64");
+    EXPECT_CHOICE("ib0 port 1");
+}
+
+static void name_a_nic(struct rank *rank)
+{
+    ferry_channel *channel = open_with(rank, rank->peer, (ferry_channel_options){.nic = "c"});
+    exchange(rank, channel, share_data(rank, 2000), 1000);
+}
+
+TEST(a_nic_that_a_channel_names_serves_both_directions)
+{
+    set("VERBS_DEVICES", "a,b,c");
+    set("VERBS_c_NETWORK", "1");
+    run_pair(name_a_nic);
+}
+
 /* ---- GIDs ---- */
 
 TEST(a_routable_v2_gid_is_chosen)
@@ -147,7 +171,8 @@ TEST(two_ends_find_the_family_that_both_have_wherever_it_is)
 TEST(two_ends_with_no_family_in_common_are_refused)
 {
     set("VERBS_b_GIDS", "v2/2001:db8::2");
-    EXPECT_NO_LINK("a port 1 has GID 3 (RoCE v2, 192.0.2.1)", "b port 1 has GID 0", "FERRY_IB_GID_INDEX");
+    EXPECT_NO_LINK(FERRY_ERR_UNSUPPORTED, "a port 1 has GID 3 (RoCE v2, 192.0.2.1)", "b port 1 has GID 0",
+                   "FERRY_IB_GID_INDEX");
 }
 
 /* ---- The queue pair ---- */
@@ -190,10 +215,10 @@ TEST(ends_of_different_kinds_or_partitions_are_refused)
 {
     set("FERRY_NIC", "a,b");
     set("VERBS_a_LINK", "ib");
-    EXPECT_NO_LINK("b port 1 is RoCE", "rank 0's a port 1 is InfiniBand", "FERRY_NIC");
+    EXPECT_NO_LINK(FERRY_ERR_UNSUPPORTED, "b port 1 is RoCE", "rank 0's a port 1 is InfiniBand", "FERRY_NIC");
     set("VERBS_b_LINK", "ib");
     set("VERBS_b_PKEYS", "0x8005");
-    EXPECT_NO_LINK("b port 1 is in partition 0x8005", "FERRY_IB_PKEY");
+    EXPECT_NO_LINK(FERRY_ERR_UNSUPPORTED, "b port 1 is in partition 0x8005", "FERRY_IB_PKEY");
 }
 
 /* ---- Other misfortunes ---- */
@@ -203,6 +228,7 @@ TEST(a_peer_out_of_reach_is_named_with_the_status)
     set("VERBS_b_NETWORK", "1");
     set("FERRY_IB_TIMEOUT", "10");
     EXPECT_NO_LINK(
+        FERRY_ERR_SYSTEM,
         "from a port 1, GID 3 (RoCE v2, 192.0.2.1), to rank 1 at b port 1, GID 3 (RoCE v2, 192.0.2.2)",
         "transport retry counter exceeded", "FERRY_IB_GID_INDEX");
 }
@@ -212,7 +238,8 @@ TEST(a_peer_out_of_reach_is_found_in_seconds_whatever_the_timeout)
     const uint64_t start = test_now_ms();
     set("VERBS_b_NETWORK", "1");
     set("FERRY_IB_TIMEOUT", "31");
-    EXPECT_NO_LINK("from a port 1, GID 3", "to rank 1 at b port 1", "no completion", "FERRY_NIC");
+    EXPECT_NO_LINK(FERRY_ERR_TIMEOUT, "from a port 1, GID 3", "to rank 1 at b port 1", "no completion",
+                   "FERRY_NIC");
     CHECK(test_now_ms() - start < 15000);
 }
 

@@ -128,6 +128,24 @@ TEST(host_memory_that_cannot_be_locked_is_staged)
     run_pair(exchange_too_much_to_lock);
 }
 
+static void register_too_much(struct rank *rank)
+{
+    enum { BYTES = 64 << 20 };
+    ferry_region *region = NULL;
+    void *memory = calloc(1, BYTES);
+    open_to(rank, rank->peer);
+    CHECK(ferry_region_register(rank->comm, memory, BYTES, &region) < 0);
+    CHECK_HAS(ferry_last_error(), "FERRY_STAGING_SIZE");
+    free(memory);
+    exchange(rank, open_to(rank, rank->peer), share_data(rank, 2000), 1000);
+}
+
+TEST(a_region_that_can_be_neither_locked_nor_staged_leaves_no_trace)
+{
+    set("VERBS_LOCKED", "8388608");
+    run_pair(register_too_much);
+}
+
 /* ---- A peer that goes ---- */
 
 static void lose_the_peers_pair(struct rank *rank)
@@ -143,6 +161,27 @@ static void lose_the_peers_pair(struct rank *rank)
     CHECK_STATUS(DO(channel, FLUSH), FERRY_ERR_SYSTEM);
     CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_SYSTEM, "transport retry counter exceeded");
     CHECK_HAS(ferry_last_error(), "from a port 1, GID 3 (RoCE v2, 192.0.2.1), to rank 1 at b port 1, GID 3");
+}
+
+static void open_again(struct rank *rank)
+{
+    lose_the_peers_pair(rank);
+    barrier(rank);
+    if (rank->id == 0) {
+        ferry_channel *channel = open_with(rank, 1, (ferry_channel_options){.tag = 1});
+        CHECK_OK(DO(channel, SIGNAL));
+        CHECK_OK(DO(channel, FLUSH));
+    } else {
+        CHECK_OK(DO(open_with(rank, 0, (ferry_channel_options){.tag = 1}), WAIT, .value = 1));
+    }
+}
+
+TEST(after_a_link_has_failed_the_next_channel_gets_a_new_one)
+{
+    set("VERBS_DEVICES", "a,b");
+    set("FERRY_IB_TIMEOUT", "10");
+    run_pair(open_again);
+    CHECK_EQUAL(verbs_double_counts().objects, 0);
 }
 
 TEST(a_queue_pair_that_goes_away_fails_the_channel_and_nothing_else)

@@ -22,6 +22,7 @@ struct check {
     const char *only;    /* the named transport, or NULL */
     ferry_comm *control; /* carries only messages, and is patient enough to wait for a pair that hangs */
     int rank, size;
+    unsigned connections; /* enough to use every rank's NICs and proxy threads */
     ferry_rank_info *ranks;
     struct peer *peers; /* in the order in which this rank meets them */
     int peer_count;
@@ -49,6 +50,7 @@ struct kind_findings {
 
 /* A rank's, or all of them added up. A pair is counted by its lower rank. */
 struct findings {
+    char nics[TEXT_BYTES]; /* of the lowest rank that has some */
     struct instances unusable, unconnected;
     unsigned passed, failed;
     struct kind_findings kinds[KINDS];

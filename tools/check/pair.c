@@ -36,7 +36,9 @@ struct trial {
     const struct turn *turn;
     struct peer *peer;
     enum kind kind;
+    uint32_t connection;
     bool on_gpu;
+    bool has_connected; /* in an earlier trial, so that no NIC has an excuse */
     struct seeds seeds;
     struct note mine, theirs;
     void *data;
@@ -67,7 +69,8 @@ static bool must(struct trial *trial, int status, const char *doing)
 /* For calls by which a transport may say that this peer or this memory is not for it. */
 static bool may(struct trial *trial, int status, const char *doing)
 {
-    if (status != FERRY_ERR_UNSUPPORTED)
+    const bool has_to = trial->channel ? trial->check->only != NULL : trial->has_connected;
+    if (status != FERRY_ERR_UNSUPPORTED || has_to)
         return must(trial, status, doing);
     stop(trial, OUT_OF_REACH, "%s", ferry_last_error());
     return false;
@@ -104,6 +107,7 @@ static enum ferry_side side_of(const struct trial *trial)
 static void open_channel(struct trial *trial)
 {
     const ferry_channel_options options = {.tag = trial->kind,
+                                           .connection = trial->connection,
                                            .poster = side_of(trial),
                                            .waiter = side_of(trial),
                                            .transport = trial->turn->transport};
@@ -156,7 +160,7 @@ static void take_memory(struct trial *trial)
     if (may(trial, ferry_region_import(trial->turn->comm, &trial->theirs.blob, &trial->peers), "importing") &&
         must(trial, ferry_region_query(trial->peers, trial->channel, NULL, view), "asking about a region") &&
         view->way == FERRY_WAY_NONE)
-        stop(trial, OUT_OF_REACH, "%s", view->reason);
+        stop(trial, trial->check->only ? FAILED : OUT_OF_REACH, "%s", view->reason);
 }
 
 static void open_memory_channel(struct trial *trial)
@@ -282,7 +286,7 @@ static void record_trial(const struct trial *trial, struct findings *findings)
     record_end(trial, &trial->mine, rank, trial->peer->rank, findings);
     if (trial->peer->rank != rank)
         record_end(trial, &trial->theirs, trial->peer->rank, rank, findings);
-    if (result_of(trial) == GOOD) {
+    if (result_of(trial) == GOOD && trial->connection == 0) {
         kind->moved++;
         kind->mapped += trial->mine.maps && trial->theirs.maps;
     } else if (result_of(trial) == OUT_OF_REACH && trial->channel) {
@@ -302,12 +306,16 @@ void check_pair(const struct check *check, const struct turn *turn, struct peer 
     const bool has_gpus = check->ranks[check->rank].gpu >= 0 && check->ranks[peer->rank].gpu >= 0;
     struct trial trial = {.check = check};
     bool has_moved = false;
-    for (enum kind kind = 0; kind < (has_gpus ? KINDS : KIND_GPU) && result_of(&trial) != FAILED; kind++) {
+    const unsigned kinds = has_gpus ? KINDS : KIND_GPU;
+    for (unsigned i = 0; i < kinds * check->connections && result_of(&trial) != FAILED; i++) {
+        const enum kind kind = i % kinds;
         trial = (struct trial){
             .check = check,
             .turn = turn,
             .peer = peer,
             .kind = kind,
+            .connection = i / kinds,
+            .has_connected = has_moved,
             .on_gpu = kind >= KIND_GPU,
             .seeds = {seed_of(check->rank, peer->rank, kind), seed_of(peer->rank, check->rank, kind)}};
         run_trial(&trial);

@@ -141,6 +141,8 @@ static void add_findings(struct findings *sum, const struct findings *part)
 {
     add_instances(&sum->unusable, &part->unusable);
     add_instances(&sum->unconnected, &part->unconnected);
+    if (!sum->nics[0])
+        memcpy(sum->nics, part->nics, sizeof(sum->nics));
     sum->passed += part->passed;
     sum->failed += part->failed;
     for (unsigned i = 0; i < part->failure_count; i++)
@@ -193,6 +195,8 @@ static void print_kind(const char *name, const struct kind_findings *kind)
 
 static void print_details(const struct findings *all)
 {
+    if (all->nics[0])
+        printf("  %s\n", all->nics);
     for (unsigned i = 0; i < all->failure_count; i++)
         printf("  %s\n", all->failures[i]);
     if (all->failure_count == MOST_FAILURES)

@@ -34,7 +34,7 @@ enum { FERRY_ANSWERED_LATER = 1 };
 struct ferry_mesh_service {
     /* Returns the reply's status, FERRY_AGAIN to be asked again shortly, or FERRY_ANSWERED_LATER. */
     int (*serve)(void *context, const struct ferry_message *request, struct ferry_reply *reply);
-    void (*peer_gone)(void *context, int peer); /* when it aborts, and when it hangs up */
+    void (*peer_gone)(void *context, int peer, bool has_hung_up); /* and also when it aborts */
     void *context;
 };
 

@@ -242,7 +242,7 @@ static bool answer(struct ferry_mesh *mesh, const struct ferry_message *request)
     struct ferry_reply reply = {.fd = -1};
     if (request->header.type == FERRY_MESSAGE_ABORT) {
         if (service->peer_gone)
-            service->peer_gone(service->context, request->peer);
+            service->peer_gone(service->context, request->peer, false);
         return true;
     }
     int status = service->serve ? service->serve(service->context, request, &reply)
@@ -285,7 +285,7 @@ static void attend(struct switchboard *board, struct ferry_line *line)
     pthread_mutex_unlock(&mesh->lock);
     if (gone >= 0 && mesh->config.service.peer_gone) {
         answer_requests(board); /* its last words come before its exit */
-        mesh->config.service.peer_gone(mesh->config.service.context, gone);
+        mesh->config.service.peer_gone(mesh->config.service.context, gone, true);
     }
 }
 

@@ -1,5 +1,6 @@
 #include "transport/ucx/context.h"
 
+#include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,7 +9,7 @@
 #include "base/socket.h"
 #include "base/text.h"
 
-enum { VALUE_BYTES = 256 };
+enum { VALUE_BYTES = 256, USUAL_SEGMENT_BYTES = 64 << 10 };
 
 static bool starts_with(const char *text, const char *start)
 {
@@ -43,6 +44,14 @@ static int change_setting(ucp_config_t *config, const char *name, const char *va
 
 /* ---- Devices ---- */
 
+static bool has_rdma_devices(void)
+{
+    glob_t found;
+    const bool has_some = glob("/sys/class/infiniband/*", 0, NULL, &found) == 0;
+    globfree(&found);
+    return has_some;
+}
+
 static void pick_from_list(const char *list, unsigned index, char device[VALUE_BYTES])
 {
     unsigned count = 1;
@@ -71,10 +80,13 @@ static int choose_device(ucp_config_t *config, const struct ferry_transport_host
     struct ferry_address unused;
     int status = FERRY_OK;
     read_setting(config, "NET_DEVICES", device);
-    if (getenv("UCX_NET_DEVICES") || !(host->nic[0] || options->nic[0] || options->socket_ifname[0]))
+    /* Beside RDMA devices, the control sockets' interface is the slow one. */
+    const bool follows_sockets = options->socket_ifname[0] && !has_rdma_devices();
+    if (!host->nic[0] && (getenv("UCX_NET_DEVICES") || !(options->nic[0] || follows_sockets)))
         return FERRY_OK;
     if (host->nic[0] || options->nic[0]) {
-        pick_from_list(host->nic[0] ? host->nic : options->nic, host->nic_index, device);
+        const unsigned first = host->local_rank > 0 ? (unsigned)(host->local_rank * options->nic_count) : 0;
+        pick_from_list(host->nic[0] ? host->nic : options->nic, first + host->nic_index, device);
         add_port(device);
     } else {
         status = ferry_address_of_interface(options->socket_ifname, &unused, device, VALUE_BYTES);
@@ -90,13 +102,14 @@ static bool is_for_gpus(const char *transport)
            starts_with(transport, "rocm") || starts_with(transport, "ze_");
 }
 
-static bool leaves_the_node(const char *resource)
+/* By a transport's name, or a resource's, which is that, a slash and a device. */
+static bool is_for_one_node(const char *name)
 {
-    static const char *const local[] = {"self/", "sysv/", "posix/", "cma/", "knem/", "xpmem/"};
+    static const char *const local[] = {"sm", "shm", "mm", "sysv", "posix", "cma", "knem", "xpmem"};
     for (size_t i = 0; i < sizeof(local) / sizeof(local[0]); i++)
-        if (starts_with(resource, local[i]))
-            return false;
-    return !is_for_gpus(resource);
+        if (strcspn(name, "/") == strlen(local[i]) && starts_with(name, local[i]))
+            return true;
+    return false;
 }
 
 /* Within a node Ferry has its own, and a word that the kernel copies between processes may tear. */
@@ -111,15 +124,30 @@ static int choose_transports(ucp_config_t *config, enum ferry_ucx_side side)
     if (side == FERRY_UCX_GPU)
         return FERRY_OK;
     if (given[0] == '^')
-        ferry_append(chosen, sizeof(chosen), "%s,cuda", given);
+        ferry_append(chosen, sizeof(chosen), "%s,sm,cuda", given);
     else
         for (const char *name = strtok_r(given, ",", &rest); name; name = strtok_r(NULL, ",", &rest))
-            if (!is_for_gpus(name))
+            if (!is_for_gpus(name) && !is_for_one_node(name))
                 ferry_append(chosen, sizeof(chosen), "%s%s", chosen[0] ? "," : "", name);
     return chosen[0] ? change_setting(config, "TLS", chosen) : FERRY_OK;
 }
 
 /* ---- The context ---- */
+
+static void note_resource(struct ferry_ucx_context *context, const char *resource)
+{
+    const char *slash = strchr(resource, '/');
+    char all[sizeof(context->devices) + 4];
+    char entry[VALUE_BYTES];
+    if (!slash || starts_with(resource, "self/") || is_for_one_node(resource) || is_for_gpus(resource))
+        return;
+    context->has_only_tcp &= starts_with(resource, "tcp/");
+    snprintf(all, sizeof(all), " %s,", context->devices);
+    snprintf(entry, sizeof(entry), " %s,", slash + 1);
+    if (!strstr(all, entry))
+        ferry_append(context->devices, sizeof(context->devices), "%s%s", context->devices[0] ? ", " : "",
+                     slash + 1);
+}
 
 /* UCX lists them as "#  resource 1 : md 1 dev 1 flags -- tcp/lo". */
 static void list_devices(struct ferry_ucx_context *context)
@@ -135,45 +163,48 @@ static void list_devices(struct ferry_ucx_context *context)
     context->has_only_tcp = true;
     for (char *line = text ? strtok_r(text, "\n", &rest) : NULL; line; line = strtok_r(NULL, "\n", &rest)) {
         const char *last = strrchr(line, ' ');
-        if (!last || !strstr(line, " resource "))
-            continue;
-        context->has_only_tcp &= starts_with(last + 1, "tcp/") || starts_with(last + 1, "self/");
-        if (leaves_the_node(last + 1))
-            ferry_append(context->devices, sizeof(context->devices), "%s%s", context->devices[0] ? ", " : "",
-                         last + 1);
+        if (last && strstr(line, " resource "))
+            note_resource(context, last + 1);
     }
     free(text);
 }
 
-/* Ferry's defaults, where the user has set nothing. */
-static int configure_tcp(ucp_config_t *config)
+/* Ferry's default for a setting of one of UCX's transports, unless the user has set it. */
+static int prefer(ucp_config_t *config, const char *prefix, const char *name, const char *value)
 {
-    static const struct {
-        const char *variable, *value;
-    } defaults[] = {
-        /* Otherwise one peer that does not answer would hold the thread in connect() for minutes. */
-        {"UCX_TCP_CONN_NB", "y"},
-        /* TCP's own puts land piecemeal, so a word could tear, and go on after the endpoint is closed. */
-        {"UCX_TCP_PUT_ENABLE", "n"},
-        /* Each segment costs an acknowledgement. This is as much as a receiver takes by default. */
-        {"UCX_TCP_TX_SEG_SIZE", "64k"},
-    };
+    char variable[64];
+    snprintf(variable, sizeof(variable), "UCX_%s%s", prefix, name);
     /* Older releases take a name only without its prefix. */
-    const size_t skipped = strlen(ferry_ucx_is_at_least(17) ? "UCX_" : "UCX_TCP_");
-    int status = FERRY_OK;
-    for (size_t i = 0; i < sizeof(defaults) / sizeof(defaults[0]) && status == FERRY_OK; i++)
-        if (!getenv(defaults[i].variable))
-            status = change_setting(config, defaults[i].variable + skipped, defaults[i].value);
-    return status;
+    const char *key = ferry_ucx_is_at_least(17) ? variable + strlen("UCX_") : name;
+    return getenv(variable) ? FERRY_OK : change_setting(config, key, value);
 }
 
-static int configure(ucp_config_t *config, enum ferry_ucx_side side)
+static int configure_tcp(ucp_config_t *config, struct ferry_ucx_context *context)
+{
+    /* Otherwise one peer that does not answer would hold the thread in connect() for minutes. */
+    int status = prefer(config, "TCP_", "CONN_NB", "y");
+    /* TCP's own puts land piecemeal, so a word could tear, and go on after the endpoint is closed. */
+    if (status == FERRY_OK)
+        status = prefer(config, "TCP_", "PUT_ENABLE", "n");
+    context->segment_bytes = USUAL_SEGMENT_BYTES;
+    if (status != FERRY_OK || getenv("UCX_TCP_TX_SEG_SIZE") || getenv("UCX_TCP_RX_SEG_SIZE"))
+        return status;
+    /* Shorter segments cost more system calls, and longer ones leave the receiver's cache. */
+    context->segment_bytes = 2 * USUAL_SEGMENT_BYTES;
+    status = prefer(config, "TCP_", "RX_SEG_SIZE", "128k");
+    return status == FERRY_OK ? prefer(config, "TCP_", "TX_SEG_SIZE", "128k") : status;
+}
+
+static int configure(ucp_config_t *config, struct ferry_ucx_context *context, enum ferry_ucx_side side)
 {
     char protocols[VALUE_BYTES];
     read_setting(config, "PROTO_ENABLE", protocols);
     if (side == FERRY_UCX_GPU && protocols[0] == 'n')
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "UCX_PROTO_ENABLE is off");
-    int status = configure_tcp(config);
+    int status = configure_tcp(config, context);
+    /* It would let a signal pass its data on the way to memory. */
+    if (status == FERRY_OK && has_rdma_devices())
+        status = prefer(config, "IB_", "PCI_RELAXED_ORDERING", "0");
     /* The cache patches mmap() and keeps released memory open to the NIC. The new protocols use our keys. */
     if (status == FERRY_OK && side == FERRY_UCX_HOST && ferry_ucx_is_at_least(16) && protocols[0] != 'n' &&
         !getenv("UCX_RCACHE_ENABLE"))
@@ -222,7 +253,7 @@ int ferry_ucx_context_open(struct ferry_ucx_context *context, const struct ferry
         return ferry_ucx_fail(read, "UCX cannot read its settings");
     int status = choose_device(config, host, device);
     if (status == FERRY_OK)
-        status = configure(config, side);
+        status = configure(config, context, side);
     if (status == FERRY_OK)
         status = create(context, config, host->options->nic_atomics == 1, device);
     ferry_ucp.config_release(config);

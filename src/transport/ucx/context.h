@@ -10,8 +10,9 @@ enum ferry_ucx_side { FERRY_UCX_HOST, FERRY_UCX_GPU, FERRY_UCX_SIDES };
 
 struct ferry_ucx_context {
     ucp_context_h handle;
-    char devices[120]; /* "tcp/eth0, rc_mlx5/mlx5_0:1" */
+    char devices[160]; /* "eth0, mlx5_0:1" */
     bool has_only_tcp;
+    uint32_t segment_bytes; /* that its TCP takes in one piece */
 };
 
 /* On the thread that will use it. After a failure too, the context has to be closed. */

@@ -68,6 +68,13 @@ void ferry_ucx_deregister(struct ferry_ucx_own_key *key)
     free(key);
 }
 
+/* UCX would do an add in software on a GPU's address too. Its new protocols have none in error mode PEER. */
+bool ferry_ucx_does_adds(const struct ferry_ucx_worker *worker)
+{
+    return worker->side == FERRY_UCX_HOST && worker->host->options->nic_atomics == 1 &&
+           (worker->context.has_only_tcp || !ferry_ucx_is_at_least(16));
+}
+
 int ferry_ucx_publish(const struct ferry_ucx_own_key *key, struct ferry_blob *blob)
 {
     const struct ferry_ucx_worker *worker = key->worker;
@@ -75,10 +82,7 @@ int ferry_ucx_publish(const struct ferry_ucx_own_key *key, struct ferry_blob *bl
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "UCX's key has %zu bytes; name fewer devices",
                           key->packed_bytes);
     blob->data[AT_SIDE] = (unsigned char)worker->side;
-    /* UCX would do an add in software on a GPU's address too. Its new protocols have none in error mode PEER.
-     */
-    blob->data[AT_TAKES_ADDS] = worker->side == FERRY_UCX_HOST && worker->host->options->nic_atomics == 1 &&
-                                (worker->context.has_only_tcp || !ferry_ucx_is_at_least(16));
+    blob->data[AT_TAKES_ADDS] = ferry_ucx_does_adds(worker);
     memcpy(blob->data + HEADER_BYTES, key->packed, key->packed_bytes);
     blob->bytes = HEADER_BYTES + key->packed_bytes;
     return FERRY_OK;

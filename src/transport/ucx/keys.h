@@ -15,6 +15,7 @@ struct ferry_ucx_own_key {
 int ferry_ucx_register(struct ferry_ucx_worker *worker, const struct ferry_memory *memory,
                        struct ferry_ucx_own_key **key);
 void ferry_ucx_deregister(struct ferry_ucx_own_key *key);
+bool ferry_ucx_does_adds(const struct ferry_ucx_worker *worker);
 int ferry_ucx_publish(const struct ferry_ucx_own_key *key, struct ferry_blob *blob);
 
 /* Each worker that uses it unpacks it by itself, when it first does. So attaching waits for neither. */

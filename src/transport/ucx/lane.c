@@ -29,6 +29,7 @@ struct batch {
     unsigned count, letter_count;
     unsigned awaited; /* replies to its letters, which take the place of the flush */
     uint64_t jobs;    /* that have landed with it, since the start */
+    struct job probe; /* reads back the last byte that it wrote to a GPU; no key if there is none */
     struct ferry_ucx_letter letters[BATCH_PIECES + 1];
     struct ferry_ucx_parcel parcel;
 };
@@ -36,6 +37,7 @@ struct batch {
 struct ferry_ucx_lane {
     struct ferry_ucx_wire *wire;
     struct ferry_ucx_worker *worker;
+    uint32_t letter_bytes;
 
     alignas(64) uint64_t added; /* the proxy's */
     uint64_t kicked, returned;
@@ -122,11 +124,12 @@ static void send_batch(struct ferry_ucx_lane *lane, uint64_t published)
 {
     static const ucp_request_param_t plain = {.op_attr_mask = 0};
     struct batch *batch = &lane->batches[lane->sent_batches++ % BATCHES];
-    const bool mails = lane->worker->side == FERRY_UCX_HOST && lane->worker->context.has_only_tcp;
-    const uint64_t longest = mails ? FERRY_UCX_LETTER_BYTES : BATCH_BYTES;
+    const bool mails = lane->letter_bytes > 0;
+    const uint64_t longest = mails ? lane->letter_bytes : BATCH_BYTES;
     bool writes = false;
     uint64_t total = 0;
     batch->count = batch->letter_count = batch->awaited = batch->parcel.bytes = 0;
+    batch->probe.key = NULL;
     for (int i = 0; i < BATCH_PIECES && total < BATCH_BYTES && lane->taken != published; i++) {
         struct job *job = &lane->jobs[lane->taken % JOBS];
         const uint64_t left = job->bytes - lane->taken_bytes;
@@ -135,6 +138,11 @@ static void send_batch(struct ferry_ucx_lane *lane, uint64_t published)
                     : keep(lane, batch, start_piece(lane, job, lane->taken_bytes, bytes))))
             break;
         writes |= job->kind != FERRY_OP_GET;
+        if (job->kind != FERRY_OP_GET && job->key->side == FERRY_UCX_GPU)
+            batch->probe = (struct job){.kind = FERRY_OP_GET,
+                                        .local = (char *)&batch->probe.value,
+                                        .key = job->key,
+                                        .remote = job->remote + lane->taken_bytes + bytes - 1};
         total += bytes;
         lane->taken += bytes == left;
         lane->taken_bytes = bytes == left ? 0 : lane->taken_bytes + bytes;
@@ -165,12 +173,23 @@ static bool settle(struct ferry_ucx_lane *lane, struct batch *batch, bool all)
     return batch->awaited == 0 || !lane->wire->endpoint;
 }
 
+/* A write to a GPU may be acknowledged before it shows, but no read passes it. Returns whether one was
+ * started. */
+static bool probe_gpu(struct ferry_ucx_lane *lane, struct batch *batch)
+{
+    if (!batch->probe.key || lane->wire->failure.status != FERRY_OK)
+        return false;
+    keep(lane, batch, start_piece(lane, &batch->probe, 0, 1));
+    batch->probe.key = NULL;
+    return true;
+}
+
 static bool retire(struct ferry_ucx_lane *lane, bool all)
 {
     const uint64_t before = lane->done_batches;
     for (; lane->done_batches != lane->sent_batches; lane->done_batches++) {
         struct batch *batch = &lane->batches[lane->done_batches % BATCHES];
-        if (!settle(lane, batch, all))
+        if (!settle(lane, batch, all) || probe_gpu(lane, batch))
             break;
         /* As an endpoint fails, UCX lets its flushes succeed. */
         if (lane->wire->failure.status != FERRY_OK)
@@ -194,13 +213,6 @@ static bool wind_down(struct ferry_ucx_lane *lane, uint64_t published)
     return false;
 }
 
-static void lose_peer(const struct ferry_ucx_wire *wire)
-{
-    struct ferry_outcome why = {FERRY_OK, ""};
-    ferry_outcome_keep(&why, ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has exited", wire->peer));
-    ferry_ucx_wire_cut_all(wire->worker, wire->peer, &why);
-}
-
 static bool serve(struct ferry_ucx_task *task, bool *moved)
 {
     struct ferry_ucx_lane *lane = FERRY_UCX_OWNER(task, struct ferry_ucx_lane, task);
@@ -209,7 +221,7 @@ static bool serve(struct ferry_ucx_task *task, bool *moved)
     const uint64_t published = atomic_load_explicit(&lane->published, memory_order_acquire);
     *moved |= retire(lane, false);
     if (atomic_load_explicit(&lane->severed, memory_order_relaxed) && wire->failure.status == FERRY_OK)
-        lose_peer(wire);
+        ferry_ucx_wire_cut(wire, ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has exited", wire->peer));
     if (!ferry_ucx_wire_tend(wire))
         return wind_down(lane, published);
     if (lane->taken != published && lane->sent_batches - lane->done_batches < BATCHES) {
@@ -236,7 +248,7 @@ static void end(struct ferry_ucx_chore *chore)
 
 /* ---- The link's thread ---- */
 
-int ferry_ucx_lane_create(struct ferry_ucx_wire *wire, struct ferry_ucx_lane **lane)
+int ferry_ucx_lane_create(struct ferry_ucx_wire *wire, uint32_t letter_bytes, struct ferry_ucx_lane **lane)
 {
     struct ferry_ucx_lane *made = aligned_alloc(alignof(struct ferry_ucx_lane), sizeof(*made));
     if (!made) {
@@ -246,6 +258,7 @@ int ferry_ucx_lane_create(struct ferry_ucx_wire *wire, struct ferry_ucx_lane **l
     /* The rings' pages stay untouched until they are needed. */
     memset(made, 0, offsetof(struct ferry_ucx_lane, batches));
     made->wire = wire;
+    made->letter_bytes = letter_bytes;
     made->worker = wire->worker;
     made->task.serve = serve;
     *lane = made;
@@ -311,6 +324,9 @@ void ferry_ucx_lane_sever(struct ferry_ucx_lane *lane)
 int ferry_ucx_lane_prove(struct ferry_ucx_lane *lane, struct ferry_ucx_peer_key *key, uint64_t address,
                          uint64_t deadline)
 {
+    /* A proof that fails takes the wire with it, which others may be using. */
+    if (atomic_load(&lane->wire->is_proved))
+        return FERRY_OK;
     struct job *job = &lane->jobs[lane->added++ % JOBS];
     *job = (struct job){.kind = FERRY_OP_GET,
                         .local = (char *)&job->value,
@@ -326,5 +342,8 @@ int ferry_ucx_lane_prove(struct ferry_ucx_lane *lane, struct ferry_ucx_peer_key 
         ferry_sleep(PROOF_POLL_NS);
     }
     lane->returned = lane->added;
-    return atomic_load(&lane->landed) == lane->added ? FERRY_OK : ferry_outcome_raise(&lane->wire->failure);
+    if (atomic_load(&lane->landed) != lane->added)
+        return ferry_outcome_raise(&lane->wire->failure);
+    atomic_store(&lane->wire->is_proved, true);
+    return FERRY_OK;
 }

@@ -10,8 +10,11 @@
 
 struct ferry_ucx_lane;
 
-/* Takes over the hold on the wire, even if it fails. Neither this nor the next waits for the thread. */
-int ferry_ucx_lane_create(struct ferry_ucx_wire *wire, struct ferry_ucx_lane **lane);
+/*
+ * Takes over the hold on the wire, even if it fails. Its ops go by mail, unless `letter_bytes` is 0. Neither
+ * this nor the next waits for the thread.
+ */
+int ferry_ucx_lane_create(struct ferry_ucx_wire *wire, uint32_t letter_bytes, struct ferry_ucx_lane **lane);
 
 /* Ops that are still in flight take the wire with them. */
 void ferry_ucx_lane_destroy(struct ferry_ucx_lane *lane);

@@ -38,6 +38,7 @@ enum { BEACON_KEY = FERRY_UCX_SIDES, PARTS };
 
 struct card {
     uint32_t major, minor;
+    uint32_t has_only_tcp, segment_bytes;
     uint64_t beacon;
     uint64_t bytes[PARTS];
 };
@@ -54,7 +55,9 @@ static int append(struct ferry_blob *blob, const void *part, size_t bytes)
 
 static int write_card(const struct ferry_ucx *ucx, struct ferry_blob *blob)
 {
-    struct card card = {ferry_ucp.major, ferry_ucp.minor, (uintptr_t)&ucx->beacon, {0}};
+    const struct ferry_ucx_context *context = &ucx->workers[FERRY_UCX_HOST]->context;
+    struct card card = {ferry_ucp.major,        ferry_ucp.minor,         context->has_only_tcp,
+                        context->segment_bytes, (uintptr_t)&ucx->beacon, {0}};
     struct ferry_blob key;
     int status = ferry_ucx_publish(ucx->beacon_key, &key);
     blob->bytes = sizeof(card);
@@ -80,7 +83,7 @@ static int read_card(const struct ferry_blob *blob, int peer, struct card *card,
         parts[i] = fits ? blob->data + at : blob->data;
         at += card->bytes[i];
     }
-    if (!fits || card->bytes[FERRY_UCX_HOST] == 0)
+    if (!fits || card->bytes[FERRY_UCX_HOST] == 0 || card->segment_bytes <= FERRY_UCX_PARCEL_BYTES)
         return ferry_fail(FERRY_ERR_REMOTE, "rank %d has sent no UCX address", peer);
     /* UCX's messages for emulated transfers have changed between releases, and it aborts on what it cannot
      * read. */
@@ -143,28 +146,52 @@ int ferry_ucx_accept(void *state, int peer, const struct ferry_blob *greeting, s
     if (status == FERRY_OK)
         *acceptor = made;
     else
-        ferry_ucx_dismiss(state, made);
+        ferry_ucx_dismiss(state, made, false);
     return status;
 }
 
-void ferry_ucx_dismiss(void *state, void *acceptor)
+static int shut_out(void *argument)
+{
+    struct ferry_ucx_wire *wire = argument;
+    ferry_ucx_wire_cut(wire, ferry_fail(FERRY_ERR_SYSTEM, "the connection to rank %d over %s has broken",
+                                        wire->peer, wire->worker->context.devices));
+    return FERRY_OK;
+}
+
+void ferry_ucx_dismiss(void *state, void *acceptor, bool by_force)
 {
     struct acceptor *own = acceptor;
     (void)state;
-    for (int route = 0; route < ROUTES; route++)
-        if (own->wires[route])
-            ferry_ucx_wire_release(own->wires[route]);
+    for (int route = 0; route < ROUTES; route++) {
+        struct ferry_ucx_wire *wire = own->wires[route];
+        if (wire && by_force)
+            ferry_ucx_worker_call(wire->worker, shut_out, wire);
+        if (wire)
+            ferry_ucx_wire_release(wire);
+    }
     free(own);
 }
 
-static int open_lane(struct ucx_link *link, enum route route, const void *address, size_t bytes)
+/* 0 if there is more than TCP between the two. */
+static uint32_t letter_bytes(const struct ferry_ucx_context *own, const struct card *card)
+{
+    const uint32_t segment =
+        own->segment_bytes < card->segment_bytes ? own->segment_bytes : card->segment_bytes;
+    return own->has_only_tcp || card->has_only_tcp ? segment - FERRY_UCX_ENVELOPE_BYTES : 0;
+}
+
+static int open_lane(struct ucx_link *link, enum route route, const struct card *card, const void *address)
 {
     struct ferry_ucx_worker *worker = link->ucx->workers[ends[route].poster];
+    const size_t bytes = card->bytes[ends[route].target];
     struct ferry_ucx_wire *wire = NULL;
     if (!worker || bytes == 0)
         return FERRY_OK;
     const int status = ferry_ucx_wire_hold(worker, link->peer, address, bytes, &wire);
-    return status == FERRY_OK ? ferry_ucx_lane_create(wire, &link->lanes[route]) : status;
+    if (status != FERRY_OK)
+        return status;
+    return ferry_ucx_lane_create(wire, route == HOST_TO_HOST ? letter_bytes(&worker->context, card) : 0,
+                                 &link->lanes[route]);
 }
 
 /* Only the host's lane is proved: the others use the same devices, and their thread may be in the driver. */
@@ -176,7 +203,7 @@ int ferry_ucx_establish(struct ferry_link *link, const struct ferry_blob *answer
     struct ferry_blob key;
     int status = read_card(answer, own->peer, &card, parts);
     for (enum route route = 0; route < ROUTES && status == FERRY_OK; route++)
-        status = open_lane(own, route, parts[ends[route].target], card.bytes[ends[route].target]);
+        status = open_lane(own, route, &card, parts[ends[route].target]);
     if (status != FERRY_OK)
         return status;
     key.bytes = card.bytes[BEACON_KEY];
@@ -212,9 +239,7 @@ int ferry_ucx_attach(struct ferry_link *link, const struct ferry_blob *blob, str
                           own->ucx->not_direct.reason);
     }
     memory->key = key;
-    memory->lacks_atomics =
-        !key->takes_adds || own->ucx->host.options->nic_atomics != 1 ||
-        (ferry_ucx_is_at_least(16) && !own->ucx->workers[FERRY_UCX_HOST]->context.has_only_tcp);
+    memory->lacks_atomics = !key->takes_adds || !ferry_ucx_does_adds(own->ucx->workers[FERRY_UCX_HOST]);
     return FERRY_OK;
 }
 

@@ -20,7 +20,7 @@ int ferry_ucx_greet(struct ferry_link *link, struct ferry_blob *greeting);
 int ferry_ucx_accept(void *state, int peer, const struct ferry_blob *greeting, struct ferry_blob *answer,
                      void **acceptor);
 int ferry_ucx_establish(struct ferry_link *link, const struct ferry_blob *answer, uint64_t deadline);
-void ferry_ucx_dismiss(void *state, void *acceptor);
+void ferry_ucx_dismiss(void *state, void *acceptor, bool by_force);
 void ferry_ucx_sever(struct ferry_link *link);
 
 int ferry_ucx_attach(struct ferry_link *link, const struct ferry_blob *blob, struct ferry_memory *memory);

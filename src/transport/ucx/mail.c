@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MESSAGE_ID = 1 };
+enum { MESSAGE_ID = 1, OLDEST_DEBT = 8 };
 
 /* Ahead of each op's bytes in a parcel. Neither is aligned. */
 struct __attribute__((packed)) label {
@@ -86,7 +86,7 @@ static void unpack(const char *parcel, size_t bytes)
 }
 
 /* If it cannot be sent, the endpoint's failure or the poster's deadline tells. */
-static void answer(const struct ferry_ucx_letter *letter, ucp_ep_h endpoint)
+static void answer(const struct ferry_ucx_letter *letter, uint32_t letters, ucp_ep_h endpoint)
 {
     const size_t bytes = letter->kind == FERRY_UCX_GET ? letter->bytes : 0;
     const void *data = letter->remote;
@@ -95,6 +95,7 @@ static void answer(const struct ferry_ucx_letter *letter, ucp_ep_h endpoint)
         return;
     reply->letter = *letter;
     reply->letter.kind = FERRY_UCX_REPLY;
+    reply->letter.bytes = letters;
     if (is_word(data, bytes)) {
         reply->word = __atomic_load_n((const uint64_t *)data, __ATOMIC_ACQUIRE); /* [word] */
         data = &reply->word;
@@ -104,11 +105,27 @@ static void answer(const struct ferry_ucx_letter *letter, ucp_ep_h endpoint)
         free(reply);
 }
 
-static ucs_status_t receive(void *argument, const void *header, size_t header_bytes, void *data, size_t bytes,
+void ferry_ucx_mail_settle(struct ferry_ucx_debt *debt, bool is_idle)
+{
+    if (debt->letters == 0 || (!is_idle && ++debt->age < OLDEST_DEBT))
+        return;
+    const struct ferry_ucx_debt due = *debt;
+    debt->letters = 0;
+    answer(&(struct ferry_ucx_letter){.kind = FERRY_UCX_PUT, .awaited = due.awaited}, due.letters,
+           due.endpoint);
+}
+
+static void owe(struct ferry_ucx_debt *debt, unsigned *awaited, ucp_ep_h endpoint)
+{
+    if (debt->awaited != awaited || debt->endpoint != endpoint)
+        ferry_ucx_mail_settle(debt, true);
+    *debt = (struct ferry_ucx_debt){endpoint, awaited, debt->letters + 1, 0};
+}
+
+static ucs_status_t receive(void *debt, const void *header, size_t header_bytes, void *data, size_t bytes,
                             const ucp_am_recv_param_t *details)
 {
     struct ferry_ucx_letter letter;
-    (void)argument;
     if (header_bytes != sizeof(letter) || details->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV ||
         !(details->recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP))
         return UCS_OK;
@@ -118,19 +135,22 @@ static ucs_status_t receive(void *argument, const void *header, size_t header_by
     else if (bytes > 0)
         land(letter.kind == FERRY_UCX_REPLY ? letter.local : letter.remote, data, bytes, false);
     if (letter.kind == FERRY_UCX_REPLY)
-        --*letter.awaited;
+        *letter.awaited -= letter.bytes;
+    else if (letter.kind == FERRY_UCX_PUT)
+        owe(debt, letter.awaited, details->reply_ep);
     else
-        answer(&letter, details->reply_ep);
+        answer(&letter, 1, details->reply_ep);
     return UCS_OK;
 }
 
-ucs_status_t ferry_ucx_mail_expect(ucp_worker_h worker)
+ucs_status_t ferry_ucx_mail_expect(ucp_worker_h worker, struct ferry_ucx_debt *debt)
 {
-    const ucp_am_handler_param_t params = {.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID |
-                                                         UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
-                                                         UCP_AM_HANDLER_PARAM_FIELD_CB,
-                                           .id = MESSAGE_ID,
-                                           .flags = UCP_AM_FLAG_WHOLE_MSG,
-                                           .cb = receive};
+    const ucp_am_handler_param_t params = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
+                      UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = MESSAGE_ID,
+        .flags = UCP_AM_FLAG_WHOLE_MSG,
+        .cb = receive,
+        .arg = debt};
     return ferry_ucp.worker_set_am_recv_handler(worker, &params);
 }

@@ -19,6 +19,9 @@ static int start_gpu_worker(struct ferry_ucx *ucx)
      * meanwhile. */
     if (ucx->workers[FERRY_UCX_HOST]->context.has_only_tcp && ucx->host.options->gpu_direct == FERRY_AUTO)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "over TCP, UCX would only emulate it");
+    /* UCX has no call that makes a get show in such a GPU. */
+    if (!ferry_gpu_rdma_abilities(ucx->host.gpu).orders_writes && ucx->host.options->gpu_direct == FERRY_AUTO)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "this GPU's kernels may see a NIC's writes late");
     return ferry_ucx_worker_start(&ucx->host, FERRY_UCX_GPU, &ucx->workers[FERRY_UCX_GPU]);
 }
 
@@ -58,7 +61,7 @@ static int ucx_start(const struct ferry_transport_host *host, void **state)
 static int halt(void *worker)
 {
     static const struct ferry_outcome stopped = {FERRY_ERR_CLOSED, "the transport has stopped"};
-    ferry_ucx_wire_cut_all(worker, FERRY_NONE, &stopped);
+    ferry_ucx_wire_cut_all(worker, &stopped);
     ferry_ucx_worker_drain(worker);
     return FERRY_OK;
 }

@@ -40,6 +40,8 @@ static void close_endpoint(struct ferry_ucx_wire *wire)
 {
     const ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                         .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    if (wire->worker->debt.endpoint == wire->endpoint)
+        ferry_ucx_mail_settle(&wire->worker->debt, true);
     void *request = ferry_ucp.ep_close_nbx(wire->endpoint, &params);
     if (UCS_PTR_IS_PTR(request))
         ferry_ucp.request_free(request);
@@ -62,7 +64,7 @@ void ferry_ucx_wire_cut(struct ferry_ucx_wire *wire, int status)
 }
 
 /* Only this thread frees wires, so one that has been unlisted meanwhile still leads on. */
-void ferry_ucx_wire_cut_all(struct ferry_ucx_worker *worker, int peer, const struct ferry_outcome *why)
+void ferry_ucx_wire_cut_all(struct ferry_ucx_worker *worker, const struct ferry_outcome *why)
 {
     for (struct ferry_ucx_wire **place = &worker->wires;;) {
         pthread_mutex_lock(&worker->lock);
@@ -70,8 +72,7 @@ void ferry_ucx_wire_cut_all(struct ferry_ucx_worker *worker, int peer, const str
         pthread_mutex_unlock(&worker->lock);
         if (!wire)
             return;
-        if (peer == FERRY_NONE || wire->peer == peer)
-            ferry_ucx_wire_cut(wire, ferry_outcome_raise(why));
+        ferry_ucx_wire_cut(wire, ferry_outcome_raise(why));
         place = &wire->next;
     }
 }

@@ -16,7 +16,8 @@ struct ferry_ucx_wire {
     struct ferry_ucx_wire *next; /* under the worker's lock, as is `users` */
     unsigned users;
 
-    atomic_bool failed; /* the thread's, as is the rest */
+    atomic_bool is_proved; /* a link has had an answer over it */
+    atomic_bool failed;    /* the thread's, as is the rest */
     struct ferry_outcome failure;
     ucp_ep_h endpoint;
 
@@ -35,7 +36,7 @@ bool ferry_ucx_wire_tend(struct ferry_ucx_wire *wire);
 /* Ends it for good, with the last error as the reason. */
 void ferry_ucx_wire_cut(struct ferry_ucx_wire *wire, int status);
 
-/* The same for all of a worker's to that peer, or with FERRY_NONE to any. */
-void ferry_ucx_wire_cut_all(struct ferry_ucx_worker *worker, int peer, const struct ferry_outcome *why);
+/* The same for all of a worker's. */
+void ferry_ucx_wire_cut_all(struct ferry_ucx_worker *worker, const struct ferry_outcome *why);
 
 #endif

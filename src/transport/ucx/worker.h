@@ -9,6 +9,7 @@
 #include <stdatomic.h>
 
 #include "transport/ucx/context.h"
+#include "transport/ucx/mail.h"
 
 #define FERRY_UCX_OWNER(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 
@@ -46,6 +47,7 @@ struct ferry_ucx_worker {
 
     alignas(64) _Atomic uint64_t rounds; /* stands still while the thread is stuck */
     struct ferry_ucx_task *busy;         /* the thread's, as is the rest */
+    struct ferry_ucx_debt debt;
     bool ends;
 };
 

@@ -115,18 +115,21 @@ static int by_name(const void *one, const void *other)
                       ((const struct candidate *)other)->port.name);
 }
 
-/* Where a machine has both kinds, the fewer are for storage or management, and cannot reach the others. */
+/* Where a machine has both kinds, the slower is for storage or management, and cannot reach the other. */
 static void survey_all(struct survey *survey)
 {
-    unsigned roce = 0;
+    uint64_t mbit[2] = {0, 0}; /* of all InfiniBand ports, and of all RoCE ones */
     unsigned kept = 0;
     for (struct ibv_device **device = survey->devices; *device; device++)
         survey_device(survey, *device, 0);
     for (unsigned i = 0; i < survey->count; i++)
-        roce += survey->usable[i].port.is_roce;
+        mbit[survey->usable[i].port.is_roce] += survey->usable[i].port.mbit;
     for (unsigned i = 0; i < survey->count; i++)
-        if (survey->usable[i].port.is_roce == (2 * roce > survey->count))
+        if (survey->usable[i].port.is_roce == (mbit[1] > mbit[0]))
             survey->usable[kept++] = survey->usable[i];
+        else
+            ferry_log(FERRY_LOG_INFO, "verbs: passing over %s, as the %s ports carry more; see FERRY_NIC",
+                      survey->usable[i].port.name, mbit[1] > mbit[0] ? "RoCE" : "InfiniBand");
     survey->count = kept;
     qsort(survey->usable, kept, sizeof(survey->usable[0]), by_name);
 }

@@ -59,7 +59,9 @@ static int make_queues(struct ferry_verbs_link *verbs)
         return ferry_ibv_fail(nic->port.name, "make a completion queue", errno);
     const int status =
         ferry_verbs_create_pair(nic, verbs->completions, verbs->depth, &verbs->pair, &verbs->inline_bytes);
-    return status == FERRY_OK && verbs->inline_bytes < sizeof(uint64_t) ? make_values(verbs) : status;
+    if (status != FERRY_OK)
+        return ferry_fail(status, "with FERRY_IB_QUEUE_DEPTH at %u, %s", verbs->depth, ferry_last_error());
+    return verbs->inline_bytes < sizeof(uint64_t) ? make_values(verbs) : FERRY_OK;
 }
 
 int ferry_verbs_connect(void *state, const struct ferry_site *here, const struct ferry_site *there,
@@ -210,8 +212,9 @@ int ferry_verbs_accept(void *state, int peer, const struct ferry_blob *greeting,
     return status < 0 ? status : FERRY_OK;
 }
 
-void ferry_verbs_dismiss(void *state, void *acceptor)
+void ferry_verbs_dismiss(void *state, void *acceptor, bool by_force)
 {
+    (void)by_force;
     ferry_verbs_log_events(state);
     ferry_ibv.destroy_qp(acceptor);
 }

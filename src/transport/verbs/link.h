@@ -41,6 +41,7 @@ struct ferry_verbs_link {
     uint32_t reserve; /* for the flushes at the end of a chain */
     uint32_t most_bytes, inline_bytes;
     uint64_t chains_made, chains_done;
+    uint64_t drained_by;          /* once it has failed */
     struct ibv_send_wr *unposted; /* what the NIC has not yet taken of the newest chain */
 
     /* What may not have landed yet. */
@@ -75,7 +76,7 @@ void ferry_verbs_stop(void *state);
 
 int ferry_verbs_accept(void *state, int peer, const struct ferry_blob *greeting, struct ferry_blob *answer,
                        void **acceptor);
-void ferry_verbs_dismiss(void *state, void *acceptor);
+void ferry_verbs_dismiss(void *state, void *acceptor, bool by_force);
 
 /* Turns waiting ops into at most `room` requests, which is more than the reserve. There may be none. */
 void ferry_verbs_make_chain(struct ferry_verbs_link *verbs, uint32_t room, struct ferry_verbs_chain *chain);

@@ -50,6 +50,23 @@ static int check_state(enum ibv_port_state state, const struct ferry_verbs_port 
     return ferry_fail(FERRY_ERR_UNSUPPORTED, "%s is down: check its cable and interface", port->name);
 }
 
+int ferry_verbs_check_port(struct ibv_context *context, const struct ferry_verbs_port *port)
+{
+    struct ibv_port_attr attributes = {.state = IBV_PORT_ACTIVE};
+    ferry_ibv.query_port(context, port->number, (struct _compat_ibv_port_attr *)&attributes);
+    return check_state(attributes.state, port);
+}
+
+/* Speed and width are one bit each. */
+static uint32_t mbit_of(const struct ibv_port_attr *attributes)
+{
+    static const uint32_t of_lane[8] = {2500, 5000, 10000, 10000, 14000, 25000, 50000, 100000};
+    static const uint32_t lanes[8] = {1, 4, 8, 12, 2, 1, 1, 1};
+    if (attributes->active_speed == 0 || attributes->active_width == 0)
+        return 1;
+    return of_lane[__builtin_ctz(attributes->active_speed)] * lanes[__builtin_ctz(attributes->active_width)];
+}
+
 int ferry_verbs_read_port(struct ibv_context *context, uint8_t number, const ferry_options *options,
                           struct ferry_verbs_port *port)
 {
@@ -60,6 +77,7 @@ int ferry_verbs_read_port(struct ibv_context *context, uint8_t number, const fer
     if (error != 0)
         return ferry_ibv_fail(port->name, "be queried", error);
     port->lid = attributes.lid;
+    port->mbit = mbit_of(&attributes);
     port->is_roce = attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
     port->needs_gid =
         port->is_roce || attributes.flags & IBV_QPF_GRH_REQUIRED || options->ib_gid_index != FERRY_AUTO;

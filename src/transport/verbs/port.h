@@ -21,6 +21,7 @@ struct ferry_verbs_port {
     char name[FERRY_PORT_NAME_BYTES];          /* "mlx5_0 port 1" */
     struct ferry_gid gids[FERRY_GID_FAMILIES]; /* two ends use the best family that both have */
     uint32_t most_bytes;                       /* in one request */
+    uint32_t mbit;                             /* per second; 1 if it does not say */
     uint16_t lid, pkey, pkey_index;
     uint8_t number;
     uint8_t mtu; /* an ibv_mtu */
@@ -30,6 +31,9 @@ struct ferry_verbs_port {
 /* Fails, with what to change, if the port cannot be used. */
 int ferry_verbs_read_port(struct ibv_context *context, uint8_t number, const ferry_options *options,
                           struct ferry_verbs_port *port);
+
+/* Fails if it is no longer active. */
+int ferry_verbs_check_port(struct ibv_context *context, const struct ferry_verbs_port *port);
 
 /* The family in which two ports can talk, or why they cannot. */
 int ferry_verbs_match_ports(const struct ferry_verbs_port *own, const struct ferry_verbs_port *peers,

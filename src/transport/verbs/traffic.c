@@ -11,7 +11,11 @@ enum {
     ENOUGH_CHAINS = 4,
     WORTHY_CHAIN = 32,
     POLLED_AT_ONCE = 16,
+    ENDS_CHAIN = 1, /* a request's id; after an error, the others complete too */
 };
+
+/* A halted queue pair gives its requests back at once. One that does not must not hang the ops. */
+#define DRAIN_NS (200 * FERRY_MS)
 
 int ferry_verbs_submit(struct ferry_link *link, struct ferry_op *op)
 {
@@ -29,6 +33,9 @@ int ferry_verbs_submit(struct ferry_link *link, struct ferry_op *op)
 int ferry_verbs_fail_request(const struct ferry_verbs_link *verbs, const struct ibv_wc *completion)
 {
     const bool is_unanswered = completion->status == IBV_WC_RETRY_EXC_ERR;
+    if (is_unanswered && ferry_verbs_check_port(verbs->nic->context, &verbs->nic->port) != FERRY_OK)
+        return ferry_fail(FERRY_ERR_SYSTEM, "a request %s ended with \"%s\"; %s", verbs->route,
+                          ferry_ibv.wc_status_str(completion->status), ferry_last_error());
     return ferry_fail(
         FERRY_ERR_SYSTEM, "a request %s ended with \"%s\" (status %d, vendor %#x)%s", verbs->route,
         ferry_ibv.wc_status_str(completion->status), (int)completion->status, completion->vendor_err,
@@ -39,15 +46,17 @@ int ferry_verbs_fail_request(const struct ferry_verbs_link *verbs, const struct 
 
 static void halt(struct ferry_verbs_link *verbs, int status)
 {
+    if (verbs->link.failure.status != FERRY_OK)
+        return;
     ferry_outcome_keep(&verbs->link.failure, status);
+    verbs->drained_by = ferry_deadline(DRAIN_NS);
     ferry_verbs_halt_pair(verbs->pair);
 }
 
 void ferry_verbs_sever(struct ferry_link *link)
 {
     struct ferry_verbs_link *verbs = (struct ferry_verbs_link *)link;
-    if (link->failure.status == FERRY_OK)
-        halt(verbs, ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has gone", verbs->peer));
+    halt(verbs, ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has gone", verbs->peer));
 }
 
 static void fail_ops(const struct ferry_verbs_link *verbs, struct ferry_op_queue *ops,
@@ -59,7 +68,6 @@ static void fail_ops(const struct ferry_verbs_link *verbs, struct ferry_op_queue
     }
 }
 
-/* The queue pair has been halted, so the NIC is done with their memory. */
 static void fail_all(struct ferry_verbs_link *verbs, struct ferry_op_queue *completed)
 {
     while (verbs->chains_done != verbs->chains_made)
@@ -100,8 +108,10 @@ static bool ring(struct ferry_verbs_link *verbs)
     struct ferry_verbs_request *last = last_request(verbs);
     struct ibv_send_wr *refused = verbs->unposted;
     last->work.next = NULL;
+    last->work.wr_id = ENDS_CHAIN;
     const int error = ibv_post_send(verbs->pair, verbs->unposted, &refused);
     last->work.next = &last[1].work;
+    last->work.wr_id = 0;
     verbs->unposted = error == 0 ? NULL : refused;
     if (error != 0 && error != ENOMEM && error != -ENOMEM)
         halt(verbs, ferry_fail(FERRY_ERR_SYSTEM, "a request %s was refused (error %d)", verbs->route, error));
@@ -121,7 +131,7 @@ static void end_chain(struct ferry_verbs_link *verbs, struct ferry_op_queue *com
     verbs->bytes_done = chain->ops.last->mark;
 }
 
-/* Returns whether a chain has succeeded. */
+/* Returns whether there were completions. */
 static bool collect(struct ferry_verbs_link *verbs, struct ferry_op_queue *completed)
 {
     struct ibv_wc completions[POLLED_AT_ONCE];
@@ -131,12 +141,15 @@ static bool collect(struct ferry_verbs_link *verbs, struct ferry_op_queue *compl
     if (count < 0)
         halt(verbs,
              ferry_fail(FERRY_ERR_SYSTEM, "the completion queue for requests %s is broken", verbs->route));
-    for (int i = 0; i < count; i++) {
-        if (completions[i].status != IBV_WC_SUCCESS) {
-            halt(verbs, ferry_verbs_fail_request(verbs, &completions[i]));
-            return false;
+    for (const struct ibv_wc *next = completions; next < completions + count; next++) {
+        if (next->status == IBV_WC_SUCCESS) {
+            end_chain(verbs, completed);
+            continue;
         }
-        end_chain(verbs, completed);
+        if (verbs->link.failure.status == FERRY_OK)
+            halt(verbs, ferry_verbs_fail_request(verbs, next));
+        if (next->wr_id == ENDS_CHAIN)
+            fail_ops(verbs, &verbs->chains[verbs->chains_done++ % FERRY_MOST_CHAINS].ops, completed);
     }
     return count > 0;
 }
@@ -148,8 +161,9 @@ bool ferry_verbs_progress(struct ferry_link *link, struct ferry_op_queue *comple
     while (link->failure.status == FERRY_OK && (verbs->unposted || start_chain(verbs)) && ring(verbs))
         moved = true;
     const bool has_collected = collect(verbs, completed);
-    /* What landed before a failure still counts as landed. */
-    if (link->failure.status != FERRY_OK && !has_collected)
+    /* Only its completion proves that the NIC is done with a request's memory. */
+    if (link->failure.status != FERRY_OK && !has_collected &&
+        (verbs->chains_done == verbs->chains_made || ferry_expired(verbs->drained_by)))
         fail_all(verbs, completed);
     return moved || has_collected || completed->first;
 }

@@ -114,6 +114,7 @@ static void read_settings(struct device *device)
     device->atomics = atomics == 'g' ? IBV_ATOMIC_GLOB : atomics == 'h' ? IBV_ATOMIC_HCA : IBV_ATOMIC_NONE;
     device->is_roce = strcmp(setting(device, "LINK", "roce"), "roce") == 0;
     device->mtu = (enum ibv_mtu)(__builtin_ctzll(number(device, "MTU", "4096")) - 7);
+    device->speed = (uint8_t)number(device, "SPEED", "4");
     device->network = number(device, "NETWORK", "0");
     device->most_bytes = number(device, "MESSAGE", "1048576");
     device->most_inline = number(device, "INLINE", "220");
@@ -207,6 +208,8 @@ EXPORTED int ibv_query_port(struct ibv_context *context, uint8_t port_num,
         .state = device->states[port_num - 1],
         .max_mtu = IBV_MTU_4096,
         .active_mtu = device->mtu,
+        .active_width = 2,
+        .active_speed = device->speed,
         .gid_tbl_len = MOST_GIDS,
         .max_msg_sz = (uint32_t)device->most_bytes,
         .pkey_tbl_len = MOST_PKEYS,

@@ -11,6 +11,7 @@
  *   GIDS         entries such as v1/fe80::1, v2/192.0.2.1 and ib/fe80::1; - is a hole and ! is unreadable
  *   PKEYS        the table of partition keys (0xffff)
  *   MTU          (4096)
+ *   SPEED        of each of its 4 lanes, as the bit in active_speed (4)
  *   NETWORK      packets reach only devices with the same number (0)
  *   ATOMICS      none, hca or glob (glob)
  *   MESSAGE      the most bytes in a request (1048576)

@@ -44,6 +44,7 @@ struct device {
     int gid_errors[MOST_GIDS];
     uint16_t lid, pkeys[MOST_PKEYS];
     enum ibv_mtu mtu;
+    uint8_t speed;
     enum ibv_atomic_cap atomics;
     uint64_t network, most_bytes, most_inline, lockable, dmabuf, fail_posts, steps;
     uint64_t locked, posts;
