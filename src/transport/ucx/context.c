@@ -80,8 +80,9 @@ static int choose_device(ucp_config_t *config, const struct ferry_transport_host
     struct ferry_address unused;
     int status = FERRY_OK;
     read_setting(config, "NET_DEVICES", device);
-    /* Beside RDMA devices, the control sockets' interface is the slow one. */
-    const bool follows_sockets = options->socket_ifname[0] && !has_rdma_devices();
+    /* Beside RDMA devices, the control sockets' interface is the slow one. Loopback means to stay at home. */
+    const bool follows_sockets =
+        strcmp(options->socket_ifname, "lo") == 0 || (options->socket_ifname[0] && !has_rdma_devices());
     if (!host->nic[0] && (getenv("UCX_NET_DEVICES") || !(options->nic[0] || follows_sockets)))
         return FERRY_OK;
     if (host->nic[0] || options->nic[0]) {
