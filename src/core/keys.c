@@ -28,7 +28,7 @@ int ferry_keys_add(ferry_comm *comm, const struct ferry_rail *rail, struct ferry
     void *key = NULL;
     if (!keyring)
         return ferry_fail_memory("a region's keys");
-    if (keyring->keys[index] || keyring->refusals[index])
+    if (memory->keys && (keyring->keys[index] || keyring->refusals[index]))
         return keyring->keys[index] ? FERRY_OK : ferry_outcome_raise(keyring->refusals[index]);
     int status = rail->transport->network->register_memory(rail->state, memory, &key);
     if (status != FERRY_OK && (refusal = calloc(1, sizeof(*refusal))))
@@ -36,7 +36,7 @@ int ferry_keys_add(ferry_comm *comm, const struct ferry_rail *rail, struct ferry
     ferry_proxy_lock(comm->proxy);
     keyring->keys[index] = status == FERRY_OK ? key : NULL;
     keyring->refusals[index] = refusal;
-    memory->keys = keyring->keys;
+    memory->keys = (void **)keyring;
     ferry_proxy_unlock(comm->proxy);
     return status;
 }

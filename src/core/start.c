@@ -119,7 +119,7 @@ static int begin(const struct founders *founders, const ferry_options *options, 
     for (size_t rank = 0; rank < size && made->contacts; rank++)
         pthread_mutex_init(&made->contacts[rank].setup, NULL);
     struct ferry_cards cards = {malloc(size * sizeof(union record)), 0};
-    struct ferry_card *card = calloc(1, sizeof(union record));
+    void *card = calloc(1, sizeof(union record));
     int status = cards.all && card && made->members && made->contacts
                      ? introduce(made, founders, options, &cards)
                      : ferry_fail_memory("a communicator");

@@ -34,8 +34,9 @@ static int source_of(const struct round *round, int rank)
 
 static void learn_addresses(const struct round *round)
 {
-    for (int rank = 1; round->has_addresses && rank < round->mesh->config.self.size; rank++)
-        ferry_mesh_set_address(round->mesh, rank, ((const struct ferry_address *)round->all)[rank]);
+    const struct ferry_address *all = round->has_addresses ? (const void *)round->all : NULL;
+    for (int rank = 1; all && rank < round->mesh->config.self.size; rank++)
+        ferry_mesh_set_address(round->mesh, rank, all[rank]);
 }
 
 static int receive(const struct round *round, int rank, uint64_t deadline, struct ferry_message **message)
