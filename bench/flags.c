@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <unistd.h>
 
 #include "base/text.h"
 
@@ -148,7 +149,9 @@ void usage_error(const char *format, ...)
     vsnprintf(text, sizeof(text), format, arguments);
     va_end(arguments);
     fprintf(stderr, "ferry-bench: %s (see --help)\n", text);
-    exit(EXIT_USAGE);
+    /* The communicator's threads may be running. */
+    fflush(stdout);
+    _exit(EXIT_USAGE);
 }
 
 static int one_of(const char *name, const char *value, const char *const *words)

@@ -4,8 +4,11 @@ checks = declare_dependency(
 )
 plain_main = files('support/main.c')
 
-# UCX patches mmap() and synchronises its threads in ways that TSan cannot follow.
-has_ucx_tests = ucx.found() and not get_option('b_sanitize').contains('thread')
+# A sanitizer's build takes only a few of the set-ups. TSan cannot see an order that goes through another process,
+# nor follow UCX, which patches mmap().
+is_sanitized = get_option('b_sanitize') != 'none'
+is_under_tsan = get_option('b_sanitize').contains('thread')
+has_ucx_tests = ucx.found() and not is_under_tsan
 
 subdir('conformance')
 if has_cuda
@@ -19,5 +22,7 @@ if has_ucx_tests
   subdir('ucx')
 endif
 subdir('model')
-subdir('tools')
+if not is_under_tsan
+  subdir('tools')
+endif
 subdir('soft-roce')

@@ -34,8 +34,9 @@ static void crowd_the_ring(struct rank *rank)
 {
     ferry_channel *channels[] = {open_to(rank, 0), open_to(rank, 0), open_to(rank, 0)};
     struct tally *tally = harness_alloc(1, sizeof(*tally));
-    struct crowd_plan plan = {16, 250, getenv("TEST_SLOW_MACHINE") ? 100 : 1000, .times = 2,
-                              .step.verb = CALL};
+    /* So many CPU threads take seconds, and the ring is the same for all transports. */
+    const bool takes_its_time = strcmp(suite.transport, "shm") == 0 && !TEST_IS_SANITIZED;
+    struct crowd_plan plan = {16, 250, takes_its_time ? 1000 : 100, .times = 2, .step.verb = CALL};
     CHECK_OK(ferry_handler_add(rank->comm, count_slowly, tally, &plan.step.handler));
     struct crowd crowd = crowd_start(rank, 0, channels, 3, plan);
     CHECK_EQUAL(crowd_finish(&crowd, FERRY_OK), crowd.workers * plan.times);

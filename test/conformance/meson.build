@@ -58,6 +58,23 @@ suites = {
   'isolation': [['isolation.c'], ['shm cpu processes', 'cuda_ipc cpu processes']],
 }
 
+if is_under_tsan
+  suites += {
+    'conformance': [
+      conformance_cases,
+      ['shm cpu threads', 'unruly cpu threads TEST_DATA=pageable UNRULY_STAGES=1 FERRY_STAGING_SIZE=256k'],
+    ],
+    'limits': [['limits.c'], []],
+  }
+elif is_sanitized
+  suites += {
+    'conformance': [
+      conformance_cases,
+      ['shm cpu processes', 'unruly cpu processes TEST_DATA=pageable FERRY_STAGING_SIZE=256k'] + (has_ucx_tests ? [ucx_setups[0]] : []),
+    ],
+  }
+endif
+
 nvrtc = has_cuda ? cc.find_library('nvrtc', dirs: cuda_libraries, required: false) : dependency('', required: false)
 if has_cuda
   suites += {

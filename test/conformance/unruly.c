@@ -87,6 +87,14 @@ static bool progress(struct ferry_link *link, struct ferry_op_queue *completed)
     return true;
 }
 
+static int attach_unless_pageable(struct ferry_link *link, const struct ferry_offer *offer,
+                                  const struct ferry_supplier *supplier, struct ferry_memory *memory)
+{
+    if (offer->bytes > 0 && offer->buffer.type == FERRY_TYPE_PAGEABLE)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "pageable memory is to be staged");
+    return ferry_shm_transport.attach(link, offer, supplier, memory);
+}
+
 void unruly_register(void)
 {
     static struct ferry_transport unruly;
@@ -96,5 +104,8 @@ void unruly_register(void)
     unruly.connect = connect;
     unruly.submit = submit;
     unruly.progress = progress;
+    /* So that TSan, which sees one process, sees staging. */
+    if (getenv("UNRULY_STAGES"))
+        unruly.attach = attach_unless_pageable;
     ferry_transport_register(&unruly);
 }

@@ -1,4 +1,5 @@
 /* The way that each kind of memory takes, and the pointers that are refused. */
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -41,7 +42,9 @@ static void check_way(const struct rank *rank, int kind, const ferry_region_info
         /* Between two GPUs it depends on their link. */
         CHECK(peers->way != FERRY_WAY_NONE && (peers->way != FERRY_WAY_STAGED || peers->reason[0]));
     } else {
-        CHECK_EQUAL(peers->way, suite.processes ? expected[kind].between_processes : FERRY_WAY_ADDRESS);
+        CHECK_EQUAL(peers->way, suite.processes || (kind == MEMORY_PAGEABLE && getenv("UNRULY_STAGES"))
+                                    ? expected[kind].between_processes
+                                    : FERRY_WAY_ADDRESS);
         CHECK(peers->way == FERRY_WAY_STAGED ? strstr(peers->reason, expected[kind].reason) != NULL
                                              : !peers->reason[0]);
     }

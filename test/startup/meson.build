@@ -34,6 +34,7 @@ foreach name : [
     depends: rank_programs,
     protocol: 'tap',
     suite: 'startup',
+    is_parallel: name != 'footprint', # it measures idle use
     timeout: 600,
   )
 endforeach

@@ -31,6 +31,9 @@ suites = {
     ],
   ],
 }
+if is_sanitized
+  suites += {'conformance': [conformance_program, [suites['conformance'][1][1]]]}
+endif
 if has_cuda
   with_both = {'dependencies': [on_nic, double_harness], 'implicit_include_directories': false}
   suites += {
