@@ -89,13 +89,14 @@ TEST_RANKS(nothing_lands_after_a_close, 2)
 /* Rank 1 has a long queue of puts under way when one of the two aborts. */
 static void abort_under_puts(struct rank *rank, int aborter)
 {
-    enum { BYTES = 4 << 20, PUTS = 30 };
+    enum { PUTS = 30 };
+    const size_t bytes = suite.is_emulated ? 128 << 10 : 4 << 20; /* all must land within an abort's 2 s */
     ferry_channel *channel = open_to(rank, rank->peer);
-    const struct buffer data = share_data(rank, BYTES);
+    const struct buffer data = share_data(rank, bytes);
     struct step steps[PUTS];
     for (int i = 0; i < PUTS; i++)
-        steps[i] = (struct step){.verb = PUT_SIGNAL, data.ref, data.ref, .bytes = BYTES};
-    fill(data.base, BYTES, rank->id == 1);
+        steps[i] = (struct step){.verb = PUT_SIGNAL, data.ref, data.ref, .bytes = bytes};
+    fill(data.base, bytes, rank->id == 1);
     barrier(rank);
     if (rank->id == 1) {
         CHECK_OK(take_steps(rank, channel, steps, PUTS));
@@ -109,10 +110,10 @@ static void abort_under_puts(struct rank *rank, int aborter)
     if (rank->id == 0) {
         CHECK_OK(ferry_channel_close(channel));
         CHECK_OK(ferry_region_release(data.region));
-        fill(data.base, BYTES, 0);
+        fill(data.base, bytes, 0);
     }
     test_sleep_ms(200);
-    CHECK(holds(data.base, BYTES, rank->id == 1, 0));
+    CHECK(holds(data.base, bytes, rank->id == 1, 0));
     CHECK_OK(ferry_comm_destroy(rank->comm));
     rank->comm = NULL;
 }

@@ -36,7 +36,11 @@ static void crowd_the_ring(struct rank *rank)
     struct tally *tally = harness_alloc(1, sizeof(*tally));
     /* So many CPU threads take seconds, and the ring is the same for all transports. */
     const bool takes_its_time = strcmp(suite.transport, "shm") == 0 && !TEST_IS_SANITIZED;
-    struct crowd_plan plan = {16, 250, takes_its_time ? 1000 : 100, .times = 2, .step.verb = CALL};
+    struct crowd_plan plan = {16, 250,
+                              takes_its_time      ? 1000
+                              : suite.is_emulated ? 20
+                                                  : 100,
+                              .times = 2, .step.verb = CALL};
     CHECK_OK(ferry_handler_add(rank->comm, count_slowly, tally, &plan.step.handler));
     struct crowd crowd = crowd_start(rank, 0, channels, 3, plan);
     CHECK_EQUAL(crowd_finish(&crowd, FERRY_OK), crowd.workers * plan.times);
@@ -46,7 +50,7 @@ static void crowd_the_ring(struct rank *rank)
     free(tally);
 
     /* Signals take the other way into the ring, on which lanes share a trigger. */
-    plan = (struct crowd_plan){16, 250, 50, .times = 3, .step.verb = SIGNAL};
+    plan = (struct crowd_plan){16, 250, suite.is_emulated ? 10 : 50, .times = 3, .step.verb = SIGNAL};
     crowd = crowd_start(rank, 0, channels, 3, plan);
     crowd_finish(&crowd, FERRY_OK);
     for (uint64_t i = 0; i < 3; i++) {

@@ -63,6 +63,7 @@ int main(int argc, char **argv)
                            .processes = strcmp(argv[3], "processes") == 0};
     suite.is_network =
         !suite.moves_gpu_memory && strcmp(argv[1], "shm") != 0 && strcmp(argv[1], "unruly") != 0;
+    suite.is_emulated = getenv("TEST_SLOW_MACHINE") != NULL;
     choose_data(getenv("TEST_DATA"));
     suite.has_gpu = suite.gpu_posts || suite.moves_gpu_memory || suite.data != MEMORY_PAGEABLE;
     harness_load_kernels_eagerly();

@@ -14,6 +14,7 @@ struct suite {
     bool has_gpu;
     bool moves_gpu_memory; /* without staging */
     bool is_network;
+    bool is_emulated;      /* TEST_SLOW_MACHINE is set, so the largest cases shrink */
     bool has_foreign_data; /* TEST_DATA names a kind of memory for the data, in place of ferry_alloc's */
     enum memory_kind data;
     bool processes; /* ranks are processes, or else threads */

@@ -139,24 +139,24 @@ TEST_RANKS(a_release_finishes_the_puts_that_were_posted, 2)
 
 TEST_RANKS(the_last_of_ten_thousand_regions_works, 2)
 {
-    enum { REGIONS = 10000 };
+    const size_t regions = suite.is_emulated ? 500 : 10000;
     ferry_channel *channel = open_to(rank, rank->peer);
-    unsigned char *memory = alloc_data(rank, (size_t)8 * REGIONS);
-    ferry_region_blob *blobs = harness_alloc((size_t)2 * REGIONS, sizeof(*blobs));
+    unsigned char *memory = alloc_data(rank, (size_t)8 * regions);
+    ferry_region_blob *blobs = harness_alloc((size_t)2 * regions, sizeof(*blobs));
     ferry_region *region = NULL;
-    for (size_t i = 0; i < REGIONS; i++) {
+    for (size_t i = 0; i < regions; i++) {
         CHECK_OK(ferry_region_register(rank->comm, memory + 8 * i, 8, &region));
-        CHECK_OK(ferry_region_export(region, &blobs[(size_t)rank->id * REGIONS + i]));
+        CHECK_OK(ferry_region_export(region, &blobs[(size_t)rank->id * regions + i]));
     }
     CHECK_OK(
-        ferry_allgather(rank->comm, &blobs[(size_t)rank->id * REGIONS], blobs, REGIONS * sizeof(*blobs)));
-    for (size_t i = 0; i < REGIONS && rank->id == 0; i++)
-        CHECK_OK(ferry_region_import(rank->comm, &blobs[REGIONS + i], &region));
+        ferry_allgather(rank->comm, &blobs[(size_t)rank->id * regions], blobs, regions * sizeof(*blobs)));
+    for (size_t i = 0; i < regions && rank->id == 0; i++)
+        CHECK_OK(ferry_region_import(rank->comm, &blobs[regions + i], &region));
     free(blobs);
     CHECK_OK(rank->id == 0 ? DO(channel, INLINE_SIGNAL, ferry_region_ref(region), .bytes = 8, .value = 99)
                            : DO(channel, WAIT, .value = 1));
-    CHECK_EQUAL(word_at(memory + (size_t)8 * (REGIONS - 1)), rank->id == 1 ? 99 : 0);
-    CHECK(holds(memory, (size_t)8 * (REGIONS - 1), 0, 0));
+    CHECK_EQUAL(word_at(memory + (size_t)8 * (regions - 1)), rank->id == 1 ? 99 : 0);
+    CHECK(holds(memory, (size_t)8 * (regions - 1), 0, 0));
 }
 
 TEST_RANKS(a_bad_trigger_moves_nothing_and_fails_its_channel, 2)

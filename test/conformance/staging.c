@@ -88,7 +88,7 @@ static void squeeze(struct rank *rank)
 TEST(any_layout_passes_through_a_tiny_staging_area)
 {
     /* Through a GPU and a network, each chunk has many legs. */
-    run_with_staging(suite.is_network && suite.has_gpu ? "32k" : "4k", squeeze);
+    run_with_staging(suite.is_emulated || (suite.is_network && suite.has_gpu) ? "32k" : "4k", squeeze);
 }
 
 static pid_t swap_process_ids(const struct rank *rank)

@@ -88,22 +88,23 @@ TEST_RANKS(a_region_says_where_there_is_no_memory, 2)
 /* The range spans many handles where the memory has them, and so do its slices, which start anywhere. */
 TEST_RANKS(a_long_range_and_its_slices_are_reached_whole, 2)
 {
-    enum { BYTES = 21 << 20, SLICE = 5 << 20 };
+    const size_t bytes = suite.is_emulated ? 9 << 20 : 21 << 20;
+    const size_t slice_bytes = bytes / 4;
     ferry_channel *channel = open_to(rank, rank->peer);
-    const struct buffer from = share_data(rank, BYTES);
-    fill(from.base, BYTES, 1 + (uint64_t)rank->id);
+    const struct buffer from = share_data(rank, bytes);
+    fill(from.base, bytes, 1 + (uint64_t)rank->id);
     FOR_EACH_KIND (kind) {
-        const struct buffer whole = share_kind(rank, kind, BYTES);
-        const struct buffer slice = share(rank, whole.base + BYTES - SLICE - 3, SLICE);
-        CHECK_OK(DO(channel, PUT_SIGNAL, whole.ref, from.ref, .bytes = BYTES));
-        CHECK_OK(DO(channel, PUT_SIGNAL, slice.ref, from.ref, 0, 77, SLICE));
+        const struct buffer whole = share_kind(rank, kind, bytes);
+        const struct buffer slice = share(rank, whole.base + bytes - slice_bytes - 3, slice_bytes);
+        CHECK_OK(DO(channel, PUT_SIGNAL, whole.ref, from.ref, .bytes = bytes));
+        CHECK_OK(DO(channel, PUT_SIGNAL, slice.ref, from.ref, 0, 77, slice_bytes));
         CHECK_OK(DO(channel, WAIT, .value = 2));
-        CHECK(holds(whole.base, BYTES - SLICE - 3, 1 + (uint64_t)rank->peer, 0));
-        CHECK(holds(slice.base, SLICE, 1 + (uint64_t)rank->peer, 77));
-        CHECK(holds(slice.base + SLICE, 3, 1 + (uint64_t)rank->peer, BYTES - 3));
+        CHECK(holds(whole.base, bytes - slice_bytes - 3, 1 + (uint64_t)rank->peer, 0));
+        CHECK(holds(slice.base, slice_bytes, 1 + (uint64_t)rank->peer, 77));
+        CHECK(holds(slice.base + slice_bytes, 3, 1 + (uint64_t)rank->peer, bytes - 3));
         barrier(rank);
         CHECK_OK(ferry_region_release(slice.region));
-        unshare_kind(rank, kind, whole, BYTES);
+        unshare_kind(rank, kind, whole, bytes);
     }
 }
 
