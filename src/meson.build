@@ -134,6 +134,8 @@ else
   sources += files('device/absent.c')
 endif
 
+subdir('collective')
+
 private_headers = include_directories('.')
 libferry = both_libraries(
   'ferry',

@@ -11,6 +11,7 @@
 #include "detail/fifo.h"
 #include "detail/semaphore.h"
 #include "memory.h"
+#include "multicast.h"
 
 /* ---- Posting ---- */
 

@@ -1,5 +1,6 @@
 /*
  * The host API. It needs no vendor header; kernels use <ferry/device.h>, and streams <ferry/stream.h>.
+ * Teams are in <ferry/team.h>, and collectives on data in <ferry/collective.h>.
  *
  * A call that fails returns a negative ferry_status, and ferry_last_error() says why. Any thread may make any
  * call, but "collective" calls come in the same order on all ranks, one at a time on a communicator.
@@ -42,6 +43,15 @@ enum ferry_context { FERRY_CONTEXT_SHARED, FERRY_CONTEXT_OWN };
 /* How a NIC gets at GPU memory. */
 enum ferry_gpu_direct { FERRY_GPU_DIRECT_NO, FERRY_GPU_DIRECT_DMABUF, FERRY_GPU_DIRECT_PEERMEM };
 
+/* How an allreduce goes. docs/collectives.md describes them. */
+enum ferry_algorithm {
+    FERRY_ALGORITHM_AUTO,
+    FERRY_ALGORITHM_ONE_SHOT,
+    FERRY_ALGORITHM_TWO_SHOT,
+    FERRY_ALGORITHM_MULTICAST,
+    FERRY_ALGORITHM_HIERARCHICAL,
+};
+
 /* Each field is also the variable FERRY_<FIELD>. docs/settings.md describes them. */
 typedef struct ferry_options {
     size_t size;
@@ -74,6 +84,12 @@ typedef struct ferry_options {
     int64_t ib_service_level;
     int64_t ib_timeout;
     int64_t ib_queue_depth;
+    int64_t multicast; /* 0, 1 or FERRY_AUTO */
+    int64_t algorithm; /* a ferry_algorithm */
+    int64_t reproducible;
+    int64_t check_calls;
+    int64_t coll_blocks;
+    int64_t island_size;
 } ferry_options;
 
 /* The defaults, overridden by the environment. Passing NULL for options means the same. */
@@ -155,6 +171,10 @@ int ferry_comm_abort(ferry_comm *comm);
 
 int ferry_comm_rank(const ferry_comm *comm);
 int ferry_comm_size(const ferry_comm *comm);
+
+/* The settings that it was made with. The secret is left out. */
+int ferry_comm_options_sized(const ferry_comm *comm, ferry_options *options, size_t size);
+#define ferry_comm_options(comm, options) ferry_comm_options_sized(comm, options, sizeof(ferry_options))
 
 typedef struct ferry_rank_info {
     char host[64];
@@ -314,6 +334,10 @@ int ferry_region_unmap(ferry_region *region, int owner);
 int ferry_region_release(ferry_region *region);
 
 /* ---- Port channels ---- */
+
+/* Collectives take their channels' tags from the first of these on, and teams from the second. */
+#define FERRY_COLL_TAGS 0xe0000000U
+#define FERRY_TEAM_TAGS 0xf0000000U
 
 /* All zeros are the defaults. */
 typedef struct ferry_channel_options {

@@ -32,6 +32,7 @@ enum ferry_status {
     FERRY_ERR_SYSTEM = -14,      /* a system call failed */
     FERRY_ERR_CUDA = -15,        /* a driver call failed */
     FERRY_ERR_STUCK = -16,       /* the driver would not make a copy for as long as FERRY_STUCK_MS */
+    FERRY_ERR_MISMATCH = -17,    /* ranks disagree about a collective call */
 };
 
 /* Who posts on a channel, or who waits on it. */
@@ -105,6 +106,69 @@ typedef struct ferry_memory_port {
     ferry_u32 key; /* FERRY_PORT_KEY of the side that uses it */
     ferry_u32 reserved[5];
 } ferry_memory_port;
+
+/* The two fp8 types are the OCP ones: e4m3 has no infinity. */
+enum ferry_datatype {
+    FERRY_I8,
+    FERRY_U8,
+    FERRY_I16,
+    FERRY_U16,
+    FERRY_I32,
+    FERRY_U32,
+    FERRY_I64,
+    FERRY_U64,
+    FERRY_E4M3,
+    FERRY_E5M2,
+    FERRY_F16,
+    FERRY_BF16,
+    FERRY_F32,
+    FERRY_F64,
+};
+
+/* docs/collectives.md says how each rounds, and what becomes of overflow and NaN. */
+enum ferry_reduction {
+    FERRY_SUM,
+    FERRY_PRODUCT,
+    FERRY_MIN,
+    FERRY_MAX,
+    FERRY_AVERAGE,
+    FERRY_PREMULTIPLIED_SUM, /* each rank's elements times that rank's factor; for collectives only */
+};
+
+/* 16 bytes of elements of any type. */
+typedef struct __attribute__((aligned(16), may_alias)) ferry_vector {
+    ferry_u32 word[4];
+} ferry_vector;
+
+/* Memory that every member of a team has. */
+typedef struct ferry_spread {
+    char *const *unicast; /* each member's, in a table that only the team's side can read */
+    char *multicast;      /* all at once, for multimem instructions only; or NULL */
+} ferry_spread;
+
+/* A team has so many barriers, for as many blocks. */
+#define FERRY_TEAM_BARRIERS 256U
+
+/* A team for its threads to load and store. An immutable value, good until the team is destroyed. */
+typedef struct ferry_team_port {
+    ferry_spread buffers;
+    char *own; /* this member's buffer */
+    ferry_u64 bytes;
+    ferry_u32 member, size;
+    ferry_u64 id; /* the same on all members, and not that of another team of these ranks; never 0 */
+
+    /* Use no field from here on. */
+    ferry_spread flags; /* FERRY_TEAM_FLAG_BYTES(size) each, zeroed */
+    char *own_flags;
+    const ferry_u64 *failure; /* in host memory: 0, or the status of an abort or of a member's exit */
+    ferry_u64 timeout_ns;
+    ferry_u32 key; /* FERRY_PORT_KEY of the side that uses it, or 0 if the team is not mapped */
+    ferry_u32 reserved[5];
+} ferry_team_port;
+
+/* A barrier has two rows with a word for each member: its arrivals, and this member's own count. */
+#define FERRY_TEAM_ROW_BYTES(size) (((ferry_u64)(size) + 15) / 16 * 128)
+#define FERRY_TEAM_FLAG_BYTES(size) (2 * FERRY_TEAM_ROW_BYTES(size) * FERRY_TEAM_BARRIERS)
 
 /* The structures from here on are public only so that they can be passed by value: use no field of them. */
 

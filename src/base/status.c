@@ -24,7 +24,7 @@ const char *ferry_status_name(int status)
         NAME(FERRY_ERR_CLOSED),  NAME(FERRY_ERR_REMOTE),  NAME(FERRY_ERR_TRIGGER),
         NAME(FERRY_ERR_PORT),    NAME(FERRY_ERR_LIMIT),   NAME(FERRY_ERR_UNSUPPORTED),
         NAME(FERRY_ERR_DENIED),  NAME(FERRY_ERR_MEMORY),  NAME(FERRY_ERR_SYSTEM),
-        NAME(FERRY_ERR_CUDA),    NAME(FERRY_ERR_STUCK),
+        NAME(FERRY_ERR_CUDA),    NAME(FERRY_ERR_STUCK),   NAME(FERRY_ERR_MISMATCH),
 #undef NAME
     };
     const int count = (int)(sizeof(names) / sizeof(names[0]));

@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/text.h"
 #include "core/channel.h"
@@ -77,6 +78,17 @@ int ferry_comm_rank(const ferry_comm *comm)
 int ferry_comm_size(const ferry_comm *comm)
 {
     return comm ? comm->size : ferry_fail_null("comm");
+}
+
+int ferry_comm_options_sized(const ferry_comm *comm, ferry_options *options, size_t size)
+{
+    if (!comm || !options)
+        return ferry_fail_null(comm ? "options" : "comm");
+    ferry_options shown = comm->options;
+    shown.size = size;
+    memset(shown.secret, 0, sizeof(shown.secret));
+    ferry_copy_sized(options, size, &shown, sizeof(shown));
+    return FERRY_OK;
 }
 
 int ferry_rank_query_sized(const ferry_comm *comm, int rank, ferry_rank_info *info, size_t size)

@@ -9,6 +9,9 @@ LIBRARY = BUILD / "src/libferry.so"
 HEADERS = SOURCE / "include/ferry"
 
 
+HOST_HEADERS = ("ferry.h", "stream.h", "team.h", "collective.h", "detail/platform.h")
+
+
 def test_info_shows_transports_and_settings_in_both_forms():
     variables = {"FERRY_FIFO_SIZE": "4K", "FERRY_SECRET": "hunter2", "FERRY_ADDRESS": 'a"\\b:1'}
     found = info(**variables)
@@ -30,7 +33,7 @@ def test_info_names_a_wrong_flag_or_setting():
 
 
 def test_the_library_exports_its_headers_and_nothing_else():
-    text = "".join((HEADERS / name).read_text() for name in ("ferry.h", "stream.h", "detail/platform.h"))
+    text = "".join((HEADERS / name).read_text() for name in HOST_HEADERS)
     declared = set(re.findall(r"^(?!FERRY_FN|typedef)\w[\w *]*?\b(ferry_\w+)\(", text, re.MULTILINE))
     exported = set(re.findall(r" T (\w+)@@FERRY_", run("nm", "-D", LIBRARY).stdout))
     assert len(declared) > 40 and exported == declared, exported ^ declared

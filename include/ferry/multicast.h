@@ -1,0 +1,90 @@
+/*
+ * A team's kernel calls, which are part of <ferry/device.h>. They are multimem instructions where the team
+ * has multicast and the GPU has one for the type, and loops over the members otherwise.
+ *
+ * Each works on the ferry_vector at `offset` in all members' buffers. That must lie within them, at an
+ * address that is a multiple of 16. Only a barrier orders them with what other threads do. Pass constants for
+ * the type and the reduction, and only the code for those is left.
+ */
+#ifndef FERRY_MULTICAST_H
+#define FERRY_MULTICAST_H
+
+#include "detail/spread.h"
+
+FERRY_FN int ferry_team_check(const ferry_team_port *team, ferry_u64 offset, enum ferry_datatype type)
+{
+    if (team->key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
+        return FERRY_ERR_PORT;
+    const bool fits = offset < team->bytes && team->bytes - offset >= sizeof(ferry_vector);
+    const bool is_aligned = ((ferry_u64)team->own + offset) % sizeof(ferry_vector) == 0;
+    return fits && is_aligned && (unsigned)type <= FERRY_F64 ? FERRY_OK : FERRY_ERR_ARGUMENT;
+}
+
+/* The reduction of all members' vectors. The switch may add them in any order, and a loop goes by member. */
+FERRY_FN int ferry_team_load_reduce(const ferry_team_port *team, ferry_u64 offset, enum ferry_datatype type,
+                                    enum ferry_reduction reduction, ferry_vector *value)
+{
+    int status =
+        (unsigned)reduction > FERRY_AVERAGE ? FERRY_ERR_ARGUMENT : ferry_team_check(team, offset, type);
+    if (status == FERRY_OK)
+        *value = ferry_spread_load_reduce(team->buffers, team->size, offset, type, reduction);
+    return status;
+}
+
+FERRY_FN int ferry_team_store(const ferry_team_port *team, ferry_u64 offset, ferry_vector value)
+{
+    int status = ferry_team_check(team, offset, FERRY_U8);
+    if (status == FERRY_OK)
+        ferry_spread_store(team->buffers, team->size, offset, value);
+    return status;
+}
+
+/*
+ * Reduces `value` into every member's vector, atomically for each element, and rounding each time. There is
+ * no average. Between GPUs it takes a link with atomics, such as NVLink.
+ */
+FERRY_FN int ferry_team_reduce(const ferry_team_port *team, ferry_u64 offset, enum ferry_datatype type,
+                               enum ferry_reduction reduction, ferry_vector value)
+{
+    int status = (unsigned)reduction > FERRY_MAX ? FERRY_ERR_ARGUMENT : ferry_team_check(team, offset, type);
+    if (status == FERRY_OK)
+        ferry_spread_reduce(team->buffers, team->size, offset, type, reduction, value);
+    return status;
+}
+
+/*
+ * Waits until every member has reached barrier number `barrier` as often as this one, and vouches for what
+ * the threads did before. One crew of each member calls it, and is not synchronised by it: do that before and
+ * after. Each thread gets the status of its own share. After a failure the barrier is of no more use.
+ */
+FERRY_FN int ferry_team_barrier_within(const ferry_team_port *team, ferry_crew crew, ferry_u32 barrier,
+                                       ferry_u64 timeout_ns)
+{
+    if (team->key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
+        return FERRY_ERR_PORT;
+    if (barrier >= FERRY_TEAM_BARRIERS || crew.member >= crew.size)
+        return FERRY_ERR_ARGUMENT;
+    const ferry_u64 *arrivals =
+        (ferry_u64 *)(team->own_flags + ferry_arrivals_offset(team->size, barrier, 0));
+    ferry_u64 *counts = (ferry_u64 *)arrivals + FERRY_TEAM_ROW_BYTES(team->size) / sizeof(ferry_u64);
+    struct ferry_timer timer = {timeout_ns, 0};
+    int status = FERRY_OK;
+    for (ferry_u32 member = crew.member; member < team->size; member += crew.size)
+        ferry_spread_arrive(team->flags, member, ferry_arrivals_offset(team->size, barrier, team->member),
+                            ++counts[member]);
+    for (ferry_u32 member = crew.member; member < team->size && status == FERRY_OK; member += crew.size) {
+        ferry_u64 seen;
+        status =
+            ferry_await_word(&arrivals[member], counts[member], team->failure, &timer, &seen); /* [arrival] */
+        if (team->flags.multicast)
+            ferry_fence_aliases();
+    }
+    return status;
+}
+
+FERRY_FN int ferry_team_barrier(const ferry_team_port *team, ferry_crew crew, ferry_u32 barrier)
+{
+    return ferry_team_barrier_within(team, crew, barrier, team->timeout_ns);
+}
+
+#endif
