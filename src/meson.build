@@ -69,6 +69,9 @@ sources = files(
   'core/staging.c',
   'core/start.c',
   'core/tally.c',
+  'core/team.c',
+  'core/team_map.c',
+  'core/team_vote.c',
   'core/view.c',
   'core/window.c',
 )

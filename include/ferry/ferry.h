@@ -159,7 +159,8 @@ int ferry_comm_create_id(const ferry_id *id, int rank, int size, const ferry_opt
 
 /*
  * Closes the channels, releases the regions and frees the port tables that are left, then the communicator,
- * even when it returns an error. Not collective. No kernel may be using it. NULL is allowed.
+ * even when it returns an error. Not collective, but it waits as ferry_team_destroy() does for each team that
+ * is left. No kernel may be using it. NULL is allowed.
  */
 int ferry_comm_destroy(ferry_comm *comm);
 

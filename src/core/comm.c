@@ -12,6 +12,7 @@
 #include "core/region.h"
 #include "core/route.h"
 #include "core/staging.h"
+#include "core/team.h"
 
 int ferry_comm_check(const ferry_comm *comm)
 {
@@ -181,6 +182,7 @@ int ferry_comm_abort(ferry_comm *comm)
         return ferry_fail_null("comm");
     pthread_mutex_lock(&comm->aborting);
     ferry_proxy_abort(comm->proxy);
+    ferry_teams_lose(comm, comm->rank, FERRY_ERR_ABORTED);
     ferry_mesh_abort(comm->mesh);
     pthread_mutex_unlock(&comm->aborting);
     return FERRY_OK;
@@ -199,6 +201,7 @@ void ferry_comm_free(ferry_comm *comm)
     if (comm->mesh)
         ferry_mesh_halt(comm->mesh);
 
+    ferry_teams_free(comm);
     if (comm->proxy) {
         struct ferry_proxy_handler *handler;
         for (uint32_t cursor = 0; (handler = ferry_table_next(&comm->proxy->handlers, &cursor));)
@@ -246,8 +249,10 @@ int ferry_comm_destroy(ferry_comm *comm)
     struct ferry_outcome outcome = {FERRY_OK, ""};
     const uint64_t deadline = ferry_comm_deadline(comm);
     ferry_outcome_keep(&outcome, ferry_comm_catch_up(comm, "destroying the communicator", deadline));
+    ferry_outcome_keep(&outcome, ferry_teams_say_farewell(comm, deadline));
     ferry_outcome_keep(&outcome, ferry_channels_close(comm, deadline));
     ferry_outcome_keep(&outcome, ferry_regions_withdraw(comm, deadline));
+    ferry_outcome_keep(&outcome, ferry_teams_hear_farewells(comm, deadline));
     /* The abort that ended this thread's wait may not have returned yet. */
     pthread_mutex_lock(&comm->aborting);
     pthread_mutex_unlock(&comm->aborting);

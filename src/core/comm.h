@@ -1,7 +1,7 @@
 /*
  * The communicator. Locks are taken in this order: one contact's `setup` or the guests', the rails', the
- * proxy's, the cells', the mesh's. The clerk's is taken last. The control thread never takes `setup`, which
- * is held across driver calls and requests to that peer.
+ * proxy's, the cells', the mesh's. The clerk's and the teams' are taken last. The control thread never takes
+ * `setup`, which is held across driver calls and requests to that peer.
  */
 #ifndef FERRY_CORE_COMM_H
 #define FERRY_CORE_COMM_H
@@ -45,6 +45,7 @@ struct ferry_contact {
     struct ferry_connection *connections; /* changed under both locks */
     struct ferry_unusable *unusable;      /* networks that have failed with it; under the proxy's lock */
     atomic_uint windows, revocations;     /* that exist, and that releases are waiting for */
+    atomic_uint teams;                    /* that the two have set out to make */
 
     /* A guest's. */
     atomic_int stay;
@@ -68,6 +69,12 @@ struct ferry_guests {
 struct ferry_spare_tallies {
     struct ferry_tally *used, *zeroed;
     uint32_t fresh; /* the first word that was never used */
+};
+
+struct ferry_teams {
+    pthread_mutex_t lock; /* never held across a wait or a driver call */
+    struct ferry_team *first;
+    _Atomic uint64_t last_serial;
 };
 
 struct ferry_comm {
@@ -98,6 +105,7 @@ struct ferry_comm {
     uint32_t last_acceptor;
     struct ferry_contact *contacts;
     struct ferry_guests guests;
+    struct ferry_teams teams;
     atomic_uint connection_count;
     struct ferry_table_storage *port_tables; /* under the proxy's lock */
     pthread_mutex_t aborting;

@@ -85,6 +85,8 @@ static int attach_everywhere(ferry_region *region, uint32_t *ids)
     const int last = ids ? comm->size - 1 : region->owner;
     for (int peer = ids ? 0 : region->owner; peer <= last && status == FERRY_OK; peer++) {
         struct ferry_contact *contact = &comm->contacts[peer];
+        if (ids && ids[peer] == 0)
+            continue;
         pthread_mutex_lock(&contact->setup);
         for (struct ferry_connection *next = contact->connections; next && status == FERRY_OK;
              next = next->next)
@@ -92,6 +94,11 @@ static int attach_everywhere(ferry_region *region, uint32_t *ids)
         pthread_mutex_unlock(&contact->setup);
     }
     return status;
+}
+
+int ferry_region_join(ferry_region *region, uint32_t *ids)
+{
+    return attach_everywhere(region, ids);
 }
 
 static int release(ferry_region *region, uint64_t deadline)

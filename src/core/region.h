@@ -30,6 +30,9 @@ struct ferry_region {
     size_t importer_count;
 };
 
+/* Makes a registered region a shared one. Takes `ids`: each rank's, or 0 where it has no part. */
+int ferry_region_join(ferry_region *region, uint32_t *ids);
+
 /*
  * Under the peer's `setup`. Memory that is gone, or that not even staging reaches, is no error until a put
  * goes there.

@@ -10,6 +10,7 @@
 #include "core/region.h"
 #include "core/route.h"
 #include "core/staging.h"
+#include "core/team.h"
 
 static const struct {
     ferry_serve_fn *serve;
@@ -60,6 +61,7 @@ static int serve(void *context, const struct ferry_message *request, struct ferr
 static void peer_gone(void *context, int peer, bool has_hung_up)
 {
     ferry_comm *comm = context;
+    ferry_teams_lose(comm, peer, FERRY_ERR_PEER_GONE);
     ferry_proxy_lock(comm->proxy);
     ferry_proxy_heed_abort(comm->proxy);
     ferry_channels_lose_peer(comm, peer);

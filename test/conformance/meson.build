@@ -15,6 +15,7 @@ conformance_cases = files(
   'ways.c',
   'words.c',
 )
+team_cases = files('teams.c')
 fabric_cases = files('fabric.c')
 as_two_nodes = '-Wl,--wrap=ferry_node_token'
 
@@ -53,6 +54,10 @@ suites = {
       'shm gpu processes',
       'unruly gpu processes',
     ] + (has_ucx_tests ? ucx_setups : []),
+  ],
+  'teams': [
+    team_cases,
+    ['shm cpu processes', 'unruly cpu threads', 'cuda_ipc gpu processes'] + (has_ucx_tests ? [ucx_setups[0]] : []),
   ],
   'limits': [['limits.c'], ['shm cpu processes', 'cuda_ipc gpu processes']],
   'isolation': [['isolation.c'], ['shm cpu processes', 'cuda_ipc cpu processes']],

@@ -13,6 +13,7 @@ enum ferry_message_type {
     FERRY_MESSAGE_NOTICE, /* a request that wants no reply */
     FERRY_MESSAGE_ABORT,  /* the sender will only clean up from now on */
     FERRY_MESSAGE_REPLY,
+    FERRY_MESSAGE_TEAM,
 };
 
 struct ferry_header {

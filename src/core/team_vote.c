@@ -1,0 +1,251 @@
+/*
+ * What a team's members tell each other. Each sends to every other, so no rank outside takes part, and each
+ * is left with a line on which it would see any other's exit.
+ */
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/team.h"
+
+#define FAREWELL UINT32_MAX
+
+static struct ferry_header header_of(uint32_t number, uint32_t vote, int status, size_t bytes)
+{
+    return (struct ferry_header){FERRY_MESSAGE_TEAM, status, (uint64_t)number << 32 | vote, bytes};
+}
+
+/* What a member puts to a vote: its data, or the reason for its failure. */
+struct ballot {
+    uint32_t vote;
+    struct ferry_outcome outcome;
+    const void *data;
+    size_t bytes;
+    uint64_t deadline;
+};
+
+static struct ballot new_ballot(ferry_team *team, int status, const void *data, size_t bytes)
+{
+    struct ballot ballot = {team->votes++, {FERRY_OK, ""}, data, bytes, ferry_comm_deadline(team->comm)};
+    ferry_outcome_keep(&ballot.outcome, status);
+    return ballot;
+}
+
+static int send_ballot(ferry_comm *comm, int rank, uint32_t number, const struct ballot *ballot)
+{
+    const struct ferry_outcome *outcome = &ballot->outcome;
+    const bool is_good = outcome->status == FERRY_OK;
+    const size_t bytes = is_good ? ballot->bytes : strlen(outcome->reason);
+    return ferry_mesh_send(comm->mesh, rank, header_of(number, ballot->vote, outcome->status, bytes),
+                           is_good ? ballot->data : outcome->reason, ballot->deadline);
+}
+
+static int receive(const ferry_team *team, int member, uint32_t vote, uint64_t deadline,
+                   struct ferry_message **message)
+{
+    struct ferry_header wanted = header_of(team->numbers[member], vote, FERRY_OK, FERRY_MAX_MESSAGE);
+    return ferry_mesh_receive(team->comm->mesh, team->ranks[member], &wanted, deadline, message);
+}
+
+/* The others may have had every answer, and must not wait for this rank at the next vote. */
+static int lose_touch(ferry_team *team, int status)
+{
+    const char *reason = ferry_last_error();
+    team->has_lost_touch = true;
+    for (int member = 0; member < team->size; member++)
+        if (member != team->member)
+            ferry_mesh_post(team->comm->mesh, team->ranks[member],
+                            header_of(team->numbers[member], team->votes, status, strlen(reason)), reason,
+                            -1);
+    return status;
+}
+
+static int send_to_all(ferry_team *team, const struct ballot *ballot)
+{
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    for (int member = 0; member < team->size; member++)
+        if (member != team->member)
+            ferry_outcome_keep(&outcome,
+                               send_ballot(team->comm, team->ranks[member], team->numbers[member], ballot));
+    return ferry_outcome_raise(&outcome);
+}
+
+static int failure_of(const ferry_team *team, int member, int status, const char *reason)
+{
+    return ferry_fail(status, "rank %d: %s", team->ranks[member], reason);
+}
+
+static int malformed(const struct ferry_message *message)
+{
+    return ferry_fail(FERRY_ERR_DENIED, "a team's message from rank %d is malformed", message->peer);
+}
+
+/* A member that has sent its ballot and then left is missed at the next vote, so failed sends can wait. */
+int ferry_team_vote(ferry_team *team, int status, const void *mine, void *all, size_t bytes)
+{
+    const struct ballot ballot = new_ballot(team, status, mine, bytes);
+    struct ferry_outcome verdict = {FERRY_OK, ""};
+    struct ferry_outcome sending = {FERRY_OK, ""};
+    ferry_outcome_keep(&sending, send_to_all(team, &ballot));
+    for (int member = 0; member < team->size; member++) {
+        struct ferry_message *message = NULL;
+        const int heard =
+            member == team->member ? FERRY_OK : receive(team, member, ballot.vote, ballot.deadline, &message);
+        if (heard != FERRY_OK)
+            return lose_touch(team, heard);
+        const int theirs = message ? message->header.code : status;
+        if (theirs != FERRY_OK)
+            ferry_outcome_keep(
+                &verdict, failure_of(team, member, theirs, message ? message->data : ballot.outcome.reason));
+        else if (message && message->header.bytes != bytes)
+            ferry_outcome_keep(&verdict, malformed(message));
+        else if (bytes > 0)
+            memcpy((char *)all + (size_t)member * bytes, message ? message->data : mine, bytes);
+        ferry_message_destroy(message);
+    }
+    if (sending.status != FERRY_OK && verdict.status == FERRY_OK)
+        return lose_touch(team, ferry_outcome_raise(&sending));
+    return ferry_outcome_raise(&verdict);
+}
+
+/* ---- The first vote ---- */
+
+struct proposal {
+    uint64_t bytes, serial;
+    int32_t side, size;
+    int32_t ranks[];
+};
+
+static size_t proposal_bytes(int size)
+{
+    return sizeof(struct proposal) + (size_t)size * sizeof(int32_t);
+}
+
+static bool is_member(const ferry_team *team, int rank)
+{
+    for (int member = 0; member < team->size; member++)
+        if (team->ranks[member] == rank)
+            return true;
+    return false;
+}
+
+/* Ranks that only the other member has named are waiting to hear from this one. */
+static void tell_strangers(const ferry_team *team, const struct proposal *theirs, const struct ballot *ballot)
+{
+    ferry_comm *comm = team->comm;
+    for (int i = 0; i < theirs->size; i++) {
+        const int rank = theirs->ranks[i];
+        if (rank >= 0 && rank < comm->size && !is_member(team, rank))
+            send_ballot(comm, rank, ++comm->contacts[rank].teams, ballot);
+    }
+}
+
+static const char *side_name(int side)
+{
+    return side == FERRY_SIDE_KERNEL ? "FERRY_SIDE_KERNEL" : "FERRY_SIDE_HOST";
+}
+
+static int compare(const ferry_team *team, int rank, const struct proposal *theirs,
+                   const struct ballot *ballot)
+{
+    const struct proposal *ours = ballot->data;
+    const int self = team->comm->rank;
+    if (theirs->size != ours->size ||
+        memcmp(theirs->ranks, ours->ranks, (size_t)ours->size * sizeof(int32_t)) != 0) {
+        tell_strangers(team, theirs, ballot);
+        return ferry_fail(FERRY_ERR_MISMATCH,
+                          "ranks %d and %d disagree on a team's ranks or their order: they name %d and %d",
+                          self, rank, ours->size, theirs->size);
+    }
+    if (theirs->bytes != ours->bytes)
+        return ferry_fail(FERRY_ERR_MISMATCH, "ranks %d and %d disagree on a team's bytes: %zu and %zu", self,
+                          rank, (size_t)ours->bytes, (size_t)theirs->bytes);
+    if (theirs->side != ours->side)
+        return ferry_fail(FERRY_ERR_MISMATCH, "ranks %d and %d disagree on a team's side: %s and %s", self,
+                          rank, side_name(ours->side), side_name(theirs->side));
+    return FERRY_OK;
+}
+
+static int hear_proposal(ferry_team *team, int member, const struct ballot *ballot, uint64_t *serial)
+{
+    struct ferry_message *message = NULL;
+    int status = receive(team, member, ballot->vote, ballot->deadline, &message);
+    if (status != FERRY_OK)
+        return lose_touch(team, status);
+    const struct proposal *theirs = (const struct proposal *)message->data;
+    if (message->header.code != FERRY_OK)
+        status = failure_of(team, member, message->header.code, message->data);
+    else if (message->header.bytes < sizeof(*theirs) || theirs->size < 0 ||
+             message->header.bytes != proposal_bytes(theirs->size))
+        status = malformed(message);
+    else
+        status = compare(team, message->peer, theirs, ballot);
+    if (status == FERRY_OK && member == 0)
+        *serial = theirs->serial;
+    ferry_message_destroy(message);
+    return status;
+}
+
+/* It ends at the first difference, since a rank that only one member has named may never answer. */
+int ferry_team_agree(ferry_team *team, int status)
+{
+    ferry_comm *comm = team->comm;
+    uint64_t serial = ++comm->teams.last_serial;
+    struct proposal *ours = malloc(proposal_bytes(team->size));
+    if (ours) {
+        *ours = (struct proposal){team->port.bytes, serial, (int32_t)team->side, team->size};
+        memcpy(ours->ranks, team->ranks, (size_t)team->size * sizeof(int32_t));
+    } else {
+        status = ferry_fail_memory("a team");
+    }
+    for (int member = 0; member < team->size; member++)
+        team->numbers[member] = ++comm->contacts[team->ranks[member]].teams;
+    const struct ballot ballot = new_ballot(team, status, ours, proposal_bytes(team->size));
+    struct ferry_outcome sending = {FERRY_OK, ""};
+    ferry_outcome_keep(&sending, send_to_all(team, &ballot));
+    for (int member = 0; member < team->size && status == FERRY_OK; member++)
+        if (member != team->member)
+            status = hear_proposal(team, member, &ballot, &serial);
+    free(ours);
+    team->port.id = serial << 24 | (uint64_t)team->ranks[0];
+    if (status == FERRY_OK && sending.status != FERRY_OK)
+        return lose_touch(team, ferry_outcome_raise(&sending));
+    return ballot.outcome.status != FERRY_OK ? ferry_outcome_raise(&ballot.outcome) : status;
+}
+
+/* ---- The end ---- */
+
+static bool is_settled(int status)
+{
+    return status == FERRY_OK || status == FERRY_ERR_PEER_GONE || status == FERRY_ERR_ABORTED;
+}
+
+int ferry_team_say_farewell(ferry_team *team, uint64_t deadline)
+{
+    const struct ballot farewell = {.vote = FAREWELL, .deadline = deadline};
+    for (; team->farewells_said < team->size; team->farewells_said++) {
+        const int member = team->farewells_said;
+        const int status = member == team->member ? FERRY_OK
+                                                  : send_ballot(team->comm, team->ranks[member],
+                                                                team->numbers[member], &farewell);
+        if (!is_settled(status))
+            return status;
+    }
+    return FERRY_OK;
+}
+
+int ferry_team_hear_farewells(ferry_team *team, uint64_t deadline)
+{
+    for (; team->farewells_heard < team->size; team->farewells_heard++) {
+        const int member = team->farewells_heard;
+        struct ferry_message *message = NULL;
+        const int status =
+            member == team->member ? FERRY_OK : receive(team, member, FAREWELL, deadline, &message);
+        ferry_message_destroy(message);
+        if (status == FERRY_ERR_TIMEOUT)
+            return ferry_fail(status, "rank %d had not destroyed the team by the deadline (FERRY_TIMEOUT_MS)",
+                              team->ranks[member]);
+        if (!is_settled(status))
+            return status;
+    }
+    return FERRY_OK;
+}
