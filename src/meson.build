@@ -116,10 +116,12 @@ if has_cuda
     'device/gpu_pool.c',
     'device/gpu_rdma.c',
     'device/gpu_vmm.c',
+    'device/kernel.c',
     'device/list_kernel.c',
     'device/port_kernel.c',
     'device/stream.c',
   )
+  embed = [find_program('python3'), files('device/embed.py')]
   foreach kernel : ['copy_list', 'port_call']
     fatbin = custom_target(
       input: 'device' / kernel + '.cu',
@@ -130,16 +132,16 @@ if has_cuda
     sources += custom_target(
       input: fatbin,
       output: kernel + '_fatbin.c',
-      command: [find_program('python3'), files('device/embed.py'), '@INPUT@', 'ferry_@0@_fatbin'.format(kernel), '@OUTPUT@'],
+      command: [embed, '@INPUT@', 'ferry_@0@_fatbin'.format(kernel), '@OUTPUT@'],
     )
   endforeach
 else
   sources += files('device/absent.c')
 endif
 
+private_headers = include_directories('.')
 subdir('collective')
 
-private_headers = include_directories('.')
 libferry = both_libraries(
   'ferry',
   sources,
@@ -147,6 +149,7 @@ libferry = both_libraries(
   include_directories: [public_headers, private_headers],
   dependencies: dependencies + (has_cuda ? [cuda_headers] : []),
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'ferry.map',
+  link_whole: span_library,
   link_depends: 'ferry.map',
   version: meson.project_version(),
   install: true,

@@ -1,1 +1,47 @@
 # Adds to the library's sources.
+sources += files(
+  'by_pipes.c',
+  'calls.c',
+  'coll.c',
+  'exchange.c',
+  'failure.c',
+  'islands.c',
+  'layout.c',
+  'links.c',
+  'names.c',
+  'on_cpu.c',
+  'plan.c',
+  'reach.c',
+  'vote.c',
+)
+
+# Its loops need the vectoriser, and no fused multiply-add.
+span_library = static_library(
+  'spans',
+  'spans_cpu.c',
+  c_args: ['-ffp-contract=off'],
+  include_directories: [public_headers, private_headers],
+  override_options: ['optimization=3'],
+  pic: true,
+)
+
+if has_cuda
+  # Only machine code for Blackwell itself has the fp8 forms of multimem.
+  collective_fatbin = custom_target(
+    input: 'kernels.cu',
+    output: 'collective.fatbin',
+    depfile: 'collective.d',
+    command: [
+      nvcc,
+      nvcc_arguments,
+      nvcc.version().version_compare('>=12.8') ? ['-gencode=arch=compute_100a,code=sm_100a'] : [],
+      ['-Xfatbin=-compress-all', '--threads=0', '-MD', '-MF', '@DEPFILE@', '-fatbin', '@INPUT@', '-o', '@OUTPUT@'],
+    ],
+  )
+  sources += custom_target(
+    input: collective_fatbin,
+    output: 'collective_fatbin.c',
+    command: [embed, '@INPUT@', 'ferry_collective_fatbin', '@OUTPUT@'],
+  )
+  dependencies += declare_dependency(compile_args: '-DFERRY_HAS_CUDA')
+endif

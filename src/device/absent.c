@@ -1,7 +1,8 @@
-/* gpu.h for a build without CUDA. No GPU can be opened, so only the first few are ever called. */
+/* gpu.h and kernel.h for a build without CUDA. No GPU can be opened, so only the first few are ever called. */
 #include "device/gpu.h"
 
 #include "base/status.h"
+#include "device/kernel.h"
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
@@ -114,6 +115,31 @@ int ferry_list_kernel_visit(const struct ferry_list_kernel *kernel, struct ferry
                             struct ferry_copy_list *list)
 {
     return absent();
+}
+
+int ferry_kernel_load(int gpu, const unsigned char *fatbin, const char *name, const struct ferry_kernel **kernel)
+{
+    return absent();
+}
+
+int ferry_kernel_launch(const struct ferry_kernel *kernel, unsigned blocks, unsigned threads, struct CUstream_st *stream, void *parameter)
+{
+    return absent();
+}
+
+int ferry_stream_is_capturing(int gpu, struct CUstream_st *stream, bool *is_capturing)
+{
+    return absent();
+}
+
+int ferry_gpu_find_residence(int gpu, const void *pointer, enum ferry_residence *residence)
+{
+    return absent();
+}
+
+unsigned ferry_gpu_processors(int gpu)
+{
+    return 0;
 }
 
 int ferry_port_kernel_load(int gpu)

@@ -32,6 +32,7 @@
     X(StreamCreateWithPriority, 5050)              \
     X(StreamDestroy, 4000)                         \
     X(StreamQuery, 2000)                           \
+    X(StreamIsCapturing, 10000)                    \
     X(EventCreate, 2000)                           \
     X(EventRecord, 2000)                           \
     X(EventQuery, 2000)                            \

@@ -193,6 +193,13 @@ CALL(StreamQuery, 2000, NEEDS_CONTEXT, (CUstream stream), (stream))
     return resolve(stream)->first ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
 }
 
+CALL(StreamIsCapturing, 10000, NEEDS_CONTEXT, (CUstream stream, CUstreamCaptureStatus *capture), (stream, capture))
+{
+    resolve(stream);
+    *capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    return CUDA_SUCCESS;
+}
+
 CALL(StreamSynchronize, 2000, NEEDS_CONTEXT, (CUstream stream), (stream))
 {
     drain(resolve(stream));

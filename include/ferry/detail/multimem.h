@@ -36,7 +36,21 @@
               "=r"(word[i]), "=r"(word[i + 1]) : "l"(from + 4 * i) : "memory");                    \
     return true
 
-/* The switch sums fp8 in f16 at best, so that is left to the loop. */
+#if defined(__CUDA_ARCH_FEAT_SM100_ALL) || defined(__CUDA_ARCH_FEAT_SM103_ALL)
+#define FERRY_MULTIMEM_HAS_FP8 1
+#else
+#define FERRY_MULTIMEM_HAS_FP8 0
+#endif
+
+/* Whether the next function has a case. The switch sums fp8 in f16 at best, so that is left to the loop. */
+FERRY_FN bool ferry_multimem_reduces(enum ferry_datatype type, enum ferry_reduction reduction)
+{
+    const bool compares = reduction == FERRY_MIN || reduction == FERRY_MAX;
+    if (type == FERRY_E4M3 || type == FERRY_E5M2)
+        return compares && FERRY_MULTIMEM_HAS_FP8;
+    return type >= FERRY_I32 && (reduction == FERRY_SUM || (compares && type < FERRY_F32));
+}
+
 FERRY_FN bool ferry_multimem_load_reduce(const char *from, enum ferry_datatype type,
                                          enum ferry_reduction reduction, ferry_vector *value)
 {
@@ -49,7 +63,7 @@ FERRY_FN bool ferry_multimem_load_reduce(const char *from, enum ferry_datatype t
         FERRY_LOAD_WHOLE(BF16, SUM, "add.acc::f32.v4.bf16x2");
         FERRY_LOAD_WHOLE(BF16, MIN, "min.v4.bf16x2");
         FERRY_LOAD_WHOLE(BF16, MAX, "max.v4.bf16x2");
-#if defined(__CUDA_ARCH_FEAT_SM100_ALL) || defined(__CUDA_ARCH_FEAT_SM103_ALL)
+#if FERRY_MULTIMEM_HAS_FP8
         FERRY_LOAD_WHOLE(E4M3, MIN, "min.v4.e4m3x4");
         FERRY_LOAD_WHOLE(E4M3, MAX, "max.v4.e4m3x4");
         FERRY_LOAD_WHOLE(E5M2, MIN, "min.v4.e5m2x4");
@@ -146,6 +160,7 @@ FERRY_FN void ferry_fence_aliases(void)
 
 #else
 
+#define ferry_multimem_reduces(type, reduction) false
 #define ferry_multimem_load_reduce(from, type, reduction, value) ((void)(from), false)
 #define ferry_multimem_reduce(to, type, reduction, value) ((void)(to), false)
 #define ferry_multimem_store(to, value) ((void)(to), false)

@@ -1,0 +1,102 @@
+/* Giving up. The first thread to fail tells the host, and raises the alarm of every rank that it reaches. */
+#ifndef FERRY_COLLECTIVE_ALARM_H
+#define FERRY_COLLECTIVE_ALARM_H
+
+#include "platform.h"
+
+/* A wait on a port looks at the alarms this often. */
+#define ALARM_PERIOD_NS 1000000U
+
+BLOCK_FN struct ferry_alarm *own_alarm(const struct ferry_coll_ground *ground)
+{
+    return (struct ferry_alarm *)ground->scratch.own;
+}
+
+BLOCK_FN uint64_t peek(const uint64_t *word)
+{
+#ifdef __CUDA_ARCH__
+    return ferry_far_load(word);
+#else
+    return ferry_near_load(word);
+#endif
+}
+
+BLOCK_FN void raise_far_alarm(const struct ferry_coll_ground *ground, const ferry_port *port, uint64_t alarm)
+{
+    ferry_put_inline(port, ground->far_ref, 0, alarm, sizeof(alarm));
+}
+
+RARE_FN void report_failure(const struct ferry_coll_ground *ground, int status, enum ferry_coll_cause cause,
+                            uint32_t peer, struct ferry_signature ours, struct ferry_signature theirs)
+{
+    if (ferry_near_swap_if(&own_alarm(ground)->reported, 0, 1) != 0)
+        return;
+    struct ferry_coll_report *report = ground->report;
+    report->cause = cause;
+    report->peer = peer;
+    report->ours = ours;
+    report->theirs = theirs;
+    store_release(&report->status, (uint64_t)status); /* [report] */
+
+    const uint64_t alarm = cause == FERRY_CAUSE_HEARSAY ? (uint64_t)peer * 256 - theirs.count
+                                                        : (uint64_t)ground->rank * 256 - (uint64_t)status;
+    for (uint32_t member = 0; member < ground->scratch.size; member++)
+        ferry_far_store((uint64_t *)ground->scratch.buffers.unicast[member], alarm);
+    for (uint32_t island = 0; ground->rails && island < ground->islands; island++)
+        if (island != ground->island)
+            raise_far_alarm(ground, &ground->rails[island], alarm);
+}
+
+/* Returns false, as do all the functions here once they have given up. */
+BLOCK_FN bool give_up(const struct ferry_coll_ground *ground, int status, enum ferry_coll_cause cause,
+                      uint32_t peer)
+{
+    const struct ferry_signature none = {0, 0};
+    report_failure(ground, status, cause, peer, none, none);
+    return false;
+}
+
+BLOCK_FN bool check_signature(const struct ferry_coll_ground *ground, enum ferry_coll_cause cause,
+                              uint32_t peer, struct ferry_signature ours, struct ferry_signature theirs)
+{
+    const bool agrees = ours.count == theirs.count && ours.form == theirs.form;
+    if (!agrees)
+        report_failure(ground, FERRY_ERR_MISMATCH, cause, peer, ours, theirs);
+    return agrees;
+}
+
+BLOCK_FN bool heed_alarm(const struct ferry_coll_ground *ground, const uint64_t *word)
+{
+    const uint64_t alarm = peek(word);
+    if (alarm == 0)
+        return true;
+    const int status = -(int)(alarm % 256);
+    const struct ferry_signature theirs = {(uint64_t)status, 0};
+    report_failure(ground,
+                   status == FERRY_ERR_MISMATCH || status == FERRY_ERR_TIMEOUT ? status : FERRY_ERR_REMOTE,
+                   FERRY_CAUSE_HEARSAY, (uint32_t)(alarm / 256), theirs, theirs);
+    return false;
+}
+
+/* Whether a wait for `peer` should go on. */
+BLOCK_FN bool has_hope(const struct ferry_coll_ground *ground, struct ferry_timer *timer,
+                       enum ferry_coll_cause cause, uint32_t peer)
+{
+    const int failure = (int)ferry_far_acquire(ground->scratch.failure); /* [failure] */
+    if (failure != FERRY_OK)
+        return give_up(ground, failure, cause, peer);
+    if (!heed_alarm(ground, &own_alarm(ground)->raised) ||
+        (ground->far && !heed_alarm(ground, (const uint64_t *)ground->far)))
+        return false;
+    return !ferry_timer_expired(timer) || give_up(ground, FERRY_ERR_TIMEOUT, cause, peer);
+}
+
+/* Between two looks at a member's word. */
+BLOCK_FN bool keeps_waiting(const struct ferry_coll_ground *ground, uint64_t looks, struct ferry_timer *timer,
+                            uint32_t member)
+{
+    ferry_relax(looks);
+    return looks % FERRY_WORD_LOOKS_PER_CHECK != 0 || has_hope(ground, timer, FERRY_CAUSE_MEMBER, member);
+}
+
+#endif

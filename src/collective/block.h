@@ -1,0 +1,228 @@
+/*
+ * A block's part in a call, and how it keeps in step with the island. Every call starts with a greeting,
+ * which says what the rank was asked to do. No member can be two greetings ahead, so there are two places for
+ * each.
+ */
+#ifndef FERRY_COLLECTIVE_BLOCK_H
+#define FERRY_COLLECTIVE_BLOCK_H
+
+#include "alarm.h"
+
+/* The tables are copies, because an acquire empties a GPU's cache. */
+struct block_shared {
+    char *scratch[FERRY_MAX_ISLAND], *flags[FERRY_MAX_ISLAND];
+    char *inputs[FERRY_MAX_ISLAND], *outputs[FERRY_MAX_ISLAND];
+    uint64_t factors[FERRY_MAX_ISLAND];
+    struct ferry_block_counts counts;
+    bool lie_alike; /* all members' buffers, in their teams */
+};
+
+/* Each thread has its own. */
+struct block {
+    const struct ferry_coll_job *job;
+    const struct ferry_coll_ground *ground;
+    struct block_shared *shared;
+    ferry_crew crew;
+    uint32_t index;
+    uint32_t member, members;
+    uint64_t begin, end; /* its share of the job's bytes */
+    struct ferry_block_counts counts;
+};
+
+BLOCK_FN struct block block_of(const struct ferry_coll_job *job, struct block_shared *shared, ferry_crew crew,
+                               uint32_t index)
+{
+    const ferry_team_port *scratch = &job->ground.scratch;
+    const uint64_t begin = least_of(index * job->block_bytes, job->bytes);
+    const uint64_t end = least_of(begin + job->block_bytes, job->bytes);
+    const struct block block = {job,           &job->ground, shared, crew,  index, scratch->member,
+                                scratch->size, begin,        end,    {0, 0}};
+    return block;
+}
+
+BLOCK_FN struct ferry_block_counts *kept_counts(const struct block *block)
+{
+    return (struct ferry_block_counts *)(block->ground->scratch.own +
+                                         part_offset(block->ground->counts, block->index));
+}
+
+BLOCK_FN bool enter(struct block *block)
+{
+    const struct ferry_coll_job *job = block->job;
+    struct block_shared *shared = block->shared;
+    if (block->crew.member == block->crew.size - 1) {
+        struct ferry_block_counts counts;
+        counts.rounds = claim_count(&kept_counts(block)->rounds);
+        counts.barriers = peek(&kept_counts(block)->barriers);
+        shared->counts = counts;
+        shared->lie_alike = job->placement != 0;
+    }
+    for (uint32_t member = block->crew.member; member < block->members; member += block->crew.size) {
+        char *scratch = job->ground.scratch.buffers.unicast[member];
+        char *flags = job->ground.scratch.flags.unicast[member];
+        char *input = job->placement ? job->team_input.spread.unicast[member] : scratch;
+        char *output = job->placement ? job->team_output.spread.unicast[member] : scratch;
+        shared->scratch[member] = scratch;
+        shared->flags[member] = flags;
+        shared->inputs[member] = input;
+        shared->outputs[member] = output;
+    }
+    synchronise();
+    block->counts = shared->counts;
+    return block->counts.rounds != FERRY_IN_USE ||
+           give_up(block->ground, FERRY_ERR_ARGUMENT, FERRY_CAUSE_OVERLAP, 0);
+}
+
+/* Not after a failure, so that the calls behind it on the stream do nothing. */
+BLOCK_FN void leave(const struct block *block)
+{
+    if (block->crew.member != 0)
+        return;
+    ferry_far_store(&kept_counts(block)->barriers, block->counts.barriers);
+    return_count(&kept_counts(block)->rounds, block->counts.rounds);
+}
+
+/* ---- Greetings ---- */
+
+/* A packet's flag. It is never 0, and comes round again after 2^31 rounds. */
+BLOCK_FN uint32_t round_flag(const struct block *block)
+{
+    return (block->ground->first_flag + (uint32_t)block->counts.rounds) | 1U << 31;
+}
+
+/* Of a member's greeting or packets in this round. */
+BLOCK_FN uint32_t round_part(const struct block *block, uint32_t member)
+{
+    return (2 * block->index + (uint32_t)block->counts.rounds % 2) * block->members + member;
+}
+
+BLOCK_FN uint64_t own_factor(const struct ferry_coll_job *job)
+{
+    const enum ferry_datatype type = (enum ferry_datatype)job->type;
+    if (job->reduction != FERRY_PREMULTIPLIED_SUM)
+        return 0;
+    const uint64_t bits = job->factor_at
+                              ? ferry_word_of_bytes((const char *)job->factor_at, ferry_element_bytes(type))
+                              : job->factor;
+    return ferry_is_narrow_float(type) ? ferry_widen(type, (uint32_t)bits) : bits;
+}
+
+BLOCK_FN bool hear_greeting(const struct block *block, uint32_t member)
+{
+    const struct ferry_coll_ground *ground = block->ground;
+    const char *from = ground->scratch.own + part_offset(ground->greetings, round_part(block, member));
+    struct ferry_timer timer = {ground->scratch.timeout_ns, 0};
+    uint64_t words[GREETING_WORDS];
+    for (uint64_t looks = 1; !load_greeting(from, words, round_flag(block)); looks++)
+        if (!keeps_waiting(ground, looks, &timer, member))
+            return false;
+    if (words[2] != block->job->placement)
+        block->shared->lie_alike = false;
+    block->shared->factors[member] = words[3];
+    const struct ferry_signature theirs = {words[0], words[1]};
+    return check_signature(ground, FERRY_CAUSE_MEMBER, member, block->job->signature, theirs);
+}
+
+/* By some of the block's threads, each of which gets the outcome of its own share. */
+BLOCK_FN bool greet(const struct block *block, ferry_crew greeters)
+{
+    const struct ferry_coll_job *job = block->job;
+    const uint64_t offset = part_offset(job->ground.greetings, round_part(block, block->member));
+    bool is_well = true;
+    if (greeters.member >= block->members)
+        return true;
+    const uint64_t words[GREETING_WORDS] = {job->signature.count, job->signature.form, job->placement,
+                                            own_factor(job)};
+    for (uint32_t member = greeters.member; member < block->members; member += greeters.size)
+        store_greeting(block->shared->scratch[member] + offset, words, round_flag(block));
+    for (uint32_t member = greeters.member; member < block->members && is_well; member += greeters.size)
+        is_well = hear_greeting(block, member);
+    return is_well;
+}
+
+/* Once the block has heard all greetings and packets. Old packets are wiped long before their flag returns.
+ */
+BLOCK_FN void end_round(struct block *block)
+{
+#ifdef __CUDACC__
+    if (round_flag(block) % (1U << 30) < 2) {
+        const struct ferry_area area = block->ground->packets;
+        ferry_vector *packets =
+            (ferry_vector *)(block->ground->scratch.own + part_offset(area, round_part(block, 0)));
+        for (uint32_t i = threadIdx.x; i < block->members * area.part_bytes / VECTOR; i += blockDim.x)
+            packets[i] = ferry_vector{};
+        __threadfence_system();
+        synchronise();
+    }
+#endif
+    block->counts.rounds++;
+}
+
+/* ---- The scratch team's barrier, with the count at hand and the alarms in mind ---- */
+
+BLOCK_FN bool meet(struct block *block)
+{
+    const ferry_team_port *team = &block->ground->scratch;
+    const ferry_spread flags = {block->shared->flags,
+                                block->job->stores_by_multicast ? team->flags.multicast : 0};
+    const uint64_t count = ++block->counts.barriers;
+    const uint64_t *arrivals =
+        (uint64_t *)(team->own_flags + ferry_arrivals_offset(team->size, block->index, 0));
+    struct ferry_timer timer = {team->timeout_ns, 0};
+    bool is_well = true;
+    synchronise();
+    for (uint32_t member = block->crew.member; member < team->size; member += block->crew.size)
+        ferry_spread_arrive(flags, member, ferry_arrivals_offset(team->size, block->index, team->member),
+                            count);
+    for (uint32_t member = block->crew.member; member < team->size && is_well; member += block->crew.size) {
+        /* [arrival] */
+        for (uint64_t looks = 1; is_well && !ferry_reached(ferry_far_acquire(&arrivals[member]), count);
+             looks++)
+            is_well = keeps_waiting(block->ground, looks, &timer, member);
+        if (flags.multicast)
+            ferry_fence_aliases();
+    }
+    return holds_for_all(is_well);
+}
+
+/* ---- Describing spans ---- */
+
+BLOCK_FN struct arithmetic arithmetic_of(const struct block *block)
+{
+    const enum ferry_reduction reduction = (enum ferry_reduction)block->job->reduction;
+    const struct arithmetic how = {(enum ferry_datatype)block->job->type, reduction,
+                                   reduction == FERRY_PREMULTIPLIED_SUM ? block->shared->factors : 0,
+                                   reduction == FERRY_AVERAGE ? block->ground->size : 0};
+    return how;
+}
+
+BLOCK_FN struct places one_place(const char *address)
+{
+    const struct places places = {0, (uint64_t)address, 0, 0, 1, false};
+    return places;
+}
+
+BLOCK_FN struct places all_members(const struct block *block, char *const *table, uint64_t offset,
+                                   char *multicast)
+{
+    const struct places places = {table, offset, multicast, 0, block->members, false};
+    return places;
+}
+
+struct slice {
+    uint64_t begin, bytes;
+};
+
+/* One of `count` nearly equal slices. They start at multiples of `grain`, a power of two. */
+BLOCK_FN struct slice slice_of(uint64_t bytes, uint32_t count, uint32_t index, uint32_t grain)
+{
+    const uint64_t grains = (bytes + grain - 1) / grain;
+    /* A division of 64 bits takes a GPU a long time. */
+    const uint64_t each =
+        grain * (grains >> 31 == 0 ? ((uint32_t)grains + count - 1) / count : (grains + count - 1) / count);
+    const uint64_t begin = least_of(index * each, bytes);
+    const struct slice slice = {begin, least_of(each, bytes - begin)};
+    return slice;
+}
+
+#endif

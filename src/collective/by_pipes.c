@@ -1,0 +1,97 @@
+/* Among several islands, the collectives that only copy are groups of sends and receives. */
+#include <stdlib.h>
+
+#include "collective/coll.h"
+
+/* From here on, the root of a broadcast sends each rank one slice, and they pass those on. */
+enum { LONG_BROADCAST = 256 << 10 };
+
+struct group {
+    ferry_coll *coll;
+    ferry_cuda_stream stream;
+    int rank, size;
+    ferry_transfer *transfers; /* two for each rank */
+    size_t count;
+};
+
+/* Every rank calls it for the transfers that it may be an end of. */
+static void add(struct group *group, int sender, const char *from, int receiver, char *to, size_t bytes)
+{
+    if (sender == receiver && from == to)
+        return;
+    if (sender == group->rank)
+        group->transfers[group->count++] = (ferry_transfer){receiver, false, (void *)from, bytes};
+    if (receiver == group->rank)
+        group->transfers[group->count++] = (ferry_transfer){sender, true, to, bytes};
+}
+
+static int launch(struct group *group)
+{
+    const size_t count = group->count;
+    group->count = 0;
+    return ferry_exchange_launch(group->coll, group->transfers, count, FERRY_FOR_COLLECTIVE, group->stream);
+}
+
+static int swap_parts(struct group *group, const char *input, size_t input_stride, char *output, size_t bytes)
+{
+    for (int peer = 0; peer < group->size; peer++) {
+        char *to = output + (size_t)peer * bytes;
+        add(group, group->rank, input + (size_t)peer * input_stride, peer, to, bytes);
+        if (peer != group->rank)
+            add(group, peer, NULL, group->rank, to, bytes);
+    }
+    return launch(group);
+}
+
+struct slice {
+    size_t begin, bytes;
+};
+
+static struct slice slice_for(const struct group *group, size_t bytes, int rank)
+{
+    const size_t each = ferry_round_up(ferry_divide_up(bytes, (size_t)group->size), FERRY_LINE_BYTES);
+    const size_t begin = ferry_clamp((size_t)rank * each, 0, bytes);
+    return (struct slice){begin, ferry_clamp(each, 0, bytes - begin)};
+}
+
+static int broadcast(struct group *group, int root, const char *input, char *output, size_t bytes)
+{
+    const bool is_sliced = bytes >= LONG_BROADCAST && group->size > 2;
+    for (int rank = 0; rank < group->size; rank++) {
+        const struct slice slice =
+            is_sliced && rank != root ? slice_for(group, bytes, rank) : (struct slice){0, bytes};
+        add(group, root, group->rank == root ? input + slice.begin : NULL, rank, output + slice.begin,
+            slice.bytes);
+    }
+    int status = launch(group);
+    if (status != FERRY_OK || !is_sliced)
+        return status;
+    const struct slice own = slice_for(group, bytes, group->rank);
+    for (int peer = 0; peer < group->size; peer++) {
+        const struct slice theirs = slice_for(group, bytes, peer);
+        if (peer != group->rank && peer != root)
+            add(group, group->rank, output + own.begin, peer, NULL, own.bytes);
+        if (peer != group->rank && group->rank != root)
+            add(group, peer, NULL, group->rank, output + theirs.begin, theirs.bytes);
+    }
+    return launch(group);
+}
+
+int ferry_copy_by_pipes(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream stream)
+{
+    const size_t bytes = call->count * ferry_datatype_bytes(call->type);
+    struct group group = {coll,
+                          stream,
+                          (int)coll->ground.rank,
+                          (int)coll->ground.size,
+                          calloc(2 * (size_t)coll->ground.size, sizeof(ferry_transfer)),
+                          0};
+    if (!group.transfers)
+        return ferry_fail_memory("a group of transfers");
+    const int status =
+        call->kind == FERRY_BROADCAST
+            ? broadcast(&group, call->root, call->input, call->output, bytes)
+            : swap_parts(&group, call->input, call->kind == FERRY_ALLTOALL ? bytes : 0, call->output, bytes);
+    free(group.transfers);
+    return status;
+}

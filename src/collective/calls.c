@@ -1,0 +1,116 @@
+/* The collective calls: each is planned, compared if that is asked for, and launched. */
+#include "base/text.h"
+#include "collective/plan.h"
+#include "collective/reach.h"
+
+static int launch(ferry_coll *coll, struct ferry_plan *plan, ferry_cuda_stream stream)
+{
+    const bool is_one_shot = plan->algorithm == FERRY_ALGORITHM_ONE_SHOT;
+    if (ferry_coll_is_on_gpu(coll))
+        return ferry_kernel_launch(is_one_shot ? coll->one_shot : coll->rounds, plan->blocks, plan->threads,
+                                   stream, &plan->job);
+    (is_one_shot ? ferry_one_shot_on_cpu : ferry_rounds_on_cpu)(&plan->job);
+    return ferry_coll_check(coll);
+}
+
+static int reach_buffers(const ferry_coll *coll, const struct ferry_plan *plan, struct ferry_pins *pins,
+                         ferry_cuda_stream stream)
+{
+    const bool is_in_place = plan->input.data == plan->output.data && plan->input.bytes == plan->output.bytes;
+    int status = ferry_pins_note(coll, pins, plan->input.data, plan->input.bytes);
+    if (status == FERRY_OK && !is_in_place)
+        status = ferry_pins_note(coll, pins, plan->output.data, plan->output.bytes);
+    if (status == FERRY_OK && plan->job.factor_at)
+        status = ferry_pins_note(coll, pins, plan->job.factor_at, ferry_datatype_bytes(plan->job.type));
+    return status == FERRY_OK ? ferry_pins_take(coll, pins, stream) : status;
+}
+
+static int run(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream stream)
+{
+    struct ferry_plan plan;
+    struct ferry_pins pins = {NULL, 0, 0};
+    int status = ferry_coll_check(coll);
+    if (status != FERRY_OK)
+        return status;
+    status = ferry_plan_make(coll, call, &plan);
+    if (status == FERRY_OK)
+        status = reach_buffers(coll, &plan, &pins, stream);
+    if (coll->options.check_calls)
+        status = ferry_coll_compare(coll, status, plan.job.signature);
+    if (status == FERRY_OK)
+        status = launch(coll, &plan, stream);
+    if (status == FERRY_OK && plan.copies_by_pipes)
+        status = ferry_copy_by_pipes(coll, call, stream);
+    return ferry_pins_release(coll, &pins, stream, status);
+}
+
+int ferry_coll_run_sized(ferry_coll *coll, const ferry_collective *call, size_t size,
+                         ferry_cuda_stream stream)
+{
+    ferry_collective full;
+    if (!call)
+        return ferry_fail_null("call");
+    ferry_copy_sized(&full, sizeof(full), call, size);
+    return run(coll, &full, stream);
+}
+
+int ferry_coll_explain_sized(ferry_coll *coll, const ferry_collective *call, size_t call_size,
+                             ferry_coll_plan *plan, size_t plan_size)
+{
+    ferry_collective full;
+    struct ferry_plan made;
+    if (!coll || !call || !plan)
+        return ferry_fail_null(!coll ? "coll" : call ? "plan" : "call");
+    ferry_copy_sized(&full, sizeof(full), call, call_size);
+    int status = ferry_plan_make(coll, &full, &made);
+    const ferry_coll_plan shown = {made.algorithm, (int)made.blocks, made.job.placement != 0};
+    if (status == FERRY_OK)
+        ferry_copy_sized(plan, plan_size, &shown, sizeof(shown));
+    return status;
+}
+
+#define CALL(...) \
+    (&(const ferry_collective){.input = input, .output = output, .count = count, .type = type, __VA_ARGS__})
+
+int ferry_coll_allreduce(ferry_coll *coll, const void *input, void *output, size_t count,
+                         enum ferry_datatype type, enum ferry_reduction reduction, ferry_cuda_stream stream)
+{
+    return run(coll, CALL(.kind = FERRY_ALLREDUCE, .reduction = reduction), stream);
+}
+
+int ferry_coll_reduce(ferry_coll *coll, const void *input, void *output, size_t count,
+                      enum ferry_datatype type, enum ferry_reduction reduction, int root,
+                      ferry_cuda_stream stream)
+{
+    return run(coll, CALL(.kind = FERRY_REDUCE, .reduction = reduction, .root = root), stream);
+}
+
+int ferry_coll_reduce_scatter(ferry_coll *coll, const void *input, void *output, size_t count,
+                              enum ferry_datatype type, enum ferry_reduction reduction,
+                              ferry_cuda_stream stream)
+{
+    return run(coll, CALL(.kind = FERRY_REDUCE_SCATTER, .reduction = reduction), stream);
+}
+
+int ferry_coll_broadcast(ferry_coll *coll, const void *input, void *output, size_t count,
+                         enum ferry_datatype type, int root, ferry_cuda_stream stream)
+{
+    return run(coll, CALL(.kind = FERRY_BROADCAST, .root = root), stream);
+}
+
+int ferry_coll_allgather(ferry_coll *coll, const void *input, void *output, size_t count,
+                         enum ferry_datatype type, ferry_cuda_stream stream)
+{
+    return run(coll, CALL(.kind = FERRY_ALLGATHER), stream);
+}
+
+int ferry_coll_alltoall(ferry_coll *coll, const void *input, void *output, size_t count,
+                        enum ferry_datatype type, ferry_cuda_stream stream)
+{
+    return run(coll, CALL(.kind = FERRY_ALLTOALL), stream);
+}
+
+int ferry_coll_barrier(ferry_coll *coll, ferry_cuda_stream stream)
+{
+    return run(coll, &(const ferry_collective){.kind = FERRY_BARRIER}, stream);
+}

@@ -1,0 +1,193 @@
+/* Making a ferry_coll, describing it, and ending it. */
+#include "collective/coll.h"
+
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/text.h"
+
+#ifdef FERRY_HAS_CUDA
+extern const unsigned char ferry_collective_fatbin[];
+#else
+static const unsigned char ferry_collective_fatbin[1];
+#endif
+
+/* What the ranks tell each other first. */
+struct terms {
+    uint32_t side, blocks, island_size, check_calls;
+    uint64_t serial;
+};
+
+enum { TAGS_OF_A_COLL = 4, SERIALS = (FERRY_TEAM_TAGS - FERRY_COLL_TAGS) / TAGS_OF_A_COLL };
+
+/* Above that of every coll that this process has taken part in. */
+static _Atomic uint64_t next_serial;
+
+static int choose_side(ferry_coll *coll, enum ferry_side side)
+{
+    coll->side = side != FERRY_SIDE_AUTO ? side : coll->gpu >= 0 ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST;
+    if (coll->side != FERRY_SIDE_KERNEL && coll->side != FERRY_SIDE_HOST)
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "side is %d; allowed: FERRY_SIDE_AUTO, FERRY_SIDE_KERNEL, FERRY_SIDE_HOST",
+                          (int)side);
+    if (coll->side == FERRY_SIDE_KERNEL && coll->gpu < 0)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "side is FERRY_SIDE_KERNEL, but this rank has no GPU");
+    return FERRY_OK;
+}
+
+/* Blocks wait for their like on other ranks, so those of all ranks on a GPU must fit on it together. */
+static int prepare_gpu(ferry_coll *coll, int gpu_ranks)
+{
+    const unsigned char *fatbin = ferry_collective_fatbin;
+    coll->blocks = (uint32_t)ferry_clamp(ferry_gpu_processors(coll->gpu) / (unsigned)gpu_ranks, 1,
+                                         (uint64_t)coll->options.coll_blocks);
+    int status = ferry_kernel_load(coll->gpu, fatbin, "ferry_one_shot", &coll->one_shot);
+    if (status == FERRY_OK)
+        status = ferry_kernel_load(coll->gpu, fatbin, "ferry_rounds", &coll->rounds);
+    return status == FERRY_OK ? ferry_kernel_load(coll->gpu, fatbin, "ferry_exchange", &coll->exchange)
+                              : status;
+}
+
+static int prepare(ferry_coll *coll, const ferry_coll_options *options)
+{
+    ferry_rank_info self;
+    void *report = NULL;
+    coll->ground.rank = (uint32_t)ferry_comm_rank(coll->comm);
+    coll->ground.size = (uint32_t)ferry_comm_size(coll->comm);
+    ferry_comm_options(coll->comm, &coll->options);
+    ferry_rank_query(coll->comm, (int)coll->ground.rank, &self);
+    coll->ground.first_flag = (uint32_t)coll->options.counter_start;
+    coll->ground.first_count = 2 * coll->options.counter_start;
+    coll->gpu = self.gpu;
+    coll->blocks = 1;
+    snprintf(coll->links.transport, sizeof(coll->links.transport), "%s",
+             options->transport ? options->transport : "");
+    int status = choose_side(coll, options->side);
+    if (status == FERRY_OK && ferry_coll_is_on_gpu(coll))
+        status = prepare_gpu(coll, self.gpu_ranks);
+    if (status == FERRY_OK)
+        status = ferry_alloc(coll->comm, FERRY_MEMORY_HOST, sizeof(struct ferry_coll_report), &report);
+    coll->ground.report = report;
+    return status;
+}
+
+static int accept_terms(ferry_coll *coll, const struct terms *all)
+{
+    uint64_t serial = 0;
+    for (uint32_t rank = 0; rank < coll->ground.size; rank++) {
+        const struct terms *terms = &all[rank];
+        if (terms->side != all[0].side)
+            return ferry_fail(FERRY_ERR_MISMATCH,
+                              "rank %u runs its collectives on the %s, and rank 0 does not", rank,
+                              terms->side == FERRY_SIDE_KERNEL ? "GPU" : "host");
+        coll->blocks = (uint32_t)ferry_clamp(coll->blocks, 1, terms->blocks);
+        coll->options.island_size =
+            (int64_t)ferry_clamp((uint64_t)coll->options.island_size, 1, terms->island_size);
+        coll->options.check_calls |= terms->check_calls;
+        serial = terms->serial > serial ? terms->serial : serial;
+    }
+    for (uint64_t next = next_serial;
+         next <= serial && !atomic_compare_exchange_weak(&next_serial, &next, serial + 1);)
+        continue;
+    coll->links.first_tag = FERRY_COLL_TAGS + (uint32_t)(serial % SERIALS) * TAGS_OF_A_COLL;
+    return FERRY_OK;
+}
+
+static int settle_terms(ferry_coll *coll, int status)
+{
+    const struct terms own = {coll->side, coll->blocks, (uint32_t)coll->options.island_size,
+                              (uint32_t)coll->options.check_calls, next_serial};
+    struct terms *all = calloc(coll->ground.size, sizeof(*all));
+    status =
+        ferry_coll_vote(coll->comm, all ? status : ferry_fail_memory("collectives"), &own, all, sizeof(own));
+    if (status == FERRY_OK && all)
+        status = accept_terms(coll, all);
+    free(all);
+    return status;
+}
+
+int ferry_coll_create_sized(ferry_comm *comm, const ferry_coll_options *options, size_t size,
+                            ferry_coll **coll)
+{
+    ferry_coll_options wishes = {.side = FERRY_SIDE_AUTO};
+    if (coll)
+        *coll = NULL;
+    if (!comm)
+        return ferry_fail_null("comm");
+    ferry_coll *made = coll ? calloc(1, sizeof(*made)) : NULL;
+    if (!made)
+        return ferry_coll_vote(comm, coll ? ferry_fail_memory("collectives") : ferry_fail_null("coll"), NULL,
+                               NULL, 0);
+    if (options)
+        ferry_copy_sized(&wishes, sizeof(wishes), options, size);
+    made->comm = comm;
+    int status = settle_terms(made, prepare(made, &wishes));
+    if (status == FERRY_OK)
+        status = ferry_islands_form(made);
+    if (status == FERRY_OK && made->ground.islands > 1)
+        status = ferry_links_open(made);
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    ferry_outcome_keep(&outcome, status);
+    if (status == FERRY_OK)
+        *coll = made;
+    else
+        ferry_coll_destroy(made);
+    return ferry_outcome_raise(&outcome);
+}
+
+int ferry_coll_destroy(ferry_coll *coll)
+{
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    if (!coll)
+        return FERRY_OK;
+    ferry_outcome_keep(&outcome, ferry_links_close(coll));
+    ferry_outcome_keep(&outcome, ferry_team_destroy(coll->scratch));
+    ferry_free(coll->ground.report);
+    free(coll->homes);
+    free(coll);
+    return ferry_outcome_raise(&outcome);
+}
+
+int ferry_coll_query_sized(const ferry_coll *coll, ferry_coll_info *info, size_t size)
+{
+    ferry_team_info team;
+    int status =
+        !coll || !info ? ferry_fail_null(coll ? "info" : "coll") : ferry_team_query(coll->scratch, &team);
+    if (status != FERRY_OK)
+        return status;
+    const struct ferry_coll_ground *ground = &coll->ground;
+    const uint64_t grain = team.granularity > 0 ? team.granularity : 1;
+    ferry_coll_info full = {.islands = (int)ground->islands,
+                            .island_size = team.size,
+                            .blocks = (int)coll->blocks,
+                            .has_multicast = team.multicast != NULL,
+                            .scratch_bytes = ferry_round_up(team.bytes, grain) +
+                                             ferry_round_up(FERRY_TEAM_FLAG_BYTES(team.size), grain) +
+                                             ferry_round_up(coll->links.far_bytes, grain) +
+                                             ferry_round_up(coll->links.table_bytes, grain)};
+    const char *asked = coll->links.transport[0] ? coll->links.transport : coll->options.transport;
+    if (ground->islands > 1)
+        snprintf(full.transport, sizeof(full.transport), "%s",
+                 ground->rails ? ferry_channel_transport(coll->links.rails[ground->island == 0]) : asked);
+    memcpy(full.reason, team.reason, sizeof(full.reason));
+    ferry_copy_sized(info, size, &full, sizeof(full));
+    return FERRY_OK;
+}
+
+int ferry_coll_register(ferry_coll *coll, void *pointer, size_t bytes, ferry_team **team)
+{
+    if (!coll)
+        return ferry_fail_null("coll");
+    const ferry_team_options options = ferry_island_team(coll, pointer);
+    ferry_team *made = NULL;
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    int status = ferry_team_create(coll->comm, bytes, &options, team ? &made : NULL);
+    ferry_outcome_keep(&outcome, ferry_coll_vote(coll->comm, status, NULL, NULL, 0));
+    if (outcome.status != FERRY_OK)
+        ferry_team_destroy(made);
+    if (team)
+        *team = outcome.status == FERRY_OK ? made : NULL;
+    return ferry_outcome_raise(&outcome);
+}

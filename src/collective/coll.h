@@ -1,0 +1,125 @@
+/* A ferry_coll. This folder communicates only through the public API. */
+#ifndef FERRY_COLLECTIVE_COLL_H
+#define FERRY_COLLECTIVE_COLL_H
+
+#include "base/status.h"
+#include "collective/job.h"
+#include "device/kernel.h"
+
+struct ferry_coll_home {
+    uint32_t island, member;
+};
+
+/* All that leads to other islands. */
+struct ferry_coll_links {
+    char transport[32]; /* that was asked for; empty for the communicator's */
+    uint32_t first_tag;
+    ferry_region *region;
+    uint64_t far_bytes;
+    char *tables; /* in the side's own memory: the far pipes, and then the rails */
+    uint64_t table_bytes;
+    struct ferry_stream *stream; /* that fills those */
+    ferry_channel **rails;       /* by block and island */
+    ferry_channel **pipes;       /* two for each rank, opened on first use */
+};
+
+struct ferry_coll {
+    ferry_comm *comm;
+    ferry_options options;
+    enum ferry_side side;
+    int gpu; /* the rank's, or FERRY_NONE */
+    uint32_t blocks;
+    const struct ferry_kernel *one_shot, *rounds, *exchange;
+
+    struct ferry_coll_home *homes; /* by rank */
+    int island_ranks[FERRY_MAX_ISLAND];
+    uint32_t largest_island;
+    ferry_team *scratch;
+
+    struct ferry_coll_ground ground;
+    struct ferry_coll_links links;
+};
+
+static inline bool ferry_coll_is_on_gpu(const ferry_coll *coll)
+{
+    return coll->side == FERRY_SIDE_KERNEL;
+}
+
+static inline uint64_t ferry_divide_up(uint64_t amount, uint64_t unit)
+{
+    return (amount + unit - 1) / unit;
+}
+
+static inline uint64_t ferry_round_up(uint64_t amount, uint64_t unit)
+{
+    return ferry_divide_up(amount, unit) * unit;
+}
+
+/* `most` wins. */
+static inline uint64_t ferry_clamp(uint64_t value, uint64_t least, uint64_t most)
+{
+    value = value < least ? least : value;
+    return value > most ? most : value;
+}
+
+/* ---- vote.c. Both are collective. ---- */
+
+/* An allgather that fails on all ranks if `status` is a failure on one. */
+int ferry_coll_vote(ferry_comm *comm, int status, const void *mine, void *all, size_t bytes);
+
+/* Also finds out whether `*holds` is true on every rank. */
+int ferry_coll_agree(ferry_comm *comm, int status, bool *holds);
+
+/* ---- islands.c ---- */
+
+/* Collective: makes the scratch team, and fills in the homes and the ground's numbers. */
+int ferry_islands_form(ferry_coll *coll);
+
+/* The options of a team of this rank's island. */
+ferry_team_options ferry_island_team(const ferry_coll *coll, const void *pointer);
+
+/* The rank with that home. It takes a search. */
+int ferry_island_rank(const ferry_coll *coll, uint32_t island, uint32_t member);
+
+/* ---- layout.c. Both fill in areas of the ground, and return the bytes that those take. ---- */
+
+uint64_t ferry_layout_scratch(ferry_coll *coll, uint32_t members);
+uint64_t ferry_layout_far(ferry_coll *coll);
+
+/* ---- links.c ---- */
+
+/* Collective: makes the rails and the far memory. */
+int ferry_links_open(ferry_coll *coll);
+
+/* Does nothing if it is open. */
+int ferry_links_open_pipe(ferry_coll *coll, int peer);
+
+/* In any state of construction. */
+int ferry_links_close(ferry_coll *coll);
+
+/* ---- failure.c ---- */
+
+/* Refuses NULL, and a coll on which a call has failed. */
+static inline int ferry_coll_check(ferry_coll *coll)
+{
+    if (!coll)
+        return ferry_fail_null("coll");
+    return __atomic_load_n(&coll->ground.report->status, __ATOMIC_RELAXED) == 0 ? FERRY_OK
+                                                                                : ferry_coll_status(coll);
+}
+
+/* Collective, and a vote: refuses a call that is not the same on all ranks. */
+int ferry_coll_compare(ferry_coll *coll, int status, struct ferry_signature signature);
+
+/* ---- exchange.c ---- */
+
+/* The transfers have been checked, and are in reach. They match only those of the same `purpose`. */
+int ferry_exchange_launch(ferry_coll *coll, const ferry_transfer *transfers, size_t count,
+                          enum ferry_purpose purpose, ferry_cuda_stream stream);
+
+/* ---- by_pipes.c ---- */
+
+/* A broadcast, an allgather or an all-to-all among several islands. */
+int ferry_copy_by_pipes(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream stream);
+
+#endif

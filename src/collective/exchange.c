@@ -1,0 +1,167 @@
+/* Groups of sends and receives: checking them, ordering them, and handing them to pipes.h. */
+#include <assert.h>
+#include <stdlib.h>
+
+#include "collective/reach.h"
+#include "device/memory.h"
+
+static_assert(sizeof(struct ferry_exchange_job) <= 4096, "a kernel's arguments have a limit");
+
+/*
+ * The two ends of a transfer have the same step: how far round the ring it goes, and how many went that way
+ * before it. So ranks that take a large group step by step never wait for each other in a circle.
+ */
+struct entry {
+    uint32_t distance, number;
+    const ferry_transfer *transfer;
+};
+
+static int order_of(uint64_t one, uint64_t other)
+{
+    return (one > other) - (one < other);
+}
+
+static uint64_t pipe_of(const struct entry *entry)
+{
+    return 2 * (uint64_t)entry->distance + (entry->transfer->receives != 0);
+}
+
+static int compare_pipes(const void *one, const void *other)
+{
+    const struct entry *a = one, *b = other;
+    return pipe_of(a) != pipe_of(b) ? order_of(pipe_of(a), pipe_of(b))
+                                    : order_of((uintptr_t)a->transfer, (uintptr_t)b->transfer);
+}
+
+static int compare_steps(const void *one, const void *other)
+{
+    const struct entry *a = one, *b = other;
+    return a->distance != b->distance ? order_of(a->distance, b->distance) : order_of(a->number, b->number);
+}
+
+static void sort_into_steps(const ferry_coll *coll, const ferry_transfer *transfers, size_t count,
+                            struct entry *entries)
+{
+    const uint32_t size = coll->ground.size;
+    for (size_t i = 0; i < count; i++) {
+        const uint32_t ahead = ((uint32_t)transfers[i].peer + size - coll->ground.rank) % size;
+        entries[i] = (struct entry){transfers[i].receives ? (size - ahead) % size : ahead, 0, &transfers[i]};
+    }
+    qsort(entries, count, sizeof(*entries), compare_pipes);
+    for (size_t i = 1; i < count; i++)
+        entries[i].number = pipe_of(&entries[i]) == pipe_of(&entries[i - 1]) ? entries[i - 1].number + 1 : 0;
+    qsort(entries, count, sizeof(*entries), compare_steps);
+}
+
+static bool is_far(const ferry_coll *coll, int peer)
+{
+    return coll->homes[peer].island != coll->ground.island;
+}
+
+static void add_transfer(const ferry_coll *coll, struct ferry_exchange_job *job,
+                         const ferry_transfer *transfer, uint8_t index)
+{
+    const struct ferry_pipe_transfer added = {transfer->data,
+                                              transfer->bytes,
+                                              (uint16_t)transfer->peer,
+                                              (uint16_t)coll->homes[transfer->peer].member,
+                                              transfer->receives != 0,
+                                              is_far(coll, transfer->peer),
+                                              0};
+    const uint64_t chunks =
+        ferry_divide_up(added.bytes, coll->ground.pipe_slots.part_bytes - FERRY_LINE_BYTES);
+    job->strands = (uint32_t)ferry_clamp(added.is_far ? 1 : chunks, job->strands, coll->ground.strands);
+    job->transfers[index] = added;
+    for (int earlier = index - 1; earlier >= 0; earlier--)
+        if (job->transfers[earlier].peer == added.peer &&
+            job->transfers[earlier].receives == added.receives) {
+            job->transfers[earlier].next = index;
+            return;
+        }
+    job->firsts[job->first_count++] = index;
+}
+
+static int launch_part(ferry_coll *coll, const struct entry *entries, size_t count,
+                       enum ferry_purpose purpose, ferry_cuda_stream stream)
+{
+    struct ferry_exchange_job job = {coll->ground, (struct ferry_far_pipe *)coll->links.tables, purpose,
+                                     .strands = 1};
+    for (size_t i = 0; i < count; i++)
+        add_transfer(coll, &job, entries[i].transfer, (uint8_t)i);
+    /* The scratch memory may have been laid out for more blocks than the rails allow. */
+    const uint32_t blocks = (uint32_t)ferry_clamp(coll->blocks, job.strands, job.first_count * job.strands);
+    if (ferry_coll_is_on_gpu(coll))
+        return ferry_kernel_launch(coll->exchange, blocks, FERRY_COLL_THREADS, stream, &job);
+    ferry_exchange_on_cpu(&job);
+    return ferry_coll_check(coll);
+}
+
+int ferry_exchange_launch(ferry_coll *coll, const ferry_transfer *transfers, size_t count,
+                          enum ferry_purpose purpose, ferry_cuda_stream stream)
+{
+    struct entry *entries = calloc(count + 1, sizeof(*entries));
+    if (!entries)
+        return ferry_fail_memory("a group of transfers");
+    int status = FERRY_OK;
+    for (size_t i = 0; i < count && status == FERRY_OK; i++)
+        status = is_far(coll, transfers[i].peer) ? ferry_links_open_pipe(coll, transfers[i].peer) : FERRY_OK;
+    sort_into_steps(coll, transfers, count, entries);
+    for (size_t first = 0, end; first < count && status == FERRY_OK; first = end) {
+        end = ferry_clamp(count, 0, first + FERRY_TRANSFERS_AT_ONCE);
+        if (end < count && compare_steps(&entries[end - 1], &entries[end]) == 0)
+            end--;
+        status = launch_part(coll, entries + first, end - first, purpose, stream);
+    }
+    free(entries);
+    return status;
+}
+
+static int check_transfers(const ferry_coll *coll, const ferry_transfer *transfers, size_t count)
+{
+    int64_t own_balance = 0;
+    if (count > 0 && !transfers)
+        return ferry_fail_null("transfers");
+    for (size_t i = 0; i < count; i++) {
+        const ferry_transfer *transfer = &transfers[i];
+        if ((unsigned)transfer->peer >= coll->ground.size)
+            return ferry_fail(FERRY_ERR_ARGUMENT, "the peer of transfer %zu is %d; allowed: 0 to %u", i,
+                              transfer->peer, coll->ground.size - 1);
+        if (transfer->bytes > FERRY_MAX_BYTES)
+            return ferry_fail(FERRY_ERR_LIMIT, "transfer %zu has %zu bytes; the most is 64 TiB", i,
+                              transfer->bytes);
+        if (transfer->bytes > 0 && !transfer->data)
+            return ferry_fail(FERRY_ERR_ARGUMENT, "the data of transfer %zu is NULL", i);
+        if (transfer->peer == (int)coll->ground.rank)
+            own_balance += transfer->receives ? -1 : 1;
+    }
+    if (own_balance != 0)
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "a transfer to this rank itself needs both its ends in one group");
+    return FERRY_OK;
+}
+
+int ferry_coll_exchange(ferry_coll *coll, const ferry_transfer *transfers, size_t count,
+                        ferry_cuda_stream stream)
+{
+    struct ferry_pins pins = {NULL, 0, 0};
+    int status = ferry_coll_check(coll);
+    if (status == FERRY_OK)
+        status = check_transfers(coll, transfers, count);
+    for (size_t i = 0; i < count && status == FERRY_OK; i++)
+        status = ferry_pins_note(coll, &pins, transfers[i].data, transfers[i].bytes);
+    if (status == FERRY_OK)
+        status = ferry_pins_take(coll, &pins, stream);
+    if (status == FERRY_OK)
+        status = ferry_exchange_launch(coll, transfers, count, FERRY_FOR_CALLER, stream);
+    return ferry_pins_release(coll, &pins, stream, status);
+}
+
+int ferry_coll_send(ferry_coll *coll, int peer, const void *input, size_t bytes, ferry_cuda_stream stream)
+{
+    return ferry_coll_exchange(coll, &(ferry_transfer){peer, false, (void *)input, bytes}, 1, stream);
+}
+
+int ferry_coll_recv(ferry_coll *coll, int peer, void *output, size_t bytes, ferry_cuda_stream stream)
+{
+    return ferry_coll_exchange(coll, &(ferry_transfer){peer, true, output, bytes}, 1, stream);
+}

@@ -1,0 +1,180 @@
+/*
+ * The port channels to other islands, and the far memory that they carry. That is GPU memory only where a NIC
+ * reaches it, and else pinned memory that the kernels fill, so no collective waits for the proxy to call
+ * CUDA.
+ */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "collective/coll.h"
+#include "device/gpu.h"
+
+enum purpose_tag { RAIL_TAG, DATA_TAG, CREDIT_TAG };
+
+static uint32_t rail_count(const ferry_coll *coll)
+{
+    return coll->ground.scratch.member < coll->ground.owners ? coll->blocks * coll->ground.islands : 0;
+}
+
+static int open_channel(const ferry_coll *coll, int peer, enum purpose_tag tag, uint32_t block,
+                        ferry_channel **channel)
+{
+    const int64_t nics = coll->options.nic_count;
+    const int64_t threads = coll->options.proxy_threads;
+    const ferry_channel_options options = {.tag = coll->links.first_tag + tag,
+                                           .connection = block % (uint32_t)(nics > threads ? nics : threads),
+                                           .poster = coll->side,
+                                           .waiter = coll->side,
+                                           .transport =
+                                               coll->links.transport[0] ? coll->links.transport : NULL};
+    return ferry_channel_open(coll->comm, peer, &options, channel);
+}
+
+static int fill_table(const ferry_coll *coll, const void *to, const void *from, size_t bytes)
+{
+    if (ferry_coll_is_on_gpu(coll))
+        return ferry_stream_fill(coll->gpu, coll->links.stream, (void *)to, from, bytes,
+                                 ferry_deadline(coll->ground.scratch.timeout_ns));
+    memcpy((void *)to, from, bytes);
+    return FERRY_OK;
+}
+
+static int make_tables(ferry_coll *coll)
+{
+    struct ferry_coll_links *links = &coll->links;
+    const bool on_gpu = ferry_coll_is_on_gpu(coll);
+    const uint64_t pipe_bytes = coll->ground.size * sizeof(struct ferry_far_pipe);
+    void *tables = NULL;
+    links->rails = calloc(rail_count(coll) + 1, sizeof(ferry_channel *));
+    links->pipes = calloc(2 * (size_t)coll->ground.size, sizeof(ferry_channel *));
+    if (!links->rails || !links->pipes)
+        return ferry_fail_memory("collectives");
+    links->table_bytes = pipe_bytes + rail_count(coll) * sizeof(ferry_port);
+    int status =
+        ferry_alloc(coll->comm, on_gpu ? FERRY_MEMORY_GPU : FERRY_MEMORY_HOST, links->table_bytes, &tables);
+    links->tables = tables;
+    return status == FERRY_OK && on_gpu ? ferry_stream_create(coll->gpu, &links->stream) : status;
+}
+
+static int open_rails(ferry_coll *coll)
+{
+    struct ferry_coll_ground *ground = &coll->ground;
+    if (rail_count(coll) == 0)
+        return FERRY_OK;
+    ferry_port *ports = calloc(rail_count(coll), sizeof(*ports));
+    int status = ports ? FERRY_OK : ferry_fail_memory("collectives");
+    for (uint32_t rank = 0; rank < ground->size && status == FERRY_OK; rank++) {
+        if (rank == ground->rank || coll->homes[rank].member != ground->scratch.member)
+            continue;
+        for (uint32_t block = 0; block < coll->blocks && status == FERRY_OK; block++) {
+            const uint32_t index = block * ground->islands + coll->homes[rank].island;
+            status = open_channel(coll, (int)rank, RAIL_TAG, block, &coll->links.rails[index]);
+            ports[index] = ferry_channel_port(coll->links.rails[index]);
+        }
+    }
+    ground->rails = (const ferry_port *)(coll->links.tables + ground->size * sizeof(struct ferry_far_pipe));
+    if (status == FERRY_OK)
+        status = fill_table(coll, ground->rails, ports, rail_count(coll) * sizeof(*ports));
+    free(ports);
+    return status;
+}
+
+/* UCX may copy GPU memory by driver calls, unless the user vouches for its way. */
+static bool could_go_direct(const ferry_coll *coll)
+{
+    const int64_t wish = coll->options.gpu_direct;
+    bool could = ferry_coll_is_on_gpu(coll) && wish != FERRY_GPU_DIRECT_NO;
+    for (uint32_t i = 0; i < rail_count(coll) && could; i++)
+        could = !coll->links.rails[i] || wish != FERRY_AUTO ||
+                strcmp(ferry_channel_transport(coll->links.rails[i]), "verbs") == 0;
+    return could;
+}
+
+static bool goes_direct(const ferry_coll *coll)
+{
+    for (uint32_t i = 0; i < rail_count(coll); i++) {
+        ferry_region_info own, peers;
+        if (coll->links.rails[i] &&
+            (ferry_region_query(coll->links.region, coll->links.rails[i], &own, &peers) != FERRY_OK ||
+             own.way == FERRY_WAY_STAGED || peers.way != FERRY_WAY_NETWORK))
+            return false;
+    }
+    return true;
+}
+
+static int share_far_memory(ferry_coll *coll, enum ferry_memory_kind kind)
+{
+    struct ferry_coll_links *links = &coll->links;
+    void *far = NULL;
+    int status =
+        ferry_coll_vote(coll->comm, ferry_alloc(coll->comm, kind, links->far_bytes, &far), NULL, NULL, 0);
+    coll->ground.far = far;
+    if (status == FERRY_OK)
+        status = ferry_region_share(coll->comm, far, links->far_bytes, &links->region);
+    coll->ground.far_ref = ferry_region_ref(links->region);
+    return status;
+}
+
+static int release_far_memory(ferry_coll *coll)
+{
+    /* If that fails, the region keeps the memory until the communicator goes. */
+    const int status = ferry_region_release(coll->links.region);
+    ferry_free(coll->ground.far);
+    coll->links.region = NULL;
+    coll->ground.far = NULL;
+    return status;
+}
+
+int ferry_links_open(ferry_coll *coll)
+{
+    coll->links.far_bytes = ferry_layout_far(coll);
+    int status = make_tables(coll);
+    if (status == FERRY_OK)
+        status = open_rails(coll);
+    bool is_direct = status == FERRY_OK && could_go_direct(coll);
+    status = ferry_coll_agree(coll->comm, status, &is_direct);
+    if (status == FERRY_OK && is_direct) {
+        status = share_far_memory(coll, FERRY_MEMORY_GPU);
+        is_direct = status == FERRY_OK && goes_direct(coll);
+        if (status == FERRY_OK)
+            status = ferry_coll_agree(coll->comm, status, &is_direct);
+        if (status == FERRY_OK && !is_direct)
+            status = ferry_coll_vote(coll->comm, release_far_memory(coll), NULL, NULL, 0);
+    }
+    ferry_log(FERRY_LOG_DEBUG, "rank %u reaches other islands through %s memory", coll->ground.rank,
+              is_direct ? "GPU" : "host");
+    return status == FERRY_OK && !is_direct ? share_far_memory(coll, FERRY_MEMORY_HOST) : status;
+}
+
+int ferry_links_open_pipe(ferry_coll *coll, int peer)
+{
+    ferry_channel **channels = &coll->links.pipes[2 * peer];
+    if (channels[1])
+        return FERRY_OK;
+    int status = channels[0] ? FERRY_OK : open_channel(coll, peer, DATA_TAG, 0, &channels[0]);
+    if (status == FERRY_OK)
+        status = open_channel(coll, peer, CREDIT_TAG, 0, &channels[1]);
+    if (status != FERRY_OK)
+        return status;
+    const struct ferry_far_pipe pipe = {
+        ferry_channel_port(channels[0]), ferry_channel_port(channels[1]), {0, 0}};
+    return fill_table(coll, (struct ferry_far_pipe *)coll->links.tables + peer, &pipe, sizeof(pipe));
+}
+
+int ferry_links_close(ferry_coll *coll)
+{
+    struct ferry_coll_links *links = &coll->links;
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    for (uint32_t i = 0; links->rails && i < rail_count(coll); i++)
+        ferry_outcome_keep(&outcome, ferry_channel_close(links->rails[i]));
+    for (uint32_t i = 0; links->pipes && i < 2 * coll->ground.size; i++)
+        ferry_outcome_keep(&outcome, ferry_channel_close(links->pipes[i]));
+    ferry_outcome_keep(&outcome, release_far_memory(coll));
+    if (links->stream)
+        ferry_stream_destroy(coll->gpu, links->stream);
+    ferry_free(links->tables);
+    free(links->rails);
+    free(links->pipes);
+    return ferry_outcome_raise(&outcome);
+}

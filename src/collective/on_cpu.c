@@ -1,0 +1,26 @@
+/* The collectives on the calling thread. kernels.cu runs the same code on a GPU. */
+#include "collective/one_shot.h"
+#include "collective/pipes.h"
+#include "collective/rounds.h"
+
+static const ferry_crew alone = {0, 1};
+
+void ferry_one_shot_on_cpu(const struct ferry_coll_job *job)
+{
+    struct block_shared shared;
+    struct block self = block_of(job, &shared, alone, 0);
+    run_one_shot(&self);
+}
+
+void ferry_rounds_on_cpu(const struct ferry_coll_job *job)
+{
+    struct block_shared shared;
+    struct block self = block_of(job, &shared, alone, 0);
+    run_rounds(&self);
+}
+
+void ferry_exchange_on_cpu(const struct ferry_exchange_job *job)
+{
+    struct strand strands[FERRY_TRANSFERS_AT_ONCE];
+    run_exchange(job, strands, alone, 0, 1);
+}

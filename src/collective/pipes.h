@@ -1,0 +1,219 @@
+/*
+ * Sends and receives. Each pair of ranks has a pipe each way: a few slots at the receiver, and a count each
+ * of those filled and freed. Within an island a pipe has several strands, which take a transfer's chunks in
+ * turn. A block serves its strands as they become ready and never waits for one, so they all make progress.
+ */
+#ifndef FERRY_COLLECTIVE_PIPES_H
+#define FERRY_COLLECTIVE_PIPES_H
+
+#include "alarm.h"
+
+/* One end of a strand. One thread looks after it, and the whole block copies for it. */
+struct strand {
+    const struct ferry_pipe_transfer *transfer; /* NULL once all are done */
+    uint64_t at;                                /* in the transfer's data */
+    uint64_t moved;                             /* slots, ever */
+    uint64_t *kept;                             /* where that is between calls */
+    uint32_t index;
+    bool is_ready;
+};
+
+BLOCK_FN uint32_t chunk_bytes(const struct ferry_coll_ground *ground,
+                              const struct ferry_pipe_transfer *transfer)
+{
+    return (transfer->is_far ? ground->far_pipe_slots : ground->pipe_slots).part_bytes - FERRY_LINE_BYTES;
+}
+
+/* In the scratch memory of `holder`, for its pipes with `member`. */
+BLOCK_FN uint64_t *pipe_word_at(const struct ferry_coll_ground *ground, uint32_t holder, uint32_t member,
+                                const struct strand *strand, enum ferry_pipe_word word)
+{
+    const uint32_t part = (member * ground->strands + strand->index) * FERRY_PIPE_WORDS + word;
+    return (uint64_t *)(ground->scratch.buffers.unicast[holder] + part_offset(ground->pipe_words, part));
+}
+
+BLOCK_FN uint64_t far_slot_offset(const struct ferry_coll_ground *ground, const struct strand *strand,
+                                  uint32_t rank, bool is_inbox)
+{
+    const uint32_t part =
+        (2 * rank + is_inbox) * FERRY_PIPE_SLOTS + (uint32_t)strand->moved % FERRY_PIPE_SLOTS;
+    return part_offset(ground->far_pipe_slots, part);
+}
+
+/* Its first line holds the size and the purpose of the whole transfer. */
+BLOCK_FN char *slot_of(const struct ferry_coll_ground *ground, const struct strand *strand)
+{
+    const struct ferry_pipe_transfer *transfer = strand->transfer;
+    if (transfer->is_far)
+        return ground->far + far_slot_offset(ground, strand, transfer->peer, transfer->receives);
+    const uint32_t sender = transfer->receives ? transfer->member : ground->scratch.member;
+    const uint32_t part = (sender * ground->strands + strand->index) * FERRY_PIPE_SLOTS +
+                          (uint32_t)strand->moved % FERRY_PIPE_SLOTS;
+    char *base = transfer->receives ? ground->scratch.own : ground->scratch.buffers.unicast[transfer->member];
+    return base + part_offset(ground->pipe_slots, part);
+}
+
+BLOCK_FN uint64_t bytes_in_slot(const struct ferry_coll_ground *ground, const struct strand *strand)
+{
+    return least_of(strand->transfer->bytes - strand->at, chunk_bytes(ground, strand->transfer));
+}
+
+/* Finds the first transfer from this one on that has a chunk for the strand. Strand 0 has one of each. */
+BLOCK_FN void start_transfer(const struct ferry_exchange_job *job, struct strand *strand, uint32_t index)
+{
+    do {
+        strand->transfer = &job->transfers[index];
+        strand->at = (uint64_t)strand->index * chunk_bytes(&job->ground, strand->transfer);
+        if (strand->index == 0 || (!strand->transfer->is_far && strand->at < strand->transfer->bytes))
+            return;
+        index = strand->transfer->next;
+    } while (index != 0);
+    strand->transfer = 0;
+}
+
+BLOCK_FN bool open_strand(const struct ferry_exchange_job *job, struct strand *strand, uint32_t number)
+{
+    const struct ferry_coll_ground *ground = &job->ground;
+    strand->index = number / job->first_count;
+    start_transfer(job, strand, job->firsts[number % job->first_count]);
+    const struct ferry_pipe_transfer *transfer = strand->transfer;
+    if (!transfer)
+        return true;
+    strand->kept = transfer->is_far
+                       ? &job->far_pipes[transfer->peer].slots_moved[transfer->receives]
+                       : pipe_word_at(ground, ground->scratch.member, transfer->member, strand,
+                                      transfer->receives ? FERRY_PIPE_RECEIVED : FERRY_PIPE_SENT);
+    strand->moved = claim_count(strand->kept);
+    return strand->moved != FERRY_IN_USE || give_up(ground, FERRY_ERR_ARGUMENT, FERRY_CAUSE_OVERLAP, 0);
+}
+
+/* Sets `is_ready`. */
+BLOCK_FN bool look_at_strand(const struct ferry_exchange_job *job, struct strand *strand)
+{
+    const struct ferry_coll_ground *ground = &job->ground;
+    const struct ferry_pipe_transfer *transfer = strand->transfer;
+    uint64_t count = 0;
+    int status = FERRY_OK;
+    strand->is_ready = false;
+    if (!transfer)
+        return true;
+    if (transfer->is_far) {
+        const struct ferry_far_pipe *pipe = &job->far_pipes[transfer->peer];
+        status = ferry_read(transfer->receives ? &pipe->data : &pipe->credits, &count);
+        count -= ground->first_count;
+    } else {
+        /* [slot] Pairs with the release in hand_over(). */
+        count = ferry_far_acquire(pipe_word_at(ground, ground->scratch.member, transfer->member, strand,
+                                               transfer->receives ? FERRY_PIPE_FILLED : FERRY_PIPE_FREED));
+    }
+    strand->is_ready = transfer->receives ? count > strand->moved : count + FERRY_PIPE_SLOTS > strand->moved;
+    if (status != FERRY_OK && !(strand->is_ready && transfer->receives))
+        return give_up(ground, status, FERRY_CAUSE_WAIT, transfer->peer);
+    if (!strand->is_ready || !transfer->receives)
+        return true;
+    const struct ferry_signature ours = {transfer->bytes, job->purpose};
+    const uint64_t *header = (const uint64_t *)slot_of(ground, strand);
+    const struct ferry_signature theirs = {peek(&header[0]), peek(&header[1])};
+    return check_signature(ground, FERRY_CAUSE_SIZES, transfer->peer, ours, theirs);
+}
+
+/* Tells the peer that the slot is full, or free again. */
+BLOCK_FN int hand_over(const struct ferry_exchange_job *job, const struct strand *strand)
+{
+    const struct ferry_coll_ground *ground = &job->ground;
+    const struct ferry_pipe_transfer *transfer = strand->transfer;
+    const struct ferry_signature header = {transfer->bytes, job->purpose};
+    if (!transfer->receives)
+        *(struct ferry_signature *)slot_of(ground, strand) = header;
+    if (!transfer->is_far) {
+        store_release(pipe_word_at(ground, transfer->member, ground->scratch.member, strand,
+                                   transfer->receives ? FERRY_PIPE_FREED : FERRY_PIPE_FILLED),
+                      strand->moved + 1); /* [slot] */
+        return FERRY_OK;
+    }
+    const struct ferry_far_pipe *pipe = &job->far_pipes[transfer->peer];
+    if (transfer->receives)
+        return ferry_signal(&pipe->credits);
+    return ferry_put_signal(&pipe->data, ground->far_ref, far_slot_offset(ground, strand, ground->rank, true),
+                            ground->far_ref, far_slot_offset(ground, strand, transfer->peer, false),
+                            FERRY_LINE_BYTES + bytes_in_slot(ground, strand));
+}
+
+BLOCK_FN bool advance_strand(const struct ferry_exchange_job *job, struct strand *strand)
+{
+    const struct ferry_pipe_transfer *transfer = strand->transfer;
+    const int status = hand_over(job, strand);
+    if (status != FERRY_OK)
+        return give_up(&job->ground, status, FERRY_CAUSE_WAIT, transfer->peer);
+    strand->moved++;
+    strand->at +=
+        (uint64_t)(transfer->is_far ? 1 : job->ground.strands) * chunk_bytes(&job->ground, transfer);
+    if (strand->at < transfer->bytes)
+        return true;
+    strand->transfer = 0;
+    if (transfer->next != 0)
+        start_transfer(job, strand, transfer->next);
+    if (!strand->transfer)
+        return_count(strand->kept, strand->moved);
+    return true;
+}
+
+/* By the whole block. Returns whether any strand was ready. */
+BLOCK_FN bool copy_chunks(const struct ferry_coll_ground *ground, const struct strand *strands,
+                          uint32_t count)
+{
+    bool has_copied = false;
+    for (const struct strand *strand = strands; strand < strands + count; strand++) {
+        if (!strand->is_ready)
+            continue;
+        char *data = strand->transfer->data + strand->at;
+        char *slot = slot_of(ground, strand) + FERRY_LINE_BYTES;
+        const bool receives = strand->transfer->receives;
+        copy_span(receives ? data : slot, receives ? slot : data, bytes_in_slot(ground, strand));
+        has_copied = true;
+    }
+    return has_copied;
+}
+
+/* The rails may not lead to the ranks that wait for these strands. */
+BLOCK_FN void warn_far_peers(const struct ferry_exchange_job *job, const struct strand *strands,
+                             uint32_t count)
+{
+    const uint64_t alarm = peek(&own_alarm(&job->ground)->raised);
+    for (const struct strand *strand = strands; strand < strands + count && alarm != 0; strand++)
+        if (strand->transfer && strand->transfer->is_far)
+            raise_far_alarm(&job->ground, &job->far_pipes[strand->transfer->peer].data, alarm);
+}
+
+/* `strands` has room for FERRY_TRANSFERS_AT_ONCE, and is shared by the block. */
+BLOCK_FN void run_exchange(const struct ferry_exchange_job *job, struct strand *strands, ferry_crew crew,
+                           uint32_t block, uint32_t blocks)
+{
+    const uint32_t count = (job->first_count * job->strands - block + blocks - 1) / blocks;
+    struct ferry_timer timer = {job->ground.scratch.timeout_ns, 0};
+    bool is_well = true;
+    for (uint32_t i = crew.member; i < count; i += crew.size)
+        is_well &= open_strand(job, &strands[i], block + i * blocks);
+    for (uint64_t looks = 1;; looks++) {
+        const struct ferry_pipe_transfer *open = 0;
+        for (uint32_t i = crew.member; i < count && is_well; i += crew.size) {
+            is_well = look_at_strand(job, &strands[i]);
+            open = strands[i].transfer ? strands[i].transfer : open;
+        }
+        if (is_well && open && looks % FERRY_WORD_LOOKS_PER_CHECK == 0)
+            is_well = has_hope(&job->ground, &timer, FERRY_CAUSE_WAIT, open->peer);
+        if (!holds_for_all(is_well))
+            break;
+        if (copy_chunks(&job->ground, strands, count))
+            looks = timer.started_ns = 0;
+        if (holds_for_all(!open))
+            return;
+        for (uint32_t i = crew.member; i < count && is_well; i += crew.size)
+            is_well = !strands[i].is_ready || advance_strand(job, &strands[i]);
+        ferry_relax(looks);
+    }
+    if (crew.member == 0)
+        warn_far_peers(job, strands, count);
+}
+
+#endif

@@ -1,0 +1,191 @@
+/*
+ * The collectives that go by barriers: straight between team buffers, or else in rounds through the scratch
+ * memory. A block has two stages there, so it can fill one while the others still read the last.
+ */
+#ifndef FERRY_COLLECTIVE_ROUNDS_H
+#define FERRY_COLLECTIVE_ROUNDS_H
+
+#include "rails.h"
+
+/* The member that is `turn` after this one, so that they do not all turn to the same. */
+BLOCK_FN uint32_t member_after(const struct block *block, uint32_t turn)
+{
+    return block->member + turn - (block->member + turn < block->members ? 0 : block->members);
+}
+
+BLOCK_FN struct places sources_at(const struct block *block, char *const *table, ferry_spread spread,
+                                  uint64_t offset)
+{
+    return all_members(block, table, offset, block->job->reduces_by_multicast ? spread.multicast : 0);
+}
+
+BLOCK_FN struct places destinations_at(const struct block *block, char *const *table, ferry_spread spread,
+                                       uint64_t offset)
+{
+    return all_members(block, table, offset, block->job->stores_by_multicast ? spread.multicast : 0);
+}
+
+/* ---- Between team buffers ---- */
+
+BLOCK_FN void reduce_directly(const struct block *block)
+{
+    const struct ferry_coll_job *job = block->job;
+    struct slice slice = {0, block->end - block->begin};
+    struct places to = one_place(job->output + block->begin);
+    uint64_t from = job->team_input.offset + block->begin;
+    if (job->kind == FERRY_ALLREDUCE) {
+        slice = slice_of(slice.bytes, block->members, block->member, FERRY_LINE_BYTES);
+        to = destinations_at(block, block->shared->outputs, job->team_output.spread,
+                             job->team_output.offset + block->begin + slice.begin);
+    }
+    from += job->kind == FERRY_REDUCE_SCATTER ? block->member * job->bytes : slice.begin;
+    if (job->kind != FERRY_REDUCE || block->member == job->root)
+        ferry_reduce_span(arithmetic_of(block), to,
+                          sources_at(block, block->shared->inputs, job->team_input.spread, from),
+                          slice.bytes);
+}
+
+BLOCK_FN void copy_directly(const struct block *block)
+{
+    const struct ferry_coll_job *job = block->job;
+    const uint64_t own_part = (job->kind == FERRY_BROADCAST ? 0 : block->member * job->bytes) + block->begin;
+    for (uint32_t turn = 0; turn < block->members; turn++) {
+        const uint32_t member = member_after(block, turn);
+        char *to = block->shared->outputs[member] + job->team_output.offset + own_part;
+        const char *from = job->input + block->begin;
+        if (job->kind == FERRY_ALLTOALL) {
+            to = job->output + member * job->bytes + block->begin;
+            from = block->shared->inputs[member] + job->team_input.offset + own_part;
+        }
+        if (to != from && (job->kind != FERRY_BROADCAST || block->member == job->root))
+            copy_span(to, from, block->end - block->begin);
+    }
+}
+
+/* ---- Through the scratch memory. A round takes `bytes` from `at` on, and uses the stage at `stage`. ---- */
+
+struct round {
+    uint64_t at, bytes, stage;
+};
+
+/* Copies what this rank keeps of a slice of the result. */
+BLOCK_FN void keep_result(const struct block *block, const char *from, uint64_t at, uint64_t bytes)
+{
+    const struct ferry_coll_job *job = block->job;
+    const uint64_t begin = at > job->keep_from ? at : job->keep_from;
+    const uint64_t end = least_of(at + bytes, job->keep_from + job->keep_bytes);
+    if (begin < end)
+        copy_span(job->output + (begin - job->keep_from), from + (begin - at), end - begin);
+}
+
+/* Two shots: each owner reduces a slice, and then all fetch the slices, unless multicast has brought them. */
+BLOCK_FN bool reduce_round(struct block *block, struct round round)
+{
+    const struct ferry_coll_ground *ground = block->ground;
+    char *const *scratch = block->shared->scratch;
+    const struct slice own = slice_of(round.bytes, ground->owners, block->member, FERRY_LINE_BYTES);
+    const uint64_t offset = round.stage + own.begin;
+    const bool is_brought = block->job->stores_by_multicast;
+    copy_span(ground->scratch.own + round.stage, block->job->input + round.at, round.bytes);
+    if (!meet(block))
+        return false;
+    if (ground->islands == 1)
+        ferry_reduce_span(arithmetic_of(block),
+                          is_brought ? destinations_at(block, scratch, ground->scratch.buffers, offset)
+                                     : one_place(ground->scratch.own + offset),
+                          sources_at(block, scratch, ground->scratch.buffers, offset), own.bytes);
+    else if (block->member < ground->owners && !reduce_over_rail(block, offset, own.bytes))
+        return false;
+    if (!meet(block))
+        return false;
+    if (is_brought)
+        keep_result(block, ground->scratch.own + round.stage, round.at, round.bytes);
+    for (uint32_t turn = 0; turn < block->members && !is_brought; turn++) {
+        const uint32_t owner = member_after(block, turn);
+        const struct slice slice = slice_of(round.bytes, ground->owners, owner, FERRY_LINE_BYTES);
+        keep_result(block, scratch[owner] + round.stage + slice.begin, round.at + slice.begin, slice.bytes);
+    }
+    return true;
+}
+
+/* A broadcast or an allgather: the same data for everyone. */
+BLOCK_FN bool gather_round(struct block *block, struct round round)
+{
+    const struct ferry_coll_job *job = block->job;
+    const bool is_from_all = job->kind == FERRY_ALLGATHER;
+    if (is_from_all || block->member == job->root)
+        copy_span(job->ground.scratch.own + round.stage, job->input + round.at, round.bytes);
+    if (!meet(block))
+        return false;
+    for (uint32_t turn = 0; turn < (is_from_all ? block->members : 1); turn++) {
+        const uint32_t member = is_from_all ? member_after(block, turn) : job->root;
+        char *to = job->output + (is_from_all ? member * job->bytes : 0) + round.at;
+        if (member != block->member || to != job->input + round.at)
+            copy_span(to, block->shared->scratch[member] + round.stage, round.bytes);
+    }
+    return true;
+}
+
+/* An all-to-all or a reduce-scatter: a part for each member. */
+BLOCK_FN bool scatter_round(struct block *block, struct round round)
+{
+    const struct ferry_coll_job *job = block->job;
+    const uint64_t own_part = round.stage + block->member * job->round_bytes;
+    for (uint32_t member = 0; member < block->members; member++)
+        copy_span(job->ground.scratch.own + round.stage + member * job->round_bytes,
+                  job->input + member * job->bytes + round.at, round.bytes);
+    if (!meet(block))
+        return false;
+    if (job->kind == FERRY_REDUCE_SCATTER)
+        ferry_reduce_span(arithmetic_of(block), one_place(job->output + round.at),
+                          sources_at(block, block->shared->scratch, job->ground.scratch.buffers, own_part),
+                          round.bytes);
+    for (uint32_t turn = 0; turn < block->members && job->kind == FERRY_ALLTOALL; turn++) {
+        const uint32_t member = member_after(block, turn);
+        copy_span(job->output + member * job->bytes + round.at, block->shared->scratch[member] + own_part,
+                  round.bytes);
+    }
+    return true;
+}
+
+/* Even with no bytes there is a round, which carries the signature to the other islands. */
+BLOCK_FN bool go_through_scratch(struct block *block)
+{
+    const struct ferry_coll_job *job = block->job;
+    struct round round = {block->begin, 0, 0};
+    bool is_well = true;
+    for (uint32_t number = 0; is_well && (number == 0 || round.at < block->end); number++) {
+        round.bytes = least_of(block->end - round.at, job->round_bytes);
+        round.stage = part_offset(job->ground.stages, 2 * block->index + number % 2);
+        if (job->ground.islands > 1 || job->kind <= FERRY_REDUCE)
+            is_well = reduce_round(block, round);
+        else if (job->kind == FERRY_BROADCAST || job->kind == FERRY_ALLGATHER)
+            is_well = gather_round(block, round);
+        else
+            is_well = scatter_round(block, round);
+        round.at += round.bytes;
+    }
+    return is_well;
+}
+
+/* The greeting says that a member's buffers are ready, and that it has left the last call's stages. */
+BLOCK_FN void run_rounds(struct block *block)
+{
+    if (!enter(block) || !holds_for_all(greet(block, block->crew)))
+        return;
+    end_round(block);
+    bool is_well = true;
+    if (block->shared->lie_alike) {
+        if (block->job->kind <= FERRY_REDUCE_SCATTER)
+            reduce_directly(block);
+        else
+            copy_directly(block);
+        is_well = meet(block);
+    } else if (block->job->bytes > 0 || block->ground->islands > 1) {
+        is_well = go_through_scratch(block);
+    }
+    if (is_well)
+        leave(block);
+}
+
+#endif

@@ -1,0 +1,44 @@
+/* Set-up steps that succeed on all ranks or on none. */
+#include <stdlib.h>
+
+#include "collective/coll.h"
+
+struct ballot {
+    int32_t status, holds;
+};
+
+/* The reasons are long, so they are gathered only after a failure. */
+static int explain(ferry_comm *comm, const struct ferry_outcome *own, int culprit)
+{
+    struct ferry_outcome *all = calloc((size_t)ferry_comm_size(comm), sizeof(*all));
+    int status = ferry_allgather(comm, own, all, sizeof(*own));
+    if (status == FERRY_OK && all)
+        status = ferry_fail(FERRY_ERR_REMOTE, "rank %d failed: %s", culprit, all[culprit].reason);
+    free(all);
+    return status;
+}
+
+int ferry_coll_agree(ferry_comm *comm, int status, bool *holds)
+{
+    const int size = ferry_comm_size(comm);
+    const struct ballot ballot = {status, *holds};
+    struct ferry_outcome own = {FERRY_OK, ""};
+    ferry_outcome_keep(&own, status);
+    /* Without memory the allgather fails, on all ranks. */
+    struct ballot *all = calloc((size_t)size, sizeof(*all));
+    status = ferry_allgather(comm, &ballot, all, sizeof(ballot));
+    for (int rank = 0; all && rank < size && status == FERRY_OK; rank++) {
+        *holds &= all[rank].holds != 0;
+        if (all[rank].status != FERRY_OK)
+            status = explain(comm, &own, rank);
+    }
+    free(all);
+    return own.status != FERRY_OK ? ferry_outcome_raise(&own) : status;
+}
+
+int ferry_coll_vote(ferry_comm *comm, int status, const void *mine, void *all, size_t bytes)
+{
+    bool unused = true;
+    status = ferry_coll_agree(comm, status, &unused);
+    return status == FERRY_OK && bytes > 0 ? ferry_allgather(comm, mine, all, bytes) : status;
+}

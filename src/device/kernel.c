@@ -1,0 +1,99 @@
+#include "device/kernel.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "device/driver.h"
+
+/* Never unloaded: that would wait for the application's kernels, and graphs may still hold it. */
+struct ferry_kernel {
+    int gpu;
+    const unsigned char *fatbin;
+    const char *name;
+    CUmodule module;
+    CUfunction function;
+    const struct ferry_kernel *next;
+};
+
+static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
+static const struct ferry_kernel *loaded;
+
+static int load(struct ferry_kernel wanted, const struct ferry_kernel **kernel)
+{
+    int status = wanted.module ? FERRY_OK : FERRY_CU(ModuleLoadData, &wanted.module, wanted.fatbin);
+    if (status == FERRY_OK)
+        status = FERRY_CU(ModuleGetFunction, &wanted.function, wanted.module, wanted.name);
+    if (status != FERRY_OK)
+        return status;
+    struct ferry_kernel *made = malloc(sizeof(*made));
+    if (!made)
+        return ferry_fail_memory("a kernel");
+    *made = wanted;
+    *kernel = loaded = made;
+    return FERRY_OK;
+}
+
+int ferry_kernel_load(int gpu, const unsigned char *fatbin, const char *name,
+                      const struct ferry_kernel **kernel)
+{
+    int status = FERRY_OK;
+    *kernel = NULL;
+    pthread_mutex_lock(&loading);
+    struct ferry_kernel wanted = {gpu, fatbin, name, .next = loaded};
+    for (const struct ferry_kernel *known = loaded; known; known = known->next) {
+        if (known->gpu != gpu || known->fatbin != fatbin)
+            continue;
+        wanted.module = known->module;
+        *kernel = strcmp(known->name, name) == 0 ? known : *kernel;
+    }
+    if (!*kernel)
+        FERRY_ON_GPU(gpu, status, load(wanted, kernel));
+    pthread_mutex_unlock(&loading);
+    return status;
+}
+
+static int launch(const struct ferry_kernel *kernel, unsigned blocks, unsigned threads, CUstream stream,
+                  void *parameter)
+{
+    return FERRY_CU(LaunchKernel, kernel->function, blocks, 1, 1, threads, 1, 1, 0, stream, &parameter, NULL);
+}
+
+int ferry_kernel_launch(const struct ferry_kernel *kernel, unsigned blocks, unsigned threads,
+                        struct CUstream_st *stream, void *parameter)
+{
+    int status;
+    FERRY_ON_GPU(kernel->gpu, status, launch(kernel, blocks, threads, stream, parameter));
+    return status;
+}
+
+int ferry_stream_is_capturing(int gpu, struct CUstream_st *stream, bool *is_capturing)
+{
+    int status;
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    FERRY_ON_GPU(gpu, status, FERRY_CU(StreamIsCapturing, stream, &capture));
+    *is_capturing = capture != CU_STREAM_CAPTURE_STATUS_NONE;
+    return status;
+}
+
+int ferry_gpu_find_residence(int gpu, const void *pointer, enum ferry_residence *residence)
+{
+    int status;
+    unsigned type = 0;
+    unsigned is_managed = 0;
+    CUdeviceptr seen_at = 0;
+    CUpointer_attribute wanted[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                                    CU_POINTER_ATTRIBUTE_DEVICE_POINTER};
+    void *answers[] = {&type, &is_managed, &seen_at};
+    FERRY_ON_GPU(gpu, status, FERRY_CU(PointerGetAttributes, 3, wanted, answers, (CUdeviceptr)pointer));
+    if (is_managed || (type == CU_MEMORYTYPE_HOST && seen_at == (CUdeviceptr)pointer))
+        *residence = FERRY_RESIDES_FOR_BOTH;
+    else
+        *residence = type == CU_MEMORYTYPE_DEVICE ? FERRY_RESIDES_ON_GPU : FERRY_RESIDES_PAGEABLE;
+    return status;
+}
+
+unsigned ferry_gpu_processors(int gpu)
+{
+    return (unsigned)ferry_driver_attribute(gpu, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+}

@@ -1,0 +1,27 @@
+/* Ferry's kernels on the application's streams. In a build without CUDA, absent.c answers instead. */
+#ifndef FERRY_DEVICE_KERNEL_H
+#define FERRY_DEVICE_KERNEL_H
+
+#include <stdbool.h>
+
+struct CUstream_st;
+struct ferry_kernel;
+
+/* Once for each GPU, fatbin and name, which must last. The first time may wait for the GPU's kernels. */
+int ferry_kernel_load(int gpu, const unsigned char *fatbin, const char *name,
+                      const struct ferry_kernel **kernel);
+
+/* The stream may be capturing. The kernel has one parameter. */
+int ferry_kernel_launch(const struct ferry_kernel *kernel, unsigned blocks, unsigned threads,
+                        struct CUstream_st *stream, void *parameter);
+
+int ferry_stream_is_capturing(int gpu, struct CUstream_st *stream, bool *is_capturing);
+
+enum ferry_residence { FERRY_RESIDES_PAGEABLE, FERRY_RESIDES_ON_GPU, FERRY_RESIDES_FOR_BOTH };
+
+/* Quicker than ferry_gpu_find_allocation(). What the driver does not know counts as pageable. */
+int ferry_gpu_find_residence(int gpu, const void *pointer, enum ferry_residence *residence);
+
+unsigned ferry_gpu_processors(int gpu);
+
+#endif
