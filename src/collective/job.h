@@ -136,7 +136,7 @@ enum ferry_purpose { FERRY_FOR_CALLER, FERRY_FOR_COLLECTIVE };
 struct ferry_exchange_job {
     struct ferry_coll_ground ground;
     struct ferry_far_pipe *far_pipes; /* by rank */
-    enum ferry_purpose purpose;
+    uint32_t purpose; /* a ferry_purpose */
     uint32_t strands; /* that the longest transfer fills */
     uint32_t first_count;
     uint8_t firsts[FERRY_TRANSFERS_AT_ONCE];
