@@ -253,36 +253,51 @@ BLOCK_FN bool try_switch(const arithmetic &how, const places &to, const places &
     return true;
 }
 
-/* Whether it could do these whole vectors. */
 template <ferry_datatype type>
-BLOCK_FN bool reduce_quickly(const arithmetic &how, const places &to, const places &from, uint64_t bytes)
+BLOCK_FN bool reduce_in_switch(const arithmetic &how, const places &to, const places &from, uint64_t bytes)
 {
-    if (how.factors || from.is_wide || to.is_wide || (uint64_t)place_at(&to, 0) % VECTOR != 0)
-        return false;
-    if (from.multicast && (try_switch<type, FERRY_SUM>(how, to, from, bytes) ||
-                           try_switch<type, FERRY_MIN>(how, to, from, bytes) ||
-                           try_switch<type, FERRY_MAX>(how, to, from, bytes)))
-        return true;
-    if (how.reduction != FERRY_SUM && (how.reduction != FERRY_AVERAGE || type < FERRY_E4M3))
-        return false;
-    if (from.count == 2)
-        reduce_in_trips<4>(to, bytes, [&](trip<4> *trip) { sum_by_loop<type, 4, 2>(how, from, trip); });
-    else
-        reduce_in_trips<2>(to, bytes, [&](trip<2> *trip) { sum_by_loop<type, 2, 4>(how, from, trip); });
-    return true;
+    return try_switch<type, FERRY_SUM>(how, to, from, bytes) ||
+           try_switch<type, FERRY_MIN>(how, to, from, bytes) ||
+           try_switch<type, FERRY_MAX>(how, to, from, bytes);
 }
 
+/* Each shape is a lot of code, so only the types of most work have one for two sources. */
 template <ferry_datatype type>
-BLOCK_FN void reduce_span_of(const arithmetic &how, const places &to, const places &from, uint64_t bytes)
+BLOCK_FN void sum_quickly(const arithmetic &how, const places &to, const places &from, uint64_t bytes)
 {
-    const uint64_t whole = bytes / VECTOR * VECTOR;
-    reduce_singly<type>(how, to, from, reduce_quickly<type>(how, to, from, whole) ? whole : 0, bytes);
+    constexpr int depth = type == FERRY_U8 || type == FERRY_E4M3 || type == FERRY_E5M2 ? 1 : 2;
+    if constexpr (type >= FERRY_F16 && type <= FERRY_F32)
+        if (from.count == 2)
+            return reduce_in_trips<4>(to, bytes,
+                                      [&](trip<4> *trip) { sum_by_loop<type, 4, 2>(how, from, trip); });
+    /* A signed type's sum is that of the unsigned one, which comes next. */
+    if constexpr (type >= FERRY_E4M3 || type % 2 == 1)
+        reduce_in_trips<depth>(to, bytes,
+                               [&](trip<depth> *trip) { sum_by_loop<type, depth, 4>(how, from, trip); });
+}
+
+/* Whether it could do these whole vectors. */
+BLOCK_FN bool reduce_quickly(const arithmetic &how, const places &to, const places &from, uint64_t bytes)
+{
+    const bool is_integer = how.type < FERRY_E4M3;
+    bool is_done = false;
+    if (how.factors || from.is_wide || to.is_wide || (uint64_t)place_at(&to, 0) % VECTOR != 0)
+        return false;
+    if (from.multicast)
+        WITH_TYPE(how.type, is_done = reduce_in_switch<TYPE>(how, to, from, bytes))
+    if (is_done || (how.reduction != FERRY_SUM && (how.reduction != FERRY_AVERAGE || is_integer)))
+        return is_done;
+    WITH_TYPE(how.type | is_integer, sum_quickly<TYPE>(how, to, from, bytes))
+    return true;
 }
 
 /* Reduces the sources in their order, and stores the result in every destination. */
 static __device__ __noinline__ void ferry_reduce_span(arithmetic how, places to, places from, uint64_t bytes)
 {
-    WITH_TYPE(how.type, reduce_span_of<TYPE>(how, to, from, bytes))
+    const uint64_t whole = bytes / VECTOR * VECTOR;
+    const uint64_t done = reduce_quickly(how, to, from, whole) ? whole : 0;
+    if (done < bytes)
+        WITH_TYPE(how.type, reduce_singly<TYPE>(how, to, from, done, bytes))
 }
 
 #endif

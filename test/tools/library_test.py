@@ -56,7 +56,16 @@ def test_only_driver_calls_of_cuda_12_0_are_asked_for():
 def test_each_header_compiles_alone_as_c_and_cpp():
     if not shutil.which("c++"):
         raise Skip("there is no C++ compiler")
-    for header in ("ferry.h", "device.h", "memory.h", "multicast.h", "stream.h", "team.h", "collective.h", "types.h"):
+    for header in (
+        "ferry.h",
+        "device.h",
+        "memory.h",
+        "multicast.h",
+        "stream.h",
+        "team.h",
+        "collective.h",
+        "types.h",
+    ):
         for compiler in (("cc", "-x", "c", "-std=c11"), ("c++", "-x", "c++", "-std=c++11")):
             run(*compiler, "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-fsyntax-only", HEADERS / header)
 
@@ -67,7 +76,9 @@ def test_folders_depend_one_way():
         for path in (SOURCE / "src" / folder).rglob("*.[ch]"):
             assert set(re.findall(r'#include "(\w+)/', path.read_text())) <= set(order[: place + 1]), path
     for path in (SOURCE / "src/collective").iterdir():
-        assert set(re.findall(r'#include "(\w+)/', path.read_text())) <= {"base", "device", "collective"}, path
+        assert set(re.findall(r'#include "(\w+)/', path.read_text())) <= {"base", "device", "collective"}, (
+            path
+        )
 
 
 def test_the_docs_have_every_setting_and_status():

@@ -1,4 +1,4 @@
-foreach name : ['bench', 'check', 'frameworks', 'library']
+foreach name : ['bench', 'check', 'frameworks', 'library', 'multimem']
   test(
     name,
     find_program('python3'),
