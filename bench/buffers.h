@@ -9,6 +9,9 @@
 /* Whether only a kernel can go over it. Managed memory counts, so that it stays on the GPU. */
 bool buffer_is_on_gpu(const struct bench *bench, int kind);
 
+/* What each rank can take if all do, leaving some for the rest of the machine. */
+uint64_t buffer_room(const struct bench *bench, bool on_gpu);
+
 /* Ends this rank if it cannot have that kind. */
 void *buffer_alloc(const struct bench *bench, int kind, size_t bytes);
 void buffer_free(int kind, void *pointer, size_t bytes);

@@ -19,6 +19,8 @@ static const char help[] =
     "  latency   post to seen, as half a ping-pong between ranks 0 and 1\n"
     "  put       copies between ranks 0 and 1, posted by many threads and flushed\n"
     "  bandwidth copies between every pair of ranks, and between each rank and all others\n"
+    "  allreduce the time of an allreduce at each size\n"
+    "  decode    the 4,480 allreduces of a language model's answer\n"
     "  idle      CPU use with nothing to do, and the first signal afterwards\n"
     "  bare      the floors: memcpy and the driver's copies on rank 0, with no Ferry in the path\n"
     "  regions   the time and memory that each of many regions takes\n"
@@ -34,14 +36,27 @@ static const char help[] =
     "  --copy auto|engine|kernel        how cuda_ipc moves data\n"
     "  --fifo-size N                    slots; for signal the default is 512\n"
     "  --iters N                        for each thread (default: enough for a steady figure)\n"
+    "                                   allreduce: calls in a batch; decode: rounds (default 10)\n"
     "  --min-bytes S, --max-bytes S     a doubling sweep; for put the default is 8 to 1M, for latency 0 to "
     "1K,\n"
     "                                   where 0 is a bare signal and up to 8 bytes go inline;\n"
     "                                   bandwidth has one size unless both are given (64M, on the host 4M),\n"
-    "                                   and so has bare (64M)\n"
+    "                                   and so has bare (64M); allreduce goes from 1K to 8G, or as far as "
+    "fits\n"
+    "  --bytes A,B,..                   allreduce: these sizes in place of a sweep\n"
+    "  --dtype TYPE                     allreduce: i8, u8 and so on to u64, e4m3, e5m2, f16, bf16 "
+    "(default),\n"
+    "                                   f32 or f64\n"
+    "  --algorithm auto|one-shot|two-shot|multicast|hierarchical   allreduce, decode\n"
+    "  --graph                          allreduce, decode: replay the calls from a CUDA graph\n"
+    "  --work-only                      decode: the loads and stores with no waiting; not verified\n"
+    "  --sync-only                      decode: the waiting with no data\n"
     "  --op put|get|strided|adjacent    put: only the last can be joined\n"
+    "  --op REDUCTION                   allreduce: sum (default), product, min, max, average or\n"
+    "                                   premultiplied-sum\n"
     "  --memory KIND                    put: rank 0's memory (default ferry)\n"
     "                                   regions: every rank's (default plain, or pageable without a GPU)\n"
+    "                                   allreduce, decode: unregistered, in place of a team's buffer\n"
     "  --peer-memory KIND               put: rank 1's memory (default: as --memory)\n"
     "  --regions A,B,..                 regions: how many (default 1000,10000)\n"
     "  --channel port|memory|packets    latency: through the proxy (default), or by the threads' own stores\n"
@@ -50,7 +65,7 @@ static const char help[] =
     "  --gap-us N                       latency: a pause before each round\n"
     "  --parallel A,B,..                signal, fifo: threads in a block (default 1,8,64,128,256,512)\n"
     "                                   put: the same (default 512, or 1 on the CPU)\n"
-    "  --blocks N                       signal, fifo\n"
+    "  --blocks N                       signal, fifo; allreduce, decode: the most that a call takes\n"
     "  --groups N                       signal (default: each of 2, 4 and 8 that divides the ranks)\n"
     "  --channels N                     signal: channels to each peer\n"
     "  --payload S                      signal: a put of S bytes ahead of each signal\n"
@@ -81,6 +96,12 @@ enum option {
     REGION_COUNTS,
     CHANNEL,
     PAYLOAD,
+    SIZES,
+    DTYPE,
+    ALGORITHM,
+    GRAPH,
+    WORK_ONLY,
+    SYNC_ONLY,
     OPTION_COUNT,
 };
 
@@ -91,6 +112,8 @@ enum {
     LATENCY = 1 << BENCH_LATENCY,
     PUT = 1 << BENCH_PUT,
     BANDWIDTH = 1 << BENCH_BANDWIDTH,
+    ALLREDUCE = 1 << BENCH_ALLREDUCE,
+    DECODE = 1 << BENCH_DECODE,
     REGIONS = 1 << BENCH_REGIONS
 };
 
@@ -107,22 +130,28 @@ static const struct {
     [ITERS] = {"--iters", NULL, ANY_TEST},
     [MIN_BYTES] = {"--min-bytes", NULL, ANY_TEST},
     [MAX_BYTES] = {"--max-bytes", NULL, ANY_TEST},
-    [OP] = {"--op", NULL, PUT},
+    [OP] = {"--op", NULL, PUT | ALLREDUCE},
     [PATTERN] = {"--pattern", NULL, BANDWIDTH},
     [GAP] = {"--gap-us", NULL, LATENCY},
     [PARALLEL] = {"--parallel", NULL, SIGNAL | FIFO | PUT},
-    [BLOCKS] = {"--blocks", NULL, SIGNAL | FIFO},
+    [BLOCKS] = {"--blocks", NULL, SIGNAL | FIFO | ALLREDUCE | DECODE},
     [GROUPS] = {"--groups", NULL, SIGNAL},
     [CHANNELS] = {"--channels", NULL, SIGNAL},
-    [MEMORY] = {"--memory", NULL, PUT | REGIONS},
+    [MEMORY] = {"--memory", NULL, PUT | REGIONS | ALLREDUCE | DECODE},
     [PEER_MEMORY] = {"--peer-memory", NULL, PUT},
     [REGION_COUNTS] = {"--regions", NULL, REGIONS},
     [CHANNEL] = {"--channel", NULL, LATENCY},
     [PAYLOAD] = {"--payload", NULL, SIGNAL},
+    [SIZES] = {"--bytes", NULL, ALLREDUCE},
+    [DTYPE] = {"--dtype", NULL, ALLREDUCE},
+    [ALGORITHM] = {"--algorithm", NULL, ALLREDUCE | DECODE},
+    [GRAPH] = {"--graph", NULL, ALLREDUCE | DECODE},
+    [WORK_ONLY] = {"--work-only", NULL, DECODE},
+    [SYNC_ONLY] = {"--sync-only", NULL, DECODE},
 };
 
-static const char *const tests[] = {"signal", "fifo", "latency", "put",     "bandwidth",
-                                    "idle",   "bare", "regions", "startup", NULL};
+static const char *const tests[] = {"signal", "fifo", "latency", "put",     "bandwidth", "allreduce",
+                                    "decode", "idle", "bare",    "regions", "startup",   NULL};
 static const char *const formats[] = {"human", "json", NULL};
 static const char *const transports[] = {"auto", "shm", "cuda_ipc", "verbs", "ucx", "libfabric", NULL};
 static const char *const producers[] = {"auto", "gpu", "cpu", NULL};
@@ -134,7 +163,7 @@ const char *const pattern_names[] = {"write",      "read",      "both-ways", "on
 
 #define GIB ((uint64_t)1 << 30)
 
-enum { MOST_REGIONS = 65536 };
+enum { MOST_REGIONS = 65536, MOST_IN_GRAPH = 10000, MOST_NAMES = 32 };
 
 const char *memory_name(int kind)
 {
@@ -182,6 +211,17 @@ static int memory_named(const char *name, const char *value)
     return one_of(name, value, names);
 }
 
+/* For the library's enums, whose names end with NULL. */
+static int library_value(enum option option, const char *value)
+{
+    const char *names[MOST_NAMES] = {NULL};
+    for (int i = 0; i < MOST_NAMES - 1 && (i == 0 || names[i - 1]); i++)
+        names[i] = option == DTYPE ? ferry_datatype_name((enum ferry_datatype)i)
+                   : option == OP  ? ferry_reduction_name((enum ferry_reduction)i)
+                                   : ferry_algorithm_name((enum ferry_algorithm)i);
+    return one_of(options[option].name, value, names);
+}
+
 /* Returns how many there are. */
 static unsigned parse_counts(const char *name, const char *list, uint64_t most, uint64_t *counts)
 {
@@ -222,7 +262,16 @@ static void set(struct flags *flags, enum option option, const char *value)
         flags->copy = copies[one_of(name, value, copies)];
         break;
     case OP:
-        flags->op = (enum put_op)one_of(name, value, put_op_names);
+        flags->op_name = value;
+        break;
+    case DTYPE:
+        flags->type = (enum ferry_datatype)library_value(option, value);
+        break;
+    case ALGORITHM:
+        flags->algorithm = (enum ferry_algorithm)library_value(option, value);
+        break;
+    case SIZES:
+        flags->size_count = parse_counts(name, value, 8 * GIB, flags->sizes);
         break;
     case PATTERN:
         flags->pattern = (enum bandwidth_pattern)one_of(name, value, pattern_names);
@@ -275,6 +324,32 @@ static void set(struct flags *flags, enum option option, const char *value)
     }
 }
 
+/* NULL for an option that takes a value. */
+static bool *switch_of(struct flags *flags, enum option option)
+{
+    return option == GRAPH       ? &flags->graph
+           : option == WORK_ONLY ? &flags->work_only
+           : option == SYNC_ONLY ? &flags->sync_only
+                                 : NULL;
+}
+
+/* `words` start with the option, and end with NULL. Returns how many more of them it took. */
+static int take(struct flags *flags, enum option option, const char *name, char *const *words)
+{
+    const char *equals = strchr(words[0], '=');
+    bool *is_on = switch_of(flags, option);
+    if (is_on && equals)
+        usage_error("%s takes no value", name);
+    if (is_on) {
+        *is_on = true;
+        return 0;
+    }
+    if (!equals && !words[1])
+        usage_error("%s needs a value", name);
+    set(flags, option, equals ? equals + 1 : words[1]);
+    return equals ? 0 : 1;
+}
+
 static enum option find_option(const char *name)
 {
     enum option nearest = FORMAT;
@@ -298,6 +373,8 @@ static void refuse_no_bytes(const struct flags *flags)
 
 static void settle_put(struct flags *flags, unsigned given)
 {
+    if (flags->op_name)
+        flags->op = (enum put_op)one_of(options[OP].name, flags->op_name, put_op_names);
     if (!(given >> PARALLEL & 1))
         flags->parallel_count = 0;
     if (!flags->has_peer_memory)
@@ -328,6 +405,51 @@ static void settle_one_size(struct flags *flags, unsigned given)
         refuse_no_bytes(flags);
 }
 
+static void settle_reducer(struct flags *flags, unsigned given)
+{
+    if (!(given >> BLOCKS & 1))
+        flags->blocks = 0;
+    if (flags->graph && flags->memory == MEMORY_PAGEABLE)
+        usage_error("--graph cannot capture calls on pageable memory");
+}
+
+static void insist_on_elements(const struct flags *flags, uint64_t bytes)
+{
+    if (bytes % ferry_datatype_bytes(flags->type) != 0)
+        usage_error("%" PRIu64 " bytes are no whole number of %s elements", bytes,
+                    ferry_datatype_name(flags->type));
+}
+
+static void settle_allreduce(struct flags *flags, unsigned given)
+{
+    settle_reducer(flags, given);
+    if (flags->op_name)
+        flags->reduction = (enum ferry_reduction)library_value(OP, flags->op_name);
+    if (flags->size_count > 0 && (given & (1U << MIN_BYTES | 1U << MAX_BYTES)))
+        usage_error("--bytes takes the place of --min-bytes and --max-bytes");
+    if (flags->graph && flags->iters > MOST_IN_GRAPH)
+        usage_error("--iters cannot be %" PRIu64 " with --graph; allowed: 1 to %d", flags->iters,
+                    MOST_IN_GRAPH);
+    if (!(given >> MAX_BYTES & 1))
+        flags->max_bytes = 8 * GIB;
+    if (!(given >> MIN_BYTES & 1))
+        flags->min_bytes = flags->max_bytes < 1024 ? flags->max_bytes : 1024;
+    refuse_no_bytes(flags);
+    insist_on_elements(flags, flags->min_bytes);
+    for (unsigned i = 0; i < flags->size_count; i++)
+        insist_on_elements(flags, flags->sizes[i]);
+}
+
+static void settle_decode(struct flags *flags, unsigned given)
+{
+    settle_reducer(flags, given);
+    flags->type = FERRY_F16;
+    if (flags->work_only && flags->sync_only)
+        usage_error("--work-only and --sync-only exclude each other");
+    if (flags->work_only && flags->has_memory)
+        usage_error("--work-only needs a team's buffer, so it takes no --memory");
+}
+
 static void check_together(struct flags *flags, unsigned given)
 {
     for (enum option option = FORMAT; option < OPTION_COUNT; option++)
@@ -348,6 +470,7 @@ struct flags flags_parse(int argc, char **argv)
 {
     struct flags flags = {.output_file = "report.jsonl",
                           .max_bytes = 1024,
+                          .type = FERRY_BF16,
                           .blocks = 1,
                           .channels = 1,
                           .parallel = {1, 8, 64, 128, 256, 512},
@@ -359,7 +482,6 @@ struct flags flags_parse(int argc, char **argv)
     unsigned given = 0;
     for (int i = 1; i < argc; i++) {
         char name[64];
-        const char *equals = strchr(argv[i], '=');
         snprintf(name, sizeof(name), "%.*s", (int)strcspn(argv[i], "="), argv[i]);
         if (strcmp(name, "-h") == 0 || strcmp(name, "--help") == 0) {
             fputs(help, stdout);
@@ -368,9 +490,7 @@ struct flags flags_parse(int argc, char **argv)
             flags.verbose = true;
         } else if (name[0] == '-') {
             const enum option option = find_option(name);
-            if (!equals && i + 1 == argc)
-                usage_error("%s needs a value", name);
-            set(&flags, option, equals ? equals + 1 : argv[++i]);
+            i += take(&flags, option, name, argv + i);
             given |= 1U << option;
         } else if (test) {
             usage_error("one test at a time: \"%s\" follows \"%s\"", argv[i], test);
@@ -385,6 +505,10 @@ struct flags flags_parse(int argc, char **argv)
         settle_one_size(&flags, given);
     if (flags.benchmark == BENCH_LATENCY && flags.channel == CHANNEL_PACKETS)
         settle_packets(&flags, given);
+    if (flags.benchmark == BENCH_ALLREDUCE)
+        settle_allreduce(&flags, given);
+    if (flags.benchmark == BENCH_DECODE)
+        settle_decode(&flags, given);
     check_together(&flags, given);
     return flags;
 }

@@ -2,7 +2,7 @@
 #ifndef FERRY_BENCH_FLAGS_H
 #define FERRY_BENCH_FLAGS_H
 
-#include <ferry/ferry.h>
+#include <ferry/collective.h>
 
 #include "harness/memory.h"
 
@@ -17,6 +17,8 @@ enum benchmark {
     BENCH_LATENCY,
     BENCH_PUT,
     BENCH_BANDWIDTH,
+    BENCH_ALLREDUCE,
+    BENCH_DECODE,
     BENCH_IDLE,
     BENCH_BARE,
     BENCH_REGIONS,
@@ -48,7 +50,12 @@ struct flags {
     const char *transport; /* or NULL */
     const char *copy;      /* likewise */
     enum producer producer;
+    const char *op_name; /* or NULL; what it may be depends on the test */
     enum put_op op;
+    enum ferry_datatype type;
+    enum ferry_reduction reduction;
+    enum ferry_algorithm algorithm;
+    bool graph, work_only, sync_only;
     bool one_pattern; /* or else each in turn */
     enum bandwidth_pattern pattern;
     enum channel_kind channel;
@@ -57,8 +64,8 @@ struct flags {
     uint64_t fifo_size, iters;
     uint64_t min_bytes, max_bytes;
     uint64_t groups, blocks, channels, payload, gap_us;
-    uint64_t parallel[MOST_IN_LIST], regions[MOST_IN_LIST];
-    unsigned parallel_count, region_count;
+    uint64_t parallel[MOST_IN_LIST], regions[MOST_IN_LIST], sizes[MOST_IN_LIST];
+    unsigned parallel_count, region_count, size_count;
 };
 
 /* Ends the program after --help, or on bad usage. */

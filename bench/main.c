@@ -73,9 +73,12 @@ static void start(struct bench *bench)
 int main(int argc, char **argv)
 {
     static void (*const benchmarks[])(struct bench *) = {
-        [BENCH_SIGNAL] = bench_signal, [BENCH_FIFO] = bench_fifo,           [BENCH_LATENCY] = bench_latency,
-        [BENCH_PUT] = bench_put,       [BENCH_BANDWIDTH] = bench_bandwidth, [BENCH_IDLE] = bench_idle,
-        [BENCH_BARE] = bench_bare,     [BENCH_REGIONS] = bench_regions,     [BENCH_STARTUP] = bench_startup};
+        [BENCH_SIGNAL] = bench_signal,       [BENCH_FIFO] = bench_fifo,
+        [BENCH_LATENCY] = bench_latency,     [BENCH_PUT] = bench_put,
+        [BENCH_BANDWIDTH] = bench_bandwidth, [BENCH_IDLE] = bench_idle,
+        [BENCH_BARE] = bench_bare,           [BENCH_REGIONS] = bench_regions,
+        [BENCH_STARTUP] = bench_startup,     [BENCH_ALLREDUCE] = bench_allreduce,
+        [BENCH_DECODE] = bench_decode};
     struct bench bench = {.flags = flags_parse(argc, argv)};
     harness_load_kernels_eagerly();
     choose_options(&bench);

@@ -1,7 +1,8 @@
-bench_kernels = ['kernels.c', 'memory_kernels.c', 'put_kernels.c', 'region_kernels.c', 'stream_kernels.c']
+bench_kernels = ['kernels.c', 'memory_kernels.c', 'put_kernels.c', 'reduce_kernels.c', 'region_kernels.c', 'stream_kernels.c']
 ferry_bench = executable(
   'ferry-bench',
   [
+    'allreduce.c',
     'bandwidth.c',
     'bare.c',
     'bare_copies.c',
@@ -9,6 +10,7 @@ ferry_bench = executable(
     'bare_stream.c',
     'bench.c',
     'buffers.c',
+    'decode.c',
     'fifo.c',
     'flags.c',
     'idle.c',
@@ -16,6 +18,7 @@ ferry_bench = executable(
     'main.c',
     'ping.c',
     'put.c',
+    'reducer.c',
     'regions.c',
     'report.c',
     'round_trips.c',
@@ -23,12 +26,18 @@ ferry_bench = executable(
     'startup.c',
     'streams.c',
     'surveyors.c',
+    'tiles.c',
   ],
   bench_kernels,
   has_cuda ? compile_cuda.process(bench_kernels) : [],
   dependencies: [ferry_internal, harness, harness_launch],
   install: true,
 )
+
+mpi_compare = []
+if mpi.found()
+  mpi_compare = executable('mpi-compare', 'mpi/compare.c', include_directories: project_headers, dependencies: [ferry_internal, mpi])
+endif
 
 mscclpp = get_option('mscclpp')
 if mscclpp != ''

@@ -11,7 +11,7 @@ harness = declare_dependency(
   dependencies: harness_dependencies,
   link_with: static_library(
     'harness',
-    [harness_sources, has_cuda ? 'gpu.c' : 'no_gpu.c'],
+    [harness_sources, 'stream.c', has_cuda ? 'gpu.c' : 'no_gpu.c'],
     c_args: harness_arguments,
     include_directories: [public_headers, project_headers],
     implicit_include_directories: false,

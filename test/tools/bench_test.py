@@ -2,39 +2,14 @@
 
 import json
 import os
-import shutil
 import tempfile
 from pathlib import Path
 
-from programs import BENCH, BUILD, Skip, info, main, run
+from programs import BENCH, BUILD, main, run
+from reports import CPU, mpirun, need_gpu, report
 
-KEYS = {"test_name", "test_category", "test_config", "metrics", "num_processes", "process_rank", "timestamp"}
-CPU = ("--producer", "cpu")
 GPU_KINDS = ("pinned", "plain", "managed", "pool", "exportable-pool", "vmm", "segments")
 PATTERNS = ("write", "read", "both-ways", "one-to-all", "all-to-one")
-
-
-def mpirun(ranks):
-    if not shutil.which("mpirun"):
-        raise Skip("mpirun is not installed")
-    return ("mpirun", "-np", str(ranks), "--bind-to", "none")
-
-
-def need_gpu():
-    if not info()["gpus"]:
-        raise Skip("there is no GPU")
-
-
-def report(*arguments, launcher=()):
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "a report.jsonl")
-        path.write_text("an older report\n")
-        run(*launcher, BENCH, *arguments, "-o", "json", "-f", path)
-        records = [json.loads(line) for line in path.read_text().splitlines()]
-    for record in records:
-        assert record.keys() >= KEYS and record["format_version"] == 1
-        assert record["test_config"].keys() >= {"transport", "producer", "fifo_size", "hardware", "context"}
-    return records
 
 
 def check_eight_ranks(records, producer, transport):
@@ -297,7 +272,10 @@ def test_startup_has_a_record_for_each_rank():
 
 def test_bad_usage_names_the_flag_and_what_is_allowed():
     for arguments, words in [
-        ((), "allowed: signal, fifo, latency, put, bandwidth, idle, bare, regions, startup"),
+        (
+            (),
+            "allowed: signal, fifo, latency, put, bandwidth, allreduce, decode, idle, bare, regions, startup",
+        ),
         (("signal", "fifo"), "one test at a time"),
         (("signal", "--paralel", "1"), "the nearest is --parallel"),
         (("signal", "--parallel"), "--parallel needs a value"),
