@@ -42,6 +42,12 @@ int ferry_team_destroy(ferry_team *team);
 /* Multicast takes a buffer of the caller's if it is VMM memory, and starts at a multiple of this. */
 int ferry_team_granularity(ferry_comm *comm, size_t *bytes);
 
+/*
+ * FERRY_OK if this rank's GPU, driver and settings allow multicast, which only a team can prove; else the
+ * reason is in ferry_last_error(). `granularity` may be NULL.
+ */
+int ferry_multicast_status(ferry_comm *comm, size_t *granularity);
+
 /* All members get the same answers, but for `member` and the addresses. */
 typedef struct ferry_team_info {
     int member, size;
@@ -66,6 +72,28 @@ int ferry_team_status(const ferry_team *team);
 /* The oldest mapped team of the options' ranks and side whose buffer holds `bytes` at their pointer, or NULL.
  */
 ferry_team *ferry_team_around(ferry_comm *comm, const ferry_team_options *options, size_t bytes);
+
+/* ---- A team's channel: one trigger puts to, or signals, every member, this one included. ---- */
+
+/* Names the team's buffers in triggers, on any channel between members. */
+ferry_ref ferry_team_ref(const ferry_team *team);
+
+/*
+ * A port channel for puts and adds to ferry_team_ref(), signals and flushes. The team need not be mapped. The
+ * nth open here matches each member's nth, and does not wait for them. The options take no tag and no
+ * share_semaphore. ferry_channel_transport() says "multicast" or "fan-out". It goes with the team, unless
+ * ferry_channel_close() comes first.
+ */
+int ferry_team_channel_open_sized(ferry_team *team, const ferry_channel_options *options, size_t size,
+                                  ferry_channel **channel);
+#define ferry_team_channel_open(team, options, channel) \
+    ferry_team_channel_open_sized(team, options, sizeof(ferry_channel_options), channel)
+
+/*
+ * Where that member's signals arrive: a port channel to it alone, which goes with the team's. NULL if there
+ * is no such member. A wait on the team's channel itself counts this member's own signals.
+ */
+ferry_channel *ferry_team_channel_member(const ferry_channel *channel, int member);
 
 #ifdef __cplusplus
 }

@@ -1,6 +1,7 @@
 #include "core/channel.h"
 
 #include "core/crossing.h"
+#include "core/team.h"
 #include "proxy/desk.h"
 #include "proxy/flow.h"
 
@@ -28,7 +29,7 @@ static void stop_using(ferry_channel *channel)
     ferry_proxy_unlock(channel->comm->proxy);
 }
 
-static int close_end(ferry_channel *channel, uint64_t deadline)
+int ferry_channel_close_end(ferry_channel *channel, uint64_t deadline)
 {
     ferry_comm *comm = channel->comm;
     struct ferry_proxy *proxy = comm->proxy;
@@ -59,11 +60,16 @@ int ferry_channel_close(ferry_channel *channel)
 {
     if (!channel)
         return FERRY_OK;
+    if (channel->is_leg)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "a member's channel is closed with its team's channel");
     const uint64_t deadline = ferry_comm_deadline(channel->comm);
     int status = ferry_comm_check(channel->comm);
     if (status == FERRY_OK)
         status = ferry_comm_catch_up(channel->comm, "closing a channel", deadline);
-    return status == FERRY_OK ? close_end(channel, deadline) : status;
+    if (status != FERRY_OK)
+        return status;
+    return channel->of_team ? ferry_team_channel_close(channel->of_team, deadline)
+                            : ferry_channel_close_end(channel, deadline);
 }
 
 int ferry_channels_close(ferry_comm *comm, uint64_t deadline)
@@ -78,7 +84,7 @@ int ferry_channels_close(ferry_comm *comm, uint64_t deadline)
         ferry_proxy_unlock(comm->proxy);
         if (!channel)
             return ferry_outcome_raise(&outcome);
-        ferry_outcome_keep(&outcome, close_end(channel, deadline));
+        ferry_outcome_keep(&outcome, ferry_channel_close_end(channel, deadline));
     }
 }
 
@@ -144,7 +150,7 @@ int ferry_channel_open_by(ferry_open_fn *open, ferry_comm *comm, int peer, void 
         *channel = made;
     /* After a timeout the peer may yet write to the end, which then stays until the communicator goes. */
     else if (made && outcome.status != FERRY_ERR_TIMEOUT)
-        close_end(made, deadline);
+        ferry_channel_close_end(made, deadline);
     else if (made)
         stop_using(made);
     return ferry_outcome_raise(&outcome);
@@ -154,6 +160,8 @@ int ferry_channel_open_by(ferry_open_fn *open, ferry_comm *comm, int peer, void 
 
 const char *ferry_channel_transport(const ferry_channel *channel)
 {
+    if (channel && channel->of_team)
+        return ferry_team_channel_transport(channel->of_team);
     return channel ? channel->proxy.connection->transport->name : NULL;
 }
 

@@ -22,6 +22,10 @@ struct ferry_channel {
     struct ferry_semaphore *semaphore;
     struct ferry_cell watches; /* on the GPU, if a kernel posts or waits */
 
+    /* A team's channel has the first, and its channels to the members the second. */
+    struct ferry_team_channel *of_team;
+    bool is_leg;
+
     /* A memory channel's. */
     ferry_memory_port memory_port;
     struct ferry_tally *tally;
@@ -50,6 +54,9 @@ int ferry_channel_open_by(ferry_open_fn *open, ferry_comm *comm, int peer, void 
 /* Even an end that could not be set up tells the peer, to keep their opens in step. */
 int ferry_channel_tell_peer(ferry_channel *channel, const struct ferry_open_request *open, uint64_t deadline,
                             struct ferry_open_reply *reply, int *fd);
+
+/* The proxy has caught up with it. */
+int ferry_channel_close_end(ferry_channel *channel, uint64_t deadline);
 
 /* Refuses a handler that runs on another proxy thread than the channel's. */
 int ferry_channel_check_lane(const ferry_channel *channel);

@@ -77,6 +77,8 @@ static int post(ferry_channel *channel, const struct ferry_slot *trigger)
                           "only a handler of the channel's communicator may make this call");
     if (channel->tally)
         return ferry_fail(FERRY_ERR_PORT, "a handler posts on port channels, not on memory channels");
+    if (channel->of_team)
+        return ferry_fail(FERRY_ERR_PORT, "a handler posts on a member's channel, not on a team's");
     if (!channel->proxy.ring)
         return ferry_fail(FERRY_ERR_CLOSED, "the channel is being closed");
     int status = ferry_channel_check_lane(channel);

@@ -6,6 +6,7 @@
 #include "core/channel.h"
 #include "core/guests.h"
 #include "proxy/desk.h"
+#include "proxy/fan.h"
 #include "proxy/flow.h"
 
 static_assert(sizeof(struct ferry_channel_words) <= FERRY_CELL_BYTES, "a channel's words must fit in a cell");
@@ -191,7 +192,8 @@ int ferry_serve_close(ferry_comm *comm, int peer, const void *request, struct fe
         ferry_desks_note_orders(comm->proxy->desks, peer);
     channel->heard_close = true;
     ferry_channel_seal(channel);
-    if (channel->proxy.first || !ferry_desks_are_quiet(comm->proxy->desks, peer))
+    if (channel->proxy.first || !ferry_desks_are_quiet(comm->proxy->desks, peer) ||
+        (channel->proxy.fan && !ferry_fan_is_settled(channel->proxy.fan)))
         return FERRY_AGAIN;
     if (channel->tally && channel->closed_here)
         ferry_channel_retire(channel);

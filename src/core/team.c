@@ -82,7 +82,9 @@ ferry_team *ferry_team_around(ferry_comm *comm, const ferry_team_options *option
 
 static void free_team(ferry_team *team)
 {
+    ferry_team_leave_multicast(team);
     unlist(team);
+    ferry_team_free_channels(team);
     ferry_team_free_memory(team);
     ferry_cells_give_back(&team->comm->host_cells, team->failure);
     free(team->ranks);
@@ -93,6 +95,7 @@ static void free_team(ferry_team *team)
 /* No member uses it any more. After a failure it stays on the list, and goes with its communicator. */
 static int dismantle(ferry_team *team)
 {
+    ferry_team_leave_multicast(team);
     ferry_team_unmap(team);
     int status = ferry_team_release_regions(team);
     if (status == FERRY_OK)
@@ -114,6 +117,8 @@ int ferry_team_destroy(ferry_team *team)
         status = ferry_team_say_farewell(team, deadline);
     if (status == FERRY_OK)
         status = ferry_team_hear_farewells(team, deadline);
+    if (status == FERRY_OK)
+        status = ferry_team_close_channels(team, deadline);
     return status == FERRY_OK ? dismantle(team) : status;
 }
 
@@ -122,6 +127,10 @@ int ferry_teams_say_farewell(ferry_comm *comm, uint64_t deadline)
     struct ferry_outcome outcome = {FERRY_OK, ""};
     for (ferry_team *team = comm->teams.first; team; team = team->next)
         ferry_outcome_keep(&outcome, ferry_team_say_farewell(team, deadline));
+    for (ferry_team *team = comm->teams.first; team; team = team->next) {
+        ferry_outcome_keep(&outcome, ferry_team_close_channels(team, deadline));
+        ferry_team_disband_channels(team);
+    }
     return ferry_outcome_raise(&outcome);
 }
 
@@ -207,10 +216,12 @@ static int form(ferry_team *team, int status, void *pointer)
 {
     struct ferry_outcome outcome = {FERRY_OK, ""};
     status = ferry_team_agree(team, status);
-    if (status == FERRY_OK)
+    if (status == FERRY_OK) {
+        ferry_team_consider_multicast(team);
         status = ferry_team_map(team, pointer);
+    }
     if (status == FERRY_OK && team->port.key != 0)
-        snprintf(team->reason, sizeof(team->reason), "multicast was not set up");
+        status = ferry_team_join_multicast(team);
     if (status == FERRY_OK) {
         set_in_use(team, true);
         return FERRY_OK;
@@ -256,12 +267,9 @@ int ferry_team_create_sized(ferry_comm *comm, size_t bytes, const ferry_team_opt
 
 /* ---- Queries ---- */
 
-int ferry_team_granularity(ferry_comm *comm, size_t *bytes)
+ferry_ref ferry_team_ref(const ferry_team *team)
 {
-    if (!comm || !bytes)
-        return ferry_fail_null(comm ? "bytes" : "comm");
-    *bytes = sizeof(ferry_vector);
-    return FERRY_OK;
+    return ferry_region_ref(team ? team->memories[FERRY_TEAM_BUFFERS].region : NULL);
 }
 
 int ferry_team_query_sized(const ferry_team *team, ferry_team_info *info, size_t size)
@@ -272,7 +280,7 @@ int ferry_team_query_sized(const ferry_team *team, ferry_team_info *info, size_t
                            .size = team->size,
                            .is_mapped = team->port.key != 0,
                            .bytes = team->port.bytes,
-                           .granularity = sizeof(ferry_vector),
+                           .granularity = team->granularity,
                            .buffer = team->port.own,
                            .multicast = team->port.buffers.multicast};
     snprintf(all.reason, sizeof(all.reason), "%s", team->reason);

@@ -1,6 +1,6 @@
 /*
- * Teams. team.c has their life and their queries, team_vote.c what the members tell each other, and
- * team_map.c their memory.
+ * Teams. team.c has their life and their queries, team_vote.c what the members tell each other, team_map.c
+ * their memory, team_multicast.c what joins it, and team_channel.c their channels.
  */
 #ifndef FERRY_CORE_TEAM_H
 #define FERRY_CORE_TEAM_H
@@ -13,12 +13,23 @@
 struct ferry_team_memory {
     char *own;
     bool is_ferrys;
-    uint64_t bytes;
     ferry_region *region;
     char **addresses; /* of each member's, or NULL where it is not mapped */
 };
 
 enum { FERRY_TEAM_BUFFERS, FERRY_TEAM_FLAGS, FERRY_TEAM_MEMORIES };
+
+struct ferry_team_multicast {
+    struct ferry_outcome obstacle; /* that this member knows of without trying */
+    bool is_required;              /* by any member's setting */
+    struct ferry_binding *bindings;
+    size_t planned, bound;
+    uint64_t span; /* of the bindings */
+
+    /* Changed under the teams' lock. */
+    struct ferry_multicast_object *object; /* or NULL */
+    uint64_t offset;
+};
 
 struct ferry_team {
     ferry_comm *comm;
@@ -28,6 +39,8 @@ struct ferry_team {
     enum ferry_side side;
     ferry_team_port port;
     struct ferry_team_memory memories[FERRY_TEAM_MEMORIES];
+    struct ferry_team_multicast multicast;
+    uint64_t granularity;
     struct ferry_cell failure;
     char reason[FERRY_REASON_BYTES];
 
@@ -39,8 +52,17 @@ struct ferry_team {
     /* Under the teams' lock. */
     bool is_in_use; /* from its creation to the start of its end */
     int lost_rank;
+    struct ferry_team_channel *channels;
     ferry_team *next;
 };
+
+static inline bool ferry_team_has_rank(const ferry_team *team, int rank)
+{
+    for (int member = 0; member < team->size; member++)
+        if (team->ranks[member] == rank)
+            return true;
+    return false;
+}
 
 /* ---- team_vote.c. A failure's reason is the last error, both going in and coming out. ---- */
 
@@ -49,6 +71,9 @@ int ferry_team_agree(ferry_team *team, int status);
 
 /* An allgather too. If any member passes a failure, all get that of the first such. */
 int ferry_team_vote(ferry_team *team, int status, const void *mine, void *all, size_t bytes);
+
+/* Gives the others member 0's data, and a copy of its descriptor unless that is -1. Each closes its own. */
+int ferry_team_hand_out(ferry_team *team, void *data, size_t bytes, int *fd);
 
 /* Both may be called again after a timeout. A member that has gone counts as told, and as heard. */
 int ferry_team_say_farewell(ferry_team *team, uint64_t deadline);
@@ -63,6 +88,26 @@ void ferry_team_unmap(ferry_team *team);
 /* Waits until the other members have unmapped. */
 int ferry_team_release_regions(ferry_team *team);
 void ferry_team_free_memory(ferry_team *team);
+
+/* ---- team_multicast.c ---- */
+
+/* Before the team has memory: finds this member's granularity, or its obstacle. */
+void ferry_team_consider_multicast(ferry_team *team);
+
+/* Collective, for a mapped team. Falling back is no failure. ferry_team_leave_multicast() undoes it. */
+int ferry_team_join_multicast(ferry_team *team);
+void ferry_team_leave_multicast(ferry_team *team);
+
+/* ---- team_channel.c. The proxy has caught up with what is closed. ---- */
+
+int ferry_team_channel_close(struct ferry_team_channel *whole, uint64_t deadline);
+const char *ferry_team_channel_transport(const struct ferry_team_channel *whole);
+int ferry_team_close_channels(ferry_team *team, uint64_t deadline);
+
+/* For those that would not close: their parts go as other channels do, and the rest once the proxy has
+ * halted. */
+void ferry_team_disband_channels(ferry_team *team);
+void ferry_team_free_channels(ferry_team *team);
 
 /* ---- team.c ---- */
 

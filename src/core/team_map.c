@@ -10,6 +10,8 @@
 struct card {
     uint32_t regions[FERRY_TEAM_MEMORIES]; /* 0 for flags that a team will not need */
     uint32_t misalignment;
+    uint32_t requires_multicast;
+    uint64_t granularity;
 };
 
 /* ---- What can be told without trying ---- */
@@ -71,8 +73,8 @@ static int provide(ferry_team *team, struct ferry_team_memory *memory, void *poi
     if (!memory->addresses)
         return ferry_fail_memory("a team");
     memory->is_ferrys = !pointer;
-    memory->bytes = bytes;
-    int status = pointer ? FERRY_OK : ferry_alloc(team->comm, kind, bytes, &pointer);
+    const uint64_t whole = (bytes + team->granularity - 1) / team->granularity * team->granularity;
+    int status = pointer ? FERRY_OK : ferry_alloc(team->comm, kind, whole, &pointer);
     memory->own = memory->addresses[team->member] = pointer;
     return status == FERRY_OK ? ferry_region_register(team->comm, pointer, bytes, &memory->region) : status;
 }
@@ -195,12 +197,18 @@ static int try_mapping(ferry_team *team, const struct ferry_outcome *obstacle, c
 int ferry_team_map(ferry_team *team, void *pointer)
 {
     struct ferry_outcome obstacle = {FERRY_OK, ""};
-    struct card card = {.misalignment = 0};
+    struct card card = {.requires_multicast = team->comm->options.multicast == 1,
+                        .granularity = team->granularity};
     struct card *cards = calloc((size_t)team->size, sizeof(*cards));
     if (!cards)
         return ferry_team_vote(team, ferry_fail_memory("a team"), NULL, NULL, 0);
     int status =
         ferry_team_vote(team, provide_all(team, pointer, &obstacle, &card), &card, cards, sizeof(card));
+    for (int member = 0; member < team->size && status == FERRY_OK; member++) {
+        team->multicast.is_required |= cards[member].requires_multicast != 0;
+        if (cards[member].granularity > team->granularity)
+            team->granularity = cards[member].granularity;
+    }
     if (status == FERRY_OK)
         status = ferry_team_vote(team, join(team, FERRY_TEAM_BUFFERS, cards), NULL, NULL, 0);
     if (status == FERRY_OK)

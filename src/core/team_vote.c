@@ -2,12 +2,16 @@
  * What a team's members tell each other. Each sends to every other, so no rank outside takes part, and each
  * is left with a line on which it would see any other's exit.
  */
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "core/team.h"
 
 #define FAREWELL UINT32_MAX
+
+/* A member that has lost touch sends this before its reason, which is then no vote to fall back. */
+#define LOST_TOUCH "lost touch with the team: "
 
 static struct ferry_header header_of(uint32_t number, uint32_t vote, int status, size_t bytes)
 {
@@ -49,6 +53,7 @@ static int receive(const ferry_team *team, int member, uint32_t vote, uint64_t d
 /* The others may have had every answer, and must not wait for this rank at the next vote. */
 static int lose_touch(ferry_team *team, int status)
 {
+    ferry_set_error(LOST_TOUCH "%s", ferry_last_error());
     const char *reason = ferry_last_error();
     team->has_lost_touch = true;
     for (int member = 0; member < team->size; member++)
@@ -93,6 +98,8 @@ int ferry_team_vote(ferry_team *team, int status, const void *mine, void *all, s
         if (heard != FERRY_OK)
             return lose_touch(team, heard);
         const int theirs = message ? message->header.code : status;
+        if (message && theirs != FERRY_OK)
+            team->has_lost_touch |= strncmp(message->data, LOST_TOUCH, strlen(LOST_TOUCH)) == 0;
         if (theirs != FERRY_OK)
             ferry_outcome_keep(
                 &verdict, failure_of(team, member, theirs, message ? message->data : ballot.outcome.reason));
@@ -105,6 +112,34 @@ int ferry_team_vote(ferry_team *team, int status, const void *mine, void *all, s
     if (sending.status != FERRY_OK && verdict.status == FERRY_OK)
         return lose_touch(team, ferry_outcome_raise(&sending));
     return ferry_outcome_raise(&verdict);
+}
+
+int ferry_team_hand_out(ferry_team *team, void *data, size_t bytes, int *fd)
+{
+    const uint32_t vote = team->votes++;
+    struct ferry_message *message = NULL;
+    if (team->member == 0) {
+        /* A descriptor that does not arrive shows when it is used. */
+        for (int member = 1; member < team->size; member++)
+            ferry_mesh_post(team->comm->mesh, team->ranks[member],
+                            header_of(team->numbers[member], vote, FERRY_OK, bytes), data,
+                            *fd >= 0 ? fcntl(*fd, F_DUPFD_CLOEXEC, 0) : -1);
+        return FERRY_OK;
+    }
+    int status = receive(team, 0, vote, ferry_comm_deadline(team->comm), &message);
+    if (status != FERRY_OK)
+        return lose_touch(team, status);
+    if (message->header.code != FERRY_OK) {
+        status = failure_of(team, 0, message->header.code, message->data);
+    } else if (message->header.bytes != bytes) {
+        status = malformed(message);
+    } else {
+        memcpy(data, message->data, bytes);
+        *fd = message->fd;
+        message->fd = -1;
+    }
+    ferry_message_destroy(message);
+    return status == FERRY_OK ? status : lose_touch(team, status);
 }
 
 /* ---- The first vote ---- */
@@ -120,21 +155,13 @@ static size_t proposal_bytes(int size)
     return sizeof(struct proposal) + (size_t)size * sizeof(int32_t);
 }
 
-static bool is_member(const ferry_team *team, int rank)
-{
-    for (int member = 0; member < team->size; member++)
-        if (team->ranks[member] == rank)
-            return true;
-    return false;
-}
-
 /* Ranks that only the other member has named are waiting to hear from this one. */
 static void tell_strangers(const ferry_team *team, const struct proposal *theirs, const struct ballot *ballot)
 {
     ferry_comm *comm = team->comm;
     for (int i = 0; i < theirs->size; i++) {
         const int rank = theirs->ranks[i];
-        if (rank >= 0 && rank < comm->size && !is_member(team, rank))
+        if (rank >= 0 && rank < comm->size && !ferry_team_has_rank(team, rank))
             send_ballot(comm, rank, ++comm->contacts[rank].teams, ballot);
     }
 }

@@ -1,4 +1,5 @@
-/* gpu.h and kernel.h for a build without CUDA. No GPU can be opened, so only the first few are ever called. */
+/* gpu.h and kernel.h for a build without CUDA. No GPU can be opened, so only the first few are ever called.
+ */
 #include "device/gpu.h"
 
 #include "base/status.h"
@@ -117,12 +118,14 @@ int ferry_list_kernel_visit(const struct ferry_list_kernel *kernel, struct ferry
     return absent();
 }
 
-int ferry_kernel_load(int gpu, const unsigned char *fatbin, const char *name, const struct ferry_kernel **kernel)
+int ferry_kernel_load(int gpu, const unsigned char *fatbin, const char *name,
+                      const struct ferry_kernel **kernel)
 {
     return absent();
 }
 
-int ferry_kernel_launch(const struct ferry_kernel *kernel, unsigned blocks, unsigned threads, struct CUstream_st *stream, void *parameter)
+int ferry_kernel_launch(const struct ferry_kernel *kernel, unsigned blocks, unsigned threads,
+                        struct CUstream_st *stream, void *parameter)
 {
     return absent();
 }
@@ -249,6 +252,50 @@ int ferry_gpu_map_segment(int gpu, void *at, const struct ferry_segment *segment
 
 void ferry_gpu_unmap_segment(int gpu, void *at, size_t bytes)
 {
+}
+
+int ferry_gpu_multicast_granularity(int gpu, struct ferry_multicast_shape shape, size_t *bytes)
+{
+    return absent();
+}
+
+int ferry_gpu_multicast_create(int gpu, struct ferry_multicast_shape shape, uint64_t *object,
+                               struct ferry_segment *segment, int *fd)
+{
+    return absent();
+}
+
+int ferry_gpu_multicast_import(int gpu, const struct ferry_segment *segment, int fd, uint64_t *object)
+{
+    return absent();
+}
+
+void ferry_gpu_multicast_release(int gpu, uint64_t object)
+{
+}
+
+int ferry_gpu_multicast_add(int gpu, uint64_t object)
+{
+    return absent();
+}
+
+int ferry_gpu_multicast_bind(int gpu, uint64_t object, const struct ferry_binding *binding)
+{
+    return absent();
+}
+
+void ferry_gpu_multicast_unbind(int gpu, uint64_t object, const struct ferry_binding *binding)
+{
+}
+
+int ferry_gpu_multicast_map(int gpu, uint64_t object, size_t bytes, size_t granularity, void **pointer)
+{
+    return absent();
+}
+
+bool ferry_list_kernel_spreads(void)
+{
+    return false;
 }
 
 struct ferry_gpu_rdma ferry_gpu_rdma_abilities(int gpu)

@@ -1,6 +1,7 @@
 // The list kernel. Column x of the grid carries out entry x. It must use no stack: the driver would have to
 // resize local memory for that, which waits for the kernels that are waiting for this one.
 #include <ferry/detail/copy.h>
+#include <ferry/detail/multimem.h>
 
 #include "copy_list.h"
 
@@ -66,6 +67,50 @@ __device__ void store(const ferry_list_entry &entry)
                      : "memory");
 }
 
+#define SPREAD_FN __device__ __forceinline__
+
+SPREAD_FN ferry_vector load_vector(uint64_t from)
+{
+    const uint4 value = __ldcv(reinterpret_cast<const uint4 *>(from));
+    return {{value.x, value.y, value.z, value.w}};
+}
+
+SPREAD_FN uint32_t load_word(uint64_t from)
+{
+    return __ldcv(reinterpret_cast<const unsigned *>(from));
+}
+
+SPREAD_FN uint32_t load_byte(uint64_t from)
+{
+    return __ldcv(reinterpret_cast<const unsigned char *>(from));
+}
+
+// A GPU that has multicast has these instructions.
+SPREAD_FN void spread_vector(uint64_t to, [[maybe_unused]] ferry_vector value)
+{
+    (void)ferry_multimem_store(reinterpret_cast<char *>(to), value);
+}
+
+SPREAD_FN void spread_pair(uint64_t to, [[maybe_unused]] uint64_t value)
+{
+    (void)ferry_multimem_store_word(reinterpret_cast<char *>(to), value, true);
+}
+
+SPREAD_FN void spread_bits(uint64_t to, [[maybe_unused]] uint32_t value, [[maybe_unused]] uint32_t mask)
+{
+    (void)ferry_multimem_store_bits(reinterpret_cast<char *>(to), value, mask);
+}
+
+#include "spread_list.h"
+
+// The members read it through their own addresses, after a report that a solo may store itself.
+__device__ void spread(const ferry_list_entry *entry, ferry_crew crew)
+{
+    spread_entry(crew, entry);
+    ferry_fence_aliases();
+    __threadfence_system();
+}
+
 __device__ void carry(const ferry_list_entry *entries, unsigned index)
 {
     const ferry_list_entry entry = entries[index];
@@ -78,6 +123,8 @@ __device__ void carry(const ferry_list_entry *entries, unsigned index)
         write_value(entry);
     else if (entry.kind == FERRY_ENTRY_ADD && crew.member == 0)
         add(entry);
+    else if (entry.kind >= FERRY_ENTRY_SPREAD_COPY)
+        spread(&entries[index], crew);
 }
 
 } // namespace

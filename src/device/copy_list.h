@@ -12,6 +12,10 @@ enum ferry_entry_kind {
     FERRY_ENTRY_STRIDED, /* the first block of a copy. The next entry is its FERRY_ENTRY_STRIDES: */
     FERRY_ENTRY_STRIDES, /* the two strides, and the number of blocks in place of `bytes` */
     FERRY_ENTRY_STORE,   /* in a solo: a value for an aligned word, once all before it is visible */
+    /* Three of those, to a multicast address. */
+    FERRY_ENTRY_SPREAD_COPY,
+    FERRY_ENTRY_SPREAD_VALUE,
+    FERRY_ENTRY_SPREAD_STRIDED,
 };
 
 struct ferry_list_entry {

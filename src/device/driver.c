@@ -10,9 +10,10 @@
 struct ferry_driver ferry_driver;
 
 static struct ferry_outcome loading;
+static PFN_cuGetProcAddress_v12000 find;
 static _Atomic(CUcontext) contexts[2 * FERRY_MAX_GPUS]; /* the primary ones, then our own */
 
-static int find_symbols(PFN_cuGetProcAddress_v12000 find)
+static int find_symbols(void)
 {
     static const struct {
         const char *name;
@@ -42,12 +43,11 @@ static int load(void)
     void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "no CUDA driver: %s", dlerror());
-    PFN_cuGetProcAddress_v12000 find = NULL;
     void *address = dlsym(library, "cuGetProcAddress_v2");
     if (!address)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "the CUDA driver is older than CUDA 12.0");
     memcpy(&find, &address, sizeof(find));
-    int status = find_symbols(find);
+    int status = find_symbols();
     return status == FERRY_OK ? FERRY_CU(Init, 0) : status;
 }
 
@@ -61,6 +61,15 @@ int ferry_driver_load(void)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load_once);
     return ferry_outcome_raise(&loading);
+}
+
+bool ferry_driver_find(const char *name, int version, void *function)
+{
+    void *address = NULL;
+    if (find(name, &address, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, NULL) != CUDA_SUCCESS || !address)
+        return false;
+    memcpy(function, &address, sizeof(address));
+    return true;
 }
 
 static int status_of(CUresult result)

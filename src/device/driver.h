@@ -91,6 +91,9 @@ extern struct ferry_driver ferry_driver;
 /* Tries once, and gives the same answer ever after. */
 int ferry_driver_load(void);
 
+/* For a call that the driver may lack. `function` points to a pointer to a function. */
+bool ferry_driver_find(const char *name, int version, void *function);
+
 int ferry_driver_check(CUresult result, const char *name);
 
 /* FERRY_CU(MemAlloc, &pointer, bytes) calls cuMemAlloc, and returns a ferry_status. */
@@ -131,6 +134,12 @@ int ferry_driver_own_context(int gpu, int *number);
 
 /* 0 if the driver does not know the attribute. */
 int ferry_driver_attribute(int gpu, CUdevice_attribute which);
+
+struct ferry_segment;
+
+/* In gpu_vmm.c. cuMemRelease undoes the first, and cuMemUnmap the second, which also gives the GPU access. */
+int ferry_driver_import(const struct ferry_segment *segment, int fd, CUmemGenericAllocationHandle *handle);
+int ferry_driver_map(int gpu, CUdeviceptr address, size_t bytes, CUmemGenericAllocationHandle handle);
 
 static inline CUmemAccessDesc ferry_driver_full_access(int gpu)
 {

@@ -73,6 +73,9 @@ struct ferry_list_kernel;
 int ferry_list_kernel_load(int gpu, struct ferry_stream *stream, uint64_t *scratch, uint64_t deadline,
                            const struct ferry_list_kernel **kernel);
 
+/* Whether it was built with the multimem instructions. */
+bool ferry_list_kernel_spreads(void);
+
 /* With the kernel's context current. The list is not empty, and may be changed as soon as this returns. */
 int ferry_list_kernel_launch(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
                              struct ferry_copy_list *list);
@@ -182,5 +185,39 @@ void ferry_gpu_unreserve(int gpu, void *pointer, size_t bytes);
 /* By the descriptor, or else by the fabric handle. */
 int ferry_gpu_map_segment(int gpu, void *at, const struct ferry_segment *segment, int fd);
 void ferry_gpu_unmap_segment(int gpu, void *at, size_t bytes);
+
+/* ---- Multicast objects (gpu_multicast.c) ---- */
+
+struct ferry_multicast_shape {
+    unsigned members;
+    uint64_t bytes;
+    bool by_fabric; /* or else by descriptor */
+};
+
+/* Puts `bytes`, from `within` the VMM segment that starts at `segment`, at `offset` of an object. */
+struct ferry_binding {
+    uint64_t offset;
+    void *segment;
+    uint64_t within, bytes;
+};
+
+/* Comes before the rest, and fails where the GPU or the driver has no multicast. */
+int ferry_gpu_multicast_granularity(int gpu, struct ferry_multicast_shape shape, size_t *bytes);
+
+/* Creates and exports. An `object` that is not 0 takes ferry_gpu_multicast_release(), even after a failure.
+ */
+int ferry_gpu_multicast_create(int gpu, struct ferry_multicast_shape shape, uint64_t *object,
+                               struct ferry_segment *segment, int *fd);
+int ferry_gpu_multicast_import(int gpu, const struct ferry_segment *segment, int fd, uint64_t *object);
+void ferry_gpu_multicast_release(int gpu, uint64_t object);
+
+int ferry_gpu_multicast_add(int gpu, uint64_t object);
+
+/* Binding and mapping block, with no deadline, until every member has added its GPU. */
+int ferry_gpu_multicast_bind(int gpu, uint64_t object, const struct ferry_binding *binding);
+void ferry_gpu_multicast_unbind(int gpu, uint64_t object, const struct ferry_binding *binding);
+
+/* The whole object. ferry_gpu_unmap_segment() and ferry_gpu_unreserve() undo it. */
+int ferry_gpu_multicast_map(int gpu, uint64_t object, size_t bytes, size_t granularity, void **pointer);
 
 #endif

@@ -7,8 +7,7 @@
 #define ATTRIBUTE_FABRIC_HANDLES ((CUdevice_attribute)128)
 #define BY_DESCRIPTOR CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
-/* Takes over the handle: from here on the mapping keeps the memory alive. */
-static int map(int gpu, CUdeviceptr address, size_t bytes, CUmemGenericAllocationHandle handle)
+int ferry_driver_map(int gpu, CUdeviceptr address, size_t bytes, CUmemGenericAllocationHandle handle)
 {
     const CUmemAccessDesc access = ferry_driver_full_access(gpu);
     int status = FERRY_CU(MemMap, address, bytes, 0, handle, 0);
@@ -17,6 +16,13 @@ static int map(int gpu, CUdeviceptr address, size_t bytes, CUmemGenericAllocatio
         if (status != FERRY_OK)
             ferry_driver.MemUnmap(address, bytes);
     }
+    return status;
+}
+
+/* Takes over the handle: from here on the mapping keeps the memory alive. */
+static int map(int gpu, CUdeviceptr address, size_t bytes, CUmemGenericAllocationHandle handle)
+{
+    int status = ferry_driver_map(gpu, address, bytes, handle);
     ferry_driver.MemRelease(handle);
     return status;
 }
@@ -105,7 +111,7 @@ int ferry_gpu_export_segment(int gpu, void *base, struct ferry_segment *segment,
     return status;
 }
 
-static int import_handle(const struct ferry_segment *segment, int fd, CUmemGenericAllocationHandle *handle)
+int ferry_driver_import(const struct ferry_segment *segment, int fd, CUmemGenericAllocationHandle *handle)
 {
     struct ferry_handle theirs = segment->handle;
     if (fd >= 0)
@@ -119,7 +125,7 @@ static int import_handle(const struct ferry_segment *segment, int fd, CUmemGener
 static int import_segment(int gpu, CUdeviceptr at, const struct ferry_segment *segment, int fd)
 {
     CUmemGenericAllocationHandle handle = 0;
-    int status = import_handle(segment, fd, &handle);
+    int status = ferry_driver_import(segment, fd, &handle);
     if (status != FERRY_OK)
         return status;
     return at ? map(gpu, at, segment->bytes, handle) : FERRY_CU(MemRelease, handle);

@@ -81,6 +81,11 @@ int ferry_list_kernel_load(int gpu, struct ferry_stream *stream, uint64_t *scrat
     return status;
 }
 
+bool ferry_list_kernel_spreads(void)
+{
+    return CUDA_VERSION >= 12020; /* as in <ferry/detail/multimem.h> */
+}
+
 int ferry_list_kernel_launch(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
                              struct ferry_copy_list *list)
 {

@@ -8,11 +8,12 @@
 #define FERRY_MAX_BYTES ((uint64_t)1 << 46)
 
 enum ferry_reach {
-    FERRY_REACH_CPU,     /* by loads and stores */
-    FERRY_REACH_PINNED,  /* by those, and by the GPU */
-    FERRY_REACH_GPU,     /* by the GPU only */
-    FERRY_REACH_NETWORK, /* through a NIC: `base` is an address in another process */
-    FERRY_REACH_OWNER,   /* by its owner's proxy only: likewise */
+    FERRY_REACH_CPU,       /* by loads and stores */
+    FERRY_REACH_PINNED,    /* by those, and by the GPU */
+    FERRY_REACH_GPU,       /* by the GPU only */
+    FERRY_REACH_NETWORK,   /* through a NIC: `base` is an address in another process */
+    FERRY_REACH_OWNER,     /* by its owner's proxy only: likewise */
+    FERRY_REACH_MULTICAST, /* by the list kernel's multimem instructions only */
 };
 
 /* A range as this process reaches it. All zeros is an empty one. */
@@ -28,6 +29,7 @@ struct ferry_memory {
     union {
         void **keys; /* of this rank's memory, one for each rail; or NULL */
         void *key;   /* of memory across a network */
+        char *alias; /* of a multicast address: this rank's own memory behind it */
     };
 };
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "proxy/fan.h"
 #include "proxy/stage.h"
 
 /* A signal may ride along with the next one across a put of this size, until this many have gathered. */
@@ -107,6 +108,8 @@ void ferry_flow_fail(struct ferry_proxy_channel *channel, int status)
         channel->failure = status;
         set_ending(channel, status);
     }
+    if (channel->fan)
+        channel->fan->is_due = true;
     if (channel->connection)
         activate(channel);
 }

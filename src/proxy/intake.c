@@ -1,11 +1,12 @@
 #include "proxy/intake.h"
 
+#include "proxy/fan.h"
 #include "proxy/flow.h"
 #include "proxy/run.h"
 #include "proxy/transfer.h"
 
-/* A put with a signal takes two entries. A handler's posts leave one over for its ticket. */
-enum { ROOM_FOR_TRIGGER = 2, ROOM_FOR_CALL = FERRY_HANDLER_POSTS + 1 };
+/* A handler's posts leave one entry over for its ticket. */
+enum { ROOM_FOR_CALL = FERRY_HANDLER_POSTS + 1 };
 
 static uint32_t span_of(uint32_t opcode)
 {
@@ -14,12 +15,27 @@ static uint32_t span_of(uint32_t opcode)
     return opcode == FERRY_OPCODE_CALL ? FERRY_CALL_SPAN : 1;
 }
 
-static int take_for_peer(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel,
-                         const struct ferry_slot *trigger, uint64_t *parts_taken)
+int ferry_intake_check_span(const struct ferry_ring *ring)
+{
+    const uint32_t opcode = ferry_unpack_opcode(ring->trigger);
+    if (ring->collected != span_of(opcode))
+        return ferry_refuse("opcode %u does not span %u slots", opcode, ring->collected);
+    return FERRY_OK;
+}
+
+int ferry_intake_check_open(const struct ferry_proxy_channel *channel)
 {
     if (channel->sealed)
         return ferry_fail(FERRY_ERR_CLOSED, "a transfer or signal came after rank %d had closed its end",
                           channel->peer);
+    return FERRY_OK;
+}
+
+static int take_for_peer(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel,
+                         const struct ferry_slot *trigger, uint64_t *parts_taken)
+{
+    if (channel->sealed)
+        return ferry_intake_check_open(channel);
     if (ferry_unpack_opcode(trigger) != FERRY_OPCODE_SIGNAL)
         return ferry_transfer_take(proxy, channel, trigger, parts_taken);
     ferry_flow_signal(channel, ferry_unpack_signal(trigger));
@@ -59,17 +75,20 @@ bool ferry_intake(struct ferry_lane *lane, struct ferry_ring *ring)
     const bool is_call = opcode == FERRY_OPCODE_CALL;
     struct ferry_proxy_channel *channel = ferry_table_find(&proxy->channels, id);
     if (!channel || channel->ring != ring) {
+        /* A team's channel has no ring, so that it costs the others nothing. */
+        if (channel && channel->fan && channel->fan->head == channel && channel->fan->ring == ring)
+            return ferry_fan_take(channel->fan, ring);
         note_stale_port(lane, id);
         return true;
     }
     if (channel->failure != FERRY_OK)
         return true;
-    if (ferry_flow_room(channel) < (is_call ? ROOM_FOR_CALL : ROOM_FOR_TRIGGER))
+    if (ferry_flow_room(channel) < (is_call ? ROOM_FOR_CALL : FERRY_ROOM_FOR_TRIGGER))
         return false;
 
     int status = FERRY_OK;
     if (ring->collected != span_of(opcode))
-        status = ferry_refuse("opcode %u does not span %u slots", opcode, ring->collected);
+        status = ferry_intake_check_span(ring);
     else if (is_call)
         status = take_call(proxy, channel, ring);
     else if (opcode == FERRY_OPCODE_FLUSH)
@@ -89,7 +108,7 @@ int ferry_intake_from_handler(struct ferry_proxy *proxy, struct ferry_proxy_chan
     if (channel->failure != FERRY_OK)
         return ferry_fail(channel->failure, "%s",
                           channel->reason ? channel->reason : "the channel has failed");
-    if (ferry_flow_room(channel) < ROOM_FOR_TRIGGER)
+    if (ferry_flow_room(channel) < FERRY_ROOM_FOR_TRIGGER)
         return ferry_fail(FERRY_AGAIN, "the connection's backlog is full");
     int status = take_for_peer(proxy, channel, trigger, &(uint64_t){0});
     if (status != FERRY_OK)

@@ -4,6 +4,7 @@
 
 #include "base/placement.h"
 #include "proxy/desk.h"
+#include "proxy/fan.h"
 #include "proxy/flow.h"
 #include "proxy/intake.h"
 #include "proxy/run.h"
@@ -136,6 +137,7 @@ static void *run(void *argument)
     pthread_mutex_lock(&lane->lock);
     while (!proxy->stops) {
         bool worked = (lane->first_active || lane->busy) && ferry_flow_run(lane);
+        worked |= lane->fans && ferry_fans_advance(lane);
         for (int i = 0; i < proxy->ring_count; i++)
             worked |= drain(lane, i);
         for (struct ferry_desk *desk = desks_of(lane); desk; desk = desk->next)

@@ -33,7 +33,8 @@ struct ferry_lane {
     uint64_t owed[2];                                       /* how far even a stopped proxy drains */
     struct ferry_proxy_channel *first_active, *last_active; /* these may be able to advance */
     struct ferry_proxy_connection *busy; /* these have ops in flight, or stalled channels */
-    struct ferry_work_pool overflow;     /* one FIFO's worth */
+    struct ferry_fan *fans;
+    struct ferry_work_pool overflow; /* one FIFO's worth */
     ferry_counters counters;
     uint32_t batch; /* its number */
     bool has_runs;  /* one of its connections takes them */

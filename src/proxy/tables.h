@@ -79,10 +79,11 @@ struct ferry_proxy_semaphore {
 
 /* What the proxy tells a channel's kernels, in host memory. */
 struct ferry_channel_words {
-    struct ferry_gauge flushed; /* the last completed ticket */
-    uint64_t post_failure;      /* something that was posted did not land */
-    uint64_t wait_failure;      /* no more signals will come */
-    uint64_t stream_failure;    /* from a kernel: a call on a stream has failed */
+    struct ferry_gauge flushed;        /* the last completed ticket */
+    uint64_t post_failure;             /* something that was posted did not land */
+    uint64_t wait_failure;             /* no more signals will come */
+    uint64_t stream_failure;           /* from a kernel: a call on a stream has failed */
+    struct ferry_gauge flushed_at_all; /* of a team's channel, in place of the first */
 };
 
 /* Where the puts in flight land: one window, or anywhere if that is NULL. */
@@ -126,6 +127,7 @@ struct ferry_proxy_channel {
     char *reason; /* for `ending`; may be NULL */
 
     struct ferry_channel_words *words;
+    struct ferry_fan *fan; /* whose head or leg it is, or NULL */
 };
 
 #endif

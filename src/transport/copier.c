@@ -229,6 +229,11 @@ struct ferry_route ferry_copier_route(const struct ferry_copier *copier, bool sa
     return (struct ferry_route){same_gpu, (uint8_t)use};
 }
 
+uint32_t ferry_copier_multicast_sources(const struct ferry_copier *copier)
+{
+    return ferry_dispatch_multicast_sources(&copier->dispatch);
+}
+
 bool ferry_copier_add(struct ferry_copier *copier, struct ferry_link *link, struct ferry_route route,
                       struct ferry_op *op)
 {

@@ -14,6 +14,7 @@ int ferry_copier_start(const struct ferry_transport_host *host, struct ferry_cop
 void ferry_copier_stop(struct ferry_copier *copier);
 
 struct ferry_route ferry_copier_route(const struct ferry_copier *copier, bool same_gpu);
+uint32_t ferry_copier_multicast_sources(const struct ferry_copier *copier);
 
 /*
  * The rest is for the proxy thread. Returns false if the queue is full. Once an op has failed, its link's

@@ -69,6 +69,7 @@ static int ipc_connect(void *state, const struct ferry_site *here, const struct 
     ipc->link.copies_by_kernel = ipc->route.kernel_use != FERRY_KERNEL_FOR_NOTHING;
     ipc->link.lacks_atomics = !ipc->route.same_gpu && ferry_gpu_lacks_atomics(here->gpu, there->gpu_uuid);
     ipc->link.reaches_only_gpu = !ferry_token_equal(here->node, there->node);
+    ipc->link.multicast_sources = ferry_copier_multicast_sources(ipc->state.copier);
     *link = &ipc->link;
     return FERRY_OK;
 }

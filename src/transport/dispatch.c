@@ -141,7 +141,10 @@ static int hold_entry(struct ferry_dispatch *dispatch, const struct ferry_job *j
     const uint64_t from = (uintptr_t)job->from;
     const uint64_t bytes = job->bytes * strides.blocks;
     const struct ferry_span none = {0, 0};
-    const struct ferry_span write = {to, to + (strides.blocks - 1) * strides.to_stride + job->bytes};
+    const uint64_t written =
+        job->to_reach == FERRY_REACH_MULTICAST ? (uintptr_t)job->op->to->alias + job->op->to_offset : to;
+    const struct ferry_span write = {written,
+                                     written + (strides.blocks - 1) * strides.to_stride + job->bytes};
     const struct ferry_span read =
         from ? (struct ferry_span){from, from + (strides.blocks - 1) * strides.from_stride + job->bytes}
              : none;
@@ -250,10 +253,23 @@ static int carry_add(struct ferry_dispatch *dispatch, const struct ferry_job *jo
                                                    : add_in_applications_context(dispatch, job);
 }
 
+uint32_t ferry_dispatch_multicast_sources(const struct ferry_dispatch *dispatch)
+{
+    uint32_t types = 0;
+    for (uint8_t type = FERRY_TYPE_PINNED; type <= FERRY_TYPE_MANAGED; type++)
+        types |= (uint32_t)context_reaches(dispatch, type) << type;
+    return dispatch->kernel && ferry_list_kernel_spreads() ? types : 0;
+}
+
 int ferry_dispatch_job(struct ferry_dispatch *dispatch, const struct ferry_job *job, uint64_t *scratch)
 {
     if (job->fenced)
         dispatch->fenced = dispatch->list.count;
+    if (job->to_reach == FERRY_REACH_MULTICAST)
+        return hold_entry(dispatch, job,
+                          !job->from     ? FERRY_ENTRY_SPREAD_VALUE
+                          : job->strided ? FERRY_ENTRY_SPREAD_STRIDED
+                                         : FERRY_ENTRY_SPREAD_COPY);
     if (job->from)
         return carry_copy(dispatch, job);
     if (job->kind == FERRY_OP_ADD || job->kind == FERRY_OP_ADD_BEHIND)

@@ -92,6 +92,9 @@ int ferry_dispatch_start(struct ferry_dispatch *dispatch, const struct ferry_tra
 /* From any thread, once the driver thread has ended. */
 void ferry_dispatch_stop(struct ferry_dispatch *dispatch);
 
+/* As in ferry_link. From any thread, once it has started. */
+uint32_t ferry_dispatch_multicast_sources(const struct ferry_dispatch *dispatch);
+
 /* `scratch` is a pinned word that stays the job's own until it has finished. */
 int ferry_dispatch_job(struct ferry_dispatch *dispatch, const struct ferry_job *job, uint64_t *scratch);
 

@@ -73,6 +73,7 @@ struct ferry_link {
     bool copies_by_kernel;   /* so one more copy within a GPU takes nothing that the others do not */
     bool lacks_atomics;      /* in the peer's GPU memory */
     bool reaches_only_gpu;   /* the peer's host memory cannot be attached */
+    uint32_t multicast_sources; /* a bit for each type of memory that it can put to a multicast address */
     struct ferry_outcome failure;
     /* Left by progress() while ops are held up for too long, and cleared by the proxy. They may yet complete.
      */

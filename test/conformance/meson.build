@@ -15,7 +15,7 @@ conformance_cases = files(
   'ways.c',
   'words.c',
 )
-team_cases = files('teams.c')
+team_cases = files('team_calls.c', 'team_channels.c', 'team_kernels.c', 'teams.c')
 fabric_cases = files('fabric.c')
 as_two_nodes = '-Wl,--wrap=ferry_node_token'
 
@@ -56,7 +56,7 @@ suites = {
     ] + (has_ucx_tests ? ucx_setups : []),
   ],
   'teams': [
-    team_cases,
+    [team_cases, has_cuda ? compile_cuda.process('team_kernels.c') : []],
     ['shm cpu processes', 'unruly cpu threads', 'cuda_ipc gpu processes'] + (has_ucx_tests ? [ucx_setups[0]] : []),
   ],
   'limits': [['limits.c'], ['shm cpu processes', 'cuda_ipc gpu processes']],

@@ -27,6 +27,14 @@ static inline ferry_team *make_team(const struct rank *rank, size_t bytes, ferry
     return team;
 }
 
+static inline ferry_channel *open_team_channel(ferry_team *team)
+{
+    const ferry_channel_options options = {.poster = suite_side(), .waiter = suite_side()};
+    ferry_channel *channel = NULL;
+    CHECK_OK(ferry_team_channel_open(team, &options, &channel));
+    return channel;
+}
+
 static inline ferry_team_info team_info(const ferry_team *team)
 {
     ferry_team_info info;

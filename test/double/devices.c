@@ -7,7 +7,7 @@
 #include "test/double/calls.h"
 
 /* The headers of CUDA 12.0 lack these. */
-enum { ATTRIBUTE_FABRIC_SUPPORTED = 128, ATTRIBUTE_MPS_ENABLED = 133 };
+enum { ATTRIBUTE_FABRIC_SUPPORTED = 128, ATTRIBUTE_MULTICAST_SUPPORTED = 132, ATTRIBUTE_MPS_ENABLED = 133 };
 
 struct machine machine;
 static bool forked;
@@ -51,6 +51,8 @@ CALL(Init, 2000, NEEDS_NOTHING, (unsigned flags), (flags))
                                .peer_atomics = setting("DOUBLE_PEER_ATOMICS", 1, 1),
                                .dmabuf = setting("DOUBLE_DMABUF", 1, 1),
                                .write_ordering = setting("DOUBLE_WRITE_ORDERING", 100, 200),
+                               .multicast_mib = setting("DOUBLE_MULTICAST", 0, 512),
+                               .switch_slots = setting("DOUBLE_SWITCH_SLOTS", 128, INT_MAX),
                                .eager = loading && strcmp(loading, "EAGER") == 0};
     REQUIRE(machine.gpus > 0, NO_DEVICE);
     pthread_atfork(NULL, NULL, disown);
@@ -121,6 +123,7 @@ CALL(DeviceGetAttribute, 2000, NEEDS_INIT, (int *value, CUdevice_attribute which
     REQUIRE(is_gpu(gpu), INVALID_DEVICE);
     REQUIRE(which > 0 && (size_t)which < sizeof(values) / sizeof(values[0]), INVALID_VALUE);
     *value = which == CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED                 ? machine.dmabuf
+             : (int)which == ATTRIBUTE_MULTICAST_SUPPORTED                  ? machine.multicast_mib > 0
              : which == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING ? machine.write_ordering
                                                                             : values[which];
     return CUDA_SUCCESS;

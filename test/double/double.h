@@ -9,6 +9,8 @@
  *   DOUBLE_IMEX          the number of the IMEX domain; without one, fabric handles are not permitted
  *   DOUBLE_DMABUF        whether memory can be exported as a dma-buf (1)
  *   DOUBLE_WRITE_ORDERING  what the GPUs say of the order of a NIC's writes: 0 for none (100)
+ *   DOUBLE_MULTICAST     the granularity of multicast objects in MiB; 0 if the GPUs have no multicast (0)
+ *   DOUBLE_SWITCH_SLOTS  how many multicast objects a GPU can have memory bound to (128)
  *
  * The controls below act on the calling process. A call is named by its base name, such as "cuMemMap".
  */
@@ -31,7 +33,9 @@ void double_hold_streams(bool hold);
 /* Successes so far. Those of cuMemImportFromShareableHandle also count as "import fd" or "import fabric". */
 unsigned long double_count(const char *call);
 
-/* VMM references, mappings and reservations, IPC opens, imported pools and pointers, and host registrations.
+/*
+ * VMM references, mappings and reservations, multicast bindings, IPC opens, imported pools and pointers, and
+ * host registrations.
  */
 unsigned long double_outstanding(void);
 

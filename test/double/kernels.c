@@ -84,6 +84,8 @@ static void carry(CUcontext context, const void *arguments)
             write_value(context, entry);
         else if (entry->kind == FERRY_ENTRY_ADD)
             gpu_add(context, entry->to, entry->from);
+        else if (entry->kind >= FERRY_ENTRY_SPREAD_COPY && entry->kind <= FERRY_ENTRY_SPREAD_STRIDED)
+            gpu_spread(context, entry);
         else if (entry->kind != FERRY_ENTRY_STRIDES)
             broken("the list kernel is given an entry of kind %d", (int)entry->kind);
     }

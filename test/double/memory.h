@@ -25,6 +25,7 @@ struct block {
     struct ticket ticket, pool;
     enum kind kind; /* PLAIN, MAPPING, POOLED or POOL */
     size_t bytes;
+    size_t multicast_bytes; /* if it is a multicast object, whose `bytes` hold its state */
     int node, gpu, imex;
     unsigned handle_types;
     atomic_int holders;
@@ -48,6 +49,24 @@ CUresult block_import(void *shareable, unsigned type, enum kind kind, struct blo
 void block_note_importer(struct block *block);
 void block_forget_importer(struct block *block);
 void block_check_unimported(struct block *block);
+
+/* A handle takes over the block, until cuMemRelease. */
+CUmemGenericAllocationHandle handle_create(struct block *block);
+struct block *handle_block(CUmemGenericAllocationHandle handle, const char *call);
+
+/* Waits as cuMemMap of a multicast object does, and checks its range. */
+CUresult multicast_check_mapping(struct block *object, CUdeviceptr address, size_t bytes);
+
+/* The memory that the members have bound around a multicast address, held until targets_drop(). */
+struct targets {
+    CUdeviceptr begin, end;
+    unsigned count;
+    struct block *blocks[MOST_GPUS];
+    char *data[MOST_GPUS]; /* at `begin` */
+};
+
+struct targets targets_find(CUcontext context, CUdeviceptr address);
+void targets_drop(struct targets *targets);
 
 struct CUmemPoolHandle_st {
     struct block *block;

@@ -12,10 +12,12 @@ double_driver = shared_library(
   'devices.c',
   'ipc.c',
   'kernels.c',
+  'multicast.c',
   'pointers.c',
   'pools.c',
   'ranges.c',
   'rdma.c',
+  'spread.c',
   'streams.c',
   'touch.c',
   'vmm.c',
@@ -81,6 +83,7 @@ suites = {
     ],
   ],
   'fabric': [fabric_cases, ['cuda_ipc cpu processes DOUBLE_GPUS=2 DOUBLE_IMEX=1', 'cuda_ipc cpu processes']],
+  'teams': [[team_cases, 'multicast_teams.c'], ['cuda_ipc cpu processes DOUBLE_GPUS=4 DOUBLE_MULTICAST=4']],
   'misfortunes': [['misfortunes.c'], ['cuda_ipc cpu processes']],
 }
 
@@ -89,7 +92,7 @@ foreach name, entry : suites
     name,
     entry[0],
     implicit_include_directories: false,
-    link_args: name == 'fabric' ? [as_two_nodes] : [],
+    link_args: name in ['fabric', 'teams'] ? [as_two_nodes] : [],
     link_whole: rig_on_double,
     dependencies: [ferry_internal, double_harness, checks],
   )

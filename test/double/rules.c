@@ -207,6 +207,63 @@ TEST(what_is_undefined_or_would_fault_ends_the_process)
         CHECK_EQUAL(test_wait(test_fork(commit, &misuse)), misuse == CPU_READS ? -SIGSEGV : -SIGABRT);
 }
 
+#if CUDA_VERSION >= 12010
+
+static CUmemGenericAllocationHandle make_object(void)
+{
+    CUmemGenericAllocationHandle object = 0;
+    setenv("DOUBLE_GPUS", "2", 1);
+    setenv("DOUBLE_MULTICAST", "2", 1);
+    use_gpu(0);
+    REFUSED(INVALID_VALUE, MulticastCreate, 12010, &object, &(CUmulticastObjectProp){1, GRAIN, 0, 0});
+    REFUSED(INVALID_VALUE, MulticastCreate, 12010, &object, &(CUmulticastObjectProp){2, GRAIN / 2, 0, 0});
+    DRIVER(MulticastCreate, 12010, &object, &(CUmulticastObjectProp){2, 2 * (size_t)GRAIN, 0, 0});
+    DRIVER(MulticastAddDevice, 12010, object, 0);
+    REFUSED(INVALID_VALUE, MulticastAddDevice, 12010, object, 0);
+    return object;
+}
+
+static void *add_late(void *object)
+{
+    test_sleep_ms(50);
+    DRIVER(MulticastAddDevice, 12010, *(CUmemGenericAllocationHandle *)object, 1);
+    return NULL;
+}
+
+static void misuse_multicast(void *way)
+{
+    const CUmemAccessDesc access = access_for(0);
+    CUmemGenericAllocationHandle object = make_object(), memory = 0;
+    CUdeviceptr address = 0;
+    pthread_t thread;
+    DRIVER(MemRetainAllocationHandle, 11000, &memory, (void *)allocate(MEMORY_VMM));
+    REFUSED(INVALID_VALUE, MulticastBindMem, 12010, object, GRAIN / 2, memory, 0, GRAIN, 0);
+    CHECK(pthread_create(&thread, NULL, add_late, &object) == 0);
+    DRIVER(MulticastBindMem, 12010, object, 0, memory, 0, GRAIN, 0);
+    CHECK_EQUAL(double_count("cuMulticastAddDevice"), 2);
+    pthread_join(thread, NULL);
+    REFUSED(INVALID_VALUE, MulticastBindMem, 12010, object, 0, memory, 0, GRAIN, 0);
+    DRIVER(MemAddressReserve, 10020, &address, 2 * (size_t)GRAIN, 0, 0, 0);
+    DRIVER(MemMap, 10020, address, 2 * (size_t)GRAIN, 0, object, 0);
+    DRIVER(MemSetAccess, 10020, address, 2 * (size_t)GRAIN, &access, 1);
+    if (strcmp(way, "store") == 0)
+        store(address, 1);
+    else if (strcmp(way, "copy") == 0)
+        load(address);
+    else
+        DRIVER(MulticastUnbind, 12010, object, 0, 0, (size_t)GRAIN << (strcmp(way, "unbind more") == 0));
+}
+
+TEST(multicast_waits_for_all_gpus_and_takes_no_plain_access)
+{
+    char ways[][16] = {"none", "store", "copy", "unbind more"};
+    setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
+    for (int i = 0; i < 4; i++)
+        CHECK_EQUAL(test_wait(test_fork(misuse_multicast, ways[i])), i == 0 ? 0 : -SIGABRT);
+}
+
+#endif
+
 /* Shared between the exporter and its importers, which have to be forked before it starts the driver. */
 static struct exports {
     _Atomic bool ready;

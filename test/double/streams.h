@@ -22,8 +22,14 @@ void streams_end(CUcontext context);
 enum actor { COPY_ENGINE, STREAM_STORE, KERNEL };
 
 void gpu_move(CUcontext context, enum actor actor, CUdeviceptr to, CUdeviceptr from, size_t bytes);
+void gpu_load(CUcontext context, void *to, CUdeviceptr from, size_t bytes);
 void gpu_set(CUcontext context, CUdeviceptr to, unsigned char value, size_t bytes);
 void gpu_store(CUcontext context, enum actor actor, CUdeviceptr to, uint64_t value, size_t bytes);
 void gpu_add(CUcontext context, CUdeviceptr to, uint64_t value);
+
+struct ferry_list_entry;
+
+/* An entry of the list kernel that goes to a multicast address. */
+void gpu_spread(CUcontext context, const struct ferry_list_entry *entry);
 
 #endif

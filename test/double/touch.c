@@ -1,5 +1,6 @@
 /* The GPU's loads and stores, each checked at the moment that it happens. */
 #include <string.h>
+#include <sys/mman.h>
 
 #include "test/double/memory.h"
 #include "test/double/streams.h"
@@ -28,6 +29,9 @@ static char *reach(CUcontext context, enum actor actor, unsigned need, CUdevicep
     if (!range)
         broken("%s %s %#llx, which is not mapped for the GPU (pageable, freed, or past an end)",
                actors[actor], verb, address);
+    if (range->block && range->block->multicast_bytes)
+        broken("%s %s %#llx, a multicast address, which takes only multimem instructions", actors[actor],
+               verb, address);
     if (((actor == COPY_ENGINE ? copy_access(range, context) : range_access(range, context)) & need) != need)
         broken("%s on GPU %d %s %#llx, %s", actors[actor], context->gpu, verb, address,
                range->context ? "which is another context's, without peer access"
@@ -51,12 +55,24 @@ void gpu_move(CUcontext context, enum actor actor, CUdeviceptr to, CUdeviceptr f
     }
 }
 
+void gpu_load(CUcontext context, void *to, CUdeviceptr from, size_t bytes)
+{
+    size_t piece = bytes;
+    const char *source = reach(context, KERNEL, READ, from, &piece);
+    if (from % bytes != 0 || piece < bytes)
+        broken("a kernel loads %zu bytes at %#llx, which is not aligned, or past an end", bytes, from);
+    memcpy(to, source, bytes);
+}
+
 void gpu_set(CUcontext context, CUdeviceptr to, unsigned char value, size_t bytes)
 {
     for (size_t done = 0; done < bytes;) {
         size_t piece = bytes - done;
         char *target = reach(context, KERNEL, WRITE, to + done, &piece);
-        memset(target, value, piece);
+        /* A hole is zeros too, and takes neither time nor memory. */
+        if (value != 0 || !range_at(to + done)->block || piece % GRAIN != 0 ||
+            madvise(target, piece, MADV_REMOVE) != 0)
+            memset(target, value, piece);
         done += piece;
     }
 }

@@ -15,7 +15,7 @@ static CUmemGenericAllocationHandle refer(struct handle *handle)
     return (uintptr_t)handle;
 }
 
-static CUmemGenericAllocationHandle new_handle(struct block *block)
+CUmemGenericAllocationHandle handle_create(struct block *block)
 {
     struct handle *handle = make(sizeof(*handle));
     handle->block = block;
@@ -28,6 +28,11 @@ static struct handle *held(CUmemGenericAllocationHandle value, const char *call)
     if (!handle || handle->references == 0)
         broken("%s: the handle was released before, or never made", call);
     return handle;
+}
+
+struct block *handle_block(CUmemGenericAllocationHandle handle, const char *call)
+{
+    return held(handle, call)->block;
 }
 
 static void drop_if_unused(struct handle *handle)
@@ -63,7 +68,7 @@ CALL(MemCreate, 10020, NEEDS_INIT,
     TRY(check_properties(properties));
     TRY(check_handle_types(properties->requestedHandleTypes));
     TRY(block_create(MAPPING, properties->location.id, bytes, properties->requestedHandleTypes, &block));
-    *handle = new_handle(block);
+    *handle = handle_create(block);
     return CUDA_SUCCESS;
 }
 
@@ -111,7 +116,7 @@ CALL(MemImportFromShareableHandle, 10020, NEEDS_INIT,
     struct block *block = NULL;
     TRY(block_import(shareable, type, MAPPING, &block));
     ((unsigned)type == BY_FD ? &imports_by_fd : &imports_by_fabric)->successes++;
-    *handle = new_handle(block);
+    *handle = handle_create(block);
     return CUDA_SUCCESS;
 }
 
@@ -144,10 +149,13 @@ CALL(MemMap, 10020, NEEDS_INIT,
      (address, bytes, offset, value, flags))
 {
     struct handle *handle = held(value, "cuMemMap");
+    const size_t whole =
+        handle->block->multicast_bytes ? handle->block->multicast_bytes : handle->block->bytes;
+    if (handle->block->multicast_bytes)
+        TRY(multicast_check_mapping(handle->block, address, bytes));
     const struct range *reservation = range_find(&reservations, address, 1);
-    REQUIRE(bytes > 0 && (address | bytes) % GRAIN == 0 && bytes <= handle->block->bytes && flags == 0,
-            INVALID_VALUE);
-    REQUIRE(offset == 0 && bytes == handle->block->bytes, NOT_SUPPORTED);
+    REQUIRE(bytes > 0 && (address | bytes) % GRAIN == 0 && bytes <= whole && flags == 0, INVALID_VALUE);
+    REQUIRE(offset == 0 && bytes == whole, NOT_SUPPORTED);
     REQUIRE(reservation && bytes <= reservation->base + reservation->bytes - address, INVALID_VALUE);
     REQUIRE(!range_find(&ranges, address, bytes), INVALID_VALUE);
     handle->mappings++;

@@ -152,6 +152,18 @@ FERRY_FN bool ferry_multimem_store_word(char *to, ferry_u64 value, bool leads)
     return to != 0;
 }
 
+/* The bits of `mask` in a word of 4 bytes. A bit that has its value already never changes meanwhile. */
+FERRY_FN bool ferry_multimem_store_bits(char *to, ferry_u32 value, ferry_u32 mask)
+{
+    if (to && mask == ~0U) {
+        asm volatile("multimem.st.relaxed.sys.global.b32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
+    } else if (to) {
+        asm volatile(FERRY_REDUCE_INTO "and.b32 [%0], %1;" ::"l"(to), "r"(value | ~mask) : "memory");
+        asm volatile(FERRY_REDUCE_INTO "or.b32 [%0], %1;" ::"l"(to), "r"(value & mask) : "memory");
+    }
+    return to != 0;
+}
+
 /* Orders accesses through a multicast address with those through the unicast ones. */
 FERRY_FN void ferry_fence_aliases(void)
 {
@@ -165,6 +177,7 @@ FERRY_FN void ferry_fence_aliases(void)
 #define ferry_multimem_reduce(to, type, reduction, value) ((void)(to), false)
 #define ferry_multimem_store(to, value) ((void)(to), false)
 #define ferry_multimem_store_word(to, value, leads) ((void)(to), false)
+#define ferry_multimem_store_bits(to, value, mask) ((void)(to), false)
 #define ferry_fence_aliases() ((void)0)
 
 #endif
