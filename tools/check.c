@@ -19,7 +19,8 @@ enum { PATIENCE = 2 * MOST_FOR_ALL_PAIRS };
 
 static const char usage[] =
     "Usage: ferry-check [--transport NAME]\n"
-    "Moves and verifies data between the ranks over every transport, and prints a verdict for each.\n"
+    "Moves and verifies data between the ranks over every transport and through a team, and prints\n"
+    "a verdict for each.\n"
     "Run it under mpirun, srun or torchrun, or alone.\n"
     "\n"
     "  --transport NAME  check only this one, which must then work for every pair\n"
@@ -180,6 +181,13 @@ static bool check_transport(const struct check *check, const char *transport)
     return is_well;
 }
 
+static bool check_multicast(const struct check *check)
+{
+    ferry_comm *comm = NULL;
+    const int status = create_comm(check, check->options, "auto", &comm);
+    return check_teams(check, status, comm);
+}
+
 /* Every rank gets rank 0's conclusion, and none exits before that has been printed. */
 static bool conclude(const struct check *check, bool is_well)
 {
@@ -208,6 +216,8 @@ int main(int argc, char **argv)
     for (int i = 0; (name = ferry_transport_name(i)); i++)
         if (!check.only || strcmp(name, check.only) == 0)
             is_well &= check_transport(&check, name);
+    if (!check.only)
+        is_well &= check_multicast(&check);
     is_well = conclude(&check, is_well);
     ferry_comm_destroy(check.control);
     free(check.peers);

@@ -7,11 +7,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include <ferry/ferry.h>
+#include <ferry/team.h>
 
 static const char usage[] =
     "Usage: ferry-info [--json]\n"
-    "Shows Ferry's version, the GPUs, NICs, NUMA nodes and transports, and every setting.\n";
+    "Shows Ferry's version, the GPUs, NICs, NUMA nodes, transports and multicast, and every setting.\n";
 
 /* Both forms are lists of rows. A row is a line of text, or a JSON object. */
 static bool json;
@@ -168,6 +168,22 @@ static int gather_alone(void *context, const void *mine, void *all, size_t bytes
     return 0;
 }
 
+/* One rank cannot try it. */
+static void show_multicast(ferry_comm *comm)
+{
+    size_t granularity = 0;
+    const bool is_supported = comm && ferry_multicast_status(comm, &granularity) == FERRY_OK;
+    begin_list("multicast", "Multicast");
+    if (is_supported)
+        row("supported, in steps of %zu KiB; ferry-check tries it", granularity >> 10);
+    else
+        row("not usable, so teams go by fan-out: %s", ferry_last_error());
+    literal("supported", is_supported ? "true" : "false");
+    text("reason", is_supported ? "" : ferry_last_error());
+    number("granularity", (long long)granularity);
+    end_list("none");
+}
+
 /* A transport is usable if it starts, so start them: alone, even under a launcher. */
 static void show_transports(ferry_options options)
 {
@@ -191,6 +207,7 @@ static void show_transports(ferry_options options)
         text("detail", detail);
     }
     end_list("none");
+    show_multicast(comm);
     ferry_comm_destroy(comm);
 }
 

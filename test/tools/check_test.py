@@ -20,7 +20,8 @@ def verdicts(output):
 
 
 def expected_verdicts():
-    return {t["name"]: "passed" if t["usable"] else "not usable" for t in info(**LOCAL)["transports"]}
+    transports = {t["name"]: "passed" if t["usable"] else "not usable" for t in info(**LOCAL)["transports"]}
+    return {**transports, "multicast": "passed"}
 
 
 def test_alone_it_judges_every_transport():
@@ -37,6 +38,16 @@ def test_three_ranks_are_three_pairs():
     assert re.search(r"host, ferry_alloc +3 pairs, shared memory, .* GB/s, 3 with a memory channel", output)
     assert re.search(r"host, pageable +3 pairs, staged", output), output
     assert bool(re.search(r"GPU, cudaMalloc +3 pairs", output)) == bool(info()["gpus"]), output
+    real = "channel by multicast, kernel calls by multicast\n"
+    fallback = r"channel by fan-out, kernel calls by loops, because: rank \d: \w"
+    assert re.search(f"ranks 0 to 2: ({real}|{fallback})", output), output
+    assert ("passed: by NVLink multicast" in output) == (real in output), output
+
+
+def test_info_says_why_there_is_no_multicast():
+    assert info(FERRY_MULTICAST="no")["multicast"] == [
+        {"supported": False, "reason": "FERRY_MULTICAST is no", "granularity": 0}
+    ]
 
 
 def test_a_named_transport_is_the_only_one():

@@ -66,6 +66,9 @@ const char *schedule_describe(const struct check *check);
 void check_pair(const struct check *check, const struct turn *turn, struct peer *peer,
                 struct findings *findings);
 
+/* team.c: collective, and rank 0 prints. Takes the communicator, which was made with `status`. */
+bool check_teams(const struct check *check, int status, ferry_comm *comm);
+
 /* report.c */
 __attribute__((format(printf, 2, 3))) void note_instance(struct instances *instances, const char *format,
                                                          ...);

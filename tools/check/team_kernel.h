@@ -1,0 +1,32 @@
+/* The kernels with which ferry-check tries a team. All members run them at once. */
+#ifndef FERRY_CHECK_TEAM_KERNEL_H
+#define FERRY_CHECK_TEAM_KERNEL_H
+
+#include "harness/kernel.h"
+
+/* A buffer has three areas of so many vectors: inputs, their sums, and totals. Then a part for each member.
+ */
+enum { AREA_VECTORS = 1024, AREA_BYTES = AREA_VECTORS * 16, AREAS_BYTES = 3 * AREA_BYTES };
+
+/* Odd, so that the parts start and end at every alignment. The last bytes go as an inline put. */
+enum { PART_BYTES = 16411, INLINE_BYTES = 5 };
+
+/* For one block. Each member sums its share of the inputs for all, and adds its own inputs to all totals. */
+DECLARE_KERNEL(reduce_areas)
+{
+    ferry_team_port team;
+    int *statuses; /* by worker */
+};
+
+/* For one thread, which puts this member's part to all, and waits for the signal of each. */
+DECLARE_KERNEL(swap_parts)
+{
+    ferry_port to_all;
+    const ferry_port *members;
+    unsigned size;
+    ferry_ref buffers, source;
+    uint64_t offset, last_bytes;
+    int *status;
+};
+
+#endif
