@@ -1,6 +1,7 @@
 /* The rate of copies between every pair of ranks, and between each rank and all the others. */
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/text.h"
 #include "bench/report.h"
@@ -17,14 +18,19 @@ struct rates {
     double gb_per_sec[METRIC_COUNT];
 };
 
+static bool goes_to_all(enum bandwidth_pattern pattern)
+{
+    return pattern == PATTERN_ONE_TO_ALL || pattern == PATTERN_MULTICAST;
+}
+
 static bool is_matrix(enum bandwidth_pattern pattern)
 {
-    return pattern != PATTERN_ONE_TO_ALL && pattern != PATTERN_ALL_TO_ONE;
+    return !goes_to_all(pattern) && pattern != PATTERN_ALL_TO_ONE;
 }
 
 static struct cell cell_at(const struct bench *bench, enum bandwidth_pattern pattern, int row, int column)
 {
-    if (pattern == PATTERN_ONE_TO_ALL)
+    if (goes_to_all(pattern))
         return (struct cell){pattern, column, ALL_RANKS, bench->size};
     return (struct cell){pattern, is_matrix(pattern) ? row : ALL_RANKS, column, bench->size};
 }
@@ -39,13 +45,14 @@ static struct rates measure(struct streams *streams)
 {
     struct stream_copies_arguments *in = &streams->arguments;
     const unsigned copies = cell_count(&in->cell);
+    const double arrivals_each = (double)cell_arrivals(&in->cell) / copies;
     struct rates rates = {{0}};
     in->others_interfere = false;
     const uint64_t iters = bench_calibrate(streams->bench, streams_run, streams, TARGET_NS);
     const uint64_t slowest_ns = streams_run(streams, iters);
-    rates.gb_per_sec[METRIC_ALL] = copies * rate_over(in, slowest_ns);
+    rates.gb_per_sec[METRIC_ALL] = copies * arrivals_each * rate_over(in, slowest_ns);
     for (unsigned index = 0; index < copies; index++)
-        rates.gb_per_sec[METRIC_SUM] += rate_over(in, in->outcomes[index].took_ns);
+        rates.gb_per_sec[METRIC_SUM] += arrivals_each * rate_over(in, in->outcomes[index].took_ns);
     /* In that run the others may have ended early, and left the first copy the link to itself. */
     in->others_interfere = copies > 1;
     if (in->others_interfere)
@@ -72,22 +79,25 @@ static void write_record(const struct streams *streams, const struct rates *rate
                   in->bytes);
     record_rank(&record, "from_rank", in->cell.from);
     record_rank(&record, "to_rank", in->cell.to);
-    record_config(&record, "\"copies\":%u,\"iters\":%" PRIu64, cell_count(&in->cell), in->iters);
+    record_config(&record, "\"copies\":%u,\"iters\":%" PRIu64, cell_arrivals(&in->cell), in->iters);
+    if (streams->team)
+        record_config(&record, "\"by\":\"%s\"", streams_team_way(streams));
     record_metrics(&record, "\"gb_per_sec\":%.7g,\"sum_gb_per_sec\":%.7g,\"first_gb_per_sec\":%.7g",
                    rates->gb_per_sec[METRIC_ALL], rates->gb_per_sec[METRIC_SUM],
                    rates->gb_per_sec[METRIC_FIRST]);
     report_write(streams->bench, "bandwidth", "bandwidth", is_mine ? &record : NULL);
 }
 
-static void print_heading(const struct bench *bench, enum bandwidth_pattern pattern, uint64_t bytes)
+static void print_heading(const struct streams *streams, enum bandwidth_pattern pattern, uint64_t bytes)
 {
+    const struct bench *bench = streams->bench;
+    const bool fans_out = streams->team && strcmp(streams_team_way(streams), "fan-out") == 0;
     const size_t capacity = (size_t)(bench->size + 2) * COLUMN_WIDTH;
     char *columns = harness_alloc(capacity, 1);
     char title[80];
-    snprintf(title, sizeof(title), "bandwidth: %s, %" PRIu64 " bytes, in GB/s", pattern_names[pattern],
-             bytes);
-    ferry_append(columns, capacity, "%*s", COLUMN_WIDTH,
-                 pattern == PATTERN_ONE_TO_ALL ? "to \\ from" : "from \\ to");
+    snprintf(title, sizeof(title), "bandwidth: %s%s, %" PRIu64 " bytes, in GB/s", pattern_names[pattern],
+             fans_out ? " by fan-out" : "", bytes);
+    ferry_append(columns, capacity, "%*s", COLUMN_WIDTH, goes_to_all(pattern) ? "to \\ from" : "from \\ to");
     for (int rank = 0; rank < bench->size; rank++)
         ferry_append(columns, capacity, "%*d", COLUMN_WIDTH, rank);
     report_title(bench, title, columns);
@@ -101,7 +111,7 @@ static void print_row(const struct cell *cell, const struct rates *rates)
     const char *const labels[METRIC_COUNT] = {row, "sum", "first"};
     if (is_matrix(cell->pattern))
         snprintf(row, sizeof(row), "%d", cell->from);
-    for (int metric = 0; metric < (cell_count(cell) > 1 ? METRIC_COUNT : 1); metric++) {
+    for (int metric = 0; metric < (cell_arrivals(cell) > 1 ? METRIC_COUNT : 1); metric++) {
         printf("%*s", COLUMN_WIDTH, labels[metric]);
         for (int column = 0; column < cell->ranks; column++)
             printf(" %*.3f", COLUMN_WIDTH - 1, rates[column].gb_per_sec[metric]);
@@ -115,7 +125,7 @@ static void measure_table(struct streams *streams, enum bandwidth_pattern patter
     const struct bench *bench = streams->bench;
     struct rates *rates = harness_alloc((size_t)bench->size, sizeof(*rates));
     streams->arguments.bytes = bytes;
-    print_heading(bench, pattern, bytes);
+    print_heading(streams, pattern, bytes);
     for (int row = 0; row < (is_matrix(pattern) ? bench->size : 1); row++) {
         for (int column = 0; column < bench->size; column++) {
             streams->arguments.cell = cell_at(bench, pattern, row, column);
@@ -144,9 +154,7 @@ static void sweep(struct bench *bench, enum bandwidth_pattern pattern)
 void bench_bandwidth(struct bench *bench)
 {
     const struct flags *flags = &bench->flags;
-    if (flags->one_pattern && flags->pattern == PATTERN_MULTICAST)
-        bench_fail(bench, "--pattern multicast: this build has no multicast transport");
-    for (enum bandwidth_pattern pattern = PATTERN_WRITE; pattern < PATTERN_MULTICAST; pattern++)
+    for (enum bandwidth_pattern pattern = PATTERN_WRITE; pattern <= PATTERN_MULTICAST; pattern++)
         if (!flags->one_pattern || pattern == flags->pattern)
             sweep(bench, pattern);
 }

@@ -20,11 +20,18 @@ struct cell_copy {
     unsigned channel; /* and so do copies with the same producer and peer */
 };
 
-FERRY_FN unsigned cell_count(const struct cell *cell)
+/* How often the data arrives. A multicast put also lands on its sender, which does not count. */
+FERRY_FN unsigned cell_arrivals(const struct cell *cell)
 {
     if (cell->from == ALL_RANKS || cell->to == ALL_RANKS)
         return cell->ranks > 1 ? (unsigned)cell->ranks - 1 : 1;
     return cell->pattern == PATTERN_BOTH_WAYS ? 2 : 1;
+}
+
+/* Of the copies that are posted. */
+FERRY_FN unsigned cell_count(const struct cell *cell)
+{
+    return cell->pattern == PATTERN_MULTICAST ? 1 : cell_arrivals(cell);
 }
 
 /* "All" is the other ranks, from the next one on. A rank that runs alone is its own next. */

@@ -61,7 +61,7 @@ static const char help[] =
     "  --regions A,B,..                 regions: how many (default 1000,10000)\n"
     "  --channel port|memory|packets    latency: through the proxy (default), or by the threads' own stores\n"
     "  --pattern write|read|both-ways|one-to-all|all-to-one|multicast\n"
-    "                                   bandwidth (default: each but multicast, which this build lacks)\n"
+    "                                   bandwidth (default: each in turn)\n"
     "  --gap-us N                       latency: a pause before each round\n"
     "  --parallel A,B,..                signal, fifo: threads in a block (default 1,8,64,128,256,512)\n"
     "                                   put: the same (default 512, or 1 on the CPU)\n"

@@ -18,7 +18,9 @@ WORKER_FN void stream_begin(const struct stream_copies_arguments *in, unsigned i
 {
     const struct cell_copy copy = cell_copy_at(&in->cell, index);
     const int peer = copy.producer == copy.from ? copy.to : copy.from;
-    stream->port = *ferry_port_find(&in->ports, peer, CHANNEL_DATA + copy.channel);
+    stream->port = in->cell.pattern == PATTERN_MULTICAST
+                       ? in->to_team
+                       : *ferry_port_find(&in->ports, peer, CHANNEL_DATA + copy.channel);
     stream->landing = landing_offset(in->part_bytes, copy.landing);
     stream->repeats = 0;
 }

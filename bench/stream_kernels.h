@@ -30,6 +30,7 @@ struct stream_outcome {
 DECLARE_KERNEL(stream_copies)
 {
     ferry_port_table ports;
+    ferry_port to_team; /* for the multicast pattern */
     ferry_ref data;
     struct cell cell;
     unsigned first;

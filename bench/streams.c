@@ -7,11 +7,40 @@ enum { SOURCE_SLACK = SOURCE_STEPS * SOURCE_STEP };
 static void open_channels(struct streams *streams)
 {
     struct bench *bench = streams->bench;
-    streams->channels = harness_alloc((size_t)bench->size * CHANNELS_A_PEER, sizeof(ferry_channel *));
+    streams->channels = harness_alloc((size_t)bench->size * CHANNELS_A_PEER + 1, sizeof(ferry_channel *));
     for (int peer = 0; peer < bench->size; peer++)
         for (uint32_t tag = 0; tag < CHANNELS_A_PEER; tag++)
             streams->channels[streams->channel_count++] = bench_open(bench, peer, tag);
     streams->arguments.ports = bench_port_table(bench, streams->channels, streams->channel_count);
+}
+
+static void share_region(struct streams *streams, uint64_t bytes)
+{
+    struct bench *bench = streams->bench;
+    streams->base = bench_alloc_data(bench, bytes);
+    bench_must(bench, ferry_region_share(bench->comm, streams->base, bytes, &streams->region),
+               "sharing memory");
+    streams->arguments.data = ferry_region_ref(streams->region);
+}
+
+static void make_team(struct streams *streams, uint64_t bytes)
+{
+    struct bench *bench = streams->bench;
+    const enum ferry_side side = bench->on_gpu ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST;
+    const ferry_team_options memory = {.side =
+                                           bench_data_is_on_gpu(bench) ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST};
+    const ferry_channel_options sides = {.poster = side, .waiter = side};
+    ferry_channel **channel = &streams->channels[streams->channel_count++];
+    bench_must(bench, ferry_team_create(bench->comm, bytes, &memory, &streams->team), "making a team");
+    bench_must(bench, ferry_team_channel_open(streams->team, &sides, channel), "opening a team's channel");
+    streams->base = (unsigned char *)ferry_team_port_of(streams->team).own;
+    streams->arguments.data = ferry_team_ref(streams->team);
+    streams->arguments.to_team = ferry_channel_port(*channel);
+}
+
+const char *streams_team_way(const struct streams *streams)
+{
+    return streams->team ? ferry_channel_transport(streams->channels[streams->channel_count - 1]) : NULL;
 }
 
 struct streams streams_open(struct bench *bench, const struct cell *first, uint64_t most_bytes)
@@ -22,11 +51,11 @@ struct streams streams_open(struct bench *bench, const struct cell *first, uint6
     open_channels(&streams);
     in->part_bytes = (most_bytes + SOURCE_SLACK + 4095) / 4096 * 4096;
     const uint64_t bytes = landing_offset(in->part_bytes, cell_copy_at(first, copies - 1).landing + 1);
-    streams.base = bench_alloc_data(bench, bytes);
-    bench_must(bench, ferry_region_share(bench->comm, streams.base, bytes, &streams.region),
-               "sharing memory");
+    if (first->pattern == PATTERN_MULTICAST)
+        make_team(&streams, bytes);
+    else
+        share_region(&streams, bytes);
     streams.surveyors = surveyors_create(bench, bench_data_is_on_gpu(bench), 1);
-    in->data = ferry_region_ref(streams.region);
     in->outcomes = bench_alloc_results(bench, copies * sizeof(*in->outcomes));
     in->statuses = bench_alloc_results(bench, copies * sizeof(*in->statuses));
     return streams;
@@ -42,7 +71,8 @@ void streams_close(struct streams *streams)
         bench_must(bench, ferry_channel_close(streams->channels[i]), "closing a channel");
     bench_must(bench, ferry_region_release(streams->region), "releasing memory");
     surveyors_destroy(&streams->surveyors);
-    ferry_free(streams->base);
+    ferry_free(streams->team ? NULL : streams->base);
+    bench_must(bench, ferry_team_destroy(streams->team), "destroying a team");
     ferry_free(streams->arguments.outcomes);
     ferry_free(streams->arguments.statuses);
     free(streams->channels);
@@ -74,7 +104,7 @@ static void prepare(struct streams *streams)
             survey(streams, SPAN_FILL, copy, 0);
             filled = true;
         }
-        if (copy.to == streams->bench->rank)
+        if (streams->team || copy.to == streams->bench->rank)
             survey(streams, SPAN_CLEAR, copy, 0);
     }
 }
@@ -113,7 +143,7 @@ static void verify(const struct streams *streams, unsigned index)
     const struct stream_copies_arguments *in = &streams->arguments;
     const struct cell_copy copy = cell_copy_at(&in->cell, index);
     char what[64];
-    if (copy.to != streams->bench->rank)
+    if (!streams->team && copy.to != streams->bench->rank)
         return;
     survey(streams, SPAN_CHECK, copy, source_offset(in->outcomes[index].repeats - 1));
     snprintf(what, sizeof(what), "rank %d's %s copies", copy.from, pattern_names[in->cell.pattern]);

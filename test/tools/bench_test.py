@@ -9,7 +9,7 @@ from programs import BENCH, BUILD, main, run
 from reports import CPU, mpirun, need_gpu, report
 
 GPU_KINDS = ("pinned", "plain", "managed", "pool", "exportable-pool", "vmm", "segments")
-PATTERNS = ("write", "read", "both-ways", "one-to-all", "all-to-one")
+PATTERNS = ("write", "read", "both-ways", "one-to-all", "all-to-one", "multicast")
 
 
 def check_eight_ranks(records, producer, transport):
@@ -200,7 +200,7 @@ def test_put_moves_and_verifies_each_op():
 
 def cells(pattern, ranks):
     senders = [None] if pattern == "all-to-one" else range(ranks)
-    receivers = [None] if pattern == "one-to-all" else range(ranks)
+    receivers = [None] if pattern in ("one-to-all", "multicast") else range(ranks)
     return [(sender, receiver) for sender in senders for receiver in receivers]
 
 
@@ -216,6 +216,7 @@ def check_bandwidth(records, ranks, patterns, sizes):
         assert metrics.keys() == {"gb_per_sec", "sum_gb_per_sec", "first_gb_per_sec"}
         assert config["copies"] == copies and metrics["first_gb_per_sec"] > 0
         assert 0 < metrics["gb_per_sec"] <= metrics["sum_gb_per_sec"] * 1.00001
+        assert (config.get("by") in ("multicast", "fan-out")) == (config["pattern"] == "multicast")
         assert copies > 1 or len(set(metrics.values())) == 1
         if config["pattern"] != "all-to-one":
             assert record["process_rank"] == config["to_rank" if config["pattern"] == "read" else "from_rank"]
@@ -298,7 +299,7 @@ def test_bad_usage_names_the_flag_and_what_is_allowed():
         (("latency", "--channel", "radio"), "allowed: port, memory, packets"),
         (("latency", "--channel", "packets", "--min-bytes", "0"), "needs at least 1 byte"),
         (("idle", "--channel", "memory"), "--channel is not an option of idle"),
-        (("bandwidth", "--pattern", "ring"), f"allowed: {', '.join(PATTERNS)}, multicast"),
+        (("bandwidth", "--pattern", "ring"), f"allowed: {', '.join(PATTERNS)}"),
         (("bandwidth", "--parallel", "2"), "--parallel is not an option of bandwidth"),
         (("bandwidth", "--max-bytes", "0"), "bandwidth cannot sweep from 0"),
         (("bandwidth", "--min-bytes", "2k", "--max-bytes", "1K"), "--min-bytes is above --max-bytes"),
@@ -318,7 +319,6 @@ def test_what_cannot_be_used_is_an_error_and_never_a_fallback():
     for test, kind in [("put", "pinned"), ("put", "plain"), ("regions", "vmm")]:
         done = run(BENCH, test, "--memory", kind, status=1, FERRY_GPU="none")
         assert f"{kind} memory needs a GPU" in done.stderr
-    assert "no multicast transport" in run(BENCH, "bandwidth", "--pattern", "multicast", status=1).stderr
 
 
 def test_a_report_that_cannot_be_written_is_an_error():
