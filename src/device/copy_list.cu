@@ -103,18 +103,15 @@ SPREAD_FN void spread_bits(uint64_t to, [[maybe_unused]] uint32_t value, [[maybe
 
 #include "spread_list.h"
 
-// The members read it through their own addresses, after a report that a solo may store itself.
-__device__ void spread(const ferry_list_entry *entry, ferry_crew crew)
+__device__ ferry_crew column()
 {
-    spread_entry(crew, entry);
-    ferry_fence_aliases();
-    __threadfence_system();
+    return {blockIdx.y * FERRY_LIST_THREADS + threadIdx.x, gridDim.y * FERRY_LIST_THREADS};
 }
 
 __device__ void carry(const ferry_list_entry *entries, unsigned index)
 {
     const ferry_list_entry entry = entries[index];
-    const ferry_crew crew = {blockIdx.y * FERRY_LIST_THREADS + threadIdx.x, gridDim.y * FERRY_LIST_THREADS};
+    const ferry_crew crew = column();
     if (entry.kind == FERRY_ENTRY_COPY)
         copy(entry, crew);
     else if (entry.kind == FERRY_ENTRY_STRIDED)
@@ -123,8 +120,6 @@ __device__ void carry(const ferry_list_entry *entries, unsigned index)
         write_value(entry);
     else if (entry.kind == FERRY_ENTRY_ADD && crew.member == 0)
         add(entry);
-    else if (entry.kind >= FERRY_ENTRY_SPREAD_COPY)
-        spread(&entries[index], crew);
 }
 
 } // namespace
@@ -143,6 +138,20 @@ extern "C" __global__ void __launch_bounds__(FERRY_LIST_THREADS)
     ferry_carry_long_list(const __grid_constant__ List<FERRY_LONG_LIST> list)
 {
     carry(list.entries, blockIdx.x);
+}
+
+// Apart from the others, which would take half as many registers again with this in them.
+extern "C" __global__ void __launch_bounds__(FERRY_LIST_THREADS)
+    ferry_carry_spreading_list(const __grid_constant__ List<FERRY_LONG_LIST> list)
+{
+    if (list.entries[blockIdx.x].kind < FERRY_ENTRY_SPREAD_COPY) {
+        carry(list.entries, blockIdx.x);
+        return;
+    }
+    spread_entry(column(), &list.entries[blockIdx.x]);
+    // The members read it through their own addresses, once the stream has reported.
+    ferry_fence_aliases();
+    __threadfence_system();
 }
 
 extern "C" __global__ void __launch_bounds__(FERRY_LIST_THREADS)

@@ -37,6 +37,7 @@ struct ferry_copy_list {
     unsigned count;
     bool is_solo;
     uint64_t longest; /* the most bytes of one entry */
+    bool spreads;     /* an entry goes to a multicast address, so it is no solo */
 };
 
 #endif

@@ -14,7 +14,7 @@ extern const unsigned char ferry_copy_list_fatbin[];
 /* One for each context, and never unloaded: that would wait for the application's kernels. */
 struct ferry_list_kernel {
     int gpu;
-    CUfunction for_short, for_long, for_solo;
+    CUfunction for_short, for_long, for_solo, for_spreading;
     struct ferry_list_kernel *next;
 };
 
@@ -27,9 +27,10 @@ static int try_out(const struct ferry_list_kernel *kernel, struct ferry_stream *
 {
     struct ferry_copy_list list = {.longest = sizeof(*scratch)};
     int status = FERRY_OK;
-    for (unsigned count = FERRY_SHORT_LIST - 1; count <= FERRY_SHORT_LIST + 1 && status == FERRY_OK;
+    for (unsigned count = FERRY_SHORT_LIST - 1; count <= FERRY_SHORT_LIST + 2 && status == FERRY_OK;
          count++) {
         list.is_solo = count < FERRY_SHORT_LIST;
+        list.spreads = count > FERRY_SHORT_LIST + 1;
         for (list.count = 0; list.count < count; list.count++)
             list.entries[list.count] = (struct ferry_list_entry){(uintptr_t)&scratch[list.count], count,
                                                                  sizeof(*scratch), FERRY_ENTRY_VALUE};
@@ -56,6 +57,8 @@ static int load(int gpu, struct ferry_stream *stream, uint64_t *scratch, uint64_
         status = FERRY_CU(ModuleGetFunction, &made->for_long, module, "ferry_carry_long_list");
     if (status == FERRY_OK)
         status = FERRY_CU(ModuleGetFunction, &made->for_solo, module, "ferry_carry_solo");
+    if (status == FERRY_OK)
+        status = FERRY_CU(ModuleGetFunction, &made->for_spreading, module, "ferry_carry_spreading_list");
     if (status == FERRY_OK)
         status = try_out(made, stream, scratch, deadline);
     if (status == FERRY_OK)
@@ -96,8 +99,9 @@ int ferry_list_kernel_launch(const struct ferry_list_kernel *kernel, struct ferr
     if (list->is_solo)
         return FERRY_CU(LaunchKernel, kernel->for_solo, 1, 1, 1, FERRY_LIST_THREADS, 1, 1, 0,
                         (CUstream)stream, arguments, NULL);
-    return FERRY_CU(LaunchKernel, list->count <= FERRY_SHORT_LIST ? kernel->for_short : kernel->for_long,
-                    list->count, slices, 1, FERRY_LIST_THREADS, 1, 1, 0, (CUstream)stream, arguments, NULL);
+    CUfunction plain = list->count <= FERRY_SHORT_LIST ? kernel->for_short : kernel->for_long;
+    return FERRY_CU(LaunchKernel, list->spreads ? kernel->for_spreading : plain, list->count, slices, 1,
+                    FERRY_LIST_THREADS, 1, 1, 0, (CUstream)stream, arguments, NULL);
 }
 
 int ferry_list_kernel_visit(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,

@@ -37,8 +37,8 @@ static struct ferry_list_entry entry_of(enum ferry_entry_kind kind, uint64_t to,
 static bool could_be_solo(const struct ferry_dispatch *dispatch, unsigned stores)
 {
     const unsigned count = dispatch->list.count;
-    return count > 0 && count <= SOLO_ENTRIES && dispatch->list_bytes <= SOLO_BYTES &&
-           count + stores <= FERRY_SHORT_LIST;
+    return count > 0 && !dispatch->list.spreads && count <= SOLO_ENTRIES &&
+           dispatch->list_bytes <= SOLO_BYTES && count + stores <= FERRY_SHORT_LIST;
 }
 
 static void move_stores_into_list(struct ferry_dispatch *dispatch)
@@ -65,7 +65,7 @@ static void submit_held(struct ferry_dispatch *dispatch)
     dispatch->calls += (dispatch->list.count > 0) + (uint64_t)(dispatch->store_count > 0);
     dispatch->list.count = dispatch->fenced = dispatch->store_count = 0;
     dispatch->list.longest = dispatch->list_bytes = 0;
-    dispatch->stores_hold_data = false;
+    dispatch->stores_hold_data = dispatch->list.spreads = false;
 }
 
 /* Work that has been submitted lands some time, so it must never be given up for failed. The watchdog tells.
@@ -158,6 +158,7 @@ static int hold_entry(struct ferry_dispatch *dispatch, const struct ferry_job *j
         append(dispatch,
                entry_of(FERRY_ENTRY_STRIDES, strides.to_stride, strides.from_stride, strides.blocks), none,
                none);
+    dispatch->list.spreads |= job->to_reach == FERRY_REACH_MULTICAST;
     dispatch->list_bytes += bytes;
     dispatch->list.longest = bytes > dispatch->list.longest ? bytes : dispatch->list.longest;
     return FERRY_OK;
@@ -234,7 +235,7 @@ static int carry_value(struct ferry_dispatch *dispatch, const struct ferry_job *
 static int add_in_applications_context(struct ferry_dispatch *dispatch, const struct ferry_job *job)
 {
     struct ferry_copy_list list = {
-        {entry_of(FERRY_ENTRY_ADD, (uintptr_t)job->to, job->value, job->bytes)}, 1, false, job->bytes};
+        {entry_of(FERRY_ENTRY_ADD, (uintptr_t)job->to, job->value, job->bytes)}, 1, false, job->bytes, false};
     int status = drain_stream(dispatch);
     if (status == FERRY_OK)
         status = ferry_list_kernel_visit(dispatch->applications_kernel, dispatch->host->stream, &list);

@@ -11,12 +11,13 @@ struct CUmod_st {
 struct CUfunc_st {
     CUcontext context;
     unsigned capacity; /* 0 for other kernels */
-    bool is_solo;
+    bool is_solo, spreads;
 };
 
 struct launch {
     unsigned count, capacity;
     unsigned stores; /* at the end of a solo */
+    bool spreads;
     struct ferry_list_entry entries[FERRY_LONG_LIST];
 };
 
@@ -40,9 +41,10 @@ CALL(ModuleGetFunction, 2000, NEEDS_CONTEXT, (CUfunction * function, CUmodule mo
     *function = make(sizeof(**function));
     (*function)->context = current();
     (*function)->is_solo = strcmp(name, "ferry_carry_solo") == 0;
+    (*function)->spreads = strcmp(name, "ferry_carry_spreading_list") == 0;
     if ((*function)->is_solo || strcmp(name, "ferry_carry_short_list") == 0)
         (*function)->capacity = FERRY_SHORT_LIST;
-    else if (strcmp(name, "ferry_carry_long_list") == 0)
+    else if ((*function)->spreads || strcmp(name, "ferry_carry_long_list") == 0)
         (*function)->capacity = FERRY_LONG_LIST;
     return CUDA_SUCCESS;
 }
@@ -84,7 +86,7 @@ static void carry(CUcontext context, const void *arguments)
             write_value(context, entry);
         else if (entry->kind == FERRY_ENTRY_ADD)
             gpu_add(context, entry->to, entry->from);
-        else if (entry->kind >= FERRY_ENTRY_SPREAD_COPY && entry->kind <= FERRY_ENTRY_SPREAD_STRIDED)
+        else if (launch->spreads && entry->kind >= FERRY_ENTRY_SPREAD_COPY)
             gpu_spread(context, entry);
         else if (entry->kind != FERRY_ENTRY_STRIDES)
             broken("the list kernel is given an entry of kind %d", (int)entry->kind);
@@ -107,7 +109,7 @@ CALL(LaunchKernel, 4000, NEEDS_CONTEXT,
         width != FERRY_LIST_THREADS || height != 1 || depth != 1)
         broken("the list kernel of %u entries is launched in a shape that it is not written for",
                function->capacity);
-    struct launch launch = {.count = count, .capacity = function->capacity};
+    struct launch launch = {.count = count, .capacity = function->capacity, .spreads = function->spreads};
     memcpy(launch.entries, arguments[0], launch.capacity * sizeof(launch.entries[0]));
     while (function->is_solo && launch.stores < count &&
            launch.entries[count - 1 - launch.stores].kind == FERRY_ENTRY_STORE)

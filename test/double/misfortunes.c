@@ -385,9 +385,9 @@ static void cross_a_poor_link(struct rank *rank)
     CHECK_OK(DO(channel, SIGNAL_WORD, data.ref, .value = 3));
     CHECK_OK(DO(channel, FLUSH));
     barrier(rank);
-    CHECK_EQUAL(word_at(data.base), 3);
+    CHECK_EQUAL(word_at(data.base), 4);
     check_exchange(rank, channel, data, 1000);
-    CHECK_EQUAL(double_count("cuLaunchKernel"), 3 + 1); /* the trials, and the peer's add */
+    CHECK_EQUAL(double_count("cuLaunchKernel"), 4 + 1); /* the trials, and the peer's add */
 }
 
 TEST(between_gpus_without_atomics_the_owner_adds)
