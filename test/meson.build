@@ -17,6 +17,7 @@ endif
 if has_verbs
   subdir('verbs')
 endif
+subdir('collective')
 subdir('startup')
 if has_ucx_tests
   subdir('ucx')

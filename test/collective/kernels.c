@@ -1,0 +1,13 @@
+#include "test/collective/kernels.h"
+
+KERNEL(copy_vectors)
+{
+    for (uint64_t i = self.id; i < in->count; i += self.count)
+        in->to[i] = in->from[i];
+}
+
+KERNEL(loiter)
+{
+    const unsigned block = self.id / LOITERING_THREADS;
+    worker_pause(in->span_ns * (64 - block * 37 % 64) / 64);
+}

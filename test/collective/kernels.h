@@ -1,0 +1,21 @@
+/* What runs before, behind and beside a collective. */
+#ifndef FERRY_TEST_COLLECTIVE_KERNELS_H
+#define FERRY_TEST_COLLECTIVE_KERNELS_H
+
+#include "harness/kernel.h"
+
+DECLARE_KERNEL(copy_vectors)
+{
+    ferry_vector *to;
+    const ferry_vector *from;
+    uint64_t count;
+};
+
+/* The first block stays for `span_ns`, and each of the others for some part of that. */
+enum { LOITERING_THREADS = 1024 };
+DECLARE_KERNEL(loiter)
+{
+    uint64_t span_ns;
+};
+
+#endif

@@ -1,0 +1,92 @@
+/* Colls that come and go, and that live side by side. */
+#include <dirent.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "test/collective/sweeps.h"
+
+enum { CYCLES = 12 };
+
+static int count_descriptors(void)
+{
+    int count = 0;
+    DIR *folder = opendir("/proc/self/fd");
+    CHECK(folder);
+    while (readdir(folder))
+        count++;
+    closedir(folder);
+    return count;
+}
+
+static int count_shared_mappings(void)
+{
+    int count = 0;
+    char line[1024];
+    FILE *maps = fopen("/proc/self/maps", "re");
+    CHECK(maps);
+    while (fgets(line, sizeof(line), maps))
+        count += strstr(line, " rw-s ") != NULL;
+    fclose(maps);
+    return count;
+}
+
+/* A leak would grow with every cycle, and what the library's threads have yet to close does not. */
+static void come_and_go(const struct rank *rank, int island_size)
+{
+    struct rig rig = rig_open(rank, (struct setup){.island_size = island_size});
+    int descriptors = 0;
+    int mappings = 0;
+    for (int cycle = -2; cycle < CYCLES; cycle++) {
+        if (cycle == 0) {
+            descriptors = count_descriptors();
+            mappings = count_shared_mappings();
+        }
+        rig_renew(&rig);
+        try_one(&rig, laid_out((struct trial){.type = FERRY_I32, .count = cycle % 2 ? 13 : 30011}, 0));
+    }
+    CHECK(count_descriptors() < descriptors + CYCLES);
+    CHECK(count_shared_mappings() < mappings + CYCLES);
+    rig_close(&rig);
+}
+
+static void *queue(void *batch)
+{
+    batch_queue(batch);
+    return NULL;
+}
+
+/* On a GPU each has a stream, and on the CPU a thread. */
+static void run_side_by_side(const struct rank *rank, int island_size)
+{
+    struct rig first = rig_open(rank, (struct setup){.island_size = island_size, .blocks = 4});
+    struct rig second = rig_open_beside(&first);
+    struct batch batches[2] = {{.rig = &first}, {.rig = &second}};
+    pthread_t thread;
+    for (size_t turn = 0; turn < 80; turn++)
+        batch_add(&batches[turn % 2],
+                  laid_out((struct trial){.type = FERRY_U32, .count = turn % 3 ? 101 : 40009}, turn));
+    for (int i = 0; i < 2; i++)
+        batch_write_inputs(&batches[i]);
+    if (suite.gpu_posts) {
+        batch_queue(&batches[0]);
+        batch_queue(&batches[1]);
+    } else {
+        CHECK(pthread_create(&thread, NULL, queue, &batches[0]) == 0);
+        batch_queue(&batches[1]);
+        CHECK(pthread_join(thread, NULL) == 0);
+    }
+    for (int i = 0; i < 2; i++)
+        batch_verify(&batches[i]);
+    rig_close(&second);
+    sweep_briefly(&first, 101);
+    rig_close(&first);
+}
+
+TEST_RANKS(colls_come_and_go_and_run_side_by_side, 2)
+{
+    for (int island_size = 0; island_size <= 1; island_size++) {
+        come_and_go(rank, island_size);
+        run_side_by_side(rank, island_size);
+    }
+}

@@ -1,0 +1,135 @@
+/* Every call gives what the reference does, with any ranks, islands and memory. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "test/collective/sweeps.h"
+
+static void sweep_all(const struct rank *rank, struct setup setup)
+{
+    struct rig rig = rig_open(rank, setup);
+    sweep_arithmetic(&rig);
+    sweep_layouts(&rig);
+    sweep_other_collectives(&rig);
+    sweep_transfers(&rig);
+    rig_close(&rig);
+}
+
+#define TEST_SWEEPS(name, ranks, islands_of)                        \
+    TEST_RANKS(name, ranks)                                         \
+    {                                                               \
+        sweep_all(rank, (struct setup){.island_size = islands_of}); \
+    }
+
+TEST_SWEEPS(every_call_with_one_rank, 1, 0)
+TEST_SWEEPS(every_call_with_two_ranks, 2, 0)
+TEST_SWEEPS(every_call_with_three_ranks, 3, 0)
+TEST_SWEEPS(every_call_with_four_ranks, 4, 0)
+TEST_SWEEPS(every_call_with_eight_ranks, 8, 0)
+TEST_SWEEPS(every_call_across_islands_of_one, 3, 1)
+TEST_SWEEPS(every_call_across_islands_of_two, 4, 2)
+TEST_SWEEPS(every_call_on_islands_of_three_three_and_two, 8, 3)
+
+/* Short enough for an emulated network. */
+TEST_RANKS(a_few_calls_across_islands_of_one_and_uneven_ones, 3)
+{
+    for (int island_size = 1; island_size <= 2; island_size++) {
+        struct rig rig = rig_open(rank, (struct setup){.island_size = island_size});
+        sweep_briefly(&rig, 251);
+        try_one(&rig, (struct trial){.type = FERRY_I32, .count = SEVERAL_ROUNDS / 8, .blocks = 1});
+        rig_close(&rig);
+    }
+}
+
+TEST_RANKS(every_kind_of_memory_will_do, 2)
+{
+    static const enum memory_kind kinds[] = {MEMORY_PAGEABLE, MEMORY_PINNED, MEMORY_MANAGED, MEMORY_POOL,
+                                             MEMORY_SEGMENTS};
+    for (size_t i = 0; i < (suite.gpu_posts ? COUNT_OF(kinds) : 1); i++) {
+        struct rig rig = rig_open(rank, (struct setup){.has_user_kind = true, .user_kind = kinds[i]});
+        sweep_briefly(&rig, 1009);
+        sweep_briefly(&rig, SEVERAL_ROUNDS / 2);
+        try_one(&rig,
+                (struct trial){.type = FERRY_F32, .count = 50021, .input = IN_MIXED, .output = IN_MIXED});
+        if (kinds[i] == MEMORY_PAGEABLE)
+            sweep_transfers(&rig);
+        rig_close(&rig);
+    }
+}
+
+/* From rank 0, which is in the process of the case. */
+static char why_no_multicast[sizeof((ferry_coll_info){0}.reason)];
+
+static void sweep_multicast(struct rig *rig)
+{
+    struct batch batch = {.rig = rig};
+    for (size_t turn = 0; turn < (size_t)TYPES * REDUCTIONS; turn++) {
+        const struct trial trial = {.type = (enum ferry_datatype)(turn % TYPES),
+                                    .reduction = (enum ferry_reduction)(turn / TYPES),
+                                    .algorithm = FERRY_ALGORITHM_MULTICAST,
+                                    .count = 100003};
+        batch_add(&batch, laid_out(trial, 0));
+        batch_add(&batch, laid_out(trial, turn));
+    }
+    batch_run(&batch);
+}
+
+static void try_multicast(struct rank *rank)
+{
+    struct rig rig = rig_open(rank, (struct setup){.island_size = 0});
+    const ferry_coll_info info = rig.info;
+    if (info.has_multicast)
+        sweep_multicast(&rig);
+    rig_close(&rig);
+    if (rank->id == 0 && !info.has_multicast)
+        memcpy(why_no_multicast, info.reason, sizeof(info.reason));
+}
+
+TEST(the_switch_reduces_where_there_is_multicast)
+{
+    run_ranks(2, NULL, try_multicast);
+    if (why_no_multicast[0])
+        test_skip(why_no_multicast);
+}
+
+static void sum_many_bytes(struct rank *rank)
+{
+    const size_t count = ((size_t)1 << 31) + 100003;
+    const size_t stretch = (size_t)ARENA_BYTES / PERIOD * PERIOD;
+    const struct inputs inputs = {ASSORTED, FERRY_U8, rank->size, 1};
+    const struct reduction how = {FERRY_U8, FERRY_SUM, rank->size, rank->size, {0}};
+    struct rig rig = rig_open(rank, (struct setup){.island_size = 0});
+    ferry_team *team = NULL;
+    ferry_team_info info;
+    CHECK_OK(ferry_coll_register(rig.coll, NULL, count + 1, &team));
+    CHECK_OK(ferry_team_query(team, &info));
+    unsigned char *data = info.buffer;
+    inputs_write(&inputs, rank->id, 0, stretch, rig.before);
+    for (size_t at = 0; at <= count; at += stretch)
+        stream_copy(&rig.stream, data + at, rig.before, count + 1 - at < stretch ? count + 1 - at : stretch);
+    stream_finish(&rig.stream);
+    barrier(rank);
+    CHECK_OK(rig_outcome(
+        &rig, ferry_coll_allreduce(rig.coll, data, data, count, FERRY_U8, FERRY_SUM, rig.stream.handle)));
+    inputs_write_reduced(&inputs, &how, 0, stretch, rig.before);
+    for (size_t at = 0; at < count; at += stretch) {
+        const size_t bytes = count - at < stretch ? count - at : stretch;
+        stream_copy(&rig.stream, rig.after, data + at, bytes);
+        stream_finish(&rig.stream);
+        if (memcmp(rig.after, rig.before, bytes) == 0)
+            continue;
+        const size_t wrong = first_difference(data + at, rig.before, bytes);
+        complain(&rig, "a u8 sum of %zu in a team: index %zu is %#x, not %#x", count, at + wrong,
+                 rig.after[wrong], rig.before[wrong]);
+    }
+    harness_copy(suite.has_gpu, rig.after, data + count, 1);
+    CHECK_EQUAL(rig.after[0], inputs_element(&inputs, rank->id, count));
+    CHECK_OK(ferry_team_destroy(team));
+    rig_close(&rig);
+}
+
+TEST(a_count_can_be_over_two_to_the_31)
+{
+    if (TEST_IS_SANITIZED || getenv("TEST_SLOW_MACHINE"))
+        test_skip("4 GiB take too long here");
+    run_ranks(2, NULL, sum_many_bytes);
+}

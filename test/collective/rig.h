@@ -1,0 +1,107 @@
+/*
+ * A rank's coll, with a stream and memory to call it on. It has a communicator of its own, so that one set of
+ * processes, which is slow to start on a GPU, can try many settings.
+ */
+#ifndef FERRY_TEST_RIG_H
+#define FERRY_TEST_RIG_H
+
+#include "harness/stream.h"
+#include "test/collective/inputs.h"
+#include "test/conformance/ranks.h"
+
+#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+
+enum { ARENA_BYTES = 8 << 20, GUARD_BYTES = 64, GUARD = 0xa5 };
+
+/* All zeros are the suite's own, which on a network means islands of one. */
+struct setup {
+    int island_size;
+    int blocks;
+    uint64_t counter_start;
+    bool checks_calls, is_reproducible;
+    bool has_user_kind; /* for the registered and the plain memory */
+    enum memory_kind user_kind;
+    int timeout_ms;
+};
+
+enum place {
+    IN_TEAM,       /* a buffer that ferry_coll_register() made */
+    IN_REGISTERED, /* one that it was given */
+    IN_PLAIN,
+    IN_MIXED, /* each rank has another of those */
+};
+
+struct arena {
+    unsigned char *base;
+    ferry_team *team;
+};
+
+struct rig {
+    const struct rank *rank;
+    struct setup setup;
+    ferry_comm *comm;
+    bool owns_comm;
+    ferry_coll *coll;
+    ferry_coll_info info;
+    bool has_any_multicast; /* in any island */
+    int island_size;        /* of all but perhaps the last */
+    struct stream stream;
+    struct arena arenas[IN_MIXED];
+    unsigned char *before, *after; /* images on the host, of ARENA_BYTES each */
+    uint64_t seeds;
+    unsigned complaints;
+};
+
+/* All that follows is collective unless it says otherwise. */
+
+struct rig rig_open(const struct rank *rank, struct setup setup);
+
+/* With a second coll on the same communicator. Close it first. */
+struct rig rig_open_beside(const struct rig *other);
+
+/* Fails the case if there were complaints. */
+void rig_close(struct rig *rig);
+
+/* The same once the coll has failed for good, or ranks have gone. Not collective. */
+void rig_abandon(struct rig *rig);
+
+/* Ends the coll, failed or not, and makes another. */
+void rig_renew(struct rig *rig);
+
+/* Not collective. Prints a fault and carries on, so that one run shows many. */
+__attribute__((format(printf, 2, 3))) void complain(struct rig *rig, const char *format, ...);
+
+/* Not collective. How a call that returned `status` ends, on either side. */
+int rig_outcome(const struct rig *rig, int status);
+
+/* Not collective. Complains unless the status is `wanted` and the last error has `words`, if there are any.
+ */
+void rig_expect(struct rig *rig, const char *what, int status, int wanted, const char *words);
+
+/* This rank's memory in that place, which is made on first use. */
+unsigned char *rig_arena(struct rig *rig, enum place place);
+
+/* Data with guards on both sides. It has one offset in its arena, and one in the images. */
+struct span {
+    unsigned char *start, *data;
+    size_t image, lead, bytes, room;
+    bool is_pageable;
+};
+
+/* What a span takes up, whatever its skew. */
+size_t span_room(size_t bytes);
+
+/* The data starts `skew` bytes, at most GUARD_BYTES, behind an aligned address. */
+struct span span_make(struct rig *rig, enum place place, size_t offset, size_t image, size_t skew,
+                      size_t bytes);
+
+/* None of these is collective. The first fills the span's first image with GUARD, and returns its data. */
+unsigned char *span_clear(const struct rig *rig, const struct span *span);
+void span_upload(const struct rig *rig, const struct span *span);
+void span_download(const struct rig *rig, const struct span *span);
+
+/* Complains if a byte has changed, other than the `bytes` of data from `first` on. */
+void span_check_untouched(struct rig *rig, const struct span *span, size_t first, size_t bytes,
+                          const char *what);
+
+#endif

@@ -1,0 +1,166 @@
+/* Sends and receives. Every rank has the whole list of messages, and takes its own ends from it. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "test/collective/sweeps.h"
+
+enum { MANY = FERRY_TRANSFERS_AT_ONCE + 9, MOST_MESSAGES = MANY * MOST_RANKS, LARGE = 3000017 };
+
+enum order { ONE_BY_ONE, AS_LISTED, SENDS_FIRST, RECEIVES_FIRST };
+
+struct message {
+    int from, to;
+    size_t bytes;
+};
+
+struct end {
+    ferry_transfer transfer;
+    struct span span;
+    struct inputs inputs;
+    size_t message;
+};
+
+struct mail {
+    struct rig *rig;
+    size_t count;
+    struct message messages[MOST_MESSAGES];
+};
+
+static void post(struct mail *mail, int from, int to, size_t bytes)
+{
+    CHECK(mail->count < MOST_MESSAGES);
+    mail->messages[mail->count++] = (struct message){from, to % mail->rig->rank->size, bytes};
+}
+
+/* Returns how many there are. */
+static size_t find_ends(const struct mail *mail, enum order order, struct end *ends)
+{
+    struct rig *rig = mail->rig;
+    const bool is_sorted = order >= SENDS_FIRST;
+    size_t count = 0;
+    size_t used = 0;
+    for (size_t turn = 0; turn < 2 * mail->count; turn++) {
+        const size_t index = is_sorted ? turn % mail->count : turn / 2;
+        const bool receives = is_sorted ? (turn < mail->count) == (order == RECEIVES_FIRST) : turn % 2 == 1;
+        const struct message *message = &mail->messages[index];
+        const uint64_t dice = scramble(rig->seeds, turn);
+        if ((receives ? message->to : message->from) != rig->rank->id)
+            continue;
+        const struct span span = span_make(rig, (enum place)(dice % IN_MIXED), used, used,
+                                           dice >> 63 ? (dice >> 8) % GUARD_BYTES : 0, message->bytes);
+        ends[count++] = (struct end){{receives ? message->from : message->to, receives,
+                                      message->bytes > 0 ? span.data : NULL, message->bytes},
+                                     span,
+                                     {ASSORTED, FERRY_U8, 1, rig->seeds + index},
+                                     index};
+        used += span.room;
+    }
+    return count;
+}
+
+static int queue_ends(const struct rig *rig, enum order order, const struct end *ends, size_t count)
+{
+    ferry_transfer *transfers = harness_alloc(count, sizeof(*transfers));
+    int status = FERRY_OK;
+    for (size_t i = 0; i < count; i++)
+        transfers[i] = ends[i].transfer;
+    if (order != ONE_BY_ONE)
+        status = ferry_coll_exchange(rig->coll, transfers, count, rig->stream.handle);
+    for (size_t i = 0; order == ONE_BY_ONE && i < count && status == FERRY_OK; i++) {
+        const ferry_transfer one = transfers[i];
+        status = one.receives ? ferry_coll_recv(rig->coll, one.peer, one.data, one.bytes, rig->stream.handle)
+                              : ferry_coll_send(rig->coll, one.peer, one.data, one.bytes, rig->stream.handle);
+    }
+    free(transfers);
+    return status;
+}
+
+static void verify_end(struct rig *rig, const struct end *end, const char *name)
+{
+    const ferry_transfer *transfer = &end->transfer;
+    const size_t bytes = transfer->receives ? transfer->bytes : 0;
+    const unsigned char *got = rig->after + end->span.image + end->span.lead;
+    unsigned char *wanted = harness_alloc(bytes, 1);
+    char what[200];
+    snprintf(what, sizeof(what), "%s, message %zu of %zu bytes %s rank %d, at +%zu", name, end->message,
+             transfer->bytes, transfer->receives ? "from" : "to", transfer->peer,
+             end->span.lead - GUARD_BYTES);
+    span_check_untouched(rig, &end->span, 0, bytes, what);
+    inputs_write(&end->inputs, 0, 0, bytes, wanted);
+    if (memcmp(got, wanted, bytes) != 0) {
+        size_t at = 0;
+        while (got[at] == wanted[at])
+            at++;
+        complain(rig, "%s: byte %zu is %#x, not %#x", what, at, got[at], wanted[at]);
+    }
+    free(wanted);
+}
+
+static void deliver(struct mail *mail, enum order order, const char *name)
+{
+    struct rig *rig = mail->rig;
+    struct end *ends = harness_alloc(2 * mail->count, sizeof(*ends));
+    const size_t count = find_ends(mail, order, ends);
+    for (size_t i = 0; i < count; i++) {
+        unsigned char *data = span_clear(rig, &ends[i].span);
+        if (!ends[i].transfer.receives)
+            inputs_write(&ends[i].inputs, 0, 0, ends[i].transfer.bytes, data);
+        span_upload(rig, &ends[i].span);
+    }
+    int status = queue_ends(rig, order, ends, count);
+    for (size_t i = 0; i < count; i++)
+        span_download(rig, &ends[i].span);
+    status = rig_outcome(rig, status);
+    rig_expect(rig, name, status, FERRY_OK, NULL);
+    CHECK_EQUAL(status, FERRY_OK);
+    for (size_t i = 0; i < count; i++)
+        verify_end(rig, &ends[i], name);
+    free(ends);
+    rig->seeds += mail->count;
+    mail->count = 0;
+}
+
+static void post_ring(struct mail *mail, size_t bytes)
+{
+    for (int rank = 0; rank < mail->rig->rank->size; rank++)
+        post(mail, rank, rank + 1, bytes);
+}
+
+void sweep_transfers(struct rig *rig)
+{
+    static const size_t sizes[] = {1, 0, 4096, 17, 100003, 0, 16};
+    const int ranks = rig->rank->size;
+    struct mail mail = {.rig = rig};
+    rig_arena(rig, IN_MIXED);
+
+    deliver(&mail, AS_LISTED, "an empty group");
+    for (size_t i = 0; ranks > 1 && i < COUNT_OF(sizes); i++)
+        post_ring(&mail, sizes[i]);
+    if (ranks > 1)
+        post(&mail, ranks - 1, 0, SEVERAL_ROUNDS);
+    deliver(&mail, ONE_BY_ONE, "a ring of single calls");
+
+    /* Each of these stalls unless a group's sends and receives go on together. */
+    post_ring(&mail, LARGE);
+    deliver(&mail, SENDS_FIRST, "a ring that sends first");
+    post_ring(&mail, 5003);
+    deliver(&mail, RECEIVES_FIRST, "a ring that receives first");
+
+    for (int pair = 0; pair < ranks * ranks; pair++)
+        post(&mail, pair / ranks, pair % ranks, sizes[(size_t)pair % COUNT_OF(sizes)]);
+    deliver(&mail, RECEIVES_FIRST, "all pairs, and each rank with itself");
+
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        post(&mail, 0, ranks - 1, sizes[i]);
+        post(&mail, ranks - 1, 0, sizes[COUNT_OF(sizes) - 1 - i]);
+    }
+    deliver(&mail, SENDS_FIRST, "several each way between the first rank and the last");
+
+    for (enum order order = AS_LISTED; order <= RECEIVES_FIRST; order++) {
+        for (int i = 0; i < MANY * ranks; i++)
+            post(&mail, i % ranks, i % ranks + i / ranks % 3, (size_t)(i * 37 % 301));
+        deliver(&mail, order, "more than go at once");
+    }
+    try_one(rig, (struct trial){.type = FERRY_I32, .count = 101});
+}
