@@ -97,7 +97,7 @@ static int open_to(const ferry_team *team, int member, ferry_channel_options opt
     ferry_channel *channel = NULL;
     options.tag = FERRY_TEAM_TAGS | team->numbers[member];
     int status = ferry_channel_open(team->comm, team->ranks[member], &options, &channel);
-    *opened = channel ? &channel->proxy : NULL;
+    *opened = (struct ferry_proxy_channel *)channel;
     return status;
 }
 

@@ -257,8 +257,8 @@ static int carry_add(struct ferry_dispatch *dispatch, const struct ferry_job *jo
 uint32_t ferry_dispatch_multicast_sources(const struct ferry_dispatch *dispatch)
 {
     uint32_t types = 0;
-    for (uint8_t type = FERRY_TYPE_PINNED; type <= FERRY_TYPE_MANAGED; type++)
-        types |= (uint32_t)context_reaches(dispatch, type) << type;
+    for (unsigned type = FERRY_TYPE_PINNED; type <= FERRY_TYPE_MANAGED; type++)
+        types |= (uint32_t)context_reaches(dispatch, (uint8_t)type) << type;
     return dispatch->kernel && ferry_list_kernel_spreads() ? types : 0;
 }
 

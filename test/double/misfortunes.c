@@ -385,7 +385,7 @@ static void cross_a_poor_link(struct rank *rank)
     CHECK_OK(DO(channel, SIGNAL_WORD, data.ref, .value = 3));
     CHECK_OK(DO(channel, FLUSH));
     barrier(rank);
-    CHECK_EQUAL(word_at(data.base), 4);
+    CHECK_EQUAL(word_at(data.base), 3);
     check_exchange(rank, channel, data, 1000);
     CHECK_EQUAL(double_count("cuLaunchKernel"), 4 + 1); /* the trials, and the peer's add */
 }

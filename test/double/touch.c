@@ -29,7 +29,7 @@ static char *reach(CUcontext context, enum actor actor, unsigned need, CUdevicep
     if (!range)
         broken("%s %s %#llx, which is not mapped for the GPU (pageable, freed, or past an end)",
                actors[actor], verb, address);
-    if (range->block && range->block->multicast_bytes)
+    if (range->kind == MAPPING && range->block->multicast_bytes)
         broken("%s %s %#llx, a multicast address, which takes only multimem instructions", actors[actor],
                verb, address);
     if (((actor == COPY_ENGINE ? copy_access(range, context) : range_access(range, context)) & need) != need)
