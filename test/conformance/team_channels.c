@@ -1,5 +1,6 @@
 /* A team's channel, which keeps the contracts of a port channel at every member. */
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "test/conformance/teams.h"
 
@@ -66,11 +67,11 @@ static void plan_copy(struct step *step, unsigned char *image, const struct broa
     step->to = all->to;
     step->from = all->source.ref;
     for (uint64_t block = 0; block < (copy.verb == PUT_STRIDED ? copy.strides.blocks : 1); block++)
-        for (uint64_t i = 0; i < copy.bytes; i++)
-            image[copy.to_offset + block * copy.strides.to_stride + i] =
-                copy.verb == INLINE
-                    ? (unsigned char)(copy.value >> 8 * i)
-                    : pattern_byte(1, copy.from_offset + block * copy.strides.from_stride + i);
+        for (uint64_t i = 0; i < copy.bytes; i++) {
+            const uint64_t at = copy.from_offset + block * copy.strides.from_stride + i;
+            const uint64_t byte = copy.verb == INLINE ? copy.value >> 8 * i : pattern_byte(1, at);
+            image[copy.to_offset + block * copy.strides.to_stride + i] = (unsigned char)byte;
+        }
 }
 
 TEST_RANKS(a_flush_means_that_puts_of_every_shape_have_landed_at_all, 3)
@@ -190,12 +191,16 @@ TEST_RANKS(a_bad_trigger_moves_nothing_and_tells_every_member, 3)
     }
 }
 
-TEST_RANKS(a_members_abort_ends_the_waits_for_all_members, 3)
+static bool exits; /* or else aborts */
+
+static void lose_a_member(struct rank *rank)
 {
     const struct broadcast all = set_up(rank, PART);
     if (rank->id == 2) {
         for (int other = 0; other < 2; other++)
             CHECK_OK(ferry_recv(rank->comm, other, 0, NULL, 0, NULL));
+        if (exits)
+            _exit(0);
         CHECK_OK(ferry_comm_abort(rank->comm));
         CHECK_STATUS(DO(from(&all, 0), WAIT, .value = 1), FERRY_ERR_ABORTED);
     } else {
@@ -203,6 +208,7 @@ TEST_RANKS(a_members_abort_ends_the_waits_for_all_members, 3)
         CHECK_STATUS(DO(from(&all, 1 - rank->id), WAIT, .value = 1), FERRY_ERR_PEER_GONE);
         CHECK_STATUS(DO(all.channel, FLUSH), FERRY_ERR_PEER_GONE);
         CHECK_FAILS(ferry_channel_status(all.channel), FERRY_ERR_PEER_GONE, "rank 2");
+        CHECK_FAILS(ferry_team_status(all.team), FERRY_ERR_PEER_GONE, "rank 2");
         CHECK_OK(ferry_send(rank->comm, 1 - rank->id, 0, NULL, 0));
         CHECK_OK(ferry_recv(rank->comm, 1 - rank->id, 0, NULL, 0, NULL));
     }
@@ -210,4 +216,17 @@ TEST_RANKS(a_members_abort_ends_the_waits_for_all_members, 3)
     const int status = ferry_comm_destroy(rank->comm);
     CHECK(status == FERRY_OK || rank->id == 2);
     rank->comm = NULL;
+}
+
+TEST(a_members_abort_ends_the_waits_for_all_members)
+{
+    run_ranks(3, NULL, lose_a_member);
+}
+
+TEST(a_members_exit_ends_the_waits_for_all_members)
+{
+    if (!suite.processes)
+        test_skip("a thread cannot exit alone");
+    exits = true;
+    run_ranks(3, NULL, lose_a_member);
 }
