@@ -8,7 +8,7 @@ enum { MOST_CALLS = 100, BATCH_BYTES = 256 << 20, FEWEST_BATCHES = 3, MOST_BATCH
 
 static inline uint64_t calls_in_batch(uint64_t bytes)
 {
-    const uint64_t calls = BATCH_BYTES / bytes;
+    const uint64_t calls = bytes > 0 ? BATCH_BYTES / bytes : MOST_CALLS;
     return calls < 1 ? 1 : calls > MOST_CALLS ? MOST_CALLS : calls;
 }
 

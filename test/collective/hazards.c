@@ -11,7 +11,7 @@ static void check_nothing_is_stale(struct rig *rig)
     const size_t usable = usable_algorithms(rig, algorithms);
     struct stream rival = stream_create(suite.gpu_posts);
     struct batch batch = {.rig = rig, .reuses_buffers = true};
-    const uint64_t calls = rig->rank->rounds;
+    const uint64_t calls = TEST_IS_SANITIZED ? 60 : rig->rank->rounds;
     barrier(rig->rank);
     for (uint64_t turn = 0; turn < calls; turn++) {
         const uint64_t dice = scramble(turn, 0);
@@ -54,7 +54,7 @@ static void check_every_half(struct rig *rig)
 /* One seed makes every row the same, and the reference knows nothing of sizes or offsets. */
 static void check_rows_repeat(struct rig *rig)
 {
-    static const size_t rows[] = {1, 2, 7, 32, 300};
+    static const size_t rows[] = {1, 2, 7, 32, TEST_IS_SANITIZED ? 70 : 300};
     static const enum ferry_datatype types[] = {FERRY_BF16, FERRY_F16, FERRY_F32};
     struct batch batch = {.rig = rig};
     for (size_t turn = 0; turn < COUNT_OF(rows) * COUNT_OF(types); turn++) {

@@ -1,12 +1,18 @@
+# It shares nothing between threads, and would take most of TSan's time.
+reference = static_library(
+  'reference',
+  ['inputs.c', 'reference.c'],
+  c_args: '-fno-sanitize=thread',
+  include_directories: [public_headers, project_headers],
+)
+
 collectives = executable(
   'collectives',
   [
     'failures.c',
     'hazards.c',
-    'inputs.c',
     'kernels.c',
     'lifetimes.c',
-    'reference.c',
     'refusals.c',
     'results.c',
     'rig.c',
@@ -15,6 +21,7 @@ collectives = executable(
     'trials.c',
   ],
   has_cuda ? compile_cuda.process('kernels.c') : [],
+  link_with: reference,
   link_whole: rig_library,
   dependencies: [ferry_internal, harness, checks, cc.find_library('m')],
 )
@@ -34,6 +41,11 @@ if has_ucx_tests
 endif
 if has_verbs
   setups += {'verbs cpu threads': ['across_islands'], 'verbs gpu threads': ['across_islands_of_one']}
+endif
+# TSan is slow, and sees the ranks' dealings with each other only where they are threads.
+if get_option('b_sanitize').contains('thread')
+  setups += {'shm cpu processes': ['a_few_calls', 'an_exit']}
+  setups += has_verbs ? {'verbs cpu threads': ['a_few_calls', 'found_across']} : {}
 endif
 
 foreach setup, cases : setups

@@ -99,7 +99,7 @@ static void check_plans(struct rig *rig, ferry_collective call)
 {
     enum ferry_algorithm algorithms[4];
     const size_t usable = usable_algorithms(rig, algorithms);
-    ferry_coll_plan plan;
+    ferry_coll_plan plan = {.blocks = 0};
     call.output = rig_arena(rig, IN_TEAM);
     call.count = ARENA_BYTES / sizeof(float);
     for (size_t i = 0; i < usable; i++) {

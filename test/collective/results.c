@@ -14,10 +14,10 @@ static void sweep_all(const struct rank *rank, struct setup setup)
     rig_close(&rig);
 }
 
-#define TEST_SWEEPS(name, ranks, islands_of)                        \
-    TEST_RANKS(name, ranks)                                         \
-    {                                                               \
-        sweep_all(rank, (struct setup){.island_size = islands_of}); \
+#define TEST_SWEEPS(name, ranks, islands_of)                          \
+    TEST_RANKS(name, ranks)                                           \
+    {                                                                 \
+        sweep_all(rank, (struct setup){.island_size = (islands_of)}); \
     }
 
 TEST_SWEEPS(every_call_with_one_rank, 1, 0)

@@ -42,7 +42,7 @@ void sweep_arithmetic(struct rig *rig)
                               .algorithm = algorithms[turn / TYPES / REDUCTIONS],
                               .count = 331};
         batch_add(&batch, laid_out(trial, turn % 2));
-        trial.count = turn % 5 == 0 ? 20011 : 131;
+        trial.count = turn % (TEST_IS_SANITIZED ? 25 : 5) == 0 ? 20011 : 131;
         trial.has_factor_on_stream = true;
         batch_add(&batch, laid_out(trial, 2 + turn % (LAYOUTS - 2)));
     }
@@ -64,8 +64,8 @@ void sweep_layouts(struct rig *rig)
             trial.count = counts[i];
             batch_add(&batch, laid_out(trial, turn));
         }
-        /* Many ranks on few cores take long over these. */
-        if (!suite.gpu_posts && turn % (size_t)rig->rank->size != 0)
+        /* Sanitizers, and many ranks on few cores, take long over these. */
+        if (!suite.gpu_posts && turn % (size_t)(TEST_IS_SANITIZED ? 2 * LAYOUTS - 2 : rig->rank->size) != 0)
             continue;
         trial.blocks = suite.gpu_posts ? (int)(turn % 3) : 1;
         trial.count = SEVERAL_ROUNDS * (trial.blocks == 1 ? 1U : 3U) / formats[trial.type].bytes;
@@ -93,7 +93,7 @@ static void add_layouts(struct batch *batch, enum ferry_collective_kind kind)
                                     .count = turn < 2 ? count / 8 * 8 : count,
                                     .root = (int)((ranks - 1 + turn) % ranks),
                                     .blocks = (int)(turn % 2)};
-        if (suite.gpu_posts || ranks < 4 || turn % 3 == 0)
+        if (TEST_IS_SANITIZED ? turn == 3 : suite.gpu_posts || ranks < 4 || turn % 3 == 0)
             batch_add(batch, laid_out(trial, turn));
     }
 }

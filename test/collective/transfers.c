@@ -41,7 +41,7 @@ static size_t find_ends(const struct mail *mail, enum order order, struct end *e
     size_t count = 0;
     size_t used = 0;
     for (size_t turn = 0; turn < 2 * mail->count; turn++) {
-        const size_t index = is_sorted ? turn % mail->count : turn / 2;
+        const size_t index = is_sorted ? turn - (turn < mail->count ? 0 : mail->count) : turn / 2;
         const bool receives = is_sorted ? (turn < mail->count) == (order == RECEIVES_FIRST) : turn % 2 == 1;
         const struct message *message = &mail->messages[index];
         const uint64_t dice = scramble(rig->seeds, turn);
