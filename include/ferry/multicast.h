@@ -76,8 +76,7 @@ FERRY_FN int ferry_team_barrier_within(const ferry_team_port *team, ferry_crew c
         ferry_u64 seen;
         status =
             ferry_await_word(&arrivals[member], counts[member], team->failure, &timer, &seen); /* [arrival] */
-        if (team->flags.multicast)
-            ferry_fence_aliases();
+        
     }
     return status;
 }

@@ -60,7 +60,7 @@ BLOCK_FN bool check_signature(const struct ferry_coll_ground *ground, enum ferry
                               uint32_t peer, struct ferry_signature ours, struct ferry_signature theirs)
 {
     const bool agrees = ours.count == theirs.count && ours.form == theirs.form;
-    if (!agrees)
+    if (RARELY(!agrees))
         report_failure(ground, FERRY_ERR_MISMATCH, cause, peer, ours, theirs);
     return agrees;
 }
@@ -78,25 +78,35 @@ BLOCK_FN bool heed_alarm(const struct ferry_coll_ground *ground, const uint64_t 
     return false;
 }
 
-/* Whether a wait for `peer` should go on. */
-BLOCK_FN bool has_hope(const struct ferry_coll_ground *ground, struct ferry_timer *timer,
-                       enum ferry_coll_cause cause, uint32_t peer)
+/* Returns the time at which the wait began, which is now if `started_ns` is 0; or 0. */
+RARE_FN uint64_t look_around(const struct ferry_coll_ground *ground, uint64_t started_ns,
+                             enum ferry_coll_cause cause, uint32_t peer)
 {
+    struct ferry_timer timer = {ground->scratch.timeout_ns, started_ns};
     const int failure = (int)ferry_far_acquire(ground->scratch.failure); /* [failure] */
     if (failure != FERRY_OK)
         return give_up(ground, failure, cause, peer);
     if (!heed_alarm(ground, &own_alarm(ground)->raised) ||
         (ground->far && !heed_alarm(ground, (const uint64_t *)ground->far)))
-        return false;
-    return !ferry_timer_expired(timer) || give_up(ground, FERRY_ERR_TIMEOUT, cause, peer);
+        return 0;
+    return ferry_timer_expired(&timer) ? give_up(ground, FERRY_ERR_TIMEOUT, cause, peer) : timer.started_ns;
+}
+
+/* Whether a wait for `peer` should go on. `started_ns` is 0 at first. */
+BLOCK_FN bool has_hope(const struct ferry_coll_ground *ground, uint64_t *started_ns,
+                       enum ferry_coll_cause cause, uint32_t peer)
+{
+    *started_ns = look_around(ground, *started_ns, cause, peer);
+    return *started_ns != 0;
 }
 
 /* Between two looks at a member's word. */
-BLOCK_FN bool keeps_waiting(const struct ferry_coll_ground *ground, uint64_t looks, struct ferry_timer *timer,
+BLOCK_FN bool keeps_waiting(const struct ferry_coll_ground *ground, uint32_t looks, uint64_t *started_ns,
                             uint32_t member)
 {
     ferry_relax(looks);
-    return looks % FERRY_WORD_LOOKS_PER_CHECK != 0 || has_hope(ground, timer, FERRY_CAUSE_MEMBER, member);
+    return !RARELY(looks % FERRY_WORD_LOOKS_PER_CHECK == 0) ||
+           has_hope(ground, started_ns, FERRY_CAUSE_MEMBER, member);
 }
 
 #endif

@@ -17,6 +17,8 @@ struct block_shared {
     bool lie_alike; /* all members' buffers, in their teams */
 };
 
+enum { ANY_CALL = -1 };
+
 /* Each thread has its own. */
 struct block {
     const struct ferry_coll_job *job;
@@ -27,16 +29,37 @@ struct block {
     uint32_t member, members;
     uint64_t begin, end; /* its share of the job's bytes */
     struct ferry_block_counts counts;
+
+    /* The job's, as constants in a kernel that is only for allreduces that sum one type within an island. */
+    bool is_plain_sum, has_rails;
+    enum ferry_collective_kind kind;
+    enum ferry_datatype type;
+    enum ferry_reduction reduction;
 };
 
+/* `sum_of` is that type, or ANY_CALL. */
 BLOCK_FN struct block block_of(const struct ferry_coll_job *job, struct block_shared *shared, ferry_crew crew,
-                               uint32_t index)
+                               uint32_t index, int sum_of)
 {
+    const bool is_plain_sum = sum_of != ANY_CALL;
     const ferry_team_port *scratch = &job->ground.scratch;
     const uint64_t begin = least_of(index * job->block_bytes, job->bytes);
     const uint64_t end = least_of(begin + job->block_bytes, job->bytes);
-    const struct block block = {job,           &job->ground, shared, crew,  index, scratch->member,
-                                scratch->size, begin,        end,    {0, 0}};
+    const struct block block = {job,
+                                &job->ground,
+                                shared,
+                                crew,
+                                index,
+                                scratch->member,
+                                scratch->size,
+                                begin,
+                                end,
+                                {0, 0},
+                                is_plain_sum,
+                                !is_plain_sum && job->ground.islands > 1,
+                                is_plain_sum ? FERRY_ALLREDUCE : (enum ferry_collective_kind)job->kind,
+                                (enum ferry_datatype)(is_plain_sum ? sum_of : job->type),
+                                is_plain_sum ? FERRY_SUM : (enum ferry_reduction)job->reduction};
     return block;
 }
 
@@ -57,6 +80,7 @@ BLOCK_FN bool enter(struct block *block)
         shared->counts = counts;
         shared->lie_alike = job->placement != 0;
     }
+    ONE_BY_ONE
     for (uint32_t member = block->crew.member; member < block->members; member += block->crew.size) {
         char *scratch = job->ground.scratch.buffers.unicast[member];
         char *flags = job->ground.scratch.flags.unicast[member];
@@ -96,10 +120,11 @@ BLOCK_FN uint32_t round_part(const struct block *block, uint32_t member)
     return (2 * block->index + (uint32_t)block->counts.rounds % 2) * block->members + member;
 }
 
-BLOCK_FN uint64_t own_factor(const struct ferry_coll_job *job)
+BLOCK_FN uint64_t own_factor(const struct block *block)
 {
-    const enum ferry_datatype type = (enum ferry_datatype)job->type;
-    if (job->reduction != FERRY_PREMULTIPLIED_SUM)
+    const struct ferry_coll_job *job = block->job;
+    const enum ferry_datatype type = block->type;
+    if (block->reduction != FERRY_PREMULTIPLIED_SUM)
         return 0;
     const uint64_t bits = job->factor_at
                               ? ferry_word_of_bytes((const char *)job->factor_at, ferry_element_bytes(type))
@@ -111,14 +136,15 @@ BLOCK_FN bool hear_greeting(const struct block *block, uint32_t member)
 {
     const struct ferry_coll_ground *ground = block->ground;
     const char *from = ground->scratch.own + part_offset(ground->greetings, round_part(block, member));
-    struct ferry_timer timer = {ground->scratch.timeout_ns, 0};
+    uint64_t started_ns = 0;
     uint64_t words[GREETING_WORDS];
-    for (uint64_t looks = 1; !load_greeting(from, words, round_flag(block)); looks++)
-        if (!keeps_waiting(ground, looks, &timer, member))
+    for (uint32_t looks = 1; !load_greeting(from, words, round_flag(block)); looks++)
+        if (!keeps_waiting(ground, looks, &started_ns, member))
             return false;
     if (words[2] != block->job->placement)
         block->shared->lie_alike = false;
-    block->shared->factors[member] = words[3];
+    if (block->reduction == FERRY_PREMULTIPLIED_SUM)
+        block->shared->factors[member] = words[3];
     const struct ferry_signature theirs = {words[0], words[1]};
     return check_signature(ground, FERRY_CAUSE_MEMBER, member, block->job->signature, theirs);
 }
@@ -132,9 +158,11 @@ BLOCK_FN bool greet(const struct block *block, ferry_crew greeters)
     if (greeters.member >= block->members)
         return true;
     const uint64_t words[GREETING_WORDS] = {job->signature.count, job->signature.form, job->placement,
-                                            own_factor(job)};
+                                            own_factor(block)};
+    ONE_BY_ONE
     for (uint32_t member = greeters.member; member < block->members; member += greeters.size)
         store_greeting(block->shared->scratch[member] + offset, words, round_flag(block));
+    ONE_BY_ONE
     for (uint32_t member = greeters.member; member < block->members && is_well; member += greeters.size)
         is_well = hear_greeting(block, member);
     return is_well;
@@ -145,7 +173,7 @@ BLOCK_FN bool greet(const struct block *block, ferry_crew greeters)
 BLOCK_FN void end_round(struct block *block)
 {
 #ifdef __CUDACC__
-    if (round_flag(block) % (1U << 30) < 2) {
+    if (RARELY(round_flag(block) % (1U << 30) < 2)) {
         const struct ferry_area area = block->ground->packets;
         ferry_vector *packets =
             (ferry_vector *)(block->ground->scratch.own + part_offset(area, round_part(block, 0)));
@@ -168,19 +196,19 @@ BLOCK_FN bool meet(struct block *block)
     const uint64_t count = ++block->counts.barriers;
     const uint64_t *arrivals =
         (uint64_t *)(team->own_flags + ferry_arrivals_offset(team->size, block->index, 0));
-    struct ferry_timer timer = {team->timeout_ns, 0};
+    uint64_t started_ns = 0;
     bool is_well = true;
     synchronise();
+    ONE_BY_ONE
     for (uint32_t member = block->crew.member; member < team->size; member += block->crew.size)
         ferry_spread_arrive(flags, member, ferry_arrivals_offset(team->size, block->index, team->member),
                             count);
+    ONE_BY_ONE
     for (uint32_t member = block->crew.member; member < team->size && is_well; member += block->crew.size) {
         /* [arrival] */
-        for (uint64_t looks = 1; is_well && !ferry_reached(ferry_far_acquire(&arrivals[member]), count);
+        for (uint32_t looks = 1; is_well && !ferry_reached(ferry_far_acquire(&arrivals[member]), count);
              looks++)
-            is_well = keeps_waiting(block->ground, looks, &timer, member);
-        if (flags.multicast)
-            ferry_fence_aliases();
+            is_well = keeps_waiting(block->ground, looks, &started_ns, member);
     }
     return holds_for_all(is_well);
 }
@@ -189,8 +217,8 @@ BLOCK_FN bool meet(struct block *block)
 
 BLOCK_FN struct arithmetic arithmetic_of(const struct block *block)
 {
-    const enum ferry_reduction reduction = (enum ferry_reduction)block->job->reduction;
-    const struct arithmetic how = {(enum ferry_datatype)block->job->type, reduction,
+    const enum ferry_reduction reduction = block->reduction;
+    const struct arithmetic how = {block->type, reduction,
                                    reduction == FERRY_PREMULTIPLIED_SUM ? block->shared->factors : 0,
                                    reduction == FERRY_AVERAGE ? block->ground->size : 0};
     return how;
@@ -198,31 +226,41 @@ BLOCK_FN struct arithmetic arithmetic_of(const struct block *block)
 
 BLOCK_FN struct places one_place(const char *address)
 {
-    const struct places places = {0, (uint64_t)address, 0, 0, 1, false};
+    const struct places places = {0, (uint64_t)address, 0, 0, 1, false, false};
     return places;
 }
 
 BLOCK_FN struct places all_members(const struct block *block, char *const *table, uint64_t offset,
                                    char *multicast)
 {
-    const struct places places = {table, offset, multicast, 0, block->members, false};
+    const struct places places = {table, offset, multicast, 0, block->members, true, false};
     return places;
+}
+
+BLOCK_FN void reduce_span(const struct block *block, struct places to, struct places from, uint64_t bytes)
+{
+#ifdef __CUDACC__
+    if (block->is_plain_sum)
+        return sum_span(block->type, to, from, bytes);
+#endif
+    ferry_reduce_span(arithmetic_of(block), to, from, bytes);
 }
 
 struct slice {
     uint64_t begin, bytes;
 };
 
-/* One of `count` nearly equal slices. They start at multiples of `grain`, a power of two. */
-BLOCK_FN struct slice slice_of(uint64_t bytes, uint32_t count, uint32_t index, uint32_t grain)
+BLOCK_FN struct slice slice_at(uint64_t bytes, uint64_t each, uint32_t index)
 {
-    const uint64_t grains = (bytes + grain - 1) / grain;
-    /* A division of 64 bits takes a GPU a long time. */
-    const uint64_t each =
-        grain * (grains >> 31 == 0 ? ((uint32_t)grains + count - 1) / count : (grains + count - 1) / count);
     const uint64_t begin = least_of(index * each, bytes);
     const struct slice slice = {begin, least_of(each, bytes - begin)};
     return slice;
+}
+
+/* One of `count` nearly equal slices of a round. They start at multiples of `grain`. */
+BLOCK_FN struct slice slice_of(uint64_t bytes, uint32_t count, uint32_t index, uint32_t grain)
+{
+    return slice_at(bytes, ((uint32_t)bytes + count * grain - 1) / (count * grain) * grain, index);
 }
 
 #endif

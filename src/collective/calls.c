@@ -3,14 +3,21 @@
 #include "collective/plan.h"
 #include "collective/reach.h"
 
+static unsigned kernel_form(const struct ferry_coll_job *job)
+{
+    const bool is_plain_sum =
+        job->kind == FERRY_ALLREDUCE && job->reduction == FERRY_SUM && job->ground.islands == 1;
+    return is_plain_sum && job->type >= FERRY_F16 && job->type <= FERRY_F32 ? job->type - FERRY_F16 + 1U : 0;
+}
+
 static int launch(ferry_coll *coll, struct ferry_plan *plan, ferry_cuda_stream stream)
 {
     const bool is_one_shot = plan->algorithm == FERRY_ALGORITHM_ONE_SHOT;
     if (ferry_coll_is_on_gpu(coll))
-        return ferry_kernel_launch(is_one_shot ? coll->one_shot : coll->rounds, plan->blocks, plan->threads,
-                                   stream, &plan->job);
+        return ferry_kernel_launch((is_one_shot ? coll->one_shot : coll->rounds)[kernel_form(&plan->job)],
+                                   plan->blocks, plan->threads, stream, &plan->job);
     (is_one_shot ? ferry_one_shot_on_cpu : ferry_rounds_on_cpu)(&plan->job);
-    return ferry_coll_check(coll);
+    return ferry_coll_status(coll);
 }
 
 static int reach_buffers(const ferry_coll *coll, const struct ferry_plan *plan, struct ferry_pins *pins,

@@ -40,14 +40,20 @@ static int choose_side(ferry_coll *coll, enum ferry_side side)
 /* Blocks wait for their like on other ranks, so those of all ranks on a GPU must fit on it together. */
 static int prepare_gpu(ferry_coll *coll, int gpu_ranks)
 {
+    static const char *const one_shot[] = {"ferry_one_shot", "ferry_one_shot_f16", "ferry_one_shot_bf16",
+                                           "ferry_one_shot_f32"};
+    static const char *const rounds[] = {"ferry_rounds", "ferry_rounds_f16", "ferry_rounds_bf16",
+                                         "ferry_rounds_f32"};
     const unsigned char *fatbin = ferry_collective_fatbin;
     coll->blocks = (uint32_t)ferry_clamp(ferry_gpu_processors(coll->gpu) / (unsigned)gpu_ranks, 1,
                                          (uint64_t)coll->options.coll_blocks);
-    int status = ferry_kernel_load(coll->gpu, fatbin, "ferry_one_shot", &coll->one_shot);
-    if (status == FERRY_OK)
-        status = ferry_kernel_load(coll->gpu, fatbin, "ferry_rounds", &coll->rounds);
-    return status == FERRY_OK ? ferry_kernel_load(coll->gpu, fatbin, "ferry_exchange", &coll->exchange)
-                              : status;
+    int status = ferry_kernel_load(coll->gpu, fatbin, "ferry_exchange", &coll->exchange);
+    for (int form = 0; form < FERRY_KERNEL_FORMS && status == FERRY_OK; form++) {
+        status = ferry_kernel_load(coll->gpu, fatbin, one_shot[form], &coll->one_shot[form]);
+        if (status == FERRY_OK)
+            status = ferry_kernel_load(coll->gpu, fatbin, rounds[form], &coll->rounds[form]);
+    }
+    return status;
 }
 
 static int prepare(ferry_coll *coll, const ferry_coll_options *options)
@@ -63,7 +69,7 @@ static int prepare(ferry_coll *coll, const ferry_coll_options *options)
     coll->gpu = self.gpu;
     coll->blocks = 1;
     snprintf(coll->links.transport, sizeof(coll->links.transport), "%s",
-             options->transport ? options->transport : "");
+             options->transport ? options->transport : coll->options.transport);
     int status = choose_side(coll, options->side);
     if (status == FERRY_OK && ferry_coll_is_on_gpu(coll))
         status = prepare_gpu(coll, self.gpu_ranks);
@@ -167,10 +173,11 @@ int ferry_coll_query_sized(const ferry_coll *coll, ferry_coll_info *info, size_t
                                              ferry_round_up(FERRY_TEAM_FLAG_BYTES(team.size), grain) +
                                              ferry_round_up(coll->links.far_bytes, grain) +
                                              ferry_round_up(coll->links.table_bytes, grain)};
-    const char *asked = coll->links.transport[0] ? coll->links.transport : coll->options.transport;
+
     if (ground->islands > 1)
         snprintf(full.transport, sizeof(full.transport), "%s",
-                 ground->rails ? ferry_channel_transport(coll->links.rails[ground->island == 0]) : asked);
+                 ground->rails ? ferry_channel_transport(coll->links.rails[ground->island == 0])
+                               : coll->links.transport);
     memcpy(full.reason, team.reason, sizeof(full.reason));
     ferry_copy_sized(info, size, &full, sizeof(full));
     return FERRY_OK;

@@ -6,13 +6,16 @@
 #include "collective/job.h"
 #include "device/kernel.h"
 
+/* The kernel for any call, and those for sums of f16, bf16 and f32 within an island. */
+enum { FERRY_KERNEL_FORMS = 4 };
+
 struct ferry_coll_home {
     uint32_t island, member;
 };
 
 /* All that leads to other islands. */
 struct ferry_coll_links {
-    char transport[32]; /* that was asked for; empty for the communicator's */
+    char transport[32]; /* that was asked for */
     uint32_t first_tag;
     ferry_region *region;
     uint64_t far_bytes;
@@ -29,7 +32,7 @@ struct ferry_coll {
     enum ferry_side side;
     int gpu; /* the rank's, or FERRY_NONE */
     uint32_t blocks;
-    const struct ferry_kernel *one_shot, *rounds, *exchange;
+    const struct ferry_kernel *one_shot[FERRY_KERNEL_FORMS], *rounds[FERRY_KERNEL_FORMS], *exchange;
 
     struct ferry_coll_home *homes; /* by rank */
     int island_ranks[FERRY_MAX_ISLAND];
@@ -99,14 +102,8 @@ int ferry_links_close(ferry_coll *coll);
 
 /* ---- failure.c ---- */
 
-/* Refuses NULL, and a coll on which a call has failed. */
-static inline int ferry_coll_check(ferry_coll *coll)
-{
-    if (!coll)
-        return ferry_fail_null("coll");
-    return __atomic_load_n(&coll->ground.report->status, __ATOMIC_RELAXED) == 0 ? FERRY_OK
-                                                                                : ferry_coll_status(coll);
-}
+/* Refuses NULL, a coll on which a call has failed, and one whose island has lost a rank. */
+int ferry_coll_check(ferry_coll *coll);
 
 /* Collective, and a vote: refuses a call that is not the same on all ranks. */
 int ferry_coll_compare(ferry_coll *coll, int status, struct ferry_signature signature);

@@ -93,7 +93,7 @@ static int launch_part(ferry_coll *coll, const struct entry *entries, size_t cou
     if (ferry_coll_is_on_gpu(coll))
         return ferry_kernel_launch(coll->exchange, blocks, FERRY_COLL_THREADS, stream, &job);
     ferry_exchange_on_cpu(&job);
-    return ferry_coll_check(coll);
+    return ferry_coll_status(coll);
 }
 
 int ferry_exchange_launch(ferry_coll *coll, const ferry_transfer *transfers, size_t count,

@@ -137,3 +137,9 @@ int ferry_coll_status(ferry_coll *coll)
     return status == FERRY_ERR_MISMATCH ? differ(peer, report->theirs, (int)coll->ground.rank, report->ours)
                                         : explain_wait(coll, status, peer);
 }
+
+int ferry_coll_check(ferry_coll *coll)
+{
+    const int status = ferry_coll_status(coll);
+    return status == FERRY_OK ? ferry_team_status(coll->scratch) : status;
+}

@@ -101,7 +101,8 @@ struct ferry_coll_job {
     const char *input;
     char *output;
     uint64_t bytes;       /* that the blocks share out */
-    uint64_t block_bytes; /* a multiple of 16, as is the next */
+    uint64_t block_bytes; /* a multiple of 16, as are the next two */
+    uint64_t slice_bytes; /* of that, for one member to reduce */
     uint64_t round_bytes;
     uint64_t keep_from, keep_bytes; /* the part of a reduction that goes to `output` */
     uint64_t factor;
@@ -136,8 +137,8 @@ enum ferry_purpose { FERRY_FOR_CALLER, FERRY_FOR_COLLECTIVE };
 struct ferry_exchange_job {
     struct ferry_coll_ground ground;
     struct ferry_far_pipe *far_pipes; /* by rank */
-    uint32_t purpose; /* a ferry_purpose */
-    uint32_t strands; /* that the longest transfer fills */
+    uint32_t purpose;                 /* a ferry_purpose */
+    uint32_t strands;                 /* that the longest transfer fills */
     uint32_t first_count;
     uint8_t firsts[FERRY_TRANSFERS_AT_ONCE];
     struct ferry_pipe_transfer transfers[FERRY_TRANSFERS_AT_ONCE];

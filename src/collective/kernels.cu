@@ -3,21 +3,26 @@
 #include "pipes.h"
 #include "rounds.h"
 
-extern "C" __global__ void __launch_bounds__(FERRY_COLL_THREADS, 1)
-    ferry_one_shot(const __grid_constant__ ferry_coll_job job)
-{
-    __shared__ block_shared shared;
-    block self = block_of(&job, &shared, {threadIdx.x, blockDim.x}, blockIdx.x);
-    run_one_shot(&self);
-}
+#define KERNEL(name, run, sum_of)                                                            \
+    extern "C" __global__ void __launch_bounds__(FERRY_COLL_THREADS, 1)                      \
+        name(const __grid_constant__ ferry_coll_job job)                                     \
+    {                                                                                        \
+        __shared__ block_shared shared;                                                      \
+        block self = block_of(&job, &shared, {threadIdx.x, blockDim.x}, blockIdx.x, sum_of); \
+        run(&self);                                                                          \
+    }
 
-extern "C" __global__ void __launch_bounds__(FERRY_COLL_THREADS, 1)
-    ferry_rounds(const __grid_constant__ ferry_coll_job job)
-{
-    __shared__ block_shared shared;
-    block self = block_of(&job, &shared, {threadIdx.x, blockDim.x}, blockIdx.x);
-    run_rounds(&self);
-}
+KERNEL(ferry_one_shot, run_one_shot, ANY_CALL)
+KERNEL(ferry_rounds, run_rounds, ANY_CALL)
+
+// A short call spends much of its time fetching instructions, so the usual ones have kernels with no choices
+// in them.
+KERNEL(ferry_one_shot_f16, run_one_shot, FERRY_F16)
+KERNEL(ferry_one_shot_bf16, run_one_shot, FERRY_BF16)
+KERNEL(ferry_one_shot_f32, run_one_shot, FERRY_F32)
+KERNEL(ferry_rounds_f16, run_rounds, FERRY_F16)
+KERNEL(ferry_rounds_bf16, run_rounds, FERRY_BF16)
+KERNEL(ferry_rounds_f32, run_rounds, FERRY_F32)
 
 extern "C" __global__ void __launch_bounds__(FERRY_COLL_THREADS, 1)
     ferry_exchange(const __grid_constant__ ferry_exchange_job job)

@@ -5,6 +5,7 @@
  */
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "base/clock.h"
 #include "collective/coll.h"
@@ -17,18 +18,35 @@ static uint32_t rail_count(const ferry_coll *coll)
     return coll->ground.scratch.member < coll->ground.owners ? coll->blocks * coll->ground.islands : 0;
 }
 
+/* cuda_ipc would have the proxy call CUDA even for host memory, so it is taken only if it is named. */
+static int reopen_without_driver(const ferry_coll *coll, int peer, ferry_channel_options *options,
+                                 ferry_channel **channel)
+{
+    int status = ferry_channel_close(*channel);
+    if (status != FERRY_OK)
+        return status;
+    *channel = NULL;
+    for (int i = 0; (options->transport = ferry_transport_name(i)) && !*channel; i++)
+        if (strcmp(options->transport, "cuda_ipc") != 0)
+            status = ferry_channel_open(coll->comm, peer, options, channel);
+    return status;
+}
+
 static int open_channel(const ferry_coll *coll, int peer, enum purpose_tag tag, uint32_t block,
                         ferry_channel **channel)
 {
     const int64_t nics = coll->options.nic_count;
     const int64_t threads = coll->options.proxy_threads;
-    const ferry_channel_options options = {.tag = coll->links.first_tag + tag,
-                                           .connection = block % (uint32_t)(nics > threads ? nics : threads),
-                                           .poster = coll->side,
-                                           .waiter = coll->side,
-                                           .transport =
-                                               coll->links.transport[0] ? coll->links.transport : NULL};
-    return ferry_channel_open(coll->comm, peer, &options, channel);
+    ferry_channel_options options = {.tag = coll->links.first_tag + tag,
+                                     .connection = block % (uint32_t)(nics > threads ? nics : threads),
+                                     .poster = coll->side,
+                                     .waiter = coll->side,
+                                     .transport = coll->links.transport};
+    int status = ferry_channel_open(coll->comm, peer, &options, channel);
+    if (status == FERRY_OK && strcasecmp(options.transport, "auto") == 0 &&
+        strcmp(ferry_channel_transport(*channel), "cuda_ipc") == 0)
+        return reopen_without_driver(coll, peer, &options, channel);
+    return status;
 }
 
 static int fill_table(const ferry_coll *coll, const void *to, const void *from, size_t bytes)

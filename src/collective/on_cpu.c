@@ -8,14 +8,14 @@ static const ferry_crew alone = {0, 1};
 void ferry_one_shot_on_cpu(const struct ferry_coll_job *job)
 {
     struct block_shared shared;
-    struct block self = block_of(job, &shared, alone, 0);
+    struct block self = block_of(job, &shared, alone, 0, ANY_CALL);
     run_one_shot(&self);
 }
 
 void ferry_rounds_on_cpu(const struct ferry_coll_job *job)
 {
     struct block_shared shared;
-    struct block self = block_of(job, &shared, alone, 0);
+    struct block self = block_of(job, &shared, alone, 0, ANY_CALL);
     run_rounds(&self);
 }
 

@@ -20,6 +20,7 @@ BLOCK_FN void send_packets(const struct block *block, ferry_vector own)
     const ferry_area area = block->ground->packets;
     const uint64_t offset =
         part_offset(area, round_part(block, block->member)) + threadIdx.x * sizeof(ferry_packet);
+    ONE_BY_ONE
     for (uint32_t member = 0; member < block->members; member++) {
         if (member == block->member)
             continue;
@@ -62,14 +63,14 @@ BLOCK_FN int look_for_packets(const struct block *block, uint32_t first, ferry_v
 /* Thousands of threads may wait here, so they seldom look at host memory. The greeters do that for them. */
 BLOCK_FN bool await_packets(const struct block *block, uint32_t first, ferry_vector *vectors)
 {
-    ferry_timer timer = {block->ground->scratch.timeout_ns, 0};
+    uint64_t started_ns = 0;
     for (uint32_t looks = 1;; looks++) {
         const int missing = look_for_packets(block, first, vectors);
         if (missing < 0)
             return true;
         if (looks % FERRY_WORD_LOOKS_PER_CHECK == 0 &&
             (looks % LOOKS_PER_HOPE == 0 || peek(&own_alarm(block->ground)->raised) != 0) &&
-            !has_hope(block->ground, &timer, FERRY_CAUSE_MEMBER, missing))
+            !has_hope(block->ground, &started_ns, FERRY_CAUSE_MEMBER, missing))
             return false;
     }
 }
@@ -78,12 +79,12 @@ template <ferry_datatype type> BLOCK_FN bool reduce_packets(const struct block *
 {
     const arithmetic how = arithmetic_of(block);
     ferry_totals totals = {};
-#pragma unroll 1
+    ONE_BY_ONE
     for (uint32_t first = 0; first < block->members; first += AT_ONCE) {
         ferry_vector vectors[AT_ONCE] = {*vector, *vector, *vector, *vector};
         if (!await_packets(block, first, vectors))
             return false;
-#pragma unroll 1
+        ONE_BY_ONE
         for (uint32_t member = first; member < min(first + AT_ONCE, block->members); member++) {
             take_in<type>(how, &totals, ferry_totals_of(type, vectors[0]), member);
 #pragma unroll
@@ -119,10 +120,10 @@ BLOCK_FN bool one_shot_round(const struct block *block, uint64_t at, ferry_vecto
         is_well = greet(block, {threadIdx.x - first_greeter, FERRY_GREETER_THREADS});
     else if (bytes > 0)
         send_packets(block, vector);
-    if (block->job->reduction == FERRY_PREMULTIPLIED_SUM && !holds_for_all(is_well))
+    if (block->reduction == FERRY_PREMULTIPLIED_SUM && !holds_for_all(is_well))
         return false;
     if (bytes > 0) {
-        WITH_TYPE(block->job->type, is_well = reduce_packets<TYPE>(block, &vector))
+        WITH_TYPE(block->type, is_well = reduce_packets<TYPE>(block, &vector))
         if (is_well)
             store_part(block->job->output + at + threadIdx.x * VECTOR, vector, bytes);
     }

@@ -190,7 +190,7 @@ BLOCK_FN void run_exchange(const struct ferry_exchange_job *job, struct strand *
                            uint32_t block, uint32_t blocks)
 {
     const uint32_t count = (job->first_count * job->strands - block + blocks - 1) / blocks;
-    struct ferry_timer timer = {job->ground.scratch.timeout_ns, 0};
+    uint64_t started_ns = 0;
     bool is_well = true;
     for (uint32_t i = crew.member; i < count; i += crew.size)
         is_well &= open_strand(job, &strands[i], block + i * blocks);
@@ -201,11 +201,11 @@ BLOCK_FN void run_exchange(const struct ferry_exchange_job *job, struct strand *
             open = strands[i].transfer ? strands[i].transfer : open;
         }
         if (is_well && open && looks % FERRY_WORD_LOOKS_PER_CHECK == 0)
-            is_well = has_hope(&job->ground, &timer, FERRY_CAUSE_WAIT, open->peer);
+            is_well = has_hope(&job->ground, &started_ns, FERRY_CAUSE_WAIT, open->peer);
         if (!holds_for_all(is_well))
             break;
         if (copy_chunks(&job->ground, strands, count))
-            looks = timer.started_ns = 0;
+            looks = started_ns = 0;
         if (holds_for_all(!open))
             return;
         for (uint32_t i = crew.member; i < count && is_well; i += crew.size)

@@ -162,6 +162,7 @@ static void shape_rounds(const ferry_coll *coll, uint32_t most_blocks, struct fe
         job->round_bytes = job->round_bytes / ground->size / FERRY_LINE_BYTES * FERRY_LINE_BYTES;
     share_out(plan, ground->islands > 1 ? RAIL_BLOCK_BYTES : ROUNDS_BLOCK_BYTES, most_blocks,
               FERRY_LINE_BYTES);
+    job->slice_bytes = ferry_round_up(ferry_divide_up(job->block_bytes, ground->owners), FERRY_LINE_BYTES);
     plan->threads = FERRY_COLL_THREADS;
 }
 

@@ -8,11 +8,12 @@
 
 /* Addresses of the same span in several memories. They are multiples of 16, except in a lone destination. */
 struct places {
-    char *const *table; /* of their bases; or NULL, and they are `stride` apart */
+    char *const *table; /* of their bases */
     uint64_t offset;
     char *multicast; /* their common base, or NULL */
     uint32_t stride, count;
-    bool is_wide; /* narrow floats lie there as f32 */
+    bool has_table; /* or else they are `stride` apart */
+    bool is_wide;   /* narrow floats lie there as f32 */
 };
 
 struct arithmetic {
@@ -22,14 +23,18 @@ struct arithmetic {
     uint32_t divisor;        /* or 0 */
 };
 
+#define RARELY(condition) __builtin_expect(!!(condition), 0)
+
 enum { GREETING_WORDS = 4 };
 
 #ifdef __CUDACC__
 #define BLOCK_FN static __device__ __forceinline__
 #define RARE_FN static __device__ __noinline__
+#define ONE_BY_ONE _Pragma("unroll 1") /* keeps the code short */
 #else
 #define BLOCK_FN static inline
 #define RARE_FN static __attribute__((cold, unused))
+#define ONE_BY_ONE
 #endif
 
 BLOCK_FN uint64_t least_of(uint64_t one, uint64_t other)
@@ -39,7 +44,8 @@ BLOCK_FN uint64_t least_of(uint64_t one, uint64_t other)
 
 BLOCK_FN char *place_at(const struct places *places, uint32_t index)
 {
-    const uint64_t base = places->table ? (uint64_t)places->table[index] : (uint64_t)index * places->stride;
+    const uint64_t base =
+        places->has_table ? (uint64_t)places->table[index] : (uint64_t)index * places->stride;
     return (char *)(base + places->offset);
 }
 

@@ -25,13 +25,13 @@ BLOCK_FN struct slice piece_of(const struct block *block, uint64_t bytes, uint32
 
 BLOCK_FN bool await_rail(const struct block *block, uint32_t island)
 {
-    struct ferry_timer timer = {block->ground->scratch.timeout_ns, 0};
+    uint64_t started_ns = 0;
     int status;
     while ((status = ferry_wait_within(rail_to(block, island), 1, ALARM_PERIOD_NS)) == FERRY_ERR_TIMEOUT)
-        if (!has_hope(block->ground, &timer, FERRY_CAUSE_ISLAND, island))
+        if (!has_hope(block->ground, &started_ns, FERRY_CAUSE_ISLAND, island))
             return false;
     /* A rank that has heard an alarm passes it on before it closes. */
-    return status == FERRY_OK || (has_hope(block->ground, &timer, FERRY_CAUSE_ISLAND, island) &&
+    return status == FERRY_OK || (has_hope(block->ground, &started_ns, FERRY_CAUSE_ISLAND, island) &&
                                   give_up(block->ground, status, FERRY_CAUSE_ISLAND, island));
 }
 

@@ -33,31 +33,31 @@ BLOCK_FN void reduce_directly(const struct block *block)
     struct slice slice = {0, block->end - block->begin};
     struct places to = one_place(job->output + block->begin);
     uint64_t from = job->team_input.offset + block->begin;
-    if (job->kind == FERRY_ALLREDUCE) {
-        slice = slice_of(slice.bytes, block->members, block->member, FERRY_LINE_BYTES);
+    if (block->kind == FERRY_ALLREDUCE) {
+        slice = slice_at(slice.bytes, job->slice_bytes, block->member);
         to = destinations_at(block, block->shared->outputs, job->team_output.spread,
                              job->team_output.offset + block->begin + slice.begin);
     }
-    from += job->kind == FERRY_REDUCE_SCATTER ? block->member * job->bytes : slice.begin;
-    if (job->kind != FERRY_REDUCE || block->member == job->root)
-        ferry_reduce_span(arithmetic_of(block), to,
-                          sources_at(block, block->shared->inputs, job->team_input.spread, from),
-                          slice.bytes);
+    from += block->kind == FERRY_REDUCE_SCATTER ? block->member * job->bytes : slice.begin;
+    if (block->kind != FERRY_REDUCE || block->member == job->root)
+        reduce_span(block, to, sources_at(block, block->shared->inputs, job->team_input.spread, from),
+                    slice.bytes);
 }
 
 BLOCK_FN void copy_directly(const struct block *block)
 {
     const struct ferry_coll_job *job = block->job;
-    const uint64_t own_part = (job->kind == FERRY_BROADCAST ? 0 : block->member * job->bytes) + block->begin;
+    const uint64_t own_part =
+        (block->kind == FERRY_BROADCAST ? 0 : block->member * job->bytes) + block->begin;
     for (uint32_t turn = 0; turn < block->members; turn++) {
         const uint32_t member = member_after(block, turn);
         char *to = block->shared->outputs[member] + job->team_output.offset + own_part;
         const char *from = job->input + block->begin;
-        if (job->kind == FERRY_ALLTOALL) {
+        if (block->kind == FERRY_ALLTOALL) {
             to = job->output + member * job->bytes + block->begin;
             from = block->shared->inputs[member] + job->team_input.offset + own_part;
         }
-        if (to != from && (job->kind != FERRY_BROADCAST || block->member == job->root))
+        if (to != from && (block->kind != FERRY_BROADCAST || block->member == job->root))
             copy_span(to, from, block->end - block->begin);
     }
 }
@@ -89,11 +89,11 @@ BLOCK_FN bool reduce_round(struct block *block, struct round round)
     copy_span(ground->scratch.own + round.stage, block->job->input + round.at, round.bytes);
     if (!meet(block))
         return false;
-    if (ground->islands == 1)
-        ferry_reduce_span(arithmetic_of(block),
-                          is_brought ? destinations_at(block, scratch, ground->scratch.buffers, offset)
-                                     : one_place(ground->scratch.own + offset),
-                          sources_at(block, scratch, ground->scratch.buffers, offset), own.bytes);
+    if (!block->has_rails)
+        reduce_span(block,
+                    is_brought ? destinations_at(block, scratch, ground->scratch.buffers, offset)
+                               : one_place(ground->scratch.own + offset),
+                    sources_at(block, scratch, ground->scratch.buffers, offset), own.bytes);
     else if (block->member < ground->owners && !reduce_over_rail(block, offset, own.bytes))
         return false;
     if (!meet(block))
@@ -112,7 +112,7 @@ BLOCK_FN bool reduce_round(struct block *block, struct round round)
 BLOCK_FN bool gather_round(struct block *block, struct round round)
 {
     const struct ferry_coll_job *job = block->job;
-    const bool is_from_all = job->kind == FERRY_ALLGATHER;
+    const bool is_from_all = block->kind == FERRY_ALLGATHER;
     if (is_from_all || block->member == job->root)
         copy_span(job->ground.scratch.own + round.stage, job->input + round.at, round.bytes);
     if (!meet(block))
@@ -136,11 +136,11 @@ BLOCK_FN bool scatter_round(struct block *block, struct round round)
                   job->input + member * job->bytes + round.at, round.bytes);
     if (!meet(block))
         return false;
-    if (job->kind == FERRY_REDUCE_SCATTER)
-        ferry_reduce_span(arithmetic_of(block), one_place(job->output + round.at),
-                          sources_at(block, block->shared->scratch, job->ground.scratch.buffers, own_part),
-                          round.bytes);
-    for (uint32_t turn = 0; turn < block->members && job->kind == FERRY_ALLTOALL; turn++) {
+    if (block->kind == FERRY_REDUCE_SCATTER)
+        reduce_span(block, one_place(job->output + round.at),
+                    sources_at(block, block->shared->scratch, job->ground.scratch.buffers, own_part),
+                    round.bytes);
+    for (uint32_t turn = 0; turn < block->members && block->kind == FERRY_ALLTOALL; turn++) {
         const uint32_t member = member_after(block, turn);
         copy_span(job->output + member * job->bytes + round.at, block->shared->scratch[member] + own_part,
                   round.bytes);
@@ -157,9 +157,9 @@ BLOCK_FN bool go_through_scratch(struct block *block)
     for (uint32_t number = 0; is_well && (number == 0 || round.at < block->end); number++) {
         round.bytes = least_of(block->end - round.at, job->round_bytes);
         round.stage = part_offset(job->ground.stages, 2 * block->index + number % 2);
-        if (job->ground.islands > 1 || job->kind <= FERRY_REDUCE)
+        if (block->has_rails || block->kind <= FERRY_REDUCE)
             is_well = reduce_round(block, round);
-        else if (job->kind == FERRY_BROADCAST || job->kind == FERRY_ALLGATHER)
+        else if (block->kind == FERRY_BROADCAST || block->kind == FERRY_ALLGATHER)
             is_well = gather_round(block, round);
         else
             is_well = scatter_round(block, round);
@@ -176,12 +176,12 @@ BLOCK_FN void run_rounds(struct block *block)
     end_round(block);
     bool is_well = true;
     if (block->shared->lie_alike) {
-        if (block->job->kind <= FERRY_REDUCE_SCATTER)
+        if (block->kind <= FERRY_REDUCE_SCATTER)
             reduce_directly(block);
         else
             copy_directly(block);
         is_well = meet(block);
-    } else if (block->job->bytes > 0 || block->ground->islands > 1) {
+    } else if (block->job->bytes > 0 || block->has_rails) {
         is_well = go_through_scratch(block);
     }
     if (is_well)

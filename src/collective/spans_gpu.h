@@ -28,11 +28,6 @@
 
 constexpr uint32_t VECTOR = sizeof(ferry_vector);
 
-static __device__ __noinline__ void copy_span(char *to, const char *from, uint64_t bytes)
-{
-    ferry_copy_together<true>({threadIdx.x, blockDim.x}, to, from, bytes);
-}
-
 /* ---- Up to a vector of the caller's memory, at any alignment ---- */
 
 RARE_FN ferry_vector load_bytes(const char *from, uint32_t bytes)
@@ -128,12 +123,12 @@ BLOCK_FN void reduce_singly(const arithmetic &how, const places &to, const place
     for (uint64_t at = first + threadIdx.x * VECTOR; at < bytes; at += blockDim.x * VECTOR) {
         ferry_totals totals = {};
         if (ferry_is_narrow_float(type) && from.is_wide) {
-#pragma unroll 1
+            ONE_BY_ONE
             for (uint32_t i = 0; i < from.count; i++)
                 take_in<type>(how, &totals, load_wide<type>(place_at(&from, i), at), i);
         } else {
             ferry_vector next = ferry_vector_load(place_at(&from, 0) + at);
-#pragma unroll 1
+            ONE_BY_ONE
             for (uint32_t i = 0; i < from.count; i++) {
                 const ferry_vector now = next;
                 if (i + 1 < from.count)
@@ -149,107 +144,170 @@ BLOCK_FN void reduce_singly(const arithmetic &how, const places &to, const place
         const uint32_t part = (uint32_t)least_of(bytes - at, VECTOR);
         if (part == VECTOR && to.multicast && ferry_multimem_store(to.multicast + to.offset + at, result))
             continue;
-#pragma unroll 1
+        ONE_BY_ONE
         for (uint32_t i = 0; i < to.count; i++)
             store_part(place_at(&to, i) + at, result, part);
     }
 }
 
-/* ---- Sums, and what the switch reduces, with many loads in flight ---- */
+/*
+ * ---- Copies, sums and what the switch reduces: whole vectors, with many loads in flight ----
+ *
+ * A loader is the primitive that multicast replaces. It issues the loads for a thread's `depth` vectors, and
+ * then yields them one by one.
+ */
 
-/* A thread's vectors in one trip over a span: `depth` of them, a block's worth apart. */
-template <int depth> struct trip {
+struct trip {
     uint64_t first;
-    uint32_t step, count;
-    ferry_vector vectors[depth];
+    uint32_t step, left;
+
+    __device__ bool has(int index) const
+    {
+        return index == 0 || index * step < left;
+    }
+
+    __device__ uint64_t at(int index) const
+    {
+        return first + index * step;
+    }
 };
 
-/* The primitive that multicast replaces. It takes `group` sources at a time. */
-template <ferry_datatype type, int depth, int group>
-BLOCK_FN void sum_by_loop(const arithmetic &how, const places &from, trip<depth> *trip)
-{
-    ferry_totals totals[depth] = {};
-#pragma unroll 1
-    for (uint32_t source = 0; source < (group == 2 ? group : from.count); source += group) {
-        ferry_vector loaded[group][depth] = {};
-#pragma unroll
-        for (int i = 0; i < group; i++) {
-            const bool exists = group == 2 || source + i < from.count;
-            const char *base = place_at(&from, exists ? source + i : 0) + trip->first;
-#pragma unroll
-            for (int j = 0; j < depth; j++)
-                if (exists && j < trip->count)
-                    loaded[i][j] = ferry_vector_load(base + j * trip->step);
-        }
-#pragma unroll
-        for (int j = 0; j < depth; j++) {
-#pragma unroll
-            for (int i = 0; i < group; i++) {
-                const ferry_totals more = ferry_totals_of(type, loaded[i][j]);
-                if (i == 0 && source == 0)
-                    totals[j] = more;
-                else if (group == 2 || source + i < from.count)
-                    ferry_totals_fold(type, FERRY_SUM, &totals[j], &more);
-            }
-        }
-    }
-#pragma unroll
-    for (int j = 0; j < depth; j++) {
-        if (type >= FERRY_E4M3 && how.divisor)
-            ferry_totals_divide(type, &totals[j], how.divisor);
-        trip->vectors[j] = ferry_vector_of(type, &totals[j]);
-    }
-}
-
-template <ferry_datatype type, ferry_reduction reduction, int depth>
-BLOCK_FN void reduce_by_switch(const places &from, trip<depth> *trip)
-{
-#pragma unroll
-    for (int j = 0; j < depth; j++)
-        if (j < trip->count)
-            (void)ferry_multimem_load_reduce(from.multicast + from.offset + trip->first + j * trip->step,
-                                             type, reduction, &trip->vectors[j]);
-}
-
-template <int depth> BLOCK_FN void store_trip(const places &to, const trip<depth> &trip)
-{
-    bool is_stored = false;
-#pragma unroll
-    for (int j = 0; j < depth; j++)
-        if (to.multicast && j < trip.count)
-            is_stored =
-                ferry_multimem_store(to.multicast + to.offset + trip.first + j * trip.step, trip.vectors[j]);
-#pragma unroll 1
-    for (uint32_t i = 0; i < to.count && !is_stored; i++) {
-        char *base = place_at(&to, i) + trip.first;
-#pragma unroll
-        for (int j = 0; j < depth; j++)
-            if (j < trip.count)
-                ferry_vector_store(base + j * trip.step, trip.vectors[j]);
-    }
-}
-
-template <int depth, typename Load> BLOCK_FN void reduce_in_trips(const places &to, uint64_t bytes, Load load)
+/* `fan` is the number of destinations, or 0 if that is not a constant. */
+template <int fan, typename Loader>
+BLOCK_FN void move_in_trips(const places &to, uint64_t bytes, Loader loader)
 {
     const uint32_t step = blockDim.x * VECTOR;
-#pragma unroll 1
-    for (uint64_t first = threadIdx.x * VECTOR; first < bytes; first += depth * step) {
-        trip<depth> trip = {first, step, 1, {}};
-        const uint32_t left = (uint32_t)least_of(bytes - first, depth * step);
+    ONE_BY_ONE
+    for (uint64_t first = threadIdx.x * VECTOR; first < bytes; first += Loader::depth * step) {
+        const trip trip = {first, step, (uint32_t)least_of(bytes - first, Loader::depth * step)};
+        loader.load(trip);
 #pragma unroll
-        for (int j = 1; j < depth; j++)
-            trip.count += j * step < left;
-        load(&trip);
-        store_trip(to, trip);
+        for (int j = 0; j < Loader::depth; j++) {
+            if (!trip.has(j))
+                break;
+            const ferry_vector vector = loader.yield(j);
+            if (fan == 0 && to.multicast &&
+                ferry_multimem_store(to.multicast + to.offset + trip.at(j), vector))
+                continue;
+#pragma unroll(fan > 0 ? fan : 1)
+            for (uint32_t i = 0; i < (fan > 0 ? fan : to.count); i++)
+                ferry_vector_store(place_at(&to, i) + trip.at(j), vector);
+        }
     }
 }
+
+struct copier {
+    static constexpr int depth = 8;
+    const char *from;
+    ferry_vector vectors[depth];
+
+    __device__ void load(const trip &trip)
+    {
+#pragma unroll
+        for (int j = 0; j < depth; j++)
+            if (trip.has(j))
+                vectors[j] = ferry_vector_load(from + trip.at(j));
+    }
+
+    __device__ ferry_vector yield(int index)
+    {
+        return vectors[index];
+    }
+};
+
+template <ferry_datatype type, ferry_reduction reduction> struct switch_reducer {
+    static constexpr int depth = 4;
+    const char *from;
+    ferry_vector vectors[depth];
+
+    __device__ void load(const trip &trip)
+    {
+#pragma unroll
+        for (int j = 0; j < depth; j++)
+            if (trip.has(j))
+                (void)ferry_multimem_load_reduce(from + trip.at(j), type, reduction, &vectors[j]);
+    }
+
+    __device__ ferry_vector yield(int index)
+    {
+        return vectors[index];
+    }
+};
+
+/* For a constant number of sources. */
+template <ferry_datatype type, int sources> struct exact_adder {
+    static constexpr int depth = 8 / sources;
+    const places &from;
+    ferry_vector vectors[depth][sources];
+
+    __device__ void load(const trip &trip)
+    {
+#pragma unroll
+        for (int i = 0; i < depth * sources; i++)
+            if (trip.has(i / sources))
+                vectors[i / sources][i % sources] =
+                    ferry_vector_load(place_at(&from, i % sources) + trip.at(i / sources));
+    }
+
+    __device__ ferry_vector yield(int index)
+    {
+        ferry_totals totals = ferry_totals_of(type, vectors[index][0]);
+#pragma unroll
+        for (int i = 1; i < sources; i++) {
+            const ferry_totals more = ferry_totals_of(type, vectors[index][i]);
+            ferry_totals_fold(type, FERRY_SUM, &totals, &more);
+        }
+        return ferry_vector_of(type, &totals);
+    }
+};
+
+/* For any number, a group at a time. */
+template <ferry_datatype type> struct adder {
+    static constexpr int depth = type == FERRY_U8 || type == FERRY_E4M3 || type == FERRY_E5M2 ? 1 : 2;
+    static constexpr int group = 4;
+    const places &from;
+    uint32_t divisor;
+    ferry_totals totals[depth];
+
+    __device__ void take_group(const trip &trip, uint32_t first)
+    {
+        ferry_vector vectors[depth][group] = {};
+#pragma unroll
+        for (int i = 0; i < depth * group; i++)
+            if (trip.has(i / group) && first + i % group < from.count)
+                vectors[i / group][i % group] =
+                    ferry_vector_load(place_at(&from, first + i % group) + trip.at(i / group));
+#pragma unroll
+        for (int i = 0; i < depth * group; i++) {
+            const ferry_totals more = ferry_totals_of(type, vectors[i / group][i % group]);
+            if (i % group == 0 && first == 0)
+                totals[i / group] = more;
+            else if (first + i % group < from.count)
+                ferry_totals_fold(type, FERRY_SUM, &totals[i / group], &more);
+        }
+    }
+
+    __device__ void load(const trip &trip)
+    {
+        ONE_BY_ONE
+        for (uint32_t first = 0; first < from.count; first += group)
+            take_group(trip, first);
+    }
+
+    __device__ ferry_vector yield(int index)
+    {
+        if (type >= FERRY_E4M3 && divisor)
+            ferry_totals_divide(type, &totals[index], divisor);
+        return ferry_vector_of(type, &totals[index]);
+    }
+};
 
 template <ferry_datatype type, ferry_reduction reduction>
 BLOCK_FN bool try_switch(const arithmetic &how, const places &to, const places &from, uint64_t bytes)
 {
     if (!ferry_multimem_reduces(type, reduction) || how.reduction != reduction)
         return false;
-    reduce_in_trips<4>(to, bytes, [&](trip<4> *trip) { reduce_by_switch<type, reduction>(from, trip); });
+    move_in_trips<0>(to, bytes, switch_reducer<type, reduction>{from.multicast + from.offset, {}});
     return true;
 }
 
@@ -261,19 +319,24 @@ BLOCK_FN bool reduce_in_switch(const arithmetic &how, const places &to, const pl
            try_switch<type, FERRY_MAX>(how, to, from, bytes);
 }
 
-/* Each shape is a lot of code, so only the types of most work have one for two sources. */
 template <ferry_datatype type>
 BLOCK_FN void sum_quickly(const arithmetic &how, const places &to, const places &from, uint64_t bytes)
 {
-    constexpr int depth = type == FERRY_U8 || type == FERRY_E4M3 || type == FERRY_E5M2 ? 1 : 2;
-    if constexpr (type >= FERRY_F16 && type <= FERRY_F32)
-        if (from.count == 2)
-            return reduce_in_trips<4>(to, bytes,
-                                      [&](trip<4> *trip) { sum_by_loop<type, 4, 2>(how, from, trip); });
     /* A signed type's sum is that of the unsigned one, which comes next. */
     if constexpr (type >= FERRY_E4M3 || type % 2 == 1)
-        reduce_in_trips<depth>(to, bytes,
-                               [&](trip<depth> *trip) { sum_by_loop<type, depth, 4>(how, from, trip); });
+        move_in_trips<0>(to, bytes, adder<type>{from, how.divisor, {}});
+}
+
+template <ferry_datatype type, int members>
+BLOCK_FN bool try_exact_sum(const places &to, const places &from, uint64_t bytes)
+{
+    if (from.count != members)
+        return false;
+    if (to.has_table)
+        move_in_trips<members>(to, bytes, exact_adder<type, members>{from, {}});
+    else
+        move_in_trips<1>(to, bytes, exact_adder<type, members>{from, {}});
+    return true;
 }
 
 /* Whether it could do these whole vectors. */
@@ -291,6 +354,36 @@ BLOCK_FN bool reduce_quickly(const arithmetic &how, const places &to, const plac
     return true;
 }
 
+template <ferry_datatype type> RARE_FN void sum_tail(places to, places from, uint64_t first, uint64_t bytes)
+{
+    reduce_singly<type>({type, FERRY_SUM, nullptr, 0}, to, from, first, bytes);
+}
+
+template <ferry_datatype type> BLOCK_FN void sum_span_of(const places &to, const places &from, uint64_t bytes)
+{
+    const arithmetic how = {type, FERRY_SUM, nullptr, 0};
+    const uint64_t whole = bytes / VECTOR * VECTOR;
+    const bool is_done = to.multicast ? from.multicast && try_switch<type, FERRY_SUM>(how, to, from, whole)
+                                      : try_exact_sum<type, 2>(to, from, whole) ||
+                                            try_exact_sum<type, 4>(to, from, whole) ||
+                                            try_exact_sum<type, 8>(to, from, whole);
+    if (!is_done)
+        sum_quickly<type>(how, to, from, whole);
+    if (RARELY(whole < bytes))
+        sum_tail<type>(to, from, whole, bytes);
+}
+
+/* In place of the next, for a sum of a constant type from all members, to all or to one aligned place. */
+BLOCK_FN void sum_span(ferry_datatype type, const places &to, const places &from, uint64_t bytes)
+{
+    if (type == FERRY_F16)
+        sum_span_of<FERRY_F16>(to, from, bytes);
+    else if (type == FERRY_BF16)
+        sum_span_of<FERRY_BF16>(to, from, bytes);
+    else
+        sum_span_of<FERRY_F32>(to, from, bytes);
+}
+
 /* Reduces the sources in their order, and stores the result in every destination. */
 static __device__ __noinline__ void ferry_reduce_span(arithmetic how, places to, places from, uint64_t bytes)
 {
@@ -298,6 +391,14 @@ static __device__ __noinline__ void ferry_reduce_span(arithmetic how, places to,
     const uint64_t done = reduce_quickly(how, to, from, whole) ? whole : 0;
     if (done < bytes)
         WITH_TYPE(how.type, reduce_singly<TYPE>(how, to, from, done, bytes))
+}
+
+static __device__ __noinline__ void copy_span(char *to, const char *from, uint64_t bytes)
+{
+    const uint64_t whole = ((uint64_t)to | (uint64_t)from) % VECTOR == 0 ? bytes / VECTOR * VECTOR : 0;
+    move_in_trips<1>({nullptr, (uint64_t)to, nullptr, 0, 1, false, false}, whole, copier{from, {}});
+    if (whole < bytes)
+        ferry_copy_together<true>({threadIdx.x, blockDim.x}, to + whole, from + whole, bytes - whole);
 }
 
 #endif

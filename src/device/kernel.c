@@ -11,6 +11,7 @@ struct ferry_kernel {
     int gpu;
     const unsigned char *fatbin;
     const char *name;
+    CUcontext context;
     CUmodule module;
     CUfunction function;
     const struct ferry_kernel *next;
@@ -24,6 +25,8 @@ static int load(struct ferry_kernel wanted, const struct ferry_kernel **kernel)
     int status = wanted.module ? FERRY_OK : FERRY_CU(ModuleLoadData, &wanted.module, wanted.fatbin);
     if (status == FERRY_OK)
         status = FERRY_CU(ModuleGetFunction, &wanted.function, wanted.module, wanted.name);
+        if (status == FERRY_OK)
+        status = FERRY_CU(CtxGetCurrent, &wanted.context);
     if (status != FERRY_OK)
         return status;
     struct ferry_kernel *made = malloc(sizeof(*made));
@@ -63,6 +66,10 @@ int ferry_kernel_launch(const struct ferry_kernel *kernel, unsigned blocks, unsi
                         struct CUstream_st *stream, void *parameter)
 {
     int status;
+    CUcontext current = NULL;
+    /* It nearly always is, and a visit takes four more calls. */
+    if (ferry_driver.CtxGetCurrent(&current) == CUDA_SUCCESS && current == kernel->context)
+        return launch(kernel, blocks, threads, stream, parameter);
     FERRY_ON_GPU(kernel->gpu, status, launch(kernel, blocks, threads, stream, parameter));
     return status;
 }

@@ -36,7 +36,7 @@ static ferry_comm *make_comm(const struct rank *rank, const struct setup *setup)
 static void make_coll(struct rig *rig)
 {
     const ferry_coll_options options = {.side = suite.gpu_posts ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST,
-                                        .transport = suite.transport};
+                                        .transport = suite.moves_gpu_memory ? "auto" : suite.transport};
     const int from_own_island_on = rig->rank->size - rig->rank->id / rig->island_size * rig->island_size;
     int have_multicast[MOST_RANKS];
     CHECK_OK(ferry_coll_create(rig->comm, &options, &rig->coll));
@@ -44,7 +44,9 @@ static void make_coll(struct rig *rig)
     CHECK_EQUAL(rig->info.islands, (rig->rank->size + rig->island_size - 1) / rig->island_size);
     CHECK_EQUAL(rig->info.island_size,
                 from_own_island_on < rig->island_size ? from_own_island_on : rig->island_size);
-    CHECK(strcmp(rig->info.transport, rig->info.islands > 1 ? suite.transport : "") == 0);
+    /* cuda_ipc would have the proxy call CUDA. A rank with no rail says what was asked for. */
+    const char *between = !suite.moves_gpu_memory ? suite.transport : strcmp(rig->info.transport, "auto") == 0 ? "auto" : "shm";
+    CHECK(strcmp(rig->info.transport, rig->info.islands > 1 ? between : "") == 0);
     CHECK(rig->info.has_multicast || rig->info.reason[0]);
     CHECK(rig->info.scratch_bytes < SCRATCH_LIMIT);
     CHECK_OK(ferry_allgather(rig->rank->comm, &rig->info.has_multicast, have_multicast, sizeof(int)));

@@ -93,6 +93,9 @@ FERRY_FN void ferry_spread_arrive(ferry_spread flags, ferry_u32 member, ferry_u6
     asm volatile("fence.acq_rel.sys;" ::: "memory");
     if (!ferry_multimem_store_word(ferry_multicast_at(flags, offset), count, member == 0))
         ferry_far_store((ferry_u64 *)(flags.unicast[member] + offset), count);
+    /* The words are read by unicast. */
+    if (flags.multicast)
+        ferry_fence_aliases();
 #else
     __atomic_store_n((ferry_u64 *)(flags.unicast[member] + offset), count, __ATOMIC_RELEASE);
 #endif

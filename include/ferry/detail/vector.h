@@ -66,6 +66,22 @@ FERRY_FN ferry_vector ferry_vector_of(enum ferry_datatype type, const struct fer
 {
     ferry_vector vector = {{0, 0, 0, 0}};
     const unsigned bytes = ferry_element_bytes(type);
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    /* Converting two at once is several times as fast. */
+    if (type == FERRY_F16 || type == FERRY_BF16) {
+        FERRY_UNROLL
+        for (int i = 0; i < 4; i++) {
+            const float low = ferry_f32_of((ferry_u32)totals->element[2 * i]);
+            const float high = ferry_f32_of((ferry_u32)totals->element[2 * i + 1]);
+            if (type == FERRY_F16)
+                asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(vector.word[i]) : "f"(high), "f"(low));
+            else
+                asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(vector.word[i]) : "f"(high), "f"(low));
+        }
+        return vector;
+    }
+#endif
+
     FERRY_UNROLL
     for (unsigned i = 0; i < ferry_elements_in_vector(type); i++) {
         const ferry_u32 low = (ferry_u32)totals->element[i];
