@@ -76,7 +76,6 @@ FERRY_FN int ferry_team_barrier_within(const ferry_team_port *team, ferry_crew c
         ferry_u64 seen;
         status =
             ferry_await_word(&arrivals[member], counts[member], team->failure, &timer, &seen); /* [arrival] */
-        
     }
     return status;
 }

@@ -25,7 +25,7 @@ static int load(struct ferry_kernel wanted, const struct ferry_kernel **kernel)
     int status = wanted.module ? FERRY_OK : FERRY_CU(ModuleLoadData, &wanted.module, wanted.fatbin);
     if (status == FERRY_OK)
         status = FERRY_CU(ModuleGetFunction, &wanted.function, wanted.module, wanted.name);
-        if (status == FERRY_OK)
+    if (status == FERRY_OK)
         status = FERRY_CU(CtxGetCurrent, &wanted.context);
     if (status != FERRY_OK)
         return status;

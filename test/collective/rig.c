@@ -45,7 +45,9 @@ static void make_coll(struct rig *rig)
     CHECK_EQUAL(rig->info.island_size,
                 from_own_island_on < rig->island_size ? from_own_island_on : rig->island_size);
     /* cuda_ipc would have the proxy call CUDA. A rank with no rail says what was asked for. */
-    const char *between = !suite.moves_gpu_memory ? suite.transport : strcmp(rig->info.transport, "auto") == 0 ? "auto" : "shm";
+    const char *between = !suite.moves_gpu_memory                    ? suite.transport
+                          : strcmp(rig->info.transport, "auto") == 0 ? "auto"
+                                                                     : "shm";
     CHECK(strcmp(rig->info.transport, rig->info.islands > 1 ? between : "") == 0);
     CHECK(rig->info.has_multicast || rig->info.reason[0]);
     CHECK(rig->info.scratch_bytes < SCRATCH_LIMIT);

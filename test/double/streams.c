@@ -193,7 +193,8 @@ CALL(StreamQuery, 2000, NEEDS_CONTEXT, (CUstream stream), (stream))
     return resolve(stream)->first ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
 }
 
-CALL(StreamIsCapturing, 10000, NEEDS_CONTEXT, (CUstream stream, CUstreamCaptureStatus *capture), (stream, capture))
+CALL(StreamIsCapturing, 10000, NEEDS_CONTEXT, (CUstream stream, CUstreamCaptureStatus *capture),
+     (stream, capture))
 {
     resolve(stream);
     *capture = CU_STREAM_CAPTURE_STATUS_NONE;
