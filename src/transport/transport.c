@@ -97,7 +97,11 @@ void ferry_op_carry_on_cpu(const struct ferry_op *op, uint64_t first, uint64_t b
     case FERRY_OP_RUN: /* no transport that the CPU carries takes them */
         break;
     case FERRY_OP_INLINE:
-        memcpy(to, &op->value, bytes);
+        /* A word that is being watched is never torn. */
+        if (bytes == sizeof(op->value) && (uintptr_t)to % bytes == 0)
+            __atomic_store_n((uint64_t *)to, op->value, __ATOMIC_RELAXED);
+        else
+            memcpy(to, &op->value, bytes);
         break;
     case FERRY_OP_ADD:
     case FERRY_OP_ADD_BEHIND:
