@@ -234,11 +234,14 @@ bool check_teams(const struct check *check, int status, ferry_comm *comm)
     void (*const stages[])(struct trial *) = {set_up, use_channel, use_kernel_calls};
     must(&trial, status, "starting");
     choose_members(&trial);
-    for (size_t i = 0; all_are_well(&trial) && i < sizeof(stages) / sizeof(stages[0]); i++)
+    bool all_went_well = all_are_well(&trial);
+    for (size_t i = 0; all_went_well && i < sizeof(stages) / sizeof(stages[0]); i++) {
         stages[i](&trial);
+        all_went_well = all_are_well(&trial);
+    }
     const bool is_well = report(check, &trial.verdict);
     /* The abort ends what a failure has left. */
-    if (comm)
+    if (comm && !all_went_well)
         ferry_comm_abort(comm);
     ferry_comm_destroy(comm);
     ferry_free(trial.desk);

@@ -16,12 +16,15 @@ KERNEL(reduce_areas)
     for (uint64_t i = self.id; i < AREA_VECTORS && status == FERRY_OK; i += self.count) {
         const uint64_t offset = i * sizeof(ferry_vector);
         ferry_vector value = ((const ferry_vector *)team->own)[i];
-        status = ferry_team_reduce(team, 2ULL * AREA_BYTES + offset, FERRY_U32, FERRY_SUM, value);
+        if (team->buffers.multicast)
+            status = ferry_team_reduce(team, 2ULL * AREA_BYTES + offset, FERRY_U32, FERRY_SUM, value);
         if (status != FERRY_OK || i % team->size != team->member)
             continue;
         status = ferry_team_load_reduce(team, offset, FERRY_U32, FERRY_SUM, &value);
         if (status == FERRY_OK)
             status = ferry_team_store(team, AREA_BYTES + offset, value);
+        if (status == FERRY_OK && !team->buffers.multicast)
+            status = ferry_team_reduce(team, 2ULL * AREA_BYTES + offset, FERRY_U32, FERRY_SUM, value);
     }
     in->statuses[self.id] = meet(team, self, status);
 }

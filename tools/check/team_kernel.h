@@ -11,7 +11,10 @@ enum { AREA_VECTORS = 1024, AREA_BYTES = AREA_VECTORS * 16, AREAS_BYTES = 3 * AR
 /* Odd, so that the parts start and end at every alignment. The last bytes go as an inline put. */
 enum { PART_BYTES = 16411, INLINE_BYTES = 5 };
 
-/* For one block. Each member sums its share of the inputs for all, and adds its own inputs to all totals. */
+/*
+ * For one block. Each member sums its share of the inputs for all, and adds its own inputs to all totals.
+ * Without multicast it adds its sums instead, since over PCIe two GPUs' adds to one word are not atomic.
+ */
 DECLARE_KERNEL(reduce_areas)
 {
     ferry_team_port team;
