@@ -92,10 +92,12 @@ static void free_team(ferry_team *team)
     free(team);
 }
 
-/* No member uses it any more. After a failure it stays on the list, and goes with its communicator. */
+/*
+ * After a failure it stays on the list, and goes with its communicator. The memory stays bound until the
+ * release has shown that no other member's kernel or proxy can still store to it by multicast.
+ */
 static int dismantle(ferry_team *team)
 {
-    ferry_team_leave_multicast(team);
     ferry_team_unmap(team);
     int status = ferry_team_release_regions(team);
     if (status == FERRY_OK)

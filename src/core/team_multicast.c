@@ -16,8 +16,11 @@ struct ferry_multicast_object {
     uint64_t id;     /* of the team that made it */
     uint64_t handle; /* or 0 */
     uint64_t bytes;
-    void *base;     /* or NULL */
-    unsigned teams; /* under the teams' lock */
+    void *base; /* or NULL */
+
+    /* Under the teams' lock. */
+    unsigned teams;
+    uint64_t searched_for; /* the id of the last team that looked for room in it */
 };
 
 /* Where a member has room for the team. */
@@ -177,12 +180,15 @@ static bool has_same_ranks(const ferry_team *team, const ferry_team *other)
 static uint64_t first_gap(const ferry_team *team, const struct ferry_multicast_object *object)
 {
     uint64_t offset = 0;
-    for (const ferry_team *other = team->comm->teams.first; other;) {
-        const struct ferry_team_multicast *taken = &other->multicast;
-        const bool is_in_the_way = taken->object == object && offset < taken->offset + taken->span &&
-                                   taken->offset < offset + team->multicast.span;
-        offset = is_in_the_way ? taken->offset + taken->span : offset;
-        other = is_in_the_way ? team->comm->teams.first : other->next;
+    /* Older teams mostly lie lower, so the second pass is mostly the last. */
+    for (uint64_t before = UINT64_MAX; offset != before;) {
+        before = offset;
+        for (const ferry_team *other = team->comm->teams.first; other; other = other->next) {
+            const struct ferry_team_multicast *taken = &other->multicast;
+            if (taken->object == object && offset < taken->offset + taken->span &&
+                taken->offset < offset + team->multicast.span)
+                offset = taken->offset + taken->span;
+        }
     }
     return offset;
 }
@@ -201,7 +207,10 @@ static struct claim claim_room(ferry_team *team)
     pthread_mutex_lock(&team->comm->teams.lock);
     for (const ferry_team *other = team->comm->teams.first; other && claim.object == 0; other = other->next) {
         struct ferry_multicast_object *object = other->multicast.object;
-        if (!object || !other->is_in_use || !has_same_ranks(team, other))
+        if (!object || !other->is_in_use || object->searched_for == team->port.id)
+            continue;
+        object->searched_for = team->port.id;
+        if (!has_same_ranks(team, other))
             continue;
         const uint64_t offset = first_gap(team, object);
         if (offset + team->multicast.span <= object->bytes) {
@@ -257,7 +266,7 @@ static int start_object(ferry_team *team, struct ferry_segment *segment, int *fd
     if (!object)
         return ferry_fail_memory("a team");
     object->id = team->port.id;
-    object->bytes = team->multicast.span > usual ? team->multicast.span : usual;
+    object->bytes = round_up(team->multicast.span, usual);
     pthread_mutex_lock(&team->comm->teams.lock);
     take_room(team, object, 0);
     pthread_mutex_unlock(&team->comm->teams.lock);

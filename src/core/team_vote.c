@@ -50,17 +50,23 @@ static int receive(const ferry_team *team, int member, uint32_t vote, uint64_t d
     return ferry_mesh_receive(team->comm->mesh, team->ranks[member], &wanted, deadline, message);
 }
 
-/* The others may have had every answer, and must not wait for this rank at the next vote. */
+/*
+ * The others may have had every answer, and must not wait for this rank at the next vote, nor, if that was
+ * the last, when they destroy the team.
+ */
 static int lose_touch(ferry_team *team, int status)
 {
     ferry_set_error(LOST_TOUCH "%s", ferry_last_error());
     const char *reason = ferry_last_error();
     team->has_lost_touch = true;
-    for (int member = 0; member < team->size; member++)
-        if (member != team->member)
-            ferry_mesh_post(team->comm->mesh, team->ranks[member],
-                            header_of(team->numbers[member], team->votes, status, strlen(reason)), reason,
-                            -1);
+    for (int member = 0; member < team->size; member++) {
+        if (member == team->member)
+            continue;
+        ferry_mesh_post(team->comm->mesh, team->ranks[member],
+                        header_of(team->numbers[member], team->votes, status, strlen(reason)), reason, -1);
+        ferry_mesh_post(team->comm->mesh, team->ranks[member],
+                        header_of(team->numbers[member], FAREWELL, FERRY_OK, 0), NULL, -1);
+    }
     return status;
 }
 
@@ -114,9 +120,10 @@ int ferry_team_vote(ferry_team *team, int status, const void *mine, void *all, s
     return ferry_outcome_raise(&verdict);
 }
 
+/* It shares the next vote's number, so a member that has lost touch is heard here or there. */
 int ferry_team_hand_out(ferry_team *team, void *data, size_t bytes, int *fd)
 {
-    const uint32_t vote = team->votes++;
+    const uint32_t vote = team->votes;
     struct ferry_message *message = NULL;
     if (team->member == 0) {
         /* A descriptor that does not arrive shows when it is used. */
