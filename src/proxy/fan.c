@@ -12,8 +12,11 @@ static struct ferry_lane *lane_of(const struct ferry_fan *fan)
 static void mark_channels(struct ferry_fan *fan, struct ferry_fan *mark)
 {
     fan->head->fan = mark;
-    for (unsigned member = 0; member < fan->size; member++)
+    fan->head->has_fan = mark != NULL;
+    for (unsigned member = 0; member < fan->size; member++) {
         fan->legs[member]->fan = mark;
+        fan->legs[member]->has_fan = mark != NULL;
+    }
 }
 
 void ferry_fan_add(struct ferry_fan *fan)
@@ -175,10 +178,32 @@ static bool is_in_place(const struct ferry_fan *fan, const struct order *order)
            put->to_offset + put->bytes <= fan->multicast.memory.bytes;
 }
 
+/* What one member's buffer refuses must not land in the others. */
+static int check_buffers(const struct ferry_fan *fan, const struct order *order)
+{
+    const struct ferry_proxy_region *region = ferry_table_find(&lane_of(fan)->proxy->regions, fan->region);
+    const bool adds = order->opcode == FERRY_OPCODE_ADD || order->opcode == FERRY_OPCODE_SIGNAL_WORD;
+    for (unsigned member = 0; member < fan->size; member++) {
+        const struct ferry_proxy_channel *leg = fan->legs[member];
+        const struct ferry_window *window = region->peers[leg->connection->index];
+        if (window->refused)
+            return ferry_refuse("%s cannot reach the team's buffer on rank %d: %s",
+                                leg->connection->transport->name, leg->peer,
+                                window->reason ? window->reason : "");
+        if (window->memory.read_only)
+            return ferry_refuse("the team's buffer on rank %d is read-only", leg->peer);
+        if (adds && ((uintptr_t)window->memory.base + order->fields.to_offset) % sizeof(uint64_t) != 0)
+            return ferry_refuse("an add's word is not aligned to 8 bytes on rank %d", leg->peer);
+    }
+    return FERRY_OK;
+}
+
 static int fan_out(struct ferry_fan *fan, struct ferry_ring *ring, const struct order *order)
 {
     if (!ferry_fan_is_settled(fan))
         return FERRY_AGAIN;
+    if (fan->legs_served == 0 && check_buffers(fan, order) != FERRY_OK)
+        return FERRY_ERR_TRIGGER;
     fan->has_fanned_out = true;
     for (; fan->legs_served < fan->size; fan->legs_served++, ring->parts_taken = 0) {
         struct ferry_proxy_channel *leg = fan->legs[fan->legs_served];
@@ -205,12 +230,13 @@ static int failure_of(const struct ferry_proxy_channel *channel)
     return ferry_fail(channel->failure, "%s", channel->reason ? channel->reason : "a channel has failed");
 }
 
+/* A member that has had its share of this trigger may have closed its end since. */
 static int check_channels(const struct ferry_fan *fan, bool must_be_open)
 {
     int status = failure_of(fan->head);
     for (unsigned member = 0; member < fan->size && status == FERRY_OK; member++) {
         status = failure_of(fan->legs[member]);
-        if (status == FERRY_OK && must_be_open)
+        if (status == FERRY_OK && must_be_open && member >= fan->legs_served)
             status = ferry_intake_check_open(fan->legs[member]);
     }
     return status;

@@ -83,6 +83,9 @@ bool ferry_intake(struct ferry_lane *lane, struct ferry_ring *ring)
     }
     if (channel->failure != FERRY_OK)
         return true;
+    /* A leg's own signals and tickets share their words with those that are still following the head. */
+    if (channel->has_fan && !ferry_fan_is_settled(channel->fan))
+        return false;
     if (ferry_flow_room(channel) < (is_call ? ROOM_FOR_CALL : FERRY_ROOM_FOR_TRIGGER))
         return false;
 

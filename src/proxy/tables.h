@@ -117,6 +117,7 @@ struct ferry_proxy_channel {
     bool sealed;    /* the peer has closed: it takes no new put or signal */
     bool fenced;    /* a signal or a ticket stands between the puts in flight and the next one */
     bool abandoned; /* even the queued work is dropped */
+    bool has_fan;   /* so that a bare signal need not read `fan` */
     struct ferry_work *cursor, *last;
     struct ferry_proxy_channel *next_active, *next_stalled;
     uint64_t transfers_in_flight;

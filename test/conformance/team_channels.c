@@ -191,6 +191,21 @@ TEST_RANKS(a_bad_trigger_moves_nothing_and_tells_every_member, 3)
     }
 }
 
+TEST_RANKS(what_one_members_buffer_refuses_lands_in_none, 2)
+{
+    char *own = (char *)alloc_host(rank, PART) + (rank->id == 1 ? 4 : 0);
+    ferry_team *team = make_team(rank, PART / 2, (ferry_team_options){.pointer = own});
+    ferry_channel *channel = open_team_channel(team);
+    barrier(rank);
+    if (rank->id == 0) {
+        struct step steps[] = {{ADD, ferry_team_ref(team), .value = 1}, {.verb = FLUSH}};
+        CHECK_STATUS(take_steps(rank, channel, steps, 2), FERRY_ERR_TRIGGER);
+        CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_TRIGGER, "not aligned");
+    }
+    CHECK_OK(ferry_team_destroy(team));
+    CHECK(holds(own, PART / 2, 0, 0));
+}
+
 static bool exits; /* or else aborts */
 
 static void lose_a_member(struct rank *rank)

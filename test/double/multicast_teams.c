@@ -179,6 +179,57 @@ TEST(a_buffer_of_several_segments_is_bound_segment_by_segment)
     run_ranks(2, NULL, bind_segments);
 }
 
+TEST_RANKS(a_members_channel_does_not_overtake_the_teams, 2)
+{
+    ferry_team *team = make_for_kernels(rank, BYTES, NULL);
+    ferry_channel *channel = open_team_channel(team);
+    ferry_channel *other = ferry_team_channel_member(channel, rank->peer);
+    const ferry_ref all = ferry_team_ref(team);
+    uint64_t ticket = 0;
+    if (rank->id == 0) {
+        fill(team_info(team).buffer, BYTES, 1);
+        double_hold_streams(true);
+        CHECK_OK(DO(channel, PUT_SIGNAL, all, all, .bytes = BYTES));
+        CHECK_OK(DO(channel, FLUSH_BEGIN));
+        CHECK_OK(DO(other, SIGNAL));
+        CHECK_OK(DO_GET(other, &ticket, FLUSH_BEGIN));
+    }
+    barrier(rank);
+    if (rank->id == 1)
+        CHECK_STATUS(DO(other, WAIT, .value = 1, .timeout_ms = 50), FERRY_ERR_TIMEOUT);
+    barrier(rank);
+    double_hold_streams(false);
+    CHECK_OK(rank->id == 1 ? DO(other, WAIT, .value = 2) : DO(other, TICKET_WAIT, .value = ticket));
+    CHECK(holds(team_info(team).buffer, BYTES, 1, 0));
+    CHECK_OK(ferry_team_destroy(team));
+}
+
+static void *release_streams_soon(void *unused)
+{
+    test_sleep_ms(100);
+    double_hold_streams(false);
+    return unused;
+}
+
+/* The second member has no end of the channel, whose closing would wait for the put. */
+TEST_RANKS(a_buffer_stays_bound_while_a_members_put_is_under_way, 2)
+{
+    void *own = alloc_data(rank, GRANULARITY);
+    ferry_team *team = make_for_kernels(rank, BYTES, own);
+    const ferry_ref all = ferry_team_ref(team);
+    pthread_t releaser = 0;
+    if (rank->id == 0) {
+        ferry_channel *channel = open_team_channel(team);
+        fill(own, BYTES, 1);
+        double_hold_streams(true);
+        CHECK_OK(DO(channel, PUT, all, all, .bytes = BYTES));
+        CHECK(pthread_create(&releaser, NULL, release_streams_soon, NULL) == 0);
+    }
+    CHECK_OK(ferry_team_destroy(team));
+    CHECK(rank->id != 0 || pthread_join(releaser, NULL) == 0);
+    CHECK(holds(own, BYTES, 1, 0));
+}
+
 static const char *obstacle;
 
 static void fall_back_or_refuse(struct rank *rank)
