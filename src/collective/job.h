@@ -112,7 +112,8 @@ struct ferry_coll_job {
     uint32_t root;
     uint8_t kind, type, reduction;
     bool stores_by_multicast, reduces_by_multicast;
-    bool widens; /* what crosses a rail is f32 */
+    bool answers_by_packets; /* a two-shot may, in a kernel for plain sums */
+    bool widens;             /* what crosses a rail is f32 */
 };
 
 /* The transfers with the same peer and direction are linked in their order. */

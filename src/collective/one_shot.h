@@ -7,73 +7,9 @@
 
 #ifdef __CUDACC__
 
-/*
- * On a GPU the data goes in packets, which need no fence. A thread has one vector in a round, and the block's
- * last warp does the greeting. A vector's two packets are half a part apart, so that a warp's stores are
- * dense.
- */
+#include "packets.h"
 
-enum { AT_ONCE = 4, LOOKS_PER_HOPE = 16384 };
-
-BLOCK_FN void send_packets(const struct block *block, ferry_vector own)
-{
-    const ferry_area area = block->ground->packets;
-    const uint64_t offset =
-        part_offset(area, round_part(block, block->member)) + threadIdx.x * sizeof(ferry_packet);
-    ONE_BY_ONE
-    for (uint32_t member = 0; member < block->members; member++) {
-        if (member == block->member)
-            continue;
-        char *to = block->shared->scratch[member] + offset;
-#pragma unroll
-        for (int half = 0; half < 2; half++)
-            ferry_packet_store((ferry_packet *)(to + half * area.part_bytes / 2),
-                               (uint64_t)own.word[2 * half + 1] << 32 | own.word[2 * half],
-                               round_flag(block));
-    }
-}
-
-/* Of the members from `first` on. Returns one whose packets have not arrived, or -1. */
-BLOCK_FN int look_for_packets(const struct block *block, uint32_t first, ferry_vector *vectors)
-{
-    const ferry_area area = block->ground->packets;
-    const char *base = block->ground->scratch.own + part_offset(area, round_part(block, first)) +
-                       threadIdx.x * sizeof(ferry_packet);
-    ferry_packet packets[AT_ONCE][2] = {};
-    int missing = -1;
-#pragma unroll
-    for (int i = 0; i < 2 * AT_ONCE; i++)
-        if (first + i / 2 < block->members && first + i / 2 != block->member)
-            packets[i / 2][i % 2] =
-                ferry_far_load_packet((const ferry_packet *)(base + i * (area.part_bytes / 2)));
-#pragma unroll
-    for (int i = 0; i < AT_ONCE; i++) {
-        if (first + i >= block->members || first + i == block->member)
-            continue;
-#pragma unroll
-        for (int word = 0; word < 4; word++) {
-            const uint64_t half = packets[i][word / 2].half[word % 2];
-            vectors[i].word[word] = (uint32_t)half;
-            missing = half >> 32 == round_flag(block) ? missing : first + i;
-        }
-    }
-    return missing;
-}
-
-/* Thousands of threads may wait here, so they seldom look at host memory. The greeters do that for them. */
-BLOCK_FN bool await_packets(const struct block *block, uint32_t first, ferry_vector *vectors)
-{
-    uint64_t started_ns = 0;
-    for (uint32_t looks = 1;; looks++) {
-        const int missing = look_for_packets(block, first, vectors);
-        if (missing < 0)
-            return true;
-        if (looks % FERRY_WORD_LOOKS_PER_CHECK == 0 &&
-            (looks % LOOKS_PER_HOPE == 0 || peek(&own_alarm(block->ground)->raised) != 0) &&
-            !has_hope(block->ground, &started_ns, FERRY_CAUSE_MEMBER, missing))
-            return false;
-    }
-}
+/* On a GPU a thread has one vector in a round, and the block's last warp does the greeting. */
 
 template <ferry_datatype type> BLOCK_FN bool reduce_packets(const struct block *block, ferry_vector *vector)
 {
@@ -82,7 +18,7 @@ template <ferry_datatype type> BLOCK_FN bool reduce_packets(const struct block *
     ONE_BY_ONE
     for (uint32_t first = 0; first < block->members; first += AT_ONCE) {
         ferry_vector vectors[AT_ONCE] = {*vector, *vector, *vector, *vector};
-        if (!await_packets(block, first, vectors))
+        if (!await_packets(block, threadIdx.x * VECTOR, first, block->members, vectors))
             return false;
         ONE_BY_ONE
         for (uint32_t member = first; member < min(first + AT_ONCE, block->members); member++) {
@@ -119,7 +55,7 @@ BLOCK_FN bool one_shot_round(const struct block *block, uint64_t at, ferry_vecto
     if (threadIdx.x >= first_greeter)
         is_well = greet(block, {threadIdx.x - first_greeter, FERRY_GREETER_THREADS});
     else if (bytes > 0)
-        send_packets(block, vector);
+        send_packets(block, threadIdx.x * VECTOR, vector);
     if (block->reduction == FERRY_PREMULTIPLIED_SUM && !holds_for_all(is_well))
         return false;
     if (bytes > 0) {

@@ -11,6 +11,8 @@ enum {
     /* One shot is quicker while a rank sends no more than this in all. */
     GPU_ONE_SHOT_BYTES = 256 << 10,
     CPU_ONE_SHOT_BYTES = 16 << 10,
+    /* Packets double the second shot's traffic, and spare it a fence and a barrier. */
+    MOST_ANSWERED_BY_PACKETS = 1 << 20,
     /* A block for so many bytes. */
     ONE_SHOT_BLOCK_BYTES = 1 << 10,
     ROUNDS_BLOCK_BYTES = 8 << 10,
@@ -163,6 +165,9 @@ static void shape_rounds(const ferry_coll *coll, uint32_t most_blocks, struct fe
     share_out(plan, ground->islands > 1 ? RAIL_BLOCK_BYTES : ROUNDS_BLOCK_BYTES, most_blocks,
               FERRY_LINE_BYTES);
     job->slice_bytes = ferry_round_up(ferry_divide_up(job->block_bytes, ground->owners), FERRY_LINE_BYTES);
+    job->answers_by_packets =
+        plan->algorithm == FERRY_ALGORITHM_TWO_SHOT && job->bytes <= MOST_ANSWERED_BY_PACKETS &&
+        job->bytes % sizeof(ferry_vector) == 0 && job->slice_bytes <= ground->packets.part_bytes / 2;
     plan->threads = FERRY_COLL_THREADS;
 }
 

@@ -7,6 +7,10 @@
 
 #include "rails.h"
 
+#ifdef __CUDACC__
+#include "packets.h"
+#endif
+
 /* The member that is `turn` after this one, so that they do not all turn to the same. */
 BLOCK_FN uint32_t member_after(const struct block *block, uint32_t turn)
 {
@@ -173,6 +177,14 @@ BLOCK_FN void run_rounds(struct block *block)
 {
     if (!enter(block) || !holds_for_all(greet(block, block->crew)))
         return;
+#ifdef __CUDACC__
+    if (block->is_plain_sum && block->job->answers_by_packets && block->shared->lie_alike) {
+        if (!sum_with_packets(block))
+            return;
+        end_round(block);
+        return leave(block);
+    }
+#endif
     end_round(block);
     bool is_well = true;
     if (block->shared->lie_alike) {

@@ -172,9 +172,8 @@ struct trip {
     }
 };
 
-/* `fan` is the number of destinations, or 0 if that is not a constant. */
-template <int fan, typename Loader>
-BLOCK_FN void move_in_trips(const places &to, uint64_t bytes, Loader loader)
+template <typename Loader, typename Storer>
+BLOCK_FN void go_in_trips(uint64_t bytes, Loader loader, Storer store)
 {
     const uint32_t step = blockDim.x * VECTOR;
     ONE_BY_ONE
@@ -185,15 +184,22 @@ BLOCK_FN void move_in_trips(const places &to, uint64_t bytes, Loader loader)
         for (int j = 0; j < Loader::depth; j++) {
             if (!trip.has(j))
                 break;
-            const ferry_vector vector = loader.yield(j);
-            if (fan == 0 && to.multicast &&
-                ferry_multimem_store(to.multicast + to.offset + trip.at(j), vector))
-                continue;
-#pragma unroll(fan > 0 ? fan : 1)
-            for (uint32_t i = 0; i < (fan > 0 ? fan : to.count); i++)
-                ferry_vector_store(place_at(&to, i) + trip.at(j), vector);
+            store(trip.at(j), loader.yield(j));
         }
     }
+}
+
+/* `fan` is the number of destinations, or 0 if that is not a constant. */
+template <int fan, typename Loader>
+BLOCK_FN void move_in_trips(const places &to, uint64_t bytes, Loader loader)
+{
+    go_in_trips(bytes, loader, [&](uint64_t at, ferry_vector vector) {
+        if (fan == 0 && to.multicast && ferry_multimem_store(to.multicast + to.offset + at, vector))
+            return;
+#pragma unroll(fan > 0 ? fan : 1)
+        for (uint32_t i = 0; i < (fan > 0 ? fan : to.count); i++)
+            ferry_vector_store(place_at(&to, i) + at, vector);
+    });
 }
 
 struct copier {

@@ -1,0 +1,124 @@
+/*
+ * Vectors that announce themselves, with no fence and no barrier: for kernels only. A vector at `at` in a
+ * round's data goes as two packets, which are half a part apart, so that a warp's stores are dense.
+ */
+#ifndef FERRY_COLLECTIVE_PACKETS_H
+#define FERRY_COLLECTIVE_PACKETS_H
+
+#include "block.h"
+
+enum { AT_ONCE = 4, LOOKS_PER_HOPE = 16384 };
+
+BLOCK_FN void send_packets(const struct block *block, uint32_t at, ferry_vector own)
+{
+    const ferry_area area = block->ground->packets;
+    const uint64_t offset = part_offset(area, round_part(block, block->member)) + at;
+    ONE_BY_ONE
+    for (uint32_t member = 0; member < block->members; member++) {
+        if (member == block->member)
+            continue;
+        char *to = block->shared->scratch[member] + offset;
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+            ferry_packet_store((ferry_packet *)(to + half * area.part_bytes / 2),
+                               (uint64_t)own.word[2 * half + 1] << 32 | own.word[2 * half],
+                               round_flag(block));
+    }
+}
+
+/* Of the members from `first` up to `end`, but for this one. Returns one whose packets have not arrived, or
+ * -1. */
+BLOCK_FN int look_for_packets(const struct block *block, uint32_t at, uint32_t first, uint32_t end,
+                              ferry_vector *vectors)
+{
+    const ferry_area area = block->ground->packets;
+    const char *base = block->ground->scratch.own + part_offset(area, round_part(block, first)) + at;
+    ferry_packet packets[AT_ONCE][2] = {};
+    int missing = -1;
+#pragma unroll
+    for (int i = 0; i < 2 * AT_ONCE; i++)
+        if (first + i / 2 < end && first + i / 2 != block->member)
+            packets[i / 2][i % 2] =
+                ferry_far_load_packet((const ferry_packet *)(base + i * (area.part_bytes / 2)));
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; i++) {
+        if (first + i >= end || first + i == block->member)
+            continue;
+#pragma unroll
+        for (int word = 0; word < 4; word++) {
+            const uint64_t half = packets[i][word / 2].half[word % 2];
+            vectors[i].word[word] = (uint32_t)half;
+            missing = half >> 32 == round_flag(block) ? missing : first + i;
+        }
+    }
+    return missing;
+}
+
+/* Thousands of threads may wait here, so they seldom look at host memory. The greeters do that for them. */
+BLOCK_FN bool await_packets(const struct block *block, uint32_t at, uint32_t first, uint32_t end,
+                            ferry_vector *vectors)
+{
+    uint64_t started_ns = 0;
+    for (uint32_t looks = 1;; looks++) {
+        const int missing = look_for_packets(block, at, first, end, vectors);
+        if (missing < 0)
+            return true;
+        if (looks % FERRY_WORD_LOOKS_PER_CHECK == 0 &&
+            (looks % LOOKS_PER_HOPE == 0 || peek(&own_alarm(block->ground)->raised) != 0) &&
+            !has_hope(block->ground, &started_ns, FERRY_CAUSE_MEMBER, missing))
+            return false;
+    }
+}
+
+/* ---- A short two-shot sum between team buffers, whose second shot is packets ---- */
+
+template <ferry_datatype type> BLOCK_FN void send_sums(const struct block *block)
+{
+    const ferry_coll_job *job = block->job;
+    const slice own = slice_at(block->end - block->begin, job->slice_bytes, block->member);
+    const uint64_t begin = block->begin + own.begin;
+    const places from = all_members(block, block->shared->inputs, job->team_input.offset + begin, nullptr);
+    const auto send = [&](uint64_t at, ferry_vector sum) {
+        send_packets(block, (uint32_t)at, sum);
+        ferry_vector_store(job->output + begin + at, sum);
+    };
+    if (from.count == 2)
+        go_in_trips(own.bytes, exact_adder<type, 2>{from, {}}, send);
+    else if (from.count == 4)
+        go_in_trips(own.bytes, exact_adder<type, 4>{from, {}}, send);
+    else
+        go_in_trips(own.bytes, adder<type>{from, 0, {}}, send);
+}
+
+/* A sum shows that its sender has read that part of this rank's input, so no barrier has to follow. */
+BLOCK_FN bool collect_sums(const struct block *block)
+{
+    const uint32_t bytes = (uint32_t)(block->end - block->begin);
+    const uint32_t each = (uint32_t)block->job->slice_bytes;
+    char *output = block->job->output + block->begin;
+    ONE_BY_ONE
+    for (uint32_t at = threadIdx.x * VECTOR; at < min(each, bytes); at += blockDim.x * VECTOR) {
+        const uint32_t senders = RARELY(at + (block->members - 1) * each >= bytes)
+                                     ? (bytes - at + each - 1) / each
+                                     : block->members;
+        ONE_BY_ONE
+        for (uint32_t first = 0; first < senders; first += AT_ONCE) {
+            ferry_vector sums[AT_ONCE];
+            if (!await_packets(block, at, first, senders, sums))
+                return false;
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++)
+                if (first + i < senders && first + i != block->member)
+                    ferry_vector_store(output + (first + i) * each + at, sums[i]);
+        }
+    }
+    return true;
+}
+
+BLOCK_FN bool sum_with_packets(const struct block *block)
+{
+    WITH_TYPE(block->type, send_sums<TYPE>(block))
+    return holds_for_all(collect_sums(block));
+}
+
+#endif
