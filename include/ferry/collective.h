@@ -4,7 +4,7 @@
  * from sends and receives. Counts are in elements, and pointers may have any alignment.
  *
  * On a GPU a call returns once it is queued, and can be captured in a graph. If it then fails, the stream
- * goes on, all later calls fail on all ranks, and ferry_coll_status() says why. With FERRY_SIDE_HOST the
+ * goes on, later calls fail too, and ferry_coll_status() says why. With FERRY_SIDE_HOST the
  * calling thread does the work, and `stream` is ignored. A call that is refused for its arguments changes
  * nothing.
  */
@@ -42,7 +42,7 @@ int ferry_coll_create_sized(ferry_comm *comm, const ferry_coll_options *options,
 
 /*
  * Once its calls have finished, and before the communicator is destroyed. It waits for the island's other
- * ranks to call it too, and frees the handle even when it returns an error. NULL is allowed.
+ * ranks to call it too. After FERRY_ERR_TIMEOUT it may be called again. NULL is allowed.
  */
 int ferry_coll_destroy(ferry_coll *coll);
 
@@ -63,9 +63,9 @@ int ferry_coll_query_sized(const ferry_coll *coll, ferry_coll_info *info, size_t
 #define ferry_coll_query(coll, info) ferry_coll_query_sized(coll, info, sizeof(ferry_coll_info))
 
 /*
- * Collective: makes a team of this rank's island, from the caller's buffer or with NULL from a new one. Calls
- * skip the scratch copy where all ranks pass the same offsets, aligned to 16 bytes, in such a team's buffer.
- * A team of the same ranks from ferry_team_create() serves as well. ferry_team_destroy() ends it.
+ * Collective: makes a team of this rank's island, from the caller's buffer or with NULL from a new one. Most
+ * calls skip the scratch copy where its ranks pass the same offsets, aligned to 16 bytes, in such a team's
+ * buffer. A team of the same ranks from ferry_team_create() serves as well. ferry_team_destroy() ends it.
  */
 int ferry_coll_register(ferry_coll *coll, void *pointer, size_t bytes, ferry_team **team);
 

@@ -26,20 +26,21 @@ BLOCK_FN void raise_far_alarm(const struct ferry_coll_ground *ground, const ferr
     ferry_put_inline(port, ground->far_ref, 0, alarm, sizeof(alarm));
 }
 
-RARE_FN void report_failure(const struct ferry_coll_ground *ground, int status, enum ferry_coll_cause cause,
-                            uint32_t peer, struct ferry_signature ours, struct ferry_signature theirs)
+RARE_FN void report_failure(const struct ferry_coll_ground *ground, int status, uint64_t alarm,
+                            enum ferry_coll_cause cause, uint32_t peer, struct ferry_signature ours,
+                            struct ferry_signature theirs)
 {
     if (ferry_near_swap_if(&own_alarm(ground)->reported, 0, 1) != 0)
         return;
     struct ferry_coll_report *report = ground->report;
+    report->alarm = alarm;
     report->cause = cause;
     report->peer = peer;
     report->ours = ours;
     report->theirs = theirs;
     store_release(&report->status, (uint64_t)status); /* [report] */
 
-    const uint64_t alarm = cause == FERRY_CAUSE_HEARSAY ? (uint64_t)peer * 256 - theirs.count
-                                                        : (uint64_t)ground->rank * 256 - (uint64_t)status;
+    alarm = alarm != 0 ? alarm : FERRY_ALARM(ground->rank, status);
     for (uint32_t member = 0; member < ground->scratch.size; member++)
         ferry_far_store((uint64_t *)ground->scratch.buffers.unicast[member], alarm);
     for (uint32_t island = 0; ground->rails && island < ground->islands; island++)
@@ -52,7 +53,7 @@ BLOCK_FN bool give_up(const struct ferry_coll_ground *ground, int status, enum f
                       uint32_t peer)
 {
     const struct ferry_signature none = {0, 0};
-    report_failure(ground, status, cause, peer, none, none);
+    report_failure(ground, status, 0, cause, peer, none, none);
     return false;
 }
 
@@ -61,21 +62,26 @@ BLOCK_FN bool check_signature(const struct ferry_coll_ground *ground, enum ferry
 {
     const bool agrees = ours.count == theirs.count && ours.form == theirs.form;
     if (RARELY(!agrees))
-        report_failure(ground, FERRY_ERR_MISMATCH, cause, peer, ours, theirs);
+        report_failure(ground, FERRY_ERR_MISMATCH, 0, cause, peer, ours, theirs);
     return agrees;
 }
 
-BLOCK_FN bool heed_alarm(const struct ferry_coll_ground *ground, const uint64_t *word)
+BLOCK_FN bool heed_alarm(const struct ferry_coll_ground *ground, const uint64_t *word,
+                         enum ferry_coll_cause cause, uint32_t peer)
 {
     const uint64_t alarm = peek(word);
-    if (alarm == 0)
-        return true;
-    const int status = -(int)(alarm % 256);
-    const struct ferry_signature theirs = {(uint64_t)status, 0};
-    report_failure(ground,
-                   status == FERRY_ERR_MISMATCH || status == FERRY_ERR_TIMEOUT ? status : FERRY_ERR_REMOTE,
-                   FERRY_CAUSE_HEARSAY, (uint32_t)(alarm / 256), theirs, theirs);
-    return false;
+    const int status = FERRY_ALARM_STATUS(alarm);
+    const bool is_shared = status == FERRY_ERR_MISMATCH || status == FERRY_ERR_TIMEOUT;
+    const struct ferry_signature none = {0, 0};
+    if (alarm != 0)
+        report_failure(ground, is_shared ? status : FERRY_ERR_REMOTE, alarm, cause, peer, none, none);
+    return alarm == 0;
+}
+
+BLOCK_FN bool heed_alarms(const struct ferry_coll_ground *ground, enum ferry_coll_cause cause, uint32_t peer)
+{
+    return heed_alarm(ground, &own_alarm(ground)->raised, cause, peer) &&
+           (!ground->far || heed_alarm(ground, (const uint64_t *)ground->far, cause, peer));
 }
 
 /* Returns the time at which the wait began, which is now if `started_ns` is 0; or 0. */
@@ -86,8 +92,7 @@ RARE_FN uint64_t look_around(const struct ferry_coll_ground *ground, uint64_t st
     const int failure = (int)ferry_far_acquire(ground->scratch.failure); /* [failure] */
     if (failure != FERRY_OK)
         return give_up(ground, failure, cause, peer);
-    if (!heed_alarm(ground, &own_alarm(ground)->raised) ||
-        (ground->far && !heed_alarm(ground, (const uint64_t *)ground->far)))
+    if (!heed_alarms(ground, cause, peer))
         return 0;
     return ferry_timer_expired(&timer) ? give_up(ground, FERRY_ERR_TIMEOUT, cause, peer) : timer.started_ns;
 }

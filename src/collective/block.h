@@ -14,6 +14,7 @@ struct block_shared {
     char *inputs[FERRY_MAX_ISLAND], *outputs[FERRY_MAX_ISLAND];
     uint64_t factors[FERRY_MAX_ISLAND];
     struct ferry_block_counts counts;
+    bool is_alarmed;
     bool lie_alike; /* all members' buffers, in their teams */
 };
 
@@ -77,6 +78,7 @@ BLOCK_FN bool enter(struct block *block)
         struct ferry_block_counts counts;
         counts.rounds = claim_count(&kept_counts(block)->rounds);
         counts.barriers = peek(&kept_counts(block)->barriers);
+        shared->is_alarmed = peek(&own_alarm(block->ground)->raised) != 0;
         shared->counts = counts;
         shared->lie_alike = job->placement != 0;
     }
@@ -93,6 +95,9 @@ BLOCK_FN bool enter(struct block *block)
     }
     synchronise();
     block->counts = shared->counts;
+    /* A rank that has given up has left its greeting, and may be using its buffers again. */
+    if (RARELY(shared->is_alarmed))
+        return heed_alarm(block->ground, &own_alarm(block->ground)->raised, FERRY_CAUSE_NONE, 0);
     return block->counts.rounds != FERRY_IN_USE ||
            give_up(block->ground, FERRY_ERR_ARGUMENT, FERRY_CAUSE_OVERLAP, 0);
 }
@@ -240,8 +245,10 @@ BLOCK_FN struct places all_members(const struct block *block, char *const *table
 BLOCK_FN void reduce_span(const struct block *block, struct places to, struct places from, uint64_t bytes)
 {
 #ifdef __CUDACC__
-    if (block->is_plain_sum)
-        return sum_span(block->type, to, from, bytes);
+    if (block->is_plain_sum) {
+        WITH_SUM_TYPE(block->type, sum_span<TYPE>(to, from, bytes))
+        return;
+    }
 #endif
     ferry_reduce_span(arithmetic_of(block), to, from, bytes);
 }

@@ -24,30 +24,33 @@ static int reach_buffers(const ferry_coll *coll, const struct ferry_plan *plan, 
                          ferry_cuda_stream stream)
 {
     const bool is_in_place = plan->input.data == plan->output.data && plan->input.bytes == plan->output.bytes;
-    int status = ferry_pins_note(coll, pins, plan->input.data, plan->input.bytes);
+    int status = ferry_pins_take(coll, pins, plan->input.data, plan->input.bytes, stream);
     if (status == FERRY_OK && !is_in_place)
-        status = ferry_pins_note(coll, pins, plan->output.data, plan->output.bytes);
+        status = ferry_pins_take(coll, pins, plan->output.data, plan->output.bytes, stream);
     if (status == FERRY_OK && plan->job.factor_at)
-        status = ferry_pins_note(coll, pins, plan->job.factor_at, ferry_datatype_bytes(plan->job.type));
-    return status == FERRY_OK ? ferry_pins_take(coll, pins, stream) : status;
+        status =
+            ferry_pins_take(coll, pins, plan->job.factor_at, ferry_datatype_bytes(plan->job.type), stream);
+    return status;
 }
 
 static int run(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream stream)
 {
     struct ferry_plan plan;
-    struct ferry_pins pins = {NULL, 0, 0};
+    struct ferry_pins pins = {NULL, 0};
+    if (!coll)
+        return ferry_fail_null("coll");
     int status = ferry_coll_check(coll);
-    if (status != FERRY_OK)
-        return status;
-    status = ferry_plan_make(coll, call, &plan);
+    if (status == FERRY_OK)
+        status = ferry_plan_make(coll, call, &plan);
     if (status == FERRY_OK)
         status = reach_buffers(coll, &plan, &pins, stream);
     if (coll->options.check_calls)
-        status = ferry_coll_compare(coll, status, plan.job.signature);
+        status = ferry_coll_compare(coll, status,
+                                    status == FERRY_OK ? plan.job.signature : (struct ferry_signature){0, 0});
     if (status == FERRY_OK)
-        status = launch(coll, &plan, stream);
+        status = ferry_coll_note_launch(coll, launch(coll, &plan, stream));
     if (status == FERRY_OK && plan.copies_by_pipes)
-        status = ferry_copy_by_pipes(coll, call, stream);
+        status = ferry_coll_note_launch(coll, ferry_copy_by_pipes(coll, call, stream));
     return ferry_pins_release(coll, &pins, stream, status);
 }
 

@@ -20,7 +20,7 @@ struct terms {
     uint64_t serial;
 };
 
-enum { TAGS_OF_A_COLL = 4, SERIALS = (FERRY_TEAM_TAGS - FERRY_COLL_TAGS) / TAGS_OF_A_COLL };
+enum { SERIALS = (FERRY_TEAM_TAGS - FERRY_COLL_TAGS) / FERRY_TAGS_OF_A_COLL };
 
 /* Above that of every coll that this process has taken part in. */
 static _Atomic uint64_t next_serial;
@@ -97,7 +97,7 @@ static int accept_terms(ferry_coll *coll, const struct terms *all)
     for (uint64_t next = next_serial;
          next <= serial && !atomic_compare_exchange_weak(&next_serial, &next, serial + 1);)
         continue;
-    coll->links.first_tag = FERRY_COLL_TAGS + (uint32_t)(serial % SERIALS) * TAGS_OF_A_COLL;
+    coll->first_tag = FERRY_COLL_TAGS + (uint32_t)(serial % SERIALS) * FERRY_TAGS_OF_A_COLL;
     return FERRY_OK;
 }
 
@@ -112,6 +112,21 @@ static int settle_terms(ferry_coll *coll, int status)
         status = accept_terms(coll, all);
     free(all);
     return status;
+}
+
+static int end_traffic(ferry_coll *coll)
+{
+    const int status = ferry_links_close(coll);
+    return status == FERRY_OK ? ferry_team_destroy(coll->scratch) : status;
+}
+
+/* What could not be ended goes with the communicator. */
+static void free_coll(ferry_coll *coll)
+{
+    ferry_links_free(coll);
+    ferry_free(coll->ground.report);
+    free(coll->homes);
+    free(coll);
 }
 
 int ferry_coll_create_sized(ferry_comm *comm, const ferry_coll_options *options, size_t size,
@@ -134,26 +149,26 @@ int ferry_coll_create_sized(ferry_comm *comm, const ferry_coll_options *options,
         status = ferry_islands_form(made);
     if (status == FERRY_OK && made->ground.islands > 1)
         status = ferry_links_open(made);
+    if (status == FERRY_OK) {
+        *coll = made;
+        return FERRY_OK;
+    }
     struct ferry_outcome outcome = {FERRY_OK, ""};
     ferry_outcome_keep(&outcome, status);
-    if (status == FERRY_OK)
-        *coll = made;
-    else
-        ferry_coll_destroy(made);
+    end_traffic(made);
+    free_coll(made);
     return ferry_outcome_raise(&outcome);
 }
 
 int ferry_coll_destroy(ferry_coll *coll)
 {
-    struct ferry_outcome outcome = {FERRY_OK, ""};
     if (!coll)
         return FERRY_OK;
-    ferry_outcome_keep(&outcome, ferry_links_close(coll));
-    ferry_outcome_keep(&outcome, ferry_team_destroy(coll->scratch));
-    ferry_free(coll->ground.report);
-    free(coll->homes);
-    free(coll);
-    return ferry_outcome_raise(&outcome);
+    ferry_coll_warn_all(coll);
+    const int status = end_traffic(coll);
+    if (status != FERRY_ERR_TIMEOUT)
+        free_coll(coll);
+    return status;
 }
 
 int ferry_coll_query_sized(const ferry_coll *coll, ferry_coll_info *info, size_t size)

@@ -9,6 +9,15 @@
 /* The kernel for any call, and those for sums of f16, bf16 and f32 within an island. */
 enum { FERRY_KERNEL_FORMS = 4 };
 
+/* Added to a coll's first tag. The last is for messages, and for channels whose other end is never opened. */
+enum ferry_coll_tag {
+    FERRY_TAG_RAIL,
+    FERRY_TAG_DATA,
+    FERRY_TAG_CREDITS,
+    FERRY_TAG_ASIDE,
+    FERRY_TAGS_OF_A_COLL
+};
+
 struct ferry_coll_home {
     uint32_t island, member;
 };
@@ -16,7 +25,6 @@ struct ferry_coll_home {
 /* All that leads to other islands. */
 struct ferry_coll_links {
     char transport[32]; /* that was asked for */
-    uint32_t first_tag;
     ferry_region *region;
     uint64_t far_bytes;
     char *tables; /* in the side's own memory: the far pipes, and then the rails */
@@ -32,6 +40,7 @@ struct ferry_coll {
     enum ferry_side side;
     int gpu; /* the rank's, or FERRY_NONE */
     uint32_t blocks;
+    uint32_t first_tag;
     const struct ferry_kernel *one_shot[FERRY_KERNEL_FORMS], *rounds[FERRY_KERNEL_FORMS], *exchange;
 
     struct ferry_coll_home *homes; /* by rank */
@@ -41,6 +50,8 @@ struct ferry_coll {
 
     struct ferry_coll_ground ground;
     struct ferry_coll_links links;
+    struct ferry_outcome unqueued; /* why a call could not be queued whole */
+    bool has_unqueued, has_warned;
 };
 
 static inline bool ferry_coll_is_on_gpu(const ferry_coll *coll)
@@ -97,13 +108,28 @@ int ferry_links_open(ferry_coll *coll);
 /* Does nothing if it is open. */
 int ferry_links_open_pipe(ferry_coll *coll, int peer);
 
-/* In any state of construction. */
+/* Raises the far alarm of a rank on another island, from the host. */
+int ferry_links_warn(const ferry_coll *coll, int peer, uint64_t alarm);
+
+/* Both in any state of construction. The first may be repeated. */
 int ferry_links_close(ferry_coll *coll);
+void ferry_links_free(ferry_coll *coll);
 
 /* ---- failure.c ---- */
 
 /* Refuses NULL, a coll on which a call has failed, and one whose island has lost a rank. */
 int ferry_coll_check(ferry_coll *coll);
+
+/* For the status of queueing a call. After a failure the peers may have begun it, so the coll fails. */
+int ferry_coll_note_launch(ferry_coll *coll, int status);
+
+/* Tells all ranks of a failure that they may not meet by themselves. Does nothing a second time. */
+void ferry_coll_warn_all(ferry_coll *coll);
+
+/* ---- compare.c ---- */
+
+/* Says how the two calls differ. */
+int ferry_calls_differ(int peer, struct ferry_signature theirs, int rank, struct ferry_signature ours);
 
 /* Collective, and a vote: refuses a call that is not the same on all ranks. */
 int ferry_coll_compare(ferry_coll *coll, int status, struct ferry_signature signature);

@@ -143,16 +143,15 @@ static int check_transfers(const ferry_coll *coll, const ferry_transfer *transfe
 int ferry_coll_exchange(ferry_coll *coll, const ferry_transfer *transfers, size_t count,
                         ferry_cuda_stream stream)
 {
-    struct ferry_pins pins = {NULL, 0, 0};
+    struct ferry_pins pins = {NULL, 0};
     int status = ferry_coll_check(coll);
     if (status == FERRY_OK)
         status = check_transfers(coll, transfers, count);
     for (size_t i = 0; i < count && status == FERRY_OK; i++)
-        status = ferry_pins_note(coll, &pins, transfers[i].data, transfers[i].bytes);
+        status = ferry_pins_take(coll, &pins, transfers[i].data, transfers[i].bytes, stream);
     if (status == FERRY_OK)
-        status = ferry_pins_take(coll, &pins, stream);
-    if (status == FERRY_OK)
-        status = ferry_exchange_launch(coll, transfers, count, FERRY_FOR_CALLER, stream);
+        status = ferry_coll_note_launch(
+            coll, ferry_exchange_launch(coll, transfers, count, FERRY_FOR_CALLER, stream));
     return ferry_pins_release(coll, &pins, stream, status);
 }
 

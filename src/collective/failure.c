@@ -1,83 +1,9 @@
-/* Putting a failed call into words, and comparing calls before they run. */
+/* A failed coll: putting its report into words, and spreading what the kernels cannot. */
 #include <inttypes.h>
-#include <stdlib.h>
-#include <string.h>
 
+#include "base/clock.h"
 #include "collective/coll.h"
-
-static const char *kind_name(unsigned kind)
-{
-    static const char *const names[] = {"allreduce", "reduce",     "reduce-scatter", "broadcast",
-                                        "allgather", "all-to-all", "barrier"};
-    return kind <= FERRY_BARRIER ? names[kind] : NULL;
-}
-
-static int differ_in_name(const char *what, int peer, const char *theirs, int rank, const char *ours)
-{
-    return ferry_fail(FERRY_ERR_MISMATCH, "rank %d differs in the %s: it has %s, where rank %d has %s", peer,
-                      what, theirs ? theirs : "another", rank, ours);
-}
-
-static int differ_in_number(const char *what, int peer, uint64_t theirs, int rank, uint64_t ours)
-{
-    return ferry_fail(FERRY_ERR_MISMATCH,
-                      "rank %d differs in the %s: it has %" PRIu64 ", where rank %d has %" PRIu64, peer, what,
-                      theirs, rank, ours);
-}
-
-static int differ(int peer, struct ferry_signature theirs, int rank, struct ferry_signature ours)
-{
-    struct ferry_call_form a, b;
-    memcpy(&a, &theirs.form, sizeof(a));
-    memcpy(&b, &ours.form, sizeof(b));
-    if (a.kind != b.kind)
-        return differ_in_name("collective", peer, kind_name(a.kind), rank, kind_name(b.kind));
-    if (theirs.count != ours.count)
-        return differ_in_number("count", peer, theirs.count, rank, ours.count);
-    if (a.type != b.type)
-        return differ_in_name("type", peer, ferry_datatype_name(a.type), rank, ferry_datatype_name(b.type));
-    if (a.reduction != b.reduction)
-        return differ_in_name("reduction", peer, ferry_reduction_name(a.reduction), rank,
-                              ferry_reduction_name(b.reduction));
-    if (a.root != b.root)
-        return differ_in_number("root", peer, a.root, rank, b.root);
-    if (a.algorithm != b.algorithm)
-        return differ_in_name("algorithm", peer, ferry_algorithm_name(a.algorithm), rank,
-                              ferry_algorithm_name(b.algorithm));
-    if (a.reproducible != b.reproducible)
-        return differ_in_number("reproducible mode", peer, a.reproducible, rank, b.reproducible);
-    return differ_in_number("blocks", peer, a.blocks, rank, b.blocks);
-}
-
-static bool are_equal(struct ferry_signature one, struct ferry_signature other)
-{
-    return one.count == other.count && one.form == other.form;
-}
-
-/* A rank whose call more than half of them share, if there is one. */
-static int find_usual(const struct ferry_signature *all, int size)
-{
-    int usual = 0;
-    for (int rank = 0, lead = 0; rank < size; rank++) {
-        usual = lead == 0 ? rank : usual;
-        lead += are_equal(all[rank], all[usual]) ? 1 : -1;
-    }
-    return usual;
-}
-
-int ferry_coll_compare(ferry_coll *coll, int status, struct ferry_signature signature)
-{
-    const int size = (int)coll->ground.size;
-    struct ferry_signature *all = calloc((size_t)size, sizeof(*all));
-    status = ferry_coll_vote(coll->comm, all ? status : ferry_fail_memory("comparing a call"), &signature,
-                             all, sizeof(signature));
-    const int usual = all ? find_usual(all, size) : 0;
-    for (int rank = 0; all && rank < size && status == FERRY_OK; rank++)
-        if (!are_equal(all[rank], all[usual]))
-            status = differ(rank, all[rank], usual, all[usual]);
-    free(all);
-    return status;
-}
+#include "device/gpu.h"
 
 static int explain_sizes(const ferry_coll *coll, const struct ferry_coll_report *report)
 {
@@ -89,21 +15,40 @@ static int explain_sizes(const ferry_coll *coll, const struct ferry_coll_report 
                       report->peer, report->theirs.count, coll->ground.rank, report->ours.count);
 }
 
-static int explain_wait(const ferry_coll *coll, int status, int peer)
+/* The rank that the report is about, or FERRY_NONE. */
+static int peer_of(const ferry_coll *coll, const struct ferry_coll_report *report)
 {
+    if (report->cause == FERRY_CAUSE_MEMBER)
+        return coll->island_ranks[report->peer];
+    if (report->cause == FERRY_CAUSE_ISLAND)
+        return ferry_island_rank(coll, report->peer, coll->ground.scratch.member);
+    return report->cause == FERRY_CAUSE_PIPE ? (int)report->peer : FERRY_NONE;
+}
+
+static int explain_hearsay(int status, uint64_t alarm, int peer)
+{
+    ferry_set_error("a call failed on rank %d, with %s", FERRY_ALARM_RANK(alarm),
+                    ferry_status_name(FERRY_ALARM_STATUS(alarm)));
+    return peer == FERRY_NONE
+               ? status
+               : ferry_fail(status, "%s, while this rank waited for rank %d", ferry_last_error(), peer);
+}
+
+static int explain_wait(const ferry_coll *coll, const struct ferry_coll_report *report, int status, int peer)
+{
+    const bool is_on_rail = report->cause == FERRY_CAUSE_ISLAND;
     if (status == FERRY_ERR_TIMEOUT)
-        return ferry_fail(
-            status, "rank %d did not do its part of a collective call before the deadline (FERRY_TIMEOUT_MS)",
-            peer);
+        return ferry_fail(status,
+                          "rank %d%s did not do its part of a call before the deadline (FERRY_TIMEOUT_MS)",
+                          peer, is_on_rail ? ", or a rank that it waits for," : "");
     if (ferry_team_status(coll->scratch) == status)
         return status;
-    const struct ferry_coll_home home = coll->homes[peer];
-    const bool is_on_rail = coll->ground.rails && home.member == coll->ground.scratch.member;
-    ferry_channel *channel = is_on_rail ? coll->links.rails[home.island] : NULL;
-    channel = !channel && coll->links.pipes ? coll->links.pipes[2 * peer] : channel;
+    ferry_channel *channel = is_on_rail          ? coll->links.rails[report->peer]
+                             : coll->links.pipes ? coll->links.pipes[2 * peer]
+                                                 : NULL;
     if (channel && ferry_channel_status(channel) == status)
-        return ferry_fail(status, "a collective call lost rank %d: %s", peer, ferry_last_error());
-    return ferry_fail(status, "a collective call lost rank %d (%s)", peer, ferry_status_name(status));
+        return ferry_fail(status, "a call lost rank %d: %s", peer, ferry_last_error());
+    return ferry_fail(status, "a call lost rank %d (%s)", peer, ferry_status_name(status));
 }
 
 int ferry_coll_status(ferry_coll *coll)
@@ -113,33 +58,73 @@ int ferry_coll_status(ferry_coll *coll)
     const struct ferry_coll_report *report = coll->ground.report;
     /* [report] Pairs with the release in report_failure(). */
     const int status = (int)__atomic_load_n(&report->status, __ATOMIC_ACQUIRE);
+    /* [unqueued] */
+    if (__atomic_load_n(&coll->has_unqueued, __ATOMIC_ACQUIRE))
+        return ferry_outcome_raise(&coll->unqueued);
     if (status == FERRY_OK)
         return FERRY_OK;
-    int peer = (int)report->peer;
-    switch (report->cause) {
-    case FERRY_CAUSE_OVERLAP:
+    const int peer = peer_of(coll, report);
+    if (report->alarm != 0)
+        return explain_hearsay(status, report->alarm, peer);
+    if (report->cause == FERRY_CAUSE_OVERLAP)
         return ferry_fail(
             status, "two calls ran at once on one ferry_coll; put them on one stream, or make a second");
-    case FERRY_CAUSE_HEARSAY:
-        return ferry_fail(status, "a collective call failed on rank %d, with %s", peer,
-                          ferry_status_name((int)report->theirs.count));
-    case FERRY_CAUSE_SIZES:
+    if (report->cause == FERRY_CAUSE_SIZES)
         return explain_sizes(coll, report);
-    case FERRY_CAUSE_MEMBER:
-        peer = coll->island_ranks[peer];
-        break;
-    case FERRY_CAUSE_ISLAND:
-        peer = ferry_island_rank(coll, report->peer, coll->ground.scratch.member);
-        break;
-    default:
-        break;
-    }
-    return status == FERRY_ERR_MISMATCH ? differ(peer, report->theirs, (int)coll->ground.rank, report->ours)
-                                        : explain_wait(coll, status, peer);
+    return status == FERRY_ERR_MISMATCH
+               ? ferry_calls_differ(peer, report->theirs, (int)coll->ground.rank, report->ours)
+               : explain_wait(coll, report, status, peer);
 }
 
 int ferry_coll_check(ferry_coll *coll)
 {
     const int status = ferry_coll_status(coll);
     return status == FERRY_OK ? ferry_team_status(coll->scratch) : status;
+}
+
+int ferry_coll_note_launch(ferry_coll *coll, int status)
+{
+    if (status != FERRY_OK && !coll->has_unqueued &&
+        __atomic_load_n(&coll->ground.report->status, __ATOMIC_RELAXED) == 0) {
+        ferry_outcome_keep(&coll->unqueued, status);
+        __atomic_store_n(&coll->has_unqueued, true, __ATOMIC_RELEASE); /* [unqueued] */
+    }
+    return status;
+}
+
+static void warn_island(const ferry_coll *coll, uint64_t alarm)
+{
+    struct ferry_stream *stream = NULL;
+    if (ferry_coll_is_on_gpu(coll) && ferry_stream_create(coll->gpu, &stream) != FERRY_OK)
+        return;
+    for (int member = 0; member < (int)coll->ground.scratch.size; member++) {
+        struct ferry_alarm *theirs = ferry_team_address(coll->scratch, member);
+        if (stream)
+            ferry_stream_fill(coll->gpu, stream, &theirs->raised, &alarm, sizeof(alarm),
+                              ferry_deadline(FERRY_AFTER_ABORT_NS));
+        else
+            __atomic_store_n(&theirs->raised, alarm, __ATOMIC_RELAXED);
+    }
+    if (stream)
+        ferry_stream_destroy(coll->gpu, stream);
+}
+
+/* All ranks take part in a collective, and so meet its failure. Only the island hears of another by itself.
+ */
+void ferry_coll_warn_all(ferry_coll *coll)
+{
+    const struct ferry_coll_report *report = coll->ground.report;
+    const int status = ferry_coll_status(coll);
+    const bool is_known =
+        report->alarm != 0 || report->cause == FERRY_CAUSE_MEMBER || report->cause == FERRY_CAUSE_ISLAND;
+    if (status == FERRY_OK || coll->has_warned || (is_known && !coll->has_unqueued))
+        return;
+    const uint64_t alarm = FERRY_ALARM(coll->ground.rank, status);
+    coll->has_warned = true;
+    if (coll->has_unqueued)
+        warn_island(coll, alarm);
+    for (uint32_t rank = 0; rank < coll->ground.size; rank++)
+        if (coll->homes[rank].island != coll->ground.island &&
+            ferry_links_warn(coll, (int)rank, alarm) == FERRY_ERR_TIMEOUT)
+            return;
 }

@@ -31,26 +31,31 @@ struct ferry_call_form {
 };
 
 enum ferry_coll_cause {
-    FERRY_CAUSE_WAIT,    /* for `peer`, a rank */
-    FERRY_CAUSE_MEMBER,  /* likewise, for a member of the island */
-    FERRY_CAUSE_ISLAND,  /* likewise, for this rank's like on that island */
-    FERRY_CAUSE_HEARSAY, /* `peer` has failed with the status in `theirs.count` */
-    FERRY_CAUSE_SIZES,   /* of a send and its receive */
+    FERRY_CAUSE_NONE,
+    FERRY_CAUSE_PIPE,   /* a wait for `peer`, a rank */
+    FERRY_CAUSE_MEMBER, /* likewise, for a member of the island */
+    FERRY_CAUSE_ISLAND, /* likewise, for this rank's like on that island */
+    FERRY_CAUSE_SIZES,  /* of a send and its receive */
     FERRY_CAUSE_OVERLAP,
 };
 
 /* The first failure, in host memory. The status is stored last. */
 struct ferry_coll_report {
     uint64_t status;
+    uint64_t alarm; /* that was heard; or 0 if this rank failed first */
     uint32_t cause, peer;
     struct ferry_signature ours, theirs;
 };
 
 /* The start of the scratch memory and of the far memory. */
 struct ferry_alarm {
-    uint64_t raised;   /* by any rank: 0, or the rank that failed first, times 256, minus its status */
+    uint64_t raised;   /* by any rank: 0, or the FERRY_ALARM() of the rank that failed first */
     uint64_t reported; /* by this rank's own threads */
 };
+
+#define FERRY_ALARM(rank, status) ((uint64_t)(rank)*256 + (uint64_t)(0 - (status)))
+#define FERRY_ALARM_RANK(alarm) ((int)((alarm) / 256))
+#define FERRY_ALARM_STATUS(alarm) (-(int)((alarm) % 256))
 
 /* A block's counts. They are kept in the scratch memory, because a graph's arguments never change. */
 struct ferry_block_counts {

@@ -30,7 +30,7 @@ uint64_t ferry_layout_scratch(ferry_coll *coll, uint32_t members)
     ground->pipe_slots = take(&end, strands * FERRY_PIPE_SLOTS, 128 * KIB, 8 * MIB);
     ground->packets = take(&end, 2 * blocks * members, is_whole ? 32 * KIB : 0, 16 * MIB);
     /* A CPU's two stages should stay in its cache. */
-    ground->stages = take(&end, 2 * blocks, on_gpu ? 512 * KIB : 256 * KIB, is_whole ? 32 * MIB : 16 * MIB);
+    ground->stages = take(&end, 2 * blocks, on_gpu ? 512 * KIB : 256 * KIB, is_whole ? 32 * MIB : 12 * MIB);
     return end;
 }
 

@@ -7,46 +7,51 @@
 #include <string.h>
 #include <strings.h>
 
+#include <ferry/device.h>
+
 #include "base/clock.h"
 #include "collective/coll.h"
 #include "device/gpu.h"
-
-enum purpose_tag { RAIL_TAG, DATA_TAG, CREDIT_TAG };
 
 static uint32_t rail_count(const ferry_coll *coll)
 {
     return coll->ground.scratch.member < coll->ground.owners ? coll->blocks * coll->ground.islands : 0;
 }
 
-/* cuda_ipc would have the proxy call CUDA even for host memory, so it is taken only if it is named. */
-static int reopen_without_driver(const ferry_coll *coll, int peer, ferry_channel_options *options,
-                                 ferry_channel **channel)
-{
-    int status = ferry_channel_close(*channel);
-    if (status != FERRY_OK)
-        return status;
-    *channel = NULL;
-    for (int i = 0; (options->transport = ferry_transport_name(i)) && !*channel; i++)
-        if (strcmp(options->transport, "cuda_ipc") != 0)
-            status = ferry_channel_open(coll->comm, peer, options, channel);
-    return status;
-}
-
-static int open_channel(const ferry_coll *coll, int peer, enum purpose_tag tag, uint32_t block,
-                        ferry_channel **channel)
+static int open_channel(const ferry_coll *coll, int peer, const char *transport, enum ferry_coll_tag tag,
+                        uint32_t block, ferry_channel **channel)
 {
     const int64_t nics = coll->options.nic_count;
     const int64_t threads = coll->options.proxy_threads;
-    ferry_channel_options options = {.tag = coll->links.first_tag + tag,
-                                     .connection = block % (uint32_t)(nics > threads ? nics : threads),
-                                     .poster = coll->side,
-                                     .waiter = coll->side,
-                                     .transport = coll->links.transport};
-    int status = ferry_channel_open(coll->comm, peer, &options, channel);
-    if (status == FERRY_OK && strcasecmp(options.transport, "auto") == 0 &&
-        strcmp(ferry_channel_transport(*channel), "cuda_ipc") == 0)
-        return reopen_without_driver(coll, peer, &options, channel);
-    return status;
+    const enum ferry_side side = tag == FERRY_TAG_ASIDE ? FERRY_SIDE_HOST : coll->side;
+    const ferry_channel_options options = {.tag = coll->first_tag + tag,
+                                           .connection = block % (uint32_t)(nics > threads ? nics : threads),
+                                           .poster = side,
+                                           .waiter = side,
+                                           .transport = transport};
+    return ferry_channel_open(coll->comm, peer, &options, channel);
+}
+
+static bool reaches_without_driver(const ferry_coll *coll, int peer, const char *transport)
+{
+    ferry_channel *trial = NULL;
+    const bool reaches = open_channel(coll, peer, transport, FERRY_TAG_ASIDE, 0, &trial) == FERRY_OK &&
+                         strcmp(ferry_channel_transport(trial), "cuda_ipc") != 0;
+    ferry_channel_close(trial);
+    return reaches;
+}
+
+/* cuda_ipc would have the proxy call CUDA even for host memory, so unless it is named, it is the last resort.
+ */
+static const char *transport_to(const ferry_coll *coll, int peer)
+{
+    const char *asked = coll->links.transport;
+    if (coll->gpu < 0 || strcasecmp(asked, "auto") != 0 || reaches_without_driver(coll, peer, asked))
+        return asked;
+    for (int i = 0; ferry_transport_name(i); i++)
+        if (reaches_without_driver(coll, peer, ferry_transport_name(i)))
+            return ferry_transport_name(i);
+    return asked;
 }
 
 static int fill_table(const ferry_coll *coll, const void *to, const void *from, size_t bytes)
@@ -85,9 +90,11 @@ static int open_rails(ferry_coll *coll)
     for (uint32_t rank = 0; rank < ground->size && status == FERRY_OK; rank++) {
         if (rank == ground->rank || coll->homes[rank].member != ground->scratch.member)
             continue;
+        const char *transport = transport_to(coll, (int)rank);
         for (uint32_t block = 0; block < coll->blocks && status == FERRY_OK; block++) {
             const uint32_t index = block * ground->islands + coll->homes[rank].island;
-            status = open_channel(coll, (int)rank, RAIL_TAG, block, &coll->links.rails[index]);
+            status =
+                open_channel(coll, (int)rank, transport, FERRY_TAG_RAIL, block, &coll->links.rails[index]);
             ports[index] = ferry_channel_port(coll->links.rails[index]);
         }
     }
@@ -136,12 +143,13 @@ static int share_far_memory(ferry_coll *coll, enum ferry_memory_kind kind)
 
 static int release_far_memory(ferry_coll *coll)
 {
-    /* If that fails, the region keeps the memory until the communicator goes. */
     const int status = ferry_region_release(coll->links.region);
+    if (status != FERRY_OK)
+        return status;
     ferry_free(coll->ground.far);
     coll->links.region = NULL;
     coll->ground.far = NULL;
-    return status;
+    return FERRY_OK;
 }
 
 int ferry_links_open(ferry_coll *coll)
@@ -170,9 +178,10 @@ int ferry_links_open_pipe(ferry_coll *coll, int peer)
     ferry_channel **channels = &coll->links.pipes[2 * peer];
     if (channels[1])
         return FERRY_OK;
-    int status = channels[0] ? FERRY_OK : open_channel(coll, peer, DATA_TAG, 0, &channels[0]);
+    const char *transport = transport_to(coll, peer);
+    int status = open_channel(coll, peer, transport, FERRY_TAG_DATA, 0, &channels[0]);
     if (status == FERRY_OK)
-        status = open_channel(coll, peer, CREDIT_TAG, 0, &channels[1]);
+        status = open_channel(coll, peer, transport, FERRY_TAG_CREDITS, 0, &channels[1]);
     if (status != FERRY_OK)
         return status;
     const struct ferry_far_pipe pipe = {
@@ -180,19 +189,43 @@ int ferry_links_open_pipe(ferry_coll *coll, int peer)
     return fill_table(coll, (struct ferry_far_pipe *)coll->links.tables + peer, &pipe, sizeof(pipe));
 }
 
+int ferry_links_warn(const ferry_coll *coll, int peer, uint64_t alarm)
+{
+    ferry_channel *channel = NULL;
+    int status = open_channel(coll, peer, transport_to(coll, peer), FERRY_TAG_ASIDE, 0, &channel);
+    if (status != FERRY_OK)
+        return status;
+    const ferry_port port = ferry_channel_port(channel);
+    ferry_put_inline(&port, coll->ground.far_ref, 0, alarm, sizeof(alarm));
+    return ferry_channel_close(channel);
+}
+
+static int close_all(ferry_channel **channels, uint32_t count)
+{
+    for (uint32_t i = 0; channels && i < count; i++) {
+        const int status = ferry_channel_close(channels[i]);
+        if (status != FERRY_OK)
+            return status;
+        channels[i] = NULL;
+    }
+    return FERRY_OK;
+}
+
 int ferry_links_close(ferry_coll *coll)
 {
+    int status = close_all(coll->links.rails, rail_count(coll));
+    if (status == FERRY_OK)
+        status = close_all(coll->links.pipes, 2 * coll->ground.size);
+    return status == FERRY_OK ? release_far_memory(coll) : status;
+}
+
+void ferry_links_free(ferry_coll *coll)
+{
     struct ferry_coll_links *links = &coll->links;
-    struct ferry_outcome outcome = {FERRY_OK, ""};
-    for (uint32_t i = 0; links->rails && i < rail_count(coll); i++)
-        ferry_outcome_keep(&outcome, ferry_channel_close(links->rails[i]));
-    for (uint32_t i = 0; links->pipes && i < 2 * coll->ground.size; i++)
-        ferry_outcome_keep(&outcome, ferry_channel_close(links->pipes[i]));
-    ferry_outcome_keep(&outcome, release_far_memory(coll));
     if (links->stream)
         ferry_stream_destroy(coll->gpu, links->stream);
+    ferry_free(coll->ground.far);
     ferry_free(links->tables);
     free(links->rails);
     free(links->pipes);
-    return ferry_outcome_raise(&outcome);
 }

@@ -3,6 +3,7 @@ sources += files(
   'by_pipes.c',
   'calls.c',
   'coll.c',
+  'compare.c',
   'exchange.c',
   'failure.c',
   'islands.c',

@@ -117,7 +117,7 @@ BLOCK_FN bool collect_sums(const struct block *block)
 
 BLOCK_FN bool sum_with_packets(const struct block *block)
 {
-    WITH_TYPE(block->type, send_sums<TYPE>(block))
+    WITH_SUM_TYPE(block->type, send_sums<TYPE>(block))
     return holds_for_all(collect_sums(block));
 }
 

@@ -108,7 +108,7 @@ BLOCK_FN bool look_at_strand(const struct ferry_exchange_job *job, struct strand
     }
     strand->is_ready = transfer->receives ? count > strand->moved : count + FERRY_PIPE_SLOTS > strand->moved;
     if (status != FERRY_OK && !(strand->is_ready && transfer->receives))
-        return give_up(ground, status, FERRY_CAUSE_WAIT, transfer->peer);
+        return give_up(ground, status, FERRY_CAUSE_PIPE, transfer->peer);
     if (!strand->is_ready || !transfer->receives)
         return true;
     const struct ferry_signature ours = {transfer->bytes, job->purpose};
@@ -144,7 +144,7 @@ BLOCK_FN bool advance_strand(const struct ferry_exchange_job *job, struct strand
     const struct ferry_pipe_transfer *transfer = strand->transfer;
     const int status = hand_over(job, strand);
     if (status != FERRY_OK)
-        return give_up(&job->ground, status, FERRY_CAUSE_WAIT, transfer->peer);
+        return give_up(&job->ground, status, FERRY_CAUSE_PIPE, transfer->peer);
     strand->moved++;
     strand->at +=
         (uint64_t)(transfer->is_far ? 1 : job->ground.strands) * chunk_bytes(&job->ground, transfer);
@@ -191,7 +191,7 @@ BLOCK_FN void run_exchange(const struct ferry_exchange_job *job, struct strand *
 {
     const uint32_t count = (job->first_count * job->strands - block + blocks - 1) / blocks;
     uint64_t started_ns = 0;
-    bool is_well = true;
+    bool is_well = crew.member != crew.size - 1 || heed_alarms(&job->ground, FERRY_CAUSE_NONE, 0);
     for (uint32_t i = crew.member; i < count; i += crew.size)
         is_well &= open_strand(job, &strands[i], block + i * blocks);
     for (uint64_t looks = 1;; looks++) {
@@ -201,7 +201,7 @@ BLOCK_FN void run_exchange(const struct ferry_exchange_job *job, struct strand *
             open = strands[i].transfer ? strands[i].transfer : open;
         }
         if (is_well && open && looks % FERRY_WORD_LOOKS_PER_CHECK == 0)
-            is_well = has_hope(&job->ground, &started_ns, FERRY_CAUSE_WAIT, open->peer);
+            is_well = has_hope(&job->ground, &started_ns, FERRY_CAUSE_PIPE, open->peer);
         if (!holds_for_all(is_well))
             break;
         if (copy_chunks(&job->ground, strands, count))

@@ -9,7 +9,7 @@
 
 enum {
     /* One shot is quicker while a rank sends no more than this in all. */
-    GPU_ONE_SHOT_BYTES = 256 << 10,
+    GPU_ONE_SHOT_BYTES = 224 << 10,
     CPU_ONE_SHOT_BYTES = 16 << 10,
     /* Packets double the second shot's traffic, and spare it a fence and a barrier. */
     MOST_ANSWERED_BY_PACKETS = 1 << 20,
@@ -86,6 +86,12 @@ static int check_buffers(const ferry_coll *coll, const ferry_collective *call, s
 
 /* ---- The algorithm ---- */
 
+/* Between two GPUs the switch saves no traffic. */
+static bool gains_by_multicast(const ferry_coll *coll)
+{
+    return coll->ground.scratch.buffers.multicast && coll->ground.scratch.size > 2;
+}
+
 static enum ferry_algorithm best_algorithm(const ferry_coll *coll, bool is_allreduce, uint64_t bytes)
 {
     const struct ferry_coll_ground *ground = &coll->ground;
@@ -94,9 +100,7 @@ static enum ferry_algorithm best_algorithm(const ferry_coll *coll, bool is_allre
         return FERRY_ALGORITHM_HIERARCHICAL;
     if (is_allreduce && bytes * (ground->size > 1 ? ground->size - 1 : 1) <= most_sent)
         return FERRY_ALGORITHM_ONE_SHOT;
-    /* Between two GPUs the switch saves no traffic. */
-    return ground->scratch.buffers.multicast && ground->size > 2 ? FERRY_ALGORITHM_MULTICAST
-                                                                 : FERRY_ALGORITHM_TWO_SHOT;
+    return gains_by_multicast(coll) ? FERRY_ALGORITHM_MULTICAST : FERRY_ALGORITHM_TWO_SHOT;
 }
 
 static int check_algorithm(const ferry_coll *coll, enum ferry_algorithm algorithm)
@@ -226,7 +230,8 @@ static void place_buffers(const ferry_coll *coll, struct ferry_plan *plan, bool 
     }
     const bool has_multicast = job->team_input.spread.multicast && job->team_output.spread.multicast;
     if (input_team == 0 || output_team == 0 || (needs_multicast && !has_multicast) ||
-        plan->algorithm == FERRY_ALGORITHM_ONE_SHOT || plan->algorithm == FERRY_ALGORITHM_HIERARCHICAL ||
+        plan->algorithm == FERRY_ALGORITHM_ONE_SHOT ||
+        (coll->ground.islands > 1 && job->kind != FERRY_ALLREDUCE) ||
         (job->kind == FERRY_REDUCE_SCATTER && job->bytes % sizeof(ferry_vector) != 0))
         return;
     const uint64_t teams = stir(stir(0, input_team), output_team);
@@ -281,7 +286,8 @@ int ferry_plan_make(const ferry_coll *coll, const ferry_collective *call, struct
     describe_call(call, job);
     plan->algorithm = forced ? forced : best_algorithm(coll, is_allreduce, job->bytes);
     const bool is_reproducible = reduces(call->kind) && (call->reproducible || coll->options.reproducible);
-    job->stores_by_multicast = plan->algorithm == FERRY_ALGORITHM_MULTICAST;
+    job->stores_by_multicast = plan->algorithm == FERRY_ALGORITHM_MULTICAST ||
+                               (plan->algorithm == FERRY_ALGORITHM_HIERARCHICAL && gains_by_multicast(coll));
     job->reduces_by_multicast = job->stores_by_multicast && !(is_reproducible && job->type >= FERRY_E4M3);
 
     const uint32_t most_blocks =

@@ -73,9 +73,18 @@ BLOCK_FN bool swap_boxes(const struct block *block, uint64_t bytes, bool are_res
     return holds_for_all(is_well);
 }
 
-/* Reduces `bytes` at `offset` in all ranks' scratch memory, and leaves the result in this rank's. */
-BLOCK_FN bool reduce_over_rail(const struct block *block, uint64_t offset, uint64_t bytes)
+BLOCK_FN struct places further_on(struct places places, uint64_t bytes)
 {
+    places.offset += bytes;
+    return places;
+}
+
+/* Reduces `bytes` in this island's `from` with the same in the other islands', and stores the result in `to`.
+ */
+BLOCK_FN bool reduce_over_rail(const struct block *block, struct places to, struct places from,
+                               uint64_t bytes)
+{
+    const struct arithmetic as_they_are = {FERRY_U8, FERRY_SUM, 0, 0};
     const struct ferry_coll_ground *ground = block->ground;
     struct arithmetic within = arithmetic_of(block);
     struct arithmetic across = within;
@@ -87,11 +96,9 @@ BLOCK_FN bool reduce_over_rail(const struct block *block, uint64_t offset, uint6
         struct places box = one_place(ground->far + box_offset(block, boxes, island) + FERRY_HEADER_BYTES);
         box.is_wide = block->job->widens;
         if (block->members == 1 && !within.factors && !box.is_wide)
-            copy_span(place_at(&box, 0), ground->scratch.own + offset + piece.begin, piece.bytes);
+            copy_span(place_at(&box, 0), place_at(&from, 0) + piece.begin, piece.bytes);
         else
-            ferry_reduce_span(within, box,
-                              all_members(block, block->shared->scratch, offset + piece.begin, 0),
-                              piece.bytes);
+            ferry_reduce_span(within, box, further_on(from, piece.begin), piece.bytes);
     }
     if (!swap_boxes(block, bytes, false))
         return false;
@@ -108,8 +115,11 @@ BLOCK_FN bool reduce_over_rail(const struct block *block, uint64_t offset, uint6
 
     for (uint32_t island = 0; island < ground->islands; island++) {
         const struct slice piece = piece_of(block, bytes, island);
-        copy_span(ground->scratch.own + offset + piece.begin,
-                  ground->far + box_offset(block, ground->results, island), piece.bytes);
+        const char *result = ground->far + box_offset(block, ground->results, island);
+        if (to.count == 1)
+            copy_span(place_at(&to, 0) + piece.begin, result, piece.bytes);
+        else
+            ferry_reduce_span(as_they_are, further_on(to, piece.begin), one_place(result), piece.bytes);
     }
     return true;
 }

@@ -1,23 +1,19 @@
-/* Making sure that the side reaches a call's memory. Pageable memory is pinned for as long as a kernel needs
- * it. */
+/* Making sure that the side reaches a call's memory. Pageable memory is pinned while a kernel needs it. */
 #ifndef FERRY_COLLECTIVE_REACH_H
 #define FERRY_COLLECTIVE_REACH_H
 
 #include "collective/coll.h"
 
-/* All zeros is none. */
+/* That a call holds. All zeros is none. */
 struct ferry_pins {
-    struct ferry_pages *pages;
-    size_t count, pinned;
+    struct ferry_pin **held;
+    size_t count;
 };
 
-/* Refuses what is out of reach, and notes what is pageable. */
-int ferry_pins_note(const ferry_coll *coll, struct ferry_pins *pins, const void *data, uint64_t bytes);
+int ferry_pins_take(const ferry_coll *coll, struct ferry_pins *pins, const void *data, uint64_t bytes,
+                    ferry_cuda_stream stream);
 
-int ferry_pins_take(const ferry_coll *coll, struct ferry_pins *pins, ferry_cuda_stream stream);
-
-/* After any of those, and the launch. If there are pins it waits for the stream. Returns the call's status.
- */
+/* After the launch, or a failure. If there are pins it waits for the stream. Returns the call's status. */
 int ferry_pins_release(ferry_coll *coll, struct ferry_pins *pins, ferry_cuda_stream stream, int status);
 
 #endif

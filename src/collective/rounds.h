@@ -90,15 +90,15 @@ BLOCK_FN bool reduce_round(struct block *block, struct round round)
     const struct slice own = slice_of(round.bytes, ground->owners, block->member, FERRY_LINE_BYTES);
     const uint64_t offset = round.stage + own.begin;
     const bool is_brought = block->job->stores_by_multicast;
+    const struct places from = sources_at(block, scratch, ground->scratch.buffers, offset);
+    const struct places to = is_brought ? destinations_at(block, scratch, ground->scratch.buffers, offset)
+                                        : one_place(ground->scratch.own + offset);
     copy_span(ground->scratch.own + round.stage, block->job->input + round.at, round.bytes);
     if (!meet(block))
         return false;
     if (!block->has_rails)
-        reduce_span(block,
-                    is_brought ? destinations_at(block, scratch, ground->scratch.buffers, offset)
-                               : one_place(ground->scratch.own + offset),
-                    sources_at(block, scratch, ground->scratch.buffers, offset), own.bytes);
-    else if (block->member < ground->owners && !reduce_over_rail(block, offset, own.bytes))
+        reduce_span(block, to, from, own.bytes);
+    else if (block->member < ground->owners && !reduce_over_rail(block, to, from, own.bytes))
         return false;
     if (!meet(block))
         return false;
@@ -110,6 +110,21 @@ BLOCK_FN bool reduce_round(struct block *block, struct round round)
         keep_result(block, scratch[owner] + round.stage + slice.begin, round.at + slice.begin, slice.bytes);
     }
     return true;
+}
+
+/* The same among several islands, where this one's buffers are a team's. Only the rails' boxes make it a
+ * round. */
+BLOCK_FN bool reduce_round_directly(struct block *block, struct round round)
+{
+    const struct ferry_team_place input = block->job->team_input;
+    const struct ferry_team_place output = block->job->team_output;
+    const struct slice own = slice_of(round.bytes, block->ground->owners, block->member, FERRY_LINE_BYTES);
+    const uint64_t at = round.at + own.begin;
+    const struct places from = sources_at(block, block->shared->inputs, input.spread, input.offset + at);
+    const struct places to =
+        destinations_at(block, block->shared->outputs, output.spread, output.offset + at);
+    return (block->member >= block->ground->owners || reduce_over_rail(block, to, from, own.bytes)) &&
+           meet(block);
 }
 
 /* A broadcast or an allgather: the same data for everyone. */
@@ -153,7 +168,7 @@ BLOCK_FN bool scatter_round(struct block *block, struct round round)
 }
 
 /* Even with no bytes there is a round, which carries the signature to the other islands. */
-BLOCK_FN bool go_through_scratch(struct block *block)
+BLOCK_FN bool go_in_rounds(struct block *block)
 {
     const struct ferry_coll_job *job = block->job;
     struct round round = {block->begin, 0, 0};
@@ -161,7 +176,9 @@ BLOCK_FN bool go_through_scratch(struct block *block)
     for (uint32_t number = 0; is_well && (number == 0 || round.at < block->end); number++) {
         round.bytes = least_of(block->end - round.at, job->round_bytes);
         round.stage = part_offset(job->ground.stages, 2 * block->index + number % 2);
-        if (block->has_rails || block->kind <= FERRY_REDUCE)
+        if (block->has_rails && block->shared->lie_alike)
+            is_well = reduce_round_directly(block, round);
+        else if (block->has_rails || block->kind <= FERRY_REDUCE)
             is_well = reduce_round(block, round);
         else if (block->kind == FERRY_BROADCAST || block->kind == FERRY_ALLGATHER)
             is_well = gather_round(block, round);
@@ -187,14 +204,14 @@ BLOCK_FN void run_rounds(struct block *block)
 #endif
     end_round(block);
     bool is_well = true;
-    if (block->shared->lie_alike) {
+    if (block->shared->lie_alike && !block->has_rails) {
         if (block->kind <= FERRY_REDUCE_SCATTER)
             reduce_directly(block);
         else
             copy_directly(block);
         is_well = meet(block);
     } else if (block->job->bytes > 0 || block->has_rails) {
-        is_well = go_through_scratch(block);
+        is_well = go_in_rounds(block);
     }
     if (is_well)
         leave(block);

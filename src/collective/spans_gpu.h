@@ -26,6 +26,14 @@
         TYPE_CASE(FERRY_F64, __VA_ARGS__)  \
     }
 
+/* The same for the types whose sums have kernels of their own. */
+#define WITH_SUM_TYPE(type, ...)           \
+    switch ((int)(type)) {                 \
+        TYPE_CASE(FERRY_F16, __VA_ARGS__)  \
+        TYPE_CASE(FERRY_BF16, __VA_ARGS__) \
+        TYPE_CASE(FERRY_F32, __VA_ARGS__)  \
+    }
+
 constexpr uint32_t VECTOR = sizeof(ferry_vector);
 
 /* ---- Up to a vector of the caller's memory, at any alignment ---- */
@@ -365,7 +373,8 @@ template <ferry_datatype type> RARE_FN void sum_tail(places to, places from, uin
     reduce_singly<type>({type, FERRY_SUM, nullptr, 0}, to, from, first, bytes);
 }
 
-template <ferry_datatype type> BLOCK_FN void sum_span_of(const places &to, const places &from, uint64_t bytes)
+/* In place of the next, for a sum from all members, to all or to one aligned place. */
+template <ferry_datatype type> BLOCK_FN void sum_span(const places &to, const places &from, uint64_t bytes)
 {
     const arithmetic how = {type, FERRY_SUM, nullptr, 0};
     const uint64_t whole = bytes / VECTOR * VECTOR;
@@ -377,17 +386,6 @@ template <ferry_datatype type> BLOCK_FN void sum_span_of(const places &to, const
         sum_quickly<type>(how, to, from, whole);
     if (RARELY(whole < bytes))
         sum_tail<type>(to, from, whole, bytes);
-}
-
-/* In place of the next, for a sum of a constant type from all members, to all or to one aligned place. */
-BLOCK_FN void sum_span(ferry_datatype type, const places &to, const places &from, uint64_t bytes)
-{
-    if (type == FERRY_F16)
-        sum_span_of<FERRY_F16>(to, from, bytes);
-    else if (type == FERRY_BF16)
-        sum_span_of<FERRY_BF16>(to, from, bytes);
-    else
-        sum_span_of<FERRY_F32>(to, from, bytes);
 }
 
 /* Reduces the sources in their order, and stores the result in every destination. */

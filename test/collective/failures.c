@@ -108,6 +108,39 @@ TEST_RANKS(a_disagreement_is_found_across_islands, 3)
     disagree(rank, (struct setup){.island_size = 2});
 }
 
+/* Rank 0 fails in a transfer with itself, while the last rank waits for one from it. */
+static void fail_aside(const struct rank *rank, struct setup setup)
+{
+    struct rig rig = rig_open(rank, setup);
+    unsigned char *data = rig_arena(&rig, IN_TEAM);
+    const ferry_transfer unequal[] = {{0, false, data, 8}, {0, true, data + 8, 9}};
+    if (rank->id == 0)
+        rig_expect(&rig, "unequal ends",
+                   rig_outcome(&rig, ferry_coll_exchange(rig.coll, unequal, 2, rig.stream.handle)),
+                   FERRY_ERR_MISMATCH, "8 bytes");
+    barrier(rank);
+    if (setup.checks_calls)
+        rig_expect(&rig, "a checked call", ferry_coll_barrier(rig.coll, rig.stream.handle),
+                   FERRY_ERR_MISMATCH, "rank 0");
+    if (rank->id == 1 && rig.info.island_size > 1)
+        rig_expect(&rig, "a send",
+                   rig_outcome(&rig, ferry_coll_send(rig.coll, 0, data, 8, rig.stream.handle)),
+                   FERRY_ERR_MISMATCH, "rank 0");
+    if (rank->id == rank->size - 1)
+        rig_expect(&rig, "a receive",
+                   rig_outcome(&rig, ferry_coll_recv(rig.coll, 0, data, 8, rig.stream.handle)),
+                   FERRY_ERR_MISMATCH, "rank 0");
+    CHECK_OK(ferry_coll_destroy(rig.coll));
+    rig.coll = NULL;
+    rig_close(&rig);
+}
+
+TEST_RANKS(a_failed_transfer_reaches_ranks_that_had_no_part_in_it, 4)
+{
+    fail_aside(rank, (struct setup){.checks_calls = true});
+    fail_aside(rank, (struct setup){.island_size = 2});
+}
+
 static void expect_loss(struct rig *rig, const char *what, int status, int cause)
 {
     const bool is_of_a_peer = status == FERRY_ERR_PEER_GONE || status == FERRY_ERR_REMOTE;
@@ -147,13 +180,23 @@ static void wait_for_a_missing_rank(const struct rank *rank, int island_size)
     int status = FERRY_OK;
     int statuses[MOST_RANKS];
     bool one_timed_out = false;
+    const ferry_collective missed = CALL(.count = LOTS);
+    rig_arena(&rig, IN_TEAM);
     if (rank->id != 1) {
-        status = rig_outcome(&rig, run_in_team(&rig, (ferry_collective)CALL(.count = FEW)));
+        status = rig_outcome(&rig, run_in_team(&rig, missed));
         rig_expect(&rig, "a call without rank 1", status,
-                   status == FERRY_ERR_REMOTE ? status : FERRY_ERR_TIMEOUT, NULL);
+                   status == FERRY_ERR_REMOTE ? status : FERRY_ERR_TIMEOUT,
+                   rank->id == 0 && rig.info.island_size > 1 ? "rank 1" : NULL);
         check_stays_failed(&rig, status);
     }
+    fill(rig_arena(&rig, IN_TEAM), ARENA_BYTES, 1 + (uint64_t)rank->id);
     CHECK_OK(ferry_allgather(rank->comm, &status, statuses, sizeof(status)));
+    /* It finds the others' greetings, but their buffers are their own again. */
+    if (rank->id == 1)
+        rig_expect(&rig, "a call that comes too late", rig_outcome(&rig, run_in_team(&rig, missed)),
+                   FERRY_ERR_TIMEOUT, NULL);
+    barrier(rank);
+    CHECK(rank->id == 1 || holds(rig_arena(&rig, IN_TEAM), ARENA_BYTES, 1 + (uint64_t)rank->id, 0));
     for (int other = 0; other < rank->size; other++)
         one_timed_out |= statuses[other] == FERRY_ERR_TIMEOUT;
     CHECK(one_timed_out);

@@ -46,6 +46,15 @@ void sweep_arithmetic(struct rig *rig)
         trial.has_factor_on_stream = true;
         batch_add(&batch, laid_out(trial, 2 + turn % (LAYOUTS - 2)));
     }
+    /* Whole vectors in team buffers, with slices that are full, short and empty. */
+    static const size_t vectors[] = {1, 9, 523, 1031, 4099};
+    for (size_t turn = 0; turn < 3 * COUNT_OF(vectors) && rig->info.islands == 1; turn++) {
+        struct trial trial = {.type = (enum ferry_datatype)(FERRY_F16 + turn % 3),
+                              .algorithm = FERRY_ALGORITHM_TWO_SHOT,
+                              .blocks = (int)(turn % 2)};
+        trial.count = vectors[turn / 3] * sizeof(ferry_vector) / formats[trial.type].bytes;
+        batch_add(&batch, laid_out(trial, turn / 2 % 2));
+    }
     batch_run(&batch);
 }
 

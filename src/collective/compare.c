@@ -1,0 +1,119 @@
+/* Comparing the ranks' calls. It goes by the coll's own messages, so that several colls can do it at once. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "collective/coll.h"
+
+struct statement {
+    struct ferry_signature signature;
+    struct ferry_outcome refusal;
+};
+
+static const char *kind_name(unsigned kind)
+{
+    static const char *const names[] = {"allreduce", "reduce",     "reduce-scatter", "broadcast",
+                                        "allgather", "all-to-all", "barrier"};
+    return kind <= FERRY_BARRIER ? names[kind] : NULL;
+}
+
+static int differ_in_name(const char *what, int peer, const char *theirs, int rank, const char *ours)
+{
+    return ferry_fail(FERRY_ERR_MISMATCH, "rank %d differs in the %s: it has %s, where rank %d has %s", peer,
+                      what, theirs ? theirs : "another", rank, ours);
+}
+
+static int differ_in_number(const char *what, int peer, uint64_t theirs, int rank, uint64_t ours)
+{
+    return ferry_fail(FERRY_ERR_MISMATCH,
+                      "rank %d differs in the %s: it has %" PRIu64 ", where rank %d has %" PRIu64, peer, what,
+                      theirs, rank, ours);
+}
+
+int ferry_calls_differ(int peer, struct ferry_signature theirs, int rank, struct ferry_signature ours)
+{
+    struct ferry_call_form a, b;
+    memcpy(&a, &theirs.form, sizeof(a));
+    memcpy(&b, &ours.form, sizeof(b));
+    if (a.kind != b.kind)
+        return differ_in_name("collective", peer, kind_name(a.kind), rank, kind_name(b.kind));
+    if (theirs.count != ours.count)
+        return differ_in_number("count", peer, theirs.count, rank, ours.count);
+    if (a.type != b.type)
+        return differ_in_name("type", peer, ferry_datatype_name(a.type), rank, ferry_datatype_name(b.type));
+    if (a.reduction != b.reduction)
+        return differ_in_name("reduction", peer, ferry_reduction_name(a.reduction), rank,
+                              ferry_reduction_name(b.reduction));
+    if (a.root != b.root)
+        return differ_in_number("root", peer, a.root, rank, b.root);
+    if (a.algorithm != b.algorithm)
+        return differ_in_name("algorithm", peer, ferry_algorithm_name(a.algorithm), rank,
+                              ferry_algorithm_name(b.algorithm));
+    if (a.reproducible != b.reproducible)
+        return differ_in_number("reproducible mode", peer, a.reproducible, rank, b.reproducible);
+    return differ_in_number("blocks", peer, a.blocks, rank, b.blocks);
+}
+
+static bool are_equal(const struct statement *one, const struct statement *other)
+{
+    return one->signature.count == other->signature.count && one->signature.form == other->signature.form;
+}
+
+/* The odd one out differs from the call that more than half of the ranks share, if there is one. */
+static int judge(const struct statement *all, int size)
+{
+    int usual = 0;
+    for (int rank = 0, lead = 0; rank < size; rank++) {
+        const struct ferry_outcome *refusal = &all[rank].refusal;
+        if (refusal->status != FERRY_OK)
+            return ferry_fail(refusal->status == FERRY_ERR_MISMATCH ? FERRY_ERR_MISMATCH : FERRY_ERR_REMOTE,
+                              "rank %d failed: %s", rank, refusal->reason);
+        usual = lead == 0 ? rank : usual;
+        lead += are_equal(&all[rank], &all[usual]) ? 1 : -1;
+    }
+    for (int rank = 0; rank < size; rank++)
+        if (!are_equal(&all[rank], &all[usual]))
+            return ferry_calls_differ(rank, all[rank].signature, usual, all[usual].signature);
+    return FERRY_OK;
+}
+
+static void hear_all(const ferry_coll *coll, const struct statement *own, struct ferry_outcome *verdict)
+{
+    const uint32_t tag = coll->first_tag + FERRY_TAG_ASIDE;
+    const int size = (int)coll->ground.size;
+    struct statement *all = calloc((size_t)size, sizeof(*all));
+    int status = all ? FERRY_OK : ferry_fail_memory("comparing a call");
+    for (int rank = 1; rank < size && status == FERRY_OK; rank++)
+        status = ferry_recv(coll->comm, rank, tag, &all[rank], sizeof(*all), NULL);
+    if (status == FERRY_OK) {
+        all[0] = *own;
+        status = judge(all, size);
+    }
+    ferry_outcome_keep(verdict, status);
+    free(all);
+    for (int rank = 1; rank < size; rank++)
+        ferry_send(coll->comm, rank, tag, verdict, sizeof(*verdict));
+}
+
+int ferry_coll_compare(ferry_coll *coll, int status, struct ferry_signature signature)
+{
+    const uint32_t tag = coll->first_tag + FERRY_TAG_ASIDE;
+    struct statement own;
+    struct ferry_outcome verdict = {FERRY_OK, ""};
+    memset(&own, 0, sizeof(own));
+    own.signature = signature;
+    ferry_outcome_keep(&own.refusal, status);
+    if (coll->ground.rank == 0) {
+        hear_all(coll, &own, &verdict);
+    } else {
+        status = ferry_send(coll->comm, 0, tag, &own, sizeof(own));
+        if (status == FERRY_OK)
+            status = ferry_recv(coll->comm, 0, tag, &verdict, sizeof(verdict), NULL);
+        ferry_outcome_keep(&verdict, status);
+    }
+    /* After these, the messages are out of step. */
+    status = ferry_outcome_raise(&verdict);
+    if (status == FERRY_ERR_TIMEOUT || status == FERRY_ERR_PEER_GONE)
+        ferry_coll_note_launch(coll, status);
+    return own.refusal.status != FERRY_OK ? ferry_outcome_raise(&own.refusal) : status;
+}
