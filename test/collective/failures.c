@@ -132,7 +132,8 @@ static void fail_aside(const struct rank *rank, struct setup setup)
                    FERRY_ERR_MISMATCH, "rank 0");
     CHECK_OK(ferry_coll_destroy(rig.coll));
     rig.coll = NULL;
-    rig_close(&rig);
+    rig_abandon(&rig);
+    barrier(rank);
 }
 
 TEST_RANKS(a_failed_transfer_reaches_ranks_that_had_no_part_in_it, 4)

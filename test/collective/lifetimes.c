@@ -59,7 +59,9 @@ static void *queue(void *batch)
 /* On a GPU each has a stream, and on the CPU a thread. */
 static void run_side_by_side(const struct rank *rank, int island_size)
 {
-    struct rig first = rig_open(rank, (struct setup){.island_size = island_size, .blocks = 4});
+    struct rig first = rig_open(rank, (struct setup){.island_size = island_size,
+                                                     .blocks = 4,
+                                                     .checks_calls = island_size == 0 && !suite.gpu_posts});
     struct rig second = rig_open_beside(&first);
     struct batch batches[2] = {{.rig = &first}, {.rig = &second}};
     pthread_t thread;
