@@ -84,6 +84,13 @@ BLOCK_FN bool heed_alarms(const struct ferry_coll_ground *ground, enum ferry_col
            (!ground->far || heed_alarm(ground, (const uint64_t *)ground->far, cause, peer));
 }
 
+/* A rank that fails raises the alarms before it closes its channels, and they say more. */
+BLOCK_FN bool lose_port(const struct ferry_coll_ground *ground, int status, enum ferry_coll_cause cause,
+                        uint32_t peer)
+{
+    return heed_alarms(ground, cause, peer) && give_up(ground, status, cause, peer);
+}
+
 /* Returns the time at which the wait began, which is now if `started_ns` is 0; or 0. */
 RARE_FN uint64_t look_around(const struct ferry_coll_ground *ground, uint64_t started_ns,
                              enum ferry_coll_cause cause, uint32_t peer)

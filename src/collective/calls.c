@@ -23,9 +23,9 @@ static int launch(ferry_coll *coll, struct ferry_plan *plan, ferry_cuda_stream s
 static int reach_buffers(const ferry_coll *coll, const struct ferry_plan *plan, struct ferry_pins *pins,
                          ferry_cuda_stream stream)
 {
-    const bool is_in_place = plan->input.data == plan->output.data && plan->input.bytes == plan->output.bytes;
+
     int status = ferry_pins_take(coll, pins, plan->input.data, plan->input.bytes, stream);
-    if (status == FERRY_OK && !is_in_place)
+    if (status == FERRY_OK)
         status = ferry_pins_take(coll, pins, plan->output.data, plan->output.bytes, stream);
     if (status == FERRY_OK && plan->job.factor_at)
         status =

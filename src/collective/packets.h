@@ -70,7 +70,7 @@ BLOCK_FN bool await_packets(const struct block *block, uint32_t at, uint32_t fir
     }
 }
 
-/* ---- A short two-shot sum between team buffers, whose second shot is packets ---- */
+/* ---- A short two-shot sum between team buffers, whose second shot is packets: a vector a thread ---- */
 
 template <ferry_datatype type> BLOCK_FN void send_sums(const struct block *block)
 {
@@ -96,21 +96,20 @@ BLOCK_FN bool collect_sums(const struct block *block)
     const uint32_t bytes = (uint32_t)(block->end - block->begin);
     const uint32_t each = (uint32_t)block->job->slice_bytes;
     char *output = block->job->output + block->begin;
+    const uint32_t at = threadIdx.x * VECTOR;
+    if (at >= min(each, bytes))
+        return true;
+    const uint32_t senders =
+        RARELY(at + (block->members - 1) * each >= bytes) ? (bytes - at + each - 1) / each : block->members;
     ONE_BY_ONE
-    for (uint32_t at = threadIdx.x * VECTOR; at < min(each, bytes); at += blockDim.x * VECTOR) {
-        const uint32_t senders = RARELY(at + (block->members - 1) * each >= bytes)
-                                     ? (bytes - at + each - 1) / each
-                                     : block->members;
-        ONE_BY_ONE
-        for (uint32_t first = 0; first < senders; first += AT_ONCE) {
-            ferry_vector sums[AT_ONCE];
-            if (!await_packets(block, at, first, senders, sums))
-                return false;
+    for (uint32_t first = 0; first < senders; first += AT_ONCE) {
+        ferry_vector sums[AT_ONCE];
+        if (!await_packets(block, at, first, senders, sums))
+            return false;
 #pragma unroll
-            for (int i = 0; i < AT_ONCE; i++)
-                if (first + i < senders && first + i != block->member)
-                    ferry_vector_store(output + (first + i) * each + at, sums[i]);
-        }
+        for (int i = 0; i < AT_ONCE; i++)
+            if (first + i < senders && first + i != block->member)
+                ferry_vector_store(output + (first + i) * each + at, sums[i]);
     }
     return true;
 }

@@ -108,7 +108,7 @@ BLOCK_FN bool look_at_strand(const struct ferry_exchange_job *job, struct strand
     }
     strand->is_ready = transfer->receives ? count > strand->moved : count + FERRY_PIPE_SLOTS > strand->moved;
     if (status != FERRY_OK && !(strand->is_ready && transfer->receives))
-        return give_up(ground, status, FERRY_CAUSE_PIPE, transfer->peer);
+        return lose_port(ground, status, FERRY_CAUSE_PIPE, transfer->peer);
     if (!strand->is_ready || !transfer->receives)
         return true;
     const struct ferry_signature ours = {transfer->bytes, job->purpose};

@@ -8,9 +8,9 @@
 #include "device/memory.h"
 
 enum {
-    /* One shot is quicker while a rank sends no more than this in all. */
-    GPU_ONE_SHOT_BYTES = 224 << 10,
-    CPU_ONE_SHOT_BYTES = 16 << 10,
+    /* One shot is quicker while all ranks' data together is no more than this. */
+    GPU_ONE_SHOT_BYTES = 448 << 10,
+    CPU_ONE_SHOT_BYTES = 32 << 10,
     /* Packets double the second shot's traffic, and spare it a fence and a barrier. */
     MOST_ANSWERED_BY_PACKETS = 1 << 20,
     /* A block for so many bytes. */
@@ -95,10 +95,10 @@ static bool gains_by_multicast(const ferry_coll *coll)
 static enum ferry_algorithm best_algorithm(const ferry_coll *coll, bool is_allreduce, uint64_t bytes)
 {
     const struct ferry_coll_ground *ground = &coll->ground;
-    const uint64_t most_sent = ferry_coll_is_on_gpu(coll) ? GPU_ONE_SHOT_BYTES : CPU_ONE_SHOT_BYTES;
+    const uint64_t most_bytes = ferry_coll_is_on_gpu(coll) ? GPU_ONE_SHOT_BYTES : CPU_ONE_SHOT_BYTES;
     if (ground->islands > 1)
         return FERRY_ALGORITHM_HIERARCHICAL;
-    if (is_allreduce && bytes * (ground->size > 1 ? ground->size - 1 : 1) <= most_sent)
+    if (is_allreduce && bytes * ground->size <= most_bytes)
         return FERRY_ALGORITHM_ONE_SHOT;
     return gains_by_multicast(coll) ? FERRY_ALGORITHM_MULTICAST : FERRY_ALGORITHM_TWO_SHOT;
 }
@@ -169,9 +169,11 @@ static void shape_rounds(const ferry_coll *coll, uint32_t most_blocks, struct fe
     share_out(plan, ground->islands > 1 ? RAIL_BLOCK_BYTES : ROUNDS_BLOCK_BYTES, most_blocks,
               FERRY_LINE_BYTES);
     job->slice_bytes = ferry_round_up(ferry_divide_up(job->block_bytes, ground->owners), FERRY_LINE_BYTES);
-    job->answers_by_packets =
-        plan->algorithm == FERRY_ALGORITHM_TWO_SHOT && job->bytes <= MOST_ANSWERED_BY_PACKETS &&
-        job->bytes % sizeof(ferry_vector) == 0 && job->slice_bytes <= ground->packets.part_bytes / 2;
+    job->answers_by_packets = plan->algorithm == FERRY_ALGORITHM_TWO_SHOT &&
+                              job->bytes <= MOST_ANSWERED_BY_PACKETS &&
+                              job->bytes % sizeof(ferry_vector) == 0 &&
+                              job->slice_bytes <= ferry_clamp(ground->packets.part_bytes / 2, 0,
+                                                              FERRY_COLL_THREADS * sizeof(ferry_vector));
     plan->threads = FERRY_COLL_THREADS;
 }
 
@@ -219,9 +221,12 @@ static uint64_t stir(uint64_t hash, uint64_t word)
 static void place_buffers(const ferry_coll *coll, struct ferry_plan *plan, bool needs_multicast)
 {
     struct ferry_coll_job *job = &plan->job;
+    const bool is_one_buffer =
+        plan->input.data == plan->output.data && plan->input.bytes == plan->output.bytes;
+    plan->input.bytes = is_one_buffer ? 0 : plan->input.bytes;
     uint64_t input_team = find_place(coll, &plan->input, &job->team_input);
     uint64_t output_team = find_place(coll, &plan->output, &job->team_output);
-    if (job->kind == FERRY_BROADCAST || job->kind == FERRY_ALLGATHER) {
+    if (is_one_buffer || job->kind == FERRY_BROADCAST || job->kind == FERRY_ALLGATHER) {
         job->team_input = job->team_output;
         input_team = output_team;
     } else if (job->kind != FERRY_ALLREDUCE) {

@@ -14,7 +14,7 @@ struct ferry_plan {
     enum ferry_algorithm algorithm;
     uint32_t blocks, threads;
     bool copies_by_pipes;                    /* after the job, which then has no bytes */
-    struct ferry_span_of_call input, output; /* that this rank uses; no bytes if they are in a team */
+    struct ferry_span_of_call input, output; /* that this rank uses; no bytes if they need no check */
 };
 
 int ferry_plan_make(const ferry_coll *coll, const ferry_collective *call, struct ferry_plan *plan);

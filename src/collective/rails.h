@@ -30,9 +30,7 @@ BLOCK_FN bool await_rail(const struct block *block, uint32_t island)
     while ((status = ferry_wait_within(rail_to(block, island), 1, ALARM_PERIOD_NS)) == FERRY_ERR_TIMEOUT)
         if (!has_hope(block->ground, &started_ns, FERRY_CAUSE_ISLAND, island))
             return false;
-    /* A rank that has heard an alarm passes it on before it closes. */
-    return status == FERRY_OK || (has_hope(block->ground, &started_ns, FERRY_CAUSE_ISLAND, island) &&
-                                  give_up(block->ground, status, FERRY_CAUSE_ISLAND, island));
+    return status == FERRY_OK || lose_port(block->ground, status, FERRY_CAUSE_ISLAND, island);
 }
 
 /* Sends each island its partial piece, or else the result of this one's, and waits for the same from them. */

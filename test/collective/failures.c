@@ -132,6 +132,7 @@ static void fail_aside(const struct rank *rank, struct setup setup)
                    FERRY_ERR_MISMATCH, "rank 0");
     CHECK_OK(ferry_coll_destroy(rig.coll));
     rig.coll = NULL;
+    barrier(rank);
     rig_abandon(&rig);
     barrier(rank);
 }
