@@ -267,6 +267,7 @@ BLOCK_FN struct slice slice_at(uint64_t bytes, uint64_t each, uint32_t index)
 /* One of `count` nearly equal slices of a round. They start at multiples of `grain`. */
 BLOCK_FN struct slice slice_of(uint64_t bytes, uint32_t count, uint32_t index, uint32_t grain)
 {
+    /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): there is always an owner, and an island */
     return slice_at(bytes, ((uint32_t)bytes + count * grain - 1) / (count * grain) * grain, index);
 }
 

@@ -44,9 +44,10 @@ static int run(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream
         status = ferry_plan_make(coll, call, &plan);
     if (status == FERRY_OK)
         status = reach_buffers(coll, &plan, &pins, stream);
-    if (coll->options.check_calls)
-        status = ferry_coll_compare(coll, status,
-                                    status == FERRY_OK ? plan.job.signature : (struct ferry_signature){0, 0});
+    if (coll->options.check_calls && status != FERRY_OK)
+        ferry_coll_compare(coll, status, (struct ferry_signature){0, 0});
+    else if (coll->options.check_calls)
+        status = ferry_coll_compare(coll, status, plan.job.signature);
     if (status == FERRY_OK)
         status = ferry_coll_note_launch(coll, launch(coll, &plan, stream));
     if (status == FERRY_OK && plan.copies_by_pipes)

@@ -61,7 +61,7 @@ static inline bool ferry_coll_is_on_gpu(const ferry_coll *coll)
 
 static inline uint64_t ferry_divide_up(uint64_t amount, uint64_t unit)
 {
-    return (amount + unit - 1) / unit;
+    return (amount + unit - 1) / unit; /* NOLINT(clang-analyzer-core.DivideZero): a coll has a block */
 }
 
 static inline uint64_t ferry_round_up(uint64_t amount, uint64_t unit)

@@ -19,6 +19,7 @@ typedef uint16_t ANY_ALIGNMENT any_u16;
 typedef uint32_t ANY_ALIGNMENT any_u32;
 typedef uint64_t ANY_ALIGNMENT any_u64;
 
+/* NOLINTBEGIN(clang-analyzer-core.uninitialized.UndefReturn): it cannot follow what put() has stored */
 SPECIALISED uint64_t get(enum ferry_datatype type, const void *from, size_t i)
 {
     switch (ferry_element_bytes(type)) {
@@ -32,6 +33,7 @@ SPECIALISED uint64_t get(enum ferry_datatype type, const void *from, size_t i)
         return ((const any_u64 *)from)[i];
     }
 }
+/* NOLINTEND(clang-analyzer-core.uninitialized.UndefReturn) */
 
 SPECIALISED void put(enum ferry_datatype type, void *to, size_t i, uint64_t value)
 {
