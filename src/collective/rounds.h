@@ -72,28 +72,52 @@ struct round {
     uint64_t at, bytes, stage;
 };
 
-/* Copies what this rank keeps of a slice of the result. */
-BLOCK_FN void keep_result(const struct block *block, const char *from, uint64_t at, uint64_t bytes)
+/* Copies what this rank keeps of the round's result, from `begin` up to `end`. */
+BLOCK_FN void keep_result(const struct block *block, struct round round, uint64_t begin, uint64_t end)
 {
     const struct ferry_coll_job *job = block->job;
-    const uint64_t begin = at > job->keep_from ? at : job->keep_from;
-    const uint64_t end = least_of(at + bytes, job->keep_from + job->keep_bytes);
-    if (begin < end)
-        copy_span(job->output + (begin - job->keep_from), from + (begin - at), end - begin);
+    const uint64_t first = round.at + begin > job->keep_from ? round.at + begin : job->keep_from;
+    const uint64_t last = least_of(round.at + end, job->keep_from + job->keep_bytes);
+    if (first < last)
+        copy_span(job->output + (first - job->keep_from),
+                  job->ground.scratch.own + round.stage + (first - round.at), last - first);
 }
 
-/* Two shots: each owner reduces a slice, and then all fetch the slices, unless multicast has brought them. */
+/* Points the tables at the round's stages. Returns whether this rank's own entries can be its buffers
+ * instead. */
+BLOCK_FN bool aim_at_stages(const struct block *block, struct round round)
+{
+    const struct ferry_coll_job *job = block->job;
+    const bool skips_own = !job->stores_by_multicast && job->keep_bytes == job->bytes &&
+                           ((uint64_t)job->input | (uint64_t)job->output) % sizeof(ferry_vector) == 0;
+    ONE_BY_ONE
+    for (uint32_t member = block->crew.member; member < block->members; member += block->crew.size) {
+        const bool is_skipped = skips_own && member == block->member;
+        const uint64_t stage = (uint64_t)block->shared->scratch[member];
+        block->shared->inputs[member] =
+            (char *)(is_skipped ? (uint64_t)job->input + round.at - round.stage : stage);
+        block->shared->outputs[member] =
+            (char *)(is_skipped ? (uint64_t)job->output + round.at - round.stage : stage);
+    }
+    return skips_own;
+}
+
+/* Two shots: each owner reduces a slice of all stages, and stores the result where it has just read. */
 BLOCK_FN bool reduce_round(struct block *block, struct round round)
 {
     const struct ferry_coll_ground *ground = block->ground;
-    char *const *scratch = block->shared->scratch;
     const struct slice own = slice_of(round.bytes, ground->owners, block->member, FERRY_LINE_BYTES);
     const uint64_t offset = round.stage + own.begin;
-    const bool is_brought = block->job->stores_by_multicast;
-    const struct places from = sources_at(block, scratch, ground->scratch.buffers, offset);
-    const struct places to = is_brought ? destinations_at(block, scratch, ground->scratch.buffers, offset)
-                                        : one_place(ground->scratch.own + offset);
-    copy_span(ground->scratch.own + round.stage, block->job->input + round.at, round.bytes);
+    const struct places from = sources_at(block, block->shared->inputs, ground->scratch.buffers, offset);
+    const struct places to = destinations_at(block, block->shared->outputs, ground->scratch.buffers, offset);
+    const bool skips_own = aim_at_stages(block, round);
+    const uint64_t before = skips_own ? own.begin : round.bytes;
+    const uint64_t after = skips_own ? own.begin + own.bytes : round.bytes;
+    char *stage = ground->scratch.own + round.stage;
+    if (before > 0)
+        copy_span(stage, block->job->input + round.at, before);
+    if (after < round.bytes)
+        copy_span(stage + after, block->job->input + round.at + after, round.bytes - after);
     if (!meet(block))
         return false;
     if (!block->has_rails)
@@ -102,13 +126,8 @@ BLOCK_FN bool reduce_round(struct block *block, struct round round)
         return false;
     if (!meet(block))
         return false;
-    if (is_brought)
-        keep_result(block, ground->scratch.own + round.stage, round.at, round.bytes);
-    for (uint32_t turn = 0; turn < block->members && !is_brought; turn++) {
-        const uint32_t owner = member_after(block, turn);
-        const struct slice slice = slice_of(round.bytes, ground->owners, owner, FERRY_LINE_BYTES);
-        keep_result(block, scratch[owner] + round.stage + slice.begin, round.at + slice.begin, slice.bytes);
-    }
+    keep_result(block, round, 0, before);
+    keep_result(block, round, after, round.bytes);
     return true;
 }
 

@@ -346,10 +346,7 @@ BLOCK_FN bool try_exact_sum(const places &to, const places &from, uint64_t bytes
 {
     if (from.count != members)
         return false;
-    if (to.has_table)
-        move_in_trips<members>(to, bytes, exact_adder<type, members>{from, {}});
-    else
-        move_in_trips<1>(to, bytes, exact_adder<type, members>{from, {}});
+    move_in_trips<members>(to, bytes, exact_adder<type, members>{from, {}});
     return true;
 }
 
@@ -373,7 +370,7 @@ template <ferry_datatype type> RARE_FN void sum_tail(places to, places from, uin
     reduce_singly<type>({type, FERRY_SUM, nullptr, 0}, to, from, first, bytes);
 }
 
-/* In place of the next, for a sum from all members, to all or to one aligned place. */
+/* In place of the next, for a sum from all members to all. */
 template <ferry_datatype type> BLOCK_FN void sum_span(const places &to, const places &from, uint64_t bytes)
 {
     const arithmetic how = {type, FERRY_SUM, nullptr, 0};
