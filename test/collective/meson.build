@@ -43,8 +43,8 @@ if has_verbs
   setups += {'verbs cpu threads': ['across_islands'], 'verbs gpu threads': ['across_islands_of_one']}
 endif
 # TSan is slow, and sees the ranks' dealings with each other only where they are threads.
-if get_option('b_sanitize').contains('thread')
-  setups += {'shm cpu processes': ['a_few_calls', 'an_exit']}
+if is_under_tsan
+  setups = {'shm cpu threads': setups['shm cpu threads']}
   setups += has_verbs ? {'verbs cpu threads': ['a_few_calls', 'found_across']} : {}
 endif
 

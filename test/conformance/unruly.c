@@ -91,7 +91,7 @@ static int attach_unless_pageable(struct ferry_link *link, const struct ferry_of
                                   const struct ferry_supplier *supplier, struct ferry_memory *memory)
 {
     if (offer->bytes > 0 && offer->buffer.type == FERRY_TYPE_PAGEABLE)
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "pageable memory is to be staged");
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "it maps host memory only if it is from ferry_alloc");
     return ferry_shm_transport.attach(link, offer, supplier, memory);
 }
 

@@ -1,0 +1,161 @@
+/*
+ * Going over whole vectors with many loads in flight. Part of platform.h. A loader is the primitive that
+ * multicast replaces: it issues the loads for a thread's `depth` vectors, and then yields them one by one.
+ */
+#ifndef FERRY_COLLECTIVE_TRIPS_GPU_H
+#define FERRY_COLLECTIVE_TRIPS_GPU_H
+
+#include "vectors_gpu.h"
+
+struct trip {
+    uint64_t first;
+    uint32_t step, left;
+
+    __device__ bool has(int index) const
+    {
+        return index == 0 || index * step < left;
+    }
+
+    __device__ uint64_t at(int index) const
+    {
+        return first + index * step;
+    }
+};
+
+template <typename Loader, typename Storer>
+BLOCK_FN void go_in_trips(uint64_t bytes, Loader loader, Storer store)
+{
+    const uint32_t step = blockDim.x * VECTOR;
+    ONE_BY_ONE
+    for (uint64_t first = threadIdx.x * VECTOR; first < bytes; first += Loader::depth * step) {
+        const trip trip = {first, step, (uint32_t)least_of(bytes - first, Loader::depth * step)};
+        loader.load(trip);
+#pragma unroll
+        for (int j = 0; j < Loader::depth; j++) {
+            if (!trip.has(j))
+                break;
+            store(trip.at(j), loader.yield(j));
+        }
+    }
+}
+
+/* `fan` is the number of destinations, or 0 if that is not a constant. */
+template <int fan, typename Loader>
+BLOCK_FN void move_in_trips(const places &to, uint64_t bytes, Loader loader)
+{
+    go_in_trips(bytes, loader, [&](uint64_t at, ferry_vector vector) {
+        if (fan == 0 && to.multicast && ferry_multimem_store(to.multicast + to.offset + at, vector))
+            return;
+#pragma unroll(fan > 0 ? fan : 1)
+        for (uint32_t i = 0; i < (fan > 0 ? fan : to.count); i++)
+            ferry_vector_store(place_at(&to, i) + at, vector);
+    });
+}
+
+struct copier {
+    static constexpr int depth = 8;
+    const char *from;
+    ferry_vector vectors[depth];
+
+    __device__ void load(const trip &trip)
+    {
+#pragma unroll
+        for (int j = 0; j < depth; j++)
+            if (trip.has(j))
+                vectors[j] = ferry_vector_load(from + trip.at(j));
+    }
+
+    __device__ ferry_vector yield(int index)
+    {
+        return vectors[index];
+    }
+};
+
+template <ferry_datatype type, ferry_reduction reduction> struct switch_reducer {
+    static constexpr int depth = 4;
+    const char *from;
+    ferry_vector vectors[depth];
+
+    __device__ void load(const trip &trip)
+    {
+#pragma unroll
+        for (int j = 0; j < depth; j++)
+            if (trip.has(j))
+                (void)ferry_multimem_load_reduce(from + trip.at(j), type, reduction, &vectors[j]);
+    }
+
+    __device__ ferry_vector yield(int index)
+    {
+        return vectors[index];
+    }
+};
+
+/* For a constant number of sources. */
+template <ferry_datatype type, int sources> struct exact_adder {
+    static constexpr int depth = 8 / sources;
+    const places &from;
+    ferry_vector vectors[depth][sources];
+
+    __device__ void load(const trip &trip)
+    {
+#pragma unroll
+        for (int i = 0; i < depth * sources; i++)
+            if (trip.has(i / sources))
+                vectors[i / sources][i % sources] =
+                    ferry_vector_load(place_at(&from, i % sources) + trip.at(i / sources));
+    }
+
+    __device__ ferry_vector yield(int index)
+    {
+        ferry_totals totals = ferry_totals_of(type, vectors[index][0]);
+#pragma unroll
+        for (int i = 1; i < sources; i++) {
+            const ferry_totals more = ferry_totals_of(type, vectors[index][i]);
+            ferry_totals_fold(type, FERRY_SUM, &totals, &more);
+        }
+        return ferry_vector_of(type, &totals);
+    }
+};
+
+/* For any number, a group at a time. */
+template <ferry_datatype type> struct adder {
+    static constexpr int depth = type == FERRY_U8 || type == FERRY_E4M3 || type == FERRY_E5M2 ? 1 : 2;
+    static constexpr int group = 4;
+    const places &from;
+    uint32_t divisor;
+    ferry_totals totals[depth];
+
+    __device__ void take_group(const trip &trip, uint32_t first)
+    {
+        ferry_vector vectors[depth][group] = {};
+#pragma unroll
+        for (int i = 0; i < depth * group; i++)
+            if (trip.has(i / group) && first + i % group < from.count)
+                vectors[i / group][i % group] =
+                    ferry_vector_load(place_at(&from, first + i % group) + trip.at(i / group));
+#pragma unroll
+        for (int i = 0; i < depth * group; i++) {
+            const ferry_totals more = ferry_totals_of(type, vectors[i / group][i % group]);
+            if (i % group == 0 && first == 0)
+                totals[i / group] = more;
+            else if (first + i % group < from.count)
+                ferry_totals_fold(type, FERRY_SUM, &totals[i / group], &more);
+        }
+    }
+
+    __device__ void load(const trip &trip)
+    {
+        ONE_BY_ONE
+        for (uint32_t first = 0; first < from.count; first += group)
+            take_group(trip, first);
+    }
+
+    __device__ ferry_vector yield(int index)
+    {
+        if (type >= FERRY_E4M3 && divisor)
+            ferry_totals_divide(type, &totals[index], divisor);
+        return ferry_vector_of(type, &totals[index]);
+    }
+};
+
+#endif
