@@ -158,6 +158,22 @@ int ferry_comm_create_id(const ferry_id *id, int rank, int size, const ferry_opt
                          ferry_comm **comm);
 
 /*
+ * Collective. Ranks of one colour, from 0 up, get a communicator in the order of their keys and then of their
+ * ranks; with FERRY_NONE a rank gets NULL. NULL options are the parent's, and the GPU `auto` is the parent's
+ * too. The child shares nothing with its parent, and may outlive it.
+ */
+int ferry_comm_split(ferry_comm *parent, int colour, int key, const ferry_options *options,
+                     ferry_comm **child);
+
+/*
+ * The same for survivors, who keep their order. It leaves out the ranks that have exited or destroyed the
+ * parent, even during the call, and those in `excluded`, such as stopped ones. All others call it, with the
+ * same list. It works after ferry_comm_abort(), which is the way to get them out of their waits.
+ */
+int ferry_comm_shrink(ferry_comm *parent, const int *excluded, size_t count, const ferry_options *options,
+                      ferry_comm **child);
+
+/*
  * Closes the channels, releases the regions and frees the port tables that are left, then the communicator,
  * even when it returns an error. Not collective, but it waits as ferry_team_destroy() does for each team that
  * is left. No kernel may be using it. NULL is allowed.
@@ -165,8 +181,8 @@ int ferry_comm_create_id(const ferry_id *id, int rank, int size, const ferry_opt
 int ferry_comm_destroy(ferry_comm *comm);
 
 /*
- * Ends every wait, here and on the peers, with no driver call. Afterwards only close, release and destroy
- * work, and they give the peers at most 2 s to stop writing.
+ * Ends every wait, here and on the peers, with no driver call. Afterwards only shrink, close, release
+ * and destroy work. The last three give the peers at most 2 s to stop writing.
  */
 int ferry_comm_abort(ferry_comm *comm);
 
@@ -188,6 +204,7 @@ typedef struct ferry_rank_info {
     int numa_node;    /* where its proxy runs, or FERRY_NONE */
     int proxy_yields; /* its proxy has no core of its own */
     char nic[32];     /* the interface that other nodes reach it on; empty in a job on one node */
+    int parent_rank;  /* in the communicator that this one was split or shrunk from, or FERRY_NONE */
 } ferry_rank_info;
 
 int ferry_rank_query_sized(const ferry_comm *comm, int rank, ferry_rank_info *info, size_t size);

@@ -109,6 +109,7 @@ struct ferry_comm {
     atomic_uint connection_count;
     struct ferry_table_storage *port_tables; /* under the proxy's lock */
     pthread_mutex_t aborting;
+    uint64_t splits, shrinks; /* so far */
 };
 
 /* For calls that may block: refuses NULL, and a call from a handler. */

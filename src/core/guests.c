@@ -148,6 +148,7 @@ static void move_in(ferry_comm *comm, int peer, const struct blob_content *conte
     *member = content->member;
     member->site.rank = peer;
     member->info.node = node_of(comm, member->site.node);
+    member->info.parent_rank = FERRY_NONE;
     contact->secret = content->secret;
     if (peer == comm->peer_count) {
         pthread_mutex_init(&contact->setup, NULL);

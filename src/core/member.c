@@ -225,6 +225,7 @@ static void read_card(ferry_comm *comm, int rank, const struct ferry_card *card)
     struct ferry_member *member = &comm->members[rank];
     member->info.gpu = member->site.gpu = card->gpu;
     member->info.numa_node = card->numa_node;
+    member->info.parent_rank = FERRY_NONE;
     member->transports = card->transports;
     member->under_mps = card->under_mps;
     member->local_address = local_address_of(comm, rank);

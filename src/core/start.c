@@ -1,4 +1,6 @@
 /* Making a communicator. Every way to start comes down to two allgathers, and a vote over the new sockets. */
+#include "core/start.h"
+
 #include <stdlib.h>
 
 #include "base/settings.h"
@@ -7,12 +9,6 @@
 #include "core/crossing.h"
 #include "core/member.h"
 #include "core/requests.h"
-
-struct founders {
-    struct ferry_identity self; /* the key is the meeting's, or zero */
-    int (*allgather)(void *context, const void *mine, void *all, size_t bytes); /* returns a ferry_status */
-    void *context;
-};
 
 /* Its layout stays the same in every version, so that a mismatch can be reported. */
 struct introduction {
@@ -23,8 +19,8 @@ struct introduction {
 };
 
 /* Reasons are long, so they are gathered only once some rank has failed. */
-static int explain_failure(const struct founders *founders, const struct ferry_outcome *mine, int failed,
-                           struct ferry_outcome *all)
+static int explain_failure(const struct ferry_founders *founders, const struct ferry_outcome *mine,
+                           int failed, struct ferry_outcome *all)
 {
     int status = founders->allgather(founders->context, mine, all, sizeof(*mine));
     return ferry_fail(FERRY_ERR_REMOTE, "rank %d failed to start: %.*s", failed, FERRY_REASON_BYTES - 1,
@@ -32,7 +28,7 @@ static int explain_failure(const struct founders *founders, const struct ferry_o
 }
 
 /* Both records begin with a status. A rank that has failed still takes part, so that all fail together. */
-static int exchange(const struct founders *founders, const struct ferry_outcome *outcome, int32_t *mine,
+static int exchange(const struct ferry_founders *founders, const struct ferry_outcome *outcome, int32_t *mine,
                     void *all, size_t bytes)
 {
     *mine = outcome->status;
@@ -43,7 +39,7 @@ static int exchange(const struct founders *founders, const struct ferry_outcome 
     return outcome->status != FERRY_OK ? ferry_outcome_raise(outcome) : status;
 }
 
-static int introduce(ferry_comm *comm, const struct founders *founders, const ferry_options *options,
+static int introduce(ferry_comm *comm, const struct ferry_founders *founders, const ferry_options *options,
                      struct ferry_cards *cards)
 {
     const struct introduction *all = cards->all;
@@ -86,8 +82,8 @@ union record {
     struct ferry_outcome outcome;
 };
 
-static int swap_cards(ferry_comm *comm, const struct founders *founders, const struct ferry_cards *cards,
-                      struct ferry_card *mine)
+static int swap_cards(ferry_comm *comm, const struct ferry_founders *founders,
+                      const struct ferry_cards *cards, struct ferry_card *mine)
 {
     struct ferry_outcome outcome = {FERRY_OK, ""};
     ferry_outcome_keep(&outcome, ferry_member_settle(comm));
@@ -99,7 +95,7 @@ static int swap_cards(ferry_comm *comm, const struct founders *founders, const s
 }
 
 /* All that needs the founders' allgather. `comm` is to be passed to finish(), whatever the result. */
-static int begin(const struct founders *founders, const ferry_options *options, ferry_comm **comm)
+static int begin(const struct ferry_founders *founders, const ferry_options *options, ferry_comm **comm)
 {
     const size_t size = (size_t)founders->self.size;
     ferry_comm *made = *comm = malloc(sizeof(*made));
@@ -186,6 +182,13 @@ static int finish(int status, ferry_comm *made, ferry_comm **comm)
     return ferry_outcome_raise(&outcome);
 }
 
+int ferry_comm_found(const struct ferry_founders *founders, const ferry_options *options, ferry_comm **comm)
+{
+    ferry_comm *made = NULL;
+    const int status = begin(founders, options, &made);
+    return finish(status, made, comm);
+}
+
 /* ---- From the caller's allgather ---- */
 
 struct callback {
@@ -211,10 +214,8 @@ int ferry_comm_create_allgather(int rank, int size, ferry_allgather_fn allgather
     if (status != FERRY_OK)
         return status;
     struct callback callback = {allgather, context};
-    const struct founders founders = {{rank, size, {{0, 0}}}, gather_by_callback, &callback};
-    ferry_comm *made = NULL;
-    status = begin(&founders, options, &made);
-    return finish(status, made, comm);
+    const struct ferry_founders founders = {{rank, size, {{0, 0}}}, gather_by_callback, &callback};
+    return ferry_comm_found(&founders, options, comm);
 }
 
 /* ---- From a meeting ---- */
@@ -255,7 +256,7 @@ static int attend(const struct arrival *arrival, ferry_comm **comm)
     int status = ferry_meeting_open(&arrival->meeting, timeout_ns, &mesh);
     if (status != FERRY_OK)
         return status;
-    const struct founders founders = {arrival->meeting.self, gather_by_mesh, mesh};
+    const struct ferry_founders founders = {arrival->meeting.self, gather_by_mesh, mesh};
     status = ferry_meeting_prepare_relays(&arrival->meeting, arrival->options.socket_ifname, mesh);
     if (status == FERRY_OK)
         status = begin(&founders, arrival->given, &made);

@@ -24,6 +24,7 @@ foreach name : [
   'relays',
   'settings',
   'siphash',
+  'splits',
   'topology',
   'ways',
 ]

@@ -5,25 +5,33 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/text.h"
+#include "core/bootstrap/absentees.h"
 #include "core/bootstrap/mesh.h"
 
-/* The others wait this much longer than rank 0, to hear from it who it was. */
-#define GRACE_NS FERRY_SECOND
-
-enum { MOST_NAMED = 16, MOST_DIRECT_BYTES = 1024 };
+enum { MOST_DIRECT_BYTES = 1024 };
 
 struct round {
     struct ferry_mesh *mesh;
-    uint64_t tag;
+    enum ferry_message_type type;
+    struct ferry_circle circle; /* a "rank" in this file is a place in it, except in messages */
     char *all;
     size_t bytes;       /* of each rank */
     bool has_addresses; /* the parts say where the ranks listen */
 };
 
+static int peer_at(const struct round *round, int rank)
+{
+    return round->circle.ranks ? round->circle.ranks[rank] : rank;
+}
+
+static struct ferry_header header_of(const struct round *round, int status, size_t bytes)
+{
+    return (struct ferry_header){round->type, status, round->circle.tag, bytes};
+}
+
 static size_t total_bytes(const struct round *round)
 {
-    return (size_t)round->mesh->config.self.size * round->bytes;
+    return (size_t)round->circle.size * round->bytes;
 }
 
 /* The rank that hands the result to this one. */
@@ -35,14 +43,14 @@ static int source_of(const struct round *round, int rank)
 static void learn_addresses(const struct round *round)
 {
     const struct ferry_address *all = round->has_addresses ? (const void *)round->all : NULL;
-    for (int rank = 1; all && rank < round->mesh->config.self.size; rank++)
+    for (int rank = 1; all && rank < round->circle.size; rank++)
         ferry_mesh_set_address(round->mesh, rank, all[rank]);
 }
 
 static int receive(const struct round *round, int rank, uint64_t deadline, struct ferry_message **message)
 {
-    struct ferry_header wanted = {FERRY_MESSAGE_COLLECTIVE, 0, round->tag, FERRY_MAX_MESSAGE};
-    return ferry_mesh_receive(round->mesh, rank, &wanted, deadline, message);
+    struct ferry_header wanted = header_of(round, FERRY_OK, FERRY_MAX_MESSAGE);
+    return ferry_mesh_receive(round->mesh, peer_at(round, rank), &wanted, deadline, message);
 }
 
 static int take_part(const struct round *round, int rank, uint64_t deadline)
@@ -52,11 +60,11 @@ static int take_part(const struct round *round, int rank, uint64_t deadline)
     if (status != FERRY_OK)
         return status;
     if (part->header.code != FERRY_OK)
-        status = ferry_fail(FERRY_ERR_REMOTE, "rank %d failed: %s", rank, part->data);
+        status = ferry_fail(FERRY_ERR_REMOTE, "rank %d failed: %s", part->peer, part->data);
     else if (part->header.bytes != round->bytes)
         status = ferry_fail(FERRY_ERR_ARGUMENT,
-                            "rank %d brought %zu bytes to a collective call, and rank 0 brought %zu", rank,
-                            (size_t)part->header.bytes, round->bytes);
+                            "rank %d brought %zu bytes to a collective call, and rank %d brought %zu",
+                            part->peer, (size_t)part->header.bytes, peer_at(round, 0), round->bytes);
     else if (round->bytes > 0)
         memcpy(round->all + (size_t)rank * round->bytes, part->data, round->bytes);
     ferry_message_destroy(part);
@@ -66,34 +74,30 @@ static int take_part(const struct round *round, int rank, uint64_t deadline)
 /* A rank's failure does not end the gathering, so that every rank has a line when the verdict goes out. */
 static void gather(const struct round *round, struct ferry_outcome *verdict)
 {
-    const struct ferry_header wanted = {FERRY_MESSAGE_COLLECTIVE, 0, round->tag, 0};
+    const struct ferry_header wanted = header_of(round, FERRY_OK, 0);
     uint64_t deadline =
         ferry_time_add(ferry_mesh_first_arrival(round->mesh, &wanted), round->mesh->config.timeout_ns);
-    char names[MOST_NAMED * 8] = "";
-    int absent = 0;
-    for (int rank = 1; rank < round->mesh->config.self.size; rank++) {
+    struct ferry_absentees absentees = {0, ""};
+    for (int rank = 1; rank < round->circle.size; rank++) {
         int status = take_part(round, rank, deadline);
         if (status != FERRY_ERR_TIMEOUT)
             ferry_outcome_keep(verdict, status);
-        else if (absent++ < MOST_NAMED)
-            ferry_append(names, sizeof(names), "%s%d", absent > 1 ? ", " : "", rank);
+        else
+            ferry_absentees_add(&absentees, peer_at(round, rank));
         if (status == FERRY_ERR_PEER_GONE)
             deadline = 0;
     }
-    if (absent > 0)
-        ferry_outcome_keep(
-            verdict,
-            ferry_fail(FERRY_ERR_TIMEOUT, "rank%s %s%s did not arrive before the deadline (FERRY_TIMEOUT_MS)",
-                       absent > 1 ? "s" : "", names, absent > MOST_NAMED ? " and others" : ""));
+    ferry_outcome_keep(verdict, ferry_absentees_check(&absentees));
 }
 
 static int lead(const struct round *round, int own_status, const void *mine)
 {
     struct ferry_mesh *mesh = round->mesh;
-    const int size = mesh->config.self.size;
+    const int size = round->circle.size;
     struct ferry_outcome verdict = {FERRY_OK, ""};
     if (own_status != FERRY_OK)
-        ferry_outcome_keep(&verdict, ferry_fail(FERRY_ERR_REMOTE, "rank 0 failed: %s", ferry_last_error()));
+        ferry_outcome_keep(&verdict, ferry_fail(FERRY_ERR_REMOTE, "rank %d failed: %s", peer_at(round, 0),
+                                                ferry_last_error()));
     else if (round->bytes > 0)
         memmove(round->all, mine, round->bytes);
     gather(round, &verdict);
@@ -101,12 +105,13 @@ static int lead(const struct round *round, int own_status, const void *mine)
     const uint64_t deadline = ferry_deadline(mesh->config.timeout_ns);
     /* A rank that goes away now has done its part, and will be missed in the next call. */
     for (int rank = 1; rank < size; rank++) {
-        struct ferry_header header = {FERRY_MESSAGE_COLLECTIVE, verdict.status, round->tag,
-                                      source_of(round, rank) == 0 ? total_bytes(round) : 0};
+        struct ferry_header header =
+            header_of(round, verdict.status, source_of(round, rank) == 0 ? total_bytes(round) : 0);
         if (verdict.status != FERRY_OK) {
             header.bytes = strlen(verdict.reason);
-            ferry_mesh_post(mesh, rank, header, verdict.reason, -1);
-        } else if (ferry_mesh_send(mesh, rank, header, round->all, deadline) == FERRY_ERR_MEMORY) {
+            ferry_mesh_post(mesh, peer_at(round, rank), header, verdict.reason, -1);
+        } else if (ferry_mesh_send(mesh, peer_at(round, rank), header, round->all, deadline) ==
+                   FERRY_ERR_MEMORY) {
             return FERRY_ERR_MEMORY;
         }
     }
@@ -116,14 +121,14 @@ static int lead(const struct round *round, int own_status, const void *mine)
 static int take_result(const struct round *round, int from, size_t bytes)
 {
     struct ferry_message *result = NULL;
-    const uint64_t deadline = ferry_deadline(ferry_time_add(round->mesh->config.timeout_ns, GRACE_NS));
+    const uint64_t deadline = ferry_deadline(ferry_time_add(round->mesh->config.timeout_ns, FERRY_GRACE_NS));
     int status = receive(round, from, deadline, &result);
     if (status != FERRY_OK)
         return status;
     if (result->header.code != FERRY_OK)
         status = ferry_fail(result->header.code, "%s", result->data);
     else if (result->header.bytes != bytes)
-        status = ferry_fail(FERRY_ERR_DENIED, "the result from rank %d is malformed", from);
+        status = ferry_fail(FERRY_ERR_DENIED, "the result from rank %d is malformed", result->peer);
     else if (bytes > 0)
         memcpy(round->all, result->data, bytes);
     ferry_message_destroy(result);
@@ -138,16 +143,16 @@ static int relay(const struct round *round, int status)
     ferry_outcome_keep(&outcome, status);
     if (status == FERRY_OK)
         learn_addresses(round);
-    const struct ferry_header header = {FERRY_MESSAGE_COLLECTIVE, status, round->tag,
-                                        status == FERRY_OK ? total_bytes(round) : strlen(outcome.reason)};
+    const struct ferry_header header =
+        header_of(round, status, status == FERRY_OK ? total_bytes(round) : strlen(outcome.reason));
     const uint64_t deadline = ferry_deadline(mesh->config.timeout_ns);
-    const struct ferry_identity *self = &mesh->config.self;
-    for (int rank = self->rank * FERRY_FAN_OUT + 1; rank < self->size && source_of(round, rank) == self->rank;
-         rank++) {
+    const struct ferry_circle *circle = &round->circle;
+    for (int rank = circle->place * FERRY_FAN_OUT + 1;
+         rank < circle->size && source_of(round, rank) == circle->place; rank++) {
         if (status != FERRY_OK && round->has_addresses)
             break;
-        const int sent =
-            ferry_mesh_send(mesh, rank, header, status == FERRY_OK ? round->all : outcome.reason, deadline);
+        const int sent = ferry_mesh_send(mesh, peer_at(round, rank), header,
+                                         status == FERRY_OK ? round->all : outcome.reason, deadline);
         ferry_outcome_keep(&outcome, sent == FERRY_ERR_PEER_GONE ? FERRY_OK : sent);
     }
     return ferry_outcome_raise(&outcome);
@@ -158,10 +163,10 @@ static int follow(const struct round *round, int own_status, const void *mine)
     struct ferry_mesh *mesh = round->mesh;
     const uint64_t timeout_ns = mesh->config.timeout_ns;
     const void *data = own_status == FERRY_OK ? mine : ferry_last_error();
-    struct ferry_header header = {FERRY_MESSAGE_COLLECTIVE, own_status, round->tag,
-                                  own_status == FERRY_OK ? round->bytes : strlen(ferry_last_error())};
-    const int source = source_of(round, mesh->config.self.rank);
-    int status = ferry_mesh_send(mesh, 0, header, data, ferry_deadline(timeout_ns));
+    struct ferry_header header =
+        header_of(round, own_status, own_status == FERRY_OK ? round->bytes : strlen(ferry_last_error()));
+    const int source = source_of(round, round->circle.place);
+    int status = ferry_mesh_send(mesh, peer_at(round, 0), header, data, ferry_deadline(timeout_ns));
     /* Rank 0 may have left its verdict and gone. */
     if (status == FERRY_OK || status == FERRY_ERR_PEER_GONE)
         status = take_result(round, 0, source == 0 ? total_bytes(round) : 0);
@@ -170,30 +175,43 @@ static int follow(const struct round *round, int own_status, const void *mine)
     return relay(round, source == 0 ? FERRY_OK : take_result(round, source, total_bytes(round)));
 }
 
-static int allgather(struct ferry_mesh *mesh, int status, const void *mine, void *all, size_t bytes,
-                     bool has_addresses)
+static int allgather(struct round round, int status, const void *mine)
 {
     struct ferry_outcome own = {FERRY_OK, ""};
-    if (status == FERRY_OK && bytes > FERRY_MAX_MESSAGE / (size_t)mesh->config.self.size)
+    if (status == FERRY_OK && round.bytes > FERRY_MAX_MESSAGE / (size_t)round.circle.size)
         status = ferry_fail(FERRY_ERR_LIMIT, "%d times %zu bytes is over the limit of 1 GiB for an allgather",
-                            mesh->config.self.size, bytes);
+                            round.circle.size, round.bytes);
     ferry_outcome_keep(&own, status);
-    const struct round round = {mesh, mesh->collectives++, all, status == FERRY_OK ? bytes : 0,
-                                has_addresses};
-    status = mesh->config.self.rank == 0 ? lead(&round, status, mine) : follow(&round, status, mine);
+    round.bytes = status == FERRY_OK ? round.bytes : 0;
+    status = round.circle.place == 0 ? lead(&round, status, mine) : follow(&round, status, mine);
     return own.status != FERRY_OK ? ferry_outcome_raise(&own) : status;
+}
+
+static struct round among_all(struct ferry_mesh *mesh, void *all, size_t bytes, bool has_addresses)
+{
+    const struct ferry_circle all_ranks = {NULL, mesh->config.self.size, mesh->config.self.rank,
+                                           mesh->collectives++};
+    return (struct round){mesh, FERRY_MESSAGE_COLLECTIVE, all_ranks, all, bytes, has_addresses};
 }
 
 int ferry_mesh_allgather(struct ferry_mesh *mesh, int status, const void *mine, void *all, size_t bytes)
 {
-    return allgather(mesh, status, mine, all, bytes, false);
+    return allgather(among_all(mesh, all, bytes, false), status, mine);
+}
+
+int ferry_mesh_allgather_among(struct ferry_mesh *mesh, struct ferry_circle *circle, int status,
+                               const void *mine, void *all, size_t bytes)
+{
+    const struct round round = {mesh, FERRY_MESSAGE_FOUNDING, *circle, all, bytes, false};
+    circle->tag++;
+    return allgather(round, status, mine);
 }
 
 int ferry_mesh_swap_addresses(struct ferry_mesh *mesh, int status, const struct ferry_address *mine)
 {
     struct ferry_address *all = calloc((size_t)mesh->config.self.size, sizeof(*all));
-    status = allgather(mesh, all ? status : ferry_fail_memory("a communicator"), mine, all,
-                       all ? sizeof(*all) : 0, true);
+    status = allgather(among_all(mesh, all, sizeof(*all), true),
+                       all ? status : ferry_fail_memory("a communicator"), mine);
     free(all);
     return status;
 }

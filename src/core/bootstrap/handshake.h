@@ -11,7 +11,7 @@
 #include "base/socket.h"
 
 /* Changes with anything that ranks send each other. */
-#define FERRY_PROTOCOL_VERSION 3U
+#define FERRY_PROTOCOL_VERSION 4U
 
 struct ferry_identity {
     int rank, size;

@@ -84,9 +84,38 @@ int ferry_mesh_listen(struct ferry_mesh *mesh, struct ferry_address *address)
     return status;
 }
 
+static void withdraw(struct ferry_mesh *mesh)
+{
+    if (mesh->founding == 0 || mesh->withdrew_from == mesh->founding)
+        return;
+    mesh->withdrew_from = mesh->founding;
+    for (int rank = 0; rank < mesh->config.self.size; rank++) {
+        if (mesh->peers[rank].dialled_fd >= 0)
+            shutdown(mesh->peers[rank].dialled_fd, SHUT_RDWR);
+        ferry_switchboard_send_withdrawal(mesh, rank);
+    }
+}
+
+void ferry_mesh_begin_founding(struct ferry_mesh *mesh, uint64_t number)
+{
+    pthread_mutex_lock(&mesh->lock);
+    mesh->founding = number;
+    pthread_mutex_unlock(&mesh->lock);
+}
+
+void ferry_mesh_end_founding(struct ferry_mesh *mesh, int status)
+{
+    pthread_mutex_lock(&mesh->lock);
+    if (status != FERRY_OK)
+        withdraw(mesh);
+    mesh->founding = 0;
+    pthread_mutex_unlock(&mesh->lock);
+}
+
 void ferry_mesh_abort(struct ferry_mesh *mesh)
 {
     pthread_mutex_lock(&mesh->lock);
+    withdraw(mesh);
     for (int rank = 0; rank < mesh->peer_count && !mesh->aborted; rank++) {
         if (mesh->peers[rank].dialled_fd >= 0)
             shutdown(mesh->peers[rank].dialled_fd, SHUT_RDWR);
@@ -123,13 +152,27 @@ void ferry_mesh_destroy(struct ferry_mesh *mesh)
 
 /* The static functions from here on are called with the lock held. */
 
+static bool may_follow_abort(enum ferry_message_type type)
+{
+    return type == FERRY_MESSAGE_REQUEST || type == FERRY_MESSAGE_REPLY || type == FERRY_MESSAGE_FOUNDING;
+}
+
+static bool is_aborted(const struct ferry_mesh *mesh, enum ferry_message_type type, uint64_t deadline)
+{
+    if (type == FERRY_MESSAGE_FOUNDING)
+        return mesh->withdrew_from == mesh->founding;
+    return mesh->aborted && (!may_follow_abort(type) || ferry_predates_abort(deadline));
+}
+
 static int check_alive(const struct ferry_mesh *mesh, int rank, enum ferry_message_type type,
                        uint64_t deadline)
 {
     const struct ferry_peer *peer = &mesh->peers[rank];
-    const bool may_be_clean_up = type == FERRY_MESSAGE_REQUEST || type == FERRY_MESSAGE_REPLY;
-    if (mesh->aborted && (!may_be_clean_up || ferry_predates_abort(deadline)))
+    const bool may_be_clean_up = may_follow_abort(type);
+    if (is_aborted(mesh, type, deadline))
         return ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted");
+    if (type == FERRY_MESSAGE_FOUNDING && peer->withdrew_from == mesh->founding)
+        return ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has aborted, or has failed to start", rank);
     if (peer->leaving && (!may_be_clean_up || !peer->lines))
         return ferry_fail(FERRY_ERR_PEER_GONE, "peer %d was dropped", rank);
     /* A line that is still being dialled or read may hold the peer's last messages. */
@@ -168,7 +211,7 @@ static int shake_hands(struct ferry_mesh *mesh, int rank, int fd, uint64_t deadl
 }
 
 /* One attempt. FERRY_AGAIN if another is worth making. */
-static int dial(struct ferry_mesh *mesh, int rank, uint64_t deadline)
+static int dial(struct ferry_mesh *mesh, int rank, enum ferry_message_type type, uint64_t deadline)
 {
     struct ferry_peer *peer = &mesh->peers[rank];
     const uint64_t soon = ferry_mesh_is_guest(mesh, rank) ? ferry_deadline(GUEST_CONNECT_NS) : deadline;
@@ -178,7 +221,8 @@ static int dial(struct ferry_mesh *mesh, int rank, uint64_t deadline)
     pthread_mutex_lock(&mesh->lock);
     if (status == FERRY_ERR_PEER_GONE && !(mesh->config.awaits_listeners && rank == 0) && !peer->lines)
         peer->gone = true;
-    if (status == FERRY_OK && (mesh->aborted || peer->leaving) && ferry_predates_abort(deadline))
+    if (status == FERRY_OK &&
+        (is_aborted(mesh, type, deadline) || (peer->leaving && ferry_predates_abort(deadline))))
         status = FERRY_ERR_TIMEOUT;
     if (status == FERRY_OK)
         status = shake_hands(mesh, rank, fd, deadline);
@@ -216,7 +260,7 @@ static int connect_to(struct ferry_mesh *mesh, int rank, enum ferry_message_type
             continue;
         }
         peer->dialling = true;
-        status = dial(mesh, rank, deadline);
+        status = dial(mesh, rank, type, deadline);
         peer->dialling = false;
         pthread_cond_broadcast(&mesh->changed);
         if (status != FERRY_OK && status != FERRY_AGAIN)
@@ -436,7 +480,7 @@ void ferry_mesh_dismiss_guest(struct ferry_mesh *mesh, int peer)
         pthread_cond_wait(&mesh->changed, &mesh->lock);
     /* Otherwise it could not tell this from an add that is still to come. */
     if (!guest->lines && !guest->gone)
-        dial(mesh, peer, ferry_deadline(DISMISSAL_NS));
+        dial(mesh, peer, FERRY_MESSAGE_REQUEST, ferry_deadline(DISMISSAL_NS));
     ferry_switchboard_send_abort(mesh, peer);
     pthread_mutex_unlock(&mesh->lock);
 }

@@ -13,6 +13,9 @@
 /* The most ranks that one hands a collective's long result to. */
 enum { FERRY_FAN_OUT = 16 };
 
+/* The others wait this much longer than a collective's first rank, to hear from it who was missing. */
+#define FERRY_GRACE_NS FERRY_SECOND
+
 /* Guests are peers from outside the communicator. Their numbers follow the ranks. */
 enum { FERRY_MAX_GUESTS = 4096 };
 
@@ -63,6 +66,7 @@ struct ferry_peer {
     struct ferry_line *lines;
     int dialled_fd; /* while a thread is in a handshake, else -1 */
     bool dialling, aborted, gone;
+    uint64_t withdrew_from; /* a founding */
     struct ferry_message_queue inbox;
     int callers; /* threads that are waiting for it */
 
@@ -84,8 +88,10 @@ struct ferry_mesh {
     struct ferry_line *lines; /* newest first; only the control thread frees them */
     uint64_t last_request;
     uint64_t last_stay;
-    int evictions;  /* that the control thread has yet to carry out */
-    int peer_count; /* the ranks, and the guests' numbers that have ever been used */
+    uint64_t founding,
+        withdrew_from; /* the one that is under way, and the last that this rank gave up; or 0 */
+    int evictions;     /* that the control thread has yet to carry out */
+    int peer_count;    /* the ranks, and the guests' numbers that have ever been used */
     struct ferry_peer *peers;
 };
 
@@ -161,6 +167,30 @@ int ferry_mesh_request(struct ferry_mesh *mesh, int peer, const struct ferry_req
  * its last error, all of them fail. With no bytes it is a barrier.
  */
 int ferry_mesh_allgather(struct ferry_mesh *mesh, int status, const void *mine, void *all, size_t bytes);
+
+/* ---- Founding a communicator of some of the ranks. An earlier abort does not matter; a new one ends it.
+ * ---- */
+
+/* The number is not 0, and the same on all of them. If this rank fails, the others take it for gone. */
+void ferry_mesh_begin_founding(struct ferry_mesh *mesh, uint64_t number);
+void ferry_mesh_end_founding(struct ferry_mesh *mesh, int status);
+
+struct ferry_circle {
+    const int *ranks; /* NULL for all, in order */
+    int size, place;
+    uint64_t tag; /* of its next allgather */
+};
+
+/* As ferry_mesh_allgather(), through the circle's first rank. */
+int ferry_mesh_allgather_among(struct ferry_mesh *mesh, struct ferry_circle *circle, int status,
+                               const void *mine, void *all, size_t bytes);
+
+/*
+ * Finds the ranks that take part, of those in `ranks`: all that have neither gone nor withdrawn. The lowest
+ * of them decides. It leaves them in `ranks`, which the circle then names. It is a vote too.
+ */
+int ferry_mesh_call_roll(struct ferry_mesh *mesh, int status, int *ranks, int count,
+                         struct ferry_circle *circle);
 
 /* Collective, and a vote as well: tells the ranks where the others listen, in a mesh that knew only rank 0.
  */

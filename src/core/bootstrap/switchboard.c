@@ -63,6 +63,8 @@ static void give_line_to(struct ferry_mesh *mesh, struct ferry_line *line, int r
     peer->lines = line;
     if (mesh->aborted)
         ferry_switchboard_send_abort(mesh, rank);
+    if (mesh->withdrew_from != 0)
+        ferry_switchboard_send_withdrawal(mesh, rank);
     if (peer->gone)
         shutdown(line->wire.fd, SHUT_WR); /* it is only read to its end */
     pthread_cond_broadcast(&mesh->changed);
@@ -98,14 +100,24 @@ uint64_t ferry_switchboard_enqueue(struct ferry_mesh *mesh, int rank, struct fer
     return ++peer->queued;
 }
 
-void ferry_switchboard_send_abort(struct ferry_mesh *mesh, int rank)
+static void send_header(struct ferry_mesh *mesh, int rank, struct ferry_header header)
 {
-    const struct ferry_header header = {.type = FERRY_MESSAGE_ABORT};
     if (rank == mesh->config.self.rank || !mesh->peers[rank].sender)
         return;
     struct ferry_message *message = ferry_message_create(header, NULL);
     if (message)
         ferry_switchboard_enqueue(mesh, rank, message);
+}
+
+void ferry_switchboard_send_abort(struct ferry_mesh *mesh, int rank)
+{
+    send_header(mesh, rank, (struct ferry_header){.type = FERRY_MESSAGE_ABORT});
+}
+
+void ferry_switchboard_send_withdrawal(struct ferry_mesh *mesh, int rank)
+{
+    send_header(mesh, rank,
+                (struct ferry_header){.type = FERRY_MESSAGE_WITHDRAWAL, .tag = mesh->withdrew_from});
 }
 
 /* Returns whether it was the peer's last. */
@@ -224,6 +236,11 @@ static int read_messages(struct switchboard *board, struct ferry_line *line)
         if (type == FERRY_MESSAGE_ABORT) {
             board->mesh->peers[line->peer].aborted = true;
             board->mesh->has_lost_a_peer |= !ferry_mesh_is_guest(board->mesh, line->peer);
+        }
+        if (type == FERRY_MESSAGE_WITHDRAWAL) {
+            board->mesh->peers[line->peer].withdrew_from = message->header.tag;
+            ferry_message_destroy(message);
+            continue;
         }
         message->peer = line->peer;
         message->arrived_ns = ferry_now_ns();

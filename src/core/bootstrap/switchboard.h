@@ -16,7 +16,8 @@ int ferry_switchboard_adopt(struct ferry_mesh *mesh, int fd, int peer);
 /* The peer has a sender. Returns the message's number on that line. */
 uint64_t ferry_switchboard_enqueue(struct ferry_mesh *mesh, int rank, struct ferry_message *message);
 
-/* Does nothing if there is no line to the peer yet; a later line gets it by itself. */
+/* Both do nothing if there is no line to the peer yet; a later line gets them by itself. */
 void ferry_switchboard_send_abort(struct ferry_mesh *mesh, int rank);
+void ferry_switchboard_send_withdrawal(struct ferry_mesh *mesh, int rank);
 
 #endif

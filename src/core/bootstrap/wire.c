@@ -95,7 +95,7 @@ static int read_header(struct ferry_wire *wire)
     wire->header_bytes += (size_t)moved;
     if (wire->header_bytes < sizeof(wire->header))
         return FERRY_AGAIN;
-    if (wire->header.bytes > FERRY_MAX_MESSAGE || wire->header.type > FERRY_MESSAGE_TEAM)
+    if (wire->header.bytes > FERRY_MAX_MESSAGE || wire->header.type >= FERRY_MESSAGE_TYPES)
         return ferry_fail(FERRY_ERR_DENIED, "a control message is malformed");
     wire->incoming = ferry_message_create(wire->header, NULL);
     if (!wire->incoming)

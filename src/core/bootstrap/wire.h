@@ -14,6 +14,9 @@ enum ferry_message_type {
     FERRY_MESSAGE_ABORT,  /* the sender will only clean up from now on */
     FERRY_MESSAGE_REPLY,
     FERRY_MESSAGE_TEAM,
+    FERRY_MESSAGE_FOUNDING,   /* of a split or a shrink, which may follow an abort */
+    FERRY_MESSAGE_WITHDRAWAL, /* from the founding whose number is the tag */
+    FERRY_MESSAGE_TYPES,
 };
 
 struct ferry_header {

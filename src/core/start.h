@@ -1,0 +1,16 @@
+/* Making a communicator from an allgather. */
+#ifndef FERRY_CORE_START_H
+#define FERRY_CORE_START_H
+
+#include "core/comm.h"
+
+struct ferry_founders {
+    struct ferry_identity self; /* the key is what they have in common already, or zero */
+    int (*allgather)(void *context, const void *mine, void *all, size_t bytes); /* returns a ferry_status */
+    void *context;
+};
+
+/* ferry_comm_destroy() releases it. */
+int ferry_comm_found(const struct ferry_founders *founders, const ferry_options *options, ferry_comm **comm);
+
+#endif
