@@ -75,6 +75,7 @@ sources = files(
   'core/tally.c',
   'core/team.c',
   'core/team_channel.c',
+  'core/team_loss.c',
   'core/team_map.c',
   'core/team_multicast.c',
   'core/team_vote.c',

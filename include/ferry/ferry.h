@@ -90,6 +90,7 @@ typedef struct ferry_options {
     int64_t check_calls;
     int64_t coll_blocks;
     int64_t island_size;
+    int64_t keepalive_ms; /* or FERRY_AUTO, or FERRY_NONE */
 } ferry_options;
 
 /* The defaults, overridden by the environment. Passing NULL for options means the same. */
@@ -185,6 +186,9 @@ int ferry_comm_destroy(ferry_comm *comm);
  * and destroy work. The last three give the peers at most 2 s to stop writing.
  */
 int ferry_comm_abort(ferry_comm *comm);
+
+/* FERRY_OK, or FERRY_ERR_ABORTED once this rank has aborted it. It takes no lock. */
+int ferry_comm_status(const ferry_comm *comm);
 
 int ferry_comm_rank(const ferry_comm *comm);
 int ferry_comm_size(const ferry_comm *comm);

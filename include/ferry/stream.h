@@ -4,9 +4,9 @@
  * kernel of one thread, so the channel's poster, or for a wait its waiter, is FERRY_SIDE_KERNEL.
  *
  * They return once the call is queued. If one then fails, such as a wait at its deadline, the stream goes on.
- * The channel's later calls on streams are then skipped, which the peer learns of only when the channel is
- * closed. Let the streams finish, and launch no more graphs, before a close or the release of a region that
- * they name.
+ * The channel's later calls on streams are then skipped. If kernels post on it, the channel fails too, which
+ * ends the peer's waits. Let the streams finish, and launch no more graphs, before a close or the release of
+ * a region that they name.
  */
 #ifndef FERRY_STREAM_H
 #define FERRY_STREAM_H

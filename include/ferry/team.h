@@ -66,8 +66,16 @@ void *ferry_team_address(const ferry_team *team, int member);
 
 ferry_team_port ferry_team_port_of(const ferry_team *team);
 
-/* FERRY_OK, or the code of an abort or of a member's exit, with the reason in ferry_last_error(). */
+/* FERRY_OK, or the code of an abort or of a rank's exit, with the reason in ferry_last_error(). */
 int ferry_team_status(const ferry_team *team);
+
+/*
+ * Ties the team to a channel's peer, until either end is closed: that rank's exit or abort then fails the
+ * team as a member's would. If the peer ties its end too, each of the two teams fails with the other, and
+ * names the same rank. So work that spans several teams ends on all ranks, whatever those in between are
+ * doing.
+ */
+int ferry_team_tie(ferry_team *team, ferry_channel *channel);
 
 /* The oldest mapped team of the options' ranks and side whose buffer holds `bytes` at their pointer, or NULL.
  */

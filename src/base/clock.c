@@ -2,6 +2,8 @@
 
 #include <sched.h>
 
+#include <ferry/detail/await.h>
+
 static struct timespec to_timespec(uint64_t ns)
 {
     return (struct timespec){.tv_sec = (time_t)(ns / FERRY_SECOND), .tv_nsec = (long)(ns % FERRY_SECOND)};
@@ -24,7 +26,7 @@ uint64_t ferry_host_now_ns(void)
  */
 void ferry_host_relax(uint64_t spins)
 {
-    if (spins < 128)
+    if (spins < FERRY_SPINNING_LOOKS)
         ferry_cpu_pause();
     else if (spins < 50000)
         sched_yield();

@@ -66,6 +66,9 @@ static const struct setting settings[] = {
      "Slots in each FIFO, of 32 bytes each"},
     {"FERRY_TIMEOUT_MS", FIELD(timeout_ms), "600000", NUMBER, 1, 1000000000, never,
      "The deadline of every wait, flush, full-FIFO push and set-up call"},
+    {"FERRY_KEEPALIVE_MS", FIELD(keepalive_ms), "auto", NUMBER, 2000, 1000000000, auto_or_never,
+     "How long a peer's node may be silent before the peer counts as gone; auto is FERRY_TIMEOUT_MS and a "
+     "minute, or 10 minutes if that is never"},
     {"FERRY_TRANSPORT", FIELD(transport), "auto", TEXT, 0, 0, NULL,
      "The transport of channels that name none; auto takes the best that reaches the peer"},
     {"FERRY_COPY", FIELD(copy), "auto", WORDS_ONLY, 0, 0, copies,
@@ -344,6 +347,16 @@ int ferry_options_resolve(const ferry_options *given, ferry_options *options)
 uint64_t ferry_options_timeout_ns(const ferry_options *options)
 {
     return options->timeout_ms == FERRY_NONE ? FERRY_FOREVER : (uint64_t)options->timeout_ms * FERRY_MS;
+}
+
+/* Beyond the deadline, so that a cut which the waits would outlast does no harm. */
+uint64_t ferry_options_keepalive_ns(const ferry_options *options)
+{
+    if (options->keepalive_ms != FERRY_AUTO)
+        return options->keepalive_ms == FERRY_NONE ? FERRY_FOREVER
+                                                   : (uint64_t)options->keepalive_ms * FERRY_MS;
+    return options->timeout_ms == FERRY_NONE ? 600 * FERRY_SECOND
+                                             : ferry_options_timeout_ns(options) + 60 * FERRY_SECOND;
 }
 
 /* Short of the deadline, so that a waiting kernel gets the cause rather than a timeout. */

@@ -41,6 +41,26 @@ static void enable(int fd, int level, int option)
     setsockopt(fd, level, option, &on, sizeof(on));
 }
 
+/*
+ * The peer's kernel answers the probes, so a stopped process stays alive. TCP_USER_TIMEOUT would also bound
+ * the wait for unacknowledged data, but it hangs up on a stopped process whose buffer is full.
+ */
+void ferry_socket_keep_alive(int fd, uint64_t silence_ns)
+{
+    enum { MOST_S = 32767, PROBES = 5 };
+    const uint64_t silence_s =
+        silence_ns / FERRY_SECOND < 2 * MOST_S ? silence_ns / FERRY_SECOND : 2 * MOST_S;
+    const int idle_s = (int)silence_s / 2;
+    const int probes = idle_s < PROBES ? idle_s : PROBES;
+    /* The first fails on a local socket, which needs none. */
+    if (silence_ns == FERRY_FOREVER || probes == 0 ||
+        setsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &idle_s, sizeof(int)) != 0)
+        return;
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &(int){idle_s / probes}, sizeof(int));
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPCNT, &probes, sizeof(int));
+    enable(fd, SOL_SOCKET, SO_KEEPALIVE);
+}
+
 static int await_socket(int fd, short events, uint64_t deadline)
 {
     struct pollfd entry = {.fd = fd, .events = events};

@@ -117,7 +117,7 @@ BLOCK_FN bool keeps_waiting(const struct ferry_coll_ground *ground, uint32_t loo
                             uint32_t member)
 {
     ferry_relax(looks);
-    return !RARELY(looks % FERRY_WORD_LOOKS_PER_CHECK == 0) ||
+    return !RARELY(ferry_check_is_due(looks, FERRY_WORD_LOOKS_PER_CHECK)) ||
            has_hope(ground, started_ns, FERRY_CAUSE_MEMBER, member);
 }
 

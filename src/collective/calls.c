@@ -20,10 +20,9 @@ static int launch(ferry_coll *coll, struct ferry_plan *plan, ferry_cuda_stream s
     return ferry_coll_status(coll);
 }
 
-static int reach_buffers(const ferry_coll *coll, const struct ferry_plan *plan, struct ferry_pins *pins,
+static int reach_buffers(ferry_coll *coll, const struct ferry_plan *plan, struct ferry_pins *pins,
                          ferry_cuda_stream stream)
 {
-
     int status = ferry_pins_take(coll, pins, plan->input.data, plan->input.bytes, stream);
     if (status == FERRY_OK)
         status = ferry_pins_take(coll, pins, plan->output.data, plan->output.bytes, stream);

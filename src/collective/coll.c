@@ -165,7 +165,10 @@ int ferry_coll_destroy(ferry_coll *coll)
     if (!coll)
         return FERRY_OK;
     ferry_coll_warn_all(coll);
-    const int status = end_traffic(coll);
+    int status = end_traffic(coll);
+    /* Otherwise a stopped peer would keep it for ever. */
+    if (status == FERRY_ERR_TIMEOUT && ferry_comm_status(coll->comm) != FERRY_OK)
+        status = ferry_fail(FERRY_ERR_ABORTED, "a peer has not stopped writing since the abort");
     if (status != FERRY_ERR_TIMEOUT)
         free_coll(coll);
     return status;

@@ -52,6 +52,7 @@ struct ferry_coll {
     struct ferry_coll_links links;
     struct ferry_outcome unqueued; /* why a call could not be queued whole */
     bool has_unqueued, has_warned;
+    bool has_awaited_news; /* of which rank was lost */
 };
 
 static inline bool ferry_coll_is_on_gpu(const ferry_coll *coll)
@@ -117,7 +118,7 @@ void ferry_links_free(ferry_coll *coll);
 
 /* ---- failure.c ---- */
 
-/* Refuses NULL, a coll on which a call has failed, and one whose island has lost a rank. */
+/* Refuses NULL, a coll on which a call has failed, and one that has lost a rank. */
 int ferry_coll_check(ferry_coll *coll);
 
 /* For the status of queueing a call. After a failure the peers may have begun it, so the coll fails. */

@@ -5,6 +5,9 @@
 #include "collective/coll.h"
 #include "device/gpu.h"
 
+/* A kernel's alarm, or a link's failure, can outrun the control sockets by this much. */
+#define NEWS_NS (500 * FERRY_MS)
+
 static int explain_sizes(const ferry_coll *coll, const struct ferry_coll_report *report)
 {
     if (report->ours.form != report->theirs.form)
@@ -32,6 +35,17 @@ static int explain_hearsay(int status, uint64_t alarm, int peer)
     return peer == FERRY_NONE
                ? status
                : ferry_fail(status, "%s, while this rank waited for rank %d", ferry_last_error(), peer);
+}
+
+/* The kernels know only whom they waited for. The scratch team learns which rank it began with. */
+static bool learns_of_loss(ferry_coll *coll)
+{
+    const bool has_waited = __atomic_load_n(&coll->has_awaited_news, __ATOMIC_RELAXED);
+    const uint64_t deadline = ferry_deadline(has_waited ? 0 : NEWS_NS);
+    while (ferry_team_status(coll->scratch) == FERRY_OK && !ferry_expired(deadline))
+        ferry_sleep(FERRY_MS);
+    __atomic_store_n(&coll->has_awaited_news, true, __ATOMIC_RELAXED);
+    return ferry_team_status(coll->scratch) == FERRY_ERR_PEER_GONE;
 }
 
 static int explain_wait(const ferry_coll *coll, const struct ferry_coll_report *report, int status, int peer)
@@ -64,8 +78,12 @@ int ferry_coll_status(ferry_coll *coll)
     if (status == FERRY_OK)
         return FERRY_OK;
     const int peer = peer_of(coll, report);
+    const int origin = report->alarm != 0 ? FERRY_ALARM_STATUS(report->alarm) : status;
+    const bool is_loss = origin == FERRY_ERR_PEER_GONE || (origin == FERRY_ERR_ABORTED && report->alarm != 0);
+    if (is_loss && learns_of_loss(coll))
+        return FERRY_ERR_PEER_GONE;
     if (report->alarm != 0)
-        return explain_hearsay(status, report->alarm, peer);
+        return explain_hearsay(is_loss ? FERRY_ERR_PEER_GONE : status, report->alarm, peer);
     if (report->cause == FERRY_CAUSE_OVERLAP)
         return ferry_fail(
             status, "two calls ran at once on one ferry_coll; put them on one stream, or make a second");

@@ -96,6 +96,8 @@ static int open_rails(ferry_coll *coll)
             status =
                 open_channel(coll, (int)rank, transport, FERRY_TAG_RAIL, block, &coll->links.rails[index]);
             ports[index] = ferry_channel_port(coll->links.rails[index]);
+            if (status == FERRY_OK && block == 0)
+                status = ferry_team_tie(coll->scratch, coll->links.rails[index]);
         }
     }
     ground->rails = (const ferry_port *)(coll->links.tables + ground->size * sizeof(struct ferry_far_pipe));

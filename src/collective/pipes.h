@@ -200,7 +200,7 @@ BLOCK_FN void run_exchange(const struct ferry_exchange_job *job, struct strand *
             is_well = look_at_strand(job, &strands[i]);
             open = strands[i].transfer ? strands[i].transfer : open;
         }
-        if (is_well && open && looks % FERRY_WORD_LOOKS_PER_CHECK == 0)
+        if (is_well && open && ferry_check_is_due(looks, FERRY_WORD_LOOKS_PER_CHECK))
             is_well = has_hope(&job->ground, &started_ns, FERRY_CAUSE_PIPE, open->peer);
         if (!holds_for_all(is_well))
             break;

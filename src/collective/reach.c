@@ -4,7 +4,10 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "device/gpu.h"
+
+#define LOOK_AROUND_NS (10 * FERRY_MS)
 
 /* The driver pins no page twice, and buffers of several calls and ranks may share one. So pins are counted.
  */
@@ -61,23 +64,15 @@ static int hold_pages(int gpu, struct ferry_pins *pins, uintptr_t begin, uintptr
     return FERRY_OK;
 }
 
-static int hold_if_pageable(int gpu, struct ferry_pins *pins, const void *data, uint64_t bytes,
-                            ferry_cuda_stream stream)
+/* Memory that another call has pinned counts too, since that pin may go at any time. */
+static int find_whether_pageable(int gpu, const void *data, bool *is_pageable)
 {
-    const uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
-    const uintptr_t begin = (uintptr_t)data / page * page;
-    const struct ferry_pin *near = *link_at(begin);
+    const struct ferry_pin *near = *link_at((uintptr_t)data);
     enum ferry_residence residence = FERRY_RESIDES_PAGEABLE;
-    bool is_capturing = false;
-    /* Asked again, since another call's pin may just have gone. */
-    int status = near && near->begin <= begin ? FERRY_OK : ferry_gpu_find_residence(gpu, data, &residence);
-    if (status != FERRY_OK || residence != FERRY_RESIDES_PAGEABLE)
-        return status;
-    status = ferry_stream_is_capturing(gpu, stream, &is_capturing);
-    if (is_capturing)
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "a call on pageable memory cannot be captured");
-    return status == FERRY_OK ? hold_pages(gpu, pins, begin, ferry_round_up((uintptr_t)data + bytes, page))
-                              : status;
+    const int status =
+        near && near->begin <= (uintptr_t)data ? FERRY_OK : ferry_gpu_find_residence(gpu, data, &residence);
+    *is_pageable = residence == FERRY_RESIDES_PAGEABLE;
+    return status;
 }
 
 static void drop_pin(struct ferry_pin *pin)
@@ -89,7 +84,31 @@ static void drop_pin(struct ferry_pin *pin)
     free(pin);
 }
 
-int ferry_pins_take(const ferry_coll *coll, struct ferry_pins *pins, const void *data, uint64_t bytes,
+/*
+ * A kernel that has been queued needs its pins until it has run, so the call could not give up on it. With
+ * nothing ahead of it, it runs at once, and ends by its own deadlines.
+ */
+static int await_earlier_work(ferry_coll *coll, ferry_cuda_stream stream)
+{
+    const uint64_t deadline = ferry_deadline(coll->ground.scratch.timeout_ns);
+    bool is_capturing = false;
+    int status = ferry_stream_is_capturing(coll->gpu, stream, &is_capturing);
+    if (is_capturing)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "a call on pageable memory cannot be captured");
+    while (status == FERRY_OK) {
+        status = ferry_stream_wait(coll->gpu, (struct ferry_stream *)stream, ferry_deadline(LOOK_AROUND_NS));
+        if (status != FERRY_ERR_TIMEOUT)
+            return status;
+        status = ferry_coll_check(coll);
+        if (status == FERRY_OK && ferry_expired(deadline))
+            status = ferry_coll_note_launch(
+                coll, ferry_fail(FERRY_ERR_TIMEOUT, "a call on pageable memory waited for its stream's "
+                                                    "earlier work until the deadline (FERRY_TIMEOUT_MS)"));
+    }
+    return status;
+}
+
+int ferry_pins_take(ferry_coll *coll, struct ferry_pins *pins, const void *data, uint64_t bytes,
                     ferry_cuda_stream stream)
 {
     enum ferry_residence residence = FERRY_RESIDES_PAGEABLE;
@@ -100,8 +119,18 @@ int ferry_pins_take(const ferry_coll *coll, struct ferry_pins *pins, const void 
         return ferry_fail(FERRY_ERR_ARGUMENT, "%p is GPU memory, but the side is FERRY_SIDE_HOST", data);
     if (status != FERRY_OK || !ferry_coll_is_on_gpu(coll) || residence == FERRY_RESIDES_ON_GPU)
         return status;
+    const uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
+    bool is_pageable = false;
     pthread_mutex_lock(&lock);
-    status = hold_if_pageable(coll->gpu, pins, data, bytes, stream);
+    status = find_whether_pageable(coll->gpu, data, &is_pageable);
+    pthread_mutex_unlock(&lock);
+    if (status == FERRY_OK && is_pageable && !pins->held)
+        status = await_earlier_work(coll, stream);
+    if (status != FERRY_OK || !is_pageable)
+        return status;
+    pthread_mutex_lock(&lock);
+    status = hold_pages(coll->gpu, pins, (uintptr_t)data / page * page,
+                        ferry_round_up((uintptr_t)data + bytes, page));
     pthread_mutex_unlock(&lock);
     return status;
 }
@@ -112,7 +141,7 @@ int ferry_pins_release(ferry_coll *coll, struct ferry_pins *pins, ferry_cuda_str
         return status;
     struct ferry_outcome outcome = {FERRY_OK, ""};
     ferry_outcome_keep(&outcome, status);
-    /* The kernel has deadlines of its own. */
+    /* The kernel ends by itself at an abort, an exit or the deadline. */
     if (status == FERRY_OK || coll->has_unqueued)
         ferry_outcome_keep(&outcome,
                            ferry_stream_wait(coll->gpu, (struct ferry_stream *)stream, FERRY_FOREVER));

@@ -10,7 +10,8 @@ struct ferry_pins {
     size_t count;
 };
 
-int ferry_pins_take(const ferry_coll *coll, struct ferry_pins *pins, const void *data, uint64_t bytes,
+/* Before the first pin it waits for the stream's earlier work. If that takes too long, the coll fails. */
+int ferry_pins_take(ferry_coll *coll, struct ferry_pins *pins, const void *data, uint64_t bytes,
                     ferry_cuda_stream stream);
 
 /* After the launch, or a failure. If there are pins it waits for the stream. Returns the call's status. */

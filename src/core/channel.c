@@ -184,8 +184,8 @@ int ferry_channel_status(ferry_channel *channel)
     status = state->ending;
     if (status != FERRY_OK)
         ferry_set_error("%s", state->reason ? state->reason : ferry_status_name(status));
-    else if (state->ring)
-        status = ferry_proxy_ring_status(state->ring);
+    else
+        status = state->ring ? ferry_proxy_ring_status(state->ring) : ferry_comm_status(channel->comm);
     ferry_proxy_unlock(channel->comm->proxy);
     return status;
 }

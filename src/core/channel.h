@@ -25,6 +25,7 @@ struct ferry_channel {
     /* A team's channel has the first, and its channels to the members the second. */
     struct ferry_team_channel *of_team;
     bool is_leg;
+    bool is_tied; /* to a team, by ferry_team_tie(); under the proxy's lock */
 
     /* A memory channel's. */
     ferry_memory_port memory_port;

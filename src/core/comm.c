@@ -23,12 +23,18 @@ int ferry_comm_check(const ferry_comm *comm)
     return FERRY_OK;
 }
 
+int ferry_comm_status(const ferry_comm *comm)
+{
+    if (!comm)
+        return ferry_fail_null("comm");
+    return atomic_load(&comm->proxy->aborted) ? ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted")
+                                              : FERRY_OK;
+}
+
 int ferry_comm_check_alive(const ferry_comm *comm)
 {
     int status = ferry_comm_check(comm);
-    if (status == FERRY_OK && atomic_load(&comm->proxy->aborted))
-        return ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted");
-    return status;
+    return status == FERRY_OK ? ferry_comm_status(comm) : status;
 }
 
 int ferry_comm_check_peer(const ferry_comm *comm, int peer)

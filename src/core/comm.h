@@ -1,6 +1,6 @@
 /*
  * The communicator. Locks are taken in this order: one contact's `setup` or the guests', the rails', the
- * proxy's, the cells', the mesh's. The clerk's and the teams' are taken last. The control thread never takes
+ * proxy's, the teams', the cells', the mesh's. The clerk's is taken last. The control thread never takes
  * `setup`, which is held across driver calls and requests to that peer.
  */
 #ifndef FERRY_CORE_COMM_H

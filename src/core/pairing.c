@@ -5,6 +5,7 @@
 
 #include "core/channel.h"
 #include "core/guests.h"
+#include "core/team.h"
 #include "proxy/desk.h"
 #include "proxy/fan.h"
 #include "proxy/flow.h"
@@ -17,7 +18,7 @@ static void free_end(ferry_channel *channel)
     ferry_semaphore_release(comm, channel->semaphore);
     ferry_tally_release(comm, channel->tally);
     if (channel->proxy.entry.id != 0)
-        ferry_table_remove(&comm->proxy->channels, &channel->proxy.entry);
+        ferry_proxy_remove_channel(comm->proxy, &channel->proxy);
     ferry_cells_give_back(&comm->host_cells, channel->words);
     ferry_cells_give_back(&comm->gpu_cells, channel->watches);
     free(channel->proxy.reason);
@@ -33,9 +34,12 @@ static int make_end(ferry_comm *comm, int peer, struct ferry_end_key key, const 
     made->comm = comm;
     made->tag = key.tag;
     made->proxy.peer = peer;
-    int status = ferry_table_add(&comm->proxy->channels, &made->proxy.entry);
-    if (status == FERRY_OK)
-        status = ferry_cells_take(&comm->host_cells, &made->words);
+    int status = ferry_cells_take(&comm->host_cells, &made->words);
+    if (status == FERRY_OK) {
+        made->proxy.words = made->words.address;
+        *made->proxy.words = (struct ferry_channel_words){.post_failure = 0};
+        status = ferry_proxy_add_channel(comm->proxy, &made->proxy);
+    }
     if (status == FERRY_OK && key.maps_for)
         status = ferry_tally_create(comm, key.maps_for, &made->tally);
     else if (status == FERRY_OK && !sibling)
@@ -50,8 +54,6 @@ static int make_end(ferry_comm *comm, int peer, struct ferry_end_key key, const 
         made->semaphore->channels++;
     }
     made->proxy.semaphore = made->semaphore ? &made->semaphore->at_peer : NULL;
-    made->proxy.words = made->words.address;
-    *made->proxy.words = (struct ferry_channel_words){.post_failure = 0};
     *(list->first ? &list->last->next_half_open : &list->first) = made;
     list->last = *channel = made;
     return FERRY_OK;
@@ -108,8 +110,16 @@ int ferry_channel_claim(ferry_comm *comm, int peer, struct ferry_end_key key, co
     return FERRY_OK;
 }
 
+static void untie(ferry_channel *channel)
+{
+    if (channel->is_tied)
+        ferry_teams_untie(channel->comm, channel->proxy.entry.id);
+    channel->is_tied = false;
+}
+
 void ferry_channel_retire(ferry_channel *channel)
 {
+    untie(channel);
     channel->closed_here = true;
     if (channel->opened_there && (!channel->tally || channel->proxy.sealed))
         free_end(channel);
@@ -117,6 +127,7 @@ void ferry_channel_retire(ferry_channel *channel)
 
 void ferry_channel_seal(ferry_channel *channel)
 {
+    untie(channel);
     channel->proxy.sealed = true;
     ferry_flow_end_waits(&channel->proxy,
                          ferry_fail(FERRY_ERR_CLOSED, "rank %d has closed its end", channel->proxy.peer));

@@ -34,6 +34,7 @@ static const struct {
     [FERRY_NOTICE_UNUSABLE] = {ferry_serve_unusable, sizeof(struct ferry_unusable_notice), false, NULL},
     [FERRY_REQUEST_FAREWELL] = {ferry_serve_farewell, 0, false, NULL},
     [FERRY_NOTICE_SIGNAL] = {ferry_serve_signal, sizeof(struct ferry_signal_notice), false, NULL},
+    [FERRY_NOTICE_LOSS] = {ferry_serve_loss, sizeof(struct ferry_loss_notice), false, NULL},
     [FERRY_NOTICE_RECEIPT] = {ferry_serve_receipt, sizeof(uint32_t), false, NULL},
 };
 
@@ -62,6 +63,7 @@ static void peer_gone(void *context, int peer, bool has_hung_up)
 {
     ferry_comm *comm = context;
     ferry_teams_lose(comm, peer, FERRY_ERR_PEER_GONE);
+    ferry_mesh_foretell(comm->mesh, peer);
     ferry_proxy_lock(comm->proxy);
     ferry_proxy_heed_abort(comm->proxy);
     ferry_channels_lose_peer(comm, peer);

@@ -23,6 +23,7 @@ enum ferry_request_kind {
     FERRY_REQUEST_KEY,      /* ferry_key_request; ferry_blob */
     FERRY_NOTICE_UNUSABLE,  /* ferry_unusable_notice */
     FERRY_REQUEST_FAREWELL, /* nothing; answered once nothing more will be written to the sender */
+    FERRY_NOTICE_LOSS,      /* ferry_loss_notice */
     FERRY_REQUEST_KINDS,
 };
 
@@ -44,6 +45,13 @@ struct ferry_open_reply {
 struct ferry_failure_notice {
     uint32_t channel;
     char reason[FERRY_REASON_BYTES];
+};
+
+/* A team has lost a rank. It is named by its id to a member, and by a tied channel to another. */
+struct ferry_loss_notice {
+    uint64_t team;
+    uint32_t channel;
+    int32_t rank;
 };
 
 struct ferry_region_pair {

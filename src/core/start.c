@@ -152,6 +152,7 @@ static int start_mesh(ferry_comm *comm)
     const struct ferry_mesh_config config = {
         .self = {comm->rank, comm->size, comm->key},
         .timeout_ns = comm->timeout_ns,
+        .keepalive_ns = ferry_options_keepalive_ns(&comm->options),
         .listeners = {comm->listeners[0], comm->listeners[1]},
         .secret = comm->guests.secret,
         .service = comm->proxy ? ferry_comm_service(comm) : (struct ferry_mesh_service){NULL, NULL, NULL}};
@@ -253,7 +254,8 @@ static int attend(const struct arrival *arrival, ferry_comm **comm)
     uint64_t timeout_ns = ferry_options_timeout_ns(&arrival->options);
     if (arrival->outcome.status != FERRY_OK && timeout_ns > BAD_NEWS_TIMEOUT_NS)
         timeout_ns = BAD_NEWS_TIMEOUT_NS;
-    int status = ferry_meeting_open(&arrival->meeting, timeout_ns, &mesh);
+    int status = ferry_meeting_open(&arrival->meeting, timeout_ns,
+                                    ferry_options_keepalive_ns(&arrival->options), &mesh);
     if (status != FERRY_OK)
         return status;
     const struct ferry_founders founders = {arrival->meeting.self, gather_by_mesh, mesh};

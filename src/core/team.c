@@ -38,19 +38,6 @@ static void set_in_use(ferry_team *team, bool is_in_use)
     pthread_mutex_unlock(&team->comm->teams.lock);
 }
 
-void ferry_teams_lose(ferry_comm *comm, int rank, int status)
-{
-    pthread_mutex_lock(&comm->teams.lock);
-    for (ferry_team *team = comm->teams.first; team; team = team->next)
-        for (int member = 0; member < team->size && team->lost_rank == FERRY_NONE; member++)
-            if (team->ranks[member] == rank) {
-                team->lost_rank = rank;
-                /* [failure] */
-                __atomic_store_n((uint64_t *)team->failure.address, (uint64_t)status, __ATOMIC_RELEASE);
-            }
-    pthread_mutex_unlock(&comm->teams.lock);
-}
-
 static bool has_ranks(const ferry_team *team, const ferry_team_options *options)
 {
     if (!options->ranks)
@@ -89,6 +76,7 @@ static void free_team(ferry_team *team)
     ferry_cells_give_back(&team->comm->host_cells, team->failure);
     free(team->ranks);
     free(team->numbers);
+    free(team->ties);
     free(team);
 }
 
@@ -299,16 +287,4 @@ void *ferry_team_address(const ferry_team *team, int member)
 ferry_team_port ferry_team_port_of(const ferry_team *team)
 {
     return team ? team->port : (ferry_team_port){.key = 0};
-}
-
-int ferry_team_status(const ferry_team *team)
-{
-    if (!team)
-        return ferry_fail_null("team");
-    const int status = (int)__atomic_load_n(team->port.failure, __ATOMIC_ACQUIRE); /* [failure] */
-    if (status == FERRY_OK)
-        return FERRY_OK;
-    if (status == FERRY_ERR_ABORTED)
-        return ferry_fail(status, "the communicator was aborted");
-    return ferry_fail(status, "rank %d, a member of the team, has exited or aborted", team->lost_rank);
 }

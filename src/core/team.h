@@ -1,6 +1,6 @@
 /*
  * Teams. team.c has their life and their queries, team_vote.c what the members tell each other, team_map.c
- * their memory, team_multicast.c what joins it, and team_channel.c their channels.
+ * their memory, team_multicast.c what joins it, team_channel.c their channels, and team_loss.c their failure.
  */
 #ifndef FERRY_CORE_TEAM_H
 #define FERRY_CORE_TEAM_H
@@ -31,6 +31,12 @@ struct ferry_team_multicast {
     uint64_t offset;
 };
 
+/* A channel that ferry_team_tie() was given. */
+struct ferry_team_tie {
+    int peer;
+    uint32_t channel, peers_channel;
+};
+
 struct ferry_team {
     ferry_comm *comm;
     int member, size;
@@ -52,6 +58,8 @@ struct ferry_team {
     /* Under the teams' lock. */
     bool is_in_use; /* from its creation to the start of its end */
     int lost_rank;
+    struct ferry_team_tie *ties;
+    size_t tie_count;
     struct ferry_team_channel *channels;
     ferry_team *next;
 };
@@ -109,10 +117,17 @@ int ferry_team_close_channels(ferry_team *team, uint64_t deadline);
 void ferry_team_disband_channels(ferry_team *team);
 void ferry_team_free_channels(ferry_team *team);
 
-/* ---- team.c ---- */
+/* ---- team_loss.c. It makes no driver call. ---- */
 
-/* Fails the teams that the rank is in. It makes no driver call. */
+/* Fails the teams that the rank is in, or that are tied to it. */
 void ferry_teams_lose(ferry_comm *comm, int rank, int status);
+
+/* An end of the channel has been closed. */
+void ferry_teams_untie(ferry_comm *comm, uint32_t channel);
+
+ferry_serve_fn ferry_serve_loss;
+
+/* ---- team.c ---- */
 
 /* For the end of a communicator, in this order. Its channels and regions end between the first two. */
 int ferry_teams_say_farewell(ferry_comm *comm, uint64_t deadline);

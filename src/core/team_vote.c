@@ -13,6 +13,10 @@
 /* A member that has lost touch sends this before its reason, which is then no vote to fall back. */
 #define LOST_TOUCH "lost touch with the team: "
 
+/* A vote goes on so long after a member has gone, which may have left over a failure that the others will
+ * tell. */
+#define AFTER_LOSS_NS (400 * FERRY_MS)
+
 static struct ferry_header header_of(uint32_t number, uint32_t vote, int status, size_t bytes)
 {
     return (struct ferry_header){FERRY_MESSAGE_TEAM, status, (uint64_t)number << 32 | vote, bytes};
@@ -39,15 +43,35 @@ static int send_ballot(ferry_comm *comm, int rank, uint32_t number, const struct
     const struct ferry_outcome *outcome = &ballot->outcome;
     const bool is_good = outcome->status == FERRY_OK;
     const size_t bytes = is_good ? ballot->bytes : strlen(outcome->reason);
-    return ferry_mesh_send(comm->mesh, rank, header_of(number, ballot->vote, outcome->status, bytes),
-                           is_good ? ballot->data : outcome->reason, ballot->deadline);
+    const int status =
+        ferry_mesh_send(comm->mesh, rank, header_of(number, ballot->vote, outcome->status, bytes),
+                        is_good ? ballot->data : outcome->reason, ballot->deadline);
+    /* It may have gone before there was a team to fail. */
+    if (status == FERRY_ERR_PEER_GONE)
+        ferry_teams_lose(comm, rank, status);
+    return status;
 }
 
-static int receive(const ferry_team *team, int member, uint32_t vote, uint64_t deadline,
-                   struct ferry_message **message)
+static int receive_by(const ferry_team *team, int member, uint32_t vote, uint64_t deadline,
+                      struct ferry_message **message)
 {
     struct ferry_header wanted = header_of(team->numbers[member], vote, FERRY_OK, FERRY_MAX_MESSAGE);
     return ferry_mesh_receive(team->comm->mesh, team->ranks[member], &wanted, deadline, message);
+}
+
+/* The member may never come, if it too has lost the one that has gone. */
+static int receive(const ferry_team *team, int member, uint32_t vote, uint64_t deadline,
+                   struct ferry_message **message)
+{
+    for (;;) {
+        const bool is_lost = team->port.failure && ferry_team_status(team) != FERRY_OK;
+        const uint64_t soon = ferry_deadline(AFTER_LOSS_NS);
+        const int status = receive_by(team, member, vote, soon < deadline ? soon : deadline, message);
+        if (status != FERRY_ERR_TIMEOUT || (soon >= deadline && !is_lost))
+            return status;
+        if (is_lost)
+            return ferry_team_status(team);
+    }
 }
 
 /*
@@ -273,7 +297,7 @@ int ferry_team_hear_farewells(ferry_team *team, uint64_t deadline)
         const int member = team->farewells_heard;
         struct ferry_message *message = NULL;
         const int status =
-            member == team->member ? FERRY_OK : receive(team, member, FAREWELL, deadline, &message);
+            member == team->member ? FERRY_OK : receive_by(team, member, FAREWELL, deadline, &message);
         ferry_message_destroy(message);
         if (status == FERRY_ERR_TIMEOUT)
             return ferry_fail(status, "rank %d had not destroyed the team by the deadline (FERRY_TIMEOUT_MS)",

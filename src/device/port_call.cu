@@ -29,6 +29,12 @@ extern "C" __global__ void __launch_bounds__(1)
     ferry_make_port_call(const __grid_constant__ ferry_port_call call)
 {
     const int status = ferry_near_load(call.failed) ? FERRY_OK : make(call);
-    if (status != FERRY_OK && ferry_near_swap_if(call.failed, 0, 1) == 0)
-        ferry_far_store(call.failure, static_cast<ferry_u64>(status));
+    if (status == FERRY_OK || ferry_near_swap_if(call.failed, 0, 1) != 0)
+        return;
+    ferry_far_store(call.failure, static_cast<ferry_u64>(status));
+    // Through the FIFO, so that what was posted earlier still lands. Where the host posts, no post is
+    // skipped, and the FIFO refuses this one.
+    ferry_slot slot = ferry_pack_header(FERRY_OPCODE_GIVE_UP, 1, call.port.channel, 0);
+    ferry_ticket ticket;
+    ferry_fifo_post(&call.port.fifo, &slot, 1, &ticket);
 }

@@ -255,6 +255,8 @@ static int take(struct ferry_fan *fan, struct ferry_ring *ring)
         return status;
     if (opcode == FERRY_OPCODE_FLUSH)
         return take_follower(fan, (struct ferry_follower){ring->tail, 0, true});
+    if (opcode == FERRY_OPCODE_GIVE_UP)
+        return ferry_intake_give_up(fan->head);
     if (opcode == FERRY_OPCODE_SIGNAL)
         return take_follower(fan,
                              (struct ferry_follower){ring->tail, ferry_unpack_signal(ring->trigger), false});

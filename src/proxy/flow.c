@@ -81,16 +81,19 @@ static void set_ending(struct ferry_proxy_channel *channel, int status)
 /* [failure] Pairs with the acquire in ferry_source_failure(). The first failure stays. */
 static bool publish_failure(uint64_t *word, int status)
 {
-    if (__atomic_load_n(word, __ATOMIC_RELAXED) != 0)
-        return false;
-    __atomic_store_n(word, (uint64_t)status, __ATOMIC_RELEASE);
-    return true;
+    return __atomic_compare_exchange_n(word, &(uint64_t){0}, (uint64_t)status, false, __ATOMIC_RELEASE,
+                                       __ATOMIC_RELAXED);
+}
+
+bool ferry_flow_tell_kernels(struct ferry_channel_words *words, int status)
+{
+    publish_failure(&words->wait_failure, status);
+    return publish_failure(&words->post_failure, status);
 }
 
 static void announce_failure(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel)
 {
-    publish_failure(&channel->words->wait_failure, channel->failure);
-    if (publish_failure(&channel->words->post_failure, channel->failure))
+    if (ferry_flow_tell_kernels(channel->words, channel->failure))
         proxy->config.on_failure(channel);
 }
 

@@ -46,6 +46,9 @@ static inline bool ferry_flow_is_idle(const struct ferry_proxy_channel *channel)
     return !channel->first && !channel->active && !channel->stalled;
 }
 
+/* Ends the waits and flushes, or returns false if that has been done. Alone of all here, it needs no lock. */
+bool ferry_flow_tell_kernels(struct ferry_channel_words *words, int status);
+
 /* Three ways to end, each graver than the last. The reason is this thread's last error. */
 
 /* No more signals will arrive. Posting goes on. */

@@ -31,6 +31,17 @@ int ferry_intake_check_open(const struct ferry_proxy_channel *channel)
     return FERRY_OK;
 }
 
+int ferry_intake_give_up(const struct ferry_proxy_channel *channel)
+{
+    const int status = (int)__atomic_load_n(&channel->words->stream_failure, __ATOMIC_RELAXED);
+    if (status >= FERRY_AGAIN)
+        return ferry_refuse("opcode %u came, but no call on a stream has failed", FERRY_OPCODE_GIVE_UP);
+    if (channel->ending != FERRY_OK)
+        return FERRY_OK;
+    return ferry_fail(status, "a call on a stream ended with %s, so the later ones are skipped",
+                      ferry_status_name(status));
+}
+
 static int take_for_peer(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel,
                          const struct ferry_slot *trigger, uint64_t *parts_taken)
 {
@@ -96,6 +107,8 @@ bool ferry_intake(struct ferry_lane *lane, struct ferry_ring *ring)
         status = take_call(proxy, channel, ring);
     else if (opcode == FERRY_OPCODE_FLUSH)
         ferry_flow_ticket(channel, ring->tail, true);
+    else if (opcode == FERRY_OPCODE_GIVE_UP)
+        status = ferry_intake_give_up(channel);
     else
         status = take_for_peer(proxy, channel, ring->trigger, &ring->parts_taken);
     if (status != FERRY_OK && status != FERRY_AGAIN)

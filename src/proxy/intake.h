@@ -11,6 +11,9 @@ enum { FERRY_ROOM_FOR_TRIGGER = 2 };
 int ferry_intake_check_span(const struct ferry_ring *ring);
 int ferry_intake_check_open(const struct ferry_proxy_channel *channel);
 
+/* What a channel fails with at FERRY_OPCODE_GIVE_UP; FERRY_OK if it has ended already, as its peer knows. */
+int ferry_intake_give_up(const struct ferry_proxy_channel *channel);
+
 /* Deals with the ring's current trigger. Returns false if its connection has no room for all of it yet. */
 bool ferry_intake(struct ferry_lane *lane, struct ferry_ring *ring);
 

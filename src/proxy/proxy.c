@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "proxy/flow.h"
 #include "proxy/lane.h"
 
 #define FOR_EACH_LANE(lane, proxy)                               \
@@ -106,12 +107,32 @@ ferry_counters ferry_proxy_counters(const struct ferry_proxy *proxy)
     return sum;
 }
 
+int ferry_proxy_add_channel(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel)
+{
+    pthread_mutex_lock(&proxy->roll);
+    const int status = ferry_table_add(&proxy->channels, &channel->entry);
+    pthread_mutex_unlock(&proxy->roll);
+    return status;
+}
+
+void ferry_proxy_remove_channel(struct ferry_proxy *proxy, const struct ferry_proxy_channel *channel)
+{
+    pthread_mutex_lock(&proxy->roll);
+    ferry_table_remove(&proxy->channels, &channel->entry);
+    pthread_mutex_unlock(&proxy->roll);
+}
+
 void ferry_proxy_abort(struct ferry_proxy *proxy)
 {
+    const struct ferry_proxy_channel *channel;
     FOR_EACH_LANE (lane, proxy)
         for (int i = 0; i < proxy->ring_count; i++)
             __atomic_store_n(&lane->rings[i].far->failure, (uint64_t)FERRY_ERR_ABORTED, __ATOMIC_RELAXED);
     atomic_store(&proxy->aborted, true); /* [aborted] */
+    pthread_mutex_lock(&proxy->roll);
+    for (uint32_t cursor = 0; (channel = ferry_table_next(&proxy->channels, &cursor));)
+        ferry_flow_tell_kernels(channel->words, FERRY_ERR_ABORTED);
+    pthread_mutex_unlock(&proxy->roll);
     ferry_proxy_wake(proxy);
 }
 
@@ -135,6 +156,7 @@ int ferry_proxy_create(const struct ferry_proxy_config *config, struct ferry_pro
         return ferry_fail_memory("the proxy");
     memset(made, 0, sizeof(*made));
     made->config = *config;
+    pthread_mutex_init(&made->roll, NULL);
     made->ring_count = config->ring.gpu >= 0 ? 2 : 1;
     made->draining = config->draining;
     made->channels.holds = "channels";
@@ -166,5 +188,6 @@ void ferry_proxy_destroy(struct ferry_proxy *proxy)
 {
     FOR_EACH_LANE (lane, proxy)
         ferry_lane_destroy(lane);
+    pthread_mutex_destroy(&proxy->roll);
     free(proxy);
 }

@@ -58,6 +58,7 @@ struct ferry_proxy {
     struct ferry_stage *stages;
     struct ferry_lane lanes[FERRY_MAX_LANES];
     struct ferry_table channels, regions, handlers;
+    pthread_mutex_t roll; /* `channels` changes under this too, so that an abort needs no other lock */
 };
 
 int ferry_proxy_create(const struct ferry_proxy_config *config, struct ferry_proxy **proxy);
@@ -76,10 +77,14 @@ const struct ferry_lane *ferry_proxy_this_lane(const struct ferry_proxy *proxy);
 /* Ends their sleep. Takes no lock. */
 void ferry_proxy_wake(struct ferry_proxy *proxy);
 
-/* Fails all rings and every channel. Takes no lock. */
+/* Ends the waits on all rings and channels by itself, even while a lane is busy. The lanes do the rest. */
 void ferry_proxy_abort(struct ferry_proxy *proxy);
 
 /* The rest is called with the lock held. */
+
+/* The channel has its words, from before the first until after the second. */
+int ferry_proxy_add_channel(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel);
+void ferry_proxy_remove_channel(struct ferry_proxy *proxy, const struct ferry_proxy_channel *channel);
 
 /* Lets the proxy run until `done` holds. FERRY_ERR_TIMEOUT or FERRY_ERR_ABORTED come with no message. */
 int ferry_proxy_await(struct ferry_proxy *proxy, bool (*done)(const void *), const void *argument,

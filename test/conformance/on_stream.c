@@ -121,8 +121,31 @@ static void time_out_on_stream(struct rank *rank)
     CHECK_FAILS(ferry_status_on_streams(channel), FERRY_ERR_TIMEOUT,
                 "a call on a stream ended with FERRY_ERR_TIMEOUT");
     CHECK_FAILS(ferry_signal_on_stream(channel, stream), FERRY_ERR_TIMEOUT, "later ones are skipped");
-    CHECK_OK(DO(channel, FLUSH));
+    CHECK_STATUS(DO(channel, FLUSH), FERRY_ERR_TIMEOUT);
     CHECK_EQUAL(word_at(data.base), 0);
+}
+
+static void fail_on_stream_while_peer_waits(struct rank *rank)
+{
+    ferry_channel *channel = open_to(rank, rank->peer);
+    cudaStream_t stream = new_stream();
+    if (rank->id == 0) {
+        CHECK_OK(ferry_signal_on_stream(channel, stream));
+        CHECK_OK(ferry_wait_on_stream(channel, 1, stream));
+        CHECK_OK(ferry_signal_on_stream(channel, stream));
+        CHECK_CUDA(cudaStreamSynchronize(stream));
+        return;
+    }
+    CHECK_STATUS(DO(channel, WAIT, .value = 2, .timeout_ms = 30000), FERRY_ERR_REMOTE);
+    CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_REMOTE, "a call on a stream ended with");
+    CHECK_OK(DO(channel, WAIT, .value = 1));
+}
+
+TEST(a_failure_on_a_stream_ends_the_peers_waits_after_the_earlier_signals)
+{
+    ferry_options options = suite_options();
+    options.timeout_ms = 4000;
+    run_ranks(2, &options, fail_on_stream_while_peer_waits);
 }
 
 TEST(a_failure_on_a_stream_is_kept_and_the_later_calls_are_skipped)

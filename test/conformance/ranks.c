@@ -33,6 +33,12 @@ ferry_options suite_options(void)
     return options;
 }
 
+void free_allocations(void)
+{
+    while (allocation_count > 0)
+        CHECK_OK(ferry_free(allocations[--allocation_count]));
+}
+
 static void run_rank(void *argument)
 {
     const struct launch *launch = argument;
@@ -45,8 +51,7 @@ static void run_rank(void *argument)
     if (rank.comm)
         barrier(&rank);
     CHECK_OK(ferry_comm_destroy(rank.comm));
-    while (allocation_count > 0)
-        CHECK_OK(ferry_free(allocations[--allocation_count]));
+    free_allocations();
 }
 
 static void *run_thread(void *launch)

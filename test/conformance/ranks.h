@@ -54,6 +54,9 @@ ferry_channel *open_to(const struct rank *rank, int peer);
 void *alloc_host(const struct rank *rank, size_t bytes);
 void *alloc_data(const struct rank *rank, size_t bytes);
 
+/* Those of this thread, for a rank that run_ranks() has not started. */
+void free_allocations(void);
+
 struct buffer {
     unsigned char *base;
     ferry_region *region;

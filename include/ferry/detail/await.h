@@ -4,8 +4,22 @@
 
 #include "platform.h"
 
+/* Looks before a CPU thread first yields. */
+#define FERRY_SPINNING_LOOKS 128U
+
 /* Looks between two checks of the clock and of the failure word. */
 #define FERRY_LOOKS_PER_CHECK 32U
+
+/* A CPU thread that has begun to yield may lose its core for milliseconds at each look, so it checks at each.
+ */
+FERRY_FN bool ferry_check_is_due(ferry_u64 looks, ferry_u32 period)
+{
+#ifndef __CUDA_ARCH__
+    if (looks >= FERRY_SPINNING_LOOKS)
+        return true;
+#endif
+    return looks % period == 0;
+}
 
 /* The clock is first read at the first check, so a short wait never pays for it. */
 struct ferry_timer {
@@ -207,7 +221,8 @@ FERRY_FN int ferry_await(const struct ferry_source *source, ferry_u64 goal, stru
         *seen = ferry_waiter_look(&waiter, source, goal, looks);
         if (ferry_reached(*seen, goal))
             break;
-        if (looks % FERRY_LOOKS_PER_CHECK == 0 && ferry_waiter_gives_up(&waiter, source, timer)) {
+        if (ferry_check_is_due(looks, FERRY_LOOKS_PER_CHECK) &&
+            ferry_waiter_gives_up(&waiter, source, timer)) {
             status = ferry_source_test(source, goal, seen);
             break;
         }
@@ -223,7 +238,7 @@ FERRY_FN int ferry_await(const struct ferry_source *source, ferry_u64 goal, stru
 FERRY_FN int ferry_between_looks(ferry_u64 looks, const ferry_u64 *failure, struct ferry_timer *timer)
 {
     ferry_relax(looks);
-    if (looks % FERRY_WORD_LOOKS_PER_CHECK != 0)
+    if (!ferry_check_is_due(looks, FERRY_WORD_LOOKS_PER_CHECK))
         return FERRY_OK;
     const int status = (int)ferry_far_acquire(failure); /* [failure] */
     return status == FERRY_OK && ferry_timer_expired(timer) ? FERRY_ERR_TIMEOUT : status;

@@ -76,7 +76,7 @@ FERRY_FN int ferry_semaphore_wait(const ferry_port *port, ferry_u64 count, struc
     int status = FERRY_OK;
     for (ferry_u64 looks = 1; status == FERRY_OK; looks++) {
         ferry_u64 seen = ferry_waiter_look(&waiter, &port->arrived, demand.goal, looks);
-        if (looks % FERRY_LOOKS_PER_CHECK == 0 && !ferry_reached(seen, demand.goal)) {
+        if (ferry_check_is_due(looks, FERRY_LOOKS_PER_CHECK) && !ferry_reached(seen, demand.goal)) {
             /* Another thread's booking may have been undone. */
             if (!demand.booked)
                 demand.goal = ferry_near_load(port->consumed) + count;

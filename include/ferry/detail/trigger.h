@@ -34,6 +34,7 @@ enum ferry_opcode {
     FERRY_OPCODE_GET_LIST = 12,
     FERRY_OPCODE_ADD = 13,
     FERRY_OPCODE_SIGNAL_WORD = 14,
+    FERRY_OPCODE_GIVE_UP = 15, /* a call on a stream has failed */
 };
 
 enum {

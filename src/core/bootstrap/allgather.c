@@ -135,6 +135,18 @@ static int take_result(const struct round *round, int from, size_t bytes)
     return status;
 }
 
+/* A rank that has gone stays so, and rank 0 foretells only the first allgather that misses it. */
+static int take_verdict(const struct round *round, size_t bytes)
+{
+    struct ferry_outcome *doom = &round->mesh->doom;
+    if (round->type != FERRY_MESSAGE_COLLECTIVE)
+        return take_result(round, 0, bytes);
+    const int status = doom->status == FERRY_OK ? take_result(round, 0, bytes) : ferry_outcome_raise(doom);
+    if (status == FERRY_ERR_PEER_GONE)
+        ferry_outcome_keep(doom, status);
+    return status;
+}
+
 /* Hands on the result, or the failure to get it. */
 static int relay(const struct round *round, int status)
 {
@@ -169,7 +181,7 @@ static int follow(const struct round *round, int own_status, const void *mine)
     int status = ferry_mesh_send(mesh, peer_at(round, 0), header, data, ferry_deadline(timeout_ns));
     /* Rank 0 may have left its verdict and gone. */
     if (status == FERRY_OK || status == FERRY_ERR_PEER_GONE)
-        status = take_result(round, 0, source == 0 ? total_bytes(round) : 0);
+        status = take_verdict(round, source == 0 ? total_bytes(round) : 0);
     if (status != FERRY_OK)
         return status;
     return relay(round, source == 0 ? FERRY_OK : take_result(round, source, total_bytes(round)));
@@ -197,6 +209,21 @@ static struct round among_all(struct ferry_mesh *mesh, void *all, size_t bytes, 
 int ferry_mesh_allgather(struct ferry_mesh *mesh, int status, const void *mine, void *all, size_t bytes)
 {
     return allgather(among_all(mesh, all, bytes, false), status, mine);
+}
+
+void ferry_mesh_foretell(struct ferry_mesh *mesh, int peer)
+{
+    const uint64_t tag = mesh->peers[peer].parts;
+    if (mesh->config.self.rank != 0 || ferry_mesh_is_guest(mesh, peer) ||
+        (mesh->foretold != 0 && mesh->foretold <= tag + 1))
+        return;
+    mesh->foretold = tag + 1;
+    ferry_set_error("rank %d has exited, or has aborted or destroyed its communicator", peer);
+    const struct ferry_header verdict = {FERRY_MESSAGE_COLLECTIVE, FERRY_ERR_PEER_GONE, tag,
+                                         strlen(ferry_last_error())};
+    for (int rank = 1; rank < mesh->config.self.size; rank++)
+        if (rank != peer)
+            ferry_mesh_post(mesh, rank, verdict, ferry_last_error(), -1);
 }
 
 int ferry_mesh_allgather_among(struct ferry_mesh *mesh, struct ferry_circle *circle, int status,

@@ -117,11 +117,13 @@ int ferry_meeting_of_id(const ferry_id *id, int rank, int size, struct ferry_mee
     return rank == 0 ? take_door(content.key, &meeting->listener) : FERRY_OK;
 }
 
-int ferry_meeting_open(const struct ferry_meeting *meeting, uint64_t timeout_ns, struct ferry_mesh **mesh)
+int ferry_meeting_open(const struct ferry_meeting *meeting, uint64_t timeout_ns, uint64_t keepalive_ns,
+                       struct ferry_mesh **mesh)
 {
     /* An id's listener exists before the id does, so there a refusal means that rank 0 has gone. */
     struct ferry_mesh_config config = {.self = meeting->self,
                                        .timeout_ns = timeout_ns,
+                                       .keepalive_ns = keepalive_ns,
                                        .listeners = {meeting->listener, -1},
                                        .awaits_listeners = meeting->listen_on.length > 0};
     struct ferry_address listen_on = meeting->listen_on;

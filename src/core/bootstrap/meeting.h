@@ -22,7 +22,8 @@ int ferry_meeting_of_id(const ferry_id *id, int rank, int size, struct ferry_mee
 int ferry_meeting_of_launcher(const ferry_options *options, struct ferry_meeting *meeting);
 
 /* A mesh in which everyone dials rank 0: good for ferry_mesh_allgather() and nothing else. */
-int ferry_meeting_open(const struct ferry_meeting *meeting, uint64_t timeout_ns, struct ferry_mesh **mesh);
+int ferry_meeting_open(const struct ferry_meeting *meeting, uint64_t timeout_ns, uint64_t keepalive_ns,
+                       struct ferry_mesh **mesh);
 
 /* Collective, and first. In a large job the ranks listen too, since they hand the results on. */
 int ferry_meeting_prepare_relays(const struct ferry_meeting *meeting, const char *interface,

@@ -12,9 +12,11 @@
 #define DIAL_AFTER_NS (100 * FERRY_MS)
 #define REDIAL_NS (10 * FERRY_MS)
 
+/* Of one attempt, which an abort cannot end. */
+#define CONNECT_NS (2 * FERRY_SECOND)
+
 /* A guest may take minutes to add this rank, and a drop must not wait long for one that is out of reach. */
 #define SLOWEST_REDIAL_NS (160 * FERRY_MS)
-#define GUEST_CONNECT_NS (4 * FERRY_SECOND)
 #define DISMISSAL_NS FERRY_SECOND
 
 static size_t peer_array_bytes(int ranks, size_t entry_bytes)
@@ -214,7 +216,7 @@ static int shake_hands(struct ferry_mesh *mesh, int rank, int fd, uint64_t deadl
 static int dial(struct ferry_mesh *mesh, int rank, enum ferry_message_type type, uint64_t deadline)
 {
     struct ferry_peer *peer = &mesh->peers[rank];
-    const uint64_t soon = ferry_mesh_is_guest(mesh, rank) ? ferry_deadline(GUEST_CONNECT_NS) : deadline;
+    const uint64_t soon = ferry_deadline(CONNECT_NS);
     int fd = -1;
     pthread_mutex_unlock(&mesh->lock);
     int status = ferry_socket_connect(&peer->address, soon < deadline ? soon : deadline, &fd);

@@ -43,7 +43,7 @@ struct ferry_mesh_service {
 
 struct ferry_mesh_config {
     struct ferry_identity self;
-    uint64_t timeout_ns;
+    uint64_t timeout_ns, keepalive_ns;
     int listeners[2];      /* given away, even if creation fails; -1 for none */
     bool awaits_listeners; /* if nobody listens at rank 0's address, it is not up yet, rather than gone */
     struct ferry_mesh_service service;
@@ -67,6 +67,7 @@ struct ferry_peer {
     int dialled_fd; /* while a thread is in a handshake, else -1 */
     bool dialling, aborted, gone;
     uint64_t withdrew_from; /* a founding */
+    uint64_t parts;         /* that it has brought to rank 0's allgathers */
     struct ferry_message_queue inbox;
     int callers; /* threads that are waiting for it */
 
@@ -80,7 +81,9 @@ struct ferry_mesh {
     pthread_t thread;
     int epoll_fd, wake_fd;
     struct ferry_mesh *next_in_process;
-    uint64_t collectives; /* the caller's, since collectives come one at a time */
+    uint64_t collectives;      /* the caller's, since collectives come one at a time */
+    struct ferry_outcome doom; /* likewise: why none can succeed any more */
+    uint64_t foretold; /* the control thread's: the first that the ranks know will fail, plus 1; or 0 */
 
     pthread_mutex_t lock; /* for all below */
     pthread_cond_t changed;
@@ -167,6 +170,12 @@ int ferry_mesh_request(struct ferry_mesh *mesh, int peer, const struct ferry_req
  * its last error, all of them fail. With no bytes it is a barrier.
  */
 int ferry_mesh_allgather(struct ferry_mesh *mesh, int status, const void *mine, void *all, size_t bytes);
+
+/*
+ * For the control thread, when a peer has exited or aborted. Rank 0 gives its verdict on the first allgather
+ * that will miss the peer, so that the others need not wait for rank 0 to get there.
+ */
+void ferry_mesh_foretell(struct ferry_mesh *mesh, int peer);
 
 /* ---- Founding a communicator of some of the ranks. An earlier abort does not matter; a new one ends it.
  * ---- */

@@ -49,6 +49,7 @@ static int add_line(struct ferry_mesh *mesh, int fd, struct ferry_line **line)
     if (mesh->lines)
         mesh->lines->link = &(*line)->next;
     mesh->lines = *line;
+    ferry_socket_keep_alive(fd, mesh->config.keepalive_ns);
     ferry_descriptors_make_room(fd); /* rank 0 has a line to every rank */
     return FERRY_OK;
 }
@@ -242,6 +243,7 @@ static int read_messages(struct switchboard *board, struct ferry_line *line)
             ferry_message_destroy(message);
             continue;
         }
+        board->mesh->peers[line->peer].parts += type == FERRY_MESSAGE_COLLECTIVE;
         message->peer = line->peer;
         message->arrived_ns = ferry_now_ns();
         ferry_message_queue_push(is_request ? &board->requests : &board->mesh->peers[line->peer].inbox,
