@@ -66,6 +66,11 @@ struct ferry_token ferry_token_of_text(const char *text)
     return ferry_token_mac((struct ferry_token){{0, 0}}, text, strlen(text));
 }
 
+struct ferry_token ferry_token_with_secret(struct ferry_token key, const char *secret)
+{
+    return secret[0] ? ferry_token_mac(ferry_token_of_text(secret), &key, sizeof(key)) : key;
+}
+
 static struct ferry_token process_token;
 
 /* The kernel's bytes from exec will do if there are no others: a forked child has the same, but another id.

@@ -14,18 +14,25 @@ struct verdict {
     uint64_t stay;
 };
 
+enum { KNOCK_BYTES = offsetof(struct ferry_credentials, from) };
+
+static struct ferry_token knock(struct ferry_token key, const struct ferry_credentials *claim)
+{
+    return ferry_token_mac(key, &claim->greeting, sizeof(claim->greeting));
+}
+
 /* Covers both nonces and the claim, and differs by role, so that no proof can be replayed or reflected. */
 static struct ferry_token prove(struct ferry_token key, struct ferry_token listener_nonce,
-                                const struct ferry_claim *claim, bool as_listener)
+                                const struct ferry_credentials *claim, bool as_listener)
 {
-    struct ferry_claim covered = *claim;
+    struct ferry_credentials covered = *claim;
     covered.padding = as_listener;
     covered.proof = listener_nonce;
     return ferry_token_mac(key, &covered, sizeof(covered));
 }
 
 static struct ferry_token vouch(struct ferry_token secret, struct ferry_token listener_nonce,
-                                const struct ferry_claim *claim)
+                                const struct ferry_credentials *claim)
 {
     const struct ferry_token nonces[] = {listener_nonce, claim->greeting.nonce};
     return ferry_token_mac(secret, nonces, sizeof(nonces));
@@ -43,20 +50,25 @@ static int check_greeting(const struct ferry_greeting *greeting)
 
 /* `own_secret` is NULL among members. */
 static int call(int fd, struct ferry_token key, const struct ferry_token *own_secret,
-                struct ferry_claim claim, uint64_t deadline, struct verdict *verdict)
+                struct ferry_credentials claim, uint64_t deadline, struct verdict *verdict)
 {
     struct ferry_greeting greeting;
-    int status = ferry_socket_receive_all(fd, &greeting, sizeof(greeting), deadline);
+    int status = ferry_token_random(&claim.greeting.nonce);
+    if (status != FERRY_OK)
+        return status;
+    claim.knock = knock(key, &claim);
+    status = ferry_socket_send_all(fd, &claim, KNOCK_BYTES, deadline);
+    if (status == FERRY_OK)
+        status = ferry_socket_receive_all(fd, &greeting, sizeof(greeting), deadline);
     if (status == FERRY_OK)
         status = check_greeting(&greeting);
-    if (status == FERRY_OK)
-        status = ferry_token_random(&claim.greeting.nonce);
     if (status != FERRY_OK)
         return status;
     if (own_secret)
         claim.voucher = vouch(*own_secret, greeting.nonce, &claim);
     claim.proof = prove(key, greeting.nonce, &claim, false);
-    status = ferry_socket_send_all(fd, &claim, sizeof(claim), deadline);
+    status =
+        ferry_socket_send_all(fd, (const char *)&claim + KNOCK_BYTES, sizeof(claim) - KNOCK_BYTES, deadline);
     if (status == FERRY_OK)
         status = ferry_socket_receive_all(fd, verdict, sizeof(*verdict), deadline);
     if (status == FERRY_OK && !ferry_token_equal(verdict->proof, prove(key, greeting.nonce, &claim, true)))
@@ -66,7 +78,8 @@ static int call(int fd, struct ferry_token key, const struct ferry_token *own_se
 
 int ferry_handshake_call(int fd, const struct ferry_identity *self, int peer, uint64_t deadline)
 {
-    const struct ferry_claim claim = {.greeting = ours, .from = self->rank, .to = peer, .size = self->size};
+    const struct ferry_credentials claim = {
+        .greeting = ours, .from = self->rank, .to = peer, .size = self->size};
     struct verdict verdict;
     int status = call(fd, self->key, NULL, claim, deadline, &verdict);
     if (status == FERRY_OK && verdict.finding != ACCEPTED)
@@ -78,7 +91,7 @@ int ferry_handshake_call(int fd, const struct ferry_identity *self, int peer, ui
 int ferry_handshake_call_guest(int fd, struct ferry_token own_secret, const struct ferry_pass *pass,
                                uint64_t deadline, uint64_t *guests_stay)
 {
-    const struct ferry_claim claim = {.greeting = ours, .from = FERRY_GUEST, .stay = pass->stay};
+    const struct ferry_credentials claim = {.greeting = ours, .from = FERRY_GUEST, .stay = pass->stay};
     struct verdict verdict;
     int status = call(fd, pass->secret, &own_secret, claim, deadline, &verdict);
     if (status != FERRY_OK)
@@ -105,13 +118,19 @@ int ferry_handshake_greet(int fd, struct ferry_visit *visit)
 
 int ferry_handshake_continue(int fd, struct ferry_visit *visit)
 {
-    const struct ferry_claim *claim = &visit->claim;
+    const struct ferry_credentials *claim = &visit->claim;
     ssize_t moved = ferry_socket_receive(fd, (char *)&visit->claim + visit->claim_bytes,
                                          sizeof(*claim) - visit->claim_bytes, NULL);
     if (moved < 0)
         return (int)moved;
     visit->claim_bytes += (size_t)moved;
     return visit->claim_bytes < sizeof(*claim) ? FERRY_AGAIN : check_greeting(&claim->greeting);
+}
+
+bool ferry_handshake_has_knocked(const struct ferry_visit *visit, struct ferry_token key)
+{
+    return visit->claim_bytes >= KNOCK_BYTES &&
+           ferry_token_equal(visit->claim.knock, knock(key, &visit->claim));
 }
 
 /* A caller without the key learns nothing but that. */
@@ -127,7 +146,7 @@ static int pronounce(int fd, const struct ferry_visit *visit, struct ferry_token
 
 int ferry_handshake_judge(int fd, const struct ferry_visit *visit, const struct ferry_identity *self)
 {
-    const struct ferry_claim *claim = &visit->claim;
+    const struct ferry_credentials *claim = &visit->claim;
     const bool fits =
         claim->size == self->size && claim->to == self->rank && claim->from >= 0 && claim->from < self->size;
     const struct verdict verdict = {.finding = fits ? ACCEPTED : WRONG_JOB, .size = self->size};

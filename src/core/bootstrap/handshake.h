@@ -2,6 +2,9 @@
  * The door of every control socket. The listener greets with a nonce, the caller claims a rank and proves
  * that it has the key, and the listener answers with a verdict and its own proof. The key never travels.
  *
+ * The caller starts its claim without waiting, with a knock that takes the key. An eavesdropper could repeat
+ * that, so it admits nobody. It only keeps strangers from crowding the caller out during the round trip.
+ *
  * A guest is a peer from outside the communicator. It has no key in common with the listener, so it proves
  * that it holds the listener's secret, and says who it is by vouching with its own.
  */
@@ -25,8 +28,9 @@ struct ferry_greeting {
     struct ferry_token nonce;
 };
 
-struct ferry_claim {
+struct ferry_credentials {
     struct ferry_greeting greeting;
+    struct ferry_token knock;
     int32_t from, to, size, padding;
     struct ferry_token proof;
     struct ferry_token voucher; /* a guest's, as is the next */
@@ -45,7 +49,7 @@ struct ferry_pass {
 /* The listener's side of a handshake that is under way. */
 struct ferry_visit {
     struct ferry_token nonce;
-    struct ferry_claim claim;
+    struct ferry_credentials claim;
     size_t claim_bytes;
 };
 
@@ -59,6 +63,7 @@ int ferry_handshake_call_guest(int fd, struct ferry_token own_secret, const stru
 /* The listener's side, which does not. Continue returns FERRY_AGAIN until it has the whole claim. */
 int ferry_handshake_greet(int fd, struct ferry_visit *visit);
 int ferry_handshake_continue(int fd, struct ferry_visit *visit);
+bool ferry_handshake_has_knocked(const struct ferry_visit *visit, struct ferry_token key);
 int ferry_handshake_judge(int fd, const struct ferry_visit *visit, const struct ferry_identity *self);
 
 /* For a claim from FERRY_GUEST. With no pass, the caller is told to come again. */

@@ -11,6 +11,22 @@
 static_assert(offsetof(struct ferry_message, data) == HEADER_AT + sizeof(struct ferry_header),
               "a header and its data are sent as one piece");
 
+static const struct {
+    size_t most_bytes;
+    bool has_status; /* as its code */
+    bool has_descriptor;
+} types[FERRY_MESSAGE_TYPES] = {
+    [FERRY_MESSAGE_USER] = {FERRY_MAX_MESSAGE, true, false},
+    [FERRY_MESSAGE_COLLECTIVE] = {FERRY_MAX_MESSAGE, true, false},
+    [FERRY_MESSAGE_REQUEST] = {FERRY_MAX_REQUEST, false, false},
+    [FERRY_MESSAGE_NOTICE] = {FERRY_MAX_REQUEST, false, false},
+    [FERRY_MESSAGE_ABORT] = {0, false, false},
+    [FERRY_MESSAGE_REPLY] = {FERRY_MAX_REPLY, true, true},
+    [FERRY_MESSAGE_TEAM] = {FERRY_MAX_BALLOT, true, true},
+    [FERRY_MESSAGE_FOUNDING] = {FERRY_MAX_FOUNDING, true, false},
+    [FERRY_MESSAGE_WITHDRAWAL] = {0, false, false},
+};
+
 struct ferry_message *ferry_message_create(struct ferry_header header, const void *data)
 {
     struct ferry_message *message = malloc(sizeof(*message) + header.bytes + 1);
@@ -74,16 +90,31 @@ size_t ferry_wire_flush(struct ferry_wire *wire)
         if (moved < 0) {
             shutdown(wire->fd, SHUT_WR);
             ferry_message_queue_clear(&wire->outgoing);
+            wire->backlog = 0;
             break;
         }
         ferry_close(&message->fd); /* it went with the first byte */
         message->moved += (size_t)moved;
         if ((size_t)moved == left) {
+            wire->backlog -= message->weight;
             ferry_message_destroy(ferry_message_queue_take(&wire->outgoing, NULL));
             sent++;
         }
     }
     return sent;
+}
+
+static int check_header(const struct ferry_header *header)
+{
+    if (header->type >= FERRY_MESSAGE_TYPES || (types[header->type].has_status && header->code > FERRY_OK))
+        return ferry_fail(FERRY_ERR_DENIED, "a control message is malformed");
+    const bool is_reason = types[header->type].has_status && header->code != FERRY_OK;
+    const size_t most = is_reason ? FERRY_REASON_BYTES : types[header->type].most_bytes;
+    if (header->bytes > most)
+        return ferry_fail(FERRY_ERR_DENIED,
+                          "a control message of type %u has %zu bytes, over the limit of %zu", header->type,
+                          (size_t)header->bytes, most);
+    return FERRY_OK;
 }
 
 static int read_header(struct ferry_wire *wire)
@@ -95,8 +126,11 @@ static int read_header(struct ferry_wire *wire)
     wire->header_bytes += (size_t)moved;
     if (wire->header_bytes < sizeof(wire->header))
         return FERRY_AGAIN;
-    if (wire->header.bytes > FERRY_MAX_MESSAGE || wire->header.type >= FERRY_MESSAGE_TYPES)
-        return ferry_fail(FERRY_ERR_DENIED, "a control message is malformed");
+    const int status = check_header(&wire->header);
+    if (status != FERRY_OK)
+        return status;
+    if (!types[wire->header.type].has_descriptor)
+        ferry_close(&wire->passed_fd);
     wire->incoming = ferry_message_create(wire->header, NULL);
     if (!wire->incoming)
         return ferry_fail_memory("a control message");

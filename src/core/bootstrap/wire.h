@@ -4,7 +4,12 @@
 
 #include "base/socket.h"
 
-#define FERRY_MAX_MESSAGE ((size_t)1 << 30)
+/* The most bytes in a message, by its type. docs/security.md has them too. */
+#define FERRY_MAX_MESSAGE ((size_t)1 << 30) /* the application's own, and allgathers */
+#define FERRY_MAX_FOUNDING ((size_t)32 << 20)
+#define FERRY_MAX_BALLOT ((size_t)128 << 10)
+#define FERRY_MAX_REPLY ((size_t)64 << 10)
+#define FERRY_MAX_REQUEST ((size_t)16 << 10)
 
 enum ferry_message_type {
     FERRY_MESSAGE_USER,
@@ -29,7 +34,8 @@ struct ferry_header {
 struct ferry_message {
     struct ferry_message *next;
     uint64_t arrived_ns;
-    size_t moved; /* of the header and the data */
+    size_t moved;  /* of the header and the data */
+    size_t weight; /* what it adds to a wire's `backlog` */
     int peer;
     int fd; /* owned, or -1 */
     struct ferry_header header;
@@ -54,6 +60,7 @@ void ferry_message_queue_clear(struct ferry_message_queue *queue);
 struct ferry_wire {
     int fd;
     struct ferry_message_queue outgoing;
+    size_t backlog; /* the weight of those */
     struct ferry_header header;
     size_t header_bytes;
     int passed_fd;
@@ -71,7 +78,7 @@ static inline struct ferry_wire ferry_wire_on(int fd)
  */
 size_t ferry_wire_flush(struct ferry_wire *wire);
 
-/* FERRY_OK with a whole message, FERRY_AGAIN, or the failure that ends the wire. */
+/* FERRY_OK with a whole message, FERRY_AGAIN, or the failure that ends the wire, such as too long a one. */
 int ferry_wire_read(struct ferry_wire *wire, struct ferry_message **message);
 
 void ferry_wire_close(struct ferry_wire *wire);
