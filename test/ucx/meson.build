@@ -1,4 +1,4 @@
-foreach name : ['loading', 'peers']
+foreach name : ['letters', 'loading', 'peers']
   test(
     'ucx ' + name,
     executable(

@@ -4,7 +4,7 @@
 #include <string.h>
 
 /* A blob is these, and then UCX's key. */
-enum { AT_SIDE, AT_TAKES_ADDS, HEADER_BYTES };
+enum { AT_SIDE, AT_TAKES_ADDS, AT_GRANT, HEADER_BYTES = AT_GRANT + sizeof(struct ferry_token) };
 
 struct registration {
     struct ferry_ucx_own_key *key;
@@ -30,6 +30,8 @@ static int map(void *argument)
         return ferry_ucx_fail(status, "UCX cannot register %zu bytes with %s (see ulimit -l)", params.length,
                               key->worker->context.devices);
     status = ferry_ucp.rkey_pack(context, key->handle, &key->packed, &key->packed_bytes);
+    if (status == UCS_OK && key->worker->side == FERRY_UCX_HOST)
+        ferry_ucx_mail_list(&key->worker->office, &key->grant.addressee);
     if (status == UCS_OK)
         return FERRY_OK;
     ferry_ucp.mem_unmap(context, key->handle);
@@ -43,7 +45,11 @@ int ferry_ucx_register(struct ferry_ucx_worker *worker, const struct ferry_memor
     if (!registration.key)
         return ferry_fail_memory("a key");
     registration.key->worker = worker;
-    const int status = ferry_ucx_worker_call(worker, map, &registration);
+    registration.key->grant = (struct ferry_ucx_grant){
+        .base = memory->base, .bytes = memory->bytes, .read_only = memory->read_only};
+    int status = ferry_token_random(&registration.key->grant.addressee.key);
+    if (status == FERRY_OK)
+        status = ferry_ucx_worker_call(worker, map, &registration);
     if (status == FERRY_OK)
         *key = registration.key;
     else
@@ -51,12 +57,13 @@ int ferry_ucx_register(struct ferry_ucx_worker *worker, const struct ferry_memor
     return status;
 }
 
-/* Over TCP a put lands wherever it says, key or not. So the wires of peers that are gone have to end first.
+/* UCX's own emulated put lands wherever it says, key or not. So the wires of peers that are gone end first.
  */
 static int unmap(void *argument)
 {
     const struct ferry_ucx_own_key *key = argument;
     ferry_ucx_worker_drain(key->worker);
+    ferry_ucx_mail_unlist(&key->worker->office, &key->grant.addressee);
     ferry_ucp.rkey_buffer_release(key->packed);
     ferry_ucp.mem_unmap(key->worker->context.handle, key->handle);
     return FERRY_OK;
@@ -83,6 +90,7 @@ int ferry_ucx_publish(const struct ferry_ucx_own_key *key, struct ferry_blob *bl
                           key->packed_bytes);
     blob->data[AT_SIDE] = (unsigned char)worker->side;
     blob->data[AT_TAKES_ADDS] = ferry_ucx_does_adds(worker);
+    memcpy(blob->data + AT_GRANT, &key->grant.addressee.key, sizeof(struct ferry_token));
     memcpy(blob->data + HEADER_BYTES, key->packed, key->packed_bytes);
     blob->bytes = HEADER_BYTES + key->packed_bytes;
     return FERRY_OK;
@@ -98,6 +106,7 @@ int ferry_ucx_peer_key_create(const struct ferry_blob *blob, struct ferry_ucx_pe
         return ferry_fail_memory("a key");
     made->side = blob->data[AT_SIDE];
     made->takes_adds = blob->data[AT_TAKES_ADDS];
+    memcpy(&made->grant, blob->data + AT_GRANT, sizeof(made->grant));
     memcpy(made->packed, blob->data + HEADER_BYTES, blob->bytes - HEADER_BYTES);
     *key = made;
     return FERRY_OK;

@@ -10,6 +10,7 @@ struct ferry_ucx_own_key {
     ucp_mem_h handle;
     void *packed;
     size_t packed_bytes;
+    struct ferry_ucx_grant grant; /* listed, if it is host memory */
 };
 
 int ferry_ucx_register(struct ferry_ucx_worker *worker, const struct ferry_memory *memory,
@@ -22,6 +23,7 @@ int ferry_ucx_publish(const struct ferry_ucx_own_key *key, struct ferry_blob *bl
 struct ferry_ucx_peer_key {
     enum ferry_ucx_side side;
     bool takes_adds;
+    struct ferry_token grant; /* its key, for letters */
     atomic_uint users;
     struct ferry_ucx_unpacked {
         struct ferry_ucx_chore ending;

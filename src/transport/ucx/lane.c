@@ -5,7 +5,7 @@
 
 #include "transport/ucx/mail.h"
 
-enum { JOBS = 1024, BATCHES = 8, BATCH_PIECES = 128 };
+enum { JOBS = 1024, BATCHES = 8, BATCH_PIECES = FERRY_UCX_OUTBOX_LETTERS - 1 /* and a parcel */ };
 
 /* Longer ops are cut, so that lanes take turns and none queues much ahead of another's signal. */
 enum { BATCH_BYTES = 1 << 20 };
@@ -26,11 +26,10 @@ struct job {
 /* A put's request only says that its source has been read. The flush at the end says that all have landed. */
 struct batch {
     void *requests[BATCH_PIECES + 1];
-    unsigned count, letter_count;
-    unsigned awaited; /* replies to its letters, which take the place of the flush */
+    unsigned count;
     uint64_t jobs;    /* that have landed with it, since the start */
     struct job probe; /* reads back the last byte that it wrote to a GPU; no key if there is none */
-    struct ferry_ucx_letter letters[BATCH_PIECES + 1];
+    struct ferry_ucx_outbox outbox; /* the replies to its letters take the place of the flush */
     struct ferry_ucx_parcel parcel;
 };
 
@@ -38,6 +37,7 @@ struct ferry_ucx_lane {
     struct ferry_ucx_wire *wire;
     struct ferry_ucx_worker *worker;
     uint32_t letter_bytes;
+    struct ferry_token first_key; /* of its batches' outboxes, which count up */
 
     alignas(64) uint64_t added; /* the proxy's */
     uint64_t kicked, returned;
@@ -98,12 +98,10 @@ static bool keep(struct ferry_ucx_lane *lane, struct batch *batch, ucs_status_pt
     return lane->wire->failure.status == FERRY_OK;
 }
 
-static bool mail(struct ferry_ucx_lane *lane, struct batch *batch, struct ferry_ucx_letter letter)
+static bool mail(struct ferry_ucx_lane *lane, struct batch *batch, struct ferry_ucx_letter letter,
+                 char *local)
 {
-    struct ferry_ucx_letter *kept = &batch->letters[batch->letter_count++];
-    *kept = letter;
-    kept->awaited = &batch->awaited;
-    return keep(lane, batch, ferry_ucx_mail_send(kept, lane->wire->endpoint));
+    return keep(lane, batch, ferry_ucx_mail_send(&batch->outbox, letter, local, lane->wire->endpoint));
 }
 
 /* Returns false if the batch has to end before this piece. */
@@ -114,10 +112,14 @@ static bool mail_piece(struct ferry_ucx_lane *lane, struct batch *batch, const s
     char *local = job->local + lane->taken_bytes;
     const bool gets = job->kind == FERRY_OP_GET;
     if (!gets && bytes <= FERRY_UCX_SMALL_PUT)
-        return ferry_ucx_parcel_add(&batch->parcel, remote, local, bytes, job->kind == FERRY_OP_ADD);
+        return ferry_ucx_parcel_add(&batch->parcel, job->key->grant, remote, local, bytes,
+                                    job->kind == FERRY_OP_ADD);
     return mail(lane, batch,
-                (struct ferry_ucx_letter){gets ? FERRY_UCX_GET : FERRY_UCX_PUT, (uint32_t)bytes,
-                                          (char *)(uintptr_t)remote, local, NULL});
+                (struct ferry_ucx_letter){.kind = gets ? FERRY_UCX_GET : FERRY_UCX_PUT,
+                                          .bytes = (uint32_t)bytes,
+                                          .remote = remote,
+                                          .key = job->key->grant},
+                local);
 }
 
 static void send_batch(struct ferry_ucx_lane *lane, uint64_t published)
@@ -128,7 +130,10 @@ static void send_batch(struct ferry_ucx_lane *lane, uint64_t published)
     const uint64_t longest = mails ? lane->letter_bytes : BATCH_BYTES;
     bool writes = false;
     uint64_t total = 0;
-    batch->count = batch->letter_count = batch->awaited = batch->parcel.bytes = 0;
+    batch->count = batch->parcel.bytes = 0;
+    ferry_ucx_outbox_open(
+        &lane->worker->office, &batch->outbox,
+        (struct ferry_token){{lane->first_key.word[0] + lane->sent_batches, lane->first_key.word[1]}});
     batch->probe.key = NULL;
     for (int i = 0; i < BATCH_PIECES && total < BATCH_BYTES && lane->taken != published; i++) {
         struct job *job = &lane->jobs[lane->taken % JOBS];
@@ -151,9 +156,8 @@ static void send_batch(struct ferry_ucx_lane *lane, uint64_t published)
     if (lane->wire->failure.status != FERRY_OK)
         return;
     if (batch->parcel.bytes > 0)
-        mail(lane, batch,
-             (struct ferry_ucx_letter){
-                 .kind = FERRY_UCX_PARCEL, batch->parcel.bytes, .local = batch->parcel.data});
+        mail(lane, batch, (struct ferry_ucx_letter){.kind = FERRY_UCX_PARCEL, .bytes = batch->parcel.bytes},
+             batch->parcel.data);
     else if (writes && !mails)
         keep(lane, batch, ferry_ucp.ep_flush_nbx(lane->wire->endpoint, &plain));
 }
@@ -170,7 +174,12 @@ static bool settle(struct ferry_ucx_lane *lane, struct batch *batch, bool all)
         if (UCS_STATUS_IS_ERR(status) && lane->wire->failure.status == FERRY_OK)
             fail(lane, status);
     }
-    return batch->awaited == 0 || !lane->wire->endpoint;
+    if (batch->outbox.is_refused && lane->wire->failure.status == FERRY_OK)
+        ferry_ucx_wire_cut(
+            lane->wire, ferry_fail(FERRY_ERR_REMOTE,
+                                   "rank %d has refused a transfer over %s: the key does not fit its memory",
+                                   lane->wire->peer, lane->worker->context.devices));
+    return batch->outbox.awaited == 0 || !lane->wire->endpoint;
 }
 
 /* A write to a GPU may be acknowledged before it shows, but no read passes it. Returns whether one was
@@ -191,6 +200,7 @@ static bool retire(struct ferry_ucx_lane *lane, bool all)
         struct batch *batch = &lane->batches[lane->done_batches % BATCHES];
         if (!settle(lane, batch, all) || probe_gpu(lane, batch))
             break;
+        ferry_ucx_mail_unlist(&lane->worker->office, &batch->outbox.addressee);
         /* As an endpoint fails, UCX lets its flushes succeed. */
         if (lane->wire->failure.status != FERRY_OK)
             continue;
@@ -250,14 +260,18 @@ static void end(struct ferry_ucx_chore *chore)
 
 int ferry_ucx_lane_create(struct ferry_ucx_wire *wire, uint32_t letter_bytes, struct ferry_ucx_lane **lane)
 {
-    struct ferry_ucx_lane *made = aligned_alloc(alignof(struct ferry_ucx_lane), sizeof(*made));
+    struct ferry_token first_key;
+    const int status = ferry_token_random(&first_key);
+    struct ferry_ucx_lane *made =
+        status == FERRY_OK ? aligned_alloc(alignof(struct ferry_ucx_lane), sizeof(*made)) : NULL;
     if (!made) {
         ferry_ucx_wire_release(wire);
-        return ferry_fail_memory("a connection");
+        return status == FERRY_OK ? ferry_fail_memory("a connection") : status;
     }
     /* The rings' pages stay untouched until they are needed. */
     memset(made, 0, offsetof(struct ferry_ucx_lane, batches));
     made->wire = wire;
+    made->first_key = first_key;
     made->letter_bytes = letter_bytes;
     made->worker = wire->worker;
     made->task.serve = serve;

@@ -3,29 +3,64 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MESSAGE_ID = 1, OLDEST_DEBT = 8 };
-
-/* Ahead of each op's bytes in a parcel. Neither is aligned. */
-struct __attribute__((packed)) label {
-    uint64_t to;
-    uint16_t bytes;
-    uint8_t adds;
-};
+enum { OLDEST_DEBT = 8 };
 
 struct reply {
     struct ferry_ucx_letter letter;
     uint64_t word;
 };
 
-bool ferry_ucx_parcel_add(struct ferry_ucx_parcel *parcel, uint64_t to, const void *from, uint64_t bytes,
-                          bool adds)
+/* ---- Addressees ---- */
+
+static struct ferry_ucx_addressee **pigeonhole(struct ferry_ucx_post_office *office, struct ferry_token key)
 {
-    const struct label label = {to, (uint16_t)bytes, adds};
-    if (bytes > FERRY_UCX_SMALL_PUT || sizeof(label) + bytes > sizeof(parcel->data) - parcel->bytes)
-        return false;
+    return &office->pigeonholes[key.word[0] % FERRY_UCX_PIGEONHOLES];
+}
+
+void ferry_ucx_mail_list(struct ferry_ucx_post_office *office, struct ferry_ucx_addressee *addressee)
+{
+    addressee->next = *pigeonhole(office, addressee->key);
+    *pigeonhole(office, addressee->key) = addressee;
+}
+
+void ferry_ucx_mail_unlist(struct ferry_ucx_post_office *office, const struct ferry_ucx_addressee *addressee)
+{
+    struct ferry_ucx_addressee **link = pigeonhole(office, addressee->key);
+    while (*link && *link != addressee)
+        link = &(*link)->next;
+    if (*link)
+        *link = addressee->next;
+}
+
+static void *find(struct ferry_ucx_post_office *office, struct ferry_token key, bool is_outbox)
+{
+    struct ferry_ucx_addressee *found = *pigeonhole(office, key);
+    while (found && !(ferry_token_equal(found->key, key) && found->is_outbox == is_outbox))
+        found = found->next;
+    return found;
+}
+
+/* ---- Sending ---- */
+
+static void pack(struct ferry_ucx_parcel *parcel, struct ferry_ucx_label label, const void *from)
+{
     memcpy(parcel->data + parcel->bytes, &label, sizeof(label));
-    memcpy(parcel->data + parcel->bytes + sizeof(label), from, bytes);
-    parcel->bytes += (uint32_t)(sizeof(label) + bytes);
+    memcpy(parcel->data + parcel->bytes + sizeof(label), from, label.bytes);
+    parcel->bytes += (uint32_t)(sizeof(label) + label.bytes);
+}
+
+bool ferry_ucx_parcel_add(struct ferry_ucx_parcel *parcel, struct ferry_token key, uint64_t to,
+                          const void *from, uint64_t bytes, bool adds)
+{
+    if (bytes > FERRY_UCX_SMALL_PUT ||
+        2 * sizeof(struct ferry_ucx_label) + sizeof(key) + bytes > sizeof(parcel->data) - parcel->bytes)
+        return false;
+    if (parcel->bytes == 0 || !ferry_token_equal(parcel->key, key)) {
+        parcel->key = key;
+        pack(parcel, (struct ferry_ucx_label){0, sizeof(key), FERRY_UCX_ITEM_KEY}, &key);
+    }
+    pack(parcel,
+         (struct ferry_ucx_label){to, (uint16_t)bytes, adds ? FERRY_UCX_ITEM_ADD : FERRY_UCX_ITEM_PUT}, from);
     return true;
 }
 
@@ -47,19 +82,73 @@ static ucs_status_ptr_t post(ucp_ep_h endpoint, const struct ferry_ucx_letter *l
         .cb.send = free_reply,
         .user_data = to_free,
         .memory_type = UCS_MEMORY_TYPE_HOST};
-    return ferry_ucp.am_send_nbx(endpoint, MESSAGE_ID, letter, sizeof(*letter), data, bytes, &params);
+    return ferry_ucp.am_send_nbx(endpoint, FERRY_UCX_MESSAGE_ID, letter, sizeof(*letter), data, bytes,
+                                 &params);
 }
 
-ucs_status_ptr_t ferry_ucx_mail_send(const struct ferry_ucx_letter *letter, ucp_ep_h endpoint)
+void ferry_ucx_outbox_open(struct ferry_ucx_post_office *office, struct ferry_ucx_outbox *outbox,
+                           struct ferry_token key)
 {
-    ++*letter->awaited;
-    return post(endpoint, letter, letter->local, letter->kind == FERRY_UCX_GET ? 0 : letter->bytes, NULL);
+    outbox->addressee = (struct ferry_ucx_addressee){.key = key, .is_outbox = true};
+    outbox->count = outbox->awaited = 0;
+    outbox->is_refused = false;
+    ferry_ucx_mail_list(office, &outbox->addressee);
 }
+
+ucs_status_ptr_t ferry_ucx_mail_send(struct ferry_ucx_outbox *outbox, struct ferry_ucx_letter letter,
+                                     char *local, ucp_ep_h endpoint)
+{
+    const bool gets = letter.kind == FERRY_UCX_GET;
+    struct ferry_ucx_sent *sent = &outbox->sent[outbox->count];
+    letter.index = (uint16_t)outbox->count++;
+    letter.outbox = outbox->addressee.key;
+    *sent = (struct ferry_ucx_sent){letter, gets ? local : NULL};
+    outbox->awaited++;
+    return post(endpoint, &sent->letter, local, gets ? 0 : letter.bytes, NULL);
+}
+
+/* ---- Answering ---- */
 
 static bool is_word(const void *address, size_t bytes)
 {
     return bytes == sizeof(uint64_t) && (uintptr_t)address % sizeof(uint64_t) == 0;
 }
+
+/* If it cannot be sent, the endpoint's failure or the poster's deadline tells. Only a get's has `data`. */
+static void answer(struct ferry_ucx_letter letter, const void *data, ucp_ep_h endpoint)
+{
+    const size_t bytes = data ? letter.bytes : 0;
+    struct reply *reply = malloc(sizeof(*reply));
+    if (!reply)
+        return;
+    reply->letter = letter;
+    if (data && is_word(data, bytes)) {
+        reply->word = __atomic_load_n((const uint64_t *)data, __ATOMIC_ACQUIRE); /* [word] */
+        data = &reply->word;
+    }
+    void *request = post(endpoint, &reply->letter, data, bytes, reply);
+    if (!UCS_PTR_IS_PTR(request))
+        free(reply);
+}
+
+void ferry_ucx_mail_settle(struct ferry_ucx_debt *debt, bool is_idle)
+{
+    if (debt->letters == 0 || (!is_idle && ++debt->age < OLDEST_DEBT))
+        return;
+    const struct ferry_ucx_debt due = *debt;
+    debt->letters = 0;
+    answer((struct ferry_ucx_letter){.kind = FERRY_UCX_RECEIPT, .bytes = due.letters, .outbox = due.outbox},
+           NULL, due.endpoint);
+}
+
+static void owe(struct ferry_ucx_debt *debt, struct ferry_token outbox, ucp_ep_h endpoint)
+{
+    if (!ferry_token_equal(debt->outbox, outbox) || debt->endpoint != endpoint)
+        ferry_ucx_mail_settle(debt, true);
+    *debt = (struct ferry_ucx_debt){endpoint, outbox, debt->letters + 1, 0};
+}
+
+/* ---- Receiving. What returns a bool says whether the letter was sound. ---- */
 
 static void land(void *to, const void *from, size_t bytes, bool adds)
 {
@@ -75,82 +164,117 @@ static void land(void *to, const void *from, size_t bytes, bool adds)
         __atomic_store_n((uint64_t *)to, word, __ATOMIC_RELEASE); /* [signal] It may be one. */
 }
 
-static void unpack(const char *parcel, size_t bytes)
+/* NULL unless there is a grant, and it allows that. */
+static char *reach(const struct ferry_ucx_grant *grant, uint64_t address, uint64_t bytes, bool writes)
 {
-    struct label label;
-    for (size_t at = sizeof(label); at <= bytes; at += label.bytes + sizeof(label)) {
-        memcpy(&label, parcel + at - sizeof(label), sizeof(label));
-        if (label.bytes <= bytes - at)
-            land((void *)(uintptr_t)label.to, parcel + at, label.bytes, label.adds);
+    if (!grant || bytes == 0 || (writes && grant->read_only))
+        return NULL;
+    const uint64_t offset = address - (uintptr_t)grant->base;
+    return offset < grant->bytes && bytes <= grant->bytes - offset ? grant->base + offset : NULL;
+}
+
+static bool unpack(struct ferry_ucx_post_office *office, const char *parcel, size_t bytes)
+{
+    const struct ferry_ucx_grant *grant = NULL;
+    struct ferry_ucx_label label;
+    struct ferry_token key;
+    size_t at = 0;
+    for (; bytes - at >= sizeof(label); at += label.bytes) {
+        memcpy(&label, parcel + at, sizeof(label));
+        at += sizeof(label);
+        if (label.bytes > bytes - at)
+            return false;
+        if (label.item == FERRY_UCX_ITEM_KEY && label.bytes == sizeof(key)) {
+            memcpy(&key, parcel + at, sizeof(key));
+            grant = find(office, key, false);
+            continue;
+        }
+        char *to = reach(grant, label.to, label.bytes, true);
+        const bool adds = label.item == FERRY_UCX_ITEM_ADD;
+        if (!to || (adds ? !is_word(to, label.bytes) : label.item != FERRY_UCX_ITEM_PUT))
+            return false;
+        land(to, parcel + at, label.bytes, adds);
     }
+    return at == bytes && grant;
 }
 
-/* If it cannot be sent, the endpoint's failure or the poster's deadline tells. */
-static void answer(const struct ferry_ucx_letter *letter, uint32_t letters, ucp_ep_h endpoint)
+static bool carry_out(struct ferry_ucx_post_office *office, struct ferry_ucx_letter letter, const void *data,
+                      size_t bytes, ucp_ep_h endpoint)
 {
-    const size_t bytes = letter->kind == FERRY_UCX_GET ? letter->bytes : 0;
-    const void *data = letter->remote;
-    struct reply *reply = malloc(sizeof(*reply));
-    if (!reply)
-        return;
-    reply->letter = *letter;
-    reply->letter.kind = FERRY_UCX_REPLY;
-    reply->letter.bytes = letters;
-    if (is_word(data, bytes)) {
-        reply->word = __atomic_load_n((const uint64_t *)data, __ATOMIC_ACQUIRE); /* [word] */
-        data = &reply->word;
+    const bool gets = letter.kind == FERRY_UCX_GET;
+    if (bytes != (gets ? 0 : letter.bytes))
+        return false;
+    if (letter.kind == FERRY_UCX_PARCEL) {
+        if (!unpack(office, data, bytes))
+            return false;
+        owe(&office->debt, letter.outbox, endpoint);
+        return true;
     }
-    void *request = post(endpoint, &reply->letter, data, bytes, reply);
-    if (!UCS_PTR_IS_PTR(request))
-        free(reply);
+    char *memory = reach(find(office, letter.key, false), letter.remote, letter.bytes, !gets);
+    if (memory && gets) {
+        letter.kind = FERRY_UCX_DATA;
+        answer(letter, memory, endpoint);
+    } else if (memory) {
+        land(memory, data, bytes, false);
+        owe(&office->debt, letter.outbox, endpoint);
+    }
+    return memory != NULL;
 }
 
-void ferry_ucx_mail_settle(struct ferry_ucx_debt *debt, bool is_idle)
+static bool take_reply(struct ferry_ucx_post_office *office, const struct ferry_ucx_letter *reply,
+                       const void *data, size_t bytes)
 {
-    if (debt->letters == 0 || (!is_idle && ++debt->age < OLDEST_DEBT))
-        return;
-    const struct ferry_ucx_debt due = *debt;
-    debt->letters = 0;
-    answer(&(struct ferry_ucx_letter){.kind = FERRY_UCX_PUT, .awaited = due.awaited}, due.letters,
-           due.endpoint);
+    struct ferry_ucx_outbox *outbox = find(office, reply->outbox, true);
+    const uint32_t letters = reply->kind == FERRY_UCX_RECEIPT ? reply->bytes : 1;
+    if (!outbox || reply->kind > FERRY_UCX_REFUSAL || letters > outbox->awaited)
+        return false;
+    if (reply->kind == FERRY_UCX_DATA) {
+        struct ferry_ucx_sent *get = reply->index < outbox->count ? &outbox->sent[reply->index] : NULL;
+        if (!get || !get->lands_at || bytes != get->letter.bytes)
+            return false;
+        land(get->lands_at, data, bytes, false);
+        get->lands_at = NULL;
+    }
+    outbox->is_refused |= reply->kind == FERRY_UCX_REFUSAL;
+    outbox->awaited -= letters;
+    return true;
 }
 
-static void owe(struct ferry_ucx_debt *debt, unsigned *awaited, ucp_ep_h endpoint)
-{
-    if (debt->awaited != awaited || debt->endpoint != endpoint)
-        ferry_ucx_mail_settle(debt, true);
-    *debt = (struct ferry_ucx_debt){endpoint, awaited, debt->letters + 1, 0};
-}
-
-static ucs_status_t receive(void *debt, const void *header, size_t header_bytes, void *data, size_t bytes,
-                            const ucp_am_recv_param_t *details)
+static bool open_letter(struct ferry_ucx_post_office *office, const void *header, const void *data,
+                        size_t bytes, ucp_ep_h endpoint)
 {
     struct ferry_ucx_letter letter;
-    if (header_bytes != sizeof(letter) || details->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV ||
-        !(details->recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP))
-        return UCS_OK;
     memcpy(&letter, header, sizeof(letter));
-    if (letter.kind == FERRY_UCX_PARCEL)
-        unpack(data, bytes);
-    else if (bytes > 0)
-        land(letter.kind == FERRY_UCX_REPLY ? letter.local : letter.remote, data, bytes, false);
-    if (letter.kind == FERRY_UCX_REPLY)
-        *letter.awaited -= letter.bytes;
-    else if (letter.kind == FERRY_UCX_PUT)
-        owe(debt, letter.awaited, details->reply_ep);
-    else
-        answer(&letter, 1, details->reply_ep);
+    if (letter.kind > FERRY_UCX_PARCEL)
+        return take_reply(office, &letter, data, bytes);
+    if (carry_out(office, letter, data, bytes, endpoint))
+        return true;
+    answer((struct ferry_ucx_letter){.kind = FERRY_UCX_REFUSAL, .outbox = letter.outbox}, NULL, endpoint);
+    return false;
+}
+
+static ucs_status_t receive(void *argument, const void *header, size_t header_bytes, void *data, size_t bytes,
+                            const ucp_am_recv_param_t *details)
+{
+    struct ferry_ucx_post_office *office = argument;
+    const bool is_letter = header_bytes == sizeof(struct ferry_ucx_letter) &&
+                           !(details->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) &&
+                           details->recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP;
+    if ((!is_letter || !open_letter(office, header, data, bytes, details->reply_ep)) &&
+        office->refused++ == 0)
+        ferry_log(FERRY_LOG_WARN,
+                  "refusing messages over UCX that are malformed, or have no key to the memory");
     return UCS_OK;
 }
 
-ucs_status_t ferry_ucx_mail_expect(ucp_worker_h worker, struct ferry_ucx_debt *debt)
+ucs_status_t ferry_ucx_mail_expect(ucp_worker_h worker, struct ferry_ucx_post_office *office)
 {
     const ucp_am_handler_param_t params = {
         .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
                       UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
-        .id = MESSAGE_ID,
+        .id = FERRY_UCX_MESSAGE_ID,
         .flags = UCP_AM_FLAG_WHOLE_MSG,
         .cb = receive,
-        .arg = debt};
+        .arg = office};
     return ferry_ucp.worker_set_am_recv_handler(worker, &params);
 }

@@ -3,47 +3,116 @@
  * cannot be sent to a peer that has died, and spends two system calls on each small put. Letters are answered
  * once they have been carried out, several puts by one reply. Small puts and adds travel together, as a
  * parcel.
+ *
+ * Anyone may send to a worker. So a letter touches only the memory whose random key it bears, which came over
+ * the control socket, and a reply only what the letters with its key have asked for.
  */
 #ifndef FERRY_TRANSPORT_UCX_MAIL_H
 #define FERRY_TRANSPORT_UCX_MAIL_H
 
+#include "base/secret.h"
 #include "transport/ucx/library.h"
 
 /* A letter fits in one of TCP's segments with this much to spare, so UCX need not put it together. */
 enum { FERRY_UCX_ENVELOPE_BYTES = 1 << 10, FERRY_UCX_PARCEL_BYTES = 32 << 10, FERRY_UCX_SMALL_PUT = 1 << 10 };
 
-enum ferry_ucx_letter_kind { FERRY_UCX_PUT, FERRY_UCX_GET, FERRY_UCX_PARCEL, FERRY_UCX_REPLY };
+enum { FERRY_UCX_MESSAGE_ID = 1, FERRY_UCX_OUTBOX_LETTERS = 129, FERRY_UCX_PIGEONHOLES = 4096 };
 
-struct ferry_ucx_letter {
-    uint32_t kind, bytes; /* in a reply, how many letters it answers */
-    char *remote, *local; /* as the poster sees them */
-    unsigned *awaited;    /* the poster's count of replies to come */
+enum ferry_ucx_letter_kind {
+    FERRY_UCX_PUT,
+    FERRY_UCX_GET,
+    FERRY_UCX_PARCEL,
+    FERRY_UCX_RECEIPT, /* answers puts and parcels */
+    FERRY_UCX_DATA,    /* answers a get */
+    FERRY_UCX_REFUSAL,
 };
 
-/* A worker's reply to the latest puts, which waits in case more of their batch follow. */
+struct ferry_ucx_letter {
+    uint16_t kind;
+    uint16_t index;            /* in the poster's outbox */
+    uint32_t bytes;            /* in a receipt, how many letters it answers */
+    uint64_t remote;           /* as the poster sees it */
+    struct ferry_token key;    /* of the grant; a parcel has its keys inside */
+    struct ferry_token outbox; /* its key */
+};
+
+/* What mail can be addressed to. */
+struct ferry_ucx_addressee {
+    struct ferry_token key;
+    bool is_outbox; /* else a grant */
+    struct ferry_ucx_addressee *next;
+};
+
+/* Registered host memory. */
+struct ferry_ucx_grant {
+    struct ferry_ucx_addressee addressee;
+    char *base;
+    uint64_t bytes;
+    bool read_only;
+};
+
+/* The letters of a batch. They are UCX's until their requests end. */
+struct ferry_ucx_outbox {
+    struct ferry_ucx_addressee addressee;
+    unsigned count, awaited;
+    bool is_refused;
+    struct ferry_ucx_sent {
+        struct ferry_ucx_letter letter;
+        char *lands_at; /* NULL unless it is a get that has had no answer */
+    } sent[FERRY_UCX_OUTBOX_LETTERS];
+};
+
+/* The receipt for the latest puts, which waits in case more of their batch follow. */
 struct ferry_ucx_debt {
     ucp_ep_h endpoint;
-    unsigned *awaited;
+    struct ferry_token outbox;
     uint32_t letters;
     unsigned age; /* in rounds of progress */
 };
 
+/* A worker's, and only its thread uses it. It starts as zeros. */
+struct ferry_ucx_post_office {
+    struct ferry_ucx_debt debt;
+    uint64_t refused; /* letters */
+    struct ferry_ucx_addressee *pigeonholes[FERRY_UCX_PIGEONHOLES];
+};
+
+/* From now on the worker's progress deals with the mail. */
+ucs_status_t ferry_ucx_mail_expect(ucp_worker_h worker, struct ferry_ucx_post_office *office);
+
+/* After each round of that, and as if it was idle before an endpoint is closed. */
+void ferry_ucx_mail_settle(struct ferry_ucx_debt *debt, bool is_idle);
+
+void ferry_ucx_mail_list(struct ferry_ucx_post_office *office, struct ferry_ucx_addressee *addressee);
+
+/* Does nothing if it is not listed. */
+void ferry_ucx_mail_unlist(struct ferry_ucx_post_office *office, const struct ferry_ucx_addressee *addressee);
+
+/* Empties and lists it. */
+void ferry_ucx_outbox_open(struct ferry_ucx_post_office *office, struct ferry_ucx_outbox *outbox,
+                           struct ferry_token key);
+
+/* `local` is the poster's side. No reply comes once the endpoint is closed. */
+ucs_status_ptr_t ferry_ucx_mail_send(struct ferry_ucx_outbox *outbox, struct ferry_ucx_letter letter,
+                                     char *local, ucp_ep_h endpoint);
+
+/* In a parcel, this is ahead of each item's bytes. Neither is aligned. A key holds for the items after it. */
+enum ferry_ucx_item { FERRY_UCX_ITEM_PUT, FERRY_UCX_ITEM_ADD, FERRY_UCX_ITEM_KEY };
+
+struct __attribute__((packed)) ferry_ucx_label {
+    uint64_t to;
+    uint16_t bytes;
+    uint8_t item;
+};
+
 struct ferry_ucx_parcel {
     uint32_t bytes;
+    struct ferry_token key; /* the last in it */
     char data[FERRY_UCX_PARCEL_BYTES];
 };
 
 /* Returns false if the put is not small, or there is no room. */
-bool ferry_ucx_parcel_add(struct ferry_ucx_parcel *parcel, uint64_t to, const void *from, uint64_t bytes,
-                          bool adds);
-
-/* The letter is UCX's until the request ends. No reply comes once the endpoint is closed. */
-ucs_status_ptr_t ferry_ucx_mail_send(const struct ferry_ucx_letter *letter, ucp_ep_h endpoint);
-
-/* From now on the worker's progress deals with the mail. */
-ucs_status_t ferry_ucx_mail_expect(ucp_worker_h worker, struct ferry_ucx_debt *debt);
-
-/* After each round of that, and as if it was idle before an endpoint is closed. */
-void ferry_ucx_mail_settle(struct ferry_ucx_debt *debt, bool is_idle);
+bool ferry_ucx_parcel_add(struct ferry_ucx_parcel *parcel, struct ferry_token key, uint64_t to,
+                          const void *from, uint64_t bytes, bool adds);
 
 #endif

@@ -40,8 +40,8 @@ static void close_endpoint(struct ferry_ucx_wire *wire)
 {
     const ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                         .flags = UCP_EP_CLOSE_FLAG_FORCE};
-    if (wire->worker->debt.endpoint == wire->endpoint)
-        ferry_ucx_mail_settle(&wire->worker->debt, true);
+    if (wire->worker->office.debt.endpoint == wire->endpoint)
+        ferry_ucx_mail_settle(&wire->worker->office.debt, true);
     void *request = ferry_ucp.ep_close_nbx(wire->endpoint, &params);
     if (UCS_PTR_IS_PTR(request))
         ferry_ucp.request_free(request);

@@ -124,7 +124,7 @@ void ferry_ucx_worker_drop(struct ferry_ucx_worker *worker, struct ferry_ucx_tas
 static bool serve(struct ferry_ucx_worker *worker)
 {
     bool moved = ferry_ucp.worker_progress(worker->handle) > 0;
-    ferry_ucx_mail_settle(&worker->debt, !moved);
+    ferry_ucx_mail_settle(&worker->office.debt, !moved);
     answer_rings(worker);
     for (struct ferry_ucx_task **place = &worker->busy; *place;) {
         struct ferry_ucx_task *task = *place;
@@ -199,7 +199,7 @@ static int open_worker(void *argument)
         return status;
     ucs_status_t made = ferry_ucp.worker_create(worker->context.handle, &params, &worker->handle);
     if (made == UCS_OK)
-        made = ferry_ucx_mail_expect(worker->handle, &worker->debt);
+        made = ferry_ucx_mail_expect(worker->handle, &worker->office);
     if (made == UCS_OK)
         made = ferry_ucp.worker_get_efd(worker->handle, &worker->events);
     if (made == UCS_OK)

@@ -47,8 +47,8 @@ struct ferry_ucx_worker {
 
     alignas(64) _Atomic uint64_t rounds; /* stands still while the thread is stuck */
     struct ferry_ucx_task *busy;         /* the thread's, as is the rest */
-    struct ferry_ucx_debt debt;
     bool ends;
+    struct ferry_ucx_post_office office;
 };
 
 /* `host` has to outlive it. */
