@@ -42,9 +42,19 @@ void call_offer(struct call *call)
     calls = call;
 }
 
-CUresult call_enter(struct call *call)
+static enum double_fate (*interceptor)(const char *call, const void *caller);
+static _Thread_local enum double_fate fate;
+
+void double_intercept(enum double_fate (*decide)(const char *call, const void *caller))
 {
+    interceptor = decide;
+}
+
+CUresult call_enter(struct call *call, const void *caller)
+{
+    fate = interceptor ? interceptor(call->name, caller) : DOUBLE_RUNS;
     pthread_mutex_lock(&lock);
+    REQUIRE(fate != DOUBLE_FAILS, OUT_OF_MEMORY);
     REQUIRE(call->need == NEEDS_NOTHING || machine.started, NOT_INITIALIZED);
     REQUIRE(call->need != NEEDS_CONTEXT || current(), INVALID_CONTEXT);
     REQUIRE(call->need != NEEDS_CONTEXT || !current()->destroyed, CONTEXT_IS_DESTROYED);
@@ -58,7 +68,7 @@ CUresult call_leave(struct call *call, CUresult result)
 {
     call->successes += result == CUDA_SUCCESS;
     pthread_mutex_unlock(&lock);
-    return result;
+    return fate == DOUBLE_RUNS_AND_FAILS ? CUDA_ERROR_OUT_OF_MEMORY : result;
 }
 
 static struct call *find(const char *name)

@@ -32,7 +32,7 @@ struct call {
 extern struct call imports_by_fd, imports_by_fabric;
 
 void call_offer(struct call *call);
-CUresult call_enter(struct call *call);
+CUresult call_enter(struct call *call, const void *caller);
 CUresult call_leave(struct call *call, CUresult result);
 
 /* Followed by the body. The signature is checked against that version's in cudaTypedefs.h. */
@@ -41,7 +41,7 @@ CUresult call_leave(struct call *call, CUresult result);
     static struct call call_##base = {.name = "cu" #base, .version = (pinned), .need = (needs)}; \
     static CUresult entry_##base parameters                                                      \
     {                                                                                            \
-        const CUresult refusal = call_enter(&call_##base);                                       \
+        const CUresult refusal = call_enter(&call_##base, __builtin_return_address(0));          \
         return call_leave(&call_##base, refusal ? refusal : body_##base arguments);              \
     }                                                                                            \
     __attribute__((constructor)) static void offer_##base(void)                                  \

@@ -42,6 +42,12 @@ unsigned long double_outstanding(void);
 /* After `after` more successes, the call fails once with CUDA_ERROR_OUT_OF_MEMORY. */
 void double_fail(const char *call, unsigned after);
 
+/* Both failures are CUDA_ERROR_OUT_OF_MEMORY. */
+enum double_fate { DOUBLE_RUNS, DOUBLE_FAILS, DOUBLE_RUNS_AND_FAILS };
+
+/* `decide` is asked before every call, on its thread, with its return address. Set it before any call. */
+void double_intercept(enum double_fate (*decide)(const char *call, const void *caller));
+
 /* For the double of a NIC: a copy in the current context that goes through no stream. */
 void double_copy(unsigned long long to, unsigned long long from, unsigned long bytes);
 
