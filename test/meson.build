@@ -19,6 +19,7 @@ if has_verbs
 endif
 subdir('collective')
 subdir('startup')
+subdir('endings')
 if has_ucx_tests
   subdir('ucx')
 endif

@@ -1,0 +1,229 @@
+/* Rank 0 aborts from another thread, while nothing that it could ask for help would answer. */
+#include <pthread.h>
+#include <semaphore.h>
+
+#include "test/endings/vigil.h"
+
+/* There only on the driver's double. */
+void double_hold_calls(bool hold) __attribute__((weak));
+
+struct abort {
+    ferry_comm *comm;
+    uint64_t at_ns;
+    pthread_t thread;
+};
+
+static void *abort_soon(void *argument)
+{
+    struct abort *abort = argument;
+    test_sleep_ms(50);
+    abort->at_ns = ferry_now_ns();
+    CHECK_OK(ferry_comm_abort(abort->comm));
+    return NULL;
+}
+
+static void begin_abort(struct abort *abort, const struct rank *rank)
+{
+    abort->comm = rank->comm;
+    CHECK_OK(ferry_comm_status(rank->comm));
+    CHECK(pthread_create(&abort->thread, NULL, abort_soon, abort) == 0);
+}
+
+static void check_abort(struct abort *abort, const struct rank *rank, const char *what, uint64_t ended_ns)
+{
+    CHECK(pthread_join(abort->thread, NULL) == 0);
+    check_delay(rank, what, abort->at_ns, ended_ns, ABORT_MS);
+    CHECK_FAILS(ferry_comm_status(rank->comm), FERRY_ERR_ABORTED, "aborted");
+}
+
+static void abort_vigil(struct vigil *vigil)
+{
+    struct abort abort;
+    begin_abort(&abort, vigil->rank);
+    check_abort(&abort, vigil->rank, "the last wait ended", vigil_end(vigil, FERRY_ERR_ABORTED));
+}
+
+static void run_with(enum fate fate, void (*body)(struct rank *))
+{
+    cast = (struct cast){2, 1, fate, false, vigil_options()};
+    cast.options.timeout_ms =
+        suite.gpu_posts ? cast.options.timeout_ms : FERRY_NONE; /* no kernel is to be killed */
+    cast_run(body);
+}
+
+/* ---- A stopped peer ---- */
+
+static void abort_beside_stopped_peer(struct rank *rank)
+{
+    struct vigil vigil = vigil_prepare(rank, 1, false);
+    if (victim_falls(rank))
+        return;
+    vigil_begin(&vigil, true);
+    abort_vigil(&vigil);
+    vigil_check_reasons(&vigil, FERRY_ERR_ABORTED);
+    start_again(rank);
+}
+
+TEST(an_abort_needs_no_help_from_a_stopped_peer)
+{
+    run_with(STOPPED, abort_beside_stopped_peer);
+}
+
+/* ---- A busy proxy ---- */
+
+static sem_t entered, released;
+
+static int dawdle(void *context, ferry_channel *channel, const ferry_payload *payload, ferry_ticket ticket)
+{
+    (void)context;
+    (void)channel;
+    (void)payload;
+    (void)ticket;
+    sem_post(&entered);
+    sem_wait(&released);
+    return FERRY_OK;
+}
+
+static void occupy_proxy(const struct rank *rank)
+{
+    const ferry_channel_options on_host = {.poster = FERRY_SIDE_HOST, .waiter = FERRY_SIDE_HOST};
+    const ferry_port port = ferry_channel_port(open_with(rank, rank->id, on_host));
+    ferry_handler handler;
+    ferry_ticket ticket;
+    CHECK(sem_init(&entered, 0, 0) == 0 && sem_init(&released, 0, 0) == 0);
+    CHECK_OK(ferry_handler_add(rank->comm, dawdle, NULL, &handler));
+    CHECK_OK(ferry_call(&port, handler, &(ferry_payload){{0}}, &ticket));
+    sem_wait(&entered);
+}
+
+static void abort_beside_busy_proxy(struct rank *rank)
+{
+    struct vigil vigil = vigil_prepare(rank, 1, false);
+    victim_falls(rank);
+    if (rank->id == 0) {
+        occupy_proxy(rank);
+        vigil_begin(&vigil, false);
+        abort_vigil(&vigil);
+        sem_post(&released);
+        vigil_check_reasons(&vigil, FERRY_ERR_ABORTED);
+    }
+    start_again(rank);
+}
+
+TEST(an_abort_needs_no_help_from_a_proxy_that_is_in_a_handler)
+{
+    run_with(SPARED, abort_beside_busy_proxy);
+}
+
+/* ---- A stuck driver. A real one waits in a free until the kernel has ended. ---- */
+
+static void *free_memory(void *memory)
+{
+    harness_gpu_free_bytes(); /* which gives this thread the context */
+    harness_memory_free(MEMORY_PLAIN, memory, 64 << 20);
+    return NULL;
+}
+
+static void abort_beside_stuck_driver(struct rank *rank)
+{
+    struct vigil vigil = vigil_prepare(rank, 1, false);
+    victim_falls(rank);
+    if (rank->id == 0 && double_hold_calls) {
+        double_hold_calls(true);
+        vigil_begin(&vigil, true);
+        abort_vigil(&vigil);
+        double_hold_calls(false);
+    } else if (rank->id == 0) {
+        pthread_t application;
+        void *memory = harness_memory_alloc(MEMORY_PLAIN, 64 << 20);
+        vigil_begin(&vigil, true);
+        CHECK(pthread_create(&application, NULL, free_memory, memory) == 0);
+        test_sleep_ms(200);
+        CHECK(pthread_tryjoin_np(application, NULL) != 0);
+        abort_vigil(&vigil);
+        CHECK(pthread_join(application, NULL) == 0);
+    }
+    start_again(rank);
+}
+
+TEST(an_abort_needs_no_help_from_a_stuck_driver)
+{
+    if (!suite.gpu_posts && !(double_hold_calls && suite.moves_gpu_memory))
+        test_skip("it takes kernels, or cuda_ipc on the driver's double");
+    run_with(SPARED, abort_beside_stuck_driver);
+}
+
+/* ---- Collectives, which rank 1 never joins ---- */
+
+static ferry_coll *make_coll(const struct rank *rank)
+{
+    ferry_coll *coll = NULL;
+    CHECK_OK(ferry_coll_create(rank->comm, &(ferry_coll_options){.side = producers_side()}, &coll));
+    barrier(rank);
+    return coll;
+}
+
+static void end_coll(struct rank *rank, ferry_coll *coll)
+{
+    survivors_meet();
+    CHECK_OK(ferry_coll_destroy(coll));
+    start_again(rank);
+}
+
+static bool receives;
+
+static void abort_collective(struct rank *rank)
+{
+    float *data = suite.gpu_posts ? alloc_data(rank, 4000) : alloc_host(rank, 4000);
+    ferry_coll *coll = make_coll(rank);
+    if (rank->id == 0) {
+        struct abort abort;
+        struct stream stream = stream_create(suite.gpu_posts);
+        begin_abort(&abort, rank);
+        const int status =
+            receives ? ferry_coll_recv(coll, 1, data, 4000, stream.handle)
+                     : ferry_coll_allreduce(coll, data, data, 1000, FERRY_F32, FERRY_SUM, stream.handle);
+        stream_finish(&stream);
+        check_abort(&abort, rank, receives ? "a receive ended" : "an allreduce ended", ferry_now_ns());
+        CHECK_FAILS(status == FERRY_OK ? ferry_coll_status(coll) : status, FERRY_ERR_ABORTED, "aborted");
+        stream_destroy(&stream);
+    }
+    end_coll(rank, coll);
+}
+
+TEST(an_abort_ends_a_collective_and_a_receive)
+{
+    run_with(SPARED, abort_collective);
+    receives = true;
+    run_with(SPARED, abort_collective);
+}
+
+static void abort_behind_earlier_work(struct rank *rank)
+{
+    static float pageable[1000];
+    uint64_t *release = alloc_host(rank, sizeof(*release));
+    ferry_coll *coll = make_coll(rank);
+    if (rank->id == 0) {
+        struct abort abort;
+        struct stream stream = stream_create(true);
+        stream_launch(&stream, &hold_stream_kernel, (struct shape){true, 1, 1},
+                      &(struct hold_stream_arguments){release});
+        begin_abort(&abort, rank);
+        const int status =
+            ferry_coll_allreduce(coll, pageable, pageable, 1000, FERRY_F32, FERRY_SUM, stream.handle);
+        const uint64_t ended_ns = ferry_now_ns();
+        ferry_far_store(release, 1);
+        stream_finish(&stream);
+        stream_destroy(&stream);
+        CHECK_STATUS(status, FERRY_ERR_ABORTED);
+        check_abort(&abort, rank, "the call returned", ended_ns);
+    }
+    end_coll(rank, coll);
+}
+
+TEST(an_abort_ends_a_call_on_pageable_memory_that_waits_for_its_stream)
+{
+    if (!suite.gpu_posts)
+        test_skip("it takes kernels");
+    run_with(SPARED, abort_behind_earlier_work);
+}

@@ -1,0 +1,70 @@
+/*
+ * Ranks of which one, the victim, comes to grief. The case's own process is none of them, so rank 0 can be
+ * the victim too. A victim that is a thread cannot be stopped or killed: it sleeps, and then aborts.
+ */
+#ifndef FERRY_TEST_CAST_H
+#define FERRY_TEST_CAST_H
+
+#include <ferry/collective.h>
+
+#include "test/conformance/ranks.h"
+
+#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+
+/* An exit is promised to take 2 s, and takes milliseconds. An abort's 100 ms need a margin on a busy machine.
+ */
+enum { EXIT_MS = 2000, ABORT_MS = 1000, MARGIN_MS = 2000 };
+
+enum fate {
+    SPARED, /* there is no victim */
+    KILLED, /* once the survivors are ready */
+    STOPPED /* until they have returned */
+};
+
+struct cast {
+    int size, victim;
+    enum fate fate;
+    bool starts_by_itself; /* the body makes the communicator */
+    ferry_options options;
+};
+
+extern struct cast cast;
+
+/* Runs `body` on each rank of `cast`, and destroys the communicator that it leaves. */
+void cast_run(void (*body)(struct rank *));
+
+/* All ranks call it once they are set up. The victim stops there, and gets true if it ever returns. */
+bool victim_falls(struct rank *rank);
+
+/* The same where it has a coll to destroy. */
+bool victim_falls_with(struct rank *rank, ferry_coll *coll);
+
+/* Each survivor calls it just before it waits for the victim. */
+void survivor_is_ready(void);
+
+/* When the victim was killed. It waits for that. */
+uint64_t killed_at_ns(void);
+
+/* A barrier that does not use Ferry. */
+void survivors_meet(void);
+
+/* An allgather that does not either, of all ranks. The context is the rank. */
+int cast_allgather(void *rank, const void *mine, void *all, size_t bytes);
+
+/* The next survivor, round the ring. */
+int next_survivor(const struct rank *rank);
+
+/* "rank 2 " or "rank 2,", whichever the last error has, or the case fails. */
+void check_names_victim(const char *what);
+
+/* Prints the delay as a TAP comment, and fails the case if it is more than `most_ms`. */
+void check_delay(const struct rank *rank, const char *what, uint64_t from_ns, uint64_t to_ns,
+                 uint64_t most_ms);
+
+/* The survivors pass data round a shrunk communicator, and then round one from a new id. All three are
+ * destroyed. */
+void start_again(struct rank *rank);
+
+enum ferry_side producers_side(void);
+
+#endif

@@ -1,0 +1,231 @@
+/* A rank is killed while the others wait for it. They get its number at once, and start again without it. */
+#include <pthread.h>
+#include <string.h>
+
+#include "test/endings/vigil.h"
+
+static void kill_one_of(int size, int victim, ferry_options options, void (*body)(struct rank *))
+{
+    cast = (struct cast){size, victim, KILLED, false, options};
+    cast_run(body);
+}
+
+/* ---- Waits, flushes and pushes ---- */
+
+static void lose_peer_of_vigil(struct rank *rank)
+{
+    struct vigil vigil = vigil_prepare(rank, cast.victim, true);
+    if (victim_falls(rank))
+        return;
+    vigil_begin(&vigil, true);
+    survivor_is_ready();
+    const uint64_t ended_ns = vigil_end(&vigil, FERRY_ERR_PEER_GONE);
+    check_delay(rank, "the last wait ended", killed_at_ns(), ended_ns, EXIT_MS);
+    vigil_check_reasons(&vigil, FERRY_ERR_PEER_GONE);
+    CHECK_OK(DO(vigil.channels[BY_BYSTANDER], INLINE_SIGNAL, vigil.arguments.near, .bytes = 8));
+    CHECK_OK(DO(vigil.channels[BY_BYSTANDER], WAIT, .value = 1));
+    CHECK_OK(ferry_channel_close(vigil.channels[BY_PUSH]));
+    CHECK_OK(ferry_channel_close(vigil.channels[BY_FLUSH]));
+    CHECK_OK(ferry_region_release(vigil.far.region));
+    start_again(rank);
+}
+
+TEST(an_exit_ends_every_kind_of_wait_and_frees_a_full_fifo)
+{
+    kill_one_of(3, 1, vigil_options(), lose_peer_of_vigil);
+}
+
+TEST(the_exit_of_rank_0_does_the_same)
+{
+    kill_one_of(3, 0, vigil_options(), lose_peer_of_vigil);
+}
+
+/* ---- Set-up ---- */
+
+static int receive(struct rank *rank)
+{
+    return ferry_recv(rank->comm, cast.victim, 0, NULL, 0, NULL);
+}
+
+static int meet_twice(struct rank *rank)
+{
+    CHECK_STATUS(ferry_barrier(rank->comm), FERRY_ERR_PEER_GONE);
+    return ferry_barrier(rank->comm);
+}
+
+static int make_team(struct rank *rank)
+{
+    ferry_team *team = NULL;
+    return ferry_team_create(rank->comm, 64, &(ferry_team_options){.side = FERRY_SIDE_HOST}, &team);
+}
+
+static int connect(struct rank *rank)
+{
+    const ferry_channel_options on_host = {.poster = FERRY_SIDE_HOST, .waiter = FERRY_SIDE_HOST};
+    ferry_channel *channel = NULL;
+    const int status = ferry_channel_open(rank->comm, cast.victim, &on_host, &channel);
+    if (status != FERRY_OK || suite.processes)
+        return status;
+    /* A thread that sleeps still answers. */
+    const ferry_port port = ferry_channel_port(channel);
+    CHECK_STATUS(ferry_wait(&port, 1), FERRY_ERR_PEER_GONE);
+    return ferry_channel_status(channel);
+}
+
+struct errand {
+    const char *name;
+    int (*call)(struct rank *);
+    struct rank *rank;
+    pthread_t thread;
+};
+
+static void *run_errand(void *argument)
+{
+    const struct errand *errand = argument;
+    check_status(__FILE__, __LINE__, errand->name, errand->call(errand->rank), FERRY_ERR_PEER_GONE, NULL);
+    const uint64_t ended_ns = ferry_now_ns();
+    check_names_victim(errand->name);
+    check_delay(errand->rank, errand->name, killed_at_ns(), ended_ns, EXIT_MS);
+    return NULL;
+}
+
+/* Only rank 1 makes the calls, so the collective ones wait for a live rank too. */
+static void lose_peer_in_set_up(struct rank *rank)
+{
+    struct errand errands[] = {{"a receive ended", receive, rank, 0},
+                               {"two barriers ended", meet_twice, rank, 0},
+                               {"a team's creation ended", make_team, rank, 0},
+                               {"an open ended", connect, rank, 0}};
+    const size_t count = rank->id == 1 ? COUNT_OF(errands) : 0;
+    /* With a line to the victim, the calls get further than dialling. */
+    if (rank->id == 1)
+        CHECK_OK(ferry_send(rank->comm, cast.victim, 0, NULL, 0));
+    if (victim_falls(rank))
+        return;
+    for (size_t i = 0; i < count; i++)
+        CHECK(pthread_create(&errands[i].thread, NULL, run_errand, &errands[i]) == 0);
+    survivor_is_ready();
+    for (size_t i = 0; i < count; i++)
+        CHECK(pthread_join(errands[i].thread, NULL) == 0);
+    start_again(rank);
+}
+
+TEST(an_exit_ends_the_set_up_calls_even_while_rank_0_is_in_none)
+{
+    kill_one_of(3, 2, suite_options(), lose_peer_in_set_up);
+}
+
+/* The victim has told the others where it listens, and dies before it has a line to any. */
+static int gather_and_fall(void *rank, const void *mine, void *all, size_t bytes)
+{
+    static int calls;
+    cast_allgather(rank, mine, all, bytes);
+    if (++calls == 2 && !victim_falls(rank))
+        survivor_is_ready();
+    return 0;
+}
+
+static void lose_founder(struct rank *rank)
+{
+    CHECK_STATUS(
+        ferry_comm_create_allgather(rank->id, rank->size, gather_and_fall, rank, &cast.options, &rank->comm),
+        FERRY_ERR_PEER_GONE);
+    const uint64_t ended_ns = ferry_now_ns();
+    check_names_victim("the creation");
+    check_delay(rank, "the creation ended", killed_at_ns(), ended_ns,
+                EXIT_MS + (suite.has_gpu ? MARGIN_MS : 0));
+    start_again(rank);
+}
+
+TEST(an_exit_ends_the_creation_of_a_communicator)
+{
+    if (!suite.processes)
+        test_skip("a thread cannot abort a communicator that it does not have yet");
+    for (int victim = 0; victim < 3; victim += 2) {
+        cast = (struct cast){3, victim, KILLED, true, suite_options()};
+        cast_run(lose_founder);
+    }
+}
+
+/* ---- Collectives. On a network every rank is an island. ---- */
+
+enum { COLL_BYTES = 8 << 20 };
+
+/* What each rank does: it is the Victim, is Idle, Allreduces, Gathers, Sends to the victim, or receives from
+ * a rank. */
+static const char *parts;
+
+static int play_part(const struct rank *rank, ferry_coll *coll, char *data, ferry_cuda_stream stream)
+{
+    switch (parts[rank->id]) {
+    case 'A':
+        return ferry_coll_allreduce(coll, data, data, 1000, FERRY_F32, FERRY_SUM, stream);
+    case 'G':
+        return ferry_coll_allgather(coll, data, data + 1000, 1000, FERRY_U8, stream);
+    case 'S':
+        return ferry_coll_send(coll, cast.victim, data, COLL_BYTES, stream);
+    case 'I':
+        return FERRY_OK;
+    default:
+        return ferry_coll_recv(coll, parts[rank->id] - '0', data, 1000, stream);
+    }
+}
+
+static void lose_peer_of_coll(struct rank *rank)
+{
+    ferry_coll *coll = NULL;
+    char *data = suite.gpu_posts ? alloc_data(rank, COLL_BYTES) : alloc_host(rank, COLL_BYTES);
+    struct stream stream = stream_create(suite.gpu_posts);
+    CHECK_OK(ferry_coll_create(rank->comm, &(ferry_coll_options){.side = producers_side()}, &coll));
+    if (victim_falls_with(rank, coll))
+        return;
+    survivor_is_ready();
+    int status = play_part(rank, coll, data, stream.handle);
+    stream_finish(&stream);
+    const uint64_t ended_ns = ferry_now_ns();
+    if (parts[rank->id] != 'I') {
+        CHECK_STATUS(status == FERRY_OK ? ferry_coll_status(coll) : status, FERRY_ERR_PEER_GONE);
+        check_names_victim("a collective");
+        check_delay(rank, "a collective ended", killed_at_ns(), ended_ns, EXIT_MS);
+    }
+    /* Only now does an idle rank do anything. */
+    survivors_meet();
+    status = ferry_coll_barrier(coll, stream.handle);
+    stream_finish(&stream);
+    CHECK_STATUS(status == FERRY_OK ? ferry_coll_status(coll) : status, FERRY_ERR_PEER_GONE);
+    check_names_victim("the next collective");
+    survivors_meet();
+    stream_destroy(&stream);
+    CHECK_OK(ferry_coll_destroy(coll));
+    start_again(rank);
+}
+
+static void play(const char *scene, int island_size)
+{
+    ferry_options options = suite_options();
+    options.island_size = island_size;
+    parts = scene;
+    kill_one_of((int)strlen(scene), (int)(strchr(scene, 'V') - scene), options, lose_peer_of_coll);
+}
+
+TEST(an_exit_ends_collectives_and_transfers_in_an_island)
+{
+    play("VAA", 3);
+    play("SV0", 3);
+}
+
+/* Rank 0 is the first island's only way to the second, and is in no call. */
+TEST(an_exit_reaches_other_islands_past_an_idle_rank)
+{
+    play("IAVA", 3);
+}
+
+TEST(an_exit_on_another_island_ends_a_chain_of_receives)
+{
+    play("I01V", 3);
+}
+
+TEST(an_exit_ends_an_allgather_across_islands)
+{
+    play("VGGG", 2);
+}

@@ -1,0 +1,99 @@
+/* A rank is stopped. It may be taking a checkpoint, so the others wait until the deadline, and no longer. */
+#include <pthread.h>
+
+#include "test/endings/vigil.h"
+
+/* Set-up has the same deadline, and must make it on a busy machine. */
+static uint64_t deadline_ms(void)
+{
+    return suite.has_gpu || suite.is_emulated ? 5000 : 1200;
+}
+
+struct errand {
+    const char *name;
+    int (*call)(void *);
+    void *object;
+    const struct rank *rank;
+    pthread_t thread;
+};
+
+static int close_channel(void *channel)
+{
+    return ferry_channel_close(channel);
+}
+
+static int release_region(void *region)
+{
+    return ferry_region_release(region);
+}
+
+static int destroy_coll(void *coll)
+{
+    return ferry_coll_destroy(coll);
+}
+
+static int open_channel(void *comm)
+{
+    const ferry_channel_options on_host = {
+        .connection = 1, .poster = FERRY_SIDE_HOST, .waiter = FERRY_SIDE_HOST};
+    ferry_channel *channel = NULL;
+    return ferry_channel_open(comm, cast.victim, &on_host, &channel);
+}
+
+static void check_took_deadline(const struct rank *rank, const char *what, uint64_t began_ns,
+                                uint64_t ended_ns)
+{
+    check_delay(rank, what, began_ns, ended_ns, deadline_ms() + MARGIN_MS);
+    CHECK(ended_ns - began_ns >= deadline_ms() * 1000000);
+}
+
+static void *run_errand(void *argument)
+{
+    const struct errand *errand = argument;
+    const uint64_t began_ns = ferry_now_ns();
+    check_status(__FILE__, __LINE__, errand->name, errand->call(errand->object), FERRY_ERR_TIMEOUT, NULL);
+    check_took_deadline(errand->rank, errand->name, began_ns, ferry_now_ns());
+    return NULL;
+}
+
+/* All at once, so that they take one deadline together. */
+static void outwait_stopped_peer(struct rank *rank)
+{
+    ferry_coll *coll = NULL;
+    const ferry_channel_options on_host = {.tag = 100, .poster = FERRY_SIDE_HOST, .waiter = FERRY_SIDE_HOST};
+    const struct buffer data = share(rank, alloc_host(rank, 8), 8);
+    struct vigil vigil = vigil_prepare(rank, cast.victim, false);
+    CHECK_OK(ferry_coll_create(rank->comm, &(ferry_coll_options){.side = FERRY_SIDE_HOST}, &coll));
+    struct errand errands[] = {
+        {"a close ended", close_channel, open_with(rank, rank->peer, on_host), rank, 0},
+        {"a release ended", release_region, data.region, rank, 0},
+        {"a coll's destroy ended", destroy_coll, coll, rank, 0},
+        {"an open ended", open_channel, rank->comm, rank, 0}};
+    if (victim_falls(rank))
+        return;
+    for (size_t i = 0; i < COUNT_OF(errands); i++)
+        CHECK(pthread_create(&errands[i].thread, NULL, run_errand, &errands[i]) == 0);
+    uint64_t began_ns = ferry_now_ns();
+    vigil_begin(&vigil, true);
+    const uint64_t ended_ns = vigil_end(&vigil, FERRY_ERR_TIMEOUT);
+    check_took_deadline(rank, "the last wait ended", began_ns, ended_ns);
+    for (size_t i = 0; i < COUNT_OF(errands); i++)
+        CHECK(pthread_join(errands[i].thread, NULL) == 0);
+
+    /* Only an abort gets rid of the coll. */
+    CHECK_OK(ferry_comm_abort(rank->comm));
+    CHECK(ferry_coll_destroy(coll) != FERRY_ERR_TIMEOUT);
+    began_ns = ferry_now_ns();
+    CHECK_STATUS(ferry_comm_destroy(rank->comm), FERRY_ERR_TIMEOUT);
+    check_delay(rank, "the destroy ended", began_ns, ferry_now_ns(), deadline_ms() + MARGIN_MS);
+    rank->comm = NULL;
+    start_again(rank);
+}
+
+TEST(a_stopped_peer_holds_every_call_until_the_deadline_and_no_longer)
+{
+    cast = (struct cast){2, 0, STOPPED, false, vigil_options()};
+    cast.options.timeout_ms = (int64_t)deadline_ms();
+    cast.options.stuck_ms = FERRY_NONE;
+    cast_run(outwait_stopped_peer);
+}
