@@ -1,6 +1,6 @@
 /*
  * Collectives on data. A ferry_coll holds their scratch memory and channels, and runs one call at a time: put
- * its calls on one stream, or order them yourself. All ranks make the same calls in the same order, apart
+ * its calls on one stream, order them yourself, or set `orders_streams`. All ranks make the same calls in the same order, apart
  * from sends and receives. Counts are in elements, and pointers may have any alignment.
  *
  * On a GPU a call returns once it is queued, and can be captured in a graph. If it then fails, the stream
@@ -32,6 +32,7 @@ size_t ferry_datatype_bytes(enum ferry_datatype type);
 typedef struct ferry_coll_options {
     enum ferry_side side;  /* that does the work; the same on all ranks */
     const char *transport; /* of the port channels between islands; NULL for the communicator's setting */
+    int orders_streams;    /* each call waits for the one before, on any stream; but not for a graph's replay */
 } ferry_coll_options;
 
 /* Collective. If it fails on one rank, it fails on all. */
@@ -49,6 +50,15 @@ int ferry_coll_destroy(ferry_coll *coll);
 
 /* FERRY_OK if none of the calls that have run has failed. */
 int ferry_coll_status(ferry_coll *coll);
+
+/* The same, unless the next call would fail because a rank has exited or aborted. Any thread may ask. */
+int ferry_coll_check(ferry_coll *coll);
+
+/*
+ * With `orders_streams`: waits until the calls so far have run, well or not. After an abort that includes
+ * replays, so if a call was ever captured it then waits for all of this process's work on the GPU.
+ */
+int ferry_coll_wait(ferry_coll *coll);
 
 typedef struct ferry_coll_info {
     int islands;     /* sets of ranks that map each other's memory */
@@ -94,9 +104,15 @@ int ferry_coll_broadcast(ferry_coll *coll, const void *input, void *output, size
 int ferry_coll_allgather(ferry_coll *coll, const void *input, void *output, size_t count,
                          enum ferry_datatype type, ferry_cuda_stream stream);
 
-/* Both have `count` elements for each rank. Never in place. */
+/* Both have `count` elements for each rank. In place if `input` is `output`, on all ranks or on none. */
 int ferry_coll_alltoall(ferry_coll *coll, const void *input, void *output, size_t count,
                         enum ferry_datatype type, ferry_cuda_stream stream);
+
+/* An allgather in which only the root's `output` is used. */
+int ferry_coll_gather(ferry_coll *coll, const void *input, void *output, size_t count, enum ferry_datatype type, int root, ferry_cuda_stream stream);
+
+/* Only the root's `input` is used, with `count` elements for each rank. In place if `output` is its own part. */
+int ferry_coll_scatter(ferry_coll *coll, const void *input, void *output, size_t count, enum ferry_datatype type, int root, ferry_cuda_stream stream);
 
 /* The stream's later work starts once every rank's earlier work is done. */
 int ferry_coll_barrier(ferry_coll *coll, ferry_cuda_stream stream);
@@ -110,6 +126,8 @@ enum ferry_collective_kind {
     FERRY_BROADCAST,
     FERRY_ALLGATHER,
     FERRY_ALLTOALL,
+    FERRY_GATHER,
+    FERRY_SCATTER,
     FERRY_BARRIER,
 };
 

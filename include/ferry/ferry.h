@@ -291,6 +291,9 @@ enum ferry_memory_kind {
 /* Zeroed memory that peers can map directly, in whole pages or granules. It may outlive the communicator. */
 int ferry_alloc(ferry_comm *comm, enum ferry_memory_kind kind, size_t bytes, void **pointer);
 
+/* The same before there is a communicator, for ranks on that GPU. It may be FERRY_NONE. */
+int ferry_alloc_on(int gpu, enum ferry_memory_kind kind, size_t bytes, void **pointer);
+
 /* The memory stays until the regions in it have been released too. NULL is allowed. */
 int ferry_free(void *pointer);
 

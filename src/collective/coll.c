@@ -68,6 +68,7 @@ static int prepare(ferry_coll *coll, const ferry_coll_options *options)
     coll->ground.first_count = 2 * coll->options.counter_start;
     coll->gpu = self.gpu;
     coll->blocks = 1;
+    coll->turns.are_taken = options->orders_streams != 0;
     snprintf(coll->links.transport, sizeof(coll->links.transport), "%s",
              options->transport ? options->transport : coll->options.transport);
     int status = choose_side(coll, options->side);

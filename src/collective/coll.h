@@ -34,6 +34,15 @@ struct ferry_coll_links {
     ferry_channel **pipes;       /* two for each rank, opened on first use */
 };
 
+/* With `orders_streams`. */
+struct ferry_coll_turns {
+    bool are_taken;
+    uint64_t blocks;          /* launched so far, outside captures */
+    ferry_cuda_stream stream; /* of the last of those; it may have been destroyed */
+    uint64_t capture;         /* the last that had a call, or 0 */
+    ferry_cuda_stream capturing;
+};
+
 struct ferry_coll {
     ferry_comm *comm;
     ferry_options options;
@@ -50,6 +59,7 @@ struct ferry_coll {
 
     struct ferry_coll_ground ground;
     struct ferry_coll_links links;
+    struct ferry_coll_turns turns;
     struct ferry_outcome unqueued; /* why a call could not be queued whole */
     bool has_unqueued, has_warned;
     bool has_awaited_news; /* of which rank was lost */
@@ -118,14 +128,16 @@ void ferry_links_free(ferry_coll *coll);
 
 /* ---- failure.c ---- */
 
-/* Refuses NULL, a coll on which a call has failed, and one that has lost a rank. */
-int ferry_coll_check(ferry_coll *coll);
-
 /* For the status of queueing a call. After a failure the peers may have begun it, so the coll fails. */
 int ferry_coll_note_launch(ferry_coll *coll, int status);
 
 /* Tells all ranks of a failure that they may not meet by themselves. Does nothing a second time. */
 void ferry_coll_warn_all(ferry_coll *coll);
+
+/* ---- turns.c ---- */
+
+/* `job` is the start of the kernel's parameter. */
+int ferry_turns_launch(ferry_coll *coll, const struct ferry_kernel *kernel, uint32_t blocks, uint32_t threads, ferry_cuda_stream stream, struct ferry_coll_ground *job);
 
 /* ---- compare.c ---- */
 
@@ -143,7 +155,7 @@ int ferry_exchange_launch(ferry_coll *coll, const ferry_transfer *transfers, siz
 
 /* ---- by_pipes.c ---- */
 
-/* A broadcast, an allgather or an all-to-all among several islands. */
+/* A collective that only copies, among several islands. */
 int ferry_copy_by_pipes(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream stream);
 
 #endif

@@ -13,7 +13,7 @@ struct statement {
 static const char *kind_name(unsigned kind)
 {
     static const char *const names[] = {"allreduce", "reduce",     "reduce-scatter", "broadcast",
-                                        "allgather", "all-to-all", "barrier"};
+                                        "allgather", "all-to-all", "gather", "scatter", "barrier"};
     return kind <= FERRY_BARRIER ? names[kind] : NULL;
 }
 

@@ -91,7 +91,7 @@ static int launch_part(ferry_coll *coll, const struct entry *entries, size_t cou
     /* The scratch memory may have been laid out for more blocks than the rails allow. */
     const uint32_t blocks = (uint32_t)ferry_clamp(coll->blocks, job.strands, job.first_count * job.strands);
     if (ferry_coll_is_on_gpu(coll))
-        return ferry_kernel_launch(coll->exchange, blocks, FERRY_COLL_THREADS, stream, &job);
+        return ferry_turns_launch(coll, coll->exchange, blocks, FERRY_COLL_THREADS, stream, &job.ground);
     ferry_exchange_on_cpu(&job);
     return ferry_coll_status(coll);
 }

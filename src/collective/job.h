@@ -16,6 +16,7 @@ enum {
     FERRY_LINE_BYTES = 128, /* keeps words with different writers apart */
     FERRY_HEADER_BYTES = 16,
     FERRY_PIPE_SLOTS = 2,
+    FERRY_LEAST_PIPE_SLOT = 32 << 10, /* within an island of any size */
 };
 
 /* What all ranks must agree on. */
@@ -51,6 +52,7 @@ struct ferry_coll_report {
 struct ferry_alarm {
     uint64_t raised;   /* by any rank: 0, or the FERRY_ALARM() of the rank that failed first */
     uint64_t reported; /* by this rank's own threads */
+    uint64_t finished; /* blocks of this rank, if the coll orders its streams */
 };
 
 #define FERRY_ALARM(rank, status) ((uint64_t)(rank)*256 + (uint64_t)(0 - (status)))
@@ -85,6 +87,7 @@ struct ferry_coll_ground {
     uint64_t first_count; /* of a port's semaphore */
     struct ferry_area counts, greetings, packets, stages, pipe_words, pipe_slots;
     uint32_t strands; /* of a pipe within the island */
+    bool counts_finished;
 
     /* The first `owners` ranks of each island have a rail: channels to their like on every other island. */
     uint32_t island, islands, owners;

@@ -3,13 +3,26 @@
 #include "pipes.h"
 #include "rounds.h"
 
+// All of a block's threads get here, after a failure too. The fence is the release for [turn].
+BLOCK_FN void finish(const ferry_coll_ground *ground)
+{
+    if (!ground->counts_finished)
+        return;
+    synchronise();
+    if (threadIdx.x == 0) {
+        __threadfence();
+        atomicAdd((unsigned long long *)&own_alarm(ground)->finished, 1);
+    }
+}
+
 #define KERNEL(name, run, sum_of)                                                            \
     extern "C" __global__ void __launch_bounds__(FERRY_COLL_THREADS, 1)                      \
         name(const __grid_constant__ ferry_coll_job job)                                     \
     {                                                                                        \
         __shared__ block_shared shared;                                                      \
         block self = block_of(&job, &shared, {threadIdx.x, blockDim.x}, blockIdx.x, sum_of); \
-        run(&self);                                                                          \
+        run(&self); \
+        finish(&job.ground);                                                                        \
     }
 
 KERNEL(ferry_one_shot, run_one_shot, ANY_CALL)
@@ -29,4 +42,5 @@ extern "C" __global__ void __launch_bounds__(FERRY_COLL_THREADS, 1)
 {
     __shared__ strand strands[FERRY_TRANSFERS_AT_ONCE];
     run_exchange(&job, strands, {threadIdx.x, blockDim.x}, blockIdx.x, gridDim.x);
+    finish(&job.ground);
 }

@@ -13,6 +13,7 @@ sources += files(
   'on_cpu.c',
   'plan.c',
   'reach.c',
+  'turns.c',
   'vote.c',
 )
 

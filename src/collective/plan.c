@@ -27,7 +27,19 @@ static bool reduces(enum ferry_collective_kind kind)
 
 static bool has_root(enum ferry_collective_kind kind)
 {
-    return kind == FERRY_REDUCE || kind == FERRY_BROADCAST;
+    return kind == FERRY_REDUCE || kind == FERRY_BROADCAST || kind == FERRY_GATHER || kind == FERRY_SCATTER;
+}
+
+/* Whether the input has a part for each rank. */
+static bool scatters(enum ferry_collective_kind kind)
+{
+    return kind == FERRY_REDUCE_SCATTER || kind == FERRY_ALLTOALL || kind == FERRY_SCATTER;
+}
+
+/* Whether the output has a part from each. */
+static bool gathers(enum ferry_collective_kind kind)
+{
+    return kind == FERRY_ALLGATHER || kind == FERRY_ALLTOALL || kind == FERRY_GATHER;
 }
 
 /* ---- Arguments ---- */
@@ -59,16 +71,18 @@ static int check_buffers(const ferry_coll *coll, const ferry_collective *call, s
 {
     const enum ferry_collective_kind kind = call->kind;
     const uint64_t bytes = call->count * ferry_element_bytes(call->type);
-    const uint64_t inputs = kind == FERRY_REDUCE_SCATTER || kind == FERRY_ALLTOALL ? coll->ground.size : 1;
-    const uint64_t outputs = kind == FERRY_ALLGATHER || kind == FERRY_ALLTOALL ? coll->ground.size : 1;
+    const uint64_t inputs = scatters(kind) ? coll->ground.size : 1;
+    const uint64_t outputs = gathers(kind) ? coll->ground.size : 1;
     const bool is_root = call->root == (int)coll->ground.rank;
+    const bool has_input = is_root || (kind != FERRY_BROADCAST && kind != FERRY_SCATTER);
+    const bool has_output = is_root || (kind != FERRY_REDUCE && kind != FERRY_GATHER);
     if (call->count > FERRY_MAX_BYTES || bytes * (inputs > outputs ? inputs : outputs) > FERRY_MAX_BYTES)
         return ferry_fail(FERRY_ERR_LIMIT, "count is %zu; a buffer holds at most 64 TiB", call->count);
     plan->job.bytes = bytes;
     plan->input =
-        (struct ferry_span_of_call){call->input, kind == FERRY_BROADCAST && !is_root ? 0 : inputs * bytes};
+        (struct ferry_span_of_call){call->input, has_input ? inputs * bytes : 0};
     plan->output =
-        (struct ferry_span_of_call){call->output, kind == FERRY_REDUCE && !is_root ? 0 : outputs * bytes};
+        (struct ferry_span_of_call){call->output, has_output ? outputs * bytes : 0};
     if (plan->input.bytes > 0 && !call->input)
         return ferry_fail_null("input");
     if (plan->output.bytes > 0 && !call->output)
@@ -76,8 +90,7 @@ static int check_buffers(const ferry_coll *coll, const ferry_collective *call, s
     const uintptr_t input = (uintptr_t)call->input;
     const uintptr_t output = (uintptr_t)call->output;
     const uint64_t own_part = coll->ground.rank * bytes;
-    const bool is_in_place = kind != FERRY_ALLTOALL &&
-                             input + (inputs > 1 ? own_part : 0) == output + (outputs > 1 ? own_part : 0);
+    const bool is_in_place = input + (inputs > 1 ? own_part : 0) == output + (outputs > 1 ? own_part : 0);
     if (plan->input.bytes > 0 && plan->output.bytes > 0 && !is_in_place &&
         input < output + plan->output.bytes && output < input + plan->input.bytes)
         return ferry_fail(FERRY_ERR_ARGUMENT, "input and output overlap, other than in place");
@@ -164,7 +177,7 @@ static void shape_rounds(const ferry_coll *coll, uint32_t most_blocks, struct fe
     job->round_bytes = ground->stages.part_bytes;
     if (ground->islands > 1)
         job->round_bytes = ferry_clamp(rail_round_bytes(job), 1, job->round_bytes);
-    else if (job->kind == FERRY_REDUCE_SCATTER || job->kind == FERRY_ALLTOALL)
+    else if (scatters(job->kind))
         job->round_bytes = job->round_bytes / ground->size / FERRY_LINE_BYTES * FERRY_LINE_BYTES;
     share_out(plan, ground->islands > 1 ? RAIL_BLOCK_BYTES : ROUNDS_BLOCK_BYTES, most_blocks,
               FERRY_LINE_BYTES);
@@ -226,7 +239,7 @@ static void place_buffers(const ferry_coll *coll, struct ferry_plan *plan, bool 
     plan->input.bytes = is_one_buffer ? 0 : plan->input.bytes;
     uint64_t input_team = find_place(coll, &plan->input, &job->team_input);
     uint64_t output_team = find_place(coll, &plan->output, &job->team_output);
-    if (is_one_buffer || job->kind == FERRY_BROADCAST || job->kind == FERRY_ALLGATHER) {
+    if (is_one_buffer || job->kind == FERRY_BROADCAST || job->kind == FERRY_ALLGATHER || job->kind == FERRY_SCATTER) {
         job->team_input = job->team_output;
         input_team = output_team;
     } else if (job->kind != FERRY_ALLREDUCE) {
@@ -235,7 +248,7 @@ static void place_buffers(const ferry_coll *coll, struct ferry_plan *plan, bool 
     }
     const bool has_multicast = job->team_input.spread.multicast && job->team_output.spread.multicast;
     if (input_team == 0 || output_team == 0 || (needs_multicast && !has_multicast) ||
-        plan->algorithm == FERRY_ALGORITHM_ONE_SHOT ||
+        plan->algorithm == FERRY_ALGORITHM_ONE_SHOT || (is_one_buffer && job->kind == FERRY_ALLTOALL) ||
         (coll->ground.islands > 1 && job->kind != FERRY_ALLREDUCE) ||
         (job->kind == FERRY_REDUCE_SCATTER && job->bytes % sizeof(ferry_vector) != 0))
         return;

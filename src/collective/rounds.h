@@ -51,17 +51,17 @@ BLOCK_FN void reduce_directly(const struct block *block)
 BLOCK_FN void copy_directly(const struct block *block)
 {
     const struct ferry_coll_job *job = block->job;
-    const uint64_t own_part =
-        (block->kind == FERRY_BROADCAST ? 0 : block->member * job->bytes) + block->begin;
-    for (uint32_t turn = 0; turn < block->members; turn++) {
+    const bool has_root = block->kind != FERRY_ALLGATHER && block->kind != FERRY_ALLTOALL;
+    const uint64_t own_part = (has_root ? 0 : block->member * job->bytes) + block->begin;
+    for (uint32_t turn = 0; turn < block->members && (!has_root || block->member == job->root); turn++) {
         const uint32_t member = member_after(block, turn);
         char *to = block->shared->outputs[member] + job->team_output.offset + own_part;
-        const char *from = job->input + block->begin;
-        if (block->kind == FERRY_ALLTOALL) {
+        const char *from = job->input + (block->kind == FERRY_SCATTER ? member * job->bytes : 0) + block->begin;
+        if (block->kind == FERRY_ALLTOALL || block->kind == FERRY_GATHER) {
             to = job->output + member * job->bytes + block->begin;
             from = block->shared->inputs[member] + job->team_input.offset + own_part;
         }
-        if (to != from && (block->kind != FERRY_BROADCAST || block->member == job->root))
+        if (to != from)
             copy_span(to, from, block->end - block->begin);
     }
 }
@@ -146,42 +146,54 @@ BLOCK_FN bool reduce_round_directly(struct block *block, struct round round)
            meet(block);
 }
 
-/* A broadcast or an allgather: the same data for everyone. */
+/* A broadcast, an allgather or a gather: the same data for everyone who takes it. */
 BLOCK_FN bool gather_round(struct block *block, struct round round)
 {
     const struct ferry_coll_job *job = block->job;
-    const bool is_from_all = block->kind == FERRY_ALLGATHER;
-    if (is_from_all || block->member == job->root)
+    const bool is_from_all = block->kind != FERRY_BROADCAST;
+    const bool is_root = block->member == job->root;
+    const bool gives = block->kind == FERRY_ALLGATHER || is_root == (block->kind == FERRY_BROADCAST);
+    const uint32_t turns = block->kind == FERRY_GATHER && !is_root ? 0 : is_from_all ? block->members : 1;
+    if (gives)
         copy_span(job->ground.scratch.own + round.stage, job->input + round.at, round.bytes);
     if (!meet(block))
         return false;
-    for (uint32_t turn = 0; turn < (is_from_all ? block->members : 1); turn++) {
+    for (uint32_t turn = 0; turn < turns; turn++) {
         const uint32_t member = is_from_all ? member_after(block, turn) : job->root;
         char *to = job->output + (is_from_all ? member * job->bytes : 0) + round.at;
-        if (member != block->member || to != job->input + round.at)
-            copy_span(to, block->shared->scratch[member] + round.stage, round.bytes);
+        const char *from = member == block->member ? job->input + round.at : block->shared->scratch[member] + round.stage;
+        if (to != from)
+            copy_span(to, from, round.bytes);
     }
     return true;
 }
 
-/* An all-to-all or a reduce-scatter: a part for each member. */
+/* An all-to-all, a scatter or a reduce-scatter: a part for each member. */
 BLOCK_FN bool scatter_round(struct block *block, struct round round)
 {
     const struct ferry_coll_job *job = block->job;
+    const bool is_from_all = block->kind != FERRY_SCATTER;
     const uint64_t own_part = round.stage + block->member * job->round_bytes;
-    for (uint32_t member = 0; member < block->members; member++)
-        copy_span(job->ground.scratch.own + round.stage + member * job->round_bytes,
-                  job->input + member * job->bytes + round.at, round.bytes);
+    for (uint32_t member = 0; member < block->members && (is_from_all || block->member == job->root); member++) {
+        const char *from = job->input + member * job->bytes + round.at;
+        char *to = job->ground.scratch.own + round.stage + member * job->round_bytes;
+        if (member == block->member && block->kind != FERRY_REDUCE_SCATTER)
+            to = job->output + (is_from_all ? member * job->bytes : 0) + round.at;
+        if (to != from)
+            copy_span(to, from, round.bytes);
+    }
     if (!meet(block))
         return false;
-    if (block->kind == FERRY_REDUCE_SCATTER)
+    if (block->kind == FERRY_REDUCE_SCATTER) {
         reduce_span(block, one_place(job->output + round.at),
                     sources_at(block, block->shared->scratch, job->ground.scratch.buffers, own_part),
                     round.bytes);
-    for (uint32_t turn = 0; turn < block->members && block->kind == FERRY_ALLTOALL; turn++) {
-        const uint32_t member = member_after(block, turn);
-        copy_span(job->output + member * job->bytes + round.at, block->shared->scratch[member] + own_part,
-                  round.bytes);
+        return true;
+    }
+    for (uint32_t turn = 0; turn < (is_from_all ? block->members : 1); turn++) {
+        const uint32_t member = is_from_all ? member_after(block, turn) : job->root;
+        if (member != block->member)
+            copy_span(job->output + (is_from_all ? member * job->bytes : 0) + round.at, block->shared->scratch[member] + own_part, round.bytes);
     }
     return true;
 }
@@ -199,7 +211,7 @@ BLOCK_FN bool go_in_rounds(struct block *block)
             is_well = reduce_round_directly(block, round);
         else if (block->has_rails || block->kind <= FERRY_REDUCE)
             is_well = reduce_round(block, round);
-        else if (block->kind == FERRY_BROADCAST || block->kind == FERRY_ALLGATHER)
+        else if (block->kind == FERRY_BROADCAST || block->kind == FERRY_ALLGATHER || block->kind == FERRY_GATHER)
             is_well = gather_round(block, round);
         else
             is_well = scatter_round(block, round);

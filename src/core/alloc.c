@@ -1,28 +1,32 @@
 /* The allocator. */
+#include "base/settings.h"
 #include "core/comm.h"
 #include "device/registry.h"
 
-int ferry_alloc(ferry_comm *comm, enum ferry_memory_kind kind, size_t bytes, void **pointer)
+/* Where the memory is made, and what zeroes it. */
+struct site {
+    int gpu, numa_node;
+    struct ferry_stream *stream;
+    uint64_t deadline;
+};
+
+static int allocate(struct site site, enum ferry_memory_kind kind, size_t bytes, void **pointer)
 {
-    int status = pointer ? ferry_comm_check(comm) : ferry_fail_null("pointer");
-    if (status != FERRY_OK)
-        return status;
-    *pointer = NULL;
     if (bytes == 0 || bytes > FERRY_MAX_BYTES)
         return ferry_fail(FERRY_ERR_ARGUMENT, "bytes is %zu; allowed: 1 to 64 TiB", bytes);
     if (kind != FERRY_MEMORY_HOST && kind != FERRY_MEMORY_GPU)
         return ferry_fail(FERRY_ERR_ARGUMENT, "kind is %d; allowed: FERRY_MEMORY_HOST, FERRY_MEMORY_GPU",
                           (int)kind);
-    if (kind == FERRY_MEMORY_GPU && comm->gpu < 0)
+    if (kind == FERRY_MEMORY_GPU && site.gpu < 0)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "kind is FERRY_MEMORY_GPU, but this rank has no GPU");
 
     struct ferry_buffer *buffer = NULL;
-    status = kind == FERRY_MEMORY_GPU
-                 ? ferry_buffer_create_gpu(bytes, comm->gpu, &buffer)
-                 : ferry_buffer_create_host(bytes, comm->gpu, comm->pace.numa_node, &buffer);
+    int status = kind == FERRY_MEMORY_GPU
+                 ? ferry_buffer_create_gpu(bytes, site.gpu, &buffer)
+                 : ferry_buffer_create_host(bytes, site.gpu, site.numa_node, &buffer);
     if (status == FERRY_OK && kind == FERRY_MEMORY_GPU)
-        status = ferry_stream_fill(comm->gpu, comm->stream, buffer->base, NULL, buffer->name.bytes,
-                                   ferry_comm_deadline(comm));
+        status = ferry_stream_fill(site.gpu, site.stream, buffer->base, NULL, buffer->name.bytes,
+                                   site.deadline);
     if (status != FERRY_OK) {
         ferry_buffer_release(buffer);
         return status;
@@ -30,6 +34,34 @@ int ferry_alloc(ferry_comm *comm, enum ferry_memory_kind kind, size_t bytes, voi
     *pointer = buffer->base;
     ferry_registry_give_to_user(buffer);
     return FERRY_OK;
+}
+
+int ferry_alloc(ferry_comm *comm, enum ferry_memory_kind kind, size_t bytes, void **pointer)
+{
+    const int status = pointer ? ferry_comm_check(comm) : ferry_fail_null("pointer");
+    if (status != FERRY_OK)
+        return status;
+    *pointer = NULL;
+    return allocate((struct site){comm->gpu, comm->pace.numa_node, comm->stream, ferry_comm_deadline(comm)}, kind, bytes, pointer);
+}
+
+int ferry_alloc_on(int gpu, enum ferry_memory_kind kind, size_t bytes, void **pointer)
+{
+    ferry_options options;
+    if (!pointer)
+        return ferry_fail_null("pointer");
+    *pointer = NULL;
+    int status = ferry_options_resolve(NULL, &options);
+    if (status == FERRY_OK && gpu != FERRY_NONE)
+        status = ferry_gpu_open(gpu);
+    struct site site = {gpu, FERRY_NONE, NULL, ferry_deadline(ferry_options_timeout_ns(&options))};
+    if (status == FERRY_OK && gpu != FERRY_NONE && kind == FERRY_MEMORY_GPU)
+        status = ferry_stream_create(gpu, &site.stream);
+    if (status == FERRY_OK)
+        status = allocate(site, kind, bytes, pointer);
+    if (site.stream)
+        ferry_stream_destroy(gpu, site.stream);
+    return status;
 }
 
 int ferry_free(void *pointer)

@@ -93,6 +93,12 @@ static int dismantle(ferry_team *team)
     return status;
 }
 
+void ferry_team_retire(ferry_team *team)
+{
+    if (team)
+        set_in_use(team, false);
+}
+
 int ferry_team_destroy(ferry_team *team)
 {
     if (!team)

@@ -135,6 +135,31 @@ int ferry_stream_is_capturing(int gpu, struct CUstream_st *stream, bool *is_capt
     return absent();
 }
 
+int ferry_stream_find_capture(int gpu, struct CUstream_st *stream, uint64_t *capture)
+{
+    return absent();
+}
+
+bool ferry_stream_is_shared(const struct CUstream_st *stream)
+{
+    return true;
+}
+
+int ferry_stream_follow(int gpu, struct CUstream_st *stream, struct CUstream_st *leader)
+{
+    return absent();
+}
+
+int ferry_stream_await_count(int gpu, struct CUstream_st *stream, const uint64_t *count, uint64_t goal)
+{
+    return absent();
+}
+
+int ferry_gpu_wait(int gpu)
+{
+    return absent();
+}
+
 int ferry_gpu_find_residence(int gpu, const void *pointer, enum ferry_residence *residence)
 {
     return absent();

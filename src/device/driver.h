@@ -25,6 +25,7 @@
     X(CtxSetCurrent, 4000)                         \
     X(CtxPushCurrent, 4000)                        \
     X(CtxPopCurrent, 4000)                         \
+    X(CtxSynchronize, 2000)                        \
     X(CtxGetDevice, 2000)                          \
     X(CtxEnablePeerAccess, 4000)                   \
     X(CtxGetStreamPriorityRange, 5050)             \
@@ -32,7 +33,8 @@
     X(StreamCreateWithPriority, 5050)              \
     X(StreamDestroy, 4000)                         \
     X(StreamQuery, 2000)                           \
-    X(StreamIsCapturing, 10000)                    \
+    X(StreamGetCaptureInfo, 11030)                 \
+    X(StreamWaitEvent, 3020)                       \
     X(EventCreate, 2000)                           \
     X(EventRecord, 2000)                           \
     X(EventQuery, 2000)                            \

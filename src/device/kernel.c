@@ -74,12 +74,77 @@ int ferry_kernel_launch(const struct ferry_kernel *kernel, unsigned blocks, unsi
     return status;
 }
 
-int ferry_stream_is_capturing(int gpu, struct CUstream_st *stream, bool *is_capturing)
+static int find_capture(CUstream stream, uint64_t *capture)
+{
+    CUstreamCaptureStatus state = CU_STREAM_CAPTURE_STATUS_NONE;
+    cuuint64_t id = 0;
+    const int status = FERRY_CU(StreamGetCaptureInfo, stream, &state, &id, NULL, NULL, NULL);
+    *capture = state != CU_STREAM_CAPTURE_STATUS_NONE ? id + 1 : 0;
+    return status;
+}
+
+int ferry_stream_find_capture(int gpu, struct CUstream_st *stream, uint64_t *capture)
 {
     int status;
-    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    FERRY_ON_GPU(gpu, status, FERRY_CU(StreamIsCapturing, stream, &capture));
-    *is_capturing = capture != CU_STREAM_CAPTURE_STATUS_NONE;
+    CUcontext current = NULL;
+    *capture = 0;
+    /* Only the default streams depend on which context it is. */
+    if (stream > CU_STREAM_PER_THREAD && ferry_driver.CtxGetCurrent(&current) == CUDA_SUCCESS && current)
+        return find_capture(stream, capture);
+    FERRY_ON_GPU(gpu, status, find_capture(stream, capture));
+    return status;
+}
+
+int ferry_stream_is_capturing(int gpu, struct CUstream_st *stream, bool *is_capturing)
+{
+    uint64_t capture = 0;
+    const int status = ferry_stream_find_capture(gpu, stream, &capture);
+    *is_capturing = capture != 0;
+    return status;
+}
+
+bool ferry_stream_is_shared(const struct CUstream_st *stream)
+{
+    return stream != CU_STREAM_PER_THREAD;
+}
+
+static int follow(CUstream stream, CUstream leader)
+{
+    CUevent event = NULL;
+    int status = FERRY_CU(EventCreate, &event, CU_EVENT_DISABLE_TIMING);
+    if (status != FERRY_OK)
+        return status;
+    status = FERRY_CU(EventRecord, event, leader);
+    if (status == FERRY_OK)
+        status = FERRY_CU(StreamWaitEvent, stream, event, 0);
+    ferry_driver.EventDestroy(event);
+    return status;
+}
+
+int ferry_stream_follow(int gpu, struct CUstream_st *stream, struct CUstream_st *leader)
+{
+    int status;
+    FERRY_ON_GPU(gpu, status, follow(stream, leader));
+    return status;
+}
+
+int ferry_stream_await_count(int gpu, struct CUstream_st *stream, const uint64_t *count, uint64_t goal)
+{
+    int status;
+    CUstreamBatchMemOpParams wait;
+    memset(&wait, 0, sizeof(wait));
+    wait.waitValue.operation = CU_STREAM_MEM_OP_WAIT_VALUE_64;
+    wait.waitValue.address = (CUdeviceptr)count;
+    wait.waitValue.value64 = goal;
+    wait.waitValue.flags = CU_STREAM_WAIT_VALUE_GEQ;
+    FERRY_ON_GPU(gpu, status, FERRY_CU(StreamBatchMemOp, stream, 1, &wait, 0));
+    return status;
+}
+
+int ferry_gpu_wait(int gpu)
+{
+    int status;
+    FERRY_ON_GPU(gpu, status, ferry_driver_check(ferry_driver.CtxSynchronize(), "cuCtxSynchronize"));
     return status;
 }
 

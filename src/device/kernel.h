@@ -3,6 +3,7 @@
 #define FERRY_DEVICE_KERNEL_H
 
 #include <stdbool.h>
+#include <stdint.h>
 
 struct CUstream_st;
 struct ferry_kernel;
@@ -16,6 +17,21 @@ int ferry_kernel_launch(const struct ferry_kernel *kernel, unsigned blocks, unsi
                         struct CUstream_st *stream, void *parameter);
 
 int ferry_stream_is_capturing(int gpu, struct CUstream_st *stream, bool *is_capturing);
+
+/* A number that no other capture has, or 0 if the stream is in none. */
+int ferry_stream_find_capture(int gpu, struct CUstream_st *stream, uint64_t *capture);
+
+/* Whether two threads mean the same stream by it. */
+bool ferry_stream_is_shared(const struct CUstream_st *stream);
+
+/* The stream's later work waits for the leader's work so far. The leader may be capturing. */
+int ferry_stream_follow(int gpu, struct CUstream_st *stream, struct CUstream_st *leader);
+
+/* Its later work waits until a count in GPU memory has reached `goal`. */
+int ferry_stream_await_count(int gpu, struct CUstream_st *stream, const uint64_t *count, uint64_t goal);
+
+/* For all that this process has queued there, with no deadline. */
+int ferry_gpu_wait(int gpu);
 
 enum ferry_residence { FERRY_RESIDES_PAGEABLE, FERRY_RESIDES_ON_GPU, FERRY_RESIDES_FOR_BOTH };
 

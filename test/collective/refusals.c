@@ -40,7 +40,7 @@ static void refuse_arguments(struct rig *rig, ferry_collective good)
     REFUSE(call.count = SIZE_MAX / 2, FERRY_ERR_LIMIT, "count");
     REFUSE(call.kind = FERRY_REDUCE; call.root = -1, bad, "root");
     REFUSE(call.kind = FERRY_BROADCAST; call.root = rig->rank->size, bad, "root");
-    REFUSE(call.kind = FERRY_ALLTOALL; call.input = call.output, bad, NULL);
+    REFUSE(call.kind = FERRY_ALLTOALL; call.input = (char *)call.output + 4, bad, "overlap");
     REFUSE(call.input = (char *)call.output + 4, bad, "overlap");
 }
 

@@ -23,7 +23,7 @@ struct trial laid_out(struct trial trial, size_t turn)
     turn %= LAYOUTS;
     trial.input = layouts[turn].input;
     trial.output = layouts[turn].output;
-    trial.in_place = layouts[turn].in_place && trial.kind != FERRY_ALLTOALL;
+    trial.in_place = layouts[turn].in_place;
     trial.input_skew = layouts[turn].input_skew;
     trial.output_skew = layouts[turn].output_skew;
     trial.rank_skew = layouts[turn].rank_skew;

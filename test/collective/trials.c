@@ -11,7 +11,7 @@
 enum { TEXT_BYTES = 400, RIVAL_NS = 150000 };
 
 static const char *const kind_names[] = {"allreduce", "reduce",   "reduce-scatter", "broadcast",
-                                         "allgather", "alltoall", "barrier"};
+                                         "allgather", "alltoall", "gather", "scatter", "barrier"};
 static const char *const place_names[] = {"team", "registered", "plain", "mixed"};
 
 size_t usable_algorithms(const struct rig *rig, enum ferry_algorithm algorithms[static 4])
@@ -42,22 +42,27 @@ static size_t part_bytes(const struct trial *trial)
 
 static size_t input_parts(const struct rig *rig, const struct trial *trial)
 {
-    return trial->kind == FERRY_REDUCE_SCATTER || trial->kind == FERRY_ALLTOALL ? (size_t)rig->rank->size : 1;
+    return trial->kind == FERRY_REDUCE_SCATTER || trial->kind == FERRY_ALLTOALL || trial->kind == FERRY_SCATTER ? (size_t)rig->rank->size : 1;
 }
 
 static size_t output_parts(const struct rig *rig, const struct trial *trial)
 {
-    return trial->kind == FERRY_ALLGATHER || trial->kind == FERRY_ALLTOALL ? (size_t)rig->rank->size : 1;
+    return trial->kind == FERRY_ALLGATHER || trial->kind == FERRY_ALLTOALL || trial->kind == FERRY_GATHER ? (size_t)rig->rank->size : 1;
+}
+
+static bool is_from_root(const struct trial *trial)
+{
+    return trial->kind == FERRY_BROADCAST || trial->kind == FERRY_SCATTER;
 }
 
 static bool has_input(const struct rig *rig, const struct trial *trial)
 {
-    return trial->kind != FERRY_BROADCAST || rig->rank->id == trial->root;
+    return !is_from_root(trial) || rig->rank->id == trial->root;
 }
 
 static bool has_output(const struct rig *rig, const struct trial *trial)
 {
-    return trial->kind != FERRY_REDUCE || rig->rank->id == trial->root;
+    return (trial->kind != FERRY_REDUCE && trial->kind != FERRY_GATHER) || rig->rank->id == trial->root;
 }
 
 static struct inputs inputs_of(const struct rig *rig, const struct trial *trial)
@@ -100,8 +105,8 @@ void batch_add(struct batch *batch, struct trial trial)
                        ? entry.input
                        : span_make(rig, trial.output, offset + first_room, batch->used + first_room,
                                    (trial.output_skew + skew) % GUARD_BYTES, output_bytes);
-    entry.input_at = trial.in_place && trial.kind == FERRY_ALLGATHER ? id * part_bytes(&trial) : 0;
-    entry.output_at = trial.in_place && trial.kind == FERRY_REDUCE_SCATTER ? id * part_bytes(&trial) : 0;
+    entry.input_at = trial.in_place && output_bytes > input_bytes ? id * part_bytes(&trial) : 0;
+    entry.output_at = trial.in_place && input_bytes > output_bytes ? id * part_bytes(&trial) : 0;
     batch->entries[batch->count++] = entry;
     batch->used += room;
 }
@@ -187,6 +192,10 @@ static int make_call(const struct rig *rig, const ferry_collective *call)
         return ferry_coll_allgather(coll, call->input, call->output, call->count, call->type, stream);
     case FERRY_ALLTOALL:
         return ferry_coll_alltoall(coll, call->input, call->output, call->count, call->type, stream);
+    case FERRY_GATHER:
+        return ferry_coll_gather(coll, call->input, call->output, call->count, call->type, call->root, stream);
+    case FERRY_SCATTER:
+        return ferry_coll_scatter(coll, call->input, call->output, call->count, call->type, call->root, stream);
     default:
         return ferry_coll_barrier(coll, stream);
     }
@@ -258,7 +267,7 @@ static void write_wanted(const struct rig *rig, const struct trial *trial, unsig
     if (reduces(trial))
         inputs_write_reduced(&inputs, &how, first_index(rig, trial), trial->count, wanted);
     for (size_t part = 0; !reduces(trial) && part < output_parts(rig, trial); part++)
-        inputs_write(&inputs, trial->kind == FERRY_BROADCAST ? trial->root : (int)part,
+        inputs_write(&inputs, is_from_root(trial) ? trial->root : (int)part,
                      first_index(rig, trial), trial->count, wanted + part * part_bytes(trial));
 }
 

@@ -193,9 +193,10 @@ CALL(StreamQuery, 2000, NEEDS_CONTEXT, (CUstream stream), (stream))
     return resolve(stream)->first ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
 }
 
-CALL(StreamIsCapturing, 10000, NEEDS_CONTEXT, (CUstream stream, CUstreamCaptureStatus *capture),
-     (stream, capture))
+CALL(StreamGetCaptureInfo, 11030, NEEDS_CONTEXT, (CUstream stream, CUstreamCaptureStatus *capture, cuuint64_t *id, CUgraph *graph, const CUgraphNode **nodes, size_t *count),
+     (stream, capture, id, graph, nodes, count))
 {
+    REQUIRE(id && !graph && !nodes && !count, NOT_SUPPORTED);
     resolve(stream);
     *capture = CU_STREAM_CAPTURE_STATUS_NONE;
     return CUDA_SUCCESS;
@@ -204,6 +205,12 @@ CALL(StreamIsCapturing, 10000, NEEDS_CONTEXT, (CUstream stream, CUstreamCaptureS
 CALL(StreamSynchronize, 2000, NEEDS_CONTEXT, (CUstream stream), (stream))
 {
     drain(resolve(stream));
+    return CUDA_SUCCESS;
+}
+
+CALL(CtxSynchronize, 2000, NEEDS_CONTEXT, (void), ())
+{
+    streams_drain(current());
     return CUDA_SUCCESS;
 }
 
@@ -229,6 +236,17 @@ CALL(EventRecord, 2000, NEEDS_CONTEXT, (CUevent event, CUstream stream), (event,
     event->stream = resolve(stream);
     enqueue(event->stream, make(sizeof(struct work)));
     event->position = event->stream->submitted;
+    return CUDA_SUCCESS;
+}
+
+/* Here the caller waits, in place of the stream. */
+CALL(StreamWaitEvent, 3020, NEEDS_CONTEXT, (CUstream stream, CUevent event, unsigned flags), (stream, event, flags))
+{
+    TRY(check_event(event));
+    REQUIRE(flags == 0, INVALID_VALUE);
+    resolve(stream);
+    while (event->stream && event->stream->finished < event->position)
+        pthread_cond_wait(&progress, &lock);
     return CUDA_SUCCESS;
 }
 

@@ -1,0 +1,69 @@
+/*
+ * Ordering calls that come on different streams. An event after each call would cost microseconds, and the last
+ * stream may be gone by the time that there is another. So blocks count themselves out, and a new stream waits
+ * for that count.
+ */
+#include "base/clock.h"
+#include "collective/coll.h"
+#include "device/gpu.h"
+
+/* [turn] Pairs with the fence in finish(). */
+static int await_launched(const ferry_coll *coll, ferry_cuda_stream stream)
+{
+    const struct ferry_alarm *words = (const struct ferry_alarm *)coll->ground.scratch.own;
+    return ferry_stream_await_count(coll->gpu, stream, &words->finished, __atomic_load_n(&coll->turns.blocks, __ATOMIC_RELAXED));
+}
+
+/* A graph's kernels are not counted, since nobody knows how often they run. Within it, an edge orders them. */
+static int take_turn(ferry_coll *coll, ferry_cuda_stream stream, bool *is_counted)
+{
+    struct ferry_coll_turns *turns = &coll->turns;
+    uint64_t capture = 0;
+    int status = ferry_stream_find_capture(coll->gpu, stream, &capture);
+    if (status != FERRY_OK)
+        return status;
+    *is_counted = capture == 0;
+    if (capture != 0) {
+        if (capture == turns->capture && stream != turns->capturing)
+            status = ferry_stream_follow(coll->gpu, stream, turns->capturing);
+        __atomic_store_n(&turns->capture, capture, __ATOMIC_RELAXED);
+        turns->capturing = stream;
+        return status;
+    }
+    if (turns->blocks > 0 && (stream != turns->stream || !ferry_stream_is_shared(stream)))
+        status = await_launched(coll, stream);
+    turns->stream = stream;
+    return status;
+}
+
+int ferry_turns_launch(ferry_coll *coll, const struct ferry_kernel *kernel, uint32_t blocks, uint32_t threads, ferry_cuda_stream stream, struct ferry_coll_ground *job)
+{
+    int status = coll->turns.are_taken ? take_turn(coll, stream, &job->counts_finished) : FERRY_OK;
+    if (status == FERRY_OK)
+        status = ferry_kernel_launch(kernel, blocks, threads, stream, job);
+    if (status == FERRY_OK && job->counts_finished)
+        __atomic_store_n(&coll->turns.blocks, coll->turns.blocks + blocks, __ATOMIC_RELAXED);
+    return status;
+}
+
+int ferry_coll_wait(ferry_coll *coll)
+{
+    struct ferry_stream *stream = NULL;
+    if (!coll)
+        return ferry_fail_null("coll");
+    if (!coll->turns.are_taken)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "the coll was made without orders_streams");
+    if (!ferry_coll_is_on_gpu(coll))
+        return FERRY_OK;
+    /* Whoever aborts does not know what is still running. */
+    if (__atomic_load_n(&coll->turns.capture, __ATOMIC_RELAXED) != 0 && ferry_comm_status(coll->comm) != FERRY_OK)
+        return ferry_gpu_wait(coll->gpu);
+    int status = ferry_stream_create(coll->gpu, &stream);
+    if (status != FERRY_OK)
+        return status;
+    status = await_launched(coll, (ferry_cuda_stream)stream);
+    if (status == FERRY_OK)
+        status = ferry_stream_wait(coll->gpu, stream, FERRY_FOREVER);
+    ferry_stream_destroy(coll->gpu, stream);
+    return status;
+}
