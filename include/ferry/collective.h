@@ -1,7 +1,7 @@
 /*
  * Collectives on data. A ferry_coll holds their scratch memory and channels, and runs one call at a time: put
- * its calls on one stream, order them yourself, or set `orders_streams`. All ranks make the same calls in the same order, apart
- * from sends and receives. Counts are in elements, and pointers may have any alignment.
+ * its calls on one stream, order them yourself, or set `orders_streams`. All ranks make the same calls in the
+ * same order, apart from sends and receives. Counts are in elements, and pointers may have any alignment.
  *
  * On a GPU a call returns once it is queued, and can be captured in a graph. If it then fails, the stream
  * goes on, later calls fail too, and ferry_coll_status() says why. With FERRY_SIDE_HOST the
@@ -32,7 +32,7 @@ size_t ferry_datatype_bytes(enum ferry_datatype type);
 typedef struct ferry_coll_options {
     enum ferry_side side;  /* that does the work; the same on all ranks */
     const char *transport; /* of the port channels between islands; NULL for the communicator's setting */
-    int orders_streams;    /* each call waits for the one before, on any stream; but not for a graph's replay */
+    int orders_streams; /* each call waits for the one before, on any stream; but not for a graph's replay */
 } ferry_coll_options;
 
 /* Collective. If it fails on one rank, it fails on all. */
@@ -109,10 +109,13 @@ int ferry_coll_alltoall(ferry_coll *coll, const void *input, void *output, size_
                         enum ferry_datatype type, ferry_cuda_stream stream);
 
 /* An allgather in which only the root's `output` is used. */
-int ferry_coll_gather(ferry_coll *coll, const void *input, void *output, size_t count, enum ferry_datatype type, int root, ferry_cuda_stream stream);
+int ferry_coll_gather(ferry_coll *coll, const void *input, void *output, size_t count,
+                      enum ferry_datatype type, int root, ferry_cuda_stream stream);
 
-/* Only the root's `input` is used, with `count` elements for each rank. In place if `output` is its own part. */
-int ferry_coll_scatter(ferry_coll *coll, const void *input, void *output, size_t count, enum ferry_datatype type, int root, ferry_cuda_stream stream);
+/* Only the root's `input` is used, with `count` elements for each rank. In place if `output` is its own part.
+ */
+int ferry_coll_scatter(ferry_coll *coll, const void *input, void *output, size_t count,
+                       enum ferry_datatype type, int root, ferry_cuda_stream stream);
 
 /* The stream's later work starts once every rank's earlier work is done. */
 int ferry_coll_barrier(ferry_coll *coll, ferry_cuda_stream stream);

@@ -39,7 +39,8 @@ int ferry_team_create_sized(ferry_comm *comm, size_t bytes, const ferry_team_opt
  */
 int ferry_team_destroy(ferry_team *team);
 
-/* Keeps ferry_team_around(), and so the collectives, from finding it. For a destroy that is left for later. */
+/* Keeps ferry_team_around(), and so the collectives, from finding it. For a destroy that is left for later.
+ */
 void ferry_team_retire(ferry_team *team);
 
 /* Multicast takes a buffer of the caller's if it is VMM memory, and starts at a multiple of this. */

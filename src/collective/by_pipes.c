@@ -46,13 +46,16 @@ static int swap_parts(struct group *group, const char *input, size_t input_strid
 /* A piece fits in a pipe's slot, so all its sends end before a receive overwrites them. */
 static int swap_in_place(struct group *group, char *data, size_t bytes)
 {
-    const size_t piece = ferry_clamp(group->coll->ground.far_pipe_slots.part_bytes, 0, FERRY_LEAST_PIPE_SLOT) - FERRY_LINE_BYTES;
+    const size_t piece =
+        ferry_clamp(group->coll->ground.far_pipe_slots.part_bytes, 0, FERRY_LEAST_PIPE_SLOT) -
+        FERRY_LINE_BYTES;
     int status = FERRY_OK;
     for (size_t step = 0; step / 2 * piece < bytes && status == FERRY_OK; step++) {
         const size_t at = step / 2 * piece;
         for (int peer = 0; peer < group->size; peer++)
             if (peer != group->rank)
-                group->transfers[group->count++] = (ferry_transfer){peer, step % 2 == 1, data + (size_t)peer * bytes + at, ferry_clamp(piece, 0, bytes - at)};
+                group->transfers[group->count++] = (ferry_transfer){
+                    peer, step % 2 == 1, data + (size_t)peer * bytes + at, ferry_clamp(piece, 0, bytes - at)};
         status = launch(group);
     }
     return status;
@@ -66,7 +69,8 @@ static int gather_or_scatter(struct group *group, const ferry_collective *call, 
         if (call->kind == FERRY_GATHER)
             add(group, rank, call->input, call->root, is_root ? (char *)call->output + part : NULL, bytes);
         else
-            add(group, call->root, is_root ? (const char *)call->input + part : NULL, rank, call->output, bytes);
+            add(group, call->root, is_root ? (const char *)call->input + part : NULL, rank, call->output,
+                bytes);
     }
     return launch(group);
 }
@@ -124,7 +128,8 @@ int ferry_copy_by_pipes(ferry_coll *coll, const ferry_collective *call, ferry_cu
     else if (call->kind == FERRY_ALLTOALL && call->input == call->output)
         status = swap_in_place(&group, call->output, bytes);
     else
-        status = swap_parts(&group, call->input, call->kind == FERRY_ALLTOALL ? bytes : 0, call->output, bytes);
+        status =
+            swap_parts(&group, call->input, call->kind == FERRY_ALLTOALL ? bytes : 0, call->output, bytes);
     free(group.transfers);
     return status;
 }

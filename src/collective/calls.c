@@ -14,8 +14,9 @@ static int launch(ferry_coll *coll, struct ferry_plan *plan, ferry_cuda_stream s
 {
     const bool is_one_shot = plan->algorithm == FERRY_ALGORITHM_ONE_SHOT;
     if (ferry_coll_is_on_gpu(coll))
-        return ferry_turns_launch(coll, (is_one_shot ? coll->one_shot : coll->rounds)[kernel_form(&plan->job)],
-                                   plan->blocks, plan->threads, stream, &plan->job.ground);
+        return ferry_turns_launch(coll,
+                                  (is_one_shot ? coll->one_shot : coll->rounds)[kernel_form(&plan->job)],
+                                  plan->blocks, plan->threads, stream, &plan->job.ground);
     (is_one_shot ? ferry_one_shot_on_cpu : ferry_rounds_on_cpu)(&plan->job);
     return ferry_coll_status(coll);
 }
@@ -120,12 +121,14 @@ int ferry_coll_alltoall(ferry_coll *coll, const void *input, void *output, size_
     return run(coll, CALL(.kind = FERRY_ALLTOALL), stream);
 }
 
-int ferry_coll_gather(ferry_coll *coll, const void *input, void *output, size_t count, enum ferry_datatype type, int root, ferry_cuda_stream stream)
+int ferry_coll_gather(ferry_coll *coll, const void *input, void *output, size_t count,
+                      enum ferry_datatype type, int root, ferry_cuda_stream stream)
 {
     return run(coll, CALL(.kind = FERRY_GATHER, .root = root), stream);
 }
 
-int ferry_coll_scatter(ferry_coll *coll, const void *input, void *output, size_t count, enum ferry_datatype type, int root, ferry_cuda_stream stream)
+int ferry_coll_scatter(ferry_coll *coll, const void *input, void *output, size_t count,
+                       enum ferry_datatype type, int root, ferry_cuda_stream stream)
 {
     return run(coll, CALL(.kind = FERRY_SCATTER, .root = root), stream);
 }

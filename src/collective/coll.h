@@ -137,7 +137,8 @@ void ferry_coll_warn_all(ferry_coll *coll);
 /* ---- turns.c ---- */
 
 /* `job` is the start of the kernel's parameter. */
-int ferry_turns_launch(ferry_coll *coll, const struct ferry_kernel *kernel, uint32_t blocks, uint32_t threads, ferry_cuda_stream stream, struct ferry_coll_ground *job);
+int ferry_turns_launch(ferry_coll *coll, const struct ferry_kernel *kernel, uint32_t blocks, uint32_t threads,
+                       ferry_cuda_stream stream, struct ferry_coll_ground *job);
 
 /* ---- compare.c ---- */
 

@@ -12,8 +12,8 @@ struct statement {
 
 static const char *kind_name(unsigned kind)
 {
-    static const char *const names[] = {"allreduce", "reduce",     "reduce-scatter", "broadcast",
-                                        "allgather", "all-to-all", "gather", "scatter", "barrier"};
+    static const char *const names[] = {"allreduce",  "reduce", "reduce-scatter", "broadcast", "allgather",
+                                        "all-to-all", "gather", "scatter",        "barrier"};
     return kind <= FERRY_BARRIER ? names[kind] : NULL;
 }
 

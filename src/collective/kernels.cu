@@ -21,8 +21,8 @@ BLOCK_FN void finish(const ferry_coll_ground *ground)
     {                                                                                        \
         __shared__ block_shared shared;                                                      \
         block self = block_of(&job, &shared, {threadIdx.x, blockDim.x}, blockIdx.x, sum_of); \
-        run(&self); \
-        finish(&job.ground);                                                                        \
+        run(&self);                                                                          \
+        finish(&job.ground);                                                                 \
     }
 
 KERNEL(ferry_one_shot, run_one_shot, ANY_CALL)

@@ -79,10 +79,8 @@ static int check_buffers(const ferry_coll *coll, const ferry_collective *call, s
     if (call->count > FERRY_MAX_BYTES || bytes * (inputs > outputs ? inputs : outputs) > FERRY_MAX_BYTES)
         return ferry_fail(FERRY_ERR_LIMIT, "count is %zu; a buffer holds at most 64 TiB", call->count);
     plan->job.bytes = bytes;
-    plan->input =
-        (struct ferry_span_of_call){call->input, has_input ? inputs * bytes : 0};
-    plan->output =
-        (struct ferry_span_of_call){call->output, has_output ? outputs * bytes : 0};
+    plan->input = (struct ferry_span_of_call){call->input, has_input ? inputs * bytes : 0};
+    plan->output = (struct ferry_span_of_call){call->output, has_output ? outputs * bytes : 0};
     if (plan->input.bytes > 0 && !call->input)
         return ferry_fail_null("input");
     if (plan->output.bytes > 0 && !call->output)
@@ -239,7 +237,8 @@ static void place_buffers(const ferry_coll *coll, struct ferry_plan *plan, bool 
     plan->input.bytes = is_one_buffer ? 0 : plan->input.bytes;
     uint64_t input_team = find_place(coll, &plan->input, &job->team_input);
     uint64_t output_team = find_place(coll, &plan->output, &job->team_output);
-    if (is_one_buffer || job->kind == FERRY_BROADCAST || job->kind == FERRY_ALLGATHER || job->kind == FERRY_SCATTER) {
+    if (is_one_buffer || job->kind == FERRY_BROADCAST || job->kind == FERRY_ALLGATHER ||
+        job->kind == FERRY_SCATTER) {
         job->team_input = job->team_output;
         input_team = output_team;
     } else if (job->kind != FERRY_ALLREDUCE) {

@@ -56,7 +56,8 @@ BLOCK_FN void copy_directly(const struct block *block)
     for (uint32_t turn = 0; turn < block->members && (!has_root || block->member == job->root); turn++) {
         const uint32_t member = member_after(block, turn);
         char *to = block->shared->outputs[member] + job->team_output.offset + own_part;
-        const char *from = job->input + (block->kind == FERRY_SCATTER ? member * job->bytes : 0) + block->begin;
+        const char *from =
+            job->input + (block->kind == FERRY_SCATTER ? member * job->bytes : 0) + block->begin;
         if (block->kind == FERRY_ALLTOALL || block->kind == FERRY_GATHER) {
             to = job->output + member * job->bytes + block->begin;
             from = block->shared->inputs[member] + job->team_input.offset + own_part;
@@ -161,7 +162,8 @@ BLOCK_FN bool gather_round(struct block *block, struct round round)
     for (uint32_t turn = 0; turn < turns; turn++) {
         const uint32_t member = is_from_all ? member_after(block, turn) : job->root;
         char *to = job->output + (is_from_all ? member * job->bytes : 0) + round.at;
-        const char *from = member == block->member ? job->input + round.at : block->shared->scratch[member] + round.stage;
+        const char *from =
+            member == block->member ? job->input + round.at : block->shared->scratch[member] + round.stage;
         if (to != from)
             copy_span(to, from, round.bytes);
     }
@@ -174,7 +176,8 @@ BLOCK_FN bool scatter_round(struct block *block, struct round round)
     const struct ferry_coll_job *job = block->job;
     const bool is_from_all = block->kind != FERRY_SCATTER;
     const uint64_t own_part = round.stage + block->member * job->round_bytes;
-    for (uint32_t member = 0; member < block->members && (is_from_all || block->member == job->root); member++) {
+    for (uint32_t member = 0; member < block->members && (is_from_all || block->member == job->root);
+         member++) {
         const char *from = job->input + member * job->bytes + round.at;
         char *to = job->ground.scratch.own + round.stage + member * job->round_bytes;
         if (member == block->member && block->kind != FERRY_REDUCE_SCATTER)
@@ -193,7 +196,8 @@ BLOCK_FN bool scatter_round(struct block *block, struct round round)
     for (uint32_t turn = 0; turn < (is_from_all ? block->members : 1); turn++) {
         const uint32_t member = is_from_all ? member_after(block, turn) : job->root;
         if (member != block->member)
-            copy_span(job->output + (is_from_all ? member * job->bytes : 0) + round.at, block->shared->scratch[member] + own_part, round.bytes);
+            copy_span(job->output + (is_from_all ? member * job->bytes : 0) + round.at,
+                      block->shared->scratch[member] + own_part, round.bytes);
     }
     return true;
 }
@@ -211,7 +215,8 @@ BLOCK_FN bool go_in_rounds(struct block *block)
             is_well = reduce_round_directly(block, round);
         else if (block->has_rails || block->kind <= FERRY_REDUCE)
             is_well = reduce_round(block, round);
-        else if (block->kind == FERRY_BROADCAST || block->kind == FERRY_ALLGATHER || block->kind == FERRY_GATHER)
+        else if (block->kind == FERRY_BROADCAST || block->kind == FERRY_ALLGATHER ||
+                 block->kind == FERRY_GATHER)
             is_well = gather_round(block, round);
         else
             is_well = scatter_round(block, round);

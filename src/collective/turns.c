@@ -1,7 +1,7 @@
 /*
- * Ordering calls that come on different streams. An event after each call would cost microseconds, and the last
- * stream may be gone by the time that there is another. So blocks count themselves out, and a new stream waits
- * for that count.
+ * Ordering calls that come on different streams. An event after each call would cost microseconds, and the
+ * last stream may be gone by the time that there is another. So blocks count themselves out, and a new stream
+ * waits for that count.
  */
 #include "base/clock.h"
 #include "collective/coll.h"
@@ -11,10 +11,12 @@
 static int await_launched(const ferry_coll *coll, ferry_cuda_stream stream)
 {
     const struct ferry_alarm *words = (const struct ferry_alarm *)coll->ground.scratch.own;
-    return ferry_stream_await_count(coll->gpu, stream, &words->finished, __atomic_load_n(&coll->turns.blocks, __ATOMIC_RELAXED));
+    return ferry_stream_await_count(coll->gpu, stream, &words->finished,
+                                    __atomic_load_n(&coll->turns.blocks, __ATOMIC_RELAXED));
 }
 
-/* A graph's kernels are not counted, since nobody knows how often they run. Within it, an edge orders them. */
+/* A graph's kernels are not counted, since nobody knows how often they run. Within it, an edge orders them.
+ */
 static int take_turn(ferry_coll *coll, ferry_cuda_stream stream, bool *is_counted)
 {
     struct ferry_coll_turns *turns = &coll->turns;
@@ -36,7 +38,8 @@ static int take_turn(ferry_coll *coll, ferry_cuda_stream stream, bool *is_counte
     return status;
 }
 
-int ferry_turns_launch(ferry_coll *coll, const struct ferry_kernel *kernel, uint32_t blocks, uint32_t threads, ferry_cuda_stream stream, struct ferry_coll_ground *job)
+int ferry_turns_launch(ferry_coll *coll, const struct ferry_kernel *kernel, uint32_t blocks, uint32_t threads,
+                       ferry_cuda_stream stream, struct ferry_coll_ground *job)
 {
     int status = coll->turns.are_taken ? take_turn(coll, stream, &job->counts_finished) : FERRY_OK;
     if (status == FERRY_OK)
@@ -56,7 +59,8 @@ int ferry_coll_wait(ferry_coll *coll)
     if (!ferry_coll_is_on_gpu(coll))
         return FERRY_OK;
     /* Whoever aborts does not know what is still running. */
-    if (__atomic_load_n(&coll->turns.capture, __ATOMIC_RELAXED) != 0 && ferry_comm_status(coll->comm) != FERRY_OK)
+    if (__atomic_load_n(&coll->turns.capture, __ATOMIC_RELAXED) != 0 &&
+        ferry_comm_status(coll->comm) != FERRY_OK)
         return ferry_gpu_wait(coll->gpu);
     int status = ferry_stream_create(coll->gpu, &stream);
     if (status != FERRY_OK)

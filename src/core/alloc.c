@@ -22,11 +22,11 @@ static int allocate(struct site site, enum ferry_memory_kind kind, size_t bytes,
 
     struct ferry_buffer *buffer = NULL;
     int status = kind == FERRY_MEMORY_GPU
-                 ? ferry_buffer_create_gpu(bytes, site.gpu, &buffer)
-                 : ferry_buffer_create_host(bytes, site.gpu, site.numa_node, &buffer);
+                     ? ferry_buffer_create_gpu(bytes, site.gpu, &buffer)
+                     : ferry_buffer_create_host(bytes, site.gpu, site.numa_node, &buffer);
     if (status == FERRY_OK && kind == FERRY_MEMORY_GPU)
-        status = ferry_stream_fill(site.gpu, site.stream, buffer->base, NULL, buffer->name.bytes,
-                                   site.deadline);
+        status =
+            ferry_stream_fill(site.gpu, site.stream, buffer->base, NULL, buffer->name.bytes, site.deadline);
     if (status != FERRY_OK) {
         ferry_buffer_release(buffer);
         return status;
@@ -42,7 +42,8 @@ int ferry_alloc(ferry_comm *comm, enum ferry_memory_kind kind, size_t bytes, voi
     if (status != FERRY_OK)
         return status;
     *pointer = NULL;
-    return allocate((struct site){comm->gpu, comm->pace.numa_node, comm->stream, ferry_comm_deadline(comm)}, kind, bytes, pointer);
+    return allocate((struct site){comm->gpu, comm->pace.numa_node, comm->stream, ferry_comm_deadline(comm)},
+                    kind, bytes, pointer);
 }
 
 int ferry_alloc_on(int gpu, enum ferry_memory_kind kind, size_t bytes, void **pointer)

@@ -10,8 +10,8 @@
 
 enum { TEXT_BYTES = 400, RIVAL_NS = 150000 };
 
-static const char *const kind_names[] = {"allreduce", "reduce",   "reduce-scatter", "broadcast",
-                                         "allgather", "alltoall", "gather", "scatter", "barrier"};
+static const char *const kind_names[] = {"allreduce", "reduce", "reduce-scatter", "broadcast", "allgather",
+                                         "alltoall",  "gather", "scatter",        "barrier"};
 static const char *const place_names[] = {"team", "registered", "plain", "mixed"};
 
 size_t usable_algorithms(const struct rig *rig, enum ferry_algorithm algorithms[static 4])
@@ -42,12 +42,17 @@ static size_t part_bytes(const struct trial *trial)
 
 static size_t input_parts(const struct rig *rig, const struct trial *trial)
 {
-    return trial->kind == FERRY_REDUCE_SCATTER || trial->kind == FERRY_ALLTOALL || trial->kind == FERRY_SCATTER ? (size_t)rig->rank->size : 1;
+    return trial->kind == FERRY_REDUCE_SCATTER || trial->kind == FERRY_ALLTOALL ||
+                   trial->kind == FERRY_SCATTER
+               ? (size_t)rig->rank->size
+               : 1;
 }
 
 static size_t output_parts(const struct rig *rig, const struct trial *trial)
 {
-    return trial->kind == FERRY_ALLGATHER || trial->kind == FERRY_ALLTOALL || trial->kind == FERRY_GATHER ? (size_t)rig->rank->size : 1;
+    return trial->kind == FERRY_ALLGATHER || trial->kind == FERRY_ALLTOALL || trial->kind == FERRY_GATHER
+               ? (size_t)rig->rank->size
+               : 1;
 }
 
 static bool is_from_root(const struct trial *trial)
@@ -193,9 +198,11 @@ static int make_call(const struct rig *rig, const ferry_collective *call)
     case FERRY_ALLTOALL:
         return ferry_coll_alltoall(coll, call->input, call->output, call->count, call->type, stream);
     case FERRY_GATHER:
-        return ferry_coll_gather(coll, call->input, call->output, call->count, call->type, call->root, stream);
+        return ferry_coll_gather(coll, call->input, call->output, call->count, call->type, call->root,
+                                 stream);
     case FERRY_SCATTER:
-        return ferry_coll_scatter(coll, call->input, call->output, call->count, call->type, call->root, stream);
+        return ferry_coll_scatter(coll, call->input, call->output, call->count, call->type, call->root,
+                                  stream);
     default:
         return ferry_coll_barrier(coll, stream);
     }
@@ -267,8 +274,8 @@ static void write_wanted(const struct rig *rig, const struct trial *trial, unsig
     if (reduces(trial))
         inputs_write_reduced(&inputs, &how, first_index(rig, trial), trial->count, wanted);
     for (size_t part = 0; !reduces(trial) && part < output_parts(rig, trial); part++)
-        inputs_write(&inputs, is_from_root(trial) ? trial->root : (int)part,
-                     first_index(rig, trial), trial->count, wanted + part * part_bytes(trial));
+        inputs_write(&inputs, is_from_root(trial) ? trial->root : (int)part, first_index(rig, trial),
+                     trial->count, wanted + part * part_bytes(trial));
 }
 
 static uint64_t element_at(const struct trial *trial, const unsigned char *elements, size_t index)

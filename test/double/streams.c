@@ -193,7 +193,9 @@ CALL(StreamQuery, 2000, NEEDS_CONTEXT, (CUstream stream), (stream))
     return resolve(stream)->first ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
 }
 
-CALL(StreamGetCaptureInfo, 11030, NEEDS_CONTEXT, (CUstream stream, CUstreamCaptureStatus *capture, cuuint64_t *id, CUgraph *graph, const CUgraphNode **nodes, size_t *count),
+CALL(StreamGetCaptureInfo, 11030, NEEDS_CONTEXT,
+     (CUstream stream, CUstreamCaptureStatus *capture, cuuint64_t *id, CUgraph *graph,
+      const CUgraphNode **nodes, size_t *count),
      (stream, capture, id, graph, nodes, count))
 {
     REQUIRE(id && !graph && !nodes && !count, NOT_SUPPORTED);
@@ -240,7 +242,8 @@ CALL(EventRecord, 2000, NEEDS_CONTEXT, (CUevent event, CUstream stream), (event,
 }
 
 /* Here the caller waits, in place of the stream. */
-CALL(StreamWaitEvent, 3020, NEEDS_CONTEXT, (CUstream stream, CUevent event, unsigned flags), (stream, event, flags))
+CALL(StreamWaitEvent, 3020, NEEDS_CONTEXT, (CUstream stream, CUevent event, unsigned flags),
+     (stream, event, flags))
 {
     TRY(check_event(event));
     REQUIRE(flags == 0, INVALID_VALUE);
