@@ -6,6 +6,7 @@ sources = files(
   'base/placement.c',
   'base/secret.c',
   'base/settings.c',
+  'base/shortage.c',
   'base/socket.c',
   'base/status.c',
   'base/table.c',

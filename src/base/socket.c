@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/shortage.h"
 #include "base/status.h"
 
 union descriptor_message {
@@ -109,7 +110,7 @@ static bool is_another_user(int fd)
 int ferry_socket_accept(int listener, int *fd)
 {
     *fd = accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
-    if (*fd < 0 && (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS))
+    if (*fd < 0 && ferry_errno_is_shortage())
         return ferry_fail_errno("cannot accept a control connection");
     if (*fd >= 0 && is_another_user(*fd))
         ferry_close(fd);
@@ -165,7 +166,9 @@ static ssize_t transfer_result(ssize_t moved)
 {
     if (moved > 0)
         return moved;
-    if (moved < 0 && (errno == EAGAIN || errno == EINTR))
+    /* The last three are shortages in the kernel, and leave the stream as it was. */
+    if (moved < 0 &&
+        (errno == EAGAIN || errno == EINTR || errno == ENOMEM || errno == ENOBUFS || errno == ETOOMANYREFS))
         return FERRY_AGAIN;
     return ferry_fail(FERRY_ERR_PEER_GONE, "the connection was closed");
 }

@@ -1,8 +1,8 @@
 #include "core/clerk.h"
 
-#include <stdlib.h>
 #include <string.h>
 
+#include "base/shortage.h"
 #include "core/requests.h"
 
 struct ferry_slow_request {
@@ -30,7 +30,7 @@ static void drop_first(struct ferry_clerk *clerk)
 {
     struct ferry_slow_request *first = clerk->first;
     clerk->first = first->next;
-    free(first);
+    ferry_reserve_free(first);
     pthread_cond_broadcast(&clerk->changed);
 }
 
@@ -59,7 +59,7 @@ static void *run(void *argument)
 int ferry_clerk_take(ferry_comm *comm, ferry_slow_fn *serve, const struct ferry_message *request)
 {
     struct ferry_clerk *clerk = &comm->clerk;
-    struct ferry_slow_request *copy = malloc(sizeof(*copy) + request->header.bytes);
+    struct ferry_slow_request *copy = ferry_reserve_alloc(sizeof(*copy) + request->header.bytes);
     if (!copy)
         return ferry_fail_memory("a request");
     *copy = (struct ferry_slow_request){NULL, serve, request->peer, request->header};
@@ -74,7 +74,7 @@ int ferry_clerk_take(ferry_comm *comm, ferry_slow_fn *serve, const struct ferry_
         clerk->last = copy;
         pthread_cond_broadcast(&clerk->changed);
     } else {
-        free(copy);
+        ferry_reserve_free(copy);
     }
     pthread_mutex_unlock(&clerk->lock);
     return status == FERRY_OK ? FERRY_ANSWERED_LATER : status;

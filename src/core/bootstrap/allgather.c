@@ -40,6 +40,13 @@ static int source_of(const struct round *round, int rank)
     return total_bytes(round) > MOST_DIRECT_BYTES ? (rank - 1) / FERRY_FAN_OUT : 0;
 }
 
+/* What goes with a good verdict: the result, or where its source listens, so that an exit there would show.
+ */
+static size_t verdict_bytes(const struct round *round, int source)
+{
+    return source == 0 ? total_bytes(round) : round->has_addresses ? round->bytes : 0;
+}
+
 static void learn_addresses(const struct round *round)
 {
     const struct ferry_address *all = round->has_addresses ? (const void *)round->all : NULL;
@@ -105,15 +112,14 @@ static int lead(const struct round *round, int own_status, const void *mine)
     const uint64_t deadline = ferry_deadline(mesh->config.timeout_ns);
     /* A rank that goes away now has done its part, and will be missed in the next call. */
     for (int rank = 1; rank < size; rank++) {
-        struct ferry_header header =
-            header_of(round, verdict.status, source_of(round, rank) == 0 ? total_bytes(round) : 0);
-        if (verdict.status != FERRY_OK) {
-            header.bytes = strlen(verdict.reason);
-            ferry_mesh_post(mesh, peer_at(round, rank), header, verdict.reason, -1);
-        } else if (ferry_mesh_send(mesh, peer_at(round, rank), header, round->all, deadline) ==
-                   FERRY_ERR_MEMORY) {
-            return FERRY_ERR_MEMORY;
-        }
+        const int source = source_of(round, rank);
+        if (verdict.status != FERRY_OK)
+            ferry_mesh_post(mesh, peer_at(round, rank),
+                            header_of(round, verdict.status, strlen(verdict.reason)), verdict.reason, -1);
+        else
+            ferry_mesh_send(mesh, peer_at(round, rank),
+                            header_of(round, FERRY_OK, verdict_bytes(round, source)),
+                            source > 0 ? round->all + (size_t)source * round->bytes : round->all, deadline);
     }
     return ferry_outcome_raise(&verdict);
 }
@@ -157,7 +163,7 @@ static int relay(const struct round *round, int status)
         learn_addresses(round);
     const struct ferry_header header =
         header_of(round, status, status == FERRY_OK ? total_bytes(round) : strlen(outcome.reason));
-    const uint64_t deadline = ferry_deadline(mesh->config.timeout_ns);
+    const uint64_t deadline = ferry_deadline(status == FERRY_OK ? mesh->config.timeout_ns : FERRY_GRACE_NS);
     const struct ferry_circle *circle = &round->circle;
     for (int rank = circle->place * FERRY_FAN_OUT + 1;
          rank < circle->size && source_of(round, rank) == circle->place; rank++) {
@@ -170,20 +176,33 @@ static int relay(const struct round *round, int status)
     return ferry_outcome_raise(&outcome);
 }
 
+/* A part that there is no memory for becomes a failure, whose reason is short. */
+static int send_part(const struct round *round, int status, const void *mine)
+{
+    const int leader = peer_at(round, 0);
+    const uint64_t deadline = ferry_deadline(round->mesh->config.timeout_ns);
+    if (status == FERRY_OK) {
+        status = ferry_mesh_try_send(round->mesh, leader, header_of(round, FERRY_OK, round->bytes), mine,
+                                     deadline);
+        if (status != FERRY_ERR_MEMORY)
+            return status;
+    }
+    return ferry_mesh_send(round->mesh, leader, header_of(round, status, strlen(ferry_last_error())),
+                           ferry_last_error(), deadline);
+}
+
 static int follow(const struct round *round, int own_status, const void *mine)
 {
-    struct ferry_mesh *mesh = round->mesh;
-    const uint64_t timeout_ns = mesh->config.timeout_ns;
-    const void *data = own_status == FERRY_OK ? mine : ferry_last_error();
-    struct ferry_header header =
-        header_of(round, own_status, own_status == FERRY_OK ? round->bytes : strlen(ferry_last_error()));
     const int source = source_of(round, round->circle.place);
-    int status = ferry_mesh_send(mesh, peer_at(round, 0), header, data, ferry_deadline(timeout_ns));
+    int status = send_part(round, own_status, mine);
     /* Rank 0 may have left its verdict and gone. */
     if (status == FERRY_OK || status == FERRY_ERR_PEER_GONE)
-        status = take_verdict(round, source == 0 ? total_bytes(round) : 0);
+        status = take_verdict(round, verdict_bytes(round, source));
+    /* If only this rank's line is lost, the others have had a good verdict. */
     if (status != FERRY_OK)
-        return status;
+        return status == FERRY_ERR_PEER_GONE ? relay(round, status) : status;
+    if (source > 0 && round->has_addresses)
+        ferry_mesh_set_address(round->mesh, source, *(const struct ferry_address *)round->all);
     return relay(round, source == 0 ? FERRY_OK : take_result(round, source, total_bytes(round)));
 }
 

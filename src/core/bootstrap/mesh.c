@@ -5,6 +5,7 @@
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 
+#include "base/shortage.h"
 #include "core/bootstrap/forks.h"
 #include "core/bootstrap/switchboard.h"
 
@@ -166,6 +167,12 @@ static bool is_aborted(const struct ferry_mesh *mesh, enum ferry_message_type ty
     return mesh->aborted && (!may_follow_abort(type) || ferry_predates_abort(deadline));
 }
 
+static int given_up(int rank)
+{
+    return ferry_fail(FERRY_ERR_PEER_GONE,
+                      "the line to rank %d was given up: out of memory for a control message", rank);
+}
+
 static int check_alive(const struct ferry_mesh *mesh, int rank, enum ferry_message_type type,
                        uint64_t deadline)
 {
@@ -177,6 +184,8 @@ static int check_alive(const struct ferry_mesh *mesh, int rank, enum ferry_messa
         return ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has aborted, or has failed to start", rank);
     if (peer->leaving && (!may_be_clean_up || !peer->lines))
         return ferry_fail(FERRY_ERR_PEER_GONE, "peer %d was dropped", rank);
+    if (peer->was_given_up && !peer->lines)
+        return given_up(rank);
     /* A line that is still being dialled or read may hold the peer's last messages. */
     if ((peer->gone && !peer->lines && !peer->dialling) || (peer->aborted && !may_be_clean_up))
         return ferry_fail(FERRY_ERR_PEER_GONE,
@@ -248,9 +257,18 @@ static int absent(const struct ferry_mesh *mesh, int rank)
                       where.text);
 }
 
+static bool may_pass(struct ferry_mesh *mesh, int status, unsigned *tries)
+{
+    pthread_mutex_unlock(&mesh->lock);
+    const bool may = ferry_shortage_may_pass(status, tries);
+    pthread_mutex_lock(&mesh->lock);
+    return may;
+}
+
 static int connect_to(struct ferry_mesh *mesh, int rank, enum ferry_message_type type, uint64_t deadline)
 {
     struct ferry_peer *peer = &mesh->peers[rank];
+    unsigned tries = 0;
     for (uint64_t next_try = 0, pause_ns = REDIAL_NS;;) {
         int status = check_alive(mesh, rank, type, deadline);
         if (status != FERRY_OK || peer->sender)
@@ -265,7 +283,7 @@ static int connect_to(struct ferry_mesh *mesh, int rank, enum ferry_message_type
         status = dial(mesh, rank, type, deadline);
         peer->dialling = false;
         pthread_cond_broadcast(&mesh->changed);
-        if (status != FERRY_OK && status != FERRY_AGAIN)
+        if (status != FERRY_OK && status != FERRY_AGAIN && !may_pass(mesh, status, &tries))
             return status;
         next_try = ferry_deadline(pause_ns);
         if (ferry_mesh_is_guest(mesh, rank) && pause_ns < SLOWEST_REDIAL_NS)
@@ -294,38 +312,54 @@ static void end_call(struct ferry_mesh *mesh, int peer)
         pthread_cond_broadcast(&mesh->changed);
 }
 
-int ferry_mesh_send(struct ferry_mesh *mesh, int peer, struct ferry_header header, const void *data,
-                    uint64_t deadline)
+/* Takes the message, which is NULL if there was no memory for it. */
+static int deliver(struct ferry_mesh *mesh, int peer, enum ferry_message_type type,
+                   struct ferry_message *message, uint64_t deadline)
 {
-    struct ferry_message *message = ferry_message_create(header, data);
-    if (!message)
-        return ferry_fail_memory("a control message");
     pthread_mutex_lock(&mesh->lock);
     mesh->peers[peer].callers++;
-    int status = connect_to(mesh, peer, header.type, deadline);
-    if (status == FERRY_OK)
-        status =
-            await_sent(mesh, peer, header.type, ferry_switchboard_enqueue(mesh, peer, message), deadline);
-    else
+    int status = connect_to(mesh, peer, type, deadline);
+    if (status != FERRY_OK) {
         ferry_message_destroy(message);
+    } else if (message) {
+        status = await_sent(mesh, peer, type, ferry_switchboard_enqueue(mesh, peer, message), deadline);
+    } else {
+        ferry_switchboard_give_up(mesh, peer);
+        status = given_up(peer);
+    }
     end_call(mesh, peer);
     pthread_mutex_unlock(&mesh->lock);
     return status;
 }
 
+int ferry_mesh_send(struct ferry_mesh *mesh, int peer, struct ferry_header header, const void *data,
+                    uint64_t deadline)
+{
+    return deliver(mesh, peer, header.type, ferry_message_create(header, data), deadline);
+}
+
+int ferry_mesh_try_send(struct ferry_mesh *mesh, int peer, struct ferry_header header, const void *data,
+                        uint64_t deadline)
+{
+    struct ferry_message *message = ferry_message_create(header, data);
+    return message ? deliver(mesh, peer, header.type, message, deadline)
+                   : ferry_fail_memory("a control message");
+}
+
 void ferry_mesh_post(struct ferry_mesh *mesh, int peer, struct ferry_header header, const void *data, int fd)
 {
     struct ferry_message *message = ferry_message_create(header, data);
-    if (!message) {
+    if (message)
+        message->fd = fd;
+    else
         ferry_close(&fd);
-        return;
-    }
-    message->fd = fd;
     pthread_mutex_lock(&mesh->lock);
-    if (mesh->peers[peer].sender)
+    if (!mesh->peers[peer].sender)
+        ferry_message_destroy(message);
+    else if (message)
         ferry_switchboard_enqueue(mesh, peer, message);
     else
-        ferry_message_destroy(message);
+        ferry_switchboard_give_up(mesh, peer);
     pthread_mutex_unlock(&mesh->lock);
 }
 
@@ -437,7 +471,7 @@ int ferry_mesh_request(struct ferry_mesh *mesh, int peer, const struct ferry_req
     struct ferry_header asked = {FERRY_MESSAGE_REQUEST, request->kind, tag, request->bytes};
     struct ferry_header wanted = {FERRY_MESSAGE_REPLY, 0, tag, FERRY_MAX_MESSAGE};
     struct ferry_message *reply = NULL;
-    int status = ferry_mesh_send(mesh, peer, asked, request->data, deadline);
+    int status = ferry_mesh_try_send(mesh, peer, asked, request->data, deadline);
     if (status == FERRY_OK)
         status = ferry_mesh_receive(mesh, peer, &wanted, deadline, &reply);
     if (status == FERRY_OK)

@@ -66,6 +66,7 @@ struct ferry_peer {
     struct ferry_line *lines;
     int dialled_fd; /* while a thread is in a handshake, else -1 */
     bool dialling, aborted, gone;
+    bool was_given_up;      /* for want of memory */
     uint64_t withdrew_from; /* a founding */
     uint64_t parts;         /* that it has brought to rank 0's allgathers */
     struct ferry_message_queue inbox;
@@ -132,9 +133,14 @@ void ferry_mesh_abort(struct ferry_mesh *mesh);
 void ferry_mesh_halt(struct ferry_mesh *mesh);
 void ferry_mesh_destroy(struct ferry_mesh *mesh);
 
-/* Returns once the socket has taken all of it. */
+/* Returns once the socket has taken all of it. With no memory for it, it hangs up, as the peer may be
+ * waiting. */
 int ferry_mesh_send(struct ferry_mesh *mesh, int peer, struct ferry_header header, const void *data,
                     uint64_t deadline);
+
+/* The same, but a lack of memory is only an error. */
+int ferry_mesh_try_send(struct ferry_mesh *mesh, int peer, struct ferry_header header, const void *data,
+                        uint64_t deadline);
 
 /* Never blocks and never dials: if there is no line to the peer, the message is dropped. Takes `fd`. */
 void ferry_mesh_post(struct ferry_mesh *mesh, int peer, struct ferry_header header, const void *data, int fd);

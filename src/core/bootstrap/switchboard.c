@@ -1,10 +1,10 @@
 #include "core/bootstrap/switchboard.h"
 
-#include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
+#include "base/shortage.h"
 #include "base/thread.h"
 
 enum {
@@ -24,8 +24,11 @@ struct switchboard {
 static int watch(struct ferry_mesh *mesh, int operation, int fd, uint32_t events, void *what)
 {
     struct epoll_event event = {.events = events, .data.ptr = what};
-    if (epoll_ctl(mesh->epoll_fd, operation, fd, &event) != 0)
-        return ferry_fail_errno("cannot watch a control socket");
+    for (unsigned tries = 0; epoll_ctl(mesh->epoll_fd, operation, fd, &event) != 0;) {
+        const int status = ferry_fail_errno("cannot watch a control socket");
+        if (!ferry_shortage_may_pass(status, &tries))
+            return status;
+    }
     return FERRY_OK;
 }
 
@@ -36,11 +39,11 @@ int ferry_switchboard_watch_listener(struct ferry_mesh *mesh, int *listener)
 
 static int add_line(struct ferry_mesh *mesh, int fd, struct ferry_line **line)
 {
-    *line = malloc(sizeof(**line));
+    *line = ferry_reserve_alloc(sizeof(**line));
     int status =
         *line ? watch(mesh, EPOLL_CTL_ADD, fd, EPOLLIN, *line) : ferry_fail_memory("a control socket");
     if (status != FERRY_OK) {
-        free(*line);
+        ferry_reserve_free(*line);
         ferry_close(&fd);
         return status;
     }
@@ -80,13 +83,23 @@ int ferry_switchboard_adopt(struct ferry_mesh *mesh, int fd, int peer)
     return status;
 }
 
+void ferry_switchboard_give_up(struct ferry_mesh *mesh, int rank)
+{
+    struct ferry_peer *peer = &mesh->peers[rank];
+    ferry_log(FERRY_LOG_ERROR, "hanging up on rank %d: out of memory for a control message", rank);
+    peer->was_given_up = true;
+    for (const struct ferry_line *line = peer->lines; line; line = line->next_of_peer)
+        shutdown(line->wire.fd, SHUT_RDWR);
+}
+
 static void flush(struct ferry_mesh *mesh, struct ferry_line *line)
 {
     if (line->wire.outgoing.first)
         mesh->peers[line->peer].sent += ferry_wire_flush(&line->wire);
     bool wants = line->wire.outgoing.first != NULL;
-    if (wants != line->wants_to_write)
-        watch(mesh, EPOLL_CTL_MOD, line->wire.fd, wants ? EPOLLIN | EPOLLOUT : EPOLLIN, line);
+    if (wants != line->wants_to_write &&
+        watch(mesh, EPOLL_CTL_MOD, line->wire.fd, wants ? EPOLLIN | EPOLLOUT : EPOLLIN, line) != FERRY_OK)
+        ferry_switchboard_give_up(mesh, line->peer);
     line->wants_to_write = wants;
 }
 
@@ -108,6 +121,8 @@ static void send_header(struct ferry_mesh *mesh, int rank, struct ferry_header h
     struct ferry_message *message = ferry_message_create(header, NULL);
     if (message)
         ferry_switchboard_enqueue(mesh, rank, message);
+    else
+        ferry_switchboard_give_up(mesh, rank);
 }
 
 void ferry_switchboard_send_abort(struct ferry_mesh *mesh, int rank)
@@ -150,7 +165,7 @@ static int drop_line(struct switchboard *board, struct ferry_line *line)
         line->next->link = line->link;
     epoll_ctl(mesh->epoll_fd, EPOLL_CTL_DEL, line->wire.fd, NULL);
     ferry_wire_close(&line->wire);
-    free(line);
+    ferry_reserve_free(line);
     pthread_cond_broadcast(&mesh->changed);
     return gone;
 }
@@ -249,7 +264,9 @@ static int read_messages(struct switchboard *board, struct ferry_line *line)
         ferry_message_queue_push(is_request ? &board->requests : &board->mesh->peers[line->peer].inbox,
                                  message);
     }
-    if (status != FERRY_OK && status != FERRY_AGAIN && status != FERRY_ERR_PEER_GONE)
+    if (status == FERRY_ERR_MEMORY)
+        ferry_switchboard_give_up(board->mesh, line->peer);
+    else if (status != FERRY_OK && status != FERRY_AGAIN && status != FERRY_ERR_PEER_GONE)
         ferry_log(FERRY_LOG_ERROR, "hanging up on rank %d: %s", line->peer, ferry_last_error());
     return status;
 }

@@ -1,15 +1,17 @@
 #include "core/bootstrap/wire.h"
 
 #include <assert.h>
-#include <stdlib.h>
 #include <string.h>
 
+#include "base/shortage.h"
 #include "base/status.h"
 
 #define HEADER_AT offsetof(struct ferry_message, header)
 
 static_assert(offsetof(struct ferry_message, data) == HEADER_AT + sizeof(struct ferry_header),
               "a header and its data are sent as one piece");
+static_assert(sizeof(struct ferry_message) + FERRY_MAX_REQUEST < FERRY_RESERVE_BLOCK_BYTES,
+              "any request fits in the reserve");
 
 static const struct {
     size_t most_bytes;
@@ -29,7 +31,7 @@ static const struct {
 
 struct ferry_message *ferry_message_create(struct ferry_header header, const void *data)
 {
-    struct ferry_message *message = malloc(sizeof(*message) + header.bytes + 1);
+    struct ferry_message *message = ferry_reserve_alloc(sizeof(*message) + header.bytes + 1);
     if (!message)
         return NULL;
     *message = (struct ferry_message){.fd = -1, .header = header};
@@ -43,7 +45,7 @@ void ferry_message_destroy(struct ferry_message *message)
 {
     if (message)
         ferry_close(&message->fd);
-    free(message);
+    ferry_reserve_free(message);
 }
 
 void ferry_message_queue_push(struct ferry_message_queue *queue, struct ferry_message *message)
