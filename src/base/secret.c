@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/shortage.h"
 #include "base/status.h"
 #include "base/text.h"
 
@@ -97,13 +98,24 @@ struct ferry_token ferry_process_token(void)
     return process_token;
 }
 
+/* Another name would put the rank on a node of its own, and its traffic on the network. */
+static struct ferry_token unknown_node(void)
+{
+    ferry_set_error_errno("cannot find out which node this is");
+    return (struct ferry_token){{0, 0}};
+}
+
 struct ferry_token ferry_node_token(void)
 {
     char name[160] = "";
     struct stat namespace;
-    if (!ferry_read_line("/proc/sys/kernel/random/boot_id", name, sizeof(name)))
-        gethostname(name, sizeof(name) - 1);
+    errno = 0;
+    if (!ferry_read_line("/proc/sys/kernel/random/boot_id", name, sizeof(name)) &&
+        (ferry_errno_is_shortage() || gethostname(name, sizeof(name) - 1) != 0))
+        return unknown_node();
     if (stat("/proc/thread-self/ns/net", &namespace) == 0 || stat("/proc/self/ns/net", &namespace) == 0)
         ferry_append(name, sizeof(name), " %lu", (unsigned long)namespace.st_ino);
+    else if (ferry_errno_is_shortage())
+        return unknown_node();
     return ferry_token_of_text(name);
 }

@@ -29,7 +29,10 @@ struct ferry_token ferry_token_with_secret(struct ferry_token key, const char *s
 /* Differs between processes, forked ones too. Process ids repeat across containers. */
 struct ferry_token ferry_process_token(void);
 
-/* The same for processes that can reach each other's local sockets: one boot, one network namespace. */
+/*
+ * The same for processes that can reach each other's local sockets: one boot, one network namespace. All
+ * zeros, with the reason as the last error, if a shortage keeps that from being read.
+ */
 struct ferry_token ferry_node_token(void);
 
 #endif

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/settings.h"
+#include "base/shortage.h"
 #include "core/bootstrap/meeting.h"
 #include "core/channel.h"
 #include "core/crossing.h"
@@ -17,6 +18,24 @@ struct introduction {
     struct ferry_token node, nonce;
     uint64_t counter_start;
 };
+
+/* In the place of a status: the rank has no room for the others' reasons, so none are gathered. */
+enum { HAS_NO_MEMORY = INT32_MIN };
+
+/* Even a rank with no memory takes part in the first round. It never reads what it gathers. */
+static int decline(const struct ferry_founders *founders)
+{
+    static struct introduction unread[FERRY_MAX_RANKS];
+    const struct introduction mine = {
+        .status = HAS_NO_MEMORY, .rank = founders->self.rank, .version = FERRY_PROTOCOL_VERSION};
+    founders->allgather(founders->context, &mine, unread, sizeof(mine));
+    return ferry_fail_memory("a communicator");
+}
+
+static int32_t status_in(const void *all, size_t bytes, int rank)
+{
+    return *(const int32_t *)((const char *)all + (size_t)rank * bytes);
+}
 
 /* Reasons are long, so they are gathered only once some rank has failed. */
 static int explain_failure(const struct ferry_founders *founders, const struct ferry_outcome *mine,
@@ -34,7 +53,10 @@ static int exchange(const struct ferry_founders *founders, const struct ferry_ou
     *mine = outcome->status;
     int status = founders->allgather(founders->context, mine, all, bytes);
     for (int rank = 0; rank < founders->self.size && status == FERRY_OK; rank++)
-        if (*(const int32_t *)((const char *)all + (size_t)rank * bytes) != FERRY_OK)
+        if (status_in(all, bytes, rank) == HAS_NO_MEMORY)
+            status = ferry_fail(FERRY_ERR_REMOTE, "rank %d failed to start: out of memory", rank);
+    for (int rank = 0; rank < founders->self.size && status == FERRY_OK; rank++)
+        if (status_in(all, bytes, rank) != FERRY_OK)
             status = explain_failure(founders, outcome, rank, all);
     return outcome->status != FERRY_OK ? ferry_outcome_raise(outcome) : status;
 }
@@ -48,6 +70,8 @@ static int introduce(ferry_comm *comm, const struct ferry_founders *founders, co
                                 .version = FERRY_PROTOCOL_VERSION,
                                 .cpu_words = ferry_member_cpu_words(),
                                 .node = ferry_node_token()};
+    if (ferry_token_equal(mine.node, (struct ferry_token){{0, 0}}))
+        ferry_outcome_keep(&outcome, FERRY_ERR_SYSTEM);
     ferry_outcome_keep(&outcome, ferry_options_resolve(options, &comm->options));
     ferry_outcome_keep(&outcome, ferry_token_random(&mine.nonce));
     ferry_outcome_keep(&outcome, ferry_token_random(&comm->guests.secret));
@@ -100,7 +124,7 @@ static int begin(const struct ferry_founders *founders, const ferry_options *opt
     const size_t size = (size_t)founders->self.size;
     ferry_comm *made = *comm = malloc(sizeof(*made));
     if (!made)
-        return ferry_fail_memory("a communicator");
+        return decline(founders);
     *made = (ferry_comm){.rank = founders->self.rank,
                          .size = founders->self.size,
                          .peer_count = founders->self.size,
@@ -119,7 +143,7 @@ static int begin(const struct ferry_founders *founders, const ferry_options *opt
     void *card = calloc(1, sizeof(union record));
     int status = cards.all && card && made->members && made->contacts
                      ? introduce(made, founders, options, &cards)
-                     : ferry_fail_memory("a communicator");
+                     : decline(founders);
     if (status == FERRY_OK)
         status = swap_cards(made, founders, &cards, card);
     ferry_cells_init(&made->host_cells, FERRY_NONE, made->pace.numa_node);
@@ -254,8 +278,13 @@ static int attend(const struct arrival *arrival, ferry_comm **comm)
     uint64_t timeout_ns = ferry_options_timeout_ns(&arrival->options);
     if (arrival->outcome.status != FERRY_OK && timeout_ns > BAD_NEWS_TIMEOUT_NS)
         timeout_ns = BAD_NEWS_TIMEOUT_NS;
-    int status = ferry_meeting_open(&arrival->meeting, timeout_ns,
+    int status = FERRY_OK;
+    unsigned tries = 0;
+    /* An id's listener is closed by a failure, which tells the others. */
+    do
+        status = ferry_meeting_open(&arrival->meeting, timeout_ns,
                                     ferry_options_keepalive_ns(&arrival->options), &mesh);
+    while (arrival->meeting.listener < 0 && ferry_shortage_may_pass(status, &tries));
     if (status != FERRY_OK)
         return status;
     const struct ferry_founders founders = {arrival->meeting.self, gather_by_mesh, mesh};

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/settings.h"
+#include "base/shortage.h"
 
 struct id_content {
     struct ferry_address address;
@@ -42,8 +43,12 @@ int ferry_meeting_at(const char *address, const char *secret, int rank, int size
         return ferry_fail(FERRY_ERR_ARGUMENT, "secret is empty; all ranks need the same private text");
     *meeting = (struct ferry_meeting){.self = {rank, size, ferry_token_of_text(secret)}, .listener = -1};
     int status = ferry_check_rank(rank, size);
-    if (status == FERRY_OK)
+    if (status != FERRY_OK)
+        return status;
+    unsigned tries = 0;
+    do
         status = ferry_address_resolve(address, &meeting->address);
+    while (ferry_shortage_may_pass(status, &tries));
     meeting->listen_on = ferry_address_to_listen_on(address, meeting->address);
     return status;
 }
