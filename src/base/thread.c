@@ -34,6 +34,17 @@ int ferry_thread_start(pthread_t *thread, const char *name, void *(*run)(void *)
     return FERRY_OK;
 }
 
+int ferry_once_run(struct ferry_once *once, int (*step)(void))
+{
+    if (once->is_done)
+        return FERRY_OK;
+    pthread_mutex_lock(&once->lock);
+    const int status = once->is_done ? FERRY_OK : step();
+    once->is_done = status == FERRY_OK;
+    pthread_mutex_unlock(&once->lock);
+    return status;
+}
+
 /*
  * A yield that let another thread run counts as a switch. So the count tells whether the core is contended.
  */

@@ -6,10 +6,10 @@
 #include <string.h>
 
 #include "base/status.h"
+#include "base/thread.h"
 
 struct ferry_driver ferry_driver;
 
-static struct ferry_outcome loading;
 static PFN_cuGetProcAddress_v12000 find;
 static _Atomic(CUcontext) contexts[2 * FERRY_MAX_GPUS]; /* the primary ones, then our own */
 
@@ -51,16 +51,10 @@ static int load(void)
     return status == FERRY_OK ? FERRY_CU(Init, 0) : status;
 }
 
-static void load_once(void)
-{
-    ferry_outcome_keep(&loading, load());
-}
-
 int ferry_driver_load(void)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, load_once);
-    return ferry_outcome_raise(&loading);
+    static struct ferry_once once = FERRY_ONCE_INITIALIZER;
+    return ferry_once_run(&once, load);
 }
 
 bool ferry_driver_find(const char *name, int version, void *function)

@@ -90,7 +90,7 @@ enum { FERRY_MAX_GPUS = 1024 };
 /* Filled in once ferry_driver_load() has succeeded. */
 extern struct ferry_driver ferry_driver;
 
-/* Tries once, and gives the same answer ever after. */
+/* After a failure, the next call tries again. */
 int ferry_driver_load(void);
 
 /* For a call that the driver may lack. `function` points to a pointer to a function. */

@@ -8,11 +8,11 @@
 #include <ucs/debug/log_def.h>
 
 #include "base/clock.h"
+#include "base/thread.h"
 
 struct ferry_ucp ferry_ucp;
 
 static __typeof__(ucs_status_string) *status_string;
-static struct ferry_outcome loading;
 
 static _Thread_local struct {
     bool listens;
@@ -123,14 +123,8 @@ static int load(void)
     return FERRY_OK;
 }
 
-static void load_once(void)
-{
-    ferry_outcome_keep(&loading, load());
-}
-
 int ferry_ucx_load(void)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, load_once);
-    return ferry_outcome_raise(&loading);
+    static struct ferry_once once = FERRY_ONCE_INITIALIZER;
+    return ferry_once_run(&once, load);
 }

@@ -7,10 +7,9 @@
 #include <sys/resource.h>
 
 #include "base/status.h"
+#include "base/thread.h"
 
 struct ferry_ibv ferry_ibv;
-
-static struct ferry_outcome loading;
 
 static int find_symbols(void *library)
 {
@@ -47,16 +46,10 @@ static int load(void)
     return status;
 }
 
-static void load_once(void)
-{
-    ferry_outcome_keep(&loading, load());
-}
-
 int ferry_ibv_load(void)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, load_once);
-    return ferry_outcome_raise(&loading);
+    static struct ferry_once once = FERRY_ONCE_INITIALIZER;
+    return ferry_once_run(&once, load);
 }
 
 int ferry_ibv_fail(const char *device, const char *what, int error)

@@ -40,7 +40,7 @@ struct ferry_ibv {
 /* Filled in once ferry_ibv_load() has succeeded. */
 extern struct ferry_ibv ferry_ibv;
 
-/* Tries once, and gives the same answer ever after. */
+/* After a failure, the next call tries again. */
 int ferry_ibv_load(void);
 
 /* Fails with "DEVICE cannot WHAT" and the text of `error`; with the limit, if that may be the cause. */
