@@ -3,16 +3,13 @@
 #include <ctype.h>
 #include <numa.h>
 #include <numaif.h>
-#include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/status.h"
 #include "base/text.h"
-
-/* libnuma fills its caches without a lock of its own. */
-static pthread_mutex_t numa_lock = PTHREAD_MUTEX_INITIALIZER;
 
 int ferry_pci_numa_node(const char *pci)
 {
@@ -31,15 +28,20 @@ bool ferry_numa_node_exists(int node)
            numa_bitmask_isbitset(numa_nodes_ptr, (unsigned)node);
 }
 
+/* The list reads "0-15,32-47". libnuma's calls for masks would end the process if it were out of memory. */
 static void node_cpus(int node, struct ferry_cpus *cpus)
 {
-    pthread_mutex_lock(&numa_lock);
-    struct bitmask *mask = numa_allocate_cpumask();
-    if (numa_node_to_cpus(node, mask) == 0)
-        for (unsigned cpu = 0; cpu < 64 * FERRY_CPU_WORDS; cpu++)
-            cpus->word[cpu / 64] |= (uint64_t)numa_bitmask_isbitset(mask, cpu) << cpu % 64;
-    numa_free_cpumask(mask);
-    pthread_mutex_unlock(&numa_lock);
+    char path[64];
+    char list[4096];
+    snprintf(path, sizeof(path), "/sys/devices/system/node/node%d/cpulist", node);
+    if (!ferry_read_line(path, list, sizeof(list)))
+        return;
+    for (char *next = list; isdigit((unsigned char)*next); next += *next == ',') {
+        uint64_t cpu = strtoull(next, &next, 10);
+        const uint64_t last = *next == '-' ? strtoull(next + 1, &next, 10) : cpu;
+        for (; cpu <= last && cpu < 64 * FERRY_CPU_WORDS; cpu++)
+            cpus->word[cpu / 64] |= (uint64_t)1 << cpu % 64;
+    }
 }
 
 void ferry_cpus_near(int node, struct ferry_cpus *cpus)
@@ -82,10 +84,11 @@ void ferry_thread_move_to(int node)
 
 void ferry_pages_prefer(void *pages, size_t bytes, int node)
 {
-    if (!ferry_numa_node_exists(node))
+    enum { MOST_NODES = 1024, BITS = 8 * sizeof(unsigned long) };
+    unsigned long nodes[MOST_NODES / BITS] = {0};
+    if (node >= MOST_NODES || !ferry_numa_node_exists(node))
         return;
-    struct bitmask *nodes = numa_bitmask_setbit(numa_allocate_nodemask(), (unsigned)node);
-    if (mbind(pages, bytes, MPOL_PREFERRED, nodes->maskp, nodes->size + 1, 0) != 0)
+    nodes[node / BITS] = 1UL << node % BITS;
+    if (mbind(pages, bytes, MPOL_PREFERRED, nodes, MOST_NODES + 1, 0) != 0)
         ferry_log(FERRY_LOG_INFO, "cannot place memory on NUMA node %d: %m", node);
-    numa_free_nodemask(nodes);
 }
