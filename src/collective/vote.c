@@ -14,6 +14,9 @@ static int explain(ferry_comm *comm, const struct ferry_outcome *own, int culpri
     int status = ferry_allgather(comm, own, all, sizeof(*own));
     if (status == FERRY_OK && all)
         status = ferry_fail(FERRY_ERR_REMOTE, "rank %d failed: %s", culprit, all[culprit].reason);
+    else if (!all)
+        status = ferry_fail(FERRY_ERR_REMOTE, "rank %d failed, and this one is out of memory for the reason",
+                            culprit);
     free(all);
     return status;
 }
@@ -32,6 +35,8 @@ int ferry_coll_agree(ferry_comm *comm, int status, bool *holds)
         if (all[rank].status != FERRY_OK)
             status = explain(comm, &own, rank);
     }
+    if (!all)
+        status = ferry_fail_memory("collectives");
     free(all);
     return own.status != FERRY_OK ? ferry_outcome_raise(&own) : status;
 }
