@@ -77,6 +77,9 @@ static inline bool ferry_team_has_rank(const ferry_team *team, int rank)
 /* The first vote: all have been asked for the same team. It gives the team its id. */
 int ferry_team_agree(ferry_team *team, int status);
 
+/* Its stand-in for a rank that has failed before it had a team to vote with. */
+int ferry_team_decline(ferry_comm *comm, const ferry_team_options *options, int status);
+
 /* An allgather too. If any member passes a failure, all get that of the first such. */
 int ferry_team_vote(ferry_team *team, int status, const void *mine, void *all, size_t bytes);
 

@@ -270,6 +270,26 @@ int ferry_team_agree(ferry_team *team, int status)
     return ballot.outcome.status != FERRY_OK ? ferry_outcome_raise(&ballot.outcome) : status;
 }
 
+static bool is_named_earlier(const ferry_team_options *options, int index)
+{
+    for (int i = 0; options->ranks && i < index; i++)
+        if (options->ranks[i] == options->ranks[index])
+            return true;
+    return false;
+}
+
+int ferry_team_decline(ferry_comm *comm, const ferry_team_options *options, int status)
+{
+    struct ballot ballot = {.vote = 0, .deadline = ferry_comm_deadline(comm)};
+    ferry_outcome_keep(&ballot.outcome, status);
+    for (int i = 0; i < (options->ranks ? options->rank_count : comm->size); i++) {
+        const int rank = options->ranks ? options->ranks[i] : i;
+        if (rank >= 0 && rank < comm->size && rank != comm->rank && !is_named_earlier(options, i))
+            send_ballot(comm, rank, ++comm->contacts[rank].teams, &ballot);
+    }
+    return ferry_outcome_raise(&ballot.outcome);
+}
+
 /* ---- The end ---- */
 
 static bool is_settled(int status)
