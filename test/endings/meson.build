@@ -28,6 +28,7 @@ if has_cuda
   endings_on_double = executable(
     'endings-on-double',
     endings_cases,
+    '../../harness/stream.c', # without the CUDA runtime
     implicit_include_directories: false,
     link_whole: rig_on_double,
     dependencies: [ferry_internal, double_harness, checks],
