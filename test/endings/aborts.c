@@ -1,11 +1,9 @@
 /* Rank 0 aborts from another thread, while nothing that it could ask for help would answer. */
+#include <dlfcn.h>
 #include <pthread.h>
 #include <semaphore.h>
 
 #include "test/endings/vigil.h"
-
-/* There only on the driver's double. */
-void double_hold_calls(bool hold) __attribute__((weak));
 
 struct abort {
     ferry_comm *comm;
@@ -117,6 +115,8 @@ TEST(an_abort_needs_no_help_from_a_proxy_that_is_in_a_handler)
 
 /* ---- A stuck driver. A real one waits in a free until the kernel has ended. ---- */
 
+static void (*double_hold_calls)(bool hold); /* NULL but on the driver's double */
+
 static void *free_memory(void *memory)
 {
     harness_gpu_free_bytes(); /* which gives this thread the context */
@@ -148,7 +148,10 @@ static void abort_beside_stuck_driver(struct rank *rank)
 
 TEST(an_abort_needs_no_help_from_a_stuck_driver)
 {
-    if (!suite.gpu_posts && !(double_hold_calls && suite.moves_gpu_memory))
+    void *driver = suite.moves_gpu_memory && !suite.gpu_posts ? dlopen("libcuda.so.1", RTLD_LAZY) : NULL;
+    if (driver)
+        *(void **)&double_hold_calls = dlsym(driver, "double_hold_calls");
+    if (!suite.gpu_posts && !double_hold_calls)
         test_skip("it takes kernels, or cuda_ipc on the driver's double");
     run_with(SPARED, abort_beside_stuck_driver);
 }

@@ -147,6 +147,49 @@ TEST(an_exit_ends_the_creation_of_a_communicator)
     }
 }
 
+/* ---- Ties. Ranks 0 and 1 are a team, and rank 0 has a channel to the victim. ---- */
+
+static ferry_team *tie_team(const struct rank *rank, ferry_channel **channel)
+{
+    const ferry_team_options pair = {(const int[]){0, 1}, 2, FERRY_SIDE_HOST, NULL};
+    ferry_team *team = NULL;
+    CHECK_OK(ferry_team_create(rank->comm, 64, &pair, &team));
+    if (rank->id == 0) {
+        *channel = open_to(rank, cast.victim);
+        CHECK_OK(ferry_team_tie(team, *channel));
+    }
+    return team;
+}
+
+static void lose_tied_peer(struct rank *rank)
+{
+    ferry_channel *channel = NULL;
+    ferry_team *untied = rank->id != cast.victim ? tie_team(rank, &channel) : NULL;
+    CHECK_OK(ferry_channel_close(channel));
+    ferry_team *tied = rank->id != cast.victim ? tie_team(rank, &channel) : NULL;
+    if (victim_falls(rank))
+        return;
+    CHECK_OK(ferry_team_status(tied));
+    survivor_is_ready();
+    while (ferry_team_status(tied) == FERRY_OK)
+        test_sleep_ms(1);
+    check_delay(rank, "the team failed", killed_at_ns(), ferry_now_ns(), EXIT_MS);
+    CHECK_STATUS(ferry_team_status(tied), FERRY_ERR_PEER_GONE);
+    check_names_victim("the team");
+    CHECK_OK(ferry_team_status(untied));
+
+    CHECK_FAILS(ferry_team_tie(NULL, channel), FERRY_ERR_ARGUMENT, "team");
+    CHECK_FAILS(ferry_team_tie(untied, NULL), FERRY_ERR_ARGUMENT, "channel");
+    CHECK_OK(ferry_team_channel_open(untied, NULL, &channel));
+    CHECK_FAILS(ferry_team_tie(untied, channel), FERRY_ERR_ARGUMENT, "a channel to one rank");
+    survivors_meet();
+}
+
+TEST(an_exit_fails_a_team_that_is_tied_to_it_until_the_channel_is_closed)
+{
+    kill_one_of(3, 2, suite_options(), lose_tied_peer);
+}
+
 /* ---- Collectives. On a network every rank is an island. ---- */
 
 enum { COLL_BYTES = 8 << 20 };

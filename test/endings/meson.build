@@ -71,3 +71,7 @@ foreach setup, cases : setups
     timeout: 1500,
   )
 endforeach
+
+if not is_under_tsan
+  subdir('chaos')
+endif

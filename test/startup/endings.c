@@ -1,8 +1,9 @@
 /* One rank fails, exits or aborts: the others hear of it at once, and not at the deadline. */
 #include <pthread.h>
+#include <signal.h>
 #include <sys/socket.h>
 
-#include "test/startup/job.h"
+#include "test/startup/nodes.h"
 
 static int culprit;
 static struct port port;
@@ -153,49 +154,43 @@ TEST(an_abort_ends_barriers_and_receives_on_both_sides)
     run_with_each_culprit(2, abort_while_blocked);
 }
 
-static ferry_comm *left_open;
+enum { KEEPALIVE_MS = 2000 };
 
-/* Returning from a rank's body is a return from main: exit() runs, with the proxy still copying. */
-static void leave_traffic_in_flight(int rank)
+/* The message fills the stopped rank's socket, which must not count as silence. */
+static void stop_and_then_vanish(int rank)
 {
-    enum { BYTES = 1 << 20 };
-    static void *memory;
-    ferry_region *region = NULL;
-    ferry_channel *channel = NULL;
-    left_open = job_join(rank);
-    CHECK_OK(ferry_alloc(left_open, FERRY_MEMORY_HOST, 2 * BYTES, &memory));
-    CHECK_OK(ferry_region_share(left_open, memory, 2 * BYTES, &region));
-    CHECK_OK(ferry_channel_open(left_open, 1 - rank, NULL, &channel));
+    enum { BYTES = 32 << 20 };
+    char *message = calloc(1, BYTES);
+    nodes_enter(rank);
+    ferry_comm *comm = job_join(rank);
+    const pid_t own = getpid();
+    pid_t all[3];
+    job_allgather(&rank, &own, all, sizeof(own));
+    if (rank == 2) {
+        CHECK(kill(all[1], SIGSTOP) == 0);
+        test_sleep_ms(KEEPALIVE_MS * 3 / 2);
+        CHECK(kill(all[1], SIGCONT) == 0);
+    } else {
+        test_sleep_ms(100);
+        CHECK_OK(rank == 0 ? ferry_send(comm, 1, 0, message, BYTES)
+                           : ferry_recv(comm, 0, 0, message, BYTES, NULL));
+    }
+    CHECK_OK(ferry_barrier(comm));
+    test_sleep_ms(300); /* for the last acknowledgements */
     job_sync();
-    const ferry_port out = ferry_channel_port(channel);
-    const ferry_ref ref = ferry_region_ref(region);
-    for (int i = 0; i < 200; i++)
-        CHECK_OK(ferry_put_signal(&out, ref, BYTES, ref, 0, BYTES));
-    job_sync();
+    const uint64_t began = test_now_ms();
+    if (rank == 1)
+        nodes_set_link("wire1", false);
+    CHECK_FAILS(ferry_recv(comm, rank == 0 ? 1 : 0, 0, NULL, 0, NULL), FERRY_ERR_PEER_GONE,
+                rank == 0 ? "rank 1" : "rank 0");
+    CHECK(test_now_ms() - began < 10 * KEEPALIVE_MS);
+    CHECK_OK(ferry_comm_destroy(comm));
+    free(message);
 }
 
-TEST(main_may_return_with_traffic_in_flight)
+TEST(with_no_deadline_a_stopped_rank_is_waited_for_and_a_vanished_node_is_not)
 {
-    job_run_processes(2, leave_traffic_in_flight);
-}
-
-static void destroy_left_open(void)
-{
-    CHECK_OK(ferry_comm_destroy(left_open));
-}
-
-/* Registered first, so that it runs after any exit handler that the library might have. */
-static void destroy_at_exit(int rank)
-{
-    if (rank != culprit)
-        CHECK(atexit(destroy_left_open) == 0);
-    leave_traffic_in_flight(rank);
-}
-
-TEST(an_exit_handler_may_destroy_the_communicator)
-{
-    culprit = -1;
-    job_run_processes(2, destroy_at_exit);
-    culprit = 0; /* and now its peer just leaves */
-    job_run_processes(2, destroy_at_exit);
+    setenv("FERRY_TIMEOUT_MS", "never", 1);
+    set_number("FERRY_KEEPALIVE_MS", KEEPALIVE_MS);
+    nodes_run(3, stop_and_then_vanish);
 }
