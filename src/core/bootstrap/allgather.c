@@ -97,10 +97,23 @@ static void gather(const struct round *round, struct ferry_outcome *verdict)
     ferry_outcome_keep(verdict, ferry_absentees_check(&absentees));
 }
 
+/* A rank that goes away now has done its part, and will be missed in the next call. */
+static int hand_out(const struct round *round)
+{
+    const uint64_t deadline = ferry_deadline(round->mesh->config.timeout_ns);
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    for (int rank = 1; rank < round->circle.size; rank++) {
+        const int source = source_of(round, rank);
+        const int sent = ferry_mesh_send(
+            round->mesh, peer_at(round, rank), header_of(round, FERRY_OK, verdict_bytes(round, source)),
+            source > 0 ? round->all + (size_t)source * round->bytes : round->all, deadline);
+        ferry_outcome_keep(&outcome, sent == FERRY_ERR_MEMORY ? sent : FERRY_OK);
+    }
+    return ferry_outcome_raise(&outcome);
+}
+
 static int lead(const struct round *round, int own_status, const void *mine)
 {
-    struct ferry_mesh *mesh = round->mesh;
-    const int size = round->circle.size;
     struct ferry_outcome verdict = {FERRY_OK, ""};
     if (own_status != FERRY_OK)
         ferry_outcome_keep(&verdict, ferry_fail(FERRY_ERR_REMOTE, "rank %d failed: %s", peer_at(round, 0),
@@ -109,18 +122,11 @@ static int lead(const struct round *round, int own_status, const void *mine)
         memmove(round->all, mine, round->bytes);
     gather(round, &verdict);
 
-    const uint64_t deadline = ferry_deadline(mesh->config.timeout_ns);
-    /* A rank that goes away now has done its part, and will be missed in the next call. */
-    for (int rank = 1; rank < size; rank++) {
-        const int source = source_of(round, rank);
-        if (verdict.status != FERRY_OK)
-            ferry_mesh_post(mesh, peer_at(round, rank),
-                            header_of(round, verdict.status, strlen(verdict.reason)), verdict.reason, -1);
-        else
-            ferry_mesh_send(mesh, peer_at(round, rank),
-                            header_of(round, FERRY_OK, verdict_bytes(round, source)),
-                            source > 0 ? round->all + (size_t)source * round->bytes : round->all, deadline);
-    }
+    if (verdict.status == FERRY_OK)
+        return hand_out(round);
+    for (int rank = 1; rank < round->circle.size; rank++)
+        ferry_mesh_post(round->mesh, peer_at(round, rank),
+                        header_of(round, verdict.status, strlen(verdict.reason)), verdict.reason, -1);
     return ferry_outcome_raise(&verdict);
 }
 
