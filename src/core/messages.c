@@ -34,7 +34,7 @@ int ferry_send(ferry_comm *comm, int peer, uint32_t tag, const void *data, size_
     if (bytes > FERRY_MAX_MESSAGE)
         return ferry_fail(FERRY_ERR_LIMIT, "bytes is %zu; a message holds at most 1 GiB", bytes);
     struct ferry_header header = {FERRY_MESSAGE_USER, FERRY_OK, tag, bytes};
-    return ferry_mesh_send(comm->mesh, peer, header, data, ferry_comm_deadline(comm));
+    return ferry_mesh_try_send(comm->mesh, peer, header, data, ferry_comm_deadline(comm));
 }
 
 int ferry_recv(ferry_comm *comm, int peer, uint32_t tag, void *data, size_t capacity, size_t *bytes)

@@ -241,7 +241,7 @@ int ferry_team_create_sized(ferry_comm *comm, size_t bytes, const ferry_team_opt
         ferry_copy_sized(&wanted, sizeof(wanted), options, size);
     ferry_team *made = malloc(sizeof(*made));
     if (!made)
-        return ferry_fail_memory("a team");
+        return ferry_team_decline(comm, &wanted, ferry_fail_memory("a team"));
     *made = (ferry_team){.comm = comm,
                          .ranks = calloc((size_t)comm->size, sizeof(*made->ranks)),
                          .numbers = calloc((size_t)comm->size, sizeof(*made->numbers)),
@@ -251,7 +251,7 @@ int ferry_team_create_sized(ferry_comm *comm, size_t bytes, const ferry_team_opt
     if (!made->ranks || !made->numbers || !is_named) {
         free(is_named);
         free_team(made);
-        return ferry_fail_memory("a team");
+        return ferry_team_decline(comm, &wanted, ferry_fail_memory("a team"));
     }
     status = prepare(made, bytes, &wanted, is_named);
     free(is_named);

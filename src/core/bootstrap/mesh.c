@@ -167,12 +167,6 @@ static bool is_aborted(const struct ferry_mesh *mesh, enum ferry_message_type ty
     return mesh->aborted && (!may_follow_abort(type) || ferry_predates_abort(deadline));
 }
 
-static int given_up(int rank)
-{
-    return ferry_fail(FERRY_ERR_PEER_GONE,
-                      "the line to rank %d was given up: out of memory for a control message", rank);
-}
-
 static int check_alive(const struct ferry_mesh *mesh, int rank, enum ferry_message_type type,
                        uint64_t deadline)
 {
@@ -185,7 +179,8 @@ static int check_alive(const struct ferry_mesh *mesh, int rank, enum ferry_messa
     if (peer->leaving && (!may_be_clean_up || !peer->lines))
         return ferry_fail(FERRY_ERR_PEER_GONE, "peer %d was dropped", rank);
     if (peer->was_given_up && !peer->lines)
-        return given_up(rank);
+        return ferry_fail(FERRY_ERR_PEER_GONE,
+                          "the line to rank %d was given up: out of memory for a control message", rank);
     /* A line that is still being dialled or read may hold the peer's last messages. */
     if ((peer->gone && !peer->lines && !peer->dialling) || (peer->aborted && !may_be_clean_up))
         return ferry_fail(FERRY_ERR_PEER_GONE,
@@ -325,7 +320,7 @@ static int deliver(struct ferry_mesh *mesh, int peer, enum ferry_message_type ty
         status = await_sent(mesh, peer, type, ferry_switchboard_enqueue(mesh, peer, message), deadline);
     } else {
         ferry_switchboard_give_up(mesh, peer);
-        status = given_up(peer);
+        status = ferry_fail_memory("a control message");
     }
     end_call(mesh, peer);
     pthread_mutex_unlock(&mesh->lock);
