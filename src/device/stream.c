@@ -98,18 +98,21 @@ int ferry_stream_wait(int gpu, struct ferry_stream *stream, uint64_t deadline)
     return status;
 }
 
-/* The driver thread may keep the stream from ever running empty. */
-static int await_work_so_far(CUstream stream, uint64_t deadline)
+/* It waits for an event, since the driver thread may keep the stream from ever running empty. */
+static int fill_and_await(CUstream stream, CUevent event, void *to, const void *from, size_t bytes,
+                          uint64_t deadline)
 {
-    CUevent event = NULL;
-    int status = FERRY_CU(EventCreate, &event, CU_EVENT_DISABLE_TIMING);
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    int status = from ? ferry_stream_copy((struct ferry_stream *)stream, to, from, bytes)
+                      : FERRY_CU(MemsetD8Async, (CUdeviceptr)to, 0, bytes, stream);
     if (status != FERRY_OK)
         return status;
     status = FERRY_CU(EventRecord, event, stream);
-    if (status == FERRY_OK)
-        status = await(stream, event, deadline);
-    ferry_driver.EventDestroy(event);
-    return status;
+    ferry_outcome_keep(&outcome, status == FERRY_OK ? await(stream, event, deadline) : status);
+    /* The caller will free the memory, which the copy may not have reached yet. */
+    if (outcome.status != FERRY_OK)
+        await(stream, NULL, deadline);
+    return ferry_outcome_raise(&outcome);
 }
 
 int ferry_stream_fill(int gpu, struct ferry_stream *stream, void *to, const void *from, size_t bytes,
@@ -117,11 +120,13 @@ int ferry_stream_fill(int gpu, struct ferry_stream *stream, void *to, const void
 {
     struct ferry_driver_visit visit = ferry_driver_enter(gpu);
     int status = visit.status;
+    CUevent event = NULL;
     if (status == FERRY_OK)
-        status = from ? ferry_stream_copy(stream, to, from, bytes)
-                      : FERRY_CU(MemsetD8Async, (CUdeviceptr)to, 0, bytes, (CUstream)stream);
-    if (status == FERRY_OK)
-        status = await_work_so_far((CUstream)stream, deadline);
+        status = FERRY_CU(EventCreate, &event, CU_EVENT_DISABLE_TIMING);
+    if (status == FERRY_OK) {
+        status = fill_and_await((CUstream)stream, event, to, from, bytes, deadline);
+        ferry_driver.EventDestroy(event);
+    }
     ferry_driver_leave(visit);
     return status;
 }
