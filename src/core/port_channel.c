@@ -1,5 +1,6 @@
 /* Opening a port channel. */
 #include <assert.h>
+#include <strings.h>
 
 #include "base/text.h"
 #include "core/channel.h"
@@ -31,12 +32,20 @@ static int check_sibling(const ferry_comm *comm, const struct opening *opening)
     return FERRY_OK;
 }
 
+/* A shortage may have put the sibling on a lesser transport than this channel would get. */
+static const char *transport_for(const ferry_comm *comm, const ferry_channel_options *options)
+{
+    const ferry_channel *sibling = options->share_semaphore;
+    const char *asked = options->transport ? options->transport : comm->options.transport;
+    return sibling && strcasecmp(asked, "auto") == 0 ? sibling->proxy.connection->transport->name : asked;
+}
+
 /* All that can fail without using up the channel's place in the order of opens. */
 static int prepare(ferry_comm *comm, int peer, struct opening *opening)
 {
     ferry_channel_options *options = &opening->options;
-    const struct ferry_route_wish wish = {options->transport ? options->transport : comm->options.transport,
-                                          options->nic, options->connection, false};
+    const struct ferry_route_wish wish = {transport_for(comm, options), options->nic, options->connection,
+                                          false};
     int status = ferry_comm_check_side(comm, "poster", &options->poster);
     if (status == FERRY_OK)
         status = ferry_comm_check_side(comm, "waiter", &options->waiter);
