@@ -31,8 +31,8 @@ static int start(ferry_comm *comm, const struct ferry_rail *wanted, struct ferry
     made->host.rail = rails->count;
     int status = made->transport->start(&made->host, &made->state);
     ferry_outcome_keep(&made->outcome, status);
-    /* A mistaken name should not use up a place. */
-    if (status != FERRY_OK && made->host.nic[0]) {
+    /* A mistaken name should not use up a place, and a shortage may pass. */
+    if (status == FERRY_ERR_MEMORY || (status != FERRY_OK && made->host.nic[0])) {
         free(made);
         return status;
     }

@@ -9,22 +9,33 @@ struct attributes {
     CUdeviceptr seen_at;
 };
 
-static enum ferry_memory_type type_of(CUdeviceptr pointer, const struct attributes *attributes,
-                                      const void *pool)
+/* Only VMM memory has a handle. */
+static int tell_vmm_from_plain(CUdeviceptr pointer, enum ferry_memory_type *type)
 {
     CUmemGenericAllocationHandle handle = 0;
+    const CUresult result = ferry_driver.MemRetainAllocationHandle(&handle, (void *)pointer);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY)
+        return ferry_driver_check(result, "cuMemRetainAllocationHandle");
+    if (result == CUDA_SUCCESS)
+        ferry_driver.MemRelease(handle);
+    *type = result == CUDA_SUCCESS ? FERRY_TYPE_VMM : FERRY_TYPE_PLAIN;
+    return FERRY_OK;
+}
+
+static int find_type(CUdeviceptr pointer, const struct attributes *attributes,
+                     struct ferry_allocation *allocation)
+{
     if (attributes->managed)
-        return FERRY_TYPE_MANAGED;
-    if (attributes->type != CU_MEMORYTYPE_DEVICE)
-        return attributes->type == CU_MEMORYTYPE_HOST && attributes->seen_at == pointer ? FERRY_TYPE_PINNED
-                                                                                        : FERRY_TYPE_PAGEABLE;
-    if (pool)
-        return FERRY_TYPE_POOLED;
-    if (attributes->legacy ||
-        ferry_driver.MemRetainAllocationHandle(&handle, (void *)pointer) != CUDA_SUCCESS)
-        return FERRY_TYPE_PLAIN;
-    ferry_driver.MemRelease(handle);
-    return FERRY_TYPE_VMM;
+        allocation->type = FERRY_TYPE_MANAGED;
+    else if (attributes->type != CU_MEMORYTYPE_DEVICE)
+        allocation->type = attributes->type == CU_MEMORYTYPE_HOST && attributes->seen_at == pointer
+                               ? FERRY_TYPE_PINNED
+                               : FERRY_TYPE_PAGEABLE;
+    else if (allocation->pool || attributes->legacy)
+        allocation->type = allocation->pool ? FERRY_TYPE_POOLED : FERRY_TYPE_PLAIN;
+    else
+        return tell_vmm_from_plain(pointer, &allocation->type);
+    return FERRY_OK;
 }
 
 /* A mapping starts with no access, and the list kernel would fault on that. */
@@ -55,7 +66,7 @@ static int find_allocation(int gpu, CUdeviceptr pointer, struct ferry_allocation
                        &allocation->serial, &allocation->gpu,    &allocation->pool};
     int status = FERRY_CU(PointerGetAttributes, sizeof(wanted) / sizeof(wanted[0]), wanted, answers, pointer);
     if (status == FERRY_OK)
-        allocation->type = type_of(pointer, &attributes, allocation->pool);
+        status = find_type(pointer, &attributes, allocation);
     if (allocation->type == FERRY_TYPE_PAGEABLE)
         return status;
     status = FERRY_CU(MemGetAddressRange, &base, &allocation->bytes, pointer);

@@ -25,7 +25,8 @@ static int make_pad(struct ferry_verbs_nic *nic)
 static int equip(struct ferry_verbs_nic *nic)
 {
     const int events = nic->context->async_fd;
-    if (fcntl(events, F_SETFL, fcntl(events, F_GETFL) | O_NONBLOCK) != 0)
+    const int flags = fcntl(events, F_GETFL);
+    if (flags < 0 || fcntl(events, F_SETFL, flags | O_NONBLOCK) != 0)
         return ferry_ibv_fail(nic->port.name, "report events without blocking", errno);
     const int error = ferry_ibv.query_device(nic->context, &nic->limits);
     if (error != 0)

@@ -2,6 +2,7 @@
 
 #include <endian.h>
 
+#include "base/shortage.h"
 #include "base/text.h"
 
 /* The top bit of a partition key says that the port is a full member. */
@@ -14,7 +15,9 @@ static int choose_pkey(struct ibv_context *context, uint16_t entries, int64_t wi
     entries = wished == FERRY_AUTO ? 1 : entries;
     for (uint16_t index = 0; index < entries; index++) {
         __be16 entry = 0;
-        if (ferry_ibv.query_pkey(context, port->number, index, &entry) != 0 || !(be16toh(entry) & PARTITION))
+        if (ferry_ibv.query_pkey(context, port->number, index, &entry) != 0 && ferry_errno_is_shortage())
+            return ferry_fail_errno("%s cannot read its partition keys", port->name);
+        if (!(be16toh(entry) & PARTITION))
             continue;
         const uint16_t pkey = be16toh(entry);
         ferry_append(table, sizeof(table), " %u (%#x)", pkey, pkey);
