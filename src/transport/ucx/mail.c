@@ -1,7 +1,8 @@
 #include "transport/ucx/mail.h"
 
-#include <stdlib.h>
 #include <string.h>
+
+#include "base/shortage.h"
 
 enum { OLDEST_DEBT = 8 };
 
@@ -67,7 +68,7 @@ bool ferry_ucx_parcel_add(struct ferry_ucx_parcel *parcel, struct ferry_token ke
 static void free_reply(void *request, ucs_status_t status, void *reply)
 {
     (void)status;
-    free(reply);
+    ferry_reserve_free(reply);
     ferry_ucp.request_free(request);
 }
 
@@ -118,7 +119,7 @@ static bool is_word(const void *address, size_t bytes)
 static void answer(struct ferry_ucx_letter letter, const void *data, ucp_ep_h endpoint)
 {
     const size_t bytes = data ? letter.bytes : 0;
-    struct reply *reply = malloc(sizeof(*reply));
+    struct reply *reply = ferry_reserve_alloc(sizeof(*reply));
     if (!reply)
         return;
     reply->letter = letter;
@@ -128,7 +129,7 @@ static void answer(struct ferry_ucx_letter letter, const void *data, ucp_ep_h en
     }
     void *request = post(endpoint, &reply->letter, data, bytes, reply);
     if (!UCS_PTR_IS_PTR(request))
-        free(reply);
+        ferry_reserve_free(reply);
 }
 
 void ferry_ucx_mail_settle(struct ferry_ucx_debt *debt, bool is_idle)
