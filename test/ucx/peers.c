@@ -65,6 +65,14 @@ static ferry_ticket send_in_vain(const struct end *end, ferry_channel *channel)
     return ticket;
 }
 
+static pid_t process_of(int rank, int wanted)
+{
+    const pid_t mine = getpid();
+    pid_t all[JOB_MOST_RANKS];
+    job_allgather(&rank, &mine, all, sizeof(mine));
+    return all[wanted];
+}
+
 /* ---- Two nodes ---- */
 
 static void run_on_two_nodes(int size, void (*body)(int rank))
@@ -201,6 +209,49 @@ TEST(what_a_dead_peer_has_left_on_the_wire_does_not_land_after_a_close)
     run_on_two_nodes(2, exit_during_a_cut);
 }
 
+/*
+ * Rank 1 wakes to a call from rank 0, which has died since, and so its first write fails. UCX aborts the
+ * process if that is the handshake which it has queued for a first message. Rank 2 holds back both calls, and
+ * then lets only that one through.
+ */
+static void exit_while_connecting(int rank)
+{
+    const struct end end = join_with_data_wire(rank);
+    const pid_t sleeper = process_of(rank, 1);
+    ferry_channel *channel = NULL;
+    if (rank < 2)
+        CHECK_OK(ferry_transport_status(end.comm, "ucx"));
+    job_sync();
+    if (rank == 2)
+        CHECK(system("ip neighbour replace 198.51.100.2 dev data0 lladdr 02:00:00:00:00:01") == 0);
+    job_sync();
+    if (rank == 1) {
+        if (ferry_channel_open(end.comm, 0, NULL, &channel) == FERRY_OK)
+            CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_PEER_GONE, "rank 0");
+        CHECK(strstr(ferry_last_error(), "rank 0"));
+    } else if (rank == 2) {
+        test_sleep_ms(BRIEF_MS);
+        CHECK(kill(sleeper, SIGSTOP) == 0);
+        set_number("SLEEPER", sleeper);
+        CHECK(system("nsenter --net=/proc/$SLEEPER/ns/net ip rule add dport $UCX_TCP_PORT_RANGE blackhole &&"
+                     "ip neighbour delete 198.51.100.2 dev data0") == 0);
+        test_sleep_ms(1000 + BRIEF_MS);
+        CHECK(kill(sleeper, SIGCONT) == 0);
+    } else {
+        test_sleep_ms(1000 + BRIEF_MS); /* TCP has called again after a second */
+        _exit(0);
+    }
+    ferry_comm_abort(end.comm);
+    ferry_comm_destroy(end.comm);
+    free(end.memory);
+}
+
+TEST(a_peer_that_exits_while_the_link_is_being_made_takes_nobody_with_it)
+{
+    setenv("UCX_TCP_PORT_RANGE", "20000", 1);
+    run_on_two_nodes(3, exit_while_connecting);
+}
+
 static void share_out_a_list(int rank)
 {
     char text[400];
@@ -243,14 +294,6 @@ static void run_over_loopback(int size, void (*body)(int rank))
     need_ucx();
     setenv("FERRY_TRANSPORT", "ucx", 1);
     job_run_processes(size, body);
-}
-
-static pid_t process_of(int rank, int wanted)
-{
-    const pid_t mine = getpid();
-    pid_t all[JOB_MOST_RANKS];
-    job_allgather(&rank, &mine, all, sizeof(mine));
-    return all[wanted];
 }
 
 static void pass_a_stopped_peer(int rank)

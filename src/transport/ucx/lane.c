@@ -234,6 +234,8 @@ static bool serve(struct ferry_ucx_task *task, bool *moved)
         ferry_ucx_wire_cut(wire, ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has exited", wire->peer));
     if (!ferry_ucx_wire_tend(wire))
         return wind_down(lane, published);
+    if (lane->letter_bytes > 0 && !ferry_ucx_wire_is_connected(wire))
+        return true;
     if (lane->taken != published && lane->sent_batches - lane->done_batches < BATCHES) {
         send_batch(lane, published);
         *moved = true;

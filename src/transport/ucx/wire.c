@@ -45,7 +45,10 @@ static void close_endpoint(struct ferry_ucx_wire *wire)
     void *request = ferry_ucp.ep_close_nbx(wire->endpoint, &params);
     if (UCS_PTR_IS_PTR(request))
         ferry_ucp.request_free(request);
+    if (wire->connecting)
+        ferry_ucp.request_free(wire->connecting);
     wire->endpoint = NULL;
+    wire->connecting = NULL;
 }
 
 bool ferry_ucx_wire_tend(struct ferry_ucx_wire *wire)
@@ -55,6 +58,23 @@ bool ferry_ucx_wire_tend(struct ferry_ucx_wire *wire)
     if (wire->failure.status != FERRY_OK && wire->endpoint)
         close_endpoint(wire);
     return wire->failure.status == FERRY_OK;
+}
+
+bool ferry_ucx_wire_is_connected(struct ferry_ucx_wire *wire)
+{
+    static const ucp_request_param_t plain = {.op_attr_mask = 0};
+    if (wire->is_connected)
+        return true;
+    void *flush = wire->connecting ? wire->connecting : ferry_ucp.ep_flush_nbx(wire->endpoint, &plain);
+    const ucs_status_t status =
+        UCS_PTR_IS_PTR(flush) ? ferry_ucp.request_check_status(flush) : UCS_PTR_STATUS(flush);
+    wire->connecting = status == UCS_INPROGRESS ? flush : NULL;
+    if (UCS_PTR_IS_PTR(flush) && !wire->connecting)
+        ferry_ucp.request_free(flush);
+    if (UCS_STATUS_IS_ERR(status))
+        on_error(wire, wire->endpoint, status);
+    wire->is_connected = status == UCS_OK;
+    return wire->is_connected;
 }
 
 void ferry_ucx_wire_cut(struct ferry_ucx_wire *wire, int status)

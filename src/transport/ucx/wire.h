@@ -20,6 +20,8 @@ struct ferry_ucx_wire {
     atomic_bool failed;    /* the thread's, as is the rest */
     struct ferry_outcome failure;
     ucp_ep_h endpoint;
+    void *connecting; /* a flush of the new endpoint, or NULL */
+    bool is_connected;
 
     size_t address_bytes;
     unsigned char address[];
@@ -32,6 +34,12 @@ void ferry_ucx_wire_release(struct ferry_ucx_wire *wire);
 
 /* The rest is for the thread. This returns whether the wire works, and closes it once it does not. */
 bool ferry_ucx_wire_tend(struct ferry_ucx_wire *wire);
+
+/*
+ * For a wire that works, before its first active message. That has UCX send a handshake, and UCX fails an
+ * assertion if it has had to queue one, and the peer has died by the time that it is written.
+ */
+bool ferry_ucx_wire_is_connected(struct ferry_ucx_wire *wire);
 
 /* Ends it for good, with the last error as the reason. */
 void ferry_ucx_wire_cut(struct ferry_ucx_wire *wire, int status);
