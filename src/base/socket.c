@@ -148,6 +148,8 @@ static int try_connect(int fd, const struct ferry_address *address, uint64_t dea
 
 int ferry_socket_connect(const struct ferry_address *address, uint64_t deadline, int *fd)
 {
+    if (address->length > sizeof(address->room))
+        return ferry_fail(FERRY_ERR_DENIED, "its address is malformed");
     int status = open_socket(address, fd);
     int error = status == FERRY_OK ? try_connect(*fd, address, deadline) : 0;
     if (status == FERRY_OK && error == 0 && is_talking_to_itself(*fd, address))

@@ -74,6 +74,16 @@ int ferry_cells_take(struct ferry_cells *cells, struct ferry_cell *cell)
     return status;
 }
 
+bool ferry_cells_have(struct ferry_cells *cells, const struct ferry_buffer *buffer)
+{
+    bool have = false;
+    pthread_mutex_lock(&cells->lock);
+    for (uint32_t i = 0; i < cells->chunk_count; i++)
+        have |= cells->buffers[i] == buffer;
+    pthread_mutex_unlock(&cells->lock);
+    return have;
+}
+
 void ferry_cells_give_back(struct ferry_cells *cells, struct ferry_cell cell)
 {
     if (!cell.address)

@@ -34,6 +34,9 @@ int ferry_cells_take(struct ferry_cells *cells, struct ferry_cell *cell);
 /* Makes no driver call. A cell that is none is allowed. */
 void ferry_cells_give_back(struct ferry_cells *cells, struct ferry_cell cell);
 
+/* Whether it is one of their chunks. */
+bool ferry_cells_have(struct ferry_cells *cells, const struct ferry_buffer *buffer);
+
 /* The buffer of a host cell. */
 static inline struct ferry_buffer *ferry_cells_buffer(const struct ferry_cells *cells, struct ferry_cell cell)
 {

@@ -81,12 +81,12 @@ int ferry_connection_attach(ferry_comm *comm, const struct ferry_connection *con
 }
 
 int ferry_connection_attach_buffer(ferry_comm *comm, const struct ferry_connection *connection,
-                                   const struct ferry_offer *offer, int fd, uint64_t deadline,
-                                   struct ferry_memory *memory)
+                                   const struct ferry_offer *offer, int fd, uint64_t least_bytes,
+                                   uint64_t deadline, struct ferry_memory *memory)
 {
     const struct ferry_supplier supplier = {fd, NULL};
     struct ferry_memory attached;
-    if (offer->buffer.segments > 1)
+    if (offer->buffer.segments > 1 || offer->offset != 0 || offer->bytes < least_bytes)
         return ferry_fail(FERRY_ERR_DENIED, "the reply from rank %d is malformed", connection->proxy.peer);
     int status = ferry_connection_attach(comm, connection, offer, &supplier, 0, deadline, &attached);
     if (status == FERRY_OK)
@@ -96,14 +96,14 @@ int ferry_connection_attach_buffer(ferry_comm *comm, const struct ferry_connecti
 
 int ferry_connection_request_buffer(ferry_comm *comm, const struct ferry_connection *connection,
                                     enum ferry_request_kind kind, const void *data, size_t bytes,
-                                    uint64_t deadline, struct ferry_memory *memory)
+                                    uint64_t least_bytes, uint64_t deadline, struct ferry_memory *memory)
 {
     struct ferry_offer offer;
     int fd = -1;
     const struct ferry_request request = {(int)kind, data, bytes, &offer, sizeof(offer), &fd, false};
     int status = ferry_mesh_request(comm->mesh, connection->proxy.peer, &request, deadline);
     if (status == FERRY_OK)
-        status = ferry_connection_attach_buffer(comm, connection, &offer, fd, deadline, memory);
+        status = ferry_connection_attach_buffer(comm, connection, &offer, fd, least_bytes, deadline, memory);
     ferry_close(&fd);
     return status;
 }

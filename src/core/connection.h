@@ -29,15 +29,15 @@ int ferry_connection_attach(ferry_comm *comm, const struct ferry_connection *con
                             const struct ferry_offer *offer, const struct ferry_supplier *supplier,
                             uint32_t region, uint64_t deadline, struct ferry_memory *memory);
 
-/* The same for a buffer and its descriptor. `memory` is left alone after a failure, as it is by the next. */
+/* The same for a buffer of at least so many bytes, and its descriptor. A failure leaves `memory` alone. */
 int ferry_connection_attach_buffer(ferry_comm *comm, const struct ferry_connection *connection,
-                                   const struct ferry_offer *offer, int fd, uint64_t deadline,
-                                   struct ferry_memory *memory);
+                                   const struct ferry_offer *offer, int fd, uint64_t least_bytes,
+                                   uint64_t deadline, struct ferry_memory *memory);
 
 /* The same, after sending a request that is answered with such an offer. */
 int ferry_connection_request_buffer(ferry_comm *comm, const struct ferry_connection *connection,
                                     enum ferry_request_kind kind, const void *data, size_t bytes,
-                                    uint64_t deadline, struct ferry_memory *memory);
+                                    uint64_t least_bytes, uint64_t deadline, struct ferry_memory *memory);
 
 /* Undoes any of those. Needs no lock. */
 void ferry_connection_detach(const struct ferry_proxy_connection *connection, struct ferry_memory *memory);

@@ -5,6 +5,9 @@
 #include "core/staging.h"
 #include "proxy/desk.h"
 
+/* On a GPU, with the largest FERRY_STAGING_SIZE. */
+enum { MOST_AREA_BYTES = 1 << 30 };
+
 struct desk_record {
     struct ferry_desk desk; /* first: the proxy's list holds it */
     uint32_t senders_connection;
@@ -41,6 +44,17 @@ void ferry_desks_free(ferry_comm *comm, int peer)
 {
     for (struct ferry_desk *desk; (desk = unlist(comm, peer));)
         free_record(comm, (struct desk_record *)desk);
+}
+
+bool ferry_desks_have(ferry_comm *comm, int peer, const struct ferry_buffer *buffer)
+{
+    ferry_proxy_lock(comm->proxy);
+    const struct ferry_desk *desk = comm->proxy->desks;
+    while (desk && (desk->peer != peer ||
+                    (desk->area.buffer != buffer && ((const struct desk_record *)desk)->book != buffer)))
+        desk = desk->next;
+    ferry_proxy_unlock(comm->proxy);
+    return desk != NULL;
 }
 
 static struct desk_record *find(ferry_comm *comm, int peer, const struct ferry_desk_request *request)
@@ -100,6 +114,8 @@ static int add_area(ferry_comm *comm, struct desk_record *record, size_t bytes)
 int ferry_serve_desk(ferry_comm *comm, int peer, const void *request, struct ferry_slow_reply *reply)
 {
     const struct ferry_desk_request *wanted = request;
+    if (wanted->on_gpu > 1 || wanted->bytes == 0 || wanted->bytes > MOST_AREA_BYTES)
+        return ferry_fail(FERRY_ERR_DENIED, "a request from rank %d is malformed", peer);
     struct desk_record *record = find(comm, peer, wanted);
     int status = record ? FERRY_OK : create(comm, peer, wanted, &record);
     if (record && wanted->wants_area && !record->desk.area.base)

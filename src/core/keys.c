@@ -1,6 +1,7 @@
 #include <stdlib.h>
 
 #include "core/region.h"
+#include "core/staging.h"
 #include "device/registry.h"
 
 /* What a memory's `keys` point to. */
@@ -110,26 +111,38 @@ void ferry_keys_forget_buffer(ferry_comm *comm, const struct ferry_buffer *buffe
     pthread_mutex_unlock(&comm->rails.registering);
 }
 
-static int expose(ferry_comm *comm, const struct ferry_key_request *request, struct ferry_memory **memory)
+/* The process has other buffers too: FIFOs, the application's, and other communicators'. */
+static struct ferry_buffer *find_offered(ferry_comm *comm, int peer, const struct ferry_key_request *request)
 {
     const struct ferry_buffer_name name = {
         .process = ferry_process_token(), .serial = request->serial, .type = request->type};
+    struct ferry_buffer *buffer =
+        ferry_registry_find(&name, ferry_type_is_on_gpu(name.type) ? comm->gpu : FERRY_NONE);
+    if (!buffer || buffer == comm->gpu_words || ferry_cells_have(&comm->host_cells, buffer) ||
+        ferry_desks_have(comm, peer, buffer))
+        return buffer;
+    ferry_buffer_release(buffer);
+    return NULL;
+}
+
+static int expose(ferry_comm *comm, int peer, const struct ferry_key_request *request,
+                  struct ferry_memory **memory)
+{
+    struct ferry_buffer *buffer = find_offered(comm, peer, request);
     struct ferry_exposure *exposure = comm->rails.exposures;
-    while (exposure && exposure->memory.buffer->name.serial != name.serial)
+    if (!buffer)
+        return ferry_fail(FERRY_ERR_CLOSED, "its owner has freed it, or has never offered it");
+    while (exposure && exposure->memory.buffer != buffer)
         exposure = exposure->next;
-    if (!exposure) {
-        struct ferry_buffer *buffer =
-            ferry_registry_find(&name, ferry_type_is_on_gpu(name.type) ? comm->gpu : FERRY_NONE);
-        exposure = buffer ? malloc(sizeof(*exposure)) : NULL;
-        if (!exposure) {
-            ferry_buffer_release(buffer);
-            return buffer ? ferry_fail_memory("a key")
-                          : ferry_fail(FERRY_ERR_CLOSED, "its owner has freed it");
-        }
+    if (!exposure && (exposure = malloc(sizeof(*exposure)))) {
         *exposure =
             (struct ferry_exposure){ferry_memory_of_buffer(buffer, FERRY_NONE), comm->rails.exposures};
         comm->rails.exposures = exposure;
+    } else {
+        ferry_buffer_release(buffer);
     }
+    if (!exposure)
+        return ferry_fail_memory("a key");
     /* Nothing can stand in for these buffers, so a refusal is worth another try. */
     if (exposure->memory.keys) {
         free(keyring_of(&exposure->memory)->refusals[request->rail]);
@@ -156,8 +169,8 @@ int ferry_serve_key(ferry_comm *comm, int peer, const void *request, struct ferr
         return ferry_fail(FERRY_ERR_DENIED, "a request from rank %d is malformed", peer);
     const struct ferry_rail *rail = comm->rails.rails[wanted->rail];
     pthread_mutex_lock(&comm->rails.registering);
-    int status =
-        wanted->region != 0 ? find_region(comm, wanted->region, &memory) : expose(comm, wanted, &memory);
+    int status = wanted->region != 0 ? find_region(comm, wanted->region, &memory)
+                                     : expose(comm, peer, wanted, &memory);
     if (memory)
         status = ferry_keys_add(comm, rail, memory);
     if (memory && status == FERRY_OK)

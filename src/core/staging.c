@@ -108,12 +108,13 @@ static int stage_with_desk(ferry_comm *comm, struct ferry_connection *connection
     if (status != FERRY_OK)
         return status;
     struct ferry_memory *parts[] = {&(*stage)->courier.book, &(*stage)->desks_area};
+    const uint64_t sizes[] = {sizeof(struct ferry_order_book), (*stage)->size};
     for (uint32_t part = 0; part <= with_area && status == FERRY_OK; part++) {
         const struct ferry_desk_request request = {connection->proxy.index, place == FERRY_STAGE_ON_GPU, part,
                                                    (uint32_t)(*stage)->size};
         if (!parts[part]->base)
             status = ferry_connection_request_buffer(comm, connection, FERRY_REQUEST_DESK, &request,
-                                                     sizeof(request), deadline, parts[part]);
+                                                     sizeof(request), sizes[part], deadline, parts[part]);
     }
     if (status == FERRY_OK && !(*stage)->courier.copy.base)
         status = create_on_host(comm, connection, sizeof(struct ferry_order_book), FERRY_NONE,

@@ -25,6 +25,9 @@ int ferry_staging_expect(ferry_comm *comm, uint32_t connections);
 
 int ferry_staging_create_mover(const ferry_comm *comm, size_t lane, struct ferry_mover *mover);
 
+/* Whether it is the book or the area of one of that peer's desks. */
+bool ferry_desks_have(ferry_comm *comm, int peer, const struct ferry_buffer *buffer);
+
 /* Those of one peer, or with FERRY_NONE all, once nothing moves there. */
 void ferry_stages_free(ferry_comm *comm, int peer);
 void ferry_desks_free(ferry_comm *comm, int peer);

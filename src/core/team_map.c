@@ -143,6 +143,9 @@ static int map_members(ferry_team *team, int which, ferry_spread *spread)
         if (status != FERRY_OK)
             return status;
         memory->addresses[member] = view.base;
+        if (view.bytes != memory->region->proxy.own.memory.bytes)
+            return ferry_fail(FERRY_ERR_DENIED, "the team's memory on rank %d is not of the agreed size",
+                              team->ranks[member]);
     }
     char *table = team->memories[FERRY_TEAM_FLAGS].own + FERRY_TEAM_FLAG_BYTES(team->size) +
                   (size_t)which * table_bytes(team);

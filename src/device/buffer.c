@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/placement.h"
@@ -234,6 +235,34 @@ int ferry_buffer_lend_pool(const struct ferry_allocation *allocation, struct fer
 
 /* ---- A peer's ---- */
 
+static int malformed(const char *why)
+{
+    return ferry_fail(FERRY_ERR_DENIED, "the offer of memory is malformed: %s", why);
+}
+
+static int check_name(const struct ferry_buffer_name *name, int fd)
+{
+    enum { LEAST_SEGMENT_BYTES = 4096, MOST_SEGMENTS = 1 << 25 /* of 2 MiB, in the largest region */ };
+    struct stat file;
+    const uint32_t type = name->type;
+    if (type != FERRY_TYPE_SHARED && type != FERRY_TYPE_PLAIN && type != FERRY_TYPE_VMM &&
+        type != FERRY_TYPE_POOLED)
+        return malformed("no such memory can be mapped");
+    if (type == FERRY_TYPE_VMM ? name->segments == 0 || name->segments > MOST_SEGMENTS ||
+                                     name->segments > name->bytes / LEAST_SEGMENT_BYTES
+                               : name->segments != 0)
+        return malformed("it cannot have so many segments");
+    if (fd < 0 && (type == FERRY_TYPE_SHARED || type == FERRY_TYPE_POOLED))
+        return ferry_fail(FERRY_ERR_SYSTEM, "the memory's descriptor did not arrive (raise `ulimit -n`)");
+    if (type != FERRY_TYPE_SHARED)
+        return FERRY_OK;
+    /* A store past the file's end would raise SIGBUS. */
+    if (fstat(fd, &file) != 0)
+        return ferry_fail_errno("cannot look at shared memory");
+    return name->bytes > 0 && name->bytes <= (uint64_t)file.st_size ? FERRY_OK
+                                                                    : malformed("its size is not its file's");
+}
+
 static int map_segments(struct ferry_buffer *buffer, const struct ferry_supplier *supplier)
 {
     void *base = NULL;
@@ -243,6 +272,8 @@ static int map_segments(struct ferry_buffer *buffer, const struct ferry_supplier
         struct ferry_part part = {buffer->name.first, -1};
         status = i > 0 ? supplier->fetch(supplier, i, &part) : FERRY_OK;
         const int fd = i > 0 ? part.fd : supplier->first_fd;
+        if (status == FERRY_OK && part.segment.bytes > buffer->name.bytes - mapped)
+            status = malformed("a segment runs past its buffer");
         if (status == FERRY_OK)
             status = ferry_gpu_map_segment(buffer->gpu, buffer->base + mapped, &part.segment, fd);
         if (status == FERRY_OK)
@@ -313,11 +344,12 @@ int ferry_buffer_import(const struct ferry_buffer_name *name, const struct ferry
                         struct ferry_buffer **buffer)
 {
     const bool on_host = name->type == FERRY_TYPE_SHARED;
-    if (supplier->first_fd < 0 && (on_host || name->type == FERRY_TYPE_POOLED))
-        return ferry_fail(FERRY_ERR_SYSTEM, "the memory's descriptor did not arrive (raise `ulimit -n`)");
+    int status = check_name(name, supplier->first_fd);
+    if (status != FERRY_OK)
+        return status;
     if (name->type == FERRY_TYPE_POOLED)
         return import_pooled(name, supplier, gpu, buffer);
-    int status = find_or_map(name, supplier, on_host ? FERRY_NONE : gpu, NULL, buffer);
+    status = find_or_map(name, supplier, on_host ? FERRY_NONE : gpu, NULL, buffer);
     if (*buffer && on_host)
         status = ferry_buffer_pin(*buffer, gpu);
     if (status != FERRY_OK) {

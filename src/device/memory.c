@@ -69,6 +69,11 @@ static int import(const struct ferry_offer *offer, const struct ferry_supplier *
     int status = ferry_buffer_import(&offer->buffer, supplier, gpu, &memory->buffer);
     if (status != FERRY_OK)
         return status;
+    const uint64_t mapped = memory->buffer->name.bytes;
+    if (offer->offset > mapped || offer->bytes > mapped - offer->offset) {
+        ferry_memory_release(memory);
+        return ferry_fail(FERRY_ERR_DENIED, "the offer of memory is malformed: it runs past its buffer");
+    }
     memory->base = memory->buffer->base + offer->offset;
     memory->way = (uint8_t)way_of(memory->buffer);
     return FERRY_OK;
