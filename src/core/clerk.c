@@ -1,5 +1,6 @@
 #include "core/clerk.h"
 
+#include <assert.h>
 #include <string.h>
 
 #include "base/shortage.h"
@@ -12,6 +13,9 @@ struct ferry_slow_request {
     struct ferry_header header;
     uint64_t data[];
 };
+
+static_assert(sizeof(struct ferry_slow_reply) <= FERRY_MAX_REPLY, "a peer must take the longest reply");
+static_assert(sizeof(struct ferry_connect_request) <= FERRY_MAX_REQUEST, "and the longest request");
 
 static void answer(ferry_comm *comm, const struct ferry_slow_request *request)
 {
@@ -56,6 +60,19 @@ static void *run(void *argument)
     return NULL;
 }
 
+static int check_room(const ferry_comm *comm, int peer, ferry_slow_fn *kind)
+{
+    int waiting = 0;
+    if (comm->clerk.stops)
+        return ferry_fail(FERRY_ERR_PEER_GONE, "rank %d is ending", comm->rank);
+    for (const struct ferry_slow_request *request = comm->clerk.first; request; request = request->next)
+        waiting += request->peer == peer && request->serve == kind;
+    if (waiting >= FERRY_MAX_UNANSWERED)
+        return ferry_fail(FERRY_ERR_LIMIT, "rank %d keeps at most %d requests of a peer waiting", comm->rank,
+                          FERRY_MAX_UNANSWERED);
+    return FERRY_OK;
+}
+
 int ferry_clerk_take(ferry_comm *comm, ferry_slow_fn *serve, const struct ferry_message *request)
 {
     struct ferry_clerk *clerk = &comm->clerk;
@@ -65,9 +82,9 @@ int ferry_clerk_take(ferry_comm *comm, ferry_slow_fn *serve, const struct ferry_
     *copy = (struct ferry_slow_request){NULL, serve, request->peer, request->header};
     memcpy(copy->data, request->data, request->header.bytes);
     pthread_mutex_lock(&clerk->lock);
-    int status = clerk->stops     ? ferry_fail(FERRY_ERR_PEER_GONE, "rank %d is ending", comm->rank)
-                 : clerk->started ? FERRY_OK
-                                  : ferry_thread_start(&clerk->thread, "ferry-clerk", run, comm);
+    int status = check_room(comm, request->peer, serve);
+    if (status == FERRY_OK && !clerk->started)
+        status = ferry_thread_start(&clerk->thread, "ferry-clerk", run, comm);
     if (status == FERRY_OK) {
         clerk->started = true;
         *(clerk->first ? &clerk->last->next : &clerk->first) = copy;

@@ -344,10 +344,12 @@ int ferry_mesh_try_send(struct ferry_mesh *mesh, int peer, struct ferry_header h
 void ferry_mesh_post(struct ferry_mesh *mesh, int peer, struct ferry_header header, const void *data, int fd)
 {
     struct ferry_message *message = ferry_message_create(header, data);
-    if (message)
+    if (message) {
         message->fd = fd;
-    else
+        message->weight = sizeof(*message) + header.bytes + (fd >= 0 ? FERRY_DESCRIPTOR_WEIGHT : 0);
+    } else {
         ferry_close(&fd);
+    }
     pthread_mutex_lock(&mesh->lock);
     if (!mesh->peers[peer].sender)
         ferry_message_destroy(message);
@@ -456,15 +458,30 @@ static int open_reply(struct ferry_message *reply, const struct ferry_request *r
     return FERRY_OK;
 }
 
+/* The reply may have come just after the wait for it has ended. */
+static void withdraw_question(struct ferry_mesh *mesh, const struct ferry_question *question)
+{
+    struct ferry_peer *peer = &mesh->peers[question->peer];
+    struct ferry_question **link = &mesh->questions;
+    struct ferry_message *before = NULL;
+    while (*link != question)
+        link = &(*link)->next;
+    *link = question->next;
+    if (find(peer, &(struct ferry_header){.type = FERRY_MESSAGE_REPLY, .tag = question->tag}, &before))
+        ferry_message_destroy(ferry_message_queue_take(&peer->inbox, before));
+}
+
 int ferry_mesh_request(struct ferry_mesh *mesh, int peer, const struct ferry_request *request,
                        uint64_t deadline)
 {
     pthread_mutex_lock(&mesh->lock);
     const uint64_t tag = ++mesh->last_request;
+    struct ferry_question question = {peer, tag, false, mesh->questions};
+    mesh->questions = &question;
     mesh->peers[peer].callers++;
     pthread_mutex_unlock(&mesh->lock);
     struct ferry_header asked = {FERRY_MESSAGE_REQUEST, request->kind, tag, request->bytes};
-    struct ferry_header wanted = {FERRY_MESSAGE_REPLY, 0, tag, FERRY_MAX_MESSAGE};
+    struct ferry_header wanted = {FERRY_MESSAGE_REPLY, 0, tag, FERRY_MAX_REPLY};
     struct ferry_message *reply = NULL;
     int status = ferry_mesh_try_send(mesh, peer, asked, request->data, deadline);
     if (status == FERRY_OK)
@@ -473,6 +490,7 @@ int ferry_mesh_request(struct ferry_mesh *mesh, int peer, const struct ferry_req
         status = open_reply(reply, request);
     ferry_message_destroy(reply);
     pthread_mutex_lock(&mesh->lock);
+    withdraw_question(mesh, &question);
     end_call(mesh, peer);
     pthread_mutex_unlock(&mesh->lock);
     return status;

@@ -19,6 +19,12 @@ enum { FERRY_FAN_OUT = 16 };
 /* Guests are peers from outside the communicator. Their numbers follow the ranks. */
 enum { FERRY_MAX_GUESTS = 4096 };
 
+/* A peer's requests that may wait for an answer: at the control thread, and of each kind at the clerk. */
+enum { FERRY_MAX_UNANSWERED = 1024 };
+
+/* The weight of replies and notices that a peer may leave unread, before it is hung up on. */
+enum { FERRY_MAX_BACKLOG = 64 << 20, FERRY_DESCRIPTOR_WEIGHT = 64 << 10 };
+
 /* Zeroed room for an entry of each rank and guest, which takes no memory until it is touched. NULL if none.
  */
 void *ferry_peer_array_create(int ranks, size_t entry_bytes);
@@ -54,7 +60,7 @@ struct ferry_line {
     struct ferry_wire wire;
     int peer; /* negative until the handshake is over */
     struct ferry_visit visit;
-    bool wants_to_write;
+    bool has_knocked, wants_to_write;
     struct ferry_line *next, **link; /* in the mesh's list, and what points to it there */
     struct ferry_line *next_of_peer;
 };
@@ -70,11 +76,20 @@ struct ferry_peer {
     uint64_t withdrew_from; /* a founding */
     uint64_t parts;         /* that it has brought to rank 0's allgathers */
     struct ferry_message_queue inbox;
-    int callers; /* threads that are waiting for it */
+    int callers;    /* threads that are waiting for it */
+    int unanswered; /* its requests; the control thread's */
 
     /* A guest's. */
     struct ferry_pass pass;
     bool leaving, evicted;
+};
+
+/* A request that a thread of this rank is waiting with. A reply to none of them is late, and is dropped. */
+struct ferry_question {
+    int peer;
+    uint64_t tag;
+    bool is_answered;
+    struct ferry_question *next;
 };
 
 struct ferry_mesh {
@@ -91,6 +106,7 @@ struct ferry_mesh {
     bool aborted, closed, has_lost_a_peer;
     struct ferry_line *lines; /* newest first; only the control thread frees them */
     uint64_t last_request;
+    struct ferry_question *questions;
     uint64_t last_stay;
     uint64_t founding,
         withdrew_from; /* the one that is under way, and the last that this rank gave up; or 0 */

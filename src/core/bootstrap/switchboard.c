@@ -10,14 +10,14 @@
 enum {
     EVENTS = 64,
     MESSAGES_PER_TURN = 64,
-    /* Callers that have yet to prove themselves, beyond one for each rank. The oldest makes room. */
-    SPARE_VISITORS = 64,
+    /* That have not knocked, and beyond one for each peer that have. The oldest makes room. */
+    MOST_VISITORS = 128,
 };
 
 struct switchboard {
     struct ferry_mesh *mesh;
     struct ferry_message_queue requests; /* not answered yet */
-    int visitors;
+    int visitors[2]; /* callers that have yet to prove themselves, by whether they have knocked */
     bool warned;
 };
 
@@ -103,10 +103,22 @@ static void flush(struct ferry_mesh *mesh, struct ferry_line *line)
     line->wants_to_write = wants;
 }
 
+/* Sending then fails, which drops the queue, and the control thread reads the line to its end. */
+static void check_backlog(const struct ferry_line *line)
+{
+    if (line->wire.backlog <= FERRY_MAX_BACKLOG)
+        return;
+    ferry_log(FERRY_LOG_ERROR, "hanging up on rank %d: it has left over %d MiB of replies and notices unread",
+              line->peer, FERRY_MAX_BACKLOG >> 20);
+    shutdown(line->wire.fd, SHUT_RDWR);
+}
+
 uint64_t ferry_switchboard_enqueue(struct ferry_mesh *mesh, int rank, struct ferry_message *message)
 {
     struct ferry_peer *peer = &mesh->peers[rank];
     const bool others_wait = peer->sent < peer->queued;
+    check_backlog(peer->sender);
+    peer->sender->wire.backlog += message->weight;
     ferry_message_queue_push(&peer->sender->wire.outgoing, message);
     flush(mesh, peer->sender);
     if (others_wait)
@@ -159,7 +171,7 @@ static int drop_line(struct switchboard *board, struct ferry_line *line)
 {
     struct ferry_mesh *mesh = board->mesh;
     const int gone = line->peer >= 0 && take_line_from_peer(mesh, line) ? line->peer : -1;
-    board->visitors -= line->peer < 0;
+    board->visitors[line->has_knocked] -= line->peer < 0;
     *line->link = line->next;
     if (line->next)
         line->next->link = line->link;
@@ -177,11 +189,11 @@ static void warn_once(struct switchboard *board, const char *what)
     board->warned = true;
 }
 
-static void evict_oldest_visitor(struct switchboard *board)
+static void evict_oldest_visitor(struct switchboard *board, bool has_knocked)
 {
     struct ferry_line *oldest = NULL;
     for (struct ferry_line *line = board->mesh->lines; line; line = line->next)
-        if (line->peer < 0)
+        if (line->peer < 0 && line->has_knocked == has_knocked)
             oldest = line;
     if (oldest)
         drop_line(board, oldest);
@@ -195,15 +207,17 @@ static bool admit(struct switchboard *board, int listener)
     int status = ferry_socket_accept(listener, &fd);
     if (status == FERRY_AGAIN)
         return true;
-    if (status != FERRY_OK || board->visitors >= board->mesh->peer_count + SPARE_VISITORS)
-        evict_oldest_visitor(board);
+    if (status != FERRY_OK || board->visitors[false] >= MOST_VISITORS)
+        evict_oldest_visitor(board, board->visitors[false] == 0);
+    if (board->visitors[true] >= board->mesh->peer_count + MOST_VISITORS)
+        evict_oldest_visitor(board, true);
     if (status == FERRY_OK)
         status = add_line(board->mesh, fd, &line);
     if (status != FERRY_OK) {
         warn_once(board, "keeps a caller waiting");
         return false;
     }
-    board->visitors++;
+    board->visitors[false]++;
     if (ferry_handshake_greet(fd, &line->visit) != FERRY_OK)
         drop_line(board, line);
     return true;
@@ -223,10 +237,23 @@ static int judge_guest(struct ferry_mesh *mesh, const struct ferry_line *line, i
     return status;
 }
 
+static void listen_for_knock(struct switchboard *board, struct ferry_line *line)
+{
+    const struct ferry_mesh_config *config = &board->mesh->config;
+    const bool has_guests = board->mesh->peer_count > config->self.size;
+    if (line->has_knocked)
+        return;
+    line->has_knocked = ferry_handshake_has_knocked(&line->visit, config->self.key) ||
+                        (has_guests && ferry_handshake_has_knocked(&line->visit, config->secret));
+    board->visitors[false]--;
+    board->visitors[line->has_knocked]++;
+}
+
 static int identify(struct switchboard *board, struct ferry_line *line)
 {
     int status = ferry_handshake_continue(line->wire.fd, &line->visit);
     int peer = line->visit.claim.from;
+    listen_for_knock(board, line);
     if (status == FERRY_OK)
         status = peer == FERRY_GUEST
                      ? judge_guest(board->mesh, line, &peer)
@@ -234,10 +261,44 @@ static int identify(struct switchboard *board, struct ferry_line *line)
     if (status == FERRY_ERR_DENIED)
         warn_once(board, "turned a caller away");
     if (status == FERRY_OK) {
-        board->visitors--;
+        board->visitors[line->has_knocked]--;
         give_line_to(board->mesh, line, peer);
     }
     return status;
+}
+
+static bool answers_a_question(const struct ferry_mesh *mesh, const struct ferry_message *reply)
+{
+    struct ferry_question *question = mesh->questions;
+    while (question && (question->tag != reply->header.tag || question->peer != reply->peer))
+        question = question->next;
+    if (!question || question->is_answered)
+        return false;
+    question->is_answered = true;
+    return true;
+}
+
+static void sort_in(struct switchboard *board, struct ferry_message *message)
+{
+    struct ferry_mesh *mesh = board->mesh;
+    struct ferry_peer *peer = &mesh->peers[message->peer];
+    const enum ferry_message_type type = message->header.type;
+    if (type == FERRY_MESSAGE_ABORT) {
+        peer->aborted = true;
+        mesh->has_lost_a_peer |= !ferry_mesh_is_guest(mesh, message->peer);
+    }
+    if (type == FERRY_MESSAGE_WITHDRAWAL)
+        peer->withdrew_from = message->header.tag;
+    peer->parts += type == FERRY_MESSAGE_COLLECTIVE;
+    if (type == FERRY_MESSAGE_WITHDRAWAL ||
+        (type == FERRY_MESSAGE_REPLY && !answers_a_question(mesh, message))) {
+        ferry_message_destroy(message);
+    } else if (type == FERRY_MESSAGE_REQUEST || type == FERRY_MESSAGE_NOTICE || type == FERRY_MESSAGE_ABORT) {
+        peer->unanswered++;
+        ferry_message_queue_push(&board->requests, message);
+    } else {
+        ferry_message_queue_push(&peer->inbox, message);
+    }
 }
 
 static int read_messages(struct switchboard *board, struct ferry_line *line)
@@ -246,23 +307,9 @@ static int read_messages(struct switchboard *board, struct ferry_line *line)
     int status = FERRY_OK;
     for (int i = 0; i < MESSAGES_PER_TURN && (status = ferry_wire_read(&line->wire, &message)) == FERRY_OK;
          i++) {
-        const enum ferry_message_type type = message->header.type;
-        const bool is_request =
-            type == FERRY_MESSAGE_REQUEST || type == FERRY_MESSAGE_NOTICE || type == FERRY_MESSAGE_ABORT;
-        if (type == FERRY_MESSAGE_ABORT) {
-            board->mesh->peers[line->peer].aborted = true;
-            board->mesh->has_lost_a_peer |= !ferry_mesh_is_guest(board->mesh, line->peer);
-        }
-        if (type == FERRY_MESSAGE_WITHDRAWAL) {
-            board->mesh->peers[line->peer].withdrew_from = message->header.tag;
-            ferry_message_destroy(message);
-            continue;
-        }
-        board->mesh->peers[line->peer].parts += type == FERRY_MESSAGE_COLLECTIVE;
         message->peer = line->peer;
         message->arrived_ns = ferry_now_ns();
-        ferry_message_queue_push(is_request ? &board->requests : &board->mesh->peers[line->peer].inbox,
-                                 message);
+        sort_in(board, message);
     }
     if (status == FERRY_ERR_MEMORY)
         ferry_switchboard_give_up(board->mesh, line->peer);
@@ -283,6 +330,10 @@ static bool answer(struct ferry_mesh *mesh, const struct ferry_message *request)
     }
     int status = service->serve ? service->serve(service->context, request, &reply)
                                 : ferry_fail(FERRY_ERR_UNSUPPORTED, "no requests are taken here");
+    /* The oldest makes room: most likely its asker has given up, and has asked again. */
+    if (status == FERRY_AGAIN && mesh->peers[request->peer].unanswered > FERRY_MAX_UNANSWERED)
+        status = ferry_fail(FERRY_ERR_LIMIT, "rank %d keeps at most %d requests of a peer waiting",
+                            mesh->config.self.rank, FERRY_MAX_UNANSWERED);
     if (status == FERRY_AGAIN || status == FERRY_ANSWERED_LATER)
         return status != FERRY_AGAIN;
     const char *data = status == FERRY_OK ? reply.data : ferry_last_error();
@@ -299,10 +350,12 @@ static void answer_requests(struct switchboard *board)
 {
     struct ferry_message_queue waiting = {NULL, NULL};
     for (struct ferry_message *request; (request = ferry_message_queue_take(&board->requests, NULL));) {
-        if (answer(board->mesh, request))
+        if (answer(board->mesh, request)) {
+            board->mesh->peers[request->peer].unanswered--;
             ferry_message_destroy(request);
-        else
+        } else {
             ferry_message_queue_push(&waiting, request);
+        }
     }
     board->requests = waiting;
 }
