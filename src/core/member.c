@@ -220,6 +220,9 @@ static const struct ferry_card *card_of(const struct ferry_cards *cards, int ran
     return (const struct ferry_card *)((const char *)cards->all + (size_t)rank * ferry_card_bytes(cards));
 }
 
+/* A peer's text may lack its end. */
+#define COPY_TEXT(to, from) memcpy(to, from, sizeof(from) - 1)
+
 static void read_card(ferry_comm *comm, int rank, const struct ferry_card *card)
 {
     struct ferry_member *member = &comm->members[rank];
@@ -234,10 +237,10 @@ static void read_card(ferry_comm *comm, int rank, const struct ferry_card *card)
     member->site.rank = rank;
     member->site.sample = card->sample;
     memcpy(member->network_address.room, card->address, sizeof(card->address));
-    memcpy(member->info.host, card->host, sizeof(card->host));
-    memcpy(member->info.nic, card->nic, sizeof(card->nic));
-    memcpy(member->info.gpu_uuid, card->gpu_uuid, sizeof(card->gpu_uuid));
-    memcpy(member->site.gpu_uuid, card->gpu_uuid, sizeof(card->gpu_uuid));
+    COPY_TEXT(member->info.host, card->host);
+    COPY_TEXT(member->info.nic, card->nic);
+    COPY_TEXT(member->info.gpu_uuid, card->gpu_uuid);
+    COPY_TEXT(member->site.gpu_uuid, card->gpu_uuid);
 }
 
 static struct ferry_cpus cpus_of(const struct ferry_cards *cards, int rank)
@@ -309,7 +312,7 @@ void ferry_member_read_cards(ferry_comm *comm, const struct ferry_cards *cards)
 
 struct findings {
     uint16_t gpu_ranks;
-    bool takes_turns, proxy_yields;
+    uint8_t takes_turns, proxy_yields;
 };
 
 int ferry_member_swap_findings(ferry_comm *comm, int status)

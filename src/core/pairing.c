@@ -160,6 +160,8 @@ static int offer_semaphore(ferry_channel *channel, const struct ferry_open_reque
 int ferry_serve_open(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
 {
     const struct ferry_open_request *open = request;
+    if (open->waiter > FERRY_SIDE_HOST || open->maps_for > FERRY_SIDE_HOST)
+        return ferry_fail(FERRY_ERR_DENIED, "a request from rank %d is malformed", peer);
     struct ferry_contact *contact = &comm->contacts[peer];
     const struct ferry_end_key key = {open->tag, (enum ferry_side)open->maps_for};
     const ferry_channel *sibling = key.maps_for ? NULL : find_port_channel(comm, peer, open->sibling);

@@ -195,6 +195,8 @@ static int open_blob(ferry_comm *comm, const ferry_region_blob *blob, struct blo
     if (!ferry_token_equal(content->seal, seal_of(comm, content)))
         content->owner =
             ferry_guest_of_seal(comm, content, offsetof(struct blob_content, seal), content->for_guests);
+    else if (content->owner < 0 || content->owner >= comm->size)
+        content->owner = FERRY_NONE;
     if (content->owner == FERRY_NONE)
         return ferry_fail(FERRY_ERR_ARGUMENT,
                           "the blob is damaged, or is from another communicator and not from an added peer");

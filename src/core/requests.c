@@ -38,11 +38,16 @@ static const struct {
     [FERRY_NOTICE_RECEIPT] = {ferry_serve_receipt, sizeof(uint32_t), false, NULL},
 };
 
+size_t ferry_request_bytes(int kind)
+{
+    return kind >= 0 && kind < FERRY_REQUEST_KINDS ? kinds[kind].bytes : 0;
+}
+
 static int serve(void *context, const struct ferry_message *request, struct ferry_reply *reply)
 {
     ferry_comm *comm = context;
     const int kind = request->header.code;
-    if (kind < 0 || kind >= FERRY_REQUEST_KINDS || request->header.bytes != kinds[kind].bytes)
+    if (kind < 0 || kind >= FERRY_REQUEST_KINDS || request->header.bytes != ferry_request_bytes(kind))
         return ferry_fail(FERRY_ERR_DENIED, "a request from rank %d is malformed", request->peer);
     if (kinds[kind].builds && atomic_load(&comm->proxy->aborted))
         return ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has aborted", comm->rank);

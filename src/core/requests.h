@@ -98,6 +98,9 @@ struct ferry_unusable_notice {
 /* Runs under the proxy's lock. `request` has the size and alignment of its kind. */
 typedef int ferry_serve_fn(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply);
 
+/* The one size that a request of that kind has. 0 for an unknown kind. */
+size_t ferry_request_bytes(int kind);
+
 struct ferry_mesh_service ferry_comm_service(ferry_comm *comm);
 
 /* For the two requests that end something. A peer that has gone has nothing left to end. */
