@@ -43,6 +43,7 @@ sources = files(
   'core/bootstrap/meeting.c',
   'core/bootstrap/mesh.c',
   'core/bootstrap/roll_call.c',
+  'core/bootstrap/porter.c',
   'core/bootstrap/switchboard.c',
   'core/bootstrap/wire.c',
   'core/alloc.c',

@@ -65,7 +65,7 @@ typedef struct ferry_options {
     int64_t log;      /* a ferry_log_level */
     uint64_t counter_start;
     char transport[32];
-    char socket_ifname[32];
+    char socket_ifname[256];
     char address[288];
     char secret[256];
     int64_t copy;     /* a ferry_copy, or FERRY_AUTO */
@@ -155,6 +155,17 @@ typedef struct ferry_id {
 
 /* Call it in the process that will be rank 0. It listens from now until that rank has started. */
 int ferry_id_create(const ferry_options *options, ferry_id *id);
+
+/* The same in any process, even one with no rank. Until all ranks have come, it has threads that show the
+ * way. */
+int ferry_id_create_anywhere(const ferry_options *options, ferry_id *id);
+
+/*
+ * From any thread. Fails this process's creations that are waiting for the id's other ranks, and with them
+ * those of the ranks that have come. If this process made the id, it is of no more use.
+ */
+int ferry_id_abort(const ferry_id *id);
+
 int ferry_comm_create_id(const ferry_id *id, int rank, int size, const ferry_options *options,
                          ferry_comm **comm);
 

@@ -63,10 +63,10 @@ struct ferry_address ferry_address_local(struct ferry_token name)
 }
 
 /* 0 for an interface that cannot be used. */
-static int interface_merit(const struct ifaddrs *interface, const char *prefix)
+static int interface_merit(const struct ifaddrs *interface, const char *filter)
 {
     if (!interface->ifa_addr || !(interface->ifa_flags & IFF_UP) ||
-        strncmp(interface->ifa_name, prefix, strlen(prefix)) != 0)
+        !ferry_filter_passes(filter, interface->ifa_name, 0))
         return 0;
     int family = interface->ifa_addr->sa_family;
     if (family != AF_INET && family != AF_INET6)
@@ -80,7 +80,7 @@ static int interface_merit(const struct ifaddrs *interface, const char *prefix)
     return 1 + (family == AF_INET) + 2 * !is_bridge + 4 * leads_out;
 }
 
-int ferry_address_of_interface(const char *prefix, struct ferry_address *address, char *name, size_t capacity)
+int ferry_address_of_interface(const char *filter, struct ferry_address *address, char *name, size_t capacity)
 {
     struct ifaddrs *all = NULL;
     if (getifaddrs(&all) != 0)
@@ -90,7 +90,7 @@ int ferry_address_of_interface(const char *prefix, struct ferry_address *address
     for (const struct ifaddrs *interface = all; interface; interface = interface->ifa_next) {
         if (interface_merit(interface, "") > 0)
             ferry_append(usable, sizeof(usable), " %s", interface->ifa_name);
-        int merit = interface_merit(interface, prefix);
+        int merit = interface_merit(interface, filter);
         if (merit > best) {
             best = merit;
             *address = from_sockaddr(interface->ifa_addr);
@@ -100,7 +100,7 @@ int ferry_address_of_interface(const char *prefix, struct ferry_address *address
     freeifaddrs(all);
     if (best == 0)
         return ferry_fail(FERRY_ERR_ARGUMENT, "FERRY_SOCKET_IFNAME \"%s\" matches no interface; usable:%s",
-                          prefix, usable);
+                          filter, usable);
     return FERRY_OK;
 }
 

@@ -80,7 +80,8 @@ static const struct setting settings[] = {
     {"FERRY_STAGING_SIZE", FIELD(staging_size), "16777216", POWER_OF_TWO, 4096, 1 << 28, NULL,
      "Bytes in a staging area on the host; one on a GPU has four times as many"},
     {"FERRY_NIC", FIELD(nic), "", TEXT, 0, 0, NULL,
-     "The NICs to choose from, each with a port if need be, as in mlx5_0:1,mlx5_1; without it, those nearest "
+     "The NICs to choose from, each with a port if need be, as in mlx5_0:1,mlx5_1; or a filter, as in mlx5* "
+     "or ^mlx5_2; without it, those nearest "
      "the GPU"},
     {"FERRY_NIC_COUNT", FIELD(nic_count), "1", NUMBER, 1, 8, NULL,
      "How many NICs a rank uses; a channel's connection number picks one"},
@@ -132,7 +133,8 @@ static const struct setting settings[] = {
     {"FERRY_SECRET", FIELD(secret), "", SECRET, 0, 0, NULL,
      "The job's secret at start-up, in place of what the launcher implies"},
     {"FERRY_SOCKET_IFNAME", FIELD(socket_ifname), "", TEXT, 0, 0, NULL,
-     "The start of the name of the interface for control sockets between nodes, and for ids"},
+     "The interfaces for control sockets between nodes, and for ids: starts of names, as in eth,ib; whole "
+     "names after =; all others after ^"},
     {"FERRY_COUNTER_START", FIELD(counter_start), "0", NUMBER, 0, UINT64_MAX, NULL,
      "For tests of wrap-around: the first value of a port channel's counter words; its semaphore adds up "
      "two"},

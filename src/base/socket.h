@@ -29,8 +29,8 @@ int ferry_address_resolve(const char *text, struct ferry_address *address);
 /* An abstract Unix socket: it leaves no file behind, and can carry descriptors. */
 struct ferry_address ferry_address_local(struct ferry_token name);
 
-/* Port 0 on the best interface whose name starts with `prefix`. Loopback is the last resort. */
-int ferry_address_of_interface(const char *prefix, struct ferry_address *address, char *name,
+/* Port 0 on the best interface whose name passes the filter. Loopback is the last resort. */
+int ferry_address_of_interface(const char *filter, struct ferry_address *address, char *name,
                                size_t capacity);
 
 /* The same port on every interface, unless the address is a loopback one that the user spelt out. */

@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
@@ -70,6 +71,30 @@ int ferry_edit_distance(const char *a, const char *b)
         }
     }
     return row[b_length];
+}
+
+bool ferry_filter_passes(const char *filter, const char *name, unsigned port)
+{
+    const bool excludes = filter[0] == '^';
+    const bool is_exact = filter[excludes] == '=';
+    if (!filter[0])
+        return true;
+    for (const char *entry = filter + excludes + is_exact; *entry; entry += strcspn(entry, ", ")) {
+        entry += strspn(entry, ", ");
+        /* An interface's alias has a colon, and no port. */
+        const size_t length = strcspn(entry, port > 0 ? ":*, " : "*, ");
+        const bool has_star = entry[length] == '*';
+        const char *rest = entry + length + has_star;
+        if (length + has_star > 0 && strncmp(name, entry, length) == 0 &&
+            (!is_exact || has_star || !name[length]) && (*rest != ':' || strtoul(rest + 1, NULL, 10) == port))
+            return !excludes;
+    }
+    return excludes;
+}
+
+bool ferry_is_filter(const char *list)
+{
+    return strpbrk(list, "^=*") != NULL;
 }
 
 bool ferry_read_line(const char *path, char *line, size_t capacity)

@@ -15,6 +15,16 @@ bool ferry_parse_size(const char *text, uint64_t *value);
 /* Edits that turn one into the other, ignoring case. Looks at the first 63 characters. */
 int ferry_edit_distance(const char *a, const char *b);
 
+/*
+ * A filter is a list like "mlx5_0:1,mlx4", which passes the names that start with an entry, on its port if it
+ * has one. After "=" they are whole names, and after "^" or "^=" it passes all others. A star may end an
+ * entry's name. An empty filter passes all.
+ */
+bool ferry_filter_passes(const char *filter, const char *name, unsigned port);
+
+/* For a setting that may be a plain list of names too. */
+bool ferry_is_filter(const char *list);
+
 /* The first line of a file, without its end. */
 bool ferry_read_line(const char *path, char *line, size_t capacity);
 

@@ -5,7 +5,7 @@
 
 #include "base/settings.h"
 #include "base/shortage.h"
-#include "core/bootstrap/meeting.h"
+#include "core/bootstrap/porter.h"
 #include "core/channel.h"
 #include "core/crossing.h"
 #include "core/member.h"
@@ -330,5 +330,7 @@ int ferry_comm_create_id(const ferry_id *id, int rank, int size, const ferry_opt
     int status = prepare(options, &arrival, comm);
     if (status == FERRY_OK)
         status = ferry_meeting_of_id(id, rank, size, &arrival.meeting);
+    if (status == FERRY_OK && arrival.meeting.has_porter)
+        status = ferry_porter_ask(&arrival.meeting, &arrival.options);
     return create_at(status, &arrival, comm);
 }

@@ -89,7 +89,7 @@ TEST(a_bad_value_is_told_what_is_allowed)
         {"FERRY_GPU", "0 to 1023, auto, none", {"-1", "1024", "cuda:0"}},
         {"FERRY_LOG", "error, warn, info, debug", {"2", "verbose"}},
         {"FERRY_COUNTER_START", "0 to 18446744073709551615", {"18446744073709551616"}},
-        {"FERRY_SOCKET_IFNAME", "up to 31 characters", {"0123456789abcdef0123456789abcdef"}},
+        {"FERRY_TRANSPORT", "up to 31 characters", {"0123456789abcdef0123456789abcdef"}},
     };
     for (size_t i = 0; i < COUNT(cases); i++)
         for (const char *const *value = cases[i].values; *value; value++) {
@@ -118,6 +118,22 @@ TEST(a_value_that_this_machine_lacks_is_named)
     options = with("FERRY_SOCKET_IFNAME", "nowhere");
     CHECK_FAILS(ferry_id_create(&options, &id), FERRY_ERR_ARGUMENT,
                 "FERRY_SOCKET_IFNAME \"nowhere\" matches no");
+}
+
+TEST(the_interfaces_are_a_filter)
+{
+    static const char *const passing[] = {"nowhere,lo", "=lo", "=nowhere, lo"};
+    ferry_id id;
+    for (size_t i = 0; i < COUNT(passing); i++) {
+        const ferry_options options = with("FERRY_SOCKET_IFNAME", passing[i]);
+        CHECK_OK(ferry_id_create(&options, &id));
+        CHECK_OK(ferry_id_abort(&id));
+    }
+    static const char *const failing[] = {"=l", "^*", ","};
+    for (size_t i = 0; i < COUNT(failing); i++) {
+        const ferry_options options = with("FERRY_SOCKET_IFNAME", failing[i]);
+        CHECK_FAILS(ferry_id_create(&options, &id), FERRY_ERR_ARGUMENT, "matches no interface");
+    }
 }
 
 TEST(a_misspelt_name_is_told_the_nearest)

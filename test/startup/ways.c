@@ -149,3 +149,50 @@ TEST(threads_start_different_communicators_at_the_same_time)
         CHECK_OK(ferry_id_create(NULL, &ids[i]));
     job_run_threads(2 * COUNT(ids), in_pairs);
 }
+
+/* Rank 0 comes last, so the others wait at the id's maker. */
+static void from_anothers_id(int rank)
+{
+    ferry_id mine = {{0}};
+    ferry_id all[JOB_MOST_RANKS];
+    ferry_comm *comm = NULL;
+    if (rank == 2)
+        CHECK_OK(ferry_id_create_anywhere(NULL, &mine));
+    job_allgather(&rank, &mine, all, sizeof(mine));
+    test_sleep_ms(rank == 0 ? 30 : 0);
+    CHECK_OK(ferry_comm_create_id(&all[2], rank, job_size, NULL, &comm));
+    job_finish(comm, rank);
+    job_sync();
+    CHECK(ferry_comm_create_id(&all[2], rank, job_size, NULL, &comm) < FERRY_AGAIN);
+}
+
+TEST(an_id_may_come_from_any_process)
+{
+    job_run_processes(3, from_anothers_id);
+}
+
+static int lone_rank, gave_up;
+
+static void abort_the_start(int thread)
+{
+    ferry_comm *comm = NULL;
+    if (thread == 0) {
+        const int status = ferry_comm_create_id(&ids[0], lone_rank, 2, NULL, &comm);
+        CHECK(status == FERRY_ERR_ABORTED || status == FERRY_ERR_PEER_GONE || status == FERRY_ERR_ARGUMENT);
+        __atomic_store_n(&gave_up, true, __ATOMIC_RELAXED);
+    }
+    while (!__atomic_load_n(&gave_up, __ATOMIC_RELAXED)) {
+        test_sleep_ms(20);
+        CHECK_OK(ferry_id_abort(&ids[0]));
+    }
+}
+
+TEST(an_abort_ends_the_wait_for_a_rank_that_never_comes)
+{
+    for (int turn = 0; turn < 4; turn++) {
+        CHECK_OK((turn < 2 ? ferry_id_create : ferry_id_create_anywhere)(NULL, &ids[0]));
+        lone_rank = turn % 2;
+        gave_up = false;
+        job_run_threads(2, abort_the_start);
+    }
+}

@@ -104,6 +104,20 @@ TEST(a_wrong_name_is_told_the_right_ones)
     expect(FERRY_ERR_ARGUMENT, "\"a:x\" is no NIC", NULL);
 }
 
+TEST(a_filter_passes_nics_by_the_starts_of_their_names)
+{
+    set("VERBS_DEVICES", "n1,n10,other");
+    set("VERBS_other_PORTS", "active,active");
+    set("FERRY_NIC", "absent*,ot*:2");
+    EXPECT_CHOICE("other port 2");
+    set("FERRY_NIC", "^n1");
+    EXPECT_CHOICE("other port 1");
+    set("FERRY_NIC", "^=n1,other");
+    EXPECT_CHOICE("n10 port 1");
+    set("FERRY_NIC", "=n,oth");
+    EXPECT_REFUSAL("FERRY_NIC", "its filter passes none");
+}
+
 TEST(several_nics_are_taken_in_turn_and_of_one_kind)
 {
     set("VERBS_DEVICES", "n10,storage,n9");

@@ -6,9 +6,12 @@
 
 #include "base/settings.h"
 #include "base/shortage.h"
+#include "core/bootstrap/forks.h"
+#include "core/bootstrap/porter.h"
 
 struct id_content {
     struct ferry_address address;
+    uint64_t has_porter;
     struct ferry_token key;
     struct ferry_token seal; /* over the rest, to tell an id from other bytes */
 };
@@ -55,13 +58,27 @@ int ferry_meeting_at(const char *address, const char *secret, int rank, int size
 
 static struct ferry_token seal_of(const struct id_content *content)
 {
-    return ferry_token_mac(content->key, &content->address, sizeof(content->address));
+    return ferry_token_mac(content->key, content, offsetof(struct id_content, key));
 }
 
-int ferry_id_create(const ferry_options *options, ferry_id *id)
+static int keep_door(struct ferry_token key, int listener)
+{
+    struct open_door *door = malloc(sizeof(*door));
+    if (!door) {
+        ferry_close(&listener);
+        return ferry_fail_memory("an id");
+    }
+    pthread_mutex_lock(&doors_lock);
+    *door = (struct open_door){key, listener, doors};
+    doors = door;
+    pthread_mutex_unlock(&doors_lock);
+    return FERRY_OK;
+}
+
+static int make_id(const ferry_options *options, bool has_porter, ferry_id *id)
 {
     ferry_options resolved;
-    struct id_content content;
+    struct id_content content = {.has_porter = has_porter};
     char interface[32];
     int listener = -1;
     int status = id ? ferry_options_resolve(options, &resolved) : ferry_fail_null("id");
@@ -72,21 +89,25 @@ int ferry_id_create(const ferry_options *options, ferry_id *id)
         status = ferry_token_random(&content.key);
     if (status == FERRY_OK)
         status = ferry_socket_listen(&content.address, &listener);
+    if (status == FERRY_OK)
+        status = has_porter ? ferry_porter_start(listener, content.key, &resolved)
+                            : keep_door(content.key, listener);
     if (status != FERRY_OK)
         return status;
-    struct open_door *door = malloc(sizeof(*door));
-    if (!door) {
-        ferry_close(&listener);
-        return ferry_fail_memory("an id");
-    }
-    pthread_mutex_lock(&doors_lock);
-    *door = (struct open_door){content.key, listener, doors};
-    doors = door;
-    pthread_mutex_unlock(&doors_lock);
     content.seal = seal_of(&content);
     memset(id, 0, sizeof(*id));
     memcpy(id, &content, sizeof(content));
     return FERRY_OK;
+}
+
+int ferry_id_create(const ferry_options *options, ferry_id *id)
+{
+    return make_id(options, false, id);
+}
+
+int ferry_id_create_anywhere(const ferry_options *options, ferry_id *id)
+{
+    return make_id(options, true, id);
 }
 
 static int take_door(struct ferry_token key, int *listener)
@@ -107,19 +128,43 @@ static int take_door(struct ferry_token key, int *listener)
     return FERRY_OK;
 }
 
+static int read_id(const ferry_id *id, struct id_content *content)
+{
+    if (!id)
+        return ferry_fail_null("id");
+    memcpy(content, id, sizeof(*content));
+    if (!ferry_token_equal(content->seal, seal_of(content)) ||
+        content->address.length > sizeof(content->address.room))
+        return ferry_fail(FERRY_ERR_ARGUMENT, "the id is damaged, or is not from ferry_id_create()");
+    return FERRY_OK;
+}
+
+int ferry_id_abort(const ferry_id *id)
+{
+    struct id_content content;
+    int listener = -1;
+    const int status = read_id(id, &content);
+    if (status != FERRY_OK)
+        return status;
+    take_door(content.key, &listener);
+    ferry_close(&listener);
+    ferry_forks_abort_meshes(content.key);
+    return FERRY_OK;
+}
+
 int ferry_meeting_of_id(const ferry_id *id, int rank, int size, struct ferry_meeting *meeting)
 {
     struct id_content content;
     int status = id ? ferry_check_rank(rank, size) : ferry_fail_null("id");
+    if (status == FERRY_OK)
+        status = read_id(id, &content);
     if (status != FERRY_OK)
         return status;
-    memcpy(&content, id, sizeof(content));
-    if (!ferry_token_equal(content.seal, seal_of(&content)) ||
-        content.address.length > sizeof(content.address.room))
-        return ferry_fail(FERRY_ERR_ARGUMENT, "the id is damaged, or is not from ferry_id_create()");
-    *meeting =
-        (struct ferry_meeting){.self = {rank, size, content.key}, .address = content.address, .listener = -1};
-    return rank == 0 ? take_door(content.key, &meeting->listener) : FERRY_OK;
+    *meeting = (struct ferry_meeting){.self = {rank, size, content.key},
+                                      .address = content.address,
+                                      .listener = -1,
+                                      .has_porter = content.has_porter != 0};
+    return rank == 0 && !meeting->has_porter ? take_door(content.key, &meeting->listener) : FERRY_OK;
 }
 
 int ferry_meeting_open(const struct ferry_meeting *meeting, uint64_t timeout_ns, uint64_t keepalive_ns,

@@ -72,6 +72,23 @@ static void add_port(char device[VALUE_BYTES])
         ferry_append(device, VALUE_BYTES, ":1");
 }
 
+/* Turns a filter into the RDMA ports that it passes, which may be none. */
+static void list_nics(const char *setting, char *list, size_t capacity)
+{
+    glob_t found = {0};
+    snprintf(list, capacity, "%s", ferry_is_filter(setting) ? "" : setting);
+    if (!ferry_is_filter(setting) || glob("/sys/class/infiniband/*/ports/*", 0, NULL, &found) != 0)
+        found.gl_pathc = 0;
+    for (size_t i = 0; i < found.gl_pathc; i++) {
+        char *name = found.gl_pathv[i] + strlen("/sys/class/infiniband/");
+        const unsigned port = (unsigned)strtoul(strrchr(name, '/') + 1, NULL, 10);
+        name[strcspn(name, "/")] = '\0';
+        if (ferry_filter_passes(setting, name, port))
+            ferry_append(list, capacity, "%s%s:%u", list[0] ? "," : "", name, port);
+    }
+    globfree(&found);
+}
+
 /* `device` gets what UCX is left to choose from. */
 static int choose_device(ucp_config_t *config, const struct ferry_transport_host *host,
                          char device[VALUE_BYTES])
@@ -79,15 +96,20 @@ static int choose_device(ucp_config_t *config, const struct ferry_transport_host
     const ferry_options *options = host->options;
     struct ferry_address unused;
     int status = FERRY_OK;
+    char nics[1024];
     read_setting(config, "NET_DEVICES", device);
+    list_nics(options->nic, nics, sizeof(nics));
+    /* Left to itself, UCX would take the very NICs that a filter has kept out. */
+    const bool shuns_rdma = options->nic[0] && !nics[0];
     /* Beside RDMA devices, the control sockets' interface is the slow one. Loopback means to stay at home. */
     const bool follows_sockets =
-        strcmp(options->socket_ifname, "lo") == 0 || (options->socket_ifname[0] && !has_rdma_devices());
-    if (!host->nic[0] && (getenv("UCX_NET_DEVICES") || !(options->nic[0] || follows_sockets)))
+        shuns_rdma || strcmp(options->socket_ifname + (options->socket_ifname[0] == '='), "lo") == 0 ||
+        (options->socket_ifname[0] && !has_rdma_devices());
+    if (!host->nic[0] && (getenv("UCX_NET_DEVICES") || !(nics[0] || follows_sockets)))
         return FERRY_OK;
-    if (host->nic[0] || options->nic[0]) {
+    if (host->nic[0] || nics[0]) {
         const unsigned first = host->local_rank > 0 ? (unsigned)(host->local_rank * options->nic_count) : 0;
-        pick_from_list(host->nic[0] ? host->nic : options->nic, first + host->nic_index, device);
+        pick_from_list(host->nic[0] ? host->nic : nics, first + host->nic_index, device);
         add_port(device);
     } else {
         status = ferry_address_of_interface(options->socket_ifname, &unused, device, VALUE_BYTES);

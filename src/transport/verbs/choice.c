@@ -11,6 +11,7 @@
 struct survey {
     const ferry_options *options;
     struct ibv_device **devices;
+    const char *filter;
     struct candidate {
         struct ibv_device *device;
         struct ferry_verbs_port port;
@@ -67,7 +68,7 @@ static void survey_device(struct survey *survey, struct ibv_device *device, uint
         pass_over(survey, ferry_fail(FERRY_ERR_ARGUMENT, "%s has no port %llu; allowed: 1 to %u",
                                      device->name, (unsigned long long)port, attributes.phys_port_cnt));
     for (unsigned number = 1; error == 0 && number <= attributes.phys_port_cnt; number++)
-        if (port == 0 || port == number)
+        if ((port == 0 || port == number) && ferry_filter_passes(survey->filter, device->name, number))
             survey_port(survey, context, device, (uint8_t)number);
     ferry_ibv.close_device(context);
 }
@@ -142,15 +143,16 @@ static int choose(const struct ferry_transport_host *host, struct survey *survey
         return ferry_fail(FERRY_ERR_UNSUPPORTED,
                           "there is no RDMA device: load the NIC's driver and ib_uverbs, "
                           "and give a container /dev/infiniband");
-    if (!names[0])
+    survey->filter = ferry_is_filter(names) ? names : "";
+    if (!names[0] || survey->filter[0])
         survey_all(survey);
-    const int status = survey_names(survey, names);
+    const int status = survey->filter[0] ? FERRY_OK : survey_names(survey, names);
     if (status != FERRY_OK)
         return status;
     if (survey->count == 0)
         return ferry_fail(survey->status, "FERRY_NIC %s: %s",
                           names[0] ? "names no usable port" : "has no usable port to choose",
-                          survey->reasons);
+                          survey->reasons[0] ? survey->reasons : "its filter passes none");
     for (unsigned i = 0; i < survey->count; i++)
         devices[i] = survey->usable[i].device->name;
     const struct ferry_nic_wish wish = {.sysfs = "/sys",
