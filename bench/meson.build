@@ -34,6 +34,18 @@ ferry_bench = executable(
   install: true,
 )
 
+# The library goes by NCCL's name, so that has to be found beside it.
+if has_cuda
+  executable(
+    'nccl-compare',
+    'nccl/compare.c',
+    link_with: libferry_nccl,
+    link_depends: libnccl_link,
+    include_directories: private_headers,
+    dependencies: [ferry, harness],
+  )
+endif
+
 mpi_compare = []
 if mpi.found()
   mpi_compare = executable('mpi-compare', 'mpi/compare.c', include_directories: project_headers, dependencies: [ferry_internal, mpi])

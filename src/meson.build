@@ -174,3 +174,5 @@ ferry_internal = declare_dependency(
   link_with: libferry.get_static_lib(),
   dependencies: dependencies,
 )
+
+subdir('nccl')

@@ -1,0 +1,182 @@
+/*
+ * What libferry-nccl.so adds: the same calls through it and through Ferry's own API, in turns, on the same
+ * buffers and stream. Times are taken as nccl-tests takes them. Run it under mpirun, on a GPU.
+ */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include <ferry/collective.h>
+#include <ferry/detail/platform.h>
+
+#include "harness/gpu.h"
+#include "harness/memory.h"
+#include "harness/stream.h"
+#include "nccl/abi.h"
+
+enum { CALLS = 50, ROUNDS = 15, MOST_BYTES = 64 << 20, SEND_AND_RECEIVE = FERRY_BARRIER, KINDS };
+enum { THROUGH_FERRY, THROUGH_NCCL, WAYS };
+enum { HOST, DIRECT, GRAPH, TIMES };
+
+static const char *const kind_names[KINDS] = {"allreduce", "reduce",    "reduce-scatter",
+                                              "broadcast", "allgather", "alltoall",
+                                              "gather",    "scatter",   "sendrecv"};
+
+static struct {
+    ferry_comm *comm;
+    ferry_coll *coll;
+    ncclComm_t nccl;
+    struct stream stream;
+    int rank, size;
+    void *in, *out;
+} job;
+
+static void must(int status)
+{
+    if (status != FERRY_OK)
+        harness_die("Ferry", ferry_last_error());
+}
+
+static void must_nccl(ncclResult_t result)
+{
+    if (result != ncclSuccess)
+        harness_die("NCCL", ncclGetLastError(NULL));
+}
+
+static int call_ferry(int kind, size_t count)
+{
+    const ferry_collective call = {kind, FERRY_F32, FERRY_SUM, 0, job.in, job.out, count, .factor = NULL};
+    const ferry_transfer ring[] = {
+        {(job.rank + 1) % job.size, false, job.in, count * sizeof(float)},
+        {(job.rank + job.size - 1) % job.size, true, job.out, count * sizeof(float)}};
+    return kind == SEND_AND_RECEIVE ? ferry_coll_exchange(job.coll, ring, 2, job.stream.handle)
+                                    : ferry_coll_run(job.coll, &call, job.stream.handle);
+}
+
+static ncclResult_t call_nccl(int kind, size_t count)
+{
+    cudaStream_t stream = job.stream.handle;
+    switch (kind) {
+    case FERRY_ALLREDUCE:
+        return ncclAllReduce(job.in, job.out, count, ncclFloat32, ncclSum, job.nccl, stream);
+    case FERRY_REDUCE:
+        return ncclReduce(job.in, job.out, count, ncclFloat32, ncclSum, 0, job.nccl, stream);
+    case FERRY_REDUCE_SCATTER:
+        return ncclReduceScatter(job.in, job.out, count, ncclFloat32, ncclSum, job.nccl, stream);
+    case FERRY_BROADCAST:
+        return ncclBroadcast(job.in, job.out, count, ncclFloat32, 0, job.nccl, stream);
+    case FERRY_ALLGATHER:
+        return ncclAllGather(job.in, job.out, count, ncclFloat32, job.nccl, stream);
+    case FERRY_ALLTOALL:
+        return ncclAlltoAll(job.in, job.out, count, ncclFloat32, job.nccl, stream);
+    case FERRY_GATHER:
+        return ncclGather(job.in, job.out, count, ncclFloat32, 0, job.nccl, stream);
+    case FERRY_SCATTER:
+        return ncclScatter(job.in, job.out, count, ncclFloat32, 0, job.nccl, stream);
+    default:
+        ncclGroupStart();
+        ncclSend(job.in, count, ncclFloat32, (job.rank + 1) % job.size, job.nccl, stream);
+        ncclRecv(job.out, count, ncclFloat32, (job.rank + job.size - 1) % job.size, job.nccl, stream);
+        return ncclGroupEnd();
+    }
+}
+
+static void make_calls(int way, int kind, size_t count, int calls)
+{
+    for (int i = 0; i < calls; i++)
+        way == THROUGH_NCCL ? must_nccl(call_nccl(kind, count)) : must(call_ferry(kind, count));
+}
+
+/* A call that all ranks have finished starts them within microseconds of each other. */
+static uint64_t start_together(void)
+{
+    must(ferry_coll_barrier(job.coll, job.stream.handle));
+    stream_finish(&job.stream);
+    return ferry_now_ns();
+}
+
+static int by_size(const void *one, const void *other)
+{
+    return (*(const double *)one > *(const double *)other) - (*(const double *)one < *(const double *)other);
+}
+
+static void measure(int kind, size_t bytes)
+{
+    const bool has_parts = kind == FERRY_REDUCE_SCATTER || (kind >= FERRY_ALLGATHER && kind <= FERRY_SCATTER);
+    const size_t count = bytes / 16 / (size_t)(has_parts ? job.size : 1) * 16 / sizeof(float);
+    const int calls = bytes < MOST_BYTES ? CALLS : CALLS / 10;
+    double us[TIMES][WAYS][ROUNDS];
+    stream_graph graphs[WAYS];
+    for (int way = 0; way < WAYS; way++) {
+        stream_begin_capture(&job.stream);
+        make_calls(way, kind, count, calls);
+        graphs[way] = stream_end_capture(&job.stream);
+    }
+    for (int turn = 0; turn < ROUNDS * WAYS; turn++) {
+        const int round = turn / WAYS, way = (turn + round) % WAYS;
+        uint64_t start = start_together();
+        make_calls(way, kind, count, calls);
+        us[HOST][way][round] = (double)(ferry_now_ns() - start) / 1e3 / calls;
+        stream_finish(&job.stream);
+        us[DIRECT][way][round] = (double)(ferry_now_ns() - start) / 1e3 / calls;
+        start = start_together();
+        stream_replay(&job.stream, graphs[way]);
+        stream_finish(&job.stream);
+        us[GRAPH][way][round] = (double)(ferry_now_ns() - start) / 1e3 / calls;
+    }
+    if (job.rank == 0)
+        printf("%-15s %9zu", kind_names[kind], bytes);
+    for (int i = 0; i < TIMES * WAYS && job.rank == 0; i++) {
+        qsort(us[i / WAYS][i % WAYS], ROUNDS, sizeof(double), by_size);
+        printf(" %12.2f%s", us[i / WAYS][i % WAYS][ROUNDS / 2], i == TIMES * WAYS - 1 ? "\n" : "");
+    }
+    for (int way = 0; way < WAYS; way++)
+        stream_graph_destroy(graphs[way]);
+}
+
+/* It comes before Ferry's own coll, so it is the first to load the kernels. */
+static void start_nccl(void)
+{
+    ncclUniqueId *ids = calloc((size_t)job.size + 1, sizeof(*ids));
+    if (!ids)
+        harness_die("calloc", "out of memory");
+    must(ferry_barrier(job.comm));
+    const uint64_t start = ferry_now_ns();
+    if (job.rank == 0)
+        must_nccl(ncclGetUniqueId(&ids[job.size]));
+    must(ferry_allgather(job.comm, &ids[job.size], ids, sizeof(*ids)));
+    must_nccl(ncclCommInitRank(&job.nccl, job.size, ids[0], job.rank));
+    must(ferry_barrier(job.comm));
+    if (job.rank == 0)
+        printf("%d ranks: ncclGetUniqueId and ncclCommInitRank took %.0f ms\n", job.size,
+               (double)(ferry_now_ns() - start) / 1e6);
+    free(ids);
+}
+
+int main(void)
+{
+    static const size_t sizes[] = {1 << 10, 1 << 20, MOST_BYTES};
+    int gpus = 0;
+    must(ferry_gpu_count(&gpus));
+    must(ferry_comm_create(NULL, &job.comm));
+    job.rank = ferry_comm_rank(job.comm);
+    job.size = ferry_comm_size(job.comm);
+    job.stream = stream_create(true);
+    start_nccl();
+    must(ferry_coll_create(job.comm, NULL, &job.coll));
+    job.in = harness_memory_alloc(MEMORY_PLAIN, MOST_BYTES);
+    job.out = harness_memory_alloc(MEMORY_PLAIN, MOST_BYTES);
+    if (job.rank == 0)
+        printf("%-15s %9s %12s %12s %12s %12s %12s %12s\n", "median us", "bytes", "host Ferry", "host NCCL",
+               "direct Ferry", "direct NCCL", "graph Ferry", "graph NCCL");
+    for (int kind = 0; kind < KINDS; kind++)
+        for (size_t i = 0; i < sizeof(sizes) / sizeof(sizes[0]); i++)
+            measure(kind, sizes[i]);
+    ncclResult_t result = ncclSuccess;
+    must_nccl(ncclCommGetAsyncError(job.nccl, &result));
+    must_nccl(result);
+    must(ferry_coll_status(job.coll));
+    must_nccl(ncclCommDestroy(job.nccl));
+    must(ferry_coll_destroy(job.coll));
+    must(ferry_comm_destroy(job.comm));
+    return 0;
+}

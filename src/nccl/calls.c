@@ -1,0 +1,139 @@
+/* The collectives, and send and receive. */
+#include "nccl/arithmetic.h"
+#include "nccl/group.h"
+
+static int check_rank(ncclComm_t comm, const char *name, int rank)
+{
+    if ((unsigned)rank >= (unsigned)comm->size)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "%s is %d; allowed: 0 to %d", name, rank, comm->size - 1);
+    return FERRY_OK;
+}
+
+static int collective(enum ferry_collective_kind kind, const void *sendbuff, void *recvbuff, size_t count,
+                      ncclDataType_t datatype, ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream)
+{
+    struct ferry_nccl_operation operation = {
+        comm, stream,
+        .collective = {.kind = kind, .root = root, .input = sendbuff, .output = recvbuff, .count = count}};
+    int status = ferry_nccl_comm_hold(comm, FERRY_NCCL_READY);
+    if (status != FERRY_OK)
+        return status;
+    status = ferry_nccl_type(datatype, &operation.collective.type);
+    if (status == FERRY_OK)
+        status = ferry_nccl_reduction(op, datatype, &operation);
+    if (status == FERRY_OK)
+        status = check_rank(comm, "root", root);
+    /* An empty one of NCCL's does not even wait for the other ranks. */
+    if (status == FERRY_OK && count > 0)
+        return ferry_nccl_submit(&operation);
+    ferry_nccl_comm_release(comm);
+    return status;
+}
+
+static int transfer(bool receives, void *data, size_t count, ncclDataType_t datatype, int peer,
+                    ncclComm_t comm, cudaStream_t stream)
+{
+    struct ferry_nccl_operation operation = {comm, stream, true, .transfer = {peer, receives, data, 0}};
+    enum ferry_datatype type = FERRY_U8;
+    int status = ferry_nccl_comm_hold(comm, FERRY_NCCL_READY);
+    if (status != FERRY_OK)
+        return status;
+    status = ferry_nccl_type(datatype, &type);
+    if (status == FERRY_OK)
+        status = check_rank(comm, "peer", peer);
+    if (status == FERRY_OK && count > 0 && !data)
+        status = ferry_fail_null(receives ? "recvbuff" : "sendbuff");
+    if (status == FERRY_OK &&
+        __builtin_mul_overflow(count, ferry_datatype_bytes(type), &operation.transfer.bytes))
+        status = ferry_fail(FERRY_ERR_LIMIT, "count is %zu; a buffer holds at most 64 TiB", count);
+    if (status == FERRY_OK)
+        return ferry_nccl_submit(&operation);
+    ferry_nccl_comm_release(comm);
+    return status;
+}
+
+ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream)
+{
+    return GROUPED_RESULT_OF(
+        collective(FERRY_ALLREDUCE, sendbuff, recvbuff, count, datatype, op, 0, comm, stream));
+}
+NCCL_TWIN(ncclAllReduce);
+
+ncclResult_t ncclReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream)
+{
+    return GROUPED_RESULT_OF(
+        collective(FERRY_REDUCE, sendbuff, recvbuff, count, datatype, op, root, comm, stream));
+}
+NCCL_TWIN(ncclReduce);
+
+ncclResult_t ncclReduceScatter(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream)
+{
+    return GROUPED_RESULT_OF(
+        collective(FERRY_REDUCE_SCATTER, sendbuff, recvbuff, count, datatype, op, 0, comm, stream));
+}
+NCCL_TWIN(ncclReduceScatter);
+
+ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                           int root, ncclComm_t comm, cudaStream_t stream)
+{
+    return GROUPED_RESULT_OF(
+        collective(FERRY_BROADCAST, sendbuff, recvbuff, count, datatype, ncclSum, root, comm, stream));
+}
+NCCL_TWIN(ncclBroadcast);
+
+ncclResult_t ncclBcast(void *buff, size_t count, ncclDataType_t datatype, int root, ncclComm_t comm,
+                       cudaStream_t stream)
+{
+    return GROUPED_RESULT_OF(
+        collective(FERRY_BROADCAST, buff, buff, count, datatype, ncclSum, root, comm, stream));
+}
+NCCL_TWIN(ncclBcast);
+
+ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                           ncclComm_t comm, cudaStream_t stream)
+{
+    return GROUPED_RESULT_OF(
+        collective(FERRY_ALLGATHER, sendbuff, recvbuff, count, datatype, ncclSum, 0, comm, stream));
+}
+NCCL_TWIN(ncclAllGather);
+
+ncclResult_t ncclAlltoAll(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                          ncclComm_t comm, cudaStream_t stream)
+{
+    return GROUPED_RESULT_OF(
+        collective(FERRY_ALLTOALL, sendbuff, recvbuff, count, datatype, ncclSum, 0, comm, stream));
+}
+NCCL_TWIN(ncclAlltoAll);
+
+ncclResult_t ncclGather(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, int root,
+                        ncclComm_t comm, cudaStream_t stream)
+{
+    return GROUPED_RESULT_OF(
+        collective(FERRY_GATHER, sendbuff, recvbuff, count, datatype, ncclSum, root, comm, stream));
+}
+NCCL_TWIN(ncclGather);
+
+ncclResult_t ncclScatter(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                         int root, ncclComm_t comm, cudaStream_t stream)
+{
+    return GROUPED_RESULT_OF(
+        collective(FERRY_SCATTER, sendbuff, recvbuff, count, datatype, ncclSum, root, comm, stream));
+}
+NCCL_TWIN(ncclScatter);
+
+ncclResult_t ncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                      cudaStream_t stream)
+{
+    return GROUPED_RESULT_OF(transfer(false, (void *)sendbuff, count, datatype, peer, comm, stream));
+}
+NCCL_TWIN(ncclSend);
+
+ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                      cudaStream_t stream)
+{
+    return GROUPED_RESULT_OF(transfer(true, recvbuff, count, datatype, peer, comm, stream));
+}
+NCCL_TWIN(ncclRecv);

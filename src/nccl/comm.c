@@ -1,0 +1,219 @@
+/* The process's communicators: their states, who holds them, and the queries. */
+#include "nccl/comm.h"
+
+#include <stdlib.h>
+
+#include "base/clock.h"
+
+#define MAGIC 0x6c63636e79726566U
+
+pthread_mutex_t ferry_nccl_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct ncclComm *comms;
+
+ncclComm_t ferry_nccl_comm_take(uint64_t family, int gpu, bool is_blocking)
+{
+    static uint16_t last_serial;
+    pthread_mutex_lock(&ferry_nccl_lock);
+    ncclComm_t comm = comms;
+    while (comm && (comm->is_taken || comm->errands > 0))
+        comm = comm->next;
+    if (!comm && (comm = calloc(1, sizeof(*comm)))) {
+        comm->magic = MAGIC;
+        comm->next = comms;
+        comms = comm;
+    }
+    if (comm) {
+        comm->is_taken = true;
+        comm->family = family;
+        comm->gpu = gpu;
+        comm->is_blocking = is_blocking;
+        comm->serial = ++last_serial;
+        comm->state = FERRY_NCCL_STARTING;
+    }
+    pthread_mutex_unlock(&ferry_nccl_lock);
+    return comm;
+}
+
+void ferry_nccl_comm_give_back(ncclComm_t comm)
+{
+    for (struct ncclWindow_vidmem *buffer; (buffer = comm->buffers); free(buffer))
+        comm->buffers = buffer->next;
+    free(comm->operators);
+    comm->operators = NULL;
+    comm->operator_count = 0;
+    comm->children = 0;
+    comm->state = FERRY_NCCL_GONE;
+    comm->has_failed = false;
+    comm->failure.status = FERRY_OK;
+    comm->is_aborted = comm->is_meeting = comm->is_taken = false;
+}
+
+bool ferry_nccl_comm_has_sibling(ncclComm_t comm)
+{
+    for (ncclComm_t other = comms; other; other = other->next)
+        if (other != comm && other->family == comm->family &&
+            (other->state & ~(unsigned)FERRY_NCCL_FINALIZED) != 0)
+            return true;
+    return false;
+}
+
+static int raise_failure(ncclComm_t comm)
+{
+    pthread_mutex_lock(&ferry_nccl_lock);
+    const int status = ferry_outcome_raise(&comm->failure);
+    pthread_mutex_unlock(&ferry_nccl_lock);
+    return status;
+}
+
+static int refuse(ncclComm_t comm, unsigned state)
+{
+    const int failure = state == FERRY_NCCL_STARTING ? raise_failure(comm) : FERRY_OK;
+    if (failure != FERRY_OK)
+        return ferry_fail(failure, "the communicator failed to start: %s", ferry_last_error());
+    if (state == FERRY_NCCL_STARTING)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "the communicator has not started yet: end the group, or wait "
+                                              "until ncclCommGetAsyncError gives ncclSuccess");
+    if (state == FERRY_NCCL_REVOKED)
+        return ferry_fail_usage("the communicator was revoked");
+    return ferry_fail(FERRY_ERR_ARGUMENT, "the communicator was %s",
+                      state == FERRY_NCCL_FINALIZED ? "finalized" : "destroyed or aborted");
+}
+
+int ferry_nccl_comm_hold(ncclComm_t comm, unsigned states)
+{
+    if (!comm)
+        return ferry_fail_null("comm");
+    if (comm->magic != MAGIC)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "comm is not a communicator of this library");
+    /* Sequentially consistent: either this sees the new state, or ferry_nccl_comm_await_callers() this
+     * caller. */
+    comm->callers++;
+    const unsigned state = comm->state;
+    if (state & states)
+        return FERRY_OK;
+    comm->callers--;
+    return refuse(comm, state);
+}
+
+void ferry_nccl_comm_release(ncclComm_t comm)
+{
+    comm->callers--;
+}
+
+void ferry_nccl_comm_await_callers(ncclComm_t comm)
+{
+    while (comm->callers > 0)
+        ferry_sleep(200 * FERRY_US);
+}
+
+void ferry_nccl_comm_interrupt(ncclComm_t comm)
+{
+    comm->is_aborted = true;
+    if (comm->ferry)
+        ferry_comm_abort(comm->ferry);
+}
+
+void ferry_nccl_comm_revoke(ncclComm_t comm)
+{
+    pthread_mutex_lock(&ferry_nccl_lock);
+    if (comm->state == FERRY_NCCL_READY)
+        comm->state = FERRY_NCCL_REVOKED;
+    ferry_nccl_comm_interrupt(comm);
+    pthread_mutex_unlock(&ferry_nccl_lock);
+}
+
+/* Again and again, since the errand's thread may not have got as far as the meeting. */
+void ferry_nccl_comm_call_off(ncclComm_t comm)
+{
+    const uint64_t deadline = ferry_deadline(FERRY_SECOND);
+    pthread_mutex_lock(&ferry_nccl_lock);
+    const uint16_t serial = comm->serial;
+    if (comm->is_taken)
+        ferry_nccl_comm_interrupt(comm);
+    while (comm->is_meeting && comm->serial == serial && !ferry_expired(deadline)) {
+        const ferry_id id = comm->id;
+        pthread_mutex_unlock(&ferry_nccl_lock);
+        ferry_id_abort(&id);
+        ferry_sleep(FERRY_MS);
+        pthread_mutex_lock(&ferry_nccl_lock);
+    }
+    pthread_mutex_unlock(&ferry_nccl_lock);
+}
+
+/* ---- Queries ---- */
+
+static int async_status(ncclComm_t comm)
+{
+    /* Read first, since an errand sets the state and the failure before it ends. */
+    const bool is_busy = comm->errands > 0;
+    const unsigned state = comm->state;
+    if (comm->has_failed)
+        return raise_failure(comm);
+    if (state == FERRY_NCCL_STARTING)
+        return FERRY_AGAIN;
+    const int status = state == FERRY_NCCL_READY ? ferry_coll_check(comm->coll) : FERRY_OK;
+    /* A shrink may be leaving out a rank that has gone, and its caller waits here for the end of that. */
+    return is_busy && !comm->is_blocking ? FERRY_AGAIN : status;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error)
+{
+    const int status =
+        error ? ferry_nccl_comm_hold(comm, FERRY_NCCL_ANY_STATE) : ferry_fail_null("asyncError");
+    if (status != FERRY_OK)
+        return RESULT_OF(status);
+    *error = RESULT_OF(async_status(comm));
+    ferry_nccl_comm_release(comm);
+    return ncclSuccess;
+}
+NCCL_TWIN(ncclCommGetAsyncError);
+
+static int read_field(ncclComm_t comm, size_t offset, int *value)
+{
+    const int status =
+        value ? ferry_nccl_comm_hold(comm, FERRY_NCCL_STARTED) : ferry_fail_null("the place for the answer");
+    if (status != FERRY_OK)
+        return status;
+    const int field = *(const int *)((const char *)comm + offset);
+    *value = field >= 0 ? field : -1;
+    ferry_nccl_comm_release(comm);
+    return FERRY_OK;
+}
+
+ncclResult_t ncclCommCount(ncclComm_t comm, int *count)
+{
+    return RESULT_OF(read_field(comm, offsetof(struct ncclComm, size), count));
+}
+NCCL_TWIN(ncclCommCount);
+
+ncclResult_t ncclCommUserRank(ncclComm_t comm, int *rank)
+{
+    return RESULT_OF(read_field(comm, offsetof(struct ncclComm, rank), rank));
+}
+NCCL_TWIN(ncclCommUserRank);
+
+ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device)
+{
+    return RESULT_OF(read_field(comm, offsetof(struct ncclComm, gpu), device));
+}
+NCCL_TWIN(ncclCommCuDevice);
+
+ncclTeam_t ncclTeamWorld(ncclComm_t comm)
+{
+    ncclTeam_t team = {0, 0, 1};
+    int status = read_field(comm, offsetof(struct ncclComm, rank), &team.rank);
+    if (status == FERRY_OK)
+        status = read_field(comm, offsetof(struct ncclComm, size), &team.nRanks);
+    RESULT_OF(status);
+    return team;
+}
+NCCL_TWIN(ncclTeamWorld);
+
+int ncclTeamRankToWorld(ncclComm_t comm, ncclTeam_t team, int rank)
+{
+    int own = 0;
+    if (RESULT_OF(read_field(comm, offsetof(struct ncclComm, rank), &own)) != ncclSuccess)
+        return -1;
+    return own + (rank - team.rank) * team.stride;
+}
+NCCL_TWIN(ncclTeamRankToWorld);

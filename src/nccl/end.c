@@ -1,0 +1,134 @@
+/* Ending a communicator. Ferry's teardown waits for the other ranks and NCCL's does not, so it is an errand.
+ */
+#include <stdlib.h>
+
+#include "nccl/group.h"
+
+static void note(int status)
+{
+    if (status != FERRY_OK)
+        ferry_log(FERRY_LOG_INFO, "while ending an NCCL communicator: %s", ferry_last_error());
+}
+
+static int await_calls(struct ferry_nccl_errand *errand)
+{
+    return errand->comm->coll ? ferry_coll_wait(errand->comm->coll) : FERRY_OK;
+}
+
+static int finalize(struct ferry_nccl_errand *errand)
+{
+    ncclComm_t comm = errand->comm;
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    ferry_nccl_comm_await_callers(comm);
+    ferry_outcome_keep(&outcome, await_calls(errand));
+    ferry_nccl_errand_let_go(errand);
+    ferry_nccl_errand_await_asides(comm);
+    int status = ferry_coll_destroy(comm->coll);
+    note(status);
+    if (status == FERRY_ERR_TIMEOUT) {
+        ferry_comm_abort(comm->ferry);
+        note(ferry_coll_destroy(comm->coll));
+    }
+    pthread_mutex_lock(&ferry_nccl_lock);
+    ferry_comm *ferry = comm->ferry;
+    comm->ferry = NULL;
+    comm->coll = NULL;
+    pthread_mutex_unlock(&ferry_nccl_lock);
+    note(ferry_comm_destroy(ferry));
+    return ferry_outcome_raise(&outcome);
+}
+
+static int destroy(struct ferry_nccl_errand *errand)
+{
+    const int status = finalize(errand);
+    pthread_mutex_lock(&ferry_nccl_lock);
+    ferry_nccl_comm_give_back(errand->comm);
+    pthread_mutex_unlock(&ferry_nccl_lock);
+    return status;
+}
+
+static int send_off(struct ferry_nccl_errand plan)
+{
+    struct ferry_nccl_errand *errand = malloc(sizeof(*errand));
+    if (!errand)
+        return ferry_fail_memory("ending a communicator");
+    *errand = plan;
+    return ferry_nccl_dispatch(errand);
+}
+
+/* Of two threads that end it at once, one is refused. `before` gets the state that it had. */
+static int move_on(ncclComm_t comm, unsigned from, unsigned to, unsigned *before)
+{
+    int status = ferry_nccl_comm_hold(comm, from);
+    if (status != FERRY_OK)
+        return status;
+    pthread_mutex_lock(&ferry_nccl_lock);
+    *before = comm->state;
+    if (*before & from)
+        comm->state = to;
+    else
+        status = ferry_fail(FERRY_ERR_ARGUMENT, "another thread is ending the communicator");
+    pthread_mutex_unlock(&ferry_nccl_lock);
+    ferry_nccl_comm_release(comm);
+    return status;
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm)
+{
+    unsigned before = 0;
+    if (!comm)
+        return ncclSuccess;
+    int status = move_on(comm, FERRY_NCCL_READY, FERRY_NCCL_FINALIZED, &before);
+    if (status == FERRY_OK)
+        status = send_off(
+            (struct ferry_nccl_errand){finalize, comm, .is_awaited = comm->is_blocking, .is_final = true});
+    return GROUPED_RESULT_OF(status);
+}
+NCCL_TWIN(ncclCommFinalize);
+
+static int end(ncclComm_t comm, bool aborts)
+{
+    struct ferry_nccl_errand plan = {destroy, comm, .is_awaited = true, .is_final = true};
+    unsigned before = 0;
+    if (!comm)
+        return FERRY_OK;
+    const int status = move_on(comm, FERRY_NCCL_ANY_STATE, FERRY_NCCL_GONE, &before);
+    if (status != FERRY_OK)
+        return status;
+    /* Its kernels may be queued behind others that wait for ever, so that wait has a limit too. */
+    if (aborts || before == FERRY_NCCL_STARTING) {
+        ferry_nccl_comm_call_off(comm);
+        plan.deadline = ferry_deadline(FERRY_NCCL_PATIENCE_NS);
+    } else if (before == FERRY_NCCL_FINALIZED && comm->errands > 0) {
+        plan.deadline = ferry_deadline(0);
+    }
+    return send_off(plan);
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm)
+{
+    return GROUPED_RESULT_OF(end(comm, false));
+}
+NCCL_TWIN(ncclCommDestroy);
+
+ncclResult_t ncclCommAbort(ncclComm_t comm)
+{
+    return GROUPED_RESULT_OF(end(comm, true));
+}
+NCCL_TWIN(ncclCommAbort);
+
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags)
+{
+    if (!comm)
+        return ncclSuccess;
+    int status =
+        flags == 0 ? ferry_nccl_comm_hold(comm, FERRY_NCCL_READY)
+                   : ferry_fail(FERRY_ERR_ARGUMENT, "revokeFlags is %d; allowed: NCCL_REVOKE_DEFAULT", flags);
+    if (status != FERRY_OK)
+        return GROUPED_RESULT_OF(status);
+    ferry_nccl_comm_revoke(comm);
+    status = send_off((struct ferry_nccl_errand){await_calls, comm, .is_awaited = comm->is_blocking});
+    ferry_nccl_comm_release(comm);
+    return GROUPED_RESULT_OF(status);
+}
+NCCL_TWIN(ncclCommRevoke);

@@ -1,0 +1,110 @@
+#include "nccl/group.h"
+
+#include <stdlib.h>
+
+struct group {
+    unsigned depth;
+    struct ferry_nccl_operation *operations;
+    size_t count, capacity;
+    struct ferry_nccl_errand *errands;
+    struct ferry_outcome outcome;
+};
+
+static _Thread_local struct group own_group;
+
+static int defer(struct group *group, const struct ferry_nccl_operation *operation)
+{
+    if (group->count == group->capacity) {
+        const size_t capacity = group->capacity > 0 ? 2 * group->capacity : 8;
+        struct ferry_nccl_operation *grown = realloc(group->operations, capacity * sizeof(*grown));
+        if (!grown)
+            return ferry_fail_memory("a group");
+        group->operations = grown;
+        group->capacity = capacity;
+    }
+    group->operations[group->count++] = *operation;
+    return FERRY_OK;
+}
+
+int ferry_nccl_submit(struct ferry_nccl_operation *operation)
+{
+    struct group *group = &own_group;
+    int status = group->depth > 0 ? ferry_nccl_check(operation) : ferry_nccl_launch_one(operation);
+    if (group->depth > 0 && status == FERRY_OK)
+        status = defer(group, operation);
+    if (group->depth == 0 || status != FERRY_OK)
+        ferry_nccl_comm_release(operation->comm);
+    return status;
+}
+
+int ferry_nccl_dispatch(struct ferry_nccl_errand *errand)
+{
+    struct group *group = &own_group;
+    const int status = ferry_nccl_errand_start(errand);
+    if (status != FERRY_OK || group->depth == 0)
+        return status == FERRY_OK ? ferry_nccl_errand_await(errand) : status;
+    errand->next_in_group = group->errands;
+    group->errands = errand;
+    return FERRY_OK;
+}
+
+int ferry_nccl_group_note(int status)
+{
+    if (status != FERRY_OK && own_group.depth > 0)
+        ferry_outcome_keep(&own_group.outcome, status);
+    return status;
+}
+
+void ferry_nccl_group_start(void)
+{
+    own_group.depth++;
+}
+
+/* A rank whose call was refused never comes, so the others of its group are not left to wait for it. */
+static void call_off_starts(const struct group *group)
+{
+    for (const struct ferry_nccl_errand *errand = group->errands; errand; errand = errand->next_in_group)
+        if (errand->child == errand->comm)
+            ferry_nccl_comm_call_off(errand->comm);
+}
+
+int ferry_nccl_group_end(void)
+{
+    struct group *group = &own_group;
+    bool is_in_progress = false;
+    if (group->depth == 0)
+        return ferry_fail_usage("this thread has started no group");
+    if (--group->depth > 0)
+        return FERRY_OK;
+    if (group->outcome.status != FERRY_OK)
+        call_off_starts(group);
+    else if (group->count > 0)
+        ferry_outcome_keep(&group->outcome, ferry_nccl_launch_all(group->operations, group->count));
+    for (size_t i = 0; i < group->count; i++)
+        ferry_nccl_comm_release(group->operations[i].comm);
+    free(group->operations);
+    group->operations = NULL;
+    group->count = group->capacity = 0;
+    for (struct ferry_nccl_errand *errand; (errand = group->errands);) {
+        group->errands = errand->next_in_group;
+        const int status = ferry_nccl_errand_await(errand);
+        is_in_progress |= status == FERRY_AGAIN;
+        ferry_outcome_keep(&group->outcome, status == FERRY_AGAIN ? FERRY_OK : status);
+    }
+    const int status = ferry_outcome_raise(&group->outcome);
+    group->outcome.status = FERRY_OK;
+    return status == FERRY_OK && is_in_progress ? FERRY_AGAIN : status;
+}
+
+ncclResult_t ncclGroupStart(void)
+{
+    ferry_nccl_group_start();
+    return ncclSuccess;
+}
+NCCL_TWIN(ncclGroupStart);
+
+ncclResult_t ncclGroupEnd(void)
+{
+    return RESULT_OF(ferry_nccl_group_end());
+}
+NCCL_TWIN(ncclGroupEnd);

@@ -1,0 +1,188 @@
+#include "nccl/launch.h"
+
+#include <stdlib.h>
+
+#include "base/thread.h"
+#include "device/kernel.h"
+
+/* One communicator's part of a group. All of it goes on the first stream, and the others wait for that. */
+struct share {
+    ncclComm_t comm;
+    cudaStream_t stream;
+    struct ferry_nccl_operation *operations, *end; /* of the whole group */
+    ferry_transfer *transfers;
+    size_t transfer_count;
+};
+
+static const ferry_collective *collective_of(struct ferry_nccl_operation *operation)
+{
+    if (!operation->collective.factor_on_stream)
+        operation->collective.factor = &operation->factor;
+    return &operation->collective;
+}
+
+int ferry_nccl_check(struct ferry_nccl_operation *operation)
+{
+    ferry_coll_plan plan;
+    return operation->is_transfer
+               ? FERRY_OK
+               : ferry_coll_explain(operation->comm->coll, collective_of(operation), &plan);
+}
+
+int ferry_nccl_launch_one(struct ferry_nccl_operation *operation)
+{
+    ferry_coll *coll = operation->comm->coll;
+    if (!operation->is_transfer)
+        return ferry_coll_run(coll, collective_of(operation), operation->stream);
+    if (operation->transfer.peer == operation->comm->rank)
+        return ferry_fail_usage("a transfer to this rank itself needs both its ends in one group");
+    return ferry_coll_exchange(coll, &operation->transfer, 1, operation->stream);
+}
+
+/* ---- Groups ---- */
+
+static struct share *share_of(struct share *shares, size_t count, ncclComm_t comm)
+{
+    while (count > 0 && shares[count - 1].comm != comm)
+        count--;
+    return count > 0 ? &shares[count - 1] : NULL;
+}
+
+/* Has the first stream wait for the share's others, or with `is_after` those for the first. */
+static int tie_streams(const struct share *share, bool is_after)
+{
+    int status = FERRY_OK;
+    cudaStream_t last = share->stream;
+    for (const struct ferry_nccl_operation *at = share->operations; at < share->end && status == FERRY_OK;
+         at++) {
+        if (at->comm != share->comm || at->stream == share->stream || at->stream == last ||
+            share->comm->gpu < 0)
+            continue;
+        last = at->stream;
+        status = ferry_stream_follow(share->comm->gpu, is_after ? last : share->stream,
+                                     is_after ? share->stream : last);
+    }
+    return status;
+}
+
+static int list_transfers(struct share *share)
+{
+    int own_balance = 0;
+    for (const struct ferry_nccl_operation *at = share->operations; at < share->end; at++) {
+        if (at->comm != share->comm || !at->is_transfer)
+            continue;
+        share->transfers[share->transfer_count++] = at->transfer;
+        if (at->transfer.peer == share->comm->rank)
+            own_balance += at->transfer.receives ? -1 : 1;
+    }
+    return own_balance == 0
+               ? FERRY_OK
+               : ferry_fail_usage("a transfer to this rank itself needs both its ends in one group");
+}
+
+/* They would run one after the other, and the first would wait for the second. */
+static int check_siblings(const struct share *shares, const struct share *share)
+{
+    ncclComm_t comm = share->comm;
+    for (const struct share *other = shares; other < share && comm->gpu >= 0; other++)
+        if (other->comm->family == comm->family && other->comm->gpu == comm->gpu &&
+            other->stream == share->stream)
+            return ferry_fail_usage("ranks %d and %d share a GPU, so they need a stream each",
+                                    other->comm->rank, comm->rank);
+    return FERRY_OK;
+}
+
+static int launch_transfers(const struct share *share)
+{
+    return share->transfer_count == 0 ? FERRY_OK
+                                      : ferry_coll_exchange(share->comm->coll, share->transfers,
+                                                            share->transfer_count, share->stream);
+}
+
+/* A failure on one communicator does not stop the others, whose peers would be left to wait. */
+static int launch_shares(struct share *shares, size_t count)
+{
+    struct ferry_outcome outcome;
+    outcome.status = FERRY_OK;
+    for (size_t i = 0; i < count; i++)
+        ferry_outcome_keep(&outcome, tie_streams(&shares[i], false));
+    if (outcome.status != FERRY_OK)
+        return ferry_outcome_raise(&outcome);
+    for (struct ferry_nccl_operation *at = shares->operations; at < shares->end; at++) {
+        const struct share *share = at->is_transfer ? NULL : share_of(shares, count, at->comm);
+        if (share)
+            ferry_outcome_keep(&outcome, ferry_coll_run(at->comm->coll, collective_of(at), share->stream));
+    }
+    for (size_t i = 0; i < count; i++)
+        ferry_outcome_keep(&outcome, launch_transfers(&shares[i]));
+    for (size_t i = 0; i < count; i++)
+        ferry_outcome_keep(&outcome, tie_streams(&shares[i], true));
+    return ferry_outcome_raise(&outcome);
+}
+
+struct worker {
+    struct share *share;
+    pthread_t thread;
+    struct ferry_outcome outcome;
+    bool has_started;
+};
+
+static void *work(void *argument)
+{
+    struct worker *worker = argument;
+    ferry_outcome_keep(&worker->outcome, launch_shares(worker->share, 1));
+    return NULL;
+}
+
+/* Without a GPU a call returns only once it is done, so each communicator takes a thread. */
+static int launch_side_by_side(struct share *shares, size_t count)
+{
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct worker *workers = calloc(count, sizeof(*workers));
+    if (!workers)
+        return ferry_fail_memory("a group");
+    for (size_t i = 0; i < count; i++) {
+        workers[i].share = &shares[i];
+        const int status = ferry_thread_start(&workers[i].thread, "ferry-group", work, &workers[i]);
+        workers[i].has_started = status == FERRY_OK;
+        ferry_outcome_keep(&outcome, status);
+        if (status != FERRY_OK)
+            ferry_comm_abort(shares[i].comm->ferry);
+    }
+    for (size_t i = 0; i < count; i++) {
+        if (workers[i].has_started)
+            pthread_join(workers[i].thread, NULL);
+        ferry_outcome_keep(&outcome, ferry_outcome_raise(&workers[i].outcome));
+    }
+    free(workers);
+    return ferry_outcome_raise(&outcome);
+}
+
+int ferry_nccl_launch_all(struct ferry_nccl_operation *operations, size_t count)
+{
+    if (count == 1)
+        return ferry_nccl_launch_one(operations);
+    struct share *shares = malloc(count * (sizeof(*shares) + sizeof(ferry_transfer)));
+    if (!shares)
+        return ferry_fail_memory("a group");
+    ferry_transfer *transfers = (ferry_transfer *)(shares + count);
+    size_t share_count = 0;
+    bool has_cpu_rank = false;
+    int status = FERRY_OK;
+    for (struct ferry_nccl_operation *at = operations; at < operations + count && status == FERRY_OK; at++) {
+        if (share_of(shares, share_count, at->comm))
+            continue;
+        struct share *share = &shares[share_count++];
+        *share = (struct share){at->comm, at->stream, operations, operations + count, transfers, 0};
+        status = list_transfers(share);
+        if (status == FERRY_OK)
+            status = check_siblings(shares, share);
+        transfers += share->transfer_count;
+        has_cpu_rank |= at->comm->gpu < 0;
+    }
+    if (status == FERRY_OK && share_count > 0)
+        status = has_cpu_rank && share_count > 1 ? launch_side_by_side(shares, share_count)
+                                                 : launch_shares(shares, share_count);
+    free(shares);
+    return status;
+}

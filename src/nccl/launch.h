@@ -1,0 +1,26 @@
+/* Handing collectives, sends and receives to Ferry. */
+#ifndef FERRY_NCCL_LAUNCH_H
+#define FERRY_NCCL_LAUNCH_H
+
+#include "nccl/comm.h"
+
+struct ferry_nccl_operation {
+    ncclComm_t comm; /* which it holds */
+    cudaStream_t stream;
+    bool is_transfer;
+    union {
+        ferry_collective collective;
+        ferry_transfer transfer;
+    };
+    uint64_t factor; /* of a pre-multiplied sum; a copy, since the operator may go before the group ends */
+};
+
+/* What Ferry would refuse it for. */
+int ferry_nccl_check(struct ferry_nccl_operation *operation);
+
+int ferry_nccl_launch_one(struct ferry_nccl_operation *operation);
+
+/* A group's: the collectives in the order of their calls, and then each communicator's transfers together. */
+int ferry_nccl_launch_all(struct ferry_nccl_operation *operations, size_t count);
+
+#endif

@@ -1,0 +1,125 @@
+#include "nccl/log.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+#include "base/status.h"
+#include "base/text.h"
+#include "nccl/abi.h"
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static FILE *file; /* NCCL_DEBUG_FILE, or NULL */
+
+/* One of NCCL_DEBUG's values, or NULL. */
+static const struct level {
+    const char *name;
+    enum ferry_log_level level;
+} * asked_level(void)
+{
+    static const struct level levels[] = {{"VERSION", FERRY_LOG_ERROR},
+                                          {"WARN", FERRY_LOG_WARN},
+                                          {"INFO", FERRY_LOG_INFO},
+                                          {"ABORT", FERRY_LOG_INFO},
+                                          {"TRACE", FERRY_LOG_DEBUG}};
+    const char *value = getenv("NCCL_DEBUG");
+    for (size_t i = 0; value && i < sizeof(levels) / sizeof(levels[0]); i++)
+        if (strcasecmp(value, levels[i].name) == 0)
+            return &levels[i];
+    return NULL;
+}
+
+enum ferry_log_level ferry_nccl_log_level(void)
+{
+    const char *own = getenv("FERRY_LOG");
+    ferry_options options;
+    if (own && own[0] && ferry_options_init(&options) == FERRY_OK)
+        return (enum ferry_log_level)options.log;
+    const struct level *asked = asked_level();
+    return asked ? asked->level : FERRY_LOG_WARN;
+}
+
+static void write_to_file(void *context, enum ferry_log_level level, const char *text)
+{
+    static const char *const labels[] = {"error", "warning", "info", "debug"};
+    (void)context;
+    pthread_mutex_lock(&lock);
+    fprintf(file ? file : stderr, "ferry[%d] %s: %s\n", (int)getpid(), labels[level], text);
+    pthread_mutex_unlock(&lock);
+}
+
+/* %h is the host's name, and %p the process's number. */
+static FILE *open_file(const char *pattern)
+{
+    char path[PATH_MAX] = "";
+    char host[HOST_NAME_MAX + 1] = "";
+    gethostname(host, sizeof(host) - 1);
+    host[strcspn(host, ".")] = '\0';
+    for (const char *at = pattern; *at; at++) {
+        const bool is_field = at[0] == '%' && at[1] && strchr("hp%", at[1]);
+        at += is_field;
+        if (is_field && *at == 'h')
+            ferry_append(path, sizeof(path), "%s", host);
+        else if (is_field && *at == 'p')
+            ferry_append(path, sizeof(path), "%d", (int)getpid());
+        else
+            ferry_append(path, sizeof(path), "%c", *at);
+    }
+    FILE *opened = fopen(path, "we");
+    if (opened)
+        setvbuf(opened, NULL, _IOLBF, 0);
+    else
+        ferry_log(FERRY_LOG_WARN, "NCCL_DEBUG_FILE is ignored: %s",
+                  (ferry_set_error_errno("cannot open %s", path), ferry_last_error()));
+    return opened;
+}
+
+static void read_variables(void)
+{
+    const char *pattern = getenv("NCCL_DEBUG_FILE");
+    ferry_log_set_level(ferry_nccl_log_level());
+    FILE *opened = pattern && pattern[0] ? open_file(pattern) : NULL;
+    pthread_mutex_lock(&lock);
+    if (file)
+        fclose(file);
+    file = opened;
+    if (asked_level()) {
+        fprintf(file ? file : stdout, "NCCL version %d.%d.%d+ferry%s\n", NCCL_VERSION_CODE / 10000,
+                NCCL_VERSION_CODE / 100 % 100, NCCL_VERSION_CODE % 100, ferry_version());
+        fflush(file ? file : stdout);
+    }
+    pthread_mutex_unlock(&lock);
+    (void)write_to_file;
+}
+
+static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+/* The caller may be about to report its last error. */
+static void start(void)
+{
+    struct ferry_outcome kept = {FERRY_OK, ""};
+    ferry_outcome_keep(&kept, FERRY_ERR_SYSTEM);
+    read_variables();
+    ferry_outcome_raise(&kept);
+}
+
+void ferry_nccl_start_log(void)
+{
+    pthread_once(&once, start);
+}
+
+static void skip_start(void)
+{
+}
+
+void ncclResetDebugInit(void)
+{
+    pthread_once(&once, skip_start);
+    read_variables();
+}
+NCCL_TWIN(ncclResetDebugInit);
+
+extern __typeof__(ncclResetDebugInit) ncclResetDebugInitInternal __attribute__((alias("ncclResetDebugInit")));

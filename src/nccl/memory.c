@@ -1,0 +1,175 @@
+/* Allocating and registering buffers. A window is a team, whose ranks work in each other's memory. */
+#include <stdlib.h>
+
+#include "nccl/group.h"
+#include "nccl/settings.h"
+
+ncclResult_t ncclMemAlloc(void **pointer, size_t size)
+{
+    struct ferry_nccl_settings settings;
+    if (!pointer)
+        return RESULT_OF(ferry_fail_null("ptr"));
+    *pointer = NULL;
+    int status = ferry_nccl_read_settings(NULL, &settings);
+    if (status != FERRY_OK || size == 0)
+        return RESULT_OF(status);
+    const int gpu = (int)settings.options.gpu;
+    status = ferry_alloc_on(gpu, gpu >= 0 ? FERRY_MEMORY_GPU : FERRY_MEMORY_HOST, size, pointer);
+    return RESULT_OF(status == FERRY_ERR_MEMORY && gpu >= 0 ? FERRY_ERR_CUDA : status);
+}
+NCCL_TWIN(ncclMemAlloc);
+
+ncclResult_t ncclMemFree(void *pointer)
+{
+    if (ferry_free(pointer) != FERRY_OK)
+        return RESULT_OF(
+            ferry_fail(FERRY_ERR_ARGUMENT, "%p is not from ncclMemAlloc, or was freed before", pointer));
+    return ncclSuccess;
+}
+NCCL_TWIN(ncclMemFree);
+
+/* ---- The communicator's list. Allocators register and deregister from any thread. ---- */
+
+/* On success the caller holds the communicator. */
+static int enlist(ncclComm_t comm, const void *buff, size_t size, ncclWindow_t *added)
+{
+    if (!buff || size == 0)
+        return buff ? ferry_fail(FERRY_ERR_ARGUMENT, "size is 0") : ferry_fail_null("buff");
+    ncclWindow_t buffer = calloc(1, sizeof(*buffer));
+    const int status =
+        buffer ? ferry_nccl_comm_hold(comm, FERRY_NCCL_READY) : ferry_fail_memory("a registration");
+    if (status != FERRY_OK) {
+        free(buffer);
+        return status;
+    }
+    pthread_mutex_lock(&ferry_nccl_lock);
+    buffer->next = comm->buffers;
+    *added = comm->buffers = buffer;
+    pthread_mutex_unlock(&ferry_nccl_lock);
+    return FERRY_OK;
+}
+
+/* Frees the handle, and gives its team if that is still there. */
+static int unlist(ncclComm_t comm, ncclWindow_t buffer, ferry_team **team)
+{
+    int status = FERRY_OK;
+    pthread_mutex_lock(&ferry_nccl_lock);
+    ncclWindow_t *link = &comm->buffers;
+    while (*link && *link != buffer)
+        link = &(*link)->next;
+    if (!*link)
+        status = ferry_fail_usage("the handle is not from this communicator, or was deregistered before");
+    else if (buffer->is_pending)
+        status = ferry_fail_usage("the window's registration has not finished");
+    if (status == FERRY_OK) {
+        *link = buffer->next;
+        *team = comm->state & (FERRY_NCCL_READY | FERRY_NCCL_REVOKED) ? buffer->team : NULL;
+        free(buffer);
+    }
+    pthread_mutex_unlock(&ferry_nccl_lock);
+    return status;
+}
+
+/* ---- Registering ---- */
+
+/* It is only a hint, from one rank, and Ferry's collectives take any memory as it is. */
+ncclResult_t ncclCommRegister(ncclComm_t comm, void *buff, size_t size, void **handle)
+{
+    ncclWindow_t buffer = NULL;
+    if (!handle)
+        return RESULT_OF(ferry_fail_null("handle"));
+    const int status = enlist(comm, buff, size, &buffer);
+    *handle = buffer;
+    if (status == FERRY_OK)
+        ferry_nccl_comm_release(comm);
+    return RESULT_OF(status);
+}
+NCCL_TWIN(ncclCommRegister);
+
+struct window_errand {
+    struct ferry_nccl_errand errand;
+    ncclWindow_t window;
+    void *buff;
+    size_t size;
+    ferry_team *team;
+};
+
+static int make_team(struct ferry_nccl_errand *errand)
+{
+    struct window_errand *plan = (struct window_errand *)errand;
+    const int status = ferry_coll_register(errand->comm->coll, plan->buff, plan->size, &plan->team);
+    pthread_mutex_lock(&ferry_nccl_lock);
+    plan->window->team = plan->team;
+    plan->window->is_pending = false;
+    pthread_mutex_unlock(&ferry_nccl_lock);
+    return status;
+}
+
+static int send_off(struct window_errand plan)
+{
+    struct window_errand *errand = malloc(sizeof(*errand));
+    if (!errand)
+        return ferry_fail_memory("a window");
+    *errand = plan;
+    return ferry_nccl_dispatch(&errand->errand);
+}
+
+/* Without the flag the ranks' sizes may differ, so there is no team. */
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buff, size_t size, ncclWindow_t *win, int flags)
+{
+    if (!win)
+        return GROUPED_RESULT_OF(ferry_fail_null("win"));
+    *win = NULL;
+    int status = enlist(comm, buff, size, win);
+    if (status != FERRY_OK)
+        return GROUPED_RESULT_OF(status);
+    if (flags & NCCL_WIN_COLL_SYMMETRIC) {
+        (*win)->is_pending = true;
+        status = send_off((struct window_errand){
+            {make_team, comm, .is_awaited = comm->is_blocking}, *win, buff, size, NULL});
+    }
+    if (status != FERRY_OK && status != FERRY_AGAIN)
+        *win = NULL;
+    ferry_nccl_comm_release(comm);
+    return GROUPED_RESULT_OF(status);
+}
+NCCL_TWIN(ncclCommWindowRegister);
+
+/* ---- Deregistering ---- */
+
+/* One that is left after a failure goes with the communicator. */
+static int end_team(struct ferry_nccl_errand *errand)
+{
+    ferry_nccl_errand_let_go(errand);
+    if (ferry_team_destroy(((struct window_errand *)errand)->team) != FERRY_OK)
+        ferry_log(FERRY_LOG_INFO, "while deregistering a window: %s", ferry_last_error());
+    return FERRY_OK;
+}
+
+static int deregister(ncclComm_t comm, ncclWindow_t buffer)
+{
+    ferry_team *team = NULL;
+    int status = ferry_nccl_comm_hold(comm, FERRY_NCCL_STARTED);
+    if (status != FERRY_OK)
+        return status;
+    status = buffer ? unlist(comm, buffer, &team) : FERRY_OK;
+    if (team) {
+        ferry_team_retire(team);
+        status = send_off(
+            (struct window_errand){{end_team, comm, .is_awaited = true, .is_aside = true}, .team = team});
+    }
+    ferry_nccl_comm_release(comm);
+    return status;
+}
+
+ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle)
+{
+    return RESULT_OF(deregister(comm, handle));
+}
+NCCL_TWIN(ncclCommDeregister);
+
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win)
+{
+    return GROUPED_RESULT_OF(deregister(comm, win));
+}
+NCCL_TWIN(ncclCommWindowDeregister);

@@ -1,0 +1,46 @@
+nccl_layer = static_library(
+  'nccl-layer',
+  [
+    'arithmetic.c',
+    'calls.c',
+    'comm.c',
+    'end.c',
+    'errand.c',
+    'group.c',
+    'launch.c',
+    'log.c',
+    'memory.c',
+    'result.c',
+    'settings.c',
+    'start.c',
+    'unsupported.c',
+  ],
+  c_args: '-fno-semantic-interposition',
+  include_directories: [public_headers, private_headers],
+  implicit_include_directories: false,
+  pic: true,
+)
+
+# It holds a Ferry of its own, so that one file is all that has to be preloaded. With NCCL's soname it stands in for
+# that library wherever it is asked for, and so it lies in a folder that ldconfig does not search.
+nccl_folder = get_option('libdir') / 'ferry'
+libferry_nccl = shared_library(
+  'ferry-nccl',
+  link_whole: nccl_layer,
+  dependencies: ferry_internal,
+  link_args: [
+    '-Wl,--version-script=' + meson.current_source_dir() / 'nccl.map',
+    '-Wl,-soname,libnccl.so.2',
+    '-Wl,-z,nodelete',
+  ],
+  link_depends: 'nccl.map',
+  install: true,
+  install_dir: nccl_folder,
+)
+libnccl_link = custom_target(
+  output: 'libnccl.so.2',
+  command: ['ln', '-sf', 'libferry-nccl.so', '@OUTPUT@'],
+  depends: libferry_nccl,
+  build_by_default: true,
+)
+install_symlink('libnccl.so.2', install_dir: nccl_folder, pointing_to: 'libferry-nccl.so')

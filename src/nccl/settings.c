@@ -1,0 +1,152 @@
+#include "nccl/settings.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/status.h"
+#include "base/text.h"
+#include "device/gpu.h"
+#include "nccl/log.h"
+
+static bool is_set(const char *variable)
+{
+    const char *value = getenv(variable);
+    return value && value[0];
+}
+
+/* NCCL goes on with its default where it cannot use a value. */
+static void offer(ferry_options *options, const char *setting, const char *value, const char *source)
+{
+    if (!is_set(setting) && ferry_options_set(options, setting, value) != FERRY_OK)
+        ferry_log(FERRY_LOG_WARN, "%s is ignored: %s", source, ferry_last_error());
+}
+
+static void offer_number(ferry_options *options, const char *setting, long value, const char *source)
+{
+    char text[24];
+    snprintf(text, sizeof(text), "%ld", value);
+    offer(options, setting, text, source);
+}
+
+/* NCCL's names are starts of names. Without a sign before the list, FERRY_NIC wants a star for that. */
+static void offer_nics(ferry_options *options, const char *list)
+{
+    char filter[2 * sizeof(options->nic)] = "";
+    if (strchr("^=", list[0])) {
+        offer(options, "FERRY_NIC", list, "NCCL_IB_HCA");
+        return;
+    }
+    while (*list) {
+        const int entry = (int)strcspn(list, ",");
+        const int name = (int)strcspn(list, ":,");
+        if (name > 0)
+            ferry_append(filter, sizeof(filter), "%s%.*s*%.*s", filter[0] ? "," : "", name, list,
+                         entry - name, list + name);
+        list += entry + (list[entry] == ',');
+    }
+    offer(options, "FERRY_NIC", filter, "NCCL_IB_HCA");
+}
+
+static void read_variables(struct ferry_nccl_settings *settings)
+{
+    /* -1 leaves each of these to the library. */
+    static const char *const numbers[][2] = {
+        {"NCCL_IB_GID_INDEX", "FERRY_IB_GID_INDEX"}, {"NCCL_IB_TC", "FERRY_IB_TRAFFIC_CLASS"},
+        {"NCCL_IB_SL", "FERRY_IB_SERVICE_LEVEL"},    {"NCCL_IB_TIMEOUT", "FERRY_IB_TIMEOUT"},
+        {"NCCL_MAX_CTAS", "FERRY_COLL_BLOCKS"},
+    };
+    ferry_options *options = &settings->options;
+    for (size_t i = 0; i < sizeof(numbers) / sizeof(numbers[0]); i++) {
+        const char *value = getenv(numbers[i][0]);
+        if (value && value[0] && strcmp(value, "-1") != 0)
+            offer(options, numbers[i][1], value, numbers[i][0]);
+    }
+    const char *interfaces = getenv("NCCL_SOCKET_IFNAME");
+    const char *nics = getenv("NCCL_IB_HCA");
+    const char *multicast = getenv("NCCL_NVLS_ENABLE");
+    const char *blocking = getenv("NCCL_COMM_BLOCKING");
+    if (interfaces)
+        offer(options, "FERRY_SOCKET_IFNAME", interfaces, "NCCL_SOCKET_IFNAME");
+    if (nics && nics[0])
+        offer_nics(options, nics);
+    if (multicast && strcmp(multicast, "0") == 0)
+        offer(options, "FERRY_MULTICAST", "no", "NCCL_NVLS_ENABLE");
+    if (blocking && (strcmp(blocking, "0") == 0 || strcmp(blocking, "1") == 0))
+        settings->is_blocking = blocking[0] == '1';
+    options->log = ferry_nccl_log_level();
+    /* NCCL has no deadline, and programs that want one abort. */
+    offer(options, "FERRY_TIMEOUT_MS", "never", "the default");
+}
+
+static int check_config(const ncclConfig_t *config)
+{
+    const struct {
+        const char *name;
+        int value, least, most;
+    } fields[] = {
+#define FIELD(name, least, most) {#name, config->name, least, most}
+        FIELD(blocking, 0, 1),           FIELD(cgaClusterSize, 0, INT_MAX),
+        FIELD(maxCTAs, 1, INT_MAX),      FIELD(minCTAs, 1, config->maxCTAs > 0 ? config->maxCTAs : INT_MAX),
+        FIELD(splitShare, 0, 1),         FIELD(shrinkShare, 0, 1),
+        FIELD(collnetEnable, 0, 1),      FIELD(CTAPolicy, 0, 3),
+        FIELD(nvlsCTAs, 1, INT_MAX),     FIELD(nChannelsPerNetPeer, 1, INT_MAX),
+        FIELD(nvlinkCentricSched, 0, 1),
+#undef FIELD
+    };
+    for (size_t i = 0; i < sizeof(fields) / sizeof(fields[0]); i++)
+        if (fields[i].value != NCCL_UNSET &&
+            (fields[i].value < fields[i].least || fields[i].value > fields[i].most))
+            return ferry_fail(FERRY_ERR_ARGUMENT, "the config's %s is %d; allowed: %d to %d", fields[i].name,
+                              fields[i].value, fields[i].least, fields[i].most);
+    return FERRY_OK;
+}
+
+static int read_config(const ncclConfig_t *given, struct ferry_nccl_settings *settings)
+{
+    enum { MOST_BLOCKS = 128 };
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    if (given->size < offsetof(ncclConfig_t, blocking) || given->magic != NCCL_CONFIG_MAGIC)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "the config is not from NCCL_CONFIG_INITIALIZER");
+    /* Some releases end in padding, where the next have a field. */
+    const size_t known = given->version < 21700   ? offsetof(ncclConfig_t, cgaClusterSize)
+                         : given->version < 22600 ? offsetof(ncclConfig_t, trafficClass)
+                         : given->version < 22800 ? offsetof(ncclConfig_t, nChannelsPerNetPeer)
+                                                  : sizeof(config);
+    memcpy(&config, given, given->size < known ? given->size : known);
+    const int status = check_config(&config);
+    if (status != FERRY_OK)
+        return status;
+    settings->is_blocking = config.blocking != 0;
+    if (config.maxCTAs != NCCL_UNSET)
+        offer_number(&settings->options, "FERRY_COLL_BLOCKS",
+                     config.maxCTAs < MOST_BLOCKS ? config.maxCTAs : MOST_BLOCKS, "the config's maxCTAs");
+    if (config.trafficClass >= 0)
+        offer_number(&settings->options, "FERRY_IB_TRAFFIC_CLASS", config.trafficClass,
+                     "the config's trafficClass");
+    return FERRY_OK;
+}
+
+/* As in CUDA's runtime, a thread that has chosen none is on the first. */
+static int choose_gpu(int64_t *gpu)
+{
+    int count = 0;
+    const int status = ferry_gpu_count(&count);
+    const int current = status == FERRY_OK ? ferry_gpu_current() : FERRY_NONE;
+    *gpu = status != FERRY_OK ? FERRY_NONE : current >= 0 ? current : 0;
+    /* A driver that is there but fails is no reason to take the caller's pointers for the host's. */
+    return status == FERRY_ERR_UNSUPPORTED ? FERRY_OK : status;
+}
+
+int ferry_nccl_read_settings(const ncclConfig_t *config, struct ferry_nccl_settings *settings)
+{
+    ferry_nccl_start_log();
+    settings->is_blocking = true;
+    int status = ferry_options_init(&settings->options);
+    if (status == FERRY_OK && config)
+        status = read_config(config, settings);
+    if (status != FERRY_OK)
+        return status;
+    read_variables(settings);
+    return settings->options.gpu == FERRY_AUTO ? choose_gpu(&settings->options.gpu) : FERRY_OK;
+}

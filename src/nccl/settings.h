@@ -1,0 +1,17 @@
+/* NCCL's variables and ncclConfig_t, as Ferry's options. A FERRY_ variable wins over both. */
+#ifndef FERRY_NCCL_SETTINGS_H
+#define FERRY_NCCL_SETTINGS_H
+
+#include <ferry/ferry.h>
+
+#include "nccl/abi.h"
+
+struct ferry_nccl_settings {
+    ferry_options options; /* the GPU is never FERRY_AUTO */
+    bool is_blocking;
+};
+
+/* For the calling thread's GPU. `config` may be NULL. */
+int ferry_nccl_read_settings(const ncclConfig_t *config, struct ferry_nccl_settings *settings);
+
+#endif

@@ -1,0 +1,305 @@
+/* Making a communicator: from an id, or from another communicator. */
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/secret.h"
+#include "nccl/group.h"
+#include "nccl/settings.h"
+
+static_assert(sizeof(ncclUniqueId) == sizeof(ferry_id), "an id is Ferry's own");
+
+struct start {
+    struct ferry_nccl_errand errand;
+    struct ferry_nccl_settings settings;
+    bool inherits; /* the parent's options */
+    int rank, size;
+    int colour, key;
+    size_t excluded_count;
+    int excluded[];
+};
+
+static uint64_t family_of(uint64_t parents, const void *data, size_t bytes)
+{
+    return ferry_token_mac((struct ferry_token){{parents, 0}}, data, bytes).word[0];
+}
+
+/* `made` is Ferry's communicator, if `status` is FERRY_OK. */
+static int complete(ncclComm_t comm, int status, ferry_comm *made)
+{
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    ferry_coll *coll = NULL;
+    ferry_coll_info info;
+    ferry_outcome_keep(&outcome, status);
+    pthread_mutex_lock(&ferry_nccl_lock);
+    comm->is_meeting = false;
+    comm->ferry = made;
+    if (comm->is_aborted)
+        ferry_nccl_comm_interrupt(comm);
+    pthread_mutex_unlock(&ferry_nccl_lock);
+    if (status == FERRY_OK)
+        ferry_outcome_keep(&outcome,
+                           ferry_coll_create(made, &(ferry_coll_options){.orders_streams = true}, &coll));
+    if (coll && ferry_coll_query(coll, &info) == FERRY_OK)
+        ferry_log(FERRY_LOG_INFO, "NCCL communicator %p is rank %d of %d on %s; islands: %d%s%s",
+                  (void *)comm, ferry_comm_rank(made), ferry_comm_size(made),
+                  comm->gpu >= 0 ? "a GPU" : "the CPU", info.islands, info.islands > 1 ? ", joined by " : "",
+                  info.transport);
+
+    pthread_mutex_lock(&ferry_nccl_lock);
+    if (outcome.status == FERRY_ERR_ABORTED && !comm->is_aborted)
+        outcome = (struct ferry_outcome){FERRY_ERR_REMOTE, "another rank aborted the start"};
+    comm->coll = coll;
+    comm->ferry = coll ? made : NULL;
+    if (coll) {
+        comm->rank = ferry_comm_rank(made);
+        comm->size = ferry_comm_size(made);
+        comm->state = comm->state == FERRY_NCCL_STARTING ? FERRY_NCCL_READY : comm->state;
+    }
+    pthread_mutex_unlock(&ferry_nccl_lock);
+    if (made && !coll) {
+        ferry_comm_abort(made);
+        ferry_comm_destroy(made);
+    }
+    return ferry_outcome_raise(&outcome);
+}
+
+/* ---- From an id ---- */
+
+static int meet(struct ferry_nccl_errand *errand)
+{
+    const struct start *start = (const struct start *)errand;
+    ferry_comm *made = NULL;
+    const int status =
+        ferry_comm_create_id(&errand->comm->id, start->rank, start->size, &start->settings.options, &made);
+    return complete(errand->comm, status, made);
+}
+
+/* `gpu` is FERRY_AUTO for the calling thread's. */
+static int init_rank(ncclComm_t *answer, int size, const ncclUniqueId *id, int rank,
+                     const ncclConfig_t *config, int gpu)
+{
+    struct ferry_nccl_settings settings;
+    if (!answer)
+        return ferry_fail_null("comm");
+    *answer = NULL;
+    if (size < 1 || rank < 0 || rank >= size)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "rank is %d and nranks %d; allowed: 0 to nranks - 1", rank,
+                          size);
+    const int status = ferry_nccl_read_settings(config, &settings);
+    if (status != FERRY_OK)
+        return status;
+    if (gpu != FERRY_AUTO && settings.options.gpu != FERRY_NONE)
+        settings.options.gpu = gpu;
+    struct start *start = malloc(sizeof(*start));
+    ncclComm_t comm = start ? ferry_nccl_comm_take(family_of(0, id, sizeof(*id)), (int)settings.options.gpu,
+                                                   settings.is_blocking)
+                            : NULL;
+    if (!comm) {
+        free(start);
+        return ferry_fail_memory("a communicator");
+    }
+    memcpy(&comm->id, id, sizeof(*id));
+    comm->is_meeting = true;
+    *start = (struct start){
+        {meet, comm, comm, answer, .is_awaited = settings.is_blocking}, settings, .rank = rank, .size = size};
+    *answer = comm;
+    return ferry_nccl_dispatch(&start->errand);
+}
+
+static int make_id(ncclUniqueId *id)
+{
+    struct ferry_nccl_settings settings;
+    const int status = id ? ferry_nccl_read_settings(NULL, &settings) : ferry_fail_null("uniqueId");
+    return status == FERRY_OK ? ferry_id_create_anywhere(&settings.options, (ferry_id *)id) : status;
+}
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
+{
+    return RESULT_OF(make_id(id));
+}
+NCCL_TWIN(ncclGetUniqueId);
+
+ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId id, int rank)
+{
+    return GROUPED_RESULT_OF(init_rank(comm, nranks, &id, rank, NULL, FERRY_AUTO));
+}
+NCCL_TWIN(ncclCommInitRank);
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId id, int rank,
+                                    ncclConfig_t *config)
+{
+    return GROUPED_RESULT_OF(init_rank(comm, nranks, &id, rank, config, FERRY_AUTO));
+}
+NCCL_TWIN(ncclCommInitRankConfig);
+
+/* Ferry's meeting spreads its load by itself, so the first id is enough. */
+ncclResult_t ncclCommInitRankScalable(ncclComm_t *comm, int nranks, int rank, int id_count, ncclUniqueId *ids,
+                                      ncclConfig_t *config)
+{
+    if (!ids)
+        return GROUPED_RESULT_OF(ferry_fail_null("commIds"));
+    if (id_count < 1 || id_count > nranks)
+        return GROUPED_RESULT_OF(
+            ferry_fail(FERRY_ERR_ARGUMENT, "nId is %d; allowed: 1 to %d", id_count, nranks));
+    for (int i = 1; i < id_count; i++)
+        if (memcmp(&ids[i], ids, sizeof(*ids)) != 0)
+            ferry_id_abort((const ferry_id *)&ids[i]);
+    return GROUPED_RESULT_OF(init_rank(comm, nranks, ids, rank, config, FERRY_AUTO));
+}
+NCCL_TWIN(ncclCommInitRankScalable);
+
+static int check_devices(int ndev, const int *devlist)
+{
+    struct ferry_nccl_settings settings;
+    int count = 0;
+    if (ndev < 1)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "ndev is %d; allowed: 1 or more", ndev);
+    const int status = ferry_nccl_read_settings(NULL, &settings);
+    if (status != FERRY_OK || settings.options.gpu == FERRY_NONE)
+        return status;
+    ferry_gpu_count(&count);
+    for (int rank = 0; rank < ndev; rank++) {
+        const int gpu = devlist ? devlist[rank] : rank;
+        if (gpu < 0 || gpu >= count)
+            return ferry_fail(FERRY_ERR_ARGUMENT, "the device of rank %d is %d; allowed: 0 to %d", rank, gpu,
+                              count - 1);
+    }
+    return FERRY_OK;
+}
+
+ncclResult_t ncclCommInitAll(ncclComm_t *comms, int ndev, const int *devlist)
+{
+    ncclUniqueId id;
+    int status = comms ? check_devices(ndev, devlist) : ferry_fail_null("comms");
+    if (status == FERRY_OK)
+        status = make_id(&id);
+    if (status != FERRY_OK)
+        return GROUPED_RESULT_OF(status);
+    ferry_nccl_group_start();
+    for (int rank = 0; rank < ndev; rank++)
+        ferry_nccl_group_note(init_rank(&comms[rank], ndev, &id, rank, NULL, devlist ? devlist[rank] : rank));
+    return RESULT_OF(ferry_nccl_group_end());
+}
+NCCL_TWIN(ncclCommInitAll);
+
+/* ---- From a parent ---- */
+
+static const ferry_options *options_of(const struct start *start)
+{
+    return start->inherits ? NULL : &start->settings.options;
+}
+
+/* Of one that was revoked, only a shrink is left to Ferry. So the split is of one that leaves nobody out. */
+static int split(struct ferry_nccl_errand *errand)
+{
+    const struct start *start = (const struct start *)errand;
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    ferry_comm *parent = errand->comm->ferry;
+    ferry_comm *stand_in = NULL;
+    ferry_comm *made = NULL;
+    if (errand->comm->state == FERRY_NCCL_REVOKED)
+        ferry_outcome_keep(&outcome, ferry_comm_shrink(parent, NULL, 0, NULL, &stand_in));
+    if (outcome.status == FERRY_OK)
+        ferry_outcome_keep(&outcome, ferry_comm_split(stand_in ? stand_in : parent, start->colour, start->key,
+                                                      options_of(start), &made));
+    if (errand->child)
+        ferry_outcome_keep(&outcome, complete(errand->child, ferry_outcome_raise(&outcome), made));
+    ferry_comm_destroy(stand_in);
+    return ferry_outcome_raise(&outcome);
+}
+
+static int shrink(struct ferry_nccl_errand *errand)
+{
+    const struct start *start = (const struct start *)errand;
+    ferry_comm *made = NULL;
+    const int status = ferry_comm_shrink(errand->comm->ferry, start->excluded, start->excluded_count,
+                                         options_of(start), &made);
+    return complete(errand->child, status, made);
+}
+
+/* `plan` has the errand's function and the arguments. As in NCCL, the parent says whether the call waits. */
+static int descend(ncclComm_t parent, struct start plan, const int *excluded, ncclComm_t *answer,
+                   const ncclConfig_t *config)
+{
+    const uint64_t birth[] = {++parent->children, (uint64_t)plan.colour};
+    const int status = config ? ferry_nccl_read_settings(config, &plan.settings) : FERRY_OK;
+    if (status != FERRY_OK)
+        return status;
+    plan.inherits = !config;
+    plan.settings.options.gpu = parent->gpu;
+    plan.errand.comm = parent;
+    plan.errand.answer = answer;
+    plan.errand.is_awaited = parent->is_blocking;
+    struct start *start = malloc(sizeof(*start) + plan.excluded_count * sizeof(int));
+    if (start && plan.colour != FERRY_NONE)
+        plan.errand.child = ferry_nccl_comm_take(family_of(parent->family, birth, sizeof(birth)), parent->gpu,
+                                                 config ? plan.settings.is_blocking : parent->is_blocking);
+    if (!start || (plan.colour != FERRY_NONE && !plan.errand.child)) {
+        free(start);
+        return ferry_fail_memory("a communicator");
+    }
+    *start = plan;
+    if (excluded)
+        memcpy(start->excluded, excluded, plan.excluded_count * sizeof(int));
+    *answer = plan.errand.child;
+    return ferry_nccl_dispatch(&start->errand);
+}
+
+static int hold_parent(ncclComm_t comm, ncclComm_t *newcomm)
+{
+    if (!newcomm)
+        return ferry_fail_null("newcomm");
+    *newcomm = NULL;
+    return ferry_nccl_comm_hold(comm, FERRY_NCCL_READY | FERRY_NCCL_REVOKED);
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newcomm, ncclConfig_t *config)
+{
+    const struct start plan = {
+        .errand.run = split, .colour = color == NCCL_SPLIT_NOCOLOR ? FERRY_NONE : color, .key = key};
+    int status = hold_parent(comm, newcomm);
+    if (status != FERRY_OK)
+        return GROUPED_RESULT_OF(status);
+    status =
+        color >= NCCL_SPLIT_NOCOLOR
+            ? descend(comm, plan, NULL, newcomm, config)
+            : ferry_fail(FERRY_ERR_ARGUMENT, "color is %d; allowed: 0 or more, NCCL_SPLIT_NOCOLOR", color);
+    ferry_nccl_comm_release(comm);
+    return GROUPED_RESULT_OF(status);
+}
+NCCL_TWIN(ncclCommSplit);
+
+static int check_shrink(ncclComm_t comm, const int *excluded, int count, int flags)
+{
+    if (flags != 0 && flags != NCCL_SHRINK_ABORT)
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "shrinkFlags is %d; allowed: NCCL_SHRINK_DEFAULT, NCCL_SHRINK_ABORT", flags);
+    if (count < 1)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "excludeRanksCount is %d; allowed: 1 or more", count);
+    if (!excluded)
+        return ferry_fail_null("excludeRanksList");
+    for (int i = 0; i < count; i++)
+        if (excluded[i] < 0 || excluded[i] >= comm->size || excluded[i] == comm->rank)
+            return ferry_fail(FERRY_ERR_ARGUMENT,
+                              "excludeRanksList names rank %d; allowed: 0 to %d, but not the caller",
+                              excluded[i], comm->size - 1);
+    return FERRY_OK;
+}
+
+ncclResult_t ncclCommShrink(ncclComm_t comm, int *excluded, int count, ncclComm_t *newcomm,
+                            ncclConfig_t *config, int flags)
+{
+    int status = hold_parent(comm, newcomm);
+    if (status != FERRY_OK)
+        return GROUPED_RESULT_OF(status);
+    status = check_shrink(comm, excluded, count, flags);
+    if (status == FERRY_OK && flags == NCCL_SHRINK_ABORT)
+        ferry_nccl_comm_revoke(comm);
+    if (status == FERRY_OK)
+        status = descend(comm, (struct start){.errand.run = shrink, .excluded_count = (size_t)count},
+                         excluded, newcomm, config);
+    ferry_nccl_comm_release(comm);
+    return GROUPED_RESULT_OF(status);
+}
+NCCL_TWIN(ncclCommShrink);
