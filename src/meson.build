@@ -150,6 +150,7 @@ else
 endif
 
 private_headers = include_directories('.')
+core_sources = sources
 subdir('collective')
 
 libferry = both_libraries(

@@ -131,7 +131,7 @@ static const struct setting settings[] = {
     {"FERRY_ADDRESS", FIELD(address), "", TEXT, 0, 0, NULL,
      "host:port where rank 0 listens at start-up, in place of what the launcher implies"},
     {"FERRY_SECRET", FIELD(secret), "", SECRET, 0, 0, NULL,
-     "The job's secret at start-up, in place of what the launcher implies"},
+     "A secret that all ranks must hold, however they start; it replaces what a launcher implies"},
     {"FERRY_SOCKET_IFNAME", FIELD(socket_ifname), "", TEXT, 0, 0, NULL,
      "The interfaces for control sockets between nodes, and for ids: starts of names, as in eth,ib; whole "
      "names after =; all others after ^"},

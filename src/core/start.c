@@ -1,6 +1,7 @@
 /* Making a communicator. Every way to start comes down to two allgathers, and a vote over the new sockets. */
 #include "core/start.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 #include "base/settings.h"
@@ -17,7 +18,14 @@ struct introduction {
     uint32_t version, cpu_words;
     struct ferry_token node, nonce;
     uint64_t counter_start;
+    struct ferry_token proof; /* so that ranks with different secrets are told so here */
 };
+
+static struct ferry_token proof_of(struct ferry_token key, struct ferry_token nonce)
+{
+    static const char purpose[] = "an introduction to the other ranks";
+    return ferry_token_mac(ferry_token_mac(key, purpose, sizeof(purpose)), &nonce, sizeof(nonce));
+}
 
 /* In the place of a status: the rank has no room for the others' reasons, so none are gathered. */
 enum { HAS_NO_MEMORY = INT32_MIN };
@@ -75,7 +83,9 @@ static int introduce(ferry_comm *comm, const struct ferry_founders *founders, co
     ferry_outcome_keep(&outcome, ferry_options_resolve(options, &comm->options));
     ferry_outcome_keep(&outcome, ferry_token_random(&mine.nonce));
     ferry_outcome_keep(&outcome, ferry_token_random(&comm->guests.secret));
+    const struct ferry_token key = ferry_token_with_secret(founders->self.key, comm->options.secret);
     mine.counter_start = comm->options.counter_start;
+    mine.proof = proof_of(key, mine.nonce);
     int status = exchange(founders, &outcome, &mine.status, cards->all, sizeof(mine));
     for (int rank = 0; rank < comm->size && status == FERRY_OK; rank++) {
         if (all[rank].rank != rank)
@@ -84,6 +94,9 @@ static int introduce(ferry_comm *comm, const struct ferry_founders *founders, co
         else if (all[rank].version != all[0].version)
             status = ferry_fail(FERRY_ERR_DENIED, "rank %d speaks protocol version %u, and rank 0 version %u",
                                 rank, all[rank].version, all[0].version);
+        else if (!ferry_token_equal(all[rank].proof, proof_of(key, all[rank].nonce)))
+            status = ferry_fail(FERRY_ERR_DENIED, "rank %d holds another secret than rank %d (FERRY_SECRET)",
+                                rank, comm->rank);
         comm->members[rank].site.node = all[rank].node;
         comm->members[rank].counter_start = all[0].counter_start;
         if (all[rank].cpu_words > cards->cpu_words && all[rank].cpu_words <= FERRY_CPU_WORDS)
@@ -91,8 +104,8 @@ static int introduce(ferry_comm *comm, const struct ferry_founders *founders, co
     }
     if (status != FERRY_OK)
         return status;
-    /* Someone who overhears the meeting learns the nonce, but not the meeting's key. */
-    comm->key = ferry_token_mac(founders->self.key, &all[0].nonce, sizeof(all[0].nonce));
+    /* Someone who overhears the meeting learns the nonce, but not the key. */
+    comm->key = ferry_token_mac(key, &all[0].nonce, sizeof(all[0].nonce));
     comm->options.counter_start = all[0].counter_start;
     comm->timeout_ns = ferry_options_timeout_ns(&comm->options);
     ferry_log_set_level((enum ferry_log_level)comm->options.log);
@@ -105,6 +118,9 @@ union record {
     char card[sizeof(struct ferry_card) + sizeof(struct ferry_cpus)];
     struct ferry_outcome outcome;
 };
+
+static_assert(sizeof(union record) * FERRY_MAX_RANKS <= FERRY_MAX_FOUNDING,
+              "a split's records must fit in a message");
 
 static int swap_cards(ferry_comm *comm, const struct ferry_founders *founders,
                       const struct ferry_cards *cards, struct ferry_card *mine)
@@ -271,13 +287,14 @@ static int prepare(const ferry_options *given, struct arrival *arrival, ferry_co
     return FERRY_OK;
 }
 
-static int attend(const struct arrival *arrival, ferry_comm **comm)
+static int attend(struct arrival *arrival, ferry_comm **comm)
 {
     struct ferry_mesh *mesh = NULL;
     ferry_comm *made = NULL;
     uint64_t timeout_ns = ferry_options_timeout_ns(&arrival->options);
     if (arrival->outcome.status != FERRY_OK && timeout_ns > BAD_NEWS_TIMEOUT_NS)
         timeout_ns = BAD_NEWS_TIMEOUT_NS;
+    arrival->meeting.self.key = ferry_token_with_secret(arrival->meeting.self.key, arrival->options.secret);
     int status = FERRY_OK;
     unsigned tries = 0;
     /* An id's listener is closed by a failure, which tells the others. */
