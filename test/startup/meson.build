@@ -39,3 +39,14 @@ foreach name : [
     timeout: 600,
   )
 endforeach
+
+# These play a caller or a peer themselves, so they reach inside.
+foreach name : ['limits', 'secrets', 'strangers']
+  test(
+    name,
+    executable('startup-' + name, name + '.c', 'job.c', 'guest.c', plain_main, dependencies: [checks, ferry_internal]),
+    protocol: 'tap',
+    suite: 'startup',
+    timeout: 600,
+  )
+endforeach

@@ -1,0 +1,168 @@
+/* What a peer that has the key can make a rank keep: the sizes of messages, and the queues of requests. */
+#include <fcntl.h>
+
+#include "core/comm.h"
+#include "test/startup/guest.h"
+
+enum kind { AT_ONCE, NEVER, WITH_DESCRIPTOR };
+
+static struct ferry_mesh *mesh; /* rank 0, and the case is rank 1 */
+static int fd = -1;
+
+static uint64_t patience(void)
+{
+    return ferry_deadline(JOB_TIMEOUT_MS * FERRY_MS);
+}
+
+static int serve(void *unused, const struct ferry_message *request, struct ferry_reply *reply)
+{
+    (void)unused;
+    if (request->header.code == WITH_DESCRIPTOR)
+        reply->fd = fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, 0);
+    return request->header.code == NEVER ? FERRY_AGAIN : FERRY_OK;
+}
+
+static void begin(void)
+{
+    struct ferry_mesh_config config = {
+        .self = {0, 2, {{1, 2}}}, .listeners = {-1, -1}, .service.serve = serve};
+    struct ferry_address address = ferry_address_local(ferry_process_token());
+    CHECK_OK(ferry_socket_listen(&address, &config.listeners[0]));
+    CHECK_OK(ferry_mesh_create(&config, &mesh));
+    CHECK_OK(ferry_socket_connect(&address, patience(), &fd));
+    CHECK_OK(ferry_handshake_call(fd, &(struct ferry_identity){1, 2, config.self.key}, 0, patience()));
+}
+
+static void end(void)
+{
+    ferry_close(&fd);
+    ferry_mesh_halt(mesh);
+    ferry_mesh_destroy(mesh);
+}
+
+static int send_header(struct ferry_header header)
+{
+    return ferry_socket_send_all(fd, &header, sizeof(header), patience());
+}
+
+static int next_reply(struct ferry_header *reply)
+{
+    char reason[FERRY_REASON_BYTES];
+    const int status = ferry_socket_receive_all(fd, reply, sizeof(*reply), patience());
+    CHECK(status != FERRY_OK || reply->bytes <= sizeof(reason));
+    return status == FERRY_OK ? ferry_socket_receive_all(fd, reason, reply->bytes, patience()) : status;
+}
+
+/* Everything that was sent before has been read by then. Returns how many other replies came first. */
+static int catch_up(void)
+{
+    struct ferry_header reply = {.tag = 0};
+    int others = -1;
+    CHECK_OK(send_header((struct ferry_header){FERRY_MESSAGE_REQUEST, AT_ONCE, UINT64_MAX, 0}));
+    for (; reply.tag != UINT64_MAX; others++)
+        CHECK_OK(next_reply(&reply));
+    return others;
+}
+
+TEST(a_message_over_the_limit_of_its_type_ends_the_line_at_its_header)
+{
+    static const struct ferry_header longest[] = {
+        {FERRY_MESSAGE_USER, FERRY_OK, 0, 1 << 30},
+        {FERRY_MESSAGE_COLLECTIVE, FERRY_OK, 0, 1 << 30},
+        {FERRY_MESSAGE_FOUNDING, FERRY_OK, 0, 32 << 20},
+        {FERRY_MESSAGE_TEAM, FERRY_OK, 0, 128 << 10},
+        {FERRY_MESSAGE_REPLY, FERRY_OK, 0, 64 << 10},
+        {FERRY_MESSAGE_REQUEST, AT_ONCE, 0, 16 << 10},
+        {FERRY_MESSAGE_NOTICE, AT_ONCE, 0, 16 << 10},
+        {FERRY_MESSAGE_ABORT, 0, 0, 0},
+        {FERRY_MESSAGE_WITHDRAWAL, 0, 0, 0},
+        {FERRY_MESSAGE_COLLECTIVE, FERRY_ERR_SYSTEM, 0, 400},
+    };
+    static const char zeros[128 << 10];
+    CHECK_EQUAL(COUNT(longest), FERRY_MESSAGE_TYPES + 1);
+    for (size_t i = 0; i < COUNT(longest); i++) {
+        struct ferry_header header = longest[i];
+        begin();
+        if (header.bytes <= sizeof(zeros)) {
+            CHECK_OK(send_header(header));
+            CHECK_OK(ferry_socket_send_all(fd, zeros, header.bytes, patience()));
+            catch_up();
+        }
+        header.bytes++;
+        capture_begin(STDERR_FILENO);
+        CHECK_OK(send_header(header));
+        CHECK_STATUS(next_reply(&header), FERRY_ERR_PEER_GONE);
+        CHECK(strstr(capture_end(), "over the limit"));
+        end();
+    }
+}
+
+TEST(the_oldest_unanswered_requests_make_room)
+{
+    struct ferry_header reply;
+    begin();
+    for (uint64_t tag = 0; tag < FERRY_MAX_UNANSWERED + 100; tag++)
+        CHECK_OK(send_header((struct ferry_header){FERRY_MESSAGE_REQUEST, NEVER, tag, 0}));
+    for (uint64_t tag = 0; tag < 100; tag++) {
+        CHECK_OK(next_reply(&reply));
+        CHECK(reply.tag == tag && reply.code == FERRY_ERR_LIMIT);
+    }
+    CHECK_EQUAL(catch_up(), 1); /* that made room for this one */
+    end();
+}
+
+TEST(a_peer_that_reads_no_replies_is_hung_up_on)
+{
+    int status = FERRY_OK;
+    CHECK(ferry_descriptors_make_room(2 * FERRY_MAX_BACKLOG / FERRY_DESCRIPTOR_WEIGHT));
+    begin();
+    capture_begin(STDERR_FILENO);
+    for (int asked = 0; status == FERRY_OK && asked < 100000; asked++)
+        status = send_header((struct ferry_header){FERRY_MESSAGE_REQUEST, WITH_DESCRIPTOR, 0, 0});
+    end();
+    CHECK_EQUAL(occurrences(capture_end(), "unread"), 1);
+    CHECK_EQUAL(status, FERRY_ERR_PEER_GONE);
+}
+
+TEST(a_reply_that_is_late_or_was_not_asked_for_is_not_kept)
+{
+    struct ferry_header asked;
+    begin();
+    catch_up();
+    CHECK_STATUS(
+        ferry_mesh_request(mesh, 1, &(struct ferry_request){.kind = NEVER}, ferry_deadline(FERRY_MS)),
+        FERRY_ERR_TIMEOUT);
+    CHECK_OK(next_reply(&asked));
+    for (uint64_t tag = asked.tag; tag < asked.tag + 2; tag++)
+        CHECK_OK(send_header((struct ferry_header){FERRY_MESSAGE_REPLY, FERRY_OK, tag, 0}));
+    catch_up();
+    pthread_mutex_lock(&mesh->lock);
+    CHECK(!mesh->peers[1].inbox.first);
+    pthread_mutex_unlock(&mesh->lock);
+    end();
+}
+
+static pthread_mutex_t driver = PTHREAD_MUTEX_INITIALIZER;
+
+static int wait_for_the_driver(ferry_comm *comm, int peer, const void *request,
+                               struct ferry_slow_reply *reply)
+{
+    (void)comm, (void)peer, (void)request, (void)reply;
+    pthread_mutex_lock(&driver);
+    pthread_mutex_unlock(&driver);
+    return FERRY_OK;
+}
+
+TEST(a_clerk_that_is_held_up_takes_only_so_many_requests)
+{
+    ferry_comm *comm = comm_alone();
+    const struct ferry_message notice = {.header.type = FERRY_MESSAGE_NOTICE};
+    pthread_mutex_lock(&driver);
+    for (int i = 0; i < FERRY_MAX_UNANSWERED; i++)
+        CHECK_EQUAL(ferry_clerk_take(comm, wait_for_the_driver, &notice), FERRY_ANSWERED_LATER);
+    CHECK_FAILS(ferry_clerk_take(comm, wait_for_the_driver, &notice), FERRY_ERR_LIMIT, "at most 1024");
+    pthread_mutex_unlock(&driver);
+    ferry_clerk_await(comm, 0, NULL);
+    CHECK_EQUAL(ferry_clerk_take(comm, wait_for_the_driver, &notice), FERRY_ANSWERED_LATER);
+    CHECK_OK(ferry_comm_destroy(comm));
+}
