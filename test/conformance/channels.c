@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/channel.h"
 #include "test/conformance/ranks.h"
 
 TEST_RANKS(a_channel_works_before_the_peer_opens_its_end, 2)
@@ -220,6 +221,26 @@ TEST_RANKS(a_transports_failure_reaches_both_ends_with_its_reason, 2)
                 "the cable is cut");
     CHECK_OK(DO(other, SIGNAL));
     CHECK_OK(DO(other, WAIT, .value = 1));
+}
+
+/* It does what the kernel of a call on a stream does when that fails, so that this needs no GPU. */
+TEST_RANKS(giving_up_on_a_stream_ends_the_peers_waits_after_the_earlier_signals, 2)
+{
+    ferry_channel *channel = open_to(rank, rank->peer);
+    if (rank->id == 0) {
+        ferry_channel *unfounded = open_to(rank, 0);
+        CHECK_OK(DO(unfounded, RAW_SLOT, .value = FERRY_OPCODE_GIVE_UP));
+        CHECK_STATUS(DO(unfounded, FLUSH), FERRY_ERR_TRIGGER);
+        ferry_far_store(&channel->proxy.words->stream_failure, (uint64_t)FERRY_ERR_TIMEOUT);
+        CHECK_OK(DO(channel, SIGNAL));
+        CHECK_OK(DO(channel, RAW_SLOT, .value = FERRY_OPCODE_GIVE_UP));
+        CHECK_STATUS(DO(channel, FLUSH), FERRY_ERR_TIMEOUT);
+    } else {
+        CHECK_STATUS(DO(channel, WAIT, .value = 2), FERRY_ERR_REMOTE);
+        CHECK_OK(DO(channel, WAIT, .value = 1));
+    }
+    CHECK_FAILS(ferry_channel_status(channel), rank->id == 0 ? FERRY_ERR_TIMEOUT : FERRY_ERR_REMOTE,
+                "a call on a stream ended with FERRY_ERR_TIMEOUT");
 }
 
 static void close_a_stuck_channel(struct rank *rank)

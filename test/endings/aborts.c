@@ -71,25 +71,25 @@ TEST(an_abort_needs_no_help_from_a_stopped_peer)
 
 static sem_t entered, released;
 
-static int dawdle(void *context, ferry_channel *channel, const ferry_payload *payload, ferry_ticket ticket)
+/* At the end it aborts the communicator, if it has been given one. */
+static int dawdle(void *comm, ferry_channel *channel, const ferry_payload *payload, ferry_ticket ticket)
 {
-    (void)context;
     (void)channel;
     (void)payload;
     (void)ticket;
     sem_post(&entered);
     sem_wait(&released);
-    return FERRY_OK;
+    return comm ? ferry_comm_abort(comm) : FERRY_OK;
 }
 
-static void occupy_proxy(const struct rank *rank)
+static void occupy_proxy(const struct rank *rank, ferry_comm *to_abort)
 {
     const ferry_channel_options on_host = {.poster = FERRY_SIDE_HOST, .waiter = FERRY_SIDE_HOST};
     const ferry_port port = ferry_channel_port(open_with(rank, rank->id, on_host));
     ferry_handler handler;
     ferry_ticket ticket;
     CHECK(sem_init(&entered, 0, 0) == 0 && sem_init(&released, 0, 0) == 0);
-    CHECK_OK(ferry_handler_add(rank->comm, dawdle, NULL, &handler));
+    CHECK_OK(ferry_handler_add(rank->comm, dawdle, to_abort, &handler));
     CHECK_OK(ferry_call(&port, handler, &(ferry_payload){{0}}, &ticket));
     sem_wait(&entered);
 }
@@ -99,7 +99,7 @@ static void abort_beside_busy_proxy(struct rank *rank)
     struct vigil vigil = vigil_prepare(rank, 1, false);
     victim_falls(rank);
     if (rank->id == 0) {
-        occupy_proxy(rank);
+        occupy_proxy(rank, NULL);
         vigil_begin(&vigil, false);
         abort_vigil(&vigil);
         sem_post(&released);
@@ -111,6 +111,26 @@ static void abort_beside_busy_proxy(struct rank *rank)
 TEST(an_abort_needs_no_help_from_a_proxy_that_is_in_a_handler)
 {
     run_with(SPARED, abort_beside_busy_proxy);
+}
+
+static void abort_from_handler(struct rank *rank)
+{
+    struct vigil vigil = vigil_prepare(rank, 1, false);
+    victim_falls(rank);
+    if (rank->id == 0) {
+        occupy_proxy(rank, rank->comm);
+        vigil_begin(&vigil, false);
+        const uint64_t released_ns = ferry_now_ns();
+        sem_post(&released);
+        check_delay(rank, "the last wait ended", released_ns, vigil_end(&vigil, FERRY_ERR_ABORTED), ABORT_MS);
+        vigil_check_reasons(&vigil, FERRY_ERR_ABORTED);
+    }
+    start_again(rank);
+}
+
+TEST(an_abort_may_be_called_in_a_handler)
+{
+    run_with(SPARED, abort_from_handler);
 }
 
 /* ---- A stuck driver. A real one waits in a free until the kernel has ended. ---- */

@@ -22,7 +22,8 @@ static void lose_peer_of_vigil(struct rank *rank)
     const uint64_t ended_ns = vigil_end(&vigil, FERRY_ERR_PEER_GONE);
     check_delay(rank, "the last wait ended", killed_at_ns(), ended_ns, EXIT_MS);
     vigil_check_reasons(&vigil, FERRY_ERR_PEER_GONE);
-    CHECK_OK(DO(vigil.channels[BY_BYSTANDER], INLINE_SIGNAL, vigil.arguments.near, .bytes = 8));
+    CHECK_OK(DO(vigil.channels[BY_BYSTANDER], INLINE_SIGNAL, vigil.arguments.near,
+                .to_offset = 16 * (uint64_t)rank->id, .bytes = 8));
     CHECK_OK(DO(vigil.channels[BY_BYSTANDER], WAIT, .value = 1));
     CHECK_OK(ferry_channel_close(vigil.channels[BY_PUSH]));
     CHECK_OK(ferry_channel_close(vigil.channels[BY_FLUSH]));

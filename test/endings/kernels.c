@@ -18,9 +18,10 @@ WORKER_FN int hold_back(const struct wait_every_way_arguments *in, const ferry_p
 
 WORKER_FN int flush_in_vain(const struct wait_every_way_arguments *in)
 {
-    int status = ferry_put(&in->flushing, in->near, 8, in->near, 0, 8);
+    const uint64_t own_part = in->rank * in->far_bytes;
+    int status = ferry_put(&in->flushing, in->near, 16 * in->rank + 8, in->near, 16 * in->rank, 8);
     if (status == FERRY_OK)
-        status = ferry_put(&in->flushing, in->far, 0, in->far, 0, in->far_bytes);
+        status = ferry_put(&in->flushing, in->far, own_part, in->far, own_part, in->far_bytes);
     if (status == FERRY_OK)
         status = hold_back(in, &in->flushing);
     return status == FERRY_OK ? ferry_flush(&in->flushing) : status;
@@ -30,7 +31,7 @@ WORKER_FN int push_in_vain(const struct wait_every_way_arguments *in)
 {
     int status = hold_back(in, &in->pushing);
     for (uint64_t i = 1; i <= in->pushes && status == FERRY_OK; i++) {
-        status = ferry_put_inline(&in->pushing, in->near, 0, i, 8);
+        status = ferry_put_inline(&in->pushing, in->near, 16 * in->rank, i, 8);
         ferry_far_store(&in->progress->pushes, i);
     }
     return status == FERRY_OK ? ferry_flush(&in->pushing) : status;

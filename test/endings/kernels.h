@@ -34,7 +34,8 @@ DECLARE_KERNEL(wait_every_way)
     ferry_team_port team;
     ferry_handler holder;
     ferry_ref far, near; /* memory that takes the peer's help to reach, and memory that takes the driver's */
-    uint64_t far_bytes, pushes;
+    uint64_t rank, far_bytes; /* each rank has that much of the first, and 16 bytes of the second */
+    uint64_t pushes;
     struct progress *progress;
 };
 

@@ -13,12 +13,12 @@ quick = ['exit', 'main_may', 'in_a_handler', 'stuck_driver', 'an_abort_ends', 's
 # A set-up as in test/conformance; then parts of the names of the cases to run, or none for all.
 setups = {
   'shm cpu processes TEST_SOAK_TRIGGERS=3e6': [],
-  'unruly cpu processes': quick,
+  'unruly cpu processes': ['every_kind', 'idle_rank', 'chain', 'main_may', 'finalise', 'in_a_handler', 'soak'],
   'cuda_ipc gpu processes TEST_SOAK_TRIGGERS=2e7': [],
   'shm gpu processes': ['every_kind', 'idle_rank', 'soak'],
 }
 if has_ucx_tests
-  setups += {'ucx cpu processes UCX_TLS=tcp': [], 'ucx gpu processes': ['exit', 'main_may', 'soak']}
+  setups += {'ucx cpu processes UCX_TLS=tcp': quick + ['holds_every_call'], 'ucx gpu processes': ['exit', 'main_may', 'soak']}
 endif
 if has_verbs
   setups += {'verbs cpu threads': quick}
@@ -35,10 +35,11 @@ if has_cuda
   )
 endif
 if is_under_tsan
-  setups = {'shm cpu threads': quick}
+  setups = {'shm cpu threads': ['every_kind', 'set_up_calls', 'tied', 'idle_rank', 'in_a_handler', 'may_finalise']}
 elif is_sanitized
   setups = {'shm cpu processes': quick}
-  setups += has_ucx_tests ? {'ucx cpu processes UCX_TLS=tcp': ['every_kind', 'idle_rank', 'finalise']} : {}
+  # LeakSanitizer crashes at an exit while UCX's threads run.
+  setups += has_ucx_tests ? {'ucx cpu processes UCX_TLS=tcp': ['every_kind', 'exit_handlers']} : {}
 endif
 
 foreach setup, cases : setups

@@ -32,6 +32,11 @@ static int destroy_coll(void *coll)
     return ferry_coll_destroy(coll);
 }
 
+static int destroy_comm(void *comm)
+{
+    return ferry_comm_destroy(comm);
+}
+
 static int open_channel(void *comm)
 {
     const ferry_channel_options on_host = {
@@ -56,6 +61,16 @@ static void *run_errand(void *argument)
     return NULL;
 }
 
+/* With a channel that its destroy has to close. */
+static ferry_comm *split_off(const struct rank *rank, const ferry_channel_options *options)
+{
+    ferry_comm *child = NULL;
+    ferry_channel *channel = NULL;
+    CHECK_OK(ferry_comm_split(rank->comm, 0, 0, NULL, &child));
+    CHECK_OK(ferry_channel_open(child, rank->peer, options, &channel));
+    return child;
+}
+
 /* All at once, so that they take one deadline together. */
 static void outwait_stopped_peer(struct rank *rank)
 {
@@ -68,6 +83,7 @@ static void outwait_stopped_peer(struct rank *rank)
         {"a close ended", close_channel, open_with(rank, rank->peer, on_host), rank, 0},
         {"a release ended", release_region, data.region, rank, 0},
         {"a coll's destroy ended", destroy_coll, coll, rank, 0},
+        {"a destroy ended", destroy_comm, split_off(rank, &on_host), rank, 0},
         {"an open ended", open_channel, rank->comm, rank, 0}};
     if (victim_falls(rank))
         return;
@@ -85,7 +101,8 @@ static void outwait_stopped_peer(struct rank *rank)
     CHECK(ferry_coll_destroy(coll) != FERRY_ERR_TIMEOUT);
     began_ns = ferry_now_ns();
     CHECK_STATUS(ferry_comm_destroy(rank->comm), FERRY_ERR_TIMEOUT);
-    check_delay(rank, "the destroy ended", began_ns, ferry_now_ns(), deadline_ms() + MARGIN_MS);
+    check_delay(rank, "the destroy after an abort ended", began_ns, ferry_now_ns(),
+                deadline_ms() + MARGIN_MS);
     rank->comm = NULL;
     start_again(rank);
 }

@@ -4,7 +4,7 @@
 
 #include "proxy/proxy.h"
 
-enum { FIFO_SIZE = 64, FAR_BYTES = 256 << 10, STILL_MS = 20 };
+enum { MOST_RANKS = 3, FIFO_SIZE = 64, FAR_BYTES = 256 << 10, STILL_MS = 20 };
 
 static const char *const way_names[WAYS] = {
     "a wait",        "a wait for a total", "a word wait",  "a flush", "a push", "a memory channel's wait",
@@ -55,12 +55,13 @@ static void make_team(struct vigil *vigil)
 
 struct vigil vigil_prepare(struct rank *rank, int peer, bool has_bystander)
 {
-    static char pageable[2][FAR_BYTES];
-    struct vigil vigil = {.rank = rank, .far = share(rank, pageable[rank->id == peer], FAR_BYTES)};
+    static char pageable[MOST_RANKS][MOST_RANKS * FAR_BYTES];
+    struct vigil vigil = {.rank = rank, .far = share(rank, pageable[rank->id], sizeof(pageable[0]))};
     struct wait_every_way_arguments *in = &vigil.arguments;
     *in = (struct wait_every_way_arguments){.ways = (1U << (has_bystander ? WAYS : BY_BYSTANDER)) - 1,
                                             .far = vigil.far.ref,
-                                            .near = share_data(rank, 16).ref,
+                                            .near = share_data(rank, 16 * MOST_RANKS).ref,
+                                            .rank = (uint64_t)rank->id,
                                             .far_bytes = FAR_BYTES,
                                             .pushes = 2 * FERRY_BACKLOG,
                                             .progress = alloc_host(rank, sizeof(struct progress))};
