@@ -91,7 +91,8 @@ ferry_counters bench_counters(const struct bench *bench)
 ferry_counters bench_counters_since(const struct bench *bench, ferry_counters before)
 {
     const ferry_counters now = bench_counters(bench);
-    return (ferry_counters){now.triggers - before.triggers, now.transport_ops - before.transport_ops};
+    return (ferry_counters){.triggers = now.triggers - before.triggers,
+                            .transport_ops = now.transport_ops - before.transport_ops};
 }
 
 uint64_t bench_largest(const struct bench *bench, uint64_t mine)

@@ -4,6 +4,8 @@
 
 #include <stdio.h>
 
+#include <ferry/observe.h>
+
 #include "bench/flags.h"
 #include "harness/job.h"
 

@@ -2,6 +2,8 @@ sources = files(
   'base/address.c',
   'base/clock.c',
   'base/copy.c',
+  'base/journal.c',
+  'base/log.c',
   'base/mappings.c',
   'base/placement.c',
   'base/secret.c',
@@ -15,6 +17,7 @@ sources = files(
   'device/buffer.c',
   'device/identify.c',
   'device/memory.c',
+  'device/nvtx.c',
   'device/registry.c',
   'transport/copier.c',
   'transport/cuda_ipc.c',
@@ -22,6 +25,7 @@ sources = files(
   'transport/shm.c',
   'transport/transport.c',
   'transport/watchdog.c',
+  'proxy/census.c',
   'proxy/courier.c',
   'proxy/desk.c',
   'proxy/fan.c',
@@ -29,6 +33,7 @@ sources = files(
   'proxy/intake.c',
   'proxy/lane.c',
   'proxy/mover.c',
+  'proxy/observer.c',
   'proxy/proxy.c',
   'proxy/ring.c',
   'proxy/run.c',
@@ -46,6 +51,16 @@ sources = files(
   'core/bootstrap/porter.c',
   'core/bootstrap/switchboard.c',
   'core/bootstrap/wire.c',
+  'core/observe/counters.c',
+  'core/observe/inquiry.c',
+  'core/observe/lookout.c',
+  'core/observe/observers.c',
+  'core/observe/report.c',
+  'core/observe/survey.c',
+  'core/observe/timeline.c',
+  'core/observe/trace.c',
+  'core/observe/trace_file.c',
+  'core/observe/wording.c',
   'core/alloc.c',
   'core/cells.c',
   'core/channel.c',
@@ -116,6 +131,10 @@ if ucx.found()
   )
   # Only its headers: the library is loaded when the transport starts.
   dependencies += declare_dependency(compile_args: '-DFERRY_HAS_UCX', dependencies: ucx.partial_dependency(compile_args: true))
+endif
+has_nvtx = has_cuda and cc.has_header('nvtx3/nvToolsExt.h', dependencies: cuda_headers)
+if has_nvtx
+  dependencies += declare_dependency(compile_args: '-DFERRY_HAS_NVTX')
 endif
 if has_cuda
   sources += files(

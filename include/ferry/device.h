@@ -151,7 +151,7 @@ FERRY_FN int ferry_ticket_test(const ferry_port *port, ferry_ticket ticket)
 FERRY_FN int ferry_ticket_wait_within(const ferry_port *port, ferry_ticket ticket, ferry_u64 timeout_ns)
 {
     ferry_u64 seen;
-    struct ferry_timer timer = {timeout_ns, 0};
+    struct ferry_timer timer = ferry_port_timer(port, timeout_ns, FERRY_AWAITS_FLUSH);
     if (port->fifo.key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
         return FERRY_ERR_PORT;
     return ferry_await(&port->flushed, ticket.position, &timer, &seen);
@@ -174,7 +174,7 @@ FERRY_FN int ferry_flush(const ferry_port *port)
 /* Waits for `count` signals, and consumes them: all, or on an error none. The limit is 2^56. */
 FERRY_FN int ferry_wait_within(const ferry_port *port, ferry_u64 count, ferry_u64 timeout_ns)
 {
-    struct ferry_timer timer = {timeout_ns, 0};
+    struct ferry_timer timer = ferry_port_timer(port, timeout_ns, FERRY_AWAITS_SIGNALS);
     int status = ferry_semaphore_check(port, count);
     return status == FERRY_OK && count > 0 ? ferry_semaphore_wait(port, count, &timer) : status;
 }
@@ -202,7 +202,7 @@ FERRY_FN int ferry_poll(const ferry_port *port, ferry_u64 count)
 FERRY_FN int ferry_wait_until_within(const ferry_port *port, ferry_u64 total, ferry_u64 timeout_ns)
 {
     ferry_u64 seen;
-    struct ferry_timer timer = {timeout_ns, 0};
+    struct ferry_timer timer = ferry_port_timer(port, timeout_ns, FERRY_AWAITS_SIGNALS);
     int status = ferry_semaphore_check(port, 0);
     return status == FERRY_OK ? ferry_await(&port->arrived, total, &timer, &seen) : status;
 }
@@ -234,7 +234,7 @@ FERRY_FN int ferry_read(const ferry_port *port, ferry_u64 *total)
 FERRY_FN int ferry_word_wait_within(const ferry_port *port, const ferry_u64 *word, ferry_u64 goal,
                                     ferry_u64 *seen, ferry_u64 timeout_ns)
 {
-    struct ferry_timer timer = {timeout_ns, 0};
+    struct ferry_timer timer = ferry_port_timer(port, timeout_ns, FERRY_AWAITS_WORD);
     int status = ferry_semaphore_check(port, 0);
     *seen = 0;
     if (status == FERRY_OK && (!word || (ferry_u64)word % sizeof(*word) != 0))

@@ -1,6 +1,7 @@
 /*
  * The host API. It needs no vendor header; kernels use <ferry/device.h>, and streams <ferry/stream.h>.
- * Teams are in <ferry/team.h>, and collectives on data in <ferry/collective.h>.
+ * Teams are in <ferry/team.h>, collectives on data in <ferry/collective.h>, and counters, traces and the hang
+ * report in <ferry/observe.h>.
  *
  * A call that fails returns a negative ferry_status, and ferry_last_error() says why. Any thread may make any
  * call, but "collective" calls come in the same order on all ranks, one at a time on a communicator.
@@ -91,6 +92,11 @@ typedef struct ferry_options {
     int64_t coll_blocks;
     int64_t island_size;
     int64_t keepalive_ms; /* or FERRY_AUTO, or FERRY_NONE */
+    int64_t report_ms;    /* or FERRY_AUTO, or FERRY_NONE */
+    int64_t counters;
+    int64_t nvtx;
+    int64_t trace_events;
+    char trace[256];
 } ferry_options;
 
 /* The defaults, overridden by the environment. Passing NULL for options means the same. */
@@ -282,15 +288,6 @@ int ferry_proxy_start(ferry_comm *comm);
  * or removal still takes in all that was posted before it.
  */
 int ferry_proxy_stop(ferry_comm *comm);
-
-typedef struct ferry_counters {
-    uint64_t triggers;      /* taken from the FIFOs */
-    uint64_t transport_ops; /* handed to transports, after joining and summing */
-} ferry_counters;
-
-int ferry_counters_query_sized(ferry_comm *comm, ferry_counters *counters, size_t size);
-#define ferry_counters_query(comm, counters) \
-    ferry_counters_query_sized(comm, counters, sizeof(ferry_counters))
 
 /* ---- Memory and regions ---- */
 

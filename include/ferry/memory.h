@@ -71,7 +71,7 @@ FERRY_FN int ferry_memory_wait_until_within(const ferry_memory_port *port, ferry
                                             ferry_u64 timeout_ns)
 {
     ferry_u64 seen;
-    struct ferry_timer timer = {timeout_ns, 0};
+    struct ferry_timer timer = ferry_timer_of(timeout_ns, port->lookout, port->failure, FERRY_AWAITS_SIGNALS);
     if (port->key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
         return FERRY_ERR_PORT;
     return ferry_await_word(port->arrived, total, port->failure, &timer, &seen);
@@ -84,7 +84,7 @@ FERRY_FN int ferry_memory_wait_until(const ferry_memory_port *port, ferry_u64 to
 
 FERRY_FN int ferry_memory_wait_within(const ferry_memory_port *port, ferry_u64 count, ferry_u64 timeout_ns)
 {
-    struct ferry_timer timer = {timeout_ns, 0};
+    struct ferry_timer timer = ferry_timer_of(timeout_ns, port->lookout, port->failure, FERRY_AWAITS_SIGNALS);
     int status = ferry_demand_check(port->key, count);
     while (status == FERRY_OK && count > 0) {
         ferry_u64 seen;
@@ -172,7 +172,7 @@ FERRY_FN int ferry_packets_wait_within(const ferry_memory_port *port, ferry_crew
                                        const void *packets, ferry_u64 bytes, ferry_u32 flag,
                                        ferry_u64 timeout_ns)
 {
-    struct ferry_timer timer = {timeout_ns, 0};
+    struct ferry_timer timer = ferry_timer_of(timeout_ns, port->lookout, port->failure, FERRY_AWAITS_PACKETS);
     int status = ferry_copy_check(port, crew, to, bytes, 0, 0);
     if (status == FERRY_OK && (flag == 0 || !packets || (ferry_u64)packets % sizeof(ferry_packet) != 0))
         return FERRY_ERR_ARGUMENT;
@@ -184,7 +184,7 @@ FERRY_FN int ferry_packets_wait_within(const ferry_memory_port *port, ferry_crew
              looks++) {
             if (status != FERRY_OK)
                 return status;
-            status = ferry_between_looks(looks, port->failure, &timer);
+            status = ferry_between_looks(looks, port->failure, &timer, 0);
         }
         ferry_word_to_bytes((char *)to + 8 * i, value, bytes - 8 * i);
     }

@@ -67,13 +67,14 @@ FERRY_FN int ferry_team_barrier_within(const ferry_team_port *team, ferry_crew c
     const ferry_u64 *arrivals =
         (ferry_u64 *)(team->own_flags + ferry_arrivals_offset(team->size, barrier, 0));
     ferry_u64 *counts = (ferry_u64 *)arrivals + FERRY_TEAM_ROW_BYTES(team->size) / sizeof(ferry_u64);
-    struct ferry_timer timer = {timeout_ns, 0};
+    struct ferry_timer timer = ferry_timer_of(timeout_ns, team->lookout, team->failure, FERRY_AWAITS_BARRIER);
     int status = FERRY_OK;
     for (ferry_u32 member = crew.member; member < team->size; member += crew.size)
         ferry_spread_arrive(team->flags, member, ferry_arrivals_offset(team->size, barrier, team->member),
                             ++counts[member]);
     for (ferry_u32 member = crew.member; member < team->size && status == FERRY_OK; member += crew.size) {
         ferry_u64 seen;
+        timer.note.subject = member;
         status =
             ferry_await_word(&arrivals[member], counts[member], team->failure, &timer, &seen); /* [arrival] */
     }

@@ -84,6 +84,25 @@ typedef struct ferry_ticket {
     ferry_u64 position;
 } ferry_ticket;
 
+/* What a long wait is for. The last three are a team's. */
+enum ferry_awaited {
+    FERRY_AWAITS_NOTHING,
+    FERRY_AWAITS_SIGNALS,
+    FERRY_AWAITS_FLUSH, /* or another ticket */
+    FERRY_AWAITS_WORD,
+    FERRY_AWAITS_PACKETS,
+    FERRY_AWAITS_BARRIER,
+    FERRY_AWAITS_COLLECTIVE,
+    FERRY_AWAITS_TRANSFER, /* a collective's send or receive */
+};
+
+/* In host memory, for waits that grow long. Use no field of it. */
+struct ferry_lookout {
+    ferry_u64 tick;
+    ferry_u64 patience_ns; /* after which a wait rings the bell */
+    ferry_u64 bell;
+};
+
 /* Memory that can be loaded and stored. */
 typedef struct ferry_view {
     void *base;
@@ -103,8 +122,9 @@ typedef struct ferry_memory_port {
     ferry_u64 *consumed;
     const ferry_u64 *failure; /* in host memory */
     ferry_u64 timeout_ns;
+    struct ferry_lookout *lookout;
     ferry_u32 key; /* FERRY_PORT_KEY of the side that uses it */
-    ferry_u32 reserved[5];
+    ferry_u32 reserved[3];
 } ferry_memory_port;
 
 /* The two fp8 types are the OCP ones: e4m3 has no infinity. */
@@ -162,8 +182,9 @@ typedef struct ferry_team_port {
     char *own_flags;
     const ferry_u64 *failure; /* in host memory: 0, or the status of an abort or of a member's exit */
     ferry_u64 timeout_ns;
+    struct ferry_lookout *lookout;
     ferry_u32 key; /* FERRY_PORT_KEY of the side that uses it, or 0 if the team is not mapped */
-    ferry_u32 reserved[5];
+    ferry_u32 reserved[3];
 } ferry_team_port;
 
 /* A barrier has two rows with a word for each member: its arrivals, and this member's own count. */
@@ -221,7 +242,8 @@ typedef struct ferry_port {
     struct ferry_source flushed;
     struct ferry_source arrived;
     ferry_u64 *consumed; /* in the waiters' own memory */
-    ferry_u64 reserved[2];
+    struct ferry_lookout *lookout;
+    ferry_u64 reserved;
 } ferry_port;
 
 /* Ports by peer and index. An immutable value, good until ferry_port_table_destroy(). */

@@ -128,6 +128,17 @@ static const struct setting settings[] = {
     {"FERRY_SLEEP_US", FIELD(sleep_us), "auto", NUMBER, 1, 100000, just_auto,
      "How long an idle proxy sleeps between looks; auto is 250, or more where that would take 2% of a core"},
     {"FERRY_LOG", FIELD(log), "warn", WORDS_ONLY, 0, 0, levels, "What the process writes to standard error"},
+    {"FERRY_REPORT_MS", FIELD(report_ms), "auto", NUMBER, 1, 1000000000, auto_or_never,
+     "How long a wait lasts before a hang report is logged; auto is 30000, or half of FERRY_TIMEOUT_MS if "
+     "that is less"},
+    {"FERRY_COUNTERS", FIELD(counters), "no", WORDS_ONLY, 0, 0, yes_or_no,
+     "Whether the proxy also counts its batches, its busy time and what completes"},
+    {"FERRY_TRACE", FIELD(trace), "", TEXT, 0, 0, NULL,
+     "The start of a path; each communicator is traced into PATH-ID.json"},
+    {"FERRY_TRACE_EVENTS", FIELD(trace_events), "131072", POWER_OF_TWO, 16, 1 << 26, NULL,
+     "The latest events that a trace keeps for each proxy thread, of 40 bytes each"},
+    {"FERRY_NVTX", FIELD(nvtx), "no", WORDS_ONLY, 0, 0, yes_or_no,
+     "Whether calls and batches are marked as NVTX ranges"},
     {"FERRY_ADDRESS", FIELD(address), "", TEXT, 0, 0, NULL,
      "host:port where rank 0 listens at start-up, in place of what the launcher implies"},
     {"FERRY_SECRET", FIELD(secret), "", SECRET, 0, 0, NULL,
@@ -359,6 +370,14 @@ uint64_t ferry_options_keepalive_ns(const ferry_options *options)
                                                    : (uint64_t)options->keepalive_ms * FERRY_MS;
     return options->timeout_ms == FERRY_NONE ? 600 * FERRY_SECOND
                                              : ferry_options_timeout_ns(options) + 60 * FERRY_SECOND;
+}
+
+uint64_t ferry_options_report_ns(const ferry_options *options)
+{
+    const uint64_t half = ferry_options_timeout_ns(options) / 2;
+    if (options->report_ms == FERRY_AUTO)
+        return half < 30 * FERRY_SECOND ? half : 30 * FERRY_SECOND;
+    return options->report_ms == FERRY_NONE ? FERRY_FOREVER : (uint64_t)options->report_ms * FERRY_MS;
 }
 
 /* Short of the deadline, so that a waiting kernel gets the cause rather than a timeout. */

@@ -12,6 +12,7 @@ int ferry_options_resolve(const ferry_options *given, ferry_options *options);
 
 uint64_t ferry_options_timeout_ns(const ferry_options *options);
 uint64_t ferry_options_keepalive_ns(const ferry_options *options);
+uint64_t ferry_options_report_ns(const ferry_options *options);
 uint64_t ferry_options_stuck_ns(const ferry_options *options);
 
 #endif

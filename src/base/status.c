@@ -2,13 +2,10 @@
 
 #include <errno.h>
 #include <stdarg.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
 
 static _Thread_local char last_error[FERRY_REASON_BYTES];
-static atomic_int log_level = FERRY_LOG_WARN;
 
 const char *ferry_version(void)
 {
@@ -78,23 +75,4 @@ int ferry_outcome_raise(const struct ferry_outcome *outcome)
     if (outcome->status != FERRY_OK)
         ferry_set_error("%.*s", (int)sizeof(outcome->reason), outcome->reason);
     return outcome->status;
-}
-
-void ferry_log_set_level(enum ferry_log_level level)
-{
-    atomic_store_explicit(&log_level, (int)level, memory_order_relaxed);
-}
-
-void ferry_log(enum ferry_log_level level, const char *format, ...)
-{
-    static const char *const labels[] = {"error", "warning", "info", "debug"};
-    if ((int)level > atomic_load_explicit(&log_level, memory_order_relaxed))
-        return;
-    char text[2 * FERRY_REASON_BYTES];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text, sizeof(text), format, arguments);
-    va_end(arguments);
-    /* One call, so that the lines of several ranks do not mix. */
-    fprintf(stderr, "ferry[%d] %s: %s\n", (int)getpid(), labels[level], text);
 }

@@ -33,8 +33,9 @@ void ferry_outcome_keep(struct ferry_outcome *outcome, int status);
 /* Returns the kept status, and makes its reason this thread's last error. */
 int ferry_outcome_raise(const struct ferry_outcome *outcome);
 
-/* The level is the process's: the communicator made last sets it. */
+/* In log.c. The level is the process's: the communicator made last sets it. */
 void ferry_log_set_level(enum ferry_log_level level);
+bool ferry_log_takes(enum ferry_log_level level);
 void ferry_log(enum ferry_log_level level, const char *format, ...) FERRY_PRINTF(2);
 
 #endif

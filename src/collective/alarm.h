@@ -12,15 +12,6 @@ BLOCK_FN struct ferry_alarm *own_alarm(const struct ferry_coll_ground *ground)
     return (struct ferry_alarm *)ground->scratch.own;
 }
 
-BLOCK_FN uint64_t peek(const uint64_t *word)
-{
-#ifdef __CUDA_ARCH__
-    return ferry_far_load(word);
-#else
-    return ferry_near_load(word);
-#endif
-}
-
 BLOCK_FN void raise_far_alarm(const struct ferry_coll_ground *ground, const ferry_port *port, uint64_t alarm)
 {
     ferry_put_inline(port, ground->far_ref, 0, alarm, sizeof(alarm));
@@ -69,7 +60,7 @@ BLOCK_FN bool check_signature(const struct ferry_coll_ground *ground, enum ferry
 BLOCK_FN bool heed_alarm(const struct ferry_coll_ground *ground, const uint64_t *word,
                          enum ferry_coll_cause cause, uint32_t peer)
 {
-    const uint64_t alarm = peek(word);
+    const uint64_t alarm = ferry_far_load(word);
     const int status = FERRY_ALARM_STATUS(alarm);
     const bool is_shared = status == FERRY_ERR_MISMATCH || status == FERRY_ERR_TIMEOUT;
     const struct ferry_signature none = {0, 0};
@@ -91,17 +82,32 @@ BLOCK_FN bool lose_port(const struct ferry_coll_ground *ground, int status, enum
     return heed_alarms(ground, cause, peer) && give_up(ground, status, cause, peer);
 }
 
+/* A wait on a rail leaves its note with a channel, which knows the rank. */
+BLOCK_FN struct ferry_timer timer_for(const struct ferry_coll_ground *ground, enum ferry_coll_cause cause,
+                                      uint32_t peer)
+{
+    const ferry_team_port *team = &ground->scratch;
+    const bool is_on_rail = cause == FERRY_CAUSE_ISLAND;
+    struct ferry_timer timer = ferry_timer_of(
+        team->timeout_ns, team->lookout, is_on_rail ? ground->rails[peer].arrived.failure : team->failure,
+        cause == FERRY_CAUSE_PIPE ? FERRY_AWAITS_TRANSFER : FERRY_AWAITS_COLLECTIVE);
+    timer.note.subject = is_on_rail ? 0 : peer;
+    return timer;
+}
+
 /* Returns the time at which the wait began, which is now if `started_ns` is 0; or 0. */
 RARE_FN uint64_t look_around(const struct ferry_coll_ground *ground, uint64_t started_ns,
                              enum ferry_coll_cause cause, uint32_t peer)
 {
-    struct ferry_timer timer = {ground->scratch.timeout_ns, started_ns};
+    struct ferry_timer timer = timer_for(ground, cause, peer);
+    timer.started_ns = started_ns;
     const int failure = (int)ferry_far_acquire(ground->scratch.failure); /* [failure] */
     if (failure != FERRY_OK)
         return give_up(ground, failure, cause, peer);
     if (!heed_alarms(ground, cause, peer))
         return 0;
-    return ferry_timer_expired(&timer) ? give_up(ground, FERRY_ERR_TIMEOUT, cause, peer) : timer.started_ns;
+    return ferry_timer_expired(&timer, true, 0) ? give_up(ground, FERRY_ERR_TIMEOUT, cause, peer)
+                                                : timer.started_ns;
 }
 
 /* Whether a wait for `peer` should go on. `started_ns` is 0 at first. */

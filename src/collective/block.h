@@ -77,8 +77,8 @@ BLOCK_FN bool enter(struct block *block)
     if (block->crew.member == block->crew.size - 1) {
         struct ferry_block_counts counts;
         counts.rounds = claim_count(&kept_counts(block)->rounds);
-        counts.barriers = peek(&kept_counts(block)->barriers);
-        shared->is_alarmed = peek(&own_alarm(block->ground)->raised) != 0;
+        counts.barriers = ferry_far_load(&kept_counts(block)->barriers);
+        shared->is_alarmed = ferry_far_load(&own_alarm(block->ground)->raised) != 0;
         shared->counts = counts;
         shared->lie_alike = job->placement != 0;
     }

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/range.h"
 #include "base/text.h"
 
 #ifdef FERRY_HAS_CUDA
@@ -133,6 +134,7 @@ static void free_coll(ferry_coll *coll)
 int ferry_coll_create_sized(ferry_comm *comm, const ferry_coll_options *options, size_t size,
                             ferry_coll **coll)
 {
+    FERRY_RANGE(comm, "ferry_coll_create");
     ferry_coll_options wishes = {.side = FERRY_SIDE_AUTO};
     if (coll)
         *coll = NULL;

@@ -64,7 +64,7 @@ BLOCK_FN bool await_packets(const struct block *block, uint32_t at, uint32_t fir
         if (missing < 0)
             return true;
         if (looks % FERRY_WORD_LOOKS_PER_CHECK == 0 &&
-            (looks % LOOKS_PER_HOPE == 0 || peek(&own_alarm(block->ground)->raised) != 0) &&
+            (looks % LOOKS_PER_HOPE == 0 || ferry_far_load(&own_alarm(block->ground)->raised) != 0) &&
             !has_hope(block->ground, &started_ns, FERRY_CAUSE_MEMBER, missing))
             return false;
     }

@@ -113,7 +113,7 @@ BLOCK_FN bool look_at_strand(const struct ferry_exchange_job *job, struct strand
         return true;
     const struct ferry_signature ours = {transfer->bytes, job->purpose};
     const uint64_t *header = (const uint64_t *)slot_of(ground, strand);
-    const struct ferry_signature theirs = {peek(&header[0]), peek(&header[1])};
+    const struct ferry_signature theirs = {ferry_far_load(&header[0]), ferry_far_load(&header[1])};
     return check_signature(ground, FERRY_CAUSE_SIZES, transfer->peer, ours, theirs);
 }
 
@@ -179,7 +179,7 @@ BLOCK_FN bool copy_chunks(const struct ferry_coll_ground *ground, const struct s
 BLOCK_FN void warn_far_peers(const struct ferry_exchange_job *job, const struct strand *strands,
                              uint32_t count)
 {
-    const uint64_t alarm = peek(&own_alarm(&job->ground)->raised);
+    const uint64_t alarm = ferry_far_load(&own_alarm(&job->ground)->raised);
     for (const struct strand *strand = strands; strand < strands + count && alarm != 0; strand++)
         if (strand->transfer && strand->transfer->is_far)
             raise_far_alarm(&job->ground, &job->far_pipes[strand->transfer->peer].data, alarm);

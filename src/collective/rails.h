@@ -64,7 +64,7 @@ BLOCK_FN bool swap_boxes(const struct block *block, uint64_t bytes, bool are_res
         const uint64_t *header = (const uint64_t *)(ground->far + box_offset(block, ground->inboxes, island));
         is_well = await_rail(block, island);
         if (is_well && !are_results) {
-            const struct ferry_signature theirs = {peek(&header[0]), peek(&header[1])};
+            const struct ferry_signature theirs = {ferry_far_load(&header[0]), ferry_far_load(&header[1])};
             is_well = check_signature(ground, FERRY_CAUSE_ISLAND, island, block->job->signature, theirs);
         }
     }

@@ -1,5 +1,6 @@
 #include "core/channel.h"
 
+#include "base/range.h"
 #include "core/crossing.h"
 #include "core/team.h"
 #include "proxy/desk.h"
@@ -58,6 +59,7 @@ int ferry_channel_close_end(ferry_channel *channel, uint64_t deadline)
 
 int ferry_channel_close(ferry_channel *channel)
 {
+    FERRY_RANGE(channel ? channel->comm : NULL, "ferry_channel_close");
     if (!channel)
         return FERRY_OK;
     if (channel->is_leg)
@@ -132,6 +134,7 @@ int ferry_channel_go_live(ferry_channel *channel, struct ferry_connection *conne
 int ferry_channel_open_by(ferry_open_fn *open, ferry_comm *comm, int peer, void *context,
                           ferry_channel **channel)
 {
+    FERRY_RANGE(comm, "ferry_channel_open");
     if (!channel)
         return ferry_fail_null("channel");
     *channel = NULL;

@@ -13,7 +13,6 @@
 struct ferry_channel {
     struct ferry_proxy_channel proxy; /* first: the proxy's table holds it, and handlers get it */
     ferry_comm *comm;
-    uint32_t tag;
     uint32_t peers_id; /* 0 until the peer has answered our open */
     struct ferry_cell words;
 

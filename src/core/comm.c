@@ -168,20 +168,6 @@ int ferry_proxy_stop(ferry_comm *comm)
     return set_draining(comm, false);
 }
 
-int ferry_counters_query_sized(ferry_comm *comm, ferry_counters *counters, size_t size)
-{
-    if (!comm || !counters)
-        return ferry_fail_null(comm ? "counters" : "comm");
-    if (comm->options.proxy_threads > 1 && ferry_proxy_this_lane(comm->proxy))
-        return ferry_fail(FERRY_ERR_ARGUMENT,
-                          "with several proxy threads, a handler must not make this call");
-    ferry_proxy_lock(comm->proxy);
-    const ferry_counters sum = ferry_proxy_counters(comm->proxy);
-    ferry_proxy_unlock(comm->proxy);
-    ferry_copy_sized(counters, size, &sum, sizeof(sum));
-    return FERRY_OK;
-}
-
 int ferry_comm_abort(ferry_comm *comm)
 {
     if (!comm)
@@ -197,6 +183,7 @@ int ferry_comm_abort(ferry_comm *comm)
 void ferry_comm_free(ferry_comm *comm)
 {
     /* First everything that moves, then what it pointed to. The peers hear of the end once nothing moves. */
+    ferry_observers_stop(comm);
     ferry_clerk_stop(comm);
     if (comm->proxy)
         ferry_proxy_halt(comm->proxy);
@@ -228,6 +215,7 @@ void ferry_comm_free(ferry_comm *comm)
     ferry_port_tables_free(comm);
     ferry_guests_free(comm);
     ferry_tallies_free(comm);
+    ferry_observers_free(comm);
     ferry_buffer_release(comm->gpu_words);
     ferry_cells_destroy(&comm->host_cells);
     ferry_cells_destroy(&comm->gpu_cells);

@@ -9,6 +9,7 @@
 #include "base/placement.h"
 #include "core/bootstrap/mesh.h"
 #include "core/cells.h"
+#include "core/observe/observers.h"
 #include "core/rails.h"
 #include "proxy/proxy.h"
 
@@ -109,6 +110,8 @@ struct ferry_comm {
     atomic_uint connection_count;
     struct ferry_table_storage *port_tables; /* under the proxy's lock */
     pthread_mutex_t aborting;
+    struct ferry_observers observers;
+    atomic_bool has_started;
     uint64_t splits, shrinks; /* so far */
 };
 

@@ -86,7 +86,7 @@ static int take_gpu(ferry_comm *comm, struct ferry_member *self)
     return FERRY_OK;
 }
 
-struct ferry_transport_host ferry_member_host(const ferry_comm *comm)
+struct ferry_transport_host ferry_member_host(ferry_comm *comm)
 {
     struct ferry_transport_host host = {.gpu = comm->gpu,
                                         .stream = comm->stream,
@@ -96,12 +96,13 @@ struct ferry_transport_host ferry_member_host(const ferry_comm *comm)
                                         .copy = (int)comm->options.copy,
                                         .context = (int)comm->options.context,
                                         .options = &comm->options,
+                                        .delay = &comm->observers.driver_delay,
                                         .local_rank = comm->members[comm->rank].info.local_rank};
     memcpy(host.gpu_pci, comm->gpu_pci, sizeof(host.gpu_pci));
     return host;
 }
 
-static int start_for_each_lane(const ferry_comm *comm, const struct ferry_transport *transport,
+static int start_for_each_lane(ferry_comm *comm, const struct ferry_transport *transport,
                                struct ferry_transport_instance *instance)
 {
     struct ferry_transport_host host = ferry_member_host(comm);

@@ -46,6 +46,6 @@ void ferry_member_read_cards(ferry_comm *comm, const struct ferry_cards *cards);
 int ferry_member_swap_findings(ferry_comm *comm, int status);
 
 /* What this rank lends to its transports. */
-struct ferry_transport_host ferry_member_host(const ferry_comm *comm);
+struct ferry_transport_host ferry_member_host(ferry_comm *comm);
 
 #endif

@@ -49,13 +49,14 @@ static int make_port(ferry_channel *channel, const struct opening *opening)
                             .consumed = channel->tally->consumed.address,
                             .failure = &channel->proxy.words->wait_failure,
                             .timeout_ns = comm->timeout_ns,
+                            .lookout = comm->observers.lookout,
                             .key = FERRY_PORT_KEY(opening->options.side)};
     return status;
 }
 
 static int connect_to_peer(ferry_channel *channel, const struct opening *opening)
 {
-    const struct ferry_open_request open = {.tag = channel->tag, .maps_for = opening->options.side};
+    const struct ferry_open_request open = {.tag = channel->proxy.tag, .maps_for = opening->options.side};
     struct ferry_open_reply reply;
     int fd = -1;
     int status = ferry_channel_tell_peer(channel, &open, opening->deadline, &reply, &fd);

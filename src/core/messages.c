@@ -1,6 +1,7 @@
 /* The caller's own messages and collectives over the control sockets. */
 #include <string.h>
 
+#include "base/range.h"
 #include "core/comm.h"
 
 int ferry_barrier(ferry_comm *comm)
@@ -10,6 +11,7 @@ int ferry_barrier(ferry_comm *comm)
 
 int ferry_allgather(ferry_comm *comm, const void *mine, void *all, size_t bytes)
 {
+    FERRY_RANGE(comm, bytes > 0 ? "ferry_allgather" : "ferry_barrier");
     int status = ferry_comm_check_alive(comm);
     if (status != FERRY_OK)
         return status;
@@ -28,6 +30,7 @@ static int check_message(const ferry_comm *comm, int peer, const void *data, siz
 
 int ferry_send(ferry_comm *comm, int peer, uint32_t tag, const void *data, size_t bytes)
 {
+    FERRY_RANGE(comm, "ferry_send");
     int status = check_message(comm, peer, data, bytes);
     if (status != FERRY_OK)
         return status;
@@ -39,6 +42,7 @@ int ferry_send(ferry_comm *comm, int peer, uint32_t tag, const void *data, size_
 
 int ferry_recv(ferry_comm *comm, int peer, uint32_t tag, void *data, size_t capacity, size_t *bytes)
 {
+    FERRY_RANGE(comm, "ferry_recv");
     struct ferry_header wanted = {FERRY_MESSAGE_USER, FERRY_OK, tag, capacity};
     struct ferry_message *message = NULL;
     int status = check_message(comm, peer, data, capacity);

@@ -12,6 +12,10 @@
 
 static_assert(sizeof(struct ferry_channel_words) <= FERRY_CELL_BYTES, "a channel's words must fit in a cell");
 
+static_assert(offsetof(struct ferry_channel_words, note) ==
+                  offsetof(struct ferry_channel_words, wait_failure) + sizeof(uint64_t),
+              "a note lies behind its failure word");
+
 static void free_end(ferry_channel *channel)
 {
     ferry_comm *comm = channel->comm;
@@ -32,7 +36,7 @@ static int make_end(ferry_comm *comm, int peer, struct ferry_end_key key, const 
     if (!made)
         return ferry_fail_memory("a channel");
     made->comm = comm;
-    made->tag = key.tag;
+    made->proxy.tag = key.tag;
     made->proxy.peer = peer;
     int status = ferry_cells_take(&comm->host_cells, &made->words);
     if (status == FERRY_OK) {
@@ -62,7 +66,7 @@ static int make_end(ferry_comm *comm, int peer, struct ferry_end_key key, const 
 static ferry_channel *oldest_match(const struct ferry_half_open *list, struct ferry_end_key key)
 {
     ferry_channel *channel = list->first;
-    while (channel && (channel->tag != key.tag || !channel->tally != !key.maps_for))
+    while (channel && (channel->proxy.tag != key.tag || !channel->tally != !key.maps_for))
         channel = channel->next_half_open;
     return channel;
 }
@@ -83,7 +87,7 @@ static int check_agreement(const ferry_channel *channel, struct ferry_end_key ke
     if (channel->tally && channel->tally->side != key.maps_for)
         return ferry_fail(FERRY_ERR_ARGUMENT,
                           "ranks %d and %d disagree on the side of the memory channel with tag %u",
-                          channel->comm->rank, channel->proxy.peer, channel->tag);
+                          channel->comm->rank, channel->proxy.peer, channel->proxy.tag);
     if (shares == channel->shares_semaphore &&
         (!shares || (sibling && sibling->semaphore == channel->semaphore)))
         return FERRY_OK;
@@ -91,7 +95,7 @@ static int check_agreement(const ferry_channel *channel, struct ferry_end_key ke
         FERRY_ERR_ARGUMENT,
         "ranks %d and %d disagree on share_semaphore for tag %u: each must name its own end of one "
         "open channel, or neither",
-        channel->comm->rank, channel->proxy.peer, channel->tag);
+        channel->comm->rank, channel->proxy.peer, channel->proxy.tag);
 }
 
 int ferry_channel_claim(ferry_comm *comm, int peer, struct ferry_end_key key, const ferry_channel *sibling,
@@ -234,7 +238,7 @@ void ferry_channel_report_failure(struct ferry_proxy_channel *failed)
     snprintf(notice.reason, sizeof(notice.reason), "%s", failed->reason ? failed->reason : "");
     ferry_log(failed->failure == FERRY_ERR_CLOSED ? FERRY_LOG_INFO : FERRY_LOG_WARN,
               "the channel from rank %d to rank %d with tag %u failed: %s", channel->comm->rank, failed->peer,
-              channel->tag, notice.reason);
+              channel->proxy.tag, notice.reason);
     if (!failed->sealed)
         ferry_notify(channel->comm, failed->peer, FERRY_NOTICE_FAILED, &notice, sizeof(notice));
 }

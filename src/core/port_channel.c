@@ -65,7 +65,7 @@ static int prepare(ferry_comm *comm, int peer, struct opening *opening)
 static int connect_to_peer(ferry_channel *channel, const struct opening *opening, enum ferry_side waiter)
 {
     const ferry_channel *sibling = opening->options.share_semaphore;
-    const struct ferry_open_request open = {channel->tag, sibling ? sibling->peers_id : 0, waiter, 0};
+    const struct ferry_open_request open = {channel->proxy.tag, sibling ? sibling->peers_id : 0, waiter, 0};
     struct ferry_open_reply reply;
     int fd = -1;
     int status = ferry_channel_tell_peer(channel, &open, opening->deadline, &reply, &fd);
@@ -113,6 +113,7 @@ static int make_port(ferry_channel *channel, const struct opening *opening)
         .flushed = {&words->flushed, NULL, &words->post_failure, kernel_posts ? &watches->flushed : NULL},
         .arrived = ferry_semaphore_source(channel->comm, channel->semaphore),
         .consumed = channel->semaphore->consumed.address,
+        .lookout = channel->comm->observers.lookout,
     };
     channel->port.arrived.failure = &words->wait_failure;
     channel->port.arrived.watch = kernel_waits ? &watches->arrived : NULL;

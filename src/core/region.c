@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/range.h"
 #include "core/crossing.h"
 #include "core/guests.h"
 #include "core/staging.h"
@@ -142,12 +143,14 @@ static int add(ferry_comm *comm, void *pointer, size_t bytes, const struct blob_
 
 int ferry_region_register(ferry_comm *comm, void *pointer, size_t bytes, ferry_region **region)
 {
+    FERRY_RANGE(comm, "ferry_region_register");
     int status = ferry_comm_check_alive(comm);
     return status == FERRY_OK ? add(comm, pointer, bytes, NULL, region) : conclude(status, NULL, region);
 }
 
 int ferry_region_share(ferry_comm *comm, void *pointer, size_t bytes, ferry_region **region)
 {
+    FERRY_RANGE(comm, "ferry_region_share");
     int status = ferry_comm_check_alive(comm);
     if (status != FERRY_OK)
         return conclude(status, NULL, region);
@@ -205,6 +208,7 @@ static int open_blob(ferry_comm *comm, const ferry_region_blob *blob, struct blo
 
 int ferry_region_import(ferry_comm *comm, const ferry_region_blob *blob, ferry_region **region)
 {
+    FERRY_RANGE(comm, "ferry_region_import");
     struct blob_content content, again;
     int status = blob ? ferry_comm_check_alive(comm) : ferry_fail_null("blob");
     if (status == FERRY_OK)
@@ -241,6 +245,7 @@ static int check_unmapped(ferry_region *region)
 
 int ferry_region_release(ferry_region *region)
 {
+    FERRY_RANGE(region ? region->comm : NULL, "ferry_region_release");
     if (!region)
         return FERRY_OK;
     ferry_comm *comm = region->comm;

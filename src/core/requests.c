@@ -6,10 +6,13 @@
 #include "core/channel.h"
 #include "core/crossing.h"
 #include "core/guests.h"
+#include "core/observe/survey.h"
+#include "core/observe/trace.h"
 #include "core/peer_words.h"
 #include "core/region.h"
 #include "core/route.h"
 #include "core/staging.h"
+#include "core/start.h"
 #include "core/team.h"
 
 static const struct {
@@ -33,6 +36,9 @@ static const struct {
     [FERRY_REQUEST_KEY] = {NULL, sizeof(struct ferry_key_request), true, ferry_serve_key},
     [FERRY_NOTICE_UNUSABLE] = {ferry_serve_unusable, sizeof(struct ferry_unusable_notice), false, NULL},
     [FERRY_REQUEST_FAREWELL] = {ferry_serve_farewell, 0, false, NULL},
+    [FERRY_REQUEST_STARTED] = {ferry_serve_started, 0, false, NULL},
+    [FERRY_REQUEST_PLIGHT] = {ferry_serve_plight, sizeof(uint32_t), false, NULL},
+    [FERRY_REQUEST_CLOCK] = {ferry_serve_clock, 0, false, NULL},
     [FERRY_NOTICE_SIGNAL] = {ferry_serve_signal, sizeof(struct ferry_signal_notice), false, NULL},
     [FERRY_NOTICE_LOSS] = {ferry_serve_loss, sizeof(struct ferry_loss_notice), false, NULL},
     [FERRY_NOTICE_RECEIPT] = {ferry_serve_receipt, sizeof(uint32_t), false, NULL},
@@ -41,6 +47,12 @@ static const struct {
 size_t ferry_request_bytes(int kind)
 {
     return kind >= 0 && kind < FERRY_REQUEST_KINDS ? kinds[kind].bytes : 0;
+}
+
+/* And so is answered even while a handler blocks the proxy. */
+static bool only_looks(int kind)
+{
+    return kind == FERRY_REQUEST_STARTED || kind == FERRY_REQUEST_PLIGHT || kind == FERRY_REQUEST_CLOCK;
 }
 
 static int serve(void *context, const struct ferry_message *request, struct ferry_reply *reply)
@@ -55,6 +67,8 @@ static int serve(void *context, const struct ferry_message *request, struct ferr
         return ferry_fail(FERRY_ERR_PEER_GONE, "the peer has dropped this rank");
     if (kinds[kind].serve_slowly)
         return ferry_clerk_take(comm, kinds[kind].serve_slowly, request);
+    if (only_looks(kind))
+        return kinds[kind].serve(comm, request->peer, request->data, reply);
     ferry_proxy_lock(comm->proxy);
     ferry_proxy_heed_abort(comm->proxy);
     int status = kinds[kind].serve(comm, request->peer, request->data, reply);

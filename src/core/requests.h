@@ -24,6 +24,9 @@ enum ferry_request_kind {
     FERRY_NOTICE_UNUSABLE,  /* ferry_unusable_notice */
     FERRY_REQUEST_FAREWELL, /* nothing; answered once nothing more will be written to the sender */
     FERRY_NOTICE_LOSS,      /* ferry_loss_notice */
+    FERRY_REQUEST_STARTED,  /* nothing; answered once the communicator has been made, and else never */
+    FERRY_REQUEST_PLIGHT,   /* a channel's id, or 0; ferry_plight */
+    FERRY_REQUEST_CLOCK,    /* nothing; the time */
     FERRY_REQUEST_KINDS,
 };
 
@@ -95,7 +98,7 @@ struct ferry_unusable_notice {
     char reason[FERRY_REASON_BYTES + 24];
 };
 
-/* Runs under the proxy's lock. `request` has the size and alignment of its kind. */
+/* Runs under the proxy's lock, unless it only looks. `request` has the size and alignment of its kind. */
 typedef int ferry_serve_fn(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply);
 
 /* The one size that a request of that kind has. 0 for an unknown kind. */

@@ -2,6 +2,7 @@
  */
 #include <stdlib.h>
 
+#include "base/range.h"
 #include "base/settings.h"
 #include "core/start.h"
 
@@ -76,6 +77,7 @@ static struct ferry_circle draw_circle(const ferry_comm *parent, struct wish *al
 int ferry_comm_split(ferry_comm *parent, int colour, int key, const ferry_options *options,
                      ferry_comm **child)
 {
+    FERRY_RANGE(parent, "ferry_comm_split");
     if (child)
         *child = NULL;
     int status = ferry_comm_check_alive(parent);
@@ -148,6 +150,7 @@ static int shrink(ferry_comm *parent, const int *excluded, size_t count, const f
 int ferry_comm_shrink(ferry_comm *parent, const int *excluded, size_t count, const ferry_options *options,
                       ferry_comm **child)
 {
+    FERRY_RANGE(parent, "ferry_comm_shrink");
     if (!child)
         return ferry_fail_null("child");
     *child = NULL;

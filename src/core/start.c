@@ -10,7 +10,6 @@
 #include "core/channel.h"
 #include "core/crossing.h"
 #include "core/member.h"
-#include "core/requests.h"
 
 /* Its layout stays the same in every version, so that a mismatch can be reported. */
 struct introduction {
@@ -151,6 +150,7 @@ static int begin(const struct ferry_founders *founders, const ferry_options *opt
                          .teams = {.lock = PTHREAD_MUTEX_INITIALIZER},
                          .listeners = {-1, -1},
                          .clerk = FERRY_CLERK_INITIALIZER,
+                         .observers = FERRY_OBSERVERS_INITIALIZER,
                          .rails = FERRY_RAILS_INITIALIZER,
                          .aborting = PTHREAD_MUTEX_INITIALIZER};
     for (size_t rank = 0; rank < size && made->contacts; rank++)
@@ -184,7 +184,8 @@ static int start_proxy(ferry_comm *comm)
                                               .on_break = ferry_crossing_report_break,
                                               .context = comm,
                                               .mail_signal = ferry_channel_mail_signal};
-    return ferry_proxy_create(&config, &comm->proxy);
+    const int status = ferry_proxy_create(&config, &comm->proxy);
+    return status == FERRY_OK ? ferry_observers_start(comm) : status;
 }
 
 static int start_mesh(ferry_comm *comm)
@@ -206,6 +207,30 @@ static int start_mesh(ferry_comm *comm)
     return status;
 }
 
+int ferry_serve_started(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+{
+    (void)peer;
+    (void)request;
+    (void)reply;
+    return atomic_load(&comm->has_started) ? FERRY_OK : FERRY_AGAIN;
+}
+
+/* If rank 0 dies while it gives out the verdict, some ranks have it. Rank 1 is told first, so all follow it.
+ */
+static int vote(ferry_comm *comm, int status)
+{
+    const struct ferry_request started = {.kind = FERRY_REQUEST_STARTED};
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    ferry_outcome_keep(&outcome, ferry_member_swap_findings(comm, status));
+    if (outcome.status == FERRY_ERR_PEER_GONE && status == FERRY_OK && comm->rank > 1 &&
+        ferry_mesh_request(comm->mesh, 1, &started, ferry_deadline(comm->timeout_ns)) == FERRY_OK)
+        outcome.status = FERRY_OK;
+    atomic_store(&comm->has_started, outcome.status == FERRY_OK);
+    if (outcome.status == FERRY_OK)
+        ferry_observers_fix_clock(comm);
+    return ferry_outcome_raise(&outcome);
+}
+
 static int finish(int status, ferry_comm *made, ferry_comm **comm)
 {
     struct ferry_outcome outcome = {FERRY_OK, ""};
@@ -214,7 +239,7 @@ static int finish(int status, ferry_comm *made, ferry_comm **comm)
         status = start_mesh(made);
     }
     if (status == FERRY_OK)
-        status = ferry_member_swap_findings(made, ferry_outcome_raise(&outcome));
+        status = vote(made, ferry_outcome_raise(&outcome));
     ferry_outcome_keep(&outcome, status);
     if (status == FERRY_OK)
         *comm = made;

@@ -2,7 +2,7 @@
 #ifndef FERRY_CORE_START_H
 #define FERRY_CORE_START_H
 
-#include "core/comm.h"
+#include "core/requests.h"
 
 struct ferry_founders {
     struct ferry_identity self; /* the key is what they have in common already, or zero */
@@ -12,5 +12,7 @@ struct ferry_founders {
 
 /* ferry_comm_destroy() releases it. */
 int ferry_comm_found(const struct ferry_founders *founders, const ferry_options *options, ferry_comm **comm);
+
+ferry_serve_fn ferry_serve_started;
 
 #endif

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/range.h"
 #include "base/text.h"
 
 /* ---- The communicator's list, oldest first ---- */
@@ -101,6 +102,7 @@ void ferry_team_retire(ferry_team *team)
 
 int ferry_team_destroy(ferry_team *team)
 {
+    FERRY_RANGE(team ? team->comm : NULL, "ferry_team_destroy");
     if (!team)
         return FERRY_OK;
     int status = ferry_comm_check(team->comm);
@@ -184,7 +186,7 @@ static int take_failure_word(ferry_team *team)
     int status = ferry_cells_take(&comm->host_cells, &team->failure);
     if (status != FERRY_OK)
         return status;
-    *(uint64_t *)team->failure.address = 0;
+    memset(team->failure.address, 0, FERRY_CELL_BYTES); /* with the notes behind it */
     enlist(team);
     return team->side == FERRY_SIDE_KERNEL
                ? ferry_buffer_pin(ferry_cells_buffer(&comm->host_cells, team->failure), comm->gpu)
@@ -204,7 +206,8 @@ static int prepare(ferry_team *team, size_t bytes, const ferry_team_options *opt
                                    .member = (uint32_t)team->member,
                                    .size = (uint32_t)team->size,
                                    .failure = team->failure.address,
-                                   .timeout_ns = team->comm->timeout_ns};
+                                   .timeout_ns = team->comm->timeout_ns,
+                                   .lookout = team->comm->observers.lookout};
     return status;
 }
 
@@ -231,6 +234,7 @@ static int form(ferry_team *team, int status, void *pointer)
 int ferry_team_create_sized(ferry_comm *comm, size_t bytes, const ferry_team_options *options, size_t size,
                             ferry_team **team)
 {
+    FERRY_RANGE(comm, "ferry_team_create");
     ferry_team_options wanted = {.ranks = NULL};
     if (team)
         *team = NULL;

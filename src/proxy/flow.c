@@ -197,7 +197,7 @@ static bool store_signal(const struct ferry_proxy_channel *channel, uint64_t cou
     struct ferry_signal_word *word = &channel->semaphore->direct;
     if (!stores_signals(channel))
         return false;
-    lane_of(channel)->counters.transport_ops++;
+    lane_of(channel)->observer.counters.transport_ops++;
     word->total += count;
     ferry_store_signal(word->memory, word->offset, word->total);
     return true;
@@ -208,6 +208,9 @@ void ferry_flow_signal(struct ferry_proxy_channel *channel, uint64_t count)
     /* A channel's first in a batch skips the queue, so many channels take one pass. The rest are summed. */
     if (!channel->first && channel->signalled_in != lane_of(channel)->batch && store_signal(channel, count)) {
         channel->signalled_in = lane_of(channel)->batch;
+        channel->completed.signals += count;
+        if (lane_of(channel)->observer.observations)
+            ferry_observe_signals(&lane_of(channel)->observer, channel, count);
         return;
     }
     struct ferry_work *work = open_end(channel, FERRY_WORK_SIGNAL);
@@ -282,7 +285,7 @@ static bool submit(struct ferry_work *work)
         stall(channel);
         return false;
     }
-    lane_of(channel)->counters.transport_ops += work->op.kind == FERRY_OP_RUN ? work->op.value : 1;
+    lane_of(channel)->observer.counters.transport_ops += work->op.kind == FERRY_OP_RUN ? work->op.value : 1;
     work->state = FERRY_WORK_IN_FLIGHT;
     channel->transfers_in_flight += work->kind == FERRY_WORK_TRANSFER;
     if (result == FERRY_IN_FLIGHT) {
@@ -382,6 +385,7 @@ static bool ride_along(struct ferry_work *signal)
         put->stage || !put->next || put->next->kind != FERRY_WORK_SIGNAL || signal->amount >= MOST_RIDERS)
         return false;
     put->next->amount += signal->amount;
+    signal->amount = 0;
     signal->state = FERRY_WORK_DONE;
     return true;
 }
@@ -417,7 +421,7 @@ static bool finish_signal(struct ferry_work *work)
         return submit_signal(work, FERRY_OP_SIGNAL) && work->state == FERRY_WORK_DONE;
     gauge->total += work->amount;
     work->state = FERRY_WORK_MAILED;
-    lane_of(work->channel)->counters.transport_ops++;
+    lane_of(work->channel)->observer.counters.transport_ops++;
     lane_of(work->channel)->proxy->config.mail_signal(work->channel, gauge->total);
     return false;
 }
@@ -440,6 +444,7 @@ static void retire(struct ferry_proxy_channel *channel)
 {
     struct ferry_work *work;
     while ((work = channel->first) != channel->cursor && finish(work)) {
+        ferry_work_count(work, channel->abandoned ? &channel->dropped : &channel->completed);
         if (work->kind == FERRY_WORK_TRANSFER) {
             count_user(channel, work->to, (uint64_t)-1);
             if (work->from)
@@ -452,7 +457,7 @@ static void retire(struct ferry_proxy_channel *channel)
     }
 }
 
-static void advance(struct ferry_proxy_channel *channel)
+static void take_turn(struct ferry_proxy_channel *channel)
 {
     channel->lead.header = 0;
     retire(channel);
@@ -462,6 +467,19 @@ static void advance(struct ferry_proxy_channel *channel)
     }
     if (channel->failure != FERRY_OK && !channel->first)
         announce_failure(lane_of(channel)->proxy, channel);
+}
+
+static void advance(struct ferry_proxy_channel *channel)
+{
+    struct ferry_observer *observer = &lane_of(channel)->observer;
+    if (!observer->observations) {
+        take_turn(channel);
+        return;
+    }
+    const ferry_amounts before = channel->completed;
+    ferry_observe_turn(observer, channel);
+    take_turn(channel);
+    ferry_observe_progress(observer, channel, &before);
 }
 
 static bool advance_active(struct ferry_lane *lane)

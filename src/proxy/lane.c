@@ -74,6 +74,7 @@ void ferry_lane_heed_abort(struct ferry_lane *lane)
 static bool drain(struct ferry_lane *lane, int index)
 {
     struct ferry_ring *ring = &lane->rings[index];
+    struct ferry_observer *observer = &lane->observer;
     const uint64_t tail = ring->tail;
     const bool draining = lane->proxy->draining;
     unsigned taken = 0;
@@ -84,6 +85,11 @@ static bool drain(struct ferry_lane *lane, int index)
         fail_ring(lane, index);
         return true;
     }
+    if (observer->observations) {
+        if (!ferry_ring_has_news(ring))
+            return false;
+        ferry_observe_arrival(observer);
+    }
     /* A trigger whose connection has no room stays where it is, and the FIFO fills up behind it. */
     while ((draining || !ferry_reached(ferry_ring_taken(ring), lane->owed[index])) &&
            taken + followers / FOLLOWERS_FOR_ONE < BATCH && ferry_ring_peek(ring) &&
@@ -93,21 +99,27 @@ static bool drain(struct ferry_lane *lane, int index)
         if (lane->has_runs && draining)
             followers += ferry_run_take(lane, ring);
     }
-    if (taken == 0 && ring->tail == tail)
+    if (taken == 0 && ring->tail == tail) {
+        observer->is_in_batch = false;
         return false;
-    lane->counters.triggers += taken + followers;
+    }
+    observer->counters.triggers += taken + followers;
     lane->batch++;
+    if (observer->observations)
+        ferry_observe_carrying(observer);
     ferry_flow_run(lane);
     ferry_ring_free_slots(ring);
+    if (observer->observations)
+        ferry_observe_batch(observer, index, taken + followers);
     return true;
 }
 
 static void hand_over_lock(struct ferry_lane *lane)
 {
-    /* A thread that wants the lock keeps trying until it has it, so the count is sure to move. */
+    /* A thread that wants the lock moves the count once it has it, or has given up. */
     unsigned grants = atomic_load(&lane->lock_grants);
     pthread_mutex_unlock(&lane->lock);
-    while (atomic_load(&lane->lock_grants) == grants)
+    while (atomic_load(&lane->lock_grants) == grants && atomic_load(&lane->lock_wanted) > 0)
         sched_yield();
     /* Blocking here would make the holder pay for a wake-up, and us for a sleep. */
     while (pthread_mutex_trylock(&lane->lock) != 0)
@@ -179,6 +191,7 @@ void ferry_lane_destroy(struct ferry_lane *lane)
     for (int i = 0; i < 2; i++)
         ferry_ring_destroy(&lane->rings[i]);
     ferry_work_pool_destroy(&lane->overflow);
+    ferry_journal_destroy(&lane->observer.events);
     pthread_cond_destroy(&lane->wake);
     pthread_mutex_destroy(&lane->lock);
 }

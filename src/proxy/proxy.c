@@ -28,17 +28,34 @@ const struct ferry_lane *ferry_proxy_this_lane(const struct ferry_proxy *proxy)
     return lane && lane->proxy == proxy ? lane : NULL;
 }
 
+static bool lock_lane(struct ferry_lane *lane, uint64_t deadline)
+{
+    bool has_it = false;
+    atomic_fetch_add(&lane->lock_wanted, 1);
+    for (uint64_t spins = 0; !(has_it = pthread_mutex_trylock(&lane->lock) == 0) && !ferry_expired(deadline);
+         spins++)
+        ferry_host_relax(spins);
+    atomic_fetch_sub(&lane->lock_wanted, 1);
+    atomic_fetch_add(&lane->lock_grants, 1);
+    return has_it;
+}
+
+bool ferry_proxy_lock_by(struct ferry_proxy *proxy, uint64_t deadline)
+{
+    unsigned held = 0;
+    while (held < proxy->config.lanes && lock_lane(&proxy->lanes[held], deadline))
+        held++;
+    if (held == proxy->config.lanes)
+        return true;
+    while (held > 0)
+        pthread_mutex_unlock(&proxy->lanes[--held].lock);
+    return false;
+}
+
 void ferry_proxy_lock(struct ferry_proxy *proxy)
 {
-    if (ferry_proxy_this_lane(proxy))
-        return;
-    FOR_EACH_LANE (lane, proxy) {
-        atomic_fetch_add(&lane->lock_wanted, 1);
-        for (uint64_t spins = 0; pthread_mutex_trylock(&lane->lock) != 0; spins++)
-            ferry_host_relax(spins);
-        atomic_fetch_sub(&lane->lock_wanted, 1);
-        atomic_fetch_add(&lane->lock_grants, 1);
-    }
+    if (!ferry_proxy_this_lane(proxy))
+        ferry_proxy_lock_by(proxy, FERRY_FOREVER);
 }
 
 void ferry_proxy_unlock(struct ferry_proxy *proxy)
@@ -95,16 +112,6 @@ int ferry_proxy_catch_up(struct ferry_proxy *proxy, uint64_t deadline)
         for (int i = 0; i < proxy->ring_count; i++)
             lane->owed[i] = mark.posted[lane - proxy->lanes][i] = ferry_ring_posted(&lane->rings[i]);
     return ferry_proxy_await(proxy, has_caught_up, &mark, deadline);
-}
-
-ferry_counters ferry_proxy_counters(const struct ferry_proxy *proxy)
-{
-    ferry_counters sum = {0, 0};
-    FOR_EACH_LANE (lane, proxy) {
-        sum.triggers += lane->counters.triggers;
-        sum.transport_ops += lane->counters.transport_ops;
-    }
-    return sum;
 }
 
 int ferry_proxy_add_channel(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel)

@@ -4,7 +4,7 @@
 
 #include <stdatomic.h>
 
-#include "proxy/tables.h"
+#include "proxy/observer.h"
 
 /* Triggers that a connection may have queued, before it draws on the shared overflow. */
 enum { FERRY_BACKLOG = 2048 };
@@ -35,7 +35,7 @@ struct ferry_lane {
     struct ferry_proxy_connection *busy; /* these have ops in flight, or stalled channels */
     struct ferry_fan *fans;
     struct ferry_work_pool overflow; /* one FIFO's worth */
-    ferry_counters counters;
+    struct ferry_observer observer;
     uint32_t batch; /* its number */
     bool has_runs;  /* one of its connections takes them */
     bool warned_of_stale_port, heeded_abort;
@@ -71,6 +71,9 @@ void ferry_proxy_destroy(struct ferry_proxy *proxy);
 void ferry_proxy_lock(struct ferry_proxy *proxy);
 void ferry_proxy_unlock(struct ferry_proxy *proxy);
 
+/* Returns false, without the lock, if a handler keeps it past the deadline. Not for handlers. */
+bool ferry_proxy_lock_by(struct ferry_proxy *proxy, uint64_t deadline);
+
 /* The lane whose thread this is, or NULL. */
 const struct ferry_lane *ferry_proxy_this_lane(const struct ferry_proxy *proxy);
 
@@ -103,7 +106,5 @@ void ferry_proxy_end_staging(struct ferry_proxy *proxy, int peer, int status);
 
 /* FERRY_OK, or why the ring takes no more triggers. */
 int ferry_proxy_ring_status(const struct ferry_ring *ring);
-
-ferry_counters ferry_proxy_counters(const struct ferry_proxy *proxy);
 
 #endif

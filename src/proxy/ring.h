@@ -85,6 +85,13 @@ static inline bool ferry_ring_peek(struct ferry_ring *ring)
     return true;
 }
 
+/* Whether a peek could find or collect anything. */
+static inline bool ferry_ring_has_news(const struct ferry_ring *ring)
+{
+    struct ferry_slot next;
+    return ring->collected > 0 || ferry_ring_read_slot(ring, ring->tail, &next);
+}
+
 static inline void ferry_ring_pop(struct ferry_ring *ring)
 {
     /* A line that the GPU wrote is a miss, and the work between two slots is too long to hide the next. */

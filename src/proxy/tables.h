@@ -82,6 +82,7 @@ struct ferry_channel_words {
     struct ferry_gauge flushed;        /* the last completed ticket */
     uint64_t post_failure;             /* something that was posted did not land */
     uint64_t wait_failure;             /* no more signals will come */
+    uint64_t note;                     /* from a long wait, behind that as <ferry/detail/note.h> has it */
     uint64_t stream_failure;           /* from a kernel: a call on a stream has failed */
     struct ferry_gauge flushed_at_all; /* of a team's channel, in place of the first */
 };
@@ -118,14 +119,17 @@ struct ferry_proxy_channel {
     bool fenced;    /* a signal or a ticket stands between the puts in flight and the next one */
     bool abandoned; /* even the queued work is dropped */
     bool has_fan;   /* so that a bare signal need not read `fan` */
+    ferry_amounts completed, dropped; /* of what has left the queue */
     struct ferry_work *cursor, *last;
     struct ferry_proxy_channel *next_active, *next_stalled;
     uint64_t transfers_in_flight;
     const struct ferry_stage *staging; /* that they go through, or NULL */
     struct ferry_extent landing;
     struct ferry_lead lead;
-    int ending;   /* the failure, or else why no more signals will come */
-    char *reason; /* for `ending`; may be NULL */
+    uint32_t tag;
+    uint64_t busy_since_ns; /* for the trace */
+    int ending;             /* the failure, or else why no more signals will come */
+    char *reason;           /* for `ending`; may be NULL */
 
     struct ferry_channel_words *words;
     struct ferry_fan *fan; /* whose head or leg it is, or NULL */

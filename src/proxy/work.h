@@ -2,6 +2,8 @@
 #ifndef FERRY_PROXY_WORK_H
 #define FERRY_PROXY_WORK_H
 
+#include <ferry/observe.h>
+
 #include "transport/transport.h"
 
 enum ferry_work_kind { FERRY_WORK_TRANSFER, FERRY_WORK_SIGNAL, FERRY_WORK_TICKET };
@@ -28,6 +30,21 @@ struct ferry_work {
     enum ferry_work_kind kind;
     enum ferry_work_state state;
 };
+
+static inline void ferry_work_count(const struct ferry_work *work, ferry_amounts *amounts)
+{
+    if (work->kind == FERRY_WORK_TRANSFER)
+        amounts->bytes += ferry_op_bytes(&work->op);
+    else if (work->kind == FERRY_WORK_SIGNAL)
+        amounts->signals += work->amount;
+    else
+        amounts->tickets++;
+}
+
+static inline void ferry_amounts_add(ferry_amounts *sum, ferry_amounts part)
+{
+    *sum = (ferry_amounts){sum->signals + part.signals, sum->bytes + part.bytes, sum->tickets + part.tickets};
+}
 
 /* Its pages are touched only when the backlog first grows into them. */
 struct ferry_work_pool {

@@ -89,6 +89,12 @@ struct ferry_site {
     struct ferry_segment sample; /* of its memory, for other nodes to try */
 };
 
+/* The latest finding that the driver holds up a copy, for the hang report. */
+struct ferry_driver_delay {
+    _Atomic uint64_t seen_ns, late_ns;
+    _Atomic bool is_accepted; /* and not run; or else the call has not returned */
+};
+
 /* What a communicator lends to its transports. */
 struct ferry_transport_host {
     int gpu; /* or FERRY_NONE */
@@ -97,6 +103,7 @@ struct ferry_transport_host {
     uint64_t timeout_ns, stuck_ns;
     int copy, context; /* as in ferry_options */
     const ferry_options *options;
+    struct ferry_driver_delay *delay;
 
     /* A network transport is started once for each NIC that the rank uses. */
     unsigned rail;      /* the place of its keys in this rank's memory */

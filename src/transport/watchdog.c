@@ -12,6 +12,7 @@ enum { NS_PER_BYTE = 1 };
 struct ferry_watchdog ferry_watchdog_for(const struct ferry_transport_host *host)
 {
     return (struct ferry_watchdog){.limit_ns = host->stuck_ns,
+                                   .delay = host->delay,
                                    .loads_lazily = ferry_gpu_loads_lazily(),
                                    .has_own_context = host->context == FERRY_CONTEXT_OWN};
 }
@@ -59,6 +60,11 @@ void ferry_watchdog_judge(struct ferry_watchdog *watchdog, uint64_t unfinished_b
     const uint64_t excused_ns = unfinished_bytes * NS_PER_BYTE;
     const uint64_t late_ns = watchdog->still_ns > excused_ns ? watchdog->still_ns - excused_ns : 0;
     watchdog->due_ns = watchdog->still_ns + JUDGING_PERIOD_NS;
+    if (late_ns >= JUDGING_PERIOD_NS) {
+        watchdog->delay->late_ns = late_ns;
+        watchdog->delay->is_accepted = accepted;
+        watchdog->delay->seen_ns = ferry_now_ns();
+    }
     if (late_ns >= watchdog->limit_ns) {
         ferry_outcome_keep(&watchdog->verdict, explain(watchdog, accepted));
         watchdog->alarms++;

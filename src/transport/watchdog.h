@@ -6,6 +6,7 @@
 
 struct ferry_watchdog {
     uint64_t limit_ns;
+    struct ferry_driver_delay *delay;
     bool loads_lazily, has_own_context;
 
     uint64_t finished;  /* the ops that had, at the last look */

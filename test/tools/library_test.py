@@ -9,7 +9,7 @@ LIBRARY = BUILD / "src/libferry.so"
 HEADERS = SOURCE / "include/ferry"
 
 
-HOST_HEADERS = ("ferry.h", "stream.h", "team.h", "collective.h", "detail/platform.h")
+HOST_HEADERS = ("ferry.h", "stream.h", "team.h", "collective.h", "observe.h", "detail/platform.h")
 
 
 def test_info_shows_transports_and_settings_in_both_forms():

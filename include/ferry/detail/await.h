@@ -2,7 +2,7 @@
 #ifndef FERRY_DETAIL_AWAIT_H
 #define FERRY_DETAIL_AWAIT_H
 
-#include "platform.h"
+#include "note.h"
 
 /* Looks before a CPU thread first yields. */
 #define FERRY_SPINNING_LOOKS 128U
@@ -25,14 +25,31 @@ FERRY_FN bool ferry_check_is_due(ferry_u64 looks, ferry_u32 period)
 struct ferry_timer {
     ferry_u64 timeout_ns;
     ferry_u64 started_ns;
+    struct ferry_note note;
 };
 
-FERRY_FN bool ferry_timer_expired(struct ferry_timer *timer)
+FERRY_FN struct ferry_timer ferry_timer_of(ferry_u64 timeout_ns, struct ferry_lookout *lookout,
+                                           const ferry_u64 *failure, enum ferry_awaited kind)
+{
+    const struct ferry_timer timer = {timeout_ns, 0, {lookout, failure, kind, 0}};
+    return timer;
+}
+
+FERRY_FN struct ferry_timer ferry_port_timer(const ferry_port *port, ferry_u64 timeout_ns,
+                                             enum ferry_awaited kind)
+{
+    return ferry_timer_of(timeout_ns, port->lookout, port->arrived.failure, kind);
+}
+
+/* If it `notes`, a long wait leaves a note of what is `missing`. */
+FERRY_FN bool ferry_timer_expired(struct ferry_timer *timer, bool notes, ferry_u64 missing)
 {
     ferry_u64 now = ferry_now_ns();
     /* The GPU's clock can be set back. */
     if (timer->started_ns == 0 || now < timer->started_ns)
         timer->started_ns = now;
+    if (notes)
+        ferry_note_leave(&timer->note, missing, now - timer->started_ns, now);
     return now - timer->started_ns >= timer->timeout_ns;
 }
 
@@ -167,8 +184,8 @@ FERRY_FN ferry_u64 ferry_source_peek(const struct ferry_source *source)
 FERRY_FN ferry_u64 ferry_waiter_look(struct ferry_waiter *waiter, const struct ferry_source *source,
                                      ferry_u64 goal, ferry_u64 looks)
 {
-    (void)waiter;
     (void)goal;
+    waiter->reads = true;
     if (looks > 1)
         ferry_relax(looks);
     return ferry_source_acquire(source);
@@ -189,9 +206,10 @@ FERRY_FN void ferry_waiter_leave(const struct ferry_waiter *waiter, const struct
 #endif
 
 FERRY_FN bool ferry_waiter_gives_up(const struct ferry_waiter *waiter, const struct ferry_source *source,
-                                    struct ferry_timer *timer)
+                                    struct ferry_timer *timer, ferry_u64 missing)
 {
-    return ferry_waiter_failure(waiter, source) != FERRY_OK || ferry_timer_expired(timer);
+    return ferry_waiter_failure(waiter, source) != FERRY_OK ||
+           ferry_timer_expired(timer, waiter->reads, missing);
 }
 
 /* FERRY_OK if the gauge has reached `goal` by now; else the source's failure, or FERRY_AGAIN. */
@@ -222,7 +240,7 @@ FERRY_FN int ferry_await(const struct ferry_source *source, ferry_u64 goal, stru
         if (ferry_reached(*seen, goal))
             break;
         if (ferry_check_is_due(looks, FERRY_LOOKS_PER_CHECK) &&
-            ferry_waiter_gives_up(&waiter, source, timer)) {
+            ferry_waiter_gives_up(&waiter, source, timer, goal - *seen)) {
             status = ferry_source_test(source, goal, seen);
             break;
         }
@@ -235,13 +253,14 @@ FERRY_FN int ferry_await(const struct ferry_source *source, ferry_u64 goal, stru
 #define FERRY_WORD_LOOKS_PER_CHECK 256U
 
 /* FERRY_OK, or the status that ends the wait unless one more look succeeds. */
-FERRY_FN int ferry_between_looks(ferry_u64 looks, const ferry_u64 *failure, struct ferry_timer *timer)
+FERRY_FN int ferry_between_looks(ferry_u64 looks, const ferry_u64 *failure, struct ferry_timer *timer,
+                                 ferry_u64 missing)
 {
     ferry_relax(looks);
     if (!ferry_check_is_due(looks, FERRY_WORD_LOOKS_PER_CHECK))
         return FERRY_OK;
     const int status = (int)ferry_far_acquire(failure); /* [failure] */
-    return status == FERRY_OK && ferry_timer_expired(timer) ? FERRY_ERR_TIMEOUT : status;
+    return status == FERRY_OK && ferry_timer_expired(timer, true, missing) ? FERRY_ERR_TIMEOUT : status;
 }
 
 /* ferry_await() for a word anywhere, with no reader to follow. The acquire pairs with [add]. */
@@ -255,7 +274,7 @@ FERRY_FN int ferry_await_word(const ferry_u64 *word, ferry_u64 goal, const ferry
             return FERRY_OK;
         if (status != FERRY_OK)
             return status;
-        status = ferry_between_looks(looks, failure, timer);
+        status = ferry_between_looks(looks, failure, timer, goal - *seen);
     }
 }
 

@@ -12,7 +12,8 @@
 FERRY_FN int ferry_fifo_await_room(const struct ferry_fifo *fifo, ferry_u64 goal, ferry_u64 *tail)
 {
     for (;;) {
-        struct ferry_timer timer = {fifo->timeout_ns, 0};
+        /* The host sees a full ring for itself. */
+        struct ferry_timer timer = ferry_timer_of(fifo->timeout_ns, 0, 0, FERRY_AWAITS_NOTHING);
         ferry_u64 before = *tail;
         int status = ferry_await(&fifo->tail, goal, &timer, tail);
         if (status != FERRY_ERR_TIMEOUT || ferry_source_failure(&fifo->tail) != FERRY_OK)

@@ -191,6 +191,11 @@ void ferry_host_relax(ferry_u64 spins);
 }
 #endif
 
+FERRY_FN ferry_u64 ferry_far_load(const ferry_u64 *word)
+{
+    return __atomic_load_n(word, __ATOMIC_RELAXED);
+}
+
 FERRY_FN ferry_u64 ferry_far_acquire(const ferry_u64 *word)
 {
     return __atomic_load_n(word, __ATOMIC_ACQUIRE);

@@ -80,7 +80,7 @@ FERRY_FN int ferry_semaphore_wait(const ferry_port *port, ferry_u64 count, struc
             /* Another thread's booking may have been undone. */
             if (!demand.booked)
                 demand.goal = ferry_near_load(port->consumed) + count;
-            if (ferry_waiter_gives_up(&waiter, &port->arrived, timer))
+            if (ferry_waiter_gives_up(&waiter, &port->arrived, timer, demand.goal - seen))
                 status = ferry_semaphore_last_look(port, &demand, &seen);
         }
         if (ferry_reached(seen, demand.goal)) {

@@ -301,18 +301,43 @@ static int await_sent(struct ferry_mesh *mesh, int rank, enum ferry_message_type
     return FERRY_OK;
 }
 
-static void end_call(struct ferry_mesh *mesh, int peer)
+static void begin_call(struct ferry_mesh *mesh, struct ferry_mesh_wait *wait, bool is_listed)
 {
-    if (--mesh->peers[peer].callers == 0 && mesh->peers[peer].leaving)
+    mesh->peers[wait->peer].callers++;
+    if (!is_listed)
+        return;
+    wait->since_ns = ferry_now_ns();
+    wait->next = mesh->waits;
+    mesh->waits = wait;
+}
+
+static void end_call(struct ferry_mesh *mesh, const struct ferry_mesh_wait *wait)
+{
+    struct ferry_mesh_wait **link = &mesh->waits;
+    while (*link && *link != wait)
+        link = &(*link)->next;
+    if (*link)
+        *link = wait->next;
+    if (--mesh->peers[wait->peer].callers == 0 && mesh->peers[wait->peer].leaving)
         pthread_cond_broadcast(&mesh->changed);
+}
+
+void ferry_mesh_list_waits(struct ferry_mesh *mesh,
+                           void (*visit)(void *context, const struct ferry_mesh_wait *wait), void *context)
+{
+    pthread_mutex_lock(&mesh->lock);
+    for (const struct ferry_mesh_wait *wait = mesh->waits; wait; wait = wait->next)
+        visit(context, wait);
+    pthread_mutex_unlock(&mesh->lock);
 }
 
 /* Takes the message, which is NULL if there was no memory for it. */
 static int deliver(struct ferry_mesh *mesh, int peer, enum ferry_message_type type,
                    struct ferry_message *message, uint64_t deadline)
 {
+    struct ferry_mesh_wait wait = {.peer = peer, .type = type};
     pthread_mutex_lock(&mesh->lock);
-    mesh->peers[peer].callers++;
+    begin_call(mesh, &wait, type != FERRY_MESSAGE_REQUEST);
     int status = connect_to(mesh, peer, type, deadline);
     if (status != FERRY_OK) {
         ferry_message_destroy(message);
@@ -322,7 +347,7 @@ static int deliver(struct ferry_mesh *mesh, int peer, enum ferry_message_type ty
         ferry_switchboard_give_up(mesh, peer);
         status = ferry_fail_memory("a control message");
     }
-    end_call(mesh, peer);
+    end_call(mesh, &wait);
     pthread_mutex_unlock(&mesh->lock);
     return status;
 }
@@ -420,10 +445,11 @@ static int await_message(struct ferry_mesh *mesh, int rank, struct ferry_header 
 int ferry_mesh_receive(struct ferry_mesh *mesh, int peer, struct ferry_header *wanted, uint64_t deadline,
                        struct ferry_message **message)
 {
+    struct ferry_mesh_wait wait = {.peer = peer, .type = wanted->type};
     pthread_mutex_lock(&mesh->lock);
-    mesh->peers[peer].callers++;
+    begin_call(mesh, &wait, wanted->type != FERRY_MESSAGE_REPLY);
     int status = await_message(mesh, peer, wanted, deadline, message);
-    end_call(mesh, peer);
+    end_call(mesh, &wait);
     pthread_mutex_unlock(&mesh->lock);
     return status;
 }
@@ -471,14 +497,15 @@ static void withdraw_question(struct ferry_mesh *mesh, const struct ferry_questi
         ferry_message_destroy(ferry_message_queue_take(&peer->inbox, before));
 }
 
-int ferry_mesh_request(struct ferry_mesh *mesh, int peer, const struct ferry_request *request,
-                       uint64_t deadline)
+static int ask(struct ferry_mesh *mesh, int peer, const struct ferry_request *request, uint64_t deadline,
+               bool is_listed)
 {
+    struct ferry_mesh_wait wait = {.peer = peer, .type = FERRY_MESSAGE_REQUEST};
     pthread_mutex_lock(&mesh->lock);
     const uint64_t tag = ++mesh->last_request;
     struct ferry_question question = {peer, tag, false, mesh->questions};
     mesh->questions = &question;
-    mesh->peers[peer].callers++;
+    begin_call(mesh, &wait, is_listed);
     pthread_mutex_unlock(&mesh->lock);
     struct ferry_header asked = {FERRY_MESSAGE_REQUEST, request->kind, tag, request->bytes};
     struct ferry_header wanted = {FERRY_MESSAGE_REPLY, 0, tag, FERRY_MAX_REPLY};
@@ -491,9 +518,21 @@ int ferry_mesh_request(struct ferry_mesh *mesh, int peer, const struct ferry_req
     ferry_message_destroy(reply);
     pthread_mutex_lock(&mesh->lock);
     withdraw_question(mesh, &question);
-    end_call(mesh, peer);
+    end_call(mesh, &wait);
     pthread_mutex_unlock(&mesh->lock);
     return status;
+}
+
+int ferry_mesh_request(struct ferry_mesh *mesh, int peer, const struct ferry_request *request,
+                       uint64_t deadline)
+{
+    return ask(mesh, peer, request, deadline, true);
+}
+
+int ferry_mesh_inquire(struct ferry_mesh *mesh, int peer, const struct ferry_request *request,
+                       uint64_t deadline)
+{
+    return ask(mesh, peer, request, deadline, false);
 }
 
 /* ---- Guests ---- */

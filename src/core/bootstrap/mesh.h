@@ -92,6 +92,14 @@ struct ferry_question {
     struct ferry_question *next;
 };
 
+/* A thread's wait for a peer, on its stack. */
+struct ferry_mesh_wait {
+    int peer;
+    enum ferry_message_type type;
+    uint64_t since_ns;
+    struct ferry_mesh_wait *next;
+};
+
 struct ferry_mesh {
     struct ferry_mesh_config config;
     pthread_t thread;
@@ -105,6 +113,7 @@ struct ferry_mesh {
     pthread_cond_t changed;
     bool aborted, closed, has_lost_a_peer;
     struct ferry_line *lines; /* newest first; only the control thread frees them */
+    struct ferry_mesh_wait *waits;
     uint64_t last_request;
     struct ferry_question *questions;
     uint64_t last_stay;
@@ -171,6 +180,10 @@ int ferry_mesh_receive(struct ferry_mesh *mesh, int peer, struct ferry_header *w
 /* When the first message of that type and tag came from any peer, or now if none has. */
 uint64_t ferry_mesh_first_arrival(struct ferry_mesh *mesh, const struct ferry_header *wanted);
 
+/* For the hang report. `visit` runs under the mesh's lock. */
+void ferry_mesh_list_waits(struct ferry_mesh *mesh,
+                           void (*visit)(void *context, const struct ferry_mesh_wait *wait), void *context);
+
 struct ferry_request {
     int kind;
     const void *data;
@@ -185,6 +198,10 @@ struct ferry_request {
  * Asks the peer's control thread, so the peer's application need not take part. Returns the reply's status.
  */
 int ferry_mesh_request(struct ferry_mesh *mesh, int peer, const struct ferry_request *request,
+                       uint64_t deadline);
+
+/* The same for a report or a trace, whose own wait is not listed. */
+int ferry_mesh_inquire(struct ferry_mesh *mesh, int peer, const struct ferry_request *request,
                        uint64_t deadline);
 
 /*

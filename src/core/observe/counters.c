@@ -1,0 +1,91 @@
+#include "core/observe/counters.h"
+
+#include <ferry/detail/note.h>
+
+#include "base/text.h"
+#include "proxy/census.h"
+#include "proxy/fan.h"
+
+/* A waiter that has lost its core or its turn on the GPU misses a tick. */
+enum { FRESH_TICKS = 2 };
+
+struct ferry_noted_wait ferry_note_read(const ferry_comm *comm, const uint64_t *failure, unsigned index)
+{
+    const uint64_t note = ferry_near_load(failure + 1 + index);
+    const uint64_t age = ferry_near_load(&comm->observers.lookout->tick) - (note >> FERRY_NOTE_TICK_SHIFT);
+    if (ferry_bits(age, 0, FERRY_NOTE_TICK_BITS) > FRESH_TICKS || ferry_near_load(failure) != 0)
+        return (struct ferry_noted_wait){FERRY_AWAITS_NOTHING, 0, 0};
+    return (struct ferry_noted_wait){
+        (enum ferry_awaited)ferry_bits(note, 0, FERRY_NOTE_KIND_BITS),
+        ferry_bits(note, FERRY_NOTE_AMOUNT_SHIFT, FERRY_NOTE_AMOUNT_BITS),
+        (ferry_bits(note, FERRY_NOTE_TIME_SHIFT, FERRY_NOTE_TIME_BITS) << FERRY_NOTE_TIME_UNIT) / FERRY_MS};
+}
+
+void ferry_channel_count(const ferry_channel *channel, ferry_channel_counters *counters)
+{
+    const struct ferry_noted_wait wait =
+        ferry_note_read(channel->comm, &channel->proxy.words->wait_failure, 0);
+    ferry_census_queue(&channel->proxy, counters);
+    if (wait.kind == FERRY_AWAITS_NOTHING || wait.waited_ms < counters->waited_ms)
+        return;
+    counters->awaited = wait.kind;
+    counters->missing = wait.kind == FERRY_AWAITS_SIGNALS || wait.kind == FERRY_AWAITS_WORD ? wait.amount : 0;
+    counters->waited_ms = wait.waited_ms;
+}
+
+struct search {
+    uint32_t channel;
+    uint64_t found;
+};
+
+static void count_if_sought(void *context, uint32_t channel)
+{
+    struct search *search = context;
+    search->found += channel == search->channel;
+}
+
+int ferry_channel_counters_query_sized(ferry_channel *channel, ferry_channel_counters *counters, size_t size)
+{
+    if (!channel || !counters)
+        return ferry_fail_null(channel ? "counters" : "channel");
+    const int status = ferry_channel_check_lane(channel);
+    if (status != FERRY_OK)
+        return status;
+    const struct ferry_fan *fan = channel->of_team ? channel->proxy.fan : NULL;
+    struct search search = {channel->proxy.entry.id, 0};
+    ferry_channel_counters sum = {.in_fifo = 0};
+    ferry_proxy_lock(channel->comm->proxy);
+    const struct ferry_ring *ring = fan ? fan->ring : channel->proxy.ring;
+    if (ring)
+        ferry_census_ring(ring, count_if_sought, &search);
+    ferry_channel_count(channel, &sum);
+    for (unsigned leg = 0; fan && leg < fan->size; leg++)
+        ferry_channel_count((const ferry_channel *)fan->legs[leg], &sum);
+    ferry_proxy_unlock(channel->comm->proxy);
+    sum.in_fifo = search.found;
+    ferry_copy_sized(counters, size, &sum, sizeof(sum));
+    return FERRY_OK;
+}
+
+int ferry_counters_query_sized(ferry_comm *comm, ferry_counters *counters, size_t size)
+{
+    if (!comm || !counters)
+        return ferry_fail_null(comm ? "counters" : "comm");
+    if (comm->options.proxy_threads > 1 && ferry_proxy_this_lane(comm->proxy))
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "with several proxy threads, a handler must not make this call");
+    ferry_counters sum = {.triggers = 0};
+    ferry_proxy_lock(comm->proxy);
+    for (unsigned i = 0; i < comm->proxy->config.lanes; i++) {
+        const ferry_counters *part = &comm->proxy->lanes[i].observer.counters;
+        sum.triggers += part->triggers;
+        sum.transport_ops += part->transport_ops;
+        sum.batches += part->batches;
+        sum.busy_ns += part->busy_ns;
+        sum.largest_batch = part->largest_batch > sum.largest_batch ? part->largest_batch : sum.largest_batch;
+        ferry_amounts_add(&sum.completed, part->completed);
+    }
+    ferry_proxy_unlock(comm->proxy);
+    ferry_copy_sized(counters, size, &sum, sizeof(sum));
+    return FERRY_OK;
+}

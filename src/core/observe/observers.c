@@ -1,0 +1,106 @@
+/* Switching the observations, and the callers' ranges. */
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "core/observe/lookout.h"
+#include "core/observe/trace.h"
+#include "device/nvtx.h"
+
+enum { ALL_OBSERVATIONS = FERRY_OBSERVE_COUNTERS | FERRY_OBSERVE_TRACE | FERRY_OBSERVE_NVTX };
+
+static int switch_to(ferry_comm *comm, unsigned observations)
+{
+    int status = observations & FERRY_OBSERVE_NVTX ? ferry_nvtx_start() : FERRY_OK;
+    if (status == FERRY_OK && observations & FERRY_OBSERVE_TRACE)
+        status = ferry_trace_prepare(comm);
+    if (status != FERRY_OK)
+        return status;
+    ferry_proxy_lock(comm->proxy);
+    for (unsigned i = 0; i < comm->proxy->config.lanes; i++) {
+        struct ferry_observer *observer = &comm->proxy->lanes[i].observer;
+        observer->observations = observations;
+        observer->since_ns = observer->now_ns = ferry_now_ns();
+    }
+    ferry_proxy_unlock(comm->proxy);
+    atomic_store(&comm->observers.observations, observations); /* [observations] */
+    return FERRY_OK;
+}
+
+void ferry_observers_fix_clock(ferry_comm *comm)
+{
+    struct ferry_observers *observers = &comm->observers;
+    pthread_mutex_lock(&observers->switching);
+    if (observers->first_fix.at_ns == 0 && atomic_load(&observers->observations) & FERRY_OBSERVE_TRACE)
+        observers->first_fix = ferry_clock_take_fix(comm);
+    pthread_mutex_unlock(&observers->switching);
+}
+
+int ferry_observe(ferry_comm *comm, unsigned observations)
+{
+    int status = ferry_comm_check(comm);
+    if (status != FERRY_OK)
+        return status;
+    if (observations & ~(unsigned)ALL_OBSERVATIONS)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "observations is %#x; allowed: 0, or FERRY_OBSERVE_ flags",
+                          observations);
+    pthread_mutex_lock(&comm->observers.switching);
+    status = switch_to(comm, observations);
+    pthread_mutex_unlock(&comm->observers.switching);
+    if (status == FERRY_OK)
+        ferry_observers_fix_clock(comm);
+    return status;
+}
+
+int ferry_observers_start(ferry_comm *comm)
+{
+    const ferry_options *options = &comm->options;
+    const unsigned observations = (options->counters ? FERRY_OBSERVE_COUNTERS : 0U) |
+                                  (options->trace[0] ? FERRY_OBSERVE_TRACE : 0U) |
+                                  (options->nvtx ? FERRY_OBSERVE_NVTX : 0U);
+    int status = options->trace[0] ? ferry_trace_check_folder(comm) : FERRY_OK;
+    if (status == FERRY_OK && observations != 0)
+        status = switch_to(comm, observations);
+    return status == FERRY_OK ? ferry_lookout_start(comm) : status;
+}
+
+void ferry_observers_stop(ferry_comm *comm)
+{
+    ferry_lookout_stop(comm);
+    if (atomic_load(&comm->has_started))
+        ferry_trace_write_by_setting(comm);
+}
+
+void ferry_observers_free(ferry_comm *comm)
+{
+    ferry_journal_destroy(&comm->observers.ranges);
+    ferry_buffer_release(comm->observers.buffer);
+}
+
+ferry_range ferry_range_begin(ferry_comm *comm, const char *name)
+{
+    /* [observations] Pairs with the store in switch_to(): the journal and NVTX are ready. */
+    const unsigned on =
+        comm && name ? atomic_load_explicit(&comm->observers.observations, memory_order_acquire) : 0;
+    if (on & FERRY_OBSERVE_NVTX)
+        ferry_nvtx_push(name);
+    return (ferry_range){comm, name, on & FERRY_OBSERVE_TRACE ? ferry_now_ns() : 0, on};
+}
+
+static void record(const ferry_range *range)
+{
+    struct ferry_observers *observers = &range->comm->observers;
+    struct ferry_range_record made = {range->begin_ns, ferry_now_ns(), (int32_t)syscall(SYS_gettid), ""};
+    memcpy(made.name, range->name, strnlen(range->name, sizeof(made.name) - 1));
+    pthread_mutex_lock(&observers->ranges_lock);
+    *FERRY_JOURNAL_NEXT(&observers->ranges, struct ferry_range_record) = made;
+    pthread_mutex_unlock(&observers->ranges_lock);
+}
+
+void ferry_range_end(const ferry_range *range)
+{
+    if (range && range->observations & FERRY_OBSERVE_TRACE)
+        record(range);
+    if (range && range->observations & FERRY_OBSERVE_NVTX)
+        ferry_nvtx_pop();
+}

@@ -1,0 +1,61 @@
+/* What a communicator keeps for <ferry/observe.h>. */
+#ifndef FERRY_CORE_OBSERVE_OBSERVERS_H
+#define FERRY_CORE_OBSERVE_OBSERVERS_H
+
+#include "proxy/proxy.h"
+
+/* This rank's clock against rank 0's, at one time. */
+struct ferry_clock_fix {
+    uint64_t at_ns; /* 0 if there is none */
+    int64_t offset_ns;
+};
+
+struct ferry_range_record {
+    uint64_t begin_ns, end_ns;
+    int32_t thread;
+    char name[44];
+};
+
+struct ferry_full_fifo {
+    uint64_t tail;
+    _Atomic uint64_t since_ns; /* 0 unless it is full and stands still */
+};
+
+struct ferry_observers {
+    atomic_uint observations;
+
+    pthread_mutex_t switching; /* held across requests and writing; taken before the proxy's */
+    struct ferry_clock_fix first_fix;
+
+    pthread_mutex_t ranges_lock; /* taken last */
+    struct ferry_journal ranges;
+
+    /* The lookout's. */
+    struct ferry_buffer *buffer;
+    struct ferry_lookout *lookout;
+    struct ferry_full_fifo fifos[FERRY_MAX_LANES][2];
+    struct ferry_driver_delay driver_delay;
+    pthread_t thread;
+    bool started;
+    atomic_bool stops;
+    pthread_mutex_t sleep_lock;
+    pthread_cond_t wake;
+};
+
+#define FERRY_OBSERVERS_INITIALIZER                                                       \
+    {                                                                                     \
+        .switching = PTHREAD_MUTEX_INITIALIZER, .ranges_lock = PTHREAD_MUTEX_INITIALIZER, \
+        .sleep_lock = PTHREAD_MUTEX_INITIALIZER                                           \
+    }
+
+/* With the proxy, and before the vote on the start. The other two follow even a failure. */
+int ferry_observers_start(ferry_comm *comm);
+
+/* After the vote. */
+void ferry_observers_fix_clock(ferry_comm *comm);
+
+/* Before the proxy and the mesh halt, and after the last kernel. */
+void ferry_observers_stop(ferry_comm *comm);
+void ferry_observers_free(ferry_comm *comm);
+
+#endif

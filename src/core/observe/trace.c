@@ -1,0 +1,122 @@
+#include "core/observe/trace.h"
+
+#include <inttypes.h>
+#include <libgen.h>
+#include <string.h>
+#include <unistd.h>
+
+#define LOCK_PATIENCE_NS FERRY_SECOND
+
+/* Calls are far rarer than batches. */
+enum { EVENTS_PER_RANGE = 4 };
+
+/* The same on all ranks, and it gives nothing of the key away. */
+static uint64_t communicator_id(const ferry_comm *comm)
+{
+    return ferry_token_mac(comm->key, "trace", strlen("trace")).word[0];
+}
+
+static void destroy_journals(struct ferry_trace *trace)
+{
+    for (int lane = 0; lane < FERRY_MAX_LANES; lane++)
+        ferry_journal_destroy(&trace->lanes[lane]);
+    ferry_journal_destroy(&trace->ranges);
+}
+
+static int create_journals(const ferry_comm *comm, struct ferry_trace *trace)
+{
+    const uint64_t events = (uint64_t)comm->options.trace_events;
+    int status =
+        ferry_journal_create(events / EVENTS_PER_RANGE, sizeof(struct ferry_range_record), &trace->ranges);
+    for (unsigned lane = 0; lane < comm->proxy->config.lanes && status == FERRY_OK; lane++)
+        status = ferry_journal_create(events, sizeof(struct ferry_event), &trace->lanes[lane]);
+    return status;
+}
+
+static void swap(struct ferry_journal *a, struct ferry_journal *b)
+{
+    const struct ferry_journal was_a = *a;
+    *a = *b;
+    *b = was_a;
+}
+
+/* A proxy that a handler blocks past the deadline keeps its events for the next time. */
+static void swap_journals(ferry_comm *comm, struct ferry_trace *trace, uint64_t deadline)
+{
+    if (ferry_proxy_lock_by(comm->proxy, deadline)) {
+        for (unsigned lane = 0; lane < comm->proxy->config.lanes; lane++)
+            swap(&comm->proxy->lanes[lane].observer.events, &trace->lanes[lane]);
+        ferry_proxy_unlock(comm->proxy);
+    }
+    pthread_mutex_lock(&comm->observers.ranges_lock);
+    swap(&comm->observers.ranges, &trace->ranges);
+    pthread_mutex_unlock(&comm->observers.ranges_lock);
+}
+
+int ferry_trace_prepare(ferry_comm *comm)
+{
+    struct ferry_trace trace = {.rank = comm->rank};
+    if (comm->observers.ranges.records)
+        return FERRY_OK;
+    const int status = create_journals(comm, &trace);
+    if (status == FERRY_OK)
+        swap_journals(comm, &trace, FERRY_FOREVER);
+    destroy_journals(&trace);
+    return status;
+}
+
+int ferry_trace_check_folder(const ferry_comm *comm)
+{
+    char path[sizeof(comm->options.trace) + 1];
+    snprintf(path, sizeof(path), "%s-", comm->options.trace);
+    const char *folder = dirname(path);
+    return access(folder, W_OK | X_OK) == 0 ? FERRY_OK
+                                            : ferry_fail_errno("FERRY_TRACE cannot write in %s", folder);
+}
+
+/* Under `switching`. All that can fail early comes before the events are taken. */
+static int write_to(ferry_comm *comm, const char *path)
+{
+    struct ferry_observers *observers = &comm->observers;
+    struct ferry_trace trace = {.rank = comm->rank, .host = comm->members[comm->rank].info.host};
+    FILE *file = NULL;
+    if (!observers->ranges.records)
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "tracing has never been on: call ferry_observe(), or set FERRY_TRACE");
+    trace.timeline = (struct ferry_timeline){observers->first_fix, ferry_clock_take_fix(comm)};
+    int status = create_journals(comm, &trace);
+    if (status == FERRY_OK)
+        status = ferry_trace_file_open(path, communicator_id(comm), &file);
+    if (status == FERRY_OK) {
+        swap_journals(comm, &trace, ferry_deadline(LOCK_PATIENCE_NS));
+        status = ferry_trace_file_finish(file, path, &trace);
+    }
+    if (status == FERRY_OK && trace.timeline.last.at_ns != 0)
+        observers->first_fix = trace.timeline.last;
+    destroy_journals(&trace);
+    return status;
+}
+
+int ferry_trace_write(ferry_comm *comm, const char *path)
+{
+    int status = ferry_comm_check(comm);
+    if (status != FERRY_OK)
+        return status;
+    if (!path && !comm->options.trace[0])
+        return ferry_fail(FERRY_ERR_ARGUMENT, "path is NULL, and FERRY_TRACE is not set");
+    char implied[sizeof(comm->options.trace) + 32];
+    snprintf(implied, sizeof(implied), "%s-%08" PRIx32 ".json", comm->options.trace,
+             (uint32_t)communicator_id(comm));
+    pthread_mutex_lock(&comm->observers.switching);
+    status = write_to(comm, path ? path : implied);
+    pthread_mutex_unlock(&comm->observers.switching);
+    if (status == FERRY_OK)
+        ferry_log(FERRY_LOG_INFO, "rank %d has written its trace to %s", comm->rank, path ? path : implied);
+    return status;
+}
+
+void ferry_trace_write_by_setting(ferry_comm *comm)
+{
+    if (comm->options.trace[0] && ferry_trace_write(comm, NULL) != FERRY_OK)
+        ferry_log(FERRY_LOG_ERROR, "rank %d cannot write its trace: %s", comm->rank, ferry_last_error());
+}

@@ -1,0 +1,44 @@
+/* Traces. trace.c collects the events, timeline.c has their clock, and trace_file.c the format. */
+#ifndef FERRY_CORE_OBSERVE_TRACE_H
+#define FERRY_CORE_OBSERVE_TRACE_H
+
+#include <stdio.h>
+
+#include "core/requests.h"
+
+/* Under `switching`. Makes the journals, unless they exist. They go with the lanes and the observers. */
+int ferry_trace_prepare(ferry_comm *comm);
+
+/* Whether FERRY_TRACE could be written, so that a wrong one shows at the start of a job. */
+int ferry_trace_check_folder(const ferry_comm *comm);
+
+/* Does nothing without FERRY_TRACE, and logs a failure. */
+void ferry_trace_write_by_setting(ferry_comm *comm);
+
+/* ---- timeline.c: a trace has the times of rank 0's clock ---- */
+
+/* It takes at most a second, and gives none if rank 0 does not answer. */
+struct ferry_clock_fix ferry_clock_take_fix(ferry_comm *comm);
+
+struct ferry_timeline {
+    struct ferry_clock_fix first, last; /* either may be none */
+};
+
+uint64_t ferry_timeline_place(const struct ferry_timeline *timeline, uint64_t time_ns);
+
+ferry_serve_fn ferry_serve_clock;
+
+/* ---- trace_file.c ---- */
+
+struct ferry_trace {
+    int rank;
+    const char *host;
+    struct ferry_timeline timeline;
+    struct ferry_journal lanes[FERRY_MAX_LANES], ranges;
+};
+
+/* Locks the file, and goes to where events are added. ferry_trace_file_finish() releases it. */
+int ferry_trace_file_open(const char *path, uint64_t communicator, FILE **file);
+int ferry_trace_file_finish(FILE *file, const char *path, const struct ferry_trace *trace);
+
+#endif

@@ -1,0 +1,191 @@
+/*
+ * The Trace Event Format, with one event on each line. A rank is a process there, and its tracks are threads.
+ * Each writer replaces the file's last line, so the file is whole JSON between any two of them.
+ */
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "core/observe/trace.h"
+
+#define MARK "{\"otherData\":{\"ferry_trace_format\":"
+#define HEAD MARK "1,\"communicator\":\"%016" PRIx64 "\"},\"displayTimeUnit\":\"ns\",\"traceEvents\":[\n"
+#define TAIL "{\"ph\":\"M\",\"pid\":1,\"name\":\"process_sort_index\",\"args\":{\"sort_index\":0}}]}\n"
+
+/* A rank that is stopped while it writes must not hold up the others for ever. */
+#define LOCK_PATIENCE_NS (60 * FERRY_SECOND)
+
+/* Tracks are numbered clear of the threads' own ids. */
+enum { LANE_TRACKS = 1 << 27, CHANNEL_TRACKS = 1 << 28 };
+
+enum { LONGEST_LINE = 1024, NAMED_CHANNELS = 4096 };
+
+/* ---- Opening ---- */
+
+/* On a file system without locks, the ranks need files of their own. */
+static int lock(int fd, const char *path)
+{
+    const uint64_t deadline = ferry_deadline(LOCK_PATIENCE_NS);
+    struct flock whole = {.l_type = F_WRLCK, .l_whence = SEEK_SET};
+    while (fcntl(fd, F_OFD_SETLK, &whole) != 0) {
+        if (errno != EAGAIN && errno != EACCES && errno != EINTR)
+            return ferry_fail_errno("cannot lock %s", path);
+        if (ferry_expired(deadline))
+            return ferry_fail(FERRY_ERR_TIMEOUT, "another process has kept %s locked for a minute", path);
+        ferry_sleep(2 * FERRY_MS);
+    }
+    return FERRY_OK;
+}
+
+/* The bytes up to the last whole event. A writer that was killed has left part of a line after it. */
+static off_t find_end(int fd, off_t size)
+{
+    char text[LONGEST_LINE];
+    const off_t from = size > LONGEST_LINE ? size - LONGEST_LINE : 0;
+    ssize_t end = pread(fd, text, sizeof(text), from);
+    while (end > 1 && !(text[end - 1] == '\n' && (text[end - 2] == ',' || text[end - 2] == '[')))
+        end--;
+    return end > 1 ? from + end : -1;
+}
+
+static int keep_events(int fd, const char *path, const char *head, off_t *kept)
+{
+    char found[LONGEST_LINE] = "";
+    struct stat about;
+    if (fstat(fd, &about) != 0 || (S_ISREG(about.st_mode) && pread(fd, found, sizeof(found) - 1, 0) < 0))
+        return ferry_fail_errno("cannot read %s", path);
+    *kept = strncmp(found, head, strlen(head)) == 0 ? find_end(fd, about.st_size) : 0;
+    if (!S_ISREG(about.st_mode) || *kept < 0 ||
+        (about.st_size > 0 && strncmp(found, MARK, strlen(MARK)) != 0))
+        return ferry_fail(FERRY_ERR_ARGUMENT, "%s exists, and is not a trace of Ferry's", path);
+    return ftruncate(fd, *kept) == 0 ? FERRY_OK : ferry_fail_errno("cannot write %s", path);
+}
+
+int ferry_trace_file_open(const char *path, uint64_t communicator, FILE **file)
+{
+    char head[LONGEST_LINE];
+    off_t kept = 0;
+    snprintf(head, sizeof(head), HEAD, communicator);
+    int fd = open(path, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+    int status = fd >= 0 ? lock(fd, path) : ferry_fail_errno("cannot open %s", path);
+    if (status == FERRY_OK)
+        status = keep_events(fd, path, head, &kept);
+    if (status == FERRY_OK && !(*file = fdopen(fd, "a")))
+        status = ferry_fail_errno("cannot write %s", path);
+    if (status != FERRY_OK)
+        ferry_close(&fd);
+    else if (kept == 0)
+        fputs(head, *file);
+    return status;
+}
+
+/* ---- Events ---- */
+
+struct writer {
+    FILE *file;
+    const struct ferry_trace *trace;
+    int process;
+    uint32_t named[NAMED_CHANNELS]; /* the channels whose tracks have been named lately */
+};
+
+/* A name may have been cut in the middle of a character, or be in any encoding. */
+static void write_text(FILE *file, const char *text)
+{
+    for (; *text; text++) {
+        const unsigned char byte = (unsigned char)*text;
+        if (byte == '"' || byte == '\\')
+            fputc('\\', file);
+        fputc(byte >= ' ' && byte <= '~' ? byte : '?', file);
+    }
+}
+
+static void name_track(const struct writer *writer, const char *what, uint32_t track, const char *name)
+{
+    fprintf(writer->file, "{\"ph\":\"M\",\"pid\":%d,\"tid\":%u,\"name\":\"%s_name\",\"args\":{\"name\":\"",
+            writer->process, track, what);
+    write_text(writer->file, name);
+    fputs("\"}},\n", writer->file);
+}
+
+/* Up to its arguments. Times are in microseconds, and written as integers so that no locale has a say. */
+static void begin_span(const struct writer *writer, uint32_t track, const char *name, uint64_t begin_ns,
+                       uint64_t end_ns)
+{
+    const uint64_t begin = ferry_timeline_place(&writer->trace->timeline, begin_ns);
+    const uint64_t end = ferry_timeline_place(&writer->trace->timeline, end_ns);
+    const uint64_t span = end > begin ? end - begin : 0;
+    fprintf(writer->file,
+            "{\"ph\":\"X\",\"pid\":%d,\"tid\":%u,\"ts\":%" PRIu64 ".%03u,\"dur\":%" PRIu64
+            ".%03u,\"name\":\"",
+            writer->process, track, begin / FERRY_US, (unsigned)(begin % FERRY_US), span / FERRY_US,
+            (unsigned)(span % FERRY_US));
+    write_text(writer->file, name);
+    fputc('"', writer->file);
+}
+
+static void write_progress(struct writer *writer, const struct ferry_event *event)
+{
+    uint32_t *named = &writer->named[event->channel % NAMED_CHANNELS];
+    if (*named != event->channel) {
+        char name[64];
+        snprintf(name, sizeof(name), "to rank %u, tag %u", event->peer, event->tag);
+        name_track(writer, "thread", CHANNEL_TRACKS + event->channel, name);
+        *named = event->channel;
+    }
+    begin_span(writer, CHANNEL_TRACKS + event->channel,
+               event->bytes > 0   ? (event->count > 0 ? "transfer and signal" : "transfer")
+               : event->count > 0 ? "signal"
+                                  : "flush",
+               event->begin_ns, event->end_ns);
+    fprintf(writer->file, ",\"args\":{\"bytes\":%" PRIu64 ",\"signals\":%u,\"tickets\":%u}},\n", event->bytes,
+            event->count, event->tickets);
+}
+
+static void write_lane(struct writer *writer, uint32_t lane)
+{
+    const struct ferry_journal *events = &writer->trace->lanes[lane];
+    char name[32];
+    snprintf(name, sizeof(name), "proxy %u", lane);
+    name_track(writer, "thread", LANE_TRACKS + lane, name);
+    for (uint64_t number = ferry_journal_oldest(events); number < events->written; number++) {
+        const struct ferry_event *event = ferry_journal_at(events, number, sizeof(*event));
+        if (number > 0 && number == ferry_journal_oldest(events)) {
+            begin_span(writer, LANE_TRACKS + lane, "earlier events are lost", event->begin_ns,
+                       event->begin_ns);
+            fprintf(writer->file, ",\"args\":{\"events\":%" PRIu64 "}},\n", number);
+        }
+        if (event->channel != 0) {
+            write_progress(writer, event);
+            continue;
+        }
+        begin_span(writer, LANE_TRACKS + lane, event->tag ? "batch from kernels" : "batch from the host",
+                   event->begin_ns, event->end_ns);
+        fprintf(writer->file, ",\"args\":{\"triggers\":%u}},\n", event->count);
+    }
+}
+
+int ferry_trace_file_finish(FILE *file, const char *path, const struct ferry_trace *trace)
+{
+    struct writer writer = {.file = file, .trace = trace, .process = trace->rank + 1};
+    const bool has_clock = trace->timeline.first.at_ns != 0 || trace->timeline.last.at_ns != 0;
+    char name[128];
+    snprintf(name, sizeof(name), "rank %d on %.63s%s", trace->rank, trace->host,
+             has_clock ? "" : ", by its own clock");
+    name_track(&writer, "process", 0, name);
+    for (uint32_t lane = 0; lane < FERRY_MAX_LANES && trace->lanes[lane].records; lane++)
+        write_lane(&writer, lane);
+    for (uint64_t number = ferry_journal_oldest(&trace->ranges); number < trace->ranges.written; number++) {
+        const struct ferry_range_record *range = ferry_journal_at(&trace->ranges, number, sizeof(*range));
+        begin_span(&writer, (uint32_t)range->thread, range->name, range->begin_ns, range->end_ns);
+        fputs("},\n", file);
+    }
+    fputs(TAIL, file);
+    const bool is_whole = fflush(file) == 0 && !ferror(file);
+    const int status = is_whole ? FERRY_OK : ferry_fail_errno("cannot write %s", path);
+    /* A child that was forked meanwhile would keep the lock. */
+    fcntl(fileno(file), F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK, .l_whence = SEEK_SET});
+    return fclose(file) == 0 || !is_whole ? status : ferry_fail_errno("cannot write %s", path);
+}
