@@ -145,8 +145,8 @@ static int send_oddities(void *count)
     const ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                         .flags = UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_REPLY};
     /* Each has the key, and says that it has more bytes than it does. */
-    for (uint16_t kind = 0; kind < COUNT(letters); kind++) {
-        letters[kind] = (struct ferry_ucx_letter){kind, 0, 16, (uintptr_t)registered, key, key};
+    for (size_t kind = 0; kind < COUNT(letters); kind++) {
+        letters[kind] = (struct ferry_ucx_letter){(uint16_t)kind, 0, 16, (uintptr_t)registered, key, key};
         for (size_t cut = 0; cut < 2; cut++, ++*(uint64_t *)count)
             forget(ferry_ucp.am_send_nbx(wire->endpoint, FERRY_UCX_MESSAGE_ID, &letters[kind],
                                          sizeof(letters[0]) - cut, local, 8, &params));
