@@ -82,13 +82,14 @@ static void hear_all(const ferry_coll *coll, const struct statement *own, struct
     const uint32_t tag = coll->first_tag + FERRY_TAG_ASIDE;
     const int size = (int)coll->ground.size;
     struct statement *all = calloc((size_t)size, sizeof(*all));
-    int status = all ? FERRY_OK : ferry_fail_memory("comparing a call");
+    struct statement unheard; /* each is taken even so, to keep the messages in step */
+    int status = FERRY_OK;
     for (int rank = 1; rank < size && status == FERRY_OK; rank++)
-        status = ferry_recv(coll->comm, rank, tag, &all[rank], sizeof(*all), NULL);
-    if (status == FERRY_OK) {
+        status = ferry_recv(coll->comm, rank, tag, all ? &all[rank] : &unheard, sizeof(unheard), NULL);
+    if (all)
         all[0] = *own;
-        status = judge(all, size);
-    }
+    if (status == FERRY_OK)
+        status = all ? judge(all, size) : ferry_fail_memory("comparing a call");
     ferry_outcome_keep(verdict, status);
     free(all);
     for (int rank = 1; rank < size; rank++)

@@ -102,12 +102,15 @@ int ferry_coll_check(ferry_coll *coll)
 
 int ferry_coll_note_launch(ferry_coll *coll, int status)
 {
-    if (status != FERRY_OK && !coll->has_unqueued &&
-        __atomic_load_n(&coll->ground.report->status, __ATOMIC_RELAXED) == 0) {
-        ferry_outcome_keep(&coll->unqueued, status);
-        __atomic_store_n(&coll->has_unqueued, true, __ATOMIC_RELEASE); /* [unqueued] */
-    }
-    return status;
+    if (status == FERRY_OK || coll->has_unqueued ||
+        __atomic_load_n(&coll->ground.report->status, __ATOMIC_RELAXED) != 0)
+        return status;
+    ferry_outcome_keep(&coll->unqueued, status);
+    __atomic_store_n(&coll->has_unqueued, true, __ATOMIC_RELEASE); /* [unqueued] */
+    /* The others see an exit or a deadline for themselves, but not this rank's shortage. */
+    if (status == FERRY_ERR_MEMORY || status == FERRY_ERR_SYSTEM)
+        ferry_coll_warn_all(coll);
+    return ferry_outcome_raise(&coll->unqueued);
 }
 
 static void warn_island(const ferry_coll *coll, uint64_t alarm)
