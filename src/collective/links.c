@@ -32,26 +32,37 @@ static int open_channel(const ferry_coll *coll, int peer, const char *transport,
     return ferry_channel_open(coll->comm, peer, &options, channel);
 }
 
-static bool reaches_without_driver(const ferry_coll *coll, int peer, const char *transport)
+/* FERRY_ERR_UNSUPPORTED if it does not reach the peer, or only through the driver. */
+static int try_transport(const ferry_coll *coll, int peer, const char *transport)
 {
     ferry_channel *trial = NULL;
-    const bool reaches = open_channel(coll, peer, transport, FERRY_TAG_ASIDE, 0, &trial) == FERRY_OK &&
-                         strcmp(ferry_channel_transport(trial), "cuda_ipc") != 0;
+    const int status = open_channel(coll, peer, transport, FERRY_TAG_ASIDE, 0, &trial);
+    if (status != FERRY_OK)
+        return status;
+    const bool needs_driver = strcmp(ferry_channel_transport(trial), "cuda_ipc") == 0;
     ferry_channel_close(trial);
-    return reaches;
+    return needs_driver ? FERRY_ERR_UNSUPPORTED : FERRY_OK;
 }
 
-/* cuda_ipc would have the proxy call CUDA even for host memory, so unless it is named, it is the last resort.
+/*
+ * cuda_ipc would have the proxy call CUDA even for host memory, so unless it is named, it is the last resort.
+ * A broken network is passed over. A shortage is not, or the coll would keep a worse way for good.
  */
-static const char *transport_to(const ferry_coll *coll, int peer)
+static int choose_transport(const ferry_coll *coll, int peer, const char **transport)
 {
-    const char *asked = coll->links.transport;
-    if (coll->gpu < 0 || strcasecmp(asked, "auto") != 0 || reaches_without_driver(coll, peer, asked))
-        return asked;
-    for (int i = 0; ferry_transport_name(i); i++)
-        if (reaches_without_driver(coll, peer, ferry_transport_name(i)))
-            return ferry_transport_name(i);
-    return asked;
+    *transport = coll->links.transport;
+    if (coll->gpu < 0 || strcasecmp(*transport, "auto") != 0)
+        return FERRY_OK;
+    int status = try_transport(coll, peer, *transport);
+    for (int i = 0; status == FERRY_ERR_UNSUPPORTED && ferry_transport_name(i); i++) {
+        const char *name = ferry_transport_name(i);
+        status = try_transport(coll, peer, name);
+        if (status == FERRY_OK)
+            *transport = name;
+        else if (strcmp(name, "shm") != 0)
+            status = FERRY_ERR_UNSUPPORTED;
+    }
+    return status == FERRY_ERR_UNSUPPORTED ? FERRY_OK : status;
 }
 
 static int fill_table(const ferry_coll *coll, const void *to, const void *from, size_t bytes)
@@ -90,7 +101,8 @@ static int open_rails(ferry_coll *coll)
     for (uint32_t rank = 0; rank < ground->size && status == FERRY_OK; rank++) {
         if (rank == ground->rank || coll->homes[rank].member != ground->scratch.member)
             continue;
-        const char *transport = transport_to(coll, (int)rank);
+        const char *transport = NULL;
+        status = choose_transport(coll, (int)rank, &transport);
         for (uint32_t block = 0; block < coll->blocks && status == FERRY_OK; block++) {
             const uint32_t index = block * ground->islands + coll->homes[rank].island;
             status =
@@ -180,8 +192,10 @@ int ferry_links_open_pipe(ferry_coll *coll, int peer)
     ferry_channel **channels = &coll->links.pipes[2 * peer];
     if (channels[1])
         return FERRY_OK;
-    const char *transport = transport_to(coll, peer);
-    int status = open_channel(coll, peer, transport, FERRY_TAG_DATA, 0, &channels[0]);
+    const char *transport = NULL;
+    int status = choose_transport(coll, peer, &transport);
+    if (status == FERRY_OK)
+        status = open_channel(coll, peer, transport, FERRY_TAG_DATA, 0, &channels[0]);
     if (status == FERRY_OK)
         status = open_channel(coll, peer, transport, FERRY_TAG_CREDITS, 0, &channels[1]);
     if (status != FERRY_OK)
@@ -194,7 +208,10 @@ int ferry_links_open_pipe(ferry_coll *coll, int peer)
 int ferry_links_warn(const ferry_coll *coll, int peer, uint64_t alarm)
 {
     ferry_channel *channel = NULL;
-    int status = open_channel(coll, peer, transport_to(coll, peer), FERRY_TAG_ASIDE, 0, &channel);
+    const char *transport = NULL;
+    int status = choose_transport(coll, peer, &transport);
+    if (status == FERRY_OK)
+        status = open_channel(coll, peer, transport, FERRY_TAG_ASIDE, 0, &channel);
     if (status != FERRY_OK)
         return status;
     const ferry_port port = ferry_channel_port(channel);
