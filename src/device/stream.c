@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/shortage.h"
 #include "base/status.h"
 #include "device/driver.h"
 
@@ -91,10 +92,14 @@ int ferry_stream_test(struct ferry_stream *stream)
     return test((CUstream)stream, NULL);
 }
 
+/* Callers take a failure to mean that the work will never run, and free its memory. */
 int ferry_stream_wait(int gpu, struct ferry_stream *stream, uint64_t deadline)
 {
     int status;
-    FERRY_ON_GPU(gpu, status, await((CUstream)stream, NULL, deadline));
+    unsigned tries = 0;
+    do
+        FERRY_ON_GPU(gpu, status, await((CUstream)stream, NULL, deadline));
+    while (ferry_shortage_may_pass(status, &tries));
     return status;
 }
 
