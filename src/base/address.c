@@ -38,9 +38,11 @@ int ferry_address_resolve(const char *text, struct ferry_address *address)
     struct addrinfo hints = {.ai_socktype = SOCK_STREAM};
     struct addrinfo *found = NULL;
     int error = getaddrinfo(host, NULL, &hints, &found);
+    if (error == EAI_SYSTEM)
+        return ferry_fail_errno("cannot resolve the host \"%s\"", host);
     if (error != 0 || !found)
-        return ferry_fail(FERRY_ERR_ARGUMENT, "cannot resolve the host \"%s\": %s", host,
-                          gai_strerror(error));
+        return ferry_fail(error == EAI_MEMORY ? FERRY_ERR_MEMORY : FERRY_ERR_ARGUMENT,
+                          "cannot resolve the host \"%s\": %s", host, gai_strerror(error));
     /* Resolvers order the families differently, and all ranks must pick the same: IPv4 if there is one. */
     const struct addrinfo *best = found;
     for (const struct addrinfo *entry = found; entry && best->ai_family != AF_INET; entry = entry->ai_next)

@@ -17,7 +17,7 @@ static bool starts_with(const char *text, const char *start)
 }
 
 /* What the environment or UCX's files have made of a setting, or "". Printing is the only way to ask. */
-static void read_setting(const ucp_config_t *config, const char *name, char value[VALUE_BYTES])
+static int read_setting(const ucp_config_t *config, const char *name, char value[VALUE_BYTES])
 {
     char *text = NULL;
     size_t bytes = 0;
@@ -25,15 +25,16 @@ static void read_setting(const ucp_config_t *config, const char *name, char valu
     FILE *stream = open_memstream(&text, &bytes);
     value[0] = '\0';
     if (!stream)
-        return;
-    fputc('\n', stream);
+        return ferry_fail_memory("UCX's settings");
+    bool is_whole = fputc('\n', stream) != EOF;
     ferry_ucp.config_print(config, stream, NULL, UCS_CONFIG_PRINT_CONFIG);
-    fclose(stream);
+    is_whole &= fclose(stream) == 0;
     const int length = snprintf(start, sizeof(start), "\nUCX_%s=", name);
     const char *line = text ? strstr(text, start) : NULL;
     if (line)
         snprintf(value, VALUE_BYTES, "%.*s", (int)strcspn(line + length, "\n"), line + length);
     free(text);
+    return is_whole ? FERRY_OK : ferry_fail_memory("UCX's settings");
 }
 
 static int change_setting(ucp_config_t *config, const char *name, const char *value)
@@ -44,10 +45,11 @@ static int change_setting(ucp_config_t *config, const char *name, const char *va
 
 /* ---- Devices ---- */
 
+/* If that cannot be found out, the safe answer is yes. */
 static bool has_rdma_devices(void)
 {
     glob_t found;
-    const bool has_some = glob("/sys/class/infiniband/*", 0, NULL, &found) == 0;
+    const bool has_some = glob("/sys/class/infiniband/*", 0, NULL, &found) != GLOB_NOMATCH;
     globfree(&found);
     return has_some;
 }
@@ -95,9 +97,10 @@ static int choose_device(ucp_config_t *config, const struct ferry_transport_host
 {
     const ferry_options *options = host->options;
     struct ferry_address unused;
-    int status = FERRY_OK;
     char nics[1024];
-    read_setting(config, "NET_DEVICES", device);
+    int status = read_setting(config, "NET_DEVICES", device);
+    if (status != FERRY_OK)
+        return status;
     list_nics(options->nic, nics, sizeof(nics));
     /* Left to itself, UCX would take the very NICs that a filter has kept out. */
     const bool shuns_rdma = options->nic[0] && !nics[0];
@@ -141,7 +144,9 @@ static int choose_transports(ucp_config_t *config, enum ferry_ucx_side side)
     char given[VALUE_BYTES];
     char chosen[VALUE_BYTES + 8] = "";
     char *rest = NULL;
-    read_setting(config, "TLS", given);
+    const int status = read_setting(config, "TLS", given);
+    if (status != FERRY_OK)
+        return status;
     if (strcmp(given, "all") == 0)
         return change_setting(config, "TLS", side == FERRY_UCX_HOST ? "^sm,cuda" : "^sm,cuda_ipc");
     if (side == FERRY_UCX_GPU)
@@ -173,14 +178,14 @@ static void note_resource(struct ferry_ucx_context *context, const char *resourc
 }
 
 /* UCX lists them as "#  resource 1 : md 1 dev 1 flags -- tcp/lo". */
-static void list_devices(struct ferry_ucx_context *context)
+static int list_devices(struct ferry_ucx_context *context)
 {
     char *text = NULL;
     char *rest = NULL;
     size_t bytes = 0;
     FILE *stream = open_memstream(&text, &bytes);
     if (!stream)
-        return;
+        return ferry_fail_memory("the list of UCX's devices");
     ferry_ucp.context_print_info(context->handle, stream);
     fclose(stream);
     context->has_only_tcp = true;
@@ -190,6 +195,7 @@ static void list_devices(struct ferry_ucx_context *context)
             note_resource(context, last + 1);
     }
     free(text);
+    return FERRY_OK;
 }
 
 /* Ferry's default for a setting of one of UCX's transports, unless the user has set it. */
@@ -221,10 +227,12 @@ static int configure_tcp(ucp_config_t *config, struct ferry_ucx_context *context
 static int configure(ucp_config_t *config, struct ferry_ucx_context *context, enum ferry_ucx_side side)
 {
     char protocols[VALUE_BYTES];
-    read_setting(config, "PROTO_ENABLE", protocols);
+    int status = read_setting(config, "PROTO_ENABLE", protocols);
+    if (status != FERRY_OK)
+        return status;
     if (side == FERRY_UCX_GPU && protocols[0] == 'n')
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "UCX_PROTO_ENABLE is off");
-    int status = configure_tcp(config, context);
+    status = configure_tcp(config, context);
     /* It would let a signal pass its data on the way to memory. */
     if (status == FERRY_OK && has_rdma_devices())
         status = prefer(config, "IB_", "PCI_RELAXED_ORDERING", "0");
@@ -243,12 +251,11 @@ static int create(struct ferry_ucx_context *context, const ucp_config_t *config,
                                              (adds ? UCP_FEATURE_AMO64 : 0),
                                  .name = "ferry"};
     const ucs_status_t status = ferry_ucp.init_version(1, 13, &params, config, &context->handle);
-    if (status == UCS_OK)
-        list_devices(context);
-    else
+    const int listing = status == UCS_OK ? list_devices(context) : FERRY_OK;
+    if (status != UCS_OK)
         context->handle = NULL;
-    if (context->devices[0])
-        return FERRY_OK;
+    if (listing != FERRY_OK || context->devices[0])
+        return listing;
     if (status != UCS_OK && status != UCS_ERR_NO_DEVICE)
         return ferry_ucx_fail(status, "cannot start UCX on the device \"%s\"", device);
     return ferry_fail(FERRY_ERR_UNSUPPORTED,

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/shortage.h"
 #include "base/text.h"
 #include "transport/verbs/topology.h"
 
@@ -139,6 +140,8 @@ static int choose(const struct ferry_transport_host *host, struct survey *survey
 {
     const char *names = host->nic[0] ? host->nic : host->options->nic;
     const char *devices[FERRY_MAX_NICS];
+    if (!survey->devices && ferry_errno_is_shortage())
+        return ferry_fail_errno("cannot list the RDMA devices");
     if (!survey->devices || !survey->devices[0])
         return ferry_fail(FERRY_ERR_UNSUPPORTED,
                           "there is no RDMA device: load the NIC's driver and ib_uverbs, "
