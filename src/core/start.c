@@ -334,8 +334,7 @@ static int attend(struct arrival *arrival, ferry_comm **comm)
     if (status == FERRY_OK)
         status = begin(&founders, arrival->given, &made);
     /* Before the vote, so that a rank which goes on to its next communicator cannot find this meeting. */
-    ferry_mesh_halt(mesh);
-    ferry_mesh_destroy(mesh);
+    ferry_meeting_close(mesh, status);
     return finish(status, made, comm);
 }
 

@@ -187,6 +187,24 @@ int ferry_meeting_open(const struct ferry_meeting *meeting, uint64_t timeout_ns,
     return status;
 }
 
+static void await_latecomers(struct ferry_mesh *mesh)
+{
+    const uint64_t deadline = ferry_deadline(FERRY_GRACE_NS);
+    pthread_mutex_lock(&mesh->lock);
+    for (const struct ferry_peer *peer = &mesh->peers[1]; peer < &mesh->peers[mesh->config.self.size]; peer++)
+        while (!peer->lines && !peer->gone && !ferry_expired(deadline))
+            ferry_cond_wait(&mesh->changed, &mesh->lock, deadline);
+    pthread_mutex_unlock(&mesh->lock);
+}
+
+void ferry_meeting_close(struct ferry_mesh *mesh, int status)
+{
+    if (status == FERRY_ERR_PEER_GONE && mesh->config.self.rank == 0 && mesh->config.awaits_listeners)
+        await_latecomers(mesh);
+    ferry_mesh_halt(mesh);
+    ferry_mesh_destroy(mesh);
+}
+
 static int choose_address(const struct ferry_meeting *meeting, const char *interface,
                           struct ferry_address *address)
 {

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/settings.h"
+#include "base/shortage.h"
 #include "base/thread.h"
 
 /* The porter cannot know the job's size, so its mesh has room for any. It is 0 there, and rank r is r + 1. */
@@ -119,6 +120,14 @@ static int explain(int status, const struct ferry_address *porters)
     return status;
 }
 
+static int listen_for_ranks(const ferry_options *options, struct ferry_address *address, int *listener)
+{
+    char interface[32];
+    const int status =
+        ferry_address_of_interface(options->socket_ifname, address, interface, sizeof(interface));
+    return status == FERRY_OK ? ferry_socket_listen(address, listener) : status;
+}
+
 int ferry_porter_ask(struct ferry_meeting *meeting, const ferry_options *options)
 {
     const struct ferry_mesh_config config = config_of(meeting->self.rank + 1, meeting->self.key, options);
@@ -127,15 +136,14 @@ int ferry_porter_ask(struct ferry_meeting *meeting, const ferry_options *options
     const struct ferry_request request = {
         0, &question, sizeof(question), &meeting->address, sizeof(meeting->address), NULL, false};
     struct ferry_mesh *mesh = NULL;
-    char interface[32];
+    unsigned tries = 0;
     int status = FERRY_OK;
-    if (meeting->self.rank == 0)
-        status = ferry_address_of_interface(options->socket_ifname, &question.address, interface,
-                                            sizeof(interface));
-    if (status == FERRY_OK && meeting->self.rank == 0)
-        status = ferry_socket_listen(&question.address, &meeting->listener);
-    if (status == FERRY_OK)
-        status = ferry_mesh_create(&config, &mesh);
+    do {
+        const bool must_listen = meeting->self.rank == 0 && meeting->listener < 0;
+        status = must_listen ? listen_for_ranks(options, &question.address, &meeting->listener) : FERRY_OK;
+        if (status == FERRY_OK)
+            status = ferry_mesh_create(&config, &mesh);
+    } while (ferry_shortage_may_pass(status, &tries));
     if (status == FERRY_OK) {
         ferry_mesh_set_address(mesh, 0, porters);
         status = explain(ferry_mesh_request(mesh, 0, &request, ferry_deadline(config.timeout_ns)), &porters);
