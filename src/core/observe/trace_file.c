@@ -41,14 +41,17 @@ static int lock(int fd, const char *path)
 }
 
 /* The bytes up to the last whole event. A writer that was killed has left part of a line after it. */
-static off_t find_end(int fd, off_t size)
+static int find_end(int fd, const char *path, off_t size, off_t *kept)
 {
     char text[LONGEST_LINE];
     const off_t from = size > LONGEST_LINE ? size - LONGEST_LINE : 0;
     ssize_t end = pread(fd, text, sizeof(text), from);
+    if (end < 0)
+        return ferry_fail_errno("cannot read %s", path);
     while (end > 1 && !(text[end - 1] == '\n' && (text[end - 2] == ',' || text[end - 2] == '[')))
         end--;
-    return end > 1 ? from + end : -1;
+    *kept = end > 1 ? from + end : -1;
+    return FERRY_OK;
 }
 
 static int keep_events(int fd, const char *path, const char *head, off_t *kept)
@@ -57,7 +60,11 @@ static int keep_events(int fd, const char *path, const char *head, off_t *kept)
     struct stat about;
     if (fstat(fd, &about) != 0 || (S_ISREG(about.st_mode) && pread(fd, found, sizeof(found) - 1, 0) < 0))
         return ferry_fail_errno("cannot read %s", path);
-    *kept = strncmp(found, head, strlen(head)) == 0 ? find_end(fd, about.st_size) : 0;
+    *kept = 0;
+    const int status =
+        strncmp(found, head, strlen(head)) == 0 ? find_end(fd, path, about.st_size, kept) : FERRY_OK;
+    if (status != FERRY_OK)
+        return status;
     if (!S_ISREG(about.st_mode) || *kept < 0 ||
         (about.st_size > 0 && strncmp(found, MARK, strlen(MARK)) != 0))
         return ferry_fail(FERRY_ERR_ARGUMENT, "%s exists, and is not a trace of Ferry's", path);
