@@ -19,6 +19,9 @@ if has_verbs
 endif
 subdir('collective')
 subdir('startup')
+if not is_under_tsan
+  subdir('faults')
+endif
 subdir('endings')
 if has_ucx_tests
   subdir('ucx')

@@ -1,0 +1,77 @@
+/* Faults in the driver's double. */
+#include "test/faults/libraries.h"
+
+#ifdef FERRY_HAS_CUDA
+
+#include <string.h>
+
+#include "test/double/double.h"
+#include "test/faults/injector.h"
+
+static bool has_any(const char *call, const char *const *words)
+{
+    while (*words && !strstr(call, *words))
+        words++;
+    return *words != NULL;
+}
+
+/*
+ * A call that gives something back does so before it fails, as close() does, or a leak would be the driver's.
+ * So would one after a failure to enter the context for such a call, which is therefore spared.
+ */
+static enum double_fate decide(const char *call, const void *caller)
+{
+    static const char *const giving_back[] = {"Free",       "Destroy", "Release", "Unmap",
+                                              "Unregister", "Close",   "Unbind",  NULL};
+    static const char *const part_of_a_visit[] = {"CtxPopCurrent", "ExchangeStreamCaptureMode", NULL};
+    static _Thread_local bool has_just_entered;
+    if (!is_victim || !injector_is_in_program(caller) || strstr(call, "GetError"))
+        return DOUBLE_RUNS;
+    if (has_just_entered && strstr(call, "ExchangeStreamCaptureMode"))
+        return DOUBLE_RUNS; /* the one on leaving stands for both */
+    if (has_just_entered && has_any(call, giving_back))
+        injector_spare_last();
+    has_just_entered = strstr(call, "CtxPushCurrent") != NULL;
+    if (!injector_strikes(call, FAULT_OF_CALL, "CUDA_ERROR_OUT_OF_MEMORY", caller))
+        return DOUBLE_RUNS;
+    has_just_entered = false;
+    return has_any(call, giving_back) || has_any(call, part_of_a_visit) ? DOUBLE_RUNS_AND_FAILS
+                                                                        : DOUBLE_FAILS;
+}
+
+void cuda_intercept(void)
+{
+    double_intercept(decide);
+}
+
+long cuda_objects(void)
+{
+    static const char *const making[] = {"cuMemAlloc",
+                                         "cuMemAllocManaged",
+                                         "cuMemAllocAsync",
+                                         "cuMemAllocFromPoolAsync",
+                                         "cuMemPoolImportPointer",
+                                         "cuStreamCreateWithPriority",
+                                         "cuStreamCreate",
+                                         "cuEventCreate"};
+    static const char *const ending[] = {"cuMemFree", "cuStreamDestroy", "cuEventDestroy"};
+    long objects = (long)double_outstanding();
+    for (size_t i = 0; i < sizeof(making) / sizeof(making[0]); i++)
+        objects += (long)double_count(making[i]);
+    for (size_t i = 0; i < sizeof(ending) / sizeof(ending[0]); i++)
+        objects -= (long)double_count(ending[i]);
+    return objects;
+}
+
+#else
+
+void cuda_intercept(void)
+{
+}
+
+long cuda_objects(void)
+{
+    return 0;
+}
+
+#endif

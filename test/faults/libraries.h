@@ -1,0 +1,24 @@
+/* Faults in the libraries that Ferry loads at run time. What the build lacks does nothing here. */
+#ifndef FERRY_TEST_FAULTS_LIBRARIES_H
+#define FERRY_TEST_FAULTS_LIBRARIES_H
+
+void cuda_intercept(void);
+long cuda_objects(void);
+long verbs_objects(void);
+
+/* A symbol, what the library gets in its place, and where that finds the real one. */
+struct substitute {
+    const char *symbol;
+    void (*function)(void);
+    void *real;
+};
+
+#define SUBSTITUTE(symbol)                                       \
+    {                                                            \
+#symbol, (void (*)(void))faulty_##symbol, &real_##symbol \
+    }
+
+/* Both end with an empty entry. */
+extern const struct substitute verbs_substitutes[], ucx_substitutes[];
+
+#endif
