@@ -163,6 +163,8 @@ static void abort_beside_stuck_driver(struct rank *rank)
         abort_vigil(&vigil);
         CHECK(pthread_join(application, NULL) == 0);
     }
+    if (rank->id == 0)
+        vigil_check_reasons(&vigil, FERRY_ERR_ABORTED);
     start_again(rank);
 }
 

@@ -216,7 +216,7 @@ static void *run_thread(void *rank)
 
 static void run_threads(struct rank *ranks)
 {
-    pthread_t threads[MOST_RANKS];
+    pthread_t threads[MOST_RANKS] = {0};
     for (int id = 0; id < cast.size; id++)
         CHECK(pthread_create(&threads[id], NULL, run_thread, &ranks[id]) == 0);
     while (cast.fate != SPARED && !is_due())

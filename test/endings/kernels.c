@@ -4,8 +4,8 @@
 
 WORKER_FN void await_cue(const uint64_t *word)
 {
-    struct ferry_timer timer = {MINUTE_NS, 0};
-    for (uint64_t looks = 1; !ferry_far_acquire(word) && !ferry_timer_expired(&timer); looks++)
+    const uint64_t began_ns = ferry_now_ns();
+    for (uint64_t looks = 1; !ferry_far_acquire(word) && ferry_now_ns() - began_ns < MINUTE_NS; looks++)
         ferry_relax(looks);
 }
 

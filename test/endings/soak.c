@@ -14,6 +14,7 @@ enum { LEGS = 10, MOST_IN_A_ROUND = 1 << 20, LEAST_ROWS = 127 };
 
 /* Queues whose pages the first leg has not touched. */
 #define MOST_GROWTH ((int64_t)(TEST_IS_SANITIZED ? 64 : 8) << 20)
+#define MOST_GPU_GROWTH ((int64_t)2 << 20) /* one granule of the driver's own */
 
 struct footprint {
     int64_t resident, on_gpu;
@@ -99,5 +100,5 @@ TEST_RANKS(a_soak_loses_and_doubles_nothing_and_takes_no_more_memory, 2)
     CHECK_EQUAL(triggers, LEGS * rounds * (in.sends ? in_a_round : 1));
     CHECK(!in.sends || triggers >= triggers_wanted());
     CHECK(last.resident - warm.resident <= MOST_GROWTH);
-    CHECK(last.on_gpu - warm.on_gpu <= 0);
+    CHECK(last.on_gpu - warm.on_gpu <= MOST_GPU_GROWTH);
 }

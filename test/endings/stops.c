@@ -93,6 +93,8 @@ static void outwait_stopped_peer(struct rank *rank)
     vigil_begin(&vigil, true);
     const uint64_t ended_ns = vigil_end(&vigil, FERRY_ERR_TIMEOUT);
     check_took_deadline(rank, "the last wait ended", began_ns, ended_ns);
+    if (vigil.on_stream)
+        CHECK_STATUS(ferry_status_on_streams(vigil.on_stream), FERRY_ERR_TIMEOUT);
     for (size_t i = 0; i < COUNT_OF(errands); i++)
         CHECK(pthread_join(errands[i].thread, NULL) == 0);
 

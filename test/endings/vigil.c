@@ -132,8 +132,6 @@ uint64_t vigil_end(struct vigil *vigil, int status)
         if (vigil->arguments.ways >> way & 1)
             check_status(__FILE__, __LINE__, way_names[way], progress->statuses[way],
                          way == BY_BYSTANDER ? FERRY_OK : status, NULL);
-    if (vigil->on_stream)
-        CHECK_STATUS(ferry_status_on_streams(vigil->on_stream), status);
     return ended_ns;
 }
 
@@ -142,5 +140,7 @@ void vigil_check_reasons(const struct vigil *vigil, int status)
     const struct rank *rank = vigil->rank;
     for (enum way way = 0; way < BY_BYSTANDER; way++)
         check_reason(vigil, way, status);
+    if (vigil->on_stream)
+        CHECK_STATUS(ferry_status_on_streams(vigil->on_stream), status);
     CHECK_STATUS(DO(vigil->to_team, FLUSH), status);
 }
