@@ -13,7 +13,7 @@
 #include "harness/stream.h"
 #include "nccl/abi.h"
 
-enum { CALLS = 50, ROUNDS = 15, MOST_BYTES = 64 << 20, SEND_AND_RECEIVE = FERRY_BARRIER, KINDS };
+enum { CALLS = 50, ROUNDS = 15, MOST_BYTES = 16 << 20, SEND_AND_RECEIVE = FERRY_BARRIER, KINDS };
 enum { THROUGH_FERRY, THROUGH_NCCL, WAYS };
 enum { HOST, DIRECT, GRAPH, TIMES };
 
@@ -80,9 +80,9 @@ static ncclResult_t call_nccl(int kind, size_t count)
     }
 }
 
-static void make_calls(int way, int kind, size_t count, int calls)
+static void make_calls(int way, int kind, size_t count)
 {
-    for (int i = 0; i < calls; i++)
+    for (int i = 0; i < CALLS; i++)
         way == THROUGH_NCCL ? must_nccl(call_nccl(kind, count)) : must(call_ferry(kind, count));
 }
 
@@ -103,25 +103,24 @@ static void measure(int kind, size_t bytes)
 {
     const bool has_parts = kind == FERRY_REDUCE_SCATTER || (kind >= FERRY_ALLGATHER && kind <= FERRY_SCATTER);
     const size_t count = bytes / 16 / (size_t)(has_parts ? job.size : 1) * 16 / sizeof(float);
-    const int calls = bytes < MOST_BYTES ? CALLS : CALLS / 10;
     double us[TIMES][WAYS][ROUNDS];
     stream_graph graphs[WAYS];
     for (int way = 0; way < WAYS; way++) {
         stream_begin_capture(&job.stream);
-        make_calls(way, kind, count, calls);
+        make_calls(way, kind, count);
         graphs[way] = stream_end_capture(&job.stream);
     }
     for (int turn = 0; turn < ROUNDS * WAYS; turn++) {
         const int round = turn / WAYS, way = (turn + round) % WAYS;
         uint64_t start = start_together();
-        make_calls(way, kind, count, calls);
-        us[HOST][way][round] = (double)(ferry_now_ns() - start) / 1e3 / calls;
+        make_calls(way, kind, count);
+        us[HOST][way][round] = (double)(ferry_now_ns() - start) / 1e3 / CALLS;
         stream_finish(&job.stream);
-        us[DIRECT][way][round] = (double)(ferry_now_ns() - start) / 1e3 / calls;
+        us[DIRECT][way][round] = (double)(ferry_now_ns() - start) / 1e3 / CALLS;
         start = start_together();
         stream_replay(&job.stream, graphs[way]);
         stream_finish(&job.stream);
-        us[GRAPH][way][round] = (double)(ferry_now_ns() - start) / 1e3 / calls;
+        us[GRAPH][way][round] = (double)(ferry_now_ns() - start) / 1e3 / CALLS;
     }
     if (job.rank == 0)
         printf("%-15s %9zu", kind_names[kind], bytes);

@@ -10,13 +10,20 @@ static unsigned kernel_form(const struct ferry_coll_job *job)
     return is_plain_sum && job->type >= FERRY_F16 && job->type <= FERRY_F32 ? job->type - FERRY_F16 + 1U : 0;
 }
 
+static const struct ferry_kernel *kernel_for(const ferry_coll *coll, const struct ferry_coll_job *job,
+                                             bool is_one_shot)
+{
+    if (is_one_shot && job->kind > FERRY_REDUCE_SCATTER)
+        return coll->one_shot_copy;
+    return (is_one_shot ? coll->one_shot : coll->rounds)[kernel_form(job)];
+}
+
 static int launch(ferry_coll *coll, struct ferry_plan *plan, ferry_cuda_stream stream)
 {
     const bool is_one_shot = plan->algorithm == FERRY_ALGORITHM_ONE_SHOT;
     if (ferry_coll_is_on_gpu(coll))
-        return ferry_turns_launch(coll,
-                                  (is_one_shot ? coll->one_shot : coll->rounds)[kernel_form(&plan->job)],
-                                  plan->blocks, plan->threads, stream, &plan->job.ground);
+        return ferry_turns_launch(coll, kernel_for(coll, &plan->job, is_one_shot), plan->blocks,
+                                  plan->threads, stream, &plan->job.ground);
     (is_one_shot ? ferry_one_shot_on_cpu : ferry_rounds_on_cpu)(&plan->job);
     return ferry_coll_status(coll);
 }

@@ -49,6 +49,8 @@ static int prepare_gpu(ferry_coll *coll, int gpu_ranks)
     coll->blocks = (uint32_t)ferry_clamp(ferry_gpu_processors(coll->gpu) / (unsigned)gpu_ranks, 1,
                                          (uint64_t)coll->options.coll_blocks);
     int status = ferry_kernel_load(coll->gpu, fatbin, "ferry_exchange", &coll->exchange);
+    if (status == FERRY_OK)
+        status = ferry_kernel_load(coll->gpu, fatbin, "ferry_one_shot_copy", &coll->one_shot_copy);
     for (int form = 0; form < FERRY_KERNEL_FORMS && status == FERRY_OK; form++) {
         status = ferry_kernel_load(coll->gpu, fatbin, one_shot[form], &coll->one_shot[form]);
         if (status == FERRY_OK)

@@ -37,9 +37,9 @@ struct ferry_coll_links {
 /* With `orders_streams`. */
 struct ferry_coll_turns {
     bool are_taken;
-    uint64_t blocks;          /* launched so far, outside captures */
-    ferry_cuda_stream stream; /* of the last of those; it may have been destroyed */
-    uint64_t capture;         /* the last that had a call, or 0 */
+    uint64_t blocks;  /* launched so far, outside captures */
+    uint64_t stream;  /* the number of the last one's, which may have been destroyed */
+    uint64_t capture; /* the last that had a call, or 0 */
     ferry_cuda_stream capturing;
 };
 
@@ -50,7 +50,8 @@ struct ferry_coll {
     int gpu; /* the rank's, or FERRY_NONE */
     uint32_t blocks;
     uint32_t first_tag;
-    const struct ferry_kernel *one_shot[FERRY_KERNEL_FORMS], *rounds[FERRY_KERNEL_FORMS], *exchange;
+    const struct ferry_kernel *one_shot[FERRY_KERNEL_FORMS], *rounds[FERRY_KERNEL_FORMS], *exchange,
+        *one_shot_copy;
 
     struct ferry_coll_home *homes; /* by rank */
     int island_ranks[FERRY_MAX_ISLAND];

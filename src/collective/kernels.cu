@@ -3,16 +3,15 @@
 #include "pipes.h"
 #include "rounds.h"
 
-// All of a block's threads get here, after a failure too. The fence is the release for [turn].
+// All of a block's threads get here, after a failure too.
 BLOCK_FN void finish(const ferry_coll_ground *ground)
 {
     if (!ground->counts_finished)
         return;
     synchronise();
-    if (threadIdx.x == 0) {
-        __threadfence();
-        atomicAdd((unsigned long long *)&own_alarm(ground)->finished, 1);
-    }
+    if (threadIdx.x == 0) // [turn]
+        asm volatile("red.release.gpu.global.add.u64 [%0], 1;" ::"l"(&own_alarm(ground)->finished)
+                     : "memory");
 }
 
 #define KERNEL(name, run, sum_of)                                                            \
@@ -25,14 +24,15 @@ BLOCK_FN void finish(const ferry_coll_ground *ground)
         finish(&job.ground);                                                                 \
     }
 
-KERNEL(ferry_one_shot, run_one_shot, ANY_CALL)
+KERNEL(ferry_one_shot, run_one_shot<true>, ANY_CALL)
+KERNEL(ferry_one_shot_copy, run_one_shot<false>, ANY_CALL)
 KERNEL(ferry_rounds, run_rounds, ANY_CALL)
 
 // A short call spends much of its time fetching instructions, so the usual ones have kernels with no choices
 // in them.
-KERNEL(ferry_one_shot_f16, run_one_shot, FERRY_F16)
-KERNEL(ferry_one_shot_bf16, run_one_shot, FERRY_BF16)
-KERNEL(ferry_one_shot_f32, run_one_shot, FERRY_F32)
+KERNEL(ferry_one_shot_f16, run_one_shot<true>, FERRY_F16)
+KERNEL(ferry_one_shot_bf16, run_one_shot<true>, FERRY_BF16)
+KERNEL(ferry_one_shot_f32, run_one_shot<true>, FERRY_F32)
 KERNEL(ferry_rounds_f16, run_rounds, FERRY_F16)
 KERNEL(ferry_rounds_bf16, run_rounds, FERRY_BF16)
 KERNEL(ferry_rounds_f32, run_rounds, FERRY_F32)

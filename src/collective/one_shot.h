@@ -1,4 +1,6 @@
-/* The one-shot allreduce: every rank gets all the others' data and reduces it, in the time of one greeting.
+/*
+ * One shot: every rank sends its data straight to those that need it, in the time of one greeting. On a CPU
+ * it is only for allreduces.
  */
 #ifndef FERRY_COLLECTIVE_ONE_SHOT_H
 #define FERRY_COLLECTIVE_ONE_SHOT_H
@@ -41,39 +43,103 @@ BLOCK_FN uint32_t own_bytes(const struct block *block, uint64_t at)
                : 0;
 }
 
-BLOCK_FN ferry_vector load_own(const struct block *block, uint64_t at)
+BLOCK_FN bool sends_parts(const struct block *block)
 {
-    const uint32_t bytes = own_bytes(block, at);
-    return bytes > 0 ? load_part(block->job->input + at + threadIdx.x * VECTOR, bytes) : ferry_vector{};
+    return block->kind == FERRY_REDUCE_SCATTER || block->kind == FERRY_ALLTOALL ||
+           block->kind == FERRY_SCATTER;
 }
 
+BLOCK_FN bool is_from_root(const struct block *block)
+{
+    return block->kind == FERRY_BROADCAST || block->kind == FERRY_SCATTER;
+}
+
+BLOCK_FN bool is_for_root(const struct block *block)
+{
+    return block->kind == FERRY_REDUCE || block->kind == FERRY_GATHER;
+}
+
+/* This thread's vector of what goes to `member`. */
+BLOCK_FN ferry_vector load_for(const struct block *block, uint32_t member, uint64_t at)
+{
+    const uint32_t bytes =
+        is_from_root(block) && block->member != block->job->root ? 0 : own_bytes(block, at);
+    const char *part = block->job->input + (sends_parts(block) ? member * block->job->bytes : 0);
+    return bytes > 0 ? load_part(part + at + threadIdx.x * VECTOR, bytes) : ferry_vector{};
+}
+
+BLOCK_FN void send_shares(const struct block *block, uint64_t at, ferry_vector own)
+{
+    if (is_from_root(block) && block->member != block->job->root)
+        return;
+    if (is_for_root(block))
+        return send_packets_to(block, block->job->root, threadIdx.x * VECTOR, own);
+    if (!sends_parts(block))
+        return send_packets(block, threadIdx.x * VECTOR, own);
+    ONE_BY_ONE
+    for (uint32_t first = 0; first < block->members; first += AT_ONCE) {
+        ferry_vector vectors[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            if (first + i < block->members)
+                vectors[i] = load_for(block, first + i, at);
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            if (first + i < block->members)
+                send_packets_to(block, first + i, threadIdx.x * VECTOR, vectors[i]);
+    }
+}
+
+BLOCK_FN bool copy_packets(const struct block *block, char *to, uint32_t bytes, ferry_vector own)
+{
+    const uint32_t begin = is_from_root(block) ? block->job->root : 0;
+    const uint32_t end = is_from_root(block) ? begin + 1 : block->members;
+    ONE_BY_ONE
+    for (uint32_t first = begin; first < end; first += AT_ONCE) {
+        ferry_vector vectors[AT_ONCE] = {own, own, own, own};
+        if (!await_packets(block, threadIdx.x * VECTOR, first, end, vectors))
+            return false;
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            if (first + i < end)
+                store_part(to + (first + i - begin) * block->job->bytes, vectors[i], bytes);
+    }
+    return true;
+}
+
+template <bool reduces>
 BLOCK_FN bool one_shot_round(const struct block *block, uint64_t at, ferry_vector vector)
 {
     const uint32_t bytes = own_bytes(block, at);
     const uint32_t first_greeter = blockDim.x - FERRY_GREETER_THREADS;
+    char *to = block->job->output + at + threadIdx.x * VECTOR;
     bool is_well = true;
     if (threadIdx.x >= first_greeter)
         is_well = greet(block, {threadIdx.x - first_greeter, FERRY_GREETER_THREADS});
     else if (bytes > 0)
-        send_packets(block, threadIdx.x * VECTOR, vector);
+        send_shares(block, at, vector);
     if (block->reduction == FERRY_PREMULTIPLIED_SUM && !holds_for_all(is_well))
         return false;
-    if (bytes > 0) {
-        WITH_TYPE(block->type, is_well = reduce_packets<TYPE>(block, &vector))
-        if (is_well)
-            store_part(block->job->output + at + threadIdx.x * VECTOR, vector, bytes);
+    if (bytes > 0 && (!is_for_root(block) || block->member == block->job->root)) {
+        if constexpr (reduces) {
+            WITH_TYPE(block->type, is_well = reduce_packets<TYPE>(block, &vector))
+            if (is_well)
+                store_part(to, vector, bytes);
+        } else {
+            is_well = copy_packets(block, to, bytes, vector);
+        }
     }
     return holds_for_all(is_well);
 }
 
-BLOCK_FN void run_one_shot(struct block *block)
+template <bool reduces> BLOCK_FN void run_one_shot(struct block *block)
 {
     /* In flight together with the loads of enter(). */
-    ferry_vector vector = load_own(block, block->begin);
+    ferry_vector vector = load_for(block, block->member, block->begin);
     if (!enter(block))
         return;
-    for (uint64_t at = block->begin;; vector = load_own(block, at)) {
-        if (!one_shot_round(block, at, vector))
+    for (uint64_t at = block->begin;; vector = load_for(block, block->member, at)) {
+        if (!one_shot_round<reduces>(block, at, vector))
             return;
         end_round(block);
         at += block->job->round_bytes;

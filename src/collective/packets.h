@@ -9,21 +9,24 @@
 
 enum { AT_ONCE = 4, LOOKS_PER_HOPE = 16384 };
 
-BLOCK_FN void send_packets(const struct block *block, uint32_t at, ferry_vector own)
+BLOCK_FN void send_packets_to(const struct block *block, uint32_t member, uint32_t at, ferry_vector own)
 {
     const ferry_area area = block->ground->packets;
     const uint64_t offset = part_offset(area, round_part(block, block->member)) + at;
-    ONE_BY_ONE
-    for (uint32_t member = 0; member < block->members; member++) {
-        if (member == block->member)
-            continue;
-        char *to = block->shared->scratch[member] + offset;
+    if (member == block->member)
+        return;
+    char *to = block->shared->scratch[member] + offset;
 #pragma unroll
-        for (int half = 0; half < 2; half++)
-            ferry_packet_store((ferry_packet *)(to + half * area.part_bytes / 2),
-                               (uint64_t)own.word[2 * half + 1] << 32 | own.word[2 * half],
-                               round_flag(block));
-    }
+    for (int half = 0; half < 2; half++)
+        ferry_packet_store((ferry_packet *)(to + half * area.part_bytes / 2),
+                           (uint64_t)own.word[2 * half + 1] << 32 | own.word[2 * half], round_flag(block));
+}
+
+BLOCK_FN void send_packets(const struct block *block, uint32_t at, ferry_vector own)
+{
+    ONE_BY_ONE
+    for (uint32_t member = 0; member < block->members; member++)
+        send_packets_to(block, member, at, own);
 }
 
 /* Of the members from `first` up to `end`, but for this one. Returns one whose packets have not arrived, or

@@ -103,13 +103,16 @@ static bool gains_by_multicast(const ferry_coll *coll)
     return coll->ground.scratch.buffers.multicast && coll->ground.scratch.size > 2;
 }
 
-static enum ferry_algorithm best_algorithm(const ferry_coll *coll, bool is_allreduce, uint64_t bytes)
+static enum ferry_algorithm best_algorithm(const ferry_coll *coll, enum ferry_collective_kind kind,
+                                           uint64_t bytes)
 {
     const struct ferry_coll_ground *ground = &coll->ground;
     const uint64_t most_bytes = ferry_coll_is_on_gpu(coll) ? GPU_ONE_SHOT_BYTES : CPU_ONE_SHOT_BYTES;
     if (ground->islands > 1)
         return FERRY_ALGORITHM_HIERARCHICAL;
-    if (is_allreduce && bytes * ground->size <= most_bytes)
+    /* On a CPU, the other kinds have no fence to be spared. */
+    if ((kind == FERRY_ALLREDUCE || (kind != FERRY_BARRIER && ferry_coll_is_on_gpu(coll))) &&
+        bytes * ground->size <= most_bytes)
         return FERRY_ALGORITHM_ONE_SHOT;
     return gains_by_multicast(coll) ? FERRY_ALGORITHM_MULTICAST : FERRY_ALGORITHM_TWO_SHOT;
 }
@@ -301,7 +304,7 @@ int ferry_plan_make(const ferry_coll *coll, const ferry_collective *call, struct
     if (status != FERRY_OK)
         return status;
     describe_call(call, job);
-    plan->algorithm = forced ? forced : best_algorithm(coll, is_allreduce, job->bytes);
+    plan->algorithm = forced ? forced : best_algorithm(coll, call->kind, job->bytes);
     const bool is_reproducible = reduces(call->kind) && (call->reproducible || coll->options.reproducible);
     job->stores_by_multicast = plan->algorithm == FERRY_ALGORITHM_MULTICAST ||
                                (plan->algorithm == FERRY_ALGORITHM_HIERARCHICAL && gains_by_multicast(coll));

@@ -7,7 +7,7 @@
 #include "collective/coll.h"
 #include "device/gpu.h"
 
-/* [turn] Pairs with the fence in finish(). */
+/* [turn] Pairs with the release in finish(). */
 static int await_launched(const ferry_coll *coll, ferry_cuda_stream stream)
 {
     const struct ferry_alarm *words = (const struct ferry_alarm *)coll->ground.scratch.own;
@@ -20,21 +20,21 @@ static int await_launched(const ferry_coll *coll, ferry_cuda_stream stream)
 static int take_turn(ferry_coll *coll, ferry_cuda_stream stream, bool *is_counted)
 {
     struct ferry_coll_turns *turns = &coll->turns;
-    uint64_t capture = 0;
-    int status = ferry_stream_find_capture(coll->gpu, stream, &capture);
+    struct ferry_stream_identity identity = {0, 0};
+    int status = ferry_stream_identify(coll->gpu, stream, &identity);
     if (status != FERRY_OK)
         return status;
-    *is_counted = capture == 0;
-    if (capture != 0) {
-        if (capture == turns->capture && stream != turns->capturing)
+    *is_counted = identity.capture == 0;
+    if (identity.capture != 0) {
+        if (identity.capture == turns->capture && stream != turns->capturing)
             status = ferry_stream_follow(coll->gpu, stream, turns->capturing);
-        __atomic_store_n(&turns->capture, capture, __ATOMIC_RELAXED);
+        __atomic_store_n(&turns->capture, identity.capture, __ATOMIC_RELAXED);
         turns->capturing = stream;
         return status;
     }
-    if (turns->blocks > 0 && (stream != turns->stream || !ferry_stream_is_shared(stream)))
+    if (turns->blocks > 0 && identity.stream != turns->stream)
         status = await_launched(coll, stream);
-    turns->stream = stream;
+    turns->stream = identity.stream;
     return status;
 }
 

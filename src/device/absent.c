@@ -135,14 +135,9 @@ int ferry_stream_is_capturing(int gpu, struct CUstream_st *stream, bool *is_capt
     return absent();
 }
 
-int ferry_stream_find_capture(int gpu, struct CUstream_st *stream, uint64_t *capture)
+int ferry_stream_identify(int gpu, struct CUstream_st *stream, struct ferry_stream_identity *identity)
 {
     return absent();
-}
-
-bool ferry_stream_is_shared(const struct CUstream_st *stream)
-{
-    return true;
 }
 
 int ferry_stream_follow(int gpu, struct CUstream_st *stream, struct CUstream_st *leader)

@@ -34,6 +34,7 @@
     X(StreamDestroy, 4000)                         \
     X(StreamQuery, 2000)                           \
     X(StreamGetCaptureInfo, 11030)                 \
+    X(StreamGetId, 12000)                          \
     X(StreamWaitEvent, 3020)                       \
     X(EventCreate, 2000)                           \
     X(EventRecord, 2000)                           \

@@ -74,38 +74,36 @@ int ferry_kernel_launch(const struct ferry_kernel *kernel, unsigned blocks, unsi
     return status;
 }
 
-static int find_capture(CUstream stream, uint64_t *capture)
+static int identify(CUstream stream, struct ferry_stream_identity *identity)
 {
     CUstreamCaptureStatus state = CU_STREAM_CAPTURE_STATUS_NONE;
-    cuuint64_t id = 0;
-    const int status = FERRY_CU(StreamGetCaptureInfo, stream, &state, &id, NULL, NULL, NULL);
-    *capture = state != CU_STREAM_CAPTURE_STATUS_NONE ? id + 1 : 0;
+    cuuint64_t capture = 0;
+    unsigned long long number = 0;
+    int status = FERRY_CU(StreamGetCaptureInfo, stream, &state, &capture, NULL, NULL, NULL);
+    if (status == FERRY_OK && state == CU_STREAM_CAPTURE_STATUS_NONE)
+        status = FERRY_CU(StreamGetId, stream, &number);
+    *identity =
+        (struct ferry_stream_identity){state != CU_STREAM_CAPTURE_STATUS_NONE ? capture + 1 : 0, number};
     return status;
 }
 
-int ferry_stream_find_capture(int gpu, struct CUstream_st *stream, uint64_t *capture)
+int ferry_stream_identify(int gpu, struct CUstream_st *stream, struct ferry_stream_identity *identity)
 {
     int status;
     CUcontext current = NULL;
-    *capture = 0;
     /* Only the default streams depend on which context it is. */
     if (stream > CU_STREAM_PER_THREAD && ferry_driver.CtxGetCurrent(&current) == CUDA_SUCCESS && current)
-        return find_capture(stream, capture);
-    FERRY_ON_GPU(gpu, status, find_capture(stream, capture));
+        return identify(stream, identity);
+    FERRY_ON_GPU(gpu, status, identify(stream, identity));
     return status;
 }
 
 int ferry_stream_is_capturing(int gpu, struct CUstream_st *stream, bool *is_capturing)
 {
-    uint64_t capture = 0;
-    const int status = ferry_stream_find_capture(gpu, stream, &capture);
-    *is_capturing = capture != 0;
+    struct ferry_stream_identity identity = {0, 0};
+    const int status = ferry_stream_identify(gpu, stream, &identity);
+    *is_capturing = identity.capture != 0;
     return status;
-}
-
-bool ferry_stream_is_shared(const struct CUstream_st *stream)
-{
-    return stream != CU_STREAM_PER_THREAD;
 }
 
 static int follow(CUstream stream, CUstream leader)

@@ -18,11 +18,13 @@ int ferry_kernel_launch(const struct ferry_kernel *kernel, unsigned blocks, unsi
 
 int ferry_stream_is_capturing(int gpu, struct CUstream_st *stream, bool *is_capturing);
 
-/* A number that no other capture has, or 0 if the stream is in none. */
-int ferry_stream_find_capture(int gpu, struct CUstream_st *stream, uint64_t *capture);
+/* Numbers that are never used again, as a stream's handle is. */
+struct ferry_stream_identity {
+    uint64_t capture; /* or 0 */
+    uint64_t stream;  /* outside a capture */
+};
 
-/* Whether two threads mean the same stream by it. */
-bool ferry_stream_is_shared(const struct CUstream_st *stream);
+int ferry_stream_identify(int gpu, struct CUstream_st *stream, struct ferry_stream_identity *identity);
 
 /* The stream's later work waits for the leader's work so far. The leader may be capturing. */
 int ferry_stream_follow(int gpu, struct CUstream_st *stream, struct CUstream_st *leader);

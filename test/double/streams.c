@@ -204,6 +204,13 @@ CALL(StreamGetCaptureInfo, 11030, NEEDS_CONTEXT,
     return CUDA_SUCCESS;
 }
 
+/* Streams are never freed. */
+CALL(StreamGetId, 12000, NEEDS_CONTEXT, (CUstream stream, unsigned long long *id), (stream, id))
+{
+    *id = (uintptr_t)resolve(stream);
+    return CUDA_SUCCESS;
+}
+
 CALL(StreamSynchronize, 2000, NEEDS_CONTEXT, (CUstream stream), (stream))
 {
     drain(resolve(stream));
