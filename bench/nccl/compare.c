@@ -13,7 +13,14 @@
 #include "harness/stream.h"
 #include "nccl/abi.h"
 
-enum { CALLS = 50, ROUNDS = 15, MOST_BYTES = 16 << 20, SEND_AND_RECEIVE = FERRY_BARRIER, KINDS };
+enum {
+    CALLS = 50,
+    ROUNDS = 15,
+    MOST_SIZES = 16,
+    MOST_BYTES = 64 << 20,
+    SEND_AND_RECEIVE = FERRY_BARRIER,
+    KINDS
+};
 enum { THROUGH_FERRY, THROUGH_NCCL, WAYS };
 enum { HOST, DIRECT, GRAPH, TIMES };
 
@@ -106,6 +113,8 @@ static void measure(int kind, size_t bytes)
     double us[TIMES][WAYS][ROUNDS];
     stream_graph graphs[WAYS];
     for (int way = 0; way < WAYS; way++) {
+        make_calls(way, kind, count);
+        stream_finish(&job.stream);
         stream_begin_capture(&job.stream);
         make_calls(way, kind, count);
         graphs[way] = stream_end_capture(&job.stream);
@@ -151,9 +160,13 @@ static void start_nccl(void)
     free(ids);
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
-    static const size_t sizes[] = {1 << 10, 1 << 20, MOST_BYTES};
+    size_t sizes[MOST_SIZES] = {1 << 10, 1 << 20, 16 << 20};
+    const int size_count = argc > 1 ? argc - 1 : 3;
+    for (int i = 1; i < argc; i++)
+        if (i > MOST_SIZES || (sizes[i - 1] = 1024 * strtoul(argv[i], NULL, 10)) - 1 >= MOST_BYTES)
+            harness_die("Usage: nccl-compare [KIB...]", "up to 16 sizes, from 1 to 65536");
     int gpus = 0;
     must(ferry_gpu_count(&gpus));
     must(ferry_comm_create(NULL, &job.comm));
@@ -168,7 +181,7 @@ int main(void)
         printf("%-15s %9s %12s %12s %12s %12s %12s %12s\n", "median us", "bytes", "host Ferry", "host NCCL",
                "direct Ferry", "direct NCCL", "graph Ferry", "graph NCCL");
     for (int kind = 0; kind < KINDS; kind++)
-        for (size_t i = 0; i < sizeof(sizes) / sizeof(sizes[0]); i++)
+        for (int i = 0; i < size_count; i++)
             measure(kind, sizes[i]);
     ncclResult_t result = ncclSuccess;
     must_nccl(ncclCommGetAsyncError(job.nccl, &result));

@@ -7,6 +7,8 @@
 #include <strings.h>
 #include <unistd.h>
 
+#include <ferry/observe.h>
+
 #include "base/status.h"
 #include "base/text.h"
 #include "nccl/abi.h"
@@ -92,7 +94,7 @@ static void read_variables(void)
         fflush(file ? file : stdout);
     }
     pthread_mutex_unlock(&lock);
-    (void)write_to_file;
+    ferry_log_set_callback(ferry_nccl_log_level(), opened ? write_to_file : NULL, NULL);
 }
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
