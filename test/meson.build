@@ -26,6 +26,7 @@ subdir('endings')
 if has_ucx_tests
   subdir('ucx')
 endif
+subdir('fuzz')
 subdir('model')
 if not is_under_tsan
   subdir('tools')

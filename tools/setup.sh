@@ -31,6 +31,13 @@ soft_roce_packages=()
     "iproute2:command -v ip"
 )
 
+# For the fuzzers.
+fuzz_packages=("clang-14:command -v clang-14" "libclang-rt-14-dev:has_libfuzzer")
+
+has_libfuzzer() {
+    test -e "$(clang-14 -print-file-name="libclang_rt.fuzzer-$(uname -m).a")"
+}
+
 has_header() {
     echo "#include <$1>" | cc -E -x c -
 }
@@ -69,14 +76,14 @@ install_packages() {
     fi
 }
 
-# build FOLDER [MESON OPTION...]
+# [target=NAME] build FOLDER [MESON OPTION...]
 build() {
     local folder=$1 again=()
     shift
     [[ ! -f $folder/build.ninja ]] || again=(--reconfigure)
     mkdir -p "$folder"
     echo "Building in $folder"
-    if ! { meson setup "${again[@]}" "$folder" "$@" && meson compile -C "$folder"; } >"$folder/build.log" 2>&1; then
+    if ! { meson setup "${again[@]}" "$folder" "$@" && meson compile -C "$folder" ${target:+"$target"}; } >"$folder/build.log" 2>&1; then
         tail -n 60 "$folder/build.log" >&2
         exit 1
     fi

@@ -1,0 +1,207 @@
+/* Malformed messages and blobs that once got through. Each is refused, and the error says so. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/member.h"
+#include "core/region.h"
+#include "proxy/orders.h"
+#include "test/fuzz/pair.h"
+#include "test/fuzz/seal.h"
+#include "test/support/check.h"
+
+static struct end ends[2];
+
+static void join(pair_tamper_fn *tamper)
+{
+    setenv("FERRY_GPU", "none", 1);
+    setenv("FERRY_SOCKET_IFNAME", "lo", 1);
+    setenv("FERRY_LOG", "error", 1);
+    setenv("FERRY_STAGING_SIZE", "64k", 1);
+    pair_tamper(tamper);
+    pair_join(ends, 60000);
+}
+
+static void join_and_furnish(void)
+{
+    join(NULL);
+    pair_run(ends, end_furnish);
+    CHECK_OK(ferry_outcome_raise(&ends[0].outcome));
+}
+
+TEST(the_fuzzers_conversation_succeeds_when_it_is_left_alone)
+{
+    join_and_furnish();
+    pair_run(ends, end_exercise);
+    pair_run(ends, end_split);
+    pair_run(ends, end_leave);
+    for (int rank = 0; rank < 2; rank++)
+        CHECK_OK(ferry_outcome_raise(&ends[rank].outcome));
+}
+
+/* ---- Replies ---- */
+
+static struct flaw {
+    int asked;
+    size_t at; /* of a 64-bit field */
+    uint64_t value;
+} flaw;
+
+static void plant_flaw(struct ferry_message **message, int asked)
+{
+    if (asked == flaw.asked && (*message)->header.code == FERRY_OK)
+        memcpy((*message)->data + flaw.at, &flaw.value, sizeof(flaw.value));
+}
+
+static void share(struct end *end)
+{
+    CHECK_OK(ferry_alloc(end->comm, FERRY_MEMORY_HOST, END_BYTES, (void **)&end->memory[MAPPED]));
+    CHECK_OK(ferry_region_share(end->comm, end->memory[MAPPED], END_BYTES, &end->regions[MAPPED]));
+}
+
+#define OFFER(field) offsetof(struct ferry_offer, field)
+
+TEST(an_offer_that_does_not_fit_its_memory_is_not_mapped)
+{
+    static const struct flaw flaws[] = {
+        {FERRY_REQUEST_ATTACH, OFFER(offset), 1 << 20},
+        {FERRY_REQUEST_ATTACH, OFFER(offset), UINT64_MAX},
+        {FERRY_REQUEST_ATTACH, OFFER(bytes), 1 << 20},
+        {FERRY_REQUEST_ATTACH, OFFER(buffer.bytes), 1 << 20},
+        {FERRY_REQUEST_ATTACH, OFFER(buffer.segments), UINT64_MAX},
+        {FERRY_REQUEST_ATTACH, OFFER(buffer.type), FERRY_TYPE_PINNED},
+    };
+    for (size_t i = 0; i < COUNT(flaws); i++) {
+        ferry_view view;
+        flaw = flaws[i];
+        join(plant_flaw);
+        pair_run(ends, share);
+        CHECK_FAILS(ferry_region_map(ends[0].regions[MAPPED], 1, FERRY_SIDE_HOST, &view),
+                    FERRY_ERR_UNSUPPORTED, "malformed");
+        pair_run(ends, end_leave);
+    }
+}
+
+TEST(a_buffer_that_is_too_small_for_its_purpose_is_refused)
+{
+    static const struct flaw flaws[] = {
+        {FERRY_REQUEST_OPEN, offsetof(struct ferry_open_reply, chunk.bytes), 8},
+        {FERRY_REQUEST_OPEN, offsetof(struct ferry_open_reply, chunk.offset), 4},
+        {FERRY_REQUEST_DESK, OFFER(bytes), 8},
+        {FERRY_REQUEST_DESK, OFFER(bytes), sizeof(struct ferry_order_book)}, /* so only the area is */
+    };
+    for (size_t i = 0; i < COUNT(flaws); i++) {
+        flaw = flaws[i];
+        join(plant_flaw);
+        pair_run(ends, end_furnish);
+        /* The one that opens second may find the other's end closed already. */
+        CHECK(strstr(ends[0].outcome.reason, "malformed") || strstr(ends[1].outcome.reason, "malformed"));
+        pair_run(ends, end_leave);
+    }
+}
+
+TEST(a_team_is_not_mapped_if_a_members_memory_is_short)
+{
+    ferry_team_info info;
+    flaw = (struct flaw){FERRY_REQUEST_ATTACH, OFFER(bytes), 64};
+    join(plant_flaw);
+    pair_run(ends, end_furnish);
+    CHECK_OK(ferry_team_query(ends[0].team, &info));
+    CHECK(!info.is_mapped && strstr(info.reason, "not of the agreed size"));
+    pair_run(ends, end_leave);
+}
+
+/* ---- Start-up ---- */
+
+static void spoil_records(struct ferry_message **message, int asked)
+{
+    const size_t card_bytes = ferry_card_bytes(&(struct ferry_cards){NULL, ferry_member_cpu_words()});
+    const size_t bytes = (*message)->header.bytes;
+    (void)asked;
+    if ((*message)->header.type == FERRY_MESSAGE_COLLECTIVE && bytes == card_bytes)
+        memset((*message)->data + offsetof(struct ferry_card, host), 'x',
+               offsetof(struct ferry_card, process) - offsetof(struct ferry_card, host));
+    if ((*message)->header.type == FERRY_MESSAGE_COLLECTIVE && bytes == 4) /* what a rank shares */
+        memset((*message)->data, 0xd0, bytes);
+}
+
+TEST(a_ranks_names_are_cut_off_if_they_have_no_end)
+{
+    ferry_rank_info info;
+    join(spoil_records);
+    CHECK_OK(ferry_rank_query(ends[0].comm, 1, &info));
+    CHECK_EQUAL(strlen(info.host), sizeof(info.host) - 1);
+    pair_run(ends, end_leave);
+}
+
+TEST(an_address_longer_than_its_room_is_not_dialled)
+{
+    int fd = -1;
+    struct ferry_address address = ferry_address_local(ferry_process_token());
+    address.length = sizeof(address.room) + 1;
+    CHECK_FAILS(ferry_socket_connect(&address, 0, &fd), FERRY_ERR_DENIED, "malformed");
+}
+
+/* ---- Requests ---- */
+
+static int ask(enum ferry_request_kind kind, const void *data)
+{
+    static struct ferry_blob reply;
+    const struct ferry_request request = {
+        (int)kind, data, ferry_request_bytes((int)kind), &reply, sizeof(reply), NULL, true};
+    return ferry_mesh_request(ends[1].comm->mesh, 0, &request, FERRY_FOREVER);
+}
+
+TEST(a_request_with_a_field_out_of_range_is_refused)
+{
+    join_and_furnish();
+    CHECK_FAILS(ask(FERRY_REQUEST_OPEN, &(struct ferry_open_request){.maps_for = 3}), FERRY_ERR_DENIED,
+                "malformed");
+    CHECK_FAILS(ask(FERRY_REQUEST_OPEN, &(struct ferry_open_request){.waiter = 3}), FERRY_ERR_DENIED,
+                "malformed");
+    CHECK_FAILS(ask(FERRY_REQUEST_DESK, &(struct ferry_desk_request){9, 2, 1, 4096}), FERRY_ERR_DENIED,
+                "malformed");
+    CHECK_FAILS(ask(FERRY_REQUEST_DESK, &(struct ferry_desk_request){9, 0, 1, UINT32_MAX}), FERRY_ERR_DENIED,
+                "malformed");
+    pair_run(ends, end_leave);
+}
+
+static int ask_for_key(const struct ferry_buffer *buffer)
+{
+    return ask(FERRY_REQUEST_KEY,
+               &(struct ferry_key_request){.type = buffer->name.type, .serial = buffer->name.serial});
+}
+
+TEST(a_peer_gets_no_key_to_a_fifo_or_to_another_communicators_memory)
+{
+    if (strcmp(way_names[BY_NETWORK], "verbs") != 0)
+        test_skip("it takes the double of libibverbs");
+    join_and_furnish();
+    CHECK_OK(ask_for_key(ends[0].comm->host_cells.buffers[0]));
+    CHECK_FAILS(ask_for_key(ends[0].comm->proxy->lanes[0].rings[0].buffer), FERRY_ERR_CLOSED,
+                "never offered");
+    CHECK_FAILS(ask_for_key(ends[1].comm->host_cells.buffers[0]), FERRY_ERR_CLOSED, "never offered");
+    CHECK_FAILS(ask_for_key(ends[1].regions[MAPPED]->proxy.own.memory.buffer), FERRY_ERR_CLOSED,
+                "never offered");
+    pair_run(ends, end_leave);
+}
+
+/* ---- Blobs ---- */
+
+TEST(a_sealed_region_blob_names_a_rank_that_exists)
+{
+    static const int32_t owners[] = {2, -1, INT32_MAX, INT32_MIN};
+    ferry_region_blob blob;
+    ferry_region *region = NULL;
+    join_and_furnish();
+    seal_watch();
+    CHECK_OK(ferry_region_export(ends[1].regions[MAPPED], &blob));
+    const size_t seal_at = seal_find(0, &blob, sizeof(blob));
+    for (size_t i = 0; i < COUNT(owners); i++) {
+        memcpy(&blob, &owners[i], sizeof(owners[i]));
+        seal_watch();
+        CHECK_FAILS(ferry_region_import(ends[0].comm, &blob, &region), FERRY_ERR_ARGUMENT, "damaged");
+        seal_put(0, blob.bytes + seal_at);
+        CHECK_FAILS(ferry_region_import(ends[0].comm, &blob, &region), FERRY_ERR_ARGUMENT, "damaged");
+    }
+    pair_run(ends, end_leave);
+}

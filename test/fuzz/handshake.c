@@ -1,0 +1,108 @@
+/* Both ends of the handshake. Without the key nobody gets in, and with it only a rank of the job. */
+#include <string.h>
+
+#include "core/bootstrap/mesh.h"
+#include "test/fuzz/fuzz.h"
+
+enum { SIZE = 3 };
+
+static const struct ferry_token key = {{0x8f3a1c77d2e4b605, 0x41d9e0b3a6c85f27}};
+static const struct ferry_token listeners_secret = {{0x27c4f19e5b8d03a6, 0xd06b2e97c1f3a458}};
+static const struct ferry_token guests_secret = {{0xb5e8273f90a1d64c, 0x6c1f84d0e37b92a5}};
+
+static uint64_t patience(void)
+{
+    return ferry_deadline(60 * FERRY_SECOND);
+}
+
+static void pour(struct input *input, int fd)
+{
+    char bytes[256];
+    const size_t count = input->left < sizeof(bytes) ? input->left : sizeof(bytes);
+    const bool begins_well = take_byte(input) % 4 > 0;
+    take_bytes(input, bytes, count);
+    if (begins_well)
+        memcpy(bytes, &(struct ferry_greeting){{'F', 'E', 'R', 'Y'}, FERRY_PROTOCOL_VERSION, {{0}}}, 8);
+    ferry_socket_send_all(fd, bytes, count, patience()); /* it may have hung up already */
+    shutdown(fd, SHUT_WR);
+}
+
+static void call_an_impostor(struct input *input, bool as_guest)
+{
+    int fds[2];
+    uint64_t stay = 0;
+    REQUIRE(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds) == 0);
+    pour(input, fds[1]);
+    const int status =
+        as_guest ? ferry_handshake_call_guest(fds[0], guests_secret, &(struct ferry_pass){key, 1, 0},
+                                              patience(), &stay)
+                 : ferry_handshake_call(fds[0], &(struct ferry_identity){1, SIZE, key}, 0, patience());
+    REQUIRE(status == FERRY_ERR_DENIED || status == FERRY_ERR_PEER_GONE);
+    ferry_close(&fds[0]);
+    ferry_close(&fds[1]);
+}
+
+static int count_peers_met(struct ferry_mesh *mesh)
+{
+    int count = 0;
+    pthread_mutex_lock(&mesh->lock);
+    for (int peer = 0; peer < mesh->peer_count; peer++)
+        count += mesh->peers[peer].lines || mesh->peers[peer].gone;
+    pthread_mutex_unlock(&mesh->lock);
+    return count;
+}
+
+/* Returns whether the caller should have got in. */
+static bool visit(struct input *input, int fd, unsigned as)
+{
+    uint64_t stay = 0;
+    if (as == 0) {
+        pour(input, fd);
+        REQUIRE(ferry_socket_receive_all(fd, (char[256]){0}, 256, patience()) == FERRY_ERR_PEER_GONE);
+        return false;
+    }
+    const uint64_t flaws[2] = {take_number(input), take_number(input)};
+    if (as == 1) {
+        const struct ferry_token own = {{guests_secret.word[0] ^ flaws[0], guests_secret.word[1]}};
+        const struct ferry_pass pass = {
+            {{listeners_secret.word[0], listeners_secret.word[1] ^ flaws[1]}}, take_number(input), 0};
+        const int status = ferry_handshake_call_guest(fd, own, &pass, patience(), &stay);
+        REQUIRE(status == (flaws[1] ? FERRY_ERR_DENIED : flaws[0] ? FERRY_AGAIN : FERRY_OK));
+        return status == FERRY_OK;
+    }
+    const int rank = (int)take_number(input);
+    const struct ferry_identity self = {
+        rank, SIZE + (int16_t)flaws[1], {{key.word[0] ^ flaws[0], key.word[1]}}};
+    const int peer = (int)take_number(input);
+    const bool belongs = !flaws[0] && self.size == SIZE && rank >= 0 && rank < SIZE && peer == 0;
+    REQUIRE(ferry_handshake_call(fd, &self, peer, patience()) == (belongs ? FERRY_OK : FERRY_ERR_DENIED));
+    return belongs;
+}
+
+static void call_a_listener(struct input *input, unsigned as)
+{
+    struct ferry_mesh_config config = {
+        .self = {0, SIZE, key}, .listeners = {-1, -1}, .secret = listeners_secret};
+    struct ferry_address address = ferry_address_local(ferry_process_token());
+    struct ferry_mesh *mesh = NULL;
+    int fd = -1;
+    REQUIRE_OK(ferry_socket_listen(&address, &config.listeners[0]));
+    REQUIRE_OK(ferry_mesh_create(&config, &mesh));
+    ferry_mesh_add_guest(mesh, SIZE, address, guests_secret);
+    REQUIRE_OK(ferry_socket_connect(&address, patience(), &fd));
+    const bool belongs = visit(input, fd, as);
+    REQUIRE(count_peers_met(mesh) == belongs);
+    ferry_close(&fd);
+    ferry_mesh_halt(mesh);
+    ferry_mesh_destroy(mesh);
+}
+
+void fuzz(struct input *input)
+{
+    const unsigned part = take_byte(input) % 5;
+    ferry_log_set_level(FERRY_LOG_ERROR);
+    if (part < 3)
+        call_a_listener(input, part);
+    else
+        call_an_impostor(input, part == 3);
+}

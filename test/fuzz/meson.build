@@ -1,0 +1,84 @@
+# Any build knows these, so that clang-tidy does. Only one with clang and a sanitizer makes fuzzers of them.
+has_fuzzers = is_sanitized and cc.get_id() == 'clang'
+
+wrapped = ['connect', 'dlopen', 'getaddrinfo', 'ferry_message_create', 'ferry_token_mac']
+wrapping = []
+foreach name : wrapped
+  wrapping += '-Wl,--wrap=' + name
+endforeach
+
+with_fuzz_headers = {
+  'include_directories': [public_headers, private_headers, project_headers],
+  'implicit_include_directories': false,
+}
+fuzz_rig = declare_dependency(
+  link_with: [
+    static_library(
+      'fuzz-rig',
+      ['fence.c', 'fuzz.c', 'pair.c', 'seal.c'],
+      dependencies: dependencies,
+      build_by_default: false,
+      kwargs: with_fuzz_headers,
+    ),
+    has_verbs ? verbs_double : [],
+  ],
+  link_args: wrapping,
+  dependencies: dependencies,
+)
+
+# Each with its number of inputs in the short run.
+fuzzers = {
+  'blobs': 400,
+  'conversation': 100,
+  'framing': 10000,
+  'handshake': 2000,
+  'requests': 60,
+  'settings': 2000,
+  'triggers': 1000,
+} + (ucx.found() ? {'letters': 30000} : {})
+
+entry = static_library('fuzz-entry', 'entry.c', build_by_default: false, kwargs: with_fuzz_headers)
+programs = []
+if has_fuzzers
+  # The collectives parse nothing, and are slow to compile.
+  instrumented = static_library(
+    'ferry-fuzzed',
+    core_sources,
+    c_args: ['-DFERRY_VERSION=""', '-fsanitize=fuzzer-no-link', '-fsanitize-coverage-ignorelist=' + meson.current_source_dir() / 'unwatched.txt'],
+    dependencies: dependencies,
+    build_by_default: false,
+    kwargs: with_fuzz_headers,
+  )
+endif
+foreach name, runs : fuzzers
+  target = static_library(
+    'fuzz-' + name,
+    name + '.c',
+    dependencies: dependencies,
+    build_by_default: false,
+    kwargs: with_fuzz_headers,
+  )
+  arguments = [name]
+  if has_fuzzers
+    programs += executable(
+      name,
+      link_whole: [entry, target],
+      link_with: instrumented,
+      link_args: '-fsanitize=fuzzer',
+      dependencies: fuzz_rig,
+    )
+    arguments += [programs[-1], runs.to_string()]
+  endif
+  test('fuzz ' + name, find_program('./run'), args: arguments, protocol: 'tap', suite: 'fuzz', timeout: 600)
+endforeach
+alias_target('fuzzers', entry, programs)
+
+if not is_under_tsan
+  test(
+    'findings',
+    executable('findings', 'findings.c', plain_main, dependencies: [fuzz_rig, checks, ferry_internal]),
+    protocol: 'tap',
+    suite: 'cpu',
+    timeout: 600,
+  )
+endif

@@ -1,0 +1,46 @@
+/* Requests and notices of every kind, made up from the input, to a rank that has regions, channels and a
+ * team. */
+#include <string.h>
+
+#include "core/requests.h"
+#include "test/fuzz/pair.h"
+
+enum { PATIENT_MS = 60000, HURRIED_MS = 50, MOST_REQUESTS = 64 };
+
+/* Ids are small numbers, so a body is a row of numbers with a few edits. */
+static void post_request(struct input *input, ferry_comm *from)
+{
+    static uint32_t body[FERRY_MAX_REQUEST / sizeof(uint32_t)];
+    const uint8_t form = take_byte(input);
+    const int kind = take_byte(input) % (FERRY_REQUEST_KINDS + 2) - 1;
+    const size_t bytes = form >= 248 ? take_number(input) % sizeof(body) : ferry_request_bytes(kind);
+    memset(body, 0, sizeof(body));
+    for (size_t i = 0; i < 6 && i * sizeof(body[0]) < bytes; i++)
+        body[i] = (uint32_t)take_number(input);
+    if (form & 2)
+        strcpy((char *)body, way_names[BY_NETWORK]);
+    for (int edits = form / 4 % 4; edits > 0; edits--)
+        apply_edit(take_edit(input), body, bytes);
+    const struct ferry_header header = {form & 1 ? FERRY_MESSAGE_NOTICE : FERRY_MESSAGE_REQUEST, kind, 0,
+                                        bytes};
+    ferry_mesh_post(from->mesh, 0, header, body, -1);
+}
+
+void fuzz(struct input *input)
+{
+    struct end ends[2];
+    const unsigned long holdings = pair_holdings();
+    pair_join(ends, PATIENT_MS);
+    pair_run(ends, end_furnish);
+    for (int rank = 0; rank < 2; rank++)
+        REQUIRE_OK(ferry_outcome_raise(&ends[rank].outcome));
+    for (int i = 0; i < MOST_REQUESTS && input->left > 0; i++)
+        post_request(input, ends[1].comm);
+    /* It still answers, and by then has seen them all. */
+    REQUIRE_OK(ferry_request_end(ends[1].comm, 0, FERRY_REQUEST_CLOSE, 0, FERRY_FOREVER));
+    ferry_clerk_await(ends[0].comm, 1, NULL);
+    pair_hurry(ends, HURRIED_MS);
+    pair_run(ends, end_exercise);
+    pair_run(ends, end_leave);
+    REQUIRE(pair_holdings() == holdings);
+}
