@@ -134,6 +134,9 @@ enum ferry_collective_kind {
     FERRY_BARRIER,
 };
 
+/* NULL after the last. */
+const char *ferry_collective_name(enum ferry_collective_kind kind);
+
 /* Fields that the kind does not use are ignored. */
 typedef struct ferry_collective {
     enum ferry_collective_kind kind;

@@ -1,4 +1,5 @@
 /* The collective calls: each is planned, compared if that is asked for, and launched. */
+#include "base/range.h"
 #include "base/text.h"
 #include "collective/plan.h"
 #include "collective/reach.h"
@@ -46,6 +47,7 @@ static int run(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream
     struct ferry_pins pins = {NULL, 0};
     if (!coll)
         return ferry_fail_null("coll");
+    FERRY_RANGE(coll->comm, ferry_collective_name(call->kind));
     int status = ferry_coll_check(coll);
     if (status == FERRY_OK)
         status = ferry_plan_make(coll, call, &plan);

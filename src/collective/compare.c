@@ -10,13 +10,6 @@ struct statement {
     struct ferry_outcome refusal;
 };
 
-static const char *kind_name(unsigned kind)
-{
-    static const char *const names[] = {"allreduce",  "reduce", "reduce-scatter", "broadcast", "allgather",
-                                        "all-to-all", "gather", "scatter",        "barrier"};
-    return kind <= FERRY_BARRIER ? names[kind] : NULL;
-}
-
 static int differ_in_name(const char *what, int peer, const char *theirs, int rank, const char *ours)
 {
     return ferry_fail(FERRY_ERR_MISMATCH, "rank %d differs in the %s: it has %s, where rank %d has %s", peer,
@@ -36,7 +29,8 @@ int ferry_calls_differ(int peer, struct ferry_signature theirs, int rank, struct
     memcpy(&a, &theirs.form, sizeof(a));
     memcpy(&b, &ours.form, sizeof(b));
     if (a.kind != b.kind)
-        return differ_in_name("collective", peer, kind_name(a.kind), rank, kind_name(b.kind));
+        return differ_in_name("collective", peer, ferry_collective_name(a.kind), rank,
+                              ferry_collective_name(b.kind));
     if (theirs.count != ours.count)
         return differ_in_number("count", peer, theirs.count, rank, ours.count);
     if (a.type != b.type)

@@ -2,6 +2,7 @@
 #include <assert.h>
 #include <stdlib.h>
 
+#include "base/range.h"
 #include "collective/reach.h"
 #include "device/memory.h"
 
@@ -143,6 +144,7 @@ static int check_transfers(const ferry_coll *coll, const ferry_transfer *transfe
 int ferry_coll_exchange(ferry_coll *coll, const ferry_transfer *transfers, size_t count,
                         ferry_cuda_stream stream)
 {
+    FERRY_RANGE(coll ? coll->comm : NULL, "sends and receives");
     struct ferry_pins pins = {NULL, 0};
     int status = ferry_coll_check(coll);
     if (status == FERRY_OK)

@@ -1,4 +1,4 @@
-/* The names of types, reductions and algorithms. */
+/* The names of types, reductions, algorithms and calls. */
 #include <ferry/collective.h>
 #include <ferry/detail/number.h>
 
@@ -21,6 +21,13 @@ const char *ferry_algorithm_name(enum ferry_algorithm algorithm)
 {
     static const char *const names[] = {"auto", "one-shot", "two-shot", "multicast", "hierarchical"};
     return NAME_OF(names, algorithm);
+}
+
+const char *ferry_collective_name(enum ferry_collective_kind kind)
+{
+    static const char *const names[] = {"allreduce",  "reduce", "reduce-scatter", "broadcast", "allgather",
+                                        "all-to-all", "gather", "scatter",        "barrier"};
+    return NAME_OF(names, kind);
 }
 
 size_t ferry_datatype_bytes(enum ferry_datatype type)

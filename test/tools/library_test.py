@@ -64,6 +64,7 @@ def test_each_header_compiles_alone_as_c_and_cpp():
         "stream.h",
         "team.h",
         "collective.h",
+        "observe.h",
         "types.h",
     ):
         for compiler in (("cc", "-x", "c", "-std=c11"), ("c++", "-x", "c++", "-std=c++11")):
@@ -90,6 +91,19 @@ def test_the_docs_have_every_setting_and_status():
         )
     statuses = re.findall(r"(FERRY_ERR_\w+) =", (HEADERS / "types.h").read_text())
     assert statuses and all(status in (SOURCE / "docs/api.md").read_text() for status in statuses)
+
+
+def test_troubleshooting_has_every_status_and_quotes_only_what_the_library_says():
+    page = (SOURCE / "docs/troubleshooting.md").read_text()
+    statuses = re.findall(r"(FERRY_ERR_\w+) =", (HEADERS / "types.h").read_text())
+    assert [status for status in statuses if f"### `{status}`" not in page] == []
+    code = "".join(path.read_text() for path in (SOURCE / "src").rglob("*.[ch]"))
+    said = re.sub(r'"\s+"', "", code)
+    quotes = [
+        quote for cell in re.findall(r"^\| (`.*?) \|", page, re.MULTILINE) for quote in cell.split("`")[1::2]
+    ]
+    assert len(quotes) > 50
+    assert [quote for quote in quotes if not re.search(re.escape(quote).replace("…", "%."), said)] == []
 
 
 main(globals())

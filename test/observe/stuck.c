@@ -1,0 +1,33 @@
+/* A report on a driver that is stuck, on the driver's double. */
+#include "test/double/double.h"
+#include "test/observe/watch.h"
+
+static void (*hold)(bool);
+
+static void get_stuck(struct rank *rank)
+{
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer data = share_data(rank, 2000);
+    WATCH(rank->id == 0 ? "hang report of rank 0" : "look at rank 0",
+          hold == double_hold_calls
+              ? "its proxy is stuck in the driver, which has not returned from a call for "
+              : "its proxy is stuck in the driver, which has not run a copy for ",
+          "carried 1000 bytes, 1 signal; completed nothing");
+    if (rank->id == 0) {
+        hold(true);
+        CHECK_OK(DO(channel, PUT_SIGNAL, data.ref, data.ref, 1000, 0, 1000));
+        await_cue(2);
+        hold(false);
+    } else {
+        CHECK_OK(DO(channel, WAIT, .value = 1));
+    }
+    watch_finish(&watch);
+}
+
+TEST(a_report_tells_a_call_that_is_blocked_from_a_copy_that_is_not_run)
+{
+    hold = double_hold_calls;
+    run_on_stage(2, NULL, get_stuck);
+    hold = double_hold_streams;
+    run_on_stage(2, NULL, get_stuck);
+}
