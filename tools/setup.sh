@@ -32,6 +32,7 @@ soft_roce_packages=()
 )
 
 # For the fuzzers.
+# shellcheck disable=SC2034 # the scripts that source this use it
 fuzz_packages=("clang-14:command -v clang-14" "libclang-rt-14-dev:has_libfuzzer")
 
 has_libfuzzer() {
