@@ -256,10 +256,14 @@ static void wait_in_collectives(struct rank *rank)
     stream_destroy(&stream);
 }
 
-TEST(a_report_names_the_rank_that_a_collective_lacks_within_and_between_islands)
+TEST(a_report_names_the_rank_that_a_collective_lacks)
+{
+    run_on_stage(3, NULL, wait_in_collectives);
+}
+
+TEST(a_report_names_the_rank_that_a_collective_between_islands_lacks)
 {
     ferry_options options = suite_options();
-    run_on_stage(3, &options, wait_in_collectives);
     options.island_size = 1;
     run_on_stage(3, &options, wait_in_collectives);
 }

@@ -24,10 +24,14 @@ static void get_stuck(struct rank *rank)
     watch_finish(&watch);
 }
 
-TEST(a_report_tells_a_call_that_is_blocked_from_a_copy_that_is_not_run)
+TEST(a_report_names_a_call_that_the_driver_blocks)
 {
     hold = double_hold_calls;
     run_on_stage(2, NULL, get_stuck);
+}
+
+TEST(a_report_names_a_copy_that_the_driver_does_not_run)
+{
     hold = double_hold_streams;
     run_on_stage(2, NULL, get_stuck);
 }
