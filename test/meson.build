@@ -18,6 +18,7 @@ if has_verbs
   subdir('verbs')
 endif
 subdir('collective')
+subdir('observe')
 subdir('startup')
 if not is_under_tsan
   subdir('faults')

@@ -52,6 +52,19 @@ static void *do_ordinary_thing(void *unused)
     return unused;
 }
 
+static bool reports_stuck_driver(ferry_comm *comm, const struct ordeal *ordeal)
+{
+    bool is_reported = false;
+    while (!ferry_far_acquire(&ordeal->over)) {
+        char *text = NULL;
+        CHECK_OK(ferry_hang_report(comm, &text));
+        is_reported |= strstr(text, "its proxy is stuck in the driver") != NULL;
+        free(text);
+        test_sleep_ms(10);
+    }
+    return is_reported;
+}
+
 static void judge(const struct ordeal *ordeal, ferry_channel *channel, const unsigned char *data)
 {
     printf("# context %s, %s, %d bytes, %s: %s\n", cell.context,
@@ -89,9 +102,11 @@ static void undergo(struct rank *rank)
     CHECK(pthread_create(&application, NULL, do_ordinary_thing, NULL) == 0);
     test_sleep_ms(100);
     ferry_far_store(&arguments.ordeal->go, 1);
+    const bool is_reported = reports_stuck_driver(rank->comm, arguments.ordeal);
     CHECK(pthread_join(application, NULL) == 0);
     CHECK_CUDA(cudaStreamSynchronize(stream));
     judge(arguments.ordeal, channel, data.base);
+    CHECK(is_reported || arguments.ordeal->status == FERRY_OK);
 
     /* Once the kernel is gone, all is well again. */
     channel = open_to(rank, 0);
