@@ -1,7 +1,8 @@
 #include "transport/ucx/wire.h"
 
-#include <stdlib.h>
 #include <string.h>
+
+#include "base/shortage.h"
 
 static void note_failure(struct ferry_ucx_wire *wire, int status)
 {
@@ -107,7 +108,7 @@ static void end(struct ferry_ucx_chore *chore)
     struct ferry_ucx_wire *wire = FERRY_UCX_OWNER(chore, struct ferry_ucx_wire, ending);
     if (wire->endpoint)
         close_endpoint(wire);
-    free(wire);
+    ferry_reserve_free(wire);
 }
 
 static struct ferry_ucx_wire *find(const struct ferry_ucx_worker *worker, const void *address, size_t bytes)
@@ -122,9 +123,11 @@ static struct ferry_ucx_wire *find(const struct ferry_ucx_worker *worker, const 
 static struct ferry_ucx_wire *add(struct ferry_ucx_worker *worker, int peer, const void *address,
                                   size_t bytes)
 {
-    struct ferry_ucx_wire *wire = calloc(1, sizeof(*wire) + bytes);
+    /* If only one of two ranks has had an endpoint, UCX 1.13 can fail an assertion over their next ones. */
+    struct ferry_ucx_wire *wire = ferry_reserve_alloc(sizeof(*wire) + bytes);
     if (!wire)
         return NULL;
+    memset(wire, 0, sizeof(*wire));
     wire->worker = worker;
     wire->peer = peer;
     wire->address_bytes = bytes;
