@@ -120,6 +120,8 @@ static void arm(struct rank *rank, bool is_armed)
 static void next_pass(struct rank *rank)
 {
     rank->pass++;
+    if (rank->id == 0)
+        fprintf(stderr, "pass %u begins\n", rank->pass);
     rank->has_failed = false;
 }
 
