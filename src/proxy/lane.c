@@ -100,7 +100,8 @@ static bool drain(struct ferry_lane *lane, int index)
             followers += ferry_run_take(lane, ring);
     }
     if (taken == 0 && ring->tail == tail) {
-        observer->is_in_batch = false;
+        if (observer->observations)
+            ferry_observe_no_batch(observer);
         return false;
     }
     observer->counters.triggers += taken + followers;

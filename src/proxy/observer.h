@@ -9,14 +9,28 @@
 #include "base/journal.h"
 #include "proxy/tables.h"
 
-/* A batch, or what a channel has completed since its last event. */
+/* A signal that has skipped the queue. So short, because those are bound by the proxy's stores. */
+struct ferry_quick_signal {
+    uint32_t tag;
+    uint16_t peer, count; /* 0 for none */
+};
+
+enum { FERRY_QUICK_SIGNALS = 4 };
+
+/* A batch, what a channel has completed since its last event, or a few quick signals. */
 struct ferry_event {
-    uint64_t begin_ns, end_ns;
-    uint64_t bytes;
-    uint32_t channel; /* 0 for a batch */
-    uint32_t count;   /* of signals, or of a batch's triggers; it saturates */
-    uint32_t tag;     /* the channel's, or the index of the batch's ring */
-    uint16_t peer, tickets;
+    uint64_t begin_ns : 63;
+    uint64_t is_quick : 1;
+    union {
+        struct {
+            uint64_t end_ns, bytes;
+            uint32_t channel; /* 0 for a batch */
+            uint32_t count;   /* of signals, or of a batch's triggers; it saturates */
+            uint32_t tag;     /* the channel's, or the index of the batch's ring */
+            uint16_t peer, tickets;
+        };
+        struct ferry_quick_signal quick[FERRY_QUICK_SIGNALS];
+    };
 };
 
 struct ferry_observer {
@@ -24,11 +38,15 @@ struct ferry_observer {
     bool is_in_batch;
     uint64_t now_ns, batch_ns;
     uint64_t since_ns; /* when the observations last changed */
+    struct ferry_quick_signal *next_quick,
+        *quick_end; /* the room in the last event, while a batch is taken in */
     ferry_counters counters;
     struct ferry_journal events;
 };
 
+/* A trigger has come. The second follows if it could not be taken whole. */
 void ferry_observe_arrival(struct ferry_observer *observer);
+void ferry_observe_no_batch(struct ferry_observer *observer);
 
 /* The batch has been taken in, and is carried between these two. */
 void ferry_observe_carrying(const struct ferry_observer *observer);
@@ -39,31 +57,21 @@ void ferry_observe_turn(struct ferry_observer *observer, struct ferry_proxy_chan
 void ferry_observe_progress(struct ferry_observer *observer, struct ferry_proxy_channel *channel,
                             const ferry_amounts *before);
 
-static inline void ferry_observer_record(struct ferry_observer *observer,
-                                         const struct ferry_proxy_channel *channel, uint64_t begin_ns,
-                                         ferry_amounts amounts)
-{
-    if (observer->observations & FERRY_OBSERVE_COUNTERS)
-        ferry_amounts_add(&observer->counters.completed, amounts);
-    if (observer->observations & FERRY_OBSERVE_TRACE)
-        *FERRY_JOURNAL_NEXT(&observer->events, struct ferry_event) =
-            (struct ferry_event){begin_ns,
-                                 observer->now_ns,
-                                 amounts.bytes,
-                                 channel->entry.id,
-                                 (uint32_t)ferry_saturate(amounts.signals, 32),
-                                 channel->tag,
-                                 (uint16_t)channel->peer,
-                                 (uint16_t)amounts.tickets};
-}
+/* For the next one, where the last event has no room for them. */
+void ferry_observe_signals_anew(struct ferry_observer *observer, const struct ferry_proxy_channel *channel,
+                                uint64_t count);
 
 /* Signals that have skipped the queue. */
 static inline void ferry_observe_signals(struct ferry_observer *observer,
                                          const struct ferry_proxy_channel *channel, uint64_t count)
 {
-    if (!observer->is_in_batch)
-        observer->now_ns = ferry_now_ns();
-    ferry_observer_record(observer, channel, observer->now_ns, (ferry_amounts){count, 0, 0});
+    if (observer->observations & FERRY_OBSERVE_COUNTERS)
+        observer->counters.completed.signals += count;
+    if (observer->next_quick != observer->quick_end && count <= UINT16_MAX)
+        *observer->next_quick++ =
+            (struct ferry_quick_signal){channel->tag, (uint16_t)channel->peer, (uint16_t)count};
+    else if (observer->observations & FERRY_OBSERVE_TRACE)
+        ferry_observe_signals_anew(observer, channel, count);
 }
 
 #endif

@@ -98,7 +98,9 @@ static inline void ferry_ring_pop(struct ferry_ring *ring)
     const uint64_t ahead = (ring->tail + FERRY_PREFETCH_SLOTS) & (((uint64_t)1 << ring->fifo.shift) - 1);
     __builtin_prefetch(&ring->far->slots[ahead]);
     ring->collected = 0;
-    ring->parts_taken = 0;
+    /* Signals on many channels are bound by their stores. */
+    if (ring->parts_taken != 0)
+        ring->parts_taken = 0;
 }
 
 /*

@@ -163,7 +163,7 @@ TEST_RANKS(a_silent_peer_holds_up_no_set_up_with_others, 2)
     if (rank->id == 1) {
         pthread_barrier_t gate;
         ferry_handler handler;
-        ferry_ticket ticket;
+        ferry_ticket ticket = {0};
         const ferry_port port = ferry_channel_port(open_with(rank, 1, on_host));
         pthread_barrier_init(&gate, NULL, 2);
         CHECK_OK(ferry_handler_add(rank->comm, dawdle, &gate, &handler));

@@ -89,6 +89,38 @@ TEST(a_trace_has_each_ranks_work_once_from_while_it_was_on)
     remove_folder();
 }
 
+enum { CHANNELS = 7 };
+
+static void signal_on_many_channels(struct rank *rank)
+{
+    ferry_channel *channels[CHANNELS];
+    CHECK_OK(DO(open_to(rank, 0), FLUSH)); /* in the very first batch, no signal skips the queue */
+    CHECK_OK(ferry_observe(rank->comm, FERRY_OBSERVE_TRACE | FERRY_OBSERVE_COUNTERS));
+    CHECK_OK(ferry_proxy_stop(rank->comm));
+    for (uint32_t tag = 0; tag < CHANNELS; tag++) {
+        channels[tag] = open_with(rank, 0, (ferry_channel_options){.tag = tag});
+        CHECK_OK(DO(channels[tag], SIGNAL));
+        CHECK_OK(DO(channels[tag], SIGNAL));
+    }
+    CHECK_OK(ferry_proxy_start(rank->comm));
+    for (uint32_t tag = 0; tag < CHANNELS; tag++)
+        CHECK_OK(DO(channels[tag], FLUSH));
+    ferry_counters counters;
+    CHECK_OK(ferry_counters_query(rank->comm, &counters));
+    CHECK_EQUAL(counters.completed.signals, 2 * CHANNELS);
+    CHECK_OK(ferry_trace_write(rank->comm, path));
+}
+
+TEST(a_trace_has_every_signal_of_a_batch_on_many_channels)
+{
+    make_folder();
+    run_ranks(1, NULL, signal_on_many_channels);
+    CHECK_EQUAL(find(0, "\"X\"", "\"signals\":").sum, 2 * CHANNELS);
+    if (strcmp(suite.transport, "unruly") != 0 && !suite.is_network)
+        CHECK_EQUAL(find(0, "\"X\"", "\"tag\":").sum, CHANNELS * (CHANNELS - 1) / 2);
+    remove_folder();
+}
+
 static void overflow(struct rank *rank)
 {
     ferry_channel *channel = open_to(rank, 0);

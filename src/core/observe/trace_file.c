@@ -19,9 +19,9 @@
 #define LOCK_PATIENCE_NS (60 * FERRY_SECOND)
 
 /* Tracks are numbered clear of the threads' own ids. */
-enum { LANE_TRACKS = 1 << 27, CHANNEL_TRACKS = 1 << 28 };
+enum { LANE_TRACKS = 1 << 26, PEER_TRACKS = 1 << 27, CHANNEL_TRACKS = 1 << 28 };
 
-enum { LONGEST_LINE = 1024, NAMED_CHANNELS = 4096 };
+enum { LONGEST_LINE = 1024, NAMED_TRACKS = 4096 };
 
 /* ---- Opening ---- */
 
@@ -95,7 +95,7 @@ struct writer {
     FILE *file;
     const struct ferry_trace *trace;
     int process;
-    uint32_t named[NAMED_CHANNELS]; /* the channels whose tracks have been named lately */
+    uint32_t named[NAMED_TRACKS]; /* lately */
 };
 
 /* A name may have been cut in the middle of a character, or be in any encoding. */
@@ -133,14 +133,36 @@ static void begin_span(const struct writer *writer, uint32_t track, const char *
     fputc('"', writer->file);
 }
 
+static bool needs_name(struct writer *writer, uint32_t track)
+{
+    uint32_t *named = &writer->named[(track + track / PEER_TRACKS * NAMED_TRACKS / 2) % NAMED_TRACKS];
+    const bool is_new = *named != track;
+    *named = track;
+    return is_new;
+}
+
+static void write_quick_signals(struct writer *writer, const struct ferry_event *event)
+{
+    for (const struct ferry_quick_signal *signal = event->quick; signal < event->quick + FERRY_QUICK_SIGNALS;
+         signal++) {
+        char name[64];
+        if (signal->count == 0)
+            continue;
+        if (needs_name(writer, PEER_TRACKS + signal->peer)) {
+            snprintf(name, sizeof(name), "bare signals to rank %u", signal->peer);
+            name_track(writer, "thread", PEER_TRACKS + signal->peer, name);
+        }
+        begin_span(writer, PEER_TRACKS + signal->peer, "signal", event->begin_ns, event->begin_ns);
+        fprintf(writer->file, ",\"args\":{\"tag\":%u,\"signals\":%u}},\n", signal->tag, signal->count);
+    }
+}
+
 static void write_progress(struct writer *writer, const struct ferry_event *event)
 {
-    uint32_t *named = &writer->named[event->channel % NAMED_CHANNELS];
-    if (*named != event->channel) {
+    if (needs_name(writer, CHANNEL_TRACKS + event->channel)) {
         char name[64];
         snprintf(name, sizeof(name), "to rank %u, tag %u", event->peer, event->tag);
         name_track(writer, "thread", CHANNEL_TRACKS + event->channel, name);
-        *named = event->channel;
     }
     begin_span(writer, CHANNEL_TRACKS + event->channel,
                event->bytes > 0   ? (event->count > 0 ? "transfer and signal" : "transfer")
@@ -149,6 +171,13 @@ static void write_progress(struct writer *writer, const struct ferry_event *even
                event->begin_ns, event->end_ns);
     fprintf(writer->file, ",\"args\":{\"bytes\":%" PRIu64 ",\"signals\":%u,\"tickets\":%u}},\n", event->bytes,
             event->count, event->tickets);
+}
+
+static void write_batch(const struct writer *writer, uint32_t lane, const struct ferry_event *event)
+{
+    begin_span(writer, LANE_TRACKS + lane, event->tag ? "batch from kernels" : "batch from the host",
+               event->begin_ns, event->end_ns);
+    fprintf(writer->file, ",\"args\":{\"triggers\":%u}},\n", event->count);
 }
 
 static void write_lane(struct writer *writer, uint32_t lane)
@@ -164,13 +193,12 @@ static void write_lane(struct writer *writer, uint32_t lane)
                        event->begin_ns);
             fprintf(writer->file, ",\"args\":{\"events\":%" PRIu64 "}},\n", number);
         }
-        if (event->channel != 0) {
+        if (event->is_quick)
+            write_quick_signals(writer, event);
+        else if (event->channel != 0)
             write_progress(writer, event);
-            continue;
-        }
-        begin_span(writer, LANE_TRACKS + lane, event->tag ? "batch from kernels" : "batch from the host",
-                   event->begin_ns, event->end_ns);
-        fprintf(writer->file, ",\"args\":{\"triggers\":%u}},\n", event->count);
+        else
+            write_batch(writer, lane, event);
     }
 }
 
