@@ -42,7 +42,7 @@ struct plan {
     struct site sites[MOST_SITES];
 };
 
-void injector_follow(struct plan *plan);
+void injector_follow(struct plan *shared);
 void injector_arm(bool is_armed);
 
 /* A thread that the library starts inherits it. The victim clears it around driver calls of its own. */
