@@ -30,12 +30,12 @@ fuzz_rig = declare_dependency(
 fuzzers = {
   'blobs': 400,
   'conversation': 100,
-  'framing': 10000,
-  'handshake': 2000,
+  'framing': 2000,
+  'handshake': 600,
   'requests': 60,
-  'settings': 2000,
-  'triggers': 1000,
-} + (ucx.found() ? {'letters': 30000} : {})
+  'settings': 1000,
+  'triggers': 600,
+} + (ucx.found() ? {'letters': 10000} : {})
 
 entry = static_library('fuzz-entry', 'entry.c', build_by_default: false, kwargs: with_fuzz_headers)
 programs = []

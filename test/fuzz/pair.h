@@ -32,7 +32,7 @@ struct end {
 typedef void pair_tamper_fn(struct ferry_message **message, int asked);
 
 /* NULL for none. */
-void pair_tamper(pair_tamper_fn *tamper);
+void pair_tamper(pair_tamper_fn *function);
 
 /* For tampering: the same message with more or fewer bytes. */
 void pair_resize(struct ferry_message **message, size_t bytes);

@@ -18,7 +18,7 @@ static void post_request(struct input *input, ferry_comm *from)
     for (size_t i = 0; i < 6 && i * sizeof(body[0]) < bytes; i++)
         body[i] = (uint32_t)take_number(input);
     if (form & 2)
-        strcpy((char *)body, way_names[BY_NETWORK]);
+        memcpy(body, way_names[BY_NETWORK], strlen(way_names[BY_NETWORK]) + 1);
     for (int edits = form / 4 % 4; edits > 0; edits--)
         apply_edit(take_edit(input), body, bytes);
     const struct ferry_header header = {form & 1 ? FERRY_MESSAGE_NOTICE : FERRY_MESSAGE_REQUEST, kind, 0,
