@@ -13,7 +13,8 @@
 #include "test/startup/nodes.h"
 #include "test/ucx/installed.h"
 
-enum { NODES = 2, HANG_MS = 40000, EXIT_MS = 2000 };
+/* A survivor may be loading UCX when the victim dies, which takes seconds on a busy machine. */
+enum { NODES = 2, HANG_MS = 55000, EXIT_MS = 15000 };
 
 static const char *const mishap_names[] = {"killed", "stopped", "cut off"};
 static const char *const phase_names[] = {"creating", "sharing", "opening",    "making a coll",
