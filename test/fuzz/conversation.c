@@ -1,7 +1,7 @@
 /*
- * Two ranks start, set up, transfer, split and leave, and the input changes their messages on the way:
- * requests, replies, votes and the records of start-up. Calls may fail, but must return, and leave nothing
- * behind.
+ * Two ranks start, set up, transfer, inquire, split and leave, and the input changes their messages on the
+ * way: requests, replies, votes and the records of start-up. Calls may fail, but must return, and leave
+ * nothing behind.
  */
 #include "test/fuzz/pair.h"
 
@@ -51,14 +51,17 @@ void fuzz(struct input *input)
     const uint8_t first = take_byte(input);
     const bool is_at_start = first >= 224;
     const bool is_at_split = !is_at_start && first >= 200;
+    const bool is_at_inquiry = first >= 168 && first < 200;
     script = input;
-    to_pass = first % (is_at_start ? 8 : is_at_split ? 24 : MESSAGES);
+    to_pass = first % (is_at_start ? 8 : is_at_split || is_at_inquiry ? 24 : MESSAGES);
     pair_tamper(is_at_start ? tamper : NULL);
     pair_join(ends, is_at_start ? HURRIED_MS : PATIENT_MS);
     pair_hurry(ends, HURRIED_MS);
     pair_tamper(tamper);
     if (is_at_split) {
         pair_run(ends, end_split);
+    } else if (is_at_inquiry) {
+        pair_run(ends, end_inquire);
     } else {
         pair_run(ends, end_furnish);
         pair_run(ends, end_exercise);

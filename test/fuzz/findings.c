@@ -32,6 +32,7 @@ TEST(the_fuzzers_conversation_succeeds_when_it_is_left_alone)
 {
     join_and_furnish();
     pair_run(ends, end_exercise);
+    pair_run(ends, end_inquire);
     pair_run(ends, end_split);
     pair_run(ends, end_leave);
     for (int rank = 0; rank < 2; rank++)

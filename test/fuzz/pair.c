@@ -8,6 +8,9 @@
 #include <ferry/multicast.h>
 #include <ferry/team.h>
 
+#include "core/observe/inquiry.h"
+#include "core/observe/trace.h"
+
 #ifdef FERRY_HAS_VERBS
 #include "test/verbs/double/double.h"
 
@@ -206,6 +209,18 @@ void end_exercise(struct end *end)
     }
     if (end->comm)
         went_well_together(end, ferry_barrier(end->comm));
+}
+
+void end_inquire(struct end *end)
+{
+    struct ferry_rank_wait wait = {.peer = 1 - end->rank, .kind = FERRY_AWAITS_MESSAGE};
+    char text[4096];
+    FILE *out = fmemopen(text, sizeof(text), "w");
+    REQUIRE(out);
+    for (int i = 0; i < 8; i++)
+        ferry_inquire(end->comm, &(struct ferry_survey){.waits = &wait, .wait_count = 1}, out);
+    fclose(out);
+    ferry_clock_take_fix(end->comm);
 }
 
 void end_split(struct end *end)

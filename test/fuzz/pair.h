@@ -52,6 +52,7 @@ unsigned long pair_holdings(void);
 /* Steps for pair_run(), which go on after failures as far as they can. */
 void end_furnish(struct end *end);  /* regions, channels and a team */
 void end_exercise(struct end *end); /* the last bytes of all that it can reach */
+void end_inquire(struct end *end);  /* as for a hang report and a trace */
 void end_split(struct end *end);
 void end_leave(struct end *end);
 
