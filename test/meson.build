@@ -19,6 +19,7 @@ if has_verbs
 endif
 subdir('collective')
 subdir('observe')
+subdir('nccl')
 subdir('startup')
 if not is_under_tsan
   subdir('faults')

@@ -1,0 +1,198 @@
+/* Starting, splitting, shrinking and ending communicators, and ranks that leave. */
+#include <pthread.h>
+#include <unistd.h>
+
+#include "test/nccl/rig.h"
+
+static ncclConfig_t *non_blocking(void)
+{
+    static ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    return &config;
+}
+
+TEST_RANKS(a_non_blocking_communicator_starts_splits_and_ends_in_the_background, 2, false)
+{
+    ncclResult_t state = ncclSuccess;
+    ncclComm_t child = NULL;
+    int count = 0;
+    if (rank->id == 1)
+        meet(rank);
+    NCCL_GIVES(ncclCommInitRankConfig(&rank->comm, 2, rank->unique_id, rank->id, non_blocking()),
+               ncclInProgress, NULL);
+    if (rank->id == 0) {
+        NCCL_OK(ncclCommGetAsyncError(rank->comm, &state));
+        CHECK_EQUAL(state, ncclInProgress);
+        NCCL_GIVES(ncclCommCount(rank->comm, &count), ncclInvalidArgument, "has not started yet");
+        meet(rank);
+    }
+    NCCL_OK(async_result_after(rank->comm, ncclInProgress));
+    exercise(rank, rank->comm, rank->id, 2);
+
+    NCCL_OK(ncclGroupStart());
+    NCCL_OK(ncclCommSplit(rank->comm, 0, -rank->id, &child, NULL));
+    NCCL_GIVES(ncclGroupEnd(), ncclInProgress, NULL);
+    NCCL_OK(async_result_after(rank->comm, ncclInProgress));
+    exercise(rank, child, 1 - rank->id, 2);
+
+    if (rank->id == 1)
+        meet(rank);
+    NCCL_GIVES(ncclCommFinalize(child), ncclInProgress, NULL);
+    if (rank->id == 0) {
+        NCCL_OK(ncclCommGetAsyncError(child, &state));
+        CHECK_EQUAL(state, ncclInProgress);
+        meet(rank);
+    }
+    NCCL_OK(async_result_after(child, ncclInProgress));
+    NCCL_GIVES(ncclCommFinalize(child), ncclInvalidArgument, "was finalized");
+    NCCL_OK(ncclCommDestroy(child));
+    NCCL_GIVES(ncclCommDestroy(child), ncclInvalidArgument, "was destroyed");
+}
+
+/* Rank 2 never comes. */
+TEST_RANKS(an_abort_ends_a_start_on_the_ranks_that_have_come, 2, false)
+{
+    NCCL_GIVES(ncclCommInitRankConfig(&rank->comm, 3, rank->unique_id, rank->id, non_blocking()),
+               ncclInProgress, NULL);
+    meet(rank);
+    if (rank->id == 0) {
+        test_sleep_ms(300);
+        NCCL_OK(ncclCommAbort(rank->comm));
+        rank->comm = NULL;
+    } else {
+        NCCL_GIVES(async_result_after(rank->comm, ncclInProgress), ncclRemoteError, NULL);
+    }
+}
+
+TEST_RANKS(a_refused_rank_fails_its_groups_other_starts, 1, false)
+{
+    ncclComm_t comms[2];
+    NCCL_OK(ncclGroupStart());
+    NCCL_OK(ncclCommInitRank(&comms[0], 2, rank->unique_id, 0));
+    NCCL_GIVES(ncclCommInitRank(&comms[1], 2, rank->unique_id, 2), ncclInvalidArgument, "rank is 2");
+    NCCL_GIVES(ncclGroupEnd(), ncclInvalidArgument, "rank is 2");
+    CHECK(!comms[0] && !comms[1]);
+}
+
+TEST_RANKS(a_scalable_start_takes_several_ids, 2, false)
+{
+    ncclUniqueId ids[2] = {rank->unique_id};
+    NCCL_OK(ncclGetUniqueId(&ids[1]));
+    NCCL_OK(ncclCommInitRankScalable(&rank->comm, 2, rank->id, 2, ids, NULL));
+    exercise(rank, rank->comm, rank->id, 2);
+}
+
+TEST_RANKS(splits_go_by_colour_and_key_and_outlive_their_parent, 4, true)
+{
+    ncclComm_t pair = NULL, most = rank->comm;
+    NCCL_OK(ncclGroupStart());
+    NCCL_OK(ncclCommSplit(rank->comm, rank->id % 2, -rank->id, &pair, NULL));
+    NCCL_OK(ncclCommSplit(rank->comm, rank->id == 0 ? NCCL_SPLIT_NOCOLOR : 9, 0, &most,
+                          &(ncclConfig_t)NCCL_CONFIG_INITIALIZER));
+    NCCL_OK(ncclGroupEnd());
+    NCCL_OK(ncclCommFinalize(rank->comm));
+    exercise(rank, pair, 1 - rank->id / 2, 2);
+    CHECK_EQUAL(most == NULL, rank->id == 0);
+    if (most)
+        exercise(rank, most, rank->id - 1, 3);
+    NCCL_OK(ncclCommDestroy(pair));
+    NCCL_OK(ncclCommDestroy(most));
+}
+
+TEST_RANKS(a_shrink_leaves_the_parent_working, 3, true)
+{
+    ncclComm_t child = NULL;
+    if (rank->id > 0) {
+        NCCL_OK(ncclCommShrink(rank->comm, (int[]){0}, 1, &child, NULL, 0));
+        exercise(rank, child, rank->id - 1, 2);
+    }
+    exercise(rank, rank->comm, rank->id, 3);
+    NCCL_OK(ncclCommDestroy(child));
+}
+
+static void lose_a_rank(struct rank *rank)
+{
+    ncclComm_t child = NULL;
+    int *data = series(rank, FEW, 0, 0);
+    exercise(rank, rank->comm, rank->id, 3);
+    meet(rank);
+    if (rank->id == 1)
+        _exit(0);
+    NCCL_GIVES(async_result_after(rank->comm, ncclSuccess), ncclRemoteError, "rank ");
+    NCCL_GIVES(ncclBcast(data, FEW, ncclInt32, 0, rank->comm, rank->stream.handle), ncclRemoteError,
+               "ncclBcast");
+    NCCL_OK(ncclCommShrink(rank->comm, (int[]){1}, 1, &child, NULL, NCCL_SHRINK_ABORT));
+    NCCL_OK(ncclCommAbort(rank->comm));
+    rank->comm = child;
+    exercise(rank, child, rank->id / 2, 2);
+}
+
+TEST(an_exit_shows_while_no_call_runs_and_the_survivors_shrink)
+{
+    run_ranks(3, true, lose_a_rank);
+    setenv("FERRY_ISLAND_SIZE", "1", true);
+    run_ranks(3, true, lose_a_rank);
+}
+
+static void *abort_soon(void *comm)
+{
+    test_sleep_ms(100);
+    NCCL_OK(ncclCommAbort(comm));
+    return NULL;
+}
+
+/* Rank 2 makes no call. */
+TEST_RANKS(a_watchdogs_abort_ends_a_call_here_and_on_the_peers, 3, true)
+{
+    pthread_t watchdog;
+    int *data = series(rank, FEW, 0, 0);
+    meet(rank);
+    if (rank->id == 0) {
+        CHECK_EQUAL(pthread_create(&watchdog, NULL, abort_soon, rank->comm), 0);
+        const ncclResult_t result =
+            ncclAllReduce(data, data, FEW, ncclInt32, ncclSum, rank->comm, rank->stream.handle);
+        CHECK(on_gpu || result != ncclSuccess);
+        stream_finish(&rank->stream);
+        pthread_join(watchdog, NULL);
+        rank->comm = NULL;
+    } else if (rank->id == 1) {
+        NCCL_GIVES(outcome_of(rank, ncclAllReduce(data, data, FEW, ncclInt32, ncclSum, rank->comm,
+                                                  rank->stream.handle)),
+                   ncclRemoteError, "rank 0");
+    } else {
+        NCCL_GIVES(async_result_after(rank->comm, ncclSuccess), ncclRemoteError, "rank 0");
+    }
+}
+
+TEST_RANKS(a_revoked_communicator_takes_no_call_but_splits, 2, true)
+{
+    ncclComm_t child = NULL;
+    int *data = series(rank, FEW, 0, 0);
+    meet(rank);
+    if (on_gpu && rank->id == 0)
+        NCCL_OK(ncclRecv(data, FEW, ncclInt32, 1, rank->comm, rank->stream.handle));
+    meet(rank);
+    NCCL_OK(ncclCommRevoke(rank->comm, 0));
+    NCCL_OK(outcome_of(rank, ncclSuccess));
+    NCCL_GIVES(ncclBcast(data, FEW, ncclInt32, 0, rank->comm, rank->stream.handle), ncclInvalidUsage,
+               "revoked");
+    NCCL_GIVES(ncclCommFinalize(rank->comm), ncclInvalidUsage, "revoked");
+    NCCL_OK(ncclCommSplit(rank->comm, 0, 0, &child, NULL));
+    exercise(rank, child, rank->id, 2);
+    NCCL_OK(ncclCommDestroy(child));
+}
+
+TEST_RANKS(ranks_go_on_without_one_that_has_destroyed_its_end, 3, true)
+{
+    int *data = series(rank, FEW, rank->id, 1);
+    if (rank->id == 0) {
+        NCCL_OK(ncclCommDestroy(rank->comm));
+        rank->comm = NULL;
+    }
+    meet(rank);
+    if (rank->id > 0) {
+        NCCL_OK(rank->id == 1 ? ncclSend(data, FEW, ncclInt32, 2, rank->comm, rank->stream.handle)
+                              : ncclRecv(data, FEW, ncclInt32, 1, rank->comm, rank->stream.handle));
+        CHECK(is_series(rank, data, FEW, 1, 1));
+    }
+}

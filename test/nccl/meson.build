@@ -1,0 +1,25 @@
+nccl_tests = executable(
+  'nccl',
+  ['calls.c', 'lifetimes.c', 'refusals.c', 'rig.c', 'settings.c', 'streams.c'],
+  link_with: nccl_layer,
+  dependencies: [ferry_internal, harness, checks],
+)
+test('nccl cpu', nccl_tests, args: 'cpu', protocol: 'tap', suite: 'cpu', timeout: 600)
+test('nccl gpu', nccl_tests, args: 'gpu', protocol: 'tap', suite: 'gpu', is_parallel: false, timeout: 900)
+
+if not is_sanitized
+  one_gpu = has_cuda ? [shared_module('one-gpu', 'one_gpu.c', dependencies: cuda_headers)] : []
+  foreach name : ['abi', 'nccl_tests', 'pytorch']
+    test(
+      'nccl ' + name,
+      find_program('python3'),
+      args: ['-B', files(name + '_test.py')],
+      env: {'BUILD_FOLDER': meson.project_build_root(), 'PYTHONPATH': meson.project_source_root() / 'test/tools'},
+      depends: [ferry_info, libferry_nccl] + one_gpu,
+      protocol: 'tap',
+      suite: name == 'abi' ? 'tools' : 'gpu',
+      is_parallel: name == 'abi',
+      timeout: 1800,
+    )
+  endforeach
+endif

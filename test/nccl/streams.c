@@ -1,0 +1,68 @@
+/* What only a GPU has: several streams, and graphs. */
+#include "test/nccl/rig.h"
+
+static void run_on_gpu(int size, void (*body)(struct rank *))
+{
+    if (!on_gpu)
+        test_skip("CPU ranks have no streams");
+    run_ranks(size, true, body);
+}
+
+/* Rank 1 is late, so all of rank 0's calls are queued while the first still waits. */
+static void change_streams(struct rank *rank)
+{
+    int *data = series(rank, LOTS, 1, 0);
+    meet(rank);
+    test_sleep_ms(rank->id == 1 ? 200 : 0);
+    for (int turn = 0; turn < 6; turn++) {
+        struct stream brief = stream_create(true);
+        NCCL_OK(ncclAllReduce(data, data, turn % 3 ? FEW : LOTS, ncclInt32, ncclSum, rank->comm,
+                              turn == 2 ? NULL : brief.handle));
+        stream_destroy(&brief);
+    }
+    NCCL_OK(ncclAllReduce(data, data, FEW, ncclInt32, ncclSum, rank->comm, rank->stream.handle));
+    CHECK(is_series(rank, data, FEW, 128, 0));
+    CHECK(is_series(rank, data + FEW, LOTS - FEW, 4, 0));
+}
+
+TEST(calls_on_different_streams_run_in_order)
+{
+    run_on_gpu(2, change_streams);
+}
+
+/* The transfers are the first of their kind, so whatever they set up happens during the capture. */
+static void replay(struct rank *rank)
+{
+    cudaStream_t stream = rank->stream.handle;
+    int *data = series(rank, LOTS, 1, 0), *copy = series(rank, LOTS, 0, 0);
+    stream_begin_capture(&rank->stream);
+    NCCL_OK(ncclAllReduce(data, data, LOTS, ncclInt32, ncclSum, rank->comm, stream));
+    NCCL_OK(ncclAllReduce(data, data, LOTS, ncclInt32, ncclMax, rank->comm, stream));
+    NCCL_OK(ncclGroupStart());
+    NCCL_OK(ncclSend(data, LOTS, ncclInt32, 1 - rank->id, rank->comm, stream));
+    NCCL_OK(ncclRecv(copy, LOTS, ncclInt32, 1 - rank->id, rank->comm, stream));
+    NCCL_OK(ncclGroupEnd());
+    stream_graph graph = stream_end_capture(&rank->stream);
+    for (int turn = 0; turn < 3; turn++) {
+        stream_replay(&rank->stream, graph);
+        NCCL_OK(ncclAllReduce(data, data, LOTS, ncclInt32, ncclSum, rank->comm, stream));
+        CHECK(is_series(rank, copy, LOTS, 2 << 2 * turn, 0));
+    }
+    meet(rank);
+    if (rank->id == 0) {
+        stream_replay(&rank->stream, graph);
+        test_sleep_ms(50);
+        NCCL_OK(ncclCommAbort(rank->comm));
+        rank->comm = NULL;
+        stream_finish(&rank->stream);
+    }
+    meet(rank);
+    stream_graph_destroy(graph);
+}
+
+TEST(graphs_mix_with_direct_calls_and_an_abort_ends_a_replay)
+{
+    run_on_gpu(2, replay);
+    setenv("FERRY_ISLAND_SIZE", "1", true);
+    run_on_gpu(2, replay);
+}
