@@ -15,7 +15,7 @@
 
 enum {
     CALLS = 50,
-    ROUNDS = 15,
+    ROUNDS = 21,
     MOST_SIZES = 16,
     MOST_BYTES = 64 << 20,
     SEND_AND_RECEIVE = FERRY_BARRIER,

@@ -85,7 +85,7 @@ struct ferry_coll_ground {
     uint32_t rank, size;
     uint32_t first_flag;
     uint64_t first_count; /* of a port's semaphore */
-    struct ferry_area counts, greetings, packets, stages, pipe_words, pipe_slots;
+    struct ferry_area counts, greetings, packets, stages, pipe_words, pipe_slots, pipe_packets;
     uint32_t strands; /* of a pipe within the island */
     bool counts_finished;
 

@@ -28,6 +28,7 @@ uint64_t ferry_layout_scratch(ferry_coll *coll, uint32_t members)
         take(&end, 2 * blocks * members, on_gpu ? FERRY_GREETING_BYTES : FERRY_LINE_BYTES, 2 * MIB);
     ground->pipe_words = take(&end, strands * FERRY_PIPE_WORDS, FERRY_LINE_BYTES, MIB);
     ground->pipe_slots = take(&end, strands * FERRY_PIPE_SLOTS, 128 * KIB, 8 * MIB);
+    ground->pipe_packets = take(&end, (uint64_t)members * FERRY_PIPE_SLOTS, on_gpu ? 16 * KIB : 0, MIB);
     ground->packets = take(&end, 2 * blocks * members, is_whole ? 16 * KIB : 0, 16 * MIB);
     /* A CPU's two stages should stay in its cache. */
     ground->stages = take(&end, 2 * blocks, on_gpu ? 512 * KIB : 256 * KIB, is_whole ? 32 * MIB : 12 * MIB);

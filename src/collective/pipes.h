@@ -2,6 +2,9 @@
  * Sends and receives. Each pair of ranks has a pipe each way: a few slots at the receiver, and a count each
  * of those filled and freed. Within an island a pipe has several strands, which take a transfer's chunks in
  * turn. A block serves its strands as they become ready and never waits for one, so they all make progress.
+ *
+ * Within an island a slot's header announces itself, as a greeting does. Between GPUs so does the data of a
+ * short transfer, which goes in packets beside its slot and so needs no fence.
  */
 #ifndef FERRY_COLLECTIVE_PIPES_H
 #define FERRY_COLLECTIVE_PIPES_H
@@ -53,6 +56,17 @@ BLOCK_FN char *slot_of(const struct ferry_coll_ground *ground, const struct stra
     return base + part_offset(ground->pipe_slots, part);
 }
 
+BLOCK_FN bool is_short(const struct ferry_coll_ground *ground, const struct ferry_pipe_transfer *transfer)
+{
+    return !transfer->is_far && transfer->bytes <= ground->pipe_packets.part_bytes / 2;
+}
+
+/* It is never 0, and comes round again after 2^31 slots. */
+BLOCK_FN uint32_t slot_flag(const struct ferry_coll_ground *ground, const struct strand *strand)
+{
+    return (ground->first_flag + (uint32_t)strand->moved) | 1U << 31;
+}
+
 BLOCK_FN uint64_t bytes_in_slot(const struct ferry_coll_ground *ground, const struct strand *strand)
 {
     return least_of(strand->transfer->bytes - strand->at, chunk_bytes(ground, strand->transfer));
@@ -101,6 +115,8 @@ BLOCK_FN bool look_at_strand(const struct ferry_exchange_job *job, struct strand
         const struct ferry_far_pipe *pipe = &job->far_pipes[transfer->peer];
         status = ferry_read(transfer->receives ? &pipe->data : &pipe->credits, &count);
         count -= ground->first_count;
+    } else if (transfer->receives && is_short(ground, transfer)) {
+        count = strand->moved + 1; /* the header tells */
     } else {
         /* [slot] Pairs with the release in hand_over(). */
         count = ferry_far_acquire(pipe_word_at(ground, ground->scratch.member, transfer->member, strand,
@@ -112,9 +128,13 @@ BLOCK_FN bool look_at_strand(const struct ferry_exchange_job *job, struct strand
     if (!strand->is_ready || !transfer->receives)
         return true;
     const struct ferry_signature ours = {transfer->bytes, job->purpose};
-    const uint64_t *header = (const uint64_t *)slot_of(ground, strand);
-    const struct ferry_signature theirs = {ferry_far_load(&header[0]), ferry_far_load(&header[1])};
-    return check_signature(ground, FERRY_CAUSE_SIZES, transfer->peer, ours, theirs);
+    const char *slot = slot_of(ground, strand);
+    uint64_t header[GREETING_WORDS] = {0};
+    for (unsigned i = 0; i < 2 && transfer->is_far; i++)
+        header[i] = ferry_far_load((const uint64_t *)slot + i);
+    strand->is_ready = transfer->is_far || load_greeting(slot, header, slot_flag(ground, strand));
+    const struct ferry_signature theirs = {header[0], header[1]};
+    return !strand->is_ready || check_signature(ground, FERRY_CAUSE_SIZES, transfer->peer, ours, theirs);
 }
 
 /* Tells the peer that the slot is full, or free again. */
@@ -122,15 +142,20 @@ BLOCK_FN int hand_over(const struct ferry_exchange_job *job, const struct strand
 {
     const struct ferry_coll_ground *ground = &job->ground;
     const struct ferry_pipe_transfer *transfer = strand->transfer;
-    const struct ferry_signature header = {transfer->bytes, job->purpose};
-    if (!transfer->receives)
-        *(struct ferry_signature *)slot_of(ground, strand) = header;
+    const uint64_t header[GREETING_WORDS] = {transfer->bytes, job->purpose};
     if (!transfer->is_far) {
-        store_release(pipe_word_at(ground, transfer->member, ground->scratch.member, strand,
-                                   transfer->receives ? FERRY_PIPE_FREED : FERRY_PIPE_FILLED),
-                      strand->moved + 1); /* [slot] */
+        uint64_t *word = pipe_word_at(ground, transfer->member, ground->scratch.member, strand,
+                                      transfer->receives ? FERRY_PIPE_FREED : FERRY_PIPE_FILLED);
+        if (!transfer->receives)
+            store_greeting(slot_of(ground, strand), header, slot_flag(ground, strand));
+        if (transfer->receives || is_short(ground, transfer))
+            store_unfenced(word, strand->moved + 1);
+        else
+            store_release(word, strand->moved + 1); /* [slot] */
         return FERRY_OK;
     }
+    for (unsigned i = 0; i < 2 && !transfer->receives; i++)
+        ((uint64_t *)slot_of(ground, strand))[i] = header[i];
     const struct ferry_far_pipe *pipe = &job->far_pipes[transfer->peer];
     if (transfer->receives)
         return ferry_signal(&pipe->credits);
@@ -158,6 +183,69 @@ BLOCK_FN bool advance_strand(const struct ferry_exchange_job *job, struct strand
     return true;
 }
 
+#ifdef __CUDACC__
+
+/* Two for each vector, half a part apart. */
+BLOCK_FN ferry_packet *packets_of(const struct ferry_coll_ground *ground, const struct strand *strand)
+{
+    const struct ferry_pipe_transfer *transfer = strand->transfer;
+    const uint32_t sender = transfer->receives ? transfer->member : ground->scratch.member;
+    char *base = transfer->receives ? ground->scratch.own : ground->scratch.buffers.unicast[transfer->member];
+    return (ferry_packet *)(base + part_offset(ground->pipe_packets,
+                                               sender * FERRY_PIPE_SLOTS +
+                                                   (uint32_t)strand->moved % FERRY_PIPE_SLOTS));
+}
+
+/* They were sent before the header, so the wait is long only if the sender has failed, which is then
+ * reported. */
+BLOCK_FN void move_packets(const struct ferry_coll_ground *ground, const struct strand *strand)
+{
+    const struct ferry_pipe_transfer *transfer = strand->transfer;
+    const uint32_t at = threadIdx.x * VECTOR;
+    if (at >= transfer->bytes)
+        return;
+    const uint32_t bytes = (uint32_t)least_of(transfer->bytes - at, VECTOR);
+    const uint32_t flag = slot_flag(ground, strand);
+    ferry_packet *low = packets_of(ground, strand) + threadIdx.x;
+    ferry_packet *high = low + ground->pipe_packets.part_bytes / 2 / sizeof(ferry_packet);
+    if (!transfer->receives) {
+        const ferry_vector own = load_part(transfer->data + at, bytes);
+        ferry_packet_store(low, (uint64_t)own.word[1] << 32 | own.word[0], flag);
+        ferry_packet_store(high, (uint64_t)own.word[3] << 32 | own.word[2], flag);
+        return;
+    }
+    uint64_t words[2], started_ns = 0;
+    for (uint32_t looks = 1;
+         !(ferry_packet_load(low, flag, &words[0]) & ferry_packet_load(high, flag, &words[1])); looks++)
+        if (looks % FERRY_WORD_LOOKS_PER_CHECK == 0 &&
+            !has_hope(ground, &started_ns, FERRY_CAUSE_PIPE, transfer->peer))
+            return;
+    store_part(
+        transfer->data + at,
+        {{(uint32_t)words[0], (uint32_t)(words[0] >> 32), (uint32_t)words[1], (uint32_t)(words[1] >> 32)}},
+        bytes);
+}
+
+/* By the receiver, long before their flag returns. */
+BLOCK_FN void wipe_old_packets(const struct ferry_coll_ground *ground, const struct strand *strand)
+{
+    if (!RARELY(slot_flag(ground, strand) % (1U << 30) < FERRY_PIPE_SLOTS) || strand->index != 0 ||
+        strand->transfer->is_far || !strand->transfer->receives)
+        return;
+    synchronise();
+    for (uint32_t i = threadIdx.x; i < ground->pipe_packets.part_bytes / VECTOR; i += blockDim.x)
+        ((ferry_vector *)packets_of(ground, strand))[i] = ferry_vector{};
+    __threadfence_system();
+}
+
+#else
+
+/* On a CPU only an empty transfer is short. */
+#define move_packets(ground, strand) ((void)0)
+#define wipe_old_packets(ground, strand) ((void)0)
+
+#endif
+
 /* By the whole block. Returns whether any strand was ready. */
 BLOCK_FN bool copy_chunks(const struct ferry_coll_ground *ground, const struct strand *strands,
                           uint32_t count)
@@ -169,7 +257,11 @@ BLOCK_FN bool copy_chunks(const struct ferry_coll_ground *ground, const struct s
         char *data = strand->transfer->data + strand->at;
         char *slot = slot_of(ground, strand) + FERRY_LINE_BYTES;
         const bool receives = strand->transfer->receives;
-        copy_span(receives ? data : slot, receives ? slot : data, bytes_in_slot(ground, strand));
+        if (is_short(ground, strand->transfer))
+            move_packets(ground, strand);
+        else
+            copy_span(receives ? data : slot, receives ? slot : data, bytes_in_slot(ground, strand));
+        wipe_old_packets(ground, strand);
         has_copied = true;
     }
     return has_copied;

@@ -9,7 +9,8 @@
 
 enum {
     /* One shot is quicker while all ranks' data together is no more than this. */
-    GPU_ONE_SHOT_BYTES = 448 << 10,
+    GPU_ONE_SHOT_BYTES = 512 << 10,
+    GPU_OTHER_ONE_SHOT_BYTES = 1 << 20, /* in the kinds but allreduce */
     CPU_ONE_SHOT_BYTES = 32 << 10,
     /* Packets double the second shot's traffic, and spare it a fence and a barrier. */
     MOST_ANSWERED_BY_PACKETS = 1 << 20,
@@ -110,9 +111,11 @@ static enum ferry_algorithm best_algorithm(const ferry_coll *coll, enum ferry_co
     const uint64_t most_bytes = ferry_coll_is_on_gpu(coll) ? GPU_ONE_SHOT_BYTES : CPU_ONE_SHOT_BYTES;
     if (ground->islands > 1)
         return FERRY_ALGORITHM_HIERARCHICAL;
+    if (kind == FERRY_ALLREDUCE && bytes * ground->size <= most_bytes)
+        return FERRY_ALGORITHM_ONE_SHOT;
     /* On a CPU, the other kinds have no fence to be spared. */
-    if ((kind == FERRY_ALLREDUCE || (kind != FERRY_BARRIER && ferry_coll_is_on_gpu(coll))) &&
-        bytes * ground->size <= most_bytes)
+    if (kind != FERRY_ALLREDUCE && kind != FERRY_BARRIER && ferry_coll_is_on_gpu(coll) &&
+        bytes * ground->size <= GPU_OTHER_ONE_SHOT_BYTES)
         return FERRY_ALGORITHM_ONE_SHOT;
     return gains_by_multicast(coll) ? FERRY_ALGORITHM_MULTICAST : FERRY_ALGORITHM_TWO_SHOT;
 }

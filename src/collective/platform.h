@@ -83,6 +83,12 @@ BLOCK_FN void store_release(uint64_t *word, uint64_t value)
     asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
+/* For a word that vouches for no store, only for loads whose values the block has used. */
+BLOCK_FN void store_unfenced(uint64_t *word, uint64_t value)
+{
+    ferry_far_store(word, value);
+}
+
 /* No fence: a greeting vouches only for what earlier kernels wrote, and for this block's earlier loads. */
 BLOCK_FN void store_greeting(char *to, const uint64_t *words, uint32_t flag)
 {
@@ -124,6 +130,11 @@ BLOCK_FN uint64_t claim_count(uint64_t *count)
 BLOCK_FN void store_release(uint64_t *word, uint64_t value)
 {
     __atomic_store_n(word, value, __ATOMIC_RELEASE);
+}
+
+BLOCK_FN void store_unfenced(uint64_t *word, uint64_t value)
+{
+    store_release(word, value);
 }
 
 BLOCK_FN void return_count(uint64_t *count, uint64_t value)

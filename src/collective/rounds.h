@@ -69,6 +69,8 @@ BLOCK_FN void copy_directly(const struct block *block)
 
 /* ---- Through the scratch memory. A round takes `bytes` from `at` on, and uses the stage at `stage`. ---- */
 
+enum { MOST_READ_BY_ROOT = 4 };
+
 struct round {
     uint64_t at, bytes, stage;
 };
@@ -147,6 +149,40 @@ BLOCK_FN bool reduce_round_directly(struct block *block, struct round round)
            meet(block);
 }
 
+/*
+ * For a reduction that only this rank makes, from `offset` of the stages. Its own part, at `own`, stays where
+ * it is if it can, and is staged otherwise.
+ */
+BLOCK_FN struct places stage_own_part(const struct block *block, const char *own, uint64_t offset,
+                                      uint64_t bytes)
+{
+    const struct ferry_coll_ground *ground = block->ground;
+    const bool stays = !block->job->reduces_by_multicast && (uint64_t)own % sizeof(ferry_vector) == 0;
+    synchronise(); /* the last round has used the table */
+    ONE_BY_ONE
+    for (uint32_t member = block->crew.member; member < block->members; member += block->crew.size)
+        block->shared->inputs[member] = stays && member == block->member ? (char *)((uint64_t)own - offset)
+                                                                         : block->shared->scratch[member];
+    if (!stays)
+        copy_span(ground->scratch.own + offset, own, bytes);
+    return sources_at(block, block->shared->inputs, ground->scratch.buffers, offset);
+}
+
+/* A reduce among few: the root reads all stages, while the others fill their next. */
+BLOCK_FN bool collect_round(struct block *block, struct round round)
+{
+    const struct ferry_coll_job *job = block->job;
+    if (block->member != job->root) {
+        copy_span(job->ground.scratch.own + round.stage, job->input + round.at, round.bytes);
+        return meet(block);
+    }
+    const struct places from = stage_own_part(block, job->input + round.at, round.stage, round.bytes);
+    if (!meet(block))
+        return false;
+    reduce_span(block, one_place(job->output + round.at), from, round.bytes);
+    return true;
+}
+
 /* A broadcast, an allgather or a gather: the same data for everyone who takes it. */
 BLOCK_FN bool gather_round(struct block *block, struct round round)
 {
@@ -180,19 +216,21 @@ BLOCK_FN bool scatter_round(struct block *block, struct round round)
          member++) {
         const char *from = job->input + member * job->bytes + round.at;
         char *to = job->ground.scratch.own + round.stage + member * job->round_bytes;
-        if (member == block->member && block->kind != FERRY_REDUCE_SCATTER)
-            to = job->output + (is_from_all ? member * job->bytes : 0) + round.at;
-        if (to != from)
+        if (member == block->member)
+            to = job->output + (block->kind == FERRY_ALLTOALL ? member * job->bytes : 0) + round.at;
+        if (to != from && (member != block->member || block->kind != FERRY_REDUCE_SCATTER))
             copy_span(to, from, round.bytes);
+    }
+    if (block->kind == FERRY_REDUCE_SCATTER) {
+        const struct places from =
+            stage_own_part(block, job->input + block->member * job->bytes + round.at, own_part, round.bytes);
+        if (!meet(block))
+            return false;
+        reduce_span(block, one_place(job->output + round.at), from, round.bytes);
+        return true;
     }
     if (!meet(block))
         return false;
-    if (block->kind == FERRY_REDUCE_SCATTER) {
-        reduce_span(block, one_place(job->output + round.at),
-                    sources_at(block, block->shared->scratch, job->ground.scratch.buffers, own_part),
-                    round.bytes);
-        return true;
-    }
     for (uint32_t turn = 0; turn < (is_from_all ? block->members : 1); turn++) {
         const uint32_t member = is_from_all ? member_after(block, turn) : job->root;
         if (member != block->member)
@@ -213,6 +251,8 @@ BLOCK_FN bool go_in_rounds(struct block *block)
         round.stage = part_offset(job->ground.stages, 2 * block->index + number % 2);
         if (block->has_rails && block->shared->lie_alike)
             is_well = reduce_round_directly(block, round);
+        else if (!block->has_rails && block->kind == FERRY_REDUCE && block->members <= MOST_READ_BY_ROOT)
+            is_well = collect_round(block, round);
         else if (block->has_rails || block->kind <= FERRY_REDUCE)
             is_well = reduce_round(block, round);
         else if (block->kind == FERRY_BROADCAST || block->kind == FERRY_ALLGATHER ||

@@ -84,6 +84,11 @@ BLOCK_FN bool reduce_quickly(const arithmetic &how, const places &to, const plac
         WITH_TYPE(how.type, is_done = reduce_in_switch<TYPE>(how, to, from, bytes))
     if (is_done || (how.reduction != FERRY_SUM && (how.reduction != FERRY_AVERAGE || is_integer)))
         return is_done;
+    /* Two sources would leave half of the loads in flight unused. */
+    if (from.count == 2 && how.type >= FERRY_F16 && how.type <= FERRY_F32) {
+        WITH_SUM_TYPE(how.type, move_in_trips<0>(to, bytes, adder<TYPE, 2>{from, how.divisor, {}}))
+        return true;
+    }
     WITH_TYPE(how.type | is_integer, sum_quickly<TYPE>(how, to, from, bytes))
     return true;
 }

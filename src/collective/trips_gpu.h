@@ -118,9 +118,8 @@ template <ferry_datatype type, int sources> struct exact_adder {
 };
 
 /* For any number, a group at a time. */
-template <ferry_datatype type> struct adder {
-    static constexpr int depth = type == FERRY_U8 || type == FERRY_E4M3 || type == FERRY_E5M2 ? 1 : 2;
-    static constexpr int group = 4;
+template <ferry_datatype type, int group = 4> struct adder {
+    static constexpr int depth = type == FERRY_U8 || type == FERRY_E4M3 || type == FERRY_E5M2 ? 1 : 8 / group;
     const places &from;
     uint32_t divisor;
     ferry_totals totals[depth];

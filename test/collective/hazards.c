@@ -124,6 +124,8 @@ static void cross_counter(const struct rank *rank, uint64_t edge, int island_siz
     }
     batch_run(&batch);
     sweep_briefly(&rig, 251);
+    if (suite.gpu_posts)
+        sweep_transfers(&rig);
     rig_close(&rig);
 }
 

@@ -129,7 +129,7 @@ static void post_ring(struct mail *mail, size_t bytes)
 
 void sweep_transfers(struct rig *rig)
 {
-    static const size_t sizes[] = {1, 0, 4096, 17, 100003, 0, 16};
+    static const size_t sizes[] = {1, 0, 8192, 17, 100003, 8193, 0, 16};
     const int ranks = rig->rank->size;
     struct mail mail = {.rig = rig};
     rig_arena(rig, IN_MIXED);

@@ -14,11 +14,12 @@ LIBRARY = BUILD / "src/nccl/libferry-nccl.so"
 ONE_GPU = BUILD / "test/nccl/libone-gpu.so"
 BRIEFLY = ("-n", "2", "-w", "1", "-c", "1")
 SIZES = ("-b", "128", "-e", "32M", "-f", "8", "-r", "1")
+CAN_RUN = "NCCL_TESTS" in os.environ and info()["gpus"]
 RANKS_AT_ONCE = 16  # with 6 blocks each, their kernels leave room on 108 SMs
 
 
 def check(program, ranks, way, *arguments, **variables):
-    if "NCCL_TESTS" not in os.environ or not info()["gpus"]:
+    if not CAN_RUN:
         raise Skip("it takes a GPU, and NCCL_TESTS")
     command = (Path(os.environ["NCCL_TESTS"], program + "_perf"), *BRIEFLY, *arguments)
     variables |= {"NCCL_TESTS_DEVICE": "0", "NCCL_DEBUG": "WARN", "NCCL_SOCKET_IFNAME": "=lo"}
@@ -44,6 +45,8 @@ def every_program(ranks, way):
             pool.submit(check, program, ranks, way, *SIZES, "-G", replays, FERRY_COLL_BLOCKS="6")
             for program, replays in product(programs, "02")
         ]
+    failures = [str(each.exception()) for each in runs if each.exception()]
+    assert not (failures and CAN_RUN), "\n".join(failures)
     print(f"# {len(runs)} runs, {sum(each.result() for each in runs)} rows")
 
 

@@ -47,6 +47,13 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned flags)
     return cudaErrorMemoryAllocation;
 }
 
+/* The real one waits for all eight, and keeps them from launching meanwhile. It is only ever a few bytes. */
+cudaError_t cudaFreeHost(void *ptr)
+{
+    (void)ptr;
+    return cudaSuccess;
+}
+
 cudaError_t cudaDeviceSynchronize(void)
 {
     cudaError_t error = REAL(cudaStreamSynchronize)(cudaStreamLegacy);
