@@ -69,7 +69,8 @@ BLOCK_FN void copy_directly(const struct block *block)
 
 /* ---- Through the scratch memory. A round takes `bytes` from `at` on, and uses the stage at `stage`. ---- */
 
-enum { MOST_READ_BY_ROOT = 4 };
+/* Beyond these, sharing a reduce out is worth its second barrier. */
+enum { MOST_READ_BY_ROOT = 4, MOST_BYTES_READ_BY_ROOT = 4 << 20 };
 
 struct round {
     uint64_t at, bytes, stage;
@@ -168,7 +169,7 @@ BLOCK_FN struct places stage_own_part(const struct block *block, const char *own
     return sources_at(block, block->shared->inputs, ground->scratch.buffers, offset);
 }
 
-/* A reduce among few: the root reads all stages, while the others fill their next. */
+/* A short reduce among few: the root reads all stages, while the others fill their next. */
 BLOCK_FN bool collect_round(struct block *block, struct round round)
 {
     const struct ferry_coll_job *job = block->job;
@@ -251,7 +252,8 @@ BLOCK_FN bool go_in_rounds(struct block *block)
         round.stage = part_offset(job->ground.stages, 2 * block->index + number % 2);
         if (block->has_rails && block->shared->lie_alike)
             is_well = reduce_round_directly(block, round);
-        else if (!block->has_rails && block->kind == FERRY_REDUCE && block->members <= MOST_READ_BY_ROOT)
+        else if (!block->has_rails && block->kind == FERRY_REDUCE && block->members <= MOST_READ_BY_ROOT &&
+                 job->bytes * block->members <= MOST_BYTES_READ_BY_ROOT)
             is_well = collect_round(block, round);
         else if (block->has_rails || block->kind <= FERRY_REDUCE)
             is_well = reduce_round(block, round);

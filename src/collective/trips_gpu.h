@@ -127,11 +127,15 @@ template <ferry_datatype type, int group = 4> struct adder {
     __device__ void take_group(const trip &trip, uint32_t first)
     {
         ferry_vector vectors[depth][group] = {};
+        /* First, since a look at the table would queue behind each load of data. */
+        const char *sources[group];
+#pragma unroll
+        for (int i = 0; i < group; i++)
+            sources[i] = place_at(&from, min(first + i, from.count - 1));
 #pragma unroll
         for (int i = 0; i < depth * group; i++)
             if (trip.has(i / group) && first + i % group < from.count)
-                vectors[i / group][i % group] =
-                    ferry_vector_load(place_at(&from, first + i % group) + trip.at(i / group));
+                vectors[i / group][i % group] = ferry_vector_load(sources[i % group] + trip.at(i / group));
 #pragma unroll
         for (int i = 0; i < depth * group; i++) {
             const ferry_totals more = ferry_totals_of(type, vectors[i / group][i % group]);
