@@ -189,6 +189,7 @@ static void abort_the_start(int thread)
 
 TEST(an_abort_ends_the_wait_for_a_rank_that_never_comes)
 {
+    setenv("FERRY_SECRET", "which changes the meeting's key", true);
     for (int turn = 0; turn < 4; turn++) {
         CHECK_OK((turn < 2 ? ferry_id_create : ferry_id_create_anywhere)(NULL, &ids[0]));
         lone_rank = turn % 2;

@@ -57,11 +57,11 @@ void ferry_forks_forget(struct ferry_mesh *mesh)
     pthread_mutex_unlock(&meshes_lock);
 }
 
-void ferry_forks_abort_meshes(struct ferry_token key)
+void ferry_forks_abort_meshes(struct ferry_token id_key)
 {
     pthread_mutex_lock(&meshes_lock);
     for (struct ferry_mesh *mesh = meshes; mesh; mesh = mesh->next_in_process)
-        if (ferry_token_equal(mesh->config.self.key, key))
+        if (ferry_token_equal(mesh->config.id_key, id_key))
             ferry_mesh_abort(mesh);
     pthread_mutex_unlock(&meshes_lock);
 }

@@ -10,7 +10,7 @@
 void ferry_forks_watch(struct ferry_mesh *mesh);
 void ferry_forks_forget(struct ferry_mesh *mesh);
 
-/* The list serves to find the meshes with that key, too. */
-void ferry_forks_abort_meshes(struct ferry_token key);
+/* The list serves to find the meshes of an id, too. */
+void ferry_forks_abort_meshes(struct ferry_token id_key);
 
 #endif

@@ -134,7 +134,8 @@ static int read_id(const ferry_id *id, struct id_content *content)
         return ferry_fail_null("id");
     memcpy(content, id, sizeof(*content));
     if (!ferry_token_equal(content->seal, seal_of(content)) ||
-        content->address.length > sizeof(content->address.room))
+        content->address.length > sizeof(content->address.room) ||
+        ferry_token_equal(content->key, (struct ferry_token){{0, 0}}))
         return ferry_fail(FERRY_ERR_ARGUMENT, "the id is damaged, or is not from ferry_id_create()");
     return FERRY_OK;
 }
@@ -163,6 +164,7 @@ int ferry_meeting_of_id(const ferry_id *id, int rank, int size, struct ferry_mee
     *meeting = (struct ferry_meeting){.self = {rank, size, content.key},
                                       .address = content.address,
                                       .listener = -1,
+                                      .id_key = content.key,
                                       .has_porter = content.has_porter != 0};
     return rank == 0 && !meeting->has_porter ? take_door(content.key, &meeting->listener) : FERRY_OK;
 }
@@ -172,6 +174,7 @@ int ferry_meeting_open(const struct ferry_meeting *meeting, uint64_t timeout_ns,
 {
     /* An id's listener exists before the id does, so there a refusal means that rank 0 has gone. */
     struct ferry_mesh_config config = {.self = meeting->self,
+                                       .id_key = meeting->id_key,
                                        .timeout_ns = timeout_ns,
                                        .keepalive_ns = keepalive_ns,
                                        .listeners = {meeting->listener, -1},

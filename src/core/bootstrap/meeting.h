@@ -11,6 +11,7 @@ struct ferry_meeting {
     struct ferry_address address;   /* of rank 0 */
     struct ferry_address listen_on; /* for rank 0, unless it has a listener already */
     int listener;                   /* or -1 */
+    struct ferry_token id_key;      /* without FERRY_SECRET; or zero */
     bool has_porter;                /* `address` is still that of the id's maker */
 };
 

@@ -54,6 +54,7 @@ struct ferry_mesh_config {
     bool awaits_listeners; /* if nobody listens at rank 0's address, it is not up yet, rather than gone */
     struct ferry_mesh_service service;
     struct ferry_token secret; /* that guests must hold */
+    struct ferry_token id_key; /* of the id that ranks meet by here, or zero */
 };
 
 struct ferry_line {

@@ -72,7 +72,8 @@ static void *serve(void *argument)
 
 static struct ferry_mesh_config config_of(int place, struct ferry_token key, const ferry_options *options)
 {
-    return (struct ferry_mesh_config){.self = {place, PLACES, key},
+    return (struct ferry_mesh_config){.self = {place, PLACES, ferry_token_with_secret(key, options->secret)},
+                                      .id_key = key,
                                       .timeout_ns = ferry_options_timeout_ns(options),
                                       .keepalive_ns = ferry_options_keepalive_ns(options),
                                       .listeners = {-1, -1}};
