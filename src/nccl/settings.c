@@ -138,15 +138,29 @@ static int choose_gpu(int64_t *gpu)
     return status == FERRY_ERR_UNSUPPORTED ? FERRY_OK : status;
 }
 
-int ferry_nccl_read_settings(const ncclConfig_t *config, struct ferry_nccl_settings *settings)
+static int read_all(const ncclConfig_t *config, struct ferry_nccl_settings *settings)
 {
     ferry_nccl_start_log();
     settings->is_blocking = true;
     int status = ferry_options_init(&settings->options);
     if (status == FERRY_OK && config)
         status = read_config(config, settings);
-    if (status != FERRY_OK)
-        return status;
-    read_variables(settings);
-    return settings->options.gpu == FERRY_AUTO ? choose_gpu(&settings->options.gpu) : FERRY_OK;
+    if (status == FERRY_OK)
+        read_variables(settings);
+    return status;
+}
+
+int ferry_nccl_read_options(ferry_options *options)
+{
+    struct ferry_nccl_settings settings;
+    const int status = read_all(NULL, &settings);
+    *options = settings.options;
+    return status;
+}
+
+int ferry_nccl_read_settings(const ncclConfig_t *config, struct ferry_nccl_settings *settings)
+{
+    const int status = read_all(config, settings);
+    return status == FERRY_OK && settings->options.gpu == FERRY_AUTO ? choose_gpu(&settings->options.gpu)
+                                                                     : status;
 }

@@ -11,6 +11,9 @@ struct ferry_nccl_settings {
     bool is_blocking;
 };
 
+/* For making an id. It does not start CUDA, so the caller can still fork its ranks. */
+int ferry_nccl_read_options(ferry_options *options);
+
 /* For the calling thread's GPU. `config` may be NULL. */
 int ferry_nccl_read_settings(const ncclConfig_t *config, struct ferry_nccl_settings *settings);
 

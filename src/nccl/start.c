@@ -109,9 +109,9 @@ static int init_rank(ncclComm_t *answer, int size, const ncclUniqueId *id, int r
 
 static int make_id(ncclUniqueId *id)
 {
-    struct ferry_nccl_settings settings;
-    const int status = id ? ferry_nccl_read_settings(NULL, &settings) : ferry_fail_null("uniqueId");
-    return status == FERRY_OK ? ferry_id_create_anywhere(&settings.options, (ferry_id *)id) : status;
+    ferry_options options;
+    const int status = id ? ferry_nccl_read_options(&options) : ferry_fail_null("uniqueId");
+    return status == FERRY_OK ? ferry_id_create_anywhere(&options, (ferry_id *)id) : status;
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
