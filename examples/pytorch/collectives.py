@@ -1,6 +1,7 @@
 """PyTorch's collectives on the nccl backend, each checked. It knows nothing of Ferry:
 
-LD_PRELOAD=build/src/nccl/libferry-nccl.so tools/with-mps torchrun --nproc-per-node 3 examples/pytorch/collectives.py
+export LD_PRELOAD=build/src/nccl/libferry-nccl.so
+tools/with-mps torchrun --nproc-per-node 3 examples/pytorch/collectives.py
 """
 
 import os
@@ -36,7 +37,15 @@ def reductions() -> None:
     ops, every = dist.ReduceOp, stacked()
     results = [(ops.SUM, every.sum(0)), (ops.PRODUCT, every.prod(0))]
     results += [(ops.MIN, every.amin(0)), (ops.MAX, every.amax(0))]
-    for dtype in (torch.uint8, torch.int32, torch.int64, torch.half, torch.bfloat16, torch.float, torch.double):
+    for dtype in (
+        torch.uint8,
+        torch.int32,
+        torch.int64,
+        torch.half,
+        torch.bfloat16,
+        torch.float,
+        torch.double,
+    ):
         for op, wanted in results + [(ops.AVG, every.mean(0))] * dtype.is_floating_point:
             data = data_of(rank, dtype=dtype)
             dist.all_reduce(data, op)
@@ -75,7 +84,10 @@ def copies() -> None:
 def transfers() -> None:
     following, preceding = (rank + 1) % size, (rank - 1) % size
     data = torch.zeros(50 * COUNT, device=device)
-    ring = [dist.P2POp(dist.isend, data_of(rank, len(data)), following), dist.P2POp(dist.irecv, data, preceding)]
+    ring = [
+        dist.P2POp(dist.isend, data_of(rank, len(data)), following),
+        dist.P2POp(dist.irecv, data, preceding),
+    ]
     for work in dist.batch_isend_irecv(ring):
         work.wait()
     expect(data, data_of(preceding, len(data)))

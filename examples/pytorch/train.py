@@ -1,6 +1,7 @@
 """Trains a small model with DistributedDataParallel, and compares its losses with those of one process:
 
-LD_PRELOAD=build/src/nccl/libferry-nccl.so tools/with-mps torchrun --nproc-per-node 4 examples/pytorch/train.py
+export LD_PRELOAD=build/src/nccl/libferry-nccl.so
+tools/with-mps torchrun --nproc-per-node 4 examples/pytorch/train.py
 """
 
 import argparse
@@ -60,4 +61,6 @@ assert alone[-1] < alone[0] / 2, "the model has not learnt"
 dist.destroy_process_group()
 if rank == 0:
     difference = ((together - alone) / alone).abs().max()
-    print(f"loss {alone[0]:.3f} to {alone[-1]:.3f}; {size} ranks differ by {difference:.1e} of it: all is well")
+    print(
+        f"loss {alone[0]:.3f} to {alone[-1]:.3f}; {size} ranks differ by {difference:.1e} of it: all is well"
+    )

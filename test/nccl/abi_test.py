@@ -10,7 +10,9 @@ from programs import BUILD, SOURCE, Skip, main, run
 LIBRARY = BUILD / "src/nccl/libferry-nccl.so"
 OURS = SOURCE / "src/nccl/abi.h"
 TEXT = re.sub(r"/\*.*?\*/", "", OURS.read_text(), flags=re.DOTALL)
-PROTOTYPES = {name: line for line, name in re.findall(r"^(\w[\w *]*?\b(nccl\w+)\([^;#]*;)", TEXT, re.MULTILINE)}
+PROTOTYPES = {
+    name: line for line, name in re.findall(r"^(\w[\w *]*?\b(nccl\w+)\([^;#]*;)", TEXT, re.MULTILINE)
+}
 
 
 def exports(library):

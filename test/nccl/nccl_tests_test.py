@@ -1,4 +1,4 @@
-"""NVIDIA's nccl-tests on GPU 0, with checking on. NCCL_TESTS names the folder of its programs, built with MPI."""
+"""NVIDIA's nccl-tests on GPU 0, with checking on. NCCL_TESTS names the folder of a build with MPI."""
 
 import os
 import re
@@ -28,7 +28,7 @@ def check(program, ranks, way, *arguments, **variables):
         text = run(*launcher, *command, **variables).stdout
     else:
         # On one GPU, a thread's first launch of a kernel would wait for the others' collectives.
-        variables |= {"CUDA_MODULE_LOADING": "EAGER", "CUDA_DEVICE_MAX_CONNECTIONS": "16"}
+        variables |= {"CUDA_MODULE_LOADING": "EAGER", "CUDA_DEVICE_MAX_CONNECTIONS": str(4 * max(ranks, 4))}
         variables |= {"LD_PRELOAD": f"{LIBRARY} {ONE_GPU}", "OMPI_MCA_ess_singleton_isolated": "1"}
         text = run(*command, "-t" if way == "threads" else "-g", str(ranks), **variables).stdout
     rows = re.findall(r"^ +\d+ +\d+ +\w+ ", text, re.MULTILINE)
@@ -71,5 +71,7 @@ cases = dict(globals())
 for ranks, way in product((2, 3, 4, 8), ("processes", "threads")):
     cases[f"test_every_program_with_{ranks}_{way}"] = partial(every_program, ranks, way)
 for program, ranks in (("all_reduce", 3), ("all_reduce", 8), ("reduce", 4), ("reduce_scatter", 2)):
-    cases[f"test_every_type_and_operator_of_{program}_with_{ranks}"] = partial(every_type_and_operator, program, ranks)
+    cases[f"test_every_type_and_operator_of_{program}_with_{ranks}"] = partial(
+        every_type_and_operator, program, ranks
+    )
 main(cases)

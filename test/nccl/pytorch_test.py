@@ -65,11 +65,19 @@ def test_training_over_ucx():
 
 def test_the_others_raise_an_error_when_a_rank_is_killed():
     """Without torchrun, which would end them itself."""
-    job = {**os.environ, **SETTINGS, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "3"}
+    job = {
+        **os.environ,
+        **SETTINGS,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": free_port(),
+        "WORLD_SIZE": "3",
+    }
     job["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "100"  # or its watchdog holds up the exit for a minute
     command = (sys.executable, EXAMPLES / "train.py", "--kill-rank=1")
     ranks = [
-        subprocess.Popen(command, env={**job, "RANK": rank, "LOCAL_RANK": rank}, stderr=subprocess.PIPE, text=True)
+        subprocess.Popen(
+            command, env={**job, "RANK": rank, "LOCAL_RANK": rank}, stderr=subprocess.PIPE, text=True
+        )
         for rank in "012"
     ]
     try:

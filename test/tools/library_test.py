@@ -76,10 +76,9 @@ def test_folders_depend_one_way():
     for place, folder in enumerate(order):
         for path in (SOURCE / "src" / folder).rglob("*.[ch]"):
             assert set(re.findall(r'#include "(\w+)/', path.read_text())) <= set(order[: place + 1]), path
-    for path in (SOURCE / "src/collective").iterdir():
-        assert set(re.findall(r'#include "(\w+)/', path.read_text())) <= {"base", "device", "collective"}, (
-            path
-        )
+    for folder in ("collective", "nccl"):
+        for path in (SOURCE / "src" / folder).iterdir():
+            assert set(re.findall(r'#include "(\w+)/', path.read_text())) <= {"base", "device", folder}, path
 
 
 def test_the_docs_have_every_setting_and_status():
