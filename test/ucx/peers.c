@@ -58,7 +58,7 @@ static void exchange(const struct end *end, ferry_channel *channel, int peer)
 static ferry_ticket send_in_vain(const struct end *end, ferry_channel *channel)
 {
     const ferry_port port = ferry_channel_port(channel);
-    ferry_ticket ticket;
+    ferry_ticket ticket = {0};
     CHECK_OK(send_to(end, channel, 0, LARGE));
     CHECK_OK(ferry_flush_begin(&port, &ticket));
     CHECK_STATUS(ferry_ticket_wait_within(&port, ticket, BRIEF_MS * 1000000ULL), FERRY_ERR_TIMEOUT);
