@@ -63,7 +63,7 @@ typedef struct ferry_channel_counters {
     ferry_amounts completed; /* and what has landed */
     ferry_amounts dropped;   /* was under way when the channel failed */
 
-    /* A wait that has lasted for 34 ms shows here, until at most 0.75 s after its end. */
+    /* A wait that has lasted for 34 ms shows here, until about 0.75 s after its end. */
     enum ferry_awaited awaited;
     uint64_t missing; /* signals, or what a word lacks; at most 2^21 - 1 */
     uint64_t waited_ms;

@@ -31,7 +31,7 @@ static int found(struct family *family, ferry_comm **child)
 {
     const struct ferry_circle *circle = &family->circle;
     const struct ferry_founders founders = {
-        {circle->place, circle->size, family->parent->key}, gather, family};
+        {circle->place, circle->size, family->parent->key}, gather, family, family->parent->guests.secret};
     const int status = ferry_comm_found(&founders, &family->options, child);
     for (int rank = 0; rank < circle->size && status == FERRY_OK; rank++)
         (*child)->members[rank].info.parent_rank = circle->ranks[rank];
@@ -160,6 +160,9 @@ int ferry_comm_shrink(ferry_comm *parent, const int *excluded, size_t count, con
     if (status != FERRY_OK)
         return status;
     int *ranks = calloc((size_t)parent->size, sizeof(*ranks));
+    /* The abort that has led here may not have returned yet, and must not end the shrink. */
+    pthread_mutex_lock(&parent->aborting);
+    pthread_mutex_unlock(&parent->aborting);
     ferry_mesh_begin_founding(parent->mesh, founding_number(++parent->shrinks, true));
     status =
         ranks ? shrink(parent, excluded, count, options, ranks, child) : ferry_fail_memory("a communicator");

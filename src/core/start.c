@@ -188,7 +188,7 @@ static int start_proxy(ferry_comm *comm)
     return status == FERRY_OK ? ferry_observers_start(comm) : status;
 }
 
-static int start_mesh(ferry_comm *comm)
+static int start_mesh(ferry_comm *comm, struct ferry_token id_key)
 {
     const struct ferry_mesh_config config = {
         .self = {comm->rank, comm->size, comm->key},
@@ -196,6 +196,7 @@ static int start_mesh(ferry_comm *comm)
         .keepalive_ns = ferry_options_keepalive_ns(&comm->options),
         .listeners = {comm->listeners[0], comm->listeners[1]},
         .secret = comm->guests.secret,
+        .id_key = id_key,
         .service = comm->proxy ? ferry_comm_service(comm) : (struct ferry_mesh_service){NULL, NULL, NULL}};
     comm->listeners[0] = comm->listeners[1] = -1;
     int status = ferry_mesh_create(&config, &comm->mesh);
@@ -215,28 +216,39 @@ int ferry_serve_started(ferry_comm *comm, int peer, const void *request, struct 
     return atomic_load(&comm->has_started) ? FERRY_OK : FERRY_AGAIN;
 }
 
-/* If rank 0 dies while it gives out the verdict, some ranks have it. Rank 1 is told first, so all follow it.
+/*
+ * If a rank dies while it hands on the verdict, only some have it. So those that have lost one follow rank 0,
+ * or without that rank 1, which is told first.
  */
-static int vote(ferry_comm *comm, int status)
+static bool have_others_started(ferry_comm *comm)
 {
     const struct ferry_request started = {.kind = FERRY_REQUEST_STARTED};
+    const uint64_t deadline = ferry_deadline(comm->timeout_ns);
+    int status = FERRY_ERR_PEER_GONE;
+    for (int rank = 0; rank < 2 && rank < comm->rank && status == FERRY_ERR_PEER_GONE; rank++)
+        status = ferry_mesh_request(comm->mesh, rank, &started, deadline);
+    return status == FERRY_OK;
+}
+
+static int vote(ferry_comm *comm, int status)
+{
     struct ferry_outcome outcome = {FERRY_OK, ""};
     ferry_outcome_keep(&outcome, ferry_member_swap_findings(comm, status));
-    if (outcome.status == FERRY_ERR_PEER_GONE && status == FERRY_OK && comm->rank > 1 &&
-        ferry_mesh_request(comm->mesh, 1, &started, ferry_deadline(comm->timeout_ns)) == FERRY_OK)
+    if (outcome.status == FERRY_ERR_PEER_GONE && status == FERRY_OK && have_others_started(comm))
         outcome.status = FERRY_OK;
+    ferry_outcome_keep(&outcome, ferry_mesh_outlive_id(comm->mesh));
     atomic_store(&comm->has_started, outcome.status == FERRY_OK);
     if (outcome.status == FERRY_OK)
         ferry_observers_fix_clock(comm);
     return ferry_outcome_raise(&outcome);
 }
 
-static int finish(int status, ferry_comm *made, ferry_comm **comm)
+static int finish(const struct ferry_founders *founders, int status, ferry_comm *made, ferry_comm **comm)
 {
     struct ferry_outcome outcome = {FERRY_OK, ""};
     if (status == FERRY_OK) {
         ferry_outcome_keep(&outcome, start_proxy(made));
-        status = start_mesh(made);
+        status = start_mesh(made, founders->id_key);
     }
     if (status == FERRY_OK)
         status = vote(made, ferry_outcome_raise(&outcome));
@@ -252,7 +264,7 @@ int ferry_comm_found(const struct ferry_founders *founders, const ferry_options 
 {
     ferry_comm *made = NULL;
     const int status = begin(founders, options, &made);
-    return finish(status, made, comm);
+    return finish(founders, status, made, comm);
 }
 
 /* ---- From the caller's allgather ---- */
@@ -280,7 +292,7 @@ int ferry_comm_create_allgather(int rank, int size, ferry_allgather_fn allgather
     if (status != FERRY_OK)
         return status;
     struct callback callback = {allgather, context};
-    const struct ferry_founders founders = {{rank, size, {{0, 0}}}, gather_by_callback, &callback};
+    const struct ferry_founders founders = {{rank, size, {{0, 0}}}, gather_by_callback, &callback, {{0, 0}}};
     return ferry_comm_found(&founders, options, comm);
 }
 
@@ -329,13 +341,14 @@ static int attend(struct arrival *arrival, ferry_comm **comm)
     while (arrival->meeting.listener < 0 && ferry_shortage_may_pass(status, &tries));
     if (status != FERRY_OK)
         return status;
-    const struct ferry_founders founders = {arrival->meeting.self, gather_by_mesh, mesh};
+    const struct ferry_founders founders = {arrival->meeting.self, gather_by_mesh, mesh,
+                                            arrival->meeting.id_key};
     status = ferry_meeting_prepare_relays(&arrival->meeting, arrival->options.socket_ifname, mesh);
     if (status == FERRY_OK)
         status = begin(&founders, arrival->given, &made);
     /* Before the vote, so that a rank which goes on to its next communicator cannot find this meeting. */
     ferry_meeting_close(mesh, status);
-    return finish(status, made, comm);
+    return finish(&founders, status, made, comm);
 }
 
 /* `status` is that of finding the meeting. A refused setting is reported first, since it may be the cause. */

@@ -52,21 +52,23 @@ static int send_ballot(ferry_comm *comm, int rank, uint32_t number, const struct
     return status;
 }
 
-static int receive_by(const ferry_team *team, int member, uint32_t vote, uint64_t deadline,
+static int receive_by(const ferry_team *team, int member, uint32_t vote, uint64_t since_ns, uint64_t deadline,
                       struct ferry_message **message)
 {
     struct ferry_header wanted = header_of(team->numbers[member], vote, FERRY_OK, FERRY_MAX_MESSAGE);
-    return ferry_mesh_receive(team->comm->mesh, team->ranks[member], &wanted, deadline, message);
+    return ferry_mesh_receive_since(team->comm->mesh, team->ranks[member], &wanted, since_ns, deadline,
+                                    message);
 }
 
 /* The member may never come, if it too has lost the one that has gone. */
 static int receive(const ferry_team *team, int member, uint32_t vote, uint64_t deadline,
                    struct ferry_message **message)
 {
-    for (;;) {
+    for (const uint64_t since_ns = ferry_now_ns();;) {
         const bool is_lost = team->port.failure && ferry_team_status(team) != FERRY_OK;
         const uint64_t soon = ferry_deadline(AFTER_LOSS_NS);
-        const int status = receive_by(team, member, vote, soon < deadline ? soon : deadline, message);
+        const int status =
+            receive_by(team, member, vote, since_ns, soon < deadline ? soon : deadline, message);
         if (status != FERRY_ERR_TIMEOUT || (soon >= deadline && !is_lost))
             return status;
         if (is_lost)
@@ -316,8 +318,9 @@ int ferry_team_hear_farewells(ferry_team *team, uint64_t deadline)
     for (; team->farewells_heard < team->size; team->farewells_heard++) {
         const int member = team->farewells_heard;
         struct ferry_message *message = NULL;
-        const int status =
-            member == team->member ? FERRY_OK : receive_by(team, member, FAREWELL, deadline, &message);
+        const int status = member == team->member
+                               ? FERRY_OK
+                               : receive_by(team, member, FAREWELL, ferry_now_ns(), deadline, &message);
         ferry_message_destroy(message);
         if (status == FERRY_ERR_TIMEOUT)
             return ferry_fail(status, "rank %d had not destroyed the team by the deadline (FERRY_TIMEOUT_MS)",

@@ -72,8 +72,8 @@ void ferry_proxy_wake(struct ferry_proxy *proxy)
         pthread_cond_signal(&lane->wake);
 }
 
-int ferry_proxy_await(struct ferry_proxy *proxy, bool (*done)(const void *), const void *argument,
-                      uint64_t deadline)
+static int await(struct ferry_proxy *proxy, bool (*done)(const void *), const void *argument,
+                 uint64_t deadline)
 {
     for (uint64_t pause_ns = FERRY_US; !done(argument); pause_ns += pause_ns < FERRY_MS ? pause_ns : 0) {
         if (atomic_load(&proxy->aborted) && ferry_predates_abort(deadline))
@@ -86,6 +86,17 @@ int ferry_proxy_await(struct ferry_proxy *proxy, bool (*done)(const void *), con
         ferry_proxy_lock(proxy);
     }
     return FERRY_OK;
+}
+
+int ferry_proxy_await(struct ferry_proxy *proxy, bool (*done)(const void *), const void *argument,
+                      uint64_t deadline)
+{
+    if (proxy->awaiters++ == 0)
+        proxy->awaited_since_ns = ferry_now_ns();
+    const int status = await(proxy, done, argument, deadline);
+    if (--proxy->awaiters == 0)
+        proxy->awaited_since_ns = 0;
+    return status;
 }
 
 struct backlog_mark {

@@ -54,6 +54,8 @@ struct ferry_proxy {
     int ring_count; /* of each lane */
     bool draining, stops;
     atomic_bool aborted;
+    unsigned awaiters;                 /* in ferry_proxy_await() */
+    _Atomic uint64_t awaited_since_ns; /* 0 while there are none */
     struct ferry_desk *desks;
     struct ferry_stage *stages;
     struct ferry_lane lanes[FERRY_MAX_LANES];

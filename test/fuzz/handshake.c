@@ -47,7 +47,7 @@ static int count_peers_met(struct ferry_mesh *mesh)
     int count = 0;
     pthread_mutex_lock(&mesh->lock);
     for (int peer = 0; peer < mesh->peer_count; peer++)
-        count += mesh->peers[peer].lines || mesh->peers[peer].gone;
+        count += mesh->peers[peer].lines || mesh->peers[peer].arriving || mesh->peers[peer].gone;
     pthread_mutex_unlock(&mesh->lock);
     return count;
 }
@@ -76,6 +76,7 @@ static bool visit(struct input *input, int fd, unsigned as)
     const int peer = (int)take_number(input);
     const bool belongs = !flaws[0] && self.size == SIZE && rank >= 0 && rank < SIZE && peer == 0;
     REQUIRE(ferry_handshake_call(fd, &self, peer, patience()) == (belongs ? FERRY_OK : FERRY_ERR_DENIED));
+    REQUIRE(!belongs || ferry_handshake_confirm(fd) == FERRY_OK);
     return belongs;
 }
 

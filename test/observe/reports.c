@@ -115,6 +115,50 @@ TEST_ON_STAGE(a_report_names_a_proxy_that_is_stopped, 2)
     watch_finish(&watch);
 }
 
+TEST_ON_STAGE(a_report_times_the_wait_in_a_teams_creation, 2)
+{
+    struct watch watch = {rank->comm, {"has waited 1.", "for rank 1, in a barrier or another", elsewhere}, 0};
+    if (rank->id == 0)
+        watch_start(&watch);
+    else
+        await_cue(1);
+    make_team(rank, 64, (ferry_team_options){.ranks = NULL});
+    if (rank->id == 0)
+        watch_finish(&watch);
+}
+
+static void *land_at_the_cue(void *link)
+{
+    await_cue(1);
+    unruly_set_mood(link, UNRULY_REORDER);
+    return NULL;
+}
+
+static void close_with_a_put_in_flight(struct rank *rank)
+{
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer data = share_data(rank, 100);
+    pthread_t network;
+    if (rank->id == 1) {
+        await_cue(1);
+        return;
+    }
+    unruly_set_mood(unruly_newest_link(), UNRULY_WITHHOLD);
+    CHECK_EQUAL(pthread_create(&network, NULL, land_at_the_cue, unruly_newest_link()), 0);
+    CHECK_OK(DO(channel, PUT, data.ref, data.ref, .bytes = 100));
+    WATCH("for rank 1, in a close, release or destroy", "carried 100 bytes; completed nothing");
+    CHECK_OK(ferry_channel_close(channel));
+    watch_finish(&watch);
+    CHECK_EQUAL(pthread_join(network, NULL), 0);
+}
+
+TEST(a_report_shows_a_close_that_waits_for_its_puts)
+{
+    if (strcmp(suite.transport, "unruly") != 0)
+        test_skip("only the unruly transport withholds completions");
+    run_on_stage(2, NULL, close_with_a_put_in_flight);
+}
+
 static int block(void *context, ferry_channel *channel, const ferry_payload *payload, ferry_ticket ticket)
 {
     (void)context;

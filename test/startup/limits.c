@@ -31,6 +31,7 @@ static void begin(void)
     CHECK_OK(ferry_mesh_create(&config, &mesh));
     CHECK_OK(ferry_socket_connect(&address, patience(), &fd));
     CHECK_OK(ferry_handshake_call(fd, &(struct ferry_identity){1, 2, config.self.key}, 0, patience()));
+    CHECK_OK(ferry_handshake_confirm(fd));
 }
 
 static void end(void)

@@ -212,6 +212,56 @@ TEST(a_silent_rank_is_named_at_the_deadline_and_can_be_excluded)
     job_run_processes(3, leave_out_the_silent);
 }
 
+static void come_too_late(int rank)
+{
+    ferry_comm *parent = job_join(rank);
+    ferry_comm *child = NULL;
+    if (rank > 0)
+        CHECK(ferry_comm_shrink(parent, NULL, 0, NULL, &child) != FERRY_OK);
+    job_sync();
+    if (rank == 0)
+        CHECK_FAILS(ferry_comm_shrink(parent, NULL, 0, NULL, &child), FERRY_ERR_REMOTE, "has given up");
+    job_sync();
+    CHECK_OK(ferry_comm_destroy(parent));
+}
+
+TEST(a_rank_that_comes_after_the_deadline_does_not_take_the_others_for_dead)
+{
+    setenv("FERRY_TIMEOUT_MS", "1000", 1);
+    job_run_processes(3, come_too_late);
+}
+
+static void *abort_at_once(void *comm)
+{
+    CHECK_OK(ferry_comm_abort(comm));
+    return NULL;
+}
+
+/* A send may be dialling when the abort comes, and the abort still under way when the shrink begins. */
+static void shrink_on_the_heels_of_an_abort(int rank)
+{
+    ferry_comm *comm = job_join(rank);
+    for (int round = 0; round < 10; round++) {
+        ferry_comm *child = NULL;
+        pthread_t watchdog;
+        job_sync();
+        CHECK_EQUAL(pthread_create(&watchdog, NULL, abort_at_once, comm), 0);
+        while (ferry_comm_status(comm) == FERRY_OK)
+            ferry_send(comm, (rank + 1) % job_size, 0, NULL, 0);
+        CHECK_OK(ferry_comm_shrink(comm, NULL, 0, NULL, &child));
+        CHECK_EQUAL(ferry_comm_size(child), job_size);
+        pthread_join(watchdog, NULL);
+        CHECK_OK(ferry_comm_destroy(comm));
+        comm = child;
+    }
+    job_finish(comm, rank);
+}
+
+TEST(an_abort_by_another_thread_loses_no_live_rank_from_the_shrink)
+{
+    job_run_processes(4, shrink_on_the_heels_of_an_abort);
+}
+
 static void *exit_soon(void *unused)
 {
     usleep(seed % 4000);

@@ -243,6 +243,7 @@ TEST(only_a_holder_of_the_key_gets_a_descriptor)
 
     fd = call(&address);
     CHECK_OK(ferry_handshake_call(fd, &(struct ferry_identity){0, 1, side.comm->key}, 0, patience()));
+    CHECK_OK(ferry_handshake_confirm(fd));
     CHECK(asks_with_success(fd, &side));
     side_destroy(&side);
 }
@@ -267,6 +268,7 @@ TEST(a_recorded_handshake_does_not_work_again)
     CHECK_OK(ferry_socket_send_all(second, &recorded, sizeof(recorded), patience()));
     CHECK(!asks_with_success(second, &side));
     CHECK_OK(ferry_socket_send_all(first, &recorded, sizeof(recorded), patience()));
+    CHECK_OK(ferry_handshake_confirm(first));
     CHECK(asks_with_success(first, &side));
     side_destroy(&side);
 }

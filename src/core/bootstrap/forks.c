@@ -57,6 +57,13 @@ void ferry_forks_forget(struct ferry_mesh *mesh)
     pthread_mutex_unlock(&meshes_lock);
 }
 
+void ferry_forks_forget_id(struct ferry_mesh *mesh)
+{
+    pthread_mutex_lock(&meshes_lock);
+    mesh->config.id_key = (struct ferry_token){{0, 0}};
+    pthread_mutex_unlock(&meshes_lock);
+}
+
 void ferry_forks_abort_meshes(struct ferry_token id_key)
 {
     pthread_mutex_lock(&meshes_lock);

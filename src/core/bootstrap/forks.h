@@ -12,5 +12,6 @@ void ferry_forks_forget(struct ferry_mesh *mesh);
 
 /* The list serves to find the meshes of an id, too. */
 void ferry_forks_abort_meshes(struct ferry_token id_key);
+void ferry_forks_forget_id(struct ferry_mesh *mesh);
 
 #endif

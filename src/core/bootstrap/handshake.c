@@ -108,6 +108,17 @@ static int say(int fd, const void *data, size_t bytes)
     return FERRY_OK;
 }
 
+int ferry_handshake_confirm(int fd)
+{
+    return say(fd, "", 1);
+}
+
+int ferry_handshake_hear_confirmation(int fd)
+{
+    const ssize_t moved = ferry_socket_receive(fd, &(char){0}, 1, NULL);
+    return moved < 0 ? (int)moved : FERRY_OK;
+}
+
 int ferry_handshake_greet(int fd, struct ferry_visit *visit)
 {
     struct ferry_greeting greeting = ours;

@@ -5,6 +5,8 @@
  * The caller starts its claim without waiting, with a knock that takes the key. An eavesdropper could repeat
  * that, so it admits nobody. It only keeps strangers from crowding the caller out during the round trip.
  *
+ * A member then confirms the line. Until then it may give up, and its hang-up is not taken for an exit.
+ *
  * A guest is a peer from outside the communicator. It has no key in common with the listener, so it proves
  * that it holds the listener's secret, and says who it is by vouching with its own.
  */
@@ -56,7 +58,10 @@ struct ferry_visit {
 /* The caller's side, which blocks. */
 int ferry_handshake_call(int fd, const struct ferry_identity *self, int peer, uint64_t deadline);
 
-/* The same towards a guest, whose stay it returns. FERRY_AGAIN if that has not added this rank yet. */
+/* Follows that, and does not block. */
+int ferry_handshake_confirm(int fd);
+
+/* The call towards a guest, whose stay it returns. FERRY_AGAIN if that has not added this rank yet. */
 int ferry_handshake_call_guest(int fd, struct ferry_token own_secret, const struct ferry_pass *pass,
                                uint64_t deadline, uint64_t *guests_stay);
 
@@ -65,6 +70,7 @@ int ferry_handshake_greet(int fd, struct ferry_visit *visit);
 int ferry_handshake_continue(int fd, struct ferry_visit *visit);
 bool ferry_handshake_has_knocked(const struct ferry_visit *visit, struct ferry_token key);
 int ferry_handshake_judge(int fd, const struct ferry_visit *visit, const struct ferry_identity *self);
+int ferry_handshake_hear_confirmation(int fd);
 
 /* For a claim from FERRY_GUEST. With no pass, the caller is told to come again. */
 bool ferry_handshake_fits(const struct ferry_visit *visit, const struct ferry_pass *pass);

@@ -87,11 +87,12 @@ int ferry_mesh_listen(struct ferry_mesh *mesh, struct ferry_address *address)
     return status;
 }
 
-static void withdraw(struct ferry_mesh *mesh)
+static void withdraw(struct ferry_mesh *mesh, int status)
 {
     if (mesh->founding == 0 || mesh->withdrew_from == mesh->founding)
         return;
     mesh->withdrew_from = mesh->founding;
+    mesh->withdrew_for = status;
     for (int rank = 0; rank < mesh->config.self.size; rank++) {
         if (mesh->peers[rank].dialled_fd >= 0)
             shutdown(mesh->peers[rank].dialled_fd, SHUT_RDWR);
@@ -110,7 +111,7 @@ void ferry_mesh_end_founding(struct ferry_mesh *mesh, int status)
 {
     pthread_mutex_lock(&mesh->lock);
     if (status != FERRY_OK)
-        withdraw(mesh);
+        withdraw(mesh, status);
     mesh->founding = 0;
     pthread_mutex_unlock(&mesh->lock);
 }
@@ -118,7 +119,7 @@ void ferry_mesh_end_founding(struct ferry_mesh *mesh, int status)
 void ferry_mesh_abort(struct ferry_mesh *mesh)
 {
     pthread_mutex_lock(&mesh->lock);
-    withdraw(mesh);
+    withdraw(mesh, FERRY_ERR_ABORTED);
     for (int rank = 0; rank < mesh->peer_count && !mesh->aborted; rank++) {
         if (mesh->peers[rank].dialled_fd >= 0)
             shutdown(mesh->peers[rank].dialled_fd, SHUT_RDWR);
@@ -127,6 +128,15 @@ void ferry_mesh_abort(struct ferry_mesh *mesh)
     mesh->aborted = true;
     pthread_cond_broadcast(&mesh->changed);
     pthread_mutex_unlock(&mesh->lock);
+}
+
+int ferry_mesh_outlive_id(struct ferry_mesh *mesh)
+{
+    ferry_forks_forget_id(mesh);
+    pthread_mutex_lock(&mesh->lock);
+    const bool is_aborted = mesh->aborted;
+    pthread_mutex_unlock(&mesh->lock);
+    return is_aborted ? ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted") : FERRY_OK;
 }
 
 void ferry_mesh_halt(struct ferry_mesh *mesh)
@@ -167,6 +177,14 @@ static bool is_aborted(const struct ferry_mesh *mesh, enum ferry_message_type ty
     return mesh->aborted && (!may_follow_abort(type) || ferry_predates_abort(deadline));
 }
 
+/* One that has merely failed, at its deadline say, may be going on with the others. */
+static int explain_withdrawal(int rank, int status)
+{
+    if (status == FERRY_ERR_ABORTED || status == FERRY_ERR_PEER_GONE)
+        return ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has aborted, or has lost another rank", rank);
+    return ferry_fail(FERRY_ERR_REMOTE, "rank %d has given up, with %s", rank, ferry_status_name(status));
+}
+
 static int check_alive(const struct ferry_mesh *mesh, int rank, enum ferry_message_type type,
                        uint64_t deadline)
 {
@@ -175,14 +193,15 @@ static int check_alive(const struct ferry_mesh *mesh, int rank, enum ferry_messa
     if (is_aborted(mesh, type, deadline))
         return ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted");
     if (type == FERRY_MESSAGE_FOUNDING && peer->withdrew_from == mesh->founding)
-        return ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has aborted, or has failed to start", rank);
+        return explain_withdrawal(rank, peer->withdrew_for);
     if (peer->leaving && (!may_be_clean_up || !peer->lines))
         return ferry_fail(FERRY_ERR_PEER_GONE, "peer %d was dropped", rank);
     if (peer->was_given_up && !peer->lines)
         return ferry_fail(FERRY_ERR_PEER_GONE,
                           "the line to rank %d was given up: out of memory for a control message", rank);
     /* A line that is still being dialled or read may hold the peer's last messages. */
-    if ((peer->gone && !peer->lines && !peer->dialling) || (peer->aborted && !may_be_clean_up))
+    if ((peer->gone && !peer->lines && !peer->dialling && !peer->arriving) ||
+        (peer->aborted && !may_be_clean_up))
         return ferry_fail(FERRY_ERR_PEER_GONE,
                           "rank %d has exited, or has %saborted or destroyed its communicator", rank,
                           ferry_mesh_is_guest(mesh, rank) ? "dropped this one, or has " : "");
@@ -207,6 +226,8 @@ static int shake_hands(struct ferry_mesh *mesh, int rank, int fd, uint64_t deadl
                      : ferry_handshake_call(fd, &mesh->config.self, rank, deadline);
     pthread_mutex_lock(&mesh->lock);
     peer->dialled_fd = -1;
+    if (status == FERRY_OK && !ferry_mesh_is_guest(mesh, rank))
+        status = ferry_handshake_confirm(fd); /* under the lock, so that no abort cuts the line after it */
     if (status != FERRY_OK)
         return status;
     /* Meanwhile the guest has called, dropped this rank and added it anew. */
@@ -306,7 +327,7 @@ static void begin_call(struct ferry_mesh *mesh, struct ferry_mesh_wait *wait, bo
     mesh->peers[wait->peer].callers++;
     if (!is_listed)
         return;
-    wait->since_ns = ferry_now_ns();
+    wait->since_ns = wait->since_ns != 0 ? wait->since_ns : ferry_now_ns();
     wait->next = mesh->waits;
     mesh->waits = wait;
 }
@@ -445,7 +466,13 @@ static int await_message(struct ferry_mesh *mesh, int rank, struct ferry_header 
 int ferry_mesh_receive(struct ferry_mesh *mesh, int peer, struct ferry_header *wanted, uint64_t deadline,
                        struct ferry_message **message)
 {
-    struct ferry_mesh_wait wait = {.peer = peer, .type = wanted->type};
+    return ferry_mesh_receive_since(mesh, peer, wanted, 0, deadline, message);
+}
+
+int ferry_mesh_receive_since(struct ferry_mesh *mesh, int peer, struct ferry_header *wanted,
+                             uint64_t since_ns, uint64_t deadline, struct ferry_message **message)
+{
+    struct ferry_mesh_wait wait = {.peer = peer, .type = wanted->type, .since_ns = since_ns};
     pthread_mutex_lock(&mesh->lock);
     begin_call(mesh, &wait, wanted->type != FERRY_MESSAGE_REPLY);
     int status = await_message(mesh, peer, wanted, deadline, message);

@@ -59,7 +59,8 @@ struct ferry_mesh_config {
 
 struct ferry_line {
     struct ferry_wire wire;
-    int peer; /* negative until the handshake is over */
+    int peer;     /* negative until the handshake is over */
+    int claimant; /* the rank that has proved itself and has yet to confirm, or -1 */
     struct ferry_visit visit;
     bool has_knocked, wants_to_write;
     struct ferry_line *next, **link; /* in the mesh's list, and what points to it there */
@@ -74,7 +75,9 @@ struct ferry_peer {
     int dialled_fd; /* while a thread is in a handshake, else -1 */
     bool dialling, aborted, gone;
     bool was_given_up;      /* for want of memory */
-    uint64_t withdrew_from; /* a founding */
+    uint64_t withdrew_from; /* a founding, */
+    int withdrew_for;       /* and the status that it had */
+    int arriving;           /* its lines that lack only its confirmation */
     uint64_t parts;         /* that it has brought to rank 0's allgathers */
     struct ferry_message_queue inbox;
     int callers;    /* threads that are waiting for it */
@@ -120,8 +123,9 @@ struct ferry_mesh {
     uint64_t last_stay;
     uint64_t founding,
         withdrew_from; /* the one that is under way, and the last that this rank gave up; or 0 */
-    int evictions;     /* that the control thread has yet to carry out */
-    int peer_count;    /* the ranks, and the guests' numbers that have ever been used */
+    int withdrew_for;
+    int evictions;  /* that the control thread has yet to carry out */
+    int peer_count; /* the ranks, and the guests' numbers that have ever been used */
     struct ferry_peer *peers;
 };
 
@@ -155,6 +159,9 @@ void ferry_mesh_remove_guest(struct ferry_mesh *mesh, int peer);
  */
 void ferry_mesh_abort(struct ferry_mesh *mesh);
 
+/* Takes back the config's `id_key`. Fails if it was aborted by that first. */
+int ferry_mesh_outlive_id(struct ferry_mesh *mesh);
+
 /* Hangs up and ends the thread. Posting stays harmless until ferry_mesh_destroy(). */
 void ferry_mesh_halt(struct ferry_mesh *mesh);
 void ferry_mesh_destroy(struct ferry_mesh *mesh);
@@ -177,6 +184,10 @@ void ferry_mesh_post(struct ferry_mesh *mesh, int peer, struct ferry_header head
  */
 int ferry_mesh_receive(struct ferry_mesh *mesh, int peer, struct ferry_header *wanted, uint64_t deadline,
                        struct ferry_message **message);
+
+/* The same for one slice of a longer wait. */
+int ferry_mesh_receive_since(struct ferry_mesh *mesh, int peer, struct ferry_header *wanted,
+                             uint64_t since_ns, uint64_t deadline, struct ferry_message **message);
 
 /* When the first message of that type and tag came from any peer, or now if none has. */
 uint64_t ferry_mesh_first_arrival(struct ferry_mesh *mesh, const struct ferry_header *wanted);
@@ -220,7 +231,8 @@ void ferry_mesh_foretell(struct ferry_mesh *mesh, int peer);
 /* ---- Founding a communicator of some of the ranks. An earlier abort does not matter; a new one ends it.
  * ---- */
 
-/* The number is not 0, and the same on all of them. If this rank fails, the others take it for gone. */
+/* The number is not 0, and the same on all of them. If this rank fails, so do the others, unless it has
+ * aborted: then they take it for gone. */
 void ferry_mesh_begin_founding(struct ferry_mesh *mesh, uint64_t number);
 void ferry_mesh_end_founding(struct ferry_mesh *mesh, int status);
 
@@ -235,7 +247,7 @@ int ferry_mesh_allgather_among(struct ferry_mesh *mesh, struct ferry_circle *cir
                                const void *mine, void *all, size_t bytes);
 
 /*
- * Finds the ranks that take part, of those in `ranks`: all that have neither gone nor withdrawn. The lowest
+ * Finds the ranks that take part, of those in `ranks`: all that have neither gone nor aborted it. The lowest
  * of them decides. It leaves them in `ranks`, which the circle then names. It is a vote too.
  */
 int ferry_mesh_call_roll(struct ferry_mesh *mesh, int status, int *ranks, int count,

@@ -47,8 +47,8 @@ static int add_line(struct ferry_mesh *mesh, int fd, struct ferry_line **line)
         ferry_close(&fd);
         return status;
     }
-    **line =
-        (struct ferry_line){.wire = ferry_wire_on(fd), .peer = -1, .next = mesh->lines, .link = &mesh->lines};
+    **line = (struct ferry_line){
+        .wire = ferry_wire_on(fd), .peer = -1, .claimant = -1, .next = mesh->lines, .link = &mesh->lines};
     if (mesh->lines)
         mesh->lines->link = &(*line)->next;
     mesh->lines = *line;
@@ -145,7 +145,9 @@ void ferry_switchboard_send_abort(struct ferry_mesh *mesh, int rank)
 void ferry_switchboard_send_withdrawal(struct ferry_mesh *mesh, int rank)
 {
     send_header(mesh, rank,
-                (struct ferry_header){.type = FERRY_MESSAGE_WITHDRAWAL, .tag = mesh->withdrew_from});
+                (struct ferry_header){.type = FERRY_MESSAGE_WITHDRAWAL,
+                                      .code = mesh->withdrew_for,
+                                      .tag = mesh->withdrew_from});
 }
 
 /* Returns whether it was the peer's last. */
@@ -171,7 +173,10 @@ static int drop_line(struct switchboard *board, struct ferry_line *line)
 {
     struct ferry_mesh *mesh = board->mesh;
     const int gone = line->peer >= 0 && take_line_from_peer(mesh, line) ? line->peer : -1;
-    board->visitors[line->has_knocked] -= line->peer < 0;
+    if (line->claimant >= 0)
+        mesh->peers[line->claimant].arriving--;
+    else
+        board->visitors[line->has_knocked] -= line->peer < 0;
     *line->link = line->next;
     if (line->next)
         line->next->link = line->link;
@@ -193,7 +198,7 @@ static void evict_oldest_visitor(struct switchboard *board, bool has_knocked)
 {
     struct ferry_line *oldest = NULL;
     for (struct ferry_line *line = board->mesh->lines; line; line = line->next)
-        if (line->peer < 0 && line->has_knocked == has_knocked)
+        if (line->peer < 0 && line->claimant < 0 && line->has_knocked == has_knocked)
             oldest = line;
     if (oldest)
         drop_line(board, oldest);
@@ -260,9 +265,25 @@ static int identify(struct switchboard *board, struct ferry_line *line)
                      : ferry_handshake_judge(line->wire.fd, &line->visit, &board->mesh->config.self);
     if (status == FERRY_ERR_DENIED)
         warn_once(board, "turned a caller away");
-    if (status == FERRY_OK) {
-        board->visitors[line->has_knocked]--;
+    if (status != FERRY_OK)
+        return status;
+    board->visitors[line->has_knocked]--;
+    if (ferry_mesh_is_guest(board->mesh, peer)) {
         give_line_to(board->mesh, line, peer);
+    } else {
+        line->claimant = peer;
+        board->mesh->peers[peer].arriving++;
+    }
+    return FERRY_OK;
+}
+
+static int hear_confirmation(struct ferry_mesh *mesh, struct ferry_line *line)
+{
+    const int status = ferry_handshake_hear_confirmation(line->wire.fd);
+    if (status == FERRY_OK) {
+        mesh->peers[line->claimant].arriving--;
+        give_line_to(mesh, line, line->claimant);
+        line->claimant = -1;
     }
     return status;
 }
@@ -287,8 +308,10 @@ static void sort_in(struct switchboard *board, struct ferry_message *message)
         peer->aborted = true;
         mesh->has_lost_a_peer |= !ferry_mesh_is_guest(mesh, message->peer);
     }
-    if (type == FERRY_MESSAGE_WITHDRAWAL)
+    if (type == FERRY_MESSAGE_WITHDRAWAL) {
         peer->withdrew_from = message->header.tag;
+        peer->withdrew_for = message->header.code;
+    }
     peer->parts += type == FERRY_MESSAGE_COLLECTIVE;
     if (type == FERRY_MESSAGE_WITHDRAWAL ||
         (type == FERRY_MESSAGE_REPLY && !answers_a_question(mesh, message))) {
@@ -364,7 +387,9 @@ static void attend(struct switchboard *board, struct ferry_line *line)
 {
     struct ferry_mesh *mesh = board->mesh;
     pthread_mutex_lock(&mesh->lock);
-    int status = line->peer < 0 ? identify(board, line) : read_messages(board, line);
+    int status = line->peer >= 0       ? read_messages(board, line)
+                 : line->claimant >= 0 ? hear_confirmation(mesh, line)
+                                       : identify(board, line);
     int gone = -1;
     if (status == FERRY_OK || status == FERRY_AGAIN)
         flush(mesh, line);

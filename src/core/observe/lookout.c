@@ -49,6 +49,8 @@ static bool sees_long_wait(ferry_comm *comm, uint64_t now)
 {
     struct ferry_lookout *lookout = comm->observers.lookout;
     uint64_t oldest = look_at_fifos(comm, now);
+    const uint64_t awaited_ns = comm->proxy->awaited_since_ns;
+    oldest = awaited_ns != 0 && awaited_ns < oldest ? awaited_ns : oldest;
     ferry_mesh_list_waits(comm->mesh, keep_oldest, &oldest);
     const bool has_rung = __atomic_exchange_n(&lookout->bell, 0, __ATOMIC_RELAXED) != 0;
     return has_rung || now - oldest >= lookout->patience_ns;

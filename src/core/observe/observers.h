@@ -35,6 +35,7 @@ struct ferry_observers {
     struct ferry_lookout *lookout;
     struct ferry_full_fifo fifos[FERRY_MAX_LANES][2];
     struct ferry_driver_delay driver_delay;
+    _Atomic uint64_t blocked_ns; /* when the proxy was last found so */
     pthread_t thread;
     bool started;
     atomic_bool stops;

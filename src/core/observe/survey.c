@@ -16,6 +16,9 @@
 /* The proxy hands over its lock between two batches, so by then a handler is blocking it. */
 #define LOCK_PATIENCE_NS (500 * FERRY_MS)
 
+/* Many ranks may ask at once, so for a second after such a finding a glance will do. */
+#define GLANCE_NS (2 * FERRY_MS)
+
 /* The watchdog renews its finding several times within this. */
 #define FRESH_DELAY_NS (500 * FERRY_MS)
 
@@ -49,12 +52,17 @@ static uint64_t ms_since(uint64_t time_ns)
     return now > time_ns ? (now - time_ns) / FERRY_MS : 0;
 }
 
+static bool is_long(uint64_t since_ns)
+{
+    return since_ns != 0 && ferry_expired(since_ns + ((uint64_t)1 << FERRY_NOTE_TIME_UNIT));
+}
+
 static void add_set_up_wait(void *survey, const struct ferry_mesh_wait *wait)
 {
     const uint32_t kind = wait->type == FERRY_MESSAGE_USER      ? FERRY_AWAITS_MESSAGE
                           : wait->type == FERRY_MESSAGE_REQUEST ? FERRY_AWAITS_ANSWER
                                                                 : FERRY_AWAITS_SET_UP;
-    if (ms_since(wait->since_ns) >= ((uint64_t)1 << FERRY_NOTE_TIME_UNIT) / FERRY_MS)
+    if (is_long(wait->since_ns))
         add_wait(survey, (struct ferry_rank_wait){
                              .peer = wait->peer, .kind = kind, .waited_ms = ms_since(wait->since_ns)});
 }
@@ -111,6 +119,10 @@ static void add_row(struct ferry_survey *survey, const ferry_channel *channel)
                                           state->connection ? state->connection->transport->name : NULL};
     snprintf(row->reason, sizeof(row->reason), "%s", state->reason ? state->reason : "");
     ferry_channel_count(channel, &row->counters);
+    const uint64_t awaited_ns = channel->comm->proxy->awaited_since_ns;
+    if (state->first && is_long(awaited_ns))
+        add_wait(survey, (struct ferry_rank_wait){state->peer, FERRY_AWAITS_LANDING, 0, ms_since(awaited_ns),
+                                                  state->tag, channel->peers_id});
     add_wait(survey, (struct ferry_rank_wait){state->peer, row->counters.awaited, row->counters.missing,
                                               row->counters.waited_ms, state->tag, channel->peers_id});
 }
@@ -148,10 +160,21 @@ static struct ferry_condition read_condition(const ferry_comm *comm)
     return condition;
 }
 
+static bool lock_unless_blocked(ferry_comm *comm)
+{
+    const uint64_t blocked_ns = comm->observers.blocked_ns;
+    const bool glances = blocked_ns != 0 && !ferry_expired(blocked_ns + FERRY_SECOND);
+    const bool has_it =
+        ferry_proxy_lock_by(comm->proxy, ferry_deadline(glances ? GLANCE_NS : LOCK_PATIENCE_NS));
+    if (has_it || !glances)
+        comm->observers.blocked_ns = has_it ? 0 : ferry_now_ns();
+    return has_it;
+}
+
 int ferry_survey_take(ferry_comm *comm, struct ferry_survey *survey)
 {
     *survey = (struct ferry_survey){.condition = read_condition(comm)};
-    survey->condition.is_proxy_blocked = !ferry_proxy_lock_by(comm->proxy, ferry_deadline(LOCK_PATIENCE_NS));
+    survey->condition.is_proxy_blocked = !lock_unless_blocked(comm);
     if (!survey->condition.is_proxy_blocked) {
         survey_channels(comm, survey);
         ferry_proxy_unlock(comm->proxy);

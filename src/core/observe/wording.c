@@ -25,6 +25,7 @@ void ferry_say_wait(FILE *out, const struct ferry_rank_wait *wait)
         [FERRY_AWAITS_TRANSFER] = "in a send or receive",
         [FERRY_AWAITS_MESSAGE] = "in ferry_send or ferry_recv",
         [FERRY_AWAITS_SET_UP] = "in a barrier or another collective call of set-up",
+        [FERRY_AWAITS_LANDING] = "in a close, release or destroy, for what was posted to land",
         [FERRY_AWAITS_ANSWER] = "in an open, close, import or release",
     };
     fprintf(out, "has waited %.1f s for rank %d, %s", seconds(wait->waited_ms), wait->peer,
