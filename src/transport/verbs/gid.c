@@ -1,8 +1,10 @@
 #include "transport/verbs/port.h"
 
 #include <arpa/inet.h>
+#include <errno.h>
 #include <string.h>
 
+#include "base/shortage.h"
 #include "base/text.h"
 
 /* A queue pair's index into the table has 8 bits. */
@@ -14,7 +16,13 @@ static struct ferry_gid read_gid(struct ibv_context *context, uint8_t port, int 
     static const uint8_t zeros[16];
     struct ibv_gid_entry entry;
     struct ferry_gid gid = {.index = (uint8_t)index};
-    if (ferry_ibv.query_gid(context, port, (uint32_t)index, &entry, 0, sizeof(entry)) != 0)
+    unsigned tries = 0;
+    int error = 0;
+    /* A shortage must not pass for a hole. */
+    do
+        error = ferry_ibv.query_gid(context, port, (uint32_t)index, &entry, 0, sizeof(entry));
+    while (error == ENOMEM && ferry_shortage_may_pass(FERRY_ERR_MEMORY, &tries));
+    if (error != 0)
         return gid;
     memcpy(gid.raw, entry.gid.raw, sizeof(gid.raw));
     gid.type = (uint8_t)entry.gid_type;
