@@ -42,7 +42,7 @@ RUN(shm_memory_channels, use_memory_channels, 2, .settings = SHM)
 RUN(shm_added_peers, use_added_peers, 2, .settings = SHM)
 RUN(shm_leftovers, leave_everything, 2, .settings = SHM)
 RUN(shm_abort, abort_everything, 2, .settings = SHM)
-RUN(shm_teams, use_teams, 3, .settings = SHM)
+RUN(shm_teams, use_teams, 3, .settings = SHM, .needs_its_lines = true)
 RUN(shm_collectives, use_collectives, 3, .settings = SHM "FERRY_CHECK_CALLS=yes", .needs_its_lines = true)
 RUN(shm_islands, use_collectives, 3, .settings = SHM "FERRY_ISLAND_SIZE=2", .needs_its_lines = true)
 
