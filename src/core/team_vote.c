@@ -135,9 +135,9 @@ int ferry_team_vote(ferry_team *team, int status, const void *mine, void *all, s
         if (theirs != FERRY_OK)
             ferry_outcome_keep(
                 &verdict, failure_of(team, member, theirs, message ? message->data : ballot.outcome.reason));
-        else if (message && message->header.bytes != bytes)
+        else if (message && status == FERRY_OK && message->header.bytes != bytes)
             ferry_outcome_keep(&verdict, malformed(message));
-        else if (bytes > 0)
+        else if (status == FERRY_OK && bytes > 0) /* a member that has failed may have no `all` */
             memcpy((char *)all + (size_t)member * bytes, message ? message->data : mine, bytes);
         ferry_message_destroy(message);
     }
