@@ -26,7 +26,7 @@ EXPORTED struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr
     struct completions *sending = (struct completions *)wish->send_cq;
     struct pair *pair = make(sizeof(*pair));
     /* Another process's numbers mean nothing here. */
-    last_number = (last_number ? last_number + 1 : (uint32_t)getpid() << 12) % NUMBERS;
+    last_number = ((last_number ? last_number : (uint32_t)getpid() << 12) + 1) % NUMBERS;
     *pair = (struct pair){.qp = {.context = pd->context,
                                  .pd = pd,
                                  .send_cq = wish->send_cq,
