@@ -56,7 +56,7 @@ TEST_RANKS(an_abort_ends_a_start_on_the_ranks_that_have_come, 2, false)
                ncclInProgress, NULL);
     meet(rank);
     if (rank->id == 0) {
-        test_sleep_ms(300);
+        test_sleep_ms(1000); /* for both to have come */
         NCCL_OK(ncclCommAbort(rank->comm));
         rank->comm = NULL;
     } else {

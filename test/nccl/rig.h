@@ -12,7 +12,7 @@
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
 /* More than a pipe holds, so a send cannot finish before its receive has started. */
-enum { FEW = 1000, LOTS = 3 << 20 };
+enum { FEW = 1000, LOTS = TEST_IS_SANITIZED ? 1 << 17 : 3 << 20 };
 
 extern bool on_gpu;
 
