@@ -51,7 +51,8 @@ static void must_nccl(ncclResult_t result)
 
 static int call_ferry(int kind, size_t count)
 {
-    const ferry_collective call = {kind, FERRY_F32, FERRY_SUM, 0, job.in, job.out, count, .factor = NULL};
+    const ferry_collective call = {
+        (enum ferry_collective_kind)kind, FERRY_F32, FERRY_SUM, 0, job.in, job.out, count, .factor = NULL};
     const ferry_transfer ring[] = {
         {(job.rank + 1) % job.size, false, job.in, count * sizeof(float)},
         {(job.rank + job.size - 1) % job.size, true, job.out, count * sizeof(float)}};

@@ -207,28 +207,40 @@ BLOCK_FN bool gather_round(struct block *block, struct round round)
     return true;
 }
 
-/* An all-to-all, a scatter or a reduce-scatter: a part for each member. */
+/* Of an input with a part for each member, the parts for the others. */
+BLOCK_FN void stage_parts(const struct block *block, struct round round)
+{
+    const struct ferry_coll_job *job = block->job;
+    for (uint32_t member = 0; member < block->members; member++)
+        if (member != block->member)
+            copy_span(job->ground.scratch.own + round.stage + member * job->round_bytes,
+                      job->input + member * job->bytes + round.at, round.bytes);
+}
+
+BLOCK_FN bool reduce_scatter_round(struct block *block, struct round round)
+{
+    const struct ferry_coll_job *job = block->job;
+    stage_parts(block, round);
+    const struct places from = stage_own_part(block, job->input + block->member * job->bytes + round.at,
+                                              round.stage + block->member * job->round_bytes, round.bytes);
+    if (!meet(block))
+        return false;
+    reduce_span(block, one_place(job->output + round.at), from, round.bytes);
+    return true;
+}
+
+/* An all-to-all or a scatter. */
 BLOCK_FN bool scatter_round(struct block *block, struct round round)
 {
     const struct ferry_coll_job *job = block->job;
-    const bool is_from_all = block->kind != FERRY_SCATTER;
+    const bool is_from_all = block->kind == FERRY_ALLTOALL;
     const uint64_t own_part = round.stage + block->member * job->round_bytes;
-    for (uint32_t member = 0; member < block->members && (is_from_all || block->member == job->root);
-         member++) {
-        const char *from = job->input + member * job->bytes + round.at;
-        char *to = job->ground.scratch.own + round.stage + member * job->round_bytes;
-        if (member == block->member)
-            to = job->output + (block->kind == FERRY_ALLTOALL ? member * job->bytes : 0) + round.at;
-        if (to != from && (member != block->member || block->kind != FERRY_REDUCE_SCATTER))
+    if (is_from_all || block->member == job->root) {
+        const char *from = job->input + block->member * job->bytes + round.at;
+        char *to = job->output + (is_from_all ? block->member * job->bytes : 0) + round.at;
+        stage_parts(block, round);
+        if (to != from)
             copy_span(to, from, round.bytes);
-    }
-    if (block->kind == FERRY_REDUCE_SCATTER) {
-        const struct places from =
-            stage_own_part(block, job->input + block->member * job->bytes + round.at, own_part, round.bytes);
-        if (!meet(block))
-            return false;
-        reduce_span(block, one_place(job->output + round.at), from, round.bytes);
-        return true;
     }
     if (!meet(block))
         return false;
@@ -260,6 +272,8 @@ BLOCK_FN bool go_in_rounds(struct block *block)
         else if (block->kind == FERRY_BROADCAST || block->kind == FERRY_ALLGATHER ||
                  block->kind == FERRY_GATHER)
             is_well = gather_round(block, round);
+        else if (block->kind == FERRY_REDUCE_SCATTER)
+            is_well = reduce_scatter_round(block, round);
         else
             is_well = scatter_round(block, round);
         round.at += round.bytes;
