@@ -32,10 +32,10 @@ static void free_end(ferry_channel *channel)
 static int make_end(ferry_comm *comm, int peer, struct ferry_end_key key, const ferry_channel *sibling,
                     struct ferry_half_open *list, ferry_channel **channel)
 {
-    ferry_channel *made = calloc(1, sizeof(*made));
+    ferry_channel *made = aligned_alloc(alignof(ferry_channel), sizeof(*made));
     if (!made)
         return ferry_fail_memory("a channel");
-    made->comm = comm;
+    *made = (ferry_channel){.comm = comm};
     made->proxy.tag = key.tag;
     made->proxy.peer = peer;
     int status = ferry_cells_take(&comm->host_cells, &made->words);

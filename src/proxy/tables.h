@@ -2,6 +2,8 @@
 #ifndef FERRY_PROXY_TABLES_H
 #define FERRY_PROXY_TABLES_H
 
+#include <stdalign.h>
+
 #include "base/table.h"
 #include "proxy/ring.h"
 #include "proxy/work.h"
@@ -102,10 +104,12 @@ struct ferry_lead {
     ferry_piece *next, *end; /* the room in that entry, if it is a run */
 };
 
-/* A bare signal touches only the first 64 bytes. */
+/* A bare signal touches only the first cache line, traced or not. */
 struct ferry_proxy_channel {
-    struct ferry_entry entry;
+    alignas(64) struct ferry_entry entry;
     int peer;
+    uint32_t tag;
+    int failure;                   /* new triggers are dropped */
     const struct ferry_ring *ring; /* NULL unless this is the open end of a port channel */
     struct ferry_proxy_connection *connection;
     struct ferry_proxy_semaphore *semaphore; /* NULL for a memory channel */
@@ -113,20 +117,18 @@ struct ferry_proxy_channel {
     /* The proxy's own. Work is queued in posting order; what lies before `cursor` has been started. */
     struct ferry_work *first;
     uint32_t signalled_in; /* the batch that last sent a signal at once */
-    int failure;           /* new triggers are dropped */
     bool active, stalled;
-    bool sealed;    /* the peer has closed: it takes no new put or signal */
+    bool sealed;                      /* the peer has closed: it takes no new put or signal */
+    bool has_fan;                     /* so that a bare signal need not read `fan` */
+    ferry_amounts completed, dropped; /* of what has left the queue */
     bool fenced;    /* a signal or a ticket stands between the puts in flight and the next one */
     bool abandoned; /* even the queued work is dropped */
-    bool has_fan;   /* so that a bare signal need not read `fan` */
-    ferry_amounts completed, dropped; /* of what has left the queue */
     struct ferry_work *cursor, *last;
     struct ferry_proxy_channel *next_active, *next_stalled;
     uint64_t transfers_in_flight;
     const struct ferry_stage *staging; /* that they go through, or NULL */
     struct ferry_extent landing;
     struct ferry_lead lead;
-    uint32_t tag;
     uint64_t busy_since_ns; /* for the trace */
     int ending;             /* the failure, or else why no more signals will come */
     char *reason;           /* for `ending`; may be NULL */
@@ -134,5 +136,7 @@ struct ferry_proxy_channel {
     struct ferry_channel_words *words;
     struct ferry_fan *fan; /* whose head or leg it is, or NULL */
 };
+
+_Static_assert(offsetof(struct ferry_proxy_channel, completed.signals) < 64, "a bare signal counts there");
 
 #endif
