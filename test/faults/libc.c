@@ -374,7 +374,8 @@ static void *substitute_for(const struct substitute *entry, const char *symbol, 
         entry++;
     if (entry->symbol && address) {
         memcpy(entry->real, &address, sizeof(address));
-        memcpy(&address, &entry->function, sizeof(address));
+        if (entry->function)
+            memcpy(&address, &entry->function, sizeof(address));
     }
     return address;
 }

@@ -6,7 +6,7 @@ void cuda_intercept(void);
 long cuda_objects(void);
 long verbs_objects(void);
 
-/* A symbol, what the library gets in its place, and where that finds the real one. */
+/* A symbol, what the library gets in its place (or NULL), and where that finds the real one. */
 struct substitute {
     const char *symbol;
     void (*function)(void);

@@ -44,7 +44,6 @@ FAULTY(ucp_worker_query, (to->field_mask & UCP_WORKER_ATTR_FIELD_ADDRESS) != 0,
 FAULTY(ucp_worker_get_efd, 0, (ucp_worker_h worker, int *fd), (worker, fd))
 FAULTY(ucp_worker_set_am_recv_handler, 0, (ucp_worker_h worker, const ucp_am_handler_param_t *wanted),
        (worker, wanted))
-FAULTY(ucp_ep_create, 0, (ucp_worker_h worker, const ucp_ep_params_t *wanted, ucp_ep_h *to), (worker, wanted, to))
 FAULTY(ucp_mem_map, 1, (ucp_context_h context, const ucp_mem_map_params_t *wanted, ucp_mem_h *to),
        (context, wanted, to))
 FAULTY(ucp_rkey_pack, 1, (ucp_context_h context, ucp_mem_h memory, void **to, size_t *bytes),
@@ -58,7 +57,27 @@ ENDING(ucp_rkey_buffer_release, (void *packed), (packed))
 ENDING(ucp_rkey_destroy, (ucp_rkey_h key), (key))
 /* clang-format on */
 
+static __typeof__(ucp_ep_create) *real_ucp_ep_create;
+static __typeof__(ucp_ep_close_nbx) *real_ucp_ep_close_nbx;
+static __typeof__(ucp_request_free) *real_ucp_request_free;
 static __typeof__(ucp_mem_unmap) *real_ucp_mem_unmap;
+
+/*
+ * UCX numbers an endpoint before it can fail to make it, and pairs those of two ranks by their numbers. If it
+ * is an acceptor's, the poster's error can name only the device.
+ */
+static ucs_status_t faulty_ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *wanted, ucp_ep_h *to)
+{
+    const ucp_request_param_t by_force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                          .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    const ucs_status_t status = real_ucp_ep_create(worker, wanted, to);
+    if (status != UCS_OK || !STRIKES("ucp_ep_create", FAULT_OF_CALL, " over lo "))
+        return status;
+    void *request = real_ucp_ep_close_nbx(*to, &by_force);
+    if (UCS_PTR_IS_PTR(request))
+        real_ucp_request_free(request);
+    return UCS_ERR_NO_MEMORY;
+}
 
 static ucs_status_t faulty_ucp_mem_unmap(ucp_context_h context, ucp_mem_h memory)
 {
@@ -75,6 +94,7 @@ const struct substitute ucx_substitutes[] = {
     SUBSTITUTE(ucp_mem_map), SUBSTITUTE(ucp_mem_unmap), SUBSTITUTE(ucp_rkey_pack), SUBSTITUTE(ucp_ep_rkey_unpack),
     SUBSTITUTE(ucp_config_release), SUBSTITUTE(ucp_cleanup), SUBSTITUTE(ucp_worker_destroy),
     SUBSTITUTE(ucp_worker_release_address), SUBSTITUTE(ucp_rkey_buffer_release), SUBSTITUTE(ucp_rkey_destroy),
+    {"ucp_ep_close_nbx", NULL, &real_ucp_ep_close_nbx}, {"ucp_request_free", NULL, &real_ucp_request_free},
     {NULL, NULL, NULL},
 };
 /* clang-format on */

@@ -98,9 +98,13 @@ void ferry_ucx_wire_cut_all(struct ferry_ucx_worker *worker, const struct ferry_
     }
 }
 
+/* An acceptor has answered by now, so only the log can have the cause. Its poster sees a broken connection.
+ */
 static void begin(struct ferry_ucx_chore *chore)
 {
-    ferry_ucx_wire_tend(FERRY_UCX_OWNER(chore, struct ferry_ucx_wire, opening));
+    struct ferry_ucx_wire *wire = FERRY_UCX_OWNER(chore, struct ferry_ucx_wire, opening);
+    if (!ferry_ucx_wire_tend(wire))
+        ferry_log(FERRY_LOG_WARN, "ucx: %s", wire->failure.reason);
 }
 
 static void end(struct ferry_ucx_chore *chore)
