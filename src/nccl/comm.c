@@ -41,7 +41,8 @@ void ferry_nccl_comm_give_back(ncclComm_t comm)
     free(comm->operators);
     comm->operators = NULL;
     comm->operator_count = 0;
-    comm->children = 0;
+    comm->splits = comm->shrinks = 0;
+    comm->parent = NULL;
     comm->state = FERRY_NCCL_GONE;
     comm->has_failed = false;
     comm->failure.status = FERRY_OK;
@@ -113,27 +114,39 @@ void ferry_nccl_comm_interrupt(ncclComm_t comm)
         ferry_comm_abort(comm->ferry);
 }
 
-void ferry_nccl_comm_revoke(ncclComm_t comm)
+static void revoke_locked(ncclComm_t comm)
 {
-    pthread_mutex_lock(&ferry_nccl_lock);
     if (comm->state == FERRY_NCCL_READY)
         comm->state = FERRY_NCCL_REVOKED;
     ferry_nccl_comm_interrupt(comm);
+}
+
+void ferry_nccl_comm_revoke(ncclComm_t comm)
+{
+    pthread_mutex_lock(&ferry_nccl_lock);
+    revoke_locked(comm);
     pthread_mutex_unlock(&ferry_nccl_lock);
 }
 
-/* Again and again, since the errand's thread may not have got as far as the meeting. */
-void ferry_nccl_comm_call_off(ncclComm_t comm)
+/*
+ * Again and again, since the errand's thread may not have got as far as the meeting. Only the parent's abort
+ * ends a split or a shrink, so that first gets a while to end by itself.
+ */
+void ferry_nccl_comm_call_off(ncclComm_t comm, uint16_t serial)
 {
-    const uint64_t deadline = ferry_deadline(FERRY_SECOND);
+    const uint64_t grace = ferry_deadline(FERRY_SECOND);
+    const uint64_t deadline = ferry_deadline(2 * FERRY_SECOND);
     pthread_mutex_lock(&ferry_nccl_lock);
-    const uint16_t serial = comm->serial;
-    if (comm->is_taken)
+    if (comm->is_taken && comm->serial == serial)
         ferry_nccl_comm_interrupt(comm);
-    while (comm->is_meeting && comm->serial == serial && !ferry_expired(deadline)) {
+    while ((comm->is_meeting || comm->parent) && comm->serial == serial && !ferry_expired(deadline)) {
         const ferry_id id = comm->id;
+        const bool is_by_id = comm->is_meeting;
+        if (comm->parent && ferry_expired(grace))
+            revoke_locked(comm->parent);
         pthread_mutex_unlock(&ferry_nccl_lock);
-        ferry_id_abort(&id);
+        if (is_by_id)
+            ferry_id_abort(&id);
         ferry_sleep(FERRY_MS);
         pthread_mutex_lock(&ferry_nccl_lock);
     }

@@ -53,7 +53,7 @@ struct ncclComm {
     /* For its one calling thread at a time. */
     struct ferry_nccl_operator *operators;
     unsigned operator_count;
-    uint64_t children;
+    _Atomic uint64_t splits, shrinks; /* apart, since not all ranks take part in a shrink */
 
     /* Under the lock. */
     bool is_taken;
@@ -62,6 +62,7 @@ struct ncclComm {
     bool is_aborted; /* or revoked */
     bool is_meeting; /* the other ranks, by `id` */
     ferry_id id;
+    struct ncclComm *parent; /* while it meets them by a split or shrink of that */
     struct ferry_outcome failure;
     struct ncclWindow_vidmem *buffers;
     struct ncclComm *next;
@@ -92,7 +93,7 @@ void ferry_nccl_comm_interrupt(ncclComm_t comm);
 /* Ends the calls of one that is ready, and refuses later ones. */
 void ferry_nccl_comm_revoke(ncclComm_t comm);
 
-/* Makes a start from an id fail, here and on the ranks that have come. */
-void ferry_nccl_comm_call_off(ncclComm_t comm);
+/* Interrupts it if it still has that serial. A start fails, here and on the ranks that have come. */
+void ferry_nccl_comm_call_off(ncclComm_t comm, uint16_t serial);
 
 #endif

@@ -97,8 +97,8 @@ static int end(ncclComm_t comm, bool aborts)
         return status;
     /* Its kernels may be queued behind others that wait for ever, so that wait has a limit too. */
     if (aborts || before == FERRY_NCCL_STARTING) {
-        ferry_nccl_comm_call_off(comm);
         plan.deadline = ferry_deadline(FERRY_NCCL_PATIENCE_NS);
+        ferry_nccl_comm_call_off(comm, comm->serial);
     } else if (before == FERRY_NCCL_FINALIZED && comm->errands > 0) {
         plan.deadline = ferry_deadline(0);
     }

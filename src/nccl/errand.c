@@ -43,6 +43,8 @@ static void prepare(void)
 
 static bool must_wait(const struct ferry_nccl_errand *errand)
 {
+    if (errand->is_held || errand->is_dropped)
+        return errand->is_held;
     for (const struct ferry_nccl_errand *earlier = running; earlier != errand; earlier = earlier->next)
         if ((earlier->comm == errand->comm || earlier->child == errand->comm) && !errand->is_aside &&
             !earlier->is_aside)
@@ -74,12 +76,14 @@ static void *run(void *argument)
     while (must_wait(errand))
         pthread_cond_wait(&changed, &ferry_nccl_lock);
     pthread_mutex_unlock(&ferry_nccl_lock);
-    const int status = errand->run(errand);
+    const int status = errand->is_dropped ? errand->drop(errand) : errand->run(errand);
 
     pthread_mutex_lock(&ferry_nccl_lock);
     ferry_outcome_keep(&errand->outcome, status);
     if (status != FERRY_OK && !errand->is_awaited) {
-        leave_failure(errand->comm, &errand->outcome);
+        /* That an aborted child has not started is no failure of its parent's. */
+        if (!errand->child || !errand->child->is_aborted)
+            leave_failure(errand->comm, &errand->outcome);
         leave_failure(errand->child, &errand->outcome);
     }
     struct ferry_nccl_errand **link = &running;
@@ -97,7 +101,7 @@ static void *run(void *argument)
 
 static void take_back_child(const struct ferry_nccl_errand *errand)
 {
-    if (!errand->child)
+    if (!errand->child || errand->child->serial != errand->child_serial)
         return;
     /* Or else an abort has come first, and gives it back. */
     if (errand->child->state == FERRY_NCCL_STARTING)
@@ -111,6 +115,7 @@ int ferry_nccl_errand_start(struct ferry_nccl_errand *errand)
     pthread_t thread;
     pthread_once(&once, prepare);
     pthread_mutex_lock(&ferry_nccl_lock);
+    errand->child_serial = errand->child ? errand->child->serial : 0;
     const int status = ferry_thread_start(&thread, "ferry-errand", run, errand);
     if (status == FERRY_OK) {
         struct ferry_nccl_errand **link = &running;
@@ -126,6 +131,16 @@ int ferry_nccl_errand_start(struct ferry_nccl_errand *errand)
     }
     pthread_mutex_unlock(&ferry_nccl_lock);
     return status;
+}
+
+void ferry_nccl_errand_release(struct ferry_nccl_errand *errand, bool drops)
+{
+    pthread_mutex_lock(&ferry_nccl_lock);
+    errand->is_held = false;
+    errand->is_dropped = drops;
+    errand->is_awaited |= drops;
+    pthread_cond_broadcast(&changed);
+    pthread_mutex_unlock(&ferry_nccl_lock);
 }
 
 void ferry_nccl_errand_let_go(struct ferry_nccl_errand *errand)

@@ -22,8 +22,13 @@ struct ferry_nccl_errand {
     bool is_aside;      /* it keeps no order with the others */
     bool is_final;      /* it ends Ferry's communicator */
 
+    /* With this it waits for the end of its group, and runs this instead if the group is dropped. */
+    int (*drop)(struct ferry_nccl_errand *errand);
+
     /* Under the lock. */
-    uint64_t deadline; /* of the caller's wait; 0 for none yet */
+    bool is_held, is_dropped;
+    uint16_t child_serial; /* once it is done, the child may be aborted and become another */
+    uint64_t deadline;     /* of the caller's wait; 0 for none yet */
     uint64_t family;
     bool is_done, is_abandoned;
     struct ferry_outcome outcome;
@@ -32,6 +37,9 @@ struct ferry_nccl_errand {
 
 /* Takes the errand and its child, even if it fails. ferry_nccl_errand_await() must follow a success. */
 int ferry_nccl_errand_start(struct ferry_nccl_errand *errand);
+
+/* For one that is held. */
+void ferry_nccl_errand_release(struct ferry_nccl_errand *errand, bool drops);
 
 /* FERRY_AGAIN if it is not to be awaited. After a failure the child is gone. */
 int ferry_nccl_errand_await(struct ferry_nccl_errand *errand);

@@ -40,6 +40,7 @@ int ferry_nccl_submit(struct ferry_nccl_operation *operation)
 int ferry_nccl_dispatch(struct ferry_nccl_errand *errand)
 {
     struct group *group = &own_group;
+    errand->is_held = errand->drop && group->depth > 0;
     const int status = ferry_nccl_errand_start(errand);
     if (status != FERRY_OK || group->depth == 0)
         return status == FERRY_OK ? ferry_nccl_errand_await(errand) : status;
@@ -61,11 +62,14 @@ void ferry_nccl_group_start(void)
 }
 
 /* A rank whose call was refused never comes, so the others of its group are not left to wait for it. */
-static void call_off_starts(const struct group *group)
+static void settle_errands(const struct group *group, bool is_dropped)
 {
-    for (const struct ferry_nccl_errand *errand = group->errands; errand; errand = errand->next_in_group)
-        if (errand->child == errand->comm)
-            ferry_nccl_comm_call_off(errand->comm);
+    for (struct ferry_nccl_errand *errand = group->errands; errand; errand = errand->next_in_group) {
+        if (errand->drop)
+            ferry_nccl_errand_release(errand, is_dropped);
+        else if (is_dropped && errand->child == errand->comm)
+            ferry_nccl_comm_call_off(errand->child, errand->child_serial);
+    }
 }
 
 int ferry_nccl_group_end(void)
@@ -76,9 +80,8 @@ int ferry_nccl_group_end(void)
         return ferry_fail_usage("this thread has started no group");
     if (--group->depth > 0)
         return FERRY_OK;
-    if (group->outcome.status != FERRY_OK)
-        call_off_starts(group);
-    else if (group->count > 0)
+    settle_errands(group, group->outcome.status != FERRY_OK);
+    if (group->outcome.status == FERRY_OK && group->count > 0)
         ferry_outcome_keep(&group->outcome, ferry_nccl_launch_all(group->operations, group->count));
     for (size_t i = 0; i < group->count; i++)
         ferry_nccl_comm_release(group->operations[i].comm);

@@ -8,7 +8,7 @@
 /* Takes over the caller's hold on its communicator. */
 int ferry_nccl_submit(struct ferry_nccl_operation *operation);
 
-/* Starts it, and waits for it, but in a group only at the end. */
+/* Starts it, and waits for it. In a group the wait comes at the end, as does the start of one with `drop`. */
 int ferry_nccl_dispatch(struct ferry_nccl_errand *errand);
 
 /* For the status of a call that can be grouped: a failure is its group's too. */

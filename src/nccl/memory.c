@@ -105,6 +105,15 @@ static int make_team(struct ferry_nccl_errand *errand)
     return status;
 }
 
+/* The handle stays, as one without a team. */
+static int drop_team(struct ferry_nccl_errand *errand)
+{
+    pthread_mutex_lock(&ferry_nccl_lock);
+    ((struct window_errand *)errand)->window->is_pending = false;
+    pthread_mutex_unlock(&ferry_nccl_lock);
+    return FERRY_OK;
+}
+
 static int send_off(struct window_errand plan)
 {
     struct window_errand *errand = malloc(sizeof(*errand));
@@ -126,7 +135,7 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buff, size_t size, nc
     if (flags & NCCL_WIN_COLL_SYMMETRIC) {
         (*win)->is_pending = true;
         status = send_off((struct window_errand){
-            {make_team, comm, .is_awaited = comm->is_blocking}, *win, buff, size, NULL});
+            {make_team, comm, .is_awaited = comm->is_blocking, .drop = drop_team}, *win, buff, size, NULL});
     }
     if (status != FERRY_OK && status != FERRY_AGAIN)
         *win = NULL;

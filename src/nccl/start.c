@@ -33,6 +33,7 @@ static int complete(ncclComm_t comm, int status, ferry_comm *made)
     ferry_outcome_keep(&outcome, status);
     pthread_mutex_lock(&ferry_nccl_lock);
     comm->is_meeting = false;
+    comm->parent = NULL;
     comm->ferry = made;
     if (comm->is_aborted)
         ferry_nccl_comm_interrupt(comm);
@@ -190,6 +191,16 @@ static const ferry_options *options_of(const struct start *start)
     return start->inherits ? NULL : &start->settings.options;
 }
 
+/* A shrink works after an abort, so one that was called off before its turn would still wait for the others.
+ */
+static int check_wanted(const struct ferry_nccl_errand *errand)
+{
+    pthread_mutex_lock(&ferry_nccl_lock);
+    const bool is_called_off = errand->child && errand->child->is_aborted && errand->comm->is_aborted;
+    pthread_mutex_unlock(&ferry_nccl_lock);
+    return is_called_off ? ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted") : FERRY_OK;
+}
+
 /* Of one that was revoked, only a shrink is left to Ferry. So the split is of one that leaves nobody out. */
 static int split(struct ferry_nccl_errand *errand)
 {
@@ -198,7 +209,8 @@ static int split(struct ferry_nccl_errand *errand)
     ferry_comm *parent = errand->comm->ferry;
     ferry_comm *stand_in = NULL;
     ferry_comm *made = NULL;
-    if (errand->comm->state == FERRY_NCCL_REVOKED)
+    ferry_outcome_keep(&outcome, check_wanted(errand));
+    if (outcome.status == FERRY_OK && errand->comm->state == FERRY_NCCL_REVOKED)
         ferry_outcome_keep(&outcome, ferry_comm_shrink(parent, NULL, 0, NULL, &stand_in));
     if (outcome.status == FERRY_OK)
         ferry_outcome_keep(&outcome, ferry_comm_split(stand_in ? stand_in : parent, start->colour, start->key,
@@ -213,22 +225,39 @@ static int shrink(struct ferry_nccl_errand *errand)
 {
     const struct start *start = (const struct start *)errand;
     ferry_comm *made = NULL;
-    const int status = ferry_comm_shrink(errand->comm->ferry, start->excluded, start->excluded_count,
-                                         options_of(start), &made);
+    int status = check_wanted(errand);
+    if (status == FERRY_OK)
+        status = ferry_comm_shrink(errand->comm->ferry, start->excluded, start->excluded_count,
+                                   options_of(start), &made);
     return complete(errand->child, status, made);
+}
+
+/* Of the splits or shrinks so far. All ranks of a child have the same, and so agree on its family. */
+static _Atomic uint64_t *births_of(ncclComm_t parent, const struct ferry_nccl_errand *errand)
+{
+    return errand->run == shrink ? &parent->shrinks : &parent->splits;
+}
+
+static int drop_child(struct ferry_nccl_errand *errand)
+{
+    --*births_of(errand->comm, errand);
+    const int status = ferry_fail_usage("another call of the group was refused");
+    return errand->child ? complete(errand->child, status, NULL) : status;
 }
 
 /* `plan` has the errand's function and the arguments. As in NCCL, the parent says whether the call waits. */
 static int descend(ncclComm_t parent, struct start plan, const int *excluded, ncclComm_t *answer,
                    const ncclConfig_t *config)
 {
-    const uint64_t birth[] = {++parent->children, (uint64_t)plan.colour};
+    _Atomic uint64_t *births = births_of(parent, &plan.errand);
+    const uint64_t birth[] = {*births, plan.errand.run == shrink, (uint64_t)plan.colour};
     const int status = config ? ferry_nccl_read_settings(config, &plan.settings) : FERRY_OK;
     if (status != FERRY_OK)
         return status;
     plan.inherits = !config;
     plan.settings.options.gpu = parent->gpu;
     plan.errand.comm = parent;
+    plan.errand.drop = drop_child;
     plan.errand.answer = answer;
     plan.errand.is_awaited = parent->is_blocking;
     struct start *start = malloc(sizeof(*start) + plan.excluded_count * sizeof(int));
@@ -242,6 +271,11 @@ static int descend(ncclComm_t parent, struct start plan, const int *excluded, nc
     *start = plan;
     if (excluded)
         memcpy(start->excluded, excluded, plan.excluded_count * sizeof(int));
+    ++*births;
+    pthread_mutex_lock(&ferry_nccl_lock);
+    if (plan.errand.child)
+        plan.errand.child->parent = parent;
+    pthread_mutex_unlock(&ferry_nccl_lock);
     *answer = plan.errand.child;
     return ferry_nccl_dispatch(&start->errand);
 }

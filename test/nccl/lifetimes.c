@@ -74,6 +74,74 @@ TEST_RANKS(a_refused_rank_fails_its_groups_other_starts, 1, false)
     CHECK(!comms[0] && !comms[1]);
 }
 
+TEST_RANKS(a_refused_rank_drops_its_groups_splits_and_windows, 1, false)
+{
+    ncclComm_t comms[2], children[2];
+    ncclWindow_t windows[2];
+    int *data = series(rank, FEW, 0, 0);
+    NCCL_OK(ncclCommInitAll(comms, 2, (int[2]){0}));
+    const uint64_t start = test_now_ms();
+    NCCL_OK(ncclGroupStart());
+    NCCL_OK(ncclCommSplit(comms[0], 0, 0, &children[0], NULL));
+    NCCL_OK(ncclCommWindowRegister(comms[0], data, FEW, &windows[0], NCCL_WIN_COLL_SYMMETRIC));
+    NCCL_GIVES(ncclCommSplit(comms[1], -2, 0, &children[1], NULL), ncclInvalidArgument, "color is -2");
+    NCCL_GIVES(ncclGroupEnd(), ncclInvalidArgument, "color is -2");
+    CHECK(!children[0] && !children[1] && test_now_ms() - start < 30000);
+    NCCL_OK(ncclCommWindowDeregister(comms[0], windows[0]));
+
+    NCCL_OK(ncclGroupStart());
+    for (int id = 0; id < 2; id++)
+        NCCL_OK(ncclCommSplit(comms[id], 0, -id, &children[id], NULL));
+    NCCL_OK(ncclGroupEnd());
+    for (int id = 0; id < 2; id++) {
+        CHECK_EQUAL(ncclTeamWorld(children[id]).rank, 1 - id);
+        NCCL_OK(ncclCommDestroy(children[id]));
+        NCCL_OK(ncclCommDestroy(comms[id]));
+    }
+}
+
+/* The second communicator takes the place of the first before the group ends. */
+TEST_RANKS(a_failed_start_that_was_aborted_spares_the_next_communicator, 1, false)
+{
+    ncclComm_t failed = NULL, comms[2];
+    NCCL_OK(ncclGroupStart());
+    NCCL_OK(ncclCommInitRank(&failed, 1, (ncclUniqueId){"junk"}, 0));
+    NCCL_OK(ncclCommAbort(failed));
+    test_sleep_ms(100);
+    NCCL_OK(ncclCommInitRankConfig(&comms[0], 2, rank->unique_id, 0, non_blocking()));
+    NCCL_GIVES(ncclGroupEnd(), ncclInvalidArgument, "the id is damaged");
+    NCCL_GIVES(ncclCommInitRankConfig(&comms[1], 2, rank->unique_id, 1, non_blocking()), ncclInProgress,
+               NULL);
+    for (int id = 0; id < 2; id++)
+        NCCL_OK(async_result_after(comms[id], ncclInProgress));
+    for (int id = 0; id < 2; id++)
+        NCCL_OK(ncclCommDestroy(comms[id]));
+}
+
+/* Rank 0 splits and rank 1 shrinks, each a parent of its own, and rank 2 comes to neither. */
+TEST_RANKS(an_abort_of_a_non_blocking_child_ends_its_split_or_shrink, 3, false)
+{
+    ncclComm_t parents[2], child = NULL;
+    NCCL_GIVES(ncclCommInitRankConfig(&parents[0], 3, rank->unique_id, rank->id, non_blocking()),
+               ncclInProgress, NULL);
+    NCCL_OK(async_result_after(parents[0], ncclInProgress));
+    NCCL_GIVES(ncclCommSplit(parents[0], 0, 0, &parents[1], NULL), ncclInProgress, NULL);
+    NCCL_OK(async_result_after(parents[0], ncclInProgress));
+    meet(rank);
+    if (rank->id < 2) {
+        ncclComm_t parent = parents[rank->id];
+        NCCL_GIVES(rank->id == 0 ? ncclCommSplit(parent, 0, 0, &child, NULL)
+                                 : ncclCommShrink(parent, (int[]){0}, 1, &child, NULL, 0),
+                   ncclInProgress, NULL);
+        NCCL_OK(ncclCommAbort(child));
+        NCCL_OK(async_result_after(parent, ncclInProgress));
+        NCCL_GIVES(ncclCommFinalize(parent), ncclInvalidUsage, "revoked");
+    }
+    meet(rank);
+    NCCL_OK(ncclCommAbort(parents[0]));
+    NCCL_OK(ncclCommAbort(parents[1]));
+}
+
 TEST_RANKS(a_scalable_start_takes_several_ids, 2, false)
 {
     ncclUniqueId ids[2] = {rank->unique_id};
