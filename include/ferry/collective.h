@@ -54,11 +54,14 @@ int ferry_coll_status(ferry_coll *coll);
 /* The same, unless the next call would fail because a rank has exited or aborted. Any thread may ask. */
 int ferry_coll_check(ferry_coll *coll);
 
-/*
- * With `orders_streams`: waits until the calls so far have run, well or not. After an abort that includes
- * replays, so if a call was ever captured it then waits for all of this process's work on the GPU.
- */
+/* With `orders_streams`: waits until the calls so far have run, well or not, apart from those in graphs. */
 int ferry_coll_wait(ferry_coll *coll);
+
+/*
+ * The same for those in graphs. If a call was ever captured, it waits with no deadline for all of this
+ * process's work on the GPU, and no stream there may be capturing.
+ */
+int ferry_coll_wait_replays(ferry_coll *coll);
 
 typedef struct ferry_coll_info {
     int islands;     /* sets of ranks that map each other's memory */

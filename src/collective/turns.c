@@ -49,20 +49,21 @@ int ferry_turns_launch(ferry_coll *coll, const struct ferry_kernel *kernel, uint
     return status;
 }
 
+static int check_takes_turns(const ferry_coll *coll)
+{
+    if (!coll)
+        return ferry_fail_null("coll");
+    return coll->turns.are_taken ? FERRY_OK
+                                 : ferry_fail(FERRY_ERR_ARGUMENT, "the coll was made without orders_streams");
+}
+
 int ferry_coll_wait(ferry_coll *coll)
 {
     struct ferry_stream *stream = NULL;
-    if (!coll)
-        return ferry_fail_null("coll");
-    if (!coll->turns.are_taken)
-        return ferry_fail(FERRY_ERR_ARGUMENT, "the coll was made without orders_streams");
-    if (!ferry_coll_is_on_gpu(coll))
-        return FERRY_OK;
-    /* Whoever aborts does not know what is still running. */
-    if (__atomic_load_n(&coll->turns.capture, __ATOMIC_RELAXED) != 0 &&
-        ferry_comm_status(coll->comm) != FERRY_OK)
-        return ferry_gpu_wait(coll->gpu);
-    int status = ferry_stream_create(coll->gpu, &stream);
+    int status = check_takes_turns(coll);
+    if (status != FERRY_OK || !ferry_coll_is_on_gpu(coll))
+        return status;
+    status = ferry_stream_create(coll->gpu, &stream);
     if (status != FERRY_OK)
         return status;
     status = await_launched(coll, (ferry_cuda_stream)stream);
@@ -70,4 +71,13 @@ int ferry_coll_wait(ferry_coll *coll)
         status = ferry_stream_wait(coll->gpu, stream, FERRY_FOREVER);
     ferry_stream_destroy(coll->gpu, stream);
     return status;
+}
+
+/* Nothing tells on which streams a graph was launched. */
+int ferry_coll_wait_replays(ferry_coll *coll)
+{
+    const int status = check_takes_turns(coll);
+    if (status != FERRY_OK || __atomic_load_n(&coll->turns.capture, __ATOMIC_RELAXED) == 0)
+        return status;
+    return ferry_gpu_wait(coll->gpu);
 }

@@ -31,7 +31,8 @@ struct ferry_nccl_operator {
 /* A registered buffer. Only a window has a team. */
 struct ncclWindow_vidmem {
     ferry_team *team;
-    bool is_pending; /* the team is still being made */
+    bool is_pending;      /* the team is still being made */
+    bool is_deregistered; /* during a finalize, which has yet to end the team */
     struct ncclWindow_vidmem *next;
 };
 

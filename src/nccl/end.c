@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "nccl/group.h"
+#include "nccl/memory.h"
 
 static void note(int status)
 {
@@ -10,18 +11,35 @@ static void note(int status)
         ferry_log(FERRY_LOG_INFO, "while ending an NCCL communicator: %s", ferry_last_error());
 }
 
+/* The wait for replays takes in the whole GPU, where a kernel may be waiting for the caller's next call. */
 static int await_calls(struct ferry_nccl_errand *errand)
 {
-    return errand->comm->coll ? ferry_coll_wait(errand->comm->coll) : FERRY_OK;
+    if (!errand->comm->coll)
+        return FERRY_OK;
+    const int status = ferry_coll_wait(errand->comm->coll);
+    return status == FERRY_OK ? ferry_nccl_errand_bound(errand, ferry_coll_wait_replays) : status;
 }
 
-static int finalize(struct ferry_nccl_errand *errand)
+static void end_calls(struct ferry_nccl_errand *errand)
+{
+    ferry_nccl_comm_await_callers(errand->comm);
+    ferry_nccl_errand_report(errand, await_calls(errand));
+}
+
+/* Those that this rank's own abort has ended have not failed. */
+static int status_of_calls(ncclComm_t comm)
+{
+    pthread_mutex_lock(&ferry_nccl_lock);
+    const bool is_aborted = comm->is_aborted;
+    pthread_mutex_unlock(&ferry_nccl_lock);
+    return comm->coll && !is_aborted ? ferry_coll_status(comm->coll) : FERRY_OK;
+}
+
+static void tear_down(struct ferry_nccl_errand *errand)
 {
     ncclComm_t comm = errand->comm;
-    struct ferry_outcome outcome = {FERRY_OK, ""};
-    ferry_nccl_comm_await_callers(comm);
-    ferry_outcome_keep(&outcome, await_calls(errand));
     ferry_nccl_errand_let_go(errand);
+    ferry_nccl_end_windows(comm);
     ferry_nccl_errand_await_asides(comm);
     int status = ferry_coll_destroy(comm->coll);
     note(status);
@@ -35,16 +53,28 @@ static int finalize(struct ferry_nccl_errand *errand)
     comm->coll = NULL;
     pthread_mutex_unlock(&ferry_nccl_lock);
     note(ferry_comm_destroy(ferry));
-    return ferry_outcome_raise(&outcome);
 }
 
+static int finalize(struct ferry_nccl_errand *errand)
+{
+    end_calls(errand);
+    ferry_nccl_errand_report(errand, status_of_calls(errand->comm));
+    tear_down(errand);
+    return FERRY_OK;
+}
+
+/* Programs destroy a communicator because it has failed, and take a failure of that for another. */
 static int destroy(struct ferry_nccl_errand *errand)
 {
-    const int status = finalize(errand);
+    end_calls(errand);
+    if (status_of_calls(errand->comm) != FERRY_OK)
+        ferry_log(FERRY_LOG_WARN, "destroying an NCCL communicator on which a call has failed: %s",
+                  ferry_last_error());
+    tear_down(errand);
     pthread_mutex_lock(&ferry_nccl_lock);
     ferry_nccl_comm_give_back(errand->comm);
     pthread_mutex_unlock(&ferry_nccl_lock);
-    return status;
+    return FERRY_OK;
 }
 
 static int send_off(struct ferry_nccl_errand plan)

@@ -143,6 +143,30 @@ void ferry_nccl_errand_release(struct ferry_nccl_errand *errand, bool drops)
     pthread_mutex_unlock(&ferry_nccl_lock);
 }
 
+void ferry_nccl_errand_report(struct ferry_nccl_errand *errand, int status)
+{
+    pthread_mutex_lock(&ferry_nccl_lock);
+    ferry_outcome_keep(&errand->outcome, status);
+    if (status != FERRY_OK)
+        leave_failure(errand->comm, &errand->outcome);
+    pthread_mutex_unlock(&ferry_nccl_lock);
+}
+
+int ferry_nccl_errand_bound(struct ferry_nccl_errand *errand, int (*step)(ferry_coll *coll))
+{
+    pthread_mutex_lock(&ferry_nccl_lock);
+    const uint64_t before = errand->deadline;
+    if (before == 0)
+        errand->deadline = ferry_deadline(FERRY_NCCL_PATIENCE_NS);
+    pthread_cond_broadcast(&changed);
+    pthread_mutex_unlock(&ferry_nccl_lock);
+    const int status = step(errand->comm->coll);
+    pthread_mutex_lock(&ferry_nccl_lock);
+    errand->deadline = before;
+    pthread_mutex_unlock(&ferry_nccl_lock);
+    return status;
+}
+
 void ferry_nccl_errand_let_go(struct ferry_nccl_errand *errand)
 {
     pthread_mutex_lock(&ferry_nccl_lock);

@@ -44,6 +44,12 @@ void ferry_nccl_errand_release(struct ferry_nccl_errand *errand, bool drops);
 /* FERRY_AGAIN if it is not to be awaited. After a failure the child is gone. */
 int ferry_nccl_errand_await(struct ferry_nccl_errand *errand);
 
+/* Makes a failure known before the errand's end, to its caller and to ncclCommGetAsyncError(). */
+void ferry_nccl_errand_report(struct ferry_nccl_errand *errand, int status);
+
+/* Around a step that may wait for something which the caller has yet to do, so its wait has a limit. */
+int ferry_nccl_errand_bound(struct ferry_nccl_errand *errand, int (*step)(ferry_coll *coll));
+
 /*
  * What is left needs the other ranks, and the caller need not see its end. It waits a while, so that a
  * program which goes on to reset its GPU finds nothing left; but not for a rank that it may have to end

@@ -1,4 +1,6 @@
 /* Allocating and registering buffers. A window is a team, whose ranks work in each other's memory. */
+#include "nccl/memory.h"
+
 #include <stdlib.h>
 
 #include "nccl/group.h"
@@ -49,7 +51,7 @@ static int enlist(ncclComm_t comm, const void *buff, size_t size, ncclWindow_t *
     return FERRY_OK;
 }
 
-/* Frees the handle, and gives its team if that is still there. */
+/* Ends the handle, and gives its team unless that is left to the communicator's end. */
 static int unlist(ncclComm_t comm, ncclWindow_t buffer, ferry_team **team)
 {
     int status = FERRY_OK;
@@ -57,13 +59,15 @@ static int unlist(ncclComm_t comm, ncclWindow_t buffer, ferry_team **team)
     ncclWindow_t *link = &comm->buffers;
     while (*link && *link != buffer)
         link = &(*link)->next;
-    if (!*link)
+    if (!*link || buffer->is_deregistered) {
         status = ferry_fail_usage("the handle is not from this communicator, or was deregistered before");
-    else if (buffer->is_pending)
+    } else if (buffer->is_pending) {
         status = ferry_fail_usage("the window's registration has not finished");
-    if (status == FERRY_OK) {
+    } else if (buffer->team && !(comm->state & (FERRY_NCCL_READY | FERRY_NCCL_REVOKED))) {
+        buffer->is_deregistered = true;
+    } else {
         *link = buffer->next;
-        *team = comm->state & (FERRY_NCCL_READY | FERRY_NCCL_REVOKED) ? buffer->team : NULL;
+        *team = buffer->team;
         free(buffer);
     }
     pthread_mutex_unlock(&ferry_nccl_lock);
@@ -153,6 +157,25 @@ static int end_team(struct ferry_nccl_errand *errand)
     if (ferry_team_destroy(((struct window_errand *)errand)->team) != FERRY_OK)
         ferry_log(FERRY_LOG_INFO, "while deregistering a window: %s", ferry_last_error());
     return FERRY_OK;
+}
+
+static ferry_team *take_any_team(ncclComm_t comm)
+{
+    ferry_team *team = NULL;
+    pthread_mutex_lock(&ferry_nccl_lock);
+    for (ncclWindow_t buffer = comm->buffers; buffer && !team; buffer = buffer->next) {
+        team = buffer->team;
+        buffer->team = NULL;
+    }
+    pthread_mutex_unlock(&ferry_nccl_lock);
+    return team;
+}
+
+void ferry_nccl_end_windows(ncclComm_t comm)
+{
+    for (ferry_team *team; (team = take_any_team(comm));)
+        if (send_off((struct window_errand){{end_team, comm, .is_aside = true}, .team = team}) != FERRY_AGAIN)
+            ferry_comm_abort(comm->ferry);
 }
 
 static int deregister(ncclComm_t comm, ncclWindow_t buffer)

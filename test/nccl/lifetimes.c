@@ -250,6 +250,48 @@ TEST_RANKS(a_revoked_communicator_takes_no_call_but_splits, 2, true)
     NCCL_OK(ncclCommDestroy(child));
 }
 
+/* A non-blocking finalize shows the teardown's end. */
+TEST_RANKS(a_finalize_ends_though_the_ranks_deregister_different_windows, 1, false)
+{
+    ncclComm_t comms[2];
+    ncclWindow_t windows[2][3];
+    NCCL_OK(ncclGroupStart());
+    for (int id = 0; id < 2; id++)
+        NCCL_OK(ncclCommInitRankConfig(&comms[id], 2, rank->unique_id, id, non_blocking()));
+    NCCL_GIVES(ncclGroupEnd(), ncclInProgress, NULL);
+    for (int id = 0; id < 2; id++)
+        NCCL_OK(async_result_after(comms[id], ncclInProgress));
+    NCCL_OK(ncclGroupStart());
+    for (int i = 0; i < 6; i++)
+        NCCL_OK(ncclCommWindowRegister(comms[i % 2], series(rank, FEW, 0, 0), FEW, &windows[i % 2][i / 2],
+                                       NCCL_WIN_COLL_SYMMETRIC));
+    NCCL_GIVES(ncclGroupEnd(), ncclInProgress, NULL);
+    for (int id = 0; id < 2; id++)
+        NCCL_OK(async_result_after(comms[id], ncclInProgress));
+
+    NCCL_OK(ncclCommWindowDeregister(comms[0], windows[0][0]));
+    NCCL_OK(ncclCommWindowDeregister(comms[1], windows[1][1]));
+    NCCL_OK(ncclCommWindowDeregister(comms[0], windows[0][2]));
+    for (int id = 0; id < 2; id++)
+        NCCL_GIVES(ncclCommFinalize(comms[id]), ncclInProgress, NULL);
+    NCCL_OK(ncclCommWindowDeregister(comms[1], windows[1][2]));
+    NCCL_GIVES(ncclCommWindowDeregister(comms[1], windows[1][2]), ncclInvalidUsage, "deregistered before");
+    for (int id = 0; id < 2; id++) {
+        NCCL_OK(async_result_after(comms[id], ncclInProgress));
+        NCCL_OK(ncclCommDestroy(comms[id]));
+    }
+}
+
+TEST_RANKS(a_finalize_reports_a_call_that_has_failed, 2, true)
+{
+    int *data = series(rank, FEW, 1, 0);
+    NCCL_GIVES(
+        ncclAllReduce(data, data, 5 + (size_t)rank->id, ncclInt32, ncclSum, rank->comm, rank->stream.handle),
+        on_gpu ? ncclSuccess : ncclInvalidUsage, NULL);
+    NCCL_GIVES(ncclCommFinalize(rank->comm), ncclInvalidUsage, "ncclCommFinalize");
+    NCCL_GIVES(async_result_after(rank->comm, ncclInProgress), ncclInvalidUsage, NULL);
+}
+
 TEST_RANKS(ranks_go_on_without_one_that_has_destroyed_its_end, 3, true)
 {
     int *data = series(rank, FEW, rank->id, 1);

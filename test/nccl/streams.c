@@ -66,3 +66,26 @@ TEST(graphs_mix_with_direct_calls_and_an_abort_ends_a_replay)
     setenv("FERRY_ISLAND_SIZE", "1", true);
     run_on_gpu(2, replay);
 }
+
+/* Rank 1 is late, so rank 0's replay still waits for it when the finalize comes. */
+static void finalize_during_replay(struct rank *rank)
+{
+    const struct rank onlooker = {.stream = stream_create(true)};
+    int *data = series(rank, FEW, 1, 0);
+    stream_begin_capture(&rank->stream);
+    NCCL_OK(ncclAllReduce(data, data, FEW, ncclInt32, ncclSum, rank->comm, rank->stream.handle));
+    stream_graph graph = stream_end_capture(&rank->stream);
+    meet(rank);
+    test_sleep_ms(rank->id == 1 ? 200 : 0);
+    stream_replay(&rank->stream, graph);
+    NCCL_OK(ncclCommFinalize(rank->comm));
+    CHECK(is_series(&onlooker, data, FEW, 2, 0));
+    stream_graph_destroy(graph);
+}
+
+TEST(a_finalize_waits_for_a_replay)
+{
+    run_on_gpu(2, finalize_during_replay);
+    setenv("FERRY_ISLAND_SIZE", "1", true);
+    run_on_gpu(2, finalize_during_replay);
+}
