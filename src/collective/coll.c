@@ -127,6 +127,8 @@ static int end_traffic(ferry_coll *coll)
 /* What could not be ended goes with the communicator. */
 static void free_coll(ferry_coll *coll)
 {
+    if (coll->turns.captured)
+        ferry_mark_destroy(coll->gpu, coll->turns.captured);
     ferry_links_free(coll);
     ferry_free(coll->ground.report);
     free(coll->homes);

@@ -37,10 +37,10 @@ struct ferry_coll_links {
 /* With `orders_streams`. */
 struct ferry_coll_turns {
     bool are_taken;
-    uint64_t blocks;  /* launched so far, outside captures */
-    uint64_t stream;  /* the number of the last one's, which may have been destroyed */
-    uint64_t capture; /* the last that had a call, or 0 */
-    ferry_cuda_stream capturing;
+    uint64_t blocks;             /* launched so far, outside captures */
+    uint64_t stream;             /* the number of the last one's, which may have been destroyed */
+    uint64_t capture;            /* the last that had a call, or 0 */
+    struct CUevent_st *captured; /* behind its last call, whose stream may have been destroyed too */
 };
 
 struct ferry_coll {

@@ -17,35 +17,41 @@ static int await_launched(const ferry_coll *coll, ferry_cuda_stream stream)
 
 /* A graph's kernels are not counted, since nobody knows how often they run. Within it, an edge orders them.
  */
-static int take_turn(ferry_coll *coll, ferry_cuda_stream stream, bool *is_counted)
+static int take_turn(ferry_coll *coll, ferry_cuda_stream stream, struct ferry_stream_identity *identity)
 {
     struct ferry_coll_turns *turns = &coll->turns;
-    struct ferry_stream_identity identity = {0, 0};
-    int status = ferry_stream_identify(coll->gpu, stream, &identity);
+    int status = ferry_stream_identify(coll->gpu, stream, identity);
     if (status != FERRY_OK)
         return status;
-    *is_counted = identity.capture == 0;
-    if (identity.capture != 0) {
-        if (identity.capture == turns->capture && stream != turns->capturing)
-            status = ferry_stream_follow(coll->gpu, stream, turns->capturing);
-        __atomic_store_n(&turns->capture, identity.capture, __ATOMIC_RELAXED);
-        turns->capturing = stream;
-        return status;
-    }
-    if (turns->blocks > 0 && identity.stream != turns->stream)
+    if (identity->capture != 0)
+        return identity->capture == turns->capture
+                   ? ferry_stream_await_mark(coll->gpu, stream, turns->captured)
+                   : FERRY_OK;
+    if (turns->blocks > 0 && identity->stream != turns->stream)
         status = await_launched(coll, stream);
-    turns->stream = identity.stream;
+    turns->stream = identity->stream;
     return status;
+}
+
+/* In a capture an event adds nothing to the graph. */
+static int end_captured_turn(ferry_coll *coll, ferry_cuda_stream stream, uint64_t capture)
+{
+    __atomic_store_n(&coll->turns.capture, capture, __ATOMIC_RELAXED);
+    return ferry_stream_mark(coll->gpu, stream, &coll->turns.captured);
 }
 
 int ferry_turns_launch(ferry_coll *coll, const struct ferry_kernel *kernel, uint32_t blocks, uint32_t threads,
                        ferry_cuda_stream stream, struct ferry_coll_ground *job)
 {
-    int status = coll->turns.are_taken ? take_turn(coll, stream, &job->counts_finished) : FERRY_OK;
+    struct ferry_stream_identity identity = {0, 0};
+    int status = coll->turns.are_taken ? take_turn(coll, stream, &identity) : FERRY_OK;
+    job->counts_finished = coll->turns.are_taken && identity.capture == 0;
     if (status == FERRY_OK)
         status = ferry_kernel_launch(kernel, blocks, threads, stream, job);
     if (status == FERRY_OK && job->counts_finished)
         __atomic_store_n(&coll->turns.blocks, coll->turns.blocks + blocks, __ATOMIC_RELAXED);
+    if (status == FERRY_OK && identity.capture != 0)
+        status = end_captured_turn(coll, stream, identity.capture);
     return status;
 }
 

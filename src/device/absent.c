@@ -145,6 +145,20 @@ int ferry_stream_follow(int gpu, struct CUstream_st *stream, struct CUstream_st 
     return absent();
 }
 
+int ferry_stream_mark(int gpu, struct CUstream_st *leader, struct CUevent_st **mark)
+{
+    return absent();
+}
+
+int ferry_stream_await_mark(int gpu, struct CUstream_st *stream, struct CUevent_st *mark)
+{
+    return absent();
+}
+
+void ferry_mark_destroy(int gpu, struct CUevent_st *mark)
+{
+}
+
 int ferry_stream_await_count(int gpu, struct CUstream_st *stream, const uint64_t *count, uint64_t goal)
 {
     return absent();

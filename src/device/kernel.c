@@ -106,16 +106,20 @@ int ferry_stream_is_capturing(int gpu, struct CUstream_st *stream, bool *is_capt
     return status;
 }
 
+static int record(CUstream leader, CUevent *mark)
+{
+    const int status = *mark ? FERRY_OK : FERRY_CU(EventCreate, mark, CU_EVENT_DISABLE_TIMING);
+    return status == FERRY_OK ? FERRY_CU(EventRecord, *mark, leader) : status;
+}
+
 static int follow(CUstream stream, CUstream leader)
 {
-    CUevent event = NULL;
-    int status = FERRY_CU(EventCreate, &event, CU_EVENT_DISABLE_TIMING);
-    if (status != FERRY_OK)
-        return status;
-    status = FERRY_CU(EventRecord, event, leader);
+    CUevent mark = NULL;
+    int status = record(leader, &mark);
     if (status == FERRY_OK)
-        status = FERRY_CU(StreamWaitEvent, stream, event, 0);
-    ferry_driver.EventDestroy(event);
+        status = FERRY_CU(StreamWaitEvent, stream, mark, 0);
+    if (mark)
+        ferry_driver.EventDestroy(mark);
     return status;
 }
 
@@ -124,6 +128,25 @@ int ferry_stream_follow(int gpu, struct CUstream_st *stream, struct CUstream_st 
     int status;
     FERRY_ON_GPU(gpu, status, follow(stream, leader));
     return status;
+}
+
+int ferry_stream_mark(int gpu, struct CUstream_st *leader, struct CUevent_st **mark)
+{
+    int status;
+    FERRY_ON_GPU(gpu, status, record(leader, mark));
+    return status;
+}
+
+int ferry_stream_await_mark(int gpu, struct CUstream_st *stream, struct CUevent_st *mark)
+{
+    int status;
+    FERRY_ON_GPU(gpu, status, FERRY_CU(StreamWaitEvent, stream, mark, 0));
+    return status;
+}
+
+void ferry_mark_destroy(int gpu, struct CUevent_st *mark)
+{
+    FERRY_UNDO_ON_GPU(gpu, FERRY_CU(EventDestroy, mark));
 }
 
 int ferry_stream_await_count(int gpu, struct CUstream_st *stream, const uint64_t *count, uint64_t goal)

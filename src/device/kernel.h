@@ -5,6 +5,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+struct CUevent_st;
 struct CUstream_st;
 struct ferry_kernel;
 
@@ -28,6 +29,11 @@ int ferry_stream_identify(int gpu, struct CUstream_st *stream, struct ferry_stre
 
 /* The stream's later work waits for the leader's work so far. The leader may be capturing. */
 int ferry_stream_follow(int gpu, struct CUstream_st *stream, struct CUstream_st *leader);
+
+/* The same in two halves, between which the leader may be destroyed. `*mark` is made if it is NULL. */
+int ferry_stream_mark(int gpu, struct CUstream_st *leader, struct CUevent_st **mark);
+int ferry_stream_await_mark(int gpu, struct CUstream_st *stream, struct CUevent_st *mark);
+void ferry_mark_destroy(int gpu, struct CUevent_st *mark);
 
 /* Its later work waits until a count in GPU memory has reached `goal`. */
 int ferry_stream_await_count(int gpu, struct CUstream_st *stream, const uint64_t *count, uint64_t goal);

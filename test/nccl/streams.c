@@ -1,4 +1,5 @@
 /* What only a GPU has: several streams, and graphs. */
+#include "device/kernel.h"
 #include "test/nccl/rig.h"
 
 static void run_on_gpu(int size, void (*body)(struct rank *))
@@ -88,4 +89,29 @@ TEST(a_finalize_waits_for_a_replay)
     run_on_gpu(2, finalize_during_replay);
     setenv("FERRY_ISLAND_SIZE", "1", true);
     run_on_gpu(2, finalize_during_replay);
+}
+
+/* Both branches start at the graph's root, so only the library orders their calls. */
+static void capture_on_brief_streams(struct rank *rank)
+{
+    struct stream branches[] = {stream_create(true), stream_create(true)};
+    int *data = series(rank, LOTS, 1 + rank->id, 0);
+    stream_begin_capture(&rank->stream);
+    for (int i = 0; i < 2; i++)
+        CHECK_EQUAL(ferry_stream_follow(0, branches[i].handle, rank->stream.handle), FERRY_OK);
+    for (int i = 0; i < 2; i++) {
+        NCCL_OK(ncclAllReduce(data, data, LOTS, ncclInt32, i == 0 ? ncclMax : ncclSum, rank->comm,
+                              branches[i].handle));
+        CHECK_EQUAL(ferry_stream_follow(0, rank->stream.handle, branches[i].handle), FERRY_OK);
+        stream_destroy(&branches[i]);
+    }
+    stream_graph graph = stream_end_capture(&rank->stream);
+    stream_replay(&rank->stream, graph);
+    CHECK(is_series(rank, data, LOTS, 4, 0));
+    stream_graph_destroy(graph);
+}
+
+TEST(a_graphs_calls_keep_their_order_when_a_stream_goes_during_the_capture)
+{
+    run_on_gpu(2, capture_on_brief_streams);
 }
