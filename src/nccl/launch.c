@@ -4,6 +4,7 @@
 
 #include "base/thread.h"
 #include "device/kernel.h"
+#include "nccl/siblings.h"
 
 /* One communicator's part of a group. All of it goes on the first stream, and the others wait for that. */
 struct share {
@@ -80,16 +81,32 @@ static int list_transfers(struct share *share)
                : ferry_fail_usage("a transfer to this rank itself needs both its ends in one group");
 }
 
-/* They would run one after the other, and the first would wait for the second. */
-static int check_siblings(const struct share *shares, const struct share *share)
+static int check_siblings(const struct share *shares, size_t count, const struct share *share)
 {
     ncclComm_t comm = share->comm;
-    for (const struct share *other = shares; other < share && comm->gpu >= 0; other++)
-        if (other->comm->family == comm->family && other->comm->gpu == comm->gpu &&
-            other->stream == share->stream)
-            return ferry_fail_usage("ranks %d and %d share a GPU, so they need a stream each",
-                                    other->comm->rank, comm->rank);
-    return FERRY_OK;
+    bool has_sibling = false;
+    for (const struct share *other = shares; other < shares + count && comm->gpu >= 0; other++) {
+        if (other == share || other->comm->family != comm->family)
+            continue;
+        has_sibling = true;
+        /* They would run one after the other, and the first would wait for the second. */
+        if (other->comm->gpu == comm->gpu && other->stream == share->stream)
+            return ferry_fail_usage("ranks %d and %d share a GPU, so they need a stream each", comm->rank,
+                                    other->comm->rank);
+    }
+    int status = FERRY_OK;
+    for (const struct ferry_nccl_operation *at = share->operations;
+         has_sibling && at < share->end && status == FERRY_OK; at++)
+        status = at->comm == comm ? ferry_nccl_check_among_siblings(at) : FERRY_OK;
+    return status;
+}
+
+/* The same order on all ranks, or two that put several communicators on one stream could wait for each other.
+ */
+static int compare_shares(const void *one, const void *other)
+{
+    ncclComm_t a = ((const struct share *)one)->comm, b = ((const struct share *)other)->comm;
+    return a->family != b->family ? (a->family > b->family) - (a->family < b->family) : a->rank - b->rank;
 }
 
 static int launch_transfers(const struct share *share)
@@ -175,11 +192,12 @@ int ferry_nccl_launch_all(struct ferry_nccl_operation *operations, size_t count)
         struct share *share = &shares[share_count++];
         *share = (struct share){at->comm, at->stream, operations, operations + count, transfers, 0};
         status = list_transfers(share);
-        if (status == FERRY_OK)
-            status = check_siblings(shares, share);
         transfers += share->transfer_count;
         has_cpu_rank |= at->comm->gpu < 0;
     }
+    qsort(shares, share_count, sizeof(*shares), compare_shares);
+    for (size_t i = 0; i < share_count && status == FERRY_OK; i++)
+        status = check_siblings(shares, share_count, &shares[i]);
     if (status == FERRY_OK && share_count > 0)
         status = has_cpu_rank && share_count > 1 ? launch_side_by_side(shares, share_count)
                                                  : launch_shares(shares, share_count);

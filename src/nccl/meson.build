@@ -12,6 +12,7 @@ nccl_layer = static_library(
     'memory.c',
     'result.c',
     'settings.c',
+    'siblings.c',
     'start.c',
     'unsupported.c',
   ],

@@ -136,6 +136,21 @@ TEST_RANKS(a_groups_transfers_go_together_and_only_at_its_end, 3, true)
     CHECK(is_series(rank, small + 2 * FEW, FEW, rank->id, 1));
 }
 
+/* Each rank names first the communicator that it sends on, and all is on one stream. */
+TEST_RANKS(a_groups_transfers_may_name_two_communicators_in_any_order, 2, true)
+{
+    ncclComm_t comms[2] = {rank->comm};
+    const int peer = 1 - rank->id;
+    int *sent = series(rank, LOTS, rank->id, 1), *received = series(rank, LOTS, 0, 0);
+    NCCL_OK(ncclCommSplit(rank->comm, 0, 0, &comms[1], NULL));
+    NCCL_OK(ncclGroupStart());
+    NCCL_OK(ncclSend(sent, LOTS, ncclInt32, peer, comms[rank->id], rank->stream.handle));
+    NCCL_OK(ncclRecv(received, LOTS, ncclInt32, peer, comms[peer], rank->stream.handle));
+    NCCL_OK(ncclGroupEnd());
+    CHECK(is_series(rank, received, LOTS, peer, 1));
+    NCCL_OK(ncclCommDestroy(comms[1]));
+}
+
 /* As nccl-tests does it: the ranks are deregistered and destroyed one after the other, outside any group. */
 TEST_RANKS(one_thread_drives_several_ranks, 1, true)
 {

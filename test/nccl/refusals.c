@@ -104,6 +104,50 @@ TEST_RANKS(ranks_that_disagree_hear_how, 2, true)
           strstr(ncclGetLastError(NULL), "MISMATCH"));
 }
 
+static void refuse_among_siblings(struct rank *rank)
+{
+    enum { PART = (1 << 20) + 1 };
+    static int pageable[2][FEW];
+    ncclComm_t comms[2];
+    const struct stream streams[] = {stream_create(true), stream_create(true)};
+    int *data[] = {series(rank, 2 * PART, 1, 0), series(rank, 2 * PART, 2, 0)};
+    NCCL_OK(ncclCommInitAll(comms, 2, (int[2]){0}));
+    NCCL_OK(ncclGroupStart());
+    for (int id = 0; id < 2; id++)
+        NCCL_OK(
+            ncclAllReduce(pageable[id], data[id], FEW, ncclInt32, ncclSum, comms[id], streams[id].handle));
+    NCCL_GIVES(ncclGroupEnd(), ncclInvalidUsage, "pageable");
+    NCCL_OK(ncclGroupStart());
+    NCCL_OK(ncclSend(data[0], FEW, ncclInt32, 1, comms[0], streams[0].handle));
+    NCCL_OK(ncclRecv(pageable[1], FEW, ncclInt32, 0, comms[1], streams[1].handle));
+    NCCL_GIVES(ncclGroupEnd(), ncclInvalidUsage, "pageable");
+    NCCL_OK(ncclGroupStart());
+    for (int id = 0; id < 2; id++)
+        NCCL_OK(ncclAlltoAll(data[id], data[id], PART, ncclInt32, comms[id], streams[id].handle));
+    NCCL_GIVES(ncclGroupEnd(), ncclInvalidUsage, "at most 4 MiB");
+
+    NCCL_OK(ncclGroupStart());
+    for (int id = 0; id < 2; id++)
+        NCCL_OK(ncclAlltoAll(data[id], data[id], PART - 1, ncclInt32, comms[id], streams[id].handle));
+    NCCL_OK(ncclGroupEnd());
+    for (int id = 0; id < 2; id++)
+        stream_finish(&streams[id]);
+    for (int id = 0; id < 2; id++) {
+        CHECK(is_series(rank, data[id], PART - 1, 1, 0) &&
+              is_series(rank, data[id] + PART - 1, PART - 1, 2, 0));
+        NCCL_OK(ncclCommDestroy(comms[id]));
+    }
+}
+
+TEST(a_group_of_several_ranks_refuses_what_would_block_its_thread)
+{
+    if (!on_gpu)
+        test_skip("CPU ranks get a thread each");
+    setenv("FERRY_ISLAND_SIZE", "1", true);
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", true);
+    run_ranks(1, false, refuse_among_siblings);
+}
+
 #define LACKS(name, ...) NCCL_GIVES(name(__VA_ARGS__), ncclInvalidUsage, #name)
 
 TEST_RANKS(what_is_not_supported_fails_with_its_name, 2, true)
