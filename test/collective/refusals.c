@@ -80,6 +80,8 @@ static void refuse_null(struct rig *rig, ferry_collective good)
     CHECK_STATUS(ferry_coll_explain(rig->coll, &good, NULL), FERRY_ERR_ARGUMENT);
     CHECK_STATUS(ferry_coll_query(rig->coll, NULL), FERRY_ERR_ARGUMENT);
     CHECK_STATUS(ferry_coll_status(NULL), FERRY_ERR_ARGUMENT);
+    CHECK_STATUS(ferry_coll_wait_replays(NULL), FERRY_ERR_ARGUMENT);
+    CHECK_STATUS(ferry_coll_wait_replays(rig->coll), FERRY_ERR_ARGUMENT); /* it does not order streams */
     CHECK_OK(ferry_coll_destroy(NULL));
 }
 
