@@ -241,7 +241,8 @@ static void wait_in_memory(struct rank *rank)
     struct step_in_memory_arguments step = {ferry_memory_channel_port(channel), SIGNAL, .value = 1,
                                             .times = 1, .verdicts = alloc_host(rank, sizeof(struct verdict))};
     ferry_team *team = make_team(rank, 64, (ferry_team_options){.ranks = NULL});
-    const struct call_each_arguments calls = {ferry_team_port_of(team), 0, FERRY_FOREVER, 0,
+    const struct call_each_arguments calls = {ferry_team_port_of(team),
+                                              (uint64_t)rank->id * sizeof(ferry_vector), FERRY_FOREVER, 0,
                                               alloc_host(rank, 4 * sizeof(int))};
     barrier(rank);
     if (rank->id == 1) {
