@@ -311,6 +311,7 @@ FAULTY(getsockopt, ENOMEM, (int fd, int level, int name, void *to, socklen_t *le
 FAULTY(setsockopt, ENOMEM, (int fd, int level, int name, const void *value, socklen_t length),
        (fd, level, name, value, length))
 FAULTY(poll, ENOMEM, (struct pollfd *entries, nfds_t count, int ms), (entries, count, ms))
+FAULTY(ppoll, ENOMEM, (struct pollfd *entries, nfds_t count, const struct timespec *span, const sigset_t *mask), (entries, count, span, mask))
 FAULTY(epoll_create1, EMFILE, (int flags), (flags))
 FAULTY(epoll_ctl, ENOMEM, (int set, int change, int fd, struct epoll_event *event), (set, change, fd, event))
 FAULTY(epoll_wait, EINTR, (int set, struct epoll_event *events, int most, int ms), (set, events, most, ms))

@@ -10,9 +10,9 @@
 
 enum { BYTES = 64, GET_BYTES = 16, KEPT = 0xa5, MOST_BYTES = 256 };
 
-static struct ferry_ucx_worker worker = {.lock = PTHREAD_MUTEX_INITIALIZER};
+static struct ferry_ucx_worker worker = {.thread.lock = PTHREAD_MUTEX_INITIALIZER};
 static ucp_am_recv_callback_t receive;
-static struct ferry_ucx_grant grants[2]; /* the second is read-only */
+static struct ferry_grant grants[2]; /* the second is read-only */
 static struct ferry_ucx_outbox outbox;
 static char *landing; /* of the outbox's get */
 static bool has_key, has_outboxes_key;
@@ -56,8 +56,8 @@ static size_t take_parcel(struct input *input, char data[MOST_BYTES])
 {
     size_t bytes = 0;
     for (int count = take_byte(input) % 5; count > 0; count--) {
-        struct ferry_ucx_label label = {.item = take_byte(input) % 4};
-        const bool is_key = label.item == FERRY_UCX_ITEM_KEY;
+        struct ferry_label label = {.item = take_byte(input) % 4};
+        const bool is_key = label.item == FERRY_ITEM_KEY;
         const struct ferry_token key = is_key ? take_key(input) : (struct ferry_token){{1, 1}};
         label.to = take_address(input);
         label.bytes = (uint16_t)(take_number(input) + (is_key ? sizeof(key) : 0));
@@ -120,7 +120,7 @@ static void read_mail(struct input *input)
         REQUIRE(has_outboxes_key ||
                 (is_kept(landing, GET_BYTES) && outbox.awaited == 2 && !outbox.is_refused));
     }
-    ferry_ucx_mail_unlist(&worker.office, &outbox.addressee);
+    ferry_directory_unlist(&worker.office.directory, &outbox.addressee);
 }
 
 /* With no endpoint, there is none to close. */
@@ -151,8 +151,8 @@ static void read_blobs(struct input *input)
     if (ferry_ucx_accept(&ucx, 1, &blobs[1], &blobs[0], &acceptor) == FERRY_OK)
         ferry_ucx_dismiss(&ucx, acceptor, false);
     ferry_ucx_disconnect(link);
-    for (struct ferry_ucx_chore *chore; (chore = worker.first_chore);) {
-        worker.first_chore = chore->next;
+    for (struct ferry_chore *chore; (chore = worker.thread.first_chore);) {
+        worker.thread.first_chore = chore->next;
         chore->run(chore);
     }
     free(blobs);
@@ -170,8 +170,8 @@ static void set_up(void)
     worker.context.segment_bytes = 64 << 10;
     landing = malloc(GET_BYTES);
     for (uint64_t i = 0; i < COUNT(grants); i++) {
-        grants[i] = (struct ferry_ucx_grant){{.key = {{5, (i + 1) << 12}}}, malloc(BYTES), BYTES, i == 1};
-        ferry_ucx_mail_list(&worker.office, &grants[i].addressee);
+        grants[i] = (struct ferry_grant){{.key = {{5, (i + 1) << 12}}}, malloc(BYTES), BYTES, i == 1};
+        ferry_directory_list(&worker.office.directory, &grants[i].addressee);
     }
 }
 

@@ -70,7 +70,7 @@ static int run_errand(void *argument)
     forget(ferry_ucx_mail_send(&errand->outbox, errand->letter, errand->data, wire->endpoint));
     while (errand->outbox.awaited > 0)
         ferry_ucp.worker_progress(sender->handle);
-    ferry_ucx_mail_unlist(&sender->office, &errand->outbox.addressee);
+    ferry_directory_unlist(&sender->office.directory, &errand->outbox.addressee);
     return FERRY_OK;
 }
 
@@ -79,15 +79,16 @@ static bool is_taken(enum ferry_ucx_letter_kind kind, struct ferry_token with, c
 {
     struct errand errand = {.letter = {(uint16_t)kind, 0, bytes, (uintptr_t)remote, with, {{0}}},
                             .data = data};
-    CHECK_OK(ferry_ucx_worker_call(sender, run_errand, &errand));
+    CHECK_OK(ferry_worker_call(&sender->thread, run_errand, &errand));
     return !errand.outbox.is_refused;
 }
 
 static bool is_parcel_taken(struct ferry_token with, const char *remote, uint32_t bytes, bool adds, int cut)
 {
-    static struct ferry_ucx_parcel parcel;
-    parcel.bytes = 0;
-    CHECK(ferry_ucx_parcel_add(&parcel, with, (uintptr_t)remote, local, bytes, adds));
+    static char packed[FERRY_UCX_PARCEL_BYTES];
+    struct ferry_parcel parcel = {.data = packed, .capacity = sizeof(packed)};
+
+    CHECK(ferry_parcel_add(&parcel, with, (uintptr_t)remote, local, bytes, adds));
     return is_taken(FERRY_UCX_PARCEL, with, remote, parcel.data, parcel.bytes - (uint32_t)cut);
 }
 
@@ -95,7 +96,7 @@ static void check_refused(struct ferry_token with, const char *remote, uint32_t 
 {
     CHECK(!is_taken(FERRY_UCX_PUT, with, remote, local, bytes));
     CHECK(!is_taken(FERRY_UCX_GET, with, remote, local, bytes));
-    CHECK(bytes > FERRY_UCX_SMALL_PUT || !is_parcel_taken(with, remote, bytes, false, 0));
+    CHECK(bytes > FERRY_SMALL_PUT || !is_parcel_taken(with, remote, bytes, false, 0));
     CHECK(bytes != 8 || !is_parcel_taken(with, remote, bytes, true, 0));
 }
 
@@ -132,7 +133,7 @@ TEST(a_key_reaches_no_further_than_its_region_and_ends_with_it)
 TEST(a_malformed_parcel_is_refused)
 {
     begin();
-    for (int cut = 1; cut < 8 + (int)sizeof(struct ferry_ucx_label); cut++)
+    for (int cut = 1; cut < 8 + (int)sizeof(struct ferry_label); cut++)
         CHECK(!is_parcel_taken(key, registered, 8, false, cut));
     CHECK(!is_parcel_taken(key, registered + 4, 8, true, 0));
     CHECK(!is_parcel_taken(key, registered, 16, true, 0));
@@ -165,9 +166,9 @@ TEST(malformed_letters_and_replies_to_nothing_are_dropped)
     uint64_t sent = 0;
     uint64_t refused = 0;
     begin();
-    CHECK_OK(ferry_ucx_worker_call(sender, send_oddities, &sent));
+    CHECK_OK(ferry_worker_call(&sender->thread, send_oddities, &sent));
     CHECK(is_taken(FERRY_UCX_GET, key, registered, (char[1]){0}, 1)); /* it goes behind them */
-    CHECK_OK(ferry_ucx_worker_call(target, count_refused, &refused));
+    CHECK_OK(ferry_worker_call(&target->thread, count_refused, &refused));
     CHECK_EQUAL(refused, sent);
     end();
 }

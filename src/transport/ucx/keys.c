@@ -31,7 +31,7 @@ static int map(void *argument)
                               key->worker->context.devices);
     status = ferry_ucp.rkey_pack(context, key->handle, &key->packed, &key->packed_bytes);
     if (status == UCS_OK && key->worker->side == FERRY_UCX_HOST)
-        ferry_ucx_mail_list(&key->worker->office, &key->grant.addressee);
+        ferry_directory_list(&key->worker->office.directory, &key->grant.addressee);
     if (status == UCS_OK)
         return FERRY_OK;
     ferry_ucp.mem_unmap(context, key->handle);
@@ -45,11 +45,11 @@ int ferry_ucx_register(struct ferry_ucx_worker *worker, const struct ferry_memor
     if (!registration.key)
         return ferry_fail_memory("a key");
     registration.key->worker = worker;
-    registration.key->grant = (struct ferry_ucx_grant){
-        .base = memory->base, .bytes = memory->bytes, .read_only = memory->read_only};
+    registration.key->grant =
+        (struct ferry_grant){.base = memory->base, .bytes = memory->bytes, .read_only = memory->read_only};
     int status = ferry_token_random(&registration.key->grant.addressee.key);
     if (status == FERRY_OK)
-        status = ferry_ucx_worker_call(worker, map, &registration);
+        status = ferry_worker_call(&worker->thread, map, &registration);
     if (status == FERRY_OK)
         *key = registration.key;
     else
@@ -62,8 +62,8 @@ int ferry_ucx_register(struct ferry_ucx_worker *worker, const struct ferry_memor
 static int unmap(void *argument)
 {
     const struct ferry_ucx_own_key *key = argument;
-    ferry_ucx_worker_drain(key->worker);
-    ferry_ucx_mail_unlist(&key->worker->office, &key->grant.addressee);
+    ferry_worker_drain(&key->worker->thread);
+    ferry_directory_unlist(&key->worker->office.directory, &key->grant.addressee);
     ferry_ucp.rkey_buffer_release(key->packed);
     ferry_ucp.mem_unmap(key->worker->context.handle, key->handle);
     return FERRY_OK;
@@ -71,7 +71,7 @@ static int unmap(void *argument)
 
 void ferry_ucx_deregister(struct ferry_ucx_own_key *key)
 {
-    ferry_ucx_worker_call(key->worker, unmap, key);
+    ferry_worker_call(&key->worker->thread, unmap, key);
     free(key);
 }
 
@@ -112,7 +112,7 @@ int ferry_ucx_peer_key_create(const struct ferry_blob *blob, struct ferry_ucx_pe
     return FERRY_OK;
 }
 
-static void forget(struct ferry_ucx_chore *chore)
+static void forget(struct ferry_chore *chore)
 {
     const struct ferry_ucx_unpacked *unpacked = (struct ferry_ucx_unpacked *)chore;
     if (unpacked->handle)
@@ -128,6 +128,6 @@ void ferry_ucx_peer_key_destroy(struct ferry_ucx_peer_key *key,
     atomic_store(&key->users, sides);
     for (unsigned side = 0; side < sides; side++) {
         key->unpacked[side].key = key;
-        ferry_ucx_worker_post(workers[side], &key->unpacked[side].ending, forget);
+        ferry_worker_post(&workers[side]->thread, &key->unpacked[side].ending, forget);
     }
 }

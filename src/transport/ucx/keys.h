@@ -10,7 +10,7 @@ struct ferry_ucx_own_key {
     ucp_mem_h handle;
     void *packed;
     size_t packed_bytes;
-    struct ferry_ucx_grant grant; /* listed, if it is host memory */
+    struct ferry_grant grant; /* listed, if it is host memory */
 };
 
 int ferry_ucx_register(struct ferry_ucx_worker *worker, const struct ferry_memory *memory,
@@ -26,7 +26,7 @@ struct ferry_ucx_peer_key {
     struct ferry_token grant; /* its key, for letters */
     atomic_uint users;
     struct ferry_ucx_unpacked {
-        struct ferry_ucx_chore ending;
+        struct ferry_chore ending;
         struct ferry_ucx_peer_key *key;
         ucp_rkey_h handle;
     } unpacked[FERRY_UCX_SIDES];

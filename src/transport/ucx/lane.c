@@ -1,62 +1,43 @@
 #include "transport/ucx/lane.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "transport/ucx/mail.h"
 
-enum { JOBS = 1024, BATCHES = 8, BATCH_PIECES = FERRY_UCX_OUTBOX_LETTERS - 1 /* and a parcel */ };
+enum { BATCHES = 8, BATCH_PIECES = FERRY_UCX_OUTBOX_LETTERS - 1 /* and a parcel */ };
 
 /* Longer ops are cut, so that lanes take turns and none queues much ahead of another's signal. */
 enum { BATCH_BYTES = 1 << 20 };
 
 /* UCX gives its requests back soon after an endpoint is closed. One that it has lost must not hang the op. */
 #define GRACE_NS FERRY_SECOND
-#define PROOF_POLL_NS (50 * FERRY_US)
-
-struct job {
-    enum ferry_op_kind kind;
-    bool is_on_gpu;  /* this rank's side */
-    char *local;     /* this rank's side, which may be `value` */
-    ucp_mem_h known; /* its registration with this worker, or NULL */
-    struct ferry_ucx_peer_key *key;
-    uint64_t remote, bytes, value;
-};
 
 /* A put's request only says that its source has been read. The flush at the end says that all have landed. */
 struct batch {
     void *requests[BATCH_PIECES + 1];
     unsigned count;
-    uint64_t jobs;    /* that have landed with it, since the start */
-    struct job probe; /* reads back the last byte that it wrote to a GPU; no key if there is none */
+    uint64_t jobs;          /* that have landed with it, since the start */
+    struct ferry_job probe; /* reads back the last byte that it wrote to a GPU; no key if there is none */
     struct ferry_ucx_outbox outbox; /* the replies to its letters take the place of the flush */
-    struct ferry_ucx_parcel parcel;
+    struct ferry_parcel parcel;
+    char packed[FERRY_UCX_PARCEL_BYTES];
 };
 
 struct ferry_ucx_lane {
+    struct ferry_relay relay; /* first, so that it leads back here */
     struct ferry_ucx_wire *wire;
     struct ferry_ucx_worker *worker;
     uint32_t letter_bytes;
     struct ferry_token first_key; /* of its batches' outboxes, which count up */
-
-    alignas(64) uint64_t added; /* the proxy's */
-    uint64_t kicked, returned;
-    struct ferry_op_queue in_flight;
-
-    alignas(64) _Atomic uint64_t published;
-    atomic_bool severed;
-    struct ferry_ucx_task task;
-
-    alignas(64) _Atomic uint64_t landed;
-    _Atomic uint64_t ended; /* landed, or failed for the wire's reason */
-
-    alignas(64) uint64_t taken; /* the thread's */
-    uint64_t taken_bytes;       /* of the next job */
     uint64_t sent_batches, done_batches, grace;
-    struct ferry_ucx_chore ending;
+    struct ferry_chore ending;
     struct batch batches[BATCHES];
-    struct job jobs[JOBS];
 };
+
+static struct ferry_ucx_peer_key *key_of(const struct ferry_job *job)
+{
+    return job->key;
+}
 
 /* ---- The worker's thread ---- */
 
@@ -67,16 +48,16 @@ static void fail(struct ferry_ucx_lane *lane, ucs_status_t status)
                                             lane->worker->context.devices));
 }
 
-static ucs_status_ptr_t start_piece(struct ferry_ucx_lane *lane, struct job *job, uint64_t first,
+static ucs_status_ptr_t start_piece(struct ferry_ucx_lane *lane, struct ferry_job *job, uint64_t first,
                                     uint64_t bytes)
 {
     ucp_ep_h endpoint = lane->wire->endpoint;
-    ucp_rkey_h *key = &job->key->unpacked[lane->worker->side].handle;
+    ucp_rkey_h *key = &key_of(job)->unpacked[lane->worker->side].handle;
     ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE |
                                                   (job->known ? UCP_OP_ATTR_FIELD_MEMH : 0),
                                   .memory_type = job->is_on_gpu ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST,
                                   .memh = job->known};
-    const ucs_status_t status = *key ? UCS_OK : ferry_ucp.ep_rkey_unpack(endpoint, job->key->packed, key);
+    const ucs_status_t status = *key ? UCS_OK : ferry_ucp.ep_rkey_unpack(endpoint, key_of(job)->packed, key);
     if (status != UCS_OK)
         return UCS_STATUS_PTR(status);
     if (job->kind == FERRY_OP_GET)
@@ -105,20 +86,20 @@ static bool mail(struct ferry_ucx_lane *lane, struct batch *batch, struct ferry_
 }
 
 /* Returns false if the batch has to end before this piece. */
-static bool mail_piece(struct ferry_ucx_lane *lane, struct batch *batch, const struct job *job,
+static bool mail_piece(struct ferry_ucx_lane *lane, struct batch *batch, const struct ferry_job *job,
                        uint64_t bytes)
 {
-    const uint64_t remote = job->remote + lane->taken_bytes;
-    char *local = job->local + lane->taken_bytes;
+    const uint64_t remote = job->remote + lane->relay.taken_bytes;
+    char *local = job->local + lane->relay.taken_bytes;
     const bool gets = job->kind == FERRY_OP_GET;
-    if (!gets && bytes <= FERRY_UCX_SMALL_PUT)
-        return ferry_ucx_parcel_add(&batch->parcel, job->key->grant, remote, local, bytes,
-                                    job->kind == FERRY_OP_ADD);
+    if (!gets && bytes <= FERRY_SMALL_PUT)
+        return ferry_parcel_add(&batch->parcel, key_of(job)->grant, remote, local, bytes,
+                                job->kind == FERRY_OP_ADD);
     return mail(lane, batch,
                 (struct ferry_ucx_letter){.kind = gets ? FERRY_UCX_GET : FERRY_UCX_PUT,
                                           .bytes = (uint32_t)bytes,
                                           .remote = remote,
-                                          .key = job->key->grant},
+                                          .key = key_of(job)->grant},
                 local);
 }
 
@@ -130,29 +111,29 @@ static void send_batch(struct ferry_ucx_lane *lane, uint64_t published)
     const uint64_t longest = mails ? lane->letter_bytes : BATCH_BYTES;
     bool writes = false;
     uint64_t total = 0;
-    batch->count = batch->parcel.bytes = 0;
+    batch->count = 0;
+    batch->parcel = (struct ferry_parcel){.data = batch->packed, .capacity = sizeof(batch->packed)};
     ferry_ucx_outbox_open(
         &lane->worker->office, &batch->outbox,
         (struct ferry_token){{lane->first_key.word[0] + lane->sent_batches, lane->first_key.word[1]}});
     batch->probe.key = NULL;
-    for (int i = 0; i < BATCH_PIECES && total < BATCH_BYTES && lane->taken != published; i++) {
-        struct job *job = &lane->jobs[lane->taken % JOBS];
-        const uint64_t left = job->bytes - lane->taken_bytes;
+    for (int i = 0; i < BATCH_PIECES && total < BATCH_BYTES && lane->relay.taken != published; i++) {
+        struct ferry_job *job = ferry_relay_next(&lane->relay);
+        const uint64_t left = job->bytes - lane->relay.taken_bytes;
         const uint64_t bytes = left < longest ? left : longest;
         if (!(mails ? mail_piece(lane, batch, job, bytes)
-                    : keep(lane, batch, start_piece(lane, job, lane->taken_bytes, bytes))))
+                    : keep(lane, batch, start_piece(lane, job, lane->relay.taken_bytes, bytes))))
             break;
         writes |= job->kind != FERRY_OP_GET;
-        if (job->kind != FERRY_OP_GET && job->key->side == FERRY_UCX_GPU)
-            batch->probe = (struct job){.kind = FERRY_OP_GET,
-                                        .local = (char *)&batch->probe.value,
-                                        .key = job->key,
-                                        .remote = job->remote + lane->taken_bytes + bytes - 1};
+        if (job->kind != FERRY_OP_GET && key_of(job)->side == FERRY_UCX_GPU)
+            batch->probe = (struct ferry_job){.kind = FERRY_OP_GET,
+                                              .local = (char *)&batch->probe.value,
+                                              .key = job->key,
+                                              .remote = job->remote + lane->relay.taken_bytes + bytes - 1};
         total += bytes;
-        lane->taken += bytes == left;
-        lane->taken_bytes = bytes == left ? 0 : lane->taken_bytes + bytes;
+        ferry_relay_take(&lane->relay, bytes);
     }
-    batch->jobs = lane->taken;
+    batch->jobs = lane->relay.taken;
     if (lane->wire->failure.status != FERRY_OK)
         return;
     if (batch->parcel.bytes > 0)
@@ -200,13 +181,10 @@ static bool retire(struct ferry_ucx_lane *lane, bool all)
         struct batch *batch = &lane->batches[lane->done_batches % BATCHES];
         if (!settle(lane, batch, all) || probe_gpu(lane, batch))
             break;
-        ferry_ucx_mail_unlist(&lane->worker->office, &batch->outbox.addressee);
+        ferry_directory_unlist(&lane->worker->office.directory, &batch->outbox.addressee);
         /* As an endpoint fails, UCX lets its flushes succeed. */
-        if (lane->wire->failure.status != FERRY_OK)
-            continue;
-        atomic_store_explicit(&lane->landed, batch->jobs, memory_order_relaxed);
-        /* [ended] Pairs with the acquire in ferry_ucx_lane_progress(). */
-        atomic_store_explicit(&lane->ended, batch->jobs, memory_order_release);
+        if (lane->wire->failure.status == FERRY_OK)
+            ferry_relay_end(&lane->relay, batch->jobs, true);
     }
     return lane->done_batches != before;
 }
@@ -219,39 +197,38 @@ static bool wind_down(struct ferry_ucx_lane *lane, uint64_t published)
     retire(lane, ferry_expired(lane->grace));
     if (lane->done_batches != lane->sent_batches)
         return true;
-    atomic_store_explicit(&lane->ended, published, memory_order_release); /* [ended] */
+    ferry_relay_end(&lane->relay, published, false);
     return false;
 }
 
-static bool serve(struct ferry_ucx_task *task, bool *moved)
+static bool serve(struct ferry_task *task, bool *moved)
 {
-    struct ferry_ucx_lane *lane = FERRY_UCX_OWNER(task, struct ferry_ucx_lane, task);
+    struct ferry_ucx_lane *lane = FERRY_OWNER(task, struct ferry_ucx_lane, relay.task);
     struct ferry_ucx_wire *wire = lane->wire;
-    /* [jobs] Pairs with the release in kick(). */
-    const uint64_t published = atomic_load_explicit(&lane->published, memory_order_acquire);
+    const uint64_t published = ferry_relay_published(&lane->relay);
     *moved |= retire(lane, false);
-    if (atomic_load_explicit(&lane->severed, memory_order_relaxed) && wire->failure.status == FERRY_OK)
+    if (atomic_load_explicit(&lane->relay.severed, memory_order_relaxed) && wire->failure.status == FERRY_OK)
         ferry_ucx_wire_cut(wire, ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has exited", wire->peer));
     if (!ferry_ucx_wire_tend(wire))
         return wind_down(lane, published);
     if (lane->letter_bytes > 0 && !ferry_ucx_wire_is_connected(wire))
         return true;
-    if (lane->taken != published && lane->sent_batches - lane->done_batches < BATCHES) {
+    if (lane->relay.taken != published && lane->sent_batches - lane->done_batches < BATCHES) {
         send_batch(lane, published);
         *moved = true;
     }
     return lane->done_batches != lane->sent_batches;
 }
 
-static void end(struct ferry_ucx_chore *chore)
+static void end(struct ferry_chore *chore)
 {
-    struct ferry_ucx_lane *lane = FERRY_UCX_OWNER(chore, struct ferry_ucx_lane, ending);
+    struct ferry_ucx_lane *lane = FERRY_OWNER(chore, struct ferry_ucx_lane, ending);
     struct ferry_ucx_wire *wire = lane->wire;
-    ferry_ucx_worker_drop(lane->worker, &lane->task);
+    ferry_worker_drop(&lane->worker->thread, &lane->relay.task);
     if (lane->done_batches != lane->sent_batches) {
         ferry_ucx_wire_cut(wire,
                            ferry_fail(FERRY_ERR_CLOSED, "a connection to rank %d was given up", wire->peer));
-        while (wind_down(lane, lane->taken))
+        while (wind_down(lane, lane->relay.taken))
             ferry_ucp.worker_progress(lane->worker->handle);
     }
     ferry_ucx_wire_release(wire);
@@ -260,7 +237,7 @@ static void end(struct ferry_ucx_chore *chore)
 
 /* ---- The link's thread ---- */
 
-int ferry_ucx_lane_create(struct ferry_ucx_wire *wire, uint32_t letter_bytes, struct ferry_ucx_lane **lane)
+int ferry_ucx_lane_create(struct ferry_ucx_wire *wire, uint32_t letter_bytes, struct ferry_relay **lane)
 {
     struct ferry_token first_key;
     const int status = ferry_token_random(&first_key);
@@ -270,96 +247,33 @@ int ferry_ucx_lane_create(struct ferry_ucx_wire *wire, uint32_t letter_bytes, st
         ferry_ucx_wire_release(wire);
         return status == FERRY_OK ? ferry_fail_memory("a connection") : status;
     }
-    /* The rings' pages stay untouched until they are needed. */
-    memset(made, 0, offsetof(struct ferry_ucx_lane, batches));
+    ferry_relay_init(&made->relay, &wire->worker->thread, &wire->failure, serve);
     made->wire = wire;
-    made->first_key = first_key;
-    made->letter_bytes = letter_bytes;
     made->worker = wire->worker;
-    made->task.serve = serve;
-    *lane = made;
+    made->letter_bytes = letter_bytes;
+    made->first_key = first_key;
+    made->sent_batches = made->done_batches = made->grace = 0;
+    *lane = &made->relay;
     return FERRY_OK;
 }
 
-void ferry_ucx_lane_destroy(struct ferry_ucx_lane *lane)
+void ferry_ucx_lane_destroy(struct ferry_relay *lane)
 {
-    ferry_ucx_worker_post(lane->worker, &lane->ending, end);
+    ferry_worker_post(lane->worker, &((struct ferry_ucx_lane *)lane)->ending, end);
 }
 
-bool ferry_ucx_lane_add(struct ferry_ucx_lane *lane, struct ferry_op *op, const struct ferry_ucx_own_key *own)
-{
-    if (lane->added - lane->returned == JOBS)
-        return false;
-    struct job *job = &lane->jobs[lane->added++ % JOBS];
-    const bool gets = op->kind == FERRY_OP_GET;
-    const struct ferry_memory *theirs = gets ? op->from : op->to;
-    job->kind = op->kind;
-    job->is_on_gpu = own && own->worker->side == FERRY_UCX_GPU;
-    job->local = gets                       ? op->to->base + op->to_offset
-                 : op->kind == FERRY_OP_PUT ? op->from->base + op->from_offset
-                                            : (char *)&job->value;
-    job->known = own && own->worker == lane->worker ? own->handle : NULL;
-    job->key = theirs->key;
-    job->remote = (uintptr_t)theirs->base + (gets ? op->from_offset : op->to_offset);
-    job->bytes = op->bytes;
-    job->value = op->value;
-    ferry_op_queue_push(&lane->in_flight, op);
-    return true;
-}
-
-static void kick(struct ferry_ucx_lane *lane)
-{
-    lane->kicked = lane->added;
-    atomic_store_explicit(&lane->published, lane->added, memory_order_release); /* [jobs] */
-    ferry_ucx_worker_ring(lane->worker, &lane->task);
-}
-
-bool ferry_ucx_lane_progress(struct ferry_ucx_lane *lane, struct ferry_op_queue *completed,
-                             struct ferry_outcome *failure)
-{
-    if (lane->kicked != lane->added)
-        kick(lane);
-    const uint64_t ended = atomic_load_explicit(&lane->ended, memory_order_acquire); /* [ended] */
-    const uint64_t landed = atomic_load_explicit(&lane->landed, memory_order_relaxed);
-    if (landed < ended && failure->status == FERRY_OK)
-        *failure = lane->wire->failure;
-    for (; lane->returned != ended; lane->returned++) {
-        struct ferry_op *op = ferry_op_queue_pop(&lane->in_flight);
-        op->status = lane->returned < landed ? FERRY_OK : failure->status;
-        ferry_op_queue_push(completed, op);
-    }
-    return lane->returned != lane->added;
-}
-
-void ferry_ucx_lane_sever(struct ferry_ucx_lane *lane)
-{
-    atomic_store(&lane->severed, true);
-    ferry_ucx_worker_ring(lane->worker, &lane->task);
-}
-
-int ferry_ucx_lane_prove(struct ferry_ucx_lane *lane, struct ferry_ucx_peer_key *key, uint64_t address,
+int ferry_ucx_lane_prove(struct ferry_relay *lane, struct ferry_ucx_peer_key *key, uint64_t address,
                          uint64_t deadline)
 {
+    struct ferry_ucx_wire *wire = ((struct ferry_ucx_lane *)lane)->wire;
     /* A proof that fails takes the wire with it, which others may be using. */
-    if (atomic_load(&lane->wire->is_proved))
-        return FERRY_OK;
-    struct job *job = &lane->jobs[lane->added++ % JOBS];
-    *job = (struct job){.kind = FERRY_OP_GET,
-                        .local = (char *)&job->value,
-                        .key = key,
-                        .remote = address,
-                        .bytes = sizeof(uint64_t)};
-    kick(lane);
-    while (atomic_load(&lane->ended) != lane->added) {
-        if (ferry_expired(deadline))
-            return ferry_fail(FERRY_ERR_TIMEOUT,
-                              "rank %d does not answer over %s; check routes and firewalls, or set FERRY_NIC",
-                              lane->wire->peer, lane->worker->context.devices);
-        ferry_sleep(PROOF_POLL_NS);
-    }
-    lane->returned = lane->added;
-    if (atomic_load(&lane->landed) != lane->added)
-        return ferry_outcome_raise(&lane->wire->failure);
-    atomic_store(&lane->wire->is_proved, true);
-    return FERRY_OK;
+    const int status =
+        atomic_load(&wire->is_proved) ? FERRY_OK : ferry_relay_prove(lane, key, address, deadline);
+    if (status == FERRY_ERR_TIMEOUT)
+        return ferry_fail(status,
+                          "rank %d does not answer over %s; check routes and firewalls, or set FERRY_NIC",
+                          wire->peer, wire->worker->context.devices);
+    if (status == FERRY_OK)
+        atomic_store(&wire->is_proved, true);
+    return status;
 }

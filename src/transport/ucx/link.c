@@ -6,9 +6,6 @@
 #include "transport/ucx/lane.h"
 #include "transport/watchdog.h"
 
-/* The peer has just answered over the control socket, so this is ample. */
-#define PROOF_NS (5 * FERRY_SECOND)
-
 /* An op goes to the worker that has the peer's memory, and from the GPU's if either side is GPU memory. */
 enum route { HOST_TO_HOST, GPU_TO_HOST, GPU_TO_GPU, ROUTES };
 
@@ -21,7 +18,7 @@ struct ucx_link {
     struct ferry_link link;
     struct ferry_ucx *ucx;
     int peer;
-    struct ferry_ucx_lane *lanes[ROUTES]; /* NULL where a worker is missing */
+    struct ferry_relay *lanes[ROUTES]; /* NULL where a worker is missing */
     struct ferry_ucx_peer_key *beacon_key;
     struct ferry_watchdog watchdog;
     uint64_t stalls_seen;
@@ -165,7 +162,7 @@ void ferry_ucx_dismiss(void *state, void *acceptor, bool by_force)
     for (int route = 0; route < ROUTES; route++) {
         struct ferry_ucx_wire *wire = own->wires[route];
         if (wire && by_force)
-            ferry_ucx_worker_call(wire->worker, shut_out, wire);
+            ferry_worker_call(&wire->worker->thread, shut_out, wire);
         if (wire)
             ferry_ucx_wire_release(wire);
     }
@@ -211,9 +208,8 @@ int ferry_ucx_establish(struct ferry_link *link, const struct ferry_blob *answer
     status = ferry_ucx_peer_key_create(&key, &own->beacon_key);
     if (status != FERRY_OK)
         return status;
-    const uint64_t soon = ferry_deadline(PROOF_NS);
-    return ferry_ucx_lane_prove(own->lanes[HOST_TO_HOST], own->beacon_key, card.beacon,
-                                soon < deadline ? soon : deadline);
+
+    return ferry_ucx_lane_prove(own->lanes[HOST_TO_HOST], own->beacon_key, card.beacon, deadline);
 }
 
 void ferry_ucx_sever(struct ferry_link *link)
@@ -221,7 +217,7 @@ void ferry_ucx_sever(struct ferry_link *link)
     struct ucx_link *own = (struct ucx_link *)link;
     for (int route = 0; route < ROUTES; route++)
         if (own->lanes[route])
-            ferry_ucx_lane_sever(own->lanes[route]);
+            ferry_relay_sever(own->lanes[route]);
 }
 
 /* ---- The peer's memory ---- */
@@ -263,7 +259,12 @@ int ferry_ucx_submit(struct ferry_link *link, struct ferry_op *op)
     const enum route route = theirs->side == FERRY_UCX_GPU                 ? GPU_TO_GPU
                              : ours && ours->worker->side == FERRY_UCX_GPU ? GPU_TO_HOST
                                                                            : HOST_TO_HOST;
-    return ferry_ucx_lane_add(own->lanes[route], op, ours) ? FERRY_IN_FLIGHT : FERRY_AGAIN;
+    struct ferry_job *job = ferry_relay_add(own->lanes[route], op);
+    if (!job)
+        return FERRY_AGAIN;
+    job->is_on_gpu = ours && ours->worker->side == FERRY_UCX_GPU;
+    job->known = ours && ours->worker->side == ends[route].poster ? ours->handle : NULL;
+    return FERRY_IN_FLIGHT;
 }
 
 /* A thread that waits for the peer still goes round. One that does not is in the driver. */
@@ -273,7 +274,8 @@ static void watch_gpu_thread(struct ucx_link *link, bool is_needed)
     const struct ferry_ucx_worker *worker = link->ucx->workers[FERRY_UCX_GPU];
     if (!is_needed)
         ferry_watchdog_rest(watchdog);
-    else if (ferry_watchdog_is_due(watchdog, atomic_load_explicit(&worker->rounds, memory_order_relaxed)))
+    else if (ferry_watchdog_is_due(watchdog,
+                                   atomic_load_explicit(&worker->thread.rounds, memory_order_relaxed)))
         ferry_watchdog_judge(watchdog, 0, false);
     if (link->stalls_seen != watchdog->alarms && watchdog->verdict.status != FERRY_OK)
         link->link.stall = watchdog->verdict;
@@ -285,7 +287,7 @@ bool ferry_ucx_progress(struct ferry_link *link, struct ferry_op_queue *complete
     struct ucx_link *own = (struct ucx_link *)link;
     bool needs_gpu_thread = false;
     for (int route = 0; route < ROUTES && own->lanes[route]; route++)
-        if (ferry_ucx_lane_progress(own->lanes[route], completed, &link->failure))
+        if (ferry_relay_progress(own->lanes[route], completed, &link->failure))
             needs_gpu_thread |= route != HOST_TO_HOST;
     if (own->lanes[GPU_TO_HOST])
         watch_gpu_thread(own, needs_gpu_thread);

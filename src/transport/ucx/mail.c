@@ -4,66 +4,14 @@
 
 #include "base/shortage.h"
 
-enum { OLDEST_DEBT = 8 };
+enum { OUTBOX = FERRY_GRANT + 1, OLDEST_DEBT = 8 };
 
 struct reply {
     struct ferry_ucx_letter letter;
     uint64_t word;
 };
 
-/* ---- Addressees ---- */
-
-static struct ferry_ucx_addressee **pigeonhole(struct ferry_ucx_post_office *office, struct ferry_token key)
-{
-    return &office->pigeonholes[key.word[0] % FERRY_UCX_PIGEONHOLES];
-}
-
-void ferry_ucx_mail_list(struct ferry_ucx_post_office *office, struct ferry_ucx_addressee *addressee)
-{
-    addressee->next = *pigeonhole(office, addressee->key);
-    *pigeonhole(office, addressee->key) = addressee;
-}
-
-void ferry_ucx_mail_unlist(struct ferry_ucx_post_office *office, const struct ferry_ucx_addressee *addressee)
-{
-    struct ferry_ucx_addressee **link = pigeonhole(office, addressee->key);
-    while (*link && *link != addressee)
-        link = &(*link)->next;
-    if (*link)
-        *link = addressee->next;
-}
-
-static void *find(struct ferry_ucx_post_office *office, struct ferry_token key, bool is_outbox)
-{
-    struct ferry_ucx_addressee *found = *pigeonhole(office, key);
-    while (found && !(ferry_token_equal(found->key, key) && found->is_outbox == is_outbox))
-        found = found->next;
-    return found;
-}
-
 /* ---- Sending ---- */
-
-static void pack(struct ferry_ucx_parcel *parcel, struct ferry_ucx_label label, const void *from)
-{
-    memcpy(parcel->data + parcel->bytes, &label, sizeof(label));
-    memcpy(parcel->data + parcel->bytes + sizeof(label), from, label.bytes);
-    parcel->bytes += (uint32_t)(sizeof(label) + label.bytes);
-}
-
-bool ferry_ucx_parcel_add(struct ferry_ucx_parcel *parcel, struct ferry_token key, uint64_t to,
-                          const void *from, uint64_t bytes, bool adds)
-{
-    if (bytes > FERRY_UCX_SMALL_PUT ||
-        2 * sizeof(struct ferry_ucx_label) + sizeof(key) + bytes > sizeof(parcel->data) - parcel->bytes)
-        return false;
-    if (parcel->bytes == 0 || !ferry_token_equal(parcel->key, key)) {
-        parcel->key = key;
-        pack(parcel, (struct ferry_ucx_label){0, sizeof(key), FERRY_UCX_ITEM_KEY}, &key);
-    }
-    pack(parcel,
-         (struct ferry_ucx_label){to, (uint16_t)bytes, adds ? FERRY_UCX_ITEM_ADD : FERRY_UCX_ITEM_PUT}, from);
-    return true;
-}
 
 static void free_reply(void *request, ucs_status_t status, void *reply)
 {
@@ -90,10 +38,10 @@ static ucs_status_ptr_t post(ucp_ep_h endpoint, const struct ferry_ucx_letter *l
 void ferry_ucx_outbox_open(struct ferry_ucx_post_office *office, struct ferry_ucx_outbox *outbox,
                            struct ferry_token key)
 {
-    outbox->addressee = (struct ferry_ucx_addressee){.key = key, .is_outbox = true};
+    outbox->addressee = (struct ferry_addressee){.key = key, .kind = OUTBOX};
     outbox->count = outbox->awaited = 0;
     outbox->is_refused = false;
-    ferry_ucx_mail_list(office, &outbox->addressee);
+    ferry_directory_list(&office->directory, &outbox->addressee);
 }
 
 ucs_status_ptr_t ferry_ucx_mail_send(struct ferry_ucx_outbox *outbox, struct ferry_ucx_letter letter,
@@ -110,11 +58,6 @@ ucs_status_ptr_t ferry_ucx_mail_send(struct ferry_ucx_outbox *outbox, struct fer
 
 /* ---- Answering ---- */
 
-static bool is_word(const void *address, size_t bytes)
-{
-    return bytes == sizeof(uint64_t) && (uintptr_t)address % sizeof(uint64_t) == 0;
-}
-
 /* If it cannot be sent, the endpoint's failure or the poster's deadline tells. Only a get's has `data`. */
 static void answer(struct ferry_ucx_letter letter, const void *data, ucp_ep_h endpoint)
 {
@@ -123,7 +66,7 @@ static void answer(struct ferry_ucx_letter letter, const void *data, ucp_ep_h en
     if (!reply)
         return;
     reply->letter = letter;
-    if (data && is_word(data, bytes)) {
+    if (data && ferry_is_word(data, bytes)) {
         reply->word = __atomic_load_n((const uint64_t *)data, __ATOMIC_ACQUIRE); /* [word] */
         data = &reply->word;
     }
@@ -151,54 +94,6 @@ static void owe(struct ferry_ucx_debt *debt, struct ferry_token outbox, ucp_ep_h
 
 /* ---- Receiving. What returns a bool says whether the letter was sound. ---- */
 
-static void land(void *to, const void *from, size_t bytes, bool adds)
-{
-    uint64_t word;
-    if (!is_word(to, bytes)) {
-        memcpy(to, from, bytes);
-        return;
-    }
-    memcpy(&word, from, sizeof(word));
-    if (adds)
-        __atomic_fetch_add((uint64_t *)to, word, __ATOMIC_RELEASE); /* [add] */
-    else
-        __atomic_store_n((uint64_t *)to, word, __ATOMIC_RELEASE); /* [signal] It may be one. */
-}
-
-/* NULL unless there is a grant, and it allows that. */
-static char *reach(const struct ferry_ucx_grant *grant, uint64_t address, uint64_t bytes, bool writes)
-{
-    if (!grant || bytes == 0 || (writes && grant->read_only))
-        return NULL;
-    const uint64_t offset = address - (uintptr_t)grant->base;
-    return offset < grant->bytes && bytes <= grant->bytes - offset ? grant->base + offset : NULL;
-}
-
-static bool unpack(struct ferry_ucx_post_office *office, const char *parcel, size_t bytes)
-{
-    const struct ferry_ucx_grant *grant = NULL;
-    struct ferry_ucx_label label;
-    struct ferry_token key;
-    size_t at = 0;
-    for (; bytes - at >= sizeof(label); at += label.bytes) {
-        memcpy(&label, parcel + at, sizeof(label));
-        at += sizeof(label);
-        if (label.bytes > bytes - at)
-            return false;
-        if (label.item == FERRY_UCX_ITEM_KEY && label.bytes == sizeof(key)) {
-            memcpy(&key, parcel + at, sizeof(key));
-            grant = find(office, key, false);
-            continue;
-        }
-        char *to = reach(grant, label.to, label.bytes, true);
-        const bool adds = label.item == FERRY_UCX_ITEM_ADD;
-        if (!to || (adds ? !is_word(to, label.bytes) : label.item != FERRY_UCX_ITEM_PUT))
-            return false;
-        land(to, parcel + at, label.bytes, adds);
-    }
-    return at == bytes && grant;
-}
-
 static bool carry_out(struct ferry_ucx_post_office *office, struct ferry_ucx_letter letter, const void *data,
                       size_t bytes, ucp_ep_h endpoint)
 {
@@ -206,17 +101,18 @@ static bool carry_out(struct ferry_ucx_post_office *office, struct ferry_ucx_let
     if (bytes != (gets ? 0 : letter.bytes))
         return false;
     if (letter.kind == FERRY_UCX_PARCEL) {
-        if (!unpack(office, data, bytes))
+        if (!ferry_parcel_unpack(&office->directory, data, bytes))
             return false;
         owe(&office->debt, letter.outbox, endpoint);
         return true;
     }
-    char *memory = reach(find(office, letter.key, false), letter.remote, letter.bytes, !gets);
+    char *memory = ferry_grant_reach(ferry_directory_find(&office->directory, letter.key, FERRY_GRANT),
+                                     letter.remote, letter.bytes, !gets);
     if (memory && gets) {
         letter.kind = FERRY_UCX_DATA;
         answer(letter, memory, endpoint);
     } else if (memory) {
-        land(memory, data, bytes, false);
+        ferry_land(memory, data, bytes);
         owe(&office->debt, letter.outbox, endpoint);
     }
     return memory != NULL;
@@ -225,7 +121,7 @@ static bool carry_out(struct ferry_ucx_post_office *office, struct ferry_ucx_let
 static bool take_reply(struct ferry_ucx_post_office *office, const struct ferry_ucx_letter *reply,
                        const void *data, size_t bytes)
 {
-    struct ferry_ucx_outbox *outbox = find(office, reply->outbox, true);
+    struct ferry_ucx_outbox *outbox = ferry_directory_find(&office->directory, reply->outbox, OUTBOX);
     const uint32_t letters = reply->kind == FERRY_UCX_RECEIPT ? reply->bytes : 1;
     if (!outbox || reply->kind > FERRY_UCX_REFUSAL || letters > outbox->awaited)
         return false;
@@ -233,7 +129,7 @@ static bool take_reply(struct ferry_ucx_post_office *office, const struct ferry_
         struct ferry_ucx_sent *get = reply->index < outbox->count ? &outbox->sent[reply->index] : NULL;
         if (!get || !get->lands_at || bytes != get->letter.bytes)
             return false;
-        land(get->lands_at, data, bytes, false);
+        ferry_land(get->lands_at, data, bytes);
         get->lands_at = NULL;
     }
     outbox->is_refused |= reply->kind == FERRY_UCX_REFUSAL;

@@ -4,19 +4,19 @@
  * once they have been carried out, several puts by one reply. Small puts and adds travel together, as a
  * parcel.
  *
- * Anyone may send to a worker. So a letter touches only the memory whose random key it bears, which came over
- * the control socket, and a reply only what the letters with its key have asked for.
+ * Like a parcel, a letter touches only the memory whose key it bears, and a reply only what the letters with
+ * its key have asked for.
  */
 #ifndef FERRY_TRANSPORT_UCX_MAIL_H
 #define FERRY_TRANSPORT_UCX_MAIL_H
 
-#include "base/secret.h"
+#include "transport/parcel.h"
 #include "transport/ucx/library.h"
 
 /* A letter fits in one of TCP's segments with this much to spare, so UCX need not put it together. */
-enum { FERRY_UCX_ENVELOPE_BYTES = 1 << 10, FERRY_UCX_PARCEL_BYTES = 32 << 10, FERRY_UCX_SMALL_PUT = 1 << 10 };
+enum { FERRY_UCX_ENVELOPE_BYTES = 1 << 10, FERRY_UCX_PARCEL_BYTES = 32 << 10 };
 
-enum { FERRY_UCX_MESSAGE_ID = 1, FERRY_UCX_OUTBOX_LETTERS = 129, FERRY_UCX_PIGEONHOLES = 4096 };
+enum { FERRY_UCX_MESSAGE_ID = 1, FERRY_UCX_OUTBOX_LETTERS = 129 };
 
 enum ferry_ucx_letter_kind {
     FERRY_UCX_PUT,
@@ -36,24 +36,9 @@ struct ferry_ucx_letter {
     struct ferry_token outbox; /* its key */
 };
 
-/* What mail can be addressed to. */
-struct ferry_ucx_addressee {
-    struct ferry_token key;
-    bool is_outbox; /* else a grant */
-    struct ferry_ucx_addressee *next;
-};
-
-/* Registered host memory. */
-struct ferry_ucx_grant {
-    struct ferry_ucx_addressee addressee;
-    char *base;
-    uint64_t bytes;
-    bool read_only;
-};
-
 /* The letters of a batch. They are UCX's until their requests end. */
 struct ferry_ucx_outbox {
-    struct ferry_ucx_addressee addressee;
+    struct ferry_addressee addressee;
     unsigned count, awaited;
     bool is_refused;
     struct ferry_ucx_sent {
@@ -74,7 +59,7 @@ struct ferry_ucx_debt {
 struct ferry_ucx_post_office {
     struct ferry_ucx_debt debt;
     uint64_t refused; /* letters */
-    struct ferry_ucx_addressee *pigeonholes[FERRY_UCX_PIGEONHOLES];
+    struct ferry_directory directory;
 };
 
 /* From now on the worker's progress deals with the mail. */
@@ -83,11 +68,6 @@ ucs_status_t ferry_ucx_mail_expect(ucp_worker_h worker, struct ferry_ucx_post_of
 /* After each round of that, and as if it was idle before an endpoint is closed. */
 void ferry_ucx_mail_settle(struct ferry_ucx_debt *debt, bool is_idle);
 
-void ferry_ucx_mail_list(struct ferry_ucx_post_office *office, struct ferry_ucx_addressee *addressee);
-
-/* Does nothing if it is not listed. */
-void ferry_ucx_mail_unlist(struct ferry_ucx_post_office *office, const struct ferry_ucx_addressee *addressee);
-
 /* Empties and lists it. */
 void ferry_ucx_outbox_open(struct ferry_ucx_post_office *office, struct ferry_ucx_outbox *outbox,
                            struct ferry_token key);
@@ -95,24 +75,5 @@ void ferry_ucx_outbox_open(struct ferry_ucx_post_office *office, struct ferry_uc
 /* `local` is the poster's side. No reply comes once the endpoint is closed. */
 ucs_status_ptr_t ferry_ucx_mail_send(struct ferry_ucx_outbox *outbox, struct ferry_ucx_letter letter,
                                      char *local, ucp_ep_h endpoint);
-
-/* In a parcel, this is ahead of each item's bytes. Neither is aligned. A key holds for the items after it. */
-enum ferry_ucx_item { FERRY_UCX_ITEM_PUT, FERRY_UCX_ITEM_ADD, FERRY_UCX_ITEM_KEY };
-
-struct __attribute__((packed)) ferry_ucx_label {
-    uint64_t to;
-    uint16_t bytes;
-    uint8_t item;
-};
-
-struct ferry_ucx_parcel {
-    uint32_t bytes;
-    struct ferry_token key; /* the last in it */
-    char data[FERRY_UCX_PARCEL_BYTES];
-};
-
-/* Returns false if the put is not small, or there is no room. */
-bool ferry_ucx_parcel_add(struct ferry_ucx_parcel *parcel, struct ferry_token key, uint64_t to,
-                          const void *from, uint64_t bytes, bool adds);
 
 #endif

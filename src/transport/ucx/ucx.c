@@ -58,11 +58,12 @@ static int ucx_start(const struct ferry_transport_host *host, void **state)
     return FERRY_OK;
 }
 
-static int halt(void *worker)
+static int halt(void *argument)
 {
+    struct ferry_ucx_worker *worker = argument;
     static const struct ferry_outcome stopped = {FERRY_ERR_CLOSED, "the transport has stopped"};
     ferry_ucx_wire_cut_all(worker, &stopped);
-    ferry_ucx_worker_drain(worker);
+    ferry_worker_drain(&worker->thread);
     return FERRY_OK;
 }
 
@@ -72,7 +73,7 @@ static void ucx_stop(void *state)
     struct ferry_ucx *ucx = state;
     for (int side = 0; side < FERRY_UCX_SIDES; side++)
         if (ucx->workers[side])
-            ferry_ucx_worker_call(ucx->workers[side], halt, ucx->workers[side]);
+            ferry_worker_call(&ucx->workers[side]->thread, halt, ucx->workers[side]);
 }
 
 /* Only trying tells. */

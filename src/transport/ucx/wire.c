@@ -88,9 +88,9 @@ void ferry_ucx_wire_cut(struct ferry_ucx_wire *wire, int status)
 void ferry_ucx_wire_cut_all(struct ferry_ucx_worker *worker, const struct ferry_outcome *why)
 {
     for (struct ferry_ucx_wire **place = &worker->wires;;) {
-        pthread_mutex_lock(&worker->lock);
+        pthread_mutex_lock(&worker->thread.lock);
         struct ferry_ucx_wire *wire = *place;
-        pthread_mutex_unlock(&worker->lock);
+        pthread_mutex_unlock(&worker->thread.lock);
         if (!wire)
             return;
         ferry_ucx_wire_cut(wire, ferry_outcome_raise(why));
@@ -100,16 +100,16 @@ void ferry_ucx_wire_cut_all(struct ferry_ucx_worker *worker, const struct ferry_
 
 /* An acceptor has answered by now, so only the log can have the cause. Its poster sees a broken connection.
  */
-static void begin(struct ferry_ucx_chore *chore)
+static void begin(struct ferry_chore *chore)
 {
-    struct ferry_ucx_wire *wire = FERRY_UCX_OWNER(chore, struct ferry_ucx_wire, opening);
+    struct ferry_ucx_wire *wire = FERRY_OWNER(chore, struct ferry_ucx_wire, opening);
     if (!ferry_ucx_wire_tend(wire))
         ferry_log(FERRY_LOG_WARN, "ucx: %s", wire->failure.reason);
 }
 
-static void end(struct ferry_ucx_chore *chore)
+static void end(struct ferry_chore *chore)
 {
-    struct ferry_ucx_wire *wire = FERRY_UCX_OWNER(chore, struct ferry_ucx_wire, ending);
+    struct ferry_ucx_wire *wire = FERRY_OWNER(chore, struct ferry_ucx_wire, ending);
     if (wire->endpoint)
         close_endpoint(wire);
     ferry_reserve_free(wire);
@@ -144,16 +144,16 @@ static struct ferry_ucx_wire *add(struct ferry_ucx_worker *worker, int peer, con
 int ferry_ucx_wire_hold(struct ferry_ucx_worker *worker, int peer, const void *address, size_t bytes,
                         struct ferry_ucx_wire **wire)
 {
-    pthread_mutex_lock(&worker->lock);
+    pthread_mutex_lock(&worker->thread.lock);
     struct ferry_ucx_wire *held = find(worker, address, bytes);
     if (!held)
         held = add(worker, peer, address, bytes);
     const bool is_new = held && held->users++ == 0;
-    pthread_mutex_unlock(&worker->lock);
+    pthread_mutex_unlock(&worker->thread.lock);
     if (!held)
         return ferry_fail_memory("a UCX endpoint");
     if (is_new)
-        ferry_ucx_worker_post(worker, &held->opening, begin);
+        ferry_worker_post(&worker->thread, &held->opening, begin);
     *wire = held;
     return FERRY_OK;
 }
@@ -162,13 +162,13 @@ void ferry_ucx_wire_release(struct ferry_ucx_wire *wire)
 {
     struct ferry_ucx_worker *worker = wire->worker;
     struct ferry_ucx_wire **place = &worker->wires;
-    pthread_mutex_lock(&worker->lock);
+    pthread_mutex_lock(&worker->thread.lock);
     const bool was_last = --wire->users == 0;
     while (was_last && *place != wire)
         place = &(*place)->next;
     if (was_last)
         *place = wire->next;
-    pthread_mutex_unlock(&worker->lock);
+    pthread_mutex_unlock(&worker->thread.lock);
     if (was_last)
-        ferry_ucx_worker_post(worker, &wire->ending, end);
+        ferry_worker_post(&worker->thread, &wire->ending, end);
 }

@@ -7,7 +7,7 @@
 
 #include "base/shortage.h"
 #include "base/text.h"
-#include "transport/verbs/topology.h"
+#include "transport/topology.h"
 
 struct survey {
     const ferry_options *options;

@@ -1,6 +1,6 @@
 /* Which NIC is near which GPU, from sysfs. */
-#ifndef FERRY_TRANSPORT_VERBS_TOPOLOGY_H
-#define FERRY_TRANSPORT_VERBS_TOPOLOGY_H
+#ifndef FERRY_TRANSPORT_TOPOLOGY_H
+#define FERRY_TRANSPORT_TOPOLOGY_H
 
 #include <stdbool.h>
 

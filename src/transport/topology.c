@@ -1,4 +1,4 @@
-#include "transport/verbs/topology.h"
+#include "transport/topology.h"
 
 #include <dirent.h>
 #include <limits.h>
