@@ -20,6 +20,7 @@ mpi = dependency('mpi', language: 'c', required: get_option('mpi'), include_type
 # Only their headers: the libraries are loaded at run time.
 has_verbs = cc.has_header_symbol('infiniband/verbs.h', 'ibv_is_fork_initialized', required: get_option('verbs'))
 ucx = dependency('ucx', version: '>=1.13', required: get_option('ucx'), include_type: 'system')
+libfabric = dependency('libfabric', version: '>=1.17', required: get_option('libfabric'), include_type: 'system')
 public_headers = include_directories('include')
 
 # nvcc is run directly: Meson's own CUDA support has to know each toolkit release.
@@ -69,6 +70,13 @@ install_subdir('include/ferry', install_dir: get_option('includedir'))
 import('pkgconfig').generate(libferry, description: 'GPU communication through a host proxy')
 
 summary(
-  {'CUDA': has_cuda, 'MPI': mpi.found(), 'verbs': has_verbs, 'UCX': ucx.found(), 'MSCCL++ comparison': get_option('mscclpp') != ''},
+  {
+    'CUDA': has_cuda,
+    'MPI': mpi.found(),
+    'verbs': has_verbs,
+    'UCX': ucx.found(),
+    'libfabric': libfabric.found(),
+    'MSCCL++ comparison': get_option('mscclpp') != '',
+  },
   bool_yn: true,
 )

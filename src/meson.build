@@ -135,6 +135,22 @@ if ucx.found()
   # Only its headers: the library is loaded when the transport starts.
   dependencies += declare_dependency(compile_args: '-DFERRY_HAS_UCX', dependencies: ucx.partial_dependency(compile_args: true))
 endif
+if libfabric.found()
+  sources += files(
+    'transport/libfabric/acceptor.c',
+    'transport/libfabric/batch.c',
+    'transport/libfabric/endpoint.c',
+    'transport/libfabric/keys.c',
+    'transport/libfabric/lane.c',
+    'transport/libfabric/libfabric.c',
+    'transport/libfabric/library.c',
+    'transport/libfabric/link.c',
+    'transport/libfabric/mail.c',
+    'transport/libfabric/provider.c',
+    'transport/libfabric/rail.c',
+  )
+  dependencies += declare_dependency(compile_args: '-DFERRY_HAS_LIBFABRIC', dependencies: libfabric.partial_dependency(compile_args: true))
+endif
 has_nvtx = has_cuda and cc.has_header('nvtx3/nvToolsExt.h', dependencies: cuda_headers)
 if has_nvtx
   dependencies += declare_dependency(compile_args: '-DFERRY_HAS_NVTX')

@@ -9,9 +9,9 @@
 
 #include <ferry/team.h>
 
-static const char usage[] =
-    "Usage: ferry-info [--json]\n"
-    "Shows Ferry's version, the GPUs, NICs, NUMA nodes, transports and multicast, and every setting.\n";
+static const char usage[] = "Usage: ferry-info [--json]\n"
+                            "Shows Ferry's version, the GPUs, NICs, NUMA nodes, transports, providers and "
+                            "multicast, and every setting.\n";
 
 /* Both forms are lists of rows. A row is a line of text, or a JSON object. */
 static bool json;
@@ -184,6 +184,25 @@ static void show_multicast(ferry_comm *comm)
     end_list("none");
 }
 
+static void show_providers(ferry_comm *comm)
+{
+    ferry_provider_info provider;
+    const char *name;
+    begin_list("providers", "Providers");
+    for (int i = 0; comm && (name = ferry_transport_name(i)); i++)
+        for (int index = 0;
+             ferry_provider_query(comm, name, index, &provider) == FERRY_OK && provider.name[0]; index++) {
+            const bool usable = provider.status == FERRY_OK;
+            row("%-10s %-8s %s: %s", name, provider.name, usable ? "usable" : "not usable", provider.detail);
+            text("transport", name);
+            text("name", provider.name);
+            literal("usable", usable ? "true" : "false");
+            text("reason", usable ? "" : provider.detail);
+            text("detail", usable ? provider.detail : "");
+        }
+    end_list("none");
+}
+
 /* A transport is usable if it starts, so start them: alone, even under a launcher. */
 static void show_transports(ferry_options options)
 {
@@ -207,6 +226,7 @@ static void show_transports(ferry_options options)
         text("detail", detail);
     }
     end_list("none");
+    show_providers(comm);
     show_multicast(comm);
     ferry_comm_destroy(comm);
 }

@@ -21,6 +21,7 @@ optional_packages=(
     "libibverbs-dev:has_header infiniband/verbs.h"
     "ibverbs-providers:test -e /etc/libibverbs.d/rxe.driver"
     "libucx-dev:has_header ucp/api/ucp.h"
+    "libfabric-dev:has_header rdma/fabric.h"
 )
 # For tools/with-soft-roce, which only the tests use. Its guest is for x86-64.
 soft_roce_packages=()

@@ -238,6 +238,20 @@ int ferry_transport_status(ferry_comm *comm, const char *name);
 /* The same, and for a network transport says which NICs it uses, and how. */
 int ferry_transport_describe(ferry_comm *comm, const char *name, char *text, size_t capacity);
 
+/* One of the ways in which a transport's library could reach a network, such as libfabric's "efa". */
+typedef struct ferry_provider_info {
+    char name[64];
+    int status;       /* FERRY_OK if this rank can use it */
+    char detail[400]; /* how it would, or why not */
+} ferry_provider_info;
+
+/* Tries a transport's provider, best first from 0. After the last, and for a transport without any, `name` is
+ * empty. */
+int ferry_provider_query_sized(ferry_comm *comm, const char *transport, int index, ferry_provider_info *info,
+                               size_t size);
+#define ferry_provider_query(comm, transport, index, info) \
+    ferry_provider_query_sized(comm, transport, index, info, sizeof(ferry_provider_info))
+
 /* Moves the calling thread to the proxy's NUMA node, within its own CPU mask. */
 int ferry_bind_thread(const ferry_comm *comm);
 

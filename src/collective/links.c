@@ -126,7 +126,7 @@ static bool could_go_direct(const ferry_coll *coll)
     bool could = ferry_coll_is_on_gpu(coll) && wish != FERRY_GPU_DIRECT_NO;
     for (uint32_t i = 0; i < rail_count(coll) && could; i++)
         could = !coll->links.rails[i] || wish != FERRY_AUTO ||
-                strcmp(ferry_channel_transport(coll->links.rails[i]), "verbs") == 0;
+                strcmp(ferry_channel_transport(coll->links.rails[i]), "ucx") != 0;
     return could;
 }
 

@@ -10,6 +10,7 @@
 #include "core/channel.h"
 #include "core/crossing.h"
 #include "core/guests.h"
+#include "core/member.h"
 #include "core/region.h"
 #include "core/route.h"
 #include "core/staging.h"
@@ -137,6 +138,24 @@ int ferry_transport_status(ferry_comm *comm, const char *name)
 {
     char none[1];
     return ferry_transport_describe(comm, name, none, sizeof(none));
+}
+
+int ferry_provider_query_sized(ferry_comm *comm, const char *transport, int index, ferry_provider_info *info,
+                               size_t size)
+{
+    ferry_provider_info found = {.name = ""};
+    if (!comm || !transport || !info)
+        return ferry_fail_null(!comm ? "comm" : transport ? "info" : "transport");
+    if (index < 0)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "index is %d; allowed: 0 or more", index);
+    int status = ferry_transport_find(transport);
+    if (status < 0)
+        return status;
+    const struct ferry_network *network = ferry_transport_at(status)->network;
+    const struct ferry_transport_host host = ferry_member_host(comm);
+    status = network && network->try_provider ? network->try_provider(&host, index, &found) : FERRY_OK;
+    ferry_copy_sized(info, size, &found, sizeof(found));
+    return status;
 }
 
 int ferry_bind_thread(const ferry_comm *comm)

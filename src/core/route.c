@@ -187,7 +187,8 @@ static int try_from(struct search *search, int first)
     int status = FERRY_ERR_UNSUPPORTED;
     search->losers[0] = '\0';
     search->networks_from = 0;
-    for (int index = first; ferry_transport_at(index) && (!search->is_named || index == first); index++) {
+    for (int turn = first; ferry_transport_at(turn) && (!search->is_named || turn == first); turn++) {
+        const int index = search->is_named ? turn : ferry_transport_in_turn(turn);
         status = try_transport(search, index);
         if (status == FERRY_OK || search->is_hopeless)
             return status;

@@ -20,6 +20,13 @@ struct ferry_blob {
 };
 
 struct ferry_network {
+    /* Whether the node has NICs that only this transport drives well, so that it is tried before the other
+     * networks. It loads nothing. May be NULL. */
+    bool (*has_own_nics)(void);
+    /* Fills in one of its library's providers by trying it, or after the last leaves `info` empty. May be
+     * NULL. */
+    int (*try_provider)(const struct ferry_transport_host *host, int index, ferry_provider_info *info);
+
     /* The NIC and how it is used, for people: "mlx5_0 port 1, RoCE v2, GID 3, MTU 4096, GPU memory by
      * dma-buf". */
     void (*describe)(void *state, char *text, size_t capacity);
@@ -55,6 +62,14 @@ struct ferry_network {
 static inline void *ferry_own_key(const struct ferry_memory *memory, unsigned rail)
 {
     return memory->keys[rail];
+}
+
+/* The same for an op; NULL if it has no such side. */
+static inline void *ferry_op_own_key(const struct ferry_op *op, unsigned rail)
+{
+    return op->kind == FERRY_OP_GET   ? ferry_own_key(op->to, rail)
+           : op->kind == FERRY_OP_PUT ? ferry_own_key(op->from, rail)
+                                      : NULL;
 }
 
 #endif

@@ -13,9 +13,10 @@ enum { FERRY_RELAY_JOBS = 1024 };
 struct ferry_job {
     enum ferry_op_kind kind;
     bool is_on_gpu; /* this rank's side */
-    char *local;    /* this rank's side, which may be `value` */
-    void *known;    /* the library's registration of that, or NULL */
-    void *key;      /* of the peer's side */
+    bool is_leg;
+    char *local; /* this rank's side, which may be `value` */
+    void *known; /* the library's registration of that, or NULL */
+    void *key;   /* of the peer's side */
     uint64_t remote, bytes, value;
 };
 
@@ -54,6 +55,7 @@ static inline struct ferry_job *ferry_relay_add(struct ferry_relay *relay, struc
     const bool gets = op->kind == FERRY_OP_GET;
     const struct ferry_memory *theirs = gets ? op->from : op->to;
     job->kind = op->kind;
+    job->is_leg = op->is_leg;
     job->local = gets                       ? op->to->base + op->to_offset
                  : op->kind == FERRY_OP_PUT ? op->from->base + op->from_offset
                                             : (char *)&job->value;

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <unistd.h>
 
 #include "base/status.h"
 #include "base/text.h"
@@ -146,6 +147,8 @@ int ferry_nic_nearest(const struct ferry_nic_wish *wish, const char *const *devi
     for (unsigned i = 0; i < count; i++) {
         char folder[PATH_MAX] = "";
         ferry_append(folder, sizeof(folder), "%s/class/infiniband/%s/device", wish->sysfs, devices[i]);
+        if (access(folder, F_OK) != 0)
+            snprintf(folder, sizeof(folder), "%s/class/cxi/%s/device", wish->sysfs, devices[i]);
         machine->nics[i] = locate(wish->sysfs, folder);
     }
     const unsigned chosen = choose(wish, machine);

@@ -15,8 +15,8 @@ struct ferry_nic_wish {
 };
 
 /*
- * The index of one of 1 to FERRY_MAX_NICS devices, or a failure. A device may be listed once for each port.
- * All processes of a node work out the same shares, whichever GPUs they can see.
+ * The index of one of 1 to FERRY_MAX_NICS RDMA or Slingshot devices, or a failure. A device may be listed
+ * once for each port. All processes of a node work out the same shares, whichever GPUs they can see.
  */
 int ferry_nic_nearest(const struct ferry_nic_wish *wish, const char *const *devices, unsigned count);
 

@@ -5,24 +5,40 @@
 
 #include "base/copy.h"
 #include "base/text.h"
+#include "transport/network.h"
 
 /* A copy this long would not stay in a core's cache anyway. */
 enum { LONG_COPY = 2 << 20 };
 
 static const struct ferry_transport *transports[FERRY_MAX_TRANSPORTS] = {
-    &ferry_cuda_ipc_transport,
-    &ferry_shm_transport,
+    &ferry_cuda_ipc_transport,  &ferry_shm_transport,
 #ifdef FERRY_HAS_VERBS
     &ferry_verbs_transport,
 #endif
 #ifdef FERRY_HAS_UCX
     &ferry_ucx_transport,
 #endif
+#ifdef FERRY_HAS_LIBFABRIC
+    &ferry_libfabric_transport,
+#endif
 };
 
 const struct ferry_transport *ferry_transport_at(int index)
 {
     return index >= 0 && index < FERRY_MAX_TRANSPORTS ? transports[index] : NULL;
+}
+
+int ferry_transport_in_turn(int turn)
+{
+    int first = 0;
+    while (ferry_transport_at(first) && !transports[first]->network)
+        first++;
+    for (int index = turn; index >= first && ferry_transport_at(index); index++) {
+        const struct ferry_network *network = transports[index]->network;
+        if (network && network->has_own_nics && network->has_own_nics())
+            return turn == first ? index : turn - 1;
+    }
+    return turn;
 }
 
 const char *ferry_transport_name(int index)
@@ -54,6 +70,13 @@ int ferry_transport_same_node(const struct ferry_site *here, const struct ferry_
 {
     if (!ferry_token_equal(here->node, there->node))
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "the peer is on another node");
+    return FERRY_OK;
+}
+
+int ferry_transport_any_node(const struct ferry_site *here, const struct ferry_site *there)
+{
+    (void)here;
+    (void)there;
     return FERRY_OK;
 }
 

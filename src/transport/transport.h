@@ -146,14 +146,18 @@ enum { FERRY_MAX_TRANSPORTS = 16 };
 /* Best first; NULL after the last. */
 const struct ferry_transport *ferry_transport_at(int index);
 
+/* The index of the one to try at that turn: the same, unless a network has NICs of its own here. */
+int ferry_transport_in_turn(int turn);
+
 /* The index of a name in any letter case, or a failure that lists the names. */
 int ferry_transport_find(const char *name);
 
 /* Adds a test's transport as the last choice. Call it before any communicator exists. */
 void ferry_transport_register(const struct ferry_transport *transport);
 
-/* For transports within one node. */
+/* For transports within one node; and for networks, of which only trying tells. */
 int ferry_transport_same_node(const struct ferry_site *here, const struct ferry_site *there);
+int ferry_transport_any_node(const struct ferry_site *here, const struct ferry_site *there);
 
 /* [signal] Pairs with the acquire in ferry_source_acquire(): puts that completed earlier are visible. */
 static inline void ferry_store_signal(const struct ferry_memory *to, uint64_t offset, uint64_t value)
@@ -174,5 +178,6 @@ extern const struct ferry_transport ferry_cuda_ipc_transport;
 extern const struct ferry_transport ferry_shm_transport;
 extern const struct ferry_transport ferry_verbs_transport;
 extern const struct ferry_transport ferry_ucx_transport;
+extern const struct ferry_transport ferry_libfabric_transport;
 
 #endif

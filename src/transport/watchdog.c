@@ -74,3 +74,16 @@ void ferry_watchdog_judge(struct ferry_watchdog *watchdog, uint64_t unfinished_b
         watchdog->warned = true;
     }
 }
+
+/* A thread that waits for a peer still goes round. One that does not is in the driver. */
+void ferry_watchdog_watch(struct ferry_watchdog *watchdog, const struct ferry_worker *worker,
+                          struct ferry_outcome *stall)
+{
+    const uint64_t alarms = watchdog->alarms;
+    if (!worker)
+        ferry_watchdog_rest(watchdog);
+    else if (ferry_watchdog_is_due(watchdog, atomic_load_explicit(&worker->rounds, memory_order_relaxed)))
+        ferry_watchdog_judge(watchdog, 0, false);
+    if (watchdog->alarms != alarms)
+        *stall = watchdog->verdict;
+}

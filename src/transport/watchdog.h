@@ -3,6 +3,7 @@
 #define FERRY_TRANSPORT_WATCHDOG_H
 
 #include "transport/transport.h"
+#include "transport/worker.h"
 
 struct ferry_watchdog {
     uint64_t limit_ns;
@@ -33,5 +34,10 @@ bool ferry_watchdog_is_due(struct ferry_watchdog *watchdog, uint64_t finished);
 /* `accepted`: the driver has taken the oldest op and does not run it, rather than not returning from a call.
  */
 void ferry_watchdog_judge(struct ferry_watchdog *watchdog, uint64_t unfinished_bytes, bool accepted);
+
+/* All of that for a worker that calls the driver, or with NULL while nothing waits for it. Leaves alarms in
+ * `stall`. */
+void ferry_watchdog_watch(struct ferry_watchdog *watchdog, const struct ferry_worker *worker,
+                          struct ferry_outcome *stall);
 
 #endif

@@ -8,6 +8,7 @@
 #include <ucs/debug/log_def.h>
 
 #include "base/clock.h"
+#include "base/symbol.h"
 #include "base/thread.h"
 
 struct ferry_ucp ferry_ucp;
@@ -71,15 +72,6 @@ void ferry_ucx_set_error(ucs_status_t status, const char *format, ...)
     ferry_set_error("%s: %s%s", what, status_string(status), ferry_ucx_complaint());
 }
 
-/* `function` is the address of a pointer to one. Unless it is found, `missing` gets its name. */
-static void find(void *library, const char *name, void *function, const char **missing)
-{
-    void *symbol = dlsym(library, name);
-    memcpy(function, &symbol, sizeof(symbol));
-    if (!symbol)
-        *missing = name;
-}
-
 /* As it loads, UCX takes the signals of faults, SIGHUP and the thread's signal stack. They are not Ferry's.
  */
 static void *open_without_handlers(void)
@@ -92,7 +84,7 @@ static void *open_without_handlers(void)
     void *library = dlopen("libucp.so.0", RTLD_NOW | RTLD_LOCAL);
     if (!library || is_the_applications)
         return library;
-    find(library, "ucs_debug_disable_signals", &give_back, &missing);
+    ferry_symbol_find(library, "ucs_debug_disable_signals", &give_back, &missing);
     if (give_back)
         give_back();
     sigaltstack(&stack, NULL);
@@ -107,9 +99,9 @@ static int load(void)
     if (!library)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "cannot load UCX (%s); install it, or set LD_LIBRARY_PATH",
                           dlerror());
-#define FIND(name) find(library, "ucp_" #name, &ferry_ucp.name, &missing);
+#define FIND(name) ferry_symbol_find(library, "ucp_" #name, &ferry_ucp.name, &missing);
     FERRY_UCP_CALLS(FIND)
-    find(library, "ucs_status_string", &status_string, &missing);
+    ferry_symbol_find(library, "ucs_status_string", &status_string, &missing);
     if (missing)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "libucp.so.0 has no %s; Ferry needs UCX 1.13 or later",
                           missing);
@@ -117,7 +109,7 @@ static int load(void)
     if (!ferry_ucx_is_at_least(13))
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "this is UCX %u.%u; Ferry needs 1.13 or later",
                           ferry_ucp.major, ferry_ucp.minor);
-    find(library, "ucs_log_push_handler", &push_handler, &missing);
+    ferry_symbol_find(library, "ucs_log_push_handler", &push_handler, &missing);
     if (push_handler)
         push_handler(hear);
     return FERRY_OK;

@@ -21,7 +21,6 @@ struct ucx_link {
     struct ferry_relay *lanes[ROUTES]; /* NULL where a worker is missing */
     struct ferry_ucx_peer_key *beacon_key;
     struct ferry_watchdog watchdog;
-    uint64_t stalls_seen;
 };
 
 struct acceptor {
@@ -253,9 +252,7 @@ int ferry_ucx_submit(struct ferry_link *link, struct ferry_op *op)
     if (op->bytes == 0)
         return FERRY_OK;
     const struct ferry_ucx_peer_key *theirs = (gets ? op->from : op->to)->key;
-    const struct ferry_ucx_own_key *ours = gets || op->kind == FERRY_OP_PUT
-                                               ? ferry_own_key(gets ? op->to : op->from, own->ucx->host.rail)
-                                               : NULL;
+    const struct ferry_ucx_own_key *ours = ferry_op_own_key(op, own->ucx->host.rail);
     const enum route route = theirs->side == FERRY_UCX_GPU                 ? GPU_TO_GPU
                              : ours && ours->worker->side == FERRY_UCX_GPU ? GPU_TO_HOST
                                                                            : HOST_TO_HOST;
@@ -267,21 +264,6 @@ int ferry_ucx_submit(struct ferry_link *link, struct ferry_op *op)
     return FERRY_IN_FLIGHT;
 }
 
-/* A thread that waits for the peer still goes round. One that does not is in the driver. */
-static void watch_gpu_thread(struct ucx_link *link, bool is_needed)
-{
-    struct ferry_watchdog *watchdog = &link->watchdog;
-    const struct ferry_ucx_worker *worker = link->ucx->workers[FERRY_UCX_GPU];
-    if (!is_needed)
-        ferry_watchdog_rest(watchdog);
-    else if (ferry_watchdog_is_due(watchdog,
-                                   atomic_load_explicit(&worker->thread.rounds, memory_order_relaxed)))
-        ferry_watchdog_judge(watchdog, 0, false);
-    if (link->stalls_seen != watchdog->alarms && watchdog->verdict.status != FERRY_OK)
-        link->link.stall = watchdog->verdict;
-    link->stalls_seen = watchdog->alarms;
-}
-
 bool ferry_ucx_progress(struct ferry_link *link, struct ferry_op_queue *completed)
 {
     struct ucx_link *own = (struct ucx_link *)link;
@@ -290,6 +272,8 @@ bool ferry_ucx_progress(struct ferry_link *link, struct ferry_op_queue *complete
         if (ferry_relay_progress(own->lanes[route], completed, &link->failure))
             needs_gpu_thread |= route != HOST_TO_HOST;
     if (own->lanes[GPU_TO_HOST])
-        watch_gpu_thread(own, needs_gpu_thread);
+        ferry_watchdog_watch(&own->watchdog,
+                             needs_gpu_thread ? &own->ucx->workers[FERRY_UCX_GPU]->thread : NULL,
+                             &link->stall);
     return completed->first != NULL;
 }

@@ -76,14 +76,6 @@ static void ucx_stop(void *state)
             ferry_worker_call(&ucx->workers[side]->thread, halt, ucx->workers[side]);
 }
 
-/* Only trying tells. */
-static int ucx_reaches(const struct ferry_site *here, const struct ferry_site *there)
-{
-    (void)here;
-    (void)there;
-    return FERRY_OK;
-}
-
 static void ucx_describe(void *state, char *text, size_t capacity)
 {
     const struct ferry_ucx *ucx = state;
@@ -151,7 +143,7 @@ const struct ferry_transport ferry_ucx_transport = {
     .capabilities = FERRY_CAP_GPU_MEMORY,
     .start = ucx_start,
     .stop = ucx_stop,
-    .reaches = ucx_reaches,
+    .reaches = ferry_transport_any_node,
     .connect = ferry_ucx_connect,
     .disconnect = ferry_ucx_disconnect,
     .network = &network,

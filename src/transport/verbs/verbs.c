@@ -1,14 +1,6 @@
 /* InfiniBand and RoCE, over reliable connections. */
 #include "transport/verbs/link.h"
 
-/* Only trying tells. */
-static int reaches(const struct ferry_site *here, const struct ferry_site *there)
-{
-    (void)here;
-    (void)there;
-    return FERRY_OK;
-}
-
 static const struct ferry_network network = {
     .describe = ferry_verbs_describe,
     .greet = ferry_verbs_greet,
@@ -29,7 +21,7 @@ const struct ferry_transport ferry_verbs_transport = {
     .capabilities = FERRY_CAP_ORDERED | FERRY_CAP_GPU_MEMORY,
     .start = ferry_verbs_start,
     .stop = ferry_verbs_stop,
-    .reaches = reaches,
+    .reaches = ferry_transport_any_node,
     .connect = ferry_verbs_connect,
     .disconnect = ferry_verbs_disconnect,
     .network = &network,
