@@ -51,6 +51,17 @@ if mpi.found()
   mpi_compare = executable('mpi-compare', 'mpi/compare.c', include_directories: project_headers, dependencies: [ferry_internal, mpi])
 endif
 
+libfabric_compare = []
+if libfabric.found()
+  libfabric_compare = executable(
+    'libfabric-compare',
+    'libfabric/bare.c',
+    'libfabric/compare.c',
+    include_directories: project_headers,
+    dependencies: [ferry_internal, libfabric],
+  )
+endif
+
 mscclpp = get_option('mscclpp')
 if mscclpp != ''
   assert(has_cuda, 'the mscclpp option needs CUDA')

@@ -3,12 +3,15 @@ checks = declare_dependency(
   link_with: static_library('checks', 'support/check.c', include_directories: [public_headers, project_headers]),
 )
 plain_main = files('support/main.c')
+nic_support = files('support/nic.c')
 
 # A sanitizer's build takes only a few of the set-ups. TSan cannot see an order that goes through another process,
 # nor follow UCX, which patches mmap().
 is_sanitized = get_option('b_sanitize') != 'none'
 is_under_tsan = get_option('b_sanitize').contains('thread')
 has_ucx_tests = ucx.found() and not is_under_tsan
+# The installed libfabric is not instrumented, so TSan gets only its double.
+has_libfabric_tests = libfabric.found() and not is_under_tsan
 
 subdir('conformance')
 if has_cuda
@@ -16,6 +19,9 @@ if has_cuda
 endif
 if has_verbs
   subdir('verbs')
+endif
+if libfabric.found()
+  subdir('libfabric/double')
 endif
 subdir('collective')
 subdir('observe')
@@ -25,8 +31,12 @@ if not is_under_tsan
   subdir('faults')
 endif
 subdir('endings')
+subdir('network')
 if has_ucx_tests
   subdir('ucx')
+endif
+if libfabric.found()
+  subdir('libfabric')
 endif
 subdir('fuzz')
 subdir('model')

@@ -184,6 +184,16 @@ void ferry_crossing_settle(ferry_comm *comm)
     ferry_clerk_await(comm, FERRY_NONE, ferry_serve_broken);
 }
 
+bool ferry_acceptors_can_shut_out(ferry_comm *comm, int peer)
+{
+    bool can = true;
+    pthread_mutex_lock(&comm->rails.registering);
+    for (const struct ferry_acceptor *next = comm->acceptors; next; next = next->next)
+        can &= next->peer != peer || !next->rail->transport->network->needs_posters_help;
+    pthread_mutex_unlock(&comm->rails.registering);
+    return can;
+}
+
 void ferry_acceptors_free(ferry_comm *comm, int peer)
 {
     dismiss(comm, peer, 0, true);

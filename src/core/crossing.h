@@ -21,6 +21,9 @@ void ferry_crossing_settle(ferry_comm *comm);
 /* Shuts out one peer, or with FERRY_NONE all. */
 void ferry_acceptors_free(ferry_comm *comm, int peer);
 
+/* Whether that works without the peer's help. */
+bool ferry_acceptors_can_shut_out(ferry_comm *comm, int peer);
+
 ferry_slow_fn ferry_serve_connect, ferry_serve_dismiss, ferry_serve_broken;
 
 #endif

@@ -301,12 +301,12 @@ static void free_the_rest(ferry_comm *comm, int peer)
     contact->said_farewell = false;
 }
 
-/* A guest that reaches this rank only through a NIC can be shut out without its consent. */
+/* A guest that reaches this rank only through a NIC can usually be shut out without its consent. */
 static int give_up_waiting(ferry_comm *comm, int peer)
 {
     struct ferry_outcome timeout = {FERRY_OK, ""};
     ferry_outcome_keep(&timeout, FERRY_ERR_TIMEOUT);
-    if (ferry_route_could_map(comm, peer))
+    if (ferry_route_could_map(comm, peer) || !ferry_acceptors_can_shut_out(comm, peer))
         return ferry_outcome_raise(&timeout);
     ferry_log(FERRY_LOG_WARN, "peer %d does not answer, and is shut out: %s", peer, timeout.reason);
     ferry_proxy_lock(comm->proxy);

@@ -39,6 +39,7 @@ struct ferry_network {
     /* By force, nothing that the poster has sent lands afterwards, even if other links to it have to go too.
      */
     void (*dismiss)(void *state, void *acceptor, bool by_force);
+    bool needs_posters_help; /* for that, so one that does not answer cannot be shut out */
 
     /* The peer has exited, so the link's ops are to fail soon. In the place of the thread that drives it;
      * never waits. */

@@ -144,10 +144,10 @@ void ferry_worker_drain(struct ferry_worker *worker)
 
 static void rest(struct ferry_worker *worker)
 {
+    const uint64_t span_ns = worker->calls ? worker->calls->arm(worker) : FERRY_SECOND;
     struct pollfd sources[] = {{.fd = worker->bell, .events = POLLIN},
                                {.fd = worker->calls ? worker->events : -1, .events = POLLIN}};
     eventfd_t rings = 0;
-    const uint64_t span_ns = worker->calls ? worker->calls->arm(worker) : FERRY_SECOND;
     const struct timespec span = {(time_t)(span_ns / FERRY_SECOND), (long)(span_ns % FERRY_SECOND)};
     if (span_ns == 0) {
         sched_yield();

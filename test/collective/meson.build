@@ -39,6 +39,9 @@ if has_ucx_tests
     'ucx gpu processes': ['across_islands_of', 'graphs'],
   }
 endif
+if has_libfabric_tests
+  setups += {'libfabric cpu processes': ['a_few_calls', 'found_across']}
+endif
 if has_verbs
   setups += {'verbs cpu threads': ['across_islands'], 'verbs gpu threads': ['across_islands_of_one']}
 endif
@@ -54,8 +57,9 @@ foreach setup, cases : setups
   if setup.contains('gpu')
     variables.set('CUDA_DEVICE_MAX_CONNECTIONS', setup == 'verbs gpu threads' ? '32' : '8')
   endif
-  if setup == 'ucx cpu processes'
+  if setup in ['ucx cpu processes', 'libfabric cpu processes']
     variables.set('UCX_TLS', 'tcp')
+    variables.set('FI_PROVIDER', 'tcp')
   endif
   if setup.startswith('verbs')
     variables.prepend('LD_LIBRARY_PATH', meson.project_build_root() / 'test/verbs')

@@ -4,6 +4,9 @@
 #include <unistd.h>
 
 #include "test/conformance/ranks.h"
+#ifdef FERRY_HAS_LIBFABRIC
+#include "transport/libfabric/library.h"
+#endif
 
 enum { SKIPPED_ALL = 3 };
 
@@ -73,5 +76,10 @@ int main(int argc, char **argv)
         code = test_wait(test_fork(look_for_network, NULL));
     if (code != 0)
         return code != SKIPPED_ALL;
+#ifdef FERRY_HAS_LIBFABRIC
+    /* Once, because Debian's takes 0.2 s to load. Its providers start only in the ranks. */
+    if (strcmp(suite.transport, "libfabric") == 0)
+        CHECK_OK(ferry_ofi_load());
+#endif
     return test_run_all(argc - 4, argv + 4);
 }

@@ -34,6 +34,12 @@ ucx_setups = [
   'ucx gpu processes TEST_DATA=plain FERRY_GPU_DIRECT=peermem',
 ]
 
+libfabric_setups = [
+  'libfabric cpu processes FI_PROVIDER=tcp',
+  'libfabric cpu processes FI_PROVIDER=shm',
+  'libfabric gpu processes FI_PROVIDER=tcp TEST_DATA=plain',
+]
+
 # Each entry: the cases, and their set-ups. A set-up is a transport, a producer, a kind of rank, and variables.
 suites = {
   'conformance': [
@@ -53,11 +59,12 @@ suites = {
       'cuda_ipc gpu processes FERRY_CONTEXT=own',
       'shm gpu processes',
       'unruly gpu processes',
-    ] + (has_ucx_tests ? ucx_setups : []),
+    ] + (has_ucx_tests ? ucx_setups : []) + (has_libfabric_tests ? libfabric_setups : []),
   ],
   'teams': [
     [team_cases, has_cuda ? compile_cuda.process('team_kernels.c') : []],
-    ['shm cpu processes', 'unruly cpu threads', 'cuda_ipc gpu processes'] + (has_ucx_tests ? [ucx_setups[0]] : []),
+    ['shm cpu processes', 'unruly cpu threads', 'cuda_ipc gpu processes'] + (has_ucx_tests ? [ucx_setups[0]] : [])
+    + (has_libfabric_tests ? [libfabric_setups[0]] : []),
   ],
   'limits': [['limits.c'], ['shm cpu processes', 'cuda_ipc gpu processes']],
   'isolation': [['isolation.c'], ['shm cpu processes', 'cuda_ipc cpu processes']],

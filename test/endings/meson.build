@@ -20,6 +20,9 @@ setups = {
 if has_ucx_tests
   setups += {'ucx cpu processes UCX_TLS=tcp': quick + ['holds_every_call'], 'ucx gpu processes': ['exit', 'main_may', 'soak']}
 endif
+if has_libfabric_tests
+  setups += {'libfabric cpu processes FI_PROVIDER=tcp': quick + ['holds_every_call']}
+endif
 if has_verbs
   setups += {'verbs cpu threads': quick}
 endif
@@ -40,6 +43,7 @@ elif is_sanitized
   setups = {'shm cpu processes': quick}
   # LeakSanitizer crashes at an exit while UCX's threads run.
   setups += has_ucx_tests ? {'ucx cpu processes UCX_TLS=tcp': ['every_kind', 'exit_handlers']} : {}
+  setups += has_libfabric_tests ? {'libfabric cpu processes FI_PROVIDER=tcp': ['every_kind', 'an_abort_ends']} : {}
 endif
 
 foreach setup, cases : setups

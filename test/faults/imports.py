@@ -16,10 +16,10 @@ INFALLIBLE = r"""
 mem(chr|cmp|cpy|move|set) str(n?casecmp|n?cmp|n?len|r?chr|c?spn|str|verscmp|pbrk|tok_r)  # only compute
 (isoc23_)?strtou?ll? ctype_\w+ to(lower|upper) v?snprintf qsort tfind alphasort inet_ntop  # likewise
 dirname explicit_bzero bsearch strerror_r gai_strerror  # likewise
-sigfillset fileno dlerror numa_max_node numa_bitmask_isbitset  # likewise
+sigfillset libc_current_sigrtmin dladdr fileno dlerror numa_max_node numa_bitmask_isbitset  # likewise
 environ stderr in6addr_any numa_nodes_ptr errno_location tls_get_addr GLOBAL_OFFSET_TABLE_ dso_handle  # data
 getenv getauxval gete?uid getp?pid sysconf clock_gettime sched_yield  # always succeed
-pthread_(mutex|cond|condattr)_\w+ pthread_once pthread_sigmask sigaltstack  # fail only if misused
+pthread_(mutex|cond|condattr)_\w+ pthread_once pthread_sigmask sigaction sigaltstack  # fail only if misused
 sem_(init|post|destroy) eventfd_(read|write) shutdown dlclose  # likewise
 nanosleep sem_wait  # fail only on a signal, and are called in loops
 numa_available  # an answer about the kernel

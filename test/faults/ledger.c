@@ -6,8 +6,9 @@
 #include "test/faults/libraries.h"
 #include "test/support/check.h"
 
-const char *const holding_names[HOLDINGS] = {"heap blocks", "mapped bytes", "threads",      "running threads",
-                                             "UCX objects", "descriptors",  "CUDA objects", "verbs objects"};
+const char *const holding_names[HOLDINGS] = {"heap blocks",     "mapped bytes",  "threads",
+                                             "running threads", "UCX objects",   "descriptors",
+                                             "CUDA objects",    "verbs objects", "libfabric objects"};
 
 static atomic_long ledger[HOLDINGS];
 
@@ -37,5 +38,6 @@ struct census census_take(void)
     census.of[DESCRIPTORS] = count_descriptors();
     census.of[CUDA_OBJECTS] = cuda_objects();
     census.of[VERBS_OBJECTS] = verbs_objects();
+    census.of[LIBFABRIC_OBJECTS] = libfabric_objects();
     return census;
 }

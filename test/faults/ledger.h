@@ -13,6 +13,7 @@ enum holding {
     DESCRIPTORS,
     CUDA_OBJECTS,
     VERBS_OBJECTS,
+    LIBFABRIC_OBJECTS,
     HOLDINGS
 };
 
@@ -25,7 +26,7 @@ struct census {
 void ledger_add(enum holding holding, long amount);
 
 /*
- * Gives detached threads time to end. The last three holdings are not from the ledger: the kernel and the
+ * Gives detached threads time to end. The last four holdings are not from the ledger: the kernel and the
  * doubles count them.
  */
 struct census census_take(void);

@@ -5,6 +5,8 @@
 void cuda_intercept(void);
 long cuda_objects(void);
 long verbs_objects(void);
+void libfabric_intercept(void);
+long libfabric_objects(void);
 
 /* A symbol, what the library gets in its place (or NULL), and where that finds the real one. */
 struct substitute {

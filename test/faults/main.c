@@ -9,6 +9,7 @@
 #define ON_GPU "FERRY_GPU=0 "
 #define OWN_GPUS ON_GPU "DOUBLE_GPUS=3 "
 #define VERBS "FERRY_TRANSPORT=verbs "
+#define LIBFABRIC "FERRY_TRANSPORT=libfabric "
 #define UCX "FERRY_TRANSPORT=ucx FERRY_NIC=lo UCX_TLS=tcp "
 
 #define CASE(label, ...)                                              \
@@ -81,9 +82,16 @@ START(ucx_start, start_from_allgather, 2, .settings = UCX)
 RUN(ucx_channels, use_channels, 2, .settings = UCX)
 #endif
 
+#ifdef FERRY_HAS_LIBFABRIC
+START(libfabric_start, start_from_allgather, 2, .settings = LIBFABRIC, .as_threads = true)
+RUN(libfabric_channels, use_channels, 2, .settings = LIBFABRIC "FABRIC_PROVIDERS=cxi-like",
+    .as_threads = true)
+#endif
+
 int main(int argc, char **argv)
 {
     sweeps_prepare();
     cuda_intercept();
+    libfabric_intercept();
     return test_run_all(argc - 1, argv + 1);
 }

@@ -16,6 +16,7 @@ faults = executable(
   'data.c',
   'injector.c',
   'ledger.c',
+  'libfabric.c',
   'main.c',
   'observing.c',
   'starts.c',
@@ -26,7 +27,7 @@ faults = executable(
   'verbs.c',
   implicit_include_directories: false,
   link_whole: faulty_libc,
-  link_with: [faulty_ferry] + (has_verbs ? [verbs_double] : []),
+  link_with: [faulty_ferry] + (has_verbs ? [verbs_double] : []) + (libfabric.found() ? [libfabric_double] : []),
   dependencies: [dependencies, checks, has_cuda ? double_harness : harness],
 )
 test(

@@ -35,7 +35,7 @@ fuzzers = {
   'requests': 60,
   'settings': 1000,
   'triggers': 600,
-} + (ucx.found() ? {'letters': 10000} : {})
+} + (ucx.found() ? {'letters': 10000} : {}) + (libfabric.found() ? {'receipts': 1500} : {})
 
 entry = static_library('fuzz-entry', 'entry.c', build_by_default: false, kwargs: with_fuzz_headers)
 programs = []
@@ -63,7 +63,7 @@ foreach name, runs : fuzzers
     programs += executable(
       name,
       link_whole: [entry, target],
-      link_with: instrumented,
+      link_with: [instrumented] + (name == 'receipts' ? [libfabric_double] : []),
       link_args: '-fsanitize=fuzzer',
       dependencies: fuzz_rig,
     )

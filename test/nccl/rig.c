@@ -150,7 +150,7 @@ static void look_for_gpu(void *unused)
     (void)unused;
     if (ferry_gpu_count(&count) != FERRY_ERR_UNSUPPORTED)
         return;
-    printf("1..0 # SKIP %s\n", ferry_last_error());
+    printf("ok 1 - every case # SKIP %s\n1..1\n", ferry_last_error());
     exit(NO_GPU);
 }
 

@@ -42,10 +42,9 @@ TEST_ON_STAGE(a_report_follows_the_waits_to_the_rank_that_is_late, 3)
     get_ready(rank, before ? before : after);
     if (rank->id == 0) {
         WATCH("hang report of rank 0 of 3", "for rank 1, for 2 more signals on tag 7\n",
-              "rank 1's end: posted 100 bytes, 1 signal, 1 ticket; carried 100 bytes, 1 signal, 1 ticket; "
-              "completed 100",
-              "for rank 2, for 1 more signal on tag 7\n    => look at rank 2 on ", elsewhere,
-              "port channel to rank 1 with tag 7 over ");
+              "rank 1's end: posted 100 bytes, 1 signal, 1 ticket; carried 100 bytes, 1 signal, 1 ticket; ",
+              "1 ticket; completed 100", "for rank 2, for 1 more signal on tag 7\n    => look at rank 2 on ",
+              elsewhere, "port channel to rank 1 with tag 7 over ");
         CHECK_OK(DO(after, WAIT, .value = 3));
         watch_finish(&watch);
         await_report(&(struct watch){rank->comm, {"rank 0 waits for nobody"}, 0});

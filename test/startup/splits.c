@@ -18,7 +18,7 @@ static void check_child(ferry_comm *child, int rank, const int *ranks, int size)
     ferry_channel *to_right = NULL;
     ferry_channel *to_left = NULL;
     const int place = ferry_comm_rank(child);
-    CHECK_EQUAL(ferry_comm_size(child), size);
+    CHECK(size > 0 && ferry_comm_size(child) == size);
     CHECK_OK(ferry_allgather(child, &rank, gathered, sizeof(rank)));
     for (int i = 0; i < size; i++) {
         ferry_rank_info info;
@@ -40,7 +40,7 @@ static void check_child(ferry_comm *child, int rank, const int *ranks, int size)
 
 static void check_survivors(ferry_comm *child, int rank)
 {
-    int ranks[JOB_MOST_RANKS];
+    int ranks[JOB_MOST_RANKS] = {0};
     int size = 0;
     for (int other = 0; other < job_size; other++)
         if (!is_dead(other))
@@ -75,7 +75,7 @@ TEST(a_split_goes_by_colour_and_key_and_outlives_its_parent)
 
 static void split_in_reverse(int rank)
 {
-    int ranks[JOB_MOST_RANKS];
+    int ranks[JOB_MOST_RANKS] = {0};
     ferry_comm *parent = job_join(rank);
     ferry_comm *child = NULL;
     for (int i = 0; i < job_size; i++)
@@ -275,11 +275,12 @@ static void die_while_shrinking(int rank)
     ferry_comm *parent = job_join(rank);
     ferry_comm *child = NULL;
     pthread_t killer;
+    const bool dies = is_dead(rank);
     job_sync();
-    if (is_dead(rank))
+    if (dies)
         CHECK_EQUAL(pthread_create(&killer, NULL, exit_soon, NULL), 0);
     CHECK_OK(ferry_comm_shrink(parent, NULL, 0, NULL, &child));
-    if (is_dead(rank))
+    if (dies)
         pthread_join(killer, NULL);
     if (ferry_comm_size(child) == job_size) {
         CHECK_OK(ferry_comm_destroy(parent));

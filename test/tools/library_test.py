@@ -26,6 +26,17 @@ def test_info_shows_transports_and_settings_in_both_forms():
     assert "hunter2" not in text + str(found)
 
 
+def test_info_lists_libfabrics_providers_with_their_reasons():
+    found = info(FERRY_SOCKET_IFNAME="lo", FI_PROVIDER="tcp")
+    providers = {entry["name"]: entry for entry in found["providers"]}
+    if "tcp" not in providers:
+        raise Skip("there is no libfabric with its tcp provider")
+    assert [name for name, entry in providers.items() if entry["usable"]] == ["tcp"]
+    assert " on lo" in providers["tcp"]["detail"]
+    assert all(f"provider {name}: " in entry["reason"] for name, entry in providers.items() if name != "tcp")
+    assert "no provider for FI_PROVIDER=pigeon" in run(INFO, FI_PROVIDER="pigeon").stdout
+
+
 def test_info_names_a_wrong_flag_or_setting():
     assert "allowed: --json" in run(INFO, "--jsn", status=2).stderr
     assert "FERRY_LOG" in run(INFO, status=2, FERRY_LOG="loud").stderr

@@ -1,7 +1,7 @@
 /* What a rank does with active messages from a second worker of this process, which has shaken no hands. */
 #include "core/member.h"
 #include "core/region.h"
-#include "test/ucx/installed.h"
+#include "test/network/installed.h"
 #include "transport/ucx/link.h"
 #include "transport/ucx/wire.h"
 

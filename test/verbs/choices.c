@@ -2,7 +2,8 @@
 #include <stdarg.h>
 #include <sys/resource.h>
 
-#include "test/verbs/nics.h"
+#include "test/conformance/pair.h"
+#include "test/verbs/double/double.h"
 
 static int gather_alone(void *context, const void *mine, void *all, size_t bytes)
 {

@@ -1,5 +1,6 @@
 /* The work that count-instructions measures: the proxy finds a FIFO that is full of puts, and empties it. */
-#include "test/verbs/nics.h"
+#include "test/conformance/pair.h"
+#include "test/verbs/double/double.h"
 
 enum { PUTS = 1 << 17, CHANNELS = 16 };
 

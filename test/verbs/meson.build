@@ -1,11 +1,11 @@
 verbs_double = shared_library(
   'ibverbs',
   'double/devices.c',
-  'double/gpu.c',
   'double/memory.c',
   'double/pairs.c',
   'double/queues.c',
   'double/wire.c',
+  nic_support,
   include_directories: project_headers,
   implicit_include_directories: false,
   dependencies: [threads, cc.find_library('dl', required: false)],

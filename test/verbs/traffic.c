@@ -2,7 +2,8 @@
 #include <stdio.h>
 #include <sys/mman.h>
 
-#include "test/verbs/nics.h"
+#include "test/conformance/pair.h"
+#include "test/verbs/double/double.h"
 
 enum { WORDS = 1 << 16 };
 

@@ -81,6 +81,7 @@ static bool receive(struct ferry_ofi_mailbox *mailbox, const struct ferry_ofi_me
     const struct ferry_ofi_letter *letter = &message->letter;
     const unsigned slot = letter->serial % FERRY_OFI_SLOTS;
     struct ferry_ofi_letter *answer = &acceptor->answers[slot];
+    atomic_store_explicit(&acceptor->peer->is_silent, false, memory_order_relaxed);
     if (letter->kind == FERRY_OFI_FAREWELL) {
         atomic_store(&acceptor->is_quiet, true);
         return true;
@@ -156,12 +157,13 @@ static int dismiss(void *argument)
 static void await_farewell(struct ferry_ofi_acceptor *acceptor)
 {
     const uint64_t deadline = ferry_deadline(FAREWELL_NS);
-    while (!atomic_load(&acceptor->is_quiet)) {
-        if (ferry_expired(deadline))
-            ferry_ofi_peer_lose(acceptor->peer);
-        const uint64_t lost_ns = atomic_load(&acceptor->peer->lost_ns);
+    struct ferry_ofi_peer *peer = acceptor->peer;
+    while (!atomic_load(&acceptor->is_quiet) && !atomic_load(&peer->is_silent)) {
+        const uint64_t lost_ns = atomic_load(&peer->lost_ns);
         if (lost_ns != 0 && ferry_expired(lost_ns + STRAGGLING_NS))
             return;
+        if (ferry_expired(deadline))
+            atomic_store(&peer->is_silent, true);
         ferry_sleep(FAREWELL_POLL_NS);
     }
 }

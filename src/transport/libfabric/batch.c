@@ -100,8 +100,8 @@ void ferry_ofi_batch_take_answer(struct ferry_ofi_batch *batch, const struct fer
         ferry_outcome_keep(
             &route->failure,
             ferry_fail(FERRY_ERR_REMOTE,
-                       "rank %d has refused a transfer over %s: the key does not fit its memory",
-                       route->peer->rank, route->rail->endpoint.nic));
+                       "provider %s: rank %d has refused a transfer over %s: the key does not fit its memory",
+                       route->rail->endpoint.provider, route->peer->rank, route->rail->endpoint.nic));
     else if (batch->word_lands_at)
         ferry_land(batch->word_lands_at, &answer->word, sizeof(answer->word));
 }

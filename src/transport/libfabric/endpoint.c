@@ -1,13 +1,15 @@
 #include "transport/libfabric/endpoint.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/secret.h"
+#include "transport/libfabric/provider.h"
 
 /* FI_OPT_CUDA_API_PERMITTED, which the headers of 1.17 lack. */
 enum { CUDA_API_PERMITTED = FI_OPT_FI_HMEM_P2P + 2 };
 
-enum { COMPLETIONS_AT_ONCE = 64, KEY_TRIES = 8 };
+enum { COMPLETIONS_AT_ONCE = 64, KEY_TRIES = 8, POLLS_FOR_MISHAPS = 1024, MOST_COMPLAINTS = 4 };
 
 /* A later library than the headers may take its structs to be longer. */
 enum { ROOM_TO_GROW = 256 };
@@ -74,6 +76,21 @@ static int forbid_cuda_calls(struct ferry_ofi_endpoint *endpoint)
     return FERRY_ERR_UNSUPPORTED;
 }
 
+/* EFA aborts the process if it has no queue for a failure that belongs to a peer's operation. */
+static int bind_mishaps(struct ferry_ofi_endpoint *endpoint)
+{
+    struct fid_eq *made = NULL;
+    if (ferry_ofi_tier_of(endpoint->provider) != FERRY_OFI_HARDWARE)
+        return FERRY_OK;
+    int code = fi_eq_open(endpoint->fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_NONE}, &made, NULL);
+    if (code == 0) {
+        endpoint->mishaps = made;
+        code = fi_ep_bind(endpoint->handle, &made->fid, 0);
+    }
+    const bool has_none = code == -FI_ENOSYS || code == -FI_EINVAL || code == -FI_EOPNOTSUPP;
+    return has_none ? FERRY_OK : check(endpoint, code, "an event queue");
+}
+
 static int enable(struct ferry_ofi_endpoint *endpoint)
 {
     struct fid_ep *handle = endpoint->handle;
@@ -83,6 +100,8 @@ static int enable(struct ferry_ofi_endpoint *endpoint)
         status = TRY(endpoint, fi_ep_bind, handle, &endpoint->addresses->fid, 0);
     if (status == FERRY_OK)
         status = TRY(endpoint, fi_ep_bind, handle, &endpoint->completions->fid, FI_TRANSMIT | FI_RECV);
+    if (status == FERRY_OK)
+        status = bind_mishaps(endpoint);
     if (status == FERRY_OK)
         status = TRY(endpoint, fi_enable, handle);
     if (status == FERRY_OK)
@@ -128,6 +147,8 @@ void ferry_ofi_endpoint_shut(struct ferry_ofi_endpoint *endpoint)
 void ferry_ofi_endpoint_close(struct ferry_ofi_endpoint *endpoint)
 {
     ferry_ofi_endpoint_shut(endpoint);
+    if (endpoint->mishaps)
+        fi_close(&endpoint->mishaps->fid);
     if (endpoint->completions)
         fi_close(&endpoint->completions->fid);
     if (endpoint->addresses)
@@ -143,6 +164,32 @@ void ferry_ofi_endpoint_close(struct ferry_ofi_endpoint *endpoint)
 
 /* ---- Completions ---- */
 
+void ferry_ofi_endpoint_complain(struct ferry_ofi_endpoint *endpoint, long code, const char *what)
+{
+    if (endpoint->complaints == MOST_COMPLAINTS)
+        return;
+    endpoint->complaints++;
+    ferry_log(FERRY_LOG_INFO, "provider %s: %s on %s has failed: %s", endpoint->provider, what, endpoint->nic,
+              ferry_fi.strerror((int)labs(code)));
+}
+
+/* EFA queues them as ordinary events. The peer's own operation fails too. */
+static void take_mishaps(struct ferry_ofi_endpoint *endpoint)
+{
+    for (ssize_t bytes = 1; bytes > 0;) {
+        union {
+            struct fi_eq_err_entry entry;
+            char room[ROOM_TO_GROW];
+        } mishap = {.room = ""};
+        uint32_t event = 0;
+        bytes = fi_eq_read(endpoint->mishaps, &event, &mishap, sizeof(mishap), 0);
+        if (bytes == -FI_EAVAIL)
+            bytes = fi_eq_readerr(endpoint->mishaps, &mishap.entry, 0);
+        if (bytes > 0)
+            ferry_ofi_endpoint_complain(endpoint, mishap.entry.err, "a peer's operation");
+    }
+}
+
 static bool take_failure(struct ferry_ofi_endpoint *endpoint)
 {
     union {
@@ -155,8 +202,10 @@ static bool take_failure(struct ferry_ofi_endpoint *endpoint)
         return false;
     /* An injected message has no context, and is sent again if it is missed. */
     struct ferry_ofi_request *request = entry->op_context;
-    if (!request)
+    if (!request) {
+        ferry_ofi_endpoint_complain(endpoint, entry->err, "a message");
         return true;
+    }
     const char *words = entry->prov_errno == 0 ? NULL
                                                : fi_cq_strerror(endpoint->completions, entry->prov_errno,
                                                                 entry->err_data, text, sizeof(text));
@@ -178,6 +227,10 @@ bool ferry_ofi_endpoint_poll(struct ferry_ofi_endpoint *endpoint)
         if (request)
             request->end(request, entries[i].len, 0, "");
     }
+    if (endpoint->mishaps && ++endpoint->polls % POLLS_FOR_MISHAPS == 0)
+        take_mishaps(endpoint);
+    if (count < 0 && count != -FI_EAGAIN && count != -FI_EAVAIL)
+        ferry_ofi_endpoint_complain(endpoint, count, "fi_cq_read");
     return count == -FI_EAVAIL ? take_failure(endpoint) : count > 0;
 }
 
@@ -217,7 +270,8 @@ int ferry_ofi_register(struct ferry_ofi_endpoint *endpoint, void *base, size_t b
     } wanted = {.room = ""};
     struct fid_mr *handle = NULL;
     *region = (struct ferry_ofi_region){.handle = NULL};
-    if (!is_exposed && !demands(endpoint, FI_MR_LOCAL))
+    /* Without a descriptor, a provider that knows GPUs asks the driver where the memory is. */
+    if (!is_exposed && !demands(endpoint, FI_MR_LOCAL) && endpoint->gpu_use == FERRY_OFI_NO_GPU)
         return FERRY_OK;
     wanted.attributes = (struct fi_mr_attr){.mr_iov = &range,
                                             .iov_count = 1,

@@ -43,10 +43,12 @@ struct ferry_ofi_endpoint {
     struct fid_domain *domain;
     struct fid_av *addresses;
     struct fid_cq *completions;
-    struct fid_ep *handle; /* NULL once it is shut */
-    int events;            /* the completions' descriptor, or -1 if they have to be polled */
+    struct fid_eq *mishaps; /* or NULL */
+    struct fid_ep *handle;  /* NULL once it is shut */
+    int events;             /* the completions' descriptor, or -1 if they have to be polled */
     struct ferry_ofi_address address;
     struct ferry_ofi_region *regions;
+    unsigned polls, complaints;
 };
 
 /* Takes over `info`. After a failure too, the endpoint has to be closed. */
@@ -62,8 +64,11 @@ void ferry_ofi_endpoint_close(struct ferry_ofi_endpoint *endpoint);
 /* Lets the provider work, and ends requests. Returns whether any ended. */
 bool ferry_ofi_endpoint_poll(struct ferry_ofi_endpoint *endpoint);
 
-/* `gpu` is FERRY_NONE for host memory. If `access` is only local, it registers only where the provider
- * demands it. */
+/* Logs one of the first few failures that no link can be blamed for. */
+void ferry_ofi_endpoint_complain(struct ferry_ofi_endpoint *endpoint, long code, const char *what);
+
+/* `gpu` is FERRY_NONE for host memory. If `access` is only local, it registers only where the provider needs
+ * it. */
 int ferry_ofi_register(struct ferry_ofi_endpoint *endpoint, void *base, size_t bytes, uint64_t access,
                        int gpu, struct ferry_ofi_region *region);
 void ferry_ofi_deregister(struct ferry_ofi_region *region);

@@ -11,6 +11,9 @@
 #define GRACE_AFTER_EXIT_NS (250 * FERRY_MS)
 #define GRACE_NS (10 * FERRY_SECOND)
 
+/* A transfer to a rank that has just exited may fail before the control socket tells of that. */
+#define NEWS_NS (100 * FERRY_MS)
+
 static struct ferry_ofi_batch *batch_with(struct ferry_ofi_lane *lane, uint64_t serial)
 {
     return &lane->batches[serial % FERRY_OFI_SLOTS];
@@ -29,8 +32,10 @@ static bool receive(struct ferry_ofi_mailbox *mailbox, const struct ferry_ofi_me
         return false;
     if (letter->kind == FERRY_OFI_DISMISSAL) {
         ferry_outcome_keep(&lane->route.failure,
-                           ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has ended the link over %s",
-                                      lane->route.peer->rank, lane->route.rail->endpoint.nic));
+                           ferry_fail(FERRY_ERR_PEER_GONE, "provider %s: rank %d has ended the link over %s",
+                                      lane->route.rail->endpoint.provider, lane->rank,
+                                      lane->route.rail->endpoint.nic));
+        lane->has_parted = false; /* a farewell may have been lost */
         ferry_worker_take_up(lane->relay.worker, &lane->relay.task);
         return true;
     }
@@ -42,14 +47,15 @@ static bool receive(struct ferry_ofi_mailbox *mailbox, const struct ferry_ofi_me
 
 /* ---- After a failure ---- */
 
-/* Returns false if it should be tried again. */
+/* Returns false if it should be tried again. A peer that has hung up may live, so it gets one try. */
 static bool say_farewell(struct ferry_ofi_lane *lane)
 {
     const struct ferry_ofi_route *route = &lane->route;
     lane->has_parted =
-        lane->has_parted || !route->peer || atomic_load(&route->peer->lost_ns) != 0 ||
+        lane->has_parted || !route->peer ||
         ferry_ofi_mail_letter(&route->rail->endpoint, route->peer->handle,
-                              (struct ferry_ofi_letter){.to = route->acceptor, .kind = FERRY_OFI_FAREWELL});
+                              (struct ferry_ofi_letter){.to = route->acceptor, .kind = FERRY_OFI_FAREWELL}) ||
+        atomic_load(&route->peer->lost_ns) != 0;
     return lane->has_parted;
 }
 
@@ -60,10 +66,17 @@ static bool wind_down(struct ferry_ofi_lane *lane, uint64_t published)
     if (lane->failed_ns == 0)
         lane->failed_ns = ferry_now_ns();
     const bool is_late = ferry_expired(lane->failed_ns + (has_exited ? GRACE_AFTER_EXIT_NS : GRACE_NS));
+    struct ferry_outcome *failure = &lane->route.failure;
+    const bool is_unexplained = failure->status == FERRY_ERR_SYSTEM && !lane->has_reported;
+    if (is_unexplained && has_exited)
+        failure->status = FERRY_ERR_PEER_GONE;
+    else if (is_unexplained && !ferry_expired(lane->failed_ns + NEWS_NS))
+        return true;
     if (lane->route.requests > 0 && !is_late)
         return true;
+    lane->has_reported = true;
     ferry_relay_end(&lane->relay, published, false);
-    return !is_late && !say_farewell(lane);
+    return lane->route.requests == 0 && !say_farewell(lane) && !is_late;
 }
 
 /* ---- The data path ---- */

@@ -12,7 +12,8 @@ struct ferry_ofi_lane {
     int rank;
     uint64_t sent, done; /* batches */
     uint64_t failed_ns;
-    bool has_parted; /* from its acceptor */
+    bool has_reported; /* its failure, which the proxy may be reading */
+    bool has_parted;   /* from its acceptor */
     struct ferry_ofi_lane *next, **place;
     struct ferry_ofi_batch batches[FERRY_OFI_SLOTS];
     struct ferry_ofi_scratch scratches[FERRY_OFI_SLOTS];

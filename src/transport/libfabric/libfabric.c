@@ -78,6 +78,7 @@ static const struct ferry_network network = {
     .accept = ferry_ofi_accept,
     .establish = ferry_ofi_establish,
     .dismiss = ferry_ofi_dismiss,
+    .needs_posters_help = true,
     .sever = ferry_ofi_sever,
     .register_memory = ferry_ofi_register_memory,
     .deregister_memory = ferry_ofi_deregister_memory,

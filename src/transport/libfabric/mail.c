@@ -78,5 +78,8 @@ int ferry_ofi_mailbox_open(struct ferry_ofi_post_office *office, struct ferry_of
 
 bool ferry_ofi_mail_letter(struct ferry_ofi_endpoint *endpoint, fi_addr_t to, struct ferry_ofi_letter letter)
 {
-    return !endpoint->handle || fi_inject(endpoint->handle, &letter, sizeof(letter), to) != -FI_EAGAIN;
+    const long code = endpoint->handle ? fi_inject(endpoint->handle, &letter, sizeof(letter), to) : 0;
+    if (code != 0 && code != -FI_EAGAIN)
+        ferry_ofi_endpoint_complain(endpoint, code, "fi_inject");
+    return code != -FI_EAGAIN;
 }

@@ -75,8 +75,7 @@ enum need { A_DEVICE, RELIABLE_DATAGRAMS, TRANSFERS, OUR_MODES, GPU_MEMORY };
 
 static void fill_hints(struct fi_info *hints, enum need need)
 {
-    const int registration =
-        FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+    const int registration = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_ENDPOINT;
     hints->mode = need >= OUR_MODES ? FI_CONTEXT | FI_CONTEXT2 : ~(uint64_t)0;
     hints->ep_attr->type = need >= RELIABLE_DATAGRAMS ? FI_EP_RDM : FI_EP_UNSPEC;
     hints->caps = (need >= TRANSFERS ? FI_MSG | FI_RMA : 0) | (need >= GPU_MEMORY ? FI_HMEM : 0);
@@ -99,7 +98,13 @@ static int ask(const char *provider, enum need need, struct fi_info **offers)
     snprintf(name, sizeof(name), "%s", provider);
     fill_hints(hints, need);
     hints->fabric_attr->prov_name = name;
-    const int code = ferry_fi.getinfo(ferry_fi.api, NULL, NULL, 0, hints, offers);
+    /* Or else EFA reaches the ranks of its node through /dev/shm, which containers do not share. */
+    hints->caps |= need >= TRANSFERS && IS_AMONG(provider, "efa") ? FI_REMOTE_COMM : 0;
+    int code = ferry_fi.getinfo(ferry_fi.api, NULL, NULL, 0, hints, offers);
+    /* Only where it is demanded: keys that Slingshot chooses are cached, and so outlive their regions. */
+    hints->domain_attr->mr_mode |= FI_MR_PROV_KEY;
+    if (code == -FI_ENODATA)
+        code = ferry_fi.getinfo(ferry_fi.api, NULL, NULL, 0, hints, offers);
     hints->fabric_attr->prov_name = NULL;
     ferry_fi.freeinfo(hints);
     return code;

@@ -19,7 +19,9 @@ static bool progress(struct ferry_worker *worker)
     if (!rail->endpoint.handle)
         return false;
     const bool moved = ferry_ofi_endpoint_poll(&rail->endpoint);
-    ferry_ofi_mail_repost(&rail->office);
+    const long code = ferry_ofi_mail_repost(&rail->office);
+    if (code != 0 && code != -FI_EAGAIN)
+        ferry_ofi_endpoint_complain(&rail->endpoint, code, "fi_recv");
     return moved;
 }
 
@@ -103,10 +105,11 @@ static bool try_without_gpu(struct search *search, unsigned index)
         search->rail->not_direct = search->not_direct[index];
         return true;
     }
-    ferry_log(FERRY_LOG_INFO, "libfabric passes over %s", ferry_last_error());
-    if (status == FERRY_ERR_MEMORY || status == FERRY_ERR_SYSTEM)
-        search->failure.status =
-            search->failure.status == FERRY_ERR_UNSUPPORTED ? FERRY_OK : search->failure.status;
+    const bool is_broken = status == FERRY_ERR_MEMORY || status == FERRY_ERR_SYSTEM;
+    ferry_log(is_broken && !search->only ? FERRY_LOG_WARN : FERRY_LOG_INFO, "libfabric passes over %s",
+              ferry_last_error());
+    if (is_broken && search->failure.status == FERRY_ERR_UNSUPPORTED)
+        search->failure.status = FERRY_OK;
     if (status != FERRY_OFI_ABSENT || search->only)
         ferry_outcome_keep(&search->failure, status == FERRY_OFI_ABSENT ? FERRY_ERR_UNSUPPORTED : status);
     return false;
@@ -141,7 +144,7 @@ static int choose(struct search *search)
     if (status != FERRY_OK)
         return status;
     ferry_outcome_keep(&search->rail->not_direct, check_gpu(&search->rail->host));
-    /* A provider that is there and has failed is not replaced by a much worse one. */
+    /* One that is there and has failed may be replaced by tcp, but by nothing worse. */
     for (enum ferry_ofi_tier tier = 0;
          tier < FERRY_OFI_TIERS && (tier <= FERRY_OFI_TCP || search->failure.status == FERRY_OK); tier++)
         if (try_tier(search, tier))
@@ -168,9 +171,12 @@ static int open_rail(void *argument)
     return status;
 }
 
-static int close_rail(void *rail)
+static int close_rail(void *argument)
 {
+    struct ferry_ofi_rail *rail = argument;
     close_endpoint(rail);
+    for (struct ferry_ofi_peer *peer; (peer = rail->peers); free(peer))
+        rail->peers = peer->next;
     return FERRY_OK;
 }
 
@@ -255,6 +261,7 @@ int ferry_ofi_peer_hold(struct ferry_ofi_rail *rail, int rank, const struct ferr
         return status;
     /* It has just spoken, or is a new process at an old address. */
     atomic_store(&held->lost_ns, 0);
+    atomic_store(&held->is_silent, false);
     held->rank = rank;
     held->users++;
     *peer = held;
@@ -264,7 +271,9 @@ int ferry_ofi_peer_hold(struct ferry_ofi_rail *rail, int rank, const struct ferr
 void ferry_ofi_peer_release(struct ferry_ofi_rail *rail, struct ferry_ofi_peer *peer)
 {
     struct ferry_ofi_peer **place = &rail->peers;
-    if (--peer->users > 0)
+    /* EFA numbers the messages to each entry, and a new one would be out of step with a peer that kept its
+     * own. */
+    if (--peer->users > 0 || ferry_ofi_tier_of(rail->endpoint.provider) == FERRY_OFI_HARDWARE)
         return;
     while (*place != peer)
         place = &(*place)->next;

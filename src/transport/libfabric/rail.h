@@ -13,7 +13,8 @@ struct ferry_ofi_peer {
     fi_addr_t handle;
     int rank;
     unsigned users;
-    _Atomic uint64_t lost_ns; /* when it was found to have exited, or to be silent; or 0 */
+    _Atomic uint64_t lost_ns; /* when it was found to have exited or hung up; or 0 */
+    atomic_bool is_silent;    /* it has left a dismissal unanswered, and sent nothing since */
     struct ferry_ofi_peer *next;
 };
 

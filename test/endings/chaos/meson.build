@@ -1,7 +1,8 @@
 test(
   'chaos',
   executable('chaos', 'rank.c', 'rounds.c', plain_main, dependencies: startup_job),
-  args: has_ucx_tests and not is_sanitized ? [] : ['one_node'],
+  args: ['one_node'] + (has_ucx_tests and not is_sanitized ? ['over_ucx'] : [])
+  + (has_libfabric_tests and not is_sanitized ? ['over_libfabric'] : []),
   protocol: 'tap',
   suite: 'cpu',
   timeout: 600,

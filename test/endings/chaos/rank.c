@@ -5,6 +5,7 @@
 #include <ferry/collective.h>
 
 #include "test/endings/chaos/chaos.h"
+#include "test/network/installed.h"
 
 enum { SHORT_DEADLINE_MS = 400, ELEMENTS = SLOT_BYTES / 8 / MOST_RANKS, LATER_TRADES = 3 };
 
@@ -197,7 +198,7 @@ static ferry_options options_of(const struct life *life)
     const struct plan *plan = &life->board->plan;
     ferry_options options;
     CHECK_OK(ferry_options_init(&options));
-    CHECK_OK(ferry_options_set(&options, "FERRY_TRANSPORT", plan->forces_ucx ? "ucx" : "auto"));
+    CHECK_OK(ferry_options_set(&options, "FERRY_TRANSPORT", plan->forces_network ? network() : "auto"));
     options.island_size = plan->island_size;
     options.fifo_size = plan->fifo_size;
     options.staging_size = 64 << 10;

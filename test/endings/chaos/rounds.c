@@ -10,8 +10,8 @@
 #include <sys/wait.h>
 
 #include "test/endings/chaos/chaos.h"
+#include "test/network/installed.h"
 #include "test/startup/nodes.h"
-#include "test/ucx/installed.h"
 
 /* A survivor may be loading UCX when the victim dies, which takes seconds on a busy machine. */
 enum { NODES = 2, HANG_MS = 55000, EXIT_MS = 15000 };
@@ -51,7 +51,7 @@ static struct plan make_plan(uint64_t seed)
     plan.stutters = plan.phase == TRADING && draw(&state, 4) == 0;
     plan.comes_back = plan.mishap != KILL && draw(&state, 2);
     plan.cut_ways = 1 + draw(&state, 3);
-    plan.forces_ucx = has_nodes && draw(&state, 4) == 0;
+    plan.forces_network = has_nodes && draw(&state, 4) == 0;
     plan.has_memory_on_board = draw(&state, 2);
     plan.island_size = 1 + (int)draw(&state, MOST_RANKS);
     plan.fifo_size = 8 << draw(&state, 8);
@@ -266,5 +266,12 @@ TEST(chaos_on_two_nodes_over_ucx)
 {
     need_ucx();
     setenv("UCX_TLS", "tcp", 1);
+    nodes_run(NODES, keep_node);
+}
+
+TEST(chaos_on_two_nodes_over_libfabric)
+{
+    need_libfabric();
+    setenv("TEST_NETWORK", "libfabric", 1);
     nodes_run(NODES, keep_node);
 }

@@ -1,7 +1,6 @@
 /* The devices, as the environment describes them. */
 #include <arpa/inet.h>
 #include <errno.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,25 +13,6 @@ enum { MOST_DEVICES = 16, WORD_BYTES = 64 };
 
 pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 struct verbs_counts counts;
-
-void broken(const char *format, ...)
-{
-    char rule[400];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(rule, sizeof(rule), format, arguments);
-    va_end(arguments);
-    fprintf(stderr, "verbs double: %s\n", rule);
-    abort();
-}
-
-void *make(size_t bytes)
-{
-    void *memory = calloc(1, bytes);
-    if (!memory)
-        broken("out of host memory");
-    return memory;
-}
 
 void *refuse(int error)
 {

@@ -2,6 +2,7 @@
 #ifndef FERRY_TEST_VERBS_PARTS_H
 #define FERRY_TEST_VERBS_PARTS_H
 
+#include "test/support/nic.h"
 #include "test/verbs/double/double.h"
 
 /* The header hides these functions behind macros. */
@@ -23,9 +24,6 @@ static inline void unlock_at_exit(const int *unused)
 /* Until the function returns. */
 #define HOLD_LOCK \
     __attribute__((cleanup(unlock_at_exit), unused)) const int holding = pthread_mutex_lock(&lock)
-
-__attribute__((noreturn, format(printf, 1, 2))) void broken(const char *format, ...);
-void *make(size_t bytes);
 
 /* Sets errno, and returns NULL. */
 void *refuse(int error);
@@ -56,7 +54,7 @@ static inline struct device *device_of(struct ibv_context *context)
     return (struct device *)context;
 }
 
-/* ---- Memory (memory.c, gpu.c) ---- */
+/* ---- Memory (memory.c) ---- */
 
 struct domain {
     struct ibv_pd pd;
@@ -75,11 +73,6 @@ struct region *region_find(const struct ibv_pd *pd, uint32_t key, bool remote, u
 void region_read(const struct region *region, uint64_t address, void *to, size_t bytes);
 void region_write(const struct region *region, uint64_t address, const void *from, size_t bytes);
 uint64_t region_add(const struct region *region, uint64_t address, uint64_t value);
-
-/* NULL unless the CUDA driver is loaded, and knows the address as GPU memory. */
-struct gpu *gpu_of(uint64_t address);
-void gpu_read(struct gpu *gpu, uint64_t address, void *to, size_t bytes);
-void gpu_write(struct gpu *gpu, uint64_t address, const void *from, size_t bytes);
 
 /* ---- Queues (pairs.c, queues.c), and what happens to requests (wire.c) ---- */
 

@@ -1,16 +1,19 @@
-/* What loading and starting UCX does to a process, and what is said when it cannot be done. */
+/* What loading and starting a network's library does to a process, and what is said when it cannot be done.
+ */
 #include <signal.h>
 
-#include "test/ucx/installed.h"
+#include "test/network/installed.h"
 
-static const char *in_place_of_ucp;
+static const char *in_its_place;
 
 void *__real_dlopen(const char *name, int flags);
 void *__wrap_dlopen(const char *name, int flags);
 
 void *__wrap_dlopen(const char *name, int flags)
 {
-    return __real_dlopen(in_place_of_ucp && name && strstr(name, "libucp") ? in_place_of_ucp : name, flags);
+    return __real_dlopen(
+        in_its_place && name && strstr(name, is_over_ucx() ? "libucp" : "libfabric") ? in_its_place : name,
+        flags);
 }
 
 static ferry_comm *alone(void)
@@ -24,7 +27,7 @@ static void check_refusal(const char *words)
 {
     ferry_comm *comm = alone();
     ferry_channel *channel = NULL;
-    const ferry_channel_options options = {.transport = "ucx"};
+    const ferry_channel_options options = {.transport = network()};
     CHECK_FAILS(ferry_channel_open(comm, 0, &options, &channel), FERRY_ERR_UNSUPPORTED, words);
     CHECK_OK(ferry_comm_destroy(comm));
 }
@@ -33,8 +36,8 @@ static void check_description(const char *words)
 {
     char text[400];
     ferry_comm *comm = alone();
-    CHECK_OK(ferry_transport_describe(comm, "ucx", text, sizeof(text)));
-    if (!strstr(text, words) || strchr(text, ','))
+    CHECK_OK(ferry_transport_describe(comm, network(), text, sizeof(text)));
+    if (!strstr(text, words) || strstr(text, "nowhere"))
         test_fail(__FILE__, __LINE__, "\"%s\" is not \"%s\"", text, words);
     CHECK_OK(ferry_comm_destroy(comm));
 }
@@ -43,44 +46,48 @@ static void stay_on_the_node(int rank)
 {
     job_finish(job_join(rank), rank);
     CHECK(!dlopen("libucs.so.0", RTLD_LAZY | RTLD_NOLOAD));
+    CHECK(!dlopen("libfabric.so.1", RTLD_LAZY | RTLD_NOLOAD));
 }
 
-TEST(ucx_is_not_loaded_unless_it_is_chosen)
+TEST(no_library_is_loaded_unless_it_is_chosen)
 {
     job_run_processes(2, stay_on_the_node);
 }
 
 TEST(a_missing_library_is_named)
 {
-    in_place_of_ucp = "libucp-missing.so.0";
-    check_refusal("cannot load UCX");
+    in_its_place = "libmissing.so.0";
+    check_refusal(is_over_ucx() ? "cannot load UCX" : "cannot load libfabric");
 }
 
 TEST(a_library_that_lacks_a_call_is_refused)
 {
-    in_place_of_ucp = "libm.so.6";
-    check_refusal("needs UCX 1.13");
+    in_its_place = "libm.so.6";
+    check_refusal(is_over_ucx() ? "needs UCX 1.13" : "needs 1.17");
 }
 
 TEST(a_missing_device_is_named)
 {
-    need_ucx();
+    const char *words =
+        is_over_ucx() ? "no network device for \"nowhere0\"" : "provider tcp has no NIC \"nowhere0\"";
+    need_network();
     setenv("FERRY_NIC", "nowhere0", 1);
     capture_begin(STDOUT_FILENO);
-    check_refusal("no network device for \"nowhere0\"");
+    check_refusal(words);
     setenv("UCX_TLS", "self,tcp", 1);
-    check_refusal("no network device for \"nowhere0\"");
+    check_refusal(words);
     CHECK(strcmp(capture_end(), "") == 0);
 }
 
-TEST(settings_choose_the_device_and_ucxs_own_wins)
+TEST(settings_choose_the_device_and_the_librarys_own_work)
 {
-    need_ucx();
+    need_network();
     check_description(" on lo");
     setenv("FERRY_NIC", "lo,nowhere0", 1);
     check_description(" on lo");
-    setenv("FERRY_NIC", "nowhere0", 1);
+    setenv("FERRY_NIC", is_over_ucx() ? "nowhere0" : "", 1);
     setenv("UCX_NET_DEVICES", "lo", 1);
+    setenv("FI_TCP_IFACE", "lo", 1);
     check_description(" on lo");
 }
 
@@ -93,15 +100,16 @@ TEST(no_signal_handler_is_left_behind)
 {
     struct sigaction before[NSIG] = {{.sa_flags = 0}};
     stack_t stack_before, stack_after;
-    need_ucx();
+    need_network();
     setenv("UCX_HANDLE_ERRORS", "bt", 1);
+    setenv("FI_PROVIDER", "shm", 1); /* which installs some */
     signal(SIGBUS, on_signal);
     for (int number = 1; number < NSIG; number++)
         sigaction(number, NULL, &before[number]);
     CHECK(sigaltstack(NULL, &stack_before) == 0);
 
     ferry_comm *comm = alone();
-    CHECK_OK(ferry_transport_status(comm, "ucx"));
+    CHECK_OK(ferry_transport_status(comm, network()));
     for (int number = 1; number < NSIG; number++) {
         struct sigaction after;
         if (sigaction(number, NULL, &after) == 0 && after.sa_handler != before[number].sa_handler)

@@ -3,88 +3,15 @@
 #include <signal.h>
 
 #include "base/text.h"
-#include "test/startup/nodes.h"
-#include "test/ucx/installed.h"
-
-enum { SMALL = 4096, LARGE = 32 << 20, BRIEF_MS = 300 };
-
-struct end {
-    int rank;
-    ferry_comm *comm;
-    unsigned char *memory; /* a source, and then a destination, of LARGE bytes each */
-    ferry_region *region;
-};
-
-static struct end join(int rank)
-{
-    struct end end = {.rank = rank, .comm = job_join(rank), .memory = calloc(2, LARGE)};
-    CHECK(end.memory);
-    memset(end.memory, 1 + rank, LARGE);
-    CHECK_OK(ferry_region_share(end.comm, end.memory, 2 * LARGE, &end.region));
-    return end;
-}
-
-static void leave(const struct end *end)
-{
-    CHECK_OK(ferry_barrier(end->comm));
-    CHECK_OK(ferry_comm_destroy(end->comm));
-    free(end->memory);
-}
-
-static ferry_channel *open_to(const struct end *end, int peer)
-{
-    ferry_channel *channel = NULL;
-    CHECK_OK(ferry_channel_open(end->comm, peer, NULL, &channel));
-    return channel;
-}
-
-static int send_to(const struct end *end, ferry_channel *channel, uint64_t offset, uint64_t bytes)
-{
-    const ferry_port port = ferry_channel_port(channel);
-    const ferry_ref ref = ferry_region_ref(end->region);
-    return ferry_put_signal(&port, ref, LARGE + offset, ref, 0, bytes);
-}
-
-static void exchange(const struct end *end, ferry_channel *channel, int peer)
-{
-    const ferry_port port = ferry_channel_port(channel);
-    CHECK_OK(send_to(end, channel, (uint64_t)end->rank * SMALL, SMALL));
-    CHECK_OK(ferry_wait(&port, 1));
-    CHECK_EQUAL(end->memory[LARGE + (peer + 1) * SMALL - 1], 1 + peer);
-    CHECK_OK(ferry_flush(&port));
-}
-
-/* Starts a put that cannot land for now. */
-static ferry_ticket send_in_vain(const struct end *end, ferry_channel *channel)
-{
-    const ferry_port port = ferry_channel_port(channel);
-    ferry_ticket ticket = {0};
-    CHECK_OK(send_to(end, channel, 0, LARGE));
-    CHECK_OK(ferry_flush_begin(&port, &ticket));
-    CHECK_STATUS(ferry_ticket_wait_within(&port, ticket, BRIEF_MS * 1000000ULL), FERRY_ERR_TIMEOUT);
-    return ticket;
-}
-
-static pid_t process_of(int rank, int wanted)
-{
-    const pid_t mine = getpid();
-    pid_t all[JOB_MOST_RANKS];
-    job_allgather(&rank, &mine, all, sizeof(mine));
-    return all[wanted];
-}
+#include "test/network/ends.h"
+#include "test/network/installed.h"
 
 /* ---- Two nodes ---- */
 
 static void run_on_two_nodes(int size, void (*body)(int rank))
 {
-    need_ucx();
+    need_network();
     nodes_run(size, body);
-}
-
-static struct end join_on_node(int rank)
-{
-    nodes_enter(rank);
-    return join(rank);
 }
 
 static void mix_transports(int rank)
@@ -94,13 +21,13 @@ static void mix_transports(int rank)
         if (peer == rank)
             continue;
         ferry_channel *channel = open_to(&end, peer);
-        CHECK(strcmp(ferry_channel_transport(channel), rank == 1 || peer == 1 ? "ucx" : "shm") == 0);
+        CHECK(strcmp(ferry_channel_transport(channel), rank == 1 || peer == 1 ? network() : "shm") == 0);
         exchange(&end, channel, peer);
     }
     leave(&end);
 }
 
-TEST(a_job_uses_ucx_between_nodes_and_shm_within_one)
+TEST(a_job_uses_the_network_between_nodes_and_shm_within_one)
 {
     run_on_two_nodes(3, mix_transports);
 }
@@ -152,13 +79,6 @@ TEST(a_cut_link_does_not_hang_the_end)
     run_on_two_nodes(2, cut_for_good);
 }
 
-static struct end join_with_data_wire(int rank)
-{
-    nodes_enter(rank);
-    nodes_add_data_wire(rank);
-    return join(rank);
-}
-
 static void open_during_a_cut(int rank)
 {
     const struct end end = join_with_data_wire(rank);
@@ -167,10 +87,14 @@ static void open_during_a_cut(int rank)
     job_sync();
     if (rank == 0)
         nodes_set_link("data0", false);
-    CHECK_OK(ferry_channel_open(end.comm, 1 - rank, &second, &channels[1]));
+    /* With UCX it shares a connection that has been proved. libfabric proves each link. */
+    job_sync();
+    const bool has_opened = ferry_channel_open(end.comm, 1 - rank, &second, &channels[1]) == FERRY_OK;
+    CHECK(has_opened == is_over_ucx());
+    job_sync();
     if (rank == 0)
         nodes_set_link("data0", true);
-    for (int i = 0; i < 2; i++)
+    for (int i = 0; i <= has_opened; i++)
         exchange(&end, channels[i], 1 - rank);
     leave(&end);
 }
@@ -196,6 +120,8 @@ static void exit_during_a_cut(int rank)
     }
     CHECK_STATUS(ferry_wait(&port, 1), FERRY_ERR_PEER_GONE);
     CHECK_OK(ferry_channel_close(channel));
+    if (!is_over_ucx()) /* libfabric cannot close one peer's socket */
+        CHECK_OK(ferry_region_release(end.region));
     set_number("FIRST_NODE", getppid());
     CHECK(system("nsenter --net=/proc/$FIRST_NODE/ns/net ip link set data0 up") == 0);
     test_sleep_ms(2000);
@@ -209,56 +135,13 @@ TEST(what_a_dead_peer_has_left_on_the_wire_does_not_land_after_a_close)
     run_on_two_nodes(2, exit_during_a_cut);
 }
 
-/*
- * Rank 1 wakes to a call from rank 0, which has died since, and so its first write fails. UCX aborts the
- * process if that is the handshake which it has queued for a first message. Rank 2 holds back both calls, and
- * then lets only that one through.
- */
-static void exit_while_connecting(int rank)
-{
-    const struct end end = join_with_data_wire(rank);
-    const pid_t sleeper = process_of(rank, 1);
-    ferry_channel *channel = NULL;
-    if (rank < 2)
-        CHECK_OK(ferry_transport_status(end.comm, "ucx"));
-    job_sync();
-    if (rank == 2)
-        CHECK(system("ip neighbour replace 198.51.100.2 dev data0 lladdr 02:00:00:00:00:01") == 0);
-    job_sync();
-    if (rank == 1) {
-        if (ferry_channel_open(end.comm, 0, NULL, &channel) == FERRY_OK)
-            CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_PEER_GONE, "rank 0");
-        CHECK(strstr(ferry_last_error(), "rank 0"));
-    } else if (rank == 2) {
-        test_sleep_ms(BRIEF_MS);
-        CHECK(kill(sleeper, SIGSTOP) == 0);
-        set_number("SLEEPER", sleeper);
-        CHECK(system("nsenter --net=/proc/$SLEEPER/ns/net ip rule add dport $UCX_TCP_PORT_RANGE blackhole &&"
-                     "ip neighbour delete 198.51.100.2 dev data0") == 0);
-        test_sleep_ms(1000 + BRIEF_MS);
-        CHECK(kill(sleeper, SIGCONT) == 0);
-    } else {
-        test_sleep_ms(1000 + BRIEF_MS); /* TCP has called again after a second */
-        _exit(0);
-    }
-    ferry_comm_abort(end.comm);
-    ferry_comm_destroy(end.comm);
-    free(end.memory);
-}
-
-TEST(a_peer_that_exits_while_the_link_is_being_made_takes_nobody_with_it)
-{
-    setenv("UCX_TCP_PORT_RANGE", "20000", 1);
-    run_on_two_nodes(3, exit_while_connecting);
-}
-
 static void share_out_a_list(int rank)
 {
     char text[400];
     nodes_enter(rank);
     setenv("FERRY_NIC", rank == 1 ? "wire1" : "wire0,lo", 1);
     ferry_comm *comm = job_join(rank);
-    CHECK_OK(ferry_transport_describe(comm, "ucx", text, sizeof(text)));
+    CHECK_OK(ferry_transport_describe(comm, network(), text, sizeof(text)));
     CHECK(strstr(text, (const char *[]){" on wire0", " on wire1", " on lo"}[rank]));
     CHECK_OK(ferry_barrier(comm));
     CHECK_OK(ferry_comm_destroy(comm));
@@ -274,7 +157,7 @@ static void use_a_dead_end(int rank)
     const struct end end = join_on_node(rank);
     ferry_channel *channel = NULL;
     if (rank == 0) {
-        const ferry_channel_options options = {.transport = "ucx"};
+        const ferry_channel_options options = {.transport = network()};
         CHECK(ferry_channel_open(end.comm, 1, &options, &channel) < 0);
         CHECK(strstr(ferry_last_error(), "rank 1") && strstr(ferry_last_error(), "over lo"));
     }
@@ -291,8 +174,8 @@ TEST(a_device_that_does_not_reach_the_peer_is_named)
 
 static void run_over_loopback(int size, void (*body)(int rank))
 {
-    need_ucx();
-    setenv("FERRY_TRANSPORT", "ucx", 1);
+    need_network();
+    setenv("FERRY_TRANSPORT", network(), 1);
     job_run_processes(size, body);
 }
 
@@ -353,26 +236,7 @@ TEST(a_peer_that_exits_fails_the_puts_and_writes_no_more)
     run_over_loopback(2, exit_in_full_flow);
 }
 
-static void go_round(int rank)
-{
-    job_finish(job_join(rank), rank);
-}
-
-TEST(an_orderly_end_draws_no_word_from_ucx)
-{
-    need_ucx();
-    setenv("FERRY_LOG", "warn", 1);
-    setenv("FERRY_TRANSPORT", "ucx", 1);
-    capture_begin(STDERR_FILENO);
-    CHECK(dup2(STDERR_FILENO, STDOUT_FILENO) >= 0);
-    for (int i = 0; i < 5; i++)
-        job_run_processes(4, go_round);
-    const char *said = strstr(capture_end(), "UCX");
-    if (said)
-        test_fail(__FILE__, __LINE__, "%.300s", said);
-}
-
-/* Of the transport's thread and of UCX's own, in clock ticks. */
+/* Of the transport's thread and of its library's own, in clock ticks. */
 static uint64_t ticks_used(void)
 {
     uint64_t ticks = 0;
@@ -382,7 +246,7 @@ static uint64_t ticks_used(void)
         char path[300], line[1024];
         snprintf(path, sizeof(path), "/proc/self/task/%s/stat", thread->d_name);
         if (!ferry_read_line(path, line, sizeof(line)) ||
-            !(strstr(line, "(ferry-ucx") || strstr(line, "(async")))
+            !(strstr(line, "(ferry-ucx") || strstr(line, "(async") || strstr(line, "(ferry-libfabric")))
             continue;
         char *field = strrchr(line, ')');
         for (int i = 0; i < 12; i++)

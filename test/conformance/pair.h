@@ -1,12 +1,12 @@
-/* For cases that run two ranks as threads on the double. With two devices, each rank takes its own. */
-#ifndef FERRY_TEST_VERBS_NICS_H
-#define FERRY_TEST_VERBS_NICS_H
+/* For cases that run two ranks as threads, several times over, on the double of a NIC. */
+#ifndef FERRY_TEST_PAIR_H
+#define FERRY_TEST_PAIR_H
 
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "test/conformance/ranks.h"
-#include "test/verbs/double/double.h"
 
 static inline void set(const char *name, const char *value)
 {

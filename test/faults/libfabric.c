@@ -1,0 +1,39 @@
+/* Faults in the set-up calls to the double of libfabric. test/libfabric has those of transfers. */
+#include "test/faults/libraries.h"
+
+#ifdef FERRY_HAS_LIBFABRIC
+
+#include <errno.h>
+#include <string.h>
+
+#include "test/faults/injector.h"
+#include "test/libfabric/double/double.h"
+
+static int strike(const char *call)
+{
+    const bool is_transfer = strncmp(call, "fi_", 3) != 0 || strstr(call, "msg");
+    return !is_transfer && STRIKES(call, FAULT_OF_CALL, "memory") ? -ENOMEM : 0;
+}
+
+void libfabric_intercept(void)
+{
+    fabric_double_set_trouble(strike);
+}
+
+long libfabric_objects(void)
+{
+    return (long)fabric_double_counts().objects;
+}
+
+#else
+
+void libfabric_intercept(void)
+{
+}
+
+long libfabric_objects(void)
+{
+    return 0;
+}
+
+#endif

@@ -1,0 +1,130 @@
+/* Calls and transfers that the provider fails, and messages that it loses. */
+#include <errno.h>
+#include <stdatomic.h>
+
+#include "test/libfabric/rig.h"
+
+enum { HALF = 100000 };
+
+static struct {
+    const char *call;
+    int code;
+    unsigned spared; /* before the first that fails */
+    atomic_int times;
+} trouble;
+
+static int cause_trouble(const char *call)
+{
+    if (trouble.times == 0 || strcmp(call, trouble.call) != 0)
+        return 0;
+    if (trouble.spared > 0) {
+        trouble.spared--;
+        return 0;
+    }
+    trouble.times--;
+    return trouble.code;
+}
+
+/* Every rank calls it. */
+static void begin_trouble(const struct rank *rank, int times)
+{
+    barrier(rank);
+    if (rank->id == 0) {
+        trouble.times = times;
+        fabric_double_set_trouble(cause_trouble);
+    }
+    barrier(rank);
+}
+
+static void run_with(const char *call, int code, void (*body)(struct rank *))
+{
+    trouble.call = call;
+    trouble.code = -code;
+    run_pair(body);
+    fabric_double_set_trouble(NULL);
+    CHECK_EQUAL(fabric_double_counts().objects, 0);
+}
+
+static void share_what_is_refused(struct rank *rank)
+{
+    ferry_channel *channel = open_to(rank, rank->peer);
+    ferry_region_info peers;
+    just_exchange(rank);
+    bool are_staged[2];
+    begin_trouble(rank, 1);
+    const struct buffer data = share_data(rank, 2 * HALF);
+    CHECK_OK(ferry_region_query(data.region, channel, NULL, &peers));
+    CHECK_OK(ferry_allgather(rank->comm, &(bool){peers.way == FERRY_WAY_STAGED}, are_staged, sizeof(bool)));
+    CHECK(are_staged[0] != are_staged[1]);
+    CHECK_HAS(peers.reason, are_staged[rank->id] ? "provider efa-like: cannot register 200000 bytes" : "");
+    CHECK_HAS(peers.reason, are_staged[rank->id] ? strerror(EPERM) : "");
+    exchange(rank, channel, data, HALF);
+}
+
+TEST(memory_that_the_provider_refuses_is_staged_and_its_words_are_kept)
+{
+    run_with("fi_mr_regattr", EPERM, share_what_is_refused);
+}
+
+TEST(a_provider_that_registers_nothing_is_named)
+{
+    trouble.call = "fi_mr_regattr";
+    trouble.code = -EPERM;
+    trouble.times = 100;
+    fabric_double_set_trouble(cause_trouble);
+    check_refusal("efa-like", FERRY_ERR_SYSTEM, "provider efa-like: cannot register");
+    check_refusal("efa-like", FERRY_ERR_SYSTEM, "(see ulimit -l) with nic0: Operation not permitted");
+}
+
+static void fail_a_transfer(struct rank *rank)
+{
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer data = share_data(rank, 2 * HALF);
+    const bool is_send = strcmp(trouble.call, "fi_sendmsg") == 0;
+    exchange(rank, channel, data, HALF);
+    begin_trouble(rank, 1);
+    if (rank->id == 0) {
+        CHECK_OK(DO(channel, strcmp(trouble.call, "fi_readmsg") == 0 ? GET : PUT, data.ref, data.ref,
+                    .to_offset = HALF, .bytes = is_send ? 8 : HALF));
+        CHECK_OK(DO(channel, SIGNAL));
+        CHECK_STATUS(DO(channel, FLUSH), FERRY_ERR_SYSTEM);
+        CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_SYSTEM,
+                    "provider efa-like: a transfer with rank 1");
+        CHECK_HAS(ferry_last_error(), strerror(EIO));
+        CHECK(strcmp(trouble.call, "completion") != 0 || strstr(ferry_last_error(), FABRIC_DOUBLE_WORDS));
+    } else {
+        CHECK_STATUS(DO(channel, WAIT, .value = 1), FERRY_ERR_REMOTE);
+    }
+    barrier(rank);
+    exchange(rank, open_with(rank, rank->peer, (ferry_channel_options){.tag = 1}), data, HALF);
+}
+
+TEST(a_failed_transfer_holds_back_the_signal_and_the_next_open_works)
+{
+    const char *const calls[] = {"completion", "fi_writemsg", "fi_readmsg", "fi_sendmsg"};
+    for (size_t i = 0; i < sizeof(calls) / sizeof(calls[0]); i++)
+        run_with(calls[i], EIO, fail_a_transfer);
+}
+
+static void lose_a_message(struct rank *rank)
+{
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer data = share_data(rank, 8);
+    begin_trouble(rank, 1);
+    if (rank->id == 0) {
+        CHECK_OK(DO(channel, ADD, data.ref, .value = 5));
+        CHECK_OK(DO(channel, FLUSH));
+    }
+    barrier(rank);
+    CHECK_EQUAL(trouble.times, 0);
+    CHECK_EQUAL(word_at(data.base), rank->id == 1 ? 5 : 0);
+}
+
+/* The first message is the add, and the second its receipt. */
+TEST(an_add_whose_message_or_receipt_is_lost_happens_once)
+{
+    for (unsigned spared = 0; spared < 2; spared++) {
+        trouble.spared = spared;
+        run_with("message", EIO, lose_a_message);
+    }
+}

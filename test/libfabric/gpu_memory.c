@@ -1,0 +1,63 @@
+/* The ways to GPU memory, on the doubles of both libfabric and the driver. */
+#include "test/conformance/kinds.h"
+#include "test/libfabric/rig.h"
+
+enum { HALF = 100000 };
+
+static struct {
+    int kind;
+    const char *reason; /* NULL unless it is staged */
+} wanted;
+
+static void exchange_gpu_memory(struct rank *rank)
+{
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer data = share(rank, allocate(rank, wanted.kind, 2 * HALF), 2 * HALF);
+    ferry_region_info peers;
+    CHECK_OK(ferry_region_query(data.region, channel, NULL, &peers));
+    CHECK_EQUAL(peers.way, wanted.reason ? FERRY_WAY_STAGED : FERRY_WAY_NETWORK);
+    CHECK_HAS(peers.reason, wanted.reason ? wanted.reason : "");
+    exchange(rank, channel, data, HALF);
+}
+
+static void expect(const char *providers, int kind, const char *reason)
+{
+    const unsigned long before = fabric_double_counts().gpu_writes;
+    set("FABRIC_PROVIDERS", providers);
+    set("FERRY_STAGING_SIZE", "256k");
+    wanted.kind = kind;
+    wanted.reason = reason;
+    run_pair(exchange_gpu_memory);
+    CHECK(kind == MEMORY_MANAGED || (fabric_double_counts().gpu_writes > before) == !reason);
+    CHECK_EQUAL(fabric_double_counts().objects, 0);
+}
+
+TEST(a_provider_with_gpu_memory_is_preferred)
+{
+    check_choice("host-only,tcp,efa-like", "efa-like on nic0, GPU memory direct");
+    expect("host-only,efa-like", MEMORY_PLAIN, NULL);
+    expect("host-only,cxi-like", MEMORY_SEGMENTS, NULL);
+    expect("efa-like", MEMORY_MANAGED, "managed memory");
+}
+
+TEST(without_one_gpu_memory_is_staged_and_the_reason_given)
+{
+    check_choice("host-only", "GPU memory staged (provider host-only: it does not offer FI_HMEM");
+    expect("host-only", MEMORY_PLAIN, "it does not offer FI_HMEM");
+    expect("tcp", MEMORY_PLAIN, "sockets do not reach it");
+}
+
+TEST(a_provider_that_copies_by_the_driver_has_to_be_asked_for)
+{
+    expect("copying", MEMORY_PLAIN, "it cannot promise to make no CUDA call");
+    set("FERRY_GPU_DIRECT", "peermem");
+    expect("copying", MEMORY_PLAIN, NULL);
+    expect("copying", MEMORY_SEGMENTS, "provider copying does not get");
+}
+
+TEST(gpu_memory_is_not_asked_for_against_the_setting)
+{
+    set("FERRY_GPU_DIRECT", "no");
+    expect("efa-like", MEMORY_PLAIN, "FERRY_GPU_DIRECT is no");
+    CHECK_EQUAL(fabric_double_counts().hmem_queries, 0);
+}

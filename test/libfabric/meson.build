@@ -1,0 +1,70 @@
+with_double = [ferry_internal, checks, declare_dependency(link_with: libfabric_double)]
+providers = executable(
+  'libfabric-providers',
+  'choices.c',
+  'failures.c',
+  implicit_include_directories: false,
+  link_whole: rig_library,
+  dependencies: [with_double, harness],
+)
+
+# Each entry: a program, and its set-ups as in test/conformance. The double joins only threads of one process.
+suites = {
+  'providers': [providers, ['cpu']],
+  'conformance': [conformance_program, ['cpu FABRIC_PROVIDERS=' + (is_sanitized ? 'efa-like' : 'cxi-like')]],
+}
+if has_cuda
+  gpu_memory = executable(
+    'libfabric-gpu-memory',
+    'gpu_memory.c',
+    implicit_include_directories: false,
+    link_whole: rig_on_double,
+    dependencies: [with_double, double_harness],
+  )
+  suites += {
+    'double gpu memory': [gpu_memory, ['cpu TEST_DATA=plain']],
+    'double conformance': [conformance_on_double, ['cpu TEST_DATA=plain FERRY_STAGING_SIZE=256k']],
+  }
+endif
+
+foreach name, entry : suites
+  foreach setup : entry[1]
+    variables = environment()
+    variables.prepend('LD_LIBRARY_PATH', libfabric_double_folder)
+    if name.startswith('double')
+      variables.prepend('LD_LIBRARY_PATH', double_folder)
+    endif
+    foreach word : setup.split()
+      if word.contains('=')
+        variables.set(word.split('=')[0], word.split('=')[1])
+      endif
+    endforeach
+    test(
+      'fabric double @0@ @1@'.format(name, setup),
+      entry[0],
+      args: ['libfabric', 'cpu', 'threads'],
+      env: variables,
+      depends: libfabric_double,
+      protocol: 'tap',
+      suite: name.startswith('double') ? 'double' : 'cpu',
+      timeout: 1500,
+    )
+  endforeach
+endforeach
+
+if has_libfabric_tests
+  test('libfabric drops', executable('libfabric-drops', 'drops.c', plain_main, dependencies: startup_job), protocol: 'tap', suite: 'cpu')
+endif
+
+# A sanitizer's build has no CUDA, and the path to GPU memory must not disturb such a one.
+if has_libfabric_tests and is_sanitized
+  test(
+    'libfabric layouts',
+    conformance_program,
+    args: ['libfabric', 'cpu', 'processes', 'a_strided_copy', 'more_parts', 'a_signal_vouches'],
+    env: {'FI_PROVIDER': 'tcp'},
+    protocol: 'tap',
+    suite: 'cpu',
+    timeout: 600,
+  )
+endif

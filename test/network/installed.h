@@ -1,0 +1,53 @@
+/* The installed libraries of networks. A case that needs one is skipped without it. */
+#ifndef FERRY_TEST_NETWORK_INSTALLED_H
+#define FERRY_TEST_NETWORK_INSTALLED_H
+
+#include <dlfcn.h>
+
+#include "test/startup/job.h"
+
+static inline void try_loading(void *library)
+{
+    _exit(dlopen(library, RTLD_LAZY) == NULL);
+}
+
+/* A child looks, so that the case starts without the library. */
+static inline void need_ucx(void)
+{
+    if (test_wait(test_fork(try_loading, "libucp.so.0")) == 1)
+        test_skip("UCX is not installed");
+    unsetenv("UCX_NET_DEVICES");
+    unsetenv("UCX_TLS");
+}
+
+/* UCX comes first among networks, so it is left without a device. */
+static inline void need_libfabric(void)
+{
+    if (test_wait(test_fork(try_loading, "libfabric.so.1")) == 1)
+        test_skip("libfabric is not installed");
+    setenv("FI_PROVIDER", "tcp", 1);
+    unsetenv("FI_TCP_IFACE");
+    setenv("UCX_NET_DEVICES", "nowhere0", 1);
+}
+
+/* The transport that is under test, for cases that hold for both. */
+static inline const char *network(void)
+{
+    const char *name = getenv("TEST_NETWORK");
+    return name ? name : "ucx";
+}
+
+static inline bool is_over_ucx(void)
+{
+    return strcmp(network(), "ucx") == 0;
+}
+
+static inline void need_network(void)
+{
+    if (is_over_ucx())
+        need_ucx();
+    else
+        need_libfabric();
+}
+
+#endif

@@ -1,0 +1,19 @@
+networks = (has_ucx_tests ? ['ucx'] : []) + (has_libfabric_tests ? ['libfabric'] : [])
+
+if networks.length() > 0
+  network_rig = declare_dependency(
+    link_whole: static_library('network-rig', '../startup/job.c', '../startup/nodes.c', 'ends.c', plain_main, dependencies: [checks, ferry_internal]),
+    dependencies: [checks, ferry_internal],
+  )
+  foreach name : ['loading', 'peers']
+    program = executable(
+      'network-' + name,
+      name + '.c',
+      link_args: name == 'loading' ? ['-Wl,--wrap=dlopen'] : [],
+      dependencies: network_rig,
+    )
+    foreach network : networks
+      test(network + ' ' + name, program, env: {'TEST_NETWORK': network}, protocol: 'tap', suite: 'cpu', timeout: 600)
+    endforeach
+  endforeach
+endif
