@@ -78,7 +78,7 @@ int main(int argc, char **argv)
         return code != SKIPPED_ALL;
 #ifdef FERRY_HAS_LIBFABRIC
     /* Once, because Debian's takes 0.2 s to load. Its providers start only in the ranks. */
-    if (strcmp(suite.transport, "libfabric") == 0)
+    if (strcmp(suite.transport, "libfabric") == 0 && getenv("FI_PROVIDER"))
         CHECK_OK(ferry_ofi_load());
 #endif
     return test_run_all(argc - 4, argv + 4);

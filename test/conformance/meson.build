@@ -38,6 +38,7 @@ libfabric_setups = [
   'libfabric cpu processes FI_PROVIDER=tcp',
   'libfabric cpu processes FI_PROVIDER=shm',
   'libfabric gpu processes FI_PROVIDER=tcp TEST_DATA=plain',
+  'libfabric gpu processes FI_PROVIDER=shm TEST_DATA=plain FERRY_GPU_DIRECT=peermem',
 ]
 
 # Each entry: the cases, and their set-ups. A set-up is a transport, a producer, a kind of rank, and variables.

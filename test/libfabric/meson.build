@@ -40,7 +40,7 @@ foreach name, entry : suites
       endif
     endforeach
     test(
-      'fabric double @0@ @1@'.format(name, setup),
+      'ofi @0@ @1@'.format(name, setup),
       entry[0],
       args: ['libfabric', 'cpu', 'threads'],
       env: variables,

@@ -56,7 +56,10 @@ def test_the_library_needs_no_mpi_or_cuda_and_cannot_end_the_process():
     needed = re.findall(r"NEEDED.*\[lib(\w+)", run("readelf", "-d", LIBRARY).stdout)
     assert "numa" in needed and set(needed) <= {"numa", "c", "dl", "pthread", "asan", "ubsan", "tsan"}
     imported = set(re.findall(r" U (\w+)", run("nm", "-D", LIBRARY).stdout))
-    assert not imported & {"exit", "_exit", "abort", "__assert_fail", "signal", "sigaction", "raise"}
+    assert not imported & {"exit", "_exit", "abort", "__assert_fail", "signal", "raise"}
+    # That one puts back the handlers which libfabric's providers replace.
+    archived = run("nm", "-A", BUILD / "src/libferry.a").stdout
+    assert set(re.findall(r"(\w+)\.c\.o: +U sigaction$", archived, re.MULTILINE)) <= {"transport_libfabric_library"}
 
 
 def test_only_driver_calls_of_cuda_12_0_are_asked_for():
