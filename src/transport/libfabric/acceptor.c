@@ -31,7 +31,7 @@ static bool send_letter(struct ferry_ofi_acceptor *acceptor, struct ferry_ofi_le
 {
     letter.to = acceptor->lane;
     return atomic_load_explicit(&acceptor->peer->lost_ns, memory_order_relaxed) != 0 ||
-           ferry_ofi_mail_letter(&acceptor->rail->endpoint, acceptor->peer->handle, letter);
+           ferry_ofi_mail_letter(&acceptor->rail->office, acceptor->peer->handle, letter);
 }
 
 /* Returns whether all have gone. */

@@ -53,7 +53,7 @@ static bool say_farewell(struct ferry_ofi_lane *lane)
     const struct ferry_ofi_route *route = &lane->route;
     lane->has_parted =
         lane->has_parted || !route->peer ||
-        ferry_ofi_mail_letter(&route->rail->endpoint, route->peer->handle,
+        ferry_ofi_mail_letter(&route->rail->office, route->peer->handle,
                               (struct ferry_ofi_letter){.to = route->acceptor, .kind = FERRY_OFI_FAREWELL}) ||
         atomic_load(&route->peer->lost_ns) != 0;
     return lane->has_parted;

@@ -12,28 +12,39 @@ static void deliver(struct ferry_ofi_post_office *office, const struct ferry_ofi
                   "refusing messages over libfabric that are malformed, or have no key to the memory");
 }
 
-static void put_back(struct ferry_ofi_tray *tray)
+static void put_back(struct ferry_ofi_holder **unposted, struct ferry_ofi_holder *holder)
 {
-    tray->next_unposted = tray->office->unposted;
-    tray->office->unposted = tray;
+    holder->next_unposted = *unposted;
+    *unposted = holder;
 }
 
 /* A message that has failed on its way is sent again, or its sender fails. */
 static void empty_tray(struct ferry_ofi_request *request, size_t bytes, long code, const char *words)
 {
-    struct ferry_ofi_tray *tray = (struct ferry_ofi_tray *)request;
+    struct ferry_ofi_holder *tray = (struct ferry_ofi_holder *)request;
+    struct ferry_ofi_post_office *office = tray->office;
     (void)words;
     if (code == 0)
-        deliver(tray->office, &tray->office->messages[tray - tray->office->trays], bytes);
-    put_back(tray);
+        deliver(office, &office->contents.messages[tray - office->trays], bytes);
+    put_back(&office->unposted_trays, tray);
+}
+
+static void reuse_envelope(struct ferry_ofi_request *request, size_t bytes, long code, const char *words)
+{
+    struct ferry_ofi_holder *envelope = (struct ferry_ofi_holder *)request;
+    (void)bytes, (void)words;
+    if (code != 0)
+        ferry_ofi_endpoint_complain(envelope->office->endpoint, code, "a message");
+    put_back(&envelope->office->unposted_envelopes, envelope);
 }
 
 long ferry_ofi_mail_repost(struct ferry_ofi_post_office *office)
 {
-    for (struct ferry_ofi_tray *tray; (tray = office->unposted); office->unposted = tray->next_unposted) {
-        const long code =
-            fi_recv(office->endpoint->handle, &office->messages[tray - office->trays],
-                    sizeof(office->messages[0]), office->region.descriptor, FI_ADDR_UNSPEC, &tray->request);
+    for (struct ferry_ofi_holder *tray; (tray = office->unposted_trays);
+         office->unposted_trays = tray->next_unposted) {
+        const long code = fi_recv(office->endpoint->handle, &office->contents.messages[tray - office->trays],
+                                  sizeof(struct ferry_ofi_message), office->region.descriptor, FI_ADDR_UNSPEC,
+                                  &tray->request);
         if (code != 0)
             return code;
     }
@@ -42,22 +53,23 @@ long ferry_ofi_mail_repost(struct ferry_ofi_post_office *office)
 
 int ferry_ofi_mail_expect(struct ferry_ofi_post_office *office, struct ferry_ofi_endpoint *endpoint)
 {
-    const struct fi_info *info = endpoint->info;
+    const size_t most_bytes = endpoint->info->ep_attr->max_msg_size;
     office->endpoint = endpoint;
-    office->unposted = NULL;
-    if (info->ep_attr->max_msg_size < FERRY_OFI_MESSAGE_BYTES ||
-        info->tx_attr->inject_size < sizeof(struct ferry_ofi_letter))
-        return ferry_fail(FERRY_ERR_UNSUPPORTED,
-                          "provider %s sends at most %zu bytes and injects %zu; Ferry needs %d and %zu",
-                          endpoint->provider, info->ep_attr->max_msg_size, info->tx_attr->inject_size,
-                          FERRY_OFI_MESSAGE_BYTES, sizeof(struct ferry_ofi_letter));
-    const int status = ferry_ofi_register(endpoint, office->messages, sizeof(office->messages), FI_RECV,
-                                          FERRY_NONE, &office->region);
+    office->unposted_trays = office->unposted_envelopes = NULL;
+    if (most_bytes < FERRY_OFI_MESSAGE_BYTES)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "provider %s sends at most %zu bytes; Ferry needs %d",
+                          endpoint->provider, most_bytes, FERRY_OFI_MESSAGE_BYTES);
+    const int status = ferry_ofi_register(endpoint, &office->contents, sizeof(office->contents),
+                                          FI_SEND | FI_RECV, FERRY_NONE, &office->region);
     if (status != FERRY_OK)
         return status;
-    for (struct ferry_ofi_tray *tray = office->trays; tray < office->trays + FERRY_OFI_TRAYS; tray++) {
-        *tray = (struct ferry_ofi_tray){.request.end = empty_tray, .office = office};
-        put_back(tray);
+    for (size_t i = 0; i < FERRY_OFI_TRAYS; i++) {
+        office->trays[i] = (struct ferry_ofi_holder){.request.end = empty_tray, .office = office};
+        put_back(&office->unposted_trays, &office->trays[i]);
+    }
+    for (size_t i = 0; i < FERRY_OFI_ENVELOPES; i++) {
+        office->envelopes[i] = (struct ferry_ofi_holder){.request.end = reuse_envelope, .office = office};
+        put_back(&office->unposted_envelopes, &office->envelopes[i]);
     }
     const long code = ferry_ofi_mail_repost(office);
     return code == 0 || code == -FI_EAGAIN
@@ -76,10 +88,35 @@ int ferry_ofi_mailbox_open(struct ferry_ofi_post_office *office, struct ferry_of
     return status;
 }
 
-bool ferry_ofi_mail_letter(struct ferry_ofi_endpoint *endpoint, fi_addr_t to, struct ferry_ofi_letter letter)
+static long send_in_envelope(struct ferry_ofi_post_office *office, fi_addr_t to,
+                             struct ferry_ofi_letter letter)
 {
-    const long code = endpoint->handle ? fi_inject(endpoint->handle, &letter, sizeof(letter), to) : 0;
+    struct ferry_ofi_holder *envelope = office->unposted_envelopes;
+    if (!envelope)
+        return -FI_EAGAIN;
+    struct ferry_ofi_letter *kept = &office->contents.letters[envelope - office->envelopes];
+    const struct fi_msg message = {.msg_iov = &(struct iovec){kept, sizeof(*kept)},
+                                   .desc = &office->region.descriptor,
+                                   .iov_count = 1,
+                                   .addr = to,
+                                   .context = &envelope->request};
+    *kept = letter;
+    const long code = fi_sendmsg(office->endpoint->handle, &message, FI_COMPLETION | FI_INJECT_COMPLETE);
+    if (code == 0)
+        office->unposted_envelopes = envelope->next_unposted;
+    return code;
+}
+
+/* With FI_HMEM, some providers inject nothing. */
+bool ferry_ofi_mail_letter(struct ferry_ofi_post_office *office, fi_addr_t to, struct ferry_ofi_letter letter)
+{
+    struct ferry_ofi_endpoint *endpoint = office->endpoint;
+    if (!endpoint->handle)
+        return true;
+    const long code = endpoint->info->tx_attr->inject_size >= sizeof(letter)
+                          ? fi_inject(endpoint->handle, &letter, sizeof(letter), to)
+                          : send_in_envelope(office, to, letter);
     if (code != 0 && code != -FI_EAGAIN)
-        ferry_ofi_endpoint_complain(endpoint, code, "fi_inject");
+        ferry_ofi_endpoint_complain(endpoint, code, "a message");
     return code != -FI_EAGAIN;
 }

@@ -49,7 +49,7 @@ struct ferry_ofi_mailbox {
     bool (*receive)(struct ferry_ofi_mailbox *mailbox, const struct ferry_ofi_message *message, size_t bytes);
 };
 
-enum { FERRY_OFI_TRAYS = 32 };
+enum { FERRY_OFI_TRAYS = 32, FERRY_OFI_ENVELOPES = 256 };
 
 /* Keeps receives posted, and passes on what they get. It starts as zeros. */
 struct ferry_ofi_post_office {
@@ -57,12 +57,16 @@ struct ferry_ofi_post_office {
     struct ferry_directory directory;
     uint64_t refused; /* messages */
     struct ferry_ofi_region region;
-    struct ferry_ofi_tray {
+    /* A tray is for a receive, and an envelope for a letter that the provider cannot inject. */
+    struct ferry_ofi_holder {
         struct ferry_ofi_request request;
         struct ferry_ofi_post_office *office;
-        struct ferry_ofi_tray *next_unposted;
-    } trays[FERRY_OFI_TRAYS], *unposted;
-    struct ferry_ofi_message messages[FERRY_OFI_TRAYS];
+        struct ferry_ofi_holder *next_unposted;
+    } trays[FERRY_OFI_TRAYS], envelopes[FERRY_OFI_ENVELOPES], *unposted_trays, *unposted_envelopes;
+    struct {
+        struct ferry_ofi_message messages[FERRY_OFI_TRAYS];
+        struct ferry_ofi_letter letters[FERRY_OFI_ENVELOPES];
+    } contents;
 };
 
 /* Its `region` has to be deregistered, once the endpoint is shut. */
@@ -77,6 +81,7 @@ int ferry_ofi_mailbox_open(struct ferry_ofi_post_office *office, struct ferry_of
                                            size_t));
 
 /* Returns false if it should be tried again. It may be lost all the same. */
-bool ferry_ofi_mail_letter(struct ferry_ofi_endpoint *endpoint, fi_addr_t to, struct ferry_ofi_letter letter);
+bool ferry_ofi_mail_letter(struct ferry_ofi_post_office *office, fi_addr_t to,
+                           struct ferry_ofi_letter letter);
 
 #endif

@@ -190,7 +190,7 @@ int ferry_ofi_rail_start(const struct ferry_transport_host *host, const char *pr
     struct ferry_ofi_rail *made = aligned_alloc(alignof(struct ferry_ofi_rail), sizeof(*made));
     if (!made)
         return ferry_fail_memory("libfabric");
-    memset(made, 0, offsetof(struct ferry_ofi_rail, office.messages));
+    memset(made, 0, offsetof(struct ferry_ofi_rail, office.contents));
     made->host = *host;
     status = ferry_worker_start(&made->worker, "ferry-libfabric", host->pace);
     if (status != FERRY_OK) {

@@ -37,7 +37,7 @@ struct provider {
     uint64_t caps, mode;
     int mr_mode;
     size_t key_bytes, iov_limit, rma_iov_limit, most_bytes;
-    bool calls_cuda;
+    bool calls_cuda; /* and so injects nothing */
 };
 
 enum { INJECT_BYTES = 32, QUEUE_DEPTH = 48, MOST_PIECES = 4 };

@@ -132,7 +132,7 @@ static struct fi_info *describe(const struct provider *provider, uint64_t caps)
     struct fi_info *info = copy_of(NULL);
     info->caps = caps;
     info->mode = provider->mode;
-    *info->tx_attr = (struct fi_tx_attr){.inject_size = INJECT_BYTES,
+    *info->tx_attr = (struct fi_tx_attr){.inject_size = provider->calls_cuda ? 0 : INJECT_BYTES,
                                          .size = QUEUE_DEPTH,
                                          .iov_limit = provider->iov_limit,
                                          .rma_iov_limit = provider->rma_iov_limit};

@@ -93,7 +93,7 @@ static ssize_t inject(struct fid_ep *ep, const void *from, size_t bytes, fi_addr
 {
     const struct fi_msg message = {&(struct iovec){(void *)from, bytes}, NULL, 1, to, NULL, 0};
     HOLD_LOCK;
-    if (bytes > INJECT_BYTES)
+    if (bytes > INJECT_BYTES || ((struct endpoint *)ep)->domain->provider->calls_cuda)
         broken("%zu bytes are injected", bytes);
     if (is_full((struct endpoint *)ep))
         return -FI_EAGAIN;
