@@ -59,7 +59,9 @@ def test_the_library_needs_no_mpi_or_cuda_and_cannot_end_the_process():
     assert not imported & {"exit", "_exit", "abort", "__assert_fail", "signal", "raise"}
     # That one puts back the handlers which libfabric's providers replace.
     archived = run("nm", "-A", BUILD / "src/libferry.a").stdout
-    assert set(re.findall(r"(\w+)\.c\.o: +U sigaction$", archived, re.MULTILINE)) <= {"transport_libfabric_library"}
+    assert set(re.findall(r"(\w+)\.c\.o: +U sigaction$", archived, re.MULTILINE)) <= {
+        "transport_libfabric_library"
+    }
 
 
 def test_only_driver_calls_of_cuda_12_0_are_asked_for():
