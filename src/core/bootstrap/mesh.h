@@ -1,6 +1,7 @@
 /*
  * The control sockets between ranks. A socket is made when it is first needed. One thread (switchboard.c)
- * reads them all, answers requests and notices exits; callers' threads (mesh.c) dial, send and wait.
+ * reads them all, answers requests and notices exits; callers' threads dial (dialler.c), and send and wait
+ * (traffic.c).
  */
 #ifndef FERRY_CORE_BOOTSTRAP_MESH_H
 #define FERRY_CORE_BOOTSTRAP_MESH_H

@@ -1,4 +1,4 @@
-/* The mesh's control thread. Only mesh.c uses this. */
+/* The mesh's control thread. Only the mesh's own files use this. */
 #ifndef FERRY_CORE_BOOTSTRAP_SWITCHBOARD_H
 #define FERRY_CORE_BOOTSTRAP_SWITCHBOARD_H
 

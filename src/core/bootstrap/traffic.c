@@ -1,0 +1,269 @@
+/* Messages and requests on the mesh. The functions that take no lock are called with it held. */
+#include <string.h>
+
+#include "core/bootstrap/dialler.h"
+#include "core/bootstrap/switchboard.h"
+
+/* A receiver gives the sender this long to dial, and then dials itself, so that it would see an exit. */
+#define DIAL_AFTER_NS (100 * FERRY_MS)
+
+static int timed_out(int rank)
+{
+    return ferry_fail(FERRY_ERR_TIMEOUT, "rank %d did not answer before the deadline (FERRY_TIMEOUT_MS)",
+                      rank);
+}
+
+static int await_sent(struct ferry_mesh *mesh, int rank, enum ferry_message_type type, uint64_t number,
+                      uint64_t deadline)
+{
+    const struct ferry_peer *peer = &mesh->peers[rank];
+    while (peer->sent < number) {
+        int status = ferry_dialler_check(mesh, rank, type, deadline);
+        if (status != FERRY_OK)
+            return status;
+        if (ferry_expired(deadline))
+            return timed_out(rank);
+        ferry_cond_wait(&mesh->changed, &mesh->lock, deadline);
+    }
+    return FERRY_OK;
+}
+
+static void begin_call(struct ferry_mesh *mesh, struct ferry_mesh_wait *wait, bool is_listed)
+{
+    mesh->peers[wait->peer].callers++;
+    if (!is_listed)
+        return;
+    wait->since_ns = wait->since_ns != 0 ? wait->since_ns : ferry_now_ns();
+    wait->next = mesh->waits;
+    mesh->waits = wait;
+}
+
+static void end_call(struct ferry_mesh *mesh, const struct ferry_mesh_wait *wait)
+{
+    struct ferry_mesh_wait **link = &mesh->waits;
+    while (*link && *link != wait)
+        link = &(*link)->next;
+    if (*link)
+        *link = wait->next;
+    if (--mesh->peers[wait->peer].callers == 0 && mesh->peers[wait->peer].leaving)
+        pthread_cond_broadcast(&mesh->changed);
+}
+
+void ferry_mesh_list_waits(struct ferry_mesh *mesh,
+                           void (*visit)(void *context, const struct ferry_mesh_wait *wait), void *context)
+{
+    pthread_mutex_lock(&mesh->lock);
+    for (const struct ferry_mesh_wait *wait = mesh->waits; wait; wait = wait->next)
+        visit(context, wait);
+    pthread_mutex_unlock(&mesh->lock);
+}
+
+/* Takes the message, which is NULL if there was no memory for it. */
+static int deliver(struct ferry_mesh *mesh, int peer, enum ferry_message_type type,
+                   struct ferry_message *message, uint64_t deadline)
+{
+    struct ferry_mesh_wait wait = {.peer = peer, .type = type};
+    pthread_mutex_lock(&mesh->lock);
+    begin_call(mesh, &wait, type != FERRY_MESSAGE_REQUEST);
+    int status = ferry_dialler_connect(mesh, peer, type, deadline);
+    if (status != FERRY_OK) {
+        ferry_message_destroy(message);
+    } else if (message) {
+        status = await_sent(mesh, peer, type, ferry_switchboard_enqueue(mesh, peer, message), deadline);
+    } else {
+        ferry_switchboard_give_up(mesh, peer);
+        status = ferry_fail_memory("a control message");
+    }
+    end_call(mesh, &wait);
+    pthread_mutex_unlock(&mesh->lock);
+    return status;
+}
+
+int ferry_mesh_send(struct ferry_mesh *mesh, int peer, struct ferry_header header, const void *data,
+                    uint64_t deadline)
+{
+    return deliver(mesh, peer, header.type, ferry_message_create(header, data), deadline);
+}
+
+int ferry_mesh_try_send(struct ferry_mesh *mesh, int peer, struct ferry_header header, const void *data,
+                        uint64_t deadline)
+{
+    struct ferry_message *message = ferry_message_create(header, data);
+    return message ? deliver(mesh, peer, header.type, message, deadline)
+                   : ferry_fail_memory("a control message");
+}
+
+void ferry_mesh_post(struct ferry_mesh *mesh, int peer, struct ferry_header header, const void *data, int fd)
+{
+    struct ferry_message *message = ferry_message_create(header, data);
+    if (message) {
+        message->fd = fd;
+        message->weight = sizeof(*message) + header.bytes + (fd >= 0 ? FERRY_DESCRIPTOR_WEIGHT : 0);
+    } else {
+        ferry_close(&fd);
+    }
+    pthread_mutex_lock(&mesh->lock);
+    if (!mesh->peers[peer].sender)
+        ferry_message_destroy(message);
+    else if (message)
+        ferry_switchboard_enqueue(mesh, peer, message);
+    else
+        ferry_switchboard_give_up(mesh, peer);
+    pthread_mutex_unlock(&mesh->lock);
+}
+
+static struct ferry_message *find(const struct ferry_peer *peer, const struct ferry_header *wanted,
+                                  struct ferry_message **before)
+{
+    *before = NULL;
+    for (struct ferry_message *message = peer->inbox.first; message; message = message->next) {
+        if (message->header.type == wanted->type && message->header.tag == wanted->tag)
+            return message;
+        *before = message;
+    }
+    return NULL;
+}
+
+/* Rank 0 gathers in rank order, and must not sit waiting for one rank when a later one will never come. */
+static int check_later_ranks(const struct ferry_mesh *mesh, int rank, const struct ferry_header *wanted)
+{
+    int status = FERRY_OK;
+    if (wanted->type != FERRY_MESSAGE_COLLECTIVE || mesh->config.self.rank != 0 || !mesh->has_lost_a_peer)
+        return FERRY_OK;
+    for (int later = rank + 1; later < mesh->config.self.size && status == FERRY_OK; later++) {
+        struct ferry_message *before = NULL;
+        if (!find(&mesh->peers[later], wanted, &before))
+            status = ferry_dialler_check(mesh, later, wanted->type, 0);
+    }
+    return status;
+}
+
+static int await_message(struct ferry_mesh *mesh, int rank, struct ferry_header *wanted, uint64_t deadline,
+                         struct ferry_message **message)
+{
+    struct ferry_peer *peer = &mesh->peers[rank];
+    const uint64_t dial_at = ferry_deadline(DIAL_AFTER_NS);
+    struct ferry_message *before = NULL;
+    struct ferry_message *found = NULL;
+    while (!(found = find(peer, wanted, &before))) {
+        const bool may_dial = !peer->lines && peer->address.length > 0 && dial_at < deadline;
+        int status = ferry_dialler_check(mesh, rank, wanted->type, deadline);
+        if (status == FERRY_OK && ferry_expired(deadline))
+            status = timed_out(rank);
+        if (status == FERRY_OK)
+            status = check_later_ranks(mesh, rank, wanted);
+        if (status == FERRY_OK && may_dial && ferry_expired(dial_at))
+            status = ferry_dialler_connect(mesh, rank, wanted->type, deadline);
+        else if (status == FERRY_OK)
+            ferry_cond_wait(&mesh->changed, &mesh->lock, may_dial ? dial_at : deadline);
+        if (status != FERRY_OK && !find(peer, wanted, &before))
+            return status;
+    }
+    const size_t capacity = wanted->bytes;
+    wanted->bytes = found->header.bytes;
+    if (wanted->bytes > capacity)
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "the message from rank %d has %zu bytes, and the capacity is %zu", rank,
+                          (size_t)wanted->bytes, capacity);
+    *message = ferry_message_queue_take(&peer->inbox, before);
+    return FERRY_OK;
+}
+
+int ferry_mesh_receive(struct ferry_mesh *mesh, int peer, struct ferry_header *wanted, uint64_t deadline,
+                       struct ferry_message **message)
+{
+    return ferry_mesh_receive_since(mesh, peer, wanted, 0, deadline, message);
+}
+
+int ferry_mesh_receive_since(struct ferry_mesh *mesh, int peer, struct ferry_header *wanted,
+                             uint64_t since_ns, uint64_t deadline, struct ferry_message **message)
+{
+    struct ferry_mesh_wait wait = {.peer = peer, .type = wanted->type, .since_ns = since_ns};
+    pthread_mutex_lock(&mesh->lock);
+    begin_call(mesh, &wait, wanted->type != FERRY_MESSAGE_REPLY);
+    int status = await_message(mesh, peer, wanted, deadline, message);
+    end_call(mesh, &wait);
+    pthread_mutex_unlock(&mesh->lock);
+    return status;
+}
+
+uint64_t ferry_mesh_first_arrival(struct ferry_mesh *mesh, const struct ferry_header *wanted)
+{
+    uint64_t first = ferry_now_ns();
+    pthread_mutex_lock(&mesh->lock);
+    for (int rank = 0; rank < mesh->config.self.size; rank++) {
+        struct ferry_message *before = NULL;
+        const struct ferry_message *message = find(&mesh->peers[rank], wanted, &before);
+        if (message && message->arrived_ns < first)
+            first = message->arrived_ns;
+    }
+    pthread_mutex_unlock(&mesh->lock);
+    return first;
+}
+
+static int open_reply(struct ferry_message *reply, const struct ferry_request *request)
+{
+    if (reply->header.code != FERRY_OK)
+        return ferry_fail(reply->header.code, "%s", reply->data);
+    if (reply->header.bytes > request->reply_bytes ||
+        (reply->header.bytes < request->reply_bytes && !request->reply_may_be_shorter))
+        return ferry_fail(FERRY_ERR_DENIED, "the reply from rank %d is malformed", reply->peer);
+    if (request->reply_bytes > 0)
+        memcpy(request->reply, reply->data, reply->header.bytes);
+    if (request->reply_fd) {
+        *request->reply_fd = reply->fd;
+        reply->fd = -1;
+    }
+    return FERRY_OK;
+}
+
+/* The reply may have come just after the wait for it has ended. */
+static void withdraw_question(struct ferry_mesh *mesh, const struct ferry_question *question)
+{
+    struct ferry_peer *peer = &mesh->peers[question->peer];
+    struct ferry_question **link = &mesh->questions;
+    struct ferry_message *before = NULL;
+    while (*link != question)
+        link = &(*link)->next;
+    *link = question->next;
+    if (find(peer, &(struct ferry_header){.type = FERRY_MESSAGE_REPLY, .tag = question->tag}, &before))
+        ferry_message_destroy(ferry_message_queue_take(&peer->inbox, before));
+}
+
+static int ask(struct ferry_mesh *mesh, int peer, const struct ferry_request *request, uint64_t deadline,
+               bool is_listed)
+{
+    struct ferry_mesh_wait wait = {.peer = peer, .type = FERRY_MESSAGE_REQUEST};
+    pthread_mutex_lock(&mesh->lock);
+    const uint64_t tag = ++mesh->last_request;
+    struct ferry_question question = {peer, tag, false, mesh->questions};
+    mesh->questions = &question;
+    begin_call(mesh, &wait, is_listed);
+    pthread_mutex_unlock(&mesh->lock);
+    struct ferry_header asked = {FERRY_MESSAGE_REQUEST, request->kind, tag, request->bytes};
+    struct ferry_header wanted = {FERRY_MESSAGE_REPLY, 0, tag, FERRY_MAX_REPLY};
+    struct ferry_message *reply = NULL;
+    int status = ferry_mesh_try_send(mesh, peer, asked, request->data, deadline);
+    if (status == FERRY_OK)
+        status = ferry_mesh_receive(mesh, peer, &wanted, deadline, &reply);
+    if (status == FERRY_OK)
+        status = open_reply(reply, request);
+    ferry_message_destroy(reply);
+    pthread_mutex_lock(&mesh->lock);
+    withdraw_question(mesh, &question);
+    end_call(mesh, &wait);
+    pthread_mutex_unlock(&mesh->lock);
+    return status;
+}
+
+int ferry_mesh_request(struct ferry_mesh *mesh, int peer, const struct ferry_request *request,
+                       uint64_t deadline)
+{
+    return ask(mesh, peer, request, deadline, true);
+}
+
+int ferry_mesh_inquire(struct ferry_mesh *mesh, int peer, const struct ferry_request *request,
+                       uint64_t deadline)
+{
+    return ask(mesh, peer, request, deadline, false);
+}
