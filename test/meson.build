@@ -3,7 +3,9 @@ checks = declare_dependency(
   link_with: static_library('checks', 'support/check.c', include_directories: [public_headers, project_headers]),
 )
 plain_main = files('support/main.c')
-nic_support = files('support/nic.c')
+double_support = files('support/broken.c')
+nic_support = double_support + files('support/nic.c')
+python_tests = {'BUILD_FOLDER': meson.project_build_root(), 'PYTHONPATH': meson.current_source_dir() / 'tools'}
 
 # A sanitizer's build takes only a few of the set-ups. TSan cannot see an order that goes through another process,
 # nor follow UCX, which patches mmap().

@@ -1,5 +1,4 @@
 /* Colls that come and go, and that live side by side. */
-#include <dirent.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
@@ -7,29 +6,6 @@
 #include "test/collective/sweeps.h"
 
 enum { CYCLES = 12 };
-
-static int count_descriptors(void)
-{
-    int count = 0;
-    DIR *folder = opendir("/proc/self/fd");
-    CHECK(folder);
-    while (readdir(folder))
-        count++;
-    closedir(folder);
-    return count;
-}
-
-static int count_shared_mappings(void)
-{
-    int count = 0;
-    char line[1024];
-    FILE *maps = fopen("/proc/self/maps", "re");
-    CHECK(maps);
-    while (fgets(line, sizeof(line), maps))
-        count += strstr(line, " rw-s ") != NULL;
-    fclose(maps);
-    return count;
-}
 
 /* A leak would grow with every cycle, and what the library's threads have yet to close does not. */
 static void come_and_go(const struct rank *rank, int island_size)
@@ -39,14 +15,14 @@ static void come_and_go(const struct rank *rank, int island_size)
     int mappings = 0;
     for (int cycle = -2; cycle < CYCLES; cycle++) {
         if (cycle == 0) {
-            descriptors = count_descriptors();
-            mappings = count_shared_mappings();
+            descriptors = test_count_descriptors();
+            mappings = test_count_shared_mappings();
         }
         rig_renew(&rig);
         try_one(&rig, laid_out((struct trial){.type = FERRY_I32, .count = cycle % 2 ? 13 : 30011}, 0));
     }
-    CHECK(count_descriptors() < descriptors + CYCLES);
-    CHECK(count_shared_mappings() < mappings + CYCLES);
+    CHECK(test_count_descriptors() < descriptors + CYCLES);
+    CHECK(test_count_shared_mappings() < mappings + CYCLES);
     rig_close(&rig);
 }
 

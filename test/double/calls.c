@@ -1,7 +1,6 @@
 /* Finding, counting and failing calls. */
 #include "test/double/calls.h"
 
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,25 +15,6 @@ unsigned long outstanding;
 struct call imports_by_fd = {.name = "import fd"};
 struct call imports_by_fabric = {.name = "import fabric", .next = &imports_by_fd};
 static struct call *calls = &imports_by_fabric;
-
-void broken(const char *format, ...)
-{
-    char rule[400];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(rule, sizeof(rule), format, arguments);
-    va_end(arguments);
-    fprintf(stderr, "CUDA double: %s\n", rule);
-    abort();
-}
-
-void *make(size_t bytes)
-{
-    void *memory = calloc(1, bytes);
-    if (!memory)
-        broken("out of host memory");
-    return memory;
-}
 
 void call_offer(struct call *call)
 {

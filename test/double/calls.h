@@ -1,4 +1,7 @@
-/* How the double's calls are defined, and the machine that they run on. */
+/*
+ * How the double's calls are defined, and the machine that they run on. What a handle points to is never
+ * freed, so that a use after its end can be told.
+ */
 #ifndef FERRY_TEST_DOUBLE_CALLS_H
 #define FERRY_TEST_DOUBLE_CALLS_H
 
@@ -8,14 +11,11 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "test/support/broken.h"
+
 /* One lock guards everything. Calls hold it, and so does a stream while it runs an operation. */
 extern pthread_mutex_t lock;
 extern unsigned long outstanding;
-
-__attribute__((noreturn, format(printf, 1, 2))) void broken(const char *format, ...);
-
-/* Zeroed. What a handle points to is never freed, so that a use after its end can be told. */
-void *make(size_t bytes);
 
 enum need { NEEDS_NOTHING, NEEDS_INIT, NEEDS_CONTEXT };
 

@@ -21,6 +21,7 @@ double_driver = shared_library(
   'streams.c',
   'touch.c',
   'vmm.c',
+  double_support,
   c_args: double_arguments,
   include_directories: double_headers,
   implicit_include_directories: false,

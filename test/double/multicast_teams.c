@@ -1,5 +1,4 @@
 /* Setting up multicast, and ending it. The program is linked so that each process can make up its node. */
-#include <dirent.h>
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -84,23 +83,12 @@ TEST_RANKS(a_step_that_fails_on_one_rank_makes_all_fall_back, 3)
     try_team(rank, BYTES, NULL, NULL);
 }
 
-static int count_descriptors(void)
-{
-    int count = 0;
-    DIR *folder = opendir("/proc/self/fd");
-    CHECK(folder);
-    while (readdir(folder))
-        count++;
-    closedir(folder);
-    return count;
-}
-
 TEST_RANKS(two_hundred_teams_leave_nothing_behind, 2)
 {
     try_team(rank, BYTES, NULL, NULL);
     barrier(rank);
     const unsigned long before = double_outstanding();
-    const int descriptors = count_descriptors();
+    const int descriptors = test_count_descriptors();
     for (int i = 0; i < 200; i++) {
         ferry_team *team = make_for_kernels(rank, BYTES, NULL);
         CHECK(team_info(team).multicast);
@@ -108,7 +96,7 @@ TEST_RANKS(two_hundred_teams_leave_nothing_behind, 2)
     }
     barrier(rank);
     CHECK_EQUAL(double_outstanding(), before);
-    CHECK_EQUAL(count_descriptors(), descriptors);
+    CHECK_EQUAL(test_count_descriptors(), descriptors);
     CHECK_EQUAL(double_count("cuMulticastUnbind"), 2 * 201);
 }
 

@@ -1,6 +1,5 @@
 #include "test/faults/ledger.h"
 
-#include <dirent.h>
 #include <stdatomic.h>
 
 #include "test/faults/libraries.h"
@@ -17,17 +16,6 @@ void ledger_add(enum holding holding, long amount)
     ledger[holding] += amount;
 }
 
-static long count_descriptors(void)
-{
-    long count = 0;
-    DIR *folder = opendir("/proc/self/fd");
-    CHECK(folder);
-    while (readdir(folder))
-        count++;
-    closedir(folder);
-    return count;
-}
-
 struct census census_take(void)
 {
     struct census census;
@@ -35,7 +23,7 @@ struct census census_take(void)
         test_sleep_ms(1);
     for (int holding = 0; holding < HOLDINGS; holding++)
         census.of[holding] = ledger[holding];
-    census.of[DESCRIPTORS] = count_descriptors();
+    census.of[DESCRIPTORS] = test_count_descriptors();
     census.of[CUDA_OBJECTS] = cuda_objects();
     census.of[VERBS_OBJECTS] = verbs_objects();
     census.of[LIBFABRIC_OBJECTS] = libfabric_objects();

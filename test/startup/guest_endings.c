@@ -1,5 +1,4 @@
 /* How a peer from outside the communicator goes: dropped, dropping, aborted or killed. */
-#include <dirent.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <signal.h>
@@ -221,18 +220,8 @@ struct holdings {
 
 static struct holdings take_stock(void)
 {
-    struct holdings held = {.heap_bytes = mallinfo2().uordblks + mallinfo2().hblkhd};
-    char line[512];
-    DIR *directory = opendir("/proc/self/fd");
-    FILE *maps = fopen("/proc/self/maps", "re");
-    CHECK(directory && maps);
-    while (readdir(directory))
-        held.descriptors++;
-    while (fgets(line, sizeof(line), maps))
-        held.shared_mappings += strstr(line, " rw-s ") != NULL;
-    closedir(directory);
-    fclose(maps);
-    return held;
+    const size_t heap_bytes = mallinfo2().uordblks + mallinfo2().hblkhd;
+    return (struct holdings){test_count_descriptors(), test_count_shared_mappings(), heap_bytes};
 }
 
 TEST(peers_that_leave_or_are_killed_leave_nothing_behind)

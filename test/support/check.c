@@ -1,5 +1,6 @@
 #include "test/support/check.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <signal.h>
@@ -147,4 +148,27 @@ int test_run_all(int filter_count, char **filters)
     }
     printf("1..%d\n", number);
     return failures > 0 || number == 0;
+}
+
+int test_count_descriptors(void)
+{
+    int count = 0;
+    DIR *folder = opendir("/proc/self/fd");
+    CHECK(folder);
+    while (readdir(folder))
+        count++;
+    closedir(folder);
+    return count;
+}
+
+int test_count_shared_mappings(void)
+{
+    int count = 0;
+    char line[1024];
+    FILE *maps = fopen("/proc/self/maps", "re");
+    CHECK(maps);
+    while (fgets(line, sizeof(line), maps))
+        count += strstr(line, " rw-s ") != NULL;
+    fclose(maps);
+    return count;
 }

@@ -63,4 +63,8 @@ int test_wait(pid_t child);
 void test_sleep_ms(unsigned ms);
 uint64_t test_now_ms(void);
 
+/* What this process holds. */
+int test_count_descriptors(void);
+int test_count_shared_mappings(void);
+
 #endif

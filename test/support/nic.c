@@ -1,33 +1,11 @@
 #include "test/support/nic.h"
 
 #include <dlfcn.h>
-#include <stdarg.h>
 #include <stdbool.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-void broken(const char *format, ...)
-{
-    char rule[400];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(rule, sizeof(rule), format, arguments);
-    va_end(arguments);
-    fprintf(stderr, "NIC double: %s\n", rule);
-    abort();
-}
-
-void *make(size_t bytes)
-{
-    void *memory = calloc(1, bytes);
-    if (!memory)
-        broken("out of host memory");
-    return memory;
-}
-
-/* ---- GPU memory is moved by whichever CUDA driver the process has loaded. That needs no CUDA header. ----
- */
+/* GPU memory is moved by whichever CUDA driver the process has loaded. That needs no CUDA header. */
 
 enum { MOST_GPUS = 16, BOUNCE_BYTES = 1 << 20, SHORT_COPY = 4096 };
 
