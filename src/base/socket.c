@@ -42,10 +42,7 @@ static void enable(int fd, int level, int option)
     setsockopt(fd, level, option, &on, sizeof(on));
 }
 
-/*
- * The peer's kernel answers the probes, so a stopped process stays alive. TCP_USER_TIMEOUT would also bound
- * the wait for unacknowledged data, but it hangs up on a stopped process whose buffer is full.
- */
+/* The peer's kernel answers the probes, so a stopped process stays alive. */
 void ferry_socket_keep_alive(int fd, uint64_t silence_ns)
 {
     enum { MOST_S = 32767, PROBES = 5 };
@@ -60,6 +57,17 @@ void ferry_socket_keep_alive(int fd, uint64_t silence_ns)
     setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &(int){idle_s / probes}, sizeof(int));
     setsockopt(fd, IPPROTO_TCP, TCP_KEEPCNT, &probes, sizeof(int));
     enable(fd, SOL_SOCKET, SO_KEEPALIVE);
+}
+
+/* TCP_USER_TIMEOUT would do this, but it also hangs up on a stopped process whose buffer is full. */
+bool ferry_socket_is_unanswered(int fd, uint64_t silence_ns)
+{
+    enum { TRIES = 2 };
+    struct tcp_info info;
+    socklen_t bytes = sizeof(info);
+    return getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &bytes) == 0 &&
+           (info.tcpi_retransmits >= TRIES || info.tcpi_probes >= TRIES) &&
+           info.tcpi_last_ack_recv * FERRY_MS >= silence_ns;
 }
 
 static int await_socket(int fd, short events, uint64_t deadline)

@@ -50,6 +50,9 @@ int ferry_socket_connect(const struct ferry_address *address, uint64_t deadline,
 /* Has the kernel hang up once the other node has been silent for about that long, and at most 18 hours. */
 void ferry_socket_keep_alive(int fd, uint64_t silence_ns);
 
+/* The kernel does that only for an idle socket. This tells the same of one that has something to send. */
+bool ferry_socket_is_unanswered(int fd, uint64_t silence_ns);
+
 /* Both return the bytes moved, FERRY_AGAIN or FERRY_ERR_PEER_GONE. -1 stands for no descriptor. */
 ssize_t ferry_socket_send(int fd, const void *data, size_t bytes, int passed_fd);
 ssize_t ferry_socket_receive(int fd, void *data, size_t bytes, int *passed_fd);

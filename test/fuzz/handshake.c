@@ -82,8 +82,10 @@ static bool visit(struct input *input, int fd, unsigned as)
 
 static void call_a_listener(struct input *input, unsigned as)
 {
-    struct ferry_mesh_config config = {
-        .self = {0, SIZE, key}, .listeners = {-1, -1}, .secret = listeners_secret};
+    struct ferry_mesh_config config = {.self = {0, SIZE, key},
+                                       .keepalive_ns = FERRY_FOREVER,
+                                       .listeners = {-1, -1},
+                                       .secret = listeners_secret};
     struct ferry_address address = ferry_address_local(ferry_process_token());
     struct ferry_mesh *mesh = NULL;
     int fd = -1;

@@ -194,3 +194,28 @@ TEST(with_no_deadline_a_stopped_rank_is_waited_for_and_a_vanished_node_is_not)
     set_number("FERRY_KEEPALIVE_MS", KEEPALIVE_MS);
     nodes_run(3, stop_and_then_vanish);
 }
+
+/* The kernel sends no keepalive probes behind a message that is unacknowledged, such as a hang report's. */
+static void vanish_with_messages_under_way(int rank)
+{
+    nodes_enter(rank);
+    ferry_comm *comm = job_join(rank);
+    CHECK_OK(ferry_barrier(comm));
+    job_sync();
+    if (rank == 1)
+        nodes_set_link("wire1", false);
+    job_sync();
+    const uint64_t began = test_now_ms();
+    const int sent = ferry_send(comm, 1 - rank, 0, "lost", 4);
+    CHECK(sent == FERRY_OK || sent == FERRY_ERR_PEER_GONE);
+    CHECK_STATUS(ferry_recv(comm, 1 - rank, 1, NULL, 0, NULL), FERRY_ERR_PEER_GONE);
+    CHECK(test_now_ms() - began < 10 * KEEPALIVE_MS);
+    CHECK_OK(ferry_comm_destroy(comm));
+}
+
+TEST(nor_is_a_vanished_node_to_which_a_message_is_under_way)
+{
+    setenv("FERRY_TIMEOUT_MS", "never", 1);
+    set_number("FERRY_KEEPALIVE_MS", KEEPALIVE_MS);
+    nodes_run(2, vanish_with_messages_under_way);
+}

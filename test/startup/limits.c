@@ -24,8 +24,10 @@ static int serve(void *unused, const struct ferry_message *request, struct ferry
 
 static void begin(void)
 {
-    struct ferry_mesh_config config = {
-        .self = {0, 2, {{1, 2}}}, .listeners = {-1, -1}, .service.serve = serve};
+    struct ferry_mesh_config config = {.self = {0, 2, {{1, 2}}},
+                                       .keepalive_ns = FERRY_FOREVER,
+                                       .listeners = {-1, -1},
+                                       .service.serve = serve};
     struct ferry_address address = ferry_address_local(ferry_process_token());
     CHECK_OK(ferry_socket_listen(&address, &config.listeners[0]));
     CHECK_OK(ferry_mesh_create(&config, &mesh));

@@ -447,16 +447,28 @@ static void hang_up(struct switchboard *board)
     ferry_message_queue_clear(&board->requests);
 }
 
+/* Their lines are then read to the end, like any that has closed. Returns when to look again. */
+static uint64_t cut_off_silent_nodes(const struct ferry_mesh *mesh)
+{
+    const uint64_t silence_ns = mesh->config.keepalive_ns;
+    for (const struct ferry_line *line = mesh->lines; line; line = line->next)
+        if (ferry_socket_is_unanswered(line->wire.fd, silence_ns))
+            shutdown(line->wire.fd, SHUT_RDWR);
+    return ferry_deadline(silence_ns / 8);
+}
+
 static void *run(void *argument)
 {
     struct switchboard board = {.mesh = argument};
     struct ferry_mesh *mesh = board.mesh;
     int *listeners = mesh->config.listeners;
+    uint64_t next_look = ferry_deadline(mesh->config.keepalive_ns);
     for (bool closed = false; !closed;) {
         struct epoll_event events[EVENTS];
         bool rings[2] = {false, false};
         bool starved = false;
-        int count = epoll_wait(mesh->epoll_fd, events, EVENTS, board.requests.first ? 1 : -1);
+        int count =
+            epoll_wait(mesh->epoll_fd, events, EVENTS, board.requests.first ? 1 : ferry_ms_until(next_look));
         for (int i = 0; i < count; i++) {
             void *what = events[i].data.ptr;
             if (what == &listeners[0] || what == &listeners[1])
@@ -474,6 +486,8 @@ static void *run(void *argument)
             starved |= rings[i] && !admit(&board, listeners[i]);
         if (mesh->evictions > 0)
             evict_guests(&board);
+        if (ferry_expired(next_look))
+            next_look = cut_off_silent_nodes(mesh);
         closed = mesh->closed;
         if (closed)
             hang_up(&board);
