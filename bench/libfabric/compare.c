@@ -105,8 +105,9 @@ static void measure(uint64_t bytes)
         for (int i = 0; i < 2; i++)
             writes[way].count = slots + (uint64_t)(run(way, writes[way]) * ROUND_NS / 1e9);
     }
-    for (int round = 0; round < WAYS * ROUNDS; round++)
-        rates[round % WAYS][round / WAYS] = run(round % WAYS, writes[round % WAYS]);
+    for (int round = 0; round < ROUNDS; round++)
+        for (enum way way = 0; way < WAYS; way++)
+            rates[way][round] = run(way, writes[way]);
     for (enum way way = 0; way < WAYS; way++)
         qsort(rates[way], ROUNDS, sizeof(double), compare);
     const double ours = rates[FERRY][ROUNDS / 2], floor = rates[BARE][ROUNDS / 2];

@@ -192,7 +192,8 @@ static void exit_midway(struct rank *rank)
         _exit(status != FERRY_OK);
     while (status == FERRY_OK)
         status = take_steps(rank, channel, steps, 3);
-    CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_PEER_GONE, "rank 1 has exited");
+    /* A network may notice before the control socket does, and has words of its own. */
+    CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_PEER_GONE, "rank 1 ");
     CHECK_OK(ferry_comm_destroy(rank->comm));
     rank->comm = NULL;
 }

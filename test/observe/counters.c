@@ -66,7 +66,10 @@ static void withhold(struct rank *rank)
     const struct buffer data = share_data(rank, 2000);
     unruly_set_mood(link, UNRULY_WITHHOLD);
     CHECK_OK(DO(channel, PUT_SIGNAL, data.ref, data.ref, 1000, 0, 100));
-    CHECK_STATUS(DO(channel, FLUSH, .timeout_ms = 200), FERRY_ERR_TIMEOUT);
+    const ferry_port port = ferry_channel_port(channel);
+    ferry_ticket ticket = {0};
+    CHECK_OK(ferry_flush_begin(&port, &ticket));
+    CHECK_STATUS(ferry_ticket_wait_within(&port, ticket, 200000000), FERRY_ERR_TIMEOUT);
     while (count(channel).posted.tickets == 0)
         test_sleep_ms(1);
     CHECK_AMOUNTS(count(channel).posted, 1, 100, 1);
@@ -83,6 +86,8 @@ TEST(a_channel_tells_posted_from_carried_completed_and_dropped)
 {
     if (strcmp(suite.transport, "unruly") != 0)
         test_skip("only the unruly transport withholds completions");
+    if (suite.gpu_posts)
+        test_skip("the host begins the flush");
     run_ranks(1, NULL, withhold);
 }
 

@@ -25,6 +25,8 @@ MPI_SETTINGS = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_oob_tcp_if_include": "lo",
 }
+# ferry-info tries every provider of libfabric, and `net` of 1.17 leaks where LeakSanitizer sees it.
+PROVIDER = {"FI_PROVIDER": "^net"}
 
 
 class Skip(Exception):
@@ -32,7 +34,7 @@ class Skip(Exception):
 
 
 def run(*command: str | Path, status: int = 0, **variables: str) -> subprocess.CompletedProcess[str]:
-    environment = {**os.environ, **MPI_SETTINGS, "FERRY_TIMEOUT_MS": "60000", **variables}
+    environment = {**PROVIDER, **os.environ, **MPI_SETTINGS, "FERRY_TIMEOUT_MS": "60000", **variables}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert done.returncode == status, f"{command} ended with {done.returncode}:\n{done.stdout}{done.stderr}"
     return done

@@ -107,7 +107,7 @@ static int ask(const char *provider, enum need need, struct fi_info **offers)
         code = ferry_fi.getinfo(ferry_fi.api, NULL, NULL, 0, hints, offers);
     hints->fabric_attr->prov_name = NULL;
     ferry_fi.freeinfo(hints);
-    return code;
+    return code == 0 && !*offers ? -FI_ENODATA : code;
 }
 
 static int explain_lack(const char *provider, enum need unmet)

@@ -19,16 +19,17 @@
 
 extern struct fabric_counts counts;
 
-pthread_mutex_t *take_lock(void);
-void drop_lock(pthread_mutex_t **lock);
-#define HOLD_LOCK __attribute__((cleanup(drop_lock), unused)) pthread_mutex_t *held = take_lock()
+int take_lock(void);
+void drop_lock(const int *holding);
+#define HOLD_LOCK __attribute__((cleanup(drop_lock), unused)) const int holding = take_lock()
 
 int trouble_with(const char *call);
 
-#define BEGIN(call)                                 \
-    HOLD_LOCK;                                      \
-    for (int code = trouble_with(call); code != 0;) \
-    return code
+#define BEGIN(call)                         \
+    HOLD_LOCK;                              \
+    const int trouble = trouble_with(call); \
+    if (trouble != 0)                       \
+    return trouble
 
 /* ---- providers.c ---- */
 

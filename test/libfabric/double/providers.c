@@ -23,15 +23,15 @@ struct fabric_counts counts;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static int (*ask_for_trouble)(const char *call);
 
-pthread_mutex_t *take_lock(void)
+int take_lock(void)
 {
-    pthread_mutex_lock(&lock);
-    return &lock;
+    return pthread_mutex_lock(&lock);
 }
 
-void drop_lock(pthread_mutex_t **held)
+void drop_lock(const int *holding)
 {
-    pthread_mutex_unlock(*held);
+    (void)holding;
+    pthread_mutex_unlock(&lock);
 }
 
 struct fabric_counts fabric_double_counts(void)
