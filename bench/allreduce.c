@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "bench/batches.h"
+#include "bench/progress.h"
 #include "bench/reducer.h"
 
 _Static_assert((int)MOST_BATCHES < (int)STREAM_MARKS, "a mark stands before and behind each batch");
@@ -108,6 +109,7 @@ static void measure(struct reducer *reducer, uint64_t bytes)
 /* A sweep may end early, but a size that was asked for by name must fit. */
 static bool measure_if_it_fits(struct reducer *reducer, uint64_t bytes, bool must_fit)
 {
+    progress_advance();
     if (!reducer_take_buffer(reducer, bytes)) {
         if (must_fit)
             bench_fail(reducer->bench, "there is no room for %" PRIu64 " bytes on every rank", bytes);
@@ -128,6 +130,8 @@ void bench_allreduce(struct bench *bench)
     reducer_describe(&reducer, title, sizeof(title));
     report_title(bench, title,
                  "      bytes     algorithm  blocks    time (us)   alg GB/s   bus GB/s    host (us)  wrong");
+    progress_expect(bench, flags->size_count > 0 ? flags->size_count
+                                                 : sizes_in_sweep(flags->min_bytes, flags->max_bytes));
     for (unsigned i = 0; i < flags->size_count; i++)
         measure_if_it_fits(&reducer, flags->sizes[i], true);
     for (uint64_t bytes = flags->min_bytes; flags->size_count == 0 && bytes <= flags->max_bytes; bytes *= 2)

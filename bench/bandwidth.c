@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "bench/progress.h"
 #include "bench/report.h"
 #include "bench/streams.h"
 
@@ -26,6 +27,11 @@ static bool goes_to_all(enum bandwidth_pattern pattern)
 static bool is_matrix(enum bandwidth_pattern pattern)
 {
     return !goes_to_all(pattern) && pattern != PATTERN_ALL_TO_ONE;
+}
+
+static int rows_of(const struct bench *bench, enum bandwidth_pattern pattern)
+{
+    return is_matrix(pattern) ? bench->size : 1;
 }
 
 static struct cell cell_at(const struct bench *bench, enum bandwidth_pattern pattern, int row, int column)
@@ -111,6 +117,7 @@ static void print_row(const struct cell *cell, const struct rates *rates)
     const char *const labels[METRIC_COUNT] = {row, "sum", "first"};
     if (is_matrix(cell->pattern))
         snprintf(row, sizeof(row), "%d", cell->from);
+    progress_erase();
     for (int metric = 0; metric < (cell_arrivals(cell) > 1 ? METRIC_COUNT : 1); metric++) {
         printf("%*s", COLUMN_WIDTH, labels[metric]);
         for (int column = 0; column < cell->ranks; column++)
@@ -126,9 +133,10 @@ static void measure_table(struct streams *streams, enum bandwidth_pattern patter
     struct rates *rates = harness_alloc((size_t)bench->size, sizeof(*rates));
     streams->arguments.bytes = bytes;
     print_heading(streams, pattern, bytes);
-    for (int row = 0; row < (is_matrix(pattern) ? bench->size : 1); row++) {
+    for (int row = 0; row < rows_of(bench, pattern); row++) {
         for (int column = 0; column < bench->size; column++) {
             streams->arguments.cell = cell_at(bench, pattern, row, column);
+            progress_advance();
             rates[column] = measure(streams);
             write_record(streams, &rates[column]);
         }
@@ -138,12 +146,8 @@ static void measure_table(struct streams *streams, enum bandwidth_pattern patter
     free(rates);
 }
 
-static void sweep(struct bench *bench, enum bandwidth_pattern pattern)
+static void sweep(struct bench *bench, enum bandwidth_pattern pattern, uint64_t least, uint64_t most)
 {
-    const struct flags *flags = &bench->flags;
-    const uint64_t usual = bench_data_is_on_gpu(bench) ? GPU_BYTES : HOST_BYTES;
-    const uint64_t least = flags->min_bytes > 0 ? flags->min_bytes : usual;
-    const uint64_t most = flags->max_bytes > 0 ? flags->max_bytes : usual;
     const struct cell first = cell_at(bench, pattern, 0, 0);
     struct streams streams = streams_open(bench, &first, most);
     for (uint64_t bytes = least; bytes <= most; bytes *= 2)
@@ -154,7 +158,15 @@ static void sweep(struct bench *bench, enum bandwidth_pattern pattern)
 void bench_bandwidth(struct bench *bench)
 {
     const struct flags *flags = &bench->flags;
-    for (enum bandwidth_pattern pattern = PATTERN_WRITE; pattern <= PATTERN_MULTICAST; pattern++)
-        if (!flags->one_pattern || pattern == flags->pattern)
-            sweep(bench, pattern);
+    const enum bandwidth_pattern first = flags->one_pattern ? flags->pattern : PATTERN_WRITE;
+    const enum bandwidth_pattern last = flags->one_pattern ? flags->pattern : PATTERN_MULTICAST;
+    const uint64_t usual = bench_data_is_on_gpu(bench) ? GPU_BYTES : HOST_BYTES;
+    const uint64_t least = flags->min_bytes > 0 ? flags->min_bytes : usual;
+    const uint64_t most = flags->max_bytes > 0 ? flags->max_bytes : usual;
+    uint64_t rows = 0;
+    for (enum bandwidth_pattern pattern = first; pattern <= last; pattern++)
+        rows += (uint64_t)rows_of(bench, pattern);
+    progress_expect(bench, sizes_in_sweep(least, most) * rows * (uint64_t)bench->size);
+    for (enum bandwidth_pattern pattern = first; pattern <= last; pattern++)
+        sweep(bench, pattern, least, most);
 }

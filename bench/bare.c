@@ -3,6 +3,7 @@
 
 #include <inttypes.h>
 
+#include "bench/progress.h"
 #include "bench/report.h"
 
 enum { USUAL_BYTES = 64 << 20 };
@@ -26,6 +27,7 @@ static void copy_row(struct bench *bench, const struct bare_route *route, uint64
 {
     const bool works = bench->rank == 0 && (bench->self.gpu >= 0 || !bare_needs_gpu(route));
     struct record record = {.config = ""};
+    progress_advance();
     if (works) {
         const double rate = bare_copies_gb_per_sec(bench, route, bytes);
         record_config(&record, "\"kind\":\"%s\",\"bytes\":%" PRIu64, route->name, bytes);
@@ -54,11 +56,13 @@ void bench_bare(struct bench *bench)
     const struct flags *flags = &bench->flags;
     const uint64_t least = flags->min_bytes > 0 ? flags->min_bytes : USUAL_BYTES;
     const uint64_t most = flags->max_bytes > 0 ? flags->max_bytes : USUAL_BYTES;
+    const size_t route_count = sizeof(routes) / sizeof(routes[0]);
     snprintf(bench->transport, sizeof(bench->transport), "none");
     report_title(bench, "bare: copies with no Ferry in the path",
                  "     bytes  kind                GB/s   p50 (us)   p99 (us)");
+    progress_expect(bench, sizes_in_sweep(least, most) * route_count);
     for (uint64_t bytes = least; bytes <= most; bytes *= 2)
-        for (size_t i = 0; i < sizeof(routes) / sizeof(routes[0]); i++)
+        for (size_t i = 0; i < route_count; i++)
             copy_row(bench, &routes[i], bytes);
     flag_row(bench);
 }

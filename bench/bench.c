@@ -5,6 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "bench/progress.h"
+
 enum { MOST_ITERS = 50000000 };
 
 void bench_fail(const struct bench *bench, const char *format, ...)
@@ -14,6 +16,7 @@ void bench_fail(const struct bench *bench, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(text, sizeof(text), format, arguments);
     va_end(arguments);
+    progress_erase();
     fflush(stdout);
     if (bench->comm)
         fprintf(stderr, "ferry-bench: rank %d: %s\n", bench->rank, text);

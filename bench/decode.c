@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "base/text.h"
+#include "bench/progress.h"
 #include "bench/reducer.h"
 
 enum { TOKEN_BYTES = 14336 * 2, PROMPT_TOKENS = 32, LATER_TOKENS = 31, CALLS_FOR_A_PASS = 140 };
@@ -157,8 +158,11 @@ void bench_decode(struct bench *bench)
     struct times total = {0, 0};
     prepare(&decode, bench);
     print_title(&decode);
+    progress_expect(bench, 1 + rounds);
+    progress_advance();
     run_round(&decode);
     for (uint64_t round = 1; round <= rounds; round++) {
+        progress_advance();
         const struct times times = run_round(&decode);
         total.host_ns += times.host_ns;
         total.full_ns += times.full_ns;

@@ -5,6 +5,7 @@
 #include "base/settings.h"
 #include "bench/host.h"
 #include "bench/kernels.h"
+#include "bench/progress.h"
 #include "bench/report.h"
 #include "bench/round_trips.h"
 #include "proxy/ring.h"
@@ -108,8 +109,10 @@ void bench_fifo(struct bench *bench)
                  " blocks  threads   M triggers/s checked   bare round trip (us)");
     const double floor_us = floor_round_trip_us(bench);
     create_ring(bench, &drain.ring);
+    progress_expect(bench, flags->parallel_count);
     for (unsigned i = 0; i < flags->parallel_count; i++) {
         struct record record = {.config = ""};
+        progress_advance();
         drain.shape = (struct shape){bench->on_gpu, (unsigned)flags->blocks, (unsigned)flags->parallel[i]};
         drain.workers = flags->blocks * flags->parallel[i];
         const uint64_t took_ns = run_ring(&drain, bench_calibrate(bench, run_ring, &drain, TARGET_NS));

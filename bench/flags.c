@@ -10,73 +10,10 @@
 
 #include "base/text.h"
 
-static const char help[] =
-    "Usage: [mpirun -np N] ferry-bench TEST [options]\n"
-    "\n"
-    "Tests\n"
-    "  signal    signals delivered between the first ranks of equal groups\n"
-    "  fifo      the ring alone, beside the bare round trip to the host\n"
-    "  latency   post to seen, as half a ping-pong between ranks 0 and 1\n"
-    "  put       copies between ranks 0 and 1, posted by many threads and flushed\n"
-    "  bandwidth copies between every pair of ranks, and between each rank and all others\n"
-    "  allreduce the time of an allreduce at each size\n"
-    "  decode    the 4,480 allreduces of a language model's answer\n"
-    "  idle      CPU use with nothing to do, and the first signal afterwards\n"
-    "  bare      the floors: memcpy and the driver's copies on rank 0, with no Ferry in the path\n"
-    "  regions   the time and memory that each of many regions takes\n"
-    "  startup   the CPU time and memory that one more communicator takes on each rank\n"
-    "\n"
-    "Options\n"
-    "  -o, --output-format human|json   json also writes a report (default human)\n"
-    "  -f, --output-file FILE           the report (default report.jsonl)\n"
-    "  -v, --verbose                    log Ferry's choices, and show every rank's rows\n"
-    "  -h, --help\n"
-    "  --transport auto|shm|cuda_ipc|verbs|ucx|libfabric\n"
-    "  --producer auto|gpu|cpu          who posts the triggers\n"
-    "  --copy auto|engine|kernel        how cuda_ipc moves data\n"
-    "  --fifo-size N                    slots; for signal the default is 512\n"
-    "  --iters N                        for each thread (default: enough for a steady figure)\n"
-    "                                   allreduce: calls in a batch; decode: rounds (default 10)\n"
-    "  --min-bytes S, --max-bytes S     a doubling sweep; for put the default is 8 to 1M, for latency 0 to "
-    "1K,\n"
-    "                                   where 0 is a bare signal and up to 8 bytes go inline;\n"
-    "                                   bandwidth has one size unless both are given (64M, on the host 4M),\n"
-    "                                   and so has bare (64M); allreduce goes from 1K to 8G, or as far as "
-    "fits\n"
-    "  --bytes A,B,..                   allreduce: these sizes in place of a sweep\n"
-    "  --dtype TYPE                     allreduce: i8, u8 and so on to u64, e4m3, e5m2, f16, bf16 "
-    "(default),\n"
-    "                                   f32 or f64\n"
-    "  --algorithm auto|one-shot|two-shot|multicast|hierarchical   allreduce, decode\n"
-    "  --graph                          allreduce, decode: replay the calls from a CUDA graph\n"
-    "  --work-only                      decode: the loads and stores with no waiting; not verified\n"
-    "  --sync-only                      decode: the waiting with no data\n"
-    "  --op put|get|strided|adjacent    put: only the last can be joined\n"
-    "  --op REDUCTION                   allreduce: sum (default), product, min, max, average or\n"
-    "                                   premultiplied-sum\n"
-    "  --memory KIND                    put: rank 0's memory (default ferry)\n"
-    "                                   regions: every rank's (default plain, or pageable without a GPU)\n"
-    "                                   allreduce, decode: unregistered, in place of a team's buffer\n"
-    "  --peer-memory KIND               put: rank 1's memory (default: as --memory)\n"
-    "  --regions A,B,..                 regions: how many (default 1000,10000)\n"
-    "  --channel port|memory|packets    latency: through the proxy (default), or by the threads' own stores\n"
-    "  --pattern write|read|both-ways|one-to-all|all-to-one|multicast\n"
-    "                                   bandwidth (default: each in turn)\n"
-    "  --gap-us N                       latency: a pause before each round\n"
-    "  --parallel A,B,..                signal, fifo: threads in a block (default 1,8,64,128,256,512)\n"
-    "                                   put: the same (default 512, or 1 on the CPU)\n"
-    "  --blocks N                       signal, fifo; allreduce, decode: the most that a call takes\n"
-    "  --groups N                       signal (default: each of 2, 4 and 8 that divides the ranks)\n"
-    "  --channels N                     signal: channels to each peer\n"
-    "  --payload S                      signal: a put of S bytes ahead of each signal\n"
-    "\n"
-    "KIND is ferry (from ferry_alloc), pageable, or with a GPU pinned, plain, managed, pool,\n"
-    "exportable-pool, vmm, segments or fabric-segments.\n"
-    "Sizes may be written 4096, 4k, 4KiB or 4KB. Exit status: 0 all verified, 1 a failure, 2 bad usage.\n";
-
 enum option {
     FORMAT,
     FILE_NAME,
+    PROGRESS,
     TRANSPORT,
     PRODUCER,
     COPY,
@@ -123,6 +60,7 @@ static const struct {
 } options[OPTION_COUNT] = {
     [FORMAT] = {"--output-format", "-o", ANY_TEST},
     [FILE_NAME] = {"--output-file", "-f", ANY_TEST},
+    [PROGRESS] = {"--progress", NULL, ANY_TEST},
     [TRANSPORT] = {"--transport", NULL, ANY_TEST},
     [PRODUCER] = {"--producer", NULL, ANY_TEST},
     [COPY] = {"--copy", NULL, ANY_TEST},
@@ -153,6 +91,7 @@ static const struct {
 static const char *const tests[] = {"signal", "fifo", "latency", "put",     "bandwidth", "allreduce",
                                     "decode", "idle", "bare",    "regions", "startup",   NULL};
 static const char *const formats[] = {"human", "json", NULL};
+static const char *const progress_choices[] = {"auto", "always", "never", NULL};
 static const char *const transports[] = {"auto", "shm", "cuda_ipc", "verbs", "ucx", "libfabric", NULL};
 static const char *const producers[] = {"auto", "gpu", "cpu", NULL};
 static const char *const copies[] = {"auto", "engine", "kernel", NULL};
@@ -251,6 +190,9 @@ static void set(struct flags *flags, enum option option, const char *value)
         break;
     case FILE_NAME:
         flags->output_file = value;
+        break;
+    case PROGRESS:
+        flags->progress = (enum progress_choice)one_of(name, value, progress_choices);
         break;
     case TRANSPORT:
         flags->transport = transports[one_of(name, value, transports)];
@@ -484,7 +426,7 @@ struct flags flags_parse(int argc, char **argv)
         char name[64];
         snprintf(name, sizeof(name), "%.*s", (int)strcspn(argv[i], "="), argv[i]);
         if (strcmp(name, "-h") == 0 || strcmp(name, "--help") == 0) {
-            fputs(help, stdout);
+            fputs(bench_help, stdout);
             exit(0);
         } else if (strcmp(name, "-v") == 0 || strcmp(name, "--verbose") == 0) {
             flags.verbose = true;

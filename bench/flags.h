@@ -25,6 +25,7 @@ enum benchmark {
     BENCH_STARTUP
 };
 enum producer { PRODUCER_AUTO, PRODUCER_GPU, PRODUCER_CPU };
+enum progress_choice { PROGRESS_AUTO, PROGRESS_ALWAYS, PROGRESS_NEVER };
 enum channel_kind { CHANNEL_PORT, CHANNEL_MEMORY, CHANNEL_PACKETS };
 enum put_op { PUT_OP_PUT, PUT_OP_GET, PUT_OP_STRIDED, PUT_OP_ADJACENT };
 enum bandwidth_pattern {
@@ -36,6 +37,7 @@ enum bandwidth_pattern {
     PATTERN_MULTICAST
 };
 
+extern const char bench_help[];
 extern const char *const put_op_names[];
 extern const char *const pattern_names[];
 extern const char *const channel_names[];
@@ -46,6 +48,7 @@ const char *memory_name(int kind);
 struct flags {
     enum benchmark benchmark;
     bool json, verbose;
+    enum progress_choice progress;
     const char *output_file;
     const char *transport; /* or NULL */
     const char *copy;      /* likewise */

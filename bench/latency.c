@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "bench/ping.h"
+#include "bench/progress.h"
 #include "bench/report.h"
 
 #define TARGET_NS ((uint64_t)200000000)
@@ -24,6 +25,7 @@ static void measure(struct bench *bench, struct ping *ping, uint64_t bytes)
 {
     const uint64_t gaps_ns = ROUNDS_WITH_GAPS * ping->arguments.gap_ns;
     struct record record = {.config = ""};
+    progress_advance();
     ping->arguments.bytes = bytes;
     const uint64_t rounds =
         bench_calibrate(bench, ping_run, ping, TARGET_NS + (gaps_ns < LONGEST_NS ? gaps_ns : LONGEST_NS));
@@ -53,6 +55,7 @@ void bench_latency(struct bench *bench)
     snprintf(title, sizeof(title), "latency: post to seen, --channel %s, after a pause of %" PRIu64 " us",
              channel_names[flags->channel], flags->gap_us);
     report_title(bench, title, "     bytes  as        p50 (us)   p99 (us)    rounds");
+    progress_expect(bench, sizes_in_sweep(flags->min_bytes, flags->max_bytes));
     for (uint64_t bytes = flags->min_bytes; bytes <= flags->max_bytes; bytes = bytes > 0 ? 2 * bytes : 8)
         measure(bench, &ping, bytes);
     ping_close(&ping);

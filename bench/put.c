@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "bench/buffers.h"
+#include "bench/progress.h"
 #include "bench/put_kernels.h"
 #include "bench/report.h"
 #include "bench/surveyors.h"
@@ -202,11 +203,15 @@ void bench_put(struct bench *bench)
              traffic.way);
     report_title(bench, title, "     bytes  threads    M ops/s       GB/s          ops  transport ops");
     /* With no --parallel there is one count, which suits the producer. */
-    for (unsigned i = 0; i < flags->parallel_count || i == 0; i++) {
+    const unsigned counts = flags->parallel_count > 0 ? flags->parallel_count : 1;
+    progress_expect(bench, counts * sizes_in_sweep(flags->min_bytes, flags->max_bytes));
+    for (unsigned i = 0; i < counts; i++) {
         const uint64_t threads = flags->parallel_count > 0 ? flags->parallel[i] : bench->on_gpu ? 512 : 1;
         traffic.shape = (struct shape){bench->on_gpu, 1, (unsigned)threads};
-        for (uint64_t bytes = flags->min_bytes; bytes <= flags->max_bytes; bytes *= 2)
+        for (uint64_t bytes = flags->min_bytes; bytes <= flags->max_bytes; bytes *= 2) {
+            progress_advance();
             measure(&traffic, bytes);
+        }
     }
     tear_down(&traffic);
 }

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "bench/buffers.h"
+#include "bench/progress.h"
 #include "bench/region_kernels.h"
 #include "bench/report.h"
 #include "bench/surveyors.h"
@@ -208,7 +209,10 @@ void bench_regions(struct bench *bench)
     snprintf(title, sizeof(title), "regions: the cost of each, with %d bytes of %s memory", BUFFER_BYTES,
              memory_name(ring.kind));
     report_title(bench, title, "   regions   share (us)   release (us)   host bytes");
-    for (unsigned i = 0; i < bench->flags.region_count; i++)
+    progress_expect(bench, bench->flags.region_count);
+    for (unsigned i = 0; i < bench->flags.region_count; i++) {
+        progress_advance();
         measure(&ring, bench->flags.regions[i]);
+    }
     ring_close(&ring);
 }

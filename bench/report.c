@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/text.h"
+#include "bench/progress.h"
 
 enum { FORMAT_VERSION = 1, LINE_BYTES = sizeof(struct record) + 1024, RECORD_TAG = 1 };
 
@@ -112,6 +113,7 @@ void report_write(struct bench *bench, const char *name, const char *category, c
 
 void report_close(struct bench *bench)
 {
+    progress_erase();
     if (bench->report)
         check_written(bench, fclose(bench->report) == 0);
     if (bench->report)
@@ -124,6 +126,7 @@ void report_title(const struct bench *bench, const char *title, const char *colu
 {
     if (bench->rank != 0)
         return;
+    progress_erase();
     printf("\n%s\n%d rank%s, %s producers, transport %s, FIFO of %" PRId64 ", on %s\n", title, bench->size,
            bench->size > 1 ? "s" : "", bench->on_gpu ? "GPU" : "CPU", bench->transport,
            bench->options.fifo_size, bench->hardware);
@@ -146,6 +149,7 @@ void report_row(const struct bench *bench, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(text, sizeof(text), format, arguments);
     va_end(arguments);
+    progress_erase();
     if (bench->flags.verbose)
         printf("%s   (rank %d)\n", text, bench->rank);
     else if (bench->rank == 0)

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "bench/kernels.h"
+#include "bench/progress.h"
 #include "bench/report.h"
 
 #define TARGET_NS 300000000
@@ -238,6 +239,7 @@ static void run_groups(struct bench *bench, int groups)
         layout.shape =
             (struct shape){bench->on_gpu, (unsigned)bench->flags.blocks, (unsigned)bench->flags.parallel[i]};
         check_room_for_copies(&layout);
+        progress_advance();
         const uint64_t iters = bench_calibrate(bench, time_run, &layout, TARGET_NS);
         const struct result result = measure(&layout, iters);
         verify_no_extra_signals(&layout);
@@ -256,9 +258,11 @@ void bench_signal(struct bench *bench)
                     bench->size);
     if (wanted == 0 && bench->size % 2 != 0 && bench->size > MOST_GROUPS)
         usage_error("%d ranks need --groups; allowed: 1 to %d", bench->size, MOST_GROUPS);
-    if (wanted > 0 || bench->size % 2 != 0)
-        run_groups(bench, wanted > 0 ? wanted : bench->size);
-    else
-        for (int groups = 2; groups <= 8 && bench->size % groups == 0; groups *= 2)
-            run_groups(bench, groups);
+    const int fewest = wanted > 0 ? wanted : bench->size % 2 != 0 ? bench->size : 2;
+    unsigned layouts = 1;
+    while (wanted == 0 && fewest << layouts <= 8 && bench->size % (fewest << layouts) == 0)
+        layouts++;
+    progress_expect(bench, (uint64_t)layouts * bench->flags.parallel_count);
+    for (unsigned i = 0; i < layouts; i++)
+        run_groups(bench, fewest << i);
 }
