@@ -30,9 +30,9 @@ size_t ferry_datatype_bytes(enum ferry_datatype type);
 
 /* All zeros are the defaults. The communicator's settings hold the rest. */
 typedef struct ferry_coll_options {
-    enum ferry_side side;  /* that does the work; the same on all ranks */
-    const char *transport; /* of the port channels between islands; NULL for the communicator's setting */
+    enum ferry_side side; /* that does the work; the same on all ranks */
     int orders_streams; /* each call waits for the one before, on any stream; but not for a graph's replay */
+    const char *transport; /* of the port channels between islands; NULL for the communicator's setting */
 } ferry_coll_options;
 
 /* Collective. If it fails on one rank, it fails on all. */

@@ -15,6 +15,13 @@
 
 /* ---- Posting ---- */
 
+/* The offset of `place` in a region that starts at `base`. Where ranks lay it out alike, it is the peer's
+ * too. */
+FERRY_FN ferry_u64 ferry_offset(const void *base, const void *place)
+{
+    return (ferry_u64)((const char *)place - (const char *)base);
+}
+
 /* Copies `bytes` from this rank's `from` to the peer's `to`. The source is in use until a flush returns. */
 FERRY_FN int ferry_put(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_ref from,
                        ferry_u64 from_offset, ferry_u64 bytes)

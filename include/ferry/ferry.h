@@ -306,6 +306,7 @@ int ferry_proxy_stop(ferry_comm *comm);
 /* ---- Memory and regions ---- */
 
 enum ferry_memory_kind {
+    FERRY_MEMORY_AUTO = 0, /* the GPU's if the rank has one, else the host's: where FERRY_SIDE_AUTO runs */
     FERRY_MEMORY_HOST = 1, /* shared memory; pinned, so that kernels reach it, if the rank has a GPU */
     FERRY_MEMORY_GPU = 2,
 };

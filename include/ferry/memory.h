@@ -30,6 +30,20 @@ static __device__ __forceinline__ ferry_crew ferry_block(void)
     return crew;
 }
 
+#else
+
+/* A CPU thread is a warp and a block of one. */
+FERRY_FN ferry_crew ferry_warp(void)
+{
+    const ferry_crew crew = {0, 1};
+    return crew;
+}
+
+FERRY_FN ferry_crew ferry_block(void)
+{
+    return ferry_warp();
+}
+
 #endif
 
 /* ---- Copies, at any alignment. They are fastest where both addresses are alike modulo 16. ---- */

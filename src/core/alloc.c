@@ -10,12 +10,20 @@ struct site {
     uint64_t deadline;
 };
 
+static enum ferry_memory_kind resolve(enum ferry_memory_kind kind, int gpu)
+{
+    if (kind != FERRY_MEMORY_AUTO)
+        return kind;
+    return gpu >= 0 ? FERRY_MEMORY_GPU : FERRY_MEMORY_HOST;
+}
+
 static int allocate(struct site site, enum ferry_memory_kind kind, size_t bytes, void **pointer)
 {
     if (bytes == 0 || bytes > FERRY_MAX_BYTES)
         return ferry_fail(FERRY_ERR_ARGUMENT, "bytes is %zu; allowed: 1 to 64 TiB", bytes);
     if (kind != FERRY_MEMORY_HOST && kind != FERRY_MEMORY_GPU)
-        return ferry_fail(FERRY_ERR_ARGUMENT, "kind is %d; allowed: FERRY_MEMORY_HOST, FERRY_MEMORY_GPU",
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "kind is %d; allowed: FERRY_MEMORY_AUTO, FERRY_MEMORY_HOST, FERRY_MEMORY_GPU",
                           (int)kind);
     if (kind == FERRY_MEMORY_GPU && site.gpu < 0)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "kind is FERRY_MEMORY_GPU, but this rank has no GPU");
@@ -43,7 +51,7 @@ int ferry_alloc(ferry_comm *comm, enum ferry_memory_kind kind, size_t bytes, voi
         return status;
     *pointer = NULL;
     return allocate((struct site){comm->gpu, comm->pace.numa_node, comm->stream, ferry_comm_deadline(comm)},
-                    kind, bytes, pointer);
+                    resolve(kind, comm->gpu), bytes, pointer);
 }
 
 int ferry_alloc_on(int gpu, enum ferry_memory_kind kind, size_t bytes, void **pointer)
@@ -52,6 +60,7 @@ int ferry_alloc_on(int gpu, enum ferry_memory_kind kind, size_t bytes, void **po
     if (!pointer)
         return ferry_fail_null("pointer");
     *pointer = NULL;
+    kind = resolve(kind, gpu);
     int status = ferry_options_resolve(NULL, &options);
     if (status == FERRY_OK && gpu != FERRY_NONE)
         status = ferry_gpu_open(gpu);

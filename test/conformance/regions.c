@@ -250,6 +250,33 @@ TEST_RANKS(sizes_may_differ_by_rank_and_be_zero, 3)
     CHECK(bytes == 0 || word_at(data.base + bytes - 8) == 7);
 }
 
+static ferry_region_info describe(const struct rank *rank, const ferry_channel *channel, void *memory)
+{
+    ferry_region *region = NULL;
+    ferry_region_info own;
+    CHECK_OK(ferry_region_register(rank->comm, memory, 8, &region));
+    CHECK_OK(ferry_region_query(region, channel, &own, NULL));
+    CHECK_OK(ferry_region_release(region));
+    CHECK_OK(ferry_free(memory));
+    return own;
+}
+
+TEST_RANKS(automatic_memory_is_the_gpus_if_there_is_one, 1)
+{
+    const ferry_channel *channel = open_to(rank, 0);
+    ferry_rank_info self;
+    void *named = NULL;
+    void *automatic[2] = {NULL, NULL};
+    CHECK_OK(ferry_rank_query(rank->comm, 0, &self));
+    CHECK_OK(ferry_alloc(rank->comm, self.gpu >= 0 ? FERRY_MEMORY_GPU : FERRY_MEMORY_HOST, 8, &named));
+    CHECK_OK(ferry_alloc(rank->comm, FERRY_MEMORY_AUTO, 8, &automatic[0]));
+    CHECK_OK(ferry_alloc_on(self.gpu, FERRY_MEMORY_AUTO, 8, &automatic[1]));
+    const ferry_region_info wanted = describe(rank, channel, named);
+    CHECK((strstr(wanted.memory, "host") == NULL) == (self.gpu >= 0));
+    for (int i = 0; i < 2; i++)
+        CHECK(strcmp(describe(rank, channel, automatic[i]).memory, wanted.memory) == 0);
+}
+
 TEST_RANKS(a_wrong_pointer_or_blob_is_refused_on_every_rank, 2)
 {
     unsigned char *memory = alloc_host(rank, 4096);
