@@ -21,7 +21,9 @@ mpi = dependency('mpi', language: 'c', required: get_option('mpi'), include_type
 has_verbs = cc.has_header_symbol('infiniband/verbs.h', 'ibv_is_fork_initialized', required: get_option('verbs'))
 ucx = dependency('ucx', version: '>=1.13', required: get_option('ucx'), include_type: 'system')
 libfabric = dependency('libfabric', version: '>=1.17', required: get_option('libfabric'), include_type: 'system')
+python = find_program('python3')
 public_headers = include_directories('include')
+installed_libraries = get_option('prefix') / get_option('libdir')
 
 # nvcc is run directly: Meson's own CUDA support has to know each toolkit release.
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
@@ -36,16 +38,20 @@ if has_cuda
     link_args: ['-lstdc++', '-ldl', '-lrt'],
   )
 
-  # Machine code for Ampere and Hopper, and PTX that the driver compiles for anything newer.
   nvcc_arguments = [
     '-O3',
     '-lineinfo',
-    '-gencode=arch=compute_80,code=sm_80',
-    '-gencode=arch=compute_90,code=[sm_90,compute_90]',
     '-Xcompiler=-fPIC,-Wall,-Wextra',
     '-I' + meson.current_source_dir() / 'include',
     '-I' + meson.current_source_dir(),
   ]
+  # Machine code for each, and PTX that the driver compiles for anything newer.
+  architectures = get_option('gpu_architectures')
+  assert(architectures.length() > 0, 'the gpu_architectures option needs at least one, such as 90')
+  foreach architecture : architectures
+    code = architecture == architectures[-1] ? '[sm_@0@,compute_@0@]' : 'sm_@0@'
+    nvcc_arguments += ('-gencode=arch=compute_@0@,code=' + code).format(architecture)
+  endforeach
   if get_option('werror')
     nvcc_arguments += ['-Werror=all-warnings', '-Xcompiler=-Werror']
   endif
@@ -58,16 +64,18 @@ if has_cuda
 endif
 
 subdir('src')
-subdir('harness')
-subdir('tools')
-subdir('bench')
-subdir('examples')
-if get_option('tests')
-  subdir('test')
+subdir('packaging')
+# A parent project wants only the library.
+if not meson.is_subproject()
+  subdir('src/nccl')
+  subdir('harness')
+  subdir('tools')
+  subdir('bench')
+  subdir('examples')
+  if get_option('tests')
+    subdir('test')
+  endif
 endif
-
-install_subdir('include/ferry', install_dir: get_option('includedir'))
-import('pkgconfig').generate(libferry, description: 'GPU communication through a host proxy')
 
 summary(
   {

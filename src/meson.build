@@ -171,7 +171,7 @@ if has_cuda
     'device/port_kernel.c',
     'device/stream.c',
   )
-  embed = [find_program('python3'), files('device/embed.py')]
+  embed = [python, files('device/embed.py')]
   foreach kernel : ['copy_list', 'port_call']
     fatbin = custom_target(
       input: 'device' / kernel + '.cu',
@@ -215,5 +215,3 @@ ferry_internal = declare_dependency(
   link_with: libferry.get_static_lib(),
   dependencies: dependencies,
 )
-
-subdir('nccl')

@@ -45,4 +45,8 @@ subdir('model')
 if not is_under_tsan
   subdir('tools')
 endif
+if not is_sanitized
+  subdir('abi')
+  subdir('packaging')
+endif
 subdir('soft-roce')

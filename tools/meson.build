@@ -1,4 +1,4 @@
-ferry_info = executable('ferry-info', 'info.c', dependencies: [ferry, numa], install: true)
+ferry_info = executable('ferry-info', 'info.c', dependencies: [ferry, numa], install: true, install_rpath: installed_libraries)
 
 ferry_check = executable(
   'ferry-check',
@@ -13,4 +13,14 @@ ferry_check = executable(
   has_cuda ? compile_cuda.process('check/kernel.c', 'check/team_kernel.c') : [],
   dependencies: [ferry, harness, harness_launch],
   install: true,
+  install_rpath: installed_libraries,
+)
+
+# One file that holds its modules.
+ferry_plot = custom_target(
+  output: 'ferry-plot',
+  command: [python, '-m', 'zipapp', meson.current_source_dir() / 'plot', '-o', '@OUTPUT@', '-p', '/usr/bin/env python3'],
+  depend_files: files('plot/__main__.py', 'plot/charts.py', 'plot/drawing.py', 'plot/records.py'),
+  install: true,
+  install_dir: get_option('bindir'),
 )

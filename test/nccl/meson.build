@@ -14,9 +14,9 @@ if not is_sanitized
   foreach name : ['abi', 'nccl_tests', 'pytorch']
     test(
       'nccl ' + name,
-      find_program('python3'),
+      python,
       args: ['-B', files(name + '_test.py')],
-      env: {'BUILD_FOLDER': meson.project_build_root(), 'PYTHONPATH': meson.project_source_root() / 'test/tools'},
+      env: python_tests,
       depends: [ferry_info, libferry_nccl] + one_gpu,
       protocol: 'tap',
       suite: name == 'abi' ? 'tools' : 'gpu',

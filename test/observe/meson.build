@@ -30,9 +30,9 @@ if not is_under_tsan
   profiler = has_nvtx ? [shared_module('profiler', 'profiler.c', dependencies: cuda_headers)] : []
   test(
     'trace',
-    find_program('python3'),
+    python,
     args: ['-B', files('trace_test.py')],
-    env: {'BUILD_FOLDER': meson.project_build_root()} + (has_nvtx ? {'PROFILER': profiler[0].full_path()} : {}),
+    env: python_tests + (has_nvtx ? {'PROFILER': profiler[0].full_path()} : {}),
     depends: [ferry_bench] + profiler,
     protocol: 'tap',
     suite: 'tools',

@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from programs import BENCH, BUILD, main, run
+from programs import BENCH, main, run
 from reports import CPU, mpirun, need_gpu, report
 
 GPU_KINDS = ("pinned", "plain", "managed", "pool", "exportable-pool", "vmm", "segments")
@@ -348,11 +348,6 @@ def test_a_payload_from_kernels_that_fill_the_gpu_is_refused():
     need_gpu()
     done = run(BENCH, "signal", "--blocks", "1k", "--parallel", "1k", "--payload", "8", status=1)
     assert "no room to copy" in done.stderr
-
-
-def test_the_example_exchanges_data():
-    need_gpu()
-    assert run(*mpirun(2), BUILD / "examples/exchange").stdout.count("is right") == 2
 
 
 main(globals())

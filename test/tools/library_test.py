@@ -1,4 +1,4 @@
-"""ferry-info, the library's files, and the docs that must agree with them."""
+"""ferry-info, and the library's files and headers."""
 
 import re
 import shutil
@@ -10,6 +10,11 @@ HEADERS = SOURCE / "include/ferry"
 
 
 HOST_HEADERS = ("ferry.h", "stream.h", "team.h", "collective.h", "observe.h", "detail/platform.h")
+
+
+def compile_alone(header, c, cpp, *options):
+    for compiler in ((c, "-x", "c", "-std=c11"), (cpp, "-x", "c++", "-std=c++11")):
+        run(*compiler, *options, "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-fsyntax-only", header)
 
 
 def test_info_shows_transports_and_settings_in_both_forms():
@@ -72,19 +77,15 @@ def test_only_driver_calls_of_cuda_12_0_are_asked_for():
 def test_each_header_compiles_alone_as_c_and_cpp():
     if not shutil.which("c++"):
         raise Skip("there is no C++ compiler")
-    for header in (
-        "ferry.h",
-        "device.h",
-        "memory.h",
-        "multicast.h",
-        "stream.h",
-        "team.h",
-        "collective.h",
-        "observe.h",
-        "types.h",
-    ):
-        for compiler in (("cc", "-x", "c", "-std=c11"), ("c++", "-x", "c++", "-std=c++11")):
-            run(*compiler, "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-fsyntax-only", HEADERS / header)
+    for header in set(HEADERS.glob("*.h")) - {HEADERS / "mpi.h"}:
+        compile_alone(header, "cc", "c++")
+
+
+def test_the_mpi_adaptor_compiles_alone_as_c_and_cpp():
+    if not (shutil.which("mpicc") and shutil.which("mpicxx") and shutil.which("c++")):
+        raise Skip("there is no mpicc or mpicxx")
+    # Open MPI's old C++ bindings draw warnings of their own.
+    compile_alone(HEADERS / "mpi.h", "mpicc", "mpicxx", "-DOMPI_SKIP_MPICXX")
 
 
 def test_folders_depend_one_way():
@@ -95,30 +96,6 @@ def test_folders_depend_one_way():
     for folder in ("collective", "nccl"):
         for path in (SOURCE / "src" / folder).iterdir():
             assert set(re.findall(r'#include "(\w+)/', path.read_text())) <= {"base", "device", folder}, path
-
-
-def test_the_docs_have_every_setting_and_status():
-    page = (SOURCE / "docs/settings.md").read_text()
-    for setting in info()["settings"]:
-        default = f"`{setting['default']}`" if setting["default"] else "none"
-        assert f"| `{setting['name']}` | {default} | {setting['allowed']} | {setting['help']} |" in page, (
-            setting
-        )
-    statuses = re.findall(r"(FERRY_ERR_\w+) =", (HEADERS / "types.h").read_text())
-    assert statuses and all(status in (SOURCE / "docs/api.md").read_text() for status in statuses)
-
-
-def test_troubleshooting_has_every_status_and_quotes_only_what_the_library_says():
-    page = (SOURCE / "docs/troubleshooting.md").read_text()
-    statuses = re.findall(r"(FERRY_ERR_\w+) =", (HEADERS / "types.h").read_text())
-    assert [status for status in statuses if f"### `{status}`" not in page] == []
-    code = "".join(path.read_text() for path in (SOURCE / "src").rglob("*.[ch]"))
-    said = re.sub(r'"\s+"', "", code)
-    quotes = [
-        quote for cell in re.findall(r"^\| (`.*?) \|", page, re.MULTILINE) for quote in cell.split("`")[1::2]
-    ]
-    assert len(quotes) > 50
-    assert [quote for quote in quotes if not re.search(re.escape(quote).replace("…", "%."), said)] == []
 
 
 main(globals())

@@ -1,15 +1,18 @@
-foreach name : ['allreduce', 'bench', 'check', 'frameworks', 'library', 'multimem']
+foreach name : ['allreduce', 'bench', 'check', 'docs', 'examples', 'frameworks', 'library', 'multimem', 'progress']
   test(
     name,
-    find_program('python3'),
+    python,
     args: ['-B', files(name + '_test.py')],
-    env: {'BUILD_FOLDER': meson.project_build_root()},
+    env: python_tests,
     depends: [ferry_bench, ferry_check, ferry_info, libferry.get_shared_lib(), libferry.get_static_lib(), mpi_compare] + examples,
     protocol: 'tap',
     suite: 'tools',
     timeout: 900,
   )
 endforeach
+
+# It is Python, so one build's run is enough.
+test('plot', python, args: ['-B', files('plot_test.py')], env: python_tests, depends: [ferry_bench, ferry_plot], protocol: 'tap', suite: 'plot', timeout: 600)
 
 test(
   'check schedule',

@@ -1,0 +1,24 @@
+# What lets other builds find an installed Ferry.
+install_subdir('../include/ferry', install_dir: get_option('includedir'))
+
+# Written out, since Meson would add the optional libraries, of which Ferry takes only the headers.
+import('pkgconfig').generate(
+  name: 'ferry',
+  description: 'GPU communication through a host proxy',
+  libraries: ['-L${libdir}', '-lferry'],
+  libraries_private: ['-lnuma', '-ldl', '-pthread'],
+)
+
+foreach name : ['ferry-config.cmake', 'ferry-config-version.cmake']
+  configure_file(
+    input: name + '.in',
+    output: name,
+    configuration: {
+      'version': meson.project_version(),
+      'libdir': installed_libraries,
+      'includedir': get_option('prefix') / get_option('includedir'),
+    },
+    format: 'cmake@',
+    install_dir: get_option('libdir') / 'cmake/ferry',
+  )
+endforeach

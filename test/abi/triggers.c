@@ -1,0 +1,73 @@
+/*
+ * The trigger format is compiled into users' kernels, so these words may never change within a version. They
+ * are worked out from the table in detail/trigger.h.
+ */
+#include <ferry/device.h>
+
+#include "test/support/check.h"
+
+enum { CHANNEL = 0x1234567 };
+
+static const ferry_ref to = {0x89abcde}, from = {0x7654321};
+
+/* The word 0 of opcode 0 with those two, and one slot. */
+#define HEADER 0x44d5e6f091a2b380U
+
+static void check_slot(struct ferry_slot slot, uint64_t header, uint64_t first, uint64_t second,
+                       uint64_t third)
+{
+    CHECK_EQUAL(slot.word[0], header);
+    CHECK_EQUAL(slot.word[1], first);
+    CHECK_EQUAL(slot.word[2], second);
+    CHECK_EQUAL(slot.word[3], third);
+}
+
+TEST(these_are_the_words_of_the_current_version)
+{
+    CHECK_EQUAL(FERRY_TRIGGER_VERSION, 1);
+    CHECK_EQUAL(FERRY_PORT_KEY(FERRY_SIDE_HOST), 0x102);
+    CHECK_EQUAL(sizeof(struct ferry_slot), 32);
+    CHECK_EQUAL(_Alignof(struct ferry_slot), 32);
+}
+
+TEST(a_put_splits_its_source_over_two_words)
+{
+    check_slot(ferry_pack_put(FERRY_OPCODE_PUT, CHANNEL, to, 0x1111111111111, from, 0x1222222222222,
+                              0x1333333333333),
+               HEADER | 3, 0x1111111111111, 0x0643222222222222, 0x3b2b333333333333);
+}
+
+TEST(an_inline_value_has_its_size_above_its_low_half)
+{
+    check_slot(ferry_pack_inline(FERRY_OPCODE_INLINE, CHANNEL, to, 77, 0xfedcba9876543210, 8), HEADER | 5, 77,
+               0x876543210, 0xfedcba98);
+}
+
+TEST(a_signal_has_a_count_and_no_target)
+{
+    check_slot(ferry_pack_signal(CHANNEL, 32), 0x91a2b382, 32, 0, 0);
+}
+
+TEST(strides_take_a_second_slot)
+{
+    struct ferry_slot slots[2] = {
+        ferry_pack_put(FERRY_OPCODE_PUT_STRIDED, CHANNEL, to, 1, (ferry_ref){0}, 2, 3)};
+    ferry_pack_strides(slots, (ferry_strides){.blocks = 4, .to_stride = 5, .from_stride = 6});
+    check_slot(slots[0], HEADER | 0x20 | 9, 1, 2, 3);
+    check_slot(slots[1], 4, 5, 6, 0);
+}
+
+TEST(a_payloads_top_bits_are_gathered_in_one_word)
+{
+    struct ferry_slot slots[2];
+    const ferry_payload payload = {{FERRY_LAP_BIT | 1, 2, 3, FERRY_LAP_BIT | 4, 5, FERRY_LAP_BIT | 6}};
+    ferry_pack_call(slots, CHANNEL, (ferry_handler){to.id}, &payload);
+    check_slot(slots[0], HEADER | 0x20 | 7, 0x29, 1, 2);
+    check_slot(slots[1], 3, 4, 5, 6);
+}
+
+TEST(the_first_lap_has_the_top_bit_and_the_second_has_not)
+{
+    CHECK_EQUAL(ferry_lap_tag(511, 9), 0x8000000000000000);
+    CHECK_EQUAL(ferry_lap_tag(512, 9), 0);
+}

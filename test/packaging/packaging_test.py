@@ -1,0 +1,113 @@
+"""Ferry as a stranger gets it: from a tarball or a git URL, into a project of their own."""
+
+import functools
+import shutil
+import tempfile
+from pathlib import Path
+
+from programs import SOURCE, Skip, main, run
+from reports import mpirun
+
+# What is tested is the packaging, so the library is built in the quickest way.
+QUICK = ("-Doptimization=0", "-Ddebug=false")
+FEATURES = ("cuda", "mpi", "verbs", "libfabric")
+EXAMPLE = ("ping_pong.c", "example.h")
+
+work = tempfile.TemporaryDirectory(prefix="ferry-packaging-")
+WORK = Path(work.name)
+
+
+def need(program):
+    if not shutil.which(program):
+        raise Skip(f"{program} is not installed")
+
+
+@functools.cache
+def repository():
+    """The tree as it is now, committed or not."""
+    need("git")
+    folder = WORK / "repository"
+    shutil.copytree(SOURCE, folder, ignore=shutil.ignore_patterns(".git", ".venv", "build", "build-*"))
+    git = ("git", "-C", folder, "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false")
+    run(*git, "init", "-q")
+    run(*git, "add", "-A")
+    run(*git, "commit", "-q", "--no-verify", "-m", "The tree under test")
+    return folder
+
+
+@functools.cache
+def installed():
+    """The prefix of a tarball that was installed, and has gone since with its build."""
+    options = (*QUICK, "-Dtests=false", *(f"-D{name}=disabled" for name in FEATURES))
+    maker, unpacked, prefix = WORK / "maker", WORK / "unpacked", WORK / "prefix"
+    run("meson", "setup", maker, repository(), *options)
+    run("meson", "dist", "-C", maker, "--no-tests", "--formats", "gztar")
+    shutil.unpack_archive(next(maker.glob("meson-dist/ferry-*.tar.gz")), unpacked)
+    run("meson", "setup", unpacked / "build", next(unpacked.glob("ferry-*")), f"--prefix={prefix}", *options)
+    run("meson", "install", "-C", unpacked / "build")
+    shutil.rmtree(unpacked)
+    return prefix
+
+
+def project(name):
+    folder = WORK / name
+    shutil.copytree(Path(__file__).with_name("consumer"), folder)
+    for file in EXAMPLE:
+        shutil.copy(SOURCE / "examples" / file, folder)
+    return folder
+
+
+def play(program, **variables):
+    assert run(*mpirun(2), program, **variables).stdout.count("right") == 2
+
+
+def test_pkg_config_finds_it_and_needs_no_other_package():
+    folder, files = project("by pkg-config"), next(installed().rglob("pkgconfig"))
+    for how, before, after in (("--shared", (), ()), ("--static", ("-Wl,-Bstatic",), ("-Wl,-Bdynamic",))):
+        flags = run(
+            "pkg-config", how, "--cflags", "--libs", "ferry", PKG_CONFIG_LIBDIR=str(files)
+        ).stdout.split()
+        flags = [
+            word for flag in flags for word in ((*before, flag, *after) if flag == "-lferry" else (flag,))
+        ]
+        run("cc", folder / EXAMPLE[0], *flags, "-o", folder / "program")
+        play(folder / "program", **({} if before else {"LD_LIBRARY_PATH": str(files.parent)}))
+
+
+def test_cmake_finds_it_even_when_it_has_moved():
+    need("cmake")
+    folder, moved = project("by cmake"), shutil.copytree(installed(), WORK / "moved here", symlinks=True)
+    configure = ("cmake", "-G", "Ninja", "-S", folder, "-B", folder / "build", f"-DCMAKE_PREFIX_PATH={moved}")
+    run(*configure, "-DWANTED=0.1")
+    commands = run("cmake", "--build", folder / "build", "--verbose").stdout
+    assert str(moved / "include") in commands and str(installed()) not in commands
+    play(folder / "build/ping_pong")
+    play(folder / "build/ping_pong_static")
+    assert "99" in run(*configure, "-DWANTED=99", status=1).stderr
+
+
+def test_the_installed_programs_find_their_library():
+    programs = installed() / "bin"
+    assert "shm" in run(programs / "ferry-info").stdout
+    run(*mpirun(2), programs / "ferry-check")
+    run(programs / "ferry-bench", "latency", "--iters", "2", "--max-bytes", "8")
+    assert "REPORT" in run(programs / "ferry-plot", "--help").stdout
+    assert next(installed().rglob("ferry/libnccl.so.2")).resolve(strict=True).name == "libferry-nccl.so"
+
+
+def test_a_git_url_serves_as_a_meson_subproject():
+    folder = project("by meson")
+    (folder / "subprojects").mkdir()
+    wrap = (
+        f"[wrap-git]\nurl = {repository().as_uri()}\nrevision = HEAD\n[provide]\ndependency_names = ferry\n"
+    )
+    (folder / "subprojects/ferry.wrap").write_text(wrap)
+    options = (f"-Dferry:{name}=disabled" for name in (*FEATURES, "ucx"))
+    run("meson", "setup", folder / "build", folder, "--force-fallback-for=ferry", *QUICK, *options)
+    run("meson", "compile", "-C", folder / "build")
+    play(folder / "build/ping_pong")
+    assert not list(folder.glob("build/**/ferry-bench"))
+
+
+with work:
+    main(globals())
