@@ -23,6 +23,17 @@ optional_packages=(
     "libucx-dev:has_header ucp/api/ucp.h"
     "libfabric-dev:has_header rdma/fabric.h"
 )
+# shellcheck disable=SC2034 # the scripts that source this use it
+test_packages=(
+    "abigail-tools:command -v abidw"
+    "cmake:command -v cmake"
+    "g++:command -v c++"
+    "git:command -v git"
+    "iproute2:command -v ip"
+    "python3-matplotlib:has_matplotlib"
+    "spin:command -v spin"
+    "valgrind:command -v valgrind"
+)
 # For tools/with-soft-roce, which only the tests use. Its guest is for x86-64.
 soft_roce_packages=()
 [[ $(uname -m) != x86_64 ]] || soft_roce_packages+=(
@@ -38,6 +49,10 @@ fuzz_packages=("clang-14:command -v clang-14" "libclang-rt-14-dev:has_libfuzzer"
 
 has_libfuzzer() {
     test -e "$(clang-14 -print-file-name="libclang_rt.fuzzer-$(uname -m).a")"
+}
+
+has_matplotlib() {
+    python3 -c "import matplotlib"
 }
 
 has_header() {

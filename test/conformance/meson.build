@@ -137,7 +137,7 @@ foreach name, entry : suites
       env: variables,
       protocol: 'tap',
       suite: setup.contains('gpu') or setup.contains('cuda') ? 'gpu' : 'cpu',
-      is_parallel: name not in ['limits', 'stuck'], # one reads how much of the GPU is free, and one fills it
+      is_parallel: name not in ['limits', 'stuck'] or not setup.contains('gpu'), # one reads how much of the GPU is free, and one fills it
       timeout: 1500,
     )
   endforeach
