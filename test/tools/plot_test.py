@@ -78,6 +78,22 @@ def test_reports_stand_side_by_side_and_are_named_by_what_differs():
     assert "b, fifo_size=64" in plot("--label", "a", "--label", "b", **reports)[0]["latency"]
 
 
+def test_a_record_that_only_lacks_a_key_has_a_name_too():
+    assert {"gap_us=5", "the others"} <= set(plot(one=record() + record(gap_us=5))[0]["latency"])
+
+
+def test_an_algorithm_parts_curves_only_where_runs_differ_in_it():
+    def sweep(*algorithms):
+        sizes = enumerate(algorithms, 1)
+        return "".join(
+            record("allreduce", {"time_us": 1}, bytes=size, algorithm=name) for size, name in sizes
+        )
+
+    assert "algorithm=one-shot" not in plot(one=sweep("one-shot", "two-shot"))[0]["allreduce"]
+    joined = sweep("one-shot", "one-shot") + sweep("two-shot", "two-shot")
+    assert {"algorithm=one-shot", "algorithm=two-shot"} <= set(plot(one=joined)[0]["allreduce"])
+
+
 def test_a_point_is_the_median_of_the_ranks_that_took_part():
     def signal(rate, takes_part):
         metrics = {"p8_throughput_signals_per_sec": rate}

@@ -23,6 +23,7 @@ class Benchmark:
     sweeps: tuple[str, ...]  # the first of these that varies runs along the x axis
     measures: tuple[Measure, ...]
     outcomes: tuple[str, ...] = ()  # keys of test_config that follow from the run, and tell no curves apart
+    choices: tuple[str, ...] = ()  # the same, unless two runs differ in them at one x
 
 
 BANDWIDTH = Measure("gb_per_sec", "GB/s")
@@ -57,7 +58,8 @@ BENCHMARKS = {
             Measure("alg_gb_per_sec", "GB/s"),
             Measure("bus_gb_per_sec", "bus GB/s"),
         ),
-        ("algorithm", "blocks", "skips_scratch", "iters", "batches"),
+        ("skips_scratch", "iters", "batches"),
+        ("algorithm", "blocks"),
     ),
     "decode": Benchmark(
         "decode",
@@ -175,12 +177,19 @@ def label(points: Sequence[Record], ignored: Iterable[str]) -> tuple[list[str], 
     ]
     common = {key: text for key, text in phrases[0].items() if all(own.get(key) == text for own in phrases)}
     labels = [", ".join(dict.fromkeys(own[key] for key in own if key not in common)) for own in phrases]
+    if any(labels):
+        labels = [name or "the others" for name in labels]
     return labels, ", ".join(text for key, text in common.items() if key != "report")
 
 
 def chart(benchmark: Benchmark, points: Sequence[Record]) -> Chart:
     sweep = next((key for key in benchmark.sweeps if len({point.config[key] for point in points}) > 1), None)
     ignored = (*benchmark.outcomes, *((sweep,) if sweep else ()), *(PLACEMENT if sweep == "ranks" else ()))
+    labels, caption = label(points, (*ignored, *benchmark.choices))
+    places = [(name, point.config[sweep] if sweep else 0) for point, name in zip(points, labels, strict=True)]
+    for key in benchmark.choices:
+        chosen = {(place, str(point.config.get(key))) for point, place in zip(points, places, strict=True)}
+        ignored += (key,) if len(chosen) == len(set(places)) else ()
     labels, caption = label(points, ignored)
     panels = [Panel(measure.title, {}) for measure in benchmark.measures]
     for point, name in zip(points, labels, strict=True):
