@@ -86,7 +86,7 @@ int main(void)
     check(ferry_handler_add(comm, send_record, &index, &handler));
 
     RUN(trade, RECORDS, ferry_channel_port(channel), handler, store, outcome);
-    check_kernel(*outcome);
+    check_port(*outcome);
     copy(&on_host, store, sizeof(on_host));
     for (unsigned number = 0; number < RECORDS; number++)
         for (unsigned i = 0; i < RECORD_WORDS; i++)

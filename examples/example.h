@@ -26,8 +26,8 @@ static inline void check(int status)
     insist(status == FERRY_OK, ferry_last_error());
 }
 
-/* For what a kernel was told, which is only a code. The log has the reason. */
-static inline void check_kernel(int status)
+/* For a call on a port, which gives only a code. */
+static inline void check_port(int status)
 {
     insist(status == FERRY_OK, ferry_status_name(status));
 }

@@ -161,7 +161,7 @@ int main(void)
             tokens[token].value[i] = expected(rank, size, token, i, 0);
     copy(layer->own, tokens, sizeof(tokens));
     RUN(forward, THREADS, ports, ferry_region_ref(region), layer, rank, size, outcome);
-    check_kernel(*outcome);
+    check_port(*outcome);
     copy(tokens, layer->own, sizeof(tokens));
     for (unsigned token = 0; token < tokens_of(rank); token++)
         for (unsigned i = 0; i < WIDTH; i++)

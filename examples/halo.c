@@ -115,7 +115,7 @@ int main(void)
 
     RUN(relax, THREADS, ferry_channel_port(up), ferry_channel_port(down), ferry_region_ref(region), strip,
         outcome);
-    check_kernel(*outcome);
+    check_port(*outcome);
     copy(&on_host, strip, sizeof(on_host));
     insist(is_right(&on_host, rank, size), "the strip is wrong");
     printf("rank %d: right after %d steps\n", rank, STEPS);

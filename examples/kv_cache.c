@@ -68,9 +68,9 @@ static void serve(const struct server *server, int decoder, ferry_piece *pieces,
         pieces[i].to_offset = (uint64_t)request.pages[i] * pieces[i].bytes;
         pieces[i].from_offset = (uint64_t)source_page(request.prompt, i) * pieces[i].bytes;
     }
-    check_kernel(ferry_put_list(&port, ferry_region_ref(theirs), ferry_region_ref(server->region), list, 0,
-                                PROMPT_PAGES));
-    check_kernel(ferry_signal(&port));
+    check_port(ferry_put_list(&port, ferry_region_ref(theirs), ferry_region_ref(server->region), list, 0,
+                              PROMPT_PAGES));
+    check_port(ferry_signal(&port));
 
     /* The decode server leaves when it has its pages. Then the list is free again, and so is the peer's
      * number. */
@@ -102,7 +102,7 @@ static void decode(const struct server *server, int prompt)
         request.pages[i] = PAGES - 1 - 3 * i;
     check(ferry_region_export(server->region, &request.cache));
     check(ferry_send(server->comm, peer, TAG, &request, sizeof(request)));
-    check_kernel(ferry_wait(&port, 1));
+    check_port(ferry_wait(&port, 1));
     check(ferry_peer_drop(server->comm, peer)); /* from here on it writes nothing more to this cache */
 
     copy(&on_host, server->cache, sizeof(on_host));

@@ -42,7 +42,7 @@ int main(void)
     check(ferry_channel_open(comm, rank ^ 1, NULL, &channel));
 
     RUN(play, 1, ferry_channel_port(channel), ferry_region_ref(region), ball, serves, outcome);
-    check_kernel(outcome->status);
+    check_port(outcome->status);
     insist(outcome->last == (serves ? 2 * ROUNDS : 2 * ROUNDS - 1), "a stroke was lost");
     printf("rank %d: right, over %s, with %.1f us a stroke\n", rank, ferry_channel_transport(channel),
            (double)outcome->took_ns / (2e3 * ROUNDS));

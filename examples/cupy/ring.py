@@ -82,5 +82,6 @@ assert int(status[0]) == 0, ferry.ferry_status_name(int(status[0])).decode()
 assert numpy.array_equal(data[1].get(), previous * COUNT + numpy.arange(COUNT)), "the array is wrong"
 print(f"rank {rank}: right, with the array of rank {previous}")
 
-check(ferry.ferry_barrier(comm))  # every put has landed, so no rank's memory is in use
+check(ferry.ferry_region_release(region))
+check(ferry.ferry_barrier(comm))  # CUDA wants the array freed only after the peers have let go of it
 check(ferry.ferry_comm_destroy(comm))

@@ -25,7 +25,7 @@ typedef struct ferry_channel ferry_channel;
 const char *ferry_version(void);
 const char *ferry_status_name(int status);
 
-/* Why this thread's last failed call failed. Good until its next one. */
+/* Why the call that has just failed on this thread did. Those of <ferry/device.h> leave no reason here. */
 const char *ferry_last_error(void);
 
 /* ---- Settings ---- */

@@ -2,6 +2,8 @@
  * The trigger format is compiled into users' kernels, so these words may never change within a version. They
  * are worked out from the table in detail/trigger.h.
  */
+#include <string.h>
+
 #include <ferry/device.h>
 
 #include "test/support/check.h"
@@ -70,4 +72,21 @@ TEST(the_first_lap_has_the_top_bit_and_the_second_has_not)
 {
     CHECK_EQUAL(ferry_lap_tag(511, 9), 0x8000000000000000);
     CHECK_EQUAL(ferry_lap_tag(512, 9), 0);
+}
+
+/* No function's type has these two, so the record lacks them. */
+TEST(a_lists_piece_is_two_offsets_and_a_size)
+{
+    const ferry_piece piece = {.to_offset = 1, .from_offset = 2, .bytes = 3};
+    CHECK_EQUAL(sizeof(piece), 24);
+    CHECK(memcmp(&piece, (uint64_t[]){1, 2, 3}, sizeof(piece)) == 0);
+}
+
+TEST(each_half_of_a_packet_has_the_flag_above_its_data)
+{
+    ferry_packet packet;
+    ferry_packet_store(&packet, 0x1111111122222222, 7);
+    CHECK_EQUAL(sizeof(packet), 16);
+    CHECK_EQUAL(packet.half[0], 0x722222222);
+    CHECK_EQUAL(packet.half[1], 0x711111111);
 }
