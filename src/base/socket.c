@@ -67,7 +67,8 @@ bool ferry_socket_is_unanswered(int fd, uint64_t silence_ns)
     socklen_t bytes = sizeof(info);
     return getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &bytes) == 0 &&
            (info.tcpi_retransmits >= TRIES || info.tcpi_probes >= TRIES) &&
-           info.tcpi_last_ack_recv * FERRY_MS >= silence_ns;
+           info.tcpi_last_ack_recv * FERRY_MS >= silence_ns &&
+           info.tcpi_last_data_recv * FERRY_MS >= silence_ns;
 }
 
 static int await_socket(int fd, short events, uint64_t deadline)
