@@ -6,6 +6,7 @@
 #include "test/conformance/ranks.h"
 #ifdef FERRY_HAS_LIBFABRIC
 #include "transport/libfabric/library.h"
+#include "transport/libfabric/provider.h"
 #endif
 
 enum { SKIPPED_ALL = 3 };
@@ -54,6 +55,21 @@ static void choose_data(const char *name)
         CHECK(++suite.data < MEMORY_KINDS);
 }
 
+#ifdef FERRY_HAS_LIBFABRIC
+/* Once for all cases, since Debian's takes 0.2 s to load and as long to start. With a GPU that would start
+ * CUDA. */
+static void warm_up_libfabric(void)
+{
+    struct ferry_ofi_handlers handlers;
+    struct ferry_ofi_providers providers;
+    CHECK_OK(ferry_ofi_load());
+    ferry_ofi_note_handlers(&handlers);
+    if (!suite.has_gpu)
+        CHECK_OK(ferry_ofi_list_providers(&providers));
+    ferry_ofi_restore_handlers(&handlers);
+}
+#endif
+
 int main(int argc, char **argv)
 {
     if (argc < 4) {
@@ -77,9 +93,8 @@ int main(int argc, char **argv)
     if (code != 0)
         return code != SKIPPED_ALL;
 #ifdef FERRY_HAS_LIBFABRIC
-    /* Once, because Debian's takes 0.2 s to load. Its providers start only in the ranks. */
     if (strcmp(suite.transport, "libfabric") == 0 && getenv("FI_PROVIDER"))
-        CHECK_OK(ferry_ofi_load());
+        warm_up_libfabric();
 #endif
     return test_run_all(argc - 4, argv + 4);
 }

@@ -56,6 +56,8 @@ def loads_in(code):
 
 def test_the_allreduce_reduces_in_the_switch_for_each_type_that_can():
     need_tools()
+    if "sm_90" not in run("cuobjdump", "--list-elf", FATBIN).stdout:
+        raise Skip("this build has no kernels for sm_90")
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(["cuobjdump", "-xelf", "all", FATBIN], cwd=folder, check=True, capture_output=True)
         for architecture, loads in LOADS.items():
@@ -79,6 +81,16 @@ def test_a_teams_kernel_calls_are_multimem_instructions():
             run("nvcc", f"-arch={architecture}", "-cubin", ptx, "-o", cubin)
             assert loads_in(disassemble(cubin)) == {"ADD.F32x4"}, architecture
             assert stores_in(ptx.read_text()) == {"st v4.f32", "st u64", "red add.v4.bf16x2", "red min.s64"}
+
+
+def test_on_ampere_they_are_loops():
+    need_tools()
+    with tempfile.TemporaryDirectory() as folder:
+        source, cubin = Path(folder, "use.cu"), Path(folder, "use.cubin")
+        source.write_text(USER_KERNEL)
+        run("nvcc", f"-I{SOURCE / 'include'}", "-arch=sm_80", "-cubin", source, "-o", cubin)
+        code = disassemble(cubin)
+    assert "LDG" in code and not loads_in(code)
 
 
 main(globals())
