@@ -167,9 +167,9 @@ static void shape_one_shot(const ferry_coll *coll, uint32_t most_blocks, struct 
 static uint64_t rail_round_bytes(const struct ferry_coll_job *job)
 {
     const struct ferry_coll_ground *ground = &job->ground;
-    const uint64_t widening = job->widens ? sizeof(float) / ferry_element_bytes(job->type) : 1;
-    const uint64_t vectors =
-        (ground->inboxes.part_bytes - FERRY_HEADER_BYTES) / widening / sizeof(ferry_vector);
+    const uint64_t room = ground->inboxes.part_bytes - FERRY_HEADER_BYTES;
+    const uint64_t bytes = job->widens ? room * ferry_element_bytes(job->type) / sizeof(float) : room;
+    const uint64_t vectors = bytes / sizeof(ferry_vector);
     const uint64_t slice_bytes = vectors * sizeof(ferry_vector) * ground->islands;
     return slice_bytes / FERRY_LINE_BYTES * FERRY_LINE_BYTES * ground->owners;
 }
