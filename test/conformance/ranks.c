@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { MOST_RANKS = 16, MOST_ALLOCATIONS = 64 };
 
@@ -31,6 +32,13 @@ ferry_options suite_options(void)
     if (!getenv("FERRY_LOG"))
         options.log = FERRY_LOG_ERROR;
     return options;
+}
+
+void skip_if_no_rank_may_die(void)
+{
+    const char *provider = getenv("FI_PROVIDER");
+    if (strcmp(suite.transport, "libfabric") == 0 && provider && strcmp(provider, "shm") == 0)
+        test_skip("libfabric's shm provider spins for ever on a lock that a dead rank holds");
 }
 
 void free_allocations(void)

@@ -22,6 +22,9 @@ struct suite {
 
 extern struct suite suite;
 
+/* For a case in which a rank exits without a word. */
+void skip_if_no_rank_may_die(void);
+
 struct rank {
     ferry_comm *comm;
     int id, size;

@@ -206,6 +206,7 @@ TEST(a_peers_exit_ends_its_channels_and_no_others)
 {
     if (suite.is_network && !suite.processes)
         test_skip("the double of a NIC joins only threads");
+    skip_if_no_rank_may_die();
     suite.processes = true;
     run_ranks(3, NULL, lose_rank_1);
 }

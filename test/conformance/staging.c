@@ -204,5 +204,6 @@ TEST(the_owners_exit_ends_the_staged_transfers_from_it)
         test_skip("only a process can exit");
     if (suite.has_gpu)
         test_skip("under MPS, an exit with copies running can take the other ranks with it");
+    skip_if_no_rank_may_die();
     run_with_staging("64k", exit_midway);
 }
