@@ -9,16 +9,19 @@ import('pkgconfig').generate(
   libraries_private: ['-lnuma', '-ldl', '-pthread'],
 )
 
+# Not beside the library: Meson may choose lib64, where Debian's CMake does not look.
+cmake_folder = get_option('datadir') / 'cmake/ferry'
 foreach name : ['ferry-config.cmake', 'ferry-config-version.cmake']
   configure_file(
     input: name + '.in',
     output: name,
     configuration: {
       'version': meson.project_version(),
+      'cmakedir': get_option('prefix') / cmake_folder,
       'libdir': installed_libraries,
       'includedir': get_option('prefix') / get_option('includedir'),
     },
     format: 'cmake@',
-    install_dir: get_option('libdir') / 'cmake/ferry',
+    install_dir: cmake_folder,
   )
 endforeach
