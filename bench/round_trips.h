@@ -1,5 +1,4 @@
-/* Round trips from a producer to a host thread and back, with no Ferry between. Nothing here is collective.
- */
+/* Round trips from a producer to a host thread and back, without Ferry. Nothing here is collective. */
 #ifndef FERRY_BENCH_ROUND_TRIPS_H
 #define FERRY_BENCH_ROUND_TRIPS_H
 

@@ -4,8 +4,7 @@
 
 #include "bench/cell.h"
 
-/* The channels to each peer. A signal waits for the puts ahead of it, so each kind has a channel to itself.
- */
+/* The channels to each peer. A signal waits for the puts ahead of it, so each kind has its own. */
 enum { CHANNEL_READY, CHANNEL_GO, CHANNEL_STOP, CHANNEL_DATA, CHANNELS_A_PEER = CHANNEL_DATA + 2 };
 
 enum { SOURCE_STEP = 256, SOURCE_STEPS = 61 };

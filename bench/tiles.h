@@ -1,5 +1,4 @@
-/* Inputs for an allreduce, and their result. They are small whole numbers, so any order gives the same bits.
- */
+/* Inputs for an allreduce, and their result. They are small integers, so any order gives the same bits. */
 #ifndef FERRY_BENCH_TILES_H
 #define FERRY_BENCH_TILES_H
 

@@ -97,8 +97,7 @@ KERNEL_FN void combine(struct layer *layer, ferry_crew block, int rank, int size
     }
 }
 
-/* An expert's answer shows that it has the tokens, and the next tokens that the answer has landed: so no
- * flush. */
+/* No flush: an answer shows that the tokens have landed, and the next tokens that the answer has. */
 KERNEL forward(ferry_port_table ports, ferry_ref ref, struct layer *layer, int rank, int size, int *outcome)
 {
     const ferry_crew block = ferry_block();

@@ -6,8 +6,7 @@
 
 enum { ROWS = 32, COLUMNS = 256, STEPS = 50, THREADS = 256 };
 
-/* A step reads one grid and writes the other. Rows 0 and ROWS + 1 are the halo, which the neighbours write.
- */
+/* A step reads one grid and writes the other. Rows 0 and ROWS + 1 are the halo, which neighbours write. */
 struct strip {
     uint32_t grid[2][ROWS + 2][COLUMNS];
 };

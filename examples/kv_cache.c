@@ -72,8 +72,7 @@ static void serve(const struct server *server, int decoder, ferry_piece *pieces,
                               PROMPT_PAGES));
     check_port(ferry_signal(&port));
 
-    /* The decode server leaves when it has its pages. Then the list is free again, and so is the peer's
-     * number. */
+    /* The decode server leaves when it has its pages, which frees the list and the peer's number. */
     insist(ferry_wait(&port, 1) == FERRY_ERR_PEER_GONE, "the decode server did not leave");
     check(ferry_peer_drop(server->comm, peer));
     check(ferry_region_release(theirs));

@@ -11,8 +11,7 @@ typedef void (*harness_function)(void);
 harness_function harness_driver_find(const char *name, int version);
 void harness_driver_check(CUresult result, const char *name);
 
-/* DRIVER_TRY(MemAlloc, 3020, &pointer, bytes) calls that version of cuMemAlloc. DRIVER() ends on a failure.
- */
+/* DRIVER_TRY(MemAlloc, 3020, &pointer, bytes) calls that version of cuMemAlloc. DRIVER() exits on failure. */
 #define DRIVER_TRY(name, version, ...) \
     ((PFN_cu##name##_v##version)harness_driver_find("cu" #name, version))(__VA_ARGS__)
 #define DRIVER(name, version, ...) harness_driver_check(DRIVER_TRY(name, version, __VA_ARGS__), "cu" #name)

@@ -1,5 +1,4 @@
-/* libfabric-compare SIZE...: Ferry's puts and a bare loop of fi_write, in turns, on one provider and memory.
- */
+/* libfabric-compare SIZE...: Ferry's puts and a loop of fi_write, in turns, on one provider and memory. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>

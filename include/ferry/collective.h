@@ -115,8 +115,7 @@ int ferry_coll_alltoall(ferry_coll *coll, const void *input, void *output, size_
 int ferry_coll_gather(ferry_coll *coll, const void *input, void *output, size_t count,
                       enum ferry_datatype type, int root, ferry_cuda_stream stream);
 
-/* Only the root's `input` is used, with `count` elements for each rank. In place if `output` is its own part.
- */
+/* Only the root's `input` is used: `count` elements for each rank. In place if `output` is its own part. */
 int ferry_coll_scatter(ferry_coll *coll, const void *input, void *output, size_t count,
                        enum ferry_datatype type, int root, ferry_cuda_stream stream);
 
@@ -172,8 +171,7 @@ int ferry_coll_explain_sized(ferry_coll *coll, const ferry_collective *call, siz
 #define ferry_coll_explain(coll, call, plan) \
     ferry_coll_explain_sized(coll, call, sizeof(ferry_collective), plan, sizeof(ferry_coll_plan))
 
-/* ---- Between two ranks. The nth send to a peer matches its nth receive, and both have the same size. ----
- */
+/* ---- Between two ranks. The nth send to a peer matches its nth receive, of the same size. ---- */
 
 /* Either may hold up its stream until the other has started. */
 int ferry_coll_send(ferry_coll *coll, int peer, const void *input, size_t bytes, ferry_cuda_stream stream);

@@ -15,8 +15,7 @@
 
 /* ---- Posting ---- */
 
-/* The offset of `place` in a region that starts at `base`. Where ranks lay it out alike, it is the peer's
- * too. */
+/* The offset of `place` in a region at `base`. Where ranks lay it out alike, it is the peer's too. */
 FERRY_FN ferry_u64 ferry_offset(const void *base, const void *place)
 {
     return (ferry_u64)((const char *)place - (const char *)base);
@@ -111,8 +110,7 @@ FERRY_FN int ferry_get_list(const ferry_port *port, ferry_ref to, ferry_ref from
     return ferry_fifo_post_transfer(&port->fifo, &slot, 0);
 }
 
-/* Adds `value` to an aligned 64-bit word of the peer's `to`, atomically among all ranks, and ordered as a
- * put. */
+/* Adds `value` to an aligned 64-bit word of the peer's `to`, atomically among ranks, ordered as a put. */
 FERRY_FN int ferry_add(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_u64 value)
 {
     const struct ferry_slot slot =

@@ -5,7 +5,7 @@
  *
  * A call that fails returns a negative ferry_status, and ferry_last_error() says why. Any thread may make any
  * call, but "collective" calls come in the same order on all ranks, one at a time on a communicator.
- * A struct that may grow is passed with its size, which the macro of the same name fills in.
+ * A struct that may grow is passed with its size, which the macro without "_sized" fills in.
  */
 #ifndef FERRY_H
 #define FERRY_H
@@ -53,7 +53,7 @@ enum ferry_algorithm {
     FERRY_ALGORITHM_HIERARCHICAL,
 };
 
-/* Each field is also the variable FERRY_<FIELD>. docs/settings.md describes them. */
+/* Each field after `size` is also the variable FERRY_<FIELD>. docs/settings.md describes them. */
 typedef struct ferry_options {
     size_t size;
     int64_t fifo_size;
@@ -162,8 +162,7 @@ typedef struct ferry_id {
 /* Call it in the process that will be rank 0. It listens from now until that rank has started. */
 int ferry_id_create(const ferry_options *options, ferry_id *id);
 
-/* The same in any process, even one with no rank. Until all ranks have come, it has threads that show the
- * way. */
+/* The same in any process, even one with no rank. Until all ranks have come, its threads show the way. */
 int ferry_id_create_anywhere(const ferry_options *options, ferry_id *id);
 
 /*
@@ -199,8 +198,8 @@ int ferry_comm_shrink(ferry_comm *parent, const int *excluded, size_t count, con
 int ferry_comm_destroy(ferry_comm *comm);
 
 /*
- * Ends every wait, here and on the peers, with no driver call. Afterwards only shrink, close, release
- * and destroy work. The last three give the peers at most 2 s to stop writing.
+ * Ends every wait, here and on the peers, with no driver call. Afterwards only queries, shrink, close,
+ * release and destroy work. The last three give the peers at most 2 s to stop writing.
  */
 int ferry_comm_abort(ferry_comm *comm);
 
@@ -231,8 +230,10 @@ typedef struct ferry_rank_info {
 int ferry_rank_query_sized(const ferry_comm *comm, int rank, ferry_rank_info *info, size_t size);
 #define ferry_rank_query(comm, rank, info) ferry_rank_query_sized(comm, rank, info, sizeof(ferry_rank_info))
 
-/* FERRY_OK if this rank can use the transport; else the reason is in ferry_last_error(). It loads a
- * network's. */
+/*
+ * FERRY_OK if this rank can use the transport; else the reason is in ferry_last_error(). Asking about a
+ * network transport loads its library.
+ */
 int ferry_transport_status(ferry_comm *comm, const char *name);
 
 /* The same, and for a network transport says which NICs it uses, and how. */
@@ -245,8 +246,7 @@ typedef struct ferry_provider_info {
     char detail[400]; /* how it would, or why not */
 } ferry_provider_info;
 
-/* Tries a transport's provider, best first from 0. After the last, and for a transport without any, `name` is
- * empty. */
+/* Tries a transport's provider, best first from 0. After the last, or if it has none, `name` is empty. */
 int ferry_provider_query_sized(ferry_comm *comm, const char *transport, int index, ferry_provider_info *info,
                                size_t size);
 #define ferry_provider_query(comm, transport, index, info) \
@@ -389,9 +389,9 @@ int ferry_region_release(ferry_region *region);
 
 /* All zeros are the defaults. */
 typedef struct ferry_channel_options {
-    uint32_t tag;        /* the nth open with a tag here matches the peer's nth with that tag */
-    uint32_t connection; /* channels with the same peer, transport and number share one; below 64. It picks
-                            the NIC and the proxy thread. */
+    uint32_t tag; /* the nth open with a tag here matches the peer's nth with that tag */
+    /* Below 64; it picks the NIC and proxy thread. Channels alike in it, peer and transport share one. */
+    uint32_t connection;
     enum ferry_side poster;
     enum ferry_side waiter;
     const char *transport; /* NULL for the communicator's setting */
@@ -400,9 +400,7 @@ typedef struct ferry_channel_options {
     const char *nic; /* by name, at the peer too if it has one; NULL for those that go with `connection` */
 } ferry_channel_options;
 
-/*
- * Does not wait for the peer to open its end, and the channel can be used at once. The peer may be oneself.
- */
+/* Does not wait for the peer to open its end, and can be used at once. The peer may be oneself. */
 int ferry_channel_open_sized(ferry_comm *comm, int peer, const ferry_channel_options *options, size_t size,
                              ferry_channel **channel);
 #define ferry_channel_open(comm, peer, options, channel) \

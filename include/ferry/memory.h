@@ -180,8 +180,7 @@ FERRY_FN int ferry_packets_put(const ferry_memory_port *port, ferry_crew crew, f
     return FERRY_OK;
 }
 
-/* Waits for the packets in this rank's memory, and unpacks them. Each member gets the status of its own
- * share. */
+/* Waits for the packets in this rank's memory, and unpacks them. Each member gets its own share's status. */
 FERRY_FN int ferry_packets_wait_within(const ferry_memory_port *port, ferry_crew crew, void *to,
                                        const void *packets, ferry_u64 bytes, ferry_u32 flag,
                                        ferry_u64 timeout_ns)

@@ -34,8 +34,7 @@ int ferry_observe(ferry_comm *comm, unsigned observations);
 
 /* ---- Counters ---- */
 
-/* Bytes are those of puts, gets and adds. Tickets are flushes and custom triggers; several may count as one.
- */
+/* Bytes are those of puts, gets and adds. Tickets are flushes and custom triggers, which may be merged. */
 typedef struct ferry_amounts {
     uint64_t signals, bytes, tickets;
 } ferry_amounts;

@@ -39,8 +39,7 @@ int ferry_team_create_sized(ferry_comm *comm, size_t bytes, const ferry_team_opt
  */
 int ferry_team_destroy(ferry_team *team);
 
-/* Keeps ferry_team_around(), and so the collectives, from finding it. For a destroy that is left for later.
- */
+/* Keeps ferry_team_around(), and so the collectives, from finding it. For a destroy that has to wait. */
 void ferry_team_retire(ferry_team *team);
 
 /* Multicast takes a buffer of the caller's if it is VMM memory, and starts at a multiple of this. */
@@ -81,7 +80,9 @@ int ferry_team_status(const ferry_team *team);
  */
 int ferry_team_tie(ferry_team *team, ferry_channel *channel);
 
-/* The oldest mapped team of the options' ranks and side whose buffer holds `bytes` at their pointer, or NULL.
+/*
+ * The oldest mapped team of the options' ranks and side whose buffer holds `bytes` at their pointer, or NULL.
+ * It reads no other option, so it takes no size.
  */
 ferry_team *ferry_team_around(ferry_comm *comm, const ferry_team_options *options, size_t bytes);
 

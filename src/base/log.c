@@ -15,8 +15,7 @@ static pthread_mutex_t callback_lock = PTHREAD_MUTEX_INITIALIZER;
 static ferry_log_fn callback;
 static void *callback_context;
 
-/* The thread that held it is not in the child. Taking it ahead of the fork would invert the order of locks.
- */
+/* The thread that held it is not in the child. Taking it before the fork would invert the order of locks. */
 static void renew_lock(void)
 {
     pthread_mutex_init(&callback_lock, NULL);

@@ -9,8 +9,7 @@
 
 #include "base/status.h"
 
-/* MADV_POPULATE_READ and MADV_POPULATE_WRITE of Linux 5.14, which older headers lack and older kernels
- * refuse. */
+/* MADV_POPULATE_READ and _WRITE of Linux 5.14, which older headers lack and older kernels refuse. */
 enum { POPULATE_FOR_READING = 22, POPULATE_FOR_WRITING = 23 };
 
 /* Up to this, faulting a range in is cheaper than reading a list of all the mappings. */

@@ -74,8 +74,7 @@ struct ferry_token ferry_token_with_secret(struct ferry_token key, const char *s
 
 static struct ferry_token process_token;
 
-/* The kernel's bytes from exec will do if there are no others: a forked child has the same, but another id.
- */
+/* The kernel's bytes from exec will do if there are no others: a fork has the same, but another id. */
 static void draw_process_token(void)
 {
     const pid_t pid = getpid();

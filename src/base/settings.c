@@ -81,8 +81,7 @@ static const struct setting settings[] = {
      "Bytes in a staging area on the host; one on a GPU has four times as many"},
     {"FERRY_NIC", FIELD(nic), "", TEXT, 0, 0, NULL,
      "The NICs to choose from, each with a port if need be, as in mlx5_0:1,mlx5_1; or a filter, as in mlx5* "
-     "or ^mlx5_2; without it, those nearest "
-     "the GPU"},
+     "or ^mlx5_2; without it, those nearest the GPU"},
     {"FERRY_NIC_COUNT", FIELD(nic_count), "1", NUMBER, 1, 8, NULL,
      "How many NICs a rank uses; a channel's connection number picks one"},
     {"FERRY_NIC_ATOMICS", FIELD(nic_atomics), "auto", WORDS_ONLY, 0, 0, auto_yes_or_no,

@@ -7,8 +7,7 @@
 
 enum { FERRY_RESERVE_BLOCKS = 64, FERRY_RESERVE_BLOCK_BYTES = 17 << 10 };
 
-/* malloc(), or else a block of the process's reserve if that will do. ferry_reserve_free() releases either.
- */
+/* malloc(), or else a block of the process's reserve if it fits. ferry_reserve_free() releases either. */
 void *ferry_reserve_alloc(size_t bytes);
 void ferry_reserve_free(void *block);
 

@@ -63,8 +63,7 @@ int ferry_socket_receive_all(int fd, void *data, size_t bytes, uint64_t deadline
 /* Closes it unless it is -1, and makes it -1. */
 void ferry_close(int *fd);
 
-/* If this new one is near the soft limit, raises that to the hard one. Returns whether there is room for
- * more. */
+/* If this new one is near the soft limit, raises that to the hard one. Returns whether more will fit. */
 bool ferry_descriptors_make_room(int newest);
 
 #endif

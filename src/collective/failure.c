@@ -130,8 +130,7 @@ static void warn_island(const ferry_coll *coll, uint64_t alarm)
         ferry_stream_destroy(coll->gpu, stream);
 }
 
-/* All ranks take part in a collective, and so meet its failure. Only the island hears of another by itself.
- */
+/* All ranks meet the failure of a collective. Only the island hears of another by itself. */
 void ferry_coll_warn_all(ferry_coll *coll)
 {
     const struct ferry_coll_report *report = coll->ground.report;

@@ -1,5 +1,4 @@
-/* Finding the sets of ranks that can map each other's memory, by trying: all ranks, then a node's, then one.
- */
+/* Finding which ranks can map each other's memory, by trying: all ranks, then a node's, then one. */
 #include <stdlib.h>
 
 #include "collective/coll.h"

@@ -9,8 +9,7 @@
 
 #define LOOK_AROUND_NS (10 * FERRY_MS)
 
-/* The driver pins no page twice, and buffers of several calls and ranks may share one. So pins are counted.
- */
+/* The driver pins no page twice, and several calls and ranks may share one. So pins are counted. */
 struct ferry_pin {
     uintptr_t begin, end;
     size_t holders;

@@ -52,8 +52,7 @@ SPECIALISED void put(enum ferry_datatype type, void *to, size_t i, uint64_t valu
     }
 }
 
-/* A source's elements in the wide type, with its factor: where they lie if that will do, or else in `room`.
- */
+/* A source's elements in the wide type, with its factor: where they lie if that will do, or in `room`. */
 SPECIALISED const void *fetch(enum ferry_datatype type, const struct arithmetic *how,
                               const struct places *from, uint32_t source, size_t first, size_t count,
                               union tile *room)

@@ -15,8 +15,7 @@ static int await_launched(const ferry_coll *coll, ferry_cuda_stream stream)
                                     __atomic_load_n(&coll->turns.blocks, __ATOMIC_RELAXED));
 }
 
-/* A graph's kernels are not counted, since nobody knows how often they run. Within it, an edge orders them.
- */
+/* A graph's kernels are not counted, since nobody knows how often they run. Its edges order them. */
 static int take_turn(ferry_coll *coll, ferry_cuda_stream stream, struct ferry_stream_identity *identity)
 {
     struct ferry_coll_turns *turns = &coll->turns;

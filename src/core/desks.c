@@ -1,5 +1,4 @@
-/* Making a desk when a peer asks for one, and its area when the peer first has data for it. The clerk does
- * both. */
+/* The clerk makes a desk when a peer asks for one, and its area when the peer first has data for it. */
 #include <stdlib.h>
 
 #include "core/staging.h"

@@ -1,5 +1,4 @@
-/* Communicators of some of another's ranks. They meet over the parent's control sockets, and so see an exit.
- */
+/* Communicators of some of another's ranks. They meet over the parent's control sockets, so exits show. */
 #include <stdlib.h>
 
 #include "base/range.h"
@@ -38,8 +37,7 @@ static int found(struct family *family, ferry_comm **child)
     return status;
 }
 
-/* Splits and shrinks are counted apart, since some survivors may have got as far as a split and others not.
- */
+/* Splits and shrinks are counted apart, since only some survivors may have got as far as a split. */
 static uint64_t founding_number(uint64_t count, bool shrinks)
 {
     return 2 * count + shrinks;

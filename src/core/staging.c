@@ -181,8 +181,7 @@ int ferry_staging_for_own_memory(ferry_comm *comm, struct ferry_connection *conn
                       ferry_last_error());
 }
 
-/* An open that has yet to make the first connection may wait long for its peer, and sees to the area itself.
- */
+/* An open that is making the first connection may wait long for its peer, and sees to the area itself. */
 static int equip(ferry_comm *comm, struct ferry_contact *contact)
 {
     int status = FERRY_OK;

@@ -13,8 +13,7 @@ int ferry_staging_for_peers_memory(ferry_comm *comm, struct ferry_connection *co
                                    enum ferry_staging_need need, uint64_t deadline,
                                    struct ferry_stage **stage);
 
-/* Under the peer's `setup`. Registers this rank's regions for the connection, or gives it a local area for
- * them. */
+/* Under the peer's `setup`. Registers this rank's regions for the connection, or gives it a local area. */
 int ferry_staging_for_own_memory(ferry_comm *comm, struct ferry_connection *connection);
 
 /* Bits for the connections that do not reach some memory: one for each rail, and this for the rest. */

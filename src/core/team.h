@@ -115,8 +115,7 @@ int ferry_team_channel_close(struct ferry_team_channel *whole, uint64_t deadline
 const char *ferry_team_channel_transport(const struct ferry_team_channel *whole);
 int ferry_team_close_channels(ferry_team *team, uint64_t deadline);
 
-/* For those that would not close: their parts go as other channels do, and the rest once the proxy has
- * halted. */
+/* For those that would not close: their parts go as other channels do, the rest after the proxy. */
 void ferry_team_disband_channels(ferry_team *team);
 void ferry_team_free_channels(ferry_team *team);
 

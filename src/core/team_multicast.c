@@ -8,8 +8,7 @@
 
 #include "core/team.h"
 
-/* A switch has few slots, and an object takes addresses but no memory. So teams of the same ranks share one.
- */
+/* A switch has few slots, and an object takes addresses but no memory. Teams of the same ranks share one. */
 #define OBJECT_BYTES ((uint64_t)4 << 30)
 
 struct ferry_multicast_object {

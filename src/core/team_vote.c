@@ -13,8 +13,7 @@
 /* A member that has lost touch sends this before its reason, which is then no vote to fall back. */
 #define LOST_TOUCH "lost touch with the team: "
 
-/* A vote goes on so long after a member has gone, which may have left over a failure that the others will
- * tell. */
+/* A vote goes on so long after a member has gone, since the others may tell the failure that it left over. */
 #define AFTER_LOSS_NS (400 * FERRY_MS)
 
 static struct ferry_header header_of(uint32_t number, uint32_t vote, int status, size_t bytes)

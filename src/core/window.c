@@ -319,8 +319,8 @@ int ferry_region_withdraw(ferry_region *region, uint64_t deadline)
 
     while (status == FERRY_OK && region->importer_count > 0) {
         const struct ferry_importer importer = region->importers[region->importer_count - 1];
-        comm->contacts[importer.rank]
-            .revocations++; /* so a guest's number is not given to another meanwhile */
+        /* So that a guest's number is not given to another meanwhile. */
+        comm->contacts[importer.rank].revocations++;
         ferry_proxy_unlock(comm->proxy);
         status = ferry_request_end(comm, importer.rank, FERRY_REQUEST_REVOKE, importer.region, deadline);
         ferry_proxy_lock(comm->proxy);

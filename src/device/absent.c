@@ -1,5 +1,4 @@
-/* gpu.h and kernel.h for a build without CUDA. No GPU can be opened, so only the first few are ever called.
- */
+/* gpu.h and kernel.h for a build without CUDA. No GPU opens, so only the first few are ever called. */
 #include "device/gpu.h"
 
 #include "base/status.h"

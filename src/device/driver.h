@@ -119,8 +119,7 @@ void ferry_driver_leave(struct ferry_driver_visit visit);
         ferry_driver_leave(visit);                                   \
     } while (0)
 
-/* The same for giving something back, which fails only where it no longer matters: at exit, or after a fault.
- */
+/* The same for giving something back, which fails only where that is harmless: at exit, or after a fault. */
 #define FERRY_UNDO_ON_GPU(gpu, call)                                                       \
     do {                                                                                   \
         int undone;                                                                        \

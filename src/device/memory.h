@@ -51,13 +51,11 @@ static inline bool ferry_type_is_on_gpu(uint32_t type)
 /* As users know it: "cudaMalloc memory". */
 const char *ferry_type_name(uint32_t type);
 
-/* Classifies the caller's range, checks that it exists, and exports it. `gpu` is the rank's, or FERRY_NONE.
- */
+/* Classifies the caller's range, checks that it exists, and exports it. `gpu` may be FERRY_NONE. */
 int ferry_memory_identify(void *pointer, size_t bytes, int gpu, struct ferry_memory *memory,
                           struct ferry_offer *offer);
 
-/* A whole buffer of this process, which is pinned if it is host memory and there is a `gpu`. Takes the
- * reference. */
+/* A whole buffer of this process. With a `gpu`, host memory is pinned. Takes the reference. */
 struct ferry_memory ferry_memory_of_buffer(struct ferry_buffer *buffer, int gpu);
 
 /* The offer of a whole buffer of this process, and its descriptor. Makes no driver call. */

@@ -1,5 +1,4 @@
-/* Ranges for NVIDIA's profilers, in the domain "Ferry". They need no driver, and do nothing without a
- * profiler. */
+/* Ranges for NVIDIA's profilers, in the domain "Ferry". They need no driver, and are idle without one. */
 #ifndef FERRY_DEVICE_NVTX_H
 #define FERRY_DEVICE_NVTX_H
 

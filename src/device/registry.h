@@ -4,8 +4,7 @@
 
 #include "device/buffer.h"
 
-/* Returns the buffer, or a new reference to one of the same name that got there first; NULL without memory.
- */
+/* Returns the buffer, or a new reference to one of the same name that came first; NULL without memory. */
 struct ferry_buffer *ferry_registry_add(struct ferry_buffer *buffer);
 
 /* Drops a reference. After the last, the buffer is the caller's to destroy, and this returns true. */

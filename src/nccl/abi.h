@@ -78,8 +78,7 @@ typedef struct ncclTeam {
     int nRanks, rank, stride;
 } ncclTeam_t;
 
-/* Profilers define a call of their own, and reach the library's through its twin, whose name starts with a p.
- */
+/* Profilers define a call of their own, and reach the library's through its twin, which starts with a p. */
 #define NCCL_TWIN(name) extern __typeof__(name) p##name __attribute__((alias(#name)))
 
 ncclResult_t ncclGetVersion(int *version);

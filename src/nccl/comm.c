@@ -86,8 +86,7 @@ int ferry_nccl_comm_hold(ncclComm_t comm, unsigned states)
         return ferry_fail_null("comm");
     if (comm->magic != MAGIC)
         return ferry_fail(FERRY_ERR_ARGUMENT, "comm is not a communicator of this library");
-    /* Sequentially consistent: either this sees the new state, or ferry_nccl_comm_await_callers() this
-     * caller. */
+    /* Sequentially consistent: this sees the new state, or ferry_nccl_comm_await_callers() sees this. */
     comm->callers++;
     const unsigned state = comm->state;
     if (state & states)

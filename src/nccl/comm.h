@@ -36,8 +36,7 @@ struct ncclWindow_vidmem {
     struct ncclWindow_vidmem *next;
 };
 
-/* Never freed, only used again, so a call that races with an abort finds its state rather than freed memory.
- */
+/* Never freed, only reused, so a call that races with an abort finds its state rather than freed memory. */
 struct ncclComm {
     uint64_t magic;
     _Atomic unsigned state;

@@ -1,5 +1,4 @@
-/* Ending a communicator. Ferry's teardown waits for the other ranks and NCCL's does not, so it is an errand.
- */
+/* Ending a communicator. Ferry's teardown waits for other ranks and NCCL's does not, so it is an errand. */
 #include <stdlib.h>
 
 #include "nccl/group.h"

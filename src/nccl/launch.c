@@ -101,8 +101,7 @@ static int check_siblings(const struct share *shares, size_t count, const struct
     return status;
 }
 
-/* The same order on all ranks, or two that put several communicators on one stream could wait for each other.
- */
+/* The same order on all ranks, or two that put several communicators on one stream could deadlock. */
 static int compare_shares(const void *one, const void *other)
 {
     ncclComm_t a = ((const struct share *)one)->comm, b = ((const struct share *)other)->comm;

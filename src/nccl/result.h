@@ -5,8 +5,7 @@
 #include "base/status.h"
 #include "nccl/abi.h"
 
-/* FERRY_AGAIN is ncclInProgress. A failure's reason goes to ncclGetLastError(), and to the log if it is new.
- */
+/* FERRY_AGAIN is ncclInProgress. A failure's reason goes to ncclGetLastError(), and if new to the log. */
 ncclResult_t ferry_nccl_result(const char *call, int status);
 
 #define RESULT_OF(status) ferry_nccl_result(__func__, status)

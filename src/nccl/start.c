@@ -191,8 +191,7 @@ static const ferry_options *options_of(const struct start *start)
     return start->inherits ? NULL : &start->settings.options;
 }
 
-/* A shrink works after an abort, so one that was called off before its turn would still wait for the others.
- */
+/* A shrink works after an abort, so one that was called off before its turn would still wait for others. */
 static int check_wanted(const struct ferry_nccl_errand *errand)
 {
     pthread_mutex_lock(&ferry_nccl_lock);

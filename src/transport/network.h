@@ -20,15 +20,15 @@ struct ferry_blob {
 };
 
 struct ferry_network {
-    /* Whether the node has NICs that only this transport drives well, so that it is tried before the other
-     * networks. It loads nothing. May be NULL. */
+    /*
+     * Whether the node has NICs that only this transport drives well, so that it is tried before the other
+     * networks. It loads nothing. May be NULL.
+     */
     bool (*has_own_nics)(void);
-    /* Fills in one of its library's providers by trying it, or after the last leaves `info` empty. May be
-     * NULL. */
+    /* Tries one of its library's providers, or after the last leaves `info` empty. May be NULL. */
     int (*try_provider)(const struct ferry_transport_host *host, int index, ferry_provider_info *info);
 
-    /* The NIC and how it is used, for people: "mlx5_0 port 1, RoCE v2, GID 3, MTU 4096, GPU memory by
-     * dma-buf". */
+    /* The NIC and how it is used, for people: "mlx5_0 port 1, RoCE v2, GID 3, MTU 4096, ...". */
     void (*describe)(void *state, char *text, size_t capacity);
 
     /* After connect(): the poster greets, the peer accepts, and the poster proves the link by using it. */
@@ -36,17 +36,20 @@ struct ferry_network {
     int (*accept)(void *state, int peer, const struct ferry_blob *greeting, struct ferry_blob *answer,
                   void **acceptor);
     int (*establish)(struct ferry_link *link, const struct ferry_blob *answer, uint64_t deadline);
-    /* By force, nothing that the poster has sent lands afterwards, even if other links to it have to go too.
-     */
+    /* By force, nothing that the poster has sent lands afterwards, even if its other links must go too. */
     void (*dismiss)(void *state, void *acceptor, bool by_force);
     bool needs_posters_help; /* for that, so one that does not answer cannot be shut out */
 
-    /* The peer has exited, so the link's ops are to fail soon. In the place of the thread that drives it;
-     * never waits. */
+    /*
+     * The peer has exited, so the link's ops are to fail soon. In the place of the thread that drives it;
+     * never waits.
+     */
     void (*sever)(struct ferry_link *link);
 
-    /* This rank's memory, which is not empty, for both sides of ops. The key is not NULL. Memory that fails
-     * is staged. */
+    /*
+     * This rank's memory, which is not empty, for both sides of ops. The key is not NULL. Memory that fails
+     * is staged.
+     */
     int (*register_memory)(void *state, const struct ferry_memory *memory, void **key);
     void (*deregister_memory)(void *state, void *key);
     int (*publish)(void *state, void *key, struct ferry_blob *blob);

@@ -31,12 +31,10 @@ static inline void ferry_watchdog_rest(struct ferry_watchdog *watchdog)
 /* Call it all the while that something is. Returns whether it is time for the next call. */
 bool ferry_watchdog_is_due(struct ferry_watchdog *watchdog, uint64_t finished);
 
-/* `accepted`: the driver has taken the oldest op and does not run it, rather than not returning from a call.
- */
+/* `accepted`: the driver has taken the oldest op and does not run it, rather than blocking a call. */
 void ferry_watchdog_judge(struct ferry_watchdog *watchdog, uint64_t unfinished_bytes, bool accepted);
 
-/* All of that for a worker that calls the driver, or with NULL while nothing waits for it. Leaves alarms in
- * `stall`. */
+/* All of that for a worker that calls the driver, or NULL while nothing awaits it. Alarms go to `stall`. */
 void ferry_watchdog_watch(struct ferry_watchdog *watchdog, const struct ferry_worker *worker,
                           struct ferry_outcome *stall);
 

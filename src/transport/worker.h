@@ -32,8 +32,10 @@ struct ferry_worker;
 struct ferry_worker_calls {
     /* Polls the library. Returns whether anything moved. */
     bool (*progress)(struct ferry_worker *worker);
-    /* Has `events`, which it may change, become ready at the library's next work. Returns how long the thread
-     * may sleep, or 0. */
+    /*
+     * Has `events`, which it may change, become ready at the library's next work. Returns how long the thread
+     * may sleep, or 0.
+     */
     uint64_t (*arm)(struct ferry_worker *worker);
 };
 

@@ -177,8 +177,7 @@ static void replay(const struct rank *rank, int island_size, uint64_t replays)
         for (size_t i = 0; i < batch.count; i++)
             batch.entries[i].trial.seed = ++rig.seeds;
         batch_write_inputs(&batch);
-        /* One direct call shifts whatever alternates from call to call. One rank may replay as another calls.
-         */
+        /* One direct call shifts whatever alternates from call to call. One rank may replay, another call. */
         if (turn % 3 == 0)
             CHECK_OK(ferry_coll_allreduce(rig.coll, rig_arena(&rig, IN_TEAM), rig_arena(&rig, IN_TEAM), 64,
                                           FERRY_I32, FERRY_SUM, rig.stream.handle));

@@ -1,5 +1,4 @@
-/* What a reduction must give, in plain arithmetic that shares nothing with the library's. Elements are bits.
- */
+/* What a reduction must give, in arithmetic that shares nothing with the library's. Elements are bits. */
 #ifndef FERRY_TEST_REFERENCE_H
 #define FERRY_TEST_REFERENCE_H
 

@@ -74,8 +74,7 @@ __attribute__((format(printf, 2, 3))) void complain(struct rig *rig, const char 
 /* Not collective. How a call that returned `status` ends, on either side. */
 int rig_outcome(const struct rig *rig, int status);
 
-/* Not collective. Complains unless the status is `wanted` and the last error has `words`, if there are any.
- */
+/* Not collective. Complains unless the status is `wanted` and the last error has `words`, if any. */
 void rig_expect(struct rig *rig, const char *what, int status, int wanted, const char *words);
 
 /* This rank's memory in that place, which is made on first use. */

@@ -11,8 +11,7 @@
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
-/* An exit is promised to take 2 s, and takes milliseconds. An abort's 100 ms need a margin on a busy machine.
- */
+/* An exit may take 2 s, and takes milliseconds. An abort's 100 ms need a margin on a busy machine. */
 enum { EXIT_MS = 2000, ABORT_MS = 1000, MARGIN_MS = 2000 };
 
 enum fate {
@@ -61,8 +60,7 @@ void check_names_victim(const char *what);
 void check_delay(const struct rank *rank, const char *what, uint64_t from_ns, uint64_t to_ns,
                  uint64_t most_ms);
 
-/* The survivors pass data round a shrunk communicator, and then round one from a new id. All three are
- * destroyed. */
+/* The survivors pass data round a shrunk communicator, then one from a new id. All three are destroyed. */
 void start_again(struct rank *rank);
 
 enum ferry_side producers_side(void);

@@ -195,8 +195,7 @@ TEST(an_exit_fails_a_team_that_is_tied_to_it_until_the_channel_is_closed)
 
 enum { COLL_BYTES = 8 << 20 };
 
-/* What each rank does: it is the Victim, is Idle, Allreduces, Gathers, Sends to the victim, or receives from
- * a rank. */
+/* Each rank is the Victim, is Idle, Allreduces, Gathers, Sends to the victim, or receives from a rank. */
 static const char *parts;
 
 static int play_part(const struct rank *rank, ferry_coll *coll, char *data, ferry_cuda_stream stream)

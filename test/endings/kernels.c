@@ -85,8 +85,7 @@ KERNEL(hold_stream)
     await_cue(in->release);
 }
 
-/* ---- The soak. Most rows are puts, which the proxy can join; a few are inline puts, and fewer are adds.
- * ---- */
+/* ---- The soak. Most rows are puts, which the proxy can join; a few are inline, and fewer adds. ---- */
 
 WORKER_FN bool is_added(uint64_t row)
 {

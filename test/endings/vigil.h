@@ -26,8 +26,7 @@ struct vigil vigil_prepare(struct rank *rank, int peer, bool has_bystander);
 /* Returns once all are waiting and the FIFO is full. A proxy that runs takes a whole backlog first. */
 void vigil_begin(struct vigil *vigil, bool proxy_runs);
 
-/* Makes no driver call until the last way has ended, and returns when that was. The bystander must succeed.
- */
+/* Makes no driver call until the last way has ended, and returns that time. The bystander must succeed. */
 uint64_t vigil_end(struct vigil *vigil, int status);
 
 /* After an exit or an abort: the channels and the team have that status, and name the victim of an exit. */

@@ -1,5 +1,4 @@
-/* The bytes that ranks exchange, in host or GPU memory. No fault strikes the driver calls that are made here.
- */
+/* The bytes that ranks exchange, in host or GPU memory. No fault strikes the driver calls made here. */
 #ifndef FERRY_TEST_FAULTS_DATA_H
 #define FERRY_TEST_FAULTS_DATA_H
 

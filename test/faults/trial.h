@@ -65,8 +65,7 @@ struct outcome {
 /* Lists the victim's sites, and takes the census that later trials must match. */
 const struct plan *trial_survey(const struct scenario *chosen, int chosen_victim);
 
-/* Of the last survey's scenario and victim. Returns false, after printing what the ranks said, if a rule was
- * broken. */
+/* Of the last survey's scenario and victim. If a rule was broken, prints what the ranks said and is false. */
 bool trial_run(const struct fault *fault, struct outcome *outcome);
 
 #endif

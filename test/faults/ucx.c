@@ -1,5 +1,4 @@
-/* Faults in Ferry's set-up calls to UCX, and a count of what those make. What UCX calls in turn is its own.
- */
+/* Faults in Ferry's set-up calls to UCX, and a count of what they make. What UCX calls in turn is its own. */
 #include "test/faults/libraries.h"
 
 #include <stddef.h>

@@ -1,5 +1,4 @@
-/* A stream of messages, in pieces and with descriptors. What is read must be what was sent, within its limit.
- */
+/* A stream of messages, in pieces and with descriptors. What is read must be what was sent, within limits. */
 #include <string.h>
 #include <unistd.h>
 

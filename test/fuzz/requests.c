@@ -1,5 +1,4 @@
-/* Requests and notices of every kind, made up from the input, to a rank that has regions, channels and a
- * team. */
+/* Requests and notices of every kind, made from the input, to a rank with regions, channels and a team. */
 #include <string.h>
 
 #include "core/requests.h"

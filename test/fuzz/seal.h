@@ -1,5 +1,4 @@
-/* Sealing a changed id or blob anew. The seal is whatever MAC Ferry has just worked out, so no layout is
- * known. */
+/* Sealing a changed id or blob anew. The seal is Ferry's latest MAC, so no layout is known. */
 #ifndef FERRY_TEST_FUZZ_SEAL_H
 #define FERRY_TEST_FUZZ_SEAL_H
 

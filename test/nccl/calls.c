@@ -1,5 +1,4 @@
-/* Collectives, transfers and groups. test/collective has the sweeps; these see that each call reaches its
- * own. */
+/* Collectives, transfers and groups. test/collective has the sweeps; these check each call's mapping. */
 #include "test/nccl/rig.h"
 
 /* Rank r's input is r * 10000 + i, over a part for each rank. */

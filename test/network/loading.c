@@ -1,5 +1,4 @@
-/* What loading and starting a network's library does to a process, and what is said when it cannot be done.
- */
+/* What loading and starting a network's library does to a process, and what is said when it fails. */
 #include <signal.h>
 
 #include "test/network/installed.h"

@@ -4,8 +4,7 @@
 
 #include "harness/kernel.h"
 
-/* A buffer has three areas of so many vectors: inputs, their sums, and totals. Then a part for each member.
- */
+/* A buffer has three areas of so many vectors: inputs, their sums, and totals. Then each member's part. */
 enum { AREA_VECTORS = 1024, AREA_BYTES = AREA_VECTORS * 16, AREAS_BYTES = 3 * AREA_BYTES };
 
 /* Odd, so that the parts start and end at every alignment. The last bytes go as an inline put. */

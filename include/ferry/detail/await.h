@@ -10,8 +10,7 @@
 /* Looks between two checks of the clock and of the failure word. */
 #define FERRY_LOOKS_PER_CHECK 32U
 
-/* A CPU thread that has begun to yield may lose its core for milliseconds at each look, so it checks at each.
- */
+/* A CPU thread that has begun to yield may lose its core for milliseconds at each look, so each checks. */
 FERRY_FN bool ferry_check_is_due(ferry_u64 looks, ferry_u32 period)
 {
 #ifndef __CUDA_ARCH__

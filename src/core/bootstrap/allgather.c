@@ -40,8 +40,7 @@ static int source_of(const struct round *round, int rank)
     return total_bytes(round) > MOST_DIRECT_BYTES ? (rank - 1) / FERRY_FAN_OUT : 0;
 }
 
-/* What goes with a good verdict: the result, or where its source listens, so that an exit there would show.
- */
+/* What goes with a good verdict: the result, or where its source listens, so that its exit would show. */
 static size_t verdict_bytes(const struct round *round, int source)
 {
     return source == 0 ? total_bytes(round) : round->has_addresses ? round->bytes : 0;

@@ -1,5 +1,4 @@
-/* Getting a line to a peer of the mesh, or the reason why there is none. Both are called with the lock held.
- */
+/* Getting a line to a peer of the mesh, or the reason why there is none. Both are called under the lock. */
 #ifndef FERRY_CORE_BOOTSTRAP_DIALLER_H
 #define FERRY_CORE_BOOTSTRAP_DIALLER_H
 

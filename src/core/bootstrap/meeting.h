@@ -27,8 +27,7 @@ int ferry_meeting_of_launcher(const ferry_options *options, struct ferry_meeting
 int ferry_meeting_open(const struct ferry_meeting *meeting, uint64_t timeout_ns, uint64_t keepalive_ns,
                        struct ferry_mesh **mesh);
 
-/* Ends it. After a loss, rank 0 stays a moment for latecomers, who would take its absence for lateness too.
- */
+/* Ends it. After a loss, rank 0 stays a moment for latecomers, who would otherwise wait for it. */
 void ferry_meeting_close(struct ferry_mesh *mesh, int status);
 
 /* Collective, and first. In a large job the ranks listen too, since they hand the results on. */

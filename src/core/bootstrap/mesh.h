@@ -26,8 +26,7 @@ enum { FERRY_MAX_UNANSWERED = 1024 };
 /* The weight of replies and notices that a peer may leave unread, before it is hung up on. */
 enum { FERRY_MAX_BACKLOG = 64 << 20, FERRY_DESCRIPTOR_WEIGHT = 64 << 10 };
 
-/* Zeroed room for an entry of each rank and guest, which takes no memory until it is touched. NULL if none.
- */
+/* Zeroed room for an entry of each rank and guest, which takes no memory until touched. NULL if none. */
 void *ferry_peer_array_create(int ranks, size_t entry_bytes);
 void ferry_peer_array_destroy(void *array, int ranks, size_t entry_bytes);
 
@@ -167,8 +166,7 @@ int ferry_mesh_outlive_id(struct ferry_mesh *mesh);
 void ferry_mesh_halt(struct ferry_mesh *mesh);
 void ferry_mesh_destroy(struct ferry_mesh *mesh);
 
-/* Returns once the socket has taken all of it. With no memory for it, it hangs up, as the peer may be
- * waiting. */
+/* Returns once the socket has taken all of it. Without memory it hangs up, as the peer may be waiting. */
 int ferry_mesh_send(struct ferry_mesh *mesh, int peer, struct ferry_header header, const void *data,
                     uint64_t deadline);
 
@@ -229,11 +227,12 @@ int ferry_mesh_allgather(struct ferry_mesh *mesh, int status, const void *mine, 
  */
 void ferry_mesh_foretell(struct ferry_mesh *mesh, int peer);
 
-/* ---- Founding a communicator of some of the ranks. An earlier abort does not matter; a new one ends it.
- * ---- */
+/* ---- Founding a communicator of some of the ranks. Only a new abort ends it. ---- */
 
-/* The number is not 0, and the same on all of them. If this rank fails, so do the others, unless it has
- * aborted: then they take it for gone. */
+/*
+ * The number is not 0, and the same on all of them. If this rank fails, so do the others, unless it has
+ * aborted: then they take it for gone.
+ */
 void ferry_mesh_begin_founding(struct ferry_mesh *mesh, uint64_t number);
 void ferry_mesh_end_founding(struct ferry_mesh *mesh, int status);
 
@@ -254,8 +253,7 @@ int ferry_mesh_allgather_among(struct ferry_mesh *mesh, struct ferry_circle *cir
 int ferry_mesh_call_roll(struct ferry_mesh *mesh, int status, int *ranks, int count,
                          struct ferry_circle *circle);
 
-/* Collective, and a vote as well: tells the ranks where the others listen, in a mesh that knew only rank 0.
- */
+/* Collective, and a vote: tells the ranks where the others listen, in a mesh that knew only rank 0. */
 int ferry_mesh_swap_addresses(struct ferry_mesh *mesh, int status, const struct ferry_address *mine);
 
 #endif

@@ -10,8 +10,7 @@
 
 #define TICK_NS (250 * FERRY_MS)
 
-/* A hang is over after so many quiet ticks. The gaps between reports double, up to so many times the
- * patience. */
+/* So many quiet ticks end a hang. Gaps between reports double, up to so many times the patience. */
 enum { QUIET_TICKS = 3, WIDEST_GAP = 8 };
 
 struct habits {

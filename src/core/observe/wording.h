@@ -6,15 +6,15 @@
 
 #include "core/observe/survey.h"
 
-/* "2 more signals from rank 1 on tag 0, for 3.0 s now" */
+/* "has waited 3.0 s for rank 1, for 2 more signals on tag 0" */
 void ferry_say_wait(FILE *out, const struct ferry_rank_wait *wait);
 
-/* "posted 8 B, 1 signal; carried 8 B; completed nothing" */
+/* "posted 8 bytes, 1 signal; carried 8 bytes; completed nothing" */
 void ferry_say_traffic(FILE *out, const ferry_channel_counters *counters);
 
 bool ferry_condition_is_sound(const struct ferry_condition *condition);
 
-/* "its proxy is stopped (ferry_proxy_start)" */
+/* "its proxy is stopped, and a FIFO has been full for 3.0 s" */
 void ferry_say_condition(FILE *out, const struct ferry_condition *condition);
 
 #endif

@@ -159,8 +159,7 @@ static size_t least(size_t one, size_t other)
     return one < other ? one : other;
 }
 
-/* One call, for the next job and those that can go with it. Returns its bytes, or 0 if the provider has no
- * room. */
+/* One call, for the next job and those that can go with it. Returns its bytes, or 0 for lack of room. */
 static uint64_t transfer(struct ferry_ofi_batch *batch, struct ferry_relay *relay, uint64_t published)
 {
     const struct fi_info *info = batch->route->rail->endpoint.info;

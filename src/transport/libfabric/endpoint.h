@@ -67,8 +67,7 @@ bool ferry_ofi_endpoint_poll(struct ferry_ofi_endpoint *endpoint);
 /* Logs one of the first few failures that no link can be blamed for. */
 void ferry_ofi_endpoint_complain(struct ferry_ofi_endpoint *endpoint, long code, const char *what);
 
-/* `gpu` is FERRY_NONE for host memory. If `access` is only local, it registers only where the provider needs
- * it. */
+/* `gpu` is FERRY_NONE for host memory. For local `access`, it registers only if the provider needs it. */
 int ferry_ofi_register(struct ferry_ofi_endpoint *endpoint, void *base, size_t bytes, uint64_t access,
                        int gpu, struct ferry_ofi_region *region);
 void ferry_ofi_deregister(struct ferry_ofi_region *region);

@@ -9,8 +9,7 @@ static int check_gpu_memory(const struct ferry_ofi_rail *rail, const struct ferr
     if (endpoint->gpu_use == FERRY_OFI_NO_GPU)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "provider %s does not get GPU memory: %s",
                           endpoint->provider, rail->not_direct.reason);
-    /* A provider that calls CUDA takes a copy to be over when the call returns. Only plain memory can be made
-     * so. */
+    /* A provider that calls CUDA takes a copy to be over on return. Only plain memory can be made so. */
     if (memory->type == FERRY_TYPE_PLAIN)
         ferry_gpu_finish_copies_in(rail->host.gpu, memory->base);
     else if (memory->type != FERRY_TYPE_VMM || endpoint->gpu_use != FERRY_OFI_GPU_BY_NIC)

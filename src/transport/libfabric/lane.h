@@ -1,5 +1,4 @@
-/* The poster's end of a link: the rail's worker takes its ops from a relay, and keeps a few batches in
- * flight. */
+/* The poster's end of a link: the rail's worker takes its ops from a relay, and keeps batches in flight. */
 #ifndef FERRY_TRANSPORT_LIBFABRIC_LANE_H
 #define FERRY_TRANSPORT_LIBFABRIC_LANE_H
 

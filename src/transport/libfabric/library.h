@@ -1,5 +1,4 @@
-/* libfabric, loaded at run time. It exports only the first steps; the rest goes through its objects' tables.
- */
+/* libfabric, loaded at run time. It exports only the first steps; the rest is in its objects' tables. */
 #ifndef FERRY_TRANSPORT_LIBFABRIC_LIBRARY_H
 #define FERRY_TRANSPORT_LIBFABRIC_LIBRARY_H
 
@@ -19,8 +18,7 @@ struct ferry_ofi_library {
 #define FERRY_OFI_MEMBER(name) __typeof__(fi_##name) *(name);
     FERRY_OFI_CALLS(FERRY_OFI_MEMBER)
 #undef FERRY_OFI_MEMBER
-    uint32_t api; /* the version that Ferry asks for. Its structs are those of 1.17, which later ones only
-                     extend. */
+    uint32_t api; /* that Ferry asks for; later ones only extend the structs of 1.17 */
 };
 
 extern struct ferry_ofi_library ferry_fi;

@@ -161,8 +161,7 @@ struct shortlist {
     const char *devices[FERRY_MAX_NICS];
 };
 
-/* Takes the first offer for each device, but IPv4 before IPv6. EFA's direct fabric has only short messages.
- */
+/* Takes the first offer for each device, but IPv4 before IPv6. EFA's direct fabric lacks long messages. */
 static void consider(struct shortlist *list, struct fi_info *offer, const char *filter)
 {
     const char *device = device_of(offer);

@@ -6,8 +6,7 @@
 
 #include "base/text.h"
 
-/* A provider's connections do not all show on its descriptor, so even a sleeping thread looks now and then.
- */
+/* A provider's connections do not all show on its descriptor, so a sleeping thread looks now and then. */
 #define BUSY_SLEEP_NS FERRY_MS
 #define IDLE_SLEEP_NS (100 * FERRY_MS)
 
@@ -271,8 +270,7 @@ int ferry_ofi_peer_hold(struct ferry_ofi_rail *rail, int rank, const struct ferr
 void ferry_ofi_peer_release(struct ferry_ofi_rail *rail, struct ferry_ofi_peer *peer)
 {
     struct ferry_ofi_peer **place = &rail->peers;
-    /* EFA numbers the messages to each entry, and a new one would be out of step with a peer that kept its
-     * own. */
+    /* EFA numbers the messages to each entry, so a new one is out of step with a peer that kept its own. */
     if (--peer->users > 0 || ferry_ofi_tier_of(rail->endpoint.provider) == FERRY_OFI_HARDWARE)
         return;
     while (*place != peer)

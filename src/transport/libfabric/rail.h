@@ -1,5 +1,4 @@
-/* The transport on one NIC: a worker, the endpoint of the best provider that works, and the peers that it
- * knows. */
+/* The transport on one NIC: a worker, the endpoint of the best provider that works, and its peers. */
 #ifndef FERRY_TRANSPORT_LIBFABRIC_RAIL_H
 #define FERRY_TRANSPORT_LIBFABRIC_RAIL_H
 

@@ -57,8 +57,7 @@ int ferry_ucx_register(struct ferry_ucx_worker *worker, const struct ferry_memor
     return status;
 }
 
-/* UCX's own emulated put lands wherever it says, key or not. So the wires of peers that are gone end first.
- */
+/* UCX's own emulated put lands wherever it says, key or not. So the wires of departed peers end first. */
 static int unmap(void *argument)
 {
     const struct ferry_ucx_own_key *key = argument;

@@ -163,8 +163,7 @@ static bool settle(struct ferry_ucx_lane *lane, struct batch *batch, bool all)
     return batch->outbox.awaited == 0 || !lane->wire->endpoint;
 }
 
-/* A write to a GPU may be acknowledged before it shows, but no read passes it. Returns whether one was
- * started. */
+/* A write to a GPU may be acknowledged before it shows, but no read passes it. Returns whether one began. */
 static bool probe_gpu(struct ferry_ucx_lane *lane, struct batch *batch)
 {
     if (!batch->probe.key || lane->wire->failure.status != FERRY_OK)

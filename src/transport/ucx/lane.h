@@ -15,8 +15,7 @@ int ferry_ucx_lane_create(struct ferry_ucx_wire *wire, uint32_t letter_bytes, st
 /* Ops that are still in flight take the wire with them. */
 void ferry_ucx_lane_destroy(struct ferry_relay *lane);
 
-/* Reads a word of the peer's. Until the lane is destroyed it keeps the key, and after a failure is of no use.
- */
+/* Reads a word of the peer's. The lane keeps the key until destroyed, and is of no use after a failure. */
 int ferry_ucx_lane_prove(struct ferry_relay *lane, struct ferry_ucx_peer_key *key, uint64_t address,
                          uint64_t deadline);
 

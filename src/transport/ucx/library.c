@@ -72,8 +72,7 @@ void ferry_ucx_set_error(ucs_status_t status, const char *format, ...)
     ferry_set_error("%s: %s%s", what, status_string(status), ferry_ucx_complaint());
 }
 
-/* As it loads, UCX takes the signals of faults, SIGHUP and the thread's signal stack. They are not Ferry's.
- */
+/* As it loads, UCX takes the signals of faults, SIGHUP and the thread's signal stack. None is Ferry's. */
 static void *open_without_handlers(void)
 {
     void (*give_back)(void) = NULL;

@@ -81,8 +81,7 @@ static int read_card(const struct ferry_blob *blob, int peer, struct card *card,
     }
     if (!fits || card->bytes[FERRY_UCX_HOST] == 0 || card->segment_bytes <= FERRY_UCX_PARCEL_BYTES)
         return ferry_fail(FERRY_ERR_REMOTE, "rank %d has sent no UCX address", peer);
-    /* UCX's messages for emulated transfers have changed between releases, and it aborts on what it cannot
-     * read. */
+    /* UCX's messages for emulated transfers differ between releases, and it aborts on what it cannot read. */
     if (card->major != ferry_ucp.major || card->minor != ferry_ucp.minor)
         return ferry_fail(FERRY_ERR_UNSUPPORTED,
                           "rank %d has UCX %u.%u and its peer %u.%u; they need the same", peer, card->major,

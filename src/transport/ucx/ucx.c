@@ -15,8 +15,7 @@ static int start_gpu_worker(struct ferry_ucx *ucx)
     /* The older protocols take the target of an emulated put for host memory, and crash. */
     if (!ferry_ucx_is_at_least(16))
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "UCX can move it only from 1.16 on");
-    /* There it is no RMA: the target waits for a copy of each segment, and aborts if the poster dies
-     * meanwhile. */
+    /* There it is no RMA: the target awaits a copy of each segment, and aborts if the poster dies. */
     if (ucx->workers[FERRY_UCX_HOST]->context.has_only_tcp && ucx->host.options->gpu_direct == FERRY_AUTO)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "over TCP, UCX would only emulate it");
     /* UCX has no call that makes a get show in such a GPU. */

@@ -98,8 +98,7 @@ void ferry_ucx_wire_cut_all(struct ferry_ucx_worker *worker, const struct ferry_
     }
 }
 
-/* An acceptor has answered by now, so only the log can have the cause. Its poster sees a broken connection.
- */
+/* An acceptor has answered by now, so only the log can have the cause. Its poster sees a broken link. */
 static void begin(struct ferry_chore *chore)
 {
     struct ferry_ucx_wire *wire = FERRY_OWNER(chore, struct ferry_ucx_wire, opening);

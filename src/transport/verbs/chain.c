@@ -63,8 +63,7 @@ static unsigned fence_for(struct ferry_verbs_link *verbs, uint32_t hazards)
     return IBV_SEND_FENCE;
 }
 
-/* On the host it reads the peer's pad: the data's own op may complete, and its region go, before this read.
- */
+/* On the host it reads the peer's pad: the data's own op may complete, and its region go, before this. */
 static void flush_peers(struct builder *builder, enum hazard data)
 {
     struct ferry_verbs_link *verbs = builder->verbs;
@@ -75,8 +74,7 @@ static void flush_peers(struct builder *builder, enum hazard data)
     verbs->hazards &= ~(uint32_t)(data == GPU_DATA ? GPU_DATA | PEERS_GPU_WRITTEN : HOST_DATA);
 }
 
-/* To send a byte of what a get has written, the NIC must read it. That saves a queue pair back to ourselves.
- */
+/* To send a byte of what a get has written, the NIC must read it. That saves a loopback queue pair. */
 static void flush_own(struct builder *builder)
 {
     struct ferry_verbs_link *verbs = builder->verbs;

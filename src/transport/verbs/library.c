@@ -38,8 +38,7 @@ static int load(void)
     if (!library)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "no libibverbs (%s); install rdma-core", dlerror());
     int status = find_symbols(library);
-    /* On old kernels a fork would take registered pages from us. It fails if someone has registered already.
-     */
+    /* On old kernels a fork would take registered pages from us. It fails after anyone's registration. */
     if (status == FERRY_OK &&
         (!ferry_ibv.is_fork_initialized || ferry_ibv.is_fork_initialized() == IBV_FORK_DISABLED))
         ferry_ibv.fork_init();

@@ -1,5 +1,4 @@
-/* The poster's end of a connection: its set-up (link.c), its chains (chain.c) and their journey (traffic.c).
- */
+/* The poster's end of a connection: set-up (link.c), chains (chain.c) and their journey (traffic.c). */
 #ifndef FERRY_TRANSPORT_VERBS_LINK_H
 #define FERRY_TRANSPORT_VERBS_LINK_H
 
@@ -29,8 +28,10 @@ struct ferry_verbs_link {
     struct ibv_qp *pair;
     struct ibv_cq *completions;
 
-    /* Ops that are in no chain yet, but for the first `cut` bytes or pieces of the first. A run counts as its
-     * pieces. */
+    /*
+     * Ops that are in no chain yet, but for the first `cut` bytes or pieces of the first. A run counts by
+     * pieces.
+     */
     struct ferry_op_queue waiting;
     uint32_t waiting_count;
     uint64_t cut;

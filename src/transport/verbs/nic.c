@@ -80,8 +80,7 @@ void ferry_verbs_describe(void *state, char *text, size_t capacity)
                                         : "staged");
 }
 
-/* Each is acknowledged at once: one that has been taken and is not would block its queue pair's destruction.
- */
+/* Each is acknowledged at once: one that is taken and is not would block its queue pair's destruction. */
 void ferry_verbs_log_events(const struct ferry_verbs_nic *nic)
 {
     struct ibv_async_event event;

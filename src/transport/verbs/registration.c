@@ -85,8 +85,7 @@ static bool takes_dmabuf(const struct ferry_verbs_nic *nic)
     return region || (errno != EOPNOTSUPP && errno != EPROTONOSUPPORT);
 }
 
-/* Peer memory shows only by trying. Allocating GPU memory for that could wait for the application's kernels.
- */
+/* Peer memory shows only by trying. Allocating GPU memory for that could wait for the user's kernels. */
 void ferry_verbs_try_gpu_direct(struct ferry_verbs_nic *nic)
 {
     const int64_t wish = nic->options.gpu_direct;

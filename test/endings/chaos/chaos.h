@@ -24,8 +24,7 @@ struct plan {
     unsigned cut_ways; /* a bit for each node whose packets are lost */
     int nodes[MOST_RANKS];
     bool forces_network;
-    bool has_memory_on_board; /* which the poster can check, and which shm has to stage; or else ferry_alloc's
-                               */
+    bool has_memory_on_board; /* which the poster can check and shm stages; or else ferry_alloc's */
     int island_size, fifo_size;
 };
 

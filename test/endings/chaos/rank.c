@@ -78,8 +78,7 @@ static void check_message(const struct life *life, const char *what, const struc
                 key_of(life, MESSAGE, from, trade));
 }
 
-/* ---- One trade. Its allreduce keeps the ranks within one trade of each other, so a slot is free in time.
- * ---- */
+/* ---- One trade. Its allreduce keeps the ranks a trade apart at most, so a slot is free in time. ---- */
 
 static int send_message(struct life *life, uint64_t trade)
 {
