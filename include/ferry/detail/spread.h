@@ -5,6 +5,15 @@
 #include "await.h"
 #include "multimem.h"
 
+FERRY_FN int ferry_team_check(const ferry_team_port *team, ferry_u64 offset, enum ferry_datatype type)
+{
+    if (team->key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
+        return FERRY_ERR_PORT;
+    const bool fits = offset < team->bytes && team->bytes - offset >= sizeof(ferry_vector);
+    const bool is_aligned = ((ferry_u64)team->own + offset) % sizeof(ferry_vector) == 0;
+    return fits && is_aligned && (unsigned)type <= FERRY_F64 ? FERRY_OK : FERRY_ERR_ARGUMENT;
+}
+
 FERRY_FN char *ferry_multicast_at(ferry_spread spread, ferry_u64 offset)
 {
     return spread.multicast ? spread.multicast + offset : (char *)0;
