@@ -2,6 +2,7 @@
 #ifndef FERRY_COLLECTIVE_COLL_H
 #define FERRY_COLLECTIVE_COLL_H
 
+#include "base/rounding.h"
 #include "base/status.h"
 #include "collective/job.h"
 #include "device/kernel.h"
@@ -69,16 +70,6 @@ struct ferry_coll {
 static inline bool ferry_coll_is_on_gpu(const ferry_coll *coll)
 {
     return coll->side == FERRY_SIDE_KERNEL;
-}
-
-static inline uint64_t ferry_divide_up(uint64_t amount, uint64_t unit)
-{
-    return (amount + unit - 1) / unit; /* NOLINT(clang-analyzer-core.DivideZero): a coll has a block */
-}
-
-static inline uint64_t ferry_round_up(uint64_t amount, uint64_t unit)
-{
-    return ferry_divide_up(amount, unit) * unit;
 }
 
 /* `most` wins. */

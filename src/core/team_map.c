@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/rounding.h"
 #include "core/route.h"
 #include "core/team.h"
 
@@ -73,7 +74,7 @@ static int provide(ferry_team *team, struct ferry_team_memory *memory, void *poi
     if (!memory->addresses)
         return ferry_fail_memory("a team");
     memory->is_ferrys = !pointer;
-    const uint64_t whole = (bytes + team->granularity - 1) / team->granularity * team->granularity;
+    const uint64_t whole = ferry_round_up(bytes, team->granularity);
     int status = pointer ? FERRY_OK : ferry_alloc(team->comm, kind, whole, &pointer);
     memory->own = memory->addresses[team->member] = pointer;
     return status == FERRY_OK ? ferry_region_register(team->comm, pointer, bytes, &memory->region) : status;

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/rounding.h"
 #include "core/team.h"
 
 /* A switch has few slots, and an object takes addresses but no memory. Teams of the same ranks share one. */
@@ -27,11 +28,6 @@ struct claim {
     uint64_t object; /* its id, or 0 for none */
     uint64_t offset;
 };
-
-static uint64_t round_up(uint64_t bytes, uint64_t granularity)
-{
-    return (bytes + granularity - 1) / granularity * granularity;
-}
 
 static struct ferry_multicast_shape shape_of(const ferry_team *team, uint64_t bytes)
 {
@@ -108,7 +104,7 @@ static int plan_memory(ferry_team *team, const struct ferry_memory *memory)
     struct ferry_team_multicast *multicast = &team->multicast;
     const struct ferry_buffer *buffer = memory->buffer;
     uint64_t within = (uint64_t)(memory->base - buffer->base);
-    uint64_t left = round_up(memory->bytes, team->granularity);
+    uint64_t left = ferry_round_up(memory->bytes, team->granularity);
     char *segment = buffer->base;
     for (size_t i = 0; i < buffer->part_count && left > 0; segment += buffer->parts[i++].segment.bytes) {
         const uint64_t whole = buffer->parts[i].segment.bytes;
@@ -260,12 +256,12 @@ static int agree_on_room(ferry_team *team)
 
 static int start_object(ferry_team *team, struct ferry_segment *segment, int *fd)
 {
-    const uint64_t usual = round_up(OBJECT_BYTES, team->granularity);
+    const uint64_t usual = ferry_round_up(OBJECT_BYTES, team->granularity);
     struct ferry_multicast_object *object = calloc(1, sizeof(*object));
     if (!object)
         return ferry_fail_memory("a team");
     object->id = team->port.id;
-    object->bytes = round_up(team->multicast.span, usual);
+    object->bytes = ferry_round_up(team->multicast.span, usual);
     pthread_mutex_lock(&team->comm->teams.lock);
     take_room(team, object, 0);
     pthread_mutex_unlock(&team->comm->teams.lock);
@@ -316,7 +312,8 @@ static int set_up(ferry_team *team)
     if (status != FERRY_OK)
         return status;
     team->port.buffers.multicast = (char *)multicast->object->base + multicast->offset;
-    team->port.flags.multicast = team->port.buffers.multicast + round_up(team->port.bytes, team->granularity);
+    team->port.flags.multicast =
+        team->port.buffers.multicast + ferry_round_up(team->port.bytes, team->granularity);
     return FERRY_OK;
 }
 

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/placement.h"
+#include "base/rounding.h"
 #include "base/socket.h"
 #include "base/status.h"
 #include "device/registry.h"
@@ -153,7 +154,7 @@ int ferry_buffer_create_host(size_t bytes, int gpu, int numa_node, struct ferry_
 {
     const size_t page = (size_t)sysconf(_SC_PAGESIZE);
     const struct ferry_buffer_name name =
-        own_name(FERRY_TYPE_SHARED, new_serial(), (bytes + page - 1) / page * page, FERRY_NONE);
+        own_name(FERRY_TYPE_SHARED, new_serial(), ferry_round_up(bytes, page), FERRY_NONE);
     struct ferry_buffer *made = NULL;
     int status = new_buffer(&name, FERRY_ORIGIN_MADE, FERRY_NONE, &made);
     if (status != FERRY_OK)

@@ -1,3 +1,4 @@
+#include "base/rounding.h"
 #include "device/gpu.h"
 
 #include "device/driver.h"
@@ -53,7 +54,7 @@ static int create_vmm(int gpu, size_t *bytes, void **pointer)
     int status = FERRY_CU(MemGetAllocationGranularity, &grain, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
     if (status != FERRY_OK)
         return status;
-    *bytes = (*bytes + grain - 1) / grain * grain;
+    *bytes = ferry_round_up(*bytes, grain);
     status = FERRY_CU(MemAddressReserve, &address, *bytes, 0, 0, 0);
     if (status != FERRY_OK)
         return status;

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/rounding.h"
 
 /* A longer put takes the NIC far longer than the proxy, whichever way it goes. */
 enum { LONGEST_IN_RUN = 16 << 10 };
@@ -44,7 +45,7 @@ static int make_values(struct ferry_verbs_link *verbs)
 {
     const size_t page = (size_t)sysconf(_SC_PAGESIZE);
     const size_t bytes = verbs->depth * sizeof(uint64_t);
-    verbs->values = aligned_alloc(page, (bytes + page - 1) / page * page);
+    verbs->values = aligned_alloc(page, ferry_round_up(bytes, page));
     if (!verbs->values)
         return ferry_fail_memory("a connection");
     return ferry_verbs_register_host(verbs->nic, verbs->values, bytes, 0, &verbs->values_region);

@@ -1,4 +1,5 @@
 /* No memory is registered with relaxed ordering: any word of it may be a flag. */
+#include "base/rounding.h"
 #include "transport/verbs/link.h"
 
 #include <errno.h>
@@ -38,7 +39,7 @@ static int register_dmabuf(const struct ferry_verbs_nic *nic, char *base, size_t
     const size_t page = (size_t)sysconf(_SC_PAGESIZE);
     const size_t lead = (uintptr_t)base % page;
     int fd = -1;
-    int status = ferry_gpu_export_dmabuf(nic->gpu, base - lead, (lead + bytes + page - 1) / page * page, &fd);
+    int status = ferry_gpu_export_dmabuf(nic->gpu, base - lead, ferry_round_up(lead + bytes, page), &fd);
     if (status != FERRY_OK)
         return status;
     *region = ferry_ibv.reg_dmabuf_mr(nic->domain, lead, bytes, (uintptr_t)base, fd, access);
