@@ -102,6 +102,7 @@ sources = files(
   'core/team_map.c',
   'core/team_multicast.c',
   'core/team_vote.c',
+  'core/transport_queries.c',
   'core/view.c',
   'core/window.c',
 )

@@ -117,9 +117,3 @@ void ferry_append(char *text, size_t capacity, const char *format, ...)
     vsnprintf(text + used, capacity - used, format, arguments);
     va_end(arguments);
 }
-
-void ferry_copy_sized(void *to, size_t to_bytes, const void *from, size_t from_bytes)
-{
-    memset(to, 0, to_bytes);
-    memcpy(to, from, to_bytes < from_bytes ? to_bytes : from_bytes);
-}

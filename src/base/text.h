@@ -31,7 +31,4 @@ bool ferry_read_line(const char *path, char *line, size_t capacity);
 /* Appends to a terminated string, cutting what does not fit. */
 void ferry_append(char *text, size_t capacity, const char *format, ...) __attribute__((format(printf, 3, 4)));
 
-/* Copies between two versions of a struct that may grow. What `from` lacks becomes zero. */
-void ferry_copy_sized(void *to, size_t to_bytes, const void *from, size_t from_bytes);
-
 #endif

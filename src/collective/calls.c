@@ -1,6 +1,6 @@
 /* The collective calls: each is planned, compared if that is asked for, and launched. */
 #include "base/range.h"
-#include "base/text.h"
+#include "base/sized.h"
 #include "collective/plan.h"
 #include "collective/reach.h"
 

@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "base/range.h"
-#include "base/text.h"
+#include "base/sized.h"
 
 #ifdef FERRY_HAS_CUDA
 extern const unsigned char ferry_collective_fatbin[];

@@ -1,5 +1,5 @@
 /* Opening a memory channel. It is matched and closed as a port channel is. */
-#include "base/text.h"
+#include "base/sized.h"
 #include "core/channel.h"
 #include "core/region.h"
 

@@ -2,7 +2,7 @@
 #include <assert.h>
 #include <strings.h>
 
-#include "base/text.h"
+#include "base/sized.h"
 #include "core/channel.h"
 #include "core/region.h"
 #include "core/route.h"

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/range.h"
-#include "base/text.h"
+#include "base/sized.h"
 
 /* ---- The communicator's list, oldest first ---- */
 

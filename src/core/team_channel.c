@@ -1,7 +1,7 @@
 /* A team's channel: ordinary port channels, which proxy/fan.c drives as one. */
 #include <stdlib.h>
 
-#include "base/text.h"
+#include "base/sized.h"
 #include "core/channel.h"
 #include "core/team.h"
 #include "proxy/fan.h"

@@ -1,7 +1,7 @@
 /* What the application can learn of a region's windows: their ways, and their addresses. */
 #include <stdio.h>
 
-#include "base/text.h"
+#include "base/sized.h"
 #include "core/channel.h"
 #include "core/region.h"
 #include "core/route.h"

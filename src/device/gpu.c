@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/placement.h"
+#include "base/sized.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "device/driver.h"

@@ -2,7 +2,7 @@
 
 #include <ferry/detail/note.h>
 
-#include "base/text.h"
+#include "base/sized.h"
 #include "proxy/census.h"
 #include "proxy/fan.h"
 
