@@ -172,7 +172,8 @@ static int gather_alone(void *context, const void *mine, void *all, size_t bytes
 static void show_multicast(ferry_comm *comm)
 {
     size_t granularity = 0;
-    const bool is_supported = comm && ferry_multicast_status(comm, &granularity) == FERRY_OK;
+    const bool is_supported = comm && ferry_multicast_status(comm) == FERRY_OK &&
+                              ferry_team_granularity(comm, &granularity) == FERRY_OK;
     begin_list("multicast", "Multicast");
     if (is_supported)
         row("supported, in steps of %zu KiB; ferry-check tries it", granularity >> 10);

@@ -390,7 +390,7 @@ int ferry_region_release(ferry_region *region);
 /* All zeros are the defaults. */
 typedef struct ferry_channel_options {
     uint32_t tag; /* the nth open with a tag here matches the peer's nth with that tag */
-    /* Below 64; it picks the NIC and proxy thread. Channels alike in it, peer and transport share one. */
+    /* Shared by channels of one peer, transport and number. Below 64; picks the NIC and proxy thread. */
     uint32_t connection;
     enum ferry_side poster;
     enum ferry_side waiter;

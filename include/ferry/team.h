@@ -47,9 +47,9 @@ int ferry_team_granularity(ferry_comm *comm, size_t *bytes);
 
 /*
  * FERRY_OK if this rank's GPU, driver and settings allow multicast, which only a team can prove; else the
- * reason is in ferry_last_error(). `granularity` may be NULL.
+ * reason is in ferry_last_error().
  */
-int ferry_multicast_status(ferry_comm *comm, size_t *granularity);
+int ferry_multicast_status(ferry_comm *comm);
 
 /* All members get the same answers, but for `member` and the addresses. */
 typedef struct ferry_team_info {

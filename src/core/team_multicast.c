@@ -46,25 +46,28 @@ static int check_setting(const ferry_comm *comm)
     return comm->gpu >= 0 ? FERRY_OK : ferry_fail(FERRY_ERR_UNSUPPORTED, "multicast takes a GPU");
 }
 
+static int find_granularity(const ferry_comm *comm, size_t *bytes)
+{
+    const struct ferry_multicast_shape pair = {2, OBJECT_BYTES, false};
+    int status = ferry_comm_check(comm);
+    if (status == FERRY_OK)
+        status = check_setting(comm);
+    return status == FERRY_OK ? ferry_gpu_multicast_granularity(comm->gpu, pair, bytes) : status;
+}
+
 int ferry_team_granularity(ferry_comm *comm, size_t *bytes)
 {
     if (!comm || !bytes)
         return ferry_fail_null(comm ? "bytes" : "comm");
-    if (ferry_multicast_status(comm, bytes) != FERRY_OK)
+    if (find_granularity(comm, bytes) != FERRY_OK)
         *bytes = sizeof(ferry_vector);
     return FERRY_OK;
 }
 
-int ferry_multicast_status(ferry_comm *comm, size_t *granularity)
+int ferry_multicast_status(ferry_comm *comm)
 {
-    const struct ferry_multicast_shape pair = {2, OBJECT_BYTES, false};
     size_t unused = 0;
-    int status = ferry_comm_check(comm);
-    if (status == FERRY_OK)
-        status = check_setting(comm);
-    return status == FERRY_OK
-               ? ferry_gpu_multicast_granularity(comm->gpu, pair, granularity ? granularity : &unused)
-               : status;
+    return find_granularity(comm, &unused);
 }
 
 static int check_own_gpu(const ferry_team *team)
