@@ -88,8 +88,8 @@ static const struct {
     [SYNC_ONLY] = {"--sync-only", NULL, DECODE},
 };
 
-static const char *const tests[] = {"signal", "fifo", "latency", "put",     "bandwidth", "allreduce",
-                                    "decode", "idle", "bare",    "regions", "startup",   NULL};
+const char *const benchmark_names[] = {"signal", "fifo", "latency", "put",     "bandwidth", "allreduce",
+                                       "decode", "idle", "bare",    "regions", "startup",   NULL};
 static const char *const formats[] = {"human", "json", NULL};
 static const char *const progress_choices[] = {"auto", "always", "never", NULL};
 static const char *const transports[] = {"auto", "shm", "cuda_ipc", "verbs", "ucx", "libfabric", NULL};
@@ -102,7 +102,7 @@ const char *const pattern_names[] = {"write",      "read",      "both-ways", "on
 
 #define GIB ((uint64_t)1 << 30)
 
-enum { MOST_REGIONS = 65536, MOST_IN_GRAPH = 10000, MOST_NAMES = 32 };
+enum { MOST_REGIONS = 65536, MOST_NAMES = 32 };
 
 const char *memory_name(int kind)
 {
@@ -213,7 +213,7 @@ static void set(struct flags *flags, enum option option, const char *value)
         flags->algorithm = (enum ferry_algorithm)library_value(option, value);
         break;
     case SIZES:
-        flags->size_count = parse_counts(name, value, 8 * GIB, flags->sizes);
+        flags->size_count = parse_counts(name, value, LARGEST_SIZE, flags->sizes);
         break;
     case PATTERN:
         flags->pattern = (enum bandwidth_pattern)one_of(name, value, pattern_names);
@@ -226,10 +226,12 @@ static void set(struct flags *flags, enum option option, const char *value)
         flags->iters = within(name, value, ferry_parse_size, 1, 100000000);
         break;
     case MIN_BYTES:
-        flags->min_bytes = within(name, value, ferry_parse_size, 0, 8 * GIB);
+        flags->min_bytes = within(name, value, ferry_parse_size, 0, LARGEST_SIZE);
+        flags->has_min_bytes = true;
         break;
     case MAX_BYTES:
-        flags->max_bytes = within(name, value, ferry_parse_size, 0, 8 * GIB);
+        flags->max_bytes = within(name, value, ferry_parse_size, 0, LARGEST_SIZE);
+        flags->has_max_bytes = true;
         break;
     case GAP:
         flags->gap_us = within(name, value, ferry_parse_number, 0, 10000000);
@@ -306,117 +308,28 @@ static enum option find_option(const char *name)
     usage_error("there is no option %s; the nearest is %s", name, options[nearest].name);
 }
 
-static void refuse_no_bytes(const struct flags *flags)
-{
-    if (flags->min_bytes == 0)
-        usage_error("%s cannot sweep from 0 bytes; allowed: --min-bytes and --max-bytes from 1",
-                    tests[flags->benchmark]);
-}
-
-static void settle_put(struct flags *flags, unsigned given)
-{
-    if (flags->op_name)
-        flags->op = (enum put_op)one_of(options[OP].name, flags->op_name, put_op_names);
-    if (!(given >> PARALLEL & 1))
-        flags->parallel_count = 0;
-    if (!flags->has_peer_memory)
-        flags->peer_memory = flags->memory;
-    if (!(given >> MAX_BYTES & 1))
-        flags->max_bytes = 1 << 20;
-    if (!(given >> MIN_BYTES & 1))
-        flags->min_bytes = flags->max_bytes < 8 ? flags->max_bytes : 8;
-    refuse_no_bytes(flags);
-}
-
-static void settle_packets(struct flags *flags, unsigned given)
-{
-    if (!(given >> MIN_BYTES & 1))
-        flags->min_bytes = flags->max_bytes < 8 ? flags->max_bytes : 8;
-    if (flags->min_bytes == 0)
-        usage_error("--channel packets needs at least 1 byte; allowed: --min-bytes and --max-bytes from 1");
-}
-
-/* With neither bound both stay 0, because the default depends on where the data is. */
-static void settle_one_size(struct flags *flags, unsigned given)
-{
-    if (!(given >> MAX_BYTES & 1))
-        flags->max_bytes = flags->min_bytes;
-    if (!(given >> MIN_BYTES & 1))
-        flags->min_bytes = flags->max_bytes;
-    if (given & (1U << MIN_BYTES | 1U << MAX_BYTES))
-        refuse_no_bytes(flags);
-}
-
-static void settle_reducer(struct flags *flags, unsigned given)
-{
-    if (!(given >> BLOCKS & 1))
-        flags->blocks = 0;
-    if (flags->graph && flags->memory == MEMORY_PAGEABLE)
-        usage_error("--graph cannot capture calls on pageable memory");
-}
-
-static void insist_on_elements(const struct flags *flags, uint64_t bytes)
-{
-    if (bytes % ferry_datatype_bytes(flags->type) != 0)
-        usage_error("%" PRIu64 " bytes are no whole number of %s elements", bytes,
-                    ferry_datatype_name(flags->type));
-}
-
-static void settle_allreduce(struct flags *flags, unsigned given)
-{
-    settle_reducer(flags, given);
-    if (flags->op_name)
-        flags->reduction = (enum ferry_reduction)library_value(OP, flags->op_name);
-    if (flags->size_count > 0 && (given & (1U << MIN_BYTES | 1U << MAX_BYTES)))
-        usage_error("--bytes takes the place of --min-bytes and --max-bytes");
-    if (flags->graph && flags->iters > MOST_IN_GRAPH)
-        usage_error("--iters cannot be %" PRIu64 " with --graph; allowed: 1 to %d", flags->iters,
-                    MOST_IN_GRAPH);
-    if (!(given >> MAX_BYTES & 1))
-        flags->max_bytes = 8 * GIB;
-    if (!(given >> MIN_BYTES & 1))
-        flags->min_bytes = flags->max_bytes < 1024 ? flags->max_bytes : 1024;
-    refuse_no_bytes(flags);
-    insist_on_elements(flags, flags->min_bytes);
-    for (unsigned i = 0; i < flags->size_count; i++)
-        insist_on_elements(flags, flags->sizes[i]);
-}
-
-static void settle_decode(struct flags *flags, unsigned given)
-{
-    settle_reducer(flags, given);
-    flags->type = FERRY_F16;
-    if (flags->work_only && flags->sync_only)
-        usage_error("--work-only and --sync-only exclude each other");
-    if (flags->work_only && flags->has_memory)
-        usage_error("--work-only needs a team's buffer, so it takes no --memory");
-}
-
-static void check_together(struct flags *flags, unsigned given)
+static void refuse_other_tests_options(const struct flags *flags, unsigned given)
 {
     for (enum option option = FORMAT; option < OPTION_COUNT; option++)
         if ((given >> option & 1) && options[option].tests &&
             !(options[option].tests >> flags->benchmark & 1))
-            usage_error("%s is not an option of %s", options[option].name, tests[flags->benchmark]);
-    if (flags->fifo_size & (flags->fifo_size - 1))
-        usage_error("--fifo-size cannot be %" PRIu64 "; allowed: a power of two", flags->fifo_size);
-    if (!(given >> MAX_BYTES & 1) && flags->min_bytes > flags->max_bytes)
-        flags->max_bytes = flags->min_bytes;
-    if (flags->min_bytes > flags->max_bytes)
-        usage_error("--min-bytes is above --max-bytes");
-    /* Naming a file asks for a report. */
-    flags->json |= (given >> FILE_NAME & 1) && !(given >> FORMAT & 1);
+            usage_error("%s is not an option of %s", options[option].name, benchmark_names[flags->benchmark]);
+}
+
+/* The test may be named after the option. */
+static void set_op(struct flags *flags)
+{
+    if (flags->benchmark == BENCH_PUT)
+        flags->op = (enum put_op)one_of(options[OP].name, flags->op_name, put_op_names);
+    else
+        flags->reduction = (enum ferry_reduction)library_value(OP, flags->op_name);
 }
 
 struct flags flags_parse(int argc, char **argv)
 {
     struct flags flags = {.output_file = "report.jsonl",
-                          .max_bytes = 1024,
                           .type = FERRY_BF16,
-                          .blocks = 1,
                           .channels = 1,
-                          .parallel = {1, 8, 64, 128, 256, 512},
-                          .parallel_count = 6,
                           .memory = MEMORY_FERRY,
                           .regions = {1000, 10000},
                           .region_count = 2};
@@ -440,17 +353,11 @@ struct flags flags_parse(int argc, char **argv)
             test = argv[i];
         }
     }
-    flags.benchmark = (enum benchmark)one_of("TEST", test ? test : "", tests);
-    if (flags.benchmark == BENCH_PUT)
-        settle_put(&flags, given);
-    if (flags.benchmark == BENCH_BANDWIDTH || flags.benchmark == BENCH_BARE)
-        settle_one_size(&flags, given);
-    if (flags.benchmark == BENCH_LATENCY && flags.channel == CHANNEL_PACKETS)
-        settle_packets(&flags, given);
-    if (flags.benchmark == BENCH_ALLREDUCE)
-        settle_allreduce(&flags, given);
-    if (flags.benchmark == BENCH_DECODE)
-        settle_decode(&flags, given);
-    check_together(&flags, given);
+    flags.benchmark = (enum benchmark)one_of("TEST", test ? test : "", benchmark_names);
+    refuse_other_tests_options(&flags, given);
+    if (flags.op_name)
+        set_op(&flags);
+    /* Naming a file asks for a report. */
+    flags.json |= (given >> FILE_NAME & 1) && !(given >> FORMAT & 1);
     return flags;
 }

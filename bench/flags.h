@@ -8,6 +8,8 @@
 
 enum { EXIT_FAILED = 1, EXIT_USAGE = 2, MOST_THREADS = 1024, MOST_IN_LIST = 32, MOST_GROUPS = 2048 };
 
+#define LARGEST_SIZE ((uint64_t)8 << 30)
+
 /* Beside the kinds of memory_kind: what ferry_alloc() gives. */
 enum { MEMORY_FERRY = MEMORY_KINDS };
 
@@ -38,6 +40,7 @@ enum bandwidth_pattern {
 };
 
 extern const char bench_help[];
+extern const char *const benchmark_names[];
 extern const char *const put_op_names[];
 extern const char *const pattern_names[];
 extern const char *const channel_names[];
@@ -63,7 +66,7 @@ struct flags {
     enum bandwidth_pattern pattern;
     enum channel_kind channel;
     int memory, peer_memory; /* a memory_kind, or MEMORY_FERRY */
-    bool has_memory, has_peer_memory;
+    bool has_memory, has_peer_memory, has_min_bytes, has_max_bytes;
     uint64_t fifo_size, iters;
     uint64_t min_bytes, max_bytes;
     uint64_t groups, blocks, channels, payload, gap_us;
@@ -71,7 +74,7 @@ struct flags {
     unsigned parallel_count, region_count, size_count;
 };
 
-/* Ends the program after --help, or on bad usage. */
+/* Ends the program after --help, or on bad usage. flags_settle() comes next. */
 struct flags flags_parse(int argc, char **argv);
 
 __attribute__((noreturn, format(printf, 1, 2))) void usage_error(const char *format, ...);

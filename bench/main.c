@@ -3,6 +3,7 @@
 #include <strings.h>
 
 #include "bench/report.h"
+#include "bench/settle.h"
 #include "harness/launch.h"
 
 enum { SIGNAL_FIFO_SIZE = 512, STARTUP_SLEEP_US = 100000 };
@@ -80,6 +81,7 @@ int main(int argc, char **argv)
         [BENCH_STARTUP] = bench_startup,     [BENCH_ALLREDUCE] = bench_allreduce,
         [BENCH_DECODE] = bench_decode};
     struct bench bench = {.flags = flags_parse(argc, argv)};
+    flags_settle(&bench.flags);
     harness_load_kernels_eagerly();
     choose_options(&bench);
     start(&bench);

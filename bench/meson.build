@@ -24,6 +24,7 @@ ferry_bench = executable(
     'regions.c',
     'report.c',
     'round_trips.c',
+    'settle.c',
     'signal.c',
     'startup.c',
     'streams.c',
