@@ -26,7 +26,7 @@ collectives = executable(
   dependencies: [ferry_internal, harness, checks, cc.find_library('m')],
 )
 
-# A transport, a producer and a kind of rank; then parts of the names of the cases to run, or none for all.
+# A set-up as in test/conformance; then parts of the names of the cases to run, or none for all.
 setups = {
   'shm cpu processes': [],
   'shm cpu threads': ['with_three', 'islands_of_two', 'change_no_bit', 'edge', 'disagree', 'an_exit', 'side_by_side'],
@@ -35,15 +35,15 @@ setups = {
 }
 if has_ucx_tests
   setups += {
-    'ucx cpu processes': ['across_islands_of', 'found_across', 'across_islands_too'],
+    'ucx cpu processes UCX_TLS=tcp': ['across_islands_of', 'found_across', 'across_islands_too'],
     'ucx gpu processes': ['across_islands_of', 'graphs'],
   }
 endif
 if has_libfabric_tests
-  setups += {'libfabric cpu processes': ['a_few_calls', 'found_across']}
+  setups += {'libfabric cpu processes FI_PROVIDER=tcp': ['a_few_calls', 'found_across']}
 endif
 if has_verbs
-  setups += {'verbs cpu threads': ['across_islands'], 'verbs gpu threads': ['across_islands_of_one']}
+  setups += {'verbs cpu threads': ['across_islands'], 'verbs gpu threads CUDA_DEVICE_MAX_CONNECTIONS=32': ['across_islands_of_one']}
 endif
 # TSan is slow, and sees the ranks' dealings with each other only where they are threads.
 if is_under_tsan
@@ -52,27 +52,12 @@ if is_under_tsan
 endif
 
 foreach setup, cases : setups
-  variables = environment()
-  # MPS gives a process only two queues, and streams that share one hold each other up.
-  if setup.contains('gpu')
-    variables.set('CUDA_DEVICE_MAX_CONNECTIONS', setup == 'verbs gpu threads' ? '32' : '8')
-  endif
-  if setup in ['ucx cpu processes', 'libfabric cpu processes']
-    variables.set('UCX_TLS', 'tcp')
-    variables.set('FI_PROVIDER', 'tcp')
-  endif
-  if setup.startswith('verbs')
-    variables.prepend('LD_LIBRARY_PATH', meson.project_build_root() / 'test/verbs')
-  endif
-  test(
-    'collectives ' + setup,
-    collectives,
-    args: setup.split() + cases,
-    env: variables,
-    depends: setup.startswith('verbs') ? [verbs_double] : [],
-    protocol: 'tap',
-    suite: setup.contains('gpu') ? 'gpu' : 'cpu',
-    is_parallel: not setup.contains('gpu'), # a case fills the GPU
-    timeout: 1500,
-  )
+  rig_runs += {
+    'name': 'collectives ' + setup,
+    'program': collectives,
+    'setup': setup,
+    'cases': cases,
+    'doubles': setup.startswith('verbs') ? [verbs_double] : [],
+    'is_parallel': not setup.contains('gpu'), # a case fills the GPU
+  }
 endforeach

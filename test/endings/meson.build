@@ -26,17 +26,6 @@ endif
 if has_verbs
   setups += {'verbs cpu threads': quick}
 endif
-if has_cuda
-  setups += {'double cuda_ipc cpu processes': quick}
-  endings_on_double = executable(
-    'endings-on-double',
-    endings_cases,
-    '../../harness/stream.c', # without the CUDA runtime
-    implicit_include_directories: false,
-    link_whole: rig_on_double,
-    dependencies: [ferry_internal, double_harness, checks],
-  )
-endif
 if is_under_tsan
   setups = {'shm cpu threads': ['every_kind', 'set_up_calls', 'tied', 'idle_rank', 'in_a_handler', 'may_finalise']}
 elif is_sanitized
@@ -47,35 +36,32 @@ elif is_sanitized
 endif
 
 foreach setup, cases : setups
-  is_on_double = setup.startswith('double')
-  producer = setup.contains('gpu') ? 'gpu' : 'cpu'
-  arguments = []
-  # MPS gives a process only two queues, and streams that share one hold each other up.
-  variables = environment({'CUDA_DEVICE_MAX_CONNECTIONS': '8'})
-  foreach word : setup.split()
-    if word.contains('=')
-      variables.set(word.split('=')[0], word.split('=')[1])
-    elif word != 'double'
-      arguments += word
-    endif
-  endforeach
-  if setup.startswith('verbs')
-    variables.prepend('LD_LIBRARY_PATH', meson.project_build_root() / 'test/verbs')
-  elif is_on_double
-    variables.prepend('LD_LIBRARY_PATH', double_folder)
-  endif
-  test(
-    'endings ' + setup,
-    is_on_double ? endings_on_double : endings,
-    args: arguments + cases,
-    env: variables,
-    depends: setup.startswith('verbs') ? [verbs_double] : [],
-    protocol: 'tap',
-    suite: is_on_double ? 'double' : producer,
-    is_parallel: producer != 'gpu', # the soak reads how much of the GPU is free
-    timeout: 1500,
-  )
+  rig_runs += {
+    'name': 'endings ' + setup,
+    'program': endings,
+    'setup': setup,
+    'cases': cases,
+    'doubles': setup.startswith('verbs') ? [verbs_double] : [],
+    'is_parallel': not setup.contains('gpu'), # the soak reads how much of the GPU is free
+  }
 endforeach
+
+if has_cuda and not is_sanitized
+  rig_runs += {
+    'name': 'endings double cuda_ipc cpu processes',
+    'program': executable(
+      'endings-on-double',
+      endings_cases,
+      '../../harness/stream.c', # without the CUDA runtime
+      implicit_include_directories: false,
+      link_whole: rig_on_double,
+      dependencies: [ferry_internal, double_harness, checks],
+    ),
+    'setup': 'cuda_ipc cpu processes',
+    'cases': quick,
+    'doubles': [double_driver],
+  }
+endif
 
 if not is_under_tsan
   subdir('chaos')

@@ -10,8 +10,8 @@ providers = executable(
 
 # Each entry: a program, and its set-ups as in test/conformance. The double joins only threads of one process.
 suites = {
-  'providers': [providers, ['cpu']],
-  'conformance': [conformance_program, ['cpu FABRIC_PROVIDERS=' + (is_sanitized ? 'efa-like' : 'cxi-like')]],
+  'providers': [providers, ['libfabric cpu threads']],
+  'conformance': [conformance_program, ['libfabric cpu threads FABRIC_PROVIDERS=' + (is_sanitized ? 'efa-like' : 'cxi-like')]],
 }
 if has_cuda
   gpu_memory = executable(
@@ -22,33 +22,19 @@ if has_cuda
     dependencies: [with_double, double_harness],
   )
   suites += {
-    'double gpu memory': [gpu_memory, ['cpu TEST_DATA=plain']],
-    'double conformance': [conformance_on_double, ['cpu TEST_DATA=plain FERRY_STAGING_SIZE=256k']],
+    'double gpu memory': [gpu_memory, ['libfabric cpu threads TEST_DATA=plain']],
+    'double conformance': [conformance_on_double, ['libfabric cpu threads TEST_DATA=plain FERRY_STAGING_SIZE=256k']],
   }
 endif
 
 foreach name, entry : suites
   foreach setup : entry[1]
-    variables = environment()
-    variables.prepend('LD_LIBRARY_PATH', libfabric_double_folder)
-    if name.startswith('double')
-      variables.prepend('LD_LIBRARY_PATH', double_folder)
-    endif
-    foreach word : setup.split()
-      if word.contains('=')
-        variables.set(word.split('=')[0], word.split('=')[1])
-      endif
-    endforeach
-    test(
-      'ofi @0@ @1@'.format(name, setup),
-      entry[0],
-      args: ['libfabric', 'cpu', 'threads'],
-      env: variables,
-      depends: libfabric_double,
-      protocol: 'tap',
-      suite: name.startswith('double') ? 'double' : 'cpu',
-      timeout: 1500,
-    )
+    rig_runs += {
+      'name': 'ofi @0@ @1@'.format(name, setup),
+      'program': entry[0],
+      'setup': setup,
+      'doubles': [libfabric_double] + (name.startswith('double') ? [double_driver] : []),
+    }
   endforeach
 endforeach
 

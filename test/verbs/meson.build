@@ -54,30 +54,12 @@ endif
 
 foreach name, entry : suites
   foreach setup : entry[1]
-    arguments = []
-    producer = setup.contains('gpu') ? 'gpu' : 'cpu'
-    variables = environment({'CUDA_DEVICE_MAX_CONNECTIONS': '8'})
-    variables.prepend('LD_LIBRARY_PATH', meson.current_build_dir())
-    if name.startswith('double')
-      variables.prepend('LD_LIBRARY_PATH', double_folder)
-    endif
-    foreach word : setup.split()
-      if word.contains('=')
-        variables.set(word.split('=')[0], word.split('=')[1])
-      else
-        arguments += word
-      endif
-    endforeach
-    test(
-      'nic @0@ @1@'.format(name, setup).strip(),
-      entry[0],
-      args: arguments,
-      env: variables,
-      depends: verbs_double,
-      protocol: 'tap',
-      suite: name.startswith('double') ? 'double' : producer,
-      timeout: 1500,
-    )
+    rig_runs += {
+      'name': 'nic @0@ @1@'.format(name, setup).strip(),
+      'program': entry[0],
+      'setup': setup,
+      'doubles': [verbs_double] + (name.startswith('double') ? [double_driver] : []),
+    }
   endforeach
 endforeach
 

@@ -11,4 +11,3 @@ libfabric_double = shared_library(
   gnu_symbol_visibility: 'hidden',
   soversion: '1',
 )
-libfabric_double_folder = meson.current_build_dir()
