@@ -171,6 +171,7 @@ if has_cuda
     'device/list_kernel.c',
     'device/port_kernel.c',
     'device/stream.c',
+    'device/user_stream.c',
   )
   embed = [python, files('device/embed.py')]
   foreach kernel : ['copy_list', 'port_call']

@@ -8,6 +8,7 @@
 
 #include "base/range.h"
 #include "base/sized.h"
+#include "device/user_stream.h"
 
 #ifdef FERRY_HAS_CUDA
 extern const unsigned char ferry_collective_fatbin[];

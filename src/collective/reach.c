@@ -6,6 +6,7 @@
 
 #include "base/clock.h"
 #include "device/gpu.h"
+#include "device/user_stream.h"
 
 #define LOOK_AROUND_NS (10 * FERRY_MS)
 

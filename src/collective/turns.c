@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "collective/coll.h"
 #include "device/gpu.h"
+#include "device/user_stream.h"
 
 /* [turn] Pairs with the release in finish(). */
 static int await_launched(const ferry_coll *coll, ferry_cuda_stream stream)

@@ -1,8 +1,9 @@
-/* gpu.h and kernel.h for a build without CUDA. No GPU opens, so only the first few are ever called. */
+/* The GPU calls of a build without CUDA. No GPU opens, so only the first few are ever made. */
 #include "device/gpu.h"
 
 #include "base/status.h"
 #include "device/kernel.h"
+#include "device/user_stream.h"
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 

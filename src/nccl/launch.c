@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "base/thread.h"
-#include "device/kernel.h"
+#include "device/user_stream.h"
 #include "nccl/siblings.h"
 
 /* One communicator's part of a group. All of it goes on the first stream, and the others wait for that. */

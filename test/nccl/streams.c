@@ -1,5 +1,5 @@
 /* What only a GPU has: several streams, and graphs. */
-#include "device/kernel.h"
+#include "device/user_stream.h"
 #include "test/nccl/rig.h"
 
 static void run_on_gpu(int size, void (*body)(struct rank *))

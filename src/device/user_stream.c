@@ -1,0 +1,100 @@
+#include "device/user_stream.h"
+
+#include <string.h>
+
+#include "device/driver.h"
+
+static int identify(CUstream stream, struct ferry_stream_identity *identity)
+{
+    CUstreamCaptureStatus state = CU_STREAM_CAPTURE_STATUS_NONE;
+    cuuint64_t capture = 0;
+    unsigned long long number = 0;
+    int status = FERRY_CU(StreamGetCaptureInfo, stream, &state, &capture, NULL, NULL, NULL);
+    if (status == FERRY_OK && state == CU_STREAM_CAPTURE_STATUS_NONE)
+        status = FERRY_CU(StreamGetId, stream, &number);
+    *identity =
+        (struct ferry_stream_identity){state != CU_STREAM_CAPTURE_STATUS_NONE ? capture + 1 : 0, number};
+    return status;
+}
+
+int ferry_stream_identify(int gpu, struct CUstream_st *stream, struct ferry_stream_identity *identity)
+{
+    int status;
+    CUcontext current = NULL;
+    /* Only the default streams depend on which context it is. */
+    if (stream > CU_STREAM_PER_THREAD && ferry_driver.CtxGetCurrent(&current) == CUDA_SUCCESS && current)
+        return identify(stream, identity);
+    FERRY_ON_GPU(gpu, status, identify(stream, identity));
+    return status;
+}
+
+int ferry_stream_is_capturing(int gpu, struct CUstream_st *stream, bool *is_capturing)
+{
+    struct ferry_stream_identity identity = {0, 0};
+    const int status = ferry_stream_identify(gpu, stream, &identity);
+    *is_capturing = identity.capture != 0;
+    return status;
+}
+
+static int record(CUstream leader, CUevent *mark)
+{
+    const int status = *mark ? FERRY_OK : FERRY_CU(EventCreate, mark, CU_EVENT_DISABLE_TIMING);
+    return status == FERRY_OK ? FERRY_CU(EventRecord, *mark, leader) : status;
+}
+
+static int follow(CUstream stream, CUstream leader)
+{
+    CUevent mark = NULL;
+    int status = record(leader, &mark);
+    if (status == FERRY_OK)
+        status = FERRY_CU(StreamWaitEvent, stream, mark, 0);
+    if (mark)
+        ferry_driver.EventDestroy(mark);
+    return status;
+}
+
+int ferry_stream_follow(int gpu, struct CUstream_st *stream, struct CUstream_st *leader)
+{
+    int status;
+    FERRY_ON_GPU(gpu, status, follow(stream, leader));
+    return status;
+}
+
+int ferry_stream_mark(int gpu, struct CUstream_st *leader, struct CUevent_st **mark)
+{
+    int status;
+    FERRY_ON_GPU(gpu, status, record(leader, mark));
+    return status;
+}
+
+int ferry_stream_await_mark(int gpu, struct CUstream_st *stream, struct CUevent_st *mark)
+{
+    int status;
+    FERRY_ON_GPU(gpu, status, FERRY_CU(StreamWaitEvent, stream, mark, 0));
+    return status;
+}
+
+void ferry_mark_destroy(int gpu, struct CUevent_st *mark)
+{
+    FERRY_UNDO_ON_GPU(gpu, FERRY_CU(EventDestroy, mark));
+}
+
+int ferry_stream_await_count(int gpu, struct CUstream_st *stream, const uint64_t *count, uint64_t goal)
+{
+    int status;
+    CUstreamBatchMemOpParams wait;
+    memset(&wait, 0, sizeof(wait));
+    wait.waitValue.operation = CU_STREAM_MEM_OP_WAIT_VALUE_64;
+    wait.waitValue.address = (CUdeviceptr)count;
+    wait.waitValue.value64 = goal;
+    wait.waitValue.flags = CU_STREAM_WAIT_VALUE_GEQ;
+    FERRY_ON_GPU(gpu, status, FERRY_CU(StreamBatchMemOp, stream, 1, &wait, 0));
+    return status;
+}
+
+int ferry_gpu_wait(int gpu)
+{
+    int status;
+    FERRY_ON_GPU(gpu, status, ferry_driver_check(ferry_driver.CtxSynchronize(), "cuCtxSynchronize"));
+    return status;
+}

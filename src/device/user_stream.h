@@ -1,0 +1,35 @@
+/* Ordering work on the application's streams. In a build without CUDA, absent.c answers instead. */
+#ifndef FERRY_DEVICE_USER_STREAM_H
+#define FERRY_DEVICE_USER_STREAM_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+struct CUevent_st;
+struct CUstream_st;
+
+int ferry_stream_is_capturing(int gpu, struct CUstream_st *stream, bool *is_capturing);
+
+/* Numbers that are never used again, as a stream's handle is. */
+struct ferry_stream_identity {
+    uint64_t capture; /* or 0 */
+    uint64_t stream;  /* outside a capture */
+};
+
+int ferry_stream_identify(int gpu, struct CUstream_st *stream, struct ferry_stream_identity *identity);
+
+/* The stream's later work waits for the leader's work so far. The leader may be capturing. */
+int ferry_stream_follow(int gpu, struct CUstream_st *stream, struct CUstream_st *leader);
+
+/* The same in two halves, between which the leader may be destroyed. `*mark` is made if it is NULL. */
+int ferry_stream_mark(int gpu, struct CUstream_st *leader, struct CUevent_st **mark);
+int ferry_stream_await_mark(int gpu, struct CUstream_st *stream, struct CUevent_st *mark);
+void ferry_mark_destroy(int gpu, struct CUevent_st *mark);
+
+/* Its later work waits until a count in GPU memory has reached `goal`. */
+int ferry_stream_await_count(int gpu, struct CUstream_st *stream, const uint64_t *count, uint64_t goal);
+
+/* For all that this process has queued there, with no deadline. */
+int ferry_gpu_wait(int gpu);
+
+#endif
