@@ -13,6 +13,25 @@
 #include "collective/coll.h"
 #include "device/gpu.h"
 
+/* ---- What is known of transports by name, since the public API tells no capabilities ---- */
+
+static bool always_calls_driver(const char *transport)
+{
+    return strcmp(transport, "cuda_ipc") == 0;
+}
+
+static bool may_call_driver_for_gpu_memory(const char *transport)
+{
+    return strcmp(transport, "ucx") == 0;
+}
+
+static bool needs_no_device(const char *transport)
+{
+    return strcmp(transport, "shm") == 0;
+}
+
+/* ---- Channels ---- */
+
 static uint32_t rail_count(const ferry_coll *coll)
 {
     return coll->ground.scratch.member < coll->ground.owners ? coll->blocks * coll->ground.islands : 0;
@@ -39,7 +58,7 @@ static int try_transport(const ferry_coll *coll, int peer, const char *transport
     const int status = open_channel(coll, peer, transport, FERRY_TAG_ASIDE, 0, &trial);
     if (status != FERRY_OK)
         return status;
-    const bool needs_driver = strcmp(ferry_channel_transport(trial), "cuda_ipc") == 0;
+    const bool needs_driver = always_calls_driver(ferry_channel_transport(trial));
     ferry_channel_close(trial);
     return needs_driver ? FERRY_ERR_UNSUPPORTED : FERRY_OK;
 }
@@ -59,7 +78,7 @@ static int choose_transport(const ferry_coll *coll, int peer, const char **trans
         status = try_transport(coll, peer, name);
         if (status == FERRY_OK)
             *transport = name;
-        else if (strcmp(name, "shm") != 0)
+        else if (!needs_no_device(name))
             status = FERRY_ERR_UNSUPPORTED;
     }
     return status == FERRY_ERR_UNSUPPORTED ? FERRY_OK : status;
@@ -126,7 +145,7 @@ static bool could_go_direct(const ferry_coll *coll)
     bool could = ferry_coll_is_on_gpu(coll) && wish != FERRY_GPU_DIRECT_NO;
     for (uint32_t i = 0; i < rail_count(coll) && could; i++)
         could = !coll->links.rails[i] || wish != FERRY_AUTO ||
-                strcmp(ferry_channel_transport(coll->links.rails[i]), "ucx") != 0;
+                !may_call_driver_for_gpu_memory(ferry_channel_transport(coll->links.rails[i]));
     return could;
 }
 

@@ -88,6 +88,10 @@ struct ferry_driver {
 
 enum { FERRY_MAX_GPUS = 1024 };
 
+/* The ways to export memory. The headers of CUDA 12.0 lack the second. */
+#define FERRY_BY_DESCRIPTOR CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+#define FERRY_BY_FABRIC ((CUmemAllocationHandleType)8)
+
 /* Filled in once ferry_driver_load() has succeeded. */
 extern struct ferry_driver ferry_driver;
 

@@ -5,8 +5,6 @@
 #include "device/gpu.h"
 
 #define ATTRIBUTE_MULTICAST ((CUdevice_attribute)132)
-#define BY_FABRIC ((CUmemAllocationHandleType)8)
-#define BY_DESCRIPTOR CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
 enum { SINCE_VERSION = 12010, MINIMUM_GRANULARITY = 0 };
 
@@ -39,7 +37,8 @@ static void find_calls(void)
 
 static struct properties properties_of(struct ferry_multicast_shape shape)
 {
-    return (struct properties){shape.members, shape.bytes, shape.by_fabric ? BY_FABRIC : BY_DESCRIPTOR, 0};
+    return (struct properties){shape.members, shape.bytes,
+                               shape.by_fabric ? FERRY_BY_FABRIC : FERRY_BY_DESCRIPTOR, 0};
 }
 
 int ferry_gpu_multicast_granularity(int gpu, struct ferry_multicast_shape shape, size_t *bytes)
@@ -68,8 +67,9 @@ static int create(struct ferry_multicast_shape shape, uint64_t *object, struct f
         return status;
     *object = handle;
     *segment = (struct ferry_segment){.bytes = shape.bytes, .has_fabric_handle = shape.by_fabric};
-    return shape.by_fabric ? FERRY_CU(MemExportToShareableHandle, &segment->handle, handle, BY_FABRIC, 0)
-                           : FERRY_CU(MemExportToShareableHandle, fd, handle, BY_DESCRIPTOR, 0);
+    return shape.by_fabric
+               ? FERRY_CU(MemExportToShareableHandle, &segment->handle, handle, FERRY_BY_FABRIC, 0)
+               : FERRY_CU(MemExportToShareableHandle, fd, handle, FERRY_BY_DESCRIPTOR, 0);
 }
 
 int ferry_gpu_multicast_create(int gpu, struct ferry_multicast_shape shape, uint64_t *object,

@@ -11,9 +11,7 @@ static_assert(sizeof(CUmemPoolPtrExportData) == sizeof(struct ferry_handle),
 int ferry_gpu_export_pool(int gpu, void *pool, int *fd)
 {
     int status;
-    FERRY_ON_GPU(
-        gpu, status,
-        FERRY_CU(MemPoolExportToShareableHandle, fd, pool, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0));
+    FERRY_ON_GPU(gpu, status, FERRY_CU(MemPoolExportToShareableHandle, fd, pool, FERRY_BY_DESCRIPTOR, 0));
     return status;
 }
 
@@ -21,8 +19,8 @@ static int import_pool(int gpu, int fd, void **pool)
 {
     const CUmemAccessDesc access = ferry_driver_full_access(gpu);
     CUmemoryPool imported = NULL;
-    int status = FERRY_CU(MemPoolImportFromShareableHandle, &imported, (void *)(intptr_t)fd,
-                          CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    int status =
+        FERRY_CU(MemPoolImportFromShareableHandle, &imported, (void *)(intptr_t)fd, FERRY_BY_DESCRIPTOR, 0);
     if (status != FERRY_OK)
         return status;
     status = FERRY_CU(MemPoolSetAccess, imported, &access, 1);

@@ -3,10 +3,8 @@
 
 #include "device/driver.h"
 
-/* The headers of CUDA 12.0 lack the first two. */
-#define BY_FABRIC ((CUmemAllocationHandleType)8)
+/* The headers of CUDA 12.0 lack it. */
 #define ATTRIBUTE_FABRIC_HANDLES ((CUdevice_attribute)128)
-#define BY_DESCRIPTOR CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
 int ferry_driver_map(int gpu, CUdeviceptr address, size_t bytes, CUmemGenericAllocationHandle handle)
 {
@@ -33,7 +31,7 @@ static int create_handle(int gpu, CUmemAllocationProp properties, size_t bytes,
                          CUmemGenericAllocationHandle *handle)
 {
     CUmemAllocationProp with_fabric = properties;
-    with_fabric.requestedHandleTypes |= BY_FABRIC;
+    with_fabric.requestedHandleTypes |= FERRY_BY_FABRIC;
     if (ferry_driver_attribute(gpu, ATTRIBUTE_FABRIC_HANDLES) &&
         ferry_driver.MemCreate(handle, bytes, &with_fabric, 0) == CUDA_SUCCESS)
         return FERRY_OK;
@@ -44,7 +42,7 @@ static int create_vmm(int gpu, size_t *bytes, void **pointer)
 {
     const CUmemAllocationProp properties = {
         .type = CU_MEM_ALLOCATION_TYPE_PINNED,
-        .requestedHandleTypes = BY_DESCRIPTOR,
+        .requestedHandleTypes = FERRY_BY_DESCRIPTOR,
         .location = ferry_driver_full_access(gpu).location,
         .allocFlags.gpuDirectRDMACapable =
             ferry_driver_attribute(gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) != 0};
@@ -81,15 +79,15 @@ static int export_handle(CUmemGenericAllocationHandle handle, struct ferry_segme
     int status = FERRY_CU(MemGetAllocationPropertiesFromHandle, &properties, handle);
     if (status != FERRY_OK)
         return status;
-    if (!(properties.requestedHandleTypes & (BY_DESCRIPTOR | BY_FABRIC)))
+    if (!(properties.requestedHandleTypes & (FERRY_BY_DESCRIPTOR | FERRY_BY_FABRIC)))
         return ferry_fail(FERRY_ERR_UNSUPPORTED,
                           "it was created with no handle type to export (requestedHandleTypes)");
-    if (properties.requestedHandleTypes & BY_FABRIC) {
-        status = FERRY_CU(MemExportToShareableHandle, &segment->handle, handle, BY_FABRIC, 0);
+    if (properties.requestedHandleTypes & FERRY_BY_FABRIC) {
+        status = FERRY_CU(MemExportToShareableHandle, &segment->handle, handle, FERRY_BY_FABRIC, 0);
         segment->has_fabric_handle = status == FERRY_OK;
     }
-    if (properties.requestedHandleTypes & BY_DESCRIPTOR)
-        status = FERRY_CU(MemExportToShareableHandle, fd, handle, BY_DESCRIPTOR, 0);
+    if (properties.requestedHandleTypes & FERRY_BY_DESCRIPTOR)
+        status = FERRY_CU(MemExportToShareableHandle, fd, handle, FERRY_BY_DESCRIPTOR, 0);
     return status;
 }
 
@@ -116,10 +114,10 @@ int ferry_driver_import(const struct ferry_segment *segment, int fd, CUmemGeneri
 {
     struct ferry_handle theirs = segment->handle;
     if (fd >= 0)
-        return FERRY_CU(MemImportFromShareableHandle, handle, (void *)(intptr_t)fd, BY_DESCRIPTOR);
+        return FERRY_CU(MemImportFromShareableHandle, handle, (void *)(intptr_t)fd, FERRY_BY_DESCRIPTOR);
     if (!segment->has_fabric_handle)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "it has no fabric handle, and no descriptor came with it");
-    return FERRY_CU(MemImportFromShareableHandle, handle, &theirs, BY_FABRIC);
+    return FERRY_CU(MemImportFromShareableHandle, handle, &theirs, FERRY_BY_FABRIC);
 }
 
 /* Maps it at `at`, unless that is 0. */

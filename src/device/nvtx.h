@@ -1,4 +1,4 @@
-/* Ranges for NVIDIA's profilers, in the domain "Ferry". They need no driver, and are idle without one. */
+/* Ranges for NVIDIA's profilers, in the domain "Ferry". They take no driver, and are idle unless profiled. */
 #ifndef FERRY_DEVICE_NVTX_H
 #define FERRY_DEVICE_NVTX_H
 

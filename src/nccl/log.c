@@ -16,11 +16,13 @@
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static FILE *file; /* NCCL_DEBUG_FILE, or NULL */
 
-/* One of NCCL_DEBUG's values, or NULL. */
-static const struct level {
+struct level {
     const char *name;
     enum ferry_log_level level;
-} * asked_level(void)
+};
+
+/* One of NCCL_DEBUG's values, or NULL. */
+static const struct level *asked_level(void)
 {
     static const struct level levels[] = {{"VERSION", FERRY_LOG_ERROR},
                                           {"WARN", FERRY_LOG_WARN},

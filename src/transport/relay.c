@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-/* The peer has just answered over the control socket, so this is ample. */
 /* It includes the library's own wire-up, which takes UCX seconds on a slow or busy node. */
 #define PROOF_NS (15 * FERRY_SECOND)
 #define PROOF_POLL_NS (50 * FERRY_US)

@@ -75,7 +75,7 @@ void ferry_relay_sever(struct ferry_relay *relay);
 
 /*
  * Proves a link before its first op, by reading a word of the peer's into the job's `value`. If no answer
- * comes in a few seconds, it returns FERRY_ERR_TIMEOUT and leaves the reason to the caller.
+ * comes in 15 seconds, it returns FERRY_ERR_TIMEOUT and leaves the reason to the caller.
  */
 int ferry_relay_prove(struct ferry_relay *relay, void *key, uint64_t address, uint64_t deadline);
 

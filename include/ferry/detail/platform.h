@@ -60,6 +60,12 @@ FERRY_FN void ferry_far_add_release(ferry_u64 *word, ferry_u64 amount)
     asm volatile("red.release.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(amount) : "memory");
 }
 
+/* Returns what the word held. */
+FERRY_FN ferry_u64 ferry_far_swap_if(ferry_u64 *word, ferry_u64 expected, ferry_u64 value)
+{
+    return atomicCAS_system((unsigned long long *)word, expected, value);
+}
+
 /* Each half of a packet is atomic by itself. */
 FERRY_FN void ferry_far_store_packet(ferry_packet *to, ferry_packet packet)
 {
@@ -250,6 +256,11 @@ FERRY_FN ferry_u64 ferry_near_swap_if(ferry_u64 *word, ferry_u64 expected, ferry
 {
     __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
     return expected;
+}
+
+FERRY_FN ferry_u64 ferry_far_swap_if(ferry_u64 *word, ferry_u64 expected, ferry_u64 value)
+{
+    return ferry_near_swap_if(word, expected, value);
 }
 
 FERRY_FN ferry_u64 ferry_now_ns(void)

@@ -43,16 +43,6 @@ FERRY_FN void ferry_spread_store(ferry_spread to, ferry_u32 size, ferry_u64 offs
             ferry_vector_store(to.unicast[member] + offset, value);
 }
 
-/* Returns what the word held. */
-FERRY_FN ferry_u64 ferry_far_swap_if(ferry_u64 *word, ferry_u64 expected, ferry_u64 value)
-{
-#ifdef __CUDA_ARCH__
-    return atomicCAS_system((unsigned long long *)word, expected, value);
-#else
-    return ferry_near_swap_if(word, expected, value);
-#endif
-}
-
 /* Reduces half a vector into a word, atomically. */
 FERRY_FN void ferry_word_reduce(ferry_u64 *word, enum ferry_datatype type, enum ferry_reduction reduction,
                                 ferry_u32 low, ferry_u32 high)

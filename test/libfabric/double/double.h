@@ -13,7 +13,7 @@
 
 /* Of the whole process. */
 struct fabric_counts {
-    unsigned long hmem_queries, exposed_regions, gpu_regions, gpu_writes;
+    unsigned long hmem_queries, exposed_regions, gpu_writes;
     unsigned long objects; /* that exist now */
 };
 

@@ -85,7 +85,6 @@ static int register_region(struct fid *fid, const struct fi_mr_attr *wanted, uin
     domain->children++;
     counts.objects++;
     counts.exposed_regions += (wanted->access & FI_REMOTE_READ) != 0;
-    counts.gpu_regions += gpu != NULL;
     *mr = &made->fid;
     return 0;
 }
