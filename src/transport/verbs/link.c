@@ -31,7 +31,7 @@ static void enlist(struct ferry_verbs_link *verbs)
     pthread_mutex_unlock(&nic->lock);
 }
 
-static void delist(struct ferry_verbs_link *verbs)
+static void unlist(struct ferry_verbs_link *verbs)
 {
     pthread_mutex_lock(&verbs->nic->lock);
     if (verbs->pointed_from)
@@ -172,7 +172,7 @@ int ferry_verbs_establish(struct ferry_link *link, const struct ferry_blob *answ
 void ferry_verbs_disconnect(struct ferry_link *link)
 {
     struct ferry_verbs_link *verbs = (struct ferry_verbs_link *)link;
-    delist(verbs);
+    unlist(verbs);
     ferry_verbs_log_events(verbs->nic);
     if (verbs->pair)
         ferry_ibv.destroy_qp(verbs->pair);

@@ -71,8 +71,8 @@ void ferry_verbs_try_gpu_direct(struct ferry_verbs_nic *nic);
 int ferry_verbs_register_host(const struct ferry_verbs_nic *nic, void *base, size_t bytes, int access,
                               struct ibv_mr **region);
 
-int ferry_verbs_register(void *state, const struct ferry_memory *memory, void **key);
-void ferry_verbs_deregister(void *state, void *key);
+int ferry_verbs_register_memory(void *state, const struct ferry_memory *memory, void **key);
+void ferry_verbs_deregister_memory(void *state, void *key);
 int ferry_verbs_publish(void *state, void *key, struct ferry_blob *blob);
 int ferry_verbs_attach(struct ferry_link *link, const struct ferry_blob *blob, struct ferry_memory *memory);
 void ferry_verbs_detach(struct ferry_link *link, void *key);

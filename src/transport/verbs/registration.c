@@ -125,7 +125,7 @@ static enum ibv_atomic_cap atomics_in(const struct ferry_verbs_nic *nic, const s
     return allows_adds(nic, atomics) && !memory->read_only ? atomics : IBV_ATOMIC_NONE;
 }
 
-int ferry_verbs_register(void *state, const struct ferry_memory *memory, void **key)
+int ferry_verbs_register_memory(void *state, const struct ferry_memory *memory, void **key)
 {
     const struct ferry_verbs_nic *nic = state;
     const bool on_gpu = ferry_type_is_on_gpu(memory->type);
@@ -149,7 +149,7 @@ int ferry_verbs_register(void *state, const struct ferry_memory *memory, void **
     return FERRY_OK;
 }
 
-void ferry_verbs_deregister(void *state, void *key)
+void ferry_verbs_deregister_memory(void *state, void *key)
 {
     const struct ferry_verbs_nic *nic = state;
     struct ferry_verbs_key *own = key;
