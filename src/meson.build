@@ -22,6 +22,7 @@ sources = files(
   'transport/copier.c',
   'transport/cuda_ipc.c',
   'transport/dispatch.c',
+  'transport/hazards.c',
   'transport/parcel.c',
   'transport/relay.c',
   'transport/shm.c',

@@ -25,9 +25,10 @@ static int connect_link(ferry_comm *comm, struct ferry_connection *connection, v
     if (status == FERRY_OK)
         status = proxy->transport->connect(state, &comm->members[comm->rank].site,
                                            &comm->members[proxy->peer].site, &proxy->link);
-    if (status != FERRY_OK || !connection->rail)
+    if (status != FERRY_OK)
         return status;
-    status = ferry_crossing_establish(comm, connection, deadline);
+    if (connection->rail)
+        status = ferry_crossing_establish(comm, connection, deadline);
     if (status == FERRY_OK && proxy->link->longest_in_run > 0)
         return ferry_run_pool_create(FERRY_BACKLOG + comm->proxy->config.ring.slots, &proxy->runs);
     /* A peer that has come and gone may have left signals here. Nothing can be posted to it. */
@@ -59,7 +60,6 @@ int ferry_connection_create(ferry_comm *comm, struct ferry_connection *wanted, v
     }
     ferry_proxy_lock(comm->proxy);
     made->proxy.index = take_index(comm);
-    made->proxy.lane->has_runs |= made->proxy.runs.all != NULL;
     made->next = contact->connections;
     contact->connections = *connection = made;
     ferry_proxy_unlock(comm->proxy);

@@ -100,8 +100,8 @@ int ferry_stream_wait(int gpu, struct ferry_stream *stream, uint64_t deadline)
     return absent();
 }
 
-int ferry_list_kernel_load(int gpu, struct ferry_stream *stream, uint64_t *scratch, uint64_t deadline,
-                           const struct ferry_list_kernel **kernel)
+int ferry_list_kernel_load(int gpu, struct ferry_stream *stream, struct ferry_list_entry *scratch,
+                           uint64_t deadline, const struct ferry_list_kernel **kernel)
 {
     return absent();
 }

@@ -108,18 +108,32 @@ __device__ ferry_crew column()
     return {blockIdx.y * FERRY_LIST_THREADS + threadIdx.x, gridDim.y * FERRY_LIST_THREADS};
 }
 
-__device__ void carry(const ferry_list_entry *entries, unsigned index)
+// `next` is read only after a strided entry.
+__device__ void carry(const ferry_list_entry entry, const ferry_list_entry &next, ferry_crew crew)
 {
-    const ferry_list_entry entry = entries[index];
-    const ferry_crew crew = column();
     if (entry.kind == FERRY_ENTRY_COPY)
         copy(entry, crew);
     else if (entry.kind == FERRY_ENTRY_STRIDED)
-        copy_strided(entry, entries[index + 1], crew);
+        copy_strided(entry, next, crew);
     else if (entry.kind == FERRY_ENTRY_VALUE && crew.member == 0)
         write_value(entry);
     else if (entry.kind == FERRY_ENTRY_ADD && crew.member == 0)
         add(entry);
+}
+
+__device__ void carry(const ferry_list_entry *entries, unsigned index)
+{
+    carry(entries[index], entries[index + 1], column());
+}
+
+// Each lane from `first` on has one of its three words.
+__device__ ferry_list_entry share_entry(uint64_t word, int first)
+{
+    const uint64_t last = __shfl_sync(~0U, word, first + 2);
+    ferry_list_entry entry = {__shfl_sync(~0U, word, first), __shfl_sync(~0U, word, first + 1), 0, 0};
+    entry.bytes = last << 8 >> 8;
+    entry.kind = last >> 56;
+    return entry;
 }
 
 } // namespace
@@ -138,6 +152,19 @@ extern "C" __global__ void __launch_bounds__(FERRY_LIST_THREADS)
     ferry_carry_long_list(const __grid_constant__ List<FERRY_LONG_LIST> list)
 {
     carry(list.entries, blockIdx.x);
+}
+
+// A warp reads its entry and the next over PCIe at once. Shared memory might not fit beside a waiting kernel.
+extern "C" __global__ void __launch_bounds__(FERRY_LIST_THREADS)
+    ferry_carry_sheet(const ferry_list_entry *sheet, unsigned count)
+{
+    const unsigned index = blockIdx.x * FERRY_SHEET_ENTRIES_OF_BLOCK + threadIdx.x / 32;
+    const unsigned lane = threadIdx.x % 32;
+    if (index >= count)
+        return;
+    const uint64_t *words = reinterpret_cast<const uint64_t *>(&sheet[index]);
+    const uint64_t word = lane < 3 * min(count - index, 2U) ? __ldcv(words + lane) : 0;
+    carry(share_entry(word, 0), share_entry(word, 3), {lane, 32});
 }
 
 // Apart from the others, which would take half as many registers again with this in them.

@@ -1,4 +1,7 @@
-/* What the list kernel is given. The whole list is its argument, so it reads nothing of it over PCIe. */
+/*
+ * What the list kernel is given. A list that fits is its argument, so it reads nothing of it over PCIe. A
+ * longer one lies on a sheet of pinned memory.
+ */
 #ifndef FERRY_DEVICE_COPY_LIST_H
 #define FERRY_DEVICE_COPY_LIST_H
 
@@ -24,16 +27,19 @@ struct ferry_list_entry {
 };
 
 enum {
+    FERRY_SHEET_LIST = 1024,
     FERRY_LONG_LIST = 170, /* what fits in a kernel's 4 KiB of arguments */
     FERRY_SHORT_LIST = 8,  /* a launch takes longer the more of them it has */
     FERRY_LIST_THREADS = 256,
-    FERRY_LIST_SLICE = FERRY_LIST_THREADS * 64, /* the bytes that a block has in flight */
+    FERRY_SHEET_ENTRIES_OF_BLOCK = FERRY_LIST_THREADS / 32, /* a warp each */
+    FERRY_LIST_SLICE = FERRY_LIST_THREADS * 64,             /* the bytes that a block has in flight */
 };
 
 /* Entries are carried out side by side, in no order. A solo is a short list that one block goes through in
  * order. */
 struct ferry_copy_list {
     struct ferry_list_entry entries[FERRY_LONG_LIST];
+    struct ferry_list_entry *sheet; /* or NULL. Has them instead; none spreads or is longer than a slice. */
     unsigned count;
     bool is_solo;
     uint64_t longest; /* the most bytes of one entry */

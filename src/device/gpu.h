@@ -68,15 +68,14 @@ int ferry_stream_wait(int gpu, struct ferry_stream *stream, uint64_t deadline);
 
 struct ferry_list_kernel;
 
-/* The first for a GPU may wait for its kernels. It is tried on the pinned `scratch`: a word for each entry.
- */
-int ferry_list_kernel_load(int gpu, struct ferry_stream *stream, uint64_t *scratch, uint64_t deadline,
-                           const struct ferry_list_kernel **kernel);
+/* The first for a GPU may wait for its kernels. It is tried on `scratch`, which is a sheet. */
+int ferry_list_kernel_load(int gpu, struct ferry_stream *stream, struct ferry_list_entry *scratch,
+                           uint64_t deadline, const struct ferry_list_kernel **kernel);
 
 /* Whether it was built with the multimem instructions. */
 bool ferry_list_kernel_spreads(void);
 
-/* With the kernel's context current. The list is not empty, and may be changed as soon as this returns. */
+/* With the kernel's context current. The list is not empty. Its sheet is in use until the launch has run. */
 int ferry_list_kernel_launch(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
                              struct ferry_copy_list *list);
 

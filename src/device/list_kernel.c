@@ -14,36 +14,43 @@ extern const unsigned char ferry_copy_list_fatbin[];
 /* One for each context, and never unloaded: that would wait for the application's kernels. */
 struct ferry_list_kernel {
     int gpu;
-    CUfunction for_short, for_long, for_solo, for_spreading;
+    CUfunction for_short, for_long, for_sheet, for_solo, for_spreading;
     struct ferry_list_kernel *next;
 };
 
 static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 static struct ferry_list_kernel *loaded;
 
+enum form { SOLO, SHORT, LONG, SPREADING, SHEET, FORMS };
+
 /* Each form, so that none is launched for the first time beside a kernel that waits for it. */
-static int try_out(const struct ferry_list_kernel *kernel, struct ferry_stream *stream, uint64_t *scratch,
-                   uint64_t deadline)
+static int try_out(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
+                   struct ferry_list_entry *scratch, uint64_t deadline)
 {
-    struct ferry_copy_list list = {.longest = sizeof(*scratch)};
     int status = FERRY_OK;
-    for (unsigned count = FERRY_SHORT_LIST - 1; count <= FERRY_SHORT_LIST + 2 && status == FERRY_OK;
-         count++) {
-        list.is_solo = count < FERRY_SHORT_LIST;
-        list.spreads = count > FERRY_SHORT_LIST + 1;
-        for (list.count = 0; list.count < count; list.count++)
-            list.entries[list.count] = (struct ferry_list_entry){(uintptr_t)&scratch[list.count], count,
-                                                                 sizeof(*scratch), FERRY_ENTRY_VALUE};
+    for (unsigned form = 0; form < FORMS && status == FERRY_OK; form++) {
+        const unsigned count = form <= SHORT ? FERRY_SHORT_LIST : FERRY_SHORT_LIST + 1;
+        struct ferry_list_entry *targets = scratch + FERRY_LONG_LIST;
+        struct ferry_copy_list list = {.sheet = form == SHEET ? scratch : NULL,
+                                       .count = count,
+                                       .is_solo = form == SOLO,
+                                       .longest = sizeof(targets->to),
+                                       .spreads = form == SPREADING};
+        for (unsigned i = 0; i < count; i++) {
+            targets[i].to = 0;
+            scratch[i] = list.entries[i] = (struct ferry_list_entry){(uintptr_t)&targets[i].to, count,
+                                                                     sizeof(targets->to), FERRY_ENTRY_VALUE};
+        }
         status = ferry_list_kernel_launch(kernel, stream, &list);
         if (status == FERRY_OK)
             status = ferry_stream_wait(kernel->gpu, stream, deadline);
-        if (status == FERRY_OK && scratch[count - 1] != count)
+        if (status == FERRY_OK && targets[count - 1].to != count)
             status = ferry_fail(FERRY_ERR_UNSUPPORTED, "its store to pinned memory did not arrive");
     }
     return status;
 }
 
-static int load(int gpu, struct ferry_stream *stream, uint64_t *scratch, uint64_t deadline)
+static int load(int gpu, struct ferry_stream *stream, struct ferry_list_entry *scratch, uint64_t deadline)
 {
     CUmodule module = NULL;
     struct ferry_list_kernel *made = malloc(sizeof(*made));
@@ -55,6 +62,8 @@ static int load(int gpu, struct ferry_stream *stream, uint64_t *scratch, uint64_
         status = FERRY_CU(ModuleGetFunction, &made->for_short, module, "ferry_carry_short_list");
     if (status == FERRY_OK)
         status = FERRY_CU(ModuleGetFunction, &made->for_long, module, "ferry_carry_long_list");
+    if (status == FERRY_OK)
+        status = FERRY_CU(ModuleGetFunction, &made->for_sheet, module, "ferry_carry_sheet");
     if (status == FERRY_OK)
         status = FERRY_CU(ModuleGetFunction, &made->for_solo, module, "ferry_carry_solo");
     if (status == FERRY_OK)
@@ -68,8 +77,8 @@ static int load(int gpu, struct ferry_stream *stream, uint64_t *scratch, uint64_
     return status;
 }
 
-int ferry_list_kernel_load(int gpu, struct ferry_stream *stream, uint64_t *scratch, uint64_t deadline,
-                           const struct ferry_list_kernel **kernel)
+int ferry_list_kernel_load(int gpu, struct ferry_stream *stream, struct ferry_list_entry *scratch,
+                           uint64_t deadline, const struct ferry_list_kernel **kernel)
 {
     pthread_mutex_lock(&loading);
     const struct ferry_list_kernel *found = loaded;
@@ -95,7 +104,10 @@ int ferry_list_kernel_launch(const struct ferry_list_kernel *kernel, struct ferr
     const uint64_t wanted = (list->longest + FERRY_LIST_SLICE - 1) / FERRY_LIST_SLICE;
     const unsigned most = MOST_BLOCKS / list->count;
     const unsigned slices = wanted < most ? (unsigned)wanted : most;
-    void *arguments[] = {list->entries, &list->count};
+    void *arguments[] = {list->sheet ? (void *)&list->sheet : list->entries, &list->count};
+    if (list->sheet)
+        return FERRY_CU(LaunchKernel, kernel->for_sheet, (list->count - 1) / FERRY_SHEET_ENTRIES_OF_BLOCK + 1,
+                        1, 1, FERRY_LIST_THREADS, 1, 1, 0, (CUstream)stream, arguments, NULL);
     if (list->is_solo)
         return FERRY_CU(LaunchKernel, kernel->for_solo, 1, 1, 1, FERRY_LIST_THREADS, 1, 1, 0,
                         (CUstream)stream, arguments, NULL);

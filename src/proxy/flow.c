@@ -170,7 +170,7 @@ void ferry_flow_transfer(struct ferry_proxy_channel *channel, const struct ferry
         activate(channel);
         return;
     }
-    work = append(channel, FERRY_WORK_TRANSFER);
+    channel->lead.transfer = work = append(channel, FERRY_WORK_TRANSFER);
     /* Field by field: an initialiser would first clear it with a string instruction, which takes longer. */
     work->op.kind = move->kind;
     work->op.status = FERRY_OK;
@@ -182,7 +182,7 @@ void ferry_flow_transfer(struct ferry_proxy_channel *channel, const struct ferry
     work->op.value = move->value;
     work->op.strides = move->strides ? *move->strides : (ferry_strides){0, 0, 0};
     work->op.pieces = move->pieces;
-    work->op.is_leg = false;
+    work->op.is_signalled = work->op.is_leg = false;
     work->stage = move->stage;
     work->to = move->to;
     work->from = move->from;
@@ -285,7 +285,7 @@ static bool submit(struct ferry_work *work)
         stall(channel);
         return false;
     }
-    lane_of(channel)->observer.counters.transport_ops += work->op.kind == FERRY_OP_RUN ? work->op.value : 1;
+    lane_of(channel)->observer.counters.transport_ops += ferry_op_pieces(&work->op);
     work->state = FERRY_WORK_IN_FLIGHT;
     channel->transfers_in_flight += work->kind == FERRY_WORK_TRANSFER;
     if (result == FERRY_IN_FLIGHT) {

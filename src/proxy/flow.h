@@ -7,9 +7,10 @@
 
 #include "proxy/proxy.h"
 
-/*
- * How many more entries the channel's connection can queue. Each of the three calls below takes at most one.
- */
+/* The entries of a put with a signal. */
+enum { FERRY_ROOM_FOR_TRIGGER = 2 };
+
+/* How many more entries the connection can queue. Each of the three calls below takes at most one. */
 static inline size_t ferry_flow_room(const struct ferry_proxy_channel *channel)
 {
     const struct ferry_proxy_connection *connection = channel->connection;

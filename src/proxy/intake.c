@@ -113,7 +113,7 @@ bool ferry_intake(struct ferry_lane *lane, struct ferry_ring *ring)
         status = take_for_peer(proxy, channel, ring->trigger, &ring->parts_taken);
     if (status != FERRY_OK && status != FERRY_AGAIN)
         ferry_flow_fail(channel, status);
-    if (status == FERRY_OK && channel->connection->runs.all)
+    if (status == FERRY_OK && opcode != FERRY_OPCODE_SIGNAL && channel->connection->runs.all)
         ferry_run_lead(channel, ring->trigger);
     return status != FERRY_AGAIN;
 }

@@ -4,9 +4,6 @@
 
 #include "proxy/proxy.h"
 
-/* The entries of a put with a signal. */
-enum { FERRY_ROOM_FOR_TRIGGER = 2 };
-
 /* That the ring's trigger has as many slots as its opcode takes, and that the peer has not closed its end. */
 int ferry_intake_check_span(const struct ferry_ring *ring);
 int ferry_intake_check_open(const struct ferry_proxy_channel *channel);

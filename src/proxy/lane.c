@@ -96,7 +96,7 @@ static bool drain(struct ferry_lane *lane, int index)
            ferry_intake(lane, ring)) {
         ferry_ring_pop(ring);
         taken++;
-        if (lane->has_runs && draining)
+        if (lane->has_leads && draining)
             followers += ferry_run_take(lane, ring);
     }
     if (taken == 0 && ring->tail == tail) {
@@ -106,6 +106,7 @@ static bool drain(struct ferry_lane *lane, int index)
     }
     observer->counters.triggers += taken + followers;
     lane->batch++;
+    lane->has_leads = false;
     if (observer->observations)
         ferry_observe_carrying(observer);
     ferry_flow_run(lane);

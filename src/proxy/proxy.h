@@ -37,7 +37,7 @@ struct ferry_lane {
     struct ferry_work_pool overflow; /* one FIFO's worth */
     struct ferry_observer observer;
     uint32_t batch; /* its number */
-    bool has_runs;  /* one of its connections takes them */
+    bool has_leads; /* in that batch */
     bool warned_of_stale_port, heeded_abort;
 
     /* The thread holds the lock while it polls, and hands it over between two batches. */

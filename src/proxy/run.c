@@ -4,31 +4,54 @@
 
 #define EXTENT (((uint64_t)1 << FERRY_EXTENT_BITS) - 1)
 
+static bool can_lead(const struct ferry_proxy_channel *channel, uint32_t opcode)
+{
+    /* A leg of a team's channel takes each trigger only once the team's have settled. */
+    if (channel->has_fan)
+        return false;
+    if (opcode == FERRY_OPCODE_GET || opcode == FERRY_OPCODE_PUT_SIGNAL)
+        return channel->connection->transport->capabilities & FERRY_CAP_ANY_RUN;
+    return opcode == FERRY_OPCODE_PUT;
+}
+
 void ferry_run_lead(struct ferry_proxy_channel *channel, const struct ferry_slot *trigger)
 {
-    const struct ferry_work *last = channel->last;
-    if (ferry_unpack_opcode(trigger) != FERRY_OPCODE_PUT || (trigger->word[3] & EXTENT) == 0 || last->stage)
+    const uint32_t opcode = ferry_unpack_opcode(trigger);
+    struct ferry_work *transfer = channel->lead.transfer;
+    if (!can_lead(channel, opcode) || (trigger->word[3] & EXTENT) == 0 || transfer->stage)
         return;
+    const bool signals = opcode == FERRY_OPCODE_PUT_SIGNAL;
     channel->lead = (struct ferry_lead){.header = trigger->word[0],
                                         .low_id = trigger->word[2] & ~EXTENT,
                                         .high_id = trigger->word[3] & ~EXTENT,
-                                        .to_bytes = last->to->memory.bytes,
-                                        .from_bytes = last->from->memory.bytes,
+                                        .to_bytes = transfer->to->memory.bytes,
+                                        .from_bytes = transfer->from->memory.bytes,
                                         .longest = channel->connection->link->longest_in_run,
-                                        .next_to = last->op.to_offset + last->op.bytes};
+                                        .next_to = transfer->op.to_offset + transfer->op.bytes,
+                                        .transfer = transfer,
+                                        .signal = signals ? channel->last : NULL};
+    channel->connection->lane->has_leads = true;
 }
 
-/* Queues an empty run. Returns false if there is no room for one. */
+/* Queues an empty run, and a signal of 0 if it will have some. Returns false if there is no room for them. */
 static bool open_run(struct ferry_proxy_channel *channel)
 {
     struct ferry_lead *lead = &channel->lead;
+    const struct ferry_work *before = lead->transfer;
     const uint64_t header = lead->header;
-    ferry_piece *pieces = ferry_flow_room(channel) > 0 ? ferry_run_borrow(&channel->connection->runs) : NULL;
+    ferry_piece *pieces = ferry_flow_room(channel) >= FERRY_ROOM_FOR_TRIGGER
+                              ? ferry_run_borrow(&channel->connection->runs)
+                              : NULL;
     if (!pieces)
         return false;
     const struct ferry_move move = {
-        .kind = FERRY_OP_RUN, .to = channel->last->to, .from = channel->last->from, .pieces = pieces};
+        .kind = before->op.kind, .to = before->to, .from = before->from, .pieces = pieces};
     ferry_flow_transfer(channel, &move);
+    if (lead->signal) {
+        lead->transfer->op.is_signalled = true;
+        ferry_flow_signal(channel, 0);
+        lead->signal = channel->last;
+    }
     lead->header = header;
     lead->next = pieces;
     lead->end = pieces + FERRY_RUN_PIECES;
@@ -36,13 +59,13 @@ static bool open_run(struct ferry_proxy_channel *channel)
 }
 
 /* The piece starts where the last one ends. Joining it to a run would keep long puts short. */
-static bool join_leader(struct ferry_proxy_channel *channel, ferry_piece piece)
+static bool join_leader(struct ferry_lead *lead, ferry_piece piece)
 {
-    struct ferry_op *op = &channel->last->op;
+    struct ferry_op *op = &lead->transfer->op;
     if (op->pieces || piece.from_offset != op->from_offset + op->bytes)
         return false;
     op->bytes += piece.bytes;
-    channel->lead.next_to += piece.bytes;
+    lead->next_to += piece.bytes;
     return true;
 }
 
@@ -80,8 +103,8 @@ unsigned ferry_run_take(struct ferry_lane *lane, struct ferry_ring *ring)
         const ferry_piece piece = read_piece(slot, tag, lead);
         if (!fits(lead, piece))
             break;
-        if (piece.to_offset == lead->next_to) {
-            if (join_leader(channel, piece))
+        if (piece.to_offset == lead->next_to && !lead->signal) {
+            if (join_leader(lead, piece))
                 continue;
             break;
         }
@@ -89,8 +112,10 @@ unsigned ferry_run_take(struct ferry_lane *lane, struct ferry_ring *ring)
             break;
         *lead->next++ = piece;
         lead->next_to = piece.to_offset + piece.bytes;
-        channel->last->op.bytes += piece.bytes;
-        channel->last->op.value++;
+        lead->transfer->op.bytes += piece.bytes;
+        lead->transfer->op.value++;
+        if (lead->signal)
+            lead->signal->amount++;
         channel->connection->runs.pieces++;
     }
     ring->tail += (uint64_t)(slot - first);

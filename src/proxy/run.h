@@ -1,13 +1,14 @@
 /*
- * The short way for the commonest work. Within a batch, the puts that follow one on its channel and between
- * its regions need only their ranges checked, and go to the transport as one op: a run.
+ * The short way for the commonest work. Within a batch, the copies that follow one of their kind, on its
+ * channel and between its regions, need only their ranges checked. They go to the transport as one op, a run,
+ * and their signals as one behind it.
  */
 #ifndef FERRY_PROXY_RUN_H
 #define FERRY_PROXY_RUN_H
 
 #include "proxy/proxy.h"
 
-/* The trigger has just been queued the long way. If it is a plain put, others may follow it. */
+/* The trigger has just been queued the long way. If it is a plain copy, others may follow it. */
 void ferry_run_lead(struct ferry_proxy_channel *channel, const struct ferry_slot *trigger);
 
 /* Takes triggers up to the first that needs the long way. Returns their number. */

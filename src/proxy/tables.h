@@ -95,13 +95,15 @@ struct ferry_extent {
     uint64_t begin, end;
 };
 
-/* What a put must match to go the short way of run.h, behind the channel's last entry. */
+/* What a trigger must match to go the short way of run.h, behind the channel's last transfer. */
 struct ferry_lead {
     uint64_t header; /* word 0 of its trigger; 0 once anything else has happened to the channel */
     uint64_t low_id, high_id;
     uint64_t to_bytes, from_bytes, longest;
     uint64_t next_to;        /* where the last one ends */
-    ferry_piece *next, *end; /* the room in that entry, if it is a run */
+    ferry_piece *next, *end; /* the room in that transfer, if it is a run */
+    struct ferry_work *transfer;
+    struct ferry_work *signal; /* that follows it; NULL unless the triggers have one */
 };
 
 /* A bare signal touches only the first cache line, traced or not. */

@@ -10,8 +10,10 @@
 #include "base/placement.h"
 #include "transport/watchdog.h"
 
-/* The stream reports after so many ops or driver calls, so that the proxy can refill the queue in time. */
-enum { QUEUE_SIZE = 1024, MOST_OPS = 3 * FERRY_LONG_LIST, MOST_CALLS = 64 };
+enum { QUEUE_SIZE = 1024 };
+
+/* The stream reports after so many of these, so that the proxy can refill the queue in time. */
+enum { MOST_OPS = QUEUE_SIZE / 2, MOST_PIECES = 3 * FERRY_SHEET_LIST, MOST_CALLS = 64 };
 
 /*
  * And after so many bytes, so that a long silence means a stuck driver. Staged ones weigh more, or the two
@@ -24,7 +26,7 @@ enum { MOST_BYTES = 1 << 30, LEG_WEIGHT = 1 << 10, LEAST_LEG_BYTES = 8 << 10 };
 
 /* What the GPU reads and writes. */
 struct pinned {
-    alignas(64) uint64_t finished;           /* ops, since the start */
+    struct ferry_dispatch_words dispatch;
     alignas(64) uint64_t values[QUEUE_SIZE]; /* a source for each inline value that has to be copied */
 };
 
@@ -52,7 +54,7 @@ struct ferry_copier {
 /* [finished] Pairs with the system fence ahead of the stream's store, or the release in give_up(). */
 static uint64_t finished(const struct ferry_copier *copier)
 {
-    return __atomic_load_n(&copier->pinned->finished, __ATOMIC_ACQUIRE);
+    return __atomic_load_n(&copier->pinned->dispatch.finished, __ATOMIC_ACQUIRE);
 }
 
 static void carry(struct ferry_copier *copier, uint64_t index)
@@ -78,7 +80,7 @@ static void give_up(struct ferry_copier *copier)
         ferry_outcome_keep(&job->link->failure, ferry_outcome_raise(&copier->dispatch.broken));
         job->op->status = job->link->failure.status;
     }
-    __atomic_store_n(&copier->pinned->finished, copier->taken, __ATOMIC_RELEASE); /* [finished] */
+    __atomic_store_n(&copier->pinned->dispatch.finished, copier->taken, __ATOMIC_RELEASE); /* [finished] */
 }
 
 static uint64_t bytes_of(const struct ferry_job *job)
@@ -93,14 +95,17 @@ static bool carry_batch(struct ferry_copier *copier)
     if (waiting == 0)
         return false;
     const uint64_t last_call = copier->dispatch.calls + MOST_CALLS;
+    const uint64_t end = copier->taken + (waiting < MOST_OPS ? waiting : MOST_OPS);
     uint64_t weight = 0;
-    for (uint64_t i = 0;
-         i < waiting && i < MOST_OPS && copier->dispatch.calls < last_call && weight < MOST_BYTES; i++) {
+    uint64_t pieces = 0;
+    while (copier->taken != end && pieces < MOST_PIECES && copier->dispatch.calls < last_call &&
+           weight < MOST_BYTES) {
         const struct ferry_job *job = &copier->jobs[copier->taken % QUEUE_SIZE];
+        pieces += job->is_run ? job->value : 1;
         weight += job->is_leg ? (bytes_of(job) + LEAST_LEG_BYTES) * LEG_WEIGHT : bytes_of(job);
         carry(copier, copier->taken++ % QUEUE_SIZE);
     }
-    ferry_dispatch_report(&copier->dispatch, &copier->pinned->finished, copier->taken);
+    ferry_dispatch_report(&copier->dispatch, copier->taken);
     atomic_store_explicit(&copier->submitted, copier->taken, memory_order_relaxed);
     if (copier->dispatch.broken.status != FERRY_OK)
         give_up(copier);
@@ -133,7 +138,7 @@ static void rest(struct ferry_copier *copier)
 static int try_stream(struct ferry_copier *copier)
 {
     const struct ferry_outcome *no_kernel = &copier->dispatch.no_kernel;
-    int status = ferry_dispatch_start(&copier->dispatch, &copier->host, copier->pinned->values);
+    int status = ferry_dispatch_start(&copier->dispatch, &copier->host, &copier->pinned->dispatch);
     if (status != FERRY_OK || no_kernel->status == FERRY_OK)
         return status;
     if (copier->host.copy == FERRY_COPY_KERNEL)

@@ -67,6 +67,7 @@ static int ipc_connect(void *state, const struct ferry_site *here, const struct 
     ipc->state = *(struct ipc_state *)state;
     ipc->route = ferry_copier_route(ipc->state.copier, strcmp(here->gpu_uuid, there->gpu_uuid) == 0);
     ipc->link.copies_by_kernel = ipc->route.kernel_use != FERRY_KERNEL_FOR_NOTHING;
+    ipc->link.longest_in_run = ipc->link.copies_by_kernel ? FERRY_LIST_SLICE : 0;
     ipc->link.lacks_atomics = !ipc->route.same_gpu && ferry_gpu_lacks_atomics(here->gpu, there->gpu_uuid);
     ipc->link.reaches_only_gpu = !ferry_token_equal(here->node, there->node);
     ipc->link.multicast_sources = ferry_copier_multicast_sources(ipc->state.copier);
@@ -111,7 +112,8 @@ static bool ipc_progress(struct ferry_link *link, struct ferry_op_queue *complet
 
 const struct ferry_transport ferry_cuda_ipc_transport = {
     .name = "cuda_ipc",
-    .capabilities = FERRY_CAP_ORDERED | FERRY_CAP_GPU_MEMORY | FERRY_CAP_MAPS | FERRY_CAP_STRIDES,
+    .capabilities =
+        FERRY_CAP_ORDERED | FERRY_CAP_GPU_MEMORY | FERRY_CAP_MAPS | FERRY_CAP_STRIDES | FERRY_CAP_ANY_RUN,
     .start = ipc_start,
     .stop = ipc_stop,
     .reaches = ipc_reaches,

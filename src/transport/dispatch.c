@@ -1,5 +1,7 @@
 #include "transport/dispatch.h"
 
+#include <string.h>
+
 /* From here on the driver's copy is as fast as the kernel, and keeps the launch short for the others. */
 #define LONGEST_BY_KERNEL ((uint64_t)32 << 20)
 
@@ -63,13 +65,16 @@ static void submit_held(struct ferry_dispatch *dispatch)
     if (dispatch->store_count > 0 && broken->status == FERRY_OK)
         ferry_outcome_keep(broken, ferry_stream_store(stream, dispatch->stores, dispatch->store_count));
     dispatch->calls += (dispatch->list.count > 0) + (uint64_t)(dispatch->store_count > 0);
-    dispatch->list.count = dispatch->fenced = dispatch->store_count = 0;
+    if (dispatch->list.sheet)
+        dispatch->sheet_free_at[dispatch->sheets_used++ % FERRY_SHEETS] = dispatch->reported + 1;
+    ferry_hazards_clear(&dispatch->hazards);
+    dispatch->list.sheet = NULL;
+    dispatch->list.count = dispatch->store_count = 0;
     dispatch->list.longest = dispatch->list_bytes = 0;
     dispatch->stores_hold_data = dispatch->list.spreads = false;
 }
 
-/* Work that has been submitted lands some time, so it must never be given up for failed. The watchdog tells.
- */
+/* Submitted work lands some time, so it must never be given up for failed. The watchdog tells. */
 static int await_stream(struct ferry_dispatch *dispatch, int context, struct ferry_stream *stream)
 {
     int status;
@@ -105,62 +110,97 @@ static void hold_store(struct ferry_dispatch *dispatch, struct ferry_store store
     dispatch->stores[dispatch->store_count++] = store;
 }
 
+/* A semaphore's later count makes the earlier needless, unless data lies between the two. */
+static void hold_signal(struct ferry_dispatch *dispatch, struct ferry_store signal)
+{
+    for (unsigned i = 0; i < dispatch->store_count && !dispatch->stores_hold_data; i++)
+        if (dispatch->stores[i].to == signal.to) {
+            dispatch->stores[i] = signal;
+            return;
+        }
+    hold_store(dispatch, signal);
+}
+
 /* ---- The list kernel ---- */
 
-/* 0 or 1, with no branch to mispredict. */
-static int overlap(struct ferry_span a, struct ferry_span b)
+/* Moves the list to a sheet, if it is of the kind for that and the GPU is done with the next one. */
+static bool take_sheet(struct ferry_dispatch *dispatch)
 {
-    return (a.begin < b.end) & (b.begin < a.end);
+    struct ferry_copy_list *list = &dispatch->list;
+    const uint64_t index = dispatch->sheets_used % FERRY_SHEETS;
+    /* [finished] */
+    if (list->spreads || list->longest > FERRY_LIST_SLICE ||
+        !ferry_reached(__atomic_load_n(&dispatch->words->finished, __ATOMIC_ACQUIRE),
+                       dispatch->sheet_free_at[index]))
+        return false;
+    list->sheet = memcpy(dispatch->words->sheets[index], list->entries, list->count * sizeof(*list->entries));
+    return true;
 }
 
-/* A list has no order, so what follows a fence can join it only if that makes no difference. */
-static bool crosses_fence(const struct ferry_dispatch *dispatch, struct ferry_span write,
-                          struct ferry_span read)
+static inline bool has_room(struct ferry_dispatch *dispatch, unsigned entries, uint64_t bytes, bool spreads)
 {
-    int crosses = 0;
-    for (unsigned i = 0; i < dispatch->fenced; i++)
-        crosses |= overlap(write, dispatch->writes[i]) | overlap(write, dispatch->reads[i]) |
-                   overlap(read, dispatch->writes[i]);
-    return crosses;
+    const unsigned count = dispatch->list.count + entries;
+    if (dispatch->list_bytes + bytes > (dispatch->store_count > 0 ? MOST_AHEAD_OF_A_SIGNAL : MOST_IN_A_LIST))
+        return false;
+    if (count <= FERRY_LONG_LIST)
+        return true;
+    return count <= FERRY_SHEET_LIST && bytes <= FERRY_LIST_SLICE && !spreads &&
+           (dispatch->list.sheet || take_sheet(dispatch));
 }
 
-static void append(struct ferry_dispatch *dispatch, struct ferry_list_entry entry, struct ferry_span write,
-                   struct ferry_span read)
+/* Ends the list if so many entries cannot join it, and counts them in. append() has to follow. */
+static inline void admit(struct ferry_dispatch *dispatch, unsigned entries, uint64_t bytes, bool spreads,
+                         struct ferry_access access)
 {
-    const unsigned index = dispatch->list.count++;
-    dispatch->list.entries[index] = entry;
-    dispatch->writes[index] = write;
-    dispatch->reads[index] = read;
+    struct ferry_hazards *hazards = &dispatch->hazards;
+    if (dispatch->stores_hold_data || (hazards->fenced > 0 && ferry_hazards_forbid(hazards, &access)) ||
+        !has_room(dispatch, entries, bytes, spreads))
+        submit_held(dispatch);
+    ferry_hazards_add(hazards, access);
+    dispatch->list.spreads |= spreads;
+    dispatch->list_bytes += bytes;
+    dispatch->list.longest = bytes > dispatch->list.longest ? bytes : dispatch->list.longest;
+}
+
+static inline void append(struct ferry_copy_list *list, struct ferry_list_entry entry)
+{
+    (list->sheet ? list->sheet : list->entries)[list->count++] = entry;
 }
 
 static int hold_entry(struct ferry_dispatch *dispatch, const struct ferry_job *job,
                       enum ferry_entry_kind kind)
 {
     const ferry_strides strides = job->strided ? job->op->strides : (ferry_strides){1, 0, 0};
+    const bool spreads = job->to_reach == FERRY_REACH_MULTICAST;
     const uint64_t to = (uintptr_t)job->to;
     const uint64_t from = (uintptr_t)job->from;
-    const uint64_t bytes = job->bytes * strides.blocks;
-    const struct ferry_span none = {0, 0};
-    const uint64_t written =
-        job->to_reach == FERRY_REACH_MULTICAST ? (uintptr_t)job->op->to->alias + job->op->to_offset : to;
-    const struct ferry_span write = {written,
-                                     written + (strides.blocks - 1) * strides.to_stride + job->bytes};
-    const struct ferry_span read =
-        from ? (struct ferry_span){from, from + (strides.blocks - 1) * strides.from_stride + job->bytes}
-             : none;
-    if (dispatch->list.count + 1 + job->strided > FERRY_LONG_LIST || dispatch->stores_hold_data ||
-        job->kind == FERRY_OP_ADD_BEHIND || crosses_fence(dispatch, write, read) ||
-        dispatch->list_bytes + bytes > (dispatch->store_count > 0 ? MOST_AHEAD_OF_A_SIGNAL : MOST_IN_A_LIST))
+    const uint64_t written = spreads ? (uintptr_t)job->op->to->alias + job->op->to_offset : to;
+    const struct ferry_access access = {
+        {written, written + (strides.blocks - 1) * strides.to_stride + job->bytes},
+        {from, from ? from + (strides.blocks - 1) * strides.from_stride + job->bytes : 0}};
+    if (job->kind == FERRY_OP_ADD_BEHIND)
         submit_held(dispatch);
-
-    append(dispatch, entry_of(kind, to, from ? from : job->value, job->bytes), write, read);
+    admit(dispatch, 1 + job->strided, job->bytes * strides.blocks, spreads, access);
+    append(&dispatch->list, entry_of(kind, to, from ? from : job->value, job->bytes));
     if (job->strided)
-        append(dispatch,
-               entry_of(FERRY_ENTRY_STRIDES, strides.to_stride, strides.from_stride, strides.blocks), none,
-               none);
-    dispatch->list.spreads |= job->to_reach == FERRY_REACH_MULTICAST;
-    dispatch->list_bytes += bytes;
-    dispatch->list.longest = bytes > dispatch->list.longest ? bytes : dispatch->list.longest;
+        append(&dispatch->list,
+               entry_of(FERRY_ENTRY_STRIDES, strides.to_stride, strides.from_stride, strides.blocks));
+    return FERRY_OK;
+}
+
+static int hold_run(struct ferry_dispatch *dispatch, const struct ferry_job *job)
+{
+    const ferry_piece *pieces = job->op->pieces;
+    const bool is_signalled = job->op->is_signalled;
+    for (const ferry_piece *piece = pieces; piece < pieces + job->value; piece++) {
+        const uint64_t to = (uintptr_t)job->to + piece->to_offset;
+        const uint64_t from = (uintptr_t)job->from + piece->from_offset;
+        if (is_signalled)
+            ferry_hazards_fence(&dispatch->hazards);
+        admit(dispatch, 1, piece->bytes, false,
+              (struct ferry_access){{to, to + piece->bytes}, {from, from + piece->bytes}});
+        append(&dispatch->list, entry_of(FERRY_ENTRY_COPY, to, from, piece->bytes));
+    }
     return FERRY_OK;
 }
 
@@ -190,19 +230,48 @@ static int copy_strided(struct ferry_dispatch *dispatch, const struct ferry_job 
 
 /* ---- Choosing ---- */
 
+static bool takes_gpu(const struct ferry_job *job)
+{
+    return job->to_reach == FERRY_REACH_GPU || job->from_reach == FERRY_REACH_GPU;
+}
+
+static bool suits_kernel(const struct ferry_dispatch *dispatch, const struct ferry_job *job)
+{
+    const bool reaches = gpu_reaches(job->to_reach) && gpu_reaches(job->from_reach) &&
+                         context_reaches(dispatch, job->to_type) && context_reaches(dispatch, job->from_type);
+    return takes_gpu(job) && reaches &&
+           (job->route.kernel_use == FERRY_KERNEL_FOR_ALL ||
+            (job->route.kernel_use == FERRY_KERNEL_WITHIN_GPU && job->to_reach == job->from_reach));
+}
+
 static int carry_copy(struct ferry_dispatch *dispatch, const struct ferry_job *job)
 {
-    if (job->to_reach != FERRY_REACH_GPU && job->from_reach != FERRY_REACH_GPU)
+    if (!takes_gpu(job))
         return carry_on_cpu(dispatch, job->op);
-    const bool kernel_reaches = gpu_reaches(job->to_reach) && gpu_reaches(job->from_reach) &&
-                                context_reaches(dispatch, job->to_type) &&
-                                context_reaches(dispatch, job->from_type);
-    const bool by_kernel =
-        job->route.kernel_use == FERRY_KERNEL_FOR_ALL ||
-        (job->route.kernel_use == FERRY_KERNEL_WITHIN_GPU && job->to_reach == job->from_reach);
-    if (kernel_reaches && by_kernel && (job->strided || job->bytes < LONGEST_BY_KERNEL))
+    if (suits_kernel(dispatch, job) && (job->strided || job->bytes < LONGEST_BY_KERNEL))
         return hold_entry(dispatch, job, job->strided ? FERRY_ENTRY_STRIDED : FERRY_ENTRY_COPY);
     return job->strided ? copy_strided(dispatch, job) : copy(dispatch, job->to, job->from, job->bytes);
+}
+
+static int carry_run(struct ferry_dispatch *dispatch, const struct ferry_job *job)
+{
+    if (suits_kernel(dispatch, job))
+        return hold_run(dispatch, job);
+    int status = takes_gpu(job) ? FERRY_OK : drain_stream(dispatch);
+    for (uint64_t i = 0; i < job->value && status == FERRY_OK; i++) {
+        const ferry_piece piece = job->op->pieces[i];
+        const struct ferry_op op = {.kind = job->kind,
+                                    .to = job->op->to,
+                                    .from = job->op->from,
+                                    .to_offset = piece.to_offset,
+                                    .from_offset = piece.from_offset,
+                                    .bytes = piece.bytes};
+        if (takes_gpu(job))
+            status = copy(dispatch, job->to + piece.to_offset, job->from + piece.from_offset, piece.bytes);
+        else
+            ferry_op_carry_on_cpu(&op, 0, piece.bytes);
+    }
+    return status;
 }
 
 static int carry_value(struct ferry_dispatch *dispatch, const struct ferry_job *job, uint64_t *scratch)
@@ -222,7 +291,7 @@ static int carry_value(struct ferry_dispatch *dispatch, const struct ferry_job *
     if (is_data && by_kernel && reaches)
         return hold_entry(dispatch, job, FERRY_ENTRY_VALUE);
     if (can_store) {
-        hold_store(dispatch, (struct ferry_store){job->to, job->value, job->bytes});
+        (is_data ? hold_store : hold_signal)(dispatch, (struct ferry_store){job->to, job->value, job->bytes});
         dispatch->stores_hold_data |= is_data;
         return FERRY_OK;
     }
@@ -235,7 +304,9 @@ static int carry_value(struct ferry_dispatch *dispatch, const struct ferry_job *
 static int add_in_applications_context(struct ferry_dispatch *dispatch, const struct ferry_job *job)
 {
     struct ferry_copy_list list = {
-        {entry_of(FERRY_ENTRY_ADD, (uintptr_t)job->to, job->value, job->bytes)}, 1, false, job->bytes, false};
+        .entries = {entry_of(FERRY_ENTRY_ADD, (uintptr_t)job->to, job->value, job->bytes)},
+        .count = 1,
+        .longest = job->bytes};
     int status = drain_stream(dispatch);
     if (status == FERRY_OK)
         status = ferry_list_kernel_visit(dispatch->applications_kernel, dispatch->host->stream, &list);
@@ -265,7 +336,9 @@ uint32_t ferry_dispatch_multicast_sources(const struct ferry_dispatch *dispatch)
 int ferry_dispatch_job(struct ferry_dispatch *dispatch, const struct ferry_job *job, uint64_t *scratch)
 {
     if (job->fenced)
-        dispatch->fenced = dispatch->list.count;
+        ferry_hazards_fence(&dispatch->hazards);
+    if (job->is_run)
+        return carry_run(dispatch, job);
     if (job->to_reach == FERRY_REACH_MULTICAST)
         return hold_entry(dispatch, job,
                           !job->from     ? FERRY_ENTRY_SPREAD_VALUE
@@ -278,13 +351,14 @@ int ferry_dispatch_job(struct ferry_dispatch *dispatch, const struct ferry_job *
     return carry_value(dispatch, job, scratch);
 }
 
-void ferry_dispatch_report(struct ferry_dispatch *dispatch, uint64_t *word, uint64_t count)
+void ferry_dispatch_report(struct ferry_dispatch *dispatch, uint64_t count)
 {
     /* Otherwise a call of its own, so that a signal does not wait for it to be submitted. */
     if (!could_be_solo(dispatch, dispatch->store_count + 1))
         submit_held(dispatch);
-    hold_store(dispatch, (struct ferry_store){word, count, sizeof(*word)});
+    hold_store(dispatch, (struct ferry_store){&dispatch->words->finished, count, sizeof(count)});
     submit_held(dispatch);
+    dispatch->reported = count;
 }
 
 /* ---- Trying ---- */
@@ -302,8 +376,9 @@ static int try_stores(struct ferry_dispatch *dispatch, uint64_t *word)
     return status;
 }
 
-static int load_kernels(struct ferry_dispatch *dispatch, uint64_t *scratch)
+static int load_kernels(struct ferry_dispatch *dispatch)
 {
+    struct ferry_list_entry *scratch = dispatch->words->sheets[0];
     const struct ferry_transport_host *host = dispatch->host;
     const uint64_t deadline = ferry_deadline(host->timeout_ns);
     int status =
@@ -329,18 +404,19 @@ static int take_own_context(struct ferry_dispatch *dispatch)
 }
 
 int ferry_dispatch_start(struct ferry_dispatch *dispatch, const struct ferry_transport_host *host,
-                         uint64_t *scratch)
+                         struct ferry_dispatch_words *words)
 {
     dispatch->host = host;
+    dispatch->words = words;
     dispatch->context = host->gpu;
     dispatch->stream = host->stream;
     int status = host->context == FERRY_CONTEXT_OWN ? take_own_context(dispatch) : FERRY_OK;
     if (status == FERRY_OK)
         status = ferry_gpu_adopt_thread(dispatch->context);
     if (status == FERRY_OK)
-        status = try_stores(dispatch, scratch);
+        status = try_stores(dispatch, &words->sheets[0][0].to);
     if (status == FERRY_OK)
-        ferry_outcome_keep(&dispatch->no_kernel, load_kernels(dispatch, scratch));
+        ferry_outcome_keep(&dispatch->no_kernel, load_kernels(dispatch));
     return status;
 }
 

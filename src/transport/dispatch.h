@@ -8,6 +8,7 @@
 #include <stdalign.h>
 #include <stdatomic.h>
 
+#include "transport/hazards.h"
 #include "transport/transport.h"
 
 /* What goes by the list kernel, besides adds to GPU memory. */
@@ -33,8 +34,16 @@ struct ferry_job {
     enum ferry_op_kind kind;
     uint8_t to_reach, from_reach;
     uint8_t to_type, from_type;
-    bool fenced, strided, is_leg;
+    bool fenced, strided, is_run, is_leg;
     struct ferry_route route;
+};
+
+enum { FERRY_SHEETS = 16 };
+
+/* What the GPU writes and reads, in pinned memory. */
+struct ferry_dispatch_words {
+    alignas(64) uint64_t finished; /* the last report */
+    alignas(64) struct ferry_list_entry sheets[FERRY_SHEETS][FERRY_SHEET_LIST];
 };
 
 /* What is held back goes to the stream in this order: the list, then the stores. */
@@ -52,10 +61,12 @@ struct ferry_dispatch {
 
     struct ferry_copy_list list;
     uint64_t list_bytes;
-    unsigned fenced; /* so many entries come before a signal or flush */
-    struct ferry_span {
-        uint64_t begin, end;
-    } writes[FERRY_LONG_LIST], reads[FERRY_LONG_LIST];
+    struct ferry_hazards hazards;
+
+    struct ferry_dispatch_words *words;
+    uint64_t reported;                    /* the last count that was submitted */
+    uint64_t sheets_used;                 /* in turn */
+    uint64_t sheet_free_at[FERRY_SHEETS]; /* once `finished` has reached this */
 
     struct ferry_store stores[FERRY_MAX_STORES];
     unsigned store_count;
@@ -79,15 +90,14 @@ static inline struct ferry_job ferry_job_of(struct ferry_op *op, struct ferry_li
                               .fenced = op->fenced,
                               .is_leg = op->is_leg,
                               .strided = op->strides.blocks > 0,
+                              .is_run = op->pieces != NULL,
                               .route = route};
 }
 
-/*
- * Gives the thread its context. Then tries the stream's stores, and the list kernel, which it can do without.
- * `scratch` is pinned, with a word for each entry of a list.
+/* Gives the thread its context, and tries the stream's stores and the list kernel, which it can do without.
  */
 int ferry_dispatch_start(struct ferry_dispatch *dispatch, const struct ferry_transport_host *host,
-                         uint64_t *scratch);
+                         struct ferry_dispatch_words *words);
 
 /* From any thread, once the driver thread has ended. */
 void ferry_dispatch_stop(struct ferry_dispatch *dispatch);
@@ -98,8 +108,7 @@ uint32_t ferry_dispatch_multicast_sources(const struct ferry_dispatch *dispatch)
 /* `scratch` is a pinned word that stays the job's own until it has finished. */
 int ferry_dispatch_job(struct ferry_dispatch *dispatch, const struct ferry_job *job, uint64_t *scratch);
 
-/* Submits what is held back, and then a store of `count` to the pinned `word`. A failure is left in `broken`.
- */
-void ferry_dispatch_report(struct ferry_dispatch *dispatch, uint64_t *word, uint64_t count);
+/* Submits what is held back, and then a store of `count` to `finished`. A failure is left in `broken`. */
+void ferry_dispatch_report(struct ferry_dispatch *dispatch, uint64_t count);
 
 #endif

@@ -117,8 +117,6 @@ void ferry_op_carry_on_cpu(const struct ferry_op *op, uint64_t first, uint64_t b
         if (op->kind == FERRY_OP_PUT || !get_word(op))
             copy_blocks(op, first, bytes);
         break;
-    case FERRY_OP_RUN: /* no transport that the CPU carries takes them */
-        break;
     case FERRY_OP_INLINE:
         /* A word that is being watched is never torn. */
         if (bytes == sizeof(op->value) && (uintptr_t)to % bytes == 0)

@@ -19,12 +19,13 @@ enum ferry_capability {
     FERRY_CAP_MAPS = 1 << 2,
     /* A put or get may have several blocks. Other transports get one op for each. */
     FERRY_CAP_STRIDES = 1 << 3,
+    /* A run may be of gets, or `is_signalled`. Other transports get only runs of plain puts. */
+    FERRY_CAP_ANY_RUN = 1 << 4,
 };
 
 enum ferry_op_kind {
     FERRY_OP_PUT,
     FERRY_OP_GET,           /* `from` is the peer's, and `to` this rank's */
-    FERRY_OP_RUN,           /* a put for each of the `value` pieces, of `bytes` in all; never `fenced` */
     FERRY_OP_INLINE,        /* the low `bytes` of `value` */
     FERRY_OP_ADD,           /* adds `value` to a word, atomically */
     FERRY_OP_ADD_BEHIND,    /* the same, after the connection's earlier ops, and so are those after it */
@@ -38,9 +39,10 @@ struct ferry_op {
     int status; /* how it completed; the reason is in the link's `failure` */
     const struct ferry_memory *to, *from;
     uint64_t to_offset, from_offset, bytes, value;
-    const ferry_piece *pieces; /* of a run */
+    const ferry_piece *pieces; /* or NULL. A run is `value` such puts or gets, of `bytes` in all. */
     ferry_strides strides;     /* no blocks, unless there are several */
     bool fenced;               /* it and all after it were posted after a signal or flush */
+    bool is_signalled;         /* so was each piece of a run. No other run is ever `fenced`. */
     bool is_leg;               /* a step of a staged op: the next one waits for it, so report it soon */
     struct ferry_op *next;     /* the transport's to use */
     uint64_t mark;             /* likewise */
@@ -68,11 +70,10 @@ static inline struct ferry_op *ferry_op_queue_pop(struct ferry_op_queue *queue)
 
 /* A transport's end of a connection: the first member of its own struct. */
 struct ferry_link {
-    uint32_t longest_in_run; /* the most bytes in a piece of a FERRY_OP_RUN; 0 if it takes none, as unordered
-                                ones must */
-    bool copies_by_kernel;   /* so one more copy within a GPU takes nothing that the others do not */
-    bool lacks_atomics;      /* in the peer's GPU memory */
-    bool reaches_only_gpu;   /* the peer's host memory cannot be attached */
+    uint32_t longest_in_run;    /* the most bytes in a piece; 0 if it takes no runs, as unordered ones must */
+    bool copies_by_kernel;      /* so one more copy within a GPU takes nothing that the others do not */
+    bool lacks_atomics;         /* in the peer's GPU memory */
+    bool reaches_only_gpu;      /* the peer's host memory cannot be attached */
     uint32_t multicast_sources; /* a bit for each type of memory that it can put to a multicast address */
     struct ferry_outcome failure;
     /* Left by progress() while ops are held up for too long, and cleared by the proxy. They may yet complete.
@@ -163,6 +164,11 @@ int ferry_transport_any_node(const struct ferry_site *here, const struct ferry_s
 static inline void ferry_store_signal(const struct ferry_memory *to, uint64_t offset, uint64_t value)
 {
     __atomic_store_n((uint64_t *)(to->base + offset), value, __ATOMIC_RELEASE);
+}
+
+static inline uint64_t ferry_op_pieces(const struct ferry_op *op)
+{
+    return op->pieces ? op->value : 1;
 }
 
 /* Of all its blocks. */

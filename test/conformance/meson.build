@@ -1,6 +1,7 @@
 # test/double builds these too.
 conformance_rig = files('kernels.c', 'kinds.c', 'main.c', 'memory_kernels.c', 'ranks.c', 'steps.c', 'unruly.c')
 conformance_cases = files(
+  'bursts.c',
   'channels.c',
   'fifo.c',
   'handlers.c',

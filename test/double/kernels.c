@@ -15,9 +15,10 @@ struct CUfunc_st {
 };
 
 struct launch {
-    unsigned count, capacity;
+    unsigned count;
     unsigned stores; /* at the end of a solo */
     bool spreads;
+    CUdeviceptr sheet;
     struct ferry_list_entry entries[FERRY_LONG_LIST];
 };
 
@@ -46,6 +47,8 @@ CALL(ModuleGetFunction, 2000, NEEDS_CONTEXT, (CUfunction * function, CUmodule mo
         (*function)->capacity = FERRY_SHORT_LIST;
     else if ((*function)->spreads || strcmp(name, "ferry_carry_long_list") == 0)
         (*function)->capacity = FERRY_LONG_LIST;
+    else if (strcmp(name, "ferry_carry_sheet") == 0)
+        (*function)->capacity = FERRY_SHEET_LIST;
     return CUDA_SUCCESS;
 }
 
@@ -61,27 +64,36 @@ static void write_value(CUcontext context, const struct ferry_list_entry *entry)
             gpu_store(context, KERNEL, entry->to + i, entry->from >> 8 * i, 1);
 }
 
-static void copy_strided(CUcontext context, const struct launch *launch, unsigned index)
+static void copy_strided(CUcontext context, const struct ferry_list_entry *first, bool is_last)
 {
-    const struct ferry_list_entry *first = &launch->entries[index];
     const struct ferry_list_entry *strides = first + 1;
-    if (index + 1 == launch->capacity || strides->kind != FERRY_ENTRY_STRIDES)
+    if (is_last || strides->kind != FERRY_ENTRY_STRIDES)
         broken("the list kernel is given a strided copy without its strides");
     for (uint64_t block = strides->bytes; block-- > 0;)
         gpu_move(context, KERNEL, first->to + block * strides->to, first->from + block * strides->from,
                  first->bytes);
 }
 
+/* Only when the kernel runs, as a GPU does. */
+static void read_sheet(CUcontext context, const struct launch *launch, struct ferry_list_entry *entries)
+{
+    for (size_t at = 0; at < launch->count * sizeof(*entries); at += sizeof(uint64_t))
+        gpu_load(context, (char *)entries + at, launch->sheet + at, sizeof(uint64_t));
+}
+
 /* A list has no order, so it is carried out backwards. */
 static void carry(CUcontext context, const void *arguments)
 {
     const struct launch *launch = arguments;
+    struct ferry_list_entry sheet[FERRY_SHEET_LIST];
+    if (launch->sheet)
+        read_sheet(context, launch, sheet);
     for (unsigned i = launch->count - launch->stores; i-- > 0;) {
-        const struct ferry_list_entry *entry = &launch->entries[i];
+        const struct ferry_list_entry *entry = launch->sheet ? &sheet[i] : &launch->entries[i];
         if (entry->kind == FERRY_ENTRY_COPY)
             gpu_move(context, KERNEL, entry->to, entry->from, entry->bytes);
         else if (entry->kind == FERRY_ENTRY_STRIDED)
-            copy_strided(context, launch, i);
+            copy_strided(context, entry, i + 1 == launch->count);
         else if (entry->kind == FERRY_ENTRY_VALUE)
             write_value(context, entry);
         else if (entry->kind == FERRY_ENTRY_ADD)
@@ -104,13 +116,18 @@ CALL(LaunchKernel, 4000, NEEDS_CONTEXT,
             INVALID_HANDLE);
     REQUIRE(function->capacity > 0, NOT_SUPPORTED);
     REQUIRE(columns > 0 && rows > 0 && rows <= UINT16_MAX && arguments && !extra, INVALID_VALUE);
-    const unsigned count = function->is_solo ? *(const unsigned *)arguments[1] : columns;
-    if (count > function->capacity || (function->is_solo && columns * rows != 1) || layers != 1 ||
+    const bool has_sheet = function->capacity == FERRY_SHEET_LIST;
+    const unsigned count = function->is_solo || has_sheet ? *(const unsigned *)arguments[1] : columns;
+    if (count > function->capacity || (function->is_solo && columns * rows != 1) ||
+        (has_sheet && (rows != 1 || columns * FERRY_SHEET_ENTRIES_OF_BLOCK < count)) || layers != 1 ||
         width != FERRY_LIST_THREADS || height != 1 || depth != 1)
         broken("the list kernel of %u entries is launched in a shape that it is not written for",
                function->capacity);
-    struct launch launch = {.count = count, .capacity = function->capacity, .spreads = function->spreads};
-    memcpy(launch.entries, arguments[0], launch.capacity * sizeof(launch.entries[0]));
+    struct launch launch = {.count = count, .spreads = function->spreads};
+    if (has_sheet)
+        launch.sheet = *(const CUdeviceptr *)arguments[0];
+    else
+        memcpy(launch.entries, arguments[0], function->capacity * sizeof(launch.entries[0]));
     while (function->is_solo && launch.stores < count &&
            launch.entries[count - 1 - launch.stores].kind == FERRY_ENTRY_STORE)
         launch.stores++;

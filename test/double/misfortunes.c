@@ -171,6 +171,34 @@ TEST(a_long_queue_does_not_hide_a_stuck_driver)
     run_impatiently(1, "shared", stick_with_much_queued);
 }
 
+TEST_RANKS(long_lists_stay_as_they_are_until_the_gpu_has_run_them, 1)
+{
+    enum { ROUNDS = 40, PUTS = 400, BYTES = 8, HALF = ROUNDS * PUTS * 2 * BYTES };
+    static unsigned char wanted[HALF];
+    static struct step steps[PUTS];
+    ferry_channel *channel = open_to(rank, 0);
+    const struct buffer data = share_data(rank, (size_t)2 * HALF);
+    fill(data.base + HALF, HALF, 4);
+    double_hold_streams(true);
+    for (uint64_t round = 0, at = 0; round < ROUNDS; round++) {
+        const unsigned long launches = double_count("cuLaunchKernel");
+        for (size_t i = 0; i < PUTS; i++, at += (size_t)2 * BYTES) {
+            steps[i] = (struct step){.verb = PUT, data.ref, data.ref, at, HALF + at, BYTES};
+            for (uint64_t byte = at; byte < at + BYTES; byte++)
+                wanted[byte] = pattern_byte(4, byte);
+        }
+        CHECK_OK(ferry_proxy_stop(rank->comm));
+        CHECK_OK(take_steps(rank, channel, steps, PUTS));
+        CHECK_OK(ferry_proxy_start(rank->comm));
+        while (double_count("cuLaunchKernel") == launches)
+            test_sleep_ms(1);
+        CHECK(round > 0 || double_count("cuLaunchKernel") == launches + 1);
+    }
+    double_hold_streams(false);
+    CHECK_OK(DO(channel, FLUSH));
+    CHECK_EQUAL(first_difference(data.base, wanted, HALF), HALF);
+}
+
 static void leave_orders_behind(struct rank *rank)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
@@ -387,7 +415,7 @@ static void cross_a_poor_link(struct rank *rank)
     barrier(rank);
     CHECK_EQUAL(word_at(data.base), 3);
     check_exchange(rank, channel, data, 1000);
-    CHECK_EQUAL(double_count("cuLaunchKernel"), 4 + 1); /* the trials, and the peer's add */
+    CHECK_EQUAL(double_count("cuLaunchKernel"), 5 + 1); /* the trials, and the peer's add */
 }
 
 TEST(between_gpus_without_atomics_the_owner_adds)

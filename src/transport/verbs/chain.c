@@ -255,9 +255,9 @@ static struct ferry_op *add_ops(struct builder *builder)
     struct ferry_verbs_link *verbs = builder->verbs;
     struct ferry_op *last = NULL;
     for (struct ferry_op *op = verbs->waiting.first; op && builder->next < builder->end;) {
-        if (op->kind == FERRY_OP_RUN ? !add_run(builder, op) : !add_request(builder, op))
+        if (op->pieces ? !add_run(builder, op) : !add_request(builder, op))
             continue;
-        verbs->waiting_count -= op->kind != FERRY_OP_RUN;
+        verbs->waiting_count -= !op->pieces;
         last = op;
         op = op->next;
     }

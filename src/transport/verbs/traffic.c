@@ -23,7 +23,7 @@ int ferry_verbs_submit(struct ferry_link *link, struct ferry_op *op)
     if (verbs->waiting_count >= MOST_WAITING || verbs->bytes_taken - verbs->bytes_done >= MOST_BYTES)
         return FERRY_AGAIN;
     op->mark = verbs->bytes_taken += op->bytes;
-    verbs->waiting_count += op->kind == FERRY_OP_RUN ? (uint32_t)op->value : 1;
+    verbs->waiting_count += (uint32_t)ferry_op_pieces(op);
     ferry_op_queue_push(&verbs->waiting, op);
     return FERRY_IN_FLIGHT;
 }

@@ -1,0 +1,101 @@
+/* Many copies of one kind that the proxy finds waiting, which it may carry as runs and in long lists. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "test/conformance/ranks.h"
+
+enum { MOST_COPIES = 1400, PLACES = 4096, WIDEST = 1024 };
+
+struct burst {
+    enum verb verb;
+    uint64_t bytes, spacing; /* of the places; what is left of that is a random skew */
+    unsigned clashes_one_in; /* or 0 */
+    size_t bad;              /* the copy that runs past the end, or 0 */
+};
+
+static size_t copies(void)
+{
+    return suite.is_emulated ? 300 : MOST_COPIES;
+}
+
+/* Each copy has two places of its own, unless it clashes with an earlier one in one of the three ways. */
+static void draw(struct burst burst, ferry_ref data, unsigned *seed, struct step *steps)
+{
+    for (uint64_t i = 0; i < copies(); i++) {
+        const uint64_t skew = (uint64_t)rand_r(seed) % (burst.spacing - burst.bytes + 1);
+        const struct step *earlier = &steps[i > 0 ? (uint64_t)rand_r(seed) % i : 0];
+        const bool clashes =
+            i > 0 && burst.clashes_one_in && (unsigned)rand_r(seed) % burst.clashes_one_in == 0;
+        steps[i] = (struct step){burst.verb,
+                                 data,
+                                 data,
+                                 2 * i * 1237 % PLACES * burst.spacing + skew,
+                                 (2 * i + 1) * 1237 % PLACES * burst.spacing,
+                                 .bytes = burst.bytes};
+        if (clashes && i % 3 == 0)
+            steps[i].from_offset = earlier->to_offset;
+        else if (clashes)
+            steps[i].to_offset = i % 3 == 1 ? earlier->to_offset : earlier->from_offset;
+    }
+    if (burst.bad)
+        steps[burst.bad].from_offset = (uint64_t)PLACES * WIDEST - burst.bytes + 1;
+}
+
+/* Rank 0 posts. Every rank knows what all of them had, and works out what it should have then. */
+static void check_burst(struct rank *rank, struct buffer data, struct burst burst, unsigned seed)
+{
+    const size_t bytes = PLACES * burst.spacing;
+    const int peer = rank->size - 1;
+    ferry_channel *channel = open_to(rank, rank->peer);
+    struct step *steps = harness_alloc(copies(), sizeof(*steps));
+    unsigned char *model = harness_alloc((size_t)rank->size, bytes);
+    for (size_t i = 0; i < (size_t)rank->size * bytes / sizeof(uint64_t); i++)
+        ((uint64_t *)model)[i] = (i + seed) * 0x9e3779b97f4a7c15;
+    harness_copy(suite.has_gpu, data.base, model + (size_t)rank->id * bytes, bytes);
+    draw(burst, data.ref, &seed, steps);
+    const size_t landing = burst.bad ? burst.bad : copies();
+    unsigned char *to = model + (burst.verb == GET ? 0 : (size_t)peer * bytes);
+    const unsigned char *from = model + (burst.verb == GET ? (size_t)peer * bytes : 0);
+    for (size_t i = 0; i < landing; i++)
+        memcpy(to + steps[i].to_offset, from + steps[i].from_offset, burst.bytes);
+
+    barrier(rank);
+    if (rank->id == 0) {
+        CHECK_OK(ferry_proxy_stop(rank->comm));
+        CHECK_OK(take_steps(rank, channel, steps, copies()));
+        CHECK_OK(ferry_proxy_start(rank->comm));
+        CHECK_STATUS(DO(channel, FLUSH), burst.bad ? FERRY_ERR_TRIGGER : FERRY_OK);
+    }
+    barrier(rank);
+    CHECK_EQUAL(first_difference(data.base, model + (size_t)rank->id * bytes, bytes), bytes);
+    if (rank->id == peer) {
+        CHECK_OK(DO(channel, POLL, .value = burst.verb == PUT_SIGNAL ? landing : 0));
+        CHECK(DO(channel, POLL, .value = 1) != FERRY_OK);
+    }
+    barrier(rank);
+    ferry_channel_close(channel);
+    free(model);
+    free(steps);
+}
+
+TEST_RANKS(a_burst_lands_whole_or_up_to_its_bad_copy, 2)
+{
+    static const enum verb verbs[] = {PUT, GET, PUT_SIGNAL};
+    const struct buffer data = share_data(rank, (size_t)PLACES * WIDEST);
+    for (unsigned i = 0; i < 3; i++) {
+        check_burst(rank, data, (struct burst){verbs[i], 77, 100, 0, 0}, i);
+        check_burst(rank, data, (struct burst){verbs[i], 64, 64, 0, copies() - 30}, 10 + i);
+    }
+}
+
+TEST_RANKS(a_burst_with_signals_keeps_the_order_of_puts_that_clash, 1)
+{
+    static const struct burst bursts[] = {{PUT_SIGNAL, 8, 8, 5, 0},
+                                          {PUT_SIGNAL, 64, 64, 60, 0},
+                                          {PUT_SIGNAL, 77, 100, 300, 0},
+                                          {PUT_SIGNAL, 448, 512, 100, 0},
+                                          {PUT_SIGNAL, WIDEST, WIDEST, 300, 0}};
+    const struct buffer data = share_data(rank, (size_t)PLACES * WIDEST);
+    for (unsigned i = 0; i < sizeof(bursts) / sizeof(bursts[0]); i++)
+        check_burst(rank, data, bursts[i], i);
+}
