@@ -99,7 +99,7 @@ static int create_comm(const struct check *check, ferry_options options, const c
                        ferry_comm **comm)
 {
     must(ferry_options_set(&options, "FERRY_TRANSPORT", transport), "choosing a transport");
-    return ferry_comm_create_allgather(check->rank, check->size, gather_by_control, check->control, &options,
+    return ferry_comm_create_allgather(gather_by_control, check->control, check->rank, check->size, &options,
                                        comm);
 }
 

@@ -210,7 +210,7 @@ static void show_transports(ferry_options options)
     ferry_comm *comm = NULL;
     options.log = FERRY_LOG_ERROR;
     ferry_options_set(&options, "FERRY_TRANSPORT", "auto");
-    ferry_comm_create_allgather(0, 1, gather_alone, NULL, &options, &comm);
+    ferry_comm_create_allgather(gather_alone, NULL, 0, 1, &options, &comm);
     begin_list("transports", "Transports");
     const char *name;
     for (int i = 0; (name = ferry_transport_name(i)); i++) {

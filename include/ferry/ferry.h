@@ -147,7 +147,7 @@ int ferry_comm_create(const ferry_options *options, ferry_comm **comm);
 typedef int (*ferry_allgather_fn)(void *context, const void *mine, void *all, size_t bytes);
 
 /* From the caller's own allgather, which is not used after the call. <ferry/mpi.h> does this for MPI. */
-int ferry_comm_create_allgather(int rank, int size, ferry_allgather_fn allgather, void *context,
+int ferry_comm_create_allgather(ferry_allgather_fn allgather, void *context, int rank, int size,
                                 const ferry_options *options, ferry_comm **comm);
 
 /* Rank 0 listens at `address`, "host:port" or "[ipv6]:port", for ranks that hold the same secret. */

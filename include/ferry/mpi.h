@@ -19,7 +19,7 @@ static inline int ferry_comm_create_mpi(MPI_Comm mpi, const ferry_options *optio
     int size = 0;
     MPI_Comm_rank(mpi, &rank);
     MPI_Comm_size(mpi, &size);
-    return ferry_comm_create_allgather(rank, size, ferry_mpi_allgather, &mpi, options, comm);
+    return ferry_comm_create_allgather(ferry_mpi_allgather, &mpi, rank, size, options, comm);
 }
 
 #endif

@@ -282,7 +282,7 @@ static int gather_by_callback(void *context, const void *mine, void *all, size_t
                        : ferry_fail(FERRY_ERR_SYSTEM, "the caller's allgather returned %d", result);
 }
 
-int ferry_comm_create_allgather(int rank, int size, ferry_allgather_fn allgather, void *context,
+int ferry_comm_create_allgather(ferry_allgather_fn allgather, void *context, int rank, int size,
                                 const ferry_options *options, ferry_comm **comm)
 {
     if (!comm)

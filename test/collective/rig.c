@@ -29,7 +29,7 @@ static ferry_comm *make_comm(const struct rank *rank, const struct setup *setup)
     options.counter_start = setup->counter_start;
     options.check_calls = setup->checks_calls;
     options.reproducible = setup->is_reproducible;
-    CHECK_OK(ferry_comm_create_allgather(rank->id, rank->size, gather, rank->comm, &options, &comm));
+    CHECK_OK(ferry_comm_create_allgather(gather, rank->comm, rank->id, rank->size, &options, &comm));
     return comm;
 }
 

@@ -135,7 +135,7 @@ static void weigh(struct rank *rank)
     const long host_before = resident_kib();
     const long gpu_before = suite.has_gpu ? (long)(harness_gpu_free_bytes() >> 10) : 0;
     barrier(rank);
-    CHECK_OK(ferry_comm_create_allgather(rank->id, rank->size, gather_through, rank->comm, &options,
+    CHECK_OK(ferry_comm_create_allgather(gather_through, rank->comm, rank->id, rank->size, &options,
                                          &second.comm));
     for (int i = 1; i < rank->size; i++) {
         channels[i] = open_to(&second, (rank->id + i) % rank->size);

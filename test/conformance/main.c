@@ -42,7 +42,7 @@ static void look_for_network(void *unused)
     ferry_comm *comm = NULL;
     (void)unused;
     CHECK_OK(ferry_options_set(&options, "FERRY_TRANSPORT", "auto"));
-    CHECK_OK(ferry_comm_create_allgather(0, 1, gather_alone, NULL, &options, &comm));
+    CHECK_OK(ferry_comm_create_allgather(gather_alone, NULL, 0, 1, &options, &comm));
     if (ferry_transport_status(comm, suite.transport) != FERRY_OK)
         skip_all();
     CHECK_OK(ferry_comm_destroy(comm));
@@ -56,8 +56,7 @@ static void choose_data(const char *name)
 }
 
 #ifdef FERRY_HAS_LIBFABRIC
-/* Once for all cases, since Debian's takes 0.2 s to load and as long to start. With a GPU that would start
- * CUDA. */
+/* Once for all cases: Debian's takes 0.2 s to load and as long to start. With a GPU it would start CUDA. */
 static void warm_up_libfabric(void)
 {
     struct ferry_ofi_handlers handlers;

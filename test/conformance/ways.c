@@ -181,7 +181,7 @@ TEST_RANKS(another_communicators_region_is_refused, 1)
     ferry_region *region = NULL;
     ferry_channel *channel = NULL;
     ferry_region_blob blob;
-    CHECK_OK(ferry_comm_create_allgather(0, 1, gather_through, rank->comm, &options, &other.comm));
+    CHECK_OK(ferry_comm_create_allgather(gather_through, rank->comm, 0, 1, &options, &other.comm));
     CHECK_OK(ferry_region_export(data.region, &blob));
     CHECK_FAILS(ferry_region_import(other.comm, &blob, &region), FERRY_ERR_ARGUMENT, "another communicator");
     CHECK_FAILS(ferry_region_query(data.region, open_to(&other, 0), NULL, NULL), FERRY_ERR_ARGUMENT,

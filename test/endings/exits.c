@@ -129,7 +129,7 @@ static int gather_and_fall(void *rank, const void *mine, void *all, size_t bytes
 static void lose_founder(struct rank *rank)
 {
     CHECK_STATUS(
-        ferry_comm_create_allgather(rank->id, rank->size, gather_and_fall, rank, &cast.options, &rank->comm),
+        ferry_comm_create_allgather(gather_and_fall, rank, rank->id, rank->size, &cast.options, &rank->comm),
         FERRY_ERR_PEER_GONE);
     const uint64_t ended_ns = ferry_now_ns();
     check_names_victim("the creation");

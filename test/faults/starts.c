@@ -40,7 +40,7 @@ static int gather(void *rank, const void *mine, void *all, size_t bytes)
 void start_from_allgather(struct rank *rank)
 {
     const ferry_options options = options_of(rank);
-    TOGETHER(rank, ferry_comm_create_allgather(rank->id, rank->size, gather, rank, &options, &rank->comm));
+    TOGETHER(rank, ferry_comm_create_allgather(gather, rank, rank->id, rank->size, &options, &rank->comm));
 }
 
 void start_from_address(struct rank *rank)

@@ -25,8 +25,8 @@ TEST(creation_refuses_null)
     const ferry_id id = {{0}};
     ferry_comm *comm = NULL;
     CHECK_REFUSED(ferry_comm_create(NULL, NULL), "comm");
-    CHECK_REFUSED(ferry_comm_create_allgather(0, 1, fail_to_gather, NULL, NULL, NULL), "comm");
-    CHECK_REFUSED(ferry_comm_create_allgather(0, 1, NULL, NULL, NULL, &comm), "allgather");
+    CHECK_REFUSED(ferry_comm_create_allgather(fail_to_gather, NULL, 0, 1, NULL, NULL), "comm");
+    CHECK_REFUSED(ferry_comm_create_allgather(NULL, NULL, 0, 1, NULL, &comm), "allgather");
     CHECK_REFUSED(ferry_comm_create_address(port.address, "s", 0, 1, NULL, NULL), "comm");
     CHECK_REFUSED(ferry_comm_create_address(NULL, "s", 0, 1, NULL, &comm), "address");
     CHECK_REFUSED(ferry_comm_create_address(port.address, NULL, 0, 1, NULL, &comm), "secret");
@@ -52,7 +52,7 @@ TEST(creation_refuses_a_rank_or_size_out_of_range)
     for (size_t i = 0; i < COUNT(cases); i++) {
         const int rank = cases[i].rank, size = cases[i].size;
         ferry_comm *comm = (ferry_comm *)&id;
-        CHECK_REFUSED(ferry_comm_create_allgather(rank, size, fail_to_gather, NULL, NULL, &comm),
+        CHECK_REFUSED(ferry_comm_create_allgather(fail_to_gather, NULL, rank, size, NULL, &comm),
                       cases[i].message);
         CHECK(!comm);
         CHECK_REFUSED(ferry_comm_create_address(port.address, "s", rank, size, NULL, &comm),
@@ -88,9 +88,9 @@ TEST(an_id_must_be_whole_and_unused)
 TEST(a_faulty_allgather_is_reported)
 {
     ferry_comm *comm = NULL;
-    CHECK_FAILS(ferry_comm_create_allgather(0, 2, fail_to_gather, NULL, NULL, &comm), FERRY_ERR_SYSTEM,
+    CHECK_FAILS(ferry_comm_create_allgather(fail_to_gather, NULL, 0, 2, NULL, &comm), FERRY_ERR_SYSTEM,
                 "allgather returned 42");
-    CHECK_REFUSED(ferry_comm_create_allgather(0, 2, gather_only_mine, NULL, NULL, &comm),
+    CHECK_REFUSED(ferry_comm_create_allgather(gather_only_mine, NULL, 0, 2, NULL, &comm),
                   "put rank 0 in the place of rank 1");
 }
 

@@ -39,7 +39,7 @@ static void start_with_bad_setting(int rank)
         ferry_comm *comm = NULL;
         if (rank == culprit)
             setenv(name, settings[i][1], 1);
-        check_all_fail(rank, ferry_comm_create_allgather(rank, job_size, job_allgather, &rank, NULL, &comm),
+        check_all_fail(rank, ferry_comm_create_allgather(job_allgather, &rank, rank, job_size, NULL, &comm),
                        name);
         check_all_fail(rank, ferry_comm_create_address(port.address, "sesame", rank, job_size, NULL, &comm),
                        name);

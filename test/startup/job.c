@@ -119,7 +119,7 @@ ferry_id job_share_id(int rank)
 ferry_comm *job_join(int rank)
 {
     ferry_comm *comm = NULL;
-    CHECK_OK(ferry_comm_create_allgather(rank, job_size, job_allgather, &rank, NULL, &comm));
+    CHECK_OK(ferry_comm_create_allgather(job_allgather, &rank, rank, job_size, NULL, &comm));
     return comm;
 }
 

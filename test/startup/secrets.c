@@ -73,7 +73,7 @@ static void gather_with_other_secrets(int rank)
     for (int attempt = 0; attempt < 2; attempt++) {
         setenv("FERRY_SECRET", rank != 1 ? "mellon" : attempt == 0 ? "" : "Mellon", 1);
         CHECK_FAILS(
-            ferry_comm_create_allgather(rank, job_size, job_allgather, &rank, NULL, &comm), FERRY_ERR_DENIED,
+            ferry_comm_create_allgather(job_allgather, &rank, rank, job_size, NULL, &comm), FERRY_ERR_DENIED,
             rank == 1 ? "holds another secret than rank 1 (FERRY_SECRET)" : "rank 1 holds another secret");
     }
     setenv("FERRY_SECRET", "mellon", 1);
@@ -104,7 +104,7 @@ static bool key_follows_from_the_allgather(const char *secret)
     bool follows = false;
     overheard_bytes = 0;
     setenv("FERRY_SECRET", secret, 1);
-    CHECK_OK(ferry_comm_create_allgather(0, 1, gather_aloud, NULL, NULL, &comm));
+    CHECK_OK(ferry_comm_create_allgather(gather_aloud, NULL, 0, 1, NULL, &comm));
     CHECK(!memmem(overheard, overheard_bytes, &comm->key, sizeof(comm->key)));
     for (size_t at = 0; at + sizeof(comm->key) <= overheard_bytes; at++)
         follows |= ferry_token_equal(

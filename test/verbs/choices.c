@@ -20,7 +20,7 @@ static void expect(int status, ...)
     char text[1000];
     va_list all_words;
     CHECK_OK(ferry_options_set(&options, "FERRY_TRANSPORT", "auto"));
-    CHECK_OK(ferry_comm_create_allgather(0, 1, gather_alone, NULL, &options, &comm));
+    CHECK_OK(ferry_comm_create_allgather(gather_alone, NULL, 0, 1, &options, &comm));
     CHECK_STATUS(ferry_transport_describe(comm, "verbs", text, sizeof(text)), status);
     va_start(all_words, status);
     for (const char *words; (words = va_arg(all_words, const char *));)
