@@ -81,8 +81,7 @@ static uint64_t run(void *context, uint64_t iters)
     return took_ns;
 }
 
-/* The slots fit in this, unless a single one is larger. Between hosts it grows with them, to keep sweeps
- * quick. */
+/* The slots fit in this, unless one is larger. Between hosts it grows with them, to keep sweeps quick. */
 static uint64_t footprint_for(const struct traffic *traffic, uint64_t bytes)
 {
     const uint64_t fitting = FEWEST_HOST_SLOTS * bytes;
@@ -126,8 +125,7 @@ static void measure(struct traffic *traffic, uint64_t bytes)
     report_write(bench, "put", "put", traffic->channel ? &record : NULL);
 }
 
-/* The source comes first, and this returns where it ends. A strided destination has gaps as wide as its
- * blocks. */
+/* Returns where the source, which comes first, ends. A strided destination has gaps as wide as blocks. */
 static uint64_t share_memory(struct traffic *traffic, int peer)
 {
     const struct bench *bench = traffic->bench;

@@ -173,8 +173,7 @@ BLOCK_FN bool greet(const struct block *block, ferry_crew greeters)
     return is_well;
 }
 
-/* Once the block has heard all greetings and packets. Old packets are wiped long before their flag returns.
- */
+/* Once the block has heard all greetings and packets. Old ones are wiped long before their flag returns. */
 BLOCK_FN void end_round(struct block *block)
 {
 #ifdef __CUDACC__

@@ -151,8 +151,7 @@ template <bool reduces> BLOCK_FN void run_one_shot(struct block *block)
 
 #else
 
-/* On a CPU a release costs nothing, so the greeting vouches for the data, and no flags halve the cache lines.
- */
+/* On a CPU a release is free, so the greeting vouches for the data, and no flags halve the cache lines. */
 BLOCK_FN void run_one_shot(struct block *block)
 {
     const struct ferry_coll_job *job = block->job;

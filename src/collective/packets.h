@@ -29,8 +29,7 @@ BLOCK_FN void send_packets(const struct block *block, uint32_t at, ferry_vector 
         send_packets_to(block, member, at, own);
 }
 
-/* Of the members from `first` up to `end`, but for this one. Returns one whose packets have not arrived, or
- * -1. */
+/* Of the other members from `first` up to `end`. Returns one whose packets have not arrived, or -1. */
 BLOCK_FN int look_for_packets(const struct block *block, uint32_t at, uint32_t first, uint32_t end,
                               ferry_vector *vectors)
 {

@@ -196,8 +196,7 @@ BLOCK_FN ferry_packet *packets_of(const struct ferry_coll_ground *ground, const 
                                                    (uint32_t)strand->moved % FERRY_PIPE_SLOTS));
 }
 
-/* They were sent before the header, so the wait is long only if the sender has failed, which is then
- * reported. */
+/* They were sent before the header, so a long wait means that the sender has failed, which it reports. */
 BLOCK_FN void move_packets(const struct ferry_coll_ground *ground, const struct strand *strand)
 {
     const struct ferry_pipe_transfer *transfer = strand->transfer;

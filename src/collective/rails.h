@@ -77,8 +77,7 @@ BLOCK_FN struct places further_on(struct places places, uint64_t bytes)
     return places;
 }
 
-/* Reduces `bytes` in this island's `from` with the same in the other islands', and stores the result in `to`.
- */
+/* Reduces `bytes` in this island's `from` with the same in the other islands', into `to`. */
 BLOCK_FN bool reduce_over_rail(const struct block *block, struct places to, struct places from,
                                uint64_t bytes)
 {

@@ -87,8 +87,7 @@ BLOCK_FN void keep_result(const struct block *block, struct round round, uint64_
                   job->ground.scratch.own + round.stage + (first - round.at), last - first);
 }
 
-/* Points the tables at the round's stages. Returns whether this rank's own entries can be its buffers
- * instead. */
+/* Points the tables at the round's stages. Returns whether this rank's entries are its buffers instead. */
 BLOCK_FN bool aim_at_stages(const struct block *block, struct round round)
 {
     const struct ferry_coll_job *job = block->job;
@@ -135,8 +134,7 @@ BLOCK_FN bool reduce_round(struct block *block, struct round round)
     return true;
 }
 
-/* The same among several islands, where this one's buffers are a team's. Only the rails' boxes make it a
- * round. */
+/* The same among islands, where this one's buffers are a team's. Only the rails' boxes make it a round. */
 BLOCK_FN bool reduce_round_directly(struct block *block, struct round round)
 {
     const struct ferry_team_place input = block->job->team_input;

@@ -35,8 +35,7 @@ enum {
     FERRY_LIST_SLICE = FERRY_LIST_THREADS * 64,             /* the bytes that a block has in flight */
 };
 
-/* Entries are carried out side by side, in no order. A solo is a short list that one block goes through in
- * order. */
+/* Entries are carried out in no order. A solo is a short list that one block goes through in order. */
 struct ferry_copy_list {
     struct ferry_list_entry entries[FERRY_LONG_LIST];
     struct ferry_list_entry *sheet; /* or NULL. Has them instead; none spreads or is longer than a slice. */

@@ -203,8 +203,7 @@ struct ferry_binding {
 /* Comes before the rest, and fails where the GPU or the driver has no multicast. */
 int ferry_gpu_multicast_granularity(int gpu, struct ferry_multicast_shape shape, size_t *bytes);
 
-/* Creates and exports. An `object` that is not 0 takes ferry_gpu_multicast_release(), even after a failure.
- */
+/* Creates and exports. An `object` other than 0 takes ferry_gpu_multicast_release(), even on failure. */
 int ferry_gpu_multicast_create(int gpu, struct ferry_multicast_shape shape, uint64_t *object,
                                struct ferry_segment *segment, int *fd);
 int ferry_gpu_multicast_import(int gpu, const struct ferry_segment *segment, int fd, uint64_t *object);

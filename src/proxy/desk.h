@@ -33,8 +33,7 @@ struct ferry_desk {
 /* Takes orders, and answers those that are done. Returns whether anything moved. */
 bool ferry_desk_serve(struct ferry_desk *desk, const struct ferry_table *regions);
 
-/* A peer that has given up on its orders no longer waits for them, so a close does: for those posted by now.
- */
+/* A peer that has given up no longer waits for its orders, so a close does: for those posted by now. */
 void ferry_desks_note_orders(struct ferry_desk *desks, int peer);
 bool ferry_desks_are_quiet(const struct ferry_desk *desks, int peer);
 

@@ -242,8 +242,7 @@ static int check_channels(const struct ferry_fan *fan, bool must_be_open)
     return status;
 }
 
-/* Nothing orders the head with the legs, so a trigger that changes from one to the other waits in the FIFO.
- */
+/* Nothing orders the head with the legs, so a trigger that changes between them waits in the FIFO. */
 static int take(struct ferry_fan *fan, struct ferry_ring *ring)
 {
     const uint32_t opcode = ferry_unpack_opcode(ring->trigger);

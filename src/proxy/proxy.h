@@ -98,12 +98,10 @@ int ferry_proxy_await(struct ferry_proxy *proxy, bool (*done)(const void *), con
 /* Waits until the proxy has taken every trigger that is in the FIFOs now, even if it is stopped. */
 int ferry_proxy_catch_up(struct ferry_proxy *proxy, uint64_t deadline);
 
-/* Carries an abort out, if there has been one. What peers do in answer to it must not be the first to end a
- * wait. */
+/* Carries out an abort, if there was one. The peers' answers to it must not be the first to end a wait. */
 void ferry_proxy_heed_abort(struct ferry_proxy *proxy);
 
-/* Ends the staging between this rank and a peer, or with FERRY_NONE all of it. The reason is the last error.
- */
+/* Ends the staging with a peer, or with FERRY_NONE all of it. The reason is the last error. */
 void ferry_proxy_end_staging(struct ferry_proxy *proxy, int peer, int status);
 
 /* FERRY_OK, or why the ring takes no more triggers. */

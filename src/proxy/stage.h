@@ -67,8 +67,7 @@ void ferry_stage_submit(struct ferry_stage *stage, struct ferry_work *work);
 /* For an op of the connection's that `is_leg`. */
 void ferry_stage_leg_landed(struct ferry_op *op);
 
-/* Queues the ops that are complete, whose reason for failing is in `failure`. Returns whether anything moved.
- */
+/* Queues the complete ops. If they failed, `failure` says why. Returns whether anything moved. */
 bool ferry_stage_progress(struct ferry_stage *stage, struct ferry_op_queue *completed);
 
 /* One of the two ranks has aborted or gone. The reason is this thread's last error. */

@@ -28,8 +28,7 @@ void ferry_copier_kick(struct ferry_copier *copier);
 
 bool ferry_copier_has_finished(const struct ferry_copier *copier, const struct ferry_op *op);
 
-/* For a link that is waiting. While the driver is stuck, says so in `stall` now and then. `seen` is the
- * link's. */
+/* For a waiting link, whose `seen` it is. While the driver is stuck, says so in `stall` now and then. */
 void ferry_copier_watch(struct ferry_copier *copier, uint64_t *seen, struct ferry_outcome *stall);
 
 #endif

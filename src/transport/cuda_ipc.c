@@ -1,5 +1,4 @@
-/* GPUs within a node or an NVLink fabric. Data goes by the driver thread; a signal with no put ahead of it is
- * a CPU store. */
+/* GPUs within a node or an NVLink fabric. Data goes by the driver thread, a bare signal by a CPU store. */
 #include <stdlib.h>
 #include <string.h>
 

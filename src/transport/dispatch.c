@@ -22,8 +22,7 @@ static bool gpu_reaches(uint8_t reach)
     return reach == FERRY_REACH_GPU || reach == FERRY_REACH_PINNED;
 }
 
-/* Kernels and stores reach another context's memory only if it belongs to none. The driver's copies reach
- * all. */
+/* Kernels and stores reach only their own context's memory, and that of none. Copies reach all. */
 static bool context_reaches(const struct ferry_dispatch *dispatch, uint8_t type)
 {
     return !dispatch->own_context || type == FERRY_TYPE_SHARED || type == FERRY_TYPE_VMM ||
@@ -278,8 +277,7 @@ static int carry_value(struct ferry_dispatch *dispatch, const struct ferry_job *
 {
     const bool is_data = job->kind == FERRY_OP_INLINE;
     const bool reaches = gpu_reaches(job->to_reach) && context_reaches(dispatch, job->to_type);
-    /* Stream stores to another GPU's memory are not documented, and those to pools and managed memory
-     * refused. */
+    /* Stream stores to another GPU are not documented, and those to pools and managed memory refused. */
     const bool can_store =
         reaches && job->to_type != FERRY_TYPE_POOLED && job->to_type != FERRY_TYPE_MANAGED &&
         (job->to_reach == FERRY_REACH_PINNED || (job->to_reach == FERRY_REACH_GPU && job->route.same_gpu)) &&

@@ -94,8 +94,7 @@ static inline struct ferry_job ferry_job_of(struct ferry_op *op, struct ferry_li
                               .route = route};
 }
 
-/* Gives the thread its context, and tries the stream's stores and the list kernel, which it can do without.
- */
+/* Gives the thread its context. Tries the stream's stores, and the list kernel, which it can do without. */
 int ferry_dispatch_start(struct ferry_dispatch *dispatch, const struct ferry_transport_host *host,
                          struct ferry_dispatch_words *words);
 

@@ -14,8 +14,7 @@ enum ferry_capability {
     FERRY_CAP_ORDERED = 1 << 0,
     /* This rank's side of a put or get may be GPU memory. */
     FERRY_CAP_GPU_MEMORY = 1 << 1,
-    /* What it attaches is mapped here: the proxy stores a FERRY_OP_SIGNAL itself, and users may have a view.
-     */
+    /* What it attaches is mapped here: the proxy stores a FERRY_OP_SIGNAL itself, and views are possible. */
     FERRY_CAP_MAPS = 1 << 2,
     /* A put or get may have several blocks. Other transports get one op for each. */
     FERRY_CAP_STRIDES = 1 << 3,
@@ -76,8 +75,7 @@ struct ferry_link {
     bool reaches_only_gpu;      /* the peer's host memory cannot be attached */
     uint32_t multicast_sources; /* a bit for each type of memory that it can put to a multicast address */
     struct ferry_outcome failure;
-    /* Left by progress() while ops are held up for too long, and cleared by the proxy. They may yet complete.
-     */
+    /* Left by progress() while ops are held up for too long; they may yet complete. The proxy clears it. */
     struct ferry_outcome stall;
 };
 

@@ -58,8 +58,7 @@ static void check_blocks(const unsigned char *memory, size_t bytes, uint64_t fir
     free(image);
 }
 
-/* One long block, blocks that are longer than a chunk, and many to a chunk; always more chunks than orders.
- */
+/* One long block, blocks longer than a chunk, and many to a chunk; always more chunks than orders. */
 static void squeeze(struct rank *rank)
 {
     enum { BYTES = 1 << 20 };

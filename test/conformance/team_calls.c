@@ -1,5 +1,4 @@
-/* The kernel calls of <ferry/multicast.h>. They are multimem instructions wherever the team gets multicast.
- */
+/* The kernel calls of <ferry/multicast.h>: multimem instructions wherever the team gets multicast. */
 #include <stdio.h>
 
 #include "test/conformance/team_kernels.h"

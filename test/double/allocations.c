@@ -30,8 +30,7 @@ CALL(MemHostAlloc, 2020, NEEDS_CONTEXT, (void **pointer, size_t bytes, unsigned 
     return CUDA_SUCCESS;
 }
 
-/* Waits for the work of the memory's own context, and no other. Pools have no context, so nothing is awaited.
- */
+/* Waits for the work of the memory's own context only. Pools have none, so nothing is awaited. */
 static CUresult free_one_of(unsigned kinds, CUdeviceptr address)
 {
     struct range *range = range_at(address);

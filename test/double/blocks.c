@@ -133,8 +133,7 @@ CUresult block_export(struct block *block, unsigned type, void *shareable)
         memcpy(shareable, &block->ticket, sizeof(block->ticket));
         return CUDA_SUCCESS;
     }
-    /* The descriptor's position names the block. Its closing cannot be seen, so it holds the block for good.
-     */
+    /* The descriptor's position names the block. Its closing cannot be seen, so it holds that for good. */
     const int fd = open_arena(&block->ticket);
     REQUIRE(fd >= 0, OPERATING_SYSTEM);
     lseek(fd, (off_t)block->ticket.offset, SEEK_SET);

@@ -1,5 +1,4 @@
-/* What only the double can bring about: a driver that sticks or fails on cue, and machines that are not here.
- */
+/* What only the double can bring about: a driver that sticks or fails on cue, and other machines. */
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
