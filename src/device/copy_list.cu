@@ -155,7 +155,7 @@ extern "C" __global__ void __launch_bounds__(FERRY_LIST_THREADS)
 }
 
 // A warp reads its entry and the next over PCIe at once. Shared memory might not fit beside a waiting kernel.
-extern "C" __global__ void __launch_bounds__(FERRY_LIST_THREADS)
+extern "C" __global__ void __launch_bounds__(FERRY_SHEET_THREADS)
     ferry_carry_sheet(const ferry_list_entry *sheet, unsigned count)
 {
     const unsigned index = blockIdx.x * FERRY_SHEET_ENTRIES_OF_BLOCK + threadIdx.x / 32;

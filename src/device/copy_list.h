@@ -31,8 +31,9 @@ enum {
     FERRY_LONG_LIST = 170, /* what fits in a kernel's 4 KiB of arguments */
     FERRY_SHORT_LIST = 8,  /* a launch takes longer the more of them it has */
     FERRY_LIST_THREADS = 256,
-    FERRY_SHEET_ENTRIES_OF_BLOCK = FERRY_LIST_THREADS / 32, /* a warp each */
-    FERRY_LIST_SLICE = FERRY_LIST_THREADS * 64,             /* the bytes that a block has in flight */
+    FERRY_LIST_SLICE = FERRY_LIST_THREADS * 64, /* the bytes that a block has in flight */
+    FERRY_SHEET_THREADS = 128, /* they take twice the registers, and must fit where the others do */
+    FERRY_SHEET_ENTRIES_OF_BLOCK = FERRY_SHEET_THREADS / 32,
 };
 
 /* Entries are carried out in no order. A solo is a short list that one block goes through in order. */

@@ -107,7 +107,7 @@ int ferry_list_kernel_launch(const struct ferry_list_kernel *kernel, struct ferr
     void *arguments[] = {list->sheet ? (void *)&list->sheet : list->entries, &list->count};
     if (list->sheet)
         return FERRY_CU(LaunchKernel, kernel->for_sheet, (list->count - 1) / FERRY_SHEET_ENTRIES_OF_BLOCK + 1,
-                        1, 1, FERRY_LIST_THREADS, 1, 1, 0, (CUstream)stream, arguments, NULL);
+                        1, 1, FERRY_SHEET_THREADS, 1, 1, 0, (CUstream)stream, arguments, NULL);
     if (list->is_solo)
         return FERRY_CU(LaunchKernel, kernel->for_solo, 1, 1, 1, FERRY_LIST_THREADS, 1, 1, 0,
                         (CUstream)stream, arguments, NULL);

@@ -4,33 +4,32 @@
 
 #define EXTENT (((uint64_t)1 << FERRY_EXTENT_BITS) - 1)
 
-static bool can_lead(const struct ferry_proxy_channel *channel, uint32_t opcode)
-{
-    /* A leg of a team's channel takes each trigger only once the team's have settled. */
-    if (channel->has_fan)
-        return false;
-    if (opcode == FERRY_OPCODE_GET || opcode == FERRY_OPCODE_PUT_SIGNAL)
-        return channel->connection->transport->capabilities & FERRY_CAP_ANY_RUN;
-    return opcode == FERRY_OPCODE_PUT;
-}
+/* The first signal of a run waits for all its bytes. */
+enum { MOST_SIGNALLED_BYTES = 1 << 20 };
 
 void ferry_run_lead(struct ferry_proxy_channel *channel, const struct ferry_slot *trigger)
 {
+    const struct ferry_proxy_connection *connection = channel->connection;
     const uint32_t opcode = ferry_unpack_opcode(trigger);
-    struct ferry_work *transfer = channel->lead.transfer;
-    if (!can_lead(channel, opcode) || (trigger->word[3] & EXTENT) == 0 || transfer->stage)
-        return;
     const bool signals = opcode == FERRY_OPCODE_PUT_SIGNAL;
+    struct ferry_work *transfer = channel->lead.transfer;
+    if ((opcode != FERRY_OPCODE_PUT && opcode != FERRY_OPCODE_GET && !signals) ||
+        (trigger->word[3] & EXTENT) == 0)
+        return;
+    /* A leg of a team's channel takes each trigger only once the team's have settled. */
+    if (channel->has_fan || transfer->stage ||
+        !connection->transport->takes_run(connection->link, &transfer->op, signals))
+        return;
     channel->lead = (struct ferry_lead){.header = trigger->word[0],
                                         .low_id = trigger->word[2] & ~EXTENT,
                                         .high_id = trigger->word[3] & ~EXTENT,
                                         .to_bytes = transfer->to->memory.bytes,
                                         .from_bytes = transfer->from->memory.bytes,
-                                        .longest = channel->connection->link->longest_in_run,
+                                        .longest = connection->link->longest_in_run,
                                         .next_to = transfer->op.to_offset + transfer->op.bytes,
                                         .transfer = transfer,
                                         .signal = signals ? channel->last : NULL};
-    channel->connection->lane->has_leads = true;
+    connection->lane->has_leads = true;
 }
 
 /* Queues an empty run, and a signal of 0 if it will have some. Returns false if there is no room for them. */
@@ -52,6 +51,7 @@ static bool open_run(struct ferry_proxy_channel *channel)
         ferry_flow_signal(channel, 0);
         lead->signal = channel->last;
     }
+    channel->connection->runs.pieces--; /* the entry stands for the first */
     lead->header = header;
     lead->next = pieces;
     lead->end = pieces + FERRY_RUN_PIECES;
@@ -67,6 +67,13 @@ static bool join_leader(struct ferry_lead *lead, ferry_piece piece)
     op->bytes += piece.bytes;
     lead->next_to += piece.bytes;
     return true;
+}
+
+static inline void count_signal(struct ferry_lead *lead)
+{
+    lead->signal->amount++;
+    if (lead->transfer->op.bytes >= MOST_SIGNALLED_BYTES)
+        lead->end = lead->next;
 }
 
 /* [slot-ready] After these XORs, a stale word has its top bit set, and another region's id some high bits. */
@@ -114,9 +121,9 @@ unsigned ferry_run_take(struct ferry_lane *lane, struct ferry_ring *ring)
         lead->next_to = piece.to_offset + piece.bytes;
         lead->transfer->op.bytes += piece.bytes;
         lead->transfer->op.value++;
-        if (lead->signal)
-            lead->signal->amount++;
         channel->connection->runs.pieces++;
+        if (lead->signal)
+            count_signal(lead);
     }
     ring->tail += (uint64_t)(slot - first);
     return (unsigned)(slot - first);

@@ -100,10 +100,10 @@ struct ferry_lead {
     uint64_t header; /* word 0 of its trigger; 0 once anything else has happened to the channel */
     uint64_t low_id, high_id;
     uint64_t to_bytes, from_bytes, longest;
-    uint64_t next_to;        /* where the last one ends */
-    ferry_piece *next, *end; /* the room in that transfer, if it is a run */
-    struct ferry_work *transfer;
-    struct ferry_work *signal; /* that follows it; NULL unless the triggers have one */
+    uint64_t next_to;            /* where the last one ends */
+    ferry_piece *next, *end;     /* the room in that transfer, if it is a run */
+    struct ferry_work *transfer; /* set by ferry_flow_transfer(); stale once that has left the queue */
+    struct ferry_work *signal;   /* that follows it; NULL unless the triggers have one */
 };
 
 /* A bare signal touches only the first cache line, traced or not. */

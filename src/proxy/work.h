@@ -64,7 +64,7 @@ struct ferry_run {
 struct ferry_run_pool {
     struct ferry_run *all, *freed;
     size_t size, ever_used;
-    size_t pieces; /* that are queued: they count against the backlog */
+    size_t pieces; /* queued behind their runs' first: they count against the backlog */
 };
 
 /* Enough for that many pieces, in runs that are half full. */
@@ -84,7 +84,7 @@ static inline ferry_piece *ferry_run_borrow(struct ferry_run_pool *pool)
 static inline void ferry_run_give_back(struct ferry_run_pool *pool, const struct ferry_op *op)
 {
     struct ferry_run *run = (struct ferry_run *)op->pieces;
-    pool->pieces -= op->value;
+    pool->pieces -= op->value - 1;
     run->next = pool->freed;
     pool->freed = run;
 }

@@ -179,7 +179,9 @@ static void *run(void *argument)
 static void destroy(struct ferry_copier *copier)
 {
     ferry_dispatch_stop(&copier->dispatch);
-    ferry_buffer_release(copier->buffer);
+    /* A stuck stream may yet run, and take its addresses from there. */
+    if (!copier->pinned || finished(copier) == copier->taken)
+        ferry_buffer_release(copier->buffer);
     sem_destroy(&copier->wake);
     sem_destroy(&copier->started);
     free(copier);
@@ -231,7 +233,7 @@ struct ferry_route ferry_copier_route(const struct ferry_copier *copier, bool sa
         use = FERRY_KERNEL_FOR_ALL;
     else if (copier->host.copy == FERRY_AUTO && same_gpu && copier->dispatch.kernel)
         use = FERRY_KERNEL_WITHIN_GPU;
-    return (struct ferry_route){same_gpu, (uint8_t)use};
+    return (struct ferry_route){same_gpu, copier->dispatch.own_context, (uint8_t)use};
 }
 
 uint32_t ferry_copier_multicast_sources(const struct ferry_copier *copier)

@@ -88,6 +88,14 @@ static int ipc_attach(struct ferry_link *link, const struct ferry_offer *offer,
     return ferry_memory_attach(offer, supplier, ((struct ipc_link *)link)->state.gpu, memory);
 }
 
+/* A run has one place in the queue, so it must not take a driver call for each piece. */
+static bool ipc_takes_run(const struct ferry_link *link, const struct ferry_op *leader, bool is_signalled)
+{
+    (void)is_signalled;
+    return ferry_route_lists(((const struct ipc_link *)link)->route, ferry_end_of(leader->to),
+                             ferry_end_of(leader->from));
+}
+
 static int ipc_submit(struct ferry_link *link, struct ferry_op *op)
 {
     struct ipc_link *ipc = (struct ipc_link *)link;
@@ -111,14 +119,14 @@ static bool ipc_progress(struct ferry_link *link, struct ferry_op_queue *complet
 
 const struct ferry_transport ferry_cuda_ipc_transport = {
     .name = "cuda_ipc",
-    .capabilities =
-        FERRY_CAP_ORDERED | FERRY_CAP_GPU_MEMORY | FERRY_CAP_MAPS | FERRY_CAP_STRIDES | FERRY_CAP_ANY_RUN,
+    .capabilities = FERRY_CAP_ORDERED | FERRY_CAP_GPU_MEMORY | FERRY_CAP_MAPS | FERRY_CAP_STRIDES,
     .start = ipc_start,
     .stop = ipc_stop,
     .reaches = ipc_reaches,
     .connect = ipc_connect,
     .disconnect = ipc_disconnect,
     .attach = ipc_attach,
+    .takes_run = ipc_takes_run,
     .submit = ipc_submit,
     .progress = ipc_progress,
 };

@@ -17,18 +17,6 @@ enum { FEW_STORES = 4 };
 /* One block is as quick as many for this much, and can do the stores too, which saves their driver calls. */
 enum { SOLO_ENTRIES = 2, SOLO_BYTES = FERRY_LIST_SLICE };
 
-static bool gpu_reaches(uint8_t reach)
-{
-    return reach == FERRY_REACH_GPU || reach == FERRY_REACH_PINNED;
-}
-
-/* Kernels and stores reach only their own context's memory, and that of none. Copies reach all. */
-static bool context_reaches(const struct ferry_dispatch *dispatch, uint8_t type)
-{
-    return !dispatch->own_context || type == FERRY_TYPE_SHARED || type == FERRY_TYPE_VMM ||
-           type == FERRY_TYPE_POOLED;
-}
-
 static struct ferry_list_entry entry_of(enum ferry_entry_kind kind, uint64_t to, uint64_t from,
                                         uint64_t bytes)
 {
@@ -136,7 +124,8 @@ static bool take_sheet(struct ferry_dispatch *dispatch)
     return true;
 }
 
-static inline bool has_room(struct ferry_dispatch *dispatch, unsigned entries, uint64_t bytes, bool spreads)
+/* May take a sheet, so the entries have to follow. */
+static inline bool make_room(struct ferry_dispatch *dispatch, unsigned entries, uint64_t bytes, bool spreads)
 {
     const unsigned count = dispatch->list.count + entries;
     if (dispatch->list_bytes + bytes > (dispatch->store_count > 0 ? MOST_AHEAD_OF_A_SIGNAL : MOST_IN_A_LIST))
@@ -153,7 +142,7 @@ static inline void admit(struct ferry_dispatch *dispatch, unsigned entries, uint
 {
     struct ferry_hazards *hazards = &dispatch->hazards;
     if (dispatch->stores_hold_data || (hazards->fenced > 0 && ferry_hazards_forbid(hazards, &access)) ||
-        !has_room(dispatch, entries, bytes, spreads))
+        !make_room(dispatch, entries, bytes, spreads))
         submit_held(dispatch);
     ferry_hazards_add(hazards, access);
     dispatch->list.spreads |= spreads;
@@ -170,7 +159,7 @@ static int hold_entry(struct ferry_dispatch *dispatch, const struct ferry_job *j
                       enum ferry_entry_kind kind)
 {
     const ferry_strides strides = job->strided ? job->op->strides : (ferry_strides){1, 0, 0};
-    const bool spreads = job->to_reach == FERRY_REACH_MULTICAST;
+    const bool spreads = job->to_end.reach == FERRY_REACH_MULTICAST;
     const uint64_t to = (uintptr_t)job->to;
     const uint64_t from = (uintptr_t)job->from;
     const uint64_t written = spreads ? (uintptr_t)job->op->to->alias + job->op->to_offset : to;
@@ -229,59 +218,26 @@ static int copy_strided(struct ferry_dispatch *dispatch, const struct ferry_job 
 
 /* ---- Choosing ---- */
 
-static bool takes_gpu(const struct ferry_job *job)
-{
-    return job->to_reach == FERRY_REACH_GPU || job->from_reach == FERRY_REACH_GPU;
-}
-
-static bool suits_kernel(const struct ferry_dispatch *dispatch, const struct ferry_job *job)
-{
-    const bool reaches = gpu_reaches(job->to_reach) && gpu_reaches(job->from_reach) &&
-                         context_reaches(dispatch, job->to_type) && context_reaches(dispatch, job->from_type);
-    return takes_gpu(job) && reaches &&
-           (job->route.kernel_use == FERRY_KERNEL_FOR_ALL ||
-            (job->route.kernel_use == FERRY_KERNEL_WITHIN_GPU && job->to_reach == job->from_reach));
-}
-
 static int carry_copy(struct ferry_dispatch *dispatch, const struct ferry_job *job)
 {
-    if (!takes_gpu(job))
+    if (job->to_end.reach != FERRY_REACH_GPU && job->from_end.reach != FERRY_REACH_GPU)
         return carry_on_cpu(dispatch, job->op);
-    if (suits_kernel(dispatch, job) && (job->strided || job->bytes < LONGEST_BY_KERNEL))
+    if (ferry_route_lists(job->route, job->to_end, job->from_end) &&
+        (job->strided || job->bytes < LONGEST_BY_KERNEL))
         return hold_entry(dispatch, job, job->strided ? FERRY_ENTRY_STRIDED : FERRY_ENTRY_COPY);
     return job->strided ? copy_strided(dispatch, job) : copy(dispatch, job->to, job->from, job->bytes);
-}
-
-static int carry_run(struct ferry_dispatch *dispatch, const struct ferry_job *job)
-{
-    if (suits_kernel(dispatch, job))
-        return hold_run(dispatch, job);
-    int status = takes_gpu(job) ? FERRY_OK : drain_stream(dispatch);
-    for (uint64_t i = 0; i < job->value && status == FERRY_OK; i++) {
-        const ferry_piece piece = job->op->pieces[i];
-        const struct ferry_op op = {.kind = job->kind,
-                                    .to = job->op->to,
-                                    .from = job->op->from,
-                                    .to_offset = piece.to_offset,
-                                    .from_offset = piece.from_offset,
-                                    .bytes = piece.bytes};
-        if (takes_gpu(job))
-            status = copy(dispatch, job->to + piece.to_offset, job->from + piece.from_offset, piece.bytes);
-        else
-            ferry_op_carry_on_cpu(&op, 0, piece.bytes);
-    }
-    return status;
 }
 
 static int carry_value(struct ferry_dispatch *dispatch, const struct ferry_job *job, uint64_t *scratch)
 {
     const bool is_data = job->kind == FERRY_OP_INLINE;
-    const bool reaches = gpu_reaches(job->to_reach) && context_reaches(dispatch, job->to_type);
+    const bool reaches = ferry_route_reaches(job->route, job->to_end);
     /* Stream stores to another GPU are not documented, and those to pools and managed memory refused. */
-    const bool can_store =
-        reaches && job->to_type != FERRY_TYPE_POOLED && job->to_type != FERRY_TYPE_MANAGED &&
-        (job->to_reach == FERRY_REACH_PINNED || (job->to_reach == FERRY_REACH_GPU && job->route.same_gpu)) &&
-        (job->bytes == 4 || job->bytes == 8) && (uintptr_t)job->to % job->bytes == 0;
+    const bool can_store = reaches && job->to_end.type != FERRY_TYPE_POOLED &&
+                           job->to_end.type != FERRY_TYPE_MANAGED &&
+                           (job->to_end.reach == FERRY_REACH_PINNED ||
+                            (job->to_end.reach == FERRY_REACH_GPU && job->route.same_gpu)) &&
+                           (job->bytes == 4 || job->bytes == 8) && (uintptr_t)job->to % job->bytes == 0;
     /* What follows a list waits for an SM whichever way it goes. */
     const bool by_kernel = (dispatch->list.count > 0 && job->route.kernel_use != FERRY_KERNEL_FOR_NOTHING) ||
                            (job->route.kernel_use == FERRY_KERNEL_FOR_ALL &&
@@ -293,7 +249,7 @@ static int carry_value(struct ferry_dispatch *dispatch, const struct ferry_job *
         dispatch->stores_hold_data |= is_data;
         return FERRY_OK;
     }
-    if (job->to_reach != FERRY_REACH_GPU)
+    if (job->to_end.reach != FERRY_REACH_GPU)
         return carry_on_cpu(dispatch, job->op);
     *scratch = job->value;
     return copy(dispatch, job->to, scratch, job->bytes);
@@ -314,20 +270,21 @@ static int add_in_applications_context(struct ferry_dispatch *dispatch, const st
 /* PCIe gives a GPU no atomic in common with the CPU, so each kind of memory has its own adder. */
 static int carry_add(struct ferry_dispatch *dispatch, const struct ferry_job *job)
 {
-    if (job->to_reach != FERRY_REACH_GPU)
+    if (job->to_end.reach != FERRY_REACH_GPU)
         return carry_on_cpu(dispatch, job->op);
     if (!dispatch->kernel)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "an add to GPU memory takes the list kernel: %s",
                           dispatch->no_kernel.reason);
-    return context_reaches(dispatch, job->to_type) ? hold_entry(dispatch, job, FERRY_ENTRY_ADD)
-                                                   : add_in_applications_context(dispatch, job);
+    return ferry_context_reaches(dispatch->own_context, job->to_end.type)
+               ? hold_entry(dispatch, job, FERRY_ENTRY_ADD)
+               : add_in_applications_context(dispatch, job);
 }
 
 uint32_t ferry_dispatch_multicast_sources(const struct ferry_dispatch *dispatch)
 {
     uint32_t types = 0;
     for (unsigned type = FERRY_TYPE_PINNED; type <= FERRY_TYPE_MANAGED; type++)
-        types |= (uint32_t)context_reaches(dispatch, (uint8_t)type) << type;
+        types |= (uint32_t)ferry_context_reaches(dispatch->own_context, (uint8_t)type) << type;
     return dispatch->kernel && ferry_list_kernel_spreads() ? types : 0;
 }
 
@@ -336,8 +293,8 @@ int ferry_dispatch_job(struct ferry_dispatch *dispatch, const struct ferry_job *
     if (job->fenced)
         ferry_hazards_fence(&dispatch->hazards);
     if (job->is_run)
-        return carry_run(dispatch, job);
-    if (job->to_reach == FERRY_REACH_MULTICAST)
+        return hold_run(dispatch, job);
+    if (job->to_end.reach == FERRY_REACH_MULTICAST)
         return hold_entry(dispatch, job,
                           !job->from     ? FERRY_ENTRY_SPREAD_VALUE
                           : job->strided ? FERRY_ENTRY_SPREAD_STRIDED
@@ -361,8 +318,9 @@ void ferry_dispatch_report(struct ferry_dispatch *dispatch, uint64_t count)
 
 /* ---- Trying ---- */
 
-static int try_stores(struct ferry_dispatch *dispatch, uint64_t *word)
+static int try_stores(struct ferry_dispatch *dispatch)
 {
+    uint64_t *word = &dispatch->words->sheets[0][0].to; /* no list has it yet */
     hold_store(dispatch, (struct ferry_store){word, FERRY_FOREVER, sizeof(*word)});
     submit_held(dispatch);
     int status = ferry_outcome_raise(&dispatch->broken);
@@ -412,7 +370,7 @@ int ferry_dispatch_start(struct ferry_dispatch *dispatch, const struct ferry_tra
     if (status == FERRY_OK)
         status = ferry_gpu_adopt_thread(dispatch->context);
     if (status == FERRY_OK)
-        status = try_stores(dispatch, &words->sheets[0][0].to);
+        status = try_stores(dispatch);
     if (status == FERRY_OK)
         ferry_outcome_keep(&dispatch->no_kernel, load_kernels(dispatch));
     return status;

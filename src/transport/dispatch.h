@@ -9,22 +9,9 @@
 #include <stdatomic.h>
 
 #include "transport/hazards.h"
-#include "transport/transport.h"
+#include "transport/kernel_route.h"
 
-/* What goes by the list kernel, besides adds to GPU memory. */
-enum ferry_kernel_use {
-    FERRY_KERNEL_FOR_NOTHING,
-    FERRY_KERNEL_WITHIN_GPU, /* only what would take an SM anyway */
-    FERRY_KERNEL_FOR_ALL,
-};
-
-/* How a connection's ops may go. */
-struct ferry_route {
-    bool same_gpu;
-    uint8_t kernel_use;
-};
-
-/* Holds all that the common ops need, since each line that the proxy has written costs the thread a miss. */
+/* Holds all that a plain op needs, since each line that the proxy has written costs the thread a miss. */
 struct ferry_job {
     alignas(64) struct ferry_op *op;
     struct ferry_link *link;
@@ -32,8 +19,7 @@ struct ferry_job {
     const char *from; /* NULL for a value */
     uint64_t bytes, value;
     enum ferry_op_kind kind;
-    uint8_t to_reach, from_reach;
-    uint8_t to_type, from_type;
+    struct ferry_end to_end, from_end;
     bool fenced, strided, is_run, is_leg;
     struct ferry_route route;
 };
@@ -83,10 +69,9 @@ static inline struct ferry_job ferry_job_of(struct ferry_op *op, struct ferry_li
                               .bytes = op->bytes,
                               .value = op->value,
                               .kind = op->kind,
-                              .to_reach = (uint8_t)op->to->reach,
-                              .from_reach = (uint8_t)(op->from ? op->from->reach : FERRY_REACH_CPU),
-                              .to_type = op->to->type,
-                              .from_type = op->from ? op->from->type : FERRY_TYPE_SHARED,
+                              .to_end = ferry_end_of(op->to),
+                              .from_end = op->from ? ferry_end_of(op->from)
+                                                   : (struct ferry_end){FERRY_REACH_CPU, FERRY_TYPE_SHARED},
                               .fenced = op->fenced,
                               .is_leg = op->is_leg,
                               .strided = op->strides.blocks > 0,

@@ -18,8 +18,6 @@ enum ferry_capability {
     FERRY_CAP_MAPS = 1 << 2,
     /* A put or get may have several blocks. Other transports get one op for each. */
     FERRY_CAP_STRIDES = 1 << 3,
-    /* A run may be of gets, or `is_signalled`. Other transports get only runs of plain puts. */
-    FERRY_CAP_ANY_RUN = 1 << 4,
 };
 
 enum ferry_op_kind {
@@ -41,7 +39,7 @@ struct ferry_op {
     const ferry_piece *pieces; /* or NULL. A run is `value` such puts or gets, of `bytes` in all. */
     ferry_strides strides;     /* no blocks, unless there are several */
     bool fenced;               /* it and all after it were posted after a signal or flush */
-    bool is_signalled;         /* so was each piece of a run. No other run is ever `fenced`. */
+    bool is_signalled;         /* a run with a fence ahead of each piece; other runs have none */
     bool is_leg;               /* a step of a staged op: the next one waits for it, so report it soon */
     struct ferry_op *next;     /* the transport's to use */
     uint64_t mark;             /* likewise */
@@ -134,6 +132,8 @@ struct ferry_transport {
 
     /* The data path, on the proxy thread: none of these may wait, allocate or call CUDA. */
 
+    /* Whether a run may follow this put or get. Only asked if the link takes runs at all. */
+    bool (*takes_run)(const struct ferry_link *link, const struct ferry_op *leader, bool is_signalled);
     /* FERRY_OK if it is complete, FERRY_IN_FLIGHT, or FERRY_AGAIN if there is no room for it now. */
     int (*submit)(struct ferry_link *link, struct ferry_op *op);
     /* Starts what was submitted, and queues completed ops in any order. Returns whether bytes moved. */

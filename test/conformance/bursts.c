@@ -1,21 +1,45 @@
-/* Many copies of one kind that the proxy finds waiting, which it may carry as runs and in long lists. */
+/* Many copies that the proxy finds waiting, which it may carry as runs and in long lists. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "test/conformance/ranks.h"
 
-enum { MOST_COPIES = 1400, PLACES = 4096, WIDEST = 1024 };
+enum { MOST_COPIES = 1400, PLACES = 4096, WIDEST = 1024, SCATTER = 1237 };
 
 struct burst {
     enum verb verb;
     uint64_t bytes, spacing; /* of the places; what is left of that is a random skew */
     unsigned clashes_one_in; /* or 0 */
     size_t bad;              /* the copy that runs past the end, or 0 */
+    bool is_adjacent;
+    bool is_mixed; /* with strided puts, values and adds */
 };
 
 static size_t copies(void)
 {
     return suite.is_emulated ? 300 : MOST_COPIES;
+}
+
+static void vary(struct step *step, unsigned *seed)
+{
+    static const enum verb verbs[] = {PUT, PUT_STRIDED, INLINE, ADD};
+    step->verb = verbs[rand_r(seed) % 4];
+    step->value = (uint64_t)rand_r(seed) * 0x9e3779b97f4a7c15;
+    step->strides = (ferry_strides){3, 24, 16};
+    if (step->verb != PUT)
+        step->bytes = step->verb == ADD ? 8 : 1 + (uint64_t)rand_r(seed) % 8;
+}
+
+static void apply(const struct step *step, unsigned char *to, const unsigned char *from)
+{
+    uint64_t word = 0;
+    if (step->verb == ADD)
+        memcpy(&word, to, sizeof(word));
+    word += step->value;
+    if (step->verb == ADD || step->verb == INLINE)
+        from = (const unsigned char *)&word;
+    for (uint64_t i = 0; i < (step->verb == PUT_STRIDED ? step->strides.blocks : 1); i++)
+        memcpy(to + i * step->strides.to_stride, from + i * step->strides.from_stride, step->bytes);
 }
 
 /* Each copy has two places of its own, unless it clashes with an earlier one in one of the three ways. */
@@ -26,12 +50,11 @@ static void draw(struct burst burst, ferry_ref data, unsigned *seed, struct step
         const struct step *earlier = &steps[i > 0 ? (uint64_t)rand_r(seed) % i : 0];
         const bool clashes =
             i > 0 && burst.clashes_one_in && (unsigned)rand_r(seed) % burst.clashes_one_in == 0;
-        steps[i] = (struct step){burst.verb,
-                                 data,
-                                 data,
-                                 2 * i * 1237 % PLACES * burst.spacing + skew,
-                                 (2 * i + 1) * 1237 % PLACES * burst.spacing,
+        const uint64_t to = i * (burst.is_adjacent ? 1 : SCATTER) % (PLACES / 2) * burst.spacing;
+        steps[i] = (struct step){burst.verb,          data, data, to + skew, to + PLACES / 2 * burst.spacing,
                                  .bytes = burst.bytes};
+        if (burst.is_mixed)
+            vary(&steps[i], seed);
         if (clashes && i % 3 == 0)
             steps[i].from_offset = earlier->to_offset;
         else if (clashes)
@@ -57,7 +80,7 @@ static void check_burst(struct rank *rank, struct buffer data, struct burst burs
     unsigned char *to = model + (burst.verb == GET ? 0 : (size_t)peer * bytes);
     const unsigned char *from = model + (burst.verb == GET ? (size_t)peer * bytes : 0);
     for (size_t i = 0; i < landing; i++)
-        memcpy(to + steps[i].to_offset, from + steps[i].from_offset, burst.bytes);
+        apply(&steps[i], to + steps[i].to_offset, from + steps[i].from_offset);
 
     barrier(rank);
     if (rank->id == 0) {
@@ -83,18 +106,20 @@ TEST_RANKS(a_burst_lands_whole_or_up_to_its_bad_copy, 2)
     static const enum verb verbs[] = {PUT, GET, PUT_SIGNAL};
     const struct buffer data = share_data(rank, (size_t)PLACES * WIDEST);
     for (unsigned i = 0; i < 3; i++) {
-        check_burst(rank, data, (struct burst){verbs[i], 77, 100, 0, 0}, i);
-        check_burst(rank, data, (struct burst){verbs[i], 64, 64, 0, copies() - 30}, 10 + i);
+        check_burst(rank, data, (struct burst){verbs[i], 77, .spacing = 100}, i);
+        check_burst(rank, data, (struct burst){verbs[i], 64, 64, .is_adjacent = true}, 20 + i);
+        check_burst(rank, data, (struct burst){verbs[i], 64, 64, .bad = copies() - 30}, 10 + i);
     }
+    check_burst(rank, data, (struct burst){PUT, 64, 64, .is_mixed = true}, 30);
 }
 
 TEST_RANKS(a_burst_with_signals_keeps_the_order_of_puts_that_clash, 1)
 {
-    static const struct burst bursts[] = {{PUT_SIGNAL, 8, 8, 5, 0},
-                                          {PUT_SIGNAL, 64, 64, 60, 0},
-                                          {PUT_SIGNAL, 77, 100, 300, 0},
-                                          {PUT_SIGNAL, 448, 512, 100, 0},
-                                          {PUT_SIGNAL, WIDEST, WIDEST, 300, 0}};
+    static const struct burst bursts[] = {{PUT_SIGNAL, 8, 8, .clashes_one_in = 5},
+                                          {PUT_SIGNAL, 64, 64, .clashes_one_in = 60},
+                                          {PUT_SIGNAL, 77, 100, .clashes_one_in = 300},
+                                          {PUT_SIGNAL, 448, 512, .clashes_one_in = 100},
+                                          {PUT_SIGNAL, WIDEST, WIDEST, .clashes_one_in = 300}};
     const struct buffer data = share_data(rank, (size_t)PLACES * WIDEST);
     for (unsigned i = 0; i < sizeof(bursts) / sizeof(bursts[0]); i++)
         check_burst(rank, data, bursts[i], i);

@@ -120,7 +120,7 @@ CALL(LaunchKernel, 4000, NEEDS_CONTEXT,
     const unsigned count = function->is_solo || has_sheet ? *(const unsigned *)arguments[1] : columns;
     if (count > function->capacity || (function->is_solo && columns * rows != 1) ||
         (has_sheet && (rows != 1 || columns * FERRY_SHEET_ENTRIES_OF_BLOCK < count)) || layers != 1 ||
-        width != FERRY_LIST_THREADS || height != 1 || depth != 1)
+        width != (has_sheet ? FERRY_SHEET_THREADS : FERRY_LIST_THREADS) || height != 1 || depth != 1)
         broken("the list kernel of %u entries is launched in a shape that it is not written for",
                function->capacity);
     struct launch launch = {.count = count, .spreads = function->spreads};

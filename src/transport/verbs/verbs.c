@@ -16,6 +16,12 @@ static const struct ferry_network network = {
     .destroy = ferry_verbs_destroy,
 };
 
+static bool takes_run(const struct ferry_link *link, const struct ferry_op *leader, bool is_signalled)
+{
+    (void)link;
+    return leader->kind == FERRY_OP_PUT && !is_signalled;
+}
+
 const struct ferry_transport ferry_verbs_transport = {
     .name = "verbs",
     .capabilities = FERRY_CAP_ORDERED | FERRY_CAP_GPU_MEMORY,
@@ -25,6 +31,7 @@ const struct ferry_transport ferry_verbs_transport = {
     .connect = ferry_verbs_connect,
     .disconnect = ferry_verbs_disconnect,
     .network = &network,
+    .takes_run = takes_run,
     .submit = ferry_verbs_submit,
     .progress = ferry_verbs_progress,
 };
