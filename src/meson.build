@@ -35,6 +35,8 @@ sources = files(
   'proxy/desk.c',
   'proxy/fan.c',
   'proxy/flow.c',
+  'proxy/flow_endings.c',
+  'proxy/flow_queue.c',
   'proxy/intake.c',
   'proxy/lane.c',
   'proxy/mover.c',

@@ -1,9 +1,5 @@
-#include "proxy/flow.h"
-
-#include <stdlib.h>
-#include <string.h>
-
-#include "proxy/fan.h"
+/* Carrying a channel's queue out: what has to wait for what. */
+#include "proxy/flow_parts.h"
 #include "proxy/stage.h"
 
 /* A signal may ride along with the next one across a put of this size, until this many have gathered. */
@@ -14,29 +10,6 @@ static bool is_ordered(const struct ferry_proxy_channel *channel)
     return channel->connection->transport->capabilities & FERRY_CAP_ORDERED && !channel->staging;
 }
 
-static bool stores_signals(const struct ferry_proxy_channel *channel)
-{
-    return channel->connection->transport->capabilities & FERRY_CAP_MAPS && channel->semaphore->direct.memory;
-}
-
-/* ---- The lists of what to look at ---- */
-
-static struct ferry_lane *lane_of(const struct ferry_proxy_channel *channel)
-{
-    return channel->connection->lane;
-}
-
-static void activate(struct ferry_proxy_channel *channel)
-{
-    if (channel->active)
-        return;
-    struct ferry_lane *lane = lane_of(channel);
-    channel->active = true;
-    channel->next_active = NULL;
-    *(lane->first_active ? &lane->last_active->next_active : &lane->first_active) = channel;
-    lane->last_active = channel;
-}
-
 static void keep_busy(struct ferry_proxy_connection *connection)
 {
     if (connection->busy)
@@ -44,16 +17,6 @@ static void keep_busy(struct ferry_proxy_connection *connection)
     connection->busy = true;
     connection->next_busy = connection->lane->busy;
     connection->lane->busy = connection;
-}
-
-/* This rank's own memory may be in use on several lanes. */
-static void count_user(const struct ferry_proxy_channel *channel, struct ferry_window *window,
-                       uint64_t change)
-{
-    if (channel->connection->has_other_lanes)
-        __atomic_fetch_add(&window->users, change, __ATOMIC_RELAXED);
-    else
-        window->users += change;
 }
 
 static void stall(struct ferry_proxy_channel *channel)
@@ -67,183 +30,6 @@ static void stall(struct ferry_proxy_channel *channel)
         channel;
     connection->last_stalled = channel;
     keep_busy(connection);
-}
-
-/* ---- Endings ---- */
-
-static void set_ending(struct ferry_proxy_channel *channel, int status)
-{
-    free(channel->reason);
-    channel->reason = strdup(ferry_last_error());
-    channel->ending = status;
-}
-
-/* [failure] Pairs with the acquire in ferry_source_failure(). The first failure stays. */
-static bool publish_failure(uint64_t *word, int status)
-{
-    return __atomic_compare_exchange_n(word, &(uint64_t){0}, (uint64_t)status, false, __ATOMIC_RELEASE,
-                                       __ATOMIC_RELAXED);
-}
-
-bool ferry_flow_tell_kernels(struct ferry_channel_words *words, int status)
-{
-    publish_failure(&words->wait_failure, status);
-    return publish_failure(&words->post_failure, status);
-}
-
-static void announce_failure(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel)
-{
-    if (ferry_flow_tell_kernels(channel->words, channel->failure))
-        proxy->config.on_failure(channel);
-}
-
-void ferry_flow_end_waits(struct ferry_proxy_channel *channel, int status)
-{
-    if (channel->ending == FERRY_OK)
-        set_ending(channel, status);
-    publish_failure(&channel->words->wait_failure, status);
-}
-
-void ferry_flow_fail(struct ferry_proxy_channel *channel, int status)
-{
-    channel->lead.header = 0;
-    if (channel->failure == FERRY_OK) {
-        channel->failure = status;
-        set_ending(channel, status);
-    }
-    if (channel->fan)
-        channel->fan->is_due = true;
-    if (channel->connection)
-        activate(channel);
-}
-
-void ferry_flow_abandon(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel, int status)
-{
-    ferry_flow_fail(channel, status);
-    announce_failure(proxy, channel);
-    channel->abandoned = true;
-}
-
-/* ---- Queueing ---- */
-
-static struct ferry_work *append(struct ferry_proxy_channel *channel, enum ferry_work_kind kind)
-{
-    struct ferry_work_pool *own = &channel->connection->backlog;
-    struct ferry_work *work = ferry_work_take(own->available > 0 ? own : &lane_of(channel)->overflow);
-    work->next = NULL;
-    work->channel = channel;
-    work->kind = kind;
-    work->state = FERRY_WORK_NEW;
-    work->amount = 0;
-    channel->lead.header = 0;
-    *(channel->first ? &channel->last->next : &channel->first) = work;
-    channel->last = work;
-    if (!channel->cursor)
-        channel->cursor = work;
-    activate(channel);
-    return work;
-}
-
-/* The last entry, if it is of this kind and may still be changed. */
-static struct ferry_work *open_end(const struct ferry_proxy_channel *channel, enum ferry_work_kind kind)
-{
-    struct ferry_work *last = channel->first ? channel->last : NULL;
-    bool open =
-        last && last->kind == kind && (last->state == FERRY_WORK_NEW || last->state == FERRY_WORK_HELD);
-    return open ? last : NULL;
-}
-
-static bool continues(const struct ferry_move *move, const struct ferry_work *before)
-{
-    const struct ferry_op *op = &before->op;
-    return move->to_offset == op->to_offset + op->bytes && move->from_offset == op->from_offset + op->bytes &&
-           move->from && move->to == before->to && move->from == before->from && !move->strides &&
-           op->strides.blocks == 0 && !move->pieces && !op->pieces;
-}
-
-void ferry_flow_transfer(struct ferry_proxy_channel *channel, const struct ferry_move *move)
-{
-    struct ferry_work *work = open_end(channel, FERRY_WORK_TRANSFER);
-    if (work && continues(move, work)) {
-        work->op.bytes += move->bytes;
-        channel->lead.header = 0;
-        activate(channel);
-        return;
-    }
-    channel->lead.transfer = work = append(channel, FERRY_WORK_TRANSFER);
-    /* Field by field: an initialiser would first clear it with a string instruction, which takes longer. */
-    work->op.kind = move->kind;
-    work->op.status = FERRY_OK;
-    work->op.to = &move->to->memory;
-    work->op.from = move->from ? &move->from->memory : NULL;
-    work->op.to_offset = move->to_offset;
-    work->op.from_offset = move->from_offset;
-    work->op.bytes = move->bytes;
-    work->op.value = move->value;
-    work->op.strides = move->strides ? *move->strides : (ferry_strides){0, 0, 0};
-    work->op.pieces = move->pieces;
-    work->op.is_signalled = work->op.is_leg = false;
-    work->stage = move->stage;
-    work->to = move->to;
-    work->from = move->from;
-    count_user(channel, move->to, 1);
-    if (move->from)
-        count_user(channel, move->from, 1);
-}
-
-/* With nothing ahead of it. Returns false if that takes the transport. */
-static bool store_signal(const struct ferry_proxy_channel *channel, uint64_t count)
-{
-    struct ferry_signal_word *word = &channel->semaphore->direct;
-    if (!stores_signals(channel))
-        return false;
-    lane_of(channel)->observer.counters.transport_ops++;
-    word->total += count;
-    ferry_store_signal(word->memory, word->offset, word->total);
-    return true;
-}
-
-void ferry_flow_signal(struct ferry_proxy_channel *channel, uint64_t count)
-{
-    /* A channel's first in a batch skips the queue, so many channels take one pass. The rest are summed. */
-    if (!channel->first && channel->signalled_in != lane_of(channel)->batch && store_signal(channel, count)) {
-        channel->signalled_in = lane_of(channel)->batch;
-        channel->completed.signals += count;
-        if (lane_of(channel)->observer.observations)
-            ferry_observe_signals(&lane_of(channel)->observer, channel, count);
-        return;
-    }
-    struct ferry_work *work = open_end(channel, FERRY_WORK_SIGNAL);
-    (work ? work : append(channel, FERRY_WORK_SIGNAL))->amount += count;
-}
-
-void ferry_flow_ticket(struct ferry_proxy_channel *channel, uint64_t position, bool answered)
-{
-    struct ferry_work *work = answered ? open_end(channel, FERRY_WORK_TICKET) : NULL;
-    if (!work)
-        work = append(channel, FERRY_WORK_TICKET);
-    work->amount = position;
-    if (!answered)
-        work->state = FERRY_WORK_UNANSWERED;
-}
-
-bool ferry_flow_answer(struct ferry_proxy_channel *channel, uint64_t position)
-{
-    for (struct ferry_work *work = channel->cursor; work; work = work->next)
-        if (work->state == FERRY_WORK_UNANSWERED && work->amount == position) {
-            work->state = FERRY_WORK_NEW;
-            activate(channel);
-            return true;
-        }
-    return false;
-}
-
-void ferry_flow_receipt(struct ferry_proxy_channel *channel)
-{
-    if (channel->first && channel->first->state == FERRY_WORK_MAILED) {
-        channel->first->state = FERRY_WORK_DONE;
-        activate(channel);
-    }
 }
 
 /* ---- Submitting ---- */
@@ -466,7 +252,7 @@ static void take_turn(struct ferry_proxy_channel *channel)
         retire(channel);
     }
     if (channel->failure != FERRY_OK && !channel->first)
-        announce_failure(lane_of(channel)->proxy, channel);
+        ferry_flow_announce_failure(lane_of(channel)->proxy, channel);
 }
 
 static void advance(struct ferry_proxy_channel *channel)
