@@ -87,11 +87,18 @@ BLOCK_FN void keep_result(const struct block *block, struct round round, uint64_
                   job->ground.scratch.own + round.stage + (first - round.at), last - first);
 }
 
+/* A reduce within an island, whose slices go to the root alone. */
+BLOCK_FN bool reduces_to_root(const struct block *block)
+{
+    return block->kind == FERRY_REDUCE && !block->has_rails;
+}
+
 /* Points the tables at the round's stages. Returns whether this rank's entries are its buffers instead. */
 BLOCK_FN bool aim_at_stages(const struct block *block, struct round round)
 {
     const struct ferry_coll_job *job = block->job;
-    const bool skips_own = !job->stores_by_multicast && job->keep_bytes == job->bytes &&
+    const bool skips_own = !job->stores_by_multicast &&
+                           (job->keep_bytes == job->bytes || reduces_to_root(block)) &&
                            ((uint64_t)job->input | (uint64_t)job->output) % sizeof(ferry_vector) == 0;
     ONE_BY_ONE
     for (uint32_t member = block->crew.member; member < block->members; member += block->crew.size) {
@@ -123,7 +130,9 @@ BLOCK_FN bool reduce_round(struct block *block, struct round round)
         copy_span(stage + after, block->job->input + round.at + after, round.bytes - after);
     if (!meet(block))
         return false;
-    if (!block->has_rails)
+    if (reduces_to_root(block))
+        reduce_span(block, one_place(block->shared->outputs[block->job->root] + offset), from, own.bytes);
+    else if (!block->has_rails)
         reduce_span(block, to, from, own.bytes);
     else if (block->member < ground->owners && !reduce_over_rail(block, to, from, own.bytes))
         return false;
