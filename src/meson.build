@@ -50,11 +50,11 @@ sources = files(
   'core/bootstrap/absentees.c',
   'core/bootstrap/allgather.c',
   'core/bootstrap/dialler.c',
-  'core/bootstrap/forks.c',
   'core/bootstrap/handshake.c',
   'core/bootstrap/launcher.c',
   'core/bootstrap/meeting.c',
   'core/bootstrap/mesh.c',
+  'core/bootstrap/meshes.c',
   'core/bootstrap/roll_call.c',
   'core/bootstrap/porter.c',
   'core/bootstrap/switchboard.c',
@@ -152,8 +152,10 @@ if libfabric.found()
     'transport/libfabric/library.c',
     'transport/libfabric/link.c',
     'transport/libfabric/mail.c',
+    'transport/libfabric/peers.c',
     'transport/libfabric/provider.c',
     'transport/libfabric/rail.c',
+    'transport/libfabric/search.c',
   )
   dependencies += declare_dependency(compile_args: '-DFERRY_HAS_LIBFABRIC', dependencies: libfabric.partial_dependency(compile_args: true))
 endif

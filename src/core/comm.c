@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/sized.h"
-#include "core/bootstrap/forks.h"
+#include "core/bootstrap/meshes.h"
 #include "core/channel.h"
 #include "core/crossing.h"
 #include "core/guests.h"
@@ -146,7 +146,7 @@ int ferry_comm_abort(ferry_comm *comm)
     ferry_proxy_abort(comm->proxy);
     ferry_teams_lose(comm, comm->rank, FERRY_ERR_ABORTED);
     ferry_mesh_abort(comm->mesh);
-    ferry_forks_abort_meshes(comm->guests.secret); /* that of a child which is starting */
+    ferry_meshes_abort(comm->guests.secret); /* that of a child which is starting */
     pthread_mutex_unlock(&comm->aborting);
     return FERRY_OK;
 }

@@ -8,7 +8,7 @@ struct ferry_founders {
     struct ferry_identity self; /* the key is what they have in common already, or zero */
     int (*allgather)(void *context, const void *mine, void *all, size_t bytes); /* returns a ferry_status */
     void *context;
-    struct ferry_token id_key; /* by which ferry_forks_abort_meshes() ends the vote; or zero */
+    struct ferry_token id_key; /* by which ferry_meshes_abort() ends the vote; or zero */
 };
 
 /* ferry_comm_destroy() releases it. */

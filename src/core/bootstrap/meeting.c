@@ -6,7 +6,7 @@
 
 #include "base/settings.h"
 #include "base/shortage.h"
-#include "core/bootstrap/forks.h"
+#include "core/bootstrap/meshes.h"
 #include "core/bootstrap/porter.h"
 
 struct id_content {
@@ -149,7 +149,7 @@ int ferry_id_abort(const ferry_id *id)
         return status;
     take_door(content.key, &listener);
     ferry_close(&listener);
-    ferry_forks_abort_meshes(content.key);
+    ferry_meshes_abort(content.key);
     return FERRY_OK;
 }
 

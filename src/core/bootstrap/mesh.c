@@ -4,7 +4,7 @@
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 
-#include "core/bootstrap/forks.h"
+#include "core/bootstrap/meshes.h"
 #include "core/bootstrap/switchboard.h"
 
 static size_t peer_array_bytes(int ranks, size_t entry_bytes)
@@ -51,7 +51,7 @@ int ferry_mesh_create(const struct ferry_mesh_config *config, struct ferry_mesh 
         ferry_mesh_destroy(made);
         return status;
     }
-    ferry_forks_watch(made);
+    ferry_meshes_add(made);
     *mesh = made;
     return FERRY_OK;
 }
@@ -119,7 +119,7 @@ void ferry_mesh_abort(struct ferry_mesh *mesh)
 
 int ferry_mesh_outlive_id(struct ferry_mesh *mesh)
 {
-    ferry_forks_forget_id(mesh);
+    ferry_meshes_forget_id(mesh);
     pthread_mutex_lock(&mesh->lock);
     const bool is_aborted = mesh->aborted;
     pthread_mutex_unlock(&mesh->lock);
@@ -128,7 +128,7 @@ int ferry_mesh_outlive_id(struct ferry_mesh *mesh)
 
 void ferry_mesh_halt(struct ferry_mesh *mesh)
 {
-    ferry_forks_forget(mesh);
+    ferry_meshes_remove(mesh);
     pthread_mutex_lock(&mesh->lock);
     mesh->closed = true;
     pthread_mutex_unlock(&mesh->lock);

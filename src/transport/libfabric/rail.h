@@ -41,6 +41,9 @@ void ferry_ofi_rail_destroy(struct ferry_ofi_rail *rail);
 void ferry_ofi_rail_describe(const struct ferry_ofi_rail *rail, char *text, size_t capacity);
 
 /* The rest is for the worker. */
+int ferry_ofi_rail_open_endpoint(struct ferry_ofi_rail *rail, const char *provider);
+void ferry_ofi_rail_close_endpoint(struct ferry_ofi_rail *rail);
+
 int ferry_ofi_peer_hold(struct ferry_ofi_rail *rail, int rank, const struct ferry_ofi_address *address,
                         struct ferry_ofi_peer **peer);
 void ferry_ofi_peer_release(struct ferry_ofi_rail *rail, struct ferry_ofi_peer *peer);

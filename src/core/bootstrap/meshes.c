@@ -1,4 +1,4 @@
-#include "core/bootstrap/forks.h"
+#include "core/bootstrap/meshes.h"
 
 static pthread_mutex_t meshes_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct ferry_mesh *meshes;
@@ -17,6 +17,7 @@ static void after_fork(void)
     pthread_mutex_unlock(&meshes_lock);
 }
 
+/* A child, such as a data loader's worker, would keep a dead rank's sockets open, and so hide its death. */
 static void in_child(void)
 {
     for (struct ferry_mesh *mesh = meshes; mesh; mesh = mesh->next_in_process) {
@@ -36,7 +37,7 @@ static void install(void)
     pthread_atfork(before_fork, after_fork, in_child);
 }
 
-void ferry_forks_watch(struct ferry_mesh *mesh)
+void ferry_meshes_add(struct ferry_mesh *mesh)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, install);
@@ -46,7 +47,7 @@ void ferry_forks_watch(struct ferry_mesh *mesh)
     pthread_mutex_unlock(&meshes_lock);
 }
 
-void ferry_forks_forget(struct ferry_mesh *mesh)
+void ferry_meshes_remove(struct ferry_mesh *mesh)
 {
     pthread_mutex_lock(&meshes_lock);
     struct ferry_mesh **link = &meshes;
@@ -57,14 +58,14 @@ void ferry_forks_forget(struct ferry_mesh *mesh)
     pthread_mutex_unlock(&meshes_lock);
 }
 
-void ferry_forks_forget_id(struct ferry_mesh *mesh)
+void ferry_meshes_forget_id(struct ferry_mesh *mesh)
 {
     pthread_mutex_lock(&meshes_lock);
     mesh->config.id_key = (struct ferry_token){{0, 0}};
     pthread_mutex_unlock(&meshes_lock);
 }
 
-void ferry_forks_abort_meshes(struct ferry_token id_key)
+void ferry_meshes_abort(struct ferry_token id_key)
 {
     pthread_mutex_lock(&meshes_lock);
     for (struct ferry_mesh *mesh = meshes; mesh; mesh = mesh->next_in_process)
