@@ -12,9 +12,10 @@ void ferry_run_lead(struct ferry_proxy_channel *channel, const struct ferry_slot
     const struct ferry_proxy_connection *connection = channel->connection;
     const uint32_t opcode = ferry_unpack_opcode(trigger);
     const bool signals = opcode == FERRY_OPCODE_PUT_SIGNAL;
+    const uint64_t bytes = trigger->word[3] & EXTENT;
     struct ferry_work *transfer = channel->lead.transfer;
-    if ((opcode != FERRY_OPCODE_PUT && opcode != FERRY_OPCODE_GET && !signals) ||
-        (trigger->word[3] & EXTENT) == 0)
+    if ((opcode != FERRY_OPCODE_PUT && opcode != FERRY_OPCODE_GET && !signals) || bytes == 0 ||
+        bytes > connection->link->longest_in_run)
         return;
     /* A leg of a team's channel takes each trigger only once the team's have settled. */
     if (channel->has_fan || transfer->stage ||
