@@ -19,7 +19,7 @@ static const unsigned char ferry_collective_fatbin[1];
 /* What the ranks tell each other first. */
 struct terms {
     uint32_t side, blocks, island_size, check_calls;
-    uint64_t serial;
+    uint64_t gpu_ranks, serial;
 };
 
 enum { SERIALS = (FERRY_TEAM_TAGS - FERRY_COLL_TAGS) / FERRY_TAGS_OF_A_COLL };
@@ -47,6 +47,7 @@ static int prepare_gpu(ferry_coll *coll, int gpu_ranks)
     static const char *const rounds[] = {"ferry_rounds", "ferry_rounds_f16", "ferry_rounds_bf16",
                                          "ferry_rounds_f32"};
     const unsigned char *fatbin = ferry_collective_fatbin;
+    coll->gpu_ranks = (uint32_t)gpu_ranks;
     coll->blocks = (uint32_t)ferry_clamp(ferry_gpu_processors(coll->gpu) / (unsigned)gpu_ranks, 1,
                                          (uint64_t)coll->options.coll_blocks);
     int status = ferry_kernel_load(coll->gpu, fatbin, "ferry_exchange", &coll->exchange);
@@ -96,6 +97,7 @@ static int accept_terms(ferry_coll *coll, const struct terms *all)
         coll->blocks = (uint32_t)ferry_clamp(coll->blocks, 1, terms->blocks);
         coll->options.island_size =
             (int64_t)ferry_clamp((uint64_t)coll->options.island_size, 1, terms->island_size);
+        coll->gpu_ranks = terms->gpu_ranks > coll->gpu_ranks ? (uint32_t)terms->gpu_ranks : coll->gpu_ranks;
         coll->options.check_calls |= terms->check_calls;
         serial = terms->serial > serial ? terms->serial : serial;
     }
@@ -108,8 +110,12 @@ static int accept_terms(ferry_coll *coll, const struct terms *all)
 
 static int settle_terms(ferry_coll *coll, int status)
 {
-    const struct terms own = {coll->side, coll->blocks, (uint32_t)coll->options.island_size,
-                              (uint32_t)coll->options.check_calls, next_serial};
+    const struct terms own = {coll->side,
+                              coll->blocks,
+                              (uint32_t)coll->options.island_size,
+                              (uint32_t)coll->options.check_calls,
+                              coll->gpu_ranks,
+                              next_serial};
     struct terms *all = calloc(coll->ground.size, sizeof(*all));
     status =
         ferry_coll_vote(coll->comm, all ? status : ferry_fail_memory("collectives"), &own, all, sizeof(own));

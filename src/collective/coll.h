@@ -50,6 +50,7 @@ struct ferry_coll {
     enum ferry_side side;
     int gpu; /* the rank's, or FERRY_NONE */
     uint32_t blocks;
+    uint32_t gpu_ranks; /* the most that share a GPU, and so its cache */
     uint32_t first_tag;
     const struct ferry_kernel *one_shot[FERRY_KERNEL_FORMS], *rounds[FERRY_KERNEL_FORMS], *exchange,
         *one_shot_copy;

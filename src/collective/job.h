@@ -121,6 +121,7 @@ struct ferry_coll_job {
     uint8_t kind, type, reduction;
     bool stores_by_multicast, reduces_by_multicast;
     bool answers_by_packets; /* a two-shot may, in a kernel for plain sums */
+    bool outgrows_cache;     /* so the caller's data is to leave it before the stages do */
     bool widens;             /* what crosses a rail is f32 */
 };
 

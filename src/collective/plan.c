@@ -18,6 +18,10 @@ enum {
     ONE_SHOT_BLOCK_BYTES = 1 << 10,
     ROUNDS_BLOCK_BYTES = 8 << 10,
     RAIL_BLOCK_BYTES = 128 << 10,
+    /* Of all the buffers on a GPU, which is about what its cache holds. */
+    CACHED_BYTES = 48 << 20,
+    /* With more ranks than this on a GPU, a reduction's stages stay in its cache only if half is used. */
+    RANKS_WITH_WHOLE_STAGES = 2,
     WARP_BYTES = 32 * sizeof(ferry_vector),
 };
 
@@ -183,6 +187,9 @@ static void shape_rounds(const ferry_coll *coll, uint32_t most_blocks, struct fe
         job->round_bytes = ferry_clamp(rail_round_bytes(job), 1, job->round_bytes);
     else if (scatters(job->kind))
         job->round_bytes = job->round_bytes / ground->size / FERRY_LINE_BYTES * FERRY_LINE_BYTES;
+    else if (reduces(job->kind) && coll->gpu_ranks > RANKS_WITH_WHOLE_STAGES)
+        job->round_bytes = ferry_round_up(job->round_bytes / 2, FERRY_LINE_BYTES);
+    job->outgrows_cache = (plan->input.bytes + plan->output.bytes) * coll->gpu_ranks > CACHED_BYTES;
     share_out(plan, ground->islands > 1 ? RAIL_BLOCK_BYTES : ROUNDS_BLOCK_BYTES, most_blocks,
               FERRY_LINE_BYTES);
     job->slice_bytes = ferry_round_up(ferry_divide_up(job->block_bytes, ground->owners), FERRY_LINE_BYTES);

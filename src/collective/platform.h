@@ -23,6 +23,9 @@ struct arithmetic {
     uint32_t divisor;        /* or 0 */
 };
 
+/* Which end of a copy a GPU's cache should evict first. */
+enum passing { NEITHER_PASSES, SOURCE_PASSES, DESTINATION_PASSES };
+
 #define RARELY(condition) __builtin_expect(!!(condition), 0)
 
 enum { GREETING_WORDS = 4 };
@@ -161,6 +164,12 @@ BLOCK_FN void copy_span(char *to, const char *from, uint64_t bytes)
 {
     if (bytes > 0)
         memmove(to, from, bytes);
+}
+
+BLOCK_FN void pass_span(char *to, const char *from, uint64_t bytes, enum passing passing)
+{
+    (void)passing;
+    copy_span(to, from, bytes);
 }
 
 /* In spans_cpu.c. */

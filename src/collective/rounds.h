@@ -76,6 +76,16 @@ struct round {
     uint64_t at, bytes, stage;
 };
 
+BLOCK_FN void stage_span(const struct block *block, char *to, const char *from, uint64_t bytes)
+{
+    pass_span(to, from, bytes, block->job->outgrows_cache ? SOURCE_PASSES : NEITHER_PASSES);
+}
+
+BLOCK_FN void deliver_span(const struct block *block, char *to, const char *from, uint64_t bytes)
+{
+    pass_span(to, from, bytes, block->job->outgrows_cache ? DESTINATION_PASSES : NEITHER_PASSES);
+}
+
 /* Copies what this rank keeps of the round's result, from `begin` up to `end`. */
 BLOCK_FN void keep_result(const struct block *block, struct round round, uint64_t begin, uint64_t end)
 {
@@ -83,8 +93,8 @@ BLOCK_FN void keep_result(const struct block *block, struct round round, uint64_
     const uint64_t first = round.at + begin > job->keep_from ? round.at + begin : job->keep_from;
     const uint64_t last = least_of(round.at + end, job->keep_from + job->keep_bytes);
     if (first < last)
-        copy_span(job->output + (first - job->keep_from),
-                  job->ground.scratch.own + round.stage + (first - round.at), last - first);
+        deliver_span(block, job->output + (first - job->keep_from),
+                     job->ground.scratch.own + round.stage + (first - round.at), last - first);
 }
 
 /* A reduce within an island, whose slices go to the root alone. */
@@ -112,10 +122,15 @@ BLOCK_FN bool aim_at_stages(const struct block *block, struct round round)
     return skips_own;
 }
 
-/* Two shots: each owner reduces a slice of all stages, and stores the result where it has just read. */
+/*
+ * Two shots: each owner reduces a slice of all stages, and stores the result where it has just read. After
+ * the second barrier no other member needs the stage, so the first one serves every round and stays in the
+ * cache.
+ */
 BLOCK_FN bool reduce_round(struct block *block, struct round round)
 {
     const struct ferry_coll_ground *ground = block->ground;
+    round.stage = part_offset(ground->stages, 2 * block->index);
     const struct slice own = slice_of(round.bytes, ground->owners, block->member, FERRY_LINE_BYTES);
     const uint64_t offset = round.stage + own.begin;
     const struct places from = sources_at(block, block->shared->inputs, ground->scratch.buffers, offset);
@@ -125,9 +140,9 @@ BLOCK_FN bool reduce_round(struct block *block, struct round round)
     const uint64_t after = skips_own ? own.begin + own.bytes : round.bytes;
     char *stage = ground->scratch.own + round.stage;
     if (before > 0)
-        copy_span(stage, block->job->input + round.at, before);
+        stage_span(block, stage, block->job->input + round.at, before);
     if (after < round.bytes)
-        copy_span(stage + after, block->job->input + round.at + after, round.bytes - after);
+        stage_span(block, stage + after, block->job->input + round.at + after, round.bytes - after);
     if (!meet(block))
         return false;
     if (reduces_to_root(block))
@@ -140,6 +155,7 @@ BLOCK_FN bool reduce_round(struct block *block, struct round round)
         return false;
     keep_result(block, round, 0, before);
     keep_result(block, round, after, round.bytes);
+    synchronise();
     return true;
 }
 
@@ -172,7 +188,7 @@ BLOCK_FN struct places stage_own_part(const struct block *block, const char *own
         block->shared->inputs[member] = stays && member == block->member ? (char *)((uint64_t)own - offset)
                                                                          : block->shared->scratch[member];
     if (!stays)
-        copy_span(ground->scratch.own + offset, own, bytes);
+        stage_span(block, ground->scratch.own + offset, own, bytes);
     return sources_at(block, block->shared->inputs, ground->scratch.buffers, offset);
 }
 
@@ -181,7 +197,7 @@ BLOCK_FN bool collect_round(struct block *block, struct round round)
 {
     const struct ferry_coll_job *job = block->job;
     if (block->member != job->root) {
-        copy_span(job->ground.scratch.own + round.stage, job->input + round.at, round.bytes);
+        stage_span(block, job->ground.scratch.own + round.stage, job->input + round.at, round.bytes);
         return meet(block);
     }
     const struct places from = stage_own_part(block, job->input + round.at, round.stage, round.bytes);
@@ -200,7 +216,7 @@ BLOCK_FN bool gather_round(struct block *block, struct round round)
     const bool gives = block->kind == FERRY_ALLGATHER || is_root == (block->kind == FERRY_BROADCAST);
     const uint32_t turns = block->kind == FERRY_GATHER && !is_root ? 0 : is_from_all ? block->members : 1;
     if (gives)
-        copy_span(job->ground.scratch.own + round.stage, job->input + round.at, round.bytes);
+        stage_span(block, job->ground.scratch.own + round.stage, job->input + round.at, round.bytes);
     if (!meet(block))
         return false;
     for (uint32_t turn = 0; turn < turns; turn++) {
@@ -209,7 +225,7 @@ BLOCK_FN bool gather_round(struct block *block, struct round round)
         const char *from =
             member == block->member ? job->input + round.at : block->shared->scratch[member] + round.stage;
         if (to != from)
-            copy_span(to, from, round.bytes);
+            deliver_span(block, to, from, round.bytes);
     }
     return true;
 }
@@ -220,8 +236,8 @@ BLOCK_FN void stage_parts(const struct block *block, struct round round)
     const struct ferry_coll_job *job = block->job;
     for (uint32_t member = 0; member < block->members; member++)
         if (member != block->member)
-            copy_span(job->ground.scratch.own + round.stage + member * job->round_bytes,
-                      job->input + member * job->bytes + round.at, round.bytes);
+            stage_span(block, job->ground.scratch.own + round.stage + member * job->round_bytes,
+                       job->input + member * job->bytes + round.at, round.bytes);
 }
 
 BLOCK_FN bool reduce_scatter_round(struct block *block, struct round round)
@@ -247,15 +263,15 @@ BLOCK_FN bool scatter_round(struct block *block, struct round round)
         char *to = job->output + (is_from_all ? block->member * job->bytes : 0) + round.at;
         stage_parts(block, round);
         if (to != from)
-            copy_span(to, from, round.bytes);
+            deliver_span(block, to, from, round.bytes);
     }
     if (!meet(block))
         return false;
     for (uint32_t turn = 0; turn < (is_from_all ? block->members : 1); turn++) {
         const uint32_t member = is_from_all ? member_after(block, turn) : job->root;
         if (member != block->member)
-            copy_span(job->output + (is_from_all ? member * job->bytes : 0) + round.at,
-                      block->shared->scratch[member] + own_part, round.bytes);
+            deliver_span(block, job->output + (is_from_all ? member * job->bytes : 0) + round.at,
+                         block->shared->scratch[member] + own_part, round.bytes);
     }
     return true;
 }

@@ -122,12 +122,20 @@ static __device__ __noinline__ void ferry_reduce_span(arithmetic how, places to,
         WITH_TYPE(how.type, reduce_singly<TYPE>(how, to, from, done, bytes))
 }
 
-static __device__ __noinline__ void copy_span(char *to, const char *from, uint64_t bytes)
+static __device__ __noinline__ void pass_span(char *to, const char *from, uint64_t bytes,
+                                              enum passing passing)
 {
     const uint64_t whole = ((uint64_t)to | (uint64_t)from) % VECTOR == 0 ? bytes / VECTOR * VECTOR : 0;
-    move_in_trips<1>({nullptr, (uint64_t)to, nullptr, 0, 1, false, false}, whole, copier{from, {}});
+    const uint64_t policy = cache_policy(passing == DESTINATION_PASSES);
+    go_in_trips(whole, copier{from, cache_policy(passing == SOURCE_PASSES), {}},
+                [&](uint64_t at, ferry_vector vector) { store_by_policy(to + at, vector, policy); });
     if (whole < bytes)
         ferry_copy_together<true>({threadIdx.x, blockDim.x}, to + whole, from + whole, bytes - whole);
+}
+
+BLOCK_FN void copy_span(char *to, const char *from, uint64_t bytes)
+{
+    pass_span(to, from, bytes, NEITHER_PASSES);
 }
 
 #endif

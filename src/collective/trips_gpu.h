@@ -55,6 +55,7 @@ BLOCK_FN void move_in_trips(const places &to, uint64_t bytes, Loader loader)
 struct copier {
     static constexpr int depth = 8;
     const char *from;
+    uint64_t policy;
     ferry_vector vectors[depth];
 
     __device__ void load(const trip &trip)
@@ -62,7 +63,7 @@ struct copier {
 #pragma unroll
         for (int j = 0; j < depth; j++)
             if (trip.has(j))
-                vectors[j] = ferry_vector_load(from + trip.at(j));
+                vectors[j] = load_by_policy(from + trip.at(j), policy);
     }
 
     __device__ ferry_vector yield(int index)

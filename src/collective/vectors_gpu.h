@@ -66,6 +66,35 @@ BLOCK_FN void store_part(char *to, ferry_vector value, uint32_t bytes)
         store_bytes(to, value, bytes);
 }
 
+/* ---- As ferry_vector_load() and ferry_vector_store(), with a policy for the L2 cache ---- */
+
+BLOCK_FN uint64_t cache_policy(bool evicts_first)
+{
+    uint64_t policy;
+    if (evicts_first)
+        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    else
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
+BLOCK_FN ferry_vector load_by_policy(const char *from, uint64_t policy)
+{
+    ferry_vector value;
+    asm volatile("ld.relaxed.sys.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(value.word[0]), "=r"(value.word[1]), "=r"(value.word[2]), "=r"(value.word[3])
+                 : "l"(from), "l"(policy)
+                 : "memory");
+    return value;
+}
+
+BLOCK_FN void store_by_policy(char *to, ferry_vector value, uint64_t policy)
+{
+    asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to), "r"(value.word[0]),
+                 "r"(value.word[1]), "r"(value.word[2]), "r"(value.word[3]), "l"(policy)
+                 : "memory");
+}
+
 /* ---- Any arithmetic, a vector at a time ---- */
 
 template <ferry_datatype type>
