@@ -18,7 +18,7 @@ enum {
     ONE_SHOT_BLOCK_BYTES = 1 << 10,
     ROUNDS_BLOCK_BYTES = 8 << 10,
     RAIL_BLOCK_BYTES = 128 << 10,
-    /* Of all the buffers on a GPU, which is about what its cache holds. */
+    /* About Hopper's L2 cache. Against it count all inputs and outputs on the GPU, in place too. */
     CACHED_BYTES = 48 << 20,
     /* With more ranks than this on a GPU, a reduction's stages stay in its cache only if half is used. */
     RANKS_WITH_WHOLE_STAGES = 2,

@@ -1,6 +1,7 @@
 /*
  * The collectives that go by barriers: straight between team buffers, or else in rounds through the scratch
- * memory. A block has two stages there, so it can fill one while the others still read the last.
+ * memory. A block has two stages there, so that a round with one barrier can fill one while the others still
+ * read the last.
  */
 #ifndef FERRY_COLLECTIVE_ROUNDS_H
 #define FERRY_COLLECTIVE_ROUNDS_H
@@ -123,9 +124,8 @@ BLOCK_FN bool aim_at_stages(const struct block *block, struct round round)
 }
 
 /*
- * Two shots: each owner reduces a slice of all stages, and stores the result where it has just read. After
- * the second barrier no other member needs the stage, so the first one serves every round and stays in the
- * cache.
+ * Two shots: each owner reduces a slice of all stages, and stores the result there, or only at the root. No
+ * other member needs a stage after the second barrier, so one serves every round and stays in the cache.
  */
 BLOCK_FN bool reduce_round(struct block *block, struct round round)
 {
@@ -155,7 +155,7 @@ BLOCK_FN bool reduce_round(struct block *block, struct round round)
         return false;
     keep_result(block, round, 0, before);
     keep_result(block, round, after, round.bytes);
-    synchronise();
+    synchronise(); /* before the next round fills the stage */
     return true;
 }
 
