@@ -133,3 +133,20 @@ TEST(a_count_can_be_over_two_to_the_31)
         test_skip("4 GiB take too long here");
     run_ranks(2, NULL, sum_many_bytes);
 }
+
+/* Too long for the root to read all stages, and several rounds for its one block. */
+TEST_RANKS(a_long_reduce_goes_by_slices_to_any_root, 3)
+{
+    struct rig rig = rig_open(rank, (struct setup){0});
+    struct batch batch = {.rig = &rig};
+    for (size_t turn = 0; turn < LAYOUTS; turn++) {
+        const struct trial trial = {.kind = FERRY_REDUCE,
+                                    .type = FERRY_F32,
+                                    .count = 400003 + turn,
+                                    .root = (int)(turn % (size_t)rank->size),
+                                    .blocks = 1};
+        batch_add(&batch, laid_out(trial, turn));
+    }
+    batch_run(&batch);
+    rig_close(&rig);
+}

@@ -34,6 +34,7 @@ TEST(nccls_variables_count_unless_ferrys_are_set)
     CHECK_EQUAL(strcmp(OPTIONS_WITH("FERRY_NIC", "own").nic, "own"), 0);
 
     ncclUniqueId id;
+    unsetenv("FERRY_SOCKET_IFNAME");
     setenv("NCCL_SOCKET_IFNAME", "nowhere", true);
     NCCL_GIVES(ncclGetUniqueId(&id), ncclInvalidArgument, "\"nowhere\" matches no interface");
     CHECK_EQUAL(strcmp(OPTIONS_WITH("FERRY_SOCKET_IFNAME", "lo").socket_ifname, "lo"), 0);
