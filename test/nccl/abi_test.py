@@ -51,11 +51,13 @@ def test_the_docs_name_every_call():
     assert [name for name in PROTOTYPES if f"`{name}`" not in page] == []
 
 
-def test_the_exports_are_nccls():
+def test_it_exports_all_that_nccl_does():
     found = sorted(nccl_folder().glob("lib*/libnccl.so.2")) + sorted(Path("/usr/lib").glob("*/libnccl.so.2"))
     if not found:
         raise Skip("NCCL's library is not beside its header")
-    assert exports(LIBRARY) == exports(found[0]), exports(LIBRARY) ^ exports(found[0])
+    # Releases before 2.28.7 have fewer calls, and export the linker's own symbols too.
+    theirs = {name for name in exports(found[0]) if "nccl" in name}
+    assert "ncclAllReduce" in theirs and theirs <= exports(LIBRARY), theirs - exports(LIBRARY)
 
 
 def test_the_constants_and_layouts_are_nccls():
@@ -73,9 +75,9 @@ def test_the_constants_and_layouts_are_nccls():
 
 def test_the_prototypes_are_nccls():
     header = nccl_folder() / "include/nccl.h"
-    again = [line for name, line in PROTOTYPES.items() if f" {name}(" in header.read_text()]
-    assert len(again) > 40
-    output_of(header, "\n".join([*again, "int main(void) {}"]))
+    theirs = set(re.findall(r"^\w[\w *]*?\b(nccl\w+)\(", header.read_text(), re.MULTILINE))
+    assert "ncclAllReduce" in theirs and theirs <= set(PROTOTYPES), theirs - set(PROTOTYPES)
+    output_of(header, "\n".join([*(PROTOTYPES[name] for name in sorted(theirs)), "int main(void) {}"]))
 
 
 main(globals())
