@@ -58,6 +58,8 @@ def test_it_exports_all_that_nccl_does():
     # Releases before 2.28.7 have fewer calls, and export the linker's own symbols too.
     theirs = {name for name in exports(found[0]) if "nccl" in name}
     assert "ncclAllReduce" in theirs and theirs <= exports(LIBRARY), theirs - exports(LIBRARY)
+    if "NCCL_VERSION_CODE 22809" in (nccl_folder() / "include/nccl.h").read_text():
+        assert exports(LIBRARY) == exports(found[0]), exports(LIBRARY) ^ exports(found[0])
 
 
 def test_the_constants_and_layouts_are_nccls():
