@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by quickstart, test and .ci/run: installing packages, building, and launching ranks.
+# Sourced by quickstart, test and the scripts in .ci: installing packages, building, and launching ranks.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cd "$root" || exit 1
@@ -46,6 +46,10 @@ soft_roce_packages=()
 # For the fuzzers.
 # shellcheck disable=SC2034 # the scripts that source this use it
 fuzz_packages=("clang-14:command -v clang-14" "libclang-rt-14-dev:has_libfuzzer")
+
+# Meson's options for a build with none of the optional libraries.
+# shellcheck disable=SC2034 # the scripts that source this use it
+bare_options=(-Dcuda=disabled -Dmpi=disabled -Dverbs=disabled -Ducx=disabled -Dlibfabric=disabled)
 
 has_libfuzzer() {
     test -e "$(clang-14 -print-file-name="libclang_rt.fuzzer-$(uname -m).a")"
