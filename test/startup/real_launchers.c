@@ -34,10 +34,15 @@ static void run_under_mpirun(const char *program)
         test_skip("Open MPI's mpirun is not on PATH");
     CHECK(program);
     setenv("PROGRAM", program, 1);
+    /* In a shared folder, another test's job that ends can remove what this one is making. */
+    char folder[] = "/tmp/ferry-mpi-XXXXXX";
+    CHECK(mkdtemp(folder));
+    setenv("OMPI_MCA_orte_tmpdir_base", folder, 1);
     check_three_ranks(
         "exec mpirun --allow-run-as-root --oversubscribe --bind-to none -np 3"
         " --mca plm_rsh_agent false --mca oob_tcp_if_include lo"
         " --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo \"$PROGRAM\" </dev/null");
+    rmdir(folder);
 }
 
 TEST(starts_from_mpiruns_variables)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,6 +16,8 @@ BENCH = str(BUILD / "bench/ferry-bench")
 CHECK = str(BUILD / "tools/ferry-check")
 INFO = str(BUILD / "tools/ferry-info")
 
+# Each test has its own: in a shared folder, a job that ends can remove what another is making.
+MPI_FOLDER = tempfile.TemporaryDirectory(prefix="ferry-mpi-")
 # Ranks meet on this machine only, even as root and with more ranks than cores.
 MPI_SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -24,6 +27,7 @@ MPI_SETTINGS = {
     "OMPI_MCA_btl": "^tcp,openib,ofi",
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_oob_tcp_if_include": "lo",
+    "OMPI_MCA_orte_tmpdir_base": MPI_FOLDER.name,
 }
 # ferry-info tries every provider of libfabric, and `net` of 1.17 leaks where LeakSanitizer sees it.
 PROVIDER = {"FI_PROVIDER": "^net"}
