@@ -105,10 +105,17 @@ int ferry_channel_tell_peer(ferry_channel *channel, const struct ferry_open_requ
     if (reply->closed)
         ferry_channel_seal(channel);
     reply->closed = channel->proxy.sealed;
+    /* The peer has come and gone, and its signals are still here to be consumed. */
+    if (reply->closed && status == FERRY_ERR_PEER_GONE)
+        status = FERRY_OK;
+    /* After a timeout the request may yet be served. */
+    channel->is_uncounted = status != FERRY_OK && status != FERRY_ERR_TIMEOUT;
     ferry_proxy_unlock(channel->comm->proxy);
 
-    /* The peer has come and gone, and its signals are still here to be consumed. */
-    return reply->closed && status == FERRY_ERR_PEER_GONE ? FERRY_OK : status;
+    if (reply->refusal == FERRY_OK)
+        return status;
+    return ferry_fail(reply->refusal < FERRY_AGAIN ? reply->refusal : FERRY_ERR_REMOTE, "%.*s",
+                      (int)sizeof(reply->reason), reply->reason);
 }
 
 bool ferry_channel_is_sealed(ferry_channel *channel)

@@ -34,6 +34,7 @@ struct ferry_channel {
     /* Under the proxy's lock. */
     bool shares_semaphore;
     bool opened_here, opened_there, closed_here, heard_close;
+    bool is_uncounted; /* this rank's open has failed before the peer counted it */
     ferry_channel *next_half_open;
 };
 
@@ -76,7 +77,8 @@ int ferry_channel_claim(ferry_comm *comm, int peer, struct ferry_end_key key, co
 
 /*
  * It is idle, and the peer's proxy writes no more. It stays until the peer's open has been matched with it,
- * and a memory channel until the peer has closed too.
+ * and a memory channel until the peer has closed too. One that is uncounted becomes as it was before the
+ * claim.
  */
 void ferry_channel_retire(ferry_channel *channel);
 

@@ -121,8 +121,35 @@ static void untie(ferry_channel *channel)
     channel->is_tied = false;
 }
 
+/* Undoes the claim. An end that the peer has opened waits for the next open, since the peer signals to it. */
+static void unclaim(ferry_channel *channel)
+{
+    ferry_comm *comm = channel->comm;
+    struct ferry_contact *contact = &comm->contacts[channel->proxy.peer];
+    if (!channel->opened_there) {
+        unlist(&contact->for_peer, channel);
+        free_end(channel);
+        return;
+    }
+    if (channel->tally)
+        ferry_tally_unprepare(comm, channel->tally);
+    else if (!channel->shares_semaphore)
+        ferry_semaphore_unprepare(comm, channel->semaphore);
+    ferry_cells_give_back(&comm->gpu_cells, channel->watches);
+    channel->watches.address = NULL;
+    channel->opened_here = channel->is_uncounted = false;
+    channel->next_half_open = contact->for_us.first;
+    if (!contact->for_us.first)
+        contact->for_us.last = channel;
+    contact->for_us.first = channel;
+}
+
 void ferry_channel_retire(ferry_channel *channel)
 {
+    if (channel->is_uncounted) {
+        unclaim(channel);
+        return;
+    }
     untie(channel);
     channel->closed_here = true;
     if (channel->opened_there && (!channel->tally || channel->proxy.sealed))
@@ -161,6 +188,16 @@ static int offer_semaphore(ferry_channel *channel, const struct ferry_open_reque
     return status;
 }
 
+/* To this end it is a close. The reply still names it, so that the peer can wait for its signals to land. */
+static void refuse(ferry_channel *channel, const struct ferry_outcome *outcome,
+                   struct ferry_open_reply *answer)
+{
+    ferry_channel_seal(channel);
+    answer->refusal = outcome->status;
+    snprintf(answer->reason, sizeof(answer->reason), "%.*s", (int)sizeof(answer->reason) - 1,
+             outcome->reason);
+}
+
 int ferry_serve_open(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
 {
     const struct ferry_open_request *open = request;
@@ -188,15 +225,13 @@ int ferry_serve_open(ferry_comm *comm, int peer, const void *request, struct fer
         ferry_outcome_keep(&outcome, check_agreement(channel, key, open->sibling != 0, sibling));
         if (outcome.status == FERRY_OK)
             ferry_outcome_keep(&outcome, offer_semaphore(channel, open, &answer, &reply->fd));
-        /* The peer's open fails, and to this end that is a close. */
         if (outcome.status != FERRY_OK)
-            ferry_channel_seal(channel);
-        status = ferry_outcome_raise(&outcome);
+            refuse(channel, &outcome, &answer);
     }
     static_assert(sizeof(answer) <= sizeof(reply->data), "the answer must fit in a reply");
     memcpy(reply->data, &answer, sizeof(answer));
     reply->bytes = sizeof(answer);
-    return status;
+    return FERRY_OK;
 }
 
 int ferry_serve_close(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)

@@ -37,12 +37,16 @@ struct ferry_open_request {
     uint32_t maps_for; /* the ferry_side of a memory channel, else 0 */
 };
 
+/* Of an open that the replier has counted. One that it has not gets an error in place of a reply. */
 struct ferry_open_reply {
     uint32_t channel; /* the replier's */
     uint32_t closed;  /* already, so the rest is void */
     uint32_t cell;    /* of the semaphore */
-    uint32_t padding;
-    struct ferry_offer chunk;
+    int32_t refusal;  /* a status; with a failure, there is `reason` in place of `chunk` */
+    union {
+        struct ferry_offer chunk;
+        char reason[sizeof(struct ferry_offer)];
+    };
 };
 
 struct ferry_failure_notice {

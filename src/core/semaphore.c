@@ -34,6 +34,13 @@ static struct ferry_cells *waiters_cells(ferry_comm *comm, const struct ferry_se
     return semaphore->waiter == FERRY_SIDE_KERNEL ? &comm->gpu_cells : &comm->host_cells;
 }
 
+void ferry_semaphore_unprepare(ferry_comm *comm, struct ferry_semaphore *semaphore)
+{
+    ferry_cells_give_back(waiters_cells(comm, semaphore), semaphore->consumed);
+    semaphore->consumed.address = NULL;
+    semaphore->waiter = FERRY_SIDE_AUTO;
+}
+
 void ferry_semaphore_release(ferry_comm *comm, struct ferry_semaphore *semaphore)
 {
     if (!semaphore || --semaphore->channels > 0)
@@ -42,7 +49,7 @@ void ferry_semaphore_release(ferry_comm *comm, struct ferry_semaphore *semaphore
         ferry_cells_give_back(&comm->host_cells, semaphore->arrived);
     else if (ferry_is_guest(comm, semaphore->peer))
         ferry_guest_orphan(comm, semaphore->peer, semaphore->arrived, NULL);
-    ferry_cells_give_back(waiters_cells(comm, semaphore), semaphore->consumed);
+    ferry_semaphore_unprepare(comm, semaphore);
     free(semaphore);
 }
 

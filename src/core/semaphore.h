@@ -20,8 +20,9 @@ struct ferry_semaphore {
     bool orphaned; /* the peer died, and what its GPU had queued may yet land: `arrived` is held back */
 };
 
-/* These four are called under the proxy's lock, and make no driver call. */
+/* These five are called under the proxy's lock, and make no driver call. */
 int ferry_semaphore_create(ferry_comm *comm, int peer, struct ferry_semaphore **semaphore);
+void ferry_semaphore_unprepare(ferry_comm *comm, struct ferry_semaphore *semaphore);
 void ferry_semaphore_release(ferry_comm *comm, struct ferry_semaphore *semaphore);
 int ferry_semaphore_offer(ferry_comm *comm, const struct ferry_semaphore *semaphore,
                           struct ferry_open_reply *reply, int *fd);

@@ -63,12 +63,17 @@ static struct ferry_cells *consumers_cells(ferry_comm *comm, const struct ferry_
     return tally->side == FERRY_SIDE_KERNEL ? &comm->gpu_cells : &comm->host_cells;
 }
 
+void ferry_tally_unprepare(ferry_comm *comm, struct ferry_tally *tally)
+{
+    ferry_cells_give_back(consumers_cells(comm, tally), tally->consumed);
+    tally->consumed.address = NULL;
+}
+
 void ferry_tally_release(ferry_comm *comm, struct ferry_tally *tally)
 {
     if (!tally)
         return;
-    ferry_cells_give_back(consumers_cells(comm, tally), tally->consumed);
-    tally->consumed.address = NULL;
+    ferry_tally_unprepare(comm, tally);
     if (tally->side == FERRY_SIDE_KERNEL) {
         push(&comm->tallies.used, tally);
         return;

@@ -16,8 +16,9 @@ struct ferry_tally {
     struct ferry_tally *next_spare;
 };
 
-/* These three are called under the proxy's lock, and make no driver call. */
+/* These four are called under the proxy's lock, and make no driver call. */
 int ferry_tally_create(ferry_comm *comm, enum ferry_side side, struct ferry_tally **tally);
+void ferry_tally_unprepare(ferry_comm *comm, struct ferry_tally *tally);
 void ferry_tally_release(ferry_comm *comm, struct ferry_tally *tally);
 int ferry_tally_offer(ferry_comm *comm, const struct ferry_tally *tally, struct ferry_open_reply *reply,
                       int *fd);
@@ -25,7 +26,7 @@ int ferry_tally_offer(ferry_comm *comm, const struct ferry_tally *tally, struct 
 /* Zeroes the words of released tallies, for the next ones. */
 int ferry_tallies_recycle(ferry_comm *comm, uint64_t deadline);
 
-/* Makes `consumed`. */
+/* Makes `consumed`, which ferry_tally_unprepare() or the release gives back. */
 int ferry_tally_prepare(ferry_comm *comm, struct ferry_tally *tally, uint64_t deadline);
 
 /* Under `setup`. Maps the word of the peer's tally. */

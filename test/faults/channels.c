@@ -6,7 +6,7 @@
 #include "test/faults/data.h"
 #include "test/faults/scenarios.h"
 
-/* An open that has failed at one end leaves its tag out of step. */
+/* A failed open may have taken its place in the order of its tag, and the peer may not have opened at all. */
 static uint32_t tag_of(const struct rank *rank, uint32_t number)
 {
     return 10 * rank->pass + number;

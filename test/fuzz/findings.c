@@ -2,6 +2,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include <ferry/device.h>
+#include <ferry/memory.h>
+
 #include "core/member.h"
 #include "core/region.h"
 #include "proxy/orders.h"
@@ -164,6 +167,69 @@ TEST(a_request_with_a_field_out_of_range_is_refused)
     CHECK_FAILS(ask(FERRY_REQUEST_DESK, &(struct ferry_desk_request){9, 0, 1, UINT32_MAX}), FERRY_ERR_DENIED,
                 "malformed");
     pair_run(ends, end_leave);
+}
+
+static void spoil_opens(struct ferry_message **message, int asked)
+{
+    const struct ferry_header *header = &(*message)->header;
+    (void)asked;
+    if (header->type == FERRY_MESSAGE_REQUEST && header->code == FERRY_REQUEST_OPEN)
+        (*message)->data[offsetof(struct ferry_open_request, waiter)] = 3;
+}
+
+static bool is_for_memory;
+
+static int open_to_other(int rank, uint32_t tag, ferry_channel **channel)
+{
+    const ferry_memory_channel_options for_memory = {.tag = tag};
+    const ferry_channel_options for_port = {.tag = tag, .transport = "shm"};
+    return is_for_memory ? ferry_memory_channel_open(ends[rank].comm, 1 - rank, NULL, &for_memory, channel)
+                         : ferry_channel_open(ends[rank].comm, 1 - rank, &for_port, channel);
+}
+
+static void send_signal(ferry_channel *channel)
+{
+    const ferry_memory_port memory = ferry_memory_channel_port(channel);
+    const ferry_port port = ferry_channel_port(channel);
+    CHECK_OK(is_for_memory ? ferry_memory_signal(&memory) : ferry_signal(&port));
+    CHECK_OK(is_for_memory ? FERRY_OK : ferry_flush(&port));
+}
+
+static int take_signal(ferry_channel *channel)
+{
+    const ferry_memory_port memory = ferry_memory_channel_port(channel);
+    const ferry_port port = ferry_channel_port(channel);
+    return is_for_memory ? ferry_memory_poll(&memory, 1) : ferry_poll(&port, 1);
+}
+
+static void open_again(bool peer_is_first)
+{
+    ferry_channel *own = NULL, *peers = NULL, *bystander = NULL;
+    join(NULL);
+    CHECK_OK(peer_is_first ? open_to_other(1, 1, &peers) : FERRY_OK);
+    pair_tamper(spoil_opens);
+    CHECK_FAILS(open_to_other(0, 1, &own), FERRY_ERR_DENIED, "malformed");
+    pair_tamper(NULL);
+    CHECK_OK(open_to_other(0, 2, &bystander));
+    CHECK_OK(peer_is_first ? FERRY_OK : open_to_other(1, 1, &peers));
+    send_signal(peers);
+    CHECK_STATUS(take_signal(bystander), FERRY_AGAIN);
+    CHECK_OK(ferry_channel_status(bystander));
+
+    CHECK_OK(open_to_other(0, 1, &own));
+    CHECK_OK(take_signal(own));
+    CHECK_STATUS(take_signal(own), FERRY_AGAIN);
+    send_signal(own);
+    CHECK_OK(take_signal(peers));
+    pair_run(ends, end_leave);
+}
+
+TEST(an_open_that_the_peer_has_not_counted_can_be_made_again_and_misses_no_signal)
+{
+    for (int way = 0; way < 4; way++) {
+        is_for_memory = way / 2;
+        open_again(way % 2 == 0);
+    }
 }
 
 static int ask_for_key(const struct ferry_buffer *buffer)
