@@ -23,29 +23,27 @@ void ferry_channel_stop_using(ferry_channel *channel)
     channel->view = NULL;
 }
 
-static void stop_using(ferry_channel *channel)
-{
-    ferry_proxy_lock(channel->comm->proxy);
-    ferry_channel_stop_using(channel);
-    ferry_proxy_unlock(channel->comm->proxy);
-}
-
 int ferry_channel_close_end(ferry_channel *channel, uint64_t deadline)
 {
     ferry_comm *comm = channel->comm;
     struct ferry_proxy *proxy = comm->proxy;
-    stop_using(channel);
+    bool has_gone = false;
     ferry_proxy_lock(proxy);
+    ferry_channel_stop_using(channel);
     int status =
         ferry_comm_explain_wait(ferry_proxy_await(proxy, is_idle, channel, deadline), "closing a channel");
     const uint32_t peers_id = !channel->proxy.sealed || channel->tally ? channel->peers_id : 0;
     ferry_proxy_unlock(proxy);
     if (status == FERRY_OK && peers_id != 0)
-        status = ferry_request_end(comm, channel->proxy.peer, FERRY_REQUEST_CLOSE, peers_id, deadline);
+        status =
+            ferry_request_end(comm, channel->proxy.peer, FERRY_REQUEST_CLOSE, peers_id, deadline, &has_gone);
     if (status != FERRY_OK)
         return status;
     ferry_crossing_settle(comm);
     ferry_proxy_lock(proxy);
+    /* The control thread may not have got as far as marking it. */
+    if (has_gone && channel->semaphore && !channel->proxy.sealed)
+        channel->semaphore->orphaned = true;
     /* A peer that has died or aborted may have left orders, or put it on the proxy's list again. */
     if (peers_id != 0)
         ferry_desks_note_orders(proxy->desks, channel->proxy.peer);
@@ -98,24 +96,26 @@ int ferry_channel_tell_peer(ferry_channel *channel, const struct ferry_open_requ
     const struct ferry_request request = {FERRY_REQUEST_OPEN, open, sizeof(*open), reply,
                                           sizeof(*reply),     fd,   false};
     *reply = (struct ferry_open_reply){.closed = false};
-    int status = ferry_mesh_request(channel->comm->mesh, channel->proxy.peer, &request, deadline);
+    channel->fate = FERRY_OPEN_VOID;
+    int status = ferry_mesh_reach(channel->comm->mesh, channel->proxy.peer, deadline);
+    if (status == FERRY_OK) {
+        status = ferry_mesh_request(channel->comm->mesh, channel->proxy.peer, &request, deadline);
+        if (status == FERRY_OK || status == FERRY_ERR_TIMEOUT)
+            channel->fate = status == FERRY_OK ? FERRY_OPEN_ANSWERED : FERRY_OPEN_UNDECIDED;
+    }
 
     ferry_proxy_lock(channel->comm->proxy);
     channel->peers_id = reply->channel;
     if (reply->closed)
         ferry_channel_seal(channel);
     reply->closed = channel->proxy.sealed;
-    /* The peer has come and gone, and its signals are still here to be consumed. */
-    if (reply->closed && status == FERRY_ERR_PEER_GONE)
-        status = FERRY_OK;
-    /* After a timeout the request may yet be served. */
-    channel->is_uncounted = status != FERRY_OK && status != FERRY_ERR_TIMEOUT;
     ferry_proxy_unlock(channel->comm->proxy);
 
-    if (reply->refusal == FERRY_OK)
-        return status;
-    return ferry_fail(reply->refusal < FERRY_AGAIN ? reply->refusal : FERRY_ERR_REMOTE, "%.*s",
-                      (int)sizeof(reply->reason), reply->reason);
+    if (reply->refusal != FERRY_OK)
+        return ferry_fail(reply->refusal < FERRY_AGAIN ? reply->refusal : FERRY_ERR_REMOTE, "%.*s",
+                          (int)sizeof(reply->reason), reply->reason);
+    /* The peer has come and gone, and its signals are still here to be consumed. */
+    return reply->closed && status == FERRY_ERR_PEER_GONE ? FERRY_OK : status;
 }
 
 bool ferry_channel_is_sealed(ferry_channel *channel)
@@ -138,6 +138,30 @@ int ferry_channel_go_live(ferry_channel *channel, struct ferry_connection *conne
     return status;
 }
 
+static bool has_no_work(const void *channel)
+{
+    return ferry_flow_is_idle(channel);
+}
+
+/*
+ * Under `setup`, so that no other open or drop sees the end half undone. One that is undecided stays until
+ * the communicator goes, since the peer may yet write to it.
+ */
+static void undo_open(ferry_channel *channel, uint64_t deadline)
+{
+    struct ferry_proxy *proxy = channel->comm->proxy;
+    if (channel->fate == FERRY_OPEN_ANSWERED) {
+        ferry_channel_close_end(channel, deadline);
+        return;
+    }
+    ferry_proxy_lock(proxy);
+    ferry_channel_stop_using(channel);
+    if (channel->fate == FERRY_OPEN_VOID &&
+        ferry_proxy_await(proxy, has_no_work, &channel->proxy, deadline) == FERRY_OK)
+        ferry_channel_unclaim(channel);
+    ferry_proxy_unlock(proxy);
+}
+
 int ferry_channel_open_by(ferry_open_fn *open, ferry_comm *comm, int peer, void *context,
                           ferry_channel **channel)
 {
@@ -155,14 +179,11 @@ int ferry_channel_open_by(ferry_open_fn *open, ferry_comm *comm, int peer, void 
     ferry_channel *made = NULL;
     pthread_mutex_lock(&comm->contacts[peer].setup);
     ferry_outcome_keep(&outcome, open(comm, peer, context, deadline, &made));
-    pthread_mutex_unlock(&comm->contacts[peer].setup);
     if (outcome.status == FERRY_OK)
         *channel = made;
-    /* After a timeout the peer may yet write to the end, which then stays until the communicator goes. */
-    else if (made && outcome.status != FERRY_ERR_TIMEOUT)
-        ferry_channel_close_end(made, deadline);
     else if (made)
-        stop_using(made);
+        undo_open(made, deadline);
+    pthread_mutex_unlock(&comm->contacts[peer].setup);
     return ferry_outcome_raise(&outcome);
 }
 

@@ -10,10 +10,18 @@
 #include "core/semaphore.h"
 #include "core/tally.h"
 
+/* What has come of this rank's request to open. */
+enum ferry_open_fate {
+    FERRY_OPEN_ANSWERED,
+    FERRY_OPEN_UNDECIDED, /* it has timed out, and may yet be served */
+    FERRY_OPEN_VOID,      /* the peer has not counted it, or no longer matters */
+};
+
 struct ferry_channel {
     struct ferry_proxy_channel proxy; /* first: the proxy's table holds it, and handlers get it */
     ferry_comm *comm;
-    uint32_t peers_id; /* 0 until the peer has answered our open */
+    uint32_t peers_id;         /* 0 until the peer has answered our open */
+    enum ferry_open_fate fate; /* under the peer's `setup` */
     struct ferry_cell words;
 
     /* A port channel's. */
@@ -34,7 +42,6 @@ struct ferry_channel {
     /* Under the proxy's lock. */
     bool shares_semaphore;
     bool opened_here, opened_there, closed_here, heard_close;
-    bool is_uncounted; /* this rank's open has failed before the peer counted it */
     ferry_channel *next_half_open;
 };
 
@@ -75,10 +82,12 @@ int ferry_channel_go_live(ferry_channel *channel, struct ferry_connection *conne
 int ferry_channel_claim(ferry_comm *comm, int peer, struct ferry_end_key key, const ferry_channel *sibling,
                         ferry_channel **channel);
 
+/* For an idle end whose open is void. If the peer has opened it, it waits for the next claim. */
+void ferry_channel_unclaim(ferry_channel *channel);
+
 /*
  * It is idle, and the peer's proxy writes no more. It stays until the peer's open has been matched with it,
- * and a memory channel until the peer has closed too. One that is uncounted becomes as it was before the
- * claim.
+ * and a memory channel until the peer has closed too.
  */
 void ferry_channel_retire(ferry_channel *channel);
 

@@ -114,15 +114,7 @@ int ferry_channel_claim(ferry_comm *comm, int peer, struct ferry_end_key key, co
     return FERRY_OK;
 }
 
-static void untie(ferry_channel *channel)
-{
-    if (channel->is_tied)
-        ferry_teams_untie(channel->comm, channel->proxy.entry.id);
-    channel->is_tied = false;
-}
-
-/* Undoes the claim. An end that the peer has opened waits for the next open, since the peer signals to it. */
-static void unclaim(ferry_channel *channel)
+void ferry_channel_unclaim(ferry_channel *channel)
 {
     ferry_comm *comm = channel->comm;
     struct ferry_contact *contact = &comm->contacts[channel->proxy.peer];
@@ -137,19 +129,22 @@ static void unclaim(ferry_channel *channel)
         ferry_semaphore_unprepare(comm, channel->semaphore);
     ferry_cells_give_back(&comm->gpu_cells, channel->watches);
     channel->watches.address = NULL;
-    channel->opened_here = channel->is_uncounted = false;
+    channel->opened_here = false;
     channel->next_half_open = contact->for_us.first;
     if (!contact->for_us.first)
         contact->for_us.last = channel;
     contact->for_us.first = channel;
 }
 
+static void untie(ferry_channel *channel)
+{
+    if (channel->is_tied)
+        ferry_teams_untie(channel->comm, channel->proxy.entry.id);
+    channel->is_tied = false;
+}
+
 void ferry_channel_retire(ferry_channel *channel)
 {
-    if (channel->is_uncounted) {
-        unclaim(channel);
-        return;
-    }
     untie(channel);
     channel->closed_here = true;
     if (channel->opened_there && (!channel->tally || channel->proxy.sealed))

@@ -101,10 +101,12 @@ struct ferry_mesh_service ferry_comm_service(ferry_comm *comm)
 }
 
 int ferry_request_end(ferry_comm *comm, int peer, enum ferry_request_kind kind, uint32_t id,
-                      uint64_t deadline)
+                      uint64_t deadline, bool *has_gone)
 {
     const struct ferry_request request = {.kind = (int)kind, .data = &id, .bytes = sizeof(id)};
     int status = ferry_mesh_request(comm->mesh, peer, &request, deadline);
+    if (has_gone)
+        *has_gone = status == FERRY_ERR_PEER_GONE;
     if (status != FERRY_ERR_PEER_GONE)
         return status;
     /* What it sent before it went may still be on the wire, and must not land after this. */

@@ -110,9 +110,10 @@ size_t ferry_request_bytes(int kind);
 
 struct ferry_mesh_service ferry_comm_service(ferry_comm *comm);
 
-/* For the two requests that end something. A peer that has gone has nothing left to end. */
+/* For the two requests that end something. A peer that has gone has nothing left to end. `has_gone` may be
+ * NULL. */
 int ferry_request_end(ferry_comm *comm, int peer, enum ferry_request_kind kind, uint32_t id,
-                      uint64_t deadline);
+                      uint64_t deadline, bool *has_gone);
 
 /* For a whole buffer of this process. */
 int ferry_reply_with_buffer(struct ferry_reply *reply, const struct ferry_buffer *buffer);

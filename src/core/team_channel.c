@@ -101,7 +101,7 @@ static int open_to(const ferry_team *team, int member, ferry_channel_options opt
     return status;
 }
 
-/* Every leg is tried even after a failure, so that the members' opens stay in step, and their waits end. */
+/* Every leg is tried even after a failure, so that the members who can be told see a close. */
 static int open_all(struct ferry_team_channel *whole, ferry_channel_options options)
 {
     const ferry_team *team = whole->team;

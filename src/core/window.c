@@ -322,7 +322,8 @@ int ferry_region_withdraw(ferry_region *region, uint64_t deadline)
         /* So that a guest's number is not given to another meanwhile. */
         comm->contacts[importer.rank].revocations++;
         ferry_proxy_unlock(comm->proxy);
-        status = ferry_request_end(comm, importer.rank, FERRY_REQUEST_REVOKE, importer.region, deadline);
+        status =
+            ferry_request_end(comm, importer.rank, FERRY_REQUEST_REVOKE, importer.region, deadline, NULL);
         ferry_proxy_lock(comm->proxy);
         comm->contacts[importer.rank].revocations--;
         if (status == FERRY_OK)

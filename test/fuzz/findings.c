@@ -232,6 +232,35 @@ TEST(an_open_that_the_peer_has_not_counted_can_be_made_again_and_misses_no_signa
     }
 }
 
+static void spoil_one_open_slowly(struct ferry_message **message, int asked)
+{
+    static bool has_spoiled;
+    if (has_spoiled || (*message)->header.code != FERRY_REQUEST_OPEN)
+        return;
+    has_spoiled = true;
+    spoil_opens(message, asked);
+    test_sleep_ms(20); /* for the other thread to queue up */
+}
+
+static void open_from_rank_0(struct end *thread)
+{
+    open_to_other(0, 1, &thread->channels[0]);
+}
+
+TEST(an_open_behind_one_that_fails_takes_its_place)
+{
+    ferry_channel *first = NULL, *second = NULL;
+    join(NULL);
+    CHECK_OK(open_to_other(1, 1, &first));
+    CHECK_OK(open_to_other(1, 1, &second));
+    pair_tamper(spoil_one_open_slowly);
+    pair_run(ends, open_from_rank_0);
+    CHECK(!ends[0].channels[0] != !ends[1].channels[0]);
+    send_signal(first);
+    CHECK_OK(take_signal(ends[0].channels[0] ? ends[0].channels[0] : ends[1].channels[0]));
+    pair_run(ends, end_leave);
+}
+
 static int ask_for_key(const struct ferry_buffer *buffer)
 {
     return ask(FERRY_REQUEST_KEY,

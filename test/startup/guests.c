@@ -123,6 +123,25 @@ TEST(work_waits_for_the_other_side_to_add)
     job_run_processes(2, add_late);
 }
 
+TEST(an_open_that_came_too_early_for_the_other_side_can_be_made_again)
+{
+    ferry_channel *own = NULL, *peers = NULL;
+    setenv("FERRY_TIMEOUT_MS", "2000", 1);
+    ferry_comm *early = comm_alone(), *late = comm_alone();
+    const int of_early = add_peer(early, address_of(late));
+    CHECK_FAILS(ferry_channel_open(early, of_early, NULL, &own), FERRY_ERR_TIMEOUT, "had not added");
+    const int of_late = add_peer(late, address_of(early));
+    CHECK_OK(ferry_channel_open(early, of_early, NULL, &own));
+    CHECK_OK(ferry_channel_open(late, of_late, NULL, &peers));
+    const ferry_port ports[2] = {ferry_channel_port(own), ferry_channel_port(peers)};
+    for (int from = 0; from < 2; from++) {
+        CHECK_OK(ferry_signal(&ports[from]));
+        CHECK_OK(ferry_wait(&ports[1 - from], 1));
+    }
+    CHECK_OK(ferry_comm_destroy(early));
+    CHECK_OK(ferry_comm_destroy(late));
+}
+
 TEST(holding_a_blob_is_not_enough_without_being_added)
 {
     ferry_channel *channel = NULL;

@@ -205,6 +205,9 @@ struct ferry_request {
     bool reply_may_be_shorter;
 };
 
+/* Makes the line for a request. One that times out after this has been sent, and may yet be served. */
+int ferry_mesh_reach(struct ferry_mesh *mesh, int peer, uint64_t deadline);
+
 /*
  * Asks the peer's control thread, so the peer's application need not take part. Returns the reply's status.
  */

@@ -256,6 +256,17 @@ static int ask(struct ferry_mesh *mesh, int peer, const struct ferry_request *re
     return status;
 }
 
+int ferry_mesh_reach(struct ferry_mesh *mesh, int peer, uint64_t deadline)
+{
+    struct ferry_mesh_wait wait = {.peer = peer, .type = FERRY_MESSAGE_REQUEST};
+    pthread_mutex_lock(&mesh->lock);
+    begin_call(mesh, &wait, true);
+    const int status = ferry_dialler_connect(mesh, peer, FERRY_MESSAGE_REQUEST, deadline);
+    end_call(mesh, &wait);
+    pthread_mutex_unlock(&mesh->lock);
+    return status;
+}
+
 int ferry_mesh_request(struct ferry_mesh *mesh, int peer, const struct ferry_request *request,
                        uint64_t deadline)
 {
