@@ -91,6 +91,8 @@ int ferry_comm_split(ferry_comm *parent, int colour, int key, const ferry_option
         status = ferry_fail(FERRY_ERR_ARGUMENT, "colour is %d; allowed: 0 and more, or FERRY_NONE", colour);
     ferry_mesh_begin_founding(parent->mesh, founding_number(++parent->splits, false));
     status = ferry_mesh_allgather(parent->mesh, status, &(struct wish){colour, key, 0}, all, sizeof(*all));
+    if (status == FERRY_OK && all && all[parent->rank].colour != colour)
+        status = ferry_fail(FERRY_ERR_DENIED, "the colours of a split from rank 0 are malformed");
     if (status == FERRY_OK && child && all && ranks && colour != FERRY_NONE) {
         family.circle = draw_circle(parent, all, colour, ranks);
         status = found(&family, child);
