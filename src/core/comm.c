@@ -189,6 +189,7 @@ void ferry_comm_free(ferry_comm *comm)
     ferry_observers_free(comm);
     ferry_buffer_release(comm->gpu_words);
     ferry_cells_destroy(&comm->host_cells);
+    ferry_cells_destroy(&comm->signal_cells);
     ferry_cells_destroy(&comm->gpu_cells);
     if (comm->mesh)
         ferry_mesh_destroy(comm->mesh);

@@ -95,6 +95,8 @@ struct ferry_comm {
     struct ferry_mesh *mesh;
     struct ferry_proxy *proxy;
     struct ferry_cells host_cells, gpu_cells;
+    /* The host memory that peers signal to. It is apart, so that a stray signal can change no status. */
+    struct ferry_cells signal_cells;
     struct ferry_buffer *gpu_words; /* of semaphores, laid out in peer_words.h */
     struct ferry_spare_tallies tallies;
     /* Bits as in staging.h: where a region needs local areas, and where all connections have them. */

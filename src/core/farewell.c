@@ -54,7 +54,7 @@ static void free_orphans_due(ferry_comm *comm, uint64_t now)
             continue;
         }
         *link = orphan->next;
-        ferry_cells_give_back(&comm->host_cells, orphan->cell);
+        ferry_cells_give_back(&comm->signal_cells, orphan->cell);
         ferry_tally_release(comm, orphan->tally);
         free(orphan);
     }

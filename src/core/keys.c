@@ -118,7 +118,7 @@ static struct ferry_buffer *find_offered(ferry_comm *comm, int peer, const struc
         .process = ferry_process_token(), .serial = request->serial, .type = request->type};
     struct ferry_buffer *buffer =
         ferry_registry_find(&name, ferry_type_is_on_gpu(name.type) ? comm->gpu : FERRY_NONE);
-    if (!buffer || buffer == comm->gpu_words || ferry_cells_have(&comm->host_cells, buffer) ||
+    if (!buffer || buffer == comm->gpu_words || ferry_cells_have(&comm->signal_cells, buffer) ||
         ferry_desks_have(comm, peer, buffer))
         return buffer;
     ferry_buffer_release(buffer);

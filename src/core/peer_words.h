@@ -5,7 +5,7 @@
 #include "core/connection.h"
 #include "core/requests.h"
 
-/* A rank's `gpu_words` are a `behind` word for each host cell, and then the words of tallies. */
+/* A rank's `gpu_words` are a `behind` word for each signal cell, and then the words of tallies. */
 enum {
     FERRY_BEHIND_WORDS_BYTES = sizeof(uint64_t) * FERRY_MAX_CHUNKS * FERRY_CELLS_PER_CHUNK,
     FERRY_TALLY_WORDS = FERRY_TABLE_SLOTS,
@@ -13,7 +13,7 @@ enum {
     FERRY_GPU_WORDS_BYTES = FERRY_BEHIND_WORDS_BYTES + FERRY_TALLY_WORDS * FERRY_TALLY_WORD_BYTES,
 };
 
-/* The host cell that the reply names. */
+/* The signal cell that the reply names. */
 int ferry_peer_cell_map(ferry_comm *comm, struct ferry_connection *connection,
                         const struct ferry_open_reply *reply, int fd, uint64_t deadline,
                         struct ferry_signal_word *cell);

@@ -16,7 +16,7 @@ int ferry_semaphore_create(ferry_comm *comm, int peer, struct ferry_semaphore **
     const uint64_t start = comm->options.counter_start;
     struct ferry_semaphore *made = calloc(1, sizeof(*made));
     int status =
-        made ? ferry_cells_take(&comm->host_cells, &made->arrived) : ferry_fail_memory("a semaphore");
+        made ? ferry_cells_take(&comm->signal_cells, &made->arrived) : ferry_fail_memory("a semaphore");
     if (status != FERRY_OK) {
         free(made);
         return status;
@@ -46,7 +46,7 @@ void ferry_semaphore_release(ferry_comm *comm, struct ferry_semaphore *semaphore
     if (!semaphore || --semaphore->channels > 0)
         return;
     if (!semaphore->orphaned)
-        ferry_cells_give_back(&comm->host_cells, semaphore->arrived);
+        ferry_cells_give_back(&comm->signal_cells, semaphore->arrived);
     else if (ferry_is_guest(comm, semaphore->peer))
         ferry_guest_orphan(comm, semaphore->peer, semaphore->arrived, NULL);
     ferry_semaphore_unprepare(comm, semaphore);
@@ -81,7 +81,7 @@ int ferry_semaphore_prepare(ferry_comm *comm, struct ferry_semaphore *semaphore,
         *(uint64_t *)semaphore->consumed.address = none_yet;
         return FERRY_OK;
     }
-    status = ferry_buffer_pin(ferry_cells_buffer(&comm->host_cells, semaphore->arrived), comm->gpu);
+    status = ferry_buffer_pin(ferry_cells_buffer(&comm->signal_cells, semaphore->arrived), comm->gpu);
     if (status == FERRY_OK)
         status = ferry_stream_fill(comm->gpu, comm->stream, semaphore->consumed.address, &none_yet,
                                    sizeof(none_yet), deadline);
@@ -95,8 +95,8 @@ int ferry_semaphore_offer(ferry_comm *comm, const struct ferry_semaphore *semaph
                           struct ferry_open_reply *reply, int *fd)
 {
     reply->cell = semaphore->arrived.index;
-    return ferry_memory_offer_buffer(ferry_cells_buffer(&comm->host_cells, semaphore->arrived), &reply->chunk,
-                                     fd);
+    return ferry_memory_offer_buffer(ferry_cells_buffer(&comm->signal_cells, semaphore->arrived),
+                                     &reply->chunk, fd);
 }
 
 /* ---- Where they go ---- */

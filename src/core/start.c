@@ -163,6 +163,7 @@ static int begin(const struct ferry_founders *founders, const ferry_options *opt
     if (status == FERRY_OK)
         status = swap_cards(made, founders, &cards, card);
     ferry_cells_init(&made->host_cells, FERRY_NONE, made->pace.numa_node);
+    ferry_cells_init(&made->signal_cells, FERRY_NONE, made->pace.numa_node);
     ferry_cells_init(&made->gpu_cells, made->gpu, made->pace.numa_node);
     free(cards.all);
     free(card);

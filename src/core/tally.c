@@ -26,7 +26,7 @@ static uint64_t *gpu_word(char *gpu_words, uint32_t index)
 static int take_word(ferry_comm *comm, struct ferry_tally *tally)
 {
     if (tally->side == FERRY_SIDE_HOST) {
-        int status = ferry_cells_take(&comm->host_cells, &tally->arrived);
+        int status = ferry_cells_take(&comm->signal_cells, &tally->arrived);
         if (status == FERRY_OK)
             *(uint64_t *)tally->arrived.address = 0;
         return status;
@@ -78,7 +78,7 @@ void ferry_tally_release(ferry_comm *comm, struct ferry_tally *tally)
         push(&comm->tallies.used, tally);
         return;
     }
-    ferry_cells_give_back(&comm->host_cells, tally->arrived);
+    ferry_cells_give_back(&comm->signal_cells, tally->arrived);
     free(tally);
 }
 
@@ -94,7 +94,7 @@ int ferry_tally_offer(ferry_comm *comm, const struct ferry_tally *tally, struct 
     reply->cell = tally->arrived.index;
     if (tally->side == FERRY_SIDE_KERNEL)
         return FERRY_OK;
-    return ferry_memory_offer_buffer(ferry_cells_buffer(&comm->host_cells, tally->arrived), &reply->chunk,
+    return ferry_memory_offer_buffer(ferry_cells_buffer(&comm->signal_cells, tally->arrived), &reply->chunk,
                                      fd);
 }
 

@@ -11,7 +11,7 @@
 
 struct ferry_tally {
     enum ferry_side side;
-    struct ferry_cell arrived; /* a host cell, or a word among the communicator's `gpu_words` */
+    struct ferry_cell arrived; /* a signal cell, or a word among the communicator's `gpu_words` */
     struct ferry_cell consumed;
     struct ferry_tally *next_spare;
 };

@@ -103,6 +103,23 @@ TEST(a_buffer_that_is_too_small_for_its_purpose_is_refused)
     }
 }
 
+/* Nothing tells a wrong cell from the right one, so all that a peer can name must be harmless. */
+TEST(a_signal_to_the_wrong_cell_changes_no_status)
+{
+    for (uint64_t cell = 0; cell < 12; cell++) {
+        flaw = (struct flaw){FERRY_REQUEST_OPEN, offsetof(struct ferry_open_reply, cell), cell};
+        join(plant_flaw);
+        pair_run(ends, end_furnish);
+        const ferry_port port = ferry_channel_port(ends[1].channels[BY_SHM]);
+        CHECK_OK(ferry_signal(&port));
+        CHECK_OK(ferry_flush(&port));
+        CHECK_OK(ferry_team_status(ends[0].team));
+        pair_run(ends, end_exercise);
+        CHECK_OK(ferry_outcome_raise(&ends[0].outcome));
+        pair_run(ends, end_leave);
+    }
+}
+
 TEST(a_team_is_not_mapped_if_a_members_memory_is_short)
 {
     ferry_team_info info;
@@ -134,6 +151,23 @@ TEST(a_ranks_names_are_cut_off_if_they_have_no_end)
     join(spoil_records);
     CHECK_OK(ferry_rank_query(ends[0].comm, 1, &info));
     CHECK_EQUAL(strlen(info.host), sizeof(info.host) - 1);
+    pair_run(ends, end_leave);
+}
+
+static void spoil_colours(struct ferry_message **message, int asked)
+{
+    enum { WISH_BYTES = 12 };
+    (void)asked;
+    if ((*message)->header.type == FERRY_MESSAGE_COLLECTIVE && (*message)->header.bytes == 2 * WISH_BYTES)
+        (*message)->data[0] = (*message)->data[WISH_BYTES] = 9;
+}
+
+TEST(a_split_refuses_a_result_in_which_the_rank_has_another_colour)
+{
+    join(NULL);
+    pair_tamper(spoil_colours);
+    pair_run(ends, end_split);
+    CHECK_FAILS(ferry_outcome_raise(&ends[1].outcome), FERRY_ERR_DENIED, "malformed");
     pair_run(ends, end_leave);
 }
 
@@ -272,10 +306,11 @@ TEST(a_peer_gets_no_key_to_a_fifo_or_to_another_communicators_memory)
     if (strcmp(way_names[BY_NETWORK], "verbs") != 0)
         test_skip("it takes the double of libibverbs");
     join_and_furnish();
-    CHECK_OK(ask_for_key(ends[0].comm->host_cells.buffers[0]));
+    CHECK_OK(ask_for_key(ends[0].comm->signal_cells.buffers[0]));
     CHECK_FAILS(ask_for_key(ends[0].comm->proxy->lanes[0].rings[0].buffer), FERRY_ERR_CLOSED,
                 "never offered");
-    CHECK_FAILS(ask_for_key(ends[1].comm->host_cells.buffers[0]), FERRY_ERR_CLOSED, "never offered");
+    CHECK_FAILS(ask_for_key(ends[0].comm->host_cells.buffers[0]), FERRY_ERR_CLOSED, "never offered");
+    CHECK_FAILS(ask_for_key(ends[1].comm->signal_cells.buffers[0]), FERRY_ERR_CLOSED, "never offered");
     CHECK_FAILS(ask_for_key(ends[1].regions[MAPPED]->proxy.own.memory.buffer), FERRY_ERR_CLOSED,
                 "never offered");
     pair_run(ends, end_leave);
