@@ -36,7 +36,7 @@ void fuzz(struct input *input)
     for (int i = 0; i < MOST_REQUESTS && input->left > 0; i++)
         post_request(input, ends[1].comm);
     /* It still answers, and by then has seen them all. */
-    REQUIRE_OK(ferry_request_end(ends[1].comm, 0, FERRY_REQUEST_CLOSE, 0, FERRY_FOREVER));
+    REQUIRE_OK(ferry_request_end(ends[1].comm, 0, FERRY_REQUEST_CLOSE, 0, FERRY_FOREVER, NULL));
     ferry_clerk_await(ends[0].comm, 1, NULL);
     pair_hurry(ends, HURRIED_MS);
     pair_run(ends, end_exercise);
