@@ -145,7 +145,7 @@ static bool has_no_work(const void *channel)
 
 /*
  * Under `setup`, so that no other open or drop sees the end half undone. One that is undecided stays until
- * the communicator goes, since the peer may yet write to it.
+ * the communicator or the guest goes, since the peer may yet write to it.
  */
 static void undo_open(ferry_channel *channel, uint64_t deadline)
 {
@@ -178,7 +178,11 @@ int ferry_channel_open_by(ferry_open_fn *open, ferry_comm *comm, int peer, void 
     struct ferry_outcome outcome = {FERRY_OK, ""};
     ferry_channel *made = NULL;
     pthread_mutex_lock(&comm->contacts[peer].setup);
-    ferry_outcome_keep(&outcome, open(comm, peer, context, deadline, &made));
+    /* A request with no time left would take a place in the order of opens, and fail. */
+    if (ferry_expired(deadline))
+        status = ferry_fail(FERRY_ERR_TIMEOUT,
+                            "another thread's set-up with rank %d lasted until the deadline", peer);
+    ferry_outcome_keep(&outcome, status == FERRY_OK ? open(comm, peer, context, deadline, &made) : status);
     if (outcome.status == FERRY_OK)
         *channel = made;
     else if (made)

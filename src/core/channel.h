@@ -1,8 +1,8 @@
 /*
  * Channels of both kinds. Whichever rank opens first makes both ends: its own, and through a request the
- * peer's, with the semaphore in it. So an open waits for the peer's control thread, but never for its
- * application. pairing.c matches and ends the ends, and channel.c has the caller's side. port_channel.c and
- * memory_channel.c have what differs.
+ * peer's, with the semaphore in it. So an open waits for the peer's control thread, and for its
+ * application only if it fails, when it waits as a close does. pairing.c matches and ends the ends, and
+ * channel.c has the caller's side. port_channel.c and memory_channel.c have what differs.
  */
 #ifndef FERRY_CORE_CHANNEL_H
 #define FERRY_CORE_CHANNEL_H
@@ -14,7 +14,7 @@
 enum ferry_open_fate {
     FERRY_OPEN_ANSWERED,
     FERRY_OPEN_UNDECIDED, /* it has timed out, and may yet be served */
-    FERRY_OPEN_VOID,      /* the peer has not counted it, or no longer matters */
+    FERRY_OPEN_VOID,      /* the peer has not counted it, has gone, or has answered nonsense */
 };
 
 struct ferry_channel {

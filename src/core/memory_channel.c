@@ -11,7 +11,7 @@ struct opening {
     uint64_t deadline;
 };
 
-/* All that can fail without using up the channel's place in the order of opens. */
+/* What comes before the claim, so that a failure leaves the order of opens alone. */
 static int prepare(ferry_comm *comm, int peer, struct opening *opening)
 {
     if (opening->region && opening->region->comm != comm)

@@ -40,7 +40,7 @@ static const char *transport_for(const ferry_comm *comm, const ferry_channel_opt
     return sibling && strcasecmp(asked, "auto") == 0 ? sibling->proxy.connection->transport->name : asked;
 }
 
-/* All that can fail without using up the channel's place in the order of opens. */
+/* What comes before the claim, so that a failure leaves the order of opens alone. */
 static int prepare(ferry_comm *comm, int peer, struct opening *opening)
 {
     ferry_channel_options *options = &opening->options;

@@ -269,7 +269,8 @@ TEST(an_open_that_the_peer_has_not_counted_can_be_made_again_and_misses_no_signa
 static void spoil_one_open_slowly(struct ferry_message **message, int asked)
 {
     static bool has_spoiled;
-    if (has_spoiled || (*message)->header.code != FERRY_REQUEST_OPEN)
+    if (has_spoiled || (*message)->header.type != FERRY_MESSAGE_REQUEST ||
+        (*message)->header.code != FERRY_REQUEST_OPEN)
         return;
     has_spoiled = true;
     spoil_opens(message, asked);
