@@ -1,9 +1,10 @@
 /*
- * The kernel API. It compiles under nvcc, under NVRTC and as plain C, where a CPU thread stands in for the
- * kernel. Any number of threads may use one port at once. docs/contracts.md says what is ordered.
+ * The kernel API for port channels. This header also includes <ferry/memory.h> and <ferry/multicast.h>. It
+ * compiles under nvcc, under NVRTC and as plain C, where a CPU thread takes the place of the kernel.
+ * `FERRY_FN` marks an inline function that kernels and CPU threads can both call.
  *
- * Posting only queues a trigger, and fails only when the FIFO does. If the proxy refuses the trigger, the
- * channel fails: its flushes and waits return the code, and ferry_channel_status() gives the reason.
+ * Any number of threads may use one port at once. A transfer has arrived when the peer can see its data, or
+ * for a get when this rank can. docs/contracts.md says what is ordered after what.
  */
 #ifndef FERRY_DEVICE_H
 #define FERRY_DEVICE_H
@@ -15,13 +16,35 @@
 
 /* ---- Posting ---- */
 
-/* The offset of `place` in a region at `base`. Where ranks lay it out alike, it is the peer's too. */
+/*
+ * A post only queues a trigger in the FIFO, and waits if that is full. So it fails only when the FIFO does.
+ * If the proxy later refuses the trigger, the channel fails. Its flushes and waits then return the status,
+ * and ferry_channel_status() gives the reason.
+ */
+
+/*
+ * Post errors:
+ *   FERRY_ERR_PORT if the caller is not on the channel's poster side, was compiled for another
+ *     FERRY_TRIGGER_VERSION, or is a forked child;
+ *   FERRY_ERR_TIMEOUT if the FIFO stays full, with no progress, for a whole deadline, which fails all of its
+ *     channels;
+ *   FERRY_ERR_ABORTED if the FIFO is full and this rank has aborted.
+ */
+
+/*
+ * Returns the offset of `place` in a region that starts at `base`. If the ranks lay the region out alike,
+ * that is the offset on the peer too.
+ */
 FERRY_FN ferry_u64 ferry_offset(const void *base, const void *place)
 {
     return (ferry_u64)((const char *)place - (const char *)base);
 }
 
-/* Copies `bytes` from this rank's `from` to the peer's `to`. The source is in use until a flush returns. */
+/*
+ * Posts a copy of `bytes` from this rank's region `from` to the peer's region `to`. Do not change the source
+ * until a flush has returned.
+ * Errors: the post errors.
+ */
 FERRY_FN int ferry_put(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_ref from,
                        ferry_u64 from_offset, ferry_u64 bytes)
 {
@@ -30,7 +53,10 @@ FERRY_FN int ferry_put(const ferry_port *port, ferry_ref to, ferry_u64 to_offset
     return ferry_fifo_post_transfer(&port->fifo, &slot, 0);
 }
 
-/* Writes the low `bytes` (at most 8) of `value` to the peer's `to`, at any alignment. */
+/*
+ * Posts a write of the low `bytes` of `value`, at most 8, to the peer's region `to`, at any alignment.
+ * Errors: the post errors.
+ */
 FERRY_FN int ferry_put_inline(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_u64 value,
                               ferry_u64 bytes)
 {
@@ -39,14 +65,21 @@ FERRY_FN int ferry_put_inline(const ferry_port *port, ferry_ref to, ferry_u64 to
     return ferry_fifo_post_transfer(&port->fifo, &slot, 0);
 }
 
-/* Adds 1 to the peer's semaphore, once every earlier put, get and add on this channel has landed. */
+/*
+ * Posts a signal, which adds 1 to the peer's semaphore once every earlier put, get and add on this channel
+ * has arrived.
+ * Errors: the post errors.
+ */
 FERRY_FN int ferry_signal(const ferry_port *port)
 {
     ferry_ticket unused;
     return ferry_fifo_post_shared(&port->fifo, FERRY_OPCODE_SIGNAL, port->channel, &unused);
 }
 
-/* ferry_put() and ferry_signal() in one trigger. */
+/*
+ * Posts a ferry_put() and then a ferry_signal(), in one trigger.
+ * Errors: the post errors.
+ */
 FERRY_FN int ferry_put_signal(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_ref from,
                               ferry_u64 from_offset, ferry_u64 bytes)
 {
@@ -55,7 +88,10 @@ FERRY_FN int ferry_put_signal(const ferry_port *port, ferry_ref to, ferry_u64 to
     return ferry_fifo_post_transfer(&port->fifo, &slot, 0);
 }
 
-/* ferry_put_inline() and ferry_signal() in one trigger. */
+/*
+ * Posts a ferry_put_inline() and then a ferry_signal(), in one trigger.
+ * Errors: the post errors.
+ */
 FERRY_FN int ferry_put_inline_signal(const ferry_port *port, ferry_ref to, ferry_u64 to_offset,
                                      ferry_u64 value, ferry_u64 bytes)
 {
@@ -64,7 +100,11 @@ FERRY_FN int ferry_put_inline_signal(const ferry_port *port, ferry_ref to, ferry
     return ferry_fifo_post_transfer(&port->fifo, &slot, 0);
 }
 
-/* Copies `bytes` from the peer's `from` to this rank's `to`. They can be read once a flush has returned. */
+/*
+ * Posts a copy of `bytes` from the peer's region `from` to this rank's region `to`. You can read the data
+ * once a flush has returned.
+ * Errors: the post errors.
+ */
 FERRY_FN int ferry_get(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_ref from,
                        ferry_u64 from_offset, ferry_u64 bytes)
 {
@@ -73,7 +113,10 @@ FERRY_FN int ferry_get(const ferry_port *port, ferry_ref to, ferry_u64 to_offset
     return ferry_fifo_post_transfer(&port->fifo, &slot, 0);
 }
 
-/* ferry_put() for `strides.blocks` blocks of `bytes` each. What lies between them is not touched. */
+/*
+ * Posts a ferry_put() of `strides.blocks` blocks of `bytes` each. The memory between them is not touched.
+ * Errors: the post errors.
+ */
 FERRY_FN int ferry_put_strided(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_ref from,
                                ferry_u64 from_offset, ferry_u64 bytes, ferry_strides strides)
 {
@@ -82,6 +125,10 @@ FERRY_FN int ferry_put_strided(const ferry_port *port, ferry_ref to, ferry_u64 t
     return ferry_fifo_post_transfer(&port->fifo, &slot, &strides);
 }
 
+/*
+ * Posts a ferry_get() of `strides.blocks` blocks of `bytes` each. The memory between them is not touched.
+ * Errors: the post errors.
+ */
 FERRY_FN int ferry_get_strided(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_ref from,
                                ferry_u64 from_offset, ferry_u64 bytes, ferry_strides strides)
 {
@@ -91,8 +138,10 @@ FERRY_FN int ferry_get_strided(const ferry_port *port, ferry_ref to, ferry_u64 t
 }
 
 /*
- * ferry_put() for each of the `count` ferry_piece at `list_offset` in this rank's `list`. The proxy reads
- * them, so that is host memory. It is in use until a flush returns.
+ * Posts a ferry_put() for each ferry_piece in an array of `count`, which lies at `list_offset` in this rank's
+ * region `list`. The proxy reads the array, so it must be host memory. Do not change it until a flush has
+ * returned.
+ * Errors: the post errors.
  */
 FERRY_FN int ferry_put_list(const ferry_port *port, ferry_ref to, ferry_ref from, ferry_ref list,
                             ferry_u64 list_offset, ferry_u64 count)
@@ -102,6 +151,10 @@ FERRY_FN int ferry_put_list(const ferry_port *port, ferry_ref to, ferry_ref from
     return ferry_fifo_post_transfer(&port->fifo, &slot, 0);
 }
 
+/*
+ * Posts a ferry_get() for each ferry_piece in an array, which is given as for ferry_put_list().
+ * Errors: the post errors.
+ */
 FERRY_FN int ferry_get_list(const ferry_port *port, ferry_ref to, ferry_ref from, ferry_ref list,
                             ferry_u64 list_offset, ferry_u64 count)
 {
@@ -110,7 +163,11 @@ FERRY_FN int ferry_get_list(const ferry_port *port, ferry_ref to, ferry_ref from
     return ferry_fifo_post_transfer(&port->fifo, &slot, 0);
 }
 
-/* Adds `value` to an aligned 64-bit word of the peer's `to`, atomically among ranks, ordered as a put. */
+/*
+ * Posts an addition of `value` to an aligned 64-bit word in the peer's region `to`. The addition is atomic
+ * with those of all other ranks, and is ordered as a put is.
+ * Errors: the post errors.
+ */
 FERRY_FN int ferry_add(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_u64 value)
 {
     const struct ferry_slot slot =
@@ -118,7 +175,11 @@ FERRY_FN int ferry_add(const ferry_port *port, ferry_ref to, ferry_u64 to_offset
     return ferry_fifo_post_transfer(&port->fifo, &slot, 0);
 }
 
-/* ferry_add() once every earlier put on this channel is visible there. ferry_word_wait() waits for it. */
+/*
+ * Posts a ferry_add() that takes effect only once every earlier put on this channel is visible to the peer.
+ * The peer waits for it with ferry_word_wait().
+ * Errors: the post errors.
+ */
 FERRY_FN int ferry_signal_word(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_u64 value)
 {
     const struct ferry_slot slot =
@@ -126,7 +187,11 @@ FERRY_FN int ferry_signal_word(const ferry_port *port, ferry_ref to, ferry_u64 t
     return ferry_fifo_post_transfer(&port->fifo, &slot, 0);
 }
 
-/* Has the proxy run `handler`. The ticket completes when the handler is done and its posts have landed. */
+/*
+ * Posts a custom trigger, which has the proxy run `handler` with `payload`. The ticket completes when the
+ * handler is done, and what it has posted has arrived.
+ * Errors: the post errors.
+ */
 FERRY_FN int ferry_call(const ferry_port *port, ferry_handler handler, const ferry_payload *payload,
                         ferry_ticket *ticket)
 {
@@ -137,13 +202,34 @@ FERRY_FN int ferry_call(const ferry_port *port, ferry_handler handler, const fer
 
 /* ---- Flushing ---- */
 
-/* The ticket completes when all that was posted earlier on this channel has landed. */
+/*
+ * Flushes and tickets belong to the channel's poster side, and signals and words to its waiter side. A wait
+ * that merely times out changes nothing, and what arrived before the channel ended still satisfies a wait.
+ */
+
+/*
+ * Wait errors:
+ *   FERRY_ERR_PORT if the caller is on the wrong side, was compiled for another FERRY_TRIGGER_VERSION, or is
+ *     a forked child;
+ *   FERRY_ERR_TIMEOUT if the deadline, or the call's own timeout, passes;
+ *   the channel errors.
+ */
+
+/*
+ * Starts a flush without waiting for it. The ticket completes when everything that was posted earlier on this
+ * channel has arrived.
+ * Errors: the post errors.
+ */
 FERRY_FN int ferry_flush_begin(const ferry_port *port, ferry_ticket *ticket)
 {
     return ferry_fifo_post_shared(&port->fifo, FERRY_OPCODE_FLUSH, port->channel, ticket);
 }
 
-/* FERRY_OK if the ticket is complete, FERRY_AGAIN if not yet. */
+/*
+ * Returns FERRY_OK if the ticket is complete, and does not wait.
+ * Errors: FERRY_AGAIN if it is not complete yet; FERRY_ERR_PORT if the caller is not on the poster side; the
+ * channel errors.
+ */
 FERRY_FN int ferry_ticket_test(const ferry_port *port, ferry_ticket ticket)
 {
     ferry_u64 seen;
@@ -152,7 +238,10 @@ FERRY_FN int ferry_ticket_test(const ferry_port *port, ferry_ticket ticket)
     return ferry_source_test(&port->flushed, ticket.position, &seen);
 }
 
-/* After a timeout the ticket is still good. */
+/*
+ * Works as ferry_ticket_wait(), with `timeout_ns` or FERRY_FOREVER in place of the deadline.
+ * Errors: the wait errors.
+ */
 FERRY_FN int ferry_ticket_wait_within(const ferry_port *port, ferry_ticket ticket, ferry_u64 timeout_ns)
 {
     ferry_u64 seen;
@@ -162,11 +251,20 @@ FERRY_FN int ferry_ticket_wait_within(const ferry_port *port, ferry_ticket ticke
     return ferry_await(&port->flushed, ticket.position, &timer, &seen);
 }
 
+/*
+ * Waits until the ticket of a ferry_flush_begin() or a ferry_call() is complete. After a timeout you can wait
+ * for the same ticket again.
+ * Errors: the wait errors.
+ */
 FERRY_FN int ferry_ticket_wait(const ferry_port *port, ferry_ticket ticket)
 {
     return ferry_ticket_wait_within(port, ticket, port->fifo.timeout_ns);
 }
 
+/*
+ * Waits until everything that was posted earlier on this channel has arrived. The sources can then be reused.
+ * Errors: the post errors; the wait errors.
+ */
 FERRY_FN int ferry_flush(const ferry_port *port)
 {
     ferry_ticket ticket = {0};
@@ -174,9 +272,17 @@ FERRY_FN int ferry_flush(const ferry_port *port)
     return status == FERRY_OK ? ferry_ticket_wait(port, ticket) : status;
 }
 
-/* ---- The semaphore, which counts the peer's signals ---- */
+/* ---- Waiting for signals ---- */
 
-/* Waits for `count` signals, and consumes them: all, or on an error none. The limit is 2^56. */
+/*
+ * Each channel has a semaphore that counts the peer's signals. A thread that has seen a signal also sees the
+ * data that the peer put on the channel before it.
+ */
+
+/*
+ * Works as ferry_wait(), with `timeout_ns` or FERRY_FOREVER in place of the deadline.
+ * Errors: the wait errors; FERRY_ERR_ARGUMENT if `count` exceeds FERRY_MAX_WAIT.
+ */
 FERRY_FN int ferry_wait_within(const ferry_port *port, ferry_u64 count, ferry_u64 timeout_ns)
 {
     struct ferry_timer timer = ferry_port_timer(port, timeout_ns, FERRY_AWAITS_SIGNALS);
@@ -184,12 +290,20 @@ FERRY_FN int ferry_wait_within(const ferry_port *port, ferry_u64 count, ferry_u6
     return status == FERRY_OK && count > 0 ? ferry_semaphore_wait(port, count, &timer) : status;
 }
 
+/*
+ * Waits for `count` signals, and consumes them. A wait that fails consumes none.
+ * Errors: the wait errors; FERRY_ERR_ARGUMENT if `count` exceeds FERRY_MAX_WAIT.
+ */
 FERRY_FN int ferry_wait(const ferry_port *port, ferry_u64 count)
 {
     return ferry_wait_within(port, count, port->fifo.timeout_ns);
 }
 
-/* Consumes `count` signals if they have arrived, and returns FERRY_AGAIN if not. */
+/*
+ * Consumes `count` signals if that many have arrived, and does not wait.
+ * Errors: FERRY_AGAIN if too few have arrived; FERRY_ERR_PORT if the caller is not on the waiter side;
+ * FERRY_ERR_ARGUMENT if `count` exceeds FERRY_MAX_WAIT; the channel errors.
+ */
 FERRY_FN int ferry_poll(const ferry_port *port, ferry_u64 count)
 {
     int status = ferry_semaphore_check(port, count);
@@ -202,7 +316,10 @@ FERRY_FN int ferry_poll(const ferry_port *port, ferry_u64 count)
     return status;
 }
 
-/* Waits until `total` signals have arrived since the semaphore was made. Consumes nothing. */
+/*
+ * Works as ferry_wait_until(), with `timeout_ns` or FERRY_FOREVER in place of the deadline.
+ * Errors: the wait errors.
+ */
 FERRY_FN int ferry_wait_until_within(const ferry_port *port, ferry_u64 total, ferry_u64 timeout_ns)
 {
     ferry_u64 seen;
@@ -211,12 +328,20 @@ FERRY_FN int ferry_wait_until_within(const ferry_port *port, ferry_u64 total, fe
     return status == FERRY_OK ? ferry_await(&port->arrived, total, &timer, &seen) : status;
 }
 
+/*
+ * Waits until `total` signals have arrived since the semaphore was made. It consumes none.
+ * Errors: the wait errors.
+ */
 FERRY_FN int ferry_wait_until(const ferry_port *port, ferry_u64 total)
 {
     return ferry_wait_until_within(port, total, port->fifo.timeout_ns);
 }
 
-/* The signals that have arrived so far. Consumes nothing. `total` is good even if the channel ended. */
+/*
+ * Gives the number of signals that have arrived since the semaphore was made, and consumes none. `total` is
+ * valid even if the channel has ended.
+ * Errors: FERRY_ERR_PORT if the caller is not on the waiter side; the channel errors.
+ */
 FERRY_FN int ferry_read(const ferry_port *port, ferry_u64 *total)
 {
     int status = ferry_semaphore_check(port, 0);
@@ -228,12 +353,11 @@ FERRY_FN int ferry_read(const ferry_port *port, ferry_u64 *total)
     return status;
 }
 
-/* ---- Words that the peer signals ---- */
+/* ---- Waiting for words ---- */
 
 /*
- * Waits until this rank's `word` has reached `goal`, modulo 2^64, and leaves its value in `seen`. It ends as
- * a wait on `port` would. Every caller reads the word itself, so one that many kernel threads watch belongs
- * in GPU memory.
+ * Works as ferry_word_wait(), with `timeout_ns` or FERRY_FOREVER in place of the deadline.
+ * Errors: the wait errors; FERRY_ERR_ARGUMENT if `word` is NULL or not aligned to 8 bytes.
  */
 FERRY_FN int ferry_word_wait_within(const ferry_port *port, const ferry_u64 *word, ferry_u64 goal,
                                     ferry_u64 *seen, ferry_u64 timeout_ns)
@@ -246,6 +370,13 @@ FERRY_FN int ferry_word_wait_within(const ferry_port *port, const ferry_u64 *wor
     return status == FERRY_OK ? ferry_await_word(word, goal, port->arrived.failure, &timer, seen) : status;
 }
 
+/*
+ * Waits until `word`, in this rank's memory, has reached `goal` modulo 2^64, and leaves its value in `seen`.
+ * Peers raise the word with ferry_signal_word(). Whatever ends a wait on `port` ends this one too.
+ *
+ * Every caller polls the word itself, so put a word that many kernel threads wait for in GPU memory.
+ * Errors: the wait errors; FERRY_ERR_ARGUMENT if `word` is NULL or not aligned to 8 bytes.
+ */
 FERRY_FN int ferry_word_wait(const ferry_port *port, const ferry_u64 *word, ferry_u64 goal, ferry_u64 *seen)
 {
     return ferry_word_wait_within(port, word, goal, seen, port->fifo.timeout_ns);
@@ -253,6 +384,7 @@ FERRY_FN int ferry_word_wait(const ferry_port *port, const ferry_u64 *word, ferr
 
 /* ---- Port tables ---- */
 
+/* Returns how many ports to `peer` the table has, or 0 if the table is for the other side. */
 FERRY_FN ferry_u32 ferry_port_count(const ferry_port_table *table, int peer)
 {
     if (table->key != FERRY_PORT_KEY(FERRY_THIS_SIDE) || (ferry_u32)peer >= table->ranks)
@@ -260,7 +392,10 @@ FERRY_FN ferry_u32 ferry_port_count(const ferry_port_table *table, int peer)
     return table->first[peer + 1] - table->first[peer];
 }
 
-/* The table's `index`th port to `peer`, or a null pointer. Copy it before a hot loop. */
+/*
+ * Returns the table's port number `index` to `peer`, or a null pointer if there is none. Copy the port before
+ * you use it in a hot loop.
+ */
 FERRY_FN const ferry_port *ferry_port_find(const ferry_port_table *table, int peer, ferry_u32 index)
 {
     return index < ferry_port_count(table, peer) ? &table->ports[table->first[peer] + index] : 0;

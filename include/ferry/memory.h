@@ -1,10 +1,10 @@
 /*
- * Memory channels, which are part of <ferry/device.h>: the threads themselves load and store the peer's
- * memory, and no proxy is involved.
+ * The kernel API for memory channels, which <ferry/device.h> includes. The threads themselves load and store
+ * the peer's memory, and no proxy is involved.
  *
- * A call that takes a crew is made by all of its members, with the same arguments. It does not synchronise
- * them: that is the caller's to do, between the copies and the signal that is to vouch for them. Copies and
- * signals do not notice that the channel has ended; waits do.
+ * A call that takes a ferry_crew must be made by all threads of that crew, with the same arguments. The call
+ * does not synchronise them. So synchronise them yourself, between their copies and the signal that is to be
+ * ordered after those. Copies and signals do not notice that the channel has ended, but waits do.
  */
 #ifndef FERRY_MEMORY_H
 #define FERRY_MEMORY_H
@@ -12,17 +12,23 @@
 #include "detail/copy.h"
 #include "detail/semaphore.h"
 
-/* ---- Crews. Any numbering will do, such as {0, 1} for a lone thread. ---- */
+/* ---- Crews ---- */
+
+/*
+ * Any numbering of threads makes a crew, such as {0, 1} for a lone thread. These two calls give the usual
+ * ones.
+ */
 
 #ifdef __CUDACC__
 
-/* For a whole warp of 32. */
+/* Returns the crew of the caller's warp, all 32 threads of which must take part. */
 static __device__ __forceinline__ ferry_crew ferry_warp(void)
 {
     const ferry_crew crew = {ferry_lane(), 32};
     return crew;
 }
 
+/* Returns the crew of the caller's thread block. */
 static __device__ __forceinline__ ferry_crew ferry_block(void)
 {
     const ferry_crew crew = {threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z),
@@ -32,13 +38,14 @@ static __device__ __forceinline__ ferry_crew ferry_block(void)
 
 #else
 
-/* A CPU thread is a warp and a block of one. */
+/* A CPU thread is a warp of one. */
 FERRY_FN ferry_crew ferry_warp(void)
 {
     const ferry_crew crew = {0, 1};
     return crew;
 }
 
+/* A CPU thread is a block of one. */
 FERRY_FN ferry_crew ferry_block(void)
 {
     return ferry_warp();
@@ -46,9 +53,25 @@ FERRY_FN ferry_crew ferry_block(void)
 
 #endif
 
-/* ---- Copies, at any alignment. They are fastest where both addresses are alike modulo 16. ---- */
+/* ---- Copies ---- */
 
-/* From any memory that the threads can read. A range past the region's end is refused, and moves nothing. */
+/*
+ * Copies take any alignment, and are fastest if the two addresses are equal modulo 16. A copy that is refused
+ * moves nothing.
+ */
+
+/*
+ * Copy errors:
+ *   FERRY_ERR_PORT if the caller is not on the channel's side, or was compiled for another
+ *     FERRY_TRIGGER_VERSION;
+ *   FERRY_ERR_ARGUMENT if the range runs past the peer's memory, the local pointer is NULL, or `crew.member`
+ *     is not below `crew.size`.
+ */
+
+/*
+ * Copies `bytes` to `to_offset` in the peer's memory, from any memory that the threads can read.
+ * Errors: the copy errors.
+ */
 FERRY_FN int ferry_memory_put(const ferry_memory_port *port, ferry_crew crew, ferry_u64 to_offset,
                               const void *from, ferry_u64 bytes)
 {
@@ -58,6 +81,10 @@ FERRY_FN int ferry_memory_put(const ferry_memory_port *port, ferry_crew crew, fe
     return status;
 }
 
+/*
+ * Copies `bytes` from `from_offset` in the peer's memory, to any memory that the threads can write.
+ * Errors: the copy errors.
+ */
 FERRY_FN int ferry_memory_get(const ferry_memory_port *port, ferry_crew crew, void *to, ferry_u64 from_offset,
                               ferry_u64 bytes)
 {
@@ -67,11 +94,23 @@ FERRY_FN int ferry_memory_get(const ferry_memory_port *port, ferry_crew crew, vo
     return status;
 }
 
-/* ---- The semaphore. These behave as their namesakes for port channels. ---- */
+/* ---- The semaphore ---- */
 
 /*
- * Vouches for this thread's stores, and for those of the threads that it has synchronised with. Only this GPU
- * adds to the word, so the link needs no atomics of its own.
+ * Memory port errors:
+ *   FERRY_ERR_PORT if the caller is not on the channel's side, was compiled for another
+ *     FERRY_TRIGGER_VERSION, or is a forked child;
+ *   FERRY_ERR_ABORTED if this rank has aborted;
+ *   FERRY_ERR_PEER_GONE if the peer has exited, aborted or dropped this rank;
+ *   FERRY_ERR_CLOSED if the peer has closed its end;
+ *   FERRY_ERR_REMOTE if the peer's open with this tag has timed out.
+ */
+
+/*
+ * Adds 1 to the peer's semaphore. A peer that sees the signal also sees this thread's earlier stores, and
+ * those of the threads that it has synchronised with. Only this GPU adds to the semaphore, so the link
+ * between the GPUs needs no atomics.
+ * Errors: FERRY_ERR_PORT if the caller is not on the channel's side.
  */
 FERRY_FN int ferry_memory_signal(const ferry_memory_port *port)
 {
@@ -81,6 +120,10 @@ FERRY_FN int ferry_memory_signal(const ferry_memory_port *port)
     return FERRY_OK;
 }
 
+/*
+ * Works as ferry_memory_wait_until(), with `timeout_ns` or FERRY_FOREVER in place of the deadline.
+ * Errors: the memory port errors; FERRY_ERR_TIMEOUT.
+ */
 FERRY_FN int ferry_memory_wait_until_within(const ferry_memory_port *port, ferry_u64 total,
                                             ferry_u64 timeout_ns)
 {
@@ -91,11 +134,19 @@ FERRY_FN int ferry_memory_wait_until_within(const ferry_memory_port *port, ferry
     return ferry_await_word(port->arrived, total, port->failure, &timer, &seen);
 }
 
+/*
+ * Waits until `total` signals have arrived since the channel was opened. It consumes none.
+ * Errors: the memory port errors; FERRY_ERR_TIMEOUT at the deadline.
+ */
 FERRY_FN int ferry_memory_wait_until(const ferry_memory_port *port, ferry_u64 total)
 {
     return ferry_memory_wait_until_within(port, total, port->timeout_ns);
 }
 
+/*
+ * Works as ferry_memory_wait(), with `timeout_ns` or FERRY_FOREVER in place of the deadline.
+ * Errors: the memory port errors; FERRY_ERR_TIMEOUT; FERRY_ERR_ARGUMENT if `count` exceeds FERRY_MAX_WAIT.
+ */
 FERRY_FN int ferry_memory_wait_within(const ferry_memory_port *port, ferry_u64 count, ferry_u64 timeout_ns)
 {
     struct ferry_timer timer = ferry_timer_of(timeout_ns, port->lookout, port->failure, FERRY_AWAITS_SIGNALS);
@@ -103,7 +154,7 @@ FERRY_FN int ferry_memory_wait_within(const ferry_memory_port *port, ferry_u64 c
     if (status != FERRY_OK || count == 0)
         return status;
     ferry_u64 consumed = ferry_near_load(port->consumed);
-    /* One count of looks for the whole wait, so that one which keeps losing to others meets its deadline. */
+    /* The count runs through the whole wait, so that one which keeps losing signals still times out. */
     for (ferry_u64 looks = 1;;) {
         const ferry_u64 seen = ferry_far_acquire(port->arrived); /* [add] */
         if (ferry_reached(seen, consumed + count)) {
@@ -118,11 +169,21 @@ FERRY_FN int ferry_memory_wait_within(const ferry_memory_port *port, ferry_u64 c
     }
 }
 
+/*
+ * Waits for `count` signals, and consumes them. A wait that fails consumes none.
+ * Errors: the memory port errors; FERRY_ERR_TIMEOUT at the deadline; FERRY_ERR_ARGUMENT if `count` exceeds
+ * FERRY_MAX_WAIT.
+ */
 FERRY_FN int ferry_memory_wait(const ferry_memory_port *port, ferry_u64 count)
 {
     return ferry_memory_wait_within(port, count, port->timeout_ns);
 }
 
+/*
+ * Gives the number of signals that have arrived since the channel was opened, and consumes none. `total` is
+ * valid even if the channel has ended.
+ * Errors: the memory port errors.
+ */
 FERRY_FN int ferry_memory_read(const ferry_memory_port *port, ferry_u64 *total)
 {
     *total = 0;
@@ -133,6 +194,11 @@ FERRY_FN int ferry_memory_read(const ferry_memory_port *port, ferry_u64 *total)
     return status;
 }
 
+/*
+ * Consumes `count` signals if that many have arrived, and does not wait.
+ * Errors: FERRY_AGAIN if too few have arrived; the memory port errors; FERRY_ERR_ARGUMENT if `count` exceeds
+ * FERRY_MAX_WAIT.
+ */
 FERRY_FN int ferry_memory_poll(const ferry_memory_port *port, ferry_u64 count)
 {
     int status = ferry_demand_check(port->key, count);
@@ -150,16 +216,20 @@ FERRY_FN int ferry_memory_poll(const ferry_memory_port *port, ferry_u64 count)
     return status;
 }
 
+/* ---- Packets ---- */
+
 /*
- * ---- Packets: data that announces itself, with no fence and no signal ----
+ * A packet holds 8 bytes of data beside a flag, as in NCCL's LL protocol. The receiver polls the packet
+ * itself, so there is no fence and no signal. The arrival of a packet says nothing about any other store.
  *
- * A packet carries 8 bytes beside a flag, and vouches for nothing else. Choose a flag that the place does not
- * hold yet, such as the round's number from 1 on, and overwrite a packet only once the peer has read it.
+ * Choose a flag that the destination does not hold yet, such as the round's number from 1 on. Overwrite a
+ * packet only once the peer has read it.
  */
 
-/* The room that the packets for `bytes` take. */
+/* The memory that the packets for `bytes` of data take. */
 #define FERRY_PACKETS_BYTES(bytes) (((bytes) + 7) / 8 * sizeof(ferry_packet))
 
+/* Stores one packet with `value` and `flag` at `to`. */
 FERRY_FN void ferry_packet_store(ferry_packet *to, ferry_u64 value, ferry_u32 flag)
 {
     const ferry_packet packet = {
@@ -167,7 +237,7 @@ FERRY_FN void ferry_packet_store(ferry_packet *to, ferry_u64 value, ferry_u32 fl
     ferry_far_store_packet(to, packet);
 }
 
-/* Whether it has arrived. */
+/* Loads one packet, and returns whether it has `flag`. Only then is `value` valid. */
 FERRY_FN bool ferry_packet_load(const ferry_packet *from, ferry_u32 flag, ferry_u64 *value)
 {
     const ferry_packet packet = ferry_far_load_packet(from);
@@ -175,7 +245,12 @@ FERRY_FN bool ferry_packet_load(const ferry_packet *from, ferry_u32 flag, ferry_
     return packet.half[0] >> 32 == flag && packet.half[1] >> 32 == flag;
 }
 
-/* Stores packets in the peer's memory, from an address that is a multiple of 16. The flag is not 0. */
+/*
+ * Stores `bytes` of data as packets at `to_offset` in the peer's memory, where they take
+ * FERRY_PACKETS_BYTES().
+ * Errors: the copy errors; FERRY_ERR_ARGUMENT if `flag` is 0, or the destination's address is not a multiple
+ * of 16.
+ */
 FERRY_FN int ferry_packets_put(const ferry_memory_port *port, ferry_crew crew, ferry_u64 to_offset,
                                const void *from, ferry_u64 bytes, ferry_u32 flag)
 {
@@ -191,7 +266,10 @@ FERRY_FN int ferry_packets_put(const ferry_memory_port *port, ferry_crew crew, f
     return FERRY_OK;
 }
 
-/* Waits for the packets in this rank's memory, and unpacks them. Each member gets its own share's status. */
+/*
+ * Works as ferry_packets_wait(), with `timeout_ns` or FERRY_FOREVER in place of the deadline.
+ * Errors: the memory port errors; FERRY_ERR_TIMEOUT; FERRY_ERR_ARGUMENT as for ferry_packets_wait().
+ */
 FERRY_FN int ferry_packets_wait_within(const ferry_memory_port *port, ferry_crew crew, void *to,
                                        const void *packets, ferry_u64 bytes, ferry_u32 flag,
                                        ferry_u64 timeout_ns)
@@ -215,6 +293,12 @@ FERRY_FN int ferry_packets_wait_within(const ferry_memory_port *port, ferry_crew
     return FERRY_OK;
 }
 
+/*
+ * Waits until the packets for `bytes` of data have arrived with `flag` at `packets`, in this rank's memory,
+ * and unpacks them to `to`. Each thread of the crew gets the status of its own share.
+ * Errors: the memory port errors; FERRY_ERR_TIMEOUT at the deadline; FERRY_ERR_ARGUMENT if `flag` is 0, a
+ * pointer is NULL, `packets` is not a multiple of 16, or `crew.member` is not below `crew.size`.
+ */
 FERRY_FN int ferry_packets_wait(const ferry_memory_port *port, ferry_crew crew, void *to, const void *packets,
                                 ferry_u64 bytes, ferry_u32 flag)
 {

@@ -1,17 +1,31 @@
 /*
- * A team's kernel calls, which are part of <ferry/device.h>. They are multimem instructions where the team
- * has multicast and the GPU has one for the type, and loops over the members otherwise.
+ * The kernel API for teams, which <ferry/device.h> includes. A call uses `multimem` instructions if the team
+ * has multicast and the GPU has an instruction for the type. Otherwise it loops over the members.
  *
- * Each works on the ferry_vector at `offset` in all members' buffers. That must lie within them, at an
- * address that is a multiple of 16. Only a barrier orders them with what other threads do. Pass constants for
- * the type and the reduction, and only the code for those is left.
+ * A load, store or reduction works on the ferry_vector at `offset` in every member's buffer. Only a barrier
+ * orders it with what other threads do. Pass constants for the type and the reduction, so that the compiler
+ * keeps only the code for those.
+ */
+
+/* ---- Loads, stores and reductions ---- */
+
+/*
+ * Vector errors:
+ *   FERRY_ERR_PORT if the team is not mapped, or the caller is not on its side or was compiled for another
+ *     FERRY_TRIGGER_VERSION;
+ *   FERRY_ERR_ARGUMENT if the vector does not lie within the buffers, its address is not a multiple of 16, or
+ *     the type is unknown.
  */
 #ifndef FERRY_MULTICAST_H
 #define FERRY_MULTICAST_H
 
 #include "detail/spread.h"
 
-/* The reduction of all members' vectors. The switch may add them in any order, and a loop goes by member. */
+/*
+ * Loads every member's vector, and gives their reduction. The NVSwitch may combine them in any order, whereas
+ * the loop goes in the order of the members.
+ * Errors: the vector errors; FERRY_ERR_ARGUMENT for FERRY_PREMULTIPLIED_SUM or an unknown reduction.
+ */
 FERRY_FN int ferry_team_load_reduce(const ferry_team_port *team, ferry_u64 offset, enum ferry_datatype type,
                                     enum ferry_reduction reduction, ferry_vector *value)
 {
@@ -22,6 +36,10 @@ FERRY_FN int ferry_team_load_reduce(const ferry_team_port *team, ferry_u64 offse
     return status;
 }
 
+/*
+ * Stores `value` to every member's vector.
+ * Errors: the vector errors.
+ */
 FERRY_FN int ferry_team_store(const ferry_team_port *team, ferry_u64 offset, ferry_vector value)
 {
     int status = ferry_team_check(team, offset, FERRY_U8);
@@ -31,9 +49,10 @@ FERRY_FN int ferry_team_store(const ferry_team_port *team, ferry_u64 offset, fer
 }
 
 /*
- * Reduces `value` into every member's vector, atomically for each element, and rounding each time. There is
- * no average. Between GPUs it takes links that are known to have atomics, such as NVLink, and elsewhere it
- * does nothing and returns FERRY_ERR_UNSUPPORTED.
+ * Reduces `value` into every member's vector. Each element is updated atomically, and is rounded each time.
+ * Between GPUs, the call needs links that are known to have atomics, such as NVLink.
+ * Errors: the vector errors; FERRY_ERR_ARGUMENT for a reduction other than sum, product, min and max;
+ * FERRY_ERR_UNSUPPORTED, with nothing changed, if a link is not known to have atomics.
  */
 FERRY_FN int ferry_team_reduce(const ferry_team_port *team, ferry_u64 offset, enum ferry_datatype type,
                                enum ferry_reduction reduction, ferry_vector value)
@@ -46,10 +65,22 @@ FERRY_FN int ferry_team_reduce(const ferry_team_port *team, ferry_u64 offset, en
     return status;
 }
 
+/* ---- Barriers ---- */
+
 /*
- * Waits until every member has reached barrier number `barrier` as often as this one, and vouches for what
- * the threads did before. One crew of each member calls it, and is not synchronised by it: do that before and
- * after. Each thread gets the status of its own share. After a failure the barrier is of no more use.
+ * Barrier errors:
+ *   FERRY_ERR_PORT if the team is not mapped, or the caller is not on its side, was compiled for another
+ *     FERRY_TRIGGER_VERSION or is a forked child;
+ *   FERRY_ERR_ARGUMENT if `barrier` is not below FERRY_TEAM_BARRIERS, or `crew.member` is not below
+ *     `crew.size`;
+ *   FERRY_ERR_TIMEOUT if the deadline, or the call's own timeout, passes;
+ *   FERRY_ERR_PEER_GONE if a member, or a rank that the team is tied to, has exited or aborted;
+ *   FERRY_ERR_ABORTED if this rank has aborted.
+ */
+
+/*
+ * Works as ferry_team_barrier(), with `timeout_ns` or FERRY_FOREVER in place of the deadline.
+ * Errors: the barrier errors.
  */
 FERRY_FN int ferry_team_barrier_within(const ferry_team_port *team, ferry_crew crew, ferry_u32 barrier,
                                        ferry_u64 timeout_ns)
@@ -77,6 +108,15 @@ FERRY_FN int ferry_team_barrier_within(const ferry_team_port *team, ferry_crew c
     return status;
 }
 
+/*
+ * Waits until every member has reached barrier number `barrier` as often as this member has. What the
+ * members' threads did before the barrier is visible after it.
+ *
+ * One crew of each member makes the call. The call does not synchronise the crew's threads, so do that before
+ * and after it. Each thread waits for some of the members, and gets the status of its own share. After a
+ * failure, that barrier cannot be used again.
+ * Errors: the barrier errors.
+ */
 FERRY_FN int ferry_team_barrier(const ferry_team_port *team, ferry_crew crew, ferry_u32 barrier)
 {
     return ferry_team_barrier_within(team, crew, barrier, team->timeout_ns);

@@ -1,6 +1,6 @@
 /*
- * Seeing what Ferry does: the log, counters, the hang report, traces and NVTX. docs/observing.md shows them.
- * None of these calls is collective or calls the CUDA driver, and all work after an abort.
+ * Seeing what Ferry does: the log, counters, the hang report, traces and NVTX ranges. docs/observing.md has
+ * examples. None of these calls is collective or calls the CUDA driver, and all of them work after an abort.
  */
 #ifndef FERRY_OBSERVE_H
 #define FERRY_OBSERVE_H
@@ -11,15 +11,21 @@
 extern "C" {
 #endif
 
-/* Runs on any thread, the proxy's too, for one line at a time. It must not block, nor call Ferry. */
+/*
+ * A function that takes the log, one line at a time. It may run on any thread, including a proxy thread, so
+ * it must neither block nor call Ferry.
+ */
 typedef void (*ferry_log_fn)(void *context, enum ferry_log_level level, const char *line);
 
 /*
- * Sends the whole process's log up to `level` there, whatever FERRY_LOG says, and with NULL to standard error
- * again. Once it has returned, the function that it replaces is not running.
+ * Sends the whole process's log, up to `level`, to `function`, whatever FERRY_LOG says. With a NULL function,
+ * the log goes to standard error again. Once the call has returned, the function that it replaced is no
+ * longer running.
+ * Errors: FERRY_ERR_ARGUMENT if `level` is unknown.
  */
 int ferry_log_set_callback(enum ferry_log_level level, ferry_log_fn function, void *context);
 
+/* What ferry_observe() can switch on. */
 enum ferry_observation {
     FERRY_OBSERVE_COUNTERS = 1,
     FERRY_OBSERVE_TRACE = 2,
@@ -27,48 +33,63 @@ enum ferry_observation {
 };
 
 /*
- * Switches on those in `observations`, and the rest off. FERRY_COUNTERS, FERRY_TRACE and FERRY_NVTX say which
- * are on at the start. What has been counted or traced stays.
+ * Switches on the ferry_observation flags in `observations`, and switches off the rest. What has been counted
+ * or traced so far is kept. FERRY_COUNTERS, FERRY_TRACE and FERRY_NVTX say which are on at the start.
+ * Errors: the usage errors; FERRY_ERR_ARGUMENT for an unknown flag; FERRY_ERR_UNSUPPORTED for NVTX in a build
+ * without it; FERRY_ERR_MEMORY if there is no room for the trace.
  */
 int ferry_observe(ferry_comm *comm, unsigned observations);
 
 /* ---- Counters ---- */
 
-/* Bytes are those of puts, gets and adds. Tickets are flushes and custom triggers, which may be merged. */
+/*
+ * An amount of work. The bytes are those of puts, gets and adds. The tickets are flushes and custom triggers,
+ * and flushes that are posted together may count as one.
+ */
 typedef struct ferry_amounts {
     uint64_t signals, bytes, tickets;
 } ferry_amounts;
 
+/* What the proxy has done, summed over its threads. */
 typedef struct ferry_counters {
     uint64_t triggers;      /* taken from the FIFOs */
-    uint64_t transport_ops; /* handed to transports, after joining and summing */
+    uint64_t transport_ops; /* handed to transports, after coalescing copies and summing signals */
 
-    /* The rest counts only while FERRY_OBSERVE_COUNTERS is on. */
+    /* The fields below count only while FERRY_OBSERVE_COUNTERS is on. */
     uint64_t batches;        /* in which the triggers were taken */
     uint64_t busy_ns;        /* that the proxy's threads spent on those */
     uint64_t largest_batch;  /* in triggers */
     ferry_amounts completed; /* on all channels */
 } ferry_counters;
 
+/*
+ * Gives the proxy's counters.
+ * Errors: FERRY_ERR_ARGUMENT if a pointer is NULL, or the caller is a forked child, or a handler while there
+ * are several proxy threads.
+ */
 int ferry_counters_query_sized(ferry_comm *comm, ferry_counters *counters, size_t size);
 #define ferry_counters_query(comm, counters) \
     ferry_counters_query_sized(comm, counters, sizeof(ferry_counters))
 
-/* These always count. A memory channel has only the last three. */
+/* The state of a channel's work. These counters are always on. A memory channel has only the last three. */
 typedef struct ferry_channel_counters {
     uint64_t in_fifo;        /* triggers that the proxy has yet to take */
-    ferry_amounts posted;    /* what it has taken, */
-    ferry_amounts carried;   /* of that, what it has handed to the transport, */
-    ferry_amounts completed; /* and what has landed */
-    ferry_amounts dropped;   /* was under way when the channel failed */
+    ferry_amounts posted;    /* what the proxy has taken */
+    ferry_amounts carried;   /* the part of that which it has submitted to the transport */
+    ferry_amounts completed; /* the part that has arrived */
+    ferry_amounts dropped;   /* what was under way when the channel failed */
 
-    /* A wait that has lasted for 34 ms shows here, until about 0.75 s after its end. */
+    /* A wait shows in the fields below from 34 ms after its start until about 0.75 s after its end. */
     enum ferry_awaited awaited;
-    uint64_t missing; /* signals, or what a word lacks; at most 2^21 - 1 */
+    uint64_t missing; /* the signals, or the amount of a word, that it lacks; at most 2^21 - 1 */
     uint64_t waited_ms;
 } ferry_channel_counters;
 
-/* A team's channel has the sums over its members. */
+/*
+ * Gives a channel's counters. Those of a team's channel are the sums over its members.
+ * Errors: FERRY_ERR_ARGUMENT if a pointer is NULL, or the caller is a forked child or a handler on another
+ * proxy thread than the channel's.
+ */
 int ferry_channel_counters_query_sized(ferry_channel *channel, ferry_channel_counters *counters, size_t size);
 #define ferry_channel_counters_query(channel, counters) \
     ferry_channel_counters_query_sized(channel, counters, sizeof(ferry_channel_counters))
@@ -76,21 +97,29 @@ int ferry_channel_counters_query_sized(ferry_channel *channel, ferry_channel_cou
 /* ---- The hang report ---- */
 
 /*
- * Who is waiting for whom, and the state of the proxy and of each channel, as lines for people. It asks the
- * ranks that are awaited, whose programs take no part, and returns within 5 s. free() releases the text.
+ * Gives a report, for people to read, of who is waiting for whom, and of the state of the proxy and of each
+ * channel. Ferry asks the ranks that this one waits for, and their programs need take no part. The call
+ * returns within 5 s. Release the text with `free`.
+ * Errors: the usage errors; FERRY_ERR_MEMORY.
  */
 int ferry_hang_report(ferry_comm *comm, char **text);
 
 /* ---- Traces and ranges ---- */
 
 /*
- * Moves this rank's events into a JSON file for Perfetto, which the communicator's ranks may share. It is
- * added to if it is that communicator's trace, replaced if it is another's, and refused if it is no trace.
- * NULL is the file that FERRY_TRACE implies, which ferry_comm_destroy() and an automatic hang report write.
+ * Moves this rank's trace events into a JSON file for Perfetto, which all ranks of the communicator may
+ * share. If the file holds this communicator's trace, the events are added to it. If it holds another
+ * communicator's, it is replaced.
+ *
+ * A NULL `path` means the file that FERRY_TRACE implies. ferry_comm_destroy() and an automatic hang report
+ * write that file too.
+ * Errors: the usage errors; FERRY_ERR_ARGUMENT if the file exists and is no trace of Ferry's, or `path` is
+ * NULL and FERRY_TRACE is not set; FERRY_ERR_TIMEOUT if another process keeps the file locked for a minute;
+ * FERRY_ERR_SYSTEM or FERRY_ERR_MEMORY if the file cannot be written.
  */
 int ferry_trace_write(ferry_comm *comm, const char *path);
 
-/* Use no field of it. */
+/* A span of one thread's time that has begun. Use none of its fields. */
 typedef struct ferry_range {
     ferry_comm *comm;
     const char *name;
@@ -99,10 +128,12 @@ typedef struct ferry_range {
 } ferry_range;
 
 /*
- * A span of the calling thread's time, for the trace and for NVTX. A thread ends its ranges in reverse order,
- * before the communicator goes, and keeps the name until then. A trace has its first 43 bytes.
+ * Begins a named span of the calling thread's time, for the trace and for NVTX. Keep `name` valid until the
+ * range ends. A trace shows its first 43 bytes.
  */
 ferry_range ferry_range_begin(ferry_comm *comm, const char *name);
+
+/* Ends a range. A thread must end its ranges in reverse order, and before the communicator is destroyed. */
 void ferry_range_end(const ferry_range *range);
 
 #ifdef __cplusplus

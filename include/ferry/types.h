@@ -1,8 +1,14 @@
-/* What the host API and the kernel API share: status codes, and the values that a kernel holds. */
+/*
+ * The types that the host API and the kernel API share: status codes, and the values that a kernel holds.
+ * Every other header includes this one.
+ */
 #ifndef FERRY_TYPES_H
 #define FERRY_TYPES_H
 
-/* NVRTC has no <stdint.h>, and the libraries that stand in for it disagree about uint64_t. */
+/*
+ * NVRTC has no <stdint.h>, and the libraries that stand in for it disagree about `uint64_t`. So the kernel
+ * API has its own names for `uint32_t` and `uint64_t`.
+ */
 #ifdef __CUDACC_RTC__
 typedef unsigned int ferry_u32;
 typedef unsigned long ferry_u64;
@@ -13,7 +19,10 @@ typedef uint32_t ferry_u32;
 typedef uint64_t ferry_u64;
 #endif
 
-/* Every call that can fail returns FERRY_OK or one of the negative codes. */
+/*
+ * Every call that can fail returns FERRY_OK or one of the negative codes. docs/troubleshooting.md has their
+ * usual causes.
+ */
 enum ferry_status {
     FERRY_OK = 0,
     FERRY_AGAIN = -1,            /* not yet, and nothing was changed */
@@ -31,11 +40,11 @@ enum ferry_status {
     FERRY_ERR_MEMORY = -13,      /* out of memory */
     FERRY_ERR_SYSTEM = -14,      /* a system call failed */
     FERRY_ERR_CUDA = -15,        /* a driver call failed */
-    FERRY_ERR_STUCK = -16,       /* the driver would not make a copy for as long as FERRY_STUCK_MS */
+    FERRY_ERR_STUCK = -16,       /* the driver held up a copy for FERRY_STUCK_MS */
     FERRY_ERR_MISMATCH = -17,    /* ranks disagree about a collective call */
 };
 
-/* Who posts on a channel, or who waits on it. */
+/* Who makes certain calls, such as a channel's posts or its waits: kernels, or threads of the host. */
 enum ferry_side {
     FERRY_SIDE_AUTO = 0, /* the kernel if the communicator has a GPU, else the host */
     FERRY_SIDE_KERNEL = 1,
@@ -45,46 +54,61 @@ enum ferry_side {
 /* A timeout that never passes. An abort or the peer's exit still ends the wait. */
 #define FERRY_FOREVER (~(ferry_u64)0)
 
-/* The most signals in one wait. A whole warp's must add up to less than half the range of a counter. */
+/*
+ * The most signals that one wait can ask for. The counts of a whole warp must add up to less than half the
+ * range of a 64-bit counter.
+ */
 #define FERRY_MAX_WAIT ((ferry_u64)1 << 56)
 
-/* The version of the trigger format and of ferry_port, both of which are compiled into users' kernels. */
+/* The version of the trigger format and of ferry_port, both of which are compiled into your kernels. */
 #define FERRY_TRIGGER_VERSION 1U
+
+/* The key in a port. By it, a kernel call checks that the port is for the caller's side and version. */
 #define FERRY_PORT_KEY(side) (FERRY_TRIGGER_VERSION << 8 | (ferry_u32)(side))
 
-/* Names a region in a trigger: the peer's memory where a put or add goes or a get reads, else this rank's. */
+/*
+ * Names a region in a trigger. As the destination of a put or an add, or as the source of a get, it stands
+ * for the peer's memory in the region. Anywhere else it stands for this rank's.
+ */
 typedef struct ferry_ref {
     ferry_u32 id;
 } ferry_ref;
 
-/* Names a custom trigger's handler. */
+/* Names a custom trigger's handler. It comes from ferry_handler_add(). */
 typedef struct ferry_handler {
     ferry_u32 id;
 } ferry_handler;
 
-/* What a custom trigger hands to its handler. */
+/* The number of words in a ferry_payload. */
 #define FERRY_PAYLOAD_WORDS 6
+
+/* The arguments that ferry_call() hands to its handler. */
 typedef struct ferry_payload {
     ferry_u64 word[FERRY_PAYLOAD_WORDS];
 } ferry_payload;
 
-/* One copy of a list. A list has at most FERRY_MAX_PIECES. */
+/* The most pieces in one list. */
 #define FERRY_MAX_PIECES (1 << 20)
+
+/* One copy in the list of a ferry_put_list() or a ferry_get_list(). */
 typedef struct ferry_piece {
     ferry_u64 to_offset, from_offset, bytes;
 } ferry_piece;
 
-/* Repeats a copy: each block starts a stride after the one before. The destination's may not overlap. */
+/*
+ * The shape of a strided copy. It has `blocks` blocks, and each starts one stride, in bytes, after the start
+ * of the one before. The destination's blocks must not overlap.
+ */
 typedef struct ferry_strides {
     ferry_u64 blocks, to_stride, from_stride;
 } ferry_strides;
 
-/* Stands for a flush or a custom trigger that is under way. */
+/* Stands for a flush or a custom trigger that is under way. ferry_ticket_wait() waits for it. */
 typedef struct ferry_ticket {
     ferry_u64 position;
 } ferry_ticket;
 
-/* What a long wait is for. The last three are a team's. */
+/* What a long wait is waiting for, as ferry_channel_counters shows it. The last three belong to teams. */
 enum ferry_awaited {
     FERRY_AWAITS_NOTHING,
     FERRY_AWAITS_SIGNALS,
@@ -96,25 +120,30 @@ enum ferry_awaited {
     FERRY_AWAITS_TRANSFER, /* a collective's send or receive */
 };
 
-/* In host memory, for waits that grow long. Use no field of it. */
+/* The host memory through which long waits alert the monitor thread. Use none of its fields. */
 struct ferry_lookout {
     ferry_u64 tick;
-    ferry_u64 patience_ns; /* after which a wait rings the bell */
+    ferry_u64 patience_ns; /* a wait that has lasted this long sets `bell` */
     ferry_u64 bell;
 };
 
-/* Memory that can be loaded and stored. */
+/* Mapped memory that can be loaded and stored. */
 typedef struct ferry_view {
     void *base;
     ferry_u64 bytes;
 } ferry_view;
 
-/* Threads that do one copy together: the caller is number `member` of `size`. */
+/*
+ * A group of threads that make one call together. The caller is number `member`, from 0, of `size` threads.
+ */
 typedef struct ferry_crew {
     ferry_u32 member, size;
 } ferry_crew;
 
-/* One end of a memory channel. An immutable value, good until the channel is closed. Use only `peer`. */
+/*
+ * One end of a memory channel, from ferry_memory_channel_port(). It is an immutable value that you can copy
+ * freely, and is valid until the channel is closed. Use only the field `peer`.
+ */
 typedef struct ferry_memory_port {
     ferry_view peer;      /* the peer's memory in the channel's region */
     ferry_u64 *signalled; /* the peer's `arrived` */
@@ -127,7 +156,7 @@ typedef struct ferry_memory_port {
     ferry_u32 reserved[3];
 } ferry_memory_port;
 
-/* The two fp8 types are the OCP ones: e4m3 has no infinity. */
+/* The type of an element. The two fp8 types are those of the OCP standard, so e4m3 has no infinity. */
 enum ferry_datatype {
     FERRY_I8,
     FERRY_U8,
@@ -145,7 +174,7 @@ enum ferry_datatype {
     FERRY_F64,
 };
 
-/* docs/collectives.md says how each rounds, and what becomes of overflow and NaN. */
+/* How elements are combined. docs/collectives.md says how each rounds, and how it treats overflow and NaN. */
 enum ferry_reduction {
     FERRY_SUM,
     FERRY_PRODUCT,
@@ -155,21 +184,24 @@ enum ferry_reduction {
     FERRY_PREMULTIPLIED_SUM, /* each rank's elements times that rank's factor; for collectives only */
 };
 
-/* 16 bytes of elements of any type. */
+/* 16 bytes of elements of any type, which is what one call of <ferry/multicast.h> works on. */
 typedef struct __attribute__((aligned(16), may_alias)) ferry_vector {
     ferry_u32 word[4];
 } ferry_vector;
 
-/* Memory that every member of a team has. */
+/* The addresses of a buffer that every member of a team has. */
 typedef struct ferry_spread {
-    char *const *unicast; /* each member's, in a table that only the team's side can read */
-    char *multicast;      /* all at once, for multimem instructions only; or NULL */
+    char *const *unicast; /* each member's address, in a table that only the team's side can read */
+    char *multicast;      /* the address of all at once, for multimem instructions only; or NULL */
 } ferry_spread;
 
-/* A team has so many barriers, for as many blocks. */
+/* The number of barriers that a team has, so that as many blocks can each use their own. */
 #define FERRY_TEAM_BARRIERS 256U
 
-/* A team for its threads to load and store. An immutable value, good until the team is destroyed. */
+/*
+ * What the calls of <ferry/multicast.h> take, from ferry_team_port_of(). It is an immutable value that you
+ * can copy freely, and is valid until the team is destroyed.
+ */
 typedef struct ferry_team_port {
     ferry_spread buffers;
     char *own; /* this member's buffer */
@@ -188,24 +220,36 @@ typedef struct ferry_team_port {
     ferry_u32 reserved[2];
 } ferry_team_port;
 
-/* A barrier has two rows with a word for each member: its arrivals, and this member's own count. */
+/*
+ * The size of one of a barrier's two rows, each of which has a word for every member. One row counts the
+ * members' arrivals, and the other this member's own.
+ */
 #define FERRY_TEAM_ROW_BYTES(size) (((ferry_u64)(size) + 15) / 16 * 128)
+
+/* The memory that each member of a team of `size` needs for all of its barriers. */
 #define FERRY_TEAM_FLAG_BYTES(size) (2 * FERRY_TEAM_ROW_BYTES(size) * FERRY_TEAM_BARRIERS)
 
-/* The structures from here on are public only so that they can be passed by value: use no field of them. */
+/* ---- Opaque values ---- */
 
-/* Each half has 4 bytes of data below the flag. */
+/*
+ * The structs in this section are public only so that they can be passed by value. Use none of their fields.
+ */
+
+/* The unit of ferry_packets_put(). Each half holds 4 bytes of data, with the flag above them. */
 typedef struct __attribute__((aligned(16))) ferry_packet {
     ferry_u64 half[2];
 } ferry_packet;
 
-/* A counter in host memory, with one writer. */
+/* A counter in host memory that has one writer. */
 struct __attribute__((aligned(16))) ferry_gauge {
     ferry_u64 count;
     ferry_u64 hint; /* count + 1 while the latest signal is one that goes to the source's `behind` word */
 };
 
-/* A source's value, copied to GPU memory. One waiter reads the gauge over PCIe, and the others watch this. */
+/*
+ * A copy in GPU memory of a ferry_source's value. One waiter reads the counter over PCIe and publishes it
+ * here, and the other waiters poll the copy.
+ */
 struct __attribute__((aligned(32))) ferry_watch {
     ferry_u64 value;
     ferry_u64 reader;
@@ -213,7 +257,7 @@ struct __attribute__((aligned(32))) ferry_watch {
     ferry_u64 stream_failed; /* a call on a stream has failed */
 };
 
-/* Something to wait for. Its value is the gauge's count plus the `behind` word. */
+/* A counter that a wait polls. Its value is the gauge's count plus the `behind` word. */
 struct ferry_source {
     const struct ferry_gauge *gauge;
     const ferry_u64 *behind;   /* signals that followed their data into the waiters' own memory; or NULL */
@@ -221,11 +265,12 @@ struct ferry_source {
     struct ferry_watch *watch; /* NULL when the host waits */
 };
 
+/* One entry of a FIFO. A trigger takes one or two. */
 struct __attribute__((aligned(32))) ferry_slot {
     ferry_u64 word[4];
 };
 
-/* A ring of slots as its producers see it. */
+/* A FIFO as its producers see it: a ring of slots. */
 struct ferry_fifo {
     ferry_u32 key;   /* FERRY_PORT_KEY of the side that posts */
     ferry_u32 shift; /* log2 of the number of slots */
@@ -235,7 +280,10 @@ struct ferry_fifo {
     ferry_u64 timeout_ns;
 };
 
-/* One end of a port channel. An immutable value, good until the channel is closed. */
+/*
+ * One end of a port channel, from ferry_channel_port(). It is an immutable value that you can copy freely,
+ * and is valid until the channel is closed.
+ */
 typedef struct ferry_port {
     struct ferry_fifo fifo;
     ferry_u32 channel;
@@ -247,7 +295,10 @@ typedef struct ferry_port {
     ferry_u64 reserved;
 } ferry_port;
 
-/* Ports by peer and index. An immutable value, good until ferry_port_table_destroy(). */
+/*
+ * Ports by peer and index, from ferry_port_table_create(). It is an immutable value that you can copy freely,
+ * and is valid until ferry_port_table_destroy().
+ */
 typedef struct ferry_port_table {
     const ferry_port *ports;
     const ferry_u32 *first; /* the ports to rank r are first[r] up to first[r + 1] */
