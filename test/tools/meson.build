@@ -14,6 +14,8 @@ endforeach
 # It is Python, so one build's run is enough.
 test('plot', python, args: ['-B', files('plot_test.py')], env: python_tests, depends: [ferry_bench, ferry_plot], protocol: 'tap', suite: 'plot', timeout: 600)
 
+test('reference', python, args: ['-B', files('reference_test.py')], env: python_tests, protocol: 'tap', suite: 'tools')
+
 test(
   'check schedule',
   executable('schedule', 'schedule.c', '../../tools/check/schedule.c', plain_main, dependencies: [ferry, harness, checks]),
