@@ -6,7 +6,7 @@
 #ifndef FERRY_PROXY_OBSERVER_H
 #define FERRY_PROXY_OBSERVER_H
 
-#include "base/journal.h"
+#include "base/event_ring.h"
 #include "proxy/tables.h"
 
 /* A signal that has skipped the queue. So short, because those are bound by the proxy's stores. */

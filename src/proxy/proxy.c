@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "proxy/flow.h"
-#include "proxy/lane.h"
+#include "proxy/queue.h"
+#include "proxy/thread.h"
 
 #define FOR_EACH_LANE(lane, proxy)                               \
     for (__typeof__ (&(proxy)->lanes[0])(lane) = (proxy)->lanes; \

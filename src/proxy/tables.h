@@ -95,7 +95,7 @@ struct ferry_extent {
     uint64_t begin, end;
 };
 
-/* What a trigger must match to go the short way of run.h, behind the channel's last transfer. */
+/* What a trigger must match to go the short way of coalesce.h, behind the channel's last transfer. */
 struct ferry_lead {
     uint64_t header; /* word 0 of its trigger; 0 once anything else has happened to the channel */
     uint64_t low_id, high_id;

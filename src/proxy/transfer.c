@@ -3,8 +3,8 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "proxy/flow.h"
-#include "proxy/stage.h"
+#include "proxy/queue.h"
+#include "proxy/staging/initiator.h"
 
 /* A trigger on its way to the queue. */
 struct transfer {

@@ -4,7 +4,7 @@
 
 #include "base/copy.h"
 #include "base/text.h"
-#include "transport/network.h"
+#include "transport/net/network.h"
 
 /* A copy this long would not stay in a core's cache anyway. */
 enum { LONG_COPY = 2 << 20 };

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/channel.h"
+#include "core/channel/channel.h"
 #include "test/conformance/ranks.h"
 
 TEST_RANKS(a_channel_works_before_the_peer_opens_its_end, 2)

@@ -5,8 +5,8 @@
 
 #include "test/conformance/ranks.h"
 #ifdef FERRY_HAS_LIBFABRIC
-#include "transport/libfabric/library.h"
-#include "transport/libfabric/provider.h"
+#include "transport/net/ofi/library.h"
+#include "transport/net/ofi/provider.h"
 #endif
 
 enum { SKIPPED_ALL = 3 };

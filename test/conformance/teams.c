@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/team.h"
+#include "core/team/team.h"
 #include "test/conformance/teams.h"
 
 enum { BYTES = 8192 };

@@ -5,9 +5,9 @@
 #include <ferry/device.h>
 #include <ferry/memory.h>
 
-#include "core/member.h"
-#include "core/region.h"
-#include "proxy/orders.h"
+#include "core/comm/locality.h"
+#include "core/region/region.h"
+#include "proxy/staging/commands.h"
 #include "test/fuzz/pair.h"
 #include "test/fuzz/seal.h"
 #include "test/support/check.h"

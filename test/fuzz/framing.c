@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "base/status.h"
-#include "core/bootstrap/wire.h"
+#include "core/bootstrap/framing.h"
 #include "test/fuzz/fuzz.h"
 
 static char stream[4096];

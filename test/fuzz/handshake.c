@@ -1,7 +1,7 @@
 /* Both ends of the handshake. Without the key nobody gets in, and with it only a rank of the job. */
 #include <string.h>
 
-#include "core/bootstrap/mesh.h"
+#include "core/bootstrap/oob.h"
 #include "test/fuzz/fuzz.h"
 
 enum { SIZE = 3 };

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "test/fuzz/fuzz.h"
-#include "transport/ucx/link.h"
+#include "transport/net/ucx/link.h"
 
 enum { BYTES = 64, GET_BYTES = 16, KEPT = 0xa5, MOST_BYTES = 256 };
 

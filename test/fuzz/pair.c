@@ -8,8 +8,8 @@
 #include <ferry/multicast.h>
 #include <ferry/team.h>
 
-#include "core/observe/inquiry.h"
 #include "core/observe/trace.h"
+#include "core/observe/wait_chain.h"
 
 #ifdef FERRY_HAS_VERBS
 #include "test/verbs/double/double.h"

@@ -7,7 +7,7 @@
 
 #include <ferry/team.h>
 
-#include "core/comm.h"
+#include "core/state/comm.h"
 #include "test/fuzz/fuzz.h"
 
 enum { END_BYTES = 4096 };

@@ -7,7 +7,7 @@
 
 #include "test/fuzz/fuzz.h"
 #include "test/libfabric/double/double.h"
-#include "transport/libfabric/keys.h"
+#include "transport/net/ofi/keys.h"
 
 enum { BYTES = 64, KEPT = 0xa5, MOST_ITEMS = 4 };
 

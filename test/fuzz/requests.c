@@ -1,7 +1,7 @@
 /* Requests and notices of every kind, made from the input, to a rank with regions, channels and a team. */
 #include <string.h>
 
-#include "core/requests.h"
+#include "core/state/requests.h"
 #include "test/fuzz/pair.h"
 
 enum { PATIENT_MS = 60000, HURRIED_MS = 50, MOST_REQUESTS = 64 };

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "base/settings.h"
-#include "core/bootstrap/meeting.h"
+#include "core/bootstrap/rendezvous.h"
 #include "test/fuzz/fuzz.h"
 
 enum { VARIABLES = 24, VALUE_BYTES = 640 };

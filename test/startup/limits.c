@@ -2,7 +2,7 @@
 #include <fcntl.h>
 
 #include "core/bootstrap/inbox.h"
-#include "core/comm.h"
+#include "core/state/comm.h"
 #include "test/startup/guest.h"
 
 enum kind { AT_ONCE, NEVER, WITH_DESCRIPTOR };

@@ -1,7 +1,7 @@
 /* What it takes to get in: FERRY_SECRET in every way to start, ids, and the blobs of regions and peers. */
 #include <sys/socket.h>
 
-#include "core/comm.h"
+#include "core/state/comm.h"
 #include "test/startup/guest.h"
 
 static struct port port;

@@ -2,7 +2,7 @@
 #include <poll.h>
 #include <stdatomic.h>
 
-#include "core/requests.h"
+#include "core/state/requests.h"
 #include "test/startup/guest.h"
 
 /* A listener keeps 128 of them. */

@@ -65,7 +65,7 @@ def test_the_library_needs_no_mpi_or_cuda_and_cannot_end_the_process():
     # That one puts back the handlers which libfabric's providers replace.
     archived = run("nm", "-A", BUILD / "src/libferry.a").stdout
     assert set(re.findall(r"(\w+)\.c\.o: +U sigaction$", archived, re.MULTILINE)) <= {
-        "transport_libfabric_library"
+        "transport_net_ofi_library"
     }
 
 

@@ -1,9 +1,9 @@
 /* What a rank does with active messages from a second worker of this process, which has shaken no hands. */
-#include "core/member.h"
-#include "core/region.h"
+#include "core/comm/locality.h"
+#include "core/region/region.h"
 #include "test/network/installed.h"
-#include "transport/ucx/link.h"
-#include "transport/ucx/wire.h"
+#include "transport/net/ucx/ep.h"
+#include "transport/net/ucx/link.h"
 
 enum { BYTES = 4096, KEPT = 0x5a, SENT = 0x11 };
 

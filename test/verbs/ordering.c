@@ -10,7 +10,7 @@
 #include "harness/memory.h"
 #include "test/support/check.h"
 #include "test/verbs/double/double.h"
-#include "transport/network.h"
+#include "transport/net/network.h"
 
 enum { BYTES = 4096, MOST_POLLS = 10000 };
 enum place { HOST, GPU, PLACES };

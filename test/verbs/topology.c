@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "test/support/check.h"
-#include "transport/topology.h"
+#include "transport/net/topology.h"
 
 enum { MOST = 16, PATH_BYTES = 400 };
 

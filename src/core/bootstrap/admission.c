@@ -1,6 +1,6 @@
 #include "core/bootstrap/admission.h"
 
-#include "core/bootstrap/lines.h"
+#include "core/bootstrap/socks.h"
 
 /* That have not knocked, and beyond one for each peer that have. The oldest makes room. */
 enum { MOST_VISITORS = 128 };

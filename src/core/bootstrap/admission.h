@@ -2,7 +2,7 @@
 #ifndef FERRY_CORE_BOOTSTRAP_ADMISSION_H
 #define FERRY_CORE_BOOTSTRAP_ADMISSION_H
 
-#include "core/bootstrap/mesh.h"
+#include "core/bootstrap/oob.h"
 
 /* Returns false if the process is out of descriptors or memory. */
 bool ferry_admission_accept(struct ferry_mesh *mesh, int listener);

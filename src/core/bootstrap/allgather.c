@@ -10,8 +10,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/bootstrap/absentees.h"
 #include "core/bootstrap/inbox.h"
+#include "core/bootstrap/missing_ranks.h"
 
 enum { MOST_DIRECT_BYTES = 1024 };
 

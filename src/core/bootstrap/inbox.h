@@ -5,7 +5,7 @@
 #ifndef FERRY_CORE_BOOTSTRAP_INBOX_H
 #define FERRY_CORE_BOOTSTRAP_INBOX_H
 
-#include "core/bootstrap/mesh.h"
+#include "core/bootstrap/oob.h"
 
 /* Takes the message. It fails only if the peer has broken the limit. */
 int ferry_inbox_add(struct ferry_peer *peer, struct ferry_message *message);

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "base/text.h"
-#include "core/bootstrap/meeting.h"
+#include "core/bootstrap/rendezvous.h"
 
 enum { JOB_VARIABLES = 4 };
 

@@ -2,7 +2,7 @@
 #ifndef FERRY_CORE_BOOTSTRAP_SERVING_H
 #define FERRY_CORE_BOOTSTRAP_SERVING_H
 
-#include "core/bootstrap/mesh.h"
+#include "core/bootstrap/oob.h"
 
 struct ferry_serving {
     struct ferry_mesh *mesh;

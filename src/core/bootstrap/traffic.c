@@ -1,9 +1,9 @@
 /* Messages and requests on the mesh. The functions that take no lock are called with it held. */
 #include <string.h>
 
-#include "core/bootstrap/dialler.h"
+#include "core/bootstrap/connect.h"
 #include "core/bootstrap/inbox.h"
-#include "core/bootstrap/lines.h"
+#include "core/bootstrap/socks.h"
 
 /* A receiver gives the sender this long to dial, and then dials itself, so that it would see an exit. */
 #define DIAL_AFTER_NS (100 * FERRY_MS)

@@ -3,8 +3,8 @@
 #include <ferry/detail/note.h>
 
 #include "base/sized.h"
-#include "proxy/census.h"
-#include "proxy/fan.h"
+#include "proxy/fanout.h"
+#include "proxy/queue_stats.h"
 
 /* A waiter that has lost its core or its turn on the GPU misses a tick. */
 enum { FRESH_TICKS = 2 };

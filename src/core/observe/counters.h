@@ -2,7 +2,7 @@
 #ifndef FERRY_CORE_OBSERVE_COUNTERS_H
 #define FERRY_CORE_OBSERVE_COUNTERS_H
 
-#include "core/channel.h"
+#include "core/channel/channel.h"
 
 struct ferry_noted_wait {
     enum ferry_awaited kind; /* nothing, if the note is stale or its wait has failed */

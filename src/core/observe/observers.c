@@ -3,7 +3,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "core/observe/lookout.h"
+#include "core/observe/monitor.h"
 #include "core/observe/trace.h"
 #include "device/nvtx.h"
 

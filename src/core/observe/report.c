@@ -5,8 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "core/observe/inquiry.h"
-#include "core/observe/wording.h"
+#include "core/observe/format.h"
+#include "core/observe/wait_chain.h"
 
 enum { BRIEF_ROWS = 16 };
 

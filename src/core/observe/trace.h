@@ -4,7 +4,7 @@
 
 #include <stdio.h>
 
-#include "core/requests.h"
+#include "core/state/requests.h"
 
 /* Under `switching`. Makes the journals, unless they exist. They go with the lanes and the observers. */
 int ferry_trace_prepare(ferry_comm *comm);

@@ -1,0 +1,241 @@
+#include "core/bootstrap/framing.h"
+
+#include <assert.h>
+#include <linux/sockios.h>
+#include <string.h>
+#include <sys/ioctl.h>
+
+#include "base/shortage.h"
+#include "base/status.h"
+
+#define HEADER_AT offsetof(struct ferry_message, header)
+
+static_assert(offsetof(struct ferry_message, data) == HEADER_AT + sizeof(struct ferry_header),
+              "a header and its data are sent as one piece");
+static_assert(sizeof(struct ferry_message) + FERRY_MAX_REQUEST < FERRY_RESERVE_BLOCK_BYTES,
+              "any request fits in the reserve");
+
+static const struct {
+    size_t most_bytes;
+    bool has_status; /* as its code */
+    bool has_descriptor;
+    bool outlives_sender; /* unless it is a failure, which the hang-up stands in for */
+} types[FERRY_MESSAGE_TYPES] = {
+    [FERRY_MESSAGE_USER] = {FERRY_MAX_MESSAGE, true, false, true},
+    [FERRY_MESSAGE_COLLECTIVE] = {FERRY_MAX_MESSAGE, true, false, true},
+    [FERRY_MESSAGE_REQUEST] = {FERRY_MAX_REQUEST, false, false, false},
+    [FERRY_MESSAGE_NOTICE] = {FERRY_MAX_REQUEST, false, false, false},
+    [FERRY_MESSAGE_ABORT] = {0, false, false, false},
+    [FERRY_MESSAGE_REPLY] = {FERRY_MAX_REPLY, true, true, false},
+    [FERRY_MESSAGE_TEAM] = {FERRY_MAX_BALLOT, true, true, true},
+    [FERRY_MESSAGE_FOUNDING] = {FERRY_MAX_FOUNDING, true, false, true},
+    [FERRY_MESSAGE_WITHDRAWAL] = {0, false, false, false},
+};
+
+struct ferry_message *ferry_message_create(struct ferry_header header, const void *data)
+{
+    struct ferry_message *message = ferry_reserve_alloc(sizeof(*message) + header.bytes + 1);
+    if (!message)
+        return NULL;
+    *message = (struct ferry_message){.fd = -1, .header = header};
+    if (data)
+        memcpy(message->data, data, header.bytes);
+    message->data[header.bytes] = '\0';
+    return message;
+}
+
+void ferry_message_destroy(struct ferry_message *message)
+{
+    if (message)
+        ferry_close(&message->fd);
+    ferry_reserve_free(message);
+}
+
+void ferry_message_queue_push(struct ferry_message_queue *queue, struct ferry_message *message)
+{
+    message->next = NULL;
+    *(queue->first ? &queue->last->next : &queue->first) = message;
+    queue->last = message;
+}
+
+struct ferry_message *ferry_message_queue_take(struct ferry_message_queue *queue,
+                                               struct ferry_message *before)
+{
+    struct ferry_message **link = before ? &before->next : &queue->first;
+    struct ferry_message *message = *link;
+    if (message)
+        *link = message->next;
+    if (message == queue->last)
+        queue->last = before;
+    return message;
+}
+
+void ferry_message_queue_clear(struct ferry_message_queue *queue)
+{
+    while (queue->first)
+        ferry_message_destroy(ferry_message_queue_take(queue, NULL));
+}
+
+static char *unmoved_part(struct ferry_message *message, size_t *bytes)
+{
+    const size_t trailer_bytes = message->header.type == FERRY_MESSAGE_USER;
+    *bytes = sizeof(message->header) + message->header.bytes + trailer_bytes - message->moved;
+    return (char *)message + HEADER_AT + message->moved;
+}
+
+static bool is_cancelled(const struct ferry_message *message)
+{
+    return message->data[message->header.bytes] != '\0';
+}
+
+static bool must_be_delivered(const struct ferry_message *message)
+{
+    const struct ferry_header *header = &message->header;
+    return header->type < FERRY_MESSAGE_TYPES && types[header->type].outlives_sender &&
+           header->code == FERRY_OK && !is_cancelled(message);
+}
+
+void ferry_wire_flush(struct ferry_wire *wire, uint64_t *sent)
+{
+    struct ferry_message *message;
+    while ((message = wire->outgoing.first)) {
+        size_t left = 0;
+        const char *part = unmoved_part(message, &left);
+        ssize_t moved = ferry_socket_send(wire->fd, part, left, message->fd);
+        if (moved == FERRY_AGAIN)
+            break;
+        if (moved < 0) {
+            shutdown(wire->fd, SHUT_WR);
+            ferry_message_queue_clear(&wire->outgoing);
+            wire->backlog = 0;
+            break;
+        }
+        ferry_close(&message->fd); /* it went with the first byte */
+        message->moved += (size_t)moved;
+        wire->written += (size_t)moved;
+        if ((size_t)moved == left) {
+            wire->backlog -= message->weight;
+            wire->must_deliver = must_be_delivered(message) ? wire->written : wire->must_deliver;
+            *sent = message->number;
+            ferry_message_destroy(ferry_message_queue_take(&wire->outgoing, NULL));
+        }
+    }
+}
+
+void ferry_wire_cancel(struct ferry_wire *wire, uint64_t number)
+{
+    struct ferry_message *before = NULL;
+    struct ferry_message *message = wire->outgoing.first;
+    for (; message && message->number != number; message = message->next)
+        before = message;
+    if (message && message->moved > 0)
+        message->data[message->header.bytes] = 1;
+    else if (message)
+        ferry_message_destroy(ferry_message_queue_take(&wire->outgoing, before));
+}
+
+/* A local socket has put all that it took into the peer's queue. */
+static bool is_local(int fd)
+{
+    struct ferry_address own = {.length = sizeof(own.room)};
+    return getsockname(fd, &own.any, &own.length) == 0 && own.any.sa_family == AF_UNIX;
+}
+
+bool ferry_wire_is_delivered(const struct ferry_wire *wire)
+{
+    int unacknowledged = 0;
+    for (const struct ferry_message *message = wire->outgoing.first; message; message = message->next)
+        if (must_be_delivered(message))
+            return false;
+    if (wire->must_deliver == 0 || is_local(wire->fd))
+        return true;
+    /* TCP counts the end of the stream as a byte. */
+    return ioctl(wire->fd, SIOCOUTQ, &unacknowledged) == 0 &&
+           (uint64_t)unacknowledged <= wire->written + wire->has_shut_down - wire->must_deliver;
+}
+
+bool ferry_wire_linger(struct ferry_wire *wire)
+{
+    char dropped[16 << 10];
+    ferry_wire_flush(wire, &(uint64_t){0});
+    /* The peer answers this by closing, which spares the wait for a delayed acknowledgement. */
+    if (!wire->outgoing.first && !wire->has_shut_down)
+        wire->has_shut_down = shutdown(wire->fd, SHUT_WR) == 0;
+    /* A peer that has hung up sends nothing more, so the kernel finishes by itself. */
+    return ferry_socket_receive(wire->fd, dropped, sizeof(dropped), NULL) != FERRY_ERR_PEER_GONE &&
+           !ferry_wire_is_delivered(wire);
+}
+
+static int check_header(const struct ferry_header *header)
+{
+    if (header->type >= FERRY_MESSAGE_TYPES || (types[header->type].has_status && header->code > FERRY_OK))
+        return ferry_fail(FERRY_ERR_DENIED, "a control message is malformed");
+    const bool is_reason = types[header->type].has_status && header->code != FERRY_OK;
+    const size_t most = is_reason ? FERRY_REASON_BYTES : types[header->type].most_bytes;
+    if (header->bytes > most)
+        return ferry_fail(FERRY_ERR_DENIED,
+                          "a control message of type %u has %zu bytes, over the limit of %zu", header->type,
+                          (size_t)header->bytes, most);
+    return FERRY_OK;
+}
+
+static int read_header(struct ferry_wire *wire)
+{
+    ssize_t moved = ferry_socket_receive(wire->fd, (char *)&wire->header + wire->header_bytes,
+                                         sizeof(wire->header) - wire->header_bytes, &wire->passed_fd);
+    if (moved < 0)
+        return (int)moved;
+    wire->header_bytes += (size_t)moved;
+    if (wire->header_bytes < sizeof(wire->header))
+        return FERRY_AGAIN;
+    const int status = check_header(&wire->header);
+    if (status != FERRY_OK)
+        return status;
+    if (!types[wire->header.type].has_descriptor)
+        ferry_close(&wire->passed_fd);
+    wire->incoming = ferry_message_create(wire->header, NULL);
+    if (!wire->incoming)
+        return ferry_fail_memory("a control message");
+    wire->incoming->moved = sizeof(wire->header);
+    wire->incoming->fd = wire->passed_fd;
+    wire->passed_fd = -1;
+    wire->header_bytes = 0;
+    return FERRY_OK;
+}
+
+static int read_message(struct ferry_wire *wire, struct ferry_message **message)
+{
+    int status = wire->incoming ? FERRY_OK : read_header(wire);
+    if (status != FERRY_OK)
+        return status;
+    size_t left = 0;
+    char *part = unmoved_part(wire->incoming, &left);
+    ssize_t moved = left > 0 ? ferry_socket_receive(wire->fd, part, left, NULL) : 0;
+    if (moved < 0)
+        return (int)moved;
+    wire->incoming->moved += (size_t)moved;
+    if ((size_t)moved < left)
+        return FERRY_AGAIN;
+    *message = wire->incoming;
+    wire->incoming = NULL;
+    return FERRY_OK;
+}
+
+int ferry_wire_read(struct ferry_wire *wire, struct ferry_message **message)
+{
+    int status = FERRY_OK;
+    while ((status = read_message(wire, message)) == FERRY_OK && is_cancelled(*message))
+        ferry_message_destroy(*message);
+    return status;
+}
+
+void ferry_wire_close(struct ferry_wire *wire)
+{
+    /* A forked child may hold the descriptor too, and would hide the end from the peer. */
+    shutdown(wire->fd, SHUT_RDWR);
+    ferry_close(&wire->fd);
+    ferry_close(&wire->passed_fd);
+    ferry_message_queue_clear(&wire->outgoing);
+    ferry_message_destroy(wire->incoming);
+    wire->incoming = NULL;
+}

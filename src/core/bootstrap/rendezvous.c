@@ -1,0 +1,245 @@
+#include "core/bootstrap/rendezvous.h"
+
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/fork.h"
+#include "base/settings.h"
+#include "base/shortage.h"
+#include "core/bootstrap/oob_list.h"
+#include "core/bootstrap/root.h"
+
+struct id_content {
+    struct ferry_address address;
+    uint64_t has_porter;
+    struct ferry_token key;
+    struct ferry_token seal; /* over the rest, to tell an id from other bytes */
+};
+
+static_assert(sizeof(struct id_content) <= sizeof(ferry_id), "an id must hold its content");
+
+/* The listeners of ids whose rank 0 has yet to start. */
+struct open_door {
+    struct ferry_token key;
+    int listener;
+    struct open_door *next;
+};
+
+static pthread_mutex_t doors_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct open_door *doors;
+
+/* Their listeners were closed on fork. The list stays reachable, so that leak checkers let the child exit. */
+FERRY_IN_FORKED_CHILD(forget_ids)
+{
+    pthread_mutex_init(&doors_lock, NULL);
+    for (struct open_door *door = doors; door; door = door->next)
+        door->key = (struct ferry_token){{0, 0}};
+}
+
+int ferry_check_rank(int rank, int size)
+{
+    if (size < 1 || size > FERRY_MAX_RANKS)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "size is %d; allowed: 1 to %d", size, FERRY_MAX_RANKS);
+    if (rank < 0 || rank >= size)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "rank is %d; allowed: 0 to %d", rank, size - 1);
+    return FERRY_OK;
+}
+
+int ferry_meeting_at(const char *address, const char *secret, int rank, int size,
+                     const ferry_options *options, struct ferry_meeting *meeting)
+{
+    if (!address || !secret)
+        return ferry_fail_null(address ? "secret" : "address");
+    if (!secret[0])
+        return ferry_fail(FERRY_ERR_ARGUMENT, "secret is empty; all ranks need the same private text");
+    *meeting = (struct ferry_meeting){.self = {rank, size, ferry_token_of_text(secret)}, .listener = -1};
+    int status = ferry_check_rank(rank, size);
+    if (status != FERRY_OK)
+        return status;
+    const uint64_t deadline = ferry_deadline(ferry_options_timeout_ns(options));
+    unsigned tries = 0;
+    do
+        status = ferry_address_resolve(address, deadline, &meeting->address);
+    while (ferry_shortage_may_pass(status, &tries));
+    meeting->listen_on = ferry_address_to_listen_on(address, meeting->address);
+    return status;
+}
+
+static struct ferry_token seal_of(const struct id_content *content)
+{
+    return ferry_token_mac(content->key, content, offsetof(struct id_content, key));
+}
+
+static int keep_door(struct ferry_token key, int listener)
+{
+    struct open_door *door = malloc(sizeof(*door));
+    if (!door) {
+        ferry_close(&listener);
+        return ferry_fail_memory("an id");
+    }
+    pthread_mutex_lock(&doors_lock);
+    *door = (struct open_door){key, listener, doors};
+    doors = door;
+    pthread_mutex_unlock(&doors_lock);
+    return FERRY_OK;
+}
+
+static int make_id(const ferry_options *options, bool has_porter, ferry_id *id)
+{
+    ferry_options resolved;
+    struct id_content content = {.has_porter = has_porter};
+    char interface[32];
+    int listener = -1;
+    int status = id ? ferry_options_resolve(options, &resolved) : ferry_fail_null("id");
+    if (status == FERRY_OK)
+        status = ferry_address_of_interface(resolved.socket_ifname, &content.address, interface,
+                                            sizeof(interface));
+    if (status == FERRY_OK)
+        status = ferry_token_random(&content.key);
+    if (status == FERRY_OK)
+        status = ferry_socket_listen(&content.address, &listener);
+    if (status == FERRY_OK)
+        status = has_porter ? ferry_porter_start(listener, content.key, &resolved)
+                            : keep_door(content.key, listener);
+    if (status != FERRY_OK)
+        return status;
+    content.seal = seal_of(&content);
+    memset(id, 0, sizeof(*id));
+    memcpy(id, &content, sizeof(content));
+    return FERRY_OK;
+}
+
+int ferry_id_create(const ferry_options *options, ferry_id *id)
+{
+    return make_id(options, false, id);
+}
+
+int ferry_id_create_anywhere(const ferry_options *options, ferry_id *id)
+{
+    return make_id(options, true, id);
+}
+
+static int take_door(struct ferry_token key, int *listener)
+{
+    pthread_mutex_lock(&doors_lock);
+    struct open_door **link = &doors;
+    while (*link && !ferry_token_equal((*link)->key, key))
+        link = &(*link)->next;
+    struct open_door *door = *link;
+    if (door)
+        *link = door->next;
+    pthread_mutex_unlock(&doors_lock);
+    if (!door)
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "rank 0 needs an id that its own process made and has not used yet; to fork ranks "
+                          "after making the id, use ferry_id_create_anywhere()");
+    *listener = door->listener;
+    free(door);
+    return FERRY_OK;
+}
+
+static int read_id(const ferry_id *id, struct id_content *content)
+{
+    if (!id)
+        return ferry_fail_null("id");
+    memcpy(content, id, sizeof(*content));
+    if (!ferry_token_equal(content->seal, seal_of(content)) ||
+        content->address.length > sizeof(content->address.room) ||
+        ferry_token_equal(content->key, (struct ferry_token){{0, 0}}))
+        return ferry_fail(FERRY_ERR_ARGUMENT, "the id is damaged, or is not from ferry_id_create()");
+    return FERRY_OK;
+}
+
+int ferry_id_abort(const ferry_id *id)
+{
+    struct id_content content;
+    int listener = -1;
+    const int status = read_id(id, &content);
+    if (status != FERRY_OK)
+        return status;
+    take_door(content.key, &listener);
+    ferry_close(&listener);
+    ferry_meshes_abort(content.key);
+    return FERRY_OK;
+}
+
+int ferry_meeting_of_id(const ferry_id *id, int rank, int size, struct ferry_meeting *meeting)
+{
+    struct id_content content;
+    int status = id ? ferry_check_rank(rank, size) : ferry_fail_null("id");
+    if (status == FERRY_OK)
+        status = read_id(id, &content);
+    if (status != FERRY_OK)
+        return status;
+    *meeting = (struct ferry_meeting){.self = {rank, size, content.key},
+                                      .address = content.address,
+                                      .listener = -1,
+                                      .id_key = content.key,
+                                      .has_porter = content.has_porter != 0};
+    return rank == 0 && !meeting->has_porter ? take_door(content.key, &meeting->listener) : FERRY_OK;
+}
+
+int ferry_meeting_open(const struct ferry_meeting *meeting, uint64_t timeout_ns, uint64_t keepalive_ns,
+                       struct ferry_mesh **mesh)
+{
+    /* An id's listener exists before the id does, so there a refusal means that rank 0 has gone. */
+    struct ferry_mesh_config config = {.self = meeting->self,
+                                       .id_key = meeting->id_key,
+                                       .timeout_ns = timeout_ns,
+                                       .keepalive_ns = keepalive_ns,
+                                       .listeners = {meeting->listener, -1},
+                                       .awaits_listeners = meeting->listen_on.length > 0};
+    struct ferry_address listen_on = meeting->listen_on;
+    int status = FERRY_OK;
+    if (meeting->self.rank == 0 && meeting->self.size > 1 && meeting->listener < 0)
+        status = ferry_socket_listen(&listen_on, &config.listeners[0]);
+    if (status == FERRY_OK)
+        status = ferry_mesh_create(&config, mesh);
+    if (status == FERRY_OK)
+        ferry_mesh_set_address(*mesh, 0, meeting->address);
+    return status;
+}
+
+static void await_latecomers(struct ferry_mesh *mesh)
+{
+    const uint64_t deadline = ferry_deadline(FERRY_GRACE_NS);
+    pthread_mutex_lock(&mesh->lock);
+    for (const struct ferry_peer *peer = &mesh->peers[1]; peer < &mesh->peers[mesh->config.self.size]; peer++)
+        while (!peer->lines && !peer->gone && !ferry_expired(deadline))
+            ferry_cond_wait(&mesh->changed, &mesh->lock, deadline);
+    pthread_mutex_unlock(&mesh->lock);
+}
+
+void ferry_meeting_close(struct ferry_mesh *mesh, int status)
+{
+    if (status == FERRY_ERR_PEER_GONE && mesh->config.self.rank == 0 && mesh->config.awaits_listeners)
+        await_latecomers(mesh);
+    ferry_mesh_halt(mesh);
+    ferry_mesh_destroy(mesh);
+}
+
+static int choose_address(const struct ferry_meeting *meeting, const char *interface,
+                          struct ferry_address *address)
+{
+    char name[32];
+    struct ferry_token token;
+    if (meeting->address.any.sa_family != AF_UNIX)
+        return ferry_address_of_interface(interface, address, name, sizeof(name));
+    int status = ferry_token_random(&token);
+    if (status == FERRY_OK)
+        *address = ferry_address_local(token);
+    return status;
+}
+
+int ferry_meeting_prepare_relays(const struct ferry_meeting *meeting, const char *interface,
+                                 struct ferry_mesh *mesh)
+{
+    struct ferry_address address = {.room = {0}};
+    if (meeting->self.size <= FERRY_FAN_OUT + 1)
+        return FERRY_OK;
+    int status = meeting->self.rank > 0 ? choose_address(meeting, interface, &address) : FERRY_OK;
+    if (status == FERRY_OK && meeting->self.rank > 0)
+        status = ferry_mesh_listen(mesh, &address);
+    return ferry_mesh_swap_addresses(mesh, status, &address);
+}

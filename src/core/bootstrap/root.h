@@ -1,0 +1,16 @@
+/*
+ * For an id whose maker need not be rank 0. A thread in the maker's process learns where rank 0 listens, and
+ * tells the other ranks. It ends once all have asked, or one has left without its answer.
+ */
+#ifndef FERRY_CORE_BOOTSTRAP_ROOT_H
+#define FERRY_CORE_BOOTSTRAP_ROOT_H
+
+#include "core/bootstrap/rendezvous.h"
+
+/* Takes the listener, even if it fails. */
+int ferry_porter_start(int listener, struct ferry_token key, const ferry_options *options);
+
+/* The meeting comes with the porter's address, and leaves with rank 0's; on rank 0 with a listener too. */
+int ferry_porter_ask(struct ferry_meeting *meeting, const ferry_options *options);
+
+#endif

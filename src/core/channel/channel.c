@@ -1,0 +1,269 @@
+#include "core/channel/channel.h"
+
+#include "base/range.h"
+#include "core/connection/wireup.h"
+#include "core/team/team.h"
+#include "proxy/queue.h"
+#include "proxy/staging/target.h"
+
+/* ---- Closing ---- */
+
+static bool is_idle(const void *argument)
+{
+    const ferry_channel *channel = argument;
+    return ferry_flow_is_idle(&channel->proxy) &&
+           ferry_desks_are_quiet(channel->comm->proxy->desks, channel->proxy.peer);
+}
+
+void ferry_channel_stop_using(ferry_channel *channel)
+{
+    channel->proxy.ring = NULL;
+    if (channel->view)
+        channel->view->views--;
+    channel->view = NULL;
+}
+
+/* 0 if the peer need not hear of the close. */
+static uint32_t id_to_close(const ferry_channel *channel)
+{
+    return !channel->proxy.sealed || channel->tally ? channel->peers_id : 0;
+}
+
+bool ferry_channel_announce_close(ferry_channel *channel)
+{
+    ferry_channel_stop_using(channel);
+    if (channel->has_announced_close || !is_idle(channel))
+        return channel->has_announced_close;
+    const uint32_t peers_id = id_to_close(channel);
+    channel->has_announced_close = true;
+    ferry_channel_untie(channel); /* the peer may leave as soon as it has heard */
+    if (peers_id != 0)
+        ferry_notify(channel->comm, channel->proxy.peer, FERRY_REQUEST_CLOSE, &peers_id, sizeof(peers_id));
+    return true;
+}
+
+int ferry_channel_close_end(ferry_channel *channel, uint64_t deadline)
+{
+    ferry_comm *comm = channel->comm;
+    struct ferry_proxy *proxy = comm->proxy;
+    bool has_gone = false;
+    ferry_proxy_lock(proxy);
+    ferry_channel_stop_using(channel);
+    int status =
+        ferry_comm_explain_wait(ferry_proxy_await(proxy, is_idle, channel, deadline), "closing a channel");
+    const uint32_t peers_id = id_to_close(channel);
+    ferry_proxy_unlock(proxy);
+    if (status == FERRY_OK && peers_id != 0)
+        status =
+            ferry_request_end(comm, channel->proxy.peer, FERRY_REQUEST_CLOSE, peers_id, deadline, &has_gone);
+    if (status == FERRY_OK)
+        status = ferry_crossing_settle(comm, deadline);
+    if (status != FERRY_OK)
+        return status;
+    ferry_proxy_lock(proxy);
+    /* The control thread may not have got as far as marking it. */
+    if (has_gone && channel->semaphore && !channel->proxy.sealed)
+        channel->semaphore->orphaned = true;
+    /* A peer that has died or aborted may have left orders, or put it on the proxy's list again. */
+    if (peers_id != 0)
+        ferry_desks_note_orders(proxy->desks, channel->proxy.peer);
+    status =
+        ferry_comm_explain_wait(ferry_proxy_await(proxy, is_idle, channel, deadline), "closing a channel");
+    if (status == FERRY_OK)
+        ferry_channel_retire(channel);
+    ferry_proxy_unlock(proxy);
+    return status;
+}
+
+int ferry_channel_close(ferry_channel *channel)
+{
+    FERRY_RANGE(channel ? channel->comm : NULL, "ferry_channel_close");
+    if (!channel)
+        return FERRY_OK;
+    if (channel->is_leg)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "a member's channel is closed with its team's channel");
+    const uint64_t deadline = ferry_comm_deadline(channel->comm);
+    int status = ferry_comm_check(channel->comm);
+    if (status == FERRY_OK)
+        status = ferry_comm_catch_up(channel->comm, "closing a channel", deadline);
+    if (status != FERRY_OK)
+        return status;
+    return channel->of_team ? ferry_team_channel_close(channel->of_team, deadline)
+                            : ferry_channel_close_end(channel, deadline);
+}
+
+/* A part of a team's channel that has not settled may get more work. */
+static bool announce_all(const void *argument)
+{
+    const ferry_comm *comm = argument;
+    bool has_all = true;
+    ferry_channel *channel;
+    for (uint32_t cursor = 0; (channel = ferry_table_next(&comm->proxy->channels, &cursor));)
+        if (channel->opened_here && !channel->closed_here && !channel->proxy.fan)
+            has_all &= ferry_channel_announce_close(channel);
+    return has_all;
+}
+
+void ferry_channels_announce_close(ferry_comm *comm, uint64_t deadline)
+{
+    ferry_proxy_lock(comm->proxy);
+    ferry_proxy_await(comm->proxy, announce_all, comm, deadline);
+    ferry_proxy_unlock(comm->proxy);
+}
+
+int ferry_channels_close(ferry_comm *comm, uint64_t deadline)
+{
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    for (uint32_t cursor = 0;;) {
+        ferry_channel *channel;
+        ferry_proxy_lock(comm->proxy);
+        do
+            channel = ferry_table_next(&comm->proxy->channels, &cursor);
+        while (channel && (!channel->opened_here || channel->closed_here));
+        ferry_proxy_unlock(comm->proxy);
+        if (!channel)
+            return ferry_outcome_raise(&outcome);
+        ferry_outcome_keep(&outcome, ferry_channel_close_end(channel, deadline));
+    }
+}
+
+/* ---- Opening ---- */
+
+int ferry_channel_tell_peer(ferry_channel *channel, const struct ferry_open_request *open, uint64_t deadline,
+                            struct ferry_open_reply *reply, int *fd)
+{
+    const struct ferry_request request = {FERRY_REQUEST_OPEN, open, sizeof(*open), reply,
+                                          sizeof(*reply),     fd,   false};
+    *reply = (struct ferry_open_reply){.closed = false};
+    channel->fate = FERRY_OPEN_VOID;
+    int status = ferry_mesh_reach(channel->comm->mesh, channel->proxy.peer, deadline);
+    if (status == FERRY_OK) {
+        status = ferry_mesh_request(channel->comm->mesh, channel->proxy.peer, &request, deadline);
+        if (status == FERRY_OK || status == FERRY_ERR_TIMEOUT)
+            channel->fate = status == FERRY_OK ? FERRY_OPEN_ANSWERED : FERRY_OPEN_UNDECIDED;
+    }
+
+    ferry_proxy_lock(channel->comm->proxy);
+    channel->peers_id = reply->channel;
+    if (reply->closed)
+        ferry_channel_seal(channel);
+    reply->closed = channel->proxy.sealed;
+    ferry_proxy_unlock(channel->comm->proxy);
+
+    if (reply->refusal != FERRY_OK)
+        return ferry_fail(reply->refusal < FERRY_AGAIN ? reply->refusal : FERRY_ERR_REMOTE, "%.*s",
+                          (int)sizeof(reply->reason), reply->reason);
+    /* The peer has come and gone, and its signals are still here to be consumed. */
+    return reply->closed && status == FERRY_ERR_PEER_GONE ? FERRY_OK : status;
+}
+
+bool ferry_channel_is_sealed(ferry_channel *channel)
+{
+    ferry_proxy_lock(channel->comm->proxy);
+    const bool sealed = channel->proxy.sealed;
+    ferry_proxy_unlock(channel->comm->proxy);
+    return sealed;
+}
+
+int ferry_channel_go_live(ferry_channel *channel, struct ferry_connection *connection,
+                          const struct ferry_ring *ring)
+{
+    ferry_proxy_lock(channel->comm->proxy);
+    /* The proxy fails channels only once, so it must not have done that before this one joins. */
+    int status = ring ? ferry_proxy_ring_status(ring) : ferry_comm_check_alive(channel->comm);
+    channel->proxy.connection = connection ? &connection->proxy : NULL;
+    channel->proxy.ring = ring;
+    ferry_proxy_unlock(channel->comm->proxy);
+    return status;
+}
+
+static bool has_no_work(const void *channel)
+{
+    return ferry_flow_is_idle(channel);
+}
+
+/* Under `setup`, so that no other open or drop sees the end half undone. */
+static void undo_open(ferry_channel *channel, uint64_t deadline)
+{
+    struct ferry_proxy *proxy = channel->comm->proxy;
+    if (channel->fate == FERRY_OPEN_ANSWERED) {
+        ferry_channel_close_end(channel, deadline);
+        return;
+    }
+    ferry_proxy_lock(proxy);
+    ferry_channel_stop_using(channel);
+    if (channel->fate == FERRY_OPEN_UNDECIDED)
+        ferry_channel_fail_tag(channel);
+    else if (ferry_proxy_await(proxy, has_no_work, &channel->proxy, deadline) == FERRY_OK)
+        ferry_channel_unclaim(channel);
+    ferry_proxy_unlock(proxy);
+}
+
+int ferry_channel_open_by(ferry_open_fn *open, ferry_comm *comm, int peer, void *context,
+                          ferry_channel **channel)
+{
+    FERRY_RANGE(comm, "ferry_channel_open");
+    if (!channel)
+        return ferry_fail_null("channel");
+    *channel = NULL;
+    int status = ferry_comm_check_alive(comm);
+    if (status == FERRY_OK)
+        status = ferry_comm_check_peer(comm, peer);
+    if (status != FERRY_OK)
+        return status;
+    const uint64_t deadline = ferry_comm_deadline(comm);
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    ferry_channel *made = NULL;
+    status = ferry_comm_lock(comm, &comm->contacts[peer].setup, deadline);
+    if (status != FERRY_OK)
+        return status;
+    /* A request with no time left would take a place in the order of opens, and fail. */
+    if (ferry_expired(deadline))
+        status = ferry_fail(FERRY_ERR_TIMEOUT,
+                            "another thread's set-up with rank %d lasted until the deadline", peer);
+    ferry_outcome_keep(&outcome, status == FERRY_OK ? open(comm, peer, context, deadline, &made) : status);
+    if (outcome.status == FERRY_OK)
+        *channel = made;
+    else if (made)
+        undo_open(made, deadline);
+    pthread_mutex_unlock(&comm->contacts[peer].setup);
+    return ferry_outcome_raise(&outcome);
+}
+
+/* ---- Queries ---- */
+
+const char *ferry_channel_transport(const ferry_channel *channel)
+{
+    if (channel && channel->of_team)
+        return ferry_team_channel_transport(channel->of_team);
+    if (channel && !channel->proxy.connection)
+        return "none";
+    return channel ? channel->proxy.connection->transport->name : NULL;
+}
+
+int ferry_channel_check_lane(const ferry_channel *channel)
+{
+    const struct ferry_lane *lane = ferry_proxy_this_lane(channel->comm->proxy);
+    if (!lane)
+        return ferry_comm_check_process(channel->comm);
+    if (channel->proxy.connection && lane == channel->proxy.connection->lane)
+        return FERRY_OK;
+    return ferry_fail(FERRY_ERR_ARGUMENT,
+                      "a handler may use only the channels of its own proxy thread (FERRY_PROXY_THREADS)");
+}
+
+int ferry_channel_status(ferry_channel *channel)
+{
+    int status = channel ? ferry_channel_check_lane(channel) : ferry_fail_null("channel");
+    if (status != FERRY_OK)
+        return status;
+    const struct ferry_proxy_channel *state = &channel->proxy;
+    ferry_proxy_lock(channel->comm->proxy);
+    status = state->ending;
+    if (status != FERRY_OK)
+        ferry_set_error("%s", state->reason ? state->reason : ferry_status_name(status));
+    else
+        status = state->ring ? ferry_proxy_ring_status(state->ring) : ferry_comm_status(channel->comm);
+    ferry_proxy_unlock(channel->comm->proxy);
+    return status;
+}

@@ -1,0 +1,138 @@
+/*
+ * Channels of both kinds. Whichever rank opens first makes both ends: its own, and through a request the
+ * peer's, with the semaphore in it. So an open waits for the peer's control thread, and for its
+ * application only if it fails, when it waits as a close does. matching.c matches and ends the ends, and
+ * channel.c has the caller's side. port_channel.c and memory_channel.c have what differs.
+ */
+#ifndef FERRY_CORE_CHANNEL_CHANNEL_H
+#define FERRY_CORE_CHANNEL_CHANNEL_H
+
+#include "core/channel/mem_semaphore.h"
+#include "core/channel/semaphore.h"
+
+/* What has come of this rank's request to open. */
+enum ferry_open_fate {
+    FERRY_OPEN_ANSWERED,
+    FERRY_OPEN_UNDECIDED, /* it has timed out, and may yet be served */
+    FERRY_OPEN_VOID,      /* the peer has not counted it, has gone, or has answered nonsense */
+};
+
+struct ferry_channel {
+    struct ferry_proxy_channel proxy; /* first: the proxy's table holds it, and handlers get it */
+    ferry_comm *comm;
+    uint32_t peers_id;         /* 0 until the peer has answered our open */
+    enum ferry_open_fate fate; /* under the peer's `setup` */
+    struct ferry_cell words;
+
+    /* A port channel's. */
+    ferry_port port;
+    struct ferry_semaphore *semaphore;
+    struct ferry_cell watches; /* on the GPU, if a kernel posts or waits */
+
+    /* A team's channel has the first, and its channels to the members the second. */
+    struct ferry_team_channel *of_team;
+    bool is_leg;
+    bool is_tied; /* to a team, by ferry_team_tie(); under the proxy's lock */
+
+    /* A memory channel's. */
+    ferry_memory_port memory_port;
+    struct ferry_tally *tally;
+    struct ferry_window *view; /* or NULL */
+
+    /* Under the proxy's lock. */
+    bool shares_semaphore;
+    bool opened_here, opened_there, closed_here, heard_close, has_announced_close;
+    bool has_failed_tag; /* so it stays, filed under that tag */
+    uint32_t openers_id; /* the peer's end, as the peer's open has named it */
+    struct ferry_multimap_node half_open;
+};
+
+/* What the two ends are matched by. */
+struct ferry_end_key {
+    uint32_t tag;
+    enum ferry_side maps_for; /* FERRY_SIDE_AUTO for a port channel */
+};
+
+/* Sets up one kind of end, under the peer's `setup`. It leaves `channel` set once it has claimed one. */
+typedef int ferry_open_fn(ferry_comm *comm, int peer, void *context, uint64_t deadline,
+                          ferry_channel **channel);
+
+/* Checks the arguments, calls `open`, and undoes it if it fails. */
+int ferry_channel_open_by(ferry_open_fn *open, ferry_comm *comm, int peer, void *context,
+                          ferry_channel **channel);
+
+/* Even an end that could not be set up tells the peer, to keep their opens in step. */
+int ferry_channel_tell_peer(ferry_channel *channel, const struct ferry_open_request *open, uint64_t deadline,
+                            struct ferry_open_reply *reply, int *fd);
+
+/* The proxy has caught up with it. */
+int ferry_channel_close_end(ferry_channel *channel, uint64_t deadline);
+
+/*
+ * For closing several at once: under the proxy's lock, tells the peer as soon as this end is idle, and waits
+ * for nothing. Returns whether it has. ferry_channel_close_end() follows.
+ */
+bool ferry_channel_announce_close(ferry_channel *channel);
+
+/* Refuses a handler that runs on another proxy thread than the channel's. */
+int ferry_channel_check_lane(const ferry_channel *channel);
+
+/* Whether the peer has closed its end. */
+bool ferry_channel_is_sealed(ferry_channel *channel);
+
+/* `ring` is NULL for a memory channel, and `connection` for one that has already lost its peer. */
+int ferry_channel_go_live(ferry_channel *channel, struct ferry_connection *connection,
+                          const struct ferry_ring *ring);
+
+/* These are called under the proxy's lock. */
+
+/* The end that the peer has already made for this open, or a new one. */
+int ferry_channel_claim(ferry_comm *comm, int peer, struct ferry_end_key key, const ferry_channel *sibling,
+                        ferry_channel **channel);
+
+/* For a peer that has gone: the end that it has made and signalled, which takes no posts; else that failure.
+ */
+int ferry_channel_claim_signalled(ferry_comm *comm, int peer, uint32_t tag, ferry_channel **channel);
+
+/* For an idle end whose open is void. If the peer has opened it, it waits for the next claim. */
+void ferry_channel_unclaim(ferry_channel *channel);
+
+/*
+ * For an end whose open is undecided. Nobody knows where the order of opens stands then, so later ones with
+ * its tag fail on both ranks. The end stays until the communicator or the guest goes.
+ */
+void ferry_channel_fail_tag(ferry_channel *channel);
+
+/*
+ * It is idle, and the peer's proxy writes no more. It stays until the peer's open has been matched with it,
+ * and a memory channel until the peer has closed too.
+ */
+void ferry_channel_retire(ferry_channel *channel);
+
+void ferry_channel_untie(ferry_channel *channel);
+void ferry_channel_seal(ferry_channel *channel);
+void ferry_channels_lose_peer(ferry_comm *comm, int peer);
+
+/* It takes no more triggers, and gives up its view. */
+void ferry_channel_stop_using(ferry_channel *channel);
+
+/* All of a guest's ends, which are idle. */
+void ferry_channels_free_guests(ferry_comm *comm, int peer);
+
+/* For the proxy's config. */
+void ferry_channel_report_failure(struct ferry_proxy_channel *failed);
+void ferry_channel_mail_signal(struct ferry_proxy_channel *sender, uint64_t total);
+
+/*
+ * For the end of a communicator, in this order. The first waits for the teams' multicasts, and for their
+ * other work to reach the members' channels.
+ */
+void ferry_teams_settle_channels(ferry_comm *comm, uint64_t deadline);
+void ferry_channels_announce_close(ferry_comm *comm, uint64_t deadline);
+int ferry_channels_close(ferry_comm *comm, uint64_t deadline);
+void ferry_channels_free(ferry_comm *comm);
+
+ferry_serve_fn ferry_serve_open, ferry_serve_close, ferry_serve_failed, ferry_serve_signal,
+    ferry_serve_receipt;
+
+#endif

@@ -1,0 +1,420 @@
+#include <assert.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/channel/channel.h"
+#include "core/comm/added_peers.h"
+#include "core/team/team.h"
+#include "proxy/fanout.h"
+#include "proxy/queue.h"
+#include "proxy/staging/target.h"
+
+static_assert(sizeof(struct ferry_channel_words) <= FERRY_CELL_BYTES, "a channel's words must fit in a cell");
+
+static_assert(offsetof(struct ferry_channel_words, note) ==
+                  offsetof(struct ferry_channel_words, wait_failure) + sizeof(uint64_t),
+              "a note lies behind its failure word");
+
+static void free_end(ferry_channel *channel)
+{
+    ferry_comm *comm = channel->comm;
+    ferry_semaphore_release(comm, channel->semaphore);
+    ferry_tally_release(comm, channel->tally);
+    if (channel->proxy.entry.id != 0)
+        ferry_proxy_remove_channel(comm->proxy, &channel->proxy);
+    ferry_cells_give_back(&comm->host_cells, channel->words);
+    ferry_cells_give_back(&comm->gpu_cells, channel->watches);
+    free(channel->proxy.reason);
+    free(channel);
+}
+
+/* Why an end is among a peer's half-open ones: who has yet to open it, or ferry_channel_fail_tag(). */
+enum filing { FOR_US, FOR_PEER, FAILED_TAG };
+
+static struct ferry_multimap_key filed_as(enum filing filing, struct ferry_end_key key)
+{
+    return (struct ferry_multimap_key){2 * filing + (key.maps_for != FERRY_SIDE_AUTO), key.tag};
+}
+
+static struct ferry_end_key key_of(const ferry_channel *channel)
+{
+    return (struct ferry_end_key){channel->proxy.tag,
+                                  channel->tally ? channel->tally->side : FERRY_SIDE_AUTO};
+}
+
+static struct ferry_multimap *half_open_of(const ferry_channel *channel)
+{
+    return &channel->comm->contacts[channel->proxy.peer].half_open;
+}
+
+static ferry_channel *end_of(struct ferry_multimap_node *node)
+{
+    return node ? (ferry_channel *)((char *)node - offsetof(ferry_channel, half_open)) : NULL;
+}
+
+static void append(enum filing filing, ferry_channel *channel)
+{
+    ferry_multimap_append(half_open_of(channel), filed_as(filing, key_of(channel)), &channel->half_open);
+}
+
+static ferry_channel *oldest_match(const ferry_comm *comm, int peer, enum filing filing,
+                                   struct ferry_end_key key)
+{
+    return end_of(ferry_multimap_first(&comm->contacts[peer].half_open, filed_as(filing, key)));
+}
+
+static void unlist(ferry_channel *channel)
+{
+    ferry_multimap_remove(half_open_of(channel), &channel->half_open);
+}
+
+static int make_end(ferry_comm *comm, int peer, struct ferry_end_key key, const ferry_channel *sibling,
+                    enum filing filing, ferry_channel **channel)
+{
+    ferry_channel *made = aligned_alloc(alignof(ferry_channel), sizeof(*made));
+    if (!made)
+        return ferry_fail_memory("a channel");
+    *made = (ferry_channel){.comm = comm};
+    made->proxy.tag = key.tag;
+    made->proxy.peer = peer;
+    int status = ferry_cells_take(&comm->host_cells, &made->words);
+    if (status == FERRY_OK) {
+        made->proxy.words = made->words.address;
+        *made->proxy.words = (struct ferry_channel_words){.post_failure = 0};
+        status = ferry_proxy_add_channel(comm->proxy, &made->proxy);
+    }
+    if (status == FERRY_OK && key.maps_for)
+        status = ferry_tally_create(comm, key.maps_for, &made->tally);
+    else if (status == FERRY_OK && !sibling)
+        status = ferry_semaphore_create(comm, peer, &made->semaphore);
+    if (status != FERRY_OK) {
+        free_end(made);
+        return status;
+    }
+    if (sibling) {
+        made->shares_semaphore = true;
+        made->semaphore = sibling->semaphore;
+        made->semaphore->channels++;
+    }
+    made->proxy.semaphore = made->semaphore ? &made->semaphore->at_peer : NULL;
+    append(filing, made);
+    *channel = made;
+    return FERRY_OK;
+}
+
+static int check_agreement(const ferry_channel *channel, struct ferry_end_key key, bool shares,
+                           const ferry_channel *sibling)
+{
+    if (channel->tally && channel->tally->side != key.maps_for)
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "ranks %d and %d disagree on the side of the memory channel with tag %u",
+                          channel->comm->rank, channel->proxy.peer, channel->proxy.tag);
+    if (shares == channel->shares_semaphore &&
+        (!shares || (sibling && sibling->semaphore == channel->semaphore)))
+        return FERRY_OK;
+    return ferry_fail(
+        FERRY_ERR_ARGUMENT,
+        "ranks %d and %d disagree on share_semaphore for tag %u: each must name its own end of one "
+        "open channel, or neither",
+        channel->comm->rank, channel->proxy.peer, channel->proxy.tag);
+}
+
+static int check_tag(const ferry_comm *comm, int peer, struct ferry_end_key key)
+{
+    if (!oldest_match(comm, peer, FAILED_TAG, key))
+        return FERRY_OK;
+    return ferry_fail(FERRY_ERR_CLOSED,
+                      "an open by rank %d with tag %u got no answer in time, so that tag has failed for good "
+                      "between the two; use another tag",
+                      comm->rank, key.tag);
+}
+
+int ferry_channel_claim(ferry_comm *comm, int peer, struct ferry_end_key key, const ferry_channel *sibling,
+                        ferry_channel **channel)
+{
+    int status = check_tag(comm, peer, key);
+    if (status != FERRY_OK)
+        return status;
+    ferry_channel *found = oldest_match(comm, peer, FOR_US, key);
+    status = found ? check_agreement(found, key, sibling != NULL, sibling)
+                   : make_end(comm, peer, key, sibling, FOR_PEER, &found);
+    if (status != FERRY_OK)
+        return status;
+    if (found->opened_there)
+        unlist(found);
+    found->opened_here = true;
+    *channel = found;
+    return FERRY_OK;
+}
+
+int ferry_channel_claim_signalled(ferry_comm *comm, int peer, uint32_t tag, ferry_channel **channel)
+{
+    const struct ferry_end_key key = {tag, FERRY_SIDE_AUTO};
+    const ferry_channel *found = oldest_match(comm, peer, FOR_US, key);
+    int status = ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has %s", peer, ferry_peer_fate(comm, peer));
+    if (!found || !ferry_semaphore_has_early_signals(comm, found->semaphore))
+        return status;
+    status = ferry_channel_claim(comm, peer, key, NULL, channel);
+    if (status != FERRY_OK)
+        return status;
+    (*channel)->fate = FERRY_OPEN_VOID;
+    (*channel)->semaphore->orphaned |= !found->proxy.sealed;
+    ferry_flow_abandon(comm->proxy, &(*channel)->proxy, FERRY_ERR_PEER_GONE);
+    return FERRY_OK;
+}
+
+void ferry_channel_unclaim(ferry_channel *channel)
+{
+    ferry_comm *comm = channel->comm;
+    if (!channel->opened_there) {
+        unlist(channel);
+        free_end(channel);
+        return;
+    }
+    if (channel->tally)
+        ferry_tally_unprepare(comm, channel->tally);
+    else if (!channel->shares_semaphore)
+        ferry_semaphore_unprepare(comm, channel->semaphore);
+    ferry_cells_give_back(&comm->gpu_cells, channel->watches);
+    channel->watches.address = NULL;
+    channel->opened_here = false;
+    ferry_multimap_prepend(half_open_of(channel), filed_as(FOR_US, key_of(channel)), &channel->half_open);
+}
+
+static void fail_peers_end(const ferry_channel *channel)
+{
+    struct ferry_failure_notice notice = {.channel = channel->openers_id};
+    snprintf(notice.reason, sizeof(notice.reason), "%s", ferry_last_error());
+    ferry_notify(channel->comm, channel->proxy.peer, FERRY_NOTICE_FAILED, &notice, sizeof(notice));
+}
+
+void ferry_channel_fail_tag(ferry_channel *channel)
+{
+    const struct ferry_end_key key = key_of(channel);
+    if (!channel->opened_there)
+        unlist(channel);
+    append(FAILED_TAG, channel);
+    channel->has_failed_tag = channel->closed_here = true;
+    check_tag(channel->comm, channel->proxy.peer, key); /* for the reason */
+    if (channel->opened_there)
+        fail_peers_end(channel);
+    const ferry_channel *first = oldest_match(channel->comm, channel->proxy.peer, FOR_US, key);
+    for (const ferry_channel *next = first; next;) {
+        fail_peers_end(next);
+        next = end_of(next->half_open.next);
+        next = next == first ? NULL : next;
+    }
+}
+
+void ferry_channel_untie(ferry_channel *channel)
+{
+    if (channel->is_tied)
+        ferry_teams_untie(channel->comm, channel->proxy.entry.id);
+    channel->is_tied = false;
+}
+
+void ferry_channel_retire(ferry_channel *channel)
+{
+    ferry_channel_untie(channel);
+    channel->closed_here = true;
+    if (channel->opened_there && !channel->has_failed_tag && (!channel->tally || channel->proxy.sealed))
+        free_end(channel);
+}
+
+void ferry_channel_seal(ferry_channel *channel)
+{
+    ferry_channel_untie(channel);
+    channel->proxy.sealed = true;
+    ferry_flow_end_waits(&channel->proxy,
+                         ferry_fail(FERRY_ERR_CLOSED, "rank %d has closed its end", channel->proxy.peer));
+}
+
+/* A peer can name only its own channels. */
+static ferry_channel *find(const ferry_comm *comm, int peer, uint32_t id)
+{
+    ferry_channel *channel = ferry_table_find(&comm->proxy->channels, id);
+    return channel && channel->proxy.peer == peer ? channel : NULL;
+}
+
+static ferry_channel *find_port_channel(const ferry_comm *comm, int peer, uint32_t id)
+{
+    ferry_channel *channel = find(comm, peer, id);
+    return channel && channel->semaphore ? channel : NULL;
+}
+
+static int offer_semaphore(ferry_channel *channel, const struct ferry_open_request *open,
+                           struct ferry_open_reply *answer, int *fd)
+{
+    if (channel->tally)
+        return ferry_tally_offer(channel->comm, channel->tally, answer, fd);
+    int status = ferry_semaphore_offer(channel->comm, channel->semaphore, answer, fd);
+    if (status == FERRY_OK)
+        ferry_semaphore_learn_waiter(channel->semaphore, (enum ferry_side)open->waiter);
+    return status;
+}
+
+/* To this end it is a close. The reply still names it, so that the peer can wait for its signals to land. */
+static void refuse(ferry_channel *channel, const struct ferry_outcome *outcome,
+                   struct ferry_open_reply *answer)
+{
+    ferry_channel_seal(channel);
+    answer->refusal = outcome->status;
+    snprintf(answer->reason, sizeof(answer->reason), "%.*s", (int)sizeof(answer->reason) - 1,
+             outcome->reason);
+}
+
+int ferry_serve_open(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+{
+    const struct ferry_open_request *open = request;
+    if (open->waiter > FERRY_SIDE_HOST || open->maps_for > FERRY_SIDE_HOST)
+        return ferry_fail(FERRY_ERR_DENIED, "a request from rank %d is malformed", peer);
+    const struct ferry_end_key key = {open->tag, (enum ferry_side)open->maps_for};
+    const ferry_channel *sibling = key.maps_for ? NULL : find_port_channel(comm, peer, open->sibling);
+    ferry_channel *channel = oldest_match(comm, peer, FOR_PEER, key);
+    int status = channel ? FERRY_OK : check_tag(comm, peer, key);
+    if (!channel && status == FERRY_OK)
+        status = make_end(comm, peer, key, sibling, FOR_US, &channel);
+    if (status != FERRY_OK)
+        return status;
+    if (channel->opened_here)
+        unlist(channel);
+    channel->opened_there = true;
+    channel->openers_id = open->senders_channel;
+
+    struct ferry_open_reply answer = {.channel = channel->proxy.entry.id, .closed = channel->closed_here};
+    if (channel->closed_here) {
+        ferry_channel_retire(channel);
+    } else {
+        struct ferry_outcome outcome = {FERRY_OK, ""};
+        /* If we opened first, the sibling may be closed and gone by now, and the peer has checked it. */
+        if (open->sibling != 0 && !sibling && channel->opened_here)
+            sibling = channel;
+        ferry_outcome_keep(&outcome, check_agreement(channel, key, open->sibling != 0, sibling));
+        if (outcome.status == FERRY_OK)
+            ferry_outcome_keep(&outcome, offer_semaphore(channel, open, &answer, &reply->fd));
+        if (outcome.status != FERRY_OK)
+            refuse(channel, &outcome, &answer);
+    }
+    static_assert(sizeof(answer) <= sizeof(reply->data), "the answer must fit in a reply");
+    memcpy(reply->data, &answer, sizeof(answer));
+    reply->bytes = sizeof(answer);
+    return FERRY_OK;
+}
+
+int ferry_serve_close(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+{
+    ferry_channel *channel = find(comm, peer, *(const uint32_t *)request);
+    (void)reply;
+    if (!channel)
+        return FERRY_OK;
+    if (!channel->heard_close)
+        ferry_desks_note_orders(comm->proxy->desks, peer);
+    channel->heard_close = true;
+    ferry_channel_seal(channel);
+    if (channel->proxy.first || !ferry_desks_are_quiet(comm->proxy->desks, peer) ||
+        (channel->proxy.fan && !ferry_fan_is_settled(channel->proxy.fan)))
+        return FERRY_AGAIN;
+    if (channel->tally && channel->closed_here)
+        ferry_channel_retire(channel);
+    return FERRY_OK;
+}
+
+int ferry_serve_failed(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+{
+    const struct ferry_failure_notice *notice = request;
+    ferry_channel *channel = find(comm, peer, notice->channel);
+    (void)reply;
+    if (channel)
+        ferry_flow_end_waits(&channel->proxy, ferry_fail(FERRY_ERR_REMOTE, "the end on rank %d failed: %.*s",
+                                                         peer, (int)sizeof(notice->reason), notice->reason));
+    return FERRY_OK;
+}
+
+void ferry_channel_report_failure(struct ferry_proxy_channel *failed)
+{
+    const ferry_channel *channel = (ferry_channel *)failed;
+    struct ferry_failure_notice notice = {.channel = channel->peers_id};
+    /* These two hit many channels at once, and the peer knows. */
+    if (failed->failure == FERRY_ERR_ABORTED || failed->failure == FERRY_ERR_PEER_GONE)
+        return;
+    snprintf(notice.reason, sizeof(notice.reason), "%s", failed->reason ? failed->reason : "");
+    ferry_log(failed->failure == FERRY_ERR_CLOSED ? FERRY_LOG_INFO : FERRY_LOG_WARN,
+              "the channel from rank %d to rank %d with tag %u failed: %s", channel->comm->rank, failed->peer,
+              channel->proxy.tag, notice.reason);
+    if (!failed->sealed)
+        ferry_notify(channel->comm, failed->peer, FERRY_NOTICE_FAILED, &notice, sizeof(notice));
+}
+
+void ferry_channel_mail_signal(struct ferry_proxy_channel *sender, uint64_t total)
+{
+    const ferry_channel *channel = (ferry_channel *)sender;
+    const struct ferry_signal_notice notice = {channel->peers_id, sender->entry.id, total};
+    ferry_notify(channel->comm, sender->peer, FERRY_NOTICE_SIGNAL, &notice, sizeof(notice));
+}
+
+int ferry_serve_signal(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+{
+    const struct ferry_signal_notice *notice = request;
+    const ferry_channel *channel = find_port_channel(comm, peer, notice->channel);
+    (void)reply;
+    if (channel) /* [signal] */
+        __atomic_store_n(&((struct ferry_gauge *)channel->semaphore->arrived.address)->count, notice->total,
+                         __ATOMIC_RELEASE);
+    ferry_notify(comm, peer, FERRY_NOTICE_RECEIPT, &notice->senders_channel, sizeof(notice->senders_channel));
+    return FERRY_OK;
+}
+
+int ferry_serve_receipt(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+{
+    ferry_channel *channel = find_port_channel(comm, peer, *(const uint32_t *)request);
+    (void)reply;
+    if (channel)
+        ferry_flow_receipt(&channel->proxy);
+    ferry_proxy_wake(comm->proxy);
+    return FERRY_OK;
+}
+
+void ferry_channels_lose_peer(ferry_comm *comm, int peer)
+{
+    ferry_channel *channel;
+    int lost = 0;
+    for (uint32_t cursor = 0; (channel = ferry_table_next(&comm->proxy->channels, &cursor));) {
+        /* A peer that closed its end before it left has lost us nothing. */
+        if (channel->proxy.peer != peer || channel->closed_here ||
+            (channel->proxy.sealed && !channel->proxy.first))
+            continue;
+        if (channel->semaphore)
+            channel->semaphore->orphaned = true;
+        lost += channel->proxy.connection && !channel->proxy.abandoned && !channel->has_announced_close;
+        ferry_flow_abandon(
+            comm->proxy, &channel->proxy,
+            ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has %s", peer, ferry_peer_fate(comm, peer)));
+    }
+    if (lost > 0)
+        ferry_log(FERRY_LOG_WARN, "rank %d has %s, which ends %d channel%s of rank %d", peer,
+                  ferry_peer_fate(comm, peer), lost, lost > 1 ? "s" : "", comm->rank);
+}
+
+void ferry_channels_free_guests(ferry_comm *comm, int peer)
+{
+    ferry_channel *channel;
+    for (uint32_t cursor = 0; (channel = ferry_table_next(&comm->proxy->channels, &cursor));) {
+        if (channel->proxy.peer != peer)
+            continue;
+        if (channel->semaphore)
+            channel->semaphore->orphaned = true;
+        else
+            ferry_guest_orphan(comm, peer, (struct ferry_cell){NULL, 0}, channel->tally);
+        channel->tally = NULL;
+        free_end(channel);
+    }
+    ferry_multimap_clear(&comm->contacts[peer].half_open);
+}
+
+void ferry_channels_free(ferry_comm *comm)
+{
+    ferry_channel *channel;
+    for (uint32_t cursor = 0; (channel = ferry_table_next(&comm->proxy->channels, &cursor));)
+        free_end(channel);
+}

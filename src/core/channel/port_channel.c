@@ -1,0 +1,179 @@
+/* Opening a port channel. */
+#include <assert.h>
+#include <strings.h>
+
+#include "base/sized.h"
+#include "core/channel/channel.h"
+#include "core/connection/select.h"
+#include "core/region/region.h"
+
+struct watches {
+    struct ferry_watch flushed, arrived;
+};
+
+static_assert(sizeof(struct watches) == FERRY_CELL_BYTES, "a channel's watches fill a cell");
+
+/* An open with its defaults filled in. */
+struct opening {
+    ferry_channel_options options;
+    struct ferry_connection *connection;
+    struct ferry_ring *ring;
+    uint64_t deadline;
+};
+
+static int check_sibling(const ferry_comm *comm, const struct opening *opening)
+{
+    const ferry_channel *sibling = opening->options.share_semaphore;
+    if (sibling && (sibling->comm != comm || sibling->proxy.connection != &opening->connection->proxy ||
+                    !sibling->semaphore || sibling->semaphore->waiter != opening->options.waiter))
+        return ferry_fail(
+            FERRY_ERR_ARGUMENT,
+            "share_semaphore must be a port channel with the same peer, transport, connection and waiter");
+    return FERRY_OK;
+}
+
+/* A shortage may have put the sibling on a lesser transport than this channel would get. */
+static const char *transport_for(const ferry_comm *comm, const ferry_channel_options *options)
+{
+    const ferry_channel *sibling = options->share_semaphore;
+    const char *asked = options->transport ? options->transport : comm->options.transport;
+    const struct ferry_proxy_connection *connection = sibling ? sibling->proxy.connection : NULL;
+    return connection && strcasecmp(asked, "auto") == 0 ? connection->transport->name : asked;
+}
+
+/* What comes before the claim, so that a failure leaves the order of opens alone. */
+static int prepare(ferry_comm *comm, int peer, struct opening *opening)
+{
+    ferry_channel_options *options = &opening->options;
+    const struct ferry_route_wish wish = {transport_for(comm, options), options->nic, options->connection,
+                                          false};
+    int status = ferry_comm_check_side(comm, "poster", &options->poster);
+    if (status == FERRY_OK)
+        status = ferry_comm_check_side(comm, "waiter", &options->waiter);
+    if (status != FERRY_OK)
+        return status;
+    opening->ring = &comm->proxy->lanes[wish.number % comm->proxy->config.lanes]
+                         .rings[options->poster == FERRY_SIDE_KERNEL];
+    status = ferry_proxy_ring_status(opening->ring);
+    if (status == FERRY_OK)
+        status = ferry_route(comm, peer, wish, opening->deadline, &opening->connection);
+    if (status == FERRY_OK)
+        status = check_sibling(comm, opening);
+    return status == FERRY_OK ? ferry_regions_attach(comm, opening->connection, opening->deadline) : status;
+}
+
+/* An end that could not be set up has no `waiter`. */
+static int connect_to_peer(ferry_channel *channel, const struct opening *opening, enum ferry_side waiter)
+{
+    const ferry_channel *sibling = opening->options.share_semaphore;
+    const struct ferry_open_request open = {channel->proxy.tag, sibling ? sibling->peers_id : 0, waiter, 0,
+                                            channel->proxy.entry.id};
+    struct ferry_open_reply reply;
+    int fd = -1;
+    int status = ferry_channel_tell_peer(channel, &open, opening->deadline, &reply, &fd);
+    if (status == FERRY_OK && !reply.closed)
+        status = ferry_semaphore_connect(channel->comm, channel->semaphore, opening->connection, &reply, fd,
+                                         opening->deadline);
+    ferry_close(&fd);
+    /* It may close and leave while its semaphore is being attached. */
+    return status == FERRY_ERR_PEER_GONE && ferry_channel_is_sealed(channel) ? FERRY_OK : status;
+}
+
+static int set_up_for_kernels(ferry_channel *channel, uint64_t first_ticket, uint64_t deadline)
+{
+    ferry_comm *comm = channel->comm;
+    const struct watches watches = {.flushed.value = first_ticket,
+                                    .arrived.value = ferry_semaphore_start(comm)};
+    int status = ferry_buffer_pin(ferry_cells_buffer(&comm->host_cells, channel->words), comm->gpu);
+    if (status == FERRY_OK)
+        status = ferry_cells_take(&comm->gpu_cells, &channel->watches);
+    if (status != FERRY_OK)
+        return status;
+    return ferry_stream_fill(comm->gpu, comm->stream, channel->watches.address, &watches, sizeof(watches),
+                             deadline);
+}
+
+static int make_port(ferry_channel *channel, const struct opening *opening)
+{
+    const bool kernel_posts = opening->options.poster == FERRY_SIDE_KERNEL;
+    const bool kernel_waits = opening->options.waiter == FERRY_SIDE_KERNEL;
+    /* Tickets are ring positions, and a ring never gets 2^63 away from its start. */
+    const uint64_t first_ticket = channel->comm->options.counter_start;
+    int status = ferry_semaphore_prepare(channel->comm, channel->semaphore, opening->options.waiter,
+                                         opening->deadline);
+    if (status == FERRY_OK && (kernel_posts || kernel_waits))
+        status = set_up_for_kernels(channel, first_ticket, opening->deadline);
+    if (status != FERRY_OK)
+        return status;
+    struct ferry_channel_words *words = channel->proxy.words;
+    struct watches *watches = channel->watches.address;
+    words->flushed.count = first_ticket;
+    channel->port = (ferry_port){
+        .fifo = opening->ring->fifo,
+        .channel = channel->proxy.entry.id,
+        .waiter_key = FERRY_PORT_KEY(opening->options.waiter),
+        .flushed = {&words->flushed, NULL, &words->post_failure, kernel_posts ? &watches->flushed : NULL},
+        .arrived = ferry_semaphore_source(channel->comm, channel->semaphore),
+        .consumed = channel->semaphore->consumed.address,
+        .lookout = channel->comm->observers.lookout,
+    };
+    channel->port.arrived.failure = &words->wait_failure;
+    channel->port.arrived.watch = kernel_waits ? &watches->arrived : NULL;
+    return FERRY_OK;
+}
+
+static int open_end(ferry_comm *comm, int peer, void *context, uint64_t deadline, ferry_channel **channel)
+{
+    struct opening *opening = context;
+    opening->deadline = deadline;
+    int status = prepare(comm, peer, opening);
+    if (status != FERRY_OK)
+        return status;
+    ferry_proxy_lock(comm->proxy);
+    status = ferry_channel_claim(comm, peer, (struct ferry_end_key){opening->options.tag, FERRY_SIDE_AUTO},
+                                 opening->options.share_semaphore, channel);
+    ferry_proxy_unlock(comm->proxy);
+    if (status != FERRY_OK)
+        return status;
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    ferry_outcome_keep(&outcome, make_port(*channel, opening));
+    const enum ferry_side waiter = outcome.status == FERRY_OK ? opening->options.waiter : FERRY_SIDE_AUTO;
+    ferry_outcome_keep(&outcome, connect_to_peer(*channel, opening, waiter));
+    return outcome.status == FERRY_OK ? ferry_channel_go_live(*channel, opening->connection, opening->ring)
+                                      : ferry_outcome_raise(&outcome);
+}
+
+/* For the signals that a peer has sent before it left. The end has failed from the start, and has no
+ * connection. */
+static int open_end_of_lost_peer(ferry_comm *comm, int peer, void *context, uint64_t deadline,
+                                 ferry_channel **channel)
+{
+    struct opening *opening = context;
+    opening->deadline = deadline;
+    ferry_proxy_lock(comm->proxy);
+    int status = ferry_channel_claim_signalled(comm, peer, opening->options.tag, channel);
+    ferry_proxy_unlock(comm->proxy);
+    if (status == FERRY_OK)
+        status = make_port(*channel, opening);
+    return status == FERRY_OK ? ferry_channel_go_live(*channel, NULL, opening->ring) : status;
+}
+
+int ferry_channel_open_sized(ferry_comm *comm, int peer, const ferry_channel_options *options, size_t size,
+                             ferry_channel **channel)
+{
+    struct opening opening = {.connection = NULL};
+    if (options)
+        ferry_copy_sized(&opening.options, sizeof(opening.options), options, size);
+    const int status = ferry_channel_open_by(open_end, comm, peer, &opening, channel);
+    /* A shared semaphore's signals can be had through the sibling, and a team's channel needs every member.
+     */
+    const bool stands_alone = !opening.options.share_semaphore && opening.options.tag < FERRY_TEAM_TAGS;
+    if (status != FERRY_ERR_PEER_GONE || !opening.ring || !stands_alone)
+        return status;
+    return ferry_channel_open_by(open_end_of_lost_peer, comm, peer, &opening, channel);
+}
+
+ferry_port ferry_channel_port(const ferry_channel *channel)
+{
+    return channel ? channel->port : (ferry_port){.channel = 0};
+}

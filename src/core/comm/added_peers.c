@@ -1,0 +1,196 @@
+#include "core/comm/added_peers.h"
+
+#include <assert.h>
+#include <string.h>
+
+/* A blob begins with this in every version. */
+struct heading {
+    char magic[4];
+    uint32_t version;
+    struct ferry_token checksum; /* of the whole blob, with zeros here */
+};
+
+struct blob_content {
+    struct heading heading;
+    struct ferry_token secret;
+    struct ferry_token comm_name;
+    struct ferry_member member;
+};
+
+static_assert(sizeof(struct blob_content) <= sizeof(ferry_address_blob), "a blob must hold its content");
+
+static const char magic[4] = {'F', 'E', 'R', 'A'};
+
+/* The same on all ranks, and it does not lead back to the key. */
+static struct ferry_token name_of(const ferry_comm *comm)
+{
+    static const char purpose[] = "a communicator's name";
+    return ferry_token_mac(comm->key, purpose, sizeof(purpose));
+}
+
+static struct ferry_token checksum_of(const ferry_address_blob *blob)
+{
+    ferry_address_blob covered = *blob;
+    memset(covered.bytes + offsetof(struct heading, checksum), 0, sizeof(struct ferry_token));
+    return ferry_token_mac((struct ferry_token){{0, 0}}, &covered, sizeof(covered));
+}
+
+/* ---- Exporting ---- */
+
+/* Under the guests' lock. A rank of a job on one node has no TCP listener yet. */
+static int open_door(ferry_comm *comm)
+{
+    struct ferry_guests *guests = &comm->guests;
+    struct ferry_address address;
+    int status =
+        ferry_address_of_interface(comm->options.socket_ifname, &address, guests->nic, sizeof(guests->nic));
+    if (status == FERRY_OK)
+        status = ferry_mesh_listen(comm->mesh, &address);
+    if (status == FERRY_OK)
+        guests->address = address;
+    return status;
+}
+
+static int describe_self(ferry_comm *comm, struct ferry_member *member)
+{
+    struct ferry_guests *guests = &comm->guests;
+    memcpy(member, &comm->members[comm->rank], sizeof(*member));
+    if (member->network_address.length > 0)
+        return FERRY_OK;
+    pthread_mutex_lock(&guests->lock);
+    int status = guests->address.length > 0 ? FERRY_OK : open_door(comm);
+    member->network_address = guests->address;
+    memcpy(member->info.nic, guests->nic, sizeof(guests->nic));
+    pthread_mutex_unlock(&guests->lock);
+    return status;
+}
+
+int ferry_address_export(ferry_comm *comm, ferry_address_blob *blob)
+{
+    struct blob_content content;
+    memset(&content, 0, sizeof(content));
+    int status = blob ? ferry_comm_check_alive(comm) : ferry_fail_null("blob");
+    if (status == FERRY_OK)
+        status = describe_self(comm, &content.member);
+    if (status != FERRY_OK)
+        return status;
+    memcpy(content.heading.magic, magic, sizeof(magic));
+    content.heading.version = FERRY_PROTOCOL_VERSION;
+    content.secret = comm->guests.secret;
+    content.comm_name = name_of(comm);
+    memset(blob, 0, sizeof(*blob));
+    memcpy(blob, &content, sizeof(content));
+    content.heading.checksum = checksum_of(blob);
+    memcpy(blob, &content.heading, sizeof(content.heading));
+    return FERRY_OK;
+}
+
+/* ---- Adding ---- */
+
+#define IS_TEXT(array) (memchr(array, '\0', sizeof(array)) != NULL)
+
+static bool is_sound(const struct ferry_member *member)
+{
+    return member->local_address.length <= sizeof(member->local_address.room) &&
+           member->network_address.length <= sizeof(member->network_address.room) &&
+           IS_TEXT(member->info.host) && IS_TEXT(member->info.nic) && IS_TEXT(member->info.gpu_uuid) &&
+           IS_TEXT(member->site.gpu_uuid);
+}
+
+static int open_blob(const ferry_comm *comm, const ferry_address_blob *blob, struct blob_content *content)
+{
+    const struct heading *heading = &content->heading;
+    memcpy(content, blob, sizeof(*content));
+    if (memcmp(heading->magic, magic, sizeof(magic)) == 0 && heading->version != FERRY_PROTOCOL_VERSION)
+        return ferry_fail(FERRY_ERR_DENIED,
+                          "the blob is for protocol version %u, and this rank speaks version %u",
+                          heading->version, FERRY_PROTOCOL_VERSION);
+    if (!ferry_token_equal(heading->checksum, checksum_of(blob)) || !is_sound(&content->member))
+        return ferry_fail(FERRY_ERR_ARGUMENT, "the blob is damaged, or is not from ferry_address_export()");
+    if (ferry_token_equal(content->secret, comm->guests.secret))
+        return ferry_fail(FERRY_ERR_ARGUMENT, "the blob is this rank's own; each side adds the other's");
+    if (ferry_token_equal(content->comm_name, name_of(comm)))
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "the blob is from rank %d of this communicator, which needs no add",
+                          content->member.site.rank);
+    return FERRY_OK;
+}
+
+/* Under the guests' lock, as is the next. */
+static int choose_number(const ferry_comm *comm, struct ferry_token secret, int *number)
+{
+    *number = comm->peer_count;
+    for (int peer = *number - 1; peer >= comm->size; peer--) {
+        if (comm->contacts[peer].stay == FERRY_STAY_VACANT)
+            *number = peer;
+        else if (ferry_token_equal(comm->contacts[peer].secret, secret))
+            return ferry_fail(FERRY_ERR_ARGUMENT, "the blob's rank has been added already, as peer %d", peer);
+    }
+    if (*number - comm->size == FERRY_MAX_GUESTS)
+        return ferry_fail(FERRY_ERR_LIMIT,
+                          "a rank has at most %d peers from outside its communicator at once",
+                          FERRY_MAX_GUESTS);
+    return FERRY_OK;
+}
+
+static int node_of(const ferry_comm *comm, struct ferry_token node)
+{
+    for (int rank = 0; rank < comm->size; rank++)
+        if (ferry_token_equal(comm->members[rank].site.node, node))
+            return comm->members[rank].info.node;
+    return FERRY_NONE;
+}
+
+static void move_in(ferry_comm *comm, int peer, const struct blob_content *content)
+{
+    struct ferry_member *member = &comm->members[peer];
+    struct ferry_contact *contact = &comm->contacts[peer];
+    *member = content->member;
+    member->site.rank = peer;
+    member->info.node = node_of(comm, member->site.node);
+    member->info.parent_rank = FERRY_NONE;
+    contact->secret = content->secret;
+    if (peer == comm->peer_count) {
+        pthread_mutex_init(&contact->setup, NULL);
+        comm->peer_count++;
+    }
+    /* Its requests may come as soon as the mesh knows it. */
+    contact->stay = FERRY_STAY_PRESENT;
+    ferry_mesh_add_guest(comm->mesh, peer,
+                         ferry_is_on_this_node(comm, peer) ? member->local_address : member->network_address,
+                         content->secret);
+}
+
+int ferry_peer_add(ferry_comm *comm, const ferry_address_blob *blob, int *peer)
+{
+    struct blob_content content;
+    int number = 0;
+    if (!blob || !peer)
+        return ferry_fail_null(blob ? "peer" : "blob");
+    *peer = FERRY_NONE;
+    int status = ferry_comm_check_alive(comm);
+    if (status == FERRY_OK)
+        status = open_blob(comm, blob, &content);
+    if (status != FERRY_OK)
+        return status;
+    pthread_mutex_lock(&comm->guests.lock);
+    status = choose_number(comm, content.secret, &number);
+    if (status == FERRY_OK) {
+        move_in(comm, number, &content);
+        *peer = number;
+    }
+    pthread_mutex_unlock(&comm->guests.lock);
+    return status;
+}
+
+int ferry_guest_of_seal(ferry_comm *comm, const void *data, size_t bytes, struct ferry_token seal)
+{
+    int found = FERRY_NONE;
+    pthread_mutex_lock(&comm->guests.lock);
+    for (int peer = comm->size; peer < comm->peer_count && found == FERRY_NONE; peer++)
+        if (ferry_peer_is_present(comm, peer) &&
+            ferry_token_equal(seal, ferry_token_mac(comm->contacts[peer].secret, data, bytes)))
+            found = peer;
+    pthread_mutex_unlock(&comm->guests.lock);
+    return found;
+}

@@ -1,0 +1,107 @@
+/*
+ * A three-phase commit. The first allgather makes the ranks ready, and the second tells them that all are. A
+ * rank that has returned may leave at once, so it returns only when the others can find the same outcome
+ * without it: it starts once all are ready, and fails once none is.
+ *
+ * If the second allgather fails, the lowest rank that has not gone decides, and tells the others. If it goes
+ * meanwhile, the next one does, and comes to the same decision if any rank has acted on the first.
+ */
+#include "core/comm/commit.h"
+
+#include "core/comm/locality.h"
+
+/* A rank's `start_state`, and the body of a request. The last two are only that. */
+enum step { VOTING, READY, NOT_READY, STARTED, FAILED, IS_READY, HAS_STARTED };
+
+/* A rank never becomes ready again, and an outcome is final. */
+static void advance(ferry_comm *comm, enum step to)
+{
+    uint32_t state = atomic_load(&comm->start_state);
+    while (state < to && state < STARTED && (to != STARTED || state == READY) &&
+           !atomic_compare_exchange_weak(&comm->start_state, &state, to))
+        continue;
+}
+
+int ferry_serve_start_vote(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+{
+    const uint32_t step = *(const uint32_t *)request;
+    const uint32_t state = atomic_load(&comm->start_state);
+    (void)reply;
+    if (step == NOT_READY || step == STARTED || step == FAILED) {
+        advance(comm, step);
+        return FERRY_OK;
+    }
+    if (step != IS_READY && step != HAS_STARTED)
+        return ferry_fail(FERRY_ERR_DENIED, "a request from rank %d is malformed", peer);
+    if (state == STARTED || (state == READY && step == IS_READY))
+        return FERRY_OK;
+    if (state == FAILED || (state == NOT_READY && step == IS_READY))
+        return ferry_fail(FERRY_ERR_REMOTE, "rank %d cannot start", comm->rank);
+    return FERRY_AGAIN;
+}
+
+static int ask(ferry_comm *comm, int rank, uint32_t step, uint64_t deadline)
+{
+    const struct ferry_request request = {
+        .kind = FERRY_REQUEST_START_VOTE, .data = &step, .bytes = sizeof(step)};
+    return ferry_mesh_request(comm->mesh, rank, &request, deadline);
+}
+
+/* One by one and in order, so that the next rank to decide has heard all that any rank has. */
+static void tell_later_ranks(ferry_comm *comm, enum step step, uint64_t deadline)
+{
+    for (int rank = comm->rank + 1; rank < comm->size; rank++)
+        ask(comm, rank, step, deadline);
+}
+
+/* Rank 0 comes here only if it has let nobody start. */
+static int decide(ferry_comm *comm)
+{
+    const uint64_t deadline = ferry_deadline(comm->timeout_ns);
+    int status = comm->rank > 0 && atomic_load(&comm->start_state) == READY ? FERRY_OK : FERRY_ERR_REMOTE;
+    for (int rank = comm->rank + 1; rank < comm->size && status == FERRY_OK; rank++) {
+        status = ask(comm, rank, IS_READY, deadline);
+        status = status == FERRY_ERR_PEER_GONE ? FERRY_OK : status;
+    }
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    ferry_outcome_keep(&outcome, status);
+    if (status != FERRY_OK)
+        tell_later_ranks(comm, NOT_READY, deadline);
+    atomic_store(&comm->start_state, status == FERRY_OK ? STARTED : FAILED);
+    tell_later_ranks(comm, status == FERRY_OK ? STARTED : FAILED, deadline);
+    return ferry_outcome_raise(&outcome);
+}
+
+/* FERRY_ERR_REMOTE if the ranks have agreed to fail. */
+static int find_outcome(ferry_comm *comm)
+{
+    for (int rank = 0;; rank++) {
+        const uint32_t state = atomic_load(&comm->start_state);
+        if (state >= STARTED)
+            return state == STARTED ? FERRY_OK : FERRY_ERR_REMOTE;
+        if (rank == comm->rank)
+            return decide(comm);
+        const int status = ask(comm, rank, HAS_STARTED, ferry_deadline(comm->timeout_ns));
+        if (status != FERRY_ERR_PEER_GONE)
+            return status;
+    }
+}
+
+int ferry_start_vote(ferry_comm *comm, const struct ferry_founders *founders, int status)
+{
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    status = ferry_member_swap_findings(comm, status);
+    if (status != FERRY_OK && (status != FERRY_ERR_PEER_GONE || !ferry_mesh_may_have_missed(comm->mesh)))
+        return status;
+    if (founders->vote)
+        status = founders->vote(founders->context, status);
+    ferry_outcome_keep(&outcome, status);
+    advance(comm, status == FERRY_OK ? READY : NOT_READY);
+    status = ferry_mesh_allgather(comm->mesh, ferry_outcome_raise(&outcome), NULL, NULL, 0);
+    ferry_outcome_keep(&outcome, status);
+    if (status == FERRY_ERR_PEER_GONE || status == FERRY_ERR_REMOTE)
+        status = find_outcome(comm);
+    if (status == FERRY_OK)
+        atomic_store(&comm->start_state, STARTED);
+    return status == FERRY_ERR_REMOTE ? ferry_outcome_raise(&outcome) : status;
+}

@@ -1,0 +1,353 @@
+#include "core/comm/locality.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+#include "base/settings.h"
+#include "core/channel/peer_words.h"
+#include "core/comm_context.h"
+
+/* The node's entry in a hash table of lowest ranks plus one. Tokens are hashes already. */
+static int *find_leader(const ferry_comm *comm, int *leaders, size_t slots, struct ferry_token node)
+{
+    size_t slot = node.word[0] % slots;
+    while (leaders[slot] != 0 && !ferry_token_equal(comm->members[leaders[slot] - 1].site.node, node))
+        slot = (slot + 1) % slots;
+    return &leaders[slot];
+}
+
+static int number_nodes(ferry_comm *comm, int *nodes)
+{
+    const size_t slots = 2 * (size_t)comm->size;
+    int *leaders = calloc(slots, sizeof(*leaders));
+    if (!leaders)
+        return ferry_fail_memory("a communicator");
+    for (int rank = 0; rank < comm->size; rank++) {
+        struct ferry_member *member = &comm->members[rank];
+        int *leader = find_leader(comm, leaders, slots, member->site.node);
+        if (*leader == 0) {
+            *leader = rank + 1;
+            member->info.node = (*nodes)++;
+        }
+        member->info.node = comm->members[*leader - 1].info.node;
+        member->info.local_rank = comm->members[*leader - 1].info.local_size++;
+    }
+    for (struct ferry_member *member = comm->members; member < comm->members + comm->size; member++)
+        member->info.local_size =
+            comm->members[*find_leader(comm, leaders, slots, member->site.node) - 1].info.local_size;
+    free(leaders);
+    return FERRY_OK;
+}
+
+static int choose_gpu(const ferry_options *options, int local_rank)
+{
+    int count = 0;
+    if (options->gpu != FERRY_AUTO)
+        return (int)options->gpu;
+    int status = ferry_gpu_count(&count);
+    if (status != FERRY_OK) {
+        /* A driver that is there but fails is worth more than a note. */
+        ferry_log(status == FERRY_ERR_UNSUPPORTED ? FERRY_LOG_INFO : FERRY_LOG_WARN,
+                  "running without a GPU: %s", ferry_last_error());
+        return FERRY_NONE;
+    }
+    int current = ferry_gpu_current();
+    return current >= 0 ? current : local_rank % count;
+}
+
+/* Turns the communicator's ordinal into the number of its context. */
+static int take_context(ferry_comm *comm, const ferry_comm *parent)
+{
+    const bool inherits =
+        parent && ferry_gpu_ordinal(parent->gpu) == comm->gpu && !ferry_gpu_is_lost(parent->gpu);
+    int status = ferry_gpu_check_ordinal(comm->gpu);
+    if (status == FERRY_OK)
+        status = ferry_gpu_find_context(inherits ? parent->gpu : comm->gpu, &comm->gpu);
+    return status == FERRY_OK ? ferry_gpu_open(comm->gpu) : status;
+}
+
+int ferry_comm_context(const ferry_comm *comm)
+{
+    return comm->gpu;
+}
+
+static int take_gpu(ferry_comm *comm, const ferry_comm *parent, struct ferry_member *self)
+{
+    const int ordinal = comm->gpu;
+    ferry_gpu_info gpu;
+    int status = take_context(comm, parent);
+    if (status == FERRY_OK)
+        status = ferry_gpu_query(ordinal, &gpu);
+    if (status == FERRY_OK)
+        status = ferry_stream_create(comm->gpu, &comm->stream);
+    comm->lane_streams[0] = comm->stream;
+    for (int lane = 1; lane < comm->options.proxy_threads && status == FERRY_OK; lane++)
+        status = ferry_stream_create(comm->gpu, &comm->lane_streams[lane]);
+    if (status == FERRY_OK)
+        status = ferry_buffer_create_gpu(FERRY_GPU_WORDS_BYTES, comm->gpu, &comm->gpu_words);
+    if (status == FERRY_OK)
+        status = ferry_stream_fill(comm->gpu, comm->stream, comm->gpu_words->base, NULL,
+                                   FERRY_GPU_WORDS_BYTES, ferry_deadline(comm->timeout_ns));
+    if (status != FERRY_OK)
+        return ferry_fail(status, "cannot use GPU %d (FERRY_GPU): %s", ordinal, ferry_last_error());
+    memcpy(self->info.gpu_uuid, gpu.uuid, sizeof(gpu.uuid));
+    memcpy(self->site.gpu_uuid, gpu.uuid, sizeof(gpu.uuid));
+    memcpy(comm->gpu_pci, gpu.pci, sizeof(gpu.pci));
+    self->site.sample = comm->gpu_words->name.first;
+    /* Now, while no kernel is waiting for it. A failure shows again at the first call on a stream. */
+    ferry_port_kernel_load(comm->gpu);
+    self->under_mps = ferry_gpu_under_mps(comm->gpu);
+    if (comm->options.numa_node == FERRY_AUTO && ferry_numa_node_exists(gpu.numa_node))
+        comm->pace.numa_node = gpu.numa_node;
+    return FERRY_OK;
+}
+
+struct ferry_transport_host ferry_member_host(ferry_comm *comm)
+{
+    struct ferry_transport_host host = {.gpu = comm->gpu,
+                                        .stream = comm->stream,
+                                        .pace = &comm->pace,
+                                        .timeout_ns = comm->timeout_ns,
+                                        .stuck_ns = ferry_options_stuck_ns(&comm->options),
+                                        .copy = (int)comm->options.copy,
+                                        .context = (int)comm->options.context,
+                                        .options = &comm->options,
+                                        .delay = &comm->observers.driver_delay,
+                                        .local_rank = comm->members[comm->rank].info.local_rank};
+    memcpy(host.gpu_pci, comm->gpu_pci, sizeof(host.gpu_pci));
+    return host;
+}
+
+static int start_for_each_lane(ferry_comm *comm, const struct ferry_transport *transport,
+                               struct ferry_transport_instance *instance)
+{
+    struct ferry_transport_host host = ferry_member_host(comm);
+    for (; instance->started < comm->options.proxy_threads; instance->started++) {
+        host.stream = comm->lane_streams[instance->started];
+        int status = transport->start(&host, &instance->states[instance->started]);
+        if (status != FERRY_OK)
+            return status;
+    }
+    return FERRY_OK;
+}
+
+/* A network's is started only when it is needed or named. */
+static int start_transports(ferry_comm *comm, struct ferry_member *self)
+{
+    const struct ferry_transport *transport;
+    for (int i = 0; (transport = ferry_transport_at(i)); i++) {
+        struct ferry_transport_instance *instance = &comm->transports[i];
+        if (transport->network)
+            continue;
+        ferry_outcome_keep(&instance->outcome, start_for_each_lane(comm, transport, instance));
+        self->transports |= (uint32_t)(instance->outcome.status == FERRY_OK) << i;
+        if (instance->outcome.status != FERRY_OK)
+            ferry_log(FERRY_LOG_INFO, "%s is not usable: %s", transport->name, instance->outcome.reason);
+    }
+    if (strcasecmp(comm->options.transport, "auto") == 0)
+        return FERRY_OK;
+    int status = ferry_transport_status(comm, comm->options.transport);
+    if (status != FERRY_OK)
+        return ferry_fail(status, "FERRY_TRANSPORT cannot be %s: %s", comm->options.transport,
+                          ferry_last_error());
+    return FERRY_OK;
+}
+
+/* Nobody can guess it without the key, and the ranks need not send it. */
+static struct ferry_address local_address_of(const ferry_comm *comm, int32_t rank)
+{
+    return ferry_address_local(ferry_token_mac(comm->key, &rank, sizeof(rank)));
+}
+
+/* A job on one node opens no TCP port. */
+static int listen_for_peers(ferry_comm *comm, struct ferry_member *self, int nodes)
+{
+    self->local_address = local_address_of(comm, comm->rank);
+    int status = ferry_socket_listen(&self->local_address, &comm->listeners[0]);
+    if (status != FERRY_OK || nodes == 1)
+        return status;
+    status = ferry_address_of_interface(comm->options.socket_ifname, &self->network_address, self->info.nic,
+                                        sizeof(self->info.nic));
+    return status == FERRY_OK ? ferry_socket_listen(&self->network_address, &comm->listeners[1]) : status;
+}
+
+int ferry_member_settle(ferry_comm *comm, const ferry_comm *parent)
+{
+    struct ferry_member *self = &comm->members[comm->rank];
+    int nodes = 0;
+    int status = number_nodes(comm, &nodes);
+    if (status != FERRY_OK)
+        return status;
+    const int wanted_node = (int)comm->options.numa_node;
+    if (wanted_node >= 0 && !ferry_numa_node_exists(wanted_node))
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "FERRY_NUMA_NODE is %d, which this machine does not have; allowed: "
+                          "auto, none, or a node that ferry-info lists",
+                          wanted_node);
+    comm->pace = (struct ferry_pace){
+        .spin_ns = (uint64_t)comm->options.spin_us * FERRY_US,
+        .sleep_ns = comm->options.sleep_us > 0 ? (uint64_t)comm->options.sleep_us * FERRY_US : 0,
+        .numa_node = wanted_node >= 0 ? wanted_node : FERRY_NONE};
+    comm->gpu = choose_gpu(&comm->options, self->info.local_rank);
+    status = comm->gpu >= 0 ? take_gpu(comm, parent, self) : FERRY_OK;
+    if (status != FERRY_OK)
+        return status;
+    gethostname(self->info.host, sizeof(self->info.host) - 1);
+    self->info.gpu = self->site.gpu = ferry_gpu_ordinal(comm->gpu);
+    self->site.rank = comm->rank;
+    self->info.numa_node = comm->pace.numa_node;
+    self->process = ferry_process_token();
+    status = start_transports(comm, self);
+    return status == FERRY_OK ? listen_for_peers(comm, self, nodes) : status;
+}
+
+/* ---- Cards ---- */
+
+uint32_t ferry_member_cpu_words(void)
+{
+    struct ferry_cpus cpus;
+    uint32_t words = FERRY_CPU_WORDS;
+    ferry_cpus_near(FERRY_NONE, &cpus);
+    while (words > 1 && cpus.word[words - 1] == 0)
+        words--;
+    return words;
+}
+
+void ferry_member_write_card(const ferry_comm *comm, uint32_t cpu_words, struct ferry_card *card)
+{
+    const struct ferry_member *self = &comm->members[comm->rank];
+    struct ferry_cpus cpus;
+    card->gpu = (int16_t)self->info.gpu;
+    card->numa_node = (int16_t)self->info.numa_node;
+    card->transports = self->transports;
+    card->under_mps = self->under_mps;
+    card->address_length = (uint8_t)self->network_address.length;
+    card->process = self->process;
+    card->sample = self->site.sample;
+    memcpy(card->address, self->network_address.room, sizeof(card->address));
+    memcpy(card->host, self->info.host, sizeof(card->host));
+    memcpy(card->nic, self->info.nic, sizeof(card->nic));
+    memcpy(card->gpu_uuid, self->info.gpu_uuid, sizeof(card->gpu_uuid));
+    ferry_cpus_near(comm->pace.numa_node, &cpus);
+    memcpy(card->cpus, cpus.word, cpu_words * sizeof(uint64_t));
+}
+
+static const struct ferry_card *card_of(const struct ferry_cards *cards, int rank)
+{
+    return (const struct ferry_card *)((const char *)cards->all + (size_t)rank * ferry_card_bytes(cards));
+}
+
+/* A peer's text may lack its end. */
+#define COPY_TEXT(to, from) memcpy(to, from, sizeof(from) - 1)
+
+static void read_card(ferry_comm *comm, int rank, const struct ferry_card *card)
+{
+    struct ferry_member *member = &comm->members[rank];
+    member->info.gpu = member->site.gpu = card->gpu;
+    member->info.numa_node = card->numa_node;
+    member->info.parent_rank = FERRY_NONE;
+    member->transports = card->transports;
+    member->under_mps = card->under_mps;
+    member->local_address = local_address_of(comm, rank);
+    member->network_address.length = card->address_length;
+    member->process = card->process;
+    member->site.rank = rank;
+    member->site.sample = card->sample;
+    memcpy(member->network_address.room, card->address, sizeof(card->address));
+    COPY_TEXT(member->info.host, card->host);
+    COPY_TEXT(member->info.nic, card->nic);
+    COPY_TEXT(member->info.gpu_uuid, card->gpu_uuid);
+    COPY_TEXT(member->site.gpu_uuid, card->gpu_uuid);
+}
+
+static struct ferry_cpus cpus_of(const struct ferry_cards *cards, int rank)
+{
+    struct ferry_cpus cpus = {{0}};
+    memcpy(cpus.word, card_of(cards, rank)->cpus, cards->cpu_words * sizeof(uint64_t));
+    return cpus;
+}
+
+/* ---- Neighbours ---- */
+
+/* The lowest ranks among those that share this one's GPU and its cores. They speak for the others. */
+struct spokesmen {
+    int for_gpu, for_cores;
+};
+
+static struct spokesmen compare_with_neighbours(ferry_comm *comm, const struct ferry_cards *cards,
+                                                const struct ferry_cpus *cpus)
+{
+    struct ferry_member *self = &comm->members[comm->rank];
+    struct spokesmen lowest = {0, 0};
+    int on_these_cores = 0;
+    for (int rank = comm->size - 1; rank >= 0; rank--) {
+        const struct ferry_member *other = &comm->members[rank];
+        if (other->info.node != self->info.node)
+            continue;
+        const struct ferry_cpus others = cpus_of(cards, rank);
+        if (ferry_cpus_overlap(cpus, &others)) {
+            on_these_cores++;
+            lowest.for_cores = rank;
+        }
+        if (self->info.gpu >= 0 && strcmp(self->site.gpu_uuid, other->site.gpu_uuid) == 0) {
+            self->info.gpu_ranks++;
+            self->info.takes_turns |=
+                !ferry_token_equal(self->process, other->process) && !(self->under_mps && other->under_mps);
+            lowest.for_gpu = rank;
+        }
+    }
+    /* A rank keeps its proxy threads busy, and the one that posts or that submits to the driver. */
+    self->info.proxy_yields =
+        (1 + (int)comm->options.proxy_threads) * on_these_cores > ferry_cpus_count(cpus);
+    return lowest;
+}
+
+void ferry_member_read_cards(ferry_comm *comm, const struct ferry_cards *cards)
+{
+    static atomic_flag warned_of_turns = ATOMIC_FLAG_INIT;
+    static atomic_flag warned_of_cores = ATOMIC_FLAG_INIT;
+    const struct ferry_member *self = &comm->members[comm->rank];
+    const struct ferry_cpus cpus = cpus_of(cards, comm->rank);
+    for (int rank = 0; rank < comm->size; rank++)
+        read_card(comm, rank, card_of(cards, rank));
+    const struct spokesmen lowest = compare_with_neighbours(comm, cards, &cpus);
+    comm->pace.yields = self->info.proxy_yields;
+
+    if (self->info.takes_turns && lowest.for_gpu == comm->rank && !atomic_flag_test_and_set(&warned_of_turns))
+        ferry_log(FERRY_LOG_WARN,
+                  "%d ranks share GPU %d without MPS, so their kernels take turns and a round trip takes "
+                  "milliseconds; run the job under MPS (tools/with-mps)",
+                  self->info.gpu_ranks, self->info.gpu);
+    if (self->info.proxy_yields && lowest.for_cores == comm->rank &&
+        !atomic_flag_test_and_set(&warned_of_cores))
+        ferry_log(
+            FERRY_LOG_WARN,
+            "the proxy has no core of its own (the CPU mask has %d), so it yields and is slower; give each "
+            "rank two cores (mpirun --bind-to none, srun -c 2)",
+            ferry_cpus_count(&cpus));
+}
+
+struct findings {
+    uint16_t gpu_ranks;
+    uint8_t takes_turns, proxy_yields;
+};
+
+int ferry_member_swap_findings(ferry_comm *comm, int status)
+{
+    const ferry_rank_info *own = &comm->members[comm->rank].info;
+    const struct findings mine = {(uint16_t)own->gpu_ranks, own->takes_turns != 0, own->proxy_yields != 0};
+    struct findings *all = calloc((size_t)comm->size, sizeof(*all));
+    if (!all)
+        return ferry_mesh_allgather(comm->mesh, ferry_fail_memory("a communicator"), NULL, NULL, 0);
+    status = ferry_mesh_allgather(comm->mesh, status, &mine, all, sizeof(mine));
+    for (int rank = 0; rank < comm->size && status == FERRY_OK; rank++) {
+        ferry_rank_info *info = &comm->members[rank].info;
+        info->gpu_ranks = all[rank].gpu_ranks;
+        info->takes_turns = all[rank].takes_turns;
+        info->proxy_yields = all[rank].proxy_yields;
+    }
+    free(all);
+    return status;
+}

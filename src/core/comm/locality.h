@@ -1,0 +1,51 @@
+/*
+ * Where a rank lives: choosing its GPU, NUMA node, transports and sockets, and seeing whom it shares them
+ * with. Each step takes a rank time in proportion to the job's size, and no more.
+ */
+#ifndef FERRY_CORE_COMM_LOCALITY_H
+#define FERRY_CORE_COMM_LOCALITY_H
+
+#include "core/state/comm.h"
+
+/* Every member's `site.node` is known. Fills in the rest of this rank's own entry. `parent` may be NULL. */
+int ferry_member_settle(ferry_comm *comm, const ferry_comm *parent);
+
+/* The part of an entry that the others cannot work out. Each rank gathers one from every rank. */
+struct ferry_card {
+    int32_t status;
+    int16_t gpu, numa_node;
+    uint32_t transports;
+    uint8_t under_mps, address_length;
+    char address[sizeof(struct sockaddr_in6)];
+    char host[64], nic[32], gpu_uuid[48];
+    struct ferry_token process;
+    struct ferry_segment sample;
+    uint64_t cpus[]; /* that its proxy may run on, in as many words as the job's widest mask */
+};
+
+struct ferry_cards {
+    void *all;
+    uint32_t cpu_words;
+};
+
+static inline size_t ferry_card_bytes(const struct ferry_cards *cards)
+{
+    return sizeof(struct ferry_card) + cards->cpu_words * sizeof(uint64_t);
+}
+
+/* How many words this rank's mask needs. */
+uint32_t ferry_member_cpu_words(void);
+
+/* `card` is zeroed. */
+void ferry_member_write_card(const ferry_comm *comm, uint32_t cpu_words, struct ferry_card *card);
+
+/* Fills in the other entries, works out what this rank shares, and warns of what will be slow. */
+void ferry_member_read_cards(ferry_comm *comm, const struct ferry_cards *cards);
+
+/* Collective, and a vote on `status`: tells the others what this rank shares. */
+int ferry_member_swap_findings(ferry_comm *comm, int status);
+
+/* What this rank lends to its transports. */
+struct ferry_transport_host ferry_member_host(ferry_comm *comm);
+
+#endif

@@ -1,0 +1,193 @@
+/* Communicators of some of another's ranks. They meet over the parent's control sockets, so exits show. */
+#include <stdlib.h>
+
+#include "base/range.h"
+#include "base/settings.h"
+#include "core/comm/start.h"
+
+struct family {
+    ferry_comm *parent;
+    struct ferry_circle circle;
+    ferry_options options;
+    bool has_voted, is_agreed; /* with the other colours of a split */
+};
+
+static int inherit(struct family *family, const ferry_options *options)
+{
+    family->options = family->parent->options;
+    const int status = options ? ferry_options_resolve(options, &family->options) : FERRY_OK;
+    if (family->options.gpu == FERRY_AUTO)
+        family->options.gpu = ferry_gpu_ordinal(family->parent->gpu);
+    return status;
+}
+
+static int gather(void *context, const void *mine, void *all, size_t bytes)
+{
+    struct family *family = context;
+    return ferry_mesh_allgather_among(family->parent->mesh, &family->circle, FERRY_OK, mine, all, bytes);
+}
+
+static int found(struct family *family, int (*vote)(void *family, int status), ferry_comm **child)
+{
+    const struct ferry_circle *circle = &family->circle;
+    const struct ferry_founders founders = {{circle->place, circle->size, family->parent->key},
+                                            gather,
+                                            family,
+                                            family->parent->guests.secret,
+                                            vote,
+                                            family->parent};
+    const int status = ferry_comm_found(&founders, &family->options, child);
+    for (int rank = 0; rank < circle->size && status == FERRY_OK; rank++)
+        (*child)->members[rank].info.parent_rank = circle->ranks[rank];
+    return status;
+}
+
+/* A split goes by its first allgather. Shrinks are counted apart, since survivors may be at different ones.
+ */
+static uint64_t founding_number(uint64_t count, bool shrinks)
+{
+    return 2 * count + shrinks;
+}
+
+/* ---- Splitting ---- */
+
+struct wish {
+    int32_t colour, key, rank;
+};
+
+static int compare_wishes(const void *first, const void *second)
+{
+    const struct wish *a = first;
+    const struct wish *b = second;
+    return a->key != b->key ? (a->key > b->key) - (a->key < b->key) : a->rank - b->rank;
+}
+
+/* If only some colours failed, their ranks would split again while the others went on to other calls. */
+static int vote_with_all_colours(void *context, int status)
+{
+    struct family *family = context;
+    status = ferry_mesh_allgather(family->parent->mesh, status, NULL, NULL, 0);
+    family->has_voted = true;
+    family->is_agreed = status == FERRY_OK;
+    return status;
+}
+
+static struct ferry_circle draw_circle(const ferry_comm *parent, struct wish *all, int colour, int *ranks)
+{
+    /* Room for the tags of its allgathers, clear of the numbers that roll calls take. */
+    struct ferry_circle circle = {.ranks = ranks, .tag = parent->mesh->collectives << 32};
+    for (int rank = 0; rank < parent->size; rank++)
+        all[rank].rank = rank;
+    qsort(all, (size_t)parent->size, sizeof(*all), compare_wishes);
+    for (const struct wish *wish = all; wish < all + parent->size; wish++) {
+        if (wish->rank == parent->rank)
+            circle.place = circle.size;
+        if (wish->colour == colour)
+            ranks[circle.size++] = wish->rank;
+    }
+    return circle;
+}
+
+int ferry_comm_split(ferry_comm *parent, int colour, int key, const ferry_options *options,
+                     ferry_comm **child)
+{
+    FERRY_RANGE(parent, "ferry_comm_split");
+    if (child)
+        *child = NULL;
+    int status = ferry_comm_check_alive(parent);
+    if (status != FERRY_OK)
+        return status;
+    struct family family = {.parent = parent};
+    struct wish *all = calloc((size_t)parent->size, sizeof(*all));
+    int *ranks = calloc((size_t)parent->size, sizeof(*ranks));
+    status = !child         ? ferry_fail_null("child")
+             : all && ranks ? inherit(&family, options)
+                            : ferry_fail_memory("a communicator");
+    if (colour < 0 && colour != FERRY_NONE)
+        status = ferry_fail(FERRY_ERR_ARGUMENT, "colour is %d; allowed: 0 and more, or FERRY_NONE", colour);
+    ferry_mesh_begin_founding(parent->mesh, founding_number(parent->mesh->collectives, false));
+    status = ferry_mesh_allgather(parent->mesh, status, &(struct wish){colour, key, 0}, all, sizeof(*all));
+    const bool has_begun = status == FERRY_OK;
+    if (status == FERRY_OK && all && all[parent->rank].colour != colour)
+        status = ferry_fail(FERRY_ERR_DENIED, "the colours of a split from rank 0 are malformed");
+    if (status == FERRY_OK && child && all && ranks && colour != FERRY_NONE) {
+        family.circle = draw_circle(parent, all, colour, ranks);
+        status = found(&family, vote_with_all_colours, child);
+    }
+    ferry_mesh_end_founding(parent->mesh, status);
+    if (has_begun && !family.has_voted)
+        status = vote_with_all_colours(&family, status);
+    else if (family.is_agreed && status != FERRY_OK)
+        ferry_mesh_miss(parent->mesh);
+    free(all);
+    free(ranks);
+    return status;
+}
+
+/* ---- Shrinking ---- */
+
+static int check_excluded(const ferry_comm *parent, const int *excluded, size_t count)
+{
+    if (count > 0 && !excluded)
+        return ferry_fail_null("excluded");
+    for (size_t i = 0; i < count; i++)
+        if (excluded[i] < 0 || excluded[i] >= parent->size || excluded[i] == parent->rank)
+            return ferry_fail(FERRY_ERR_ARGUMENT,
+                              "excluded[%zu] is %d; allowed: 0 to %d, but not the caller's rank", i,
+                              excluded[i], parent->size - 1);
+    return FERRY_OK;
+}
+
+/* Returns how many there are. */
+static int list_candidates(const ferry_comm *parent, const int *excluded, size_t count, int *ranks)
+{
+    int listed = 0;
+    for (int rank = 0; rank < parent->size; rank++)
+        ranks[rank] = rank;
+    for (size_t i = 0; i < count; i++)
+        ranks[excluded[i]] = FERRY_NONE;
+    for (int rank = 0; rank < parent->size; rank++)
+        if (ranks[rank] != FERRY_NONE)
+            ranks[listed++] = rank;
+    return listed;
+}
+
+/* Each attempt but the last is ended by one more exit. */
+static int shrink(ferry_comm *parent, const int *excluded, size_t count, const ferry_options *options,
+                  int *ranks, ferry_comm **child)
+{
+    struct family family = {.parent = parent};
+    int status = FERRY_ERR_PEER_GONE;
+    for (int attempt = 0; attempt < parent->size && status == FERRY_ERR_PEER_GONE; attempt++) {
+        const int listed = list_candidates(parent, excluded, count, ranks);
+        status = ferry_mesh_call_roll(parent->mesh, inherit(&family, options), ranks, listed, &family.circle);
+        if (status != FERRY_OK)
+            return status;
+        status = found(&family, NULL, child);
+    }
+    return status;
+}
+
+int ferry_comm_shrink(ferry_comm *parent, const int *excluded, size_t count, const ferry_options *options,
+                      ferry_comm **child)
+{
+    FERRY_RANGE(parent, "ferry_comm_shrink");
+    if (!child)
+        return ferry_fail_null("child");
+    *child = NULL;
+    int status = ferry_comm_check(parent);
+    if (status == FERRY_OK)
+        status = check_excluded(parent, excluded, count);
+    if (status != FERRY_OK)
+        return status;
+    int *ranks = calloc((size_t)parent->size, sizeof(*ranks));
+    /* The abort that has led here may not have returned yet, and must not end the shrink. */
+    pthread_mutex_lock(&parent->aborting);
+    pthread_mutex_unlock(&parent->aborting);
+    ferry_mesh_begin_founding(parent->mesh, founding_number(++parent->shrinks, true));
+    status =
+        ranks ? shrink(parent, excluded, count, options, ranks, child) : ferry_fail_memory("a communicator");
+    ferry_mesh_end_founding(parent->mesh, status);
+    free(ranks);
+    return status;
+}

@@ -1,0 +1,20 @@
+/* Making a communicator from an allgather. */
+#ifndef FERRY_CORE_COMM_START_H
+#define FERRY_CORE_COMM_START_H
+
+#include "core/state/requests.h"
+
+struct ferry_founders {
+    struct ferry_identity self; /* the key is what they have in common already, or zero */
+    int (*allgather)(void *context, const void *mine, void *all, size_t bytes); /* returns a ferry_status */
+    void *context;
+    struct ferry_token id_key; /* by which ferry_meshes_abort() ends the vote; or zero */
+    /* May be NULL. A vote of more ranks than these, taken at most once, before any of these has started. */
+    int (*vote)(void *context, int status);
+    const ferry_comm *parent; /* of a split or a shrink, whose CUDA context it keeps; or NULL */
+};
+
+/* ferry_comm_destroy() releases it. */
+int ferry_comm_found(const struct ferry_founders *founders, const ferry_options *options, ferry_comm **comm);
+
+#endif

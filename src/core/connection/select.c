@@ -1,0 +1,240 @@
+#include "core/connection/select.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/text.h"
+#include "core/comm/added_peers.h"
+
+/* ---- Networks that have failed between two ranks. Both pass over them while anything else works. ---- */
+
+struct ferry_unusable {
+    int transport;
+    uint32_t nic_index;
+    struct ferry_unusable *next;
+    char reason[FERRY_REASON_BYTES];
+};
+
+/* These three are called under the proxy's lock. */
+static const struct ferry_unusable *find_unusable(const ferry_comm *comm, int peer, int index,
+                                                  uint32_t number)
+{
+    const struct ferry_unusable *note = comm->contacts[peer].unusable;
+    while (note && (note->transport != index || note->nic_index != number % comm->options.nic_count))
+        note = note->next;
+    return note;
+}
+
+static void note_unusable(ferry_comm *comm, int peer, int index, uint32_t number, const char *reason)
+{
+    struct ferry_unusable *note = find_unusable(comm, peer, index, number) ? NULL : malloc(sizeof(*note));
+    if (!note)
+        return;
+    *note = (struct ferry_unusable){index, number % (uint32_t)comm->options.nic_count,
+                                    comm->contacts[peer].unusable, ""};
+    snprintf(note->reason, sizeof(note->reason), "%.*s", FERRY_REASON_BYTES - 1, reason);
+    comm->contacts[peer].unusable = note;
+}
+
+void ferry_route_forget(struct ferry_contact *contact)
+{
+    while (contact->unusable) {
+        struct ferry_unusable *note = contact->unusable;
+        contact->unusable = note->next;
+        free(note);
+    }
+}
+
+int ferry_serve_unusable(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+{
+    struct ferry_unusable_notice notice;
+    (void)reply;
+    memcpy(&notice, request, sizeof(notice));
+    notice.transport[sizeof(notice.transport) - 1] = '\0';
+    const int index = ferry_transport_find(notice.transport);
+    if (index >= 0)
+        note_unusable(comm, peer, index, notice.number, notice.reason);
+    return FERRY_OK;
+}
+
+static void give_up_on(ferry_comm *comm, int peer, int index, uint32_t number)
+{
+    struct ferry_unusable_notice notice = {.number = number};
+    snprintf(notice.transport, sizeof(notice.transport), "%s", ferry_transport_name(index));
+    snprintf(notice.reason, sizeof(notice.reason), "rank %d found: %s", comm->rank, ferry_last_error());
+    ferry_proxy_lock(comm->proxy);
+    note_unusable(comm, peer, index, number, ferry_last_error());
+    ferry_proxy_unlock(comm->proxy);
+    ferry_notify(comm, peer, FERRY_NOTICE_UNUSABLE, &notice, sizeof(notice));
+}
+
+/* ---- Trying one transport ---- */
+
+struct search {
+    ferry_comm *comm;
+    int peer;
+    struct ferry_route_wish wish;
+    bool is_named;
+    uint64_t deadline;
+    struct ferry_connection *found;
+    bool is_new;
+    bool has_passed_over; /* a network, for having failed earlier */
+    bool is_hopeless;     /* no other transport would fare better */
+    char losers[4 * FERRY_REASON_BYTES];
+    size_t networks_from; /* in that text */
+};
+
+/* Both ranks tried these at the start, and know each other's results. */
+static int check_mapping(const ferry_comm *comm, int peer, int index)
+{
+    int status = ferry_outcome_raise(&comm->transports[index].outcome);
+    if (status == FERRY_OK && !(comm->members[peer].transports >> index & 1))
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "the peer cannot use it");
+    return status;
+}
+
+static int check_reach(const ferry_comm *comm, int peer, const struct ferry_transport *transport)
+{
+    return transport->reaches(&comm->members[comm->rank].site, &comm->members[peer].site);
+}
+
+bool ferry_route_could_map(const ferry_comm *comm, int peer)
+{
+    const struct ferry_transport *transport;
+    for (int index = 0; (transport = ferry_transport_at(index)); index++)
+        if (!transport->network && check_mapping(comm, peer, index) == FERRY_OK &&
+            check_reach(comm, peer, transport) == FERRY_OK)
+            return true;
+    return false;
+}
+
+static int find_rail(ferry_comm *comm, struct ferry_route_wish wish, struct ferry_connection *wanted)
+{
+    if (wish.must_map)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "it maps no memory");
+    int status = ferry_rail_get(comm, wanted->proxy.transport, wish.nic, wish.number, &wanted->rail);
+    wanted->proxy.rail = wanted->rail ? (int)wanted->rail->host.rail : FERRY_NONE;
+    return status;
+}
+
+/* A network's link that has failed stays with its channels, and the next channel gets a new one. */
+static bool serves(const struct ferry_connection *connection, const struct ferry_connection *wanted)
+{
+    return connection->proxy.transport == wanted->proxy.transport && connection->number == wanted->number &&
+           connection->rail == wanted->rail &&
+           !(connection->rail && connection->proxy.is_broken && !connection->proxy.is_severed);
+}
+
+/* Finds a connection that serves, or fails if the transport is to be passed over. */
+static int recall(struct search *search, int index, const struct ferry_connection *wanted,
+                  bool is_free_choice)
+{
+    ferry_comm *comm = search->comm;
+    int status = FERRY_OK;
+    ferry_proxy_lock(comm->proxy);
+    search->found = comm->contacts[search->peer].connections;
+    while (search->found && !serves(search->found, wanted))
+        search->found = search->found->next;
+    const struct ferry_unusable *note = find_unusable(comm, search->peer, index, wanted->number);
+    if (!search->found && is_free_choice && note) {
+        search->has_passed_over = true;
+        status = ferry_fail(FERRY_ERR_UNSUPPORTED, "%s", note->reason);
+    }
+    ferry_proxy_unlock(comm->proxy);
+    return status;
+}
+
+static int try_transport(struct search *search, int index)
+{
+    ferry_comm *comm = search->comm;
+    const int peer = search->peer;
+    const struct ferry_route_wish wish = search->wish;
+    const struct ferry_transport *transport = ferry_transport_at(index);
+    const bool is_free_choice = !search->is_named && !wish.nic && transport->network;
+    const unsigned lane = wish.number % comm->proxy->config.lanes;
+    struct ferry_connection wanted = {.proxy = {.transport = transport,
+                                                .lane = &comm->proxy->lanes[lane],
+                                                .has_other_lanes = comm->proxy->config.lanes > 1,
+                                                .peer = peer,
+                                                .rail = FERRY_NONE,
+                                                .loops_back = peer == comm->rank},
+                                      .number = wish.number};
+    int status = transport->network ? find_rail(comm, wish, &wanted)
+                 : wish.nic         ? ferry_fail(FERRY_ERR_UNSUPPORTED, "it uses no NIC")
+                                    : check_mapping(comm, peer, index);
+    if (status == FERRY_OK)
+        status = recall(search, index, &wanted, is_free_choice);
+    if (status == FERRY_OK && !search->found)
+        status = check_reach(comm, peer, transport);
+    if (status != FERRY_OK || search->found)
+        return status;
+    void *state = wanted.rail ? wanted.rail->state : comm->transports[index].states[lane];
+    status = ferry_connection_create(comm, &wanted, state, search->deadline, &search->found);
+    search->is_new = status == FERRY_OK;
+    search->is_hopeless = status == FERRY_ERR_ABORTED || wanted.obstacle == FERRY_OBSTACLE_CONTROL_SOCKET ||
+                          (status == FERRY_ERR_TIMEOUT && ferry_expired(search->deadline));
+    if (wanted.obstacle == FERRY_OBSTACLE_NETWORK && is_free_choice && !search->is_hopeless)
+        give_up_on(comm, peer, index, wish.number);
+    return status;
+}
+
+/* ---- Trying them in turn ---- */
+
+static int try_from(struct search *search, int first)
+{
+    int status = FERRY_ERR_UNSUPPORTED;
+    search->losers[0] = '\0';
+    search->networks_from = 0;
+    for (int turn = first; ferry_transport_at(turn) && (!search->is_named || turn == first); turn++) {
+        const int index = search->is_named ? turn : ferry_transport_in_turn(turn);
+        status = try_transport(search, index);
+        if (status == FERRY_OK || search->is_hopeless)
+            return status;
+        const bool is_first_network = ferry_transport_at(index)->network && search->networks_from == 0;
+        search->networks_from = is_first_network ? strlen(search->losers) : search->networks_from;
+        ferry_append(search->losers, sizeof(search->losers), "; %s: %s", ferry_transport_name(index),
+                     ferry_last_error());
+    }
+    return search->is_named ? status : FERRY_ERR_UNSUPPORTED;
+}
+
+/* Where an error has no room for all the reasons, it keeps the networks', and the log gets the whole. */
+static int explain(const struct search *search, int status)
+{
+    const bool fits = strlen(search->losers) + sizeof("cannot reach rank 16384") < FERRY_REASON_BYTES;
+    ferry_log(fits ? FERRY_LOG_INFO : FERRY_LOG_WARN, "rank %d cannot reach rank %d%s", search->comm->rank,
+              search->peer, search->losers);
+    return ferry_fail(status, "cannot reach rank %d%s", search->peer,
+                      search->losers + (fits ? 0 : search->networks_from));
+}
+
+int ferry_route(ferry_comm *comm, int peer, struct ferry_route_wish wish, uint64_t deadline,
+                struct ferry_connection **connection)
+{
+    struct search search = {comm,     peer,         wish, strcasecmp(wish.transport, "auto") != 0,
+                            deadline, .found = NULL};
+    const int first = search.is_named ? ferry_transport_find(wish.transport) : 0;
+    if (first < 0)
+        return first;
+    if (!ferry_peer_is_present(comm, peer))
+        return ferry_fail(FERRY_ERR_PEER_GONE, "peer %d was dropped", peer);
+    if (wish.number >= FERRY_MAX_CONNECTIONS)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "connection is %u; allowed: 0 to %d", wish.number,
+                          FERRY_MAX_CONNECTIONS - 1);
+    int status = try_from(&search, first);
+    if (status != FERRY_OK && !search.is_hopeless && search.has_passed_over) {
+        ferry_proxy_lock(comm->proxy);
+        ferry_route_forget(&comm->contacts[peer]);
+        ferry_proxy_unlock(comm->proxy);
+        status = try_from(&search, first);
+    }
+    if (status != FERRY_OK)
+        return search.is_hopeless ? status : explain(&search, status);
+    if (search.is_new)
+        ferry_log(FERRY_LOG_INFO, "rank %d reaches rank %d by %s%s", comm->rank, peer,
+                  search.found->proxy.transport->name, search.losers);
+    *connection = search.found;
+    return FERRY_OK;
+}

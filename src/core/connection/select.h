@@ -1,0 +1,26 @@
+/* Choosing the transport by which a peer is reached. */
+#ifndef FERRY_CORE_CONNECTION_SELECT_H
+#define FERRY_CORE_CONNECTION_SELECT_H
+
+#include "core/connection/connection.h"
+
+struct ferry_route_wish {
+    const char *transport; /* may be "auto" */
+    const char *nic;       /* or NULL */
+    uint32_t number;
+    bool must_map; /* so a network is of no use */
+};
+
+/* Finds or makes a connection, by the best transport that works. Under the peer's `setup`. */
+int ferry_route(ferry_comm *comm, int peer, struct ferry_route_wish wish, uint64_t deadline,
+                struct ferry_connection **connection);
+
+/* Whether the two ranks could map each other's memory. */
+bool ferry_route_could_map(const ferry_comm *comm, int peer);
+
+/* Forgets which networks have failed with the peer. Under the proxy's lock, or at the end. */
+void ferry_route_forget(struct ferry_contact *contact);
+
+ferry_serve_fn ferry_serve_unusable;
+
+#endif

@@ -1,0 +1,136 @@
+#include "core/observe/monitor.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/settings.h"
+#include "core/observe/report.h"
+#include "core/observe/trace.h"
+#include "proxy/queue_stats.h"
+
+#define TICK_NS (250 * FERRY_MS)
+
+/* So many quiet ticks end a hang. Gaps between reports double, up to so many times the patience. */
+enum { QUIET_TICKS = 3, WIDEST_GAP = 8 };
+
+struct habits {
+    unsigned quiet_ticks, gap;
+    bool has_reported; /* this hang */
+    uint64_t next_report_ns;
+};
+
+/* Returns when the FIFO that has been full and still for longest became so. */
+static uint64_t look_at_fifos(ferry_comm *comm, uint64_t now)
+{
+    uint64_t oldest = now;
+    for (unsigned lane = 0; lane < comm->proxy->config.lanes; lane++)
+        for (int i = 0; i < comm->proxy->ring_count; i++) {
+            struct ferry_full_fifo *fifo = &comm->observers.fifos[lane][i];
+            const uint64_t tail_before = fifo->tail;
+            const bool is_full = ferry_census_is_full(&comm->proxy->lanes[lane].rings[i], &fifo->tail);
+            if (!is_full || fifo->tail != tail_before)
+                fifo->since_ns = 0;
+            else if (fifo->since_ns == 0)
+                fifo->since_ns = now;
+            else if (fifo->since_ns < oldest)
+                oldest = fifo->since_ns;
+        }
+    return oldest;
+}
+
+static void keep_oldest(void *context, const struct ferry_mesh_wait *wait)
+{
+    uint64_t *oldest = context;
+    *oldest = wait->since_ns < *oldest ? wait->since_ns : *oldest;
+}
+
+static bool sees_long_wait(ferry_comm *comm, uint64_t now)
+{
+    struct ferry_lookout *lookout = comm->observers.lookout;
+    uint64_t oldest = look_at_fifos(comm, now);
+    const uint64_t awaited_ns = comm->proxy->awaited_since_ns;
+    oldest = awaited_ns != 0 && awaited_ns < oldest ? awaited_ns : oldest;
+    ferry_mesh_list_waits(comm->mesh, keep_oldest, &oldest);
+    const bool has_rung = __atomic_exchange_n(&lookout->bell, 0, __ATOMIC_RELAXED) != 0;
+    return has_rung || now - oldest >= lookout->patience_ns;
+}
+
+static void log_report(ferry_comm *comm)
+{
+    char *text = NULL;
+    if (ferry_report_compose(comm, true, &text) != FERRY_OK)
+        ferry_log(FERRY_LOG_WARN, "rank %d waits for long, and cannot say more: %s", comm->rank,
+                  ferry_last_error());
+    char *rest = NULL;
+    for (char *line = text ? strtok_r(text, "\n", &rest) : NULL; line; line = strtok_r(NULL, "\n", &rest))
+        ferry_log(FERRY_LOG_WARN, "%s", line);
+    free(text);
+}
+
+static void tick(ferry_comm *comm, struct habits *habits)
+{
+    struct ferry_lookout *lookout = comm->observers.lookout;
+    const uint64_t now = ferry_now_ns();
+    __atomic_fetch_add(&lookout->tick, 1, __ATOMIC_RELAXED);
+    if (!sees_long_wait(comm, now)) {
+        habits->has_reported &= ++habits->quiet_ticks < QUIET_TICKS;
+        return;
+    }
+    habits->quiet_ticks = 0;
+    if (habits->has_reported || now < habits->next_report_ns)
+        return;
+    habits->has_reported = true;
+    habits->next_report_ns = ferry_time_add(now, habits->gap * lookout->patience_ns);
+    habits->gap *= habits->gap < WIDEST_GAP ? 2 : 1;
+    if (ferry_log_takes(FERRY_LOG_WARN))
+        log_report(comm);
+    ferry_trace_write_by_setting(comm);
+}
+
+static void *run(void *argument)
+{
+    ferry_comm *comm = argument;
+    struct ferry_observers *observers = &comm->observers;
+    struct habits habits = {.gap = 1};
+    for (;;) {
+        const uint64_t due = ferry_deadline(TICK_NS);
+        pthread_mutex_lock(&observers->sleep_lock);
+        while (!atomic_load(&observers->stops) &&
+               ferry_cond_wait(&observers->wake, &observers->sleep_lock, due))
+            continue;
+        pthread_mutex_unlock(&observers->sleep_lock);
+        if (atomic_load(&observers->stops))
+            return NULL;
+        if (atomic_load(&comm->has_started))
+            tick(comm, &habits);
+    }
+}
+
+int ferry_lookout_start(ferry_comm *comm)
+{
+    struct ferry_observers *observers = &comm->observers;
+    int status = ferry_buffer_create_host(sizeof(*observers->lookout), comm->gpu, comm->pace.numa_node,
+                                          &observers->buffer);
+    if (status != FERRY_OK)
+        return status;
+    observers->lookout = (struct ferry_lookout *)observers->buffer->base;
+    observers->lookout->patience_ns = ferry_options_report_ns(&comm->options);
+    ferry_cond_init(&observers->wake);
+    status = ferry_thread_start(&observers->thread, "ferry-lookout", run, comm);
+    observers->started = status == FERRY_OK;
+    return status;
+}
+
+void ferry_lookout_stop(ferry_comm *comm)
+{
+    struct ferry_observers *observers = &comm->observers;
+    if (!observers->started)
+        return;
+    pthread_mutex_lock(&observers->sleep_lock);
+    atomic_store(&observers->stops, true);
+    pthread_cond_signal(&observers->wake);
+    pthread_mutex_unlock(&observers->sleep_lock);
+    pthread_join(observers->thread, NULL);
+    pthread_cond_destroy(&observers->wake);
+    observers->started = false;
+}

@@ -1,0 +1,68 @@
+/* A snapshot of what this rank waits for and has under way. Taking it waits for no peer and no driver. */
+#ifndef FERRY_CORE_OBSERVE_SNAPSHOT_H
+#define FERRY_CORE_OBSERVE_SNAPSHOT_H
+
+#include "core/state/requests.h"
+
+/* The host's waits for set-up, numbered after those of enum ferry_awaited. */
+enum {
+    FERRY_AWAITS_MESSAGE = FERRY_AWAITS_TRANSFER + 1,
+    FERRY_AWAITS_SET_UP,
+    FERRY_AWAITS_ANSWER,
+    FERRY_AWAITS_LANDING,
+    FERRY_AWAITED_KINDS
+};
+
+struct ferry_rank_wait {
+    int32_t peer;
+    uint32_t kind;
+    uint64_t missing, waited_ms;
+    uint32_t tag, peers_channel; /* the second is 0 unless it is on a channel that the peer knows */
+};
+
+/* What may keep a rank's triggers from moving. */
+struct ferry_condition {
+    uint64_t driver_ms; /* for which it has held up a copy, or 0 */
+    uint64_t full_ms;   /* for which a FIFO has been full and still, or 0 */
+    uint8_t driver_has_accepted, is_proxy_blocked, is_proxy_stopped, is_aborted;
+    uint32_t padding;
+};
+
+struct ferry_channel_row {
+    uint32_t id, tag;
+    int peer, ending;
+    bool is_memory, is_open_here, is_open_there;
+    const char *transport; /* or NULL */
+    char reason[160];      /* for the ending */
+    ferry_channel_counters counters;
+};
+
+struct ferry_survey {
+    struct ferry_condition condition;
+    uint64_t in_fifos;
+    struct ferry_rank_wait *waits; /* longest first */
+    size_t wait_count, wait_capacity;
+    struct ferry_channel_row *rows; /* none if the proxy is blocked */
+    size_t row_count;
+    bool lacks_memory;
+};
+
+/* ferry_survey_free() follows even a failure. */
+int ferry_survey_take(ferry_comm *comm, struct ferry_survey *survey);
+void ferry_survey_free(struct ferry_survey *survey);
+
+/* What a rank tells one that waits for it. */
+struct ferry_plight {
+    struct ferry_condition condition;
+    struct ferry_rank_wait wait; /* its longest, or of the kind FERRY_AWAITS_NOTHING */
+    int32_t process;
+    uint8_t has_channel, has_opened, waits_for_guest, padding;
+    ferry_channel_counters channel; /* its end of the one that was named */
+};
+
+struct ferry_plight ferry_survey_plight(const ferry_comm *comm, const struct ferry_survey *survey, int asker,
+                                        uint32_t channel);
+
+ferry_serve_fn ferry_serve_plight;
+
+#endif

@@ -1,0 +1,354 @@
+/*
+ * A region's memory as a connection reaches it. The importer asks the owner for an offer, and the owner notes
+ * who asked. On release the owner revokes each of them, and an importer answers once its puts have landed.
+ * It unmaps only at its own release, because unmapping may wait for its kernels.
+ */
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/region/region.h"
+#include "core/staging/staging.h"
+
+/* ---- The importer ---- */
+
+/* 0 if the rank has no part in the region. */
+static uint32_t id_at(const ferry_region *region, int rank)
+{
+    if (region->ids)
+        return rank < region->comm->size ? region->ids[rank] : 0;
+    return rank == region->owner ? region->owners_id : 0;
+}
+
+static int place_window(struct ferry_proxy_region *region, uint32_t index, struct ferry_window **window)
+{
+    if (index >= region->peer_count) {
+        struct ferry_window **grown = realloc(region->peers, (index + 1) * sizeof(struct ferry_window *));
+        if (!grown)
+            return ferry_fail_memory("a region");
+        region->peers = grown;
+        while (region->peer_count <= index)
+            grown[region->peer_count++] = NULL;
+    }
+    if (region->peers[index])
+        return FERRY_OK;
+    region->peers[index] = *window = calloc(1, sizeof(**window));
+    return *window ? FERRY_OK : ferry_fail_memory("a region");
+}
+
+void ferry_window_free(ferry_comm *comm, struct ferry_window *window)
+{
+    if (!window)
+        return;
+    ferry_connection_detach(window->connection, &window->memory);
+    comm->contacts[window->peer].windows--;
+    free(window->reason);
+    free(window);
+}
+
+/* What becomes of an offer. */
+struct attachment {
+    struct ferry_supplier supplier; /* first, so that a fetch leads back here */
+    ferry_comm *comm;
+    struct ferry_connection *connection;
+    struct ferry_region_pair pair;
+    uint64_t deadline;
+
+    struct ferry_memory memory;
+    struct ferry_stage *stage;
+    struct ferry_outcome obstacle; /* to mapping it */
+};
+
+static int fetch_segment(const struct ferry_supplier *supplier, uint64_t index, struct ferry_part *part)
+{
+    const struct attachment *attachment = (const struct attachment *)supplier;
+    const struct ferry_segment_request wanted = {attachment->pair.region, index};
+    const struct ferry_request request = {FERRY_REQUEST_SEGMENT, &wanted,   sizeof(wanted), &part->segment,
+                                          sizeof(part->segment), &part->fd, false};
+    return ferry_mesh_request(attachment->comm->mesh, attachment->connection->proxy.peer, &request,
+                              attachment->deadline);
+}
+
+static bool says_gone(int status)
+{
+    return status == FERRY_ERR_CLOSED || status == FERRY_ERR_PEER_GONE;
+}
+
+static int map_or_stage(struct attachment *attachment, const struct ferry_offer *offer)
+{
+    const struct ferry_proxy_connection *connection = &attachment->connection->proxy;
+    enum ferry_staging_need need =
+        ferry_type_is_on_gpu(offer->buffer.type) ? FERRY_STAGES_GPU_MEMORY : FERRY_STAGES_HOST_MEMORY;
+    int status =
+        ferry_connection_attach(attachment->comm, attachment->connection, offer, &attachment->supplier,
+                                attachment->pair.region, attachment->deadline, &attachment->memory);
+    if (says_gone(status) || status == FERRY_ERR_TIMEOUT || status == FERRY_ERR_ABORTED)
+        return status;
+    if (status == FERRY_OK && !attachment->memory.lacks_atomics)
+        return FERRY_OK;
+    if (status == FERRY_OK) {
+        need = FERRY_STAGES_ADDS;
+        status = ferry_fail(FERRY_ERR_UNSUPPORTED,
+                            "its owner does the adds, since the link has no atomics that would do");
+    } else {
+        attachment->memory = ferry_memory_out_of_reach(offer);
+    }
+    ferry_outcome_keep(&attachment->obstacle, status);
+    status = ferry_staging_for_peers_memory(attachment->comm, attachment->connection, need,
+                                            attachment->deadline, &attachment->stage);
+    if (status != FERRY_OK)
+        return ferry_fail(status, "%s; %s", attachment->obstacle.reason, ferry_last_error());
+    ferry_log(need == FERRY_STAGES_ADDS ? FERRY_LOG_DEBUG : FERRY_LOG_INFO,
+              "rank %d stages for %zu bytes of %s on rank %d: %s", attachment->comm->rank,
+              (size_t)offer->bytes, ferry_type_name(offer->buffer.type), connection->peer,
+              attachment->obstacle.reason);
+    return FERRY_OK;
+}
+
+static int take_up_offer(struct attachment *attachment)
+{
+    struct ferry_offer offer;
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    const struct ferry_request request = {FERRY_REQUEST_ATTACH,
+                                          &attachment->pair,
+                                          sizeof(attachment->pair),
+                                          &offer,
+                                          sizeof(offer),
+                                          &attachment->supplier.first_fd,
+                                          false};
+    int status = ferry_mesh_request(attachment->comm->mesh, attachment->connection->proxy.peer, &request,
+                                    attachment->deadline);
+    ferry_outcome_keep(&outcome, status == FERRY_OK ? map_or_stage(attachment, &offer) : status);
+    ferry_close(&attachment->supplier.first_fd);
+    if (outcome.status != FERRY_OK)
+        ferry_connection_detach(&attachment->connection->proxy, &attachment->memory);
+    return ferry_outcome_raise(&outcome);
+}
+
+int ferry_region_attach(ferry_region *region, struct ferry_connection *connection, uint64_t deadline)
+{
+    const uint32_t index = connection->proxy.index;
+    const int peer = connection->proxy.peer;
+    struct ferry_window *window = NULL;
+    struct attachment attachment = {{-1, fetch_segment}, region->comm, connection, .deadline = deadline};
+
+    /* The window is in place before the owner is asked, so that a revocation cannot miss it. */
+    ferry_proxy_lock(region->comm->proxy);
+    attachment.pair = (struct ferry_region_pair){id_at(region, peer), region->proxy.entry.id};
+    int status = place_window(&region->proxy, index, &window);
+    if (window) {
+        window->connection = &connection->proxy;
+        window->peer = peer;
+        region->comm->contacts[peer].windows++;
+        window->owners_id = attachment.pair.region;
+    }
+    ferry_proxy_unlock(region->comm->proxy);
+    if (!window)
+        return status;
+    status = take_up_offer(&attachment);
+
+    ferry_proxy_lock(region->comm->proxy);
+    const bool is_refusal = window->revoked || status == FERRY_ERR_UNSUPPORTED || says_gone(status);
+    if (status == FERRY_OK) {
+        window->memory = attachment.memory;
+        window->stage = attachment.stage;
+        window->reason = attachment.stage ? strdup(attachment.obstacle.reason) : NULL;
+        window->usable = !window->revoked && !region->is_ending;
+    } else if (is_refusal) {
+        window->refused = true;
+        window->reason = strdup(ferry_last_error());
+    } else {
+        region->proxy.peers[index] = NULL;
+        region->comm->contacts[peer].windows--;
+        free(window);
+    }
+    ferry_proxy_unlock(region->comm->proxy);
+    if (status == FERRY_OK || is_refusal)
+        return FERRY_OK;
+    return ferry_fail(status, "%s cannot reach the memory of rank %d: %s", connection->proxy.transport->name,
+                      peer, ferry_last_error());
+}
+
+int ferry_regions_attach(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)
+{
+    ferry_region *region;
+    int status = ferry_staging_for_own_memory(comm, connection);
+    if (status != FERRY_OK || connection->has_all_regions)
+        return status;
+    ferry_proxy_lock(comm->proxy);
+    for (uint32_t cursor = 0;
+         status == FERRY_OK && (region = ferry_table_next(&comm->proxy->regions, &cursor));) {
+        if (region->is_ending || id_at(region, connection->proxy.peer) == 0)
+            continue;
+        region->attachers++;
+        ferry_proxy_unlock(comm->proxy);
+        status = ferry_region_attach(region, connection, deadline);
+        ferry_proxy_lock(comm->proxy);
+        region->attachers--;
+    }
+    ferry_proxy_unlock(comm->proxy);
+    connection->has_all_regions = status == FERRY_OK;
+    return status;
+}
+
+int ferry_serve_revoke(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+{
+    const struct ferry_proxy_region *region =
+        ferry_table_find(&comm->proxy->regions, *(const uint32_t *)request);
+    uint64_t users = 0;
+    (void)reply;
+    for (uint32_t i = 0; region && i < region->peer_count; i++) {
+        struct ferry_window *window = region->peers[i];
+        if (window && window->peer == peer) {
+            window->usable = false;
+            window->revoked = true;
+            users += window->users + window->views;
+        }
+    }
+    return users == 0 ? FERRY_OK : FERRY_AGAIN;
+}
+
+/* ---- The owner ---- */
+
+/* Its index, or the count if it is not there. */
+static size_t find_importer(const ferry_region *region, struct ferry_importer importer)
+{
+    size_t i = 0;
+    while (i < region->importer_count &&
+           (region->importers[i].rank != importer.rank || region->importers[i].region != importer.region))
+        i++;
+    return i;
+}
+
+static void forget_importer(ferry_region *region, struct ferry_importer importer)
+{
+    size_t i = find_importer(region, importer);
+    if (i < region->importer_count)
+        region->importers[i] = region->importers[--region->importer_count];
+}
+
+int ferry_serve_attach(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+{
+    const struct ferry_region_pair *pair = request;
+    const struct ferry_importer importer = {peer, pair->senders_region};
+    ferry_region *region = ferry_table_find(&comm->proxy->regions, pair->region);
+    if (!region || region->is_ending)
+        return ferry_fail(FERRY_ERR_CLOSED, "its owner has released it");
+    if (find_importer(region, importer) == region->importer_count) {
+        struct ferry_importer *grown =
+            realloc(region->importers, (region->importer_count + 1) * sizeof(importer));
+        if (!grown)
+            return ferry_fail_memory("a region");
+        region->importers = grown;
+        grown[region->importer_count++] = importer;
+    }
+    struct ferry_part first;
+    int status = ferry_buffer_part(region->proxy.own.memory.buffer, 0, &first);
+    memcpy(reply->data, &region->offer, sizeof(region->offer));
+    reply->bytes = sizeof(region->offer);
+    reply->fd = first.fd;
+    return status;
+}
+
+int ferry_serve_segment(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+{
+    const struct ferry_segment_request *wanted = request;
+    const ferry_region *region = ferry_table_find(&comm->proxy->regions, (uint32_t)wanted->region);
+    struct ferry_part part;
+    (void)peer;
+    if (!region || region->is_ending)
+        return ferry_fail(FERRY_ERR_CLOSED, "its owner has released it");
+    int status = ferry_buffer_part(region->proxy.own.memory.buffer, wanted->index, &part);
+    memcpy(reply->data, &part.segment, sizeof(part.segment));
+    reply->bytes = sizeof(part.segment);
+    reply->fd = part.fd;
+    return status;
+}
+
+int ferry_serve_detach(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+{
+    const struct ferry_region_pair *pair = request;
+    ferry_region *region = ferry_table_find(&comm->proxy->regions, pair->region);
+    (void)reply;
+    if (region)
+        forget_importer(region, (struct ferry_importer){peer, pair->senders_region});
+    return FERRY_OK;
+}
+
+/* ---- Release, in both roles ---- */
+
+static bool has_no_users(const void *argument)
+{
+    const struct ferry_proxy_region *region = argument;
+    if (((const ferry_region *)region)->attachers > 0)
+        return false;
+    for (uint32_t i = 0; i < region->peer_count; i++)
+        if (region->peers[i] && region->peers[i]->users > 0)
+            return false;
+    return region->own.users == 0;
+}
+
+static bool has_no_orders(const void *region)
+{
+    return ((const struct ferry_proxy_region *)region)->orders == 0;
+}
+
+static void detach_from_owners(ferry_region *region)
+{
+    for (uint32_t i = 0; i < region->proxy.peer_count; i++) {
+        const struct ferry_window *window = region->proxy.peers[i];
+        if (window && !window->revoked) {
+            const struct ferry_region_pair pair = {id_at(region, window->peer), region->proxy.entry.id};
+            ferry_notify(region->comm, window->peer, FERRY_NOTICE_DETACH, &pair, sizeof(pair));
+        }
+    }
+}
+
+void ferry_region_announce_release(ferry_region *region)
+{
+    if (region->is_ending)
+        return;
+    region->is_ending = true;
+    region->proxy.own.usable = false;
+    for (uint32_t i = 0; i < region->proxy.peer_count; i++)
+        if (region->proxy.peers[i])
+            region->proxy.peers[i]->usable = false;
+    for (size_t i = 0; i < region->importer_count; i++)
+        ferry_notify(region->comm, region->importers[i].rank, FERRY_REQUEST_REVOKE,
+                     &region->importers[i].region, sizeof(uint32_t));
+}
+
+int ferry_region_withdraw(ferry_region *region, uint64_t deadline)
+{
+    ferry_comm *comm = region->comm;
+    ferry_proxy_lock(comm->proxy);
+    ferry_region_announce_release(region);
+    int status = ferry_proxy_await(comm->proxy, has_no_users, &region->proxy, deadline);
+    status = ferry_comm_explain_wait(status, "releasing a region");
+    if (status == FERRY_OK)
+        detach_from_owners(region);
+
+    while (status == FERRY_OK && region->importer_count > 0) {
+        const struct ferry_importer importer = region->importers[region->importer_count - 1];
+        /* So that a guest's number is not given to another meanwhile. */
+        comm->contacts[importer.rank].revocations++;
+        ferry_proxy_unlock(comm->proxy);
+        bool has_gone = false;
+        status = ferry_request_end(comm, importer.rank, FERRY_REQUEST_REVOKE, importer.region, deadline,
+                                   &has_gone);
+        ferry_proxy_lock(comm->proxy);
+        comm->contacts[importer.rank].revocations--;
+        if (status == FERRY_OK)
+            forget_importer(region, importer);
+        else if (status == FERRY_ERR_TIMEOUT && !has_gone)
+            ferry_set_error("%s; it may still have the region mapped, or puts to it that do not land",
+                            ferry_last_error());
+    }
+    /* An importer that has died may have left some. */
+    if (status == FERRY_OK) {
+        region->proxy.takes_no_orders = true;
+        status = ferry_comm_explain_wait(
+            ferry_proxy_await(comm->proxy, has_no_orders, &region->proxy, deadline), "releasing a region");
+    }
+    ferry_proxy_unlock(comm->proxy);
+    return status;
+}

@@ -1,0 +1,323 @@
+#include "core/region/region.h"
+
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/range.h"
+#include "core/comm/added_peers.h"
+#include "core/connection/wireup.h"
+#include "core/staging/staging.h"
+
+struct blob_content {
+    int32_t owner;
+    uint32_t region;
+    struct ferry_token seal;       /* by the communicator's key */
+    struct ferry_token for_guests; /* by the owner's secret, if the owner exported it */
+};
+
+static_assert(sizeof(struct blob_content) <= sizeof(ferry_region_blob), "a blob must hold its content");
+
+/* It is in no table any more. */
+static void free_region(ferry_region *region)
+{
+    for (uint32_t i = 0; i < region->proxy.peer_count; i++)
+        ferry_window_free(region->comm, region->proxy.peers[i]);
+    ferry_keys_release(region->comm, &region->proxy.own.memory);
+    free(region->proxy.peers);
+    free(region->importers);
+    free(region->ids);
+    free(region);
+}
+
+/* A region is in the table only once every connection has a key or a local area for it. */
+static int enter(ferry_region *region, const struct blob_content *owner)
+{
+    ferry_comm *comm = region->comm;
+    struct ferry_memory *memory = &region->proxy.own.memory;
+    for (;;) {
+        uint32_t staged = memory->reach == FERRY_REACH_GPU ? FERRY_MAPS_NO_GPU_MEMORY : 0;
+        int status = ferry_comm_lock(comm, &comm->rails.registering, ferry_comm_deadline(comm));
+        if (status != FERRY_OK)
+            return status;
+        status = ferry_keys_add_for_posting(comm, memory, &staged);
+        if (status == FERRY_OK && !(staged & ~comm->has_local_areas))
+            break;
+        pthread_mutex_unlock(&comm->rails.registering);
+        if (status == FERRY_OK)
+            status = ferry_staging_expect(comm, staged);
+        if (status != FERRY_OK)
+            return status;
+    }
+    ferry_proxy_lock(comm->proxy);
+    int status = ferry_table_add(&comm->proxy->regions, &region->proxy.entry);
+    region->owner = owner ? owner->owner : comm->rank;
+    region->owners_id = owner ? owner->region : region->proxy.entry.id;
+    ferry_proxy_unlock(comm->proxy);
+    pthread_mutex_unlock(&comm->rails.registering);
+    return status;
+}
+
+/* The memory is the caller's, unless `owner` is another region's. */
+static int create(ferry_comm *comm, void *pointer, size_t bytes, const struct blob_content *owner,
+                  ferry_region **region)
+{
+    ferry_region *made = calloc(1, sizeof(*made));
+    if (!made)
+        return ferry_fail_memory("a region");
+    made->comm = comm;
+    made->is_imported = owner != NULL;
+    made->proxy.own.usable = !owner;
+    int status = ferry_memory_identify(pointer, bytes, comm->gpu, &made->proxy.own.memory, &made->offer);
+    if (status == FERRY_OK)
+        status = enter(made, owner);
+    if (status == FERRY_OK)
+        *region = made;
+    else
+        free_region(made);
+    return status;
+}
+
+static int attach_everywhere(ferry_region *region, uint32_t *ids)
+{
+    ferry_comm *comm = region->comm;
+    const uint64_t deadline = ferry_comm_deadline(comm);
+    int status = FERRY_OK;
+    ferry_proxy_lock(comm->proxy);
+    region->ids = ids;
+    ferry_proxy_unlock(comm->proxy);
+    const int last = ids ? comm->size - 1 : region->owner;
+    for (int peer = ids ? 0 : region->owner; peer <= last && status == FERRY_OK; peer++) {
+        struct ferry_contact *contact = &comm->contacts[peer];
+        if (ids && ids[peer] == 0)
+            continue;
+        status = ferry_comm_lock(comm, &contact->setup, deadline);
+        if (status != FERRY_OK)
+            break;
+        for (struct ferry_connection *next = contact->connections; next && status == FERRY_OK;
+             next = next->next)
+            status = ferry_region_attach(region, next, deadline);
+        pthread_mutex_unlock(&contact->setup);
+    }
+    return status;
+}
+
+int ferry_region_join(ferry_region *region, uint32_t *ids)
+{
+    return attach_everywhere(region, ids);
+}
+
+/* It leaves the table only without keys, and until then a rail that starts to post may give it another. */
+static int leave_table(ferry_region *region, uint64_t deadline)
+{
+    ferry_comm *comm = region->comm;
+    for (;;) {
+        int status = ferry_keys_settle(comm, deadline);
+        if (status == FERRY_OK)
+            status = ferry_comm_lock(comm, &comm->rails.registering, deadline);
+        if (status != FERRY_OK)
+            return status;
+        if (!region->proxy.own.memory.keys)
+            break;
+        ferry_keys_withdraw(comm, &region->proxy.own.memory);
+        pthread_mutex_unlock(&comm->rails.registering);
+    }
+    ferry_proxy_lock(comm->proxy);
+    ferry_table_remove(&comm->proxy->regions, &region->proxy.entry);
+    ferry_proxy_unlock(comm->proxy);
+    pthread_mutex_unlock(&comm->rails.registering);
+    return FERRY_OK;
+}
+
+static int release(ferry_region *region, uint64_t deadline)
+{
+    int status = ferry_region_withdraw(region, deadline);
+    if (status == FERRY_OK)
+        status = ferry_crossing_settle(region->comm, deadline);
+    if (status == FERRY_OK)
+        status = leave_table(region, deadline);
+    if (status == FERRY_OK)
+        free_region(region);
+    return status;
+}
+
+/* Hands over a region that was set up with `status`, or undoes it. */
+static int conclude(int status, ferry_region *made, ferry_region **region)
+{
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    ferry_outcome_keep(&outcome, status);
+    /* If even that fails, the region goes with its communicator. */
+    if (status != FERRY_OK && made)
+        release(made, ferry_comm_deadline(made->comm));
+    if (region)
+        *region = status == FERRY_OK ? made : NULL;
+    return ferry_outcome_raise(&outcome);
+}
+
+static int add(ferry_comm *comm, void *pointer, size_t bytes, const struct blob_content *owner,
+               ferry_region **region)
+{
+    ferry_region *made = NULL;
+    int status = region ? create(comm, pointer, bytes, owner, &made) : ferry_fail_null("region");
+    if (status == FERRY_OK)
+        status = attach_everywhere(made, NULL);
+    return conclude(status, made, region);
+}
+
+int ferry_region_register(ferry_comm *comm, void *pointer, size_t bytes, ferry_region **region)
+{
+    FERRY_RANGE(comm, "ferry_region_register");
+    int status = ferry_comm_check_alive(comm);
+    return status == FERRY_OK ? add(comm, pointer, bytes, NULL, region) : conclude(status, NULL, region);
+}
+
+int ferry_region_share(ferry_comm *comm, void *pointer, size_t bytes, ferry_region **region)
+{
+    FERRY_RANGE(comm, "ferry_region_share");
+    int status = ferry_comm_check_alive(comm);
+    if (status != FERRY_OK)
+        return conclude(status, NULL, region);
+    ferry_region *made = NULL;
+    uint32_t *ids = calloc((size_t)comm->size, sizeof(*ids));
+    status = !region ? ferry_fail_null("region")
+             : !ids  ? ferry_fail_memory("a region")
+                     : create(comm, pointer, bytes, NULL, &made);
+    const uint32_t id = made ? made->proxy.entry.id : 0;
+    status = ferry_mesh_allgather(comm->mesh, status, &id, ids, sizeof(id));
+    if (status == FERRY_OK && made)
+        status = ferry_mesh_allgather(comm->mesh, attach_everywhere(made, ids), NULL, NULL, 0);
+    else
+        free(ids);
+    return conclude(status, made, region);
+}
+
+static struct ferry_token seal_of(const ferry_comm *comm, const struct blob_content *content)
+{
+    return ferry_token_mac(comm->key, content, offsetof(struct blob_content, seal));
+}
+
+int ferry_region_export(const ferry_region *region, ferry_region_blob *blob)
+{
+    if (!region || !blob)
+        return ferry_fail_null(region ? "blob" : "region");
+    const ferry_comm *comm = region->comm;
+    if (ferry_is_guest(comm, region->owner))
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "the region is an added peer's, and only that peer can export it");
+    struct blob_content content = {.owner = region->owner, .region = region->owners_id};
+    content.seal = seal_of(comm, &content);
+    if (region->owner == comm->rank)
+        content.for_guests =
+            ferry_token_mac(comm->guests.secret, &content, offsetof(struct blob_content, seal));
+    memset(blob, 0, sizeof(*blob));
+    memcpy(blob, &content, sizeof(content));
+    return FERRY_OK;
+}
+
+/* Gives the owner the number that it has here. */
+static int open_blob(ferry_comm *comm, const ferry_region_blob *blob, struct blob_content *content)
+{
+    memcpy(content, blob, sizeof(*content));
+    if (!ferry_token_equal(content->seal, seal_of(comm, content)))
+        content->owner =
+            ferry_guest_of_seal(comm, content, offsetof(struct blob_content, seal), content->for_guests);
+    else if (content->owner < 0 || content->owner >= comm->size)
+        content->owner = FERRY_NONE;
+    if (content->owner == FERRY_NONE)
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "the blob is damaged, or is from another communicator and not from an added peer");
+    return FERRY_OK;
+}
+
+int ferry_region_import(ferry_comm *comm, const ferry_region_blob *blob, ferry_region **region)
+{
+    FERRY_RANGE(comm, "ferry_region_import");
+    struct blob_content content, again;
+    int status = blob ? ferry_comm_check_alive(comm) : ferry_fail_null("blob");
+    if (status == FERRY_OK)
+        status = open_blob(comm, blob, &content);
+    if (status != FERRY_OK)
+        return conclude(status, NULL, region);
+    status = add(comm, NULL, 0, &content, region);
+    /* A drop in another thread may have missed the region, and the number may be another's by now. */
+    if (status == FERRY_OK && (open_blob(comm, blob, &again) != FERRY_OK || again.owner != content.owner))
+        return conclude(ferry_fail(FERRY_ERR_PEER_GONE, "peer %d was dropped", content.owner), *region,
+                        region);
+    return status;
+}
+
+ferry_ref ferry_region_ref(const ferry_region *region)
+{
+    return (ferry_ref){region ? region->proxy.entry.id : 0};
+}
+
+static int check_unmapped(ferry_region *region)
+{
+    int status = FERRY_OK;
+    ferry_proxy_lock(region->comm->proxy);
+    for (uint32_t i = 0; i < region->proxy.peer_count; i++) {
+        const struct ferry_window *window = region->proxy.peers[i];
+        if (window && window->views > 0)
+            status = ferry_fail(FERRY_ERR_ARGUMENT,
+                                "the region's memory on rank %d is still mapped: first %s", window->peer,
+                                window->maps > 0 ? "call ferry_region_unmap()" : "close the memory channel");
+    }
+    ferry_proxy_unlock(region->comm->proxy);
+    return status;
+}
+
+int ferry_region_release(ferry_region *region)
+{
+    FERRY_RANGE(region ? region->comm : NULL, "ferry_region_release");
+    if (!region)
+        return FERRY_OK;
+    ferry_comm *comm = region->comm;
+    const uint64_t deadline = ferry_comm_deadline(comm);
+    int status = ferry_comm_check(comm);
+    if (status == FERRY_OK)
+        status = check_unmapped(region);
+    if (status == FERRY_OK)
+        status = ferry_comm_catch_up(comm, "releasing a region", deadline);
+    return status == FERRY_OK ? release(region, deadline) : status;
+}
+
+void ferry_regions_unmap(ferry_comm *comm)
+{
+    ferry_region *region;
+    ferry_proxy_lock(comm->proxy);
+    for (uint32_t cursor = 0; (region = ferry_table_next(&comm->proxy->regions, &cursor));)
+        for (uint32_t i = 0; i < region->proxy.peer_count; i++) {
+            struct ferry_window *window = region->proxy.peers[i];
+            if (window) {
+                window->views -= window->maps;
+                window->maps = 0;
+            }
+        }
+    ferry_proxy_unlock(comm->proxy);
+}
+
+void ferry_regions_announce_release(ferry_comm *comm)
+{
+    ferry_region *region;
+    ferry_proxy_lock(comm->proxy);
+    for (uint32_t cursor = 0; (region = ferry_table_next(&comm->proxy->regions, &cursor));)
+        ferry_region_announce_release(region);
+    ferry_proxy_unlock(comm->proxy);
+}
+
+int ferry_regions_withdraw(ferry_comm *comm, uint64_t deadline)
+{
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    ferry_region *region;
+    /* Unmapping may wait for kernels, so that is left until every peer has been told. */
+    for (uint32_t cursor = 0; (region = ferry_table_next(&comm->proxy->regions, &cursor));)
+        ferry_outcome_keep(&outcome, ferry_region_withdraw(region, deadline));
+    return ferry_outcome_raise(&outcome);
+}
+
+void ferry_regions_free(ferry_comm *comm)
+{
+    ferry_region *region;
+    for (uint32_t cursor = 0; (region = ferry_table_next(&comm->proxy->regions, &cursor));)
+        free_region(region);
+}

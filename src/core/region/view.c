@@ -1,0 +1,174 @@
+/* What the application can learn of a region's windows: their ways, and their addresses. */
+#include <stdio.h>
+
+#include "base/sized.h"
+#include "core/channel/channel.h"
+#include "core/connection/select.h"
+#include "core/region/region.h"
+#include "core/staging/staging.h"
+
+/* Under the proxy's lock. NULL if the peer has no part in the region. */
+static struct ferry_window *window_of(const ferry_region *region,
+                                      const struct ferry_proxy_connection *connection)
+{
+    return connection->index < region->proxy.peer_count ? region->proxy.peers[connection->index] : NULL;
+}
+
+/* ---- Ways ---- */
+
+static ferry_region_info describe(const struct ferry_window *window, int rank)
+{
+    ferry_region_info info = {.way = FERRY_WAY_NONE};
+    if (!window) {
+        snprintf(info.reason, sizeof(info.reason), "rank %d has no memory in the region", rank);
+        return info;
+    }
+    info.way = window->usable ? (enum ferry_way)window->memory.way : FERRY_WAY_NONE;
+    info.bytes = window->memory.bytes;
+    snprintf(info.memory, sizeof(info.memory), "%s",
+             info.bytes > 0 ? ferry_type_name(window->memory.type) : "");
+    if (!window->usable && !window->refused)
+        snprintf(info.reason, sizeof(info.reason), "rank %d has released its memory", rank);
+    else if (window->reason)
+        snprintf(info.reason, sizeof(info.reason), "%s", window->reason);
+    return info;
+}
+
+int ferry_region_query_sized(ferry_region *region, const ferry_channel *channel, ferry_region_info *own,
+                             ferry_region_info *peers, size_t size)
+{
+    if (!region || !channel)
+        return ferry_fail_null(region ? "channel" : "region");
+    ferry_comm *comm = region->comm;
+    if (channel->comm != comm)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "the region and the channel are of different communicators");
+    const int status = ferry_comm_check_process(comm);
+    if (status != FERRY_OK)
+        return status;
+    const struct ferry_proxy_connection *connection = channel->proxy.connection;
+    if (!connection)
+        return ferry_fail(FERRY_ERR_PEER_GONE, "rank %d had gone before the channel was opened",
+                          channel->proxy.peer);
+    ferry_proxy_lock(comm->proxy);
+    ferry_region_info here = describe(region->is_imported ? NULL : &region->proxy.own, comm->rank);
+    const ferry_region_info there = describe(window_of(region, connection), connection->peer);
+    if (here.bytes > 0 && ferry_needs_local_area(connection, &region->proxy.own)) {
+        const char *refusal = connection->rail >= 0
+                                  ? ferry_keys_refusal(&region->proxy.own.memory, (unsigned)connection->rail)
+                                  : NULL;
+        here.way = FERRY_WAY_STAGED;
+        snprintf(here.reason, sizeof(here.reason), "%s",
+                 refusal ? refusal : "the transport does not reach GPU memory");
+    }
+    ferry_proxy_unlock(comm->proxy);
+    if (own)
+        ferry_copy_sized(own, size, &here, sizeof(here));
+    if (peers)
+        ferry_copy_sized(peers, size, &there, sizeof(there));
+    return FERRY_OK;
+}
+
+/* ---- Views ---- */
+
+static int check_viewable(const struct ferry_proxy_connection *connection, const struct ferry_window *window,
+                          enum ferry_side side)
+{
+    const ferry_region_info info = describe(window, connection->peer);
+    const bool in_kernel = side == FERRY_SIDE_KERNEL;
+    if (!window || (!window->usable && !window->refused))
+        return ferry_fail(window ? FERRY_ERR_CLOSED : FERRY_ERR_ARGUMENT, "%s", info.reason);
+    if (info.way == FERRY_WAY_NONE || info.way == FERRY_WAY_STAGED)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "%s cannot map the %s of rank %d: %s",
+                          connection->transport->name, info.memory[0] ? info.memory : "memory",
+                          connection->peer, info.reason);
+    if (info.bytes > 0 && window->memory.reach == (in_kernel ? FERRY_REACH_CPU : FERRY_REACH_GPU))
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "%s cannot reach the %s of rank %d, as %s maps it",
+                          in_kernel ? "a kernel" : "the host", info.memory, connection->peer,
+                          connection->transport->name);
+    if (window->memory.read_only)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "the memory of rank %d is read-only", connection->peer);
+    return FERRY_OK;
+}
+
+int ferry_view_connection(ferry_comm *comm, int peer, const char *transport, uint64_t deadline,
+                          struct ferry_connection **connection)
+{
+    int status = ferry_route(
+        comm, peer,
+        (struct ferry_route_wish){transport ? transport : comm->options.transport, .must_map = true},
+        deadline, connection);
+    if (status != FERRY_OK)
+        return status;
+    if (!((*connection)->proxy.transport->capabilities & FERRY_CAP_MAPS))
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "rank %d is reached by %s, which maps no memory", peer,
+                          (*connection)->proxy.transport->name);
+    return ferry_regions_attach(comm, *connection, deadline);
+}
+
+int ferry_view_take(ferry_region *region, const struct ferry_connection *connection, enum ferry_side side,
+                    struct ferry_window **window)
+{
+    ferry_proxy_lock(region->comm->proxy);
+    struct ferry_window *found = window_of(region, &connection->proxy);
+    int status = check_viewable(&connection->proxy, found, side);
+    if (status == FERRY_OK && found) {
+        found->views++;
+        *window = found;
+    }
+    ferry_proxy_unlock(region->comm->proxy);
+    return status;
+}
+
+int ferry_region_map(ferry_region *region, int owner, enum ferry_side side, ferry_view *view)
+{
+    struct ferry_connection *connection = NULL;
+    struct ferry_window *window = NULL;
+    if (!region || !view)
+        return ferry_fail_null(region ? "view" : "region");
+    ferry_comm *comm = region->comm;
+    *view = (ferry_view){NULL, 0};
+    int status = ferry_comm_check_alive(comm);
+    if (status == FERRY_OK)
+        status = ferry_comm_check_peer(comm, owner);
+    if (status == FERRY_OK)
+        status = ferry_comm_check_side(comm, "side", &side);
+    if (status != FERRY_OK)
+        return status;
+    const uint64_t deadline = ferry_comm_deadline(comm);
+    status = ferry_comm_lock(comm, &comm->contacts[owner].setup, deadline);
+    if (status != FERRY_OK)
+        return status;
+    status = ferry_view_connection(comm, owner, NULL, deadline, &connection);
+    if (status == FERRY_OK)
+        status = ferry_view_take(region, connection, side, &window);
+    if (window) {
+        ferry_proxy_lock(comm->proxy);
+        window->maps++;
+        ferry_proxy_unlock(comm->proxy);
+        *view = (ferry_view){window->memory.base, window->memory.bytes};
+    }
+    pthread_mutex_unlock(&comm->contacts[owner].setup);
+    return status;
+}
+
+int ferry_region_unmap(ferry_region *region, int owner)
+{
+    if (!region)
+        return ferry_fail_null("region");
+    const int status = ferry_comm_check_process(region->comm);
+    if (status != FERRY_OK)
+        return status;
+    struct ferry_window *found = NULL;
+    ferry_proxy_lock(region->comm->proxy);
+    for (uint32_t i = 0; i < region->proxy.peer_count; i++) {
+        struct ferry_window *window = region->proxy.peers[i];
+        found = window && window->peer == owner && window->maps > 0 ? window : found;
+    }
+    if (found) {
+        found->maps--;
+        found->views--;
+    }
+    ferry_proxy_unlock(region->comm->proxy);
+    return found ? FERRY_OK
+                 : ferry_fail(FERRY_ERR_ARGUMENT, "the region's memory on rank %d is not mapped", owner);
+}

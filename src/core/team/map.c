@@ -1,0 +1,244 @@
+/* A team's memory: two regions that only its members have a part in, and views of them all. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/rounding.h"
+#include "core/connection/select.h"
+#include "core/team/team.h"
+
+/* What a member tells the others of its memory. */
+struct card {
+    uint32_t regions[FERRY_TEAM_MEMORIES]; /* 0 for flags that a team will not need */
+    uint32_t misalignment;
+    uint32_t requires_multicast;
+    uint64_t lacks_atomics;
+    uint64_t granularity;
+};
+
+/* ---- What can be told without trying ---- */
+
+static int check_peer(const ferry_team *team, int rank)
+{
+    const ferry_comm *comm = team->comm;
+    const struct ferry_transport *named = ferry_transport_at(ferry_transport_find(comm->options.transport));
+    if (named && !(named->capabilities & FERRY_CAP_MAPS))
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "FERRY_TRANSPORT is %s, which maps no memory", named->name);
+    if (named && team->side == FERRY_SIDE_KERNEL && !(named->capabilities & FERRY_CAP_GPU_MEMORY))
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "FERRY_TRANSPORT is %s, which maps no memory for kernels",
+                          named->name);
+    if (!ferry_is_on_this_node(comm, rank) &&
+        (team->side == FERRY_SIDE_HOST || !ferry_route_could_map(comm, rank)))
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "rank %d is on another node, whose memory cannot be mapped",
+                          rank);
+    return FERRY_OK;
+}
+
+static int check_mappable(const ferry_team *team)
+{
+    const struct ferry_memory *own = &team->memories[FERRY_TEAM_BUFFERS].region->proxy.own.memory;
+    const bool in_kernel = team->side == FERRY_SIDE_KERNEL;
+    int status = FERRY_OK;
+    if (team->size > FERRY_MAX_MAPPED_TEAM)
+        return ferry_fail(FERRY_ERR_LIMIT, "the team has %d members; at most %d are mapped", team->size,
+                          FERRY_MAX_MAPPED_TEAM);
+    if (own->reach == (in_kernel ? FERRY_REACH_CPU : FERRY_REACH_GPU))
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "%s cannot reach %s", in_kernel ? "a kernel" : "the host",
+                          ferry_type_name(own->type));
+    if (own->read_only)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "its buffer is read-only");
+    for (int member = 0; member < team->size && status == FERRY_OK; member++)
+        if (member != team->member)
+            status = check_peer(team, team->ranks[member]);
+    return status;
+}
+
+/* Whether the members' kernels are atomic with each other on this member's buffer. */
+static bool has_atomics(const ferry_team *team)
+{
+    const ferry_comm *comm = team->comm;
+    const bool is_on_gpu =
+        team->memories[FERRY_TEAM_BUFFERS].region->proxy.own.memory.reach == FERRY_REACH_GPU;
+    for (int member = 0; member < team->size; member++) {
+        const int rank = team->ranks[member];
+        const char *uuid = comm->members[rank].info.gpu_uuid;
+        /* Memory on another node is mapped only over NVLink, which has atomics. */
+        if (strcmp(uuid, comm->members[comm->rank].info.gpu_uuid) == 0 || !ferry_is_on_this_node(comm, rank))
+            continue;
+        if (is_on_gpu ? !ferry_gpu_has_peer_atomics(comm->gpu, uuid) : !ferry_gpu_has_host_atomics(comm->gpu))
+            return false;
+    }
+    return true;
+}
+
+/* The kernel calls check only their own member's address. */
+static int check_alignments(const ferry_team *team, const struct card *cards)
+{
+    for (int member = 1; member < team->size; member++)
+        if (cards[member].misalignment != cards[0].misalignment)
+            return ferry_fail(FERRY_ERR_UNSUPPORTED,
+                              "the buffers of ranks %d and %d differ in alignment: %u and %u modulo 16",
+                              team->ranks[0], team->ranks[member], cards[0].misalignment,
+                              cards[member].misalignment);
+    return FERRY_OK;
+}
+
+/* ---- Regions ---- */
+
+static int provide(ferry_team *team, struct ferry_team_memory *memory, void *pointer, uint64_t bytes)
+{
+    const enum ferry_memory_kind kind =
+        team->side == FERRY_SIDE_KERNEL ? FERRY_MEMORY_GPU : FERRY_MEMORY_HOST;
+    memory->addresses = calloc((size_t)team->size, sizeof(*memory->addresses));
+    if (!memory->addresses)
+        return ferry_fail_memory("a team");
+    memory->is_ferrys = !pointer;
+    const uint64_t whole = ferry_round_up(bytes, team->granularity);
+    int status = pointer ? FERRY_OK : ferry_alloc(team->comm, kind, whole, &pointer);
+    memory->own = memory->addresses[team->member] = pointer;
+    return status == FERRY_OK ? ferry_region_register(team->comm, pointer, bytes, &memory->region) : status;
+}
+
+static int join(ferry_team *team, int which, const struct card *cards)
+{
+    uint32_t *ids = calloc((size_t)team->comm->size, sizeof(*ids));
+    if (!ids)
+        return ferry_fail_memory("a team");
+    for (int member = 0; member < team->size; member++)
+        ids[team->ranks[member]] = cards[member].regions[which];
+    return ferry_region_join(team->memories[which].region, ids);
+}
+
+static size_t table_bytes(const ferry_team *team)
+{
+    return (size_t)team->size * sizeof(char *);
+}
+
+/* The tables of addresses lie behind the flags. */
+static int provide_all(ferry_team *team, void *pointer, struct ferry_outcome *obstacle, struct card *card)
+{
+    int status = provide(team, &team->memories[FERRY_TEAM_BUFFERS], pointer, team->port.bytes);
+    if (status == FERRY_OK)
+        ferry_outcome_keep(obstacle, check_mappable(team));
+    if (status == FERRY_OK && obstacle->status == FERRY_OK)
+        status = provide(team, &team->memories[FERRY_TEAM_FLAGS], NULL,
+                         FERRY_TEAM_FLAG_BYTES(team->size) + FERRY_TEAM_MEMORIES * table_bytes(team));
+    if (status == FERRY_OK && obstacle->status == FERRY_OK && team->side == FERRY_SIDE_KERNEL)
+        card->lacks_atomics = !has_atomics(team);
+    team->port.own = team->memories[FERRY_TEAM_BUFFERS].own;
+    card->misalignment = (uint32_t)((uintptr_t)team->port.own % sizeof(ferry_vector));
+    for (int which = 0; which < FERRY_TEAM_MEMORIES; which++)
+        card->regions[which] = ferry_region_ref(team->memories[which].region).id;
+    return status;
+}
+
+int ferry_team_release_regions(ferry_team *team)
+{
+    for (int which = 0; which < FERRY_TEAM_MEMORIES; which++) {
+        int status = ferry_region_release(team->memories[which].region);
+        if (status != FERRY_OK)
+            return status;
+        team->memories[which].region = NULL;
+    }
+    return FERRY_OK;
+}
+
+void ferry_team_free_memory(ferry_team *team)
+{
+    for (int which = 0; which < FERRY_TEAM_MEMORIES; which++) {
+        if (team->memories[which].is_ferrys)
+            ferry_free(team->memories[which].own);
+        free(team->memories[which].addresses);
+    }
+}
+
+/* ---- Views ---- */
+
+static int map_members(ferry_team *team, int which, ferry_spread *spread)
+{
+    struct ferry_team_memory *memory = &team->memories[which];
+    for (int member = 0; member < team->size; member++) {
+        ferry_view view;
+        if (member == team->member)
+            continue;
+        int status = ferry_region_map(memory->region, team->ranks[member], team->side, &view);
+        if (status != FERRY_OK)
+            return status;
+        memory->addresses[member] = view.base;
+        if (view.bytes != memory->region->proxy.own.memory.bytes)
+            return ferry_fail(FERRY_ERR_DENIED, "the team's memory on rank %d is not of the agreed size",
+                              team->ranks[member]);
+    }
+    char *table = team->memories[FERRY_TEAM_FLAGS].own + FERRY_TEAM_FLAG_BYTES(team->size) +
+                  (size_t)which * table_bytes(team);
+    spread->unicast = (char *const *)table;
+    if (team->side == FERRY_SIDE_KERNEL)
+        return ferry_stream_fill(team->comm->gpu, team->comm->stream, table, memory->addresses,
+                                 table_bytes(team), ferry_comm_deadline(team->comm));
+    memcpy(table, memory->addresses, table_bytes(team));
+    return FERRY_OK;
+}
+
+void ferry_team_unmap(ferry_team *team)
+{
+    for (int which = 0; which < FERRY_TEAM_MEMORIES; which++) {
+        struct ferry_team_memory *memory = &team->memories[which];
+        for (int member = 0; member < team->size && memory->addresses; member++)
+            if (member != team->member && memory->addresses[member]) {
+                ferry_region_unmap(memory->region, team->ranks[member]);
+                memory->addresses[member] = NULL;
+            }
+    }
+}
+
+static int map_all(ferry_team *team, const struct card *cards)
+{
+    int status = join(team, FERRY_TEAM_FLAGS, cards);
+    if (status == FERRY_OK)
+        status = map_members(team, FERRY_TEAM_BUFFERS, &team->port.buffers);
+    return status == FERRY_OK ? map_members(team, FERRY_TEAM_FLAGS, &team->port.flags) : status;
+}
+
+/* Two votes, so that nobody maps or stages what another member knows to be in vain. */
+static int try_mapping(ferry_team *team, const struct ferry_outcome *obstacle, const struct card *cards)
+{
+    int status = ferry_team_vote(team, ferry_outcome_raise(obstacle), NULL, NULL, 0);
+    if (status == FERRY_OK)
+        status = check_alignments(team, cards);
+    if (status == FERRY_OK)
+        status = ferry_team_vote(team, map_all(team, cards), NULL, NULL, 0);
+    if (status == FERRY_OK) {
+        team->port.own_flags = team->memories[FERRY_TEAM_FLAGS].own;
+        team->port.key = FERRY_PORT_KEY(team->side);
+    }
+    if (status == FERRY_OK || team->has_lost_touch)
+        return status;
+    snprintf(team->reason, sizeof(team->reason), "%s", ferry_last_error());
+    team->port.buffers = team->port.flags = (ferry_spread){NULL, NULL};
+    ferry_team_unmap(team);
+    return FERRY_OK;
+}
+
+int ferry_team_map(ferry_team *team, void *pointer)
+{
+    struct ferry_outcome obstacle = {FERRY_OK, ""};
+    struct card card = {.requires_multicast = team->comm->options.multicast == 1,
+                        .granularity = team->granularity};
+    struct card *cards = calloc((size_t)team->size, sizeof(*cards));
+    if (!cards)
+        return ferry_team_vote(team, ferry_fail_memory("a team"), NULL, NULL, 0);
+    int status =
+        ferry_team_vote(team, provide_all(team, pointer, &obstacle, &card), &card, cards, sizeof(card));
+    for (int member = 0; member < team->size && status == FERRY_OK; member++) {
+        team->multicast.is_required |= cards[member].requires_multicast != 0;
+        team->port.lacks_atomics |= cards[member].lacks_atomics != 0;
+        if (cards[member].granularity > team->granularity)
+            team->granularity = cards[member].granularity;
+    }
+    if (status == FERRY_OK)
+        status = ferry_team_vote(team, join(team, FERRY_TEAM_BUFFERS, cards), NULL, NULL, 0);
+    if (status == FERRY_OK)
+        status = try_mapping(team, &obstacle, cards);
+    free(cards);
+    return status;
+}

@@ -1,0 +1,320 @@
+#include "core/team/team.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/range.h"
+#include "base/sized.h"
+
+/* ---- The communicator's list, oldest first ---- */
+
+static void enlist(ferry_team *team)
+{
+    struct ferry_teams *teams = &team->comm->teams;
+    pthread_mutex_lock(&teams->lock);
+    ferry_team **link = &teams->first;
+    while (*link)
+        link = &(*link)->next;
+    *link = team;
+    pthread_mutex_unlock(&teams->lock);
+}
+
+static void unlist(const ferry_team *team)
+{
+    struct ferry_teams *teams = &team->comm->teams;
+    pthread_mutex_lock(&teams->lock);
+    ferry_team **link = &teams->first;
+    while (*link && *link != team)
+        link = &(*link)->next;
+    if (*link)
+        *link = team->next;
+    pthread_mutex_unlock(&teams->lock);
+}
+
+static void set_in_use(ferry_team *team, bool is_in_use)
+{
+    pthread_mutex_lock(&team->comm->teams.lock);
+    team->is_in_use = is_in_use;
+    pthread_mutex_unlock(&team->comm->teams.lock);
+}
+
+static bool has_ranks(const ferry_team *team, const ferry_team_options *options)
+{
+    if (!options->ranks)
+        return team->is_everyone;
+    return options->rank_count == team->size &&
+           memcmp(options->ranks, team->ranks, (size_t)team->size * sizeof(int)) == 0;
+}
+
+ferry_team *ferry_team_around(ferry_comm *comm, const ferry_team_options *options, size_t bytes)
+{
+    if (!comm || !options || ferry_comm_is_inherited(comm))
+        return NULL;
+    const enum ferry_side usual = comm->gpu >= 0 ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST;
+    const uint32_t key = FERRY_PORT_KEY(options->side == FERRY_SIDE_AUTO ? usual : options->side);
+    pthread_mutex_lock(&comm->teams.lock);
+    ferry_team *team = comm->teams.first;
+    for (; team; team = team->next) {
+        if (!team->is_in_use || team->port.key != key)
+            continue;
+        const uint64_t offset = (uintptr_t)options->pointer - (uintptr_t)team->port.own;
+        if (offset <= team->port.bytes && bytes <= team->port.bytes - offset && has_ranks(team, options))
+            break;
+    }
+    pthread_mutex_unlock(&comm->teams.lock);
+    return team;
+}
+
+/* ---- The end ---- */
+
+static void free_team(ferry_team *team)
+{
+    ferry_team_leave_multicast(team);
+    unlist(team);
+    ferry_team_free_channels(team);
+    ferry_team_free_memory(team);
+    ferry_cells_give_back(&team->comm->host_cells, team->failure);
+    ferry_cells_give_back(&team->comm->host_cells, team->lost_members);
+    free(team->ranks);
+    free(team->numbers);
+    free(team->ties);
+    free(team);
+}
+
+/*
+ * After a failure it stays on the list, and goes with its communicator. The memory stays bound until the
+ * release has shown that no other member's kernel or proxy can still store to it by multicast.
+ */
+static int dismantle(ferry_team *team)
+{
+    ferry_team_unmap(team);
+    int status = ferry_team_release_regions(team);
+    if (status == FERRY_OK)
+        free_team(team);
+    return status;
+}
+
+void ferry_team_retire(ferry_team *team)
+{
+    if (team && !ferry_comm_is_inherited(team->comm))
+        set_in_use(team, false);
+}
+
+int ferry_team_destroy(ferry_team *team)
+{
+    FERRY_RANGE(team ? team->comm : NULL, "ferry_team_destroy");
+    if (!team)
+        return FERRY_OK;
+    int status = ferry_comm_check(team->comm);
+    if (status != FERRY_OK)
+        return status;
+    const uint64_t deadline = ferry_comm_deadline(team->comm);
+    set_in_use(team, false);
+    status = ferry_comm_catch_up(team->comm, "destroying a team", deadline);
+    if (status != FERRY_OK)
+        return status;
+    ferry_team_say_farewell(team);
+    status = ferry_team_hear_farewells(team, deadline);
+    if (status == FERRY_OK)
+        status = ferry_team_close_channels(team, deadline);
+    return status == FERRY_OK ? dismantle(team) : status;
+}
+
+void ferry_teams_say_farewell(ferry_comm *comm)
+{
+    for (ferry_team *team = comm->teams.first; team; team = team->next)
+        ferry_team_say_farewell(team);
+}
+
+int ferry_teams_close_channels(ferry_comm *comm, uint64_t deadline)
+{
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    for (ferry_team *team = comm->teams.first; team; team = team->next) {
+        ferry_outcome_keep(&outcome, ferry_team_close_channels(team, deadline));
+        ferry_team_disband_channels(team);
+    }
+    return ferry_outcome_raise(&outcome);
+}
+
+/* A member's kernel that still waits for a third member would take this rank's exit for a failure. */
+int ferry_teams_hear_farewells(ferry_comm *comm, uint64_t deadline)
+{
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    for (ferry_team *team = comm->teams.first; team; team = team->next)
+        ferry_outcome_keep(&outcome, ferry_team_hear_farewells(team, deadline));
+    return ferry_outcome_raise(&outcome);
+}
+
+void ferry_teams_free(ferry_comm *comm)
+{
+    for (ferry_team *team = comm->teams.first, *next; team; team = next) {
+        next = team->next;
+        free_team(team);
+    }
+    pthread_mutex_destroy(&comm->teams.lock);
+}
+
+/* ---- Creation ---- */
+
+/* Of a faulty list it keeps what is sound, so that those ranks hear of the fault. */
+static int take_ranks(ferry_team *team, const ferry_team_options *options, bool *is_named)
+{
+    const ferry_comm *comm = team->comm;
+    const int count = options->ranks ? options->rank_count : comm->size;
+    int status = FERRY_OK;
+    team->is_everyone = count == comm->size;
+    for (int i = 0; i < count; i++) {
+        const int rank = options->ranks ? options->ranks[i] : i;
+        team->is_everyone &= rank == i;
+        if (rank < 0 || rank >= comm->size) {
+            status =
+                ferry_fail(FERRY_ERR_ARGUMENT, "ranks[%d] is %d; allowed: 0 to %d", i, rank, comm->size - 1);
+        } else if (is_named[rank]) {
+            status = ferry_fail(FERRY_ERR_ARGUMENT, "ranks names rank %d twice", rank);
+        } else {
+            is_named[rank] = true;
+            team->member = rank == comm->rank ? team->size : team->member;
+            team->ranks[team->size++] = rank;
+        }
+    }
+    if (is_named[comm->rank])
+        return status;
+    team->member = team->size;
+    team->ranks[team->size++] = comm->rank;
+    return ferry_fail(FERRY_ERR_ARGUMENT, "the %d ranks do not include this one, %d", count, comm->rank);
+}
+
+static int take_zeroed_cell(const ferry_team *team, struct ferry_cell *cell)
+{
+    ferry_comm *comm = team->comm;
+    const int status = ferry_cells_take(&comm->host_cells, cell);
+    if (status != FERRY_OK)
+        return status;
+    memset(cell->address, 0, FERRY_CELL_BYTES);
+    return team->side == FERRY_SIDE_KERNEL
+               ? ferry_buffer_pin(ferry_cells_buffer(&comm->host_cells, *cell), comm->gpu)
+               : FERRY_OK;
+}
+
+/* The notes of long waits lie behind the failure word. */
+static int take_failure_words(ferry_team *team)
+{
+    int status = take_zeroed_cell(team, &team->lost_members);
+    if (status == FERRY_OK)
+        status = take_zeroed_cell(team, &team->failure);
+    if (status == FERRY_OK)
+        enlist(team);
+    return status;
+}
+
+static int prepare(ferry_team *team, size_t bytes, const ferry_team_options *options, bool *is_named)
+{
+    int status = take_ranks(team, options, is_named);
+    if (status == FERRY_OK && (bytes == 0 || bytes > FERRY_MAX_BYTES))
+        status = ferry_fail(FERRY_ERR_ARGUMENT, "bytes is %zu; allowed: 1 to 64 TiB", bytes);
+    if (status == FERRY_OK)
+        status = ferry_comm_check_side(team->comm, "side", &team->side);
+    if (status == FERRY_OK)
+        status = take_failure_words(team);
+    team->port = (ferry_team_port){.bytes = bytes,
+                                   .member = (uint32_t)team->member,
+                                   .size = (uint32_t)team->size,
+                                   .failure = team->failure.address,
+                                   .timeout_ns = team->comm->timeout_ns,
+                                   .lookout = team->comm->observers.lookout};
+    return status;
+}
+
+static int form(ferry_team *team, int status, void *pointer)
+{
+    struct ferry_outcome outcome = {FERRY_OK, ""};
+    status = ferry_team_agree(team, status);
+    if (status == FERRY_OK) {
+        ferry_team_consider_multicast(team);
+        status = ferry_team_map(team, pointer);
+    }
+    if (status == FERRY_OK && team->port.key != 0)
+        status = ferry_team_join_multicast(team);
+    if (status == FERRY_OK) {
+        set_in_use(team, true);
+        status = ferry_team_confirm(team);
+    }
+    if (status == FERRY_OK)
+        return FERRY_OK;
+    set_in_use(team, false);
+    ferry_outcome_keep(&outcome, status);
+    team->has_said_farewell = true;
+    team->farewells_heard = team->size;
+    dismantle(team);
+    return ferry_outcome_raise(&outcome);
+}
+
+int ferry_team_create_sized(ferry_comm *comm, size_t bytes, const ferry_team_options *options, size_t size,
+                            ferry_team **team)
+{
+    FERRY_RANGE(comm, "ferry_team_create");
+    ferry_team_options wanted = {.ranks = NULL};
+    if (team)
+        *team = NULL;
+    int status = ferry_comm_check_alive(comm);
+    if (status != FERRY_OK)
+        return status;
+    if (options)
+        ferry_copy_sized(&wanted, sizeof(wanted), options, size);
+    ferry_team *made = malloc(sizeof(*made));
+    if (!made)
+        return ferry_team_decline(comm, &wanted, ferry_fail_memory("a team"));
+    *made = (ferry_team){.comm = comm,
+                         .ranks = calloc((size_t)comm->size, sizeof(*made->ranks)),
+                         .numbers = calloc((size_t)comm->size, sizeof(*made->numbers)),
+                         .side = wanted.side,
+                         .lost_rank = FERRY_NONE};
+    bool *is_named = calloc((size_t)comm->size, sizeof(*is_named));
+    if (!made->ranks || !made->numbers || !is_named) {
+        free(is_named);
+        free_team(made);
+        return ferry_team_decline(comm, &wanted, ferry_fail_memory("a team"));
+    }
+    status = prepare(made, bytes, &wanted, is_named);
+    free(is_named);
+    status = form(made, team ? status : ferry_fail_null("team"), wanted.pointer);
+    if (status == FERRY_OK && team)
+        *team = made;
+    return status;
+}
+
+/* ---- Queries ---- */
+
+ferry_ref ferry_team_ref(const ferry_team *team)
+{
+    return ferry_region_ref(team ? team->memories[FERRY_TEAM_BUFFERS].region : NULL);
+}
+
+int ferry_team_query_sized(const ferry_team *team, ferry_team_info *info, size_t size)
+{
+    if (!team || !info)
+        return ferry_fail_null(team ? "info" : "team");
+    ferry_team_info all = {.member = team->member,
+                           .size = team->size,
+                           .is_mapped = team->port.key != 0,
+                           .bytes = team->port.bytes,
+                           .granularity = team->granularity,
+                           .buffer = team->port.own,
+                           .multicast = team->port.buffers.multicast,
+                           .lost_members = team->port.key != 0 ? team->lost_members.address : NULL};
+    snprintf(all.reason, sizeof(all.reason), "%s", team->reason);
+    ferry_copy_sized(info, size, &all, sizeof(all));
+    return FERRY_OK;
+}
+
+void *ferry_team_address(const ferry_team *team, int member)
+{
+    return team && member >= 0 && member < team->size ? team->memories[FERRY_TEAM_BUFFERS].addresses[member]
+                                                      : NULL;
+}
+
+ferry_team_port ferry_team_port_of(const ferry_team *team)
+{
+    return team ? team->port : (ferry_team_port){.key = 0};
+}

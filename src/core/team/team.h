@@ -1,0 +1,144 @@
+/*
+ * Teams. team.c has their life and their queries, agree.c what the members tell each other, map.c
+ * their memory, multicast.c what joins it, channel.c their channels, and loss.c their failure.
+ */
+#ifndef FERRY_CORE_TEAM_TEAM_H
+#define FERRY_CORE_TEAM_TEAM_H
+
+#include <ferry/team.h>
+
+#include "core/region/region.h"
+
+/* The buffers of a team, or its flags. */
+struct ferry_team_memory {
+    char *own;
+    bool is_ferrys;
+    ferry_region *region;
+    char **addresses; /* of each member's, or NULL where it is not mapped */
+};
+
+enum { FERRY_TEAM_BUFFERS, FERRY_TEAM_FLAGS, FERRY_TEAM_MEMORIES };
+
+struct ferry_team_multicast {
+    struct ferry_outcome obstacle; /* that this member knows of without trying */
+    bool is_required;              /* by any member's setting */
+    struct ferry_binding *bindings;
+    size_t planned, bound;
+    uint64_t span; /* of the bindings */
+
+    /* Changed under the teams' lock. */
+    struct ferry_multicast_object *object; /* or NULL */
+    uint64_t offset;
+};
+
+/* A channel that ferry_team_tie() was given. */
+struct ferry_team_tie {
+    int peer;
+    uint32_t channel, peers_channel;
+};
+
+struct ferry_team {
+    ferry_comm *comm;
+    int member, size;
+    int *ranks;
+    bool is_everyone; /* in the communicator's order */
+    enum ferry_side side;
+    ferry_team_port port;
+    struct ferry_team_memory memories[FERRY_TEAM_MEMORIES];
+    struct ferry_team_multicast multicast;
+    uint64_t granularity;
+    struct ferry_cell failure, lost_members;
+    char reason[FERRY_REASON_BYTES];
+
+    uint32_t *numbers; /* for each member, which of the teams that it shares with this rank this one is */
+    uint32_t votes;
+    bool has_lost_touch; /* a vote failed for want of an answer, and not by one */
+    bool has_said_farewell;
+    int farewells_heard;
+
+    /* Under the teams' lock. */
+    bool is_in_use; /* from its creation to the start of its end */
+    int lost_rank;
+    struct ferry_team_tie *ties;
+    size_t tie_count;
+    struct ferry_team_channel *channels;
+    ferry_team *next;
+};
+
+static inline bool ferry_team_has_rank(const ferry_team *team, int rank)
+{
+    for (int member = 0; member < team->size; member++)
+        if (team->ranks[member] == rank)
+            return true;
+    return false;
+}
+
+/* ---- agree.c. A failure's reason is the last error, both going in and coming out. ---- */
+
+/* The first vote: all have been asked for the same team. It gives the team its id. */
+int ferry_team_agree(ferry_team *team, int status);
+
+/* Its stand-in for a rank that has failed before it had a team to vote with. */
+int ferry_team_decline(ferry_comm *comm, const ferry_team_options *options, int status);
+
+/* An allgather too. If any member passes a failure, all get that of the first such. */
+int ferry_team_vote(ferry_team *team, int status, const void *mine, void *all, size_t bytes);
+
+/* Once the team is in use: fails if a member gave up on the last vote before this one came to it. */
+int ferry_team_confirm(const ferry_team *team);
+
+/* Gives the others member 0's data, and a copy of its descriptor unless that is -1. Each closes its own. */
+int ferry_team_hand_out(ferry_team *team, void *data, size_t bytes, int *fd);
+
+/* Both may be called again after a timeout. A member that has gone counts as heard. */
+void ferry_team_say_farewell(ferry_team *team);
+int ferry_team_hear_farewells(ferry_team *team, uint64_t deadline);
+
+/* ---- map.c ---- */
+
+/* Collective. A team that cannot be mapped is no failure. ferry_team_unmap() and the next two undo it. */
+int ferry_team_map(ferry_team *team, void *pointer);
+void ferry_team_unmap(ferry_team *team);
+
+/* Waits until the other members have unmapped. */
+int ferry_team_release_regions(ferry_team *team);
+void ferry_team_free_memory(ferry_team *team);
+
+/* ---- multicast.c ---- */
+
+/* Before the team has memory: finds this member's granularity, or its obstacle. */
+void ferry_team_consider_multicast(ferry_team *team);
+
+/* Collective, for a mapped team. Falling back is no failure. ferry_team_leave_multicast() undoes it. */
+int ferry_team_join_multicast(ferry_team *team);
+void ferry_team_leave_multicast(ferry_team *team);
+
+/* ---- channel.c. The proxy has caught up with what is closed. ---- */
+
+int ferry_team_channel_close(struct ferry_team_channel *whole, uint64_t deadline);
+const char *ferry_team_channel_transport(const struct ferry_team_channel *whole);
+int ferry_team_close_channels(ferry_team *team, uint64_t deadline);
+
+/* For those that would not close: their parts go as other channels do, the rest after the proxy. */
+void ferry_team_disband_channels(ferry_team *team);
+void ferry_team_free_channels(ferry_team *team);
+
+/* ---- loss.c. It makes no driver call. ---- */
+
+/* Fails the teams that the rank is in, or that are tied to it. */
+void ferry_teams_lose(ferry_comm *comm, int rank, int status);
+
+/* An end of the channel has been closed. */
+void ferry_teams_untie(ferry_comm *comm, uint32_t channel);
+
+ferry_serve_fn ferry_serve_loss;
+
+/* ---- team.c ---- */
+
+/* For the end of a communicator, in this order. Its channels and regions end before the last two. */
+void ferry_teams_say_farewell(ferry_comm *comm);
+int ferry_teams_close_channels(ferry_comm *comm, uint64_t deadline);
+int ferry_teams_hear_farewells(ferry_comm *comm, uint64_t deadline);
+void ferry_teams_free(ferry_comm *comm);
+
+#endif

@@ -1,0 +1,367 @@
+/* Carrying a channel's queue out: what has to wait for what. */
+#include "proxy/queue_parts.h"
+#include "proxy/staging/initiator.h"
+
+/* A signal may ride along with the next one across a put of this size, until this many have gathered. */
+enum { SMALL_PUT = 16 << 10, MOST_RIDERS = 64 };
+
+static bool is_ordered(const struct ferry_proxy_channel *channel)
+{
+    return channel->connection->transport->capabilities & FERRY_CAP_ORDERED && !channel->staging;
+}
+
+static void keep_busy(struct ferry_proxy_connection *connection)
+{
+    if (connection->busy)
+        return;
+    connection->busy = true;
+    connection->next_busy = connection->lane->busy;
+    connection->lane->busy = connection;
+}
+
+static void stall(struct ferry_proxy_channel *channel)
+{
+    struct ferry_proxy_connection *connection = channel->connection;
+    if (channel->stalled)
+        return;
+    channel->stalled = true;
+    channel->next_stalled = NULL;
+    *(connection->first_stalled ? &connection->last_stalled->next_stalled : &connection->first_stalled) =
+        channel;
+    connection->last_stalled = channel;
+    keep_busy(connection);
+}
+
+/* ---- Submitting ---- */
+
+static struct ferry_stage *stage_of(const struct ferry_work *work)
+{
+    return work->kind == FERRY_WORK_TRANSFER ? work->stage : NULL;
+}
+
+static void abandon_for(struct ferry_proxy_channel *channel, const struct ferry_outcome *outcome)
+{
+    ferry_flow_abandon(
+        lane_of(channel)->proxy, channel,
+        ferry_fail(outcome->status, "%s: %s", channel->connection->transport->name, outcome->reason));
+}
+
+static void complete(struct ferry_work *work)
+{
+    struct ferry_proxy_channel *channel = work->channel;
+    work->state = FERRY_WORK_DONE;
+    if (work->kind == FERRY_WORK_TRANSFER && --channel->transfers_in_flight == 0)
+        channel->fenced = false;
+    if (work->op.kind == FERRY_OP_SIGNAL)
+        channel->semaphore->in_flight = false;
+    if (work->op.status != FERRY_OK)
+        abandon_for(channel, stage_of(work) ? &work->stage->failure : &channel->connection->link->failure);
+}
+
+static bool submit(struct ferry_work *work)
+{
+    struct ferry_proxy_channel *channel = work->channel;
+    struct ferry_proxy_connection *connection = channel->connection;
+    int result = FERRY_IN_FLIGHT;
+    if (stage_of(work))
+        ferry_stage_submit(work->stage, work);
+    else
+        result = connection->transport->submit(connection->link, &work->op);
+    if (result == FERRY_AGAIN) {
+        stall(channel);
+        return false;
+    }
+    lane_of(channel)->observer.counters.transport_ops += ferry_op_pieces(&work->op);
+    work->state = FERRY_WORK_IN_FLIGHT;
+    channel->transfers_in_flight += work->kind == FERRY_WORK_TRANSFER;
+    if (result == FERRY_IN_FLIGHT) {
+        connection->in_flight++;
+        keep_busy(connection);
+    } else {
+        complete(work);
+    }
+    return true;
+}
+
+/* Tells the waiters where to look. The next store to the gauge's count takes it back. */
+static void leave_hint(const struct ferry_signal_word *gauge)
+{
+    ferry_store_signal(gauge->memory, gauge->offset + offsetof(struct ferry_gauge, hint), gauge->total + 1);
+}
+
+static bool submit_signal(struct ferry_work *work, enum ferry_op_kind kind)
+{
+    struct ferry_proxy_semaphore *semaphore = work->channel->semaphore;
+    const bool direct = kind == FERRY_OP_SIGNAL;
+    struct ferry_signal_word *word = direct ? &semaphore->direct : &semaphore->behind;
+    if (direct && semaphore->in_flight) {
+        stall(work->channel);
+        return false;
+    }
+    work->op = (struct ferry_op){.kind = kind,
+                                 .to = word->memory,
+                                 .to_offset = word->offset,
+                                 .bytes = sizeof(uint64_t),
+                                 .value = word->total + work->amount,
+                                 .increment = work->amount};
+    if (!submit(work))
+        return false;
+    word->total += work->amount;
+    if (direct)
+        semaphore->in_flight = work->state == FERRY_WORK_IN_FLIGHT;
+    else if (stores_signals(work->channel))
+        leave_hint(&semaphore->direct);
+    return true;
+}
+
+static bool submit_ordered(struct ferry_work *work)
+{
+    work->op.fenced = work->channel->fenced;
+    if (!submit(work))
+        return false;
+    work->channel->fenced = false;
+    return true;
+}
+
+/*
+ * Where ops land in any order, a put may still start ahead of an earlier signal, unless it touches what the
+ * transfers before that signal do.
+ */
+static bool submit_unordered(struct ferry_work *work)
+{
+    struct ferry_proxy_channel *channel = work->channel;
+    struct ferry_extent *landing = &channel->landing;
+    if (work->op.kind == FERRY_OP_ADD_BEHIND) {
+        if (channel->transfers_in_flight > 0)
+            return false;
+        work->op.kind = FERRY_OP_ADD;
+    }
+    work->op.fenced = false;
+    const bool is_one_range = work->op.kind != FERRY_OP_GET && work->op.strides.blocks == 0;
+    const struct ferry_window *window = is_one_range ? work->to : NULL;
+    const uint64_t begin = work->op.to_offset;
+    const uint64_t end = begin + work->op.bytes;
+    if (channel->fenced && (channel->connection->loops_back || !window || landing->window != window ||
+                            (begin < landing->end && end > landing->begin)))
+        return false;
+    if (channel->transfers_in_flight == 0)
+        *landing = (struct ferry_extent){window, begin, end};
+    if (!submit(work))
+        return false;
+    landing->window = landing->window == window ? window : NULL;
+    landing->begin = begin < landing->begin ? begin : landing->begin;
+    landing->end = end > landing->end ? end : landing->end;
+    return true;
+}
+
+/* Nothing orders a stage's transfers with others, so those that a channel has in flight all go one way. */
+static bool submit_transfer(struct ferry_work *work)
+{
+    struct ferry_proxy_channel *channel = work->channel;
+    if (channel->staging != work->stage && channel->transfers_in_flight > 0)
+        return false;
+    channel->staging = work->stage;
+    return is_ordered(channel) ? submit_ordered(work) : submit_unordered(work);
+}
+
+/* Behind puts, each signal costs the transport an op. "Signal, small put, signal" needs only the last. */
+static bool ride_along(struct ferry_work *signal)
+{
+    struct ferry_work *put = signal->next;
+    if (!put || put->kind != FERRY_WORK_TRANSFER || put->op.bytes > SMALL_PUT || put->op.strides.blocks > 0 ||
+        put->stage || !put->next || put->next->kind != FERRY_WORK_SIGNAL || signal->amount >= MOST_RIDERS)
+        return false;
+    put->next->amount += signal->amount;
+    signal->amount = 0;
+    signal->state = FERRY_WORK_DONE;
+    return true;
+}
+
+/* Returns whether the cursor may pass the entry. */
+static bool start(struct ferry_work *work)
+{
+    struct ferry_proxy_channel *channel = work->channel;
+    if (channel->abandoned) {
+        work->state = FERRY_WORK_DONE;
+        return true;
+    }
+    if (work->state == FERRY_WORK_UNANSWERED)
+        return false;
+    if (work->kind == FERRY_WORK_TRANSFER)
+        return submit_transfer(work);
+    channel->fenced = channel->transfers_in_flight > 0;
+    if (work->kind == FERRY_WORK_SIGNAL && channel->fenced && is_ordered(channel) &&
+        channel->semaphore->behind.memory)
+        return ride_along(work) || submit_signal(work, FERRY_OP_SIGNAL_BEHIND);
+    work->state = FERRY_WORK_HELD;
+    return true;
+}
+
+/* ---- Retiring ---- */
+
+static bool finish_signal(struct ferry_work *work)
+{
+    struct ferry_signal_word *gauge = &work->channel->semaphore->direct;
+    if (store_signal(work->channel, work->amount))
+        return true;
+    if (gauge->memory)
+        return submit_signal(work, FERRY_OP_SIGNAL) && work->state == FERRY_WORK_DONE;
+    gauge->total += work->amount;
+    work->state = FERRY_WORK_MAILED;
+    lane_of(work->channel)->observer.counters.transport_ops++;
+    lane_of(work->channel)->proxy->config.mail_signal(work->channel, gauge->total);
+    return false;
+}
+
+/* For the oldest entry: all before it have landed. Returns whether it is done too. */
+static bool finish(struct ferry_work *work)
+{
+    if (work->state != FERRY_WORK_HELD && work->state != FERRY_WORK_MAILED)
+        return work->state == FERRY_WORK_DONE;
+    if (work->channel->abandoned || work->state == FERRY_WORK_MAILED)
+        return work->channel->abandoned;
+    if (work->kind == FERRY_WORK_SIGNAL)
+        return finish_signal(work);
+    /* [ticket] Pairs with the acquire in ferry_await(): the puts' sources have been read. */
+    __atomic_store_n(&work->channel->words->flushed.count, work->amount, __ATOMIC_RELEASE);
+    return true;
+}
+
+static void retire(struct ferry_proxy_channel *channel)
+{
+    struct ferry_work *work;
+    while ((work = channel->first) != channel->cursor && finish(work)) {
+        ferry_work_count(work, channel->abandoned ? &channel->dropped : &channel->completed);
+        if (work->kind == FERRY_WORK_TRANSFER) {
+            count_user(channel, work->to, (uint64_t)-1);
+            if (work->from)
+                count_user(channel, work->from, (uint64_t)-1);
+            if (work->op.pieces)
+                ferry_run_give_back(&channel->connection->runs, &work->op);
+        }
+        channel->first = work->next;
+        ferry_work_give_back(work);
+    }
+}
+
+static void take_turn(struct ferry_proxy_channel *channel)
+{
+    channel->lead.header = 0;
+    retire(channel);
+    while (channel->cursor && start(channel->cursor)) {
+        channel->cursor = channel->cursor->next;
+        retire(channel);
+    }
+    if (channel->failure != FERRY_OK && !channel->first)
+        ferry_flow_announce_failure(lane_of(channel)->proxy, channel);
+}
+
+static void advance(struct ferry_proxy_channel *channel)
+{
+    struct ferry_observer *observer = &lane_of(channel)->observer;
+    if (!observer->observations) {
+        take_turn(channel);
+        return;
+    }
+    const ferry_amounts before = channel->completed;
+    ferry_observe_turn(observer, channel);
+    take_turn(channel);
+    ferry_observe_progress(observer, channel, &before);
+}
+
+static bool advance_active(struct ferry_lane *lane)
+{
+    bool any = lane->first_active != NULL;
+    while (lane->first_active) {
+        struct ferry_proxy_channel *channel = lane->first_active;
+        lane->first_active = channel->next_active;
+        channel->active = false;
+        advance(channel);
+    }
+    return any;
+}
+
+/* Stalled channels take turns. The first that finds no room ends the round, so a round stays cheap. */
+static void retry_stalled(struct ferry_proxy_connection *connection)
+{
+    struct ferry_proxy_channel *channel;
+    do {
+        channel = connection->first_stalled;
+        connection->first_stalled = channel->next_stalled;
+        channel->stalled = false;
+        advance(channel);
+    } while (!channel->stalled && connection->first_stalled);
+}
+
+static bool is_held_up(const struct ferry_proxy_channel *channel, const struct ferry_stage *stage)
+{
+    if (stage)
+        return channel->staging == stage && channel->transfers_in_flight > 0;
+    return channel->stalled || (channel->first && channel->first->state == FERRY_WORK_IN_FLIGHT);
+}
+
+/* Fails the channels that wait for the stage, or without one for the link. What they sent may yet land. */
+static void report_stall(const struct ferry_proxy_connection *connection, const struct ferry_stage *stage,
+                         struct ferry_outcome *stall)
+{
+    struct ferry_proxy_channel *channel;
+    for (uint32_t cursor = 0; (channel = ferry_table_next(&connection->lane->proxy->channels, &cursor));)
+        if (channel->connection == connection && !channel->abandoned && is_held_up(channel, stage))
+            abandon_for(channel, stall);
+    stall->status = FERRY_OK;
+}
+
+static void complete_all(struct ferry_proxy_connection *connection, struct ferry_op_queue *completed)
+{
+    for (struct ferry_op *op; (op = ferry_op_queue_pop(completed));) {
+        struct ferry_work *work = (struct ferry_work *)op;
+        connection->in_flight--;
+        if (op->is_leg) {
+            ferry_stage_leg_landed(op);
+        } else {
+            complete(work);
+            activate(work->channel);
+        }
+    }
+}
+
+static bool progress(struct ferry_proxy_connection *connection)
+{
+    struct ferry_op_queue completed = {NULL, NULL};
+    bool moved = connection->transport->progress(connection->link, &completed);
+    if (connection->link->failure.status != FERRY_OK && !connection->is_broken) {
+        const struct ferry_proxy_config *config = &connection->lane->proxy->config;
+        connection->is_broken = true;
+        config->on_break(config->context, connection);
+    }
+    complete_all(connection, &completed);
+    if (connection->link->stall.status != FERRY_OK)
+        report_stall(connection, NULL, &connection->link->stall);
+    for (int i = 0; i < FERRY_STAGES; i++) {
+        struct ferry_stage *stage = connection->stages[i];
+        if (!stage)
+            continue;
+        moved |= ferry_stage_progress(stage, &completed);
+        complete_all(connection, &completed);
+        if (stage->stall.status != FERRY_OK)
+            report_stall(connection, stage, &stage->stall);
+    }
+    if (connection->first_stalled)
+        retry_stalled(connection);
+    return moved;
+}
+
+bool ferry_flow_run(struct ferry_lane *lane)
+{
+    bool moved = advance_active(lane);
+    for (struct ferry_proxy_connection **link = &lane->busy; *link;) {
+        struct ferry_proxy_connection *connection = *link;
+        moved |= progress(connection);
+        connection->busy = connection->in_flight > 0 || connection->first_stalled;
+        if (connection->busy)
+            link = &connection->next_busy;
+        else
+            *link = connection->next_busy;
+    }
+    return advance_active(lane) || moved;
+}

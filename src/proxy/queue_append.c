@@ -1,0 +1,110 @@
+/* Adding to a channel's queue, where adjacent puts are joined and signals summed. */
+#include "proxy/queue_parts.h"
+
+static struct ferry_work *append(struct ferry_proxy_channel *channel, enum ferry_work_kind kind)
+{
+    struct ferry_work_pool *own = &channel->connection->backlog;
+    struct ferry_work *work = ferry_work_take(own->available > 0 ? own : &lane_of(channel)->overflow);
+    work->next = NULL;
+    work->channel = channel;
+    work->kind = kind;
+    work->state = FERRY_WORK_NEW;
+    work->amount = 0;
+    channel->lead.header = 0;
+    *(channel->first ? &channel->last->next : &channel->first) = work;
+    channel->last = work;
+    if (!channel->cursor)
+        channel->cursor = work;
+    activate(channel);
+    return work;
+}
+
+/* The last entry, if it is of this kind and may still be changed. */
+static struct ferry_work *open_end(const struct ferry_proxy_channel *channel, enum ferry_work_kind kind)
+{
+    struct ferry_work *last = channel->first ? channel->last : NULL;
+    bool open =
+        last && last->kind == kind && (last->state == FERRY_WORK_NEW || last->state == FERRY_WORK_HELD);
+    return open ? last : NULL;
+}
+
+static bool continues(const struct ferry_move *move, const struct ferry_work *before)
+{
+    const struct ferry_op *op = &before->op;
+    return move->to_offset == op->to_offset + op->bytes && move->from_offset == op->from_offset + op->bytes &&
+           move->from && move->to == before->to && move->from == before->from && !move->strides &&
+           op->strides.blocks == 0 && !move->pieces && !op->pieces;
+}
+
+void ferry_flow_transfer(struct ferry_proxy_channel *channel, const struct ferry_move *move)
+{
+    struct ferry_work *work = open_end(channel, FERRY_WORK_TRANSFER);
+    if (work && continues(move, work)) {
+        work->op.bytes += move->bytes;
+        channel->lead.header = 0;
+        activate(channel);
+        return;
+    }
+    channel->lead.transfer = work = append(channel, FERRY_WORK_TRANSFER);
+    /* Field by field: an initialiser would first clear it with a string instruction, which takes longer. */
+    work->op.kind = move->kind;
+    work->op.status = FERRY_OK;
+    work->op.to = &move->to->memory;
+    work->op.from = move->from ? &move->from->memory : NULL;
+    work->op.to_offset = move->to_offset;
+    work->op.from_offset = move->from_offset;
+    work->op.bytes = move->bytes;
+    work->op.value = move->value;
+    work->op.strides = move->strides ? *move->strides : (ferry_strides){0, 0, 0};
+    work->op.pieces = move->pieces;
+    work->op.is_signalled = work->op.is_leg = false;
+    work->stage = move->stage;
+    work->to = move->to;
+    work->from = move->from;
+    count_user(channel, move->to, 1);
+    if (move->from)
+        count_user(channel, move->from, 1);
+}
+
+void ferry_flow_signal(struct ferry_proxy_channel *channel, uint64_t count)
+{
+    /* A channel's first in a batch skips the queue, so many channels take one pass. The rest are summed. */
+    if (!channel->first && channel->signalled_in != lane_of(channel)->batch && store_signal(channel, count)) {
+        channel->signalled_in = lane_of(channel)->batch;
+        channel->completed.signals += count;
+        if (lane_of(channel)->observer.observations)
+            ferry_observe_signals(&lane_of(channel)->observer, channel, count);
+        return;
+    }
+    struct ferry_work *work = open_end(channel, FERRY_WORK_SIGNAL);
+    (work ? work : append(channel, FERRY_WORK_SIGNAL))->amount += count;
+}
+
+void ferry_flow_ticket(struct ferry_proxy_channel *channel, uint64_t position, bool answered)
+{
+    struct ferry_work *work = answered ? open_end(channel, FERRY_WORK_TICKET) : NULL;
+    if (!work)
+        work = append(channel, FERRY_WORK_TICKET);
+    work->amount = position;
+    if (!answered)
+        work->state = FERRY_WORK_UNANSWERED;
+}
+
+bool ferry_flow_answer(struct ferry_proxy_channel *channel, uint64_t position)
+{
+    for (struct ferry_work *work = channel->cursor; work; work = work->next)
+        if (work->state == FERRY_WORK_UNANSWERED && work->amount == position) {
+            work->state = FERRY_WORK_NEW;
+            activate(channel);
+            return true;
+        }
+    return false;
+}
+
+void ferry_flow_receipt(struct ferry_proxy_channel *channel)
+{
+    if (channel->first && channel->first->state == FERRY_WORK_MAILED) {
+        channel->first->state = FERRY_WORK_DONE;
+        activate(channel);
+    }
+}

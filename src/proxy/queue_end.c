@@ -1,0 +1,59 @@
+/* How a channel ends. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "proxy/fanout.h"
+#include "proxy/queue_parts.h"
+
+static void set_ending(struct ferry_proxy_channel *channel, int status)
+{
+    free(channel->reason);
+    channel->reason = strdup(ferry_last_error());
+    channel->ending = status;
+}
+
+/* [failure] Pairs with the acquire in ferry_source_failure(). The first failure stays. */
+static bool publish_failure(uint64_t *word, int status)
+{
+    return __atomic_compare_exchange_n(word, &(uint64_t){0}, (uint64_t)status, false, __ATOMIC_RELEASE,
+                                       __ATOMIC_RELAXED);
+}
+
+bool ferry_flow_tell_kernels(struct ferry_channel_words *words, int status)
+{
+    publish_failure(&words->wait_failure, status);
+    return publish_failure(&words->post_failure, status);
+}
+
+void ferry_flow_announce_failure(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel)
+{
+    if (ferry_flow_tell_kernels(channel->words, channel->failure))
+        proxy->config.on_failure(channel);
+}
+
+void ferry_flow_end_waits(struct ferry_proxy_channel *channel, int status)
+{
+    if (channel->ending == FERRY_OK)
+        set_ending(channel, status);
+    publish_failure(&channel->words->wait_failure, status);
+}
+
+void ferry_flow_fail(struct ferry_proxy_channel *channel, int status)
+{
+    channel->lead.header = 0;
+    if (channel->failure == FERRY_OK) {
+        channel->failure = status;
+        set_ending(channel, status);
+    }
+    if (channel->fan)
+        channel->fan->is_due = true;
+    if (channel->connection)
+        activate(channel);
+}
+
+void ferry_flow_abandon(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel, int status)
+{
+    ferry_flow_fail(channel, status);
+    ferry_flow_announce_failure(proxy, channel);
+    channel->abandoned = true;
+}

@@ -1,0 +1,53 @@
+/* What the three files behind queue.h share. */
+#ifndef FERRY_PROXY_QUEUE_PARTS_H
+#define FERRY_PROXY_QUEUE_PARTS_H
+
+#include "proxy/queue.h"
+
+static inline struct ferry_lane *lane_of(const struct ferry_proxy_channel *channel)
+{
+    return channel->connection->lane;
+}
+
+static inline void activate(struct ferry_proxy_channel *channel)
+{
+    if (channel->active)
+        return;
+    struct ferry_lane *lane = lane_of(channel);
+    channel->active = true;
+    channel->next_active = NULL;
+    *(lane->first_active ? &lane->last_active->next_active : &lane->first_active) = channel;
+    lane->last_active = channel;
+}
+
+/* This rank's own memory may be in use on several lanes. */
+static inline void count_user(const struct ferry_proxy_channel *channel, struct ferry_window *window,
+                              uint64_t change)
+{
+    if (channel->connection->has_other_lanes)
+        __atomic_fetch_add(&window->users, change, __ATOMIC_RELAXED);
+    else
+        window->users += change;
+}
+
+static inline bool stores_signals(const struct ferry_proxy_channel *channel)
+{
+    return channel->connection->transport->capabilities & FERRY_CAP_MAPS && channel->semaphore->direct.memory;
+}
+
+/* With nothing ahead of it. Returns false if that takes the transport. */
+static inline bool store_signal(const struct ferry_proxy_channel *channel, uint64_t count)
+{
+    struct ferry_signal_word *word = &channel->semaphore->direct;
+    if (!stores_signals(channel))
+        return false;
+    lane_of(channel)->observer.counters.transport_ops++;
+    word->total += count;
+    ferry_store_signal(word->memory, word->offset, word->total);
+    return true;
+}
+
+/* Tells the kernels of the channel's failure, and then the core, once. */
+void ferry_flow_announce_failure(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel);
+
+#endif

@@ -1,0 +1,17 @@
+/* Counting what is under way, by walking the queues, so that the fast path need count only what is done. */
+#ifndef FERRY_PROXY_QUEUE_STATS_H
+#define FERRY_PROXY_QUEUE_STATS_H
+
+#include "proxy/proxy.h"
+
+/* Under the proxy's lock. Adds to the four amounts. */
+void ferry_census_queue(const struct ferry_proxy_channel *channel, ferry_channel_counters *counters);
+
+/* Likewise. Calls `count` with the channel's id for each trigger that is ready, and returns how many are. */
+uint64_t ferry_census_ring(const struct ferry_ring *ring, void (*count)(void *context, uint32_t channel),
+                           void *context);
+
+/* With no lock. Whether producers would have to wait, and the position that they would wait to move. */
+bool ferry_census_is_full(const struct ferry_ring *ring, uint64_t *tail);
+
+#endif

@@ -1,0 +1,134 @@
+/* GPUs within a node or an NVLink fabric. Data goes by the driver thread, a bare signal by a CPU store. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "transport/mapped/copy_thread.h"
+
+struct ipc_state {
+    struct ferry_copier *copier;
+    int gpu;
+};
+
+struct ipc_link {
+    struct ferry_link link;
+    struct ferry_route route;
+    struct ipc_state state;
+    char apart[64]; /* the driver thread reads what is above, and the proxy writes what is below */
+    struct ferry_op_queue in_flight;
+    bool was_refused; /* its last op */
+    uint64_t stalls_seen;
+};
+
+static int ipc_start(const struct ferry_transport_host *host, void **state)
+{
+    if (host->gpu < 0)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "this rank has no GPU");
+    struct ipc_state *ipc = malloc(sizeof(*ipc));
+    if (!ipc)
+        return ferry_fail_memory("cuda_ipc");
+    ipc->gpu = host->gpu;
+    int status = ferry_copier_start(host, &ipc->copier);
+    if (status == FERRY_OK)
+        *state = ipc;
+    else
+        free(ipc);
+    return status;
+}
+
+static void ipc_stop(void *state)
+{
+    struct ipc_state *ipc = state;
+    ferry_copier_stop(ipc->copier);
+    free(ipc);
+}
+
+/* Two nodes may both have fabric handles and yet be in different fabrics. */
+static int ipc_reaches(const struct ferry_site *here, const struct ferry_site *there)
+{
+    if (ferry_transport_same_node(here, there) == FERRY_OK)
+        return FERRY_OK;
+    if (!here->sample.has_fabric_handle || !there->sample.has_fabric_handle)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED,
+                          "the peer is on another node, and fabric handles do not work %s",
+                          here->sample.has_fabric_handle ? "there" : "here");
+    if (ferry_gpu_try_segment(here->gpu, &there->sample) != FERRY_OK)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "the peer is in another NVLink fabric: %s",
+                          ferry_last_error());
+    return FERRY_OK;
+}
+
+static int ipc_connect(void *state, const struct ferry_site *here, const struct ferry_site *there,
+                       struct ferry_link **link)
+{
+    struct ipc_link *ipc = calloc(1, sizeof(*ipc));
+    if (!ipc)
+        return ferry_fail_memory("a connection");
+    ipc->state = *(struct ipc_state *)state;
+    ipc->route = ferry_copier_route(ipc->state.copier, strcmp(here->gpu_uuid, there->gpu_uuid) == 0);
+    ipc->link.copies_by_kernel = ipc->route.kernel_use != FERRY_KERNEL_FOR_NOTHING;
+    ipc->link.longest_in_run = ipc->link.copies_by_kernel ? FERRY_LIST_SLICE : 0;
+    ipc->link.reaches_only_gpu = !ferry_token_equal(here->node, there->node);
+    /* What joins two nodes is NVLink, which has them. */
+    ipc->link.lacks_atomics = !ipc->route.same_gpu && !ipc->link.reaches_only_gpu &&
+                              !ferry_gpu_has_peer_atomics(ipc->state.gpu, there->gpu_uuid);
+    ipc->link.multicast_sources = ferry_copier_multicast_sources(ipc->state.copier);
+    *link = &ipc->link;
+    return FERRY_OK;
+}
+
+static void ipc_disconnect(struct ferry_link *link)
+{
+    free(link);
+}
+
+static int ipc_attach(struct ferry_link *link, const struct ferry_offer *offer,
+                      const struct ferry_supplier *supplier, struct ferry_memory *memory)
+{
+    if (link->reaches_only_gpu && offer->bytes > 0 && offer->buffer.type != FERRY_TYPE_VMM)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED,
+                          "another node can map only VMM memory with a fabric handle, such as ferry_alloc's");
+    return ferry_memory_attach(offer, supplier, ((struct ipc_link *)link)->state.gpu, memory);
+}
+
+/* A run has one place in the queue, so it must not take a driver call for each piece. */
+static bool ipc_takes_run(const struct ferry_link *link, const struct ferry_op *leader, bool is_signalled)
+{
+    (void)is_signalled;
+    return ferry_route_lists(((const struct ipc_link *)link)->route, ferry_end_of(leader->to),
+                             ferry_end_of(leader->from));
+}
+
+static int ipc_submit(struct ferry_link *link, struct ferry_op *op)
+{
+    struct ipc_link *ipc = (struct ipc_link *)link;
+    ipc->was_refused = !ferry_copier_add(ipc->state.copier, link, ipc->route, op);
+    if (ipc->was_refused)
+        return FERRY_AGAIN;
+    ferry_op_queue_push(&ipc->in_flight, op);
+    return FERRY_IN_FLIGHT;
+}
+
+static bool ipc_progress(struct ferry_link *link, struct ferry_op_queue *completed)
+{
+    struct ipc_link *ipc = (struct ipc_link *)link;
+    ferry_copier_kick(ipc->state.copier);
+    while (ipc->in_flight.first && ferry_copier_has_finished(ipc->state.copier, ipc->in_flight.first))
+        ferry_op_queue_push(completed, ferry_op_queue_pop(&ipc->in_flight));
+    if (!completed->first && (ipc->in_flight.first || ipc->was_refused))
+        ferry_copier_watch(ipc->state.copier, &ipc->stalls_seen, &link->stall);
+    return completed->first != NULL;
+}
+
+const struct ferry_transport ferry_cuda_ipc_transport = {
+    .name = "cuda_ipc",
+    .capabilities = FERRY_CAP_ORDERED | FERRY_CAP_GPU_MEMORY | FERRY_CAP_MAPS | FERRY_CAP_STRIDES,
+    .start = ipc_start,
+    .stop = ipc_stop,
+    .reaches = ipc_reaches,
+    .connect = ipc_connect,
+    .disconnect = ipc_disconnect,
+    .attach = ipc_attach,
+    .takes_run = ipc_takes_run,
+    .submit = ipc_submit,
+    .progress = ipc_progress,
+};

@@ -1,0 +1,91 @@
+#include "transport/mapped/watchdog.h"
+
+#include "base/text.h"
+
+#define WARNING_NS (2 * FERRY_SECOND)
+#define JUDGING_PERIOD_NS (50 * FERRY_MS)
+
+/* A longer gap between two looks means that this process was stopped, which is no fault of the driver's. */
+#define LONGEST_GAP_NS (250 * FERRY_MS)
+
+/* Any copy makes 1 GB/s. */
+enum { NS_PER_BYTE = 1 };
+
+struct ferry_watchdog ferry_watchdog_for(const struct ferry_transport_host *host)
+{
+    return (struct ferry_watchdog){.limit_ns = host->stuck_ns,
+                                   .delay = host->delay,
+                                   .loads_lazily = ferry_gpu_loads_lazily(),
+                                   .has_own_context = host->context == FERRY_CONTEXT_OWN};
+}
+
+bool ferry_watchdog_is_due(struct ferry_watchdog *watchdog, uint64_t finished)
+{
+    const uint64_t now = ferry_clock_ns(CLOCK_MONOTONIC_COARSE);
+    const uint64_t gap = now - watchdog->looked_ns;
+    if (finished != watchdog->finished || watchdog->looked_ns == 0) {
+        watchdog->finished = finished;
+        watchdog->still_ns = 0;
+        watchdog->due_ns = JUDGING_PERIOD_NS;
+        watchdog->warned = false;
+        watchdog->verdict.status = FERRY_OK;
+    } else if (gap < LONGEST_GAP_NS) {
+        watchdog->still_ns += gap;
+    }
+    watchdog->looked_ns = now;
+    return watchdog->still_ns >= watchdog->due_ns;
+}
+
+/* The driver does not tell, so this names all that fits what was seen. */
+static int explain(const struct ferry_watchdog *watchdog, bool accepted)
+{
+    const struct ferry_seconds_text seconds = ferry_seconds_show(watchdog->still_ns / FERRY_MS);
+    const char *setting = watchdog->has_own_context ? "" : "FERRY_CONTEXT=own and ";
+    if (!accepted)
+        return ferry_fail(
+            FERRY_ERR_STUCK,
+            "the driver has blocked a copy for %s s, behind a call that waits for a kernel: cudaFree, a "
+            "pageable copy, or a launch into a full queue. Make such calls between kernels, or use %s"
+            "ferry_alloc memory",
+            seconds.text, setting);
+    return ferry_fail(
+        FERRY_ERR_STUCK,
+        "the GPU has not run a copy for %s s: a kernel fills every SM (leave one free), %sor a launch "
+        "waits in the same queue (raise CUDA_DEVICE_MAX_CONNECTIONS). Using %sferry_alloc memory cures all "
+        "but the first",
+        seconds.text, watchdog->loads_lazily ? "a first launch waits (set CUDA_MODULE_LOADING=EAGER), " : "",
+        setting);
+}
+
+void ferry_watchdog_judge(struct ferry_watchdog *watchdog, uint64_t unfinished_bytes, bool accepted)
+{
+    const uint64_t excused_ns = unfinished_bytes * NS_PER_BYTE;
+    const uint64_t late_ns = watchdog->still_ns > excused_ns ? watchdog->still_ns - excused_ns : 0;
+    watchdog->due_ns = watchdog->still_ns + JUDGING_PERIOD_NS;
+    if (late_ns >= JUDGING_PERIOD_NS) {
+        watchdog->delay->late_ns = late_ns;
+        watchdog->delay->is_accepted = accepted;
+        watchdog->delay->seen_ns = ferry_now_ns();
+    }
+    if (late_ns >= watchdog->limit_ns) {
+        ferry_outcome_keep(&watchdog->verdict, explain(watchdog, accepted));
+        watchdog->alarms++;
+    } else if (late_ns >= WARNING_NS && !watchdog->warned) {
+        explain(watchdog, accepted);
+        ferry_log(FERRY_LOG_WARN, "%s", ferry_last_error());
+        watchdog->warned = true;
+    }
+}
+
+/* A thread that waits for a peer still goes round. One that does not is in the driver. */
+void ferry_watchdog_watch(struct ferry_watchdog *watchdog, const struct ferry_worker *worker,
+                          struct ferry_outcome *stall)
+{
+    const uint64_t alarms = watchdog->alarms;
+    if (!worker)
+        ferry_watchdog_rest(watchdog);
+    else if (ferry_watchdog_is_due(watchdog, atomic_load_explicit(&worker->rounds, memory_order_relaxed)))
+        ferry_watchdog_judge(watchdog, 0, false);
+    if (watchdog->alarms != alarms)
+        *stall = watchdog->verdict;
+}

@@ -1,0 +1,312 @@
+#include "transport/net/ofi/endpoint.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/secret.h"
+#include "transport/net/ofi/provider.h"
+
+/* FI_OPT_CUDA_API_PERMITTED, which the headers of 1.17 lack. */
+enum { CUDA_API_PERMITTED = FI_OPT_FI_HMEM_P2P + 2 };
+
+enum { COMPLETIONS_AT_ONCE = 64, KEY_TRIES = 8, POLLS_FOR_MISHAPS = 1024, MOST_COMPLAINTS = 4 };
+
+/* A later library than the headers may take its structs to be longer. */
+enum { ROOM_TO_GROW = 256 };
+
+#define TRY(endpoint, call, ...) check(endpoint, call(__VA_ARGS__), #call)
+
+static int check(const struct ferry_ofi_endpoint *endpoint, int code, const char *call)
+{
+    return code == 0 ? FERRY_OK : ferry_ofi_fail(endpoint->provider, code, "%s on %s", call, endpoint->nic);
+}
+
+/* ---- Beginning and end ---- */
+
+static int open_completions(struct ferry_ofi_endpoint *endpoint)
+{
+    struct fi_cq_attr wanted = {.size = endpoint->info->tx_attr->size + endpoint->info->rx_attr->size,
+                                .format = FI_CQ_FORMAT_MSG,
+                                .wait_obj = FI_WAIT_FD};
+    struct fid_cq *made = NULL;
+    if (fi_cq_open(endpoint->domain, &wanted, &made, NULL) == 0) {
+        endpoint->completions = made;
+        if (fi_control(&made->fid, FI_GETWAIT, &endpoint->events) != 0)
+            endpoint->events = -1;
+        return FERRY_OK;
+    }
+    wanted.wait_obj = FI_WAIT_NONE;
+    const int status = TRY(endpoint, fi_cq_open, endpoint->domain, &wanted, &made, NULL);
+    endpoint->completions = status == FERRY_OK ? made : NULL;
+    return status;
+}
+
+/* A call that fails may leave rubbish in its result. */
+static int open_domain(struct ferry_ofi_endpoint *endpoint)
+{
+    struct fi_av_attr table = {.type = FI_AV_TABLE};
+    struct fid_fabric *fabric = NULL;
+    struct fid_domain *domain = NULL;
+    struct fid_av *addresses = NULL;
+    int status = check(endpoint, ferry_fi.fabric(endpoint->info->fabric_attr, &fabric, NULL), "fi_fabric");
+    if (status != FERRY_OK)
+        return status;
+    endpoint->fabric = fabric;
+    status = TRY(endpoint, fi_domain, fabric, endpoint->info, &domain, NULL);
+    if (status != FERRY_OK)
+        return status;
+    endpoint->domain = domain;
+    status = TRY(endpoint, fi_av_open, domain, &table, &addresses, NULL);
+    if (status != FERRY_OK)
+        return status;
+    endpoint->addresses = addresses;
+    return open_completions(endpoint);
+}
+
+static int forbid_cuda_calls(struct ferry_ofi_endpoint *endpoint)
+{
+    const bool is_permitted = false;
+    const int code = ferry_fi.api < FI_VERSION(1, 18)
+                         ? -FI_ENOPROTOOPT
+                         : fi_setopt(&endpoint->handle->fid, FI_OPT_ENDPOINT, CUDA_API_PERMITTED,
+                                     &is_permitted, sizeof(is_permitted));
+    if (code == 0)
+        return FERRY_OK;
+    ferry_ofi_set_error(endpoint->provider, code, "it cannot promise to make no CUDA call");
+    return FERRY_ERR_UNSUPPORTED;
+}
+
+/* EFA aborts the process if it has no queue for a failure that belongs to a peer's operation. */
+static int bind_mishaps(struct ferry_ofi_endpoint *endpoint)
+{
+    struct fid_eq *made = NULL;
+    if (ferry_ofi_tier_of(endpoint->provider) != FERRY_OFI_HARDWARE)
+        return FERRY_OK;
+    int code = fi_eq_open(endpoint->fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_NONE}, &made, NULL);
+    if (code == 0) {
+        endpoint->mishaps = made;
+        code = fi_ep_bind(endpoint->handle, &made->fid, 0);
+    }
+    const bool has_none = code == -FI_ENOSYS || code == -FI_EINVAL || code == -FI_EOPNOTSUPP;
+    return has_none ? FERRY_OK : check(endpoint, code, "an event queue");
+}
+
+static int enable(struct ferry_ofi_endpoint *endpoint)
+{
+    struct fid_ep *handle = endpoint->handle;
+    size_t bytes = sizeof(endpoint->address.data) - 1;
+    int status = endpoint->gpu_use == FERRY_OFI_GPU_BY_NIC ? forbid_cuda_calls(endpoint) : FERRY_OK;
+    if (status == FERRY_OK)
+        status = TRY(endpoint, fi_ep_bind, handle, &endpoint->addresses->fid, 0);
+    if (status == FERRY_OK)
+        status = TRY(endpoint, fi_ep_bind, handle, &endpoint->completions->fid, FI_TRANSMIT | FI_RECV);
+    if (status == FERRY_OK)
+        status = bind_mishaps(endpoint);
+    if (status == FERRY_OK)
+        status = TRY(endpoint, fi_enable, handle);
+    if (status == FERRY_OK)
+        status = TRY(endpoint, fi_getname, &handle->fid, endpoint->address.data, &bytes);
+    endpoint->address.bytes = bytes;
+    return status;
+}
+
+int ferry_ofi_endpoint_open(struct ferry_ofi_endpoint *endpoint, struct fi_info *info,
+                            enum ferry_ofi_gpu_use gpu_use)
+{
+    struct fid_ep *handle = NULL;
+    *endpoint = (struct ferry_ofi_endpoint){.info = info,
+                                            .provider = info->fabric_attr->prov_name,
+                                            .nic = info->domain_attr->name,
+                                            .gpu_use = gpu_use,
+                                            .events = -1};
+    info->tx_attr->op_flags = 0; /* each operation says when it is complete */
+    int status = open_domain(endpoint);
+    if (status == FERRY_OK)
+        status = TRY(endpoint, fi_endpoint, endpoint->domain, info, &handle, NULL);
+    if (status != FERRY_OK)
+        return status;
+    endpoint->handle = handle;
+    return enable(endpoint);
+}
+
+static bool demands(const struct ferry_ofi_endpoint *endpoint, int mode)
+{
+    return (endpoint->info->domain_attr->mr_mode & mode) != 0;
+}
+
+void ferry_ofi_endpoint_shut(struct ferry_ofi_endpoint *endpoint)
+{
+    /* It cannot be closed while regions are bound to it. */
+    while (endpoint->regions && demands(endpoint, FI_MR_ENDPOINT))
+        ferry_ofi_deregister(endpoint->regions);
+    if (endpoint->handle && TRY(endpoint, fi_close, &endpoint->handle->fid) != FERRY_OK)
+        ferry_log(FERRY_LOG_WARN, "%s", ferry_last_error());
+    endpoint->handle = NULL;
+}
+
+void ferry_ofi_endpoint_close(struct ferry_ofi_endpoint *endpoint)
+{
+    ferry_ofi_endpoint_shut(endpoint);
+    if (endpoint->mishaps)
+        fi_close(&endpoint->mishaps->fid);
+    if (endpoint->completions)
+        fi_close(&endpoint->completions->fid);
+    if (endpoint->addresses)
+        fi_close(&endpoint->addresses->fid);
+    if (endpoint->domain)
+        fi_close(&endpoint->domain->fid);
+    if (endpoint->fabric)
+        fi_close(&endpoint->fabric->fid);
+    if (endpoint->info)
+        ferry_fi.freeinfo(endpoint->info);
+    *endpoint = (struct ferry_ofi_endpoint){.events = -1};
+}
+
+/* ---- Completions ---- */
+
+void ferry_ofi_endpoint_complain(struct ferry_ofi_endpoint *endpoint, long code, const char *what)
+{
+    if (endpoint->complaints == MOST_COMPLAINTS)
+        return;
+    endpoint->complaints++;
+    ferry_log(FERRY_LOG_INFO, "provider %s: %s on %s has failed: %s", endpoint->provider, what, endpoint->nic,
+              ferry_fi.strerror((int)labs(code)));
+}
+
+/* EFA queues them as ordinary events. The peer's own operation fails too. */
+static void take_mishaps(struct ferry_ofi_endpoint *endpoint)
+{
+    for (ssize_t bytes = 1; bytes > 0;) {
+        union {
+            struct fi_eq_err_entry entry;
+            char room[ROOM_TO_GROW];
+        } mishap = {.room = ""};
+        uint32_t event = 0;
+        bytes = fi_eq_read(endpoint->mishaps, &event, &mishap, sizeof(mishap), 0);
+        if (bytes == -FI_EAVAIL)
+            bytes = fi_eq_readerr(endpoint->mishaps, &mishap.entry, 0);
+        if (bytes > 0)
+            ferry_ofi_endpoint_complain(endpoint, mishap.entry.err, "a peer's operation");
+    }
+}
+
+static bool take_failure(struct ferry_ofi_endpoint *endpoint)
+{
+    union {
+        struct fi_cq_err_entry entry;
+        char room[ROOM_TO_GROW];
+    } failure = {.room = ""};
+    const struct fi_cq_err_entry *entry = &failure.entry;
+    char text[FERRY_REASON_BYTES] = "";
+    if (fi_cq_readerr(endpoint->completions, &failure.entry, 0) <= 0)
+        return false;
+    /* An injected message has no context, and is sent again if it is missed. */
+    struct ferry_ofi_request *request = entry->op_context;
+    if (!request) {
+        ferry_ofi_endpoint_complain(endpoint, entry->err, "a message");
+        return true;
+    }
+    const char *words = entry->prov_errno == 0 ? NULL
+                                               : fi_cq_strerror(endpoint->completions, entry->prov_errno,
+                                                                entry->err_data, text, sizeof(text));
+    /* Providers differ in the sign. */
+    request->end(request, 0,
+                 entry->err < 0   ? entry->err
+                 : entry->err > 0 ? -entry->err
+                                  : -FI_EOTHER,
+                 words ? words : "");
+    return true;
+}
+
+bool ferry_ofi_endpoint_poll(struct ferry_ofi_endpoint *endpoint)
+{
+    struct fi_cq_msg_entry entries[COMPLETIONS_AT_ONCE];
+    const ssize_t count = fi_cq_read(endpoint->completions, entries, COMPLETIONS_AT_ONCE);
+    for (ssize_t i = 0; i < count; i++) {
+        struct ferry_ofi_request *request = entries[i].op_context;
+        if (request)
+            request->end(request, entries[i].len, 0, "");
+    }
+    if (endpoint->mishaps && ++endpoint->polls % POLLS_FOR_MISHAPS == 0)
+        take_mishaps(endpoint);
+    if (count < 0 && count != -FI_EAGAIN && count != -FI_EAVAIL)
+        ferry_ofi_endpoint_complain(endpoint, count, "fi_cq_read");
+    return count == -FI_EAVAIL ? take_failure(endpoint) : count > 0;
+}
+
+/* ---- Regions ---- */
+
+/* Whoever knows the key can write to the memory, so it is as random as the provider allows. */
+static int register_under_any_key(struct ferry_ofi_endpoint *endpoint, struct fi_mr_attr *wanted,
+                                  struct fid_mr **handle)
+{
+    const size_t key_bytes = endpoint->info->domain_attr->mr_key_size;
+    int code = -FI_ENOKEY;
+    for (int i = 0; i < KEY_TRIES && code == -FI_ENOKEY; i++) {
+        struct ferry_token random;
+        const int status = ferry_token_random(&random);
+        if (status != FERRY_OK)
+            return status;
+        wanted->requested_key = key_bytes > 0 && key_bytes < sizeof(uint64_t)
+                                    ? random.word[0] >> (64 - 8 * key_bytes)
+                                    : random.word[0] >> 1;
+        code = fi_mr_regattr(endpoint->domain, wanted, 0, handle);
+    }
+    if (code == 0)
+        return FERRY_OK;
+    return ferry_ofi_fail(
+        endpoint->provider, code, "cannot register %zu bytes of %s with %s", wanted->mr_iov->iov_len,
+        wanted->iface == FI_HMEM_CUDA ? "GPU memory" : "host memory (see ulimit -l)", endpoint->nic);
+}
+
+int ferry_ofi_register(struct ferry_ofi_endpoint *endpoint, void *base, size_t bytes, uint64_t access,
+                       int gpu, struct ferry_ofi_region *region)
+{
+    const struct iovec range = {base, bytes};
+    const bool is_exposed = (access & (FI_REMOTE_READ | FI_REMOTE_WRITE)) != 0;
+    union {
+        struct fi_mr_attr attributes;
+        char room[ROOM_TO_GROW];
+    } wanted = {.room = ""};
+    struct fid_mr *handle = NULL;
+    *region = (struct ferry_ofi_region){.handle = NULL};
+    /* Without a descriptor, a provider that knows GPUs asks the driver where the memory is. */
+    if (!is_exposed && !demands(endpoint, FI_MR_LOCAL) && endpoint->gpu_use == FERRY_OFI_NO_GPU)
+        return FERRY_OK;
+    wanted.attributes =
+        (struct fi_mr_attr){.mr_iov = &range,
+                            .iov_count = 1,
+                            .access = access,
+                            .iface = gpu >= 0 ? FI_HMEM_CUDA : FI_HMEM_SYSTEM,
+                            .device.reserved = gpu >= 0 ? (uint64_t)ferry_gpu_ordinal(gpu) : 0};
+    int status = register_under_any_key(endpoint, &wanted.attributes, &handle);
+    if (status != FERRY_OK)
+        return status;
+    if (demands(endpoint, FI_MR_ENDPOINT))
+        status = TRY(endpoint, fi_mr_bind, handle, &endpoint->handle->fid, 0);
+    if (demands(endpoint, FI_MR_ENDPOINT) && status == FERRY_OK)
+        status = TRY(endpoint, fi_mr_enable, handle);
+    if (status != FERRY_OK) {
+        fi_close(&handle->fid);
+        return status;
+    }
+    *region = (struct ferry_ofi_region){handle, fi_mr_desc(handle), fi_mr_key(handle), endpoint->regions,
+                                        &endpoint->regions};
+    if (region->next)
+        region->next->place = &region->next;
+    endpoint->regions = region;
+    return FERRY_OK;
+}
+
+void ferry_ofi_deregister(struct ferry_ofi_region *region)
+{
+    if (!region->handle)
+        return;
+    const int code = fi_close(&region->handle->fid);
+    if (code != 0)
+        ferry_log(FERRY_LOG_WARN, "libfabric cannot deregister memory: %s", ferry_fi.strerror(-code));
+    *region->place = region->next;
+    if (region->next)
+        region->next->place = region->place;
+    region->handle = NULL;
+}

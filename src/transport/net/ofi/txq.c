@@ -1,0 +1,248 @@
+#include "transport/net/ofi/txq.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/*
+ * Requests cannot be taken back, and ops should fail only once the provider has let go of their memory. But
+ * it may keep them for ever: a peer that has exited gets the first of these times, and a link that has failed
+ * the second.
+ */
+#define GRACE_AFTER_EXIT_NS (250 * FERRY_MS)
+#define GRACE_NS (10 * FERRY_SECOND)
+
+/* A transfer to a rank that has just exited may fail before the control socket tells of that. */
+#define NEWS_NS (100 * FERRY_MS)
+
+static struct ferry_ofi_batch *batch_with(struct ferry_ofi_lane *lane, uint64_t serial)
+{
+    return &lane->batches[serial % FERRY_OFI_SLOTS];
+}
+
+static bool works(const struct ferry_ofi_lane *lane)
+{
+    return lane->route.failure.status == FERRY_OK;
+}
+
+static bool receive(struct ferry_ofi_mailbox *mailbox, const struct ferry_ofi_message *message, size_t bytes)
+{
+    struct ferry_ofi_lane *lane = FERRY_OWNER(mailbox, struct ferry_ofi_lane, mailbox);
+    const struct ferry_ofi_letter *letter = &message->letter;
+    if (bytes != sizeof(*letter) || !lane->route.peer)
+        return false;
+    if (letter->kind == FERRY_OFI_DISMISSAL) {
+        ferry_outcome_keep(&lane->route.failure,
+                           ferry_fail(FERRY_ERR_PEER_GONE, "provider %s: rank %d has ended the link over %s",
+                                      lane->route.rail->endpoint.provider, lane->rank,
+                                      lane->route.rail->endpoint.nic));
+        lane->has_parted = false; /* a farewell may have been lost */
+        ferry_worker_take_up(lane->relay.worker, &lane->relay.task);
+        return true;
+    }
+    const bool is_answer = letter->kind == FERRY_OFI_RECEIPT || letter->kind == FERRY_OFI_REFUSAL;
+    if (is_answer && letter->serial > lane->done && letter->serial <= lane->sent)
+        ferry_ofi_batch_take_answer(batch_with(lane, letter->serial), letter);
+    return is_answer;
+}
+
+/* ---- After a failure ---- */
+
+/* Returns false if it should be tried again. A peer that has hung up may live, so it gets one try. */
+static bool say_farewell(struct ferry_ofi_lane *lane)
+{
+    const struct ferry_ofi_route *route = &lane->route;
+    lane->has_parted =
+        lane->has_parted || !route->peer ||
+        ferry_ofi_mail_letter(&route->rail->office, route->peer->handle,
+                              (struct ferry_ofi_letter){.to = route->acceptor, .kind = FERRY_OFI_FAREWELL}) ||
+        atomic_load(&route->peer->lost_ns) != 0;
+    return lane->has_parted;
+}
+
+/* Returns whether there is more to do. */
+static bool wind_down(struct ferry_ofi_lane *lane, uint64_t published)
+{
+    const bool has_exited = atomic_load_explicit(&lane->relay.severed, memory_order_relaxed);
+    if (lane->failed_ns == 0)
+        lane->failed_ns = ferry_now_ns();
+    const bool is_late = ferry_expired(lane->failed_ns + (has_exited ? GRACE_AFTER_EXIT_NS : GRACE_NS));
+    struct ferry_outcome *failure = &lane->route.failure;
+    const bool is_unexplained = failure->status == FERRY_ERR_SYSTEM && !lane->has_reported;
+    if (is_unexplained && has_exited)
+        failure->status = FERRY_ERR_PEER_GONE;
+    else if (is_unexplained && !ferry_expired(lane->failed_ns + NEWS_NS))
+        return true;
+    if (lane->route.requests > 0 && !is_late)
+        return true;
+    lane->has_reported = true;
+    ferry_relay_end(&lane->relay, published, false);
+    return lane->route.requests == 0 && !say_farewell(lane) && !is_late;
+}
+
+/* ---- The data path ---- */
+
+static bool retire(struct ferry_ofi_lane *lane)
+{
+    const uint64_t before = lane->done;
+    bool is_oldest = true;
+    for (uint64_t serial = before + 1; serial <= lane->sent && works(lane); serial++) {
+        is_oldest &= ferry_ofi_batch_tend(batch_with(lane, serial));
+        lane->done += is_oldest && works(lane);
+    }
+    if (lane->done != before)
+        ferry_relay_end(&lane->relay, batch_with(lane, lane->done)->jobs, true);
+    return lane->done != before;
+}
+
+static bool serve(struct ferry_task *task, bool *moved)
+{
+    struct ferry_ofi_lane *lane = FERRY_OWNER(task, struct ferry_ofi_lane, relay.task);
+    struct ferry_relay *relay = &lane->relay;
+    const uint64_t published = ferry_relay_published(relay);
+    *moved |= retire(lane);
+    if (works(lane) && atomic_load_explicit(&relay->severed, memory_order_relaxed))
+        ferry_outcome_keep(&lane->route.failure,
+                           ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has exited", lane->rank));
+    if (!works(lane))
+        return wind_down(lane, published);
+    if (relay->taken != published && lane->sent - lane->done < FERRY_OFI_SLOTS) {
+        struct ferry_ofi_batch *batch = batch_with(lane, lane->sent + 1);
+        batch->serial = lane->sent + 1;
+        const bool has_sent = ferry_ofi_batch_send(batch, relay, published);
+        lane->sent += has_sent;
+        *moved |= has_sent;
+    }
+    return relay->taken != published || lane->done != lane->sent;
+}
+
+/* ---- Beginning ---- */
+
+static int begin(void *argument)
+{
+    struct ferry_ofi_lane *lane = argument;
+    struct ferry_ofi_rail *rail = lane->route.rail;
+    int status = ferry_ofi_mailbox_open(&rail->office, &lane->mailbox, receive);
+    if (status == FERRY_OK)
+        status = ferry_ofi_register(&rail->endpoint, lane->scratches, sizeof(lane->scratches),
+                                    FI_SEND | FI_READ | FI_WRITE, FERRY_NONE, &lane->route.region);
+    if (status != FERRY_OK) {
+        ferry_directory_unlist(&rail->office.directory, &lane->mailbox.addressee);
+        return status;
+    }
+    lane->next = rail->lanes;
+    lane->place = &rail->lanes;
+    if (lane->next)
+        lane->next->place = &lane->next;
+    rail->lanes = lane;
+    return FERRY_OK;
+}
+
+static void end(struct ferry_chore *chore);
+
+static void discard(void *argument, bool has_begun)
+{
+    struct ferry_ofi_lane *lane = argument;
+    if (has_begun)
+        end(&lane->ending);
+    else
+        free(lane);
+}
+
+int ferry_ofi_lane_create(struct ferry_ofi_rail *rail, int rank, struct ferry_ofi_lane **lane)
+{
+    struct ferry_ofi_lane *made = aligned_alloc(alignof(struct ferry_ofi_lane), sizeof(*made));
+    if (!made)
+        return ferry_fail_memory("a connection");
+    ferry_relay_init(&made->relay, &rail->worker, &made->route.failure, serve);
+    memset(&made->mailbox, 0,
+           offsetof(struct ferry_ofi_lane, batches) - offsetof(struct ferry_ofi_lane, mailbox));
+    made->rank = rank;
+    made->route.rail = rail;
+    for (int i = 0; i < FERRY_OFI_SLOTS; i++) {
+        made->batches[i].route = &made->route;
+        made->batches[i].scratch = &made->scratches[i];
+    }
+    const int status = ferry_worker_try(&rail->worker, &rail->host, begin, discard, made);
+    if (status == FERRY_OK)
+        *lane = made;
+    return status;
+}
+
+static int follow(void *argument)
+{
+    struct ferry_ofi_lane *lane = argument;
+    return ferry_ofi_peer_hold(lane->route.rail, lane->rank, &lane->address, &lane->route.peer);
+}
+
+int ferry_ofi_lane_direct(struct ferry_ofi_lane *lane, const struct ferry_ofi_address *address,
+                          struct ferry_token acceptor, bool wakes_target)
+{
+    lane->address = *address;
+    lane->route.acceptor = acceptor;
+    lane->route.wakes_target = wakes_target;
+    return ferry_worker_try(lane->relay.worker, &lane->route.rail->host, follow, NULL, lane);
+}
+
+/* ---- End ---- */
+
+/* Frees the lanes that have no link any more, once the provider cannot touch them. */
+static void free_orphans(struct ferry_ofi_rail *rail)
+{
+    for (struct ferry_ofi_lane *lane, **place = &rail->orphans; (lane = *place);) {
+        if (lane->route.requests > 0 && rail->endpoint.handle) {
+            place = &lane->next;
+            continue;
+        }
+        *place = lane->next;
+        ferry_ofi_deregister(&lane->route.region);
+        if (lane->route.peer)
+            ferry_ofi_peer_release(rail, lane->route.peer);
+        free(lane);
+    }
+}
+
+static void give_up(struct ferry_ofi_lane *lane)
+{
+    ferry_outcome_keep(&lane->route.failure,
+                       ferry_fail(FERRY_ERR_CLOSED, "the link to rank %d was given up", lane->rank));
+    if (lane->route.requests == 0)
+        say_farewell(lane);
+}
+
+static void end(struct ferry_chore *chore)
+{
+    struct ferry_ofi_lane *lane = FERRY_OWNER(chore, struct ferry_ofi_lane, ending);
+    struct ferry_ofi_rail *rail = lane->route.rail;
+    give_up(lane);
+    ferry_worker_drop(&rail->worker, &lane->relay.task);
+    ferry_directory_unlist(&rail->office.directory, &lane->mailbox.addressee);
+    *lane->place = lane->next;
+    if (lane->next)
+        lane->next->place = lane->place;
+    lane->next = rail->orphans;
+    rail->orphans = lane;
+    free_orphans(rail);
+}
+
+void ferry_ofi_lane_destroy(struct ferry_ofi_lane *lane)
+{
+    ferry_worker_post(lane->relay.worker, &lane->ending, end);
+}
+
+static int stop(void *argument)
+{
+    struct ferry_ofi_rail *rail = argument;
+    for (struct ferry_ofi_lane *lane = rail->lanes; lane; lane = lane->next)
+        give_up(lane);
+    ferry_worker_drain(&rail->worker);
+    ferry_ofi_endpoint_shut(&rail->endpoint);
+    for (struct ferry_ofi_lane *lane = rail->lanes; lane; lane = lane->next)
+        lane->route.requests = 0;
+    free_orphans(rail);
+    return FERRY_OK;
+}
+
+void ferry_ofi_lanes_stop(struct ferry_ofi_rail *rail)
+{
+    ferry_worker_call(&rail->worker, stop, rail);
+}

@@ -1,0 +1,23 @@
+/* Which NIC is near which GPU, from sysfs. */
+#ifndef FERRY_TRANSPORT_NET_TOPOLOGY_H
+#define FERRY_TRANSPORT_NET_TOPOLOGY_H
+
+#include <stdbool.h>
+
+enum { FERRY_MAX_NICS = 128 };
+
+struct ferry_nic_wish {
+    const char *sysfs;   /* "/sys" */
+    const char *gpu_pci; /* empty without a GPU */
+    unsigned local_rank;
+    unsigned nic_index;
+    bool takes_far_ones; /* `nic_index` goes on to the others after the nearest */
+};
+
+/*
+ * The index of one of 1 to FERRY_MAX_NICS RDMA or Slingshot devices, or a failure. A device may be listed
+ * once for each port. All processes of a node work out the same shares, whichever GPUs they can see.
+ */
+int ferry_nic_nearest(const struct ferry_nic_wish *wish, const char *const *devices, unsigned count);
+
+#endif

@@ -1,0 +1,186 @@
+/* Which of the machine's ports a rank takes. */
+#include "transport/net/verbs/port.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/shortage.h"
+#include "base/text.h"
+#include "transport/net/topology.h"
+
+struct survey {
+    const ferry_options *options;
+    struct ibv_device **devices;
+    const char *filter;
+    struct candidate {
+        struct ibv_device *device;
+        struct ferry_verbs_port port;
+    } usable[FERRY_MAX_NICS];
+    unsigned count;
+    char reasons[FERRY_REASON_BYTES]; /* why the others are not */
+    int status;                       /* of the last of those */
+};
+
+static void pass_over(struct survey *survey, int status)
+{
+    ferry_log(FERRY_LOG_DEBUG, "verbs: %s", ferry_last_error());
+    ferry_append(survey->reasons, sizeof(survey->reasons), "%s%s", survey->reasons[0] ? "; " : "",
+                 ferry_last_error());
+    survey->status = status;
+}
+
+static int open_device(struct ibv_device *device, struct ibv_context **context)
+{
+    if (device->transport_type != IBV_TRANSPORT_IB)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "%s is neither InfiniBand nor RoCE", device->name);
+    *context = ferry_ibv.open_device(device);
+    return *context ? FERRY_OK : ferry_ibv_fail(device->name, "be opened (see /dev/infiniband)", errno);
+}
+
+static void survey_port(struct survey *survey, struct ibv_context *context, struct ibv_device *device,
+                        uint8_t number)
+{
+    if (survey->count == FERRY_MAX_NICS)
+        return;
+    struct candidate *candidate = &survey->usable[survey->count];
+    candidate->device = device;
+    const int status = ferry_verbs_read_port(context, number, survey->options, &candidate->port);
+    if (status == FERRY_OK)
+        survey->count++;
+    else
+        pass_over(survey, status);
+}
+
+/* Port 0 stands for all. */
+static void survey_device(struct survey *survey, struct ibv_device *device, uint64_t port)
+{
+    struct ibv_context *context = NULL;
+    struct ibv_device_attr attributes = {.phys_port_cnt = 0};
+    const int status = open_device(device, &context);
+    if (status != FERRY_OK) {
+        pass_over(survey, status);
+        return;
+    }
+    const int error = ferry_ibv.query_device(context, &attributes);
+    if (error != 0)
+        pass_over(survey, ferry_ibv_fail(device->name, "be queried", error));
+    else if (port > attributes.phys_port_cnt)
+        pass_over(survey, ferry_fail(FERRY_ERR_ARGUMENT, "%s has no port %llu; allowed: 1 to %u",
+                                     device->name, (unsigned long long)port, attributes.phys_port_cnt));
+    for (unsigned number = 1; error == 0 && number <= attributes.phys_port_cnt; number++)
+        if ((port == 0 || port == number) && ferry_filter_passes(survey->filter, device->name, number))
+            survey_port(survey, context, device, (uint8_t)number);
+    ferry_ibv.close_device(context);
+}
+
+/* "mlx5_0" or "mlx5_0:1". */
+static int survey_name(struct survey *survey, char *name)
+{
+    char all[200] = "";
+    char *colon = strchr(name, ':');
+    uint64_t port = 0;
+    if (colon && (!ferry_parse_number(colon + 1, &port) || port == 0))
+        return ferry_fail(FERRY_ERR_ARGUMENT, "\"%s\" is no NIC; allowed in FERRY_NIC: mlx5_0 or mlx5_0:1",
+                          name);
+    if (colon)
+        *colon = '\0';
+    for (struct ibv_device **device = survey->devices; *device; device++) {
+        if (strcmp((*device)->name, name) == 0) {
+            const unsigned before = survey->count;
+            survey_device(survey, *device, port);
+            if (survey->count == before)
+                ferry_log(FERRY_LOG_INFO, "verbs: %s", ferry_last_error());
+            return FERRY_OK;
+        }
+        ferry_append(all, sizeof(all), "%s%s", all[0] ? ", " : "", (*device)->name);
+    }
+    return ferry_fail(FERRY_ERR_UNSUPPORTED, "there is no RDMA device \"%s\"; allowed in FERRY_NIC: %s", name,
+                      all);
+}
+
+static int survey_names(struct survey *survey, const char *names)
+{
+    char list[sizeof(survey->options->nic)] = "";
+    char *rest = NULL;
+    int status = FERRY_OK;
+    ferry_append(list, sizeof(list), "%s", names);
+    for (char *name = strtok_r(list, ", ", &rest); name && status == FERRY_OK;
+         name = strtok_r(NULL, ", ", &rest))
+        status = survey_name(survey, name);
+    return status;
+}
+
+static int by_name(const void *one, const void *other)
+{
+    return strverscmp(((const struct candidate *)one)->port.name,
+                      ((const struct candidate *)other)->port.name);
+}
+
+/* Where a machine has both kinds, the slower is for storage or management, and cannot reach the other. */
+static void survey_all(struct survey *survey)
+{
+    uint64_t mbit[2] = {0, 0}; /* of all InfiniBand ports, and of all RoCE ones */
+    unsigned kept = 0;
+    for (struct ibv_device **device = survey->devices; *device; device++)
+        survey_device(survey, *device, 0);
+    for (unsigned i = 0; i < survey->count; i++)
+        mbit[survey->usable[i].port.is_roce] += survey->usable[i].port.mbit;
+    for (unsigned i = 0; i < survey->count; i++)
+        if (survey->usable[i].port.is_roce == (mbit[1] > mbit[0]))
+            survey->usable[kept++] = survey->usable[i];
+        else
+            ferry_log(FERRY_LOG_INFO, "verbs: passing over %s, as the %s ports carry more; see FERRY_NIC",
+                      survey->usable[i].port.name, mbit[1] > mbit[0] ? "RoCE" : "InfiniBand");
+    survey->count = kept;
+    qsort(survey->usable, kept, sizeof(survey->usable[0]), by_name);
+}
+
+static int choose(const struct ferry_transport_host *host, struct survey *survey)
+{
+    const char *names = host->nic[0] ? host->nic : host->options->nic;
+    const char *devices[FERRY_MAX_NICS];
+    if (!survey->devices && ferry_errno_is_shortage())
+        return ferry_fail_errno("cannot list the RDMA devices");
+    if (!survey->devices || !survey->devices[0])
+        return ferry_fail(FERRY_ERR_UNSUPPORTED,
+                          "there is no RDMA device: load the NIC's driver and ib_uverbs, "
+                          "and give a container /dev/infiniband");
+    survey->filter = ferry_is_filter(names) ? names : "";
+    if (!names[0] || survey->filter[0])
+        survey_all(survey);
+    const int status = survey->filter[0] ? FERRY_OK : survey_names(survey, names);
+    if (status != FERRY_OK)
+        return status;
+    if (survey->count == 0)
+        return ferry_fail(survey->status, "FERRY_NIC %s: %s",
+                          names[0] ? "names no usable port" : "has no usable port to choose",
+                          survey->reasons[0] ? survey->reasons : "its filter passes none");
+    for (unsigned i = 0; i < survey->count; i++)
+        devices[i] = survey->usable[i].device->name;
+    const struct ferry_nic_wish wish = {.sysfs = "/sys",
+                                        .gpu_pci = host->gpu_pci,
+                                        .local_rank = host->local_rank > 0 ? (unsigned)host->local_rank : 0,
+                                        .nic_index = host->nic_index,
+                                        .takes_far_ones = names[0] != '\0'};
+    return ferry_nic_nearest(&wish, devices, survey->count);
+}
+
+int ferry_verbs_choose_port(const struct ferry_transport_host *host, struct ibv_context **context,
+                            struct ferry_verbs_port *port)
+{
+    struct survey *survey = calloc(1, sizeof(*survey));
+    if (!survey)
+        return ferry_fail_memory("the list of NICs");
+    survey->options = host->options;
+    survey->status = FERRY_ERR_UNSUPPORTED;
+    survey->devices = ferry_ibv.get_device_list(NULL);
+    const int chosen = choose(host, survey);
+    const int status = chosen < 0 ? chosen : open_device(survey->usable[chosen].device, context);
+    if (status == FERRY_OK)
+        *port = survey->usable[chosen].port;
+    if (survey->devices)
+        ferry_ibv.free_device_list(survey->devices);
+    free(survey);
+    return status;
+}

@@ -1,0 +1,227 @@
+#include "transport/net/verbs/link.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/rounding.h"
+
+/* A longer put takes the NIC far longer than the proxy, whichever way it goes. */
+enum { LONGEST_IN_RUN = 16 << 10 };
+
+/* The NIC may wait much longer before it sends a lost packet again. A later one makes the peer ask for it. */
+enum { MOST_PROBES = 4 };
+#define PROBE_INTERVAL FERRY_SECOND
+
+enum { SOFT_ROCE_VENDOR = 0xffffff };
+
+static uint32_t least(uint32_t one, uint32_t other)
+{
+    return one < other ? one : other;
+}
+
+static void enlist(struct ferry_verbs_link *verbs)
+{
+    struct ferry_verbs_nic *nic = verbs->nic;
+    pthread_mutex_lock(&nic->lock);
+    verbs->next = nic->links;
+    verbs->pointed_from = &nic->links;
+    if (nic->links)
+        nic->links->pointed_from = &verbs->next;
+    nic->links = verbs;
+    pthread_mutex_unlock(&nic->lock);
+}
+
+static void unlist(struct ferry_verbs_link *verbs)
+{
+    pthread_mutex_lock(&verbs->nic->lock);
+    if (verbs->pointed_from)
+        *verbs->pointed_from = verbs->next;
+    if (verbs->next)
+        verbs->next->pointed_from = verbs->pointed_from;
+    pthread_mutex_unlock(&verbs->nic->lock);
+}
+
+static int make_values(struct ferry_verbs_link *verbs)
+{
+    const size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    const size_t bytes = verbs->depth * sizeof(uint64_t);
+    verbs->values = aligned_alloc(page, ferry_round_up(bytes, page));
+    if (!verbs->values)
+        return ferry_fail_memory("a connection");
+    return ferry_verbs_register_host(verbs->nic, verbs->values, bytes, 0, &verbs->values_region);
+}
+
+/* After an error every request completes, signalled or not, so the completion queue is as deep. */
+static int make_queues(struct ferry_verbs_link *verbs)
+{
+    const struct ferry_verbs_nic *nic = verbs->nic;
+    verbs->completions = ferry_ibv.create_cq(nic->context, (int)verbs->depth, NULL, NULL, 0);
+    if (!verbs->completions)
+        return ferry_ibv_fail(nic->port.name, "make a completion queue", errno);
+    const int status =
+        ferry_verbs_create_pair(nic, verbs->completions, verbs->depth, &verbs->pair, &verbs->inline_bytes);
+    if (status != FERRY_OK)
+        return ferry_fail(status, "with FERRY_IB_QUEUE_DEPTH at %u, %s", verbs->depth, ferry_last_error());
+    return verbs->inline_bytes < sizeof(uint64_t) ? make_values(verbs) : FERRY_OK;
+}
+
+int ferry_verbs_connect(void *state, const struct ferry_site *here, const struct ferry_site *there,
+                        struct ferry_link **link)
+{
+    struct ferry_verbs_nic *nic = state;
+    const uint32_t depth = least((uint32_t)nic->options.ib_queue_depth,
+                                 least((uint32_t)nic->limits.max_qp_wr, (uint32_t)nic->limits.max_cqe));
+    const uint32_t count = least(depth, FERRY_CHAIN_REQUESTS);
+    struct ferry_verbs_link *verbs = calloc(1, sizeof(*verbs) + count * sizeof(verbs->requests[0]));
+    if (!verbs)
+        return ferry_fail_memory("a connection");
+    verbs->nic = nic;
+    verbs->peer = there->rank;
+    verbs->loops_back = here->rank == there->rank && ferry_token_equal(here->node, there->node);
+    /* Soft-RoCE stalls for good if it has to resend a fenced request with a read or an add behind it. */
+    verbs->avoids_fences = nic->limits.vendor_id == SOFT_ROCE_VENDOR;
+    verbs->depth = verbs->credits = depth;
+    for (struct ferry_verbs_request *request = verbs->requests; request < verbs->requests + count; request++)
+        request->work =
+            (struct ibv_send_wr){.next = &request[1].work, .sg_list = &request->piece, .num_sge = 1};
+    const int status = make_queues(verbs);
+    if (status != FERRY_OK) {
+        ferry_verbs_disconnect(&verbs->link);
+        return ferry_fail(status, "for rank %d, %s", there->rank, ferry_last_error());
+    }
+    enlist(verbs);
+    *link = &verbs->link;
+    return FERRY_OK;
+}
+
+int ferry_verbs_greet(struct ferry_link *link, struct ferry_blob *greeting)
+{
+    struct ferry_verbs_link *verbs = (struct ferry_verbs_link *)link;
+    verbs->first_packet = ferry_verbs_write_end(verbs->nic, verbs->pair, greeting);
+    return FERRY_OK;
+}
+
+static int post_probe(const struct ferry_verbs_link *verbs)
+{
+    const struct ferry_verbs_nic *nic = verbs->nic;
+    struct ibv_sge piece = {(uintptr_t)&nic->pad->source, sizeof(nic->pad->source), nic->pad_region->lkey};
+    struct ibv_send_wr *refused = NULL;
+    struct ibv_send_wr write = {
+        .sg_list = &piece,
+        .num_sge = 1,
+        .opcode = IBV_WR_RDMA_WRITE,
+        .send_flags = IBV_SEND_SIGNALED,
+        .wr.rdma = {verbs->peers_pad + offsetof(struct ferry_verbs_pad, sink), verbs->peers_pad_key}};
+    return ibv_post_send(verbs->pair, &write, &refused);
+}
+
+static void rest_after(uint64_t spent)
+{
+    if (spent > 100 * FERRY_US)
+        ferry_sleep(spent < 10 * FERRY_MS ? spent / 10 : FERRY_MS);
+}
+
+static int prove(const struct ferry_verbs_link *verbs, const struct ferry_wait_limit *limit)
+{
+    const uint64_t start = ferry_now_ns();
+    unsigned posted = 0;
+    unsigned done = 0;
+    int status = FERRY_OK;
+    while ((done == 0 || done < posted) && (status = ferry_wait_limit_check(limit)) == FERRY_OK) {
+        struct ibv_wc completion;
+        const uint64_t spent = ferry_now_ns() - start;
+        const bool is_due = done == 0 && posted < MOST_PROBES && spent >= posted * PROBE_INTERVAL;
+        const int error = is_due ? post_probe(verbs) : 0;
+        posted += is_due && error == 0;
+        const int count = ibv_poll_cq(verbs->completions, 1, &completion);
+        if (count < 0 || (error != 0 && error != ENOMEM))
+            return ferry_ibv_fail(verbs->nic->port.name, "make a first write", count < 0 ? EIO : error);
+        if (count > 0 && completion.status != IBV_WC_SUCCESS)
+            return ferry_verbs_fail_request(verbs, &completion);
+        if (count == 0 && (spent > MOST_PROBES * PROBE_INTERVAL || ferry_expired(limit->deadline)))
+            return ferry_fail(FERRY_ERR_TIMEOUT,
+                              "a write %s had no completion within %u ms; check the network, FERRY_NIC and "
+                              "FERRY_IB_GID_INDEX",
+                              verbs->route, (unsigned)(spent / FERRY_MS));
+        done += (unsigned)count;
+        if (count == 0)
+            rest_after(spent);
+    }
+    return status;
+}
+
+int ferry_verbs_establish(struct ferry_link *link, const struct ferry_blob *answer,
+                          const struct ferry_wait_limit *limit)
+{
+    struct ferry_verbs_link *verbs = (struct ferry_verbs_link *)link;
+    const struct ferry_verbs_nic *nic = verbs->nic;
+    struct ferry_verbs_end peers;
+    const int status = ferry_verbs_read_end(answer, verbs->peer, &peers);
+    if (status != FERRY_OK)
+        return status;
+    const int family = ferry_verbs_join_pair(nic, verbs->pair, verbs->first_packet, &peers, verbs->peer);
+    if (family < 0)
+        return family;
+    ferry_verbs_show_route(&nic->port, &peers.port, verbs->peer, family, verbs->route, sizeof(verbs->route));
+    verbs->most_bytes = least(nic->port.most_bytes, peers.port.most_bytes);
+    link->longest_in_run = least(verbs->most_bytes, LONGEST_IN_RUN);
+    verbs->peers_pad = peers.pad;
+    verbs->peers_pad_key = peers.pad_key;
+    verbs->peer_has_gpu = peers.has_gpu;
+    verbs->reserve = verbs->peer_has_gpu;
+    verbs->reserve += (nic->has_dmabuf || nic->has_peermem) && nic->gpu_place & FERRY_VERBS_UNORDERED;
+    return prove(verbs, limit);
+}
+
+void ferry_verbs_disconnect(struct ferry_link *link)
+{
+    struct ferry_verbs_link *verbs = (struct ferry_verbs_link *)link;
+    unlist(verbs);
+    ferry_verbs_log_events(verbs->nic);
+    if (verbs->pair)
+        ferry_ibv.destroy_qp(verbs->pair);
+    if (verbs->completions)
+        ferry_ibv.destroy_cq(verbs->completions);
+    if (verbs->values_region)
+        ferry_ibv.dereg_mr(verbs->values_region);
+    free(verbs->values);
+    free(verbs);
+}
+
+void ferry_verbs_stop(void *state)
+{
+    struct ferry_verbs_nic *nic = state;
+    pthread_mutex_lock(&nic->lock);
+    for (const struct ferry_verbs_link *verbs = nic->links; verbs; verbs = verbs->next)
+        ferry_verbs_halt_pair(verbs->pair);
+    pthread_mutex_unlock(&nic->lock);
+}
+
+/* ---- The other end, which is just a queue pair ---- */
+
+int ferry_verbs_accept(void *state, int peer, const struct ferry_blob *greeting, struct ferry_blob *answer,
+                       void **acceptor)
+{
+    const struct ferry_verbs_nic *nic = state;
+    struct ferry_verbs_end peers;
+    struct ibv_qp *pair = NULL;
+    uint32_t inline_bytes = 0;
+    int status = ferry_verbs_read_end(greeting, peer, &peers);
+    if (status == FERRY_OK)
+        status = ferry_verbs_create_pair(nic, nic->idle_queue, 0, &pair, &inline_bytes);
+    if (status == FERRY_OK)
+        status = ferry_verbs_join_pair(nic, pair, ferry_verbs_write_end(nic, pair, answer), &peers, peer);
+    if (status < 0 && pair)
+        ferry_ibv.destroy_qp(pair);
+    *acceptor = status < 0 ? NULL : pair;
+    return status < 0 ? status : FERRY_OK;
+}
+
+void ferry_verbs_dismiss(void *state, void *acceptor, bool by_force)
+{
+    (void)by_force;
+    ferry_verbs_log_events(state);
+    ferry_ibv.destroy_qp(acceptor);
+}

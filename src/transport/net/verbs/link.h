@@ -1,0 +1,95 @@
+/* The poster's end of a connection: set-up (link.c), chains (chain.c) and their journey (traffic.c). */
+#ifndef FERRY_TRANSPORT_NET_VERBS_LINK_H
+#define FERRY_TRANSPORT_NET_VERBS_LINK_H
+
+#include "transport/net/verbs/queue_pair.h"
+#include "transport/net/verbs/ranges.h"
+
+enum { FERRY_CHAIN_REQUESTS = 128, FERRY_MOST_CHAINS = 64 };
+
+/* Requests that are posted together. Only the last one reports its completion. */
+struct ferry_verbs_chain {
+    struct ferry_op_queue ops; /* whose last requests are in it */
+    uint32_t requests;
+};
+
+struct ferry_verbs_request {
+    struct ibv_send_wr work;
+    struct ibv_sge piece;
+};
+
+/* A byte that a request can read, to push earlier writes ahead of it. */
+struct ferry_verbs_spot {
+    uint64_t address;
+    uint32_t key;
+};
+
+struct ferry_verbs_link {
+    struct ferry_link link;
+    struct ibv_qp *pair;
+    struct ibv_cq *completions;
+
+    /*
+     * Ops that are in no chain yet, but for the first `cut` bytes or pieces of the first. A run counts by
+     * pieces.
+     */
+    struct ferry_op_queue waiting;
+    uint32_t waiting_count;
+    uint64_t cut;
+    uint64_t bytes_taken, bytes_done; /* an op's mark is the first of these, once it has been added */
+
+    /* The send queue. */
+    uint32_t depth, credits;
+    uint32_t reserve; /* for the flushes at the end of a chain */
+    uint32_t most_bytes, inline_bytes;
+    uint64_t chains_made, chains_done;
+    uint64_t drained_by;          /* once it has failed */
+    struct ibv_send_wr *unposted; /* what the NIC has not yet taken of the newest chain */
+
+    /* What may not have landed yet. */
+    uint32_t hazards;
+    uint64_t gets_end; /* the value of `chains_done` at which every get has */
+    struct ferry_verbs_spot peers_gpu, own_gpu;
+    struct ferry_verbs_ranges written;
+
+    /* Without inline room, a value stays in this ring of `depth` words until it has been sent. */
+    uint64_t *values;
+    struct ibv_mr *values_region;
+    uint32_t next_value;
+
+    struct ferry_verbs_nic *nic;
+    struct ferry_verbs_link *next, **pointed_from;
+    int peer;
+    bool loops_back, peer_has_gpu, avoids_fences;
+    uint32_t first_packet;
+    uint64_t peers_pad;
+    uint32_t peers_pad_key;
+    char route[FERRY_ROUTE_BYTES];
+
+    struct ferry_verbs_chain chains[FERRY_MOST_CHAINS];
+    struct ferry_verbs_request requests[]; /* of the newest chain, linked in order */
+};
+
+int ferry_verbs_connect(void *state, const struct ferry_site *here, const struct ferry_site *there,
+                        struct ferry_link **link);
+int ferry_verbs_greet(struct ferry_link *link, struct ferry_blob *greeting);
+int ferry_verbs_establish(struct ferry_link *link, const struct ferry_blob *answer,
+                          const struct ferry_wait_limit *limit);
+void ferry_verbs_disconnect(struct ferry_link *link);
+void ferry_verbs_stop(void *state);
+
+int ferry_verbs_accept(void *state, int peer, const struct ferry_blob *greeting, struct ferry_blob *answer,
+                       void **acceptor);
+void ferry_verbs_dismiss(void *state, void *acceptor, bool by_force);
+
+/* Turns waiting ops into at most `room` requests, which is more than the reserve. There may be none. */
+void ferry_verbs_make_chain(struct ferry_verbs_link *verbs, uint32_t room, struct ferry_verbs_chain *chain);
+
+int ferry_verbs_submit(struct ferry_link *link, struct ferry_op *op);
+bool ferry_verbs_progress(struct ferry_link *link, struct ferry_op_queue *completed);
+void ferry_verbs_sever(struct ferry_link *link);
+
+/* For a completion that is no success. */
+int ferry_verbs_fail_request(const struct ferry_verbs_link *verbs, const struct ibv_wc *completion);
+
+#endif

@@ -1,0 +1,88 @@
+/* The transport's state: one port of one NIC (nic.c), and the memory that it knows (registration.c). */
+#ifndef FERRY_TRANSPORT_NET_VERBS_NIC_H
+#define FERRY_TRANSPORT_NET_VERBS_NIC_H
+
+#include "transport/net/network.h"
+#include "transport/net/verbs/port.h"
+
+/* A NIC's writes to two kinds of memory take different paths, so one may pass the other. */
+enum ferry_verbs_place {
+    FERRY_VERBS_HOST = 1 << 0,
+    FERRY_VERBS_GPU = 1 << 1,
+    FERRY_VERBS_UNORDERED = 1 << 2, /* beside GPU: its kernels may see a NIC's writes in any order */
+};
+
+/* Words for requests that are made only for their effect. Nobody looks at the contents. */
+struct ferry_verbs_pad {
+    uint64_t source, sink;
+};
+
+struct ferry_verbs_nic {
+    ferry_options options;
+    unsigned rail;
+    int gpu;
+    struct ibv_context *context;
+    struct ibv_device_attr limits;
+    struct ferry_verbs_port port;
+    struct ibv_pd *domain;
+    struct ibv_cq *idle_queue; /* for acceptors, which complete nothing */
+    struct ferry_verbs_pad *pad;
+    struct ibv_mr *pad_region;
+
+    /* The ways to GPU memory that are worth trying. */
+    bool has_dmabuf, has_peermem;
+    uint8_t gpu_place;
+    struct ferry_outcome no_gpu_direct;
+
+    pthread_mutex_t lock; /* guards the list */
+    struct ferry_verbs_link *links;
+};
+
+/* Of this rank's memory. */
+struct ferry_verbs_key {
+    uint32_t local;
+    uint32_t place;
+    struct ibv_mr *region;
+    enum ibv_atomic_cap atomics; /* for adds, where others may add too */
+    bool signals_by_atomics;
+};
+
+/* That of a peer's memory is no pointer. It has the remote key in its low half, and these above. */
+enum { FERRY_VERBS_PLACE_SHIFT = 32, FERRY_VERBS_SIGNALS_SHIFT = 40 };
+
+static inline uint32_t ferry_verbs_remote_key(const struct ferry_memory *memory)
+{
+    return (uint32_t)(uintptr_t)memory->key;
+}
+
+static inline uint32_t ferry_verbs_remote_place(const struct ferry_memory *memory)
+{
+    return (uint8_t)((uintptr_t)memory->key >> FERRY_VERBS_PLACE_SHIFT);
+}
+
+static inline bool ferry_verbs_signals_by_atomics(const struct ferry_memory *memory)
+{
+    return (uintptr_t)memory->key >> FERRY_VERBS_SIGNALS_SHIFT;
+}
+
+int ferry_verbs_start(const struct ferry_transport_host *host, void **state);
+void ferry_verbs_describe(void *state, char *text, size_t capacity);
+void ferry_verbs_destroy(void *state);
+
+/* Logs what the NIC has reported by itself, such as a peer's bad access. */
+void ferry_verbs_log_events(const struct ferry_verbs_nic *nic);
+
+/* Finds the ways to GPU memory. */
+void ferry_verbs_try_gpu_direct(struct ferry_verbs_nic *nic);
+
+/* With ibv_access_flags. */
+int ferry_verbs_register_host(const struct ferry_verbs_nic *nic, void *base, size_t bytes, int access,
+                              struct ibv_mr **region);
+
+int ferry_verbs_register_memory(void *state, const struct ferry_memory *memory, void **key);
+void ferry_verbs_deregister_memory(void *state, void *key);
+int ferry_verbs_publish(void *state, void *key, struct ferry_blob *blob);
+int ferry_verbs_attach(struct ferry_link *link, const struct ferry_blob *blob, struct ferry_memory *memory);
+void ferry_verbs_detach(struct ferry_link *link, void *key);
+
+#endif

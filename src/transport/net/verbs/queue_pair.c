@@ -1,0 +1,160 @@
+#include "transport/net/verbs/queue_pair.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/text.h"
+
+enum {
+    INLINE_BYTES = 64, /* more would make every entry of the send queue longer */
+    MOST_READS = 16,
+    RETRIES = 6, /* Soft-RoCE takes 7 to mean for ever */
+    HOPS = 255,
+    RNR_TIMER = 12, /* required, though nothing here needs a receive */
+    PACKET_NUMBERS = 1 << 24,
+    SUBNET_BYTES = 8,
+};
+
+static uint8_t least(int one, int other)
+{
+    return (uint8_t)(one < other ? one : other);
+}
+
+static int initialise(const struct ferry_verbs_nic *nic, struct ibv_qp *pair, bool accepts)
+{
+    const unsigned adds = nic->limits.atomic_cap == IBV_ATOMIC_NONE ? 0 : IBV_ACCESS_REMOTE_ATOMIC;
+    struct ibv_qp_attr attributes = {
+        .qp_state = IBV_QPS_INIT,
+        .pkey_index = nic->port.pkey_index,
+        .port_num = nic->port.number,
+        .qp_access_flags = accepts ? IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | adds : 0};
+    return ferry_ibv.modify_qp(pair, &attributes,
+                               IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+}
+
+int ferry_verbs_create_pair(const struct ferry_verbs_nic *nic, struct ibv_cq *completions, uint32_t depth,
+                            struct ibv_qp **pair, uint32_t *inline_bytes)
+{
+    struct ibv_qp_init_attr wish;
+    /* No query tells how much inline room a NIC has. */
+    for (uint32_t room = depth > 0 ? INLINE_BYTES : 0;; room = room > sizeof(uint64_t) ? room / 2 : 0) {
+        wish = (struct ibv_qp_init_attr){.send_cq = completions,
+                                         .recv_cq = completions,
+                                         .qp_type = IBV_QPT_RC,
+                                         .cap = {.max_send_wr = depth > 0 ? depth : 1,
+                                                 .max_recv_wr = 1,
+                                                 .max_send_sge = 1,
+                                                 .max_recv_sge = 1,
+                                                 .max_inline_data = room}};
+        *pair = ferry_ibv.create_qp(nic->domain, &wish);
+        if (*pair)
+            break;
+        if (room == 0)
+            return ferry_ibv_fail(nic->port.name, "make a queue pair", errno);
+    }
+    *inline_bytes = wish.cap.max_inline_data;
+    const int error = initialise(nic, *pair, depth == 0);
+    return error == 0 ? FERRY_OK : ferry_ibv_fail(nic->port.name, "initialise a queue pair", error);
+}
+
+static struct ibv_ah_attr address_of(const struct ferry_verbs_nic *nic, const struct ferry_verbs_port *peers,
+                                     int family)
+{
+    const struct ferry_gid *own = &nic->port.gids[family];
+    const struct ferry_gid *far = &peers->gids[family];
+    struct ibv_ah_attr address = {
+        .dlid = peers->lid, .sl = (uint8_t)nic->options.ib_service_level, .port_num = nic->port.number};
+    if (!nic->port.needs_gid && !peers->needs_gid && memcmp(own->raw, far->raw, SUBNET_BYTES) == 0)
+        return address;
+    address.is_global = 1;
+    address.grh.sgid_index = own->index;
+    address.grh.hop_limit = HOPS;
+    address.grh.traffic_class = (uint8_t)nic->options.ib_traffic_class;
+    memcpy(address.grh.dgid.raw, far->raw, sizeof(far->raw));
+    return address;
+}
+
+static int make_ready(const struct ferry_verbs_nic *nic, struct ibv_qp *pair, uint32_t first_packet,
+                      const struct ferry_verbs_end *peers, int family)
+{
+    struct ibv_qp_attr receiving = {.qp_state = IBV_QPS_RTR,
+                                    .ah_attr = address_of(nic, &peers->port, family),
+                                    .path_mtu = least(nic->port.mtu, peers->port.mtu),
+                                    .dest_qp_num = peers->queue_pair,
+                                    .rq_psn = peers->first_packet,
+                                    .max_dest_rd_atomic = least(nic->limits.max_qp_rd_atom, MOST_READS),
+                                    .min_rnr_timer = RNR_TIMER};
+    struct ibv_qp_attr sending = {.qp_state = IBV_QPS_RTS,
+                                  .sq_psn = first_packet,
+                                  .max_rd_atomic = least(nic->limits.max_qp_init_rd_atom, peers->most_reads),
+                                  .retry_cnt = RETRIES,
+                                  .rnr_retry = RETRIES,
+                                  .timeout = (uint8_t)nic->options.ib_timeout};
+    const int error =
+        ferry_ibv.modify_qp(pair, &receiving,
+                            IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                                IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+    if (error != 0)
+        return error;
+    return ferry_ibv.modify_qp(pair, &sending,
+                               IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT |
+                                   IBV_QP_RNR_RETRY | IBV_QP_TIMEOUT);
+}
+
+int ferry_verbs_join_pair(const struct ferry_verbs_nic *nic, struct ibv_qp *pair, uint32_t first_packet,
+                          const struct ferry_verbs_end *peers, int peer)
+{
+    char route[FERRY_ROUTE_BYTES];
+    const int family = ferry_verbs_match_ports(&nic->port, &peers->port, peer);
+    const int error = family < 0 ? 0 : make_ready(nic, pair, first_packet, peers, family);
+    if (error == 0)
+        return family;
+    /* On RoCE this is where the kernel looks for the peer's Ethernet address. */
+    ferry_verbs_show_route(&nic->port, &peers->port, peer, family, route, sizeof(route));
+    errno = error;
+    const int status = ferry_fail_errno("there is no path %s", route);
+    return ferry_fail(status, "%s; check the network, FERRY_NIC and FERRY_IB_GID_INDEX", ferry_last_error());
+}
+
+void ferry_verbs_halt_pair(struct ibv_qp *pair)
+{
+    struct ibv_qp_attr attributes = {.qp_state = IBV_QPS_ERR};
+    ferry_ibv.modify_qp(pair, &attributes, IBV_QP_STATE);
+}
+
+uint32_t ferry_verbs_write_end(const struct ferry_verbs_nic *nic, const struct ibv_qp *pair,
+                               struct ferry_blob *blob)
+{
+    struct ferry_verbs_end end;
+    memset(&end, 0, sizeof(end)); /* the padding is sent too */
+    end.port = nic->port;
+    end.queue_pair = pair->qp_num;
+    end.first_packet = (uint32_t)(ferry_now_ns() % PACKET_NUMBERS);
+    end.pad = (uintptr_t)nic->pad;
+    end.pad_key = nic->pad_region->rkey;
+    end.most_reads = least(nic->limits.max_qp_rd_atom, MOST_READS);
+    end.has_gpu = nic->has_dmabuf || nic->has_peermem;
+    blob->bytes = sizeof(end);
+    memcpy(blob->data, &end, sizeof(end));
+    return end.first_packet;
+}
+
+int ferry_verbs_read_end(const struct ferry_blob *blob, int peer, struct ferry_verbs_end *end)
+{
+    memcpy(end, blob->data, sizeof(*end));
+    end->port.name[sizeof(end->port.name) - 1] = '\0';
+    if (blob->bytes != sizeof(*end) || end->port.most_bytes < sizeof(uint64_t))
+        return ferry_fail(FERRY_ERR_REMOTE, "rank %d sent something that is no address of verbs", peer);
+    return FERRY_OK;
+}
+
+void ferry_verbs_show_route(const struct ferry_verbs_port *own, const struct ferry_verbs_port *peers,
+                            int peer, int family, char *text, size_t capacity)
+{
+    snprintf(text, capacity, "from %s, ", own->name);
+    ferry_verbs_show_gid(&own->gids[family], text, capacity);
+    ferry_append(text, capacity, ", to rank %d at %s, ", peer, peers->name);
+    ferry_verbs_show_gid(&peers->gids[family], text, capacity);
+}

@@ -1,0 +1,39 @@
+/* Reliable connections, and what their ends tell each other. */
+#ifndef FERRY_TRANSPORT_NET_VERBS_QUEUE_PAIR_H
+#define FERRY_TRANSPORT_NET_VERBS_QUEUE_PAIR_H
+
+#include "transport/net/verbs/nic.h"
+
+/* A greeting, or its answer. */
+struct ferry_verbs_end {
+    struct ferry_verbs_port port;
+    uint32_t queue_pair, first_packet;
+    uint64_t pad;
+    uint32_t pad_key;
+    uint8_t most_reads; /* that it serves at once */
+    uint8_t has_gpu;    /* whose memory it may publish */
+};
+
+/* For `depth` requests; with 0, an acceptor's. `inline_bytes` gets the room that the NIC grants. */
+int ferry_verbs_create_pair(const struct ferry_verbs_nic *nic, struct ibv_cq *completions, uint32_t depth,
+                            struct ibv_qp **pair, uint32_t *inline_bytes);
+
+/* Makes it ready to receive and to send. Returns the GID family that it uses, or a failure. */
+int ferry_verbs_join_pair(const struct ferry_verbs_nic *nic, struct ibv_qp *pair, uint32_t first_packet,
+                          const struct ferry_verbs_end *peers, int peer);
+
+/* Afterwards the NIC does nothing more for it. */
+void ferry_verbs_halt_pair(struct ibv_qp *pair);
+
+/* Returns the number of the first packet, which is new each time so that an old connection's are dropped. */
+uint32_t ferry_verbs_write_end(const struct ferry_verbs_nic *nic, const struct ibv_qp *pair,
+                               struct ferry_blob *blob);
+int ferry_verbs_read_end(const struct ferry_blob *blob, int peer, struct ferry_verbs_end *end);
+
+/* "from mlx5_0 port 1, GID 3 (...), to rank 2 at mlx5_1 port 1, GID 3 (...)" */
+void ferry_verbs_show_route(const struct ferry_verbs_port *own, const struct ferry_verbs_port *peers,
+                            int peer, int family, char *text, size_t capacity);
+
+enum { FERRY_ROUTE_BYTES = 256 };
+
+#endif
