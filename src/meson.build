@@ -5,7 +5,7 @@ sources = files(
   'base/descriptor.c',
   'base/event_ring.c',
   'base/log.c',
-  'base/mappings.c',
+  'base/address_space.c',
   'base/multimap.c',
   'base/once.c',
   'base/output.c',

@@ -5,29 +5,29 @@
 #include <stddef.h>
 #include <stdint.h>
 
-struct ferry_journal {
+struct ferry_event_ring {
     char *records;     /* NULL for none */
     uint64_t capacity; /* a power of two */
     uint64_t written;
 };
 
-/* Its pages are touched now, so that a writer never waits for one. ferry_journal_destroy() releases it. */
-int ferry_journal_create(uint64_t capacity, size_t record_bytes, struct ferry_journal *journal);
-void ferry_journal_destroy(struct ferry_journal *journal);
+/* Its pages are touched now, so that a writer never waits for one. ferry_event_ring_destroy() releases it. */
+int ferry_event_ring_create(uint64_t capacity, size_t record_bytes, struct ferry_event_ring *event_ring);
+void ferry_event_ring_destroy(struct ferry_event_ring *event_ring);
 
 /* The number of the oldest record that has not been overwritten. */
-static inline uint64_t ferry_journal_oldest(const struct ferry_journal *journal)
+static inline uint64_t ferry_event_ring_oldest(const struct ferry_event_ring *event_ring)
 {
-    return journal->written > journal->capacity ? journal->written - journal->capacity : 0;
+    return event_ring->written > event_ring->capacity ? event_ring->written - event_ring->capacity : 0;
 }
 
-static inline void *ferry_journal_at(const struct ferry_journal *journal, uint64_t number,
-                                     size_t record_bytes)
+static inline void *ferry_event_ring_at(const struct ferry_event_ring *event_ring, uint64_t number,
+                                        size_t record_bytes)
 {
-    return journal->records + (number & (journal->capacity - 1)) * record_bytes;
+    return event_ring->records + (number & (event_ring->capacity - 1)) * record_bytes;
 }
 
-#define FERRY_JOURNAL_NEXT(journal, type) \
-    ((type *)ferry_journal_at(journal, (journal)->written++, sizeof(type)))
+#define FERRY_EVENT_RING_NEXT(event_ring, type) \
+    ((type *)ferry_event_ring_at(event_ring, (event_ring)->written++, sizeof(type)))
 
 #endif

@@ -15,7 +15,7 @@ enum { HOST_BYTES = 256 };
 struct lookup {
     char host[HOST_BYTES];
     struct ferry_address address;
-    struct ferry_outcome outcome;
+    struct ferry_error error;
 
     pthread_mutex_t lock;
     pthread_cond_t finished;
@@ -54,7 +54,7 @@ static int look_up(const char *host, struct ferry_address *address)
 static void *run(void *argument)
 {
     struct lookup *lookup = argument;
-    ferry_outcome_keep(&lookup->outcome, look_up(lookup->host, &lookup->address));
+    ferry_error_keep(&lookup->error, look_up(lookup->host, &lookup->address));
     pthread_mutex_lock(&lookup->lock);
     const bool is_abandoned = lookup->is_abandoned;
     lookup->is_finished = true;
@@ -96,7 +96,7 @@ static int look_up_within(const char *host, uint64_t deadline, struct ferry_addr
     }
     if (status == FERRY_OK) {
         pthread_join(thread, NULL);
-        status = ferry_outcome_raise(&lookup->outcome);
+        status = ferry_error_raise(&lookup->error);
         *address = lookup->address;
     }
     free_lookup(lookup);

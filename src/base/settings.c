@@ -259,9 +259,9 @@ static void warn_of_unknown_variables(void)
 }
 
 static void fall_back(ferry_options *options, const struct setting *setting, int status,
-                      struct ferry_outcome *first)
+                      struct ferry_error *first)
 {
-    ferry_outcome_keep(first, status);
+    ferry_error_keep(first, status);
     if (status != FERRY_OK)
         assign(options, setting, "");
 }
@@ -269,14 +269,14 @@ static void fall_back(ferry_options *options, const struct setting *setting, int
 static int read_environment(ferry_options *options)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct ferry_error error = {FERRY_OK, ""};
     *options = (ferry_options){.size = sizeof(*options)};
     pthread_once(&once, warn_of_unknown_variables);
     for (int i = 0; i < SETTING_COUNT; i++) {
         const char *value = getenv(settings[i].name);
-        fall_back(options, &settings[i], assign(options, &settings[i], value ? value : ""), &outcome);
+        fall_back(options, &settings[i], assign(options, &settings[i], value ? value : ""), &error);
     }
-    return ferry_outcome_raise(&outcome);
+    return ferry_error_raise(&error);
 }
 
 int ferry_options_init_sized(ferry_options *options, size_t size)
@@ -340,20 +340,20 @@ static bool show(const ferry_options *options, const struct setting *setting, ch
 
 int ferry_options_resolve(const ferry_options *given, ferry_options *options)
 {
-    struct ferry_outcome outcome = {FERRY_OK, ""};
-    ferry_outcome_keep(&outcome, given ? check_initialised(given) : FERRY_OK);
-    const size_t given_size = given && outcome.status == FERRY_OK ? given->size : 0;
+    struct ferry_error error = {FERRY_OK, ""};
+    ferry_error_keep(&error, given ? check_initialised(given) : FERRY_OK);
+    const size_t given_size = given && error.status == FERRY_OK ? given->size : 0;
     if (given_size < sizeof(*options))
-        ferry_outcome_keep(&outcome, read_environment(options));
+        ferry_error_keep(&error, read_environment(options));
     if (given_size > 0)
         memcpy(options, given, given_size < sizeof(*options) ? given_size : sizeof(*options));
     options->size = sizeof(*options);
     for (int i = 0; i < SETTING_COUNT; i++) {
         char value[96];
         if (!show(options, &settings[i], value, sizeof(value)))
-            fall_back(options, &settings[i], refuse(&settings[i], value), &outcome);
+            fall_back(options, &settings[i], refuse(&settings[i], value), &error);
     }
-    return ferry_outcome_raise(&outcome);
+    return ferry_error_raise(&error);
 }
 
 uint64_t ferry_options_timeout_ns(const ferry_options *options)

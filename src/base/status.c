@@ -79,17 +79,17 @@ int ferry_set_error_errno(const char *format, ...)
     return error == ENOMEM ? FERRY_ERR_MEMORY : FERRY_ERR_SYSTEM;
 }
 
-void ferry_outcome_keep(struct ferry_outcome *outcome, int status)
+void ferry_error_keep(struct ferry_error *error, int status)
 {
-    if (status == FERRY_OK || outcome->status != FERRY_OK)
+    if (status == FERRY_OK || error->status != FERRY_OK)
         return;
-    outcome->status = status;
-    snprintf(outcome->reason, sizeof(outcome->reason), "%s", last_error);
+    error->status = status;
+    snprintf(error->reason, sizeof(error->reason), "%s", last_error);
 }
 
-int ferry_outcome_raise(const struct ferry_outcome *outcome)
+int ferry_error_raise(const struct ferry_error *error)
 {
-    if (outcome->status != FERRY_OK)
-        ferry_set_error("%.*s", (int)sizeof(outcome->reason), outcome->reason);
-    return outcome->status;
+    if (error->status != FERRY_OK)
+        ferry_set_error("%.*s", (int)sizeof(error->reason), error->reason);
+    return error->status;
 }

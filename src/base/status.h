@@ -22,16 +22,16 @@ int ferry_set_error_errno(const char *format, ...) FERRY_PRINTF(1);
 #define ferry_fail_null(name) ferry_fail(FERRY_ERR_ARGUMENT, "%s is NULL", name)
 
 /* A failure that is kept, to be reported later or on another thread. */
-struct ferry_outcome {
+struct ferry_error {
     int32_t status;
     char reason[FERRY_REASON_BYTES];
 };
 
-/* Keeps `status` with this thread's last error, unless the outcome already holds a failure. */
-void ferry_outcome_keep(struct ferry_outcome *outcome, int status);
+/* Keeps `status` with this thread's last error, unless the error already holds a failure. */
+void ferry_error_keep(struct ferry_error *error, int status);
 
 /* Returns the kept status, and makes its reason this thread's last error. */
-int ferry_outcome_raise(const struct ferry_outcome *outcome);
+int ferry_error_raise(const struct ferry_error *error);
 
 /* In log.c. The level is the process's: the communicator made last sets it. */
 void ferry_log_set_level(enum ferry_log_level level);

@@ -58,66 +58,67 @@ int ferry_thread_start(pthread_t *thread, const char *name, void *(*run)(void *)
 /*
  * A yield that let another thread run counts as a switch. So the count tells whether the core is contended.
  */
-static void check_for_company(struct ferry_idler *idler, long enough)
+static void check_for_company(struct ferry_backoff *backoff, long enough)
 {
     struct rusage usage;
     if (getrusage(RUSAGE_THREAD, &usage) != 0)
         return;
-    idler->eager_yields = usage.ru_nivcsw - idler->switches >= enough ? EAGER_YIELDS : 0;
-    idler->switches = usage.ru_nivcsw;
+    backoff->eager_yields = usage.ru_nivcsw - backoff->switches >= enough ? EAGER_YIELDS : 0;
+    backoff->switches = usage.ru_nivcsw;
 }
 
-static enum ferry_idle_step step_by_the_clock(struct ferry_idler *idler)
+static enum ferry_idle_step step_by_the_clock(struct ferry_backoff *backoff)
 {
     const uint64_t now = ferry_now_ns();
-    if (idler->polls == POLLS_PER_CLOCK_READ)
-        idler->since_ns = idler->yielded_ns = now;
-    idler->tired = now - idler->since_ns >= idler->pace->spin_ns;
-    if (now - idler->yielded_ns < COURTESY_YIELD_NS)
+    if (backoff->polls == POLLS_PER_CLOCK_READ)
+        backoff->since_ns = backoff->yielded_ns = now;
+    backoff->tired = now - backoff->since_ns >= backoff->backoff_config->spin_ns;
+    if (now - backoff->yielded_ns < COURTESY_YIELD_NS)
         return FERRY_IDLE_SPIN;
-    idler->yielded_ns = now;
-    check_for_company(idler, 1);
+    backoff->yielded_ns = now;
+    check_for_company(backoff, 1);
     return FERRY_IDLE_YIELD;
 }
 
-enum ferry_idle_step ferry_idler_step(struct ferry_idler *idler)
+enum ferry_idle_step ferry_backoff_step(struct ferry_backoff *backoff)
 {
-    if (idler->tired)
+    if (backoff->tired)
         return FERRY_IDLE_SLEEP;
-    if (++idler->polls % POLLS_PER_CLOCK_READ == 0)
-        return step_by_the_clock(idler);
-    if (idler->polls % POLLS_PER_YIELD != 0 || !(idler->pace->yields || idler->eager_yields > 0)) {
+    if (++backoff->polls % POLLS_PER_CLOCK_READ == 0)
+        return step_by_the_clock(backoff);
+    if (backoff->polls % POLLS_PER_YIELD != 0 ||
+        !(backoff->backoff_config->yields || backoff->eager_yields > 0)) {
         ferry_cpu_pause();
         return FERRY_IDLE_SPIN;
     }
-    if (idler->eager_yields > 0 && --idler->eager_yields == 0)
-        check_for_company(idler, EAGER_YIELDS / 8);
+    if (backoff->eager_yields > 0 && --backoff->eager_yields == 0)
+        check_for_company(backoff, EAGER_YIELDS / 8);
     return FERRY_IDLE_YIELD;
 }
 
-static void time_sleeps(struct ferry_idler *idler)
+static void time_sleeps(struct ferry_backoff *backoff)
 {
     const uint64_t used_ns = ferry_clock_ns(CLOCK_THREAD_CPUTIME_ID);
-    if (idler->sleeps > 0) {
-        idler->timed_sleeps += SLEEPS_PER_READING;
-        idler->timed_sleeps_ns += used_ns - idler->used_ns;
+    if (backoff->sleeps > 0) {
+        backoff->timed_sleeps += SLEEPS_PER_READING;
+        backoff->timed_sleeps_ns += used_ns - backoff->used_ns;
     }
-    if (idler->timed_sleeps == SLEEPS_IN_SAMPLE) {
-        idler->timed_sleeps /= 2;
-        idler->timed_sleeps_ns /= 2;
+    if (backoff->timed_sleeps == SLEEPS_IN_SAMPLE) {
+        backoff->timed_sleeps /= 2;
+        backoff->timed_sleeps_ns /= 2;
     }
-    idler->used_ns = used_ns;
+    backoff->used_ns = used_ns;
 }
 
-uint64_t ferry_idler_sleep_ns(struct ferry_idler *idler)
+uint64_t ferry_backoff_sleep_ns(struct ferry_backoff *backoff)
 {
-    if (idler->pace->sleep_ns > 0)
-        return idler->pace->sleep_ns;
-    if (idler->sleeps % SLEEPS_PER_READING == 0)
-        time_sleeps(idler);
-    idler->sleeps++;
+    if (backoff->backoff_config->sleep_ns > 0)
+        return backoff->backoff_config->sleep_ns;
+    if (backoff->sleeps % SLEEPS_PER_READING == 0)
+        time_sleeps(backoff);
+    backoff->sleeps++;
     const uint64_t fitting =
-        idler->timed_sleeps > 0 ? SLEEP_PER_COST * idler->timed_sleeps_ns / idler->timed_sleeps : 0;
+        backoff->timed_sleeps > 0 ? SLEEP_PER_COST * backoff->timed_sleeps_ns / backoff->timed_sleeps : 0;
     return fitting < SHORTEST_SLEEP_NS  ? SHORTEST_SLEEP_NS
            : fitting < LONGEST_SLEEP_NS ? fitting
                                         : LONGEST_SLEEP_NS;

@@ -9,15 +9,15 @@
 /* The thread gets no signals but those of its own faults: the others belong to the application. */
 int ferry_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
 
-struct ferry_pace {
+struct ferry_backoff_config {
     uint64_t spin_ns;  /* how long to keep polling after the last work */
     uint64_t sleep_ns; /* between polls after that; 0 to go by what a sleep costs */
     int numa_node;     /* or negative */
     bool yields;       /* there are too few cores to keep one */
 };
 
-struct ferry_idler {
-    const struct ferry_pace *pace;
+struct ferry_backoff {
+    const struct ferry_backoff_config *backoff_config;
     uint64_t polls; /* in a row that found nothing */
     uint64_t since_ns;
     uint64_t yielded_ns;
@@ -31,17 +31,17 @@ struct ferry_idler {
 
 enum ferry_idle_step { FERRY_IDLE_SPIN, FERRY_IDLE_YIELD, FERRY_IDLE_SLEEP };
 
-static inline void ferry_idler_reset(struct ferry_idler *idler)
+static inline void ferry_backoff_reset(struct ferry_backoff *backoff)
 {
-    idler->polls = 0;
-    idler->tired = false;
-    idler->sleeps = 0;
+    backoff->polls = 0;
+    backoff->tired = false;
+    backoff->sleeps = 0;
 }
 
 /* Call it after a poll that found nothing. It spins by itself; yielding and sleeping are the caller's. */
-enum ferry_idle_step ferry_idler_step(struct ferry_idler *idler);
+enum ferry_idle_step ferry_backoff_step(struct ferry_backoff *backoff);
 
 /* Call it once for each sleep. */
-uint64_t ferry_idler_sleep_ns(struct ferry_idler *idler);
+uint64_t ferry_backoff_sleep_ns(struct ferry_backoff *backoff);
 
 #endif

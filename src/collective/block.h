@@ -164,7 +164,7 @@ BLOCK_FN bool hear_greeting(const struct block *block, uint32_t member)
     return check_signature(ground, FERRY_CAUSE_MEMBER, member, block->job->signature, theirs);
 }
 
-/* By some of the block's threads, each of which gets the outcome of its own share. */
+/* By some of the block's threads, each of which gets the error of its own share. */
 BLOCK_FN bool greet(const struct block *block, ferry_crew greeters)
 {
     const struct ferry_coll_job *job = block->job;

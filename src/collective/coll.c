@@ -178,11 +178,11 @@ int ferry_coll_create_sized(ferry_comm *comm, const ferry_coll_options *options,
         *coll = made;
         return FERRY_OK;
     }
-    struct ferry_outcome outcome = {FERRY_OK, ""};
-    ferry_outcome_keep(&outcome, status);
+    struct ferry_error error = {FERRY_OK, ""};
+    ferry_error_keep(&error, status);
     end_traffic(made);
     free_coll(made);
-    return ferry_outcome_raise(&outcome);
+    return ferry_error_raise(&error);
 }
 
 int ferry_coll_destroy(ferry_coll *coll)
@@ -232,12 +232,12 @@ int ferry_coll_register(ferry_coll *coll, void *pointer, size_t bytes, ferry_tea
         return ferry_fail_null("coll");
     const ferry_team_options options = ferry_island_team(coll, pointer);
     ferry_team *made = NULL;
-    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct ferry_error error = {FERRY_OK, ""};
     int status = ferry_team_create(coll->comm, bytes, &options, team ? &made : NULL);
-    ferry_outcome_keep(&outcome, ferry_coll_vote(coll->comm, status, NULL, NULL, 0));
-    if (outcome.status != FERRY_OK)
+    ferry_error_keep(&error, ferry_coll_vote(coll->comm, status, NULL, NULL, 0));
+    if (error.status != FERRY_OK)
         ferry_team_destroy(made);
     if (team)
-        *team = outcome.status == FERRY_OK ? made : NULL;
-    return ferry_outcome_raise(&outcome);
+        *team = error.status == FERRY_OK ? made : NULL;
+    return ferry_error_raise(&error);
 }

@@ -70,8 +70,8 @@ struct ferry_coll {
     struct ferry_coll_links links;
     struct ferry_coll_turns turns;
     bool holds_streams;
-    bool caller_waits;             /* for the call that is being queued, and so gets its status */
-    struct ferry_outcome unqueued; /* why a call could not be queued whole */
+    bool caller_waits;           /* for the call that is being queued, and so gets its status */
+    struct ferry_error unqueued; /* why a call could not be queued whole */
     bool has_unqueued, has_warned;
     bool has_awaited_news; /* of which rank was lost */
 };

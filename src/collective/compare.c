@@ -7,7 +7,7 @@
 
 struct statement {
     struct ferry_signature signature;
-    struct ferry_outcome refusal;
+    struct ferry_error refusal;
 };
 
 static int differ_in_name(const char *what, int peer, const char *theirs, int rank, const char *ours)
@@ -58,7 +58,7 @@ static int judge(const struct statement *all, int size)
 {
     int usual = 0;
     for (int rank = 0, lead = 0; rank < size; rank++) {
-        const struct ferry_outcome *refusal = &all[rank].refusal;
+        const struct ferry_error *refusal = &all[rank].refusal;
         if (refusal->status != FERRY_OK)
             return ferry_fail(refusal->status == FERRY_ERR_MISMATCH ? FERRY_ERR_MISMATCH : FERRY_ERR_REMOTE,
                               "rank %d failed: %s", rank, refusal->reason);
@@ -71,7 +71,7 @@ static int judge(const struct statement *all, int size)
     return FERRY_OK;
 }
 
-static void hear_all(const ferry_coll *coll, const struct statement *own, struct ferry_outcome *verdict)
+static void hear_all(const ferry_coll *coll, const struct statement *own, struct ferry_error *verdict)
 {
     const uint32_t tag = coll->first_tag + FERRY_TAG_ASIDE;
     const int size = (int)coll->ground.size;
@@ -84,7 +84,7 @@ static void hear_all(const ferry_coll *coll, const struct statement *own, struct
         all[0] = *own;
     if (status == FERRY_OK)
         status = all ? judge(all, size) : ferry_fail_memory("comparing a call");
-    ferry_outcome_keep(verdict, status);
+    ferry_error_keep(verdict, status);
     free(all);
     for (int rank = 1; rank < size; rank++)
         ferry_send(coll->comm, rank, tag, verdict, sizeof(*verdict));
@@ -94,21 +94,21 @@ int ferry_coll_compare(ferry_coll *coll, int status, struct ferry_signature sign
 {
     const uint32_t tag = coll->first_tag + FERRY_TAG_ASIDE;
     struct statement own;
-    struct ferry_outcome verdict = {FERRY_OK, ""};
+    struct ferry_error verdict = {FERRY_OK, ""};
     memset(&own, 0, sizeof(own));
     own.signature = signature;
-    ferry_outcome_keep(&own.refusal, status);
+    ferry_error_keep(&own.refusal, status);
     if (coll->ground.rank == 0) {
         hear_all(coll, &own, &verdict);
     } else {
         status = ferry_send(coll->comm, 0, tag, &own, sizeof(own));
         if (status == FERRY_OK)
             status = ferry_recv(coll->comm, 0, tag, &verdict, sizeof(verdict), NULL);
-        ferry_outcome_keep(&verdict, status);
+        ferry_error_keep(&verdict, status);
     }
     /* After these, the messages are out of step. */
-    status = ferry_outcome_raise(&verdict);
+    status = ferry_error_raise(&verdict);
     if (status == FERRY_ERR_TIMEOUT || status == FERRY_ERR_PEER_GONE)
         ferry_coll_note_launch(coll, status);
-    return own.refusal.status != FERRY_OK ? ferry_outcome_raise(&own.refusal) : status;
+    return own.refusal.status != FERRY_OK ? ferry_error_raise(&own.refusal) : status;
 }

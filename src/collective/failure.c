@@ -74,7 +74,7 @@ int ferry_coll_status(ferry_coll *coll)
     const int status = (int)__atomic_load_n(&report->status, __ATOMIC_ACQUIRE);
     /* [unqueued] */
     if (__atomic_load_n(&coll->has_unqueued, __ATOMIC_ACQUIRE))
-        return ferry_outcome_raise(&coll->unqueued);
+        return ferry_error_raise(&coll->unqueued);
     if (status == FERRY_OK)
         return FERRY_OK;
     if (report->cause == FERRY_CAUSE_LOST_PEER)
@@ -116,12 +116,12 @@ int ferry_coll_note_launch(ferry_coll *coll, int status)
     if (status == FERRY_OK || coll->has_unqueued ||
         __atomic_load_n(&coll->ground.report->status, __ATOMIC_RELAXED) != 0)
         return status;
-    ferry_outcome_keep(&coll->unqueued, status);
+    ferry_error_keep(&coll->unqueued, status);
     __atomic_store_n(&coll->has_unqueued, true, __ATOMIC_RELEASE); /* [unqueued] */
     /* The others see an exit or a deadline for themselves, but not this rank's shortage. */
     if (status == FERRY_ERR_MEMORY || status == FERRY_ERR_SYSTEM)
         ferry_coll_warn_all(coll);
-    return ferry_outcome_raise(&coll->unqueued);
+    return ferry_error_raise(&coll->unqueued);
 }
 
 static void warn_island(const ferry_coll *coll, uint64_t alarm)

@@ -329,7 +329,7 @@ BLOCK_FN bool may_start(const struct ferry_coll_ground *ground)
 }
 
 /* `strands` has room for FERRY_TRANSFERS_AT_ONCE, and is shared by the block. Each thread gets its own
- * outcome. */
+ * error. */
 BLOCK_FN bool run_exchange(const struct ferry_exchange_job *job, struct strand *strands, ferry_crew crew,
                            uint32_t block, uint32_t blocks)
 {

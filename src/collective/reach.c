@@ -140,18 +140,17 @@ int ferry_pins_release(ferry_coll *coll, struct ferry_pins *pins, ferry_cuda_str
 {
     if (!pins->held)
         return status;
-    struct ferry_outcome outcome = {FERRY_OK, ""};
-    ferry_outcome_keep(&outcome, status);
+    struct ferry_error error = {FERRY_OK, ""};
+    ferry_error_keep(&error, status);
     coll->caller_waits = false;
     /* The kernel ends by itself at an abort, an exit or the deadline. */
     if (status == FERRY_OK || coll->has_unqueued)
-        ferry_outcome_keep(&outcome,
-                           ferry_stream_wait(coll->gpu, (struct ferry_stream *)stream, FERRY_FOREVER));
-    ferry_outcome_keep(&outcome, ferry_coll_status(coll));
+        ferry_error_keep(&error, ferry_stream_wait(coll->gpu, (struct ferry_stream *)stream, FERRY_FOREVER));
+    ferry_error_keep(&error, ferry_coll_status(coll));
     pthread_mutex_lock(&lock);
     while (pins->count > 0)
         drop_pin(pins->held[--pins->count]);
     pthread_mutex_unlock(&lock);
     free(pins->held);
-    return ferry_outcome_raise(&outcome);
+    return ferry_error_raise(&error);
 }

@@ -127,7 +127,7 @@ static __device__ __noinline__ void pass_span(char *to, const char *from, uint64
 {
     const uint64_t whole = ((uint64_t)to | (uint64_t)from) % VECTOR == 0 ? bytes / VECTOR * VECTOR : 0;
     const uint64_t policy = cache_policy(passing == DESTINATION_PASSES);
-    go_in_trips(whole, copier{from, cache_policy(passing == SOURCE_PASSES), {}},
+    go_in_trips(whole, copy_thread{from, cache_policy(passing == SOURCE_PASSES), {}},
                 [&](uint64_t at, ferry_vector vector) { store_by_policy(to + at, vector, policy); });
     if (whole < bytes)
         ferry_copy_together<true>({threadIdx.x, blockDim.x}, to + whole, from + whole, bytes - whole);

@@ -52,7 +52,7 @@ BLOCK_FN void move_in_trips(const places &to, uint64_t bytes, Loader loader)
     });
 }
 
-struct copier {
+struct copy_thread {
     static constexpr int depth = 8;
     const char *from;
     uint64_t policy;

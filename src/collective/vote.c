@@ -8,9 +8,9 @@ struct ballot {
 };
 
 /* The reasons are long, so they are gathered only after a failure. */
-static int explain(ferry_comm *comm, const struct ferry_outcome *own, int culprit)
+static int explain(ferry_comm *comm, const struct ferry_error *own, int culprit)
 {
-    struct ferry_outcome *all = calloc((size_t)ferry_comm_size(comm), sizeof(*all));
+    struct ferry_error *all = calloc((size_t)ferry_comm_size(comm), sizeof(*all));
     int status = ferry_allgather(comm, own, all, sizeof(*own));
     if (status == FERRY_OK && all)
         status = ferry_fail(FERRY_ERR_REMOTE, "rank %d failed: %s", culprit, all[culprit].reason);
@@ -25,8 +25,8 @@ int ferry_coll_agree(ferry_comm *comm, int status, bool *holds)
 {
     const int size = ferry_comm_size(comm);
     const struct ballot ballot = {status, *holds};
-    struct ferry_outcome own = {FERRY_OK, ""};
-    ferry_outcome_keep(&own, status);
+    struct ferry_error own = {FERRY_OK, ""};
+    ferry_error_keep(&own, status);
     /* Without memory the allgather fails, on all ranks. */
     struct ballot *all = calloc((size_t)size, sizeof(*all));
     status = ferry_allgather(comm, &ballot, all, sizeof(ballot));
@@ -38,7 +38,7 @@ int ferry_coll_agree(ferry_comm *comm, int status, bool *holds)
     if (!all)
         status = ferry_fail_memory("collectives");
     free(all);
-    return own.status != FERRY_OK ? ferry_outcome_raise(&own) : status;
+    return own.status != FERRY_OK ? ferry_error_raise(&own) : status;
 }
 
 int ferry_coll_vote(ferry_comm *comm, int status, const void *mine, void *all, size_t bytes)

@@ -86,14 +86,14 @@ void ferry_buffer_release(struct ferry_buffer *buffer)
 /* Enters a buffer that was set up with `status` into the registry, or destroys it. */
 static int finish(struct ferry_buffer *buffer, int status, struct ferry_buffer **result)
 {
-    struct ferry_outcome outcome = {FERRY_OK, ""};
-    ferry_outcome_keep(&outcome, status);
+    struct ferry_error error = {FERRY_OK, ""};
+    ferry_error_keep(&error, status);
     *result = status == FERRY_OK ? ferry_registry_add(buffer) : NULL;
     if (status == FERRY_OK && !*result)
-        ferry_outcome_keep(&outcome, ferry_fail_memory("a buffer"));
+        ferry_error_keep(&error, ferry_fail_memory("a buffer"));
     if (*result != buffer)
         destroy(buffer);
-    return ferry_outcome_raise(&outcome);
+    return ferry_error_raise(&error);
 }
 
 static struct ferry_part *next_part(struct ferry_buffer *buffer, uint64_t bytes)
@@ -307,15 +307,15 @@ static int check_name(const struct ferry_buffer_name *name, int fd)
                                                                     : malformed("its size is not its file's");
 }
 
-static int map_segments(struct ferry_buffer *buffer, const struct ferry_supplier *supplier)
+static int map_segments(struct ferry_buffer *buffer, const struct ferry_segment_source *segment_source)
 {
     void *base = NULL;
     int status = ferry_gpu_reserve(buffer->gpu, buffer->name.bytes, &base);
     buffer->base = base;
     for (uint64_t i = 0, mapped = 0; i < buffer->name.segments && status == FERRY_OK; i++) {
         struct ferry_part part = {buffer->name.first, -1};
-        status = i > 0 ? supplier->fetch(supplier, i, &part) : FERRY_OK;
-        const int fd = i > 0 ? part.fd : supplier->first_fd;
+        status = i > 0 ? segment_source->fetch(segment_source, i, &part) : FERRY_OK;
+        const int fd = i > 0 ? part.fd : segment_source->first_fd;
         if (status == FERRY_OK && part.segment.bytes > buffer->name.bytes - mapped)
             status = malformed("a segment runs past its buffer");
         if (status == FERRY_OK)
@@ -343,22 +343,23 @@ static int import_pool(const struct ferry_buffer_name *pooled, int fd, int gpu, 
     return finish(made, status, pool);
 }
 
-static int map_imported(struct ferry_buffer *buffer, const struct ferry_supplier *supplier)
+static int map_imported(struct ferry_buffer *buffer, const struct ferry_segment_source *segment_source)
 {
     const struct ferry_handle *handle = &buffer->name.first.handle;
     void *base = NULL;
     if (buffer->name.type == FERRY_TYPE_VMM)
-        return map_segments(buffer, supplier);
+        return map_segments(buffer, segment_source);
     if (buffer->name.type == FERRY_TYPE_SHARED)
-        return map_shared(buffer, supplier->first_fd);
+        return map_shared(buffer, segment_source->first_fd);
     int status = buffer->pool ? ferry_gpu_import_pooled(buffer->gpu, buffer->pool->base, handle, &base)
                               : ferry_gpu_open_ipc(buffer->gpu, handle, &base);
     buffer->base = base;
     return status;
 }
 
-static int find_or_map(const struct ferry_buffer_name *name, const struct ferry_supplier *supplier, int gpu,
-                       struct ferry_buffer *pool, struct ferry_buffer **buffer)
+static int find_or_map(const struct ferry_buffer_name *name,
+                       const struct ferry_segment_source *segment_source, int gpu, struct ferry_buffer *pool,
+                       struct ferry_buffer **buffer)
 {
     struct ferry_buffer *made = NULL;
     *buffer = ferry_registry_find(name, gpu);
@@ -366,34 +367,36 @@ static int find_or_map(const struct ferry_buffer_name *name, const struct ferry_
     if (!made)
         return status;
     made->pool = pool;
-    return finish(made, map_imported(made, supplier), buffer);
+    return finish(made, map_imported(made, segment_source), buffer);
 }
 
-static int import_pooled(const struct ferry_buffer_name *name, const struct ferry_supplier *supplier, int gpu,
+static int import_pooled(const struct ferry_buffer_name *name,
+                         const struct ferry_segment_source *segment_source, int gpu,
                          struct ferry_buffer **buffer)
 {
     struct ferry_buffer *pool = NULL;
-    int status = import_pool(name, supplier->first_fd, gpu, &pool);
+    int status = import_pool(name, segment_source->first_fd, gpu, &pool);
     if (!pool)
         return status;
     pthread_mutex_lock(&pool->changing);
-    status = find_or_map(name, supplier, gpu, pool, buffer);
+    status = find_or_map(name, segment_source, gpu, pool, buffer);
     pthread_mutex_unlock(&pool->changing);
     if (status != FERRY_OK)
         drop(pool);
     return status;
 }
 
-int ferry_buffer_import(const struct ferry_buffer_name *name, const struct ferry_supplier *supplier, int gpu,
+int ferry_buffer_import(const struct ferry_buffer_name *name,
+                        const struct ferry_segment_source *segment_source, int gpu,
                         struct ferry_buffer **buffer)
 {
     const bool on_host = name->type == FERRY_TYPE_SHARED;
-    int status = check_name(name, supplier->first_fd);
+    int status = check_name(name, segment_source->first_fd);
     if (status != FERRY_OK)
         return status;
     if (name->type == FERRY_TYPE_POOLED)
-        return import_pooled(name, supplier, gpu, buffer);
-    status = find_or_map(name, supplier, on_host ? FERRY_NONE : gpu, NULL, buffer);
+        return import_pooled(name, segment_source, gpu, buffer);
+    status = find_or_map(name, segment_source, on_host ? FERRY_NONE : gpu, NULL, buffer);
     if (*buffer && on_host)
         status = ferry_buffer_pin(*buffer, gpu);
     if (status != FERRY_OK) {

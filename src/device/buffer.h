@@ -60,9 +60,9 @@ struct ferry_buffer {
 };
 
 /* Where an importer gets the parts of a buffer. The first comes with the name. */
-struct ferry_supplier {
+struct ferry_segment_source {
     int first_fd; /* stays the caller's */
-    int (*fetch)(const struct ferry_supplier *supplier, uint64_t index, struct ferry_part *part);
+    int (*fetch)(const struct ferry_segment_source *segment_source, uint64_t index, struct ferry_part *part);
 };
 
 /* Zeroed, and pinned unless `gpu` is FERRY_NONE. */
@@ -82,7 +82,8 @@ int ferry_buffer_lend_segments(const struct ferry_allocation *segments, size_t c
 int ferry_buffer_lend_pool(const struct ferry_allocation *allocation, struct ferry_buffer **buffer);
 
 /* A new reference to a buffer of any process, for `gpu` to use unless that is FERRY_NONE. */
-int ferry_buffer_import(const struct ferry_buffer_name *name, const struct ferry_supplier *supplier, int gpu,
+int ferry_buffer_import(const struct ferry_buffer_name *name,
+                        const struct ferry_segment_source *segment_source, int gpu,
                         struct ferry_buffer **buffer);
 
 /* A part of one of this process's buffers, with a new descriptor. Makes no driver call. */

@@ -281,31 +281,31 @@ int ferry_gpu_open(int gpu)
     return status == FERRY_OK ? FERRY_CU(CtxSetCurrent, current) : status;
 }
 
-static struct ferry_context_visit begin_visit(int status, CUcontext to_push)
+static struct ferry_context_guard begin_visit(int status, CUcontext to_push)
 {
     /* Another thread's global-mode graph capture would otherwise forbid our allocations. */
-    struct ferry_context_visit visit = {status, to_push != NULL, CU_STREAM_CAPTURE_MODE_RELAXED};
-    if (visit.status == FERRY_OK && to_push)
-        visit.status = FERRY_CU(CtxPushCurrent, to_push);
-    if (visit.status == FERRY_OK)
-        ferry_driver.ThreadExchangeStreamCaptureMode(&visit.capture_mode);
-    return visit;
+    struct ferry_context_guard guard = {status, to_push != NULL, CU_STREAM_CAPTURE_MODE_RELAXED};
+    if (guard.status == FERRY_OK && to_push)
+        guard.status = FERRY_CU(CtxPushCurrent, to_push);
+    if (guard.status == FERRY_OK)
+        ferry_driver.ThreadExchangeStreamCaptureMode(&guard.capture_mode);
+    return guard;
 }
 
-struct ferry_context_visit ferry_context_enter(int gpu)
+struct ferry_context_guard ferry_context_enter(int gpu)
 {
     CUcontext handle = NULL;
     const int status = ferry_context_handle(gpu, &handle);
     return begin_visit(status, handle);
 }
 
-void ferry_context_leave(struct ferry_context_visit visit)
+void ferry_context_leave(struct ferry_context_guard guard)
 {
     CUcontext popped = NULL;
-    if (visit.status != FERRY_OK)
+    if (guard.status != FERRY_OK)
         return;
-    ferry_driver.ThreadExchangeStreamCaptureMode(&visit.capture_mode);
-    if (visit.has_pushed)
+    ferry_driver.ThreadExchangeStreamCaptureMode(&guard.capture_mode);
+    if (guard.has_pushed)
         ferry_driver.CtxPopCurrent(&popped);
 }
 
@@ -328,7 +328,7 @@ static int refuse_stream(void)
  * call on a stream that the caller's own work is not on. A green context is part of the primary one, and
  * stays.
  */
-struct ferry_context_visit ferry_context_enter_for(int gpu, CUstream stream)
+struct ferry_context_guard ferry_context_enter_for(int gpu, CUstream stream)
 {
     CUcontext handle = NULL;
     const int status = ferry_context_handle(gpu, &handle);

@@ -18,17 +18,17 @@ bool ferry_context_is_current(int gpu);
 int ferry_context_for_freeing(int gpu);
 
 /* Borrows the caller's thread for calls on a GPU. ferry_context_leave() follows even a failed enter. */
-struct ferry_context_visit {
+struct ferry_context_guard {
     int status;
     bool has_pushed;
     CUstreamCaptureMode capture_mode;
 };
 
-struct ferry_context_visit ferry_context_enter(int gpu);
-void ferry_context_leave(struct ferry_context_visit visit);
+struct ferry_context_guard ferry_context_enter(int gpu);
+void ferry_context_leave(struct ferry_context_guard guard);
 
 /* The same for calls on a stream of the application's, which may be a default one. */
-struct ferry_context_visit ferry_context_enter_for(int gpu, CUstream stream);
+struct ferry_context_guard ferry_context_enter_for(int gpu, CUstream stream);
 
 /* Returns `status`, unless that is a failure and the stream is another context's. Then it says so. */
 int ferry_context_explain(int gpu, CUstream stream, int status);
@@ -36,16 +36,16 @@ int ferry_context_explain(int gpu, CUstream stream, int status);
 /* Runs a call that returns a ferry_status with the GPU's context current. */
 #define FERRY_ON_GPU(gpu, result, call)                              \
     do {                                                             \
-        struct ferry_context_visit visit = ferry_context_enter(gpu); \
-        (result) = visit.status == FERRY_OK ? (call) : visit.status; \
-        ferry_context_leave(visit);                                  \
+        struct ferry_context_guard guard = ferry_context_enter(gpu); \
+        (result) = guard.status == FERRY_OK ? (call) : guard.status; \
+        ferry_context_leave(guard);                                  \
     } while (0)
 
 #define FERRY_ON_STREAM(gpu, stream, result, call)                                                     \
     do {                                                                                               \
-        struct ferry_context_visit visit = ferry_context_enter_for(gpu, stream);                       \
-        (result) = visit.status == FERRY_OK ? ferry_context_explain(gpu, stream, call) : visit.status; \
-        ferry_context_leave(visit);                                                                    \
+        struct ferry_context_guard guard = ferry_context_enter_for(gpu, stream);                       \
+        (result) = guard.status == FERRY_OK ? ferry_context_explain(gpu, stream, call) : guard.status; \
+        ferry_context_leave(guard);                                                                    \
     } while (0)
 
 /* For giving something back. That fails only where it is harmless: at exit, or after a fault or a reset. */

@@ -159,14 +159,14 @@ extern "C" __global__ void __launch_bounds__(FERRY_LIST_THREADS)
 }
 
 // A warp reads its entry and the next over PCIe at once. Shared memory might not fit beside a waiting kernel.
-extern "C" __global__ void __launch_bounds__(FERRY_SHEET_THREADS)
-    ferry_carry_sheet(const ferry_list_entry *sheet, unsigned count)
+extern "C" __global__ void __launch_bounds__(FERRY_DESC_BUFFER_THREADS)
+    ferry_carry_desc_buffer(const ferry_list_entry *desc_buffer, unsigned count)
 {
-    const unsigned index = blockIdx.x * FERRY_SHEET_ENTRIES_OF_BLOCK + threadIdx.x / 32;
+    const unsigned index = blockIdx.x * FERRY_DESC_BUFFER_ENTRIES_OF_BLOCK + threadIdx.x / 32;
     const unsigned lane = threadIdx.x % 32;
     if (index >= count)
         return;
-    const uint64_t *words = reinterpret_cast<const uint64_t *>(&sheet[index]);
+    const uint64_t *words = reinterpret_cast<const uint64_t *>(&desc_buffer[index]);
     const uint64_t word = lane < 3 * min(count - index, 2U) ? __ldcv(words + lane) : 0;
     carry(share_entry(word, 0), share_entry(word, 3), {lane, 32});
 }

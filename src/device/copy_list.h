@@ -1,6 +1,6 @@
 /*
  * What the list kernel is given. A list that fits is its argument, so it reads nothing of it over PCIe. A
- * longer one lies on a sheet of pinned memory.
+ * longer one lies on a descriptor buffer of pinned memory.
  */
 #ifndef FERRY_DEVICE_COPY_LIST_H
 #define FERRY_DEVICE_COPY_LIST_H
@@ -27,19 +27,20 @@ struct ferry_list_entry {
 };
 
 enum {
-    FERRY_SHEET_LIST = 1024,
+    FERRY_DESC_BUFFER_LIST = 1024,
     FERRY_LONG_LIST = 170, /* what fits in a kernel's 4 KiB of arguments */
     FERRY_SHORT_LIST = 8,  /* a launch takes longer the more of them it has */
     FERRY_LIST_THREADS = 256,
     FERRY_LIST_SLICE = FERRY_LIST_THREADS * 64, /* the bytes that a block has in flight */
-    FERRY_SHEET_THREADS = 128, /* they take twice the registers, and must fit where the others do */
-    FERRY_SHEET_ENTRIES_OF_BLOCK = FERRY_SHEET_THREADS / 32,
+    FERRY_DESC_BUFFER_THREADS = 128, /* they take twice the registers, and must fit where the others do */
+    FERRY_DESC_BUFFER_ENTRIES_OF_BLOCK = FERRY_DESC_BUFFER_THREADS / 32,
 };
 
 /* Entries are carried out in no order. A solo is a short list that one block goes through in order. */
 struct ferry_copy_list {
     struct ferry_list_entry entries[FERRY_LONG_LIST];
-    struct ferry_list_entry *sheet; /* or NULL. Has them instead; none spreads or is longer than a slice. */
+    struct ferry_list_entry
+        *desc_buffer; /* or NULL. Has them instead; none spreads or is longer than a slice. */
     unsigned count;
     bool is_solo;
     uint64_t longest; /* the most bytes of one entry */

@@ -37,13 +37,13 @@ static int find_symbols(void)
 }
 
 /* In a child, a cuInit() that failed in the parent may crash if it is tried again. */
-static struct ferry_outcome failed_start;
+static struct ferry_error failed_start;
 
 static int start(void)
 {
     const int status = FERRY_CU(Init, 0);
     failed_start.status = FERRY_OK;
-    ferry_outcome_keep(&failed_start, status);
+    ferry_error_keep(&failed_start, status);
     return status;
 }
 
@@ -72,7 +72,7 @@ FERRY_IN_FORKED_CHILD(disown_driver)
 int ferry_driver_load(void)
 {
     if (is_inherited && failed_start.status != FERRY_OK)
-        return ferry_outcome_raise(&failed_start);
+        return ferry_error_raise(&failed_start);
     if (is_inherited)
         return ferry_fail(FERRY_ERR_CUDA,
                           "CUDA does not work in a process that was forked after its parent had "

@@ -94,14 +94,16 @@ int ferry_stream_wait(int gpu, struct ferry_stream *stream, uint64_t deadline);
 
 struct ferry_list_kernel;
 
-/* The first for a context may wait for its kernels. It is tried on `scratch`, which is a sheet. */
+/* The first for a context may wait for its kernels. It is tried on `scratch`, which is a descriptor buffer.
+ */
 int ferry_list_kernel_load(int gpu, struct ferry_stream *stream, struct ferry_list_entry *scratch,
                            uint64_t deadline, const struct ferry_list_kernel **kernel);
 
 /* Whether the code that was loaded has the multimem instructions. */
 bool ferry_list_kernel_spreads(const struct ferry_list_kernel *kernel);
 
-/* With the kernel's context current. The list is not empty. Its sheet is in use until the launch has run. */
+/* With the kernel's context current. The list is not empty. Its descriptor buffer is in use until the launch
+ * has run. */
 int ferry_list_kernel_launch(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
                              struct ferry_copy_list *list);
 

@@ -14,7 +14,7 @@ extern const unsigned char ferry_copy_list_fatbin[];
 /* One for each context, and never unloaded: that would wait for the application's kernels. */
 struct ferry_list_kernel {
     int gpu;
-    CUfunction for_short, for_long, for_sheet, for_solo;
+    CUfunction for_short, for_long, for_desc_buffer, for_solo;
     CUfunction for_spreading; /* NULL if the code that this GPU runs has no multimem instructions */
     struct ferry_list_kernel *next;
 };
@@ -22,7 +22,7 @@ struct ferry_list_kernel {
 static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 static struct ferry_list_kernel *loaded;
 
-enum form { SOLO, SHORT, LONG, SPREADING, SHEET, FORMS };
+enum form { SOLO, SHORT, LONG, SPREADING, DESC_BUFFER, FORMS };
 
 /* Each form, so that none is launched for the first time beside a kernel that waits for it. */
 static int try_out(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
@@ -34,7 +34,7 @@ static int try_out(const struct ferry_list_kernel *kernel, struct ferry_stream *
             continue;
         const unsigned count = form <= SHORT ? FERRY_SHORT_LIST : FERRY_SHORT_LIST + 1;
         struct ferry_list_entry *targets = scratch + FERRY_LONG_LIST;
-        struct ferry_copy_list list = {.sheet = form == SHEET ? scratch : NULL,
+        struct ferry_copy_list list = {.desc_buffer = form == DESC_BUFFER ? scratch : NULL,
                                        .count = count,
                                        .is_solo = form == SOLO,
                                        .longest = sizeof(targets->to),
@@ -75,7 +75,7 @@ static int load(int gpu, struct ferry_stream *stream, struct ferry_list_entry *s
     if (status == FERRY_OK)
         status = FERRY_CU(ModuleGetFunction, &made->for_long, module, "ferry_carry_long_list");
     if (status == FERRY_OK)
-        status = FERRY_CU(ModuleGetFunction, &made->for_sheet, module, "ferry_carry_sheet");
+        status = FERRY_CU(ModuleGetFunction, &made->for_desc_buffer, module, "ferry_carry_desc_buffer");
     if (status == FERRY_OK)
         status = FERRY_CU(ModuleGetFunction, &made->for_solo, module, "ferry_carry_solo");
     if (status == FERRY_OK)
@@ -116,10 +116,11 @@ int ferry_list_kernel_launch(const struct ferry_list_kernel *kernel, struct ferr
     const uint64_t wanted = (list->longest + FERRY_LIST_SLICE - 1) / FERRY_LIST_SLICE;
     const unsigned most = MOST_BLOCKS / list->count;
     const unsigned slices = wanted < most ? (unsigned)wanted : most;
-    void *arguments[] = {list->sheet ? (void *)&list->sheet : list->entries, &list->count};
-    if (list->sheet)
-        return FERRY_CU(LaunchKernel, kernel->for_sheet, (list->count - 1) / FERRY_SHEET_ENTRIES_OF_BLOCK + 1,
-                        1, 1, FERRY_SHEET_THREADS, 1, 1, 0, (CUstream)stream, arguments, NULL);
+    void *arguments[] = {list->desc_buffer ? (void *)&list->desc_buffer : list->entries, &list->count};
+    if (list->desc_buffer)
+        return FERRY_CU(LaunchKernel, kernel->for_desc_buffer,
+                        (list->count - 1) / FERRY_DESC_BUFFER_ENTRIES_OF_BLOCK + 1, 1, 1,
+                        FERRY_DESC_BUFFER_THREADS, 1, 1, 0, (CUstream)stream, arguments, NULL);
     if (list->is_solo)
         return FERRY_CU(LaunchKernel, kernel->for_solo, 1, 1, 1, FERRY_LIST_THREADS, 1, 1, 0,
                         (CUstream)stream, arguments, NULL);

@@ -1,4 +1,5 @@
-/* A range of memory: finding out what it is (identify.c), offering it to a peer, and taking up an offer. */
+/* A range of memory: finding out what it is (identify.c), offering it to a peer, and taking up a memory
+ * handle. */
 #ifndef FERRY_DEVICE_MEMORY_H
 #define FERRY_DEVICE_MEMORY_H
 
@@ -34,7 +35,7 @@ struct ferry_memory {
 };
 
 /* Sent to a peer, with the descriptor of the first part of the memory's buffer. */
-struct ferry_offer {
+struct ferry_mem_handle {
     struct ferry_buffer_name buffer;
     uint64_t offset;  /* in the buffer */
     uint64_t address; /* in the owner's process */
@@ -53,20 +54,22 @@ const char *ferry_type_name(uint32_t type);
 
 /* Classifies the caller's range, checks that it exists, and exports it. `gpu` may be FERRY_NONE. */
 int ferry_memory_identify(void *pointer, size_t bytes, int gpu, struct ferry_memory *memory,
-                          struct ferry_offer *offer);
+                          struct ferry_mem_handle *mem_handle);
 
 /* A whole buffer of this process. With a `gpu`, host memory is pinned. Takes the reference. */
 struct ferry_memory ferry_memory_of_buffer(struct ferry_buffer *buffer, int gpu);
 
-/* The offer of a whole buffer of this process, and its descriptor. Makes no driver call. */
-int ferry_memory_offer_buffer(const struct ferry_buffer *buffer, struct ferry_offer *offer, int *fd);
+/* The memory handle of a whole buffer of this process, and its descriptor. Makes no driver call. */
+int ferry_memory_export_buffer(const struct ferry_buffer *buffer, struct ferry_mem_handle *mem_handle,
+                               int *fd);
 
 /* For the CPU to reach, and `gpu` too unless that is FERRY_NONE. */
-int ferry_memory_attach(const struct ferry_offer *offer, const struct ferry_supplier *supplier, int gpu,
+int ferry_memory_attach(const struct ferry_mem_handle *mem_handle,
+                        const struct ferry_segment_source *segment_source, int gpu,
                         struct ferry_memory *memory);
 
 /* What is known of memory that could not be attached. */
-struct ferry_memory ferry_memory_out_of_reach(const struct ferry_offer *offer);
+struct ferry_memory ferry_memory_out_of_reach(const struct ferry_mem_handle *mem_handle);
 
 void ferry_memory_release(struct ferry_memory *memory);
 

@@ -12,23 +12,23 @@ int ferry_stream_create(int gpu, struct ferry_stream **stream)
     int least = 0;
     int greatest = 0;
     CUstream created = NULL;
-    struct ferry_context_visit visit = ferry_context_enter(gpu);
-    int status = visit.status;
+    struct ferry_context_guard guard = ferry_context_enter(gpu);
+    int status = guard.status;
     if (status == FERRY_OK)
         status = FERRY_CU(CtxGetStreamPriorityRange, &least, &greatest);
     if (status == FERRY_OK)
         status = FERRY_CU(StreamCreateWithPriority, &created, CU_STREAM_NON_BLOCKING, greatest);
-    ferry_context_leave(visit);
+    ferry_context_leave(guard);
     *stream = (struct ferry_stream *)created;
     return status;
 }
 
 void ferry_stream_destroy(int gpu, struct ferry_stream *stream)
 {
-    struct ferry_context_visit visit = ferry_context_enter(gpu);
-    if (visit.status == FERRY_OK)
+    struct ferry_context_guard guard = ferry_context_enter(gpu);
+    if (guard.status == FERRY_OK)
         ferry_driver.StreamDestroy((CUstream)stream);
-    ferry_context_leave(visit);
+    ferry_context_leave(guard);
 }
 
 int ferry_stream_store(struct ferry_stream *stream, const struct ferry_store *stores, unsigned count)
@@ -103,28 +103,28 @@ int ferry_stream_wait(int gpu, struct ferry_stream *stream, uint64_t deadline)
     return status;
 }
 
-/* It waits for an event, since the driver thread may keep the stream from ever running empty. */
+/* It waits for an event, since the copy thread may keep the stream from ever running empty. */
 static int fill_and_await(CUstream stream, CUevent event, void *to, const void *from, size_t bytes,
                           uint64_t deadline)
 {
-    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct ferry_error error = {FERRY_OK, ""};
     int status = from ? ferry_stream_copy((struct ferry_stream *)stream, to, from, bytes)
                       : FERRY_CU(MemsetD8Async, (CUdeviceptr)to, 0, bytes, stream);
     if (status != FERRY_OK)
         return status;
     status = FERRY_CU(EventRecord, event, stream);
-    ferry_outcome_keep(&outcome, status == FERRY_OK ? await(stream, event, deadline) : status);
+    ferry_error_keep(&error, status == FERRY_OK ? await(stream, event, deadline) : status);
     /* The caller will free the memory, which the copy may not have reached yet. */
-    if (outcome.status != FERRY_OK)
+    if (error.status != FERRY_OK)
         await(stream, NULL, deadline);
-    return ferry_outcome_raise(&outcome);
+    return ferry_error_raise(&error);
 }
 
 int ferry_stream_fill(int gpu, struct ferry_stream *stream, void *to, const void *from, size_t bytes,
                       uint64_t deadline)
 {
-    struct ferry_context_visit visit = ferry_context_enter(gpu);
-    int status = visit.status;
+    struct ferry_context_guard guard = ferry_context_enter(gpu);
+    int status = guard.status;
     CUevent event = NULL;
     if (status == FERRY_OK)
         status = FERRY_CU(EventCreate, &event, CU_EVENT_DISABLE_TIMING);
@@ -132,6 +132,6 @@ int ferry_stream_fill(int gpu, struct ferry_stream *stream, void *to, const void
         status = fill_and_await((CUstream)stream, event, to, from, bytes, deadline);
         ferry_driver.EventDestroy(event);
     }
-    ferry_context_leave(visit);
+    ferry_context_leave(guard);
     return status;
 }

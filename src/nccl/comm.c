@@ -72,7 +72,7 @@ bool ferry_nccl_comm_has_sibling(ncclComm_t comm)
 static int raise_failure(ncclComm_t comm)
 {
     pthread_mutex_lock(&ferry_nccl_lock);
-    const int status = comm->details ? ferry_outcome_raise(&comm->details->failure) : FERRY_OK;
+    const int status = comm->details ? ferry_error_raise(&comm->details->failure) : FERRY_OK;
     pthread_mutex_unlock(&ferry_nccl_lock);
     return status;
 }

@@ -40,7 +40,7 @@ struct ferry_nccl_buffer {
 /* The bulky part of a communicator, which goes at its end. */
 struct ferry_nccl_details {
     ferry_id id;
-    struct ferry_outcome failure;
+    struct ferry_error failure;
 };
 
 /*

@@ -64,11 +64,11 @@ static void count(const struct ferry_nccl_errand *errand, int change)
         errand->child->errands += (unsigned)change;
 }
 
-static void leave_failure(ncclComm_t comm, const struct ferry_outcome *outcome)
+static void leave_failure(ncclComm_t comm, const struct ferry_error *error)
 {
     if (!comm || comm->has_failed || !comm->details)
         return;
-    comm->details->failure = *outcome;
+    comm->details->failure = *error;
     comm->has_failed = true;
 }
 
@@ -82,12 +82,12 @@ static void *run(void *argument)
     const int status = errand->is_dropped ? errand->drop(errand) : errand->run(errand);
 
     pthread_mutex_lock(&ferry_nccl_lock);
-    ferry_outcome_keep(&errand->outcome, status);
+    ferry_error_keep(&errand->error, status);
     if (status != FERRY_OK && !errand->is_awaited) {
         /* That an aborted child has not started is no failure of its parent's. */
         if (!errand->child || !errand->child->is_aborted)
-            leave_failure(errand->comm, &errand->outcome);
-        leave_failure(errand->child, &errand->outcome);
+            leave_failure(errand->comm, &errand->error);
+        leave_failure(errand->child, &errand->error);
     }
     struct ferry_nccl_errand **link = &running;
     while (*link != errand)
@@ -118,7 +118,7 @@ int ferry_nccl_errand_start(struct ferry_nccl_errand *errand)
     pthread_t thread;
     pthread_once(&once, prepare);
     pthread_mutex_lock(&ferry_nccl_lock);
-    const int status = ferry_thread_start(&thread, "ferry-errand", run, errand);
+    const int status = ferry_thread_start(&thread, "ferry-async", run, errand);
     if (status == FERRY_OK) {
         struct ferry_nccl_errand **link = &running;
         while (*link)
@@ -148,9 +148,9 @@ void ferry_nccl_errand_release(struct ferry_nccl_errand *errand, bool drops)
 void ferry_nccl_errand_report(struct ferry_nccl_errand *errand, int status)
 {
     pthread_mutex_lock(&ferry_nccl_lock);
-    ferry_outcome_keep(&errand->outcome, status);
+    ferry_error_keep(&errand->error, status);
     if (status != FERRY_OK)
-        leave_failure(errand->comm, &errand->outcome);
+        leave_failure(errand->comm, &errand->error);
     pthread_mutex_unlock(&ferry_nccl_lock);
 }
 
@@ -205,7 +205,7 @@ int ferry_nccl_errand_await(struct ferry_nccl_errand *errand)
     pthread_mutex_lock(&ferry_nccl_lock);
     while (errand->is_awaited && !is_over(errand))
         ferry_cond_wait(&changed, &ferry_nccl_lock, errand->deadline != 0 ? errand->deadline : FERRY_FOREVER);
-    const int status = errand->is_awaited ? ferry_outcome_raise(&errand->outcome) : FERRY_AGAIN;
+    const int status = errand->is_awaited ? ferry_error_raise(&errand->error) : FERRY_AGAIN;
     if (errand->is_awaited && status != FERRY_OK)
         take_back_child(errand);
     errand->is_abandoned = true;

@@ -30,7 +30,7 @@ struct ferry_nccl_errand {
     uint64_t deadline; /* of the caller's wait; 0 for none yet */
     uint64_t family;
     bool is_done, is_abandoned;
-    struct ferry_outcome outcome;
+    struct ferry_error error;
     struct ferry_nccl_errand *next, *next_in_group;
 };
 

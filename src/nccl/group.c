@@ -9,7 +9,7 @@ struct group {
     struct ferry_nccl_operation *operations;
     size_t count, capacity;
     struct ferry_nccl_errand *errands;
-    struct ferry_outcome outcome;
+    struct ferry_error error;
 };
 
 static _Thread_local struct group own_group;
@@ -60,7 +60,7 @@ int ferry_nccl_dispatch(struct ferry_nccl_errand *errand)
 int ferry_nccl_group_note(int status)
 {
     if (status != FERRY_OK && own_group.depth > 0)
-        ferry_outcome_keep(&own_group.outcome, status);
+        ferry_error_keep(&own_group.error, status);
     return status;
 }
 
@@ -88,9 +88,9 @@ int ferry_nccl_group_end(void)
         return ferry_fail_usage("this thread has started no group");
     if (--group->depth > 0)
         return FERRY_OK;
-    settle_errands(group, group->outcome.status != FERRY_OK);
-    if (group->outcome.status == FERRY_OK && group->count > 0)
-        ferry_outcome_keep(&group->outcome, ferry_nccl_launch_all(group->operations, group->count));
+    settle_errands(group, group->error.status != FERRY_OK);
+    if (group->error.status == FERRY_OK && group->count > 0)
+        ferry_error_keep(&group->error, ferry_nccl_launch_all(group->operations, group->count));
     for (size_t i = 0; i < group->count; i++)
         ferry_nccl_comm_release(group->operations[i].comm);
     free(group->operations);
@@ -100,10 +100,10 @@ int ferry_nccl_group_end(void)
         group->errands = errand->next_in_group;
         const int status = ferry_nccl_errand_await(errand);
         is_in_progress |= status == FERRY_AGAIN;
-        ferry_outcome_keep(&group->outcome, status == FERRY_AGAIN ? FERRY_OK : status);
+        ferry_error_keep(&group->error, status == FERRY_AGAIN ? FERRY_OK : status);
     }
-    const int status = ferry_outcome_raise(&group->outcome);
-    group->outcome.status = FERRY_OK;
+    const int status = ferry_error_raise(&group->error);
+    group->error.status = FERRY_OK;
     return status == FERRY_OK && is_in_progress ? FERRY_AGAIN : status;
 }
 

@@ -127,42 +127,42 @@ static int launch_transfers(const struct share *share)
 /* A failure on one communicator does not stop the others, whose peers would be left to wait. */
 static int launch_shares(struct share *shares, size_t count)
 {
-    struct ferry_outcome outcome;
-    outcome.status = FERRY_OK;
+    struct ferry_error error;
+    error.status = FERRY_OK;
     for (size_t i = 0; i < count; i++)
-        ferry_outcome_keep(&outcome, tie_streams(&shares[i], false));
-    if (outcome.status != FERRY_OK)
-        return ferry_outcome_raise(&outcome);
+        ferry_error_keep(&error, tie_streams(&shares[i], false));
+    if (error.status != FERRY_OK)
+        return ferry_error_raise(&error);
     for (struct ferry_nccl_operation *at = shares->operations; at < shares->end; at++) {
         const struct share *share = at->is_transfer ? NULL : share_of(shares, count, at->comm);
         if (share)
-            ferry_outcome_keep(&outcome, run_collective(at, share->stream));
+            ferry_error_keep(&error, run_collective(at, share->stream));
     }
     for (size_t i = 0; i < count; i++)
-        ferry_outcome_keep(&outcome, launch_transfers(&shares[i]));
+        ferry_error_keep(&error, launch_transfers(&shares[i]));
     for (size_t i = 0; i < count; i++)
-        ferry_outcome_keep(&outcome, tie_streams(&shares[i], true));
-    return ferry_outcome_raise(&outcome);
+        ferry_error_keep(&error, tie_streams(&shares[i], true));
+    return ferry_error_raise(&error);
 }
 
 struct worker {
     struct share *share;
     pthread_t thread;
-    struct ferry_outcome outcome;
+    struct ferry_error error;
     bool has_started;
 };
 
 static void *work(void *argument)
 {
     struct worker *worker = argument;
-    ferry_outcome_keep(&worker->outcome, launch_shares(worker->share, 1));
+    ferry_error_keep(&worker->error, launch_shares(worker->share, 1));
     return NULL;
 }
 
 /* Without a GPU a call returns only once it is done, so each communicator takes a thread. */
 static int launch_side_by_side(struct share *shares, size_t count)
 {
-    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct ferry_error error = {FERRY_OK, ""};
     struct worker *workers = calloc(count, sizeof(*workers));
     if (!workers)
         return ferry_fail_memory("a group");
@@ -170,17 +170,17 @@ static int launch_side_by_side(struct share *shares, size_t count)
         workers[i].share = &shares[i];
         const int status = ferry_thread_start(&workers[i].thread, "ferry-group", work, &workers[i]);
         workers[i].has_started = status == FERRY_OK;
-        ferry_outcome_keep(&outcome, status);
+        ferry_error_keep(&error, status);
         if (status != FERRY_OK)
             ferry_comm_abort(shares[i].comm->ferry);
     }
     for (size_t i = 0; i < count; i++) {
         if (workers[i].has_started)
             pthread_join(workers[i].thread, NULL);
-        ferry_outcome_keep(&outcome, ferry_outcome_raise(&workers[i].outcome));
+        ferry_error_keep(&error, ferry_error_raise(&workers[i].error));
     }
     free(workers);
-    return ferry_outcome_raise(&outcome);
+    return ferry_error_raise(&error);
 }
 
 int ferry_nccl_launch_all(struct ferry_nccl_operation *operations, size_t count)

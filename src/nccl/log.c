@@ -112,10 +112,10 @@ static pthread_once_t once = PTHREAD_ONCE_INIT;
 /* The caller may be about to report its last error. */
 static void start(void)
 {
-    struct ferry_outcome kept = {FERRY_OK, ""};
-    ferry_outcome_keep(&kept, FERRY_ERR_SYSTEM);
+    struct ferry_error kept = {FERRY_OK, ""};
+    ferry_error_keep(&kept, FERRY_ERR_SYSTEM);
     read_variables();
-    ferry_outcome_raise(&kept);
+    ferry_error_raise(&kept);
 }
 
 void ferry_nccl_start_log(void)

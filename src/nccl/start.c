@@ -32,26 +32,26 @@ static int make_coll(ncclComm_t comm, ferry_comm *made, ferry_coll **coll)
     const ferry_coll_options options = {.orders_streams = true,
                                         .flags = FERRY_COLL_HOLDS_STREAMS | FERRY_COLL_SURVIVES_EXITS |
                                                  (ferry_nccl_mixes_graphs() ? FERRY_COLL_ORDERS_REPLAYS : 0)};
-    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct ferry_error error = {FERRY_OK, ""};
     const int status = ferry_coll_create(made, &options, coll);
     if (status != FERRY_OK)
         return status;
-    ferry_outcome_keep(&outcome, ferry_nccl_monitor_start(comm, made, *coll));
-    if (outcome.status != FERRY_OK) {
+    ferry_error_keep(&error, ferry_nccl_monitor_start(comm, made, *coll));
+    if (error.status != FERRY_OK) {
         ferry_comm_abort(made);
         ferry_coll_destroy(*coll);
         *coll = NULL;
     }
-    return ferry_outcome_raise(&outcome);
+    return ferry_error_raise(&error);
 }
 
 /* `made` is Ferry's communicator, if `status` is FERRY_OK. */
 static int complete(ncclComm_t comm, int status, ferry_comm *made)
 {
-    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct ferry_error error = {FERRY_OK, ""};
     ferry_coll *coll = NULL;
     ferry_coll_info info;
-    ferry_outcome_keep(&outcome, status);
+    ferry_error_keep(&error, status);
     pthread_mutex_lock(&ferry_nccl_lock);
     comm->is_meeting = false;
     comm->parent = NULL;
@@ -60,7 +60,7 @@ static int complete(ncclComm_t comm, int status, ferry_comm *made)
         ferry_nccl_comm_interrupt(comm);
     pthread_mutex_unlock(&ferry_nccl_lock);
     if (status == FERRY_OK)
-        ferry_outcome_keep(&outcome, make_coll(comm, made, &coll));
+        ferry_error_keep(&error, make_coll(comm, made, &coll));
     if (coll && ferry_coll_query(coll, &info) == FERRY_OK)
         ferry_log(FERRY_LOG_INFO, "NCCL communicator %p is rank %d of %d on %s; islands: %d%s%s",
                   (void *)comm, ferry_comm_rank(made), ferry_comm_size(made),
@@ -68,8 +68,8 @@ static int complete(ncclComm_t comm, int status, ferry_comm *made)
                   info.transport);
 
     pthread_mutex_lock(&ferry_nccl_lock);
-    if (outcome.status == FERRY_ERR_ABORTED && !comm->is_aborted)
-        outcome = (struct ferry_outcome){FERRY_ERR_REMOTE, "another rank aborted the start"};
+    if (error.status == FERRY_ERR_ABORTED && !comm->is_aborted)
+        error = (struct ferry_error){FERRY_ERR_REMOTE, "another rank aborted the start"};
     comm->coll = coll;
     comm->ferry = coll ? made : NULL;
     if (coll) {
@@ -82,7 +82,7 @@ static int complete(ncclComm_t comm, int status, ferry_comm *made)
         ferry_comm_abort(made);
         ferry_comm_destroy(made);
     }
-    return ferry_outcome_raise(&outcome);
+    return ferry_error_raise(&error);
 }
 
 /* ---- From an id ---- */
@@ -241,20 +241,20 @@ static int check_wanted(const struct ferry_nccl_errand *errand)
 static int split(struct ferry_nccl_errand *errand)
 {
     const struct start *start = (const struct start *)errand;
-    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct ferry_error error = {FERRY_OK, ""};
     ferry_comm *parent = errand->comm->ferry;
     ferry_comm *stand_in = NULL;
     ferry_comm *made = NULL;
-    ferry_outcome_keep(&outcome, check_wanted(errand));
-    if (outcome.status == FERRY_OK && errand->comm->state == FERRY_NCCL_REVOKED)
-        ferry_outcome_keep(&outcome, ferry_comm_shrink(parent, NULL, 0, NULL, &stand_in));
-    if (outcome.status == FERRY_OK)
-        ferry_outcome_keep(&outcome, ferry_comm_split(stand_in ? stand_in : parent, start->colour, start->key,
-                                                      options_of(start), &made));
+    ferry_error_keep(&error, check_wanted(errand));
+    if (error.status == FERRY_OK && errand->comm->state == FERRY_NCCL_REVOKED)
+        ferry_error_keep(&error, ferry_comm_shrink(parent, NULL, 0, NULL, &stand_in));
+    if (error.status == FERRY_OK)
+        ferry_error_keep(&error, ferry_comm_split(stand_in ? stand_in : parent, start->colour, start->key,
+                                                  options_of(start), &made));
     if (errand->child)
-        ferry_outcome_keep(&outcome, complete(errand->child, ferry_outcome_raise(&outcome), made));
+        ferry_error_keep(&error, complete(errand->child, ferry_error_raise(&error), made));
     ferry_comm_destroy(stand_in);
-    return ferry_outcome_raise(&outcome);
+    return ferry_error_raise(&error);
 }
 
 static int shrink(struct ferry_nccl_errand *errand)

@@ -7,124 +7,124 @@
 /* The first signal of a run waits for all its bytes. */
 enum { MOST_SIGNALLED_BYTES = 1 << 20 };
 
-void ferry_run_lead(struct ferry_proxy_channel *channel, const struct ferry_slot *trigger)
+void ferry_run_start(struct ferry_proxy_channel *channel, const struct ferry_slot *trigger)
 {
     const struct ferry_proxy_connection *connection = channel->connection;
     const uint32_t opcode = ferry_unpack_opcode(trigger);
     const bool signals = opcode == FERRY_OPCODE_PUT_SIGNAL;
     const uint64_t bytes = trigger->word[3] & EXTENT;
-    struct ferry_work *transfer = channel->lead.transfer;
+    struct ferry_work *transfer = channel->batch_key.transfer;
     if ((opcode != FERRY_OPCODE_PUT && opcode != FERRY_OPCODE_GET && !signals) || bytes == 0 ||
         bytes > connection->link->longest_in_run)
         return;
-    /* A leg of a team's channel takes each trigger only once the team's have settled. */
-    if (channel->has_fan || transfer->stage ||
+    /* A hop of a team's channel takes each trigger only once the team's have settled. */
+    if (channel->has_fanout || transfer->initiator ||
         !connection->transport->takes_run(connection->link, &transfer->op, signals))
         return;
-    channel->lead = (struct ferry_lead){.header = trigger->word[0],
-                                        .low_id = trigger->word[2] & ~EXTENT,
-                                        .high_id = trigger->word[3] & ~EXTENT,
-                                        .to_bytes = transfer->to->memory.bytes,
-                                        .from_bytes = transfer->from->memory.bytes,
-                                        .longest = connection->link->longest_in_run,
-                                        .next_to = transfer->op.to_offset + transfer->op.bytes,
-                                        .transfer = transfer,
-                                        .signal = signals ? channel->last : NULL};
-    connection->lane->has_leads = true;
+    channel->batch_key = (struct ferry_batch_key){.header = trigger->word[0],
+                                                  .low_id = trigger->word[2] & ~EXTENT,
+                                                  .high_id = trigger->word[3] & ~EXTENT,
+                                                  .to_bytes = transfer->to->memory.bytes,
+                                                  .from_bytes = transfer->from->memory.bytes,
+                                                  .longest = connection->link->longest_in_run,
+                                                  .next_to = transfer->op.to_offset + transfer->op.bytes,
+                                                  .transfer = transfer,
+                                                  .signal = signals ? channel->last : NULL};
+    connection->thread->has_batch_keys = true;
 }
 
 /* Queues an empty run, and a signal of 0 if it will have some. Returns false if there is no room for them. */
 static bool open_run(struct ferry_proxy_channel *channel)
 {
-    struct ferry_lead *lead = &channel->lead;
-    const struct ferry_work *before = lead->transfer;
-    const uint64_t header = lead->header;
-    ferry_piece *pieces = ferry_flow_room(channel) >= FERRY_ROOM_FOR_TRIGGER
+    struct ferry_batch_key *batch_key = &channel->batch_key;
+    const struct ferry_work *before = batch_key->transfer;
+    const uint64_t header = batch_key->header;
+    ferry_piece *pieces = ferry_queue_room(channel) >= FERRY_ROOM_FOR_TRIGGER
                               ? ferry_run_borrow(&channel->connection->runs)
                               : NULL;
     if (!pieces)
         return false;
     const struct ferry_move move = {
         .kind = before->op.kind, .to = before->to, .from = before->from, .pieces = pieces};
-    ferry_flow_transfer(channel, &move);
-    if (lead->signal) {
-        lead->transfer->op.is_signalled = true;
-        ferry_flow_signal(channel, 0);
-        lead->signal = channel->last;
+    ferry_queue_transfer(channel, &move);
+    if (batch_key->signal) {
+        batch_key->transfer->op.is_signalled = true;
+        ferry_queue_signal(channel, 0);
+        batch_key->signal = channel->last;
     }
     channel->connection->runs.pieces--; /* the entry stands for the first */
-    lead->header = header;
-    lead->next = pieces;
-    lead->end = pieces + FERRY_RUN_PIECES;
+    batch_key->header = header;
+    batch_key->next = pieces;
+    batch_key->end = pieces + FERRY_RUN_PIECES;
     return true;
 }
 
 /* The piece starts where the last one ends. Joining it to a run would keep long puts short. */
-static bool join_leader(struct ferry_lead *lead, ferry_piece piece)
+static bool join_leader(struct ferry_batch_key *batch_key, ferry_piece piece)
 {
-    struct ferry_op *op = &lead->transfer->op;
+    struct ferry_op *op = &batch_key->transfer->op;
     if (op->pieces || piece.from_offset != op->from_offset + op->bytes)
         return false;
     op->bytes += piece.bytes;
-    lead->next_to += piece.bytes;
+    batch_key->next_to += piece.bytes;
     return true;
 }
 
-static inline void count_signal(struct ferry_lead *lead)
+static inline void count_signal(struct ferry_batch_key *batch_key)
 {
-    lead->signal->amount++;
-    if (lead->transfer->op.bytes >= MOST_SIGNALLED_BYTES)
-        lead->end = lead->next;
+    batch_key->signal->amount++;
+    if (batch_key->transfer->op.bytes >= MOST_SIGNALLED_BYTES)
+        batch_key->end = batch_key->next;
 }
 
 /* [slot-ready] After these XORs, a stale word has its top bit set, and another region's id some high bits. */
 static inline ferry_piece read_piece(const struct ferry_slot *slot, uint64_t tag,
-                                     const struct ferry_lead *lead)
+                                     const struct ferry_batch_key *batch_key)
 {
     return (ferry_piece){__atomic_load_n(&slot->word[1], __ATOMIC_ACQUIRE) ^ tag,
-                         __atomic_load_n(&slot->word[2], __ATOMIC_ACQUIRE) ^ tag ^ lead->low_id,
-                         __atomic_load_n(&slot->word[3], __ATOMIC_ACQUIRE) ^ tag ^ lead->high_id};
+                         __atomic_load_n(&slot->word[2], __ATOMIC_ACQUIRE) ^ tag ^ batch_key->low_id,
+                         __atomic_load_n(&slot->word[3], __ATOMIC_ACQUIRE) ^ tag ^ batch_key->high_id};
 }
 
-static inline bool fits(const struct ferry_lead *lead, ferry_piece piece)
+static inline bool fits(const struct ferry_batch_key *batch_key, ferry_piece piece)
 {
-    return piece.bytes - 1 < lead->longest && (piece.to_offset | piece.from_offset) <= EXTENT &&
-           piece.to_offset + piece.bytes <= lead->to_bytes &&
-           piece.from_offset + piece.bytes <= lead->from_bytes;
+    return piece.bytes - 1 < batch_key->longest && (piece.to_offset | piece.from_offset) <= EXTENT &&
+           piece.to_offset + piece.bytes <= batch_key->to_bytes &&
+           piece.from_offset + piece.bytes <= batch_key->from_bytes;
 }
 
-unsigned ferry_run_take(struct ferry_lane *lane, struct ferry_ring *ring)
+unsigned ferry_run_take(struct ferry_proxy_thread *thread, struct ferry_ring *ring)
 {
     const uint64_t size = (uint64_t)1 << ring->fifo.shift;
     const uint64_t tag = ferry_lap_tag(ring->tail, ring->fifo.shift);
     const uint64_t to_lap_end = size - ring->tail % size;
-    const struct ferry_table *channels = &lane->proxy->channels;
+    const struct ferry_table *channels = &thread->proxy->channels;
     const struct ferry_slot *first = &ring->far->slots[ring->tail % size];
     const struct ferry_slot *end = first + (to_lap_end < FERRY_RUN_PIECES ? to_lap_end : FERRY_RUN_PIECES);
     const struct ferry_slot *slot = first;
     for (; slot < end; slot++) {
         const struct ferry_slot head = {{__atomic_load_n(&slot->word[0], __ATOMIC_ACQUIRE) ^ tag}};
         struct ferry_proxy_channel *channel = ferry_table_find(channels, ferry_unpack_channel(&head));
-        if (!channel || channel->ring != ring || channel->lead.header != head.word[0])
+        if (!channel || channel->ring != ring || channel->batch_key.header != head.word[0])
             break;
-        struct ferry_lead *lead = &channel->lead;
-        const ferry_piece piece = read_piece(slot, tag, lead);
-        if (!fits(lead, piece))
+        struct ferry_batch_key *batch_key = &channel->batch_key;
+        const ferry_piece piece = read_piece(slot, tag, batch_key);
+        if (!fits(batch_key, piece))
             break;
-        if (piece.to_offset == lead->next_to && !lead->signal) {
-            if (join_leader(lead, piece))
+        if (piece.to_offset == batch_key->next_to && !batch_key->signal) {
+            if (join_leader(batch_key, piece))
                 continue;
             break;
         }
-        if (lead->next == lead->end && !open_run(channel))
+        if (batch_key->next == batch_key->end && !open_run(channel))
             break;
-        *lead->next++ = piece;
-        lead->next_to = piece.to_offset + piece.bytes;
-        lead->transfer->op.bytes += piece.bytes;
-        lead->transfer->op.value++;
+        *batch_key->next++ = piece;
+        batch_key->next_to = piece.to_offset + piece.bytes;
+        batch_key->transfer->op.bytes += piece.bytes;
+        batch_key->transfer->op.value++;
         channel->connection->runs.pieces++;
-        if (lead->signal)
-            count_signal(lead);
+        if (batch_key->signal)
+            count_signal(batch_key);
     }
     ring->tail += (uint64_t)(slot - first);
     return (unsigned)(slot - first);

@@ -15,7 +15,7 @@ static uint32_t span_of(uint32_t opcode)
     return opcode == FERRY_OPCODE_CALL ? FERRY_CALL_SPAN : 1;
 }
 
-int ferry_intake_check_span(const struct ferry_ring *ring)
+int ferry_decode_check_span(const struct ferry_ring *ring)
 {
     const uint32_t opcode = ferry_unpack_opcode(ring->trigger);
     if (ring->collected != span_of(opcode))
@@ -23,15 +23,15 @@ int ferry_intake_check_span(const struct ferry_ring *ring)
     return FERRY_OK;
 }
 
-int ferry_intake_check_open(const struct ferry_proxy_channel *channel)
+int ferry_decode_check_open(const struct ferry_proxy_channel *channel)
 {
-    if (channel->sealed)
+    if (channel->peer_closed)
         return ferry_fail(FERRY_ERR_CLOSED, "a transfer or signal came after rank %d had closed its end",
                           channel->peer);
     return FERRY_OK;
 }
 
-int ferry_intake_give_up(const struct ferry_proxy_channel *channel)
+int ferry_decode_give_up(const struct ferry_proxy_channel *channel)
 {
     const int status = (int)__atomic_load_n(&channel->words->stream_failure, __ATOMIC_RELAXED);
     if (status >= FERRY_AGAIN)
@@ -45,11 +45,11 @@ int ferry_intake_give_up(const struct ferry_proxy_channel *channel)
 static int take_for_peer(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel,
                          const struct ferry_slot *trigger, uint64_t *parts_taken)
 {
-    if (channel->sealed)
-        return ferry_intake_check_open(channel);
+    if (channel->peer_closed)
+        return ferry_decode_check_open(channel);
     if (ferry_unpack_opcode(trigger) != FERRY_OPCODE_SIGNAL)
         return ferry_transfer_take(proxy, channel, trigger, parts_taken);
-    ferry_flow_signal(channel, ferry_unpack_signal(trigger));
+    ferry_queue_signal(channel, ferry_unpack_signal(trigger));
     return FERRY_OK;
 }
 
@@ -67,67 +67,67 @@ static int take_call(struct ferry_proxy *proxy, struct ferry_proxy_channel *chan
     if (result != FERRY_OK && result != FERRY_AGAIN)
         return ferry_fail(result < 0 ? result : FERRY_ERR_TRIGGER, "handler %u returned %d", id, result);
     if (channel->failure == FERRY_OK)
-        ferry_flow_ticket(channel, ring->tail, result == FERRY_OK);
+        ferry_queue_ticket(channel, ring->tail, result == FERRY_OK);
     return FERRY_OK;
 }
 
-static void note_stale_port(struct ferry_lane *lane, uint32_t id)
+static void note_stale_port(struct ferry_proxy_thread *thread, uint32_t id)
 {
-    if (!lane->warned_of_stale_port)
+    if (!thread->warned_of_stale_port)
         ferry_log(FERRY_LOG_WARN, "dropping triggers for channel %u, which is closed or never existed", id);
-    lane->warned_of_stale_port = true;
+    thread->warned_of_stale_port = true;
 }
 
-bool ferry_intake(struct ferry_lane *lane, struct ferry_ring *ring)
+bool ferry_decode(struct ferry_proxy_thread *thread, struct ferry_ring *ring)
 {
-    struct ferry_proxy *proxy = lane->proxy;
+    struct ferry_proxy *proxy = thread->proxy;
     const uint32_t id = ferry_unpack_channel(ring->trigger);
     const uint32_t opcode = ferry_unpack_opcode(ring->trigger);
     const bool is_call = opcode == FERRY_OPCODE_CALL;
     struct ferry_proxy_channel *channel = ferry_table_find(&proxy->channels, id);
     if (!channel || channel->ring != ring) {
         /* A team's channel has no ring, so that it costs the others nothing. */
-        if (channel && channel->fan && channel->fan->head == channel && channel->fan->ring == ring)
-            return ferry_fan_take(channel->fan, ring);
-        note_stale_port(lane, id);
+        if (channel && channel->fanout && channel->fanout->head == channel && channel->fanout->ring == ring)
+            return ferry_fanout_take(channel->fanout, ring);
+        note_stale_port(thread, id);
         return true;
     }
     if (channel->failure != FERRY_OK)
         return true;
-    /* A leg's own signals and tickets share their words with those that are still following the head. */
-    if (channel->has_fan && !ferry_fan_is_settled(channel->fan))
+    /* A hop's own signals and tickets share their words with those that are still following the head. */
+    if (channel->has_fanout && !ferry_fanout_is_settled(channel->fanout))
         return false;
-    if (ferry_flow_room(channel) < (is_call ? ROOM_FOR_CALL : FERRY_ROOM_FOR_TRIGGER))
+    if (ferry_queue_room(channel) < (is_call ? ROOM_FOR_CALL : FERRY_ROOM_FOR_TRIGGER))
         return false;
 
     int status = FERRY_OK;
     if (ring->collected != span_of(opcode))
-        status = ferry_intake_check_span(ring);
+        status = ferry_decode_check_span(ring);
     else if (is_call)
         status = take_call(proxy, channel, ring);
     else if (opcode == FERRY_OPCODE_FLUSH)
-        ferry_flow_ticket(channel, ring->tail, true);
+        ferry_queue_ticket(channel, ring->tail, true);
     else if (opcode == FERRY_OPCODE_GIVE_UP)
-        status = ferry_intake_give_up(channel);
+        status = ferry_decode_give_up(channel);
     else
         status = take_for_peer(proxy, channel, ring->trigger, &ring->parts_taken);
     if (status != FERRY_OK && status != FERRY_AGAIN)
-        ferry_flow_fail(channel, status);
+        ferry_queue_fail(channel, status);
     if (status == FERRY_OK && opcode != FERRY_OPCODE_SIGNAL && channel->connection->runs.all)
-        ferry_run_lead(channel, ring->trigger);
+        ferry_run_start(channel, ring->trigger);
     return status != FERRY_AGAIN;
 }
 
-int ferry_intake_from_handler(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel,
+int ferry_decode_from_handler(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel,
                               const struct ferry_slot *trigger)
 {
     if (channel->failure != FERRY_OK)
         return ferry_fail(channel->failure, "%s",
                           channel->reason ? channel->reason : "the channel has failed");
-    if (ferry_flow_room(channel) < FERRY_ROOM_FOR_TRIGGER)
+    if (ferry_queue_room(channel) < FERRY_ROOM_FOR_TRIGGER)
         return ferry_fail(FERRY_AGAIN, "the connection's backlog is full");
     int status = take_for_peer(proxy, channel, trigger, &(uint64_t){0});
     if (status != FERRY_OK)
-        ferry_flow_fail(channel, status);
+        ferry_queue_fail(channel, status);
     return status;
 }

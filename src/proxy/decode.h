@@ -5,17 +5,17 @@
 #include "proxy/proxy.h"
 
 /* That the ring's trigger has as many slots as its opcode takes, and that the peer has not closed its end. */
-int ferry_intake_check_span(const struct ferry_ring *ring);
-int ferry_intake_check_open(const struct ferry_proxy_channel *channel);
+int ferry_decode_check_span(const struct ferry_ring *ring);
+int ferry_decode_check_open(const struct ferry_proxy_channel *channel);
 
 /* What a channel fails with at FERRY_OPCODE_GIVE_UP; FERRY_OK if it has ended already, as its peer knows. */
-int ferry_intake_give_up(const struct ferry_proxy_channel *channel);
+int ferry_decode_give_up(const struct ferry_proxy_channel *channel);
 
 /* Deals with the ring's current trigger. Returns false if its connection has no room for all of it yet. */
-bool ferry_intake(struct ferry_lane *lane, struct ferry_ring *ring);
+bool ferry_decode(struct ferry_proxy_thread *thread, struct ferry_ring *ring);
 
 /* The same for a put or a signal from a handler: FERRY_AGAIN, or the channel's failure if there is one. */
-int ferry_intake_from_handler(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel,
+int ferry_decode_from_handler(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel,
                               const struct ferry_slot *trigger);
 
 #endif

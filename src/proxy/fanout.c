@@ -4,40 +4,40 @@
 #include "proxy/queue.h"
 #include "proxy/transfer.h"
 
-static struct ferry_lane *lane_of(const struct ferry_fan *fan)
+static struct ferry_proxy_thread *thread_of(const struct ferry_fanout *fanout)
 {
-    return fan->head->connection->lane;
+    return fanout->head->connection->thread;
 }
 
-static void mark_channels(struct ferry_fan *fan, struct ferry_fan *mark)
+static void mark_channels(struct ferry_fanout *fanout, struct ferry_fanout *mark)
 {
-    fan->head->fan = mark;
-    fan->head->has_fan = mark != NULL;
-    for (unsigned member = 0; member < fan->size; member++) {
-        fan->legs[member]->fan = mark;
-        fan->legs[member]->has_fan = mark != NULL;
+    fanout->head->fanout = mark;
+    fanout->head->has_fanout = mark != NULL;
+    for (unsigned member = 0; member < fanout->size; member++) {
+        fanout->member_channels[member]->fanout = mark;
+        fanout->member_channels[member]->has_fanout = mark != NULL;
     }
 }
 
-void ferry_fan_add(struct ferry_fan *fan)
+void ferry_fanout_add(struct ferry_fanout *fanout)
 {
-    fan->head->ring = NULL;
-    fan->head->words->flushed_at_all = fan->head->words->flushed;
-    fan->next = lane_of(fan)->fans;
-    fan->is_due = true; /* a leg may have failed already */
-    lane_of(fan)->fans = fan;
-    mark_channels(fan, fan);
+    fanout->head->ring = NULL;
+    fanout->head->words->flushed_at_all = fanout->head->words->flushed;
+    fanout->next = thread_of(fanout)->fanouts;
+    fanout->is_due = true; /* a member channel may have failed already */
+    thread_of(fanout)->fanouts = fanout;
+    mark_channels(fanout, fanout);
 }
 
-void ferry_fan_remove(struct ferry_fan *fan)
+void ferry_fanout_remove(struct ferry_fanout *fanout)
 {
-    if (!fan->head->fan)
+    if (!fanout->head->fanout)
         return;
-    struct ferry_fan **link = &lane_of(fan)->fans;
-    while (*link != fan)
+    struct ferry_fanout **link = &thread_of(fanout)->fanouts;
+    while (*link != fanout)
         link = &(*link)->next;
-    *link = fan->next;
-    mark_channels(fan, NULL);
+    *link = fanout->next;
+    mark_channels(fanout, NULL);
 }
 
 static uint64_t flushed_on(const struct ferry_proxy_channel *channel)
@@ -45,74 +45,78 @@ static uint64_t flushed_on(const struct ferry_proxy_channel *channel)
     return __atomic_load_n(&channel->words->flushed.count, __ATOMIC_RELAXED);
 }
 
-static bool legs_are_idle(const struct ferry_fan *fan)
+static bool member_channels_are_idle(const struct ferry_fanout *fanout)
 {
-    for (unsigned member = 0; member < fan->size; member++)
-        if (fan->legs[member]->first)
+    for (unsigned member = 0; member < fanout->size; member++)
+        if (fanout->member_channels[member]->first)
             return false;
     return true;
 }
 
 /* ---- Signals and flushes ---- */
 
-/* Returns false if a leg has no room, and goes on from `*member` next time. */
-static bool send_down(struct ferry_fan *fan, struct ferry_follower follower, unsigned *member)
+/* Returns false if a member channel has no room, and goes on from `*member` next time. */
+static bool send_down(struct ferry_fanout *fanout, struct ferry_pending_signal pending_signal,
+                      unsigned *member)
 {
-    for (; *member < fan->size; ++*member) {
-        struct ferry_proxy_channel *leg = fan->legs[*member];
-        if (leg->failure != FERRY_OK)
+    for (; *member < fanout->size; ++*member) {
+        struct ferry_proxy_channel *member_channel = fanout->member_channels[*member];
+        if (member_channel->failure != FERRY_OK)
             continue;
-        if (ferry_flow_room(leg) < FERRY_ROOM_FOR_TRIGGER)
+        if (ferry_queue_room(member_channel) < FERRY_ROOM_FOR_TRIGGER)
             return false;
-        if (follower.signals > 0)
-            ferry_flow_signal(leg, follower.signals);
-        if (follower.flushes)
-            ferry_flow_ticket(leg, follower.position, true);
+        if (pending_signal.signals > 0)
+            ferry_queue_signal(member_channel, pending_signal.signals);
+        if (pending_signal.flushes)
+            ferry_queue_ticket(member_channel, pending_signal.position, true);
     }
     *member = 0;
-    if (follower.flushes) {
-        fan->last_flush = follower.position;
-        fan->is_flushing = fan->is_due = true;
+    if (pending_signal.flushes) {
+        fanout->last_flush = pending_signal.position;
+        fanout->is_flushing = fanout->is_due = true;
     }
     return true;
 }
 
-/* The head has room for a ticket. When the followers are many, the last one stands for the new one too. */
-static void follow_head(struct ferry_fan *fan, struct ferry_follower follower)
+/* The head has room for a ticket. When the pending signals are many, the last one stands for the new one too.
+ */
+static void follow_head(struct ferry_fanout *fanout, struct ferry_pending_signal pending_signal)
 {
-    const bool is_full = fan->follower_count == FERRY_FAN_FOLLOWERS;
-    fan->follower_count += !is_full;
-    struct ferry_follower *last =
-        &fan->followers[(fan->first_follower + fan->follower_count - 1) % FERRY_FAN_FOLLOWERS];
+    const bool is_full = fanout->pending_signal_count == FERRY_FANOUT_PENDING_SIGNALS;
+    fanout->pending_signal_count += !is_full;
+    struct ferry_pending_signal *last =
+        &fanout->pending_signals[(fanout->first_pending_signal + fanout->pending_signal_count - 1) %
+                                 FERRY_FANOUT_PENDING_SIGNALS];
     if (is_full) {
-        follower.signals += last->signals;
-        follower.flushes |= last->flushes;
+        pending_signal.signals += last->signals;
+        pending_signal.flushes |= last->flushes;
     }
-    *last = follower;
-    ferry_flow_ticket(fan->head, follower.position, true);
-    fan->is_due = true;
+    *last = pending_signal;
+    ferry_queue_ticket(fanout->head, pending_signal.position, true);
+    fanout->is_due = true;
 }
 
-static int take_follower(struct ferry_fan *fan, struct ferry_follower follower)
+static int take_pending_signal(struct ferry_fanout *fanout, struct ferry_pending_signal pending_signal)
 {
-    if (ferry_fan_is_settled(fan))
-        return send_down(fan, follower, &fan->legs_served) ? FERRY_OK : FERRY_AGAIN;
-    if (ferry_flow_room(fan->head) == 0)
+    if (ferry_fanout_is_settled(fanout))
+        return send_down(fanout, pending_signal, &fanout->member_channels_served) ? FERRY_OK : FERRY_AGAIN;
+    if (ferry_queue_room(fanout->head) == 0)
         return FERRY_AGAIN;
-    follow_head(fan, follower);
+    follow_head(fanout, pending_signal);
     return FERRY_OK;
 }
 
 /* ---- Data ---- */
 
 /* A put or an add, taken apart. */
-struct order {
+struct request {
     enum ferry_opcode opcode; /* without its signal */
     bool signals, has_source;
     struct ferry_put_fields fields;
 };
 
-static int read_order(const struct ferry_fan *fan, const struct ferry_slot *trigger, struct order *order)
+static int read_request(const struct ferry_fanout *fanout, const struct ferry_slot *trigger,
+                        struct request *request)
 {
     const uint32_t whole = ferry_unpack_opcode(trigger);
     const uint32_t opcode = whole == FERRY_OPCODE_PUT_SIGNAL      ? FERRY_OPCODE_PUT
@@ -120,104 +124,110 @@ static int read_order(const struct ferry_fan *fan, const struct ferry_slot *trig
                                                                   : whole;
     const bool has_source =
         opcode == FERRY_OPCODE_PUT || opcode == FERRY_OPCODE_PUT_STRIDED || opcode == FERRY_OPCODE_PUT_LIST;
-    *order = (struct order){(enum ferry_opcode)opcode, opcode != whole, has_source,
-                            has_source ? ferry_unpack_put(trigger) : ferry_unpack_inline(trigger)};
+    *request = (struct request){(enum ferry_opcode)opcode, opcode != whole, has_source,
+                                has_source ? ferry_unpack_put(trigger) : ferry_unpack_inline(trigger)};
     if (!has_source && opcode != FERRY_OPCODE_INLINE && opcode != FERRY_OPCODE_ADD &&
         opcode != FERRY_OPCODE_SIGNAL_WORD)
         return ferry_refuse("a team's channel takes puts, adds, signals and flushes, and not opcode %u",
                             opcode);
-    /* All members' buffers are of one size, so what the first leg lets through is in range on all. */
-    if (order->fields.to != fan->region)
+    /* All members' buffers are of one size, so what the first member channel lets through is in range on all.
+     */
+    if (request->fields.to != fanout->region)
         return ferry_refuse("the destination on a team's channel is region %u; allowed: the team's, %u",
-                            order->fields.to, fan->region);
+                            request->fields.to, fanout->region);
     return FERRY_OK;
 }
 
-static bool suits_multicast(const struct ferry_fan *fan, const struct order *order)
+static bool suits_multicast(const struct ferry_fanout *fanout, const struct request *request)
 {
-    if (!fan->multicast.usable || !order->has_source)
-        return fan->multicast.usable && order->opcode == FERRY_OPCODE_INLINE;
+    if (!fanout->multicast.usable || !request->has_source)
+        return fanout->multicast.usable && request->opcode == FERRY_OPCODE_INLINE;
     const struct ferry_proxy_region *source =
-        ferry_table_find(&lane_of(fan)->proxy->regions, order->fields.from);
-    return source && fan->head->connection->link->multicast_sources >> source->own.memory.type & 1;
+        ferry_table_find(&thread_of(fanout)->proxy->regions, request->fields.from);
+    return source && fanout->head->connection->link->multicast_sources >> source->own.memory.type & 1;
 }
 
-static struct ferry_slot without_signal(const struct order *order)
+static struct ferry_slot without_signal(const struct request *request)
 {
-    const struct ferry_put_fields *put = &order->fields;
-    return order->has_source ? ferry_pack_put(order->opcode, 0, (ferry_ref){put->to}, put->to_offset,
-                                              (ferry_ref){put->from}, put->from_offset, put->bytes)
-                             : ferry_pack_inline(order->opcode, 0, (ferry_ref){put->to}, put->to_offset,
-                                                 put->value, put->bytes);
+    const struct ferry_put_fields *put = &request->fields;
+    return request->has_source ? ferry_pack_put(request->opcode, 0, (ferry_ref){put->to}, put->to_offset,
+                                                (ferry_ref){put->from}, put->from_offset, put->bytes)
+                               : ferry_pack_inline(request->opcode, 0, (ferry_ref){put->to}, put->to_offset,
+                                                   put->value, put->bytes);
 }
 
-static int multicast(struct ferry_fan *fan, struct ferry_ring *ring, const struct order *order)
+static int multicast(struct ferry_fanout *fanout, struct ferry_ring *ring, const struct request *request)
 {
-    struct ferry_proxy *proxy = lane_of(fan)->proxy;
-    if ((fan->has_fanned_out && !legs_are_idle(fan)) || ferry_flow_room(fan->head) < FERRY_ROOM_FOR_TRIGGER)
+    struct ferry_proxy *proxy = thread_of(fanout)->proxy;
+    if ((fanout->has_fanned_out && !member_channels_are_idle(fanout)) ||
+        ferry_queue_room(fanout->head) < FERRY_ROOM_FOR_TRIGGER)
         return FERRY_AGAIN;
-    fan->has_fanned_out = false;
-    const struct ferry_slot bare = without_signal(order);
-    /* The window is in the table only for this call, so no other trigger can name a multicast address. */
-    struct ferry_proxy_region *region = ferry_table_find(&proxy->regions, fan->region);
-    struct ferry_window **place = &region->peers[fan->head->connection->index];
-    struct ferry_window *unicast = *place;
-    *place = &fan->multicast;
-    int status =
-        ferry_transfer_take(proxy, fan->head, order->signals ? &bare : ring->trigger, &ring->parts_taken);
+    fanout->has_fanned_out = false;
+    const struct ferry_slot bare = without_signal(request);
+    /* The mapping is in the table only for this call, so no other trigger can name a multicast address. */
+    struct ferry_proxy_region *region = ferry_table_find(&proxy->regions, fanout->region);
+    struct ferry_mapping **place = &region->peers[fanout->head->connection->index];
+    struct ferry_mapping *unicast = *place;
+    *place = &fanout->multicast;
+    int status = ferry_transfer_take(proxy, fanout->head, request->signals ? &bare : ring->trigger,
+                                     &ring->parts_taken);
     *place = unicast;
-    if (status == FERRY_OK && order->signals)
-        follow_head(fan, (struct ferry_follower){ring->tail, 1, false});
+    if (status == FERRY_OK && request->signals)
+        follow_head(fanout, (struct ferry_pending_signal){ring->tail, 1, false});
     return status;
 }
 
-static bool is_in_place(const struct ferry_fan *fan, const struct order *order)
+static bool is_in_place(const struct ferry_fanout *fanout, const struct request *request)
 {
-    const struct ferry_put_fields *put = &order->fields;
-    return order->opcode == FERRY_OPCODE_PUT && put->from == put->to && put->from_offset == put->to_offset &&
-           put->to_offset + put->bytes <= fan->multicast.memory.bytes;
+    const struct ferry_put_fields *put = &request->fields;
+    return request->opcode == FERRY_OPCODE_PUT && put->from == put->to &&
+           put->from_offset == put->to_offset &&
+           put->to_offset + put->bytes <= fanout->multicast.memory.bytes;
 }
 
 /* What one member's buffer refuses must not land in the others. */
-static int check_buffers(const struct ferry_fan *fan, const struct order *order)
+static int check_buffers(const struct ferry_fanout *fanout, const struct request *request)
 {
-    const struct ferry_proxy_region *region = ferry_table_find(&lane_of(fan)->proxy->regions, fan->region);
-    const bool adds = order->opcode == FERRY_OPCODE_ADD || order->opcode == FERRY_OPCODE_SIGNAL_WORD;
-    for (unsigned member = 0; member < fan->size; member++) {
-        const struct ferry_proxy_channel *leg = fan->legs[member];
-        const struct ferry_window *window = region->peers[leg->connection->index];
-        if (window->refused)
+    const struct ferry_proxy_region *region =
+        ferry_table_find(&thread_of(fanout)->proxy->regions, fanout->region);
+    const bool adds = request->opcode == FERRY_OPCODE_ADD || request->opcode == FERRY_OPCODE_SIGNAL_WORD;
+    for (unsigned member = 0; member < fanout->size; member++) {
+        const struct ferry_proxy_channel *member_channel = fanout->member_channels[member];
+        const struct ferry_mapping *mapping = region->peers[member_channel->connection->index];
+        if (mapping->refused)
             return ferry_refuse("%s cannot reach the team's buffer on rank %d: %s",
-                                leg->connection->transport->name, leg->peer,
-                                window->reason ? window->reason : "");
-        if (window->memory.read_only)
-            return ferry_refuse("the team's buffer on rank %d is read-only", leg->peer);
-        if (adds && ((uintptr_t)window->memory.base + order->fields.to_offset) % sizeof(uint64_t) != 0)
-            return ferry_refuse("an add's word is not aligned to 8 bytes on rank %d", leg->peer);
+                                member_channel->connection->transport->name, member_channel->peer,
+                                mapping->reason ? mapping->reason : "");
+        if (mapping->memory.read_only)
+            return ferry_refuse("the team's buffer on rank %d is read-only", member_channel->peer);
+        if (adds && ((uintptr_t)mapping->memory.base + request->fields.to_offset) % sizeof(uint64_t) != 0)
+            return ferry_refuse("an add's word is not aligned to 8 bytes on rank %d", member_channel->peer);
     }
     return FERRY_OK;
 }
 
-static int fan_out(struct ferry_fan *fan, struct ferry_ring *ring, const struct order *order)
+static int fan_out(struct ferry_fanout *fanout, struct ferry_ring *ring, const struct request *request)
 {
-    if (!ferry_fan_is_settled(fan))
+    if (!ferry_fanout_is_settled(fanout))
         return FERRY_AGAIN;
-    if (fan->legs_served == 0 && check_buffers(fan, order) != FERRY_OK)
+    if (fanout->member_channels_served == 0 && check_buffers(fanout, request) != FERRY_OK)
         return FERRY_ERR_TRIGGER;
-    fan->has_fanned_out = true;
-    for (; fan->legs_served < fan->size; fan->legs_served++, ring->parts_taken = 0) {
-        struct ferry_proxy_channel *leg = fan->legs[fan->legs_served];
+    fanout->has_fanned_out = true;
+    for (; fanout->member_channels_served < fanout->size;
+         fanout->member_channels_served++, ring->parts_taken = 0) {
+        struct ferry_proxy_channel *member_channel = fanout->member_channels[fanout->member_channels_served];
         int status = FERRY_OK;
-        if (ferry_flow_room(leg) < FERRY_ROOM_FOR_TRIGGER)
+        if (ferry_queue_room(member_channel) < FERRY_ROOM_FOR_TRIGGER)
             return FERRY_AGAIN;
-        if (fan->legs_served != fan->own || !is_in_place(fan, order))
-            status = ferry_transfer_take(lane_of(fan)->proxy, leg, ring->trigger, &ring->parts_taken);
-        else if (order->signals)
-            ferry_flow_signal(leg, 1);
+        if (fanout->member_channels_served != fanout->own || !is_in_place(fanout, request))
+            status = ferry_transfer_take(thread_of(fanout)->proxy, member_channel, ring->trigger,
+                                         &ring->parts_taken);
+        else if (request->signals)
+            ferry_queue_signal(member_channel, 1);
         if (status != FERRY_OK)
             return status;
     }
-    fan->legs_served = 0;
+    fanout->member_channels_served = 0;
     return FERRY_OK;
 }
 
@@ -231,73 +241,77 @@ static int failure_of(const struct ferry_proxy_channel *channel)
 }
 
 /* A member that has had its share of this trigger may have closed its end since. */
-static int check_channels(const struct ferry_fan *fan, bool must_be_open)
+static int check_channels(const struct ferry_fanout *fanout, bool must_be_open)
 {
-    int status = failure_of(fan->head);
-    for (unsigned member = 0; member < fan->size && status == FERRY_OK; member++) {
-        status = failure_of(fan->legs[member]);
-        if (status == FERRY_OK && must_be_open && member >= fan->legs_served)
-            status = ferry_intake_check_open(fan->legs[member]);
+    int status = failure_of(fanout->head);
+    for (unsigned member = 0; member < fanout->size && status == FERRY_OK; member++) {
+        status = failure_of(fanout->member_channels[member]);
+        if (status == FERRY_OK && must_be_open && member >= fanout->member_channels_served)
+            status = ferry_decode_check_open(fanout->member_channels[member]);
     }
     return status;
 }
 
-/* Nothing orders the head with the legs, so a trigger that changes between them waits in the FIFO. */
-static int take(struct ferry_fan *fan, struct ferry_ring *ring)
+/* Nothing orders the head with the member channels, so a trigger that changes between them waits in the FIFO.
+ */
+static int take(struct ferry_fanout *fanout, struct ferry_ring *ring)
 {
     const uint32_t opcode = ferry_unpack_opcode(ring->trigger);
-    struct order order;
-    int status = check_channels(fan, opcode != FERRY_OPCODE_FLUSH);
+    struct request request;
+    int status = check_channels(fanout, opcode != FERRY_OPCODE_FLUSH);
     if (status == FERRY_OK)
-        status = ferry_intake_check_span(ring);
+        status = ferry_decode_check_span(ring);
     if (status != FERRY_OK)
         return status;
     if (opcode == FERRY_OPCODE_FLUSH)
-        return take_follower(fan, (struct ferry_follower){ring->tail, 0, true});
+        return take_pending_signal(fanout, (struct ferry_pending_signal){ring->tail, 0, true});
     if (opcode == FERRY_OPCODE_GIVE_UP)
-        return ferry_intake_give_up(fan->head);
+        return ferry_decode_give_up(fanout->head);
     if (opcode == FERRY_OPCODE_SIGNAL)
-        return take_follower(fan,
-                             (struct ferry_follower){ring->tail, ferry_unpack_signal(ring->trigger), false});
-    status = read_order(fan, ring->trigger, &order);
+        return take_pending_signal(
+            fanout, (struct ferry_pending_signal){ring->tail, ferry_unpack_signal(ring->trigger), false});
+    status = read_request(fanout, ring->trigger, &request);
     if (status != FERRY_OK)
         return status;
-    return suits_multicast(fan, &order) ? multicast(fan, ring, &order) : fan_out(fan, ring, &order);
+    return suits_multicast(fanout, &request) ? multicast(fanout, ring, &request)
+                                             : fan_out(fanout, ring, &request);
 }
 
-bool ferry_fan_take(struct ferry_fan *fan, struct ferry_ring *ring)
+bool ferry_fanout_take(struct ferry_fanout *fanout, struct ferry_ring *ring)
 {
-    const int status = fan->failure.status == FERRY_OK ? take(fan, ring) : FERRY_OK;
+    const int status = fanout->failure.status == FERRY_OK ? take(fanout, ring) : FERRY_OK;
     if (status != FERRY_OK && status != FERRY_AGAIN) {
-        ferry_outcome_keep(&fan->failure, status);
-        fan->is_due = true;
+        ferry_error_keep(&fanout->failure, status);
+        fanout->is_due = true;
     }
     return status != FERRY_AGAIN;
 }
 
 /* ---- Advancing ---- */
 
-static bool release_followers(struct ferry_fan *fan)
+static bool release_pending_signals(struct ferry_fanout *fanout)
 {
-    const unsigned before = fan->follower_count;
-    while (fan->follower_count > 0) {
-        const struct ferry_follower first = fan->followers[fan->first_follower];
-        if (!ferry_reached(flushed_on(fan->head), first.position) ||
-            !send_down(fan, first, &fan->legs_followed))
+    const unsigned before = fanout->pending_signal_count;
+    while (fanout->pending_signal_count > 0) {
+        const struct ferry_pending_signal first = fanout->pending_signals[fanout->first_pending_signal];
+        if (!ferry_reached(flushed_on(fanout->head), first.position) ||
+            !send_down(fanout, first, &fanout->member_channels_followed))
             break;
-        fan->first_follower = (fan->first_follower + 1) % FERRY_FAN_FOLLOWERS;
-        fan->follower_count--;
+        fanout->first_pending_signal = (fanout->first_pending_signal + 1) % FERRY_FANOUT_PENDING_SIGNALS;
+        fanout->pending_signal_count--;
     }
-    return fan->follower_count != before;
+    return fanout->pending_signal_count != before;
 }
 
-static bool publish_flushes(struct ferry_fan *fan)
+static bool publish_flushes(struct ferry_fanout *fanout)
 {
-    uint64_t *published = &fan->head->words->flushed_at_all.count;
-    uint64_t least = fan->last_flush;
-    for (unsigned member = 0; member < fan->size; member++)
-        least = ferry_reached(flushed_on(fan->legs[member]), least) ? least : flushed_on(fan->legs[member]);
-    fan->is_flushing = least != fan->last_flush;
+    uint64_t *published = &fanout->head->words->flushed_at_all.count;
+    uint64_t least = fanout->last_flush;
+    for (unsigned member = 0; member < fanout->size; member++)
+        least = ferry_reached(flushed_on(fanout->member_channels[member]), least)
+                    ? least
+                    : flushed_on(fanout->member_channels[member]);
+    fanout->is_flushing = least != fanout->last_flush;
     if (least == __atomic_load_n(published, __ATOMIC_RELAXED))
         return false;
     __atomic_store_n(published, least, __ATOMIC_RELEASE); /* [ticket] */
@@ -305,42 +319,43 @@ static bool publish_flushes(struct ferry_fan *fan)
 }
 
 /*
- * The legs fail, which ends the members' waits, and the head does once they have delivered what came before.
- * Returns whether it has.
+ * The member channels fail, which ends the members' waits, and the head does once they have delivered what
+ * came before. Returns whether it has.
  */
-static bool wind_down(struct ferry_fan *fan)
+static bool wind_down(struct ferry_fanout *fanout)
 {
-    bool is_abandoned = fan->head->abandoned;
-    for (unsigned member = 0; member < fan->size; member++)
-        is_abandoned |= fan->legs[member]->abandoned;
-    if (!is_abandoned && !ferry_fan_is_settled(fan))
+    bool is_abandoned = fanout->head->abandoned;
+    for (unsigned member = 0; member < fanout->size; member++)
+        is_abandoned |= fanout->member_channels[member]->abandoned;
+    if (!is_abandoned && !ferry_fanout_is_settled(fanout))
         return false;
-    fan->follower_count = 0;
-    for (unsigned member = 0; member < fan->size; member++)
-        if (fan->legs[member]->failure == FERRY_OK)
-            ferry_flow_fail(fan->legs[member], ferry_outcome_raise(&fan->failure));
-    if (!is_abandoned && !legs_are_idle(fan))
+    fanout->pending_signal_count = 0;
+    for (unsigned member = 0; member < fanout->size; member++)
+        if (fanout->member_channels[member]->failure == FERRY_OK)
+            ferry_queue_fail(fanout->member_channels[member], ferry_error_raise(&fanout->failure));
+    if (!is_abandoned && !member_channels_are_idle(fanout))
         return false;
-    ferry_flow_abandon(lane_of(fan)->proxy, fan->head, ferry_outcome_raise(&fan->failure));
+    ferry_queue_abandon(thread_of(fanout)->proxy, fanout->head, ferry_error_raise(&fanout->failure));
     return true;
 }
 
-static bool advance(struct ferry_fan *fan)
+static bool advance(struct ferry_fanout *fanout)
 {
-    bool moved = release_followers(fan);
-    if (fan->is_flushing)
-        moved |= publish_flushes(fan);
-    if (fan->failure.status == FERRY_OK)
-        ferry_outcome_keep(&fan->failure, check_channels(fan, false));
-    fan->is_due =
-        fan->failure.status != FERRY_OK ? !wind_down(fan) : fan->follower_count > 0 || fan->is_flushing;
+    bool moved = release_pending_signals(fanout);
+    if (fanout->is_flushing)
+        moved |= publish_flushes(fanout);
+    if (fanout->failure.status == FERRY_OK)
+        ferry_error_keep(&fanout->failure, check_channels(fanout, false));
+    fanout->is_due = fanout->failure.status != FERRY_OK
+                         ? !wind_down(fanout)
+                         : fanout->pending_signal_count > 0 || fanout->is_flushing;
     return moved;
 }
 
-bool ferry_fans_advance(struct ferry_lane *lane)
+bool ferry_fanouts_advance(struct ferry_proxy_thread *thread)
 {
     bool moved = false;
-    for (struct ferry_fan *fan = lane->fans; fan; fan = fan->next)
-        moved |= fan->is_due && advance(fan);
+    for (struct ferry_fanout *fanout = thread->fanouts; fanout; fanout = fanout->next)
+        moved |= fanout->is_due && advance(fanout);
     return moved;
 }

@@ -1,54 +1,55 @@
 /*
- * The multicast transport. A team's channel is a *head*, which is a channel to this rank itself, and a *leg*
- * to each member. With multicast the head stores the data, and signals and flushes go down the legs once that
- * has landed. Without it, each trigger is queued on every leg. All of it runs under the proxy's lock.
+ * The multicast transport. A team's channel is a *head*, which is a channel to this rank itself, and a
+ * *member channel* to each member. With multicast the head stores the data, and signals and flushes go down
+ * the member channels once that has landed. Without it, each trigger is queued on every member channel. All
+ * of it runs under the proxy's lock.
  */
 #ifndef FERRY_PROXY_FANOUT_H
 #define FERRY_PROXY_FANOUT_H
 
 #include "proxy/proxy.h"
 
-enum { FERRY_FAN_FOLLOWERS = 64 };
+enum { FERRY_FANOUT_PENDING_SIGNALS = 64 };
 
-/* What goes down the legs when the head has reached a position. */
-struct ferry_follower {
+/* What goes down the member channels when the head has reached a position. */
+struct ferry_pending_signal {
     uint64_t position, signals;
     bool flushes;
 };
 
-struct ferry_fan {
-    struct ferry_proxy_channel *head, **legs;
-    unsigned size, own;            /* the members, and this rank among them */
-    const struct ferry_ring *ring; /* NULL once it is being closed. The head has none. */
-    uint32_t region;               /* of the team's buffers */
-    struct ferry_window multicast; /* usable if there is one */
+struct ferry_fanout {
+    struct ferry_proxy_channel *head, **member_channels;
+    unsigned size, own;             /* the members, and this rank among them */
+    const struct ferry_ring *ring;  /* NULL once it is being closed. The head has none. */
+    uint32_t region;                /* of the team's buffers */
+    struct ferry_mapping multicast; /* usable if there is one */
 
     /* The proxy's own. */
-    struct ferry_fan *next;
-    bool is_due; /* for ferry_fans_advance() */
+    struct ferry_fanout *next;
+    bool is_due; /* for ferry_fanouts_advance() */
     bool has_fanned_out, is_flushing;
-    unsigned legs_served;   /* with the trigger that is being taken */
-    unsigned legs_followed; /* by the first follower */
-    unsigned first_follower, follower_count;
-    struct ferry_follower followers[FERRY_FAN_FOLLOWERS];
+    unsigned member_channels_served;   /* with the trigger that is being taken */
+    unsigned member_channels_followed; /* by the first pending signal */
+    unsigned first_pending_signal, pending_signal_count;
+    struct ferry_pending_signal pending_signals[FERRY_FANOUT_PENDING_SIGNALS];
     uint64_t last_flush;
-    struct ferry_outcome failure;
+    struct ferry_error failure;
 };
 
-/* Hands its channels' endings to it, until ferry_fan_remove(). That may be called twice. */
-void ferry_fan_add(struct ferry_fan *fan);
-void ferry_fan_remove(struct ferry_fan *fan);
+/* Hands its channels' endings to it, until ferry_fanout_remove(). That may be called twice. */
+void ferry_fanout_add(struct ferry_fanout *fanout);
+void ferry_fanout_remove(struct ferry_fanout *fanout);
 
-/* As ferry_intake(), for a trigger that names the head. */
-bool ferry_fan_take(struct ferry_fan *fan, struct ferry_ring *ring);
+/* As ferry_decode(), for a trigger that names the head. */
+bool ferry_fanout_take(struct ferry_fanout *fanout, struct ferry_ring *ring);
 
 /* Returns whether anything moved. */
-bool ferry_fans_advance(struct ferry_lane *lane);
+bool ferry_fanouts_advance(struct ferry_proxy_thread *thread);
 
-/* All that is still to land is queued on the legs. */
-static inline bool ferry_fan_is_settled(const struct ferry_fan *fan)
+/* All that is still to land is queued on the member channels. */
+static inline bool ferry_fanout_is_settled(const struct ferry_fanout *fanout)
 {
-    return !fan->head->first && fan->follower_count == 0;
+    return !fanout->head->first && fanout->pending_signal_count == 0;
 }
 
 #endif

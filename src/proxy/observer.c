@@ -5,14 +5,14 @@
 /* A turn that has copied so much has taken long enough to be worth a reading of the clock. */
 enum { SLOW_BYTES = 16 << 10 };
 
-/* The journal is far larger than a cache. */
+/* The event ring is far larger than a cache. */
 enum { PREFETCH_EVENTS = 16 };
 
 static struct ferry_event *begin_event(struct ferry_observer *observer, uint64_t begin_ns)
 {
-    struct ferry_journal *events = &observer->events;
-    struct ferry_event *event = FERRY_JOURNAL_NEXT(events, struct ferry_event);
-    __builtin_prefetch(ferry_journal_at(events, events->written + PREFETCH_EVENTS, sizeof(*event)), 1);
+    struct ferry_event_ring *events = &observer->events;
+    struct ferry_event *event = FERRY_EVENT_RING_NEXT(events, struct ferry_event);
+    __builtin_prefetch(ferry_event_ring_at(events, events->written + PREFETCH_EVENTS, sizeof(*event)), 1);
     *event = (struct ferry_event){.begin_ns = begin_ns & INT64_MAX};
     observer->next_quick = observer->quick_end;
     return event;

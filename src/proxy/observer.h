@@ -1,7 +1,7 @@
 /*
- * A lane's counters, trace and NVTX ranges. It reads the clock twice for a batch and records a channel's turn
- * rather than each trigger. Call none of this while `observations` is 0. All of it runs under the lane's
- * lock.
+ * A proxy thread's counters, trace and NVTX ranges. It reads the clock twice for a batch and records a
+ * channel's turn rather than each trigger. Call none of this while `observations` is 0. All of it runs under
+ * the proxy thread's lock.
  */
 #ifndef FERRY_PROXY_OBSERVER_H
 #define FERRY_PROXY_OBSERVER_H
@@ -41,7 +41,7 @@ struct ferry_observer {
     struct ferry_quick_signal *next_quick,
         *quick_end; /* the room in the last event, while a batch is taken in */
     ferry_counters counters;
-    struct ferry_journal events;
+    struct ferry_event_ring events;
 };
 
 /* A trigger has come. The second follows if it could not be taken whole. */

@@ -6,9 +6,9 @@
 #include "proxy/queue.h"
 #include "proxy/thread.h"
 
-#define FOR_EACH_LANE(lane, proxy)                               \
-    for (__typeof__ (&(proxy)->lanes[0])(lane) = (proxy)->lanes; \
-         (lane) < (proxy)->lanes + (proxy)->config.lanes; (lane)++)
+#define FOR_EACH_THREAD(thread, proxy)                                 \
+    for (__typeof__ (&(proxy)->threads[0])(thread) = (proxy)->threads; \
+         (thread) < (proxy)->threads + (proxy)->config.threads; (thread)++)
 
 int ferry_proxy_ring_status(const struct ferry_ring *ring)
 {
@@ -22,54 +22,54 @@ int ferry_proxy_ring_status(const struct ferry_ring *ring)
     return FERRY_OK;
 }
 
-const struct ferry_lane *ferry_proxy_this_lane(const struct ferry_proxy *proxy)
+const struct ferry_proxy_thread *ferry_proxy_this_thread(const struct ferry_proxy *proxy)
 {
-    const struct ferry_lane *lane = ferry_lane_running_here();
-    return lane && lane->proxy == proxy ? lane : NULL;
+    const struct ferry_proxy_thread *thread = ferry_proxy_thread_running_here();
+    return thread && thread->proxy == proxy ? thread : NULL;
 }
 
-static bool lock_lane(struct ferry_lane *lane, uint64_t deadline)
+static bool lock_thread(struct ferry_proxy_thread *thread, uint64_t deadline)
 {
     bool has_it = false;
-    atomic_fetch_add(&lane->lock_wanted, 1);
-    for (uint64_t spins = 0; !(has_it = pthread_mutex_trylock(&lane->lock) == 0) && !ferry_expired(deadline);
-         spins++)
+    atomic_fetch_add(&thread->lock_wanted, 1);
+    for (uint64_t spins = 0;
+         !(has_it = pthread_mutex_trylock(&thread->lock) == 0) && !ferry_expired(deadline); spins++)
         ferry_host_relax(spins);
-    atomic_fetch_sub(&lane->lock_wanted, 1);
-    atomic_fetch_add(&lane->lock_grants, 1);
+    atomic_fetch_sub(&thread->lock_wanted, 1);
+    atomic_fetch_add(&thread->lock_grants, 1);
     return has_it;
 }
 
 bool ferry_proxy_lock_by(struct ferry_proxy *proxy, uint64_t deadline)
 {
     unsigned held = 0;
-    while (held < proxy->config.lanes && lock_lane(&proxy->lanes[held], deadline))
+    while (held < proxy->config.threads && lock_thread(&proxy->threads[held], deadline))
         held++;
-    if (held == proxy->config.lanes)
+    if (held == proxy->config.threads)
         return true;
     while (held > 0)
-        pthread_mutex_unlock(&proxy->lanes[--held].lock);
+        pthread_mutex_unlock(&proxy->threads[--held].lock);
     return false;
 }
 
 void ferry_proxy_lock(struct ferry_proxy *proxy)
 {
-    if (!ferry_proxy_this_lane(proxy))
+    if (!ferry_proxy_this_thread(proxy))
         ferry_proxy_lock_by(proxy, FERRY_FOREVER);
 }
 
 void ferry_proxy_unlock(struct ferry_proxy *proxy)
 {
-    if (ferry_proxy_this_lane(proxy))
+    if (ferry_proxy_this_thread(proxy))
         return;
-    for (unsigned i = proxy->config.lanes; i-- > 0;)
-        pthread_mutex_unlock(&proxy->lanes[i].lock);
+    for (unsigned i = proxy->config.threads; i-- > 0;)
+        pthread_mutex_unlock(&proxy->threads[i].lock);
 }
 
 void ferry_proxy_wake(struct ferry_proxy *proxy)
 {
-    FOR_EACH_LANE (lane, proxy)
-        pthread_cond_signal(&lane->wake);
+    FOR_EACH_THREAD(thread, proxy)
+    pthread_cond_signal(&thread->wake);
 }
 
 static int await(struct ferry_proxy *proxy, bool (*done)(const void *), const void *argument,
@@ -101,94 +101,94 @@ int ferry_proxy_await(struct ferry_proxy *proxy, bool (*done)(const void *), con
 
 struct backlog_mark {
     const struct ferry_proxy *proxy;
-    uint64_t posted[FERRY_MAX_LANES][2];
+    uint64_t posted[FERRY_MAX_PROXY_THREADS][2];
 };
 
 static bool has_caught_up(const void *argument)
 {
     const struct backlog_mark *mark = argument;
     const struct ferry_proxy *proxy = mark->proxy;
-    FOR_EACH_LANE (lane, proxy)
-        for (int i = 0; i < proxy->ring_count; i++)
-            if (!lane->ring_failed[i] &&
-                !ferry_reached(ferry_ring_taken(&lane->rings[i]), mark->posted[lane - proxy->lanes][i]))
-                return false;
+    FOR_EACH_THREAD(thread, proxy)
+    for (int i = 0; i < proxy->ring_count; i++)
+        if (!thread->ring_failed[i] &&
+            !ferry_reached(ferry_ring_taken(&thread->rings[i]), mark->posted[thread - proxy->threads][i]))
+            return false;
     return true;
 }
 
 int ferry_proxy_catch_up(struct ferry_proxy *proxy, uint64_t deadline)
 {
     struct backlog_mark mark = {.proxy = proxy};
-    FOR_EACH_LANE (lane, proxy)
-        for (int i = 0; i < proxy->ring_count; i++)
-            lane->owed[i] = mark.posted[lane - proxy->lanes][i] = ferry_ring_posted(&lane->rings[i]);
+    FOR_EACH_THREAD(thread, proxy)
+    for (int i = 0; i < proxy->ring_count; i++)
+        thread->owed[i] = mark.posted[thread - proxy->threads][i] = ferry_ring_posted(&thread->rings[i]);
     return ferry_proxy_await(proxy, has_caught_up, &mark, deadline);
 }
 
 int ferry_proxy_add_channel(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel)
 {
-    pthread_mutex_lock(&proxy->roll);
+    pthread_mutex_lock(&proxy->channels_lock);
     const int status = ferry_table_add(&proxy->channels, &channel->entry);
-    pthread_mutex_unlock(&proxy->roll);
+    pthread_mutex_unlock(&proxy->channels_lock);
     return status;
 }
 
 void ferry_proxy_remove_channel(struct ferry_proxy *proxy, const struct ferry_proxy_channel *channel)
 {
-    pthread_mutex_lock(&proxy->roll);
+    pthread_mutex_lock(&proxy->channels_lock);
     ferry_table_remove(&proxy->channels, &channel->entry);
-    pthread_mutex_unlock(&proxy->roll);
+    pthread_mutex_unlock(&proxy->channels_lock);
 }
 
 void ferry_proxy_abort(struct ferry_proxy *proxy)
 {
     const struct ferry_proxy_channel *channel;
-    FOR_EACH_LANE (lane, proxy)
-        for (int i = 0; i < proxy->ring_count; i++)
-            __atomic_store_n(&lane->rings[i].far->failure, (uint64_t)FERRY_ERR_ABORTED, __ATOMIC_RELAXED);
+    FOR_EACH_THREAD(thread, proxy)
+    for (int i = 0; i < proxy->ring_count; i++)
+        __atomic_store_n(&thread->rings[i].far->failure, (uint64_t)FERRY_ERR_ABORTED, __ATOMIC_RELAXED);
     atomic_store(&proxy->aborted, true); /* [aborted] */
-    pthread_mutex_lock(&proxy->roll);
+    pthread_mutex_lock(&proxy->channels_lock);
     for (uint32_t cursor = 0; (channel = ferry_table_next(&proxy->channels, &cursor));)
-        ferry_flow_tell_kernels(channel->words, FERRY_ERR_ABORTED);
-    pthread_mutex_unlock(&proxy->roll);
+        ferry_queue_tell_kernels(channel->words, FERRY_ERR_ABORTED);
+    pthread_mutex_unlock(&proxy->channels_lock);
     ferry_proxy_wake(proxy);
 }
 
-void ferry_proxy_heed_abort(struct ferry_proxy *proxy)
+void ferry_proxy_handle_abort(struct ferry_proxy *proxy)
 {
-    FOR_EACH_LANE (lane, proxy)
-        ferry_lane_heed_abort(lane);
+    FOR_EACH_THREAD(thread, proxy)
+    ferry_proxy_thread_handle_abort(thread);
 }
 
 void ferry_proxy_end_staging(struct ferry_proxy *proxy, int peer, int status)
 {
-    FOR_EACH_LANE (lane, proxy)
-        ferry_lane_end_staging(lane, peer, status);
+    FOR_EACH_THREAD(thread, proxy)
+    ferry_proxy_thread_end_staging(thread, peer, status);
 }
 
 int ferry_proxy_create(const struct ferry_proxy_config *config, struct ferry_proxy **proxy)
 {
-    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct ferry_error error = {FERRY_OK, ""};
     struct ferry_proxy *made = aligned_alloc(alignof(struct ferry_proxy), sizeof(*made));
     if (!made)
         return ferry_fail_memory("the proxy");
     memset(made, 0, sizeof(*made));
     made->config = *config;
-    pthread_mutex_init(&made->roll, NULL);
+    pthread_mutex_init(&made->channels_lock, NULL);
     made->ring_count = config->ring.gpu >= 0 ? 2 : 1;
     made->draining = config->draining;
     made->channels.holds = "channels";
     made->regions.holds = "regions";
     made->handlers.holds = "handlers";
-    FOR_EACH_LANE (lane, made)
-        ferry_outcome_keep(&outcome, ferry_lane_start(made, lane));
-    if (outcome.status == FERRY_OK) {
+    FOR_EACH_THREAD(thread, made)
+    ferry_error_keep(&error, ferry_proxy_thread_start(made, thread));
+    if (error.status == FERRY_OK) {
         *proxy = made;
     } else {
         ferry_proxy_halt(made);
         ferry_proxy_destroy(made);
     }
-    return ferry_outcome_raise(&outcome);
+    return ferry_error_raise(&error);
 }
 
 void ferry_proxy_halt(struct ferry_proxy *proxy)
@@ -197,15 +197,15 @@ void ferry_proxy_halt(struct ferry_proxy *proxy)
     proxy->stops = true;
     ferry_proxy_wake(proxy);
     ferry_proxy_unlock(proxy);
-    FOR_EACH_LANE (lane, proxy)
-        if (lane->started)
-            pthread_join(lane->thread, NULL);
+    FOR_EACH_THREAD(thread, proxy)
+    if (thread->started)
+        pthread_join(thread->handle, NULL);
 }
 
 void ferry_proxy_destroy(struct ferry_proxy *proxy)
 {
-    FOR_EACH_LANE (lane, proxy)
-        ferry_lane_destroy(lane);
-    pthread_mutex_destroy(&proxy->roll);
+    FOR_EACH_THREAD(thread, proxy)
+    ferry_proxy_thread_destroy(thread);
+    pthread_mutex_destroy(&proxy->channels_lock);
     free(proxy);
 }

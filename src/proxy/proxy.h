@@ -9,58 +9,60 @@
 /* Triggers that a connection may have queued, before it draws on the shared overflow. */
 enum { FERRY_BACKLOG = 2048 };
 
-enum { FERRY_MAX_LANES = 8 };
+enum { FERRY_MAX_PROXY_THREADS = 8 };
 
 struct ferry_proxy_config {
     struct ferry_ring_config ring;
-    const struct ferry_pace *pace;
-    unsigned lanes;
+    const struct ferry_backoff_config *backoff_config;
+    unsigned threads;
     bool draining;
     /* Called with the lock held, once, after all that a failed channel still delivers has landed. */
     void (*on_failure)(struct ferry_proxy_channel *channel);
     /* Likewise, when a link has failed for good, and before its ops are seen to fail. */
     void (*on_break)(void *context, struct ferry_proxy_connection *connection);
     void *context;
-    /* Likewise, for a gauge that the transport does not reach. ferry_flow_receipt() answers it. */
-    void (*mail_signal)(struct ferry_proxy_channel *channel, uint64_t total);
+    /* Likewise, for a gauge that the transport does not reach. ferry_queue_signal_acked() answers it. */
+    void (*send_oob_signal)(struct ferry_proxy_channel *channel, uint64_t total);
 };
 
-/* One proxy thread, with the FIFOs and the connections that are its own. The first serves the desks too. */
-struct ferry_lane {
+/* One proxy thread, with the FIFOs and the connections that are its own. The first serves the staging targets
+ * too. */
+struct ferry_proxy_thread {
     struct ferry_proxy *proxy;
     struct ferry_ring rings[2]; /* the host's, then the kernels' if there is a GPU */
     bool ring_failed[2];
     uint64_t owed[2];                                       /* how far even a stopped proxy drains */
     struct ferry_proxy_channel *first_active, *last_active; /* these may be able to advance */
     struct ferry_proxy_connection *busy; /* these have ops in flight, or stalled channels */
-    struct ferry_fan *fans;
+    struct ferry_fanout *fanouts;
     struct ferry_work_pool overflow; /* one FIFO's worth */
     struct ferry_observer observer;
-    uint32_t batch; /* its number */
-    bool has_leads; /* in that batch */
-    bool warned_of_stale_port, heeded_abort;
+    uint32_t batch;      /* its number */
+    bool has_batch_keys; /* in that batch */
+    bool warned_of_stale_port, has_handled_abort;
 
     /* The thread holds the lock while it polls, and hands it over between two batches. */
-    pthread_t thread;
+    pthread_t handle;
     bool started;
     pthread_mutex_t lock;
     pthread_cond_t wake;
     atomic_uint lock_wanted, lock_grants;
 };
 
-/* What the lanes share changes only under all their locks, which together are "the proxy's lock". */
+/* What the proxy threads share changes only under all their locks, which together are "the proxy's lock". */
 struct ferry_proxy {
     struct ferry_proxy_config config;
-    int ring_count; /* of each lane */
+    int ring_count; /* of each proxy thread */
     bool draining, stops;
     atomic_bool aborted;
     unsigned awaiters;                 /* in ferry_proxy_await() */
     _Atomic uint64_t awaited_since_ns; /* 0 while there are none */
-    struct ferry_desk *desks;
-    struct ferry_stage *stages;
-    struct ferry_lane lanes[FERRY_MAX_LANES];
+    struct ferry_staging_target *targets;
+    struct ferry_staging_initiator *initiators;
+    struct ferry_proxy_thread threads[FERRY_MAX_PROXY_THREADS];
     struct ferry_table channels, regions, handlers;
-    pthread_mutex_t roll; /* `channels` changes under this too, so that an abort needs no other lock */
+    pthread_mutex_t
+        channels_lock; /* `channels` changes under this too, so that an abort needs no other lock */
 };
 
 int ferry_proxy_create(const struct ferry_proxy_config *config, struct ferry_proxy **proxy);
@@ -69,20 +71,22 @@ int ferry_proxy_create(const struct ferry_proxy_config *config, struct ferry_pro
 void ferry_proxy_halt(struct ferry_proxy *proxy);
 void ferry_proxy_destroy(struct ferry_proxy *proxy);
 
-/* Both do nothing in a handler, where its lane's lock is already held. Make no driver call under it. */
+/* Both do nothing in a handler, where its proxy thread's lock is already held. Make no driver call under it.
+ */
 void ferry_proxy_lock(struct ferry_proxy *proxy);
 void ferry_proxy_unlock(struct ferry_proxy *proxy);
 
 /* Returns false, without the lock, if a handler keeps it past the deadline. Not for handlers. */
 bool ferry_proxy_lock_by(struct ferry_proxy *proxy, uint64_t deadline);
 
-/* The lane whose thread this is, or NULL. */
-const struct ferry_lane *ferry_proxy_this_lane(const struct ferry_proxy *proxy);
+/* The proxy thread whose thread this is, or NULL. */
+const struct ferry_proxy_thread *ferry_proxy_this_thread(const struct ferry_proxy *proxy);
 
 /* Ends their sleep. Takes no lock. */
 void ferry_proxy_wake(struct ferry_proxy *proxy);
 
-/* Ends the waits on all rings and channels by itself, even while a lane is busy. The lanes do the rest. */
+/* Ends the waits on all rings and channels by itself, even while a proxy thread is busy. The proxy threads do
+ * the rest. */
 void ferry_proxy_abort(struct ferry_proxy *proxy);
 
 /* The rest is called with the lock held. */
@@ -99,7 +103,7 @@ int ferry_proxy_await(struct ferry_proxy *proxy, bool (*done)(const void *), con
 int ferry_proxy_catch_up(struct ferry_proxy *proxy, uint64_t deadline);
 
 /* Carries out an abort, if there was one. The peers' answers to it must not be the first to end a wait. */
-void ferry_proxy_heed_abort(struct ferry_proxy *proxy);
+void ferry_proxy_handle_abort(struct ferry_proxy *proxy);
 
 /* Ends the staging with a peer, or with FERRY_NONE all of it. The reason is the last error. */
 void ferry_proxy_end_staging(struct ferry_proxy *proxy, int peer, int status);

@@ -15,8 +15,8 @@ static void keep_busy(struct ferry_proxy_connection *connection)
     if (connection->busy)
         return;
     connection->busy = true;
-    connection->next_busy = connection->lane->busy;
-    connection->lane->busy = connection;
+    connection->next_busy = connection->thread->busy;
+    connection->thread->busy = connection;
 }
 
 static void stall(struct ferry_proxy_channel *channel)
@@ -34,16 +34,16 @@ static void stall(struct ferry_proxy_channel *channel)
 
 /* ---- Submitting ---- */
 
-static struct ferry_stage *stage_of(const struct ferry_work *work)
+static struct ferry_staging_initiator *initiator_of(const struct ferry_work *work)
 {
-    return work->kind == FERRY_WORK_TRANSFER ? work->stage : NULL;
+    return work->kind == FERRY_WORK_TRANSFER ? work->initiator : NULL;
 }
 
-static void abandon_for(struct ferry_proxy_channel *channel, const struct ferry_outcome *outcome)
+static void abandon_for(struct ferry_proxy_channel *channel, const struct ferry_error *error)
 {
-    ferry_flow_abandon(
-        lane_of(channel)->proxy, channel,
-        ferry_fail(outcome->status, "%s: %s", channel->connection->transport->name, outcome->reason));
+    ferry_queue_abandon(
+        thread_of(channel)->proxy, channel,
+        ferry_fail(error->status, "%s: %s", channel->connection->transport->name, error->reason));
 }
 
 static void complete(struct ferry_work *work)
@@ -55,7 +55,8 @@ static void complete(struct ferry_work *work)
     if (work->op.kind == FERRY_OP_SIGNAL)
         channel->semaphore->in_flight = false;
     if (work->op.status != FERRY_OK)
-        abandon_for(channel, stage_of(work) ? &work->stage->failure : &channel->connection->link->failure);
+        abandon_for(channel,
+                    initiator_of(work) ? &work->initiator->failure : &channel->connection->link->failure);
 }
 
 static bool submit(struct ferry_work *work)
@@ -63,15 +64,15 @@ static bool submit(struct ferry_work *work)
     struct ferry_proxy_channel *channel = work->channel;
     struct ferry_proxy_connection *connection = channel->connection;
     int result = FERRY_IN_FLIGHT;
-    if (stage_of(work))
-        ferry_stage_submit(work->stage, work);
+    if (initiator_of(work))
+        ferry_initiator_submit(work->initiator, work);
     else
         result = connection->transport->submit(connection->link, &work->op);
     if (result == FERRY_AGAIN) {
         stall(channel);
         return false;
     }
-    lane_of(channel)->observer.counters.transport_ops += ferry_op_pieces(&work->op);
+    thread_of(channel)->observer.counters.transport_ops += ferry_op_pieces(&work->op);
     work->state = FERRY_WORK_IN_FLIGHT;
     channel->transfers_in_flight += work->kind == FERRY_WORK_TRANSFER;
     if (result == FERRY_IN_FLIGHT) {
@@ -138,29 +139,30 @@ static bool submit_unordered(struct ferry_work *work)
     }
     work->op.fenced = false;
     const bool is_one_range = work->op.kind != FERRY_OP_GET && work->op.strides.blocks == 0;
-    const struct ferry_window *window = is_one_range ? work->to : NULL;
+    const struct ferry_mapping *mapping = is_one_range ? work->to : NULL;
     const uint64_t begin = work->op.to_offset;
     const uint64_t end = begin + work->op.bytes;
-    if (channel->fenced && (channel->connection->loops_back || !window || landing->window != window ||
+    if (channel->fenced && (channel->connection->loops_back || !mapping || landing->mapping != mapping ||
                             (begin < landing->end && end > landing->begin)))
         return false;
     if (channel->transfers_in_flight == 0)
-        *landing = (struct ferry_extent){window, begin, end};
+        *landing = (struct ferry_extent){mapping, begin, end};
     if (!submit(work))
         return false;
-    landing->window = landing->window == window ? window : NULL;
+    landing->mapping = landing->mapping == mapping ? mapping : NULL;
     landing->begin = begin < landing->begin ? begin : landing->begin;
     landing->end = end > landing->end ? end : landing->end;
     return true;
 }
 
-/* Nothing orders a stage's transfers with others, so those that a channel has in flight all go one way. */
+/* Nothing orders a staging initiator's transfers with others, so those that a channel has in flight all go
+ * one way. */
 static bool submit_transfer(struct ferry_work *work)
 {
     struct ferry_proxy_channel *channel = work->channel;
-    if (channel->staging != work->stage && channel->transfers_in_flight > 0)
+    if (channel->staging != work->initiator && channel->transfers_in_flight > 0)
         return false;
-    channel->staging = work->stage;
+    channel->staging = work->initiator;
     return is_ordered(channel) ? submit_ordered(work) : submit_unordered(work);
 }
 
@@ -169,7 +171,7 @@ static bool ride_along(struct ferry_work *signal)
 {
     struct ferry_work *put = signal->next;
     if (!put || put->kind != FERRY_WORK_TRANSFER || put->op.bytes > SMALL_PUT || put->op.strides.blocks > 0 ||
-        put->stage || !put->next || put->next->kind != FERRY_WORK_SIGNAL || signal->amount >= MOST_RIDERS)
+        put->initiator || !put->next || put->next->kind != FERRY_WORK_SIGNAL || signal->amount >= MOST_RIDERS)
         return false;
     put->next->amount += signal->amount;
     signal->amount = 0;
@@ -207,18 +209,18 @@ static bool finish_signal(struct ferry_work *work)
     if (gauge->memory)
         return submit_signal(work, FERRY_OP_SIGNAL) && work->state == FERRY_WORK_DONE;
     gauge->total += work->amount;
-    work->state = FERRY_WORK_MAILED;
-    lane_of(work->channel)->observer.counters.transport_ops++;
-    lane_of(work->channel)->proxy->config.mail_signal(work->channel, gauge->total);
+    work->state = FERRY_WORK_SENT_OOB;
+    thread_of(work->channel)->observer.counters.transport_ops++;
+    thread_of(work->channel)->proxy->config.send_oob_signal(work->channel, gauge->total);
     return false;
 }
 
 /* For the oldest entry: all before it have landed. Returns whether it is done too. */
 static bool finish(struct ferry_work *work)
 {
-    if (work->state != FERRY_WORK_HELD && work->state != FERRY_WORK_MAILED)
+    if (work->state != FERRY_WORK_HELD && work->state != FERRY_WORK_SENT_OOB)
         return work->state == FERRY_WORK_DONE;
-    if (work->channel->abandoned || work->state == FERRY_WORK_MAILED)
+    if (work->channel->abandoned || work->state == FERRY_WORK_SENT_OOB)
         return work->channel->abandoned;
     if (work->kind == FERRY_WORK_SIGNAL)
         return finish_signal(work);
@@ -246,19 +248,19 @@ static void retire(struct ferry_proxy_channel *channel)
 
 static void take_turn(struct ferry_proxy_channel *channel)
 {
-    channel->lead.header = 0;
+    channel->batch_key.header = 0;
     retire(channel);
     while (channel->cursor && start(channel->cursor)) {
         channel->cursor = channel->cursor->next;
         retire(channel);
     }
     if (channel->failure != FERRY_OK && !channel->first)
-        ferry_flow_announce_failure(lane_of(channel)->proxy, channel);
+        ferry_queue_announce_failure(thread_of(channel)->proxy, channel);
 }
 
 static void advance(struct ferry_proxy_channel *channel)
 {
-    struct ferry_observer *observer = &lane_of(channel)->observer;
+    struct ferry_observer *observer = &thread_of(channel)->observer;
     if (!observer->observations) {
         take_turn(channel);
         return;
@@ -269,12 +271,12 @@ static void advance(struct ferry_proxy_channel *channel)
     ferry_observe_progress(observer, channel, &before);
 }
 
-static bool advance_active(struct ferry_lane *lane)
+static bool advance_active(struct ferry_proxy_thread *thread)
 {
-    bool any = lane->first_active != NULL;
-    while (lane->first_active) {
-        struct ferry_proxy_channel *channel = lane->first_active;
-        lane->first_active = channel->next_active;
+    bool any = thread->first_active != NULL;
+    while (thread->first_active) {
+        struct ferry_proxy_channel *channel = thread->first_active;
+        thread->first_active = channel->next_active;
         channel->active = false;
         advance(channel);
     }
@@ -293,20 +295,22 @@ static void retry_stalled(struct ferry_proxy_connection *connection)
     } while (!channel->stalled && connection->first_stalled);
 }
 
-static bool is_held_up(const struct ferry_proxy_channel *channel, const struct ferry_stage *stage)
+static bool is_held_up(const struct ferry_proxy_channel *channel,
+                       const struct ferry_staging_initiator *initiator)
 {
-    if (stage)
-        return channel->staging == stage && channel->transfers_in_flight > 0;
+    if (initiator)
+        return channel->staging == initiator && channel->transfers_in_flight > 0;
     return channel->stalled || (channel->first && channel->first->state == FERRY_WORK_IN_FLIGHT);
 }
 
-/* Fails the channels that wait for the stage, or without one for the link. What they sent may yet land. */
-static void report_stall(const struct ferry_proxy_connection *connection, const struct ferry_stage *stage,
-                         struct ferry_outcome *stall)
+/* Fails the channels that wait for the staging initiator, or without one for the link. What they sent may yet
+ * land. */
+static void report_stall(const struct ferry_proxy_connection *connection,
+                         const struct ferry_staging_initiator *initiator, struct ferry_error *stall)
 {
     struct ferry_proxy_channel *channel;
-    for (uint32_t cursor = 0; (channel = ferry_table_next(&connection->lane->proxy->channels, &cursor));)
-        if (channel->connection == connection && !channel->abandoned && is_held_up(channel, stage))
+    for (uint32_t cursor = 0; (channel = ferry_table_next(&connection->thread->proxy->channels, &cursor));)
+        if (channel->connection == connection && !channel->abandoned && is_held_up(channel, initiator))
             abandon_for(channel, stall);
     stall->status = FERRY_OK;
 }
@@ -316,8 +320,8 @@ static void complete_all(struct ferry_proxy_connection *connection, struct ferry
     for (struct ferry_op *op; (op = ferry_op_queue_pop(completed));) {
         struct ferry_work *work = (struct ferry_work *)op;
         connection->in_flight--;
-        if (op->is_leg) {
-            ferry_stage_leg_landed(op);
+        if (op->is_hop) {
+            ferry_initiator_hop_landed(op);
         } else {
             complete(work);
             activate(work->channel);
@@ -330,31 +334,31 @@ static bool progress(struct ferry_proxy_connection *connection)
     struct ferry_op_queue completed = {NULL, NULL};
     bool moved = connection->transport->progress(connection->link, &completed);
     if (connection->link->failure.status != FERRY_OK && !connection->is_broken) {
-        const struct ferry_proxy_config *config = &connection->lane->proxy->config;
+        const struct ferry_proxy_config *config = &connection->thread->proxy->config;
         connection->is_broken = true;
         config->on_break(config->context, connection);
     }
     complete_all(connection, &completed);
     if (connection->link->stall.status != FERRY_OK)
         report_stall(connection, NULL, &connection->link->stall);
-    for (int i = 0; i < FERRY_STAGES; i++) {
-        struct ferry_stage *stage = connection->stages[i];
-        if (!stage)
+    for (int i = 0; i < FERRY_STAGING_KINDS; i++) {
+        struct ferry_staging_initiator *initiator = connection->initiators[i];
+        if (!initiator)
             continue;
-        moved |= ferry_stage_progress(stage, &completed);
+        moved |= ferry_initiator_progress(initiator, &completed);
         complete_all(connection, &completed);
-        if (stage->stall.status != FERRY_OK)
-            report_stall(connection, stage, &stage->stall);
+        if (initiator->stall.status != FERRY_OK)
+            report_stall(connection, initiator, &initiator->stall);
     }
     if (connection->first_stalled)
         retry_stalled(connection);
     return moved;
 }
 
-bool ferry_flow_run(struct ferry_lane *lane)
+bool ferry_queue_run(struct ferry_proxy_thread *thread)
 {
-    bool moved = advance_active(lane);
-    for (struct ferry_proxy_connection **link = &lane->busy; *link;) {
+    bool moved = advance_active(thread);
+    for (struct ferry_proxy_connection **link = &thread->busy; *link;) {
         struct ferry_proxy_connection *connection = *link;
         moved |= progress(connection);
         connection->busy = connection->in_flight > 0 || connection->first_stalled;
@@ -363,5 +367,5 @@ bool ferry_flow_run(struct ferry_lane *lane)
         else
             *link = connection->next_busy;
     }
-    return advance_active(lane) || moved;
+    return advance_active(thread) || moved;
 }

@@ -11,54 +11,54 @@
 enum { FERRY_ROOM_FOR_TRIGGER = 2 };
 
 /* How many more entries the connection can queue. Each of the three calls below takes at most one. */
-static inline size_t ferry_flow_room(const struct ferry_proxy_channel *channel)
+static inline size_t ferry_queue_room(const struct ferry_proxy_channel *channel)
 {
     const struct ferry_proxy_connection *connection = channel->connection;
-    const size_t entries = connection->backlog.available + connection->lane->overflow.available;
+    const size_t entries = connection->backlog.available + connection->thread->overflow.available;
     return entries > connection->runs.pieces ? entries - connection->runs.pieces : 0;
 }
 
 /* A put, get or add whose ranges have been checked. */
 struct ferry_move {
     enum ferry_op_kind kind;
-    struct ferry_window *to, *from; /* `from` is NULL where there is a value */
+    struct ferry_mapping *to, *from; /* `from` is NULL where there is a value */
     uint64_t to_offset, from_offset, bytes, value;
-    const ferry_strides *strides; /* or NULL */
-    struct ferry_stage *stage;    /* likewise */
-    const ferry_piece *pieces;    /* of a run */
+    const ferry_strides *strides;              /* or NULL */
+    struct ferry_staging_initiator *initiator; /* likewise */
+    const ferry_piece *pieces;                 /* of a run */
 };
 
-void ferry_flow_transfer(struct ferry_proxy_channel *channel, const struct ferry_move *move);
-void ferry_flow_signal(struct ferry_proxy_channel *channel, uint64_t count);
-void ferry_flow_ticket(struct ferry_proxy_channel *channel, uint64_t position, bool answered);
+void ferry_queue_transfer(struct ferry_proxy_channel *channel, const struct ferry_move *move);
+void ferry_queue_signal(struct ferry_proxy_channel *channel, uint64_t count);
+void ferry_queue_ticket(struct ferry_proxy_channel *channel, uint64_t position, bool answered);
 
 /* Lets an unanswered ticket go on. Returns false if there is no such ticket. */
-bool ferry_flow_answer(struct ferry_proxy_channel *channel, uint64_t position);
+bool ferry_queue_answer(struct ferry_proxy_channel *channel, uint64_t position);
 
 /* The peer has the signal that was mailed. */
-void ferry_flow_receipt(struct ferry_proxy_channel *channel);
+void ferry_queue_signal_acked(struct ferry_proxy_channel *channel);
 
 /* Submits what can go and retires what has completed. Returns whether anything moved. */
-bool ferry_flow_run(struct ferry_lane *lane);
+bool ferry_queue_run(struct ferry_proxy_thread *thread);
 
 /* Nothing is queued, and the proxy holds no pointer to the channel. */
-static inline bool ferry_flow_is_idle(const struct ferry_proxy_channel *channel)
+static inline bool ferry_queue_is_idle(const struct ferry_proxy_channel *channel)
 {
     return !channel->first && !channel->active && !channel->stalled;
 }
 
 /* Ends the waits and flushes, or returns false if that has been done. Alone of all here, it needs no lock. */
-bool ferry_flow_tell_kernels(struct ferry_channel_words *words, int status);
+bool ferry_queue_tell_kernels(struct ferry_channel_words *words, int status);
 
 /* Three ways to end, each graver than the last. The reason is this thread's last error. */
 
 /* No more signals will arrive. Posting goes on. */
-void ferry_flow_end_waits(struct ferry_proxy_channel *channel, int status);
+void ferry_queue_end_waits(struct ferry_proxy_channel *channel, int status);
 
 /* Later triggers are dropped. What is queued still lands, and then the kernels are told. */
-void ferry_flow_fail(struct ferry_proxy_channel *channel, int status);
+void ferry_queue_fail(struct ferry_proxy_channel *channel, int status);
 
 /* What is queued is dropped too, and the kernels are told now. */
-void ferry_flow_abandon(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel, int status);
+void ferry_queue_abandon(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel, int status);
 
 #endif

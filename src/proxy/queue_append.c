@@ -4,13 +4,13 @@
 static struct ferry_work *append(struct ferry_proxy_channel *channel, enum ferry_work_kind kind)
 {
     struct ferry_work_pool *own = &channel->connection->backlog;
-    struct ferry_work *work = ferry_work_take(own->available > 0 ? own : &lane_of(channel)->overflow);
+    struct ferry_work *work = ferry_work_take(own->available > 0 ? own : &thread_of(channel)->overflow);
     work->next = NULL;
     work->channel = channel;
     work->kind = kind;
     work->state = FERRY_WORK_NEW;
     work->amount = 0;
-    channel->lead.header = 0;
+    channel->batch_key.header = 0;
     *(channel->first ? &channel->last->next : &channel->first) = work;
     channel->last = work;
     if (!channel->cursor)
@@ -36,16 +36,16 @@ static bool continues(const struct ferry_move *move, const struct ferry_work *be
            op->strides.blocks == 0 && !move->pieces && !op->pieces;
 }
 
-void ferry_flow_transfer(struct ferry_proxy_channel *channel, const struct ferry_move *move)
+void ferry_queue_transfer(struct ferry_proxy_channel *channel, const struct ferry_move *move)
 {
     struct ferry_work *work = open_end(channel, FERRY_WORK_TRANSFER);
     if (work && continues(move, work)) {
         work->op.bytes += move->bytes;
-        channel->lead.header = 0;
+        channel->batch_key.header = 0;
         activate(channel);
         return;
     }
-    channel->lead.transfer = work = append(channel, FERRY_WORK_TRANSFER);
+    channel->batch_key.transfer = work = append(channel, FERRY_WORK_TRANSFER);
     /* Field by field: an initialiser would first clear it with a string instruction, which takes longer. */
     work->op.kind = move->kind;
     work->op.status = FERRY_OK;
@@ -57,8 +57,8 @@ void ferry_flow_transfer(struct ferry_proxy_channel *channel, const struct ferry
     work->op.value = move->value;
     work->op.strides = move->strides ? *move->strides : (ferry_strides){0, 0, 0};
     work->op.pieces = move->pieces;
-    work->op.is_signalled = work->op.is_leg = false;
-    work->stage = move->stage;
+    work->op.is_signalled = work->op.is_hop = false;
+    work->initiator = move->initiator;
     work->to = move->to;
     work->from = move->from;
     count_user(channel, move->to, 1);
@@ -66,21 +66,22 @@ void ferry_flow_transfer(struct ferry_proxy_channel *channel, const struct ferry
         count_user(channel, move->from, 1);
 }
 
-void ferry_flow_signal(struct ferry_proxy_channel *channel, uint64_t count)
+void ferry_queue_signal(struct ferry_proxy_channel *channel, uint64_t count)
 {
     /* A channel's first in a batch skips the queue, so many channels take one pass. The rest are summed. */
-    if (!channel->first && channel->signalled_in != lane_of(channel)->batch && store_signal(channel, count)) {
-        channel->signalled_in = lane_of(channel)->batch;
+    if (!channel->first && channel->signalled_in != thread_of(channel)->batch &&
+        store_signal(channel, count)) {
+        channel->signalled_in = thread_of(channel)->batch;
         channel->completed.signals += count;
-        if (lane_of(channel)->observer.observations)
-            ferry_observe_signals(&lane_of(channel)->observer, channel, count);
+        if (thread_of(channel)->observer.observations)
+            ferry_observe_signals(&thread_of(channel)->observer, channel, count);
         return;
     }
     struct ferry_work *work = open_end(channel, FERRY_WORK_SIGNAL);
     (work ? work : append(channel, FERRY_WORK_SIGNAL))->amount += count;
 }
 
-void ferry_flow_ticket(struct ferry_proxy_channel *channel, uint64_t position, bool answered)
+void ferry_queue_ticket(struct ferry_proxy_channel *channel, uint64_t position, bool answered)
 {
     struct ferry_work *work = answered ? open_end(channel, FERRY_WORK_TICKET) : NULL;
     if (!work)
@@ -90,7 +91,7 @@ void ferry_flow_ticket(struct ferry_proxy_channel *channel, uint64_t position, b
         work->state = FERRY_WORK_UNANSWERED;
 }
 
-bool ferry_flow_answer(struct ferry_proxy_channel *channel, uint64_t position)
+bool ferry_queue_answer(struct ferry_proxy_channel *channel, uint64_t position)
 {
     for (struct ferry_work *work = channel->cursor; work; work = work->next)
         if (work->state == FERRY_WORK_UNANSWERED && work->amount == position) {
@@ -101,9 +102,9 @@ bool ferry_flow_answer(struct ferry_proxy_channel *channel, uint64_t position)
     return false;
 }
 
-void ferry_flow_receipt(struct ferry_proxy_channel *channel)
+void ferry_queue_signal_acked(struct ferry_proxy_channel *channel)
 {
-    if (channel->first && channel->first->state == FERRY_WORK_MAILED) {
+    if (channel->first && channel->first->state == FERRY_WORK_SENT_OOB) {
         channel->first->state = FERRY_WORK_DONE;
         activate(channel);
     }

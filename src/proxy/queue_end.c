@@ -19,41 +19,41 @@ static bool publish_failure(uint64_t *word, int status)
                                        __ATOMIC_RELAXED);
 }
 
-bool ferry_flow_tell_kernels(struct ferry_channel_words *words, int status)
+bool ferry_queue_tell_kernels(struct ferry_channel_words *words, int status)
 {
     publish_failure(&words->wait_failure, status);
     return publish_failure(&words->post_failure, status);
 }
 
-void ferry_flow_announce_failure(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel)
+void ferry_queue_announce_failure(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel)
 {
-    if (ferry_flow_tell_kernels(channel->words, channel->failure))
+    if (ferry_queue_tell_kernels(channel->words, channel->failure))
         proxy->config.on_failure(channel);
 }
 
-void ferry_flow_end_waits(struct ferry_proxy_channel *channel, int status)
+void ferry_queue_end_waits(struct ferry_proxy_channel *channel, int status)
 {
     if (channel->ending == FERRY_OK)
         set_ending(channel, status);
     publish_failure(&channel->words->wait_failure, status);
 }
 
-void ferry_flow_fail(struct ferry_proxy_channel *channel, int status)
+void ferry_queue_fail(struct ferry_proxy_channel *channel, int status)
 {
-    channel->lead.header = 0;
+    channel->batch_key.header = 0;
     if (channel->failure == FERRY_OK) {
         channel->failure = status;
         set_ending(channel, status);
     }
-    if (channel->fan)
-        channel->fan->is_due = true;
+    if (channel->fanout)
+        channel->fanout->is_due = true;
     if (channel->connection)
         activate(channel);
 }
 
-void ferry_flow_abandon(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel, int status)
+void ferry_queue_abandon(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel, int status)
 {
-    ferry_flow_fail(channel, status);
-    ferry_flow_announce_failure(proxy, channel);
+    ferry_queue_fail(channel, status);
+    ferry_queue_announce_failure(proxy, channel);
     channel->abandoned = true;
 }

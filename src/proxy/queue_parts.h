@@ -4,30 +4,30 @@
 
 #include "proxy/queue.h"
 
-static inline struct ferry_lane *lane_of(const struct ferry_proxy_channel *channel)
+static inline struct ferry_proxy_thread *thread_of(const struct ferry_proxy_channel *channel)
 {
-    return channel->connection->lane;
+    return channel->connection->thread;
 }
 
 static inline void activate(struct ferry_proxy_channel *channel)
 {
     if (channel->active)
         return;
-    struct ferry_lane *lane = lane_of(channel);
+    struct ferry_proxy_thread *thread = thread_of(channel);
     channel->active = true;
     channel->next_active = NULL;
-    *(lane->first_active ? &lane->last_active->next_active : &lane->first_active) = channel;
-    lane->last_active = channel;
+    *(thread->first_active ? &thread->last_active->next_active : &thread->first_active) = channel;
+    thread->last_active = channel;
 }
 
-/* This rank's own memory may be in use on several lanes. */
-static inline void count_user(const struct ferry_proxy_channel *channel, struct ferry_window *window,
+/* This rank's own memory may be in use on several proxy threads. */
+static inline void count_user(const struct ferry_proxy_channel *channel, struct ferry_mapping *mapping,
                               uint64_t change)
 {
-    if (channel->connection->has_other_lanes)
-        __atomic_fetch_add(&window->users, change, __ATOMIC_RELAXED);
+    if (channel->connection->has_other_threads)
+        __atomic_fetch_add(&mapping->users, change, __ATOMIC_RELAXED);
     else
-        window->users += change;
+        mapping->users += change;
 }
 
 static inline bool stores_signals(const struct ferry_proxy_channel *channel)
@@ -41,13 +41,13 @@ static inline bool store_signal(const struct ferry_proxy_channel *channel, uint6
     struct ferry_signal_word *word = &channel->semaphore->direct;
     if (!stores_signals(channel))
         return false;
-    lane_of(channel)->observer.counters.transport_ops++;
+    thread_of(channel)->observer.counters.transport_ops++;
     word->total += count;
     ferry_store_signal(word->memory, word->offset, word->total);
     return true;
 }
 
 /* Tells the kernels of the channel's failure, and then the core, once. */
-void ferry_flow_announce_failure(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel);
+void ferry_queue_announce_failure(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel);
 
 #endif

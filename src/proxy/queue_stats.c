@@ -1,6 +1,6 @@
 #include "proxy/queue_stats.h"
 
-void ferry_census_queue(const struct ferry_proxy_channel *channel, ferry_channel_counters *counters)
+void ferry_queue_stats_queue(const struct ferry_proxy_channel *channel, ferry_channel_counters *counters)
 {
     ferry_amounts_add(&counters->posted, channel->completed);
     ferry_amounts_add(&counters->posted, channel->dropped);
@@ -12,15 +12,15 @@ void ferry_census_queue(const struct ferry_proxy_channel *channel, ferry_channel
         ferry_work_count(work, &counters->posted);
         if (channel->abandoned)
             ferry_work_count(work, &counters->dropped);
-        else if (is_done || work->state == FERRY_WORK_IN_FLIGHT || work->state == FERRY_WORK_MAILED)
+        else if (is_done || work->state == FERRY_WORK_IN_FLIGHT || work->state == FERRY_WORK_SENT_OOB)
             ferry_work_count(work, &counters->carried);
         if (is_done && !channel->abandoned)
             ferry_work_count(work, &counters->completed);
     }
 }
 
-uint64_t ferry_census_ring(const struct ferry_ring *ring, void (*count)(void *context, uint32_t channel),
-                           void *context)
+uint64_t ferry_queue_stats_ring(const struct ferry_ring *ring, void (*count)(void *context, uint32_t channel),
+                                void *context)
 {
     struct ferry_slot slot = ring->trigger[0];
     uint64_t position = ferry_ring_taken(ring);
@@ -37,7 +37,7 @@ uint64_t ferry_census_ring(const struct ferry_ring *ring, void (*count)(void *co
     return triggers;
 }
 
-bool ferry_census_is_full(const struct ferry_ring *ring, uint64_t *tail)
+bool ferry_queue_stats_is_full(const struct ferry_ring *ring, uint64_t *tail)
 {
     struct ferry_slot last;
     *tail = __atomic_load_n(&ring->far->tail.count, __ATOMIC_RELAXED);

@@ -9,10 +9,10 @@
 #include "proxy/work.h"
 
 /* One rank's memory in a region. */
-struct ferry_window {
+struct ferry_mapping {
     struct ferry_memory memory;
-    uint64_t users;            /* queued transfers; the memory stays mapped while there are any */
-    struct ferry_stage *stage; /* that has a desk for it, or NULL */
+    uint64_t users; /* queued transfers; the memory stays mapped while there are any */
+    struct ferry_staging_initiator *initiator; /* that has a staging target for it, or NULL */
     bool usable;
     bool refused;                                    /* it never became usable */
     bool revoked;                                    /* by its owner, perhaps while it was being mapped */
@@ -26,11 +26,11 @@ struct ferry_window {
 
 struct ferry_proxy_region {
     struct ferry_entry entry;
-    struct ferry_window own;
-    struct ferry_window **peers; /* by connection index; NULL where the peer has no part in the region */
+    struct ferry_mapping own;
+    struct ferry_mapping **peers; /* by connection index; NULL where the peer has no part in the region */
     uint32_t peer_count;
-    uint64_t orders; /* that desks are carrying out in it */
-    bool takes_no_orders;
+    uint64_t cmds; /* that staging targets are carrying out in it */
+    bool takes_no_cmds;
 };
 
 struct ferry_proxy_handler {
@@ -39,20 +39,20 @@ struct ferry_proxy_handler {
     void *context;
 };
 
-enum { FERRY_STAGE_ON_HOST, FERRY_STAGE_ON_GPU, FERRY_STAGES };
+enum { FERRY_STAGING_ON_HOST, FERRY_STAGING_ON_GPU, FERRY_STAGING_KINDS };
 
 struct ferry_proxy_connection {
     const struct ferry_transport *transport;
     struct ferry_link *link;
-    struct ferry_lane *lane;
+    struct ferry_proxy_thread *thread;
     uint32_t index;
     int peer;
-    int rail;             /* the place of its keys in this rank's memory, or FERRY_NONE if it needs none */
-    bool has_other_lanes; /* beside its own */
-    bool is_broken;       /* its link has failed */
-    bool is_severed;      /* the peer has exited */
-    bool loops_back;      /* one put's destination may be another's source */
-    struct ferry_stage *stages[FERRY_STAGES]; /* NULL until they are needed */
+    int iface;              /* the place of its keys in this rank's memory, or FERRY_NONE if it needs none */
+    bool has_other_threads; /* beside its own */
+    bool is_broken;         /* its link has failed */
+    bool has_peer_exited;   /* the peer has exited */
+    bool loops_back;        /* one put's destination may be another's source */
+    struct ferry_staging_initiator *initiators[FERRY_STAGING_KINDS]; /* NULL until they are needed */
 
     /* The proxy's own. */
     struct ferry_work_pool backlog;
@@ -89,20 +89,20 @@ struct ferry_channel_words {
     struct ferry_gauge flushed_at_all; /* of a team's channel, in place of the first */
 };
 
-/* Where the puts in flight land: one window, or anywhere if that is NULL. */
+/* Where the puts in flight land: one mapping, or anywhere if that is NULL. */
 struct ferry_extent {
-    const struct ferry_window *window;
+    const struct ferry_mapping *mapping;
     uint64_t begin, end;
 };
 
-/* What a trigger must match to go the short way of coalesce.h, behind the channel's last transfer. */
-struct ferry_lead {
+/* What a trigger must match to go the fast path of coalesce.h, behind the channel's last transfer. */
+struct ferry_batch_key {
     uint64_t header; /* word 0 of its trigger; 0 once anything else has happened to the channel */
     uint64_t low_id, high_id;
     uint64_t to_bytes, from_bytes, longest;
     uint64_t next_to;            /* where the last one ends */
     ferry_piece *next, *end;     /* the room in that transfer, if it is a run */
-    struct ferry_work *transfer; /* set by ferry_flow_transfer(); stale once that has left the queue */
+    struct ferry_work *transfer; /* set by ferry_queue_transfer(); stale once that has left the queue */
     struct ferry_work *signal;   /* that follows it; NULL unless the triggers have one */
 };
 
@@ -120,23 +120,23 @@ struct ferry_proxy_channel {
     struct ferry_work *first;
     uint32_t signalled_in; /* the batch that last sent a signal at once */
     bool active, stalled;
-    bool sealed;                      /* the peer has closed: it takes no new put or signal */
-    bool has_fan;                     /* so that a bare signal need not read `fan` */
+    bool peer_closed;                 /* the peer has closed: it takes no new put or signal */
+    bool has_fanout;                  /* so that a bare signal need not read `fanout` */
     ferry_amounts completed, dropped; /* of what has left the queue */
     bool fenced;    /* a signal or a ticket stands between the puts in flight and the next one */
     bool abandoned; /* even the queued work is dropped */
     struct ferry_work *cursor, *last;
     struct ferry_proxy_channel *next_active, *next_stalled;
     uint64_t transfers_in_flight;
-    const struct ferry_stage *staging; /* that they go through, or NULL */
+    const struct ferry_staging_initiator *staging; /* that they go through, or NULL */
     struct ferry_extent landing;
-    struct ferry_lead lead;
+    struct ferry_batch_key batch_key;
     uint64_t busy_since_ns; /* for the trace */
     int ending;             /* the failure, or else why no more signals will come */
     char *reason;           /* for `ending`; may be NULL */
 
     struct ferry_channel_words *words;
-    struct ferry_fan *fan; /* whose head or leg it is, or NULL */
+    struct ferry_fanout *fanout; /* whose head or member channel it is, or NULL */
 };
 
 _Static_assert(offsetof(struct ferry_proxy_channel, completed.signals) < 64, "a bare signal counts there");

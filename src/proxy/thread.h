@@ -4,17 +4,17 @@
 
 #include "proxy/proxy.h"
 
-/* The lane is all zeros. ferry_lane_destroy() follows even a failure. */
-int ferry_lane_start(struct ferry_proxy *proxy, struct ferry_lane *lane);
+/* The proxy thread is all zeros. ferry_proxy_thread_destroy() follows even a failure. */
+int ferry_proxy_thread_start(struct ferry_proxy *proxy, struct ferry_proxy_thread *thread);
 
 /* Its thread has ended. */
-void ferry_lane_destroy(struct ferry_lane *lane);
+void ferry_proxy_thread_destroy(struct ferry_proxy_thread *thread);
 
-/* The lane whose thread this is, or NULL. */
-const struct ferry_lane *ferry_lane_running_here(void);
+/* The proxy thread whose thread this is, or NULL. */
+const struct ferry_proxy_thread *ferry_proxy_thread_running_here(void);
 
-/* Both are called under the lane's lock, and do its part of what their namesakes in proxy.h do. */
-void ferry_lane_heed_abort(struct ferry_lane *lane);
-void ferry_lane_end_staging(struct ferry_lane *lane, int peer, int status);
+/* Both are called under the proxy thread's lock, and do its part of what their namesakes in proxy.h do. */
+void ferry_proxy_thread_handle_abort(struct ferry_proxy_thread *thread);
+void ferry_proxy_thread_end_staging(struct ferry_proxy_thread *thread, int peer, int status);
 
 #endif

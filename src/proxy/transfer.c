@@ -18,48 +18,50 @@ struct transfer {
 /* ---- Regions ---- */
 
 static inline int find_peers(const struct transfer *transfer, const char *role, uint32_t id,
-                             struct ferry_window **window)
+                             struct ferry_mapping **mapping)
 {
     const struct ferry_proxy_channel *channel = transfer->channel;
     const struct ferry_proxy_region *region = ferry_table_find(&transfer->proxy->regions, id);
     const uint32_t index = channel->connection->index;
     if (!region)
         return ferry_refuse("%s's %s, region %u, was released or never existed", transfer->noun, role, id);
-    *window = index < region->peer_count ? region->peers[index] : NULL;
-    if (!*window)
+    *mapping = index < region->peer_count ? region->peers[index] : NULL;
+    if (!*mapping)
         return ferry_refuse("%s's %s, region %u, has no memory on rank %d", transfer->noun, role, id,
                             channel->peer);
-    if ((*window)->refused)
+    if ((*mapping)->refused)
         return ferry_refuse("%s cannot reach region %u on rank %d: %s", channel->connection->transport->name,
-                            id, channel->peer, (*window)->reason ? (*window)->reason : "");
-    if (!(*window)->usable)
+                            id, channel->peer, (*mapping)->reason ? (*mapping)->reason : "");
+    if (!(*mapping)->usable)
         return ferry_refuse("%s's %s, region %u on rank %d, was released", transfer->noun, role, id,
                             channel->peer);
     return FERRY_OK;
 }
 
 static int find_own(const struct transfer *transfer, const char *role, uint32_t id,
-                    struct ferry_window **window)
+                    struct ferry_mapping **mapping)
 {
     struct ferry_proxy_region *region = ferry_table_find(&transfer->proxy->regions, id);
     if (!region || !region->own.usable)
         return ferry_refuse("%s's %s, region %u, was released, is an imported one or never existed",
                             transfer->noun, role, id);
-    *window = &region->own;
+    *mapping = &region->own;
     return FERRY_OK;
 }
 
-/* The core has made a stage wherever one is needed. */
-static void choose_stage(struct transfer *transfer)
+/* The core has made a staging initiator wherever one is needed. */
+static void choose_initiator(struct transfer *transfer)
 {
     const struct ferry_proxy_connection *connection = transfer->channel->connection;
     struct ferry_move *move = &transfer->move;
-    const struct ferry_window *peers = move->kind == FERRY_OP_GET ? move->from : move->to;
-    const bool at_desk = ferry_needs_desk(peers, move->kind);
+    const struct ferry_mapping *peers = move->kind == FERRY_OP_GET ? move->from : move->to;
+    const bool at_target = ferry_needs_staging_target(peers, move->kind);
     const bool at_home =
         ferry_needs_local_area(connection, move->kind == FERRY_OP_GET ? move->to : move->from);
-    move->stage = at_desk ? peers->stage : at_home ? connection->stages[FERRY_STAGE_ON_HOST] : NULL;
-    transfer->packs = at_desk && at_home;
+    move->initiator = at_target ? peers->initiator
+                      : at_home ? connection->initiators[FERRY_STAGING_ON_HOST]
+                                : NULL;
+    transfer->packs = at_target && at_home;
 }
 
 static int find_regions(struct transfer *transfer, const struct ferry_put_fields *fields)
@@ -75,7 +77,7 @@ static int find_regions(struct transfer *transfer, const struct ferry_put_fields
         return status;
     if (transfer->move.to->memory.read_only)
         return ferry_refuse("%s's destination, region %u, is read-only", transfer->noun, fields->to);
-    choose_stage(transfer);
+    choose_initiator(transfer);
     return FERRY_OK;
 }
 
@@ -112,12 +114,12 @@ static inline int aim(struct transfer *transfer, ferry_piece piece)
 static void queue(const struct transfer *transfer)
 {
     if (transfer->move.bytes > 0)
-        ferry_flow_transfer(transfer->channel, &transfer->move);
+        ferry_queue_transfer(transfer->channel, &transfer->move);
 }
 
 static bool has_room(const struct transfer *transfer)
 {
-    return ferry_flow_room(transfer->channel) > 0;
+    return ferry_queue_room(transfer->channel) > 0;
 }
 
 /* ---- The forms ---- */
@@ -209,7 +211,7 @@ static int take_strided(struct transfer *transfer, const struct ferry_put_fields
 static int find_list(const struct transfer *transfer, const struct ferry_put_fields *fields,
                      const char **pieces)
 {
-    struct ferry_window *list = NULL;
+    struct ferry_mapping *list = NULL;
     const uint32_t id = (uint32_t)ferry_saturate(fields->from_offset, FERRY_ID_BITS);
     int status = find_own(transfer, "list", id, &list);
     if (status != FERRY_OK)
@@ -310,6 +312,6 @@ int ferry_transfer_take(struct ferry_proxy *proxy, struct ferry_proxy_channel *c
         return take_list(&transfer, &fields, parts_taken);
     }
     if (status == FERRY_OK && meanings[opcode].signals)
-        ferry_flow_signal(channel, 1);
+        ferry_queue_signal(channel, 1);
     return status;
 }

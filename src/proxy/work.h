@@ -13,7 +13,7 @@ enum ferry_work_state {
     FERRY_WORK_UNANSWERED, /* a custom trigger's ticket that waits for ferry_ticket_complete() */
     FERRY_WORK_HELD,       /* a signal or ticket that waits for everything before it */
     FERRY_WORK_IN_FLIGHT,
-    FERRY_WORK_MAILED, /* a signal that waits for the peer's receipt */
+    FERRY_WORK_SENT_OOB, /* a signal that waits for the peer's ack */
     FERRY_WORK_DONE,
 };
 
@@ -21,11 +21,11 @@ struct ferry_work {
     struct ferry_op op; /* first, so that a completed op leads back here */
     struct ferry_work *next;
     struct ferry_proxy_channel *channel;
-    struct ferry_window *to, *from;
+    struct ferry_mapping *to, *from;
     struct ferry_work_pool *pool;
     union {
-        uint64_t amount;           /* a signal's count, or a ticket's position */
-        struct ferry_stage *stage; /* a transfer's, or NULL */
+        uint64_t amount;                           /* a signal's count, or a ticket's position */
+        struct ferry_staging_initiator *initiator; /* a transfer's, or NULL */
     };
     enum ferry_work_kind kind;
     enum ferry_work_state state;

@@ -65,14 +65,14 @@ void ferry_transport_register(const struct ferry_transport *transport)
     transports[index] = transport;
 }
 
-int ferry_transport_same_node(const struct ferry_site *here, const struct ferry_site *there)
+int ferry_transport_same_node(const struct ferry_locality *here, const struct ferry_locality *there)
 {
     if (!ferry_token_equal(here->node, there->node))
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "the peer is on another node");
     return FERRY_OK;
 }
 
-int ferry_transport_any_node(const struct ferry_site *here, const struct ferry_site *there)
+int ferry_transport_any_node(const struct ferry_locality *here, const struct ferry_locality *there)
 {
     (void)here;
     (void)there;

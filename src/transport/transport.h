@@ -42,7 +42,7 @@ struct ferry_op {
     ferry_strides strides;     /* no blocks, unless there are several */
     bool fenced;               /* it and all after it were posted after a signal or flush */
     bool is_signalled;         /* a run with a fence ahead of each piece; other runs have none */
-    bool is_leg;               /* a step of a staged op: the next one waits for it, so report it soon */
+    bool is_hop;               /* a step of a staged op: the next one waits for it, so report it soon */
     struct ferry_op *next;     /* the transport's to use */
     uint64_t mark;             /* likewise */
 };
@@ -74,13 +74,13 @@ struct ferry_link {
     bool lacks_atomics;         /* in the peer's GPU memory */
     bool reaches_only_gpu;      /* the peer's host memory cannot be attached */
     uint32_t multicast_sources; /* a bit for each type of memory that it can put to a multicast address */
-    struct ferry_outcome failure;
+    struct ferry_error failure;
     /* Left by progress() while ops are held up for too long; they may yet complete. The proxy clears it. */
-    struct ferry_outcome stall;
+    struct ferry_error stall;
 };
 
 /* Where a rank is, as far as transports care. */
-struct ferry_site {
+struct ferry_locality {
     struct ferry_token node;
     int rank;                    /* for messages */
     int gpu;                     /* in that rank's numbering, or FERRY_NONE */
@@ -98,14 +98,14 @@ struct ferry_driver_delay {
 struct ferry_transport_host {
     int gpu; /* or FERRY_NONE */
     struct ferry_stream *stream;
-    const struct ferry_pace *pace;
+    const struct ferry_backoff_config *backoff_config;
     uint64_t timeout_ns, stuck_ns;
     int copy, context; /* as in ferry_options */
     const ferry_options *options;
     struct ferry_driver_delay *delay;
 
     /* A network transport is started once for each NIC that the rank uses. */
-    unsigned rail;      /* the place of its keys in this rank's memory */
+    unsigned iface;     /* the place of its keys in this rank's memory */
     char nic[64];       /* that a channel has named; if empty, it is */
     unsigned nic_index; /* this one of the rank's, which are FERRY_NIC or else the nearest, going round */
     char gpu_pci[16];   /* empty without a GPU */
@@ -123,13 +123,13 @@ struct ferry_transport {
     /* Set-up, on the caller's thread. start() finds out by trying whether the transport works here. */
     int (*start)(const struct ferry_transport_host *host, void **state);
     void (*stop)(void *state); /* afterwards no op in flight is touched; comes before disconnect() */
-    int (*reaches)(const struct ferry_site *here, const struct ferry_site *there);
-    int (*connect)(void *state, const struct ferry_site *here, const struct ferry_site *there,
+    int (*reaches)(const struct ferry_locality *here, const struct ferry_locality *there);
+    int (*connect)(void *state, const struct ferry_locality *here, const struct ferry_locality *there,
                    struct ferry_link **link);
     void (*disconnect)(struct ferry_link *link);
     /* Memory that fails here is staged. */
-    int (*attach)(struct ferry_link *link, const struct ferry_offer *offer,
-                  const struct ferry_supplier *supplier, struct ferry_memory *memory);
+    int (*attach)(struct ferry_link *link, const struct ferry_mem_handle *mem_handle,
+                  const struct ferry_segment_source *segment_source, struct ferry_memory *memory);
 
     const struct ferry_network *network; /* in place of attach(); or NULL */
 
@@ -158,8 +158,8 @@ int ferry_transport_find(const char *name);
 void ferry_transport_register(const struct ferry_transport *transport);
 
 /* For transports within one node; and for networks, of which only trying tells. */
-int ferry_transport_same_node(const struct ferry_site *here, const struct ferry_site *there);
-int ferry_transport_any_node(const struct ferry_site *here, const struct ferry_site *there);
+int ferry_transport_same_node(const struct ferry_locality *here, const struct ferry_locality *there);
+int ferry_transport_any_node(const struct ferry_locality *here, const struct ferry_locality *there);
 
 /* [signal] Pairs with the acquire in ferry_source_acquire(): puts that completed earlier are visible. */
 static inline void ferry_store_signal(const struct ferry_memory *to, uint64_t offset, uint64_t value)

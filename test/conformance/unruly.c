@@ -35,7 +35,7 @@ unsigned unruly_overtakings(struct unruly_link *link)
     return link->overtakings;
 }
 
-static int connect(void *state, const struct ferry_site *here, const struct ferry_site *there,
+static int connect(void *state, const struct ferry_locality *here, const struct ferry_locality *there,
                    struct ferry_link **link)
 {
     (void)state;
@@ -82,17 +82,18 @@ static bool progress(struct ferry_link *link, struct ferry_op_queue *completed)
     unruly->count--;
     memmove(&unruly->held[pick], &unruly->held[pick + 1], (unruly->count - pick) * sizeof(struct ferry_op *));
     op->status = carry(unruly, op);
-    ferry_outcome_keep(&link->failure, op->status);
+    ferry_error_keep(&link->failure, op->status);
     ferry_op_queue_push(completed, op);
     return true;
 }
 
-static int attach_unless_pageable(struct ferry_link *link, const struct ferry_offer *offer,
-                                  const struct ferry_supplier *supplier, struct ferry_memory *memory)
+static int attach_unless_pageable(struct ferry_link *link, const struct ferry_mem_handle *mem_handle,
+                                  const struct ferry_segment_source *segment_source,
+                                  struct ferry_memory *memory)
 {
-    if (offer->bytes > 0 && offer->buffer.type == FERRY_TYPE_PAGEABLE)
+    if (mem_handle->bytes > 0 && mem_handle->buffer.type == FERRY_TYPE_PAGEABLE)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "it maps host memory only if it is from ferry_alloc");
-    return ferry_shm_transport.attach(link, offer, supplier, memory);
+    return ferry_shm_transport.attach(link, mem_handle, segment_source, memory);
 }
 
 void unruly_register(void)

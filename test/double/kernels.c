@@ -20,7 +20,7 @@ struct launch {
     unsigned count;
     unsigned stores; /* at the end of a solo */
     bool spreads;
-    CUdeviceptr sheet;
+    CUdeviceptr desc_buffer;
     struct ferry_list_entry entries[FERRY_LONG_LIST];
 };
 
@@ -72,8 +72,8 @@ CALL(ModuleGetFunction, 2000, NEEDS_CONTEXT, (CUfunction * function, CUmodule mo
         (*function)->capacity = FERRY_SHORT_LIST;
     else if ((*function)->spreads || strcmp(name, "ferry_carry_long_list") == 0)
         (*function)->capacity = FERRY_LONG_LIST;
-    else if (strcmp(name, "ferry_carry_sheet") == 0)
-        (*function)->capacity = FERRY_SHEET_LIST;
+    else if (strcmp(name, "ferry_carry_desc_buffer") == 0)
+        (*function)->capacity = FERRY_DESC_BUFFER_LIST;
     return CUDA_SUCCESS;
 }
 
@@ -100,21 +100,21 @@ static void copy_strided(CUcontext context, const struct ferry_list_entry *first
 }
 
 /* Only when the kernel runs, as a GPU does. */
-static void read_sheet(CUcontext context, const struct launch *launch, struct ferry_list_entry *entries)
+static void read_desc_buffer(CUcontext context, const struct launch *launch, struct ferry_list_entry *entries)
 {
     for (size_t at = 0; at < launch->count * sizeof(*entries); at += sizeof(uint64_t))
-        gpu_load(context, (char *)entries + at, launch->sheet + at, sizeof(uint64_t));
+        gpu_load(context, (char *)entries + at, launch->desc_buffer + at, sizeof(uint64_t));
 }
 
 /* A list has no order, so it is carried out backwards. */
 static void carry(CUcontext context, const void *arguments)
 {
     const struct launch *launch = arguments;
-    struct ferry_list_entry sheet[FERRY_SHEET_LIST];
-    if (launch->sheet)
-        read_sheet(context, launch, sheet);
+    struct ferry_list_entry desc_buffer[FERRY_DESC_BUFFER_LIST];
+    if (launch->desc_buffer)
+        read_desc_buffer(context, launch, desc_buffer);
     for (unsigned i = launch->count - launch->stores; i-- > 0;) {
-        const struct ferry_list_entry *entry = launch->sheet ? &sheet[i] : &launch->entries[i];
+        const struct ferry_list_entry *entry = launch->desc_buffer ? &desc_buffer[i] : &launch->entries[i];
         if (entry->kind == FERRY_ENTRY_COPY)
             gpu_move(context, KERNEL, entry->to, entry->from, entry->bytes);
         else if (entry->kind == FERRY_ENTRY_STRIDED)
@@ -145,16 +145,17 @@ CALL(LaunchKernel, 4000, NEEDS_CONTEXT,
     }
     REQUIRE(function->capacity > 0, NOT_SUPPORTED);
     REQUIRE(columns > 0 && rows > 0 && rows <= UINT16_MAX && arguments && !extra, INVALID_VALUE);
-    const bool has_sheet = function->capacity == FERRY_SHEET_LIST;
-    const unsigned count = function->is_solo || has_sheet ? *(const unsigned *)arguments[1] : columns;
+    const bool has_desc_buffer = function->capacity == FERRY_DESC_BUFFER_LIST;
+    const unsigned count = function->is_solo || has_desc_buffer ? *(const unsigned *)arguments[1] : columns;
     if (count > function->capacity || (function->is_solo && columns * rows != 1) ||
-        (has_sheet && (rows != 1 || columns * FERRY_SHEET_ENTRIES_OF_BLOCK < count)) || layers != 1 ||
-        width != (has_sheet ? FERRY_SHEET_THREADS : FERRY_LIST_THREADS) || height != 1 || depth != 1)
+        (has_desc_buffer && (rows != 1 || columns * FERRY_DESC_BUFFER_ENTRIES_OF_BLOCK < count)) ||
+        layers != 1 || width != (has_desc_buffer ? FERRY_DESC_BUFFER_THREADS : FERRY_LIST_THREADS) ||
+        height != 1 || depth != 1)
         broken("the list kernel of %u entries is launched in a shape that it is not written for",
                function->capacity);
     struct launch launch = {.count = count, .spreads = function->spreads};
-    if (has_sheet)
-        launch.sheet = *(const CUdeviceptr *)arguments[0];
+    if (has_desc_buffer)
+        launch.desc_buffer = *(const CUdeviceptr *)arguments[0];
     else
         memcpy(launch.entries, arguments[0], function->capacity * sizeof(launch.entries[0]));
     while (function->is_solo && launch.stores < count &&

@@ -126,7 +126,7 @@ TEST(a_signal_that_sticks_behind_a_put_that_landed_is_reported)
     run_impatiently(1, "shared", stick_a_signal);
 }
 
-/* The driver thread waits for the stream before its own copy, for longer than the deadline. */
+/* The copy thread waits for the stream before its own copy, for longer than the deadline. */
 static void stick_for_long(struct rank *rank)
 {
     ferry_channel *channel = open_to(rank, 0);

@@ -63,7 +63,7 @@ static __typeof__(ucp_mem_unmap) *real_ucp_mem_unmap;
 
 /*
  * UCX numbers an endpoint before it can fail to make it, and pairs those of two ranks by their numbers. If it
- * is an acceptor's, the poster's error can name only the device.
+ * is a passive endpoint's, the poster's error can name only the device.
  */
 static ucs_status_t faulty_ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *wanted, ucp_ep_h *to)
 {

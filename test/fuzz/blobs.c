@@ -15,8 +15,8 @@ union blob {
 };
 
 static ferry_options hurried;
-static ferry_comm *host, *guest, *stranger, *impatient;
-static ferry_channel *channels[2]; /* of the host: to itself, and to its guest */
+static ferry_comm *host, *added_peer, *stranger, *impatient;
+static ferry_channel *channels[2]; /* of the host: to itself, and to its added peer */
 static char memory[2][BYTES];
 
 static int use_id(const union blob *blob)
@@ -68,7 +68,7 @@ static struct sample {
     {.use = use_id, .bytes = sizeof(ferry_id), .meant = sizeof(ferry_id)},
     {.use = use_address, .bytes = sizeof(ferry_address_blob), .meant = 768},
     {.use = use_region, .bytes = sizeof(ferry_region_blob), .meant = 24},
-    {.use = use_region, .bytes = sizeof(ferry_region_blob), .meant = 40, .nth_mac = 1}, /* the guest's */
+    {.use = use_region, .bytes = sizeof(ferry_region_blob), .meant = 40, .nth_mac = 1}, /* the added peer's */
 };
 
 static void set_up(void)
@@ -83,12 +83,12 @@ static void set_up(void)
     hurried = patient;
     hurried.timeout_ms = TIMEOUT_MS;
     REQUIRE_OK(ferry_comm_create(&patient, &host));
-    REQUIRE_OK(ferry_comm_create(&patient, &guest));
+    REQUIRE_OK(ferry_comm_create(&patient, &added_peer));
     REQUIRE_OK(ferry_comm_create(&patient, &stranger));
     REQUIRE_OK(ferry_comm_create(&hurried, &impatient));
     REQUIRE_OK(ferry_id_create(&patient, &samples[0].genuine.id));
     REQUIRE_OK(ferry_address_export(stranger, &samples[1].genuine.address));
-    ferry_comm *both[2] = {host, guest};
+    ferry_comm *both[2] = {host, added_peer};
     for (int i = 0; i < 2; i++) {
         REQUIRE_OK(ferry_address_export(both[i], &addresses[i]));
         REQUIRE_OK(ferry_peer_add(both[1 - i], &addresses[i], &peer));
@@ -110,7 +110,7 @@ void fuzz(struct input *input)
         set_up();
     const struct sample *sample = &samples[take_byte(input) % COUNT(samples)];
     union blob blob = sample->genuine;
-    char *seal = (char *)&blob + sample->seal_at;
+    char *mac = (char *)&blob + sample->seal_at;
     do
         apply_edit(take_edit(input), &blob, take_byte(input) % 8 ? sample->meant : sample->bytes);
     while (input->left > 0);
@@ -122,6 +122,6 @@ void fuzz(struct input *input)
     REQUIRE(status == FERRY_ERR_ARGUMENT || status == FERRY_ERR_DENIED || (status == FERRY_OK && !is_forged));
     if (status == FERRY_OK)
         return;
-    seal_put(sample->nth_mac, seal);
+    seal_put(sample->nth_mac, mac);
     sample->use(&blob);
 }

@@ -51,16 +51,16 @@ void fuzz(struct input *input)
     const uint8_t first = take_byte(input);
     const bool is_at_start = first >= 224;
     const bool is_at_split = !is_at_start && first >= 200;
-    const bool is_at_inquiry = first >= 168 && first < 200;
+    const bool is_at_wait_chain = first >= 168 && first < 200;
     script = input;
-    to_pass = first % (is_at_start ? 8 : is_at_split || is_at_inquiry ? 24 : MESSAGES);
+    to_pass = first % (is_at_start ? 8 : is_at_split || is_at_wait_chain ? 24 : MESSAGES);
     pair_tamper(is_at_start ? tamper : NULL);
     pair_join(ends, is_at_start ? HURRIED_MS : PATIENT_MS);
     pair_hurry(ends, HURRIED_MS);
     pair_tamper(tamper);
     if (is_at_split) {
         pair_run(ends, end_split);
-    } else if (is_at_inquiry) {
+    } else if (is_at_wait_chain) {
         pair_run(ends, end_inquire);
     } else {
         pair_run(ends, end_furnish);

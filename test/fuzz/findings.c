@@ -28,7 +28,7 @@ static void join_and_furnish(void)
 {
     join(NULL);
     pair_run(ends, end_furnish);
-    CHECK_OK(ferry_outcome_raise(&ends[0].outcome));
+    CHECK_OK(ferry_error_raise(&ends[0].outcome));
 }
 
 TEST(the_fuzzers_conversation_succeeds_when_it_is_left_alone)
@@ -39,7 +39,7 @@ TEST(the_fuzzers_conversation_succeeds_when_it_is_left_alone)
     pair_run(ends, end_split);
     pair_run(ends, end_leave);
     for (int rank = 0; rank < 2; rank++)
-        CHECK_OK(ferry_outcome_raise(&ends[rank].outcome));
+        CHECK_OK(ferry_error_raise(&ends[rank].outcome));
 }
 
 /* ---- Replies ---- */
@@ -62,7 +62,7 @@ static void share(struct end *end)
     CHECK_OK(ferry_region_share(end->comm, end->memory[MAPPED], END_BYTES, &end->regions[MAPPED]));
 }
 
-#define OFFER(field) offsetof(struct ferry_offer, field)
+#define OFFER(field) offsetof(struct ferry_mem_handle, field)
 
 TEST(an_offer_that_does_not_fit_its_memory_is_not_mapped)
 {
@@ -90,8 +90,8 @@ TEST(a_buffer_that_is_too_small_for_its_purpose_is_refused)
     static const struct flaw flaws[] = {
         {FERRY_REQUEST_OPEN, offsetof(struct ferry_open_reply, chunk.bytes), 8},
         {FERRY_REQUEST_OPEN, offsetof(struct ferry_open_reply, chunk.offset), 4},
-        {FERRY_REQUEST_DESK, OFFER(bytes), 8},
-        {FERRY_REQUEST_DESK, OFFER(bytes), sizeof(struct ferry_order_book)}, /* so only the area is */
+        {FERRY_REQUEST_STAGING, OFFER(bytes), 8},
+        {FERRY_REQUEST_STAGING, OFFER(bytes), sizeof(struct ferry_cmd_ring)}, /* so only the area is */
     };
     for (size_t i = 0; i < COUNT(flaws); i++) {
         flaw = flaws[i];
@@ -103,11 +103,11 @@ TEST(a_buffer_that_is_too_small_for_its_purpose_is_refused)
     }
 }
 
-/* Nothing tells a wrong cell from the right one, so all that a peer can name must be harmless. */
-TEST(a_signal_to_the_wrong_cell_changes_no_status)
+/* Nothing tells a wrong sync slot from the right one, so all that a peer can name must be harmless. */
+TEST(a_signal_to_the_wrong_slot_changes_no_status)
 {
-    for (uint64_t cell = 0; cell < 12; cell++) {
-        flaw = (struct flaw){FERRY_REQUEST_OPEN, offsetof(struct ferry_open_reply, cell), cell};
+    for (uint64_t slot = 0; slot < 12; slot++) {
+        flaw = (struct flaw){FERRY_REQUEST_OPEN, offsetof(struct ferry_open_reply, slot), slot};
         join(plant_flaw);
         pair_run(ends, end_furnish);
         const ferry_port port = ferry_channel_port(ends[1].channels[BY_SHM]);
@@ -115,7 +115,7 @@ TEST(a_signal_to_the_wrong_cell_changes_no_status)
         CHECK_OK(ferry_flush(&port));
         CHECK_OK(ferry_team_status(ends[0].team));
         pair_run(ends, end_exercise);
-        CHECK_OK(ferry_outcome_raise(&ends[0].outcome));
+        CHECK_OK(ferry_error_raise(&ends[0].outcome));
         pair_run(ends, end_leave);
     }
 }
@@ -135,12 +135,13 @@ TEST(a_team_is_not_mapped_if_a_members_memory_is_short)
 
 static void spoil_records(struct ferry_message **message, int asked)
 {
-    const size_t card_bytes = ferry_card_bytes(&(struct ferry_cards){NULL, ferry_member_cpu_words()});
+    const size_t card_bytes =
+        ferry_rank_record_bytes(&(struct ferry_rank_records){NULL, ferry_locality_cpu_words()});
     const size_t bytes = (*message)->header.bytes;
     (void)asked;
     if ((*message)->header.type == FERRY_MESSAGE_COLLECTIVE && bytes == card_bytes)
-        memset((*message)->data + offsetof(struct ferry_card, host), 'x',
-               offsetof(struct ferry_card, process) - offsetof(struct ferry_card, host));
+        memset((*message)->data + offsetof(struct ferry_rank_record, host), 'x',
+               offsetof(struct ferry_rank_record, process) - offsetof(struct ferry_rank_record, host));
     if ((*message)->header.type == FERRY_MESSAGE_COLLECTIVE && bytes == 4) /* what a rank shares */
         memset((*message)->data, 0xd0, bytes);
 }
@@ -167,7 +168,7 @@ TEST(a_split_refuses_a_result_in_which_the_rank_has_another_colour)
     join(NULL);
     pair_tamper(spoil_colours);
     pair_run(ends, end_split);
-    CHECK_FAILS(ferry_outcome_raise(&ends[1].outcome), FERRY_ERR_DENIED, "malformed");
+    CHECK_FAILS(ferry_error_raise(&ends[1].outcome), FERRY_ERR_DENIED, "malformed");
     pair_run(ends, end_leave);
 }
 
@@ -186,7 +187,7 @@ static int ask(enum ferry_request_kind kind, const void *data)
     static struct ferry_blob reply;
     const struct ferry_request request = {
         (int)kind, data, ferry_request_bytes((int)kind), &reply, sizeof(reply), NULL, true};
-    return ferry_mesh_request(ends[1].comm->mesh, 0, &request, FERRY_FOREVER);
+    return ferry_oob_request(ends[1].comm->oob, 0, &request, FERRY_FOREVER);
 }
 
 TEST(a_request_with_a_field_out_of_range_is_refused)
@@ -196,10 +197,10 @@ TEST(a_request_with_a_field_out_of_range_is_refused)
                 "malformed");
     CHECK_FAILS(ask(FERRY_REQUEST_OPEN, &(struct ferry_open_request){.waiter = 3}), FERRY_ERR_DENIED,
                 "malformed");
-    CHECK_FAILS(ask(FERRY_REQUEST_DESK, &(struct ferry_desk_request){9, 2, 1, 4096}), FERRY_ERR_DENIED,
+    CHECK_FAILS(ask(FERRY_REQUEST_STAGING, &(struct ferry_staging_request){9, 2, 1, 4096}), FERRY_ERR_DENIED,
                 "malformed");
-    CHECK_FAILS(ask(FERRY_REQUEST_DESK, &(struct ferry_desk_request){9, 0, 1, UINT32_MAX}), FERRY_ERR_DENIED,
-                "malformed");
+    CHECK_FAILS(ask(FERRY_REQUEST_STAGING, &(struct ferry_staging_request){9, 0, 1, UINT32_MAX}),
+                FERRY_ERR_DENIED, "malformed");
     pair_run(ends, end_leave);
 }
 
@@ -307,11 +308,11 @@ TEST(a_peer_gets_no_key_to_a_fifo_or_to_another_communicators_memory)
     if (strcmp(way_names[BY_NETWORK], "verbs") != 0)
         test_skip("it takes the double of libibverbs");
     join_and_furnish();
-    CHECK_OK(ask_for_key(ends[0].comm->signal_cells.buffers[0]));
-    CHECK_FAILS(ask_for_key(ends[0].comm->proxy->lanes[0].rings[0].buffer), FERRY_ERR_CLOSED,
+    CHECK_OK(ask_for_key(ends[0].comm->signal_slots.buffers[0]));
+    CHECK_FAILS(ask_for_key(ends[0].comm->proxy->threads[0].rings[0].buffer), FERRY_ERR_CLOSED,
                 "never offered");
-    CHECK_FAILS(ask_for_key(ends[0].comm->host_cells.buffers[0]), FERRY_ERR_CLOSED, "never offered");
-    CHECK_FAILS(ask_for_key(ends[1].comm->signal_cells.buffers[0]), FERRY_ERR_CLOSED, "never offered");
+    CHECK_FAILS(ask_for_key(ends[0].comm->host_slots.buffers[0]), FERRY_ERR_CLOSED, "never offered");
+    CHECK_FAILS(ask_for_key(ends[1].comm->signal_slots.buffers[0]), FERRY_ERR_CLOSED, "never offered");
     CHECK_FAILS(ask_for_key(ends[1].regions[MAPPED]->proxy.own.memory.buffer), FERRY_ERR_CLOSED,
                 "never offered");
     pair_run(ends, end_leave);

@@ -55,7 +55,7 @@ static bool drain(struct ferry_wire *wire, size_t *at)
     const struct ferry_header *taken = wire->incoming ? &wire->incoming->header : NULL;
     const bool may_be_long =
         wire->header.type == FERRY_MESSAGE_USER || wire->header.type == FERRY_MESSAGE_COLLECTIVE;
-    REQUIRE(!taken || taken->bytes <= (may_be_long ? FERRY_MAX_MESSAGE : FERRY_MAX_FOUNDING));
+    REQUIRE(!taken || taken->bytes <= (may_be_long ? FERRY_MAX_MESSAGE : FERRY_MAX_SPLIT));
     REQUIRE(status == FERRY_AGAIN || status == FERRY_ERR_DENIED ||
             (status == FERRY_ERR_MEMORY && may_be_long));
     return status == FERRY_AGAIN;

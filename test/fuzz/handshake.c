@@ -8,7 +8,7 @@ enum { SIZE = 3 };
 
 static const struct ferry_token key = {{0x8f3a1c77d2e4b605, 0x41d9e0b3a6c85f27}};
 static const struct ferry_token listeners_secret = {{0x27c4f19e5b8d03a6, 0xd06b2e97c1f3a458}};
-static const struct ferry_token guests_secret = {{0xb5e8273f90a1d64c, 0x6c1f84d0e37b92a5}};
+static const struct ferry_token added_peers_secret = {{0xb5e8273f90a1d64c, 0x6c1f84d0e37b92a5}};
 
 static uint64_t patience(void)
 {
@@ -27,28 +27,28 @@ static void pour(struct input *input, int fd)
     shutdown(fd, SHUT_WR);
 }
 
-static void call_an_impostor(struct input *input, bool as_guest)
+static void call_an_impostor(struct input *input, bool as_added_peer)
 {
     int fds[2];
     uint64_t stay = 0;
     REQUIRE(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds) == 0);
     pour(input, fds[1]);
     const int status =
-        as_guest ? ferry_handshake_call_guest(fds[0], guests_secret, &(struct ferry_pass){key, 1, 0},
-                                              patience(), &stay)
-                 : ferry_handshake_call(fds[0], &(struct ferry_identity){1, SIZE, key}, 0, patience());
+        as_added_peer ? ferry_handshake_call_added_peer(fds[0], added_peers_secret,
+                                                        &(struct ferry_pass){key, 1, 0}, patience(), &stay)
+                      : ferry_handshake_call(fds[0], &(struct ferry_identity){1, SIZE, key}, 0, patience());
     REQUIRE(status == FERRY_ERR_DENIED || status == FERRY_ERR_PEER_GONE);
     ferry_close(&fds[0]);
     ferry_close(&fds[1]);
 }
 
-static int count_peers_met(struct ferry_mesh *mesh)
+static int count_peers_met(struct ferry_oob *oob)
 {
     int count = 0;
-    pthread_mutex_lock(&mesh->lock);
-    for (int peer = 0; peer < mesh->peer_count; peer++)
-        count += mesh->peers[peer].lines || mesh->peers[peer].arriving || mesh->peers[peer].gone;
-    pthread_mutex_unlock(&mesh->lock);
+    pthread_mutex_lock(&oob->lock);
+    for (int peer = 0; peer < oob->peer_count; peer++)
+        count += oob->peers[peer].lines || oob->peers[peer].arriving || oob->peers[peer].gone;
+    pthread_mutex_unlock(&oob->lock);
     return count;
 }
 
@@ -63,10 +63,10 @@ static bool visit(struct input *input, int fd, unsigned as)
     }
     const uint64_t flaws[2] = {take_number(input), take_number(input)};
     if (as == 1) {
-        const struct ferry_token own = {{guests_secret.word[0] ^ flaws[0], guests_secret.word[1]}};
+        const struct ferry_token own = {{added_peers_secret.word[0] ^ flaws[0], added_peers_secret.word[1]}};
         const struct ferry_pass pass = {
             {{listeners_secret.word[0], listeners_secret.word[1] ^ flaws[1]}}, take_number(input), 0};
-        const int status = ferry_handshake_call_guest(fd, own, &pass, patience(), &stay);
+        const int status = ferry_handshake_call_added_peer(fd, own, &pass, patience(), &stay);
         REQUIRE(status == (flaws[1] ? FERRY_ERR_DENIED : flaws[0] ? FERRY_AGAIN : FERRY_OK));
         return status == FERRY_OK;
     }
@@ -82,22 +82,22 @@ static bool visit(struct input *input, int fd, unsigned as)
 
 static void call_a_listener(struct input *input, unsigned as)
 {
-    struct ferry_mesh_config config = {.self = {0, SIZE, key},
-                                       .keepalive_ns = FERRY_FOREVER,
-                                       .listeners = {-1, -1},
-                                       .secret = listeners_secret};
+    struct ferry_oob_config config = {.self = {0, SIZE, key},
+                                      .keepalive_ns = FERRY_FOREVER,
+                                      .listeners = {-1, -1},
+                                      .secret = listeners_secret};
     struct ferry_address address = ferry_address_local(ferry_process_token());
-    struct ferry_mesh *mesh = NULL;
+    struct ferry_oob *oob = NULL;
     int fd = -1;
     REQUIRE_OK(ferry_socket_listen(&address, &config.listeners[0]));
-    REQUIRE_OK(ferry_mesh_create(&config, &mesh));
-    ferry_mesh_add_guest(mesh, SIZE, address, guests_secret);
+    REQUIRE_OK(ferry_oob_create(&config, &oob));
+    ferry_oob_add_added_peer(oob, SIZE, address, added_peers_secret);
     REQUIRE_OK(ferry_socket_connect(&address, patience(), &fd));
     const bool belongs = visit(input, fd, as);
-    REQUIRE(count_peers_met(mesh) == belongs);
+    REQUIRE(count_peers_met(oob) == belongs);
     ferry_close(&fd);
-    ferry_mesh_halt(mesh);
-    ferry_mesh_destroy(mesh);
+    ferry_oob_halt(oob);
+    ferry_oob_destroy(oob);
 }
 
 void fuzz(struct input *input)

@@ -139,17 +139,17 @@ static void read_blobs(struct input *input)
     struct ferry_blob *blobs = calloc(2, sizeof(*blobs)); /* the input is the last */
     struct ferry_ucx_peer_key *key = NULL;
     struct ferry_link *link = NULL;
-    void *acceptor = NULL;
+    void *passive_ep = NULL;
     worker.host = &ucx.host;
     REQUIRE(blobs);
-    REQUIRE_OK(ferry_ucx_connect(&ucx, NULL, &(struct ferry_site){.rank = 1}, &link));
+    REQUIRE_OK(ferry_ucx_connect(&ucx, NULL, &(struct ferry_locality){.rank = 1}, &link));
     REQUIRE_OK(ferry_ucx_greet(link, &blobs[1]));
     while (input->left > 0)
         apply_edit(take_edit(input), &blobs[1], 96);
     if (ferry_ucx_peer_key_create(&blobs[1], &key) == FERRY_OK)
         ferry_ucx_detach(link, key);
-    if (ferry_ucx_accept(&ucx, 1, &blobs[1], &blobs[0], &acceptor) == FERRY_OK)
-        ferry_ucx_dismiss(&ucx, acceptor, false);
+    if (ferry_ucx_accept(&ucx, 1, &blobs[1], &blobs[0], &passive_ep) == FERRY_OK)
+        ferry_ucx_dismiss(&ucx, passive_ep, false);
     ferry_ucx_disconnect(link);
     for (struct ferry_chore *chore; (chore = worker.thread.first_chore);) {
         worker.thread.first_chore = chore->next;

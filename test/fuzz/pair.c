@@ -58,7 +58,7 @@ void pair_resize(struct ferry_message **message, size_t bytes)
     ferry_message_destroy(old);
 }
 
-/* Within a process Ferry would use the offer's address as it is. */
+/* Within a process Ferry would use the memory handle's address as it is. */
 static void disguise(struct ferry_message *reply)
 {
     const struct ferry_token process = ferry_process_token();
@@ -110,7 +110,7 @@ void pair_run(struct end ends[2], void (*step)(struct end *end))
 static bool went_well(struct end *end, int status)
 {
     REQUIRE(status <= FERRY_OK);
-    ferry_outcome_keep(&end->outcome, status);
+    ferry_error_keep(&end->outcome, status);
     return status == FERRY_OK;
 }
 
@@ -130,9 +130,9 @@ static void join(struct end *end)
     ferry_rank_info peer;
     if (!went_well(end, ferry_comm_create_id(&id, end->rank, 2, &options, &end->comm)))
         return;
-    pthread_mutex_lock(&end->comm->mesh->lock);
-    end->comm->mesh->last_request += (uint64_t)end->rank * SECOND_RANKS_TAGS;
-    pthread_mutex_unlock(&end->comm->mesh->lock);
+    pthread_mutex_lock(&end->comm->oob->lock);
+    end->comm->oob->last_request += (uint64_t)end->rank * SECOND_RANKS_TAGS;
+    pthread_mutex_unlock(&end->comm->oob->lock);
     REQUIRE_OK(ferry_rank_query(end->comm, 1 - end->rank, &peer));
     REQUIRE(memchr(peer.host, 0, sizeof(peer.host)) && memchr(peer.nic, 0, sizeof(peer.nic)) &&
             memchr(peer.gpu_uuid, 0, sizeof(peer.gpu_uuid)));
@@ -152,7 +152,7 @@ void pair_hurry(struct end ends[2], uint64_t timeout_ms)
 {
     for (int rank = 0; rank < 2; rank++)
         if (ends[rank].comm)
-            ends[rank].comm->timeout_ns = ends[rank].comm->mesh->config.timeout_ns = timeout_ms * FERRY_MS;
+            ends[rank].comm->timeout_ns = ends[rank].comm->oob->config.timeout_ns = timeout_ms * FERRY_MS;
 }
 
 void end_furnish(struct end *end)
@@ -165,8 +165,8 @@ void end_furnish(struct end *end)
     for (int i = 0; i < MEMORIES; i++)
         went_well_together(end, ferry_region_share(end->comm, end->memory[i], END_BYTES, &end->regions[i]));
     for (uint32_t way = 0; way < WAYS; way++) {
-        const ferry_channel_options wish = {.tag = way, .transport = way_names[way]};
-        went_well(end, ferry_channel_open(end->comm, peer, &wish, &end->channels[way]));
+        const ferry_channel_options params = {.tag = way, .transport = way_names[way]};
+        went_well(end, ferry_channel_open(end->comm, peer, &params, &end->channels[way]));
     }
     went_well(end,
               ferry_memory_channel_open(end->comm, peer, end->regions[MAPPED], NULL, &end->memory_channel));
@@ -218,7 +218,7 @@ void end_inquire(struct end *end)
     FILE *out = fmemopen(text, sizeof(text), "w");
     REQUIRE(out);
     for (int i = 0; i < 8; i++)
-        ferry_inquire(end->comm, &(struct ferry_survey){.waits = &wait, .wait_count = 1}, out);
+        ferry_inquire(end->comm, &(struct ferry_snapshot){.waits = &wait, .wait_count = 1}, out);
     fclose(out);
     ferry_clock_take_fix(end->comm);
 }

@@ -1,6 +1,6 @@
 /*
  * Two ranks in this process, whose control messages can be changed on their way. Each takes the other's
- * memory for another process's, so they pass descriptors and stage.
+ * memory for another process's, so they pass descriptors and staging initiator.
  */
 #ifndef FERRY_TEST_FUZZ_PAIR_H
 #define FERRY_TEST_FUZZ_PAIR_H
@@ -21,7 +21,7 @@ enum { MAPPED, STAGED, MEMORIES };
 struct end {
     int rank;
     ferry_comm *comm;
-    struct ferry_outcome outcome; /* the first failure */
+    struct ferry_error outcome; /* the first failure */
     char *memory[MEMORIES];
     ferry_region *regions[MEMORIES];
     ferry_channel *channels[WAYS], *memory_channel;

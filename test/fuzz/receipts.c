@@ -1,6 +1,6 @@
 /*
  * What the libfabric transport reads, on the library's double: the blobs of its handshake and its keys, and
- * the parcels and receipts of a link. Only a parcel with the key may touch memory, and ASan guards the edges.
+ * the parcels and acks of a link. Only a parcel with the key may touch memory, and ASan guards the edges.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -12,7 +12,7 @@
 enum { BYTES = 64, KEPT = 0xa5, MOST_ITEMS = 4 };
 
 static const struct ferry_transport *const transport = &ferry_libfabric_transport;
-static struct ferry_ofi_rail *rail;
+static struct ferry_ofi_iface *iface;
 static struct ferry_ofi_own_key *keys[2]; /* the second is read-only */
 static bool has_key;
 
@@ -61,11 +61,11 @@ static bool is_kept(const struct ferry_ofi_own_key *key)
     return bytes == 0;
 }
 
-/* On the worker. Every mailbox gets each message: the lane's, and the acceptor's. */
+/* On the worker. Every mailbox gets each message: the lane's, and the passive endpoint's. */
 static int deliver(void *input)
 {
     static struct ferry_ofi_message message;
-    struct ferry_directory *directory = &rail->office.directory;
+    struct ferry_directory *directory = &iface->office.directory;
     memset(&message, 0, sizeof(message));
     const size_t bytes = take_message(input, &message);
     for (size_t i = 0; i < FERRY_PIGEONHOLES; i++)
@@ -80,17 +80,20 @@ static int deliver(void *input)
 static void set_up(void)
 {
     static ferry_options options;
-    static const struct ferry_pace pace = {.spin_ns = 0, .sleep_ns = FERRY_MS, .numa_node = FERRY_NONE};
+    static const struct ferry_backoff_config backoff_config = {
+        .spin_ns = 0, .sleep_ns = FERRY_MS, .numa_node = FERRY_NONE};
     setenv("FABRIC_PROVIDERS", "tcp", 1);
     REQUIRE_OK(ferry_options_init(&options));
     REQUIRE_OK(ferry_options_set(&options, "FERRY_SOCKET_IFNAME", "lo"));
     ferry_log_set_level(FERRY_LOG_ERROR);
-    const struct ferry_transport_host host = {
-        .gpu = FERRY_NONE, .pace = &pace, .timeout_ns = FERRY_FOREVER, .options = &options};
-    REQUIRE_OK(transport->start(&host, (void **)&rail));
+    const struct ferry_transport_host host = {.gpu = FERRY_NONE,
+                                              .backoff_config = &backoff_config,
+                                              .timeout_ns = FERRY_FOREVER,
+                                              .options = &options};
+    REQUIRE_OK(transport->start(&host, (void **)&iface));
     for (size_t i = 0; i < COUNT(keys); i++) {
         const struct ferry_memory memory = {.base = malloc(BYTES), .bytes = BYTES, .read_only = i == 1};
-        REQUIRE_OK(transport->network->register_memory(rail, &memory, (void **)&keys[i]));
+        REQUIRE_OK(transport->network->register_memory(iface, &memory, (void **)&keys[i]));
     }
     REQUIRE(fabric_double_counts().exposed_regions > COUNT(keys));
 }
@@ -105,30 +108,30 @@ void fuzz(struct input *input)
 {
     static struct ferry_blob greeting, answer;
     const struct ferry_network *network = transport->network;
-    const struct ferry_site site = {.rank = 1};
+    const struct ferry_locality locality = {.rank = 1};
     struct ferry_memory memory = {.key = NULL};
     struct ferry_link *link = NULL;
-    void *acceptor = NULL;
-    if (!rail)
+    void *passive_ep = NULL;
+    if (!iface)
         set_up();
     memset(keys[0]->grant.base, KEPT, BYTES);
     memset(keys[1]->grant.base, KEPT, BYTES);
     has_key = false;
-    REQUIRE_OK(transport->connect(rail, &site, &site, &link));
+    REQUIRE_OK(transport->connect(iface, &locality, &locality, &link));
     REQUIRE_OK(network->greet(link, &greeting));
     edit(input, &greeting);
-    if (network->accept(rail, 1, &greeting, &answer, &acceptor) == FERRY_OK) {
+    if (network->accept(iface, 1, &greeting, &answer, &passive_ep) == FERRY_OK) {
         edit(input, &answer);
         network->establish(link, &answer,
                            &(struct ferry_wait_limit){.deadline = ferry_deadline(2 * FERRY_MS)});
     }
-    REQUIRE_OK(network->publish(rail, keys[0], &greeting));
+    REQUIRE_OK(network->publish(iface, keys[0], &greeting));
     edit(input, &greeting);
     if (network->attach(link, &greeting, &memory) == FERRY_OK)
         network->detach(link, memory.key);
     while (input->left > 0)
-        ferry_worker_call(&rail->worker, deliver, input);
+        ferry_worker_call(&iface->worker, deliver, input);
     transport->disconnect(link);
-    if (acceptor)
-        network->dismiss(rail, acceptor, false);
+    if (passive_ep)
+        network->dismiss(iface, passive_ep, false);
 }

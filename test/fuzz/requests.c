@@ -22,7 +22,7 @@ static void post_request(struct input *input, ferry_comm *from)
         apply_edit(take_edit(input), body, bytes);
     const struct ferry_header header = {form & 1 ? FERRY_MESSAGE_NOTICE : FERRY_MESSAGE_REQUEST, kind, 0,
                                         bytes};
-    ferry_mesh_post(from->mesh, 0, header, body, -1);
+    ferry_oob_post(from->oob, 0, header, body, -1);
 }
 
 void fuzz(struct input *input)
@@ -32,12 +32,12 @@ void fuzz(struct input *input)
     pair_join(ends, PATIENT_MS);
     pair_run(ends, end_furnish);
     for (int rank = 0; rank < 2; rank++)
-        REQUIRE_OK(ferry_outcome_raise(&ends[rank].outcome));
+        REQUIRE_OK(ferry_error_raise(&ends[rank].outcome));
     for (int i = 0; i < MOST_REQUESTS && input->left > 0; i++)
         post_request(input, ends[1].comm);
     /* It still answers, and by then has seen them all. */
     REQUIRE_OK(ferry_request_end(ends[1].comm, 0, FERRY_REQUEST_CLOSE, 0, FERRY_FOREVER, NULL));
-    ferry_clerk_await(ends[0].comm, 1, NULL);
+    ferry_service_await(ends[0].comm, 1, NULL);
     pair_hurry(ends, HURRIED_MS);
     pair_run(ends, end_exercise);
     pair_run(ends, end_leave);

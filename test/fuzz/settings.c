@@ -80,7 +80,7 @@ static void try_setting(struct input *input, ferry_options *options)
 
 static void try_launcher(struct input *input, const ferry_options *options)
 {
-    struct ferry_meeting meeting;
+    struct ferry_rendezvous rendezvous;
     const uint8_t present = take_byte(input);
     const char *const *names = launchers[take_byte(input) % COUNT(launchers)];
     for (int i = 0; names[i]; i++) {
@@ -90,12 +90,12 @@ static void try_launcher(struct input *input, const ferry_options *options)
         take_text(input, value);
         add_variable(names[i], value);
     }
-    const int status = ferry_meeting_of_launcher(options, &meeting);
-    const struct ferry_identity *self = &meeting.self;
+    const int status = ferry_rendezvous_of_launcher(options, &rendezvous);
+    const struct ferry_identity *self = &rendezvous.self;
     REQUIRE(status == FERRY_OK || status == FERRY_ERR_ARGUMENT);
     REQUIRE(status != FERRY_OK ||
             (self->rank >= 0 && self->rank < self->size && self->size <= FERRY_MAX_RANKS &&
-             (self->size == 1 || meeting.address.length > 0)));
+             (self->size == 1 || rendezvous.address.length > 0)));
 }
 
 void fuzz(struct input *input)

@@ -9,7 +9,7 @@ enum kind { AT_ONCE, NEVER, WITH_DESCRIPTOR };
 
 static atomic_long deferrals;
 
-static struct ferry_mesh *mesh; /* rank 0, and the case is rank 1 */
+static struct ferry_oob *oob; /* rank 0, and the case is rank 1 */
 static int fd = -1;
 
 static uint64_t patience(void)
@@ -28,13 +28,13 @@ static int serve(void *unused, const struct ferry_message *request, struct ferry
 
 static void begin(void)
 {
-    struct ferry_mesh_config config = {.self = {0, 2, {{1, 2}}},
-                                       .keepalive_ns = FERRY_FOREVER,
-                                       .listeners = {-1, -1},
-                                       .service.serve = serve};
+    struct ferry_oob_config config = {.self = {0, 2, {{1, 2}}},
+                                      .keepalive_ns = FERRY_FOREVER,
+                                      .listeners = {-1, -1},
+                                      .service.serve = serve};
     struct ferry_address address = ferry_address_local(ferry_process_token());
     CHECK_OK(ferry_socket_listen(&address, &config.listeners[0]));
-    CHECK_OK(ferry_mesh_create(&config, &mesh));
+    CHECK_OK(ferry_oob_create(&config, &oob));
     CHECK_OK(ferry_socket_connect(&address, patience(), &fd));
     CHECK_OK(ferry_handshake_call(fd, &(struct ferry_identity){1, 2, config.self.key}, 0, patience()));
     CHECK_OK(ferry_handshake_confirm(fd));
@@ -43,8 +43,8 @@ static void begin(void)
 static void end(void)
 {
     ferry_close(&fd);
-    ferry_mesh_halt(mesh);
-    ferry_mesh_destroy(mesh);
+    ferry_oob_halt(oob);
+    ferry_oob_destroy(oob);
 }
 
 static int send_header(struct ferry_header header)
@@ -74,16 +74,11 @@ static int catch_up(void)
 TEST(a_message_over_the_limit_of_its_type_ends_the_line_at_its_header)
 {
     static const struct ferry_header longest[] = {
-        {FERRY_MESSAGE_USER, FERRY_OK, 0, 1 << 30},
-        {FERRY_MESSAGE_COLLECTIVE, FERRY_OK, 0, 1 << 30},
-        {FERRY_MESSAGE_FOUNDING, FERRY_OK, 0, 32 << 20},
-        {FERRY_MESSAGE_TEAM, FERRY_OK, 0, 128 << 10},
-        {FERRY_MESSAGE_REPLY, FERRY_OK, 0, 64 << 10},
-        {FERRY_MESSAGE_REQUEST, AT_ONCE, 0, 16 << 10},
-        {FERRY_MESSAGE_NOTICE, AT_ONCE, 0, 16 << 10},
-        {FERRY_MESSAGE_ABORT, 0, 0, 0},
-        {FERRY_MESSAGE_WITHDRAWAL, 0, 0, 0},
-        {FERRY_MESSAGE_COLLECTIVE, FERRY_ERR_SYSTEM, 0, 400},
+        {FERRY_MESSAGE_USER, FERRY_OK, 0, 1 << 30},   {FERRY_MESSAGE_COLLECTIVE, FERRY_OK, 0, 1 << 30},
+        {FERRY_MESSAGE_SPLIT, FERRY_OK, 0, 32 << 20}, {FERRY_MESSAGE_TEAM, FERRY_OK, 0, 128 << 10},
+        {FERRY_MESSAGE_REPLY, FERRY_OK, 0, 64 << 10}, {FERRY_MESSAGE_REQUEST, AT_ONCE, 0, 16 << 10},
+        {FERRY_MESSAGE_NOTICE, AT_ONCE, 0, 16 << 10}, {FERRY_MESSAGE_ABORT, 0, 0, 0},
+        {FERRY_MESSAGE_WITHDRAWAL, 0, 0, 0},          {FERRY_MESSAGE_COLLECTIVE, FERRY_ERR_SYSTEM, 0, 400},
     };
     static const char zeros[128 << 10];
     CHECK_EQUAL(COUNT(longest), FERRY_MESSAGE_TYPES + 1);
@@ -152,16 +147,15 @@ TEST(a_reply_that_is_late_or_was_not_asked_for_is_not_kept)
     struct ferry_header asked;
     begin();
     catch_up();
-    CHECK_STATUS(
-        ferry_mesh_request(mesh, 1, &(struct ferry_request){.kind = NEVER}, ferry_deadline(FERRY_MS)),
-        FERRY_ERR_TIMEOUT);
+    CHECK_STATUS(ferry_oob_request(oob, 1, &(struct ferry_request){.kind = NEVER}, ferry_deadline(FERRY_MS)),
+                 FERRY_ERR_TIMEOUT);
     CHECK_OK(next_reply(&asked));
     for (uint64_t tag = asked.tag; tag < asked.tag + 2; tag++)
         CHECK_OK(send_header((struct ferry_header){FERRY_MESSAGE_REPLY, FERRY_OK, tag, 0}));
     catch_up();
-    pthread_mutex_lock(&mesh->lock);
-    CHECK_EQUAL(mesh->peers[1].inbox.keys, 0);
-    pthread_mutex_unlock(&mesh->lock);
+    pthread_mutex_lock(&oob->lock);
+    CHECK_EQUAL(oob->peers[1].inbox.keys, 0);
+    pthread_mutex_unlock(&oob->lock);
     end();
 }
 
@@ -170,20 +164,20 @@ TEST(a_part_that_comes_after_its_allgather_is_not_kept)
     struct ferry_header verdict;
     begin();
     catch_up();
-    CHECK_STATUS(ferry_mesh_allgather(mesh, FERRY_OK, NULL, NULL, 0), FERRY_ERR_TIMEOUT);
+    CHECK_STATUS(ferry_oob_allgather(oob, FERRY_OK, NULL, NULL, 0), FERRY_ERR_TIMEOUT);
     CHECK_OK(next_reply(&verdict));
     CHECK_OK(send_header((struct ferry_header){FERRY_MESSAGE_COLLECTIVE, FERRY_OK, verdict.tag, 0}));
     catch_up();
-    pthread_mutex_lock(&mesh->lock);
-    CHECK_EQUAL(mesh->peers[1].inbox.keys, 0);
-    pthread_mutex_unlock(&mesh->lock);
+    pthread_mutex_lock(&oob->lock);
+    CHECK_EQUAL(oob->peers[1].inbox.keys, 0);
+    pthread_mutex_unlock(&oob->lock);
     end();
 }
 
 /* The books alone, which spares the case the memory. */
 TEST(four_gib_may_be_unread_and_a_sender_that_goes_beyond_is_refused)
 {
-    struct ferry_peer peer = {.arrived = {4, (uint64_t)4 << 30}};
+    struct ferry_oob_peer peer = {.arrived = {4, (uint64_t)4 << 30}};
     for (int i = 0; i < 4; i++)
         CHECK_OK(ferry_inbox_reserve(&peer, 1, 1 << 30));
     CHECK_FAILS(ferry_inbox_reserve(&peer, 1, 1), FERRY_ERR_LIMIT, "4 GiB");
@@ -197,7 +191,7 @@ TEST(four_gib_may_be_unread_and_a_sender_that_goes_beyond_is_refused)
 static pthread_mutex_t driver = PTHREAD_MUTEX_INITIALIZER;
 
 static int wait_for_the_driver(ferry_comm *comm, int peer, const void *request,
-                               struct ferry_slow_reply *reply)
+                               struct ferry_service_reply *reply)
 {
     (void)comm, (void)peer, (void)request, (void)reply;
     pthread_mutex_lock(&driver);
@@ -205,16 +199,16 @@ static int wait_for_the_driver(ferry_comm *comm, int peer, const void *request,
     return FERRY_OK;
 }
 
-TEST(a_clerk_that_is_held_up_takes_only_so_many_requests)
+TEST(a_service_that_is_held_up_takes_only_so_many_requests)
 {
     ferry_comm *comm = comm_alone();
     const struct ferry_message notice = {.header.type = FERRY_MESSAGE_NOTICE};
     pthread_mutex_lock(&driver);
     for (int i = 0; i < FERRY_MAX_UNANSWERED; i++)
-        CHECK_EQUAL(ferry_clerk_take(comm, wait_for_the_driver, &notice), FERRY_ANSWERED_LATER);
-    CHECK_FAILS(ferry_clerk_take(comm, wait_for_the_driver, &notice), FERRY_ERR_LIMIT, "at most 1024");
+        CHECK_EQUAL(ferry_service_take(comm, wait_for_the_driver, &notice), FERRY_ANSWERED_LATER);
+    CHECK_FAILS(ferry_service_take(comm, wait_for_the_driver, &notice), FERRY_ERR_LIMIT, "at most 1024");
     pthread_mutex_unlock(&driver);
-    ferry_clerk_await(comm, 0, NULL);
-    CHECK_EQUAL(ferry_clerk_take(comm, wait_for_the_driver, &notice), FERRY_ANSWERED_LATER);
+    ferry_service_await(comm, 0, NULL);
+    CHECK_EQUAL(ferry_service_take(comm, wait_for_the_driver, &notice), FERRY_ANSWERED_LATER);
     CHECK_OK(ferry_comm_destroy(comm));
 }

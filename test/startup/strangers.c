@@ -158,7 +158,7 @@ TEST(a_rank_arrives_in_the_middle_of_a_crowd)
 static struct ferry_address listener_of(ferry_comm *comm, int which)
 {
     address_of(comm);
-    return which == 0 ? comm->members[comm->rank].local_address : comm->guests.address;
+    return which == 0 ? comm->peer_infos[comm->rank].local_address : comm->added_peers.address;
 }
 
 static void meet_in_a_crowd(int rank)
@@ -236,8 +236,9 @@ TEST(only_a_holder_of_the_key_gets_a_descriptor)
 
     /* It has the rank's address blob, but has not been added. */
     fd = call(&address);
-    CHECK_STATUS(ferry_handshake_call_guest(fd, others, &(struct ferry_pass){side.comm->guests.secret, 1, 0},
-                                            patience(), &stay),
+    CHECK_STATUS(ferry_handshake_call_added_peer(fd, others,
+                                                 &(struct ferry_pass){side.comm->added_peers.secret, 1, 0},
+                                                 patience(), &stay),
                  FERRY_AGAIN);
     CHECK(!asks_with_success(fd, &side));
 

@@ -29,7 +29,7 @@ static void begin(void)
     const struct ferry_ucx_own_key *own = ferry_own_key(&region->proxy.own.memory, 0);
     key = own->grant.addressee.key;
     target = own->worker;
-    senders_host = ferry_member_host(comm);
+    senders_host = ferry_transport_host_of(comm);
     CHECK_OK(ferry_ucx_worker_start(&senders_host, FERRY_UCX_HOST, &sender));
     CHECK_OK(ferry_ucx_wire_hold(sender, 0, target->address, target->address_bytes, &wire));
 }

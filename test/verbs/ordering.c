@@ -48,7 +48,7 @@ static void set_up(bool gpu_orders, int64_t depth, int peer)
 {
     ferry_options options;
     struct ferry_blob greeting, answer;
-    void *acceptor = NULL;
+    void *passive_ep = NULL;
     setenv("VERBS_STEPS", "1", 1);
     setenv("VERBS_DMABUF", "1", 1);
     setenv("VERBS_ATOMICS", atomics, 1);
@@ -59,10 +59,10 @@ static void set_up(bool gpu_orders, int64_t depth, int peer)
     options.nic_atomics = 1;
     CHECK_OK(ferry_gpu_open(0));
     CHECK_OK(verbs->start(&(struct ferry_transport_host){.options = &options}, &rig.state));
-    CHECK_OK(verbs->connect(rig.state, &(struct ferry_site){.rank = 0}, &(struct ferry_site){.rank = peer},
-                            &rig.link));
+    CHECK_OK(verbs->connect(rig.state, &(struct ferry_locality){.rank = 0},
+                            &(struct ferry_locality){.rank = peer}, &rig.link));
     CHECK_OK(verbs->network->greet(rig.link, &greeting));
-    CHECK_OK(verbs->network->accept(rig.state, 0, &greeting, &answer, &acceptor));
+    CHECK_OK(verbs->network->accept(rig.state, 0, &greeting, &answer, &passive_ep));
     CHECK_OK(
         verbs->network->establish(rig.link, &answer, &(struct ferry_wait_limit){.deadline = FERRY_FOREVER}));
     for (unsigned i = 0; i < 2 * PLACES; i++)

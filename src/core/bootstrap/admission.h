@@ -1,13 +1,14 @@
-/* Accepts callers and finds out who they are. The control thread calls this, with the mesh's lock held. */
+/* Accepts callers and finds out who they are. The control thread calls this, with the OOB layer's lock held.
+ */
 #ifndef FERRY_CORE_BOOTSTRAP_ADMISSION_H
 #define FERRY_CORE_BOOTSTRAP_ADMISSION_H
 
 #include "core/bootstrap/oob.h"
 
 /* Returns false if the process is out of descriptors or memory. */
-bool ferry_admission_accept(struct ferry_mesh *mesh, int listener);
+bool ferry_admission_accept(struct ferry_oob *oob, int listener);
 
 /* Goes on with the handshake of a line that has no peer yet. Unless it returns OK or AGAIN, drop the line. */
-int ferry_admission_continue(struct ferry_mesh *mesh, struct ferry_line *line);
+int ferry_admission_continue(struct ferry_oob *oob, struct ferry_line *line);
 
 #endif

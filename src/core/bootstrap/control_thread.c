@@ -11,9 +11,9 @@
 
 enum { EVENTS = 64, MESSAGES_PER_TURN = 64 };
 
-static bool answers_a_question(const struct ferry_mesh *mesh, const struct ferry_message *reply)
+static bool answers_a_question(const struct ferry_oob *oob, const struct ferry_message *reply)
 {
-    struct ferry_question *question = mesh->questions;
+    struct ferry_question *question = oob->questions;
     while (question && (question->tag != reply->header.tag || question->peer != reply->peer))
         question = question->next;
     if (!question || question->is_answered)
@@ -22,22 +22,22 @@ static bool answers_a_question(const struct ferry_mesh *mesh, const struct ferry
     return true;
 }
 
-static bool is_late(const struct ferry_mesh *mesh, const struct ferry_message *message)
+static bool is_late(const struct ferry_oob *oob, const struct ferry_message *message)
 {
     const struct ferry_header *header = &message->header;
     if (header->type == FERRY_MESSAGE_COLLECTIVE)
-        return header->tag < mesh->finished && header->tag + 1 != mesh->in_doubt;
-    return header->type == FERRY_MESSAGE_REPLY && !answers_a_question(mesh, message);
+        return header->tag < oob->finished && header->tag + 1 != oob->in_doubt;
+    return header->type == FERRY_MESSAGE_REPLY && !answers_a_question(oob, message);
 }
 
 static int sort_in(struct ferry_serving *serving, struct ferry_message *message)
 {
-    struct ferry_mesh *mesh = serving->mesh;
-    struct ferry_peer *peer = &mesh->peers[message->peer];
+    struct ferry_oob *oob = serving->oob;
+    struct ferry_oob_peer *peer = &oob->peers[message->peer];
     const enum ferry_message_type type = message->header.type;
     if (type == FERRY_MESSAGE_ABORT) {
         peer->aborted = true;
-        mesh->has_lost_a_peer |= !ferry_mesh_is_guest(mesh, message->peer);
+        oob->has_lost_a_peer |= !ferry_oob_is_added_peer(oob, message->peer);
     }
     if (type == FERRY_MESSAGE_WITHDRAWAL) {
         peer->withdrew_from = message->header.tag;
@@ -45,7 +45,7 @@ static int sort_in(struct ferry_serving *serving, struct ferry_message *message)
     }
     if (type == FERRY_MESSAGE_COLLECTIVE)
         peer->parts = message->header.tag + 1;
-    if (type == FERRY_MESSAGE_WITHDRAWAL || is_late(mesh, message)) {
+    if (type == FERRY_MESSAGE_WITHDRAWAL || is_late(oob, message)) {
         ferry_message_destroy(message);
     } else if (type == FERRY_MESSAGE_REQUEST || type == FERRY_MESSAGE_NOTICE || type == FERRY_MESSAGE_ABORT) {
         peer->unanswered++;
@@ -69,7 +69,7 @@ static int read_messages(struct ferry_serving *serving, struct ferry_line *line)
         status = sort_in(serving, message);
     }
     if (status == FERRY_ERR_MEMORY)
-        ferry_lines_give_up(serving->mesh, line->peer);
+        ferry_lines_give_up(serving->oob, line->peer);
     else if (status != FERRY_OK && status != FERRY_AGAIN && status != FERRY_ERR_PEER_GONE)
         ferry_log(FERRY_LOG_ERROR, "hanging up on rank %d: %s", line->peer, ferry_last_error());
     return status;
@@ -77,107 +77,107 @@ static int read_messages(struct ferry_serving *serving, struct ferry_line *line)
 
 static void attend(struct ferry_serving *serving, struct ferry_line *line)
 {
-    struct ferry_mesh *mesh = serving->mesh;
-    pthread_mutex_lock(&mesh->lock);
+    struct ferry_oob *oob = serving->oob;
+    pthread_mutex_lock(&oob->lock);
     if (line->lingers) {
-        ferry_line_linger(mesh, line);
-        pthread_mutex_unlock(&mesh->lock);
+        ferry_line_linger(oob, line);
+        pthread_mutex_unlock(&oob->lock);
         return;
     }
-    int status = line->peer >= 0 ? read_messages(serving, line) : ferry_admission_continue(mesh, line);
+    int status = line->peer >= 0 ? read_messages(serving, line) : ferry_admission_continue(oob, line);
     int gone = -1;
     if (status == FERRY_OK || status == FERRY_AGAIN)
-        ferry_line_flush(mesh, line);
+        ferry_line_flush(oob, line);
     else
-        gone = ferry_line_drop(mesh, line);
-    pthread_cond_broadcast(&mesh->changed);
-    pthread_mutex_unlock(&mesh->lock);
-    if (gone >= 0 && mesh->config.service.peer_gone) {
+        gone = ferry_line_drop(oob, line);
+    pthread_cond_broadcast(&oob->changed);
+    pthread_mutex_unlock(&oob->lock);
+    if (gone >= 0 && oob->config.service.peer_gone) {
         ferry_serving_answer(serving); /* its last words come before its exit */
-        mesh->config.service.peer_gone(mesh->config.service.context, gone, true);
+        oob->config.service.peer_gone(oob->config.service.context, gone, true);
     }
 }
 
-static void evict_guests(struct ferry_serving *serving)
+static void evict_added_peers(struct ferry_serving *serving)
 {
-    struct ferry_mesh *mesh = serving->mesh;
-    for (int peer = mesh->config.self.size; peer < mesh->peer_count; peer++) {
-        struct ferry_peer *guest = &mesh->peers[peer];
-        if (!guest->evicted)
+    struct ferry_oob *oob = serving->oob;
+    for (int peer = oob->config.self.size; peer < oob->peer_count; peer++) {
+        struct ferry_oob_peer *added_peer = &oob->peers[peer];
+        if (!added_peer->evicted)
             continue;
-        for (struct ferry_line *line = guest->lines, *next; line; line = next) {
+        for (struct ferry_line *line = added_peer->lines, *next; line; line = next) {
             next = line->next_of_peer;
-            ferry_line_end(mesh, line);
+            ferry_line_end(oob, line);
         }
         ferry_serving_forget(serving, peer);
-        guest->gone = true;
-        guest->evicted = false;
+        added_peer->gone = true;
+        added_peer->evicted = false;
     }
-    mesh->evictions = 0;
-    pthread_cond_broadcast(&mesh->changed);
+    oob->evictions = 0;
+    pthread_cond_broadcast(&oob->changed);
 }
 
 static void hang_up(struct ferry_serving *serving)
 {
-    struct ferry_mesh *mesh = serving->mesh;
+    struct ferry_oob *oob = serving->oob;
     for (int i = 0; i < 2; i++) {
-        if (mesh->config.listeners[i] >= 0)
-            shutdown(mesh->config.listeners[i], SHUT_RDWR);
-        ferry_close(&mesh->config.listeners[i]);
+        if (oob->config.listeners[i] >= 0)
+            shutdown(oob->config.listeners[i], SHUT_RDWR);
+        ferry_close(&oob->config.listeners[i]);
     }
-    for (struct ferry_line *line = mesh->lines, *next; line; line = next) {
+    for (struct ferry_line *line = oob->lines, *next; line; line = next) {
         next = line->next;
-        ferry_line_end(mesh, line);
+        ferry_line_end(oob, line);
     }
     ferry_message_queue_clear(&serving->deferred);
 }
 
 /* Their lines are then read to the end, like any that has closed. Returns when to look again. */
-static uint64_t cut_off_silent_nodes(const struct ferry_mesh *mesh)
+static uint64_t cut_off_silent_nodes(const struct ferry_oob *oob)
 {
-    const uint64_t silence_ns = mesh->config.keepalive_ns;
-    for (const struct ferry_line *line = mesh->lines; line; line = line->next)
+    const uint64_t silence_ns = oob->config.keepalive_ns;
+    for (const struct ferry_line *line = oob->lines; line; line = line->next)
         if (ferry_socket_is_unanswered(line->wire.fd, silence_ns))
             shutdown(line->wire.fd, SHUT_RDWR);
     return ferry_deadline(silence_ns / 8);
 }
 
 /* No event tells of an acknowledgement, so the lines are looked at every millisecond. */
-static void await_delivery(struct ferry_mesh *mesh, uint64_t next_look)
+static void await_delivery(struct ferry_oob *oob, uint64_t next_look)
 {
-    pthread_mutex_lock(&mesh->lock);
-    while (mesh->lines && !ferry_expired(mesh->linger_until)) {
+    pthread_mutex_lock(&oob->lock);
+    while (oob->lines && !ferry_expired(oob->linger_until)) {
         if (ferry_expired(next_look))
-            next_look = cut_off_silent_nodes(mesh);
-        for (struct ferry_line *line = mesh->lines, *next; line; line = next) {
+            next_look = cut_off_silent_nodes(oob);
+        for (struct ferry_line *line = oob->lines, *next; line; line = next) {
             next = line->next;
-            ferry_line_linger(mesh, line);
+            ferry_line_linger(oob, line);
         }
-        const bool waits = mesh->lines != NULL;
-        pthread_mutex_unlock(&mesh->lock);
-        epoll_wait(mesh->epoll_fd, &(struct epoll_event){0}, 1, waits);
-        pthread_mutex_lock(&mesh->lock);
+        const bool waits = oob->lines != NULL;
+        pthread_mutex_unlock(&oob->lock);
+        epoll_wait(oob->epoll_fd, &(struct epoll_event){0}, 1, waits);
+        pthread_mutex_lock(&oob->lock);
     }
-    while (mesh->lines) {
-        mesh->undelivered = mesh->lines->peer;
-        ferry_line_drop(mesh, mesh->lines);
+    while (oob->lines) {
+        oob->undelivered = oob->lines->peer;
+        ferry_line_drop(oob, oob->lines);
     }
-    pthread_mutex_unlock(&mesh->lock);
+    pthread_mutex_unlock(&oob->lock);
 }
 
 static void *run(void *argument)
 {
-    struct ferry_serving serving = {.mesh = argument};
-    struct ferry_mesh *mesh = serving.mesh;
-    int *listeners = mesh->config.listeners;
-    uint64_t next_look = ferry_deadline(mesh->config.keepalive_ns);
+    struct ferry_serving serving = {.oob = argument};
+    struct ferry_oob *oob = serving.oob;
+    int *listeners = oob->config.listeners;
+    uint64_t next_look = ferry_deadline(oob->config.keepalive_ns);
     for (bool closed = false; !closed;) {
         struct epoll_event events[EVENTS];
         bool rings[2] = {false, false};
         bool starved = false;
         const bool retries = serving.deferred.first && serving.retry_at < next_look;
-        int count = epoll_wait(mesh->epoll_fd, events, EVENTS,
-                               ferry_ms_until(retries ? serving.retry_at : next_look));
+        int count =
+            epoll_wait(oob->epoll_fd, events, EVENTS, ferry_ms_until(retries ? serving.retry_at : next_look));
         for (int i = 0; i < count; i++) {
             void *what = events[i].data.ptr;
             if (what == &listeners[0] || what == &listeners[1])
@@ -185,44 +185,44 @@ static void *run(void *argument)
             else if (what)
                 attend(&serving, what);
             else
-                eventfd_read(mesh->wake_fd, &(eventfd_t){0});
+                eventfd_read(oob->wake_fd, &(eventfd_t){0});
         }
         ferry_serving_answer(&serving);
 
         /* Last, because admitting and evicting may free a line that `events` points to. */
-        pthread_mutex_lock(&mesh->lock);
+        pthread_mutex_lock(&oob->lock);
         for (int i = 0; i < 2; i++)
-            starved |= rings[i] && !ferry_admission_accept(mesh, listeners[i]);
-        if (mesh->evictions > 0)
-            evict_guests(&serving);
+            starved |= rings[i] && !ferry_admission_accept(oob, listeners[i]);
+        if (oob->evictions > 0)
+            evict_added_peers(&serving);
         if (ferry_expired(next_look))
-            next_look = cut_off_silent_nodes(mesh);
-        closed = mesh->closed;
+            next_look = cut_off_silent_nodes(oob);
+        closed = oob->closed;
         if (closed)
             hang_up(&serving);
-        pthread_mutex_unlock(&mesh->lock);
+        pthread_mutex_unlock(&oob->lock);
         if (starved)
             ferry_sleep(10 * FERRY_MS);
     }
-    epoll_ctl(mesh->epoll_fd, EPOLL_CTL_DEL, mesh->wake_fd, NULL);
-    await_delivery(mesh, next_look);
+    epoll_ctl(oob->epoll_fd, EPOLL_CTL_DEL, oob->wake_fd, NULL);
+    await_delivery(oob, next_look);
     return NULL;
 }
 
-int ferry_switchboard_watch_listener(struct ferry_mesh *mesh, int *listener)
+int ferry_switchboard_watch_listener(struct ferry_oob *oob, int *listener)
 {
-    return ferry_lines_watch(mesh, EPOLL_CTL_ADD, *listener, EPOLLIN, listener);
+    return ferry_lines_watch(oob, EPOLL_CTL_ADD, *listener, EPOLLIN, listener);
 }
 
-int ferry_switchboard_start(struct ferry_mesh *mesh)
+int ferry_switchboard_start(struct ferry_oob *oob)
 {
-    mesh->epoll_fd = FERRY_NEW_DESCRIPTOR(epoll_create1(EPOLL_CLOEXEC));
-    mesh->wake_fd = FERRY_NEW_DESCRIPTOR(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-    if (mesh->epoll_fd < 0 || mesh->wake_fd < 0)
+    oob->epoll_fd = FERRY_NEW_DESCRIPTOR(epoll_create1(EPOLL_CLOEXEC));
+    oob->wake_fd = FERRY_NEW_DESCRIPTOR(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    if (oob->epoll_fd < 0 || oob->wake_fd < 0)
         return ferry_fail_errno("cannot set up the control thread");
-    int status = ferry_lines_watch(mesh, EPOLL_CTL_ADD, mesh->wake_fd, EPOLLIN, NULL);
-    for (int *listener = mesh->config.listeners; listener < mesh->config.listeners + 2; listener++)
+    int status = ferry_lines_watch(oob, EPOLL_CTL_ADD, oob->wake_fd, EPOLLIN, NULL);
+    for (int *listener = oob->config.listeners; listener < oob->config.listeners + 2; listener++)
         if (status == FERRY_OK && *listener >= 0)
-            status = ferry_switchboard_watch_listener(mesh, listener);
-    return status == FERRY_OK ? ferry_thread_start(&mesh->thread, "ferry-control", run, mesh) : status;
+            status = ferry_switchboard_watch_listener(oob, listener);
+    return status == FERRY_OK ? ferry_thread_start(&oob->thread, "ferry-control", run, oob) : status;
 }

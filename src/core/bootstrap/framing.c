@@ -28,7 +28,7 @@ static const struct {
     [FERRY_MESSAGE_ABORT] = {0, false, false, false},
     [FERRY_MESSAGE_REPLY] = {FERRY_MAX_REPLY, true, true, false},
     [FERRY_MESSAGE_TEAM] = {FERRY_MAX_BALLOT, true, true, true},
-    [FERRY_MESSAGE_FOUNDING] = {FERRY_MAX_FOUNDING, true, false, true},
+    [FERRY_MESSAGE_SPLIT] = {FERRY_MAX_SPLIT, true, false, true},
     [FERRY_MESSAGE_WITHDRAWAL] = {0, false, false, false},
 };
 

@@ -7,7 +7,7 @@
 
 /* The most bytes in a message, by its type. docs/security.md has them too. */
 #define FERRY_MAX_MESSAGE ((size_t)1 << 30) /* the application's own, and allgathers */
-#define FERRY_MAX_FOUNDING ((size_t)32 << 20)
+#define FERRY_MAX_SPLIT ((size_t)32 << 20)
 #define FERRY_MAX_BALLOT ((size_t)128 << 10)
 #define FERRY_MAX_REPLY ((size_t)64 << 10)
 #define FERRY_MAX_REQUEST ((size_t)16 << 10)
@@ -20,8 +20,8 @@ enum ferry_message_type {
     FERRY_MESSAGE_ABORT,  /* the sender will only clean up from now on */
     FERRY_MESSAGE_REPLY,
     FERRY_MESSAGE_TEAM,
-    FERRY_MESSAGE_FOUNDING,   /* of a split or a shrink, which may follow an abort */
-    FERRY_MESSAGE_WITHDRAWAL, /* from the founding whose number is the tag */
+    FERRY_MESSAGE_SPLIT,      /* of a split or a shrink, which may follow an abort */
+    FERRY_MESSAGE_WITHDRAWAL, /* from the split whose number is the tag */
     FERRY_MESSAGE_TYPES,
 };
 

@@ -88,15 +88,15 @@ int ferry_handshake_call(int fd, const struct ferry_identity *self, int peer, ui
     return status;
 }
 
-int ferry_handshake_call_guest(int fd, struct ferry_token own_secret, const struct ferry_pass *pass,
-                               uint64_t deadline, uint64_t *guests_stay)
+int ferry_handshake_call_added_peer(int fd, struct ferry_token own_secret, const struct ferry_pass *pass,
+                                    uint64_t deadline, uint64_t *added_peers_stay)
 {
-    const struct ferry_credentials claim = {.greeting = ours, .from = FERRY_GUEST, .stay = pass->stay};
+    const struct ferry_credentials claim = {.greeting = ours, .from = FERRY_ADDED_PEER, .stay = pass->stay};
     struct verdict verdict;
     int status = call(fd, pass->secret, &own_secret, claim, deadline, &verdict);
     if (status != FERRY_OK)
         return status;
-    *guests_stay = verdict.stay;
+    *added_peers_stay = verdict.stay;
     return verdict.finding == ACCEPTED ? FERRY_OK : FERRY_AGAIN;
 }
 
@@ -119,15 +119,15 @@ int ferry_handshake_hear_confirmation(int fd)
     return moved < 0 ? (int)moved : FERRY_OK;
 }
 
-int ferry_handshake_greet(int fd, struct ferry_visit *visit)
+int ferry_handshake_greet(int fd, struct ferry_accept_state *visit)
 {
     struct ferry_greeting greeting = ours;
     int status = ferry_token_random(&greeting.nonce);
-    *visit = (struct ferry_visit){.nonce = greeting.nonce};
+    *visit = (struct ferry_accept_state){.nonce = greeting.nonce};
     return status == FERRY_OK ? say(fd, &greeting, sizeof(greeting)) : status;
 }
 
-int ferry_handshake_continue(int fd, struct ferry_visit *visit)
+int ferry_handshake_continue(int fd, struct ferry_accept_state *visit)
 {
     const struct ferry_credentials *claim = &visit->claim;
     ssize_t moved = ferry_socket_receive(fd, (char *)&visit->claim + visit->claim_bytes,
@@ -138,14 +138,15 @@ int ferry_handshake_continue(int fd, struct ferry_visit *visit)
     return visit->claim_bytes < sizeof(*claim) ? FERRY_AGAIN : check_greeting(&claim->greeting);
 }
 
-bool ferry_handshake_has_knocked(const struct ferry_visit *visit, struct ferry_token key)
+bool ferry_handshake_has_knocked(const struct ferry_accept_state *visit, struct ferry_token key)
 {
     return visit->claim_bytes >= KNOCK_BYTES &&
            ferry_token_equal(visit->claim.knock, knock(key, &visit->claim));
 }
 
 /* A caller without the key learns nothing but that. */
-static int pronounce(int fd, const struct ferry_visit *visit, struct ferry_token key, struct verdict verdict)
+static int pronounce(int fd, const struct ferry_accept_state *visit, struct ferry_token key,
+                     struct verdict verdict)
 {
     if (!ferry_token_equal(visit->claim.proof, prove(key, visit->nonce, &visit->claim, false))) {
         say(fd, &(struct verdict){.finding = WRONG_KEY}, sizeof(struct verdict));
@@ -155,7 +156,7 @@ static int pronounce(int fd, const struct ferry_visit *visit, struct ferry_token
     return say(fd, &verdict, sizeof(verdict));
 }
 
-int ferry_handshake_judge(int fd, const struct ferry_visit *visit, const struct ferry_identity *self)
+int ferry_handshake_judge(int fd, const struct ferry_accept_state *visit, const struct ferry_identity *self)
 {
     const struct ferry_credentials *claim = &visit->claim;
     const bool fits =
@@ -168,14 +169,14 @@ int ferry_handshake_judge(int fd, const struct ferry_visit *visit, const struct 
     return status;
 }
 
-bool ferry_handshake_fits(const struct ferry_visit *visit, const struct ferry_pass *pass)
+bool ferry_handshake_fits(const struct ferry_accept_state *visit, const struct ferry_pass *pass)
 {
-    return (pass->guests_stay == 0 || pass->guests_stay == visit->claim.stay) &&
+    return (pass->added_peers_stay == 0 || pass->added_peers_stay == visit->claim.stay) &&
            ferry_token_equal(visit->claim.voucher, vouch(pass->secret, visit->nonce, &visit->claim));
 }
 
-int ferry_handshake_judge_guest(int fd, const struct ferry_visit *visit, struct ferry_token own_secret,
-                                const struct ferry_pass *pass)
+int ferry_handshake_judge_added_peer(int fd, const struct ferry_accept_state *visit,
+                                     struct ferry_token own_secret, const struct ferry_pass *pass)
 {
     const struct verdict verdict = {.finding = pass ? ACCEPTED : NOT_ADDED, .stay = pass ? pass->stay : 0};
     int status = pronounce(fd, visit, own_secret, verdict);

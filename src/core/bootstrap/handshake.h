@@ -7,8 +7,8 @@
  *
  * A member then confirms the line. Until then it may give up, and its hang-up is not taken for an exit.
  *
- * A guest is a peer from outside the communicator. It has no key in common with the listener, so it proves
- * that it holds the listener's secret, and says who it is by vouching with its own.
+ * An added peer is a peer from outside the communicator. It has no key in common with the listener, so it
+ * proves that it holds the listener's secret, and says who it is by vouching with its own.
  */
 #ifndef FERRY_CORE_BOOTSTRAP_HANDSHAKE_H
 #define FERRY_CORE_BOOTSTRAP_HANDSHAKE_H
@@ -35,21 +35,21 @@ struct ferry_credentials {
     struct ferry_token knock;
     int32_t from, to, size, padding;
     struct ferry_token proof;
-    struct ferry_token voucher; /* a guest's, as is the next */
+    struct ferry_token voucher; /* an added peer's, as is the next */
     uint64_t stay;
 };
 
 /* In the place of a rank. */
-enum { FERRY_GUEST = -1 };
+enum { FERRY_ADDED_PEER = -1 };
 
-/* What a rank knows of a guest. A stay lasts from an add to the drop, and its number is never 0. */
+/* What a rank knows of an added peer. A stay lasts from an add to the drop, and its number is never 0. */
 struct ferry_pass {
     struct ferry_token secret;
-    uint64_t stay, guests_stay; /* the second is 0 until there has been a line */
+    uint64_t stay, added_peers_stay; /* the second is 0 until there has been a line */
 };
 
 /* The listener's side of a handshake that is under way. */
-struct ferry_visit {
+struct ferry_accept_state {
     struct ferry_token nonce;
     struct ferry_credentials claim;
     size_t claim_bytes;
@@ -61,20 +61,20 @@ int ferry_handshake_call(int fd, const struct ferry_identity *self, int peer, ui
 /* Follows that, and does not block. */
 int ferry_handshake_confirm(int fd);
 
-/* The call towards a guest, whose stay it returns. FERRY_AGAIN if that has not added this rank yet. */
-int ferry_handshake_call_guest(int fd, struct ferry_token own_secret, const struct ferry_pass *pass,
-                               uint64_t deadline, uint64_t *guests_stay);
+/* The call towards an added peer, whose stay it returns. FERRY_AGAIN if that has not added this rank yet. */
+int ferry_handshake_call_added_peer(int fd, struct ferry_token own_secret, const struct ferry_pass *pass,
+                                    uint64_t deadline, uint64_t *added_peers_stay);
 
 /* The listener's side, which does not. Continue returns FERRY_AGAIN until it has the whole claim. */
-int ferry_handshake_greet(int fd, struct ferry_visit *visit);
-int ferry_handshake_continue(int fd, struct ferry_visit *visit);
-bool ferry_handshake_has_knocked(const struct ferry_visit *visit, struct ferry_token key);
-int ferry_handshake_judge(int fd, const struct ferry_visit *visit, const struct ferry_identity *self);
+int ferry_handshake_greet(int fd, struct ferry_accept_state *visit);
+int ferry_handshake_continue(int fd, struct ferry_accept_state *visit);
+bool ferry_handshake_has_knocked(const struct ferry_accept_state *visit, struct ferry_token key);
+int ferry_handshake_judge(int fd, const struct ferry_accept_state *visit, const struct ferry_identity *self);
 int ferry_handshake_hear_confirmation(int fd);
 
-/* For a claim from FERRY_GUEST. With no pass, the caller is told to come again. */
-bool ferry_handshake_fits(const struct ferry_visit *visit, const struct ferry_pass *pass);
-int ferry_handshake_judge_guest(int fd, const struct ferry_visit *visit, struct ferry_token own_secret,
-                                const struct ferry_pass *pass);
+/* For a claim from FERRY_ADDED_PEER. With no pass, the caller is told to come again. */
+bool ferry_handshake_fits(const struct ferry_accept_state *visit, const struct ferry_pass *pass);
+int ferry_handshake_judge_added_peer(int fd, const struct ferry_accept_state *visit,
+                                     struct ferry_token own_secret, const struct ferry_pass *pass);
 
 #endif

@@ -17,7 +17,7 @@ static bool has_room(struct ferry_volume sent, struct ferry_volume received, siz
            sent.bytes - received.bytes + bytes <= FERRY_MAX_UNREAD_BYTES;
 }
 
-int ferry_inbox_add(struct ferry_peer *peer, struct ferry_message *message)
+int ferry_inbox_add(struct ferry_oob_peer *peer, struct ferry_message *message)
 {
     if (message->header.type == FERRY_MESSAGE_USER) {
         if (!has_room(peer->arrived, peer->received, message->header.bytes)) {
@@ -30,12 +30,12 @@ int ferry_inbox_add(struct ferry_peer *peer, struct ferry_message *message)
     return FERRY_OK;
 }
 
-struct ferry_message *ferry_inbox_find(struct ferry_peer *peer, const struct ferry_header *wanted)
+struct ferry_message *ferry_inbox_find(struct ferry_oob_peer *peer, const struct ferry_header *wanted)
 {
     return (struct ferry_message *)ferry_multimap_first(&peer->inbox, key_of(wanted));
 }
 
-struct ferry_message *ferry_inbox_take(struct ferry_peer *peer, const struct ferry_header *wanted)
+struct ferry_message *ferry_inbox_take(struct ferry_oob_peer *peer, const struct ferry_header *wanted)
 {
     struct ferry_message *message = ferry_inbox_find(peer, wanted);
     if (!message)
@@ -51,12 +51,12 @@ static void destroy(struct ferry_multimap_node *node)
     ferry_message_destroy((struct ferry_message *)node);
 }
 
-void ferry_inbox_clear(struct ferry_peer *peer)
+void ferry_inbox_clear(struct ferry_oob_peer *peer)
 {
     ferry_multimap_drain(&peer->inbox, destroy);
 }
 
-int ferry_inbox_reserve(struct ferry_peer *peer, int rank, size_t bytes)
+int ferry_inbox_reserve(struct ferry_oob_peer *peer, int rank, size_t bytes)
 {
     if (!has_room(peer->admitted, peer->credited, bytes))
         return ferry_fail(
@@ -70,27 +70,27 @@ int ferry_inbox_reserve(struct ferry_peer *peer, int rank, size_t bytes)
     return FERRY_OK;
 }
 
-void ferry_inbox_cancel(struct ferry_peer *peer, size_t bytes)
+void ferry_inbox_cancel(struct ferry_oob_peer *peer, size_t bytes)
 {
     peer->admitted.messages--;
     peer->admitted.bytes -= bytes;
 }
 
-struct ferry_volume ferry_mesh_received(struct ferry_mesh *mesh, int peer)
+struct ferry_volume ferry_oob_received(struct ferry_oob *oob, int peer)
 {
-    pthread_mutex_lock(&mesh->lock);
-    const struct ferry_volume received = mesh->peers[peer].received;
-    pthread_mutex_unlock(&mesh->lock);
+    pthread_mutex_lock(&oob->lock);
+    const struct ferry_volume received = oob->peers[peer].received;
+    pthread_mutex_unlock(&oob->lock);
     return received;
 }
 
 /* Two threads may have asked at once, so this answer may be the older. */
-void ferry_mesh_credit(struct ferry_mesh *mesh, int peer, struct ferry_volume received)
+void ferry_oob_credit(struct ferry_oob *oob, int peer, struct ferry_volume received)
 {
-    struct ferry_peer *to = &mesh->peers[peer];
-    pthread_mutex_lock(&mesh->lock);
+    struct ferry_oob_peer *to = &oob->peers[peer];
+    pthread_mutex_lock(&oob->lock);
     if (received.messages > to->credited.messages && received.messages <= to->admitted.messages &&
         received.bytes <= to->admitted.bytes)
         to->credited = received;
-    pthread_mutex_unlock(&mesh->lock);
+    pthread_mutex_unlock(&oob->lock);
 }

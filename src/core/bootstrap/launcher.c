@@ -1,4 +1,4 @@
-/* Reading a meeting out of a launcher's environment. */
+/* Reading a rendezvous out of a launcher's environment. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -128,7 +128,7 @@ static int check_one_node(const struct launcher *launcher, int size, bool *is_on
 }
 
 static int meet_over_tcp(const struct launcher *launcher, const ferry_options *options, const char *job,
-                         const char *secret, struct ferry_meeting *meeting)
+                         const char *secret, struct ferry_rendezvous *rendezvous)
 {
     char address[sizeof(options->address)];
     int status = FERRY_OK;
@@ -142,20 +142,20 @@ static int meet_over_tcp(const struct launcher *launcher, const ferry_options *o
             FERRY_ERR_ARGUMENT,
             "%s does not say where rank 0 is: set FERRY_ADDRESS to its host:port, or start from MPI",
             launcher->name);
-    if (!secret && meeting->self.rank == 0)
+    if (!secret && rendezvous->self.rank == 0)
         ferry_log(FERRY_LOG_WARN,
                   "%s gives no secret, so whoever knows the job's id can join it at %s; set "
                   "FERRY_SECRET",
                   launcher->name, address);
-    return ferry_meeting_at(address, secret ? secret : job, meeting->self.rank, meeting->self.size, options,
-                            meeting);
+    return ferry_rendezvous_at(address, secret ? secret : job, rendezvous->self.rank, rendezvous->self.size,
+                               options, rendezvous);
 }
 
-int ferry_meeting_of_launcher(const ferry_options *options, struct ferry_meeting *meeting)
+int ferry_rendezvous_of_launcher(const ferry_options *options, struct ferry_rendezvous *rendezvous)
 {
     const struct launcher *launcher = detect();
-    struct ferry_identity *self = &meeting->self;
-    *meeting = (struct ferry_meeting){.self = {.rank = 0, .size = 1}, .listener = -1};
+    struct ferry_identity *self = &rendezvous->self;
+    *rendezvous = (struct ferry_rendezvous){.self = {.rank = 0, .size = 1}, .listener = -1};
     if (!launcher)
         return FERRY_OK;
     bool is_on_one_node = false;
@@ -171,12 +171,12 @@ int ferry_meeting_of_launcher(const ferry_options *options, struct ferry_meeting
     const char *secret = options->secret[0] ? options->secret : variable(launcher->secret);
     describe_job(launcher, job, sizeof(job));
     if (options->address[0] || !is_on_one_node)
-        return meet_over_tcp(launcher, options, job, secret, meeting);
+        return meet_over_tcp(launcher, options, job, secret, rendezvous);
 
     /* A local socket needs no free port, and admits only this user. Hydra's ranks have only their parent. */
     if (!launcher->job[0])
         ferry_append(job, sizeof(job), " %d", (int)getppid());
     self->key = ferry_token_of_text(secret ? secret : job);
-    meeting->address = meeting->listen_on = ferry_address_local(ferry_token_of_text(job));
+    rendezvous->address = rendezvous->listen_on = ferry_address_local(ferry_token_of_text(job));
     return FERRY_OK;
 }

@@ -11,7 +11,7 @@
 
 static size_t peer_array_bytes(int ranks, size_t entry_bytes)
 {
-    return ((size_t)ranks + FERRY_MAX_GUESTS) * entry_bytes;
+    return ((size_t)ranks + FERRY_MAX_ADDED_PEERS) * entry_bytes;
 }
 
 void *ferry_peer_array_create(int ranks, size_t entry_bytes)
@@ -31,9 +31,9 @@ void ferry_peer_array_destroy(void *array, int ranks, size_t entry_bytes)
         munmap(array, peer_array_bytes(ranks, entry_bytes));
 }
 
-int ferry_mesh_create(const struct ferry_mesh_config *config, struct ferry_mesh **mesh)
+int ferry_oob_create(const struct ferry_oob_config *config, struct ferry_oob **oob)
 {
-    struct ferry_mesh *made = calloc(1, sizeof(*made));
+    struct ferry_oob *made = calloc(1, sizeof(*made));
     if (made)
         made->peers = ferry_peer_array_create(config->self.size, sizeof(*made->peers));
     if (!made || !made->peers) {
@@ -51,158 +51,158 @@ int ferry_mesh_create(const struct ferry_mesh_config *config, struct ferry_mesh 
     ferry_cond_init(&made->changed);
     int status = ferry_switchboard_start(made);
     if (status != FERRY_OK) {
-        ferry_mesh_destroy(made);
+        ferry_oob_destroy(made);
         return status;
     }
     ferry_meshes_add(made);
-    *mesh = made;
+    *oob = made;
     return FERRY_OK;
 }
 
-void ferry_mesh_set_address(struct ferry_mesh *mesh, int peer, struct ferry_address address)
+void ferry_oob_set_address(struct ferry_oob *oob, int peer, struct ferry_address address)
 {
-    mesh->peers[peer].address = address;
+    oob->peers[peer].address = address;
 }
 
-int ferry_mesh_listen(struct ferry_mesh *mesh, struct ferry_address *address)
+int ferry_oob_listen(struct ferry_oob *oob, struct ferry_address *address)
 {
-    pthread_mutex_lock(&mesh->lock);
-    int *listener = &mesh->config.listeners[1];
+    pthread_mutex_lock(&oob->lock);
+    int *listener = &oob->config.listeners[1];
     int status = ferry_socket_listen(address, listener);
     if (status == FERRY_OK)
-        status = ferry_switchboard_watch_listener(mesh, listener);
+        status = ferry_switchboard_watch_listener(oob, listener);
     if (status != FERRY_OK)
         ferry_close(listener);
-    pthread_mutex_unlock(&mesh->lock);
+    pthread_mutex_unlock(&oob->lock);
     return status;
 }
 
-static void withdraw(struct ferry_mesh *mesh, int status)
+static void withdraw(struct ferry_oob *oob, int status)
 {
-    if (mesh->founding == 0 || mesh->withdrew_from == mesh->founding)
+    if (oob->split == 0 || oob->withdrew_from == oob->split)
         return;
-    mesh->withdrew_from = mesh->founding;
-    mesh->withdrew_for = status;
-    for (int rank = 0; rank < mesh->config.self.size; rank++) {
-        if (mesh->peers[rank].dialled_fd >= 0)
-            shutdown(mesh->peers[rank].dialled_fd, SHUT_RDWR);
-        ferry_lines_send_withdrawal(mesh, rank);
+    oob->withdrew_from = oob->split;
+    oob->withdrew_for = status;
+    for (int rank = 0; rank < oob->config.self.size; rank++) {
+        if (oob->peers[rank].dialled_fd >= 0)
+            shutdown(oob->peers[rank].dialled_fd, SHUT_RDWR);
+        ferry_lines_send_withdrawal(oob, rank);
     }
 }
 
-void ferry_mesh_begin_founding(struct ferry_mesh *mesh, uint64_t number)
+void ferry_oob_begin_split(struct ferry_oob *oob, uint64_t number)
 {
-    pthread_mutex_lock(&mesh->lock);
-    mesh->founding = number;
-    pthread_mutex_unlock(&mesh->lock);
+    pthread_mutex_lock(&oob->lock);
+    oob->split = number;
+    pthread_mutex_unlock(&oob->lock);
 }
 
-void ferry_mesh_end_founding(struct ferry_mesh *mesh, int status)
+void ferry_oob_end_split(struct ferry_oob *oob, int status)
 {
-    pthread_mutex_lock(&mesh->lock);
+    pthread_mutex_lock(&oob->lock);
     if (status != FERRY_OK)
-        withdraw(mesh, status);
-    mesh->founding = 0;
-    pthread_mutex_unlock(&mesh->lock);
+        withdraw(oob, status);
+    oob->split = 0;
+    pthread_mutex_unlock(&oob->lock);
 }
 
-void ferry_mesh_abort(struct ferry_mesh *mesh)
+void ferry_oob_abort(struct ferry_oob *oob)
 {
-    pthread_mutex_lock(&mesh->lock);
-    withdraw(mesh, FERRY_ERR_ABORTED);
-    for (int rank = 0; rank < mesh->peer_count && !mesh->aborted; rank++) {
-        if (mesh->peers[rank].dialled_fd >= 0)
-            shutdown(mesh->peers[rank].dialled_fd, SHUT_RDWR);
-        ferry_lines_send_abort(mesh, rank);
+    pthread_mutex_lock(&oob->lock);
+    withdraw(oob, FERRY_ERR_ABORTED);
+    for (int rank = 0; rank < oob->peer_count && !oob->aborted; rank++) {
+        if (oob->peers[rank].dialled_fd >= 0)
+            shutdown(oob->peers[rank].dialled_fd, SHUT_RDWR);
+        ferry_lines_send_abort(oob, rank);
     }
-    mesh->aborted = true;
-    pthread_cond_broadcast(&mesh->changed);
-    pthread_mutex_unlock(&mesh->lock);
+    oob->aborted = true;
+    pthread_cond_broadcast(&oob->changed);
+    pthread_mutex_unlock(&oob->lock);
 }
 
-int ferry_mesh_outlive_id(struct ferry_mesh *mesh)
+int ferry_oob_outlive_id(struct ferry_oob *oob)
 {
-    ferry_meshes_forget_id(mesh);
-    pthread_mutex_lock(&mesh->lock);
-    const bool is_aborted = mesh->aborted;
-    pthread_mutex_unlock(&mesh->lock);
+    ferry_meshes_forget_id(oob);
+    pthread_mutex_lock(&oob->lock);
+    const bool is_aborted = oob->aborted;
+    pthread_mutex_unlock(&oob->lock);
     return is_aborted ? ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted") : FERRY_OK;
 }
 
-static void stop_thread(struct ferry_mesh *mesh, uint64_t deadline)
+static void stop_thread(struct ferry_oob *oob, uint64_t deadline)
 {
-    ferry_meshes_remove(mesh);
-    pthread_mutex_lock(&mesh->lock);
-    mesh->closed = true;
-    mesh->linger_until = deadline;
-    pthread_mutex_unlock(&mesh->lock);
-    eventfd_write(mesh->wake_fd, 1);
-    pthread_join(mesh->thread, NULL);
+    ferry_meshes_remove(oob);
+    pthread_mutex_lock(&oob->lock);
+    oob->closed = true;
+    oob->linger_until = deadline;
+    pthread_mutex_unlock(&oob->lock);
+    eventfd_write(oob->wake_fd, 1);
+    pthread_join(oob->thread, NULL);
 }
 
-int ferry_mesh_close(struct ferry_mesh *mesh, uint64_t deadline)
+int ferry_oob_close(struct ferry_oob *oob, uint64_t deadline)
 {
-    stop_thread(mesh, deadline);
-    if (mesh->undelivered >= 0)
+    stop_thread(oob, deadline);
+    if (oob->undelivered >= 0)
         return ferry_fail(FERRY_ERR_TIMEOUT,
                           "what was sent to rank %d had not all arrived by the deadline (FERRY_TIMEOUT_MS)",
-                          mesh->undelivered);
+                          oob->undelivered);
     return FERRY_OK;
 }
 
-void ferry_mesh_halt(struct ferry_mesh *mesh)
+void ferry_oob_halt(struct ferry_oob *oob)
 {
-    stop_thread(mesh, 0);
+    stop_thread(oob, 0);
 }
 
-void ferry_mesh_destroy(struct ferry_mesh *mesh)
+void ferry_oob_destroy(struct ferry_oob *oob)
 {
-    for (int rank = 0; rank < mesh->peer_count; rank++)
-        ferry_inbox_clear(&mesh->peers[rank]);
-    ferry_peer_array_destroy(mesh->peers, mesh->config.self.size, sizeof(*mesh->peers));
+    for (int rank = 0; rank < oob->peer_count; rank++)
+        ferry_inbox_clear(&oob->peers[rank]);
+    ferry_peer_array_destroy(oob->peers, oob->config.self.size, sizeof(*oob->peers));
     for (int i = 0; i < 2; i++)
-        ferry_close(&mesh->config.listeners[i]);
-    ferry_close(&mesh->epoll_fd);
-    ferry_close(&mesh->wake_fd);
-    pthread_cond_destroy(&mesh->changed);
-    pthread_mutex_destroy(&mesh->lock);
-    free(mesh);
+        ferry_close(&oob->config.listeners[i]);
+    ferry_close(&oob->epoll_fd);
+    ferry_close(&oob->wake_fd);
+    pthread_cond_destroy(&oob->changed);
+    pthread_mutex_destroy(&oob->lock);
+    free(oob);
 }
 
-/* ---- Guests ---- */
+/* ---- Added peers ---- */
 
-void ferry_mesh_add_guest(struct ferry_mesh *mesh, int peer, struct ferry_address address,
-                          struct ferry_token secret)
+void ferry_oob_add_added_peer(struct ferry_oob *oob, int peer, struct ferry_address address,
+                              struct ferry_token secret)
 {
-    pthread_mutex_lock(&mesh->lock);
-    struct ferry_peer *guest = &mesh->peers[peer];
-    *guest = (struct ferry_peer){.address = address,
-                                 .dialled_fd = -1,
-                                 .callers = guest->callers,
-                                 .pass = {.secret = secret, .stay = ++mesh->last_stay}};
-    mesh->peer_count += peer == mesh->peer_count;
-    pthread_mutex_unlock(&mesh->lock);
+    pthread_mutex_lock(&oob->lock);
+    struct ferry_oob_peer *added_peer = &oob->peers[peer];
+    *added_peer = (struct ferry_oob_peer){.address = address,
+                                          .dialled_fd = -1,
+                                          .callers = added_peer->callers,
+                                          .pass = {.secret = secret, .stay = ++oob->last_stay}};
+    oob->peer_count += peer == oob->peer_count;
+    pthread_mutex_unlock(&oob->lock);
 }
 
-void ferry_mesh_stop_guest(struct ferry_mesh *mesh, int peer)
+void ferry_oob_stop_added_peer(struct ferry_oob *oob, int peer)
 {
-    pthread_mutex_lock(&mesh->lock);
-    mesh->peers[peer].leaving = true;
-    if (mesh->peers[peer].dialled_fd >= 0)
-        shutdown(mesh->peers[peer].dialled_fd, SHUT_RDWR);
-    pthread_cond_broadcast(&mesh->changed);
-    pthread_mutex_unlock(&mesh->lock);
+    pthread_mutex_lock(&oob->lock);
+    oob->peers[peer].leaving = true;
+    if (oob->peers[peer].dialled_fd >= 0)
+        shutdown(oob->peers[peer].dialled_fd, SHUT_RDWR);
+    pthread_cond_broadcast(&oob->changed);
+    pthread_mutex_unlock(&oob->lock);
 }
 
-void ferry_mesh_remove_guest(struct ferry_mesh *mesh, int peer)
+void ferry_oob_remove_added_peer(struct ferry_oob *oob, int peer)
 {
-    struct ferry_peer *guest = &mesh->peers[peer];
-    pthread_mutex_lock(&mesh->lock);
-    guest->evicted = true;
-    mesh->evictions++;
-    eventfd_write(mesh->wake_fd, 1);
-    while (guest->evicted || guest->callers > 0)
-        pthread_cond_wait(&mesh->changed, &mesh->lock);
-    ferry_inbox_clear(guest);
-    pthread_mutex_unlock(&mesh->lock);
+    struct ferry_oob_peer *added_peer = &oob->peers[peer];
+    pthread_mutex_lock(&oob->lock);
+    added_peer->evicted = true;
+    oob->evictions++;
+    eventfd_write(oob->wake_fd, 1);
+    while (added_peer->evicted || added_peer->callers > 0)
+        pthread_cond_wait(&oob->changed, &oob->lock);
+    ferry_inbox_clear(added_peer);
+    pthread_mutex_unlock(&oob->lock);
 }

@@ -17,10 +17,11 @@ enum { FERRY_FAN_OUT = 16 };
 /* The others wait this much longer than a collective's first rank, to hear from it who was missing. */
 #define FERRY_GRACE_NS FERRY_SECOND
 
-/* Guests are peers from outside the communicator. Their numbers follow the ranks. */
-enum { FERRY_MAX_GUESTS = 4096 };
+/* Added peers are peers from outside the communicator. Their numbers follow the ranks. */
+enum { FERRY_MAX_ADDED_PEERS = 4096 };
 
-/* A peer's requests that may wait for an answer: at the control thread, and of each kind at the clerk. */
+/* A peer's requests that may wait for an answer: at the control thread, and of each kind at the service
+ * thread. */
 enum { FERRY_MAX_UNANSWERED = 1024 };
 
 /* The weight of replies and notices that a peer may leave unread, before it is hung up on. */
@@ -35,7 +36,7 @@ struct ferry_volume {
     uint64_t messages, bytes;
 };
 
-/* Zeroed room for an entry of each rank and guest, which takes no memory until touched. NULL if none. */
+/* Zeroed room for an entry of each rank and added peer, which takes no memory until touched. NULL if none. */
 void *ferry_peer_array_create(int ranks, size_t entry_bytes);
 void ferry_peer_array_destroy(void *array, int ranks, size_t entry_bytes);
 
@@ -48,21 +49,22 @@ struct ferry_reply {
 /* The service will post the reply itself. */
 enum { FERRY_ANSWERED_LATER = 1 };
 
-/* Both run on the control thread, without the mesh's lock. They must not wait for a peer or the driver. */
-struct ferry_mesh_service {
+/* Both run on the control thread, without the OOB layer's lock. They must not wait for a peer or the driver.
+ */
+struct ferry_oob_callbacks {
     /* Returns the reply's status, FERRY_AGAIN to be asked again shortly, or FERRY_ANSWERED_LATER. */
     int (*serve)(void *context, const struct ferry_message *request, struct ferry_reply *reply);
     void (*peer_gone)(void *context, int peer, bool has_hung_up); /* and also when it aborts */
     void *context;
 };
 
-struct ferry_mesh_config {
+struct ferry_oob_config {
     struct ferry_identity self;
     uint64_t timeout_ns, keepalive_ns;
     int listeners[2];      /* given away, even if creation fails; -1 for none */
     bool awaits_listeners; /* if nobody listens at rank 0's address, it is not up yet, rather than gone */
-    struct ferry_mesh_service service;
-    struct ferry_token secret; /* that guests must hold */
+    struct ferry_oob_callbacks service;
+    struct ferry_token secret; /* that added peers must hold */
     struct ferry_token id_key; /* of the id that ranks meet by here, or zero */
 };
 
@@ -70,14 +72,14 @@ struct ferry_line {
     struct ferry_wire wire;
     int peer;     /* negative until the handshake is over */
     int claimant; /* the rank that has proved itself and has yet to confirm, or -1 */
-    struct ferry_visit visit;
+    struct ferry_accept_state visit;
     bool has_knocked, wants_to_write;
     bool lingers; /* it is no peer's any more, and stays only until its messages are delivered */
-    struct ferry_line *next, **link; /* in the mesh's list, and what points to it there */
+    struct ferry_line *next, **link; /* in the OOB layer's list, and what points to it there */
     struct ferry_line *next_of_peer;
 };
 
-struct ferry_peer {
+struct ferry_oob_peer {
     struct ferry_address address;
     struct ferry_line *sender; /* two ranks may dial each other at once; each sends on its first line only */
     uint64_t queued, sent;     /* messages, on that line */
@@ -85,7 +87,7 @@ struct ferry_peer {
     int dialled_fd; /* while a thread is in a handshake, else -1 */
     bool dialling, aborted, gone;
     bool was_given_up;           /* for want of memory */
-    uint64_t withdrew_from;      /* a founding, */
+    uint64_t withdrew_from;      /* a split, */
     int withdrew_for;            /* and the status that it had */
     int arriving;                /* its lines that lack only its confirmation */
     uint64_t parts;              /* one more than the last of rank 0's allgathers that it has come to */
@@ -95,7 +97,7 @@ struct ferry_peer {
     int callers;                            /* threads that are waiting for it */
     int unanswered;                         /* its requests; the control thread's */
 
-    /* A guest's. */
+    /* An added peer's. */
     struct ferry_pass pass;
     bool leaving, evicted;
 };
@@ -109,22 +111,22 @@ struct ferry_question {
 };
 
 /* A thread's wait for a peer, on its stack. */
-struct ferry_mesh_wait {
+struct ferry_oob_wait {
     int peer;
     enum ferry_message_type type;
     uint64_t since_ns;
-    struct ferry_mesh_wait *next;
+    struct ferry_oob_wait *next;
 };
 
-struct ferry_mesh {
-    struct ferry_mesh_config config;
+struct ferry_oob {
+    struct ferry_oob_config config;
     pthread_t thread;
     int epoll_fd, wake_fd;
-    struct ferry_mesh *next_in_process;
-    uint64_t collectives;        /* the caller's, since collectives come one at a time */
-    struct ferry_outcome doom;   /* likewise: why none can succeed any more */
-    struct ferry_outcome missed; /* likewise: how one failed here that succeeded on other ranks */
-    int undelivered;             /* the control thread's last word: a peer that lacks some messages, or -1 */
+    struct ferry_oob *next_in_process;
+    uint64_t collectives;      /* the caller's, since collectives come one at a time */
+    struct ferry_error doom;   /* likewise: why none can succeed any more */
+    struct ferry_error missed; /* likewise: how one failed here that succeeded on other ranks */
+    int undelivered;           /* the control thread's last word: a peer that lacks some messages, or -1 */
     uint64_t foretold; /* the control thread's: the first that the ranks know will fail, plus 1; or 0 */
 
     pthread_mutex_t lock; /* for all below */
@@ -134,101 +136,100 @@ struct ferry_mesh {
     uint64_t finished;        /* allgathers. What comes for those is dropped, except a verdict on: */
     uint64_t in_doubt;        /* the one that this rank has left without a verdict, plus 1; or 0 */
     struct ferry_line *lines; /* newest first; only the control thread frees them */
-    struct ferry_mesh_wait *waits;
+    struct ferry_oob_wait *waits;
     uint64_t last_request;
     struct ferry_question *questions;
     uint64_t last_stay;
-    uint64_t founding,
-        withdrew_from; /* the one that is under way, and the last that this rank gave up; or 0 */
+    uint64_t split, withdrew_from; /* the one that is under way, and the last that this rank gave up; or 0 */
     int withdrew_for;
     int visitors[2]; /* callers that have yet to prove themselves, by whether they have knocked */
     bool has_warned_of_caller;
     int evictions;  /* that the control thread has yet to carry out */
-    int peer_count; /* the ranks, and the guests' numbers that have ever been used */
-    struct ferry_peer *peers;
+    int peer_count; /* the ranks, and the added peers' numbers that have ever been used */
+    struct ferry_oob_peer *peers;
 };
 
-int ferry_mesh_create(const struct ferry_mesh_config *config, struct ferry_mesh **mesh);
-void ferry_mesh_set_address(struct ferry_mesh *mesh, int peer, struct ferry_address address);
+int ferry_oob_create(const struct ferry_oob_config *config, struct ferry_oob **oob);
+void ferry_oob_set_address(struct ferry_oob *oob, int peer, struct ferry_address address);
 
-/* Opens the second listener, in a mesh that has none. Fills in the port. */
-int ferry_mesh_listen(struct ferry_mesh *mesh, struct ferry_address *address);
+/* Opens the second listener, in a OOB layer that has none. Fills in the port. */
+int ferry_oob_listen(struct ferry_oob *oob, struct ferry_address *address);
 
-static inline bool ferry_mesh_is_guest(const struct ferry_mesh *mesh, int peer)
+static inline bool ferry_oob_is_added_peer(const struct ferry_oob *oob, int peer)
 {
-    return peer >= mesh->config.self.size;
+    return peer >= oob->config.self.size;
 }
 
-/* `peer` is the number of a guest that has been removed, or the lowest that was never used. */
-void ferry_mesh_add_guest(struct ferry_mesh *mesh, int peer, struct ferry_address address,
-                          struct ferry_token secret);
+/* `peer` is the number of an added peer that has been removed, or the lowest that was never used. */
+void ferry_oob_add_added_peer(struct ferry_oob *oob, int peer, struct ferry_address address,
+                              struct ferry_token secret);
 
 /* Ends the waits for it, except for requests on a line that is up. Does not block. */
-void ferry_mesh_stop_guest(struct ferry_mesh *mesh, int peer);
+void ferry_oob_stop_added_peer(struct ferry_oob *oob, int peer);
 
 /* Then tells it what an abort would. If there is no line, it makes one short attempt to dial. */
-void ferry_mesh_dismiss_guest(struct ferry_mesh *mesh, int peer);
+void ferry_oob_dismiss_added_peer(struct ferry_oob *oob, int peer);
 
 /* Then hangs up. Afterwards the service hears no more of it. */
-void ferry_mesh_remove_guest(struct ferry_mesh *mesh, int peer);
+void ferry_oob_remove_added_peer(struct ferry_oob *oob, int peer);
 
 /*
  * Ends every wait, and tells the peers. Does not block. The lines stay up for requests: a peer takes a
  * hang-up to mean that nothing more is written to its memory.
  */
-void ferry_mesh_abort(struct ferry_mesh *mesh);
+void ferry_oob_abort(struct ferry_oob *oob);
 
 /* Takes back the config's `id_key`. Fails if it was aborted by that first. */
-int ferry_mesh_outlive_id(struct ferry_mesh *mesh);
+int ferry_oob_outlive_id(struct ferry_oob *oob);
 
 /*
  * Hangs up and ends the thread. What has been sent is delivered first, or else the result is a timeout.
- * Posting stays harmless until ferry_mesh_destroy().
+ * Posting stays harmless until ferry_oob_destroy().
  */
-int ferry_mesh_close(struct ferry_mesh *mesh, uint64_t deadline);
+int ferry_oob_close(struct ferry_oob *oob, uint64_t deadline);
 
 /* The same without waiting. */
-void ferry_mesh_halt(struct ferry_mesh *mesh);
-void ferry_mesh_destroy(struct ferry_mesh *mesh);
+void ferry_oob_halt(struct ferry_oob *oob);
+void ferry_oob_destroy(struct ferry_oob *oob);
 
 /* Returns once the socket has taken all of it. Without memory it hangs up, as the peer may be waiting. */
-int ferry_mesh_send(struct ferry_mesh *mesh, int peer, struct ferry_header header, const void *data,
-                    uint64_t deadline);
+int ferry_oob_send(struct ferry_oob *oob, int peer, struct ferry_header header, const void *data,
+                   uint64_t deadline);
 
 /*
  * The same, but a lack of memory is only an error. A FERRY_MESSAGE_USER that fails is never received. It gets
  * FERRY_ERR_LIMIT if, for all that this rank knows, the peer would have too much unread.
  */
-int ferry_mesh_try_send(struct ferry_mesh *mesh, int peer, struct ferry_header header, const void *data,
-                        uint64_t deadline);
+int ferry_oob_try_send(struct ferry_oob *oob, int peer, struct ferry_header header, const void *data,
+                       uint64_t deadline);
 
-/* What this rank has received of a peer's messages, and how the peer tells its own mesh of that. */
-struct ferry_volume ferry_mesh_received(struct ferry_mesh *mesh, int peer);
-void ferry_mesh_credit(struct ferry_mesh *mesh, int peer, struct ferry_volume received);
+/* What this rank has received of a peer's messages, and how the peer tells its own OOB layer of that. */
+struct ferry_volume ferry_oob_received(struct ferry_oob *oob, int peer);
+void ferry_oob_credit(struct ferry_oob *oob, int peer, struct ferry_volume received);
 
 /* Never blocks and never dials: if there is no line to the peer, the message is dropped. Takes `fd`. */
-void ferry_mesh_post(struct ferry_mesh *mesh, int peer, struct ferry_header header, const void *data, int fd);
+void ferry_oob_post(struct ferry_oob *oob, int peer, struct ferry_header header, const void *data, int fd);
 
 /*
  * The oldest message of `wanted`'s type and tag. One with more than its bytes is an error and stays queued;
  * its size is then left in `wanted`.
  */
-int ferry_mesh_receive(struct ferry_mesh *mesh, int peer, struct ferry_header *wanted, uint64_t deadline,
-                       struct ferry_message **message);
+int ferry_oob_receive(struct ferry_oob *oob, int peer, struct ferry_header *wanted, uint64_t deadline,
+                      struct ferry_message **message);
 
 /* The same for one slice of a longer wait. */
-int ferry_mesh_receive_since(struct ferry_mesh *mesh, int peer, struct ferry_header *wanted,
-                             uint64_t since_ns, uint64_t deadline, struct ferry_message **message);
+int ferry_oob_receive_since(struct ferry_oob *oob, int peer, struct ferry_header *wanted, uint64_t since_ns,
+                            uint64_t deadline, struct ferry_message **message);
 
 /* The same without a wait, or a limit on its bytes. NULL if there is none. */
-struct ferry_message *ferry_mesh_poll(struct ferry_mesh *mesh, int peer, const struct ferry_header *wanted);
+struct ferry_message *ferry_oob_poll(struct ferry_oob *oob, int peer, const struct ferry_header *wanted);
 
 /* When the first message of that type and tag came from any peer, or now if none has. */
-uint64_t ferry_mesh_first_arrival(struct ferry_mesh *mesh, const struct ferry_header *wanted);
+uint64_t ferry_oob_first_arrival(struct ferry_oob *oob, const struct ferry_header *wanted);
 
-/* For the hang report. `visit` runs under the mesh's lock. */
-void ferry_mesh_list_waits(struct ferry_mesh *mesh,
-                           void (*visit)(void *context, const struct ferry_mesh_wait *wait), void *context);
+/* For the hang report. `visit` runs under the OOB layer's lock. */
+void ferry_oob_list_waits(struct ferry_oob *oob,
+                          void (*visit)(void *context, const struct ferry_oob_wait *wait), void *context);
 
 struct ferry_request {
     int kind;
@@ -241,64 +242,63 @@ struct ferry_request {
 };
 
 /* Makes the line for a request. One that times out after this has been sent, and may yet be served. */
-int ferry_mesh_reach(struct ferry_mesh *mesh, int peer, uint64_t deadline);
+int ferry_oob_reach(struct ferry_oob *oob, int peer, uint64_t deadline);
 
 /*
  * Asks the peer's control thread, so the peer's application need not take part. Returns the reply's status.
  */
-int ferry_mesh_request(struct ferry_mesh *mesh, int peer, const struct ferry_request *request,
-                       uint64_t deadline);
+int ferry_oob_request(struct ferry_oob *oob, int peer, const struct ferry_request *request,
+                      uint64_t deadline);
 
 /* The same for a report or a trace, whose own wait is not listed. */
-int ferry_mesh_inquire(struct ferry_mesh *mesh, int peer, const struct ferry_request *request,
-                       uint64_t deadline);
+int ferry_oob_inquire(struct ferry_oob *oob, int peer, const struct ferry_request *request,
+                      uint64_t deadline);
 
 /*
  * Collective, through rank 0. It is a vote too: if any rank passes a failure as `status`, with the reason in
  * its last error, all of them fail. With no bytes it is a barrier. It succeeds on all ranks or on none, or
  * else no later one succeeds on any.
  */
-int ferry_mesh_allgather(struct ferry_mesh *mesh, int status, const void *mine, void *all, size_t bytes);
+int ferry_oob_allgather(struct ferry_oob *oob, int status, const void *mine, void *all, size_t bytes);
 
 /* Whether an allgather that has failed here may have succeeded on other ranks. */
-bool ferry_mesh_may_have_missed(const struct ferry_mesh *mesh);
+bool ferry_oob_may_have_missed(const struct ferry_oob *oob);
 
 /* For a step after an allgather that has failed here, unknown to other ranks. All later allgathers fail. */
-void ferry_mesh_miss(struct ferry_mesh *mesh);
+void ferry_oob_miss(struct ferry_oob *oob);
 
 /*
  * For the control thread, when a peer has exited or aborted. Rank 0 gives its verdict on the first allgather
  * that will miss the peer, so that the others need not wait for rank 0 to get there.
  */
-void ferry_mesh_foretell(struct ferry_mesh *mesh, int peer);
+void ferry_oob_foretell(struct ferry_oob *oob, int peer);
 
-/* ---- Founding a communicator of some of the ranks. Only a new abort ends it. ---- */
+/* ---- Split a communicator of some of the ranks. Only a new abort ends it. ---- */
 
 /*
  * The number is not 0, and the same on all of them. The odd ones rise, and so do the even. If this rank
  * fails, so do the others, unless it has aborted: then they take it for gone.
  */
-void ferry_mesh_begin_founding(struct ferry_mesh *mesh, uint64_t number);
-void ferry_mesh_end_founding(struct ferry_mesh *mesh, int status);
+void ferry_oob_begin_split(struct ferry_oob *oob, uint64_t number);
+void ferry_oob_end_split(struct ferry_oob *oob, int status);
 
-struct ferry_circle {
+struct ferry_group {
     const int *ranks; /* NULL for all, in order */
     int size, place;
     uint64_t tag; /* of its next allgather */
 };
 
-/* As ferry_mesh_allgather(), through the circle's first rank. */
-int ferry_mesh_allgather_among(struct ferry_mesh *mesh, struct ferry_circle *circle, int status,
-                               const void *mine, void *all, size_t bytes);
+/* As ferry_oob_allgather(), through the group's first rank. */
+int ferry_oob_allgather_among(struct ferry_oob *oob, struct ferry_group *group, int status, const void *mine,
+                              void *all, size_t bytes);
 
 /*
  * Finds the ranks that take part, of those in `ranks`: all that have neither gone nor aborted it. The lowest
- * of them decides. It leaves them in `ranks`, which the circle then names. It is a vote too.
+ * of them decides. It leaves them in `ranks`, which the group then names. It is a vote too.
  */
-int ferry_mesh_call_roll(struct ferry_mesh *mesh, int status, int *ranks, int count,
-                         struct ferry_circle *circle);
+int ferry_oob_call_roll(struct ferry_oob *oob, int status, int *ranks, int count, struct ferry_group *group);
 
-/* Collective, and a vote: tells the ranks where the others listen, in a mesh that knew only rank 0. */
-int ferry_mesh_swap_addresses(struct ferry_mesh *mesh, int status, const struct ferry_address *mine);
+/* Collective, and a vote: tells the ranks where the others listen, in a OOB layer that knew only rank 0. */
+int ferry_oob_swap_addresses(struct ferry_oob *oob, int status, const struct ferry_address *mine);
 
 #endif

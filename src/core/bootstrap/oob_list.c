@@ -3,7 +3,7 @@
 #include "base/fork.h"
 
 static pthread_mutex_t meshes_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct ferry_mesh *meshes;
+static struct ferry_oob *meshes;
 
 FERRY_IN_FORKED_CHILD(forget_meshes)
 {
@@ -11,14 +11,14 @@ FERRY_IN_FORKED_CHILD(forget_meshes)
     meshes = NULL;
 }
 
-static bool has_delivered_all(struct ferry_mesh *mesh)
+static bool has_delivered_all(struct ferry_oob *oob)
 {
     bool has = true;
-    if (pthread_mutex_trylock(&mesh->lock) != 0)
+    if (pthread_mutex_trylock(&oob->lock) != 0)
         return false;
-    for (const struct ferry_line *line = mesh->lines; line && has; line = line->next)
+    for (const struct ferry_line *line = oob->lines; line && has; line = line->next)
         has = ferry_wire_is_delivered(&line->wire);
-    pthread_mutex_unlock(&mesh->lock);
+    pthread_mutex_unlock(&oob->lock);
     return has;
 }
 
@@ -34,43 +34,43 @@ __attribute__((destructor)) static void deliver_at_exit(void)
             return;
         ferry_sleep(FERRY_MS);
     }
-    for (struct ferry_mesh *mesh = meshes; mesh; mesh = mesh->next_in_process)
-        while (!has_delivered_all(mesh) && !ferry_expired(deadline))
+    for (struct ferry_oob *oob = meshes; oob; oob = oob->next_in_process)
+        while (!has_delivered_all(oob) && !ferry_expired(deadline))
             ferry_sleep(FERRY_MS);
     pthread_mutex_unlock(&meshes_lock);
 }
 
-void ferry_meshes_add(struct ferry_mesh *mesh)
+void ferry_meshes_add(struct ferry_oob *oob)
 {
     pthread_mutex_lock(&meshes_lock);
-    mesh->next_in_process = meshes;
-    meshes = mesh;
+    oob->next_in_process = meshes;
+    meshes = oob;
     pthread_mutex_unlock(&meshes_lock);
 }
 
-void ferry_meshes_remove(struct ferry_mesh *mesh)
+void ferry_meshes_remove(struct ferry_oob *oob)
 {
     pthread_mutex_lock(&meshes_lock);
-    struct ferry_mesh **link = &meshes;
-    while (*link && *link != mesh)
+    struct ferry_oob **link = &meshes;
+    while (*link && *link != oob)
         link = &(*link)->next_in_process;
     if (*link)
-        *link = mesh->next_in_process;
+        *link = oob->next_in_process;
     pthread_mutex_unlock(&meshes_lock);
 }
 
-void ferry_meshes_forget_id(struct ferry_mesh *mesh)
+void ferry_meshes_forget_id(struct ferry_oob *oob)
 {
     pthread_mutex_lock(&meshes_lock);
-    mesh->config.id_key = (struct ferry_token){{0, 0}};
+    oob->config.id_key = (struct ferry_token){{0, 0}};
     pthread_mutex_unlock(&meshes_lock);
 }
 
 void ferry_meshes_abort(struct ferry_token id_key)
 {
     pthread_mutex_lock(&meshes_lock);
-    for (struct ferry_mesh *mesh = meshes; mesh; mesh = mesh->next_in_process)
-        if (ferry_token_equal(mesh->config.id_key, id_key))
-            ferry_mesh_abort(mesh);
+    for (struct ferry_oob *oob = meshes; oob; oob = oob->next_in_process)
+        if (ferry_token_equal(oob->config.id_key, id_key))
+            ferry_oob_abort(oob);
     pthread_mutex_unlock(&meshes_lock);
 }

@@ -4,10 +4,10 @@
 
 #include "core/bootstrap/oob.h"
 
-void ferry_meshes_add(struct ferry_mesh *mesh);
-void ferry_meshes_remove(struct ferry_mesh *mesh);
+void ferry_meshes_add(struct ferry_oob *oob);
+void ferry_meshes_remove(struct ferry_oob *oob);
 
 void ferry_meshes_abort(struct ferry_token id_key);
-void ferry_meshes_forget_id(struct ferry_mesh *mesh);
+void ferry_meshes_forget_id(struct ferry_oob *oob);
 
 #endif

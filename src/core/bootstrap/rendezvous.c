@@ -12,9 +12,9 @@
 
 struct id_content {
     struct ferry_address address;
-    uint64_t has_porter;
+    uint64_t has_bootstrap_root;
     struct ferry_token key;
-    struct ferry_token seal; /* over the rest, to tell an id from other bytes */
+    struct ferry_token mac; /* over the rest, to tell an id from other bytes */
 };
 
 static_assert(sizeof(struct id_content) <= sizeof(ferry_id), "an id must hold its content");
@@ -46,27 +46,28 @@ int ferry_check_rank(int rank, int size)
     return FERRY_OK;
 }
 
-int ferry_meeting_at(const char *address, const char *secret, int rank, int size,
-                     const ferry_options *options, struct ferry_meeting *meeting)
+int ferry_rendezvous_at(const char *address, const char *secret, int rank, int size,
+                        const ferry_options *options, struct ferry_rendezvous *rendezvous)
 {
     if (!address || !secret)
         return ferry_fail_null(address ? "secret" : "address");
     if (!secret[0])
         return ferry_fail(FERRY_ERR_ARGUMENT, "secret is empty; all ranks need the same private text");
-    *meeting = (struct ferry_meeting){.self = {rank, size, ferry_token_of_text(secret)}, .listener = -1};
+    *rendezvous =
+        (struct ferry_rendezvous){.self = {rank, size, ferry_token_of_text(secret)}, .listener = -1};
     int status = ferry_check_rank(rank, size);
     if (status != FERRY_OK)
         return status;
     const uint64_t deadline = ferry_deadline(ferry_options_timeout_ns(options));
     unsigned tries = 0;
     do
-        status = ferry_address_resolve(address, deadline, &meeting->address);
+        status = ferry_address_resolve(address, deadline, &rendezvous->address);
     while (ferry_shortage_may_pass(status, &tries));
-    meeting->listen_on = ferry_address_to_listen_on(address, meeting->address);
+    rendezvous->listen_on = ferry_address_to_listen_on(address, rendezvous->address);
     return status;
 }
 
-static struct ferry_token seal_of(const struct id_content *content)
+static struct ferry_token mac_of(const struct id_content *content)
 {
     return ferry_token_mac(content->key, content, offsetof(struct id_content, key));
 }
@@ -85,10 +86,10 @@ static int keep_door(struct ferry_token key, int listener)
     return FERRY_OK;
 }
 
-static int make_id(const ferry_options *options, bool has_porter, ferry_id *id)
+static int make_id(const ferry_options *options, bool has_bootstrap_root, ferry_id *id)
 {
     ferry_options resolved;
-    struct id_content content = {.has_porter = has_porter};
+    struct id_content content = {.has_bootstrap_root = has_bootstrap_root};
     char interface[32];
     int listener = -1;
     int status = id ? ferry_options_resolve(options, &resolved) : ferry_fail_null("id");
@@ -100,11 +101,11 @@ static int make_id(const ferry_options *options, bool has_porter, ferry_id *id)
     if (status == FERRY_OK)
         status = ferry_socket_listen(&content.address, &listener);
     if (status == FERRY_OK)
-        status = has_porter ? ferry_porter_start(listener, content.key, &resolved)
-                            : keep_door(content.key, listener);
+        status = has_bootstrap_root ? ferry_bootstrap_root_start(listener, content.key, &resolved)
+                                    : keep_door(content.key, listener);
     if (status != FERRY_OK)
         return status;
-    content.seal = seal_of(&content);
+    content.mac = mac_of(&content);
     memset(id, 0, sizeof(*id));
     memcpy(id, &content, sizeof(content));
     return FERRY_OK;
@@ -144,7 +145,7 @@ static int read_id(const ferry_id *id, struct id_content *content)
     if (!id)
         return ferry_fail_null("id");
     memcpy(content, id, sizeof(*content));
-    if (!ferry_token_equal(content->seal, seal_of(content)) ||
+    if (!ferry_token_equal(content->mac, mac_of(content)) ||
         content->address.length > sizeof(content->address.room) ||
         ferry_token_equal(content->key, (struct ferry_token){{0, 0}}))
         return ferry_fail(FERRY_ERR_ARGUMENT, "the id is damaged, or is not from ferry_id_create()");
@@ -164,7 +165,7 @@ int ferry_id_abort(const ferry_id *id)
     return FERRY_OK;
 }
 
-int ferry_meeting_of_id(const ferry_id *id, int rank, int size, struct ferry_meeting *meeting)
+int ferry_rendezvous_of_id(const ferry_id *id, int rank, int size, struct ferry_rendezvous *rendezvous)
 {
     struct id_content content;
     int status = id ? ferry_check_rank(rank, size) : ferry_fail_null("id");
@@ -172,59 +173,61 @@ int ferry_meeting_of_id(const ferry_id *id, int rank, int size, struct ferry_mee
         status = read_id(id, &content);
     if (status != FERRY_OK)
         return status;
-    *meeting = (struct ferry_meeting){.self = {rank, size, content.key},
-                                      .address = content.address,
-                                      .listener = -1,
-                                      .id_key = content.key,
-                                      .has_porter = content.has_porter != 0};
-    return rank == 0 && !meeting->has_porter ? take_door(content.key, &meeting->listener) : FERRY_OK;
+    *rendezvous = (struct ferry_rendezvous){.self = {rank, size, content.key},
+                                            .address = content.address,
+                                            .listener = -1,
+                                            .id_key = content.key,
+                                            .has_bootstrap_root = content.has_bootstrap_root != 0};
+    return rank == 0 && !rendezvous->has_bootstrap_root ? take_door(content.key, &rendezvous->listener)
+                                                        : FERRY_OK;
 }
 
-int ferry_meeting_open(const struct ferry_meeting *meeting, uint64_t timeout_ns, uint64_t keepalive_ns,
-                       struct ferry_mesh **mesh)
+int ferry_rendezvous_open(const struct ferry_rendezvous *rendezvous, uint64_t timeout_ns,
+                          uint64_t keepalive_ns, struct ferry_oob **oob)
 {
     /* An id's listener exists before the id does, so there a refusal means that rank 0 has gone. */
-    struct ferry_mesh_config config = {.self = meeting->self,
-                                       .id_key = meeting->id_key,
-                                       .timeout_ns = timeout_ns,
-                                       .keepalive_ns = keepalive_ns,
-                                       .listeners = {meeting->listener, -1},
-                                       .awaits_listeners = meeting->listen_on.length > 0};
-    struct ferry_address listen_on = meeting->listen_on;
+    struct ferry_oob_config config = {.self = rendezvous->self,
+                                      .id_key = rendezvous->id_key,
+                                      .timeout_ns = timeout_ns,
+                                      .keepalive_ns = keepalive_ns,
+                                      .listeners = {rendezvous->listener, -1},
+                                      .awaits_listeners = rendezvous->listen_on.length > 0};
+    struct ferry_address listen_on = rendezvous->listen_on;
     int status = FERRY_OK;
-    if (meeting->self.rank == 0 && meeting->self.size > 1 && meeting->listener < 0)
+    if (rendezvous->self.rank == 0 && rendezvous->self.size > 1 && rendezvous->listener < 0)
         status = ferry_socket_listen(&listen_on, &config.listeners[0]);
     if (status == FERRY_OK)
-        status = ferry_mesh_create(&config, mesh);
+        status = ferry_oob_create(&config, oob);
     if (status == FERRY_OK)
-        ferry_mesh_set_address(*mesh, 0, meeting->address);
+        ferry_oob_set_address(*oob, 0, rendezvous->address);
     return status;
 }
 
-static void await_latecomers(struct ferry_mesh *mesh)
+static void await_latecomers(struct ferry_oob *oob)
 {
     const uint64_t deadline = ferry_deadline(FERRY_GRACE_NS);
-    pthread_mutex_lock(&mesh->lock);
-    for (const struct ferry_peer *peer = &mesh->peers[1]; peer < &mesh->peers[mesh->config.self.size]; peer++)
+    pthread_mutex_lock(&oob->lock);
+    for (const struct ferry_oob_peer *peer = &oob->peers[1]; peer < &oob->peers[oob->config.self.size];
+         peer++)
         while (!peer->lines && !peer->gone && !ferry_expired(deadline))
-            ferry_cond_wait(&mesh->changed, &mesh->lock, deadline);
-    pthread_mutex_unlock(&mesh->lock);
+            ferry_cond_wait(&oob->changed, &oob->lock, deadline);
+    pthread_mutex_unlock(&oob->lock);
 }
 
-void ferry_meeting_close(struct ferry_mesh *mesh, int status)
+void ferry_rendezvous_close(struct ferry_oob *oob, int status)
 {
-    if (status == FERRY_ERR_PEER_GONE && mesh->config.self.rank == 0 && mesh->config.awaits_listeners)
-        await_latecomers(mesh);
-    ferry_mesh_halt(mesh);
-    ferry_mesh_destroy(mesh);
+    if (status == FERRY_ERR_PEER_GONE && oob->config.self.rank == 0 && oob->config.awaits_listeners)
+        await_latecomers(oob);
+    ferry_oob_halt(oob);
+    ferry_oob_destroy(oob);
 }
 
-static int choose_address(const struct ferry_meeting *meeting, const char *interface,
+static int choose_address(const struct ferry_rendezvous *rendezvous, const char *interface,
                           struct ferry_address *address)
 {
     char name[32];
     struct ferry_token token;
-    if (meeting->address.any.sa_family != AF_UNIX)
+    if (rendezvous->address.any.sa_family != AF_UNIX)
         return ferry_address_of_interface(interface, address, name, sizeof(name));
     int status = ferry_token_random(&token);
     if (status == FERRY_OK)
@@ -232,14 +235,14 @@ static int choose_address(const struct ferry_meeting *meeting, const char *inter
     return status;
 }
 
-int ferry_meeting_prepare_relays(const struct ferry_meeting *meeting, const char *interface,
-                                 struct ferry_mesh *mesh)
+int ferry_rendezvous_prepare_relays(const struct ferry_rendezvous *rendezvous, const char *interface,
+                                    struct ferry_oob *oob)
 {
     struct ferry_address address = {.room = {0}};
-    if (meeting->self.size <= FERRY_FAN_OUT + 1)
+    if (rendezvous->self.size <= FERRY_FAN_OUT + 1)
         return FERRY_OK;
-    int status = meeting->self.rank > 0 ? choose_address(meeting, interface, &address) : FERRY_OK;
-    if (status == FERRY_OK && meeting->self.rank > 0)
-        status = ferry_mesh_listen(mesh, &address);
-    return ferry_mesh_swap_addresses(mesh, status, &address);
+    int status = rendezvous->self.rank > 0 ? choose_address(rendezvous, interface, &address) : FERRY_OK;
+    if (status == FERRY_OK && rendezvous->self.rank > 0)
+        status = ferry_oob_listen(oob, &address);
+    return ferry_oob_swap_addresses(oob, status, &address);
 }

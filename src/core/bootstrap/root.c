@@ -7,7 +7,8 @@
 #include "base/shortage.h"
 #include "base/thread.h"
 
-/* The porter cannot know the job's size, so its mesh has room for any. It is 0 there, and rank r is r + 1. */
+/* The bootstrap root cannot know the job's size, so its OOB layer has room for any. It is 0 there, and rank r
+ * is r + 1. */
 enum { PLACES = FERRY_MAX_RANKS + 1 };
 
 struct question {
@@ -15,9 +16,9 @@ struct question {
     struct ferry_address address; /* from rank 0 */
 };
 
-/* The control thread's, apart from the mesh. */
-struct porter {
-    struct ferry_mesh *_Atomic mesh;
+/* The control thread's, apart from the OOB layer. */
+struct bootstrap_root {
+    struct ferry_oob *_Atomic oob;
     struct question first_ranks; /* its size is 0 until that has come */
     int departures;
     bool is_answered[PLACES], has_left[PLACES];
@@ -25,91 +26,92 @@ struct porter {
 
 static int answer(void *context, const struct ferry_message *request, struct ferry_reply *reply)
 {
-    struct porter *porter = context;
+    struct bootstrap_root *bootstrap_root = context;
     struct question asked;
     if (request->header.bytes != sizeof(asked) || request->peer < 1 || request->peer >= PLACES)
         return ferry_fail(FERRY_ERR_DENIED, "the question is malformed");
     memcpy(&asked, request->data, sizeof(asked));
-    if (porter->is_answered[request->peer])
+    if (bootstrap_root->is_answered[request->peer])
         return ferry_fail(FERRY_ERR_DENIED, "rank %d has used this id before", request->peer - 1);
     if (request->peer == 1)
-        porter->first_ranks = asked;
-    if (porter->first_ranks.size == 0)
+        bootstrap_root->first_ranks = asked;
+    if (bootstrap_root->first_ranks.size == 0)
         return FERRY_AGAIN;
-    if (asked.size != porter->first_ranks.size)
+    if (asked.size != bootstrap_root->first_ranks.size)
         return ferry_fail(FERRY_ERR_DENIED, "rank 0's job has %d ranks, and this is rank %d of %d",
-                          porter->first_ranks.size, request->peer - 1, asked.size);
-    porter->is_answered[request->peer] = true;
-    reply->bytes = sizeof(porter->first_ranks.address);
-    memcpy(reply->data, &porter->first_ranks.address, reply->bytes);
+                          bootstrap_root->first_ranks.size, request->peer - 1, asked.size);
+    bootstrap_root->is_answered[request->peer] = true;
+    reply->bytes = sizeof(bootstrap_root->first_ranks.address);
+    memcpy(reply->data, &bootstrap_root->first_ranks.address, reply->bytes);
     return FERRY_OK;
 }
 
 static void see_off(void *context, int peer, bool has_hung_up)
 {
-    struct porter *porter = context;
-    if (!has_hung_up || peer < 1 || peer >= PLACES || porter->has_left[peer])
+    struct bootstrap_root *bootstrap_root = context;
+    if (!has_hung_up || peer < 1 || peer >= PLACES || bootstrap_root->has_left[peer])
         return;
-    porter->has_left[peer] = true;
-    /* Nobody has the id before there is a mesh. */
-    if (!porter->is_answered[peer] || ++porter->departures == porter->first_ranks.size)
-        ferry_mesh_abort(porter->mesh);
+    bootstrap_root->has_left[peer] = true;
+    /* Nobody has the id before there is a OOB layer. */
+    if (!bootstrap_root->is_answered[peer] ||
+        ++bootstrap_root->departures == bootstrap_root->first_ranks.size)
+        ferry_oob_abort(bootstrap_root->oob);
 }
 
 /* Nothing comes from itself, so the wait ends with an abort. */
 static void *serve(void *argument)
 {
-    struct porter *porter = argument;
+    struct bootstrap_root *bootstrap_root = argument;
     struct ferry_message *none = NULL;
-    ferry_mesh_receive(porter->mesh, 0, &(struct ferry_header){.type = FERRY_MESSAGE_USER}, FERRY_FOREVER,
-                       &none);
+    ferry_oob_receive(bootstrap_root->oob, 0, &(struct ferry_header){.type = FERRY_MESSAGE_USER},
+                      FERRY_FOREVER, &none);
     ferry_message_destroy(none);
-    ferry_mesh_halt(porter->mesh);
-    ferry_mesh_destroy(porter->mesh);
-    free(porter);
+    ferry_oob_halt(bootstrap_root->oob);
+    ferry_oob_destroy(bootstrap_root->oob);
+    free(bootstrap_root);
     return NULL;
 }
 
-static struct ferry_mesh_config config_of(int place, struct ferry_token key, const ferry_options *options)
+static struct ferry_oob_config config_of(int place, struct ferry_token key, const ferry_options *options)
 {
-    return (struct ferry_mesh_config){.self = {place, PLACES, ferry_token_with_secret(key, options->secret)},
-                                      .id_key = key,
-                                      .timeout_ns = ferry_options_timeout_ns(options),
-                                      .keepalive_ns = ferry_options_keepalive_ns(options),
-                                      .listeners = {-1, -1}};
+    return (struct ferry_oob_config){.self = {place, PLACES, ferry_token_with_secret(key, options->secret)},
+                                     .id_key = key,
+                                     .timeout_ns = ferry_options_timeout_ns(options),
+                                     .keepalive_ns = ferry_options_keepalive_ns(options),
+                                     .listeners = {-1, -1}};
 }
 
-int ferry_porter_start(int listener, struct ferry_token key, const ferry_options *options)
+int ferry_bootstrap_root_start(int listener, struct ferry_token key, const ferry_options *options)
 {
-    struct ferry_mesh *mesh = NULL;
+    struct ferry_oob *oob = NULL;
     pthread_t thread;
-    struct porter *porter = calloc(1, sizeof(*porter));
-    if (!porter) {
+    struct bootstrap_root *bootstrap_root = calloc(1, sizeof(*bootstrap_root));
+    if (!bootstrap_root) {
         ferry_close(&listener);
         return ferry_fail_memory("an id");
     }
-    struct ferry_mesh_config config = config_of(0, key, options);
+    struct ferry_oob_config config = config_of(0, key, options);
     config.listeners[0] = listener;
-    config.service = (struct ferry_mesh_service){answer, see_off, porter};
-    int status = ferry_mesh_create(&config, &mesh);
-    porter->mesh = mesh;
+    config.service = (struct ferry_oob_callbacks){answer, see_off, bootstrap_root};
+    int status = ferry_oob_create(&config, &oob);
+    bootstrap_root->oob = oob;
     if (status == FERRY_OK)
-        status = ferry_thread_start(&thread, "ferry-porter", serve, porter);
+        status = ferry_thread_start(&thread, "ferry-root", serve, bootstrap_root);
     if (status == FERRY_OK) {
         pthread_detach(thread);
         return FERRY_OK;
     }
-    if (mesh) {
-        ferry_mesh_halt(mesh);
-        ferry_mesh_destroy(mesh);
+    if (oob) {
+        ferry_oob_halt(oob);
+        ferry_oob_destroy(oob);
     }
-    free(porter);
+    free(bootstrap_root);
     return status;
 }
 
-static int explain(int status, const struct ferry_address *porters)
+static int explain(int status, const struct ferry_address *bootstrap_roots)
 {
-    const struct ferry_address_text where = ferry_address_show(porters);
+    const struct ferry_address_text where = ferry_address_show(bootstrap_roots);
     if (status == FERRY_ERR_PEER_GONE)
         return ferry_fail(
             status, "the id's maker at %s has exited, or the id was used or aborted, or a rank has left",
@@ -129,31 +131,33 @@ static int listen_for_ranks(const ferry_options *options, struct ferry_address *
     return status == FERRY_OK ? ferry_socket_listen(address, listener) : status;
 }
 
-int ferry_porter_ask(struct ferry_meeting *meeting, const ferry_options *options)
+int ferry_bootstrap_root_ask(struct ferry_rendezvous *rendezvous, const ferry_options *options)
 {
-    const struct ferry_mesh_config config = config_of(meeting->self.rank + 1, meeting->self.key, options);
-    const struct ferry_address porters = meeting->address;
-    struct question question = {.size = meeting->self.size};
+    const struct ferry_oob_config config =
+        config_of(rendezvous->self.rank + 1, rendezvous->self.key, options);
+    const struct ferry_address bootstrap_roots = rendezvous->address;
+    struct question question = {.size = rendezvous->self.size};
     const struct ferry_request request = {
-        0, &question, sizeof(question), &meeting->address, sizeof(meeting->address), NULL, false};
-    struct ferry_mesh *mesh = NULL;
+        0, &question, sizeof(question), &rendezvous->address, sizeof(rendezvous->address), NULL, false};
+    struct ferry_oob *oob = NULL;
     unsigned tries = 0;
     int status = FERRY_OK;
     do {
-        const bool must_listen = meeting->self.rank == 0 && meeting->listener < 0;
-        status = must_listen ? listen_for_ranks(options, &question.address, &meeting->listener) : FERRY_OK;
+        const bool must_listen = rendezvous->self.rank == 0 && rendezvous->listener < 0;
+        status = must_listen ? listen_for_ranks(options, &question.address, &rendezvous->listener) : FERRY_OK;
         if (status == FERRY_OK)
-            status = ferry_mesh_create(&config, &mesh);
+            status = ferry_oob_create(&config, &oob);
     } while (ferry_shortage_may_pass(status, &tries));
     if (status == FERRY_OK) {
-        ferry_mesh_set_address(mesh, 0, porters);
-        status = explain(ferry_mesh_request(mesh, 0, &request, ferry_deadline(config.timeout_ns)), &porters);
-        ferry_mesh_halt(mesh);
-        ferry_mesh_destroy(mesh);
+        ferry_oob_set_address(oob, 0, bootstrap_roots);
+        status =
+            explain(ferry_oob_request(oob, 0, &request, ferry_deadline(config.timeout_ns)), &bootstrap_roots);
+        ferry_oob_halt(oob);
+        ferry_oob_destroy(oob);
     }
-    if (status == FERRY_OK && meeting->address.length > sizeof(meeting->address.room))
+    if (status == FERRY_OK && rendezvous->address.length > sizeof(rendezvous->address.room))
         status = ferry_fail(FERRY_ERR_DENIED, "the answer of the id's maker is malformed");
     if (status != FERRY_OK)
-        ferry_close(&meeting->listener);
+        ferry_close(&rendezvous->listener);
     return status;
 }

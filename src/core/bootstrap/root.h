@@ -8,9 +8,10 @@
 #include "core/bootstrap/rendezvous.h"
 
 /* Takes the listener, even if it fails. */
-int ferry_porter_start(int listener, struct ferry_token key, const ferry_options *options);
+int ferry_bootstrap_root_start(int listener, struct ferry_token key, const ferry_options *options);
 
-/* The meeting comes with the porter's address, and leaves with rank 0's; on rank 0 with a listener too. */
-int ferry_porter_ask(struct ferry_meeting *meeting, const ferry_options *options);
+/* The rendezvous comes with the bootstrap root's address, and leaves with rank 0's; on rank 0 with a listener
+ * too. */
+int ferry_bootstrap_root_ask(struct ferry_rendezvous *rendezvous, const ferry_options *options);
 
 #endif

@@ -3,9 +3,9 @@
 #include <string.h>
 
 /* Returns false if the request has to wait. */
-static bool answer(struct ferry_mesh *mesh, const struct ferry_message *request)
+static bool answer(struct ferry_oob *oob, const struct ferry_message *request)
 {
-    const struct ferry_mesh_service *service = &mesh->config.service;
+    const struct ferry_oob_callbacks *service = &oob->config.service;
     struct ferry_reply reply = {.fd = -1};
     if (request->header.type == FERRY_MESSAGE_ABORT) {
         if (service->peer_gone)
@@ -15,16 +15,16 @@ static bool answer(struct ferry_mesh *mesh, const struct ferry_message *request)
     int status = service->serve ? service->serve(service->context, request, &reply)
                                 : ferry_fail(FERRY_ERR_UNSUPPORTED, "no requests are taken here");
     /* The oldest makes room: most likely its asker has given up, and has asked again. */
-    if (status == FERRY_AGAIN && mesh->peers[request->peer].unanswered > FERRY_MAX_UNANSWERED)
+    if (status == FERRY_AGAIN && oob->peers[request->peer].unanswered > FERRY_MAX_UNANSWERED)
         status = ferry_fail(FERRY_ERR_LIMIT, "rank %d keeps at most %d requests of a peer waiting",
-                            mesh->config.self.rank, FERRY_MAX_UNANSWERED);
+                            oob->config.self.rank, FERRY_MAX_UNANSWERED);
     if (status == FERRY_AGAIN || status == FERRY_ANSWERED_LATER)
         return status != FERRY_AGAIN;
     const char *data = status == FERRY_OK ? reply.data : ferry_last_error();
     struct ferry_header header = {FERRY_MESSAGE_REPLY, status, request->header.tag,
                                   status == FERRY_OK ? reply.bytes : strlen(data)};
     if (request->header.type == FERRY_MESSAGE_REQUEST)
-        ferry_mesh_post(mesh, request->peer, header, data, reply.fd);
+        ferry_oob_post(oob, request->peer, header, data, reply.fd);
     else
         ferry_close(&reply.fd);
     return true;
@@ -33,8 +33,8 @@ static bool answer(struct ferry_mesh *mesh, const struct ferry_message *request)
 static void answer_or_defer(struct ferry_serving *serving, struct ferry_message_queue requests)
 {
     for (struct ferry_message *request; (request = ferry_message_queue_take(&requests, NULL));) {
-        if (answer(serving->mesh, request)) {
-            serving->mesh->peers[request->peer].unanswered--;
+        if (answer(serving->oob, request)) {
+            serving->oob->peers[request->peer].unanswered--;
             ferry_message_destroy(request);
         } else {
             ferry_message_queue_push(&serving->deferred, request);
@@ -45,7 +45,7 @@ static void answer_or_defer(struct ferry_serving *serving, struct ferry_message_
 static bool is_any_peer_over_limit(const struct ferry_serving *serving)
 {
     const struct ferry_message *request = serving->requests.first;
-    while (request && serving->mesh->peers[request->peer].unanswered <= FERRY_MAX_UNANSWERED)
+    while (request && serving->oob->peers[request->peer].unanswered <= FERRY_MAX_UNANSWERED)
         request = request->next;
     return request != NULL;
 }

@@ -1,4 +1,4 @@
-/* Messages and requests on the mesh. The functions that take no lock are called with it held. */
+/* Messages and requests on the OOB layer. The functions that take no lock are called with it held. */
 #include <string.h>
 
 #include "core/bootstrap/connect.h"
@@ -14,64 +14,64 @@ static int timed_out(int rank)
                       rank);
 }
 
-static int await_sent(struct ferry_mesh *mesh, int rank, enum ferry_message_type type, uint64_t number,
+static int await_sent(struct ferry_oob *oob, int rank, enum ferry_message_type type, uint64_t number,
                       uint64_t deadline)
 {
-    const struct ferry_peer *peer = &mesh->peers[rank];
+    const struct ferry_oob_peer *peer = &oob->peers[rank];
     while (peer->sent < number) {
-        int status = ferry_dialler_check(mesh, rank, type, deadline);
+        int status = ferry_dialler_check(oob, rank, type, deadline);
         if (status != FERRY_OK)
             return status;
         if (ferry_expired(deadline))
             return timed_out(rank);
-        ferry_cond_wait(&mesh->changed, &mesh->lock, deadline);
+        ferry_cond_wait(&oob->changed, &oob->lock, deadline);
     }
     return FERRY_OK;
 }
 
-static void begin_call(struct ferry_mesh *mesh, struct ferry_mesh_wait *wait, bool is_listed)
+static void begin_call(struct ferry_oob *oob, struct ferry_oob_wait *wait, bool is_listed)
 {
-    mesh->peers[wait->peer].callers++;
+    oob->peers[wait->peer].callers++;
     if (!is_listed)
         return;
     wait->since_ns = wait->since_ns != 0 ? wait->since_ns : ferry_now_ns();
-    wait->next = mesh->waits;
-    mesh->waits = wait;
+    wait->next = oob->waits;
+    oob->waits = wait;
 }
 
-static void end_call(struct ferry_mesh *mesh, const struct ferry_mesh_wait *wait)
+static void end_call(struct ferry_oob *oob, const struct ferry_oob_wait *wait)
 {
-    struct ferry_mesh_wait **link = &mesh->waits;
+    struct ferry_oob_wait **link = &oob->waits;
     while (*link && *link != wait)
         link = &(*link)->next;
     if (*link)
         *link = wait->next;
-    if (--mesh->peers[wait->peer].callers == 0 && mesh->peers[wait->peer].leaving)
-        pthread_cond_broadcast(&mesh->changed);
+    if (--oob->peers[wait->peer].callers == 0 && oob->peers[wait->peer].leaving)
+        pthread_cond_broadcast(&oob->changed);
 }
 
-void ferry_mesh_list_waits(struct ferry_mesh *mesh,
-                           void (*visit)(void *context, const struct ferry_mesh_wait *wait), void *context)
+void ferry_oob_list_waits(struct ferry_oob *oob,
+                          void (*visit)(void *context, const struct ferry_oob_wait *wait), void *context)
 {
-    pthread_mutex_lock(&mesh->lock);
-    for (const struct ferry_mesh_wait *wait = mesh->waits; wait; wait = wait->next)
+    pthread_mutex_lock(&oob->lock);
+    for (const struct ferry_oob_wait *wait = oob->waits; wait; wait = wait->next)
         visit(context, wait);
-    pthread_mutex_unlock(&mesh->lock);
+    pthread_mutex_unlock(&oob->lock);
 }
 
 /* Takes the message. One of the application's that fails is taken back, so that sending it again is safe. */
-static int send_on_line(struct ferry_mesh *mesh, int rank, enum ferry_message_type type,
+static int send_on_line(struct ferry_oob *oob, int rank, enum ferry_message_type type,
                         struct ferry_message *message, uint64_t deadline)
 {
-    struct ferry_peer *peer = &mesh->peers[rank];
+    struct ferry_oob_peer *peer = &oob->peers[rank];
     const size_t bytes = message->header.bytes;
     int status = type == FERRY_MESSAGE_USER ? ferry_inbox_reserve(peer, rank, bytes) : FERRY_OK;
     if (status != FERRY_OK) {
         ferry_message_destroy(message);
         return status;
     }
-    const uint64_t number = ferry_lines_enqueue(mesh, rank, message);
-    status = await_sent(mesh, rank, type, number, deadline);
+    const uint64_t number = ferry_lines_enqueue(oob, rank, message);
+    status = await_sent(oob, rank, type, number, deadline);
     if (status != FERRY_OK && type == FERRY_MESSAGE_USER) {
         ferry_inbox_cancel(peer, bytes);
         if (peer->sender)
@@ -81,41 +81,41 @@ static int send_on_line(struct ferry_mesh *mesh, int rank, enum ferry_message_ty
 }
 
 /* Takes the message, which is NULL if there was no memory for it. */
-static int deliver(struct ferry_mesh *mesh, int peer, enum ferry_message_type type,
+static int deliver(struct ferry_oob *oob, int peer, enum ferry_message_type type,
                    struct ferry_message *message, uint64_t deadline)
 {
-    struct ferry_mesh_wait wait = {.peer = peer, .type = type};
-    pthread_mutex_lock(&mesh->lock);
-    begin_call(mesh, &wait, type != FERRY_MESSAGE_REQUEST);
-    int status = ferry_dialler_connect(mesh, peer, type, deadline);
+    struct ferry_oob_wait wait = {.peer = peer, .type = type};
+    pthread_mutex_lock(&oob->lock);
+    begin_call(oob, &wait, type != FERRY_MESSAGE_REQUEST);
+    int status = ferry_dialler_connect(oob, peer, type, deadline);
     if (status != FERRY_OK) {
         ferry_message_destroy(message);
     } else if (message) {
-        status = send_on_line(mesh, peer, type, message, deadline);
+        status = send_on_line(oob, peer, type, message, deadline);
     } else {
-        ferry_lines_give_up(mesh, peer);
+        ferry_lines_give_up(oob, peer);
         status = ferry_fail_memory("a control message");
     }
-    end_call(mesh, &wait);
-    pthread_mutex_unlock(&mesh->lock);
+    end_call(oob, &wait);
+    pthread_mutex_unlock(&oob->lock);
     return status;
 }
 
-int ferry_mesh_send(struct ferry_mesh *mesh, int peer, struct ferry_header header, const void *data,
-                    uint64_t deadline)
+int ferry_oob_send(struct ferry_oob *oob, int peer, struct ferry_header header, const void *data,
+                   uint64_t deadline)
 {
-    return deliver(mesh, peer, header.type, ferry_message_create(header, data), deadline);
+    return deliver(oob, peer, header.type, ferry_message_create(header, data), deadline);
 }
 
-int ferry_mesh_try_send(struct ferry_mesh *mesh, int peer, struct ferry_header header, const void *data,
-                        uint64_t deadline)
+int ferry_oob_try_send(struct ferry_oob *oob, int peer, struct ferry_header header, const void *data,
+                       uint64_t deadline)
 {
     struct ferry_message *message = ferry_message_create(header, data);
-    return message ? deliver(mesh, peer, header.type, message, deadline)
+    return message ? deliver(oob, peer, header.type, message, deadline)
                    : ferry_fail_memory("a control message");
 }
 
-void ferry_mesh_post(struct ferry_mesh *mesh, int peer, struct ferry_header header, const void *data, int fd)
+void ferry_oob_post(struct ferry_oob *oob, int peer, struct ferry_header header, const void *data, int fd)
 {
     struct ferry_message *message = ferry_message_create(header, data);
     if (message) {
@@ -124,45 +124,45 @@ void ferry_mesh_post(struct ferry_mesh *mesh, int peer, struct ferry_header head
     } else {
         ferry_close(&fd);
     }
-    pthread_mutex_lock(&mesh->lock);
-    if (!mesh->peers[peer].sender)
+    pthread_mutex_lock(&oob->lock);
+    if (!oob->peers[peer].sender)
         ferry_message_destroy(message);
     else if (message)
-        ferry_lines_enqueue(mesh, peer, message);
+        ferry_lines_enqueue(oob, peer, message);
     else
-        ferry_lines_give_up(mesh, peer);
-    pthread_mutex_unlock(&mesh->lock);
+        ferry_lines_give_up(oob, peer);
+    pthread_mutex_unlock(&oob->lock);
 }
 
 /* Rank 0 gathers in rank order, and must not sit waiting for one rank when a later one will never come. */
-static int check_later_ranks(const struct ferry_mesh *mesh, int rank, const struct ferry_header *wanted)
+static int check_later_ranks(const struct ferry_oob *oob, int rank, const struct ferry_header *wanted)
 {
     int status = FERRY_OK;
-    if (wanted->type != FERRY_MESSAGE_COLLECTIVE || mesh->config.self.rank != 0 || !mesh->has_lost_a_peer)
+    if (wanted->type != FERRY_MESSAGE_COLLECTIVE || oob->config.self.rank != 0 || !oob->has_lost_a_peer)
         return FERRY_OK;
-    for (int later = rank + 1; later < mesh->config.self.size && status == FERRY_OK; later++)
-        if (!ferry_inbox_find(&mesh->peers[later], wanted))
-            status = ferry_dialler_check(mesh, later, wanted->type, 0);
+    for (int later = rank + 1; later < oob->config.self.size && status == FERRY_OK; later++)
+        if (!ferry_inbox_find(&oob->peers[later], wanted))
+            status = ferry_dialler_check(oob, later, wanted->type, 0);
     return status;
 }
 
-static int await_message(struct ferry_mesh *mesh, int rank, struct ferry_header *wanted, uint64_t deadline,
+static int await_message(struct ferry_oob *oob, int rank, struct ferry_header *wanted, uint64_t deadline,
                          struct ferry_message **message)
 {
-    struct ferry_peer *peer = &mesh->peers[rank];
+    struct ferry_oob_peer *peer = &oob->peers[rank];
     const uint64_t dial_at = ferry_deadline(DIAL_AFTER_NS);
     const struct ferry_message *found = NULL;
     while (!(found = ferry_inbox_find(peer, wanted))) {
         const bool may_dial = !peer->lines && peer->address.length > 0 && dial_at < deadline;
-        int status = ferry_dialler_check(mesh, rank, wanted->type, deadline);
+        int status = ferry_dialler_check(oob, rank, wanted->type, deadline);
         if (status == FERRY_OK && ferry_expired(deadline))
             status = timed_out(rank);
         if (status == FERRY_OK)
-            status = check_later_ranks(mesh, rank, wanted);
+            status = check_later_ranks(oob, rank, wanted);
         if (status == FERRY_OK && may_dial && ferry_expired(dial_at))
-            status = ferry_dialler_connect(mesh, rank, wanted->type, deadline);
+            status = ferry_dialler_connect(oob, rank, wanted->type, deadline);
         else if (status == FERRY_OK)
-            ferry_cond_wait(&mesh->changed, &mesh->lock, may_dial ? dial_at : deadline);
+            ferry_cond_wait(&oob->changed, &oob->lock, may_dial ? dial_at : deadline);
         if (status != FERRY_OK && !ferry_inbox_find(peer, wanted))
             return status;
     }
@@ -176,42 +176,42 @@ static int await_message(struct ferry_mesh *mesh, int rank, struct ferry_header 
     return FERRY_OK;
 }
 
-int ferry_mesh_receive(struct ferry_mesh *mesh, int peer, struct ferry_header *wanted, uint64_t deadline,
-                       struct ferry_message **message)
+int ferry_oob_receive(struct ferry_oob *oob, int peer, struct ferry_header *wanted, uint64_t deadline,
+                      struct ferry_message **message)
 {
-    return ferry_mesh_receive_since(mesh, peer, wanted, 0, deadline, message);
+    return ferry_oob_receive_since(oob, peer, wanted, 0, deadline, message);
 }
 
-int ferry_mesh_receive_since(struct ferry_mesh *mesh, int peer, struct ferry_header *wanted,
-                             uint64_t since_ns, uint64_t deadline, struct ferry_message **message)
+int ferry_oob_receive_since(struct ferry_oob *oob, int peer, struct ferry_header *wanted, uint64_t since_ns,
+                            uint64_t deadline, struct ferry_message **message)
 {
-    struct ferry_mesh_wait wait = {.peer = peer, .type = wanted->type, .since_ns = since_ns};
-    pthread_mutex_lock(&mesh->lock);
-    begin_call(mesh, &wait, wanted->type != FERRY_MESSAGE_REPLY);
-    int status = await_message(mesh, peer, wanted, deadline, message);
-    end_call(mesh, &wait);
-    pthread_mutex_unlock(&mesh->lock);
+    struct ferry_oob_wait wait = {.peer = peer, .type = wanted->type, .since_ns = since_ns};
+    pthread_mutex_lock(&oob->lock);
+    begin_call(oob, &wait, wanted->type != FERRY_MESSAGE_REPLY);
+    int status = await_message(oob, peer, wanted, deadline, message);
+    end_call(oob, &wait);
+    pthread_mutex_unlock(&oob->lock);
     return status;
 }
 
-struct ferry_message *ferry_mesh_poll(struct ferry_mesh *mesh, int peer, const struct ferry_header *wanted)
+struct ferry_message *ferry_oob_poll(struct ferry_oob *oob, int peer, const struct ferry_header *wanted)
 {
-    pthread_mutex_lock(&mesh->lock);
-    struct ferry_message *message = ferry_inbox_take(&mesh->peers[peer], wanted);
-    pthread_mutex_unlock(&mesh->lock);
+    pthread_mutex_lock(&oob->lock);
+    struct ferry_message *message = ferry_inbox_take(&oob->peers[peer], wanted);
+    pthread_mutex_unlock(&oob->lock);
     return message;
 }
 
-uint64_t ferry_mesh_first_arrival(struct ferry_mesh *mesh, const struct ferry_header *wanted)
+uint64_t ferry_oob_first_arrival(struct ferry_oob *oob, const struct ferry_header *wanted)
 {
     uint64_t first = ferry_now_ns();
-    pthread_mutex_lock(&mesh->lock);
-    for (int rank = 0; rank < mesh->config.self.size; rank++) {
-        const struct ferry_message *message = ferry_inbox_find(&mesh->peers[rank], wanted);
+    pthread_mutex_lock(&oob->lock);
+    for (int rank = 0; rank < oob->config.self.size; rank++) {
+        const struct ferry_message *message = ferry_inbox_find(&oob->peers[rank], wanted);
         if (message && message->arrived_ns < first)
             first = message->arrived_ns;
     }
-    pthread_mutex_unlock(&mesh->lock);
+    pthread_mutex_unlock(&oob->lock);
     return first;
 }
 
@@ -232,10 +232,10 @@ static int open_reply(struct ferry_message *reply, const struct ferry_request *r
 }
 
 /* The reply may have come just after the wait for it has ended. */
-static void withdraw_question(struct ferry_mesh *mesh, const struct ferry_question *question)
+static void withdraw_question(struct ferry_oob *oob, const struct ferry_question *question)
 {
-    struct ferry_peer *peer = &mesh->peers[question->peer];
-    struct ferry_question **link = &mesh->questions;
+    struct ferry_oob_peer *peer = &oob->peers[question->peer];
+    struct ferry_question **link = &oob->questions;
     while (*link != question)
         link = &(*link)->next;
     *link = question->next;
@@ -243,51 +243,49 @@ static void withdraw_question(struct ferry_mesh *mesh, const struct ferry_questi
         ferry_inbox_take(peer, &(struct ferry_header){.type = FERRY_MESSAGE_REPLY, .tag = question->tag}));
 }
 
-static int ask(struct ferry_mesh *mesh, int peer, const struct ferry_request *request, uint64_t deadline,
+static int ask(struct ferry_oob *oob, int peer, const struct ferry_request *request, uint64_t deadline,
                bool is_listed)
 {
-    struct ferry_mesh_wait wait = {.peer = peer, .type = FERRY_MESSAGE_REQUEST};
-    pthread_mutex_lock(&mesh->lock);
-    const uint64_t tag = ++mesh->last_request;
-    struct ferry_question question = {peer, tag, false, mesh->questions};
-    mesh->questions = &question;
-    begin_call(mesh, &wait, is_listed);
-    pthread_mutex_unlock(&mesh->lock);
+    struct ferry_oob_wait wait = {.peer = peer, .type = FERRY_MESSAGE_REQUEST};
+    pthread_mutex_lock(&oob->lock);
+    const uint64_t tag = ++oob->last_request;
+    struct ferry_question question = {peer, tag, false, oob->questions};
+    oob->questions = &question;
+    begin_call(oob, &wait, is_listed);
+    pthread_mutex_unlock(&oob->lock);
     struct ferry_header asked = {FERRY_MESSAGE_REQUEST, request->kind, tag, request->bytes};
     struct ferry_header wanted = {FERRY_MESSAGE_REPLY, 0, tag, FERRY_MAX_REPLY};
     struct ferry_message *reply = NULL;
-    int status = ferry_mesh_try_send(mesh, peer, asked, request->data, deadline);
+    int status = ferry_oob_try_send(oob, peer, asked, request->data, deadline);
     if (status == FERRY_OK)
-        status = ferry_mesh_receive(mesh, peer, &wanted, deadline, &reply);
+        status = ferry_oob_receive(oob, peer, &wanted, deadline, &reply);
     if (status == FERRY_OK)
         status = open_reply(reply, request);
     ferry_message_destroy(reply);
-    pthread_mutex_lock(&mesh->lock);
-    withdraw_question(mesh, &question);
-    end_call(mesh, &wait);
-    pthread_mutex_unlock(&mesh->lock);
+    pthread_mutex_lock(&oob->lock);
+    withdraw_question(oob, &question);
+    end_call(oob, &wait);
+    pthread_mutex_unlock(&oob->lock);
     return status;
 }
 
-int ferry_mesh_reach(struct ferry_mesh *mesh, int peer, uint64_t deadline)
+int ferry_oob_reach(struct ferry_oob *oob, int peer, uint64_t deadline)
 {
-    struct ferry_mesh_wait wait = {.peer = peer, .type = FERRY_MESSAGE_REQUEST};
-    pthread_mutex_lock(&mesh->lock);
-    begin_call(mesh, &wait, true);
-    const int status = ferry_dialler_connect(mesh, peer, FERRY_MESSAGE_REQUEST, deadline);
-    end_call(mesh, &wait);
-    pthread_mutex_unlock(&mesh->lock);
+    struct ferry_oob_wait wait = {.peer = peer, .type = FERRY_MESSAGE_REQUEST};
+    pthread_mutex_lock(&oob->lock);
+    begin_call(oob, &wait, true);
+    const int status = ferry_dialler_connect(oob, peer, FERRY_MESSAGE_REQUEST, deadline);
+    end_call(oob, &wait);
+    pthread_mutex_unlock(&oob->lock);
     return status;
 }
 
-int ferry_mesh_request(struct ferry_mesh *mesh, int peer, const struct ferry_request *request,
-                       uint64_t deadline)
+int ferry_oob_request(struct ferry_oob *oob, int peer, const struct ferry_request *request, uint64_t deadline)
 {
-    return ask(mesh, peer, request, deadline, true);
+    return ask(oob, peer, request, deadline, true);
 }
 
-int ferry_mesh_inquire(struct ferry_mesh *mesh, int peer, const struct ferry_request *request,
-                       uint64_t deadline)
+int ferry_oob_inquire(struct ferry_oob *oob, int peer, const struct ferry_request *request, uint64_t deadline)
 {
-    return ask(mesh, peer, request, deadline, false);
+    return ask(oob, peer, request, deadline, false);
 }

@@ -11,8 +11,8 @@
 static bool is_idle(const void *argument)
 {
     const ferry_channel *channel = argument;
-    return ferry_flow_is_idle(&channel->proxy) &&
-           ferry_desks_are_quiet(channel->comm->proxy->desks, channel->proxy.peer);
+    return ferry_queue_is_idle(&channel->proxy) &&
+           ferry_targets_are_quiet(channel->comm->proxy->targets, channel->proxy.peer);
 }
 
 void ferry_channel_stop_using(ferry_channel *channel)
@@ -26,7 +26,7 @@ void ferry_channel_stop_using(ferry_channel *channel)
 /* 0 if the peer need not hear of the close. */
 static uint32_t id_to_close(const ferry_channel *channel)
 {
-    return !channel->proxy.sealed || channel->tally ? channel->peers_id : 0;
+    return !channel->proxy.peer_closed || channel->tally ? channel->peers_id : 0;
 }
 
 bool ferry_channel_announce_close(ferry_channel *channel)
@@ -57,16 +57,16 @@ int ferry_channel_close_end(ferry_channel *channel, uint64_t deadline)
         status =
             ferry_request_end(comm, channel->proxy.peer, FERRY_REQUEST_CLOSE, peers_id, deadline, &has_gone);
     if (status == FERRY_OK)
-        status = ferry_crossing_settle(comm, deadline);
+        status = ferry_wireup_settle(comm, deadline);
     if (status != FERRY_OK)
         return status;
     ferry_proxy_lock(proxy);
     /* The control thread may not have got as far as marking it. */
-    if (has_gone && channel->semaphore && !channel->proxy.sealed)
-        channel->semaphore->orphaned = true;
+    if (has_gone && channel->semaphore && !channel->proxy.peer_closed)
+        channel->semaphore->is_quarantined = true;
     /* A peer that has died or aborted may have left orders, or put it on the proxy's list again. */
     if (peers_id != 0)
-        ferry_desks_note_orders(proxy->desks, channel->proxy.peer);
+        ferry_targets_mark_cmds(proxy->targets, channel->proxy.peer);
     status =
         ferry_comm_explain_wait(ferry_proxy_await(proxy, is_idle, channel, deadline), "closing a channel");
     if (status == FERRY_OK)
@@ -80,7 +80,7 @@ int ferry_channel_close(ferry_channel *channel)
     FERRY_RANGE(channel ? channel->comm : NULL, "ferry_channel_close");
     if (!channel)
         return FERRY_OK;
-    if (channel->is_leg)
+    if (channel->is_member_channel)
         return ferry_fail(FERRY_ERR_ARGUMENT, "a member's channel is closed with its team's channel");
     const uint64_t deadline = ferry_comm_deadline(channel->comm);
     int status = ferry_comm_check(channel->comm);
@@ -99,7 +99,7 @@ static bool announce_all(const void *argument)
     bool has_all = true;
     ferry_channel *channel;
     for (uint32_t cursor = 0; (channel = ferry_table_next(&comm->proxy->channels, &cursor));)
-        if (channel->opened_here && !channel->closed_here && !channel->proxy.fan)
+        if (channel->opened_here && !channel->closed_here && !channel->proxy.fanout)
             has_all &= ferry_channel_announce_close(channel);
     return has_all;
 }
@@ -113,7 +113,7 @@ void ferry_channels_announce_close(ferry_comm *comm, uint64_t deadline)
 
 int ferry_channels_close(ferry_comm *comm, uint64_t deadline)
 {
-    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct ferry_error error = {FERRY_OK, ""};
     for (uint32_t cursor = 0;;) {
         ferry_channel *channel;
         ferry_proxy_lock(comm->proxy);
@@ -122,8 +122,8 @@ int ferry_channels_close(ferry_comm *comm, uint64_t deadline)
         while (channel && (!channel->opened_here || channel->closed_here));
         ferry_proxy_unlock(comm->proxy);
         if (!channel)
-            return ferry_outcome_raise(&outcome);
-        ferry_outcome_keep(&outcome, ferry_channel_close_end(channel, deadline));
+            return ferry_error_raise(&error);
+        ferry_error_keep(&error, ferry_channel_close_end(channel, deadline));
     }
 }
 
@@ -135,19 +135,19 @@ int ferry_channel_tell_peer(ferry_channel *channel, const struct ferry_open_requ
     const struct ferry_request request = {FERRY_REQUEST_OPEN, open, sizeof(*open), reply,
                                           sizeof(*reply),     fd,   false};
     *reply = (struct ferry_open_reply){.closed = false};
-    channel->fate = FERRY_OPEN_VOID;
-    int status = ferry_mesh_reach(channel->comm->mesh, channel->proxy.peer, deadline);
+    channel->open_state = FERRY_OPEN_VOID;
+    int status = ferry_oob_reach(channel->comm->oob, channel->proxy.peer, deadline);
     if (status == FERRY_OK) {
-        status = ferry_mesh_request(channel->comm->mesh, channel->proxy.peer, &request, deadline);
+        status = ferry_oob_request(channel->comm->oob, channel->proxy.peer, &request, deadline);
         if (status == FERRY_OK || status == FERRY_ERR_TIMEOUT)
-            channel->fate = status == FERRY_OK ? FERRY_OPEN_ANSWERED : FERRY_OPEN_UNDECIDED;
+            channel->open_state = status == FERRY_OK ? FERRY_OPEN_ANSWERED : FERRY_OPEN_UNDECIDED;
     }
 
     ferry_proxy_lock(channel->comm->proxy);
     channel->peers_id = reply->channel;
     if (reply->closed)
-        ferry_channel_seal(channel);
-    reply->closed = channel->proxy.sealed;
+        ferry_channel_mark_peer_closed(channel);
+    reply->closed = channel->proxy.peer_closed;
     ferry_proxy_unlock(channel->comm->proxy);
 
     if (reply->refusal != FERRY_OK)
@@ -157,12 +157,12 @@ int ferry_channel_tell_peer(ferry_channel *channel, const struct ferry_open_requ
     return reply->closed && status == FERRY_ERR_PEER_GONE ? FERRY_OK : status;
 }
 
-bool ferry_channel_is_sealed(ferry_channel *channel)
+bool ferry_channel_is_peer_closed(ferry_channel *channel)
 {
     ferry_proxy_lock(channel->comm->proxy);
-    const bool sealed = channel->proxy.sealed;
+    const bool peer_closed = channel->proxy.peer_closed;
     ferry_proxy_unlock(channel->comm->proxy);
-    return sealed;
+    return peer_closed;
 }
 
 int ferry_channel_go_live(ferry_channel *channel, struct ferry_connection *connection,
@@ -179,20 +179,20 @@ int ferry_channel_go_live(ferry_channel *channel, struct ferry_connection *conne
 
 static bool has_no_work(const void *channel)
 {
-    return ferry_flow_is_idle(channel);
+    return ferry_queue_is_idle(channel);
 }
 
 /* Under `setup`, so that no other open or drop sees the end half undone. */
 static void undo_open(ferry_channel *channel, uint64_t deadline)
 {
     struct ferry_proxy *proxy = channel->comm->proxy;
-    if (channel->fate == FERRY_OPEN_ANSWERED) {
+    if (channel->open_state == FERRY_OPEN_ANSWERED) {
         ferry_channel_close_end(channel, deadline);
         return;
     }
     ferry_proxy_lock(proxy);
     ferry_channel_stop_using(channel);
-    if (channel->fate == FERRY_OPEN_UNDECIDED)
+    if (channel->open_state == FERRY_OPEN_UNDECIDED)
         ferry_channel_fail_tag(channel);
     else if (ferry_proxy_await(proxy, has_no_work, &channel->proxy, deadline) == FERRY_OK)
         ferry_channel_unclaim(channel);
@@ -212,22 +212,22 @@ int ferry_channel_open_by(ferry_open_fn *open, ferry_comm *comm, int peer, void 
     if (status != FERRY_OK)
         return status;
     const uint64_t deadline = ferry_comm_deadline(comm);
-    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct ferry_error error = {FERRY_OK, ""};
     ferry_channel *made = NULL;
-    status = ferry_comm_lock(comm, &comm->contacts[peer].setup, deadline);
+    status = ferry_comm_lock(comm, &comm->peers[peer].setup, deadline);
     if (status != FERRY_OK)
         return status;
     /* A request with no time left would take a place in the order of opens, and fail. */
     if (ferry_expired(deadline))
         status = ferry_fail(FERRY_ERR_TIMEOUT,
                             "another thread's set-up with rank %d lasted until the deadline", peer);
-    ferry_outcome_keep(&outcome, status == FERRY_OK ? open(comm, peer, context, deadline, &made) : status);
-    if (outcome.status == FERRY_OK)
+    ferry_error_keep(&error, status == FERRY_OK ? open(comm, peer, context, deadline, &made) : status);
+    if (error.status == FERRY_OK)
         *channel = made;
     else if (made)
         undo_open(made, deadline);
-    pthread_mutex_unlock(&comm->contacts[peer].setup);
-    return ferry_outcome_raise(&outcome);
+    pthread_mutex_unlock(&comm->peers[peer].setup);
+    return ferry_error_raise(&error);
 }
 
 /* ---- Queries ---- */
@@ -241,12 +241,12 @@ const char *ferry_channel_transport(const ferry_channel *channel)
     return channel ? channel->proxy.connection->transport->name : NULL;
 }
 
-int ferry_channel_check_lane(const ferry_channel *channel)
+int ferry_channel_check_thread(const ferry_channel *channel)
 {
-    const struct ferry_lane *lane = ferry_proxy_this_lane(channel->comm->proxy);
-    if (!lane)
+    const struct ferry_proxy_thread *thread = ferry_proxy_this_thread(channel->comm->proxy);
+    if (!thread)
         return ferry_comm_check_process(channel->comm);
-    if (channel->proxy.connection && lane == channel->proxy.connection->lane)
+    if (channel->proxy.connection && thread == channel->proxy.connection->thread)
         return FERRY_OK;
     return ferry_fail(FERRY_ERR_ARGUMENT,
                       "a handler may use only the channels of its own proxy thread (FERRY_PROXY_THREADS)");
@@ -254,7 +254,7 @@ int ferry_channel_check_lane(const ferry_channel *channel)
 
 int ferry_channel_status(ferry_channel *channel)
 {
-    int status = channel ? ferry_channel_check_lane(channel) : ferry_fail_null("channel");
+    int status = channel ? ferry_channel_check_thread(channel) : ferry_fail_null("channel");
     if (status != FERRY_OK)
         return status;
     const struct ferry_proxy_channel *state = &channel->proxy;

@@ -11,7 +11,7 @@
 #include "core/channel/semaphore.h"
 
 /* What has come of this rank's request to open. */
-enum ferry_open_fate {
+enum ferry_open_state {
     FERRY_OPEN_ANSWERED,
     FERRY_OPEN_UNDECIDED, /* it has timed out, and may yet be served */
     FERRY_OPEN_VOID,      /* the peer has not counted it, has gone, or has answered nonsense */
@@ -20,24 +20,24 @@ enum ferry_open_fate {
 struct ferry_channel {
     struct ferry_proxy_channel proxy; /* first: the proxy's table holds it, and handlers get it */
     ferry_comm *comm;
-    uint32_t peers_id;         /* 0 until the peer has answered our open */
-    enum ferry_open_fate fate; /* under the peer's `setup` */
-    struct ferry_cell words;
+    uint32_t peers_id;                /* 0 until the peer has answered our open */
+    enum ferry_open_state open_state; /* under the peer's `setup` */
+    struct ferry_sync_slot words;
 
     /* A port channel's. */
     ferry_port port;
     struct ferry_semaphore *semaphore;
-    struct ferry_cell watches; /* on the GPU, if a kernel posts or waits */
+    struct ferry_sync_slot watches; /* on the GPU, if a kernel posts or waits */
 
     /* A team's channel has the first, and its channels to the members the second. */
     struct ferry_team_channel *of_team;
-    bool is_leg;
+    bool is_member_channel;
     bool is_tied; /* to a team, by ferry_team_tie(); under the proxy's lock */
 
     /* A memory channel's. */
     ferry_memory_port memory_port;
     struct ferry_tally *tally;
-    struct ferry_window *view; /* or NULL */
+    struct ferry_mapping *view; /* or NULL */
 
     /* Under the proxy's lock. */
     bool shares_semaphore;
@@ -75,10 +75,10 @@ int ferry_channel_close_end(ferry_channel *channel, uint64_t deadline);
 bool ferry_channel_announce_close(ferry_channel *channel);
 
 /* Refuses a handler that runs on another proxy thread than the channel's. */
-int ferry_channel_check_lane(const ferry_channel *channel);
+int ferry_channel_check_thread(const ferry_channel *channel);
 
 /* Whether the peer has closed its end. */
-bool ferry_channel_is_sealed(ferry_channel *channel);
+bool ferry_channel_is_peer_closed(ferry_channel *channel);
 
 /* `ring` is NULL for a memory channel, and `connection` for one that has already lost its peer. */
 int ferry_channel_go_live(ferry_channel *channel, struct ferry_connection *connection,
@@ -99,7 +99,7 @@ void ferry_channel_unclaim(ferry_channel *channel);
 
 /*
  * For an end whose open is undecided. Nobody knows where the order of opens stands then, so later ones with
- * its tag fail on both ranks. The end stays until the communicator or the guest goes.
+ * its tag fail on both ranks. The end stays until the communicator or the added peer goes.
  */
 void ferry_channel_fail_tag(ferry_channel *channel);
 
@@ -110,18 +110,18 @@ void ferry_channel_fail_tag(ferry_channel *channel);
 void ferry_channel_retire(ferry_channel *channel);
 
 void ferry_channel_untie(ferry_channel *channel);
-void ferry_channel_seal(ferry_channel *channel);
+void ferry_channel_mark_peer_closed(ferry_channel *channel);
 void ferry_channels_lose_peer(ferry_comm *comm, int peer);
 
 /* It takes no more triggers, and gives up its view. */
 void ferry_channel_stop_using(ferry_channel *channel);
 
-/* All of a guest's ends, which are idle. */
-void ferry_channels_free_guests(ferry_comm *comm, int peer);
+/* All of an added peer's ends, which are idle. */
+void ferry_channels_free_added_peers(ferry_comm *comm, int peer);
 
 /* For the proxy's config. */
 void ferry_channel_report_failure(struct ferry_proxy_channel *failed);
-void ferry_channel_mail_signal(struct ferry_proxy_channel *sender, uint64_t total);
+void ferry_channel_send_oob_signal(struct ferry_proxy_channel *sender, uint64_t total);
 
 /*
  * For the end of a communicator, in this order. The first waits for the teams' multicasts, and for their
@@ -133,6 +133,6 @@ int ferry_channels_close(ferry_comm *comm, uint64_t deadline);
 void ferry_channels_free(ferry_comm *comm);
 
 ferry_serve_fn ferry_serve_open, ferry_serve_close, ferry_serve_failed, ferry_serve_signal,
-    ferry_serve_receipt;
+    ferry_serve_signal_ack;
 
 #endif

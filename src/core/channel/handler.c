@@ -50,19 +50,19 @@ int ferry_ticket_complete(ferry_channel *channel, ferry_ticket ticket, int statu
     if (!channel)
         return ferry_fail_null("channel");
     struct ferry_proxy *proxy = channel->comm->proxy;
-    int result = ferry_channel_check_lane(channel);
+    int result = ferry_channel_check_thread(channel);
     if (result != FERRY_OK)
         return result;
     ferry_proxy_lock(proxy);
     if (channel->proxy.abandoned)
         result = ferry_fail(channel->proxy.failure, "the channel has failed");
-    else if (!ferry_flow_answer(&channel->proxy, ticket.position))
+    else if (!ferry_queue_answer(&channel->proxy, ticket.position))
         result = ferry_fail(FERRY_ERR_ARGUMENT, "ticket %" PRIu64 " is not one that waits on this channel",
                             ticket.position);
     else if (status != FERRY_OK)
-        ferry_flow_abandon(proxy, &channel->proxy,
-                           ferry_fail(status < FERRY_AGAIN ? status : FERRY_ERR_TRIGGER,
-                                      "a custom trigger was completed with %d", status));
+        ferry_queue_abandon(proxy, &channel->proxy,
+                            ferry_fail(status < FERRY_AGAIN ? status : FERRY_ERR_TRIGGER,
+                                       "a custom trigger was completed with %d", status));
     ferry_proxy_wake(proxy);
     ferry_proxy_unlock(proxy);
     return result;
@@ -72,7 +72,7 @@ static int post(ferry_channel *channel, const struct ferry_slot *trigger)
 {
     if (!channel)
         return ferry_fail_null("channel");
-    if (!ferry_proxy_this_lane(channel->comm->proxy))
+    if (!ferry_proxy_this_thread(channel->comm->proxy))
         return ferry_fail(FERRY_ERR_ARGUMENT,
                           "only a handler of the channel's communicator may make this call");
     if (channel->tally)
@@ -81,8 +81,8 @@ static int post(ferry_channel *channel, const struct ferry_slot *trigger)
         return ferry_fail(FERRY_ERR_PORT, "a handler posts on a member's channel, not on a team's");
     if (!channel->proxy.ring)
         return ferry_fail(FERRY_ERR_CLOSED, "the channel is being closed");
-    int status = ferry_channel_check_lane(channel);
-    return status == FERRY_OK ? ferry_intake_from_handler(channel->comm->proxy, &channel->proxy, trigger)
+    int status = ferry_channel_check_thread(channel);
+    return status == FERRY_OK ? ferry_decode_from_handler(channel->comm->proxy, &channel->proxy, trigger)
                               : status;
 }
 

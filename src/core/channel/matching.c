@@ -10,7 +10,8 @@
 #include "proxy/queue.h"
 #include "proxy/staging/target.h"
 
-static_assert(sizeof(struct ferry_channel_words) <= FERRY_CELL_BYTES, "a channel's words must fit in a cell");
+static_assert(sizeof(struct ferry_channel_words) <= FERRY_SYNC_SLOT_BYTES,
+              "a channel's words must fit in a sync slot");
 
 static_assert(offsetof(struct ferry_channel_words, note) ==
                   offsetof(struct ferry_channel_words, wait_failure) + sizeof(uint64_t),
@@ -23,8 +24,8 @@ static void free_end(ferry_channel *channel)
     ferry_tally_release(comm, channel->tally);
     if (channel->proxy.entry.id != 0)
         ferry_proxy_remove_channel(comm->proxy, &channel->proxy);
-    ferry_cells_give_back(&comm->host_cells, channel->words);
-    ferry_cells_give_back(&comm->gpu_cells, channel->watches);
+    ferry_sync_pool_give_back(&comm->host_slots, channel->words);
+    ferry_sync_pool_give_back(&comm->gpu_slots, channel->watches);
     free(channel->proxy.reason);
     free(channel);
 }
@@ -45,7 +46,7 @@ static struct ferry_end_key key_of(const ferry_channel *channel)
 
 static struct ferry_multimap *half_open_of(const ferry_channel *channel)
 {
-    return &channel->comm->contacts[channel->proxy.peer].half_open;
+    return &channel->comm->peers[channel->proxy.peer].half_open;
 }
 
 static ferry_channel *end_of(struct ferry_multimap_node *node)
@@ -61,7 +62,7 @@ static void append(enum filing filing, ferry_channel *channel)
 static ferry_channel *oldest_match(const ferry_comm *comm, int peer, enum filing filing,
                                    struct ferry_end_key key)
 {
-    return end_of(ferry_multimap_first(&comm->contacts[peer].half_open, filed_as(filing, key)));
+    return end_of(ferry_multimap_first(&comm->peers[peer].half_open, filed_as(filing, key)));
 }
 
 static void unlist(ferry_channel *channel)
@@ -78,7 +79,7 @@ static int make_end(ferry_comm *comm, int peer, struct ferry_end_key key, const 
     *made = (ferry_channel){.comm = comm};
     made->proxy.tag = key.tag;
     made->proxy.peer = peer;
-    int status = ferry_cells_take(&comm->host_cells, &made->words);
+    int status = ferry_sync_pool_take(&comm->host_slots, &made->words);
     if (status == FERRY_OK) {
         made->proxy.words = made->words.address;
         *made->proxy.words = (struct ferry_channel_words){.post_failure = 0};
@@ -152,15 +153,15 @@ int ferry_channel_claim_signalled(ferry_comm *comm, int peer, uint32_t tag, ferr
 {
     const struct ferry_end_key key = {tag, FERRY_SIDE_AUTO};
     const ferry_channel *found = oldest_match(comm, peer, FOR_US, key);
-    int status = ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has %s", peer, ferry_peer_fate(comm, peer));
+    int status = ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has %s", peer, ferry_peer_gone_text(comm, peer));
     if (!found || !ferry_semaphore_has_early_signals(comm, found->semaphore))
         return status;
     status = ferry_channel_claim(comm, peer, key, NULL, channel);
     if (status != FERRY_OK)
         return status;
-    (*channel)->fate = FERRY_OPEN_VOID;
-    (*channel)->semaphore->orphaned |= !found->proxy.sealed;
-    ferry_flow_abandon(comm->proxy, &(*channel)->proxy, FERRY_ERR_PEER_GONE);
+    (*channel)->open_state = FERRY_OPEN_VOID;
+    (*channel)->semaphore->is_quarantined |= !found->proxy.peer_closed;
+    ferry_queue_abandon(comm->proxy, &(*channel)->proxy, FERRY_ERR_PEER_GONE);
     return FERRY_OK;
 }
 
@@ -176,7 +177,7 @@ void ferry_channel_unclaim(ferry_channel *channel)
         ferry_tally_unprepare(comm, channel->tally);
     else if (!channel->shares_semaphore)
         ferry_semaphore_unprepare(comm, channel->semaphore);
-    ferry_cells_give_back(&comm->gpu_cells, channel->watches);
+    ferry_sync_pool_give_back(&comm->gpu_slots, channel->watches);
     channel->watches.address = NULL;
     channel->opened_here = false;
     ferry_multimap_prepend(half_open_of(channel), filed_as(FOR_US, key_of(channel)), &channel->half_open);
@@ -218,16 +219,16 @@ void ferry_channel_retire(ferry_channel *channel)
 {
     ferry_channel_untie(channel);
     channel->closed_here = true;
-    if (channel->opened_there && !channel->has_failed_tag && (!channel->tally || channel->proxy.sealed))
+    if (channel->opened_there && !channel->has_failed_tag && (!channel->tally || channel->proxy.peer_closed))
         free_end(channel);
 }
 
-void ferry_channel_seal(ferry_channel *channel)
+void ferry_channel_mark_peer_closed(ferry_channel *channel)
 {
     ferry_channel_untie(channel);
-    channel->proxy.sealed = true;
-    ferry_flow_end_waits(&channel->proxy,
-                         ferry_fail(FERRY_ERR_CLOSED, "rank %d has closed its end", channel->proxy.peer));
+    channel->proxy.peer_closed = true;
+    ferry_queue_end_waits(&channel->proxy,
+                          ferry_fail(FERRY_ERR_CLOSED, "rank %d has closed its end", channel->proxy.peer));
 }
 
 /* A peer can name only its own channels. */
@@ -243,25 +244,23 @@ static ferry_channel *find_port_channel(const ferry_comm *comm, int peer, uint32
     return channel && channel->semaphore ? channel : NULL;
 }
 
-static int offer_semaphore(ferry_channel *channel, const struct ferry_open_request *open,
-                           struct ferry_open_reply *answer, int *fd)
+static int export_semaphore(ferry_channel *channel, const struct ferry_open_request *open,
+                            struct ferry_open_reply *answer, int *fd)
 {
     if (channel->tally)
-        return ferry_tally_offer(channel->comm, channel->tally, answer, fd);
-    int status = ferry_semaphore_offer(channel->comm, channel->semaphore, answer, fd);
+        return ferry_tally_export(channel->comm, channel->tally, answer, fd);
+    int status = ferry_semaphore_export(channel->comm, channel->semaphore, answer, fd);
     if (status == FERRY_OK)
         ferry_semaphore_learn_waiter(channel->semaphore, (enum ferry_side)open->waiter);
     return status;
 }
 
 /* To this end it is a close. The reply still names it, so that the peer can wait for its signals to land. */
-static void refuse(ferry_channel *channel, const struct ferry_outcome *outcome,
-                   struct ferry_open_reply *answer)
+static void refuse(ferry_channel *channel, const struct ferry_error *error, struct ferry_open_reply *answer)
 {
-    ferry_channel_seal(channel);
-    answer->refusal = outcome->status;
-    snprintf(answer->reason, sizeof(answer->reason), "%.*s", (int)sizeof(answer->reason) - 1,
-             outcome->reason);
+    ferry_channel_mark_peer_closed(channel);
+    answer->refusal = error->status;
+    snprintf(answer->reason, sizeof(answer->reason), "%.*s", (int)sizeof(answer->reason) - 1, error->reason);
 }
 
 int ferry_serve_open(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
@@ -286,15 +285,15 @@ int ferry_serve_open(ferry_comm *comm, int peer, const void *request, struct fer
     if (channel->closed_here) {
         ferry_channel_retire(channel);
     } else {
-        struct ferry_outcome outcome = {FERRY_OK, ""};
+        struct ferry_error error = {FERRY_OK, ""};
         /* If we opened first, the sibling may be closed and gone by now, and the peer has checked it. */
         if (open->sibling != 0 && !sibling && channel->opened_here)
             sibling = channel;
-        ferry_outcome_keep(&outcome, check_agreement(channel, key, open->sibling != 0, sibling));
-        if (outcome.status == FERRY_OK)
-            ferry_outcome_keep(&outcome, offer_semaphore(channel, open, &answer, &reply->fd));
-        if (outcome.status != FERRY_OK)
-            refuse(channel, &outcome, &answer);
+        ferry_error_keep(&error, check_agreement(channel, key, open->sibling != 0, sibling));
+        if (error.status == FERRY_OK)
+            ferry_error_keep(&error, export_semaphore(channel, open, &answer, &reply->fd));
+        if (error.status != FERRY_OK)
+            refuse(channel, &error, &answer);
     }
     static_assert(sizeof(answer) <= sizeof(reply->data), "the answer must fit in a reply");
     memcpy(reply->data, &answer, sizeof(answer));
@@ -309,11 +308,11 @@ int ferry_serve_close(ferry_comm *comm, int peer, const void *request, struct fe
     if (!channel)
         return FERRY_OK;
     if (!channel->heard_close)
-        ferry_desks_note_orders(comm->proxy->desks, peer);
+        ferry_targets_mark_cmds(comm->proxy->targets, peer);
     channel->heard_close = true;
-    ferry_channel_seal(channel);
-    if (channel->proxy.first || !ferry_desks_are_quiet(comm->proxy->desks, peer) ||
-        (channel->proxy.fan && !ferry_fan_is_settled(channel->proxy.fan)))
+    ferry_channel_mark_peer_closed(channel);
+    if (channel->proxy.first || !ferry_targets_are_quiet(comm->proxy->targets, peer) ||
+        (channel->proxy.fanout && !ferry_fanout_is_settled(channel->proxy.fanout)))
         return FERRY_AGAIN;
     if (channel->tally && channel->closed_here)
         ferry_channel_retire(channel);
@@ -326,8 +325,8 @@ int ferry_serve_failed(ferry_comm *comm, int peer, const void *request, struct f
     ferry_channel *channel = find(comm, peer, notice->channel);
     (void)reply;
     if (channel)
-        ferry_flow_end_waits(&channel->proxy, ferry_fail(FERRY_ERR_REMOTE, "the end on rank %d failed: %.*s",
-                                                         peer, (int)sizeof(notice->reason), notice->reason));
+        ferry_queue_end_waits(&channel->proxy, ferry_fail(FERRY_ERR_REMOTE, "the end on rank %d failed: %.*s",
+                                                          peer, (int)sizeof(notice->reason), notice->reason));
     return FERRY_OK;
 }
 
@@ -342,11 +341,11 @@ void ferry_channel_report_failure(struct ferry_proxy_channel *failed)
     ferry_log(failed->failure == FERRY_ERR_CLOSED ? FERRY_LOG_INFO : FERRY_LOG_WARN,
               "the channel from rank %d to rank %d with tag %u failed: %s", channel->comm->rank, failed->peer,
               channel->proxy.tag, notice.reason);
-    if (!failed->sealed)
+    if (!failed->peer_closed)
         ferry_notify(channel->comm, failed->peer, FERRY_NOTICE_FAILED, &notice, sizeof(notice));
 }
 
-void ferry_channel_mail_signal(struct ferry_proxy_channel *sender, uint64_t total)
+void ferry_channel_send_oob_signal(struct ferry_proxy_channel *sender, uint64_t total)
 {
     const ferry_channel *channel = (ferry_channel *)sender;
     const struct ferry_signal_notice notice = {channel->peers_id, sender->entry.id, total};
@@ -361,16 +360,17 @@ int ferry_serve_signal(ferry_comm *comm, int peer, const void *request, struct f
     if (channel) /* [signal] */
         __atomic_store_n(&((struct ferry_gauge *)channel->semaphore->arrived.address)->count, notice->total,
                          __ATOMIC_RELEASE);
-    ferry_notify(comm, peer, FERRY_NOTICE_RECEIPT, &notice->senders_channel, sizeof(notice->senders_channel));
+    ferry_notify(comm, peer, FERRY_NOTICE_SIGNAL_ACK, &notice->senders_channel,
+                 sizeof(notice->senders_channel));
     return FERRY_OK;
 }
 
-int ferry_serve_receipt(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+int ferry_serve_signal_ack(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
 {
     ferry_channel *channel = find_port_channel(comm, peer, *(const uint32_t *)request);
     (void)reply;
     if (channel)
-        ferry_flow_receipt(&channel->proxy);
+        ferry_queue_signal_acked(&channel->proxy);
     ferry_proxy_wake(comm->proxy);
     return FERRY_OK;
 }
@@ -382,34 +382,34 @@ void ferry_channels_lose_peer(ferry_comm *comm, int peer)
     for (uint32_t cursor = 0; (channel = ferry_table_next(&comm->proxy->channels, &cursor));) {
         /* A peer that closed its end before it left has lost us nothing. */
         if (channel->proxy.peer != peer || channel->closed_here ||
-            (channel->proxy.sealed && !channel->proxy.first))
+            (channel->proxy.peer_closed && !channel->proxy.first))
             continue;
         if (channel->semaphore)
-            channel->semaphore->orphaned = true;
+            channel->semaphore->is_quarantined = true;
         lost += channel->proxy.connection && !channel->proxy.abandoned && !channel->has_announced_close;
-        ferry_flow_abandon(
+        ferry_queue_abandon(
             comm->proxy, &channel->proxy,
-            ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has %s", peer, ferry_peer_fate(comm, peer)));
+            ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has %s", peer, ferry_peer_gone_text(comm, peer)));
     }
     if (lost > 0)
         ferry_log(FERRY_LOG_WARN, "rank %d has %s, which ends %d channel%s of rank %d", peer,
-                  ferry_peer_fate(comm, peer), lost, lost > 1 ? "s" : "", comm->rank);
+                  ferry_peer_gone_text(comm, peer), lost, lost > 1 ? "s" : "", comm->rank);
 }
 
-void ferry_channels_free_guests(ferry_comm *comm, int peer)
+void ferry_channels_free_added_peers(ferry_comm *comm, int peer)
 {
     ferry_channel *channel;
     for (uint32_t cursor = 0; (channel = ferry_table_next(&comm->proxy->channels, &cursor));) {
         if (channel->proxy.peer != peer)
             continue;
         if (channel->semaphore)
-            channel->semaphore->orphaned = true;
+            channel->semaphore->is_quarantined = true;
         else
-            ferry_guest_orphan(comm, peer, (struct ferry_cell){NULL, 0}, channel->tally);
+            ferry_added_peer_quarantine(comm, peer, (struct ferry_sync_slot){NULL, 0}, channel->tally);
         channel->tally = NULL;
         free_end(channel);
     }
-    ferry_multimap_clear(&comm->contacts[peer].half_open);
+    ferry_multimap_clear(&comm->peers[peer].half_open);
 }
 
 void ferry_channels_free(ferry_comm *comm)

@@ -26,7 +26,7 @@ static uint64_t *gpu_word(char *gpu_words, uint32_t index)
 static int take_word(ferry_comm *comm, struct ferry_tally *tally)
 {
     if (tally->side == FERRY_SIDE_HOST) {
-        int status = ferry_cells_take(&comm->signal_cells, &tally->arrived);
+        int status = ferry_sync_pool_take(&comm->signal_slots, &tally->arrived);
         if (status == FERRY_OK)
             *(uint64_t *)tally->arrived.address = 0;
         return status;
@@ -58,14 +58,14 @@ int ferry_tally_create(ferry_comm *comm, enum ferry_side side, struct ferry_tall
     return status;
 }
 
-static struct ferry_cells *consumers_cells(ferry_comm *comm, const struct ferry_tally *tally)
+static struct ferry_sync_pool *consumers_slots(ferry_comm *comm, const struct ferry_tally *tally)
 {
-    return tally->side == FERRY_SIDE_KERNEL ? &comm->gpu_cells : &comm->host_cells;
+    return tally->side == FERRY_SIDE_KERNEL ? &comm->gpu_slots : &comm->host_slots;
 }
 
 void ferry_tally_unprepare(ferry_comm *comm, struct ferry_tally *tally)
 {
-    ferry_cells_give_back(consumers_cells(comm, tally), tally->consumed);
+    ferry_sync_pool_give_back(consumers_slots(comm, tally), tally->consumed);
     tally->consumed.address = NULL;
 }
 
@@ -78,7 +78,7 @@ void ferry_tally_release(ferry_comm *comm, struct ferry_tally *tally)
         push(&comm->tallies.used, tally);
         return;
     }
-    ferry_cells_give_back(&comm->signal_cells, tally->arrived);
+    ferry_sync_pool_give_back(&comm->signal_slots, tally->arrived);
     free(tally);
 }
 
@@ -88,19 +88,19 @@ void ferry_tallies_free(ferry_comm *comm)
         free(pop(comm->tallies.used ? &comm->tallies.used : &comm->tallies.zeroed));
 }
 
-int ferry_tally_offer(ferry_comm *comm, const struct ferry_tally *tally, struct ferry_open_reply *reply,
-                      int *fd)
+int ferry_tally_export(ferry_comm *comm, const struct ferry_tally *tally, struct ferry_open_reply *reply,
+                       int *fd)
 {
-    reply->cell = tally->arrived.index;
+    reply->slot = tally->arrived.index;
     if (tally->side == FERRY_SIDE_KERNEL)
         return FERRY_OK;
-    return ferry_memory_offer_buffer(ferry_cells_buffer(&comm->signal_cells, tally->arrived), &reply->chunk,
-                                     fd);
+    return ferry_memory_export_buffer(ferry_sync_pool_buffer(&comm->signal_slots, tally->arrived),
+                                      &reply->chunk, fd);
 }
 
-static int zero(const ferry_comm *comm, struct ferry_cell cell, uint64_t deadline)
+static int zero(const ferry_comm *comm, struct ferry_sync_slot slot, uint64_t deadline)
 {
-    return ferry_stream_fill(comm->gpu, comm->stream, cell.address, NULL, sizeof(uint64_t), deadline);
+    return ferry_stream_fill(comm->gpu, comm->stream, slot.address, NULL, sizeof(uint64_t), deadline);
 }
 
 int ferry_tallies_recycle(ferry_comm *comm, uint64_t deadline)
@@ -119,7 +119,7 @@ int ferry_tallies_recycle(ferry_comm *comm, uint64_t deadline)
 
 int ferry_tally_prepare(ferry_comm *comm, struct ferry_tally *tally, uint64_t deadline)
 {
-    int status = ferry_cells_take(consumers_cells(comm, tally), &tally->consumed);
+    int status = ferry_sync_pool_take(consumers_slots(comm, tally), &tally->consumed);
     if (status != FERRY_OK)
         return status;
     if (tally->side == FERRY_SIDE_HOST) {
@@ -132,17 +132,17 @@ int ferry_tally_prepare(ferry_comm *comm, struct ferry_tally *tally, uint64_t de
 int ferry_tally_connect(ferry_comm *comm, enum ferry_side side, struct ferry_connection *connection,
                         const struct ferry_open_reply *reply, int fd, uint64_t deadline, uint64_t **word)
 {
-    struct ferry_signal_word cell = {NULL, 0, 0};
+    struct ferry_signal_word slot = {NULL, 0, 0};
     if (side == FERRY_SIDE_HOST) {
-        int status = ferry_peer_cell_map(comm, connection, reply, fd, deadline, &cell);
-        if (cell.memory)
-            *word = (uint64_t *)(cell.memory->base + cell.offset);
+        int status = ferry_peer_slot_map(comm, connection, reply, fd, deadline, &slot);
+        if (slot.memory)
+            *word = (uint64_t *)(slot.memory->base + slot.offset);
         return status;
     }
-    if (reply->cell >= FERRY_TALLY_WORDS)
+    if (reply->slot >= FERRY_TALLY_WORDS)
         return ferry_fail(FERRY_ERR_DENIED, "the reply from rank %d is malformed", connection->proxy.peer);
     int status = ferry_peer_gpu_words_map(comm, connection, deadline);
     if (status == FERRY_OK)
-        *word = gpu_word(connection->gpu_words.base, reply->cell);
+        *word = gpu_word(connection->gpu_words.base, reply->slot);
     return status;
 }

@@ -11,8 +11,8 @@
 
 struct ferry_tally {
     enum ferry_side side;
-    struct ferry_cell arrived; /* a signal cell, or a word among the communicator's `gpu_words` */
-    struct ferry_cell consumed;
+    struct ferry_sync_slot arrived; /* a signal sync slot, or a word among the communicator's `gpu_words` */
+    struct ferry_sync_slot consumed;
     struct ferry_tally *next_spare;
 };
 
@@ -20,8 +20,8 @@ struct ferry_tally {
 int ferry_tally_create(ferry_comm *comm, enum ferry_side side, struct ferry_tally **tally);
 void ferry_tally_unprepare(ferry_comm *comm, struct ferry_tally *tally);
 void ferry_tally_release(ferry_comm *comm, struct ferry_tally *tally);
-int ferry_tally_offer(ferry_comm *comm, const struct ferry_tally *tally, struct ferry_open_reply *reply,
-                      int *fd);
+int ferry_tally_export(ferry_comm *comm, const struct ferry_tally *tally, struct ferry_open_reply *reply,
+                       int *fd);
 
 /* Zeroes the words of released tallies, for the next ones. */
 int ferry_tallies_recycle(ferry_comm *comm, uint64_t deadline);

@@ -7,7 +7,7 @@ struct opening {
     ferry_memory_channel_options options;
     ferry_region *region;
     struct ferry_connection *connection;
-    struct ferry_window *window; /* a view of it, until the channel has that */
+    struct ferry_mapping *mapping; /* a view of it, until the channel has that */
     uint64_t deadline;
 };
 
@@ -32,25 +32,25 @@ static int prepare(ferry_comm *comm, int peer, struct opening *opening)
                           connection->transport->name, peer,
                           opening->options.side == FERRY_SIDE_KERNEL ? "kernels" : "the host");
     return opening->region ? ferry_view_take(opening->region, opening->connection, opening->options.side,
-                                             &opening->window)
+                                             &opening->mapping)
                            : FERRY_OK;
 }
 
 static int make_port(ferry_channel *channel, const struct opening *opening)
 {
     ferry_comm *comm = channel->comm;
-    const struct ferry_window *window = channel->view;
+    const struct ferry_mapping *mapping = channel->view;
     int status = ferry_tally_prepare(comm, channel->tally, opening->deadline);
     if (status == FERRY_OK && opening->options.side == FERRY_SIDE_KERNEL)
-        status = ferry_buffer_pin(ferry_cells_buffer(&comm->host_cells, channel->words), comm->gpu);
-    channel->memory_port =
-        (ferry_memory_port){.peer = {window ? window->memory.base : NULL, window ? window->memory.bytes : 0},
-                            .arrived = channel->tally->arrived.address,
-                            .consumed = channel->tally->consumed.address,
-                            .failure = &channel->proxy.words->wait_failure,
-                            .timeout_ns = comm->timeout_ns,
-                            .lookout = comm->observers.lookout,
-                            .key = FERRY_PORT_KEY(opening->options.side)};
+        status = ferry_buffer_pin(ferry_sync_pool_buffer(&comm->host_slots, channel->words), comm->gpu);
+    channel->memory_port = (ferry_memory_port){
+        .peer = {mapping ? mapping->memory.base : NULL, mapping ? mapping->memory.bytes : 0},
+        .arrived = channel->tally->arrived.address,
+        .consumed = channel->tally->consumed.address,
+        .failure = &channel->proxy.words->wait_failure,
+        .timeout_ns = comm->timeout_ns,
+        .lookout = comm->observers.lookout,
+        .key = FERRY_PORT_KEY(opening->options.side)};
     return status;
 }
 
@@ -83,17 +83,17 @@ static int open_end(ferry_comm *comm, int peer, void *context, uint64_t deadline
     ferry_proxy_lock(comm->proxy);
     status = ferry_channel_claim(comm, peer, key, NULL, channel);
     if (status == FERRY_OK)
-        (*channel)->view = opening->window;
-    else if (opening->window)
-        opening->window->views--;
+        (*channel)->view = opening->mapping;
+    else if (opening->mapping)
+        opening->mapping->views--;
     ferry_proxy_unlock(comm->proxy);
     if (status != FERRY_OK)
         return status;
-    struct ferry_outcome outcome = {FERRY_OK, ""};
-    ferry_outcome_keep(&outcome, make_port(*channel, opening));
-    ferry_outcome_keep(&outcome, connect_to_peer(*channel, opening));
-    return outcome.status == FERRY_OK ? ferry_channel_go_live(*channel, opening->connection, NULL)
-                                      : ferry_outcome_raise(&outcome);
+    struct ferry_error error = {FERRY_OK, ""};
+    ferry_error_keep(&error, make_port(*channel, opening));
+    ferry_error_keep(&error, connect_to_peer(*channel, opening));
+    return error.status == FERRY_OK ? ferry_channel_go_live(*channel, opening->connection, NULL)
+                                    : ferry_error_raise(&error);
 }
 
 int ferry_memory_channel_open_sized(ferry_comm *comm, int peer, ferry_region *region,

@@ -1,19 +1,20 @@
 #include "core/channel/peer_words.h"
 
-int ferry_peer_cell_map(ferry_comm *comm, struct ferry_connection *connection,
+int ferry_peer_slot_map(ferry_comm *comm, struct ferry_connection *connection,
                         const struct ferry_open_reply *reply, int fd, uint64_t deadline,
-                        struct ferry_signal_word *cell)
+                        struct ferry_signal_word *slot)
 {
-    if (reply->cell / FERRY_CELLS_PER_CHUNK >= FERRY_MAX_CHUNKS)
+    if (reply->slot / FERRY_SYNC_SLOTS_PER_CHUNK >= FERRY_MAX_CHUNKS)
         return ferry_fail(FERRY_ERR_DENIED, "the reply from rank %d is malformed", connection->proxy.peer);
-    struct ferry_memory *chunk = &connection->chunks[reply->cell / FERRY_CELLS_PER_CHUNK];
-    int status = chunk->base ? FERRY_OK
-                             : ferry_connection_attach_buffer(comm, connection, &reply->chunk, fd,
-                                                              FERRY_CELLS_PER_CHUNK * FERRY_CELL_BYTES,
-                                                              deadline, chunk);
+    struct ferry_memory *chunk = &connection->chunks[reply->slot / FERRY_SYNC_SLOTS_PER_CHUNK];
+    int status = chunk->base
+                     ? FERRY_OK
+                     : ferry_connection_attach_buffer(comm, connection, &reply->chunk, fd,
+                                                      FERRY_SYNC_SLOTS_PER_CHUNK * FERRY_SYNC_SLOT_BYTES,
+                                                      deadline, chunk);
     if (status == FERRY_OK) {
-        cell->memory = chunk;
-        cell->offset = (uint64_t)(reply->cell % FERRY_CELLS_PER_CHUNK) * FERRY_CELL_BYTES;
+        slot->memory = chunk;
+        slot->offset = (uint64_t)(reply->slot % FERRY_SYNC_SLOTS_PER_CHUNK) * FERRY_SYNC_SLOT_BYTES;
     }
     return status;
 }

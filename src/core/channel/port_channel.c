@@ -11,7 +11,7 @@ struct watches {
     struct ferry_watch flushed, arrived;
 };
 
-static_assert(sizeof(struct watches) == FERRY_CELL_BYTES, "a channel's watches fill a cell");
+static_assert(sizeof(struct watches) == FERRY_SYNC_SLOT_BYTES, "a channel's watches fill a sync slot");
 
 /* An open with its defaults filled in. */
 struct opening {
@@ -45,18 +45,18 @@ static const char *transport_for(const ferry_comm *comm, const ferry_channel_opt
 static int prepare(ferry_comm *comm, int peer, struct opening *opening)
 {
     ferry_channel_options *options = &opening->options;
-    const struct ferry_route_wish wish = {transport_for(comm, options), options->nic, options->connection,
-                                          false};
+    const struct ferry_select_params params = {transport_for(comm, options), options->nic,
+                                               options->connection, false};
     int status = ferry_comm_check_side(comm, "poster", &options->poster);
     if (status == FERRY_OK)
         status = ferry_comm_check_side(comm, "waiter", &options->waiter);
     if (status != FERRY_OK)
         return status;
-    opening->ring = &comm->proxy->lanes[wish.number % comm->proxy->config.lanes]
+    opening->ring = &comm->proxy->threads[params.number % comm->proxy->config.threads]
                          .rings[options->poster == FERRY_SIDE_KERNEL];
     status = ferry_proxy_ring_status(opening->ring);
     if (status == FERRY_OK)
-        status = ferry_route(comm, peer, wish, opening->deadline, &opening->connection);
+        status = ferry_select_connection(comm, peer, params, opening->deadline, &opening->connection);
     if (status == FERRY_OK)
         status = check_sibling(comm, opening);
     return status == FERRY_OK ? ferry_regions_attach(comm, opening->connection, opening->deadline) : status;
@@ -76,7 +76,7 @@ static int connect_to_peer(ferry_channel *channel, const struct opening *opening
                                          opening->deadline);
     ferry_close(&fd);
     /* It may close and leave while its semaphore is being attached. */
-    return status == FERRY_ERR_PEER_GONE && ferry_channel_is_sealed(channel) ? FERRY_OK : status;
+    return status == FERRY_ERR_PEER_GONE && ferry_channel_is_peer_closed(channel) ? FERRY_OK : status;
 }
 
 static int set_up_for_kernels(ferry_channel *channel, uint64_t first_ticket, uint64_t deadline)
@@ -84,9 +84,9 @@ static int set_up_for_kernels(ferry_channel *channel, uint64_t first_ticket, uin
     ferry_comm *comm = channel->comm;
     const struct watches watches = {.flushed.value = first_ticket,
                                     .arrived.value = ferry_semaphore_start(comm)};
-    int status = ferry_buffer_pin(ferry_cells_buffer(&comm->host_cells, channel->words), comm->gpu);
+    int status = ferry_buffer_pin(ferry_sync_pool_buffer(&comm->host_slots, channel->words), comm->gpu);
     if (status == FERRY_OK)
-        status = ferry_cells_take(&comm->gpu_cells, &channel->watches);
+        status = ferry_sync_pool_take(&comm->gpu_slots, &channel->watches);
     if (status != FERRY_OK)
         return status;
     return ferry_stream_fill(comm->gpu, comm->stream, channel->watches.address, &watches, sizeof(watches),
@@ -135,12 +135,12 @@ static int open_end(ferry_comm *comm, int peer, void *context, uint64_t deadline
     ferry_proxy_unlock(comm->proxy);
     if (status != FERRY_OK)
         return status;
-    struct ferry_outcome outcome = {FERRY_OK, ""};
-    ferry_outcome_keep(&outcome, make_port(*channel, opening));
-    const enum ferry_side waiter = outcome.status == FERRY_OK ? opening->options.waiter : FERRY_SIDE_AUTO;
-    ferry_outcome_keep(&outcome, connect_to_peer(*channel, opening, waiter));
-    return outcome.status == FERRY_OK ? ferry_channel_go_live(*channel, opening->connection, opening->ring)
-                                      : ferry_outcome_raise(&outcome);
+    struct ferry_error error = {FERRY_OK, ""};
+    ferry_error_keep(&error, make_port(*channel, opening));
+    const enum ferry_side waiter = error.status == FERRY_OK ? opening->options.waiter : FERRY_SIDE_AUTO;
+    ferry_error_keep(&error, connect_to_peer(*channel, opening, waiter));
+    return error.status == FERRY_OK ? ferry_channel_go_live(*channel, opening->connection, opening->ring)
+                                    : ferry_error_raise(&error);
 }
 
 /* For the signals that a peer has sent before it left. The end has failed from the start, and has no

@@ -8,7 +8,7 @@ struct ferry_table_storage {
     struct ferry_table_storage *next;
 };
 
-/* The index covers the ranks, and the guests up to the last that has a port. */
+/* The index covers the ranks, and the added peers up to the last that has a port. */
 static uint32_t count_peers(const ferry_comm *comm, ferry_channel *const *channels, size_t count)
 {
     int peers = comm->size;

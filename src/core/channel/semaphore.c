@@ -5,7 +5,7 @@
 #include "core/channel/peer_words.h"
 #include "core/comm/added_peers.h"
 
-/* The `arrived` cell. */
+/* The `arrived` sync slot. */
 struct arrivals {
     struct ferry_gauge gauge;
     uint64_t behind; /* when the host waits */
@@ -16,27 +16,27 @@ int ferry_semaphore_create(ferry_comm *comm, int peer, struct ferry_semaphore **
     const uint64_t start = comm->options.counter_start;
     struct ferry_semaphore *made = calloc(1, sizeof(*made));
     int status =
-        made ? ferry_cells_take(&comm->signal_cells, &made->arrived) : ferry_fail_memory("a semaphore");
+        made ? ferry_sync_pool_take(&comm->signal_slots, &made->arrived) : ferry_fail_memory("a semaphore");
     if (status != FERRY_OK) {
         free(made);
         return status;
     }
     made->peer = peer;
     made->channels = 1;
-    made->at_peer.direct.total = made->at_peer.behind.total = comm->members[peer].counter_start;
+    made->at_peer.direct.total = made->at_peer.behind.total = comm->peer_infos[peer].counter_start;
     *(struct arrivals *)made->arrived.address = (struct arrivals){{start, start}, start};
     *semaphore = made;
     return FERRY_OK;
 }
 
-static struct ferry_cells *waiters_cells(ferry_comm *comm, const struct ferry_semaphore *semaphore)
+static struct ferry_sync_pool *waiters_slots(ferry_comm *comm, const struct ferry_semaphore *semaphore)
 {
-    return semaphore->waiter == FERRY_SIDE_KERNEL ? &comm->gpu_cells : &comm->host_cells;
+    return semaphore->waiter == FERRY_SIDE_KERNEL ? &comm->gpu_slots : &comm->host_slots;
 }
 
 void ferry_semaphore_unprepare(ferry_comm *comm, struct ferry_semaphore *semaphore)
 {
-    ferry_cells_give_back(waiters_cells(comm, semaphore), semaphore->consumed);
+    ferry_sync_pool_give_back(waiters_slots(comm, semaphore), semaphore->consumed);
     semaphore->consumed.address = NULL;
     semaphore->waiter = FERRY_SIDE_AUTO;
 }
@@ -45,10 +45,10 @@ void ferry_semaphore_release(ferry_comm *comm, struct ferry_semaphore *semaphore
 {
     if (!semaphore || --semaphore->channels > 0)
         return;
-    if (!semaphore->orphaned)
-        ferry_cells_give_back(&comm->signal_cells, semaphore->arrived);
-    else if (ferry_is_guest(comm, semaphore->peer))
-        ferry_guest_orphan(comm, semaphore->peer, semaphore->arrived, NULL);
+    if (!semaphore->is_quarantined)
+        ferry_sync_pool_give_back(&comm->signal_slots, semaphore->arrived);
+    else if (ferry_is_added_peer(comm, semaphore->peer))
+        ferry_added_peer_quarantine(comm, semaphore->peer, semaphore->arrived, NULL);
     ferry_semaphore_unprepare(comm, semaphore);
     free(semaphore);
 }
@@ -80,14 +80,14 @@ int ferry_semaphore_prepare(ferry_comm *comm, struct ferry_semaphore *semaphore,
     if (semaphore->consumed.address)
         return FERRY_OK;
     semaphore->waiter = waiter;
-    int status = ferry_cells_take(waiters_cells(comm, semaphore), &semaphore->consumed);
+    int status = ferry_sync_pool_take(waiters_slots(comm, semaphore), &semaphore->consumed);
     if (status != FERRY_OK)
         return status;
     if (waiter == FERRY_SIDE_HOST) {
         *(uint64_t *)semaphore->consumed.address = none_yet;
         return FERRY_OK;
     }
-    status = ferry_buffer_pin(ferry_cells_buffer(&comm->signal_cells, semaphore->arrived), comm->gpu);
+    status = ferry_buffer_pin(ferry_sync_pool_buffer(&comm->signal_slots, semaphore->arrived), comm->gpu);
     if (status == FERRY_OK)
         status = ferry_stream_fill(comm->gpu, comm->stream, semaphore->consumed.address, &none_yet,
                                    sizeof(none_yet), deadline);
@@ -97,12 +97,12 @@ int ferry_semaphore_prepare(ferry_comm *comm, struct ferry_semaphore *semaphore,
     return status;
 }
 
-int ferry_semaphore_offer(ferry_comm *comm, const struct ferry_semaphore *semaphore,
-                          struct ferry_open_reply *reply, int *fd)
+int ferry_semaphore_export(ferry_comm *comm, const struct ferry_semaphore *semaphore,
+                           struct ferry_open_reply *reply, int *fd)
 {
-    reply->cell = semaphore->arrived.index;
-    return ferry_memory_offer_buffer(ferry_cells_buffer(&comm->signal_cells, semaphore->arrived),
-                                     &reply->chunk, fd);
+    reply->slot = semaphore->arrived.index;
+    return ferry_memory_export_buffer(ferry_sync_pool_buffer(&comm->signal_slots, semaphore->arrived),
+                                      &reply->chunk, fd);
 }
 
 /* ---- Where they go ---- */
@@ -119,7 +119,7 @@ static void find_peers_behind_word(struct ferry_semaphore *semaphore)
     } else if (connection && semaphore->peers_waiter == FERRY_SIDE_KERNEL && connection->gpu_words.base) {
         behind->memory = &connection->gpu_words;
         behind->offset =
-            semaphore->peers_cell % (FERRY_MAX_CHUNKS * FERRY_CELLS_PER_CHUNK) * sizeof(uint64_t);
+            semaphore->peers_slot % (FERRY_MAX_CHUNKS * FERRY_SYNC_SLOTS_PER_CHUNK) * sizeof(uint64_t);
     }
 }
 
@@ -132,7 +132,7 @@ void ferry_semaphore_learn_waiter(struct ferry_semaphore *semaphore, enum ferry_
 static void map_behind_words(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)
 {
     const int peer = connection->proxy.peer;
-    if (connection->asked_for_words || comm->members[peer].info.gpu < 0 ||
+    if (connection->asked_for_words || comm->peer_infos[peer].info.gpu < 0 ||
         !(connection->proxy.transport->capabilities & FERRY_CAP_ORDERED))
         return;
     connection->asked_for_words = true;
@@ -150,14 +150,14 @@ int ferry_semaphore_connect(ferry_comm *comm, struct ferry_semaphore *semaphore,
     struct ferry_signal_word gauge = {NULL, 0, 0};
     int status = connection->proxy.link->reaches_only_gpu
                      ? FERRY_OK
-                     : ferry_peer_cell_map(comm, connection, reply, fd, deadline, &gauge);
+                     : ferry_peer_slot_map(comm, connection, reply, fd, deadline, &gauge);
     if (status != FERRY_OK)
         return status;
     map_behind_words(comm, connection, deadline);
 
     ferry_proxy_lock(comm->proxy);
     semaphore->connection = connection;
-    semaphore->peers_cell = reply->cell;
+    semaphore->peers_slot = reply->slot;
     semaphore->at_peer.direct.memory = gauge.memory;
     semaphore->at_peer.direct.offset = gauge.offset;
     find_peers_behind_word(semaphore);

@@ -12,20 +12,20 @@ struct ferry_semaphore {
     struct ferry_proxy_semaphore at_peer;
     int peer;
     uint32_t channels;
-    struct ferry_cell arrived; /* what the peer's proxy writes */
-    struct ferry_cell consumed;
+    struct ferry_sync_slot arrived; /* what the peer's proxy writes */
+    struct ferry_sync_slot consumed;
     enum ferry_side waiter, peers_waiter; /* FERRY_SIDE_AUTO until known */
     const struct ferry_connection *connection;
-    uint32_t peers_cell;
-    bool orphaned; /* the peer died, and what its GPU had queued may yet land: `arrived` is held back */
+    uint32_t peers_slot;
+    bool is_quarantined; /* the peer died, and what its GPU had queued may yet land: `arrived` is held back */
 };
 
 /* These five are called under the proxy's lock, and make no driver call. */
 int ferry_semaphore_create(ferry_comm *comm, int peer, struct ferry_semaphore **semaphore);
 void ferry_semaphore_unprepare(ferry_comm *comm, struct ferry_semaphore *semaphore);
 void ferry_semaphore_release(ferry_comm *comm, struct ferry_semaphore *semaphore);
-int ferry_semaphore_offer(ferry_comm *comm, const struct ferry_semaphore *semaphore,
-                          struct ferry_open_reply *reply, int *fd);
+int ferry_semaphore_export(ferry_comm *comm, const struct ferry_semaphore *semaphore,
+                           struct ferry_open_reply *reply, int *fd);
 void ferry_semaphore_learn_waiter(struct ferry_semaphore *semaphore, enum ferry_side peers_waiter);
 
 /* For one that this rank has not opened yet. Until then, no signal goes behind its data. */

@@ -14,7 +14,7 @@ struct blob_content {
     struct heading heading;
     struct ferry_token secret;
     struct ferry_token comm_name;
-    struct ferry_member member;
+    struct ferry_peer_info member;
 };
 
 static_assert(sizeof(struct blob_content) <= sizeof(ferry_address_blob), "a blob must hold its content");
@@ -37,31 +37,31 @@ static struct ferry_token checksum_of(const ferry_address_blob *blob)
 
 /* ---- Exporting ---- */
 
-/* Under the guests' lock. A rank of a job on one node has no TCP listener yet. */
+/* Under the added peers' lock. A rank of a job on one node has no TCP listener yet. */
 static int open_door(ferry_comm *comm)
 {
-    struct ferry_guests *guests = &comm->guests;
+    struct ferry_added_peers *added_peers = &comm->added_peers;
     struct ferry_address address;
-    int status =
-        ferry_address_of_interface(comm->options.socket_ifname, &address, guests->nic, sizeof(guests->nic));
+    int status = ferry_address_of_interface(comm->options.socket_ifname, &address, added_peers->nic,
+                                            sizeof(added_peers->nic));
     if (status == FERRY_OK)
-        status = ferry_mesh_listen(comm->mesh, &address);
+        status = ferry_oob_listen(comm->oob, &address);
     if (status == FERRY_OK)
-        guests->address = address;
+        added_peers->address = address;
     return status;
 }
 
-static int describe_self(ferry_comm *comm, struct ferry_member *member)
+static int describe_self(ferry_comm *comm, struct ferry_peer_info *member)
 {
-    struct ferry_guests *guests = &comm->guests;
-    memcpy(member, &comm->members[comm->rank], sizeof(*member));
+    struct ferry_added_peers *added_peers = &comm->added_peers;
+    memcpy(member, &comm->peer_infos[comm->rank], sizeof(*member));
     if (member->network_address.length > 0)
         return FERRY_OK;
-    pthread_mutex_lock(&guests->lock);
-    int status = guests->address.length > 0 ? FERRY_OK : open_door(comm);
-    member->network_address = guests->address;
-    memcpy(member->info.nic, guests->nic, sizeof(guests->nic));
-    pthread_mutex_unlock(&guests->lock);
+    pthread_mutex_lock(&added_peers->lock);
+    int status = added_peers->address.length > 0 ? FERRY_OK : open_door(comm);
+    member->network_address = added_peers->address;
+    memcpy(member->info.nic, added_peers->nic, sizeof(added_peers->nic));
+    pthread_mutex_unlock(&added_peers->lock);
     return status;
 }
 
@@ -76,7 +76,7 @@ int ferry_address_export(ferry_comm *comm, ferry_address_blob *blob)
         return status;
     memcpy(content.heading.magic, magic, sizeof(magic));
     content.heading.version = FERRY_PROTOCOL_VERSION;
-    content.secret = comm->guests.secret;
+    content.secret = comm->added_peers.secret;
     content.comm_name = name_of(comm);
     memset(blob, 0, sizeof(*blob));
     memcpy(blob, &content, sizeof(content));
@@ -89,12 +89,12 @@ int ferry_address_export(ferry_comm *comm, ferry_address_blob *blob)
 
 #define IS_TEXT(array) (memchr(array, '\0', sizeof(array)) != NULL)
 
-static bool is_sound(const struct ferry_member *member)
+static bool is_sound(const struct ferry_peer_info *member)
 {
     return member->local_address.length <= sizeof(member->local_address.room) &&
            member->network_address.length <= sizeof(member->network_address.room) &&
            IS_TEXT(member->info.host) && IS_TEXT(member->info.nic) && IS_TEXT(member->info.gpu_uuid) &&
-           IS_TEXT(member->site.gpu_uuid);
+           IS_TEXT(member->locality.gpu_uuid);
 }
 
 static int open_blob(const ferry_comm *comm, const ferry_address_blob *blob, struct blob_content *content)
@@ -107,58 +107,58 @@ static int open_blob(const ferry_comm *comm, const ferry_address_blob *blob, str
                           heading->version, FERRY_PROTOCOL_VERSION);
     if (!ferry_token_equal(heading->checksum, checksum_of(blob)) || !is_sound(&content->member))
         return ferry_fail(FERRY_ERR_ARGUMENT, "the blob is damaged, or is not from ferry_address_export()");
-    if (ferry_token_equal(content->secret, comm->guests.secret))
+    if (ferry_token_equal(content->secret, comm->added_peers.secret))
         return ferry_fail(FERRY_ERR_ARGUMENT, "the blob is this rank's own; each side adds the other's");
     if (ferry_token_equal(content->comm_name, name_of(comm)))
         return ferry_fail(FERRY_ERR_ARGUMENT,
                           "the blob is from rank %d of this communicator, which needs no add",
-                          content->member.site.rank);
+                          content->member.locality.rank);
     return FERRY_OK;
 }
 
-/* Under the guests' lock, as is the next. */
+/* Under the added peers' lock, as is the next. */
 static int choose_number(const ferry_comm *comm, struct ferry_token secret, int *number)
 {
     *number = comm->peer_count;
     for (int peer = *number - 1; peer >= comm->size; peer--) {
-        if (comm->contacts[peer].stay == FERRY_STAY_VACANT)
+        if (comm->peers[peer].added_state == FERRY_ADDED_PEER_VACANT)
             *number = peer;
-        else if (ferry_token_equal(comm->contacts[peer].secret, secret))
+        else if (ferry_token_equal(comm->peers[peer].secret, secret))
             return ferry_fail(FERRY_ERR_ARGUMENT, "the blob's rank has been added already, as peer %d", peer);
     }
-    if (*number - comm->size == FERRY_MAX_GUESTS)
+    if (*number - comm->size == FERRY_MAX_ADDED_PEERS)
         return ferry_fail(FERRY_ERR_LIMIT,
                           "a rank has at most %d peers from outside its communicator at once",
-                          FERRY_MAX_GUESTS);
+                          FERRY_MAX_ADDED_PEERS);
     return FERRY_OK;
 }
 
 static int node_of(const ferry_comm *comm, struct ferry_token node)
 {
     for (int rank = 0; rank < comm->size; rank++)
-        if (ferry_token_equal(comm->members[rank].site.node, node))
-            return comm->members[rank].info.node;
+        if (ferry_token_equal(comm->peer_infos[rank].locality.node, node))
+            return comm->peer_infos[rank].info.node;
     return FERRY_NONE;
 }
 
 static void move_in(ferry_comm *comm, int peer, const struct blob_content *content)
 {
-    struct ferry_member *member = &comm->members[peer];
-    struct ferry_contact *contact = &comm->contacts[peer];
+    struct ferry_peer_info *member = &comm->peer_infos[peer];
+    struct ferry_peer *peer_state = &comm->peers[peer];
     *member = content->member;
-    member->site.rank = peer;
-    member->info.node = node_of(comm, member->site.node);
+    member->locality.rank = peer;
+    member->info.node = node_of(comm, member->locality.node);
     member->info.parent_rank = FERRY_NONE;
-    contact->secret = content->secret;
+    peer_state->secret = content->secret;
     if (peer == comm->peer_count) {
-        pthread_mutex_init(&contact->setup, NULL);
+        pthread_mutex_init(&peer_state->setup, NULL);
         comm->peer_count++;
     }
-    /* Its requests may come as soon as the mesh knows it. */
-    contact->stay = FERRY_STAY_PRESENT;
-    ferry_mesh_add_guest(comm->mesh, peer,
-                         ferry_is_on_this_node(comm, peer) ? member->local_address : member->network_address,
-                         content->secret);
+    /* Its requests may come as soon as the OOB layer knows it. */
+    peer_state->added_state = FERRY_ADDED_PEER_PRESENT;
+    ferry_oob_add_added_peer(
+        comm->oob, peer, ferry_is_on_this_node(comm, peer) ? member->local_address : member->network_address,
+        content->secret);
 }
 
 int ferry_peer_add(ferry_comm *comm, const ferry_address_blob *blob, int *peer)
@@ -173,24 +173,24 @@ int ferry_peer_add(ferry_comm *comm, const ferry_address_blob *blob, int *peer)
         status = open_blob(comm, blob, &content);
     if (status != FERRY_OK)
         return status;
-    pthread_mutex_lock(&comm->guests.lock);
+    pthread_mutex_lock(&comm->added_peers.lock);
     status = choose_number(comm, content.secret, &number);
     if (status == FERRY_OK) {
         move_in(comm, number, &content);
         *peer = number;
     }
-    pthread_mutex_unlock(&comm->guests.lock);
+    pthread_mutex_unlock(&comm->added_peers.lock);
     return status;
 }
 
-int ferry_guest_of_seal(ferry_comm *comm, const void *data, size_t bytes, struct ferry_token seal)
+int ferry_added_peer_of_mac(ferry_comm *comm, const void *data, size_t bytes, struct ferry_token mac)
 {
     int found = FERRY_NONE;
-    pthread_mutex_lock(&comm->guests.lock);
+    pthread_mutex_lock(&comm->added_peers.lock);
     for (int peer = comm->size; peer < comm->peer_count && found == FERRY_NONE; peer++)
         if (ferry_peer_is_present(comm, peer) &&
-            ferry_token_equal(seal, ferry_token_mac(comm->contacts[peer].secret, data, bytes)))
+            ferry_token_equal(mac, ferry_token_mac(comm->peers[peer].secret, data, bytes)))
             found = peer;
-    pthread_mutex_unlock(&comm->guests.lock);
+    pthread_mutex_unlock(&comm->added_peers.lock);
     return found;
 }

@@ -1,6 +1,6 @@
 /*
  * A three-phase commit. The first allgather makes the ranks ready, and the second tells them that all are. A
- * rank that has returned may leave at once, so it returns only when the others can find the same outcome
+ * rank that has returned may leave at once, so it returns only when the others can find the same error
  * without it: it starts once all are ready, and fails once none is.
  *
  * If the second allgather fails, the lowest rank that has not gone decides, and tells the others. If it goes
@@ -13,7 +13,7 @@
 /* A rank's `start_state`, and the body of a request. The last two are only that. */
 enum step { VOTING, READY, NOT_READY, STARTED, FAILED, IS_READY, HAS_STARTED };
 
-/* A rank never becomes ready again, and an outcome is final. */
+/* A rank never becomes ready again, and an error is final. */
 static void advance(ferry_comm *comm, enum step to)
 {
     uint32_t state = atomic_load(&comm->start_state);
@@ -44,7 +44,7 @@ static int ask(ferry_comm *comm, int rank, uint32_t step, uint64_t deadline)
 {
     const struct ferry_request request = {
         .kind = FERRY_REQUEST_START_VOTE, .data = &step, .bytes = sizeof(step)};
-    return ferry_mesh_request(comm->mesh, rank, &request, deadline);
+    return ferry_oob_request(comm->oob, rank, &request, deadline);
 }
 
 /* One by one and in order, so that the next rank to decide has heard all that any rank has. */
@@ -63,17 +63,17 @@ static int decide(ferry_comm *comm)
         status = ask(comm, rank, IS_READY, deadline);
         status = status == FERRY_ERR_PEER_GONE ? FERRY_OK : status;
     }
-    struct ferry_outcome outcome = {FERRY_OK, ""};
-    ferry_outcome_keep(&outcome, status);
+    struct ferry_error error = {FERRY_OK, ""};
+    ferry_error_keep(&error, status);
     if (status != FERRY_OK)
         tell_later_ranks(comm, NOT_READY, deadline);
     atomic_store(&comm->start_state, status == FERRY_OK ? STARTED : FAILED);
     tell_later_ranks(comm, status == FERRY_OK ? STARTED : FAILED, deadline);
-    return ferry_outcome_raise(&outcome);
+    return ferry_error_raise(&error);
 }
 
 /* FERRY_ERR_REMOTE if the ranks have agreed to fail. */
-static int find_outcome(ferry_comm *comm)
+static int find_error(ferry_comm *comm)
 {
     for (int rank = 0;; rank++) {
         const uint32_t state = atomic_load(&comm->start_state);
@@ -87,21 +87,21 @@ static int find_outcome(ferry_comm *comm)
     }
 }
 
-int ferry_start_vote(ferry_comm *comm, const struct ferry_founders *founders, int status)
+int ferry_start_vote(ferry_comm *comm, const struct ferry_start_params *params, int status)
 {
-    struct ferry_outcome outcome = {FERRY_OK, ""};
-    status = ferry_member_swap_findings(comm, status);
-    if (status != FERRY_OK && (status != FERRY_ERR_PEER_GONE || !ferry_mesh_may_have_missed(comm->mesh)))
+    struct ferry_error error = {FERRY_OK, ""};
+    status = ferry_locality_swap_findings(comm, status);
+    if (status != FERRY_OK && (status != FERRY_ERR_PEER_GONE || !ferry_oob_may_have_missed(comm->oob)))
         return status;
-    if (founders->vote)
-        status = founders->vote(founders->context, status);
-    ferry_outcome_keep(&outcome, status);
+    if (params->vote)
+        status = params->vote(params->context, status);
+    ferry_error_keep(&error, status);
     advance(comm, status == FERRY_OK ? READY : NOT_READY);
-    status = ferry_mesh_allgather(comm->mesh, ferry_outcome_raise(&outcome), NULL, NULL, 0);
-    ferry_outcome_keep(&outcome, status);
+    status = ferry_oob_allgather(comm->oob, ferry_error_raise(&error), NULL, NULL, 0);
+    ferry_error_keep(&error, status);
     if (status == FERRY_ERR_PEER_GONE || status == FERRY_ERR_REMOTE)
-        status = find_outcome(comm);
+        status = find_error(comm);
     if (status == FERRY_OK)
         atomic_store(&comm->start_state, STARTED);
-    return status == FERRY_ERR_REMOTE ? ferry_outcome_raise(&outcome) : status;
+    return status == FERRY_ERR_REMOTE ? ferry_error_raise(&error) : status;
 }

@@ -13,7 +13,7 @@
 static int *find_leader(const ferry_comm *comm, int *leaders, size_t slots, struct ferry_token node)
 {
     size_t slot = node.word[0] % slots;
-    while (leaders[slot] != 0 && !ferry_token_equal(comm->members[leaders[slot] - 1].site.node, node))
+    while (leaders[slot] != 0 && !ferry_token_equal(comm->peer_infos[leaders[slot] - 1].locality.node, node))
         slot = (slot + 1) % slots;
     return &leaders[slot];
 }
@@ -25,18 +25,18 @@ static int number_nodes(ferry_comm *comm, int *nodes)
     if (!leaders)
         return ferry_fail_memory("a communicator");
     for (int rank = 0; rank < comm->size; rank++) {
-        struct ferry_member *member = &comm->members[rank];
-        int *leader = find_leader(comm, leaders, slots, member->site.node);
+        struct ferry_peer_info *member = &comm->peer_infos[rank];
+        int *leader = find_leader(comm, leaders, slots, member->locality.node);
         if (*leader == 0) {
             *leader = rank + 1;
             member->info.node = (*nodes)++;
         }
-        member->info.node = comm->members[*leader - 1].info.node;
-        member->info.local_rank = comm->members[*leader - 1].info.local_size++;
+        member->info.node = comm->peer_infos[*leader - 1].info.node;
+        member->info.local_rank = comm->peer_infos[*leader - 1].info.local_size++;
     }
-    for (struct ferry_member *member = comm->members; member < comm->members + comm->size; member++)
+    for (struct ferry_peer_info *member = comm->peer_infos; member < comm->peer_infos + comm->size; member++)
         member->info.local_size =
-            comm->members[*find_leader(comm, leaders, slots, member->site.node) - 1].info.local_size;
+            comm->peer_infos[*find_leader(comm, leaders, slots, member->locality.node) - 1].info.local_size;
     free(leaders);
     return FERRY_OK;
 }
@@ -73,7 +73,7 @@ int ferry_comm_context(const ferry_comm *comm)
     return comm->gpu;
 }
 
-static int take_gpu(ferry_comm *comm, const ferry_comm *parent, struct ferry_member *self)
+static int take_gpu(ferry_comm *comm, const ferry_comm *parent, struct ferry_peer_info *self)
 {
     const int ordinal = comm->gpu;
     ferry_gpu_info gpu;
@@ -82,9 +82,9 @@ static int take_gpu(ferry_comm *comm, const ferry_comm *parent, struct ferry_mem
         status = ferry_gpu_query(ordinal, &gpu);
     if (status == FERRY_OK)
         status = ferry_stream_create(comm->gpu, &comm->stream);
-    comm->lane_streams[0] = comm->stream;
-    for (int lane = 1; lane < comm->options.proxy_threads && status == FERRY_OK; lane++)
-        status = ferry_stream_create(comm->gpu, &comm->lane_streams[lane]);
+    comm->thread_streams[0] = comm->stream;
+    for (int thread = 1; thread < comm->options.proxy_threads && status == FERRY_OK; thread++)
+        status = ferry_stream_create(comm->gpu, &comm->thread_streams[thread]);
     if (status == FERRY_OK)
         status = ferry_buffer_create_gpu(FERRY_GPU_WORDS_BYTES, comm->gpu, &comm->gpu_words);
     if (status == FERRY_OK)
@@ -93,39 +93,39 @@ static int take_gpu(ferry_comm *comm, const ferry_comm *parent, struct ferry_mem
     if (status != FERRY_OK)
         return ferry_fail(status, "cannot use GPU %d (FERRY_GPU): %s", ordinal, ferry_last_error());
     memcpy(self->info.gpu_uuid, gpu.uuid, sizeof(gpu.uuid));
-    memcpy(self->site.gpu_uuid, gpu.uuid, sizeof(gpu.uuid));
+    memcpy(self->locality.gpu_uuid, gpu.uuid, sizeof(gpu.uuid));
     memcpy(comm->gpu_pci, gpu.pci, sizeof(gpu.pci));
-    self->site.sample = comm->gpu_words->name.first;
+    self->locality.sample = comm->gpu_words->name.first;
     /* Now, while no kernel is waiting for it. A failure shows again at the first call on a stream. */
     ferry_port_kernel_load(comm->gpu);
     self->under_mps = ferry_gpu_under_mps(comm->gpu);
     if (comm->options.numa_node == FERRY_AUTO && ferry_numa_node_exists(gpu.numa_node))
-        comm->pace.numa_node = gpu.numa_node;
+        comm->backoff_config.numa_node = gpu.numa_node;
     return FERRY_OK;
 }
 
-struct ferry_transport_host ferry_member_host(ferry_comm *comm)
+struct ferry_transport_host ferry_transport_host_of(ferry_comm *comm)
 {
     struct ferry_transport_host host = {.gpu = comm->gpu,
                                         .stream = comm->stream,
-                                        .pace = &comm->pace,
+                                        .backoff_config = &comm->backoff_config,
                                         .timeout_ns = comm->timeout_ns,
                                         .stuck_ns = ferry_options_stuck_ns(&comm->options),
                                         .copy = (int)comm->options.copy,
                                         .context = (int)comm->options.context,
                                         .options = &comm->options,
                                         .delay = &comm->observers.driver_delay,
-                                        .local_rank = comm->members[comm->rank].info.local_rank};
+                                        .local_rank = comm->peer_infos[comm->rank].info.local_rank};
     memcpy(host.gpu_pci, comm->gpu_pci, sizeof(host.gpu_pci));
     return host;
 }
 
-static int start_for_each_lane(ferry_comm *comm, const struct ferry_transport *transport,
-                               struct ferry_transport_instance *instance)
+static int start_for_each_thread(ferry_comm *comm, const struct ferry_transport *transport,
+                                 struct ferry_transport_instance *instance)
 {
-    struct ferry_transport_host host = ferry_member_host(comm);
+    struct ferry_transport_host host = ferry_transport_host_of(comm);
     for (; instance->started < comm->options.proxy_threads; instance->started++) {
-        host.stream = comm->lane_streams[instance->started];
+        host.stream = comm->thread_streams[instance->started];
         int status = transport->start(&host, &instance->states[instance->started]);
         if (status != FERRY_OK)
             return status;
@@ -134,17 +134,17 @@ static int start_for_each_lane(ferry_comm *comm, const struct ferry_transport *t
 }
 
 /* A network's is started only when it is needed or named. */
-static int start_transports(ferry_comm *comm, struct ferry_member *self)
+static int start_transports(ferry_comm *comm, struct ferry_peer_info *self)
 {
     const struct ferry_transport *transport;
     for (int i = 0; (transport = ferry_transport_at(i)); i++) {
         struct ferry_transport_instance *instance = &comm->transports[i];
         if (transport->network)
             continue;
-        ferry_outcome_keep(&instance->outcome, start_for_each_lane(comm, transport, instance));
-        self->transports |= (uint32_t)(instance->outcome.status == FERRY_OK) << i;
-        if (instance->outcome.status != FERRY_OK)
-            ferry_log(FERRY_LOG_INFO, "%s is not usable: %s", transport->name, instance->outcome.reason);
+        ferry_error_keep(&instance->error, start_for_each_thread(comm, transport, instance));
+        self->transports |= (uint32_t)(instance->error.status == FERRY_OK) << i;
+        if (instance->error.status != FERRY_OK)
+            ferry_log(FERRY_LOG_INFO, "%s is not usable: %s", transport->name, instance->error.reason);
     }
     if (strcasecmp(comm->options.transport, "auto") == 0)
         return FERRY_OK;
@@ -162,7 +162,7 @@ static struct ferry_address local_address_of(const ferry_comm *comm, int32_t ran
 }
 
 /* A job on one node opens no TCP port. */
-static int listen_for_peers(ferry_comm *comm, struct ferry_member *self, int nodes)
+static int listen_for_peers(ferry_comm *comm, struct ferry_peer_info *self, int nodes)
 {
     self->local_address = local_address_of(comm, comm->rank);
     int status = ferry_socket_listen(&self->local_address, &comm->listeners[0]);
@@ -173,9 +173,9 @@ static int listen_for_peers(ferry_comm *comm, struct ferry_member *self, int nod
     return status == FERRY_OK ? ferry_socket_listen(&self->network_address, &comm->listeners[1]) : status;
 }
 
-int ferry_member_settle(ferry_comm *comm, const ferry_comm *parent)
+int ferry_locality_find(ferry_comm *comm, const ferry_comm *parent)
 {
-    struct ferry_member *self = &comm->members[comm->rank];
+    struct ferry_peer_info *self = &comm->peer_infos[comm->rank];
     int nodes = 0;
     int status = number_nodes(comm, &nodes);
     if (status != FERRY_OK)
@@ -186,7 +186,7 @@ int ferry_member_settle(ferry_comm *comm, const ferry_comm *parent)
                           "FERRY_NUMA_NODE is %d, which this machine does not have; allowed: "
                           "auto, none, or a node that ferry-info lists",
                           wanted_node);
-    comm->pace = (struct ferry_pace){
+    comm->backoff_config = (struct ferry_backoff_config){
         .spin_ns = (uint64_t)comm->options.spin_us * FERRY_US,
         .sleep_ns = comm->options.sleep_us > 0 ? (uint64_t)comm->options.sleep_us * FERRY_US : 0,
         .numa_node = wanted_node >= 0 ? wanted_node : FERRY_NONE};
@@ -195,17 +195,17 @@ int ferry_member_settle(ferry_comm *comm, const ferry_comm *parent)
     if (status != FERRY_OK)
         return status;
     gethostname(self->info.host, sizeof(self->info.host) - 1);
-    self->info.gpu = self->site.gpu = ferry_gpu_ordinal(comm->gpu);
-    self->site.rank = comm->rank;
-    self->info.numa_node = comm->pace.numa_node;
+    self->info.gpu = self->locality.gpu = ferry_gpu_ordinal(comm->gpu);
+    self->locality.rank = comm->rank;
+    self->info.numa_node = comm->backoff_config.numa_node;
     self->process = ferry_process_token();
     status = start_transports(comm, self);
     return status == FERRY_OK ? listen_for_peers(comm, self, nodes) : status;
 }
 
-/* ---- Cards ---- */
+/* ---- Rank records ---- */
 
-uint32_t ferry_member_cpu_words(void)
+uint32_t ferry_locality_cpu_words(void)
 {
     struct ferry_cpus cpus;
     uint32_t words = FERRY_CPU_WORDS;
@@ -215,57 +215,59 @@ uint32_t ferry_member_cpu_words(void)
     return words;
 }
 
-void ferry_member_write_card(const ferry_comm *comm, uint32_t cpu_words, struct ferry_card *card)
+void ferry_locality_write_record(const ferry_comm *comm, uint32_t cpu_words,
+                                 struct ferry_rank_record *rank_record)
 {
-    const struct ferry_member *self = &comm->members[comm->rank];
+    const struct ferry_peer_info *self = &comm->peer_infos[comm->rank];
     struct ferry_cpus cpus;
-    card->gpu = (int16_t)self->info.gpu;
-    card->numa_node = (int16_t)self->info.numa_node;
-    card->transports = self->transports;
-    card->under_mps = self->under_mps;
-    card->address_length = (uint8_t)self->network_address.length;
-    card->process = self->process;
-    card->sample = self->site.sample;
-    memcpy(card->address, self->network_address.room, sizeof(card->address));
-    memcpy(card->host, self->info.host, sizeof(card->host));
-    memcpy(card->nic, self->info.nic, sizeof(card->nic));
-    memcpy(card->gpu_uuid, self->info.gpu_uuid, sizeof(card->gpu_uuid));
-    ferry_cpus_near(comm->pace.numa_node, &cpus);
-    memcpy(card->cpus, cpus.word, cpu_words * sizeof(uint64_t));
+    rank_record->gpu = (int16_t)self->info.gpu;
+    rank_record->numa_node = (int16_t)self->info.numa_node;
+    rank_record->transports = self->transports;
+    rank_record->under_mps = self->under_mps;
+    rank_record->address_length = (uint8_t)self->network_address.length;
+    rank_record->process = self->process;
+    rank_record->sample = self->locality.sample;
+    memcpy(rank_record->address, self->network_address.room, sizeof(rank_record->address));
+    memcpy(rank_record->host, self->info.host, sizeof(rank_record->host));
+    memcpy(rank_record->nic, self->info.nic, sizeof(rank_record->nic));
+    memcpy(rank_record->gpu_uuid, self->info.gpu_uuid, sizeof(rank_record->gpu_uuid));
+    ferry_cpus_near(comm->backoff_config.numa_node, &cpus);
+    memcpy(rank_record->cpus, cpus.word, cpu_words * sizeof(uint64_t));
 }
 
-static const struct ferry_card *card_of(const struct ferry_cards *cards, int rank)
+static const struct ferry_rank_record *rank_record_of(const struct ferry_rank_records *rank_records, int rank)
 {
-    return (const struct ferry_card *)((const char *)cards->all + (size_t)rank * ferry_card_bytes(cards));
+    return (const struct ferry_rank_record *)((const char *)rank_records->all +
+                                              (size_t)rank * ferry_rank_record_bytes(rank_records));
 }
 
 /* A peer's text may lack its end. */
 #define COPY_TEXT(to, from) memcpy(to, from, sizeof(from) - 1)
 
-static void read_card(ferry_comm *comm, int rank, const struct ferry_card *card)
+static void read_rank_record(ferry_comm *comm, int rank, const struct ferry_rank_record *rank_record)
 {
-    struct ferry_member *member = &comm->members[rank];
-    member->info.gpu = member->site.gpu = card->gpu;
-    member->info.numa_node = card->numa_node;
+    struct ferry_peer_info *member = &comm->peer_infos[rank];
+    member->info.gpu = member->locality.gpu = rank_record->gpu;
+    member->info.numa_node = rank_record->numa_node;
     member->info.parent_rank = FERRY_NONE;
-    member->transports = card->transports;
-    member->under_mps = card->under_mps;
+    member->transports = rank_record->transports;
+    member->under_mps = rank_record->under_mps;
     member->local_address = local_address_of(comm, rank);
-    member->network_address.length = card->address_length;
-    member->process = card->process;
-    member->site.rank = rank;
-    member->site.sample = card->sample;
-    memcpy(member->network_address.room, card->address, sizeof(card->address));
-    COPY_TEXT(member->info.host, card->host);
-    COPY_TEXT(member->info.nic, card->nic);
-    COPY_TEXT(member->info.gpu_uuid, card->gpu_uuid);
-    COPY_TEXT(member->site.gpu_uuid, card->gpu_uuid);
+    member->network_address.length = rank_record->address_length;
+    member->process = rank_record->process;
+    member->locality.rank = rank;
+    member->locality.sample = rank_record->sample;
+    memcpy(member->network_address.room, rank_record->address, sizeof(rank_record->address));
+    COPY_TEXT(member->info.host, rank_record->host);
+    COPY_TEXT(member->info.nic, rank_record->nic);
+    COPY_TEXT(member->info.gpu_uuid, rank_record->gpu_uuid);
+    COPY_TEXT(member->locality.gpu_uuid, rank_record->gpu_uuid);
 }
 
-static struct ferry_cpus cpus_of(const struct ferry_cards *cards, int rank)
+static struct ferry_cpus cpus_of(const struct ferry_rank_records *rank_records, int rank)
 {
     struct ferry_cpus cpus = {{0}};
-    memcpy(cpus.word, card_of(cards, rank)->cpus, cards->cpu_words * sizeof(uint64_t));
+    memcpy(cpus.word, rank_record_of(rank_records, rank)->cpus, rank_records->cpu_words * sizeof(uint64_t));
     return cpus;
 }
 
@@ -276,22 +278,23 @@ struct spokesmen {
     int for_gpu, for_cores;
 };
 
-static struct spokesmen compare_with_neighbours(ferry_comm *comm, const struct ferry_cards *cards,
+static struct spokesmen compare_with_neighbours(ferry_comm *comm,
+                                                const struct ferry_rank_records *rank_records,
                                                 const struct ferry_cpus *cpus)
 {
-    struct ferry_member *self = &comm->members[comm->rank];
+    struct ferry_peer_info *self = &comm->peer_infos[comm->rank];
     struct spokesmen lowest = {0, 0};
     int on_these_cores = 0;
     for (int rank = comm->size - 1; rank >= 0; rank--) {
-        const struct ferry_member *other = &comm->members[rank];
+        const struct ferry_peer_info *other = &comm->peer_infos[rank];
         if (other->info.node != self->info.node)
             continue;
-        const struct ferry_cpus others = cpus_of(cards, rank);
+        const struct ferry_cpus others = cpus_of(rank_records, rank);
         if (ferry_cpus_overlap(cpus, &others)) {
             on_these_cores++;
             lowest.for_cores = rank;
         }
-        if (self->info.gpu >= 0 && strcmp(self->site.gpu_uuid, other->site.gpu_uuid) == 0) {
+        if (self->info.gpu >= 0 && strcmp(self->locality.gpu_uuid, other->locality.gpu_uuid) == 0) {
             self->info.gpu_ranks++;
             self->info.takes_turns |=
                 !ferry_token_equal(self->process, other->process) && !(self->under_mps && other->under_mps);
@@ -304,16 +307,16 @@ static struct spokesmen compare_with_neighbours(ferry_comm *comm, const struct f
     return lowest;
 }
 
-void ferry_member_read_cards(ferry_comm *comm, const struct ferry_cards *cards)
+void ferry_locality_read_records(ferry_comm *comm, const struct ferry_rank_records *rank_records)
 {
     static atomic_flag warned_of_turns = ATOMIC_FLAG_INIT;
     static atomic_flag warned_of_cores = ATOMIC_FLAG_INIT;
-    const struct ferry_member *self = &comm->members[comm->rank];
-    const struct ferry_cpus cpus = cpus_of(cards, comm->rank);
+    const struct ferry_peer_info *self = &comm->peer_infos[comm->rank];
+    const struct ferry_cpus cpus = cpus_of(rank_records, comm->rank);
     for (int rank = 0; rank < comm->size; rank++)
-        read_card(comm, rank, card_of(cards, rank));
-    const struct spokesmen lowest = compare_with_neighbours(comm, cards, &cpus);
-    comm->pace.yields = self->info.proxy_yields;
+        read_rank_record(comm, rank, rank_record_of(rank_records, rank));
+    const struct spokesmen lowest = compare_with_neighbours(comm, rank_records, &cpus);
+    comm->backoff_config.yields = self->info.proxy_yields;
 
     if (self->info.takes_turns && lowest.for_gpu == comm->rank && !atomic_flag_test_and_set(&warned_of_turns))
         ferry_log(FERRY_LOG_WARN,
@@ -334,16 +337,16 @@ struct findings {
     uint8_t takes_turns, proxy_yields;
 };
 
-int ferry_member_swap_findings(ferry_comm *comm, int status)
+int ferry_locality_swap_findings(ferry_comm *comm, int status)
 {
-    const ferry_rank_info *own = &comm->members[comm->rank].info;
+    const ferry_rank_info *own = &comm->peer_infos[comm->rank].info;
     const struct findings mine = {(uint16_t)own->gpu_ranks, own->takes_turns != 0, own->proxy_yields != 0};
     struct findings *all = calloc((size_t)comm->size, sizeof(*all));
     if (!all)
-        return ferry_mesh_allgather(comm->mesh, ferry_fail_memory("a communicator"), NULL, NULL, 0);
-    status = ferry_mesh_allgather(comm->mesh, status, &mine, all, sizeof(mine));
+        return ferry_oob_allgather(comm->oob, ferry_fail_memory("a communicator"), NULL, NULL, 0);
+    status = ferry_oob_allgather(comm->oob, status, &mine, all, sizeof(mine));
     for (int rank = 0; rank < comm->size && status == FERRY_OK; rank++) {
-        ferry_rank_info *info = &comm->members[rank].info;
+        ferry_rank_info *info = &comm->peer_infos[rank].info;
         info->gpu_ranks = all[rank].gpu_ranks;
         info->takes_turns = all[rank].takes_turns;
         info->proxy_yields = all[rank].proxy_yields;

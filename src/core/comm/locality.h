@@ -7,11 +7,12 @@
 
 #include "core/state/comm.h"
 
-/* Every member's `site.node` is known. Fills in the rest of this rank's own entry. `parent` may be NULL. */
-int ferry_member_settle(ferry_comm *comm, const ferry_comm *parent);
+/* Every member's `locality.node` is known. Fills in the rest of this rank's own entry. `parent` may be NULL.
+ */
+int ferry_locality_find(ferry_comm *comm, const ferry_comm *parent);
 
 /* The part of an entry that the others cannot work out. Each rank gathers one from every rank. */
-struct ferry_card {
+struct ferry_rank_record {
     int32_t status;
     int16_t gpu, numa_node;
     uint32_t transports;
@@ -23,29 +24,30 @@ struct ferry_card {
     uint64_t cpus[]; /* that its proxy may run on, in as many words as the job's widest mask */
 };
 
-struct ferry_cards {
+struct ferry_rank_records {
     void *all;
     uint32_t cpu_words;
 };
 
-static inline size_t ferry_card_bytes(const struct ferry_cards *cards)
+static inline size_t ferry_rank_record_bytes(const struct ferry_rank_records *rank_records)
 {
-    return sizeof(struct ferry_card) + cards->cpu_words * sizeof(uint64_t);
+    return sizeof(struct ferry_rank_record) + rank_records->cpu_words * sizeof(uint64_t);
 }
 
 /* How many words this rank's mask needs. */
-uint32_t ferry_member_cpu_words(void);
+uint32_t ferry_locality_cpu_words(void);
 
-/* `card` is zeroed. */
-void ferry_member_write_card(const ferry_comm *comm, uint32_t cpu_words, struct ferry_card *card);
+/* `rank_record` is zeroed. */
+void ferry_locality_write_record(const ferry_comm *comm, uint32_t cpu_words,
+                                 struct ferry_rank_record *rank_record);
 
 /* Fills in the other entries, works out what this rank shares, and warns of what will be slow. */
-void ferry_member_read_cards(ferry_comm *comm, const struct ferry_cards *cards);
+void ferry_locality_read_records(ferry_comm *comm, const struct ferry_rank_records *rank_records);
 
 /* Collective, and a vote on `status`: tells the others what this rank shares. */
-int ferry_member_swap_findings(ferry_comm *comm, int status);
+int ferry_locality_swap_findings(ferry_comm *comm, int status);
 
 /* What this rank lends to its transports. */
-struct ferry_transport_host ferry_member_host(ferry_comm *comm);
+struct ferry_transport_host ferry_transport_host_of(ferry_comm *comm);
 
 #endif

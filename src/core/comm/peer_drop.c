@@ -1,7 +1,7 @@
 /*
- * Dropping a guest. This rank finishes its own work, tells the guest what an abort would, and asks it to
- * answer once it writes nothing more here. Then it hangs up and frees all that it had for the guest. Every
- * step may be taken again, after a timeout in a later one.
+ * Dropping an added peer. This rank finishes its own work, tells the added peer what an abort would, and asks
+ * it to answer once it writes nothing more here. Then it hangs up and frees all that it had for the added
+ * peer. Every step may be taken again, after a timeout in a later one.
  */
 #include <stdlib.h>
 
@@ -24,68 +24,71 @@ struct leaver {
     int peer;
 };
 
-/* ---- What outlives a guest. All of it is under the proxy's lock. ---- */
+/* ---- What outlives an added peer. All of it is under the proxy's lock. ---- */
 
-struct ferry_orphan {
-    struct ferry_cell cell;
+struct ferry_quarantined_word {
+    struct ferry_sync_slot slot;
     struct ferry_tally *tally;
     int peer; /* FERRY_NONE once it has been dropped */
     uint64_t until;
-    struct ferry_orphan *next;
+    struct ferry_quarantined_word *next;
 };
 
-void ferry_guest_orphan(ferry_comm *comm, int peer, struct ferry_cell cell, struct ferry_tally *tally)
+void ferry_added_peer_quarantine(ferry_comm *comm, int peer, struct ferry_sync_slot slot,
+                                 struct ferry_tally *tally)
 {
-    struct ferry_orphan *orphan = malloc(sizeof(*orphan));
-    if (!orphan) {
+    struct ferry_quarantined_word *quarantined_word = malloc(sizeof(*quarantined_word));
+    if (!quarantined_word) {
         free(tally); /* its words are lost, which is safe */
         return;
     }
-    *orphan = (struct ferry_orphan){cell, tally, peer, FERRY_FOREVER, comm->guests.orphans};
-    comm->guests.orphans = orphan;
+    *quarantined_word = (struct ferry_quarantined_word){slot, tally, peer, FERRY_FOREVER,
+                                                        comm->added_peers.quarantined_words};
+    comm->added_peers.quarantined_words = quarantined_word;
 }
 
-static void free_orphans_due(ferry_comm *comm, uint64_t now)
+static void free_quarantined_words_due(ferry_comm *comm, uint64_t now)
 {
-    for (struct ferry_orphan **link = &comm->guests.orphans; *link;) {
-        struct ferry_orphan *orphan = *link;
-        if (orphan->until > now) {
-            link = &orphan->next;
+    for (struct ferry_quarantined_word **link = &comm->added_peers.quarantined_words; *link;) {
+        struct ferry_quarantined_word *quarantined_word = *link;
+        if (quarantined_word->until > now) {
+            link = &quarantined_word->next;
             continue;
         }
-        *link = orphan->next;
-        ferry_cells_give_back(&comm->signal_cells, orphan->cell);
-        ferry_tally_release(comm, orphan->tally);
-        free(orphan);
+        *link = quarantined_word->next;
+        ferry_sync_pool_give_back(&comm->signal_slots, quarantined_word->slot);
+        ferry_tally_release(comm, quarantined_word->tally);
+        free(quarantined_word);
     }
 }
 
-/* What a dead guest's GPU had been given may yet land. */
-static void settle_orphans(ferry_comm *comm, int peer)
+/* What a dead added peer's GPU had been given may yet land. */
+static void settle_quarantined_words(ferry_comm *comm, int peer)
 {
-    const bool is_quiet = comm->contacts[peer].said_farewell || comm->members[peer].info.gpu < 0;
-    for (struct ferry_orphan *orphan = comm->guests.orphans; orphan; orphan = orphan->next)
-        if (orphan->peer == peer) {
-            orphan->peer = FERRY_NONE;
-            orphan->until = is_quiet ? 0 : ferry_deadline(QUARANTINE_NS);
+    const bool is_quiet = comm->peers[peer].said_farewell || comm->peer_infos[peer].info.gpu < 0;
+    for (struct ferry_quarantined_word *quarantined_word = comm->added_peers.quarantined_words;
+         quarantined_word; quarantined_word = quarantined_word->next)
+        if (quarantined_word->peer == peer) {
+            quarantined_word->peer = FERRY_NONE;
+            quarantined_word->until = is_quiet ? 0 : ferry_deadline(QUARANTINE_NS);
         }
-    free_orphans_due(comm, ferry_now_ns());
+    free_quarantined_words_due(comm, ferry_now_ns());
 }
 
-static void give_back_index(struct ferry_guests *guests, uint32_t index)
+static void give_back_index(struct ferry_added_peers *added_peers, uint32_t index)
 {
-    uint32_t *grown = realloc(guests->spare_indexes, (guests->spare_count + 1) * sizeof(index));
+    uint32_t *grown = realloc(added_peers->spare_indexes, (added_peers->spare_count + 1) * sizeof(index));
     if (grown) {
-        guests->spare_indexes = grown;
-        grown[guests->spare_count++] = index;
+        added_peers->spare_indexes = grown;
+        grown[added_peers->spare_count++] = index;
     }
 }
 
-void ferry_guests_free(ferry_comm *comm)
+void ferry_added_peers_free(ferry_comm *comm)
 {
-    free_orphans_due(comm, FERRY_FOREVER);
-    free(comm->guests.spare_indexes);
-    pthread_mutex_destroy(&comm->guests.lock);
+    free_quarantined_words_due(comm, FERRY_FOREVER);
+    free(comm->added_peers.spare_indexes);
+    pthread_mutex_destroy(&comm->added_peers.lock);
 }
 
 /* ---- Walking what a peer has. Under the proxy's lock, which may be let go between two steps. ---- */
@@ -99,11 +102,11 @@ static ferry_channel *next_channel(const ferry_comm *comm, int peer, uint32_t *c
     return channel;
 }
 
-/* Where the region holds its first window onto the peer from `index` on, or NULL. */
-static struct ferry_window **next_window(const ferry_region *region, int peer, uint32_t *index)
+/* Where the region holds its first mapping onto the peer from `index` on, or NULL. */
+static struct ferry_mapping **next_mapping(const ferry_region *region, int peer, uint32_t *index)
 {
     while (*index < region->proxy.peer_count) {
-        struct ferry_window **place = &region->proxy.peers[(*index)++];
+        struct ferry_mapping **place = &region->proxy.peers[(*index)++];
         if (*place && (*place)->peer == peer)
             return place;
     }
@@ -113,27 +116,27 @@ static struct ferry_window **next_window(const ferry_region *region, int peer, u
 /* ---- The side that is dropped ---- */
 
 /* Returns whether one is still in use. */
-static bool revoke_windows(const ferry_comm *comm, int peer)
+static bool revoke_mappings(const ferry_comm *comm, int peer)
 {
     bool in_use = false;
     ferry_region *region;
     for (uint32_t cursor = 0; (region = ferry_table_next(&comm->proxy->regions, &cursor));) {
-        struct ferry_window **window;
-        for (uint32_t index = 0; (window = next_window(region, peer, &index));) {
-            (*window)->usable = false;
-            (*window)->revoked = true;
-            in_use |= (*window)->users + (*window)->views > 0;
+        struct ferry_mapping **mapping;
+        for (uint32_t index = 0; (mapping = next_mapping(region, peer, &index));) {
+            (*mapping)->usable = false;
+            (*mapping)->revoked = true;
+            in_use |= (*mapping)->users + (*mapping)->views > 0;
         }
     }
     return in_use;
 }
 
 /* The abort that came before it has ended the channels. */
-int ferry_serve_farewell(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+int ferry_serve_drop(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
 {
     (void)request;
     (void)reply;
-    bool may_write = revoke_windows(comm, peer);
+    bool may_write = revoke_mappings(comm, peer);
     const ferry_channel *channel;
     for (uint32_t cursor = 0; !may_write && (channel = next_channel(comm, peer, &cursor));)
         may_write = channel->proxy.first || (channel->tally && channel->opened_here && !channel->closed_here);
@@ -148,9 +151,9 @@ static int check_unmapped(ferry_comm *comm, int peer)
     ferry_region *region;
     ferry_proxy_lock(comm->proxy);
     for (uint32_t cursor = 0; (region = ferry_table_next(&comm->proxy->regions, &cursor));) {
-        struct ferry_window **window;
-        for (uint32_t index = 0; (window = next_window(region, peer, &index));)
-            if ((*window)->maps > 0)
+        struct ferry_mapping **mapping;
+        for (uint32_t index = 0; (mapping = next_mapping(region, peer, &index));)
+            if ((*mapping)->maps > 0)
                 status =
                     ferry_fail(FERRY_ERR_ARGUMENT,
                                "memory of peer %d is still mapped: first call ferry_region_unmap()", peer);
@@ -164,31 +167,33 @@ static int begin_drop(ferry_comm *comm, int peer)
     if (peer >= 0 && peer < comm->size)
         return ferry_fail(FERRY_ERR_ARGUMENT,
                           "peer is %d, a rank of the communicator, which cannot be dropped", peer);
-    pthread_mutex_lock(&comm->guests.lock);
-    const int stay = peer >= 0 && peer < comm->peer_count ? comm->contacts[peer].stay : FERRY_STAY_VACANT;
-    int status = stay == FERRY_STAY_VACANT ? ferry_fail(FERRY_ERR_ARGUMENT, "there is no added peer %d", peer)
-                 : stay == FERRY_STAY_LEAVING
+    pthread_mutex_lock(&comm->added_peers.lock);
+    const int added_state =
+        peer >= 0 && peer < comm->peer_count ? comm->peers[peer].added_state : FERRY_ADDED_PEER_VACANT;
+    int status = added_state == FERRY_ADDED_PEER_VACANT
+                     ? ferry_fail(FERRY_ERR_ARGUMENT, "there is no added peer %d", peer)
+                 : added_state == FERRY_ADDED_PEER_LEAVING
                      ? ferry_fail(FERRY_ERR_ARGUMENT, "another thread is dropping peer %d", peer)
                      : check_unmapped(comm, peer);
     if (status == FERRY_OK)
-        comm->contacts[peer].stay = FERRY_STAY_LEAVING;
-    pthread_mutex_unlock(&comm->guests.lock);
+        comm->peers[peer].added_state = FERRY_ADDED_PEER_LEAVING;
+    pthread_mutex_unlock(&comm->added_peers.lock);
     return status;
 }
 
 static bool is_idle(const void *channel)
 {
-    return ferry_flow_is_idle(channel);
+    return ferry_queue_is_idle(channel);
 }
 
 static int finish_own_work(ferry_comm *comm, int peer, uint64_t deadline)
 {
-    /* An open that is under way ends first, and a later one finds the guest gone. */
-    ferry_mesh_stop_guest(comm->mesh, peer);
-    int status = ferry_comm_lock(comm, &comm->contacts[peer].setup, deadline);
+    /* An open that is under way ends first, and a later one finds the added peer gone. */
+    ferry_oob_stop_added_peer(comm->oob, peer);
+    int status = ferry_comm_lock(comm, &comm->peers[peer].setup, deadline);
     if (status != FERRY_OK)
         return status;
-    pthread_mutex_unlock(&comm->contacts[peer].setup);
+    pthread_mutex_unlock(&comm->peers[peer].setup);
     ferry_proxy_lock(comm->proxy);
     status = ferry_proxy_catch_up(comm->proxy, deadline);
     ferry_channel *channel;
@@ -206,9 +211,9 @@ static int finish_own_work(ferry_comm *comm, int peer, uint64_t deadline)
 static int say_farewell(ferry_comm *comm, int peer, uint64_t deadline)
 {
     bool has_gone = false;
-    ferry_mesh_dismiss_guest(comm->mesh, peer);
-    const int status = ferry_request_end(comm, peer, FERRY_REQUEST_FAREWELL, 0, deadline, &has_gone);
-    comm->contacts[peer].said_farewell |= status == FERRY_OK && !has_gone;
+    ferry_oob_dismiss_added_peer(comm->oob, peer);
+    const int status = ferry_request_end(comm, peer, FERRY_REQUEST_DROP, 0, deadline, &has_gone);
+    comm->peers[peer].said_farewell |= status == FERRY_OK && !has_gone;
     if (status == FERRY_ERR_TIMEOUT && !has_gone)
         ferry_set_error("%s; it may still have memory channels or views, or puts that do not land",
                         ferry_last_error());
@@ -219,34 +224,33 @@ static bool has_stopped(const void *argument)
 {
     const struct leaver *leaver = argument;
     const ferry_comm *comm = leaver->comm;
-    bool moves = !ferry_desks_are_quiet(comm->proxy->desks, leaver->peer);
+    bool moves = !ferry_targets_are_quiet(comm->proxy->targets, leaver->peer);
     const ferry_channel *channel;
     for (uint32_t cursor = 0; !moves && (channel = next_channel(comm, leaver->peer, &cursor));)
-        moves = !ferry_flow_is_idle(&channel->proxy);
-    for (const struct ferry_connection *next = comm->contacts[leaver->peer].connections; next;
-         next = next->next)
+        moves = !ferry_queue_is_idle(&channel->proxy);
+    for (const struct ferry_connection *next = comm->peers[leaver->peer].connections; next; next = next->next)
         moves |= next->proxy.busy;
     return !moves;
 }
 
 static int hang_up(ferry_comm *comm, int peer, uint64_t deadline)
 {
-    ferry_mesh_remove_guest(comm->mesh, peer);
-    int status = ferry_clerk_await_by(comm, peer, NULL, deadline);
+    ferry_oob_remove_added_peer(comm->oob, peer);
+    int status = ferry_service_await_by(comm, peer, NULL, deadline);
     if (status == FERRY_OK)
-        status = ferry_acceptors_shut_out(comm, peer, deadline);
+        status = ferry_passive_eps_shut_out(comm, peer, deadline);
     if (status != FERRY_OK)
         return status;
     ferry_proxy_lock(comm->proxy);
-    ferry_connections_sever(comm, peer);
+    ferry_connections_abort_link(comm, peer);
     ferry_proxy_end_staging(comm->proxy, peer, ferry_fail(FERRY_ERR_PEER_GONE, "peer %d was dropped", peer));
     status = ferry_proxy_await(comm->proxy, has_stopped, &(struct leaver){comm, peer}, deadline);
     ferry_proxy_unlock(comm->proxy);
     return ferry_comm_explain_wait(status, doing);
 }
 
-/* Returns one of its windows, which it no longer holds, or NULL once there is none. */
-static struct ferry_window *part_with(ferry_region *region, int peer)
+/* Returns one of its mappings, which it no longer holds, or NULL once there is none. */
+static struct ferry_mapping *part_with(ferry_region *region, int peer)
 {
     uint32_t index = 0;
     if (region->owner == peer)
@@ -254,17 +258,17 @@ static struct ferry_window *part_with(ferry_region *region, int peer)
     for (size_t i = region->importer_count; i-- > 0;)
         if (region->importers[i].rank == peer)
             region->importers[i] = region->importers[--region->importer_count];
-    struct ferry_window **place = next_window(region, peer, &index);
-    struct ferry_window *window = place ? *place : NULL;
+    struct ferry_mapping **place = next_mapping(region, peer, &index);
+    struct ferry_mapping *mapping = place ? *place : NULL;
     if (place)
         *place = NULL;
-    return window;
+    return mapping;
 }
 
 static bool no_release_needs(const void *argument)
 {
-    const struct ferry_contact *contact = argument;
-    return contact->windows == 0 && contact->revocations == 0;
+    const struct ferry_peer *peer_state = argument;
+    return peer_state->mappings == 0 && peer_state->revocations == 0;
 }
 
 /* Unmapping may call the driver, so the lock is let go for that. */
@@ -273,15 +277,15 @@ static int leave_regions(ferry_comm *comm, int peer, uint64_t deadline)
     ferry_region *region;
     ferry_proxy_lock(comm->proxy);
     for (uint32_t cursor = 0; (region = ferry_table_next(&comm->proxy->regions, &cursor));) {
-        struct ferry_window *window = part_with(region, peer);
-        if (!window)
+        struct ferry_mapping *mapping = part_with(region, peer);
+        if (!mapping)
             continue;
         ferry_proxy_unlock(comm->proxy);
-        ferry_window_free(comm, window);
+        ferry_mapping_free(comm, mapping);
         ferry_proxy_lock(comm->proxy);
         cursor--; /* it may have more */
     }
-    int status = ferry_proxy_await(comm->proxy, no_release_needs, &comm->contacts[peer], deadline);
+    int status = ferry_proxy_await(comm->proxy, no_release_needs, &comm->peers[peer], deadline);
     ferry_proxy_unlock(comm->proxy);
     if (status == FERRY_ERR_TIMEOUT)
         return ferry_fail(status, "%s: another thread was still releasing its regions at the deadline",
@@ -292,28 +296,28 @@ static int leave_regions(ferry_comm *comm, int peer, uint64_t deadline)
 /* Under the peer's `setup`. */
 static void free_the_rest(ferry_comm *comm, int peer)
 {
-    struct ferry_contact *contact = &comm->contacts[peer];
+    struct ferry_peer *peer_state = &comm->peers[peer];
     ferry_proxy_lock(comm->proxy);
-    ferry_channels_free_guests(comm, peer);
-    settle_orphans(comm, peer);
-    for (const struct ferry_connection *next = contact->connections; next; next = next->next)
-        give_back_index(&comm->guests, next->proxy.index);
+    ferry_channels_free_added_peers(comm, peer);
+    settle_quarantined_words(comm, peer);
+    for (const struct ferry_connection *next = peer_state->connections; next; next = next->next)
+        give_back_index(&comm->added_peers, next->proxy.index);
     ferry_proxy_unlock(comm->proxy);
-    ferry_stages_free(comm, peer);
-    ferry_desks_free(comm, peer);
-    ferry_connections_free(contact);
-    ferry_route_forget(contact);
-    contact->said_farewell = false;
-    contact->has_aborted = contact->has_hung_up = false;
+    ferry_initiators_free(comm, peer);
+    ferry_targets_free(comm, peer);
+    ferry_connections_free(peer_state);
+    ferry_select_forget(peer_state);
+    peer_state->said_farewell = false;
+    peer_state->has_aborted = peer_state->has_hung_up = false;
 }
 
-/* A guest that reaches this rank only through a NIC can usually be shut out without its consent. */
+/* An added peer that reaches this rank only through a NIC can usually be shut out without its consent. */
 static int give_up_waiting(ferry_comm *comm, int peer, int status)
 {
-    struct ferry_outcome failure = {FERRY_OK, ""};
-    ferry_outcome_keep(&failure, status);
-    if (ferry_route_could_map(comm, peer) || !ferry_acceptors_can_shut_out(comm, peer))
-        return ferry_outcome_raise(&failure);
+    struct ferry_error failure = {FERRY_OK, ""};
+    ferry_error_keep(&failure, status);
+    if (ferry_peer_could_map(comm, peer) || !ferry_passive_eps_can_shut_out(comm, peer))
+        return ferry_error_raise(&failure);
     ferry_log(FERRY_LOG_WARN, "peer %d does not answer, and is shut out: %s", peer, failure.reason);
     ferry_proxy_lock(comm->proxy);
     ferry_channels_lose_peer(comm, peer);
@@ -338,13 +342,13 @@ static int drop(ferry_comm *comm, int peer, uint64_t deadline)
     if (status == FERRY_OK)
         status = hang_up(comm, peer, deadline);
     if (status == FERRY_OK)
-        status = ferry_comm_lock(comm, &comm->contacts[peer].setup, deadline);
+        status = ferry_comm_lock(comm, &comm->peers[peer].setup, deadline);
     if (status != FERRY_OK)
         return status;
     status = leave_regions(comm, peer, deadline);
     if (status == FERRY_OK)
         free_the_rest(comm, peer);
-    pthread_mutex_unlock(&comm->contacts[peer].setup);
+    pthread_mutex_unlock(&comm->peers[peer].setup);
     return status;
 }
 
@@ -356,6 +360,7 @@ int ferry_peer_drop(ferry_comm *comm, int peer)
     if (status != FERRY_OK)
         return status;
     status = drop(comm, peer, ferry_comm_deadline(comm));
-    comm->contacts[peer].stay = status == FERRY_OK ? FERRY_STAY_VACANT : FERRY_STAY_HALF_DROPPED;
+    comm->peers[peer].added_state =
+        status == FERRY_OK ? FERRY_ADDED_PEER_VACANT : FERRY_ADDED_PEER_HALF_DROPPED;
     return status;
 }

@@ -7,7 +7,7 @@
 
 struct family {
     ferry_comm *parent;
-    struct ferry_circle circle;
+    struct ferry_group group;
     ferry_options options;
     bool has_voted, is_agreed; /* with the other colours of a split */
 };
@@ -24,41 +24,41 @@ static int inherit(struct family *family, const ferry_options *options)
 static int gather(void *context, const void *mine, void *all, size_t bytes)
 {
     struct family *family = context;
-    return ferry_mesh_allgather_among(family->parent->mesh, &family->circle, FERRY_OK, mine, all, bytes);
+    return ferry_oob_allgather_among(family->parent->oob, &family->group, FERRY_OK, mine, all, bytes);
 }
 
 static int found(struct family *family, int (*vote)(void *family, int status), ferry_comm **child)
 {
-    const struct ferry_circle *circle = &family->circle;
-    const struct ferry_founders founders = {{circle->place, circle->size, family->parent->key},
-                                            gather,
-                                            family,
-                                            family->parent->guests.secret,
-                                            vote,
-                                            family->parent};
-    const int status = ferry_comm_found(&founders, &family->options, child);
-    for (int rank = 0; rank < circle->size && status == FERRY_OK; rank++)
-        (*child)->members[rank].info.parent_rank = circle->ranks[rank];
+    const struct ferry_group *group = &family->group;
+    const struct ferry_start_params params = {{group->place, group->size, family->parent->key},
+                                              gather,
+                                              family,
+                                              family->parent->added_peers.secret,
+                                              vote,
+                                              family->parent};
+    const int status = ferry_comm_start(&params, &family->options, child);
+    for (int rank = 0; rank < group->size && status == FERRY_OK; rank++)
+        (*child)->peer_infos[rank].info.parent_rank = group->ranks[rank];
     return status;
 }
 
 /* A split goes by its first allgather. Shrinks are counted apart, since survivors may be at different ones.
  */
-static uint64_t founding_number(uint64_t count, bool shrinks)
+static uint64_t split_number(uint64_t count, bool shrinks)
 {
     return 2 * count + shrinks;
 }
 
 /* ---- Splitting ---- */
 
-struct wish {
+struct params {
     int32_t colour, key, rank;
 };
 
 static int compare_wishes(const void *first, const void *second)
 {
-    const struct wish *a = first;
-    const struct wish *b = second;
+    const struct params *a = first;
+    const struct params *b = second;
     return a->key != b->key ? (a->key > b->key) - (a->key < b->key) : a->rank - b->rank;
 }
 
@@ -66,26 +66,26 @@ static int compare_wishes(const void *first, const void *second)
 static int vote_with_all_colours(void *context, int status)
 {
     struct family *family = context;
-    status = ferry_mesh_allgather(family->parent->mesh, status, NULL, NULL, 0);
+    status = ferry_oob_allgather(family->parent->oob, status, NULL, NULL, 0);
     family->has_voted = true;
     family->is_agreed = status == FERRY_OK;
     return status;
 }
 
-static struct ferry_circle draw_circle(const ferry_comm *parent, struct wish *all, int colour, int *ranks)
+static struct ferry_group draw_group(const ferry_comm *parent, struct params *all, int colour, int *ranks)
 {
     /* Room for the tags of its allgathers, clear of the numbers that roll calls take. */
-    struct ferry_circle circle = {.ranks = ranks, .tag = parent->mesh->collectives << 32};
+    struct ferry_group group = {.ranks = ranks, .tag = parent->oob->collectives << 32};
     for (int rank = 0; rank < parent->size; rank++)
         all[rank].rank = rank;
     qsort(all, (size_t)parent->size, sizeof(*all), compare_wishes);
-    for (const struct wish *wish = all; wish < all + parent->size; wish++) {
-        if (wish->rank == parent->rank)
-            circle.place = circle.size;
-        if (wish->colour == colour)
-            ranks[circle.size++] = wish->rank;
+    for (const struct params *params = all; params < all + parent->size; params++) {
+        if (params->rank == parent->rank)
+            group.place = group.size;
+        if (params->colour == colour)
+            ranks[group.size++] = params->rank;
     }
-    return circle;
+    return group;
 }
 
 int ferry_comm_split(ferry_comm *parent, int colour, int key, const ferry_options *options,
@@ -98,27 +98,27 @@ int ferry_comm_split(ferry_comm *parent, int colour, int key, const ferry_option
     if (status != FERRY_OK)
         return status;
     struct family family = {.parent = parent};
-    struct wish *all = calloc((size_t)parent->size, sizeof(*all));
+    struct params *all = calloc((size_t)parent->size, sizeof(*all));
     int *ranks = calloc((size_t)parent->size, sizeof(*ranks));
     status = !child         ? ferry_fail_null("child")
              : all && ranks ? inherit(&family, options)
                             : ferry_fail_memory("a communicator");
     if (colour < 0 && colour != FERRY_NONE)
         status = ferry_fail(FERRY_ERR_ARGUMENT, "colour is %d; allowed: 0 and more, or FERRY_NONE", colour);
-    ferry_mesh_begin_founding(parent->mesh, founding_number(parent->mesh->collectives, false));
-    status = ferry_mesh_allgather(parent->mesh, status, &(struct wish){colour, key, 0}, all, sizeof(*all));
+    ferry_oob_begin_split(parent->oob, split_number(parent->oob->collectives, false));
+    status = ferry_oob_allgather(parent->oob, status, &(struct params){colour, key, 0}, all, sizeof(*all));
     const bool has_begun = status == FERRY_OK;
     if (status == FERRY_OK && all && all[parent->rank].colour != colour)
         status = ferry_fail(FERRY_ERR_DENIED, "the colours of a split from rank 0 are malformed");
     if (status == FERRY_OK && child && all && ranks && colour != FERRY_NONE) {
-        family.circle = draw_circle(parent, all, colour, ranks);
+        family.group = draw_group(parent, all, colour, ranks);
         status = found(&family, vote_with_all_colours, child);
     }
-    ferry_mesh_end_founding(parent->mesh, status);
+    ferry_oob_end_split(parent->oob, status);
     if (has_begun && !family.has_voted)
         status = vote_with_all_colours(&family, status);
     else if (family.is_agreed && status != FERRY_OK)
-        ferry_mesh_miss(parent->mesh);
+        ferry_oob_miss(parent->oob);
     free(all);
     free(ranks);
     return status;
@@ -160,7 +160,7 @@ static int shrink(ferry_comm *parent, const int *excluded, size_t count, const f
     int status = FERRY_ERR_PEER_GONE;
     for (int attempt = 0; attempt < parent->size && status == FERRY_ERR_PEER_GONE; attempt++) {
         const int listed = list_candidates(parent, excluded, count, ranks);
-        status = ferry_mesh_call_roll(parent->mesh, inherit(&family, options), ranks, listed, &family.circle);
+        status = ferry_oob_call_roll(parent->oob, inherit(&family, options), ranks, listed, &family.group);
         if (status != FERRY_OK)
             return status;
         status = found(&family, NULL, child);
@@ -184,10 +184,10 @@ int ferry_comm_shrink(ferry_comm *parent, const int *excluded, size_t count, con
     /* The abort that has led here may not have returned yet, and must not end the shrink. */
     pthread_mutex_lock(&parent->aborting);
     pthread_mutex_unlock(&parent->aborting);
-    ferry_mesh_begin_founding(parent->mesh, founding_number(++parent->shrinks, true));
+    ferry_oob_begin_split(parent->oob, split_number(++parent->shrinks, true));
     status =
         ranks ? shrink(parent, excluded, count, options, ranks, child) : ferry_fail_memory("a communicator");
-    ferry_mesh_end_founding(parent->mesh, status);
+    ferry_oob_end_split(parent->oob, status);
     free(ranks);
     return status;
 }

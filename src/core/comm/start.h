@@ -4,7 +4,7 @@
 
 #include "core/state/requests.h"
 
-struct ferry_founders {
+struct ferry_start_params {
     struct ferry_identity self; /* the key is what they have in common already, or zero */
     int (*allgather)(void *context, const void *mine, void *all, size_t bytes); /* returns a ferry_status */
     void *context;
@@ -15,6 +15,7 @@ struct ferry_founders {
 };
 
 /* ferry_comm_destroy() releases it. */
-int ferry_comm_found(const struct ferry_founders *founders, const ferry_options *options, ferry_comm **comm);
+int ferry_comm_start(const struct ferry_start_params *params, const ferry_options *options,
+                     ferry_comm **comm);
 
 #endif

@@ -5,20 +5,20 @@
 #include "device/registry.h"
 
 /* What a memory's `keys` point to. */
-struct keyring {
-    void *keys[FERRY_MAX_RAILS];
-    struct ferry_outcome *refusals[FERRY_MAX_RAILS];
+struct mr_set {
+    void *keys[FERRY_MAX_IFACES];
+    struct ferry_error *refusals[FERRY_MAX_IFACES];
 };
 
 /* One of Ferry's own buffers, such as a semaphore's, that a peer has asked for. */
-struct ferry_exposure {
+struct ferry_internal_mr {
     struct ferry_memory memory;
-    struct ferry_exposure *next;
+    struct ferry_internal_mr *next;
 };
 
-static struct keyring *keyring_of(const struct ferry_memory *memory)
+static struct mr_set *mr_set_of(const struct ferry_memory *memory)
 {
-    return (struct keyring *)memory->keys;
+    return (struct mr_set *)memory->keys;
 }
 
 /* As opposed to a wait for the library that has ended without an answer. */
@@ -27,143 +27,143 @@ static bool is_refusal(int status)
     return status != FERRY_OK && status != FERRY_ERR_TIMEOUT && status != FERRY_ERR_ABORTED;
 }
 
-int ferry_keys_add(ferry_comm *comm, const struct ferry_rail *rail, struct ferry_memory *memory)
+int ferry_keys_add(ferry_comm *comm, const struct ferry_iface *iface, struct ferry_memory *memory)
 {
-    const unsigned index = rail->host.rail;
-    struct keyring *keyring = memory->keys ? keyring_of(memory) : calloc(1, sizeof(*keyring));
-    struct ferry_outcome *refusal = NULL;
+    const unsigned index = iface->host.iface;
+    struct mr_set *mr_set = memory->keys ? mr_set_of(memory) : calloc(1, sizeof(*mr_set));
+    struct ferry_error *refusal = NULL;
     void *key = NULL;
-    if (!keyring)
+    if (!mr_set)
         return ferry_fail_memory("a region's keys");
-    if (memory->keys && (keyring->keys[index] || keyring->refusals[index]))
-        return keyring->keys[index] ? FERRY_OK : ferry_outcome_raise(keyring->refusals[index]);
-    int status = rail->transport->network->register_memory(rail->state, memory, &key);
+    if (memory->keys && (mr_set->keys[index] || mr_set->refusals[index]))
+        return mr_set->keys[index] ? FERRY_OK : ferry_error_raise(mr_set->refusals[index]);
+    int status = iface->transport->network->register_memory(iface->state, memory, &key);
     if (is_refusal(status) && (refusal = calloc(1, sizeof(*refusal))))
-        ferry_outcome_keep(refusal, status);
+        ferry_error_keep(refusal, status);
     ferry_proxy_lock(comm->proxy);
-    keyring->keys[index] = status == FERRY_OK ? key : NULL;
-    keyring->refusals[index] = refusal;
-    memory->keys = (void **)keyring;
+    mr_set->keys[index] = status == FERRY_OK ? key : NULL;
+    mr_set->refusals[index] = refusal;
+    memory->keys = (void **)mr_set;
     ferry_proxy_unlock(comm->proxy);
     return status;
 }
 
-static int add_or_stage(ferry_comm *comm, const struct ferry_rail *rail, struct ferry_memory *memory,
-                        uint32_t *missing)
+static int add_or_use_staging(ferry_comm *comm, const struct ferry_iface *iface, struct ferry_memory *memory,
+                              uint32_t *missing)
 {
-    const int status = memory->bytes > 0 ? ferry_keys_add(comm, rail, memory) : FERRY_OK;
+    const int status = memory->bytes > 0 ? ferry_keys_add(comm, iface, memory) : FERRY_OK;
     if (!is_refusal(status))
         return status;
-    *missing |= 1U << rail->host.rail;
+    *missing |= 1U << iface->host.iface;
     return FERRY_OK;
 }
 
 int ferry_keys_add_for_posting(ferry_comm *comm, struct ferry_memory *memory, uint32_t *missing)
 {
     int status = FERRY_OK;
-    for (unsigned i = 0; i < comm->rails.count && status == FERRY_OK; i++)
-        if (comm->rails.rails[i]->posts)
-            status = add_or_stage(comm, comm->rails.rails[i], memory, missing);
+    for (unsigned i = 0; i < comm->ifaces.count && status == FERRY_OK; i++)
+        if (comm->ifaces.ifaces[i]->posts)
+            status = add_or_use_staging(comm, comm->ifaces.ifaces[i], memory, missing);
     return status;
 }
 
-int ferry_keys_add_regions(ferry_comm *comm, struct ferry_rail *rail)
+int ferry_keys_add_regions(ferry_comm *comm, struct ferry_iface *iface)
 {
     int status = FERRY_OK;
     uint32_t missing = 0;
     ferry_region *region;
     for (uint32_t cursor = 0;
-         status == FERRY_OK && !rail->posts && (region = ferry_table_next(&comm->proxy->regions, &cursor));)
-        status = add_or_stage(comm, rail, &region->proxy.own.memory, &missing);
+         status == FERRY_OK && !iface->posts && (region = ferry_table_next(&comm->proxy->regions, &cursor));)
+        status = add_or_use_staging(comm, iface, &region->proxy.own.memory, &missing);
     comm->wants_local_areas |= missing;
-    rail->posts = status == FERRY_OK;
+    iface->posts = status == FERRY_OK;
     return status;
 }
 
-bool ferry_keys_cover_regions(const ferry_comm *comm, const struct ferry_rail *rail)
+bool ferry_keys_cover_regions(const ferry_comm *comm, const struct ferry_iface *iface)
 {
     const ferry_region *region;
     for (uint32_t cursor = 0; (region = ferry_table_next(&comm->proxy->regions, &cursor));) {
         const struct ferry_memory *memory = &region->proxy.own.memory;
-        if (memory->bytes > 0 && !(memory->keys && ferry_own_key(memory, rail->host.rail)))
+        if (memory->bytes > 0 && !(memory->keys && ferry_own_key(memory, iface->host.iface)))
             return false;
     }
     return true;
 }
 
-const char *ferry_keys_refusal(const struct ferry_memory *memory, unsigned rail)
+const char *ferry_keys_refusal(const struct ferry_memory *memory, unsigned iface)
 {
-    return memory->keys && keyring_of(memory)->refusals[rail] ? keyring_of(memory)->refusals[rail]->reason
+    return memory->keys && mr_set_of(memory)->refusals[iface] ? mr_set_of(memory)->refusals[iface]->reason
                                                               : NULL;
 }
 
-static int deregister(ferry_comm *comm, int peer, const void *request, struct ferry_slow_reply *reply)
+static int deregister(ferry_comm *comm, int peer, const void *request, struct ferry_service_reply *reply)
 {
-    struct keyring *keyring = *(void *const *)request;
+    struct mr_set *mr_set = *(void *const *)request;
     (void)peer, (void)reply;
-    for (unsigned i = 0; i < FERRY_MAX_RAILS; i++) {
-        if (keyring->keys[i])
-            comm->rails.rails[i]->transport->network->deregister_memory(comm->rails.rails[i]->state,
-                                                                        keyring->keys[i]);
-        free(keyring->refusals[i]);
+    for (unsigned i = 0; i < FERRY_MAX_IFACES; i++) {
+        if (mr_set->keys[i])
+            comm->ifaces.ifaces[i]->transport->network->deregister_memory(comm->ifaces.ifaces[i]->state,
+                                                                          mr_set->keys[i]);
+        free(mr_set->refusals[i]);
     }
-    free(keyring);
+    free(mr_set);
     return FERRY_OK;
 }
 
 void ferry_keys_withdraw(ferry_comm *comm, struct ferry_memory *memory)
 {
-    void *keyring = keyring_of(memory);
+    void *mr_set = mr_set_of(memory);
     ferry_proxy_lock(comm->proxy);
     memory->keys = NULL;
     ferry_proxy_unlock(comm->proxy);
-    ferry_clerk_post(comm, deregister, comm->rank, &keyring, sizeof(keyring));
+    ferry_service_post(comm, deregister, comm->rank, &mr_set, sizeof(mr_set));
 }
 
 int ferry_keys_settle(ferry_comm *comm, uint64_t deadline)
 {
-    return ferry_clerk_await_by(comm, FERRY_NONE, deregister, deadline);
+    return ferry_service_await_by(comm, FERRY_NONE, deregister, deadline);
 }
 
-static bool has_a_key(const struct keyring *keyring)
+static bool has_a_key(const struct mr_set *mr_set)
 {
-    for (unsigned i = 0; i < FERRY_MAX_RAILS; i++)
-        if (keyring->keys[i])
+    for (unsigned i = 0; i < FERRY_MAX_IFACES; i++)
+        if (mr_set->keys[i])
             return true;
     return false;
 }
 
 void ferry_keys_release(ferry_comm *comm, struct ferry_memory *memory)
 {
-    void *keyring = keyring_of(memory);
-    if (keyring && has_a_key(keyring)) {
-        ferry_clerk_post(comm, deregister, comm->rank, &keyring, sizeof(keyring));
-        if (ferry_clerk_drain(comm) != FERRY_OK)
+    void *mr_set = mr_set_of(memory);
+    if (mr_set && has_a_key(mr_set)) {
+        ferry_service_post(comm, deregister, comm->rank, &mr_set, sizeof(mr_set));
+        if (ferry_service_drain(comm) != FERRY_OK)
             memory->buffer = NULL;
-    } else if (keyring) {
-        deregister(comm, comm->rank, &keyring, NULL);
+    } else if (mr_set) {
+        deregister(comm, comm->rank, &mr_set, NULL);
     }
     ferry_memory_release(memory);
 }
 
 void ferry_keys_forget_buffer(ferry_comm *comm, const struct ferry_buffer *buffer)
 {
-    struct ferry_exposure *unlisted = NULL;
-    pthread_mutex_lock(&comm->rails.registering);
-    for (struct ferry_exposure **link = &comm->rails.exposures; *link;) {
-        struct ferry_exposure *exposure = *link;
-        if (buffer && exposure->memory.buffer != buffer) {
-            link = &exposure->next;
+    struct ferry_internal_mr *unlisted = NULL;
+    pthread_mutex_lock(&comm->ifaces.registering);
+    for (struct ferry_internal_mr **link = &comm->ifaces.internal_mrs; *link;) {
+        struct ferry_internal_mr *internal_mr = *link;
+        if (buffer && internal_mr->memory.buffer != buffer) {
+            link = &internal_mr->next;
             continue;
         }
-        *link = exposure->next;
-        exposure->next = unlisted;
-        unlisted = exposure;
+        *link = internal_mr->next;
+        internal_mr->next = unlisted;
+        unlisted = internal_mr;
     }
-    pthread_mutex_unlock(&comm->rails.registering);
-    for (struct ferry_exposure *exposure; (exposure = unlisted); free(exposure)) {
-        unlisted = exposure->next;
-        ferry_keys_release(comm, &exposure->memory);
+    pthread_mutex_unlock(&comm->ifaces.registering);
+    for (struct ferry_internal_mr *internal_mr; (internal_mr = unlisted); free(internal_mr)) {
+        unlisted = internal_mr->next;
+        ferry_keys_release(comm, &internal_mr->memory);
     }
 }
 
@@ -174,8 +174,8 @@ static struct ferry_buffer *find_offered(ferry_comm *comm, int peer, const struc
         .process = ferry_process_token(), .serial = request->serial, .type = request->type};
     struct ferry_buffer *buffer =
         ferry_registry_find(&name, ferry_type_is_on_gpu(name.type) ? comm->gpu : FERRY_NONE);
-    if (!buffer || buffer == comm->gpu_words || ferry_cells_have(&comm->signal_cells, buffer) ||
-        ferry_desks_have(comm, peer, buffer))
+    if (!buffer || buffer == comm->gpu_words || ferry_sync_pool_has(&comm->signal_slots, buffer) ||
+        ferry_targets_have(comm, peer, buffer))
         return buffer;
     ferry_buffer_release(buffer);
     return NULL;
@@ -185,26 +185,26 @@ static int expose(ferry_comm *comm, int peer, const struct ferry_key_request *re
                   struct ferry_memory **memory)
 {
     struct ferry_buffer *buffer = find_offered(comm, peer, request);
-    struct ferry_exposure *exposure = comm->rails.exposures;
+    struct ferry_internal_mr *internal_mr = comm->ifaces.internal_mrs;
     if (!buffer)
         return ferry_fail(FERRY_ERR_CLOSED, "its owner has freed it, or has never offered it");
-    while (exposure && exposure->memory.buffer != buffer)
-        exposure = exposure->next;
-    if (!exposure && (exposure = malloc(sizeof(*exposure)))) {
-        *exposure =
-            (struct ferry_exposure){ferry_memory_of_buffer(buffer, FERRY_NONE), comm->rails.exposures};
-        comm->rails.exposures = exposure;
+    while (internal_mr && internal_mr->memory.buffer != buffer)
+        internal_mr = internal_mr->next;
+    if (!internal_mr && (internal_mr = malloc(sizeof(*internal_mr)))) {
+        *internal_mr =
+            (struct ferry_internal_mr){ferry_memory_of_buffer(buffer, FERRY_NONE), comm->ifaces.internal_mrs};
+        comm->ifaces.internal_mrs = internal_mr;
     } else {
         ferry_buffer_release(buffer);
     }
-    if (!exposure)
+    if (!internal_mr)
         return ferry_fail_memory("a key");
     /* Nothing can stand in for these buffers, so a refusal is worth another try. */
-    if (exposure->memory.keys) {
-        free(keyring_of(&exposure->memory)->refusals[request->rail]);
-        keyring_of(&exposure->memory)->refusals[request->rail] = NULL;
+    if (internal_mr->memory.keys) {
+        free(mr_set_of(&internal_mr->memory)->refusals[request->iface]);
+        mr_set_of(&internal_mr->memory)->refusals[request->iface] = NULL;
     }
-    *memory = &exposure->memory;
+    *memory = &internal_mr->memory;
     return FERRY_OK;
 }
 
@@ -217,22 +217,22 @@ static int find_region(const ferry_comm *comm, uint32_t id, struct ferry_memory 
     return FERRY_OK;
 }
 
-int ferry_serve_key(ferry_comm *comm, int peer, const void *request, struct ferry_slow_reply *reply)
+int ferry_serve_key(ferry_comm *comm, int peer, const void *request, struct ferry_service_reply *reply)
 {
     const struct ferry_key_request *wanted = request;
     struct ferry_memory *memory = NULL;
-    if (wanted->rail >= comm->rails.count || comm->rails.rails[wanted->rail]->outcome.status != FERRY_OK)
+    if (wanted->iface >= comm->ifaces.count || comm->ifaces.ifaces[wanted->iface]->error.status != FERRY_OK)
         return ferry_fail(FERRY_ERR_DENIED, "a request from rank %d is malformed", peer);
-    const struct ferry_rail *rail = comm->rails.rails[wanted->rail];
-    pthread_mutex_lock(&comm->rails.registering);
+    const struct ferry_iface *iface = comm->ifaces.ifaces[wanted->iface];
+    pthread_mutex_lock(&comm->ifaces.registering);
     int status = wanted->region != 0 ? find_region(comm, wanted->region, &memory)
                                      : expose(comm, peer, wanted, &memory);
     if (memory)
-        status = ferry_keys_add(comm, rail, memory);
+        status = ferry_keys_add(comm, iface, memory);
     if (memory && status == FERRY_OK)
-        status =
-            rail->transport->network->publish(rail->state, ferry_own_key(memory, wanted->rail), &reply->blob);
-    pthread_mutex_unlock(&comm->rails.registering);
+        status = iface->transport->network->publish(iface->state, ferry_own_key(memory, wanted->iface),
+                                                    &reply->blob);
+    pthread_mutex_unlock(&comm->ifaces.registering);
     reply->bytes = offsetof(struct ferry_blob, data) + reply->blob.bytes;
     return status;
 }

@@ -21,7 +21,7 @@ struct ferry_unusable {
 static const struct ferry_unusable *find_unusable(const ferry_comm *comm, int peer, int index,
                                                   uint32_t number)
 {
-    const struct ferry_unusable *note = comm->contacts[peer].unusable;
+    const struct ferry_unusable *note = comm->peers[peer].unusable;
     while (note && (note->transport != index || note->nic_index != number % comm->options.nic_count))
         note = note->next;
     return note;
@@ -33,16 +33,16 @@ static void note_unusable(ferry_comm *comm, int peer, int index, uint32_t number
     if (!note)
         return;
     *note = (struct ferry_unusable){index, number % (uint32_t)comm->options.nic_count,
-                                    comm->contacts[peer].unusable, ""};
+                                    comm->peers[peer].unusable, ""};
     snprintf(note->reason, sizeof(note->reason), "%.*s", FERRY_REASON_BYTES - 1, reason);
-    comm->contacts[peer].unusable = note;
+    comm->peers[peer].unusable = note;
 }
 
-void ferry_route_forget(struct ferry_contact *contact)
+void ferry_select_forget(struct ferry_peer *peer_state)
 {
-    while (contact->unusable) {
-        struct ferry_unusable *note = contact->unusable;
-        contact->unusable = note->next;
+    while (peer_state->unusable) {
+        struct ferry_unusable *note = peer_state->unusable;
+        peer_state->unusable = note->next;
         free(note);
     }
 }
@@ -75,7 +75,7 @@ static void give_up_on(ferry_comm *comm, int peer, int index, uint32_t number)
 struct search {
     ferry_comm *comm;
     int peer;
-    struct ferry_route_wish wish;
+    struct ferry_select_params params;
     bool is_named;
     uint64_t deadline;
     struct ferry_connection *found;
@@ -89,18 +89,18 @@ struct search {
 /* Both ranks tried these at the start, and know each other's results. */
 static int check_mapping(const ferry_comm *comm, int peer, int index)
 {
-    int status = ferry_outcome_raise(&comm->transports[index].outcome);
-    if (status == FERRY_OK && !(comm->members[peer].transports >> index & 1))
+    int status = ferry_error_raise(&comm->transports[index].error);
+    if (status == FERRY_OK && !(comm->peer_infos[peer].transports >> index & 1))
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "the peer cannot use it");
     return status;
 }
 
 static int check_reach(const ferry_comm *comm, int peer, const struct ferry_transport *transport)
 {
-    return transport->reaches(&comm->members[comm->rank].site, &comm->members[peer].site);
+    return transport->reaches(&comm->peer_infos[comm->rank].locality, &comm->peer_infos[peer].locality);
 }
 
-bool ferry_route_could_map(const ferry_comm *comm, int peer)
+bool ferry_peer_could_map(const ferry_comm *comm, int peer)
 {
     const struct ferry_transport *transport;
     for (int index = 0; (transport = ferry_transport_at(index)); index++)
@@ -110,12 +110,12 @@ bool ferry_route_could_map(const ferry_comm *comm, int peer)
     return false;
 }
 
-static int find_rail(ferry_comm *comm, struct ferry_route_wish wish, struct ferry_connection *wanted)
+static int find_iface(ferry_comm *comm, struct ferry_select_params params, struct ferry_connection *wanted)
 {
-    if (wish.must_map)
+    if (params.must_map)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "it maps no memory");
-    int status = ferry_rail_get(comm, wanted->proxy.transport, wish.nic, wish.number, &wanted->rail);
-    wanted->proxy.rail = wanted->rail ? (int)wanted->rail->host.rail : FERRY_NONE;
+    int status = ferry_iface_get(comm, wanted->proxy.transport, params.nic, params.number, &wanted->iface);
+    wanted->proxy.iface = wanted->iface ? (int)wanted->iface->host.iface : FERRY_NONE;
     return status;
 }
 
@@ -123,8 +123,8 @@ static int find_rail(ferry_comm *comm, struct ferry_route_wish wish, struct ferr
 static bool serves(const struct ferry_connection *connection, const struct ferry_connection *wanted)
 {
     return connection->proxy.transport == wanted->proxy.transport && connection->number == wanted->number &&
-           connection->rail == wanted->rail &&
-           !(connection->rail && connection->proxy.is_broken && !connection->proxy.is_severed);
+           connection->iface == wanted->iface &&
+           !(connection->iface && connection->proxy.is_broken && !connection->proxy.has_peer_exited);
 }
 
 /* Finds a connection that serves, or fails if the transport is to be passed over. */
@@ -134,7 +134,7 @@ static int recall(struct search *search, int index, const struct ferry_connectio
     ferry_comm *comm = search->comm;
     int status = FERRY_OK;
     ferry_proxy_lock(comm->proxy);
-    search->found = comm->contacts[search->peer].connections;
+    search->found = comm->peers[search->peer].connections;
     while (search->found && !serves(search->found, wanted))
         search->found = search->found->next;
     const struct ferry_unusable *note = find_unusable(comm, search->peer, index, wanted->number);
@@ -150,19 +150,19 @@ static int try_transport(struct search *search, int index)
 {
     ferry_comm *comm = search->comm;
     const int peer = search->peer;
-    const struct ferry_route_wish wish = search->wish;
+    const struct ferry_select_params params = search->params;
     const struct ferry_transport *transport = ferry_transport_at(index);
-    const bool is_free_choice = !search->is_named && !wish.nic && transport->network;
-    const unsigned lane = wish.number % comm->proxy->config.lanes;
+    const bool is_free_choice = !search->is_named && !params.nic && transport->network;
+    const unsigned thread = params.number % comm->proxy->config.threads;
     struct ferry_connection wanted = {.proxy = {.transport = transport,
-                                                .lane = &comm->proxy->lanes[lane],
-                                                .has_other_lanes = comm->proxy->config.lanes > 1,
+                                                .thread = &comm->proxy->threads[thread],
+                                                .has_other_threads = comm->proxy->config.threads > 1,
                                                 .peer = peer,
-                                                .rail = FERRY_NONE,
+                                                .iface = FERRY_NONE,
                                                 .loops_back = peer == comm->rank},
-                                      .number = wish.number};
-    int status = transport->network ? find_rail(comm, wish, &wanted)
-                 : wish.nic         ? ferry_fail(FERRY_ERR_UNSUPPORTED, "it uses no NIC")
+                                      .number = params.number};
+    int status = transport->network ? find_iface(comm, params, &wanted)
+                 : params.nic       ? ferry_fail(FERRY_ERR_UNSUPPORTED, "it uses no NIC")
                                     : check_mapping(comm, peer, index);
     if (status == FERRY_OK)
         status = recall(search, index, &wanted, is_free_choice);
@@ -170,13 +170,14 @@ static int try_transport(struct search *search, int index)
         status = check_reach(comm, peer, transport);
     if (status != FERRY_OK || search->found)
         return status;
-    void *state = wanted.rail ? wanted.rail->state : comm->transports[index].states[lane];
+    void *state = wanted.iface ? wanted.iface->state : comm->transports[index].states[thread];
     status = ferry_connection_create(comm, &wanted, state, search->deadline, &search->found);
     search->is_new = status == FERRY_OK;
-    search->is_hopeless = status == FERRY_ERR_ABORTED || wanted.obstacle == FERRY_OBSTACLE_CONTROL_SOCKET ||
+    search->is_hopeless = status == FERRY_ERR_ABORTED ||
+                          wanted.fail_cause == FERRY_FAILED_ON_CONTROL_SOCKET ||
                           (status == FERRY_ERR_TIMEOUT && ferry_expired(search->deadline));
-    if (wanted.obstacle == FERRY_OBSTACLE_NETWORK && is_free_choice && !search->is_hopeless)
-        give_up_on(comm, peer, index, wish.number);
+    if (wanted.fail_cause == FERRY_FAILED_ON_NETWORK && is_free_choice && !search->is_hopeless)
+        give_up_on(comm, peer, index, params.number);
     return status;
 }
 
@@ -210,23 +211,23 @@ static int explain(const struct search *search, int status)
                       search->losers + (fits ? 0 : search->networks_from));
 }
 
-int ferry_route(ferry_comm *comm, int peer, struct ferry_route_wish wish, uint64_t deadline,
-                struct ferry_connection **connection)
+int ferry_select_connection(ferry_comm *comm, int peer, struct ferry_select_params params, uint64_t deadline,
+                            struct ferry_connection **connection)
 {
-    struct search search = {comm,     peer,         wish, strcasecmp(wish.transport, "auto") != 0,
+    struct search search = {comm,     peer,         params, strcasecmp(params.transport, "auto") != 0,
                             deadline, .found = NULL};
-    const int first = search.is_named ? ferry_transport_find(wish.transport) : 0;
+    const int first = search.is_named ? ferry_transport_find(params.transport) : 0;
     if (first < 0)
         return first;
     if (!ferry_peer_is_present(comm, peer))
         return ferry_fail(FERRY_ERR_PEER_GONE, "peer %d was dropped", peer);
-    if (wish.number >= FERRY_MAX_CONNECTIONS)
-        return ferry_fail(FERRY_ERR_ARGUMENT, "connection is %u; allowed: 0 to %d", wish.number,
+    if (params.number >= FERRY_MAX_CONNECTIONS)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "connection is %u; allowed: 0 to %d", params.number,
                           FERRY_MAX_CONNECTIONS - 1);
     int status = try_from(&search, first);
     if (status != FERRY_OK && !search.is_hopeless && search.has_passed_over) {
         ferry_proxy_lock(comm->proxy);
-        ferry_route_forget(&comm->contacts[peer]);
+        ferry_select_forget(&comm->peers[peer]);
         ferry_proxy_unlock(comm->proxy);
         status = try_from(&search, first);
     }

@@ -4,7 +4,7 @@
 
 #include "core/connection/connection.h"
 
-struct ferry_route_wish {
+struct ferry_select_params {
     const char *transport; /* may be "auto" */
     const char *nic;       /* or NULL */
     uint32_t number;
@@ -12,14 +12,14 @@ struct ferry_route_wish {
 };
 
 /* Finds or makes a connection, by the best transport that works. Under the peer's `setup`. */
-int ferry_route(ferry_comm *comm, int peer, struct ferry_route_wish wish, uint64_t deadline,
-                struct ferry_connection **connection);
+int ferry_select_connection(ferry_comm *comm, int peer, struct ferry_select_params params, uint64_t deadline,
+                            struct ferry_connection **connection);
 
 /* Whether the two ranks could map each other's memory. */
-bool ferry_route_could_map(const ferry_comm *comm, int peer);
+bool ferry_peer_could_map(const ferry_comm *comm, int peer);
 
 /* Forgets which networks have failed with the peer. Under the proxy's lock, or at the end. */
-void ferry_route_forget(struct ferry_contact *contact);
+void ferry_select_forget(struct ferry_peer *peer_state);
 
 ferry_serve_fn ferry_serve_unusable;
 

@@ -19,14 +19,14 @@ int ferry_transport_describe(ferry_comm *comm, const char *name, char *text, siz
     if (!transport)
         return index;
     if (!transport->network)
-        return ferry_outcome_raise(&comm->transports[index].outcome);
+        return ferry_error_raise(&comm->transports[index].error);
     for (uint32_t number = 0; number < comm->options.nic_count; number++) {
-        struct ferry_rail *rail = NULL;
+        struct ferry_iface *iface = NULL;
         char one[FERRY_REASON_BYTES] = "";
-        int status = ferry_rail_get(comm, transport, NULL, number, &rail);
+        int status = ferry_iface_get(comm, transport, NULL, number, &iface);
         if (status != FERRY_OK)
             return status;
-        transport->network->describe(rail->state, one, sizeof(one));
+        transport->network->describe(iface->state, one, sizeof(one));
         if (capacity > 0)
             ferry_append(text, capacity, "%s%s", number > 0 ? "; " : "", one);
     }
@@ -53,7 +53,7 @@ int ferry_provider_query_sized(ferry_comm *comm, const char *transport, int inde
     if (status < 0)
         return status;
     const struct ferry_network *network = ferry_transport_at(status)->network;
-    const struct ferry_transport_host host = ferry_member_host(comm);
+    const struct ferry_transport_host host = ferry_transport_host_of(comm);
     status = network && network->try_provider ? network->try_provider(&host, index, &found) : FERRY_OK;
     ferry_copy_sized(info, size, &found, sizeof(found));
     return status;

@@ -9,12 +9,12 @@
 /* An abort lets a first transfer go on for so long, since UCX can crash if a healthy wire-up is cut short. */
 #define WIREUP_NS FERRY_SECOND
 
-struct ferry_acceptor {
-    const struct ferry_rail *rail;
-    void *acceptor;
+struct ferry_passive_ep {
+    const struct ferry_iface *iface;
+    void *passive_ep;
     int peer;
     uint32_t id;
-    struct ferry_acceptor *next;
+    struct ferry_passive_ep *next;
 };
 
 /* ---- The poster ---- */
@@ -37,36 +37,36 @@ static int check_first_transfer(void *context)
 {
     struct first_transfer *transfer = context;
     const ferry_comm *comm = transfer->comm;
-    const struct ferry_contact *contact = &comm->contacts[transfer->peer];
-    if (!contact->has_hung_up && !ferry_expired(transfer->spared_until))
+    const struct ferry_peer *peer_state = &comm->peers[transfer->peer];
+    if (!peer_state->has_hung_up && !ferry_expired(transfer->spared_until))
         return FERRY_OK;
     transfer->is_in_vain =
-        contact->has_hung_up || contact->has_aborted || !ferry_peer_is_present(comm, transfer->peer);
+        peer_state->has_hung_up || peer_state->has_aborted || !ferry_peer_is_present(comm, transfer->peer);
     return transfer->is_in_vain ? FERRY_ERR_PEER_GONE : ferry_comm_status(comm);
 }
 
-int ferry_crossing_establish(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)
+int ferry_wireup_establish(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)
 {
     const struct ferry_proxy_connection *proxy = &connection->proxy;
     const struct ferry_network *network = proxy->transport->network;
     struct ferry_connect_request greeting = {.number = connection->number};
-    struct ferry_connect_reply reply = {.rail = 0};
+    struct ferry_connect_reply reply = {.iface = 0};
     const struct ferry_request request = {
         FERRY_REQUEST_CONNECT, &greeting, sizeof(greeting), &reply, sizeof(reply), NULL, true};
     snprintf(greeting.transport, sizeof(greeting.transport), "%s", proxy->transport->name);
-    snprintf(greeting.nic, sizeof(greeting.nic), "%s", connection->rail->host.nic);
+    snprintf(greeting.nic, sizeof(greeting.nic), "%s", connection->iface->host.nic);
     int status = network->greet(proxy->link, &greeting.greeting);
     if (status != FERRY_OK)
         return status;
-    status = ferry_mesh_request(comm->mesh, proxy->peer, &request, deadline);
-    connection->obstacle = status == FERRY_OK ? FERRY_OBSTACLE_NETWORK : FERRY_OBSTACLE_CONTROL_SOCKET;
+    status = ferry_oob_request(comm->oob, proxy->peer, &request, deadline);
+    connection->fail_cause = status == FERRY_OK ? FERRY_FAILED_ON_NETWORK : FERRY_FAILED_ON_CONTROL_SOCKET;
     if (status != FERRY_OK)
         return status;
     if (reply.status != FERRY_OK)
         return ferry_fail(reply.status < 0 ? reply.status : FERRY_ERR_REMOTE, "on rank %d, %.*s", proxy->peer,
                           FERRY_REASON_BYTES, (const char *)reply.answer.data);
-    connection->peers_rail = reply.rail;
-    connection->peers_acceptor = reply.acceptor;
+    connection->peers_iface = reply.iface;
+    connection->peers_passive_ep = reply.passive_ep;
     status = check_blob(&reply.answer, proxy->peer);
     struct first_transfer transfer = {comm, proxy->peer, ferry_deadline(WIREUP_NS), false};
     if (status == FERRY_OK)
@@ -75,77 +75,77 @@ int ferry_crossing_establish(ferry_comm *comm, struct ferry_connection *connecti
     if (status == FERRY_OK)
         return FERRY_OK;
     if (transfer.is_in_vain) {
-        network->sever(proxy->link);
+        network->abort_link(proxy->link);
         return ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has %s", proxy->peer,
-                          ferry_peer_fate(comm, proxy->peer));
+                          ferry_peer_gone_text(comm, proxy->peer));
     }
 
     /* The control socket tells a broken network from a peer that has just left. */
-    struct ferry_outcome failure = {FERRY_OK, ""};
+    struct ferry_error failure = {FERRY_OK, ""};
     const struct ferry_request dismissal = {
-        .kind = FERRY_REQUEST_DISMISS, .data = &reply.acceptor, .bytes = sizeof(reply.acceptor)};
-    ferry_outcome_keep(&failure, status == FERRY_ERR_PEER_GONE ? FERRY_ERR_SYSTEM : status);
-    status = ferry_mesh_request(comm->mesh, proxy->peer, &dismissal, deadline);
-    return status == FERRY_ERR_PEER_GONE ? status : ferry_outcome_raise(&failure);
+        .kind = FERRY_REQUEST_DISMISS, .data = &reply.passive_ep, .bytes = sizeof(reply.passive_ep)};
+    ferry_error_keep(&failure, status == FERRY_ERR_PEER_GONE ? FERRY_ERR_SYSTEM : status);
+    status = ferry_oob_request(comm->oob, proxy->peer, &dismissal, deadline);
+    return status == FERRY_ERR_PEER_GONE ? status : ferry_error_raise(&failure);
 }
 
-int ferry_crossing_attach(ferry_comm *comm, const struct ferry_connection *connection,
-                          const struct ferry_offer *offer, uint32_t region, uint64_t deadline,
-                          struct ferry_memory *memory)
+int ferry_wireup_attach(ferry_comm *comm, const struct ferry_connection *connection,
+                        const struct ferry_mem_handle *mem_handle, uint32_t region, uint64_t deadline,
+                        struct ferry_memory *memory)
 {
     const struct ferry_proxy_connection *proxy = &connection->proxy;
-    const struct ferry_key_request wanted = {connection->peers_rail, region, offer->buffer.type, 0,
-                                             offer->buffer.serial};
+    const struct ferry_key_request wanted = {connection->peers_iface, region, mem_handle->buffer.type, 0,
+                                             mem_handle->buffer.serial};
     struct ferry_blob blob = {.bytes = 0};
     const struct ferry_request request = {
         FERRY_REQUEST_KEY, &wanted, sizeof(wanted), &blob, sizeof(blob), NULL, true};
-    *memory = ferry_memory_out_of_reach(offer);
+    *memory = ferry_memory_out_of_reach(mem_handle);
     memory->reach = FERRY_REACH_NETWORK;
     memory->way = FERRY_WAY_NETWORK;
-    if (offer->bytes == 0)
+    if (mem_handle->bytes == 0)
         return FERRY_OK;
-    int status = ferry_mesh_request(comm->mesh, proxy->peer, &request, deadline);
+    int status = ferry_oob_request(comm->oob, proxy->peer, &request, deadline);
     if (status == FERRY_OK)
         status = check_blob(&blob, proxy->peer);
     return status == FERRY_OK ? proxy->transport->network->attach(proxy->link, &blob, memory) : status;
 }
 
-void ferry_crossing_report_break(void *comm, struct ferry_proxy_connection *connection)
+void ferry_wireup_report_break(void *comm, struct ferry_proxy_connection *connection)
 {
     const struct ferry_connection *whole = (struct ferry_connection *)connection;
-    if (whole->rail && !connection->is_severed)
-        ferry_notify(comm, connection->peer, FERRY_NOTICE_BROKEN, &whole->peers_acceptor,
-                     sizeof(whole->peers_acceptor));
+    if (whole->iface && !connection->has_peer_exited)
+        ferry_notify(comm, connection->peer, FERRY_NOTICE_BROKEN, &whole->peers_passive_ep,
+                     sizeof(whole->peers_passive_ep));
 }
 
 /* ---- The peer ---- */
 
-static int accept_on(ferry_comm *comm, const struct ferry_rail *rail, int peer,
+static int accept_on(ferry_comm *comm, const struct ferry_iface *iface, int peer,
                      const struct ferry_blob *greeting, struct ferry_connect_reply *reply)
 {
-    struct ferry_acceptor *made = calloc(1, sizeof(*made));
+    struct ferry_passive_ep *made = calloc(1, sizeof(*made));
     if (!made)
         return ferry_fail_memory("a connection");
     int status =
-        rail->transport->network->accept(rail->state, peer, greeting, &reply->answer, &made->acceptor);
+        iface->transport->network->accept(iface->state, peer, greeting, &reply->answer, &made->passive_ep);
     if (status != FERRY_OK) {
         free(made);
         return status;
     }
-    made->rail = rail;
+    made->iface = iface;
     made->peer = peer;
-    reply->rail = rail->host.rail;
-    pthread_mutex_lock(&comm->rails.registering);
-    reply->acceptor = made->id = ++comm->last_acceptor;
-    made->next = comm->acceptors;
-    comm->acceptors = made;
-    pthread_mutex_unlock(&comm->rails.registering);
+    reply->iface = iface->host.iface;
+    pthread_mutex_lock(&comm->ifaces.registering);
+    reply->passive_ep = made->id = ++comm->last_passive_ep;
+    made->next = comm->passive_eps;
+    comm->passive_eps = made;
+    pthread_mutex_unlock(&comm->ifaces.registering);
     return FERRY_OK;
 }
 
 /* A NIC that the poster has named is best answered by its namesake. */
-static int find_rail(ferry_comm *comm, int peer, const struct ferry_connect_request *wanted,
-                     struct ferry_rail **rail)
+static int find_iface(ferry_comm *comm, int peer, const struct ferry_connect_request *wanted,
+                      struct ferry_iface **iface)
 {
     char name[sizeof(wanted->transport) + 1];
     char nic[sizeof(wanted->nic) + 1];
@@ -156,20 +156,20 @@ static int find_rail(ferry_comm *comm, int peer, const struct ferry_connect_requ
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "this build has no network transport %s", name);
     const int status = check_blob(&wanted->greeting, peer);
     if (status != FERRY_OK ||
-        (nic[0] && ferry_rail_get(comm, transport, nic, wanted->number, rail) == FERRY_OK))
+        (nic[0] && ferry_iface_get(comm, transport, nic, wanted->number, iface) == FERRY_OK))
         return status;
-    return ferry_rail_get(comm, transport, NULL, wanted->number, rail);
+    return ferry_iface_get(comm, transport, NULL, wanted->number, iface);
 }
 
 /* A refusal goes inside the reply, so that the poster can tell it from trouble with the control socket. */
-int ferry_serve_connect(ferry_comm *comm, int peer, const void *request, struct ferry_slow_reply *reply)
+int ferry_serve_connect(ferry_comm *comm, int peer, const void *request, struct ferry_service_reply *reply)
 {
     const struct ferry_connect_request *wanted = request;
     struct ferry_connect_reply *connected = &reply->connected;
-    struct ferry_rail *rail = NULL;
-    connected->status = ferry_status_for_peer(comm, find_rail(comm, peer, wanted, &rail));
-    if (rail && connected->status == FERRY_OK)
-        connected->status = accept_on(comm, rail, peer, &wanted->greeting, connected);
+    struct ferry_iface *iface = NULL;
+    connected->status = ferry_status_for_peer(comm, find_iface(comm, peer, wanted, &iface));
+    if (iface && connected->status == FERRY_OK)
+        connected->status = accept_on(comm, iface, peer, &wanted->greeting, connected);
     if (connected->status != FERRY_OK)
         connected->answer.bytes =
             (uint64_t)snprintf((char *)connected->answer.data, FERRY_BLOB_BYTES, "%s", ferry_last_error()) +
@@ -181,10 +181,10 @@ int ferry_serve_connect(ferry_comm *comm, int peer, const void *request, struct 
 /* An id of 0 stands for all. The library may hang, so it is called under no lock. */
 static void dismiss(ferry_comm *comm, int peer, uint32_t id, bool by_force)
 {
-    struct ferry_acceptor *unlisted = NULL;
-    pthread_mutex_lock(&comm->rails.registering);
-    for (struct ferry_acceptor **link = &comm->acceptors; *link;) {
-        struct ferry_acceptor *found = *link;
+    struct ferry_passive_ep *unlisted = NULL;
+    pthread_mutex_lock(&comm->ifaces.registering);
+    for (struct ferry_passive_ep **link = &comm->passive_eps; *link;) {
+        struct ferry_passive_ep *found = *link;
         if ((peer != FERRY_NONE && found->peer != peer) || (id != 0 && found->id != id)) {
             link = &found->next;
             continue;
@@ -193,50 +193,50 @@ static void dismiss(ferry_comm *comm, int peer, uint32_t id, bool by_force)
         found->next = unlisted;
         unlisted = found;
     }
-    pthread_mutex_unlock(&comm->rails.registering);
-    for (struct ferry_acceptor *found; (found = unlisted); free(found)) {
+    pthread_mutex_unlock(&comm->ifaces.registering);
+    for (struct ferry_passive_ep *found; (found = unlisted); free(found)) {
         unlisted = found->next;
-        found->rail->transport->network->dismiss(found->rail->state, found->acceptor, by_force);
+        found->iface->transport->network->dismiss(found->iface->state, found->passive_ep, by_force);
     }
 }
 
-int ferry_serve_dismiss(ferry_comm *comm, int peer, const void *request, struct ferry_slow_reply *reply)
+int ferry_serve_dismiss(ferry_comm *comm, int peer, const void *request, struct ferry_service_reply *reply)
 {
     (void)reply;
     dismiss(comm, peer, *(const uint32_t *)request, false);
     return FERRY_OK;
 }
 
-int ferry_serve_broken(ferry_comm *comm, int peer, const void *request, struct ferry_slow_reply *reply)
+int ferry_serve_broken(ferry_comm *comm, int peer, const void *request, struct ferry_service_reply *reply)
 {
     (void)reply;
     dismiss(comm, peer, *(const uint32_t *)request, true);
     return FERRY_OK;
 }
 
-int ferry_crossing_settle(ferry_comm *comm, uint64_t deadline)
+int ferry_wireup_settle(ferry_comm *comm, uint64_t deadline)
 {
-    return ferry_clerk_await_by(comm, FERRY_NONE, ferry_serve_broken, deadline);
+    return ferry_service_await_by(comm, FERRY_NONE, ferry_serve_broken, deadline);
 }
 
-int ferry_acceptors_shut_out(ferry_comm *comm, int peer, uint64_t deadline)
+int ferry_passive_eps_shut_out(ferry_comm *comm, int peer, uint64_t deadline)
 {
-    if (comm->rails.count > 0)
-        ferry_clerk_post(comm, ferry_serve_broken, peer, &(uint32_t){0}, sizeof(uint32_t));
-    return ferry_crossing_settle(comm, deadline);
+    if (comm->ifaces.count > 0)
+        ferry_service_post(comm, ferry_serve_broken, peer, &(uint32_t){0}, sizeof(uint32_t));
+    return ferry_wireup_settle(comm, deadline);
 }
 
-bool ferry_acceptors_can_shut_out(ferry_comm *comm, int peer)
+bool ferry_passive_eps_can_shut_out(ferry_comm *comm, int peer)
 {
     bool can = true;
-    pthread_mutex_lock(&comm->rails.registering);
-    for (const struct ferry_acceptor *next = comm->acceptors; next; next = next->next)
-        can &= next->peer != peer || !next->rail->transport->network->needs_posters_help;
-    pthread_mutex_unlock(&comm->rails.registering);
+    pthread_mutex_lock(&comm->ifaces.registering);
+    for (const struct ferry_passive_ep *next = comm->passive_eps; next; next = next->next)
+        can &= next->peer != peer || !next->iface->transport->network->needs_posters_help;
+    pthread_mutex_unlock(&comm->ifaces.registering);
     return can;
 }
 
-void ferry_acceptors_free(ferry_comm *comm)
+void ferry_passive_eps_free(ferry_comm *comm)
 {
     dismiss(comm, FERRY_NONE, 0, true);
 }

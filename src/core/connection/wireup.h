@@ -1,32 +1,33 @@
-/* Making a link across a network: the poster's part of the handshake, and the acceptors at the peer. */
+/* Making a link across a network: the poster's part of the handshake, and the passive endpoints at the peer.
+ */
 #ifndef FERRY_CORE_CONNECTION_WIREUP_H
 #define FERRY_CORE_CONNECTION_WIREUP_H
 
 #include "core/connection/connection.h"
 
-/* The connection has its rail and its link. */
-int ferry_crossing_establish(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline);
+/* The connection has its iface and its link. */
+int ferry_wireup_establish(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline);
 
 /* Gets the key to a region of the peer's, or with 0 to the whole buffer that was offered. */
-int ferry_crossing_attach(ferry_comm *comm, const struct ferry_connection *connection,
-                          const struct ferry_offer *offer, uint32_t region, uint64_t deadline,
-                          struct ferry_memory *memory);
+int ferry_wireup_attach(ferry_comm *comm, const struct ferry_connection *connection,
+                        const struct ferry_mem_handle *mem_handle, uint32_t region, uint64_t deadline,
+                        struct ferry_memory *memory);
 
 /* For the proxy. What a failed link has sent may still be on its way, so the peer is told to shut it out. */
-void ferry_crossing_report_break(void *comm, struct ferry_proxy_connection *connection);
+void ferry_wireup_report_break(void *comm, struct ferry_proxy_connection *connection);
 
 /* Waits until the links that peers have reported so far are shut out. Under no lock. */
-int ferry_crossing_settle(ferry_comm *comm, uint64_t deadline);
+int ferry_wireup_settle(ferry_comm *comm, uint64_t deadline);
 
 /* The same for all links of one peer. After a failure that goes on in the background. */
-int ferry_acceptors_shut_out(ferry_comm *comm, int peer, uint64_t deadline);
+int ferry_passive_eps_shut_out(ferry_comm *comm, int peer, uint64_t deadline);
 
 /* Whether that works without the peer's help. */
-bool ferry_acceptors_can_shut_out(ferry_comm *comm, int peer);
+bool ferry_passive_eps_can_shut_out(ferry_comm *comm, int peer);
 
-/* On the clerk, for the end of a communicator. */
-void ferry_acceptors_free(ferry_comm *comm);
+/* On the service thread, for the end of a communicator. */
+void ferry_passive_eps_free(ferry_comm *comm);
 
-ferry_slow_fn ferry_serve_connect, ferry_serve_dismiss, ferry_serve_broken;
+ferry_service_fn ferry_serve_connect, ferry_serve_dismiss, ferry_serve_broken;
 
 #endif

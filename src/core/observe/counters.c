@@ -25,7 +25,7 @@ void ferry_channel_count(const ferry_channel *channel, ferry_channel_counters *c
 {
     const struct ferry_noted_wait wait =
         ferry_note_read(channel->comm, &channel->proxy.words->wait_failure, 0);
-    ferry_census_queue(&channel->proxy, counters);
+    ferry_queue_stats_queue(&channel->proxy, counters);
     if (wait.kind == FERRY_AWAITS_NOTHING || wait.waited_ms < counters->waited_ms)
         return;
     counters->awaited = wait.kind;
@@ -48,19 +48,19 @@ int ferry_channel_counters_query_sized(ferry_channel *channel, ferry_channel_cou
 {
     if (!channel || !counters)
         return ferry_fail_null(channel ? "counters" : "channel");
-    const int status = ferry_channel_check_lane(channel);
+    const int status = ferry_channel_check_thread(channel);
     if (status != FERRY_OK)
         return status;
-    const struct ferry_fan *fan = channel->of_team ? channel->proxy.fan : NULL;
+    const struct ferry_fanout *fanout = channel->of_team ? channel->proxy.fanout : NULL;
     struct search search = {channel->proxy.entry.id, 0};
     ferry_channel_counters sum = {.in_fifo = 0};
     ferry_proxy_lock(channel->comm->proxy);
-    const struct ferry_ring *ring = fan ? fan->ring : channel->proxy.ring;
+    const struct ferry_ring *ring = fanout ? fanout->ring : channel->proxy.ring;
     if (ring)
-        ferry_census_ring(ring, count_if_sought, &search);
+        ferry_queue_stats_ring(ring, count_if_sought, &search);
     ferry_channel_count(channel, &sum);
-    for (unsigned leg = 0; fan && leg < fan->size; leg++)
-        ferry_channel_count((const ferry_channel *)fan->legs[leg], &sum);
+    for (unsigned member_channel = 0; fanout && member_channel < fanout->size; member_channel++)
+        ferry_channel_count((const ferry_channel *)fanout->member_channels[member_channel], &sum);
     ferry_proxy_unlock(channel->comm->proxy);
     sum.in_fifo = search.found;
     ferry_copy_sized(counters, size, &sum, sizeof(sum));
@@ -74,13 +74,13 @@ int ferry_counters_query_sized(ferry_comm *comm, ferry_counters *counters, size_
     const int status = ferry_comm_check_process(comm);
     if (status != FERRY_OK)
         return status;
-    if (comm->options.proxy_threads > 1 && ferry_proxy_this_lane(comm->proxy))
+    if (comm->options.proxy_threads > 1 && ferry_proxy_this_thread(comm->proxy))
         return ferry_fail(FERRY_ERR_ARGUMENT,
                           "with several proxy threads, a handler must not make this call");
     ferry_counters sum = {.triggers = 0};
     ferry_proxy_lock(comm->proxy);
-    for (unsigned i = 0; i < comm->proxy->config.lanes; i++) {
-        const ferry_counters *part = &comm->proxy->lanes[i].observer.counters;
+    for (unsigned i = 0; i < comm->proxy->config.threads; i++) {
+        const ferry_counters *part = &comm->proxy->threads[i].observer.counters;
         sum.triggers += part->triggers;
         sum.transport_ops += part->transport_ops;
         sum.batches += part->batches;

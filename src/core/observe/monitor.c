@@ -23,11 +23,12 @@ struct habits {
 static uint64_t look_at_fifos(ferry_comm *comm, uint64_t now)
 {
     uint64_t oldest = now;
-    for (unsigned lane = 0; lane < comm->proxy->config.lanes; lane++)
+    for (unsigned thread = 0; thread < comm->proxy->config.threads; thread++)
         for (int i = 0; i < comm->proxy->ring_count; i++) {
-            struct ferry_full_fifo *fifo = &comm->observers.fifos[lane][i];
+            struct ferry_full_fifo *fifo = &comm->observers.fifos[thread][i];
             const uint64_t tail_before = fifo->tail;
-            const bool is_full = ferry_census_is_full(&comm->proxy->lanes[lane].rings[i], &fifo->tail);
+            const bool is_full =
+                ferry_queue_stats_is_full(&comm->proxy->threads[thread].rings[i], &fifo->tail);
             if (!is_full || fifo->tail != tail_before)
                 fifo->since_ns = 0;
             else if (fifo->since_ns == 0)
@@ -38,7 +39,7 @@ static uint64_t look_at_fifos(ferry_comm *comm, uint64_t now)
     return oldest;
 }
 
-static void keep_oldest(void *context, const struct ferry_mesh_wait *wait)
+static void keep_oldest(void *context, const struct ferry_oob_wait *wait)
 {
     uint64_t *oldest = context;
     *oldest = wait->since_ns < *oldest ? wait->since_ns : *oldest;
@@ -50,7 +51,7 @@ static bool sees_long_wait(ferry_comm *comm, uint64_t now)
     uint64_t oldest = look_at_fifos(comm, now);
     const uint64_t awaited_ns = comm->proxy->awaited_since_ns;
     oldest = awaited_ns != 0 && awaited_ns < oldest ? awaited_ns : oldest;
-    ferry_mesh_list_waits(comm->mesh, keep_oldest, &oldest);
+    ferry_oob_list_waits(comm->oob, keep_oldest, &oldest);
     const bool has_rung = __atomic_exchange_n(&lookout->bell, 0, __ATOMIC_RELAXED) != 0;
     return has_rung || now - oldest >= lookout->patience_ns;
 }
@@ -106,22 +107,22 @@ static void *run(void *argument)
     }
 }
 
-int ferry_lookout_start(ferry_comm *comm)
+int ferry_monitor_start(ferry_comm *comm)
 {
     struct ferry_observers *observers = &comm->observers;
-    int status = ferry_buffer_create_host(sizeof(*observers->lookout), comm->gpu, comm->pace.numa_node,
-                                          &observers->buffer);
+    int status = ferry_buffer_create_host(sizeof(*observers->lookout), comm->gpu,
+                                          comm->backoff_config.numa_node, &observers->buffer);
     if (status != FERRY_OK)
         return status;
     observers->lookout = (struct ferry_lookout *)observers->buffer->base;
     observers->lookout->patience_ns = ferry_options_report_ns(&comm->options);
     ferry_cond_init(&observers->wake);
-    status = ferry_thread_start(&observers->thread, "ferry-lookout", run, comm);
+    status = ferry_thread_start(&observers->thread, "ferry-monitor", run, comm);
     observers->started = status == FERRY_OK;
     return status;
 }
 
-void ferry_lookout_stop(ferry_comm *comm)
+void ferry_monitor_stop(ferry_comm *comm)
 {
     struct ferry_observers *observers = &comm->observers;
     if (!observers->started)

@@ -17,8 +17,8 @@ static int switch_to(ferry_comm *comm, unsigned observations)
     if (status != FERRY_OK)
         return status;
     ferry_proxy_lock(comm->proxy);
-    for (unsigned i = 0; i < comm->proxy->config.lanes; i++) {
-        struct ferry_observer *observer = &comm->proxy->lanes[i].observer;
+    for (unsigned i = 0; i < comm->proxy->config.threads; i++) {
+        struct ferry_observer *observer = &comm->proxy->threads[i].observer;
         observer->observations = observations;
         observer->since_ns = observer->now_ns = ferry_now_ns();
     }
@@ -61,25 +61,25 @@ int ferry_observers_start(ferry_comm *comm)
     int status = options->trace[0] ? ferry_trace_resolve_path(comm) : FERRY_OK;
     if (status == FERRY_OK && observations != 0)
         status = switch_to(comm, observations);
-    return status == FERRY_OK ? ferry_lookout_start(comm) : status;
+    return status == FERRY_OK ? ferry_monitor_start(comm) : status;
 }
 
 void ferry_observers_stop(ferry_comm *comm)
 {
-    ferry_lookout_stop(comm);
+    ferry_monitor_stop(comm);
     if (atomic_load(&comm->has_started))
         ferry_trace_write_by_setting(comm);
 }
 
 void ferry_observers_free(ferry_comm *comm)
 {
-    ferry_journal_destroy(&comm->observers.ranges);
+    ferry_event_ring_destroy(&comm->observers.ranges);
     ferry_buffer_release(comm->observers.buffer);
 }
 
 ferry_range ferry_range_begin(ferry_comm *comm, const char *name)
 {
-    /* [observations] Pairs with the store in switch_to(): the journal and NVTX are ready. */
+    /* [observations] Pairs with the store in switch_to(): the event ring and NVTX are ready. */
     const unsigned on =
         comm && name ? atomic_load_explicit(&comm->observers.observations, memory_order_acquire) : 0;
     if (on & FERRY_OBSERVE_NVTX)
@@ -93,7 +93,7 @@ static void record(const ferry_range *range)
     struct ferry_range_record made = {range->begin_ns, ferry_now_ns(), (int32_t)syscall(SYS_gettid), ""};
     memcpy(made.name, range->name, strnlen(range->name, sizeof(made.name) - 1));
     pthread_mutex_lock(&observers->ranges_lock);
-    *FERRY_JOURNAL_NEXT(&observers->ranges, struct ferry_range_record) = made;
+    *FERRY_EVENT_RING_NEXT(&observers->ranges, struct ferry_range_record) = made;
     pthread_mutex_unlock(&observers->ranges_lock);
 }
 

@@ -31,12 +31,12 @@ struct ferry_observers {
     char trace_path[PATH_MAX + sizeof(((ferry_options *)NULL)->trace) + 32]; /* absolute, or empty */
 
     pthread_mutex_t ranges_lock; /* taken last */
-    struct ferry_journal ranges;
+    struct ferry_event_ring ranges;
 
-    /* The lookout's. */
+    /* The monitor's. */
     struct ferry_buffer *buffer;
     struct ferry_lookout *lookout;
-    struct ferry_full_fifo fifos[FERRY_MAX_LANES][2];
+    struct ferry_full_fifo fifos[FERRY_MAX_PROXY_THREADS][2];
     struct ferry_driver_delay driver_delay;
     _Atomic uint64_t blocked_ns; /* when the proxy was last found so */
     pthread_t thread;
@@ -58,7 +58,7 @@ int ferry_observers_start(ferry_comm *comm);
 /* After the vote. */
 void ferry_observers_fix_clock(ferry_comm *comm);
 
-/* Before the proxy and the mesh halt, and after the last kernel. */
+/* Before the proxy and the OOB layer halt, and after the last kernel. */
 void ferry_observers_stop(ferry_comm *comm);
 void ferry_observers_free(ferry_comm *comm);
 

@@ -42,34 +42,34 @@ static void say_row(FILE *out, const struct ferry_channel_row *row)
     fputc('\n', out);
 }
 
-static void say_all(ferry_comm *comm, const struct ferry_survey *survey, bool is_brief, FILE *out)
+static void say_all(ferry_comm *comm, const struct ferry_snapshot *snapshot, bool is_brief, FILE *out)
 {
     size_t shown = 0;
     fprintf(out, "hang report of rank %d of %d on %.63s, process %d: ", comm->rank, comm->size,
-            comm->members[comm->rank].info.host, (int)getpid());
-    ferry_say_condition(out, &survey->condition);
-    if (survey->in_fifos > 0)
-        fprintf(out, "; triggers in its FIFOs: %" PRIu64, survey->in_fifos);
+            comm->peer_infos[comm->rank].info.host, (int)getpid());
+    ferry_say_condition(out, &snapshot->condition);
+    if (snapshot->in_fifos > 0)
+        fprintf(out, "; triggers in its FIFOs: %" PRIu64, snapshot->in_fifos);
     fputc('\n', out);
-    ferry_inquire(comm, survey, out);
-    for (size_t i = 0; i < survey->row_count; i++)
-        if (!is_brief || (shown < BRIEF_ROWS && !is_at_rest(&survey->rows[i]))) {
-            say_row(out, &survey->rows[i]);
+    ferry_inquire(comm, snapshot, out);
+    for (size_t i = 0; i < snapshot->row_count; i++)
+        if (!is_brief || (shown < BRIEF_ROWS && !is_at_rest(&snapshot->rows[i]))) {
+            say_row(out, &snapshot->rows[i]);
             shown++;
         }
-    if (shown < survey->row_count)
-        fprintf(out, "  other channels, which ferry_hang_report() lists: %zu\n", survey->row_count - shown);
+    if (shown < snapshot->row_count)
+        fprintf(out, "  other channels, which ferry_hang_report() lists: %zu\n", snapshot->row_count - shown);
 }
 
 int ferry_report_compose(ferry_comm *comm, bool is_brief, char **text)
 {
-    struct ferry_survey survey;
+    struct ferry_snapshot snapshot;
     size_t bytes = 0;
     *text = NULL;
-    FILE *out = ferry_survey_take(comm, &survey) == FERRY_OK ? open_memstream(text, &bytes) : NULL;
+    FILE *out = ferry_snapshot_take(comm, &snapshot) == FERRY_OK ? open_memstream(text, &bytes) : NULL;
     if (out)
-        say_all(comm, &survey, is_brief, out);
-    ferry_survey_free(&survey);
+        say_all(comm, &snapshot, is_brief, out);
+    ferry_snapshot_free(&snapshot);
     const bool is_whole = out && !ferror(out);
     if (out && fclose(out) == 0 && is_whole && *text)
         return FERRY_OK;

@@ -22,20 +22,20 @@
 /* The watchdog renews its finding several times within this. */
 #define FRESH_DELAY_NS (500 * FERRY_MS)
 
-static void add_wait(struct ferry_survey *survey, struct ferry_rank_wait wait)
+static void add_wait(struct ferry_snapshot *snapshot, struct ferry_rank_wait wait)
 {
     if (wait.kind == FERRY_AWAITS_NOTHING)
         return;
-    if (survey->wait_count == survey->wait_capacity) {
-        const size_t capacity = 2 * survey->wait_capacity + 16;
-        struct ferry_rank_wait *grown = realloc(survey->waits, capacity * sizeof(wait));
-        survey->lacks_memory |= !grown;
+    if (snapshot->wait_count == snapshot->wait_capacity) {
+        const size_t capacity = 2 * snapshot->wait_capacity + 16;
+        struct ferry_rank_wait *grown = realloc(snapshot->waits, capacity * sizeof(wait));
+        snapshot->lacks_memory |= !grown;
         if (!grown)
             return;
-        survey->waits = grown;
-        survey->wait_capacity = capacity;
+        snapshot->waits = grown;
+        snapshot->wait_capacity = capacity;
     }
-    survey->waits[survey->wait_count++] = wait;
+    snapshot->waits[snapshot->wait_count++] = wait;
 }
 
 static int compare_waits(const void *first, const void *second)
@@ -57,17 +57,17 @@ static bool is_long(uint64_t since_ns)
     return since_ns != 0 && ferry_expired(since_ns + ((uint64_t)1 << FERRY_NOTE_TIME_UNIT));
 }
 
-static void add_set_up_wait(void *survey, const struct ferry_mesh_wait *wait)
+static void add_set_up_wait(void *snapshot, const struct ferry_oob_wait *wait)
 {
     const uint32_t kind = wait->type == FERRY_MESSAGE_USER      ? FERRY_AWAITS_MESSAGE
                           : wait->type == FERRY_MESSAGE_REQUEST ? FERRY_AWAITS_ANSWER
                                                                 : FERRY_AWAITS_SET_UP;
     if (is_long(wait->since_ns))
-        add_wait(survey, (struct ferry_rank_wait){
-                             .peer = wait->peer, .kind = kind, .waited_ms = ms_since(wait->since_ns)});
+        add_wait(snapshot, (struct ferry_rank_wait){
+                               .peer = wait->peer, .kind = kind, .waited_ms = ms_since(wait->since_ns)});
 }
 
-static void survey_teams(ferry_comm *comm, struct ferry_survey *survey)
+static void snapshot_teams(ferry_comm *comm, struct ferry_snapshot *snapshot)
 {
     pthread_mutex_lock(&comm->teams.lock);
     for (const ferry_team *team = comm->teams.first; team; team = team->next)
@@ -75,10 +75,10 @@ static void survey_teams(ferry_comm *comm, struct ferry_survey *survey)
             const struct ferry_noted_wait wait = ferry_note_read(comm, team->failure.address, i);
             const bool names_rank = wait.kind == FERRY_AWAITS_TRANSFER;
             if (wait.amount < (uint64_t)(names_rank ? comm->size : team->size))
-                add_wait(survey, (struct ferry_rank_wait){.peer = names_rank ? (int)wait.amount
-                                                                             : team->ranks[wait.amount],
-                                                          .kind = wait.kind,
-                                                          .waited_ms = wait.waited_ms});
+                add_wait(snapshot, (struct ferry_rank_wait){.peer = names_rank ? (int)wait.amount
+                                                                               : team->ranks[wait.amount],
+                                                            .kind = wait.kind,
+                                                            .waited_ms = wait.waited_ms});
         }
     pthread_mutex_unlock(&comm->teams.lock);
 }
@@ -90,24 +90,25 @@ static int compare_slots(const void *id, const void *row)
 }
 
 /* The rows are in the order of the table's slots. */
-static struct ferry_channel_row *find_row(const struct ferry_survey *survey, uint32_t id)
+static struct ferry_channel_row *find_row(const struct ferry_snapshot *snapshot, uint32_t id)
 {
     struct ferry_channel_row *row =
-        survey->rows ? bsearch(&id, survey->rows, survey->row_count, sizeof(*row), compare_slots) : NULL;
+        snapshot->rows ? bsearch(&id, snapshot->rows, snapshot->row_count, sizeof(*row), compare_slots)
+                       : NULL;
     return row && row->id == id ? row : NULL;
 }
 
-static void count_trigger(void *survey, uint32_t channel)
+static void count_trigger(void *snapshot, uint32_t channel)
 {
-    struct ferry_channel_row *row = find_row(survey, channel);
+    struct ferry_channel_row *row = find_row(snapshot, channel);
     if (row)
         row->counters.in_fifo++;
 }
 
-static void add_row(struct ferry_survey *survey, const ferry_channel *channel)
+static void add_row(struct ferry_snapshot *snapshot, const ferry_channel *channel)
 {
     const struct ferry_proxy_channel *state = &channel->proxy;
-    struct ferry_channel_row *row = &survey->rows[survey->row_count++];
+    struct ferry_channel_row *row = &snapshot->rows[snapshot->row_count++];
     *row = (struct ferry_channel_row){.id = state->entry.id,
                                       .tag = state->tag,
                                       .peer = state->peer,
@@ -121,26 +122,27 @@ static void add_row(struct ferry_survey *survey, const ferry_channel *channel)
     ferry_channel_count(channel, &row->counters);
     const uint64_t awaited_ns = channel->comm->proxy->awaited_since_ns;
     if (state->first && is_long(awaited_ns))
-        add_wait(survey, (struct ferry_rank_wait){state->peer, FERRY_AWAITS_LANDING, 0, ms_since(awaited_ns),
-                                                  state->tag, channel->peers_id});
-    add_wait(survey, (struct ferry_rank_wait){state->peer, row->counters.awaited, row->counters.missing,
-                                              row->counters.waited_ms, state->tag, channel->peers_id});
+        add_wait(snapshot, (struct ferry_rank_wait){state->peer, FERRY_AWAITS_LANDING, 0,
+                                                    ms_since(awaited_ns), state->tag, channel->peers_id});
+    add_wait(snapshot, (struct ferry_rank_wait){state->peer, row->counters.awaited, row->counters.missing,
+                                                row->counters.waited_ms, state->tag, channel->peers_id});
 }
 
 /* Under the proxy's lock. */
-static void survey_channels(ferry_comm *comm, struct ferry_survey *survey)
+static void snapshot_channels(ferry_comm *comm, struct ferry_snapshot *snapshot)
 {
     const struct ferry_proxy *proxy = comm->proxy;
     const ferry_channel *channel;
-    survey->condition.is_proxy_stopped = !proxy->draining;
-    survey->rows = malloc((proxy->channels.count + (size_t)1) * sizeof(*survey->rows));
-    survey->lacks_memory |= !survey->rows;
-    for (uint32_t cursor = 0; survey->rows && (channel = ferry_table_next(&proxy->channels, &cursor));)
+    snapshot->condition.is_proxy_stopped = !proxy->draining;
+    snapshot->rows = malloc((proxy->channels.count + (size_t)1) * sizeof(*snapshot->rows));
+    snapshot->lacks_memory |= !snapshot->rows;
+    for (uint32_t cursor = 0; snapshot->rows && (channel = ferry_table_next(&proxy->channels, &cursor));)
         if (!channel->closed_here)
-            add_row(survey, channel);
-    for (unsigned lane = 0; lane < proxy->config.lanes; lane++)
+            add_row(snapshot, channel);
+    for (unsigned thread = 0; thread < proxy->config.threads; thread++)
         for (int i = 0; i < proxy->ring_count; i++)
-            survey->in_fifos += ferry_census_ring(&proxy->lanes[lane].rings[i], count_trigger, survey);
+            snapshot->in_fifos +=
+                ferry_queue_stats_ring(&proxy->threads[thread].rings[i], count_trigger, snapshot);
 }
 
 static struct ferry_condition read_condition(const ferry_comm *comm)
@@ -151,9 +153,9 @@ static struct ferry_condition read_condition(const ferry_comm *comm)
         condition.driver_ms = delay->late_ns / FERRY_MS;
         condition.driver_has_accepted = delay->is_accepted;
     }
-    for (unsigned lane = 0; lane < comm->proxy->config.lanes; lane++)
+    for (unsigned thread = 0; thread < comm->proxy->config.threads; thread++)
         for (int i = 0; i < comm->proxy->ring_count; i++) {
-            const uint64_t since_ns = comm->observers.fifos[lane][i].since_ns;
+            const uint64_t since_ns = comm->observers.fifos[thread][i].since_ns;
             if (since_ns != 0 && ms_since(since_ns) > condition.full_ms)
                 condition.full_ms = ms_since(since_ns);
         }
@@ -171,57 +173,60 @@ static bool lock_unless_blocked(ferry_comm *comm)
     return has_it;
 }
 
-int ferry_survey_take(ferry_comm *comm, struct ferry_survey *survey)
+int ferry_snapshot_take(ferry_comm *comm, struct ferry_snapshot *snapshot)
 {
-    *survey = (struct ferry_survey){.condition = read_condition(comm)};
-    survey->condition.is_proxy_blocked = !lock_unless_blocked(comm);
-    if (!survey->condition.is_proxy_blocked) {
-        survey_channels(comm, survey);
+    *snapshot = (struct ferry_snapshot){.condition = read_condition(comm)};
+    snapshot->condition.is_proxy_blocked = !lock_unless_blocked(comm);
+    if (!snapshot->condition.is_proxy_blocked) {
+        snapshot_channels(comm, snapshot);
         ferry_proxy_unlock(comm->proxy);
     }
-    survey_teams(comm, survey);
-    ferry_mesh_list_waits(comm->mesh, add_set_up_wait, survey);
-    if (survey->wait_count > 0)
-        qsort(survey->waits, survey->wait_count, sizeof(*survey->waits), compare_waits);
-    return survey->lacks_memory ? ferry_fail_memory("a hang report") : FERRY_OK;
+    snapshot_teams(comm, snapshot);
+    ferry_oob_list_waits(comm->oob, add_set_up_wait, snapshot);
+    if (snapshot->wait_count > 0)
+        qsort(snapshot->waits, snapshot->wait_count, sizeof(*snapshot->waits), compare_waits);
+    return snapshot->lacks_memory ? ferry_fail_memory("a hang report") : FERRY_OK;
 }
 
-void ferry_survey_free(struct ferry_survey *survey)
+void ferry_snapshot_free(struct ferry_snapshot *snapshot)
 {
-    free(survey->waits);
-    free(survey->rows);
+    free(snapshot->waits);
+    free(snapshot->rows);
 }
 
-struct ferry_plight ferry_survey_plight(const ferry_comm *comm, const struct ferry_survey *survey, int asker,
-                                        uint32_t channel)
+struct ferry_wait_status ferry_snapshot_wait_status(const ferry_comm *comm,
+                                                    const struct ferry_snapshot *snapshot, int asker,
+                                                    uint32_t channel)
 {
-    const struct ferry_channel_row *row = find_row(survey, channel);
-    struct ferry_plight plight;
-    memset(&plight, 0, sizeof(plight));
-    plight.condition = survey->condition;
-    plight.process = getpid();
-    if (survey->wait_count > 0) {
-        plight.wait = survey->waits[0];
-        plight.waits_for_guest = ferry_is_guest(comm, plight.wait.peer);
+    const struct ferry_channel_row *row = find_row(snapshot, channel);
+    struct ferry_wait_status wait_status;
+    memset(&wait_status, 0, sizeof(wait_status));
+    wait_status.condition = snapshot->condition;
+    wait_status.process = getpid();
+    if (snapshot->wait_count > 0) {
+        wait_status.wait = snapshot->waits[0];
+        wait_status.waits_for_added_peer = ferry_is_added_peer(comm, wait_status.wait.peer);
     }
     if (row && row->peer == asker && !(row->is_memory && row->is_open_here)) {
-        plight.has_channel = true;
-        plight.has_opened = row->is_open_here;
-        plight.channel = row->counters;
+        wait_status.has_channel = true;
+        wait_status.has_opened = row->is_open_here;
+        wait_status.channel = row->counters;
     }
-    return plight;
+    return wait_status;
 }
 
-int ferry_serve_plight(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+int ferry_serve_wait_status(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
 {
-    static_assert(sizeof(struct ferry_plight) <= sizeof(reply->data), "a plight must fit in a reply");
-    struct ferry_survey survey;
+    static_assert(sizeof(struct ferry_wait_status) <= sizeof(reply->data),
+                  "a wait status must fit in a reply");
+    struct ferry_snapshot snapshot;
     if (!atomic_load(&comm->has_started))
         return FERRY_AGAIN;
-    const int status = ferry_survey_take(comm, &survey);
-    const struct ferry_plight plight = ferry_survey_plight(comm, &survey, peer, *(const uint32_t *)request);
-    memcpy(reply->data, &plight, sizeof(plight));
-    reply->bytes = sizeof(plight);
-    ferry_survey_free(&survey);
+    const int status = ferry_snapshot_take(comm, &snapshot);
+    const struct ferry_wait_status wait_status =
+        ferry_snapshot_wait_status(comm, &snapshot, peer, *(const uint32_t *)request);
+    memcpy(reply->data, &wait_status, sizeof(wait_status));
+    reply->bytes = sizeof(wait_status);
+    ferry_snapshot_free(&snapshot);
     return status;
 }

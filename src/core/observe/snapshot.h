@@ -37,7 +37,7 @@ struct ferry_channel_row {
     ferry_channel_counters counters;
 };
 
-struct ferry_survey {
+struct ferry_snapshot {
     struct ferry_condition condition;
     uint64_t in_fifos;
     struct ferry_rank_wait *waits; /* longest first */
@@ -47,22 +47,23 @@ struct ferry_survey {
     bool lacks_memory;
 };
 
-/* ferry_survey_free() follows even a failure. */
-int ferry_survey_take(ferry_comm *comm, struct ferry_survey *survey);
-void ferry_survey_free(struct ferry_survey *survey);
+/* ferry_snapshot_free() follows even a failure. */
+int ferry_snapshot_take(ferry_comm *comm, struct ferry_snapshot *snapshot);
+void ferry_snapshot_free(struct ferry_snapshot *snapshot);
 
 /* What a rank tells one that waits for it. */
-struct ferry_plight {
+struct ferry_wait_status {
     struct ferry_condition condition;
     struct ferry_rank_wait wait; /* its longest, or of the kind FERRY_AWAITS_NOTHING */
     int32_t process;
-    uint8_t has_channel, has_opened, waits_for_guest, padding;
+    uint8_t has_channel, has_opened, waits_for_added_peer, padding;
     ferry_channel_counters channel; /* its end of the one that was named */
 };
 
-struct ferry_plight ferry_survey_plight(const ferry_comm *comm, const struct ferry_survey *survey, int asker,
-                                        uint32_t channel);
+struct ferry_wait_status ferry_snapshot_wait_status(const ferry_comm *comm,
+                                                    const struct ferry_snapshot *snapshot, int asker,
+                                                    uint32_t channel);
 
-ferry_serve_fn ferry_serve_plight;
+ferry_serve_fn ferry_serve_wait_status;
 
 #endif

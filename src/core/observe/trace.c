@@ -18,36 +18,36 @@ static uint64_t communicator_id(const ferry_comm *comm)
     return ferry_token_mac(comm->key, "trace", strlen("trace")).word[0];
 }
 
-static void destroy_journals(struct ferry_trace *trace)
+static void destroy_event_rings(struct ferry_trace *trace)
 {
-    for (int lane = 0; lane < FERRY_MAX_LANES; lane++)
-        ferry_journal_destroy(&trace->lanes[lane]);
-    ferry_journal_destroy(&trace->ranges);
+    for (int thread = 0; thread < FERRY_MAX_PROXY_THREADS; thread++)
+        ferry_event_ring_destroy(&trace->threads[thread]);
+    ferry_event_ring_destroy(&trace->ranges);
 }
 
-static int create_journals(const ferry_comm *comm, struct ferry_trace *trace)
+static int create_event_rings(const ferry_comm *comm, struct ferry_trace *trace)
 {
     const uint64_t events = (uint64_t)comm->options.trace_events;
     int status =
-        ferry_journal_create(events / EVENTS_PER_RANGE, sizeof(struct ferry_range_record), &trace->ranges);
-    for (unsigned lane = 0; lane < comm->proxy->config.lanes && status == FERRY_OK; lane++)
-        status = ferry_journal_create(events, sizeof(struct ferry_event), &trace->lanes[lane]);
+        ferry_event_ring_create(events / EVENTS_PER_RANGE, sizeof(struct ferry_range_record), &trace->ranges);
+    for (unsigned thread = 0; thread < comm->proxy->config.threads && status == FERRY_OK; thread++)
+        status = ferry_event_ring_create(events, sizeof(struct ferry_event), &trace->threads[thread]);
     return status;
 }
 
-static void swap(struct ferry_journal *a, struct ferry_journal *b)
+static void swap(struct ferry_event_ring *a, struct ferry_event_ring *b)
 {
-    const struct ferry_journal was_a = *a;
+    const struct ferry_event_ring was_a = *a;
     *a = *b;
     *b = was_a;
 }
 
 /* A proxy that a handler blocks past the deadline keeps its events for the next time. */
-static void swap_journals(ferry_comm *comm, struct ferry_trace *trace, uint64_t deadline)
+static void swap_event_rings(ferry_comm *comm, struct ferry_trace *trace, uint64_t deadline)
 {
     if (ferry_proxy_lock_by(comm->proxy, deadline)) {
-        for (unsigned lane = 0; lane < comm->proxy->config.lanes; lane++)
-            swap(&comm->proxy->lanes[lane].observer.events, &trace->lanes[lane]);
+        for (unsigned thread = 0; thread < comm->proxy->config.threads; thread++)
+            swap(&comm->proxy->threads[thread].observer.events, &trace->threads[thread]);
         ferry_proxy_unlock(comm->proxy);
     }
     pthread_mutex_lock(&comm->observers.ranges_lock);
@@ -60,10 +60,10 @@ int ferry_trace_prepare(ferry_comm *comm)
     struct ferry_trace trace = {.rank = comm->rank};
     if (comm->observers.ranges.records)
         return FERRY_OK;
-    const int status = create_journals(comm, &trace);
+    const int status = create_event_rings(comm, &trace);
     if (status == FERRY_OK)
-        swap_journals(comm, &trace, FERRY_FOREVER);
-    destroy_journals(&trace);
+        swap_event_rings(comm, &trace, FERRY_FOREVER);
+    destroy_event_rings(&trace);
     return status;
 }
 
@@ -86,22 +86,22 @@ int ferry_trace_resolve_path(ferry_comm *comm)
 static int write_to(ferry_comm *comm, const char *path)
 {
     struct ferry_observers *observers = &comm->observers;
-    struct ferry_trace trace = {.rank = comm->rank, .host = comm->members[comm->rank].info.host};
+    struct ferry_trace trace = {.rank = comm->rank, .host = comm->peer_infos[comm->rank].info.host};
     FILE *file = NULL;
     if (!observers->ranges.records)
         return ferry_fail(FERRY_ERR_ARGUMENT,
                           "tracing has never been on: call ferry_observe(), or set FERRY_TRACE");
     trace.timeline = (struct ferry_timeline){observers->first_fix, ferry_clock_take_fix(comm)};
-    int status = create_journals(comm, &trace);
+    int status = create_event_rings(comm, &trace);
     if (status == FERRY_OK)
         status = ferry_trace_file_open(path, communicator_id(comm), &file);
     if (status == FERRY_OK) {
-        swap_journals(comm, &trace, ferry_deadline(LOCK_PATIENCE_NS));
+        swap_event_rings(comm, &trace, ferry_deadline(LOCK_PATIENCE_NS));
         status = ferry_trace_file_finish(file, path, &trace);
     }
     if (status == FERRY_OK && trace.timeline.last.at_ns != 0)
         observers->first_fix = trace.timeline.last;
-    destroy_journals(&trace);
+    destroy_event_rings(&trace);
     return status;
 }
 

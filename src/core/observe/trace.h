@@ -6,7 +6,8 @@
 
 #include "core/state/requests.h"
 
-/* Under `switching`. Makes the journals, unless they exist. They go with the lanes and the observers. */
+/* Under `switching`. Makes the event rings, unless they exist. They go with the proxy threads and the
+ * observers. */
 int ferry_trace_prepare(ferry_comm *comm);
 
 /* Names FERRY_TRACE's file at the start of a job, so that a wrong folder shows then, and chdir() cannot move
@@ -35,7 +36,7 @@ struct ferry_trace {
     int rank;
     const char *host;
     struct ferry_timeline timeline;
-    struct ferry_journal lanes[FERRY_MAX_LANES], ranges;
+    struct ferry_event_ring threads[FERRY_MAX_PROXY_THREADS], ranges;
 };
 
 /* Locks the file, and goes to where events are added. ferry_trace_file_finish() releases it. */

@@ -20,7 +20,7 @@
 #define LOCK_PATIENCE_NS (60 * FERRY_SECOND)
 
 /* Tracks are numbered clear of the threads' own ids. */
-enum { LANE_TRACKS = 1 << 26, PEER_TRACKS = 1 << 27, CHANNEL_TRACKS = 1 << 28 };
+enum { THREAD_TRACKS = 1 << 26, PEER_TRACKS = 1 << 27, CHANNEL_TRACKS = 1 << 28 };
 
 enum { LONGEST_LINE = 1024, NAMED_TRACKS = 4096 };
 
@@ -177,23 +177,23 @@ static void write_progress(struct writer *writer, const struct ferry_event *even
             event->count, event->tickets);
 }
 
-static void write_batch(const struct writer *writer, uint32_t lane, const struct ferry_event *event)
+static void write_batch(const struct writer *writer, uint32_t thread, const struct ferry_event *event)
 {
-    begin_span(writer, LANE_TRACKS + lane, event->tag ? "batch from kernels" : "batch from the host",
+    begin_span(writer, THREAD_TRACKS + thread, event->tag ? "batch from kernels" : "batch from the host",
                event->begin_ns, event->end_ns);
     fprintf(writer->file, ",\"args\":{\"triggers\":%u}},\n", event->count);
 }
 
-static void write_lane(struct writer *writer, uint32_t lane)
+static void write_thread(struct writer *writer, uint32_t thread)
 {
-    const struct ferry_journal *events = &writer->trace->lanes[lane];
+    const struct ferry_event_ring *events = &writer->trace->threads[thread];
     char name[32];
-    snprintf(name, sizeof(name), "proxy %u", lane);
-    name_track(writer, "thread", LANE_TRACKS + lane, name);
-    for (uint64_t number = ferry_journal_oldest(events); number < events->written; number++) {
-        const struct ferry_event *event = ferry_journal_at(events, number, sizeof(*event));
-        if (number > 0 && number == ferry_journal_oldest(events)) {
-            begin_span(writer, LANE_TRACKS + lane, "earlier events are lost", event->begin_ns,
+    snprintf(name, sizeof(name), "proxy %u", thread);
+    name_track(writer, "thread", THREAD_TRACKS + thread, name);
+    for (uint64_t number = ferry_event_ring_oldest(events); number < events->written; number++) {
+        const struct ferry_event *event = ferry_event_ring_at(events, number, sizeof(*event));
+        if (number > 0 && number == ferry_event_ring_oldest(events)) {
+            begin_span(writer, THREAD_TRACKS + thread, "earlier events are lost", event->begin_ns,
                        event->begin_ns);
             fprintf(writer->file, ",\"args\":{\"events\":%" PRIu64 "}},\n", number);
         }
@@ -202,7 +202,7 @@ static void write_lane(struct writer *writer, uint32_t lane)
         else if (event->channel != 0)
             write_progress(writer, event);
         else
-            write_batch(writer, lane, event);
+            write_batch(writer, thread, event);
     }
 }
 
@@ -230,24 +230,25 @@ int ferry_trace_file_finish(FILE *file, const char *path, const struct ferry_tra
     snprintf(name, sizeof(name), "rank %d on %.63s%s", trace->rank, trace->host,
              has_clock ? "" : ", by its own clock");
     name_track(&writer, "process", 0, name);
-    for (uint32_t lane = 0; lane < FERRY_MAX_LANES && trace->lanes[lane].records; lane++)
-        write_lane(&writer, lane);
-    for (uint64_t number = ferry_journal_oldest(&trace->ranges); number < trace->ranges.written; number++) {
-        const struct ferry_range_record *range = ferry_journal_at(&trace->ranges, number, sizeof(*range));
+    for (uint32_t thread = 0; thread < FERRY_MAX_PROXY_THREADS && trace->threads[thread].records; thread++)
+        write_thread(&writer, thread);
+    for (uint64_t number = ferry_event_ring_oldest(&trace->ranges); number < trace->ranges.written;
+         number++) {
+        const struct ferry_range_record *range = ferry_event_ring_at(&trace->ranges, number, sizeof(*range));
         begin_span(&writer, (uint32_t)range->thread, range->name, range->begin_ns, range->end_ns);
         fputs("},\n", file);
     }
     fputs(TAIL, file);
     const bool is_whole = fflush(file) == 0 && !ferror(file);
-    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct ferry_error error = {FERRY_OK, ""};
     if (!is_whole) {
-        ferry_outcome_keep(&outcome, ferry_fail_errno("cannot write %s", path));
+        ferry_error_keep(&error, ferry_fail_errno("cannot write %s", path));
         end_early(file, path);
     }
     /* A child that is forked around the open or the close would keep the lock. */
     fcntl(fileno(file), F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK, .l_whence = SEEK_SET});
     ferry_descriptor_keep_on_fork(fileno(file));
     if (fclose(file) != 0)
-        ferry_outcome_keep(&outcome, ferry_fail_errno("cannot write %s", path));
-    return ferry_outcome_raise(&outcome);
+        ferry_error_keep(&error, ferry_fail_errno("cannot write %s", path));
+    return ferry_error_raise(&error);
 }

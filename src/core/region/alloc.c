@@ -4,7 +4,7 @@
 #include "device/registry.h"
 
 /* Where the memory is made, and what zeroes it. */
-struct site {
+struct locality {
     int gpu, numa_node;
     struct ferry_stream *stream;
     uint64_t deadline;
@@ -17,7 +17,7 @@ static enum ferry_memory_kind resolve(enum ferry_memory_kind kind, int gpu)
     return gpu >= 0 ? FERRY_MEMORY_GPU : FERRY_MEMORY_HOST;
 }
 
-static int allocate(struct site site, enum ferry_memory_kind kind, size_t bytes, void **pointer)
+static int allocate(struct locality locality, enum ferry_memory_kind kind, size_t bytes, void **pointer)
 {
     if (bytes == 0 || bytes > FERRY_MAX_BYTES)
         return ferry_fail(FERRY_ERR_ARGUMENT, "bytes is %zu; allowed: 1 to 64 TiB", bytes);
@@ -25,16 +25,16 @@ static int allocate(struct site site, enum ferry_memory_kind kind, size_t bytes,
         return ferry_fail(FERRY_ERR_ARGUMENT,
                           "kind is %d; allowed: FERRY_MEMORY_AUTO, FERRY_MEMORY_HOST, FERRY_MEMORY_GPU",
                           (int)kind);
-    if (kind == FERRY_MEMORY_GPU && site.gpu < 0)
+    if (kind == FERRY_MEMORY_GPU && locality.gpu < 0)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "kind is FERRY_MEMORY_GPU, but this rank has no GPU");
 
     struct ferry_buffer *buffer = NULL;
     int status = kind == FERRY_MEMORY_GPU
-                     ? ferry_buffer_create_gpu(bytes, site.gpu, &buffer)
-                     : ferry_buffer_create_host(bytes, site.gpu, site.numa_node, &buffer);
+                     ? ferry_buffer_create_gpu(bytes, locality.gpu, &buffer)
+                     : ferry_buffer_create_host(bytes, locality.gpu, locality.numa_node, &buffer);
     if (status == FERRY_OK && kind == FERRY_MEMORY_GPU)
-        status =
-            ferry_stream_fill(site.gpu, site.stream, buffer->base, NULL, buffer->name.bytes, site.deadline);
+        status = ferry_stream_fill(locality.gpu, locality.stream, buffer->base, NULL, buffer->name.bytes,
+                                   locality.deadline);
     if (status != FERRY_OK) {
         ferry_buffer_release(buffer);
         return status;
@@ -50,8 +50,9 @@ int ferry_alloc(ferry_comm *comm, enum ferry_memory_kind kind, size_t bytes, voi
     if (status != FERRY_OK)
         return status;
     *pointer = NULL;
-    return allocate((struct site){comm->gpu, comm->pace.numa_node, comm->stream, ferry_comm_deadline(comm)},
-                    resolve(kind, comm->gpu), bytes, pointer);
+    return allocate(
+        (struct locality){comm->gpu, comm->backoff_config.numa_node, comm->stream, ferry_comm_deadline(comm)},
+        resolve(kind, comm->gpu), bytes, pointer);
 }
 
 int ferry_alloc_on(int gpu, enum ferry_memory_kind kind, size_t bytes, void **pointer)
@@ -69,13 +70,13 @@ int ferry_alloc_on(int gpu, enum ferry_memory_kind kind, size_t bytes, void **po
     /* So a communicator that the thread makes next is on this GPU too. */
     if (status == FERRY_OK && gpu != FERRY_NONE)
         status = ferry_gpu_open(gpu);
-    struct site site = {gpu, FERRY_NONE, NULL, ferry_deadline(ferry_options_timeout_ns(&options))};
+    struct locality locality = {gpu, FERRY_NONE, NULL, ferry_deadline(ferry_options_timeout_ns(&options))};
     if (status == FERRY_OK && gpu != FERRY_NONE && kind == FERRY_MEMORY_GPU)
-        status = ferry_stream_create(gpu, &site.stream);
+        status = ferry_stream_create(gpu, &locality.stream);
     if (status == FERRY_OK)
-        status = allocate(site, kind, bytes, pointer);
-    if (site.stream)
-        ferry_stream_destroy(gpu, site.stream);
+        status = allocate(locality, kind, bytes, pointer);
+    if (locality.stream)
+        ferry_stream_destroy(gpu, locality.stream);
     return status;
 }
 

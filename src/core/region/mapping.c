@@ -1,7 +1,7 @@
 /*
- * A region's memory as a connection reaches it. The importer asks the owner for an offer, and the owner notes
- * who asked. On release the owner revokes each of them, and an importer answers once its puts have landed.
- * It unmaps only at its own release, because unmapping may wait for its kernels.
+ * A region's memory as a connection reaches it. The importer asks the owner for a memory handle, and the
+ * owner notes who asked. On release the owner revokes each of them, and an importer answers once its puts
+ * have landed. It unmaps only at its own release, because unmapping may wait for its kernels.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -19,10 +19,10 @@ static uint32_t id_at(const ferry_region *region, int rank)
     return rank == region->owner ? region->owners_id : 0;
 }
 
-static int place_window(struct ferry_proxy_region *region, uint32_t index, struct ferry_window **window)
+static int place_mapping(struct ferry_proxy_region *region, uint32_t index, struct ferry_mapping **mapping)
 {
     if (index >= region->peer_count) {
-        struct ferry_window **grown = realloc(region->peers, (index + 1) * sizeof(struct ferry_window *));
+        struct ferry_mapping **grown = realloc(region->peers, (index + 1) * sizeof(struct ferry_mapping *));
         if (!grown)
             return ferry_fail_memory("a region");
         region->peers = grown;
@@ -31,41 +31,42 @@ static int place_window(struct ferry_proxy_region *region, uint32_t index, struc
     }
     if (region->peers[index])
         return FERRY_OK;
-    region->peers[index] = *window = calloc(1, sizeof(**window));
-    return *window ? FERRY_OK : ferry_fail_memory("a region");
+    region->peers[index] = *mapping = calloc(1, sizeof(**mapping));
+    return *mapping ? FERRY_OK : ferry_fail_memory("a region");
 }
 
-void ferry_window_free(ferry_comm *comm, struct ferry_window *window)
+void ferry_mapping_free(ferry_comm *comm, struct ferry_mapping *mapping)
 {
-    if (!window)
+    if (!mapping)
         return;
-    ferry_connection_detach(window->connection, &window->memory);
-    comm->contacts[window->peer].windows--;
-    free(window->reason);
-    free(window);
+    ferry_connection_detach(mapping->connection, &mapping->memory);
+    comm->peers[mapping->peer].mappings--;
+    free(mapping->reason);
+    free(mapping);
 }
 
-/* What becomes of an offer. */
+/* What becomes of a memory handle. */
 struct attachment {
-    struct ferry_supplier supplier; /* first, so that a fetch leads back here */
+    struct ferry_segment_source segment_source; /* first, so that a fetch leads back here */
     ferry_comm *comm;
     struct ferry_connection *connection;
     struct ferry_region_pair pair;
     uint64_t deadline;
 
     struct ferry_memory memory;
-    struct ferry_stage *stage;
-    struct ferry_outcome obstacle; /* to mapping it */
+    struct ferry_staging_initiator *initiator;
+    struct ferry_error fail_cause; /* to mapping it */
 };
 
-static int fetch_segment(const struct ferry_supplier *supplier, uint64_t index, struct ferry_part *part)
+static int fetch_segment(const struct ferry_segment_source *segment_source, uint64_t index,
+                         struct ferry_part *part)
 {
-    const struct attachment *attachment = (const struct attachment *)supplier;
+    const struct attachment *attachment = (const struct attachment *)segment_source;
     const struct ferry_segment_request wanted = {attachment->pair.region, index};
     const struct ferry_request request = {FERRY_REQUEST_SEGMENT, &wanted,   sizeof(wanted), &part->segment,
                                           sizeof(part->segment), &part->fd, false};
-    return ferry_mesh_request(attachment->comm->mesh, attachment->connection->proxy.peer, &request,
-                              attachment->deadline);
+    return ferry_oob_request(attachment->comm->oob, attachment->connection->proxy.peer, &request,
+                             attachment->deadline);
 }
 
 static bool says_gone(int status)
@@ -73,93 +74,93 @@ static bool says_gone(int status)
     return status == FERRY_ERR_CLOSED || status == FERRY_ERR_PEER_GONE;
 }
 
-static int map_or_stage(struct attachment *attachment, const struct ferry_offer *offer)
+static int map_or_use_staging(struct attachment *attachment, const struct ferry_mem_handle *mem_handle)
 {
     const struct ferry_proxy_connection *connection = &attachment->connection->proxy;
     enum ferry_staging_need need =
-        ferry_type_is_on_gpu(offer->buffer.type) ? FERRY_STAGES_GPU_MEMORY : FERRY_STAGES_HOST_MEMORY;
-    int status =
-        ferry_connection_attach(attachment->comm, attachment->connection, offer, &attachment->supplier,
-                                attachment->pair.region, attachment->deadline, &attachment->memory);
+        ferry_type_is_on_gpu(mem_handle->buffer.type) ? FERRY_STAGING_GPU_MEMORY : FERRY_STAGING_HOST_MEMORY;
+    int status = ferry_connection_attach(attachment->comm, attachment->connection, mem_handle,
+                                         &attachment->segment_source, attachment->pair.region,
+                                         attachment->deadline, &attachment->memory);
     if (says_gone(status) || status == FERRY_ERR_TIMEOUT || status == FERRY_ERR_ABORTED)
         return status;
     if (status == FERRY_OK && !attachment->memory.lacks_atomics)
         return FERRY_OK;
     if (status == FERRY_OK) {
-        need = FERRY_STAGES_ADDS;
+        need = FERRY_STAGING_ADDS;
         status = ferry_fail(FERRY_ERR_UNSUPPORTED,
                             "its owner does the adds, since the link has no atomics that would do");
     } else {
-        attachment->memory = ferry_memory_out_of_reach(offer);
+        attachment->memory = ferry_memory_out_of_reach(mem_handle);
     }
-    ferry_outcome_keep(&attachment->obstacle, status);
+    ferry_error_keep(&attachment->fail_cause, status);
     status = ferry_staging_for_peers_memory(attachment->comm, attachment->connection, need,
-                                            attachment->deadline, &attachment->stage);
+                                            attachment->deadline, &attachment->initiator);
     if (status != FERRY_OK)
-        return ferry_fail(status, "%s; %s", attachment->obstacle.reason, ferry_last_error());
-    ferry_log(need == FERRY_STAGES_ADDS ? FERRY_LOG_DEBUG : FERRY_LOG_INFO,
+        return ferry_fail(status, "%s; %s", attachment->fail_cause.reason, ferry_last_error());
+    ferry_log(need == FERRY_STAGING_ADDS ? FERRY_LOG_DEBUG : FERRY_LOG_INFO,
               "rank %d stages for %zu bytes of %s on rank %d: %s", attachment->comm->rank,
-              (size_t)offer->bytes, ferry_type_name(offer->buffer.type), connection->peer,
-              attachment->obstacle.reason);
+              (size_t)mem_handle->bytes, ferry_type_name(mem_handle->buffer.type), connection->peer,
+              attachment->fail_cause.reason);
     return FERRY_OK;
 }
 
-static int take_up_offer(struct attachment *attachment)
+static int import_mem_handle(struct attachment *attachment)
 {
-    struct ferry_offer offer;
-    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct ferry_mem_handle mem_handle;
+    struct ferry_error error = {FERRY_OK, ""};
     const struct ferry_request request = {FERRY_REQUEST_ATTACH,
                                           &attachment->pair,
                                           sizeof(attachment->pair),
-                                          &offer,
-                                          sizeof(offer),
-                                          &attachment->supplier.first_fd,
+                                          &mem_handle,
+                                          sizeof(mem_handle),
+                                          &attachment->segment_source.first_fd,
                                           false};
-    int status = ferry_mesh_request(attachment->comm->mesh, attachment->connection->proxy.peer, &request,
-                                    attachment->deadline);
-    ferry_outcome_keep(&outcome, status == FERRY_OK ? map_or_stage(attachment, &offer) : status);
-    ferry_close(&attachment->supplier.first_fd);
-    if (outcome.status != FERRY_OK)
+    int status = ferry_oob_request(attachment->comm->oob, attachment->connection->proxy.peer, &request,
+                                   attachment->deadline);
+    ferry_error_keep(&error, status == FERRY_OK ? map_or_use_staging(attachment, &mem_handle) : status);
+    ferry_close(&attachment->segment_source.first_fd);
+    if (error.status != FERRY_OK)
         ferry_connection_detach(&attachment->connection->proxy, &attachment->memory);
-    return ferry_outcome_raise(&outcome);
+    return ferry_error_raise(&error);
 }
 
 int ferry_region_attach(ferry_region *region, struct ferry_connection *connection, uint64_t deadline)
 {
     const uint32_t index = connection->proxy.index;
     const int peer = connection->proxy.peer;
-    struct ferry_window *window = NULL;
+    struct ferry_mapping *mapping = NULL;
     struct attachment attachment = {{-1, fetch_segment}, region->comm, connection, .deadline = deadline};
 
-    /* The window is in place before the owner is asked, so that a revocation cannot miss it. */
+    /* The mapping is in place before the owner is asked, so that a revocation cannot miss it. */
     ferry_proxy_lock(region->comm->proxy);
     attachment.pair = (struct ferry_region_pair){id_at(region, peer), region->proxy.entry.id};
-    int status = place_window(&region->proxy, index, &window);
-    if (window) {
-        window->connection = &connection->proxy;
-        window->peer = peer;
-        region->comm->contacts[peer].windows++;
-        window->owners_id = attachment.pair.region;
+    int status = place_mapping(&region->proxy, index, &mapping);
+    if (mapping) {
+        mapping->connection = &connection->proxy;
+        mapping->peer = peer;
+        region->comm->peers[peer].mappings++;
+        mapping->owners_id = attachment.pair.region;
     }
     ferry_proxy_unlock(region->comm->proxy);
-    if (!window)
+    if (!mapping)
         return status;
-    status = take_up_offer(&attachment);
+    status = import_mem_handle(&attachment);
 
     ferry_proxy_lock(region->comm->proxy);
-    const bool is_refusal = window->revoked || status == FERRY_ERR_UNSUPPORTED || says_gone(status);
+    const bool is_refusal = mapping->revoked || status == FERRY_ERR_UNSUPPORTED || says_gone(status);
     if (status == FERRY_OK) {
-        window->memory = attachment.memory;
-        window->stage = attachment.stage;
-        window->reason = attachment.stage ? strdup(attachment.obstacle.reason) : NULL;
-        window->usable = !window->revoked && !region->is_ending;
+        mapping->memory = attachment.memory;
+        mapping->initiator = attachment.initiator;
+        mapping->reason = attachment.initiator ? strdup(attachment.fail_cause.reason) : NULL;
+        mapping->usable = !mapping->revoked && !region->is_ending;
     } else if (is_refusal) {
-        window->refused = true;
-        window->reason = strdup(ferry_last_error());
+        mapping->refused = true;
+        mapping->reason = strdup(ferry_last_error());
     } else {
         region->proxy.peers[index] = NULL;
-        region->comm->contacts[peer].windows--;
-        free(window);
+        region->comm->peers[peer].mappings--;
+        free(mapping);
     }
     ferry_proxy_unlock(region->comm->proxy);
     if (status == FERRY_OK || is_refusal)
@@ -197,11 +198,11 @@ int ferry_serve_revoke(ferry_comm *comm, int peer, const void *request, struct f
     uint64_t users = 0;
     (void)reply;
     for (uint32_t i = 0; region && i < region->peer_count; i++) {
-        struct ferry_window *window = region->peers[i];
-        if (window && window->peer == peer) {
-            window->usable = false;
-            window->revoked = true;
-            users += window->users + window->views;
+        struct ferry_mapping *mapping = region->peers[i];
+        if (mapping && mapping->peer == peer) {
+            mapping->usable = false;
+            mapping->revoked = true;
+            users += mapping->users + mapping->views;
         }
     }
     return users == 0 ? FERRY_OK : FERRY_AGAIN;
@@ -243,8 +244,8 @@ int ferry_serve_attach(ferry_comm *comm, int peer, const void *request, struct f
     }
     struct ferry_part first;
     int status = ferry_buffer_part(region->proxy.own.memory.buffer, 0, &first);
-    memcpy(reply->data, &region->offer, sizeof(region->offer));
-    reply->bytes = sizeof(region->offer);
+    memcpy(reply->data, &region->mem_handle, sizeof(region->mem_handle));
+    reply->bytes = sizeof(region->mem_handle);
     reply->fd = first.fd;
     return status;
 }
@@ -287,18 +288,18 @@ static bool has_no_users(const void *argument)
     return region->own.users == 0;
 }
 
-static bool has_no_orders(const void *region)
+static bool has_no_cmds(const void *region)
 {
-    return ((const struct ferry_proxy_region *)region)->orders == 0;
+    return ((const struct ferry_proxy_region *)region)->cmds == 0;
 }
 
 static void detach_from_owners(ferry_region *region)
 {
     for (uint32_t i = 0; i < region->proxy.peer_count; i++) {
-        const struct ferry_window *window = region->proxy.peers[i];
-        if (window && !window->revoked) {
-            const struct ferry_region_pair pair = {id_at(region, window->peer), region->proxy.entry.id};
-            ferry_notify(region->comm, window->peer, FERRY_NOTICE_DETACH, &pair, sizeof(pair));
+        const struct ferry_mapping *mapping = region->proxy.peers[i];
+        if (mapping && !mapping->revoked) {
+            const struct ferry_region_pair pair = {id_at(region, mapping->peer), region->proxy.entry.id};
+            ferry_notify(region->comm, mapping->peer, FERRY_NOTICE_DETACH, &pair, sizeof(pair));
         }
     }
 }
@@ -329,14 +330,14 @@ int ferry_region_withdraw(ferry_region *region, uint64_t deadline)
 
     while (status == FERRY_OK && region->importer_count > 0) {
         const struct ferry_importer importer = region->importers[region->importer_count - 1];
-        /* So that a guest's number is not given to another meanwhile. */
-        comm->contacts[importer.rank].revocations++;
+        /* So that an added peer's number is not given to another meanwhile. */
+        comm->peers[importer.rank].revocations++;
         ferry_proxy_unlock(comm->proxy);
         bool has_gone = false;
         status = ferry_request_end(comm, importer.rank, FERRY_REQUEST_REVOKE, importer.region, deadline,
                                    &has_gone);
         ferry_proxy_lock(comm->proxy);
-        comm->contacts[importer.rank].revocations--;
+        comm->peers[importer.rank].revocations--;
         if (status == FERRY_OK)
             forget_importer(region, importer);
         else if (status == FERRY_ERR_TIMEOUT && !has_gone)
@@ -345,9 +346,9 @@ int ferry_region_withdraw(ferry_region *region, uint64_t deadline)
     }
     /* An importer that has died may have left some. */
     if (status == FERRY_OK) {
-        region->proxy.takes_no_orders = true;
+        region->proxy.takes_no_cmds = true;
         status = ferry_comm_explain_wait(
-            ferry_proxy_await(comm->proxy, has_no_orders, &region->proxy, deadline), "releasing a region");
+            ferry_proxy_await(comm->proxy, has_no_cmds, &region->proxy, deadline), "releasing a region");
     }
     ferry_proxy_unlock(comm->proxy);
     return status;

@@ -12,8 +12,8 @@
 struct blob_content {
     int32_t owner;
     uint32_t region;
-    struct ferry_token seal;       /* by the communicator's key */
-    struct ferry_token for_guests; /* by the owner's secret, if the owner exported it */
+    struct ferry_token mac;             /* by the communicator's key */
+    struct ferry_token for_added_peers; /* by the owner's secret, if the owner exported it */
 };
 
 static_assert(sizeof(struct blob_content) <= sizeof(ferry_region_blob), "a blob must hold its content");
@@ -22,7 +22,7 @@ static_assert(sizeof(struct blob_content) <= sizeof(ferry_region_blob), "a blob 
 static void free_region(ferry_region *region)
 {
     for (uint32_t i = 0; i < region->proxy.peer_count; i++)
-        ferry_window_free(region->comm, region->proxy.peers[i]);
+        ferry_mapping_free(region->comm, region->proxy.peers[i]);
     ferry_keys_release(region->comm, &region->proxy.own.memory);
     free(region->proxy.peers);
     free(region->importers);
@@ -37,13 +37,13 @@ static int enter(ferry_region *region, const struct blob_content *owner)
     struct ferry_memory *memory = &region->proxy.own.memory;
     for (;;) {
         uint32_t staged = memory->reach == FERRY_REACH_GPU ? FERRY_MAPS_NO_GPU_MEMORY : 0;
-        int status = ferry_comm_lock(comm, &comm->rails.registering, ferry_comm_deadline(comm));
+        int status = ferry_comm_lock(comm, &comm->ifaces.registering, ferry_comm_deadline(comm));
         if (status != FERRY_OK)
             return status;
         status = ferry_keys_add_for_posting(comm, memory, &staged);
         if (status == FERRY_OK && !(staged & ~comm->has_local_areas))
             break;
-        pthread_mutex_unlock(&comm->rails.registering);
+        pthread_mutex_unlock(&comm->ifaces.registering);
         if (status == FERRY_OK)
             status = ferry_staging_expect(comm, staged);
         if (status != FERRY_OK)
@@ -54,7 +54,7 @@ static int enter(ferry_region *region, const struct blob_content *owner)
     region->owner = owner ? owner->owner : comm->rank;
     region->owners_id = owner ? owner->region : region->proxy.entry.id;
     ferry_proxy_unlock(comm->proxy);
-    pthread_mutex_unlock(&comm->rails.registering);
+    pthread_mutex_unlock(&comm->ifaces.registering);
     return status;
 }
 
@@ -68,7 +68,7 @@ static int create(ferry_comm *comm, void *pointer, size_t bytes, const struct bl
     made->comm = comm;
     made->is_imported = owner != NULL;
     made->proxy.own.usable = !owner;
-    int status = ferry_memory_identify(pointer, bytes, comm->gpu, &made->proxy.own.memory, &made->offer);
+    int status = ferry_memory_identify(pointer, bytes, comm->gpu, &made->proxy.own.memory, &made->mem_handle);
     if (status == FERRY_OK)
         status = enter(made, owner);
     if (status == FERRY_OK)
@@ -88,16 +88,16 @@ static int attach_everywhere(ferry_region *region, uint32_t *ids)
     ferry_proxy_unlock(comm->proxy);
     const int last = ids ? comm->size - 1 : region->owner;
     for (int peer = ids ? 0 : region->owner; peer <= last && status == FERRY_OK; peer++) {
-        struct ferry_contact *contact = &comm->contacts[peer];
+        struct ferry_peer *peer_state = &comm->peers[peer];
         if (ids && ids[peer] == 0)
             continue;
-        status = ferry_comm_lock(comm, &contact->setup, deadline);
+        status = ferry_comm_lock(comm, &peer_state->setup, deadline);
         if (status != FERRY_OK)
             break;
-        for (struct ferry_connection *next = contact->connections; next && status == FERRY_OK;
+        for (struct ferry_connection *next = peer_state->connections; next && status == FERRY_OK;
              next = next->next)
             status = ferry_region_attach(region, next, deadline);
-        pthread_mutex_unlock(&contact->setup);
+        pthread_mutex_unlock(&peer_state->setup);
     }
     return status;
 }
@@ -107,25 +107,25 @@ int ferry_region_join(ferry_region *region, uint32_t *ids)
     return attach_everywhere(region, ids);
 }
 
-/* It leaves the table only without keys, and until then a rail that starts to post may give it another. */
+/* It leaves the table only without keys, and until then an iface that starts to post may give it another. */
 static int leave_table(ferry_region *region, uint64_t deadline)
 {
     ferry_comm *comm = region->comm;
     for (;;) {
         int status = ferry_keys_settle(comm, deadline);
         if (status == FERRY_OK)
-            status = ferry_comm_lock(comm, &comm->rails.registering, deadline);
+            status = ferry_comm_lock(comm, &comm->ifaces.registering, deadline);
         if (status != FERRY_OK)
             return status;
         if (!region->proxy.own.memory.keys)
             break;
         ferry_keys_withdraw(comm, &region->proxy.own.memory);
-        pthread_mutex_unlock(&comm->rails.registering);
+        pthread_mutex_unlock(&comm->ifaces.registering);
     }
     ferry_proxy_lock(comm->proxy);
     ferry_table_remove(&comm->proxy->regions, &region->proxy.entry);
     ferry_proxy_unlock(comm->proxy);
-    pthread_mutex_unlock(&comm->rails.registering);
+    pthread_mutex_unlock(&comm->ifaces.registering);
     return FERRY_OK;
 }
 
@@ -133,7 +133,7 @@ static int release(ferry_region *region, uint64_t deadline)
 {
     int status = ferry_region_withdraw(region, deadline);
     if (status == FERRY_OK)
-        status = ferry_crossing_settle(region->comm, deadline);
+        status = ferry_wireup_settle(region->comm, deadline);
     if (status == FERRY_OK)
         status = leave_table(region, deadline);
     if (status == FERRY_OK)
@@ -144,14 +144,14 @@ static int release(ferry_region *region, uint64_t deadline)
 /* Hands over a region that was set up with `status`, or undoes it. */
 static int conclude(int status, ferry_region *made, ferry_region **region)
 {
-    struct ferry_outcome outcome = {FERRY_OK, ""};
-    ferry_outcome_keep(&outcome, status);
+    struct ferry_error error = {FERRY_OK, ""};
+    ferry_error_keep(&error, status);
     /* If even that fails, the region goes with its communicator. */
     if (status != FERRY_OK && made)
         release(made, ferry_comm_deadline(made->comm));
     if (region)
         *region = status == FERRY_OK ? made : NULL;
-    return ferry_outcome_raise(&outcome);
+    return ferry_error_raise(&error);
 }
 
 static int add(ferry_comm *comm, void *pointer, size_t bytes, const struct blob_content *owner,
@@ -183,17 +183,17 @@ int ferry_region_share(ferry_comm *comm, void *pointer, size_t bytes, ferry_regi
              : !ids  ? ferry_fail_memory("a region")
                      : create(comm, pointer, bytes, NULL, &made);
     const uint32_t id = made ? made->proxy.entry.id : 0;
-    status = ferry_mesh_allgather(comm->mesh, status, &id, ids, sizeof(id));
+    status = ferry_oob_allgather(comm->oob, status, &id, ids, sizeof(id));
     if (status == FERRY_OK && made)
-        status = ferry_mesh_allgather(comm->mesh, attach_everywhere(made, ids), NULL, NULL, 0);
+        status = ferry_oob_allgather(comm->oob, attach_everywhere(made, ids), NULL, NULL, 0);
     else
         free(ids);
     return conclude(status, made, region);
 }
 
-static struct ferry_token seal_of(const ferry_comm *comm, const struct blob_content *content)
+static struct ferry_token mac_of(const ferry_comm *comm, const struct blob_content *content)
 {
-    return ferry_token_mac(comm->key, content, offsetof(struct blob_content, seal));
+    return ferry_token_mac(comm->key, content, offsetof(struct blob_content, mac));
 }
 
 int ferry_region_export(const ferry_region *region, ferry_region_blob *blob)
@@ -201,14 +201,14 @@ int ferry_region_export(const ferry_region *region, ferry_region_blob *blob)
     if (!region || !blob)
         return ferry_fail_null(region ? "blob" : "region");
     const ferry_comm *comm = region->comm;
-    if (ferry_is_guest(comm, region->owner))
+    if (ferry_is_added_peer(comm, region->owner))
         return ferry_fail(FERRY_ERR_ARGUMENT,
                           "the region is an added peer's, and only that peer can export it");
     struct blob_content content = {.owner = region->owner, .region = region->owners_id};
-    content.seal = seal_of(comm, &content);
+    content.mac = mac_of(comm, &content);
     if (region->owner == comm->rank)
-        content.for_guests =
-            ferry_token_mac(comm->guests.secret, &content, offsetof(struct blob_content, seal));
+        content.for_added_peers =
+            ferry_token_mac(comm->added_peers.secret, &content, offsetof(struct blob_content, mac));
     memset(blob, 0, sizeof(*blob));
     memcpy(blob, &content, sizeof(content));
     return FERRY_OK;
@@ -218,9 +218,9 @@ int ferry_region_export(const ferry_region *region, ferry_region_blob *blob)
 static int open_blob(ferry_comm *comm, const ferry_region_blob *blob, struct blob_content *content)
 {
     memcpy(content, blob, sizeof(*content));
-    if (!ferry_token_equal(content->seal, seal_of(comm, content)))
-        content->owner =
-            ferry_guest_of_seal(comm, content, offsetof(struct blob_content, seal), content->for_guests);
+    if (!ferry_token_equal(content->mac, mac_of(comm, content)))
+        content->owner = ferry_added_peer_of_mac(comm, content, offsetof(struct blob_content, mac),
+                                                 content->for_added_peers);
     else if (content->owner < 0 || content->owner >= comm->size)
         content->owner = FERRY_NONE;
     if (content->owner == FERRY_NONE)
@@ -256,11 +256,11 @@ static int check_unmapped(ferry_region *region)
     int status = FERRY_OK;
     ferry_proxy_lock(region->comm->proxy);
     for (uint32_t i = 0; i < region->proxy.peer_count; i++) {
-        const struct ferry_window *window = region->proxy.peers[i];
-        if (window && window->views > 0)
+        const struct ferry_mapping *mapping = region->proxy.peers[i];
+        if (mapping && mapping->views > 0)
             status = ferry_fail(FERRY_ERR_ARGUMENT,
-                                "the region's memory on rank %d is still mapped: first %s", window->peer,
-                                window->maps > 0 ? "call ferry_region_unmap()" : "close the memory channel");
+                                "the region's memory on rank %d is still mapped: first %s", mapping->peer,
+                                mapping->maps > 0 ? "call ferry_region_unmap()" : "close the memory channel");
     }
     ferry_proxy_unlock(region->comm->proxy);
     return status;
@@ -287,10 +287,10 @@ void ferry_regions_unmap(ferry_comm *comm)
     ferry_proxy_lock(comm->proxy);
     for (uint32_t cursor = 0; (region = ferry_table_next(&comm->proxy->regions, &cursor));)
         for (uint32_t i = 0; i < region->proxy.peer_count; i++) {
-            struct ferry_window *window = region->proxy.peers[i];
-            if (window) {
-                window->views -= window->maps;
-                window->maps = 0;
+            struct ferry_mapping *mapping = region->proxy.peers[i];
+            if (mapping) {
+                mapping->views -= mapping->maps;
+                mapping->maps = 0;
             }
         }
     ferry_proxy_unlock(comm->proxy);
@@ -307,12 +307,12 @@ void ferry_regions_announce_release(ferry_comm *comm)
 
 int ferry_regions_withdraw(ferry_comm *comm, uint64_t deadline)
 {
-    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct ferry_error error = {FERRY_OK, ""};
     ferry_region *region;
     /* Unmapping may wait for kernels, so that is left until every peer has been told. */
     for (uint32_t cursor = 0; (region = ferry_table_next(&comm->proxy->regions, &cursor));)
-        ferry_outcome_keep(&outcome, ferry_region_withdraw(region, deadline));
-    return ferry_outcome_raise(&outcome);
+        ferry_error_keep(&error, ferry_region_withdraw(region, deadline));
+    return ferry_error_raise(&error);
 }
 
 void ferry_regions_free(ferry_comm *comm)

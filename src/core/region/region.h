@@ -17,7 +17,7 @@ struct ferry_importer {
 struct ferry_region {
     struct ferry_proxy_region proxy; /* first: the proxy's table holds it */
     ferry_comm *comm;
-    struct ferry_offer offer;
+    struct ferry_mem_handle mem_handle;
     bool is_imported;
 
     /* Under the proxy's lock. */
@@ -40,14 +40,14 @@ int ferry_region_join(ferry_region *region, uint32_t *ids);
 int ferry_region_attach(ferry_region *region, struct ferry_connection *connection, uint64_t deadline);
 int ferry_regions_attach(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline);
 
-/* Under the peer's `setup`: the connection that views are taken through, and one more view of its window. */
+/* Under the peer's `setup`: the connection that views are taken through, and one more view of its mapping. */
 int ferry_view_connection(ferry_comm *comm, int peer, const char *transport, uint64_t deadline,
                           struct ferry_connection **connection);
 int ferry_view_take(ferry_region *region, const struct ferry_connection *connection, enum ferry_side side,
-                    struct ferry_window **window);
+                    struct ferry_mapping **mapping);
 
 /* No region holds it any more. It may call the driver. NULL is allowed. */
-void ferry_window_free(ferry_comm *comm, struct ferry_window *window);
+void ferry_mapping_free(ferry_comm *comm, struct ferry_mapping *mapping);
 
 /* Under the proxy's lock: takes no more work for it, and tells its importers without waiting. */
 void ferry_region_announce_release(ferry_region *region);

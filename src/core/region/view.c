@@ -1,4 +1,4 @@
-/* What the application can learn of a region's windows: their ways, and their addresses. */
+/* What the application can learn of a region's mappings: their ways, and their addresses. */
 #include <stdio.h>
 
 #include "base/sized.h"
@@ -8,29 +8,29 @@
 #include "core/staging/staging.h"
 
 /* Under the proxy's lock. NULL if the peer has no part in the region. */
-static struct ferry_window *window_of(const ferry_region *region,
-                                      const struct ferry_proxy_connection *connection)
+static struct ferry_mapping *mapping_of(const ferry_region *region,
+                                        const struct ferry_proxy_connection *connection)
 {
     return connection->index < region->proxy.peer_count ? region->proxy.peers[connection->index] : NULL;
 }
 
 /* ---- Ways ---- */
 
-static ferry_region_info describe(const struct ferry_window *window, int rank)
+static ferry_region_info describe(const struct ferry_mapping *mapping, int rank)
 {
     ferry_region_info info = {.way = FERRY_WAY_NONE};
-    if (!window) {
+    if (!mapping) {
         snprintf(info.reason, sizeof(info.reason), "rank %d has no memory in the region", rank);
         return info;
     }
-    info.way = window->usable ? (enum ferry_way)window->memory.way : FERRY_WAY_NONE;
-    info.bytes = window->memory.bytes;
+    info.way = mapping->usable ? (enum ferry_way)mapping->memory.way : FERRY_WAY_NONE;
+    info.bytes = mapping->memory.bytes;
     snprintf(info.memory, sizeof(info.memory), "%s",
-             info.bytes > 0 ? ferry_type_name(window->memory.type) : "");
-    if (!window->usable && !window->refused)
+             info.bytes > 0 ? ferry_type_name(mapping->memory.type) : "");
+    if (!mapping->usable && !mapping->refused)
         snprintf(info.reason, sizeof(info.reason), "rank %d has released its memory", rank);
-    else if (window->reason)
-        snprintf(info.reason, sizeof(info.reason), "%s", window->reason);
+    else if (mapping->reason)
+        snprintf(info.reason, sizeof(info.reason), "%s", mapping->reason);
     return info;
 }
 
@@ -51,10 +51,10 @@ int ferry_region_query_sized(ferry_region *region, const ferry_channel *channel,
                           channel->proxy.peer);
     ferry_proxy_lock(comm->proxy);
     ferry_region_info here = describe(region->is_imported ? NULL : &region->proxy.own, comm->rank);
-    const ferry_region_info there = describe(window_of(region, connection), connection->peer);
+    const ferry_region_info there = describe(mapping_of(region, connection), connection->peer);
     if (here.bytes > 0 && ferry_needs_local_area(connection, &region->proxy.own)) {
-        const char *refusal = connection->rail >= 0
-                                  ? ferry_keys_refusal(&region->proxy.own.memory, (unsigned)connection->rail)
+        const char *refusal = connection->iface >= 0
+                                  ? ferry_keys_refusal(&region->proxy.own.memory, (unsigned)connection->iface)
                                   : NULL;
         here.way = FERRY_WAY_STAGED;
         snprintf(here.reason, sizeof(here.reason), "%s",
@@ -70,22 +70,22 @@ int ferry_region_query_sized(ferry_region *region, const ferry_channel *channel,
 
 /* ---- Views ---- */
 
-static int check_viewable(const struct ferry_proxy_connection *connection, const struct ferry_window *window,
-                          enum ferry_side side)
+static int check_viewable(const struct ferry_proxy_connection *connection,
+                          const struct ferry_mapping *mapping, enum ferry_side side)
 {
-    const ferry_region_info info = describe(window, connection->peer);
+    const ferry_region_info info = describe(mapping, connection->peer);
     const bool in_kernel = side == FERRY_SIDE_KERNEL;
-    if (!window || (!window->usable && !window->refused))
-        return ferry_fail(window ? FERRY_ERR_CLOSED : FERRY_ERR_ARGUMENT, "%s", info.reason);
+    if (!mapping || (!mapping->usable && !mapping->refused))
+        return ferry_fail(mapping ? FERRY_ERR_CLOSED : FERRY_ERR_ARGUMENT, "%s", info.reason);
     if (info.way == FERRY_WAY_NONE || info.way == FERRY_WAY_STAGED)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "%s cannot map the %s of rank %d: %s",
                           connection->transport->name, info.memory[0] ? info.memory : "memory",
                           connection->peer, info.reason);
-    if (info.bytes > 0 && window->memory.reach == (in_kernel ? FERRY_REACH_CPU : FERRY_REACH_GPU))
+    if (info.bytes > 0 && mapping->memory.reach == (in_kernel ? FERRY_REACH_CPU : FERRY_REACH_GPU))
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "%s cannot reach the %s of rank %d, as %s maps it",
                           in_kernel ? "a kernel" : "the host", info.memory, connection->peer,
                           connection->transport->name);
-    if (window->memory.read_only)
+    if (mapping->memory.read_only)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "the memory of rank %d is read-only", connection->peer);
     return FERRY_OK;
 }
@@ -93,9 +93,9 @@ static int check_viewable(const struct ferry_proxy_connection *connection, const
 int ferry_view_connection(ferry_comm *comm, int peer, const char *transport, uint64_t deadline,
                           struct ferry_connection **connection)
 {
-    int status = ferry_route(
+    int status = ferry_select_connection(
         comm, peer,
-        (struct ferry_route_wish){transport ? transport : comm->options.transport, .must_map = true},
+        (struct ferry_select_params){transport ? transport : comm->options.transport, .must_map = true},
         deadline, connection);
     if (status != FERRY_OK)
         return status;
@@ -106,14 +106,14 @@ int ferry_view_connection(ferry_comm *comm, int peer, const char *transport, uin
 }
 
 int ferry_view_take(ferry_region *region, const struct ferry_connection *connection, enum ferry_side side,
-                    struct ferry_window **window)
+                    struct ferry_mapping **mapping)
 {
     ferry_proxy_lock(region->comm->proxy);
-    struct ferry_window *found = window_of(region, &connection->proxy);
+    struct ferry_mapping *found = mapping_of(region, &connection->proxy);
     int status = check_viewable(&connection->proxy, found, side);
     if (status == FERRY_OK && found) {
         found->views++;
-        *window = found;
+        *mapping = found;
     }
     ferry_proxy_unlock(region->comm->proxy);
     return status;
@@ -122,7 +122,7 @@ int ferry_view_take(ferry_region *region, const struct ferry_connection *connect
 int ferry_region_map(ferry_region *region, int owner, enum ferry_side side, ferry_view *view)
 {
     struct ferry_connection *connection = NULL;
-    struct ferry_window *window = NULL;
+    struct ferry_mapping *mapping = NULL;
     if (!region || !view)
         return ferry_fail_null(region ? "view" : "region");
     ferry_comm *comm = region->comm;
@@ -135,19 +135,19 @@ int ferry_region_map(ferry_region *region, int owner, enum ferry_side side, ferr
     if (status != FERRY_OK)
         return status;
     const uint64_t deadline = ferry_comm_deadline(comm);
-    status = ferry_comm_lock(comm, &comm->contacts[owner].setup, deadline);
+    status = ferry_comm_lock(comm, &comm->peers[owner].setup, deadline);
     if (status != FERRY_OK)
         return status;
     status = ferry_view_connection(comm, owner, NULL, deadline, &connection);
     if (status == FERRY_OK)
-        status = ferry_view_take(region, connection, side, &window);
-    if (window) {
+        status = ferry_view_take(region, connection, side, &mapping);
+    if (mapping) {
         ferry_proxy_lock(comm->proxy);
-        window->maps++;
+        mapping->maps++;
         ferry_proxy_unlock(comm->proxy);
-        *view = (ferry_view){window->memory.base, window->memory.bytes};
+        *view = (ferry_view){mapping->memory.base, mapping->memory.bytes};
     }
-    pthread_mutex_unlock(&comm->contacts[owner].setup);
+    pthread_mutex_unlock(&comm->peers[owner].setup);
     return status;
 }
 
@@ -158,11 +158,11 @@ int ferry_region_unmap(ferry_region *region, int owner)
     const int status = ferry_comm_check_process(region->comm);
     if (status != FERRY_OK)
         return status;
-    struct ferry_window *found = NULL;
+    struct ferry_mapping *found = NULL;
     ferry_proxy_lock(region->comm->proxy);
     for (uint32_t i = 0; i < region->proxy.peer_count; i++) {
-        struct ferry_window *window = region->proxy.peers[i];
-        found = window && window->peer == owner && window->maps > 0 ? window : found;
+        struct ferry_mapping *mapping = region->proxy.peers[i];
+        found = mapping && mapping->peer == owner && mapping->maps > 0 ? mapping : found;
     }
     if (found) {
         found->maps--;

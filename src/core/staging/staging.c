@@ -6,77 +6,78 @@
 static const struct {
     uint64_t sizes; /* of FERRY_STAGING_SIZE */
     uint64_t chunks;
-} areas[FERRY_STAGES] = {[FERRY_STAGE_ON_HOST] = {1, 4}, [FERRY_STAGE_ON_GPU] = {4, 2}};
+} areas[FERRY_STAGING_KINDS] = {[FERRY_STAGING_ON_HOST] = {1, 4}, [FERRY_STAGING_ON_GPU] = {4, 2}};
 
-static struct ferry_carrier carrier_of(const ferry_comm *comm, size_t lane,
-                                       const struct ferry_transport *transport)
+static struct ferry_loopback_transport loopback_transport_of(const ferry_comm *comm, size_t thread,
+                                                             const struct ferry_transport *transport)
 {
     const struct ferry_transport_instance *instance =
         &comm->transports[ferry_transport_find(transport->name)];
-    return (struct ferry_carrier){instance->outcome.status == FERRY_OK ? transport : NULL,
-                                  instance->states[lane]};
+    return (struct ferry_loopback_transport){instance->error.status == FERRY_OK ? transport : NULL,
+                                             instance->states[thread]};
 }
 
-int ferry_staging_create_mover(const ferry_comm *comm, size_t lane, struct ferry_mover *mover)
+int ferry_staging_create_loopback(const ferry_comm *comm, size_t thread, struct ferry_loopback *loopback)
 {
-    const struct ferry_mover_config config = {carrier_of(comm, lane, &ferry_shm_transport),
-                                              carrier_of(comm, lane, &ferry_cuda_ipc_transport),
-                                              &comm->members[comm->rank].site};
-    return ferry_mover_create(&config, mover);
+    const struct ferry_loopback_config config = {
+        loopback_transport_of(comm, thread, &ferry_shm_transport),
+        loopback_transport_of(comm, thread, &ferry_cuda_ipc_transport),
+        &comm->peer_infos[comm->rank].locality};
+    return ferry_loopback_create(&config, loopback);
 }
 
-static void free_stage(ferry_comm *comm, struct ferry_stage *stage)
+static void free_initiator(ferry_comm *comm, struct ferry_staging_initiator *initiator)
 {
-    ferry_mover_destroy(&stage->mover);
-    ferry_connection_detach(stage->connection, &stage->desks_area);
-    ferry_connection_detach(stage->connection, &stage->courier.book);
-    ferry_keys_release(comm, &stage->local_area);
-    ferry_keys_release(comm, &stage->courier.copy);
-    free(stage);
+    ferry_loopback_destroy(&initiator->loopback);
+    ferry_connection_detach(initiator->connection, &initiator->targets_area);
+    ferry_connection_detach(initiator->connection, &initiator->cmd_sender.cmd_ring);
+    ferry_keys_release(comm, &initiator->local_area);
+    ferry_keys_release(comm, &initiator->cmd_sender.copy);
+    free(initiator);
 }
 
-static struct ferry_stage *unlist_stage(ferry_comm *comm, int peer)
+static struct ferry_staging_initiator *unlist_initiator(ferry_comm *comm, int peer)
 {
     ferry_proxy_lock(comm->proxy);
-    struct ferry_stage **link = &comm->proxy->stages;
+    struct ferry_staging_initiator **link = &comm->proxy->initiators;
     while (*link && peer != FERRY_NONE && (*link)->connection->peer != peer)
         link = &(*link)->next;
-    struct ferry_stage *stage = *link;
-    if (stage)
-        *link = stage->next;
+    struct ferry_staging_initiator *initiator = *link;
+    if (initiator)
+        *link = initiator->next;
     ferry_proxy_unlock(comm->proxy);
-    return stage;
+    return initiator;
 }
 
-void ferry_stages_free(ferry_comm *comm, int peer)
+void ferry_initiators_free(ferry_comm *comm, int peer)
 {
-    for (struct ferry_stage *stage; (stage = unlist_stage(comm, peer));)
-        free_stage(comm, stage);
+    for (struct ferry_staging_initiator *initiator; (initiator = unlist_initiator(comm, peer));)
+        free_initiator(comm, initiator);
 }
 
-/* It is listed before it has a desk, so that the peer's exit cannot miss it. */
-static int get_stage(ferry_comm *comm, struct ferry_proxy_connection *connection, int place,
-                     struct ferry_stage **stage)
+/* It is listed before it has a staging target, so that the peer's exit cannot miss it. */
+static int get_initiator(ferry_comm *comm, struct ferry_proxy_connection *connection, int place,
+                         struct ferry_staging_initiator **initiator)
 {
-    *stage = connection->stages[place];
-    if (*stage)
+    *initiator = connection->initiators[place];
+    if (*initiator)
         return FERRY_OK;
-    struct ferry_stage *made = calloc(1, sizeof(*made));
+    struct ferry_staging_initiator *made = calloc(1, sizeof(*made));
     if (!made)
         return ferry_fail_memory("staging");
-    made->connection = made->courier.connection = connection;
-    made->courier.leg.stage = made;
+    made->connection = made->cmd_sender.connection = connection;
+    made->cmd_sender.hop.initiator = made;
     made->size = (uint64_t)comm->options.staging_size * areas[place].sizes;
     made->chunk_bytes = made->size / areas[place].chunks;
-    int status =
-        ferry_staging_create_mover(comm, (size_t)(connection->lane - comm->proxy->lanes), &made->mover);
+    int status = ferry_staging_create_loopback(comm, (size_t)(connection->thread - comm->proxy->threads),
+                                               &made->loopback);
     if (status != FERRY_OK) {
-        free_stage(comm, made);
+        free_initiator(comm, made);
         return status;
     }
     ferry_proxy_lock(comm->proxy);
-    made->next = comm->proxy->stages;
-    comm->proxy->stages = connection->stages[place] = *stage = made;
+    made->next = comm->proxy->initiators;
+    comm->proxy->initiators = connection->initiators[place] = *initiator = made;
     ferry_proxy_unlock(comm->proxy);
     return FERRY_OK;
 }
@@ -85,101 +86,104 @@ static int create_on_host(ferry_comm *comm, const struct ferry_connection *conne
                           struct ferry_memory *memory)
 {
     struct ferry_buffer *buffer = NULL;
-    struct ferry_outcome outcome = {FERRY_OK, ""};
-    int status = ferry_buffer_create_host(bytes, gpu, comm->pace.numa_node, &buffer);
+    struct ferry_error error = {FERRY_OK, ""};
+    int status = ferry_buffer_create_host(bytes, gpu, comm->backoff_config.numa_node, &buffer);
     if (status != FERRY_OK)
         return status;
     *memory = ferry_memory_of_buffer(buffer, gpu);
-    if (!connection->rail)
+    if (!connection->iface)
         return FERRY_OK;
-    pthread_mutex_lock(&comm->rails.registering);
-    ferry_outcome_keep(&outcome, ferry_keys_add(comm, connection->rail, memory));
-    pthread_mutex_unlock(&comm->rails.registering);
-    if (outcome.status != FERRY_OK)
+    pthread_mutex_lock(&comm->ifaces.registering);
+    ferry_error_keep(&error, ferry_keys_add(comm, connection->iface, memory));
+    pthread_mutex_unlock(&comm->ifaces.registering);
+    if (error.status != FERRY_OK)
         ferry_keys_release(comm, memory);
-    return ferry_outcome_raise(&outcome);
+    return ferry_error_raise(&error);
 }
 
-/* The proxy looks at none of this before a window that needs it names the stage. */
-static int stage_with_desk(ferry_comm *comm, struct ferry_connection *connection, int place, bool with_area,
-                           uint64_t deadline, struct ferry_stage **stage)
+/* The proxy looks at none of this before a mapping that needs it names the staging initiator. */
+static int initiator_with_target(ferry_comm *comm, struct ferry_connection *connection, int place,
+                                 bool with_area, uint64_t deadline,
+                                 struct ferry_staging_initiator **initiator)
 {
-    int status = get_stage(comm, &connection->proxy, place, stage);
+    int status = get_initiator(comm, &connection->proxy, place, initiator);
     if (status != FERRY_OK)
         return status;
-    struct ferry_memory *parts[] = {&(*stage)->courier.book, &(*stage)->desks_area};
-    const uint64_t sizes[] = {sizeof(struct ferry_order_book), (*stage)->size};
+    struct ferry_memory *parts[] = {&(*initiator)->cmd_sender.cmd_ring, &(*initiator)->targets_area};
+    const uint64_t sizes[] = {sizeof(struct ferry_cmd_ring), (*initiator)->size};
     for (uint32_t part = 0; part <= with_area && status == FERRY_OK; part++) {
-        const struct ferry_desk_request request = {connection->proxy.index, place == FERRY_STAGE_ON_GPU, part,
-                                                   (uint32_t)(*stage)->size};
+        const struct ferry_staging_request request = {connection->proxy.index, place == FERRY_STAGING_ON_GPU,
+                                                      part, (uint32_t)(*initiator)->size};
         if (!parts[part]->base)
-            status = ferry_connection_request_buffer(comm, connection, FERRY_REQUEST_DESK, &request,
+            status = ferry_connection_request_buffer(comm, connection, FERRY_REQUEST_STAGING, &request,
                                                      sizeof(request), sizes[part], deadline, parts[part]);
     }
-    if (status == FERRY_OK && !(*stage)->courier.copy.base)
-        status = create_on_host(comm, connection, sizeof(struct ferry_order_book), FERRY_NONE,
-                                &(*stage)->courier.copy);
+    if (status == FERRY_OK && !(*initiator)->cmd_sender.copy.base)
+        status = create_on_host(comm, connection, sizeof(struct ferry_cmd_ring), FERRY_NONE,
+                                &(*initiator)->cmd_sender.copy);
     return status;
 }
 
 int ferry_staging_for_peers_memory(ferry_comm *comm, struct ferry_connection *connection,
                                    enum ferry_staging_need need, uint64_t deadline,
-                                   struct ferry_stage **stage)
+                                   struct ferry_staging_initiator **initiator)
 {
     const struct ferry_link *link = connection->proxy.link;
     if (link->reaches_only_gpu)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "staging takes the peer's host memory");
-    /* An area on the GPU is many times faster, but the desk's copy out of it takes an SM. */
-    if (need == FERRY_STAGES_GPU_MEMORY && link->copies_by_kernel && !connection->has_no_area_on_gpu) {
-        if (stage_with_desk(comm, connection, FERRY_STAGE_ON_GPU, true, deadline, stage) == FERRY_OK)
+    /* An area on the GPU is many times faster, but the staging target's copy out of it takes an SM. */
+    if (need == FERRY_STAGING_GPU_MEMORY && link->copies_by_kernel && !connection->has_no_area_on_gpu) {
+        if (initiator_with_target(comm, connection, FERRY_STAGING_ON_GPU, true, deadline, initiator) ==
+            FERRY_OK)
             return FERRY_OK;
         connection->has_no_area_on_gpu = true;
         ferry_log(FERRY_LOG_INFO, "staging for rank %d goes through the host: %s", connection->proxy.peer,
                   ferry_last_error());
     }
-    return stage_with_desk(comm, connection, FERRY_STAGE_ON_HOST, need != FERRY_STAGES_ADDS, deadline, stage);
+    return initiator_with_target(comm, connection, FERRY_STAGING_ON_HOST, need != FERRY_STAGING_ADDS,
+                                 deadline, initiator);
 }
 
 static uint32_t bit_of(const struct ferry_connection *connection)
 {
-    if (connection->rail)
-        return 1U << connection->rail->host.rail;
+    if (connection->iface)
+        return 1U << connection->iface->host.iface;
     return connection->proxy.transport->capabilities & FERRY_CAP_GPU_MEMORY ? 0 : FERRY_MAPS_NO_GPU_MEMORY;
 }
 
 /* The regions that wanted local areas may have gone since, or never come to be. */
 static bool can_do_without(ferry_comm *comm, const struct ferry_connection *connection)
 {
-    pthread_mutex_lock(&comm->rails.registering);
+    pthread_mutex_lock(&comm->ifaces.registering);
     const bool can =
-        connection->rail && comm->expecting == 0 && ferry_keys_cover_regions(comm, connection->rail);
+        connection->iface && comm->expecting == 0 && ferry_keys_cover_regions(comm, connection->iface);
     if (can) {
         comm->wants_local_areas &= ~bit_of(connection);
         comm->has_local_areas &= ~bit_of(connection);
     }
-    pthread_mutex_unlock(&comm->rails.registering);
+    pthread_mutex_unlock(&comm->ifaces.registering);
     return can;
 }
 
-static int register_regions(ferry_comm *comm, struct ferry_rail *rail)
+static int register_regions(ferry_comm *comm, struct ferry_iface *iface)
 {
-    int status = ferry_comm_lock(comm, &comm->rails.registering, ferry_comm_deadline(comm));
+    int status = ferry_comm_lock(comm, &comm->ifaces.registering, ferry_comm_deadline(comm));
     if (status != FERRY_OK)
         return status;
-    status = ferry_keys_add_regions(comm, rail);
-    pthread_mutex_unlock(&comm->rails.registering);
+    status = ferry_keys_add_regions(comm, iface);
+    pthread_mutex_unlock(&comm->ifaces.registering);
     return status;
 }
 
 int ferry_staging_for_own_memory(ferry_comm *comm, struct ferry_connection *connection)
 {
-    struct ferry_stage *stage = NULL;
-    int status = connection->rail ? register_regions(comm, connection->rail) : FERRY_OK;
+    struct ferry_staging_initiator *initiator = NULL;
+    int status = connection->iface ? register_regions(comm, connection->iface) : FERRY_OK;
     if (status != FERRY_OK || !(comm->wants_local_areas & bit_of(connection)))
         return status;
-    status = get_stage(comm, &connection->proxy, FERRY_STAGE_ON_HOST, &stage);
-    if (stage && !stage->local_area.base)
-        status = create_on_host(comm, connection, stage->size, comm->gpu, &stage->local_area);
+    status = get_initiator(comm, &connection->proxy, FERRY_STAGING_ON_HOST, &initiator);
+    if (initiator && !initiator->local_area.base)
+        status = create_on_host(comm, connection, initiator->size, comm->gpu, &initiator->local_area);
     if (status == FERRY_OK || can_do_without(comm, connection))
         return FERRY_OK;
     return ferry_fail(status,
@@ -188,35 +192,36 @@ int ferry_staging_for_own_memory(ferry_comm *comm, struct ferry_connection *conn
 }
 
 /* An open that is making the first connection may wait long for its peer, and sees to the area itself. */
-static int equip(ferry_comm *comm, struct ferry_contact *contact)
+static int equip(ferry_comm *comm, struct ferry_peer *peer_state)
 {
     ferry_proxy_lock(comm->proxy);
-    const bool is_connected = contact->connections != NULL;
+    const bool is_connected = peer_state->connections != NULL;
     ferry_proxy_unlock(comm->proxy);
     if (!is_connected)
         return FERRY_OK;
-    int status = ferry_comm_lock(comm, &contact->setup, ferry_comm_deadline(comm));
+    int status = ferry_comm_lock(comm, &peer_state->setup, ferry_comm_deadline(comm));
     if (status != FERRY_OK)
         return status;
-    for (struct ferry_connection *next = contact->connections; next && status == FERRY_OK; next = next->next)
+    for (struct ferry_connection *next = peer_state->connections; next && status == FERRY_OK;
+         next = next->next)
         status = ferry_staging_for_own_memory(comm, next);
-    pthread_mutex_unlock(&contact->setup);
+    pthread_mutex_unlock(&peer_state->setup);
     return status;
 }
 
 int ferry_staging_expect(ferry_comm *comm, uint32_t connections)
 {
     int status = FERRY_OK;
-    pthread_mutex_lock(&comm->rails.registering);
+    pthread_mutex_lock(&comm->ifaces.registering);
     comm->expecting++;
     comm->wants_local_areas |= connections;
-    pthread_mutex_unlock(&comm->rails.registering);
+    pthread_mutex_unlock(&comm->ifaces.registering);
     for (int peer = 0; peer < comm->peer_count && status == FERRY_OK; peer++)
-        status = equip(comm, &comm->contacts[peer]);
-    pthread_mutex_lock(&comm->rails.registering);
+        status = equip(comm, &comm->peers[peer]);
+    pthread_mutex_lock(&comm->ifaces.registering);
     comm->expecting--;
     if (status == FERRY_OK)
         comm->has_local_areas |= connections;
-    pthread_mutex_unlock(&comm->rails.registering);
+    pthread_mutex_unlock(&comm->ifaces.registering);
     return status;
 }

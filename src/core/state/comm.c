@@ -27,7 +27,7 @@ int ferry_comm_check(const ferry_comm *comm)
     const int status = ferry_comm_check_process(comm);
     if (status != FERRY_OK)
         return status;
-    if (ferry_proxy_this_lane(comm->proxy))
+    if (ferry_proxy_this_thread(comm->proxy))
         return ferry_fail(FERRY_ERR_ARGUMENT, "this call may block, so a handler must not make it");
     return FERRY_OK;
 }
@@ -132,7 +132,7 @@ int ferry_rank_query_sized(const ferry_comm *comm, int rank, ferry_rank_info *in
         return ferry_fail_null(comm ? "info" : "comm");
     int status = ferry_comm_check_peer(comm, rank);
     if (status == FERRY_OK)
-        ferry_copy_sized(info, size, &comm->members[rank].info, sizeof(*info));
+        ferry_copy_sized(info, size, &comm->peer_infos[rank].info, sizeof(*info));
     return status;
 }
 
@@ -140,7 +140,7 @@ int ferry_bind_thread(const ferry_comm *comm)
 {
     if (!comm)
         return ferry_fail_null("comm");
-    ferry_thread_move_to(comm->pace.numa_node);
+    ferry_thread_move_to(comm->backoff_config.numa_node);
     return FERRY_OK;
 }
 
@@ -173,31 +173,31 @@ int ferry_comm_abort(ferry_comm *comm)
         return status;
     pthread_mutex_lock(&comm->aborting);
     ferry_proxy_abort(comm->proxy);
-    atomic_store(&comm->rails.aborted, true);
+    atomic_store(&comm->ifaces.aborted, true);
     ferry_teams_lose(comm, comm->rank, FERRY_ERR_ABORTED);
-    ferry_mesh_abort(comm->mesh);
-    ferry_meshes_abort(comm->guests.secret); /* that of a child which is starting */
+    ferry_oob_abort(comm->oob);
+    ferry_meshes_abort(comm->added_peers.secret); /* that of a child which is starting */
     pthread_mutex_unlock(&comm->aborting);
     return FERRY_OK;
 }
 
 /* The peers hear of the end once nothing moves. They shut out a network that would not stop. */
-static int halt(ferry_comm *comm, uint64_t deadline, struct ferry_outcome *delivery)
+static int halt(ferry_comm *comm, uint64_t deadline, struct ferry_error *delivery)
 {
-    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct ferry_error error = {FERRY_OK, ""};
     ferry_observers_stop(comm);
-    ferry_clerk_close(comm);
+    ferry_service_close(comm);
     /* That uses the transports, and waits for nothing but the driver, as stopping them does. */
-    ferry_clerk_await(comm, FERRY_NONE, ferry_serve_desk);
+    ferry_service_await(comm, FERRY_NONE, ferry_serve_staging);
     if (comm->proxy)
         ferry_proxy_halt(comm->proxy);
-    ferry_outcome_keep(&outcome, ferry_rails_stop(comm));
+    ferry_error_keep(&error, ferry_ifaces_stop(comm));
     for (int i = 0; i < FERRY_MAX_TRANSPORTS; i++)
-        for (unsigned lane = 0; lane < comm->transports[i].started; lane++)
-            ferry_transport_at(i)->stop(comm->transports[i].states[lane]);
-    if (comm->mesh)
-        ferry_outcome_keep(delivery, ferry_mesh_close(comm->mesh, deadline));
-    return ferry_outcome_raise(&outcome);
+        for (unsigned thread = 0; thread < comm->transports[i].started; thread++)
+            ferry_transport_at(i)->stop(comm->transports[i].states[thread]);
+    if (comm->oob)
+        ferry_error_keep(delivery, ferry_oob_close(comm->oob, deadline));
+    return ferry_error_raise(&error);
 }
 
 static int leave_to_the_process(int status)
@@ -208,7 +208,7 @@ static int leave_to_the_process(int status)
 
 int ferry_comm_free(ferry_comm *comm, uint64_t deadline)
 {
-    struct ferry_outcome delivery = {FERRY_OK, ""};
+    struct ferry_error delivery = {FERRY_OK, ""};
     /* First everything that moves, then what it pointed to. */
     int status = halt(comm, deadline, &delivery);
     if (status != FERRY_OK)
@@ -220,41 +220,41 @@ int ferry_comm_free(ferry_comm *comm, uint64_t deadline)
             free(handler);
         ferry_channels_free(comm);
         ferry_regions_free(comm);
-        ferry_stages_free(comm, FERRY_NONE);
-        ferry_desks_free(comm, FERRY_NONE);
+        ferry_initiators_free(comm, FERRY_NONE);
+        ferry_targets_free(comm, FERRY_NONE);
         ferry_proxy_destroy(comm->proxy);
     }
-    for (int rank = 0; rank < comm->peer_count && comm->contacts; rank++) {
-        ferry_connections_free(&comm->contacts[rank]);
-        ferry_route_forget(&comm->contacts[rank]);
-        ferry_multimap_clear(&comm->contacts[rank].half_open);
-        pthread_mutex_destroy(&comm->contacts[rank].setup);
+    for (int rank = 0; rank < comm->peer_count && comm->peers; rank++) {
+        ferry_connections_free(&comm->peers[rank]);
+        ferry_select_forget(&comm->peers[rank]);
+        ferry_multimap_clear(&comm->peers[rank].half_open);
+        pthread_mutex_destroy(&comm->peers[rank].setup);
     }
-    status = ferry_rails_free(comm);
+    status = ferry_ifaces_free(comm);
     if (status != FERRY_OK)
         return leave_to_the_process(status);
-    ferry_clerk_stop(comm);
+    ferry_service_stop(comm);
     ferry_port_tables_free(comm);
-    ferry_guests_free(comm);
+    ferry_added_peers_free(comm);
     ferry_tallies_free(comm);
     ferry_observers_free(comm);
     ferry_buffer_release(comm->gpu_words);
-    ferry_cells_destroy(&comm->host_cells);
-    ferry_cells_destroy(&comm->signal_cells);
-    ferry_cells_destroy(&comm->gpu_cells);
-    if (comm->mesh)
-        ferry_mesh_destroy(comm->mesh);
-    for (int lane = 1; lane < FERRY_MAX_LANES && comm->lane_streams[lane]; lane++)
-        ferry_stream_destroy(comm->gpu, comm->lane_streams[lane]);
+    ferry_sync_pool_destroy(&comm->host_slots);
+    ferry_sync_pool_destroy(&comm->signal_slots);
+    ferry_sync_pool_destroy(&comm->gpu_slots);
+    if (comm->oob)
+        ferry_oob_destroy(comm->oob);
+    for (int thread = 1; thread < FERRY_MAX_PROXY_THREADS && comm->thread_streams[thread]; thread++)
+        ferry_stream_destroy(comm->gpu, comm->thread_streams[thread]);
     if (comm->stream)
         ferry_stream_destroy(comm->gpu, comm->stream);
     for (int i = 0; i < 2; i++)
         ferry_close(&comm->listeners[i]);
     pthread_mutex_destroy(&comm->aborting);
-    ferry_peer_array_destroy(comm->contacts, comm->size, sizeof(*comm->contacts));
-    ferry_peer_array_destroy(comm->members, comm->size, sizeof(*comm->members));
+    ferry_peer_array_destroy(comm->peers, comm->size, sizeof(*comm->peers));
+    ferry_peer_array_destroy(comm->peer_infos, comm->size, sizeof(*comm->peer_infos));
     free(comm);
-    return ferry_outcome_raise(&delivery);
+    return ferry_error_raise(&delivery);
 }
 
 int ferry_comm_destroy(ferry_comm *comm)
@@ -264,22 +264,22 @@ int ferry_comm_destroy(ferry_comm *comm)
     int status = ferry_comm_check(comm);
     if (status != FERRY_OK)
         return status;
-    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct ferry_error error = {FERRY_OK, ""};
     const uint64_t deadline = ferry_comm_deadline(comm);
-    ferry_outcome_keep(&outcome, ferry_comm_catch_up(comm, "destroying the communicator", deadline));
+    ferry_error_keep(&error, ferry_comm_catch_up(comm, "destroying the communicator", deadline));
     /* Every peer is told before any is waited for, so that one that is stopped holds up no other. */
-    ferry_teams_say_farewell(comm);
+    ferry_teams_announce_leave(comm);
     ferry_teams_settle_channels(comm, deadline);
     ferry_regions_unmap(comm);
     ferry_channels_announce_close(comm, deadline);
     ferry_regions_announce_release(comm);
-    ferry_outcome_keep(&outcome, ferry_teams_close_channels(comm, deadline));
-    ferry_outcome_keep(&outcome, ferry_channels_close(comm, deadline));
-    ferry_outcome_keep(&outcome, ferry_regions_withdraw(comm, deadline));
-    ferry_outcome_keep(&outcome, ferry_teams_hear_farewells(comm, deadline));
+    ferry_error_keep(&error, ferry_teams_close_channels(comm, deadline));
+    ferry_error_keep(&error, ferry_channels_close(comm, deadline));
+    ferry_error_keep(&error, ferry_regions_withdraw(comm, deadline));
+    ferry_error_keep(&error, ferry_teams_await_leave(comm, deadline));
     /* The abort that ended this thread's wait may not have returned yet. */
     pthread_mutex_lock(&comm->aborting);
     pthread_mutex_unlock(&comm->aborting);
-    ferry_outcome_keep(&outcome, ferry_comm_free(comm, deadline));
-    return ferry_outcome_raise(&outcome);
+    ferry_error_keep(&error, ferry_comm_free(comm, deadline));
+    return ferry_error_raise(&error);
 }

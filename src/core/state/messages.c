@@ -17,7 +17,7 @@ int ferry_allgather(ferry_comm *comm, const void *mine, void *all, size_t bytes)
         return status;
     if (bytes > 0 && (!mine || !all))
         status = ferry_fail_null(mine ? "all" : "mine");
-    return ferry_mesh_allgather(comm->mesh, status, mine, all, bytes);
+    return ferry_oob_allgather(comm->oob, status, mine, all, bytes);
 }
 
 static int check_message(const ferry_comm *comm, int peer, const void *data, size_t bytes)
@@ -30,7 +30,7 @@ static int check_message(const ferry_comm *comm, int peer, const void *data, siz
 
 int ferry_serve_received(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
 {
-    const struct ferry_volume received = ferry_mesh_received(comm->mesh, peer);
+    const struct ferry_volume received = ferry_oob_received(comm->oob, peer);
     (void)request;
     memcpy(reply->data, &received, sizeof(received));
     reply->bytes = sizeof(received);
@@ -43,9 +43,9 @@ static int ask_for_credit(ferry_comm *comm, int peer, uint64_t deadline)
     struct ferry_volume received;
     const struct ferry_request request = {
         .kind = FERRY_REQUEST_RECEIVED, .reply = &received, .reply_bytes = sizeof(received)};
-    const int status = ferry_mesh_request(comm->mesh, peer, &request, deadline);
+    const int status = ferry_oob_request(comm->oob, peer, &request, deadline);
     if (status == FERRY_OK)
-        ferry_mesh_credit(comm->mesh, peer, received);
+        ferry_oob_credit(comm->oob, peer, received);
     return status;
 }
 
@@ -59,11 +59,11 @@ int ferry_send(ferry_comm *comm, int peer, uint32_t tag, const void *data, size_
         return ferry_fail(FERRY_ERR_LIMIT, "bytes is %zu; a message holds at most 1 GiB", bytes);
     struct ferry_header header = {FERRY_MESSAGE_USER, FERRY_OK, tag, bytes};
     const uint64_t deadline = ferry_comm_deadline(comm);
-    status = ferry_mesh_try_send(comm->mesh, peer, header, data, deadline);
+    status = ferry_oob_try_send(comm->oob, peer, header, data, deadline);
     if (status != FERRY_ERR_LIMIT)
         return status;
     status = ask_for_credit(comm, peer, deadline);
-    return status == FERRY_OK ? ferry_mesh_try_send(comm->mesh, peer, header, data, deadline) : status;
+    return status == FERRY_OK ? ferry_oob_try_send(comm->oob, peer, header, data, deadline) : status;
 }
 
 int ferry_recv(ferry_comm *comm, int peer, uint32_t tag, void *data, size_t capacity, size_t *bytes)
@@ -73,7 +73,7 @@ int ferry_recv(ferry_comm *comm, int peer, uint32_t tag, void *data, size_t capa
     struct ferry_message *message = NULL;
     int status = check_message(comm, peer, data, capacity);
     if (status == FERRY_OK)
-        status = ferry_mesh_receive(comm->mesh, peer, &wanted, ferry_comm_deadline(comm), &message);
+        status = ferry_oob_receive(comm->oob, peer, &wanted, ferry_comm_deadline(comm), &message);
     if (status == FERRY_OK && wanted.bytes > 0 && data)
         memcpy(data, message->data, wanted.bytes);
     if (bytes)

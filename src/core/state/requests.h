@@ -9,28 +9,28 @@
  * revocation may also come as notices, ahead of the request, so that no peer waits for another's answer.
  */
 enum ferry_request_kind {
-    FERRY_REQUEST_OPEN,       /* ferry_open_request; ferry_open_reply, with a descriptor */
-    FERRY_REQUEST_CLOSE,      /* a channel's id; answered once nothing more will be written through it */
-    FERRY_NOTICE_FAILED,      /* ferry_failure_notice */
-    FERRY_REQUEST_ATTACH,     /* ferry_region_pair; ferry_offer, with a descriptor */
-    FERRY_NOTICE_DETACH,      /* ferry_region_pair */
-    FERRY_REQUEST_REVOKE,     /* a region's id; answered once nothing more will be written through it */
-    FERRY_REQUEST_WORDS,      /* nothing; the ferry_offer of `gpu_words`, with a descriptor */
-    FERRY_REQUEST_SEGMENT,    /* ferry_segment_request; ferry_segment, with a descriptor */
-    FERRY_REQUEST_DESK,       /* ferry_desk_request; ferry_offer, with a descriptor */
-    FERRY_NOTICE_SIGNAL,      /* ferry_signal_notice */
-    FERRY_NOTICE_RECEIPT,     /* a channel's id; answers the last */
-    FERRY_REQUEST_CONNECT,    /* ferry_connect_request; ferry_connect_reply */
-    FERRY_REQUEST_DISMISS,    /* an acceptor's id, whose link has not worked */
-    FERRY_NOTICE_BROKEN,      /* an acceptor's id, whose link has failed with ops under way */
-    FERRY_REQUEST_KEY,        /* ferry_key_request; ferry_blob */
-    FERRY_NOTICE_UNUSABLE,    /* ferry_unusable_notice */
-    FERRY_REQUEST_FAREWELL,   /* nothing; answered once nothing more will be written to the sender */
-    FERRY_NOTICE_LOSS,        /* ferry_loss_notice */
-    FERRY_REQUEST_START_VOTE, /* a step of commit.c */
-    FERRY_REQUEST_PLIGHT,     /* a channel's id, or 0; ferry_plight */
-    FERRY_REQUEST_CLOCK,      /* nothing; the time */
-    FERRY_REQUEST_RECEIVED,   /* nothing; the ferry_volume of the sender's messages that have been received */
+    FERRY_REQUEST_OPEN,        /* ferry_open_request; ferry_open_reply, with a descriptor */
+    FERRY_REQUEST_CLOSE,       /* a channel's id; answered once nothing more will be written through it */
+    FERRY_NOTICE_FAILED,       /* ferry_failure_notice */
+    FERRY_REQUEST_ATTACH,      /* ferry_region_pair; ferry_mem_handle, with a descriptor */
+    FERRY_NOTICE_DETACH,       /* ferry_region_pair */
+    FERRY_REQUEST_REVOKE,      /* a region's id; answered once nothing more will be written through it */
+    FERRY_REQUEST_WORDS,       /* nothing; the ferry_mem_handle of `gpu_words`, with a descriptor */
+    FERRY_REQUEST_SEGMENT,     /* ferry_segment_request; ferry_segment, with a descriptor */
+    FERRY_REQUEST_STAGING,     /* ferry_staging_request; ferry_mem_handle, with a descriptor */
+    FERRY_NOTICE_SIGNAL,       /* ferry_signal_notice */
+    FERRY_NOTICE_SIGNAL_ACK,   /* a channel's id; answers the last */
+    FERRY_REQUEST_CONNECT,     /* ferry_connect_request; ferry_connect_reply */
+    FERRY_REQUEST_DISMISS,     /* a passive endpoint's id, whose link has not worked */
+    FERRY_NOTICE_BROKEN,       /* a passive endpoint's id, whose link has failed with ops under way */
+    FERRY_REQUEST_KEY,         /* ferry_key_request; ferry_blob */
+    FERRY_NOTICE_UNUSABLE,     /* ferry_unusable_notice */
+    FERRY_REQUEST_DROP,        /* nothing; answered once nothing more will be written to the sender */
+    FERRY_NOTICE_LOSS,         /* ferry_loss_notice */
+    FERRY_REQUEST_START_VOTE,  /* a step of commit.c */
+    FERRY_REQUEST_WAIT_STATUS, /* a channel's id, or 0; ferry_wait_status */
+    FERRY_REQUEST_CLOCK,       /* nothing; the time */
+    FERRY_REQUEST_RECEIVED, /* nothing; the ferry_volume of the sender's messages that have been received */
     FERRY_REQUEST_KINDS,
 };
 
@@ -46,11 +46,11 @@ struct ferry_open_request {
 struct ferry_open_reply {
     uint32_t channel; /* the replier's */
     uint32_t closed;  /* already, so the rest is void */
-    uint32_t cell;    /* of the semaphore */
+    uint32_t slot;    /* of the semaphore */
     int32_t refusal;  /* a status; with a failure, there is `reason` in place of `chunk` */
     union {
-        struct ferry_offer chunk;
-        char reason[sizeof(struct ferry_offer)];
+        struct ferry_mem_handle chunk;
+        char reason[sizeof(struct ferry_mem_handle)];
     };
 };
 
@@ -75,7 +75,7 @@ struct ferry_segment_request {
     uint64_t region, index;
 };
 
-struct ferry_desk_request {
+struct ferry_staging_request {
     uint32_t senders_connection;
     uint32_t on_gpu;
     uint32_t wants_area; /* or else the book */
@@ -95,7 +95,7 @@ struct ferry_connect_request {
 };
 
 struct ferry_key_request {
-    uint32_t rail;
+    uint32_t iface;
     uint32_t region; /* or 0 for a buffer, which has these: */
     uint32_t type, padding;
     uint64_t serial;
@@ -116,7 +116,7 @@ ferry_serve_fn ferry_serve_received;
 /* The one size that a request of that kind has. 0 for an unknown kind. */
 size_t ferry_request_bytes(int kind);
 
-struct ferry_mesh_service ferry_comm_service(ferry_comm *comm);
+struct ferry_oob_callbacks ferry_comm_oob_callbacks(ferry_comm *comm);
 
 /*
  * For the requests that are answered once nothing more will be written. A peer that has exited has nothing

@@ -2,7 +2,7 @@
  * The thread for requests that take a driver or a NIC, which the control thread must not wait for and the
  * application need not be there for. It is started by the first of them, and never asks a peer for anything.
  * It also makes this rank's calls that tear down a network's objects. Those can hang in the library, and
- * cannot be taken back, so the application's thread waits for the clerk instead, with a deadline.
+ * cannot be taken back, so the application's thread waits for the service thread instead, with a deadline.
  */
 #ifndef FERRY_CORE_STATE_SERVICE_THREAD_H
 #define FERRY_CORE_STATE_SERVICE_THREAD_H
@@ -11,57 +11,58 @@
 #include "transport/net/network.h"
 
 /* A reply that may be long. */
-struct ferry_slow_reply {
+struct ferry_service_reply {
     size_t bytes;
     int fd; /* given away; -1 for none */
     union {
-        struct ferry_offer offer;
+        struct ferry_mem_handle mem_handle;
         struct ferry_blob blob;
         struct ferry_connect_reply {
             int32_t status; /* after a failure, the answer is the reason */
-            uint32_t rail, acceptor;
+            uint32_t iface, passive_ep;
             struct ferry_blob answer;
         } connected;
     };
 };
 
 /* Runs under no lock. */
-typedef int ferry_slow_fn(ferry_comm *comm, int peer, const void *request, struct ferry_slow_reply *reply);
+typedef int ferry_service_fn(ferry_comm *comm, int peer, const void *request,
+                             struct ferry_service_reply *reply);
 
-struct ferry_clerk {
+struct ferry_service_thread {
     pthread_mutex_t lock;
     pthread_cond_t changed; /* once it has started */
     pthread_t thread;
     bool started, is_closed, stops;
-    struct ferry_slow_request *first, *last; /* the first stays until it is done */
+    struct ferry_service_request *first, *last; /* the first stays until it is done */
     uint64_t last_serial, first_since_ns;
 };
 
-#define FERRY_CLERK_INITIALIZER           \
+#define FERRY_SERVICE_INITIALIZER         \
     {                                     \
         .lock = PTHREAD_MUTEX_INITIALIZER \
     }
 
 /* Copies a peer's request. Returns FERRY_ANSWERED_LATER, or a failure. */
-int ferry_clerk_take(ferry_comm *comm, ferry_slow_fn *serve, const struct ferry_message *request);
+int ferry_service_take(ferry_comm *comm, ferry_service_fn *serve, const struct ferry_message *request);
 
 /* The same for this rank's own work, which cannot be refused: in a shortage the caller does it. */
-void ferry_clerk_post(ferry_comm *comm, ferry_slow_fn *serve, int peer, const void *data, size_t bytes);
+void ferry_service_post(ferry_comm *comm, ferry_service_fn *serve, int peer, const void *data, size_t bytes);
 
 /* Waits for what it has now for the peer, or of that kind. Either may be FERRY_NONE or NULL. */
-void ferry_clerk_await(ferry_comm *comm, int peer, ferry_slow_fn *kind);
-int ferry_clerk_await_by(ferry_comm *comm, int peer, ferry_slow_fn *kind, uint64_t deadline);
+void ferry_service_await(ferry_comm *comm, int peer, ferry_service_fn *kind);
+int ferry_service_await_by(ferry_comm *comm, int peer, ferry_service_fn *kind, uint64_t deadline);
 
 /*
  * Waits for all that it has now, for a caller that cannot come back. It gives up once a single request has
  * taken a whole deadline, and at least five seconds.
  */
-int ferry_clerk_drain(ferry_comm *comm);
+int ferry_service_drain(ferry_comm *comm);
 
 /* Drops the peers' requests, except for the one in hand, and takes no more of them. */
-void ferry_clerk_close(ferry_comm *comm);
+void ferry_service_close(ferry_comm *comm);
 
 /* It has been closed and drained. */
-void ferry_clerk_stop(ferry_comm *comm);
+void ferry_service_stop(ferry_comm *comm);
 
 #endif

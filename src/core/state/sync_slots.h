@@ -6,14 +6,14 @@
 
 #include "device/memory.h"
 
-enum { FERRY_CELL_BYTES = 64, FERRY_CELLS_PER_CHUNK = 4096, FERRY_MAX_CHUNKS = 64 };
+enum { FERRY_SYNC_SLOT_BYTES = 64, FERRY_SYNC_SLOTS_PER_CHUNK = 4096, FERRY_MAX_CHUNKS = 64 };
 
-struct ferry_cell {
+struct ferry_sync_slot {
     void *address; /* NULL for none */
     uint32_t index;
 };
 
-struct ferry_cells {
+struct ferry_sync_pool {
     int gpu; /* that holds them, or FERRY_NONE for shared host memory */
     int numa_node;
     pthread_mutex_t taking; /* held across growing, which `lock` is not */
@@ -25,22 +25,23 @@ struct ferry_cells {
     uint32_t free_count;
 };
 
-void ferry_cells_init(struct ferry_cells *cells, int gpu, int numa_node);
-void ferry_cells_destroy(struct ferry_cells *cells);
+void ferry_sync_pool_init(struct ferry_sync_pool *pool, int gpu, int numa_node);
+void ferry_sync_pool_destroy(struct ferry_sync_pool *pool);
 
-/* Not zeroed. Host cells take no driver call, and are not pinned. */
-int ferry_cells_take(struct ferry_cells *cells, struct ferry_cell *cell);
+/* Not zeroed. Host sync slots take no driver call, and are not pinned. */
+int ferry_sync_pool_take(struct ferry_sync_pool *pool, struct ferry_sync_slot *slot);
 
-/* Makes no driver call. A cell that is none is allowed. */
-void ferry_cells_give_back(struct ferry_cells *cells, struct ferry_cell cell);
+/* Makes no driver call. A sync slot that is none is allowed. */
+void ferry_sync_pool_give_back(struct ferry_sync_pool *pool, struct ferry_sync_slot slot);
 
 /* Whether it is one of their chunks. */
-bool ferry_cells_have(struct ferry_cells *cells, const struct ferry_buffer *buffer);
+bool ferry_sync_pool_has(struct ferry_sync_pool *pool, const struct ferry_buffer *buffer);
 
-/* The buffer of a host cell. */
-static inline struct ferry_buffer *ferry_cells_buffer(const struct ferry_cells *cells, struct ferry_cell cell)
+/* The buffer of a host sync slot. */
+static inline struct ferry_buffer *ferry_sync_pool_buffer(const struct ferry_sync_pool *pool,
+                                                          struct ferry_sync_slot slot)
 {
-    return cells->buffers[cell.index / FERRY_CELLS_PER_CHUNK];
+    return pool->buffers[slot.index / FERRY_SYNC_SLOTS_PER_CHUNK];
 }
 
 #endif

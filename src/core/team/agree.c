@@ -9,7 +9,7 @@
 #include "core/team/team.h"
 
 /* In the place of a vote's number. */
-#define FAREWELL UINT32_MAX
+#define LEAVE_MESSAGE UINT32_MAX
 #define CANCELLATION (UINT32_MAX - 1)
 
 /* A member that has lost touch sends this before its reason, which is then no vote to fall back. */
@@ -26,7 +26,7 @@ static struct ferry_header header_of(uint32_t number, uint32_t vote, int status,
 /* What a member puts to a vote: its data, or the reason for its failure. */
 struct ballot {
     uint32_t vote;
-    struct ferry_outcome outcome;
+    struct ferry_error error;
     const void *data;
     size_t bytes;
     uint64_t deadline;
@@ -35,18 +35,17 @@ struct ballot {
 static struct ballot new_ballot(ferry_team *team, int status, const void *data, size_t bytes)
 {
     struct ballot ballot = {team->votes++, {FERRY_OK, ""}, data, bytes, ferry_comm_deadline(team->comm)};
-    ferry_outcome_keep(&ballot.outcome, status);
+    ferry_error_keep(&ballot.error, status);
     return ballot;
 }
 
 static int send_ballot(ferry_comm *comm, int rank, uint32_t number, const struct ballot *ballot)
 {
-    const struct ferry_outcome *outcome = &ballot->outcome;
-    const bool is_good = outcome->status == FERRY_OK;
-    const size_t bytes = is_good ? ballot->bytes : strlen(outcome->reason);
-    const int status =
-        ferry_mesh_send(comm->mesh, rank, header_of(number, ballot->vote, outcome->status, bytes),
-                        is_good ? ballot->data : outcome->reason, ballot->deadline);
+    const struct ferry_error *error = &ballot->error;
+    const bool is_good = error->status == FERRY_OK;
+    const size_t bytes = is_good ? ballot->bytes : strlen(error->reason);
+    const int status = ferry_oob_send(comm->oob, rank, header_of(number, ballot->vote, error->status, bytes),
+                                      is_good ? ballot->data : error->reason, ballot->deadline);
     /* It may have gone before there was a team to fail. */
     if (status == FERRY_ERR_PEER_GONE)
         ferry_teams_lose(comm, rank, status);
@@ -57,8 +56,8 @@ static int receive_by(const ferry_team *team, int member, uint32_t vote, uint64_
                       struct ferry_message **message)
 {
     struct ferry_header wanted = header_of(team->numbers[member], vote, FERRY_OK, FERRY_MAX_MESSAGE);
-    return ferry_mesh_receive_since(team->comm->mesh, team->ranks[member], &wanted, since_ns, deadline,
-                                    message);
+    return ferry_oob_receive_since(team->comm->oob, team->ranks[member], &wanted, since_ns, deadline,
+                                   message);
 }
 
 /* The member may never come, if it too has lost the one that has gone. */
@@ -91,14 +90,14 @@ static int lose_touch(ferry_team *team, int status)
     for (int member = 0; member < team->size; member++) {
         if (member == team->member)
             continue;
-        ferry_mesh_post(team->comm->mesh, team->ranks[member],
-                        header_of(team->numbers[member], team->votes, status, strlen(reason)), reason, -1);
-        ferry_mesh_post(team->comm->mesh, team->ranks[member],
-                        header_of(team->numbers[member], FAREWELL, FERRY_OK, 0), NULL, -1);
+        ferry_oob_post(team->comm->oob, team->ranks[member],
+                       header_of(team->numbers[member], team->votes, status, strlen(reason)), reason, -1);
+        ferry_oob_post(team->comm->oob, team->ranks[member],
+                       header_of(team->numbers[member], LEAVE_MESSAGE, FERRY_OK, 0), NULL, -1);
         if (team->votes == 1)
             continue; /* nobody can finish without this rank's next ballot */
-        ferry_mesh_post(team->comm->mesh, team->ranks[member],
-                        header_of(team->numbers[member], CANCELLATION, status, strlen(reason)), reason, -1);
+        ferry_oob_post(team->comm->oob, team->ranks[member],
+                       header_of(team->numbers[member], CANCELLATION, status, strlen(reason)), reason, -1);
         if (status != FERRY_ERR_PEER_GONE && status != FERRY_ERR_ABORTED)
             ferry_notify(team->comm, team->ranks[member], FERRY_NOTICE_LOSS, &notice, sizeof(notice));
     }
@@ -107,12 +106,12 @@ static int lose_touch(ferry_team *team, int status)
 
 static int send_to_all(ferry_team *team, const struct ballot *ballot)
 {
-    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct ferry_error error = {FERRY_OK, ""};
     for (int member = 0; member < team->size; member++)
         if (member != team->member)
-            ferry_outcome_keep(&outcome,
-                               send_ballot(team->comm, team->ranks[member], team->numbers[member], ballot));
-    return ferry_outcome_raise(&outcome);
+            ferry_error_keep(&error,
+                             send_ballot(team->comm, team->ranks[member], team->numbers[member], ballot));
+    return ferry_error_raise(&error);
 }
 
 static int failure_of(const ferry_team *team, int member, int status, const char *reason)
@@ -129,9 +128,9 @@ static int malformed(const struct ferry_message *message)
 int ferry_team_vote(ferry_team *team, int status, const void *mine, void *all, size_t bytes)
 {
     const struct ballot ballot = new_ballot(team, status, mine, bytes);
-    struct ferry_outcome verdict = {FERRY_OK, ""};
-    struct ferry_outcome sending = {FERRY_OK, ""};
-    ferry_outcome_keep(&sending, send_to_all(team, &ballot));
+    struct ferry_error verdict = {FERRY_OK, ""};
+    struct ferry_error sending = {FERRY_OK, ""};
+    ferry_error_keep(&sending, send_to_all(team, &ballot));
     for (int member = 0; member < team->size; member++) {
         struct ferry_message *message = NULL;
         const int heard =
@@ -142,17 +141,17 @@ int ferry_team_vote(ferry_team *team, int status, const void *mine, void *all, s
         if (message && theirs != FERRY_OK)
             team->has_lost_touch |= strncmp(message->data, LOST_TOUCH, strlen(LOST_TOUCH)) == 0;
         if (theirs != FERRY_OK)
-            ferry_outcome_keep(
-                &verdict, failure_of(team, member, theirs, message ? message->data : ballot.outcome.reason));
+            ferry_error_keep(&verdict,
+                             failure_of(team, member, theirs, message ? message->data : ballot.error.reason));
         else if (message && status == FERRY_OK && message->header.bytes != bytes)
-            ferry_outcome_keep(&verdict, malformed(message));
+            ferry_error_keep(&verdict, malformed(message));
         else if (status == FERRY_OK && bytes > 0) /* a member that has failed may have no `all` */
             memcpy((char *)all + (size_t)member * bytes, message ? message->data : mine, bytes);
         ferry_message_destroy(message);
     }
     if (sending.status != FERRY_OK && verdict.status == FERRY_OK)
-        return lose_touch(team, ferry_outcome_raise(&sending));
-    return ferry_outcome_raise(&verdict);
+        return lose_touch(team, ferry_error_raise(&sending));
+    return ferry_error_raise(&verdict);
 }
 
 int ferry_team_confirm(const ferry_team *team)
@@ -160,7 +159,7 @@ int ferry_team_confirm(const ferry_team *team)
     int status = FERRY_OK;
     for (int member = 0; member < team->size && status == FERRY_OK; member++) {
         const struct ferry_header wanted = header_of(team->numbers[member], CANCELLATION, FERRY_OK, 0);
-        struct ferry_message *message = ferry_mesh_poll(team->comm->mesh, team->ranks[member], &wanted);
+        struct ferry_message *message = ferry_oob_poll(team->comm->oob, team->ranks[member], &wanted);
         if (message)
             status = failure_of(team, member, message->header.code, message->data);
         ferry_message_destroy(message);
@@ -176,9 +175,9 @@ int ferry_team_hand_out(ferry_team *team, void *data, size_t bytes, int *fd)
     if (team->member == 0) {
         /* A descriptor that does not arrive shows when it is used. */
         for (int member = 1; member < team->size; member++)
-            ferry_mesh_post(team->comm->mesh, team->ranks[member],
-                            header_of(team->numbers[member], vote, FERRY_OK, bytes), data,
-                            *fd >= 0 ? fcntl(*fd, F_DUPFD_CLOEXEC, 0) : -1);
+            ferry_oob_post(team->comm->oob, team->ranks[member],
+                           header_of(team->numbers[member], vote, FERRY_OK, bytes), data,
+                           *fd >= 0 ? fcntl(*fd, F_DUPFD_CLOEXEC, 0) : -1);
         return FERRY_OK;
     }
     int status = receive(team, 0, vote, ferry_comm_deadline(team->comm), &message);
@@ -217,7 +216,7 @@ static void tell_strangers(const ferry_team *team, const struct proposal *theirs
     for (int i = 0; i < theirs->size; i++) {
         const int rank = theirs->ranks[i];
         if (rank >= 0 && rank < comm->size && !ferry_team_has_rank(team, rank))
-            send_ballot(comm, rank, ++comm->contacts[rank].teams, ballot);
+            send_ballot(comm, rank, ++comm->peers[rank].teams, ballot);
     }
 }
 
@@ -280,18 +279,18 @@ int ferry_team_agree(ferry_team *team, int status)
         status = ferry_fail_memory("a team");
     }
     for (int member = 0; member < team->size; member++)
-        team->numbers[member] = ++comm->contacts[team->ranks[member]].teams;
+        team->numbers[member] = ++comm->peers[team->ranks[member]].teams;
     const struct ballot ballot = new_ballot(team, status, ours, proposal_bytes(team->size));
-    struct ferry_outcome sending = {FERRY_OK, ""};
-    ferry_outcome_keep(&sending, send_to_all(team, &ballot));
+    struct ferry_error sending = {FERRY_OK, ""};
+    ferry_error_keep(&sending, send_to_all(team, &ballot));
     for (int member = 0; member < team->size && status == FERRY_OK; member++)
         if (member != team->member)
             status = hear_proposal(team, member, &ballot, &serial);
     free(ours);
     team->port.id = serial << 24 | (uint64_t)team->ranks[0];
     if (status == FERRY_OK && sending.status != FERRY_OK)
-        return lose_touch(team, ferry_outcome_raise(&sending));
-    return ballot.outcome.status != FERRY_OK ? ferry_outcome_raise(&ballot.outcome) : status;
+        return lose_touch(team, ferry_error_raise(&sending));
+    return ballot.error.status != FERRY_OK ? ferry_error_raise(&ballot.error) : status;
 }
 
 static bool is_named_earlier(const ferry_team_options *options, int index)
@@ -305,37 +304,38 @@ static bool is_named_earlier(const ferry_team_options *options, int index)
 int ferry_team_decline(ferry_comm *comm, const ferry_team_options *options, int status)
 {
     struct ballot ballot = {.vote = 0, .deadline = ferry_comm_deadline(comm)};
-    ferry_outcome_keep(&ballot.outcome, status);
+    ferry_error_keep(&ballot.error, status);
     for (int i = 0; i < (options->ranks ? options->rank_count : comm->size); i++) {
         const int rank = options->ranks ? options->ranks[i] : i;
         if (rank >= 0 && rank < comm->size && rank != comm->rank && !is_named_earlier(options, i))
-            send_ballot(comm, rank, ++comm->contacts[rank].teams, &ballot);
+            send_ballot(comm, rank, ++comm->peers[rank].teams, &ballot);
     }
-    return ferry_outcome_raise(&ballot.outcome);
+    return ferry_error_raise(&ballot.error);
 }
 
 /* ---- The end ---- */
 
-/* It waits for no socket, so a stopped member holds up no other's farewell. An abort stands in for one. */
-void ferry_team_say_farewell(ferry_team *team)
+/* It waits for no socket, so a stopped member holds up no other's leave message. An abort stands in for one.
+ */
+void ferry_team_announce_leave(ferry_team *team)
 {
-    if (team->has_said_farewell || atomic_load(&team->comm->proxy->aborted))
+    if (team->has_announced_leave || atomic_load(&team->comm->proxy->aborted))
         return;
-    team->has_said_farewell = true;
+    team->has_announced_leave = true;
     for (int member = 0; member < team->size; member++)
         if (member != team->member)
-            ferry_mesh_post(team->comm->mesh, team->ranks[member],
-                            header_of(team->numbers[member], FAREWELL, FERRY_OK, 0), NULL, -1);
+            ferry_oob_post(team->comm->oob, team->ranks[member],
+                           header_of(team->numbers[member], LEAVE_MESSAGE, FERRY_OK, 0), NULL, -1);
 }
 
-int ferry_team_hear_farewells(ferry_team *team, uint64_t deadline)
+int ferry_team_await_leave(ferry_team *team, uint64_t deadline)
 {
-    for (; team->farewells_heard < team->size; team->farewells_heard++) {
-        const int member = team->farewells_heard;
+    for (; team->leave_messages_heard < team->size; team->leave_messages_heard++) {
+        const int member = team->leave_messages_heard;
         struct ferry_message *message = NULL;
         const int status = member == team->member
                                ? FERRY_OK
-                               : receive_by(team, member, FAREWELL, ferry_now_ns(), deadline, &message);
+                               : receive_by(team, member, LEAVE_MESSAGE, ferry_now_ns(), deadline, &message);
         ferry_message_destroy(message);
         if (status == FERRY_ERR_TIMEOUT)
             return ferry_fail(status, "rank %d had not destroyed the team by the deadline (FERRY_TIMEOUT_MS)",

@@ -7,11 +7,11 @@
 #include "proxy/fanout.h"
 
 struct ferry_team_channel {
-    struct ferry_fan fan;
+    struct ferry_fanout fanout;
     ferry_team *team;
     struct ferry_team_channel *next; /* under the teams' lock */
-    unsigned legs_closed;
-    struct ferry_proxy_channel *legs[];
+    unsigned member_channels_closed;
+    struct ferry_proxy_channel *member_channels[];
 };
 
 /* The proxy's channel is the first member of the user's. */
@@ -32,21 +32,21 @@ static void unlist(const struct ferry_team_channel *whole)
     pthread_mutex_unlock(&whole->team->comm->teams.lock);
 }
 
-static bool is_settled(const void *fan)
+static bool is_settled(const void *fanout)
 {
-    return ferry_fan_is_settled(fan);
+    return ferry_fanout_is_settled(fanout);
 }
 
 /* Under the proxy's lock. */
 static int settle(struct ferry_team_channel *whole, uint64_t deadline)
 {
     struct ferry_proxy *proxy = whole->team->comm->proxy;
-    struct ferry_fan *fan = &whole->fan;
-    fan->ring = NULL;
+    struct ferry_fanout *fanout = &whole->fanout;
+    fanout->ring = NULL;
     const int status =
-        ferry_comm_explain_wait(ferry_proxy_await(proxy, is_settled, fan, deadline), "closing a channel");
+        ferry_comm_explain_wait(ferry_proxy_await(proxy, is_settled, fanout, deadline), "closing a channel");
     if (status == FERRY_OK)
-        ferry_fan_remove(fan);
+        ferry_fanout_remove(fanout);
     return status;
 }
 
@@ -54,27 +54,29 @@ static bool announce_to_members(const void *argument)
 {
     const struct ferry_team_channel *whole = argument;
     bool has_all = true;
-    for (unsigned leg = whole->legs_closed; leg < whole->fan.size; leg++)
-        has_all &= ferry_channel_announce_close(users(whole->legs[leg]));
+    for (unsigned member_channel = whole->member_channels_closed; member_channel < whole->fanout.size;
+         member_channel++)
+        has_all &= ferry_channel_announce_close(users(whole->member_channels[member_channel]));
     return has_all;
 }
 
 int ferry_team_channel_close(struct ferry_team_channel *whole, uint64_t deadline)
 {
     struct ferry_proxy *proxy = whole->team->comm->proxy;
-    struct ferry_fan *fan = &whole->fan;
+    struct ferry_fanout *fanout = &whole->fanout;
     ferry_proxy_lock(proxy);
     int status = settle(whole, deadline);
     if (status == FERRY_OK)
         status = ferry_comm_explain_wait(ferry_proxy_await(proxy, announce_to_members, whole, deadline),
                                          "closing a channel");
     ferry_proxy_unlock(proxy);
-    while (status == FERRY_OK && whole->legs_closed < fan->size) {
-        status = ferry_channel_close_end(users(whole->legs[whole->legs_closed]), deadline);
-        whole->legs_closed += status == FERRY_OK;
+    while (status == FERRY_OK && whole->member_channels_closed < fanout->size) {
+        status =
+            ferry_channel_close_end(users(whole->member_channels[whole->member_channels_closed]), deadline);
+        whole->member_channels_closed += status == FERRY_OK;
     }
     if (status == FERRY_OK)
-        status = ferry_channel_close_end(users(fan->head), deadline);
+        status = ferry_channel_close_end(users(fanout->head), deadline);
     if (status != FERRY_OK)
         return status;
     unlist(whole);
@@ -106,7 +108,7 @@ void ferry_team_disband_channels(ferry_team *team)
 {
     ferry_proxy_lock(team->comm->proxy);
     for (struct ferry_team_channel *whole = team->channels; whole; whole = whole->next)
-        ferry_fan_remove(&whole->fan);
+        ferry_fanout_remove(&whole->fanout);
     ferry_proxy_unlock(team->comm->proxy);
 }
 
@@ -131,46 +133,46 @@ static int open_to(const ferry_team *team, int member, ferry_channel_options opt
     return status;
 }
 
-/* Every leg is tried even after a failure, so that the members who can be told see a close. */
+/* Every member channel is tried even after a failure, so that the members who can be told see a close. */
 static int open_all(struct ferry_team_channel *whole, ferry_channel_options options)
 {
     const ferry_team *team = whole->team;
-    struct ferry_outcome outcome = {FERRY_OK, ""};
-    ferry_outcome_keep(&outcome, open_to(team, team->member, options, &whole->fan.head));
+    struct ferry_error error = {FERRY_OK, ""};
+    ferry_error_keep(&error, open_to(team, team->member, options, &whole->fanout.head));
     for (int member = 0; member < team->size; member++)
-        ferry_outcome_keep(&outcome, open_to(team, member, options, &whole->legs[member]));
-    for (int member = 0; member <= team->size && outcome.status != FERRY_OK; member++)
-        ferry_channel_close(users(member < team->size ? whole->legs[member] : whole->fan.head));
-    return ferry_outcome_raise(&outcome);
+        ferry_error_keep(&error, open_to(team, member, options, &whole->member_channels[member]));
+    for (int member = 0; member <= team->size && error.status != FERRY_OK; member++)
+        ferry_channel_close(users(member < team->size ? whole->member_channels[member] : whole->fanout.head));
+    return ferry_error_raise(&error);
 }
 
 static void assemble(struct ferry_team_channel *whole)
 {
     ferry_team *team = whole->team;
-    struct ferry_fan *fan = &whole->fan;
-    ferry_channel *head = users(fan->head);
-    const ferry_channel *own = users(whole->legs[team->member]);
-    fan->legs = whole->legs;
-    fan->size = (unsigned)team->size;
-    fan->own = (unsigned)team->member;
-    fan->region = ferry_team_ref(team).id;
-    fan->multicast.memory = (struct ferry_memory){.base = team->port.buffers.multicast,
-                                                  .bytes = team->port.bytes,
-                                                  .reach = FERRY_REACH_MULTICAST,
-                                                  .type = FERRY_TYPE_VMM,
-                                                  .alias = team->port.own};
-    fan->multicast.usable =
-        team->port.buffers.multicast && fan->head->connection->link->multicast_sources != 0;
-    head->port.flushed.gauge = &fan->head->words->flushed_at_all;
+    struct ferry_fanout *fanout = &whole->fanout;
+    ferry_channel *head = users(fanout->head);
+    const ferry_channel *own = users(whole->member_channels[team->member]);
+    fanout->member_channels = whole->member_channels;
+    fanout->size = (unsigned)team->size;
+    fanout->own = (unsigned)team->member;
+    fanout->region = ferry_team_ref(team).id;
+    fanout->multicast.memory = (struct ferry_memory){.base = team->port.buffers.multicast,
+                                                     .bytes = team->port.bytes,
+                                                     .reach = FERRY_REACH_MULTICAST,
+                                                     .type = FERRY_TYPE_VMM,
+                                                     .alias = team->port.own};
+    fanout->multicast.usable =
+        team->port.buffers.multicast && fanout->head->connection->link->multicast_sources != 0;
+    head->port.flushed.gauge = &fanout->head->words->flushed_at_all;
     head->port.arrived = own->port.arrived;
     head->port.consumed = own->port.consumed;
     head->of_team = whole;
     for (int member = 0; member < team->size; member++)
-        users(whole->legs[member])->is_leg = true;
+        users(whole->member_channels[member])->is_member_channel = true;
 
     ferry_proxy_lock(team->comm->proxy);
-    fan->ring = fan->head->ring;
-    ferry_fan_add(fan);
+    fanout->ring = fanout->head->ring;
+    ferry_fanout_add(fanout);
     ferry_proxy_unlock(team->comm->proxy);
     pthread_mutex_lock(&team->comm->teams.lock);
     whole->next = team->channels;
@@ -204,7 +206,7 @@ int ferry_team_channel_open_sized(ferry_team *team, const ferry_channel_options 
         return status;
     }
     assemble(whole);
-    *channel = users(whole->fan.head);
+    *channel = users(whole->fanout.head);
     return FERRY_OK;
 }
 
@@ -213,10 +215,10 @@ int ferry_team_channel_open_sized(ferry_team *team, const ferry_channel_options 
 ferry_channel *ferry_team_channel_member(const ferry_channel *channel, int member)
 {
     const struct ferry_team_channel *whole = channel ? channel->of_team : NULL;
-    return whole && member >= 0 && member < whole->team->size ? users(whole->legs[member]) : NULL;
+    return whole && member >= 0 && member < whole->team->size ? users(whole->member_channels[member]) : NULL;
 }
 
 const char *ferry_team_channel_transport(const struct ferry_team_channel *whole)
 {
-    return whole->fan.multicast.usable ? "multicast" : "fan-out";
+    return whole->fanout.multicast.usable ? "multicast" : "fan-out";
 }

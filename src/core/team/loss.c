@@ -27,7 +27,8 @@ static void tell_others(const ferry_team *team, int rank)
 /* Never on another rank's word: one that is only cut off from this rank says that this rank has gone. */
 static void mark_lost_member(const ferry_team *team, int rank)
 {
-    static_assert(FERRY_MAX_MAPPED_TEAM <= 8 * FERRY_CELL_BYTES, "a cell has a bit for each member");
+    static_assert(FERRY_MAX_MAPPED_TEAM <= 8 * FERRY_SYNC_SLOT_BYTES,
+                  "a sync slot has a bit for each member");
     uint64_t *bits = team->lost_members.address;
     for (int member = 0; member < team->size && member < FERRY_MAX_MAPPED_TEAM; member++)
         if (team->ranks[member] == rank)
@@ -119,7 +120,7 @@ int ferry_team_tie(ferry_team *team, ferry_channel *channel)
         return ferry_fail(FERRY_ERR_ARGUMENT, "a tie takes a channel to one rank of the team's communicator");
     ferry_proxy_lock(comm->proxy);
     pthread_mutex_lock(&comm->teams.lock);
-    status = channel->proxy.sealed ? FERRY_OK : add_tie(team, channel);
+    status = channel->proxy.peer_closed ? FERRY_OK : add_tie(team, channel);
     pthread_mutex_unlock(&comm->teams.lock);
     ferry_proxy_unlock(comm->proxy);
     return status;

@@ -8,7 +8,7 @@
 #include "core/team/team.h"
 
 /* What a member tells the others of its memory. */
-struct card {
+struct buffer_info {
     uint32_t regions[FERRY_TEAM_MEMORIES]; /* 0 for flags that a team will not need */
     uint32_t misalignment;
     uint32_t requires_multicast;
@@ -28,7 +28,7 @@ static int check_peer(const ferry_team *team, int rank)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "FERRY_TRANSPORT is %s, which maps no memory for kernels",
                           named->name);
     if (!ferry_is_on_this_node(comm, rank) &&
-        (team->side == FERRY_SIDE_HOST || !ferry_route_could_map(comm, rank)))
+        (team->side == FERRY_SIDE_HOST || !ferry_peer_could_map(comm, rank)))
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "rank %d is on another node, whose memory cannot be mapped",
                           rank);
     return FERRY_OK;
@@ -61,9 +61,10 @@ static bool has_atomics(const ferry_team *team)
         team->memories[FERRY_TEAM_BUFFERS].region->proxy.own.memory.reach == FERRY_REACH_GPU;
     for (int member = 0; member < team->size; member++) {
         const int rank = team->ranks[member];
-        const char *uuid = comm->members[rank].info.gpu_uuid;
+        const char *uuid = comm->peer_infos[rank].info.gpu_uuid;
         /* Memory on another node is mapped only over NVLink, which has atomics. */
-        if (strcmp(uuid, comm->members[comm->rank].info.gpu_uuid) == 0 || !ferry_is_on_this_node(comm, rank))
+        if (strcmp(uuid, comm->peer_infos[comm->rank].info.gpu_uuid) == 0 ||
+            !ferry_is_on_this_node(comm, rank))
             continue;
         if (is_on_gpu ? !ferry_gpu_has_peer_atomics(comm->gpu, uuid) : !ferry_gpu_has_host_atomics(comm->gpu))
             return false;
@@ -72,14 +73,14 @@ static bool has_atomics(const ferry_team *team)
 }
 
 /* The kernel calls check only their own member's address. */
-static int check_alignments(const ferry_team *team, const struct card *cards)
+static int check_alignments(const ferry_team *team, const struct buffer_info *buffer_infos)
 {
     for (int member = 1; member < team->size; member++)
-        if (cards[member].misalignment != cards[0].misalignment)
+        if (buffer_infos[member].misalignment != buffer_infos[0].misalignment)
             return ferry_fail(FERRY_ERR_UNSUPPORTED,
                               "the buffers of ranks %d and %d differ in alignment: %u and %u modulo 16",
-                              team->ranks[0], team->ranks[member], cards[0].misalignment,
-                              cards[member].misalignment);
+                              team->ranks[0], team->ranks[member], buffer_infos[0].misalignment,
+                              buffer_infos[member].misalignment);
     return FERRY_OK;
 }
 
@@ -99,13 +100,13 @@ static int provide(ferry_team *team, struct ferry_team_memory *memory, void *poi
     return status == FERRY_OK ? ferry_region_register(team->comm, pointer, bytes, &memory->region) : status;
 }
 
-static int join(ferry_team *team, int which, const struct card *cards)
+static int join(ferry_team *team, int which, const struct buffer_info *buffer_infos)
 {
     uint32_t *ids = calloc((size_t)team->comm->size, sizeof(*ids));
     if (!ids)
         return ferry_fail_memory("a team");
     for (int member = 0; member < team->size; member++)
-        ids[team->ranks[member]] = cards[member].regions[which];
+        ids[team->ranks[member]] = buffer_infos[member].regions[which];
     return ferry_region_join(team->memories[which].region, ids);
 }
 
@@ -115,20 +116,21 @@ static size_t table_bytes(const ferry_team *team)
 }
 
 /* The tables of addresses lie behind the flags. */
-static int provide_all(ferry_team *team, void *pointer, struct ferry_outcome *obstacle, struct card *card)
+static int provide_all(ferry_team *team, void *pointer, struct ferry_error *fail_cause,
+                       struct buffer_info *buffer_info)
 {
     int status = provide(team, &team->memories[FERRY_TEAM_BUFFERS], pointer, team->port.bytes);
     if (status == FERRY_OK)
-        ferry_outcome_keep(obstacle, check_mappable(team));
-    if (status == FERRY_OK && obstacle->status == FERRY_OK)
+        ferry_error_keep(fail_cause, check_mappable(team));
+    if (status == FERRY_OK && fail_cause->status == FERRY_OK)
         status = provide(team, &team->memories[FERRY_TEAM_FLAGS], NULL,
                          FERRY_TEAM_FLAG_BYTES(team->size) + FERRY_TEAM_MEMORIES * table_bytes(team));
-    if (status == FERRY_OK && obstacle->status == FERRY_OK && team->side == FERRY_SIDE_KERNEL)
-        card->lacks_atomics = !has_atomics(team);
+    if (status == FERRY_OK && fail_cause->status == FERRY_OK && team->side == FERRY_SIDE_KERNEL)
+        buffer_info->lacks_atomics = !has_atomics(team);
     team->port.own = team->memories[FERRY_TEAM_BUFFERS].own;
-    card->misalignment = (uint32_t)((uintptr_t)team->port.own % sizeof(ferry_vector));
+    buffer_info->misalignment = (uint32_t)((uintptr_t)team->port.own % sizeof(ferry_vector));
     for (int which = 0; which < FERRY_TEAM_MEMORIES; which++)
-        card->regions[which] = ferry_region_ref(team->memories[which].region).id;
+        buffer_info->regions[which] = ferry_region_ref(team->memories[which].region).id;
     return status;
 }
 
@@ -191,22 +193,23 @@ void ferry_team_unmap(ferry_team *team)
     }
 }
 
-static int map_all(ferry_team *team, const struct card *cards)
+static int map_all(ferry_team *team, const struct buffer_info *buffer_infos)
 {
-    int status = join(team, FERRY_TEAM_FLAGS, cards);
+    int status = join(team, FERRY_TEAM_FLAGS, buffer_infos);
     if (status == FERRY_OK)
         status = map_members(team, FERRY_TEAM_BUFFERS, &team->port.buffers);
     return status == FERRY_OK ? map_members(team, FERRY_TEAM_FLAGS, &team->port.flags) : status;
 }
 
-/* Two votes, so that nobody maps or stages what another member knows to be in vain. */
-static int try_mapping(ferry_team *team, const struct ferry_outcome *obstacle, const struct card *cards)
+/* Two votes, so that nobody maps or staging initiators what another member knows to be in vain. */
+static int try_mapping(ferry_team *team, const struct ferry_error *fail_cause,
+                       const struct buffer_info *buffer_infos)
 {
-    int status = ferry_team_vote(team, ferry_outcome_raise(obstacle), NULL, NULL, 0);
+    int status = ferry_team_vote(team, ferry_error_raise(fail_cause), NULL, NULL, 0);
     if (status == FERRY_OK)
-        status = check_alignments(team, cards);
+        status = check_alignments(team, buffer_infos);
     if (status == FERRY_OK)
-        status = ferry_team_vote(team, map_all(team, cards), NULL, NULL, 0);
+        status = ferry_team_vote(team, map_all(team, buffer_infos), NULL, NULL, 0);
     if (status == FERRY_OK) {
         team->port.own_flags = team->memories[FERRY_TEAM_FLAGS].own;
         team->port.key = FERRY_PORT_KEY(team->side);
@@ -221,24 +224,24 @@ static int try_mapping(ferry_team *team, const struct ferry_outcome *obstacle, c
 
 int ferry_team_map(ferry_team *team, void *pointer)
 {
-    struct ferry_outcome obstacle = {FERRY_OK, ""};
-    struct card card = {.requires_multicast = team->comm->options.multicast == 1,
-                        .granularity = team->granularity};
-    struct card *cards = calloc((size_t)team->size, sizeof(*cards));
-    if (!cards)
+    struct ferry_error fail_cause = {FERRY_OK, ""};
+    struct buffer_info buffer_info = {.requires_multicast = team->comm->options.multicast == 1,
+                                      .granularity = team->granularity};
+    struct buffer_info *buffer_infos = calloc((size_t)team->size, sizeof(*buffer_infos));
+    if (!buffer_infos)
         return ferry_team_vote(team, ferry_fail_memory("a team"), NULL, NULL, 0);
-    int status =
-        ferry_team_vote(team, provide_all(team, pointer, &obstacle, &card), &card, cards, sizeof(card));
+    int status = ferry_team_vote(team, provide_all(team, pointer, &fail_cause, &buffer_info), &buffer_info,
+                                 buffer_infos, sizeof(buffer_info));
     for (int member = 0; member < team->size && status == FERRY_OK; member++) {
-        team->multicast.is_required |= cards[member].requires_multicast != 0;
-        team->port.lacks_atomics |= cards[member].lacks_atomics != 0;
-        if (cards[member].granularity > team->granularity)
-            team->granularity = cards[member].granularity;
+        team->multicast.is_required |= buffer_infos[member].requires_multicast != 0;
+        team->port.lacks_atomics |= buffer_infos[member].lacks_atomics != 0;
+        if (buffer_infos[member].granularity > team->granularity)
+            team->granularity = buffer_infos[member].granularity;
     }
     if (status == FERRY_OK)
-        status = ferry_team_vote(team, join(team, FERRY_TEAM_BUFFERS, cards), NULL, NULL, 0);
+        status = ferry_team_vote(team, join(team, FERRY_TEAM_BUFFERS, buffer_infos), NULL, NULL, 0);
     if (status == FERRY_OK)
-        status = try_mapping(team, &obstacle, cards);
-    free(cards);
+        status = try_mapping(team, &fail_cause, buffer_infos);
+    free(buffer_infos);
     return status;
 }

@@ -75,8 +75,8 @@ static int check_own_gpu(const ferry_team *team)
 {
     const ferry_comm *comm = team->comm;
     for (int member = 0; member < team->size; member++)
-        if (member != team->member && strcmp(comm->members[team->ranks[member]].info.gpu_uuid,
-                                             comm->members[comm->rank].info.gpu_uuid) == 0)
+        if (member != team->member && strcmp(comm->peer_infos[team->ranks[member]].info.gpu_uuid,
+                                             comm->peer_infos[comm->rank].info.gpu_uuid) == 0)
             return ferry_fail(FERRY_ERR_UNSUPPORTED, "it shares a GPU with rank %d", team->ranks[member]);
     return FERRY_OK;
 }
@@ -92,7 +92,7 @@ void ferry_team_consider_multicast(ferry_team *team)
         status = check_own_gpu(team);
     if (status == FERRY_OK)
         status = ferry_gpu_multicast_granularity(team->comm->gpu, shape_of(team, OBJECT_BYTES), &granularity);
-    ferry_outcome_keep(&team->multicast.obstacle, status);
+    ferry_error_keep(&team->multicast.fail_cause, status);
     team->granularity = status == FERRY_OK ? granularity : sizeof(ferry_vector);
 }
 
@@ -246,7 +246,7 @@ static void give_back_room(ferry_team *team)
 static int agree_on_room(ferry_team *team)
 {
     struct claim *claims = calloc((size_t)team->size, sizeof(*claims));
-    int status = claims ? ferry_outcome_raise(&team->multicast.obstacle) : ferry_fail_memory("a team");
+    int status = claims ? ferry_error_raise(&team->multicast.fail_cause) : ferry_fail_memory("a team");
     if (status == FERRY_OK)
         status = plan(team);
     const struct claim own = status == FERRY_OK ? claim_room(team) : (struct claim){0, 0};

@@ -74,8 +74,8 @@ static void free_team(ferry_team *team)
     unlist(team);
     ferry_team_free_channels(team);
     ferry_team_free_memory(team);
-    ferry_cells_give_back(&team->comm->host_cells, team->failure);
-    ferry_cells_give_back(&team->comm->host_cells, team->lost_members);
+    ferry_sync_pool_give_back(&team->comm->host_slots, team->failure);
+    ferry_sync_pool_give_back(&team->comm->host_slots, team->lost_members);
     free(team->ranks);
     free(team->numbers);
     free(team->ties);
@@ -114,36 +114,36 @@ int ferry_team_destroy(ferry_team *team)
     status = ferry_comm_catch_up(team->comm, "destroying a team", deadline);
     if (status != FERRY_OK)
         return status;
-    ferry_team_say_farewell(team);
-    status = ferry_team_hear_farewells(team, deadline);
+    ferry_team_announce_leave(team);
+    status = ferry_team_await_leave(team, deadline);
     if (status == FERRY_OK)
         status = ferry_team_close_channels(team, deadline);
     return status == FERRY_OK ? dismantle(team) : status;
 }
 
-void ferry_teams_say_farewell(ferry_comm *comm)
+void ferry_teams_announce_leave(ferry_comm *comm)
 {
     for (ferry_team *team = comm->teams.first; team; team = team->next)
-        ferry_team_say_farewell(team);
+        ferry_team_announce_leave(team);
 }
 
 int ferry_teams_close_channels(ferry_comm *comm, uint64_t deadline)
 {
-    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct ferry_error error = {FERRY_OK, ""};
     for (ferry_team *team = comm->teams.first; team; team = team->next) {
-        ferry_outcome_keep(&outcome, ferry_team_close_channels(team, deadline));
+        ferry_error_keep(&error, ferry_team_close_channels(team, deadline));
         ferry_team_disband_channels(team);
     }
-    return ferry_outcome_raise(&outcome);
+    return ferry_error_raise(&error);
 }
 
 /* A member's kernel that still waits for a third member would take this rank's exit for a failure. */
-int ferry_teams_hear_farewells(ferry_comm *comm, uint64_t deadline)
+int ferry_teams_await_leave(ferry_comm *comm, uint64_t deadline)
 {
-    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct ferry_error error = {FERRY_OK, ""};
     for (ferry_team *team = comm->teams.first; team; team = team->next)
-        ferry_outcome_keep(&outcome, ferry_team_hear_farewells(team, deadline));
-    return ferry_outcome_raise(&outcome);
+        ferry_error_keep(&error, ferry_team_await_leave(team, deadline));
+    return ferry_error_raise(&error);
 }
 
 void ferry_teams_free(ferry_comm *comm)
@@ -185,24 +185,24 @@ static int take_ranks(ferry_team *team, const ferry_team_options *options, bool 
     return ferry_fail(FERRY_ERR_ARGUMENT, "the %d ranks do not include this one, %d", count, comm->rank);
 }
 
-static int take_zeroed_cell(const ferry_team *team, struct ferry_cell *cell)
+static int take_zeroed_slot(const ferry_team *team, struct ferry_sync_slot *slot)
 {
     ferry_comm *comm = team->comm;
-    const int status = ferry_cells_take(&comm->host_cells, cell);
+    const int status = ferry_sync_pool_take(&comm->host_slots, slot);
     if (status != FERRY_OK)
         return status;
-    memset(cell->address, 0, FERRY_CELL_BYTES);
+    memset(slot->address, 0, FERRY_SYNC_SLOT_BYTES);
     return team->side == FERRY_SIDE_KERNEL
-               ? ferry_buffer_pin(ferry_cells_buffer(&comm->host_cells, *cell), comm->gpu)
+               ? ferry_buffer_pin(ferry_sync_pool_buffer(&comm->host_slots, *slot), comm->gpu)
                : FERRY_OK;
 }
 
 /* The notes of long waits lie behind the failure word. */
 static int take_failure_words(ferry_team *team)
 {
-    int status = take_zeroed_cell(team, &team->lost_members);
+    int status = take_zeroed_slot(team, &team->lost_members);
     if (status == FERRY_OK)
-        status = take_zeroed_cell(team, &team->failure);
+        status = take_zeroed_slot(team, &team->failure);
     if (status == FERRY_OK)
         enlist(team);
     return status;
@@ -228,7 +228,7 @@ static int prepare(ferry_team *team, size_t bytes, const ferry_team_options *opt
 
 static int form(ferry_team *team, int status, void *pointer)
 {
-    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct ferry_error error = {FERRY_OK, ""};
     status = ferry_team_agree(team, status);
     if (status == FERRY_OK) {
         ferry_team_consider_multicast(team);
@@ -243,11 +243,11 @@ static int form(ferry_team *team, int status, void *pointer)
     if (status == FERRY_OK)
         return FERRY_OK;
     set_in_use(team, false);
-    ferry_outcome_keep(&outcome, status);
-    team->has_said_farewell = true;
-    team->farewells_heard = team->size;
+    ferry_error_keep(&error, status);
+    team->has_announced_leave = true;
+    team->leave_messages_heard = team->size;
     dismantle(team);
-    return ferry_outcome_raise(&outcome);
+    return ferry_error_raise(&error);
 }
 
 int ferry_team_create_sized(ferry_comm *comm, size_t bytes, const ferry_team_options *options, size_t size,

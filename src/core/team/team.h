@@ -20,7 +20,7 @@ struct ferry_team_memory {
 enum { FERRY_TEAM_BUFFERS, FERRY_TEAM_FLAGS, FERRY_TEAM_MEMORIES };
 
 struct ferry_team_multicast {
-    struct ferry_outcome obstacle; /* that this member knows of without trying */
+    struct ferry_error fail_cause; /* that this member knows of without trying */
     bool is_required;              /* by any member's setting */
     struct ferry_binding *bindings;
     size_t planned, bound;
@@ -47,14 +47,14 @@ struct ferry_team {
     struct ferry_team_memory memories[FERRY_TEAM_MEMORIES];
     struct ferry_team_multicast multicast;
     uint64_t granularity;
-    struct ferry_cell failure, lost_members;
+    struct ferry_sync_slot failure, lost_members;
     char reason[FERRY_REASON_BYTES];
 
     uint32_t *numbers; /* for each member, which of the teams that it shares with this rank this one is */
     uint32_t votes;
     bool has_lost_touch; /* a vote failed for want of an answer, and not by one */
-    bool has_said_farewell;
-    int farewells_heard;
+    bool has_announced_leave;
+    int leave_messages_heard;
 
     /* Under the teams' lock. */
     bool is_in_use; /* from its creation to the start of its end */
@@ -91,8 +91,8 @@ int ferry_team_confirm(const ferry_team *team);
 int ferry_team_hand_out(ferry_team *team, void *data, size_t bytes, int *fd);
 
 /* Both may be called again after a timeout. A member that has gone counts as heard. */
-void ferry_team_say_farewell(ferry_team *team);
-int ferry_team_hear_farewells(ferry_team *team, uint64_t deadline);
+void ferry_team_announce_leave(ferry_team *team);
+int ferry_team_await_leave(ferry_team *team, uint64_t deadline);
 
 /* ---- map.c ---- */
 
@@ -106,7 +106,7 @@ void ferry_team_free_memory(ferry_team *team);
 
 /* ---- multicast.c ---- */
 
-/* Before the team has memory: finds this member's granularity, or its obstacle. */
+/* Before the team has memory: finds this member's granularity, or its fail cause. */
 void ferry_team_consider_multicast(ferry_team *team);
 
 /* Collective, for a mapped team. Falling back is no failure. ferry_team_leave_multicast() undoes it. */
@@ -136,9 +136,9 @@ ferry_serve_fn ferry_serve_loss;
 /* ---- team.c ---- */
 
 /* For the end of a communicator, in this order. Its channels and regions end before the last two. */
-void ferry_teams_say_farewell(ferry_comm *comm);
+void ferry_teams_announce_leave(ferry_comm *comm);
 int ferry_teams_close_channels(ferry_comm *comm, uint64_t deadline);
-int ferry_teams_hear_farewells(ferry_comm *comm, uint64_t deadline);
+int ferry_teams_await_leave(ferry_comm *comm, uint64_t deadline);
 void ferry_teams_free(ferry_comm *comm);
 
 #endif

@@ -2,121 +2,121 @@
 
 #include <stddef.h>
 
-#define AT(field) offsetof(struct ferry_order_book, field)
+#define AT(field) offsetof(struct ferry_cmd_ring, field)
 
-static struct ferry_order_book *copy_of(const struct ferry_courier *courier)
+static struct ferry_cmd_ring *copy_of(const struct ferry_cmd_sender *cmd_sender)
 {
-    return (struct ferry_order_book *)courier->copy.base;
+    return (struct ferry_cmd_ring *)cmd_sender->copy.base;
 }
 
-int ferry_leg_submit(struct ferry_proxy_connection *connection, struct ferry_leg *leg)
+int ferry_hop_submit(struct ferry_proxy_connection *connection, struct ferry_hop *hop)
 {
-    leg->op.is_leg = true;
-    const int result = connection->transport->submit(connection->link, &leg->op);
+    hop->op.is_hop = true;
+    const int result = connection->transport->submit(connection->link, &hop->op);
     connection->in_flight += result == FERRY_IN_FLIGHT;
     return result;
 }
 
-void ferry_courier_write(struct ferry_courier *courier, const struct ferry_order *order)
+void ferry_cmd_sender_write(struct ferry_cmd_sender *cmd_sender, const struct ferry_staging_cmd *cmd)
 {
-    copy_of(courier)->orders[courier->written++ % FERRY_ORDERS] = *order;
+    copy_of(cmd_sender)->cmds[cmd_sender->written++ % FERRY_STAGING_CMDS] = *cmd;
 }
 
-static struct ferry_op between_books(const struct ferry_courier *courier, enum ferry_op_kind kind,
-                                     uint64_t offset, uint64_t bytes)
+static struct ferry_op between_cmd_rings(const struct ferry_cmd_sender *cmd_sender, enum ferry_op_kind kind,
+                                         uint64_t offset, uint64_t bytes)
 {
     const bool gets = kind == FERRY_OP_GET;
     return (struct ferry_op){.kind = kind,
-                             .to = gets ? &courier->copy : &courier->book,
-                             .from = gets ? &courier->book : &courier->copy,
+                             .to = gets ? &cmd_sender->copy : &cmd_sender->cmd_ring,
+                             .from = gets ? &cmd_sender->cmd_ring : &cmd_sender->copy,
                              .to_offset = offset,
                              .from_offset = offset,
                              .bytes = bytes};
 }
 
-/* Returns false if there is nothing to do. Each errand starts once the last has landed, which orders them. */
-static bool choose_errand(struct ferry_courier *courier)
+/* Returns false if there is nothing to do. Each step starts once the last has landed, which commands them. */
+static bool choose_step(struct ferry_cmd_sender *cmd_sender)
 {
-    struct ferry_op *op = &courier->leg.op;
-    const uint64_t first = courier->sent % FERRY_ORDERS;
-    const uint64_t unsent = courier->written - courier->sent;
-    if ((uint8_t)copy_of(courier)->answer != courier->alarms) {
-        courier->errand = FERRY_ERRAND_ALARMS;
-        *op = between_books(courier, FERRY_OP_GET, AT(failure), AT(orders) - AT(failure));
-    } else if (courier->told != courier->sent) {
-        courier->errand = FERRY_ERRAND_COUNT;
+    struct ferry_op *op = &cmd_sender->hop.op;
+    const uint64_t first = cmd_sender->sent % FERRY_STAGING_CMDS;
+    const uint64_t unsent = cmd_sender->written - cmd_sender->sent;
+    if ((uint8_t)copy_of(cmd_sender)->answer != cmd_sender->error_bits) {
+        cmd_sender->step = FERRY_STEP_ERROR_BITS;
+        *op = between_cmd_rings(cmd_sender, FERRY_OP_GET, AT(failure), AT(cmds) - AT(failure));
+    } else if (cmd_sender->told != cmd_sender->sent) {
+        cmd_sender->step = FERRY_STEP_COUNT;
         *op = (struct ferry_op){.kind = FERRY_OP_SIGNAL,
-                                .to = &courier->book,
+                                .to = &cmd_sender->cmd_ring,
                                 .to_offset = AT(posted),
                                 .bytes = sizeof(uint64_t),
-                                .value = courier->sent};
+                                .value = cmd_sender->sent};
     } else if (unsent > 0) {
-        courier->errand = FERRY_ERRAND_ORDERS;
-        *op = between_books(courier, FERRY_OP_PUT, AT(orders) + first * sizeof(struct ferry_order),
-                            (unsent < FERRY_ORDERS - first ? unsent : FERRY_ORDERS - first) *
-                                sizeof(struct ferry_order));
+        cmd_sender->step = FERRY_STEP_CMDS;
+        *op = between_cmd_rings(cmd_sender, FERRY_OP_PUT, AT(cmds) + first * sizeof(struct ferry_staging_cmd),
+                                (unsent < FERRY_STAGING_CMDS - first ? unsent : FERRY_STAGING_CMDS - first) *
+                                    sizeof(struct ferry_staging_cmd));
     } else {
-        courier->errand = FERRY_ERRAND_ANSWER;
-        *op = between_books(courier, FERRY_OP_GET, AT(answer), sizeof(uint64_t));
+        cmd_sender->step = FERRY_STEP_ANSWER;
+        *op = between_cmd_rings(cmd_sender, FERRY_OP_GET, AT(answer), sizeof(uint64_t));
     }
-    return courier->done != courier->written || courier->errand == FERRY_ERRAND_ALARMS;
+    return cmd_sender->done != cmd_sender->written || cmd_sender->step == FERRY_STEP_ERROR_BITS;
 }
 
-static void relay(const struct ferry_courier *courier, struct ferry_outcome *theirs,
-                  struct ferry_outcome *ours)
+static void relay(const struct ferry_cmd_sender *cmd_sender, struct ferry_error *theirs,
+                  struct ferry_error *ours)
 {
     const int status = theirs->status < FERRY_AGAIN ? theirs->status : FERRY_ERR_REMOTE;
-    ferry_outcome_keep(ours, ferry_fail(status, "staging on rank %d: %.*s", courier->connection->peer,
-                                        (int)sizeof(theirs->reason), theirs->reason));
+    ferry_error_keep(ours, ferry_fail(status, "staging on rank %d: %.*s", cmd_sender->connection->peer,
+                                      (int)sizeof(theirs->reason), theirs->reason));
 }
 
-static void heed_alarms(struct ferry_courier *courier, struct ferry_outcome *failure,
-                        struct ferry_outcome *stall)
+static void handle_error_bits(struct ferry_cmd_sender *cmd_sender, struct ferry_error *failure,
+                              struct ferry_error *stall)
 {
-    struct ferry_order_book *copy = copy_of(courier);
-    const unsigned news = (uint8_t)copy->answer ^ courier->alarms;
+    struct ferry_cmd_ring *copy = copy_of(cmd_sender);
+    const unsigned news = (uint8_t)copy->answer ^ cmd_sender->error_bits;
     if (news & FERRY_ANSWER_FAILED)
-        relay(courier, &copy->failure, failure);
+        relay(cmd_sender, &copy->failure, failure);
     if (news >= FERRY_ANSWER_STALL)
-        relay(courier, &copy->stall, stall);
-    courier->alarms = (uint8_t)copy->answer;
+        relay(cmd_sender, &copy->stall, stall);
+    cmd_sender->error_bits = (uint8_t)copy->answer;
 }
 
-void ferry_courier_return(struct ferry_courier *courier, struct ferry_outcome *failure,
-                          struct ferry_outcome *stall)
+void ferry_cmd_sender_return(struct ferry_cmd_sender *cmd_sender, struct ferry_error *failure,
+                             struct ferry_error *stall)
 {
-    const uint64_t answer = copy_of(courier)->answer;
-    courier->in_flight = false;
-    if (courier->leg.op.status != FERRY_OK) {
-        ferry_outcome_keep(failure, ferry_outcome_raise(&courier->connection->link->failure));
-        courier->lost = true;
+    const uint64_t answer = copy_of(cmd_sender)->answer;
+    cmd_sender->in_flight = false;
+    if (cmd_sender->hop.op.status != FERRY_OK) {
+        ferry_error_keep(failure, ferry_error_raise(&cmd_sender->connection->link->failure));
+        cmd_sender->lost = true;
         return;
     }
-    if (courier->errand == FERRY_ERRAND_ORDERS)
-        courier->sent += courier->leg.op.bytes / sizeof(struct ferry_order);
-    else if (courier->errand == FERRY_ERRAND_COUNT)
-        courier->told = courier->sent;
-    else if (courier->errand == FERRY_ERRAND_ALARMS)
-        heed_alarms(courier, failure, stall);
-    /* An answer counts once its alarms are known. Its count has lost the top bits. */
-    if ((uint8_t)answer == courier->alarms)
-        courier->done += (answer - (courier->done << FERRY_ANSWER_SHIFT)) >> FERRY_ANSWER_SHIFT;
+    if (cmd_sender->step == FERRY_STEP_CMDS)
+        cmd_sender->sent += cmd_sender->hop.op.bytes / sizeof(struct ferry_staging_cmd);
+    else if (cmd_sender->step == FERRY_STEP_COUNT)
+        cmd_sender->told = cmd_sender->sent;
+    else if (cmd_sender->step == FERRY_STEP_ERROR_BITS)
+        handle_error_bits(cmd_sender, failure, stall);
+    /* An answer counts once its error bits are known. Its count has lost the top bits. */
+    if ((uint8_t)answer == cmd_sender->error_bits)
+        cmd_sender->done += (answer - (cmd_sender->done << FERRY_ANSWER_SHIFT)) >> FERRY_ANSWER_SHIFT;
 }
 
-void ferry_courier_run(struct ferry_courier *courier, struct ferry_outcome *failure,
-                       struct ferry_outcome *stall)
+void ferry_cmd_sender_run(struct ferry_cmd_sender *cmd_sender, struct ferry_error *failure,
+                          struct ferry_error *stall)
 {
-    struct ferry_op *op = &courier->leg.op;
-    while (!courier->in_flight && !courier->lost && choose_errand(courier)) {
+    struct ferry_op *op = &cmd_sender->hop.op;
+    while (!cmd_sender->in_flight && !cmd_sender->lost && choose_step(cmd_sender)) {
         int result = FERRY_OK;
-        if (courier->connection->transport->capabilities & FERRY_CAP_MAPS)
+        if (cmd_sender->connection->transport->capabilities & FERRY_CAP_MAPS)
             ferry_op_carry_on_cpu(op, 0, op->bytes);
         else
-            result = ferry_leg_submit(courier->connection, &courier->leg);
-        courier->in_flight = result == FERRY_IN_FLIGHT;
+            result = ferry_hop_submit(cmd_sender->connection, &cmd_sender->hop);
+        cmd_sender->in_flight = result == FERRY_IN_FLIGHT;
         if (result == FERRY_OK)
-            ferry_courier_return(courier, failure, stall);
-        if (result != FERRY_OK || courier->errand == FERRY_ERRAND_ANSWER)
+            ferry_cmd_sender_return(cmd_sender, failure, stall);
+        if (result != FERRY_OK || cmd_sender->step == FERRY_STEP_ANSWER)
             break;
     }
 }

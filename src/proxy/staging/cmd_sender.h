@@ -1,4 +1,5 @@
-/* Takes a stage's orders to the peer's desk and brings the answer back, by ordinary ops on the connection. */
+/* Takes a staging initiator's commands to the peer's staging target and brings the answer back, by ordinary
+ * ops on the connection. */
 #ifndef FERRY_PROXY_STAGING_CMD_SENDER_H
 #define FERRY_PROXY_STAGING_CMD_SENDER_H
 
@@ -6,34 +7,34 @@
 #include "proxy/tables.h"
 
 /* An op that staging has submitted for itself. */
-struct ferry_leg {
+struct ferry_hop {
     struct ferry_op op; /* first, so that a completed op leads back here */
-    struct ferry_stage *stage;
+    struct ferry_staging_initiator *initiator;
 };
 
-enum ferry_errand { FERRY_ERRAND_ORDERS, FERRY_ERRAND_COUNT, FERRY_ERRAND_ANSWER, FERRY_ERRAND_ALARMS };
+enum ferry_cmd_step { FERRY_STEP_CMDS, FERRY_STEP_COUNT, FERRY_STEP_ANSWER, FERRY_STEP_ERROR_BITS };
 
-struct ferry_courier {
-    struct ferry_leg leg;
+struct ferry_cmd_sender {
+    struct ferry_hop hop;
     struct ferry_proxy_connection *connection;
-    struct ferry_memory book, copy; /* the desk's, and this rank's copy of it */
-    enum ferry_errand errand;
+    struct ferry_memory cmd_ring, copy; /* the staging target's, and this rank's copy of it */
+    enum ferry_cmd_step step;
     bool in_flight;
-    uint64_t written, sent, told, done; /* orders */
-    uint8_t alarms;                     /* that have been heeded */
+    uint64_t written, sent, told, done; /* commands */
+    uint8_t error_bits;                 /* that have been handled */
     bool lost;                          /* no more answers will come */
 };
 
-/* There is room, if no more than FERRY_ORDERS are ever waiting for their answers. */
-void ferry_courier_write(struct ferry_courier *courier, const struct ferry_order *order);
+/* There is room, if no more than FERRY_STAGING_CMDS are ever waiting for their answers. */
+void ferry_cmd_sender_write(struct ferry_cmd_sender *cmd_sender, const struct ferry_staging_cmd *cmd);
 
-/* Both leave the desk's failure or its stall in the last two arguments. */
-void ferry_courier_run(struct ferry_courier *courier, struct ferry_outcome *failure,
-                       struct ferry_outcome *stall);
-void ferry_courier_return(struct ferry_courier *courier, struct ferry_outcome *failure,
-                          struct ferry_outcome *stall);
+/* Both leave the staging target's failure or its stall in the last two arguments. */
+void ferry_cmd_sender_run(struct ferry_cmd_sender *cmd_sender, struct ferry_error *failure,
+                          struct ferry_error *stall);
+void ferry_cmd_sender_return(struct ferry_cmd_sender *cmd_sender, struct ferry_error *failure,
+                             struct ferry_error *stall);
 
-/* As a transport's submit(), for a leg of any kind. */
-int ferry_leg_submit(struct ferry_proxy_connection *connection, struct ferry_leg *leg);
+/* As a transport's submit(), for a hop of any kind. */
+int ferry_hop_submit(struct ferry_proxy_connection *connection, struct ferry_hop *hop);
 
 #endif

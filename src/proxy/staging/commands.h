@@ -1,7 +1,7 @@
 /*
- * What a stage and a desk tell each other. The book lies in the desk's memory: the stage puts orders there
- * and gets the answer, so the desk's rank needs no connection of its own. A change needs a new protocol
- * version.
+ * What a staging initiator and a staging target tell each other. The command ring lies in the staging
+ * target's memory: the staging initiator puts commands there and gets the answer, so the staging target's
+ * rank needs no connection of its own. A change needs a new protocol version.
  */
 #ifndef FERRY_PROXY_STAGING_COMMANDS_H
 #define FERRY_PROXY_STAGING_COMMANDS_H
@@ -10,10 +10,10 @@
 
 #include "transport/transport.h"
 
-enum { FERRY_ORDERS = 512 };
+enum { FERRY_STAGING_CMDS = 512 };
 
-/* A copy between the staging area and a region of the desk's rank, or a value for the region. */
-struct ferry_order {
+/* A copy between the staging area and a region of the staging target's rank, or a value for the region. */
+struct ferry_staging_cmd {
     alignas(64) uint32_t kind; /* FERRY_OP_PUT is towards the region */
     uint32_t region;
     uint64_t offset, stride; /* in the region */
@@ -21,15 +21,15 @@ struct ferry_order {
     uint64_t bytes, blocks, value;
 };
 
-/* The answer counts the orders that are done, above a byte of alarms. */
+/* The answer counts the commands that are done, above a byte of error bits. */
 enum { FERRY_ANSWER_FAILED = 1, FERRY_ANSWER_STALL = 2, FERRY_ANSWER_SHIFT = 8 };
 
-struct ferry_order_book {
-    alignas(64) uint64_t posted; /* orders, since the start */
+struct ferry_cmd_ring {
+    alignas(64) uint64_t posted; /* commands, since the start */
     alignas(64) uint64_t answer;
-    alignas(64) struct ferry_outcome failure; /* from then on, orders count as done and do nothing */
-    struct ferry_outcome stall;               /* the last; each adds FERRY_ANSWER_STALL to the alarms */
-    struct ferry_order orders[FERRY_ORDERS];
+    alignas(64) struct ferry_error failure; /* from then on, commands count as done and do nothing */
+    struct ferry_error stall;               /* the last; each adds FERRY_ANSWER_STALL to the error bits */
+    struct ferry_staging_cmd cmds[FERRY_STAGING_CMDS];
 };
 
 #endif

@@ -1,6 +1,6 @@
 #include "proxy/staging/initiator.h"
 
-/* One end of a leg. */
+/* One end of a hop. */
 struct end {
     const struct ferry_memory *memory;
     uint64_t offset, stride;
@@ -11,12 +11,12 @@ static bool gets(const struct ferry_work *work)
     return work->op.kind == FERRY_OP_GET;
 }
 
-static const struct ferry_window *own_window(const struct ferry_work *work)
+static const struct ferry_mapping *own_mapping(const struct ferry_work *work)
 {
     return gets(work) ? work->to : work->from;
 }
 
-static const struct ferry_window *peers_window(const struct ferry_work *work)
+static const struct ferry_mapping *peers_mapping(const struct ferry_work *work)
 {
     return gets(work) ? work->from : work->to;
 }
@@ -32,35 +32,36 @@ static struct end in_op(const struct ferry_chunk *chunk, bool destination)
                         stride};
 }
 
-/* ---- Legs ---- */
+/* ---- Hops ---- */
 
-static void write_order(struct ferry_stage *stage, struct ferry_chunk *chunk)
+static void write_order(struct ferry_staging_initiator *initiator, struct ferry_chunk *chunk)
 {
     const struct ferry_work *work = chunk->work;
     const struct end peers = in_op(chunk, !gets(work));
-    const struct ferry_order order = {.kind = work->op.kind,
-                                      .region = peers_window(work)->owners_id,
-                                      .offset = peers.offset,
-                                      .stride = peers.stride,
-                                      .place = chunk->place,
-                                      .bytes = chunk->bytes,
-                                      .blocks = chunk->blocks,
-                                      .value = work->op.value};
-    ferry_courier_write(&stage->courier, &order);
-    ferry_op_queue_push(&stage->ordered, &chunk->leg.op);
+    const struct ferry_staging_cmd cmd = {.kind = work->op.kind,
+                                          .region = peers_mapping(work)->owners_id,
+                                          .offset = peers.offset,
+                                          .stride = peers.stride,
+                                          .place = chunk->place,
+                                          .bytes = chunk->bytes,
+                                          .blocks = chunk->blocks,
+                                          .value = work->op.value};
+    ferry_cmd_sender_write(&initiator->cmd_sender, &cmd);
+    ferry_op_queue_push(&initiator->ordered, &chunk->hop.op);
 }
 
-static struct ferry_op copy_for(const struct ferry_stage *stage, const struct ferry_chunk *chunk,
-                                enum ferry_leg_kind kind)
+static struct ferry_op copy_for(const struct ferry_staging_initiator *initiator,
+                                const struct ferry_chunk *chunk, enum ferry_hop_kind kind)
 {
     const struct ferry_work *work = chunk->work;
-    const struct end local = {&stage->local_area, chunk->place, chunk->bytes};
-    const struct end desks = {&stage->desks_area, chunk->place, chunk->bytes};
+    const struct end local = {&initiator->local_area, chunk->place, chunk->bytes};
+    const struct end targets = {&initiator->targets_area, chunk->place, chunk->bytes};
     struct end near = in_op(chunk, gets(work));
     struct end far = local;
-    if (kind == FERRY_LEG_CARRY) {
-        near = ferry_needs_local_area(stage->connection, own_window(work)) ? local : near;
-        far = ferry_needs_desk(peers_window(work), work->op.kind) ? desks : in_op(chunk, !gets(work));
+    if (kind == FERRY_HOP_LINK) {
+        near = ferry_needs_local_area(initiator->connection, own_mapping(work)) ? local : near;
+        far = ferry_needs_staging_target(peers_mapping(work), work->op.kind) ? targets
+                                                                             : in_op(chunk, !gets(work));
     }
     const struct end to = gets(work) ? near : far;
     const struct end from = gets(work) ? far : near;
@@ -75,79 +76,80 @@ static struct ferry_op copy_for(const struct ferry_stage *stage, const struct fe
                              .strides = {is_one_range ? 0 : chunk->blocks, to.stride, from.stride}};
 }
 
-/* After a failure, the legs that are left are skipped. */
-static void begin_leg(struct ferry_stage *stage, struct ferry_chunk *chunk)
+/* After a failure, the hops that are left are skipped. */
+static void begin_hop(struct ferry_staging_initiator *initiator, struct ferry_chunk *chunk)
 {
-    if (stage->failure.status != FERRY_OK)
-        chunk->legs_done = chunk->leg_count;
-    if (chunk->legs_done == chunk->leg_count)
+    if (initiator->failure.status != FERRY_OK)
+        chunk->hops_done = chunk->hop_count;
+    if (chunk->hops_done == chunk->hop_count)
         return;
-    const enum ferry_leg_kind kind = chunk->legs[chunk->legs_done];
-    if (kind == FERRY_LEG_ORDER) {
-        write_order(stage, chunk);
+    const enum ferry_hop_kind kind = chunk->hops[chunk->hops_done];
+    if (kind == FERRY_HOP_COMMAND) {
+        write_order(initiator, chunk);
         return;
     }
-    chunk->leg.op = copy_for(stage, chunk, kind);
-    ferry_op_queue_push(&stage->ready[kind], &chunk->leg.op);
+    chunk->hop.op = copy_for(initiator, chunk, kind);
+    ferry_op_queue_push(&initiator->ready[kind], &chunk->hop.op);
 }
 
-static void end_leg(struct ferry_stage *stage, struct ferry_op *op)
+static void end_hop(struct ferry_staging_initiator *initiator, struct ferry_op *op)
 {
     struct ferry_chunk *chunk = (struct ferry_chunk *)op;
-    if (chunk->legs[chunk->legs_done++] == FERRY_LEG_CARRY && op->status != FERRY_OK)
-        ferry_outcome_keep(&stage->failure, ferry_outcome_raise(&stage->connection->link->failure));
-    begin_leg(stage, chunk);
+    if (chunk->hops[chunk->hops_done++] == FERRY_HOP_LINK && op->status != FERRY_OK)
+        ferry_error_keep(&initiator->failure, ferry_error_raise(&initiator->connection->link->failure));
+    begin_hop(initiator, chunk);
 }
 
-void ferry_stage_leg_landed(struct ferry_op *op)
+void ferry_initiator_hop_landed(struct ferry_op *op)
 {
-    struct ferry_stage *stage = ((struct ferry_leg *)op)->stage;
-    if (op == &stage->courier.leg.op)
-        ferry_courier_return(&stage->courier, &stage->failure, &stage->stall);
+    struct ferry_staging_initiator *initiator = ((struct ferry_hop *)op)->initiator;
+    if (op == &initiator->cmd_sender.hop.op)
+        ferry_cmd_sender_return(&initiator->cmd_sender, &initiator->failure, &initiator->stall);
     else
-        end_leg(stage, op);
+        end_hop(initiator, op);
 }
 
-static void submit_ready(struct ferry_stage *stage, enum ferry_leg_kind kind)
+static void submit_ready(struct ferry_staging_initiator *initiator, enum ferry_hop_kind kind)
 {
-    struct ferry_op_queue *ready = &stage->ready[kind];
+    struct ferry_op_queue *ready = &initiator->ready[kind];
     while (ready->first) {
         struct ferry_op *op = ready->first;
         struct ferry_op *next = op->next; /* the transport will use that field */
-        const int result = kind == FERRY_LEG_LOCAL
-                               ? ferry_mover_submit(&stage->mover, op, &stage->failure)
-                               : ferry_leg_submit(stage->connection, (struct ferry_leg *)op);
+        const int result = kind == FERRY_HOP_LOCAL
+                               ? ferry_loopback_submit(&initiator->loopback, op, &initiator->failure)
+                               : ferry_hop_submit(initiator->connection, (struct ferry_hop *)op);
         if (result == FERRY_AGAIN)
             return;
         ready->first = next;
         if (result == FERRY_OK)
-            end_leg(stage, op);
+            end_hop(initiator, op);
     }
 }
 
-static bool collect_answers(struct ferry_stage *stage)
+static bool collect_answers(struct ferry_staging_initiator *initiator)
 {
-    const uint64_t before = stage->answered;
-    for (; stage->ordered.first && (stage->answered != stage->courier.done || stage->courier.lost);
-         stage->answered++)
-        end_leg(stage, ferry_op_queue_pop(&stage->ordered));
-    return stage->answered != before;
+    const uint64_t before = initiator->answered;
+    for (; initiator->ordered.first &&
+           (initiator->answered != initiator->cmd_sender.done || initiator->cmd_sender.lost);
+         initiator->answered++)
+        end_hop(initiator, ferry_op_queue_pop(&initiator->ordered));
+    return initiator->answered != before;
 }
 
 /* ---- Chunks ---- */
 
-static void plan_legs(const struct ferry_stage *stage, struct ferry_chunk *chunk)
+static void plan_hops(const struct ferry_staging_initiator *initiator, struct ferry_chunk *chunk)
 {
     const struct ferry_work *work = chunk->work;
-    const bool needed[FERRY_LEG_KINDS] = {
-        [FERRY_LEG_LOCAL] = ferry_needs_local_area(stage->connection, own_window(work)),
-        [FERRY_LEG_CARRY] = work->from != NULL,
-        [FERRY_LEG_ORDER] = ferry_needs_desk(peers_window(work), work->op.kind)};
-    chunk->leg_count = chunk->legs_done = 0;
-    for (unsigned i = 0; i < FERRY_LEG_KINDS; i++) {
-        const unsigned kind = gets(work) ? FERRY_LEG_KINDS - 1 - i : i;
+    const bool needed[FERRY_HOP_KINDS] = {
+        [FERRY_HOP_LOCAL] = ferry_needs_local_area(initiator->connection, own_mapping(work)),
+        [FERRY_HOP_LINK] = work->from != NULL,
+        [FERRY_HOP_COMMAND] = ferry_needs_staging_target(peers_mapping(work), work->op.kind)};
+    chunk->hop_count = chunk->hops_done = 0;
+    for (unsigned i = 0; i < FERRY_HOP_KINDS; i++) {
+        const unsigned kind = gets(work) ? FERRY_HOP_KINDS - 1 - i : i;
         if (needed[kind])
-            chunk->legs[chunk->leg_count++] = (uint8_t)kind;
+            chunk->hops[chunk->hop_count++] = (uint8_t)kind;
     }
 }
 
@@ -162,84 +164,84 @@ static void measure(struct ferry_chunk *chunk, uint64_t most)
 }
 
 /* Returns false if the ring has no room. The place is aligned as the data is, which keeps copies wide. */
-static bool lay_out(const struct ferry_stage *stage, struct ferry_chunk *chunk)
+static bool lay_out(const struct ferry_staging_initiator *initiator, struct ferry_chunk *chunk)
 {
     const struct ferry_op *op = &chunk->work->op;
     chunk->first_block = op->mark / op->bytes;
     chunk->within = op->mark % op->bytes;
     const struct end own = in_op(chunk, gets(chunk->work));
     const uint64_t skew = own.memory ? ((uintptr_t)own.memory->base + own.offset) % 16 : 0;
-    const uint64_t rest = stage->size - stage->head % stage->size;
-    const uint64_t start = stage->head + (rest < stage->chunk_bytes / 4 ? rest : 0);
-    const uint64_t to_end = stage->size - start % stage->size;
-    measure(chunk, (to_end < stage->chunk_bytes ? to_end : stage->chunk_bytes) - skew);
-    chunk->place = start % stage->size + skew;
+    const uint64_t rest = initiator->size - initiator->head % initiator->size;
+    const uint64_t start = initiator->head + (rest < initiator->chunk_bytes / 4 ? rest : 0);
+    const uint64_t to_end = initiator->size - start % initiator->size;
+    measure(chunk, (to_end < initiator->chunk_bytes ? to_end : initiator->chunk_bytes) - skew);
+    chunk->place = start % initiator->size + skew;
     chunk->end = start + (own.memory ? (skew + chunk->blocks * chunk->bytes + 127) / 128 * 128 : 0);
-    return chunk->end - stage->tail <= stage->size;
+    return chunk->end - initiator->tail <= initiator->size;
 }
 
-static bool cut_chunks(struct ferry_stage *stage)
+static bool cut_chunks(struct ferry_staging_initiator *initiator)
 {
-    const uint64_t before = stage->cut;
-    while (stage->uncut.first && stage->cut - stage->retired < FERRY_ORDERS) {
-        struct ferry_op *op = stage->uncut.first;
-        struct ferry_chunk *chunk = &stage->chunks[stage->cut % FERRY_ORDERS];
-        chunk->leg.stage = stage;
+    const uint64_t before = initiator->cut;
+    while (initiator->uncut.first && initiator->cut - initiator->retired < FERRY_STAGING_CMDS) {
+        struct ferry_op *op = initiator->uncut.first;
+        struct ferry_chunk *chunk = &initiator->chunks[initiator->cut % FERRY_STAGING_CMDS];
+        chunk->hop.initiator = initiator;
         chunk->work = (struct ferry_work *)op;
-        if (!lay_out(stage, chunk))
+        if (!lay_out(initiator, chunk))
             break;
-        stage->head = chunk->end;
-        stage->cut++;
+        initiator->head = chunk->end;
+        initiator->cut++;
         op->mark += chunk->blocks * chunk->bytes;
-        chunk->is_last = op->mark == ferry_op_bytes(op) || stage->failure.status != FERRY_OK;
+        chunk->is_last = op->mark == ferry_op_bytes(op) || initiator->failure.status != FERRY_OK;
         if (chunk->is_last)
-            ferry_op_queue_pop(&stage->uncut);
-        plan_legs(stage, chunk);
-        begin_leg(stage, chunk);
+            ferry_op_queue_pop(&initiator->uncut);
+        plan_hops(initiator, chunk);
+        begin_hop(initiator, chunk);
     }
-    return stage->cut != before;
+    return initiator->cut != before;
 }
 
-static void retire_chunks(struct ferry_stage *stage, struct ferry_op_queue *completed)
+static void retire_chunks(struct ferry_staging_initiator *initiator, struct ferry_op_queue *completed)
 {
-    for (; stage->retired != stage->cut; stage->retired++) {
-        const struct ferry_chunk *chunk = &stage->chunks[stage->retired % FERRY_ORDERS];
-        if (chunk->legs_done != chunk->leg_count)
+    for (; initiator->retired != initiator->cut; initiator->retired++) {
+        const struct ferry_chunk *chunk = &initiator->chunks[initiator->retired % FERRY_STAGING_CMDS];
+        if (chunk->hops_done != chunk->hop_count)
             return;
-        stage->tail = chunk->end;
+        initiator->tail = chunk->end;
         if (chunk->is_last) {
-            chunk->work->op.status = stage->failure.status;
+            chunk->work->op.status = initiator->failure.status;
             ferry_op_queue_push(completed, &chunk->work->op);
         }
     }
 }
 
-void ferry_stage_submit(struct ferry_stage *stage, struct ferry_work *work)
+void ferry_initiator_submit(struct ferry_staging_initiator *initiator, struct ferry_work *work)
 {
     work->op.mark = 0;
-    ferry_op_queue_push(&stage->uncut, &work->op);
+    ferry_op_queue_push(&initiator->uncut, &work->op);
 }
 
-bool ferry_stage_progress(struct ferry_stage *stage, struct ferry_op_queue *completed)
+bool ferry_initiator_progress(struct ferry_staging_initiator *initiator, struct ferry_op_queue *completed)
 {
     struct ferry_op_queue landed = {NULL, NULL};
-    if (!stage->uncut.first && stage->retired == stage->cut)
+    if (!initiator->uncut.first && initiator->retired == initiator->cut)
         return false;
-    bool moved = cut_chunks(stage);
-    submit_ready(stage, FERRY_LEG_LOCAL);
-    moved |= ferry_mover_progress(&stage->mover, &landed, &stage->failure, &stage->stall);
+    bool moved = cut_chunks(initiator);
+    submit_ready(initiator, FERRY_HOP_LOCAL);
+    moved |= ferry_loopback_progress(&initiator->loopback, &landed, &initiator->failure, &initiator->stall);
     for (struct ferry_op *op; (op = ferry_op_queue_pop(&landed));)
-        end_leg(stage, op);
-    if (stage->ordered.first)
-        ferry_courier_run(&stage->courier, &stage->failure, &stage->stall);
-    moved |= collect_answers(stage);
-    submit_ready(stage, FERRY_LEG_CARRY);
-    retire_chunks(stage, completed);
+        end_hop(initiator, op);
+    if (initiator->ordered.first)
+        ferry_cmd_sender_run(&initiator->cmd_sender, &initiator->failure, &initiator->stall);
+    moved |= collect_answers(initiator);
+    submit_ready(initiator, FERRY_HOP_LINK);
+    retire_chunks(initiator, completed);
     return moved;
 }
 
-void ferry_stage_lose_desk(struct ferry_stage *stage, int status)
+void ferry_initiator_lose_target(struct ferry_staging_initiator *initiator, int status)
 {
-    ferry_outcome_keep(&stage->failure, status);
-    stage->courier.lost = true;
+    ferry_error_keep(&initiator->failure, status);
+    initiator->cmd_sender.lost = true;
 }

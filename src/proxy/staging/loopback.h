@@ -5,17 +5,17 @@
 #include "transport/transport.h"
 
 /* A started transport that is ordered and takes strides. */
-struct ferry_carrier {
+struct ferry_loopback_transport {
     const struct ferry_transport *transport; /* or NULL */
     void *state;
 };
 
-struct ferry_mover_config {
-    struct ferry_carrier for_host, for_gpu;
-    const struct ferry_site *site;
+struct ferry_loopback_config {
+    struct ferry_loopback_transport for_host, for_gpu;
+    const struct ferry_locality *locality;
 };
 
-struct ferry_mover {
+struct ferry_loopback {
     struct ferry_loop {
         const struct ferry_transport *transport;
         struct ferry_link *link; /* or NULL */
@@ -23,12 +23,12 @@ struct ferry_mover {
 };
 
 /* Neither makes a driver call that can wait. */
-int ferry_mover_create(const struct ferry_mover_config *config, struct ferry_mover *mover);
-void ferry_mover_destroy(struct ferry_mover *mover);
+int ferry_loopback_create(const struct ferry_loopback_config *config, struct ferry_loopback *loopback);
+void ferry_loopback_destroy(struct ferry_loopback *loopback);
 
 /* As a transport's. A failed op leaves its reason in `failure`, and a stall is left in `stall`. */
-int ferry_mover_submit(struct ferry_mover *mover, struct ferry_op *op, struct ferry_outcome *failure);
-bool ferry_mover_progress(struct ferry_mover *mover, struct ferry_op_queue *completed,
-                          struct ferry_outcome *failure, struct ferry_outcome *stall);
+int ferry_loopback_submit(struct ferry_loopback *loopback, struct ferry_op *op, struct ferry_error *failure);
+bool ferry_loopback_progress(struct ferry_loopback *loopback, struct ferry_op_queue *completed,
+                             struct ferry_error *failure, struct ferry_error *stall);
 
 #endif

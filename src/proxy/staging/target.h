@@ -1,7 +1,7 @@
 /*
  * The owner's half of staging. A peer that cannot reach some of this rank's memory fills or empties a staging
- * area here, and orders this rank's proxy to copy between that and the region. All of it is under the proxy's
- * lock.
+ * area here, and commands this rank's proxy to copy between that and the region. All of it is under the
+ * proxy's lock.
  */
 #ifndef FERRY_PROXY_STAGING_TARGET_H
 #define FERRY_PROXY_STAGING_TARGET_H
@@ -10,31 +10,31 @@
 #include "proxy/staging/loopback.h"
 #include "proxy/tables.h"
 
-struct ferry_desk {
+struct ferry_staging_target {
     /* The core's to fill in. */
     int peer;
-    struct ferry_order_book *book;
+    struct ferry_cmd_ring *cmd_ring;
     struct ferry_memory area;
-    struct ferry_mover mover;
-    bool closed; /* one of the two ranks has aborted or gone, so no more orders are taken */
-    struct ferry_desk *next;
+    struct ferry_loopback loopback;
+    bool closed; /* one of the two ranks has aborted or gone, so no more commands are taken */
+    struct ferry_staging_target *next;
 
     uint64_t taken, done;
-    uint64_t noted; /* orders that a close waits for */
-    uint8_t alarms;
-    struct ferry_outcome failure;
+    uint64_t noted; /* commands that a close waits for */
+    uint8_t error_bits;
+    struct ferry_error failure;
     struct ferry_task {
         struct ferry_op op; /* first, so that a completed op leads back here */
         struct ferry_proxy_region *region;
         bool done;
-    } tasks[FERRY_ORDERS];
+    } tasks[FERRY_STAGING_CMDS];
 };
 
-/* Takes orders, and answers those that are done. Returns whether anything moved. */
-bool ferry_desk_serve(struct ferry_desk *desk, const struct ferry_table *regions);
+/* Takes commands, and answers those that are done. Returns whether anything moved. */
+bool ferry_target_serve(struct ferry_staging_target *target, const struct ferry_table *regions);
 
-/* A peer that has given up no longer waits for its orders, so a close does: for those posted by now. */
-void ferry_desks_note_orders(struct ferry_desk *desks, int peer);
-bool ferry_desks_are_quiet(const struct ferry_desk *desks, int peer);
+/* A peer that has given up no longer waits for its commands, so a close does: for those posted by now. */
+void ferry_targets_mark_cmds(struct ferry_staging_target *targets, int peer);
+bool ferry_targets_are_quiet(const struct ferry_staging_target *targets, int peer);
 
 #endif

@@ -1,4 +1,4 @@
-/* Which of a cuda_ipc connection's copies go by the list kernel. The proxy and the driver thread both ask. */
+/* Which of a cuda_ipc connection's copies go by the list kernel. The proxy and the copy thread both ask. */
 #ifndef FERRY_TRANSPORT_MAPPED_COPY_POLICY_H
 #define FERRY_TRANSPORT_MAPPED_COPY_POLICY_H
 

@@ -1,11 +1,11 @@
-/* GPUs within a node or an NVLink fabric. Data goes by the driver thread, a bare signal by a CPU store. */
+/* GPUs within a node or an NVLink fabric. Data goes by the copy thread, a bare signal by a CPU store. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "transport/mapped/copy_thread.h"
 
 struct ipc_state {
-    struct ferry_copier *copier;
+    struct ferry_copy_thread *copy_thread;
     int gpu;
 };
 
@@ -13,7 +13,7 @@ struct ipc_link {
     struct ferry_link link;
     struct ferry_route route;
     struct ipc_state state;
-    char apart[64]; /* the driver thread reads what is above, and the proxy writes what is below */
+    char apart[64]; /* the copy thread reads what is above, and the proxy writes what is below */
     struct ferry_op_queue in_flight;
     bool was_refused; /* its last op */
     uint64_t stalls_seen;
@@ -27,7 +27,7 @@ static int ipc_start(const struct ferry_transport_host *host, void **state)
     if (!ipc)
         return ferry_fail_memory("cuda_ipc");
     ipc->gpu = host->gpu;
-    int status = ferry_copier_start(host, &ipc->copier);
+    int status = ferry_copy_thread_start(host, &ipc->copy_thread);
     if (status == FERRY_OK)
         *state = ipc;
     else
@@ -38,12 +38,12 @@ static int ipc_start(const struct ferry_transport_host *host, void **state)
 static void ipc_stop(void *state)
 {
     struct ipc_state *ipc = state;
-    ferry_copier_stop(ipc->copier);
+    ferry_copy_thread_stop(ipc->copy_thread);
     free(ipc);
 }
 
 /* Two nodes may both have fabric handles and yet be in different fabrics. */
-static int ipc_reaches(const struct ferry_site *here, const struct ferry_site *there)
+static int ipc_reaches(const struct ferry_locality *here, const struct ferry_locality *there)
 {
     if (ferry_transport_same_node(here, there) == FERRY_OK)
         return FERRY_OK;
@@ -57,21 +57,22 @@ static int ipc_reaches(const struct ferry_site *here, const struct ferry_site *t
     return FERRY_OK;
 }
 
-static int ipc_connect(void *state, const struct ferry_site *here, const struct ferry_site *there,
+static int ipc_connect(void *state, const struct ferry_locality *here, const struct ferry_locality *there,
                        struct ferry_link **link)
 {
     struct ipc_link *ipc = calloc(1, sizeof(*ipc));
     if (!ipc)
         return ferry_fail_memory("a connection");
     ipc->state = *(struct ipc_state *)state;
-    ipc->route = ferry_copier_route(ipc->state.copier, strcmp(here->gpu_uuid, there->gpu_uuid) == 0);
+    ipc->route =
+        ferry_copy_thread_route(ipc->state.copy_thread, strcmp(here->gpu_uuid, there->gpu_uuid) == 0);
     ipc->link.copies_by_kernel = ipc->route.kernel_use != FERRY_KERNEL_FOR_NOTHING;
     ipc->link.longest_in_run = ipc->link.copies_by_kernel ? FERRY_LIST_SLICE : 0;
     ipc->link.reaches_only_gpu = !ferry_token_equal(here->node, there->node);
     /* What joins two nodes is NVLink, which has them. */
     ipc->link.lacks_atomics = !ipc->route.same_gpu && !ipc->link.reaches_only_gpu &&
                               !ferry_gpu_has_peer_atomics(ipc->state.gpu, there->gpu_uuid);
-    ipc->link.multicast_sources = ferry_copier_multicast_sources(ipc->state.copier);
+    ipc->link.multicast_sources = ferry_copy_thread_multicast_sources(ipc->state.copy_thread);
     *link = &ipc->link;
     return FERRY_OK;
 }
@@ -81,13 +82,13 @@ static void ipc_disconnect(struct ferry_link *link)
     free(link);
 }
 
-static int ipc_attach(struct ferry_link *link, const struct ferry_offer *offer,
-                      const struct ferry_supplier *supplier, struct ferry_memory *memory)
+static int ipc_attach(struct ferry_link *link, const struct ferry_mem_handle *mem_handle,
+                      const struct ferry_segment_source *segment_source, struct ferry_memory *memory)
 {
-    if (link->reaches_only_gpu && offer->bytes > 0 && offer->buffer.type != FERRY_TYPE_VMM)
+    if (link->reaches_only_gpu && mem_handle->bytes > 0 && mem_handle->buffer.type != FERRY_TYPE_VMM)
         return ferry_fail(FERRY_ERR_UNSUPPORTED,
                           "another node can map only VMM memory with a fabric handle, such as ferry_alloc's");
-    return ferry_memory_attach(offer, supplier, ((struct ipc_link *)link)->state.gpu, memory);
+    return ferry_memory_attach(mem_handle, segment_source, ((struct ipc_link *)link)->state.gpu, memory);
 }
 
 /* A run has one place in the queue, so it must not take a driver call for each piece. */
@@ -101,7 +102,7 @@ static bool ipc_takes_run(const struct ferry_link *link, const struct ferry_op *
 static int ipc_submit(struct ferry_link *link, struct ferry_op *op)
 {
     struct ipc_link *ipc = (struct ipc_link *)link;
-    ipc->was_refused = !ferry_copier_add(ipc->state.copier, link, ipc->route, op);
+    ipc->was_refused = !ferry_copy_thread_add(ipc->state.copy_thread, link, ipc->route, op);
     if (ipc->was_refused)
         return FERRY_AGAIN;
     ferry_op_queue_push(&ipc->in_flight, op);
@@ -111,11 +112,12 @@ static int ipc_submit(struct ferry_link *link, struct ferry_op *op)
 static bool ipc_progress(struct ferry_link *link, struct ferry_op_queue *completed)
 {
     struct ipc_link *ipc = (struct ipc_link *)link;
-    ferry_copier_kick(ipc->state.copier);
-    while (ipc->in_flight.first && ferry_copier_has_finished(ipc->state.copier, ipc->in_flight.first))
+    ferry_copy_thread_kick(ipc->state.copy_thread);
+    while (ipc->in_flight.first &&
+           ferry_copy_thread_has_finished(ipc->state.copy_thread, ipc->in_flight.first))
         ferry_op_queue_push(completed, ferry_op_queue_pop(&ipc->in_flight));
     if (!completed->first && (ipc->in_flight.first || ipc->was_refused))
-        ferry_copier_watch(ipc->state.copier, &ipc->stalls_seen, &link->stall);
+        ferry_copy_thread_watch(ipc->state.copy_thread, &ipc->stalls_seen, &link->stall);
     return completed->first != NULL;
 }
 

@@ -43,19 +43,20 @@ static void move_stores_into_list(struct ferry_dispatch *dispatch)
 static void submit_held(struct ferry_dispatch *dispatch)
 {
     struct ferry_stream *stream = dispatch->stream;
-    struct ferry_outcome *broken = &dispatch->broken;
+    struct ferry_error *broken = &dispatch->broken;
     dispatch->list.is_solo = could_be_solo(dispatch, dispatch->store_count);
     if (dispatch->list.is_solo)
         move_stores_into_list(dispatch);
     if (dispatch->list.count > 0 && broken->status == FERRY_OK)
-        ferry_outcome_keep(broken, ferry_list_kernel_launch(dispatch->kernel, stream, &dispatch->list));
+        ferry_error_keep(broken, ferry_list_kernel_launch(dispatch->kernel, stream, &dispatch->list));
     if (dispatch->store_count > 0 && broken->status == FERRY_OK)
-        ferry_outcome_keep(broken, ferry_stream_store(stream, dispatch->stores, dispatch->store_count));
+        ferry_error_keep(broken, ferry_stream_store(stream, dispatch->stores, dispatch->store_count));
     dispatch->calls += (dispatch->list.count > 0) + (uint64_t)(dispatch->store_count > 0);
-    if (dispatch->list.sheet)
-        dispatch->sheet_free_at[dispatch->sheets_used++ % FERRY_SHEETS] = dispatch->reported + 1;
+    if (dispatch->list.desc_buffer)
+        dispatch->desc_buffer_free_at[dispatch->desc_buffers_used++ % FERRY_DESC_BUFFERS] =
+            dispatch->reported + 1;
     ferry_hazards_clear(&dispatch->hazards);
-    dispatch->list.sheet = NULL;
+    dispatch->list.desc_buffer = NULL;
     dispatch->list.count = dispatch->store_count = 0;
     dispatch->list.longest = dispatch->list_bytes = 0;
     dispatch->stores_hold_data = dispatch->list.spreads = false;
@@ -78,7 +79,7 @@ static int drain_stream(struct ferry_dispatch *dispatch)
 {
     submit_held(dispatch);
     dispatch->calls++;
-    int status = ferry_outcome_raise(&dispatch->broken);
+    int status = ferry_error_raise(&dispatch->broken);
     return status == FERRY_OK ? await_stream(dispatch, dispatch->context, dispatch->stream) : status;
 }
 
@@ -110,21 +111,23 @@ static void hold_signal(struct ferry_dispatch *dispatch, struct ferry_store sign
 
 /* ---- The list kernel ---- */
 
-/* Moves the list to a sheet, if it is of the kind for that and the GPU is done with the next one. */
-static bool take_sheet(struct ferry_dispatch *dispatch)
+/* Moves the list to a descriptor buffer, if it is of the kind for that and the GPU is done with the next one.
+ */
+static bool take_desc_buffer(struct ferry_dispatch *dispatch)
 {
     struct ferry_copy_list *list = &dispatch->list;
-    const uint64_t index = dispatch->sheets_used % FERRY_SHEETS;
+    const uint64_t index = dispatch->desc_buffers_used % FERRY_DESC_BUFFERS;
     /* [finished] */
     if (list->spreads || list->longest > FERRY_LIST_SLICE ||
         !ferry_reached(__atomic_load_n(&dispatch->words->finished, __ATOMIC_ACQUIRE),
-                       dispatch->sheet_free_at[index]))
+                       dispatch->desc_buffer_free_at[index]))
         return false;
-    list->sheet = memcpy(dispatch->words->sheets[index], list->entries, list->count * sizeof(*list->entries));
+    list->desc_buffer =
+        memcpy(dispatch->words->desc_buffers[index], list->entries, list->count * sizeof(*list->entries));
     return true;
 }
 
-/* May take a sheet, so the entries have to follow. */
+/* May take a descriptor buffer, so the entries have to follow. */
 static inline bool make_room(struct ferry_dispatch *dispatch, unsigned entries, uint64_t bytes, bool spreads)
 {
     const unsigned count = dispatch->list.count + entries;
@@ -132,8 +135,8 @@ static inline bool make_room(struct ferry_dispatch *dispatch, unsigned entries, 
         return false;
     if (count <= FERRY_LONG_LIST)
         return true;
-    return count <= FERRY_SHEET_LIST && bytes <= FERRY_LIST_SLICE && !spreads &&
-           (dispatch->list.sheet || take_sheet(dispatch));
+    return count <= FERRY_DESC_BUFFER_LIST && bytes <= FERRY_LIST_SLICE && !spreads &&
+           (dispatch->list.desc_buffer || take_desc_buffer(dispatch));
 }
 
 /* Ends the list if so many entries cannot join it, and counts them in. append() has to follow. */
@@ -152,7 +155,7 @@ static inline void admit(struct ferry_dispatch *dispatch, unsigned entries, uint
 
 static inline void append(struct ferry_copy_list *list, struct ferry_list_entry entry)
 {
-    (list->sheet ? list->sheet : list->entries)[list->count++] = entry;
+    (list->desc_buffer ? list->desc_buffer : list->entries)[list->count++] = entry;
 }
 
 static int hold_entry(struct ferry_dispatch *dispatch, const struct ferry_job *job,
@@ -290,7 +293,7 @@ uint32_t ferry_dispatch_multicast_sources(const struct ferry_dispatch *dispatch)
 
 void ferry_dispatch_check_context(struct ferry_dispatch *dispatch)
 {
-    ferry_outcome_keep(&dispatch->broken, ferry_gpu_check(dispatch->host->gpu));
+    ferry_error_keep(&dispatch->broken, ferry_gpu_check(dispatch->host->gpu));
 }
 
 int ferry_dispatch_job(struct ferry_dispatch *dispatch, const struct ferry_job *job, uint64_t *scratch)
@@ -325,10 +328,10 @@ void ferry_dispatch_report(struct ferry_dispatch *dispatch, uint64_t count)
 
 static int try_stores(struct ferry_dispatch *dispatch)
 {
-    uint64_t *word = &dispatch->words->sheets[0][0].to; /* no list has it yet */
+    uint64_t *word = &dispatch->words->desc_buffers[0][0].to; /* no list has it yet */
     hold_store(dispatch, (struct ferry_store){word, FERRY_FOREVER, sizeof(*word)});
     submit_held(dispatch);
-    int status = ferry_outcome_raise(&dispatch->broken);
+    int status = ferry_error_raise(&dispatch->broken);
     if (status == FERRY_OK)
         status = ferry_stream_wait(dispatch->context, dispatch->stream,
                                    ferry_deadline(dispatch->host->timeout_ns));
@@ -339,7 +342,7 @@ static int try_stores(struct ferry_dispatch *dispatch)
 
 static int load_kernels(struct ferry_dispatch *dispatch)
 {
-    struct ferry_list_entry *scratch = dispatch->words->sheets[0];
+    struct ferry_list_entry *scratch = dispatch->words->desc_buffers[0];
     const struct ferry_transport_host *host = dispatch->host;
     const uint64_t deadline = ferry_deadline(host->timeout_ns);
     int status =
@@ -377,7 +380,7 @@ int ferry_dispatch_start(struct ferry_dispatch *dispatch, const struct ferry_tra
     if (status == FERRY_OK)
         status = try_stores(dispatch);
     if (status == FERRY_OK)
-        ferry_outcome_keep(&dispatch->no_kernel, load_kernels(dispatch));
+        ferry_error_keep(&dispatch->no_kernel, load_kernels(dispatch));
     return status;
 }
 

@@ -1,6 +1,6 @@
 /*
  * Turning ops into work on one stream: the driver's copies, its stores, or entries for the list kernel.
- * All of it runs on the driver thread.
+ * All of it runs on the copy thread.
  */
 #ifndef FERRY_TRANSPORT_MAPPED_DISPATCH_H
 #define FERRY_TRANSPORT_MAPPED_DISPATCH_H
@@ -20,16 +20,16 @@ struct ferry_job {
     uint64_t bytes, value;
     enum ferry_op_kind kind;
     struct ferry_end to_end, from_end;
-    bool fenced, strided, is_run, is_leg;
+    bool fenced, strided, is_run, is_hop;
     struct ferry_route route;
 };
 
-enum { FERRY_SHEETS = 16 };
+enum { FERRY_DESC_BUFFERS = 16 };
 
 /* What the GPU writes and reads, in pinned memory. */
 struct ferry_dispatch_words {
     alignas(64) uint64_t finished; /* the last report */
-    alignas(64) struct ferry_list_entry sheets[FERRY_SHEETS][FERRY_SHEET_LIST];
+    alignas(64) struct ferry_list_entry desc_buffers[FERRY_DESC_BUFFERS][FERRY_DESC_BUFFER_LIST];
 };
 
 /* What is held back goes to the stream in this order: the list, then the stores. */
@@ -39,8 +39,8 @@ struct ferry_dispatch {
     bool own_context;
     struct ferry_stream *stream;                                  /* the host's, or one in the own context */
     const struct ferry_list_kernel *kernel, *applications_kernel; /* the same, without an own context */
-    struct ferry_outcome no_kernel;                               /* why, if there is none */
-    struct ferry_outcome broken;                                  /* the stream or its context is lost */
+    struct ferry_error no_kernel;                                 /* why, if there is none */
+    struct ferry_error broken;                                    /* the stream or its context is lost */
     uint64_t calls;                                               /* to the driver, so far */
     atomic_bool stops;                                            /* from another thread */
     atomic_bool awaits_stream;                                    /* for another */
@@ -50,9 +50,9 @@ struct ferry_dispatch {
     struct ferry_hazards hazards;
 
     struct ferry_dispatch_words *words;
-    uint64_t reported;                    /* the last count that was submitted */
-    uint64_t sheets_used;                 /* in turn */
-    uint64_t sheet_free_at[FERRY_SHEETS]; /* once `finished` has reached this */
+    uint64_t reported;                                /* the last count that was submitted */
+    uint64_t desc_buffers_used;                       /* in turn */
+    uint64_t desc_buffer_free_at[FERRY_DESC_BUFFERS]; /* once `finished` has reached this */
 
     struct ferry_store stores[FERRY_MAX_STORES];
     unsigned store_count;
@@ -73,7 +73,7 @@ static inline struct ferry_job ferry_job_of(struct ferry_op *op, struct ferry_li
                               .from_end = op->from ? ferry_end_of(op->from)
                                                    : (struct ferry_end){FERRY_REACH_CPU, FERRY_TYPE_SHARED},
                               .fenced = op->fenced,
-                              .is_leg = op->is_leg,
+                              .is_hop = op->is_hop,
                               .strided = op->strides.blocks > 0,
                               .is_run = op->pieces != NULL,
                               .route = route};
@@ -83,7 +83,7 @@ static inline struct ferry_job ferry_job_of(struct ferry_op *op, struct ferry_li
 int ferry_dispatch_start(struct ferry_dispatch *dispatch, const struct ferry_transport_host *host,
                          struct ferry_dispatch_words *words);
 
-/* From any thread, once the driver thread has ended. */
+/* From any thread, once the copy thread has ended. */
 void ferry_dispatch_stop(struct ferry_dispatch *dispatch);
 
 /* As in ferry_link. From any thread, once it has started. */

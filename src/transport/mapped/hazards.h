@@ -20,7 +20,7 @@ enum { FERRY_FILTER_WORDS = 1024 };
 struct ferry_hazards {
     unsigned count;
     unsigned fenced; /* so many of them come before a signal or flush */
-    struct ferry_access accesses[FERRY_SHEET_LIST];
+    struct ferry_access accesses[FERRY_DESC_BUFFER_LIST];
 
     /* Bloom filters of the granules of the first `filtered`, which spare most entries the comparisons. */
     unsigned filtered, granule_shift;

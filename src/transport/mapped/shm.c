@@ -24,7 +24,7 @@ static void shm_stop(void *state)
     (void)state;
 }
 
-static int shm_connect(void *state, const struct ferry_site *here, const struct ferry_site *there,
+static int shm_connect(void *state, const struct ferry_locality *here, const struct ferry_locality *there,
                        struct ferry_link **link)
 {
     (void)state;
@@ -43,11 +43,11 @@ static void shm_disconnect(struct ferry_link *link)
     free(link);
 }
 
-static int shm_attach(struct ferry_link *link, const struct ferry_offer *offer,
-                      const struct ferry_supplier *supplier, struct ferry_memory *memory)
+static int shm_attach(struct ferry_link *link, const struct ferry_mem_handle *mem_handle,
+                      const struct ferry_segment_source *segment_source, struct ferry_memory *memory)
 {
     (void)link;
-    return ferry_memory_attach(offer, supplier, FERRY_NONE, memory);
+    return ferry_memory_attach(mem_handle, segment_source, FERRY_NONE, memory);
 }
 
 /* Carries out as much of the op as the budget allows, and returns whether it is complete. */

@@ -68,7 +68,7 @@ void ferry_watchdog_judge(struct ferry_watchdog *watchdog, uint64_t unfinished_b
         watchdog->delay->seen_ns = ferry_now_ns();
     }
     if (late_ns >= watchdog->limit_ns) {
-        ferry_outcome_keep(&watchdog->verdict, explain(watchdog, accepted));
+        ferry_error_keep(&watchdog->verdict, explain(watchdog, accepted));
         watchdog->alarms++;
     } else if (late_ns >= WARNING_NS && !watchdog->warned) {
         explain(watchdog, accepted);
@@ -79,7 +79,7 @@ void ferry_watchdog_judge(struct ferry_watchdog *watchdog, uint64_t unfinished_b
 
 /* A thread that waits for a peer still goes round. One that does not is in the driver. */
 void ferry_watchdog_watch(struct ferry_watchdog *watchdog, const struct ferry_worker *worker,
-                          struct ferry_outcome *stall)
+                          struct ferry_error *stall)
 {
     const uint64_t alarms = watchdog->alarms;
     if (!worker)

@@ -15,8 +15,8 @@ struct ferry_watchdog {
     uint64_t still_ns, due_ns;
     bool warned;
 
-    struct ferry_outcome verdict; /* a failure while it is stuck */
-    uint64_t alarms;              /* goes up now and then meanwhile */
+    struct ferry_error verdict; /* a failure while it is stuck */
+    uint64_t alarms;            /* goes up now and then meanwhile */
 };
 
 struct ferry_watchdog ferry_watchdog_for(const struct ferry_transport_host *host);
@@ -36,6 +36,6 @@ void ferry_watchdog_judge(struct ferry_watchdog *watchdog, uint64_t unfinished_b
 
 /* All of that for a worker that calls the driver, or NULL while nothing awaits it. Alarms go to `stall`. */
 void ferry_watchdog_watch(struct ferry_watchdog *watchdog, const struct ferry_worker *worker,
-                          struct ferry_outcome *stall);
+                          struct ferry_error *stall);
 
 #endif

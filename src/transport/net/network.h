@@ -1,13 +1,14 @@
 /*
  * What a transport across a network has beside the common table. It maps nothing: both sides register their
  * memory, and the core carries its blobs over the control sockets. A link goes one way, from the rank that
- * posts to an acceptor at the peer, whose proxy takes no part.
+ * posts to a passive endpoint at the peer, whose proxy takes no part.
  *
  * These are set-up calls. They may wait and call CUDA, and come from any thread, several at once and while
  * proxy threads are driving links of the same state. One link is driven by one thread at a time.
  *
- * Only the clerk calls accept(), dismiss(), deregister_memory(), stop() and destroy(), which may wait for a
- * worker without limit. The others give up on it at the host's timeout or abort, or do not wait for it.
+ * Only the service thread calls accept(), dismiss(), deregister_memory(), stop() and destroy(), which may
+ * wait for a worker without limit. The others give up on it at the host's timeout or abort, or do not wait
+ * for it.
  */
 #ifndef FERRY_TRANSPORT_NET_NETWORK_H
 #define FERRY_TRANSPORT_NET_NETWORK_H
@@ -49,18 +50,18 @@ struct ferry_network {
     /* After connect(): the poster greets, the peer accepts, and the poster proves the link by using it. */
     int (*greet)(struct ferry_link *link, struct ferry_blob *greeting);
     int (*accept)(void *state, int peer, const struct ferry_blob *greeting, struct ferry_blob *answer,
-                  void **acceptor);
+                  void **passive_ep);
     int (*establish)(struct ferry_link *link, const struct ferry_blob *answer,
                      const struct ferry_wait_limit *limit);
     /* By force, nothing that the poster has sent lands afterwards, even if its other links must go too. */
-    void (*dismiss)(void *state, void *acceptor, bool by_force);
+    void (*dismiss)(void *state, void *passive_ep, bool by_force);
     bool needs_posters_help; /* for that, so one that does not answer cannot be shut out */
 
     /*
      * The peer has exited, so the link's ops are to fail soon. In the place of the thread that drives it;
      * never waits.
      */
-    void (*sever)(struct ferry_link *link);
+    void (*abort_link)(struct ferry_link *link);
 
     /*
      * This rank's memory, which is not empty, for both sides of ops. The key is not NULL. Memory that is
@@ -79,16 +80,16 @@ struct ferry_network {
 };
 
 /* For the data path: what register_memory() gave for this rank's side of an op. */
-static inline void *ferry_own_key(const struct ferry_memory *memory, unsigned rail)
+static inline void *ferry_own_key(const struct ferry_memory *memory, unsigned iface)
 {
-    return memory->keys[rail];
+    return memory->keys[iface];
 }
 
 /* The same for an op; NULL if it has no such side. */
-static inline void *ferry_op_own_key(const struct ferry_op *op, unsigned rail)
+static inline void *ferry_op_own_key(const struct ferry_op *op, unsigned iface)
 {
-    return op->kind == FERRY_OP_GET   ? ferry_own_key(op->to, rail)
-           : op->kind == FERRY_OP_PUT ? ferry_own_key(op->from, rail)
+    return op->kind == FERRY_OP_GET   ? ferry_own_key(op->to, iface)
+           : op->kind == FERRY_OP_PUT ? ferry_own_key(op->from, iface)
                                       : NULL;
 }
 

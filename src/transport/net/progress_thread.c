@@ -52,7 +52,7 @@ struct call {
     struct ferry_worker *worker;
     int (*function)(void *);
     void *argument;
-    struct ferry_outcome outcome;
+    struct ferry_error error;
     bool done;
     /* If the caller has given up, the call is the thread's to free. */
     bool is_abandoned;
@@ -70,14 +70,14 @@ static void make_call(struct ferry_chore *chore)
 {
     struct call *call = (struct call *)chore;
     struct ferry_worker *worker = call->worker;
-    ferry_outcome_keep(&call->outcome, call->function(call->argument));
+    ferry_error_keep(&call->error, call->function(call->argument));
     pthread_mutex_lock(&worker->lock);
     const bool is_abandoned = call->is_abandoned;
     call->done = true;
     pthread_cond_broadcast(&worker->answered);
     pthread_mutex_unlock(&worker->lock);
     if (is_abandoned)
-        discard_and_free(call, call->outcome.status == FERRY_OK);
+        discard_and_free(call, call->error.status == FERRY_OK);
 }
 
 /* The argument may name memory that the caller has freed since it gave up. */
@@ -101,7 +101,7 @@ int ferry_worker_call(struct ferry_worker *worker, int (*function)(void *), void
     while (!call.done)
         pthread_cond_wait(&worker->answered, &worker->lock);
     pthread_mutex_unlock(&worker->lock);
-    return ferry_outcome_raise(&call.outcome);
+    return ferry_error_raise(&call.error);
 }
 
 static int await_or_abandon(struct call *call, const struct ferry_transport_host *host)
@@ -144,7 +144,7 @@ int ferry_worker_try(struct ferry_worker *worker, const struct ferry_transport_h
     int status = await_or_abandon(call, host);
     if (status != FERRY_OK)
         return status;
-    status = ferry_outcome_raise(&call->outcome);
+    status = ferry_error_raise(&call->error);
     if (status == FERRY_OK)
         free(call);
     else
@@ -240,21 +240,21 @@ static void rest(struct ferry_worker *worker)
         eventfd_read(worker->bell, &rings);
     /* A library need not tell that it has carried out a peer's put. */
     if (sources[1].revents)
-        ferry_idler_reset(&worker->idler);
+        ferry_backoff_reset(&worker->backoff);
 }
 
 static void *run(void *argument)
 {
     struct ferry_worker *worker = argument;
-    ferry_thread_move_to(worker->idler.pace->numa_node);
+    ferry_thread_move_to(worker->backoff.backoff_config->numa_node);
     for (uint64_t round = 0; !worker->ends; round++) {
         atomic_store_explicit(&worker->rounds, round, memory_order_relaxed);
         const bool moved = serve(worker);
         if (moved)
-            ferry_idler_reset(&worker->idler);
+            ferry_backoff_reset(&worker->backoff);
         if (do_chores(worker) || moved)
             continue;
-        const enum ferry_idle_step step = ferry_idler_step(&worker->idler);
+        const enum ferry_idle_step step = ferry_backoff_step(&worker->backoff);
         if (step == FERRY_IDLE_YIELD)
             sched_yield();
         else if (step == FERRY_IDLE_SLEEP)
@@ -272,11 +272,12 @@ static void release(struct ferry_worker *worker)
     pthread_mutex_destroy(&worker->lock);
 }
 
-int ferry_worker_start(struct ferry_worker *worker, const char *name, const struct ferry_pace *pace)
+int ferry_worker_start(struct ferry_worker *worker, const char *name,
+                       const struct ferry_backoff_config *backoff_config)
 {
     *worker = (struct ferry_worker){.bell = FERRY_NEW_DESCRIPTOR(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
                                     .events = -1,
-                                    .idler = {.pace = pace, .tired = true}};
+                                    .backoff = {.backoff_config = backoff_config, .tired = true}};
     if (worker->bell < 0)
         return ferry_fail_errno("cannot make an eventfd for the thread %s", name);
     worker->name = name;

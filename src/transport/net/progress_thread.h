@@ -55,11 +55,12 @@ struct ferry_worker {
         *calls; /* NULL while the library is not open; the thread's, as is the rest */
     int events; /* the library's descriptor, or -1 */
     struct ferry_task *busy;
-    struct ferry_idler idler;
+    struct ferry_backoff backoff;
     bool ends;
 };
 
-int ferry_worker_start(struct ferry_worker *worker, const char *name, const struct ferry_pace *pace);
+int ferry_worker_start(struct ferry_worker *worker, const char *name,
+                       const struct ferry_backoff_config *backoff_config);
 
 /* Once its chores are done, the thread makes this last call and ends. */
 void ferry_worker_end(struct ferry_worker *worker, int (*function)(void *), void *argument);
@@ -70,7 +71,7 @@ void ferry_worker_post(struct ferry_worker *worker, struct ferry_chore *chore,
 
 /*
  * Waits for the thread to make the call, and passes on how it ended. It has no deadline, so it is for the
- * clerk, and for starting the library.
+ * service thread, and for starting the library.
  */
 int ferry_worker_call(struct ferry_worker *worker, int (*function)(void *), void *argument);
 

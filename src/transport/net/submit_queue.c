@@ -7,7 +7,7 @@
 #define PROOF_POLL_NS (50 * FERRY_US)
 
 void ferry_relay_init(struct ferry_relay *relay, struct ferry_worker *worker,
-                      const struct ferry_outcome *failure, bool (*serve)(struct ferry_task *, bool *))
+                      const struct ferry_error *failure, bool (*serve)(struct ferry_task *, bool *))
 {
     memset(relay, 0, offsetof(struct ferry_relay, jobs));
     relay->worker = worker;
@@ -23,7 +23,7 @@ static void kick(struct ferry_relay *relay)
 }
 
 bool ferry_relay_progress(struct ferry_relay *relay, struct ferry_op_queue *completed,
-                          struct ferry_outcome *failure)
+                          struct ferry_error *failure)
 {
     if (relay->kicked != relay->added)
         kick(relay);
@@ -39,9 +39,9 @@ bool ferry_relay_progress(struct ferry_relay *relay, struct ferry_op_queue *comp
     return relay->returned != relay->added;
 }
 
-void ferry_relay_sever(struct ferry_relay *relay)
+void ferry_relay_abort_link(struct ferry_relay *relay)
 {
-    atomic_store(&relay->severed, true);
+    atomic_store(&relay->aborted, true);
     ferry_worker_ring(relay->worker, &relay->task);
 }
 
@@ -65,5 +65,5 @@ int ferry_relay_prove(struct ferry_relay *relay, void *key, uint64_t address,
         ferry_sleep(PROOF_POLL_NS);
     }
     relay->returned = relay->added;
-    return atomic_load(&relay->landed) == relay->added ? FERRY_OK : ferry_outcome_raise(relay->failure);
+    return atomic_load(&relay->landed) == relay->added ? FERRY_OK : ferry_error_raise(relay->failure);
 }

@@ -13,7 +13,7 @@ enum { FERRY_RELAY_JOBS = 1024 };
 struct ferry_job {
     enum ferry_op_kind kind;
     bool is_on_gpu; /* this rank's side */
-    bool is_leg;
+    bool is_hop;
     char *local; /* this rank's side, which may be `value` */
     void *known; /* the library's registration of that, or NULL */
     void *key;   /* of the peer's side */
@@ -22,14 +22,14 @@ struct ferry_job {
 
 struct ferry_relay {
     struct ferry_worker *worker;
-    const struct ferry_outcome *failure; /* the thread's, which it fills in before it fails a job */
+    const struct ferry_error *failure; /* the thread's, which it fills in before it fails a job */
 
     alignas(64) uint64_t added; /* the proxy's */
     uint64_t kicked, returned;
     struct ferry_op_queue in_flight;
 
     alignas(64) _Atomic uint64_t published;
-    atomic_bool severed;
+    atomic_bool aborted;
     struct ferry_task task;
 
     alignas(64) _Atomic uint64_t landed;
@@ -42,7 +42,7 @@ struct ferry_relay {
 
 /* The ring's pages stay untouched until they are needed. */
 void ferry_relay_init(struct ferry_relay *relay, struct ferry_worker *worker,
-                      const struct ferry_outcome *failure, bool (*serve)(struct ferry_task *, bool *));
+                      const struct ferry_error *failure, bool (*serve)(struct ferry_task *, bool *));
 
 /* ---- For whoever drives the link ---- */
 
@@ -55,7 +55,7 @@ static inline struct ferry_job *ferry_relay_add(struct ferry_relay *relay, struc
     const bool gets = op->kind == FERRY_OP_GET;
     const struct ferry_memory *theirs = gets ? op->from : op->to;
     job->kind = op->kind;
-    job->is_leg = op->is_leg;
+    job->is_hop = op->is_hop;
     job->local = gets                       ? op->to->base + op->to_offset
                  : op->kind == FERRY_OP_PUT ? op->from->base + op->from_offset
                                             : (char *)&job->value;
@@ -69,9 +69,9 @@ static inline struct ferry_job *ferry_relay_add(struct ferry_relay *relay, struc
 
 /* Hands over what was added, and queues what has ended. Returns whether ops are left. */
 bool ferry_relay_progress(struct ferry_relay *relay, struct ferry_op_queue *completed,
-                          struct ferry_outcome *failure);
+                          struct ferry_error *failure);
 
-void ferry_relay_sever(struct ferry_relay *relay);
+void ferry_relay_abort_link(struct ferry_relay *relay);
 
 /*
  * Proves a link before its first op, by reading a word of the peer's into the job's `value`. If no answer

@@ -1,9 +1,9 @@
 /*
- * The messages between a lane and its acceptor. Words travel in parcels, not by RMA: a provider in software
- * may tear them, and the target's thread can add without remote atomics. Nothing depends on the order in
- * which messages arrive.
+ * The messages between a lane and its passive endpoint. Words travel in parcels, not by RMA: a provider in
+ * software may tear them, and the target's thread can add without remote atomics. Nothing depends on the
+ * order in which messages arrive.
  *
- * All of it is for the rail's worker.
+ * All of it is for the iface's worker.
  */
 #ifndef FERRY_TRANSPORT_NET_OFI_AM_H
 #define FERRY_TRANSPORT_NET_OFI_AM_H

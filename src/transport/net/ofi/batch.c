@@ -13,12 +13,12 @@ enum { BATCH_BYTES = 1 << 20 };
 
 static void fail(struct ferry_ofi_route *route, long code, const char *words)
 {
-    const struct ferry_ofi_endpoint *endpoint = &route->rail->endpoint;
+    const struct ferry_ofi_endpoint *endpoint = &route->iface->endpoint;
     const bool says_more = words[0] && strcmp(words, ferry_fi.strerror((int)-code)) != 0;
-    ferry_outcome_keep(&route->failure,
-                       ferry_ofi_fail(endpoint->provider, code,
-                                      "a transfer with rank %d over %s has failed%s%.150s", route->peer->rank,
-                                      endpoint->nic, says_more ? ": " : "", says_more ? words : ""));
+    ferry_error_keep(&route->failure,
+                     ferry_ofi_fail(endpoint->provider, code,
+                                    "a transfer with rank %d over %s has failed%s%.150s", route->peer->rank,
+                                    endpoint->nic, says_more ? ": " : "", says_more ? words : ""));
 }
 
 static void end_request(struct ferry_ofi_request *request, size_t bytes, long code, const char *words)
@@ -57,7 +57,7 @@ static bool is_for_parcel(const struct ferry_job *job)
         return false;
     if (job->kind != FERRY_OP_GET)
         return job->bytes <= FERRY_SMALL_PUT;
-    return job->is_leg && job->bytes == sizeof(uint64_t) && job->remote % sizeof(uint64_t) == 0;
+    return job->is_hop && job->bytes == sizeof(uint64_t) && job->remote % sizeof(uint64_t) == 0;
 }
 
 /* Returns false if there is no room. */
@@ -86,7 +86,7 @@ static void send_parcel(struct ferry_ofi_batch *batch)
                                    .addr = route->peer->handle,
                                    .context = prepare(batch, &batch->mailing)};
     batch->must_send = !is_posted(
-        batch, fi_sendmsg(route->rail->endpoint.handle, &message, FI_COMPLETION | FI_INJECT_COMPLETE));
+        batch, fi_sendmsg(route->iface->endpoint.handle, &message, FI_COMPLETION | FI_INJECT_COMPLETE));
     batch->sent_ns = ferry_clock_ns(CLOCK_MONOTONIC_COARSE);
 }
 
@@ -97,11 +97,11 @@ void ferry_ofi_batch_take_answer(struct ferry_ofi_batch *batch, const struct fer
         return;
     batch->awaits_receipt = batch->must_send = false;
     if (answer->kind == FERRY_OFI_REFUSAL)
-        ferry_outcome_keep(
+        ferry_error_keep(
             &route->failure,
             ferry_fail(FERRY_ERR_REMOTE,
                        "provider %s: rank %d has refused a transfer over %s: the key does not fit its memory",
-                       route->rail->endpoint.provider, route->peer->rank, route->rail->endpoint.nic));
+                       route->iface->endpoint.provider, route->peer->rank, route->iface->endpoint.nic));
     else if (batch->word_lands_at)
         ferry_land(batch->word_lands_at, &answer->word, sizeof(answer->word));
 }
@@ -120,7 +120,7 @@ struct gathering {
 static bool post(struct ferry_ofi_batch *batch, struct gathering *pieces, bool reads,
                  struct ferry_ofi_transfer *transfer)
 {
-    struct fid_ep *endpoint = batch->route->rail->endpoint.handle;
+    struct fid_ep *endpoint = batch->route->iface->endpoint.handle;
     const struct fi_msg_rma message = {.msg_iov = pieces->local,
                                        .desc = pieces->descriptors,
                                        .iov_count = pieces->count,
@@ -162,7 +162,7 @@ static size_t least(size_t one, size_t other)
 /* One call, for the next job and those that can go with it. Returns its bytes, or 0 for lack of room. */
 static uint64_t transfer(struct ferry_ofi_batch *batch, struct ferry_relay *relay, uint64_t published)
 {
-    const struct fi_info *info = batch->route->rail->endpoint.info;
+    const struct fi_info *info = batch->route->iface->endpoint.info;
     const size_t most_bytes = least(BATCH_BYTES, info->ep_attr->max_msg_size);
     const size_t most =
         least(FERRY_OFI_MOST_GATHERED, least(info->tx_attr->iov_limit, info->tx_attr->rma_iov_limit));
@@ -203,8 +203,9 @@ static void probe_gpu(struct ferry_ofi_batch *batch)
 bool ferry_ofi_batch_send(struct ferry_ofi_batch *batch, struct ferry_relay *relay, uint64_t published)
 {
     struct ferry_ofi_message *message = &batch->scratch->message;
-    message->letter = (struct ferry_ofi_letter){
-        .to = batch->route->acceptor, .serial = batch->serial & FERRY_OFI_SERIALS, .kind = FERRY_OFI_PARCEL};
+    message->letter = (struct ferry_ofi_letter){.to = batch->route->passive_ep,
+                                                .serial = batch->serial & FERRY_OFI_SERIALS,
+                                                .kind = FERRY_OFI_PARCEL};
     message->words_key = (struct ferry_token){{0, 0}};
     batch->parcel = (struct ferry_parcel){.data = message->items, .capacity = sizeof(message->items)};
     batch->word_lands_at = NULL;

@@ -1,6 +1,6 @@
 /*
  * Ops that leave together: one parcel for the small ones, and RMA for the rest. A batch is over once the
- * parcel has its receipt, and each transfer is known to be delivered. All of it is for the rail's worker.
+ * parcel has its receipt, and each transfer is known to be delivered. All of it is for the iface's worker.
  */
 #ifndef FERRY_TRANSPORT_NET_OFI_BATCH_H
 #define FERRY_TRANSPORT_NET_OFI_BATCH_H
@@ -12,12 +12,12 @@ enum { FERRY_OFI_TRANSFERS = 32, FERRY_OFI_MOST_GATHERED = 4 };
 
 /* Where a lane's batches go. */
 struct ferry_ofi_route {
-    struct ferry_ofi_rail *rail;
+    struct ferry_ofi_iface *iface;
     struct ferry_ofi_peer *peer;
-    struct ferry_token acceptor;    /* its mailbox's key */
+    struct ferry_token passive_ep;  /* its mailbox's key */
     bool wakes_target;              /* which sees no RMA while it sleeps, so every batch has a parcel */
     struct ferry_ofi_region region; /* of the batches' scratch */
-    struct ferry_outcome failure;
+    struct ferry_error failure;
     unsigned requests; /* that the provider has */
 };
 

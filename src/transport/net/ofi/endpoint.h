@@ -1,5 +1,5 @@
 /*
- * A rail's one endpoint, with the objects around it and its completions. Only the rail's worker calls
+ * An iface's one endpoint, with the objects around it and its completions. Only the iface's worker calls
  * libfabric, so all of this is for that thread.
  */
 #ifndef FERRY_TRANSPORT_NET_OFI_ENDPOINT_H

@@ -14,19 +14,19 @@
 
 static bool progress(struct ferry_worker *worker)
 {
-    struct ferry_ofi_rail *rail = (struct ferry_ofi_rail *)worker;
-    if (!rail->endpoint.handle)
+    struct ferry_ofi_iface *iface = (struct ferry_ofi_iface *)worker;
+    if (!iface->endpoint.handle)
         return false;
-    const bool moved = ferry_ofi_endpoint_poll(&rail->endpoint);
-    const long code = ferry_ofi_mail_repost(&rail->office);
+    const bool moved = ferry_ofi_endpoint_poll(&iface->endpoint);
+    const long code = ferry_ofi_mail_repost(&iface->office);
     if (code != 0 && code != -FI_EAGAIN)
-        ferry_ofi_endpoint_complain(&rail->endpoint, code, "fi_recv");
+        ferry_ofi_endpoint_complain(&iface->endpoint, code, "fi_recv");
     return moved;
 }
 
 static uint64_t arm(struct ferry_worker *worker)
 {
-    const struct ferry_ofi_endpoint *endpoint = &((struct ferry_ofi_rail *)worker)->endpoint;
+    const struct ferry_ofi_endpoint *endpoint = &((struct ferry_ofi_iface *)worker)->endpoint;
     worker->events = endpoint->handle ? endpoint->events : -1;
     if (!endpoint->handle)
         return IDLE_SLEEP_NS;
@@ -36,77 +36,76 @@ static uint64_t arm(struct ferry_worker *worker)
     if (code == 0)
         return worker->busy ? BUSY_SLEEP_NS : IDLE_SLEEP_NS;
     worker->events = -1;
-    return code == -FI_EAGAIN ? 0 : ferry_idler_sleep_ns(&worker->idler);
+    return code == -FI_EAGAIN ? 0 : ferry_backoff_sleep_ns(&worker->backoff);
 }
 
 /* ---- Beginning and end ---- */
 
 struct opening {
-    struct ferry_ofi_rail *rail;
+    struct ferry_ofi_iface *iface;
     const char *provider;
 };
 
 /* On the worker, so that a provider's threads inherit its blocked signals and its place. */
-static int open_rail(void *argument)
+static int open_iface(void *argument)
 {
     static const struct ferry_worker_calls calls = {progress, arm};
     const struct opening *opening = argument;
     struct ferry_ofi_handlers handlers;
     ferry_ofi_note_handlers(&handlers);
-    const int status = ferry_ofi_rail_open_endpoint(opening->rail, opening->provider);
+    const int status = ferry_ofi_iface_open_endpoint(opening->iface, opening->provider);
     ferry_ofi_restore_handlers(&handlers);
-    opening->rail->worker.calls = &calls;
+    opening->iface->worker.calls = &calls;
     return status;
 }
 
-static int close_rail(void *argument)
+static int close_iface(void *argument)
 {
-    struct ferry_ofi_rail *rail = argument;
-    ferry_ofi_rail_close_endpoint(rail);
-    for (struct ferry_ofi_peer *peer; (peer = rail->peers); free(peer))
-        rail->peers = peer->next;
+    struct ferry_ofi_iface *iface = argument;
+    ferry_ofi_iface_close_endpoint(iface);
+    for (struct ferry_ofi_peer *peer; (peer = iface->peers); free(peer))
+        iface->peers = peer->next;
     return FERRY_OK;
 }
 
-int ferry_ofi_rail_start(const struct ferry_transport_host *host, const char *provider,
-                         struct ferry_ofi_rail **rail)
+int ferry_ofi_iface_start(const struct ferry_transport_host *host, const char *provider,
+                          struct ferry_ofi_iface **iface)
 {
-    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct ferry_error error = {FERRY_OK, ""};
     int status = ferry_ofi_load();
     if (status != FERRY_OK)
         return status;
-    struct ferry_ofi_rail *made = aligned_alloc(alignof(struct ferry_ofi_rail), sizeof(*made));
+    struct ferry_ofi_iface *made = aligned_alloc(alignof(struct ferry_ofi_iface), sizeof(*made));
     if (!made)
         return ferry_fail_memory("libfabric");
-    memset(made, 0, offsetof(struct ferry_ofi_rail, office.contents));
+    memset(made, 0, offsetof(struct ferry_ofi_iface, office.contents));
     made->host = *host;
-    status = ferry_worker_start(&made->worker, "ferry-libfabric", host->pace);
+    status = ferry_worker_start(&made->worker, "ferry-libfabric", host->backoff_config);
     if (status != FERRY_OK) {
         free(made);
         return status;
     }
-    ferry_outcome_keep(&outcome,
-                       ferry_worker_call(&made->worker, open_rail, &(struct opening){made, provider}));
-    if (outcome.status == FERRY_OK)
-        *rail = made;
+    ferry_error_keep(&error, ferry_worker_call(&made->worker, open_iface, &(struct opening){made, provider}));
+    if (error.status == FERRY_OK)
+        *iface = made;
     else
-        ferry_ofi_rail_destroy(made);
-    return ferry_outcome_raise(&outcome);
+        ferry_ofi_iface_destroy(made);
+    return ferry_error_raise(&error);
 }
 
-void ferry_ofi_rail_destroy(struct ferry_ofi_rail *rail)
+void ferry_ofi_iface_destroy(struct ferry_ofi_iface *iface)
 {
-    ferry_worker_end(&rail->worker, close_rail, rail);
-    free(rail);
+    ferry_worker_end(&iface->worker, close_iface, iface);
+    free(iface);
 }
 
-void ferry_ofi_rail_describe(const struct ferry_ofi_rail *rail, char *text, size_t capacity)
+void ferry_ofi_iface_describe(const struct ferry_ofi_iface *iface, char *text, size_t capacity)
 {
     const uint32_t version = ferry_fi.version();
     snprintf(text, capacity, "libfabric %u.%u, %s on %s", FI_MAJOR(version), FI_MINOR(version),
-             rail->endpoint.provider, rail->endpoint.nic);
-    if (rail->endpoint.gpu_use != FERRY_OFI_NO_GPU)
+             iface->endpoint.provider, iface->endpoint.nic);
+    if (iface->endpoint.gpu_use != FERRY_OFI_NO_GPU)
         ferry_append(text, capacity, ", GPU memory direct");
-    else if (rail->host.gpu >= 0)
-        ferry_append(text, capacity, ", GPU memory staged (%s)", rail->not_direct.reason);
+    else if (iface->host.gpu >= 0)
+        ferry_append(text, capacity, ", GPU memory staged (%s)", iface->not_direct.reason);
 }

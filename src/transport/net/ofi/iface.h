@@ -6,7 +6,7 @@
 #include "transport/net/ofi/provider.h"
 #include "transport/net/progress_thread.h"
 
-/* An entry of the address vector, for all lanes to one endpoint and all acceptors of its lanes. */
+/* An entry of the address vector, for all lanes to one endpoint and all passive endpoints of its lanes. */
 struct ferry_ofi_peer {
     struct ferry_ofi_address address;
     fi_addr_t handle;
@@ -17,11 +17,11 @@ struct ferry_ofi_peer {
     struct ferry_ofi_peer *next;
 };
 
-struct ferry_ofi_rail {
+struct ferry_ofi_iface {
     struct ferry_worker worker; /* first, so that it leads back here */
     struct ferry_transport_host host;
-    struct ferry_outcome not_direct; /* why GPU memory is staged */
-    uint64_t beacon;                 /* what peers read to prove a link */
+    struct ferry_error not_direct; /* why GPU memory is staged */
+    uint64_t beacon;               /* what peers read to prove a link */
     struct ferry_ofi_own_key *beacon_key;
 
     /* The worker's. Others may read what the endpoint's opening has filled in. */
@@ -34,19 +34,19 @@ struct ferry_ofi_rail {
 };
 
 /* With that provider alone, unless it is NULL. */
-int ferry_ofi_rail_start(const struct ferry_transport_host *host, const char *provider,
-                         struct ferry_ofi_rail **rail);
-void ferry_ofi_rail_destroy(struct ferry_ofi_rail *rail);
+int ferry_ofi_iface_start(const struct ferry_transport_host *host, const char *provider,
+                          struct ferry_ofi_iface **iface);
+void ferry_ofi_iface_destroy(struct ferry_ofi_iface *iface);
 
-void ferry_ofi_rail_describe(const struct ferry_ofi_rail *rail, char *text, size_t capacity);
+void ferry_ofi_iface_describe(const struct ferry_ofi_iface *iface, char *text, size_t capacity);
 
 /* The rest is for the worker. */
-int ferry_ofi_rail_open_endpoint(struct ferry_ofi_rail *rail, const char *provider);
-void ferry_ofi_rail_close_endpoint(struct ferry_ofi_rail *rail);
+int ferry_ofi_iface_open_endpoint(struct ferry_ofi_iface *iface, const char *provider);
+void ferry_ofi_iface_close_endpoint(struct ferry_ofi_iface *iface);
 
-int ferry_ofi_peer_hold(struct ferry_ofi_rail *rail, int rank, const struct ferry_ofi_address *address,
+int ferry_ofi_peer_hold(struct ferry_ofi_iface *iface, int rank, const struct ferry_ofi_address *address,
                         struct ferry_ofi_peer **peer);
-void ferry_ofi_peer_release(struct ferry_ofi_rail *rail, struct ferry_ofi_peer *peer);
+void ferry_ofi_peer_release(struct ferry_ofi_iface *iface, struct ferry_ofi_peer *peer);
 
 /* From any thread that holds it. */
 static inline void ferry_ofi_peer_lose(struct ferry_ofi_peer *peer)

@@ -3,15 +3,15 @@
 #include <stdlib.h>
 #include <string.h>
 
-static int check_gpu_memory(const struct ferry_ofi_rail *rail, const struct ferry_memory *memory)
+static int check_gpu_memory(const struct ferry_ofi_iface *iface, const struct ferry_memory *memory)
 {
-    const struct ferry_ofi_endpoint *endpoint = &rail->endpoint;
+    const struct ferry_ofi_endpoint *endpoint = &iface->endpoint;
     if (endpoint->gpu_use == FERRY_OFI_NO_GPU)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "provider %s does not get GPU memory: %s",
-                          endpoint->provider, rail->not_direct.reason);
+                          endpoint->provider, iface->not_direct.reason);
     /* A provider that calls CUDA takes a copy to be over on return. Only plain memory can be made so. */
     if (memory->type == FERRY_TYPE_PLAIN)
-        ferry_gpu_finish_copies_in(rail->host.gpu, memory->base);
+        ferry_gpu_finish_copies_in(iface->host.gpu, memory->base);
     else if (memory->type != FERRY_TYPE_VMM || endpoint->gpu_use != FERRY_OFI_GPU_BY_NIC)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "provider %s does not get %s", endpoint->provider,
                           ferry_type_name(memory->type));
@@ -21,27 +21,27 @@ static int check_gpu_memory(const struct ferry_ofi_rail *rail, const struct ferr
 static int add(void *argument)
 {
     struct ferry_ofi_own_key *key = argument;
-    struct ferry_ofi_rail *rail = key->rail;
+    struct ferry_ofi_iface *iface = key->iface;
     const struct ferry_grant *grant = &key->grant;
     const bool is_on_gpu = key->published.is_on_gpu;
     const uint64_t access = FI_WRITE | FI_REMOTE_READ | (grant->read_only ? 0 : FI_READ | FI_REMOTE_WRITE);
-    const int status = ferry_ofi_register(&rail->endpoint, grant->base, grant->bytes, access,
-                                          is_on_gpu ? rail->host.gpu : FERRY_NONE, &key->region);
+    const int status = ferry_ofi_register(&iface->endpoint, grant->base, grant->bytes, access,
+                                          is_on_gpu ? iface->host.gpu : FERRY_NONE, &key->region);
     if (status != FERRY_OK)
         return status;
     key->published.key = key->region.key;
     key->published.origin =
-        rail->endpoint.info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? 0 : (uintptr_t)grant->base;
+        iface->endpoint.info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? 0 : (uintptr_t)grant->base;
     key->published.grant = grant->addressee.key;
     if (!is_on_gpu)
-        ferry_directory_list(&rail->office.directory, &key->grant.addressee);
+        ferry_directory_list(&iface->office.directory, &key->grant.addressee);
     return FERRY_OK;
 }
 
 static int take_away(void *argument)
 {
     struct ferry_ofi_own_key *key = argument;
-    ferry_directory_unlist(&key->rail->office.directory, &key->grant.addressee);
+    ferry_directory_unlist(&key->iface->office.directory, &key->grant.addressee);
     ferry_ofi_deregister(&key->region);
     return FERRY_OK;
 }
@@ -55,21 +55,21 @@ static void discard(void *key, bool is_added)
 
 int ferry_ofi_register_memory(void *state, const struct ferry_memory *memory, void **key)
 {
-    struct ferry_ofi_rail *rail = state;
+    struct ferry_ofi_iface *iface = state;
     const bool is_on_gpu = ferry_type_is_on_gpu(memory->type);
-    int status = is_on_gpu ? check_gpu_memory(rail, memory) : FERRY_OK;
+    int status = is_on_gpu ? check_gpu_memory(iface, memory) : FERRY_OK;
     if (status != FERRY_OK)
         return status;
     struct ferry_ofi_own_key *made = malloc(sizeof(*made));
     if (!made)
         return ferry_fail_memory("a key");
     *made = (struct ferry_ofi_own_key){
-        .rail = rail,
+        .iface = iface,
         .grant = {.base = memory->base, .bytes = memory->bytes, .read_only = memory->read_only},
         .published.is_on_gpu = is_on_gpu};
     status = ferry_token_random(&made->grant.addressee.key);
     if (status == FERRY_OK)
-        status = ferry_worker_try(&rail->worker, &rail->host, add, discard, made);
+        status = ferry_worker_try(&iface->worker, &iface->host, add, discard, made);
     else
         free(made);
     if (status == FERRY_OK)
@@ -79,7 +79,7 @@ int ferry_ofi_register_memory(void *state, const struct ferry_memory *memory, vo
 
 void ferry_ofi_deregister_memory(void *state, void *key)
 {
-    ferry_worker_call(&((struct ferry_ofi_rail *)state)->worker, take_away, key);
+    ferry_worker_call(&((struct ferry_ofi_iface *)state)->worker, take_away, key);
     free(key);
 }
 

@@ -6,21 +6,21 @@
 
 static int ofi_start(const struct ferry_transport_host *host, void **state)
 {
-    struct ferry_outcome outcome = {FERRY_OK, ""};
-    struct ferry_ofi_rail *rail = NULL;
+    struct ferry_error error = {FERRY_OK, ""};
+    struct ferry_ofi_iface *iface = NULL;
     void *key = NULL;
-    const int status = ferry_ofi_rail_start(host, NULL, &rail);
+    const int status = ferry_ofi_iface_start(host, NULL, &iface);
     if (status != FERRY_OK)
         return status;
     const struct ferry_memory beacon = {
-        .base = (char *)&rail->beacon, .bytes = sizeof(rail->beacon), .read_only = true};
-    ferry_outcome_keep(&outcome, ferry_ofi_register_memory(rail, &beacon, &key));
-    rail->beacon_key = key;
-    if (outcome.status == FERRY_OK)
-        *state = rail;
+        .base = (char *)&iface->beacon, .bytes = sizeof(iface->beacon), .read_only = true};
+    ferry_error_keep(&error, ferry_ofi_register_memory(iface, &beacon, &key));
+    iface->beacon_key = key;
+    if (error.status == FERRY_OK)
+        *state = iface;
     else
-        ferry_ofi_rail_destroy(rail);
-    return ferry_outcome_raise(&outcome);
+        ferry_ofi_iface_destroy(iface);
+    return ferry_error_raise(&error);
 }
 
 static void ofi_stop(void *state)
@@ -30,14 +30,14 @@ static void ofi_stop(void *state)
 
 static void ofi_destroy(void *state)
 {
-    struct ferry_ofi_rail *rail = state;
-    ferry_ofi_deregister_memory(rail, rail->beacon_key);
-    ferry_ofi_rail_destroy(rail);
+    struct ferry_ofi_iface *iface = state;
+    ferry_ofi_deregister_memory(iface, iface->beacon_key);
+    ferry_ofi_iface_destroy(iface);
 }
 
 static void ofi_describe(void *state, char *text, size_t capacity)
 {
-    ferry_ofi_rail_describe(state, text, capacity);
+    ferry_ofi_iface_describe(state, text, capacity);
 }
 
 static int list_providers(struct ferry_ofi_providers *providers)
@@ -55,18 +55,18 @@ static int list_providers(struct ferry_ofi_providers *providers)
 static int ofi_try_provider(const struct ferry_transport_host *host, int index, ferry_provider_info *info)
 {
     struct ferry_ofi_providers providers;
-    struct ferry_ofi_rail *rail = NULL;
+    struct ferry_ofi_iface *iface = NULL;
     const int status = list_providers(&providers);
     if (status != FERRY_OK || (unsigned)index >= providers.count)
         return status;
     snprintf(info->name, sizeof(info->name), "%s", providers.names[index]);
-    info->status = ferry_ofi_rail_start(host, info->name, &rail);
-    if (!rail) {
+    info->status = ferry_ofi_iface_start(host, info->name, &iface);
+    if (!iface) {
         snprintf(info->detail, sizeof(info->detail), "%s", ferry_last_error());
         return FERRY_OK;
     }
-    ferry_ofi_rail_describe(rail, info->detail, sizeof(info->detail));
-    ferry_ofi_rail_destroy(rail);
+    ferry_ofi_iface_describe(iface, info->detail, sizeof(info->detail));
+    ferry_ofi_iface_destroy(iface);
     return FERRY_OK;
 }
 
@@ -79,7 +79,7 @@ static const struct ferry_network network = {
     .establish = ferry_ofi_establish,
     .dismiss = ferry_ofi_dismiss,
     .needs_posters_help = true,
-    .sever = ferry_ofi_sever,
+    .abort_link = ferry_ofi_abort_link,
     .register_memory = ferry_ofi_register_memory,
     .deregister_memory = ferry_ofi_deregister_memory,
     .publish = ferry_ofi_publish,

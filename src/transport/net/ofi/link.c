@@ -10,7 +10,7 @@
 
 struct ofi_link {
     struct ferry_link link;
-    struct ferry_ofi_rail *rail;
+    struct ferry_ofi_iface *iface;
     struct ferry_ofi_lane *lane;
     struct ferry_watchdog watchdog;
 };
@@ -28,24 +28,25 @@ struct card {
     struct ferry_ofi_peer_key beacon_key;
 };
 
-static void write_card(const struct ferry_ofi_rail *rail, struct ferry_token mailbox, struct ferry_blob *blob)
+static void write_card(const struct ferry_ofi_iface *iface, struct ferry_token mailbox,
+                       struct ferry_blob *blob)
 {
-    const struct ferry_ofi_endpoint *endpoint = &rail->endpoint;
+    const struct ferry_ofi_endpoint *endpoint = &iface->endpoint;
     struct card card = {.address_format = endpoint->info->addr_format,
                         .polls = endpoint->events < 0,
                         .address = endpoint->address,
                         .mailbox = mailbox,
-                        .beacon = (uintptr_t)&rail->beacon,
-                        .beacon_key = rail->beacon_key->published};
+                        .beacon = (uintptr_t)&iface->beacon,
+                        .beacon_key = iface->beacon_key->published};
     snprintf(card.provider, sizeof(card.provider), "%s", endpoint->provider);
     memcpy(blob->data, &card, sizeof(card));
     blob->bytes = sizeof(card);
 }
 
-static int read_card(const struct ferry_ofi_rail *rail, const struct ferry_blob *blob, int peer,
+static int read_card(const struct ferry_ofi_iface *iface, const struct ferry_blob *blob, int peer,
                      struct card *card)
 {
-    const struct ferry_ofi_endpoint *endpoint = &rail->endpoint;
+    const struct ferry_ofi_endpoint *endpoint = &iface->endpoint;
     memcpy(card, blob->data, sizeof(*card));
     card->provider[sizeof(card->provider) - 1] = card->address.data[sizeof(card->address.data) - 1] = '\0';
     if (blob->bytes != sizeof(*card) || card->address.bytes == 0 ||
@@ -62,21 +63,21 @@ static int read_card(const struct ferry_ofi_rail *rail, const struct ferry_blob 
     return FERRY_OK;
 }
 
-int ferry_ofi_connect(void *state, const struct ferry_site *here, const struct ferry_site *there,
+int ferry_ofi_connect(void *state, const struct ferry_locality *here, const struct ferry_locality *there,
                       struct ferry_link **link)
 {
-    struct ferry_ofi_rail *rail = state;
-    if (ferry_ofi_tier_of(rail->endpoint.provider) == FERRY_OFI_ONE_NODE &&
+    struct ferry_ofi_iface *iface = state;
+    if (ferry_ofi_tier_of(iface->endpoint.provider) == FERRY_OFI_ONE_NODE &&
         !ferry_token_equal(here->node, there->node))
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "provider %s does not reach another node",
-                          rail->endpoint.provider);
+                          iface->endpoint.provider);
     struct ofi_link *made = calloc(1, sizeof(*made));
     if (!made)
         return ferry_fail_memory("a connection");
-    made->rail = rail;
-    if (rail->endpoint.gpu_use == FERRY_OFI_GPU_BY_ANY_MEANS)
-        made->watchdog = ferry_watchdog_for(&rail->host);
-    const int status = ferry_ofi_lane_create(rail, there->rank, &made->lane);
+    made->iface = iface;
+    if (iface->endpoint.gpu_use == FERRY_OFI_GPU_BY_ANY_MEANS)
+        made->watchdog = ferry_watchdog_for(&iface->host);
+    const int status = ferry_ofi_lane_create(iface, there->rank, &made->lane);
     if (status == FERRY_OK)
         *link = &made->link;
     else
@@ -93,23 +94,23 @@ void ferry_ofi_disconnect(struct ferry_link *link)
 int ferry_ofi_greet(struct ferry_link *link, struct ferry_blob *greeting)
 {
     const struct ofi_link *own = (struct ofi_link *)link;
-    write_card(own->rail, own->lane->mailbox.addressee.key, greeting);
+    write_card(own->iface, own->lane->mailbox.addressee.key, greeting);
     return FERRY_OK;
 }
 
 int ferry_ofi_accept(void *state, int peer, const struct ferry_blob *greeting, struct ferry_blob *answer,
-                     void **acceptor)
+                     void **passive_ep)
 {
-    struct ferry_ofi_acceptor *made = NULL;
+    struct ferry_ofi_passive_ep *made = NULL;
     struct ferry_token mailbox;
     struct card card;
     int status = read_card(state, greeting, peer, &card);
     if (status == FERRY_OK)
-        status = ferry_ofi_acceptor_create(state, peer, &card.address, card.mailbox, &mailbox, &made);
+        status = ferry_ofi_passive_ep_create(state, peer, &card.address, card.mailbox, &mailbox, &made);
     if (status != FERRY_OK)
         return status;
     write_card(state, mailbox, answer);
-    *acceptor = made;
+    *passive_ep = made;
     return FERRY_OK;
 }
 
@@ -117,9 +118,9 @@ int ferry_ofi_establish(struct ferry_link *link, const struct ferry_blob *answer
                         const struct ferry_wait_limit *limit)
 {
     struct ofi_link *own = (struct ofi_link *)link;
-    const struct ferry_ofi_endpoint *endpoint = &own->rail->endpoint;
+    const struct ferry_ofi_endpoint *endpoint = &own->iface->endpoint;
     struct card card;
-    int status = read_card(own->rail, answer, own->lane->rank, &card);
+    int status = read_card(own->iface, answer, own->lane->rank, &card);
     if (status == FERRY_OK)
         status = ferry_ofi_lane_direct(own->lane, &card.address, card.mailbox, card.polls != 0);
     if (status != FERRY_OK)
@@ -133,18 +134,18 @@ int ferry_ofi_establish(struct ferry_link *link, const struct ferry_blob *answer
         endpoint->provider, own->lane->rank, endpoint->nic);
 }
 
-void ferry_ofi_dismiss(void *state, void *acceptor, bool by_force)
+void ferry_ofi_dismiss(void *state, void *passive_ep, bool by_force)
 {
     (void)state;
-    ferry_ofi_acceptor_destroy(acceptor, by_force);
+    ferry_ofi_passive_ep_destroy(passive_ep, by_force);
 }
 
-void ferry_ofi_sever(struct ferry_link *link)
+void ferry_ofi_abort_link(struct ferry_link *link)
 {
     struct ferry_ofi_lane *lane = ((struct ofi_link *)link)->lane;
     if (lane->route.peer)
         ferry_ofi_peer_lose(lane->route.peer);
-    ferry_relay_sever(&lane->relay);
+    ferry_relay_abort_link(&lane->relay);
 }
 
 /* ---- The peer's memory ---- */
@@ -156,7 +157,8 @@ int ferry_ofi_attach(struct ferry_link *link, const struct ferry_blob *blob, str
     if (status != FERRY_OK)
         return status;
     memory->key = key;
-    memory->lacks_atomics = key->is_on_gpu || ((struct ofi_link *)link)->rail->host.options->nic_atomics == 0;
+    memory->lacks_atomics =
+        key->is_on_gpu || ((struct ofi_link *)link)->iface->host.options->nic_atomics == 0;
     return FERRY_OK;
 }
 
@@ -176,7 +178,7 @@ int ferry_ofi_submit(struct ferry_link *link, struct ferry_op *op)
     struct ferry_job *job = ferry_relay_add(&own->lane->relay, op);
     if (!job)
         return FERRY_AGAIN;
-    const struct ferry_ofi_own_key *ours = ferry_op_own_key(op, own->rail->host.rail);
+    const struct ferry_ofi_own_key *ours = ferry_op_own_key(op, own->iface->host.iface);
     job->is_on_gpu = ours && ours->published.is_on_gpu;
     job->known = ours ? ours->region.descriptor : NULL;
     return FERRY_IN_FLIGHT;
@@ -186,7 +188,7 @@ bool ferry_ofi_progress(struct ferry_link *link, struct ferry_op_queue *complete
 {
     struct ofi_link *own = (struct ofi_link *)link;
     const bool has_ops = ferry_relay_progress(&own->lane->relay, completed, &link->failure);
-    if (own->rail->endpoint.gpu_use == FERRY_OFI_GPU_BY_ANY_MEANS)
-        ferry_watchdog_watch(&own->watchdog, has_ops ? &own->rail->worker : NULL, &link->stall);
+    if (own->iface->endpoint.gpu_use == FERRY_OFI_GPU_BY_ANY_MEANS)
+        ferry_watchdog_watch(&own->watchdog, has_ops ? &own->iface->worker : NULL, &link->stall);
     return completed->first != NULL;
 }

@@ -11,10 +11,10 @@
 #define STRAGGLING_NS (50 * FERRY_MS)
 enum { LAST_POLLS = 1024 };
 
-struct ferry_ofi_acceptor {
+struct ferry_ofi_passive_ep {
     struct ferry_ofi_mailbox mailbox; /* first, so that it leads back here */
     struct ferry_task task;
-    struct ferry_ofi_rail *rail;
+    struct ferry_ofi_iface *iface;
     struct ferry_ofi_peer *peer;
     struct ferry_token lane;
     uint64_t alert_until;
@@ -27,28 +27,30 @@ struct ferry_ofi_acceptor {
     atomic_bool is_quiet;
 };
 
-static bool send_letter(struct ferry_ofi_acceptor *acceptor, struct ferry_ofi_letter letter)
+static bool send_letter(struct ferry_ofi_passive_ep *passive_ep, struct ferry_ofi_letter letter)
 {
-    letter.to = acceptor->lane;
-    return atomic_load_explicit(&acceptor->peer->lost_ns, memory_order_relaxed) != 0 ||
-           ferry_ofi_mail_letter(&acceptor->rail->office, acceptor->peer->handle, letter);
+    letter.to = passive_ep->lane;
+    return atomic_load_explicit(&passive_ep->peer->lost_ns, memory_order_relaxed) != 0 ||
+           ferry_ofi_mail_letter(&passive_ep->iface->office, passive_ep->peer->handle, letter);
 }
 
 /* Returns whether all have gone. */
-static bool send_answers(struct ferry_ofi_acceptor *acceptor)
+static bool send_answers(struct ferry_ofi_passive_ep *passive_ep)
 {
-    while (acceptor->unsent != 0 && send_letter(acceptor, acceptor->answers[__builtin_ctz(acceptor->unsent)]))
-        acceptor->unsent &= acceptor->unsent - 1;
-    return acceptor->unsent == 0;
+    while (passive_ep->unsent != 0 &&
+           send_letter(passive_ep, passive_ep->answers[__builtin_ctz(passive_ep->unsent)]))
+        passive_ep->unsent &= passive_ep->unsent - 1;
+    return passive_ep->unsent == 0;
 }
 
 static bool serve(struct ferry_task *task, bool *moved) /* NOLINT(readability-non-const-parameter) */
 {
-    struct ferry_ofi_acceptor *acceptor = FERRY_OWNER(task, struct ferry_ofi_acceptor, task);
+    struct ferry_ofi_passive_ep *passive_ep = FERRY_OWNER(task, struct ferry_ofi_passive_ep, task);
     (void)moved;
-    if (acceptor->is_dismissed && !acceptor->has_told)
-        acceptor->has_told = send_letter(acceptor, (struct ferry_ofi_letter){.kind = FERRY_OFI_DISMISSAL});
-    return !send_answers(acceptor) || acceptor->is_dismissed || !ferry_expired(acceptor->alert_until);
+    if (passive_ep->is_dismissed && !passive_ep->has_told)
+        passive_ep->has_told =
+            send_letter(passive_ep, (struct ferry_ofi_letter){.kind = FERRY_OFI_DISMISSAL});
+    return !send_answers(passive_ep) || passive_ep->is_dismissed || !ferry_expired(passive_ep->alert_until);
 }
 
 /* ---- Parcels ---- */
@@ -77,35 +79,35 @@ static struct ferry_ofi_letter carry_out(struct ferry_directory *directory,
 
 static bool receive(struct ferry_ofi_mailbox *mailbox, const struct ferry_ofi_message *message, size_t bytes)
 {
-    struct ferry_ofi_acceptor *acceptor = (struct ferry_ofi_acceptor *)mailbox;
+    struct ferry_ofi_passive_ep *passive_ep = (struct ferry_ofi_passive_ep *)mailbox;
     const struct ferry_ofi_letter *letter = &message->letter;
     const unsigned slot = letter->serial % FERRY_OFI_SLOTS;
-    struct ferry_ofi_letter *answer = &acceptor->answers[slot];
-    atomic_store_explicit(&acceptor->peer->is_silent, false, memory_order_relaxed);
+    struct ferry_ofi_letter *answer = &passive_ep->answers[slot];
+    atomic_store_explicit(&passive_ep->peer->is_silent, false, memory_order_relaxed);
     if (letter->kind == FERRY_OFI_FAREWELL) {
-        atomic_store(&acceptor->is_quiet, true);
+        atomic_store(&passive_ep->is_quiet, true);
         return true;
     }
     if (letter->kind != FERRY_OFI_PARCEL || letter->serial == 0 ||
         bytes < offsetof(struct ferry_ofi_message, items))
         return false;
-    if (acceptor->is_dismissed || atomic_load_explicit(&acceptor->is_quiet, memory_order_relaxed) ||
+    if (passive_ep->is_dismissed || atomic_load_explicit(&passive_ep->is_quiet, memory_order_relaxed) ||
         letter->serial < answer->serial)
         return true;
     if (letter->serial > answer->serial)
-        *answer = carry_out(&acceptor->rail->office.directory, message,
+        *answer = carry_out(&passive_ep->iface->office.directory, message,
                             bytes - offsetof(struct ferry_ofi_message, items));
-    acceptor->alert_until = 0;
-    acceptor->unsent |= 1U << slot;
-    if (!send_answers(acceptor))
-        ferry_worker_take_up(&acceptor->rail->worker, &acceptor->task);
+    passive_ep->alert_until = 0;
+    passive_ep->unsent |= 1U << slot;
+    if (!send_answers(passive_ep))
+        ferry_worker_take_up(&passive_ep->iface->worker, &passive_ep->task);
     return answer->kind == FERRY_OFI_RECEIPT;
 }
 
 /* ---- Beginning and end ---- */
 
 struct opening {
-    struct ferry_ofi_acceptor *acceptor;
+    struct ferry_ofi_passive_ep *passive_ep;
     int rank;
     const struct ferry_ofi_address *address;
 };
@@ -113,52 +115,52 @@ struct opening {
 static int begin(void *argument)
 {
     const struct opening *opening = argument;
-    struct ferry_ofi_acceptor *acceptor = opening->acceptor;
-    struct ferry_ofi_rail *rail = acceptor->rail;
-    int status = ferry_ofi_mailbox_open(&rail->office, &acceptor->mailbox, receive);
+    struct ferry_ofi_passive_ep *passive_ep = opening->passive_ep;
+    struct ferry_ofi_iface *iface = passive_ep->iface;
+    int status = ferry_ofi_mailbox_open(&iface->office, &passive_ep->mailbox, receive);
     if (status == FERRY_OK)
-        status = ferry_ofi_peer_hold(rail, opening->rank, opening->address, &acceptor->peer);
+        status = ferry_ofi_peer_hold(iface, opening->rank, opening->address, &passive_ep->peer);
     if (status == FERRY_OK)
-        ferry_worker_take_up(&rail->worker, &acceptor->task);
+        ferry_worker_take_up(&iface->worker, &passive_ep->task);
     else
-        ferry_directory_unlist(&rail->office.directory, &acceptor->mailbox.addressee);
+        ferry_directory_unlist(&iface->office.directory, &passive_ep->mailbox.addressee);
     return status;
 }
 
-int ferry_ofi_acceptor_create(struct ferry_ofi_rail *rail, int rank, const struct ferry_ofi_address *address,
-                              struct ferry_token lane, struct ferry_token *own,
-                              struct ferry_ofi_acceptor **acceptor)
+int ferry_ofi_passive_ep_create(struct ferry_ofi_iface *iface, int rank,
+                                const struct ferry_ofi_address *address, struct ferry_token lane,
+                                struct ferry_token *own, struct ferry_ofi_passive_ep **passive_ep)
 {
-    struct ferry_ofi_acceptor *made = malloc(sizeof(*made));
+    struct ferry_ofi_passive_ep *made = malloc(sizeof(*made));
     if (!made)
         return ferry_fail_memory("a connection");
-    *made = (struct ferry_ofi_acceptor){
-        .task.serve = serve, .rail = rail, .lane = lane, .alert_until = ferry_deadline(GREETING_NS)};
-    const int status = ferry_worker_call(&rail->worker, begin, &(struct opening){made, rank, address});
+    *made = (struct ferry_ofi_passive_ep){
+        .task.serve = serve, .iface = iface, .lane = lane, .alert_until = ferry_deadline(GREETING_NS)};
+    const int status = ferry_worker_call(&iface->worker, begin, &(struct opening){made, rank, address});
     if (status != FERRY_OK) {
         free(made);
         return status;
     }
     *own = made->mailbox.addressee.key;
-    *acceptor = made;
+    *passive_ep = made;
     return FERRY_OK;
 }
 
 static int dismiss(void *argument)
 {
-    struct ferry_ofi_acceptor *acceptor = argument;
-    if (!acceptor->rail->endpoint.handle)
-        atomic_store(&acceptor->is_quiet, true);
-    acceptor->is_dismissed = !atomic_load(&acceptor->is_quiet);
-    ferry_worker_take_up(&acceptor->rail->worker, &acceptor->task);
+    struct ferry_ofi_passive_ep *passive_ep = argument;
+    if (!passive_ep->iface->endpoint.handle)
+        atomic_store(&passive_ep->is_quiet, true);
+    passive_ep->is_dismissed = !atomic_load(&passive_ep->is_quiet);
+    ferry_worker_take_up(&passive_ep->iface->worker, &passive_ep->task);
     return FERRY_OK;
 }
 
-static void await_farewell(struct ferry_ofi_acceptor *acceptor)
+static void await_farewell(struct ferry_ofi_passive_ep *passive_ep)
 {
     const uint64_t deadline = ferry_deadline(FAREWELL_NS);
-    struct ferry_ofi_peer *peer = acceptor->peer;
-    while (!atomic_load(&acceptor->is_quiet) && !atomic_load(&peer->is_silent)) {
+    struct ferry_ofi_peer *peer = passive_ep->peer;
+    while (!atomic_load(&passive_ep->is_quiet) && !atomic_load(&peer->is_silent)) {
         const uint64_t lost_ns = atomic_load(&peer->lost_ns);
         if (lost_ns != 0 && ferry_expired(lost_ns + STRAGGLING_NS))
             return;
@@ -170,22 +172,22 @@ static void await_farewell(struct ferry_ofi_acceptor *acceptor)
 
 static int end(void *argument)
 {
-    struct ferry_ofi_acceptor *acceptor = argument;
-    struct ferry_ofi_rail *rail = acceptor->rail;
-    for (int i = 0; i < LAST_POLLS && acceptor->is_dismissed && !atomic_load(&acceptor->is_quiet); i++)
-        rail->worker.calls->progress(&rail->worker);
-    ferry_worker_drop(&rail->worker, &acceptor->task);
-    ferry_directory_unlist(&rail->office.directory, &acceptor->mailbox.addressee);
-    ferry_ofi_peer_release(rail, acceptor->peer);
+    struct ferry_ofi_passive_ep *passive_ep = argument;
+    struct ferry_ofi_iface *iface = passive_ep->iface;
+    for (int i = 0; i < LAST_POLLS && passive_ep->is_dismissed && !atomic_load(&passive_ep->is_quiet); i++)
+        iface->worker.calls->progress(&iface->worker);
+    ferry_worker_drop(&iface->worker, &passive_ep->task);
+    ferry_directory_unlist(&iface->office.directory, &passive_ep->mailbox.addressee);
+    ferry_ofi_peer_release(iface, passive_ep->peer);
     return FERRY_OK;
 }
 
-void ferry_ofi_acceptor_destroy(struct ferry_ofi_acceptor *acceptor, bool by_force)
+void ferry_ofi_passive_ep_destroy(struct ferry_ofi_passive_ep *passive_ep, bool by_force)
 {
     if (by_force) {
-        ferry_worker_call(&acceptor->rail->worker, dismiss, acceptor);
-        await_farewell(acceptor);
+        ferry_worker_call(&passive_ep->iface->worker, dismiss, passive_ep);
+        await_farewell(passive_ep);
     }
-    ferry_worker_call(&acceptor->rail->worker, end, acceptor);
-    free(acceptor);
+    ferry_worker_call(&passive_ep->iface->worker, end, passive_ep);
+    free(passive_ep);
 }

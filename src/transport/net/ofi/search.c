@@ -1,29 +1,29 @@
-/* Opening a rail's endpoint: the search for the best provider that works. */
+/* Opening an iface's endpoint: the search for the best provider that works. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "transport/net/ofi/iface.h"
 
-void ferry_ofi_rail_close_endpoint(struct ferry_ofi_rail *rail)
+void ferry_ofi_iface_close_endpoint(struct ferry_ofi_iface *iface)
 {
-    ferry_ofi_endpoint_shut(&rail->endpoint);
-    ferry_ofi_deregister(&rail->office.region);
-    ferry_ofi_endpoint_close(&rail->endpoint);
+    ferry_ofi_endpoint_shut(&iface->endpoint);
+    ferry_ofi_deregister(&iface->office.region);
+    ferry_ofi_endpoint_close(&iface->endpoint);
 }
 
-static int try_provider(struct ferry_ofi_rail *rail, const char *provider, enum ferry_ofi_gpu_use gpu_use)
+static int try_provider(struct ferry_ofi_iface *iface, const char *provider, enum ferry_ofi_gpu_use gpu_use)
 {
-    struct ferry_outcome outcome = {FERRY_OK, ""};
+    struct ferry_error error = {FERRY_OK, ""};
     struct fi_info *info = NULL;
-    int status = ferry_ofi_choose_nic(provider, &rail->host, gpu_use != FERRY_OFI_NO_GPU, &info);
+    int status = ferry_ofi_choose_nic(provider, &iface->host, gpu_use != FERRY_OFI_NO_GPU, &info);
     if (status != FERRY_OK)
         return status;
-    status = ferry_ofi_endpoint_open(&rail->endpoint, info, gpu_use);
-    ferry_outcome_keep(&outcome,
-                       status == FERRY_OK ? ferry_ofi_mail_expect(&rail->office, &rail->endpoint) : status);
-    if (outcome.status != FERRY_OK)
-        ferry_ofi_rail_close_endpoint(rail);
-    return ferry_outcome_raise(&outcome);
+    status = ferry_ofi_endpoint_open(&iface->endpoint, info, gpu_use);
+    ferry_error_keep(&error,
+                     status == FERRY_OK ? ferry_ofi_mail_expect(&iface->office, &iface->endpoint) : status);
+    if (error.status != FERRY_OK)
+        ferry_ofi_iface_close_endpoint(iface);
+    return ferry_error_raise(&error);
 }
 
 static int check_gpu(const struct ferry_transport_host *host)
@@ -39,32 +39,32 @@ static int check_gpu(const struct ferry_transport_host *host)
 }
 
 struct search {
-    struct ferry_ofi_rail *rail;
+    struct ferry_ofi_iface *iface;
     const char *only;
     struct ferry_ofi_providers providers;
-    struct ferry_outcome not_direct[FERRY_OFI_MOST_PROVIDERS];
-    struct ferry_outcome failure; /* the one that tells most */
+    struct ferry_error not_direct[FERRY_OFI_MOST_PROVIDERS];
+    struct ferry_error failure; /* the one that tells most */
 };
 
 static int try_with_gpu(struct search *search, unsigned index)
 {
-    struct ferry_ofi_rail *rail = search->rail;
+    struct ferry_ofi_iface *iface = search->iface;
     const char *provider = search->providers.names[index];
-    if (rail->not_direct.status != FERRY_OK)
-        return ferry_outcome_raise(&rail->not_direct);
+    if (iface->not_direct.status != FERRY_OK)
+        return ferry_error_raise(&iface->not_direct);
     if (ferry_ofi_uses_sockets(provider))
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "sockets do not reach it");
-    return try_provider(rail, provider,
-                        rail->host.options->gpu_direct == FERRY_AUTO ? FERRY_OFI_GPU_BY_NIC
-                                                                     : FERRY_OFI_GPU_BY_ANY_MEANS);
+    return try_provider(iface, provider,
+                        iface->host.options->gpu_direct == FERRY_AUTO ? FERRY_OFI_GPU_BY_NIC
+                                                                      : FERRY_OFI_GPU_BY_ANY_MEANS);
 }
 
 /* Returns whether it works. A provider that has no device here says least. */
 static bool try_without_gpu(struct search *search, unsigned index)
 {
-    const int status = try_provider(search->rail, search->providers.names[index], FERRY_OFI_NO_GPU);
+    const int status = try_provider(search->iface, search->providers.names[index], FERRY_OFI_NO_GPU);
     if (status == FERRY_OK) {
-        search->rail->not_direct = search->not_direct[index];
+        search->iface->not_direct = search->not_direct[index];
         return true;
     }
     const bool is_broken = status == FERRY_ERR_MEMORY || status == FERRY_ERR_SYSTEM;
@@ -73,7 +73,7 @@ static bool try_without_gpu(struct search *search, unsigned index)
     if (is_broken && search->failure.status == FERRY_ERR_UNSUPPORTED)
         search->failure.status = FERRY_OK;
     if (status != FERRY_OFI_ABSENT || search->only)
-        ferry_outcome_keep(&search->failure, status == FERRY_OFI_ABSENT ? FERRY_ERR_UNSUPPORTED : status);
+        ferry_error_keep(&search->failure, status == FERRY_OFI_ABSENT ? FERRY_ERR_UNSUPPORTED : status);
     return false;
 }
 
@@ -89,7 +89,7 @@ static bool try_tier(struct search *search, enum ferry_ofi_tier tier)
     for (unsigned i = 0; i < search->providers.count; i++) {
         if (!is_candidate(search, i, tier))
             continue;
-        ferry_outcome_keep(&search->not_direct[i], try_with_gpu(search, i));
+        ferry_error_keep(&search->not_direct[i], try_with_gpu(search, i));
         if (search->not_direct[i].status == FERRY_OK)
             return true;
     }
@@ -105,20 +105,20 @@ static int choose(struct search *search)
     const int status = ferry_ofi_list_providers(&search->providers);
     if (status != FERRY_OK)
         return status;
-    ferry_outcome_keep(&search->rail->not_direct, check_gpu(&search->rail->host));
+    ferry_error_keep(&search->iface->not_direct, check_gpu(&search->iface->host));
     /* One that is there and has failed may be replaced by tcp, but by nothing worse. */
     for (enum ferry_ofi_tier tier = 0;
          tier < FERRY_OFI_TIERS && (tier <= FERRY_OFI_TCP || search->failure.status == FERRY_OK); tier++)
         if (try_tier(search, tier))
             return FERRY_OK;
     if (search->failure.status != FERRY_OK)
-        return ferry_outcome_raise(&search->failure);
+        return ferry_error_raise(&search->failure);
     return ferry_fail(FERRY_ERR_UNSUPPORTED,
                       "libfabric has no provider%s%.60s that finds a device: %s; ferry-info lists them",
                       wish ? " for FI_PROVIDER=" : "", wish ? wish : "", ferry_fi.strerror(FI_ENODATA));
 }
 
-int ferry_ofi_rail_open_endpoint(struct ferry_ofi_rail *rail, const char *provider)
+int ferry_ofi_iface_open_endpoint(struct ferry_ofi_iface *iface, const char *provider)
 {
-    return choose(&(struct search){rail, provider, .failure.status = FERRY_OK});
+    return choose(&(struct search){iface, provider, .failure.status = FERRY_OK});
 }

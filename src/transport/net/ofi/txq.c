@@ -31,10 +31,10 @@ static bool receive(struct ferry_ofi_mailbox *mailbox, const struct ferry_ofi_me
     if (bytes != sizeof(*letter) || !lane->route.peer)
         return false;
     if (letter->kind == FERRY_OFI_DISMISSAL) {
-        ferry_outcome_keep(&lane->route.failure,
-                           ferry_fail(FERRY_ERR_PEER_GONE, "provider %s: rank %d has ended the link over %s",
-                                      lane->route.rail->endpoint.provider, lane->rank,
-                                      lane->route.rail->endpoint.nic));
+        ferry_error_keep(&lane->route.failure,
+                         ferry_fail(FERRY_ERR_PEER_GONE, "provider %s: rank %d has ended the link over %s",
+                                    lane->route.iface->endpoint.provider, lane->rank,
+                                    lane->route.iface->endpoint.nic));
         lane->has_parted = false; /* a farewell may have been lost */
         ferry_worker_take_up(lane->relay.worker, &lane->relay.task);
         return true;
@@ -51,22 +51,22 @@ static bool receive(struct ferry_ofi_mailbox *mailbox, const struct ferry_ofi_me
 static bool say_farewell(struct ferry_ofi_lane *lane)
 {
     const struct ferry_ofi_route *route = &lane->route;
-    lane->has_parted =
-        lane->has_parted || !route->peer ||
-        ferry_ofi_mail_letter(&route->rail->office, route->peer->handle,
-                              (struct ferry_ofi_letter){.to = route->acceptor, .kind = FERRY_OFI_FAREWELL}) ||
-        atomic_load(&route->peer->lost_ns) != 0;
+    lane->has_parted = lane->has_parted || !route->peer ||
+                       ferry_ofi_mail_letter(
+                           &route->iface->office, route->peer->handle,
+                           (struct ferry_ofi_letter){.to = route->passive_ep, .kind = FERRY_OFI_FAREWELL}) ||
+                       atomic_load(&route->peer->lost_ns) != 0;
     return lane->has_parted;
 }
 
 /* Returns whether there is more to do. */
 static bool wind_down(struct ferry_ofi_lane *lane, uint64_t published)
 {
-    const bool has_exited = atomic_load_explicit(&lane->relay.severed, memory_order_relaxed);
+    const bool has_exited = atomic_load_explicit(&lane->relay.aborted, memory_order_relaxed);
     if (lane->failed_ns == 0)
         lane->failed_ns = ferry_now_ns();
     const bool is_late = ferry_expired(lane->failed_ns + (has_exited ? GRACE_AFTER_EXIT_NS : GRACE_NS));
-    struct ferry_outcome *failure = &lane->route.failure;
+    struct ferry_error *failure = &lane->route.failure;
     const bool is_unexplained = failure->status == FERRY_ERR_SYSTEM && !lane->has_reported;
     if (is_unexplained && has_exited)
         failure->status = FERRY_ERR_PEER_GONE;
@@ -100,9 +100,9 @@ static bool serve(struct ferry_task *task, bool *moved)
     struct ferry_relay *relay = &lane->relay;
     const uint64_t published = ferry_relay_published(relay);
     *moved |= retire(lane);
-    if (works(lane) && atomic_load_explicit(&relay->severed, memory_order_relaxed))
-        ferry_outcome_keep(&lane->route.failure,
-                           ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has exited", lane->rank));
+    if (works(lane) && atomic_load_explicit(&relay->aborted, memory_order_relaxed))
+        ferry_error_keep(&lane->route.failure,
+                         ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has exited", lane->rank));
     if (!works(lane))
         return wind_down(lane, published);
     if (relay->taken != published && lane->sent - lane->done < FERRY_OFI_SLOTS) {
@@ -120,20 +120,20 @@ static bool serve(struct ferry_task *task, bool *moved)
 static int begin(void *argument)
 {
     struct ferry_ofi_lane *lane = argument;
-    struct ferry_ofi_rail *rail = lane->route.rail;
-    int status = ferry_ofi_mailbox_open(&rail->office, &lane->mailbox, receive);
+    struct ferry_ofi_iface *iface = lane->route.iface;
+    int status = ferry_ofi_mailbox_open(&iface->office, &lane->mailbox, receive);
     if (status == FERRY_OK)
-        status = ferry_ofi_register(&rail->endpoint, lane->scratches, sizeof(lane->scratches),
+        status = ferry_ofi_register(&iface->endpoint, lane->scratches, sizeof(lane->scratches),
                                     FI_SEND | FI_READ | FI_WRITE, FERRY_NONE, &lane->route.region);
     if (status != FERRY_OK) {
-        ferry_directory_unlist(&rail->office.directory, &lane->mailbox.addressee);
+        ferry_directory_unlist(&iface->office.directory, &lane->mailbox.addressee);
         return status;
     }
-    lane->next = rail->lanes;
-    lane->place = &rail->lanes;
+    lane->next = iface->lanes;
+    lane->place = &iface->lanes;
     if (lane->next)
         lane->next->place = &lane->next;
-    rail->lanes = lane;
+    iface->lanes = lane;
     return FERRY_OK;
 }
 
@@ -148,21 +148,21 @@ static void discard(void *argument, bool has_begun)
         free(lane);
 }
 
-int ferry_ofi_lane_create(struct ferry_ofi_rail *rail, int rank, struct ferry_ofi_lane **lane)
+int ferry_ofi_lane_create(struct ferry_ofi_iface *iface, int rank, struct ferry_ofi_lane **lane)
 {
     struct ferry_ofi_lane *made = aligned_alloc(alignof(struct ferry_ofi_lane), sizeof(*made));
     if (!made)
         return ferry_fail_memory("a connection");
-    ferry_relay_init(&made->relay, &rail->worker, &made->route.failure, serve);
+    ferry_relay_init(&made->relay, &iface->worker, &made->route.failure, serve);
     memset(&made->mailbox, 0,
            offsetof(struct ferry_ofi_lane, batches) - offsetof(struct ferry_ofi_lane, mailbox));
     made->rank = rank;
-    made->route.rail = rail;
+    made->route.iface = iface;
     for (int i = 0; i < FERRY_OFI_SLOTS; i++) {
         made->batches[i].route = &made->route;
         made->batches[i].scratch = &made->scratches[i];
     }
-    const int status = ferry_worker_try(&rail->worker, &rail->host, begin, discard, made);
+    const int status = ferry_worker_try(&iface->worker, &iface->host, begin, discard, made);
     if (status == FERRY_OK)
         *lane = made;
     return status;
@@ -171,40 +171,40 @@ int ferry_ofi_lane_create(struct ferry_ofi_rail *rail, int rank, struct ferry_of
 static int follow(void *argument)
 {
     struct ferry_ofi_lane *lane = argument;
-    return ferry_ofi_peer_hold(lane->route.rail, lane->rank, &lane->address, &lane->route.peer);
+    return ferry_ofi_peer_hold(lane->route.iface, lane->rank, &lane->address, &lane->route.peer);
 }
 
 int ferry_ofi_lane_direct(struct ferry_ofi_lane *lane, const struct ferry_ofi_address *address,
-                          struct ferry_token acceptor, bool wakes_target)
+                          struct ferry_token passive_ep, bool wakes_target)
 {
     lane->address = *address;
-    lane->route.acceptor = acceptor;
+    lane->route.passive_ep = passive_ep;
     lane->route.wakes_target = wakes_target;
-    return ferry_worker_try(lane->relay.worker, &lane->route.rail->host, follow, NULL, lane);
+    return ferry_worker_try(lane->relay.worker, &lane->route.iface->host, follow, NULL, lane);
 }
 
 /* ---- End ---- */
 
 /* Frees the lanes that have no link any more, once the provider cannot touch them. */
-static void free_orphans(struct ferry_ofi_rail *rail)
+static void free_orphans(struct ferry_ofi_iface *iface)
 {
-    for (struct ferry_ofi_lane *lane, **place = &rail->orphans; (lane = *place);) {
-        if (lane->route.requests > 0 && rail->endpoint.handle) {
+    for (struct ferry_ofi_lane *lane, **place = &iface->orphans; (lane = *place);) {
+        if (lane->route.requests > 0 && iface->endpoint.handle) {
             place = &lane->next;
             continue;
         }
         *place = lane->next;
         ferry_ofi_deregister(&lane->route.region);
         if (lane->route.peer)
-            ferry_ofi_peer_release(rail, lane->route.peer);
+            ferry_ofi_peer_release(iface, lane->route.peer);
         free(lane);
     }
 }
 
 static void give_up(struct ferry_ofi_lane *lane)
 {
-    ferry_outcome_keep(&lane->route.failure,
-                       ferry_fail(FERRY_ERR_CLOSED, "the link to rank %d was given up", lane->rank));
+    ferry_error_keep(&lane->route.failure,
+                     ferry_fail(FERRY_ERR_CLOSED, "the link to rank %d was given up", lane->rank));
     if (lane->route.requests == 0)
         say_farewell(lane);
 }
@@ -212,16 +212,16 @@ static void give_up(struct ferry_ofi_lane *lane)
 static void end(struct ferry_chore *chore)
 {
     struct ferry_ofi_lane *lane = FERRY_OWNER(chore, struct ferry_ofi_lane, ending);
-    struct ferry_ofi_rail *rail = lane->route.rail;
+    struct ferry_ofi_iface *iface = lane->route.iface;
     give_up(lane);
-    ferry_worker_drop(&rail->worker, &lane->relay.task);
-    ferry_directory_unlist(&rail->office.directory, &lane->mailbox.addressee);
+    ferry_worker_drop(&iface->worker, &lane->relay.task);
+    ferry_directory_unlist(&iface->office.directory, &lane->mailbox.addressee);
     *lane->place = lane->next;
     if (lane->next)
         lane->next->place = lane->place;
-    lane->next = rail->orphans;
-    rail->orphans = lane;
-    free_orphans(rail);
+    lane->next = iface->orphans;
+    iface->orphans = lane;
+    free_orphans(iface);
 }
 
 void ferry_ofi_lane_destroy(struct ferry_ofi_lane *lane)
@@ -231,18 +231,18 @@ void ferry_ofi_lane_destroy(struct ferry_ofi_lane *lane)
 
 static int stop(void *argument)
 {
-    struct ferry_ofi_rail *rail = argument;
-    for (struct ferry_ofi_lane *lane = rail->lanes; lane; lane = lane->next)
+    struct ferry_ofi_iface *iface = argument;
+    for (struct ferry_ofi_lane *lane = iface->lanes; lane; lane = lane->next)
         give_up(lane);
-    ferry_worker_drain(&rail->worker);
-    ferry_ofi_endpoint_shut(&rail->endpoint);
-    for (struct ferry_ofi_lane *lane = rail->lanes; lane; lane = lane->next)
+    ferry_worker_drain(&iface->worker);
+    ferry_ofi_endpoint_shut(&iface->endpoint);
+    for (struct ferry_ofi_lane *lane = iface->lanes; lane; lane = lane->next)
         lane->route.requests = 0;
-    free_orphans(rail);
+    free_orphans(iface);
     return FERRY_OK;
 }
 
-void ferry_ofi_lanes_stop(struct ferry_ofi_rail *rail)
+void ferry_ofi_lanes_stop(struct ferry_ofi_iface *iface)
 {
-    ferry_worker_call(&rail->worker, stop, rail);
+    ferry_worker_call(&iface->worker, stop, iface);
 }

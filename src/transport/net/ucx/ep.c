@@ -6,7 +6,7 @@
 
 static void note_failure(struct ferry_ucx_wire *wire, int status)
 {
-    ferry_outcome_keep(&wire->failure, status);
+    ferry_error_keep(&wire->failure, status);
     atomic_store(&wire->failed, true);
 }
 
@@ -85,7 +85,7 @@ void ferry_ucx_wire_cut(struct ferry_ucx_wire *wire, int status)
 }
 
 /* Only this thread frees wires, so one that has been unlisted meanwhile still leads on. */
-void ferry_ucx_wire_cut_all(struct ferry_ucx_worker *worker, const struct ferry_outcome *why)
+void ferry_ucx_wire_cut_all(struct ferry_ucx_worker *worker, const struct ferry_error *why)
 {
     for (struct ferry_ucx_wire **place = &worker->wires;;) {
         pthread_mutex_lock(&worker->thread.lock);
@@ -93,12 +93,13 @@ void ferry_ucx_wire_cut_all(struct ferry_ucx_worker *worker, const struct ferry_
         pthread_mutex_unlock(&worker->thread.lock);
         if (!wire)
             return;
-        ferry_ucx_wire_cut(wire, ferry_outcome_raise(why));
+        ferry_ucx_wire_cut(wire, ferry_error_raise(why));
         place = &wire->next;
     }
 }
 
-/* An acceptor has answered by now, so only the log can have the cause. Its poster sees a broken link. */
+/* A passive endpoint has answered by now, so only the log can have the cause. Its poster sees a broken link.
+ */
 static void begin(struct ferry_chore *chore)
 {
     struct ferry_ucx_wire *wire = FERRY_OWNER(chore, struct ferry_ucx_wire, opening);

@@ -1,7 +1,7 @@
 /*
  * The endpoint between a worker here and one at a peer. UCX pairs the nth endpoint that each side makes to
- * the other, and closing either breaks both. So there is just one, for all links and acceptors. Closing it
- * also stops what the peer has sent from landing.
+ * the other, and closing either breaks both. So there is just one, for all links and passive endpoints.
+ * Closing it also stops what the peer has sent from landing.
  */
 #ifndef FERRY_TRANSPORT_NET_UCX_EP_H
 #define FERRY_TRANSPORT_NET_UCX_EP_H
@@ -18,7 +18,7 @@ struct ferry_ucx_wire {
 
     atomic_bool is_proved; /* a link has had an answer over it */
     atomic_bool failed;    /* the thread's, as is the rest */
-    struct ferry_outcome failure;
+    struct ferry_error failure;
     ucp_ep_h endpoint;
     void *connecting; /* a flush of the new endpoint, or NULL */
     bool is_connected;
@@ -45,6 +45,6 @@ bool ferry_ucx_wire_is_connected(struct ferry_ucx_wire *wire);
 void ferry_ucx_wire_cut(struct ferry_ucx_wire *wire, int status);
 
 /* The same for all of a worker's. */
-void ferry_ucx_wire_cut_all(struct ferry_ucx_worker *worker, const struct ferry_outcome *why);
+void ferry_ucx_wire_cut_all(struct ferry_ucx_worker *worker, const struct ferry_error *why);
 
 #endif

@@ -23,7 +23,7 @@ struct ucx_link {
     struct ferry_watchdog watchdog;
 };
 
-struct acceptor {
+struct passive_ep {
     struct ferry_ucx_wire *wires[ROUTES];
 };
 
@@ -89,7 +89,7 @@ static int read_card(const struct ferry_blob *blob, int peer, struct card *card,
     return FERRY_OK;
 }
 
-int ferry_ucx_connect(void *state, const struct ferry_site *here, const struct ferry_site *there,
+int ferry_ucx_connect(void *state, const struct ferry_locality *here, const struct ferry_locality *there,
                       struct ferry_link **link)
 {
     struct ucx_link *made = calloc(1, sizeof(*made));
@@ -121,12 +121,12 @@ int ferry_ucx_greet(struct ferry_link *link, struct ferry_blob *greeting)
 }
 
 int ferry_ucx_accept(void *state, int peer, const struct ferry_blob *greeting, struct ferry_blob *answer,
-                     void **acceptor)
+                     void **passive_ep)
 {
     const struct ferry_ucx *ucx = state;
     const unsigned char *parts[PARTS];
     struct card card;
-    struct acceptor *made = calloc(1, sizeof(*made));
+    struct passive_ep *made = calloc(1, sizeof(*made));
     if (!made)
         return ferry_fail_memory("a connection");
     int status = read_card(greeting, peer, &card, parts);
@@ -139,7 +139,7 @@ int ferry_ucx_accept(void *state, int peer, const struct ferry_blob *greeting, s
     if (status == FERRY_OK)
         status = write_card(ucx, answer);
     if (status == FERRY_OK)
-        *acceptor = made;
+        *passive_ep = made;
     else
         ferry_ucx_dismiss(state, made, false);
     return status;
@@ -153,9 +153,9 @@ static int shut_out(void *argument)
     return FERRY_OK;
 }
 
-void ferry_ucx_dismiss(void *state, void *acceptor, bool by_force)
+void ferry_ucx_dismiss(void *state, void *passive_ep, bool by_force)
 {
-    struct acceptor *own = acceptor;
+    struct passive_ep *own = passive_ep;
     (void)state;
     for (int route = 0; route < ROUTES; route++) {
         struct ferry_ucx_wire *wire = own->wires[route];
@@ -211,12 +211,12 @@ int ferry_ucx_establish(struct ferry_link *link, const struct ferry_blob *answer
     return ferry_ucx_lane_prove(own->lanes[HOST_TO_HOST], own->beacon_key, card.beacon, limit);
 }
 
-void ferry_ucx_sever(struct ferry_link *link)
+void ferry_ucx_abort_link(struct ferry_link *link)
 {
     struct ucx_link *own = (struct ucx_link *)link;
     for (int route = 0; route < ROUTES; route++)
         if (own->lanes[route])
-            ferry_relay_sever(own->lanes[route]);
+            ferry_relay_abort_link(own->lanes[route]);
 }
 
 /* ---- The peer's memory ---- */
@@ -252,7 +252,7 @@ int ferry_ucx_submit(struct ferry_link *link, struct ferry_op *op)
     if (op->bytes == 0)
         return FERRY_OK;
     const struct ferry_ucx_peer_key *theirs = (gets ? op->from : op->to)->key;
-    const struct ferry_ucx_own_key *ours = ferry_op_own_key(op, own->ucx->host.rail);
+    const struct ferry_ucx_own_key *ours = ferry_op_own_key(op, own->ucx->host.iface);
     const enum route route = theirs->side == FERRY_UCX_GPU                 ? GPU_TO_GPU
                              : ours && ours->worker->side == FERRY_UCX_GPU ? GPU_TO_HOST
                                                                            : HOST_TO_HOST;

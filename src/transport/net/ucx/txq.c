@@ -206,7 +206,7 @@ static bool serve(struct ferry_task *task, bool *moved)
     struct ferry_ucx_wire *wire = lane->wire;
     const uint64_t published = ferry_relay_published(&lane->relay);
     *moved |= retire(lane, false);
-    if (atomic_load_explicit(&lane->relay.severed, memory_order_relaxed) && wire->failure.status == FERRY_OK)
+    if (atomic_load_explicit(&lane->relay.aborted, memory_order_relaxed) && wire->failure.status == FERRY_OK)
         ferry_ucx_wire_cut(wire, ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has exited", wire->peer));
     if (!ferry_ucx_wire_tend(wire))
         return wind_down(lane, published);

@@ -68,7 +68,7 @@ static int ucx_start(const struct ferry_transport_host *host, void **state)
         ucx_destroy(ucx);
         return status;
     }
-    ferry_outcome_keep(&ucx->not_direct, start_gpu_worker(ucx));
+    ferry_error_keep(&ucx->not_direct, start_gpu_worker(ucx));
     *state = ucx;
     return FERRY_OK;
 }
@@ -76,7 +76,7 @@ static int ucx_start(const struct ferry_transport_host *host, void **state)
 static int halt(void *argument)
 {
     struct ferry_ucx_worker *worker = argument;
-    static const struct ferry_outcome stopped = {FERRY_ERR_CLOSED, "the transport has stopped"};
+    static const struct ferry_error stopped = {FERRY_ERR_CLOSED, "the transport has stopped"};
     ferry_ucx_wire_cut_all(worker, &stopped);
     ferry_worker_drain(&worker->thread);
     return FERRY_OK;
@@ -144,7 +144,7 @@ static const struct ferry_network network = {
     .accept = ferry_ucx_accept,
     .establish = ferry_ucx_establish,
     .dismiss = ferry_ucx_dismiss,
-    .sever = ferry_ucx_sever,
+    .abort_link = ferry_ucx_abort_link,
     .register_memory = ucx_register,
     .deregister_memory = ucx_deregister,
     .publish = ucx_publish,

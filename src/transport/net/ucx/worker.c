@@ -66,24 +66,24 @@ int ferry_ucx_worker_start(const struct ferry_transport_host *host, enum ferry_u
                            struct ferry_ucx_worker **worker)
 {
     struct ferry_ucx_worker *made = aligned_alloc(alignof(struct ferry_ucx_worker), sizeof(*made));
-    struct ferry_outcome opening = {FERRY_OK, ""};
+    struct ferry_error opening = {FERRY_OK, ""};
     if (!made)
         return ferry_fail_memory("UCX's thread");
     memset(made, 0, sizeof(*made));
     made->host = host;
     made->side = side;
-    const int status =
-        ferry_worker_start(&made->thread, side == FERRY_UCX_GPU ? "ferry-ucx-gpu" : "ferry-ucx", host->pace);
+    const int status = ferry_worker_start(
+        &made->thread, side == FERRY_UCX_GPU ? "ferry-ucx-gpu" : "ferry-ucx", host->backoff_config);
     if (status != FERRY_OK) {
         free(made);
         return status;
     }
-    ferry_outcome_keep(&opening, ferry_worker_call(&made->thread, open_worker, made));
+    ferry_error_keep(&opening, ferry_worker_call(&made->thread, open_worker, made));
     if (opening.status == FERRY_OK)
         *worker = made;
     else
         ferry_ucx_worker_destroy(made);
-    return ferry_outcome_raise(&opening);
+    return ferry_error_raise(&opening);
 }
 
 void ferry_ucx_worker_destroy(struct ferry_ucx_worker *worker)

@@ -30,7 +30,7 @@ enum hazard {
 };
 
 /* Such an op ends its chain, so that what waits for it can start while the others are on the wire. */
-enum { LONG_OP = 2 << 20, LONG_LEG = 32 << 10 };
+enum { LONG_OP = 2 << 20, LONG_HOP = 32 << 10 };
 
 struct builder {
     struct ferry_verbs_link *verbs;
@@ -164,7 +164,7 @@ static inline void note_write(struct ferry_verbs_link *verbs, uint32_t place, st
 static void add_put(struct builder *builder, const struct ferry_op *op, unsigned flags, uint64_t first,
                     uint64_t bytes)
 {
-    const struct ferry_verbs_key *key = ferry_own_key(op->from, builder->verbs->nic->rail);
+    const struct ferry_verbs_key *key = ferry_own_key(op->from, builder->verbs->nic->iface);
     const struct ferry_verbs_spot from = {(uintptr_t)op->from->base + op->from_offset + first, key->local};
     const struct ferry_verbs_spot to = peers_spot(op->to, op->to_offset + first);
     const uint32_t place = ferry_verbs_remote_place(op->to);
@@ -179,7 +179,7 @@ static void add_get(struct builder *builder, const struct ferry_op *op, unsigned
                     uint64_t bytes)
 {
     struct ferry_verbs_link *verbs = builder->verbs;
-    const struct ferry_verbs_key *key = ferry_own_key(op->to, verbs->nic->rail);
+    const struct ferry_verbs_key *key = ferry_own_key(op->to, verbs->nic->iface);
     const struct ferry_verbs_spot to = {(uintptr_t)op->to->base + op->to_offset + first, key->local};
     fill(builder->next++, IBV_WR_RDMA_READ, flags, to, peers_spot(op->from, op->from_offset + first), bytes);
     verbs->hazards |= GETS;
@@ -268,7 +268,7 @@ static bool add_request(struct builder *builder, const struct ferry_op *op)
         add_value(builder, op, flags);
     else if (!add_part(builder, op, flags))
         return false;
-    if (op->bytes >= (op->is_leg ? LONG_LEG : LONG_OP))
+    if (op->bytes >= (op->is_hop ? LONG_HOP : LONG_OP))
         builder->end = builder->next;
     return true;
 }
@@ -279,7 +279,7 @@ static bool add_request(struct builder *builder, const struct ferry_op *op)
 static bool add_run(struct builder *builder, const struct ferry_op *op)
 {
     struct ferry_verbs_link *verbs = builder->verbs;
-    const struct ferry_verbs_key *key = ferry_own_key(op->from, verbs->nic->rail);
+    const struct ferry_verbs_key *key = ferry_own_key(op->from, verbs->nic->iface);
     const uint64_t inline_bytes = key->place == FERRY_VERBS_HOST ? builder->inline_bytes : 0;
     const struct ferry_verbs_spot own = {(uintptr_t)op->from->base, key->local};
     const struct ferry_verbs_spot peers = peers_spot(op->to, 0);

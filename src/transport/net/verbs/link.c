@@ -67,7 +67,7 @@ static int make_queues(struct ferry_verbs_link *verbs)
     return verbs->inline_bytes < sizeof(uint64_t) ? make_values(verbs) : FERRY_OK;
 }
 
-int ferry_verbs_connect(void *state, const struct ferry_site *here, const struct ferry_site *there,
+int ferry_verbs_connect(void *state, const struct ferry_locality *here, const struct ferry_locality *there,
                         struct ferry_link **link)
 {
     struct ferry_verbs_nic *nic = state;
@@ -202,7 +202,7 @@ void ferry_verbs_stop(void *state)
 /* ---- The other end, which is just a queue pair ---- */
 
 int ferry_verbs_accept(void *state, int peer, const struct ferry_blob *greeting, struct ferry_blob *answer,
-                       void **acceptor)
+                       void **passive_ep)
 {
     const struct ferry_verbs_nic *nic = state;
     struct ferry_verbs_end peers;
@@ -215,13 +215,13 @@ int ferry_verbs_accept(void *state, int peer, const struct ferry_blob *greeting,
         status = ferry_verbs_join_pair(nic, pair, ferry_verbs_write_end(nic, pair, answer), &peers, peer);
     if (status < 0 && pair)
         ferry_ibv.destroy_qp(pair);
-    *acceptor = status < 0 ? NULL : pair;
+    *passive_ep = status < 0 ? NULL : pair;
     return status < 0 ? status : FERRY_OK;
 }
 
-void ferry_verbs_dismiss(void *state, void *acceptor, bool by_force)
+void ferry_verbs_dismiss(void *state, void *passive_ep, bool by_force)
 {
     (void)by_force;
     ferry_verbs_log_events(state);
-    ferry_ibv.destroy_qp(acceptor);
+    ferry_ibv.destroy_qp(passive_ep);
 }

@@ -70,7 +70,7 @@ struct ferry_verbs_link {
     struct ferry_verbs_request requests[]; /* of the newest chain, linked in order */
 };
 
-int ferry_verbs_connect(void *state, const struct ferry_site *here, const struct ferry_site *there,
+int ferry_verbs_connect(void *state, const struct ferry_locality *here, const struct ferry_locality *there,
                         struct ferry_link **link);
 int ferry_verbs_greet(struct ferry_link *link, struct ferry_blob *greeting);
 int ferry_verbs_establish(struct ferry_link *link, const struct ferry_blob *answer,
@@ -79,15 +79,15 @@ void ferry_verbs_disconnect(struct ferry_link *link);
 void ferry_verbs_stop(void *state);
 
 int ferry_verbs_accept(void *state, int peer, const struct ferry_blob *greeting, struct ferry_blob *answer,
-                       void **acceptor);
-void ferry_verbs_dismiss(void *state, void *acceptor, bool by_force);
+                       void **passive_ep);
+void ferry_verbs_dismiss(void *state, void *passive_ep, bool by_force);
 
 /* Turns waiting ops into at most `room` requests, which is more than the reserve. There may be none. */
 void ferry_verbs_make_chain(struct ferry_verbs_link *verbs, uint32_t room, struct ferry_verbs_chain *chain);
 
 int ferry_verbs_submit(struct ferry_link *link, struct ferry_op *op);
 bool ferry_verbs_progress(struct ferry_link *link, struct ferry_op_queue *completed);
-void ferry_verbs_sever(struct ferry_link *link);
+void ferry_verbs_abort_link(struct ferry_link *link);
 
 /* For a completion that is no success. */
 int ferry_verbs_fail_request(const struct ferry_verbs_link *verbs, const struct ibv_wc *completion);

@@ -49,7 +49,7 @@ int ferry_verbs_start(const struct ferry_transport_host *host, void **state)
     if (!nic)
         return ferry_fail_memory("a NIC");
     nic->options = *host->options;
-    nic->rail = host->rail;
+    nic->iface = host->iface;
     nic->gpu = host->gpu;
     pthread_mutex_init(&nic->lock, NULL);
     status = ferry_verbs_choose_port(host, &nic->context, &nic->port);

@@ -19,20 +19,20 @@ struct ferry_verbs_pad {
 
 struct ferry_verbs_nic {
     ferry_options options;
-    unsigned rail;
+    unsigned iface;
     int gpu;
     struct ibv_context *context;
     struct ibv_device_attr limits;
     struct ferry_verbs_port port;
     struct ibv_pd *domain;
-    struct ibv_cq *idle_queue; /* for acceptors, which complete nothing */
+    struct ibv_cq *idle_queue; /* for passive endpoints, which complete nothing */
     struct ferry_verbs_pad *pad;
     struct ibv_mr *pad_region;
 
     /* The ways to GPU memory that are worth trying. */
     bool has_dmabuf, has_peermem;
     uint8_t gpu_place;
-    struct ferry_outcome no_gpu_direct;
+    struct ferry_error no_gpu_direct;
 
     pthread_mutex_t lock; /* guards the list */
     struct ferry_verbs_link *links;

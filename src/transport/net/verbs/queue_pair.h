@@ -14,7 +14,7 @@ struct ferry_verbs_end {
     uint8_t has_gpu;    /* whose memory it may publish */
 };
 
-/* For `depth` requests; with 0, an acceptor's. `inline_bytes` gets the room that the NIC grants. */
+/* For `depth` requests; with 0, a passive endpoint's. `inline_bytes` gets the room that the NIC grants. */
 int ferry_verbs_create_pair(const struct ferry_verbs_nic *nic, struct ibv_cq *completions, uint32_t depth,
                             struct ibv_qp **pair, uint32_t *inline_bytes);
 

@@ -63,7 +63,7 @@ static int register_gpu(const struct ferry_verbs_nic *nic, const struct ferry_me
     if (memory->type == FERRY_TYPE_MANAGED)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "a NIC cannot reach managed memory");
     if (!nic->has_dmabuf && !nic->has_peermem)
-        return ferry_outcome_raise(&nic->no_gpu_direct);
+        return ferry_error_raise(&nic->no_gpu_direct);
     if (memory->type == FERRY_TYPE_PLAIN)
         ferry_gpu_finish_copies_in(nic->gpu, memory->base);
     if (nic->has_dmabuf) {

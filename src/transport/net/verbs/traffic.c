@@ -48,12 +48,12 @@ static void halt(struct ferry_verbs_link *verbs, int status)
 {
     if (verbs->link.failure.status != FERRY_OK)
         return;
-    ferry_outcome_keep(&verbs->link.failure, status);
+    ferry_error_keep(&verbs->link.failure, status);
     verbs->drained_by = ferry_deadline(DRAIN_NS);
     ferry_verbs_halt_pair(verbs->pair);
 }
 
-void ferry_verbs_sever(struct ferry_link *link)
+void ferry_verbs_abort_link(struct ferry_link *link)
 {
     struct ferry_verbs_link *verbs = (struct ferry_verbs_link *)link;
     halt(verbs, ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has gone", verbs->peer));

@@ -1,4 +1,4 @@
-#include "base/mappings.h"
+#include "base/address_space.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -71,7 +71,7 @@ static void read_list(FILE *maps, struct walk *walk)
     free(line);
 }
 
-int ferry_mappings_check(uint64_t address, uint64_t bytes, bool *read_only)
+int ferry_address_space_check(uint64_t address, uint64_t bytes, bool *read_only)
 {
     struct walk walk = {address, address + bytes, false};
     ferry_descriptors_reserve_standard();
