@@ -63,91 +63,106 @@ static const struct word levels[] = {{"error", FERRY_LOG_ERROR},
 
 static const struct setting settings[] = {
     {"FERRY_FIFO_SIZE", FIELD(fifo_size), "16384", POWER_OF_TWO, 2, 1 << 20, NULL,
-     "Slots in each FIFO, of 32 bytes each"},
+     "The number of slots in each FIFO between kernels or CPU threads and the proxy. A slot takes 32 bytes."},
     {"FERRY_TIMEOUT_MS", FIELD(timeout_ms), "600000", NUMBER, 1, 1000000000, never,
-     "The deadline of every wait, flush, full-FIFO push and set-up call"},
+     "How long a wait, a flush, a post to a full FIFO or a set-up call may take before it fails."},
     {"FERRY_KEEPALIVE_MS", FIELD(keepalive_ms), "auto", NUMBER, 2000, 1000000000, auto_or_never,
-     "How long a peer's node may be silent before the peer counts as gone; auto is FERRY_TIMEOUT_MS and a "
-     "minute, or 10 minutes if that is never"},
+     "How long a peer's node may be silent before Ferry treats the peer as gone. auto is FERRY_TIMEOUT_MS "
+     "plus one minute, or 10 minutes if that setting is never."},
     {"FERRY_TRANSPORT", FIELD(transport), "auto", TEXT, 0, 0, NULL,
-     "The transport of channels that name none; auto takes the best that reaches the peer"},
+     "The transport for channels that do not name one. auto picks the best one that reaches the peer."},
     {"FERRY_COPY", FIELD(copy), "auto", WORDS_ONLY, 0, 0, copies,
-     "How cuda_ipc moves data; auto takes the list kernel within a GPU, and the driver's copies between two"},
+     "Whether cuda_ipc copies with the CUDA driver's calls (engine) or with Ferry's list kernel. auto uses "
+     "the kernel within one GPU, and the driver between two."},
     {"FERRY_CONTEXT", FIELD(context), "shared", WORDS_ONLY, 0, 0, contexts,
-     "Whether cuda_ipc copies in the application's CUDA context, or in one that its calls cannot block"},
+     "Whether cuda_ipc copies in the application's CUDA context, or in its own, which the application's "
+     "calls cannot block."},
     {"FERRY_STUCK_MS", FIELD(stuck_ms), "auto", NUMBER, 1, 1000000000, auto_or_never,
-     "How long the driver may hold up a copy; auto is 60000, or half of FERRY_TIMEOUT_MS if that is less"},
+     "How long the CUDA driver may hold up a copy before its channel fails. auto is 60000, or half of "
+     "FERRY_TIMEOUT_MS if that is less."},
     {"FERRY_STAGING_SIZE", FIELD(staging_size), "16777216", POWER_OF_TWO, 4096, 1 << 28, NULL,
-     "Bytes in a staging area on the host; one on a GPU has four times as many"},
+     "The size in bytes of a staging area in host memory. A staging area on a GPU is four times as large."},
     {"FERRY_NIC", FIELD(nic), "", TEXT, 0, 0, NULL,
-     "The NICs to choose from, each with a port if need be, as in mlx5_0:1,mlx5_1; or a filter, as in mlx5* "
-     "or ^mlx5_2; without it, those nearest the GPU"},
+     "The NICs that Ferry may use: a list with optional ports, such as mlx5_0:1,mlx5_1, or a filter, such "
+     "as mlx5* or ^mlx5_2. By default it uses those nearest to the GPU."},
     {"FERRY_NIC_COUNT", FIELD(nic_count), "1", NUMBER, 1, 8, NULL,
-     "How many NICs a rank uses; a channel's connection number picks one"},
+     "How many NICs a rank uses. A channel's connection number selects one of them."},
     {"FERRY_NIC_ATOMICS", FIELD(nic_atomics), "auto", WORDS_ONLY, 0, 0, auto_yes_or_no,
-     "Whether a NIC does the adds; auto is where they are atomic with everyone else's, and yes is for words "
-     "that only one NIC adds to"},
+     "Whether the NIC performs atomic adds. auto lets it if they are also atomic with respect to other "
+     "writers. Use yes only if just one NIC adds to each word."},
     {"FERRY_GPU_DIRECT", FIELD(gpu_direct), "auto", WORDS_ONLY, 0, 0, gpu_directs,
-     "How a NIC gets at GPU memory; auto tries dma-buf, then peer memory, and with no it is staged"},
+     "How a NIC accesses GPU memory. auto tries dma-buf and then peer memory. With no, the data is staged "
+     "through host memory."},
     {"FERRY_IB_GID_INDEX", FIELD(ib_gid_index), "auto", NUMBER, 0, 255, just_auto,
-     "The entry of the GID table; auto takes a routable RoCE v2 one"},
+     "The index in the port's GID table. auto picks a routable RoCE v2 GID."},
     {"FERRY_IB_MTU", FIELD(ib_mtu), "auto", POWER_OF_TWO, 256, 4096, just_auto,
-     "The most bytes in a packet; auto takes the smaller of the two ports'"},
+     "The largest packet size in bytes. auto uses the smaller MTU of the two ports."},
     {"FERRY_IB_PKEY", FIELD(ib_pkey), "auto", NUMBER, 1, 65535, just_auto,
-     "The partition key; auto takes the port's first"},
+     "The partition key. auto uses the first one in the port's table."},
     {"FERRY_IB_TRAFFIC_CLASS", FIELD(ib_traffic_class), "0", NUMBER, 0, 255, NULL,
-     "The traffic class of routed packets"},
-    {"FERRY_IB_SERVICE_LEVEL", FIELD(ib_service_level), "0", NUMBER, 0, 15, NULL, "The service level"},
+     "The traffic class of routed packets."},
+    {"FERRY_IB_SERVICE_LEVEL", FIELD(ib_service_level), "0", NUMBER, 0, 15, NULL,
+     "The InfiniBand service level."},
     {"FERRY_IB_TIMEOUT", FIELD(ib_timeout), "20", NUMBER, 1, 31, NULL,
-     "A packet is sent again after 4.096 us times 2 to this power, up to 6 times"},
+     "The NIC resends an unacknowledged packet after 4.096 us times 2 to this power, up to 6 times."},
     {"FERRY_IB_QUEUE_DEPTH", FIELD(ib_queue_depth), "512", NUMBER, 4, 32768, NULL,
-     "Requests in each send queue"},
+     "The number of work requests that each send queue holds."},
     {"FERRY_MULTICAST", FIELD(multicast), "auto", WORDS_ONLY, 0, 0, auto_yes_or_no,
-     "Whether teams are joined by NVLink multicast; auto tries it, and with yes a failure is an error"},
+     "Whether teams use NVLink multicast. auto uses it where it works. With yes, it is an error if "
+     "multicast cannot be set up."},
     {"FERRY_ALGORITHM", FIELD(algorithm), "auto", WORDS_ONLY, 0, 0, algorithms,
-     "The algorithm of allreduces that name none; auto goes by size and topology"},
+     "The algorithm for allreduces that do not name one. auto chooses by size and topology."},
     {"FERRY_REPRODUCIBLE", FIELD(reproducible), "no", WORDS_ONLY, 0, 0, yes_or_no,
-     "With yes, an element's reduction has the same bits whatever the count and its place"},
+     "With yes, the result for an element of a reduction has the same bits regardless of the count and of "
+     "the element's position."},
     {"FERRY_CHECK_CALLS", FIELD(check_calls), "no", WORDS_ONLY, 0, 0, yes_or_no,
-     "With yes, ranks compare each collective call before they queue it, and refuse one that differs"},
+     "With yes, the ranks compare the arguments of each collective before they queue it, and refuse it if "
+     "they differ."},
     {"FERRY_COLL_BLOCKS", FIELD(coll_blocks), "32", NUMBER, 1, 128, NULL,
-     "The most blocks in a collective's kernel"},
+     "The largest number of thread blocks that a collective's kernel uses."},
     {"FERRY_ISLAND_SIZE", FIELD(island_size), "128", NUMBER, 1, 128, NULL,
-     "The most ranks that map each other's memory in a collective; port channels join such islands"},
+     "The largest number of ranks in an island, within which a collective's ranks map each other's memory. "
+     "Islands communicate over port channels."},
     {"FERRY_PROXY_THREADS", FIELD(proxy_threads), "1", NUMBER, 1, 8, NULL,
-     "Proxy threads of a rank, each with FIFOs of its own; a channel's connection number picks one"},
+     "How many proxy threads a rank has, each with its own FIFOs. A channel's connection number selects one"
+     " of them."},
     {"FERRY_GPU", FIELD(gpu), "auto", NUMBER, 0, 1023, auto_or_none,
-     "The rank's GPU; auto takes the thread's current one, else one by local rank, else none"},
+     "The rank's GPU. auto uses the calling thread's current GPU, or else picks one by local rank. Without "
+     "a GPU, auto means none."},
     {"FERRY_NUMA_NODE", FIELD(numa_node), "auto", NUMBER, 0, 1023, auto_or_none,
-     "Where the proxy and its memory are placed; auto takes the GPU's node"},
+     "The NUMA node for the proxy and its memory. auto uses the GPU's node."},
     {"FERRY_PROXY_AUTOSTART", FIELD(proxy_autostart), "yes", WORDS_ONLY, 0, 0, yes_or_no,
-     "With no, triggers stay in the FIFO until ferry_proxy_start()"},
+     "With no, the proxy leaves all triggers in the FIFO until you call ferry_proxy_start()."},
     {"FERRY_SPIN_US", FIELD(spin_us), "100000", NUMBER, 0, 1000000000, NULL,
-     "How long the proxy keeps spinning after its last work"},
+     "How long the proxy keeps spinning after its last work, before it starts to sleep."},
     {"FERRY_SLEEP_US", FIELD(sleep_us), "auto", NUMBER, 1, 100000, just_auto,
-     "How long an idle proxy sleeps between looks; auto is 250, or more where that would take 2% of a core"},
-    {"FERRY_LOG", FIELD(log), "warn", WORDS_ONLY, 0, 0, levels, "What the process writes to standard error"},
+     "How long an idle proxy sleeps between polls. auto is 250, or longer where polling that often would "
+     "use 2% of a core."},
+    {"FERRY_LOG", FIELD(log), "warn", WORDS_ONLY, 0, 0, levels,
+     "The most detailed level of message that the process writes to standard error."},
     {"FERRY_REPORT_MS", FIELD(report_ms), "auto", NUMBER, 1, 1000000000, auto_or_never,
-     "How long a wait lasts before a hang report is logged; auto is 30000, or half of FERRY_TIMEOUT_MS if "
-     "that is less"},
+     "How long a wait lasts before Ferry logs a hang report. auto is 30000, or half of FERRY_TIMEOUT_MS if "
+     "that is less."},
     {"FERRY_COUNTERS", FIELD(counters), "no", WORDS_ONLY, 0, 0, yes_or_no,
-     "Whether the proxy also counts its batches, its busy time and what completes"},
+     "Whether the proxy also counts its batches, its busy time and the work that has completed."},
     {"FERRY_TRACE", FIELD(trace), "", TEXT, 0, 0, NULL,
-     "The start of a path; each communicator is traced into PATH-ID.json"},
+     "A path prefix that turns tracing on. Each communicator writes its trace to PREFIX-ID.json."},
     {"FERRY_TRACE_EVENTS", FIELD(trace_events), "131072", POWER_OF_TWO, 16, 1 << 26, NULL,
-     "The latest events that a trace keeps for each proxy thread, of 40 bytes each"},
+     "How many of its latest events each proxy thread keeps for a trace. An event takes 40 bytes."},
     {"FERRY_NVTX", FIELD(nvtx), "no", WORDS_ONLY, 0, 0, yes_or_no,
-     "Whether calls and batches are marked as NVTX ranges"},
+     "Whether Ferry marks its calls and the proxy's batches as NVTX ranges."},
     {"FERRY_ADDRESS", FIELD(address), "", TEXT, 0, 0, NULL,
-     "host:port where rank 0 listens at start-up, in place of what the launcher implies"},
+     "The host:port at which rank 0 listens during start-up. It overrides the address that Ferry derives "
+     "from the launcher."},
     {"FERRY_SECRET", FIELD(secret), "", SECRET, 0, 0, NULL,
-     "A secret that all ranks must hold, however they start; it replaces what a launcher implies"},
+     "A secret that all ranks must have, however they start. It replaces the key that Ferry derives from "
+     "the launcher."},
     {"FERRY_SOCKET_IFNAME", FIELD(socket_ifname), "", TEXT, 0, 0, NULL,
-     "The interfaces for control sockets between nodes, and for ids: starts of names, as in eth,ib; whole "
-     "names after =; all others after ^"},
+     "The network interfaces for control sockets between nodes, and for the address in an id. List name "
+     "prefixes, such as eth,ib. A leading = means exact names, and a leading ^ excludes them."},
     {"FERRY_COUNTER_START", FIELD(counter_start), "0", NUMBER, 0, UINT64_MAX, NULL,
-     "For tests of wrap-around: the first value of a port channel's counter words; its semaphore adds up "
-     "two"},
+     "The initial value of a port channel's counters, for testing wrap-around. A semaphore is the sum of "
+     "two counters, so it starts at twice this value."},
 };
 
 enum { SETTING_COUNT = sizeof(settings) / sizeof(settings[0]) };
