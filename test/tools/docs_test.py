@@ -1,6 +1,7 @@
 """The docs beside the code that they describe."""
 
 import re
+import runpy
 import tempfile
 from pathlib import Path
 
@@ -70,11 +71,10 @@ def test_the_sizes_for_other_languages_are_right():
     assert len(sizes) > 5 and shown.split() == list(sizes.values())
 
 
-def test_the_readmes_picture_has_the_figures_of_its_table():
-    table = (SOURCE / "README.md").read_text().split("<details>")[1].split("</details>")[0]
-    figures = re.findall(r"\| (\d[^|]*?) (?=\|)", table)
-    picture = (SOURCE / "docs/headline.svg").read_text()
-    assert figures and all(f">{figure}<" in picture for figure in figures), "run docs/headline.py"
+def test_the_readmes_picture_and_table_have_the_figures_of_the_performance_page():
+    outputs = runpy.run_path(str(SOURCE / "docs/headline.py"))["outputs"]()
+    stale = [path.name for path, text in outputs.items() if path.read_text() != text]
+    assert len(outputs) == 2 and not stale, f"run python3 docs/headline.py to update {stale}"
 
 
 def test_the_docs_have_every_setting_and_status():
