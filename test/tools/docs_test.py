@@ -9,7 +9,7 @@ from programs import BUILD, SOURCE, Skip, info, main, run
 from reports import mpirun
 
 HEADERS = SOURCE / "include/ferry"
-PAGES = [*SOURCE.glob("*.md"), *(SOURCE / "docs").glob("*.md")]
+PAGES = [*SOURCE.glob("*.md"), *(SOURCE / "docs").glob("*.md"), SOURCE / "test/README.md"]
 
 
 def build_and_run(source, *launcher):
