@@ -55,10 +55,11 @@ def test_every_call_and_type_that_is_named_exists():
     assert len(named) > 100 and named <= known, named - known
 
 
-def test_the_tutorials_program_runs():
-    source = (SOURCE / "docs/tutorial.md").read_text().split("```c\n")[1].split("```")[0]
-    lines = sorted(build_and_run(source, *mpirun(2)).splitlines())
-    assert lines == ['rank 0 got "hello from rank 1"', 'rank 1 got "hello from rank 0"']
+def test_the_tutorials_program_prints_what_the_tutorial_shows():
+    page = (SOURCE / "docs/tutorial.md").read_text()
+    source, shown = (page.split(f"```{kind}\n")[1].split("```")[0] for kind in ("c", "text"))
+    printed = build_and_run(source, *mpirun(2))
+    assert shown and sorted(printed.splitlines()) == shown.splitlines()
 
 
 def test_the_sizes_for_other_languages_are_right():
