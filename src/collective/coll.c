@@ -127,7 +127,7 @@ static int settle_terms(ferry_coll *coll, int status)
                               next_serial};
     struct terms *all = calloc(coll->ground.size, sizeof(*all));
     status =
-        ferry_coll_vote(coll->comm, all ? status : ferry_fail_memory("collectives"), &own, all, sizeof(own));
+        ferry_coll_agree(coll->comm, all ? status : ferry_fail_memory("collectives"), &own, all, sizeof(own));
     if (status == FERRY_OK && all)
         status = accept_terms(coll, all);
     free(all);
@@ -164,8 +164,8 @@ int ferry_coll_create_sized(ferry_comm *comm, const ferry_coll_options *options,
         return ferry_fail_null("comm");
     ferry_coll *made = coll ? calloc(1, sizeof(*made)) : NULL;
     if (!made)
-        return ferry_coll_vote(comm, coll ? ferry_fail_memory("collectives") : ferry_fail_null("coll"), NULL,
-                               NULL, 0);
+        return ferry_coll_agree(comm, coll ? ferry_fail_memory("collectives") : ferry_fail_null("coll"), NULL,
+                                NULL, 0);
     if (options)
         ferry_copy_sized(&wishes, sizeof(wishes), options, size);
     made->comm = comm;
@@ -234,7 +234,7 @@ int ferry_coll_register(ferry_coll *coll, void *pointer, size_t bytes, ferry_tea
     ferry_team *made = NULL;
     struct ferry_error error = {FERRY_OK, ""};
     int status = ferry_team_create(coll->comm, bytes, &options, team ? &made : NULL);
-    ferry_error_keep(&error, ferry_coll_vote(coll->comm, status, NULL, NULL, 0));
+    ferry_error_keep(&error, ferry_coll_agree(coll->comm, status, NULL, NULL, 0));
     if (error.status != FERRY_OK)
         ferry_team_destroy(made);
     if (team)

@@ -88,13 +88,13 @@ static inline uint64_t ferry_clamp(uint64_t value, uint64_t least, uint64_t most
     return value > most ? most : value;
 }
 
-/* ---- vote.c. Both are collective. ---- */
+/* ---- agree.c. Both are collective. ---- */
 
 /* An allgather that fails on all ranks if `status` is a failure on one. */
-int ferry_coll_vote(ferry_comm *comm, int status, const void *mine, void *all, size_t bytes);
+int ferry_coll_agree(ferry_comm *comm, int status, const void *mine, void *all, size_t bytes);
 
 /* Also finds out whether `*holds` is true on every rank. */
-int ferry_coll_agree(ferry_comm *comm, int status, bool *holds);
+int ferry_coll_agree_on_flag(ferry_comm *comm, int status, bool *holds);
 
 /* ---- islands.c ---- */
 

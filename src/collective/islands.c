@@ -106,7 +106,7 @@ int ferry_islands_form(ferry_coll *coll)
     coll->homes = calloc(coll->ground.size, sizeof(*coll->homes));
     if (status == FERRY_OK && (!sizes || !coll->homes))
         status = ferry_fail_memory("collectives");
-    status = ferry_coll_vote(coll->comm, status, &home, coll->homes, sizeof(home));
+    status = ferry_coll_agree(coll->comm, status, &home, coll->homes, sizeof(home));
     if (status == FERRY_OK && sizes && coll->homes)
         number_islands(coll, sizes);
     free(sizes);

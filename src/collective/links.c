@@ -166,7 +166,7 @@ static int share_far_memory(ferry_coll *coll, enum ferry_memory_kind kind)
     struct ferry_coll_links *links = &coll->links;
     void *far = NULL;
     int status =
-        ferry_coll_vote(coll->comm, ferry_alloc(coll->comm, kind, links->far_bytes, &far), NULL, NULL, 0);
+        ferry_coll_agree(coll->comm, ferry_alloc(coll->comm, kind, links->far_bytes, &far), NULL, NULL, 0);
     coll->ground.far = far;
     if (status == FERRY_OK)
         status = ferry_region_share(coll->comm, far, links->far_bytes, &links->region);
@@ -192,14 +192,14 @@ int ferry_links_open(ferry_coll *coll)
     if (status == FERRY_OK)
         status = open_rails(coll);
     bool is_direct = status == FERRY_OK && could_go_direct(coll);
-    status = ferry_coll_agree(coll->comm, status, &is_direct);
+    status = ferry_coll_agree_on_flag(coll->comm, status, &is_direct);
     if (status == FERRY_OK && is_direct) {
         status = share_far_memory(coll, FERRY_MEMORY_GPU);
         is_direct = status == FERRY_OK && goes_direct(coll);
         if (status == FERRY_OK)
-            status = ferry_coll_agree(coll->comm, status, &is_direct);
+            status = ferry_coll_agree_on_flag(coll->comm, status, &is_direct);
         if (status == FERRY_OK && !is_direct)
-            status = ferry_coll_vote(coll->comm, release_far_memory(coll), NULL, NULL, 0);
+            status = ferry_coll_agree(coll->comm, release_far_memory(coll), NULL, NULL, 0);
     }
     ferry_log(FERRY_LOG_DEBUG, "rank %u reaches other islands through %s memory", coll->ground.rank,
               is_direct ? "GPU" : "host");

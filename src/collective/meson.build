@@ -14,7 +14,7 @@ sources += files(
   'plan.c',
   'reach.c',
   'turns.c',
-  'vote.c',
+  'agree.c',
 )
 
 # Its loops need the vectoriser, and no fused multiply-add.

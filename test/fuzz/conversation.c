@@ -1,6 +1,6 @@
 /*
  * Two ranks start, set up, transfer, inquire, split and leave, and the input changes their messages on the
- * way: requests, replies, votes and the records of start-up. Calls may fail, but must return, and leave
+ * way: requests, replies, agreements and the records of start-up. Calls may fail, but must return, and leave
  * nothing behind.
  */
 #include "test/fuzz/pair.h"

@@ -38,11 +38,11 @@ static void skip_cancelled(size_t *at)
 }
 
 /* Returns false once the wire has ended. */
-static bool drain(struct ferry_wire *wire, size_t *at)
+static bool drain(struct ferry_framer *framer, size_t *at)
 {
     struct ferry_message *message = NULL;
     int status;
-    while ((status = ferry_wire_read(wire, &message)) == FERRY_OK) {
+    while ((status = ferry_framer_read(framer, &message)) == FERRY_OK) {
         const size_t bytes = sizeof(message->header) + message->header.bytes;
         const uint32_t type = message->header.type;
         skip_cancelled(at);
@@ -52,9 +52,9 @@ static bool drain(struct ferry_wire *wire, size_t *at)
         *at += bytes + (type == FERRY_MESSAGE_USER);
         ferry_message_destroy(message);
     }
-    const struct ferry_header *taken = wire->incoming ? &wire->incoming->header : NULL;
+    const struct ferry_header *taken = framer->incoming ? &framer->incoming->header : NULL;
     const bool may_be_long =
-        wire->header.type == FERRY_MESSAGE_USER || wire->header.type == FERRY_MESSAGE_COLLECTIVE;
+        framer->header.type == FERRY_MESSAGE_USER || framer->header.type == FERRY_MESSAGE_COLLECTIVE;
     REQUIRE(!taken || taken->bytes <= (may_be_long ? FERRY_MAX_MESSAGE : FERRY_MAX_SPLIT));
     REQUIRE(status == FERRY_AGAIN || status == FERRY_ERR_DENIED ||
             (status == FERRY_ERR_MEMORY && may_be_long));
@@ -67,15 +67,15 @@ void fuzz(struct input *input)
     const int descriptors = count_descriptors();
     const size_t bytes = compose(input);
     REQUIRE(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds) == 0);
-    struct ferry_wire wire = ferry_wire_on(fds[0]);
-    for (size_t sent = 0, read = 0; drain(&wire, &read) && sent < bytes;) {
+    struct ferry_framer framer = ferry_framer_on(fds[0]);
+    for (size_t sent = 0, read = 0; drain(&framer, &read) && sent < bytes;) {
         const uint8_t how = take_byte(input);
         const size_t piece = how / 2 > 0 && how / 2U < bytes - sent ? how / 2U : bytes - sent;
         REQUIRE(ferry_socket_send(fds[1], stream + sent, piece, how % 2 ? STDERR_FILENO : -1) ==
                 (ssize_t)piece);
         sent += piece;
     }
-    ferry_wire_close(&wire);
+    ferry_framer_close(&framer);
     ferry_close(&fds[1]);
     REQUIRE(count_descriptors() == descriptors);
 }

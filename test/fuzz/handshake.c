@@ -22,7 +22,7 @@ static void pour(struct input *input, int fd)
     const bool begins_well = take_byte(input) % 4 > 0;
     take_bytes(input, bytes, count);
     if (begins_well)
-        memcpy(bytes, &(struct ferry_greeting){{'F', 'E', 'R', 'Y'}, FERRY_PROTOCOL_VERSION, {{0}}}, 8);
+        memcpy(bytes, &(struct ferry_hello){{'F', 'E', 'R', 'Y'}, FERRY_PROTOCOL_VERSION, {{0}}}, 8);
     ferry_socket_send_all(fd, bytes, count, patience()); /* it may have hung up already */
     shutdown(fd, SHUT_WR);
 }
@@ -30,13 +30,14 @@ static void pour(struct input *input, int fd)
 static void call_an_impostor(struct input *input, bool as_added_peer)
 {
     int fds[2];
-    uint64_t stay = 0;
+    uint64_t epoch = 0;
     REQUIRE(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds) == 0);
     pour(input, fds[1]);
     const int status =
-        as_added_peer ? ferry_handshake_call_added_peer(fds[0], added_peers_secret,
-                                                        &(struct ferry_pass){key, 1, 0}, patience(), &stay)
-                      : ferry_handshake_call(fds[0], &(struct ferry_identity){1, SIZE, key}, 0, patience());
+        as_added_peer
+            ? ferry_handshake_connect_added_peer(
+                  fds[0], added_peers_secret, &(struct ferry_added_peer_auth){key, 1, 0}, patience(), &epoch)
+            : ferry_handshake_connect(fds[0], &(struct ferry_identity){1, SIZE, key}, 0, patience());
     REQUIRE(status == FERRY_ERR_DENIED || status == FERRY_ERR_PEER_GONE);
     ferry_close(&fds[0]);
     ferry_close(&fds[1]);
@@ -47,7 +48,7 @@ static int count_peers_met(struct ferry_oob *oob)
     int count = 0;
     pthread_mutex_lock(&oob->lock);
     for (int peer = 0; peer < oob->peer_count; peer++)
-        count += oob->peers[peer].lines || oob->peers[peer].arriving || oob->peers[peer].gone;
+        count += oob->peers[peer].socks || oob->peers[peer].unconfirmed || oob->peers[peer].gone;
     pthread_mutex_unlock(&oob->lock);
     return count;
 }
@@ -55,7 +56,7 @@ static int count_peers_met(struct ferry_oob *oob)
 /* Returns whether the caller should have got in. */
 static bool visit(struct input *input, int fd, unsigned as)
 {
-    uint64_t stay = 0;
+    uint64_t epoch = 0;
     if (as == 0) {
         pour(input, fd);
         REQUIRE(ferry_socket_receive_all(fd, (char[256]){0}, 256, patience()) == FERRY_ERR_PEER_GONE);
@@ -64,9 +65,9 @@ static bool visit(struct input *input, int fd, unsigned as)
     const uint64_t flaws[2] = {take_number(input), take_number(input)};
     if (as == 1) {
         const struct ferry_token own = {{added_peers_secret.word[0] ^ flaws[0], added_peers_secret.word[1]}};
-        const struct ferry_pass pass = {
+        const struct ferry_added_peer_auth auth = {
             {{listeners_secret.word[0], listeners_secret.word[1] ^ flaws[1]}}, take_number(input), 0};
-        const int status = ferry_handshake_call_added_peer(fd, own, &pass, patience(), &stay);
+        const int status = ferry_handshake_connect_added_peer(fd, own, &auth, patience(), &epoch);
         REQUIRE(status == (flaws[1] ? FERRY_ERR_DENIED : flaws[0] ? FERRY_AGAIN : FERRY_OK));
         return status == FERRY_OK;
     }
@@ -75,7 +76,7 @@ static bool visit(struct input *input, int fd, unsigned as)
         rank, SIZE + (int16_t)flaws[1], {{key.word[0] ^ flaws[0], key.word[1]}}};
     const int peer = (int)take_number(input);
     const bool belongs = !flaws[0] && self.size == SIZE && rank >= 0 && rank < SIZE && peer == 0;
-    REQUIRE(ferry_handshake_call(fd, &self, peer, patience()) == (belongs ? FERRY_OK : FERRY_ERR_DENIED));
+    REQUIRE(ferry_handshake_connect(fd, &self, peer, patience()) == (belongs ? FERRY_OK : FERRY_ERR_DENIED));
     REQUIRE(!belongs || ferry_handshake_confirm(fd) == FERRY_OK);
     return belongs;
 }
@@ -91,7 +92,7 @@ static void call_a_listener(struct input *input, unsigned as)
     int fd = -1;
     REQUIRE_OK(ferry_socket_listen(&address, &config.listeners[0]));
     REQUIRE_OK(ferry_oob_create(&config, &oob));
-    ferry_oob_add_added_peer(oob, SIZE, address, added_peers_secret);
+    ferry_oob_add_peer(oob, SIZE, address, added_peers_secret);
     REQUIRE_OK(ferry_socket_connect(&address, patience(), &fd));
     const bool belongs = visit(input, fd, as);
     REQUIRE(count_peers_met(oob) == belongs);

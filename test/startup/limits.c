@@ -31,12 +31,12 @@ static void begin(void)
     struct ferry_oob_config config = {.self = {0, 2, {{1, 2}}},
                                       .keepalive_ns = FERRY_FOREVER,
                                       .listeners = {-1, -1},
-                                      .service.serve = serve};
+                                      .callbacks.serve = serve};
     struct ferry_address address = ferry_address_local(ferry_process_token());
     CHECK_OK(ferry_socket_listen(&address, &config.listeners[0]));
     CHECK_OK(ferry_oob_create(&config, &oob));
     CHECK_OK(ferry_socket_connect(&address, patience(), &fd));
-    CHECK_OK(ferry_handshake_call(fd, &(struct ferry_identity){1, 2, config.self.key}, 0, patience()));
+    CHECK_OK(ferry_handshake_connect(fd, &(struct ferry_identity){1, 2, config.self.key}, 0, patience()));
     CHECK_OK(ferry_handshake_confirm(fd));
 }
 
@@ -78,7 +78,7 @@ TEST(a_message_over_the_limit_of_its_type_ends_the_line_at_its_header)
         {FERRY_MESSAGE_SPLIT, FERRY_OK, 0, 32 << 20}, {FERRY_MESSAGE_TEAM, FERRY_OK, 0, 128 << 10},
         {FERRY_MESSAGE_REPLY, FERRY_OK, 0, 64 << 10}, {FERRY_MESSAGE_REQUEST, AT_ONCE, 0, 16 << 10},
         {FERRY_MESSAGE_NOTICE, AT_ONCE, 0, 16 << 10}, {FERRY_MESSAGE_ABORT, 0, 0, 0},
-        {FERRY_MESSAGE_WITHDRAWAL, 0, 0, 0},          {FERRY_MESSAGE_COLLECTIVE, FERRY_ERR_SYSTEM, 0, 400},
+        {FERRY_MESSAGE_SPLIT_CANCEL, 0, 0, 0},        {FERRY_MESSAGE_COLLECTIVE, FERRY_ERR_SYSTEM, 0, 400},
     };
     static const char zeros[128 << 10];
     CHECK_EQUAL(COUNT(longest), FERRY_MESSAGE_TYPES + 1);

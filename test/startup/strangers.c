@@ -26,9 +26,9 @@ static int call(const struct ferry_address *address)
 /* Returns once the listener has taken it. */
 static int come_in(const struct ferry_address *address)
 {
-    struct ferry_greeting greeting;
+    struct ferry_hello hello;
     const int fd = call(address);
-    CHECK_OK(ferry_socket_receive_all(fd, &greeting, sizeof(greeting), patience()));
+    CHECK_OK(ferry_socket_receive_all(fd, &hello, sizeof(hello), patience()));
     return fd;
 }
 
@@ -102,8 +102,7 @@ struct crowd {
 static void *throng(void *argument)
 {
     struct crowd *crowd = argument;
-    const struct ferry_credentials start = {
-        .greeting = {{'F', 'E', 'R', 'Y'}, FERRY_PROTOCOL_VERSION, {{0}}}};
+    const struct ferry_credentials start = {.hello = {{'F', 'E', 'R', 'Y'}, FERRY_PROTOCOL_VERSION, {{0}}}};
     char junk[512];
     int fds[CROWD];
     memset(junk, 0x5a, sizeof(junk));
@@ -226,24 +225,24 @@ TEST(only_a_holder_of_the_key_gets_a_descriptor)
     struct side side = side_create(comm_alone(), false);
     const struct ferry_address address = listener_of(side.comm, 0);
     const struct ferry_token others = {{1, 2}};
-    uint64_t stay = 0;
+    uint64_t epoch = 0;
     CHECK(!asks_with_success(call(&address), &side));
 
     int fd = call(&address);
-    CHECK_STATUS(ferry_handshake_call(fd, &(struct ferry_identity){0, 1, others}, 0, patience()),
+    CHECK_STATUS(ferry_handshake_connect(fd, &(struct ferry_identity){0, 1, others}, 0, patience()),
                  FERRY_ERR_DENIED);
     CHECK(!asks_with_success(fd, &side));
 
     /* It has the rank's address blob, but has not been added. */
     fd = call(&address);
-    CHECK_STATUS(ferry_handshake_call_added_peer(fd, others,
-                                                 &(struct ferry_pass){side.comm->added_peers.secret, 1, 0},
-                                                 patience(), &stay),
+    CHECK_STATUS(ferry_handshake_connect_added_peer(
+                     fd, others, &(struct ferry_added_peer_auth){side.comm->added_peers.secret, 1, 0},
+                     patience(), &epoch),
                  FERRY_AGAIN);
     CHECK(!asks_with_success(fd, &side));
 
     fd = call(&address);
-    CHECK_OK(ferry_handshake_call(fd, &(struct ferry_identity){0, 1, side.comm->key}, 0, patience()));
+    CHECK_OK(ferry_handshake_connect(fd, &(struct ferry_identity){0, 1, side.comm->key}, 0, patience()));
     CHECK_OK(ferry_handshake_confirm(fd));
     CHECK(asks_with_success(fd, &side));
     side_destroy(&side);
@@ -253,15 +252,15 @@ TEST(a_recorded_handshake_does_not_work_again)
 {
     struct side side = side_create(comm_alone(), false);
     const struct ferry_address address = listener_of(side.comm, 0);
-    struct ferry_greeting greeting;
+    struct ferry_hello hello;
     struct ferry_credentials recorded;
     int tap[2];
     /* A true caller answers the listener's greeting, and is left waiting for the verdict. */
     const int first = call(&address);
     CHECK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, tap) == 0);
-    CHECK_OK(ferry_socket_receive_all(first, &greeting, sizeof(greeting), patience()));
-    CHECK_OK(ferry_socket_send_all(tap[1], &greeting, sizeof(greeting), patience()));
-    CHECK_STATUS(ferry_handshake_call(tap[0], &(struct ferry_identity){0, 1, side.comm->key}, 0, 0),
+    CHECK_OK(ferry_socket_receive_all(first, &hello, sizeof(hello), patience()));
+    CHECK_OK(ferry_socket_send_all(tap[1], &hello, sizeof(hello), patience()));
+    CHECK_STATUS(ferry_handshake_connect(tap[0], &(struct ferry_identity){0, 1, side.comm->key}, 0, 0),
                  FERRY_ERR_TIMEOUT);
     CHECK_OK(ferry_socket_receive_all(tap[1], &recorded, sizeof(recorded), patience()));
 

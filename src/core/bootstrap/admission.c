@@ -3,110 +3,110 @@
 #include "core/bootstrap/socks.h"
 
 /* That have not knocked, and beyond one for each peer that have. The oldest makes room. */
-enum { MOST_VISITORS = 128 };
+enum { MOST_UNAUTHENTICATED = 128 };
 
 static void warn_once(struct ferry_oob *oob, const char *what)
 {
-    ferry_log(oob->has_warned_of_caller ? FERRY_LOG_DEBUG : FERRY_LOG_WARN, "rank %d %s: %s",
+    ferry_log(oob->has_warned_of_client ? FERRY_LOG_DEBUG : FERRY_LOG_WARN, "rank %d %s: %s",
               oob->config.self.rank, what, ferry_last_error());
-    oob->has_warned_of_caller = true;
+    oob->has_warned_of_client = true;
 }
 
-static void evict_oldest_visitor(struct ferry_oob *oob, bool has_knocked)
+static void drop_oldest_unauthenticated(struct ferry_oob *oob, bool has_cookie)
 {
-    struct ferry_line *oldest = NULL;
-    for (struct ferry_line *line = oob->lines; line; line = line->next)
-        if (line->peer < 0 && line->claimant < 0 && line->has_knocked == has_knocked)
-            oldest = line;
+    struct ferry_sock *oldest = NULL;
+    for (struct ferry_sock *sock = oob->socks; sock; sock = sock->next)
+        if (sock->peer < 0 && sock->unconfirmed_peer < 0 && sock->has_cookie == has_cookie)
+            oldest = sock;
     if (oldest)
-        ferry_line_drop(oob, oldest);
+        ferry_sock_drop(oob, oldest);
 }
 
 bool ferry_admission_accept(struct ferry_oob *oob, int listener)
 {
-    struct ferry_line *line = NULL;
+    struct ferry_sock *sock = NULL;
     int fd = -1;
     int status = ferry_socket_accept(listener, &fd);
     if (status == FERRY_AGAIN)
         return true;
-    if (status != FERRY_OK || oob->visitors[false] >= MOST_VISITORS)
-        evict_oldest_visitor(oob, oob->visitors[false] == 0);
-    if (oob->visitors[true] >= oob->peer_count + MOST_VISITORS)
-        evict_oldest_visitor(oob, true);
+    if (status != FERRY_OK || oob->unauthenticated[false] >= MOST_UNAUTHENTICATED)
+        drop_oldest_unauthenticated(oob, oob->unauthenticated[false] == 0);
+    if (oob->unauthenticated[true] >= oob->peer_count + MOST_UNAUTHENTICATED)
+        drop_oldest_unauthenticated(oob, true);
     if (status == FERRY_OK)
-        status = ferry_line_add(oob, fd, &line);
+        status = ferry_sock_add(oob, fd, &sock);
     if (status != FERRY_OK) {
         warn_once(oob, "keeps a caller waiting");
         return false;
     }
-    oob->visitors[false]++;
-    if (ferry_handshake_greet(fd, &line->visit) != FERRY_OK)
-        ferry_line_drop(oob, line);
+    oob->unauthenticated[false]++;
+    if (ferry_handshake_send_hello(fd, &sock->state) != FERRY_OK)
+        ferry_sock_drop(oob, sock);
     return true;
 }
 
-static int judge_added_peer(struct ferry_oob *oob, const struct ferry_line *line, int *peer)
+static int accept_added_peer(struct ferry_oob *oob, const struct ferry_sock *sock, int *peer)
 {
-    struct ferry_pass *pass = NULL;
-    for (int added_peer = oob->config.self.size; added_peer < oob->peer_count && !pass; added_peer++)
+    struct ferry_added_peer_auth *auth = NULL;
+    for (int added_peer = oob->config.self.size; added_peer < oob->peer_count && !auth; added_peer++)
         if (!oob->peers[added_peer].gone &&
-            ferry_handshake_fits(&line->visit, &oob->peers[added_peer].pass)) {
-            pass = &oob->peers[added_peer].pass;
+            ferry_handshake_is_from(&sock->state, &oob->peers[added_peer].auth)) {
+            auth = &oob->peers[added_peer].auth;
             *peer = added_peer;
         }
-    int status = ferry_handshake_judge_added_peer(line->wire.fd, &line->visit, oob->config.secret, pass);
-    if (status == FERRY_OK && pass)
-        pass->added_peers_stay = line->visit.claim.stay;
+    int status = ferry_handshake_accept_added_peer(sock->framer.fd, &sock->state, oob->config.secret, auth);
+    if (status == FERRY_OK && auth)
+        auth->remote_epoch = sock->state.credentials.epoch;
     return status;
 }
 
-static void listen_for_knock(struct ferry_oob *oob, struct ferry_line *line)
+static void check_cookie(struct ferry_oob *oob, struct ferry_sock *sock)
 {
     const struct ferry_oob_config *config = &oob->config;
     const bool has_added_peers = oob->peer_count > config->self.size;
-    if (line->has_knocked)
+    if (sock->has_cookie)
         return;
-    line->has_knocked = ferry_handshake_has_knocked(&line->visit, config->self.key) ||
-                        (has_added_peers && ferry_handshake_has_knocked(&line->visit, config->secret));
-    oob->visitors[false]--;
-    oob->visitors[line->has_knocked]++;
+    sock->has_cookie = ferry_handshake_has_cookie(&sock->state, config->self.key) ||
+                       (has_added_peers && ferry_handshake_has_cookie(&sock->state, config->secret));
+    oob->unauthenticated[false]--;
+    oob->unauthenticated[sock->has_cookie]++;
 }
 
-static int identify(struct ferry_oob *oob, struct ferry_line *line)
+static int identify(struct ferry_oob *oob, struct ferry_sock *sock)
 {
-    int status = ferry_handshake_continue(line->wire.fd, &line->visit);
-    int peer = line->visit.claim.from;
-    listen_for_knock(oob, line);
+    int status = ferry_handshake_read_credentials(sock->framer.fd, &sock->state);
+    int peer = sock->state.credentials.from;
+    check_cookie(oob, sock);
     if (status == FERRY_OK)
         status = peer == FERRY_ADDED_PEER
-                     ? judge_added_peer(oob, line, &peer)
-                     : ferry_handshake_judge(line->wire.fd, &line->visit, &oob->config.self);
+                     ? accept_added_peer(oob, sock, &peer)
+                     : ferry_handshake_accept(sock->framer.fd, &sock->state, &oob->config.self);
     if (status == FERRY_ERR_DENIED)
         warn_once(oob, "turned a caller away");
     if (status != FERRY_OK)
         return status;
-    oob->visitors[line->has_knocked]--;
+    oob->unauthenticated[sock->has_cookie]--;
     if (ferry_oob_is_added_peer(oob, peer)) {
-        ferry_line_give_to(oob, line, peer);
+        ferry_sock_assign(oob, sock, peer);
     } else {
-        line->claimant = peer;
-        oob->peers[peer].arriving++;
+        sock->unconfirmed_peer = peer;
+        oob->peers[peer].unconfirmed++;
     }
     return FERRY_OK;
 }
 
-static int hear_confirmation(struct ferry_oob *oob, struct ferry_line *line)
+static int read_confirmation(struct ferry_oob *oob, struct ferry_sock *sock)
 {
-    const int status = ferry_handshake_hear_confirmation(line->wire.fd);
+    const int status = ferry_handshake_read_confirmation(sock->framer.fd);
     if (status == FERRY_OK) {
-        oob->peers[line->claimant].arriving--;
-        ferry_line_give_to(oob, line, line->claimant);
-        line->claimant = -1;
+        oob->peers[sock->unconfirmed_peer].unconfirmed--;
+        ferry_sock_assign(oob, sock, sock->unconfirmed_peer);
+        sock->unconfirmed_peer = -1;
     }
     return status;
 }
 
-int ferry_admission_continue(struct ferry_oob *oob, struct ferry_line *line)
+int ferry_admission_continue(struct ferry_oob *oob, struct ferry_sock *sock)
 {
-    return line->claimant >= 0 ? hear_confirmation(oob, line) : identify(oob, line);
+    return sock->unconfirmed_peer >= 0 ? read_confirmation(oob, sock) : identify(oob, sock);
 }

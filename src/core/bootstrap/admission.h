@@ -8,7 +8,8 @@
 /* Returns false if the process is out of descriptors or memory. */
 bool ferry_admission_accept(struct ferry_oob *oob, int listener);
 
-/* Goes on with the handshake of a line that has no peer yet. Unless it returns OK or AGAIN, drop the line. */
-int ferry_admission_continue(struct ferry_oob *oob, struct ferry_line *line);
+/* Goes on with the handshake of a socket that has no peer yet. Unless it returns OK or AGAIN, drop the
+ * socket. */
+int ferry_admission_continue(struct ferry_oob *oob, struct ferry_sock *sock);
 
 #endif

@@ -47,7 +47,7 @@ static int source_of(const struct round *round, int rank)
 }
 
 /* What goes with a good verdict: the result, or where its source listens, so that its exit would show. */
-static size_t verdict_bytes(const struct round *round, int source)
+static size_t result_bytes(const struct round *round, int source)
 {
     return source == 0 ? total_bytes(round) : round->has_addresses ? round->bytes : 0;
 }
@@ -72,60 +72,61 @@ static int failure_of(int peer, int status, const char *reason)
                       reason);
 }
 
-static int take_part(const struct round *round, int rank, struct ferry_message *part)
+static int take_contribution(const struct round *round, int rank, struct ferry_message *contribution)
 {
     int status = FERRY_OK;
-    if (part->header.code != FERRY_OK)
-        status = failure_of(part->peer, part->header.code, part->data);
-    else if (part->header.bytes != round->bytes)
-        status = ferry_fail(FERRY_ERR_ARGUMENT,
-                            "rank %d brought %zu bytes to a collective call, and rank %d brought %zu",
-                            part->peer, (size_t)part->header.bytes, peer_at(round, 0), round->bytes);
+    if (contribution->header.code != FERRY_OK)
+        status = failure_of(contribution->peer, contribution->header.code, contribution->data);
+    else if (contribution->header.bytes != round->bytes)
+        status = ferry_fail(
+            FERRY_ERR_ARGUMENT, "rank %d brought %zu bytes to a collective call, and rank %d brought %zu",
+            contribution->peer, (size_t)contribution->header.bytes, peer_at(round, 0), round->bytes);
     else if (round->bytes > 0)
-        memcpy(round->all + (size_t)rank * round->bytes, part->data, round->bytes);
-    ferry_message_destroy(part);
+        memcpy(round->all + (size_t)rank * round->bytes, contribution->data, round->bytes);
+    ferry_message_destroy(contribution);
     return status;
 }
 
-/* A rank's failure does not end the gathering, so that every rank has a line when the verdict goes out. */
-static void gather(const struct round *round, struct ferry_error *verdict)
+/* A rank's failure does not end the gathering, so that every rank has a socket when the verdict goes out. */
+static void gather(const struct round *round, struct ferry_error *result)
 {
     const struct ferry_header wanted = header_of(round, FERRY_OK, 0);
     uint64_t deadline =
         ferry_time_add(ferry_oob_first_arrival(round->oob, &wanted), round->oob->config.timeout_ns);
-    struct ferry_absentees absentees = {0, ""};
+    struct ferry_missing_ranks missing = {0, ""};
     for (int rank = 1; rank < round->group.size; rank++) {
-        struct ferry_message *part = NULL;
-        const int status = receive(round, rank, deadline, &part);
+        struct ferry_message *contribution = NULL;
+        const int status = receive(round, rank, deadline, &contribution);
         /* An exit comes first, since the other failures may be its effects. */
-        if (status == FERRY_ERR_PEER_GONE && verdict->status != status) {
-            verdict->status = FERRY_OK;
+        if (status == FERRY_ERR_PEER_GONE && result->status != status) {
+            result->status = FERRY_OK;
             deadline = 0;
         }
         if (status == FERRY_ERR_TIMEOUT)
-            ferry_absentees_add(&absentees, peer_at(round, rank));
+            ferry_missing_ranks_add(&missing, peer_at(round, rank));
         else
-            ferry_error_keep(verdict, status == FERRY_OK ? take_part(round, rank, part) : status);
+            ferry_error_keep(result,
+                             status == FERRY_OK ? take_contribution(round, rank, contribution) : status);
     }
-    ferry_error_keep(verdict, ferry_absentees_check(&absentees));
+    ferry_error_keep(result, ferry_missing_ranks_check(&missing));
     for (int rank = 1; rank < round->group.size; rank++) {
         struct ferry_message *cancellation = ferry_oob_poll(round->oob, peer_at(round, rank), &wanted);
         if (cancellation)
-            ferry_error_keep(verdict,
+            ferry_error_keep(result,
                              failure_of(cancellation->peer, cancellation->header.code, cancellation->data));
         ferry_message_destroy(cancellation);
     }
 }
 
 /* A rank that goes away now has done its part, and will be missed in the next call. */
-static int hand_out(const struct round *round)
+static int broadcast(const struct round *round)
 {
     const uint64_t deadline = ferry_deadline(round->oob->config.timeout_ns);
     struct ferry_error error = {FERRY_OK, ""};
     for (int rank = 1; rank < round->group.size; rank++) {
         const int source = source_of(round, rank);
         const int sent = ferry_oob_send(
-            round->oob, peer_at(round, rank), header_of(round, FERRY_OK, verdict_bytes(round, source)),
+            round->oob, peer_at(round, rank), header_of(round, FERRY_OK, result_bytes(round, source)),
             source > 0 ? round->all + (size_t)source * round->bytes : round->all, deadline);
         ferry_error_keep(&error, sent == FERRY_ERR_MEMORY ? sent : FERRY_OK);
     }
@@ -134,19 +135,19 @@ static int hand_out(const struct round *round)
 
 static int lead(const struct round *round, int own_status, const void *mine)
 {
-    struct ferry_error verdict = {FERRY_OK, ""};
+    struct ferry_error result = {FERRY_OK, ""};
     if (own_status != FERRY_OK)
-        ferry_error_keep(&verdict, failure_of(peer_at(round, 0), own_status, ferry_last_error()));
+        ferry_error_keep(&result, failure_of(peer_at(round, 0), own_status, ferry_last_error()));
     else if (round->bytes > 0)
         memmove(round->all, mine, round->bytes);
-    gather(round, &verdict);
+    gather(round, &result);
 
-    if (verdict.status == FERRY_OK)
-        return hand_out(round);
+    if (result.status == FERRY_OK)
+        return broadcast(round);
     for (int rank = 1; rank < round->group.size; rank++)
         ferry_oob_post(round->oob, peer_at(round, rank),
-                       header_of(round, verdict.status, strlen(verdict.reason)), verdict.reason, -1);
-    return ferry_error_raise(&verdict);
+                       header_of(round, result.status, strlen(result.reason)), result.reason, -1);
+    return ferry_error_raise(&result);
 }
 
 /* Takes the message. */
@@ -168,7 +169,7 @@ static uint64_t deadline_after(const struct round *round, uint64_t grace_ns)
     return ferry_deadline(ferry_time_add(round->oob->config.timeout_ns, grace_ns));
 }
 
-static void cancel_part(const struct round *round)
+static void cancel_contribution(const struct round *round)
 {
     char reason[80];
     const int length =
@@ -179,23 +180,23 @@ static void cancel_part(const struct round *round)
 }
 
 /* A verdict may cross the cancellation, so half of the grace is kept for that. */
-static int await_verdict(const struct round *round, int sent, struct ferry_message **verdict)
+static int await_result(const struct round *round, int sent, struct ferry_message **result)
 {
     /* Rank 0 may have left its verdict and gone. */
     const bool waits = sent == FERRY_OK || sent == FERRY_ERR_PEER_GONE;
-    const int status = waits ? receive(round, 0, deadline_after(round, FERRY_GRACE_NS / 2), verdict) : sent;
+    const int status = waits ? receive(round, 0, deadline_after(round, FERRY_GRACE_NS / 2), result) : sent;
     if (status != FERRY_ERR_TIMEOUT)
         return status;
     struct ferry_error timeout = {FERRY_OK, ""};
     ferry_error_keep(&timeout, status);
-    cancel_part(round);
-    return receive(round, 0, ferry_deadline(FERRY_GRACE_NS / 2), verdict) == FERRY_OK
+    cancel_contribution(round);
+    return receive(round, 0, ferry_deadline(FERRY_GRACE_NS / 2), result) == FERRY_OK
                ? FERRY_OK
                : ferry_error_raise(&timeout);
 }
 
 /* Hands on the result, or the failure to get it. */
-static int relay(const struct round *round, int status)
+static int forward(const struct round *round, int status)
 {
     struct ferry_oob *oob = round->oob;
     struct ferry_error error = {FERRY_OK, ""};
@@ -206,8 +207,8 @@ static int relay(const struct round *round, int status)
         header_of(round, status, status == FERRY_OK ? total_bytes(round) : strlen(error.reason));
     const uint64_t deadline = ferry_deadline(status == FERRY_OK ? oob->config.timeout_ns : FERRY_GRACE_NS);
     const struct ferry_group *group = &round->group;
-    for (int rank = group->place * FERRY_FAN_OUT + 1;
-         rank < group->size && source_of(round, rank) == group->place; rank++) {
+    for (int rank = group->index * FERRY_FAN_OUT + 1;
+         rank < group->size && source_of(round, rank) == group->index; rank++) {
         if (status != FERRY_OK && round->has_addresses)
             break;
         const int sent = ferry_oob_send(oob, peer_at(round, rank), header,
@@ -218,7 +219,7 @@ static int relay(const struct round *round, int status)
 }
 
 /* A part that there is no memory for becomes a failure, whose reason is short. */
-static int send_part(const struct round *round, int status, const void *mine)
+static int send_contribution(const struct round *round, int status, const void *mine)
 {
     const int leader = peer_at(round, 0);
     const uint64_t deadline = ferry_deadline(round->oob->config.timeout_ns);
@@ -232,7 +233,7 @@ static int send_part(const struct round *round, int status, const void *mine)
                           ferry_last_error(), deadline);
 }
 
-static int take_relayed(const struct round *round, int source)
+static int take_forwarded(const struct round *round, int source)
 {
     struct ferry_message *result = NULL;
     if (round->has_addresses)
@@ -241,16 +242,16 @@ static int take_relayed(const struct round *round, int source)
     return status == FERRY_OK ? take_result(round, result, total_bytes(round)) : status;
 }
 
-static int accept_verdict(const struct round *round, struct ferry_message *verdict)
+static int accept_result(const struct round *round, struct ferry_message *result)
 {
-    const int source = source_of(round, round->group.place);
-    const bool is_good = verdict->header.code == FERRY_OK;
-    int status = take_result(round, verdict, verdict_bytes(round, source));
+    const int source = source_of(round, round->group.index);
+    const bool is_good = result->header.code == FERRY_OK;
+    int status = take_result(round, result, result_bytes(round, source));
     if (!is_good)
         return status;
-    status = relay(round, status == FERRY_OK && source > 0 ? take_relayed(round, source) : status);
+    status = forward(round, status == FERRY_OK && source > 0 ? take_forwarded(round, source) : status);
     if (status != FERRY_OK && round->type == FERRY_MESSAGE_COLLECTIVE)
-        ferry_oob_miss(round->oob);
+        ferry_oob_mark_diverged(round->oob);
     return status;
 }
 
@@ -264,66 +265,66 @@ static void set_in_doubt(struct ferry_oob *oob, uint64_t in_doubt)
 static int follow(const struct round *round, int own_status, const void *mine)
 {
     const bool is_among_all = round->type == FERRY_MESSAGE_COLLECTIVE;
-    struct ferry_message *verdict = NULL;
-    int status = await_verdict(round, send_part(round, own_status, mine), &verdict);
-    const bool is_good = verdict && verdict->header.code == FERRY_OK;
-    if (verdict)
-        status = accept_verdict(round, verdict);
+    struct ferry_message *result = NULL;
+    int status = await_result(round, send_contribution(round, own_status, mine), &result);
+    const bool is_good = result && result->header.code == FERRY_OK;
+    if (result)
+        status = accept_result(round, result);
     else if (is_among_all)
         set_in_doubt(round->oob, round->group.tag + 1);
     if (is_good || status != FERRY_ERR_PEER_GONE)
         return status;
     /* A rank that has gone stays so, and rank 0 foretells only the first allgather that misses it. */
     if (is_among_all)
-        ferry_error_keep(&round->oob->doom, status);
-    /* If only this rank's line is lost, the others have had a good verdict. */
-    return relay(round, status);
+        ferry_error_keep(&round->oob->fatal, status);
+    /* If only this rank's socket is lost, the others have had a good verdict. */
+    return forward(round, status);
 }
 
 /* ---- From one allgather to the next ---- */
 
-void ferry_oob_miss(struct ferry_oob *oob)
+void ferry_oob_mark_diverged(struct ferry_oob *oob)
 {
-    if (oob->missed.status != FERRY_OK)
+    if (oob->diverged.status != FERRY_OK)
         return;
-    oob->missed.status = FERRY_ERR_MISMATCH;
+    oob->diverged.status = FERRY_ERR_MISMATCH;
     snprintf(
-        oob->missed.reason, sizeof(oob->missed.reason),
+        oob->diverged.reason, sizeof(oob->diverged.reason),
         "an earlier collective call failed on rank %d after it had succeeded on others, so no more can be "
         "made; shrink the communicator to go on",
         oob->config.self.rank);
 }
 
-bool ferry_oob_may_have_missed(const struct ferry_oob *oob)
+bool ferry_oob_may_have_diverged(const struct ferry_oob *oob)
 {
-    return oob->in_doubt != 0 || oob->missed.status != FERRY_OK;
+    return oob->in_doubt != 0 || oob->diverged.status != FERRY_OK;
 }
 
 static int resolve_doubt(const struct round *round)
 {
     struct round earlier = *round;
-    struct ferry_message *verdict = NULL;
+    struct ferry_message *result = NULL;
     earlier.group.tag = round->oob->in_doubt - 1;
-    const int status = receive(&earlier, 0, deadline_after(round, FERRY_GRACE_NS), &verdict);
+    const int status = receive(&earlier, 0, deadline_after(round, FERRY_GRACE_NS), &result);
     if (status != FERRY_OK)
         return status;
-    if (verdict->header.code == FERRY_OK)
-        ferry_oob_miss(round->oob);
-    if (verdict->header.code == FERRY_ERR_PEER_GONE)
-        ferry_error_keep(&round->oob->doom, ferry_fail(FERRY_ERR_PEER_GONE, "%s", verdict->data));
-    ferry_message_destroy(verdict);
+    if (result->header.code == FERRY_OK)
+        ferry_oob_mark_diverged(round->oob);
+    if (result->header.code == FERRY_ERR_PEER_GONE)
+        ferry_error_keep(&round->oob->fatal, ferry_fail(FERRY_ERR_PEER_GONE, "%s", result->data));
+    ferry_message_destroy(result);
     set_in_doubt(round->oob, 0);
-    return ferry_error_raise(&round->oob->doom);
+    return ferry_error_raise(&round->oob->fatal);
 }
 
 /* Whether this rank can take part. If not, rank 0 does not wait for it: it is told, or knows of the exit. */
 static int catch_up(const struct round *round)
 {
-    int status = ferry_error_raise(&round->oob->doom);
+    int status = ferry_error_raise(&round->oob->fatal);
     if (status == FERRY_OK && round->oob->in_doubt != 0)
         status = resolve_doubt(round);
     if (status == FERRY_ERR_TIMEOUT)
-        cancel_part(round);
+        cancel_contribution(round);
     return status;
 }
 
@@ -331,7 +332,7 @@ static void finish(const struct round *round)
 {
     struct ferry_oob *oob = round->oob;
     const struct ferry_header late = header_of(round, FERRY_OK, 0);
-    const int senders = round->group.place == 0 ? round->group.size : 1;
+    const int senders = round->group.index == 0 ? round->group.size : 1;
     pthread_mutex_lock(&oob->lock);
     oob->finished = round->group.tag + 1;
     for (int rank = 0; rank < senders && oob->in_doubt != oob->finished; rank++)
@@ -349,11 +350,11 @@ static int check_size(const struct round *round)
 }
 
 /* Returns the verdict, in which this rank's own failure is that of any rank. */
-static int start_or_join_run(struct round round, const struct ferry_error *own, const void *mine)
+static int run(struct round round, const struct ferry_error *own, const void *mine)
 {
     const int status = ferry_error_raise(own);
     round.bytes = status == FERRY_OK ? round.bytes : 0;
-    return round.group.place == 0 ? lead(&round, status, mine) : follow(&round, status, mine);
+    return round.group.index == 0 ? lead(&round, status, mine) : follow(&round, status, mine);
 }
 
 static int among_all(struct ferry_oob *oob, int status, const void *mine, void *all, size_t bytes,
@@ -365,11 +366,11 @@ static int among_all(struct ferry_oob *oob, int status, const void *mine, void *
     struct ferry_error own = {FERRY_OK, ""};
     ferry_error_keep(&own, status == FERRY_OK ? check_size(&round) : status);
     status = catch_up(&round);
-    const bool has_missed = oob->missed.status != FERRY_OK;
+    const bool has_diverged = oob->diverged.status != FERRY_OK;
     if (status == FERRY_OK)
-        status = start_or_join_run(round, has_missed ? &oob->missed : &own, mine);
-    if (has_missed && status != FERRY_ERR_PEER_GONE)
-        status = ferry_error_raise(&oob->missed);
+        status = run(round, has_diverged ? &oob->diverged : &own, mine);
+    if (has_diverged && status != FERRY_ERR_PEER_GONE)
+        status = ferry_error_raise(&oob->diverged);
     ferry_error_keep(&own, status);
     finish(&round);
     return ferry_error_raise(&own);
@@ -380,35 +381,36 @@ int ferry_oob_allgather(struct ferry_oob *oob, int status, const void *mine, voi
     return among_all(oob, status, mine, all, bytes, false);
 }
 
-void ferry_oob_foretell(struct ferry_oob *oob, int peer)
+void ferry_oob_fail_early(struct ferry_oob *oob, int peer)
 {
     pthread_mutex_lock(&oob->lock);
-    const uint64_t tag = oob->peers[peer].parts > oob->finished ? oob->peers[peer].parts : oob->finished;
+    const uint64_t tag =
+        oob->peers[peer].next_allgather > oob->finished ? oob->peers[peer].next_allgather : oob->finished;
     pthread_mutex_unlock(&oob->lock);
     if (oob->config.self.rank != 0 || ferry_oob_is_added_peer(oob, peer) ||
-        (oob->foretold != 0 && oob->foretold <= tag + 1))
+        (oob->failed_early != 0 && oob->failed_early <= tag + 1))
         return;
-    oob->foretold = tag + 1;
+    oob->failed_early = tag + 1;
     ferry_set_error("rank %d has exited, or has aborted or destroyed its communicator", peer);
-    const struct ferry_header verdict = {FERRY_MESSAGE_COLLECTIVE, FERRY_ERR_PEER_GONE, tag,
-                                         strlen(ferry_last_error())};
+    const struct ferry_header result = {FERRY_MESSAGE_COLLECTIVE, FERRY_ERR_PEER_GONE, tag,
+                                        strlen(ferry_last_error())};
     for (int rank = 1; rank < oob->config.self.size; rank++)
         if (rank != peer)
-            ferry_oob_post(oob, rank, verdict, ferry_last_error(), -1);
+            ferry_oob_post(oob, rank, result, ferry_last_error(), -1);
 }
 
-int ferry_oob_allgather_among(struct ferry_oob *oob, struct ferry_group *group, int status, const void *mine,
+int ferry_oob_group_allgather(struct ferry_oob *oob, struct ferry_group *group, int status, const void *mine,
                               void *all, size_t bytes)
 {
     const struct round round = {oob, FERRY_MESSAGE_SPLIT, *group, all, bytes, false};
     struct ferry_error own = {FERRY_OK, ""};
     group->tag++;
     ferry_error_keep(&own, status == FERRY_OK ? check_size(&round) : status);
-    ferry_error_keep(&own, start_or_join_run(round, &own, mine));
+    ferry_error_keep(&own, run(round, &own, mine));
     return ferry_error_raise(&own);
 }
 
-int ferry_oob_swap_addresses(struct ferry_oob *oob, int status, const struct ferry_address *mine)
+int ferry_oob_exchange_addresses(struct ferry_oob *oob, int status, const struct ferry_address *mine)
 {
     struct ferry_address *all = calloc((size_t)oob->config.self.size, sizeof(*all));
     status = among_all(oob, all ? status : ferry_fail_memory("a communicator"), mine, all,

@@ -11,14 +11,14 @@
 
 enum { EVENTS = 64, MESSAGES_PER_TURN = 64 };
 
-static bool answers_a_question(const struct ferry_oob *oob, const struct ferry_message *reply)
+static bool is_awaited(const struct ferry_oob *oob, const struct ferry_message *reply)
 {
-    struct ferry_question *question = oob->questions;
-    while (question && (question->tag != reply->header.tag || question->peer != reply->peer))
-        question = question->next;
-    if (!question || question->is_answered)
+    struct ferry_pending_request *pending = oob->pending;
+    while (pending && (pending->tag != reply->header.tag || pending->peer != reply->peer))
+        pending = pending->next;
+    if (!pending || pending->is_answered)
         return false;
-    question->is_answered = true;
+    pending->is_answered = true;
     return true;
 }
 
@@ -27,10 +27,10 @@ static bool is_late(const struct ferry_oob *oob, const struct ferry_message *mes
     const struct ferry_header *header = &message->header;
     if (header->type == FERRY_MESSAGE_COLLECTIVE)
         return header->tag < oob->finished && header->tag + 1 != oob->in_doubt;
-    return header->type == FERRY_MESSAGE_REPLY && !answers_a_question(oob, message);
+    return header->type == FERRY_MESSAGE_REPLY && !is_awaited(oob, message);
 }
 
-static int sort_in(struct ferry_serving *serving, struct ferry_message *message)
+static int dispatch(struct ferry_serving *serving, struct ferry_message *message)
 {
     struct ferry_oob *oob = serving->oob;
     struct ferry_oob_peer *peer = &oob->peers[message->peer];
@@ -39,13 +39,13 @@ static int sort_in(struct ferry_serving *serving, struct ferry_message *message)
         peer->aborted = true;
         oob->has_lost_a_peer |= !ferry_oob_is_added_peer(oob, message->peer);
     }
-    if (type == FERRY_MESSAGE_WITHDRAWAL) {
-        peer->withdrew_from = message->header.tag;
-        peer->withdrew_for = message->header.code;
+    if (type == FERRY_MESSAGE_SPLIT_CANCEL) {
+        peer->cancelled_split = message->header.tag;
+        peer->cancel_status = message->header.code;
     }
     if (type == FERRY_MESSAGE_COLLECTIVE)
-        peer->parts = message->header.tag + 1;
-    if (type == FERRY_MESSAGE_WITHDRAWAL || is_late(oob, message)) {
+        peer->next_allgather = message->header.tag + 1;
+    if (type == FERRY_MESSAGE_SPLIT_CANCEL || is_late(oob, message)) {
         ferry_message_destroy(message);
     } else if (type == FERRY_MESSAGE_REQUEST || type == FERRY_MESSAGE_NOTICE || type == FERRY_MESSAGE_ABORT) {
         peer->unanswered++;
@@ -56,64 +56,64 @@ static int sort_in(struct ferry_serving *serving, struct ferry_message *message)
     return FERRY_OK;
 }
 
-static int read_messages(struct ferry_serving *serving, struct ferry_line *line)
+static int read_messages(struct ferry_serving *serving, struct ferry_sock *sock)
 {
     struct ferry_message *message = NULL;
     int status = FERRY_OK;
     for (int i = 0; i < MESSAGES_PER_TURN && status == FERRY_OK; i++) {
-        status = ferry_wire_read(&line->wire, &message);
+        status = ferry_framer_read(&sock->framer, &message);
         if (status != FERRY_OK)
             break;
-        message->peer = line->peer;
+        message->peer = sock->peer;
         message->arrived_ns = ferry_now_ns();
-        status = sort_in(serving, message);
+        status = dispatch(serving, message);
     }
     if (status == FERRY_ERR_MEMORY)
-        ferry_lines_give_up(serving->oob, line->peer);
+        ferry_socks_hang_up(serving->oob, sock->peer);
     else if (status != FERRY_OK && status != FERRY_AGAIN && status != FERRY_ERR_PEER_GONE)
-        ferry_log(FERRY_LOG_ERROR, "hanging up on rank %d: %s", line->peer, ferry_last_error());
+        ferry_log(FERRY_LOG_ERROR, "hanging up on rank %d: %s", sock->peer, ferry_last_error());
     return status;
 }
 
-static void attend(struct ferry_serving *serving, struct ferry_line *line)
+static void handle_event(struct ferry_serving *serving, struct ferry_sock *sock)
 {
     struct ferry_oob *oob = serving->oob;
     pthread_mutex_lock(&oob->lock);
-    if (line->lingers) {
-        ferry_line_linger(oob, line);
+    if (sock->lingers) {
+        ferry_sock_linger(oob, sock);
         pthread_mutex_unlock(&oob->lock);
         return;
     }
-    int status = line->peer >= 0 ? read_messages(serving, line) : ferry_admission_continue(oob, line);
+    int status = sock->peer >= 0 ? read_messages(serving, sock) : ferry_admission_continue(oob, sock);
     int gone = -1;
     if (status == FERRY_OK || status == FERRY_AGAIN)
-        ferry_line_flush(oob, line);
+        ferry_sock_flush(oob, sock);
     else
-        gone = ferry_line_drop(oob, line);
+        gone = ferry_sock_drop(oob, sock);
     pthread_cond_broadcast(&oob->changed);
     pthread_mutex_unlock(&oob->lock);
-    if (gone >= 0 && oob->config.service.peer_gone) {
+    if (gone >= 0 && oob->config.callbacks.peer_gone) {
         ferry_serving_answer(serving); /* its last words come before its exit */
-        oob->config.service.peer_gone(oob->config.service.context, gone, true);
+        oob->config.callbacks.peer_gone(oob->config.callbacks.context, gone, true);
     }
 }
 
-static void evict_added_peers(struct ferry_serving *serving)
+static void close_dropped_peers(struct ferry_serving *serving)
 {
     struct ferry_oob *oob = serving->oob;
     for (int peer = oob->config.self.size; peer < oob->peer_count; peer++) {
         struct ferry_oob_peer *added_peer = &oob->peers[peer];
-        if (!added_peer->evicted)
+        if (!added_peer->must_close)
             continue;
-        for (struct ferry_line *line = added_peer->lines, *next; line; line = next) {
-            next = line->next_of_peer;
-            ferry_line_end(oob, line);
+        for (struct ferry_sock *sock = added_peer->socks, *next; sock; sock = next) {
+            next = sock->next_of_peer;
+            ferry_sock_end(oob, sock);
         }
         ferry_serving_forget(serving, peer);
         added_peer->gone = true;
-        added_peer->evicted = false;
+        added_peer->must_close = false;
     }
-    oob->evictions = 0;
+    oob->peers_to_close = 0;
     pthread_cond_broadcast(&oob->changed);
 }
 
@@ -125,42 +125,42 @@ static void hang_up(struct ferry_serving *serving)
             shutdown(oob->config.listeners[i], SHUT_RDWR);
         ferry_close(&oob->config.listeners[i]);
     }
-    for (struct ferry_line *line = oob->lines, *next; line; line = next) {
-        next = line->next;
-        ferry_line_end(oob, line);
+    for (struct ferry_sock *sock = oob->socks, *next; sock; sock = next) {
+        next = sock->next;
+        ferry_sock_end(oob, sock);
     }
     ferry_message_queue_clear(&serving->deferred);
 }
 
-/* Their lines are then read to the end, like any that has closed. Returns when to look again. */
+/* Their sockets are then read to the end, like any that has closed. Returns when to look again. */
 static uint64_t cut_off_silent_nodes(const struct ferry_oob *oob)
 {
     const uint64_t silence_ns = oob->config.keepalive_ns;
-    for (const struct ferry_line *line = oob->lines; line; line = line->next)
-        if (ferry_socket_is_unanswered(line->wire.fd, silence_ns))
-            shutdown(line->wire.fd, SHUT_RDWR);
+    for (const struct ferry_sock *sock = oob->socks; sock; sock = sock->next)
+        if (ferry_socket_is_unanswered(sock->framer.fd, silence_ns))
+            shutdown(sock->framer.fd, SHUT_RDWR);
     return ferry_deadline(silence_ns / 8);
 }
 
-/* No event tells of an acknowledgement, so the lines are looked at every millisecond. */
-static void await_delivery(struct ferry_oob *oob, uint64_t next_look)
+/* No event tells of an acknowledgement, so the sockets are looked at every millisecond. */
+static void await_delivery(struct ferry_oob *oob, uint64_t next_check)
 {
     pthread_mutex_lock(&oob->lock);
-    while (oob->lines && !ferry_expired(oob->linger_until)) {
-        if (ferry_expired(next_look))
-            next_look = cut_off_silent_nodes(oob);
-        for (struct ferry_line *line = oob->lines, *next; line; line = next) {
-            next = line->next;
-            ferry_line_linger(oob, line);
+    while (oob->socks && !ferry_expired(oob->linger_until)) {
+        if (ferry_expired(next_check))
+            next_check = cut_off_silent_nodes(oob);
+        for (struct ferry_sock *sock = oob->socks, *next; sock; sock = next) {
+            next = sock->next;
+            ferry_sock_linger(oob, sock);
         }
-        const bool waits = oob->lines != NULL;
+        const bool waits = oob->socks != NULL;
         pthread_mutex_unlock(&oob->lock);
         epoll_wait(oob->epoll_fd, &(struct epoll_event){0}, 1, waits);
         pthread_mutex_lock(&oob->lock);
     }
-    while (oob->lines) {
-        oob->undelivered = oob->lines->peer;
-        ferry_line_drop(oob, oob->lines);
+    while (oob->socks) {
+        oob->undelivered = oob->socks->peer;
+        ferry_sock_drop(oob, oob->socks);
     }
     pthread_mutex_unlock(&oob->lock);
 }
@@ -170,33 +170,33 @@ static void *run(void *argument)
     struct ferry_serving serving = {.oob = argument};
     struct ferry_oob *oob = serving.oob;
     int *listeners = oob->config.listeners;
-    uint64_t next_look = ferry_deadline(oob->config.keepalive_ns);
+    uint64_t next_check = ferry_deadline(oob->config.keepalive_ns);
     for (bool closed = false; !closed;) {
         struct epoll_event events[EVENTS];
-        bool rings[2] = {false, false};
+        bool is_ready[2] = {false, false};
         bool starved = false;
-        const bool retries = serving.deferred.first && serving.retry_at < next_look;
-        int count =
-            epoll_wait(oob->epoll_fd, events, EVENTS, ferry_ms_until(retries ? serving.retry_at : next_look));
+        const bool retries = serving.deferred.first && serving.retry_at < next_check;
+        int count = epoll_wait(oob->epoll_fd, events, EVENTS,
+                               ferry_ms_until(retries ? serving.retry_at : next_check));
         for (int i = 0; i < count; i++) {
             void *what = events[i].data.ptr;
             if (what == &listeners[0] || what == &listeners[1])
-                rings[what == &listeners[1]] = true;
+                is_ready[what == &listeners[1]] = true;
             else if (what)
-                attend(&serving, what);
+                handle_event(&serving, what);
             else
                 eventfd_read(oob->wake_fd, &(eventfd_t){0});
         }
         ferry_serving_answer(&serving);
 
-        /* Last, because admitting and evicting may free a line that `events` points to. */
+        /* Last, because admitting and evicting may free a socket that `events` points to. */
         pthread_mutex_lock(&oob->lock);
         for (int i = 0; i < 2; i++)
-            starved |= rings[i] && !ferry_admission_accept(oob, listeners[i]);
-        if (oob->evictions > 0)
-            evict_added_peers(&serving);
-        if (ferry_expired(next_look))
-            next_look = cut_off_silent_nodes(oob);
+            starved |= is_ready[i] && !ferry_admission_accept(oob, listeners[i]);
+        if (oob->peers_to_close > 0)
+            close_dropped_peers(&serving);
+        if (ferry_expired(next_check))
+            next_check = cut_off_silent_nodes(oob);
         closed = oob->closed;
         if (closed)
             hang_up(&serving);
@@ -205,24 +205,24 @@ static void *run(void *argument)
             ferry_sleep(10 * FERRY_MS);
     }
     epoll_ctl(oob->epoll_fd, EPOLL_CTL_DEL, oob->wake_fd, NULL);
-    await_delivery(oob, next_look);
+    await_delivery(oob, next_check);
     return NULL;
 }
 
-int ferry_switchboard_watch_listener(struct ferry_oob *oob, int *listener)
+int ferry_control_thread_watch_listener(struct ferry_oob *oob, int *listener)
 {
-    return ferry_lines_watch(oob, EPOLL_CTL_ADD, *listener, EPOLLIN, listener);
+    return ferry_socks_watch(oob, EPOLL_CTL_ADD, *listener, EPOLLIN, listener);
 }
 
-int ferry_switchboard_start(struct ferry_oob *oob)
+int ferry_control_thread_start(struct ferry_oob *oob)
 {
     oob->epoll_fd = FERRY_NEW_DESCRIPTOR(epoll_create1(EPOLL_CLOEXEC));
     oob->wake_fd = FERRY_NEW_DESCRIPTOR(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     if (oob->epoll_fd < 0 || oob->wake_fd < 0)
         return ferry_fail_errno("cannot set up the control thread");
-    int status = ferry_lines_watch(oob, EPOLL_CTL_ADD, oob->wake_fd, EPOLLIN, NULL);
+    int status = ferry_socks_watch(oob, EPOLL_CTL_ADD, oob->wake_fd, EPOLLIN, NULL);
     for (int *listener = oob->config.listeners; listener < oob->config.listeners + 2; listener++)
         if (status == FERRY_OK && *listener >= 0)
-            status = ferry_switchboard_watch_listener(oob, listener);
+            status = ferry_control_thread_watch_listener(oob, listener);
     return status == FERRY_OK ? ferry_thread_start(&oob->thread, "ferry-control", run, oob) : status;
 }

@@ -4,9 +4,9 @@
 
 #include "core/bootstrap/oob.h"
 
-int ferry_switchboard_start(struct ferry_oob *oob);
+int ferry_control_thread_start(struct ferry_oob *oob);
 
 /* Called with the lock held. */
-int ferry_switchboard_watch_listener(struct ferry_oob *oob, int *listener);
+int ferry_control_thread_watch_listener(struct ferry_oob *oob, int *listener);
 
 #endif

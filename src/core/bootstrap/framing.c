@@ -27,9 +27,9 @@ static const struct {
     [FERRY_MESSAGE_NOTICE] = {FERRY_MAX_REQUEST, false, false, false},
     [FERRY_MESSAGE_ABORT] = {0, false, false, false},
     [FERRY_MESSAGE_REPLY] = {FERRY_MAX_REPLY, true, true, false},
-    [FERRY_MESSAGE_TEAM] = {FERRY_MAX_BALLOT, true, true, true},
+    [FERRY_MESSAGE_TEAM] = {FERRY_MAX_TEAM_MESSAGE, true, true, true},
     [FERRY_MESSAGE_SPLIT] = {FERRY_MAX_SPLIT, true, false, true},
-    [FERRY_MESSAGE_WITHDRAWAL] = {0, false, false, false},
+    [FERRY_MESSAGE_SPLIT_CANCEL] = {0, false, false, false},
 };
 
 struct ferry_message *ferry_message_create(struct ferry_header header, const void *data)
@@ -95,43 +95,43 @@ static bool must_be_delivered(const struct ferry_message *message)
            header->code == FERRY_OK && !is_cancelled(message);
 }
 
-void ferry_wire_flush(struct ferry_wire *wire, uint64_t *sent)
+void ferry_framer_flush(struct ferry_framer *framer, uint64_t *sent)
 {
     struct ferry_message *message;
-    while ((message = wire->outgoing.first)) {
+    while ((message = framer->outgoing.first)) {
         size_t left = 0;
         const char *part = unmoved_part(message, &left);
-        ssize_t moved = ferry_socket_send(wire->fd, part, left, message->fd);
+        ssize_t moved = ferry_socket_send(framer->fd, part, left, message->fd);
         if (moved == FERRY_AGAIN)
             break;
         if (moved < 0) {
-            shutdown(wire->fd, SHUT_WR);
-            ferry_message_queue_clear(&wire->outgoing);
-            wire->backlog = 0;
+            shutdown(framer->fd, SHUT_WR);
+            ferry_message_queue_clear(&framer->outgoing);
+            framer->backlog = 0;
             break;
         }
         ferry_close(&message->fd); /* it went with the first byte */
         message->moved += (size_t)moved;
-        wire->written += (size_t)moved;
+        framer->written += (size_t)moved;
         if ((size_t)moved == left) {
-            wire->backlog -= message->weight;
-            wire->must_deliver = must_be_delivered(message) ? wire->written : wire->must_deliver;
+            framer->backlog -= message->weight;
+            framer->must_deliver = must_be_delivered(message) ? framer->written : framer->must_deliver;
             *sent = message->number;
-            ferry_message_destroy(ferry_message_queue_take(&wire->outgoing, NULL));
+            ferry_message_destroy(ferry_message_queue_take(&framer->outgoing, NULL));
         }
     }
 }
 
-void ferry_wire_cancel(struct ferry_wire *wire, uint64_t number)
+void ferry_framer_cancel(struct ferry_framer *framer, uint64_t number)
 {
     struct ferry_message *before = NULL;
-    struct ferry_message *message = wire->outgoing.first;
+    struct ferry_message *message = framer->outgoing.first;
     for (; message && message->number != number; message = message->next)
         before = message;
     if (message && message->moved > 0)
         message->data[message->header.bytes] = 1;
     else if (message)
-        ferry_message_destroy(ferry_message_queue_take(&wire->outgoing, before));
+        ferry_message_destroy(ferry_message_queue_take(&framer->outgoing, before));
 }
 
 /* A local socket has put all that it took into the peer's queue. */
@@ -141,29 +141,29 @@ static bool is_local(int fd)
     return getsockname(fd, &own.any, &own.length) == 0 && own.any.sa_family == AF_UNIX;
 }
 
-bool ferry_wire_is_delivered(const struct ferry_wire *wire)
+bool ferry_framer_is_delivered(const struct ferry_framer *framer)
 {
     int unacknowledged = 0;
-    for (const struct ferry_message *message = wire->outgoing.first; message; message = message->next)
+    for (const struct ferry_message *message = framer->outgoing.first; message; message = message->next)
         if (must_be_delivered(message))
             return false;
-    if (wire->must_deliver == 0 || is_local(wire->fd))
+    if (framer->must_deliver == 0 || is_local(framer->fd))
         return true;
     /* TCP counts the end of the stream as a byte. */
-    return ioctl(wire->fd, SIOCOUTQ, &unacknowledged) == 0 &&
-           (uint64_t)unacknowledged <= wire->written + wire->has_shut_down - wire->must_deliver;
+    return ioctl(framer->fd, SIOCOUTQ, &unacknowledged) == 0 &&
+           (uint64_t)unacknowledged <= framer->written + framer->has_shut_down - framer->must_deliver;
 }
 
-bool ferry_wire_linger(struct ferry_wire *wire)
+bool ferry_framer_linger(struct ferry_framer *framer)
 {
     char dropped[16 << 10];
-    ferry_wire_flush(wire, &(uint64_t){0});
+    ferry_framer_flush(framer, &(uint64_t){0});
     /* The peer answers this by closing, which spares the wait for a delayed acknowledgement. */
-    if (!wire->outgoing.first && !wire->has_shut_down)
-        wire->has_shut_down = shutdown(wire->fd, SHUT_WR) == 0;
+    if (!framer->outgoing.first && !framer->has_shut_down)
+        framer->has_shut_down = shutdown(framer->fd, SHUT_WR) == 0;
     /* A peer that has hung up sends nothing more, so the kernel finishes by itself. */
-    return ferry_socket_receive(wire->fd, dropped, sizeof(dropped), NULL) != FERRY_ERR_PEER_GONE &&
-           !ferry_wire_is_delivered(wire);
+    return ferry_socket_receive(framer->fd, dropped, sizeof(dropped), NULL) != FERRY_ERR_PEER_GONE &&
+           !ferry_framer_is_delivered(framer);
 }
 
 static int check_header(const struct ferry_header *header)
@@ -179,63 +179,63 @@ static int check_header(const struct ferry_header *header)
     return FERRY_OK;
 }
 
-static int read_header(struct ferry_wire *wire)
+static int read_header(struct ferry_framer *framer)
 {
-    ssize_t moved = ferry_socket_receive(wire->fd, (char *)&wire->header + wire->header_bytes,
-                                         sizeof(wire->header) - wire->header_bytes, &wire->passed_fd);
+    ssize_t moved = ferry_socket_receive(framer->fd, (char *)&framer->header + framer->header_bytes,
+                                         sizeof(framer->header) - framer->header_bytes, &framer->passed_fd);
     if (moved < 0)
         return (int)moved;
-    wire->header_bytes += (size_t)moved;
-    if (wire->header_bytes < sizeof(wire->header))
+    framer->header_bytes += (size_t)moved;
+    if (framer->header_bytes < sizeof(framer->header))
         return FERRY_AGAIN;
-    const int status = check_header(&wire->header);
+    const int status = check_header(&framer->header);
     if (status != FERRY_OK)
         return status;
-    if (!types[wire->header.type].has_descriptor)
-        ferry_close(&wire->passed_fd);
-    wire->incoming = ferry_message_create(wire->header, NULL);
-    if (!wire->incoming)
+    if (!types[framer->header.type].has_descriptor)
+        ferry_close(&framer->passed_fd);
+    framer->incoming = ferry_message_create(framer->header, NULL);
+    if (!framer->incoming)
         return ferry_fail_memory("a control message");
-    wire->incoming->moved = sizeof(wire->header);
-    wire->incoming->fd = wire->passed_fd;
-    wire->passed_fd = -1;
-    wire->header_bytes = 0;
+    framer->incoming->moved = sizeof(framer->header);
+    framer->incoming->fd = framer->passed_fd;
+    framer->passed_fd = -1;
+    framer->header_bytes = 0;
     return FERRY_OK;
 }
 
-static int read_message(struct ferry_wire *wire, struct ferry_message **message)
+static int read_message(struct ferry_framer *framer, struct ferry_message **message)
 {
-    int status = wire->incoming ? FERRY_OK : read_header(wire);
+    int status = framer->incoming ? FERRY_OK : read_header(framer);
     if (status != FERRY_OK)
         return status;
     size_t left = 0;
-    char *part = unmoved_part(wire->incoming, &left);
-    ssize_t moved = left > 0 ? ferry_socket_receive(wire->fd, part, left, NULL) : 0;
+    char *part = unmoved_part(framer->incoming, &left);
+    ssize_t moved = left > 0 ? ferry_socket_receive(framer->fd, part, left, NULL) : 0;
     if (moved < 0)
         return (int)moved;
-    wire->incoming->moved += (size_t)moved;
+    framer->incoming->moved += (size_t)moved;
     if ((size_t)moved < left)
         return FERRY_AGAIN;
-    *message = wire->incoming;
-    wire->incoming = NULL;
+    *message = framer->incoming;
+    framer->incoming = NULL;
     return FERRY_OK;
 }
 
-int ferry_wire_read(struct ferry_wire *wire, struct ferry_message **message)
+int ferry_framer_read(struct ferry_framer *framer, struct ferry_message **message)
 {
     int status = FERRY_OK;
-    while ((status = read_message(wire, message)) == FERRY_OK && is_cancelled(*message))
+    while ((status = read_message(framer, message)) == FERRY_OK && is_cancelled(*message))
         ferry_message_destroy(*message);
     return status;
 }
 
-void ferry_wire_close(struct ferry_wire *wire)
+void ferry_framer_close(struct ferry_framer *framer)
 {
     /* A forked child may hold the descriptor too, and would hide the end from the peer. */
-    shutdown(wire->fd, SHUT_RDWR);
-    ferry_close(&wire->fd);
-    ferry_close(&wire->passed_fd);
-    ferry_message_queue_clear(&wire->outgoing);
-    ferry_message_destroy(wire->incoming);
-    wire->incoming = NULL;
+    shutdown(framer->fd, SHUT_RDWR);
+    ferry_close(&framer->fd);
+    ferry_close(&framer->passed_fd);
+    ferry_message_queue_clear(&framer->outgoing);
+    ferry_message_destroy(framer->incoming);
+    framer->incoming = NULL;
 }

@@ -4,104 +4,108 @@
 
 #include "base/status.h"
 
-static const struct ferry_greeting ours = {.magic = {'F', 'E', 'R', 'Y'}, .version = FERRY_PROTOCOL_VERSION};
+static const struct ferry_hello own_hello = {.magic = {'F', 'E', 'R', 'Y'},
+                                             .version = FERRY_PROTOCOL_VERSION};
 
-enum finding { ACCEPTED, WRONG_KEY, WRONG_JOB, NOT_ADDED };
+enum code { ACCEPTED, WRONG_KEY, WRONG_JOB, NOT_ADDED };
 
-struct verdict {
-    int32_t finding, size;
+struct response {
+    int32_t code, size;
     struct ferry_token proof;
-    uint64_t stay;
+    uint64_t epoch;
 };
 
-enum { KNOCK_BYTES = offsetof(struct ferry_credentials, from) };
+enum { THROUGH_COOKIE_BYTES = offsetof(struct ferry_credentials, from) };
 
-static struct ferry_token knock(struct ferry_token key, const struct ferry_credentials *claim)
+static struct ferry_token cookie_of(struct ferry_token key, const struct ferry_credentials *credentials)
 {
-    return ferry_token_mac(key, &claim->greeting, sizeof(claim->greeting));
+    return ferry_token_mac(key, &credentials->hello, sizeof(credentials->hello));
 }
 
 /* Covers both nonces and the claim, and differs by role, so that no proof can be replayed or reflected. */
-static struct ferry_token prove(struct ferry_token key, struct ferry_token listener_nonce,
-                                const struct ferry_credentials *claim, bool as_listener)
+static struct ferry_token proof_of(struct ferry_token key, struct ferry_token listener_nonce,
+                                   const struct ferry_credentials *credentials, bool as_listener)
 {
-    struct ferry_credentials covered = *claim;
+    struct ferry_credentials covered = *credentials;
     covered.padding = as_listener;
     covered.proof = listener_nonce;
     return ferry_token_mac(key, &covered, sizeof(covered));
 }
 
-static struct ferry_token vouch(struct ferry_token secret, struct ferry_token listener_nonce,
-                                const struct ferry_credentials *claim)
+static struct ferry_token client_mac_of(struct ferry_token secret, struct ferry_token listener_nonce,
+                                        const struct ferry_credentials *credentials)
 {
-    const struct ferry_token nonces[] = {listener_nonce, claim->greeting.nonce};
+    const struct ferry_token nonces[] = {listener_nonce, credentials->hello.nonce};
     return ferry_token_mac(secret, nonces, sizeof(nonces));
 }
 
-static int check_greeting(const struct ferry_greeting *greeting)
+static int check_hello(const struct ferry_hello *hello)
 {
-    if (memcmp(greeting->magic, ours.magic, sizeof(ours.magic)) != 0)
+    if (memcmp(hello->magic, own_hello.magic, sizeof(own_hello.magic)) != 0)
         return ferry_fail(FERRY_ERR_DENIED, "it does not speak Ferry's protocol");
-    if (greeting->version != ours.version)
+    if (hello->version != own_hello.version)
         return ferry_fail(FERRY_ERR_DENIED, "it speaks protocol version %u, and this rank version %u",
-                          greeting->version, ours.version);
+                          hello->version, own_hello.version);
     return FERRY_OK;
 }
 
 /* `own_secret` is NULL among members. */
-static int call(int fd, struct ferry_token key, const struct ferry_token *own_secret,
-                struct ferry_credentials claim, uint64_t deadline, struct verdict *verdict)
+static int run_client(int fd, struct ferry_token key, const struct ferry_token *own_secret,
+                      struct ferry_credentials credentials, uint64_t deadline, struct response *response)
 {
-    struct ferry_greeting greeting;
-    int status = ferry_token_random(&claim.greeting.nonce);
+    struct ferry_hello hello;
+    int status = ferry_token_random(&credentials.hello.nonce);
     if (status != FERRY_OK)
         return status;
-    claim.knock = knock(key, &claim);
-    status = ferry_socket_send_all(fd, &claim, KNOCK_BYTES, deadline);
+    credentials.cookie = cookie_of(key, &credentials);
+    status = ferry_socket_send_all(fd, &credentials, THROUGH_COOKIE_BYTES, deadline);
     if (status == FERRY_OK)
-        status = ferry_socket_receive_all(fd, &greeting, sizeof(greeting), deadline);
+        status = ferry_socket_receive_all(fd, &hello, sizeof(hello), deadline);
     if (status == FERRY_OK)
-        status = check_greeting(&greeting);
+        status = check_hello(&hello);
     if (status != FERRY_OK)
         return status;
     if (own_secret)
-        claim.voucher = vouch(*own_secret, greeting.nonce, &claim);
-    claim.proof = prove(key, greeting.nonce, &claim, false);
-    status =
-        ferry_socket_send_all(fd, (const char *)&claim + KNOCK_BYTES, sizeof(claim) - KNOCK_BYTES, deadline);
+        credentials.client_mac = client_mac_of(*own_secret, hello.nonce, &credentials);
+    credentials.proof = proof_of(key, hello.nonce, &credentials, false);
+    status = ferry_socket_send_all(fd, (const char *)&credentials + THROUGH_COOKIE_BYTES,
+                                   sizeof(credentials) - THROUGH_COOKIE_BYTES, deadline);
     if (status == FERRY_OK)
-        status = ferry_socket_receive_all(fd, verdict, sizeof(*verdict), deadline);
-    if (status == FERRY_OK && !ferry_token_equal(verdict->proof, prove(key, greeting.nonce, &claim, true)))
+        status = ferry_socket_receive_all(fd, response, sizeof(*response), deadline);
+    if (status == FERRY_OK &&
+        !ferry_token_equal(response->proof, proof_of(key, hello.nonce, &credentials, true)))
         return ferry_fail(FERRY_ERR_DENIED, "it holds another secret");
     return status;
 }
 
-int ferry_handshake_call(int fd, const struct ferry_identity *self, int peer, uint64_t deadline)
+int ferry_handshake_connect(int fd, const struct ferry_identity *self, int peer, uint64_t deadline)
 {
-    const struct ferry_credentials claim = {
-        .greeting = ours, .from = self->rank, .to = peer, .size = self->size};
-    struct verdict verdict;
-    int status = call(fd, self->key, NULL, claim, deadline, &verdict);
-    if (status == FERRY_OK && verdict.finding != ACCEPTED)
-        return ferry_fail(FERRY_ERR_DENIED, "its job has %d ranks, and this is rank %d of %d", verdict.size,
+    const struct ferry_credentials credentials = {
+        .hello = own_hello, .from = self->rank, .to = peer, .size = self->size};
+    struct response response;
+    int status = run_client(fd, self->key, NULL, credentials, deadline, &response);
+    if (status == FERRY_OK && response.code != ACCEPTED)
+        return ferry_fail(FERRY_ERR_DENIED, "its job has %d ranks, and this is rank %d of %d", response.size,
                           self->rank, self->size);
     return status;
 }
 
-int ferry_handshake_call_added_peer(int fd, struct ferry_token own_secret, const struct ferry_pass *pass,
-                                    uint64_t deadline, uint64_t *added_peers_stay)
+int ferry_handshake_connect_added_peer(int fd, struct ferry_token own_secret,
+                                       const struct ferry_added_peer_auth *auth, uint64_t deadline,
+                                       uint64_t *remote_epoch)
 {
-    const struct ferry_credentials claim = {.greeting = ours, .from = FERRY_ADDED_PEER, .stay = pass->stay};
-    struct verdict verdict;
-    int status = call(fd, pass->secret, &own_secret, claim, deadline, &verdict);
+    const struct ferry_credentials credentials = {
+        .hello = own_hello, .from = FERRY_ADDED_PEER, .epoch = auth->epoch};
+    struct response response;
+    int status = run_client(fd, auth->secret, &own_secret, credentials, deadline, &response);
     if (status != FERRY_OK)
         return status;
-    *added_peers_stay = verdict.stay;
-    return verdict.finding == ACCEPTED ? FERRY_OK : FERRY_AGAIN;
+    *remote_epoch = response.epoch;
+    return response.code == ACCEPTED ? FERRY_OK : FERRY_AGAIN;
 }
 
 /* What the listener says is so short that a fresh socket always takes it whole. */
-static int say(int fd, const void *data, size_t bytes)
+static int send_short(int fd, const void *data, size_t bytes)
 {
     if (ferry_socket_send(fd, data, bytes, -1) != (ssize_t)bytes)
         return ferry_fail(FERRY_ERR_PEER_GONE, "it hung up");
@@ -110,75 +114,77 @@ static int say(int fd, const void *data, size_t bytes)
 
 int ferry_handshake_confirm(int fd)
 {
-    return say(fd, "", 1);
+    return send_short(fd, "", 1);
 }
 
-int ferry_handshake_hear_confirmation(int fd)
+int ferry_handshake_read_confirmation(int fd)
 {
     const ssize_t moved = ferry_socket_receive(fd, &(char){0}, 1, NULL);
     return moved < 0 ? (int)moved : FERRY_OK;
 }
 
-int ferry_handshake_greet(int fd, struct ferry_accept_state *visit)
+int ferry_handshake_send_hello(int fd, struct ferry_accept_state *state)
 {
-    struct ferry_greeting greeting = ours;
-    int status = ferry_token_random(&greeting.nonce);
-    *visit = (struct ferry_accept_state){.nonce = greeting.nonce};
-    return status == FERRY_OK ? say(fd, &greeting, sizeof(greeting)) : status;
+    struct ferry_hello hello = own_hello;
+    int status = ferry_token_random(&hello.nonce);
+    *state = (struct ferry_accept_state){.nonce = hello.nonce};
+    return status == FERRY_OK ? send_short(fd, &hello, sizeof(hello)) : status;
 }
 
-int ferry_handshake_continue(int fd, struct ferry_accept_state *visit)
+int ferry_handshake_read_credentials(int fd, struct ferry_accept_state *state)
 {
-    const struct ferry_credentials *claim = &visit->claim;
-    ssize_t moved = ferry_socket_receive(fd, (char *)&visit->claim + visit->claim_bytes,
-                                         sizeof(*claim) - visit->claim_bytes, NULL);
+    const struct ferry_credentials *credentials = &state->credentials;
+    ssize_t moved = ferry_socket_receive(fd, (char *)&state->credentials + state->received_bytes,
+                                         sizeof(*credentials) - state->received_bytes, NULL);
     if (moved < 0)
         return (int)moved;
-    visit->claim_bytes += (size_t)moved;
-    return visit->claim_bytes < sizeof(*claim) ? FERRY_AGAIN : check_greeting(&claim->greeting);
+    state->received_bytes += (size_t)moved;
+    return state->received_bytes < sizeof(*credentials) ? FERRY_AGAIN : check_hello(&credentials->hello);
 }
 
-bool ferry_handshake_has_knocked(const struct ferry_accept_state *visit, struct ferry_token key)
+bool ferry_handshake_has_cookie(const struct ferry_accept_state *state, struct ferry_token key)
 {
-    return visit->claim_bytes >= KNOCK_BYTES &&
-           ferry_token_equal(visit->claim.knock, knock(key, &visit->claim));
+    return state->received_bytes >= THROUGH_COOKIE_BYTES &&
+           ferry_token_equal(state->credentials.cookie, cookie_of(key, &state->credentials));
 }
 
 /* A caller without the key learns nothing but that. */
-static int pronounce(int fd, const struct ferry_accept_state *visit, struct ferry_token key,
-                     struct verdict verdict)
+static int send_response(int fd, const struct ferry_accept_state *state, struct ferry_token key,
+                         struct response response)
 {
-    if (!ferry_token_equal(visit->claim.proof, prove(key, visit->nonce, &visit->claim, false))) {
-        say(fd, &(struct verdict){.finding = WRONG_KEY}, sizeof(struct verdict));
+    if (!ferry_token_equal(state->credentials.proof,
+                           proof_of(key, state->nonce, &state->credentials, false))) {
+        send_short(fd, &(struct response){.code = WRONG_KEY}, sizeof(struct response));
         return ferry_fail(FERRY_ERR_DENIED, "it holds another secret");
     }
-    verdict.proof = prove(key, visit->nonce, &visit->claim, true);
-    return say(fd, &verdict, sizeof(verdict));
+    response.proof = proof_of(key, state->nonce, &state->credentials, true);
+    return send_short(fd, &response, sizeof(response));
 }
 
-int ferry_handshake_judge(int fd, const struct ferry_accept_state *visit, const struct ferry_identity *self)
+int ferry_handshake_accept(int fd, const struct ferry_accept_state *state, const struct ferry_identity *self)
 {
-    const struct ferry_credentials *claim = &visit->claim;
-    const bool fits =
-        claim->size == self->size && claim->to == self->rank && claim->from >= 0 && claim->from < self->size;
-    const struct verdict verdict = {.finding = fits ? ACCEPTED : WRONG_JOB, .size = self->size};
-    int status = pronounce(fd, visit, self->key, verdict);
+    const struct ferry_credentials *credentials = &state->credentials;
+    const bool fits = credentials->size == self->size && credentials->to == self->rank &&
+                      credentials->from >= 0 && credentials->from < self->size;
+    const struct response response = {.code = fits ? ACCEPTED : WRONG_JOB, .size = self->size};
+    int status = send_response(fd, state, self->key, response);
     if (status == FERRY_OK && !fits)
-        return ferry_fail(FERRY_ERR_DENIED, "it is rank %d of %d, and this job has %d", claim->from,
-                          claim->size, self->size);
+        return ferry_fail(FERRY_ERR_DENIED, "it is rank %d of %d, and this job has %d", credentials->from,
+                          credentials->size, self->size);
     return status;
 }
 
-bool ferry_handshake_fits(const struct ferry_accept_state *visit, const struct ferry_pass *pass)
+bool ferry_handshake_is_from(const struct ferry_accept_state *state, const struct ferry_added_peer_auth *auth)
 {
-    return (pass->added_peers_stay == 0 || pass->added_peers_stay == visit->claim.stay) &&
-           ferry_token_equal(visit->claim.voucher, vouch(pass->secret, visit->nonce, &visit->claim));
+    return (auth->remote_epoch == 0 || auth->remote_epoch == state->credentials.epoch) &&
+           ferry_token_equal(state->credentials.client_mac,
+                             client_mac_of(auth->secret, state->nonce, &state->credentials));
 }
 
-int ferry_handshake_judge_added_peer(int fd, const struct ferry_accept_state *visit,
-                                     struct ferry_token own_secret, const struct ferry_pass *pass)
+int ferry_handshake_accept_added_peer(int fd, const struct ferry_accept_state *state,
+                                      struct ferry_token own_secret, const struct ferry_added_peer_auth *auth)
 {
-    const struct verdict verdict = {.finding = pass ? ACCEPTED : NOT_ADDED, .stay = pass ? pass->stay : 0};
-    int status = pronounce(fd, visit, own_secret, verdict);
-    return status == FERRY_OK && !pass ? ferry_fail(FERRY_ERR_PEER_GONE, "it has not been added") : status;
+    const struct response response = {.code = auth ? ACCEPTED : NOT_ADDED, .epoch = auth ? auth->epoch : 0};
+    int status = send_response(fd, state, own_secret, response);
+    return status == FERRY_OK && !auth ? ferry_fail(FERRY_ERR_PEER_GONE, "it has not been added") : status;
 }

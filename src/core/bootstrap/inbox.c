@@ -58,22 +58,22 @@ void ferry_inbox_clear(struct ferry_oob_peer *peer)
 
 int ferry_inbox_reserve(struct ferry_oob_peer *peer, int rank, size_t bytes)
 {
-    if (!has_room(peer->admitted, peer->credited, bytes))
+    if (!has_room(peer->reserved, peer->credited, bytes))
         return ferry_fail(
             FERRY_ERR_LIMIT,
             "rank %d has yet to receive %zu messages with %zu bytes from this rank, and at most "
             "%zu messages or %zu GiB may be unread; this one was not sent",
-            rank, (size_t)(peer->admitted.messages - peer->credited.messages),
-            (size_t)(peer->admitted.bytes - peer->credited.bytes), (size_t)FERRY_MAX_UNREAD,
+            rank, (size_t)(peer->reserved.messages - peer->credited.messages),
+            (size_t)(peer->reserved.bytes - peer->credited.bytes), (size_t)FERRY_MAX_UNREAD,
             (size_t)(FERRY_MAX_UNREAD_BYTES >> 30));
-    count(&peer->admitted, bytes);
+    count(&peer->reserved, bytes);
     return FERRY_OK;
 }
 
 void ferry_inbox_cancel(struct ferry_oob_peer *peer, size_t bytes)
 {
-    peer->admitted.messages--;
-    peer->admitted.bytes -= bytes;
+    peer->reserved.messages--;
+    peer->reserved.bytes -= bytes;
 }
 
 struct ferry_volume ferry_oob_received(struct ferry_oob *oob, int peer)
@@ -89,8 +89,8 @@ void ferry_oob_credit(struct ferry_oob *oob, int peer, struct ferry_volume recei
 {
     struct ferry_oob_peer *to = &oob->peers[peer];
     pthread_mutex_lock(&oob->lock);
-    if (received.messages > to->credited.messages && received.messages <= to->admitted.messages &&
-        received.bytes <= to->admitted.bytes)
+    if (received.messages > to->credited.messages && received.messages <= to->reserved.messages &&
+        received.bytes <= to->reserved.bytes)
         to->credited = received;
     pthread_mutex_unlock(&oob->lock);
 }

@@ -127,8 +127,8 @@ static int check_one_node(const struct launcher *launcher, int size, bool *is_on
     return status;
 }
 
-static int meet_over_tcp(const struct launcher *launcher, const ferry_options *options, const char *job,
-                         const char *secret, struct ferry_rendezvous *rendezvous)
+static int use_tcp(const struct launcher *launcher, const ferry_options *options, const char *job,
+                   const char *secret, struct ferry_rendezvous *rendezvous)
 {
     char address[sizeof(options->address)];
     int status = FERRY_OK;
@@ -171,7 +171,7 @@ int ferry_rendezvous_of_launcher(const ferry_options *options, struct ferry_rend
     const char *secret = options->secret[0] ? options->secret : variable(launcher->secret);
     describe_job(launcher, job, sizeof(job));
     if (options->address[0] || !is_on_one_node)
-        return meet_over_tcp(launcher, options, job, secret, rendezvous);
+        return use_tcp(launcher, options, job, secret, rendezvous);
 
     /* A local socket needs no free port, and admits only this user. Hydra's ranks have only their parent. */
     if (!launcher->job[0])

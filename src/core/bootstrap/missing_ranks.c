@@ -3,18 +3,17 @@
 #include "base/status.h"
 #include "base/text.h"
 
-void ferry_absentees_add(struct ferry_absentees *absentees, int rank)
+void ferry_missing_ranks_add(struct ferry_missing_ranks *missing, int rank)
 {
-    if (absentees->count++ < FERRY_MOST_NAMED)
-        ferry_append(absentees->names, sizeof(absentees->names), "%s%d", absentees->count > 1 ? ", " : "",
-                     rank);
+    if (missing->count++ < FERRY_MOST_NAMED)
+        ferry_append(missing->names, sizeof(missing->names), "%s%d", missing->count > 1 ? ", " : "", rank);
 }
 
-int ferry_absentees_check(const struct ferry_absentees *absentees)
+int ferry_missing_ranks_check(const struct ferry_missing_ranks *missing)
 {
-    if (absentees->count == 0)
+    if (missing->count == 0)
         return FERRY_OK;
     return ferry_fail(FERRY_ERR_TIMEOUT, "rank%s %s%s did not arrive before the deadline (FERRY_TIMEOUT_MS)",
-                      absentees->count > 1 ? "s" : "", absentees->names,
-                      absentees->count > FERRY_MOST_NAMED ? " and others" : "");
+                      missing->count > 1 ? "s" : "", missing->names,
+                      missing->count > FERRY_MOST_NAMED ? " and others" : "");
 }

@@ -4,14 +4,14 @@
 
 enum { FERRY_MOST_NAMED = 16 };
 
-struct ferry_absentees {
+struct ferry_missing_ranks {
     int count;
     char names[FERRY_MOST_NAMED * 8];
 };
 
-void ferry_absentees_add(struct ferry_absentees *absentees, int rank);
+void ferry_missing_ranks_add(struct ferry_missing_ranks *missing, int rank);
 
 /* FERRY_ERR_TIMEOUT with their names, if there are any. */
-int ferry_absentees_check(const struct ferry_absentees *absentees);
+int ferry_missing_ranks_check(const struct ferry_missing_ranks *missing);
 
 #endif

@@ -46,15 +46,15 @@ int ferry_oob_create(const struct ferry_oob_config *config, struct ferry_oob **o
     made->undelivered = -1;
     made->peer_count = config->self.size;
     for (int rank = 0; rank < config->self.size; rank++)
-        made->peers[rank].dialled_fd = -1;
+        made->peers[rank].connecting_fd = -1;
     pthread_mutex_init(&made->lock, NULL);
     ferry_cond_init(&made->changed);
-    int status = ferry_switchboard_start(made);
+    int status = ferry_control_thread_start(made);
     if (status != FERRY_OK) {
         ferry_oob_destroy(made);
         return status;
     }
-    ferry_meshes_add(made);
+    ferry_oob_list_add(made);
     *oob = made;
     return FERRY_OK;
 }
@@ -70,23 +70,23 @@ int ferry_oob_listen(struct ferry_oob *oob, struct ferry_address *address)
     int *listener = &oob->config.listeners[1];
     int status = ferry_socket_listen(address, listener);
     if (status == FERRY_OK)
-        status = ferry_switchboard_watch_listener(oob, listener);
+        status = ferry_control_thread_watch_listener(oob, listener);
     if (status != FERRY_OK)
         ferry_close(listener);
     pthread_mutex_unlock(&oob->lock);
     return status;
 }
 
-static void withdraw(struct ferry_oob *oob, int status)
+static void cancel_split(struct ferry_oob *oob, int status)
 {
-    if (oob->split == 0 || oob->withdrew_from == oob->split)
+    if (oob->split == 0 || oob->cancelled_split == oob->split)
         return;
-    oob->withdrew_from = oob->split;
-    oob->withdrew_for = status;
+    oob->cancelled_split = oob->split;
+    oob->cancel_status = status;
     for (int rank = 0; rank < oob->config.self.size; rank++) {
-        if (oob->peers[rank].dialled_fd >= 0)
-            shutdown(oob->peers[rank].dialled_fd, SHUT_RDWR);
-        ferry_lines_send_withdrawal(oob, rank);
+        if (oob->peers[rank].connecting_fd >= 0)
+            shutdown(oob->peers[rank].connecting_fd, SHUT_RDWR);
+        ferry_socks_send_split_cancel(oob, rank);
     }
 }
 
@@ -101,7 +101,7 @@ void ferry_oob_end_split(struct ferry_oob *oob, int status)
 {
     pthread_mutex_lock(&oob->lock);
     if (status != FERRY_OK)
-        withdraw(oob, status);
+        cancel_split(oob, status);
     oob->split = 0;
     pthread_mutex_unlock(&oob->lock);
 }
@@ -109,20 +109,20 @@ void ferry_oob_end_split(struct ferry_oob *oob, int status)
 void ferry_oob_abort(struct ferry_oob *oob)
 {
     pthread_mutex_lock(&oob->lock);
-    withdraw(oob, FERRY_ERR_ABORTED);
+    cancel_split(oob, FERRY_ERR_ABORTED);
     for (int rank = 0; rank < oob->peer_count && !oob->aborted; rank++) {
-        if (oob->peers[rank].dialled_fd >= 0)
-            shutdown(oob->peers[rank].dialled_fd, SHUT_RDWR);
-        ferry_lines_send_abort(oob, rank);
+        if (oob->peers[rank].connecting_fd >= 0)
+            shutdown(oob->peers[rank].connecting_fd, SHUT_RDWR);
+        ferry_socks_send_abort(oob, rank);
     }
     oob->aborted = true;
     pthread_cond_broadcast(&oob->changed);
     pthread_mutex_unlock(&oob->lock);
 }
 
-int ferry_oob_outlive_id(struct ferry_oob *oob)
+int ferry_oob_clear_abort_key(struct ferry_oob *oob)
 {
-    ferry_meshes_forget_id(oob);
+    ferry_oob_list_clear_key(oob);
     pthread_mutex_lock(&oob->lock);
     const bool is_aborted = oob->aborted;
     pthread_mutex_unlock(&oob->lock);
@@ -131,7 +131,7 @@ int ferry_oob_outlive_id(struct ferry_oob *oob)
 
 static void stop_thread(struct ferry_oob *oob, uint64_t deadline)
 {
-    ferry_meshes_remove(oob);
+    ferry_oob_list_remove(oob);
     pthread_mutex_lock(&oob->lock);
     oob->closed = true;
     oob->linger_until = deadline;
@@ -171,37 +171,37 @@ void ferry_oob_destroy(struct ferry_oob *oob)
 
 /* ---- Added peers ---- */
 
-void ferry_oob_add_added_peer(struct ferry_oob *oob, int peer, struct ferry_address address,
-                              struct ferry_token secret)
+void ferry_oob_add_peer(struct ferry_oob *oob, int peer, struct ferry_address address,
+                        struct ferry_token secret)
 {
     pthread_mutex_lock(&oob->lock);
     struct ferry_oob_peer *added_peer = &oob->peers[peer];
     *added_peer = (struct ferry_oob_peer){.address = address,
-                                          .dialled_fd = -1,
-                                          .callers = added_peer->callers,
-                                          .pass = {.secret = secret, .stay = ++oob->last_stay}};
+                                          .connecting_fd = -1,
+                                          .waiters = added_peer->waiters,
+                                          .auth = {.secret = secret, .epoch = ++oob->last_epoch}};
     oob->peer_count += peer == oob->peer_count;
     pthread_mutex_unlock(&oob->lock);
 }
 
-void ferry_oob_stop_added_peer(struct ferry_oob *oob, int peer)
+void ferry_oob_begin_drop(struct ferry_oob *oob, int peer)
 {
     pthread_mutex_lock(&oob->lock);
-    oob->peers[peer].leaving = true;
-    if (oob->peers[peer].dialled_fd >= 0)
-        shutdown(oob->peers[peer].dialled_fd, SHUT_RDWR);
+    oob->peers[peer].is_being_dropped = true;
+    if (oob->peers[peer].connecting_fd >= 0)
+        shutdown(oob->peers[peer].connecting_fd, SHUT_RDWR);
     pthread_cond_broadcast(&oob->changed);
     pthread_mutex_unlock(&oob->lock);
 }
 
-void ferry_oob_remove_added_peer(struct ferry_oob *oob, int peer)
+void ferry_oob_finish_drop(struct ferry_oob *oob, int peer)
 {
     struct ferry_oob_peer *added_peer = &oob->peers[peer];
     pthread_mutex_lock(&oob->lock);
-    added_peer->evicted = true;
-    oob->evictions++;
+    added_peer->must_close = true;
+    oob->peers_to_close++;
     eventfd_write(oob->wake_fd, 1);
-    while (added_peer->evicted || added_peer->callers > 0)
+    while (added_peer->must_close || added_peer->waiters > 0)
         pthread_cond_wait(&oob->changed, &oob->lock);
     ferry_inbox_clear(added_peer);
     pthread_mutex_unlock(&oob->lock);

@@ -63,51 +63,52 @@ struct ferry_oob_config {
     uint64_t timeout_ns, keepalive_ns;
     int listeners[2];      /* given away, even if creation fails; -1 for none */
     bool awaits_listeners; /* if nobody listens at rank 0's address, it is not up yet, rather than gone */
-    struct ferry_oob_callbacks service;
-    struct ferry_token secret; /* that added peers must hold */
-    struct ferry_token id_key; /* of the id that ranks meet by here, or zero */
+    struct ferry_oob_callbacks callbacks;
+    struct ferry_token secret;    /* that added peers must hold */
+    struct ferry_token abort_key; /* of the id that ranks meet by here, or zero */
 };
 
-struct ferry_line {
-    struct ferry_wire wire;
-    int peer;     /* negative until the handshake is over */
-    int claimant; /* the rank that has proved itself and has yet to confirm, or -1 */
-    struct ferry_accept_state visit;
-    bool has_knocked, wants_to_write;
+struct ferry_sock {
+    struct ferry_framer framer;
+    int peer;             /* negative until the handshake is over */
+    int unconfirmed_peer; /* the rank that has proved itself and has yet to confirm, or -1 */
+    struct ferry_accept_state state;
+    bool has_cookie, wants_to_write;
     bool lingers; /* it is no peer's any more, and stays only until its messages are delivered */
-    struct ferry_line *next, **link; /* in the OOB layer's list, and what points to it there */
-    struct ferry_line *next_of_peer;
+    struct ferry_sock *next, **link; /* in the OOB layer's list, and what points to it there */
+    struct ferry_sock *next_of_peer;
 };
 
 struct ferry_oob_peer {
     struct ferry_address address;
-    struct ferry_line *sender; /* two ranks may dial each other at once; each sends on its first line only */
-    uint64_t queued, sent;     /* messages, on that line */
-    struct ferry_line *lines;
-    int dialled_fd; /* while a thread is in a handshake, else -1 */
-    bool dialling, aborted, gone;
-    bool was_given_up;           /* for want of memory */
-    uint64_t withdrew_from;      /* a split, */
-    int withdrew_for;            /* and the status that it had */
-    int arriving;                /* its lines that lack only its confirmation */
-    uint64_t parts;              /* one more than the last of rank 0's allgathers that it has come to */
+    struct ferry_sock
+        *sender;           /* two ranks may dial each other at once; each sends on its first socket only */
+    uint64_t queued, sent; /* messages, on that socket */
+    struct ferry_sock *socks;
+    int connecting_fd; /* while a thread is in a handshake, else -1 */
+    bool is_connecting, aborted, gone;
+    bool has_lost_a_message;     /* for want of memory */
+    uint64_t cancelled_split;    /* a split, */
+    int cancel_status;           /* and the status that it had */
+    int unconfirmed;             /* its sockets that lack only its confirmation */
+    uint64_t next_allgather;     /* one more than the last of rank 0's allgathers that it has come to */
     struct ferry_multimap inbox; /* by type and tag */
-    struct ferry_volume admitted, credited; /* sent to it, and known to have been received there */
+    struct ferry_volume reserved, credited; /* sent to it, and known to have been received there */
     struct ferry_volume arrived, received;  /* from it */
-    int callers;                            /* threads that are waiting for it */
+    int waiters;                            /* threads that are waiting for it */
     int unanswered;                         /* its requests; the control thread's */
 
     /* An added peer's. */
-    struct ferry_pass pass;
-    bool leaving, evicted;
+    struct ferry_added_peer_auth auth;
+    bool is_being_dropped, must_close;
 };
 
 /* A request that a thread of this rank is waiting with. A reply to none of them is late, and is dropped. */
-struct ferry_question {
+struct ferry_pending_request {
     int peer;
     uint64_t tag;
     bool is_answered;
-    struct ferry_question *next;
+    struct ferry_pending_request *next;
 };
 
 /* A thread's wait for a peer, on its stack. */
@@ -123,11 +124,11 @@ struct ferry_oob {
     pthread_t thread;
     int epoll_fd, wake_fd;
     struct ferry_oob *next_in_process;
-    uint64_t collectives;      /* the caller's, since collectives come one at a time */
-    struct ferry_error doom;   /* likewise: why none can succeed any more */
-    struct ferry_error missed; /* likewise: how one failed here that succeeded on other ranks */
-    int undelivered;           /* the control thread's last word: a peer that lacks some messages, or -1 */
-    uint64_t foretold; /* the control thread's: the first that the ranks know will fail, plus 1; or 0 */
+    uint64_t collectives;        /* the caller's, since collectives come one at a time */
+    struct ferry_error fatal;    /* likewise: why none can succeed any more */
+    struct ferry_error diverged; /* likewise: how one failed here that succeeded on other ranks */
+    int undelivered;             /* the control thread's last word: a peer that lacks some messages, or -1 */
+    uint64_t failed_early; /* the control thread's: the first that the ranks know will fail, plus 1; or 0 */
 
     pthread_mutex_t lock; /* for all below */
     pthread_cond_t changed;
@@ -135,17 +136,18 @@ struct ferry_oob {
     uint64_t linger_until;    /* once it is closed */
     uint64_t finished;        /* allgathers. What comes for those is dropped, except a verdict on: */
     uint64_t in_doubt;        /* the one that this rank has left without a verdict, plus 1; or 0 */
-    struct ferry_line *lines; /* newest first; only the control thread frees them */
+    struct ferry_sock *socks; /* newest first; only the control thread frees them */
     struct ferry_oob_wait *waits;
     uint64_t last_request;
-    struct ferry_question *questions;
-    uint64_t last_stay;
-    uint64_t split, withdrew_from; /* the one that is under way, and the last that this rank gave up; or 0 */
-    int withdrew_for;
-    int visitors[2]; /* callers that have yet to prove themselves, by whether they have knocked */
-    bool has_warned_of_caller;
-    int evictions;  /* that the control thread has yet to carry out */
-    int peer_count; /* the ranks, and the added peers' numbers that have ever been used */
+    struct ferry_pending_request *pending;
+    uint64_t last_epoch;
+    uint64_t split,
+        cancelled_split; /* the one that is under way, and the last that this rank gave up; or 0 */
+    int cancel_status;
+    int unauthenticated[2]; /* callers that have yet to prove themselves, by whether they have knocked */
+    bool has_warned_of_client;
+    int peers_to_close; /* that the control thread has yet to carry out */
+    int peer_count;     /* the ranks, and the added peers' numbers that have ever been used */
     struct ferry_oob_peer *peers;
 };
 
@@ -161,26 +163,26 @@ static inline bool ferry_oob_is_added_peer(const struct ferry_oob *oob, int peer
 }
 
 /* `peer` is the number of an added peer that has been removed, or the lowest that was never used. */
-void ferry_oob_add_added_peer(struct ferry_oob *oob, int peer, struct ferry_address address,
-                              struct ferry_token secret);
+void ferry_oob_add_peer(struct ferry_oob *oob, int peer, struct ferry_address address,
+                        struct ferry_token secret);
 
-/* Ends the waits for it, except for requests on a line that is up. Does not block. */
-void ferry_oob_stop_added_peer(struct ferry_oob *oob, int peer);
+/* Ends the waits for it, except for requests on a socket that is up. Does not block. */
+void ferry_oob_begin_drop(struct ferry_oob *oob, int peer);
 
-/* Then tells it what an abort would. If there is no line, it makes one short attempt to dial. */
-void ferry_oob_dismiss_added_peer(struct ferry_oob *oob, int peer);
+/* Then tells it what an abort would. If there is no socket, it makes one short attempt to dial. */
+void ferry_oob_announce_drop(struct ferry_oob *oob, int peer);
 
 /* Then hangs up. Afterwards the service hears no more of it. */
-void ferry_oob_remove_added_peer(struct ferry_oob *oob, int peer);
+void ferry_oob_finish_drop(struct ferry_oob *oob, int peer);
 
 /*
- * Ends every wait, and tells the peers. Does not block. The lines stay up for requests: a peer takes a
+ * Ends every wait, and tells the peers. Does not block. The sockets stay up for requests: a peer takes a
  * hang-up to mean that nothing more is written to its memory.
  */
 void ferry_oob_abort(struct ferry_oob *oob);
 
-/* Takes back the config's `id_key`. Fails if it was aborted by that first. */
-int ferry_oob_outlive_id(struct ferry_oob *oob);
+/* Takes back the config's `abort_key`. Fails if it was aborted by that first. */
+int ferry_oob_clear_abort_key(struct ferry_oob *oob);
 
 /*
  * Hangs up and ends the thread. What has been sent is delivered first, or else the result is a timeout.
@@ -207,7 +209,7 @@ int ferry_oob_try_send(struct ferry_oob *oob, int peer, struct ferry_header head
 struct ferry_volume ferry_oob_received(struct ferry_oob *oob, int peer);
 void ferry_oob_credit(struct ferry_oob *oob, int peer, struct ferry_volume received);
 
-/* Never blocks and never dials: if there is no line to the peer, the message is dropped. Takes `fd`. */
+/* Never blocks and never dials: if there is no socket to the peer, the message is dropped. Takes `fd`. */
 void ferry_oob_post(struct ferry_oob *oob, int peer, struct ferry_header header, const void *data, int fd);
 
 /*
@@ -241,7 +243,7 @@ struct ferry_request {
     bool reply_may_be_shorter;
 };
 
-/* Makes the line for a request. One that times out after this has been sent, and may yet be served. */
+/* Makes the socket for a request. One that times out after this has been sent, and may yet be served. */
 int ferry_oob_reach(struct ferry_oob *oob, int peer, uint64_t deadline);
 
 /*
@@ -251,8 +253,8 @@ int ferry_oob_request(struct ferry_oob *oob, int peer, const struct ferry_reques
                       uint64_t deadline);
 
 /* The same for a report or a trace, whose own wait is not listed. */
-int ferry_oob_inquire(struct ferry_oob *oob, int peer, const struct ferry_request *request,
-                      uint64_t deadline);
+int ferry_oob_request_unlisted(struct ferry_oob *oob, int peer, const struct ferry_request *request,
+                               uint64_t deadline);
 
 /*
  * Collective, through rank 0. It is a vote too: if any rank passes a failure as `status`, with the reason in
@@ -262,16 +264,16 @@ int ferry_oob_inquire(struct ferry_oob *oob, int peer, const struct ferry_reques
 int ferry_oob_allgather(struct ferry_oob *oob, int status, const void *mine, void *all, size_t bytes);
 
 /* Whether an allgather that has failed here may have succeeded on other ranks. */
-bool ferry_oob_may_have_missed(const struct ferry_oob *oob);
+bool ferry_oob_may_have_diverged(const struct ferry_oob *oob);
 
 /* For a step after an allgather that has failed here, unknown to other ranks. All later allgathers fail. */
-void ferry_oob_miss(struct ferry_oob *oob);
+void ferry_oob_mark_diverged(struct ferry_oob *oob);
 
 /*
  * For the control thread, when a peer has exited or aborted. Rank 0 gives its verdict on the first allgather
  * that will miss the peer, so that the others need not wait for rank 0 to get there.
  */
-void ferry_oob_foretell(struct ferry_oob *oob, int peer);
+void ferry_oob_fail_early(struct ferry_oob *oob, int peer);
 
 /* ---- Split a communicator of some of the ranks. Only a new abort ends it. ---- */
 
@@ -284,21 +286,22 @@ void ferry_oob_end_split(struct ferry_oob *oob, int status);
 
 struct ferry_group {
     const int *ranks; /* NULL for all, in order */
-    int size, place;
+    int size, index;
     uint64_t tag; /* of its next allgather */
 };
 
 /* As ferry_oob_allgather(), through the group's first rank. */
-int ferry_oob_allgather_among(struct ferry_oob *oob, struct ferry_group *group, int status, const void *mine,
+int ferry_oob_group_allgather(struct ferry_oob *oob, struct ferry_group *group, int status, const void *mine,
                               void *all, size_t bytes);
 
 /*
  * Finds the ranks that take part, of those in `ranks`: all that have neither gone nor aborted it. The lowest
  * of them decides. It leaves them in `ranks`, which the group then names. It is a vote too.
  */
-int ferry_oob_call_roll(struct ferry_oob *oob, int status, int *ranks, int count, struct ferry_group *group);
+int ferry_oob_find_survivors(struct ferry_oob *oob, int status, int *ranks, int count,
+                             struct ferry_group *group);
 
 /* Collective, and a vote: tells the ranks where the others listen, in a OOB layer that knew only rank 0. */
-int ferry_oob_swap_addresses(struct ferry_oob *oob, int status, const struct ferry_address *mine);
+int ferry_oob_exchange_addresses(struct ferry_oob *oob, int status, const struct ferry_address *mine);
 
 #endif

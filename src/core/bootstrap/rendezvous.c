@@ -20,21 +20,21 @@ struct id_content {
 static_assert(sizeof(struct id_content) <= sizeof(ferry_id), "an id must hold its content");
 
 /* The listeners of ids whose rank 0 has yet to start. */
-struct open_door {
+struct id_listener {
     struct ferry_token key;
     int listener;
-    struct open_door *next;
+    struct id_listener *next;
 };
 
-static pthread_mutex_t doors_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct open_door *doors;
+static pthread_mutex_t id_listeners_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct id_listener *id_listeners;
 
 /* Their listeners were closed on fork. The list stays reachable, so that leak checkers let the child exit. */
 FERRY_IN_FORKED_CHILD(forget_ids)
 {
-    pthread_mutex_init(&doors_lock, NULL);
-    for (struct open_door *door = doors; door; door = door->next)
-        door->key = (struct ferry_token){{0, 0}};
+    pthread_mutex_init(&id_listeners_lock, NULL);
+    for (struct id_listener *entry = id_listeners; entry; entry = entry->next)
+        entry->key = (struct ferry_token){{0, 0}};
 }
 
 int ferry_check_rank(int rank, int size)
@@ -72,17 +72,17 @@ static struct ferry_token mac_of(const struct id_content *content)
     return ferry_token_mac(content->key, content, offsetof(struct id_content, key));
 }
 
-static int keep_door(struct ferry_token key, int listener)
+static int keep_listener(struct ferry_token key, int listener)
 {
-    struct open_door *door = malloc(sizeof(*door));
-    if (!door) {
+    struct id_listener *entry = malloc(sizeof(*entry));
+    if (!entry) {
         ferry_close(&listener);
         return ferry_fail_memory("an id");
     }
-    pthread_mutex_lock(&doors_lock);
-    *door = (struct open_door){key, listener, doors};
-    doors = door;
-    pthread_mutex_unlock(&doors_lock);
+    pthread_mutex_lock(&id_listeners_lock);
+    *entry = (struct id_listener){key, listener, id_listeners};
+    id_listeners = entry;
+    pthread_mutex_unlock(&id_listeners_lock);
     return FERRY_OK;
 }
 
@@ -102,7 +102,7 @@ static int make_id(const ferry_options *options, bool has_bootstrap_root, ferry_
         status = ferry_socket_listen(&content.address, &listener);
     if (status == FERRY_OK)
         status = has_bootstrap_root ? ferry_bootstrap_root_start(listener, content.key, &resolved)
-                                    : keep_door(content.key, listener);
+                                    : keep_listener(content.key, listener);
     if (status != FERRY_OK)
         return status;
     content.mac = mac_of(&content);
@@ -121,22 +121,22 @@ int ferry_id_create_anywhere(const ferry_options *options, ferry_id *id)
     return make_id(options, true, id);
 }
 
-static int take_door(struct ferry_token key, int *listener)
+static int take_listener(struct ferry_token key, int *listener)
 {
-    pthread_mutex_lock(&doors_lock);
-    struct open_door **link = &doors;
+    pthread_mutex_lock(&id_listeners_lock);
+    struct id_listener **link = &id_listeners;
     while (*link && !ferry_token_equal((*link)->key, key))
         link = &(*link)->next;
-    struct open_door *door = *link;
-    if (door)
-        *link = door->next;
-    pthread_mutex_unlock(&doors_lock);
-    if (!door)
+    struct id_listener *entry = *link;
+    if (entry)
+        *link = entry->next;
+    pthread_mutex_unlock(&id_listeners_lock);
+    if (!entry)
         return ferry_fail(FERRY_ERR_ARGUMENT,
                           "rank 0 needs an id that its own process made and has not used yet; to fork ranks "
                           "after making the id, use ferry_id_create_anywhere()");
-    *listener = door->listener;
-    free(door);
+    *listener = entry->listener;
+    free(entry);
     return FERRY_OK;
 }
 
@@ -159,9 +159,9 @@ int ferry_id_abort(const ferry_id *id)
     const int status = read_id(id, &content);
     if (status != FERRY_OK)
         return status;
-    take_door(content.key, &listener);
+    take_listener(content.key, &listener);
     ferry_close(&listener);
-    ferry_meshes_abort(content.key);
+    ferry_oob_abort_by_key(content.key);
     return FERRY_OK;
 }
 
@@ -176,9 +176,9 @@ int ferry_rendezvous_of_id(const ferry_id *id, int rank, int size, struct ferry_
     *rendezvous = (struct ferry_rendezvous){.self = {rank, size, content.key},
                                             .address = content.address,
                                             .listener = -1,
-                                            .id_key = content.key,
+                                            .abort_key = content.key,
                                             .has_bootstrap_root = content.has_bootstrap_root != 0};
-    return rank == 0 && !rendezvous->has_bootstrap_root ? take_door(content.key, &rendezvous->listener)
+    return rank == 0 && !rendezvous->has_bootstrap_root ? take_listener(content.key, &rendezvous->listener)
                                                         : FERRY_OK;
 }
 
@@ -187,7 +187,7 @@ int ferry_rendezvous_open(const struct ferry_rendezvous *rendezvous, uint64_t ti
 {
     /* An id's listener exists before the id does, so there a refusal means that rank 0 has gone. */
     struct ferry_oob_config config = {.self = rendezvous->self,
-                                      .id_key = rendezvous->id_key,
+                                      .abort_key = rendezvous->abort_key,
                                       .timeout_ns = timeout_ns,
                                       .keepalive_ns = keepalive_ns,
                                       .listeners = {rendezvous->listener, -1},
@@ -203,13 +203,13 @@ int ferry_rendezvous_open(const struct ferry_rendezvous *rendezvous, uint64_t ti
     return status;
 }
 
-static void await_latecomers(struct ferry_oob *oob)
+static void await_late_ranks(struct ferry_oob *oob)
 {
     const uint64_t deadline = ferry_deadline(FERRY_GRACE_NS);
     pthread_mutex_lock(&oob->lock);
     for (const struct ferry_oob_peer *peer = &oob->peers[1]; peer < &oob->peers[oob->config.self.size];
          peer++)
-        while (!peer->lines && !peer->gone && !ferry_expired(deadline))
+        while (!peer->socks && !peer->gone && !ferry_expired(deadline))
             ferry_cond_wait(&oob->changed, &oob->lock, deadline);
     pthread_mutex_unlock(&oob->lock);
 }
@@ -217,7 +217,7 @@ static void await_latecomers(struct ferry_oob *oob)
 void ferry_rendezvous_close(struct ferry_oob *oob, int status)
 {
     if (status == FERRY_ERR_PEER_GONE && oob->config.self.rank == 0 && oob->config.awaits_listeners)
-        await_latecomers(oob);
+        await_late_ranks(oob);
     ferry_oob_halt(oob);
     ferry_oob_destroy(oob);
 }
@@ -235,8 +235,8 @@ static int choose_address(const struct ferry_rendezvous *rendezvous, const char 
     return status;
 }
 
-int ferry_rendezvous_prepare_relays(const struct ferry_rendezvous *rendezvous, const char *interface,
-                                    struct ferry_oob *oob)
+int ferry_rendezvous_prepare_tree(const struct ferry_rendezvous *rendezvous, const char *interface,
+                                  struct ferry_oob *oob)
 {
     struct ferry_address address = {.room = {0}};
     if (rendezvous->self.size <= FERRY_FAN_OUT + 1)
@@ -244,5 +244,5 @@ int ferry_rendezvous_prepare_relays(const struct ferry_rendezvous *rendezvous, c
     int status = rendezvous->self.rank > 0 ? choose_address(rendezvous, interface, &address) : FERRY_OK;
     if (status == FERRY_OK && rendezvous->self.rank > 0)
         status = ferry_oob_listen(oob, &address);
-    return ferry_oob_swap_addresses(oob, status, &address);
+    return ferry_oob_exchange_addresses(oob, status, &address);
 }

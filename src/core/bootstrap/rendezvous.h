@@ -11,7 +11,7 @@ struct ferry_rendezvous {
     struct ferry_address address;   /* of rank 0 */
     struct ferry_address listen_on; /* for rank 0, unless it has a listener already */
     int listener;                   /* or -1 */
-    struct ferry_token id_key;      /* without FERRY_SECRET; or zero */
+    struct ferry_token abort_key;   /* without FERRY_SECRET; or zero */
     bool has_bootstrap_root;        /* `address` is still that of the id's maker */
 };
 
@@ -31,7 +31,7 @@ int ferry_rendezvous_open(const struct ferry_rendezvous *rendezvous, uint64_t ti
 void ferry_rendezvous_close(struct ferry_oob *oob, int status);
 
 /* Collective, and first. In a large job the ranks listen too, since they hand the results on. */
-int ferry_rendezvous_prepare_relays(const struct ferry_rendezvous *rendezvous, const char *interface,
-                                    struct ferry_oob *oob);
+int ferry_rendezvous_prepare_tree(const struct ferry_rendezvous *rendezvous, const char *interface,
+                                  struct ferry_oob *oob);
 
 #endif

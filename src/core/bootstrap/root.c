@@ -9,94 +9,93 @@
 
 /* The bootstrap root cannot know the job's size, so its OOB layer has room for any. It is 0 there, and rank r
  * is r + 1. */
-enum { PLACES = FERRY_MAX_RANKS + 1 };
+enum { ROOT_PEERS = FERRY_MAX_RANKS + 1 };
 
-struct question {
+struct root_request {
     int32_t size;
     struct ferry_address address; /* from rank 0 */
 };
 
 /* The control thread's, apart from the OOB layer. */
-struct bootstrap_root {
+struct root {
     struct ferry_oob *_Atomic oob;
-    struct question first_ranks; /* its size is 0 until that has come */
+    struct root_request from_rank_0; /* its size is 0 until that has come */
     int departures;
-    bool is_answered[PLACES], has_left[PLACES];
+    bool is_answered[ROOT_PEERS], has_left[ROOT_PEERS];
 };
 
-static int answer(void *context, const struct ferry_message *request, struct ferry_reply *reply)
+static int serve_request(void *context, const struct ferry_message *request, struct ferry_reply *reply)
 {
-    struct bootstrap_root *bootstrap_root = context;
-    struct question asked;
-    if (request->header.bytes != sizeof(asked) || request->peer < 1 || request->peer >= PLACES)
+    struct root *root = context;
+    struct root_request asked;
+    if (request->header.bytes != sizeof(asked) || request->peer < 1 || request->peer >= ROOT_PEERS)
         return ferry_fail(FERRY_ERR_DENIED, "the question is malformed");
     memcpy(&asked, request->data, sizeof(asked));
-    if (bootstrap_root->is_answered[request->peer])
+    if (root->is_answered[request->peer])
         return ferry_fail(FERRY_ERR_DENIED, "rank %d has used this id before", request->peer - 1);
     if (request->peer == 1)
-        bootstrap_root->first_ranks = asked;
-    if (bootstrap_root->first_ranks.size == 0)
+        root->from_rank_0 = asked;
+    if (root->from_rank_0.size == 0)
         return FERRY_AGAIN;
-    if (asked.size != bootstrap_root->first_ranks.size)
+    if (asked.size != root->from_rank_0.size)
         return ferry_fail(FERRY_ERR_DENIED, "rank 0's job has %d ranks, and this is rank %d of %d",
-                          bootstrap_root->first_ranks.size, request->peer - 1, asked.size);
-    bootstrap_root->is_answered[request->peer] = true;
-    reply->bytes = sizeof(bootstrap_root->first_ranks.address);
-    memcpy(reply->data, &bootstrap_root->first_ranks.address, reply->bytes);
+                          root->from_rank_0.size, request->peer - 1, asked.size);
+    root->is_answered[request->peer] = true;
+    reply->bytes = sizeof(root->from_rank_0.address);
+    memcpy(reply->data, &root->from_rank_0.address, reply->bytes);
     return FERRY_OK;
 }
 
-static void see_off(void *context, int peer, bool has_hung_up)
+static void on_peer_gone(void *context, int peer, bool has_hung_up)
 {
-    struct bootstrap_root *bootstrap_root = context;
-    if (!has_hung_up || peer < 1 || peer >= PLACES || bootstrap_root->has_left[peer])
+    struct root *root = context;
+    if (!has_hung_up || peer < 1 || peer >= ROOT_PEERS || root->has_left[peer])
         return;
-    bootstrap_root->has_left[peer] = true;
+    root->has_left[peer] = true;
     /* Nobody has the id before there is a OOB layer. */
-    if (!bootstrap_root->is_answered[peer] ||
-        ++bootstrap_root->departures == bootstrap_root->first_ranks.size)
-        ferry_oob_abort(bootstrap_root->oob);
+    if (!root->is_answered[peer] || ++root->departures == root->from_rank_0.size)
+        ferry_oob_abort(root->oob);
 }
 
 /* Nothing comes from itself, so the wait ends with an abort. */
-static void *serve(void *argument)
+static void *run(void *argument)
 {
-    struct bootstrap_root *bootstrap_root = argument;
+    struct root *root = argument;
     struct ferry_message *none = NULL;
-    ferry_oob_receive(bootstrap_root->oob, 0, &(struct ferry_header){.type = FERRY_MESSAGE_USER},
-                      FERRY_FOREVER, &none);
+    ferry_oob_receive(root->oob, 0, &(struct ferry_header){.type = FERRY_MESSAGE_USER}, FERRY_FOREVER, &none);
     ferry_message_destroy(none);
-    ferry_oob_halt(bootstrap_root->oob);
-    ferry_oob_destroy(bootstrap_root->oob);
-    free(bootstrap_root);
+    ferry_oob_halt(root->oob);
+    ferry_oob_destroy(root->oob);
+    free(root);
     return NULL;
 }
 
-static struct ferry_oob_config config_of(int place, struct ferry_token key, const ferry_options *options)
+static struct ferry_oob_config config_of(int index, struct ferry_token key, const ferry_options *options)
 {
-    return (struct ferry_oob_config){.self = {place, PLACES, ferry_token_with_secret(key, options->secret)},
-                                     .id_key = key,
-                                     .timeout_ns = ferry_options_timeout_ns(options),
-                                     .keepalive_ns = ferry_options_keepalive_ns(options),
-                                     .listeners = {-1, -1}};
+    return (struct ferry_oob_config){
+        .self = {index, ROOT_PEERS, ferry_token_with_secret(key, options->secret)},
+        .abort_key = key,
+        .timeout_ns = ferry_options_timeout_ns(options),
+        .keepalive_ns = ferry_options_keepalive_ns(options),
+        .listeners = {-1, -1}};
 }
 
 int ferry_bootstrap_root_start(int listener, struct ferry_token key, const ferry_options *options)
 {
     struct ferry_oob *oob = NULL;
     pthread_t thread;
-    struct bootstrap_root *bootstrap_root = calloc(1, sizeof(*bootstrap_root));
-    if (!bootstrap_root) {
+    struct root *root = calloc(1, sizeof(*root));
+    if (!root) {
         ferry_close(&listener);
         return ferry_fail_memory("an id");
     }
     struct ferry_oob_config config = config_of(0, key, options);
     config.listeners[0] = listener;
-    config.service = (struct ferry_oob_callbacks){answer, see_off, bootstrap_root};
+    config.callbacks = (struct ferry_oob_callbacks){serve_request, on_peer_gone, root};
     int status = ferry_oob_create(&config, &oob);
-    bootstrap_root->oob = oob;
+    root->oob = oob;
     if (status == FERRY_OK)
-        status = ferry_thread_start(&thread, "ferry-root", serve, bootstrap_root);
+        status = ferry_thread_start(&thread, "ferry-root", run, root);
     if (status == FERRY_OK) {
         pthread_detach(thread);
         return FERRY_OK;
@@ -105,13 +104,13 @@ int ferry_bootstrap_root_start(int listener, struct ferry_token key, const ferry
         ferry_oob_halt(oob);
         ferry_oob_destroy(oob);
     }
-    free(bootstrap_root);
+    free(root);
     return status;
 }
 
-static int explain(int status, const struct ferry_address *bootstrap_roots)
+static int explain(int status, const struct ferry_address *root_address)
 {
-    const struct ferry_address_text where = ferry_address_show(bootstrap_roots);
+    const struct ferry_address_text where = ferry_address_show(root_address);
     if (status == FERRY_ERR_PEER_GONE)
         return ferry_fail(
             status, "the id's maker at %s has exited, or the id was used or aborted, or a rank has left",
@@ -135,23 +134,25 @@ int ferry_bootstrap_root_ask(struct ferry_rendezvous *rendezvous, const ferry_op
 {
     const struct ferry_oob_config config =
         config_of(rendezvous->self.rank + 1, rendezvous->self.key, options);
-    const struct ferry_address bootstrap_roots = rendezvous->address;
-    struct question question = {.size = rendezvous->self.size};
+    const struct ferry_address root_address = rendezvous->address;
+    struct root_request root_request = {.size = rendezvous->self.size};
     const struct ferry_request request = {
-        0, &question, sizeof(question), &rendezvous->address, sizeof(rendezvous->address), NULL, false};
+        0,    &root_request, sizeof(root_request), &rendezvous->address, sizeof(rendezvous->address),
+        NULL, false};
     struct ferry_oob *oob = NULL;
     unsigned tries = 0;
     int status = FERRY_OK;
     do {
         const bool must_listen = rendezvous->self.rank == 0 && rendezvous->listener < 0;
-        status = must_listen ? listen_for_ranks(options, &question.address, &rendezvous->listener) : FERRY_OK;
+        status =
+            must_listen ? listen_for_ranks(options, &root_request.address, &rendezvous->listener) : FERRY_OK;
         if (status == FERRY_OK)
             status = ferry_oob_create(&config, &oob);
     } while (ferry_shortage_may_pass(status, &tries));
     if (status == FERRY_OK) {
-        ferry_oob_set_address(oob, 0, bootstrap_roots);
+        ferry_oob_set_address(oob, 0, root_address);
         status =
-            explain(ferry_oob_request(oob, 0, &request, ferry_deadline(config.timeout_ns)), &bootstrap_roots);
+            explain(ferry_oob_request(oob, 0, &request, ferry_deadline(config.timeout_ns)), &root_address);
         ferry_oob_halt(oob);
         ferry_oob_destroy(oob);
     }

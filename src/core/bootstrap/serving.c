@@ -5,15 +5,15 @@
 /* Returns false if the request has to wait. */
 static bool answer(struct ferry_oob *oob, const struct ferry_message *request)
 {
-    const struct ferry_oob_callbacks *service = &oob->config.service;
+    const struct ferry_oob_callbacks *callbacks = &oob->config.callbacks;
     struct ferry_reply reply = {.fd = -1};
     if (request->header.type == FERRY_MESSAGE_ABORT) {
-        if (service->peer_gone)
-            service->peer_gone(service->context, request->peer, false);
+        if (callbacks->peer_gone)
+            callbacks->peer_gone(callbacks->context, request->peer, false);
         return true;
     }
-    int status = service->serve ? service->serve(service->context, request, &reply)
-                                : ferry_fail(FERRY_ERR_UNSUPPORTED, "no requests are taken here");
+    int status = callbacks->serve ? callbacks->serve(callbacks->context, request, &reply)
+                                  : ferry_fail(FERRY_ERR_UNSUPPORTED, "no requests are taken here");
     /* The oldest makes room: most likely its asker has given up, and has asked again. */
     if (status == FERRY_AGAIN && oob->peers[request->peer].unanswered > FERRY_MAX_UNANSWERED)
         status = ferry_fail(FERRY_ERR_LIMIT, "rank %d keeps at most %d requests of a peer waiting",

@@ -4,7 +4,7 @@
 
 #include "base/shortage.h"
 
-int ferry_lines_watch(struct ferry_oob *oob, int operation, int fd, uint32_t events, void *what)
+int ferry_socks_watch(struct ferry_oob *oob, int operation, int fd, uint32_t events, void *what)
 {
     struct epoll_event event = {.events = events, .data.ptr = what};
     for (unsigned tries = 0; epoll_ctl(oob->epoll_fd, operation, fd, &event) != 0;) {
@@ -15,92 +15,95 @@ int ferry_lines_watch(struct ferry_oob *oob, int operation, int fd, uint32_t eve
     return FERRY_OK;
 }
 
-int ferry_line_add(struct ferry_oob *oob, int fd, struct ferry_line **line)
+int ferry_sock_add(struct ferry_oob *oob, int fd, struct ferry_sock **sock)
 {
-    *line = ferry_reserve_alloc(sizeof(**line));
-    int status = *line ? ferry_lines_watch(oob, EPOLL_CTL_ADD, fd, EPOLLIN, *line)
+    *sock = ferry_reserve_alloc(sizeof(**sock));
+    int status = *sock ? ferry_socks_watch(oob, EPOLL_CTL_ADD, fd, EPOLLIN, *sock)
                        : ferry_fail_memory("a control socket");
     if (status != FERRY_OK) {
-        ferry_reserve_free(*line);
+        ferry_reserve_free(*sock);
         ferry_close(&fd);
         return status;
     }
-    **line = (struct ferry_line){
-        .wire = ferry_wire_on(fd), .peer = -1, .claimant = -1, .next = oob->lines, .link = &oob->lines};
-    if (oob->lines)
-        oob->lines->link = &(*line)->next;
-    oob->lines = *line;
+    **sock = (struct ferry_sock){.framer = ferry_framer_on(fd),
+                                 .peer = -1,
+                                 .unconfirmed_peer = -1,
+                                 .next = oob->socks,
+                                 .link = &oob->socks};
+    if (oob->socks)
+        oob->socks->link = &(*sock)->next;
+    oob->socks = *sock;
     ferry_socket_keep_alive(fd, oob->config.keepalive_ns);
-    ferry_descriptors_make_room(fd); /* rank 0 has a line to every rank */
+    ferry_descriptors_make_room(fd); /* rank 0 has a socket to every rank */
     return FERRY_OK;
 }
 
-void ferry_line_give_to(struct ferry_oob *oob, struct ferry_line *line, int rank)
+void ferry_sock_assign(struct ferry_oob *oob, struct ferry_sock *sock, int rank)
 {
     struct ferry_oob_peer *peer = &oob->peers[rank];
-    line->peer = rank;
-    if (!peer->lines && !peer->gone)
-        peer->sender = line;
-    line->next_of_peer = peer->lines;
-    peer->lines = line;
+    sock->peer = rank;
+    if (!peer->socks && !peer->gone)
+        peer->sender = sock;
+    sock->next_of_peer = peer->socks;
+    peer->socks = sock;
     if (oob->aborted)
-        ferry_lines_send_abort(oob, rank);
-    if (oob->withdrew_from != 0)
-        ferry_lines_send_withdrawal(oob, rank);
+        ferry_socks_send_abort(oob, rank);
+    if (oob->cancelled_split != 0)
+        ferry_socks_send_split_cancel(oob, rank);
     if (peer->gone)
-        shutdown(line->wire.fd, SHUT_WR); /* it is only read to its end */
+        shutdown(sock->framer.fd, SHUT_WR); /* it is only read to its end */
     pthread_cond_broadcast(&oob->changed);
 }
 
-int ferry_lines_adopt(struct ferry_oob *oob, int fd, int peer)
+int ferry_socks_adopt(struct ferry_oob *oob, int fd, int peer)
 {
-    struct ferry_line *line = NULL;
-    int status = ferry_line_add(oob, fd, &line);
+    struct ferry_sock *sock = NULL;
+    int status = ferry_sock_add(oob, fd, &sock);
     if (status == FERRY_OK)
-        ferry_line_give_to(oob, line, peer);
+        ferry_sock_assign(oob, sock, peer);
     return status;
 }
 
-void ferry_lines_give_up(struct ferry_oob *oob, int rank)
+void ferry_socks_hang_up(struct ferry_oob *oob, int rank)
 {
     struct ferry_oob_peer *peer = &oob->peers[rank];
     ferry_log(FERRY_LOG_ERROR, "hanging up on rank %d: out of memory for a control message", rank);
-    peer->was_given_up = true;
-    for (const struct ferry_line *line = peer->lines; line; line = line->next_of_peer)
-        shutdown(line->wire.fd, SHUT_RDWR);
+    peer->has_lost_a_message = true;
+    for (const struct ferry_sock *sock = peer->socks; sock; sock = sock->next_of_peer)
+        shutdown(sock->framer.fd, SHUT_RDWR);
 }
 
-void ferry_line_flush(struct ferry_oob *oob, struct ferry_line *line)
+void ferry_sock_flush(struct ferry_oob *oob, struct ferry_sock *sock)
 {
-    if (line->wire.outgoing.first)
-        ferry_wire_flush(&line->wire, &oob->peers[line->peer].sent);
-    bool wants = line->wire.outgoing.first != NULL;
-    if (wants != line->wants_to_write &&
-        ferry_lines_watch(oob, EPOLL_CTL_MOD, line->wire.fd, wants ? EPOLLIN | EPOLLOUT : EPOLLIN, line) !=
+    if (sock->framer.outgoing.first)
+        ferry_framer_flush(&sock->framer, &oob->peers[sock->peer].sent);
+    bool wants = sock->framer.outgoing.first != NULL;
+    if (wants != sock->wants_to_write &&
+        ferry_socks_watch(oob, EPOLL_CTL_MOD, sock->framer.fd, wants ? EPOLLIN | EPOLLOUT : EPOLLIN, sock) !=
             FERRY_OK)
-        ferry_lines_give_up(oob, line->peer);
-    line->wants_to_write = wants;
+        ferry_socks_hang_up(oob, sock->peer);
+    sock->wants_to_write = wants;
 }
 
-/* Sending then fails, which drops the queue, and the control thread reads the line to its end. */
-static void check_backlog(const struct ferry_line *line)
+/* Sending then fails, which drops the queue, and the control thread reads the socket to its end. */
+static void check_backlog(const struct ferry_sock *sock)
 {
-    if (line->wire.backlog <= FERRY_MAX_BACKLOG)
+    if (sock->framer.backlog <= FERRY_MAX_BACKLOG)
         return;
     ferry_log(FERRY_LOG_ERROR, "hanging up on rank %d: it has left over %d MiB of replies and notices unread",
-              line->peer, FERRY_MAX_BACKLOG >> 20);
-    shutdown(line->wire.fd, SHUT_RDWR);
+              sock->peer, FERRY_MAX_BACKLOG >> 20);
+    shutdown(sock->framer.fd, SHUT_RDWR);
 }
 
-uint64_t ferry_lines_enqueue(struct ferry_oob *oob, int rank, struct ferry_message *message)
+uint64_t ferry_socks_enqueue(struct ferry_oob *oob, int rank, struct ferry_message *message)
 {
     struct ferry_oob_peer *peer = &oob->peers[rank];
     const bool others_wait = peer->sent < peer->queued;
     check_backlog(peer->sender);
-    peer->sender->wire.backlog += message->weight;
+    peer->sender->framer.backlog += message->weight;
     message->number = ++peer->queued;
-    ferry_message_queue_push(&peer->sender->wire.outgoing, message);
-    ferry_line_flush(oob, peer->sender);
+    ferry_message_queue_push(&peer->sender->framer.outgoing, message);
+    ferry_sock_flush(oob, peer->sender);
     if (others_wait)
         pthread_cond_broadcast(&oob->changed);
     return peer->queued;
@@ -112,74 +115,75 @@ static void send_header(struct ferry_oob *oob, int rank, struct ferry_header hea
         return;
     struct ferry_message *message = ferry_message_create(header, NULL);
     if (message)
-        ferry_lines_enqueue(oob, rank, message);
+        ferry_socks_enqueue(oob, rank, message);
     else
-        ferry_lines_give_up(oob, rank);
+        ferry_socks_hang_up(oob, rank);
 }
 
-void ferry_lines_send_abort(struct ferry_oob *oob, int rank)
+void ferry_socks_send_abort(struct ferry_oob *oob, int rank)
 {
     send_header(oob, rank, (struct ferry_header){.type = FERRY_MESSAGE_ABORT});
 }
 
-void ferry_lines_send_withdrawal(struct ferry_oob *oob, int rank)
+void ferry_socks_send_split_cancel(struct ferry_oob *oob, int rank)
 {
     send_header(oob, rank,
-                (struct ferry_header){
-                    .type = FERRY_MESSAGE_WITHDRAWAL, .code = oob->withdrew_for, .tag = oob->withdrew_from});
+                (struct ferry_header){.type = FERRY_MESSAGE_SPLIT_CANCEL,
+                                      .code = oob->cancel_status,
+                                      .tag = oob->cancelled_split});
 }
 
 /* Returns whether it was the peer's last. */
-static bool take_line_from_peer(struct ferry_oob *oob, const struct ferry_line *line)
+static bool unassign(struct ferry_oob *oob, const struct ferry_sock *sock)
 {
-    struct ferry_oob_peer *peer = &oob->peers[line->peer];
-    struct ferry_line **link = &peer->lines;
-    while (*link != line)
+    struct ferry_oob_peer *peer = &oob->peers[sock->peer];
+    struct ferry_sock **link = &peer->socks;
+    while (*link != sock)
         link = &(*link)->next_of_peer;
-    *link = line->next_of_peer;
-    if (peer->sender == line)
+    *link = sock->next_of_peer;
+    if (peer->sender == sock)
         peer->sender = NULL;
-    /* Losing one line of two would leave the ranks deaf in one direction. */
-    for (const struct ferry_line *other = peer->lines; other; other = other->next_of_peer)
-        shutdown(other->wire.fd, SHUT_WR);
-    peer->gone |= !peer->lines;
-    oob->has_lost_a_peer |= peer->gone && !ferry_oob_is_added_peer(oob, line->peer);
-    return !peer->lines;
+    /* Losing one socket of two would leave the ranks deaf in one direction. */
+    for (const struct ferry_sock *other = peer->socks; other; other = other->next_of_peer)
+        shutdown(other->framer.fd, SHUT_WR);
+    peer->gone |= !peer->socks;
+    oob->has_lost_a_peer |= peer->gone && !ferry_oob_is_added_peer(oob, sock->peer);
+    return !peer->socks;
 }
 
-int ferry_line_drop(struct ferry_oob *oob, struct ferry_line *line)
+int ferry_sock_drop(struct ferry_oob *oob, struct ferry_sock *sock)
 {
-    const int gone = line->peer >= 0 && !line->lingers && take_line_from_peer(oob, line) ? line->peer : -1;
-    if (line->claimant >= 0)
-        oob->peers[line->claimant].arriving--;
+    const int gone = sock->peer >= 0 && !sock->lingers && unassign(oob, sock) ? sock->peer : -1;
+    if (sock->unconfirmed_peer >= 0)
+        oob->peers[sock->unconfirmed_peer].unconfirmed--;
     else
-        oob->visitors[line->has_knocked] -= line->peer < 0;
-    *line->link = line->next;
-    if (line->next)
-        line->next->link = line->link;
-    epoll_ctl(oob->epoll_fd, EPOLL_CTL_DEL, line->wire.fd, NULL);
-    ferry_wire_close(&line->wire);
-    ferry_reserve_free(line);
+        oob->unauthenticated[sock->has_cookie] -= sock->peer < 0;
+    *sock->link = sock->next;
+    if (sock->next)
+        sock->next->link = sock->link;
+    epoll_ctl(oob->epoll_fd, EPOLL_CTL_DEL, sock->framer.fd, NULL);
+    ferry_framer_close(&sock->framer);
+    ferry_reserve_free(sock);
     pthread_cond_broadcast(&oob->changed);
     return gone;
 }
 
-void ferry_line_linger(struct ferry_oob *oob, struct ferry_line *line)
+void ferry_sock_linger(struct ferry_oob *oob, struct ferry_sock *sock)
 {
-    if (!ferry_wire_linger(&line->wire))
-        ferry_line_drop(oob, line);
+    if (!ferry_framer_linger(&sock->framer))
+        ferry_sock_drop(oob, sock);
     else
-        ferry_lines_watch(oob, EPOLL_CTL_MOD, line->wire.fd,
-                          line->wire.outgoing.first ? EPOLLIN | EPOLLOUT : EPOLLIN, line);
+        ferry_socks_watch(oob, EPOLL_CTL_MOD, sock->framer.fd,
+                          sock->framer.outgoing.first ? EPOLLIN | EPOLLOUT : EPOLLIN, sock);
 }
 
-void ferry_line_end(struct ferry_oob *oob, struct ferry_line *line)
+void ferry_sock_end(struct ferry_oob *oob, struct ferry_sock *sock)
 {
-    if (line->peer < 0 || ferry_wire_is_delivered(&line->wire)) {
-        ferry_line_drop(oob, line);
-    } else if (!line->lingers) {
-        take_line_from_peer(oob, line);
-        line->lingers = true;
-        ferry_line_linger(oob, line);
+    if (sock->peer < 0 || ferry_framer_is_delivered(&sock->framer)) {
+        ferry_sock_drop(oob, sock);
+    } else if (!sock->lingers) {
+        unassign(oob, sock);
+        sock->lingers = true;
+        ferry_sock_linger(oob, sock);
     }
 }

@@ -6,7 +6,7 @@
 #include "core/bootstrap/socks.h"
 
 /* A receiver gives the sender this long to dial, and then dials itself, so that it would see an exit. */
-#define DIAL_AFTER_NS (100 * FERRY_MS)
+#define CONNECT_AFTER_NS (100 * FERRY_MS)
 
 static int timed_out(int rank)
 {
@@ -19,7 +19,7 @@ static int await_sent(struct ferry_oob *oob, int rank, enum ferry_message_type t
 {
     const struct ferry_oob_peer *peer = &oob->peers[rank];
     while (peer->sent < number) {
-        int status = ferry_dialler_check(oob, rank, type, deadline);
+        int status = ferry_oob_check_peer(oob, rank, type, deadline);
         if (status != FERRY_OK)
             return status;
         if (ferry_expired(deadline))
@@ -31,7 +31,7 @@ static int await_sent(struct ferry_oob *oob, int rank, enum ferry_message_type t
 
 static void begin_call(struct ferry_oob *oob, struct ferry_oob_wait *wait, bool is_listed)
 {
-    oob->peers[wait->peer].callers++;
+    oob->peers[wait->peer].waiters++;
     if (!is_listed)
         return;
     wait->since_ns = wait->since_ns != 0 ? wait->since_ns : ferry_now_ns();
@@ -46,7 +46,7 @@ static void end_call(struct ferry_oob *oob, const struct ferry_oob_wait *wait)
         link = &(*link)->next;
     if (*link)
         *link = wait->next;
-    if (--oob->peers[wait->peer].callers == 0 && oob->peers[wait->peer].leaving)
+    if (--oob->peers[wait->peer].waiters == 0 && oob->peers[wait->peer].is_being_dropped)
         pthread_cond_broadcast(&oob->changed);
 }
 
@@ -60,8 +60,8 @@ void ferry_oob_list_waits(struct ferry_oob *oob,
 }
 
 /* Takes the message. One of the application's that fails is taken back, so that sending it again is safe. */
-static int send_on_line(struct ferry_oob *oob, int rank, enum ferry_message_type type,
-                        struct ferry_message *message, uint64_t deadline)
+static int enqueue_and_wait(struct ferry_oob *oob, int rank, enum ferry_message_type type,
+                            struct ferry_message *message, uint64_t deadline)
 {
     struct ferry_oob_peer *peer = &oob->peers[rank];
     const size_t bytes = message->header.bytes;
@@ -70,12 +70,12 @@ static int send_on_line(struct ferry_oob *oob, int rank, enum ferry_message_type
         ferry_message_destroy(message);
         return status;
     }
-    const uint64_t number = ferry_lines_enqueue(oob, rank, message);
+    const uint64_t number = ferry_socks_enqueue(oob, rank, message);
     status = await_sent(oob, rank, type, number, deadline);
     if (status != FERRY_OK && type == FERRY_MESSAGE_USER) {
         ferry_inbox_cancel(peer, bytes);
         if (peer->sender)
-            ferry_wire_cancel(&peer->sender->wire, number);
+            ferry_framer_cancel(&peer->sender->framer, number);
     }
     return status;
 }
@@ -87,13 +87,13 @@ static int deliver(struct ferry_oob *oob, int peer, enum ferry_message_type type
     struct ferry_oob_wait wait = {.peer = peer, .type = type};
     pthread_mutex_lock(&oob->lock);
     begin_call(oob, &wait, type != FERRY_MESSAGE_REQUEST);
-    int status = ferry_dialler_connect(oob, peer, type, deadline);
+    int status = ferry_oob_connect(oob, peer, type, deadline);
     if (status != FERRY_OK) {
         ferry_message_destroy(message);
     } else if (message) {
-        status = send_on_line(oob, peer, type, message, deadline);
+        status = enqueue_and_wait(oob, peer, type, message, deadline);
     } else {
-        ferry_lines_give_up(oob, peer);
+        ferry_socks_hang_up(oob, peer);
         status = ferry_fail_memory("a control message");
     }
     end_call(oob, &wait);
@@ -128,9 +128,9 @@ void ferry_oob_post(struct ferry_oob *oob, int peer, struct ferry_header header,
     if (!oob->peers[peer].sender)
         ferry_message_destroy(message);
     else if (message)
-        ferry_lines_enqueue(oob, peer, message);
+        ferry_socks_enqueue(oob, peer, message);
     else
-        ferry_lines_give_up(oob, peer);
+        ferry_socks_hang_up(oob, peer);
     pthread_mutex_unlock(&oob->lock);
 }
 
@@ -142,7 +142,7 @@ static int check_later_ranks(const struct ferry_oob *oob, int rank, const struct
         return FERRY_OK;
     for (int later = rank + 1; later < oob->config.self.size && status == FERRY_OK; later++)
         if (!ferry_inbox_find(&oob->peers[later], wanted))
-            status = ferry_dialler_check(oob, later, wanted->type, 0);
+            status = ferry_oob_check_peer(oob, later, wanted->type, 0);
     return status;
 }
 
@@ -150,19 +150,19 @@ static int await_message(struct ferry_oob *oob, int rank, struct ferry_header *w
                          struct ferry_message **message)
 {
     struct ferry_oob_peer *peer = &oob->peers[rank];
-    const uint64_t dial_at = ferry_deadline(DIAL_AFTER_NS);
+    const uint64_t connect_at = ferry_deadline(CONNECT_AFTER_NS);
     const struct ferry_message *found = NULL;
     while (!(found = ferry_inbox_find(peer, wanted))) {
-        const bool may_dial = !peer->lines && peer->address.length > 0 && dial_at < deadline;
-        int status = ferry_dialler_check(oob, rank, wanted->type, deadline);
+        const bool may_connect = !peer->socks && peer->address.length > 0 && connect_at < deadline;
+        int status = ferry_oob_check_peer(oob, rank, wanted->type, deadline);
         if (status == FERRY_OK && ferry_expired(deadline))
             status = timed_out(rank);
         if (status == FERRY_OK)
             status = check_later_ranks(oob, rank, wanted);
-        if (status == FERRY_OK && may_dial && ferry_expired(dial_at))
-            status = ferry_dialler_connect(oob, rank, wanted->type, deadline);
+        if (status == FERRY_OK && may_connect && ferry_expired(connect_at))
+            status = ferry_oob_connect(oob, rank, wanted->type, deadline);
         else if (status == FERRY_OK)
-            ferry_cond_wait(&oob->changed, &oob->lock, may_dial ? dial_at : deadline);
+            ferry_cond_wait(&oob->changed, &oob->lock, may_connect ? connect_at : deadline);
         if (status != FERRY_OK && !ferry_inbox_find(peer, wanted))
             return status;
     }
@@ -232,15 +232,15 @@ static int open_reply(struct ferry_message *reply, const struct ferry_request *r
 }
 
 /* The reply may have come just after the wait for it has ended. */
-static void withdraw_question(struct ferry_oob *oob, const struct ferry_question *question)
+static void remove_pending(struct ferry_oob *oob, const struct ferry_pending_request *pending)
 {
-    struct ferry_oob_peer *peer = &oob->peers[question->peer];
-    struct ferry_question **link = &oob->questions;
-    while (*link != question)
+    struct ferry_oob_peer *peer = &oob->peers[pending->peer];
+    struct ferry_pending_request **link = &oob->pending;
+    while (*link != pending)
         link = &(*link)->next;
-    *link = question->next;
+    *link = pending->next;
     ferry_message_destroy(
-        ferry_inbox_take(peer, &(struct ferry_header){.type = FERRY_MESSAGE_REPLY, .tag = question->tag}));
+        ferry_inbox_take(peer, &(struct ferry_header){.type = FERRY_MESSAGE_REPLY, .tag = pending->tag}));
 }
 
 static int ask(struct ferry_oob *oob, int peer, const struct ferry_request *request, uint64_t deadline,
@@ -249,8 +249,8 @@ static int ask(struct ferry_oob *oob, int peer, const struct ferry_request *requ
     struct ferry_oob_wait wait = {.peer = peer, .type = FERRY_MESSAGE_REQUEST};
     pthread_mutex_lock(&oob->lock);
     const uint64_t tag = ++oob->last_request;
-    struct ferry_question question = {peer, tag, false, oob->questions};
-    oob->questions = &question;
+    struct ferry_pending_request pending = {peer, tag, false, oob->pending};
+    oob->pending = &pending;
     begin_call(oob, &wait, is_listed);
     pthread_mutex_unlock(&oob->lock);
     struct ferry_header asked = {FERRY_MESSAGE_REQUEST, request->kind, tag, request->bytes};
@@ -263,7 +263,7 @@ static int ask(struct ferry_oob *oob, int peer, const struct ferry_request *requ
         status = open_reply(reply, request);
     ferry_message_destroy(reply);
     pthread_mutex_lock(&oob->lock);
-    withdraw_question(oob, &question);
+    remove_pending(oob, &pending);
     end_call(oob, &wait);
     pthread_mutex_unlock(&oob->lock);
     return status;
@@ -274,7 +274,7 @@ int ferry_oob_reach(struct ferry_oob *oob, int peer, uint64_t deadline)
     struct ferry_oob_wait wait = {.peer = peer, .type = FERRY_MESSAGE_REQUEST};
     pthread_mutex_lock(&oob->lock);
     begin_call(oob, &wait, true);
-    const int status = ferry_dialler_connect(oob, peer, FERRY_MESSAGE_REQUEST, deadline);
+    const int status = ferry_oob_connect(oob, peer, FERRY_MESSAGE_REQUEST, deadline);
     end_call(oob, &wait);
     pthread_mutex_unlock(&oob->lock);
     return status;
@@ -285,7 +285,8 @@ int ferry_oob_request(struct ferry_oob *oob, int peer, const struct ferry_reques
     return ask(oob, peer, request, deadline, true);
 }
 
-int ferry_oob_inquire(struct ferry_oob *oob, int peer, const struct ferry_request *request, uint64_t deadline)
+int ferry_oob_request_unlisted(struct ferry_oob *oob, int peer, const struct ferry_request *request,
+                               uint64_t deadline)
 {
     return ask(oob, peer, request, deadline, false);
 }

@@ -156,9 +156,9 @@ static void move_in(ferry_comm *comm, int peer, const struct blob_content *conte
     }
     /* Its requests may come as soon as the OOB layer knows it. */
     peer_state->added_state = FERRY_ADDED_PEER_PRESENT;
-    ferry_oob_add_added_peer(
-        comm->oob, peer, ferry_is_on_this_node(comm, peer) ? member->local_address : member->network_address,
-        content->secret);
+    ferry_oob_add_peer(comm->oob, peer,
+                       ferry_is_on_this_node(comm, peer) ? member->local_address : member->network_address,
+                       content->secret);
 }
 
 int ferry_peer_add(ferry_comm *comm, const ferry_address_blob *blob, int *peer)

@@ -11,7 +11,7 @@
 #include "core/comm/locality.h"
 
 /* A rank's `start_state`, and the body of a request. The last two are only that. */
-enum step { VOTING, READY, NOT_READY, STARTED, FAILED, IS_READY, HAS_STARTED };
+enum step { UNDECIDED, READY, NOT_READY, STARTED, FAILED, IS_READY, HAS_STARTED };
 
 /* A rank never becomes ready again, and an error is final. */
 static void advance(ferry_comm *comm, enum step to)
@@ -22,7 +22,7 @@ static void advance(ferry_comm *comm, enum step to)
         continue;
 }
 
-int ferry_serve_start_vote(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+int ferry_serve_commit(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
 {
     const uint32_t step = *(const uint32_t *)request;
     const uint32_t state = atomic_load(&comm->start_state);
@@ -42,8 +42,7 @@ int ferry_serve_start_vote(ferry_comm *comm, int peer, const void *request, stru
 
 static int ask(ferry_comm *comm, int rank, uint32_t step, uint64_t deadline)
 {
-    const struct ferry_request request = {
-        .kind = FERRY_REQUEST_START_VOTE, .data = &step, .bytes = sizeof(step)};
+    const struct ferry_request request = {.kind = FERRY_REQUEST_COMMIT, .data = &step, .bytes = sizeof(step)};
     return ferry_oob_request(comm->oob, rank, &request, deadline);
 }
 
@@ -73,7 +72,7 @@ static int decide(ferry_comm *comm)
 }
 
 /* FERRY_ERR_REMOTE if the ranks have agreed to fail. */
-static int find_error(ferry_comm *comm)
+static int recover(ferry_comm *comm)
 {
     for (int rank = 0;; rank++) {
         const uint32_t state = atomic_load(&comm->start_state);
@@ -87,20 +86,20 @@ static int find_error(ferry_comm *comm)
     }
 }
 
-int ferry_start_vote(ferry_comm *comm, const struct ferry_start_params *params, int status)
+int ferry_commit(ferry_comm *comm, const struct ferry_start_params *params, int status)
 {
     struct ferry_error error = {FERRY_OK, ""};
     status = ferry_locality_swap_findings(comm, status);
-    if (status != FERRY_OK && (status != FERRY_ERR_PEER_GONE || !ferry_oob_may_have_missed(comm->oob)))
+    if (status != FERRY_OK && (status != FERRY_ERR_PEER_GONE || !ferry_oob_may_have_diverged(comm->oob)))
         return status;
-    if (params->vote)
-        status = params->vote(params->context, status);
+    if (params->agree)
+        status = params->agree(params->context, status);
     ferry_error_keep(&error, status);
     advance(comm, status == FERRY_OK ? READY : NOT_READY);
     status = ferry_oob_allgather(comm->oob, ferry_error_raise(&error), NULL, NULL, 0);
     ferry_error_keep(&error, status);
     if (status == FERRY_ERR_PEER_GONE || status == FERRY_ERR_REMOTE)
-        status = find_error(comm);
+        status = recover(comm);
     if (status == FERRY_OK)
         atomic_store(&comm->start_state, STARTED);
     return status == FERRY_ERR_REMOTE ? ferry_error_raise(&error) : status;

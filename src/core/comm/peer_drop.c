@@ -189,7 +189,7 @@ static bool is_idle(const void *channel)
 static int finish_own_work(ferry_comm *comm, int peer, uint64_t deadline)
 {
     /* An open that is under way ends first, and a later one finds the added peer gone. */
-    ferry_oob_stop_added_peer(comm->oob, peer);
+    ferry_oob_begin_drop(comm->oob, peer);
     int status = ferry_comm_lock(comm, &comm->peers[peer].setup, deadline);
     if (status != FERRY_OK)
         return status;
@@ -211,7 +211,7 @@ static int finish_own_work(ferry_comm *comm, int peer, uint64_t deadline)
 static int say_farewell(ferry_comm *comm, int peer, uint64_t deadline)
 {
     bool has_gone = false;
-    ferry_oob_dismiss_added_peer(comm->oob, peer);
+    ferry_oob_announce_drop(comm->oob, peer);
     const int status = ferry_request_end(comm, peer, FERRY_REQUEST_DROP, 0, deadline, &has_gone);
     comm->peers[peer].said_farewell |= status == FERRY_OK && !has_gone;
     if (status == FERRY_ERR_TIMEOUT && !has_gone)
@@ -235,7 +235,7 @@ static bool has_stopped(const void *argument)
 
 static int hang_up(ferry_comm *comm, int peer, uint64_t deadline)
 {
-    ferry_oob_remove_added_peer(comm->oob, peer);
+    ferry_oob_finish_drop(comm->oob, peer);
     int status = ferry_service_await_by(comm, peer, NULL, deadline);
     if (status == FERRY_OK)
         status = ferry_passive_eps_shut_out(comm, peer, deadline);

@@ -9,7 +9,7 @@ struct family {
     ferry_comm *parent;
     struct ferry_group group;
     ferry_options options;
-    bool has_voted, is_agreed; /* with the other colours of a split */
+    bool has_agreed_with_all, is_agreed; /* with the other colours of a split */
 };
 
 static int inherit(struct family *family, const ferry_options *options)
@@ -24,17 +24,17 @@ static int inherit(struct family *family, const ferry_options *options)
 static int gather(void *context, const void *mine, void *all, size_t bytes)
 {
     struct family *family = context;
-    return ferry_oob_allgather_among(family->parent->oob, &family->group, FERRY_OK, mine, all, bytes);
+    return ferry_oob_group_allgather(family->parent->oob, &family->group, FERRY_OK, mine, all, bytes);
 }
 
-static int found(struct family *family, int (*vote)(void *family, int status), ferry_comm **child)
+static int found(struct family *family, int (*agree)(void *family, int status), ferry_comm **child)
 {
     const struct ferry_group *group = &family->group;
-    const struct ferry_start_params params = {{group->place, group->size, family->parent->key},
+    const struct ferry_start_params params = {{group->index, group->size, family->parent->key},
                                               gather,
                                               family,
                                               family->parent->added_peers.secret,
-                                              vote,
+                                              agree,
                                               family->parent};
     const int status = ferry_comm_start(&params, &family->options, child);
     for (int rank = 0; rank < group->size && status == FERRY_OK; rank++)
@@ -63,11 +63,11 @@ static int compare_wishes(const void *first, const void *second)
 }
 
 /* If only some colours failed, their ranks would split again while the others went on to other calls. */
-static int vote_with_all_colours(void *context, int status)
+static int agree_with_all_colours(void *context, int status)
 {
     struct family *family = context;
     status = ferry_oob_allgather(family->parent->oob, status, NULL, NULL, 0);
-    family->has_voted = true;
+    family->has_agreed_with_all = true;
     family->is_agreed = status == FERRY_OK;
     return status;
 }
@@ -81,7 +81,7 @@ static struct ferry_group draw_group(const ferry_comm *parent, struct params *al
     qsort(all, (size_t)parent->size, sizeof(*all), compare_wishes);
     for (const struct params *params = all; params < all + parent->size; params++) {
         if (params->rank == parent->rank)
-            group.place = group.size;
+            group.index = group.size;
         if (params->colour == colour)
             ranks[group.size++] = params->rank;
     }
@@ -112,13 +112,13 @@ int ferry_comm_split(ferry_comm *parent, int colour, int key, const ferry_option
         status = ferry_fail(FERRY_ERR_DENIED, "the colours of a split from rank 0 are malformed");
     if (status == FERRY_OK && child && all && ranks && colour != FERRY_NONE) {
         family.group = draw_group(parent, all, colour, ranks);
-        status = found(&family, vote_with_all_colours, child);
+        status = found(&family, agree_with_all_colours, child);
     }
     ferry_oob_end_split(parent->oob, status);
-    if (has_begun && !family.has_voted)
-        status = vote_with_all_colours(&family, status);
+    if (has_begun && !family.has_agreed_with_all)
+        status = agree_with_all_colours(&family, status);
     else if (family.is_agreed && status != FERRY_OK)
-        ferry_oob_miss(parent->oob);
+        ferry_oob_mark_diverged(parent->oob);
     free(all);
     free(ranks);
     return status;
@@ -160,7 +160,8 @@ static int shrink(ferry_comm *parent, const int *excluded, size_t count, const f
     int status = FERRY_ERR_PEER_GONE;
     for (int attempt = 0; attempt < parent->size && status == FERRY_ERR_PEER_GONE; attempt++) {
         const int listed = list_candidates(parent, excluded, count, ranks);
-        status = ferry_oob_call_roll(parent->oob, inherit(&family, options), ranks, listed, &family.group);
+        status =
+            ferry_oob_find_survivors(parent->oob, inherit(&family, options), ranks, listed, &family.group);
         if (status != FERRY_OK)
             return status;
         status = found(&family, NULL, child);

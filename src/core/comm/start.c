@@ -192,17 +192,17 @@ static int start_proxy(ferry_comm *comm)
     return status == FERRY_OK ? ferry_observers_start(comm) : status;
 }
 
-static int start_oob(ferry_comm *comm, struct ferry_token id_key)
+static int start_oob(ferry_comm *comm, struct ferry_token abort_key)
 {
     const struct ferry_oob_config config = {.self = {comm->rank, comm->size, comm->key},
                                             .timeout_ns = comm->timeout_ns,
                                             .keepalive_ns = ferry_options_keepalive_ns(&comm->options),
                                             .listeners = {comm->listeners[0], comm->listeners[1]},
                                             .secret = comm->added_peers.secret,
-                                            .id_key = id_key,
-                                            .service = comm->proxy
-                                                           ? ferry_comm_oob_callbacks(comm)
-                                                           : (struct ferry_oob_callbacks){NULL, NULL, NULL}};
+                                            .abort_key = abort_key,
+                                            .callbacks =
+                                                comm->proxy ? ferry_comm_oob_callbacks(comm)
+                                                            : (struct ferry_oob_callbacks){NULL, NULL, NULL}};
     comm->listeners[0] = comm->listeners[1] = -1;
     int status = ferry_oob_create(&config, &comm->oob);
     for (int rank = 0; rank < comm->size && status == FERRY_OK; rank++) {
@@ -213,11 +213,11 @@ static int start_oob(ferry_comm *comm, struct ferry_token id_key)
     return status;
 }
 
-static int vote(ferry_comm *comm, const struct ferry_start_params *params, int status)
+static int agree(ferry_comm *comm, const struct ferry_start_params *params, int status)
 {
     struct ferry_error error = {FERRY_OK, ""};
-    ferry_error_keep(&error, ferry_start_vote(comm, params, status));
-    ferry_error_keep(&error, ferry_oob_outlive_id(comm->oob));
+    ferry_error_keep(&error, ferry_commit(comm, params, status));
+    ferry_error_keep(&error, ferry_oob_clear_abort_key(comm->oob));
     atomic_store(&comm->has_started, error.status == FERRY_OK);
     if (error.status == FERRY_OK)
         ferry_observers_fix_clock(comm);
@@ -229,10 +229,10 @@ static int finish(const struct ferry_start_params *params, int status, ferry_com
     struct ferry_error error = {FERRY_OK, ""};
     if (status == FERRY_OK) {
         ferry_error_keep(&error, start_proxy(made));
-        status = start_oob(made, params->id_key);
+        status = start_oob(made, params->abort_key);
     }
     if (status == FERRY_OK)
-        status = vote(made, params, ferry_error_raise(&error));
+        status = agree(made, params, ferry_error_raise(&error));
     ferry_error_keep(&error, status);
     if (status == FERRY_OK)
         *comm = made;
@@ -324,9 +324,9 @@ static int attend(struct arrival *arrival, ferry_comm **comm)
     while (arrival->rendezvous.listener < 0 && ferry_shortage_may_pass(status, &tries));
     if (status != FERRY_OK)
         return status;
-    const struct ferry_start_params params = {arrival->rendezvous.self,   gather_by_oob, oob,
-                                              arrival->rendezvous.id_key, NULL,          NULL};
-    status = ferry_rendezvous_prepare_relays(&arrival->rendezvous, arrival->options.socket_ifname, oob);
+    const struct ferry_start_params params = {arrival->rendezvous.self,      gather_by_oob, oob,
+                                              arrival->rendezvous.abort_key, NULL,          NULL};
+    status = ferry_rendezvous_prepare_tree(&arrival->rendezvous, arrival->options.socket_ifname, oob);
     if (status == FERRY_OK)
         status = begin(&params, arrival->given, &made);
     /* Before the vote, so that a rank which goes on to its next communicator cannot find this rendezvous. */

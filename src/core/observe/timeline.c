@@ -30,7 +30,7 @@ struct ferry_clock_fix ferry_clock_take_fix(ferry_comm *comm)
         .kind = FERRY_REQUEST_CLOCK, .reply = &theirs, .reply_bytes = sizeof(theirs)};
     for (int trip = 0; trip < ROUND_TRIPS && comm->rank != 0; trip++) {
         const uint64_t asked = ferry_now_ns();
-        if (ferry_oob_inquire(comm->oob, 0, &request, deadline) != FERRY_OK)
+        if (ferry_oob_request_unlisted(comm->oob, 0, &request, deadline) != FERRY_OK)
             break;
         fix.at_ns = ferry_now_ns();
         least = (int64_t)(theirs - fix.at_ns) > least ? (int64_t)(theirs - fix.at_ns) : least;

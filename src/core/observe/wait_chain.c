@@ -37,7 +37,7 @@ static int ask(const struct wait_chain *wait_chain, const struct ferry_rank_wait
     if (deadline > wait_chain->deadline || atomic_load(&comm->observers.stops))
         return FERRY_AGAIN;
     return ferry_peer_is_present(comm, wait->peer)
-               ? ferry_oob_inquire(comm->oob, wait->peer, &request, deadline)
+               ? ferry_oob_request_unlisted(comm->oob, wait->peer, &request, deadline)
                : FERRY_ERR_PEER_GONE;
 }
 

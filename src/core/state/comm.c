@@ -176,7 +176,7 @@ int ferry_comm_abort(ferry_comm *comm)
     atomic_store(&comm->ifaces.aborted, true);
     ferry_teams_lose(comm, comm->rank, FERRY_ERR_ABORTED);
     ferry_oob_abort(comm->oob);
-    ferry_meshes_abort(comm->added_peers.secret); /* that of a child which is starting */
+    ferry_oob_abort_by_key(comm->added_peers.secret); /* that of a child which is starting */
     pthread_mutex_unlock(&comm->aborting);
     return FERRY_OK;
 }

@@ -36,7 +36,7 @@ static const struct {
     [FERRY_REQUEST_KEY] = {NULL, sizeof(struct ferry_key_request), true, ferry_serve_key},
     [FERRY_NOTICE_UNUSABLE] = {ferry_serve_unusable, sizeof(struct ferry_unusable_notice), false, NULL},
     [FERRY_REQUEST_DROP] = {ferry_serve_drop, 0, false, NULL},
-    [FERRY_REQUEST_START_VOTE] = {ferry_serve_start_vote, sizeof(uint32_t), false, NULL},
+    [FERRY_REQUEST_COMMIT] = {ferry_serve_commit, sizeof(uint32_t), false, NULL},
     [FERRY_REQUEST_RECEIVED] = {ferry_serve_received, 0, false, NULL},
     [FERRY_REQUEST_WAIT_STATUS] = {ferry_serve_wait_status, sizeof(uint32_t), false, NULL},
     [FERRY_REQUEST_CLOCK] = {ferry_serve_clock, 0, false, NULL},
@@ -53,7 +53,7 @@ size_t ferry_request_bytes(int kind)
 /* And so is answered even while a handler blocks the proxy. */
 static bool only_looks(int kind)
 {
-    return kind == FERRY_REQUEST_START_VOTE || kind == FERRY_REQUEST_RECEIVED ||
+    return kind == FERRY_REQUEST_COMMIT || kind == FERRY_REQUEST_RECEIVED ||
            kind == FERRY_REQUEST_WAIT_STATUS || kind == FERRY_REQUEST_CLOCK;
 }
 
@@ -110,7 +110,7 @@ static void peer_gone(void *context, int peer, bool has_hung_up)
     ferry_comm *comm = context;
     *(has_hung_up ? &comm->peers[peer].has_hung_up : &comm->peers[peer].has_aborted) = true;
     ferry_teams_lose(comm, peer, FERRY_ERR_PEER_GONE);
-    ferry_oob_foretell(comm->oob, peer);
+    ferry_oob_fail_early(comm->oob, peer);
     ferry_proxy_lock(comm->proxy);
     ferry_proxy_handle_abort(comm->proxy);
     ferry_channels_lose_peer(comm, peer);

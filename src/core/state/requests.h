@@ -27,7 +27,7 @@ enum ferry_request_kind {
     FERRY_NOTICE_UNUSABLE,     /* ferry_unusable_notice */
     FERRY_REQUEST_DROP,        /* nothing; answered once nothing more will be written to the sender */
     FERRY_NOTICE_LOSS,         /* ferry_loss_notice */
-    FERRY_REQUEST_START_VOTE,  /* a step of commit.c */
+    FERRY_REQUEST_COMMIT,      /* a step of commit.c */
     FERRY_REQUEST_WAIT_STATUS, /* a channel's id, or 0; ferry_wait_status */
     FERRY_REQUEST_CLOCK,       /* nothing; the time */
     FERRY_REQUEST_RECEIVED, /* nothing; the ferry_volume of the sender's messages that have been received */

@@ -201,20 +201,20 @@ static int map_all(ferry_team *team, const struct buffer_info *buffer_infos)
     return status == FERRY_OK ? map_members(team, FERRY_TEAM_FLAGS, &team->port.flags) : status;
 }
 
-/* Two votes, so that nobody maps or staging initiators what another member knows to be in vain. */
+/* Two next_round, so that nobody maps or staging initiators what another member knows to be in vain. */
 static int try_mapping(ferry_team *team, const struct ferry_error *fail_cause,
                        const struct buffer_info *buffer_infos)
 {
-    int status = ferry_team_vote(team, ferry_error_raise(fail_cause), NULL, NULL, 0);
+    int status = ferry_team_agree(team, ferry_error_raise(fail_cause), NULL, NULL, 0);
     if (status == FERRY_OK)
         status = check_alignments(team, buffer_infos);
     if (status == FERRY_OK)
-        status = ferry_team_vote(team, map_all(team, buffer_infos), NULL, NULL, 0);
+        status = ferry_team_agree(team, map_all(team, buffer_infos), NULL, NULL, 0);
     if (status == FERRY_OK) {
         team->port.own_flags = team->memories[FERRY_TEAM_FLAGS].own;
         team->port.key = FERRY_PORT_KEY(team->side);
     }
-    if (status == FERRY_OK || team->has_lost_touch)
+    if (status == FERRY_OK || team->has_lost_contact)
         return status;
     snprintf(team->reason, sizeof(team->reason), "%s", ferry_last_error());
     team->port.buffers = team->port.flags = (ferry_spread){NULL, NULL};
@@ -229,9 +229,9 @@ int ferry_team_map(ferry_team *team, void *pointer)
                                       .granularity = team->granularity};
     struct buffer_info *buffer_infos = calloc((size_t)team->size, sizeof(*buffer_infos));
     if (!buffer_infos)
-        return ferry_team_vote(team, ferry_fail_memory("a team"), NULL, NULL, 0);
-    int status = ferry_team_vote(team, provide_all(team, pointer, &fail_cause, &buffer_info), &buffer_info,
-                                 buffer_infos, sizeof(buffer_info));
+        return ferry_team_agree(team, ferry_fail_memory("a team"), NULL, NULL, 0);
+    int status = ferry_team_agree(team, provide_all(team, pointer, &fail_cause, &buffer_info), &buffer_info,
+                                  buffer_infos, sizeof(buffer_info));
     for (int member = 0; member < team->size && status == FERRY_OK; member++) {
         team->multicast.is_required |= buffer_infos[member].requires_multicast != 0;
         team->port.lacks_atomics |= buffer_infos[member].lacks_atomics != 0;
@@ -239,7 +239,7 @@ int ferry_team_map(ferry_team *team, void *pointer)
             team->granularity = buffer_infos[member].granularity;
     }
     if (status == FERRY_OK)
-        status = ferry_team_vote(team, join(team, FERRY_TEAM_BUFFERS, buffer_infos), NULL, NULL, 0);
+        status = ferry_team_agree(team, join(team, FERRY_TEAM_BUFFERS, buffer_infos), NULL, NULL, 0);
     if (status == FERRY_OK)
         status = try_mapping(team, &fail_cause, buffer_infos);
     free(buffer_infos);

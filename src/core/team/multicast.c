@@ -250,7 +250,7 @@ static int agree_on_room(ferry_team *team)
     if (status == FERRY_OK)
         status = plan(team);
     const struct claim own = status == FERRY_OK ? claim_room(team) : (struct claim){0, 0};
-    status = ferry_team_vote(team, status, &own, claims, sizeof(own));
+    status = ferry_team_agree(team, status, &own, claims, sizeof(own));
     for (int member = 0; member < team->size && status == FERRY_OK && claims; member++)
         if (claims[member].object != own.object || claims[member].offset != own.offset)
             give_back_room(team);
@@ -286,11 +286,11 @@ static int make_object(ferry_team *team)
 {
     struct ferry_segment segment = {.bytes = 0};
     int fd = -1;
-    int status = ferry_team_vote(team, start_object(team, &segment, &fd), NULL, NULL, 0);
+    int status = ferry_team_agree(team, start_object(team, &segment, &fd), NULL, NULL, 0);
     if (status == FERRY_OK)
-        status = ferry_team_hand_out(team, &segment, sizeof(segment), &fd);
+        status = ferry_team_broadcast(team, &segment, sizeof(segment), &fd);
     if (status == FERRY_OK)
-        status = ferry_team_vote(team, enter_object(team, &segment, fd), NULL, NULL, 0);
+        status = ferry_team_agree(team, enter_object(team, &segment, fd), NULL, NULL, 0);
     ferry_close(&fd);
     return status;
 }
@@ -310,9 +310,9 @@ static int set_up(ferry_team *team)
     if (status == FERRY_OK && !multicast->object)
         status = make_object(team);
     if (status == FERRY_OK)
-        status = ferry_team_vote(team, bind_all(team), NULL, NULL, 0);
+        status = ferry_team_agree(team, bind_all(team), NULL, NULL, 0);
     if (status == FERRY_OK)
-        status = ferry_team_vote(team, map_object(team), NULL, NULL, 0);
+        status = ferry_team_agree(team, map_object(team), NULL, NULL, 0);
     if (status != FERRY_OK)
         return status;
     team->port.lacks_atomics = false; /* an NVSwitch has them, even where nobody could ask */
@@ -325,7 +325,7 @@ static int set_up(ferry_team *team)
 int ferry_team_join_multicast(ferry_team *team)
 {
     int status = set_up(team);
-    if (status == FERRY_OK || team->has_lost_touch)
+    if (status == FERRY_OK || team->has_lost_contact)
         return status;
     snprintf(team->reason, sizeof(team->reason), "%s", ferry_last_error());
     ferry_team_leave_multicast(team);
@@ -340,7 +340,7 @@ int ferry_team_join_multicast(ferry_team *team)
 static bool may_be_in_use(const ferry_team *team)
 {
     /* After a lost vote, the others may have got the team that this member has given up. */
-    if (team->multicast.bound == 0 || (!team->port.buffers.multicast && !team->has_lost_touch))
+    if (team->multicast.bound == 0 || (!team->port.buffers.multicast && !team->has_lost_contact))
         return false;
     for (int which = 0; which < FERRY_TEAM_MEMORIES; which++)
         if (team->memories[which].region && team->memories[which].region->importer_count > 0)

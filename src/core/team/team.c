@@ -229,7 +229,7 @@ static int prepare(ferry_team *team, size_t bytes, const ferry_team_options *opt
 static int form(ferry_team *team, int status, void *pointer)
 {
     struct ferry_error error = {FERRY_OK, ""};
-    status = ferry_team_agree(team, status);
+    status = ferry_team_match(team, status);
     if (status == FERRY_OK) {
         ferry_team_consider_multicast(team);
         status = ferry_team_map(team, pointer);
@@ -245,7 +245,7 @@ static int form(ferry_team *team, int status, void *pointer)
     set_in_use(team, false);
     ferry_error_keep(&error, status);
     team->has_announced_leave = true;
-    team->leave_messages_heard = team->size;
+    team->members_left = team->size;
     dismantle(team);
     return ferry_error_raise(&error);
 }

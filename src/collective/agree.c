@@ -3,7 +3,7 @@
 
 #include "collective/coll.h"
 
-struct ballot {
+struct contribution {
     int32_t status, holds;
 };
 
@@ -21,15 +21,15 @@ static int explain(ferry_comm *comm, const struct ferry_error *own, int culprit)
     return status;
 }
 
-int ferry_coll_agree(ferry_comm *comm, int status, bool *holds)
+int ferry_coll_agree_on_flag(ferry_comm *comm, int status, bool *holds)
 {
     const int size = ferry_comm_size(comm);
-    const struct ballot ballot = {status, *holds};
+    const struct contribution contribution = {status, *holds};
     struct ferry_error own = {FERRY_OK, ""};
     ferry_error_keep(&own, status);
     /* Without memory the allgather fails, on all ranks. */
-    struct ballot *all = calloc((size_t)size, sizeof(*all));
-    status = ferry_allgather(comm, &ballot, all, sizeof(ballot));
+    struct contribution *all = calloc((size_t)size, sizeof(*all));
+    status = ferry_allgather(comm, &contribution, all, sizeof(contribution));
     for (int rank = 0; all && rank < size && status == FERRY_OK; rank++) {
         *holds &= all[rank].holds != 0;
         if (all[rank].status != FERRY_OK)
@@ -41,9 +41,9 @@ int ferry_coll_agree(ferry_comm *comm, int status, bool *holds)
     return own.status != FERRY_OK ? ferry_error_raise(&own) : status;
 }
 
-int ferry_coll_vote(ferry_comm *comm, int status, const void *mine, void *all, size_t bytes)
+int ferry_coll_agree(ferry_comm *comm, int status, const void *mine, void *all, size_t bytes)
 {
     bool unused = true;
-    status = ferry_coll_agree(comm, status, &unused);
+    status = ferry_coll_agree_on_flag(comm, status, &unused);
     return status == FERRY_OK && bytes > 0 ? ferry_allgather(comm, mine, all, bytes) : status;
 }
