@@ -4,7 +4,7 @@
 
 #include "bench/common/report.h"
 #include "bench/options/defaults.h"
-#include "harness/launch.h"
+#include "harness/launcher.h"
 
 enum { SIGNAL_FIFO_SIZE = 512, STARTUP_SLEEP_US = 100000 };
 

@@ -45,7 +45,7 @@ ferry_bench = executable(
   ],
   bench_kernels,
   has_cuda ? compile_cuda.process(bench_kernels) : [],
-  dependencies: [ferry_internal, harness, harness_launch],
+  dependencies: [ferry_internal, harness, harness_launcher],
   install: true,
 )
 

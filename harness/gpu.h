@@ -2,7 +2,7 @@
 #ifndef FERRY_HARNESS_GPU_H
 #define FERRY_HARNESS_GPU_H
 
-#include "harness/job.h"
+#include "harness/launch.h"
 
 __attribute__((noreturn)) void harness_die(const char *what, const char *why);
 

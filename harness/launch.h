@@ -1,10 +1,40 @@
-/* How the programs start under a launcher. Link with `harness_launch`. */
+/*
+ * Running a kernel on the GPU or on threads, and reaching either kind of memory. A fault here ends the
+ * program.
+ */
 #ifndef FERRY_HARNESS_LAUNCH_H
 #define FERRY_HARNESS_LAUNCH_H
 
-#include <ferry/ferry.h>
+#include "harness/kernel.h"
 
-/* ferry_comm_create(), or from MPI under the mpirun that it was built with. Once in a process. */
-int harness_create_comm(const ferry_options *options, ferry_comm **comm);
+struct shape {
+    bool on_gpu;
+    unsigned blocks, threads;
+};
+
+struct job;
+
+/* Before the first CUDA call. A kernel's first launch would otherwise wait for those that are running. */
+void harness_load_kernels_eagerly(void);
+
+/* Copies the arguments, and makes the threads. */
+struct job *job_create(const struct kernel *kernel, struct shape shape, const void *arguments);
+void job_start(struct job *job);
+
+/* Waits for it, frees it, and returns the nanoseconds since its start. */
+uint64_t job_finish(struct job *job);
+
+uint64_t job_run(const struct kernel *kernel, struct shape shape, const void *arguments);
+
+/* Between any two kinds of memory, without waiting for kernels. */
+void harness_copy(bool has_gpu, void *to, const void *from, size_t bytes);
+
+size_t harness_gpu_free_bytes(void);
+
+/* How many blocks of `threads` the GPU runs at once. */
+unsigned harness_gpu_resident_blocks(const struct kernel *kernel, unsigned threads);
+
+/* calloc that does not fail. */
+void *harness_alloc(size_t count, size_t bytes);
 
 #endif

@@ -1,7 +1,7 @@
 project_headers = include_directories('..')
 
 # All of the harness that needs no CUDA runtime.
-harness_sources = files('job.c', 'memory.c') + (has_cuda ? files('driver.c') : [])
+harness_sources = files('launch.c', 'memory.c') + (has_cuda ? files('driver.c') : [])
 
 harness_arguments = has_cuda ? ['-DHARNESS_HAS_CUDA'] : []
 harness_dependencies = has_cuda ? [threads, cudart] : [threads]
@@ -20,11 +20,11 @@ harness = declare_dependency(
 )
 
 # Apart from the rest, so that the tests do not link MPI.
-harness_launch = declare_dependency(
+harness_launcher = declare_dependency(
   dependencies: mpi,
   link_with: static_library(
-    'launch',
-    'launch.c',
+    'launcher',
+    'launcher.c',
     c_args: mpi.found() ? ['-DHARNESS_HAS_MPI'] : [],
     include_directories: [public_headers, project_headers],
     implicit_include_directories: false,

@@ -7,7 +7,7 @@
 
 #include <ferry/stream.h>
 
-#include "harness/job.h"
+#include "harness/launch.h"
 
 enum { STREAM_MARKS = 32 };
 

@@ -3,7 +3,7 @@ checks = declare_dependency(
   link_with: static_library('checks', 'support/check.c', include_directories: [public_headers, project_headers]),
 )
 plain_main = files('support/main.c')
-double_support = files('support/broken.c')
+double_support = files('support/violation.c')
 nic_support = double_support + files('support/nic.c')
 python_tests = {'BUILD_FOLDER': meson.project_build_root(), 'PYTHONPATH': meson.current_source_dir() / 'tools'}
 
@@ -21,13 +21,13 @@ rig_runs = []
 
 subdir('conformance')
 if has_cuda
-  subdir('double')
+  subdir('mock')
 endif
 if has_verbs
   subdir('verbs')
 endif
 if libfabric.found()
-  subdir('libfabric/double')
+  subdir('libfabric/mock')
 endif
 subdir('warps')
 subdir('collective')

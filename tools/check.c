@@ -8,8 +8,8 @@
 #include <strings.h>
 #include <unistd.h>
 
-#include "harness/job.h"
 #include "harness/launch.h"
+#include "harness/launcher.h"
 
 enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
 enum { DEADLINE_MS = 20000, LONGEST_DEADLINE_MS = 1000000000 };

@@ -11,7 +11,7 @@ ferry_check = executable(
   'check/team.c',
   'check/team_kernel.c',
   has_cuda ? compile_cuda.process('check/kernel.c', 'check/team_kernel.c') : [],
-  dependencies: [ferry, harness, harness_launch],
+  dependencies: [ferry, harness, harness_launcher],
   install: true,
   install_rpath: installed_libraries,
 )

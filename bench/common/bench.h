@@ -7,7 +7,7 @@
 #include <ferry/observe.h>
 
 #include "bench/options/flags.h"
-#include "harness/job.h"
+#include "harness/launch.h"
 
 /* Far more than the caches of a GPU or a CPU hold. */
 #define BEYOND_CACHES ((uint64_t)512 << 20)

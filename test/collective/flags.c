@@ -1,7 +1,7 @@
 /* The flags that give a coll NCCL's ways. test/nccl tries them in more situations. */
 #include "base/clock.h"
 #include "device/gpu.h"
-#include "test/collective/rig.h"
+#include "test/collective/fixture.h"
 
 enum { BYTES = 4096, HELD_MS = 300 };
 

@@ -2,7 +2,7 @@
 #include <fenv.h>
 #include <string.h>
 
-#include "test/collective/rig.h"
+#include "test/collective/fixture.h"
 
 enum { CASES = 5, FEW = 8 * CASES, MANY = 20000 * CASES };
 

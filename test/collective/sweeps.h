@@ -2,7 +2,7 @@
 #ifndef FERRY_TEST_SWEEPS_H
 #define FERRY_TEST_SWEEPS_H
 
-#include "test/collective/trials.h"
+#include "test/collective/batch.h"
 
 /* Three rounds of one block, and no whole number of anything. */
 enum { SEVERAL_ROUNDS = 1200007 };

@@ -13,7 +13,7 @@
 #include "nccl/abi.h"
 #include "test/conformance/ranks.h"
 #ifdef ON_DOUBLE
-#include "test/double/double.h"
+#include "test/mock/mock.h"
 #endif
 
 enum { COUNT = 1000, BYTES = COUNT * sizeof(int) };

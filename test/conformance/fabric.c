@@ -7,8 +7,8 @@
 #include <unistd.h>
 
 #include "base/secret.h"
-#include "test/conformance/kinds.h"
 #include "test/conformance/memory_kernels.h"
+#include "test/conformance/memory_kinds.h"
 
 /* NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's name for it */
 struct ferry_token __wrap_ferry_node_token(void);

@@ -5,7 +5,7 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
-#include "test/conformance/kinds.h"
+#include "test/conformance/memory_kinds.h"
 
 enum { OWN_NAMESPACES = CLONE_NEWPID | CLONE_NEWIPC | CLONE_NEWNS | CLONE_NEWUTS };
 

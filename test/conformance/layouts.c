@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "test/conformance/kinds.h"
+#include "test/conformance/memory_kinds.h"
 
 /* Each rank takes the step and flushes. Afterwards the peer's has landed too. */
 static void exchange(const struct rank *rank, ferry_channel *channel, struct step step)

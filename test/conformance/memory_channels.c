@@ -1,8 +1,8 @@
 /* Views of a peer's memory, and memory channels. */
 #include <string.h>
 
-#include "test/conformance/kinds.h"
 #include "test/conformance/memory_kernels.h"
+#include "test/conformance/memory_kinds.h"
 
 enum { MOST_WORKERS = 256 };
 

@@ -1,17 +1,17 @@
-# test/double builds these too.
-conformance_rig = files('kernels.c', 'kinds.c', 'main.c', 'memory_kernels.c', 'ranks.c', 'steps.c', 'unruly.c')
+# test/mock builds these too.
+conformance_rig = files('kernels.c', 'memory_kinds.c', 'main.c', 'memory_kernels.c', 'ranks.c', 'steps.c', 'reorder.c')
 conformance_cases = files(
   'bursts.c',
   'channels.c',
   'fifo.c',
   'handlers.c',
-  'lanes.c',
+  'proxy_threads.c',
   'layouts.c',
   'memory_channels.c',
   'model.c',
   'ordering.c',
   'process.c',
-  'refusals.c',
+  'refused_opens.c',
   'regions.c',
   'semaphores.c',
   'staging.c',

@@ -2,10 +2,10 @@
 #ifndef FERRY_TEST_RANKS_H
 #define FERRY_TEST_RANKS_H
 
-#include "harness/job.h"
+#include "harness/launch.h"
 #include "harness/memory.h"
 #include "test/conformance/kernels.h"
-#include "test/conformance/unruly.h"
+#include "test/conformance/reorder.h"
 #include "test/support/check.h"
 
 struct suite {

@@ -3,7 +3,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "test/conformance/kinds.h"
+#include "test/conformance/memory_kinds.h"
 
 #define MIB ((size_t)1 << 20)
 

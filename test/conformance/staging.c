@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "test/conformance/kinds.h"
+#include "test/conformance/memory_kinds.h"
 
 /* Between processes, no transport maps these. */
 static int staged_kind(void)

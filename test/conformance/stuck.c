@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "test/conformance/kinds.h"
+#include "test/conformance/memory_kinds.h"
 #include "test/conformance/stuck_kernels.h"
 
 #define CHECK_CUDA(call) CHECK_EQUAL(call, cudaSuccess)

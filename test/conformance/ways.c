@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "test/conformance/kinds.h"
+#include "test/conformance/memory_kinds.h"
 
 static const struct {
     const char *memory;

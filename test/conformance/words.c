@@ -1,5 +1,5 @@
 /* Adding to a peer's words, and waiting for one's own. */
-#include "test/conformance/kinds.h"
+#include "test/conformance/memory_kinds.h"
 
 TEST_RANKS(adds_from_every_rank_to_one_word_all_count, 3)
 {

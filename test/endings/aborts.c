@@ -3,7 +3,7 @@
 #include <pthread.h>
 #include <semaphore.h>
 
-#include "test/endings/vigil.h"
+#include "test/endings/all_waits.h"
 
 struct abort {
     ferry_comm *comm;

@@ -2,7 +2,7 @@
 #include <pthread.h>
 #include <string.h>
 
-#include "test/endings/vigil.h"
+#include "test/endings/all_waits.h"
 
 static void kill_one_of(int size, int victim, ferry_options options, void (*body)(struct rank *))
 {

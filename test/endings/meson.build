@@ -1,4 +1,4 @@
-endings_cases = files('aborts.c', 'cast.c', 'exits.c', 'kernels.c', 'leaving.c', 'soak.c', 'stops.c', 'teardowns.c', 'vigil.c')
+endings_cases = files('aborts.c', 'scenario.c', 'exits.c', 'kernels.c', 'program_exit.c', 'soak.c', 'stops.c', 'teardowns.c', 'all_waits.c')
 endings = executable(
   'endings',
   endings_cases,

@@ -1,7 +1,7 @@
 /* A rank is stopped. It may be taking a checkpoint, so the others wait until the deadline, and no longer. */
 #include <pthread.h>
 
-#include "test/endings/vigil.h"
+#include "test/endings/all_waits.h"
 
 /* Set-up has the same deadline, and must make it on a busy machine. */
 static uint64_t deadline_ms(void)

@@ -6,7 +6,7 @@
 
 #include <ferry/device.h>
 
-#include "test/endings/cast.h"
+#include "test/endings/scenario.h"
 
 enum { BYTES = 4096, GRACE_MS = 2000, SOON_MS = 5000 };
 

@@ -5,8 +5,8 @@
 
 #include <string.h>
 
-#include "test/double/double.h"
 #include "test/faults/injector.h"
+#include "test/mock/mock.h"
 
 static bool has_any(const char *call, const char *const *words)
 {

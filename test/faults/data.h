@@ -3,7 +3,7 @@
 #define FERRY_TEST_FAULTS_DATA_H
 
 #include "harness/memory.h"
-#include "test/faults/trial.h"
+#include "test/faults/run.h"
 
 /* A buffer has two halves: the first is sent to the second. */
 enum { HALF = 5000, BUFFER_BYTES = 2 * HALF };

@@ -27,9 +27,9 @@
 #include <unistd.h>
 
 #include "test/faults/injector.h"
-#include "test/faults/ledger.h"
 #include "test/faults/libraries.h"
-#include "test/faults/trial.h"
+#include "test/faults/resources.h"
+#include "test/faults/run.h"
 
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"
 

@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "test/faults/injector.h"
-#include "test/libfabric/double/double.h"
+#include "test/libfabric/mock/mock.h"
 
 static int strike(const char *call)
 {

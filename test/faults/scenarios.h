@@ -2,7 +2,7 @@
 #ifndef FERRY_TEST_FAULTS_SCENARIOS_H
 #define FERRY_TEST_FAULTS_SCENARIOS_H
 
-#include "test/faults/trial.h"
+#include "test/faults/run.h"
 
 /* ---- starts.c ---- */
 

@@ -8,7 +8,7 @@
 #ifndef FERRY_TEST_FAULTS_SWEEP_H
 #define FERRY_TEST_FAULTS_SWEEP_H
 
-#include "test/faults/trial.h"
+#include "test/faults/run.h"
 
 /* Before the cases are forked. */
 void sweeps_prepare(void);

@@ -8,7 +8,7 @@
 #include <ucp/api/ucp.h>
 
 #include "test/faults/injector.h"
-#include "test/faults/ledger.h"
+#include "test/faults/resources.h"
 
 #define FAULTY(symbol, objects, parameters, arguments)             \
     static __typeof__(symbol) *real_##symbol;                      \

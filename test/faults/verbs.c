@@ -8,7 +8,7 @@
 #include <errno.h>
 
 #include "test/faults/injector.h"
-#include "test/verbs/double/double.h"
+#include "test/verbs/mock/mock.h"
 
 #define CAUSE "Cannot allocate memory"
 

@@ -4,7 +4,7 @@
 #include <ferry/device.h>
 
 #include "test/fuzz/fuzz.h"
-#include "test/fuzz/seal.h"
+#include "test/fuzz/mac.h"
 
 enum { TIMEOUT_MS = 2, SETUP_TIMEOUT_MS = 60000, BYTES = 64 };
 

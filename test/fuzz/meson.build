@@ -15,7 +15,7 @@ fuzz_rig = declare_dependency(
   link_with: [
     static_library(
       'fuzz-rig',
-      ['fence.c', 'fuzz.c', 'pair.c', 'seal.c'],
+      ['sandbox.c', 'fuzz.c', 'pair.c', 'mac.c'],
       dependencies: dependencies,
       build_by_default: false,
       kwargs: with_fuzz_headers,
@@ -29,7 +29,7 @@ fuzz_rig = declare_dependency(
 # Each with its number of inputs in the short run.
 fuzzers = {
   'blobs': 400,
-  'conversation': 100,
+  'mutations': 100,
   'framing': 2000,
   'handshake': 600,
   'requests': 60,
@@ -44,7 +44,7 @@ if has_fuzzers
   instrumented = static_library(
     'ferry-fuzzed',
     core_sources,
-    c_args: ['-DFERRY_VERSION=""', '-fsanitize=fuzzer-no-link', '-fsanitize-coverage-ignorelist=' + meson.current_source_dir() / 'unwatched.txt'],
+    c_args: ['-DFERRY_VERSION=""', '-fsanitize=fuzzer-no-link', '-fsanitize-coverage-ignorelist=' + meson.current_source_dir() / 'coverage_ignorelist.txt'],
     dependencies: dependencies,
     build_by_default: false,
     kwargs: with_fuzz_headers,
@@ -75,8 +75,8 @@ alias_target('fuzzers', entry, programs)
 
 if not is_under_tsan
   test(
-    'findings',
-    executable('findings', 'findings.c', plain_main, dependencies: [fuzz_rig, checks, ferry_internal]),
+    'regressions',
+    executable('regressions', 'regressions.c', plain_main, dependencies: [fuzz_rig, checks, ferry_internal]),
     protocol: 'tap',
     suite: 'cpu',
     timeout: 600,

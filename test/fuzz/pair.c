@@ -12,7 +12,7 @@
 #include "core/observe/wait_chain.h"
 
 #ifdef FERRY_HAS_VERBS
-#include "test/verbs/double/double.h"
+#include "test/verbs/mock/mock.h"
 
 const char *const way_names[WAYS] = {"shm", "verbs"};
 #else

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "test/fuzz/fuzz.h"
-#include "test/libfabric/double/double.h"
+#include "test/libfabric/mock/mock.h"
 #include "transport/net/ofi/keys.h"
 
 enum { BYTES = 64, KEPT = 0xa5, MOST_ITEMS = 4 };

@@ -2,7 +2,7 @@
 #include <errno.h>
 #include <stdatomic.h>
 
-#include "test/libfabric/rig.h"
+#include "test/libfabric/fixture.h"
 
 enum { HALF = 100000 };
 

@@ -1,6 +1,6 @@
 /* The ways to GPU memory, on the doubles of both libfabric and the driver. */
-#include "test/conformance/kinds.h"
-#include "test/libfabric/rig.h"
+#include "test/conformance/memory_kinds.h"
+#include "test/libfabric/fixture.h"
 
 enum { HALF = 100000 };
 

@@ -2,7 +2,7 @@
 #include <errno.h>
 #include <stdatomic.h>
 
-#include "test/libfabric/rig.h"
+#include "test/libfabric/fixture.h"
 
 enum { BYTES = 4096, DEADLINE_MS = 500, MARGIN_MS = 2000, HELPER_MS = 5000 };
 

@@ -1,7 +1,7 @@
 with_double = [ferry_internal, checks, declare_dependency(link_with: libfabric_double)]
 providers = executable(
   'libfabric-providers',
-  'choices.c',
+  'selection.c',
   'failures.c',
   'hangs.c',
   implicit_include_directories: false,
@@ -40,7 +40,7 @@ foreach name, entry : suites
 endforeach
 
 if has_libfabric_tests
-  test('libfabric drops', executable('libfabric-drops', 'drops.c', plain_main, dependencies: startup_job), protocol: 'tap', suite: 'cpu')
+  test('libfabric drops', executable('libfabric-drops', 'peer_drop.c', plain_main, dependencies: startup_job), protocol: 'tap', suite: 'cpu')
 endif
 
 # A sanitizer's build has no CUDA, and the path to GPU memory must not disturb such a one.

@@ -1,5 +1,5 @@
 /* Collectives, transfers and groups. test/collective has the sweeps; these check each call's mapping. */
-#include "test/nccl/rig.h"
+#include "test/nccl/fixture.h"
 
 /* Rank r's input is r * 10000 + i, over a part for each rank. */
 static void try_collectives(struct rank *rank, bool in_place)

@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "test/nccl/rig.h"
+#include "test/nccl/fixture.h"
 
 static ncclResult_t send_to(const struct rank *rank, int peer, const int *data, size_t count)
 {

@@ -1,5 +1,5 @@
 /* A handle that has been ended is refused, and never stands for a newer object. */
-#include "test/nccl/rig.h"
+#include "test/nccl/fixture.h"
 
 enum { ROUNDS = 20 };
 

@@ -1,7 +1,7 @@
 /* Starting, splitting, shrinking and ending communicators. */
 #include <pthread.h>
 
-#include "test/nccl/rig.h"
+#include "test/nccl/fixture.h"
 
 static ncclConfig_t *non_blocking(void)
 {

@@ -6,7 +6,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "test/nccl/rig.h"
+#include "test/nccl/fixture.h"
 
 enum { CHILD_DEADLINE_S = 30 };
 

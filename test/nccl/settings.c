@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "test/nccl/rig.h"
+#include "test/nccl/fixture.h"
 
 static struct ferry_nccl_settings with(const char *variable, const char *value, const ncclConfig_t *config)
 {

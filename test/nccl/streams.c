@@ -1,6 +1,6 @@
 /* What only a GPU has: several streams, and graphs. */
 #include "device/user_stream.h"
-#include "test/nccl/rig.h"
+#include "test/nccl/fixture.h"
 
 static void run_on_gpu(int size, void (*body)(struct rank *))
 {

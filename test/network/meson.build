@@ -2,7 +2,7 @@ networks = (has_ucx_tests ? ['ucx'] : []) + (has_libfabric_tests ? ['libfabric']
 
 if networks.length() > 0
   network_rig = declare_dependency(
-    link_whole: static_library('network-rig', '../startup/job.c', '../startup/nodes.c', 'ends.c', plain_main, dependencies: [checks, ferry_internal]),
+    link_whole: static_library('network-rig', '../startup/job.c', '../startup/nodes.c', 'fixture.c', plain_main, dependencies: [checks, ferry_internal]),
     dependencies: [checks, ferry_internal],
   )
   foreach name : ['loading', 'peers']

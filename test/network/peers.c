@@ -3,7 +3,7 @@
 #include <signal.h>
 
 #include "base/text.h"
-#include "test/network/ends.h"
+#include "test/network/fixture.h"
 #include "test/network/installed.h"
 
 /* ---- Two nodes ---- */

@@ -1,5 +1,5 @@
 /* The counters add up to what was posted. */
-#include "test/observe/watch.h"
+#include "test/observe/report_reader.h"
 
 #define CHECK_AMOUNTS(amounts, its_signals, its_bytes, its_tickets)                        \
     (CHECK_EQUAL((amounts).signals, its_signals), CHECK_EQUAL((amounts).bytes, its_bytes), \

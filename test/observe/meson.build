@@ -1,6 +1,6 @@
 observing = executable(
   'observing',
-  ['counters.c', 'reports.c', 'traces.c', 'watch.c', '../conformance/team_kernels.c'],
+  ['counters.c', 'reports.c', 'traces.c', 'report_reader.c', '../conformance/team_kernels.c'],
   has_cuda ? compile_cuda.process('../conformance/team_kernels.c') : [],
   link_whole: rig_library,
   dependencies: [ferry_internal, harness, checks],
@@ -17,7 +17,7 @@ endforeach
 if has_cuda
   test(
     'observing a stuck driver',
-    executable('stuck', 'stuck.c', 'watch.c', link_whole: rig_on_double, dependencies: [ferry_internal, double_harness, checks]),
+    executable('stuck', 'stuck.c', 'report_reader.c', link_whole: rig_on_double, dependencies: [ferry_internal, double_harness, checks]),
     args: ['cuda_ipc', 'cpu', 'processes'],
     env: double_environment,
     protocol: 'tap',

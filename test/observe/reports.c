@@ -8,7 +8,7 @@
 #include "harness/stream.h"
 #include "test/conformance/memory_kernels.h"
 #include "test/conformance/team_kernels.h"
-#include "test/observe/watch.h"
+#include "test/observe/report_reader.h"
 
 #define TEST_ON_STAGE(name, size)               \
     static void name##_body(struct rank *rank); \

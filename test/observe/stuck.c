@@ -1,6 +1,6 @@
 /* A report on a driver that is stuck, on the driver's double. */
-#include "test/double/double.h"
-#include "test/observe/watch.h"
+#include "test/mock/mock.h"
+#include "test/observe/report_reader.h"
 
 static void (*hold)(bool);
 

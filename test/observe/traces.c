@@ -6,7 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "test/observe/watch.h"
+#include "test/observe/report_reader.h"
 
 static char folder[] = "/tmp/ferry-trace-XXXXXX";
 static char path[64];

@@ -2,7 +2,7 @@
 #ifndef FERRY_TEST_PROCESS_SUPPORT_H
 #define FERRY_TEST_PROCESS_SUPPORT_H
 
-#include "test/startup/guest.h"
+#include "test/startup/added_peer.h"
 
 /* Starts a job of one rank, sends round it, and ends it. */
 void run_alone(void);

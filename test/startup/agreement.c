@@ -4,7 +4,7 @@
  */
 #include <stdatomic.h>
 
-#include "test/startup/sends.h"
+#include "test/startup/send_hook.h"
 
 enum { RANKS = 4, LAST_SENDS = 2 * (RANKS - 1) /* of rank 0: two verdicts to each other rank */ };
 

@@ -3,7 +3,7 @@
 
 #include "core/bootstrap/inbox.h"
 #include "core/state/comm.h"
-#include "test/startup/guest.h"
+#include "test/startup/added_peer.h"
 
 enum kind { AT_ONCE, NEVER, WITH_DESCRIPTOR };
 

@@ -1,5 +1,5 @@
 startup_job = declare_dependency(
-  link_whole: static_library('startup-job', 'job.c', 'guest.c', 'nodes.c', dependencies: [checks, ferry, threads]),
+  link_whole: static_library('startup-job', 'job.c', 'added_peer.c', 'nodes.c', dependencies: [checks, ferry, threads]),
   dependencies: [checks, ferry, threads],
 )
 
@@ -13,23 +13,23 @@ endif
 
 foreach name : [
   'arguments',
-  'disturbances',
+  'interference',
   'endings',
   'footprint',
-  'guests',
-  'guest_endings',
+  'added_peers',
+  'added_peer_endings',
   'late_opens',
   'launchers',
   'messages',
   'multimap',
   'real_launchers',
-  'relays',
+  'broadcast_tree',
   'resolver',
   'settings',
   'siphash',
   'splits',
   'topology',
-  'ways',
+  'start_methods',
 ]
   test(
     name,
@@ -47,7 +47,7 @@ endforeach
 foreach name : ['agreement', 'retries']
   test(
     name,
-    executable('startup-' + name, name + '.c', 'sends.c', plain_main, dependencies: startup_job),
+    executable('startup-' + name, name + '.c', 'send_hook.c', plain_main, dependencies: startup_job),
     protocol: 'tap',
     suite: 'startup',
     timeout: 600,
@@ -55,10 +55,10 @@ foreach name : ['agreement', 'retries']
 endforeach
 
 # These play a caller or a peer themselves, so they reach inside.
-foreach name : ['limits', 'secrets', 'strangers']
+foreach name : ['limits', 'secrets', 'unauthenticated']
   test(
     name,
-    executable('startup-' + name, name + '.c', 'job.c', 'guest.c', plain_main, dependencies: [checks, ferry_internal]),
+    executable('startup-' + name, name + '.c', 'job.c', 'added_peer.c', plain_main, dependencies: [checks, ferry_internal]),
     protocol: 'tap',
     suite: 'startup',
     timeout: 600,

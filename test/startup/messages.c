@@ -5,7 +5,7 @@
 
 #include <ferry/team.h>
 
-#include "test/startup/guest.h"
+#include "test/startup/added_peer.h"
 #include "test/startup/nodes.h"
 
 enum { MIB = 1 << 20 };

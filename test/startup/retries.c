@@ -5,7 +5,7 @@
 #include <ferry/collective.h>
 #include <ferry/team.h>
 
-#include "test/startup/sends.h"
+#include "test/startup/send_hook.h"
 
 enum { RANKS = 3, TIMEOUT_MS = 500, MOST_TRIES = 20 };
 

@@ -2,7 +2,7 @@
 #include <sys/socket.h>
 
 #include "core/state/comm.h"
-#include "test/startup/guest.h"
+#include "test/startup/added_peer.h"
 
 static struct port port;
 static ferry_id id;

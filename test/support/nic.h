@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "test/support/broken.h"
+#include "test/support/violation.h"
 
 /* NULL unless the CUDA driver is loaded, and knows the address as GPU memory. */
 struct gpu *gpu_of(uint64_t address);

@@ -1,7 +1,7 @@
 /* Endings at which UCX would abort or complain. test/network has what holds for every network. */
 #include <signal.h>
 
-#include "test/network/ends.h"
+#include "test/network/fixture.h"
 #include "test/network/installed.h"
 
 /*

@@ -1,6 +1,6 @@
 /* The work that count-instructions measures: the proxy finds a FIFO that is full of puts, and empties it. */
 #include "test/conformance/pair.h"
-#include "test/verbs/double/double.h"
+#include "test/verbs/mock/mock.h"
 
 enum { PUTS = 1 << 17, CHANNELS = 16 };
 

@@ -1,7 +1,7 @@
 /* The ways to GPU memory, on the doubles of both the NIC and the driver. */
-#include "test/conformance/kinds.h"
+#include "test/conformance/memory_kinds.h"
 #include "test/conformance/pair.h"
-#include "test/verbs/double/double.h"
+#include "test/verbs/mock/mock.h"
 
 enum { HALF = 100000 };
 enum way { DMABUF, PEERMEM, STAGED };

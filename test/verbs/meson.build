@@ -1,11 +1,11 @@
 verbs_double = shared_library(
   'ibverbs',
-  'double/devices.c',
-  'double/memory.c',
-  'double/pairs.c',
-  'double/queues.c',
-  'double/wire.c',
-  'double/writes.c',
+  'mock/devices.c',
+  'mock/memory.c',
+  'mock/queue_pairs.c',
+  'mock/queues.c',
+  'mock/requests.c',
+  'mock/writes.c',
   nic_support,
   include_directories: project_headers,
   implicit_include_directories: false,
@@ -20,7 +20,7 @@ with_rig = {'link_whole': rig_library, 'dependencies': [on_nic, harness], 'impli
 # Each entry: a program, and its set-ups as in test/conformance. The double joins only threads of one process.
 suites = {
   'topology': [executable('topology', 'topology.c', plain_main, dependencies: [ferry_internal, checks]), ['']],
-  'choices': [executable('choices', 'choices.c', kwargs: with_rig), ['verbs cpu threads']],
+  'choices': [executable('choices', 'selection.c', kwargs: with_rig), ['verbs cpu threads']],
   'traffic': [executable('traffic', 'traffic.c', kwargs: with_rig), ['verbs cpu threads']],
   'conformance': [
     conformance_program,

@@ -6,10 +6,10 @@
 #include <string.h>
 
 #include "device/gpu.h"
-#include "harness/job.h"
+#include "harness/launch.h"
 #include "harness/memory.h"
 #include "test/support/check.h"
-#include "test/verbs/double/double.h"
+#include "test/verbs/mock/mock.h"
 #include "transport/net/network.h"
 
 enum { BYTES = 4096, MOST_POLLS = 10000 };

@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 
 #include "test/conformance/pair.h"
-#include "test/verbs/double/double.h"
+#include "test/verbs/mock/mock.h"
 
 enum { WORDS = 1 << 16 };
 

@@ -5,7 +5,7 @@
 #include <semaphore.h>
 #include <stdlib.h>
 
-#include "harness/job.h"
+#include "harness/launch.h"
 #include "test/support/check.h"
 #include "test/warps/random.h"
 

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "harness/job.h"
+#include "harness/launch.h"
 #include "harness/memory.h"
 #include "tools/check/check.h"
 #include "tools/check/script.h"

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/utsname.h>
 
-#include "harness/job.h"
+#include "harness/launch.h"
 #include "tools/check/check.h"
 
 static const char *plural(unsigned count)

@@ -4,7 +4,7 @@
  */
 #include <stdlib.h>
 
-#include "harness/job.h"
+#include "harness/launch.h"
 #include "tools/check/check.h"
 
 struct group {

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "harness/job.h"
+#include "harness/launch.h"
 
 enum { GAP = 64, WORD = sizeof(uint64_t) };
 

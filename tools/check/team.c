@@ -8,7 +8,7 @@
 
 #include <ferry/team.h>
 
-#include "harness/job.h"
+#include "harness/launch.h"
 #include "tools/check/check.h"
 #include "tools/check/team_kernel.h"
 

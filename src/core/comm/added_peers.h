@@ -1,6 +1,6 @@
 /*
  * Added peers are peers from outside the communicator. Each has an entry among the members and the peer
- * states, after the ranks', so the rest of the core treats it as it does a rank. guests.c adds them, and
+ * states, after the ranks', so the rest of the core treats it as it does a rank. added_peers.c adds them, and
  * peer_drop.c drops them.
  */
 #ifndef FERRY_CORE_COMM_ADDED_PEERS_H

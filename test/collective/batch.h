@@ -1,0 +1,59 @@
+/* Calls whose results are held to the reference. They are queued in batches, with no waiting in between. */
+#ifndef FERRY_TEST_TRIALS_H
+#define FERRY_TEST_TRIALS_H
+
+#include "test/collective/fixture.h"
+
+/* Few enough that the launches of a batch do not fill the driver's queue. */
+enum { MOST_TRIALS = 48 };
+
+/* The same on all ranks. */
+struct trial {
+    enum ferry_collective_kind kind;
+    enum ferry_datatype type;
+    enum ferry_reduction reduction;
+    enum ferry_algorithm algorithm;
+    size_t count;
+    int root, blocks;
+    bool in_place, is_reproducible, has_factor_on_stream;
+    enum place input, output; /* in place, only the first counts */
+    unsigned input_skew, output_skew;
+    unsigned rank_skew; /* adds to both for each rank */
+    enum data data;
+    uint64_t seed;     /* 0 for a new one */
+    unsigned delay_us; /* of one rank */
+};
+
+struct entry {
+    struct trial trial;
+    struct span input, output;  /* the same, in place */
+    size_t input_at, output_at; /* in bytes, within their data */
+    size_t factor_image;
+};
+
+struct batch {
+    struct rig *rig;
+    /* Every call has the same buffers, which are written just before it and read just after. */
+    bool reuses_buffers;
+    /* Or NULL. Its kernels take the GPU's room, so that a call's blocks start at different times. */
+    const struct stream *rival;
+    size_t count, used;
+    struct entry entries[MOST_TRIALS];
+};
+
+/* All are collective. The first runs the batch if it is full, and the second empties it. */
+void batch_add(struct batch *batch, struct trial trial);
+void batch_run(struct batch *batch);
+
+/* The steps of a run. The second is not collective, and can be captured. */
+void batch_write_inputs(const struct batch *batch);
+void batch_queue(const struct batch *batch);
+void batch_verify(const struct batch *batch);
+
+/* A batch of one. */
+void try_one(struct rig *rig, struct trial trial);
+
+/* Returns how many there are: those that can be forced here, then auto. */
+size_t usable_algorithms(const struct rig *rig, enum ferry_algorithm algorithms[static 4]);
+
+#endif

@@ -1,0 +1,146 @@
+#include "test/endings/all_waits.h"
+
+#include <unistd.h>
+
+#include "proxy/proxy.h"
+
+enum { MOST_RANKS = 3, FIFO_SIZE = 64, FAR_BYTES = 256 << 10, STILL_MS = 20 };
+
+static const char *const way_names[WAYS] = {
+    "a wait",        "a wait for a total", "a word wait",  "a flush", "a push", "a memory channel's wait",
+    "a packet wait", "a team's barrier",   "the bystander"};
+
+ferry_options vigil_options(void)
+{
+    ferry_options options = suite_options();
+    options.fifo_size = FIFO_SIZE;
+    return options;
+}
+
+static int hold_back(void *context, ferry_channel *channel, const ferry_payload *payload, ferry_ticket ticket)
+{
+    (void)context;
+    (void)channel;
+    (void)payload;
+    (void)ticket;
+    return FERRY_AGAIN;
+}
+
+static ferry_port open_for(struct vigil *vigil, int peer, enum way way)
+{
+    vigil->channels[way] = open_with(vigil->rank, peer, (ferry_channel_options){.tag = way});
+    return ferry_channel_port(vigil->channels[way]);
+}
+
+/* No network maps memory, but the ranks are on one node. */
+static void open_memory_channel(struct vigil *vigil, int peer)
+{
+    const ferry_memory_channel_options options = {.side = producers_side(), .transport = "auto"};
+    CHECK_OK(
+        ferry_memory_channel_open(vigil->rank->comm, peer, NULL, &options, &vigil->channels[BY_MEMORY_WAIT]));
+    vigil->channels[BY_PACKETS_WAIT] = vigil->channels[BY_MEMORY_WAIT];
+    vigil->arguments.memory = ferry_memory_channel_port(vigil->channels[BY_MEMORY_WAIT]);
+}
+
+static void make_team(struct vigil *vigil)
+{
+    const ferry_channel_options sides = {.poster = producers_side(), .waiter = producers_side()};
+    CHECK_OK(ferry_team_create(vigil->rank->comm, 64, &(ferry_team_options){.side = producers_side()},
+                               &vigil->team));
+    CHECK_OK(ferry_team_channel_open(vigil->team, &sides, &vigil->to_team));
+    vigil->arguments.team = ferry_team_port_of(vigil->team);
+    if (vigil->arguments.team.key == 0)
+        vigil->arguments.ways &= ~(1U << BY_TEAM_BARRIER);
+}
+
+struct vigil vigil_prepare(struct rank *rank, int peer, bool has_bystander)
+{
+    static char pageable[MOST_RANKS][MOST_RANKS * FAR_BYTES];
+    struct vigil vigil = {.rank = rank, .far = share(rank, pageable[rank->id], sizeof(pageable[0]))};
+    struct wait_every_way_arguments *in = &vigil.arguments;
+    *in = (struct wait_every_way_arguments){.ways = (1U << (has_bystander ? WAYS : BY_BYSTANDER)) - 1,
+                                            .far = vigil.far.ref,
+                                            .near = share_data(rank, 16 * MOST_RANKS).ref,
+                                            .rank = (uint64_t)rank->id,
+                                            .far_bytes = FAR_BYTES,
+                                            .pushes = 2 * FERRY_BACKLOG,
+                                            .progress = alloc_host(rank, sizeof(struct progress))};
+    make_team(&vigil);
+    if (rank->id == peer)
+        return vigil;
+    CHECK_OK(ferry_handler_add(rank->comm, hold_back, NULL, &in->holder));
+    in->waiting = open_for(&vigil, peer, BY_WAIT);
+    vigil.channels[BY_WAIT_UNTIL] = vigil.channels[BY_WORD_WAIT] = vigil.channels[BY_WAIT];
+    in->flushing = open_for(&vigil, peer, BY_FLUSH);
+    in->pushing = open_for(&vigil, peer, BY_PUSH);
+    open_memory_channel(&vigil, peer);
+    if (has_bystander)
+        in->bystander = open_for(&vigil, next_survivor(rank), BY_BYSTANDER);
+    if (suite.gpu_posts)
+        vigil.on_stream = open_with(rank, peer, (ferry_channel_options){.tag = WAYS});
+    vigil.stream = stream_create(suite.gpu_posts);
+    return vigil;
+}
+
+static unsigned ways_in(const uint64_t *marks)
+{
+    unsigned ways = 0;
+    for (unsigned way = 0; way < WAYS; way++)
+        ways |= (unsigned)ferry_far_acquire(&marks[way]) << way;
+    return ways;
+}
+
+void vigil_begin(struct vigil *vigil, bool proxy_runs)
+{
+    struct progress *progress = vigil->arguments.progress;
+    const uint64_t least = proxy_runs ? FERRY_BACKLOG : FIFO_SIZE / 2;
+    if (vigil->on_stream)
+        CHECK_OK(ferry_wait_on_stream(vigil->on_stream, 1, vigil->stream.handle));
+    vigil->job =
+        job_create(&wait_every_way_kernel, (struct shape){suite.gpu_posts, WAYS, 1}, &vigil->arguments);
+    job_start(vigil->job);
+    for (uint64_t before = 0, now = 0;
+         now < least || now != before || ways_in(progress->started) != vigil->arguments.ways;) {
+        before = now;
+        test_sleep_ms(STILL_MS);
+        now = ferry_far_acquire(&progress->pushes);
+        if (cast.fate != STOPPED)
+            CHECK_EQUAL(ways_in(progress->ended), 0);
+    }
+    CHECK(ferry_far_acquire(&progress->pushes) < vigil->arguments.pushes);
+    ferry_far_add_release(&progress->cue, 1);
+}
+
+static void check_reason(const struct vigil *vigil, enum way way, int status)
+{
+    ferry_channel *channel = vigil->channels[way];
+    CHECK_STATUS(channel ? ferry_channel_status(channel) : ferry_team_status(vigil->team), status);
+    if (status == FERRY_ERR_PEER_GONE)
+        check_names_victim(way_names[way]);
+}
+
+uint64_t vigil_end(struct vigil *vigil, int status)
+{
+    const struct progress *progress = vigil->arguments.progress;
+    while (ways_in(progress->ended) != vigil->arguments.ways)
+        usleep(200);
+    stream_finish(&vigil->stream);
+    const uint64_t ended_ns = ferry_now_ns();
+    job_finish(vigil->job);
+    stream_destroy(&vigil->stream);
+    for (enum way way = 0; way < WAYS; way++)
+        if (vigil->arguments.ways >> way & 1)
+            check_status(__FILE__, __LINE__, way_names[way], progress->statuses[way],
+                         way == BY_BYSTANDER ? FERRY_OK : status, NULL);
+    return ended_ns;
+}
+
+void vigil_check_reasons(const struct vigil *vigil, int status)
+{
+    const struct rank *rank = vigil->rank;
+    for (enum way way = 0; way < BY_BYSTANDER; way++)
+        check_reason(vigil, way, status);
+    if (vigil->on_stream)
+        CHECK_STATUS(ferry_status_on_streams(vigil->on_stream), status);
+    CHECK_STATUS(DO(vigil->to_team, FLUSH), status);
+}

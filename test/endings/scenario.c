@@ -1,0 +1,268 @@
+#include "test/endings/scenario.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { MOST_RANKS = 8, PART_BYTES = 8192, SETTLE_MS = 60, MESSAGE = 4096 };
+
+struct cast cast;
+
+struct meeting {
+    atomic_int arrivals;
+};
+
+/* Shared by the ranks and the case's process. */
+static struct board {
+    struct meeting of_all, of_survivors;
+    atomic_int ready, returned;
+    atomic_bool has_fallen;
+    _Atomic uint64_t killed_ns;
+    ferry_id id;
+    char parts[MOST_RANKS][PART_BYTES];
+} * board;
+
+static void (*play)(struct rank *);
+
+static int survivor_count(void)
+{
+    return cast.size - (cast.fate != SPARED);
+}
+
+static bool is_victim(int id)
+{
+    return cast.fate != SPARED && id == cast.victim;
+}
+
+static void meet(struct meeting *meeting, int count)
+{
+    const int goal = (meeting->arrivals++ / count + 1) * count;
+    while (meeting->arrivals < goal)
+        usleep(500);
+}
+
+void survivors_meet(void)
+{
+    meet(&board->of_survivors, survivor_count());
+}
+
+int cast_allgather(void *rank, const void *mine, void *all, size_t bytes)
+{
+    CHECK(bytes <= PART_BYTES);
+    memcpy(board->parts[((struct rank *)rank)->id], mine, bytes);
+    meet(&board->of_all, cast.size);
+    for (int id = 0; id < cast.size; id++)
+        memcpy((char *)all + (size_t)id * bytes, board->parts[id], bytes);
+    meet(&board->of_all, cast.size);
+    return 0;
+}
+
+int next_survivor(const struct rank *rank)
+{
+    return is_victim(rank->peer) ? (rank->peer + 1) % cast.size : rank->peer;
+}
+
+enum ferry_side producers_side(void)
+{
+    return suite.gpu_posts ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST;
+}
+
+/* ---- The victim's fate ---- */
+
+static bool is_due(void)
+{
+    return (cast.fate == KILLED ? board->ready : board->returned) == survivor_count();
+}
+
+bool victim_falls(struct rank *rank)
+{
+    return victim_falls_with(rank, NULL);
+}
+
+bool victim_falls_with(struct rank *rank, ferry_coll *coll)
+{
+    meet(&board->of_all, cast.size);
+    if (!is_victim(rank->id)) {
+        while (cast.fate != SPARED && !board->has_fallen)
+            usleep(500);
+        return false;
+    }
+    if (suite.processes)
+        raise(SIGSTOP);
+    board->has_fallen = true;
+    while (board->killed_ns == 0)
+        usleep(500);
+    CHECK_OK(ferry_comm_abort(rank->comm));
+    CHECK(ferry_coll_destroy(coll) != FERRY_ERR_TIMEOUT);
+    ferry_comm_destroy(rank->comm);
+    rank->comm = NULL;
+    return true;
+}
+
+void survivor_is_ready(void)
+{
+    board->ready++;
+}
+
+uint64_t killed_at_ns(void)
+{
+    while (board->killed_ns == 0)
+        usleep(500);
+    return board->killed_ns;
+}
+
+/* ---- Checks ---- */
+
+void check_names_victim(const char *what)
+{
+    char before_space[16], before_comma[16];
+    snprintf(before_space, sizeof(before_space), "rank %d ", cast.victim);
+    snprintf(before_comma, sizeof(before_comma), "rank %d,", cast.victim);
+    if (!strstr(ferry_last_error(), before_space) && !strstr(ferry_last_error(), before_comma))
+        test_fail(__FILE__, __LINE__, "%s said \"%s\", and not rank %d", what, ferry_last_error(),
+                  cast.victim);
+}
+
+void check_delay(const struct rank *rank, const char *what, uint64_t from_ns, uint64_t to_ns,
+                 uint64_t most_ms)
+{
+    const double ms = (double)(int64_t)(to_ns - from_ns) / 1e6;
+    printf("# rank %d: %s after %.1f ms\n", rank->id, what, ms);
+    fflush(stdout);
+    CHECK(ms >= 0);
+    CHECK(ms <= (double)most_ms * (suite.is_emulated ? 5 : 1));
+}
+
+/* ---- Starting again ---- */
+
+static void pass_data_round(ferry_comm *comm, int id)
+{
+    const int size = survivor_count();
+    const int before = (id + size - 1) % size;
+    const struct rank rank = {comm, id, size, (id + 1) % size, 1};
+    CHECK_EQUAL(ferry_comm_rank(comm), id);
+    CHECK_EQUAL(ferry_comm_size(comm), size);
+    const struct buffer data = share_data(&rank, 2 * MESSAGE);
+    ferry_channel *out = open_to(&rank, rank.peer);
+    ferry_channel *in = before == rank.peer ? out : open_to(&rank, before);
+    fill(data.base, MESSAGE, 1 + (uint64_t)id);
+    CHECK_OK(take_step(&rank, out, (struct step){PUT_SIGNAL, data.ref, data.ref, MESSAGE, .bytes = MESSAGE},
+                       NULL));
+    CHECK_OK(take_step(&rank, in, (struct step){WAIT, .value = 1}, NULL));
+    CHECK(holds(data.base + MESSAGE, MESSAGE, 1 + (uint64_t)before, 0));
+    barrier(&rank);
+    CHECK_OK(ferry_comm_destroy(comm));
+}
+
+static ferry_comm *join(int id, int size, const ferry_options *options, struct meeting *meeting)
+{
+    ferry_comm *comm = NULL;
+    if (id == 0)
+        CHECK_OK(ferry_id_create(options, &board->id));
+    meet(meeting, size);
+    CHECK_OK(ferry_comm_create_id(&board->id, id, size, options, &comm));
+    return comm;
+}
+
+/* A peer that is only stopped may yet write, and the destroy says so. */
+static void destroy_after_abort(struct rank *rank)
+{
+    const uint64_t began_ns = ferry_now_ns();
+    CHECK_STATUS(ferry_comm_destroy(rank->comm), cast.fate == STOPPED ? FERRY_ERR_TIMEOUT : FERRY_OK);
+    check_delay(rank, "the destroy returned", began_ns, ferry_now_ns(), 2000 + MARGIN_MS);
+    rank->comm = NULL;
+}
+
+void start_again(struct rank *rank)
+{
+    const ferry_options options = suite_options();
+    const int id = rank->id - (cast.fate != SPARED && rank->id > cast.victim);
+    const bool must_exclude = cast.fate == STOPPED || (cast.fate == KILLED && !suite.processes);
+    ferry_comm *comm = NULL;
+    survivors_meet();
+    if (rank->comm) {
+        CHECK_OK(ferry_comm_abort(rank->comm));
+        CHECK_OK(ferry_comm_shrink(rank->comm, &cast.victim, must_exclude, &options, &comm));
+        destroy_after_abort(rank);
+        pass_data_round(comm, id);
+    }
+    pass_data_round(join(id, survivor_count(), &options, &board->of_survivors), id);
+}
+
+/* ---- Running them ---- */
+
+static void run_rank(void *argument)
+{
+    struct rank *rank = argument;
+    if (!cast.starts_by_itself)
+        rank->comm = join(rank->id, cast.size, &cast.options, &board->of_all);
+    play(rank);
+    CHECK_OK(ferry_comm_destroy(rank->comm));
+    free_allocations();
+    board->returned += !is_victim(rank->id);
+}
+
+static void *run_thread(void *rank)
+{
+    run_rank(rank);
+    return NULL;
+}
+
+static void run_threads(struct rank *ranks)
+{
+    pthread_t threads[MOST_RANKS] = {0};
+    for (int id = 0; id < cast.size; id++)
+        CHECK(pthread_create(&threads[id], NULL, run_thread, &ranks[id]) == 0);
+    while (cast.fate != SPARED && !is_due())
+        usleep(500);
+    test_sleep_ms(SETTLE_MS);
+    board->killed_ns = ferry_now_ns();
+    for (int id = 0; id < cast.size; id++)
+        CHECK(pthread_join(threads[id], NULL) == 0);
+}
+
+/* The first rank to fail ends the case, and the others with it. */
+static void run_processes(struct rank *ranks)
+{
+    pid_t victim = 0;
+    for (int id = 0; id < cast.size; id++) {
+        const pid_t process = test_fork(run_rank, &ranks[id]);
+        victim = is_victim(id) ? process : victim;
+    }
+    for (int left = cast.size; left > 0; usleep(500)) {
+        int status = 0;
+        if (victim != 0 && board->has_fallen && board->killed_ns == 0 && is_due()) {
+            test_sleep_ms(cast.fate == KILLED ? SETTLE_MS : 0);
+            board->killed_ns = ferry_now_ns();
+            CHECK(kill(victim, SIGKILL) == 0);
+        }
+        const pid_t process = waitpid(-1, &status, WNOHANG | WUNTRACED);
+        if (process > 0 && WIFSTOPPED(status)) {
+            board->has_fallen |= process == victim;
+        } else if (process > 0) {
+            CHECK_EQUAL(status, process == victim ? SIGKILL : 0);
+            left--;
+        }
+    }
+}
+
+void cast_run(void (*body)(struct rank *))
+{
+    struct rank ranks[MOST_RANKS];
+    CHECK(cast.size <= MOST_RANKS);
+    if (cast.fate == STOPPED && !suite.processes)
+        test_skip("a thread cannot be stopped");
+    board = mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(board != MAP_FAILED);
+    play = body;
+    for (int id = 0; id < cast.size; id++)
+        ranks[id] = (struct rank){.id = id, .size = cast.size, .peer = (id + 1) % cast.size};
+    (suite.processes ? run_processes : run_threads)(ranks);
+    munmap(board, sizeof(*board));
+}

@@ -1,0 +1,83 @@
+/* The list kernel's own code for multicast addresses, on models of its loads and multimem instructions. */
+#include <string.h>
+
+#include <ferry/types.h>
+
+#include "test/mock/memory.h"
+#include "test/mock/streams.h"
+
+#define SPREAD_FN static
+
+/* Few, and no power of two, so that every loop over the crew goes round unevenly. */
+enum { CREW = 7 };
+
+/* Under the lock. */
+static CUcontext running_in;
+static struct targets targets;
+
+static ferry_vector load_vector(uint64_t from)
+{
+    ferry_vector value;
+    gpu_load(running_in, &value, from, sizeof(value));
+    return value;
+}
+
+static uint32_t load_word(uint64_t from)
+{
+    uint32_t value;
+    gpu_load(running_in, &value, from, sizeof(value));
+    return value;
+}
+
+static uint32_t load_byte(uint64_t from)
+{
+    uint8_t value;
+    gpu_load(running_in, &value, from, sizeof(value));
+    return value;
+}
+
+/* Returns its offset in the targets. */
+static size_t aim(uint64_t to, size_t bytes)
+{
+    if (to % bytes != 0)
+        broken("a multimem instruction of %zu bytes names %#llx, which is not aligned", bytes,
+               (CUdeviceptr)to);
+    if (to < targets.begin || to >= targets.end) {
+        targets_drop(&targets);
+        targets = targets_find(running_in, to);
+    }
+    return to - targets.begin;
+}
+
+static void spread_vector(uint64_t to, ferry_vector value)
+{
+    const size_t offset = aim(to, sizeof(value));
+    for (unsigned i = 0; i < targets.count; i++)
+        memcpy(targets.data[i] + offset, &value, sizeof(value));
+}
+
+static void spread_pair(uint64_t to, uint64_t value)
+{
+    const size_t offset = aim(to, sizeof(value));
+    for (unsigned i = 0; i < targets.count; i++)
+        atomic_store((_Atomic uint64_t *)(targets.data[i] + offset), value);
+}
+
+static void spread_bits(uint64_t to, uint32_t value, uint32_t mask)
+{
+    const size_t offset = aim(to, sizeof(value));
+    for (unsigned i = 0; i < targets.count; i++) {
+        atomic_fetch_and((_Atomic uint32_t *)(targets.data[i] + offset), value | ~mask);
+        atomic_fetch_or((_Atomic uint32_t *)(targets.data[i] + offset), value & mask);
+    }
+}
+
+#include "device/spread_list.h"
+
+void gpu_spread(CUcontext context, const struct ferry_list_entry *entry)
+{
+    running_in = context;
+    for (uint32_t member = CREW; member-- > 0;)
+        spread_entry((ferry_crew){member, CREW}, entry);
+    targets_drop(&targets);
+}
