@@ -1,6 +1,6 @@
 /*
  * One kernel source for both producers. A file of KERNEL()s is compiled twice: as C, where each worker is a
- * thread, and by nvcc. job.h runs either.
+ * thread, and by nvcc. launch.h runs either.
  */
 #ifndef FERRY_HARNESS_KERNEL_H
 #define FERRY_HARNESS_KERNEL_H
@@ -34,7 +34,7 @@ struct kernel {
     extern "C" const void *const name##_on_gpu = (const void *)name##_entry;                              \
     WORKER_FN void name##_body(const struct name##_arguments *in, struct worker self)
 
-/* For a job of one block. */
+/* For a launch of one block. */
 WORKER_FN void worker_barrier(struct worker)
 {
     __syncthreads();

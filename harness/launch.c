@@ -12,11 +12,11 @@ enum { STACK_BYTES = 256 << 10 };
 
 struct thread {
     pthread_t handle;
-    struct job *job;
+    struct launch *launch;
     unsigned id;
 };
 
-struct job {
+struct launch {
     const struct kernel *kernel;
     struct shape shape;
     void *arguments;
@@ -63,69 +63,69 @@ void worker_barrier(struct worker self)
 static void *work(void *argument)
 {
     const struct thread *thread = argument;
-    struct job *job = thread->job;
-    pthread_barrier_wait(&job->gate);
-    job->kernel->on_cpu(job->arguments, (struct worker){thread->id, job->count, &job->barrier});
+    struct launch *launch = thread->launch;
+    pthread_barrier_wait(&launch->gate);
+    launch->kernel->on_cpu(launch->arguments, (struct worker){thread->id, launch->count, &launch->barrier});
     return NULL;
 }
 
-static void make_threads(struct job *job)
+static void make_threads(struct launch *launch)
 {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    pthread_barrier_init(&job->gate, NULL, job->count + 1);
-    pthread_barrier_init(&job->barrier, NULL, job->count);
-    for (unsigned id = 0; id < job->count; id++) {
-        job->threads[id] = (struct thread){.job = job, .id = id};
-        int error = pthread_create(&job->threads[id].handle, &attributes, work, &job->threads[id]);
+    pthread_barrier_init(&launch->gate, NULL, launch->count + 1);
+    pthread_barrier_init(&launch->barrier, NULL, launch->count);
+    for (unsigned id = 0; id < launch->count; id++) {
+        launch->threads[id] = (struct thread){.launch = launch, .id = id};
+        int error = pthread_create(&launch->threads[id].handle, &attributes, work, &launch->threads[id]);
         if (error != 0)
             harness_die("making a thread for each producer", strerror(error));
     }
     pthread_attr_destroy(&attributes);
 }
 
-struct job *job_create(const struct kernel *kernel, struct shape shape, const void *arguments)
+struct launch *launch_create(const struct kernel *kernel, struct shape shape, const void *arguments)
 {
     const unsigned count = shape.on_gpu ? 0 : shape.blocks * shape.threads;
-    struct job *job = harness_alloc(1, sizeof(*job) + count * sizeof(job->threads[0]));
-    job->kernel = kernel;
-    job->shape = shape;
-    job->count = count;
-    job->arguments = memcpy(harness_alloc(1, kernel->argument_bytes), arguments, kernel->argument_bytes);
+    struct launch *launch = harness_alloc(1, sizeof(*launch) + count * sizeof(launch->threads[0]));
+    launch->kernel = kernel;
+    launch->shape = shape;
+    launch->count = count;
+    launch->arguments = memcpy(harness_alloc(1, kernel->argument_bytes), arguments, kernel->argument_bytes);
     if (!shape.on_gpu)
-        make_threads(job);
-    return job;
+        make_threads(launch);
+    return launch;
 }
 
-void job_start(struct job *job)
+void launch_start(struct launch *launch)
 {
-    job->started_ns = ferry_now_ns();
-    if (job->shape.on_gpu)
-        job->stream = gpu_launch(job->kernel, job->shape, job->arguments);
+    launch->started_ns = ferry_now_ns();
+    if (launch->shape.on_gpu)
+        launch->stream = gpu_launch(launch->kernel, launch->shape, launch->arguments);
     else
-        pthread_barrier_wait(&job->gate);
+        pthread_barrier_wait(&launch->gate);
 }
 
-uint64_t job_finish(struct job *job)
+uint64_t launch_finish(struct launch *launch)
 {
-    if (job->shape.on_gpu)
-        gpu_await(job->stream);
-    for (unsigned id = 0; id < job->count; id++)
-        pthread_join(job->threads[id].handle, NULL);
-    const uint64_t elapsed_ns = ferry_now_ns() - job->started_ns;
-    if (!job->shape.on_gpu) {
-        pthread_barrier_destroy(&job->gate);
-        pthread_barrier_destroy(&job->barrier);
+    if (launch->shape.on_gpu)
+        gpu_await(launch->stream);
+    for (unsigned id = 0; id < launch->count; id++)
+        pthread_join(launch->threads[id].handle, NULL);
+    const uint64_t elapsed_ns = ferry_now_ns() - launch->started_ns;
+    if (!launch->shape.on_gpu) {
+        pthread_barrier_destroy(&launch->gate);
+        pthread_barrier_destroy(&launch->barrier);
     }
-    free(job->arguments);
-    free(job);
+    free(launch->arguments);
+    free(launch);
     return elapsed_ns;
 }
 
-uint64_t job_run(const struct kernel *kernel, struct shape shape, const void *arguments)
+uint64_t launch_run(const struct kernel *kernel, struct shape shape, const void *arguments)
 {
-    struct job *job = job_create(kernel, shape, arguments);
-    job_start(job);
-    return job_finish(job);
+    struct launch *launch = launch_create(kernel, shape, arguments);
+    launch_start(launch);
+    return launch_finish(launch);
 }

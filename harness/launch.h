@@ -12,19 +12,19 @@ struct shape {
     unsigned blocks, threads;
 };
 
-struct job;
+struct launch;
 
 /* Before the first CUDA call. A kernel's first launch would otherwise wait for those that are running. */
 void harness_load_kernels_eagerly(void);
 
 /* Copies the arguments, and makes the threads. */
-struct job *job_create(const struct kernel *kernel, struct shape shape, const void *arguments);
-void job_start(struct job *job);
+struct launch *launch_create(const struct kernel *kernel, struct shape shape, const void *arguments);
+void launch_start(struct launch *launch);
 
 /* Waits for it, frees it, and returns the nanoseconds since its start. */
-uint64_t job_finish(struct job *job);
+uint64_t launch_finish(struct launch *launch);
 
-uint64_t job_run(const struct kernel *kernel, struct shape shape, const void *arguments);
+uint64_t launch_run(const struct kernel *kernel, struct shape shape, const void *arguments);
 
 /* Between any two kinds of memory, without waiting for kernels. */
 void harness_copy(bool has_gpu, void *to, const void *from, size_t bytes);

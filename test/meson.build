@@ -3,8 +3,8 @@ checks = declare_dependency(
   link_with: static_library('checks', 'support/check.c', include_directories: [public_headers, project_headers]),
 )
 plain_main = files('support/main.c')
-double_support = files('support/violation.c')
-nic_support = double_support + files('support/nic.c')
+mock_support = files('support/violation.c')
+nic_support = mock_support + files('support/nic.c')
 python_tests = {'BUILD_FOLDER': meson.project_build_root(), 'PYTHONPATH': meson.current_source_dir() / 'tools'}
 
 # A sanitizer's build takes only a few of the set-ups. TSan cannot see an order that goes through another process,
@@ -12,12 +12,12 @@ python_tests = {'BUILD_FOLDER': meson.project_build_root(), 'PYTHONPATH': meson.
 is_sanitized = get_option('b_sanitize') != 'none'
 is_under_tsan = get_option('b_sanitize').contains('thread')
 has_ucx_tests = ucx.found() and not is_under_tsan
-# The installed libfabric is not instrumented, so TSan gets only its double.
+# The installed libfabric is not instrumented, so TSan gets only its mock.
 has_libfabric_tests = libfabric.found() and not is_under_tsan
 
-# The folders list their runs of a rig here, and the loop below makes tests of them. Each has a name, a program and a
-# set-up as in test/conformance. It may have the cases to run, the doubles to load, and is_parallel.
-rig_runs = []
+# The folders list their runs of a fixture here, and the loop below makes tests of them. Each has a name, a program and a
+# set-up as in test/conformance. It may have the cases to run, the mocks to load, and is_parallel.
+suite_runs = []
 
 subdir('conformance')
 if has_cuda
@@ -47,7 +47,7 @@ if libfabric.found()
   subdir('libfabric')
 endif
 
-foreach run : rig_runs
+foreach run : suite_runs
   arguments = []
   # MPS gives a process only two queues, and streams that share one hold each other up.
   variables = {'CUDA_DEVICE_MAX_CONNECTIONS': '8'}
@@ -60,16 +60,16 @@ foreach run : rig_runs
   endforeach
   suite = 'gpu' in arguments ? 'gpu' : 'cpu'
   variables = environment(variables)
-  foreach double : run.get('doubles', [])
-    variables.prepend('LD_LIBRARY_PATH', import('fs').parent(double.full_path()))
-    suite = double.name() == 'cuda' ? 'double' : suite
+  foreach mock : run.get('mocks', [])
+    variables.prepend('LD_LIBRARY_PATH', import('fs').parent(mock.full_path()))
+    suite = mock.name() == 'cuda' ? 'mock' : suite
   endforeach
   test(
     run['name'],
     run['program'],
     args: arguments + run.get('cases', []),
     env: variables,
-    depends: run.get('doubles', []),
+    depends: run.get('mocks', []),
     protocol: 'tap',
     suite: suite,
     is_parallel: run.get('is_parallel', true),

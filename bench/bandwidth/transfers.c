@@ -94,7 +94,7 @@ static void run_verifiers(const struct transfers *transfers, enum span_step step
         .offset = offset,
         .seed = transfers->runs * (uint64_t)in->cell.ranks + (uint64_t)copy.from,
         .wrong = transfers->verifiers.wrong};
-    job_run(&span_verifier_kernel, transfers->verifiers.shape, &span);
+    launch_run(&span_verifier_kernel, transfers->verifiers.shape, &span);
 }
 
 static void prepare(struct transfers *transfers)
@@ -125,7 +125,7 @@ static void produce(struct transfers *transfers)
             in->first = index;
     if (shape.blocks == 0)
         return;
-    job_run(&run_transfers_kernel, shape, in);
+    launch_run(&run_transfers_kernel, shape, in);
     bench_check_workers(bench, in->statuses, shape.blocks, transfers->channels, transfers->channel_count);
 }
 

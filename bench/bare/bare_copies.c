@@ -52,7 +52,7 @@ static void run_verifiers(const struct copies *copies, const struct copy_buffer 
         .run = copies->run,
         .copies = copies->count,
         .wrong = buffer->verifiers.wrong};
-    job_run(&slot_verifier_kernel, buffer->verifiers.shape, &in);
+    launch_run(&slot_verifier_kernel, buffer->verifiers.shape, &in);
 }
 
 static void copy(const struct direction *direction, uint64_t offset, uint64_t bytes)

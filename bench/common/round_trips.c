@@ -56,7 +56,7 @@ uint64_t round_trips_run(void *context, uint64_t rounds)
     in->rounds = rounds;
     in->round_trips_ns = bench_samples_create(bench, rounds);
     host_thread_start(bench, &trips->host, serve, trips);
-    const uint64_t took_ns = job_run(&bare_round_trip_kernel, (struct shape){bench->on_gpu, 1, 1}, in);
+    const uint64_t took_ns = launch_run(&bare_round_trip_kernel, (struct shape){bench->on_gpu, 1, 1}, in);
     host_thread_stop(&trips->host);
     bench_check_workers(bench, in->status, 1, NULL, 0);
     if (*in->wrong > 0)

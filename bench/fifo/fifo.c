@@ -69,13 +69,13 @@ static uint64_t run_ring(void *context, uint64_t iters)
     const struct bench *bench = consumer->bench;
     const struct fill_ring_arguments in = {consumer->ring.fifo, iters,
                                            bench_alloc_results(bench, consumer->workers * sizeof(int))};
-    struct job *job = job_create(&fill_ring_kernel, consumer->shape, &in);
+    struct launch *launch = launch_create(&fill_ring_kernel, consumer->shape, &in);
     consumer->next = harness_alloc(consumer->workers, sizeof(*consumer->next));
     consumer->checked = 0;
     host_thread_start(bench, &consumer->host, consume, consumer);
     const uint64_t start = ferry_now_ns();
-    job_start(job);
-    job_finish(job);
+    launch_start(launch);
+    launch_finish(launch);
     host_thread_stop(&consumer->host);
     const uint64_t took_ns = ferry_now_ns() - start;
     bench_check_workers(bench, in.statuses, consumer->workers, NULL, 0);

@@ -87,15 +87,15 @@ unsigned ping_threads(const struct ping *ping)
     return words < MAX_THREADS ? (unsigned)words : MAX_THREADS;
 }
 
-static struct job *create_job(const struct ping *ping)
+static struct launch *create_launch(const struct ping *ping)
 {
     const enum channel_kind kind = ping->bench->flags.channel;
     const struct shape shape = {ping->bench->on_gpu, 1, ping_threads(ping)};
     if (kind == CHANNEL_PORT)
-        return job_create(&ping_pong_kernel, shape, &ping->arguments);
+        return launch_create(&ping_pong_kernel, shape, &ping->arguments);
     const struct memory_ping_pong_arguments in = {ferry_memory_channel_port(ping->channel), ping->arguments,
                                                   kind == CHANNEL_PACKETS};
-    return job_create(&memory_ping_pong_kernel, shape, &in);
+    return launch_create(&memory_ping_pong_kernel, shape, &in);
 }
 
 static uint64_t run_rounds(struct ping *ping)
@@ -105,10 +105,10 @@ static uint64_t run_rounds(struct ping *ping)
     unsigned char *scratch = harness_alloc(in->bytes, 1);
     write_body(ping, scratch);
     in->round_trips_ns = bench_samples_create(bench, in->rounds);
-    struct job *job = create_job(ping);
+    struct launch *launch = create_launch(ping);
     bench_must(bench, ferry_barrier(bench->comm), "starting a run");
-    job_start(job);
-    const uint64_t took_ns = job_finish(job);
+    launch_start(launch);
+    const uint64_t took_ns = launch_finish(launch);
     bench_must(bench, ferry_barrier(bench->comm), "ending a run");
     verify(ping, scratch);
     free(scratch);

@@ -43,7 +43,7 @@ static void run_verifiers(struct traffic *traffic, enum slot_step step)
 {
     traffic->verification.step = step;
     traffic->verification.plan = traffic->arguments.plan;
-    job_run(&slot_verifier_kernel, traffic->verifiers.shape, &traffic->verification);
+    launch_run(&slot_verifier_kernel, traffic->verifiers.shape, &traffic->verification);
 }
 
 static void verify(struct traffic *traffic)
@@ -56,7 +56,7 @@ static uint64_t post(struct traffic *traffic)
 {
     const struct bench *bench = traffic->bench;
     const ferry_counters before = bench_counters(bench);
-    const uint64_t took_ns = job_run(&post_copies_kernel, traffic->shape, &traffic->arguments);
+    const uint64_t took_ns = launch_run(&post_copies_kernel, traffic->shape, &traffic->arguments);
     bench_check_workers(bench, traffic->arguments.statuses, workers_of(traffic->shape), &traffic->channel, 1);
     traffic->counters = bench_counters_since(bench, before);
     return took_ns;

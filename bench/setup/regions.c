@@ -100,7 +100,7 @@ static void run_verifiers(const struct neighbours *neighbours, const struct batc
     const struct stamp_verifier_arguments in = {clears, batch->buffers, batch->count,
                                                 first_stamp(batch, neighbours->previous_rank),
                                                 neighbours->verifiers.wrong};
-    job_run(&stamp_verifier_kernel, neighbours->verifiers.shape, &in);
+    launch_run(&stamp_verifier_kernel, neighbours->verifiers.shape, &in);
     verifiers_require_correct(neighbours->bench, &neighbours->verifiers, "inline puts", sizeof(uint64_t));
 }
 
@@ -135,7 +135,7 @@ static void stamp(const struct neighbours *neighbours, const struct batch *batch
                                                .status = neighbours->status};
     for (uint64_t i = 0; i < batch->count; i++)
         batch->refs[i] = ferry_region_ref(batch->regions[i]);
-    job_run(&stamp_regions_kernel, (struct shape){bench->on_gpu, 1, 1}, &in);
+    launch_run(&stamp_regions_kernel, (struct shape){bench->on_gpu, 1, 1}, &in);
     bench_check_workers(bench, neighbours->status, 1, neighbours->channels, 2);
 }
 

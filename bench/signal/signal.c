@@ -85,12 +85,12 @@ static struct result measure(struct layout *layout, uint64_t iters)
     struct result result = {.signals = 0};
     layout->arguments.iters = iters;
     write_payload(layout);
-    struct job *job =
-        layout->takes_part ? job_create(&signal_peers_kernel, layout->shape, &layout->arguments) : NULL;
+    struct launch *launch =
+        layout->takes_part ? launch_create(&signal_peers_kernel, layout->shape, &layout->arguments) : NULL;
     bench_must(bench, ferry_barrier(bench->comm), "starting a run");
-    if (job) {
-        job_start(job);
-        result.duration_ns = job_finish(job);
+    if (launch) {
+        launch_start(launch);
+        result.duration_ns = launch_finish(launch);
         bench_check_workers(bench, layout->arguments.statuses, workers, layout->channels,
                             layout->channel_count);
         for (size_t id = 0; id < workers; id++)
@@ -114,7 +114,7 @@ static void verify_no_extra_signals(const struct layout *layout)
     const struct find_leftovers_arguments arguments = {layout->arguments.ports, layout->arguments.statuses};
     if (!layout->takes_part)
         return;
-    job_run(&find_leftovers_kernel, (struct shape){bench->on_gpu, 1, 1}, &arguments);
+    launch_run(&find_leftovers_kernel, (struct shape){bench->on_gpu, 1, 1}, &arguments);
     if (*arguments.status != FERRY_AGAIN)
         bench_fail(bench, "more signals arrived than were sent");
 }

@@ -1,6 +1,6 @@
 /*
  * The list kernel's entries that go to a multicast address, where the narrowest store is an aligned word of 4
- * bytes. It is C, so that the driver's double runs it too. Whoever includes it has defined SPREAD_FN and:
+ * bytes. It is C, so that the driver's mock runs it too. Whoever includes it has defined SPREAD_FN and:
  *
  *   ferry_vector load_vector(uint64_t from), from an address that is a multiple of 16
  *   uint32_t load_word(uint64_t from), of 4; and uint32_t load_byte(uint64_t from)

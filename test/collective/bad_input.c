@@ -4,28 +4,30 @@
 #include "test/collective/sweeps.h"
 
 /* Asking about it gives the same answer as calling. */
-static void refuse(struct rig *rig, const char *what, ferry_collective call, int wanted, const char *words)
+static void refuse(struct fixture *fixture, const char *what, ferry_collective call, int wanted,
+                   const char *words)
 {
     ferry_coll_plan plan;
-    rig_expect(rig, what, ferry_coll_explain(rig->coll, &call, &plan), wanted, words);
-    rig_expect(rig, what, ferry_coll_run(rig->coll, &call, rig->stream.handle), wanted, words);
+    fixture_expect(fixture, what, ferry_coll_explain(fixture->coll, &call, &plan), wanted, words);
+    fixture_expect(fixture, what, ferry_coll_run(fixture->coll, &call, fixture->stream.handle), wanted,
+                   words);
 }
 
 /* `changes` are assignments to the fields of `call`, which starts as a copy of `good`. */
-#define REFUSE(changes, wanted, words)              \
-    do {                                            \
-        ferry_collective call = good;               \
-        changes;                                    \
-        refuse(rig, #changes, call, wanted, words); \
+#define REFUSE(changes, wanted, words)                  \
+    do {                                                \
+        ferry_collective call = good;                   \
+        changes;                                        \
+        refuse(fixture, #changes, call, wanted, words); \
     } while (0)
 
-static ferry_collective good_call(struct rig *rig)
+static ferry_collective good_call(struct fixture *fixture)
 {
-    unsigned char *data = rig_arena(rig, IN_TEAM);
+    unsigned char *data = fixture_arena(fixture, IN_TEAM);
     return (ferry_collective){.type = FERRY_F32, .input = data, .output = data + 4096, .count = 16};
 }
 
-static void refuse_arguments(struct rig *rig, ferry_collective good)
+static void refuse_arguments(struct fixture *fixture, ferry_collective good)
 {
     const int bad = FERRY_ERR_ARGUMENT;
     REFUSE(call.kind = FERRY_BARRIER + 1, bad, "kind");
@@ -39,57 +41,59 @@ static void refuse_arguments(struct rig *rig, ferry_collective good)
     REFUSE(call.output = NULL, bad, "output");
     REFUSE(call.count = SIZE_MAX / 2, FERRY_ERR_LIMIT, "count");
     REFUSE(call.kind = FERRY_REDUCE; call.root = -1, bad, "root");
-    REFUSE(call.kind = FERRY_BROADCAST; call.root = rig->rank->size, bad, "root");
+    REFUSE(call.kind = FERRY_BROADCAST; call.root = fixture->rank->size, bad, "root");
     REFUSE(call.kind = FERRY_ALLTOALL; call.input = (char *)call.output + 4, bad, "overlap");
     REFUSE(call.input = (char *)call.output + 4, bad, "overlap");
 }
 
-static void refuse_algorithms(struct rig *rig, ferry_collective good)
+static void refuse_algorithms(struct fixture *fixture, ferry_collective good)
 {
-    if (rig->info.islands == 1) {
+    if (fixture->info.islands == 1) {
         REFUSE(call.algorithm = FERRY_ALGORITHM_HIERARCHICAL, FERRY_ERR_UNSUPPORTED, "hierarchical");
     } else {
         REFUSE(call.algorithm = FERRY_ALGORITHM_ONE_SHOT, FERRY_ERR_UNSUPPORTED, "one-shot");
         REFUSE(call.algorithm = FERRY_ALGORITHM_TWO_SHOT, FERRY_ERR_UNSUPPORTED, "two-shot");
     }
-    if (rig->info.islands > 1 || !rig->info.has_multicast)
+    if (fixture->info.islands > 1 || !fixture->info.has_multicast)
         REFUSE(call.algorithm = FERRY_ALGORITHM_MULTICAST, FERRY_ERR_UNSUPPORTED, "multicast");
 }
 
-static void refuse_transfers(struct rig *rig, void *data)
+static void refuse_transfers(struct fixture *fixture, void *data)
 {
-    const struct rank *rank = rig->rank;
-    ferry_coll *coll = rig->coll;
-    ferry_cuda_stream stream = rig->stream.handle;
+    const struct rank *rank = fixture->rank;
+    ferry_coll *coll = fixture->coll;
+    ferry_cuda_stream stream = fixture->stream.handle;
     const ferry_transfer second_is_bad[] = {{rank->peer, 0, data, 8}, {rank->size, 1, data, 8}};
     const int bad = FERRY_ERR_ARGUMENT;
-    rig_expect(rig, "a send to rank -1", ferry_coll_send(coll, -1, data, 8, stream), bad, "-1");
-    rig_expect(rig, "a receive into NULL", ferry_coll_recv(coll, rank->peer, NULL, 8, stream), bad, NULL);
-    rig_expect(rig, "a lone send to oneself", ferry_coll_send(coll, rank->id, data, 8, stream), bad, NULL);
-    rig_expect(rig, "a group at NULL", ferry_coll_exchange(coll, NULL, 1, stream), bad, NULL);
-    rig_expect(rig, "a group with a bad peer", ferry_coll_exchange(coll, second_is_bad, 2, stream), bad,
-               NULL);
+    fixture_expect(fixture, "a send to rank -1", ferry_coll_send(coll, -1, data, 8, stream), bad, "-1");
+    fixture_expect(fixture, "a receive into NULL", ferry_coll_recv(coll, rank->peer, NULL, 8, stream), bad,
+                   NULL);
+    fixture_expect(fixture, "a lone send to oneself", ferry_coll_send(coll, rank->id, data, 8, stream), bad,
+                   NULL);
+    fixture_expect(fixture, "a group at NULL", ferry_coll_exchange(coll, NULL, 1, stream), bad, NULL);
+    fixture_expect(fixture, "a group with a bad peer", ferry_coll_exchange(coll, second_is_bad, 2, stream),
+                   bad, NULL);
 }
 
-static void refuse_null(struct rig *rig, ferry_collective good)
+static void refuse_null(struct fixture *fixture, ferry_collective good)
 {
     ferry_coll *coll = NULL;
     CHECK_STATUS(ferry_coll_create(NULL, NULL, &coll), FERRY_ERR_ARGUMENT);
     CHECK_STATUS(ferry_coll_run(NULL, &good, NULL), FERRY_ERR_ARGUMENT);
-    CHECK_STATUS(ferry_coll_run(rig->coll, NULL, NULL), FERRY_ERR_ARGUMENT);
-    CHECK_STATUS(ferry_coll_explain(rig->coll, &good, NULL), FERRY_ERR_ARGUMENT);
-    CHECK_STATUS(ferry_coll_query(rig->coll, NULL), FERRY_ERR_ARGUMENT);
+    CHECK_STATUS(ferry_coll_run(fixture->coll, NULL, NULL), FERRY_ERR_ARGUMENT);
+    CHECK_STATUS(ferry_coll_explain(fixture->coll, &good, NULL), FERRY_ERR_ARGUMENT);
+    CHECK_STATUS(ferry_coll_query(fixture->coll, NULL), FERRY_ERR_ARGUMENT);
     CHECK_STATUS(ferry_coll_status(NULL), FERRY_ERR_ARGUMENT);
     CHECK_STATUS(ferry_coll_wait_replays(NULL), FERRY_ERR_ARGUMENT);
-    CHECK_STATUS(ferry_coll_wait_replays(rig->coll), FERRY_ERR_ARGUMENT); /* it does not order streams */
+    CHECK_STATUS(ferry_coll_wait_replays(fixture->coll), FERRY_ERR_ARGUMENT); /* it does not order streams */
     CHECK_OK(ferry_coll_destroy(NULL));
 }
 
-static void refuse_gpu_memory_on_the_host(struct rig *rig, ferry_collective good)
+static void refuse_gpu_memory_on_the_host(struct fixture *fixture, ferry_collective good)
 {
     const ferry_coll_options options = {.side = FERRY_SIDE_HOST};
     ferry_coll *coll = NULL;
-    CHECK_OK(ferry_coll_create(rig->comm, &options, &coll));
+    CHECK_OK(ferry_coll_create(fixture->comm, &options, &coll));
     const int status = ferry_coll_run(coll, &good, NULL);
     CHECK(status == FERRY_ERR_ARGUMENT || status == FERRY_ERR_UNSUPPORTED);
     CHECK(strstr(ferry_last_error(), "GPU"));
@@ -97,45 +101,45 @@ static void refuse_gpu_memory_on_the_host(struct rig *rig, ferry_collective good
     CHECK_OK(ferry_coll_destroy(coll));
 }
 
-static void check_plans(struct rig *rig, ferry_collective call)
+static void check_plans(struct fixture *fixture, ferry_collective call)
 {
     enum ferry_algorithm algorithms[4];
-    const size_t usable = usable_algorithms(rig, algorithms);
+    const size_t usable = usable_algorithms(fixture, algorithms);
     ferry_coll_plan plan = {.blocks = 0};
-    call.output = rig_arena(rig, IN_TEAM);
+    call.output = fixture_arena(fixture, IN_TEAM);
     call.count = ARENA_BYTES / sizeof(float);
     for (size_t i = 0; i < usable; i++) {
         call.algorithm = algorithms[i];
         call.blocks = (int)i + 1;
-        CHECK_OK(ferry_coll_explain(rig->coll, &call, &plan));
+        CHECK_OK(ferry_coll_explain(fixture->coll, &call, &plan));
         CHECK(plan.algorithm != FERRY_ALGORITHM_AUTO &&
               (plan.algorithm == call.algorithm || i == usable - 1));
-        CHECK(plan.blocks >= 1 && plan.blocks <= call.blocks && plan.blocks <= rig->info.blocks);
+        CHECK(plan.blocks >= 1 && plan.blocks <= call.blocks && plan.blocks <= fixture->info.blocks);
     }
-    CHECK(plan.skips_scratch || rig->info.islands > 1);
-    call.input = call.output = rig_arena(rig, IN_PLAIN);
-    CHECK_OK(ferry_coll_explain(rig->coll, &call, &plan));
+    CHECK(plan.skips_scratch || fixture->info.islands > 1);
+    call.input = call.output = fixture_arena(fixture, IN_PLAIN);
+    CHECK_OK(ferry_coll_explain(fixture->coll, &call, &plan));
     CHECK(!plan.skips_scratch);
 }
 
 TEST_RANKS(bad_input_is_refused_by_name_and_changes_nothing, 2)
 {
     for (int island_size = 0; island_size <= 1; island_size++) {
-        struct rig rig = rig_open(rank, (struct setup){.island_size = island_size});
-        const ferry_collective good = good_call(&rig);
+        struct fixture fixture = fixture_open(rank, (struct setup){.island_size = island_size});
+        const ferry_collective good = good_call(&fixture);
         /* On one rank only, which would be out of step afterwards if a refused call counted. */
         if (rank->id == 1) {
-            refuse_arguments(&rig, good);
-            refuse_algorithms(&rig, good);
-            refuse_transfers(&rig, good.output);
-            refuse_null(&rig, good);
+            refuse_arguments(&fixture, good);
+            refuse_algorithms(&fixture, good);
+            refuse_transfers(&fixture, good.output);
+            refuse_null(&fixture, good);
         }
         if (suite.gpu_posts && island_size == 0)
-            refuse_gpu_memory_on_the_host(&rig, good);
-        check_plans(&rig, good);
-        sweep_briefly(&rig, 101);
-        sweep_transfers(&rig);
-        rig_close(&rig);
+            refuse_gpu_memory_on_the_host(&fixture, good);
+        check_plans(&fixture, good);
+        sweep_briefly(&fixture, 101);
+        sweep_transfers(&fixture);
+        fixture_close(&fixture);
     }
 }
 

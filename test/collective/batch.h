@@ -1,14 +1,14 @@
 /* Calls whose results are held to the reference. They are queued in batches, with no waiting in between. */
-#ifndef FERRY_TEST_TRIALS_H
-#define FERRY_TEST_TRIALS_H
+#ifndef FERRY_TEST_BATCH_H
+#define FERRY_TEST_BATCH_H
 
 #include "test/collective/fixture.h"
 
 /* Few enough that the launches of a batch do not fill the driver's queue. */
-enum { MOST_TRIALS = 48 };
+enum { MOST_CALLS = 48 };
 
 /* The same on all ranks. */
-struct trial {
+struct test_call {
     enum ferry_collective_kind kind;
     enum ferry_datatype type;
     enum ferry_reduction reduction;
@@ -25,24 +25,24 @@ struct trial {
 };
 
 struct entry {
-    struct trial trial;
+    struct test_call test;
     struct span input, output;  /* the same, in place */
     size_t input_at, output_at; /* in bytes, within their data */
     size_t factor_image;
 };
 
 struct batch {
-    struct rig *rig;
+    struct fixture *fixture;
     /* Every call has the same buffers, which are written just before it and read just after. */
     bool reuses_buffers;
     /* Or NULL. Its kernels take the GPU's room, so that a call's blocks start at different times. */
     const struct stream *rival;
     size_t count, used;
-    struct entry entries[MOST_TRIALS];
+    struct entry entries[MOST_CALLS];
 };
 
 /* All are collective. The first runs the batch if it is full, and the second empties it. */
-void batch_add(struct batch *batch, struct trial trial);
+void batch_add(struct batch *batch, struct test_call test);
 void batch_run(struct batch *batch);
 
 /* The steps of a run. The second is not collective, and can be captured. */
@@ -51,9 +51,9 @@ void batch_queue(const struct batch *batch);
 void batch_verify(const struct batch *batch);
 
 /* A batch of one. */
-void try_one(struct rig *rig, struct trial trial);
+void try_one(struct fixture *fixture, struct test_call test);
 
 /* Returns how many there are: those that can be forced here, then auto. */
-size_t usable_algorithms(const struct rig *rig, enum ferry_algorithm algorithms[static 4]);
+size_t usable_algorithms(const struct fixture *fixture, enum ferry_algorithm algorithms[static 4]);
 
 #endif

@@ -34,70 +34,73 @@ static const struct quarrel {
      CALL(.count = FEW, .algorithm = FERRY_ALGORITHM_TWO_SHOT)},
 };
 
-static int run_in_team(struct rig *rig, ferry_collective call)
+static int run_in_team(struct fixture *fixture, ferry_collective call)
 {
-    unsigned char *data = rig_arena(rig, IN_TEAM);
+    unsigned char *data = fixture_arena(fixture, IN_TEAM);
     call.input = data;
     call.output = data + ARENA_BYTES / 2;
-    return ferry_coll_run(rig->coll, &call, rig->stream.handle);
+    return ferry_coll_run(fixture->coll, &call, fixture->stream.handle);
 }
 
-static void check_stays_failed(struct rig *rig, int status)
+static void check_stays_failed(struct fixture *fixture, int status)
 {
-    rig_expect(rig, "the status afterwards", ferry_coll_status(rig->coll), status, NULL);
-    rig_expect(rig, "the next call", rig_outcome(rig, ferry_coll_barrier(rig->coll, rig->stream.handle)),
-               status, NULL);
+    fixture_expect(fixture, "the status afterwards", ferry_coll_status(fixture->coll), status, NULL);
+    fixture_expect(fixture, "the next call",
+                   fixture_result(fixture, ferry_coll_barrier(fixture->coll, fixture->stream.handle)), status,
+                   NULL);
 }
 
-static void quarrel(struct rig *rig, const struct quarrel *about, int odd_rank)
+static void quarrel(struct fixture *fixture, const struct quarrel *about, int odd_rank)
 {
     char odd_name[16];
-    const int status = run_in_team(rig, rig->rank->id == odd_rank ? about->odd : about->most);
+    const int status = run_in_team(fixture, fixture->rank->id == odd_rank ? about->odd : about->most);
     snprintf(odd_name, sizeof(odd_name), "rank %d", odd_rank);
-    if (rig->setup.checks_calls) {
-        rig_expect(rig, about->name, status, FERRY_ERR_MISMATCH, odd_name);
-        rig_expect(rig, about->name, status, FERRY_ERR_MISMATCH, about->words);
-        try_one(rig, (struct trial){.type = FERRY_F32, .count = 101});
+    if (fixture->setup.checks_calls) {
+        fixture_expect(fixture, about->name, status, FERRY_ERR_MISMATCH, odd_name);
+        fixture_expect(fixture, about->name, status, FERRY_ERR_MISMATCH, about->words);
+        try_one(fixture, (struct test_call){.type = FERRY_F32, .count = 101});
     } else {
-        rig_expect(rig, about->name, rig_outcome(rig, status), FERRY_ERR_MISMATCH, NULL);
-        check_stays_failed(rig, FERRY_ERR_MISMATCH);
-        rig_renew(rig);
+        fixture_expect(fixture, about->name, fixture_result(fixture, status), FERRY_ERR_MISMATCH, NULL);
+        check_stays_failed(fixture, FERRY_ERR_MISMATCH);
+        fixture_renew(fixture);
     }
 }
 
 /* The sender may be done before the receiver objects. */
-static void send_another_size(struct rig *rig, size_t sent, size_t received)
+static void send_another_size(struct fixture *fixture, size_t sent, size_t received)
 {
-    const int last = rig->rank->size - 1;
-    const struct span span = span_make(rig, IN_TEAM, 0, 0, 0, rig->rank->id == 0 ? sent : received);
-    span_clear(rig, &span);
-    if (rig->rank->id == 0)
-        inputs_write(&(struct inputs){ASSORTED, FERRY_U8, 1, 1}, 0, 0, sent, rig->before + span.lead);
-    span_upload(rig, &span);
-    if (rig->rank->id == 0)
-        rig_outcome(rig, ferry_coll_send(rig->coll, last, span.data, sent, rig->stream.handle));
-    if (rig->rank->id == last) {
-        const int status = ferry_coll_recv(rig->coll, 0, span.data, received, rig->stream.handle);
-        rig_expect(rig, "a receive of another size", rig_outcome(rig, status), FERRY_ERR_MISMATCH, NULL);
-        span_download(rig, &span);
-        stream_finish(&rig->stream);
-        span_check_untouched(rig, &span, 0, received, "a receive of another size");
+    const int last = fixture->rank->size - 1;
+    const struct span span = span_make(fixture, IN_TEAM, 0, 0, 0, fixture->rank->id == 0 ? sent : received);
+    span_clear(fixture, &span);
+    if (fixture->rank->id == 0)
+        inputs_write(&(struct inputs){ASSORTED, FERRY_U8, 1, 1}, 0, 0, sent, fixture->before + span.lead);
+    span_upload(fixture, &span);
+    if (fixture->rank->id == 0)
+        fixture_result(fixture,
+                       ferry_coll_send(fixture->coll, last, span.data, sent, fixture->stream.handle));
+    if (fixture->rank->id == last) {
+        const int status = ferry_coll_recv(fixture->coll, 0, span.data, received, fixture->stream.handle);
+        fixture_expect(fixture, "a receive of another size", fixture_result(fixture, status),
+                       FERRY_ERR_MISMATCH, NULL);
+        span_download(fixture, &span);
+        stream_finish(&fixture->stream);
+        span_check_untouched(fixture, &span, 0, received, "a receive of another size");
     }
-    rig_renew(rig);
+    fixture_renew(fixture);
 }
 
 static void disagree(const struct rank *rank, struct setup setup)
 {
-    struct rig rig = rig_open(rank, setup);
+    struct fixture fixture = fixture_open(rank, setup);
     for (size_t i = 0; i < COUNT_OF(quarrels); i++)
-        if (!quarrels[i].odd.algorithm || rig.info.islands == 1)
-            quarrel(&rig, &quarrels[i], (int)(i % (size_t)rank->size));
+        if (!quarrels[i].odd.algorithm || fixture.info.islands == 1)
+            quarrel(&fixture, &quarrels[i], (int)(i % (size_t)rank->size));
     if (!setup.checks_calls) {
-        send_another_size(&rig, 1000, 999);
-        send_another_size(&rig, 0, 8);
+        send_another_size(&fixture, 1000, 999);
+        send_another_size(&fixture, 0, 8);
     }
-    try_one(&rig, (struct trial){.type = FERRY_F32, .count = 101});
-    rig_close(&rig);
+    try_one(&fixture, (struct test_call){.type = FERRY_F32, .count = 101});
+    fixture_close(&fixture);
 }
 
 TEST_RANKS(ranks_that_disagree_all_fail_and_checking_says_how, 3)
@@ -114,29 +117,32 @@ TEST_RANKS(a_disagreement_is_found_across_islands, 3)
 /* Rank 0 fails in a transfer with itself, while the last rank waits for one from it. */
 static void fail_aside(const struct rank *rank, struct setup setup)
 {
-    struct rig rig = rig_open(rank, setup);
-    unsigned char *data = rig_arena(&rig, IN_TEAM);
+    struct fixture fixture = fixture_open(rank, setup);
+    unsigned char *data = fixture_arena(&fixture, IN_TEAM);
     const ferry_transfer unequal[] = {{0, false, data, 8}, {0, true, data + 8, 9}};
     if (rank->id == 0)
-        rig_expect(&rig, "unequal ends",
-                   rig_outcome(&rig, ferry_coll_exchange(rig.coll, unequal, 2, rig.stream.handle)),
-                   FERRY_ERR_MISMATCH, "8 bytes");
+        fixture_expect(
+            &fixture, "unequal ends",
+            fixture_result(&fixture, ferry_coll_exchange(fixture.coll, unequal, 2, fixture.stream.handle)),
+            FERRY_ERR_MISMATCH, "8 bytes");
     barrier(rank);
     if (setup.checks_calls)
-        rig_expect(&rig, "a checked call", ferry_coll_barrier(rig.coll, rig.stream.handle),
-                   FERRY_ERR_MISMATCH, "rank 0");
-    if (rank->id == 1 && rig.info.island_size > 1)
-        rig_expect(&rig, "a send",
-                   rig_outcome(&rig, ferry_coll_send(rig.coll, 0, data, 8, rig.stream.handle)),
-                   FERRY_ERR_MISMATCH, "rank 0");
+        fixture_expect(&fixture, "a checked call", ferry_coll_barrier(fixture.coll, fixture.stream.handle),
+                       FERRY_ERR_MISMATCH, "rank 0");
+    if (rank->id == 1 && fixture.info.island_size > 1)
+        fixture_expect(
+            &fixture, "a send",
+            fixture_result(&fixture, ferry_coll_send(fixture.coll, 0, data, 8, fixture.stream.handle)),
+            FERRY_ERR_MISMATCH, "rank 0");
     if (rank->id == rank->size - 1)
-        rig_expect(&rig, "a receive",
-                   rig_outcome(&rig, ferry_coll_recv(rig.coll, 0, data, 8, rig.stream.handle)),
-                   FERRY_ERR_MISMATCH, "rank 0");
-    CHECK_OK(ferry_coll_destroy(rig.coll));
-    rig.coll = NULL;
+        fixture_expect(
+            &fixture, "a receive",
+            fixture_result(&fixture, ferry_coll_recv(fixture.coll, 0, data, 8, fixture.stream.handle)),
+            FERRY_ERR_MISMATCH, "rank 0");
+    CHECK_OK(ferry_coll_destroy(fixture.coll));
+    fixture.coll = NULL;
     barrier(rank);
-    rig_abandon(&rig);
+    fixture_abandon(&fixture);
     barrier(rank);
 }
 
@@ -146,33 +152,34 @@ TEST_RANKS(a_failed_transfer_reaches_ranks_that_had_no_part_in_it, 4)
     fail_aside(rank, (struct setup){.island_size = 2});
 }
 
-static void expect_loss(struct rig *rig, const char *what, int status, int cause)
+static void expect_loss(struct fixture *fixture, const char *what, int status, int cause)
 {
     const bool is_of_a_peer = status == FERRY_ERR_PEER_GONE || status == FERRY_ERR_REMOTE;
-    rig_expect(rig, what, status, is_of_a_peer ? status : cause, NULL);
-    rig_expect(rig, "the status afterwards", ferry_coll_status(rig->coll), status, NULL);
-    CHECK(rig_outcome(rig, ferry_coll_barrier(rig->coll, rig->stream.handle)) != FERRY_OK);
+    fixture_expect(fixture, what, status, is_of_a_peer ? status : cause, NULL);
+    fixture_expect(fixture, "the status afterwards", ferry_coll_status(fixture->coll), status, NULL);
+    CHECK(fixture_result(fixture, ferry_coll_barrier(fixture->coll, fixture->stream.handle)) != FERRY_OK);
 }
 
-static struct rig open_and_use(const struct rank *rank, struct setup setup)
+static struct fixture open_and_use(const struct rank *rank, struct setup setup)
 {
-    struct rig rig = rig_open(rank, setup);
-    try_one(&rig, (struct trial){.type = FERRY_F32, .count = 101});
-    return rig;
+    struct fixture fixture = fixture_open(rank, setup);
+    try_one(&fixture, (struct test_call){.type = FERRY_F32, .count = 101});
+    return fixture;
 }
 
 static void abort_while_others_wait(const struct rank *rank, int island_size, size_t count)
 {
-    struct rig rig = open_and_use(rank, (struct setup){.island_size = island_size});
+    struct fixture fixture = open_and_use(rank, (struct setup){.island_size = island_size});
     if (rank->id == 1) {
         test_sleep_ms(30);
-        CHECK_OK(ferry_comm_abort(rig.comm));
+        CHECK_OK(ferry_comm_abort(fixture.comm));
     } else {
-        const int status = rig_outcome(&rig, run_in_team(&rig, (ferry_collective)CALL(.count = count)));
-        expect_loss(&rig, "a call that rank 1 aborted", status, FERRY_ERR_ABORTED);
+        const int status =
+            fixture_result(&fixture, run_in_team(&fixture, (ferry_collective)CALL(.count = count)));
+        expect_loss(&fixture, "a call that rank 1 aborted", status, FERRY_ERR_ABORTED);
     }
     barrier(rank);
-    rig_abandon(&rig);
+    fixture_abandon(&fixture);
     barrier(rank);
 }
 
@@ -180,32 +187,32 @@ static void abort_while_others_wait(const struct rank *rank, int island_size, si
 static void wait_for_a_missing_rank(const struct rank *rank, int island_size)
 {
     const int slowness = TEST_IS_SANITIZED || suite.gpu_posts ? 2 : 1;
-    struct rig rig =
+    struct fixture fixture =
         open_and_use(rank, (struct setup){.island_size = island_size, .timeout_ms = slowness * DEADLINE_MS});
     int status = FERRY_OK;
     int statuses[MOST_RANKS];
     bool one_timed_out = false;
     const ferry_collective missed = CALL(.count = LOTS);
-    rig_arena(&rig, IN_TEAM);
+    fixture_arena(&fixture, IN_TEAM);
     if (rank->id != 1) {
-        status = rig_outcome(&rig, run_in_team(&rig, missed));
-        rig_expect(&rig, "a call without rank 1", status,
-                   status == FERRY_ERR_REMOTE ? status : FERRY_ERR_TIMEOUT,
-                   rank->id == 0 && rig.info.island_size > 1 ? "rank 1" : NULL);
-        check_stays_failed(&rig, status);
+        status = fixture_result(&fixture, run_in_team(&fixture, missed));
+        fixture_expect(&fixture, "a call without rank 1", status,
+                       status == FERRY_ERR_REMOTE ? status : FERRY_ERR_TIMEOUT,
+                       rank->id == 0 && fixture.info.island_size > 1 ? "rank 1" : NULL);
+        check_stays_failed(&fixture, status);
     }
-    fill(rig_arena(&rig, IN_TEAM), ARENA_BYTES, 1 + (uint64_t)rank->id);
+    fill(fixture_arena(&fixture, IN_TEAM), ARENA_BYTES, 1 + (uint64_t)rank->id);
     CHECK_OK(ferry_allgather(rank->comm, &status, statuses, sizeof(status)));
     /* It finds the others' greetings, but their buffers are their own again. */
     if (rank->id == 1)
-        rig_expect(&rig, "a call that comes too late", rig_outcome(&rig, run_in_team(&rig, missed)),
-                   FERRY_ERR_TIMEOUT, NULL);
+        fixture_expect(&fixture, "a call that comes too late",
+                       fixture_result(&fixture, run_in_team(&fixture, missed)), FERRY_ERR_TIMEOUT, NULL);
     barrier(rank);
-    CHECK(rank->id == 1 || holds(rig_arena(&rig, IN_TEAM), ARENA_BYTES, 1 + (uint64_t)rank->id, 0));
+    CHECK(rank->id == 1 || holds(fixture_arena(&fixture, IN_TEAM), ARENA_BYTES, 1 + (uint64_t)rank->id, 0));
     for (int other = 0; other < rank->size; other++)
         one_timed_out |= statuses[other] == FERRY_ERR_TIMEOUT;
     CHECK(one_timed_out);
-    rig_abandon(&rig);
+    fixture_abandon(&fixture);
     barrier(rank);
 }
 
@@ -214,16 +221,16 @@ static void exit_while_others_wait(struct rank *rank, int island_size)
 {
     if (!suite.processes)
         return;
-    struct rig rig = open_and_use(rank, (struct setup){.island_size = island_size});
+    struct fixture fixture = open_and_use(rank, (struct setup){.island_size = island_size});
     barrier(rank);
     if (rank->id == 1) {
         test_sleep_ms(30);
         _exit(0);
     }
-    expect_loss(&rig, "a call that rank 1 left",
-                rig_outcome(&rig, run_in_team(&rig, (ferry_collective)CALL(.count = LOTS))),
+    expect_loss(&fixture, "a call that rank 1 left",
+                fixture_result(&fixture, run_in_team(&fixture, (ferry_collective)CALL(.count = LOTS))),
                 FERRY_ERR_PEER_GONE);
-    rig_abandon(&rig);
+    fixture_abandon(&fixture);
     ferry_comm_destroy(rank->comm);
     rank->comm = NULL;
 }
@@ -259,22 +266,22 @@ static void outwait_rank_0(int signal)
 
 static void read_from_a_member_that_gives_up(struct rank *rank)
 {
-    struct rig rig = open_and_use(rank, (struct setup){.timeout_ms = DEADLINE_MS});
-    unsigned char *data = rig_arena(&rig, IN_TEAM);
+    struct fixture fixture = open_and_use(rank, (struct setup){.timeout_ms = DEADLINE_MS});
+    unsigned char *data = fixture_arena(&fixture, IN_TEAM);
     memset(data, 0, ARENA_BYTES);
     if (rank->id == 1) {
         stall.own = data;
-        stall.rank_0s = ferry_team_address(rig.arenas[IN_TEAM].team, 0);
+        stall.rank_0s = ferry_team_address(fixture.arenas[IN_TEAM].team, 0);
         CHECK(sigaction(SIGSEGV, &(struct sigaction){.sa_handler = outwait_rank_0}, NULL) == 0);
         CHECK(mprotect(data, ARENA_BYTES, PROT_NONE) == 0);
     }
     barrier(rank);
-    const int status = run_in_team(&rig, (ferry_collective)CALL(.count = LOTS));
-    rig_expect(&rig, "a call with a stalled member", status, FERRY_ERR_TIMEOUT, NULL);
+    const int status = run_in_team(&fixture, (ferry_collective)CALL(.count = LOTS));
+    fixture_expect(&fixture, "a call with a stalled member", status, FERRY_ERR_TIMEOUT, NULL);
     if (rank->id == 0)
         memset(data, GUARD, ARENA_BYTES);
     barrier(rank);
-    rig_abandon(&rig);
+    fixture_abandon(&fixture);
 }
 
 TEST(a_call_fails_if_a_member_has_given_up_and_overwritten_what_it_was_reading)
@@ -287,9 +294,9 @@ TEST(a_call_fails_if_a_member_has_given_up_and_overwritten_what_it_was_reading)
 /* Even one that has nothing to wait for. */
 TEST_RANKS(a_call_after_an_abort_fails, 1)
 {
-    struct rig rig = open_and_use(rank, (struct setup){.island_size = 0});
-    CHECK_OK(ferry_comm_abort(rig.comm));
-    const int status = rig_outcome(&rig, run_in_team(&rig, (ferry_collective)CALL(.count = FEW)));
-    rig_expect(&rig, "a call after an abort", status, FERRY_ERR_ABORTED, NULL);
-    rig_abandon(&rig);
+    struct fixture fixture = open_and_use(rank, (struct setup){.island_size = 0});
+    CHECK_OK(ferry_comm_abort(fixture.comm));
+    const int status = fixture_result(&fixture, run_in_team(&fixture, (ferry_collective)CALL(.count = FEW)));
+    fixture_expect(&fixture, "a call after an abort", status, FERRY_ERR_ABORTED, NULL);
+    fixture_abandon(&fixture);
 }

@@ -2,8 +2,8 @@
  * A rank's coll, with a stream and memory to call it on. It has a communicator of its own, so that one set of
  * processes, which is slow to start on a GPU, can try many settings.
  */
-#ifndef FERRY_TEST_RIG_H
-#define FERRY_TEST_RIG_H
+#ifndef FERRY_TEST_COLLECTIVE_FIXTURE_H
+#define FERRY_TEST_COLLECTIVE_FIXTURE_H
 
 #include "harness/stream.h"
 #include "test/collective/inputs.h"
@@ -36,7 +36,7 @@ struct arena {
     ferry_team *team;
 };
 
-struct rig {
+struct fixture {
     const struct rank *rank;
     struct setup setup;
     ferry_comm *comm;
@@ -54,31 +54,31 @@ struct rig {
 
 /* All that follows is collective unless it says otherwise. */
 
-struct rig rig_open(const struct rank *rank, struct setup setup);
+struct fixture fixture_open(const struct rank *rank, struct setup setup);
 
 /* With a second coll on the same communicator. Close it first. */
-struct rig rig_open_beside(const struct rig *other);
+struct fixture fixture_open_beside(const struct fixture *other);
 
 /* Fails the case if there were complaints. */
-void rig_close(struct rig *rig);
+void fixture_close(struct fixture *fixture);
 
 /* The same once the coll has failed for good, or ranks have gone. Not collective. */
-void rig_abandon(struct rig *rig);
+void fixture_abandon(struct fixture *fixture);
 
 /* Ends the coll, failed or not, and makes another. */
-void rig_renew(struct rig *rig);
+void fixture_renew(struct fixture *fixture);
 
 /* Not collective. Prints a fault and carries on, so that one run shows many. */
-__attribute__((format(printf, 2, 3))) void complain(struct rig *rig, const char *format, ...);
+__attribute__((format(printf, 2, 3))) void complain(struct fixture *fixture, const char *format, ...);
 
 /* Not collective. How a call that returned `status` ends, on either side. */
-int rig_outcome(const struct rig *rig, int status);
+int fixture_result(const struct fixture *fixture, int status);
 
 /* Not collective. Complains unless the status is `wanted` and the last error has `words`, if any. */
-void rig_expect(struct rig *rig, const char *what, int status, int wanted, const char *words);
+void fixture_expect(struct fixture *fixture, const char *what, int status, int wanted, const char *words);
 
 /* This rank's memory in that place, which is made on first use. */
-unsigned char *rig_arena(struct rig *rig, enum place place);
+unsigned char *fixture_arena(struct fixture *fixture, enum place place);
 
 /* Data with guards on both sides. It has one offset in its arena, and one in the images. */
 struct span {
@@ -91,16 +91,16 @@ struct span {
 size_t span_room(size_t bytes);
 
 /* The data starts `skew` bytes, at most GUARD_BYTES, behind an aligned address. */
-struct span span_make(struct rig *rig, enum place place, size_t offset, size_t image, size_t skew,
+struct span span_make(struct fixture *fixture, enum place place, size_t offset, size_t image, size_t skew,
                       size_t bytes);
 
 /* None of these is collective. The first fills the span's first image with GUARD, and returns its data. */
-unsigned char *span_clear(const struct rig *rig, const struct span *span);
-void span_upload(const struct rig *rig, const struct span *span);
-void span_download(const struct rig *rig, const struct span *span);
+unsigned char *span_clear(const struct fixture *fixture, const struct span *span);
+void span_upload(const struct fixture *fixture, const struct span *span);
+void span_download(const struct fixture *fixture, const struct span *span);
 
 /* Complains if a byte has changed, other than the `bytes` of data from `first` on. */
-void span_check_untouched(struct rig *rig, const struct span *span, size_t first, size_t bytes,
+void span_check_untouched(struct fixture *fixture, const struct span *span, size_t first, size_t bytes,
                           const char *what);
 
 #endif

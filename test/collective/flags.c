@@ -12,20 +12,20 @@ static ferry_coll_options options_with(uint64_t flags)
                                 .flags = flags};
 }
 
-static struct rig open_with_flags(const struct rank *rank, uint64_t flags)
+static struct fixture open_with_flags(const struct rank *rank, uint64_t flags)
 {
     const ferry_coll_options options = options_with(flags);
-    struct rig rig = rig_open(rank, (struct setup){.island_size = 0});
-    CHECK_OK(ferry_coll_destroy(rig.coll));
-    CHECK_OK(ferry_coll_create(rig.comm, &options, &rig.coll));
-    return rig;
+    struct fixture fixture = fixture_open(rank, (struct setup){.island_size = 0});
+    CHECK_OK(ferry_coll_destroy(fixture.coll));
+    CHECK_OK(ferry_coll_create(fixture.comm, &options, &fixture.coll));
+    return fixture;
 }
 
-static void abandon_together(struct rig *rig)
+static void abandon_together(struct fixture *fixture)
 {
-    barrier(rig->rank);
-    rig_abandon(rig);
-    barrier(rig->rank);
+    barrier(fixture->rank);
+    fixture_abandon(fixture);
+    barrier(fixture->rank);
 }
 
 TEST_RANKS(an_unknown_flag_on_one_rank_is_refused_on_all, 2)
@@ -40,32 +40,33 @@ TEST_RANKS(an_unknown_flag_on_one_rank_is_refused_on_all, 2)
 
 TEST_RANKS(the_flag_that_orders_replays_orders_streams_too, 2)
 {
-    struct rig rig = open_with_flags(rank, FERRY_COLL_ORDERS_REPLAYS);
-    CHECK_OK(ferry_coll_barrier(rig.coll, rig.stream.handle));
-    CHECK_OK(ferry_coll_wait(rig.coll));
-    CHECK_OK(ferry_coll_wait_replays(rig.coll));
-    rig_close(&rig);
+    struct fixture fixture = open_with_flags(rank, FERRY_COLL_ORDERS_REPLAYS);
+    CHECK_OK(ferry_coll_barrier(fixture.coll, fixture.stream.handle));
+    CHECK_OK(ferry_coll_wait(fixture.coll));
+    CHECK_OK(ferry_coll_wait_replays(fixture.coll));
+    fixture_close(&fixture);
 }
 
 static void send_after_an_abort(const struct rank *rank, uint64_t flags, int wanted)
 {
-    struct rig rig = open_with_flags(rank, flags);
-    unsigned char *data = rig_arena(&rig, IN_PLAIN);
+    struct fixture fixture = open_with_flags(rank, flags);
+    unsigned char *data = fixture_arena(&fixture, IN_PLAIN);
     fill(data, BYTES, 1 + (uint64_t)rank->id);
     barrier(rank);
     if (rank->id == 2) {
-        CHECK_OK(ferry_comm_abort(rig.comm));
+        CHECK_OK(ferry_comm_abort(fixture.comm));
     } else {
-        while (ferry_coll_check(rig.coll) == FERRY_OK)
+        while (ferry_coll_check(fixture.coll) == FERRY_OK)
             test_sleep_ms(1);
-        CHECK_OK(ferry_coll_status(rig.coll));
-        CHECK_FAILS(ferry_coll_barrier(rig.coll, rig.stream.handle), FERRY_ERR_PEER_GONE, "rank 2");
+        CHECK_OK(ferry_coll_status(fixture.coll));
+        CHECK_FAILS(ferry_coll_barrier(fixture.coll, fixture.stream.handle), FERRY_ERR_PEER_GONE, "rank 2");
         const ferry_transfer transfer = {1 - rank->id, rank->id == 1, data, BYTES};
-        CHECK_STATUS(rig_outcome(&rig, ferry_coll_exchange(rig.coll, &transfer, 1, rig.stream.handle)),
-                     wanted);
+        CHECK_STATUS(
+            fixture_result(&fixture, ferry_coll_exchange(fixture.coll, &transfer, 1, fixture.stream.handle)),
+            wanted);
         CHECK(wanted != FERRY_OK || holds(data, BYTES, 1, 0));
     }
-    abandon_together(&rig);
+    abandon_together(&fixture);
 }
 
 TEST_RANKS(only_with_its_flag_does_a_send_survive_another_ranks_abort, 3)
@@ -77,20 +78,20 @@ TEST_RANKS(only_with_its_flag_does_a_send_survive_another_ranks_abort, 3)
 /* The two ranks disagree about the count. On the CPU the flag changes nothing. */
 TEST_RANKS(with_its_flag_a_failed_call_holds_its_stream_until_the_abort, 2)
 {
-    struct rig rig = open_with_flags(rank, FERRY_COLL_HOLDS_STREAMS);
-    unsigned char *data = rig_arena(&rig, IN_PLAIN);
-    const int queued = ferry_coll_allreduce(rig.coll, data, data, 5 + (size_t)rank->id, FERRY_U8, FERRY_SUM,
-                                            rig.stream.handle);
+    struct fixture fixture = open_with_flags(rank, FERRY_COLL_HOLDS_STREAMS);
+    unsigned char *data = fixture_arena(&fixture, IN_PLAIN);
+    const int queued = ferry_coll_allreduce(fixture.coll, data, data, 5 + (size_t)rank->id, FERRY_U8,
+                                            FERRY_SUM, fixture.stream.handle);
     CHECK_STATUS(queued, suite.gpu_posts ? FERRY_OK : FERRY_ERR_MISMATCH);
-    while (ferry_coll_status(rig.coll) == FERRY_OK)
+    while (ferry_coll_status(fixture.coll) == FERRY_OK)
         test_sleep_ms(1);
-    CHECK_STATUS(ferry_coll_status(rig.coll), FERRY_ERR_MISMATCH);
+    CHECK_STATUS(ferry_coll_status(fixture.coll), FERRY_ERR_MISMATCH);
     if (suite.gpu_posts)
-        CHECK_STATUS(ferry_stream_wait(0, (struct ferry_stream *)rig.stream.handle,
+        CHECK_STATUS(ferry_stream_wait(0, (struct ferry_stream *)fixture.stream.handle,
                                        ferry_deadline(HELD_MS * FERRY_MS)),
                      FERRY_ERR_TIMEOUT);
     barrier(rank);
-    CHECK_OK(ferry_comm_abort(rig.comm));
-    stream_finish(&rig.stream);
-    abandon_together(&rig);
+    CHECK_OK(ferry_comm_abort(fixture.comm));
+    stream_finish(&fixture.stream);
+    abandon_together(&fixture);
 }

@@ -4,98 +4,98 @@
 #include "test/collective/sweeps.h"
 
 /* Calls of every kind and size follow each other on the same buffers, while one rank or another lags. */
-static void check_nothing_is_stale(struct rig *rig)
+static void check_nothing_is_stale(struct fixture *fixture)
 {
     static const size_t counts[] = {8, 509, 14336, 3, 70001, 2048};
     enum ferry_algorithm algorithms[4];
-    const size_t usable = usable_algorithms(rig, algorithms);
+    const size_t usable = usable_algorithms(fixture, algorithms);
     struct stream rival = stream_create(suite.gpu_posts);
-    struct batch batch = {.rig = rig, .reuses_buffers = true};
-    const uint64_t calls = TEST_IS_SANITIZED ? 60 : rig->rank->rounds;
-    barrier(rig->rank);
+    struct batch batch = {.fixture = fixture, .reuses_buffers = true};
+    const uint64_t calls = TEST_IS_SANITIZED ? 60 : fixture->rank->rounds;
+    barrier(fixture->rank);
     for (uint64_t turn = 0; turn < calls; turn++) {
         const uint64_t dice = scramble(turn, 0);
-        struct trial trial = {.kind = turn % 3 ? FERRY_ALLREDUCE
-                                               : (enum ferry_collective_kind)(dice % FERRY_BARRIER),
-                              .type = turn % 2 ? FERRY_U32 : FERRY_I16,
-                              .count = counts[(dice >> 8) % COUNT_OF(counts)],
-                              .root = (int)((dice >> 16) % (uint64_t)rig->rank->size),
-                              .blocks = (int)((dice >> 24) % 4),
-                              .delay_us = (dice >> 32) % 3 ? 0 : 200};
-        if (trial.kind == FERRY_ALLREDUCE)
-            trial.algorithm = algorithms[(dice >> 40) % usable];
+        struct test_call test = {.kind = turn % 3 ? FERRY_ALLREDUCE
+                                                  : (enum ferry_collective_kind)(dice % FERRY_BARRIER),
+                                 .type = turn % 2 ? FERRY_U32 : FERRY_I16,
+                                 .count = counts[(dice >> 8) % COUNT_OF(counts)],
+                                 .root = (int)((dice >> 16) % (uint64_t)fixture->rank->size),
+                                 .blocks = (int)((dice >> 24) % 4),
+                                 .delay_us = (dice >> 32) % 3 ? 0 : 200};
+        if (test.kind == FERRY_ALLREDUCE)
+            test.algorithm = algorithms[(dice >> 40) % usable];
         batch.rival = suite.gpu_posts && turn > calls / 2 ? &rival : NULL;
-        batch_add(&batch, laid_out(trial, (dice >> 48) % 5));
+        batch_add(&batch, laid_out(test, (dice >> 48) % 5));
     }
     batch_run(&batch);
     stream_finish(&rival);
     stream_destroy(&rival);
 }
 
-static void check_every_half(struct rig *rig)
+static void check_every_half(struct fixture *fixture)
 {
     enum ferry_algorithm algorithms[4];
-    const size_t forced = usable_algorithms(rig, algorithms) - 1;
-    struct batch batch = {.rig = rig};
+    const size_t forced = usable_algorithms(fixture, algorithms) - 1;
+    struct batch batch = {.fixture = fixture};
     for (size_t turn = 0; turn < 4 * forced; turn++) {
-        const struct trial trial = {.type = turn % 2 ? FERRY_F16 : FERRY_BF16,
-                                    .algorithm = algorithms[turn / 4],
-                                    .count = HALF_PATTERNS,
-                                    .is_reproducible = true,
-                                    .data = turn / 2 % 2 ? EVERY_PATTERN : LONE_PATTERNS};
-        batch_add(&batch, laid_out(trial, turn % 3));
+        const struct test_call test = {.type = turn % 2 ? FERRY_F16 : FERRY_BF16,
+                                       .algorithm = algorithms[turn / 4],
+                                       .count = HALF_PATTERNS,
+                                       .is_reproducible = true,
+                                       .data = turn / 2 % 2 ? EVERY_PATTERN : LONE_PATTERNS};
+        batch_add(&batch, laid_out(test, turn % 3));
     }
     batch_add(&batch,
-              (struct trial){
+              (struct test_call){
                   .kind = FERRY_ALLGATHER, .type = FERRY_F16, .count = HALF_PATTERNS, .data = EVERY_PATTERN});
     batch_run(&batch);
 }
 
 /* One seed makes every row the same, and the reference knows nothing of sizes or offsets. */
-static void check_rows_repeat(struct rig *rig)
+static void check_rows_repeat(struct fixture *fixture)
 {
     static const size_t rows[] = {1, 2, 7, 32, TEST_IS_SANITIZED ? 70 : 300};
     static const enum ferry_datatype types[] = {FERRY_BF16, FERRY_F16, FERRY_F32};
-    struct batch batch = {.rig = rig};
+    struct batch batch = {.fixture = fixture};
     for (size_t turn = 0; turn < COUNT_OF(rows) * COUNT_OF(types); turn++) {
-        const struct trial trial = {.type = types[turn % COUNT_OF(types)],
-                                    .count = rows[turn / COUNT_OF(types)] * PERIOD,
-                                    .blocks = (int)(turn % 4),
-                                    .is_reproducible = !rig->setup.is_reproducible,
-                                    .seed = 5};
-        batch_add(&batch, laid_out(trial, turn));
+        const struct test_call test = {.type = types[turn % COUNT_OF(types)],
+                                       .count = rows[turn / COUNT_OF(types)] * PERIOD,
+                                       .blocks = (int)(turn % 4),
+                                       .is_reproducible = !fixture->setup.is_reproducible,
+                                       .seed = 5};
+        batch_add(&batch, laid_out(test, turn));
     }
     batch_run(&batch);
 }
 
 /* Each rank in turn is late. All ranks are on one machine, and so share a clock. */
-static void check_barrier_waits(struct rig *rig)
+static void check_barrier_waits(struct fixture *fixture)
 {
-    const struct rank *rank = rig->rank;
+    const struct rank *rank = fixture->rank;
     uint64_t finished_ns[MOST_RANKS];
     for (int late = 0; late < rank->size; late++) {
         struct loiter_arguments delay = {5000000};
         const uint64_t start_ns = ferry_now_ns();
         if (rank->id == late)
-            stream_launch(&rig->stream, &loiter_kernel, (struct shape){true, 1, 1}, &delay);
-        CHECK_OK(rig_outcome(rig, ferry_coll_barrier(rig->coll, rig->stream.handle)));
+            stream_launch(&fixture->stream, &loiter_kernel, (struct shape){true, 1, 1}, &delay);
+        CHECK_OK(fixture_result(fixture, ferry_coll_barrier(fixture->coll, fixture->stream.handle)));
         const uint64_t now_ns = ferry_now_ns();
         CHECK_OK(ferry_allgather(rank->comm, &now_ns, finished_ns, sizeof(now_ns)));
         /* With a margin, because a GPU has a clock of its own. */
         for (int other = 0; rank->id == late && other < rank->size; other++)
             if (finished_ns[other] < start_ns + delay.span_ns / 10 * 9)
-                complain(rig, "rank %d left a barrier before this one came", other);
+                complain(fixture, "rank %d left a barrier before this one came", other);
     }
 }
 
 static void check_hazards(const struct rank *rank, struct setup setup)
 {
-    struct rig rig = rig_open(rank, setup);
-    check_nothing_is_stale(&rig);
-    check_every_half(&rig);
-    check_rows_repeat(&rig);
-    check_barrier_waits(&rig);
-    rig_close(&rig);
+    struct fixture fixture = fixture_open(rank, setup);
+    check_nothing_is_stale(&fixture);
+    check_every_half(&fixture);
+    check_rows_repeat(&fixture);
+    check_barrier_waits(&fixture);
+    fixture_close(&fixture);
 }
 
 TEST_RANKS(late_ranks_odd_values_and_other_batch_sizes_change_no_bit, 3)
@@ -111,22 +111,23 @@ TEST_RANKS(nor_do_they_across_islands, 3)
 /* Long calls and short ones take turns, so that old flags stay behind in the scratch. */
 static void cross_counter(const struct rank *rank, uint64_t edge, int island_size)
 {
-    struct rig rig = rig_open(rank, (struct setup){.island_size = island_size, .counter_start = edge - 5});
+    struct fixture fixture =
+        fixture_open(rank, (struct setup){.island_size = island_size, .counter_start = edge - 5});
     enum ferry_algorithm algorithms[4];
-    usable_algorithms(&rig, algorithms);
-    struct batch batch = {.rig = &rig, .reuses_buffers = true};
+    usable_algorithms(&fixture, algorithms);
+    struct batch batch = {.fixture = &fixture, .reuses_buffers = true};
     for (size_t turn = 0; turn < 24; turn++) {
-        const struct trial trial = {.type = FERRY_U32,
-                                    .algorithm = algorithms[turn >= 12 && turn % 2],
-                                    .count = turn % 3 ? 11 : 40009,
-                                    .delay_us = 100};
-        batch_add(&batch, laid_out(trial, 0));
+        const struct test_call test = {.type = FERRY_U32,
+                                       .algorithm = algorithms[turn >= 12 && turn % 2],
+                                       .count = turn % 3 ? 11 : 40009,
+                                       .delay_us = 100};
+        batch_add(&batch, laid_out(test, 0));
     }
     batch_run(&batch);
-    sweep_briefly(&rig, 251);
+    sweep_briefly(&fixture, 251);
     if (suite.gpu_posts)
-        sweep_transfers(&rig);
-    rig_close(&rig);
+        sweep_transfers(&fixture);
+    fixture_close(&fixture);
 }
 
 TEST_RANKS(counters_run_across_every_edge, 2)
@@ -141,54 +142,55 @@ TEST_RANKS(counters_run_across_every_edge, 2)
 static stream_graph capture_beside_copies(const struct batch *batch)
 {
     enum { HALF = 4096, COPIES = 50 };
-    const struct rank *rank = batch->rig->rank;
+    const struct rank *rank = batch->fixture->rank;
     const ferry_channel_options on_host = {.poster = FERRY_SIDE_HOST, .waiter = FERRY_SIDE_HOST};
     const struct buffer data = share_data(rank, (size_t)2 * HALF);
     const ferry_port port = ferry_channel_port(open_with(rank, rank->id, on_host));
-    stream_begin_capture(&batch->rig->stream);
+    stream_begin_capture(&batch->fixture->stream);
     for (int i = 0; i < COPIES; i++)
         CHECK_OK(ferry_put(&port, data.ref, HALF, data.ref, 0, HALF));
     batch_queue(batch);
     CHECK_OK(ferry_put(&port, data.ref, HALF, data.ref, 0, HALF));
     CHECK_OK(ferry_flush(&port));
-    return stream_end_capture(&batch->rig->stream);
+    return stream_end_capture(&batch->fixture->stream);
 }
 
 static void replay(const struct rank *rank, int island_size, uint64_t replays)
 {
-    struct rig rig = rig_open(rank, (struct setup){.island_size = island_size});
+    struct fixture fixture = fixture_open(rank, (struct setup){.island_size = island_size});
     enum ferry_algorithm algorithms[4];
-    const size_t usable = usable_algorithms(&rig, algorithms);
-    struct batch batch = {.rig = &rig, .reuses_buffers = true};
+    const size_t usable = usable_algorithms(&fixture, algorithms);
+    struct batch batch = {.fixture = &fixture, .reuses_buffers = true};
     for (size_t turn = 0; turn < 2 * usable; turn++)
-        batch_add(&batch, laid_out((struct trial){.type = FERRY_I32,
-                                                  .algorithm = algorithms[turn / 2],
-                                                  .count = turn % 2 ? 61 : 9001},
+        batch_add(&batch, laid_out((struct test_call){.type = FERRY_I32,
+                                                      .algorithm = algorithms[turn / 2],
+                                                      .count = turn % 2 ? 61 : 9001},
                                    turn));
-    batch_add(&batch, (struct trial){.type = FERRY_BF16,
-                                     .reduction = FERRY_PREMULTIPLIED_SUM,
-                                     .count = 127,
-                                     .has_factor_on_stream = true});
+    batch_add(&batch, (struct test_call){.type = FERRY_BF16,
+                                         .reduction = FERRY_PREMULTIPLIED_SUM,
+                                         .count = 127,
+                                         .has_factor_on_stream = true});
     for (enum ferry_collective_kind kind = FERRY_REDUCE; kind < FERRY_BARRIER; kind++)
-        batch_add(&batch, laid_out((struct trial){.kind = kind, .type = FERRY_U16, .count = 37}, kind));
+        batch_add(&batch, laid_out((struct test_call){.kind = kind, .type = FERRY_U16, .count = 37}, kind));
     batch_write_inputs(&batch);
     stream_graph graph = capture_beside_copies(&batch);
     for (uint64_t turn = 0; turn < replays; turn++) {
         for (size_t i = 0; i < batch.count; i++)
-            batch.entries[i].trial.seed = ++rig.seeds;
+            batch.entries[i].test.seed = ++fixture.seeds;
         batch_write_inputs(&batch);
         /* One direct call shifts whatever alternates from call to call. One rank may replay, another call. */
         if (turn % 3 == 0)
-            CHECK_OK(ferry_coll_allreduce(rig.coll, rig_arena(&rig, IN_TEAM), rig_arena(&rig, IN_TEAM), 64,
-                                          FERRY_I32, FERRY_SUM, rig.stream.handle));
+            CHECK_OK(ferry_coll_allreduce(fixture.coll, fixture_arena(&fixture, IN_TEAM),
+                                          fixture_arena(&fixture, IN_TEAM), 64, FERRY_I32, FERRY_SUM,
+                                          fixture.stream.handle));
         if (turn % 16 == (uint64_t)rank->id)
             batch_queue(&batch);
         else
-            stream_replay(&rig.stream, graph);
+            stream_replay(&fixture.stream, graph);
         batch_verify(&batch);
     }
     stream_graph_destroy(graph);
-    rig_close(&rig);
+    fixture_close(&fixture);
 }
 
 static void replay_on_any_islands(struct rank *rank)

@@ -10,7 +10,7 @@ enum { CYCLES = 12 };
 /* A leak would grow with every cycle, and what the library's threads have yet to close does not. */
 static void come_and_go(const struct rank *rank, int island_size)
 {
-    struct rig rig = rig_open(rank, (struct setup){.island_size = island_size});
+    struct fixture fixture = fixture_open(rank, (struct setup){.island_size = island_size});
     int descriptors = 0;
     int mappings = 0;
     for (int cycle = -2; cycle < CYCLES; cycle++) {
@@ -18,12 +18,13 @@ static void come_and_go(const struct rank *rank, int island_size)
             descriptors = test_count_descriptors();
             mappings = test_count_shared_mappings();
         }
-        rig_renew(&rig);
-        try_one(&rig, laid_out((struct trial){.type = FERRY_I32, .count = cycle % 2 ? 13 : 30011}, 0));
+        fixture_renew(&fixture);
+        try_one(&fixture,
+                laid_out((struct test_call){.type = FERRY_I32, .count = cycle % 2 ? 13 : 30011}, 0));
     }
     CHECK(test_count_descriptors() < descriptors + CYCLES);
     CHECK(test_count_shared_mappings() < mappings + CYCLES);
-    rig_close(&rig);
+    fixture_close(&fixture);
 }
 
 static void *queue(void *batch)
@@ -35,15 +36,16 @@ static void *queue(void *batch)
 /* On a GPU each has a stream, and on the CPU a thread. */
 static void run_side_by_side(const struct rank *rank, int island_size)
 {
-    struct rig first = rig_open(rank, (struct setup){.island_size = island_size,
-                                                     .blocks = 4,
-                                                     .checks_calls = island_size == 0 && !suite.gpu_posts});
-    struct rig second = rig_open_beside(&first);
-    struct batch batches[2] = {{.rig = &first}, {.rig = &second}};
+    struct fixture first =
+        fixture_open(rank, (struct setup){.island_size = island_size,
+                                          .blocks = 4,
+                                          .checks_calls = island_size == 0 && !suite.gpu_posts});
+    struct fixture second = fixture_open_beside(&first);
+    struct batch batches[2] = {{.fixture = &first}, {.fixture = &second}};
     pthread_t thread;
     for (size_t turn = 0; turn < 80; turn++)
         batch_add(&batches[turn % 2],
-                  laid_out((struct trial){.type = FERRY_U32, .count = turn % 3 ? 101 : 40009}, turn));
+                  laid_out((struct test_call){.type = FERRY_U32, .count = turn % 3 ? 101 : 40009}, turn));
     for (int i = 0; i < 2; i++)
         batch_write_inputs(&batches[i]);
     if (suite.gpu_posts) {
@@ -56,9 +58,9 @@ static void run_side_by_side(const struct rank *rank, int island_size)
     }
     for (int i = 0; i < 2; i++)
         batch_verify(&batches[i]);
-    rig_close(&second);
+    fixture_close(&second);
     sweep_briefly(&first, 101);
-    rig_close(&first);
+    fixture_close(&first);
 }
 
 TEST_RANKS(colls_come_and_go_and_run_side_by_side, 2)

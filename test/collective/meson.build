@@ -24,7 +24,7 @@ collectives = executable(
   ],
   has_cuda ? compile_cuda.process('kernels.c') : [],
   link_with: reference,
-  link_whole: rig_library,
+  link_whole: fixture_library,
   dependencies: [ferry_internal, harness, checks, cc.find_library('m')],
 )
 
@@ -54,12 +54,12 @@ if is_under_tsan
 endif
 
 foreach setup, cases : setups
-  rig_runs += {
+  suite_runs += {
     'name': 'collectives ' + setup,
     'program': collectives,
     'setup': setup,
     'cases': cases,
-    'doubles': setup.startswith('verbs') ? [verbs_double] : [],
+    'mocks': setup.startswith('verbs') ? [verbs_mock] : [],
     'is_parallel': not setup.contains('gpu'), # a case fills the GPU
   }
 endforeach

@@ -6,12 +6,12 @@
 
 static void sweep_all(const struct rank *rank, struct setup setup)
 {
-    struct rig rig = rig_open(rank, setup);
-    sweep_arithmetic(&rig);
-    sweep_layouts(&rig);
-    sweep_other_collectives(&rig);
-    sweep_transfers(&rig);
-    rig_close(&rig);
+    struct fixture fixture = fixture_open(rank, setup);
+    sweep_arithmetic(&fixture);
+    sweep_layouts(&fixture);
+    sweep_other_collectives(&fixture);
+    sweep_transfers(&fixture);
+    fixture_close(&fixture);
 }
 
 #define TEST_SWEEPS(name, ranks, islands_of)                          \
@@ -34,10 +34,10 @@ TEST_SWEEPS(every_call_on_islands_of_three_three_and_two, 8, 3)
 TEST_RANKS(a_few_calls_across_islands_of_one_and_uneven_ones, 3)
 {
     for (int island_size = 1; island_size <= 2; island_size++) {
-        struct rig rig = rig_open(rank, (struct setup){.island_size = island_size});
-        sweep_briefly(&rig, 251);
-        try_one(&rig, (struct trial){.type = FERRY_I32, .count = SEVERAL_ROUNDS / 8, .blocks = 1});
-        rig_close(&rig);
+        struct fixture fixture = fixture_open(rank, (struct setup){.island_size = island_size});
+        sweep_briefly(&fixture, 251);
+        try_one(&fixture, (struct test_call){.type = FERRY_I32, .count = SEVERAL_ROUNDS / 8, .blocks = 1});
+        fixture_close(&fixture);
     }
 }
 
@@ -46,41 +46,42 @@ TEST_RANKS(every_kind_of_memory_will_do, 2)
     static const enum memory_kind kinds[] = {MEMORY_PAGEABLE, MEMORY_PINNED, MEMORY_MANAGED, MEMORY_POOL,
                                              MEMORY_SEGMENTS};
     for (size_t i = 0; i < (suite.gpu_posts ? COUNT_OF(kinds) : 1); i++) {
-        struct rig rig = rig_open(rank, (struct setup){.has_user_kind = true, .user_kind = kinds[i]});
-        sweep_briefly(&rig, 1009);
-        sweep_briefly(&rig, SEVERAL_ROUNDS / 2);
-        try_one(&rig,
-                (struct trial){.type = FERRY_F32, .count = 50021, .input = IN_MIXED, .output = IN_MIXED});
+        struct fixture fixture =
+            fixture_open(rank, (struct setup){.has_user_kind = true, .user_kind = kinds[i]});
+        sweep_briefly(&fixture, 1009);
+        sweep_briefly(&fixture, SEVERAL_ROUNDS / 2);
+        try_one(&fixture,
+                (struct test_call){.type = FERRY_F32, .count = 50021, .input = IN_MIXED, .output = IN_MIXED});
         if (kinds[i] == MEMORY_PAGEABLE)
-            sweep_transfers(&rig);
-        rig_close(&rig);
+            sweep_transfers(&fixture);
+        fixture_close(&fixture);
     }
 }
 
 /* From rank 0, which is in the process of the case. */
 static char why_no_multicast[sizeof((ferry_coll_info){0}.reason)];
 
-static void sweep_multicast(struct rig *rig)
+static void sweep_multicast(struct fixture *fixture)
 {
-    struct batch batch = {.rig = rig};
+    struct batch batch = {.fixture = fixture};
     for (size_t turn = 0; turn < (size_t)TYPES * REDUCTIONS; turn++) {
-        const struct trial trial = {.type = (enum ferry_datatype)(turn % TYPES),
-                                    .reduction = (enum ferry_reduction)(turn / TYPES),
-                                    .algorithm = FERRY_ALGORITHM_MULTICAST,
-                                    .count = 100003};
-        batch_add(&batch, laid_out(trial, 0));
-        batch_add(&batch, laid_out(trial, turn));
+        const struct test_call test = {.type = (enum ferry_datatype)(turn % TYPES),
+                                       .reduction = (enum ferry_reduction)(turn / TYPES),
+                                       .algorithm = FERRY_ALGORITHM_MULTICAST,
+                                       .count = 100003};
+        batch_add(&batch, laid_out(test, 0));
+        batch_add(&batch, laid_out(test, turn));
     }
     batch_run(&batch);
 }
 
 static void try_multicast(struct rank *rank)
 {
-    struct rig rig = rig_open(rank, (struct setup){.island_size = 0});
-    const ferry_coll_info info = rig.info;
+    struct fixture fixture = fixture_open(rank, (struct setup){.island_size = 0});
+    const ferry_coll_info info = fixture.info;
     if (info.has_multicast)
-        sweep_multicast(&rig);
-    rig_close(&rig);
+        sweep_multicast(&fixture);
+    fixture_close(&fixture);
     if (rank->id == 0 && !info.has_multicast)
         memcpy(why_no_multicast, info.reason, sizeof(info.reason));
 }
@@ -98,34 +99,35 @@ static void sum_many_bytes(struct rank *rank)
     const size_t stretch = (size_t)ARENA_BYTES / PERIOD * PERIOD;
     const struct inputs inputs = {ASSORTED, FERRY_U8, rank->size, 1};
     const struct reduction how = {FERRY_U8, FERRY_SUM, rank->size, rank->size, {0}};
-    struct rig rig = rig_open(rank, (struct setup){.island_size = 0});
+    struct fixture fixture = fixture_open(rank, (struct setup){.island_size = 0});
     ferry_team *team = NULL;
     ferry_team_info info;
-    CHECK_OK(ferry_coll_register(rig.coll, NULL, count + 1, &team));
+    CHECK_OK(ferry_coll_register(fixture.coll, NULL, count + 1, &team));
     CHECK_OK(ferry_team_query(team, &info));
     unsigned char *data = info.buffer;
-    inputs_write(&inputs, rank->id, 0, stretch, rig.before);
+    inputs_write(&inputs, rank->id, 0, stretch, fixture.before);
     for (size_t at = 0; at <= count; at += stretch)
-        stream_copy(&rig.stream, data + at, rig.before, count + 1 - at < stretch ? count + 1 - at : stretch);
-    stream_finish(&rig.stream);
+        stream_copy(&fixture.stream, data + at, fixture.before,
+                    count + 1 - at < stretch ? count + 1 - at : stretch);
+    stream_finish(&fixture.stream);
     barrier(rank);
-    CHECK_OK(rig_outcome(
-        &rig, ferry_coll_allreduce(rig.coll, data, data, count, FERRY_U8, FERRY_SUM, rig.stream.handle)));
-    inputs_write_reduced(&inputs, &how, 0, stretch, rig.before);
+    CHECK_OK(fixture_result(&fixture, ferry_coll_allreduce(fixture.coll, data, data, count, FERRY_U8,
+                                                           FERRY_SUM, fixture.stream.handle)));
+    inputs_write_reduced(&inputs, &how, 0, stretch, fixture.before);
     for (size_t at = 0; at < count; at += stretch) {
         const size_t bytes = count - at < stretch ? count - at : stretch;
-        stream_copy(&rig.stream, rig.after, data + at, bytes);
-        stream_finish(&rig.stream);
-        if (memcmp(rig.after, rig.before, bytes) == 0)
+        stream_copy(&fixture.stream, fixture.after, data + at, bytes);
+        stream_finish(&fixture.stream);
+        if (memcmp(fixture.after, fixture.before, bytes) == 0)
             continue;
-        const size_t wrong = first_difference(data + at, rig.before, bytes);
-        complain(&rig, "a u8 sum of %zu in a team: index %zu is %#x, not %#x", count, at + wrong,
-                 rig.after[wrong], rig.before[wrong]);
+        const size_t wrong = first_difference(data + at, fixture.before, bytes);
+        complain(&fixture, "a u8 sum of %zu in a team: index %zu is %#x, not %#x", count, at + wrong,
+                 fixture.after[wrong], fixture.before[wrong]);
     }
-    harness_copy(suite.has_gpu, rig.after, data + count, 1);
-    CHECK_EQUAL(rig.after[0], inputs_element(&inputs, rank->id, count));
+    harness_copy(suite.has_gpu, fixture.after, data + count, 1);
+    CHECK_EQUAL(fixture.after[0], inputs_element(&inputs, rank->id, count));
     CHECK_OK(ferry_team_destroy(team));
-    rig_close(&rig);
+    fixture_close(&fixture);
 }
 
 STRESS;
@@ -139,16 +141,16 @@ TEST(a_count_can_be_over_two_to_the_31)
 /* Too long for the root to read all stages, and several rounds for its one block. */
 TEST_RANKS(a_long_reduce_goes_by_slices_to_any_root, 3)
 {
-    struct rig rig = rig_open(rank, (struct setup){0});
-    struct batch batch = {.rig = &rig};
+    struct fixture fixture = fixture_open(rank, (struct setup){0});
+    struct batch batch = {.fixture = &fixture};
     for (size_t turn = 0; turn < LAYOUTS; turn++) {
-        const struct trial trial = {.kind = FERRY_REDUCE,
-                                    .type = FERRY_F32,
-                                    .count = 400003 + turn,
-                                    .root = (int)(turn % (size_t)rank->size),
-                                    .blocks = 1};
-        batch_add(&batch, laid_out(trial, turn));
+        const struct test_call test = {.kind = FERRY_REDUCE,
+                                       .type = FERRY_F32,
+                                       .count = 400003 + turn,
+                                       .root = (int)(turn % (size_t)rank->size),
+                                       .blocks = 1};
+        batch_add(&batch, laid_out(test, turn));
     }
     batch_run(&batch);
-    rig_close(&rig);
+    fixture_close(&fixture);
 }

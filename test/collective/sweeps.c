@@ -1,8 +1,8 @@
 #include "test/collective/sweeps.h"
 
-struct trial laid_out(struct trial trial, size_t turn)
+struct test_call laid_out(struct test_call test, size_t turn)
 {
-    const unsigned element = formats[trial.type].bytes;
+    const unsigned element = formats[test.type].bytes;
     const struct {
         enum place input, output;
         bool in_place;
@@ -21,64 +21,65 @@ struct trial laid_out(struct trial trial, size_t turn)
         {IN_REGISTERED, IN_REGISTERED, true, 0, 0, element},
     };
     turn %= LAYOUTS;
-    trial.input = layouts[turn].input;
-    trial.output = layouts[turn].output;
-    trial.in_place = layouts[turn].in_place;
-    trial.input_skew = layouts[turn].input_skew;
-    trial.output_skew = layouts[turn].output_skew;
-    trial.rank_skew = layouts[turn].rank_skew;
-    return trial;
+    test.input = layouts[turn].input;
+    test.output = layouts[turn].output;
+    test.in_place = layouts[turn].in_place;
+    test.input_skew = layouts[turn].input_skew;
+    test.output_skew = layouts[turn].output_skew;
+    test.rank_skew = layouts[turn].rank_skew;
+    return test;
 }
 
 /* Each goes once straight between team buffers, and once some other way. */
-void sweep_arithmetic(struct rig *rig)
+void sweep_arithmetic(struct fixture *fixture)
 {
     enum ferry_algorithm algorithms[4];
-    const size_t forced = usable_algorithms(rig, algorithms) - 1;
-    struct batch batch = {.rig = rig};
+    const size_t forced = usable_algorithms(fixture, algorithms) - 1;
+    struct batch batch = {.fixture = fixture};
     for (size_t turn = 0; turn < forced * TYPES * REDUCTIONS; turn++) {
-        struct trial trial = {.type = (enum ferry_datatype)(turn % TYPES),
-                              .reduction = (enum ferry_reduction)(turn / TYPES % REDUCTIONS),
-                              .algorithm = algorithms[turn / TYPES / REDUCTIONS],
-                              .count = 331};
-        batch_add(&batch, laid_out(trial, turn % 2));
-        trial.count = turn % (TEST_IS_SANITIZED ? 25 : 5) == 0 ? 20011 : 131;
-        trial.has_factor_on_stream = true;
-        batch_add(&batch, laid_out(trial, 2 + turn % (LAYOUTS - 2)));
+        struct test_call test = {.type = (enum ferry_datatype)(turn % TYPES),
+                                 .reduction = (enum ferry_reduction)(turn / TYPES % REDUCTIONS),
+                                 .algorithm = algorithms[turn / TYPES / REDUCTIONS],
+                                 .count = 331};
+        batch_add(&batch, laid_out(test, turn % 2));
+        test.count = turn % (TEST_IS_SANITIZED ? 25 : 5) == 0 ? 20011 : 131;
+        test.has_factor_on_stream = true;
+        batch_add(&batch, laid_out(test, 2 + turn % (LAYOUTS - 2)));
     }
     /* Whole vectors in team buffers, with slices that are full, short and empty. */
     static const size_t vectors[] = {1, 9, 523, 1031, 4099};
-    for (size_t turn = 0; turn < 3 * COUNT_OF(vectors) && rig->info.islands == 1; turn++) {
-        struct trial trial = {.type = (enum ferry_datatype)(FERRY_F16 + turn % 3),
-                              .algorithm = FERRY_ALGORITHM_TWO_SHOT,
-                              .blocks = (int)(turn % 2)};
-        trial.count = vectors[turn / 3] * sizeof(ferry_vector) / formats[trial.type].bytes;
-        batch_add(&batch, laid_out(trial, turn / 2 % 2));
+    for (size_t turn = 0; turn < 3 * COUNT_OF(vectors) && fixture->info.islands == 1; turn++) {
+        struct test_call test = {.type = (enum ferry_datatype)(FERRY_F16 + turn % 3),
+                                 .algorithm = FERRY_ALGORITHM_TWO_SHOT,
+                                 .blocks = (int)(turn % 2)};
+        test.count = vectors[turn / 3] * sizeof(ferry_vector) / formats[test.type].bytes;
+        batch_add(&batch, laid_out(test, turn / 2 % 2));
     }
     batch_run(&batch);
 }
 
-void sweep_layouts(struct rig *rig)
+void sweep_layouts(struct fixture *fixture)
 {
     static const size_t counts[] = {0, 1, 2, 3, 7, 17, 64, 251, 4096, 8209};
     static const enum ferry_datatype types[] = {FERRY_U8,   FERRY_BF16, FERRY_F32, FERRY_I64,
                                                 FERRY_E4M3, FERRY_F16,  FERRY_F64};
     enum ferry_algorithm algorithms[4];
-    const size_t usable = usable_algorithms(rig, algorithms);
-    struct batch batch = {.rig = rig};
+    const size_t usable = usable_algorithms(fixture, algorithms);
+    struct batch batch = {.fixture = fixture};
     for (size_t turn = 0; turn < usable * LAYOUTS; turn++) {
-        struct trial trial = {.algorithm = algorithms[turn / LAYOUTS]};
+        struct test_call test = {.algorithm = algorithms[turn / LAYOUTS]};
         for (size_t i = 0; i < COUNT_OF(counts); i++) {
-            trial.type = types[(turn + i) % COUNT_OF(types)];
-            trial.count = counts[i];
-            batch_add(&batch, laid_out(trial, turn));
+            test.type = types[(turn + i) % COUNT_OF(types)];
+            test.count = counts[i];
+            batch_add(&batch, laid_out(test, turn));
         }
         /* Sanitizers, and many ranks on few cores, take long over these. */
-        if (!suite.gpu_posts && turn % (size_t)(TEST_IS_SANITIZED ? 2 * LAYOUTS - 2 : rig->rank->size) != 0)
+        if (!suite.gpu_posts &&
+            turn % (size_t)(TEST_IS_SANITIZED ? 2 * LAYOUTS - 2 : fixture->rank->size) != 0)
             continue;
-        trial.blocks = suite.gpu_posts ? (int)(turn % 3) : 1;
-        trial.count = SEVERAL_ROUNDS * (trial.blocks == 1 ? 1U : 3U) / formats[trial.type].bytes;
-        batch_add(&batch, laid_out(trial, turn));
+        test.blocks = suite.gpu_posts ? (int)(turn % 3) : 1;
+        test.count = SEVERAL_ROUNDS * (test.blocks == 1 ? 1U : 3U) / formats[test.type].bytes;
+        batch_add(&batch, laid_out(test, turn));
     }
     batch_run(&batch);
 }
@@ -86,60 +87,60 @@ void sweep_layouts(struct rig *rig)
 static void add_layouts(struct batch *batch, enum ferry_collective_kind kind)
 {
     static const size_t counts[] = {0, 1, 13, 64, 4099};
-    const size_t ranks = (size_t)batch->rig->rank->size;
+    const size_t ranks = (size_t)batch->fixture->rank->size;
     const bool has_parts = kind != FERRY_REDUCE && kind != FERRY_BROADCAST;
     for (size_t turn = 0; turn < COUNT_OF(counts) * LAYOUTS; turn++) {
-        const struct trial trial = {.kind = kind,
-                                    .type = (enum ferry_datatype)(turn % TYPES),
-                                    .count = counts[turn / LAYOUTS],
-                                    .root = (int)(turn % ranks)};
-        batch_add(batch, laid_out(trial, turn));
+        const struct test_call test = {.kind = kind,
+                                       .type = (enum ferry_datatype)(turn % TYPES),
+                                       .count = counts[turn / LAYOUTS],
+                                       .root = (int)(turn % ranks)};
+        batch_add(batch, laid_out(test, turn));
     }
     for (size_t turn = 0; turn < 4; turn++) {
         const size_t count = SEVERAL_ROUNDS / 2 / (has_parts ? (ranks + 1) / 2 : 1);
-        const struct trial trial = {.kind = kind,
-                                    .type = FERRY_BF16,
-                                    .count = turn < 2 ? count / 8 * 8 : count,
-                                    .root = (int)((ranks - 1 + turn) % ranks),
-                                    .blocks = (int)(turn % 2)};
+        const struct test_call test = {.kind = kind,
+                                       .type = FERRY_BF16,
+                                       .count = turn < 2 ? count / 8 * 8 : count,
+                                       .root = (int)((ranks - 1 + turn) % ranks),
+                                       .blocks = (int)(turn % 2)};
         if (TEST_IS_SANITIZED ? turn == 3 : suite.gpu_posts || ranks < 4 || turn % 3 == 0)
-            batch_add(batch, laid_out(trial, turn));
+            batch_add(batch, laid_out(test, turn));
     }
 }
 
-void sweep_other_collectives(struct rig *rig)
+void sweep_other_collectives(struct fixture *fixture)
 {
-    struct batch batch = {.rig = rig};
+    struct batch batch = {.fixture = fixture};
     for (size_t turn = 0; turn < (size_t)2 * TYPES * REDUCTIONS; turn++) {
-        const struct trial trial = {.kind = turn % 2 ? FERRY_REDUCE : FERRY_REDUCE_SCATTER,
-                                    .type = (enum ferry_datatype)(turn / 2 % TYPES),
-                                    .reduction = (enum ferry_reduction)(turn / 2 / TYPES),
-                                    .count = 53,
-                                    .root = (int)(turn / 2 % (size_t)rig->rank->size)};
-        batch_add(&batch, laid_out(trial, turn));
+        const struct test_call test = {.kind = turn % 2 ? FERRY_REDUCE : FERRY_REDUCE_SCATTER,
+                                       .type = (enum ferry_datatype)(turn / 2 % TYPES),
+                                       .reduction = (enum ferry_reduction)(turn / 2 / TYPES),
+                                       .count = 53,
+                                       .root = (int)(turn / 2 % (size_t)fixture->rank->size)};
+        batch_add(&batch, laid_out(test, turn));
     }
     for (enum ferry_collective_kind kind = FERRY_REDUCE; kind < FERRY_BARRIER; kind++) {
         add_layouts(&batch, kind);
-        batch_add(&batch, (struct trial){.kind = FERRY_BARRIER});
+        batch_add(&batch, (struct test_call){.kind = FERRY_BARRIER});
     }
     batch_run(&batch);
 }
 
-void sweep_briefly(struct rig *rig, size_t count)
+void sweep_briefly(struct fixture *fixture, size_t count)
 {
     enum ferry_algorithm algorithms[4];
-    const size_t usable = usable_algorithms(rig, algorithms);
-    struct batch batch = {.rig = rig};
+    const size_t usable = usable_algorithms(fixture, algorithms);
+    struct batch batch = {.fixture = fixture};
     for (size_t turn = 0; turn < 2 * usable; turn++) {
-        const struct trial trial = {.type = FERRY_BF16, .algorithm = algorithms[turn / 2], .count = count};
-        batch_add(&batch, laid_out(trial, turn % 2 ? 3 : 1));
+        const struct test_call test = {.type = FERRY_BF16, .algorithm = algorithms[turn / 2], .count = count};
+        batch_add(&batch, laid_out(test, turn % 2 ? 3 : 1));
     }
     for (enum ferry_collective_kind kind = FERRY_REDUCE; kind < FERRY_BARRIER; kind++)
-        batch_add(&batch, laid_out((struct trial){.kind = kind,
-                                                  .type = FERRY_F32,
-                                                  .count = count / 8,
-                                                  .root = rig->rank->size - 1},
+        batch_add(&batch, laid_out((struct test_call){.kind = kind,
+                                                      .type = FERRY_F32,
+                                                      .count = count / 8,
+                                                      .root = fixture->rank->size - 1},
                                    kind));
-    batch_add(&batch, (struct trial){.kind = FERRY_BARRIER});
+    batch_add(&batch, (struct test_call){.kind = FERRY_BARRIER});
     batch_run(&batch);
 }

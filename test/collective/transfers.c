@@ -22,7 +22,7 @@ struct end {
 };
 
 struct mail {
-    struct rig *rig;
+    struct fixture *fixture;
     size_t count;
     struct message messages[MOST_MESSAGES];
 };
@@ -30,13 +30,13 @@ struct mail {
 static void post(struct mail *mail, int from, int to, size_t bytes)
 {
     CHECK(mail->count < MOST_MESSAGES);
-    mail->messages[mail->count++] = (struct message){from, to % mail->rig->rank->size, bytes};
+    mail->messages[mail->count++] = (struct message){from, to % mail->fixture->rank->size, bytes};
 }
 
 /* Returns how many there are. */
 static size_t find_ends(const struct mail *mail, enum order order, struct end *ends)
 {
-    struct rig *rig = mail->rig;
+    struct fixture *fixture = mail->fixture;
     const bool is_sorted = order >= SENDS_FIRST;
     size_t count = 0;
     size_t used = 0;
@@ -44,95 +44,96 @@ static size_t find_ends(const struct mail *mail, enum order order, struct end *e
         const size_t index = is_sorted ? turn - (turn < mail->count ? 0 : mail->count) : turn / 2;
         const bool receives = is_sorted ? (turn < mail->count) == (order == RECEIVES_FIRST) : turn % 2 == 1;
         const struct message *message = &mail->messages[index];
-        const uint64_t dice = scramble(rig->seeds, turn);
-        if ((receives ? message->to : message->from) != rig->rank->id)
+        const uint64_t dice = scramble(fixture->seeds, turn);
+        if ((receives ? message->to : message->from) != fixture->rank->id)
             continue;
-        const struct span span = span_make(rig, (enum place)(dice % IN_MIXED), used, used,
+        const struct span span = span_make(fixture, (enum place)(dice % IN_MIXED), used, used,
                                            dice >> 63 ? (dice >> 8) % GUARD_BYTES : 0, message->bytes);
         ends[count++] = (struct end){{receives ? message->from : message->to, receives,
                                       message->bytes > 0 ? span.data : NULL, message->bytes},
                                      span,
-                                     {ASSORTED, FERRY_U8, 1, rig->seeds + index},
+                                     {ASSORTED, FERRY_U8, 1, fixture->seeds + index},
                                      index};
         used += span.room;
     }
     return count;
 }
 
-static int queue_ends(const struct rig *rig, enum order order, const struct end *ends, size_t count)
+static int queue_ends(const struct fixture *fixture, enum order order, const struct end *ends, size_t count)
 {
     ferry_transfer *transfers = harness_alloc(count, sizeof(*transfers));
     int status = FERRY_OK;
     for (size_t i = 0; i < count; i++)
         transfers[i] = ends[i].transfer;
     if (order != ONE_BY_ONE)
-        status = ferry_coll_exchange(rig->coll, transfers, count, rig->stream.handle);
+        status = ferry_coll_exchange(fixture->coll, transfers, count, fixture->stream.handle);
     for (size_t i = 0; order == ONE_BY_ONE && i < count && status == FERRY_OK; i++) {
         const ferry_transfer one = transfers[i];
-        status = one.receives ? ferry_coll_recv(rig->coll, one.peer, one.data, one.bytes, rig->stream.handle)
-                              : ferry_coll_send(rig->coll, one.peer, one.data, one.bytes, rig->stream.handle);
+        status = one.receives
+                     ? ferry_coll_recv(fixture->coll, one.peer, one.data, one.bytes, fixture->stream.handle)
+                     : ferry_coll_send(fixture->coll, one.peer, one.data, one.bytes, fixture->stream.handle);
     }
     free(transfers);
     return status;
 }
 
-static void verify_end(struct rig *rig, const struct end *end, const char *name)
+static void verify_end(struct fixture *fixture, const struct end *end, const char *name)
 {
     const ferry_transfer *transfer = &end->transfer;
     const size_t bytes = transfer->receives ? transfer->bytes : 0;
-    const unsigned char *got = rig->after + end->span.image + end->span.lead;
+    const unsigned char *got = fixture->after + end->span.image + end->span.lead;
     unsigned char *wanted = harness_alloc(bytes, 1);
     char what[200];
     snprintf(what, sizeof(what), "%s, message %zu of %zu bytes %s rank %d, at +%zu", name, end->message,
              transfer->bytes, transfer->receives ? "from" : "to", transfer->peer,
              end->span.lead - GUARD_BYTES);
-    span_check_untouched(rig, &end->span, 0, bytes, what);
+    span_check_untouched(fixture, &end->span, 0, bytes, what);
     inputs_write(&end->inputs, 0, 0, bytes, wanted);
     if (memcmp(got, wanted, bytes) != 0) {
         size_t at = 0;
         while (got[at] == wanted[at])
             at++;
-        complain(rig, "%s: byte %zu is %#x, not %#x", what, at, got[at], wanted[at]);
+        complain(fixture, "%s: byte %zu is %#x, not %#x", what, at, got[at], wanted[at]);
     }
     free(wanted);
 }
 
 static void deliver(struct mail *mail, enum order order, const char *name)
 {
-    struct rig *rig = mail->rig;
+    struct fixture *fixture = mail->fixture;
     struct end *ends = harness_alloc(2 * mail->count, sizeof(*ends));
     const size_t count = find_ends(mail, order, ends);
     for (size_t i = 0; i < count; i++) {
-        unsigned char *data = span_clear(rig, &ends[i].span);
+        unsigned char *data = span_clear(fixture, &ends[i].span);
         if (!ends[i].transfer.receives)
             inputs_write(&ends[i].inputs, 0, 0, ends[i].transfer.bytes, data);
-        span_upload(rig, &ends[i].span);
+        span_upload(fixture, &ends[i].span);
     }
-    int status = queue_ends(rig, order, ends, count);
+    int status = queue_ends(fixture, order, ends, count);
     for (size_t i = 0; i < count; i++)
-        span_download(rig, &ends[i].span);
-    status = rig_outcome(rig, status);
-    rig_expect(rig, name, status, FERRY_OK, NULL);
+        span_download(fixture, &ends[i].span);
+    status = fixture_result(fixture, status);
+    fixture_expect(fixture, name, status, FERRY_OK, NULL);
     CHECK_EQUAL(status, FERRY_OK);
     for (size_t i = 0; i < count; i++)
-        verify_end(rig, &ends[i], name);
+        verify_end(fixture, &ends[i], name);
     free(ends);
-    rig->seeds += mail->count;
+    fixture->seeds += mail->count;
     mail->count = 0;
 }
 
 static void post_ring(struct mail *mail, size_t bytes)
 {
-    for (int rank = 0; rank < mail->rig->rank->size; rank++)
+    for (int rank = 0; rank < mail->fixture->rank->size; rank++)
         post(mail, rank, rank + 1, bytes);
 }
 
-void sweep_transfers(struct rig *rig)
+void sweep_transfers(struct fixture *fixture)
 {
     static const size_t sizes[] = {1, 0, 8192, 17, 100003, 8193, 0, 16};
-    const int ranks = rig->rank->size;
-    struct mail mail = {.rig = rig};
-    rig_arena(rig, IN_MIXED);
+    const int ranks = fixture->rank->size;
+    struct mail mail = {.fixture = fixture};
+    fixture_arena(fixture, IN_MIXED);
 
     deliver(&mail, AS_LISTED, "an empty group");
     for (size_t i = 0; ranks > 1 && i < COUNT_OF(sizes); i++)
@@ -162,5 +163,5 @@ void sweep_transfers(struct rig *rig)
             post(&mail, i % ranks, i % ranks + i / ranks % 3, (size_t)(i * 37 % 301));
         deliver(&mail, order, "more than go at once");
     }
-    try_one(rig, (struct trial){.type = FERRY_I32, .count = 101});
+    try_one(fixture, (struct test_call){.type = FERRY_I32, .count = 101});
 }

@@ -231,12 +231,12 @@ TEST_RANKS(a_flush_succeeds_after_the_peer_has_closed_and_left, 2)
 
 TEST_RANKS(a_transports_failure_reaches_both_ends_with_its_reason, 2)
 {
-    ferry_channel *channel = open_with(rank, rank->peer, (ferry_channel_options){.transport = "unruly"});
-    struct unruly_link *link = unruly_newest_link();
+    ferry_channel *channel = open_with(rank, rank->peer, (ferry_channel_options){.transport = "reorder"});
+    struct reorder_link *link = reorder_newest_link();
     ferry_channel *other = open_with(rank, rank->peer, (ferry_channel_options){.connection = 1});
     const struct buffer data = share(rank, alloc_host(rank, 8), 8);
     if (rank->id == 0) {
-        unruly_set_mood(link, UNRULY_FAIL);
+        reorder_set_mode(link, REORDER_FAIL);
         CHECK_OK(DO(channel, INLINE_SIGNAL, .to = data.ref, .bytes = 8, .value = 1));
         CHECK_STATUS(DO(channel, FLUSH), FERRY_ERR_SYSTEM);
     } else {
@@ -270,13 +270,13 @@ TEST_RANKS(giving_up_on_a_stream_ends_the_peers_waits_after_the_earlier_signals,
 
 static void close_a_stuck_channel(struct rank *rank)
 {
-    ferry_channel *channel = open_with(rank, 0, (ferry_channel_options){.transport = "unruly"});
+    ferry_channel *channel = open_with(rank, 0, (ferry_channel_options){.transport = "reorder"});
     const struct buffer data = share(rank, alloc_host(rank, 8), 8);
-    unruly_set_mood(unruly_newest_link(), UNRULY_WITHHOLD);
+    reorder_set_mode(reorder_newest_link(), REORDER_WITHHOLD);
     CHECK_OK(DO(channel, INLINE, .to = data.ref, .bytes = 8, .value = 5));
     CHECK_FAILS(ferry_region_release(data.region), FERRY_ERR_TIMEOUT, "releasing a region");
     CHECK_FAILS(ferry_channel_close(channel), FERRY_ERR_TIMEOUT, "closing a channel");
-    unruly_set_mood(unruly_newest_link(), UNRULY_REORDER);
+    reorder_set_mode(reorder_newest_link(), REORDER_RANDOM);
     CHECK_OK(ferry_channel_close(channel));
     CHECK_OK(ferry_region_release(data.region));
     CHECK_EQUAL(word_at(data.base), 5);

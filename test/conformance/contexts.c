@@ -1,6 +1,6 @@
 /*
  * Resets, and contexts that the application creates. The cases use the driver alone, since the runtime and
- * the harness keep streams. The rig's communicator has no GPU, and founds the ones under test.
+ * the harness keep streams. The fixture's communicator has no GPU, and founds the ones under test.
  */
 #include <pthread.h>
 #include <stdlib.h>
@@ -12,7 +12,7 @@
 #include "harness/driver.h"
 #include "nccl/abi.h"
 #include "test/conformance/ranks.h"
-#ifdef ON_DOUBLE
+#ifdef ON_MOCK
 #include "test/mock/mock.h"
 #endif
 
@@ -148,7 +148,7 @@ static void put_by_host(const struct rank *rank, const struct use *use, ferry_re
     CHECK_OK(ferry_flush(&port));
 }
 
-/* A put by the host, one on the stream, and an allreduce. The double checks the launches, and runs none. */
+/* A put by the host, one on the stream, and an allreduce. The mock checks the launches, and runs none. */
 static void exercise(const struct rank *rank, const struct use *use, CUstream stream)
 {
     static int round;
@@ -167,10 +167,10 @@ static void exercise(const struct rank *rank, const struct use *use, CUstream st
     CHECK_OK(ferry_coll_allreduce(use->coll, use->data, use->data, COUNT, FERRY_I32, FERRY_SUM, stream));
     DRIVER(StreamSynchronize, 2000, stream);
     CHECK(current() == before);
-#ifdef ON_DOUBLE
+#ifdef ON_MOCK
     unsigned long long id = 0;
     DRIVER(StreamGetId, 12000, stream, &id);
-    CHECK_EQUAL(double_last_stream(), id);
+    CHECK_EQUAL(mock_last_stream(), id);
 #else
     CHECK_OK(ferry_status_on_streams(use->by_kernel));
     CHECK_OK(ferry_coll_status(use->coll));
@@ -197,8 +197,8 @@ static void run_a_job(const struct rank *rank)
 
 static void check_nothing_is_left(void)
 {
-#ifdef ON_DOUBLE
-    CHECK_EQUAL(double_outstanding(), 0);
+#ifdef ON_MOCK
+    CHECK_EQUAL(mock_outstanding(), 0);
 #endif
 }
 
@@ -207,8 +207,8 @@ static void run_pair(void (*body)(struct rank *))
     ferry_options options = suite_options();
     options.gpu = FERRY_NONE;
     CHECK_OK(ferry_options_set(&options, "FERRY_TRANSPORT", "shm"));
-#ifdef ON_DOUBLE
-    double_skip_kernels();
+#ifdef ON_MOCK
+    mock_skip_kernels();
 #endif
     run_ranks(2, &options, body);
 }
@@ -319,7 +319,7 @@ TEST_PAIR(destroying_a_communicator_from_before_a_reset_harms_nothing_newer)
     check_nothing_is_left();
 }
 
-#ifdef ON_DOUBLE
+#ifdef ON_MOCK
 TEST_PAIR(a_put_that_a_reset_cuts_off_fails)
 {
     setenv("FERRY_CONTEXT", "shared", 1); /* the reset would not drop the work of another */
@@ -327,7 +327,7 @@ TEST_PAIR(a_put_that_a_reset_cuts_off_fails)
     const struct use use = begin_and_exercise(rank);
     const ferry_port port = ferry_channel_port(use.by_host);
     const ferry_ref ref = ferry_region_ref(use.region);
-    double_hold_streams(true);
+    mock_hold_streams(true);
     CHECK_OK(ferry_put(&port, ref, BYTES, ref, 0, BYTES));
     test_sleep_ms(100);
     reset(rank);
@@ -408,8 +408,8 @@ TEST_PAIR(a_stream_of_another_context_is_refused_and_one_of_its_own_works_from_t
 #if CUDA_VERSION >= 12050
 static CUcontext new_green_context(const struct rank *rank)
 {
-#ifdef ON_DOUBLE
-    return double_green_context(gpu_of(rank));
+#ifdef ON_MOCK
+    return mock_green_context(gpu_of(rank));
 #else
     CUdevResource all;
     CUdevResource halves[2];
@@ -487,7 +487,7 @@ static void sum_by_nccl(const struct rank *rank, ncclComm_t comm)
     CHECK_EQUAL(ncclGroupEnd(), ncclSuccess);
     for (int i = 0; i < 2; i++)
         DRIVER(StreamSynchronize, 2000, streams[i]);
-#ifndef ON_DOUBLE
+#ifndef ON_MOCK
     CHECK(is_series(data[0], 1, 0) && is_series(data[1], 1, 2));
 #endif
 }

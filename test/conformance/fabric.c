@@ -96,7 +96,7 @@ static void map_across(struct rank *rank)
                                             .times = 1, .verdicts = alloc_host(rank, sizeof(struct verdict))};
     fill(step.port.peer.base, 100, 1 + (uint64_t)rank->id);
     for (int i = 0; i < 2 && suite.gpu_posts; i++, step.verb = WAIT) {
-        job_run(&step_in_memory_kernel, (struct shape){true, 1, 1}, &step);
+        launch_run(&step_in_memory_kernel, (struct shape){true, 1, 1}, &step);
         CHECK_OK(step.verdicts->status);
     }
     barrier(rank);
@@ -144,13 +144,13 @@ TEST(without_an_imex_channel_another_node_is_out_of_reach)
 
 static void move_to_another_fabric(void)
 {
-    setenv("DOUBLE_IMEX", "77", 1);
+    setenv("MOCK_IMEX", "77", 1);
 }
 
 TEST(a_node_in_another_fabric_is_out_of_reach)
 {
-    if (!getenv("DOUBLE_IMEX"))
-        test_skip("only the driver's double has two fabrics on one machine");
+    if (!getenv("MOCK_IMEX"))
+        test_skip("only the mock driver has two fabrics on one machine");
     CHECK(pthread_atfork(NULL, NULL, move_to_another_fabric) == 0);
     obstacle = "in another NVLink fabric";
     run_ranks(2, NULL, fail_to_reach);

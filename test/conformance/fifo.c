@@ -30,44 +30,44 @@ static int count_slowly(void *context, ferry_channel *channel, const ferry_paylo
     return FERRY_OK;
 }
 
-static void crowd_the_ring(struct rank *rank)
+static void workload_the_ring(struct rank *rank)
 {
     ferry_channel *channels[] = {open_to(rank, 0), open_to(rank, 0), open_to(rank, 0)};
     struct tally *tally = harness_alloc(1, sizeof(*tally));
     /* So many CPU threads take seconds, and the ring is the same for all transports. */
     const bool takes_its_time = strcmp(suite.transport, "shm") == 0 && !TEST_IS_SANITIZED;
-    struct crowd_plan plan = {16, 250,
-                              takes_its_time      ? 1000
-                              : suite.is_emulated ? 20
-                                                  : 100,
-                              .times = 2, .step.verb = CALL};
+    struct workload_plan plan = {16, 250,
+                                 takes_its_time      ? 1000
+                                 : suite.is_emulated ? 20
+                                                     : 100,
+                                 .times = 2, .step.verb = CALL};
     CHECK_OK(ferry_handler_add(rank->comm, count_slowly, tally, &plan.step.handler));
-    struct crowd crowd = crowd_start(rank, 0, channels, 3, plan);
-    CHECK_EQUAL(crowd_finish(&crowd, FERRY_OK), crowd.workers * plan.times);
+    struct workload workload = workload_start(rank, 0, channels, 3, plan);
+    CHECK_EQUAL(workload_finish(&workload, FERRY_OK), workload.workers * plan.times);
     CHECK_OK(ferry_handler_remove(rank->comm, plan.step.handler));
-    CHECK_EQUAL(tally->calls, crowd.workers * plan.times);
+    CHECK_EQUAL(tally->calls, workload.workers * plan.times);
     CHECK_EQUAL(tally->wrong, 0);
     free(tally);
 
     /* Signals take the other way into the ring, on which lanes share a trigger. */
-    plan = (struct crowd_plan){16, 250, suite.is_emulated ? 10 : 50, .times = 3, .step.verb = SIGNAL};
-    crowd = crowd_start(rank, 0, channels, 3, plan);
-    crowd_finish(&crowd, FERRY_OK);
+    plan = (struct workload_plan){16, 250, suite.is_emulated ? 10 : 50, .times = 3, .step.verb = SIGNAL};
+    workload = workload_start(rank, 0, channels, 3, plan);
+    workload_finish(&workload, FERRY_OK);
     for (uint64_t i = 0; i < 3; i++) {
         CHECK_OK(DO(channels[i], FLUSH));
-        CHECK_OK(DO(channels[i], POLL, .value = (crowd.workers + 2 - i) / 3 * plan.times));
+        CHECK_OK(DO(channels[i], POLL, .value = (workload.workers + 2 - i) / 3 * plan.times));
         CHECK_STATUS(DO(channels[i], POLL, .value = 1), FERRY_AGAIN);
     }
 }
 
 TEST(thousands_of_producers_pass_through_2_slots)
 {
-    run_with_ring(1, 2, 0, crowd_the_ring);
+    run_with_ring(1, 2, 0, workload_the_ring);
 }
 
 TEST(thousands_of_producers_pass_through_8_slots)
 {
-    run_with_ring(1, 8, UINT64_MAX - 1000, crowd_the_ring);
+    run_with_ring(1, 8, UINT64_MAX - 1000, workload_the_ring);
 }
 
 static int keep_payload(void *kept, ferry_channel *channel, const ferry_payload *payload, ferry_ticket ticket)
@@ -157,13 +157,13 @@ static void overfill(struct rank *rank)
 {
     ferry_channel *channels[] = {open_to(rank, 0), open_to(rank, 0)};
     ferry_channel *late = NULL;
-    struct crowd_plan plan = {4, 64, 4, .times = 1,
-                              .step = {.verb = WAIT, .value = 1, .timeout_ms = FERRY_FOREVER}};
-    struct crowd waiters = crowd_start(rank, 0, &channels[1], 1, plan);
-    plan = (struct crowd_plan){4, 64, 8, .times = 1000, .step.verb = SIGNAL};
-    struct crowd posters = crowd_start(rank, 0, &channels[0], 1, plan);
-    CHECK(crowd_finish(&posters, FERRY_ERR_TIMEOUT) <= 8 * 32);
-    CHECK_EQUAL(crowd_finish(&waiters, FERRY_ERR_TIMEOUT), 0);
+    struct workload_plan plan = {4, 64, 4, .times = 1,
+                                 .step = {.verb = WAIT, .value = 1, .timeout_ms = FERRY_FOREVER}};
+    struct workload waiters = workload_start(rank, 0, &channels[1], 1, plan);
+    plan = (struct workload_plan){4, 64, 8, .times = 1000, .step.verb = SIGNAL};
+    struct workload posters = workload_start(rank, 0, &channels[0], 1, plan);
+    CHECK(workload_finish(&posters, FERRY_ERR_TIMEOUT) <= 8 * 32);
+    CHECK_EQUAL(workload_finish(&waiters, FERRY_ERR_TIMEOUT), 0);
     CHECK_FAILS(ferry_channel_status(channels[1]), FERRY_ERR_TIMEOUT, "FIFO stayed full");
     CHECK_OK(ferry_proxy_start(rank->comm));
     CHECK_STATUS(DO(channels[0], FLUSH), FERRY_ERR_TIMEOUT);
@@ -185,13 +185,14 @@ static void fail_with_triggers_queued(struct rank *rank)
     ferry_channel *channels[] = {open_to(rank, 0), open_to(rank, 0)};
     CHECK_OK(DO(channels[0], SIGNAL));
     CHECK_OK(DO(channels[0], PUT, .bytes = 1));
-    struct crowd crowd =
-        crowd_start(rank, 0, channels, 2, (struct crowd_plan){2, 64, 8, 50, .step.verb = FLUSH});
+    struct workload workload =
+        workload_start(rank, 0, channels, 2, (struct workload_plan){2, 64, 8, 50, .step.verb = FLUSH});
     CHECK_OK(ferry_proxy_start(rank->comm));
-    CHECK_EQUAL(crowd_finish(&crowd, FERRY_ERR_TRIGGER), crowd.workers / 2 * 50);
+    CHECK_EQUAL(workload_finish(&workload, FERRY_ERR_TRIGGER), workload.workers / 2 * 50);
     /* What came before the bad trigger was delivered; what comes after is drained and dropped. */
-    crowd = crowd_start(rank, 0, channels, 1, (struct crowd_plan){2, 64, 8, 50, .step.verb = SIGNAL});
-    CHECK_EQUAL(crowd_finish(&crowd, FERRY_OK), crowd.workers * 50);
+    workload =
+        workload_start(rank, 0, channels, 1, (struct workload_plan){2, 64, 8, 50, .step.verb = SIGNAL});
+    CHECK_EQUAL(workload_finish(&workload, FERRY_OK), workload.workers * 50);
     CHECK_OK(DO(channels[1], FLUSH));
     CHECK_OK(DO(channels[0], WAIT, .value = 1));
     CHECK_STATUS(DO(channels[0], WAIT, .value = 1, .timeout_ms = FERRY_FOREVER), FERRY_ERR_TRIGGER);
@@ -221,14 +222,14 @@ static void withhold_from_one_peer(struct rank *rank)
             barrier(rank);
         return;
     }
-    ferry_channel *slow = open_with(rank, 1, (ferry_channel_options){.transport = "unruly"});
-    struct unruly_link *link = unruly_newest_link();
+    ferry_channel *slow = open_with(rank, 1, (ferry_channel_options){.transport = "reorder"});
+    struct reorder_link *link = reorder_newest_link();
     ferry_channel *quick = open_to(rank, 2);
-    unruly_set_mood(link, UNRULY_WITHHOLD);
-    struct crowd_plan plan = {1, 1, 1, STUCK / 2,
-                              .step = {.verb = INLINE_SIGNAL, .to = data.ref, .bytes = 8}};
-    struct crowd crowd = crowd_start(rank, 1, &slow, 1, plan);
-    crowd_finish(&crowd, FERRY_OK);
+    reorder_set_mode(link, REORDER_WITHHOLD);
+    struct workload_plan plan = {1, 1, 1, STUCK / 2,
+                                 .step = {.verb = INLINE_SIGNAL, .to = data.ref, .bytes = 8}};
+    struct workload workload = workload_start(rank, 1, &slow, 1, plan);
+    workload_finish(&workload, FERRY_OK);
     CHECK_OK(DO_GET(slow, &ticket, FLUSH_BEGIN));
     for (uint64_t i = 0; i < 10; i++) {
         CHECK_OK(DO(quick, INLINE_SIGNAL, .to = data.ref, .bytes = 8, .value = i));
@@ -238,10 +239,10 @@ static void withhold_from_one_peer(struct rank *rank)
     barrier(rank);
 
     /* Past the backlog and the FIFO, posting waits. Nothing is lost. */
-    crowd = crowd_start(rank, 1, &slow, 1, plan);
+    workload = workload_start(rank, 1, &slow, 1, plan);
     test_sleep_ms(50);
-    unruly_set_mood(link, UNRULY_REORDER);
-    CHECK_EQUAL(crowd_finish(&crowd, FERRY_OK), STUCK / 2);
+    reorder_set_mode(link, REORDER_RANDOM);
+    CHECK_EQUAL(workload_finish(&workload, FERRY_OK), STUCK / 2);
     CHECK_OK(DO(slow, FLUSH));
 }
 

@@ -21,18 +21,18 @@ TEST_RANKS(set_up_goes_on_while_the_copies_never_pause, 1)
 {
     enum { HALF = 32 << 20 };
     const struct buffer data = share_data(rank, 2 * (size_t)HALF);
-    const struct crowd_plan plan = {1, 1, 1, 40000,
-                                    .step = {.verb = PUT_SIGNAL, data.ref, data.ref, HALF, 0, HALF}};
+    const struct workload_plan plan = {1, 1, 1, 40000,
+                                       .step = {.verb = PUT_SIGNAL, data.ref, data.ref, HALF, 0, HALF}};
     const ferry_channel_options on_host = {.waiter = FERRY_SIDE_HOST};
     ferry_channel *watched = open_with(rank, 0, on_host);
     const ferry_port port = ferry_channel_port(watched);
     uint64_t arrived = 0;
-    struct crowd crowd = crowd_start(rank, 0, &watched, 1, plan);
+    struct workload workload = workload_start(rank, 0, &watched, 1, plan);
     CHECK_OK(ferry_wait(&port, 10));
     open_to(rank, 0);
     CHECK_OK(ferry_read(&port, &arrived));
     CHECK(arrived < plan.times);
-    CHECK_EQUAL(crowd_finish(&crowd, FERRY_OK), plan.times);
+    CHECK_EQUAL(workload_finish(&workload, FERRY_OK), plan.times);
     CHECK_OK(ferry_wait_until(&port, plan.times));
 }
 
@@ -61,8 +61,9 @@ TEST_RANKS(a_list_in_gpu_memory_is_refused, 1)
 TEST_RANKS(set_up_goes_on_beside_a_waiting_kernel, 2)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
-    struct crowd crowd = crowd_start(rank, rank->peer, &channel, 1,
-                                     (struct crowd_plan){1, 1, 1, 1, .step = {.verb = WAIT, .value = 1}});
+    struct workload workload =
+        workload_start(rank, rank->peer, &channel, 1,
+                       (struct workload_plan){1, 1, 1, 1, .step = {.verb = WAIT, .value = 1}});
     const ferry_channel_options from_host = {.poster = FERRY_SIDE_HOST, .connection = 1};
     const struct buffer data = share_data(rank, 8);
     ferry_channel *late = open_with(rank, rank->peer, from_host);
@@ -72,6 +73,6 @@ TEST_RANKS(set_up_goes_on_beside_a_waiting_kernel, 2)
     barrier(rank);
     CHECK_OK(ferry_channel_close(late));
     CHECK_OK(DO(channel, SIGNAL));
-    CHECK_EQUAL(crowd_finish(&crowd, FERRY_OK), 1);
+    CHECK_EQUAL(workload_finish(&workload, FERRY_OK), 1);
     CHECK_EQUAL(word_at(data.base), 11);
 }

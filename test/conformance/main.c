@@ -80,12 +80,12 @@ int main(int argc, char **argv)
                            .moves_gpu_memory = strcmp(argv[1], "cuda_ipc") == 0,
                            .processes = strcmp(argv[3], "processes") == 0};
     suite.is_network =
-        !suite.moves_gpu_memory && strcmp(argv[1], "shm") != 0 && strcmp(argv[1], "unruly") != 0;
+        !suite.moves_gpu_memory && strcmp(argv[1], "shm") != 0 && strcmp(argv[1], "reorder") != 0;
     suite.is_emulated = getenv("TEST_SLOW_MACHINE") != NULL;
     choose_data(getenv("TEST_DATA"));
     suite.has_gpu = suite.gpu_posts || suite.moves_gpu_memory || suite.data != MEMORY_PAGEABLE;
     harness_load_kernels_eagerly();
-    unruly_register();
+    reorder_register();
     int code = suite.has_gpu ? test_wait(test_fork(look_for_gpu, NULL)) : 0;
     if (code == 0 && suite.is_network)
         code = test_wait(test_fork(look_for_network, NULL));

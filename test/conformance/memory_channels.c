@@ -13,7 +13,7 @@ static enum ferry_side side(void)
 
 static bool transport_maps(void)
 {
-    return !suite.is_network && strcmp(suite.transport, "unruly") != 0;
+    return !suite.is_network && strcmp(suite.transport, "reorder") != 0;
 }
 
 static bool suite_maps(void)
@@ -47,7 +47,7 @@ static struct verdict *verdicts_of(const struct rank *rank)
     return verdicts;
 }
 
-static unsigned crowd_of_workers(void)
+static unsigned many_workers(void)
 {
     return suite.gpu_posts ? MOST_WORKERS : 3;
 }
@@ -69,12 +69,12 @@ static struct verdict step(const struct rank *rank, ferry_channel *channel, unsi
     arguments.port = ferry_memory_channel_port(channel);
     arguments.verdicts = verdicts_of(rank);
     arguments.times += arguments.times == 0;
-    job_run(&step_in_memory_kernel, (struct shape){suite.gpu_posts, 1, workers}, &arguments);
+    launch_run(&step_in_memory_kernel, (struct shape){suite.gpu_posts, 1, workers}, &arguments);
     return sum_up(rank, workers);
 }
 
 #define ALL(channel, ...) \
-    step(rank, channel, crowd_of_workers(), (struct step_in_memory_arguments){.verb = __VA_ARGS__})
+    step(rank, channel, many_workers(), (struct step_in_memory_arguments){.verb = __VA_ARGS__})
 #define ONE(channel, ...) step(rank, channel, 1, (struct step_in_memory_arguments){.verb = __VA_ARGS__})
 
 static void trade(const struct rank *rank, bool by_packets)
@@ -90,9 +90,9 @@ static void trade(const struct rank *rank, bool by_packets)
     ferry_counters counters;
     CHECK_OK(ferry_proxy_stop(rank->comm));
     barrier(rank);
-    job_run(&trade_in_memory_kernel, (struct shape){suite.gpu_posts, 1, crowd_of_workers()}, &arguments);
-    CHECK_OK(sum_up(rank, crowd_of_workers()).status);
-    CHECK_EQUAL(sum_up(rank, crowd_of_workers()).count, 0);
+    launch_run(&trade_in_memory_kernel, (struct shape){suite.gpu_posts, 1, many_workers()}, &arguments);
+    CHECK_OK(sum_up(rank, many_workers()).status);
+    CHECK_EQUAL(sum_up(rank, many_workers()).count, 0);
     CHECK_OK(ferry_counters_query(rank->comm, &counters));
     CHECK_EQUAL(counters.triggers, 0);
 }
@@ -109,7 +109,7 @@ TEST_MAPPED(packets_carry_any_data_with_no_signal, 2)
 
 TEST_MAPPED(a_memory_semaphore_counts_each_signal_once_and_keeps_early_ones, 2)
 {
-    const uint64_t signals = 10 * (uint64_t)crowd_of_workers();
+    const uint64_t signals = 10 * (uint64_t)many_workers();
     ferry_channel *channel = rank->id == 0 ? open_memory(rank, NULL, 0) : NULL;
     CHECK_EQUAL(rank->id == 0 ? ALL(channel, SIGNAL, .times = 10).count : signals, signals);
     barrier(rank);
@@ -120,9 +120,9 @@ TEST_MAPPED(a_memory_semaphore_counts_each_signal_once_and_keeps_early_ones, 2)
     CHECK_OK(ONE(channel, WAIT_UNTIL, .value = signals).status);
     CHECK_STATUS(ONE(channel, WAIT, .value = signals + 1, .timeout_ms = 20).status, FERRY_ERR_TIMEOUT);
     CHECK_STATUS(ONE(channel, WAIT, .value = FERRY_MAX_WAIT + 1).status, FERRY_ERR_ARGUMENT);
-    CHECK_EQUAL(ALL(channel, WAIT, .value = 2, .times = 2).count, 2 * crowd_of_workers());
+    CHECK_EQUAL(ALL(channel, WAIT, .value = 2, .times = 2).count, 2 * many_workers());
     const struct verdict polls = ALL(channel, POLL, .value = 1, .times = 9);
-    CHECK_EQUAL(polls.count, 6 * crowd_of_workers());
+    CHECK_EQUAL(polls.count, 6 * many_workers());
     CHECK_STATUS(polls.status, FERRY_AGAIN);
 }
 
@@ -184,7 +184,7 @@ TEST_MAPPED(a_bad_range_or_flag_is_refused_and_moves_nothing, 2)
     for (size_t i = 0; i < sizeof(cases) / sizeof(cases[0]); i++) {
         struct step_in_memory_arguments arguments = cases[i];
         arguments.own = source.base;
-        const struct verdict verdict = step(rank, channel, crowd_of_workers(), arguments);
+        const struct verdict verdict = step(rank, channel, many_workers(), arguments);
         CHECK(verdict.status == FERRY_ERR_ARGUMENT && verdict.count == 0);
     }
     for (int i = 0; i < 4; i++) {

@@ -1,5 +1,5 @@
 # test/mock builds these too.
-conformance_rig = files('kernels.c', 'memory_kinds.c', 'main.c', 'memory_kernels.c', 'ranks.c', 'steps.c', 'reorder.c')
+conformance_fixture = files('kernels.c', 'memory_kinds.c', 'main.c', 'memory_kernels.c', 'ranks.c', 'steps.c', 'reorder.c')
 conformance_cases = files(
   'bursts.c',
   'channels.c',
@@ -23,9 +23,9 @@ context_cases = files('contexts.c')
 fabric_cases = files('fabric.c')
 as_two_nodes = '-Wl,--wrap=ferry_node_token'
 
-rig_library = static_library(
-  'rig',
-  conformance_rig,
+fixture_library = static_library(
+  'fixture',
+  conformance_fixture,
   has_cuda ? compile_cuda.process('kernels.c', 'memory_kernels.c') : [],
   dependencies: [ferry_internal, harness, checks],
 )
@@ -53,9 +53,9 @@ suites = {
       'shm cpu processes',
       'shm cpu threads',
       'shm cpu processes TEST_DATA=pageable',
-      'unruly cpu processes',
-      'unruly cpu threads',
-      'unruly cpu processes TEST_DATA=pageable FERRY_STAGING_SIZE=256k',
+      'reorder cpu processes',
+      'reorder cpu threads',
+      'reorder cpu processes TEST_DATA=pageable FERRY_STAGING_SIZE=256k',
       'cuda_ipc gpu processes',
       'cuda_ipc gpu threads',
       'cuda_ipc gpu processes FERRY_COPY=engine',
@@ -63,12 +63,12 @@ suites = {
       'cuda_ipc gpu processes TEST_DATA=pool',
       'cuda_ipc gpu processes FERRY_CONTEXT=own',
       'shm gpu processes',
-      'unruly gpu processes',
+      'reorder gpu processes',
     ] + (has_ucx_tests ? ucx_setups : []) + (has_libfabric_tests ? libfabric_setups : []),
   ],
   'teams': [
     [team_cases, has_cuda ? compile_cuda.process('team_kernels.c') : []],
-    ['shm cpu processes', 'unruly cpu threads', 'cuda_ipc gpu processes'] + (has_ucx_tests ? [ucx_setups[0]] : [])
+    ['shm cpu processes', 'reorder cpu threads', 'cuda_ipc gpu processes'] + (has_ucx_tests ? [ucx_setups[0]] : [])
     + (has_libfabric_tests ? [libfabric_setups[0]] : []),
   ],
   'limits': [['limits.c'], ['shm cpu processes', 'cuda_ipc gpu processes']],
@@ -79,7 +79,7 @@ if is_under_tsan
   suites += {
     'conformance': [
       conformance_cases,
-      ['shm cpu threads', 'unruly cpu threads TEST_DATA=pageable UNRULY_STAGES=1 FERRY_STAGING_SIZE=256k'],
+      ['shm cpu threads', 'reorder cpu threads TEST_DATA=pageable REORDER_NEEDS_STAGING=1 FERRY_STAGING_SIZE=256k'],
     ],
     'limits': [['limits.c'], []],
   }
@@ -87,7 +87,7 @@ elif is_sanitized
   suites += {
     'conformance': [
       conformance_cases,
-      ['shm cpu processes', 'unruly cpu processes TEST_DATA=pageable FERRY_STAGING_SIZE=256k'] + (has_ucx_tests ? [ucx_setups[0]] : []),
+      ['shm cpu processes', 'reorder cpu processes TEST_DATA=pageable FERRY_STAGING_SIZE=256k'] + (has_ucx_tests ? [ucx_setups[0]] : []),
     ],
   }
 endif
@@ -112,7 +112,7 @@ foreach name, entry : suites
     c_args: '-DINCLUDE_FOLDER="@0@"'.format(meson.project_source_root() / 'include'),
     link_args: name == 'fabric' ? [as_two_nodes] : [],
     link_with: name == 'contexts' ? [nccl_layer] : [],
-    link_whole: rig_library,
+    link_whole: fixture_library,
     dependencies: [ferry_internal, harness, checks, nvrtc],
   )
   if name == 'conformance'

@@ -28,20 +28,20 @@ TEST_RANKS(bare_signals_never_run_ahead_of_slow_puts, 2)
 TEST_RANKS(a_count_implies_its_puts_when_they_complete_in_reverse, 2)
 {
     enum { MESSAGES = 6, BYTES = 64 };
-    ferry_channel *channel = open_with(rank, rank->peer, (ferry_channel_options){.transport = "unruly"});
-    struct unruly_link *link = unruly_newest_link();
+    ferry_channel *channel = open_with(rank, rank->peer, (ferry_channel_options){.transport = "reorder"});
+    struct reorder_link *link = reorder_newest_link();
     const struct buffer data = share(rank, alloc_host(rank, KIB), KIB);
     if (rank->id == 0) {
         fill(data.base, KIB, 1);
-        unruly_set_mood(link, UNRULY_WITHHOLD);
+        reorder_set_mode(link, REORDER_WITHHOLD);
         for (uint64_t i = 0; i < MESSAGES; i++)
             CHECK_OK(DO(channel, PUT_SIGNAL, data.ref, data.ref, i * BYTES, i * BYTES, BYTES));
         CHECK_OK(ferry_proxy_stop(rank->comm));
-        unruly_set_mood(link, UNRULY_REVERSE);
+        reorder_set_mode(link, REORDER_REVERSE);
         CHECK_OK(ferry_proxy_start(rank->comm));
         CHECK_OK(DO(channel, FLUSH));
         /* So the proxy did not get it right merely by sending one put at a time. */
-        CHECK_EQUAL(unruly_overtakings(link), MESSAGES - 1);
+        CHECK_EQUAL(reorder_out_of_order_count(link), MESSAGES - 1);
     }
     for (uint64_t i = 1; i <= MESSAGES && rank->id == 1; i++) {
         CHECK_OK(DO(channel, WAIT, .value = 1));
@@ -69,14 +69,14 @@ TEST_RANKS(the_source_may_change_once_a_flush_returns, 2)
 TEST_RANKS(puts_to_one_place_keep_their_order_across_signals, 2)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
-    const struct crowd_plan plan = {2, 48, 4, .times = 40, .to_stride = 8};
-    const struct buffer data = share_data(rank, 8 * crowd_size(plan));
-    struct crowd_plan writers = plan;
+    const struct workload_plan plan = {2, 48, 4, .times = 40, .to_stride = 8};
+    const struct buffer data = share_data(rank, 8 * workload_workers(plan));
+    struct workload_plan writers = plan;
     writers.step = (struct step){.verb = INLINE_SIGNAL, .to = data.ref, .bytes = 8};
-    struct crowd crowd = crowd_start(rank, rank->peer, &channel, 1, writers);
-    CHECK_EQUAL(crowd_finish(&crowd, FERRY_OK), crowd.workers * plan.times);
-    CHECK_OK(DO(channel, WAIT, .value = crowd.workers * plan.times));
-    for (uint64_t id = 0; id < crowd.workers; id++)
+    struct workload workload = workload_start(rank, rank->peer, &channel, 1, writers);
+    CHECK_EQUAL(workload_finish(&workload, FERRY_OK), workload.workers * plan.times);
+    CHECK_OK(DO(channel, WAIT, .value = workload.workers * plan.times));
+    for (uint64_t id = 0; id < workload.workers; id++)
         CHECK_EQUAL(word_at(data.base + 8 * id), plan.times);
 }
 
@@ -130,9 +130,9 @@ TEST_RANKS(a_flush_comes_in_halves, 1)
     CHECK_OK(DO(channel, FLUSH));
     CHECK_OK(DO(channel, TICKET_TEST, .value = ticket));
 
-    struct crowd crowd =
-        crowd_start(rank, 0, &channel, 1, (struct crowd_plan){8, 100, 8, 20, .step.verb = FLUSH});
-    CHECK_EQUAL(crowd_finish(&crowd, FERRY_OK), crowd.workers * 20);
+    struct workload workload =
+        workload_start(rank, 0, &channel, 1, (struct workload_plan){8, 100, 8, 20, .step.verb = FLUSH});
+    CHECK_EQUAL(workload_finish(&workload, FERRY_OK), workload.workers * 20);
 }
 
 TEST_RANKS(a_batch_joins_adjacent_puts_and_sums_signals, 1)

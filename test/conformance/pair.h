@@ -1,4 +1,4 @@
-/* For cases that run two ranks as threads, several times over, on the double of a NIC. */
+/* For cases that run two ranks as threads, several times over, on the mock NIC. */
 #ifndef FERRY_TEST_PAIR_H
 #define FERRY_TEST_PAIR_H
 
@@ -19,7 +19,7 @@ static inline void *be_rank_0(void *body)
     return NULL;
 }
 
-/* On a new thread, because the rig lets a thread be a rank only once. */
+/* On a new thread, because the fixture lets a thread be a rank only once. */
 static inline void run_pair(void (*body)(struct rank *))
 {
     pthread_t thread;

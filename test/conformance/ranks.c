@@ -8,7 +8,7 @@ enum { MOST_RANKS = 16, MOST_ALLOCATIONS = 64 };
 
 struct suite suite;
 
-struct launch {
+struct rank_start {
     ferry_id id;
     ferry_options options;
     int rank, size;
@@ -49,44 +49,43 @@ void free_allocations(void)
 
 static void run_rank(void *argument)
 {
-    const struct launch *launch = argument;
-    struct rank rank = {.id = launch->rank, .size = launch->size, .peer = (launch->rank + 1) % launch->size};
+    const struct rank_start *start = argument;
+    struct rank rank = {.id = start->rank, .size = start->size, .peer = (start->rank + 1) % start->size};
     ferry_rank_info info;
-    CHECK_OK(ferry_comm_create_id(&launch->id, rank.id, rank.size, &launch->options, &rank.comm));
+    CHECK_OK(ferry_comm_create_id(&start->id, rank.id, rank.size, &start->options, &rank.comm));
     CHECK_OK(ferry_rank_query(rank.comm, rank.id, &info));
     rank.rounds = info.takes_turns ? 20 : 500;
-    launch->body(&rank);
+    start->body(&rank);
     if (rank.comm)
         barrier(&rank);
     CHECK_OK(ferry_comm_destroy(rank.comm));
     free_allocations();
 }
 
-static void *run_thread(void *launch)
+static void *run_thread(void *start)
 {
-    run_rank(launch);
+    run_rank(start);
     return NULL;
 }
 
 void run_ranks(int size, const ferry_options *options, void (*body)(struct rank *))
 {
-    struct launch launches[MOST_RANKS];
-    launches[0] =
-        (struct launch){.options = options ? *options : suite_options(), .size = size, .body = body};
-    CHECK_OK(ferry_id_create(&launches[0].options, &launches[0].id));
+    struct rank_start starts[MOST_RANKS];
+    starts[0] =
+        (struct rank_start){.options = options ? *options : suite_options(), .size = size, .body = body};
+    CHECK_OK(ferry_id_create(&starts[0].options, &starts[0].id));
     for (int rank = 1; rank < size; rank++) {
-        launches[rank] = launches[0];
-        launches[rank].rank = rank;
+        starts[rank] = starts[0];
+        starts[rank].rank = rank;
         if (suite.processes)
-            launches[rank].process = test_fork(run_rank, &launches[rank]);
+            starts[rank].process = test_fork(run_rank, &starts[rank]);
         else
-            CHECK(pthread_create(&launches[rank].thread, NULL, run_thread, &launches[rank]) == 0);
+            CHECK(pthread_create(&starts[rank].thread, NULL, run_thread, &starts[rank]) == 0);
     }
-    run_rank(&launches[0]);
+    run_rank(&starts[0]);
     for (int rank = 1; rank < size; rank++)
-        CHECK_EQUAL(suite.processes ? test_wait(launches[rank].process)
-                                    : pthread_join(launches[rank].thread, NULL),
-                    0);
+        CHECK_EQUAL(
+            suite.processes ? test_wait(starts[rank].process) : pthread_join(starts[rank].thread, NULL), 0);
 }
 
 void barrier(const struct rank *rank)

@@ -86,24 +86,24 @@ int take_step(const struct rank *rank, ferry_channel *channel, struct step step,
 #define DO_GET(channel, result, ...) take_step(rank, channel, (struct step){.verb = __VA_ARGS__}, result)
 
 /* Many workers at one step. On the CPU there are at most `cpu_workers` of them. */
-struct crowd {
-    struct job *job;
+struct workload {
+    struct launch *launch;
     struct repeat_step_arguments arguments;
     uint64_t workers;
 };
 
-struct crowd_plan {
+struct workload_plan {
     unsigned blocks, threads, cpu_workers;
     uint64_t times, to_stride;
     struct step step;
 };
 
-uint64_t crowd_size(struct crowd_plan plan);
-struct crowd crowd_start(const struct rank *rank, int peer, ferry_channel *const *channels, size_t count,
-                         struct crowd_plan plan);
+uint64_t workload_workers(struct workload_plan plan);
+struct workload workload_start(const struct rank *rank, int peer, ferry_channel *const *channels,
+                               size_t count, struct workload_plan plan);
 
 /* Returns the steps that succeeded. Every worker must have ended with FERRY_OK or `allowed`. */
-uint64_t crowd_finish(struct crowd *crowd, int allowed);
+uint64_t workload_finish(struct workload *workload, int allowed);
 
 /* Rank 0 sends and rank 1 checks. */
 void stream_and_check(const struct rank *rank, ferry_channel *channel, uint64_t messages, uint64_t bytes,

@@ -15,7 +15,7 @@ static rlim_t limit_descriptors(rlim_t count)
 static void refuse_with_a_signal_under_way(struct rank *rank, struct buffer data)
 {
     ferry_channel *channel = open_with(rank, 0, (ferry_channel_options){.tag = 1});
-    unruly_set_mood(unruly_newest_link(), UNRULY_WITHHOLD);
+    reorder_set_mode(reorder_newest_link(), REORDER_WITHHOLD);
     CHECK_OK(DO(channel, INLINE_SIGNAL, .to = data.ref, .bytes = 8, .value = 1));
     CHECK_OK(ferry_proxy_stop(rank->comm)); /* so it has taken the trigger */
     CHECK_OK(ferry_proxy_start(rank->comm));
@@ -24,7 +24,7 @@ static void refuse_with_a_signal_under_way(struct rank *rank, struct buffer data
     CHECK_STATUS(DO(channel, WAIT, .value = 1), FERRY_ERR_CLOSED);
     limit_descriptors(usual);
     test_sleep_ms(200); /* for rank 0 to go on, if it does not wait */
-    unruly_set_mood(unruly_newest_link(), UNRULY_REORDER);
+    reorder_set_mode(reorder_newest_link(), REORDER_RANDOM);
     CHECK_OK(ferry_channel_close(channel));
     barrier(rank);
 }
@@ -63,7 +63,8 @@ static void refuse_an_open(struct rank *rank)
 
 TEST(a_signal_on_its_way_to_a_refused_open_reaches_no_other_channel)
 {
-    if (strcmp(suite.transport, "unruly") != 0 || !suite.processes || suite.has_gpu || suite.has_foreign_data)
-        test_skip("it takes CPU processes whose puts the unruly transport withholds");
+    if (strcmp(suite.transport, "reorder") != 0 || !suite.processes || suite.has_gpu ||
+        suite.has_foreign_data)
+        test_skip("it takes CPU processes whose puts the reorder transport withholds");
     run_ranks(2, NULL, refuse_an_open);
 }

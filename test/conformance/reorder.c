@@ -9,30 +9,30 @@
 enum { ROOM = 8 };
 #define DELAY_NS (20 * FERRY_US)
 
-struct unruly_link {
+struct reorder_link {
     struct ferry_link link;
-    _Atomic enum unruly_mood mood;
-    atomic_uint overtakings;
+    _Atomic enum reorder_mode mode;
+    atomic_uint out_of_order;
     struct ferry_op *held[ROOM]; /* oldest first */
     unsigned count;
     unsigned seed;
 };
 
-static _Thread_local struct unruly_link *newest;
+static _Thread_local struct reorder_link *newest;
 
-struct unruly_link *unruly_newest_link(void)
+struct reorder_link *reorder_newest_link(void)
 {
     return newest;
 }
 
-void unruly_set_mood(struct unruly_link *link, enum unruly_mood mood)
+void reorder_set_mode(struct reorder_link *link, enum reorder_mode mode)
 {
-    link->mood = mood;
+    link->mode = mode;
 }
 
-unsigned unruly_overtakings(struct unruly_link *link)
+unsigned reorder_out_of_order_count(struct reorder_link *link)
 {
-    return link->overtakings;
+    return link->out_of_order;
 }
 
 static int connect(void *state, const struct ferry_locality *here, const struct ferry_locality *there,
@@ -48,17 +48,17 @@ static int connect(void *state, const struct ferry_locality *here, const struct 
 
 static int submit(struct ferry_link *link, struct ferry_op *op)
 {
-    struct unruly_link *unruly = (struct unruly_link *)link;
-    if (unruly->count == ROOM)
+    struct reorder_link *reorder = (struct reorder_link *)link;
+    if (reorder->count == ROOM)
         return FERRY_AGAIN;
     op->mark = ferry_deadline(DELAY_NS);
-    unruly->held[unruly->count++] = op;
+    reorder->held[reorder->count++] = op;
     return FERRY_IN_FLIGHT;
 }
 
-static int carry(const struct unruly_link *unruly, const struct ferry_op *op)
+static int carry(const struct reorder_link *reorder, const struct ferry_op *op)
 {
-    if (unruly->mood == UNRULY_FAIL)
+    if (reorder->mode == REORDER_FAIL)
         return ferry_fail(FERRY_ERR_SYSTEM, "the cable is cut");
     if (op->kind == FERRY_OP_SIGNAL_BEHIND || op->kind == FERRY_OP_ADD_BEHIND)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "an unordered transport was asked to keep order");
@@ -71,17 +71,18 @@ static int carry(const struct unruly_link *unruly, const struct ferry_op *op)
 /* One op a call, so that the proxy sees every state in between. */
 static bool progress(struct ferry_link *link, struct ferry_op_queue *completed)
 {
-    struct unruly_link *unruly = (struct unruly_link *)link;
-    const enum unruly_mood mood = unruly->mood;
-    if (unruly->count == 0 || mood == UNRULY_WITHHOLD || !ferry_expired(unruly->held[0]->mark))
+    struct reorder_link *reorder = (struct reorder_link *)link;
+    const enum reorder_mode mode = reorder->mode;
+    if (reorder->count == 0 || mode == REORDER_WITHHOLD || !ferry_expired(reorder->held[0]->mark))
         return false;
     const unsigned pick =
-        mood == UNRULY_REVERSE ? unruly->count - 1 : (unsigned)rand_r(&unruly->seed) % unruly->count;
-    struct ferry_op *op = unruly->held[pick];
-    unruly->overtakings += pick > 0;
-    unruly->count--;
-    memmove(&unruly->held[pick], &unruly->held[pick + 1], (unruly->count - pick) * sizeof(struct ferry_op *));
-    op->status = carry(unruly, op);
+        mode == REORDER_REVERSE ? reorder->count - 1 : (unsigned)rand_r(&reorder->seed) % reorder->count;
+    struct ferry_op *op = reorder->held[pick];
+    reorder->out_of_order += pick > 0;
+    reorder->count--;
+    memmove(&reorder->held[pick], &reorder->held[pick + 1],
+            (reorder->count - pick) * sizeof(struct ferry_op *));
+    op->status = carry(reorder, op);
     ferry_error_keep(&link->failure, op->status);
     ferry_op_queue_push(completed, op);
     return true;
@@ -96,17 +97,17 @@ static int attach_unless_pageable(struct ferry_link *link, const struct ferry_me
     return ferry_shm_transport.attach(link, mem_handle, segment_source, memory);
 }
 
-void unruly_register(void)
+void reorder_register(void)
 {
-    static struct ferry_transport unruly;
-    unruly = ferry_shm_transport; /* it maps memory in the same way */
-    unruly.name = "unruly";
-    unruly.capabilities = 0;
-    unruly.connect = connect;
-    unruly.submit = submit;
-    unruly.progress = progress;
+    static struct ferry_transport reorder;
+    reorder = ferry_shm_transport; /* it maps memory in the same way */
+    reorder.name = "reorder";
+    reorder.capabilities = 0;
+    reorder.connect = connect;
+    reorder.submit = submit;
+    reorder.progress = progress;
     /* So that TSan, which sees one process, sees staging. */
-    if (getenv("UNRULY_STAGES"))
-        unruly.attach = attach_unless_pageable;
-    ferry_transport_register(&unruly);
+    if (getenv("REORDER_NEEDS_STAGING"))
+        reorder.attach = attach_unless_pageable;
+    ferry_transport_register(&reorder);
 }

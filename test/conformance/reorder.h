@@ -2,20 +2,20 @@
  * A transport that behaves as the worst network may. It has room for few ops, moves the bytes only when it
  * completes an op, completes late and in reverse or random order, and can be told to withhold or to fail.
  */
-#ifndef FERRY_TEST_UNRULY_H
-#define FERRY_TEST_UNRULY_H
+#ifndef FERRY_TEST_REORDER_H
+#define FERRY_TEST_REORDER_H
 
-enum unruly_mood { UNRULY_REORDER, UNRULY_REVERSE, UNRULY_WITHHOLD, UNRULY_FAIL };
+enum reorder_mode { REORDER_RANDOM, REORDER_REVERSE, REORDER_WITHHOLD, REORDER_FAIL };
 
-struct unruly_link;
+struct reorder_link;
 
-void unruly_register(void);
+void reorder_register(void);
 
 /* The connection that this thread's last channel made. */
-struct unruly_link *unruly_newest_link(void);
-void unruly_set_mood(struct unruly_link *link, enum unruly_mood mood);
+struct reorder_link *reorder_newest_link(void);
+void reorder_set_mode(struct reorder_link *link, enum reorder_mode mode);
 
 /* How many ops have completed while an older one was still in flight. */
-unsigned unruly_overtakings(struct unruly_link *link);
+unsigned reorder_out_of_order_count(struct reorder_link *link);
 
 #endif

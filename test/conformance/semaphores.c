@@ -6,9 +6,9 @@
 
 static void signal_times(const struct rank *rank, ferry_channel *channel, uint64_t times)
 {
-    struct crowd crowd =
-        crowd_start(rank, rank->peer, &channel, 1, (struct crowd_plan){1, 1, 1, times, .step.verb = SIGNAL});
-    CHECK_EQUAL(crowd_finish(&crowd, FERRY_OK), times);
+    struct workload workload = workload_start(rank, rank->peer, &channel, 1,
+                                              (struct workload_plan){1, 1, 1, times, .step.verb = SIGNAL});
+    CHECK_EQUAL(workload_finish(&workload, FERRY_OK), times);
 }
 
 TEST_RANKS(wait_and_poll_consume_but_read_and_wait_until_do_not, 2)
@@ -34,20 +34,20 @@ TEST_RANKS(wait_and_poll_consume_but_read_and_wait_until_do_not, 2)
 TEST_RANKS(exactly_as_many_polls_succeed_as_there_were_signals, 2)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
-    struct crowd_plan plan = {8, 250, 40, .times = 1, .step = {.verb = POLL, .value = 1}};
-    const uint64_t signals = crowd_size(plan) / 2 + 7;
+    struct workload_plan plan = {8, 250, 40, .times = 1, .step = {.verb = POLL, .value = 1}};
+    const uint64_t signals = workload_workers(plan) / 2 + 7;
     signal_times(rank, channel, signals);
     CHECK_OK(DO(channel, WAIT_UNTIL, .value = signals));
-    struct crowd crowd = crowd_start(rank, rank->peer, &channel, 1, plan);
-    CHECK_EQUAL(crowd_finish(&crowd, FERRY_AGAIN), signals);
+    struct workload workload = workload_start(rank, rank->peer, &channel, 1, plan);
+    CHECK_EQUAL(workload_finish(&workload, FERRY_AGAIN), signals);
     barrier(rank);
 
     /* And while they are arriving, three at a time. */
     plan.times = 50;
     plan.step.value = 3;
-    crowd = crowd_start(rank, rank->peer, &channel, 1, plan);
+    workload = workload_start(rank, rank->peer, &channel, 1, plan);
     signal_times(rank, channel, 3000);
-    uint64_t taken = 3 * crowd_finish(&crowd, FERRY_AGAIN);
+    uint64_t taken = 3 * workload_finish(&workload, FERRY_AGAIN);
     CHECK_OK(DO(channel, WAIT, .value = 3000 - taken));
     CHECK_STATUS(DO(channel, POLL, .value = 1), FERRY_AGAIN);
 }
@@ -55,12 +55,12 @@ TEST_RANKS(exactly_as_many_polls_succeed_as_there_were_signals, 2)
 TEST_RANKS(many_waiters_each_get_their_signals, 2)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
-    const struct crowd_plan plan = {8, 250, 16, .times = 5,
-                                    .step = {.verb = rank->id == 0 ? SIGNAL : WAIT, .value = 1}};
+    const struct workload_plan plan = {8, 250, 16, .times = 5,
+                                       .step = {.verb = rank->id == 0 ? SIGNAL : WAIT, .value = 1}};
     if (rank->id == 0)
         test_sleep_ms(20);
-    struct crowd crowd = crowd_start(rank, rank->peer, &channel, 1, plan);
-    CHECK_EQUAL(crowd_finish(&crowd, FERRY_OK), crowd.workers * plan.times);
+    struct workload workload = workload_start(rank, rank->peer, &channel, 1, plan);
+    CHECK_EQUAL(workload_finish(&workload, FERRY_OK), workload.workers * plan.times);
     CHECK_STATUS(DO(channel, POLL, .value = 1), FERRY_AGAIN);
 }
 
@@ -69,21 +69,22 @@ TEST_RANKS(waits_that_time_out_take_nothing_from_the_others, 1)
 {
     ferry_channel *channel = open_with(rank, 0, (ferry_channel_options){.poster = FERRY_SIDE_HOST});
     const ferry_port port = ferry_channel_port(channel);
-    const struct crowd_plan hasty_plan = {4, 2, 3, 150, .step = {.verb = WAIT, .value = 1, .timeout_ms = 1}};
-    const struct crowd_plan patient_plan = {2, 1, 2, 5, .step = {.verb = WAIT, .value = 2}};
-    struct crowd hasty = crowd_start(rank, 0, &channel, 1, hasty_plan);
+    const struct workload_plan hasty_plan = {4, 2, 3, 150,
+                                             .step = {.verb = WAIT, .value = 1, .timeout_ms = 1}};
+    const struct workload_plan patient_plan = {2, 1, 2, 5, .step = {.verb = WAIT, .value = 2}};
+    struct workload hasty = workload_start(rank, 0, &channel, 1, hasty_plan);
     test_sleep_ms(3);
-    struct crowd patient = crowd_start(rank, 0, &channel, 1, patient_plan);
+    struct workload patient = workload_start(rank, 0, &channel, 1, patient_plan);
     uint64_t sent = 0;
     for (; sent < 15; sent++) {
         CHECK_OK(ferry_signal(&port));
         test_sleep_ms(3);
     }
     /* Exactly what the patient ones lack, so that a signal left booked by a hasty one would strand them. */
-    const uint64_t wanted = crowd_finish(&hasty, FERRY_ERR_TIMEOUT) + 20;
+    const uint64_t wanted = workload_finish(&hasty, FERRY_ERR_TIMEOUT) + 20;
     for (; sent < wanted; sent++)
         CHECK_OK(ferry_signal(&port));
-    CHECK_EQUAL(crowd_finish(&patient, FERRY_OK), 10);
+    CHECK_EQUAL(workload_finish(&patient, FERRY_OK), 10);
     CHECK_OK(ferry_flush(&port));
     CHECK_STATUS(DO(channel, POLL, .value = 1), FERRY_AGAIN);
 }
@@ -94,12 +95,12 @@ TEST_RANKS(channels_can_share_a_semaphore, 2)
     for (int i = 1; i < 3; i++)
         channels[i] = open_with(rank, rank->peer, (ferry_channel_options){.share_semaphore = channels[0]});
     const struct buffer data = share_data(rank, 1024);
-    const struct crowd_plan plan = {1, 96, 6, 20, 8, {.verb = INLINE_SIGNAL, .to = data.ref, .bytes = 8}};
-    struct crowd crowd = crowd_start(rank, rank->peer, channels, 3, plan);
-    crowd_finish(&crowd, FERRY_OK);
+    const struct workload_plan plan = {1, 96, 6, 20, 8, {.verb = INLINE_SIGNAL, .to = data.ref, .bytes = 8}};
+    struct workload workload = workload_start(rank, rank->peer, channels, 3, plan);
+    workload_finish(&workload, FERRY_OK);
     signal_times(rank, channels[1], 10);
-    CHECK_OK(DO(channels[2], WAIT, .value = crowd.workers * plan.times + 10));
-    CHECK_EQUAL(word_at(data.base + 8 * (crowd.workers - 1)), plan.times);
+    CHECK_OK(DO(channels[2], WAIT, .value = workload.workers * plan.times + 10));
+    CHECK_EQUAL(word_at(data.base + 8 * (workload.workers - 1)), plan.times);
     CHECK_STATUS(DO(channels[0], POLL, .value = 1), FERRY_AGAIN);
     barrier(rank);
 
@@ -141,11 +142,11 @@ TEST_RANKS(both_ends_must_share_a_semaphore_alike, 2)
     CHECK_OK(DO(first, WAIT, .value = 1));
 }
 
-static struct crowd wait_for_ever(const struct rank *rank, ferry_channel *channel)
+static struct workload wait_for_ever(const struct rank *rank, ferry_channel *channel)
 {
-    const struct crowd_plan plan = {4, 64, 3, 1,
-                                    .step = {.verb = WAIT, .value = 1, .timeout_ms = FERRY_FOREVER}};
-    return crowd_start(rank, rank->peer, &channel, 1, plan);
+    const struct workload_plan plan = {4, 64, 3, 1,
+                                       .step = {.verb = WAIT, .value = 1, .timeout_ms = FERRY_FOREVER}};
+    return workload_start(rank, rank->peer, &channel, 1, plan);
 }
 
 static void destroy_alone(struct rank *rank)
@@ -157,12 +158,12 @@ static void destroy_alone(struct rank *rank)
 TEST_RANKS(an_abort_ends_endless_waits_on_both_ranks, 2)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
-    struct crowd crowd = wait_for_ever(rank, channel);
+    struct workload workload = wait_for_ever(rank, channel);
     const int ending = rank->id == 0 ? FERRY_ERR_ABORTED : FERRY_ERR_PEER_GONE;
     barrier(rank);
     if (rank->id == 0)
         CHECK_OK(ferry_comm_abort(rank->comm));
-    CHECK_EQUAL(crowd_finish(&crowd, ending), 0);
+    CHECK_EQUAL(workload_finish(&workload, ending), 0);
     CHECK_STATUS(DO(channel, FLUSH), ending);
     CHECK_FAILS(ferry_channel_status(channel), ending, rank->id == 0 ? "aborted" : "rank 0");
     destroy_alone(rank);
@@ -192,8 +193,8 @@ static void lose_rank_1(struct rank *rank)
     }
     if (rank->id == 0) {
         CHECK_OK(DO(channel, WAIT, .value = 1));
-        struct crowd crowd = wait_for_ever(rank, channel);
-        CHECK_EQUAL(crowd_finish(&crowd, FERRY_ERR_PEER_GONE), 0);
+        struct workload workload = wait_for_ever(rank, channel);
+        CHECK_EQUAL(workload_finish(&workload, FERRY_ERR_PEER_GONE), 0);
         CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_PEER_GONE, "rank 1");
         CHECK_OK(ferry_channel_close(channel));
     }
@@ -205,7 +206,7 @@ static void lose_rank_1(struct rank *rank)
 TEST(a_peers_exit_ends_its_channels_and_no_others)
 {
     if (suite.is_network && !suite.processes)
-        test_skip("the double of a NIC joins only threads");
+        test_skip("the mock NIC joins only threads");
     skip_if_no_rank_may_die();
     suite.processes = true;
     run_ranks(3, NULL, lose_rank_1);

@@ -3,14 +3,14 @@
 
 #include "test/conformance/ranks.h"
 
-enum { MOST_STEPS = 8192, MOST_WORKERS = 4096, MOST_CROWDS = 4 };
+enum { MOST_STEPS = 8192, MOST_WORKERS = 4096, MOST_WORKLOADS = 4 };
 
 /* Allocated once, because freeing pinned memory waits for the kernels of the process's other ranks. */
 struct scratch {
     struct step steps[MOST_STEPS];
-    uint64_t counts[MOST_CROWDS][MOST_WORKERS];
-    int statuses[MOST_CROWDS][MOST_WORKERS];
-    unsigned crowds;
+    uint64_t counts[MOST_WORKLOADS][MOST_WORKERS];
+    int statuses[MOST_WORKLOADS][MOST_WORKERS];
+    unsigned workloads;
 };
 
 static struct scratch *scratch_of(const struct rank *rank)
@@ -27,7 +27,7 @@ int take_steps(const struct rank *rank, ferry_channel *channel, struct step *ste
                                                    count};
     CHECK(count <= MOST_STEPS);
     memcpy(arguments.steps, steps, count * sizeof(*steps));
-    job_run(&take_steps_kernel, (struct shape){suite.gpu_posts, 1, 1}, &arguments);
+    launch_run(&take_steps_kernel, (struct shape){suite.gpu_posts, 1, 1}, &arguments);
     memcpy(steps, arguments.steps, count * sizeof(*steps));
     for (size_t i = 0; i < count; i++)
         if (steps[i].status != FERRY_OK)
@@ -43,43 +43,43 @@ int take_step(const struct rank *rank, ferry_channel *channel, struct step step,
     return status;
 }
 
-uint64_t crowd_size(struct crowd_plan plan)
+uint64_t workload_workers(struct workload_plan plan)
 {
     return suite.gpu_posts ? plan.blocks * plan.threads : plan.cpu_workers;
 }
 
-struct crowd crowd_start(const struct rank *rank, int peer, ferry_channel *const *channels, size_t count,
-                         struct crowd_plan plan)
+struct workload workload_start(const struct rank *rank, int peer, ferry_channel *const *channels,
+                               size_t count, struct workload_plan plan)
 {
     struct scratch *scratch = scratch_of(rank);
-    const unsigned which = scratch->crowds++ % MOST_CROWDS;
-    struct crowd crowd = {.workers = crowd_size(plan),
-                          .arguments = {.peer = peer,
-                                        .step = plan.step,
-                                        .to_stride = plan.to_stride,
-                                        .times = plan.times,
-                                        .successes = scratch->counts[which],
-                                        .statuses = scratch->statuses[which]}};
-    CHECK(crowd.workers <= MOST_WORKERS);
+    const unsigned which = scratch->workloads++ % MOST_WORKLOADS;
+    struct workload workload = {.workers = workload_workers(plan),
+                                .arguments = {.peer = peer,
+                                              .step = plan.step,
+                                              .to_stride = plan.to_stride,
+                                              .times = plan.times,
+                                              .successes = scratch->counts[which],
+                                              .statuses = scratch->statuses[which]}};
+    CHECK(workload.workers <= MOST_WORKERS);
     /* The table goes with the communicator. */
     CHECK_OK(ferry_port_table_create(rank->comm, channels, count,
                                      suite.gpu_posts ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST,
-                                     &crowd.arguments.table));
+                                     &workload.arguments.table));
     const struct shape shape = suite.gpu_posts ? (struct shape){true, plan.blocks, plan.threads}
                                                : (struct shape){false, 1, plan.cpu_workers};
-    crowd.job = job_create(&repeat_step_kernel, shape, &crowd.arguments);
-    job_start(crowd.job);
-    return crowd;
+    workload.launch = launch_create(&repeat_step_kernel, shape, &workload.arguments);
+    launch_start(workload.launch);
+    return workload;
 }
 
-uint64_t crowd_finish(struct crowd *crowd, int allowed)
+uint64_t workload_finish(struct workload *workload, int allowed)
 {
     uint64_t successes = 0;
-    job_finish(crowd->job);
-    for (uint64_t id = 0; id < crowd->workers; id++) {
-        if (crowd->arguments.statuses[id] != FERRY_OK)
-            CHECK_STATUS(crowd->arguments.statuses[id], allowed);
-        successes += crowd->arguments.successes[id];
+    launch_finish(workload->launch);
+    for (uint64_t id = 0; id < workload->workers; id++) {
+        if (workload->arguments.statuses[id] != FERRY_OK)
+            CHECK_STATUS(workload->arguments.statuses[id], allowed);
+        successes += workload->arguments.successes[id];
     }
     return successes;
 }
@@ -93,7 +93,7 @@ void stream_and_check(const struct rank *rank, ferry_channel *channel, uint64_t 
     const struct stream_messages_arguments arguments = {
         ferry_channel_port(channel), rank->id == 0,       data.ref, data.base, messages, bytes, bare,
         scratch->counts[0],          scratch->statuses[0]};
-    job_run(&stream_messages_kernel, shape, &arguments);
+    launch_run(&stream_messages_kernel, shape, &arguments);
     for (unsigned id = 0; id < shape.threads; id++) {
         CHECK_OK(arguments.statuses[id]);
         CHECK_EQUAL(arguments.wrong[id], 0);

@@ -30,8 +30,8 @@ static struct cell {
 static cudaStream_t stream;
 static void *doomed;
 
-static void launch(const struct kernel *kernel, unsigned blocks, unsigned threads, void *arguments,
-                   cudaStream_t on)
+static void launch_on(const struct kernel *kernel, unsigned blocks, unsigned threads, void *arguments,
+                      cudaStream_t on)
 {
     CHECK_CUDA(
         cudaLaunchKernel(*kernel->on_gpu, (dim3){blocks, 1, 1}, (dim3){threads, 1, 1}, &arguments, 0, on));
@@ -42,11 +42,11 @@ static void *do_ordinary_thing(void *unused)
     static char pageable[1 << 20];
     int nothing = 0;
     if (cell.situation == FIRST_LAUNCH)
-        launch(&never_launched_kernel, 1, 1, &nothing, cudaStreamPerThread);
+        launch_on(&never_launched_kernel, 1, 1, &nothing, cudaStreamPerThread);
     if (cell.situation == PAGEABLE_COPY)
         CHECK_CUDA(cudaMemcpy(pageable, doomed, sizeof(pageable), cudaMemcpyDeviceToHost));
     for (int i = 0; i < 5000 && cell.situation == FULL_QUEUE; i++)
-        launch(&queued_kernel, 1, 1, &nothing, stream);
+        launch_on(&queued_kernel, 1, 1, &nothing, stream);
     if (cell.situation == FREE)
         CHECK_CUDA(cudaFree(doomed));
     return unused;
@@ -94,9 +94,9 @@ static void undergo(struct rank *rank)
     doomed = harness_memory_alloc(MEMORY_PLAIN, 64 << 20);
     if (cell.situation != PAGEABLE_COPY)
         CHECK_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-    launch(&queued_kernel, 1, 1, &arguments, stream);
-    launch(&wait_for_copy_kernel, fills ? harness_gpu_resident_blocks(&wait_for_copy_kernel, 32) : 1, 32,
-           &arguments, stream);
+    launch_on(&queued_kernel, 1, 1, &arguments, stream);
+    launch_on(&wait_for_copy_kernel, fills ? harness_gpu_resident_blocks(&wait_for_copy_kernel, 32) : 1, 32,
+              &arguments, stream);
     while (!ferry_far_acquire(&arguments.ordeal->started))
         test_sleep_ms(1);
     CHECK(pthread_create(&application, NULL, do_ordinary_thing, NULL) == 0);

@@ -14,7 +14,7 @@ static void reduce_together(struct rank *rank)
     if (rank->id == 0)
         printf("# %s%s\n", in.team.buffers.multicast ? "by multicast" : "by loops: ", team_info(team).reason);
     barrier(rank);
-    job_run(&reduce_in_rounds_kernel, shape, &in);
+    launch_run(&reduce_in_rounds_kernel, shape, &in);
     for (unsigned id = 0; id < shape.threads; id++) {
         CHECK_OK(in.statuses[id]);
         CHECK_EQUAL(in.wrong[id], 0);
@@ -39,7 +39,7 @@ TEST_RANKS(a_team_of_one_works_on_any_transport, 1)
 
 static void check_calls(const struct call_each_arguments *in, int of_data, int of_barrier)
 {
-    job_run(&call_each_kernel, (struct shape){suite.gpu_posts, 1, 1}, in);
+    launch_run(&call_each_kernel, (struct shape){suite.gpu_posts, 1, 1}, in);
     for (int call = 0; call < 4; call++)
         CHECK_STATUS(in->statuses[call], call < 3 ? of_data : of_barrier);
 }

@@ -42,9 +42,10 @@ static void check_way(const struct rank *rank, int kind, const ferry_region_info
         /* Between two GPUs it depends on their link. */
         CHECK(peers->way != FERRY_WAY_NONE && (peers->way != FERRY_WAY_STAGED || peers->reason[0]));
     } else {
-        CHECK_EQUAL(peers->way, suite.processes || (kind == MEMORY_PAGEABLE && getenv("UNRULY_STAGES"))
-                                    ? expected[kind].between_processes
-                                    : FERRY_WAY_ADDRESS);
+        CHECK_EQUAL(peers->way,
+                    suite.processes || (kind == MEMORY_PAGEABLE && getenv("REORDER_NEEDS_STAGING"))
+                        ? expected[kind].between_processes
+                        : FERRY_WAY_ADDRESS);
         CHECK(peers->way == FERRY_WAY_STAGED ? strstr(peers->reason, expected[kind].reason) != NULL
                                              : !peers->reason[0]);
     }

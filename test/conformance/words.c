@@ -7,11 +7,11 @@ TEST_RANKS(adds_from_every_rank_to_one_word_all_count, 3)
     ferry_channel *channel = open_to(rank, 0);
     FOR_EACH_KIND (kind) {
         const struct buffer data = share(rank, allocate(rank, kind, 24), 24);
-        const struct crowd_plan plan = {2, 40, 3, 11,
-                                        .step = {.verb = ADD, data.ref, .to_offset = 8, .value = amount}};
-        struct crowd crowd = crowd_start(rank, 0, &channel, 1, plan);
-        const uint64_t adds = crowd_finish(&crowd, FERRY_OK);
-        CHECK_EQUAL(adds, crowd_size(plan) * plan.times);
+        const struct workload_plan plan = {2, 40, 3, 11,
+                                           .step = {.verb = ADD, data.ref, .to_offset = 8, .value = amount}};
+        struct workload workload = workload_start(rank, 0, &channel, 1, plan);
+        const uint64_t adds = workload_finish(&workload, FERRY_OK);
+        CHECK_EQUAL(adds, workload_workers(plan) * plan.times);
         CHECK_OK(DO(channel, FLUSH));
         barrier(rank);
         CHECK_EQUAL(word_at(data.base + 8), rank->id == 0 ? 3 * adds * amount : 0);

@@ -34,31 +34,31 @@ static void check_abort(struct abort *abort, const struct rank *rank, const char
     CHECK_FAILS(ferry_comm_status(rank->comm), FERRY_ERR_ABORTED, "aborted");
 }
 
-static void abort_vigil(struct vigil *vigil)
+static void abort_all_waits(struct all_waits *waits)
 {
     struct abort abort;
-    begin_abort(&abort, vigil->rank);
-    check_abort(&abort, vigil->rank, "the last wait ended", vigil_end(vigil, FERRY_ERR_ABORTED));
+    begin_abort(&abort, waits->rank);
+    check_abort(&abort, waits->rank, "the last wait ended", all_waits_end(waits, FERRY_ERR_ABORTED));
 }
 
-static void run_with(enum fate fate, void (*body)(struct rank *))
+static void run_with(enum fault fault, void (*body)(struct rank *))
 {
-    cast = (struct cast){2, 1, fate, false, vigil_options()};
-    cast.options.timeout_ms =
-        suite.gpu_posts ? cast.options.timeout_ms : FERRY_NONE; /* no kernel is to be killed */
-    cast_run(body);
+    scenario = (struct scenario){2, 1, fault, false, all_waits_options()};
+    scenario.options.timeout_ms =
+        suite.gpu_posts ? scenario.options.timeout_ms : FERRY_NONE; /* no kernel is to be killed */
+    scenario_run(body);
 }
 
 /* ---- A stopped peer ---- */
 
 static void abort_beside_stopped_peer(struct rank *rank)
 {
-    struct vigil vigil = vigil_prepare(rank, 1, false);
+    struct all_waits waits = all_waits_prepare(rank, 1, false);
     if (victim_falls(rank))
         return;
-    vigil_begin(&vigil, true);
-    abort_vigil(&vigil);
-    vigil_check_reasons(&vigil, FERRY_ERR_ABORTED);
+    all_waits_begin(&waits, true);
+    abort_all_waits(&waits);
+    all_waits_check_reasons(&waits, FERRY_ERR_ABORTED);
     start_again(rank);
 }
 
@@ -97,46 +97,47 @@ static void occupy_proxy(const struct rank *rank, ferry_comm *to_abort)
 
 static void abort_beside_busy_proxy(struct rank *rank)
 {
-    struct vigil vigil = vigil_prepare(rank, 1, false);
+    struct all_waits waits = all_waits_prepare(rank, 1, false);
     victim_falls(rank);
     if (rank->id == 0) {
         occupy_proxy(rank, NULL);
-        vigil_begin(&vigil, false);
-        abort_vigil(&vigil);
+        all_waits_begin(&waits, false);
+        abort_all_waits(&waits);
         sem_post(&released);
-        vigil_check_reasons(&vigil, FERRY_ERR_ABORTED);
+        all_waits_check_reasons(&waits, FERRY_ERR_ABORTED);
     }
     start_again(rank);
 }
 
 TEST(an_abort_needs_no_help_from_a_proxy_that_is_in_a_handler)
 {
-    run_with(SPARED, abort_beside_busy_proxy);
+    run_with(NO_FAULT, abort_beside_busy_proxy);
 }
 
 static void abort_from_handler(struct rank *rank)
 {
-    struct vigil vigil = vigil_prepare(rank, 1, false);
+    struct all_waits waits = all_waits_prepare(rank, 1, false);
     victim_falls(rank);
     if (rank->id == 0) {
         occupy_proxy(rank, rank->comm);
-        vigil_begin(&vigil, false);
+        all_waits_begin(&waits, false);
         const uint64_t released_ns = ferry_now_ns();
         sem_post(&released);
-        check_delay(rank, "the last wait ended", released_ns, vigil_end(&vigil, FERRY_ERR_ABORTED), ABORT_MS);
-        vigil_check_reasons(&vigil, FERRY_ERR_ABORTED);
+        check_delay(rank, "the last wait ended", released_ns, all_waits_end(&waits, FERRY_ERR_ABORTED),
+                    ABORT_MS);
+        all_waits_check_reasons(&waits, FERRY_ERR_ABORTED);
     }
     start_again(rank);
 }
 
 TEST(an_abort_may_be_called_in_a_handler)
 {
-    run_with(SPARED, abort_from_handler);
+    run_with(NO_FAULT, abort_from_handler);
 }
 
 /* ---- A stuck driver. A real one waits in a free until the kernel has ended. ---- */
 
-static void (*double_hold_calls)(bool hold); /* NULL but on the driver's double */
+static void (*mock_hold_calls)(bool hold); /* NULL but on the mock driver */
 
 static void *free_memory(void *memory)
 {
@@ -147,25 +148,25 @@ static void *free_memory(void *memory)
 
 static void abort_beside_stuck_driver(struct rank *rank)
 {
-    struct vigil vigil = vigil_prepare(rank, 1, false);
+    struct all_waits waits = all_waits_prepare(rank, 1, false);
     victim_falls(rank);
-    if (rank->id == 0 && double_hold_calls) {
-        double_hold_calls(true);
-        vigil_begin(&vigil, true);
-        abort_vigil(&vigil);
-        double_hold_calls(false);
+    if (rank->id == 0 && mock_hold_calls) {
+        mock_hold_calls(true);
+        all_waits_begin(&waits, true);
+        abort_all_waits(&waits);
+        mock_hold_calls(false);
     } else if (rank->id == 0) {
         pthread_t application;
         void *memory = harness_memory_alloc(MEMORY_PLAIN, 64 << 20);
-        vigil_begin(&vigil, true);
+        all_waits_begin(&waits, true);
         CHECK(pthread_create(&application, NULL, free_memory, memory) == 0);
         test_sleep_ms(200);
         CHECK(pthread_tryjoin_np(application, NULL) != 0);
-        abort_vigil(&vigil);
+        abort_all_waits(&waits);
         CHECK(pthread_join(application, NULL) == 0);
     }
     if (rank->id == 0)
-        vigil_check_reasons(&vigil, FERRY_ERR_ABORTED);
+        all_waits_check_reasons(&waits, FERRY_ERR_ABORTED);
     start_again(rank);
 }
 
@@ -173,10 +174,10 @@ TEST(an_abort_needs_no_help_from_a_stuck_driver)
 {
     void *driver = suite.moves_gpu_memory && !suite.gpu_posts ? dlopen("libcuda.so.1", RTLD_LAZY) : NULL;
     if (driver)
-        *(void **)&double_hold_calls = dlsym(driver, "double_hold_calls");
-    if (!suite.gpu_posts && !double_hold_calls)
-        test_skip("it takes kernels, or cuda_ipc on the driver's double");
-    run_with(SPARED, abort_beside_stuck_driver);
+        *(void **)&mock_hold_calls = dlsym(driver, "mock_hold_calls");
+    if (!suite.gpu_posts && !mock_hold_calls)
+        test_skip("it takes kernels, or cuda_ipc on the mock driver");
+    run_with(NO_FAULT, abort_beside_stuck_driver);
 }
 
 /* ---- Collectives, which rank 1 never joins ---- */
@@ -219,9 +220,9 @@ static void abort_collective(struct rank *rank)
 
 TEST(an_abort_ends_a_collective_and_a_receive)
 {
-    run_with(SPARED, abort_collective);
+    run_with(NO_FAULT, abort_collective);
     receives = true;
-    run_with(SPARED, abort_collective);
+    run_with(NO_FAULT, abort_collective);
 }
 
 static void abort_behind_earlier_work(struct rank *rank)
@@ -251,5 +252,5 @@ TEST(an_abort_ends_a_call_on_pageable_memory_that_waits_for_its_stream)
 {
     if (!suite.gpu_posts)
         test_skip("it takes kernels");
-    run_with(SPARED, abort_behind_earlier_work);
+    run_with(NO_FAULT, abort_behind_earlier_work);
 }

@@ -10,7 +10,7 @@ static const char *const way_names[WAYS] = {
     "a wait",        "a wait for a total", "a word wait",  "a flush", "a push", "a memory channel's wait",
     "a packet wait", "a team's barrier",   "the bystander"};
 
-ferry_options vigil_options(void)
+ferry_options all_waits_options(void)
 {
     ferry_options options = suite_options();
     options.fifo_size = FIFO_SIZE;
@@ -26,60 +26,60 @@ static int hold_back(void *context, ferry_channel *channel, const ferry_payload 
     return FERRY_AGAIN;
 }
 
-static ferry_port open_for(struct vigil *vigil, int peer, enum way way)
+static ferry_port open_for(struct all_waits *waits, int peer, enum way way)
 {
-    vigil->channels[way] = open_with(vigil->rank, peer, (ferry_channel_options){.tag = way});
-    return ferry_channel_port(vigil->channels[way]);
+    waits->channels[way] = open_with(waits->rank, peer, (ferry_channel_options){.tag = way});
+    return ferry_channel_port(waits->channels[way]);
 }
 
 /* No network maps memory, but the ranks are on one node. */
-static void open_memory_channel(struct vigil *vigil, int peer)
+static void open_memory_channel(struct all_waits *waits, int peer)
 {
     const ferry_memory_channel_options options = {.side = producers_side(), .transport = "auto"};
     CHECK_OK(
-        ferry_memory_channel_open(vigil->rank->comm, peer, NULL, &options, &vigil->channels[BY_MEMORY_WAIT]));
-    vigil->channels[BY_PACKETS_WAIT] = vigil->channels[BY_MEMORY_WAIT];
-    vigil->arguments.memory = ferry_memory_channel_port(vigil->channels[BY_MEMORY_WAIT]);
+        ferry_memory_channel_open(waits->rank->comm, peer, NULL, &options, &waits->channels[BY_MEMORY_WAIT]));
+    waits->channels[BY_PACKETS_WAIT] = waits->channels[BY_MEMORY_WAIT];
+    waits->arguments.memory = ferry_memory_channel_port(waits->channels[BY_MEMORY_WAIT]);
 }
 
-static void make_team(struct vigil *vigil)
+static void make_team(struct all_waits *waits)
 {
     const ferry_channel_options sides = {.poster = producers_side(), .waiter = producers_side()};
-    CHECK_OK(ferry_team_create(vigil->rank->comm, 64, &(ferry_team_options){.side = producers_side()},
-                               &vigil->team));
-    CHECK_OK(ferry_team_channel_open(vigil->team, &sides, &vigil->to_team));
-    vigil->arguments.team = ferry_team_port_of(vigil->team);
-    if (vigil->arguments.team.key == 0)
-        vigil->arguments.ways &= ~(1U << BY_TEAM_BARRIER);
+    CHECK_OK(ferry_team_create(waits->rank->comm, 64, &(ferry_team_options){.side = producers_side()},
+                               &waits->team));
+    CHECK_OK(ferry_team_channel_open(waits->team, &sides, &waits->to_team));
+    waits->arguments.team = ferry_team_port_of(waits->team);
+    if (waits->arguments.team.key == 0)
+        waits->arguments.ways &= ~(1U << BY_TEAM_BARRIER);
 }
 
-struct vigil vigil_prepare(struct rank *rank, int peer, bool has_bystander)
+struct all_waits all_waits_prepare(struct rank *rank, int peer, bool has_bystander)
 {
     static char pageable[MOST_RANKS][MOST_RANKS * FAR_BYTES];
-    struct vigil vigil = {.rank = rank, .far = share(rank, pageable[rank->id], sizeof(pageable[0]))};
-    struct wait_every_way_arguments *in = &vigil.arguments;
+    struct all_waits waits = {.rank = rank, .far = share(rank, pageable[rank->id], sizeof(pageable[0]))};
+    struct wait_every_way_arguments *in = &waits.arguments;
     *in = (struct wait_every_way_arguments){.ways = (1U << (has_bystander ? WAYS : BY_BYSTANDER)) - 1,
-                                            .far = vigil.far.ref,
+                                            .far = waits.far.ref,
                                             .near = share_data(rank, 16 * MOST_RANKS).ref,
                                             .rank = (uint64_t)rank->id,
                                             .far_bytes = FAR_BYTES,
                                             .pushes = 2 * FERRY_BACKLOG,
                                             .progress = alloc_host(rank, sizeof(struct progress))};
-    make_team(&vigil);
+    make_team(&waits);
     if (rank->id == peer)
-        return vigil;
+        return waits;
     CHECK_OK(ferry_handler_add(rank->comm, hold_back, NULL, &in->holder));
-    in->waiting = open_for(&vigil, peer, BY_WAIT);
-    vigil.channels[BY_WAIT_UNTIL] = vigil.channels[BY_WORD_WAIT] = vigil.channels[BY_WAIT];
-    in->flushing = open_for(&vigil, peer, BY_FLUSH);
-    in->pushing = open_for(&vigil, peer, BY_PUSH);
-    open_memory_channel(&vigil, peer);
+    in->waiting = open_for(&waits, peer, BY_WAIT);
+    waits.channels[BY_WAIT_UNTIL] = waits.channels[BY_WORD_WAIT] = waits.channels[BY_WAIT];
+    in->flushing = open_for(&waits, peer, BY_FLUSH);
+    in->pushing = open_for(&waits, peer, BY_PUSH);
+    open_memory_channel(&waits, peer);
     if (has_bystander)
-        in->bystander = open_for(&vigil, next_survivor(rank), BY_BYSTANDER);
+        in->bystander = open_for(&waits, next_survivor(rank), BY_BYSTANDER);
     if (suite.gpu_posts)
-        vigil.on_stream = open_with(rank, peer, (ferry_channel_options){.tag = WAYS});
-    vigil.stream = stream_create(suite.gpu_posts);
-    return vigil;
+        waits.on_stream = open_with(rank, peer, (ferry_channel_options){.tag = WAYS});
+    waits.stream = stream_create(suite.gpu_posts);
+    return waits;
 }
 
 static unsigned ways_in(const uint64_t *marks)
@@ -90,57 +90,57 @@ static unsigned ways_in(const uint64_t *marks)
     return ways;
 }
 
-void vigil_begin(struct vigil *vigil, bool proxy_runs)
+void all_waits_begin(struct all_waits *waits, bool proxy_runs)
 {
-    struct progress *progress = vigil->arguments.progress;
+    struct progress *progress = waits->arguments.progress;
     const uint64_t least = proxy_runs ? FERRY_BACKLOG : FIFO_SIZE / 2;
-    if (vigil->on_stream)
-        CHECK_OK(ferry_wait_on_stream(vigil->on_stream, 1, vigil->stream.handle));
-    vigil->job =
-        job_create(&wait_every_way_kernel, (struct shape){suite.gpu_posts, WAYS, 1}, &vigil->arguments);
-    job_start(vigil->job);
+    if (waits->on_stream)
+        CHECK_OK(ferry_wait_on_stream(waits->on_stream, 1, waits->stream.handle));
+    waits->launch =
+        launch_create(&wait_every_way_kernel, (struct shape){suite.gpu_posts, WAYS, 1}, &waits->arguments);
+    launch_start(waits->launch);
     for (uint64_t before = 0, now = 0;
-         now < least || now != before || ways_in(progress->started) != vigil->arguments.ways;) {
+         now < least || now != before || ways_in(progress->started) != waits->arguments.ways;) {
         before = now;
         test_sleep_ms(STILL_MS);
         now = ferry_far_acquire(&progress->pushes);
-        if (cast.fate != STOPPED)
+        if (scenario.fault != STOPPED)
             CHECK_EQUAL(ways_in(progress->ended), 0);
     }
-    CHECK(ferry_far_acquire(&progress->pushes) < vigil->arguments.pushes);
+    CHECK(ferry_far_acquire(&progress->pushes) < waits->arguments.pushes);
     ferry_far_add_release(&progress->cue, 1);
 }
 
-static void check_reason(const struct vigil *vigil, enum way way, int status)
+static void check_reason(const struct all_waits *waits, enum way way, int status)
 {
-    ferry_channel *channel = vigil->channels[way];
-    CHECK_STATUS(channel ? ferry_channel_status(channel) : ferry_team_status(vigil->team), status);
+    ferry_channel *channel = waits->channels[way];
+    CHECK_STATUS(channel ? ferry_channel_status(channel) : ferry_team_status(waits->team), status);
     if (status == FERRY_ERR_PEER_GONE)
         check_names_victim(way_names[way]);
 }
 
-uint64_t vigil_end(struct vigil *vigil, int status)
+uint64_t all_waits_end(struct all_waits *waits, int status)
 {
-    const struct progress *progress = vigil->arguments.progress;
-    while (ways_in(progress->ended) != vigil->arguments.ways)
+    const struct progress *progress = waits->arguments.progress;
+    while (ways_in(progress->ended) != waits->arguments.ways)
         usleep(200);
-    stream_finish(&vigil->stream);
+    stream_finish(&waits->stream);
     const uint64_t ended_ns = ferry_now_ns();
-    job_finish(vigil->job);
-    stream_destroy(&vigil->stream);
+    launch_finish(waits->launch);
+    stream_destroy(&waits->stream);
     for (enum way way = 0; way < WAYS; way++)
-        if (vigil->arguments.ways >> way & 1)
+        if (waits->arguments.ways >> way & 1)
             check_status(__FILE__, __LINE__, way_names[way], progress->statuses[way],
                          way == BY_BYSTANDER ? FERRY_OK : status, NULL);
     return ended_ns;
 }
 
-void vigil_check_reasons(const struct vigil *vigil, int status)
+void all_waits_check_reasons(const struct all_waits *waits, int status)
 {
-    const struct rank *rank = vigil->rank;
+    const struct rank *rank = waits->rank;
     for (enum way way = 0; way < BY_BYSTANDER; way++)
-        check_reason(vigil, way, status);
-    if (vigil->on_stream)
-        CHECK_STATUS(ferry_status_on_streams(vigil->on_stream), status);
-    CHECK_STATUS(DO(vigil->to_team, FLUSH), status);
+        check_reason(waits, way, status);
+    if (waits->on_stream)
+        CHECK_STATUS(ferry_status_on_streams(waits->on_stream), status);
+    CHECK_STATUS(DO(waits->to_team, FLUSH), status);
 }

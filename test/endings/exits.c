@@ -6,46 +6,46 @@
 
 static void kill_one_of(int size, int victim, ferry_options options, void (*body)(struct rank *))
 {
-    cast = (struct cast){size, victim, KILLED, false, options};
-    cast_run(body);
+    scenario = (struct scenario){size, victim, KILLED, false, options};
+    scenario_run(body);
 }
 
 /* ---- Waits, flushes and pushes ---- */
 
-static void lose_peer_of_vigil(struct rank *rank)
+static void lose_peer_of_all_waits(struct rank *rank)
 {
-    struct vigil vigil = vigil_prepare(rank, cast.victim, true);
+    struct all_waits waits = all_waits_prepare(rank, scenario.victim, true);
     if (victim_falls(rank))
         return;
-    vigil_begin(&vigil, true);
+    all_waits_begin(&waits, true);
     survivor_is_ready();
-    const uint64_t ended_ns = vigil_end(&vigil, FERRY_ERR_PEER_GONE);
+    const uint64_t ended_ns = all_waits_end(&waits, FERRY_ERR_PEER_GONE);
     check_delay(rank, "the last wait ended", killed_at_ns(), ended_ns, EXIT_MS);
-    vigil_check_reasons(&vigil, FERRY_ERR_PEER_GONE);
-    CHECK_OK(DO(vigil.channels[BY_BYSTANDER], INLINE_SIGNAL, vigil.arguments.near,
+    all_waits_check_reasons(&waits, FERRY_ERR_PEER_GONE);
+    CHECK_OK(DO(waits.channels[BY_BYSTANDER], INLINE_SIGNAL, waits.arguments.near,
                 .to_offset = 16 * (uint64_t)rank->id, .bytes = 8));
-    CHECK_OK(DO(vigil.channels[BY_BYSTANDER], WAIT, .value = 1));
-    CHECK_OK(ferry_channel_close(vigil.channels[BY_PUSH]));
-    CHECK_OK(ferry_channel_close(vigil.channels[BY_FLUSH]));
-    CHECK_OK(ferry_region_release(vigil.far.region));
+    CHECK_OK(DO(waits.channels[BY_BYSTANDER], WAIT, .value = 1));
+    CHECK_OK(ferry_channel_close(waits.channels[BY_PUSH]));
+    CHECK_OK(ferry_channel_close(waits.channels[BY_FLUSH]));
+    CHECK_OK(ferry_region_release(waits.far.region));
     start_again(rank);
 }
 
 TEST(an_exit_ends_every_kind_of_wait_and_frees_a_full_fifo)
 {
-    kill_one_of(3, 1, vigil_options(), lose_peer_of_vigil);
+    kill_one_of(3, 1, all_waits_options(), lose_peer_of_all_waits);
 }
 
 TEST(the_exit_of_rank_0_does_the_same)
 {
-    kill_one_of(3, 0, vigil_options(), lose_peer_of_vigil);
+    kill_one_of(3, 0, all_waits_options(), lose_peer_of_all_waits);
 }
 
 /* ---- Set-up ---- */
 
 static int receive(struct rank *rank)
 {
-    return ferry_recv(rank->comm, cast.victim, 0, NULL, 0, NULL);
+    return ferry_recv(rank->comm, scenario.victim, 0, NULL, 0, NULL);
 }
 
 static int meet_twice(struct rank *rank)
@@ -64,7 +64,7 @@ static int connect(struct rank *rank)
 {
     const ferry_channel_options on_host = {.poster = FERRY_SIDE_HOST, .waiter = FERRY_SIDE_HOST};
     ferry_channel *channel = NULL;
-    const int status = ferry_channel_open(rank->comm, cast.victim, &on_host, &channel);
+    const int status = ferry_channel_open(rank->comm, scenario.victim, &on_host, &channel);
     if (status != FERRY_OK || suite.processes)
         return status;
     /* A thread that sleeps still answers. */
@@ -100,7 +100,7 @@ static void lose_peer_in_set_up(struct rank *rank)
     const size_t count = rank->id == 1 ? COUNT_OF(errands) : 0;
     /* With a line to the victim, the calls get further than dialling. */
     if (rank->id == 1)
-        CHECK_OK(ferry_send(rank->comm, cast.victim, 0, NULL, 0));
+        CHECK_OK(ferry_send(rank->comm, scenario.victim, 0, NULL, 0));
     if (victim_falls(rank))
         return;
     for (size_t i = 0; i < count; i++)
@@ -120,7 +120,7 @@ TEST(an_exit_ends_the_set_up_calls_even_while_rank_0_is_in_none)
 static int gather_and_fall(void *rank, const void *mine, void *all, size_t bytes)
 {
     static int calls;
-    cast_allgather(rank, mine, all, bytes);
+    scenario_allgather(rank, mine, all, bytes);
     if (++calls == 2 && !victim_falls(rank))
         survivor_is_ready();
     return 0;
@@ -128,9 +128,9 @@ static int gather_and_fall(void *rank, const void *mine, void *all, size_t bytes
 
 static void lose_founder(struct rank *rank)
 {
-    CHECK_STATUS(
-        ferry_comm_create_allgather(gather_and_fall, rank, rank->id, rank->size, &cast.options, &rank->comm),
-        FERRY_ERR_PEER_GONE);
+    CHECK_STATUS(ferry_comm_create_allgather(gather_and_fall, rank, rank->id, rank->size, &scenario.options,
+                                             &rank->comm),
+                 FERRY_ERR_PEER_GONE);
     const uint64_t ended_ns = ferry_now_ns();
     check_names_victim("the creation");
     check_delay(rank, "the creation ended", killed_at_ns(), ended_ns,
@@ -143,8 +143,8 @@ TEST(an_exit_ends_the_creation_of_a_communicator)
     if (!suite.processes)
         test_skip("a thread cannot abort a communicator that it does not have yet");
     for (int victim = 0; victim < 3; victim += 2) {
-        cast = (struct cast){3, victim, KILLED, true, suite_options()};
-        cast_run(lose_founder);
+        scenario = (struct scenario){3, victim, KILLED, true, suite_options()};
+        scenario_run(lose_founder);
     }
 }
 
@@ -156,7 +156,7 @@ static ferry_team *tie_team(const struct rank *rank, ferry_channel **channel)
     ferry_team *team = NULL;
     CHECK_OK(ferry_team_create(rank->comm, 64, &pair, &team));
     if (rank->id == 0) {
-        *channel = open_to(rank, cast.victim);
+        *channel = open_to(rank, scenario.victim);
         CHECK_OK(ferry_team_tie(team, *channel));
     }
     return team;
@@ -165,9 +165,9 @@ static ferry_team *tie_team(const struct rank *rank, ferry_channel **channel)
 static void lose_tied_peer(struct rank *rank)
 {
     ferry_channel *channel = NULL;
-    ferry_team *untied = rank->id != cast.victim ? tie_team(rank, &channel) : NULL;
+    ferry_team *untied = rank->id != scenario.victim ? tie_team(rank, &channel) : NULL;
     CHECK_OK(ferry_channel_close(channel));
-    ferry_team *tied = rank->id != cast.victim ? tie_team(rank, &channel) : NULL;
+    ferry_team *tied = rank->id != scenario.victim ? tie_team(rank, &channel) : NULL;
     if (victim_falls(rank))
         return;
     CHECK_OK(ferry_team_status(tied));
@@ -206,7 +206,7 @@ static int play_part(const struct rank *rank, ferry_coll *coll, char *data, ferr
     case 'G':
         return ferry_coll_allgather(coll, data, data + 1000, 1000, FERRY_U8, stream);
     case 'S':
-        return ferry_coll_send(coll, cast.victim, data, COLL_BYTES, stream);
+        return ferry_coll_send(coll, scenario.victim, data, COLL_BYTES, stream);
     case 'I':
         return FERRY_OK;
     default:

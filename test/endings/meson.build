@@ -3,7 +3,7 @@ endings = executable(
   'endings',
   endings_cases,
   has_cuda ? compile_cuda.process('kernels.c') : [],
-  link_whole: rig_library,
+  link_whole: fixture_library,
   dependencies: [ferry_internal, harness, checks],
 )
 
@@ -13,7 +13,7 @@ quick = ['exit', 'main_may', 'in_a_handler', 'stuck_driver', 'an_abort_ends', 's
 # A set-up as in test/conformance; then parts of the names of the cases to run, or none for all.
 setups = {
   'shm cpu processes TEST_SOAK_TRIGGERS=3e6': [],
-  'unruly cpu processes': ['every_kind', 'idle_rank', 'chain', 'main_may', 'finalise', 'in_a_handler', 'soak'],
+  'reorder cpu processes': ['every_kind', 'idle_rank', 'chain', 'main_may', 'finalise', 'in_a_handler', 'soak'],
   'cuda_ipc gpu processes TEST_SOAK_TRIGGERS=2e7': [],
   'shm gpu processes': ['every_kind', 'idle_rank', 'soak'],
 }
@@ -36,30 +36,30 @@ elif is_sanitized
 endif
 
 foreach setup, cases : setups
-  rig_runs += {
+  suite_runs += {
     'name': 'endings ' + setup,
     'program': endings,
     'setup': setup,
     'cases': cases,
-    'doubles': setup.startswith('verbs') ? [verbs_double] : [],
+    'mocks': setup.startswith('verbs') ? [verbs_mock] : [],
     'is_parallel': not setup.contains('gpu'), # the soak reads how much of the GPU is free
   }
 endforeach
 
 if has_cuda and not is_sanitized
-  rig_runs += {
-    'name': 'endings double cuda_ipc cpu processes',
+  suite_runs += {
+    'name': 'endings mock cuda_ipc cpu processes',
     'program': executable(
-      'endings-on-double',
+      'endings-on-mock',
       endings_cases,
       '../../harness/stream.c', # without the CUDA runtime
       implicit_include_directories: false,
-      link_whole: rig_on_double,
-      dependencies: [ferry_internal, double_harness, checks],
+      link_whole: fixture_on_mock,
+      dependencies: [ferry_internal, mock_harness, checks],
     ),
     'setup': 'cuda_ipc cpu processes',
     'cases': quick,
-    'doubles': [double_driver],
+    'mocks': [mock_driver],
   }
 endif
 

@@ -41,8 +41,8 @@ static void leave_with(unsigned ranks_that_finalise)
 {
     finalisers = ranks_that_finalise;
     CHECK(atexit(finalise) == 0);
-    cast = (struct cast){.size = 2, .fate = SPARED, .options = suite_options()};
-    cast_run(leave_traffic_in_flight);
+    scenario = (struct scenario){.size = 2, .fault = NO_FAULT, .options = suite_options()};
+    scenario_run(leave_traffic_in_flight);
 }
 
 TEST(main_may_return_with_nothing_finalised)

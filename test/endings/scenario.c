@@ -12,7 +12,7 @@
 
 enum { MOST_RANKS = 8, PART_BYTES = 8192, SETTLE_MS = 60, MESSAGE = 4096 };
 
-struct cast cast;
+struct scenario scenario;
 
 struct meeting {
     atomic_int arrivals;
@@ -32,12 +32,12 @@ static void (*play)(struct rank *);
 
 static int survivor_count(void)
 {
-    return cast.size - (cast.fate != SPARED);
+    return scenario.size - (scenario.fault != NO_FAULT);
 }
 
 static bool is_victim(int id)
 {
-    return cast.fate != SPARED && id == cast.victim;
+    return scenario.fault != NO_FAULT && id == scenario.victim;
 }
 
 static void meet(struct meeting *meeting, int count)
@@ -52,20 +52,20 @@ void survivors_meet(void)
     meet(&board->of_survivors, survivor_count());
 }
 
-int cast_allgather(void *rank, const void *mine, void *all, size_t bytes)
+int scenario_allgather(void *rank, const void *mine, void *all, size_t bytes)
 {
     CHECK(bytes <= PART_BYTES);
     memcpy(board->parts[((struct rank *)rank)->id], mine, bytes);
-    meet(&board->of_all, cast.size);
-    for (int id = 0; id < cast.size; id++)
+    meet(&board->of_all, scenario.size);
+    for (int id = 0; id < scenario.size; id++)
         memcpy((char *)all + (size_t)id * bytes, board->parts[id], bytes);
-    meet(&board->of_all, cast.size);
+    meet(&board->of_all, scenario.size);
     return 0;
 }
 
 int next_survivor(const struct rank *rank)
 {
-    return is_victim(rank->peer) ? (rank->peer + 1) % cast.size : rank->peer;
+    return is_victim(rank->peer) ? (rank->peer + 1) % scenario.size : rank->peer;
 }
 
 enum ferry_side producers_side(void)
@@ -73,11 +73,11 @@ enum ferry_side producers_side(void)
     return suite.gpu_posts ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST;
 }
 
-/* ---- The victim's fate ---- */
+/* ---- The victim's fault ---- */
 
 static bool is_due(void)
 {
-    return (cast.fate == KILLED ? board->ready : board->returned) == survivor_count();
+    return (scenario.fault == KILLED ? board->ready : board->returned) == survivor_count();
 }
 
 bool victim_falls(struct rank *rank)
@@ -87,9 +87,9 @@ bool victim_falls(struct rank *rank)
 
 bool victim_falls_with(struct rank *rank, ferry_coll *coll)
 {
-    meet(&board->of_all, cast.size);
+    meet(&board->of_all, scenario.size);
     if (!is_victim(rank->id)) {
-        while (cast.fate != SPARED && !board->has_fallen)
+        while (scenario.fault != NO_FAULT && !board->has_fallen)
             usleep(500);
         return false;
     }
@@ -122,11 +122,11 @@ uint64_t killed_at_ns(void)
 void check_names_victim(const char *what)
 {
     char before_space[16], before_comma[16];
-    snprintf(before_space, sizeof(before_space), "rank %d ", cast.victim);
-    snprintf(before_comma, sizeof(before_comma), "rank %d,", cast.victim);
+    snprintf(before_space, sizeof(before_space), "rank %d ", scenario.victim);
+    snprintf(before_comma, sizeof(before_comma), "rank %d,", scenario.victim);
     if (!strstr(ferry_last_error(), before_space) && !strstr(ferry_last_error(), before_comma))
         test_fail(__FILE__, __LINE__, "%s said \"%s\", and not rank %d", what, ferry_last_error(),
-                  cast.victim);
+                  scenario.victim);
 }
 
 void check_delay(const struct rank *rank, const char *what, uint64_t from_ns, uint64_t to_ns,
@@ -174,7 +174,7 @@ static ferry_comm *join(int id, int size, const ferry_options *options, struct m
 static void destroy_after_abort(struct rank *rank)
 {
     const uint64_t began_ns = ferry_now_ns();
-    CHECK_STATUS(ferry_comm_destroy(rank->comm), cast.fate == STOPPED ? FERRY_ERR_TIMEOUT : FERRY_OK);
+    CHECK_STATUS(ferry_comm_destroy(rank->comm), scenario.fault == STOPPED ? FERRY_ERR_TIMEOUT : FERRY_OK);
     check_delay(rank, "the destroy returned", began_ns, ferry_now_ns(), 2000 + MARGIN_MS);
     rank->comm = NULL;
 }
@@ -182,13 +182,13 @@ static void destroy_after_abort(struct rank *rank)
 void start_again(struct rank *rank)
 {
     const ferry_options options = suite_options();
-    const int id = rank->id - (cast.fate != SPARED && rank->id > cast.victim);
-    const bool must_exclude = cast.fate == STOPPED || (cast.fate == KILLED && !suite.processes);
+    const int id = rank->id - (scenario.fault != NO_FAULT && rank->id > scenario.victim);
+    const bool must_exclude = scenario.fault == STOPPED || (scenario.fault == KILLED && !suite.processes);
     ferry_comm *comm = NULL;
     survivors_meet();
     if (rank->comm) {
         CHECK_OK(ferry_comm_abort(rank->comm));
-        CHECK_OK(ferry_comm_shrink(rank->comm, &cast.victim, must_exclude, &options, &comm));
+        CHECK_OK(ferry_comm_shrink(rank->comm, &scenario.victim, must_exclude, &options, &comm));
         destroy_after_abort(rank);
         pass_data_round(comm, id);
     }
@@ -200,8 +200,8 @@ void start_again(struct rank *rank)
 static void run_rank(void *argument)
 {
     struct rank *rank = argument;
-    if (!cast.starts_by_itself)
-        rank->comm = join(rank->id, cast.size, &cast.options, &board->of_all);
+    if (!scenario.starts_by_itself)
+        rank->comm = join(rank->id, scenario.size, &scenario.options, &board->of_all);
     play(rank);
     CHECK_OK(ferry_comm_destroy(rank->comm));
     free_allocations();
@@ -217,13 +217,13 @@ static void *run_thread(void *rank)
 static void run_threads(struct rank *ranks)
 {
     pthread_t threads[MOST_RANKS] = {0};
-    for (int id = 0; id < cast.size; id++)
+    for (int id = 0; id < scenario.size; id++)
         CHECK(pthread_create(&threads[id], NULL, run_thread, &ranks[id]) == 0);
-    while (cast.fate != SPARED && !is_due())
+    while (scenario.fault != NO_FAULT && !is_due())
         usleep(500);
     test_sleep_ms(SETTLE_MS);
     board->killed_ns = ferry_now_ns();
-    for (int id = 0; id < cast.size; id++)
+    for (int id = 0; id < scenario.size; id++)
         CHECK(pthread_join(threads[id], NULL) == 0);
 }
 
@@ -231,14 +231,14 @@ static void run_threads(struct rank *ranks)
 static void run_processes(struct rank *ranks)
 {
     pid_t victim = 0;
-    for (int id = 0; id < cast.size; id++) {
+    for (int id = 0; id < scenario.size; id++) {
         const pid_t process = test_fork(run_rank, &ranks[id]);
         victim = is_victim(id) ? process : victim;
     }
-    for (int left = cast.size; left > 0; usleep(500)) {
+    for (int left = scenario.size; left > 0; usleep(500)) {
         int status = 0;
         if (victim != 0 && board->has_fallen && board->killed_ns == 0 && is_due()) {
-            test_sleep_ms(cast.fate == KILLED ? SETTLE_MS : 0);
+            test_sleep_ms(scenario.fault == KILLED ? SETTLE_MS : 0);
             board->killed_ns = ferry_now_ns();
             CHECK(kill(victim, SIGKILL) == 0);
         }
@@ -252,17 +252,17 @@ static void run_processes(struct rank *ranks)
     }
 }
 
-void cast_run(void (*body)(struct rank *))
+void scenario_run(void (*body)(struct rank *))
 {
     struct rank ranks[MOST_RANKS];
-    CHECK(cast.size <= MOST_RANKS);
-    if (cast.fate == STOPPED && !suite.processes)
+    CHECK(scenario.size <= MOST_RANKS);
+    if (scenario.fault == STOPPED && !suite.processes)
         test_skip("a thread cannot be stopped");
     board = mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(board != MAP_FAILED);
     play = body;
-    for (int id = 0; id < cast.size; id++)
-        ranks[id] = (struct rank){.id = id, .size = cast.size, .peer = (id + 1) % cast.size};
+    for (int id = 0; id < scenario.size; id++)
+        ranks[id] = (struct rank){.id = id, .size = scenario.size, .peer = (id + 1) % scenario.size};
     (suite.processes ? run_processes : run_threads)(ranks);
     munmap(board, sizeof(*board));
 }

@@ -2,8 +2,8 @@
  * Ranks of which one, the victim, comes to grief. The case's own process is none of them, so rank 0 can be
  * the victim too. A victim that is a thread cannot be stopped or killed: it sleeps, and then aborts.
  */
-#ifndef FERRY_TEST_CAST_H
-#define FERRY_TEST_CAST_H
+#ifndef FERRY_TEST_SCENARIO_H
+#define FERRY_TEST_SCENARIO_H
 
 #include <ferry/collective.h>
 
@@ -14,23 +14,23 @@
 /* An exit may take 2 s, and takes milliseconds. An abort's 100 ms need a margin on a busy machine. */
 enum { EXIT_MS = 2000, ABORT_MS = 1000, MARGIN_MS = 2000 };
 
-enum fate {
-    SPARED, /* there is no victim */
-    KILLED, /* once the survivors are ready */
-    STOPPED /* until they have returned */
+enum fault {
+    NO_FAULT, /* there is no victim */
+    KILLED,   /* once the survivors are ready */
+    STOPPED   /* until they have returned */
 };
 
-struct cast {
+struct scenario {
     int size, victim;
-    enum fate fate;
+    enum fault fault;
     bool starts_by_itself; /* the body makes the communicator */
     ferry_options options;
 };
 
-extern struct cast cast;
+extern struct scenario scenario;
 
-/* Runs `body` on each rank of `cast`, and destroys the communicator that it leaves. */
-void cast_run(void (*body)(struct rank *));
+/* Runs `body` on each rank of `scenario`, and destroys the communicator that it leaves. */
+void scenario_run(void (*body)(struct rank *));
 
 /* All ranks call it once they are set up. The victim stops there, and gets true if it ever returns. */
 bool victim_falls(struct rank *rank);
@@ -48,7 +48,7 @@ uint64_t killed_at_ns(void);
 void survivors_meet(void);
 
 /* An allgather that does not either, of all ranks. The context is the rank. */
-int cast_allgather(void *rank, const void *mine, void *all, size_t bytes);
+int scenario_allgather(void *rank, const void *mine, void *all, size_t bytes);
 
 /* The next survivor, round the ring. */
 int next_survivor(const struct rank *rank);

@@ -50,7 +50,7 @@ static uint64_t triggers_taken(const struct rank *rank)
 
 static void run_leg(const struct rank *rank, struct shape shape, struct soak_arguments *in)
 {
-    job_run(&soak_kernel, shape, in);
+    launch_run(&soak_kernel, shape, in);
     for (unsigned id = 0; id < shape.threads; id++) {
         CHECK_OK(in->statuses[id]);
         CHECK_EQUAL(in->wrong[id], 0);

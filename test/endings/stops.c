@@ -42,7 +42,7 @@ static int open_channel(void *comm)
     const ferry_channel_options on_host = {
         .connection = 1, .poster = FERRY_SIDE_HOST, .waiter = FERRY_SIDE_HOST};
     ferry_channel *channel = NULL;
-    return ferry_channel_open(comm, cast.victim, &on_host, &channel);
+    return ferry_channel_open(comm, scenario.victim, &on_host, &channel);
 }
 
 static void check_took_deadline(const struct rank *rank, const char *what, uint64_t began_ns,
@@ -77,7 +77,7 @@ static void outwait_stopped_peer(struct rank *rank)
     ferry_coll *coll = NULL;
     const ferry_channel_options on_host = {.tag = 100, .poster = FERRY_SIDE_HOST, .waiter = FERRY_SIDE_HOST};
     const struct buffer data = share(rank, alloc_host(rank, 8), 8);
-    struct vigil vigil = vigil_prepare(rank, cast.victim, false);
+    struct all_waits waits = all_waits_prepare(rank, scenario.victim, false);
     CHECK_OK(ferry_coll_create(rank->comm, &(ferry_coll_options){.side = FERRY_SIDE_HOST}, &coll));
     struct errand errands[] = {
         {"a close ended", close_channel, open_with(rank, rank->peer, on_host), rank, 0},
@@ -90,11 +90,11 @@ static void outwait_stopped_peer(struct rank *rank)
     for (size_t i = 0; i < COUNT_OF(errands); i++)
         CHECK(pthread_create(&errands[i].thread, NULL, run_errand, &errands[i]) == 0);
     uint64_t began_ns = ferry_now_ns();
-    vigil_begin(&vigil, true);
-    const uint64_t ended_ns = vigil_end(&vigil, FERRY_ERR_TIMEOUT);
+    all_waits_begin(&waits, true);
+    const uint64_t ended_ns = all_waits_end(&waits, FERRY_ERR_TIMEOUT);
     check_took_deadline(rank, "the last wait ended", began_ns, ended_ns);
-    if (vigil.on_stream)
-        CHECK_STATUS(ferry_status_on_streams(vigil.on_stream), FERRY_ERR_TIMEOUT);
+    if (waits.on_stream)
+        CHECK_STATUS(ferry_status_on_streams(waits.on_stream), FERRY_ERR_TIMEOUT);
     for (size_t i = 0; i < COUNT_OF(errands); i++)
         CHECK(pthread_join(errands[i].thread, NULL) == 0);
 
@@ -112,8 +112,8 @@ static void outwait_stopped_peer(struct rank *rank)
 STRESS;
 TEST(a_stopped_peer_holds_every_call_until_the_deadline_and_no_longer)
 {
-    cast = (struct cast){2, 0, STOPPED, false, vigil_options()};
-    cast.options.timeout_ms = (int64_t)deadline_ms();
-    cast.options.stuck_ms = FERRY_NONE;
-    cast_run(outwait_stopped_peer);
+    scenario = (struct scenario){2, 0, STOPPED, false, all_waits_options()};
+    scenario.options.timeout_ms = (int64_t)deadline_ms();
+    scenario.options.stuck_ms = FERRY_NONE;
+    scenario_run(outwait_stopped_peer);
 }

@@ -14,8 +14,8 @@ static const ferry_channel_options on_host = {.poster = FERRY_SIDE_HOST, .waiter
 
 static void run_with(int size, void (*body)(struct rank *))
 {
-    cast = (struct cast){.size = size, .fate = SPARED, .options = suite_options()};
-    cast_run(body);
+    scenario = (struct scenario){.size = size, .fault = NO_FAULT, .options = suite_options()};
+    scenario_run(body);
 }
 
 static ferry_team *make_team(const struct rank *rank)
@@ -37,7 +37,7 @@ static ferry_comm *abort_and_shrink(const struct rank *rank)
 {
     ferry_comm *smaller = NULL;
     CHECK_OK(ferry_comm_abort(rank->comm));
-    CHECK_OK(ferry_comm_shrink(rank->comm, NULL, 0, &cast.options, &smaller));
+    CHECK_OK(ferry_comm_shrink(rank->comm, NULL, 0, &scenario.options, &smaller));
     return smaller;
 }
 
@@ -136,7 +136,7 @@ static bool is_witness(const struct rank *rank)
 static pid_t stop_one(struct rank *rank)
 {
     pid_t all[3];
-    cast_allgather(rank, &(pid_t){getpid()}, all, sizeof(pid_t));
+    scenario_allgather(rank, &(pid_t){getpid()}, all, sizeof(pid_t));
     if (rank->id == 0) {
         CHECK(kill(all[stopped], SIGSTOP) == 0);
         test_sleep_ms(100);

@@ -1,4 +1,4 @@
-/* Faults in the driver's double. */
+/* Faults in the mock driver. */
 #include "test/faults/libraries.h"
 
 #ifdef FERRY_HAS_CUDA
@@ -19,7 +19,7 @@ static bool has_any(const char *call, const char *const *words)
  * A call that gives something back does so before it fails, as close() does, or a leak would be the driver's.
  * So would one after a failure to enter the context for such a call, which is therefore spared.
  */
-static enum double_fate decide(const char *call, const void *caller)
+static enum mock_fate decide(const char *call, const void *caller)
 {
     static const char *const giving_back[] = {"Free",       "Destroy", "Release", "Unmap",
                                               "Unregister", "Close",   "Unbind",  NULL};
@@ -27,22 +27,21 @@ static enum double_fate decide(const char *call, const void *caller)
     static _Thread_local bool has_just_entered;
     /* These two only read, and the second precedes every visit. */
     if (!is_victim || !injector_is_in_program(caller) || strstr(call, "GetError") || strstr(call, "CtxGetId"))
-        return DOUBLE_RUNS;
+        return MOCK_RUNS;
     if (has_just_entered && strstr(call, "ExchangeStreamCaptureMode"))
-        return DOUBLE_RUNS; /* the one on leaving stands for both */
+        return MOCK_RUNS; /* the one on leaving stands for both */
     if (has_just_entered && has_any(call, giving_back))
         injector_spare_last();
     has_just_entered = strstr(call, "CtxPushCurrent") != NULL;
     if (!injector_strikes(call, FAULT_OF_CALL, "CUDA_ERROR_OUT_OF_MEMORY", caller))
-        return DOUBLE_RUNS;
+        return MOCK_RUNS;
     has_just_entered = false;
-    return has_any(call, giving_back) || has_any(call, part_of_a_visit) ? DOUBLE_RUNS_AND_FAILS
-                                                                        : DOUBLE_FAILS;
+    return has_any(call, giving_back) || has_any(call, part_of_a_visit) ? MOCK_RUNS_AND_FAILS : MOCK_FAILS;
 }
 
 void cuda_intercept(void)
 {
-    double_intercept(decide);
+    mock_intercept(decide);
 }
 
 long cuda_objects(void)
@@ -56,11 +55,11 @@ long cuda_objects(void)
                                          "cuStreamCreate",
                                          "cuEventCreate"};
     static const char *const ending[] = {"cuMemFree", "cuStreamDestroy", "cuEventDestroy"};
-    long objects = (long)double_outstanding();
+    long objects = (long)mock_outstanding();
     for (size_t i = 0; i < sizeof(making) / sizeof(making[0]); i++)
-        objects += (long)double_count(making[i]);
+        objects += (long)mock_count(making[i]);
     for (size_t i = 0; i < sizeof(ending) / sizeof(ending[0]); i++)
-        objects -= (long)double_count(ending[i]);
+        objects -= (long)mock_count(ending[i]);
     return objects;
 }
 

@@ -120,7 +120,7 @@ int faulty_munmap(void *pages, size_t bytes)
     return FAILS("munmap", ENOMEM) ? -1 : result;
 }
 
-struct launch {
+struct thread_start {
     void *(*run)(void *);
     void *argument;
     bool is_victim;
@@ -128,10 +128,10 @@ struct launch {
 
 static void *launch_thread(void *argument)
 {
-    const struct launch launch = *(struct launch *)argument;
+    const struct thread_start start = *(struct thread_start *)argument;
     free(argument);
-    is_victim = launch.is_victim;
-    void *result = launch.run(launch.argument);
+    is_victim = start.is_victim;
+    void *result = start.run(start.argument);
     ledger_add(RUNNING_THREADS, -1);
     return result;
 }
@@ -141,12 +141,12 @@ int faulty_pthread_create(pthread_t *thread, const pthread_attr_t *wishes, void 
 {
     if (FAILS("pthread_create", EAGAIN))
         return EAGAIN;
-    struct launch *launch = malloc(sizeof(*launch));
-    CHECK(launch);
-    *launch = (struct launch){run, argument, is_victim};
+    struct thread_start *start = malloc(sizeof(*start));
+    CHECK(start);
+    *start = (struct thread_start){run, argument, is_victim};
     ledger_add(THREADS, 1);
     ledger_add(RUNNING_THREADS, 1);
-    CHECK_EQUAL(pthread_create(thread, wishes, launch_thread, launch), 0);
+    CHECK_EQUAL(pthread_create(thread, wishes, launch_thread, start), 0);
     return 0;
 }
 

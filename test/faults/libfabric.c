@@ -1,4 +1,4 @@
-/* Faults in the set-up calls to the double of libfabric. test/libfabric has those of transfers. */
+/* Faults in the set-up calls to the mock libfabric. test/libfabric has those of transfers. */
 #include "test/faults/libraries.h"
 
 #ifdef FERRY_HAS_LIBFABRIC
@@ -17,12 +17,12 @@ static int strike(const char *call)
 
 void libfabric_intercept(void)
 {
-    fabric_double_set_trouble(strike);
+    fabric_mock_set_trouble(strike);
 }
 
 long libfabric_objects(void)
 {
-    return (long)fabric_double_counts().objects;
+    return (long)fabric_mock_counts().objects;
 }
 
 #else

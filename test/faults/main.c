@@ -7,7 +7,7 @@
 
 #define SHM "FERRY_TRANSPORT=shm "
 #define ON_GPU "FERRY_GPU=0 "
-#define OWN_GPUS ON_GPU "DOUBLE_GPUS=3 "
+#define OWN_GPUS ON_GPU "MOCK_GPUS=3 "
 #define VERBS "FERRY_TRANSPORT=verbs "
 #define LIBFABRIC "FERRY_TRANSPORT=libfabric "
 #define UCX "FERRY_TRANSPORT=ucx FERRY_NIC=lo UCX_TLS=tcp "
@@ -51,14 +51,14 @@ RUN(shm_islands, use_collectives, 3, .settings = SHM "FERRY_ISLAND_SIZE=2", .nee
 START(cuda_start, start_from_allgather, 2, .settings = ON_GPU "FERRY_CONTEXT=own")
 START(cuda_start_with_any_gpu, start_from_allgather, 2, .settings = "FERRY_GPU=auto")
 RUN(cuda_channels, use_channels, 2, .settings = ON_GPU)
-RUN(cuda_teams_by_fabric, use_teams, 2, .settings = OWN_GPUS "DOUBLE_IMEX=1 DOUBLE_MULTICAST=2",
+RUN(cuda_teams_by_fabric, use_teams, 2, .settings = OWN_GPUS "MOCK_IMEX=1 MOCK_MULTICAST=2",
     .on_own_nodes = true)
 RUN(cuda_foreign_memory, use_foreign_memory, 2, .settings = ON_GPU)
 RUN(cuda_foreign_memory_of_threads, use_foreign_memory, 2, .settings = OWN_GPUS, .as_threads = true)
 RUN(cuda_memory_channels, use_memory_channels, 2, .settings = ON_GPU)
 RUN(cuda_added_peers, use_added_peers, 2, .settings = ON_GPU)
 RUN(cuda_leftovers, leave_everything, 2, .settings = ON_GPU)
-RUN(cuda_multicast_teams, use_teams, 2, .settings = OWN_GPUS "DOUBLE_MULTICAST=2")
+RUN(cuda_multicast_teams, use_teams, 2, .settings = OWN_GPUS "MOCK_MULTICAST=2")
 RUN(cuda_collectives, use_collectives, 2, .settings = ON_GPU)
 RUN(cuda_islands, use_collectives, 2, .settings = ON_GPU "FERRY_ISLAND_SIZE=1")
 #endif

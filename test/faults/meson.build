@@ -27,8 +27,8 @@ faults = executable(
   'verbs.c',
   implicit_include_directories: false,
   link_whole: faulty_libc,
-  link_with: [faulty_ferry] + (has_verbs ? [verbs_double] : []) + (libfabric.found() ? [libfabric_double] : []),
-  dependencies: [dependencies, checks, has_cuda ? double_harness : harness],
+  link_with: [faulty_ferry] + (has_verbs ? [verbs_mock] : []) + (libfabric.found() ? [libfabric_mock] : []),
+  dependencies: [dependencies, checks, has_cuda ? mock_harness : harness],
 )
 test(
   'faults',

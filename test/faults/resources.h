@@ -27,7 +27,7 @@ void ledger_add(enum holding holding, long amount);
 
 /*
  * Gives detached threads time to end. The last four holdings are not from the ledger: the kernel and the
- * doubles count them.
+ * mocks count them.
  */
 struct census census_take(void);
 

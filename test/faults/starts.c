@@ -26,7 +26,7 @@ static ferry_options options_of(const struct rank *rank)
 {
     ferry_options options;
     CHECK_OK(ferry_options_init(&options));
-    if (options.gpu >= 0 && getenv("DOUBLE_GPUS"))
+    if (options.gpu >= 0 && getenv("MOCK_GPUS"))
         options.gpu = rank->id;
     return options;
 }

@@ -134,7 +134,7 @@ void sweep(const struct scenario *scenario)
     apply_settings("FERRY_SOCKET_IFNAME=lo FERRY_SPIN_US=0 FERRY_SLEEP_US=500 FERRY_FIFO_SIZE=64 "
                    "FERRY_STAGING_SIZE=16k FERRY_COLL_BLOCKS=1 FERRY_GPU=none FERRY_TRACE_EVENTS=64 "
                    "UCX_TLS=tcp UCX_NET_DEVICES=lo");
-    /* The double of libibverbs joins only threads. */
+    /* The mock libibverbs joins only threads. */
     setenv("VERBS_DEVICES", scenario->as_threads ? "nic0" : "", 1);
     apply_settings(scenario->settings);
     starts_prepare();

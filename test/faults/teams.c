@@ -1,4 +1,4 @@
-/* Teams and collectives. The driver's double runs no kernel, so the host posts, and reduces. */
+/* Teams and collectives. The mock driver runs no kernel, so the host posts, and reduces. */
 #include <ferry/collective.h>
 #include <ferry/device.h>
 

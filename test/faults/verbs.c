@@ -1,4 +1,4 @@
-/* Faults in the double of libibverbs. Its own FAIL_POSTS covers posting. */
+/* Faults in the mock libibverbs. Its own FAIL_POSTS covers posting. */
 #include "test/faults/libraries.h"
 
 #include <stddef.h>
@@ -71,7 +71,7 @@ const struct substitute verbs_substitutes[] = {
 
 long verbs_objects(void)
 {
-    return (long)verbs_double_counts().objects;
+    return (long)verbs_mock_counts().objects;
 }
 
 #else

@@ -11,16 +11,16 @@ with_fuzz_headers = {
   'include_directories': [public_headers, private_headers, project_headers],
   'implicit_include_directories': false,
 }
-fuzz_rig = declare_dependency(
+fuzz_fixture = declare_dependency(
   link_with: [
     static_library(
-      'fuzz-rig',
+      'fuzz-fixture',
       ['sandbox.c', 'fuzz.c', 'pair.c', 'mac.c'],
       dependencies: dependencies,
       build_by_default: false,
       kwargs: with_fuzz_headers,
     ),
-    has_verbs ? verbs_double : [],
+    has_verbs ? verbs_mock : [],
   ],
   link_args: wrapping,
   dependencies: dependencies,
@@ -63,9 +63,9 @@ foreach name, runs : fuzzers
     programs += executable(
       name,
       link_whole: [entry, target],
-      link_with: [instrumented] + (name == 'receipts' ? [libfabric_double] : []),
+      link_with: [instrumented] + (name == 'receipts' ? [libfabric_mock] : []),
       link_args: '-fsanitize=fuzzer',
-      dependencies: fuzz_rig,
+      dependencies: fuzz_fixture,
     )
     arguments += [programs[-1], runs.to_string()]
   endif
@@ -76,7 +76,7 @@ alias_target('fuzzers', entry, programs)
 if not is_under_tsan
   test(
     'regressions',
-    executable('regressions', 'regressions.c', plain_main, dependencies: [fuzz_rig, checks, ferry_internal]),
+    executable('regressions', 'regressions.c', plain_main, dependencies: [fuzz_fixture, checks, ferry_internal]),
     protocol: 'tap',
     suite: 'cpu',
     timeout: 600,

@@ -23,7 +23,7 @@ unsigned long pair_holdings(void)
 {
     unsigned long count = (unsigned long)count_descriptors();
 #ifdef FERRY_HAS_VERBS
-    count += verbs_double_counts().objects;
+    count += verbs_mock_counts().objects;
 #endif
     return count;
 }

@@ -12,7 +12,7 @@
 
 enum { END_BYTES = 4096 };
 
-/* The ways for a channel to go. Without the double of libibverbs, the second is the first again. */
+/* The ways for a channel to go. Without the mock libibverbs, the second is the first again. */
 enum { BY_SHM, BY_NETWORK, WAYS };
 extern const char *const way_names[WAYS];
 
@@ -46,7 +46,7 @@ void pair_join(struct end ends[2], int64_t timeout_ms);
 /* Shortens the deadline of the calls from now on. */
 void pair_hurry(struct end ends[2], uint64_t timeout_ms);
 
-/* The process's descriptors, and its objects on the double's NIC. */
+/* The process's descriptors, and its objects on the mock's NIC. */
 unsigned long pair_holdings(void);
 
 /* Steps for pair_run(), which go on after failures as far as they can. */

@@ -1,5 +1,5 @@
 /*
- * What the libfabric transport reads, on the library's double: the blobs of its handshake and its keys, and
+ * What the libfabric transport reads, on the library's mock: the blobs of its handshake and its keys, and
  * the parcels and acks of a link. Only a parcel with the key may touch memory, and ASan guards the edges.
  */
 #include <stdlib.h>
@@ -95,7 +95,7 @@ static void set_up(void)
         const struct ferry_memory memory = {.base = malloc(BYTES), .bytes = BYTES, .read_only = i == 1};
         REQUIRE_OK(transport->network->register_memory(iface, &memory, (void **)&keys[i]));
     }
-    REQUIRE(fabric_double_counts().exposed_regions > COUNT(keys));
+    REQUIRE(fabric_mock_counts().exposed_regions > COUNT(keys));
 }
 
 static void edit(struct input *input, struct ferry_blob *blob)

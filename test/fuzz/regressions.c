@@ -306,7 +306,7 @@ static int ask_for_key(const struct ferry_buffer *buffer)
 TEST(a_peer_gets_no_key_to_a_fifo_or_to_another_communicators_memory)
 {
     if (strcmp(way_names[BY_NETWORK], "verbs") != 0)
-        test_skip("it takes the double of libibverbs");
+        test_skip("it takes the mock libibverbs");
     join_and_furnish();
     CHECK_OK(ask_for_key(ends[0].comm->signal_slots.buffers[0]));
     CHECK_FAILS(ask_for_key(ends[0].comm->proxy->threads[0].rings[0].buffer), FERRY_ERR_CLOSED,

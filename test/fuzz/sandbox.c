@@ -46,7 +46,7 @@ int __wrap_getaddrinfo(const char *host, const char *service, const struct addri
     return __real_getaddrinfo(host, service, &numeric, found);
 }
 
-/* The double of libibverbs is there already. */
+/* The mock libibverbs is there already. */
 void *__wrap_dlopen(const char *name, int flags)
 {
     return __real_dlopen(name, flags | RTLD_NOLOAD);

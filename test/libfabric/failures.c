@@ -31,7 +31,7 @@ static void begin_trouble(const struct rank *rank, int times)
     barrier(rank);
     if (rank->id == 0) {
         trouble.times = times;
-        fabric_double_set_trouble(cause_trouble);
+        fabric_mock_set_trouble(cause_trouble);
     }
     barrier(rank);
 }
@@ -41,8 +41,8 @@ static void run_with(const char *call, int code, void (*body)(struct rank *))
     trouble.call = call;
     trouble.code = -code;
     run_pair(body);
-    fabric_double_set_trouble(NULL);
-    CHECK_EQUAL(fabric_double_counts().objects, 0);
+    fabric_mock_set_trouble(NULL);
+    CHECK_EQUAL(fabric_mock_counts().objects, 0);
 }
 
 static void share_what_is_refused(struct rank *rank)
@@ -71,7 +71,7 @@ TEST(a_provider_that_registers_nothing_is_named)
     trouble.call = "fi_mr_regattr";
     trouble.code = -EPERM;
     trouble.times = 100;
-    fabric_double_set_trouble(cause_trouble);
+    fabric_mock_set_trouble(cause_trouble);
     check_refusal("efa-like", FERRY_ERR_SYSTEM, "provider efa-like: cannot register");
     check_refusal("efa-like", FERRY_ERR_SYSTEM, "(see ulimit -l) with nic0: Operation not permitted");
 }
@@ -91,7 +91,7 @@ static void fail_a_transfer(struct rank *rank)
         CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_SYSTEM,
                     "provider efa-like: a transfer with rank 1");
         CHECK_HAS(ferry_last_error(), strerror(EIO));
-        CHECK(strcmp(trouble.call, "completion") != 0 || strstr(ferry_last_error(), FABRIC_DOUBLE_WORDS));
+        CHECK(strcmp(trouble.call, "completion") != 0 || strstr(ferry_last_error(), FABRIC_MOCK_WORDS));
     } else {
         CHECK_STATUS(DO(channel, WAIT, .value = 1), FERRY_ERR_REMOTE);
     }

@@ -1,4 +1,4 @@
-/* For cases on the double of libfabric. */
+/* For cases on the mock libfabric. */
 #ifndef FERRY_TEST_LIBFABRIC_FIXTURE_H
 #define FERRY_TEST_LIBFABRIC_FIXTURE_H
 
@@ -19,7 +19,7 @@ static inline ferry_comm *alone_with(const char *providers)
 static inline void finish(ferry_comm *comm)
 {
     CHECK_OK(ferry_comm_destroy(comm));
-    CHECK_EQUAL(fabric_double_counts().objects, 0);
+    CHECK_EQUAL(fabric_mock_counts().objects, 0);
 }
 
 static inline void check_choice(const char *providers, const char *words)

@@ -1,4 +1,4 @@
-/* The ways to GPU memory, on the doubles of both libfabric and the driver. */
+/* The ways to GPU memory, on the mocks of both libfabric and the driver. */
 #include "test/conformance/memory_kinds.h"
 #include "test/libfabric/fixture.h"
 
@@ -22,14 +22,14 @@ static void exchange_gpu_memory(struct rank *rank)
 
 static void expect(const char *providers, int kind, const char *reason)
 {
-    const unsigned long before = fabric_double_counts().gpu_writes;
+    const unsigned long before = fabric_mock_counts().gpu_writes;
     set("FABRIC_PROVIDERS", providers);
     set("FERRY_STAGING_SIZE", "256k");
     wanted.kind = kind;
     wanted.reason = reason;
     run_pair(exchange_gpu_memory);
-    CHECK(kind == MEMORY_MANAGED || (fabric_double_counts().gpu_writes > before) == !reason);
-    CHECK_EQUAL(fabric_double_counts().objects, 0);
+    CHECK(kind == MEMORY_MANAGED || (fabric_mock_counts().gpu_writes > before) == !reason);
+    CHECK_EQUAL(fabric_mock_counts().objects, 0);
 }
 
 TEST(a_provider_with_gpu_memory_is_preferred)
@@ -59,5 +59,5 @@ TEST(gpu_memory_is_not_asked_for_against_the_setting)
 {
     set("FERRY_GPU_DIRECT", "no");
     expect("efa-like", MEMORY_PLAIN, "FERRY_GPU_DIRECT is no");
-    CHECK_EQUAL(fabric_double_counts().hmem_queries, 0);
+    CHECK_EQUAL(fabric_mock_counts().hmem_queries, 0);
 }

@@ -30,7 +30,7 @@ static int open_on(uint32_t connection, ferry_channel **opened)
 
 static void begin(void)
 {
-    fabric_double_set_trouble(hang);
+    fabric_mock_set_trouble(hang);
     comm = alone_with("efa-like");
     CHECK_OK(open_on(0, &channel));
     CHECK_OK(ferry_region_register(comm, memory[0], BYTES, &region));
@@ -117,7 +117,7 @@ TEST(a_close_does_not_succeed_before_a_hung_worker_has_shut_out_a_failed_link)
     begin_with_a_short_deadline();
     const ferry_port port = ferry_channel_port(channel);
     const ferry_ref ref = ferry_region_ref(region);
-    fabric_double_set_trouble(fail_a_write_and_hang);
+    fabric_mock_set_trouble(fail_a_write_and_hang);
     CHECK_OK(ferry_put(&port, ref, BYTES / 2, ref, 0, BYTES / 2));
     CHECK_OK(ferry_flush_begin(&port, &ticket));
     CHECK_STATUS(ferry_ticket_wait_within(&port, ticket, FERRY_FOREVER), FERRY_ERR_SYSTEM);

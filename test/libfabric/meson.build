@@ -1,15 +1,15 @@
-with_double = [ferry_internal, checks, declare_dependency(link_with: libfabric_double)]
+with_mock = [ferry_internal, checks, declare_dependency(link_with: libfabric_mock)]
 providers = executable(
   'libfabric-providers',
   'selection.c',
   'failures.c',
   'hangs.c',
   implicit_include_directories: false,
-  link_whole: rig_library,
-  dependencies: [with_double, harness],
+  link_whole: fixture_library,
+  dependencies: [with_mock, harness],
 )
 
-# Each entry: a program, and its set-ups as in test/conformance. The double joins only threads of one process.
+# Each entry: a program, and its set-ups as in test/conformance. The mock joins only threads of one process.
 suites = {
   'providers': [providers, ['libfabric cpu threads']],
   'conformance': [conformance_program, ['libfabric cpu threads FABRIC_PROVIDERS=' + (is_sanitized ? 'efa-like' : 'cxi-like')]],
@@ -19,22 +19,22 @@ if has_cuda
     'libfabric-gpu-memory',
     'gpu_memory.c',
     implicit_include_directories: false,
-    link_whole: rig_on_double,
-    dependencies: [with_double, double_harness],
+    link_whole: fixture_on_mock,
+    dependencies: [with_mock, mock_harness],
   )
   suites += {
-    'double gpu memory': [gpu_memory, ['libfabric cpu threads TEST_DATA=plain']],
-    'double conformance': [conformance_on_double, ['libfabric cpu threads TEST_DATA=plain FERRY_STAGING_SIZE=256k']],
+    'mock gpu memory': [gpu_memory, ['libfabric cpu threads TEST_DATA=plain']],
+    'mock conformance': [conformance_on_mock, ['libfabric cpu threads TEST_DATA=plain FERRY_STAGING_SIZE=256k']],
   }
 endif
 
 foreach name, entry : suites
   foreach setup : entry[1]
-    rig_runs += {
+    suite_runs += {
       'name': 'ofi @0@ @1@'.format(name, setup),
       'program': entry[0],
       'setup': setup,
-      'doubles': [libfabric_double] + (name.startswith('double') ? [double_driver] : []),
+      'mocks': [libfabric_mock] + (name.startswith('mock') ? [mock_driver] : []),
     }
   endforeach
 endforeach

@@ -12,7 +12,7 @@ TEST(a_rank_without_a_gpu_never_asks_for_gpu_memory)
     check_choice("host-only,efa-like", "host-only on");
     set("FABRIC_PROVIDERS", "efa-like");
     run_pair(just_exchange);
-    CHECK_EQUAL(fabric_double_counts().hmem_queries, 0);
+    CHECK_EQUAL(fabric_mock_counts().hmem_queries, 0);
 }
 
 TEST(every_kind_of_registration_works_and_is_given_back)
@@ -21,7 +21,7 @@ TEST(every_kind_of_registration_works_and_is_given_back)
     for (size_t i = 0; i < sizeof(providers) / sizeof(providers[0]); i++) {
         set("FABRIC_PROVIDERS", providers[i]);
         run_pair(just_exchange);
-        CHECK_EQUAL(fabric_double_counts().objects, 0);
+        CHECK_EQUAL(fabric_mock_counts().objects, 0);
     }
 }
 
@@ -31,13 +31,13 @@ static void use_a_region_often(struct rank *rank)
     ferry_channel *first = open_to(rank, rank->peer);
     ferry_channel *second = open_with(rank, rank->peer, (ferry_channel_options){.tag = 1, .connection = 1});
     barrier(rank);
-    const unsigned long before = fabric_double_counts().exposed_regions;
+    const unsigned long before = fabric_mock_counts().exposed_regions;
     barrier(rank);
     const struct buffer data = share_data(rank, 2 * HALF);
     for (int i = 0; i < 4; i++)
         exchange(rank, i % 2 ? second : first, data, HALF);
     barrier(rank);
-    CHECK_EQUAL(fabric_double_counts().exposed_regions - before, rank->size);
+    CHECK_EQUAL(fabric_mock_counts().exposed_regions - before, rank->size);
     barrier(rank);
 }
 

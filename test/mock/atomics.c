@@ -10,10 +10,10 @@ static bool has_atomics;
 
 static void see_other_gpus(void)
 {
-    setenv("DOUBLE_GPU_SET", "1", 1);
+    setenv("MOCK_GPU_SET", "1", 1);
 }
 
-/* The double runs no kernel, so the CPU makes the call on a copy of the port that points to host memory. */
+/* The mock runs no kernel, so the CPU makes the call on a copy of the port that points to host memory. */
 static int try_reduce(const struct rank *rank, void *pointer)
 {
     ferry_team *team =
@@ -46,8 +46,8 @@ static void add_and_reduce(struct rank *rank)
 
 static void run_out_of_sight(const char *link_has_atomics, const char *nvml_finds_gpus, bool are_known)
 {
-    setenv("DOUBLE_PEER_ATOMICS", link_has_atomics, 1);
-    setenv("DOUBLE_NVML", nvml_finds_gpus, 1);
+    setenv("MOCK_PEER_ATOMICS", link_has_atomics, 1);
+    setenv("MOCK_NVML", nvml_finds_gpus, 1);
     has_atomics = are_known;
     CHECK(pthread_atfork(NULL, NULL, see_other_gpus) == 0);
     run_ranks(2, NULL, add_and_reduce);
@@ -70,14 +70,14 @@ TEST(atomics_to_a_gpu_out_of_sight_are_avoided_if_nothing_is_known)
 
 TEST(atomics_between_gpus_in_sight_are_avoided_if_the_driver_denies_them)
 {
-    setenv("DOUBLE_GPUS", "2", 1);
-    setenv("DOUBLE_PEER_ATOMICS", "0", 1);
+    setenv("MOCK_GPUS", "2", 1);
+    setenv("MOCK_PEER_ATOMICS", "0", 1);
     run_ranks(2, NULL, add_and_reduce);
 }
 
 TEST(atomics_within_one_gpu_take_no_link)
 {
-    setenv("DOUBLE_PEER_ATOMICS", "0", 1);
+    setenv("MOCK_PEER_ATOMICS", "0", 1);
     has_atomics = true;
     run_ranks(2, NULL, add_and_reduce);
 }
@@ -90,6 +90,6 @@ static void reduce_into_host_memory(struct rank *rank)
 
 TEST(atomics_between_gpus_do_not_extend_to_host_memory)
 {
-    setenv("DOUBLE_GPUS", "2", 1);
+    setenv("MOCK_GPUS", "2", 1);
     run_ranks(2, NULL, reduce_into_host_memory);
 }

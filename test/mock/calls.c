@@ -22,19 +22,19 @@ void call_offer(struct call *call)
     calls = call;
 }
 
-static enum double_fate (*interceptor)(const char *call, const void *caller);
-static _Thread_local enum double_fate fate;
+static enum mock_fate (*interceptor)(const char *call, const void *caller);
+static _Thread_local enum mock_fate fate;
 
-void double_intercept(enum double_fate (*decide)(const char *call, const void *caller))
+void mock_intercept(enum mock_fate (*decide)(const char *call, const void *caller))
 {
     interceptor = decide;
 }
 
 CUresult call_enter(struct call *call, const void *caller)
 {
-    fate = interceptor ? interceptor(call->name, caller) : DOUBLE_RUNS;
+    fate = interceptor ? interceptor(call->name, caller) : MOCK_RUNS;
     pthread_mutex_lock(&lock);
-    REQUIRE(fate != DOUBLE_FAILS, OUT_OF_MEMORY);
+    REQUIRE(fate != MOCK_FAILS, OUT_OF_MEMORY);
     REQUIRE(call->need == NEEDS_NOTHING || machine.started, NOT_INITIALIZED);
     REQUIRE(call->need != NEEDS_CONTEXT || current(), INVALID_CONTEXT);
     REQUIRE(call->need != NEEDS_CONTEXT || !current()->destroyed, CONTEXT_IS_DESTROYED);
@@ -48,7 +48,7 @@ CUresult call_leave(struct call *call, CUresult result)
 {
     call->successes += result == CUDA_SUCCESS;
     pthread_mutex_unlock(&lock);
-    return fate == DOUBLE_RUNS_AND_FAILS ? CUDA_ERROR_OUT_OF_MEMORY : result;
+    return fate == MOCK_RUNS_AND_FAILS ? CUDA_ERROR_OUT_OF_MEMORY : result;
 }
 
 static struct call *find(const char *name)
@@ -81,18 +81,18 @@ cuGetProcAddress_v2(const char *symbol, void **pfn, int cudaVersion, cuuint64_t 
     return CUDA_SUCCESS;
 }
 
-unsigned long double_count(const char *call)
+unsigned long mock_count(const char *call)
 {
     const struct call *found = find(call);
     if (!found)
-        broken("double_count: there is no call %s", call);
+        broken("mock_count: there is no call %s", call);
     pthread_mutex_lock(&lock);
     const unsigned long count = found->successes;
     pthread_mutex_unlock(&lock);
     return count;
 }
 
-unsigned long double_outstanding(void)
+unsigned long mock_outstanding(void)
 {
     pthread_mutex_lock(&lock);
     const unsigned long count = outstanding;
@@ -100,11 +100,11 @@ unsigned long double_outstanding(void)
     return count;
 }
 
-void double_fail(const char *call, unsigned after)
+void mock_fail(const char *call, unsigned after)
 {
     struct call *found = find(call);
     if (!found || !found->function)
-        broken("double_fail: there is no call %s", call);
+        broken("mock_fail: there is no call %s", call);
     pthread_mutex_lock(&lock);
     found->will_fail = true;
     found->fails_at = found->successes + after;
@@ -147,6 +147,6 @@ CALL(GetErrorName, 6000, NEEDS_NOTHING, (CUresult result, const char **name), (r
 
 CALL(GetErrorString, 6000, NEEDS_NOTHING, (CUresult result, const char **text), (result, text))
 {
-    *text = name_of(result) ? "said the driver's double" : NULL;
+    *text = name_of(result) ? "said the mock driver" : NULL;
     return *text ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }

@@ -1,9 +1,9 @@
 /*
- * How the double's calls are defined, and the machine that they run on. What a handle points to is never
+ * How the mock's calls are defined, and the machine that they run on. What a handle points to is never
  * freed, so that a use after its end can be told.
  */
-#ifndef FERRY_TEST_DOUBLE_CALLS_H
-#define FERRY_TEST_DOUBLE_CALLS_H
+#ifndef FERRY_TEST_MOCK_CALLS_H
+#define FERRY_TEST_MOCK_CALLS_H
 
 #include <cuda.h>
 #include <cudaTypedefs.h>

@@ -100,7 +100,7 @@ CALL(CtxCreate, 3020, NEEDS_INIT, (CUcontext * context, unsigned flags, CUdevice
     return push(*context);
 }
 
-struct CUctx_st *double_green_context(int gpu)
+struct CUctx_st *mock_green_context(int gpu)
 {
     CUcontext green = make(sizeof(*green));
     pthread_mutex_lock(&lock);

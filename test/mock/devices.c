@@ -44,17 +44,17 @@ CALL(Init, 2000, NEEDS_NOTHING, (unsigned flags), (flags))
     if (machine.started)
         return CUDA_SUCCESS;
     const char *loading = getenv("CUDA_MODULE_LOADING");
-    machine = (struct machine){.gpus = setting("DOUBLE_GPUS", 1, MOST_GPUS),
-                               .gpu_set = setting("DOUBLE_GPU_SET", 0, INT_MAX),
-                               .node = setting("DOUBLE_NODE", 0, INT_MAX),
-                               .imex = setting("DOUBLE_IMEX", NO_IMEX, INT_MAX),
-                               .peer_access = setting("DOUBLE_PEER_ACCESS", 1, 1),
-                               .peer_atomics = setting("DOUBLE_PEER_ATOMICS", 1, 1),
-                               .multimem = setting("DOUBLE_MULTIMEM", 1, 1),
-                               .dmabuf = setting("DOUBLE_DMABUF", 1, 1),
-                               .write_ordering = setting("DOUBLE_WRITE_ORDERING", 100, 200),
-                               .multicast_mib = setting("DOUBLE_MULTICAST", 0, 512),
-                               .switch_slots = setting("DOUBLE_SWITCH_SLOTS", 128, INT_MAX),
+    machine = (struct machine){.gpus = setting("MOCK_GPUS", 1, MOST_GPUS),
+                               .gpu_set = setting("MOCK_GPU_SET", 0, INT_MAX),
+                               .node = setting("MOCK_NODE", 0, INT_MAX),
+                               .imex = setting("MOCK_IMEX", NO_IMEX, INT_MAX),
+                               .peer_access = setting("MOCK_PEER_ACCESS", 1, 1),
+                               .peer_atomics = setting("MOCK_PEER_ATOMICS", 1, 1),
+                               .multimem = setting("MOCK_MULTIMEM", 1, 1),
+                               .dmabuf = setting("MOCK_DMABUF", 1, 1),
+                               .write_ordering = setting("MOCK_WRITE_ORDERING", 100, 200),
+                               .multicast_mib = setting("MOCK_MULTICAST", 0, 512),
+                               .switch_slots = setting("MOCK_SWITCH_SLOTS", 128, INT_MAX),
                                .eager = loading && strcmp(loading, "EAGER") == 0};
     REQUIRE(machine.gpus > 0, NO_DEVICE);
     pthread_atfork(NULL, NULL, disown);
@@ -72,7 +72,7 @@ CALL(DeviceGetName, 2000, NEEDS_INIT, (char *name, int capacity, CUdevice gpu), 
 {
     REQUIRE(is_gpu(gpu), INVALID_DEVICE);
     REQUIRE(capacity > 0, INVALID_VALUE);
-    snprintf(name, (size_t)capacity, "Double of a GPU");
+    snprintf(name, (size_t)capacity, "Mock GPU");
     return CUDA_SUCCESS;
 }
 

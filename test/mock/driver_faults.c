@@ -1,4 +1,4 @@
-/* What only the double can bring about: a driver that sticks or fails on cue, and other machines. */
+/* What only the mock can bring about: a driver that sticks or fails on cue, and other machines. */
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -33,7 +33,7 @@ static void get_stuck(struct rank *rank)
     CHECK_STATUS(DO(channel, WAIT, .value = 1), rank->id == 0 ? FERRY_ERR_STUCK : FERRY_ERR_REMOTE);
     CHECK_FAILS(ferry_channel_status(channel), rank->id == 0 ? FERRY_ERR_STUCK : FERRY_ERR_REMOTE, situation);
     CHECK(strstr(ferry_last_error(),
-                 hold == double_hold_calls ? "FERRY_CONTEXT=own and ferry_alloc memory" : "but the first"));
+                 hold == mock_hold_calls ? "FERRY_CONTEXT=own and ferry_alloc memory" : "but the first"));
     barrier(rank);
     hold(false);
     CHECK_OK(ferry_channel_close(channel));
@@ -43,14 +43,14 @@ static void get_stuck(struct rank *rank)
 
 TEST(a_call_that_the_driver_blocks_fails_its_channel_with_the_cure)
 {
-    hold = double_hold_calls;
+    hold = mock_hold_calls;
     situation = "cudaFree";
     run_impatiently(2, "shared", get_stuck);
 }
 
 TEST(a_copy_that_never_runs_fails_its_channel_with_the_cure)
 {
-    hold = double_hold_streams;
+    hold = mock_hold_streams;
     situation = "CUDA_MODULE_LOADING=EAGER";
     setenv("CUDA_MODULE_LOADING", "LAZY", 1);
     run_impatiently(2, "shared", get_stuck);
@@ -61,14 +61,14 @@ static void copy_in_own_context(struct rank *rank)
     ferry_channel *channel = open_to(rank, 0);
     const struct buffer data = share_data(rank, 2000);
     const struct buffer plain = share_kind(rank, MEMORY_PLAIN, 2000);
-    double_hold_calls(true);
+    mock_hold_calls(true);
     CHECK_OK(DO(channel, PUT_SIGNAL, data.ref, data.ref, 1000, 0, 1000));
     CHECK_OK(DO(channel, SIGNAL_WORD, data.ref, .value = 1));
     CHECK_OK(DO(channel, FLUSH));
     CHECK_OK(DO(channel, PUT, plain.ref, plain.ref, 1000, 0, 1000));
     CHECK_STATUS(DO(channel, FLUSH), FERRY_ERR_STUCK);
     CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_STUCK, "or use ferry_alloc memory");
-    double_hold_calls(false);
+    mock_hold_calls(false);
 }
 
 TEST(an_own_context_gets_past_a_blocked_driver_except_with_cudamalloc_memory)
@@ -82,7 +82,7 @@ static void stick_at_the_desk(struct rank *rank)
     const struct buffer managed = share_kind(rank, MEMORY_MANAGED, 1000);
     const struct buffer host = share_kind(rank, MEMORY_PAGEABLE, 1000);
     ferry_channel *healthy = open_to(rank, rank->peer);
-    double_hold_calls(rank->id == 1);
+    mock_hold_calls(rank->id == 1);
     barrier(rank);
     if (rank->id == 0) {
         CHECK_OK(DO(channel, PUT_SIGNAL, managed.ref, managed.ref, .bytes = 1000));
@@ -98,7 +98,7 @@ static void stick_at_the_desk(struct rank *rank)
         CHECK_STATUS(DO(channel, WAIT, .value = 1), FERRY_ERR_REMOTE);
         CHECK_OK(DO(healthy, WAIT, .value = 1));
     }
-    double_hold_calls(false);
+    mock_hold_calls(false);
 }
 
 TEST(an_owner_that_is_stuck_fails_the_staged_transfers_to_it)
@@ -110,15 +110,15 @@ static void stick_a_signal(struct rank *rank)
 {
     ferry_channel *channel = open_to(rank, 0);
     const struct buffer data = share_data(rank, 2000);
-    double_hold_streams(true);
+    mock_hold_streams(true);
     CHECK_OK(DO(channel, PUT, data.ref, data.ref, 1000, 0, 1000));
     test_sleep_ms(50);
-    double_hold_calls(true);
+    mock_hold_calls(true);
     CHECK_OK(DO(channel, SIGNAL));
     test_sleep_ms(50);
-    double_hold_streams(false);
+    mock_hold_streams(false);
     CHECK_STATUS(DO(channel, WAIT, .value = 1), FERRY_ERR_STUCK);
-    double_hold_calls(false);
+    mock_hold_calls(false);
 }
 
 TEST(a_signal_that_sticks_behind_a_put_that_landed_is_reported)
@@ -133,14 +133,14 @@ static void stick_for_long(struct rank *rank)
     const struct buffer data = share_data(rank, 2000);
     const struct buffer host = share_kind(rank, MEMORY_PAGEABLE, 2000);
     CHECK_OK(ferry_proxy_stop(rank->comm));
-    double_hold_streams(true);
+    mock_hold_streams(true);
     CHECK_OK(DO(channel, PUT, data.ref, data.ref, 1000, 0, 1000));
     CHECK_OK(DO(channel, PUT, host.ref, host.ref, 1000, 0, 1000));
     CHECK_OK(ferry_proxy_start(rank->comm));
     CHECK_STATUS(DO(channel, FLUSH), FERRY_ERR_STUCK);
     CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_STUCK, "has not run a copy");
     CHECK_STATUS(ferry_channel_close(channel), FERRY_ERR_TIMEOUT);
-    double_hold_streams(false);
+    mock_hold_streams(false);
     CHECK_OK(ferry_channel_close(channel));
     channel = open_to(rank, 0);
     CHECK_OK(DO(channel, PUT, data.ref, data.ref, 1000, 0, 1000));
@@ -159,7 +159,7 @@ static void stick_with_much_queued(struct rank *rank)
     enum { HALF = 64 << 20 };
     ferry_channel *channel = open_to(rank, 0);
     const struct buffer data = share_data(rank, 2 * (size_t)HALF);
-    double_hold_calls(true);
+    mock_hold_calls(true);
     for (int i = 0; i < 1000; i++)
         CHECK_OK(DO(channel, PUT, data.ref, data.ref, HALF, 0, HALF));
     CHECK_STATUS(DO(channel, WAIT, .value = 1, .timeout_ms = 20000), FERRY_ERR_STUCK);
@@ -179,9 +179,9 @@ TEST_RANKS(long_lists_stay_as_they_are_until_the_gpu_has_run_them, 1)
     ferry_channel *channel = open_to(rank, 0);
     const struct buffer data = share_data(rank, (size_t)2 * HALF);
     fill(data.base + HALF, HALF, 4);
-    double_hold_streams(true);
+    mock_hold_streams(true);
     for (uint64_t round = 0, at = 0; round < ROUNDS; round++) {
-        const unsigned long launches = double_count("cuLaunchKernel");
+        const unsigned long launches = mock_count("cuLaunchKernel");
         for (size_t i = 0; i < PUTS; i++, at += (size_t)2 * BYTES) {
             steps[i] = (struct step){.verb = PUT, data.ref, data.ref, at, HALF + at, BYTES};
             for (uint64_t byte = at; byte < at + BYTES; byte++)
@@ -190,11 +190,11 @@ TEST_RANKS(long_lists_stay_as_they_are_until_the_gpu_has_run_them, 1)
         CHECK_OK(ferry_proxy_stop(rank->comm));
         CHECK_OK(take_steps(rank, channel, steps, PUTS));
         CHECK_OK(ferry_proxy_start(rank->comm));
-        while (double_count("cuLaunchKernel") == launches)
+        while (mock_count("cuLaunchKernel") == launches)
             test_sleep_ms(1);
-        CHECK(round > 0 || double_count("cuLaunchKernel") == launches + 1);
+        CHECK(round > 0 || mock_count("cuLaunchKernel") == launches + 1);
     }
-    double_hold_streams(false);
+    mock_hold_streams(false);
     CHECK_OK(DO(channel, FLUSH));
     CHECK_EQUAL(first_difference(data.base, wanted, HALF), HALF);
 }
@@ -203,7 +203,7 @@ static void leave_orders_behind(struct rank *rank)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
     const struct buffer managed = share_kind(rank, MEMORY_MANAGED, 1000);
-    double_hold_streams(rank->id == 0);
+    mock_hold_streams(rank->id == 0);
     barrier(rank);
     if (rank->id == 1) {
         CHECK_OK(DO(channel, PUT, managed.ref, managed.ref, .bytes = 1000));
@@ -212,7 +212,7 @@ static void leave_orders_behind(struct rank *rank)
     }
     test_sleep_ms(300);
     CHECK_STATUS(ferry_channel_close(channel), FERRY_ERR_TIMEOUT);
-    double_hold_streams(false);
+    mock_hold_streams(false);
     CHECK_OK(ferry_comm_destroy(rank->comm));
     rank->comm = NULL;
 }
@@ -240,7 +240,7 @@ static void *import_again_and_again(void *argument)
     return NULL;
 }
 
-/* The double aborts if a pointer is imported twice. */
+/* The mock aborts if a pointer is imported twice. */
 static void race_in_a_pool(struct rank *rank)
 {
     struct slice slice = {.comm = rank->comm};
@@ -253,8 +253,7 @@ static void race_in_a_pool(struct rank *rank)
     CHECK_OK(ferry_recv(rank->comm, rank->peer, 0, &slice.blob, sizeof(slice.blob), NULL));
     CHECK(pthread_create(&other, NULL, import_again_and_again, &slice) == 0);
     import_again_and_again(&slice);
-    CHECK(pthread_join(other, NULL) == 0 &&
-          double_count("cuMemPoolImportPointer") == double_count("cuMemFree"));
+    CHECK(pthread_join(other, NULL) == 0 && mock_count("cuMemPoolImportPointer") == mock_count("cuMemFree"));
 }
 
 TEST(threads_can_import_and_release_one_pooled_allocation_at_once)
@@ -287,7 +286,7 @@ static void fail_at_the_desk(struct rank *rank)
     const struct buffer managed = share_kind(rank, MEMORY_MANAGED, 1000);
     const struct buffer data = share_data(rank, 1000);
     if (rank->id == 1)
-        double_fail("cuMemcpyAsync", 0);
+        mock_fail("cuMemcpyAsync", 0);
     barrier(rank);
     if (rank->id == 0) {
         CHECK_OK(DO(channel, PUT_SIGNAL, managed.ref, data.ref, .bytes = 1000));
@@ -340,17 +339,17 @@ static void fail_each_step(struct rank *rank)
     };
     ferry_channel *channel = open_to(rank, rank->peer);
     for (size_t i = 0; i < sizeof(steps) / sizeof(steps[0]); i++) {
-        const unsigned long before = double_outstanding();
+        const unsigned long before = mock_outstanding();
         unsigned char *memory = allocate(rank, steps[i].kind, 2 * (size_t)HALF);
         ferry_region_info peers;
         if (steps[i].call)
-            double_fail(steps[i].call, steps[i].after);
+            mock_fail(steps[i].call, steps[i].after);
         const struct buffer data = share(rank, memory, 2 * (size_t)HALF);
         CHECK_OK(ferry_region_query(data.region, channel, NULL, &peers));
         CHECK(!steps[i].call || (peers.way == FERRY_WAY_STAGED && strstr(peers.reason, steps[i].call)));
         check_exchange(rank, channel, data, HALF);
         unshare_kind(rank, steps[i].kind, data, 2 * (size_t)HALF);
-        CHECK(i == 0 || double_outstanding() == before);
+        CHECK(i == 0 || mock_outstanding() == before);
     }
 }
 
@@ -364,11 +363,11 @@ static void map_slices(struct rank *rank)
     unsigned char *memory = allocate(rank, MEMORY_SEGMENTS, 1 << 20);
     open_to(rank, rank->peer);
     share(rank, memory, 8000);
-    const unsigned long imports = double_count("import fd");
+    const unsigned long imports = mock_count("import fd");
     for (size_t i = 0; i < 100; i++)
         share(rank, memory + i, 8000);
-    CHECK_EQUAL(double_count("import fd"), imports);
-    CHECK_EQUAL(double_count("import fabric"), 0);
+    CHECK_EQUAL(mock_count("import fd"), imports);
+    CHECK_EQUAL(mock_count("import fabric"), 0);
 }
 
 TEST(regions_in_the_same_segments_share_one_mapping_by_descriptors)
@@ -378,7 +377,7 @@ TEST(regions_in_the_same_segments_share_one_mapping_by_descriptors)
 
 TEST(within_a_node_descriptors_are_used_even_where_fabric_handles_work)
 {
-    setenv("DOUBLE_IMEX", "1", 1);
+    setenv("MOCK_IMEX", "1", 1);
     run_ranks(2, NULL, map_slices);
 }
 
@@ -416,13 +415,13 @@ static void cross_a_poor_link(struct rank *rank)
     barrier(rank);
     CHECK_EQUAL(word_at(data.base), 3);
     check_exchange(rank, channel, data, 1000);
-    CHECK_EQUAL(double_count("cuLaunchKernel"), 5 + 1); /* the trials, and the peer's add */
+    CHECK_EQUAL(mock_count("cuLaunchKernel"), 5 + 1); /* the trials, and the peer's add */
 }
 
 TEST(between_gpus_without_atomics_the_owner_adds)
 {
-    setenv("DOUBLE_GPUS", "2", 1);
-    setenv("DOUBLE_PEER_ATOMICS", "0", 1);
+    setenv("MOCK_GPUS", "2", 1);
+    setenv("MOCK_PEER_ATOMICS", "0", 1);
     expected_way = FERRY_WAY_DESCRIPTOR;
     situation = "has no atomics";
     run_ranks(2, NULL, cross_a_poor_link);
@@ -430,8 +429,8 @@ TEST(between_gpus_without_atomics_the_owner_adds)
 
 TEST(between_gpus_without_peer_access_all_is_staged_and_copies_take_no_sm)
 {
-    setenv("DOUBLE_GPUS", "2", 1);
-    setenv("DOUBLE_PEER_ACCESS", "0", 1);
+    setenv("MOCK_GPUS", "2", 1);
+    setenv("MOCK_PEER_ACCESS", "0", 1);
     expected_way = FERRY_WAY_STAGED;
     situation = "cuMemSetAccess";
     run_ranks(2, NULL, cross_a_poor_link);

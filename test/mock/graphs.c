@@ -1,4 +1,4 @@
-/* No stream of the double ever captures, so there is no graph that these could be given. */
+/* No stream of the mock ever captures, so there is no graph that these could be given. */
 #include "test/mock/calls.h"
 
 CALL(GraphAddEventRecordNode, 11010, NEEDS_INIT,

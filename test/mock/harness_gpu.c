@@ -1,4 +1,4 @@
-/* harness/gpu.c on the driver alone, because the CUDA runtime cannot start on the double. */
+/* harness/gpu.c on the driver alone, because the CUDA runtime cannot start on the mock. */
 #include "harness/driver.h"
 #include "harness/gpu.h"
 
@@ -16,7 +16,7 @@ static CUcontext ensure_context(void)
 
 void *gpu_launch(const struct kernel *kernel, struct shape shape, void *arguments)
 {
-    harness_die("launching a kernel", "the driver's double runs none; let the cpu post");
+    harness_die("launching a kernel", "the mock driver runs none; let the cpu post");
 }
 
 void gpu_await(void *stream)
@@ -47,5 +47,5 @@ size_t harness_gpu_free_bytes(void)
 
 unsigned harness_gpu_resident_blocks(const struct kernel *kernel, unsigned threads)
 {
-    harness_die("sizing a kernel", "the driver's double runs none; let the cpu post");
+    harness_die("sizing a kernel", "the mock driver runs none; let the cpu post");
 }

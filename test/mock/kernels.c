@@ -16,7 +16,7 @@ struct CUfunc_st {
     bool is_solo, spreads;
 };
 
-struct launch {
+struct list_launch {
     unsigned count;
     unsigned stores; /* at the end of a solo */
     bool spreads;
@@ -27,14 +27,14 @@ struct launch {
 bool skips_kernels;
 static unsigned long long last_stream;
 
-void double_skip_kernels(void)
+void mock_skip_kernels(void)
 {
     pthread_mutex_lock(&lock);
     skips_kernels = true;
     pthread_mutex_unlock(&lock);
 }
 
-unsigned long long double_last_stream(void)
+unsigned long long mock_last_stream(void)
 {
     return last_stream;
 }
@@ -100,7 +100,8 @@ static void copy_strided(CUcontext context, const struct ferry_list_entry *first
 }
 
 /* Only when the kernel runs, as a GPU does. */
-static void read_desc_buffer(CUcontext context, const struct launch *launch, struct ferry_list_entry *entries)
+static void read_desc_buffer(CUcontext context, const struct list_launch *launch,
+                             struct ferry_list_entry *entries)
 {
     for (size_t at = 0; at < launch->count * sizeof(*entries); at += sizeof(uint64_t))
         gpu_load(context, (char *)entries + at, launch->desc_buffer + at, sizeof(uint64_t));
@@ -109,7 +110,7 @@ static void read_desc_buffer(CUcontext context, const struct launch *launch, str
 /* A list has no order, so it is carried out backwards. */
 static void carry(CUcontext context, const void *arguments)
 {
-    const struct launch *launch = arguments;
+    const struct list_launch *launch = arguments;
     struct ferry_list_entry desc_buffer[FERRY_DESC_BUFFER_LIST];
     if (launch->desc_buffer)
         read_desc_buffer(context, launch, desc_buffer);
@@ -153,7 +154,7 @@ CALL(LaunchKernel, 4000, NEEDS_CONTEXT,
         height != 1 || depth != 1)
         broken("the list kernel of %u entries is launched in a shape that it is not written for",
                function->capacity);
-    struct launch launch = {.count = count, .spreads = function->spreads};
+    struct list_launch launch = {.count = count, .spreads = function->spreads};
     if (has_desc_buffer)
         launch.desc_buffer = *(const CUdeviceptr *)arguments[0];
     else

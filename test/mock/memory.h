@@ -1,6 +1,6 @@
 /* Blocks are physical memory, which processes share. Ranges are this process's addresses. */
-#ifndef FERRY_TEST_DOUBLE_MEMORY_H
-#define FERRY_TEST_DOUBLE_MEMORY_H
+#ifndef FERRY_TEST_MOCK_MEMORY_H
+#define FERRY_TEST_MOCK_MEMORY_H
 
 #include <stdatomic.h>
 

@@ -1,8 +1,8 @@
 # Several calls and the harness's functions have parameters that mean nothing here.
-double_arguments = ['-Wno-unused-parameter']
-double_headers = [public_headers, private_headers, project_headers]
+mock_arguments = ['-Wno-unused-parameter']
+mock_headers = [public_headers, private_headers, project_headers]
 
-double_driver = shared_library(
+mock_driver = shared_library(
   'cuda',
   'allocations.c',
   'blocks.c',
@@ -22,55 +22,55 @@ double_driver = shared_library(
   'streams.c',
   'accesses.c',
   'vmm.c',
-  double_support,
-  c_args: double_arguments,
-  include_directories: double_headers,
+  mock_support,
+  c_args: mock_arguments,
+  include_directories: mock_headers,
   implicit_include_directories: false,
   dependencies: [cuda_headers, threads],
   gnu_symbol_visibility: 'hidden',
   soversion: '1',
 )
-double_nvml = shared_library('nvidia-ml', 'nvml.c', implicit_include_directories: false, soversion: '1')
-double_folder = meson.current_build_dir()
-double_environment = ['LD_LIBRARY_PATH=' + double_folder]
+mock_nvml = shared_library('nvidia-ml', 'nvml.c', implicit_include_directories: false, soversion: '1')
+mock_folder = meson.current_build_dir()
+mock_environment = ['LD_LIBRARY_PATH=' + mock_folder]
 
 # In place of `harness`. It lacks HARNESS_HAS_CUDA, so kernels are built for the CPU alone.
-double_dependencies = [cuda_headers, threads, cc.find_library('dl', required: false)]
-double_harness = declare_dependency(
-  include_directories: double_headers,
-  dependencies: double_dependencies,
+mock_dependencies = [cuda_headers, threads, cc.find_library('dl', required: false)]
+mock_harness = declare_dependency(
+  include_directories: mock_headers,
+  dependencies: mock_dependencies,
   link_with: [
     static_library(
       'harness',
       [harness_sources, 'harness_gpu.c'],
-      c_args: harness_arguments + double_arguments,
-      include_directories: double_headers,
+      c_args: harness_arguments + mock_arguments,
+      include_directories: mock_headers,
       implicit_include_directories: false,
-      dependencies: double_dependencies,
+      dependencies: mock_dependencies,
     ),
-    double_driver,
+    mock_driver,
   ],
 )
 
 test(
-  'double rules',
+  'mock rules',
   executable(
     'rules',
     ['self_test.c', plain_main],
-    c_args: double_arguments,
+    c_args: mock_arguments,
     implicit_include_directories: false,
-    dependencies: [ferry_internal, double_harness, checks],
+    dependencies: [ferry_internal, mock_harness, checks],
   ),
-  env: double_environment,
+  env: mock_environment,
   protocol: 'tap',
-  suite: 'double',
+  suite: 'mock',
 )
 
-rig_on_double = static_library(
-  'rig',
-  conformance_rig,
+fixture_on_mock = static_library(
+  'fixture',
+  conformance_fixture,
   implicit_include_directories: false,
-  dependencies: [ferry_internal, double_harness, checks],
+  dependencies: [ferry_internal, mock_harness, checks],
 )
 
 # As in test/conformance.
@@ -79,15 +79,15 @@ suites = {
     conformance_cases,
     [
       'cuda_ipc cpu processes',
-      'cuda_ipc cpu threads DOUBLE_GPUS=2',
-      'cuda_ipc cpu processes DOUBLE_GPUS=2 DOUBLE_IMEX=1',
+      'cuda_ipc cpu threads MOCK_GPUS=2',
+      'cuda_ipc cpu processes MOCK_GPUS=2 MOCK_IMEX=1',
       'cuda_ipc cpu processes TEST_DATA=pool FERRY_CONTEXT=own',
-      'unruly cpu processes TEST_DATA=plain FERRY_STAGING_SIZE=256k',
+      'reorder cpu processes TEST_DATA=plain FERRY_STAGING_SIZE=256k',
     ],
   ],
-  'fabric': [fabric_cases, ['cuda_ipc cpu processes DOUBLE_GPUS=2 DOUBLE_IMEX=1', 'cuda_ipc cpu processes']],
-  'teams': [[team_cases, 'multicast_teams.c'], ['cuda_ipc cpu processes DOUBLE_GPUS=4 DOUBLE_MULTICAST=4']],
-  'contexts': [context_cases, ['cuda_ipc cpu processes', 'cuda_ipc cpu processes DOUBLE_GPUS=2 FERRY_CONTEXT=own']],
+  'fabric': [fabric_cases, ['cuda_ipc cpu processes MOCK_GPUS=2 MOCK_IMEX=1', 'cuda_ipc cpu processes']],
+  'teams': [[team_cases, 'multicast_teams.c'], ['cuda_ipc cpu processes MOCK_GPUS=4 MOCK_MULTICAST=4']],
+  'contexts': [context_cases, ['cuda_ipc cpu processes', 'cuda_ipc cpu processes MOCK_GPUS=2 FERRY_CONTEXT=own']],
   'misfortunes': [['atomics.c', 'driver_faults.c'], ['cuda_ipc cpu processes']],
 }
 
@@ -95,23 +95,23 @@ foreach name, entry : suites
   program = executable(
     name,
     entry[0],
-    c_args: '-DON_DOUBLE',
+    c_args: '-DON_MOCK',
     implicit_include_directories: false,
     link_args: name in ['fabric', 'teams'] ? [as_two_nodes] : [],
     link_with: name == 'contexts' ? [nccl_layer] : [],
-    link_whole: rig_on_double,
-    dependencies: [ferry_internal, double_harness, checks],
+    link_whole: fixture_on_mock,
+    dependencies: [ferry_internal, mock_harness, checks],
   )
   if name == 'conformance'
-    conformance_on_double = program
+    conformance_on_mock = program
   endif
   foreach setup : entry[1]
     arguments = []
-    variables = double_environment
+    variables = mock_environment
     foreach word : setup.split()
       arguments += word.contains('=') ? [] : [word]
       variables += word.contains('=') ? [word] : []
     endforeach
-    test('double @0@ @1@'.format(name, setup), program, args: arguments, env: variables, depends: double_nvml, protocol: 'tap', suite: 'double', timeout: 1500)
+    test('mock @0@ @1@'.format(name, setup), program, args: arguments, env: variables, depends: mock_nvml, protocol: 'tap', suite: 'mock', timeout: 1500)
   endforeach
 endforeach

@@ -1,24 +1,24 @@
 /*
- * A strict double of the CUDA driver: a libcuda.so.1 that needs no GPU. It returns the driver's errors, and
+ * A strict mock of the CUDA driver: a libcuda.so.1 that needs no GPU. It returns the driver's errors, and
  * aborts with the broken rule where the driver's behaviour is undefined or a GPU would fault. cuInit reads:
  *
- *   DOUBLE_GPUS          how many there are (1)
- *   DOUBLE_GPU_SET       processes of one node that differ in it do not see each other's GPUs (0)
- *   DOUBLE_NODE          the node; of another node's handles, only fabric ones open (0)
- *   DOUBLE_PEER_ACCESS   whether one GPU can reach another's memory (1)
- *   DOUBLE_PEER_ATOMICS  whether it can add to it (1)
- *   DOUBLE_NVML          whether the libnvidia-ml.so.1 beside it finds the GPUs (1)
- *   DOUBLE_MULTIMEM      whether modules are built with the multimem instructions, as from sm_90 on (1)
- *   DOUBLE_IMEX          the number of the IMEX domain; without one, fabric handles are not permitted
- *   DOUBLE_DMABUF        whether memory can be exported as a dma-buf (1)
- *   DOUBLE_WRITE_ORDERING  what the GPUs say of the order of a NIC's writes: 0 for none (100)
- *   DOUBLE_MULTICAST     the granularity of multicast objects in MiB; 0 if the GPUs have no multicast (0)
- *   DOUBLE_SWITCH_SLOTS  how many multicast objects a GPU can have memory bound to (128)
+ *   MOCK_GPUS          how many there are (1)
+ *   MOCK_GPU_SET       processes of one node that differ in it do not see each other's GPUs (0)
+ *   MOCK_NODE          the node; of another node's handles, only fabric ones open (0)
+ *   MOCK_PEER_ACCESS   whether one GPU can reach another's memory (1)
+ *   MOCK_PEER_ATOMICS  whether it can add to it (1)
+ *   MOCK_NVML          whether the libnvidia-ml.so.1 beside it finds the GPUs (1)
+ *   MOCK_MULTIMEM      whether modules are built with the multimem instructions, as from sm_90 on (1)
+ *   MOCK_IMEX          the number of the IMEX domain; without one, fabric handles are not permitted
+ *   MOCK_DMABUF        whether memory can be exported as a dma-buf (1)
+ *   MOCK_WRITE_ORDERING  what the GPUs say of the order of a NIC's writes: 0 for none (100)
+ *   MOCK_MULTICAST     the granularity of multicast objects in MiB; 0 if the GPUs have no multicast (0)
+ *   MOCK_SWITCH_SLOTS  how many multicast objects a GPU can have memory bound to (128)
  *
  * The controls below act on the calling process. A call is named by its base name, such as "cuMemMap".
  */
-#ifndef FERRY_TEST_DOUBLE_H
-#define FERRY_TEST_DOUBLE_H
+#ifndef FERRY_TEST_MOCK_H
+#define FERRY_TEST_MOCK_H
 
 #include <stdbool.h>
 
@@ -28,43 +28,43 @@
  * While true, submissions to streams block as when another thread is in cudaFree: all that are made in a
  * primary context, and in other contexts the copies that touch a primary context's cuMemAlloc memory.
  */
-void double_hold_calls(bool hold);
+void mock_hold_calls(bool hold);
 
 /* While true, submissions return and no stream runs anything. */
-void double_hold_streams(bool hold);
+void mock_hold_streams(bool hold);
 
 /* Successes so far. Those of cuMemImportFromShareableHandle also count as "import fd" or "import fabric". */
-unsigned long double_count(const char *call);
+unsigned long mock_count(const char *call);
 
 /*
  * VMM references, mappings and reservations, multicast bindings, IPC opens, imported pools and pointers, and
  * host registrations.
  */
-unsigned long double_outstanding(void);
+unsigned long mock_outstanding(void);
 
 /* After `after` more successes, the call fails once with CUDA_ERROR_OUT_OF_MEMORY. */
-void double_fail(const char *call, unsigned after);
+void mock_fail(const char *call, unsigned after);
 
 /* Both failures are CUDA_ERROR_OUT_OF_MEMORY. */
-enum double_fate { DOUBLE_RUNS, DOUBLE_FAILS, DOUBLE_RUNS_AND_FAILS };
+enum mock_fate { MOCK_RUNS, MOCK_FAILS, MOCK_RUNS_AND_FAILS };
 
 /* `decide` is asked before every call, on its thread, with its return address. Set it before any call. */
-void double_intercept(enum double_fate (*decide)(const char *call, const void *caller));
+void mock_intercept(enum mock_fate (*decide)(const char *call, const void *caller));
 
 /*
  * From now on other kernels than the list kernel are launched with every check, and do nothing. A stream's
  * wait for a value, which only they would write, does not wait.
  */
-void double_skip_kernels(void);
+void mock_skip_kernels(void);
 
 /* What cuStreamGetId says of the stream that the last such kernel went on. */
-unsigned long long double_last_stream(void);
+unsigned long long mock_last_stream(void);
 
 /* What cuCtxFromGreenCtx gives: the primary context under another handle, with another default stream. */
-struct CUctx_st *double_green_context(int gpu);
+struct CUctx_st *mock_green_context(int gpu);
 
-/* For the double of a NIC: a copy in the current context that goes through no stream. */
-void double_copy(unsigned long long to, unsigned long long from, unsigned long bytes);
+/* For the mock NIC: a copy in the current context that goes through no stream. */
+void mock_copy(unsigned long long to, unsigned long long from, unsigned long bytes);
 
 #pragma GCC visibility pop
 

@@ -74,12 +74,12 @@ TEST_RANKS(a_step_that_fails_on_one_rank_makes_all_fall_back, 3)
                  {"cuMemMap", 1, 6},
                  {"cuMemSetAccess", 2, 6}};
     try_team(rank, BYTES, NULL, NULL);
-    const unsigned long before = double_outstanding();
+    const unsigned long before = mock_outstanding();
     for (size_t i = 0; i < sizeof(steps) / sizeof(steps[0]); i++) {
         if (rank->id == steps[i].rank)
-            double_fail(steps[i].call, steps[i].after);
+            mock_fail(steps[i].call, steps[i].after);
         try_team(rank, BYTES, NULL, steps[i].call);
-        CHECK_EQUAL(double_outstanding(), before);
+        CHECK_EQUAL(mock_outstanding(), before);
     }
     try_team(rank, BYTES, NULL, NULL);
 }
@@ -88,7 +88,7 @@ TEST_RANKS(two_hundred_teams_leave_nothing_behind, 2)
 {
     try_team(rank, BYTES, NULL, NULL);
     barrier(rank);
-    const unsigned long before = double_outstanding();
+    const unsigned long before = mock_outstanding();
     const int descriptors = test_count_descriptors();
     for (int i = 0; i < 200; i++) {
         ferry_team *team = make_for_kernels(rank, BYTES, NULL);
@@ -96,9 +96,9 @@ TEST_RANKS(two_hundred_teams_leave_nothing_behind, 2)
         CHECK_OK(ferry_team_destroy(team));
     }
     barrier(rank);
-    CHECK_EQUAL(double_outstanding(), before);
+    CHECK_EQUAL(mock_outstanding(), before);
     CHECK_EQUAL(test_count_descriptors(), descriptors);
-    CHECK_EQUAL(double_count("cuMulticastUnbind"), 2 * 201);
+    CHECK_EQUAL(mock_count("cuMulticastUnbind"), 2 * 201);
 }
 
 static void share_objects(struct rank *rank)
@@ -116,11 +116,11 @@ static void share_objects(struct rank *rank)
     check_team(rank, second, NULL);
     check_team(rank, large, NULL);
     check_team(rank, small, NULL);
-    CHECK_EQUAL(double_count("cuMulticastAddDevice"), 1);
+    CHECK_EQUAL(mock_count("cuMulticastAddDevice"), 1);
 
     /* A failure in a shared object leaves its other teams alone. */
     if (rank->id == 1)
-        double_fail("cuMulticastBindMem", 1);
+        mock_fail("cuMulticastBindMem", 1);
     try_team(rank, BYTES, NULL, "cuMulticastBindMem");
     check_team(rank, small, NULL);
 
@@ -134,12 +134,12 @@ static void share_objects(struct rank *rank)
         check_team(rank, make_team(rank, BYTES, two), NULL);
     CHECK_OK(ferry_comm_destroy(rank->comm));
     rank->comm = NULL;
-    CHECK_EQUAL(double_count("cuMulticastUnbind"), double_count("cuMulticastBindMem"));
+    CHECK_EQUAL(mock_count("cuMulticastUnbind"), mock_count("cuMulticastBindMem"));
 }
 
 TEST(teams_of_the_same_ranks_share_one_slot_until_the_last_has_gone)
 {
-    setenv("DOUBLE_SWITCH_SLOTS", "1", 1);
+    setenv("MOCK_SWITCH_SLOTS", "1", 1);
     run_ranks(3, NULL, share_objects);
 }
 
@@ -159,12 +159,12 @@ static void bind_segments(struct rank *rank)
     const size_t bytes = (4 << 20) + BYTES / 2;
     /* Segments start so far before the end of their first handle. */
     try_team(rank, bytes, allocate(rank, MEMORY_SEGMENTS, bytes + 4096) + 4096, NULL);
-    CHECK(double_count("cuMulticastBindMem") > 2);
+    CHECK(mock_count("cuMulticastBindMem") > 2);
 }
 
 TEST(a_buffer_of_several_segments_is_bound_segment_by_segment)
 {
-    setenv("DOUBLE_MULTICAST", "2", 1);
+    setenv("MOCK_MULTICAST", "2", 1);
     run_ranks(2, NULL, bind_segments);
 }
 
@@ -177,7 +177,7 @@ TEST_RANKS(a_members_channel_does_not_overtake_the_teams, 2)
     uint64_t ticket = 0;
     if (rank->id == 0) {
         fill(team_info(team).buffer, BYTES, 1);
-        double_hold_streams(true);
+        mock_hold_streams(true);
         CHECK_OK(DO(channel, PUT_SIGNAL, all, all, .bytes = BYTES));
         CHECK_OK(DO(channel, FLUSH_BEGIN));
         CHECK_OK(DO(other, SIGNAL));
@@ -187,7 +187,7 @@ TEST_RANKS(a_members_channel_does_not_overtake_the_teams, 2)
     if (rank->id == 1)
         CHECK_STATUS(DO(other, WAIT, .value = 1, .timeout_ms = 50), FERRY_ERR_TIMEOUT);
     barrier(rank);
-    double_hold_streams(false);
+    mock_hold_streams(false);
     CHECK_OK(rank->id == 1 ? DO(other, WAIT, .value = 2) : DO(other, TICKET_WAIT, .value = ticket));
     CHECK(holds(team_info(team).buffer, BYTES, 1, 0));
     CHECK_OK(ferry_team_destroy(team));
@@ -196,7 +196,7 @@ TEST_RANKS(a_members_channel_does_not_overtake_the_teams, 2)
 static void *release_streams_soon(void *unused)
 {
     test_sleep_ms(100);
-    double_hold_streams(false);
+    mock_hold_streams(false);
     return unused;
 }
 
@@ -210,7 +210,7 @@ TEST_RANKS(a_buffer_stays_bound_while_a_members_put_is_under_way, 2)
     if (rank->id == 0) {
         ferry_channel *channel = open_team_channel(team);
         fill(own, BYTES, 1);
-        double_hold_streams(true);
+        mock_hold_streams(true);
         CHECK_OK(DO(channel, PUT, all, all, .bytes = BYTES));
         CHECK(pthread_create(&releaser, NULL, release_streams_soon, NULL) == 0);
     }
@@ -245,14 +245,14 @@ static void store_after_a_member_gave_up(struct rank *rank)
         tell_peer(rank);
         await_peer(rank);
     } else {
-        const unsigned long launches = double_count("cuLaunchKernel");
-        double_hold_streams(true);
+        const unsigned long launches = mock_count("cuLaunchKernel");
+        mock_hold_streams(true);
         CHECK_OK(DO(channel, INLINE, ferry_team_ref(team), .value = 5, .bytes = 8));
-        while (double_count("cuLaunchKernel") == launches)
+        while (mock_count("cuLaunchKernel") == launches)
             test_sleep_ms(1);
         tell_peer(rank);
         await_peer(rank);
-        double_hold_streams(false);
+        mock_hold_streams(false);
         while (word_at(team_info(team).buffer) != 5)
             test_sleep_ms(1);
         tell_peer(rank);
@@ -261,7 +261,7 @@ static void store_after_a_member_gave_up(struct rank *rank)
     rank->comm = NULL;
 }
 
-/* The double ends a process whose store reaches a member that has unbound its memory. */
+/* The mock ends a process whose store reaches a member that has unbound its memory. */
 STRESS;
 TEST(a_buffer_stays_bound_when_a_destroy_gives_up_on_a_member)
 {
@@ -288,7 +288,7 @@ static void put_without_multimem(struct rank *rank)
 
 TEST(a_build_without_multimem_instructions_puts_by_fan_out)
 {
-    setenv("DOUBLE_MULTIMEM", "0", 1);
+    setenv("MOCK_MULTIMEM", "0", 1);
     run_ranks(2, NULL, put_without_multimem);
 }
 
@@ -303,7 +303,7 @@ static void fall_back_or_refuse(struct rank *rank)
         CHECK_FAILS(ferry_team_create(rank->comm, BYTES, NULL, &team), FERRY_ERR_UNSUPPORTED, obstacle);
     else
         try_team(rank, BYTES, NULL, obstacle);
-    CHECK_EQUAL(double_count("cuMulticastAddDevice"), 0);
+    CHECK_EQUAL(mock_count("cuMulticastAddDevice"), 0);
 }
 
 static void run_without(const char *variable, const char *value, const char *words)
@@ -315,7 +315,7 @@ static void run_without(const char *variable, const char *value, const char *wor
 
 TEST(ranks_on_one_gpu_go_by_fan_out)
 {
-    run_without("DOUBLE_GPUS", "1", "shares a GPU");
+    run_without("MOCK_GPUS", "1", "shares a GPU");
 }
 
 TEST(multicast_can_be_turned_off)
@@ -326,12 +326,12 @@ TEST(multicast_can_be_turned_off)
 TEST(multicast_can_be_required)
 {
     setenv("FERRY_MULTICAST", "yes", 1);
-    run_without("DOUBLE_MULTICAST", "0", "does not support multicast");
+    run_without("MOCK_MULTICAST", "0", "does not support multicast");
 }
 
 static void move_to_another_node(void)
 {
-    setenv("DOUBLE_NODE", "1", 1);
+    setenv("MOCK_NODE", "1", 1);
 }
 
 static void run_on_two_nodes(void (*body)(struct rank *))
@@ -346,12 +346,12 @@ static void run_on_two_nodes(void (*body)(struct rank *))
 static void cross_by_fabric(struct rank *rank)
 {
     try_team(rank, BYTES, NULL, NULL);
-    CHECK_EQUAL(double_count("import fd"), 0);
+    CHECK_EQUAL(mock_count("import fd"), 0);
 }
 
 TEST(a_team_crosses_nodes_by_fabric_handles)
 {
-    setenv("DOUBLE_IMEX", "1", 1);
+    setenv("MOCK_IMEX", "1", 1);
     run_on_two_nodes(cross_by_fabric);
 }
 

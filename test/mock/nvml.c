@@ -1,4 +1,4 @@
-/* A libnvidia-ml.so.1 for the double's GPUs, which sees those of every DOUBLE_GPU_SET. */
+/* A libnvidia-ml.so.1 for the mock's GPUs, which sees those of every MOCK_GPU_SET. */
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
@@ -31,7 +31,7 @@ int nvmlDeviceGetHandleByUUID(const char *uuid, void **device)
     static char prefix[] = "GPU-d00bb11e-";
     if (!started)
         return UNINITIALIZED;
-    if (is_off("DOUBLE_NVML") || strncmp(uuid, prefix, sizeof(prefix) - 1) != 0)
+    if (is_off("MOCK_NVML") || strncmp(uuid, prefix, sizeof(prefix) - 1) != 0)
         return NOT_FOUND;
     *device = prefix;
     return SUCCESS;
@@ -41,6 +41,6 @@ int nvmlDeviceGetP2PStatus(void *one, void *other, int index, int *status)
 {
     if (!one || !other || index != CAPS_INDEX_ATOMICS)
         return INVALID_ARGUMENT;
-    *status = is_off("DOUBLE_PEER_ACCESS") || is_off("DOUBLE_PEER_ATOMICS") ? P2P_NOT_SUPPORTED : P2P_OK;
+    *status = is_off("MOCK_PEER_ACCESS") || is_off("MOCK_PEER_ATOMICS") ? P2P_NOT_SUPPORTED : P2P_OK;
     return SUCCESS;
 }

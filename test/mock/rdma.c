@@ -44,7 +44,7 @@ CALL(PointerSetAttribute, 6000, NEEDS_CONTEXT,
     return CUDA_SUCCESS;
 }
 
-void double_copy(unsigned long long to, unsigned long long from, unsigned long bytes)
+void mock_copy(unsigned long long to, unsigned long long from, unsigned long bytes)
 {
     pthread_mutex_lock(&lock);
     gpu_move(current(), COPY_ENGINE, to, from, bytes);

@@ -1,4 +1,4 @@
-/* That the double keeps its own rules, and that the harness's kinds of memory work on it. */
+/* That the mock keeps its own rules, and that the harness's kinds of memory work on it. */
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -68,7 +68,7 @@ TEST(every_kind_of_memory_holds_its_bytes_and_leaves_nothing_behind)
 {
     const size_t bytes = 5 * GRAIN + 1;
     unsigned char *image = harness_alloc(2, bytes);
-    setenv("DOUBLE_IMEX", "1", 1);
+    setenv("MOCK_IMEX", "1", 1);
     use_gpu(0);
     for (enum memory_kind kind = 0; kind < MEMORY_KINDS; kind++) {
         void *memory = harness_memory_alloc(kind, bytes);
@@ -78,7 +78,7 @@ TEST(every_kind_of_memory_holds_its_bytes_and_leaves_nothing_behind)
         gpu_copy(image + bytes, memory, bytes);
         CHECK(memcmp(image, image + bytes, bytes) == 0);
         harness_memory_free(kind, memory, bytes);
-        CHECK_EQUAL(double_outstanding(), 0);
+        CHECK_EQUAL(mock_outstanding(), 0);
     }
     free(image);
 }
@@ -101,11 +101,11 @@ TEST(a_call_fails_once_when_told_to)
 {
     CUdeviceptr address = 0;
     use_gpu(0);
-    double_fail("cuMemAlloc", 1);
+    mock_fail("cuMemAlloc", 1);
     DRIVER(MemAlloc, 3020, &address, 8);
     REFUSED(OUT_OF_MEMORY, MemAlloc, 3020, &address, 8);
     DRIVER(MemAlloc, 3020, &address, 8);
-    CHECK_EQUAL(double_count("cuMemAlloc"), 2);
+    CHECK_EQUAL(mock_count("cuMemAlloc"), 2);
 }
 
 static void *load_in_second_context(void *address)
@@ -123,18 +123,18 @@ TEST(streams_and_calls_can_be_held)
     use_gpu(0);
     CUdeviceptr plain = allocate(MEMORY_PLAIN);
     CUdeviceptr mapped = allocate(MEMORY_VMM);
-    double_hold_streams(true);
+    mock_hold_streams(true);
     DRIVER(MemcpyAsync, 4000, plain, mapped, 8, NULL);
     test_sleep_ms(20);
     REFUSED(NOT_READY, StreamQuery, 2000, NULL);
-    double_hold_streams(false);
+    mock_hold_streams(false);
     gpu_await(NULL);
-    double_hold_calls(true);
+    mock_hold_calls(true);
     load_in_second_context(&mapped);
     CHECK(pthread_create(&thread, NULL, load_in_second_context, &plain) == 0);
     test_sleep_ms(20);
-    CHECK_EQUAL(double_count("cuMemcpyAsync"), 2);
-    double_hold_calls(false);
+    CHECK_EQUAL(mock_count("cuMemcpyAsync"), 2);
+    mock_hold_calls(false);
     pthread_join(thread, NULL);
 }
 
@@ -190,10 +190,10 @@ static void commit(void *argument)
             DRIVER(MemRelease, 10020, handle);
         break;
     default:
-        double_hold_streams(true);
+        mock_hold_streams(true);
         DRIVER(MemcpyAsync, 4000, plain, mapped, 8, NULL);
         DRIVER(MemUnmap, 10020, mapped, GRAIN);
-        double_hold_streams(false);
+        mock_hold_streams(false);
         gpu_await(NULL);
     }
 }
@@ -201,8 +201,8 @@ static void commit(void *argument)
 TEST(what_is_undefined_or_would_fault_ends_the_process)
 {
     setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
-    setenv("DOUBLE_GPUS", "2", 1);
-    setenv("DOUBLE_PEER_ATOMICS", "0", 1);
+    setenv("MOCK_GPUS", "2", 1);
+    setenv("MOCK_PEER_ATOMICS", "0", 1);
     for (enum misuse misuse = 0; misuse < MISUSES; misuse++)
         CHECK_EQUAL(test_wait(test_fork(commit, &misuse)), misuse == CPU_READS ? -SIGSEGV : -SIGABRT);
 }
@@ -212,8 +212,8 @@ TEST(what_is_undefined_or_would_fault_ends_the_process)
 static CUmemGenericAllocationHandle make_object(void)
 {
     CUmemGenericAllocationHandle object = 0;
-    setenv("DOUBLE_GPUS", "2", 1);
-    setenv("DOUBLE_MULTICAST", "2", 1);
+    setenv("MOCK_GPUS", "2", 1);
+    setenv("MOCK_MULTICAST", "2", 1);
     use_gpu(0);
     REFUSED(INVALID_VALUE, MulticastCreate, 12010, &object, &(CUmulticastObjectProp){1, GRAIN, 0, 0});
     REFUSED(INVALID_VALUE, MulticastCreate, 12010, &object, &(CUmulticastObjectProp){2, GRAIN / 2, 0, 0});
@@ -240,7 +240,7 @@ static void misuse_multicast(void *way)
     REFUSED(INVALID_VALUE, MulticastBindMem, 12010, object, GRAIN / 2, memory, 0, GRAIN, 0);
     CHECK(pthread_create(&thread, NULL, add_late, &object) == 0);
     DRIVER(MulticastBindMem, 12010, object, 0, memory, 0, GRAIN, 0);
-    CHECK_EQUAL(double_count("cuMulticastAddDevice"), 2);
+    CHECK_EQUAL(mock_count("cuMulticastAddDevice"), 2);
     pthread_join(thread, NULL);
     REFUSED(INVALID_VALUE, MulticastBindMem, 12010, object, 0, memory, 0, GRAIN, 0);
     DRIVER(MemAddressReserve, 10020, &address, 2 * (size_t)GRAIN, 0, 0, 0);
@@ -309,14 +309,14 @@ static void import_all(void *unused)
     DRIVER(MemPoolImportFromShareableHandle, 11020, &pool, (void *)(intptr_t)pass_fd(-1), POSIX_FD, 0);
     DRIVER(MemPoolImportPointer, 11020, &pooled, pool, &exports->pointer);
     DRIVER(MemPoolSetAccess, 11020, pool, &access, 1);
-    CHECK_EQUAL(double_outstanding(), 4);
+    CHECK_EQUAL(mock_outstanding(), 4);
     store(legacy[0], 1);
     store(pooled, 2);
     for (int i = 0; i < 2; i++)
         DRIVER(IpcCloseMemHandle, 4010, legacy[i]);
     DRIVER(MemFree, 3020, pooled);
     DRIVER(MemPoolDestroy, 11020, pool);
-    CHECK_EQUAL(double_outstanding(), 0);
+    CHECK_EQUAL(mock_outstanding(), 0);
 }
 
 static void import_from_another_node(void *imex)
@@ -324,8 +324,8 @@ static void import_from_another_node(void *imex)
     const CUmemAccessDesc access = access_for(0);
     CUmemGenericAllocationHandle handle = 0;
     CUdeviceptr address = 0;
-    setenv("DOUBLE_NODE", "1", 1);
-    setenv("DOUBLE_IMEX", imex, 1);
+    setenv("MOCK_NODE", "1", 1);
+    setenv("MOCK_IMEX", imex, 1);
     await_exports();
     use_gpu(0);
     REFUSED(INVALID_HANDLE, IpcOpenMemHandle, 11000, &address, exports->legacy, 1);
@@ -334,7 +334,7 @@ static void import_from_another_node(void *imex)
         return;
     }
     DRIVER(MemImportFromShareableHandle, 10020, &handle, &exports->fabric, FABRIC);
-    CHECK_EQUAL(double_count("import fabric"), 1);
+    CHECK_EQUAL(mock_count("import fabric"), 1);
     DRIVER(MemAddressReserve, 10020, &address, GRAIN, 0, 0, 0);
     DRIVER(MemMap, 10020, address, GRAIN, 0, handle, 0);
     DRIVER(MemSetAccess, 10020, address, GRAIN, &access, 1);
@@ -349,8 +349,8 @@ TEST(memory_is_shared_by_legacy_handles_pools_and_fabric_handles)
     int fd = -1;
     exports = mmap(NULL, sizeof(*exports), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(exports != MAP_FAILED && socketpair(AF_UNIX, SOCK_STREAM, 0, exports->sockets) == 0);
-    setenv("DOUBLE_GPUS", "2", 1);
-    setenv("DOUBLE_IMEX", "1", 1);
+    setenv("MOCK_GPUS", "2", 1);
+    setenv("MOCK_IMEX", "1", 1);
     const pid_t importers[] = {test_fork(import_all, NULL), test_fork(import_from_another_node, "1"),
                                test_fork(import_from_another_node, "2")};
     use_gpu(0);

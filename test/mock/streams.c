@@ -36,7 +36,7 @@ static bool calls_held, streams_held;
 static pthread_cond_t progress = PTHREAD_COND_INITIALIZER;
 static pthread_cond_t calls_freed = PTHREAD_COND_INITIALIZER;
 
-void double_hold_calls(bool hold)
+void mock_hold_calls(bool hold)
 {
     pthread_mutex_lock(&lock);
     calls_held = hold;
@@ -44,7 +44,7 @@ void double_hold_calls(bool hold)
     pthread_mutex_unlock(&lock);
 }
 
-void double_hold_streams(bool hold)
+void mock_hold_streams(bool hold)
 {
     pthread_mutex_lock(&lock);
     streams_held = hold;

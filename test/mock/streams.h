@@ -1,6 +1,6 @@
 /* Streams, and how their work reaches memory. */
-#ifndef FERRY_TEST_DOUBLE_STREAMS_H
-#define FERRY_TEST_DOUBLE_STREAMS_H
+#ifndef FERRY_TEST_MOCK_STREAMS_H
+#define FERRY_TEST_MOCK_STREAMS_H
 
 #include "test/mock/calls.h"
 

@@ -115,7 +115,7 @@ static void print_and_exercise(struct rank *rank)
 TEST(closed_standard_descriptors_do_not_go_to_nccl_debug_file_or_a_communicator)
 {
     if (on_gpu)
-        test_skip("the rig starts CUDA, which would take the numbers first");
+        test_skip("the fixture starts CUDA, which would take the numbers first");
     setenv("NCCL_DEBUG", "INFO", true);
     setenv("NCCL_DEBUG_FILE", "/dev/null", true);
     stderr = fdopen(dup(STDERR_FILENO), "w");

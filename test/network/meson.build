@@ -1,8 +1,8 @@
 networks = (has_ucx_tests ? ['ucx'] : []) + (has_libfabric_tests ? ['libfabric'] : [])
 
 if networks.length() > 0
-  network_rig = declare_dependency(
-    link_whole: static_library('network-rig', '../startup/job.c', '../startup/nodes.c', 'fixture.c', plain_main, dependencies: [checks, ferry_internal]),
+  network_fixture = declare_dependency(
+    link_whole: static_library('network-fixture', '../startup/job.c', '../startup/nodes.c', 'fixture.c', plain_main, dependencies: [checks, ferry_internal]),
     dependencies: [checks, ferry_internal],
   )
   foreach name : ['loading', 'peers']
@@ -10,7 +10,7 @@ if networks.length() > 0
       'network-' + name,
       name + '.c',
       link_args: name == 'loading' ? ['-Wl,--wrap=dlopen'] : [],
-      dependencies: network_rig,
+      dependencies: network_fixture,
     )
     foreach network : networks
       test(network + ' ' + name, program, env: {'TEST_NETWORK': network}, protocol: 'tap', suite: 'cpu', timeout: 600)

@@ -62,9 +62,9 @@ TEST_RANKS(a_channel_counts_what_is_in_the_fifo_and_what_has_landed, 2)
 static void withhold(struct rank *rank)
 {
     ferry_channel *channel = open_to(rank, 0);
-    struct unruly_link *link = unruly_newest_link();
+    struct reorder_link *link = reorder_newest_link();
     const struct buffer data = share_data(rank, 2000);
-    unruly_set_mood(link, UNRULY_WITHHOLD);
+    reorder_set_mode(link, REORDER_WITHHOLD);
     CHECK_OK(DO(channel, PUT_SIGNAL, data.ref, data.ref, 1000, 0, 100));
     const ferry_port port = ferry_channel_port(channel);
     ferry_ticket ticket = {0};
@@ -75,7 +75,7 @@ static void withhold(struct rank *rank)
     CHECK_AMOUNTS(count(channel).posted, 1, 100, 1);
     CHECK_AMOUNTS(count(channel).carried, 0, 100, 0);
     CHECK_AMOUNTS(count(channel).completed, 0, 0, 0);
-    unruly_set_mood(link, UNRULY_FAIL);
+    reorder_set_mode(link, REORDER_FAIL);
     CHECK(DO(channel, FLUSH) != FERRY_OK);
     CHECK_AMOUNTS(count(channel).completed, 0, 0, 0);
     CHECK_EQUAL(count(channel).dropped.bytes, 100);
@@ -84,8 +84,8 @@ static void withhold(struct rank *rank)
 
 TEST(a_channel_tells_posted_from_carried_completed_and_dropped)
 {
-    if (strcmp(suite.transport, "unruly") != 0)
-        test_skip("only the unruly transport withholds completions");
+    if (strcmp(suite.transport, "reorder") != 0)
+        test_skip("only the reorder transport withholds completions");
     if (suite.gpu_posts)
         test_skip("the host begins the flush");
     run_ranks(1, NULL, withhold);
@@ -109,14 +109,14 @@ TEST_RANKS(a_channel_shows_a_long_wait_until_soon_after_its_end, 1)
     CHECK_OK(DO(channel, CALL, .handler = handler));
     CHECK_EQUAL(count(channel).awaited, FERRY_AWAITS_NOTHING);
     const uint64_t began = test_now_ms();
-    struct crowd crowd =
-        crowd_start(rank, 0, &channel, 1, (struct crowd_plan){2, 64, 2, 1, 0, {.verb = FLUSH}});
+    struct workload workload =
+        workload_start(rank, 0, &channel, 1, (struct workload_plan){2, 64, 2, 1, 0, {.verb = FLUSH}});
     while (count(channel).waited_ms < 200)
         test_sleep_ms(5);
     CHECK_EQUAL(count(channel).awaited, FERRY_AWAITS_FLUSH);
     CHECK(count(channel).waited_ms <= test_now_ms() - began + 50);
     CHECK_OK(ferry_ticket_complete(channel, ticket, FERRY_OK));
-    CHECK_EQUAL(crowd_finish(&crowd, FERRY_OK), crowd.workers);
+    CHECK_EQUAL(workload_finish(&workload, FERRY_OK), workload.workers);
     for (const uint64_t ended = test_now_ms(); count(channel).awaited != FERRY_AWAITS_NOTHING;
          test_sleep_ms(5))
         CHECK(test_now_ms() - ended < 20000);

@@ -2,13 +2,13 @@ observing = executable(
   'observing',
   ['counters.c', 'reports.c', 'traces.c', 'report_reader.c', '../conformance/team_kernels.c'],
   has_cuda ? compile_cuda.process('../conformance/team_kernels.c') : [],
-  link_whole: rig_library,
+  link_whole: fixture_library,
   dependencies: [ferry_internal, harness, checks],
 )
 
 setups = is_under_tsan ? ['shm cpu threads'] : ['shm cpu processes']
 if not is_sanitized
-  setups += ['unruly cpu threads', 'cuda_ipc gpu processes']
+  setups += ['reorder cpu threads', 'cuda_ipc gpu processes']
 endif
 foreach setup : setups
   test('observing ' + setup, observing, args: setup.split(), protocol: 'tap', suite: setup.contains('gpu') ? 'gpu' : 'cpu', timeout: 600)
@@ -17,11 +17,11 @@ endforeach
 if has_cuda
   test(
     'observing a stuck driver',
-    executable('stuck', 'stuck.c', 'report_reader.c', link_whole: rig_on_double, dependencies: [ferry_internal, double_harness, checks]),
+    executable('stuck', 'stuck.c', 'report_reader.c', link_whole: fixture_on_mock, dependencies: [ferry_internal, mock_harness, checks]),
     args: ['cuda_ipc', 'cpu', 'processes'],
-    env: double_environment,
+    env: mock_environment,
     protocol: 'tap',
-    suite: 'double',
+    suite: 'mock',
     timeout: 600,
   )
 endif

@@ -129,7 +129,7 @@ TEST_ON_STAGE(a_report_times_the_wait_in_a_teams_creation, 2)
 static void *land_at_the_cue(void *link)
 {
     await_cue(1);
-    unruly_set_mood(link, UNRULY_REORDER);
+    reorder_set_mode(link, REORDER_RANDOM);
     return NULL;
 }
 
@@ -142,8 +142,8 @@ static void close_with_a_put_in_flight(struct rank *rank)
         await_cue(1);
         return;
     }
-    unruly_set_mood(unruly_newest_link(), UNRULY_WITHHOLD);
-    CHECK_EQUAL(pthread_create(&network, NULL, land_at_the_cue, unruly_newest_link()), 0);
+    reorder_set_mode(reorder_newest_link(), REORDER_WITHHOLD);
+    CHECK_EQUAL(pthread_create(&network, NULL, land_at_the_cue, reorder_newest_link()), 0);
     CHECK_OK(DO(channel, PUT, data.ref, data.ref, .bytes = 100));
     WATCH("for rank 1, in a close, release or destroy", "carried 100 bytes; completed nothing");
     CHECK_OK(ferry_channel_close(channel));
@@ -153,8 +153,8 @@ static void close_with_a_put_in_flight(struct rank *rank)
 
 TEST(a_report_shows_a_close_that_waits_for_its_puts)
 {
-    if (strcmp(suite.transport, "unruly") != 0)
-        test_skip("only the unruly transport withholds completions");
+    if (strcmp(suite.transport, "reorder") != 0)
+        test_skip("only the reorder transport withholds completions");
     run_on_stage(2, NULL, close_with_a_put_in_flight);
 }
 
@@ -192,14 +192,14 @@ static void stop_a_peer(struct rank *rank)
         CHECK_OK(DO(channel, SIGNAL));
         return;
     }
-    struct crowd crowd =
-        crowd_start(rank, 1, &channel, 1, (struct crowd_plan){4, 64, 2, 1, 0, {WAIT_UNTIL, .value = 1}});
+    struct workload workload = workload_start(
+        rank, 1, &channel, 1, (struct workload_plan){4, 64, 2, 1, 0, {WAIT_UNTIL, .value = 1}});
     CHECK(kill(stage->processes[1], SIGSTOP) == 0);
     await_report(&(struct watch){
         rank->comm, {"look at rank 1", "it does not answer, so it is stopped or cut off"}, 0});
     CHECK(kill(stage->processes[1], SIGCONT) == 0);
     stage->cues++;
-    CHECK_EQUAL(crowd_finish(&crowd, FERRY_OK), crowd.workers);
+    CHECK_EQUAL(workload_finish(&workload, FERRY_OK), workload.workers);
 }
 
 TEST(a_report_names_a_process_that_is_stopped)
@@ -213,14 +213,14 @@ static void fill_the_fifo(struct rank *rank)
 {
     ferry_channel *channel = open_to(rank, 0);
     CHECK_OK(ferry_proxy_stop(rank->comm));
-    struct crowd crowd =
-        crowd_start(rank, 0, &channel, 1, (struct crowd_plan){1, 1, 1, 20, 0, {.verb = SIGNAL}});
+    struct workload workload =
+        workload_start(rank, 0, &channel, 1, (struct workload_plan){1, 1, 1, 20, 0, {.verb = SIGNAL}});
     await_report(&(struct watch){rank->comm,
                                  {"its proxy is stopped, and a FIFO has been full for ",
                                   "triggers in its FIFOs: 8\n", "8 triggers in the FIFO; posted nothing"},
                                  0});
     CHECK_OK(ferry_proxy_start(rank->comm));
-    CHECK_EQUAL(crowd_finish(&crowd, FERRY_OK), 20);
+    CHECK_EQUAL(workload_finish(&workload, FERRY_OK), 20);
 }
 
 TEST(a_report_shows_a_full_fifo)
@@ -246,19 +246,19 @@ static void wait_in_memory(struct rank *rank)
     barrier(rank);
     if (rank->id == 1) {
         await_cue(1);
-        job_run(&step_in_memory_kernel, alone, &step);
+        launch_run(&step_in_memory_kernel, alone, &step);
         await_cue(2);
-        job_run(&call_each_kernel, alone, &calls);
+        launch_run(&call_each_kernel, alone, &calls);
         return;
     }
     WATCH("for rank 1, for 1 more signal on tag 3", "memory channel to rank 1 with tag 3", elsewhere);
     step.verb = WAIT;
-    job_run(&step_in_memory_kernel, alone, &step);
+    launch_run(&step_in_memory_kernel, alone, &step);
     CHECK_OK(step.verdicts->status);
     watch_finish(&watch);
     watch = (struct watch){rank->comm, {"for rank 1, at a team's barrier", elsewhere}, 0};
     watch_start(&watch);
-    job_run(&call_each_kernel, alone, &calls);
+    launch_run(&call_each_kernel, alone, &calls);
     CHECK_OK(calls.statuses[3]);
     watch_finish(&watch);
 }

@@ -1,4 +1,4 @@
-/* A report on a driver that is stuck, on the driver's double. */
+/* A report on a driver that is stuck, on the mock driver. */
 #include "test/mock/mock.h"
 #include "test/observe/report_reader.h"
 
@@ -9,7 +9,7 @@ static void get_stuck(struct rank *rank)
     ferry_channel *channel = open_to(rank, rank->peer);
     const struct buffer data = share_data(rank, 2000);
     WATCH(rank->id == 0 ? "hang report of rank 0" : "look at rank 0",
-          hold == double_hold_calls
+          hold == mock_hold_calls
               ? "its proxy is stuck in the driver, which has not returned from a call for "
               : "its proxy is stuck in the driver, which has not run a copy for ",
           "carried 1000 bytes, 1 signal; completed nothing");
@@ -26,12 +26,12 @@ static void get_stuck(struct rank *rank)
 
 TEST(a_report_names_a_call_that_the_driver_blocks)
 {
-    hold = double_hold_calls;
+    hold = mock_hold_calls;
     run_on_stage(2, NULL, get_stuck);
 }
 
 TEST(a_report_names_a_copy_that_the_driver_does_not_run)
 {
-    hold = double_hold_streams;
+    hold = mock_hold_streams;
     run_on_stage(2, NULL, get_stuck);
 }

@@ -116,7 +116,7 @@ TEST(a_trace_has_every_signal_of_a_batch_on_many_channels)
     make_folder();
     run_ranks(1, NULL, signal_on_many_channels);
     CHECK_EQUAL(find(0, "\"X\"", "\"signals\":").sum, 2 * CHANNELS);
-    if (strcmp(suite.transport, "unruly") != 0 && !suite.is_network)
+    if (strcmp(suite.transport, "reorder") != 0 && !suite.is_network)
         CHECK_EQUAL(find(0, "\"X\"", "\"tag\":").sum, CHANNELS * (CHANNELS - 1) / 2);
     remove_folder();
 }

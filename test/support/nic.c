@@ -23,8 +23,7 @@ static struct {
     int (*StreamSynchronize)(void *);
     int (*MemHostAlloc)(void **, size_t, unsigned);
     int (*MemcpyAsync)(uint64_t, uint64_t, size_t, void *);
-    void (*copy_at_once)(unsigned long long, unsigned long long,
-                         unsigned long); /* only in the driver's double */
+    void (*copy_at_once)(unsigned long long, unsigned long long, unsigned long); /* only in the mock driver */
 } driver;
 
 /* A copy of pageable memory could wait for the application's kernels, so all go through `bounce`. */
@@ -59,7 +58,7 @@ static bool load_driver(void)
     FIND(MemHostAlloc, 2020);
     FIND(MemcpyAsync, 4000);
 #undef FIND
-    address = dlsym(library, "double_copy");
+    address = dlsym(library, "mock_copy");
     memcpy(&driver.copy_at_once, &address, sizeof(address));
     return driver.MemcpyAsync != NULL;
 }

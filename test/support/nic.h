@@ -1,4 +1,4 @@
-/* What the doubles of NICs share: their way to reach GPU memory. */
+/* What the mocks of NICs share: their way to reach GPU memory. */
 #ifndef FERRY_TEST_SUPPORT_NIC_H
 #define FERRY_TEST_SUPPORT_NIC_H
 

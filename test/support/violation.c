@@ -11,7 +11,7 @@ void broken(const char *format, ...)
     va_start(arguments, format);
     vsnprintf(rule, sizeof(rule), format, arguments);
     va_end(arguments);
-    fprintf(stderr, "a double: %s\n", rule);
+    fprintf(stderr, "a mock: %s\n", rule);
     abort();
 }
 

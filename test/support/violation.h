@@ -1,4 +1,4 @@
-/* How a double stops a test. */
+/* How a mock stops a test. */
 #ifndef FERRY_TEST_SUPPORT_VIOLATION_H
 #define FERRY_TEST_SUPPORT_VIOLATION_H
 

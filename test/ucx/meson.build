@@ -1,3 +1,3 @@
 foreach name : ['endings', 'letters']
-  test('ucx ' + name, executable('ucx-' + name, name + '.c', dependencies: network_rig), protocol: 'tap', suite: 'cpu', timeout: 600)
+  test('ucx ' + name, executable('ucx-' + name, name + '.c', dependencies: network_fixture), protocol: 'tap', suite: 'cpu', timeout: 600)
 endforeach

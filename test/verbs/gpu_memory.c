@@ -1,4 +1,4 @@
-/* The ways to GPU memory, on the doubles of both the NIC and the driver. */
+/* The ways to GPU memory, on the mocks of both the NIC and the driver. */
 #include "test/conformance/memory_kinds.h"
 #include "test/conformance/pair.h"
 #include "test/verbs/mock/mock.h"
@@ -25,14 +25,14 @@ static void exchange_gpu_memory(struct rank *rank)
 
 static void expect(const char *dmabuf, const char *peermem, int kind, enum way way, const char *reason)
 {
-    const struct verbs_counts before = verbs_double_counts();
+    const struct verbs_counts before = verbs_mock_counts();
     set("VERBS_DMABUF", dmabuf);
     set("VERBS_PEERMEM", peermem);
     set("FERRY_STAGING_SIZE", "256k");
     wanted.kind = kind;
     wanted.reason = reason;
     run_pair(exchange_gpu_memory);
-    const struct verbs_counts after = verbs_double_counts();
+    const struct verbs_counts after = verbs_mock_counts();
     CHECK(kind == MEMORY_MANAGED || (after.dmabuf_regions > before.dmabuf_regions) == (way == DMABUF));
     CHECK_EQUAL(after.peermem_regions > before.peermem_regions, way == PEERMEM);
     CHECK(after.relaxed_regions == 0 && after.objects == 0);
@@ -54,7 +54,7 @@ TEST(a_dmabuf_that_fails_late_is_followed_by_the_other_ways)
 
 TEST(a_driver_without_dmabuf_leaves_peer_memory)
 {
-    set("DOUBLE_DMABUF", "0");
+    set("MOCK_DMABUF", "0");
     expect("1", "1", MEMORY_PLAIN, PEERMEM, NULL);
 }
 

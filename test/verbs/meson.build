@@ -1,4 +1,4 @@
-verbs_double = shared_library(
+verbs_mock = shared_library(
   'ibverbs',
   'mock/devices.c',
   'mock/memory.c',
@@ -14,14 +14,14 @@ verbs_double = shared_library(
   soversion: '1',
 )
 
-on_nic = [ferry_internal, checks, declare_dependency(link_with: verbs_double)]
-with_rig = {'link_whole': rig_library, 'dependencies': [on_nic, harness], 'implicit_include_directories': false}
+on_nic = [ferry_internal, checks, declare_dependency(link_with: verbs_mock)]
+with_fixture = {'link_whole': fixture_library, 'dependencies': [on_nic, harness], 'implicit_include_directories': false}
 
-# Each entry: a program, and its set-ups as in test/conformance. The double joins only threads of one process.
+# Each entry: a program, and its set-ups as in test/conformance. The mock joins only threads of one process.
 suites = {
   'topology': [executable('topology', 'topology.c', plain_main, dependencies: [ferry_internal, checks]), ['']],
-  'choices': [executable('choices', 'selection.c', kwargs: with_rig), ['verbs cpu threads']],
-  'traffic': [executable('traffic', 'traffic.c', kwargs: with_rig), ['verbs cpu threads']],
+  'choices': [executable('choices', 'selection.c', kwargs: with_fixture), ['verbs cpu threads']],
+  'traffic': [executable('traffic', 'traffic.c', kwargs: with_fixture), ['verbs cpu threads']],
   'conformance': [
     conformance_program,
     [
@@ -36,15 +36,15 @@ if is_sanitized
   suites += {'conformance': [conformance_program, [suites['conformance'][1][1]]]}
 endif
 if has_cuda
-  with_both = {'dependencies': [on_nic, double_harness], 'implicit_include_directories': false}
+  with_both = {'dependencies': [on_nic, mock_harness], 'implicit_include_directories': false}
   suites += {
-    'double ordering': [executable('ordering', 'ordering.c', plain_main, kwargs: with_both), ['']],
-    'double gpu memory': [
-      executable('gpu_memory', 'gpu_memory.c', link_whole: rig_on_double, kwargs: with_both),
+    'mock ordering': [executable('ordering', 'ordering.c', plain_main, kwargs: with_both), ['']],
+    'mock gpu memory': [
+      executable('gpu_memory', 'gpu_memory.c', link_whole: fixture_on_mock, kwargs: with_both),
       ['verbs cpu threads TEST_DATA=plain'],
     ],
-    'double conformance': [
-      conformance_on_double,
+    'mock conformance': [
+      conformance_on_mock,
       [
         'verbs cpu threads TEST_DATA=plain FERRY_STAGING_SIZE=256k',
         'verbs cpu threads TEST_DATA=plain FERRY_STAGING_SIZE=256k VERBS_DMABUF=1',
@@ -56,11 +56,11 @@ endif
 
 foreach name, entry : suites
   foreach setup : entry[1]
-    rig_runs += {
+    suite_runs += {
       'name': 'nic @0@ @1@'.format(name, setup).strip(),
       'program': entry[0],
       'setup': setup,
-      'doubles': [verbs_double] + (name.startswith('double') ? [double_driver] : []),
+      'mocks': [verbs_mock] + (name.startswith('mock') ? [mock_driver] : []),
     }
   endforeach
 endforeach
@@ -68,7 +68,7 @@ endforeach
 test(
   'nic instructions',
   find_program('./count-instructions'),
-  args: executable('full_fifo', 'full_fifo.c', kwargs: with_rig),
+  args: executable('full_fifo', 'full_fifo.c', kwargs: with_fixture),
   env: {'LD_LIBRARY_PATH': meson.current_build_dir()},
   protocol: 'tap',
   suite: 'counts',

@@ -24,11 +24,11 @@ static struct {
     void *state;
     struct ferry_link *link;
     struct ferry_memory own[PLACES], peers[PLACES];
-} rig;
+} fixture;
 
 static void map(enum place place, bool for_peer)
 {
-    struct ferry_memory *memory = for_peer ? &rig.peers[place] : &rig.own[place];
+    struct ferry_memory *memory = for_peer ? &fixture.peers[place] : &fixture.own[place];
     struct ferry_blob blob;
     void **keys = harness_alloc(1, sizeof(void *));
     *memory = (struct ferry_memory){
@@ -36,11 +36,11 @@ static void map(enum place place, bool for_peer)
         .bytes = BYTES,
         .type = place == GPU ? FERRY_TYPE_PLAIN : FERRY_TYPE_PINNED,
         .keys = keys};
-    CHECK_OK(verbs->network->register_memory(rig.state, memory, &keys[0]));
+    CHECK_OK(verbs->network->register_memory(fixture.state, memory, &keys[0]));
     if (!for_peer)
         return;
-    CHECK_OK(verbs->network->publish(rig.state, keys[0], &blob));
-    CHECK_OK(verbs->network->attach(rig.link, &blob, memory));
+    CHECK_OK(verbs->network->publish(fixture.state, keys[0], &blob));
+    CHECK_OK(verbs->network->attach(fixture.link, &blob, memory));
     free(keys);
 }
 
@@ -53,18 +53,18 @@ static void set_up(bool gpu_orders, int64_t depth, int peer)
     setenv("VERBS_DMABUF", "1", 1);
     setenv("VERBS_ATOMICS", atomics, 1);
     setenv("VERBS_GPU_ORDER", gpu_orders ? "1" : "0", 1);
-    setenv("DOUBLE_WRITE_ORDERING", gpu_orders ? "100" : "0", 1);
+    setenv("MOCK_WRITE_ORDERING", gpu_orders ? "100" : "0", 1);
     CHECK_OK(ferry_options_init(&options));
     options.ib_queue_depth = depth;
     options.nic_atomics = 1;
     CHECK_OK(ferry_gpu_open(0));
-    CHECK_OK(verbs->start(&(struct ferry_transport_host){.options = &options}, &rig.state));
-    CHECK_OK(verbs->connect(rig.state, &(struct ferry_locality){.rank = 0},
-                            &(struct ferry_locality){.rank = peer}, &rig.link));
-    CHECK_OK(verbs->network->greet(rig.link, &greeting));
-    CHECK_OK(verbs->network->accept(rig.state, 0, &greeting, &answer, &passive_ep));
-    CHECK_OK(
-        verbs->network->establish(rig.link, &answer, &(struct ferry_wait_limit){.deadline = FERRY_FOREVER}));
+    CHECK_OK(verbs->start(&(struct ferry_transport_host){.options = &options}, &fixture.state));
+    CHECK_OK(verbs->connect(fixture.state, &(struct ferry_locality){.rank = 0},
+                            &(struct ferry_locality){.rank = peer}, &fixture.link));
+    CHECK_OK(verbs->network->greet(fixture.link, &greeting));
+    CHECK_OK(verbs->network->accept(fixture.state, 0, &greeting, &answer, &passive_ep));
+    CHECK_OK(verbs->network->establish(fixture.link, &answer,
+                                       &(struct ferry_wait_limit){.deadline = FERRY_FOREVER}));
     for (unsigned i = 0; i < 2 * PLACES; i++)
         map(i / 2, i % 2);
 }
@@ -86,9 +86,9 @@ static struct ferry_op prepare(enum ferry_op_kind kind, enum place place, uint64
 {
     const bool gets = kind == FERRY_OP_GET;
     const struct ferry_op op = {.kind = kind,
-                                .to = gets ? &rig.own[place] : &rig.peers[place],
-                                .from = gets                   ? &rig.peers[HOST]
-                                        : kind == FERRY_OP_PUT ? &rig.own[HOST]
+                                .to = gets ? &fixture.own[place] : &fixture.peers[place],
+                                .from = gets                   ? &fixture.peers[HOST]
+                                        : kind == FERRY_OP_PUT ? &fixture.own[HOST]
                                                                : NULL,
                                 .to_offset = offset,
                                 .from_offset = offset + 8,
@@ -113,12 +113,12 @@ static void run(struct ferry_op *ops, int count, int head_start, bool vouches)
     int done = 0;
     for (int i = 0; i < count; i++) {
         if (i == head_start)
-            verbs->progress(rig.link, &completed);
-        CHECK_EQUAL(verbs->submit(rig.link, &ops[i]), FERRY_IN_FLIGHT);
+            verbs->progress(fixture.link, &completed);
+        CHECK_EQUAL(verbs->submit(fixture.link, &ops[i]), FERRY_IN_FLIGHT);
     }
     for (int poll = 0; done < count; poll++) {
         CHECK(poll < MOST_POLLS);
-        verbs->progress(rig.link, &completed);
+        verbs->progress(fixture.link, &completed);
         for (struct ferry_op *op; (op = ferry_op_queue_pop(&completed)); done++)
             CHECK(op->status == FERRY_OK && shows(op));
         for (int i = 0; vouches && i < count - 1 && shows(&ops[count - 1]); i++)
@@ -126,7 +126,7 @@ static void run(struct ferry_op *ops, int count, int head_start, bool vouches)
     }
 }
 
-/* The double's order is random, so a case that it could get right by chance is repeated. */
+/* The mock's order is random, so a case that it could get right by chance is repeated. */
 enum { ROUNDS = 16 };
 
 static bool takes(enum ferry_op_kind kind, enum place place)
@@ -186,12 +186,12 @@ static uint64_t run_while_word_rises(struct ferry_op *ops, int count, enum place
     for (int poll = 0, sent = 0, done = 0; done < count; poll++) {
         CHECK(poll < MOST_POLLS);
         for (int i = 0; i < 1 + count / 3 && sent < count; i++)
-            CHECK_EQUAL(verbs->submit(rig.link, &ops[sent++]), FERRY_IN_FLIGHT);
-        verbs->progress(rig.link, &completed);
+            CHECK_EQUAL(verbs->submit(fixture.link, &ops[sent++]), FERRY_IN_FLIGHT);
+        verbs->progress(fixture.link, &completed);
         for (struct ferry_op *op; (op = ferry_op_queue_pop(&completed)); done++)
             CHECK_OK(op->status);
-        CHECK(word(&rig.peers[place], offset) >= last);
-        last = word(&rig.peers[place], offset);
+        CHECK(word(&fixture.peers[place], offset) >= last);
+        last = word(&fixture.peers[place], offset);
     }
     return last;
 }
@@ -236,8 +236,8 @@ TEST(signalled_puts_to_different_places_cost_no_fence)
             }
             run(ops, 2 * PUTS, 2, false);
         }
-    CHECK_EQUAL(verbs_double_counts().fences, 0);
-    CHECK_EQUAL(verbs_double_counts().reads, 4); /* one for each chain to the GPU */
+    CHECK_EQUAL(verbs_mock_counts().fences, 0);
+    CHECK_EQUAL(verbs_mock_counts().reads, 4); /* one for each chain to the GPU */
 }
 
 /* A put, an inline put or a run, of which only the last piece goes to `offset`. */
@@ -246,7 +246,7 @@ static struct ferry_op write_in_form(unsigned form, enum place place, uint64_t o
 {
     struct ferry_op op = prepare(form == 0 ? FERRY_OP_INLINE : FERRY_OP_PUT, place, offset, value);
     op.from_offset = 8 * value;
-    set_word(&rig.own[HOST], op.from_offset, value);
+    set_word(&fixture.own[HOST], op.from_offset, value);
     pieces[0] = (ferry_piece){offset + 8 * value, op.from_offset, 8};
     pieces[1] = (ferry_piece){offset, op.from_offset, 8};
     if (form == 2) {
@@ -304,7 +304,7 @@ TEST(on_soft_roce_a_later_write_replaces_an_earlier_one_with_no_fence)
 {
     pose_as_soft_roce();
     overwrite_across_a_fence(512);
-    CHECK_EQUAL(verbs_double_counts().fences, 0);
+    CHECK_EQUAL(verbs_mock_counts().fences, 0);
 }
 
 TEST(on_soft_roce_no_flag_shows_before_its_data)
@@ -359,12 +359,12 @@ TEST(on_a_link_to_oneself_a_fenced_put_sends_what_an_earlier_one_has_written)
         struct ferry_op ops[] = {prepare(FERRY_OP_PUT, i / 2, 0, 7), prepare(FERRY_OP_PUT, HOST, 16, 7)};
         void *key = NULL;
         struct ferry_memory source = *ops[0].to;
-        CHECK_OK(verbs->network->register_memory(rig.state, &source, &key));
+        CHECK_OK(verbs->network->register_memory(fixture.state, &source, &key));
         source.keys = &key;
         ops[1].from = &source;
         ops[1].from_offset = 0;
         ops[1].fenced = true;
         run(ops, 2, (int)i % 2, false);
-        verbs->network->deregister_memory(rig.state, key);
+        verbs->network->deregister_memory(fixture.state, key);
     }
 }

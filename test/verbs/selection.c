@@ -27,7 +27,7 @@ static void expect(int status, ...)
         CHECK_HAS(status == FERRY_OK ? text : ferry_last_error(), words);
     va_end(all_words);
     CHECK_OK(ferry_comm_destroy(comm));
-    CHECK_EQUAL(verbs_double_counts().objects, 0);
+    CHECK_EQUAL(verbs_mock_counts().objects, 0);
 }
 
 #define EXPECT_CHOICE(...) expect(FERRY_OK, __VA_ARGS__, NULL)
@@ -53,7 +53,7 @@ static void expect_no_link(int status, const char *const *words)
     refusal_words = words;
     run_pair(fail_to_open);
     refusal_words = NULL;
-    CHECK_EQUAL(verbs_double_counts().objects, 0);
+    CHECK_EQUAL(verbs_mock_counts().objects, 0);
 }
 
 #define EXPECT_NO_LINK(status, ...) expect_no_link(status, (const char *const[]){__VA_ARGS__, NULL})
@@ -63,12 +63,12 @@ static struct ibv_qp_attr attributes_on(const char *device)
 {
     struct verbs_pair_record record;
     set("VERBS_DEVICES", "a,b");
-    if (!verbs_double_pair(0, &record))
+    if (!verbs_mock_pair(0, &record))
         run_pair(just_exchange);
-    CHECK_EQUAL(verbs_double_counts().objects, 0);
-    CHECK_EQUAL(verbs_double_counts().relaxed_regions, 0);
+    CHECK_EQUAL(verbs_mock_counts().objects, 0);
+    CHECK_EQUAL(verbs_mock_counts().relaxed_regions, 0);
     for (unsigned i = 0;; i++) {
-        CHECK(verbs_double_pair(i, &record));
+        CHECK(verbs_mock_pair(i, &record));
         if (strcmp(record.device, device) == 0)
             return record.attributes;
     }
@@ -279,7 +279,7 @@ TEST(an_open_that_waits_for_the_network_ends_when_the_peer_leaves)
     set("VERBS_b_NETWORK", "1");
     set("FERRY_IB_TIMEOUT", "31");
     run_pair(leave_during_an_open);
-    CHECK_EQUAL(verbs_double_counts().objects, 0);
+    CHECK_EQUAL(verbs_mock_counts().objects, 0);
 }
 
 TEST(too_little_locked_memory_is_named_with_its_limit)

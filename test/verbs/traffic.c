@@ -19,11 +19,11 @@ static void scatter(struct rank *rank)
     fill(data.base, WORDS * 8, rank->id == 0);
     barrier(rank);
     if (rank->id == 0) {
-        const struct verbs_counts before = verbs_double_counts();
+        const struct verbs_counts before = verbs_mock_counts();
         for (uint64_t i = 0; i < put_count; i++)
             CHECK_OK(ferry_put(&port, data.ref, i * 3 % WORDS * 8, data.ref, i * 3 % WORDS * 8, 8));
         CHECK_OK(ferry_flush(&port));
-        spent = verbs_double_counts();
+        spent = verbs_mock_counts();
         spent.requests -= before.requests;
         spent.doorbells -= before.doorbells;
         spent.completions -= before.completions;
@@ -69,13 +69,13 @@ static void add_up(struct rank *rank)
 
 static unsigned long adds_by_nic(const char *setting, const char *first, const char *second)
 {
-    const unsigned long before = verbs_double_counts().atomics;
+    const unsigned long before = verbs_mock_counts().atomics;
     set("VERBS_DEVICES", "a,b");
     set("FERRY_NIC_ATOMICS", setting);
     set("VERBS_a_ATOMICS", first);
     set("VERBS_b_ATOMICS", second);
     run_pair(add_up);
-    return verbs_double_counts().atomics - before;
+    return verbs_mock_counts().atomics - before;
 }
 
 TEST(a_nic_adds_only_where_the_setting_and_both_nics_allow)
@@ -100,13 +100,13 @@ static void signal_behind_puts(struct rank *rank)
     fill(data.base, (size_t)MESSAGES * MESSAGE_BYTES, rank->id == 0);
     barrier(rank);
     if (rank->id == 0) {
-        const struct verbs_counts before = verbs_double_counts();
+        const struct verbs_counts before = verbs_mock_counts();
         CHECK_OK(ferry_proxy_stop(rank->comm));
         for (uint64_t at = 0; at < (uint64_t)MESSAGES * MESSAGE_BYTES; at += MESSAGE_BYTES)
             CHECK_OK(DO(channel, PUT_SIGNAL, data.ref, data.ref, at, at, MESSAGE_BYTES));
         CHECK_OK(ferry_proxy_start(rank->comm));
         CHECK_OK(DO(channel, FLUSH));
-        spent = verbs_double_counts();
+        spent = verbs_mock_counts();
         spent.atomics -= before.atomics;
         spent.reads -= before.reads;
         spent.fences -= before.fences;
@@ -163,7 +163,7 @@ static void get_from_read_only_memory(struct rank *rank)
 TEST(read_only_memory_is_registered_without_write_access)
 {
     run_pair(get_from_read_only_memory);
-    CHECK_EQUAL(verbs_double_counts().read_only_regions, 2);
+    CHECK_EQUAL(verbs_mock_counts().read_only_regions, 2);
 }
 
 static void exchange_too_much_to_lock(struct rank *rank)
@@ -212,7 +212,7 @@ static void lose_the_peers_pair(struct rank *rank)
     barrier(rank);
     if (rank->id != 0)
         return;
-    verbs_double_lose_pairs("b");
+    verbs_mock_lose_pairs("b");
     for (int i = 0; i < 100; i++)
         DO(channel, PUT, data.ref, data.ref, .bytes = 100);
     CHECK_STATUS(DO(channel, FLUSH), FERRY_ERR_SYSTEM);
@@ -238,7 +238,7 @@ TEST(after_a_link_has_failed_the_next_channel_gets_a_new_one)
     set("VERBS_DEVICES", "a,b");
     set("FERRY_IB_TIMEOUT", "10");
     run_pair(open_again);
-    CHECK_EQUAL(verbs_double_counts().objects, 0);
+    CHECK_EQUAL(verbs_mock_counts().objects, 0);
 }
 
 TEST(a_queue_pair_that_goes_away_fails_the_channel_and_nothing_else)
@@ -246,5 +246,5 @@ TEST(a_queue_pair_that_goes_away_fails_the_channel_and_nothing_else)
     set("VERBS_DEVICES", "a,b");
     set("FERRY_IB_TIMEOUT", "10");
     run_pair(lose_the_peers_pair);
-    CHECK_EQUAL(verbs_double_counts().objects, 0);
+    CHECK_EQUAL(verbs_mock_counts().objects, 0);
 }

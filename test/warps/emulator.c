@@ -211,7 +211,7 @@ void emulate(const struct kernel *kernel, unsigned threads, const void *argument
             (struct lane){.block = block, .warp = lane - i % WARP, .state = i < threads ? RUNNABLE : EXITED};
         CHECK(sem_init(&lane->turn, 0, i == 0) == 0);
     }
-    job_run(&lanes, (struct shape){false, 1, threads}, &block);
+    launch_run(&lanes, (struct shape){false, 1, threads}, &block);
     for (unsigned i = 0; i < room; i++)
         sem_destroy(&block->lanes[i].turn);
     free(block);

@@ -10,13 +10,13 @@ foreach name, flags : programs
   program = executable(
     name,
     has_cuda ? compile_cuda.process('kernels.c', extra_args: flags) : [],
-    link_whole: [warp_cases, rig_library],
+    link_whole: [warp_cases, fixture_library],
     dependencies: [ferry_internal, harness, checks],
   )
   if flags.length() == 0
-    rig_runs += {'name': name + ' shm cpu threads', 'program': program, 'setup': 'shm cpu threads'}
+    suite_runs += {'name': name + ' shm cpu threads', 'program': program, 'setup': 'shm cpu threads'}
   endif
-  rig_runs += {
+  suite_runs += {
     'name': name + ' cuda_ipc gpu processes',
     'program': program,
     'setup': 'cuda_ipc gpu processes',

@@ -60,7 +60,7 @@ static void run(const struct kernel *kernel, struct shape shape, const void *arg
     for (unsigned id = 0; id < threads; id++)
         outcomes[id] = (struct outcome){FERRY_AGAIN, 0};
     if (shape.on_gpu)
-        job_run(kernel, shape, arguments);
+        launch_run(kernel, shape, arguments);
     else
         emulate(kernel, threads, arguments, seed);
     for (unsigned id = 0; id < threads; id++)
@@ -94,7 +94,7 @@ static struct verdict step_in_memory(ferry_memory_port port, enum verb verb, str
 {
     const struct step_in_memory_arguments arguments = {port, (int)verb, .value = 1, .times = 1,
                                                        .verdicts = verdict};
-    job_run(&step_in_memory_kernel, (struct shape){suite.gpu_posts, 1, 1}, &arguments);
+    launch_run(&step_in_memory_kernel, (struct shape){suite.gpu_posts, 1, 1}, &arguments);
     return *verdict;
 }
 

@@ -197,7 +197,7 @@ static void move_data(struct trial *trial)
                                                       .base = trial->data,
                                                       .script = trial->script};
     script_write(trial->script, trial->seeds, trial->mine.maps && trial->theirs.maps);
-    job_run(&follow_script_kernel, (struct shape){trial->on_gpu, 1, 1}, &arguments);
+    launch_run(&follow_script_kernel, (struct shape){trial->on_gpu, 1, 1}, &arguments);
     trial->mine.fastest_ns = trial->script->fastest_ns;
     if (trial->script->status != FERRY_OK)
         explain_halt(trial);

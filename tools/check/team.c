@@ -140,7 +140,7 @@ static void use_channel(struct trial *trial)
                                       .offset = AREAS_BYTES + (uint64_t)trial->info.member * PART_BYTES,
                                       .status = trial->desk->statuses};
     memcpy(&in.last_bytes, trial->desk->source + PART_BYTES - INLINE_BYTES, INLINE_BYTES);
-    job_run(&swap_parts_kernel, (struct shape){trial->on_gpu, 1, 1}, &in);
+    launch_run(&swap_parts_kernel, (struct shape){trial->on_gpu, 1, 1}, &in);
     judge_kernel(trial, 1, "the team's channel");
     const size_t bytes = (size_t)trial->size * PART_BYTES;
     unsigned char *parts = harness_alloc(1, bytes);
@@ -156,7 +156,7 @@ static void use_kernel_calls(struct trial *trial)
     const struct reduce_areas_arguments in = {ferry_team_port_of(trial->team), trial->desk->statuses};
     if (!trial->info.is_mapped)
         return;
-    job_run(&reduce_areas_kernel, shape, &in);
+    launch_run(&reduce_areas_kernel, shape, &in);
     judge_kernel(trial, shape.threads, "the kernel calls");
     uint32_t *sums = harness_alloc(1, AREA_BYTES);
     for (size_t i = 0; i < AREA_BYTES / sizeof(*sums); i++)

@@ -1,4 +1,4 @@
-/* The double's insides. One lock guards all of them. */
+/* The mock's insides. One lock guards all of them. */
 #ifndef FERRY_TEST_LIBFABRIC_PARTS_H
 #define FERRY_TEST_LIBFABRIC_PARTS_H
 

@@ -1,4 +1,4 @@
-libfabric_double = shared_library(
+libfabric_mock = shared_library(
   'fabric',
   'memory.c',
   'objects.c',

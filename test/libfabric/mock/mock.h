@@ -1,13 +1,13 @@
 /*
- * A strict double of libfabric: a libfabric.so.1 whose endpoints reach each other within one process. It
+ * A strict mock of libfabric: a libfabric.so.1 whose endpoints reach each other within one process. It
  * demands the modes of providers that have no hardware here, and aborts with the broken rule. Transfers move
  * only while both ends are polled, in any order, and a write lands back to front.
  *
  *   FABRIC_PROVIDERS  those of the table in providers.c that it lists, in that order (efa-like)
  *   FABRIC_VERSION    the minor version that it claims, of 1 (18)
  */
-#ifndef FERRY_TEST_LIBFABRIC_DOUBLE_H
-#define FERRY_TEST_LIBFABRIC_DOUBLE_H
+#ifndef FERRY_TEST_LIBFABRIC_MOCK_H
+#define FERRY_TEST_LIBFABRIC_MOCK_H
 
 #pragma GCC visibility push(default)
 
@@ -17,16 +17,16 @@ struct fabric_counts {
     unsigned long objects; /* that exist now */
 };
 
-struct fabric_counts fabric_double_counts(void);
+struct fabric_counts fabric_mock_counts(void);
 
 /*
  * `trouble` is asked before each call that can fail, by the call's name, and returns 0 or the negative code
  * to fail with. It is also asked about each "completion" of a write or read, and each "message", which is
- * then lost. It is called under the double's lock.
+ * then lost. It is called under the mock's lock.
  */
-void fabric_double_set_trouble(int (*trouble)(const char *call));
+void fabric_mock_set_trouble(int (*trouble)(const char *call));
 
-#define FABRIC_DOUBLE_WORDS "the double's own words"
+#define FABRIC_MOCK_WORDS "the mock's own words"
 
 #pragma GCC visibility pop
 

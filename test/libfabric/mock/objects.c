@@ -59,7 +59,7 @@ static int insert(struct fid_av *av, const void *address, size_t count, fi_addr_
     BEGIN("fi_av_insert");
     addresses->numbers = realloc(addresses->numbers, (addresses->count + 1) * sizeof(uint64_t));
     if (!addresses->numbers || count != 1 || flags != 0 || context)
-        broken("fi_av_insert is not as the double knows it");
+        broken("fi_av_insert is not as the mock knows it");
     memcpy(&addresses->numbers[addresses->count], address, sizeof(uint64_t));
     addresses->numbers[addresses->count] += addresses->numbers[addresses->count] == 0 ? UINT64_MAX : 0;
     *handle = addresses->count++;

@@ -34,13 +34,13 @@ void drop_lock(const int *holding)
     pthread_mutex_unlock(&lock);
 }
 
-struct fabric_counts fabric_double_counts(void)
+struct fabric_counts fabric_mock_counts(void)
 {
     HOLD_LOCK;
     return counts;
 }
 
-void fabric_double_set_trouble(int (*trouble)(const char *call))
+void fabric_mock_set_trouble(int (*trouble)(const char *call))
 {
     HOLD_LOCK;
     ask_for_trouble = trouble;

@@ -345,7 +345,7 @@ static ssize_t read_failure(struct fid_cq *cq, struct fi_cq_err_entry *entry, ui
 static const char *explain(struct fid_cq *cq, int number, const void *data, char *text, size_t capacity)
 {
     (void)cq, (void)data;
-    snprintf(text, capacity, "%s", number == PROVIDERS_ERRNO ? FABRIC_DOUBLE_WORDS : "");
+    snprintf(text, capacity, "%s", number == PROVIDERS_ERRNO ? FABRIC_MOCK_WORDS : "");
     return text;
 }
 

@@ -20,7 +20,7 @@ void *refuse(int error)
     return NULL;
 }
 
-struct verbs_counts verbs_double_counts(void)
+struct verbs_counts verbs_mock_counts(void)
 {
     HOLD_LOCK;
     return counts;

@@ -1,4 +1,4 @@
-/* What the double is made of. */
+/* What the mock is made of. */
 #ifndef FERRY_TEST_VERBS_PARTS_H
 #define FERRY_TEST_VERBS_PARTS_H
 

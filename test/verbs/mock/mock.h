@@ -1,5 +1,5 @@
 /*
- * A strict double of libibverbs: a libibverbs.so.1 whose NICs reach each other within one process. It returns
+ * A strict mock of libibverbs: a libibverbs.so.1 whose NICs reach each other within one process. It returns
  * a NIC's errors, and aborts with the broken rule where a NIC would hang or corrupt memory. Requests move
  * while their queue is polled, as late and as far out of order as the specification allows. Writes are placed
  * in any order too, as ConnectX-5 and later place them under adaptive routing.
@@ -25,8 +25,8 @@
  *   FAIL_POSTS   every so many requests, it says that it has no room (never)
  *   STEPS        how much happens in one poll (1024)
  */
-#ifndef FERRY_TEST_VERBS_DOUBLE_H
-#define FERRY_TEST_VERBS_DOUBLE_H
+#ifndef FERRY_TEST_VERBS_MOCK_H
+#define FERRY_TEST_VERBS_MOCK_H
 
 #include <infiniband/verbs.h>
 #include <stdbool.h>
@@ -41,7 +41,7 @@ struct verbs_counts {
     unsigned long objects; /* that exist now */
 };
 
-struct verbs_counts verbs_double_counts(void);
+struct verbs_counts verbs_mock_counts(void);
 
 /* The attributes of the nth queue pair that has become ready to send, or false. */
 struct verbs_pair_record {
@@ -49,10 +49,10 @@ struct verbs_pair_record {
     struct ibv_qp_attr attributes;
 };
 
-bool verbs_double_pair(unsigned index, struct verbs_pair_record *record);
+bool verbs_mock_pair(unsigned index, struct verbs_pair_record *record);
 
 /* The device's queue pairs answer no more, and each raises an event. */
-void verbs_double_lose_pairs(const char *device);
+void verbs_mock_lose_pairs(const char *device);
 
 #pragma GCC visibility pop
 

@@ -159,7 +159,7 @@ EXPORTED int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr
     return 0;
 }
 
-bool verbs_double_pair(unsigned index, struct verbs_pair_record *record)
+bool verbs_mock_pair(unsigned index, struct verbs_pair_record *record)
 {
     HOLD_LOCK;
     if (index < record_count)
@@ -169,7 +169,7 @@ bool verbs_double_pair(unsigned index, struct verbs_pair_record *record)
 
 /* ---- Events ---- */
 
-void verbs_double_lose_pairs(const char *device)
+void verbs_mock_lose_pairs(const char *device)
 {
     HOLD_LOCK;
     for (struct pair *pair = pairs; pair; pair = pair->next)
