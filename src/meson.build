@@ -123,7 +123,7 @@ dependencies = [threads, numa, cc.find_library('dl', required: false), cc.find_l
 if has_verbs
   sources += files(
     'transport/net/verbs/chain.c',
-    'transport/net/verbs/choice.c',
+    'transport/net/verbs/select.c',
     'transport/net/verbs/gid.c',
     'transport/net/verbs/library.c',
     'transport/net/verbs/link.c',
@@ -131,7 +131,7 @@ if has_verbs
     'transport/net/verbs/port.c',
     'transport/net/verbs/queue_pair.c',
     'transport/net/verbs/registration.c',
-    'transport/net/verbs/traffic.c',
+    'transport/net/verbs/data_path.c',
     'transport/net/verbs/verbs.c',
   )
   dependencies += declare_dependency(compile_args: '-DFERRY_HAS_VERBS')

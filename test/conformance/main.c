@@ -62,7 +62,7 @@ static void warm_up_libfabric(void)
     struct ferry_ofi_handlers handlers;
     struct ferry_ofi_providers providers;
     CHECK_OK(ferry_ofi_load());
-    ferry_ofi_note_handlers(&handlers);
+    ferry_ofi_save_handlers(&handlers);
     if (!suite.has_gpu)
         CHECK_OK(ferry_ofi_list_providers(&providers));
     ferry_ofi_restore_handlers(&handlers);

@@ -35,7 +35,7 @@ fuzzers = {
   'requests': 60,
   'settings': 1000,
   'triggers': 600,
-} + (ucx.found() ? {'letters': 10000} : {}) + (libfabric.found() ? {'receipts': 1500} : {})
+} + (ucx.found() ? {'am': 10000} : {}) + (libfabric.found() ? {'ofi': 1500} : {})
 
 entry = static_library('fuzz-entry', 'entry.c', build_by_default: false, kwargs: with_fuzz_headers)
 programs = []
@@ -63,7 +63,7 @@ foreach name, runs : fuzzers
     programs += executable(
       name,
       link_whole: [entry, target],
-      link_with: [instrumented] + (name == 'receipts' ? [libfabric_mock] : []),
+      link_with: [instrumented] + (name == 'ofi' ? [libfabric_mock] : []),
       link_args: '-fsanitize=fuzzer',
       dependencies: fuzz_fixture,
     )

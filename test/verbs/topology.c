@@ -84,17 +84,17 @@ static void add_nic(int host, int bridge, int bus, int numa_node)
 }
 
 /* In capitals, as CUDA writes it. A bus of 0 is no GPU. */
-static int nic_for(int bus, struct ferry_nic_wish wish)
+static int nic_for(int bus, struct ferry_nic_params params)
 {
     char pci[32] = "";
     if (bus != 0)
         snprintf(pci, sizeof(pci), "0000:%02X:00.0", bus);
-    wish.sysfs = root;
-    wish.gpu_pci = pci;
-    return ferry_nic_nearest(&wish, nics, nic_count);
+    params.sysfs = root;
+    params.gpu_pci = pci;
+    return ferry_nic_nearest(&params, nics, nic_count);
 }
 
-#define NIC_FOR(bus, ...) nic_for(bus, (struct ferry_nic_wish){__VA_ARGS__})
+#define NIC_FOR(bus, ...) nic_for(bus, (struct ferry_nic_params){__VA_ARGS__})
 
 static void add_switches_with_two_of_each(int numa_node)
 {

@@ -78,7 +78,7 @@ void ferry_watchdog_judge(struct ferry_watchdog *watchdog, uint64_t unfinished_b
 }
 
 /* A thread that waits for a peer still goes round. One that does not is in the driver. */
-void ferry_watchdog_watch(struct ferry_watchdog *watchdog, const struct ferry_worker *worker,
+void ferry_watchdog_watch(struct ferry_watchdog *watchdog, const struct ferry_progress_thread *worker,
                           struct ferry_error *stall)
 {
     const uint64_t alarms = watchdog->alarms;

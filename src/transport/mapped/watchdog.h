@@ -35,7 +35,7 @@ bool ferry_watchdog_is_due(struct ferry_watchdog *watchdog, uint64_t finished);
 void ferry_watchdog_judge(struct ferry_watchdog *watchdog, uint64_t unfinished_bytes, bool accepted);
 
 /* All of that for a worker that calls the driver, or NULL while nothing awaits it. Alarms go to `stall`. */
-void ferry_watchdog_watch(struct ferry_watchdog *watchdog, const struct ferry_worker *worker,
+void ferry_watchdog_watch(struct ferry_watchdog *watchdog, const struct ferry_progress_thread *worker,
                           struct ferry_error *stall);
 
 #endif

@@ -12,44 +12,45 @@
 /* Other peers may keep a drain going. This is far more than a socket holds. */
 enum { MOST_DRAIN_ROUNDS = 1024 };
 
-/* A healthy worker answers well within it, so an abort gives up on few calls. */
+/* A healthy progress thread answers well within it, so an abort gives up on few ops. */
 #define ABORT_POLL_NS (100 * FERRY_MS)
 
 /* ---- Handing over work ---- */
 
-/* Sequentially consistent with rest(): one of the two sees the other's store. */
-static void wake(struct ferry_worker *worker)
+/* Sequentially consistent with sleep_in_poll(): one of the two sees the other's store. */
+static void wake(struct ferry_progress_thread *thread)
 {
-    if (atomic_load(&worker->sleeps) && atomic_exchange(&worker->sleeps, false))
-        eventfd_write(worker->bell, 1);
+    if (atomic_load(&thread->sleeps) && atomic_exchange(&thread->sleeps, false))
+        eventfd_write(thread->wakeup_fd, 1);
 }
 
-void ferry_worker_ring(struct ferry_worker *worker, struct ferry_task *task)
+void ferry_progress_notify(struct ferry_progress_thread *thread, struct ferry_progress_cb *callback)
 {
-    /* [rung] Pairs with the exchange in answer_rings(), which so sees what was queued before this. */
-    if (atomic_exchange(&task->rung, true))
+    /* [notified] Pairs with the exchange in activate_notified(), which so sees what was queued before this.
+     */
+    if (atomic_exchange(&callback->notified, true))
         return;
-    task->next_rung = atomic_load(&worker->rung);
-    while (!atomic_compare_exchange_weak(&worker->rung, &task->next_rung, task))
+    callback->next_notified = atomic_load(&thread->notified);
+    while (!atomic_compare_exchange_weak(&thread->notified, &callback->next_notified, callback))
         continue;
-    wake(worker);
+    wake(thread);
 }
 
-void ferry_worker_post(struct ferry_worker *worker, struct ferry_chore *chore,
-                       void (*run)(struct ferry_chore *))
+void ferry_progress_defer(struct ferry_progress_thread *thread, struct ferry_deferred_call *deferred,
+                          void (*run)(struct ferry_deferred_call *))
 {
-    *chore = (struct ferry_chore){.run = run};
-    pthread_mutex_lock(&worker->lock);
-    *(worker->first_chore ? &worker->last_chore->next : &worker->first_chore) = chore;
-    worker->last_chore = chore;
-    atomic_store(&worker->has_chores, true);
-    pthread_mutex_unlock(&worker->lock);
-    wake(worker);
+    *deferred = (struct ferry_deferred_call){.run = run};
+    pthread_mutex_lock(&thread->lock);
+    *(thread->first_call ? &thread->last_call->next : &thread->first_call) = deferred;
+    thread->last_call = deferred;
+    atomic_store(&thread->has_calls, true);
+    pthread_mutex_unlock(&thread->lock);
+    wake(thread);
 }
 
 struct call {
-    struct ferry_chore chore;
-    struct ferry_worker *worker;
+    struct ferry_deferred_call deferred;
+    struct ferry_progress_thread *thread;
     int (*function)(void *);
     void *argument;
     struct ferry_error error;
@@ -66,52 +67,52 @@ static void discard_and_free(struct call *call, bool has_succeeded)
     free(call);
 }
 
-static void make_call(struct ferry_chore *chore)
+static void make_call(struct ferry_deferred_call *deferred)
 {
-    struct call *call = (struct call *)chore;
-    struct ferry_worker *worker = call->worker;
+    struct call *call = (struct call *)deferred;
+    struct ferry_progress_thread *thread = call->thread;
     ferry_error_keep(&call->error, call->function(call->argument));
-    pthread_mutex_lock(&worker->lock);
+    pthread_mutex_lock(&thread->lock);
     const bool is_abandoned = call->is_abandoned;
     call->done = true;
-    pthread_cond_broadcast(&worker->answered);
-    pthread_mutex_unlock(&worker->lock);
+    pthread_cond_broadcast(&thread->answered);
+    pthread_mutex_unlock(&thread->lock);
     if (is_abandoned)
         discard_and_free(call, call->error.status == FERRY_OK);
 }
 
 /* The argument may name memory that the caller has freed since it gave up. */
-static void make_call_unless_abandoned(struct ferry_chore *chore)
+static void make_call_unless_abandoned(struct ferry_deferred_call *deferred)
 {
-    struct call *call = (struct call *)chore;
-    pthread_mutex_lock(&call->worker->lock);
+    struct call *call = (struct call *)deferred;
+    pthread_mutex_lock(&call->thread->lock);
     const bool is_abandoned = call->is_abandoned;
-    pthread_mutex_unlock(&call->worker->lock);
+    pthread_mutex_unlock(&call->thread->lock);
     if (is_abandoned)
         discard_and_free(call, false);
     else
-        make_call(chore);
+        make_call(deferred);
 }
 
-int ferry_worker_call(struct ferry_worker *worker, int (*function)(void *), void *argument)
+int ferry_progress_call(struct ferry_progress_thread *thread, int (*function)(void *), void *argument)
 {
-    struct call call = {.worker = worker, .function = function, .argument = argument};
-    ferry_worker_post(worker, &call.chore, make_call);
-    pthread_mutex_lock(&worker->lock);
+    struct call call = {.thread = thread, .function = function, .argument = argument};
+    ferry_progress_defer(thread, &call.deferred, make_call);
+    pthread_mutex_lock(&thread->lock);
     while (!call.done)
-        pthread_cond_wait(&worker->answered, &worker->lock);
-    pthread_mutex_unlock(&worker->lock);
+        pthread_cond_wait(&thread->answered, &thread->lock);
+    pthread_mutex_unlock(&thread->lock);
     return ferry_error_raise(&call.error);
 }
 
 static int await_or_abandon(struct call *call, const struct ferry_transport_host *host)
 {
-    struct ferry_worker *worker = call->worker;
+    struct ferry_progress_thread *thread = call->thread;
     const uint64_t deadline = ferry_deadline(host->timeout_ns);
     int status = FERRY_OK;
-    pthread_mutex_lock(&worker->lock);
-    for (uint64_t look = ferry_deadline(ABORT_POLL_NS); !call->done && status == FERRY_OK;) {
-        if (ferry_cond_wait(&worker->answered, &worker->lock, look < deadline ? look : deadline) ||
+    pthread_mutex_lock(&thread->lock);
+    for (uint64_t poll_at = ferry_deadline(ABORT_POLL_NS); !call->done && status == FERRY_OK;) {
+        if (ferry_cond_wait(&thread->answered, &thread->lock, poll_at < deadline ? poll_at : deadline) ||
             call->done)
             continue;
         if (host->aborted && atomic_load(host->aborted))
@@ -121,17 +122,17 @@ static int await_or_abandon(struct call *call, const struct ferry_transport_host
                 ferry_fail(FERRY_ERR_TIMEOUT,
                            "a call of a network library had not returned by the deadline (FERRY_TIMEOUT_MS), "
                            "on the thread %s",
-                           worker->name);
-        look = ferry_deadline(ABORT_POLL_NS);
+                           thread->name);
+        poll_at = ferry_deadline(ABORT_POLL_NS);
     }
     call->is_abandoned = status != FERRY_OK;
-    pthread_mutex_unlock(&worker->lock);
+    pthread_mutex_unlock(&thread->lock);
     return status;
 }
 
-int ferry_worker_try(struct ferry_worker *worker, const struct ferry_transport_host *host,
-                     int (*function)(void *), void (*discard)(void *argument, bool has_succeeded),
-                     void *argument)
+int ferry_progress_try(struct ferry_progress_thread *thread, const struct ferry_transport_host *host,
+                       int (*function)(void *), void (*discard)(void *argument, bool has_succeeded),
+                       void *argument)
 {
     struct call *call = malloc(sizeof(*call));
     if (!call) {
@@ -139,8 +140,8 @@ int ferry_worker_try(struct ferry_worker *worker, const struct ferry_transport_h
             discard(argument, false);
         return ferry_fail_memory("a call of a network library");
     }
-    *call = (struct call){.worker = worker, .function = function, .argument = argument, .discard = discard};
-    ferry_worker_post(worker, &call->chore, make_call_unless_abandoned);
+    *call = (struct call){.thread = thread, .function = function, .argument = argument, .discard = discard};
+    ferry_progress_defer(thread, &call->deferred, make_call_unless_abandoned);
     int status = await_or_abandon(call, host);
     if (status != FERRY_OK)
         return status;
@@ -154,153 +155,155 @@ int ferry_worker_try(struct ferry_worker *worker, const struct ferry_transport_h
 
 /* ---- The thread ---- */
 
-static bool do_chores(struct ferry_worker *worker)
+static bool run_calls(struct ferry_progress_thread *thread)
 {
-    if (!atomic_load_explicit(&worker->has_chores, memory_order_relaxed))
+    if (!atomic_load_explicit(&thread->has_calls, memory_order_relaxed))
         return false;
-    pthread_mutex_lock(&worker->lock);
-    struct ferry_chore *chore = worker->first_chore;
-    worker->first_chore = NULL;
-    atomic_store(&worker->has_chores, false);
-    pthread_mutex_unlock(&worker->lock);
-    for (struct ferry_chore *next; chore; chore = next) {
-        next = chore->next;
-        chore->run(chore);
+    pthread_mutex_lock(&thread->lock);
+    struct ferry_deferred_call *deferred = thread->first_call;
+    thread->first_call = NULL;
+    atomic_store(&thread->has_calls, false);
+    pthread_mutex_unlock(&thread->lock);
+    for (struct ferry_deferred_call *next; deferred; deferred = next) {
+        next = deferred->next;
+        deferred->run(deferred);
     }
     return true;
 }
 
-void ferry_worker_take_up(struct ferry_worker *worker, struct ferry_task *task)
+void ferry_progress_activate(struct ferry_progress_thread *thread, struct ferry_progress_cb *callback)
 {
-    if (task->busy)
+    if (callback->busy)
         return;
-    task->busy = true;
-    task->next_busy = worker->busy;
-    worker->busy = task;
+    callback->busy = true;
+    callback->next_busy = thread->busy;
+    thread->busy = callback;
 }
 
-static void answer_rings(struct ferry_worker *worker)
+static void activate_notified(struct ferry_progress_thread *thread)
 {
-    if (!atomic_load_explicit(&worker->rung, memory_order_relaxed))
+    if (!atomic_load_explicit(&thread->notified, memory_order_relaxed))
         return;
-    for (struct ferry_task *next, *task = atomic_exchange(&worker->rung, NULL); task; task = next) {
-        next = task->next_rung;
-        (void)atomic_exchange(&task->rung, false); /* [rung] */
-        ferry_worker_take_up(worker, task);
+    for (struct ferry_progress_cb *next, *callback = atomic_exchange(&thread->notified, NULL); callback;
+         callback = next) {
+        next = callback->next_notified;
+        (void)atomic_exchange(&callback->notified, false); /* [notified] */
+        ferry_progress_activate(thread, callback);
     }
 }
 
-void ferry_worker_drop(struct ferry_worker *worker, struct ferry_task *task)
+void ferry_progress_remove(struct ferry_progress_thread *thread, struct ferry_progress_cb *callback)
 {
-    answer_rings(worker);
-    struct ferry_task **place = &worker->busy;
-    while (*place && *place != task)
+    activate_notified(thread);
+    struct ferry_progress_cb **place = &thread->busy;
+    while (*place && *place != callback)
         place = &(*place)->next_busy;
     if (*place)
-        *place = task->next_busy;
+        *place = callback->next_busy;
 }
 
-static bool serve(struct ferry_worker *worker)
+static bool serve(struct ferry_progress_thread *thread)
 {
-    bool moved = worker->calls && worker->calls->progress(worker);
-    answer_rings(worker);
-    for (struct ferry_task **place = &worker->busy; *place;) {
-        struct ferry_task *task = *place;
-        task->busy = task->serve(task, &moved);
-        if (task->busy)
-            place = &task->next_busy;
+    bool moved = thread->ops && thread->ops->progress(thread);
+    activate_notified(thread);
+    for (struct ferry_progress_cb **place = &thread->busy; *place;) {
+        struct ferry_progress_cb *callback = *place;
+        callback->busy = callback->serve(callback, &moved);
+        if (callback->busy)
+            place = &callback->next_busy;
         else
-            *place = task->next_busy;
+            *place = callback->next_busy;
     }
     return moved;
 }
 
-void ferry_worker_drain(struct ferry_worker *worker)
+void ferry_progress_drain(struct ferry_progress_thread *thread)
 {
-    for (int i = 0; i < MOST_DRAIN_ROUNDS && serve(worker); i++)
+    for (int i = 0; i < MOST_DRAIN_ROUNDS && serve(thread); i++)
         continue;
 }
 
-static void rest(struct ferry_worker *worker)
+static void sleep_in_poll(struct ferry_progress_thread *thread)
 {
-    const uint64_t span_ns = worker->calls ? worker->calls->arm(worker) : FERRY_SECOND;
-    struct pollfd sources[] = {{.fd = worker->bell, .events = POLLIN},
-                               {.fd = worker->calls ? worker->events : -1, .events = POLLIN}};
-    eventfd_t rings = 0;
+    const uint64_t span_ns = thread->ops ? thread->ops->arm(thread) : FERRY_SECOND;
+    struct pollfd sources[] = {{.fd = thread->wakeup_fd, .events = POLLIN},
+                               {.fd = thread->ops ? thread->events : -1, .events = POLLIN}};
+    eventfd_t wakeups = 0;
     const struct timespec span = {(time_t)(span_ns / FERRY_SECOND), (long)(span_ns % FERRY_SECOND)};
     if (span_ns == 0) {
         sched_yield();
         return;
     }
-    atomic_store(&worker->sleeps, true);
-    if (!atomic_load(&worker->rung) && !atomic_load(&worker->has_chores))
+    atomic_store(&thread->sleeps, true);
+    if (!atomic_load(&thread->notified) && !atomic_load(&thread->has_calls))
         ppoll(sources, 2, &span, NULL);
-    atomic_store(&worker->sleeps, false);
+    atomic_store(&thread->sleeps, false);
     if (sources[0].revents)
-        eventfd_read(worker->bell, &rings);
+        eventfd_read(thread->wakeup_fd, &wakeups);
     /* A library need not tell that it has carried out a peer's put. */
     if (sources[1].revents)
-        ferry_backoff_reset(&worker->backoff);
+        ferry_backoff_reset(&thread->backoff);
 }
 
 static void *run(void *argument)
 {
-    struct ferry_worker *worker = argument;
-    ferry_thread_move_to(worker->backoff.backoff_config->numa_node);
-    for (uint64_t round = 0; !worker->ends; round++) {
-        atomic_store_explicit(&worker->rounds, round, memory_order_relaxed);
-        const bool moved = serve(worker);
+    struct ferry_progress_thread *thread = argument;
+    ferry_thread_move_to(thread->backoff.backoff_config->numa_node);
+    for (uint64_t round = 0; !thread->ends; round++) {
+        atomic_store_explicit(&thread->rounds, round, memory_order_relaxed);
+        const bool moved = serve(thread);
         if (moved)
-            ferry_backoff_reset(&worker->backoff);
-        if (do_chores(worker) || moved)
+            ferry_backoff_reset(&thread->backoff);
+        if (run_calls(thread) || moved)
             continue;
-        const enum ferry_idle_step step = ferry_backoff_step(&worker->backoff);
+        const enum ferry_idle_step step = ferry_backoff_step(&thread->backoff);
         if (step == FERRY_IDLE_YIELD)
             sched_yield();
         else if (step == FERRY_IDLE_SLEEP)
-            rest(worker);
+            sleep_in_poll(thread);
     }
     return NULL;
 }
 
 /* ---- Beginning and end ---- */
 
-static void release(struct ferry_worker *worker)
+static void release(struct ferry_progress_thread *thread)
 {
-    close(worker->bell);
-    pthread_cond_destroy(&worker->answered);
-    pthread_mutex_destroy(&worker->lock);
+    close(thread->wakeup_fd);
+    pthread_cond_destroy(&thread->answered);
+    pthread_mutex_destroy(&thread->lock);
 }
 
-int ferry_worker_start(struct ferry_worker *worker, const char *name,
-                       const struct ferry_backoff_config *backoff_config)
+int ferry_progress_start(struct ferry_progress_thread *thread, const char *name,
+                         const struct ferry_backoff_config *backoff_config)
 {
-    *worker = (struct ferry_worker){.bell = FERRY_NEW_DESCRIPTOR(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
-                                    .events = -1,
-                                    .backoff = {.backoff_config = backoff_config, .tired = true}};
-    if (worker->bell < 0)
+    *thread = (struct ferry_progress_thread){.wakeup_fd =
+                                                 FERRY_NEW_DESCRIPTOR(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+                                             .events = -1,
+                                             .backoff = {.backoff_config = backoff_config, .tired = true}};
+    if (thread->wakeup_fd < 0)
         return ferry_fail_errno("cannot make an eventfd for the thread %s", name);
-    worker->name = name;
-    pthread_mutex_init(&worker->lock, NULL);
-    ferry_cond_init(&worker->answered);
-    const int status = ferry_thread_start(&worker->thread, name, run, worker);
+    thread->name = name;
+    pthread_mutex_init(&thread->lock, NULL);
+    ferry_cond_init(&thread->answered);
+    const int status = ferry_thread_start(&thread->thread, name, run, thread);
     if (status != FERRY_OK)
-        release(worker);
+        release(thread);
     return status;
 }
 
 static int make_last_call(void *argument)
 {
     const struct call *last = argument;
-    do_chores(last->worker); /* the last ones may have left more */
-    last->worker->ends = true;
+    run_calls(last->thread); /* the last ones may have left more */
+    last->thread->ends = true;
     return last->function(last->argument);
 }
 
-void ferry_worker_end(struct ferry_worker *worker, int (*function)(void *), void *argument)
+void ferry_progress_end(struct ferry_progress_thread *thread, int (*function)(void *), void *argument)
 {
-    ferry_worker_call(worker, make_last_call,
-                      &(struct call){.worker = worker, .function = function, .argument = argument});
-    pthread_join(worker->thread, NULL);
-    release(worker);
+    ferry_progress_call(thread, make_last_call,
+                        &(struct call){.thread = thread, .function = function, .argument = argument});
+    pthread_join(thread->thread, NULL);
+    release(thread);
 }

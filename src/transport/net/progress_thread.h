@@ -1,5 +1,5 @@
 /*
- * The one thread that calls a network library. Such a library may wait, allocate and call CUDA, and may carry
+ * The one thread that ops a network library. Such a library may wait, allocate and call CUDA, and may carry
  * out a peer's put only when it is polled. So this cannot be the proxy.
  */
 #ifndef FERRY_TRANSPORT_NET_PROGRESS_THREAD_H
@@ -10,90 +10,90 @@
 
 #include "transport/transport.h"
 
-#define FERRY_OWNER(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
+#define FERRY_CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 
 /* Set-up work for the thread, inside what it concerns. Chores are done in order, and one may free itself. */
-struct ferry_chore {
-    void (*run)(struct ferry_chore *chore);
-    struct ferry_chore *next;
+struct ferry_deferred_call {
+    void (*run)(struct ferry_deferred_call *deferred);
+    struct ferry_deferred_call *next;
 };
 
-/* Work on the data path. Once it has been rung for, the thread serves it until it has nothing left. */
-struct ferry_task {
-    bool (*serve)(struct ferry_task *task, bool *moved); /* returns whether it has */
-    atomic_bool rung;
+/* Work on the data path. Once it has been notified for, the thread serves it until it has nothing left. */
+struct ferry_progress_cb {
+    bool (*serve)(struct ferry_progress_cb *callback, bool *moved); /* returns whether it has */
+    atomic_bool notified;
     bool busy;
-    struct ferry_task *next_rung, *next_busy;
+    struct ferry_progress_cb *next_notified, *next_busy;
 };
 
-struct ferry_worker;
+struct ferry_progress_thread;
 
-struct ferry_worker_calls {
+struct ferry_progress_ops {
     /* Polls the library. Returns whether anything moved. */
-    bool (*progress)(struct ferry_worker *worker);
+    bool (*progress)(struct ferry_progress_thread *thread);
     /*
      * Has `events`, which it may change, become ready at the library's next work. Returns how long the thread
      * may sleep, or 0.
      */
-    uint64_t (*arm)(struct ferry_worker *worker);
+    uint64_t (*arm)(struct ferry_progress_thread *thread);
 };
 
-struct ferry_worker {
+struct ferry_progress_thread {
     pthread_t thread;
     const char *name;
-    int bell; /* an eventfd */
+    int wakeup_fd; /* an eventfd */
 
     pthread_mutex_t lock; /* never held in a call of the library */
     pthread_cond_t answered;
-    struct ferry_chore *first_chore, *last_chore;
+    struct ferry_deferred_call *first_call, *last_call;
 
-    alignas(64) _Atomic(struct ferry_task *) rung;
-    atomic_bool has_chores, sleeps;
+    alignas(64) _Atomic(struct ferry_progress_cb *) notified;
+    atomic_bool has_calls, sleeps;
 
     alignas(64) _Atomic uint64_t rounds; /* stands still while the thread is stuck */
-    const struct ferry_worker_calls
-        *calls; /* NULL while the library is not open; the thread's, as is the rest */
+    const struct ferry_progress_ops
+        *ops;   /* NULL while the library is not open; the thread's, as is the sleep_in_poll */
     int events; /* the library's descriptor, or -1 */
-    struct ferry_task *busy;
+    struct ferry_progress_cb *busy;
     struct ferry_backoff backoff;
     bool ends;
 };
 
-int ferry_worker_start(struct ferry_worker *worker, const char *name,
-                       const struct ferry_backoff_config *backoff_config);
+int ferry_progress_start(struct ferry_progress_thread *thread, const char *name,
+                         const struct ferry_backoff_config *backoff_config);
 
 /* Once its chores are done, the thread makes this last call and ends. */
-void ferry_worker_end(struct ferry_worker *worker, int (*function)(void *), void *argument);
+void ferry_progress_end(struct ferry_progress_thread *thread, int (*function)(void *), void *argument);
 
 /* Does not wait for it. */
-void ferry_worker_post(struct ferry_worker *worker, struct ferry_chore *chore,
-                       void (*run)(struct ferry_chore *));
+void ferry_progress_defer(struct ferry_progress_thread *thread, struct ferry_deferred_call *deferred,
+                          void (*run)(struct ferry_deferred_call *));
 
 /*
  * Waits for the thread to make the call, and passes on how it ended. It has no deadline, so it is for the
  * service thread, and for starting the library.
  */
-int ferry_worker_call(struct ferry_worker *worker, int (*function)(void *), void *argument);
+int ferry_progress_call(struct ferry_progress_thread *thread, int (*function)(void *), void *argument);
 
 /*
  * The same, but it gives up at the host's timeout or abort, and the call may then still be under way. So
  * after any failure `argument` goes to `discard`, which may be NULL, and which the thread tells if the call
  * succeeded.
  */
-int ferry_worker_try(struct ferry_worker *worker, const struct ferry_transport_host *host,
-                     int (*function)(void *), void (*discard)(void *argument, bool has_succeeded),
-                     void *argument);
+int ferry_progress_try(struct ferry_progress_thread *thread, const struct ferry_transport_host *host,
+                       int (*function)(void *), void (*discard)(void *argument, bool has_succeeded),
+                       void *argument);
 
-/* Takes no lock. One thread at a time rings for a task. */
-void ferry_worker_ring(struct ferry_worker *worker, struct ferry_task *task);
+/* Takes no lock. One thread at a time wakeups for a callback. */
+void ferry_progress_notify(struct ferry_progress_thread *thread, struct ferry_progress_cb *callback);
 
-/* The rest is for the thread. This has a task served, as a ring does. */
-void ferry_worker_take_up(struct ferry_worker *worker, struct ferry_task *task);
+/* The sleep_in_poll is for the thread. This has a callback served, as a ring does. */
+void ferry_progress_activate(struct ferry_progress_thread *thread, struct ferry_progress_cb *callback);
 
-/* Forgets a task that nobody will ring for again. */
-void ferry_worker_drop(struct ferry_worker *worker, struct ferry_task *task);
+/* Forgets a callback that nobody will ring for again. */
+void ferry_progress_remove(struct ferry_progress_thread *thread, struct ferry_progress_cb *callback);
 
-/* Deals with what has arrived, and with the tasks that were rung for. */
-void ferry_worker_drain(struct ferry_worker *worker);
+/* Deals with what has arrived, and with the tasks that were notified for. */
+void ferry_progress_drain(struct ferry_progress_thread *thread);
 
 #endif

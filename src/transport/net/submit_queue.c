@@ -6,57 +6,58 @@
 #define PROOF_NS (15 * FERRY_SECOND)
 #define PROOF_POLL_NS (50 * FERRY_US)
 
-void ferry_relay_init(struct ferry_relay *relay, struct ferry_worker *worker,
-                      const struct ferry_error *failure, bool (*serve)(struct ferry_task *, bool *))
+void ferry_submit_queue_init(struct ferry_submit_queue *queue, struct ferry_progress_thread *thread,
+                             const struct ferry_error *failure,
+                             bool (*serve)(struct ferry_progress_cb *, bool *))
 {
-    memset(relay, 0, offsetof(struct ferry_relay, jobs));
-    relay->worker = worker;
-    relay->failure = failure;
-    relay->task.serve = serve;
+    memset(queue, 0, offsetof(struct ferry_submit_queue, descs));
+    queue->thread = thread;
+    queue->failure = failure;
+    queue->callback.serve = serve;
 }
 
-static void kick(struct ferry_relay *relay)
+static void kick(struct ferry_submit_queue *queue)
 {
-    relay->kicked = relay->added;
-    atomic_store_explicit(&relay->published, relay->added, memory_order_release); /* [jobs] */
-    ferry_worker_ring(relay->worker, &relay->task);
+    queue->kicked = queue->added;
+    atomic_store_explicit(&queue->published, queue->added, memory_order_release); /* [jobs] */
+    ferry_progress_notify(queue->thread, &queue->callback);
 }
 
-bool ferry_relay_progress(struct ferry_relay *relay, struct ferry_op_queue *completed,
-                          struct ferry_error *failure)
+bool ferry_submit_queue_progress(struct ferry_submit_queue *queue, struct ferry_op_queue *completed,
+                                 struct ferry_error *failure)
 {
-    if (relay->kicked != relay->added)
-        kick(relay);
-    const uint64_t ended = atomic_load_explicit(&relay->ended, memory_order_acquire); /* [ended] */
-    const uint64_t landed = atomic_load_explicit(&relay->landed, memory_order_relaxed);
-    if (landed < ended && failure->status == FERRY_OK)
-        *failure = *relay->failure;
-    for (; relay->returned != ended; relay->returned++) {
-        struct ferry_op *op = ferry_op_queue_pop(&relay->in_flight);
-        op->status = relay->returned < landed ? FERRY_OK : failure->status;
+    if (queue->kicked != queue->added)
+        kick(queue);
+    const uint64_t ended = atomic_load_explicit(&queue->ended, memory_order_acquire); /* [ended] */
+    const uint64_t succeeded = atomic_load_explicit(&queue->succeeded, memory_order_relaxed);
+    if (succeeded < ended && failure->status == FERRY_OK)
+        *failure = *queue->failure;
+    for (; queue->returned != ended; queue->returned++) {
+        struct ferry_op *op = ferry_op_queue_pop(&queue->in_flight);
+        op->status = queue->returned < succeeded ? FERRY_OK : failure->status;
         ferry_op_queue_push(completed, op);
     }
-    return relay->returned != relay->added;
+    return queue->returned != queue->added;
 }
 
-void ferry_relay_abort_link(struct ferry_relay *relay)
+void ferry_submit_queue_abort_link(struct ferry_submit_queue *queue)
 {
-    atomic_store(&relay->aborted, true);
-    ferry_worker_ring(relay->worker, &relay->task);
+    atomic_store(&queue->aborted, true);
+    ferry_progress_notify(queue->thread, &queue->callback);
 }
 
-int ferry_relay_prove(struct ferry_relay *relay, void *key, uint64_t address,
-                      const struct ferry_wait_limit *limit)
+int ferry_submit_queue_prove(struct ferry_submit_queue *queue, void *key, uint64_t address,
+                             const struct ferry_wait_limit *limit)
 {
     const uint64_t soon = ferry_deadline(PROOF_NS);
-    struct ferry_job *job = &relay->jobs[relay->added++ % FERRY_RELAY_JOBS];
-    *job = (struct ferry_job){.kind = FERRY_OP_GET,
-                              .local = (char *)&job->value,
-                              .key = key,
-                              .remote = address,
-                              .bytes = sizeof(uint64_t)};
-    kick(relay);
-    while (atomic_load(&relay->ended) != relay->added) {
+    struct ferry_net_desc *desc = &queue->descs[queue->added++ % FERRY_SUBMIT_QUEUE_DEPTH];
+    *desc = (struct ferry_net_desc){.kind = FERRY_OP_GET,
+                                    .local = (char *)&desc->value,
+                                    .key = key,
+                                    .remote = address,
+                                    .bytes = sizeof(uint64_t)};
+    kick(queue);
+    while (atomic_load(&queue->ended) != queue->added) {
         const int status = ferry_wait_limit_check(limit);
         if (status != FERRY_OK)
             return status;
@@ -64,6 +65,6 @@ int ferry_relay_prove(struct ferry_relay *relay, void *key, uint64_t address,
             return FERRY_ERR_TIMEOUT;
         ferry_sleep(PROOF_POLL_NS);
     }
-    relay->returned = relay->added;
-    return atomic_load(&relay->landed) == relay->added ? FERRY_OK : ferry_error_raise(relay->failure);
+    queue->returned = queue->added;
+    return atomic_load(&queue->succeeded) == queue->added ? FERRY_OK : ferry_error_raise(queue->failure);
 }

@@ -16,13 +16,13 @@ enum { MOST_GPUS = 128, PATH_BYTES = 256, NVIDIA = 0x10de, DISPLAY_CLASS = 3 };
 /* Sharing a host bridge comes next, and each further bridge adds one. */
 enum { FAR, SAME_NUMA_NODE };
 
-struct place {
+struct pci_location {
     char path[PATH_BYTES]; /* "pci0000:00/0000:00:01.0/0000:01:00.0"; empty if it is not on PCI */
     long numa_node;
 };
 
-struct machine {
-    struct place nics[FERRY_MAX_NICS], gpus[MOST_GPUS];
+struct topology {
+    struct pci_location nics[FERRY_MAX_NICS], gpus[MOST_GPUS];
     unsigned loads[FERRY_MAX_NICS]; /* GPUs that have taken each NIC */
     unsigned nic_count, gpu_count;
 };
@@ -35,20 +35,20 @@ static long read_number(const char *folder, const char *name)
     return ferry_read_line(path, line, sizeof(line)) ? strtol(line, NULL, 0) : -1;
 }
 
-static struct place locate(const char *sysfs, const char *folder)
+static struct pci_location locate(const char *sysfs, const char *folder)
 {
-    struct place place = {.numa_node = read_number(folder, "numa_node")};
+    struct pci_location pci_location = {.numa_node = read_number(folder, "numa_node")};
     char root[PATH_MAX];
     char real[PATH_MAX];
     if (!realpath(sysfs, root) || !realpath(folder, real) || strncmp(real, root, strlen(root)) != 0)
-        return place;
+        return pci_location;
     const char *bridge = strstr(real + strlen(root), "/pci");
     if (bridge)
-        ferry_append(place.path, sizeof(place.path), "%s", bridge + 1);
-    return place;
+        ferry_append(pci_location.path, sizeof(pci_location.path), "%s", bridge + 1);
+    return pci_location;
 }
 
-static int closeness(const struct place *one, const struct place *other)
+static int closeness(const struct pci_location *one, const struct pci_location *other)
 {
     int bridges = 0;
     for (size_t i = 0; one->path[i] && one->path[i] == other->path[i]; i++)
@@ -59,23 +59,23 @@ static int closeness(const struct place *one, const struct place *other)
 }
 
 /* Lists the GPUs by PCI address. Returns the index of the wished one, or -1. */
-static int find_gpus(const struct ferry_nic_wish *wish, struct machine *machine)
+static int find_gpus(const struct ferry_nic_params *params, struct topology *topology)
 {
     char folder[PATH_MAX] = "";
     struct dirent **entries = NULL;
     int own = -1;
-    ferry_append(folder, sizeof(folder), "%s/bus/pci/devices", wish->sysfs);
+    ferry_append(folder, sizeof(folder), "%s/bus/pci/devices", params->sysfs);
     const size_t length = strlen(folder);
     const int count = scandir(folder, &entries, NULL, alphasort);
     for (int i = 0; i < count; i++) {
-        const bool is_own = strcasecmp(entries[i]->d_name, wish->gpu_pci) == 0;
+        const bool is_own = strcasecmp(entries[i]->d_name, params->gpu_pci) == 0;
         folder[length] = '\0';
         ferry_append(folder, sizeof(folder), "/%s", entries[i]->d_name);
         const bool is_gpu = is_own || (read_number(folder, "vendor") == NVIDIA &&
                                        read_number(folder, "class") / 0x10000 == DISPLAY_CLASS);
-        if (is_gpu && machine->gpu_count < MOST_GPUS) {
-            own = is_own ? (int)machine->gpu_count : own;
-            machine->gpus[machine->gpu_count++] = locate(wish->sysfs, folder);
+        if (is_gpu && topology->gpu_count < MOST_GPUS) {
+            own = is_own ? (int)topology->gpu_count : own;
+            topology->gpus[topology->gpu_count++] = locate(params->sysfs, folder);
         }
         free(entries[i]);
     }
@@ -84,13 +84,13 @@ static int find_gpus(const struct ferry_nic_wish *wish, struct machine *machine)
 }
 
 /* Nearest first, and among equals going round from `first`. Returns how many are the nearest. */
-static unsigned rank_nics(const struct machine *machine, unsigned gpu, unsigned first, unsigned *order)
+static unsigned rank_nics(const struct topology *topology, unsigned gpu, unsigned first, unsigned *order)
 {
     int scores[FERRY_MAX_NICS];
     unsigned nearest = 1;
-    for (unsigned i = 0; i < machine->nic_count; i++) {
-        const unsigned nic = (first + i) % machine->nic_count;
-        const int score = closeness(&machine->gpus[gpu], &machine->nics[nic]);
+    for (unsigned i = 0; i < topology->nic_count; i++) {
+        const unsigned nic = (first + i) % topology->nic_count;
+        const int score = closeness(&topology->gpus[gpu], &topology->nics[nic]);
         unsigned at = i;
         for (; at > 0 && scores[at - 1] < score; at--) {
             scores[at] = scores[at - 1];
@@ -99,59 +99,59 @@ static unsigned rank_nics(const struct machine *machine, unsigned gpu, unsigned 
         scores[at] = score;
         order[at] = nic;
     }
-    while (nearest < machine->nic_count && scores[nearest] == scores[0])
+    while (nearest < topology->nic_count && scores[nearest] == scores[0])
         nearest++;
     return nearest;
 }
 
 /* Each GPU takes the least used of its nearest NICs. Those with fewer to choose from go first. */
-static unsigned share_out(struct machine *machine, unsigned own)
+static unsigned assign_nics(struct topology *topology, unsigned own)
 {
     unsigned order[FERRY_MAX_NICS] = {0};
     unsigned choices[MOST_GPUS];
-    for (unsigned gpu = 0; gpu < machine->gpu_count; gpu++)
-        choices[gpu] = rank_nics(machine, gpu, 0, order);
-    for (unsigned turn = 0; turn < machine->nic_count * machine->gpu_count; turn++) {
-        const unsigned gpu = turn % machine->gpu_count;
-        if (choices[gpu] != turn / machine->gpu_count + 1)
+    for (unsigned gpu = 0; gpu < topology->gpu_count; gpu++)
+        choices[gpu] = rank_nics(topology, gpu, 0, order);
+    for (unsigned turn = 0; turn < topology->nic_count * topology->gpu_count; turn++) {
+        const unsigned gpu = turn % topology->gpu_count;
+        if (choices[gpu] != turn / topology->gpu_count + 1)
             continue;
-        rank_nics(machine, gpu, 0, order);
+        rank_nics(topology, gpu, 0, order);
         unsigned best = order[0];
         for (unsigned i = 1; i < choices[gpu]; i++)
-            best = machine->loads[order[i]] < machine->loads[best] ? order[i] : best;
+            best = topology->loads[order[i]] < topology->loads[best] ? order[i] : best;
         if (gpu == own)
             return best;
-        machine->loads[best]++;
+        topology->loads[best]++;
     }
     return 0;
 }
 
-static unsigned choose(const struct ferry_nic_wish *wish, struct machine *machine)
+static unsigned choose(const struct ferry_nic_params *params, struct topology *topology)
 {
     unsigned order[FERRY_MAX_NICS] = {0};
-    const int own = wish->gpu_pci[0] ? find_gpus(wish, machine) : -1;
+    const int own = params->gpu_pci[0] ? find_gpus(params, topology) : -1;
     if (own < 0)
-        return (wish->local_rank + wish->nic_index) % machine->nic_count;
-    const unsigned nearest = rank_nics(machine, (unsigned)own, share_out(machine, (unsigned)own), order);
-    return order[wish->nic_index % (wish->takes_far_ones ? machine->nic_count : nearest)];
+        return (params->local_rank + params->nic_index) % topology->nic_count;
+    const unsigned nearest = rank_nics(topology, (unsigned)own, assign_nics(topology, (unsigned)own), order);
+    return order[params->nic_index % (params->takes_far_ones ? topology->nic_count : nearest)];
 }
 
-int ferry_nic_nearest(const struct ferry_nic_wish *wish, const char *const *devices, unsigned count)
+int ferry_nic_nearest(const struct ferry_nic_params *params, const char *const *devices, unsigned count)
 {
     if (count <= 1)
         return 0;
-    struct machine *machine = calloc(1, sizeof(*machine));
-    if (!machine)
+    struct topology *topology = calloc(1, sizeof(*topology));
+    if (!topology)
         return ferry_fail_memory("the PCI topology");
-    machine->nic_count = count;
+    topology->nic_count = count;
     for (unsigned i = 0; i < count; i++) {
         char folder[PATH_MAX] = "";
-        ferry_append(folder, sizeof(folder), "%s/class/infiniband/%s/device", wish->sysfs, devices[i]);
+        ferry_append(folder, sizeof(folder), "%s/class/infiniband/%s/device", params->sysfs, devices[i]);
         if (access(folder, F_OK) != 0)
-            snprintf(folder, sizeof(folder), "%s/class/cxi/%s/device", wish->sysfs, devices[i]);
-        machine->nics[i] = locate(wish->sysfs, folder);
+            snprintf(folder, sizeof(folder), "%s/class/cxi/%s/device", params->sysfs, devices[i]);
+        topology->nics[i] = locate(params->sysfs, folder);
     }
-    const unsigned chosen = choose(wish, machine);
-    free(machine);
+    const unsigned chosen = choose(params, topology);
+    free(topology);
     return (int)chosen;
 }

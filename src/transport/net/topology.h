@@ -6,7 +6,7 @@
 
 enum { FERRY_MAX_NICS = 128 };
 
-struct ferry_nic_wish {
+struct ferry_nic_params {
     const char *sysfs;   /* "/sys" */
     const char *gpu_pci; /* empty without a GPU */
     unsigned local_rank;
@@ -18,6 +18,6 @@ struct ferry_nic_wish {
  * The index of one of 1 to FERRY_MAX_NICS RDMA or Slingshot devices, or a failure. A device may be listed
  * once for each port. All processes of a node work out the same shares, whichever GPUs they can see.
  */
-int ferry_nic_nearest(const struct ferry_nic_wish *wish, const char *const *devices, unsigned count);
+int ferry_nic_nearest(const struct ferry_nic_params *params, const char *const *devices, unsigned count);
 
 #endif

@@ -34,7 +34,7 @@ static void reuse_envelope(struct ferry_ofi_request *request, size_t bytes, long
     struct ferry_ofi_holder *envelope = (struct ferry_ofi_holder *)request;
     (void)bytes, (void)words;
     if (code != 0)
-        ferry_ofi_endpoint_complain(envelope->office->endpoint, code, "a message");
+        ferry_ofi_endpoint_warn(envelope->office->endpoint, code, "a message");
     put_back(&envelope->office->unposted_envelopes, envelope);
 }
 
@@ -42,9 +42,9 @@ long ferry_ofi_mail_repost(struct ferry_ofi_post_office *office)
 {
     for (struct ferry_ofi_holder *tray; (tray = office->unposted_trays);
          office->unposted_trays = tray->next_unposted) {
-        const long code = fi_recv(office->endpoint->handle, &office->contents.messages[tray - office->trays],
-                                  sizeof(struct ferry_ofi_message), office->region.descriptor, FI_ADDR_UNSPEC,
-                                  &tray->request);
+        const long code =
+            fi_recv(office->endpoint->handle, &office->contents.messages[tray - office->trays],
+                    sizeof(struct ferry_ofi_message), office->mr.descriptor, FI_ADDR_UNSPEC, &tray->request);
         if (code != 0)
             return code;
     }
@@ -60,7 +60,7 @@ int ferry_ofi_mail_expect(struct ferry_ofi_post_office *office, struct ferry_ofi
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "provider %s sends at most %zu bytes; Ferry needs %d",
                           endpoint->provider, most_bytes, FERRY_OFI_MESSAGE_BYTES);
     const int status = ferry_ofi_register(endpoint, &office->contents, sizeof(office->contents),
-                                          FI_SEND | FI_RECV, FERRY_NONE, &office->region);
+                                          FI_SEND | FI_RECV, FERRY_NONE, &office->mr);
     if (status != FERRY_OK)
         return status;
     for (size_t i = 0; i < FERRY_OFI_TRAYS; i++) {
@@ -96,7 +96,7 @@ static long send_in_envelope(struct ferry_ofi_post_office *office, fi_addr_t to,
         return -FI_EAGAIN;
     struct ferry_ofi_letter *kept = &office->contents.letters[envelope - office->envelopes];
     const struct fi_msg message = {.msg_iov = &(struct iovec){kept, sizeof(*kept)},
-                                   .desc = &office->region.descriptor,
+                                   .desc = &office->mr.descriptor,
                                    .iov_count = 1,
                                    .addr = to,
                                    .context = &envelope->request};
@@ -117,6 +117,6 @@ bool ferry_ofi_mail_letter(struct ferry_ofi_post_office *office, fi_addr_t to, s
                           ? fi_inject(endpoint->handle, &letter, sizeof(letter), to)
                           : send_in_envelope(office, to, letter);
     if (code != 0 && code != -FI_EAGAIN)
-        ferry_ofi_endpoint_complain(endpoint, code, "a message");
+        ferry_ofi_endpoint_warn(endpoint, code, "a message");
     return code != -FI_EAGAIN;
 }

@@ -56,7 +56,7 @@ struct ferry_ofi_post_office {
     struct ferry_ofi_endpoint *endpoint;
     struct ferry_directory directory;
     uint64_t refused; /* messages */
-    struct ferry_ofi_region region;
+    struct ferry_ofi_mr mr;
     /* A tray is for a receive, and an envelope for a letter that the provider cannot inject. */
     struct ferry_ofi_holder {
         struct ferry_ofi_request request;

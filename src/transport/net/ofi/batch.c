@@ -50,7 +50,7 @@ static bool is_posted(struct ferry_ofi_batch *batch, long code)
 
 /* ---- The parcel ---- */
 
-static bool is_for_parcel(const struct ferry_job *job)
+static bool is_for_parcel(const struct ferry_net_desc *job)
 {
     const struct ferry_ofi_peer_key *key = job->key;
     if (job->is_on_gpu || key->is_on_gpu)
@@ -61,7 +61,7 @@ static bool is_for_parcel(const struct ferry_job *job)
 }
 
 /* Returns false if there is no room. */
-static bool pack(struct ferry_ofi_batch *batch, const struct ferry_job *job)
+static bool pack(struct ferry_ofi_batch *batch, const struct ferry_net_desc *job)
 {
     const struct ferry_ofi_peer_key *key = job->key;
     if (job->kind != FERRY_OP_GET)
@@ -81,7 +81,7 @@ static void send_parcel(struct ferry_ofi_batch *batch)
     const struct iovec range = {&batch->scratch->message,
                                 offsetof(struct ferry_ofi_message, items) + batch->parcel.bytes};
     const struct fi_msg message = {.msg_iov = &range,
-                                   .desc = &route->region.descriptor,
+                                   .desc = &route->mr.descriptor,
                                    .iov_count = 1,
                                    .addr = route->peer->handle,
                                    .context = prepare(batch, &batch->mailing)};
@@ -133,7 +133,7 @@ static bool post(struct ferry_ofi_batch *batch, struct gathering *pieces, bool r
                      reads ? fi_readmsg(endpoint, &message, flags) : fi_writemsg(endpoint, &message, flags));
 }
 
-static void gather(struct ferry_ofi_batch *batch, struct gathering *pieces, const struct ferry_job *job,
+static void gather(struct ferry_ofi_batch *batch, struct gathering *pieces, const struct ferry_net_desc *job,
                    uint64_t first, uint64_t bytes)
 {
     const struct ferry_ofi_peer_key *key = job->key;
@@ -142,13 +142,13 @@ static void gather(struct ferry_ofi_batch *batch, struct gathering *pieces, cons
     const bool is_value = job->local == (const char *)&job->value;
     *word = job->value;
     pieces->local[at] = (struct iovec){is_value ? (char *)word : job->local + first, bytes};
-    pieces->descriptors[at] = is_value ? batch->route->region.descriptor : job->known;
+    pieces->descriptors[at] = is_value ? batch->route->mr.descriptor : job->local_handle;
     pieces->remote[at] = (struct fi_rma_iov){job->remote + first - key->origin, bytes, key->key};
     pieces->bytes += bytes;
 }
 
 /* Providers look only at the first piece to tell where the memory is. */
-static bool can_follow(const struct ferry_job *first, const struct ferry_job *job)
+static bool can_follow(const struct ferry_net_desc *first, const struct ferry_net_desc *job)
 {
     return (job->kind == FERRY_OP_GET) == (first->kind == FERRY_OP_GET) && !is_for_parcel(job) &&
            !first->is_on_gpu && !job->is_on_gpu && job->key == first->key;
@@ -160,18 +160,18 @@ static size_t least(size_t one, size_t other)
 }
 
 /* One call, for the next job and those that can go with it. Returns its bytes, or 0 for lack of room. */
-static uint64_t transfer(struct ferry_ofi_batch *batch, struct ferry_relay *relay, uint64_t published)
+static uint64_t transfer(struct ferry_ofi_batch *batch, struct ferry_submit_queue *queue, uint64_t published)
 {
     const struct fi_info *info = batch->route->iface->endpoint.info;
     const size_t most_bytes = least(BATCH_BYTES, info->ep_attr->max_msg_size);
     const size_t most =
         least(FERRY_OFI_MOST_GATHERED, least(info->tx_attr->iov_limit, info->tx_attr->rma_iov_limit));
-    const struct ferry_job *first = ferry_relay_next(relay);
+    const struct ferry_net_desc *first = ferry_submit_queue_next(queue);
     struct gathering pieces;
     pieces.count = pieces.bytes = 0;
-    gather(batch, &pieces, first, relay->taken_bytes, least(first->bytes - relay->taken_bytes, most_bytes));
-    for (uint64_t next = relay->taken + 1; next != published && pieces.count < most; next++) {
-        const struct ferry_job *job = &relay->jobs[next % FERRY_RELAY_JOBS];
+    gather(batch, &pieces, first, queue->taken_bytes, least(first->bytes - queue->taken_bytes, most_bytes));
+    for (uint64_t next = queue->taken + 1; next != published && pieces.count < most; next++) {
+        const struct ferry_net_desc *job = &queue->descs[next % FERRY_SUBMIT_QUEUE_DEPTH];
         if (job->bytes > most_bytes - pieces.bytes || !can_follow(first, job))
             break;
         gather(batch, &pieces, job, 0, job->bytes);
@@ -183,7 +183,7 @@ static uint64_t transfer(struct ferry_ofi_batch *batch, struct ferry_relay *rela
         batch->probe = (struct fi_rma_iov){last->addr + last->len - 1, 1, last->key};
     batch->count++;
     for (size_t i = 0; i < pieces.count; i++)
-        ferry_relay_take(relay, pieces.local[i].iov_len);
+        ferry_submit_queue_take(queue, pieces.local[i].iov_len);
     return pieces.bytes;
 }
 
@@ -192,7 +192,7 @@ static void probe_gpu(struct ferry_ofi_batch *batch)
 {
     struct gathering piece = {.count = 1,
                               .local = {{batch->scratch->words[FERRY_OFI_TRANSFERS], 1}},
-                              .descriptors = {batch->route->region.descriptor},
+                              .descriptors = {batch->route->mr.descriptor},
                               .remote = {batch->probe}};
     if (post(batch, &piece, true, &batch->mailing))
         batch->probe.len = 0;
@@ -200,7 +200,7 @@ static void probe_gpu(struct ferry_ofi_batch *batch)
 
 /* ---- The batch ---- */
 
-bool ferry_ofi_batch_send(struct ferry_ofi_batch *batch, struct ferry_relay *relay, uint64_t published)
+bool ferry_ofi_batch_send(struct ferry_ofi_batch *batch, struct ferry_submit_queue *queue, uint64_t published)
 {
     struct ferry_ofi_message *message = &batch->scratch->message;
     message->letter = (struct ferry_ofi_letter){.to = batch->route->passive_ep,
@@ -211,16 +211,16 @@ bool ferry_ofi_batch_send(struct ferry_ofi_batch *batch, struct ferry_relay *rel
     batch->word_lands_at = NULL;
     batch->probe.len = 0;
     batch->count = batch->requests = 0;
-    for (uint64_t total = 0, bytes = 1; bytes > 0 && total < BATCH_BYTES && relay->taken != published;
+    for (uint64_t total = 0, bytes = 1; bytes > 0 && total < BATCH_BYTES && queue->taken != published;
          total += bytes) {
-        const struct ferry_job *job = ferry_relay_next(relay);
+        const struct ferry_net_desc *job = ferry_submit_queue_next(queue);
         if (!is_for_parcel(job))
-            bytes = batch->count < FERRY_OFI_TRANSFERS ? transfer(batch, relay, published) : 0;
+            bytes = batch->count < FERRY_OFI_TRANSFERS ? transfer(batch, queue, published) : 0;
         else if ((bytes = pack(batch, job) ? job->bytes : 0) > 0)
-            ferry_relay_take(relay, bytes);
+            ferry_submit_queue_take(queue, bytes);
     }
     const bool has_items = batch->parcel.bytes > 0 || batch->word_lands_at;
-    batch->jobs = relay->taken;
+    batch->jobs = queue->taken;
     batch->patience_ns = FIRST_PATIENCE_NS;
     /* A link's first batch is its proof, which has to cover messages too. */
     batch->awaits_receipt = batch->must_send =

@@ -14,9 +14,9 @@ enum { FERRY_OFI_TRANSFERS = 32, FERRY_OFI_MOST_GATHERED = 4 };
 struct ferry_ofi_route {
     struct ferry_ofi_iface *iface;
     struct ferry_ofi_peer *peer;
-    struct ferry_token passive_ep;  /* its mailbox's key */
-    bool wakes_target;              /* which sees no RMA while it sleeps, so every batch has a parcel */
-    struct ferry_ofi_region region; /* of the batches' scratch */
+    struct ferry_token passive_ep; /* its mailbox's key */
+    bool wakes_target;             /* which sees no RMA while it sleeps, so every batch has a parcel */
+    struct ferry_ofi_mr mr;        /* of the batches' scratch */
     struct ferry_error failure;
     unsigned requests; /* that the provider has */
 };
@@ -47,8 +47,10 @@ struct ferry_ofi_batch {
     } transfers[FERRY_OFI_TRANSFERS], mailing; /* the last is for the parcel, and then for the probe */
 };
 
-/* Takes what fits of the relay's jobs, and sends it. Returns false if the provider had room for none. */
-bool ferry_ofi_batch_send(struct ferry_ofi_batch *batch, struct ferry_relay *relay, uint64_t published);
+/* Takes what fits of the submit queue's jobs, and sends it. Returns false if the provider had room for none.
+ */
+bool ferry_ofi_batch_send(struct ferry_ofi_batch *batch, struct ferry_submit_queue *submit_queue,
+                          uint64_t published);
 
 /* Sends what is left to. Returns whether the batch is over. */
 bool ferry_ofi_batch_tend(struct ferry_ofi_batch *batch);

@@ -9,7 +9,7 @@
 /* FI_OPT_CUDA_API_PERMITTED, which the headers of 1.17 lack. */
 enum { CUDA_API_PERMITTED = FI_OPT_FI_HMEM_P2P + 2 };
 
-enum { COMPLETIONS_AT_ONCE = 64, KEY_TRIES = 8, POLLS_FOR_MISHAPS = 1024, MOST_COMPLAINTS = 4 };
+enum { COMPLETIONS_AT_ONCE = 64, KEY_TRIES = 8, CQ_POLLS_PER_EQ_POLL = 1024, MOST_WARNINGS = 4 };
 
 /* A later library than the headers may take its structs to be longer. */
 enum { ROOM_TO_GROW = 256 };
@@ -23,21 +23,21 @@ static int check(const struct ferry_ofi_endpoint *endpoint, int code, const char
 
 /* ---- Beginning and end ---- */
 
-static int open_completions(struct ferry_ofi_endpoint *endpoint)
+static int open_cq(struct ferry_ofi_endpoint *endpoint)
 {
     struct fi_cq_attr wanted = {.size = endpoint->info->tx_attr->size + endpoint->info->rx_attr->size,
                                 .format = FI_CQ_FORMAT_MSG,
                                 .wait_obj = FI_WAIT_FD};
     struct fid_cq *made = NULL;
     if (fi_cq_open(endpoint->domain, &wanted, &made, NULL) == 0) {
-        endpoint->completions = made;
+        endpoint->cq = made;
         if (fi_control(&made->fid, FI_GETWAIT, &endpoint->events) != 0)
             endpoint->events = -1;
         return FERRY_OK;
     }
     wanted.wait_obj = FI_WAIT_NONE;
     const int status = TRY(endpoint, fi_cq_open, endpoint->domain, &wanted, &made, NULL);
-    endpoint->completions = status == FERRY_OK ? made : NULL;
+    endpoint->cq = status == FERRY_OK ? made : NULL;
     return status;
 }
 
@@ -47,7 +47,7 @@ static int open_domain(struct ferry_ofi_endpoint *endpoint)
     struct fi_av_attr table = {.type = FI_AV_TABLE};
     struct fid_fabric *fabric = NULL;
     struct fid_domain *domain = NULL;
-    struct fid_av *addresses = NULL;
+    struct fid_av *av = NULL;
     int status = check(endpoint, ferry_fi.fabric(endpoint->info->fabric_attr, &fabric, NULL), "fi_fabric");
     if (status != FERRY_OK)
         return status;
@@ -56,11 +56,11 @@ static int open_domain(struct ferry_ofi_endpoint *endpoint)
     if (status != FERRY_OK)
         return status;
     endpoint->domain = domain;
-    status = TRY(endpoint, fi_av_open, domain, &table, &addresses, NULL);
+    status = TRY(endpoint, fi_av_open, domain, &table, &av, NULL);
     if (status != FERRY_OK)
         return status;
-    endpoint->addresses = addresses;
-    return open_completions(endpoint);
+    endpoint->av = av;
+    return open_cq(endpoint);
 }
 
 static int forbid_cuda_calls(struct ferry_ofi_endpoint *endpoint)
@@ -77,14 +77,14 @@ static int forbid_cuda_calls(struct ferry_ofi_endpoint *endpoint)
 }
 
 /* EFA aborts the process if it has no queue for a failure that belongs to a peer's operation. */
-static int bind_mishaps(struct ferry_ofi_endpoint *endpoint)
+static int bind_eq(struct ferry_ofi_endpoint *endpoint)
 {
     struct fid_eq *made = NULL;
     if (ferry_ofi_tier_of(endpoint->provider) != FERRY_OFI_HARDWARE)
         return FERRY_OK;
     int code = fi_eq_open(endpoint->fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_NONE}, &made, NULL);
     if (code == 0) {
-        endpoint->mishaps = made;
+        endpoint->eq = made;
         code = fi_ep_bind(endpoint->handle, &made->fid, 0);
     }
     const bool has_none = code == -FI_ENOSYS || code == -FI_EINVAL || code == -FI_EOPNOTSUPP;
@@ -97,11 +97,11 @@ static int enable(struct ferry_ofi_endpoint *endpoint)
     size_t bytes = sizeof(endpoint->address.data) - 1;
     int status = endpoint->gpu_use == FERRY_OFI_GPU_BY_NIC ? forbid_cuda_calls(endpoint) : FERRY_OK;
     if (status == FERRY_OK)
-        status = TRY(endpoint, fi_ep_bind, handle, &endpoint->addresses->fid, 0);
+        status = TRY(endpoint, fi_ep_bind, handle, &endpoint->av->fid, 0);
     if (status == FERRY_OK)
-        status = TRY(endpoint, fi_ep_bind, handle, &endpoint->completions->fid, FI_TRANSMIT | FI_RECV);
+        status = TRY(endpoint, fi_ep_bind, handle, &endpoint->cq->fid, FI_TRANSMIT | FI_RECV);
     if (status == FERRY_OK)
-        status = bind_mishaps(endpoint);
+        status = bind_eq(endpoint);
     if (status == FERRY_OK)
         status = TRY(endpoint, fi_enable, handle);
     if (status == FERRY_OK)
@@ -137,8 +137,8 @@ static bool demands(const struct ferry_ofi_endpoint *endpoint, int mode)
 void ferry_ofi_endpoint_shut(struct ferry_ofi_endpoint *endpoint)
 {
     /* It cannot be closed while regions are bound to it. */
-    while (endpoint->regions && demands(endpoint, FI_MR_ENDPOINT))
-        ferry_ofi_deregister(endpoint->regions);
+    while (endpoint->mrs && demands(endpoint, FI_MR_ENDPOINT))
+        ferry_ofi_deregister(endpoint->mrs);
     if (endpoint->handle && TRY(endpoint, fi_close, &endpoint->handle->fid) != FERRY_OK)
         ferry_log(FERRY_LOG_WARN, "%s", ferry_last_error());
     endpoint->handle = NULL;
@@ -147,12 +147,12 @@ void ferry_ofi_endpoint_shut(struct ferry_ofi_endpoint *endpoint)
 void ferry_ofi_endpoint_close(struct ferry_ofi_endpoint *endpoint)
 {
     ferry_ofi_endpoint_shut(endpoint);
-    if (endpoint->mishaps)
-        fi_close(&endpoint->mishaps->fid);
-    if (endpoint->completions)
-        fi_close(&endpoint->completions->fid);
-    if (endpoint->addresses)
-        fi_close(&endpoint->addresses->fid);
+    if (endpoint->eq)
+        fi_close(&endpoint->eq->fid);
+    if (endpoint->cq)
+        fi_close(&endpoint->cq->fid);
+    if (endpoint->av)
+        fi_close(&endpoint->av->fid);
     if (endpoint->domain)
         fi_close(&endpoint->domain->fid);
     if (endpoint->fabric)
@@ -164,29 +164,29 @@ void ferry_ofi_endpoint_close(struct ferry_ofi_endpoint *endpoint)
 
 /* ---- Completions ---- */
 
-void ferry_ofi_endpoint_complain(struct ferry_ofi_endpoint *endpoint, long code, const char *what)
+void ferry_ofi_endpoint_warn(struct ferry_ofi_endpoint *endpoint, long code, const char *what)
 {
-    if (endpoint->complaints == MOST_COMPLAINTS)
+    if (endpoint->warnings == MOST_WARNINGS)
         return;
-    endpoint->complaints++;
+    endpoint->warnings++;
     ferry_log(FERRY_LOG_INFO, "provider %s: %s on %s has failed: %s", endpoint->provider, what, endpoint->nic,
               ferry_fi.strerror((int)labs(code)));
 }
 
 /* EFA queues them as ordinary events. The peer's own operation fails too. */
-static void take_mishaps(struct ferry_ofi_endpoint *endpoint)
+static void poll_eq(struct ferry_ofi_endpoint *endpoint)
 {
     for (ssize_t bytes = 1; bytes > 0;) {
         union {
             struct fi_eq_err_entry entry;
             char room[ROOM_TO_GROW];
-        } mishap = {.room = ""};
+        } failure = {.room = ""};
         uint32_t event = 0;
-        bytes = fi_eq_read(endpoint->mishaps, &event, &mishap, sizeof(mishap), 0);
+        bytes = fi_eq_read(endpoint->eq, &event, &failure, sizeof(failure), 0);
         if (bytes == -FI_EAVAIL)
-            bytes = fi_eq_readerr(endpoint->mishaps, &mishap.entry, 0);
+            bytes = fi_eq_readerr(endpoint->eq, &failure.entry, 0);
         if (bytes > 0)
-            ferry_ofi_endpoint_complain(endpoint, mishap.entry.err, "a peer's operation");
+            ferry_ofi_endpoint_warn(endpoint, failure.entry.err, "a peer's operation");
     }
 }
 
@@ -198,16 +198,16 @@ static bool take_failure(struct ferry_ofi_endpoint *endpoint)
     } failure = {.room = ""};
     const struct fi_cq_err_entry *entry = &failure.entry;
     char text[FERRY_REASON_BYTES] = "";
-    if (fi_cq_readerr(endpoint->completions, &failure.entry, 0) <= 0)
+    if (fi_cq_readerr(endpoint->cq, &failure.entry, 0) <= 0)
         return false;
     /* An injected message has no context, and is sent again if it is missed. */
     struct ferry_ofi_request *request = entry->op_context;
     if (!request) {
-        ferry_ofi_endpoint_complain(endpoint, entry->err, "a message");
+        ferry_ofi_endpoint_warn(endpoint, entry->err, "a message");
         return true;
     }
     const char *words = entry->prov_errno == 0 ? NULL
-                                               : fi_cq_strerror(endpoint->completions, entry->prov_errno,
+                                               : fi_cq_strerror(endpoint->cq, entry->prov_errno,
                                                                 entry->err_data, text, sizeof(text));
     /* Providers differ in the sign. */
     request->end(request, 0,
@@ -221,16 +221,16 @@ static bool take_failure(struct ferry_ofi_endpoint *endpoint)
 bool ferry_ofi_endpoint_poll(struct ferry_ofi_endpoint *endpoint)
 {
     struct fi_cq_msg_entry entries[COMPLETIONS_AT_ONCE];
-    const ssize_t count = fi_cq_read(endpoint->completions, entries, COMPLETIONS_AT_ONCE);
+    const ssize_t count = fi_cq_read(endpoint->cq, entries, COMPLETIONS_AT_ONCE);
     for (ssize_t i = 0; i < count; i++) {
         struct ferry_ofi_request *request = entries[i].op_context;
         if (request)
             request->end(request, entries[i].len, 0, "");
     }
-    if (endpoint->mishaps && ++endpoint->polls % POLLS_FOR_MISHAPS == 0)
-        take_mishaps(endpoint);
+    if (endpoint->eq && ++endpoint->polls % CQ_POLLS_PER_EQ_POLL == 0)
+        poll_eq(endpoint);
     if (count < 0 && count != -FI_EAGAIN && count != -FI_EAVAIL)
-        ferry_ofi_endpoint_complain(endpoint, count, "fi_cq_read");
+        ferry_ofi_endpoint_warn(endpoint, count, "fi_cq_read");
     return count == -FI_EAVAIL ? take_failure(endpoint) : count > 0;
 }
 
@@ -260,7 +260,7 @@ static int register_under_any_key(struct ferry_ofi_endpoint *endpoint, struct fi
 }
 
 int ferry_ofi_register(struct ferry_ofi_endpoint *endpoint, void *base, size_t bytes, uint64_t access,
-                       int gpu, struct ferry_ofi_region *region)
+                       int gpu, struct ferry_ofi_mr *mr)
 {
     const struct iovec range = {base, bytes};
     const bool is_exposed = (access & (FI_REMOTE_READ | FI_REMOTE_WRITE)) != 0;
@@ -269,7 +269,7 @@ int ferry_ofi_register(struct ferry_ofi_endpoint *endpoint, void *base, size_t b
         char room[ROOM_TO_GROW];
     } wanted = {.room = ""};
     struct fid_mr *handle = NULL;
-    *region = (struct ferry_ofi_region){.handle = NULL};
+    *mr = (struct ferry_ofi_mr){.handle = NULL};
     /* Without a descriptor, a provider that knows GPUs asks the driver where the memory is. */
     if (!is_exposed && !demands(endpoint, FI_MR_LOCAL) && endpoint->gpu_use == FERRY_OFI_NO_GPU)
         return FERRY_OK;
@@ -290,23 +290,22 @@ int ferry_ofi_register(struct ferry_ofi_endpoint *endpoint, void *base, size_t b
         fi_close(&handle->fid);
         return status;
     }
-    *region = (struct ferry_ofi_region){handle, fi_mr_desc(handle), fi_mr_key(handle), endpoint->regions,
-                                        &endpoint->regions};
-    if (region->next)
-        region->next->place = &region->next;
-    endpoint->regions = region;
+    *mr = (struct ferry_ofi_mr){handle, fi_mr_desc(handle), fi_mr_key(handle), endpoint->mrs, &endpoint->mrs};
+    if (mr->next)
+        mr->next->place = &mr->next;
+    endpoint->mrs = mr;
     return FERRY_OK;
 }
 
-void ferry_ofi_deregister(struct ferry_ofi_region *region)
+void ferry_ofi_deregister(struct ferry_ofi_mr *mr)
 {
-    if (!region->handle)
+    if (!mr->handle)
         return;
-    const int code = fi_close(&region->handle->fid);
+    const int code = fi_close(&mr->handle->fid);
     if (code != 0)
         ferry_log(FERRY_LOG_WARN, "libfabric cannot deregister memory: %s", ferry_fi.strerror(-code));
-    *region->place = region->next;
-    if (region->next)
-        region->next->place = region->place;
-    region->handle = NULL;
+    *mr->place = mr->next;
+    if (mr->next)
+        mr->next->place = mr->place;
+    mr->handle = NULL;
 }

@@ -22,11 +22,11 @@ struct ferry_ofi_request {
 };
 
 /* Registered memory. */
-struct ferry_ofi_region {
+struct ferry_ofi_mr {
     struct fid_mr *handle; /* NULL if there is no need, or no more */
     void *descriptor;
     uint64_t key;
-    struct ferry_ofi_region *next, **place;
+    struct ferry_ofi_mr *next, **place;
 };
 
 enum ferry_ofi_gpu_use {
@@ -41,14 +41,14 @@ struct ferry_ofi_endpoint {
     enum ferry_ofi_gpu_use gpu_use;
     struct fid_fabric *fabric;
     struct fid_domain *domain;
-    struct fid_av *addresses;
-    struct fid_cq *completions;
-    struct fid_eq *mishaps; /* or NULL */
-    struct fid_ep *handle;  /* NULL once it is shut */
-    int events;             /* the completions' descriptor, or -1 if they have to be polled */
+    struct fid_av *av;
+    struct fid_cq *cq;
+    struct fid_eq *eq;     /* or NULL */
+    struct fid_ep *handle; /* NULL once it is shut */
+    int events;            /* the completions' descriptor, or -1 if they have to be polled */
     struct ferry_ofi_address address;
-    struct ferry_ofi_region *regions;
-    unsigned polls, complaints;
+    struct ferry_ofi_mr *mrs;
+    unsigned polls, warnings;
 };
 
 /* Takes over `info`. After a failure too, the endpoint has to be closed. */
@@ -65,11 +65,11 @@ void ferry_ofi_endpoint_close(struct ferry_ofi_endpoint *endpoint);
 bool ferry_ofi_endpoint_poll(struct ferry_ofi_endpoint *endpoint);
 
 /* Logs one of the first few failures that no link can be blamed for. */
-void ferry_ofi_endpoint_complain(struct ferry_ofi_endpoint *endpoint, long code, const char *what);
+void ferry_ofi_endpoint_warn(struct ferry_ofi_endpoint *endpoint, long code, const char *what);
 
 /* `gpu` is FERRY_NONE for host memory. For local `access`, it registers only if the provider needs it. */
 int ferry_ofi_register(struct ferry_ofi_endpoint *endpoint, void *base, size_t bytes, uint64_t access,
-                       int gpu, struct ferry_ofi_region *region);
-void ferry_ofi_deregister(struct ferry_ofi_region *region);
+                       int gpu, struct ferry_ofi_mr *mr);
+void ferry_ofi_deregister(struct ferry_ofi_mr *mr);
 
 #endif

@@ -12,7 +12,7 @@
 
 /* ---- The worker's calls ---- */
 
-static bool progress(struct ferry_worker *worker)
+static bool progress(struct ferry_progress_thread *worker)
 {
     struct ferry_ofi_iface *iface = (struct ferry_ofi_iface *)worker;
     if (!iface->endpoint.handle)
@@ -20,11 +20,11 @@ static bool progress(struct ferry_worker *worker)
     const bool moved = ferry_ofi_endpoint_poll(&iface->endpoint);
     const long code = ferry_ofi_mail_repost(&iface->office);
     if (code != 0 && code != -FI_EAGAIN)
-        ferry_ofi_endpoint_complain(&iface->endpoint, code, "fi_recv");
+        ferry_ofi_endpoint_warn(&iface->endpoint, code, "fi_recv");
     return moved;
 }
 
-static uint64_t arm(struct ferry_worker *worker)
+static uint64_t arm(struct ferry_progress_thread *worker)
 {
     const struct ferry_ofi_endpoint *endpoint = &((struct ferry_ofi_iface *)worker)->endpoint;
     worker->events = endpoint->handle ? endpoint->events : -1;
@@ -32,7 +32,7 @@ static uint64_t arm(struct ferry_worker *worker)
         return IDLE_SLEEP_NS;
     const int code = worker->events < 0
                          ? -FI_ENOSYS
-                         : fi_trywait(endpoint->fabric, &(struct fid *){&endpoint->completions->fid}, 1);
+                         : fi_trywait(endpoint->fabric, &(struct fid *){&endpoint->cq->fid}, 1);
     if (code == 0)
         return worker->busy ? BUSY_SLEEP_NS : IDLE_SLEEP_NS;
     worker->events = -1;
@@ -49,13 +49,13 @@ struct opening {
 /* On the worker, so that a provider's threads inherit its blocked signals and its place. */
 static int open_iface(void *argument)
 {
-    static const struct ferry_worker_calls calls = {progress, arm};
+    static const struct ferry_progress_ops ops = {progress, arm};
     const struct opening *opening = argument;
     struct ferry_ofi_handlers handlers;
-    ferry_ofi_note_handlers(&handlers);
+    ferry_ofi_save_handlers(&handlers);
     const int status = ferry_ofi_iface_open_endpoint(opening->iface, opening->provider);
     ferry_ofi_restore_handlers(&handlers);
-    opening->iface->worker.calls = &calls;
+    opening->iface->worker.ops = &ops;
     return status;
 }
 
@@ -80,12 +80,13 @@ int ferry_ofi_iface_start(const struct ferry_transport_host *host, const char *p
         return ferry_fail_memory("libfabric");
     memset(made, 0, offsetof(struct ferry_ofi_iface, office.contents));
     made->host = *host;
-    status = ferry_worker_start(&made->worker, "ferry-libfabric", host->backoff_config);
+    status = ferry_progress_start(&made->worker, "ferry-libfabric", host->backoff_config);
     if (status != FERRY_OK) {
         free(made);
         return status;
     }
-    ferry_error_keep(&error, ferry_worker_call(&made->worker, open_iface, &(struct opening){made, provider}));
+    ferry_error_keep(&error,
+                     ferry_progress_call(&made->worker, open_iface, &(struct opening){made, provider}));
     if (error.status == FERRY_OK)
         *iface = made;
     else
@@ -95,7 +96,7 @@ int ferry_ofi_iface_start(const struct ferry_transport_host *host, const char *p
 
 void ferry_ofi_iface_destroy(struct ferry_ofi_iface *iface)
 {
-    ferry_worker_end(&iface->worker, close_iface, iface);
+    ferry_progress_end(&iface->worker, close_iface, iface);
     free(iface);
 }
 

@@ -18,7 +18,7 @@ struct ferry_ofi_peer {
 };
 
 struct ferry_ofi_iface {
-    struct ferry_worker worker; /* first, so that it leads back here */
+    struct ferry_progress_thread worker; /* first, so that it leads back here */
     struct ferry_transport_host host;
     struct ferry_error not_direct; /* why GPU memory is staged */
     uint64_t beacon;               /* what peers read to prove a link */

@@ -26,10 +26,10 @@ static int add(void *argument)
     const bool is_on_gpu = key->published.is_on_gpu;
     const uint64_t access = FI_WRITE | FI_REMOTE_READ | (grant->read_only ? 0 : FI_READ | FI_REMOTE_WRITE);
     const int status = ferry_ofi_register(&iface->endpoint, grant->base, grant->bytes, access,
-                                          is_on_gpu ? iface->host.gpu : FERRY_NONE, &key->region);
+                                          is_on_gpu ? iface->host.gpu : FERRY_NONE, &key->mr);
     if (status != FERRY_OK)
         return status;
-    key->published.key = key->region.key;
+    key->published.key = key->mr.key;
     key->published.origin =
         iface->endpoint.info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? 0 : (uintptr_t)grant->base;
     key->published.grant = grant->addressee.key;
@@ -42,7 +42,7 @@ static int take_away(void *argument)
 {
     struct ferry_ofi_own_key *key = argument;
     ferry_directory_unlist(&key->iface->office.directory, &key->grant.addressee);
-    ferry_ofi_deregister(&key->region);
+    ferry_ofi_deregister(&key->mr);
     return FERRY_OK;
 }
 
@@ -69,7 +69,7 @@ int ferry_ofi_register_memory(void *state, const struct ferry_memory *memory, vo
         .published.is_on_gpu = is_on_gpu};
     status = ferry_token_random(&made->grant.addressee.key);
     if (status == FERRY_OK)
-        status = ferry_worker_try(&iface->worker, &iface->host, add, discard, made);
+        status = ferry_progress_try(&iface->worker, &iface->host, add, discard, made);
     else
         free(made);
     if (status == FERRY_OK)
@@ -79,7 +79,7 @@ int ferry_ofi_register_memory(void *state, const struct ferry_memory *memory, vo
 
 void ferry_ofi_deregister_memory(void *state, void *key)
 {
-    ferry_worker_call(&((struct ferry_ofi_iface *)state)->worker, take_away, key);
+    ferry_progress_call(&((struct ferry_ofi_iface *)state)->worker, take_away, key);
     free(key);
 }
 

@@ -15,7 +15,7 @@ struct ferry_ofi_peer_key {
 
 struct ferry_ofi_own_key {
     struct ferry_ofi_iface *iface;
-    struct ferry_ofi_region region;
+    struct ferry_ofi_mr mr;
     struct ferry_grant grant; /* listed, if it is host memory */
     struct ferry_ofi_peer_key published;
 };

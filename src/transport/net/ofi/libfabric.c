@@ -46,7 +46,7 @@ static int list_providers(struct ferry_ofi_providers *providers)
     int status = ferry_ofi_load();
     if (status != FERRY_OK)
         return status;
-    ferry_ofi_note_handlers(&handlers);
+    ferry_ofi_save_handlers(&handlers);
     status = ferry_ofi_list_providers(providers);
     ferry_ofi_restore_handlers(&handlers);
     return status;

@@ -22,7 +22,7 @@ void ferry_ofi_set_error(const char *provider, long code, const char *format, ..
 
 /* ---- Signal handlers ---- */
 
-void ferry_ofi_note_handlers(struct ferry_ofi_handlers *handlers)
+void ferry_ofi_save_handlers(struct ferry_ofi_handlers *handlers)
 {
     memset(handlers, 0, sizeof(*handlers));
     for (int number = 1; number < SIGRTMIN; number++)
@@ -58,7 +58,7 @@ static int load(void)
 {
     struct ferry_ofi_handlers handlers;
     const char *missing = NULL;
-    ferry_ofi_note_handlers(&handlers);
+    ferry_ofi_save_handlers(&handlers);
     void *library = dlopen("libfabric.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library)
         return ferry_fail(FERRY_ERR_UNSUPPORTED,

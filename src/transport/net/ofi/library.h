@@ -31,7 +31,7 @@ struct ferry_ofi_handlers {
     struct sigaction actions[NSIG];
 };
 
-void ferry_ofi_note_handlers(struct ferry_ofi_handlers *handlers);
+void ferry_ofi_save_handlers(struct ferry_ofi_handlers *handlers);
 void ferry_ofi_restore_handlers(const struct ferry_ofi_handlers *handlers);
 
 /* Sets the last error: the provider, these words, and then libfabric's for `code`, which is negative. */

@@ -126,7 +126,7 @@ int ferry_ofi_establish(struct ferry_link *link, const struct ferry_blob *answer
     if (status != FERRY_OK)
         return status;
     own->lane->beacon_key = card.beacon_key;
-    status = ferry_relay_prove(&own->lane->relay, &own->lane->beacon_key, card.beacon, limit);
+    status = ferry_submit_queue_prove(&own->lane->submit_queue, &own->lane->beacon_key, card.beacon, limit);
     if (status != FERRY_ERR_TIMEOUT)
         return status;
     return ferry_fail(
@@ -145,7 +145,7 @@ void ferry_ofi_abort_link(struct ferry_link *link)
     struct ferry_ofi_lane *lane = ((struct ofi_link *)link)->lane;
     if (lane->route.peer)
         ferry_ofi_peer_lose(lane->route.peer);
-    ferry_relay_abort_link(&lane->relay);
+    ferry_submit_queue_abort_link(&lane->submit_queue);
 }
 
 /* ---- The peer's memory ---- */
@@ -175,19 +175,19 @@ int ferry_ofi_submit(struct ferry_link *link, struct ferry_op *op)
     const struct ofi_link *own = (struct ofi_link *)link;
     if (op->bytes == 0)
         return FERRY_OK;
-    struct ferry_job *job = ferry_relay_add(&own->lane->relay, op);
+    struct ferry_net_desc *job = ferry_submit_queue_add(&own->lane->submit_queue, op);
     if (!job)
         return FERRY_AGAIN;
     const struct ferry_ofi_own_key *ours = ferry_op_own_key(op, own->iface->host.iface);
     job->is_on_gpu = ours && ours->published.is_on_gpu;
-    job->known = ours ? ours->region.descriptor : NULL;
+    job->local_handle = ours ? ours->mr.descriptor : NULL;
     return FERRY_IN_FLIGHT;
 }
 
 bool ferry_ofi_progress(struct ferry_link *link, struct ferry_op_queue *completed)
 {
     struct ofi_link *own = (struct ofi_link *)link;
-    const bool has_ops = ferry_relay_progress(&own->lane->relay, completed, &link->failure);
+    const bool has_ops = ferry_submit_queue_progress(&own->lane->submit_queue, completed, &link->failure);
     if (own->iface->endpoint.gpu_use == FERRY_OFI_GPU_BY_ANY_MEANS)
         ferry_watchdog_watch(&own->watchdog, has_ops ? &own->iface->worker : NULL, &link->stall);
     return completed->first != NULL;

@@ -13,7 +13,7 @@ enum { LAST_POLLS = 1024 };
 
 struct ferry_ofi_passive_ep {
     struct ferry_ofi_mailbox mailbox; /* first, so that it leads back here */
-    struct ferry_task task;
+    struct ferry_progress_cb callback;
     struct ferry_ofi_iface *iface;
     struct ferry_ofi_peer *peer;
     struct ferry_token lane;
@@ -43,9 +43,11 @@ static bool send_answers(struct ferry_ofi_passive_ep *passive_ep)
     return passive_ep->unsent == 0;
 }
 
-static bool serve(struct ferry_task *task, bool *moved) /* NOLINT(readability-non-const-parameter) */
+static bool serve(struct ferry_progress_cb *callback,
+                  bool *moved) /* NOLINT(readability-non-const-parameter) */
 {
-    struct ferry_ofi_passive_ep *passive_ep = FERRY_OWNER(task, struct ferry_ofi_passive_ep, task);
+    struct ferry_ofi_passive_ep *passive_ep =
+        FERRY_CONTAINER_OF(callback, struct ferry_ofi_passive_ep, callback);
     (void)moved;
     if (passive_ep->is_dismissed && !passive_ep->has_told)
         passive_ep->has_told =
@@ -100,7 +102,7 @@ static bool receive(struct ferry_ofi_mailbox *mailbox, const struct ferry_ofi_me
     passive_ep->alert_until = 0;
     passive_ep->unsent |= 1U << slot;
     if (!send_answers(passive_ep))
-        ferry_worker_take_up(&passive_ep->iface->worker, &passive_ep->task);
+        ferry_progress_activate(&passive_ep->iface->worker, &passive_ep->callback);
     return answer->kind == FERRY_OFI_RECEIPT;
 }
 
@@ -121,7 +123,7 @@ static int begin(void *argument)
     if (status == FERRY_OK)
         status = ferry_ofi_peer_hold(iface, opening->rank, opening->address, &passive_ep->peer);
     if (status == FERRY_OK)
-        ferry_worker_take_up(&iface->worker, &passive_ep->task);
+        ferry_progress_activate(&iface->worker, &passive_ep->callback);
     else
         ferry_directory_unlist(&iface->office.directory, &passive_ep->mailbox.addressee);
     return status;
@@ -135,8 +137,8 @@ int ferry_ofi_passive_ep_create(struct ferry_ofi_iface *iface, int rank,
     if (!made)
         return ferry_fail_memory("a connection");
     *made = (struct ferry_ofi_passive_ep){
-        .task.serve = serve, .iface = iface, .lane = lane, .alert_until = ferry_deadline(GREETING_NS)};
-    const int status = ferry_worker_call(&iface->worker, begin, &(struct opening){made, rank, address});
+        .callback.serve = serve, .iface = iface, .lane = lane, .alert_until = ferry_deadline(GREETING_NS)};
+    const int status = ferry_progress_call(&iface->worker, begin, &(struct opening){made, rank, address});
     if (status != FERRY_OK) {
         free(made);
         return status;
@@ -152,7 +154,7 @@ static int dismiss(void *argument)
     if (!passive_ep->iface->endpoint.handle)
         atomic_store(&passive_ep->is_quiet, true);
     passive_ep->is_dismissed = !atomic_load(&passive_ep->is_quiet);
-    ferry_worker_take_up(&passive_ep->iface->worker, &passive_ep->task);
+    ferry_progress_activate(&passive_ep->iface->worker, &passive_ep->callback);
     return FERRY_OK;
 }
 
@@ -175,8 +177,8 @@ static int end(void *argument)
     struct ferry_ofi_passive_ep *passive_ep = argument;
     struct ferry_ofi_iface *iface = passive_ep->iface;
     for (int i = 0; i < LAST_POLLS && passive_ep->is_dismissed && !atomic_load(&passive_ep->is_quiet); i++)
-        iface->worker.calls->progress(&iface->worker);
-    ferry_worker_drop(&iface->worker, &passive_ep->task);
+        iface->worker.ops->progress(&iface->worker);
+    ferry_progress_remove(&iface->worker, &passive_ep->callback);
     ferry_directory_unlist(&iface->office.directory, &passive_ep->mailbox.addressee);
     ferry_ofi_peer_release(iface, passive_ep->peer);
     return FERRY_OK;
@@ -185,9 +187,9 @@ static int end(void *argument)
 void ferry_ofi_passive_ep_destroy(struct ferry_ofi_passive_ep *passive_ep, bool by_force)
 {
     if (by_force) {
-        ferry_worker_call(&passive_ep->iface->worker, dismiss, passive_ep);
+        ferry_progress_call(&passive_ep->iface->worker, dismiss, passive_ep);
         await_farewell(passive_ep);
     }
-    ferry_worker_call(&passive_ep->iface->worker, end, passive_ep);
+    ferry_progress_call(&passive_ep->iface->worker, end, passive_ep);
     free(passive_ep);
 }

@@ -18,7 +18,7 @@ static int add_peer(struct ferry_ofi_iface *iface, int rank, const struct ferry_
     if (!made)
         return ferry_fail_memory("a peer's address");
     *made = (struct ferry_ofi_peer){.address = *address, .rank = rank, .next = iface->peers};
-    const int count = fi_av_insert(endpoint->addresses, made->address.data, 1, &made->handle, 0, NULL);
+    const int count = fi_av_insert(endpoint->av, made->address.data, 1, &made->handle, 0, NULL);
     if (count != 1) {
         free(made);
         return ferry_ofi_fail(endpoint->provider, count < 0 ? count : -FI_EADDRNOTAVAIL,
@@ -56,6 +56,6 @@ void ferry_ofi_peer_release(struct ferry_ofi_iface *iface, struct ferry_ofi_peer
         place = &(*place)->next;
     *place = peer->next;
     if (iface->endpoint.handle)
-        fi_av_remove(iface->endpoint.addresses, &peer->handle, 1, 0);
+        fi_av_remove(iface->endpoint.av, &peer->handle, 1, 0);
     free(peer);
 }

@@ -104,11 +104,11 @@ static void fill_hints(struct fi_info *hints, enum need need)
     hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
 }
 
-static int ask(const char *provider, enum need need, struct fi_info **offers)
+static int ask(const char *provider, enum need need, struct fi_info **infos)
 {
     char name[FERRY_OFI_NAME_BYTES];
     struct fi_info *hints = ferry_fi.dupinfo(NULL);
-    *offers = NULL;
+    *infos = NULL;
     if (!hints)
         return -FI_ENOMEM;
     snprintf(name, sizeof(name), "%s", provider);
@@ -116,14 +116,14 @@ static int ask(const char *provider, enum need need, struct fi_info **offers)
     hints->fabric_attr->prov_name = name;
     /* Or else EFA reaches the ranks of its node through /dev/shm, which containers do not share. */
     hints->caps |= need >= TRANSFERS && IS_AMONG(provider, "efa") ? FI_REMOTE_COMM : 0;
-    int code = ferry_fi.getinfo(ferry_fi.api, NULL, NULL, 0, hints, offers);
+    int code = ferry_fi.getinfo(ferry_fi.api, NULL, NULL, 0, hints, infos);
     /* Only where it is demanded: keys that Slingshot chooses are cached, and so outlive their regions. */
     hints->domain_attr->mr_mode |= FI_MR_PROV_KEY;
     if (code == -FI_ENODATA)
-        code = ferry_fi.getinfo(ferry_fi.api, NULL, NULL, 0, hints, offers);
+        code = ferry_fi.getinfo(ferry_fi.api, NULL, NULL, 0, hints, infos);
     hints->fabric_attr->prov_name = NULL;
     ferry_fi.freeinfo(hints);
-    return code == 0 && !*offers ? -FI_ENODATA : code;
+    return code == 0 && !*infos ? -FI_ENODATA : code;
 }
 
 static int explain_lack(const char *provider, enum need unmet)
@@ -133,10 +133,10 @@ static int explain_lack(const char *provider, enum need unmet)
         "it does not offer both FI_MSG and FI_RMA",
         "it lacks FI_DELIVERY_COMPLETE, or demands a mode that Ferry does not have",
         "it does not offer FI_HMEM"};
-    struct fi_info *offers = NULL;
-    while (unmet > A_DEVICE && ask(provider, unmet - 1, &offers) == -FI_ENODATA)
+    struct fi_info *infos = NULL;
+    while (unmet > A_DEVICE && ask(provider, unmet - 1, &infos) == -FI_ENODATA)
         unmet--;
-    ferry_fi.freeinfo(offers);
+    ferry_fi.freeinfo(infos);
     ferry_ofi_set_error(provider, -FI_ENODATA, "%s%s", lacks[unmet],
                         unmet == A_DEVICE && getenv("FI_PROVIDER") ? ", or FI_PROVIDER leaves it out" : "");
     return unmet == A_DEVICE ? FERRY_OFI_ABSENT : FERRY_ERR_UNSUPPORTED;
@@ -144,11 +144,11 @@ static int explain_lack(const char *provider, enum need unmet)
 
 /* ---- The NIC ---- */
 
-static const char *device_of(const struct fi_info *offer)
+static const char *device_of(const struct fi_info *info)
 {
-    const struct fid_nic *nic = offer->nic;
+    const struct fid_nic *nic = info->nic;
     return nic && nic->device_attr && nic->device_attr->name ? nic->device_attr->name
-                                                             : offer->domain_attr->name;
+                                                             : info->domain_attr->name;
 }
 
 /* What a NIC's name must pass. A filter in FERRY_NIC is about RDMA devices. */
@@ -171,55 +171,56 @@ static int make_filter(const char *provider, const struct ferry_transport_host *
     return ferry_address_of_interface(options->socket_ifname, &unused, filter + 1, capacity - 1);
 }
 
-struct shortlist {
+struct nic_list {
     unsigned count;
-    struct fi_info *offers[FERRY_MAX_NICS];
+    struct fi_info *infos[FERRY_MAX_NICS];
     const char *devices[FERRY_MAX_NICS];
 };
 
 /* Takes the first offer for each device, but IPv4 before IPv6. EFA's direct fabric lacks long messages. */
-static void consider(struct shortlist *list, struct fi_info *offer, const char *filter)
+static void consider(struct nic_list *list, struct fi_info *info, const char *filter)
 {
-    const char *device = device_of(offer);
+    const char *device = device_of(info);
     unsigned at = 0;
-    if (!device || (offer->fabric_attr->name && strcmp(offer->fabric_attr->name, "efa-direct") == 0) ||
+    if (!device || (info->fabric_attr->name && strcmp(info->fabric_attr->name, "efa-direct") == 0) ||
         !(ferry_filter_passes(filter, device, 1) ||
-          (filter[0] == '=' && ferry_filter_passes(filter, offer->domain_attr->name, 1))))
+          (filter[0] == '=' && ferry_filter_passes(filter, info->domain_attr->name, 1))))
         return;
     while (at < list->count && strcmp(list->devices[at], device) != 0)
         at++;
     if (at < list->count
-            ? list->offers[at]->addr_format != FI_SOCKADDR_IN6 || offer->addr_format != FI_SOCKADDR_IN
+            ? list->infos[at]->addr_format != FI_SOCKADDR_IN6 || info->addr_format != FI_SOCKADDR_IN
             : at == FERRY_MAX_NICS)
         return;
-    list->offers[at] = offer;
+    list->infos[at] = info;
     list->devices[at] = device;
     list->count += at == list->count;
 }
 
-static int pick(const char *provider, const struct ferry_transport_host *host, struct fi_info *offers,
+static int pick(const char *provider, const struct ferry_transport_host *host, struct fi_info *infos,
                 struct fi_info **info)
 {
-    struct shortlist list = {.count = 0};
+    struct nic_list list = {.count = 0};
     char filter[sizeof(host->options->nic) + sizeof(host->nic)];
     const int status = make_filter(provider, host, filter, sizeof(filter));
     if (status != FERRY_OK)
         return status;
-    for (struct fi_info *offer = offers; offer; offer = offer->next)
-        consider(&list, offer, filter);
+    for (struct fi_info *next = infos; next; next = next->next)
+        consider(&list, next, filter);
     if (list.count == 0)
         return ferry_fail(FERRY_ERR_UNSUPPORTED,
                           "provider %s has no NIC \"%.60s\", but has %s; see FERRY_NIC", provider,
-                          filter + (filter[0] == '='), device_of(offers));
-    const struct ferry_nic_wish wish = {.sysfs = "/sys",
-                                        .gpu_pci = host->gpu_pci,
-                                        .local_rank = host->local_rank > 0 ? (unsigned)host->local_rank : 0,
-                                        .nic_index = host->nic_index,
-                                        .takes_far_ones = host->options->nic[0] != '\0'};
-    const int chosen = ferry_nic_nearest(&wish, list.devices, list.count);
+                          filter + (filter[0] == '='), device_of(infos));
+    const struct ferry_nic_params params = {.sysfs = "/sys",
+                                            .gpu_pci = host->gpu_pci,
+                                            .local_rank =
+                                                host->local_rank > 0 ? (unsigned)host->local_rank : 0,
+                                            .nic_index = host->nic_index,
+                                            .takes_far_ones = host->options->nic[0] != '\0'};
+    const int chosen = ferry_nic_nearest(&params, list.devices, list.count);
     if (chosen < 0)
         return chosen;
-    *info = ferry_fi.dupinfo(list.offers[chosen]);
+    *info = ferry_fi.dupinfo(list.infos[chosen]);
     return *info ? FERRY_OK : ferry_fail_memory("a provider's description");
 }
 
@@ -227,12 +228,12 @@ int ferry_ofi_choose_nic(const char *provider, const struct ferry_transport_host
                          struct fi_info **info)
 {
     const enum need need = with_gpu ? GPU_MEMORY : OUR_MODES;
-    struct fi_info *offers = NULL;
-    const int code = ask(provider, need, &offers);
+    struct fi_info *infos = NULL;
+    const int code = ask(provider, need, &infos);
     if (code != 0)
         return code == -FI_ENODATA ? explain_lack(provider, need)
                                    : ferry_ofi_fail(provider, code, "fi_getinfo");
-    const int status = pick(provider, host, offers, info);
-    ferry_fi.freeinfo(offers);
+    const int status = pick(provider, host, infos, info);
+    ferry_fi.freeinfo(infos);
     return status;
 }

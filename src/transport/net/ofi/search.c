@@ -7,7 +7,7 @@
 void ferry_ofi_iface_close_endpoint(struct ferry_ofi_iface *iface)
 {
     ferry_ofi_endpoint_shut(&iface->endpoint);
-    ferry_ofi_deregister(&iface->office.region);
+    ferry_ofi_deregister(&iface->office.mr);
     ferry_ofi_endpoint_close(&iface->endpoint);
 }
 
@@ -101,7 +101,7 @@ static bool try_tier(struct search *search, enum ferry_ofi_tier tier)
 
 static int choose(struct search *search)
 {
-    const char *wish = getenv("FI_PROVIDER");
+    const char *named = getenv("FI_PROVIDER");
     const int status = ferry_ofi_list_providers(&search->providers);
     if (status != FERRY_OK)
         return status;
@@ -115,7 +115,7 @@ static int choose(struct search *search)
         return ferry_error_raise(&search->failure);
     return ferry_fail(FERRY_ERR_UNSUPPORTED,
                       "libfabric has no provider%s%.60s that finds a device: %s; ferry-info lists them",
-                      wish ? " for FI_PROVIDER=" : "", wish ? wish : "", ferry_fi.strerror(FI_ENODATA));
+                      named ? " for FI_PROVIDER=" : "", named ? named : "", ferry_fi.strerror(FI_ENODATA));
 }
 
 int ferry_ofi_iface_open_endpoint(struct ferry_ofi_iface *iface, const char *provider)

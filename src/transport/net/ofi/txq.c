@@ -26,7 +26,7 @@ static bool works(const struct ferry_ofi_lane *lane)
 
 static bool receive(struct ferry_ofi_mailbox *mailbox, const struct ferry_ofi_message *message, size_t bytes)
 {
-    struct ferry_ofi_lane *lane = FERRY_OWNER(mailbox, struct ferry_ofi_lane, mailbox);
+    struct ferry_ofi_lane *lane = FERRY_CONTAINER_OF(mailbox, struct ferry_ofi_lane, mailbox);
     const struct ferry_ofi_letter *letter = &message->letter;
     if (bytes != sizeof(*letter) || !lane->route.peer)
         return false;
@@ -36,7 +36,7 @@ static bool receive(struct ferry_ofi_mailbox *mailbox, const struct ferry_ofi_me
                                     lane->route.iface->endpoint.provider, lane->rank,
                                     lane->route.iface->endpoint.nic));
         lane->has_parted = false; /* a farewell may have been lost */
-        ferry_worker_take_up(lane->relay.worker, &lane->relay.task);
+        ferry_progress_activate(lane->submit_queue.thread, &lane->submit_queue.callback);
         return true;
     }
     const bool is_answer = letter->kind == FERRY_OFI_RECEIPT || letter->kind == FERRY_OFI_REFUSAL;
@@ -62,7 +62,7 @@ static bool say_farewell(struct ferry_ofi_lane *lane)
 /* Returns whether there is more to do. */
 static bool wind_down(struct ferry_ofi_lane *lane, uint64_t published)
 {
-    const bool has_exited = atomic_load_explicit(&lane->relay.aborted, memory_order_relaxed);
+    const bool has_exited = atomic_load_explicit(&lane->submit_queue.aborted, memory_order_relaxed);
     if (lane->failed_ns == 0)
         lane->failed_ns = ferry_now_ns();
     const bool is_late = ferry_expired(lane->failed_ns + (has_exited ? GRACE_AFTER_EXIT_NS : GRACE_NS));
@@ -75,7 +75,7 @@ static bool wind_down(struct ferry_ofi_lane *lane, uint64_t published)
     if (lane->route.requests > 0 && !is_late)
         return true;
     lane->has_reported = true;
-    ferry_relay_end(&lane->relay, published, false);
+    ferry_submit_queue_end(&lane->submit_queue, published, false);
     return lane->route.requests == 0 && !say_farewell(lane) && !is_late;
 }
 
@@ -90,29 +90,29 @@ static bool retire(struct ferry_ofi_lane *lane)
         lane->done += is_oldest && works(lane);
     }
     if (lane->done != before)
-        ferry_relay_end(&lane->relay, batch_with(lane, lane->done)->jobs, true);
+        ferry_submit_queue_end(&lane->submit_queue, batch_with(lane, lane->done)->jobs, true);
     return lane->done != before;
 }
 
-static bool serve(struct ferry_task *task, bool *moved)
+static bool serve(struct ferry_progress_cb *callback, bool *moved)
 {
-    struct ferry_ofi_lane *lane = FERRY_OWNER(task, struct ferry_ofi_lane, relay.task);
-    struct ferry_relay *relay = &lane->relay;
-    const uint64_t published = ferry_relay_published(relay);
+    struct ferry_ofi_lane *lane = FERRY_CONTAINER_OF(callback, struct ferry_ofi_lane, submit_queue.callback);
+    struct ferry_submit_queue *submit_queue = &lane->submit_queue;
+    const uint64_t published = ferry_submit_queue_published(submit_queue);
     *moved |= retire(lane);
-    if (works(lane) && atomic_load_explicit(&relay->aborted, memory_order_relaxed))
+    if (works(lane) && atomic_load_explicit(&submit_queue->aborted, memory_order_relaxed))
         ferry_error_keep(&lane->route.failure,
                          ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has exited", lane->rank));
     if (!works(lane))
         return wind_down(lane, published);
-    if (relay->taken != published && lane->sent - lane->done < FERRY_OFI_SLOTS) {
+    if (submit_queue->taken != published && lane->sent - lane->done < FERRY_OFI_SLOTS) {
         struct ferry_ofi_batch *batch = batch_with(lane, lane->sent + 1);
         batch->serial = lane->sent + 1;
-        const bool has_sent = ferry_ofi_batch_send(batch, relay, published);
+        const bool has_sent = ferry_ofi_batch_send(batch, submit_queue, published);
         lane->sent += has_sent;
         *moved |= has_sent;
     }
-    return relay->taken != published || lane->done != lane->sent;
+    return submit_queue->taken != published || lane->done != lane->sent;
 }
 
 /* ---- Beginning ---- */
@@ -124,7 +124,7 @@ static int begin(void *argument)
     int status = ferry_ofi_mailbox_open(&iface->office, &lane->mailbox, receive);
     if (status == FERRY_OK)
         status = ferry_ofi_register(&iface->endpoint, lane->scratches, sizeof(lane->scratches),
-                                    FI_SEND | FI_READ | FI_WRITE, FERRY_NONE, &lane->route.region);
+                                    FI_SEND | FI_READ | FI_WRITE, FERRY_NONE, &lane->route.mr);
     if (status != FERRY_OK) {
         ferry_directory_unlist(&iface->office.directory, &lane->mailbox.addressee);
         return status;
@@ -137,7 +137,7 @@ static int begin(void *argument)
     return FERRY_OK;
 }
 
-static void end(struct ferry_chore *chore);
+static void end(struct ferry_deferred_call *chore);
 
 static void discard(void *argument, bool has_begun)
 {
@@ -153,7 +153,7 @@ int ferry_ofi_lane_create(struct ferry_ofi_iface *iface, int rank, struct ferry_
     struct ferry_ofi_lane *made = aligned_alloc(alignof(struct ferry_ofi_lane), sizeof(*made));
     if (!made)
         return ferry_fail_memory("a connection");
-    ferry_relay_init(&made->relay, &iface->worker, &made->route.failure, serve);
+    ferry_submit_queue_init(&made->submit_queue, &iface->worker, &made->route.failure, serve);
     memset(&made->mailbox, 0,
            offsetof(struct ferry_ofi_lane, batches) - offsetof(struct ferry_ofi_lane, mailbox));
     made->rank = rank;
@@ -162,7 +162,7 @@ int ferry_ofi_lane_create(struct ferry_ofi_iface *iface, int rank, struct ferry_
         made->batches[i].route = &made->route;
         made->batches[i].scratch = &made->scratches[i];
     }
-    const int status = ferry_worker_try(&iface->worker, &iface->host, begin, discard, made);
+    const int status = ferry_progress_try(&iface->worker, &iface->host, begin, discard, made);
     if (status == FERRY_OK)
         *lane = made;
     return status;
@@ -180,7 +180,7 @@ int ferry_ofi_lane_direct(struct ferry_ofi_lane *lane, const struct ferry_ofi_ad
     lane->address = *address;
     lane->route.passive_ep = passive_ep;
     lane->route.wakes_target = wakes_target;
-    return ferry_worker_try(lane->relay.worker, &lane->route.iface->host, follow, NULL, lane);
+    return ferry_progress_try(lane->submit_queue.thread, &lane->route.iface->host, follow, NULL, lane);
 }
 
 /* ---- End ---- */
@@ -194,7 +194,7 @@ static void free_orphans(struct ferry_ofi_iface *iface)
             continue;
         }
         *place = lane->next;
-        ferry_ofi_deregister(&lane->route.region);
+        ferry_ofi_deregister(&lane->route.mr);
         if (lane->route.peer)
             ferry_ofi_peer_release(iface, lane->route.peer);
         free(lane);
@@ -209,12 +209,12 @@ static void give_up(struct ferry_ofi_lane *lane)
         say_farewell(lane);
 }
 
-static void end(struct ferry_chore *chore)
+static void end(struct ferry_deferred_call *chore)
 {
-    struct ferry_ofi_lane *lane = FERRY_OWNER(chore, struct ferry_ofi_lane, ending);
+    struct ferry_ofi_lane *lane = FERRY_CONTAINER_OF(chore, struct ferry_ofi_lane, ending);
     struct ferry_ofi_iface *iface = lane->route.iface;
     give_up(lane);
-    ferry_worker_drop(&iface->worker, &lane->relay.task);
+    ferry_progress_remove(&iface->worker, &lane->submit_queue.callback);
     ferry_directory_unlist(&iface->office.directory, &lane->mailbox.addressee);
     *lane->place = lane->next;
     if (lane->next)
@@ -226,7 +226,7 @@ static void end(struct ferry_chore *chore)
 
 void ferry_ofi_lane_destroy(struct ferry_ofi_lane *lane)
 {
-    ferry_worker_post(lane->relay.worker, &lane->ending, end);
+    ferry_progress_defer(lane->submit_queue.thread, &lane->ending, end);
 }
 
 static int stop(void *argument)
@@ -234,7 +234,7 @@ static int stop(void *argument)
     struct ferry_ofi_iface *iface = argument;
     for (struct ferry_ofi_lane *lane = iface->lanes; lane; lane = lane->next)
         give_up(lane);
-    ferry_worker_drain(&iface->worker);
+    ferry_progress_drain(&iface->worker);
     ferry_ofi_endpoint_shut(&iface->endpoint);
     for (struct ferry_ofi_lane *lane = iface->lanes; lane; lane = lane->next)
         lane->route.requests = 0;
@@ -244,5 +244,5 @@ static int stop(void *argument)
 
 void ferry_ofi_lanes_stop(struct ferry_ofi_iface *iface)
 {
-    ferry_worker_call(&iface->worker, stop, iface);
+    ferry_progress_call(&iface->worker, stop, iface);
 }

@@ -1,18 +1,19 @@
-/* The poster's end of a link: the iface's worker takes its ops from a relay, and keeps batches in flight. */
+/* The poster's end of a link: the iface's worker takes its ops from a submit queue, and keeps batches in
+ * flight. */
 #ifndef FERRY_TRANSPORT_NET_OFI_TXQ_H
 #define FERRY_TRANSPORT_NET_OFI_TXQ_H
 
 #include "transport/net/ofi/batch.h"
 
 struct ferry_ofi_lane {
-    struct ferry_relay relay; /* first, so that it leads back here */
+    struct ferry_submit_queue submit_queue; /* first, so that it leads back here */
     struct ferry_ofi_mailbox mailbox;
     struct ferry_ofi_route route;
     int rank;
     /* These two are here since the worker may need them after the link has gone. */
     struct ferry_ofi_address address;
     struct ferry_ofi_peer_key beacon_key;
-    struct ferry_chore ending;
+    struct ferry_deferred_call ending;
     uint64_t sent, done; /* batches */
     uint64_t failed_ns;
     bool has_reported; /* its failure, which the proxy may be reading */

@@ -103,10 +103,10 @@ static int choose_device(ucp_config_t *config, const struct ferry_transport_host
         return status;
     list_nics(options->nic, nics, sizeof(nics));
     /* Left to itself, UCX would take the very NICs that a filter has kept out. */
-    const bool shuns_rdma = options->nic[0] && !nics[0];
+    const bool excludes_rdma = options->nic[0] && !nics[0];
     /* Beside RDMA devices, the control sockets' interface is the slow one. Loopback means to stay at home. */
     const bool follows_sockets =
-        shuns_rdma || strcmp(options->socket_ifname + (options->socket_ifname[0] == '='), "lo") == 0 ||
+        excludes_rdma || strcmp(options->socket_ifname + (options->socket_ifname[0] == '='), "lo") == 0 ||
         (options->socket_ifname[0] && !has_rdma_devices());
     if (!host->nic[0] && (getenv("UCX_NET_DEVICES") || !(nics[0] || follows_sockets)))
         return FERRY_OK;
@@ -162,7 +162,7 @@ static int choose_transports(ucp_config_t *config, enum ferry_ucx_side side)
 
 /* ---- The context ---- */
 
-static void note_resource(struct ferry_ucx_context *context, const char *resource)
+static void add_resource(struct ferry_ucx_context *context, const char *resource)
 {
     const char *slash = strchr(resource, '/');
     char all[sizeof(context->devices) + 4];
@@ -192,7 +192,7 @@ static int list_devices(struct ferry_ucx_context *context)
     for (char *line = text ? strtok_r(text, "\n", &rest) : NULL; line; line = strtok_r(NULL, "\n", &rest)) {
         const char *last = strrchr(line, ' ');
         if (last && strstr(line, " resource "))
-            note_resource(context, last + 1);
+            add_resource(context, last + 1);
     }
     free(text);
     return FERRY_OK;
@@ -261,7 +261,7 @@ static int create(struct ferry_ucx_context *context, const ucp_config_t *config,
     return ferry_fail(FERRY_ERR_UNSUPPORTED,
                       "UCX has no network device for \"%s\"; see FERRY_NIC, FERRY_SOCKET_IFNAME, "
                       "UCX_NET_DEVICES and UCX_TLS%s",
-                      device, ferry_ucx_complaint());
+                      device, ferry_ucx_warning());
 }
 
 static int check_for_cuda(const struct ferry_ucx_context *context)

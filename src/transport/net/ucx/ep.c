@@ -100,16 +100,16 @@ void ferry_ucx_wire_cut_all(struct ferry_ucx_worker *worker, const struct ferry_
 
 /* A passive endpoint has answered by now, so only the log can have the cause. Its poster sees a broken link.
  */
-static void begin(struct ferry_chore *chore)
+static void begin(struct ferry_deferred_call *chore)
 {
-    struct ferry_ucx_wire *wire = FERRY_OWNER(chore, struct ferry_ucx_wire, opening);
+    struct ferry_ucx_wire *wire = FERRY_CONTAINER_OF(chore, struct ferry_ucx_wire, opening);
     if (!ferry_ucx_wire_tend(wire))
         ferry_log(FERRY_LOG_WARN, "ucx: %s", wire->failure.reason);
 }
 
-static void end(struct ferry_chore *chore)
+static void end(struct ferry_deferred_call *chore)
 {
-    struct ferry_ucx_wire *wire = FERRY_OWNER(chore, struct ferry_ucx_wire, ending);
+    struct ferry_ucx_wire *wire = FERRY_CONTAINER_OF(chore, struct ferry_ucx_wire, ending);
     if (wire->endpoint)
         close_endpoint(wire);
     ferry_reserve_free(wire);
@@ -153,7 +153,7 @@ int ferry_ucx_wire_hold(struct ferry_ucx_worker *worker, int peer, const void *a
     if (!held)
         return ferry_fail_memory("a UCX endpoint");
     if (is_new)
-        ferry_worker_post(&worker->thread, &held->opening, begin);
+        ferry_progress_defer(&worker->thread, &held->opening, begin);
     *wire = held;
     return FERRY_OK;
 }
@@ -170,5 +170,5 @@ void ferry_ucx_wire_release(struct ferry_ucx_wire *wire)
         *place = wire->next;
     pthread_mutex_unlock(&worker->thread.lock);
     if (was_last)
-        ferry_worker_post(&worker->thread, &wire->ending, end);
+        ferry_progress_defer(&worker->thread, &wire->ending, end);
 }

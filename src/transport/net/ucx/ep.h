@@ -11,7 +11,7 @@
 struct ferry_ucx_wire {
     struct ferry_ucx_worker *worker;
     int peer;
-    struct ferry_chore opening, ending;
+    struct ferry_deferred_call opening, ending;
 
     struct ferry_ucx_wire *next; /* under the worker's lock, as is `users` */
     unsigned users;

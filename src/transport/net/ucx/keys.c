@@ -36,7 +36,7 @@ static int map(void *argument)
 static int unmap(void *argument)
 {
     const struct ferry_ucx_own_key *key = argument;
-    ferry_worker_drain(&key->worker->thread);
+    ferry_progress_drain(&key->worker->thread);
     ferry_directory_unlist(&key->worker->office.directory, &key->grant.addressee);
     ferry_ucp.rkey_buffer_release(key->packed);
     ferry_ucp.mem_unmap(key->worker->context.handle, key->handle);
@@ -61,7 +61,7 @@ int ferry_ucx_register(struct ferry_ucx_worker *worker, const struct ferry_memor
         (struct ferry_grant){.base = memory->base, .bytes = memory->bytes, .read_only = memory->read_only};
     int status = ferry_token_random(&made->grant.addressee.key);
     if (status == FERRY_OK)
-        status = ferry_worker_try(&worker->thread, worker->host, map, discard, made);
+        status = ferry_progress_try(&worker->thread, worker->host, map, discard, made);
     else
         free(made);
     if (status == FERRY_OK)
@@ -71,7 +71,7 @@ int ferry_ucx_register(struct ferry_ucx_worker *worker, const struct ferry_memor
 
 void ferry_ucx_deregister(struct ferry_ucx_own_key *key)
 {
-    ferry_worker_call(&key->worker->thread, unmap, key);
+    ferry_progress_call(&key->worker->thread, unmap, key);
     free(key);
 }
 
@@ -112,7 +112,7 @@ int ferry_ucx_peer_key_create(const struct ferry_blob *blob, struct ferry_ucx_pe
     return FERRY_OK;
 }
 
-static void forget(struct ferry_chore *chore)
+static void forget(struct ferry_deferred_call *chore)
 {
     const struct ferry_ucx_unpacked *unpacked = (struct ferry_ucx_unpacked *)chore;
     if (unpacked->handle)
@@ -128,6 +128,6 @@ void ferry_ucx_peer_key_destroy(struct ferry_ucx_peer_key *key,
     atomic_store(&key->users, sides);
     for (unsigned side = 0; side < sides; side++) {
         key->unpacked[side].key = key;
-        ferry_worker_post(&workers[side]->thread, &key->unpacked[side].ending, forget);
+        ferry_progress_defer(&workers[side]->thread, &key->unpacked[side].ending, forget);
     }
 }

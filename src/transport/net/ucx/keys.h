@@ -26,7 +26,7 @@ struct ferry_ucx_peer_key {
     struct ferry_token grant; /* its key, for letters */
     atomic_uint users;
     struct ferry_ucx_unpacked {
-        struct ferry_chore ending;
+        struct ferry_deferred_call ending;
         struct ferry_ucx_peer_key *key;
         ucp_rkey_h handle;
     } unpacked[FERRY_UCX_SIDES];

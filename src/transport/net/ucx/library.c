@@ -16,10 +16,10 @@ struct ferry_ucp ferry_ucp;
 static __typeof__(ucs_status_string) *status_string;
 
 static _Thread_local struct {
-    bool listens;
+    bool is_captured;
     uint64_t fresh_until;
     char text[200];
-} complaint;
+} warning;
 
 /* UCX warns when told to leave out a transport that it lacks, and of TCP's settings where it uses no TCP. */
 static bool is_about_our_defaults(const char *text)
@@ -28,38 +28,38 @@ static bool is_about_our_defaults(const char *text)
            (strstr(text, "invalid configuration") && strstr(text, "CONN_NB"));
 }
 
-static ucs_log_func_rc_t hear(const char *file, unsigned line, const char *function, ucs_log_level_t level,
-                              const ucs_log_component_config_t *component, const char *format,
-                              va_list arguments)
+static ucs_log_func_rc_t log_handler(const char *file, unsigned line, const char *function,
+                                     ucs_log_level_t level, const ucs_log_component_config_t *component,
+                                     const char *format, va_list arguments)
 {
     char text[FERRY_REASON_BYTES];
     (void)file;
     (void)line;
     (void)function;
     (void)component;
-    if (!complaint.listens || (level != UCS_LOG_LEVEL_ERROR && level != UCS_LOG_LEVEL_WARN))
+    if (!warning.is_captured || (level != UCS_LOG_LEVEL_ERROR && level != UCS_LOG_LEVEL_WARN))
         return UCS_LOG_FUNC_RC_CONTINUE;
     vsnprintf(text, sizeof(text), format, arguments);
     if (is_about_our_defaults(text))
         return UCS_LOG_FUNC_RC_STOP;
     ferry_log(FERRY_LOG_WARN, "UCX says: %s", text);
-    if (ferry_expired(complaint.fresh_until)) {
-        snprintf(complaint.text, sizeof(complaint.text), ": %.190s", text);
-        complaint.fresh_until = ferry_deadline(FERRY_SECOND);
+    if (ferry_expired(warning.fresh_until)) {
+        snprintf(warning.text, sizeof(warning.text), ": %.190s", text);
+        warning.fresh_until = ferry_deadline(FERRY_SECOND);
     }
     return UCS_LOG_FUNC_RC_STOP;
 }
 
-void ferry_ucx_listen(void)
+void ferry_ucx_capture_log(void)
 {
-    complaint.listens = true;
+    warning.is_captured = true;
 }
 
-const char *ferry_ucx_complaint(void)
+const char *ferry_ucx_warning(void)
 {
-    const bool is_fresh = !ferry_expired(complaint.fresh_until);
-    complaint.fresh_until = 0;
-    return is_fresh ? complaint.text : "";
+    const bool is_fresh = !ferry_expired(warning.fresh_until);
+    warning.fresh_until = 0;
+    return is_fresh ? warning.text : "";
 }
 
 void ferry_ucx_set_error(ucs_status_t status, const char *format, ...)
@@ -69,7 +69,7 @@ void ferry_ucx_set_error(ucs_status_t status, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(what, sizeof(what), format, arguments);
     va_end(arguments);
-    ferry_set_error("%s: %s%s", what, status_string(status), ferry_ucx_complaint());
+    ferry_set_error("%s: %s%s", what, status_string(status), ferry_ucx_warning());
 }
 
 /* As it loads, UCX takes the signals of faults, SIGHUP and the thread's signal stack. None is Ferry's. */
@@ -110,7 +110,7 @@ static int load(void)
                           ferry_ucp.major, ferry_ucp.minor);
     ferry_symbol_find(library, "ucs_log_push_handler", &push_handler, &missing);
     if (push_handler)
-        push_handler(hear);
+        push_handler(log_handler);
     return FERRY_OK;
 }
 

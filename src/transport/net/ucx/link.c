@@ -18,7 +18,7 @@ struct ucx_link {
     struct ferry_link link;
     struct ferry_ucx *ucx;
     int peer;
-    struct ferry_relay *lanes[ROUTES]; /* NULL where a worker is missing */
+    struct ferry_submit_queue *lanes[ROUTES]; /* NULL where a worker is missing */
     struct ferry_ucx_peer_key *beacon_key;
     struct ferry_watchdog watchdog;
 };
@@ -160,7 +160,7 @@ void ferry_ucx_dismiss(void *state, void *passive_ep, bool by_force)
     for (int route = 0; route < ROUTES; route++) {
         struct ferry_ucx_wire *wire = own->wires[route];
         if (wire && by_force)
-            ferry_worker_call(&wire->worker->thread, shut_out, wire);
+            ferry_progress_call(&wire->worker->thread, shut_out, wire);
         if (wire)
             ferry_ucx_wire_release(wire);
     }
@@ -216,7 +216,7 @@ void ferry_ucx_abort_link(struct ferry_link *link)
     struct ucx_link *own = (struct ucx_link *)link;
     for (int route = 0; route < ROUTES; route++)
         if (own->lanes[route])
-            ferry_relay_abort_link(own->lanes[route]);
+            ferry_submit_queue_abort_link(own->lanes[route]);
 }
 
 /* ---- The peer's memory ---- */
@@ -256,11 +256,11 @@ int ferry_ucx_submit(struct ferry_link *link, struct ferry_op *op)
     const enum route route = theirs->side == FERRY_UCX_GPU                 ? GPU_TO_GPU
                              : ours && ours->worker->side == FERRY_UCX_GPU ? GPU_TO_HOST
                                                                            : HOST_TO_HOST;
-    struct ferry_job *job = ferry_relay_add(own->lanes[route], op);
+    struct ferry_net_desc *job = ferry_submit_queue_add(own->lanes[route], op);
     if (!job)
         return FERRY_AGAIN;
     job->is_on_gpu = ours && ours->worker->side == FERRY_UCX_GPU;
-    job->known = ours && ours->worker->side == ends[route].poster ? ours->handle : NULL;
+    job->local_handle = ours && ours->worker->side == ends[route].poster ? ours->handle : NULL;
     return FERRY_IN_FLIGHT;
 }
 
@@ -269,7 +269,7 @@ bool ferry_ucx_progress(struct ferry_link *link, struct ferry_op_queue *complete
     struct ucx_link *own = (struct ucx_link *)link;
     bool needs_gpu_thread = false;
     for (int route = 0; route < ROUTES && own->lanes[route]; route++)
-        if (ferry_relay_progress(own->lanes[route], completed, &link->failure))
+        if (ferry_submit_queue_progress(own->lanes[route], completed, &link->failure))
             needs_gpu_thread |= route != HOST_TO_HOST;
     if (own->lanes[GPU_TO_HOST])
         ferry_watchdog_watch(&own->watchdog,

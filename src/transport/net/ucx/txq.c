@@ -16,25 +16,26 @@ enum { BATCH_BYTES = 1 << 20 };
 struct batch {
     void *requests[BATCH_PIECES + 1];
     unsigned count;
-    uint64_t jobs;          /* that have landed with it, since the start */
-    struct ferry_job probe; /* reads back the last byte that it wrote to a GPU; no key if there is none */
+    uint64_t jobs; /* that have landed with it, since the start */
+    struct ferry_net_desc
+        probe; /* reads back the last byte that it wrote to a GPU; no key if there is none */
     struct ferry_ucx_outbox outbox; /* the replies to its letters take the place of the flush */
     struct ferry_parcel parcel;
     char packed[FERRY_UCX_PARCEL_BYTES];
 };
 
 struct ferry_ucx_lane {
-    struct ferry_relay relay; /* first, so that it leads back here */
+    struct ferry_submit_queue submit_queue; /* first, so that it leads back here */
     struct ferry_ucx_wire *wire;
     struct ferry_ucx_worker *worker;
     uint32_t letter_bytes;
     struct ferry_token first_key; /* of its batches' outboxes, which count up */
     uint64_t sent_batches, done_batches, grace;
-    struct ferry_chore ending;
+    struct ferry_deferred_call ending;
     struct batch batches[BATCHES];
 };
 
-static struct ferry_ucx_peer_key *key_of(const struct ferry_job *job)
+static struct ferry_ucx_peer_key *key_of(const struct ferry_net_desc *job)
 {
     return job->key;
 }
@@ -48,15 +49,15 @@ static void fail(struct ferry_ucx_lane *lane, ucs_status_t status)
                                             lane->worker->context.devices));
 }
 
-static ucs_status_ptr_t start_piece(struct ferry_ucx_lane *lane, struct ferry_job *job, uint64_t first,
+static ucs_status_ptr_t start_piece(struct ferry_ucx_lane *lane, struct ferry_net_desc *job, uint64_t first,
                                     uint64_t bytes)
 {
     ucp_ep_h endpoint = lane->wire->endpoint;
     ucp_rkey_h *key = &key_of(job)->unpacked[lane->worker->side].handle;
     ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE |
-                                                  (job->known ? UCP_OP_ATTR_FIELD_MEMH : 0),
+                                                  (job->local_handle ? UCP_OP_ATTR_FIELD_MEMH : 0),
                                   .memory_type = job->is_on_gpu ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST,
-                                  .memh = job->known};
+                                  .memh = job->local_handle};
     const ucs_status_t status = *key ? UCS_OK : ferry_ucp.ep_rkey_unpack(endpoint, key_of(job)->packed, key);
     if (status != UCS_OK)
         return UCS_STATUS_PTR(status);
@@ -86,11 +87,11 @@ static bool mail(struct ferry_ucx_lane *lane, struct batch *batch, struct ferry_
 }
 
 /* Returns false if the batch has to end before this piece. */
-static bool mail_piece(struct ferry_ucx_lane *lane, struct batch *batch, const struct ferry_job *job,
+static bool mail_piece(struct ferry_ucx_lane *lane, struct batch *batch, const struct ferry_net_desc *job,
                        uint64_t bytes)
 {
-    const uint64_t remote = job->remote + lane->relay.taken_bytes;
-    char *local = job->local + lane->relay.taken_bytes;
+    const uint64_t remote = job->remote + lane->submit_queue.taken_bytes;
+    char *local = job->local + lane->submit_queue.taken_bytes;
     const bool gets = job->kind == FERRY_OP_GET;
     if (!gets && bytes <= FERRY_SMALL_PUT)
         return ferry_parcel_add(&batch->parcel, key_of(job)->grant, remote, local, bytes,
@@ -117,23 +118,24 @@ static void send_batch(struct ferry_ucx_lane *lane, uint64_t published)
         &lane->worker->office, &batch->outbox,
         (struct ferry_token){{lane->first_key.word[0] + lane->sent_batches, lane->first_key.word[1]}});
     batch->probe.key = NULL;
-    for (int i = 0; i < BATCH_PIECES && total < BATCH_BYTES && lane->relay.taken != published; i++) {
-        struct ferry_job *job = ferry_relay_next(&lane->relay);
-        const uint64_t left = job->bytes - lane->relay.taken_bytes;
+    for (int i = 0; i < BATCH_PIECES && total < BATCH_BYTES && lane->submit_queue.taken != published; i++) {
+        struct ferry_net_desc *job = ferry_submit_queue_next(&lane->submit_queue);
+        const uint64_t left = job->bytes - lane->submit_queue.taken_bytes;
         const uint64_t bytes = left < longest ? left : longest;
         if (!(mails ? mail_piece(lane, batch, job, bytes)
-                    : keep(lane, batch, start_piece(lane, job, lane->relay.taken_bytes, bytes))))
+                    : keep(lane, batch, start_piece(lane, job, lane->submit_queue.taken_bytes, bytes))))
             break;
         writes |= job->kind != FERRY_OP_GET;
         if (job->kind != FERRY_OP_GET && key_of(job)->side == FERRY_UCX_GPU)
-            batch->probe = (struct ferry_job){.kind = FERRY_OP_GET,
-                                              .local = (char *)&batch->probe.value,
-                                              .key = job->key,
-                                              .remote = job->remote + lane->relay.taken_bytes + bytes - 1};
+            batch->probe =
+                (struct ferry_net_desc){.kind = FERRY_OP_GET,
+                                        .local = (char *)&batch->probe.value,
+                                        .key = job->key,
+                                        .remote = job->remote + lane->submit_queue.taken_bytes + bytes - 1};
         total += bytes;
-        ferry_relay_take(&lane->relay, bytes);
+        ferry_submit_queue_take(&lane->submit_queue, bytes);
     }
-    batch->jobs = lane->relay.taken;
+    batch->jobs = lane->submit_queue.taken;
     if (lane->wire->failure.status != FERRY_OK)
         return;
     if (batch->parcel.bytes > 0)
@@ -183,7 +185,7 @@ static bool retire(struct ferry_ucx_lane *lane, bool all)
         ferry_directory_unlist(&lane->worker->office.directory, &batch->outbox.addressee);
         /* As an endpoint fails, UCX lets its flushes succeed. */
         if (lane->wire->failure.status == FERRY_OK)
-            ferry_relay_end(&lane->relay, batch->jobs, true);
+            ferry_submit_queue_end(&lane->submit_queue, batch->jobs, true);
     }
     return lane->done_batches != before;
 }
@@ -196,38 +198,39 @@ static bool wind_down(struct ferry_ucx_lane *lane, uint64_t published)
     retire(lane, ferry_expired(lane->grace));
     if (lane->done_batches != lane->sent_batches)
         return true;
-    ferry_relay_end(&lane->relay, published, false);
+    ferry_submit_queue_end(&lane->submit_queue, published, false);
     return false;
 }
 
-static bool serve(struct ferry_task *task, bool *moved)
+static bool serve(struct ferry_progress_cb *callback, bool *moved)
 {
-    struct ferry_ucx_lane *lane = FERRY_OWNER(task, struct ferry_ucx_lane, relay.task);
+    struct ferry_ucx_lane *lane = FERRY_CONTAINER_OF(callback, struct ferry_ucx_lane, submit_queue.callback);
     struct ferry_ucx_wire *wire = lane->wire;
-    const uint64_t published = ferry_relay_published(&lane->relay);
+    const uint64_t published = ferry_submit_queue_published(&lane->submit_queue);
     *moved |= retire(lane, false);
-    if (atomic_load_explicit(&lane->relay.aborted, memory_order_relaxed) && wire->failure.status == FERRY_OK)
+    if (atomic_load_explicit(&lane->submit_queue.aborted, memory_order_relaxed) &&
+        wire->failure.status == FERRY_OK)
         ferry_ucx_wire_cut(wire, ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has exited", wire->peer));
     if (!ferry_ucx_wire_tend(wire))
         return wind_down(lane, published);
     if (lane->letter_bytes > 0 && !ferry_ucx_wire_is_connected(wire))
         return true;
-    if (lane->relay.taken != published && lane->sent_batches - lane->done_batches < BATCHES) {
+    if (lane->submit_queue.taken != published && lane->sent_batches - lane->done_batches < BATCHES) {
         send_batch(lane, published);
         *moved = true;
     }
     return lane->done_batches != lane->sent_batches;
 }
 
-static void end(struct ferry_chore *chore)
+static void end(struct ferry_deferred_call *chore)
 {
-    struct ferry_ucx_lane *lane = FERRY_OWNER(chore, struct ferry_ucx_lane, ending);
+    struct ferry_ucx_lane *lane = FERRY_CONTAINER_OF(chore, struct ferry_ucx_lane, ending);
     struct ferry_ucx_wire *wire = lane->wire;
-    ferry_worker_drop(&lane->worker->thread, &lane->relay.task);
+    ferry_progress_remove(&lane->worker->thread, &lane->submit_queue.callback);
     if (lane->done_batches != lane->sent_batches) {
         ferry_ucx_wire_cut(wire,
                            ferry_fail(FERRY_ERR_CLOSED, "a connection to rank %d was given up", wire->peer));
-        while (wind_down(lane, lane->relay.taken))
+        while (wind_down(lane, lane->submit_queue.taken))
             ferry_ucp.worker_progress(lane->worker->handle);
     }
     ferry_ucx_wire_release(wire);
@@ -236,7 +239,8 @@ static void end(struct ferry_chore *chore)
 
 /* ---- The link's thread ---- */
 
-int ferry_ucx_lane_create(struct ferry_ucx_wire *wire, uint32_t letter_bytes, struct ferry_relay **lane)
+int ferry_ucx_lane_create(struct ferry_ucx_wire *wire, uint32_t letter_bytes,
+                          struct ferry_submit_queue **lane)
 {
     struct ferry_token first_key;
     const int status = ferry_token_random(&first_key);
@@ -246,28 +250,28 @@ int ferry_ucx_lane_create(struct ferry_ucx_wire *wire, uint32_t letter_bytes, st
         ferry_ucx_wire_release(wire);
         return status == FERRY_OK ? ferry_fail_memory("a connection") : status;
     }
-    ferry_relay_init(&made->relay, &wire->worker->thread, &wire->failure, serve);
+    ferry_submit_queue_init(&made->submit_queue, &wire->worker->thread, &wire->failure, serve);
     made->wire = wire;
     made->worker = wire->worker;
     made->letter_bytes = letter_bytes;
     made->first_key = first_key;
     made->sent_batches = made->done_batches = made->grace = 0;
-    *lane = &made->relay;
+    *lane = &made->submit_queue;
     return FERRY_OK;
 }
 
-void ferry_ucx_lane_destroy(struct ferry_relay *lane)
+void ferry_ucx_lane_destroy(struct ferry_submit_queue *lane)
 {
-    ferry_worker_post(lane->worker, &((struct ferry_ucx_lane *)lane)->ending, end);
+    ferry_progress_defer(lane->thread, &((struct ferry_ucx_lane *)lane)->ending, end);
 }
 
-int ferry_ucx_lane_prove(struct ferry_relay *lane, struct ferry_ucx_peer_key *key, uint64_t address,
+int ferry_ucx_lane_prove(struct ferry_submit_queue *lane, struct ferry_ucx_peer_key *key, uint64_t address,
                          const struct ferry_wait_limit *limit)
 {
     struct ferry_ucx_wire *wire = ((struct ferry_ucx_lane *)lane)->wire;
     /* A proof that fails takes the wire with it, which others may be using. */
     const int status =
-        atomic_load(&wire->is_proved) ? FERRY_OK : ferry_relay_prove(lane, key, address, limit);
+        atomic_load(&wire->is_proved) ? FERRY_OK : ferry_submit_queue_prove(lane, key, address, limit);
     if (status == FERRY_ERR_TIMEOUT)
         return ferry_fail(status,
                           "rank %d does not answer over %s; check routes and firewalls, or set FERRY_NIC",

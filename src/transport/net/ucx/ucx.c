@@ -78,7 +78,7 @@ static int halt(void *argument)
     struct ferry_ucx_worker *worker = argument;
     static const struct ferry_error stopped = {FERRY_ERR_CLOSED, "the transport has stopped"};
     ferry_ucx_wire_cut_all(worker, &stopped);
-    ferry_worker_drain(&worker->thread);
+    ferry_progress_drain(&worker->thread);
     return FERRY_OK;
 }
 
@@ -88,7 +88,7 @@ static void ucx_stop(void *state)
     struct ferry_ucx *ucx = state;
     for (int side = 0; side < FERRY_UCX_SIDES; side++)
         if (ucx->workers[side])
-            ferry_worker_call(&ucx->workers[side]->thread, halt, ucx->workers[side]);
+            ferry_progress_call(&ucx->workers[side]->thread, halt, ucx->workers[side]);
 }
 
 static void ucx_describe(void *state, char *text, size_t capacity)

@@ -7,7 +7,7 @@
 #define BUSY_SLEEP_NS (2 * FERRY_MS)
 #define IDLE_SLEEP_NS (250 * FERRY_MS)
 
-static bool progress(struct ferry_worker *thread)
+static bool progress(struct ferry_progress_thread *thread)
 {
     struct ferry_ucx_worker *worker = (struct ferry_ucx_worker *)thread;
     const bool moved = ferry_ucp.worker_progress(worker->handle) > 0;
@@ -15,7 +15,7 @@ static bool progress(struct ferry_worker *thread)
     return moved;
 }
 
-static uint64_t arm(struct ferry_worker *thread)
+static uint64_t arm(struct ferry_progress_thread *thread)
 {
     const ucs_status_t armed = ferry_ucp.worker_arm(((struct ferry_ucx_worker *)thread)->handle);
     return armed == UCS_ERR_BUSY ? 0 : thread->busy || armed != UCS_OK ? BUSY_SLEEP_NS : IDLE_SLEEP_NS;
@@ -24,12 +24,12 @@ static uint64_t arm(struct ferry_worker *thread)
 /* On the thread, so that UCX's own threads inherit its blocked signals and its place. */
 static int open_worker(void *argument)
 {
-    static const struct ferry_worker_calls calls = {progress, arm};
+    static const struct ferry_progress_ops ops = {progress, arm};
     struct ferry_ucx_worker *worker = argument;
     const ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                         .thread_mode = UCS_THREAD_MODE_SINGLE};
     ucp_worker_attr_t attributes = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
-    ferry_ucx_listen();
+    ferry_ucx_capture_log();
     int status = worker->side == FERRY_UCX_GPU ? ferry_gpu_adopt_thread(worker->host->gpu) : FERRY_OK;
     if (status == FERRY_OK)
         status = ferry_ucx_context_open(&worker->context, worker->host, worker->side);
@@ -44,7 +44,7 @@ static int open_worker(void *argument)
         made = ferry_ucp.worker_query(worker->handle, &attributes);
     if (made != UCS_OK)
         return ferry_ucx_fail(made, "cannot make a UCX worker on %s", worker->context.devices);
-    worker->thread.calls = &calls;
+    worker->thread.ops = &ops;
     worker->address = attributes.address;
     worker->address_bytes = attributes.address_length;
     return FERRY_OK;
@@ -55,7 +55,7 @@ static int close_worker(void *argument)
     struct ferry_ucx_worker *worker = argument;
     if (worker->address)
         ferry_ucp.worker_release_address(worker->handle, worker->address);
-    ferry_worker_drain(&worker->thread);
+    ferry_progress_drain(&worker->thread);
     if (worker->handle)
         ferry_ucp.worker_destroy(worker->handle);
     ferry_ucx_context_close(&worker->context);
@@ -72,13 +72,13 @@ int ferry_ucx_worker_start(const struct ferry_transport_host *host, enum ferry_u
     memset(made, 0, sizeof(*made));
     made->host = host;
     made->side = side;
-    const int status = ferry_worker_start(
+    const int status = ferry_progress_start(
         &made->thread, side == FERRY_UCX_GPU ? "ferry-ucx-gpu" : "ferry-ucx", host->backoff_config);
     if (status != FERRY_OK) {
         free(made);
         return status;
     }
-    ferry_error_keep(&opening, ferry_worker_call(&made->thread, open_worker, made));
+    ferry_error_keep(&opening, ferry_progress_call(&made->thread, open_worker, made));
     if (opening.status == FERRY_OK)
         *worker = made;
     else
@@ -88,6 +88,6 @@ int ferry_ucx_worker_start(const struct ferry_transport_host *host, enum ferry_u
 
 void ferry_ucx_worker_destroy(struct ferry_ucx_worker *worker)
 {
-    ferry_worker_end(&worker->thread, close_worker, worker);
+    ferry_progress_end(&worker->thread, close_worker, worker);
     free(worker);
 }

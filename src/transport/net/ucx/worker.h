@@ -7,7 +7,7 @@
 #include "transport/net/ucx/context.h"
 
 struct ferry_ucx_worker {
-    struct ferry_worker thread; /* first, so that it leads back here */
+    struct ferry_progress_thread thread; /* first, so that it leads back here */
     const struct ferry_transport_host *host;
     enum ferry_ucx_side side;
     struct ferry_ucx_context context;

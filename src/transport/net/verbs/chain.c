@@ -39,7 +39,7 @@ struct builder {
 };
 
 static inline void fill(struct ferry_verbs_request *request, enum ibv_wr_opcode opcode, unsigned flags,
-                        struct ferry_verbs_spot own, struct ferry_verbs_spot peers, uint64_t bytes)
+                        struct ferry_verbs_addr own, struct ferry_verbs_addr peers, uint64_t bytes)
 {
     request->work.opcode = opcode;
     request->work.send_flags = flags;
@@ -50,14 +50,14 @@ static inline void fill(struct ferry_verbs_request *request, enum ibv_wr_opcode 
     request->piece.lkey = own.key;
 }
 
-static inline struct ferry_verbs_spot peers_spot(const struct ferry_memory *memory, uint64_t offset)
+static inline struct ferry_verbs_addr remote_addr(const struct ferry_memory *memory, uint64_t offset)
 {
-    return (struct ferry_verbs_spot){(uintptr_t)memory->base + offset, ferry_verbs_remote_key(memory)};
+    return (struct ferry_verbs_addr){(uintptr_t)memory->base + offset, ferry_verbs_remote_key(memory)};
 }
 
-static struct ferry_verbs_spot own_sink(const struct ferry_verbs_link *verbs)
+static struct ferry_verbs_addr own_sink(const struct ferry_verbs_link *verbs)
 {
-    return (struct ferry_verbs_spot){(uintptr_t)&verbs->nic->pad->sink, verbs->nic->pad_region->lkey};
+    return (struct ferry_verbs_addr){(uintptr_t)&verbs->nic->scratch->sink, verbs->nic->scratch_mr->lkey};
 }
 
 /* ---- Fences and flushes ---- */
@@ -72,13 +72,14 @@ static unsigned fence_for(struct ferry_verbs_link *verbs, uint32_t hazards)
     return IBV_SEND_FENCE;
 }
 
-/* On the host it reads the peer's pad: the data's own op may complete, and its region go, before this. */
+/* On the host it reads the peer's scratch words: the data's own op may complete, and its region go, before
+ * this. */
 static void flush_peers(struct builder *builder, enum hazard data)
 {
     struct ferry_verbs_link *verbs = builder->verbs;
-    const struct ferry_verbs_spot pad = {verbs->peers_pad, verbs->peers_pad_key};
+    const struct ferry_verbs_addr scratch = {verbs->peers_scratch, verbs->peers_scratch_key};
     fill(builder->next++, IBV_WR_RDMA_READ, fence_for(verbs, ADDS), own_sink(verbs),
-         data == GPU_DATA ? verbs->peers_gpu : pad, 1);
+         data == GPU_DATA ? verbs->peers_gpu : scratch, 1);
     verbs->hazards |= (verbs->hazards & data) << FLUSHING_SHIFT;
     verbs->hazards &= ~(uint32_t)(data == GPU_DATA ? GPU_DATA | PEERS_GPU_WRITTEN : HOST_DATA);
 }
@@ -87,8 +88,8 @@ static void flush_peers(struct builder *builder, enum hazard data)
 static void flush_own(struct builder *builder)
 {
     struct ferry_verbs_link *verbs = builder->verbs;
-    const struct ferry_verbs_spot sink = {verbs->peers_pad + offsetof(struct ferry_verbs_pad, sink),
-                                          verbs->peers_pad_key};
+    const struct ferry_verbs_addr sink = {verbs->peers_scratch + offsetof(struct ferry_verbs_scratch, sink),
+                                          verbs->peers_scratch_key};
     fill(builder->next++, IBV_WR_RDMA_WRITE, fence_for(verbs, GETS), verbs->own_gpu, sink, 1);
     verbs->hazards &= ~(uint32_t)OWN_GPU_WRITTEN;
 }
@@ -111,52 +112,53 @@ static bool is_flag(const struct ferry_op *op)
 }
 
 /* The data that what is left of the op could pass, and must not. */
-static uint32_t rivals_of(const struct ferry_verbs_link *verbs, const struct ferry_op *op)
+static uint32_t pending_writes_of(const struct ferry_verbs_link *verbs, const struct ferry_op *op)
 {
     if (op->kind == FERRY_OP_PUT || op->kind == FERRY_OP_INLINE) {
-        const uint64_t address = peers_spot(op->to, op->to_offset + verbs->cut).address;
+        const uint64_t address = remote_addr(op->to, op->to_offset + verbs->cut).address;
         const struct ferry_verbs_range range = range_of(verbs, address, op->bytes - verbs->cut);
         return ferry_verbs_ranges_overlap(&verbs->written, range) ? DATA : 0;
     }
     if (!is_flag(op))
         return 0;
-    const uint32_t place = ferry_verbs_remote_place(op->to);
-    return !is_atomic(op) || place & FERRY_VERBS_UNORDERED ? DATA : DATA & ~place;
+    const uint32_t mem_kind = ferry_verbs_remote_mem_kind(op->to);
+    return !is_atomic(op) || mem_kind & FERRY_VERBS_UNORDERED ? DATA : DATA & ~mem_kind;
 }
 
 /*
  * Adds one of the flushes that must come before an op that waits for the others. Returns false if none is.
  * A link that avoids fences ends its chain instead, until all earlier requests have completed.
  */
-static bool flush_ahead(struct builder *builder, uint32_t rivals)
+static bool flush_ahead(struct builder *builder, uint32_t pending_writes)
 {
     const uint32_t hazards = builder->verbs->hazards;
-    if (builder->verbs->avoids_fences && hazards & (rivals | rivals << FLUSHING_SHIFT | GETS | ADDS)) {
+    if (builder->verbs->avoids_fences &&
+        hazards & (pending_writes | pending_writes << FLUSHING_SHIFT | GETS | ADDS)) {
         builder->end = builder->next;
         return true;
     }
     if (hazards & OWN_GPU_WRITTEN)
         flush_own(builder);
-    else if (hazards & rivals)
-        flush_peers(builder, hazards & rivals & GPU_DATA ? GPU_DATA : HOST_DATA);
-    return hazards & (OWN_GPU_WRITTEN | rivals);
+    else if (hazards & pending_writes)
+        flush_peers(builder, hazards & pending_writes & GPU_DATA ? GPU_DATA : HOST_DATA);
+    return hazards & (OWN_GPU_WRITTEN | pending_writes);
 }
 
 /* For the request behind those flushes. */
-static unsigned fence_behind(struct ferry_verbs_link *verbs, uint32_t rivals)
+static unsigned fence_behind(struct ferry_verbs_link *verbs, uint32_t pending_writes)
 {
-    return fence_for(verbs, GETS | ADDS | rivals << FLUSHING_SHIFT);
+    return fence_for(verbs, GETS | ADDS | pending_writes << FLUSHING_SHIFT);
 }
 
-static inline void note_write(struct ferry_verbs_link *verbs, uint32_t place, struct ferry_verbs_spot spot,
-                              bool is_data)
+static inline void record_write(struct ferry_verbs_link *verbs, uint32_t mem_kind,
+                                struct ferry_verbs_addr addr, bool is_data)
 {
-    if (place == FERRY_VERBS_HOST) {
+    if (mem_kind == FERRY_VERBS_HOST) {
         verbs->hazards |= is_data ? HOST_DATA : 0;
         return;
     }
     verbs->hazards |= PEERS_GPU_WRITTEN | (is_data ? GPU_DATA : 0);
-    verbs->peers_gpu = spot;
+    verbs->peers_gpu = addr;
 }
 
 /* ---- The kinds of op ---- */
@@ -165,13 +167,13 @@ static void add_put(struct builder *builder, const struct ferry_op *op, unsigned
                     uint64_t bytes)
 {
     const struct ferry_verbs_key *key = ferry_own_key(op->from, builder->verbs->nic->iface);
-    const struct ferry_verbs_spot from = {(uintptr_t)op->from->base + op->from_offset + first, key->local};
-    const struct ferry_verbs_spot to = peers_spot(op->to, op->to_offset + first);
-    const uint32_t place = ferry_verbs_remote_place(op->to);
-    if (bytes <= builder->inline_bytes && key->place == FERRY_VERBS_HOST)
+    const struct ferry_verbs_addr from = {(uintptr_t)op->from->base + op->from_offset + first, key->local};
+    const struct ferry_verbs_addr to = remote_addr(op->to, op->to_offset + first);
+    const uint32_t mem_kind = ferry_verbs_remote_mem_kind(op->to);
+    if (bytes <= builder->inline_bytes && key->mem_kind == FERRY_VERBS_HOST)
         flags |= IBV_SEND_INLINE;
     fill(builder->next++, IBV_WR_RDMA_WRITE, flags, from, to, bytes);
-    note_write(builder->verbs, place, to, true);
+    record_write(builder->verbs, mem_kind, to, true);
     ferry_verbs_ranges_add(&builder->verbs->written, range_of(builder->verbs, to.address, bytes));
 }
 
@@ -180,10 +182,10 @@ static void add_get(struct builder *builder, const struct ferry_op *op, unsigned
 {
     struct ferry_verbs_link *verbs = builder->verbs;
     const struct ferry_verbs_key *key = ferry_own_key(op->to, verbs->nic->iface);
-    const struct ferry_verbs_spot to = {(uintptr_t)op->to->base + op->to_offset + first, key->local};
-    fill(builder->next++, IBV_WR_RDMA_READ, flags, to, peers_spot(op->from, op->from_offset + first), bytes);
+    const struct ferry_verbs_addr to = {(uintptr_t)op->to->base + op->to_offset + first, key->local};
+    fill(builder->next++, IBV_WR_RDMA_READ, flags, to, remote_addr(op->from, op->from_offset + first), bytes);
     verbs->hazards |= GETS;
-    if (key->place & FERRY_VERBS_UNORDERED) {
+    if (key->mem_kind & FERRY_VERBS_UNORDERED) {
         verbs->hazards |= OWN_GPU_WRITTEN;
         verbs->own_gpu = to;
     }
@@ -195,18 +197,18 @@ static void add_get(struct builder *builder, const struct ferry_op *op, unsigned
 static void add_value(struct builder *builder, const struct ferry_op *op, unsigned flags)
 {
     struct ferry_verbs_link *verbs = builder->verbs;
-    const struct ferry_verbs_spot to = peers_spot(op->to, op->to_offset);
-    struct ferry_verbs_spot from = {(uintptr_t)&op->value, 0};
+    const struct ferry_verbs_addr to = remote_addr(op->to, op->to_offset);
+    struct ferry_verbs_addr from = {(uintptr_t)&op->value, 0};
     if (verbs->values) {
         uint64_t *word = &verbs->values[verbs->next_value];
         verbs->next_value = (verbs->next_value + 1) % verbs->depth;
         *word = op->value;
-        from = (struct ferry_verbs_spot){(uintptr_t)word, verbs->values_region->lkey};
+        from = (struct ferry_verbs_addr){(uintptr_t)word, verbs->values_mr->lkey};
     }
     fill(builder->next++, IBV_WR_RDMA_WRITE, flags | (verbs->values ? 0 : IBV_SEND_INLINE), from, to,
          op->bytes);
     /* The next signal behind puts must not pass this one, or the older count would stay. */
-    note_write(verbs, ferry_verbs_remote_place(op->to), to, op->kind != FERRY_OP_SIGNAL);
+    record_write(verbs, ferry_verbs_remote_mem_kind(op->to), to, op->kind != FERRY_OP_SIGNAL);
     if (op->kind == FERRY_OP_INLINE)
         ferry_verbs_ranges_add(&verbs->written, range_of(verbs, to.address, op->bytes));
 }
@@ -214,13 +216,13 @@ static void add_value(struct builder *builder, const struct ferry_op *op, unsign
 static void add_atomic(struct builder *builder, const struct ferry_op *op, unsigned flags)
 {
     struct ferry_verbs_request *request = builder->next++;
-    const struct ferry_verbs_spot to = peers_spot(op->to, op->to_offset);
+    const struct ferry_verbs_addr to = remote_addr(op->to, op->to_offset);
     const bool is_signal = op->kind == FERRY_OP_SIGNAL_BEHIND;
     fill(request, IBV_WR_ATOMIC_FETCH_AND_ADD, flags, own_sink(builder->verbs), to, sizeof(uint64_t));
     request->work.wr.atomic.remote_addr = to.address;
     request->work.wr.atomic.compare_add = is_signal ? op->increment : op->value;
     request->work.wr.atomic.rkey = to.key;
-    note_write(builder->verbs, ferry_verbs_remote_place(op->to), to, !is_signal);
+    record_write(builder->verbs, ferry_verbs_remote_mem_kind(op->to), to, !is_signal);
     builder->verbs->hazards |= is_signal ? 0 : ADDS;
 }
 
@@ -257,11 +259,11 @@ static bool add_request(struct builder *builder, const struct ferry_op *op)
     }
     if (is_behind)
         ferry_verbs_ranges_fence(&verbs->written);
-    const uint32_t rivals = rivals_of(verbs, op);
-    const bool waits = is_behind || rivals;
-    if (waits && flush_ahead(builder, rivals))
+    const uint32_t pending_writes = pending_writes_of(verbs, op);
+    const bool waits = is_behind || pending_writes;
+    if (waits && flush_ahead(builder, pending_writes))
         return false;
-    const unsigned flags = waits ? fence_behind(verbs, rivals) : 0;
+    const unsigned flags = waits ? fence_behind(verbs, pending_writes) : 0;
     if (is_atomic(op))
         add_atomic(builder, op, flags);
     else if (op->kind != FERRY_OP_PUT && op->kind != FERRY_OP_GET)
@@ -280,19 +282,19 @@ static bool add_run(struct builder *builder, const struct ferry_op *op)
 {
     struct ferry_verbs_link *verbs = builder->verbs;
     const struct ferry_verbs_key *key = ferry_own_key(op->from, verbs->nic->iface);
-    const uint64_t inline_bytes = key->place == FERRY_VERBS_HOST ? builder->inline_bytes : 0;
-    const struct ferry_verbs_spot own = {(uintptr_t)op->from->base, key->local};
-    const struct ferry_verbs_spot peers = peers_spot(op->to, 0);
+    const uint64_t inline_bytes = key->mem_kind == FERRY_VERBS_HOST ? builder->inline_bytes : 0;
+    const struct ferry_verbs_addr own = {(uintptr_t)op->from->base, key->local};
+    const struct ferry_verbs_addr peers = remote_addr(op->to, 0);
     const uint64_t room = (uint64_t)(builder->end - builder->next);
     const uint64_t count = op->value - verbs->cut < room ? op->value - verbs->cut : room;
     const ferry_piece *piece = op->pieces + verbs->cut;
     struct ferry_verbs_request *request = builder->next;
     struct ferry_verbs_range range = {UINT64_MAX, 0, verbs->chains_made};
     for (const ferry_piece *end = piece + count; piece < end; piece++) {
-        const struct ferry_verbs_spot to = {peers.address + piece->to_offset, peers.key};
+        const struct ferry_verbs_addr to = {peers.address + piece->to_offset, peers.key};
         const uint64_t bytes = piece->bytes;
         fill(request++, IBV_WR_RDMA_WRITE, bytes <= inline_bytes ? IBV_SEND_INLINE : 0,
-             (struct ferry_verbs_spot){own.address + piece->from_offset, own.key}, to, bytes);
+             (struct ferry_verbs_addr){own.address + piece->from_offset, own.key}, to, bytes);
         ferry_verbs_range_cover(&range, to.address, to.address + bytes);
     }
     if (ferry_verbs_ranges_overlap(&verbs->written, range)) {
@@ -302,7 +304,7 @@ static bool add_run(struct builder *builder, const struct ferry_op *op)
         builder->next->work.send_flags |= fence_behind(verbs, DATA);
     }
     ferry_verbs_ranges_add(&verbs->written, range);
-    note_write(verbs, ferry_verbs_remote_place(op->to), peers_spot(op->to, piece[-1].to_offset), true);
+    record_write(verbs, ferry_verbs_remote_mem_kind(op->to), remote_addr(op->to, piece[-1].to_offset), true);
     builder->next = request;
     verbs->waiting_count -= (uint32_t)count;
     verbs->cut = (verbs->cut + count) % op->value;

@@ -80,12 +80,12 @@ static int take_gid(struct ibv_context *context, int entries, int index, struct 
     return fail_with_table(context, entries, port->number);
 }
 
-int ferry_verbs_choose_gids(struct ibv_context *context, int entries, int64_t wished,
+int ferry_verbs_choose_gids(struct ibv_context *context, int entries, int64_t requested,
                             struct ferry_verbs_port *port)
 {
     entries = entries < MOST_ENTRIES ? entries : MOST_ENTRIES;
-    if (wished != FERRY_AUTO || !port->is_roce)
-        return take_gid(context, entries, wished == FERRY_AUTO ? 0 : (int)wished, port);
+    if (requested != FERRY_AUTO || !port->is_roce)
+        return take_gid(context, entries, requested == FERRY_AUTO ? 0 : (int)requested, port);
     for (int index = 0; index < entries; index++) {
         const struct ferry_gid gid = read_gid(context, port->number, index);
         if (is_routable(&gid) && !port->gids[family_of(&gid)].exists)

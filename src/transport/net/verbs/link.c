@@ -21,7 +21,7 @@ static uint32_t least(uint32_t one, uint32_t other)
     return one < other ? one : other;
 }
 
-static void enlist(struct ferry_verbs_link *verbs)
+static void add_to_list(struct ferry_verbs_link *verbs)
 {
     struct ferry_verbs_nic *nic = verbs->nic;
     pthread_mutex_lock(&nic->lock);
@@ -33,7 +33,7 @@ static void enlist(struct ferry_verbs_link *verbs)
     pthread_mutex_unlock(&nic->lock);
 }
 
-static void unlist(struct ferry_verbs_link *verbs)
+static void remove_from_list(struct ferry_verbs_link *verbs)
 {
     pthread_mutex_lock(&verbs->nic->lock);
     if (verbs->pointed_from)
@@ -50,18 +50,17 @@ static int make_values(struct ferry_verbs_link *verbs)
     verbs->values = aligned_alloc(page, ferry_round_up(bytes, page));
     if (!verbs->values)
         return ferry_fail_memory("a connection");
-    return ferry_verbs_register_host(verbs->nic, verbs->values, bytes, 0, &verbs->values_region);
+    return ferry_verbs_register_host(verbs->nic, verbs->values, bytes, 0, &verbs->values_mr);
 }
 
 /* After an error every request completes, signalled or not, so the completion queue is as deep. */
 static int make_queues(struct ferry_verbs_link *verbs)
 {
     const struct ferry_verbs_nic *nic = verbs->nic;
-    verbs->completions = ferry_ibv.create_cq(nic->context, (int)verbs->depth, NULL, NULL, 0);
-    if (!verbs->completions)
+    verbs->cq = ferry_ibv.create_cq(nic->context, (int)verbs->depth, NULL, NULL, 0);
+    if (!verbs->cq)
         return ferry_ibv_fail(nic->port.name, "make a completion queue", errno);
-    const int status =
-        ferry_verbs_create_pair(nic, verbs->completions, verbs->depth, &verbs->pair, &verbs->inline_bytes);
+    const int status = ferry_verbs_create_qp(nic, verbs->cq, verbs->depth, &verbs->qp, &verbs->inline_bytes);
     if (status != FERRY_OK)
         return ferry_fail(status, "with FERRY_IB_QUEUE_DEPTH at %u, %s", verbs->depth, ferry_last_error());
     return verbs->inline_bytes < sizeof(uint64_t) ? make_values(verbs) : FERRY_OK;
@@ -91,33 +90,34 @@ int ferry_verbs_connect(void *state, const struct ferry_locality *here, const st
         ferry_verbs_disconnect(&verbs->link);
         return ferry_fail(status, "for rank %d, %s", there->rank, ferry_last_error());
     }
-    enlist(verbs);
+    add_to_list(verbs);
     *link = &verbs->link;
     return FERRY_OK;
 }
 
-int ferry_verbs_greet(struct ferry_link *link, struct ferry_blob *greeting)
+int ferry_verbs_greet(struct ferry_link *link, struct ferry_blob *request)
 {
     struct ferry_verbs_link *verbs = (struct ferry_verbs_link *)link;
-    verbs->first_packet = ferry_verbs_write_end(verbs->nic, verbs->pair, greeting);
+    verbs->first_psn = ferry_verbs_write_conn_info(verbs->nic, verbs->qp, request);
     return FERRY_OK;
 }
 
 static int post_probe(const struct ferry_verbs_link *verbs)
 {
     const struct ferry_verbs_nic *nic = verbs->nic;
-    struct ibv_sge piece = {(uintptr_t)&nic->pad->source, sizeof(nic->pad->source), nic->pad_region->lkey};
+    struct ibv_sge piece = {(uintptr_t)&nic->scratch->source, sizeof(nic->scratch->source),
+                            nic->scratch_mr->lkey};
     struct ibv_send_wr *refused = NULL;
-    struct ibv_send_wr write = {
-        .sg_list = &piece,
-        .num_sge = 1,
-        .opcode = IBV_WR_RDMA_WRITE,
-        .send_flags = IBV_SEND_SIGNALED,
-        .wr.rdma = {verbs->peers_pad + offsetof(struct ferry_verbs_pad, sink), verbs->peers_pad_key}};
-    return ibv_post_send(verbs->pair, &write, &refused);
+    struct ibv_send_wr write = {.sg_list = &piece,
+                                .num_sge = 1,
+                                .opcode = IBV_WR_RDMA_WRITE,
+                                .send_flags = IBV_SEND_SIGNALED,
+                                .wr.rdma = {verbs->peers_scratch + offsetof(struct ferry_verbs_scratch, sink),
+                                            verbs->peers_scratch_key}};
+    return ibv_post_send(verbs->qp, &write, &refused);
 }
 
-static void rest_after(uint64_t spent)
+static void back_off(uint64_t spent)
 {
     if (spent > 100 * FERRY_US)
         ferry_sleep(spent < 10 * FERRY_MS ? spent / 10 : FERRY_MS);
@@ -135,7 +135,7 @@ static int prove(const struct ferry_verbs_link *verbs, const struct ferry_wait_l
         const bool is_due = done == 0 && posted < MOST_PROBES && spent >= posted * PROBE_INTERVAL;
         const int error = is_due ? post_probe(verbs) : 0;
         posted += is_due && error == 0;
-        const int count = ibv_poll_cq(verbs->completions, 1, &completion);
+        const int count = ibv_poll_cq(verbs->cq, 1, &completion);
         if (count < 0 || (error != 0 && error != ENOMEM))
             return ferry_ibv_fail(verbs->nic->port.name, "make a first write", count < 0 ? EIO : error);
         if (count > 0 && completion.status != IBV_WC_SUCCESS)
@@ -144,10 +144,10 @@ static int prove(const struct ferry_verbs_link *verbs, const struct ferry_wait_l
             return ferry_fail(FERRY_ERR_TIMEOUT,
                               "a write %s had no completion within %u ms; check the network, FERRY_NIC and "
                               "FERRY_IB_GID_INDEX",
-                              verbs->route, (unsigned)(spent / FERRY_MS));
+                              verbs->path, (unsigned)(spent / FERRY_MS));
         done += (unsigned)count;
         if (count == 0)
-            rest_after(spent);
+            back_off(spent);
     }
     return status;
 }
@@ -157,35 +157,35 @@ int ferry_verbs_establish(struct ferry_link *link, const struct ferry_blob *answ
 {
     struct ferry_verbs_link *verbs = (struct ferry_verbs_link *)link;
     const struct ferry_verbs_nic *nic = verbs->nic;
-    struct ferry_verbs_end peers;
-    const int status = ferry_verbs_read_end(answer, verbs->peer, &peers);
+    struct ferry_verbs_conn_info peers;
+    const int status = ferry_verbs_read_conn_info(answer, verbs->peer, &peers);
     if (status != FERRY_OK)
         return status;
-    const int family = ferry_verbs_join_pair(nic, verbs->pair, verbs->first_packet, &peers, verbs->peer);
+    const int family = ferry_verbs_connect_qp(nic, verbs->qp, verbs->first_psn, &peers, verbs->peer);
     if (family < 0)
         return family;
-    ferry_verbs_show_route(&nic->port, &peers.port, verbs->peer, family, verbs->route, sizeof(verbs->route));
+    ferry_verbs_show_path(&nic->port, &peers.port, verbs->peer, family, verbs->path, sizeof(verbs->path));
     verbs->most_bytes = least(nic->port.most_bytes, peers.port.most_bytes);
     link->longest_in_run = least(verbs->most_bytes, LONGEST_IN_RUN);
-    verbs->peers_pad = peers.pad;
-    verbs->peers_pad_key = peers.pad_key;
+    verbs->peers_scratch = peers.scratch;
+    verbs->peers_scratch_key = peers.scratch_key;
     verbs->peer_has_gpu = peers.has_gpu;
     verbs->reserve = verbs->peer_has_gpu;
-    verbs->reserve += (nic->has_dmabuf || nic->has_peermem) && nic->gpu_place & FERRY_VERBS_UNORDERED;
+    verbs->reserve += (nic->has_dmabuf || nic->has_peermem) && nic->gpu_mem_kind & FERRY_VERBS_UNORDERED;
     return prove(verbs, limit);
 }
 
 void ferry_verbs_disconnect(struct ferry_link *link)
 {
     struct ferry_verbs_link *verbs = (struct ferry_verbs_link *)link;
-    unlist(verbs);
+    remove_from_list(verbs);
     ferry_verbs_log_events(verbs->nic);
-    if (verbs->pair)
-        ferry_ibv.destroy_qp(verbs->pair);
-    if (verbs->completions)
-        ferry_ibv.destroy_cq(verbs->completions);
-    if (verbs->values_region)
-        ferry_ibv.dereg_mr(verbs->values_region);
+    if (verbs->qp)
+        ferry_ibv.destroy_qp(verbs->qp);
+    if (verbs->cq)
+        ferry_ibv.destroy_cq(verbs->cq);
+    if (verbs->values_mr)
+        ferry_ibv.dereg_mr(verbs->values_mr);
     free(verbs->values);
     free(verbs);
 }
@@ -195,27 +195,27 @@ void ferry_verbs_stop(void *state)
     struct ferry_verbs_nic *nic = state;
     pthread_mutex_lock(&nic->lock);
     for (const struct ferry_verbs_link *verbs = nic->links; verbs; verbs = verbs->next)
-        ferry_verbs_halt_pair(verbs->pair);
+        ferry_verbs_halt_qp(verbs->qp);
     pthread_mutex_unlock(&nic->lock);
 }
 
 /* ---- The other end, which is just a queue pair ---- */
 
-int ferry_verbs_accept(void *state, int peer, const struct ferry_blob *greeting, struct ferry_blob *answer,
+int ferry_verbs_accept(void *state, int peer, const struct ferry_blob *request, struct ferry_blob *answer,
                        void **passive_ep)
 {
     const struct ferry_verbs_nic *nic = state;
-    struct ferry_verbs_end peers;
-    struct ibv_qp *pair = NULL;
+    struct ferry_verbs_conn_info peers;
+    struct ibv_qp *qp = NULL;
     uint32_t inline_bytes = 0;
-    int status = ferry_verbs_read_end(greeting, peer, &peers);
+    int status = ferry_verbs_read_conn_info(request, peer, &peers);
     if (status == FERRY_OK)
-        status = ferry_verbs_create_pair(nic, nic->idle_queue, 0, &pair, &inline_bytes);
+        status = ferry_verbs_create_qp(nic, nic->idle_cq, 0, &qp, &inline_bytes);
     if (status == FERRY_OK)
-        status = ferry_verbs_join_pair(nic, pair, ferry_verbs_write_end(nic, pair, answer), &peers, peer);
-    if (status < 0 && pair)
-        ferry_ibv.destroy_qp(pair);
-    *passive_ep = status < 0 ? NULL : pair;
+        status = ferry_verbs_connect_qp(nic, qp, ferry_verbs_write_conn_info(nic, qp, answer), &peers, peer);
+    if (status < 0 && qp)
+        ferry_ibv.destroy_qp(qp);
+    *passive_ep = status < 0 ? NULL : qp;
     return status < 0 ? status : FERRY_OK;
 }
 

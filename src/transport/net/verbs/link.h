@@ -19,15 +19,15 @@ struct ferry_verbs_request {
 };
 
 /* A byte that a request can read, to push earlier writes ahead of it. */
-struct ferry_verbs_spot {
+struct ferry_verbs_addr {
     uint64_t address;
     uint32_t key;
 };
 
 struct ferry_verbs_link {
     struct ferry_link link;
-    struct ibv_qp *pair;
-    struct ibv_cq *completions;
+    struct ibv_qp *qp;
+    struct ibv_cq *cq;
 
     /*
      * Ops that are in no chain yet, but for the first `cut` bytes or pieces of the first. A run counts by
@@ -49,22 +49,22 @@ struct ferry_verbs_link {
     /* What may not have landed yet. */
     uint32_t hazards;
     uint64_t gets_end; /* the value of `chains_done` at which every get has */
-    struct ferry_verbs_spot peers_gpu, own_gpu;
+    struct ferry_verbs_addr peers_gpu, own_gpu;
     struct ferry_verbs_ranges written;
 
-    /* Without inline room, a value stays in this ring of `depth` words until it has been sent. */
+    /* Without inline room, a value stays in this post_chain of `depth` words until it has been sent. */
     uint64_t *values;
-    struct ibv_mr *values_region;
+    struct ibv_mr *values_mr;
     uint32_t next_value;
 
     struct ferry_verbs_nic *nic;
     struct ferry_verbs_link *next, **pointed_from;
     int peer;
     bool loops_back, peer_has_gpu, avoids_fences;
-    uint32_t first_packet;
-    uint64_t peers_pad;
-    uint32_t peers_pad_key;
-    char route[FERRY_ROUTE_BYTES];
+    uint32_t first_psn;
+    uint64_t peers_scratch;
+    uint32_t peers_scratch_key;
+    char path[FERRY_PATH_BYTES];
 
     struct ferry_verbs_chain chains[FERRY_MOST_CHAINS];
     struct ferry_verbs_request requests[]; /* of the newest chain, linked in order */
@@ -72,13 +72,13 @@ struct ferry_verbs_link {
 
 int ferry_verbs_connect(void *state, const struct ferry_locality *here, const struct ferry_locality *there,
                         struct ferry_link **link);
-int ferry_verbs_greet(struct ferry_link *link, struct ferry_blob *greeting);
+int ferry_verbs_greet(struct ferry_link *link, struct ferry_blob *request);
 int ferry_verbs_establish(struct ferry_link *link, const struct ferry_blob *answer,
                           const struct ferry_wait_limit *limit);
 void ferry_verbs_disconnect(struct ferry_link *link);
 void ferry_verbs_stop(void *state);
 
-int ferry_verbs_accept(void *state, int peer, const struct ferry_blob *greeting, struct ferry_blob *answer,
+int ferry_verbs_accept(void *state, int peer, const struct ferry_blob *request, struct ferry_blob *answer,
                        void **passive_ep);
 void ferry_verbs_dismiss(void *state, void *passive_ep, bool by_force);
 

@@ -10,19 +10,19 @@
 #include "base/text.h"
 
 /* A page of its own: on old kernels, a forked child lacks the pages that are registered. */
-static int make_pad(struct ferry_verbs_nic *nic)
+static int make_scratch(struct ferry_verbs_nic *nic)
 {
     const size_t page = (size_t)sysconf(_SC_PAGESIZE);
-    nic->pad = aligned_alloc(page, page);
-    if (!nic->pad)
+    nic->scratch = aligned_alloc(page, page);
+    if (!nic->scratch)
         return ferry_fail_memory("a NIC");
-    *nic->pad = (struct ferry_verbs_pad){0, 0};
+    *nic->scratch = (struct ferry_verbs_scratch){0, 0};
     return ferry_verbs_register_host(
-        nic, nic->pad, sizeof(*nic->pad),
-        IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ, &nic->pad_region);
+        nic, nic->scratch, sizeof(*nic->scratch),
+        IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ, &nic->scratch_mr);
 }
 
-static int equip(struct ferry_verbs_nic *nic)
+static int create_objects(struct ferry_verbs_nic *nic)
 {
     const int events = nic->context->async_fd;
     const int flags = fcntl(events, F_GETFL);
@@ -31,13 +31,13 @@ static int equip(struct ferry_verbs_nic *nic)
     const int error = ferry_ibv.query_device(nic->context, &nic->limits);
     if (error != 0)
         return ferry_ibv_fail(nic->port.name, "be queried", error);
-    nic->domain = ferry_ibv.alloc_pd(nic->context);
-    if (!nic->domain)
+    nic->pd = ferry_ibv.alloc_pd(nic->context);
+    if (!nic->pd)
         return ferry_ibv_fail(nic->port.name, "make a protection domain", errno);
-    nic->idle_queue = ferry_ibv.create_cq(nic->context, 1, NULL, NULL, 0);
-    if (!nic->idle_queue)
+    nic->idle_cq = ferry_ibv.create_cq(nic->context, 1, NULL, NULL, 0);
+    if (!nic->idle_cq)
         return ferry_ibv_fail(nic->port.name, "make a completion queue", errno);
-    return make_pad(nic);
+    return make_scratch(nic);
 }
 
 int ferry_verbs_start(const struct ferry_transport_host *host, void **state)
@@ -54,7 +54,7 @@ int ferry_verbs_start(const struct ferry_transport_host *host, void **state)
     pthread_mutex_init(&nic->lock, NULL);
     status = ferry_verbs_choose_port(host, &nic->context, &nic->port);
     if (status == FERRY_OK)
-        status = equip(nic);
+        status = create_objects(nic);
     if (status != FERRY_OK) {
         ferry_verbs_destroy(nic);
         return status;
@@ -95,15 +95,15 @@ void ferry_verbs_log_events(const struct ferry_verbs_nic *nic)
 void ferry_verbs_destroy(void *state)
 {
     struct ferry_verbs_nic *nic = state;
-    if (nic->pad_region)
-        ferry_ibv.dereg_mr(nic->pad_region);
-    if (nic->idle_queue)
-        ferry_ibv.destroy_cq(nic->idle_queue);
-    if (nic->domain)
-        ferry_ibv.dealloc_pd(nic->domain);
+    if (nic->scratch_mr)
+        ferry_ibv.dereg_mr(nic->scratch_mr);
+    if (nic->idle_cq)
+        ferry_ibv.destroy_cq(nic->idle_cq);
+    if (nic->pd)
+        ferry_ibv.dealloc_pd(nic->pd);
     if (nic->context)
         ferry_ibv.close_device(nic->context);
     pthread_mutex_destroy(&nic->lock);
-    free(nic->pad);
+    free(nic->scratch);
     free(nic);
 }

@@ -6,14 +6,14 @@
 #include "transport/net/verbs/port.h"
 
 /* A NIC's writes to two kinds of memory take different paths, so one may pass the other. */
-enum ferry_verbs_place {
+enum ferry_verbs_mem_kind {
     FERRY_VERBS_HOST = 1 << 0,
     FERRY_VERBS_GPU = 1 << 1,
     FERRY_VERBS_UNORDERED = 1 << 2, /* beside GPU: its kernels may see a NIC's writes in any order */
 };
 
 /* Words for requests that are made only for their effect. Nobody looks at the contents. */
-struct ferry_verbs_pad {
+struct ferry_verbs_scratch {
     uint64_t source, sink;
 };
 
@@ -24,14 +24,14 @@ struct ferry_verbs_nic {
     struct ibv_context *context;
     struct ibv_device_attr limits;
     struct ferry_verbs_port port;
-    struct ibv_pd *domain;
-    struct ibv_cq *idle_queue; /* for passive endpoints, which complete nothing */
-    struct ferry_verbs_pad *pad;
-    struct ibv_mr *pad_region;
+    struct ibv_pd *pd;
+    struct ibv_cq *idle_cq; /* for passive endpoints, which complete nothing */
+    struct ferry_verbs_scratch *scratch;
+    struct ibv_mr *scratch_mr;
 
     /* The ways to GPU memory that are worth trying. */
     bool has_dmabuf, has_peermem;
-    uint8_t gpu_place;
+    uint8_t gpu_mem_kind;
     struct ferry_error no_gpu_direct;
 
     pthread_mutex_t lock; /* guards the list */
@@ -41,23 +41,23 @@ struct ferry_verbs_nic {
 /* Of this rank's memory. */
 struct ferry_verbs_key {
     uint32_t local;
-    uint32_t place;
-    struct ibv_mr *region;
+    uint32_t mem_kind;
+    struct ibv_mr *mr;
     enum ibv_atomic_cap atomics; /* for adds, where others may add too */
     bool signals_by_atomics;
 };
 
 /* That of a peer's memory is no pointer. It has the remote key in its low half, and these above. */
-enum { FERRY_VERBS_PLACE_SHIFT = 32, FERRY_VERBS_SIGNALS_SHIFT = 40 };
+enum { FERRY_VERBS_MEM_KIND_SHIFT = 32, FERRY_VERBS_SIGNALS_SHIFT = 40 };
 
 static inline uint32_t ferry_verbs_remote_key(const struct ferry_memory *memory)
 {
     return (uint32_t)(uintptr_t)memory->key;
 }
 
-static inline uint32_t ferry_verbs_remote_place(const struct ferry_memory *memory)
+static inline uint32_t ferry_verbs_remote_mem_kind(const struct ferry_memory *memory)
 {
-    return (uint8_t)((uintptr_t)memory->key >> FERRY_VERBS_PLACE_SHIFT);
+    return (uint8_t)((uintptr_t)memory->key >> FERRY_VERBS_MEM_KIND_SHIFT);
 }
 
 static inline bool ferry_verbs_signals_by_atomics(const struct ferry_memory *memory)
@@ -77,7 +77,7 @@ void ferry_verbs_try_gpu_direct(struct ferry_verbs_nic *nic);
 
 /* With ibv_access_flags. */
 int ferry_verbs_register_host(const struct ferry_verbs_nic *nic, void *base, size_t bytes, int access,
-                              struct ibv_mr **region);
+                              struct ibv_mr **mr);
 
 int ferry_verbs_register_memory(void *state, const struct ferry_memory *memory, void **key);
 void ferry_verbs_deregister_memory(void *state, void *key);

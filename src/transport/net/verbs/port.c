@@ -8,11 +8,11 @@
 /* The top bit of a partition key says that the port is a full member. */
 enum { PARTITION = 0x7fff, MOST_REQUEST_BYTES = 1 << 30 };
 
-static int choose_pkey(struct ibv_context *context, uint16_t entries, int64_t wished,
+static int choose_pkey(struct ibv_context *context, uint16_t entries, int64_t requested,
                        struct ferry_verbs_port *port)
 {
     char table[160] = "";
-    entries = wished == FERRY_AUTO ? 1 : entries;
+    entries = requested == FERRY_AUTO ? 1 : entries;
     for (uint16_t index = 0; index < entries; index++) {
         __be16 entry = 0;
         if (ferry_ibv.query_pkey(context, port->number, index, &entry) != 0 && ferry_errno_is_shortage())
@@ -21,24 +21,24 @@ static int choose_pkey(struct ibv_context *context, uint16_t entries, int64_t wi
             continue;
         const uint16_t pkey = be16toh(entry);
         ferry_append(table, sizeof(table), " %u (%#x)", pkey, pkey);
-        if ((wished == FERRY_AUTO || (pkey & PARTITION) == (wished & PARTITION)) && pkey > port->pkey) {
+        if ((requested == FERRY_AUTO || (pkey & PARTITION) == (requested & PARTITION)) && pkey > port->pkey) {
             port->pkey = pkey;
             port->pkey_index = index;
         }
     }
-    if (port->pkey != 0 || wished == FERRY_AUTO)
+    if (port->pkey != 0 || requested == FERRY_AUTO)
         return FERRY_OK;
     return ferry_fail(FERRY_ERR_UNSUPPORTED, "%s is not in partition %#x: change FERRY_IB_PKEY; it has%s",
-                      port->name, (unsigned)wished, table[0] ? table : " none");
+                      port->name, (unsigned)requested, table[0] ? table : " none");
 }
 
-static int choose_mtu(enum ibv_mtu active, int64_t wished, struct ferry_verbs_port *port)
+static int choose_mtu(enum ibv_mtu active, int64_t requested, struct ferry_verbs_port *port)
 {
     port->mtu = (uint8_t)active;
-    if (wished > ferry_verbs_mtu_bytes(port->mtu))
+    if (requested > ferry_verbs_mtu_bytes(port->mtu))
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "%s has an MTU of %u, not %d: lower FERRY_IB_MTU",
-                          port->name, ferry_verbs_mtu_bytes(port->mtu), (int)wished);
-    while (wished != FERRY_AUTO && port->mtu > IBV_MTU_256 && ferry_verbs_mtu_bytes(port->mtu) > wished)
+                          port->name, ferry_verbs_mtu_bytes(port->mtu), (int)requested);
+    while (requested != FERRY_AUTO && port->mtu > IBV_MTU_256 && ferry_verbs_mtu_bytes(port->mtu) > requested)
         port->mtu--;
     return FERRY_OK;
 }

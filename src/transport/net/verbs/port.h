@@ -1,4 +1,4 @@
-/* A NIC's port: what it is like (port.c), its addresses (gid.c), and which one a rank takes (choice.c). */
+/* A NIC's port: what it is like (port.c), its addresses (gid.c), and which one a rank takes (select.c). */
 #ifndef FERRY_TRANSPORT_NET_VERBS_PORT_H
 #define FERRY_TRANSPORT_NET_VERBS_PORT_H
 
@@ -40,7 +40,7 @@ int ferry_verbs_match_ports(const struct ferry_verbs_port *own, const struct fer
                             int peer);
 
 /* Fills in `gids`, from a table of that many entries. */
-int ferry_verbs_choose_gids(struct ibv_context *context, int entries, int64_t wished,
+int ferry_verbs_choose_gids(struct ibv_context *context, int entries, int64_t requested,
                             struct ferry_verbs_port *port);
 
 /* Appends "GID 3 (RoCE v2, 192.0.2.1)". */

@@ -22,7 +22,7 @@ static uint8_t least(int one, int other)
     return (uint8_t)(one < other ? one : other);
 }
 
-static int initialise(const struct ferry_verbs_nic *nic, struct ibv_qp *pair, bool accepts)
+static int initialise(const struct ferry_verbs_nic *nic, struct ibv_qp *qp, bool accepts)
 {
     const unsigned adds = nic->limits.atomic_cap == IBV_ATOMIC_NONE ? 0 : IBV_ACCESS_REMOTE_ATOMIC;
     struct ibv_qp_attr attributes = {
@@ -30,32 +30,32 @@ static int initialise(const struct ferry_verbs_nic *nic, struct ibv_qp *pair, bo
         .pkey_index = nic->port.pkey_index,
         .port_num = nic->port.number,
         .qp_access_flags = accepts ? IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | adds : 0};
-    return ferry_ibv.modify_qp(pair, &attributes,
+    return ferry_ibv.modify_qp(qp, &attributes,
                                IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
 }
 
-int ferry_verbs_create_pair(const struct ferry_verbs_nic *nic, struct ibv_cq *completions, uint32_t depth,
-                            struct ibv_qp **pair, uint32_t *inline_bytes)
+int ferry_verbs_create_qp(const struct ferry_verbs_nic *nic, struct ibv_cq *cq, uint32_t depth,
+                          struct ibv_qp **qp, uint32_t *inline_bytes)
 {
-    struct ibv_qp_init_attr wish;
+    struct ibv_qp_init_attr attributes;
     /* No query tells how much inline room a NIC has. */
     for (uint32_t room = depth > 0 ? INLINE_BYTES : 0;; room = room > sizeof(uint64_t) ? room / 2 : 0) {
-        wish = (struct ibv_qp_init_attr){.send_cq = completions,
-                                         .recv_cq = completions,
-                                         .qp_type = IBV_QPT_RC,
-                                         .cap = {.max_send_wr = depth > 0 ? depth : 1,
-                                                 .max_recv_wr = 1,
-                                                 .max_send_sge = 1,
-                                                 .max_recv_sge = 1,
-                                                 .max_inline_data = room}};
-        *pair = ferry_ibv.create_qp(nic->domain, &wish);
-        if (*pair)
+        attributes = (struct ibv_qp_init_attr){.send_cq = cq,
+                                           .recv_cq = cq,
+                                           .qp_type = IBV_QPT_RC,
+                                           .cap = {.max_send_wr = depth > 0 ? depth : 1,
+                                                   .max_recv_wr = 1,
+                                                   .max_send_sge = 1,
+                                                   .max_recv_sge = 1,
+                                                   .max_inline_data = room}};
+        *qp = ferry_ibv.create_qp(nic->pd, &attributes);
+        if (*qp)
             break;
         if (room == 0)
             return ferry_ibv_fail(nic->port.name, "make a queue pair", errno);
     }
-    *inline_bytes = wish.cap.max_inline_data;
-    const int error = initialise(nic, *pair, depth == 0);
+    *inline_bytes = attributes.cap.max_inline_data;
+    const int error = initialise(nic, *qp, depth == 0);
     return error == 0 ? FERRY_OK : ferry_ibv_fail(nic->port.name, "initialise a queue pair", error);
 }
 
@@ -76,72 +76,72 @@ static struct ibv_ah_attr address_of(const struct ferry_verbs_nic *nic, const st
     return address;
 }
 
-static int make_ready(const struct ferry_verbs_nic *nic, struct ibv_qp *pair, uint32_t first_packet,
-                      const struct ferry_verbs_end *peers, int family)
+static int make_ready(const struct ferry_verbs_nic *nic, struct ibv_qp *qp, uint32_t first_psn,
+                      const struct ferry_verbs_conn_info *peers, int family)
 {
     struct ibv_qp_attr receiving = {.qp_state = IBV_QPS_RTR,
                                     .ah_attr = address_of(nic, &peers->port, family),
                                     .path_mtu = least(nic->port.mtu, peers->port.mtu),
                                     .dest_qp_num = peers->queue_pair,
-                                    .rq_psn = peers->first_packet,
+                                    .rq_psn = peers->first_psn,
                                     .max_dest_rd_atomic = least(nic->limits.max_qp_rd_atom, MOST_READS),
                                     .min_rnr_timer = RNR_TIMER};
     struct ibv_qp_attr sending = {.qp_state = IBV_QPS_RTS,
-                                  .sq_psn = first_packet,
+                                  .sq_psn = first_psn,
                                   .max_rd_atomic = least(nic->limits.max_qp_init_rd_atom, peers->most_reads),
                                   .retry_cnt = RETRIES,
                                   .rnr_retry = RETRIES,
                                   .timeout = (uint8_t)nic->options.ib_timeout};
     const int error =
-        ferry_ibv.modify_qp(pair, &receiving,
+        ferry_ibv.modify_qp(qp, &receiving,
                             IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
                                 IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
     if (error != 0)
         return error;
-    return ferry_ibv.modify_qp(pair, &sending,
+    return ferry_ibv.modify_qp(qp, &sending,
                                IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT |
                                    IBV_QP_RNR_RETRY | IBV_QP_TIMEOUT);
 }
 
-int ferry_verbs_join_pair(const struct ferry_verbs_nic *nic, struct ibv_qp *pair, uint32_t first_packet,
-                          const struct ferry_verbs_end *peers, int peer)
+int ferry_verbs_connect_qp(const struct ferry_verbs_nic *nic, struct ibv_qp *qp, uint32_t first_psn,
+                           const struct ferry_verbs_conn_info *peers, int peer)
 {
-    char route[FERRY_ROUTE_BYTES];
+    char path[FERRY_PATH_BYTES];
     const int family = ferry_verbs_match_ports(&nic->port, &peers->port, peer);
-    const int error = family < 0 ? 0 : make_ready(nic, pair, first_packet, peers, family);
+    const int error = family < 0 ? 0 : make_ready(nic, qp, first_psn, peers, family);
     if (error == 0)
         return family;
     /* On RoCE this is where the kernel looks for the peer's Ethernet address. */
-    ferry_verbs_show_route(&nic->port, &peers->port, peer, family, route, sizeof(route));
+    ferry_verbs_show_path(&nic->port, &peers->port, peer, family, path, sizeof(path));
     errno = error;
-    const int status = ferry_fail_errno("there is no path %s", route);
+    const int status = ferry_fail_errno("there is no path %s", path);
     return ferry_fail(status, "%s; check the network, FERRY_NIC and FERRY_IB_GID_INDEX", ferry_last_error());
 }
 
-void ferry_verbs_halt_pair(struct ibv_qp *pair)
+void ferry_verbs_halt_qp(struct ibv_qp *qp)
 {
     struct ibv_qp_attr attributes = {.qp_state = IBV_QPS_ERR};
-    ferry_ibv.modify_qp(pair, &attributes, IBV_QP_STATE);
+    ferry_ibv.modify_qp(qp, &attributes, IBV_QP_STATE);
 }
 
-uint32_t ferry_verbs_write_end(const struct ferry_verbs_nic *nic, const struct ibv_qp *pair,
-                               struct ferry_blob *blob)
+uint32_t ferry_verbs_write_conn_info(const struct ferry_verbs_nic *nic, const struct ibv_qp *qp,
+                                     struct ferry_blob *blob)
 {
-    struct ferry_verbs_end end;
+    struct ferry_verbs_conn_info end;
     memset(&end, 0, sizeof(end)); /* the padding is sent too */
     end.port = nic->port;
-    end.queue_pair = pair->qp_num;
-    end.first_packet = (uint32_t)(ferry_now_ns() % PACKET_NUMBERS);
-    end.pad = (uintptr_t)nic->pad;
-    end.pad_key = nic->pad_region->rkey;
+    end.queue_pair = qp->qp_num;
+    end.first_psn = (uint32_t)(ferry_now_ns() % PACKET_NUMBERS);
+    end.scratch = (uintptr_t)nic->scratch;
+    end.scratch_key = nic->scratch_mr->rkey;
     end.most_reads = least(nic->limits.max_qp_rd_atom, MOST_READS);
     end.has_gpu = nic->has_dmabuf || nic->has_peermem;
     blob->bytes = sizeof(end);
     memcpy(blob->data, &end, sizeof(end));
-    return end.first_packet;
+    return end.first_psn;
 }
 
-int ferry_verbs_read_end(const struct ferry_blob *blob, int peer, struct ferry_verbs_end *end)
+int ferry_verbs_read_conn_info(const struct ferry_blob *blob, int peer, struct ferry_verbs_conn_info *end)
 {
     memcpy(end, blob->data, sizeof(*end));
     end->port.name[sizeof(end->port.name) - 1] = '\0';
@@ -150,8 +150,8 @@ int ferry_verbs_read_end(const struct ferry_blob *blob, int peer, struct ferry_v
     return FERRY_OK;
 }
 
-void ferry_verbs_show_route(const struct ferry_verbs_port *own, const struct ferry_verbs_port *peers,
-                            int peer, int family, char *text, size_t capacity)
+void ferry_verbs_show_path(const struct ferry_verbs_port *own, const struct ferry_verbs_port *peers, int peer,
+                           int family, char *text, size_t capacity)
 {
     snprintf(text, capacity, "from %s, ", own->name);
     ferry_verbs_show_gid(&own->gids[family], text, capacity);

@@ -4,36 +4,36 @@
 
 #include "transport/net/verbs/nic.h"
 
-/* A greeting, or its answer. */
-struct ferry_verbs_end {
+/* A request, or its answer. */
+struct ferry_verbs_conn_info {
     struct ferry_verbs_port port;
-    uint32_t queue_pair, first_packet;
-    uint64_t pad;
-    uint32_t pad_key;
+    uint32_t queue_pair, first_psn;
+    uint64_t scratch;
+    uint32_t scratch_key;
     uint8_t most_reads; /* that it serves at once */
     uint8_t has_gpu;    /* whose memory it may publish */
 };
 
 /* For `depth` requests; with 0, a passive endpoint's. `inline_bytes` gets the room that the NIC grants. */
-int ferry_verbs_create_pair(const struct ferry_verbs_nic *nic, struct ibv_cq *completions, uint32_t depth,
-                            struct ibv_qp **pair, uint32_t *inline_bytes);
+int ferry_verbs_create_qp(const struct ferry_verbs_nic *nic, struct ibv_cq *cq, uint32_t depth,
+                          struct ibv_qp **qp, uint32_t *inline_bytes);
 
 /* Makes it ready to receive and to send. Returns the GID family that it uses, or a failure. */
-int ferry_verbs_join_pair(const struct ferry_verbs_nic *nic, struct ibv_qp *pair, uint32_t first_packet,
-                          const struct ferry_verbs_end *peers, int peer);
+int ferry_verbs_connect_qp(const struct ferry_verbs_nic *nic, struct ibv_qp *qp, uint32_t first_psn,
+                           const struct ferry_verbs_conn_info *peers, int peer);
 
 /* Afterwards the NIC does nothing more for it. */
-void ferry_verbs_halt_pair(struct ibv_qp *pair);
+void ferry_verbs_halt_qp(struct ibv_qp *qp);
 
 /* Returns the number of the first packet, which is new each time so that an old connection's are dropped. */
-uint32_t ferry_verbs_write_end(const struct ferry_verbs_nic *nic, const struct ibv_qp *pair,
-                               struct ferry_blob *blob);
-int ferry_verbs_read_end(const struct ferry_blob *blob, int peer, struct ferry_verbs_end *end);
+uint32_t ferry_verbs_write_conn_info(const struct ferry_verbs_nic *nic, const struct ibv_qp *qp,
+                                     struct ferry_blob *blob);
+int ferry_verbs_read_conn_info(const struct ferry_blob *blob, int peer, struct ferry_verbs_conn_info *end);
 
 /* "from mlx5_0 port 1, GID 3 (...), to rank 2 at mlx5_1 port 1, GID 3 (...)" */
-void ferry_verbs_show_route(const struct ferry_verbs_port *own, const struct ferry_verbs_port *peers,
-                            int peer, int family, char *text, size_t capacity);
+void ferry_verbs_show_path(const struct ferry_verbs_port *own, const struct ferry_verbs_port *peers, int peer,
+                           int family, char *text, size_t capacity);
 
-enum { FERRY_ROUTE_BYTES = 256 };
+enum { FERRY_PATH_BYTES = 256 };
 
 #endif

@@ -12,7 +12,7 @@
 #include "device/gpu.h"
 
 struct published {
-    uint32_t key, place;
+    uint32_t key, mem_kind;
     uint32_t atomics; /* an ibv_atomic_cap */
     uint32_t signals_by_atomics;
 };
@@ -26,16 +26,16 @@ static int fail_to_register(const struct ferry_verbs_nic *nic, size_t bytes, con
 }
 
 int ferry_verbs_register_host(const struct ferry_verbs_nic *nic, void *base, size_t bytes, int access,
-                              struct ibv_mr **region)
+                              struct ibv_mr **mr)
 {
-    *region = ferry_ibv.reg_mr(nic->domain, base, bytes, access);
-    return *region ? FERRY_OK : fail_to_register(nic, bytes, "of host memory");
+    *mr = ferry_ibv.reg_mr(nic->pd, base, bytes, access);
+    return *mr ? FERRY_OK : fail_to_register(nic, bytes, "of host memory");
 }
 
 /* ---- GPU memory ---- */
 
 static int register_dmabuf(const struct ferry_verbs_nic *nic, char *base, size_t bytes, int access,
-                           struct ibv_mr **region)
+                           struct ibv_mr **mr)
 {
     const size_t page = (size_t)sysconf(_SC_PAGESIZE);
     const size_t lead = (uintptr_t)base % page;
@@ -43,21 +43,21 @@ static int register_dmabuf(const struct ferry_verbs_nic *nic, char *base, size_t
     int status = ferry_gpu_export_dmabuf(nic->gpu, base - lead, ferry_round_up(lead + bytes, page), &fd);
     if (status != FERRY_OK)
         return status;
-    *region = ferry_ibv.reg_dmabuf_mr(nic->domain, lead, bytes, (uintptr_t)base, fd, access);
-    status = *region ? FERRY_OK : fail_to_register(nic, bytes, "by dma-buf");
+    *mr = ferry_ibv.reg_dmabuf_mr(nic->pd, lead, bytes, (uintptr_t)base, fd, access);
+    status = *mr ? FERRY_OK : fail_to_register(nic, bytes, "by dma-buf");
     close(fd);
     return status;
 }
 
 static int register_peermem(const struct ferry_verbs_nic *nic, char *base, size_t bytes, int access,
-                            struct ibv_mr **region)
+                            struct ibv_mr **mr)
 {
-    *region = ferry_ibv.reg_mr(nic->domain, base, bytes, access);
-    return *region ? FERRY_OK : fail_to_register(nic, bytes, "as peer memory (is nvidia_peermem loaded?)");
+    *mr = ferry_ibv.reg_mr(nic->pd, base, bytes, access);
+    return *mr ? FERRY_OK : fail_to_register(nic, bytes, "as peer memory (is nvidia_peermem loaded?)");
 }
 
 static int register_gpu(const struct ferry_verbs_nic *nic, const struct ferry_memory *memory, int access,
-                        struct ibv_mr **region)
+                        struct ibv_mr **mr)
 {
     char first_reason[FERRY_REASON_BYTES] = "";
     if (memory->type == FERRY_TYPE_MANAGED)
@@ -67,12 +67,12 @@ static int register_gpu(const struct ferry_verbs_nic *nic, const struct ferry_me
     if (memory->type == FERRY_TYPE_PLAIN)
         ferry_gpu_finish_copies_in(nic->gpu, memory->base);
     if (nic->has_dmabuf) {
-        const int status = register_dmabuf(nic, memory->base, memory->bytes, access, region);
+        const int status = register_dmabuf(nic, memory->base, memory->bytes, access, mr);
         if (status == FERRY_OK || !nic->has_peermem)
             return status;
         ferry_append(first_reason, sizeof(first_reason), "%s; ", ferry_last_error());
     }
-    const int status = register_peermem(nic, memory->base, memory->bytes, access, region);
+    const int status = register_peermem(nic, memory->base, memory->bytes, access, mr);
     return status == FERRY_OK ? status : ferry_fail(status, "%s%s", first_reason, ferry_last_error());
 }
 
@@ -81,31 +81,31 @@ static bool takes_dmabuf(const struct ferry_verbs_nic *nic)
 {
     if (!ferry_ibv.reg_dmabuf_mr)
         return false;
-    struct ibv_mr *region = ferry_ibv.reg_dmabuf_mr(nic->domain, 0, 1, 0, -1, 0);
-    if (region)
-        ferry_ibv.dereg_mr(region);
-    return region || (errno != EOPNOTSUPP && errno != EPROTONOSUPPORT);
+    struct ibv_mr *mr = ferry_ibv.reg_dmabuf_mr(nic->pd, 0, 1, 0, -1, 0);
+    if (mr)
+        ferry_ibv.dereg_mr(mr);
+    return mr || (errno != EOPNOTSUPP && errno != EPROTONOSUPPORT);
 }
 
 /* Peer memory shows only by trying. Allocating GPU memory for that could wait for the user's kernels. */
 void ferry_verbs_try_gpu_direct(struct ferry_verbs_nic *nic)
 {
-    const int64_t wish = nic->options.gpu_direct;
+    const int64_t setting = nic->options.gpu_direct;
     const struct ferry_gpu_rdma gpu =
         nic->gpu >= 0 ? ferry_gpu_rdma_abilities(nic->gpu) : (struct ferry_gpu_rdma){false, false, false};
     nic->has_dmabuf =
-        (wish == FERRY_AUTO || wish == FERRY_GPU_DIRECT_DMABUF) && gpu.dmabuf && takes_dmabuf(nic);
-    nic->has_peermem = (wish == FERRY_AUTO || wish == FERRY_GPU_DIRECT_PEERMEM) && gpu.peermem;
-    nic->gpu_place = FERRY_VERBS_GPU | (gpu.orders_writes ? 0 : FERRY_VERBS_UNORDERED);
+        (setting == FERRY_AUTO || setting == FERRY_GPU_DIRECT_DMABUF) && gpu.dmabuf && takes_dmabuf(nic);
+    nic->has_peermem = (setting == FERRY_AUTO || setting == FERRY_GPU_DIRECT_PEERMEM) && gpu.peermem;
+    nic->gpu_mem_kind = FERRY_VERBS_GPU | (gpu.orders_writes ? 0 : FERRY_VERBS_UNORDERED);
     if (nic->has_dmabuf || nic->has_peermem)
         return;
     nic->no_gpu_direct.status = FERRY_ERR_UNSUPPORTED;
     snprintf(nic->no_gpu_direct.reason, sizeof(nic->no_gpu_direct.reason), "%s does not reach GPU memory: %s",
              nic->port.name,
-             wish == FERRY_GPU_DIRECT_NO       ? "FERRY_GPU_DIRECT is no"
-             : wish != FERRY_GPU_DIRECT_DMABUF ? "the GPU has no GPUDirect RDMA"
-             : gpu.dmabuf                      ? "FERRY_GPU_DIRECT is dmabuf, which the NIC lacks"
-                                               : "FERRY_GPU_DIRECT is dmabuf, which the GPU's driver lacks");
+             setting == FERRY_GPU_DIRECT_NO       ? "FERRY_GPU_DIRECT is no"
+             : setting != FERRY_GPU_DIRECT_DMABUF ? "the GPU has no GPUDirect RDMA"
+             : gpu.dmabuf                        ? "FERRY_GPU_DIRECT is dmabuf, which the NIC lacks"
+                          : "FERRY_GPU_DIRECT is dmabuf, which the GPU's driver lacks");
 }
 
 /* ---- This rank's memory ---- */
@@ -113,9 +113,9 @@ void ferry_verbs_try_gpu_direct(struct ferry_verbs_nic *nic)
 /* Whether this rank lets a NIC add to memory in which adds are that atomic. */
 static bool allows_adds(const struct ferry_verbs_nic *nic, uint32_t atomics)
 {
-    const int64_t wish = nic->options.nic_atomics;
+    const int64_t setting = nic->options.nic_atomics;
     return nic->limits.atomic_cap != IBV_ATOMIC_NONE &&
-           (wish == FERRY_AUTO ? atomics == IBV_ATOMIC_GLOB : wish != 0 && atomics != IBV_ATOMIC_NONE);
+           (setting == FERRY_AUTO ? atomics == IBV_ATOMIC_GLOB : setting != 0 && atomics != IBV_ATOMIC_NONE);
 }
 
 static enum ibv_atomic_cap atomics_in(const struct ferry_verbs_nic *nic, const struct ferry_memory *memory)
@@ -148,21 +148,20 @@ int ferry_verbs_register_memory(void *state, const struct ferry_memory *memory, 
     struct ferry_verbs_key *own = calloc(1, sizeof(*own));
     if (!own)
         return ferry_fail_memory("a memory key");
-    own->place = on_gpu ? nic->gpu_place : FERRY_VERBS_HOST;
+    own->mem_kind = on_gpu ? nic->gpu_mem_kind : FERRY_VERBS_HOST;
     own->atomics = atomics_in(nic, memory);
     own->signals_by_atomics = takes_atomic_signals(nic, memory);
     const bool takes_atomics = own->atomics != IBV_ATOMIC_NONE || own->signals_by_atomics;
     const int access = IBV_ACCESS_REMOTE_READ |
                        (memory->read_only ? 0 : IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE) |
                        (takes_atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0);
-    const int status =
-        on_gpu ? register_gpu(nic, memory, access, &own->region)
-               : ferry_verbs_register_host(nic, memory->base, memory->bytes, access, &own->region);
-    if (!own->region) {
+    const int status = on_gpu ? register_gpu(nic, memory, access, &own->mr)
+                              : ferry_verbs_register_host(nic, memory->base, memory->bytes, access, &own->mr);
+    if (!own->mr) {
         free(own);
         return status;
     }
-    own->local = own->region->lkey;
+    own->local = own->mr->lkey;
     *key = own;
     return FERRY_OK;
 }
@@ -171,7 +170,7 @@ void ferry_verbs_deregister_memory(void *state, void *key)
 {
     const struct ferry_verbs_nic *nic = state;
     struct ferry_verbs_key *own = key;
-    const int error = ferry_ibv.dereg_mr(own->region);
+    const int error = ferry_ibv.dereg_mr(own->mr);
     if (error != 0)
         ferry_log(FERRY_LOG_WARN, "verbs: %s cannot deregister memory (error %d)", nic->port.name, error);
     free(own);
@@ -180,7 +179,7 @@ void ferry_verbs_deregister_memory(void *state, void *key)
 int ferry_verbs_publish(void *state, void *key, struct ferry_blob *blob)
 {
     const struct ferry_verbs_key *own = key;
-    const struct published published = {own->region->rkey, own->place, own->atomics, own->signals_by_atomics};
+    const struct published published = {own->mr->rkey, own->mem_kind, own->atomics, own->signals_by_atomics};
     (void)state;
     blob->bytes = sizeof(published);
     memcpy(blob->data, &published, sizeof(published));
@@ -194,15 +193,15 @@ int ferry_verbs_attach(struct ferry_link *link, const struct ferry_blob *blob, s
     const struct ferry_verbs_link *verbs = (struct ferry_verbs_link *)link;
     struct published published;
     memcpy(&published, blob->data, sizeof(published));
-    const bool has_place =
-        published.place == FERRY_VERBS_HOST ||
-        (verbs->peer_has_gpu && (published.place & ~(uint32_t)FERRY_VERBS_UNORDERED) == FERRY_VERBS_GPU);
-    if (blob->bytes != sizeof(published) || !has_place)
+    const bool has_mem_kind =
+        published.mem_kind == FERRY_VERBS_HOST ||
+        (verbs->peer_has_gpu && (published.mem_kind & ~(uint32_t)FERRY_VERBS_UNORDERED) == FERRY_VERBS_GPU);
+    if (blob->bytes != sizeof(published) || !has_mem_kind)
         return ferry_fail(FERRY_ERR_REMOTE, "rank %d sent something that is no memory key of verbs",
                           verbs->peer);
     const bool signals_by_atomics = published.signals_by_atomics && uses_atomics(verbs->nic);
     memory->key = (void *)((uintptr_t)signals_by_atomics << FERRY_VERBS_SIGNALS_SHIFT |
-                           (uintptr_t)published.place << FERRY_VERBS_PLACE_SHIFT | published.key);
+                           (uintptr_t)published.mem_kind << FERRY_VERBS_MEM_KIND_SHIFT | published.key);
     if (!allows_adds(verbs->nic, published.atomics))
         memory->lacks_atomics = true;
     return FERRY_OK;

@@ -9,7 +9,7 @@ enum {
     MOST_BYTES = 16 << 20,
     /* With this many chains to keep the NIC busy, the next one waits until it is worth a doorbell. */
     ENOUGH_CHAINS = 4,
-    WORTHY_CHAIN = 32,
+    MIN_CHAIN_REQUESTS = 32,
     POLLED_AT_ONCE = 16,
     ENDS_CHAIN = 1, /* a request's id; after an error, the others complete too */
 };
@@ -34,10 +34,10 @@ int ferry_verbs_fail_request(const struct ferry_verbs_link *verbs, const struct 
 {
     const bool is_unanswered = completion->status == IBV_WC_RETRY_EXC_ERR;
     if (is_unanswered && ferry_verbs_check_port(verbs->nic->context, &verbs->nic->port) != FERRY_OK)
-        return ferry_fail(FERRY_ERR_SYSTEM, "a request %s ended with \"%s\"; %s", verbs->route,
+        return ferry_fail(FERRY_ERR_SYSTEM, "a request %s ended with \"%s\"; %s", verbs->path,
                           ferry_ibv.wc_status_str(completion->status), ferry_last_error());
     return ferry_fail(
-        FERRY_ERR_SYSTEM, "a request %s ended with \"%s\" (status %d, vendor %#x)%s", verbs->route,
+        FERRY_ERR_SYSTEM, "a request %s ended with \"%s\" (status %d, vendor %#x)%s", verbs->path,
         ferry_ibv.wc_status_str(completion->status), (int)completion->status, completion->vendor_err,
         is_unanswered ? "; if that rank lives, check the network, FERRY_NIC, FERRY_IB_GID_INDEX "
                         "and FERRY_IB_TIMEOUT"
@@ -50,7 +50,7 @@ static void halt(struct ferry_verbs_link *verbs, int status)
         return;
     ferry_error_keep(&verbs->link.failure, status);
     verbs->drained_by = ferry_deadline(DRAIN_NS);
-    ferry_verbs_halt_pair(verbs->pair);
+    ferry_verbs_halt_qp(verbs->qp);
 }
 
 void ferry_verbs_abort_link(struct ferry_link *link)
@@ -89,7 +89,8 @@ static bool start_chain(struct ferry_verbs_link *verbs)
     const uint64_t in_flight = verbs->chains_made - verbs->chains_done;
     const uint32_t room = verbs->credits < FERRY_CHAIN_REQUESTS ? verbs->credits : FERRY_CHAIN_REQUESTS;
     if (verbs->waiting_count == 0 || room <= verbs->reserve || in_flight == FERRY_MOST_CHAINS ||
-        (in_flight >= ENOUGH_CHAINS && (room < WORTHY_CHAIN || verbs->waiting_count < WORTHY_CHAIN)))
+        (in_flight >= ENOUGH_CHAINS &&
+         (room < MIN_CHAIN_REQUESTS || verbs->waiting_count < MIN_CHAIN_REQUESTS)))
         return false;
     struct ferry_verbs_chain *chain = &verbs->chains[verbs->chains_made % FERRY_MOST_CHAINS];
     ferry_verbs_make_chain(verbs, room, chain);
@@ -103,18 +104,18 @@ static bool start_chain(struct ferry_verbs_link *verbs)
 }
 
 /* Returns whether the NIC took it all. The credits say that it has room, but it has the last word. */
-static bool ring(struct ferry_verbs_link *verbs)
+static bool post_chain(struct ferry_verbs_link *verbs)
 {
     struct ferry_verbs_request *last = last_request(verbs);
     struct ibv_send_wr *refused = verbs->unposted;
     last->work.next = NULL;
     last->work.wr_id = ENDS_CHAIN;
-    const int error = ibv_post_send(verbs->pair, verbs->unposted, &refused);
+    const int error = ibv_post_send(verbs->qp, verbs->unposted, &refused);
     last->work.next = &last[1].work;
     last->work.wr_id = 0;
     verbs->unposted = error == 0 ? NULL : refused;
     if (error != 0 && error != ENOMEM && error != -ENOMEM)
-        halt(verbs, ferry_fail(FERRY_ERR_SYSTEM, "a request %s was refused (error %d)", verbs->route, error));
+        halt(verbs, ferry_fail(FERRY_ERR_SYSTEM, "a request %s was refused (error %d)", verbs->path, error));
     return error == 0;
 }
 
@@ -137,10 +138,10 @@ static bool collect(struct ferry_verbs_link *verbs, struct ferry_op_queue *compl
     struct ibv_wc completions[POLLED_AT_ONCE];
     if (verbs->chains_done == verbs->chains_made)
         return false;
-    const int count = ibv_poll_cq(verbs->completions, POLLED_AT_ONCE, completions);
+    const int count = ibv_poll_cq(verbs->cq, POLLED_AT_ONCE, completions);
     if (count < 0)
         halt(verbs,
-             ferry_fail(FERRY_ERR_SYSTEM, "the completion queue for requests %s is broken", verbs->route));
+             ferry_fail(FERRY_ERR_SYSTEM, "the completion queue for requests %s is broken", verbs->path));
     for (const struct ibv_wc *next = completions; next < completions + count; next++) {
         if (next->status == IBV_WC_SUCCESS) {
             end_chain(verbs, completed);
@@ -158,7 +159,7 @@ bool ferry_verbs_progress(struct ferry_link *link, struct ferry_op_queue *comple
 {
     struct ferry_verbs_link *verbs = (struct ferry_verbs_link *)link;
     bool moved = false;
-    while (link->failure.status == FERRY_OK && (verbs->unposted || start_chain(verbs)) && ring(verbs))
+    while (link->failure.status == FERRY_OK && (verbs->unposted || start_chain(verbs)) && post_chain(verbs))
         moved = true;
     const bool has_collected = collect(verbs, completed);
     /* Only its completion proves that the NIC is done with a request's memory. */

@@ -130,7 +130,7 @@ void fuzz(struct input *input)
     if (network->attach(link, &greeting, &memory) == FERRY_OK)
         network->detach(link, memory.key);
     while (input->left > 0)
-        ferry_worker_call(&iface->worker, deliver, input);
+        ferry_progress_call(&iface->worker, deliver, input);
     transport->disconnect(link);
     if (passive_ep)
         network->dismiss(iface, passive_ep, false);

@@ -9,7 +9,7 @@
 #include "base/text.h"
 #include "transport/net/topology.h"
 
-struct survey {
+struct port_list {
     const ferry_options *options;
     struct ibv_device **devices;
     const char *filter;
@@ -22,12 +22,12 @@ struct survey {
     int status;                       /* of the last of those */
 };
 
-static void pass_over(struct survey *survey, int status)
+static void skip_port(struct port_list *ports, int status)
 {
     ferry_log(FERRY_LOG_DEBUG, "verbs: %s", ferry_last_error());
-    ferry_append(survey->reasons, sizeof(survey->reasons), "%s%s", survey->reasons[0] ? "; " : "",
+    ferry_append(ports->reasons, sizeof(ports->reasons), "%s%s", ports->reasons[0] ? "; " : "",
                  ferry_last_error());
-    survey->status = status;
+    ports->status = status;
 }
 
 static int open_device(struct ibv_device *device, struct ibv_context **context)
@@ -38,44 +38,44 @@ static int open_device(struct ibv_device *device, struct ibv_context **context)
     return *context ? FERRY_OK : ferry_ibv_fail(device->name, "be opened (see /dev/infiniband)", errno);
 }
 
-static void survey_port(struct survey *survey, struct ibv_context *context, struct ibv_device *device,
-                        uint8_t number)
+static void scan_port(struct port_list *ports, struct ibv_context *context, struct ibv_device *device,
+                      uint8_t number)
 {
-    if (survey->count == FERRY_MAX_NICS)
+    if (ports->count == FERRY_MAX_NICS)
         return;
-    struct candidate *candidate = &survey->usable[survey->count];
+    struct candidate *candidate = &ports->usable[ports->count];
     candidate->device = device;
-    const int status = ferry_verbs_read_port(context, number, survey->options, &candidate->port);
+    const int status = ferry_verbs_read_port(context, number, ports->options, &candidate->port);
     if (status == FERRY_OK)
-        survey->count++;
+        ports->count++;
     else
-        pass_over(survey, status);
+        skip_port(ports, status);
 }
 
 /* Port 0 stands for all. */
-static void survey_device(struct survey *survey, struct ibv_device *device, uint64_t port)
+static void scan_device(struct port_list *ports, struct ibv_device *device, uint64_t port)
 {
     struct ibv_context *context = NULL;
     struct ibv_device_attr attributes = {.phys_port_cnt = 0};
     const int status = open_device(device, &context);
     if (status != FERRY_OK) {
-        pass_over(survey, status);
+        skip_port(ports, status);
         return;
     }
     const int error = ferry_ibv.query_device(context, &attributes);
     if (error != 0)
-        pass_over(survey, ferry_ibv_fail(device->name, "be queried", error));
+        skip_port(ports, ferry_ibv_fail(device->name, "be queried", error));
     else if (port > attributes.phys_port_cnt)
-        pass_over(survey, ferry_fail(FERRY_ERR_ARGUMENT, "%s has no port %llu; allowed: 1 to %u",
-                                     device->name, (unsigned long long)port, attributes.phys_port_cnt));
+        skip_port(ports, ferry_fail(FERRY_ERR_ARGUMENT, "%s has no port %llu; allowed: 1 to %u", device->name,
+                                    (unsigned long long)port, attributes.phys_port_cnt));
     for (unsigned number = 1; error == 0 && number <= attributes.phys_port_cnt; number++)
-        if ((port == 0 || port == number) && ferry_filter_passes(survey->filter, device->name, number))
-            survey_port(survey, context, device, (uint8_t)number);
+        if ((port == 0 || port == number) && ferry_filter_passes(ports->filter, device->name, number))
+            scan_port(ports, context, device, (uint8_t)number);
     ferry_ibv.close_device(context);
 }
 
 /* "mlx5_0" or "mlx5_0:1". */
-static int survey_name(struct survey *survey, char *name)
+static int scan_name(struct port_list *ports, char *name)
 {
     char all[200] = "";
     char *colon = strchr(name, ':');
@@ -85,11 +85,11 @@ static int survey_name(struct survey *survey, char *name)
                           name);
     if (colon)
         *colon = '\0';
-    for (struct ibv_device **device = survey->devices; *device; device++) {
+    for (struct ibv_device **device = ports->devices; *device; device++) {
         if (strcmp((*device)->name, name) == 0) {
-            const unsigned before = survey->count;
-            survey_device(survey, *device, port);
-            if (survey->count == before)
+            const unsigned before = ports->count;
+            scan_device(ports, *device, port);
+            if (ports->count == before)
                 ferry_log(FERRY_LOG_INFO, "verbs: %s", ferry_last_error());
             return FERRY_OK;
         }
@@ -99,15 +99,15 @@ static int survey_name(struct survey *survey, char *name)
                       all);
 }
 
-static int survey_names(struct survey *survey, const char *names)
+static int scan_names(struct port_list *ports, const char *names)
 {
-    char list[sizeof(survey->options->nic)] = "";
+    char list[sizeof(ports->options->nic)] = "";
     char *rest = NULL;
     int status = FERRY_OK;
     ferry_append(list, sizeof(list), "%s", names);
     for (char *name = strtok_r(list, ", ", &rest); name && status == FERRY_OK;
          name = strtok_r(NULL, ", ", &rest))
-        status = survey_name(survey, name);
+        status = scan_name(ports, name);
     return status;
 }
 
@@ -118,69 +118,70 @@ static int by_name(const void *one, const void *other)
 }
 
 /* Where a machine has both kinds, the slower is for storage or management, and cannot reach the other. */
-static void survey_all(struct survey *survey)
+static void scan_all(struct port_list *ports)
 {
     uint64_t mbit[2] = {0, 0}; /* of all InfiniBand ports, and of all RoCE ones */
     unsigned kept = 0;
-    for (struct ibv_device **device = survey->devices; *device; device++)
-        survey_device(survey, *device, 0);
-    for (unsigned i = 0; i < survey->count; i++)
-        mbit[survey->usable[i].port.is_roce] += survey->usable[i].port.mbit;
-    for (unsigned i = 0; i < survey->count; i++)
-        if (survey->usable[i].port.is_roce == (mbit[1] > mbit[0]))
-            survey->usable[kept++] = survey->usable[i];
+    for (struct ibv_device **device = ports->devices; *device; device++)
+        scan_device(ports, *device, 0);
+    for (unsigned i = 0; i < ports->count; i++)
+        mbit[ports->usable[i].port.is_roce] += ports->usable[i].port.mbit;
+    for (unsigned i = 0; i < ports->count; i++)
+        if (ports->usable[i].port.is_roce == (mbit[1] > mbit[0]))
+            ports->usable[kept++] = ports->usable[i];
         else
             ferry_log(FERRY_LOG_INFO, "verbs: passing over %s, as the %s ports carry more; see FERRY_NIC",
-                      survey->usable[i].port.name, mbit[1] > mbit[0] ? "RoCE" : "InfiniBand");
-    survey->count = kept;
-    qsort(survey->usable, kept, sizeof(survey->usable[0]), by_name);
+                      ports->usable[i].port.name, mbit[1] > mbit[0] ? "RoCE" : "InfiniBand");
+    ports->count = kept;
+    qsort(ports->usable, kept, sizeof(ports->usable[0]), by_name);
 }
 
-static int choose(const struct ferry_transport_host *host, struct survey *survey)
+static int choose(const struct ferry_transport_host *host, struct port_list *ports)
 {
     const char *names = host->nic[0] ? host->nic : host->options->nic;
     const char *devices[FERRY_MAX_NICS];
-    if (!survey->devices && ferry_errno_is_shortage())
+    if (!ports->devices && ferry_errno_is_shortage())
         return ferry_fail_errno("cannot list the RDMA devices");
-    if (!survey->devices || !survey->devices[0])
+    if (!ports->devices || !ports->devices[0])
         return ferry_fail(FERRY_ERR_UNSUPPORTED,
                           "there is no RDMA device: load the NIC's driver and ib_uverbs, "
                           "and give a container /dev/infiniband");
-    survey->filter = ferry_is_filter(names) ? names : "";
-    if (!names[0] || survey->filter[0])
-        survey_all(survey);
-    const int status = survey->filter[0] ? FERRY_OK : survey_names(survey, names);
+    ports->filter = ferry_is_filter(names) ? names : "";
+    if (!names[0] || ports->filter[0])
+        scan_all(ports);
+    const int status = ports->filter[0] ? FERRY_OK : scan_names(ports, names);
     if (status != FERRY_OK)
         return status;
-    if (survey->count == 0)
-        return ferry_fail(survey->status, "FERRY_NIC %s: %s",
+    if (ports->count == 0)
+        return ferry_fail(ports->status, "FERRY_NIC %s: %s",
                           names[0] ? "names no usable port" : "has no usable port to choose",
-                          survey->reasons[0] ? survey->reasons : "its filter passes none");
-    for (unsigned i = 0; i < survey->count; i++)
-        devices[i] = survey->usable[i].device->name;
-    const struct ferry_nic_wish wish = {.sysfs = "/sys",
-                                        .gpu_pci = host->gpu_pci,
-                                        .local_rank = host->local_rank > 0 ? (unsigned)host->local_rank : 0,
-                                        .nic_index = host->nic_index,
-                                        .takes_far_ones = names[0] != '\0'};
-    return ferry_nic_nearest(&wish, devices, survey->count);
+                          ports->reasons[0] ? ports->reasons : "its filter passes none");
+    for (unsigned i = 0; i < ports->count; i++)
+        devices[i] = ports->usable[i].device->name;
+    const struct ferry_nic_params params = {.sysfs = "/sys",
+                                            .gpu_pci = host->gpu_pci,
+                                            .local_rank =
+                                                host->local_rank > 0 ? (unsigned)host->local_rank : 0,
+                                            .nic_index = host->nic_index,
+                                            .takes_far_ones = names[0] != '\0'};
+    return ferry_nic_nearest(&params, devices, ports->count);
 }
 
 int ferry_verbs_choose_port(const struct ferry_transport_host *host, struct ibv_context **context,
                             struct ferry_verbs_port *port)
 {
-    struct survey *survey = calloc(1, sizeof(*survey));
-    if (!survey)
+    struct port_list *ports = calloc(1, sizeof(*ports));
+    if (!ports)
         return ferry_fail_memory("the list of NICs");
-    survey->options = host->options;
-    survey->status = FERRY_ERR_UNSUPPORTED;
-    survey->devices = ferry_ibv.get_device_list(NULL);
-    const int chosen = choose(host, survey);
-    const int status = chosen < 0 ? chosen : open_device(survey->usable[chosen].device, context);
+    ports->options = host->options;
+    ports->status = FERRY_ERR_UNSUPPORTED;
+    ports->devices = ferry_ibv.get_device_list(NULL);
+    const int chosen = choose(host, ports);
+    const int status = chosen < 0 ? chosen : open_device(ports->usable[chosen].device, context);
     if (status == FERRY_OK)
-        *port = survey->usable[chosen].port;
-    if (survey->devices)
-        ferry_ibv.free_device_list(survey->devices);
-    free(survey);
+        *port = ports->usable[chosen].port;
+    if (ports->devices)
+        ferry_ibv.free_device_list(ports->devices);
+    free(ports);
     return status;
 }

@@ -79,7 +79,7 @@ static bool is_taken(enum ferry_ucx_letter_kind kind, struct ferry_token with, c
 {
     struct errand errand = {.letter = {(uint16_t)kind, 0, bytes, (uintptr_t)remote, with, {{0}}},
                             .data = data};
-    CHECK_OK(ferry_worker_call(&sender->thread, run_errand, &errand));
+    CHECK_OK(ferry_progress_call(&sender->thread, run_errand, &errand));
     return !errand.outbox.is_refused;
 }
 
@@ -166,9 +166,9 @@ TEST(malformed_letters_and_replies_to_nothing_are_dropped)
     uint64_t sent = 0;
     uint64_t refused = 0;
     begin();
-    CHECK_OK(ferry_worker_call(&sender->thread, send_oddities, &sent));
+    CHECK_OK(ferry_progress_call(&sender->thread, send_oddities, &sent));
     CHECK(is_taken(FERRY_UCX_GET, key, registered, (char[1]){0}, 1)); /* it goes behind them */
-    CHECK_OK(ferry_worker_call(&target->thread, count_refused, &refused));
+    CHECK_OK(ferry_progress_call(&target->thread, count_refused, &refused));
     CHECK_EQUAL(refused, sent);
     end();
 }

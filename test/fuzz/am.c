@@ -151,8 +151,8 @@ static void read_blobs(struct input *input)
     if (ferry_ucx_accept(&ucx, 1, &blobs[1], &blobs[0], &passive_ep) == FERRY_OK)
         ferry_ucx_dismiss(&ucx, passive_ep, false);
     ferry_ucx_disconnect(link);
-    for (struct ferry_chore *chore; (chore = worker.thread.first_chore);) {
-        worker.thread.first_chore = chore->next;
+    for (struct ferry_deferred_call *chore; (chore = worker.thread.first_call);) {
+        worker.thread.first_call = chore->next;
         chore->run(chore);
     }
     free(blobs);
