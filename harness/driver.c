@@ -1,3 +1,4 @@
+/* Loads libcuda.so.1 and looks up its functions by name and version. */
 #include "harness/driver.h"
 
 #include <dlfcn.h>

@@ -1,4 +1,4 @@
-/* The CUDA driver for tests and benchmarks, loaded apart from the library's own. */
+/* The CUDA driver API for tests and benchmarks, loaded independently of the library's own copy. */
 #ifndef FERRY_HARNESS_DRIVER_H
 #define FERRY_HARNESS_DRIVER_H
 
@@ -7,7 +7,7 @@
 
 typedef void (*harness_function)(void);
 
-/* Starts the driver if need be. Ends the program if there is none, or it lacks the call. */
+/* Initialises the driver on first use. Exits if there is no driver, or it lacks the function. */
 harness_function harness_driver_find(const char *name, int version);
 void harness_driver_check(CUresult result, const char *name);
 

@@ -1,3 +1,4 @@
+/* Kernel launches and copies through the CUDA runtime. */
 #include "harness/gpu.h"
 
 #include <cuda_runtime_api.h>
@@ -7,7 +8,7 @@
 
 enum { MOST_AT_ONCE = 4 };
 
-/* Few streams, used again and again: streams that share a hardware queue can block each other. */
+/* A few streams are reused, because streams that share a hardware queue can block each other. */
 static _Thread_local cudaStream_t spare[MOST_AT_ONCE];
 static _Thread_local int spare_count;
 
@@ -34,7 +35,7 @@ void *gpu_launch(const struct kernel *kernel, struct shape shape, void *argument
     return stream;
 }
 
-/* Sleeps between looks, to leave the core and the driver's locks to the proxy. */
+/* Sleeps between polls, to leave the core and the driver's locks to the proxy. */
 void gpu_await(void *stream)
 {
     cudaError_t state;

@@ -1,4 +1,4 @@
-/* The harness's use of the CUDA runtime. */
+/* The harness's internal interface to the CUDA runtime. gpu.c implements it, and no_gpu.c without CUDA. */
 #ifndef FERRY_HARNESS_GPU_H
 #define FERRY_HARNESS_GPU_H
 

@@ -1,6 +1,6 @@
 /*
- * One kernel source for both producers. A file of KERNEL()s is compiled twice: as C, where each worker is a
- * thread, and by nvcc. launch.h runs either.
+ * Lets one kernel source run on the GPU and on CPU threads. A file of KERNEL()s is compiled twice: by nvcc,
+ * and as C, where each worker is a thread. launch.h runs either version.
  */
 #ifndef FERRY_HARNESS_KERNEL_H
 #define FERRY_HARNESS_KERNEL_H

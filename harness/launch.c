@@ -1,3 +1,4 @@
+/* Runs a kernel as one GPU launch, or as one CPU thread for each worker. */
 #include "harness/launch.h"
 
 #include <pthread.h>
@@ -23,7 +24,7 @@ struct launch {
     uint64_t started_ns;
     void *stream;
     unsigned count;
-    pthread_barrier_t gate, barrier;
+    pthread_barrier_t start_barrier, barrier;
     struct thread threads[];
 };
 
@@ -64,7 +65,7 @@ static void *work(void *argument)
 {
     const struct thread *thread = argument;
     struct launch *launch = thread->launch;
-    pthread_barrier_wait(&launch->gate);
+    pthread_barrier_wait(&launch->start_barrier);
     launch->kernel->on_cpu(launch->arguments, (struct worker){thread->id, launch->count, &launch->barrier});
     return NULL;
 }
@@ -74,7 +75,7 @@ static void make_threads(struct launch *launch)
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    pthread_barrier_init(&launch->gate, NULL, launch->count + 1);
+    pthread_barrier_init(&launch->start_barrier, NULL, launch->count + 1);
     pthread_barrier_init(&launch->barrier, NULL, launch->count);
     for (unsigned id = 0; id < launch->count; id++) {
         launch->threads[id] = (struct thread){.launch = launch, .id = id};
@@ -104,7 +105,7 @@ void launch_start(struct launch *launch)
     if (launch->shape.on_gpu)
         launch->stream = gpu_launch(launch->kernel, launch->shape, launch->arguments);
     else
-        pthread_barrier_wait(&launch->gate);
+        pthread_barrier_wait(&launch->start_barrier);
 }
 
 uint64_t launch_finish(struct launch *launch)
@@ -115,7 +116,7 @@ uint64_t launch_finish(struct launch *launch)
         pthread_join(launch->threads[id].handle, NULL);
     const uint64_t elapsed_ns = ferry_now_ns() - launch->started_ns;
     if (!launch->shape.on_gpu) {
-        pthread_barrier_destroy(&launch->gate);
+        pthread_barrier_destroy(&launch->start_barrier);
         pthread_barrier_destroy(&launch->barrier);
     }
     free(launch->arguments);

@@ -1,5 +1,5 @@
 /*
- * Running a kernel on the GPU or on threads, and reaching either kind of memory. A fault here ends the
+ * Launches a kernel on the GPU or on CPU threads, and copies host and GPU memory. Any error exits the
  * program.
  */
 #ifndef FERRY_HARNESS_LAUNCH_H
@@ -14,19 +14,19 @@ struct shape {
 
 struct launch;
 
-/* Before the first CUDA call. A kernel's first launch would otherwise wait for those that are running. */
+/* Call before any CUDA call. With lazy loading, a kernel's first launch waits for running kernels. */
 void harness_load_kernels_eagerly(void);
 
 /* Copies the arguments, and makes the threads. */
 struct launch *launch_create(const struct kernel *kernel, struct shape shape, const void *arguments);
 void launch_start(struct launch *launch);
 
-/* Waits for it, frees it, and returns the nanoseconds since its start. */
+/* Waits for the launch, frees it, and returns the nanoseconds since its start. */
 uint64_t launch_finish(struct launch *launch);
 
 uint64_t launch_run(const struct kernel *kernel, struct shape shape, const void *arguments);
 
-/* Between any two kinds of memory, without waiting for kernels. */
+/* Copies between any two kinds of memory, without waiting for kernels. */
 void harness_copy(bool has_gpu, void *to, const void *from, size_t bytes);
 
 size_t harness_gpu_free_bytes(void);

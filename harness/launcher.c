@@ -1,3 +1,4 @@
+/* Creates the programs' communicator, through MPI when mpirun started them. */
 #include "harness/launcher.h"
 
 #include <stdlib.h>

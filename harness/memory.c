@@ -1,3 +1,4 @@
+/* Allocates each kind of memory that memory.h lists, through the driver API. */
 #include "harness/memory.h"
 
 #include <errno.h>
@@ -58,14 +59,14 @@ static CUdeviceptr alloc_from_pool(enum memory_kind kind, size_t bytes)
     return address;
 }
 
-/* Follows from the kind and the size, so nothing is kept between allocating and freeing. */
+/* The layout follows from the kind and the size, so no state is kept between allocating and freeing. */
 struct layout {
     CUmemAllocationProp properties;
     bool segmented;
     size_t grain, lead, mapped, reserved;
 };
 
-/* Segments of one grain and of two take turns. */
+/* Segments alternate between one and two granules. */
 static size_t segment_at(const struct layout *layout, size_t offset)
 {
     if (!layout->segmented)
@@ -137,7 +138,7 @@ static void unmap_segments(enum memory_kind kind, CUdeviceptr address, size_t by
     DRIVER(MemAddressFree, 10020, base, layout.reserved);
 }
 
-void harness_memory_back_anew(void *pointer)
+void harness_memory_remap_segment(void *pointer)
 {
     const struct layout layout = lay_out(MEMORY_SEGMENTS, 1);
     const CUmemAccessDesc access = {layout.properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
@@ -186,7 +187,7 @@ static void driver_free(enum memory_kind kind, void *pointer, size_t bytes)
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
-void harness_memory_back_anew(void *pointer)
+void harness_memory_remap_segment(void *pointer)
 {
     harness_die(memory_kind_names[MEMORY_SEGMENTS], "built without CUDA");
 }
@@ -203,7 +204,7 @@ static void driver_free(enum memory_kind kind, void *pointer, size_t bytes)
 
 #endif
 
-/* Neither mmap nor the driver gives out nothing. */
+/* Both mmap and the driver refuse a size of 0. */
 static size_t at_least_one(size_t bytes)
 {
     return bytes > 0 ? bytes : 1;

@@ -1,6 +1,6 @@
 /*
- * Every kind of memory that users bring, from the CUDA driver alone and in the calling thread's current
- * context. A fault ends the program. A build without CUDA has only MEMORY_PAGEABLE.
+ * Allocates every kind of memory that an application may register, using only the driver API and the calling
+ * thread's current context. Any error exits the program. A build without CUDA has only MEMORY_PAGEABLE.
  */
 #ifndef FERRY_HARNESS_MEMORY_H
 #define FERRY_HARNESS_MEMORY_H
@@ -30,9 +30,9 @@ extern const char *const memory_kind_names[];
 void *harness_memory_alloc(enum memory_kind kind, size_t bytes);
 
 /* Gives the second handle of MEMORY_SEGMENTS new memory at the same address, as PyTorch may. */
-void harness_memory_back_anew(void *pointer);
+void harness_memory_remap_segment(void *pointer);
 
-/* Nothing may be using it any more. */
+/* The memory must no longer be in use. */
 void harness_memory_free(enum memory_kind kind, void *pointer, size_t bytes);
 
 #endif

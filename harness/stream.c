@@ -1,3 +1,4 @@
+/* Streams, timing events and graphs through the CUDA runtime, or their synchronous CPU equivalents. */
 #include "harness/stream.h"
 
 #include <string.h>

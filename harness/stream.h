@@ -1,6 +1,6 @@
 /*
- * Work in order, for both producers: a non-blocking CUDA stream, or else the calling thread, which does each
- * piece at once. A fault ends the program.
+ * An ordered queue of work for GPU and CPU ranks: a non-blocking CUDA stream, or else the calling thread,
+ * which runs each item at once. Any error exits the program.
  */
 #ifndef FERRY_HARNESS_STREAM_H
 #define FERRY_HARNESS_STREAM_H
@@ -26,7 +26,7 @@ void stream_launch(const struct stream *stream, const struct kernel *kernel, str
 void stream_copy(const struct stream *stream, void *to, const void *from, size_t bytes);
 void stream_finish(const struct stream *stream);
 
-/* Notes when the stream gets here. The times can be read once it has finished. */
+/* Records when the stream reaches this point. The times can be read after stream_finish(). */
 void stream_mark(struct stream *stream, unsigned mark);
 uint64_t stream_ns_between(const struct stream *stream, unsigned first, unsigned last);
 

@@ -1,23 +1,26 @@
-/* Many copies that the proxy finds waiting, which it may carry as runs and in long lists. */
+/*
+ * Tests bursts: many copies queued while the proxy is stopped, which it may coalesce and submit as long
+ * lists.
+ */
 #include <stdlib.h>
 #include <string.h>
 
 #include "test/conformance/ranks.h"
 
-enum { MOST_COPIES = 1400, PLACES = 4096, WIDEST = 1024, SCATTER = 1237 };
+enum { MOST_COPIES = 1400, SLOTS = 4096, WIDEST = 1024, SCATTER = 1237 };
 
 struct burst {
     enum verb verb;
-    uint64_t bytes, spacing; /* of the places; what is left of that is a random skew */
-    unsigned clashes_one_in; /* or 0 */
-    size_t bad;              /* the copy that runs past the end, or 0 */
+    uint64_t bytes, spacing;  /* of the slots; a copy starts at a random offset in its slot */
+    unsigned overlaps_one_in; /* or 0 */
+    size_t bad;               /* the copy that runs past the end, or 0 */
     bool is_adjacent;
     bool is_mixed; /* with strided puts, values and adds */
 };
 
 static size_t copies(void)
 {
-    return suite.is_emulated ? 300 : MOST_COPIES;
+    return suite.is_slow_machine ? 300 : MOST_COPIES;
 }
 
 static void vary(struct step *step, unsigned *seed)
@@ -42,32 +45,36 @@ static void apply(const struct step *step, unsigned char *to, const unsigned cha
         memcpy(to + i * step->strides.to_stride, from + i * step->strides.from_stride, step->bytes);
 }
 
-/* Each copy has two places of its own, unless it clashes with an earlier one in one of the three ways. */
-static void draw(struct burst burst, ferry_ref data, unsigned *seed, struct step *steps)
+/*
+ * Each copy has a source and a destination of its own, unless it overlaps an earlier copy (RAW, WAW or WAR).
+ */
+static void generate_burst(struct burst burst, ferry_ref data, unsigned *seed, struct step *steps)
 {
     for (uint64_t i = 0; i < copies(); i++) {
         const uint64_t skew = (uint64_t)rand_r(seed) % (burst.spacing - burst.bytes + 1);
         const struct step *earlier = &steps[i > 0 ? (uint64_t)rand_r(seed) % i : 0];
-        const bool clashes =
-            i > 0 && burst.clashes_one_in && (unsigned)rand_r(seed) % burst.clashes_one_in == 0;
-        const uint64_t to = i * (burst.is_adjacent ? 1 : SCATTER) % (PLACES / 2) * burst.spacing;
-        steps[i] = (struct step){burst.verb,          data, data, to + skew, to + PLACES / 2 * burst.spacing,
+        const bool overlaps =
+            i > 0 && burst.overlaps_one_in && (unsigned)rand_r(seed) % burst.overlaps_one_in == 0;
+        const uint64_t to = i * (burst.is_adjacent ? 1 : SCATTER) % (SLOTS / 2) * burst.spacing;
+        steps[i] = (struct step){burst.verb,          data, data, to + skew, to + SLOTS / 2 * burst.spacing,
                                  .bytes = burst.bytes};
         if (burst.is_mixed)
             vary(&steps[i], seed);
-        if (clashes && i % 3 == 0)
+        if (overlaps && i % 3 == 0)
             steps[i].from_offset = earlier->to_offset;
-        else if (clashes)
+        else if (overlaps)
             steps[i].to_offset = i % 3 == 1 ? earlier->to_offset : earlier->from_offset;
     }
     if (burst.bad)
-        steps[burst.bad].from_offset = (uint64_t)PLACES * WIDEST - burst.bytes + 1;
+        steps[burst.bad].from_offset = (uint64_t)SLOTS * WIDEST - burst.bytes + 1;
 }
 
-/* Rank 0 posts. Every rank knows what all of them had, and works out what it should have then. */
+/*
+ * Rank 0 posts. Every rank knows all ranks' initial data, and computes what its own memory should then hold.
+ */
 static void check_burst(struct rank *rank, struct buffer data, struct burst burst, unsigned seed)
 {
-    const size_t bytes = PLACES * burst.spacing;
+    const size_t bytes = SLOTS * burst.spacing;
     const int peer = rank->size - 1;
     ferry_channel *channel = open_to(rank, rank->peer);
     struct step *steps = harness_alloc(copies(), sizeof(*steps));
@@ -75,11 +82,11 @@ static void check_burst(struct rank *rank, struct buffer data, struct burst burs
     for (size_t i = 0; i < (size_t)rank->size * bytes / sizeof(uint64_t); i++)
         ((uint64_t *)model)[i] = (i + seed) * 0x9e3779b97f4a7c15;
     harness_copy(suite.has_gpu, data.base, model + (size_t)rank->id * bytes, bytes);
-    draw(burst, data.ref, &seed, steps);
-    const size_t landing = burst.bad ? burst.bad : copies();
+    generate_burst(burst, data.ref, &seed, steps);
+    const size_t delivered = burst.bad ? burst.bad : copies();
     unsigned char *to = model + (burst.verb == GET ? 0 : (size_t)peer * bytes);
     const unsigned char *from = model + (burst.verb == GET ? (size_t)peer * bytes : 0);
-    for (size_t i = 0; i < landing; i++)
+    for (size_t i = 0; i < delivered; i++)
         apply(&steps[i], to + steps[i].to_offset, from + steps[i].from_offset);
 
     barrier(rank);
@@ -92,7 +99,7 @@ static void check_burst(struct rank *rank, struct buffer data, struct burst burs
     barrier(rank);
     CHECK_EQUAL(first_difference(data.base, model + (size_t)rank->id * bytes, bytes), bytes);
     if (rank->id == peer) {
-        CHECK_OK(DO(channel, POLL, .value = burst.verb == PUT_SIGNAL ? landing : 0));
+        CHECK_OK(DO(channel, POLL, .value = burst.verb == PUT_SIGNAL ? delivered : 0));
         CHECK(DO(channel, POLL, .value = 1) != FERRY_OK);
     }
     barrier(rank);
@@ -101,10 +108,10 @@ static void check_burst(struct rank *rank, struct buffer data, struct burst burs
     free(steps);
 }
 
-TEST_RANKS(a_burst_lands_whole_or_up_to_its_bad_copy, 2)
+TEST_RANKS(a_burst_is_delivered_whole_or_up_to_its_bad_copy, 2)
 {
     static const enum verb verbs[] = {PUT, GET, PUT_SIGNAL};
-    const struct buffer data = share_data(rank, (size_t)PLACES * WIDEST);
+    const struct buffer data = share_data(rank, (size_t)SLOTS * WIDEST);
     for (unsigned i = 0; i < 3; i++) {
         check_burst(rank, data, (struct burst){verbs[i], 77, .spacing = 100}, i);
         check_burst(rank, data, (struct burst){verbs[i], 64, 64, .is_adjacent = true}, 20 + i);
@@ -113,14 +120,14 @@ TEST_RANKS(a_burst_lands_whole_or_up_to_its_bad_copy, 2)
     check_burst(rank, data, (struct burst){PUT, 64, 64, .is_mixed = true}, 30);
 }
 
-TEST_RANKS(a_burst_with_signals_keeps_the_order_of_puts_that_clash, 1)
+TEST_RANKS(a_burst_with_signals_keeps_the_order_of_overlapping_puts, 1)
 {
-    static const struct burst bursts[] = {{PUT_SIGNAL, 8, 8, .clashes_one_in = 5},
-                                          {PUT_SIGNAL, 64, 64, .clashes_one_in = 60},
-                                          {PUT_SIGNAL, 77, 100, .clashes_one_in = 300},
-                                          {PUT_SIGNAL, 448, 512, .clashes_one_in = 100},
-                                          {PUT_SIGNAL, WIDEST, WIDEST, .clashes_one_in = 300}};
-    const struct buffer data = share_data(rank, (size_t)PLACES * WIDEST);
+    static const struct burst bursts[] = {{PUT_SIGNAL, 8, 8, .overlaps_one_in = 5},
+                                          {PUT_SIGNAL, 64, 64, .overlaps_one_in = 60},
+                                          {PUT_SIGNAL, 77, 100, .overlaps_one_in = 300},
+                                          {PUT_SIGNAL, 448, 512, .overlaps_one_in = 100},
+                                          {PUT_SIGNAL, WIDEST, WIDEST, .overlaps_one_in = 300}};
+    const struct buffer data = share_data(rank, (size_t)SLOTS * WIDEST);
     for (unsigned i = 0; i < sizeof(bursts) / sizeof(bursts[0]); i++)
         check_burst(rank, data, bursts[i], i);
 }

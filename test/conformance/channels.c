@@ -1,4 +1,4 @@
-/* Opening, matching, failing and closing. */
+/* Tests how port channels are opened, matched with the peer's end, failed and closed. */
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -27,7 +27,7 @@ TEST_RANKS(a_channel_works_before_the_peer_opens_its_end, 2)
     CHECK_OK(DO(next, WAIT, .value = 1));
 }
 
-TEST_RANKS(a_signal_outlives_a_peer_that_leaves_before_this_end_is_opened, 2)
+TEST_RANKS(a_signal_is_delivered_though_the_peer_aborts_before_this_end_is_opened, 2)
 {
     const struct buffer data = share_data(rank, 8);
     if (rank->id == 0) {
@@ -91,7 +91,7 @@ TEST_RANKS(eight_ranks_pass_data_round_a_ring, 8)
     CHECK(holds(data.base + 1000, 1000, (uint64_t)before + 1, 0));
 }
 
-TEST_RANKS(nothing_lands_after_a_close, 2)
+TEST_RANKS(no_data_arrives_after_a_close, 2)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
     const struct buffer data = share_data(rank, 64 << 10);
@@ -116,7 +116,8 @@ TEST_RANKS(nothing_lands_after_a_close, 2)
 static void abort_under_puts(struct rank *rank, int aborter)
 {
     enum { PUTS = 30 };
-    const size_t bytes = suite.is_emulated ? 128 << 10 : 4 << 20; /* all must land within an abort's 2 s */
+    const size_t bytes =
+        suite.is_slow_machine ? 128 << 10 : 4 << 20; /* all must land within an abort's 2 s */
     ferry_channel *channel = open_to(rank, rank->peer);
     const struct buffer data = share_data(rank, bytes);
     struct step steps[PUTS];
@@ -144,12 +145,12 @@ static void abort_under_puts(struct rank *rank, int aborter)
     rank->comm = NULL;
 }
 
-TEST_RANKS(nothing_lands_after_a_close_when_the_sender_has_aborted, 2)
+TEST_RANKS(no_data_arrives_after_a_close_when_the_sender_has_aborted, 2)
 {
     abort_under_puts(rank, 1);
 }
 
-TEST_RANKS(nothing_lands_after_a_close_when_the_owner_has_aborted, 2)
+TEST_RANKS(no_data_arrives_after_a_close_when_the_owner_has_aborted, 2)
 {
     abort_under_puts(rank, 0);
 }
@@ -166,7 +167,7 @@ TEST_RANKS(a_close_delivers_what_waits_in_a_stopped_proxys_fifo, 2)
     }
 }
 
-static int dawdle(void *gate, ferry_channel *channel, const ferry_payload *payload, ferry_ticket ticket)
+static int block_proxy(void *gate, ferry_channel *channel, const ferry_payload *payload, ferry_ticket ticket)
 {
     (void)channel;
     (void)payload;
@@ -182,7 +183,7 @@ static void *open_to_rank_1(void *rank)
 }
 
 /* While a handler holds up rank 1's proxy, that rank answers no request. */
-TEST_RANKS(a_silent_peer_holds_up_no_set_up_with_others, 2)
+TEST_RANKS(an_unresponsive_peer_does_not_delay_other_set_up_calls, 2)
 {
     const ferry_channel_options on_host = {.poster = FERRY_SIDE_HOST, .waiter = FERRY_SIDE_HOST};
     if (rank->id == 1) {
@@ -191,7 +192,7 @@ TEST_RANKS(a_silent_peer_holds_up_no_set_up_with_others, 2)
         ferry_ticket ticket = {0};
         const ferry_port port = ferry_channel_port(open_with(rank, 1, on_host));
         pthread_barrier_init(&gate, NULL, 2);
-        CHECK_OK(ferry_handler_add(rank->comm, dawdle, &gate, &handler));
+        CHECK_OK(ferry_handler_add(rank->comm, block_proxy, &gate, &handler));
         CHECK_OK(ferry_call(&port, handler, &(ferry_payload){{0}}, &ticket));
         pthread_barrier_wait(&gate);
         CHECK_OK(ferry_send(rank->comm, 0, 0, NULL, 0));
@@ -248,14 +249,14 @@ TEST_RANKS(a_transports_failure_reaches_both_ends_with_its_reason, 2)
     CHECK_OK(DO(other, WAIT, .value = 1));
 }
 
-/* It does what the kernel of a call on a stream does when that fails, so that this needs no GPU. */
-TEST_RANKS(giving_up_on_a_stream_ends_the_peers_waits_after_the_earlier_signals, 2)
+/* The case posts the trigger that a failed stream call's kernel would post, so it needs no GPU. */
+TEST_RANKS(a_failed_stream_call_ends_the_peers_waits_after_the_earlier_signals, 2)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
     if (rank->id == 0) {
-        ferry_channel *unfounded = open_to(rank, 0);
-        CHECK_OK(DO(unfounded, RAW_SLOT, .value = FERRY_OPCODE_GIVE_UP));
-        CHECK_STATUS(DO(unfounded, FLUSH), FERRY_ERR_TRIGGER);
+        ferry_channel *without_failure = open_to(rank, 0);
+        CHECK_OK(DO(without_failure, RAW_SLOT, .value = FERRY_OPCODE_GIVE_UP));
+        CHECK_STATUS(DO(without_failure, FLUSH), FERRY_ERR_TRIGGER);
         ferry_far_store(&channel->proxy.words->stream_failure, (uint64_t)FERRY_ERR_TIMEOUT);
         CHECK_OK(DO(channel, SIGNAL));
         CHECK_OK(DO(channel, RAW_SLOT, .value = FERRY_OPCODE_GIVE_UP));
@@ -305,7 +306,7 @@ static void *open_and_close(void *argument)
     return NULL;
 }
 
-TEST_RANKS(channels_and_regions_come_and_go_beside_traffic, 2)
+TEST_RANKS(channels_and_regions_are_created_and_destroyed_during_traffic, 2)
 {
     pthread_t threads[2];
     ferry_channel *channel = open_to(rank, rank->peer);
@@ -353,7 +354,7 @@ TEST_RANKS(a_wrong_open_or_port_is_refused_with_a_reason, 1)
         CHECK_STATUS(DO(channel, verb), FERRY_ERR_PORT);
 }
 
-TEST_RANKS(a_closed_channels_port_reaches_nothing, 1)
+TEST_RANKS(a_closed_channels_port_does_not_signal_a_newer_channel, 1)
 {
     const ferry_channel_options on_host = {.poster = FERRY_SIDE_HOST, .waiter = FERRY_SIDE_HOST};
     ferry_channel *closed = open_with(rank, 0, on_host);

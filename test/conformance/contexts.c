@@ -1,6 +1,7 @@
 /*
- * Resets, and contexts that the application creates. The cases use the driver alone, since the runtime and
- * the harness keep streams. The fixture's communicator has no GPU, and founds the ones under test.
+ * Tests GPU resets, and CUDA contexts that the application creates. The cases use only the driver API,
+ * because the runtime and the harness cache streams. The fixture's communicator has no GPU, and bootstraps
+ * the communicators under test.
  */
 #include <pthread.h>
 #include <stdlib.h>
@@ -99,7 +100,7 @@ static void *plain_memory(size_t bytes)
 
 /* ---- Its use of Ferry ---- */
 
-struct use {
+struct session {
     ferry_comm *comm;
     ferry_channel *by_host, *by_kernel;
     ferry_coll *coll;
@@ -112,7 +113,7 @@ static int gather(void *comm, const void *mine, void *all, size_t bytes)
     return ferry_allgather(comm, mine, all, bytes);
 }
 
-static ferry_comm *found(const struct rank *rank)
+static ferry_comm *create_comm(const struct rank *rank)
 {
     ferry_options options = suite_options();
     ferry_comm *comm = NULL;
@@ -122,49 +123,50 @@ static ferry_comm *found(const struct rank *rank)
 }
 
 /* Without `data` it takes Ferry's memory. */
-static struct use begin(const struct rank *rank, ferry_comm *comm, void *data)
+static struct session begin(const struct rank *rank, ferry_comm *comm, void *data)
 {
     const ferry_channel_options on_host = {.poster = FERRY_SIDE_HOST, .waiter = FERRY_SIDE_HOST};
-    struct use use = {.comm = comm};
+    struct session session = {.comm = comm};
     ferry_rank_info info;
     CHECK_OK(ferry_rank_query(comm, rank->id, &info));
     CHECK_EQUAL(info.gpu, gpu_of(rank));
     if (!data)
         CHECK_OK(ferry_alloc(comm, FERRY_MEMORY_GPU, 2UL * BYTES, &data));
-    use.data = data;
-    CHECK_OK(ferry_region_share(comm, data, 2UL * BYTES, &use.region));
-    CHECK_OK(ferry_channel_open(comm, rank->peer, &on_host, &use.by_host));
-    CHECK_OK(ferry_channel_open(comm, rank->peer, NULL, &use.by_kernel));
-    CHECK_OK(ferry_coll_create(comm, NULL, &use.coll));
-    return use;
+    session.data = data;
+    CHECK_OK(ferry_region_share(comm, data, 2UL * BYTES, &session.region));
+    CHECK_OK(ferry_channel_open(comm, rank->peer, &on_host, &session.by_host));
+    CHECK_OK(ferry_channel_open(comm, rank->peer, NULL, &session.by_kernel));
+    CHECK_OK(ferry_coll_create(comm, NULL, &session.coll));
+    return session;
 }
 
-static void put_by_host(const struct rank *rank, const struct use *use, ferry_ref from)
+static void put_by_host(const struct rank *rank, const struct session *session, ferry_ref from)
 {
-    const ferry_port port = ferry_channel_port(use->by_host);
+    const ferry_port port = ferry_channel_port(session->by_host);
     barrier(rank);
-    CHECK_OK(ferry_put_signal(&port, ferry_region_ref(use->region), BYTES, from, 0, BYTES));
+    CHECK_OK(ferry_put_signal(&port, ferry_region_ref(session->region), BYTES, from, 0, BYTES));
     CHECK_OK(ferry_wait(&port, 1));
     CHECK_OK(ferry_flush(&port));
 }
 
 /* A put by the host, one on the stream, and an allreduce. The mock checks the launches, and runs none. */
-static void exercise(const struct rank *rank, const struct use *use, CUstream stream)
+static void exercise(const struct rank *rank, const struct session *session, CUstream stream)
 {
     static int round;
-    const ferry_ref ref = ferry_region_ref(use->region);
+    const ferry_ref ref = ferry_region_ref(session->region);
     CUcontext before = current();
     round += 10;
-    write_series(use->data, round + rank->id, 1);
-    put_by_host(rank, use, ref);
-    CHECK(is_series(use->data + COUNT, round + rank->peer, 1));
+    write_series(session->data, round + rank->id, 1);
+    put_by_host(rank, session, ref);
+    CHECK(is_series(session->data + COUNT, round + rank->peer, 1));
 
-    write_series(use->data, round + rank->id, 2);
+    write_series(session->data, round + rank->id, 2);
     barrier(rank);
-    CHECK_OK(ferry_put_signal_on_stream(use->by_kernel, ref, BYTES, ref, 0, BYTES, stream));
-    CHECK_OK(ferry_flush_on_stream(use->by_kernel, stream));
-    CHECK_OK(ferry_wait_on_stream(use->by_kernel, 1, stream));
-    CHECK_OK(ferry_coll_allreduce(use->coll, use->data, use->data, COUNT, FERRY_I32, FERRY_SUM, stream));
+    CHECK_OK(ferry_put_signal_on_stream(session->by_kernel, ref, BYTES, ref, 0, BYTES, stream));
+    CHECK_OK(ferry_flush_on_stream(session->by_kernel, stream));
+    CHECK_OK(ferry_wait_on_stream(session->by_kernel, 1, stream));
+    CHECK_OK(ferry_coll_allreduce(session->coll, session->data, session->data, COUNT, FERRY_I32, FERRY_SUM,
+                                  stream));
     DRIVER(StreamSynchronize, 2000, stream);
     CHECK(current() == before);
 #ifdef ON_MOCK
@@ -172,26 +174,27 @@ static void exercise(const struct rank *rank, const struct use *use, CUstream st
     DRIVER(StreamGetId, 12000, stream, &id);
     CHECK_EQUAL(mock_last_stream(), id);
 #else
-    CHECK_OK(ferry_status_on_streams(use->by_kernel));
-    CHECK_OK(ferry_coll_status(use->coll));
-    CHECK(is_series(use->data + COUNT, round + rank->peer, 2) && is_series(use->data, 2 * round + 1, 4));
+    CHECK_OK(ferry_status_on_streams(session->by_kernel));
+    CHECK_OK(ferry_coll_status(session->coll));
+    CHECK(is_series(session->data + COUNT, round + rank->peer, 2) &&
+          is_series(session->data, 2 * round + 1, 4));
 #endif
 }
 
-static void end(const struct use *use)
+static void end(const struct session *session)
 {
-    CHECK_OK(ferry_coll_destroy(use->coll));
-    CHECK_OK(ferry_comm_destroy(use->comm));
+    CHECK_OK(ferry_coll_destroy(session->coll));
+    CHECK_OK(ferry_comm_destroy(session->comm));
 }
 
 static void run_a_job(const struct rank *rank)
 {
     CUcontext before = current();
-    ferry_comm *comm = found(rank);
-    const struct use use = begin(rank, comm, plain_memory(2UL * BYTES));
-    exercise(rank, &use, new_stream());
-    exercise(rank, &use, NULL);
-    end(&use);
+    ferry_comm *comm = create_comm(rank);
+    const struct session session = begin(rank, comm, plain_memory(2UL * BYTES));
+    exercise(rank, &session, new_stream());
+    exercise(rank, &session, NULL);
+    end(&session);
     CHECK(current() == before);
 }
 
@@ -248,52 +251,53 @@ TEST_PAIR(ferrys_memory_outlives_a_reset)
     reset(rank);
     use_primary(rank);
     CHECK(is_series(on_gpu, 5, 1));
-    const struct use use = begin(rank, found(rank), on_gpu);
-    CHECK_OK(ferry_region_register(use.comm, on_host, BYTES, &source));
-    put_by_host(rank, &use, ferry_region_ref(source));
-    CHECK(is_series(use.data + COUNT, 7, 3));
-    CHECK_OK(ferry_word_wait_on_stream(use.by_kernel, on_host, 1, NULL)); /* which takes pinned memory */
+    const struct session session = begin(rank, create_comm(rank), on_gpu);
+    CHECK_OK(ferry_region_register(session.comm, on_host, BYTES, &source));
+    put_by_host(rank, &session, ferry_region_ref(source));
+    CHECK(is_series(session.data + COUNT, 7, 3));
+    CHECK_OK(ferry_word_wait_on_stream(session.by_kernel, on_host, 1, NULL)); /* which takes pinned memory */
     DRIVER(StreamSynchronize, 2000, NULL);
-    end(&use);
+    end(&session);
     CHECK_OK(ferry_free(on_host));
     CHECK_OK(ferry_free(on_gpu));
     check_nothing_is_left();
 }
 
-static void check_refusals(const struct rank *rank, const struct use *use)
+static void check_refusals(const struct rank *rank, const struct session *session)
 {
-    const ferry_port port = ferry_channel_port(use->by_host);
-    const ferry_ref ref = ferry_region_ref(use->region);
+    const ferry_port port = ferry_channel_port(session->by_host);
+    const ferry_ref ref = ferry_region_ref(session->region);
     ferry_channel *channel = NULL;
     ferry_region *region = NULL;
     void *memory = NULL;
-    CHECK_FAILS(ferry_alloc(use->comm, FERRY_MEMORY_GPU, BYTES, &memory), FERRY_ERR_CUDA, lost);
-    CHECK_FAILS(ferry_region_register(use->comm, use->data, BYTES, &region), FERRY_ERR_CUDA, lost);
-    CHECK_FAILS(ferry_channel_open(use->comm, rank->peer, NULL, &channel), FERRY_ERR_CUDA, lost);
-    CHECK_FAILS(ferry_signal_on_stream(use->by_kernel, NULL), FERRY_ERR_CUDA, lost);
-    CHECK_FAILS(ferry_coll_allreduce(use->coll, use->data, use->data, COUNT, FERRY_I32, FERRY_SUM, NULL),
-                FERRY_ERR_CUDA, lost);
+    CHECK_FAILS(ferry_alloc(session->comm, FERRY_MEMORY_GPU, BYTES, &memory), FERRY_ERR_CUDA, lost);
+    CHECK_FAILS(ferry_region_register(session->comm, session->data, BYTES, &region), FERRY_ERR_CUDA, lost);
+    CHECK_FAILS(ferry_channel_open(session->comm, rank->peer, NULL, &channel), FERRY_ERR_CUDA, lost);
+    CHECK_FAILS(ferry_signal_on_stream(session->by_kernel, NULL), FERRY_ERR_CUDA, lost);
+    CHECK_FAILS(
+        ferry_coll_allreduce(session->coll, session->data, session->data, COUNT, FERRY_I32, FERRY_SUM, NULL),
+        FERRY_ERR_CUDA, lost);
     CHECK_OK(ferry_put(&port, ref, BYTES, ref, 0, BYTES));
     CHECK_STATUS(ferry_flush(&port), FERRY_ERR_CUDA);
-    CHECK_FAILS(ferry_channel_status(use->by_host), FERRY_ERR_CUDA, lost);
+    CHECK_FAILS(ferry_channel_status(session->by_host), FERRY_ERR_CUDA, lost);
     barrier(rank);
 }
 
-static struct use begin_and_exercise(const struct rank *rank)
+static struct session begin_and_exercise(const struct rank *rank)
 {
-    const struct use use = begin(rank, found(rank), NULL);
-    exercise(rank, &use, new_stream());
-    return use;
+    const struct session session = begin(rank, create_comm(rank), NULL);
+    exercise(rank, &session, new_stream());
+    return session;
 }
 
 TEST_PAIR(a_communicator_from_before_a_reset_refuses_calls_and_can_be_destroyed)
 {
     use_primary(rank);
-    const struct use use = begin_and_exercise(rank);
+    const struct session session = begin_and_exercise(rank);
     reset(rank);
-    check_refusals(rank, &use);
-    end(&use);
-    CHECK_OK(ferry_free(use.data));
+    check_refusals(rank, &session);
+    end(&session);
+    CHECK_OK(ferry_free(session.data));
     check_nothing_is_left();
 }
 
@@ -302,31 +306,31 @@ TEST_PAIR(destroying_a_communicator_from_before_a_reset_harms_nothing_newer)
 {
     int *newer[16];
     use_primary(rank);
-    const struct use old = begin_and_exercise(rank);
+    const struct session old = begin_and_exercise(rank);
     reset(rank);
     use_primary(rank);
     for (int i = 0; i < 16; i++)
         write_series(newer[i] = plain_memory(BYTES), i, 1);
-    const struct use use = begin_and_exercise(rank);
+    const struct session session = begin_and_exercise(rank);
     check_refusals(rank, &old);
     end(&old);
-    exercise(rank, &use, new_stream());
+    exercise(rank, &session, new_stream());
     for (int i = 0; i < 16; i++)
         CHECK(is_series(newer[i], i, 1));
-    end(&use);
+    end(&session);
     CHECK_OK(ferry_free(old.data));
-    CHECK_OK(ferry_free(use.data));
+    CHECK_OK(ferry_free(session.data));
     check_nothing_is_left();
 }
 
 #ifdef ON_MOCK
-TEST_PAIR(a_put_that_a_reset_cuts_off_fails)
+TEST_PAIR(a_put_that_a_reset_interrupts_fails)
 {
-    setenv("FERRY_CONTEXT", "shared", 1); /* the reset would not drop the work of another */
+    setenv("FERRY_CONTEXT", "shared", 1); /* the reset would not drop another context's work */
     use_primary(rank);
-    const struct use use = begin_and_exercise(rank);
-    const ferry_port port = ferry_channel_port(use.by_host);
-    const ferry_ref ref = ferry_region_ref(use.region);
+    const struct session session = begin_and_exercise(rank);
+    const ferry_port port = ferry_channel_port(session.by_host);
+    const ferry_ref ref = ferry_region_ref(session.region);
     mock_hold_streams(true);
     CHECK_OK(ferry_put(&port, ref, BYTES, ref, 0, BYTES));
     test_sleep_ms(100);
@@ -356,12 +360,12 @@ TEST_PAIR(a_job_works_in_a_created_context_and_starts_no_primary_one)
 TEST_PAIR(a_communicator_whose_context_was_destroyed_refuses_calls_and_can_be_destroyed)
 {
     CUcontext context = push_new_context(rank);
-    const struct use use = begin_and_exercise(rank);
+    const struct session session = begin_and_exercise(rank);
     barrier(rank);
     DRIVER(CtxDestroy, 4000, context);
-    check_refusals(rank, &use);
-    end(&use);
-    CHECK_OK(ferry_free(use.data));
+    check_refusals(rank, &session);
+    end(&session);
+    CHECK_OK(ferry_free(session.data));
     CHECK(!current());
     check_nothing_is_left();
 }
@@ -378,31 +382,31 @@ TEST_PAIR(a_split_on_another_thread_keeps_its_parents_context)
     pthread_t thread;
     void *child = NULL;
     push_new_context(rank);
-    ferry_comm *parent = found(rank);
+    ferry_comm *parent = create_comm(rank);
     CHECK(pthread_create(&thread, NULL, split, parent) == 0 && pthread_join(thread, &child) == 0);
-    const struct use use = begin(rank, child, plain_memory(2UL * BYTES));
-    exercise(rank, &use, new_stream());
-    end(&use);
+    const struct session session = begin(rank, child, plain_memory(2UL * BYTES));
+    exercise(rank, &session, new_stream());
+    end(&session);
     CHECK_OK(ferry_comm_destroy(parent));
 }
 
 TEST_PAIR(a_stream_of_another_context_is_refused_and_one_of_its_own_works_from_there)
 {
     use_primary(rank);
-    const struct use use = begin_and_exercise(rank);
+    const struct session session = begin_and_exercise(rank);
     CUstream own = new_stream();
     CUcontext other = push_new_context(rank);
     CUstream theirs = new_stream();
-    CHECK_FAILS(ferry_signal_on_stream(use.by_kernel, NULL), FERRY_ERR_ARGUMENT, foreign);
+    CHECK_FAILS(ferry_signal_on_stream(session.by_kernel, NULL), FERRY_ERR_ARGUMENT, foreign);
 #if CUDA_VERSION >= 12050
-    CHECK_FAILS(ferry_signal_on_stream(use.by_kernel, theirs), FERRY_ERR_ARGUMENT, foreign);
+    CHECK_FAILS(ferry_signal_on_stream(session.by_kernel, theirs), FERRY_ERR_ARGUMENT, foreign);
 #endif
-    CHECK_OK(ferry_flush_on_stream(use.by_kernel, own));
+    CHECK_OK(ferry_flush_on_stream(session.by_kernel, own));
     CHECK(current() == other);
     DRIVER(CtxPopCurrent, 4000, &other);
-    CHECK(ferry_signal_on_stream(use.by_kernel, theirs) != FERRY_OK);
-    exercise(rank, &use, own);
-    end(&use);
+    CHECK(ferry_signal_on_stream(session.by_kernel, theirs) != FERRY_OK);
+    exercise(rank, &session, own);
+    end(&session);
 }
 
 #if CUDA_VERSION >= 12050
@@ -432,12 +436,12 @@ TEST_PAIR(a_green_context_shares_communicators_with_the_primary_one)
 {
     CUcontext primary = use_primary(rank);
     CUcontext green = new_green_context(rank);
-    const struct use earlier = begin_and_exercise(rank);
+    const struct session earlier = begin_and_exercise(rank);
     DRIVER(CtxSetCurrent, 4000, green);
     CUstream stream = new_stream();
     exercise(rank, &earlier, stream);
     exercise(rank, &earlier, NULL);
-    const struct use later = begin_and_exercise(rank);
+    const struct session later = begin_and_exercise(rank);
     DRIVER(CtxSetCurrent, 4000, primary);
     exercise(rank, &later, stream);
     exercise(rank, &later, NULL);
@@ -446,14 +450,14 @@ TEST_PAIR(a_green_context_shares_communicators_with_the_primary_one)
 }
 #endif
 
-/* With two GPUs, that is not the one that the local rank would give. */
+/* With two GPUs, the GPU allocated on differs from the one that the local rank would select. */
 TEST_PAIR(a_thread_without_a_context_makes_its_communicator_on_the_gpu_that_it_has_allocated_on)
 {
     void *memory = NULL;
     CHECK_OK(ferry_alloc_on(gpu_of(rank), FERRY_MEMORY_GPU, 2UL * BYTES, &memory));
     CHECK(current());
-    const struct use use = begin(rank, found(rank), memory);
-    end(&use);
+    const struct session session = begin(rank, create_comm(rank), memory);
+    end(&session);
     CHECK_OK(ferry_free(memory));
 }
 
@@ -515,7 +519,7 @@ TEST_PAIR(nccl_refuses_calls_after_a_reset_and_starts_again)
     int *data = plain_memory(BYTES);
     CHECK_EQUAL(ncclAllReduce(data, data, COUNT, ncclInt32, ncclSum, comm, NULL), ncclUnhandledCudaError);
     CHECK(strstr(ncclGetLastError(NULL), lost));
-    CHECK_EQUAL(ncclCommDestroy(comm), ncclUnhandledCudaError); /* it cannot vouch for the earlier calls */
+    CHECK_EQUAL(ncclCommDestroy(comm), ncclUnhandledCudaError); /* the earlier calls may have been lost */
     comm = join(rank);
     sum_by_nccl(rank, comm);
     CHECK_EQUAL(ncclCommDestroy(comm), ncclSuccess);

@@ -1,6 +1,6 @@
 /*
- * Two ranks that pass for two nodes, so that only fabric handles get through. It runs wherever those work.
- * The program is linked so that each process can make up its node.
+ * Tests multi-node NVLink. The linker wraps the node token, so two ranks appear to be on two nodes and can
+ * share memory only by fabric handles. The cases run wherever those handles work.
  */
 #include <pthread.h>
 #include <stdlib.h>
@@ -93,11 +93,12 @@ static void map_across(struct rank *rank)
     ferry_channel *channel = NULL;
     CHECK_OK(ferry_memory_channel_open(rank->comm, rank->peer, data.region, &options, &channel));
     struct step_in_memory_arguments step = {ferry_memory_channel_port(channel), SIGNAL, .value = 1,
-                                            .times = 1, .verdicts = alloc_host(rank, sizeof(struct verdict))};
+                                            .times = 1,
+                                            .results = alloc_host(rank, sizeof(struct worker_result))};
     fill(step.port.peer.base, 100, 1 + (uint64_t)rank->id);
     for (int i = 0; i < 2 && suite.gpu_posts; i++, step.verb = WAIT) {
         launch_run(&step_in_memory_kernel, (struct shape){true, 1, 1}, &step);
-        CHECK_OK(step.verdicts->status);
+        CHECK_OK(step.results->status);
     }
     barrier(rank);
     CHECK(holds(data.base, 100, 1 + (uint64_t)rank->peer, 0));
@@ -126,19 +127,20 @@ TEST(memory_without_a_fabric_handle_is_refused_across_nodes)
     run_in_fabric(try_other_kinds);
 }
 
-static const char *obstacle;
+static const char *expected_error;
 
 static void fail_to_reach(struct rank *rank)
 {
     ferry_channel *channel = NULL;
-    CHECK_FAILS(ferry_channel_open(rank->comm, rank->peer, NULL, &channel), FERRY_ERR_UNSUPPORTED, obstacle);
+    CHECK_FAILS(ferry_channel_open(rank->comm, rank->peer, NULL, &channel), FERRY_ERR_UNSUPPORTED,
+                expected_error);
 }
 
 TEST(without_an_imex_channel_another_node_is_out_of_reach)
 {
     if (has_fabric())
         test_skip("fabric handles work here");
-    obstacle = "fabric handles do not work here";
+    expected_error = "fabric handles do not work here";
     run_ranks(2, NULL, fail_to_reach);
 }
 
@@ -152,6 +154,6 @@ TEST(a_node_in_another_fabric_is_out_of_reach)
     if (!getenv("MOCK_IMEX"))
         test_skip("only the mock driver has two fabrics on one machine");
     CHECK(pthread_atfork(NULL, NULL, move_to_another_fabric) == 0);
-    obstacle = "in another NVLink fabric";
+    expected_error = "in another NVLink fabric";
     run_ranks(2, NULL, fail_to_reach);
 }

@@ -1,4 +1,7 @@
-/* The ring: nothing is lost, doubled or reordered, however small, full or old it is. */
+/*
+ * Tests the FIFO: no trigger is lost, duplicated or reordered, even when it is tiny or full or its counters
+ * wrap.
+ */
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -13,7 +16,7 @@ static void run_with_ring(int size, int64_t slots, uint64_t start, void (*body)(
     run_ranks(size, &options, body);
 }
 
-struct tally {
+struct call_counts {
     uint64_t next[4096]; /* by worker */
     uint64_t calls, wrong;
 };
@@ -21,36 +24,36 @@ struct tally {
 static int count_slowly(void *context, ferry_channel *channel, const ferry_payload *payload,
                         ferry_ticket ticket)
 {
-    struct tally *tally = context;
+    struct call_counts *counts = context;
     (void)channel;
     (void)ticket;
-    tally->wrong += payload->word[FERRY_PAYLOAD_WORDS - 1] != tally->next[payload->word[0] % 4096]++;
-    if (++tally->calls % 500 == 0)
+    counts->wrong += payload->word[FERRY_PAYLOAD_WORDS - 1] != counts->next[payload->word[0] % 4096]++;
+    if (++counts->calls % 500 == 0)
         usleep(1000);
     return FERRY_OK;
 }
 
-static void workload_the_ring(struct rank *rank)
+static void post_from_many_producers(struct rank *rank)
 {
     ferry_channel *channels[] = {open_to(rank, 0), open_to(rank, 0), open_to(rank, 0)};
-    struct tally *tally = harness_alloc(1, sizeof(*tally));
+    struct call_counts *counts = harness_alloc(1, sizeof(*counts));
     /* So many CPU threads take seconds, and the ring is the same for all transports. */
-    const bool takes_its_time = strcmp(suite.transport, "shm") == 0 && !TEST_IS_SANITIZED;
+    const bool uses_many_threads = strcmp(suite.transport, "shm") == 0 && !TEST_IS_SANITIZED;
     struct workload_plan plan = {16, 250,
-                                 takes_its_time      ? 1000
-                                 : suite.is_emulated ? 20
-                                                     : 100,
+                                 uses_many_threads       ? 1000
+                                 : suite.is_slow_machine ? 20
+                                                         : 100,
                                  .times = 2, .step.verb = CALL};
-    CHECK_OK(ferry_handler_add(rank->comm, count_slowly, tally, &plan.step.handler));
+    CHECK_OK(ferry_handler_add(rank->comm, count_slowly, counts, &plan.step.handler));
     struct workload workload = workload_start(rank, 0, channels, 3, plan);
     CHECK_EQUAL(workload_finish(&workload, FERRY_OK), workload.workers * plan.times);
     CHECK_OK(ferry_handler_remove(rank->comm, plan.step.handler));
-    CHECK_EQUAL(tally->calls, workload.workers * plan.times);
-    CHECK_EQUAL(tally->wrong, 0);
-    free(tally);
+    CHECK_EQUAL(counts->calls, workload.workers * plan.times);
+    CHECK_EQUAL(counts->wrong, 0);
+    free(counts);
 
-    /* Signals take the other way into the ring, on which lanes share a trigger. */
-    plan = (struct workload_plan){16, 250, suite.is_emulated ? 10 : 50, .times = 3, .step.verb = SIGNAL};
+    /* Signals use a different path into the FIFO, on which a warp's lanes share a trigger. */
+    plan = (struct workload_plan){16, 250, suite.is_slow_machine ? 10 : 50, .times = 3, .step.verb = SIGNAL};
     workload = workload_start(rank, 0, channels, 3, plan);
     workload_finish(&workload, FERRY_OK);
     for (uint64_t i = 0; i < 3; i++) {
@@ -62,12 +65,12 @@ static void workload_the_ring(struct rank *rank)
 
 TEST(thousands_of_producers_pass_through_2_slots)
 {
-    run_with_ring(1, 2, 0, workload_the_ring);
+    run_with_ring(1, 2, 0, post_from_many_producers);
 }
 
 TEST(thousands_of_producers_pass_through_8_slots)
 {
-    run_with_ring(1, 8, UINT64_MAX - 1000, workload_the_ring);
+    run_with_ring(1, 8, UINT64_MAX - 1000, post_from_many_producers);
 }
 
 static int keep_payload(void *kept, ferry_channel *channel, const ferry_payload *payload, ferry_ticket ticket)
@@ -78,7 +81,7 @@ static int keep_payload(void *kept, ferry_channel *channel, const ferry_payload 
     return FERRY_OK;
 }
 
-/* A round takes 7 slots of a ring of 4, so over four rounds each trigger lands on every slot. */
+/* A round takes 7 slots of a ring of 4, so over four rounds each trigger uses every slot. */
 static void post_extremes(struct rank *rank)
 {
     ferry_channel *channel = open_to(rank, 0);
@@ -112,7 +115,7 @@ TEST(all_zeros_all_ones_and_empty_puts_cross_a_lap)
     run_with_ring(1, 4, 0, post_extremes);
 }
 
-static void cross_the_edge(struct rank *rank)
+static void cross_the_wrap(struct rank *rank)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
     uint64_t start = 0;
@@ -135,22 +138,22 @@ static void cross_the_edge(struct rank *rank)
 /* A semaphore's count is the sum of two words, so it starts at twice this. */
 TEST(counts_run_across_2_to_the_31)
 {
-    run_with_ring(2, 8, ((uint64_t)1 << 30) - 5, cross_the_edge);
+    run_with_ring(2, 8, ((uint64_t)1 << 30) - 5, cross_the_wrap);
 }
 
 TEST(counters_run_across_2_to_the_31)
 {
-    run_with_ring(2, 8, ((uint64_t)1 << 31) - 5, cross_the_edge);
+    run_with_ring(2, 8, ((uint64_t)1 << 31) - 5, cross_the_wrap);
 }
 
 TEST(counters_run_across_2_to_the_32)
 {
-    run_with_ring(2, 8, ((uint64_t)1 << 32) - 5, cross_the_edge);
+    run_with_ring(2, 8, ((uint64_t)1 << 32) - 5, cross_the_wrap);
 }
 
 TEST(counters_run_across_2_to_the_64)
 {
-    run_with_ring(2, 8, UINT64_MAX - 4, cross_the_edge);
+    run_with_ring(2, 8, UINT64_MAX - 4, cross_the_wrap);
 }
 
 static void overfill(struct rank *rank)
@@ -198,7 +201,7 @@ static void fail_with_triggers_queued(struct rank *rank)
     CHECK_STATUS(DO(channels[0], WAIT, .value = 1, .timeout_ms = FERRY_FOREVER), FERRY_ERR_TRIGGER);
 }
 
-TEST(a_failed_channel_holds_up_nobody)
+TEST(a_failed_channel_blocks_no_other)
 {
     ferry_options options = suite_options();
     options.fifo_size = 8;
@@ -251,11 +254,11 @@ TEST(a_stuck_connection_delays_no_other)
     run_with_ring(3, 16, 0, withhold_from_one_peer);
 }
 
-/* They are all in the FIFO before the proxy looks, so that it takes what it can as runs. */
+/* The puts are all in the FIFO before the proxy polls it, so that it coalesces what it can. */
 /* Now and then a put continues the last one's destination, or its source, or both. */
-TEST_RANKS(puts_that_take_turns_on_channels_land_whether_they_join_or_not, 2)
+TEST_RANKS(puts_interleaved_across_channels_arrive_whether_coalesced_or_not, 2)
 {
-    enum { PUTS = 3000, CHANNELS = 3, LANE = 32 * PUTS, BYTES = CHANNELS * LANE };
+    enum { PUTS = 3000, CHANNELS = 3, SLICE = 32 * PUTS, BYTES = CHANNELS * SLICE };
     const struct buffer to = share_data(rank, BYTES);
     const struct buffer from = share_data(rank, BYTES);
     unsigned char *image = harness_alloc(BYTES, 1);
@@ -265,19 +268,20 @@ TEST_RANKS(puts_that_take_turns_on_channels_land_whether_they_join_or_not, 2)
     for (int i = 0; i < CHANNELS; i++) {
         ports[i] = ferry_channel_port(
             open_with(rank, rank->peer, (ferry_channel_options){.poster = FERRY_SIDE_HOST}));
-        last[i] = (ferry_piece){(uint64_t)i * LANE, 0, 0};
+        last[i] = (ferry_piece){(uint64_t)i * SLICE, 0, 0};
     }
     fill(from.base, BYTES, 9);
     CHECK_OK(ferry_proxy_stop(rank->comm));
     for (int i = 0; i < PUTS; i++) {
         state = state * 6364136223846793005U + 1442695040888963407U;
-        const uint64_t dice = state >> 40;
-        const ferry_port *port = &ports[dice % CHANNELS];
-        ferry_piece *piece = &last[dice % CHANNELS];
-        *piece = (ferry_piece){piece->to_offset + piece->bytes + (dice >> 4 & 8),
-                               piece->from_offset + piece->bytes + (dice >> 8 & 8), 1 + (dice >> 12 & 15)};
-        CHECK_OK((dice >> 16 & 15 ? ferry_put : ferry_put_signal)(port, to.ref, piece->to_offset, from.ref,
-                                                                  piece->from_offset, piece->bytes));
+        const uint64_t random = state >> 40;
+        const ferry_port *port = &ports[random % CHANNELS];
+        ferry_piece *piece = &last[random % CHANNELS];
+        *piece =
+            (ferry_piece){piece->to_offset + piece->bytes + (random >> 4 & 8),
+                          piece->from_offset + piece->bytes + (random >> 8 & 8), 1 + (random >> 12 & 15)};
+        CHECK_OK((random >> 16 & 15 ? ferry_put : ferry_put_signal)(port, to.ref, piece->to_offset, from.ref,
+                                                                    piece->from_offset, piece->bytes));
         for (uint64_t j = 0; j < piece->bytes; j++)
             image[piece->to_offset + j] = pattern_byte(9, piece->from_offset + j);
     }
@@ -289,7 +293,7 @@ TEST_RANKS(puts_that_take_turns_on_channels_land_whether_they_join_or_not, 2)
     free(image);
 }
 
-TEST_RANKS(a_run_of_puts_ends_at_another_region_and_at_a_bad_range, 2)
+TEST_RANKS(coalescing_stops_at_another_region_and_at_a_bad_range, 2)
 {
     enum { PUTS = 900, BYTES = 8 * PUTS, OTHER = 400, BAD = 700 };
     ferry_channel *channel = open_to(rank, rank->peer);

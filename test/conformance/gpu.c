@@ -1,4 +1,4 @@
-/* What only a rank with a GPU can show. */
+/* Tests behaviour that only a rank with a GPU has: mixed host and kernel sides, and set-up during kernels. */
 #include "test/conformance/ranks.h"
 
 TEST_RANKS(the_host_can_post_what_a_kernel_waits_for_and_the_reverse, 2)
@@ -17,7 +17,7 @@ TEST_RANKS(the_host_can_post_what_a_kernel_waits_for_and_the_reverse, 2)
 }
 
 /* The kernel posts copies faster than the GPU does them, so the stream is never empty. */
-TEST_RANKS(set_up_goes_on_while_the_copies_never_pause, 1)
+TEST_RANKS(set_up_completes_during_continuous_copies, 1)
 {
     enum { HALF = 32 << 20 };
     const struct buffer data = share_data(rank, 2 * (size_t)HALF);
@@ -58,7 +58,7 @@ TEST_RANKS(a_list_in_gpu_memory_is_refused, 1)
 }
 
 /* Adding regions and channels, and closing channels, makes no driver call that waits for kernels. */
-TEST_RANKS(set_up_goes_on_beside_a_waiting_kernel, 2)
+TEST_RANKS(set_up_completes_while_a_kernel_waits, 2)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
     struct workload workload =

@@ -1,9 +1,9 @@
-/* Custom triggers. */
+/* Tests custom triggers and their handlers on the proxy thread. */
 #include <stdatomic.h>
 
 #include "test/conformance/ranks.h"
 
-struct desk {
+struct handler_state {
     ferry_comm *comm;
     ferry_ref data;
     int answer;
@@ -11,30 +11,30 @@ struct desk {
     atomic_int accepted, refusal;
 };
 
-static ferry_handler add(const struct rank *rank, ferry_handler_fn function, struct desk *desk)
+static ferry_handler add(const struct rank *rank, ferry_handler_fn function, struct handler_state *state)
 {
     ferry_handler handler;
-    CHECK_OK(ferry_handler_add(rank->comm, function, desk, &handler));
+    CHECK_OK(ferry_handler_add(rank->comm, function, state, &handler));
     return handler;
 }
 
 /* Sends the payload's last word and a block of the region, then a signal. */
 static int forward(void *context, ferry_channel *channel, const ferry_payload *payload, ferry_ticket ticket)
 {
-    const struct desk *desk = context;
+    const struct handler_state *state = context;
     (void)ticket;
-    CHECK_OK(ferry_handler_put(channel, desk->data, 1000, desk->data, 0, payload->word[0]));
-    CHECK_OK(ferry_handler_put_inline(channel, desk->data, 2000, payload->word[5], 8));
-    CHECK_FAILS(ferry_barrier(desk->comm), FERRY_ERR_ARGUMENT, "a handler must not");
+    CHECK_OK(ferry_handler_put(channel, state->data, 1000, state->data, 0, payload->word[0]));
+    CHECK_OK(ferry_handler_put_inline(channel, state->data, 2000, payload->word[5], 8));
+    CHECK_FAILS(ferry_barrier(state->comm), FERRY_ERR_ARGUMENT, "a handler must not");
     return ferry_handler_signal(channel);
 }
 
-TEST_RANKS(a_handlers_posts_have_landed_when_its_ticket_completes, 2)
+TEST_RANKS(a_handlers_posts_have_arrived_when_its_ticket_completes, 2)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
     const struct buffer data = share_data(rank, 2008);
-    struct desk desk = {.comm = rank->comm, .data = data.ref};
-    const ferry_handler handler = add(rank, forward, &desk);
+    struct handler_state state = {.comm = rank->comm, .data = data.ref};
+    const ferry_handler handler = add(rank, forward, &state);
     uint64_t ticket = 0;
     fill(data.base, 1000, 8);
     CHECK_OK(
@@ -51,28 +51,28 @@ TEST_RANKS(a_handlers_posts_have_landed_when_its_ticket_completes, 2)
 
 static int answer(void *context, ferry_channel *channel, const ferry_payload *payload, ferry_ticket ticket)
 {
-    struct desk *desk = context;
+    struct handler_state *state = context;
     (void)channel;
     (void)payload;
-    desk->ticket = ticket.position;
-    return desk->answer;
+    state->ticket = ticket.position;
+    return state->answer;
 }
 
 TEST_RANKS(a_ticket_can_be_completed_later_from_another_thread, 1)
 {
-    struct desk desk = {.answer = FERRY_AGAIN};
-    const ferry_handler handler = add(rank, answer, &desk);
-    ferry_channel *bystander = open_to(rank, 0);
+    struct handler_state state = {.answer = FERRY_AGAIN};
+    const ferry_handler handler = add(rank, answer, &state);
+    ferry_channel *other = open_to(rank, 0);
     for (int result = FERRY_OK; result >= FERRY_ERR_SYSTEM; result += FERRY_ERR_SYSTEM) {
         ferry_channel *channel = open_to(rank, 0);
         uint64_t ticket = 0;
         CHECK_OK(DO_GET(channel, &ticket, CALL, .handler = handler));
         CHECK_OK(DO(channel, SIGNAL));
-        CHECK_OK(DO(bystander, FLUSH));
-        CHECK_EQUAL(desk.ticket, ticket);
+        CHECK_OK(DO(other, FLUSH));
+        CHECK_EQUAL(state.ticket, ticket);
         CHECK_STATUS(DO(channel, TICKET_TEST, .value = ticket), FERRY_AGAIN);
         CHECK_STATUS(DO(channel, POLL, .value = 1), FERRY_AGAIN);
-        CHECK_FAILS(ferry_ticket_complete(bystander, (ferry_ticket){ticket}, result), FERRY_ERR_ARGUMENT,
+        CHECK_FAILS(ferry_ticket_complete(other, (ferry_ticket){ticket}, result), FERRY_ERR_ARGUMENT,
                     "ticket");
         CHECK_OK(ferry_ticket_complete(channel, (ferry_ticket){ticket}, result));
         CHECK_STATUS(DO(channel, TICKET_WAIT, .value = ticket), result);
@@ -82,40 +82,40 @@ TEST_RANKS(a_ticket_can_be_completed_later_from_another_thread, 1)
 
 TEST_RANKS(a_handler_that_fails_fails_its_channel, 1)
 {
-    struct desk desk = {.answer = FERRY_ERR_LIMIT};
+    struct handler_state state = {.answer = FERRY_ERR_LIMIT};
     ferry_channel *channel = open_to(rank, 0);
     uint64_t ticket = 0;
-    CHECK_OK(DO_GET(channel, &ticket, CALL, .handler = add(rank, answer, &desk)));
+    CHECK_OK(DO_GET(channel, &ticket, CALL, .handler = add(rank, answer, &state)));
     CHECK_STATUS(DO(channel, TICKET_WAIT, .value = ticket), FERRY_ERR_LIMIT);
     CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_LIMIT, "handler 1 returned");
 }
 
 static int flood(void *context, ferry_channel *channel, const ferry_payload *payload, ferry_ticket ticket)
 {
-    struct desk *desk = context;
+    struct handler_state *state = context;
     (void)payload;
     (void)ticket;
     int status;
-    while ((status = ferry_handler_put_inline(channel, desk->data, 0, 1, 8)) == FERRY_OK)
-        desk->accepted++;
-    desk->refusal = status;
+    while ((status = ferry_handler_put_inline(channel, state->data, 0, 1, 8)) == FERRY_OK)
+        state->accepted++;
+    state->refusal = status;
     return FERRY_OK;
 }
 
 static void flood_the_backlog(struct rank *rank)
 {
     ferry_channel *channel = open_to(rank, 0);
-    struct desk desk = {.data = share_data(rank, 8).ref};
+    struct handler_state state = {.data = share_data(rank, 8).ref};
     ferry_counters counters;
-    CHECK_OK(DO(channel, CALL, .handler = add(rank, flood, &desk)));
+    CHECK_OK(DO(channel, CALL, .handler = add(rank, flood, &state)));
     CHECK_OK(DO(channel, FLUSH));
-    CHECK_STATUS(desk.refusal, FERRY_AGAIN);
-    CHECK(desk.accepted >= FERRY_HANDLER_POSTS);
+    CHECK_STATUS(state.refusal, FERRY_AGAIN);
+    CHECK(state.accepted >= FERRY_HANDLER_POSTS);
     CHECK_OK(ferry_counters_query(rank->comm, &counters));
-    CHECK_EQUAL(counters.transport_ops, desk.accepted);
+    CHECK_EQUAL(counters.transport_ops, state.accepted);
 }
 
-TEST(a_handler_meets_a_full_backlog_without_blocking)
+TEST(a_handler_gets_again_from_a_full_backlog_without_blocking)
 {
     ferry_options options = suite_options();
     options.fifo_size = 64;

@@ -1,4 +1,4 @@
-/* Ranks in containers of their own, which share nothing but the network namespace. */
+/* Tests ranks in separate containers, which share only the network namespace. */
 #include <sched.h>
 #include <signal.h>
 #include <sys/mount.h>

@@ -1,3 +1,4 @@
+/* The conformance suite's kernels, which make the kernel API calls that a case describes as steps. */
 #include "test/conformance/kernels.h"
 
 WORKER_FN int post_raw_slot(const ferry_port *port, const struct step *step)

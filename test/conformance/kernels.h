@@ -1,4 +1,4 @@
-/* The suite's kernels. */
+/* Declares the conformance suite's kernels, and the steps that they execute. */
 #ifndef FERRY_TEST_KERNELS_H
 #define FERRY_TEST_KERNELS_H
 
@@ -76,7 +76,7 @@ DECLARE_KERNEL(repeat_step)
 
 /*
  * One block fills each message and posts it with a signal, followed by `bare` more signals. The other waits
- * for one signal at a time, and at once checks the message that the count vouches for.
+ * for one signal at a time, and at once checks the message that the signal is ordered after.
  */
 DECLARE_KERNEL(stream_messages)
 {

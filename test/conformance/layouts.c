@@ -1,10 +1,10 @@
-/* Strided copies and lists, in both directions. */
+/* Tests strided and list copies, as puts and as gets. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "test/conformance/memory_kinds.h"
 
-/* Each rank takes the step and flushes. Afterwards the peer's has landed too. */
+/* Each rank takes the step and flushes. Afterwards the peer's data has arrived too. */
 static void exchange(const struct rank *rank, ferry_channel *channel, struct step step)
 {
     struct step steps[] = {step, {.verb = FLUSH}};
@@ -98,8 +98,8 @@ TEST(one_trigger_may_have_more_parts_than_the_backlog_holds)
     run_ranks(2, &options, outgrow_the_backlog);
 }
 
-/* The peer takes the signal as leave to reuse what was read. */
-TEST_RANKS(a_signal_vouches_for_the_gets_before_it, 2)
+/* After the signal, the peer may overwrite the memory that was read. */
+TEST_RANKS(a_signal_is_ordered_after_the_gets_before_it, 2)
 {
     enum { BYTES = 4 << 20 };
     ferry_channel *channel = open_to(rank, rank->peer);

@@ -1,4 +1,4 @@
-/* The stated limits, and what a communicator costs. */
+/* Tests the documented limits, and a communicator's memory use. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -43,7 +43,7 @@ static unsigned char *reserve(size_t bytes)
     return memory;
 }
 
-static void reach_far(struct rank *rank)
+static void put_at_large_offsets(struct rank *rank)
 {
     const size_t bytes = ((size_t)1 << 40) + 4096;
     const uint64_t offsets[] = {((uint64_t)1 << 32) + 1, ((uint64_t)1 << 40) + 1};
@@ -63,7 +63,7 @@ TEST(offsets_past_4_gib_and_1_tib_reach_the_right_bytes)
 {
     if (TEST_IS_SANITIZED)
         test_skip("the sanitizers leave no room for a mapping of 1 TiB");
-    run_ranks(2, NULL, reach_far);
+    run_ranks(2, NULL, put_at_large_offsets);
 }
 
 static long read_kib(const char *path, const char *key)
@@ -82,7 +82,7 @@ static long read_kib(const char *path, const char *key)
 
 #define GIB ((size_t)1 << 30)
 
-/* A mark lies across each GiB of the put, and one across its end. */
+/* A marker straddles each GiB boundary of the put, and its end. */
 static void put_more_than_4_gib(struct rank *rank)
 {
     enum { MARK = 64 };
@@ -107,7 +107,7 @@ static void put_more_than_4_gib(struct rank *rank)
 }
 
 STRESS;
-TEST(a_put_of_4_gib_and_a_byte_lands_whole)
+TEST(a_put_of_4_gib_and_a_byte_arrives_whole)
 {
     if (TEST_IS_SANITIZED)
         test_skip("the sanitizers' shadow of 12 GiB would not fit");
@@ -127,7 +127,7 @@ static int gather_through(void *comm, const void *mine, void *all, size_t bytes)
 }
 
 /* The first communicator has paid for CUDA's context, and starts the one that is measured. */
-static void weigh(struct rank *rank)
+static void measure_memory(struct rank *rank)
 {
     const ferry_options options = suite_options();
     struct rank second = *rank;
@@ -160,5 +160,5 @@ TEST(a_communicator_with_8_peers_takes_under_16_mib)
 {
     if (TEST_IS_SANITIZED)
         test_skip("the sanitizers' own memory would be counted");
-    run_ranks(9, NULL, weigh);
+    run_ranks(9, NULL, measure_memory);
 }

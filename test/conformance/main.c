@@ -1,3 +1,4 @@
+/* The main() of the suites that take a transport, a producer and a kind of rank on the command line. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -56,7 +57,8 @@ static void choose_data(const char *name)
 }
 
 #ifdef FERRY_HAS_LIBFABRIC
-/* Once for all cases: Debian's takes 0.2 s to load and as long to start. With a GPU it would start CUDA. */
+/* Done once for all cases, because Debian's libfabric takes 0.2 s to load and as long to start. With a GPU it
+ * would start CUDA. */
 static void warm_up_libfabric(void)
 {
     struct ferry_ofi_handlers handlers;
@@ -81,7 +83,7 @@ int main(int argc, char **argv)
                            .processes = strcmp(argv[3], "processes") == 0};
     suite.is_network =
         !suite.moves_gpu_memory && strcmp(argv[1], "shm") != 0 && strcmp(argv[1], "reorder") != 0;
-    suite.is_emulated = getenv("TEST_SLOW_MACHINE") != NULL;
+    suite.is_slow_machine = getenv("TEST_SLOW_MACHINE") != NULL;
     choose_data(getenv("TEST_DATA"));
     suite.has_gpu = suite.gpu_posts || suite.moves_gpu_memory || suite.data != MEMORY_PAGEABLE;
     harness_load_kernels_eagerly();

@@ -1,4 +1,4 @@
-/* Views of a peer's memory, and memory channels. */
+/* Tests memory channels, and mapped views of a peer's memory. */
 #include <string.h>
 
 #include "test/conformance/memory_kernels.h"
@@ -39,12 +39,12 @@ static ferry_channel *open_memory(const struct rank *rank, ferry_region *region,
     return channel;
 }
 
-static struct verdict *verdicts_of(const struct rank *rank)
+static struct worker_result *results_of(const struct rank *rank)
 {
-    static _Thread_local struct verdict *verdicts;
-    if (!verdicts)
-        verdicts = alloc_host(rank, MOST_WORKERS * sizeof(*verdicts));
-    return verdicts;
+    static _Thread_local struct worker_result *results;
+    if (!results)
+        results = alloc_host(rank, MOST_WORKERS * sizeof(*results));
+    return results;
 }
 
 static unsigned many_workers(void)
@@ -53,21 +53,21 @@ static unsigned many_workers(void)
 }
 
 /* The sum of the counts, and the last status that was not FERRY_OK. */
-static struct verdict sum_up(const struct rank *rank, unsigned workers)
+static struct worker_result sum_up(const struct rank *rank, unsigned workers)
 {
-    struct verdict sum = {FERRY_OK, 0};
-    for (const struct verdict *next = verdicts_of(rank); next < verdicts_of(rank) + workers; next++) {
+    struct worker_result sum = {FERRY_OK, 0};
+    for (const struct worker_result *next = results_of(rank); next < results_of(rank) + workers; next++) {
         sum.status = next->status != FERRY_OK ? next->status : sum.status;
         sum.count += next->count;
     }
     return sum;
 }
 
-static struct verdict step(const struct rank *rank, ferry_channel *channel, unsigned workers,
-                           struct step_in_memory_arguments arguments)
+static struct worker_result step(const struct rank *rank, ferry_channel *channel, unsigned workers,
+                                 struct step_in_memory_arguments arguments)
 {
     arguments.port = ferry_memory_channel_port(channel);
-    arguments.verdicts = verdicts_of(rank);
+    arguments.results = results_of(rank);
     arguments.times += arguments.times == 0;
     launch_run(&step_in_memory_kernel, (struct shape){suite.gpu_posts, 1, workers}, &arguments);
     return sum_up(rank, workers);
@@ -77,34 +77,34 @@ static struct verdict step(const struct rank *rank, ferry_channel *channel, unsi
     step(rank, channel, many_workers(), (struct step_in_memory_arguments){.verb = __VA_ARGS__})
 #define ONE(channel, ...) step(rank, channel, 1, (struct step_in_memory_arguments){.verb = __VA_ARGS__})
 
-static void trade(const struct rank *rank, bool by_packets)
+static void exchange(const struct rank *rank, bool by_packets)
 {
     const struct buffer data = share_with_workers(rank, MEMORY_REGION_BYTES);
-    const struct trade_in_memory_arguments arguments = {
+    const struct exchange_in_memory_arguments arguments = {
         ferry_memory_channel_port(open_memory(rank, data.region, 0)),
         data.base,
         (uint64_t)rank->id,
         rank->rounds,
         by_packets,
-        verdicts_of(rank)};
+        results_of(rank)};
     ferry_counters counters;
     CHECK_OK(ferry_proxy_stop(rank->comm));
     barrier(rank);
-    launch_run(&trade_in_memory_kernel, (struct shape){suite.gpu_posts, 1, many_workers()}, &arguments);
+    launch_run(&exchange_in_memory_kernel, (struct shape){suite.gpu_posts, 1, many_workers()}, &arguments);
     CHECK_OK(sum_up(rank, many_workers()).status);
     CHECK_EQUAL(sum_up(rank, many_workers()).count, 0);
     CHECK_OK(ferry_counters_query(rank->comm, &counters));
     CHECK_EQUAL(counters.triggers, 0);
 }
 
-TEST_MAPPED(a_crew_puts_and_gets_at_any_alignment_and_a_signal_vouches_for_it, 2)
+TEST_MAPPED(a_crew_puts_and_gets_at_any_alignment_and_a_signal_is_ordered_after_it, 2)
 {
-    trade(rank, false);
+    exchange(rank, false);
 }
 
 TEST_MAPPED(packets_carry_any_data_with_no_signal, 2)
 {
-    trade(rank, true);
+    exchange(rank, true);
 }
 
 TEST_MAPPED(a_memory_semaphore_counts_each_signal_once_and_keeps_early_ones, 2)
@@ -121,12 +121,12 @@ TEST_MAPPED(a_memory_semaphore_counts_each_signal_once_and_keeps_early_ones, 2)
     CHECK_STATUS(ONE(channel, WAIT, .value = signals + 1, .timeout_ms = 20).status, FERRY_ERR_TIMEOUT);
     CHECK_STATUS(ONE(channel, WAIT, .value = FERRY_MAX_WAIT + 1).status, FERRY_ERR_ARGUMENT);
     CHECK_EQUAL(ALL(channel, WAIT, .value = 2, .times = 2).count, 2 * many_workers());
-    const struct verdict polls = ALL(channel, POLL, .value = 1, .times = 9);
+    const struct worker_result polls = ALL(channel, POLL, .value = 1, .times = 9);
     CHECK_EQUAL(polls.count, 6 * many_workers());
     CHECK_STATUS(polls.status, FERRY_AGAIN);
 }
 
-/* The peer goes on signalling an end that is closed, while its word would be of use to the next. */
+/* The peer keeps signalling a closed end, whose semaphore word a new channel could otherwise reuse. */
 TEST_MAPPED(a_new_memory_channel_starts_at_zero_whatever_the_old_ones_do, 2)
 {
     ferry_channel *old = NULL;
@@ -184,8 +184,8 @@ TEST_MAPPED(a_bad_range_or_flag_is_refused_and_moves_nothing, 2)
     for (size_t i = 0; i < sizeof(cases) / sizeof(cases[0]); i++) {
         struct step_in_memory_arguments arguments = cases[i];
         arguments.own = source.base;
-        const struct verdict verdict = step(rank, channel, many_workers(), arguments);
-        CHECK(verdict.status == FERRY_ERR_ARGUMENT && verdict.count == 0);
+        const struct worker_result result = step(rank, channel, many_workers(), arguments);
+        CHECK(result.status == FERRY_ERR_ARGUMENT && result.count == 0);
     }
     for (int i = 0; i < 4; i++) {
         const int verbs[] = {PUT, GET, PACKETS_PUT, PACKETS_WAIT};
@@ -204,7 +204,7 @@ static void check_waits_end(const struct rank *rank, ferry_channel *channel, uns
     CHECK_STATUS(ferry_channel_status(channel), ending);
 }
 
-TEST_MAPPED(waits_in_memory_end_at_a_deadline_a_close_and_an_abort, 2)
+TEST_MAPPED(memory_channel_waits_end_at_a_deadline_a_close_and_an_abort, 2)
 {
     const struct buffer data = share_with_workers(rank, 32);
     ferry_channel *closed = open_memory(rank, data.region, 1);

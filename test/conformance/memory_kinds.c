@@ -1,11 +1,12 @@
+/* Allocates, shares and frees each kind of memory for a case. */
 #include "test/conformance/memory_kinds.h"
 
 static bool has_fabric_handles(void)
 {
-    void *trial = harness_memory_alloc(MEMORY_FABRIC_SEGMENTS, 1);
-    if (trial)
-        harness_memory_free(MEMORY_FABRIC_SEGMENTS, trial, 1);
-    return trial != NULL;
+    void *probe = harness_memory_alloc(MEMORY_FABRIC_SEGMENTS, 1);
+    if (probe)
+        harness_memory_free(MEMORY_FABRIC_SEGMENTS, probe, 1);
+    return probe != NULL;
 }
 
 int kind_after(int kind)

@@ -1,4 +1,4 @@
-/* The kinds of memory that a case can go through: the harness's, and then Ferry's own. */
+/* The kinds of memory that a case can iterate over: the harness's, followed by ferry_alloc's. */
 #ifndef FERRY_TEST_KINDS_H
 #define FERRY_TEST_KINDS_H
 
@@ -6,7 +6,7 @@
 
 enum { FERRY_HOST = MEMORY_KINDS, FERRY_GPU, KINDS };
 
-/* The next that this rank can have, or KINDS. */
+/* The next kind that this rank can allocate, or KINDS. */
 int kind_after(int kind);
 
 #define FOR_EACH_KIND(kind) for (int(kind) = MEMORY_PAGEABLE; (kind) < KINDS; (kind) = kind_after(kind))

@@ -1,4 +1,4 @@
-/* The kernel header under NVRTC, which has no system headers. */
+/* Tests that the kernel header compiles and runs under NVRTC, which has no system headers. */
 #include <cuda_runtime_api.h>
 #include <nvrtc.h>
 #include <stdio.h>

@@ -1,4 +1,4 @@
-/* The host's calls, on streams and in graphs. */
+/* Tests the host calls that are queued on CUDA streams or captured in graphs. */
 #include <cuda_runtime_api.h>
 #include <string.h>
 
@@ -64,7 +64,7 @@ TEST_RANKS(every_call_has_a_form_on_a_stream, 2)
 
 enum { MESSAGE = 4096 };
 
-/* Takes the message from the host, trades it, and brings the peer's to the host. */
+/* Takes the message from the host, exchanges it, and brings the peer's to the host. */
 static void queue_round(ferry_channel *channel, struct buffer data, unsigned char *host, cudaStream_t stream)
 {
     CHECK_CUDA(cudaMemcpyAsync(data.base, host, MESSAGE, cudaMemcpyDefault, stream));

@@ -1,4 +1,4 @@
-/* What a signal and a flush vouch for. */
+/* Tests the ordering guarantees of signals and flushes. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -7,7 +7,7 @@
 #define KIB ((size_t)1 << 10)
 #define MIB ((size_t)1 << 20)
 
-TEST_RANKS(a_signal_vouches_for_the_puts_before_it, 2)
+TEST_RANKS(a_signal_is_ordered_after_the_puts_before_it, 2)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
     CHECK(strcmp(ferry_channel_transport(channel), suite.transport) == 0);
@@ -95,16 +95,16 @@ TEST_RANKS(a_put_to_oneself_reads_what_an_earlier_one_wrote, 1)
 
 TEST_RANKS(an_inline_put_writes_its_bytes_and_no_others, 2)
 {
-    enum { CELL = 32, CASES = 9 * 8 };
+    enum { SLOT = 32, CASES = 9 * 8 };
     const uint64_t value = 0xf1e2d3c4b5a69788;
     ferry_channel *channel = open_to(rank, rank->peer);
-    unsigned char wanted[CASES * CELL] = {0};
+    unsigned char wanted[CASES * SLOT] = {0};
     unsigned char got[sizeof(wanted)];
     const struct buffer data = share_data(rank, sizeof(wanted));
     struct step steps[CASES + 1] = {[CASES] = {.verb = SIGNAL}};
     for (uint64_t i = 0; i < CASES; i++) {
         steps[i] = (struct step){
-            .verb = INLINE, .to = data.ref, .to_offset = i * CELL + i % 8, .bytes = i / 8, .value = value};
+            .verb = INLINE, .to = data.ref, .to_offset = i * SLOT + i % 8, .bytes = i / 8, .value = value};
         memcpy(wanted + steps[i].to_offset, &value, steps[i].bytes);
     }
     CHECK_OK(take_steps(rank, channel, steps, CASES + 1));
@@ -113,7 +113,7 @@ TEST_RANKS(an_inline_put_writes_its_bytes_and_no_others, 2)
     CHECK(memcmp(got, wanted, sizeof(got)) == 0);
 }
 
-TEST_RANKS(a_flush_comes_in_halves, 1)
+TEST_RANKS(a_flush_can_be_begun_and_then_tested_or_waited_for, 1)
 {
     ferry_channel *channel = open_to(rank, 0);
     const struct buffer data = share_data(rank, 8);
@@ -135,7 +135,7 @@ TEST_RANKS(a_flush_comes_in_halves, 1)
     CHECK_EQUAL(workload_finish(&workload, FERRY_OK), workload.workers * 20);
 }
 
-TEST_RANKS(a_batch_joins_adjacent_puts_and_sums_signals, 1)
+TEST_RANKS(a_batch_coalesces_adjacent_puts_and_sums_signals, 1)
 {
     enum { PUTS = 100, SIGNALS = 100, BYTES = 10, HALF = PUTS * BYTES };
     ferry_channel *channel = open_to(rank, 0);

@@ -1,4 +1,4 @@
-/* For cases that run two ranks as threads, several times over, on the mock NIC. */
+/* Helpers for cases that repeatedly run two ranks as threads on a mock NIC. */
 #ifndef FERRY_TEST_PAIR_H
 #define FERRY_TEST_PAIR_H
 

@@ -1,4 +1,4 @@
-/* A transport, and any library behind it, shares the process with the application. */
+/* Tests that a transport, and any library behind it, leaves the application's process undisturbed. */
 #include <errno.h>
 #include <fcntl.h>
 #include <numaif.h>
@@ -19,17 +19,17 @@ enum { HALF = (64 << 10) + 321, MOST_DESCRIPTORS = 2048 };
 /* ---- Forks ---- */
 
 /* The sanitizers' and CUDA's exit handlers expect the parent's threads. */
-static void leave_as_child(void)
+static void exit_as_child(void)
 {
     if (TEST_IS_SANITIZED || suite.has_gpu)
         _exit(0);
 }
 
-static void wait_for_cue(void *cue)
+static void wait_for_go_flag(void *go_flag)
 {
-    while (!atomic_load((atomic_bool *)cue))
+    while (!atomic_load((atomic_bool *)go_flag))
         usleep(1000);
-    leave_as_child();
+    exit_as_child();
 }
 
 static void run_programs(void)
@@ -62,13 +62,13 @@ TEST_RANKS(a_fork_during_traffic_leaves_the_data_whole, 2)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
     const struct buffer both[] = {share_data(rank, 2 * HALF), share(rank, harness_alloc(2, HALF), 2 * HALF)};
-    atomic_bool *cue = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(cue != MAP_FAILED);
+    atomic_bool *go_flag = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(go_flag != MAP_FAILED);
     for (uint64_t seed = 10; seed <= 30; seed += 10) {
-        *cue = false;
+        *go_flag = false;
         barrier(rank);
         post_halves(rank, channel, both, seed);
-        const pid_t child = test_fork(wait_for_cue, cue);
+        const pid_t child = test_fork(wait_for_go_flag, go_flag);
         run_programs();
         check_halves(rank, channel, both, seed);
         /* While the child lives, these stores could move the heap's pages away from under a NIC. */
@@ -76,7 +76,7 @@ TEST_RANKS(a_fork_during_traffic_leaves_the_data_whole, 2)
             fill(both[i].base, 2 * HALF, 0);
         barrier(rank);
         post_halves(rank, channel, both, seed + 5);
-        *cue = true;
+        *go_flag = true;
         CHECK_EQUAL(test_wait(child), 0);
         check_halves(rank, channel, both, seed + 5);
     }
@@ -98,7 +98,7 @@ static void *be_two_ranks(void *unused)
     return NULL;
 }
 
-/* CUDA and UCX cannot run in a child of a process in which they do. */
+/* CUDA and UCX cannot start in the child of a process that uses them. */
 static void start_own_job(void *unused)
 {
     ferry_options options = suite_options();
@@ -116,7 +116,7 @@ static void start_own_job(void *unused)
     } else {
         CHECK(pthread_create(&thread, NULL, be_two_ranks, NULL) == 0 && pthread_join(thread, NULL) == 0);
     }
-    leave_as_child();
+    exit_as_child();
 }
 
 static void fork_a_job(struct rank *rank)
@@ -131,7 +131,7 @@ static void fork_a_job(struct rank *rank)
     barrier(rank);
     if (rank->id == 1)
         CHECK_OK(DO(channel, WAIT, .value = 1));
-    /* Rank 2 comes only now, so it finds out if the child's exit has taken away what listens for it. */
+    /* Rank 2 comes only now, so it finds out if the child's exit has closed the parent's listener. */
     if (rank->id != 1) {
         channel = open_to(rank, 2 - rank->id);
         fill(data.base, HALF, 1 + (uint64_t)rank->id);
@@ -269,7 +269,7 @@ static void mask_timer(int how)
 static void exchange_under_timer(struct rank *rank)
 {
     mask_timer(SIG_UNBLOCK);
-    set_timer(suite.is_emulated || suite.has_gpu ? 20000 : 500);
+    set_timer(suite.is_slow_machine || suite.has_gpu ? 20000 : 500);
     exchange_halves(rank);
     while (ticks == 0)
         usleep(1000);

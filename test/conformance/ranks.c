@@ -1,3 +1,4 @@
+/* Starts a case's ranks, and provides their channels, buffers and data patterns. */
 #include "test/conformance/ranks.h"
 
 #include <pthread.h>
@@ -124,7 +125,7 @@ void *alloc_data(const struct rank *rank, size_t bytes)
 {
     if (!suite.has_foreign_data)
         return allocate(rank, suite.moves_gpu_memory ? FERRY_MEMORY_GPU : FERRY_MEMORY_HOST, bytes);
-    /* It goes with the process: nothing says when the peers have closed their mappings. */
+    /* It is never freed, because nothing says when the peers have closed their mappings. */
     void *memory = harness_memory_alloc(suite.data, bytes);
     if (suite.data != MEMORY_PAGEABLE)
         fill(memory, bytes, 0);

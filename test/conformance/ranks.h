@@ -1,4 +1,7 @@
-/* One suite for every transport and both producers: the command line chooses, and the cases do not care. */
+/*
+ * The fixture of the conformance suite. The command line chooses the transport, the producer (GPU or CPU) and
+ * whether ranks are processes or threads. The same cases run on every such set-up.
+ */
 #ifndef FERRY_TEST_RANKS_H
 #define FERRY_TEST_RANKS_H
 
@@ -14,7 +17,7 @@ struct suite {
     bool has_gpu;
     bool moves_gpu_memory; /* without staging */
     bool is_network;
-    bool is_emulated;      /* TEST_SLOW_MACHINE is set, so the largest cases shrink */
+    bool is_slow_machine;  /* TEST_SLOW_MACHINE is set, so the largest cases shrink */
     bool has_foreign_data; /* TEST_DATA names a kind of memory for the data, in place of ferry_alloc's */
     enum memory_kind data;
     bool processes; /* ranks are processes, or else threads */
@@ -22,7 +25,7 @@ struct suite {
 
 extern struct suite suite;
 
-/* For a case in which a rank exits without a word. */
+/* Call it in a case where a rank exits without any teardown. */
 void skip_if_no_rank_may_die(void);
 
 struct rank {
@@ -57,7 +60,7 @@ ferry_channel *open_to(const struct rank *rank, int peer);
 void *alloc_host(const struct rank *rank, size_t bytes);
 void *alloc_data(const struct rank *rank, size_t bytes);
 
-/* Those of this thread, for a rank that run_ranks() has not started. */
+/* Frees this thread's allocations, for a rank that run_ranks() has not started. */
 void free_allocations(void);
 
 struct buffer {
@@ -85,7 +88,7 @@ int take_step(const struct rank *rank, ferry_channel *channel, struct step step,
 #define DO(channel, ...) take_step(rank, channel, (struct step){.verb = __VA_ARGS__}, NULL)
 #define DO_GET(channel, result, ...) take_step(rank, channel, (struct step){.verb = __VA_ARGS__}, result)
 
-/* Many workers at one step. On the CPU there are at most `cpu_workers` of them. */
+/* Many workers that repeat one step. On the CPU there are `cpu_workers` of them. */
 struct workload {
     struct launch *launch;
     struct repeat_step_arguments arguments;

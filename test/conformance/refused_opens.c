@@ -1,4 +1,4 @@
-/* An open that the peer refuses. */
+/* Tests an open that the peer refuses while it has a signal in flight. */
 #include <string.h>
 #include <sys/resource.h>
 

@@ -1,4 +1,4 @@
-/* Registering, sharing and releasing memory, and the checks on every put. */
+/* Tests registering, sharing and releasing memory, and the validation of every trigger. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -83,7 +83,7 @@ TEST_RANKS(a_larger_allocation_after_a_free_is_reached_to_its_last_byte, 2)
     }
 }
 
-TEST_RANKS(no_late_byte_lands_in_a_released_region, 2)
+TEST_RANKS(no_late_byte_arrives_in_a_released_region, 2)
 {
     enum { BYTES = 400000 };
     FOR_EACH_KIND (kind) {
@@ -139,7 +139,7 @@ TEST_RANKS(a_release_finishes_the_puts_that_were_posted, 2)
 
 TEST_RANKS(the_last_of_ten_thousand_regions_works, 2)
 {
-    const size_t regions = suite.is_emulated ? 500 : 10000;
+    const size_t regions = suite.is_slow_machine ? 500 : 10000;
     ferry_channel *channel = open_to(rank, rank->peer);
     unsigned char *memory = alloc_data(rank, (size_t)8 * regions);
     ferry_region_blob *blobs = harness_alloc((size_t)2 * regions, sizeof(*blobs));
@@ -162,7 +162,7 @@ TEST_RANKS(the_last_of_ten_thousand_regions_works, 2)
 TEST_RANKS(a_bad_trigger_moves_nothing_and_fails_its_channel, 2)
 {
     enum { BYTES = 1000 };
-    const uint64_t far = (uint64_t)1 << 49; /* would wrap to 0 if its field cut it short */
+    const uint64_t too_large = (uint64_t)1 << 49; /* would wrap to 0 if its field cut it short */
     const struct buffer released = share_data(rank, BYTES);
     CHECK_OK(ferry_region_release(released.region));
     const struct buffer data = share_data(rank, BYTES);
@@ -181,9 +181,9 @@ TEST_RANKS(a_bad_trigger_moves_nothing_and_fails_its_channel, 2)
         {{.verb = PUT_SIGNAL, ref, ref, 0, 1, BYTES}, "runs past its source"},
         {{.verb = PUT_SIGNAL, ref, ref, BYTES + 1, 0, 0}, "runs past its destination"},
         {{.verb = PUT_SIGNAL, ref, ref, (uint64_t)1 << 32, 0, 1}, "offset 4294967296"},
-        {{.verb = PUT_SIGNAL, ref, ref, far, 0, 1}, "offset at least"},
-        {{.verb = PUT_SIGNAL, ref, ref, 0, far, 1}, "runs past its source"},
-        {{.verb = PUT_SIGNAL, ref, ref, 0, 0, far + 1}, "a put of at least"},
+        {{.verb = PUT_SIGNAL, ref, ref, too_large, 0, 1}, "offset at least"},
+        {{.verb = PUT_SIGNAL, ref, ref, 0, too_large, 1}, "runs past its source"},
+        {{.verb = PUT_SIGNAL, ref, ref, 0, 0, too_large + 1}, "a put of at least"},
         {{.verb = PUT_SIGNAL, ref, ref, UINT64_MAX, 0, 2}, "runs past its destination"},
         {{.verb = PUT_SIGNAL, released.ref, ref, 0, 0, 1}, "was released"},
         {{.verb = PUT_SIGNAL, ref, released.ref, 0, 0, 1}, "was released"},
@@ -203,15 +203,15 @@ TEST_RANKS(a_bad_trigger_moves_nothing_and_fails_its_channel, 2)
          "stride of 99 runs past its source"},
         {{.verb = PUT_STRIDED, ref, ref, 0, 0, 1, .strides = {huge + 1, huge, huge}},
          "runs past its destination"},
-        {{.verb = PUT_STRIDED, ref, ref, 0, 0, 1, .strides = {2, 1, far}}, "a stride of at least"},
-        {{.verb = PUT_STRIDED, ref, ref, 0, 0, 1, .strides = {far + 2, 1, 0}}, "a put of at least"},
+        {{.verb = PUT_STRIDED, ref, ref, 0, 0, 1, .strides = {2, 1, too_large}}, "a stride of at least"},
+        {{.verb = PUT_STRIDED, ref, ref, 0, 0, 1, .strides = {too_large + 2, 1, 0}}, "a put of at least"},
         {{.verb = PUT_STRIDED, ref, ref, 0, 0, 10, .strides = {2, 9, 10}}, "overlap"},
         {{.verb = PUT_LIST, ref, ref, .list = list.ref, .bytes = 3}, "piece 2 of a list: a put of 1 bytes"},
         {{.verb = GET_LIST, ref, ref, .list = list.ref, .from_offset = 72, .bytes = 1},
          "runs past its source"},
         {{.verb = PUT_LIST, ref, ref, .list = list.ref, .from_offset = 1, .bytes = 4},
          "list of 4 pieces runs past"},
-        {{.verb = PUT_LIST, ref, ref, .list = list.ref, .bytes = far}, "allowed: up to 1048576"},
+        {{.verb = PUT_LIST, ref, ref, .list = list.ref, .bytes = too_large}, "allowed: up to 1048576"},
         {{.verb = PUT_LIST, ref, ref, .list = released.ref, .bytes = 1}, "a put's list"},
         {{.verb = ADD, ref, .to_offset = 4, .value = 1}, "is not aligned"},
         {{.verb = SIGNAL_WORD, ref, .to_offset = BYTES, .value = 1}, "an add of 8 bytes at offset 1000"},
@@ -227,10 +227,10 @@ TEST_RANKS(a_bad_trigger_moves_nothing_and_fails_its_channel, 2)
         ferry_channel *channel = open_to(rank, rank->peer);
         struct step steps[] = {
             cases[i].step, {.verb = PUT_SIGNAL, ref, ref, .bytes = BYTES}, {.verb = FLUSH}};
-        const int ending = rank->id == 0 ? FERRY_ERR_TRIGGER : FERRY_ERR_REMOTE;
+        const int expected_status = rank->id == 0 ? FERRY_ERR_TRIGGER : FERRY_ERR_REMOTE;
         CHECK_STATUS(rank->id == 0 ? take_steps(rank, channel, steps, 3) : DO(channel, WAIT, .value = 1),
-                     ending);
-        CHECK_FAILS(ferry_channel_status(channel), ending, cases[i].reason);
+                     expected_status);
+        CHECK_FAILS(ferry_channel_status(channel), expected_status, cases[i].reason);
     }
     CHECK(holds(data.base, BYTES, rank->id == 0, 0));
 }

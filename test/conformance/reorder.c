@@ -1,3 +1,4 @@
+/* Implements the "reorder" test transport on top of shm's memory mapping. */
 #include "test/conformance/reorder.h"
 
 #include <stdatomic.h>
@@ -56,7 +57,7 @@ static int submit(struct ferry_link *link, struct ferry_op *op)
     return FERRY_IN_FLIGHT;
 }
 
-static int carry(const struct reorder_link *reorder, const struct ferry_op *op)
+static int execute(const struct reorder_link *reorder, const struct ferry_op *op)
 {
     if (reorder->mode == REORDER_FAIL)
         return ferry_fail(FERRY_ERR_SYSTEM, "the cable is cut");
@@ -82,7 +83,7 @@ static bool progress(struct ferry_link *link, struct ferry_op_queue *completed)
     reorder->count--;
     memmove(&reorder->held[pick], &reorder->held[pick + 1],
             (reorder->count - pick) * sizeof(struct ferry_op *));
-    op->status = carry(reorder, op);
+    op->status = execute(reorder, op);
     ferry_error_keep(&link->failure, op->status);
     ferry_op_queue_push(completed, op);
     return true;

@@ -1,6 +1,7 @@
 /*
- * A transport that behaves as the worst network may. It has room for few ops, moves the bytes only when it
- * completes an op, completes late and in reverse or random order, and can be told to withhold or to fail.
+ * A test transport that behaves like the worst permitted network. It accepts few ops at a time, moves an op's
+ * bytes only on completion, and completes late and in reverse or random order. A test can make it withhold
+ * completions, or fail.
  */
 #ifndef FERRY_TEST_REORDER_H
 #define FERRY_TEST_REORDER_H

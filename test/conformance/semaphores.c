@@ -1,4 +1,4 @@
-/* Counting, consuming, and the ways in which a wait ends. */
+/* Tests how semaphores count and consume signals, and every way in which a wait ends. */
 #include <signal.h>
 #include <unistd.h>
 
@@ -64,27 +64,30 @@ TEST_RANKS(many_waiters_each_get_their_signals, 2)
     CHECK_STATUS(DO(channel, POLL, .value = 1), FERRY_AGAIN);
 }
 
-/* Waits that give up again and again, beside patient ones, while the signals trickle in. */
+/* Short waits time out repeatedly beside long ones, while the signals arrive slowly. */
 TEST_RANKS(waits_that_time_out_take_nothing_from_the_others, 1)
 {
     ferry_channel *channel = open_with(rank, 0, (ferry_channel_options){.poster = FERRY_SIDE_HOST});
     const ferry_port port = ferry_channel_port(channel);
-    const struct workload_plan hasty_plan = {4, 2, 3, 150,
+    const struct workload_plan short_plan = {4, 2, 3, 150,
                                              .step = {.verb = WAIT, .value = 1, .timeout_ms = 1}};
-    const struct workload_plan patient_plan = {2, 1, 2, 5, .step = {.verb = WAIT, .value = 2}};
-    struct workload hasty = workload_start(rank, 0, &channel, 1, hasty_plan);
+    const struct workload_plan long_plan = {2, 1, 2, 5, .step = {.verb = WAIT, .value = 2}};
+    struct workload short_waits = workload_start(rank, 0, &channel, 1, short_plan);
     test_sleep_ms(3);
-    struct workload patient = workload_start(rank, 0, &channel, 1, patient_plan);
+    struct workload long_waits = workload_start(rank, 0, &channel, 1, long_plan);
     uint64_t sent = 0;
     for (; sent < 15; sent++) {
         CHECK_OK(ferry_signal(&port));
         test_sleep_ms(3);
     }
-    /* Exactly what the patient ones lack, so that a signal left booked by a hasty one would strand them. */
-    const uint64_t wanted = workload_finish(&hasty, FERRY_ERR_TIMEOUT) + 20;
+    /*
+     * Send exactly what the long waits need, so that they hang if a timed-out wait has kept a signal
+     * reserved.
+     */
+    const uint64_t wanted = workload_finish(&short_waits, FERRY_ERR_TIMEOUT) + 20;
     for (; sent < wanted; sent++)
         CHECK_OK(ferry_signal(&port));
-    CHECK_EQUAL(workload_finish(&patient, FERRY_OK), 10);
+    CHECK_EQUAL(workload_finish(&long_waits, FERRY_OK), 10);
     CHECK_OK(ferry_flush(&port));
     CHECK_STATUS(DO(channel, POLL, .value = 1), FERRY_AGAIN);
 }
@@ -169,7 +172,7 @@ TEST_RANKS(an_abort_ends_endless_waits_on_both_ranks, 2)
     destroy_alone(rank);
 }
 
-/* It has every descriptor that the rank had, and stays for as long as the test's own process does. */
+/* The child inherits all of the rank's descriptors, and lives as long as the test's own process. */
 static void leave_a_child_behind(void)
 {
     const pid_t test = getppid();

@@ -1,4 +1,4 @@
-/* What is special about staged transfers. With TEST_DATA set, all other cases are staged too. */
+/* Tests what is specific to staged transfers. With TEST_DATA set, all other cases are staged too. */
 #include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -19,7 +19,7 @@ static void run_with_staging(const char *size, void (*body)(struct rank *))
 }
 
 /* Each step reads what the one before wrote, with only a ticket between them that nobody waits for. */
-static void relay(struct rank *rank)
+static void chain_transfers(struct rank *rank)
 {
     enum { BYTES = 300001, HOPS = 6 };
     ferry_channel *channel = open_to(rank, rank->peer);
@@ -44,7 +44,7 @@ static void relay(struct rank *rank)
 
 TEST(staged_and_direct_transfers_keep_their_order_on_one_channel)
 {
-    run_with_staging("64k", relay);
+    run_with_staging("64k", chain_transfers);
 }
 
 static void check_blocks(const unsigned char *memory, size_t bytes, uint64_t first, uint64_t stride,
@@ -58,36 +58,40 @@ static void check_blocks(const unsigned char *memory, size_t bytes, uint64_t fir
     free(image);
 }
 
-/* One long block, blocks longer than a chunk, and many to a chunk; always more chunks than orders. */
-static void squeeze(struct rank *rank)
+/* One long block, blocks longer than a chunk, and many to a chunk; always more chunks than the command ring
+ * has slots. */
+static void copy_layouts(struct rank *rank)
 {
     enum { BYTES = 1 << 20 };
     ferry_channel *channel = open_to(rank, rank->peer);
-    const struct buffer far = share_kind(rank, staged_kind(), BYTES);
-    const struct buffer near = share_data(rank, 2 * (size_t)BYTES);
-    const struct step puts[] = {{PUT_STRIDED, far.ref, near.ref, 9, 0, BYTES - 9, .strides = {1, 0, 0}},
-                                {PUT_STRIDED, far.ref, near.ref, 9, 0, 2049, .strides = {300, 3099, 2050}},
-                                {PUT_STRIDED, far.ref, near.ref, 9, 0, 61, .strides = {15000, 67, 64}}};
+    const struct buffer remote = share_kind(rank, staged_kind(), BYTES);
+    const struct buffer local = share_data(rank, 2 * (size_t)BYTES);
+    const struct step puts[] = {
+        {PUT_STRIDED, remote.ref, local.ref, 9, 0, BYTES - 9, .strides = {1, 0, 0}},
+        {PUT_STRIDED, remote.ref, local.ref, 9, 0, 2049, .strides = {300, 3099, 2050}},
+        {PUT_STRIDED, remote.ref, local.ref, 9, 0, 61, .strides = {15000, 67, 64}}};
     for (size_t i = 0; i < 3; i++) {
         const ferry_strides back = {puts[i].strides.blocks, puts[i].bytes + 1, puts[i].strides.to_stride};
-        fill(near.base, BYTES, 1 + i);
-        fill(near.base + BYTES, BYTES, 0);
-        fill(far.base, BYTES, 0);
+        fill(local.base, BYTES, 1 + i);
+        fill(local.base + BYTES, BYTES, 0);
+        fill(remote.base, BYTES, 0);
         barrier(rank);
         CHECK_OK(take_step(rank, channel, puts[i], NULL));
         CHECK_OK(DO(channel, FLUSH));
-        CHECK_OK(DO(channel, GET_STRIDED, near.ref, far.ref, BYTES + 2, 9, puts[i].bytes, .strides = back));
+        CHECK_OK(
+            DO(channel, GET_STRIDED, local.ref, remote.ref, BYTES + 2, 9, puts[i].bytes, .strides = back));
         CHECK_OK(DO(channel, FLUSH));
         barrier(rank);
-        check_blocks(far.base, BYTES, 9, puts[i].strides.to_stride, puts[i], 1 + i);
-        check_blocks(near.base + BYTES, BYTES, 2, back.to_stride, puts[i], 1 + i);
+        check_blocks(remote.base, BYTES, 9, puts[i].strides.to_stride, puts[i], 1 + i);
+        check_blocks(local.base + BYTES, BYTES, 2, back.to_stride, puts[i], 1 + i);
     }
 }
 
 TEST(any_layout_passes_through_a_tiny_staging_area)
 {
-    /* Through a GPU and a network, each chunk has many legs. */
-    run_with_staging(suite.is_emulated || (suite.is_network && suite.has_gpu) ? "32k" : "4k", squeeze);
+    /* Through a GPU and a network, each chunk has many hops. */
+    run_with_staging(suite.is_slow_machine || (suite.is_network && suite.has_gpu) ? "32k" : "4k",
+                     copy_layouts);
 }
 
 static pid_t swap_process_ids(const struct rank *rank)
@@ -101,8 +105,8 @@ static pid_t swap_process_ids(const struct rank *rank)
 static void stop_one_owner(struct rank *rank)
 {
     enum { BYTES = 1 << 20 };
-    const struct buffer far = share_kind(rank, staged_kind(), BYTES);
-    const struct buffer near = share_data(rank, BYTES);
+    const struct buffer remote = share_kind(rank, staged_kind(), BYTES);
+    const struct buffer local = share_data(rank, BYTES);
     ferry_channel *channel = open_to(rank, rank->id == 0 ? 1 : 0);
     ferry_channel *healthy = rank->id == 0 ? open_to(rank, 2) : NULL;
     const pid_t victim = swap_process_ids(rank);
@@ -110,9 +114,9 @@ static void stop_one_owner(struct rank *rank)
     if (rank->id == 0) {
         CHECK(kill(victim, SIGSTOP) == 0);
         test_sleep_ms(100);
-        CHECK_OK(DO(channel, PUT_SIGNAL, far.ref, near.ref, .bytes = BYTES));
+        CHECK_OK(DO(channel, PUT_SIGNAL, remote.ref, local.ref, .bytes = BYTES));
         CHECK_OK(DO_GET(channel, &ticket, FLUSH_BEGIN));
-        CHECK_OK(DO(healthy, PUT_SIGNAL, far.ref, near.ref, .bytes = BYTES));
+        CHECK_OK(DO(healthy, PUT_SIGNAL, remote.ref, local.ref, .bytes = BYTES));
         CHECK_OK(DO(healthy, FLUSH));
         CHECK_STATUS(DO(channel, TICKET_WAIT, .value = ticket, .timeout_ms = 50), FERRY_ERR_TIMEOUT);
         CHECK(kill(victim, SIGCONT) == 0);
@@ -125,7 +129,7 @@ static void stop_one_owner(struct rank *rank)
         CHECK_OK(ferry_send(rank->comm, other, 0, NULL, 0));
 }
 
-TEST(a_stopped_owner_holds_up_only_the_staging_to_itself)
+TEST(a_stopped_owner_blocks_only_the_staging_to_itself)
 {
     if (!suite.processes)
         test_skip("only a process can be stopped");
@@ -134,35 +138,35 @@ TEST(a_stopped_owner_holds_up_only_the_staging_to_itself)
     run_ranks(3, NULL, stop_one_owner);
 }
 
-static int ender;
+static int aborting_rank;
 
 /* Rank 0 stages without a pause. Once the owner's release has returned, its memory stays as it is. */
 static void end_midway(struct rank *rank)
 {
     enum { BYTES = 2 << 20 };
     ferry_channel *channel = open_to(rank, rank->peer);
-    const struct buffer far = share_kind(rank, staged_kind(), BYTES);
-    const struct buffer near = share_data(rank, BYTES);
-    const struct step put = {.verb = PUT_SIGNAL, far.ref, near.ref, .bytes = BYTES};
-    fill(near.base, BYTES, 5);
+    const struct buffer remote = share_kind(rank, staged_kind(), BYTES);
+    const struct buffer local = share_data(rank, BYTES);
+    const struct step put = {.verb = PUT_SIGNAL, remote.ref, local.ref, .bytes = BYTES};
+    fill(local.base, BYTES, 5);
     barrier(rank);
     if (rank->id == 0) {
         struct step steps[] = {put, put, put, put, put, put, {.verb = FLUSH}};
-        int status = take_steps(rank, channel, steps, ender == 0 ? 6 : 7);
-        CHECK_OK(ender == 0 ? DO(channel, WAIT, .value = 1) : FERRY_OK);
-        CHECK_OK(ender == 0 ? ferry_comm_abort(rank->comm) : FERRY_OK);
+        int status = take_steps(rank, channel, steps, aborting_rank == 0 ? 6 : 7);
+        CHECK_OK(aborting_rank == 0 ? DO(channel, WAIT, .value = 1) : FERRY_OK);
+        CHECK_OK(aborting_rank == 0 ? ferry_comm_abort(rank->comm) : FERRY_OK);
         while (status == FERRY_OK)
             status = take_steps(rank, channel, steps, 7);
-        CHECK_STATUS(status, ender == 0 ? FERRY_ERR_ABORTED : FERRY_ERR_PEER_GONE);
+        CHECK_STATUS(status, aborting_rank == 0 ? FERRY_ERR_ABORTED : FERRY_ERR_PEER_GONE);
     } else {
         CHECK_OK(DO(channel, WAIT, .value = 1));
-        CHECK_OK(ender == 1 ? ferry_comm_abort(rank->comm) : DO(channel, SIGNAL));
+        CHECK_OK(aborting_rank == 1 ? ferry_comm_abort(rank->comm) : DO(channel, SIGNAL));
         CHECK_STATUS(DO(channel, WAIT, .value = 1 << 30),
-                     ender == 1 ? FERRY_ERR_ABORTED : FERRY_ERR_PEER_GONE);
-        CHECK_OK(ferry_region_release(far.region));
-        fill(far.base, BYTES, 0);
+                     aborting_rank == 1 ? FERRY_ERR_ABORTED : FERRY_ERR_PEER_GONE);
+        CHECK_OK(ferry_region_release(remote.region));
+        fill(remote.base, BYTES, 0);
         test_sleep_ms(50);
-        CHECK(holds(far.base, BYTES, 0, 0));
+        CHECK(holds(remote.base, BYTES, 0, 0));
     }
     CHECK_OK(ferry_comm_destroy(rank->comm));
     rank->comm = NULL;
@@ -175,7 +179,7 @@ TEST(the_posters_abort_ends_its_staged_transfers)
 
 TEST(the_owners_abort_ends_the_staged_transfers_to_it)
 {
-    ender = 1;
+    aborting_rank = 1;
     run_with_staging("64k", end_midway);
 }
 
@@ -183,15 +187,15 @@ static void exit_midway(struct rank *rank)
 {
     enum { BYTES = 2 << 20 };
     ferry_channel *channel = open_to(rank, rank->peer);
-    const struct buffer far = share_kind(rank, staged_kind(), BYTES);
+    const struct buffer remote = share_kind(rank, staged_kind(), BYTES);
     struct step steps[] = {
-        {.verb = GET, far.ref, far.ref, .bytes = BYTES}, {.verb = SIGNAL}, {.verb = FLUSH}};
+        {.verb = GET, remote.ref, remote.ref, .bytes = BYTES}, {.verb = SIGNAL}, {.verb = FLUSH}};
     int status = rank->id == 1 ? DO(channel, WAIT, .value = 2) : FERRY_OK;
     if (rank->id == 1)
         _exit(status != FERRY_OK);
     while (status == FERRY_OK)
         status = take_steps(rank, channel, steps, 3);
-    /* A network may notice before the control socket does, and has words of its own. */
+    /* A network may notice before the control socket does, and words its error differently. */
     CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_PEER_GONE, "rank 1 ");
     CHECK_OK(ferry_comm_destroy(rank->comm));
     rank->comm = NULL;

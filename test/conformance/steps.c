@@ -1,4 +1,4 @@
-/* Having the suite's producer do things. */
+/* Runs steps and workloads on the suite's producer, which is a kernel or CPU threads. */
 #include <string.h>
 
 #include "test/conformance/ranks.h"

@@ -1,6 +1,6 @@
 /*
- * A kernel waits for a copy while the application does one ordinary thing. Each cell of the table in
- * docs/contracts.md is a run, in a process of its own, since CUDA reads its settings once.
+ * Tests a kernel that waits for a copy while the application makes one ordinary CUDA call. Each entry of the
+ * table in docs/contracts.md runs in a process of its own, because CUDA reads its settings once.
  */
 #include <cuda_runtime_api.h>
 #include <pthread.h>
@@ -19,16 +19,16 @@ enum situation { FIRST_LAUNCH, PAGEABLE_COPY, FULL_QUEUE, FREE, FULL_GPU };
 static const char *const names[] = {"CUDA_MODULE_LOADING=EAGER", "pageable copy", "full queue", "cudaFree",
                                     "every SM"};
 
-static struct cell {
+static struct entry {
     enum situation situation;
     const char *context;
     int kind;
     uint64_t bytes;
     bool must_work;
-} cell;
+} entry;
 
 static cudaStream_t stream;
-static void *doomed;
+static void *other_buffer;
 
 static void launch_on(const struct kernel *kernel, unsigned blocks, unsigned threads, void *arguments,
                       cudaStream_t on)
@@ -37,25 +37,25 @@ static void launch_on(const struct kernel *kernel, unsigned blocks, unsigned thr
         cudaLaunchKernel(*kernel->on_gpu, (dim3){blocks, 1, 1}, (dim3){threads, 1, 1}, &arguments, 0, on));
 }
 
-static void *do_ordinary_thing(void *unused)
+static void *call_cuda(void *unused)
 {
     static char pageable[1 << 20];
     int nothing = 0;
-    if (cell.situation == FIRST_LAUNCH)
+    if (entry.situation == FIRST_LAUNCH)
         launch_on(&never_launched_kernel, 1, 1, &nothing, cudaStreamPerThread);
-    if (cell.situation == PAGEABLE_COPY)
-        CHECK_CUDA(cudaMemcpy(pageable, doomed, sizeof(pageable), cudaMemcpyDeviceToHost));
-    for (int i = 0; i < 5000 && cell.situation == FULL_QUEUE; i++)
+    if (entry.situation == PAGEABLE_COPY)
+        CHECK_CUDA(cudaMemcpy(pageable, other_buffer, sizeof(pageable), cudaMemcpyDeviceToHost));
+    for (int i = 0; i < 5000 && entry.situation == FULL_QUEUE; i++)
         launch_on(&queued_kernel, 1, 1, &nothing, stream);
-    if (cell.situation == FREE)
-        CHECK_CUDA(cudaFree(doomed));
+    if (entry.situation == FREE)
+        CHECK_CUDA(cudaFree(other_buffer));
     return unused;
 }
 
-static bool reports_stuck_driver(ferry_comm *comm, const struct ordeal *ordeal)
+static bool reports_stuck_driver(ferry_comm *comm, const struct wait_state *state)
 {
     bool is_reported = false;
-    while (!ferry_far_acquire(&ordeal->over)) {
+    while (!ferry_far_acquire(&state->over)) {
         char *text = NULL;
         CHECK_OK(ferry_hang_report(comm, &text));
         is_reported |= strstr(text, "its proxy is stuck in the driver") != NULL;
@@ -65,71 +65,71 @@ static bool reports_stuck_driver(ferry_comm *comm, const struct ordeal *ordeal)
     return is_reported;
 }
 
-static void judge(const struct ordeal *ordeal, ferry_channel *channel, const unsigned char *data)
+static void check_result(const struct wait_state *state, ferry_channel *channel, const unsigned char *data)
 {
-    printf("# context %s, %s, %d bytes, %s: %s\n", cell.context,
-           cell.kind == FERRY_GPU ? "ferry_alloc" : memory_kind_names[cell.kind], (int)cell.bytes,
-           names[cell.situation], ferry_status_name(ordeal->status));
-    CHECK_OK(ordeal->bare_status);
-    if (ordeal->status == FERRY_OK) {
-        CHECK(cell.bytes == 8 ? word_at(data + 8) == 7 : holds(data + cell.bytes, cell.bytes, 1, 0));
+    printf("# context %s, %s, %d bytes, %s: %s\n", entry.context,
+           entry.kind == FERRY_GPU ? "ferry_alloc" : memory_kind_names[entry.kind], (int)entry.bytes,
+           names[entry.situation], ferry_status_name(state->status));
+    CHECK_OK(state->bare_status);
+    if (state->status == FERRY_OK) {
+        CHECK(entry.bytes == 8 ? word_at(data + 8) == 7 : holds(data + entry.bytes, entry.bytes, 1, 0));
         return;
     }
-    CHECK(!cell.must_work);
-    CHECK_STATUS(ordeal->status, FERRY_ERR_STUCK);
-    CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_STUCK, names[cell.situation]);
+    CHECK(!entry.must_work);
+    CHECK_STATUS(state->status, FERRY_ERR_STUCK);
+    CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_STUCK, names[entry.situation]);
     CHECK(strstr(ferry_last_error(), "ferry_alloc memory") != NULL);
 }
 
-static void undergo(struct rank *rank)
+static void run_situation(struct rank *rank)
 {
-    const struct buffer data = share_kind(rank, cell.kind, 2 * cell.bytes);
+    const struct buffer data = share_kind(rank, entry.kind, 2 * entry.bytes);
     ferry_channel *channel = open_to(rank, 0);
     struct wait_for_copy_arguments arguments = {ferry_channel_port(open_to(rank, 0)),
-                                                ferry_channel_port(channel), data.ref, cell.bytes,
-                                                alloc_host(rank, sizeof(struct ordeal))};
-    const bool fills = cell.situation == FULL_GPU;
+                                                ferry_channel_port(channel), data.ref, entry.bytes,
+                                                alloc_host(rank, sizeof(struct wait_state))};
+    const bool fills = entry.situation == FULL_GPU;
     pthread_t application;
-    fill(data.base, cell.bytes, 1);
-    doomed = harness_memory_alloc(MEMORY_PLAIN, 64 << 20);
-    if (cell.situation != PAGEABLE_COPY)
+    fill(data.base, entry.bytes, 1);
+    other_buffer = harness_memory_alloc(MEMORY_PLAIN, 64 << 20);
+    if (entry.situation != PAGEABLE_COPY)
         CHECK_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
     launch_on(&queued_kernel, 1, 1, &arguments, stream);
     launch_on(&wait_for_copy_kernel, fills ? harness_gpu_resident_blocks(&wait_for_copy_kernel, 32) : 1, 32,
               &arguments, stream);
-    while (!ferry_far_acquire(&arguments.ordeal->started))
+    while (!ferry_far_acquire(&arguments.state->started))
         test_sleep_ms(1);
-    CHECK(pthread_create(&application, NULL, do_ordinary_thing, NULL) == 0);
+    CHECK(pthread_create(&application, NULL, call_cuda, NULL) == 0);
     test_sleep_ms(100);
-    ferry_far_store(&arguments.ordeal->go, 1);
-    const bool is_reported = reports_stuck_driver(rank->comm, arguments.ordeal);
+    ferry_far_store(&arguments.state->go, 1);
+    const bool is_reported = reports_stuck_driver(rank->comm, arguments.state);
     CHECK(pthread_join(application, NULL) == 0);
     CHECK_CUDA(cudaStreamSynchronize(stream));
-    judge(arguments.ordeal, channel, data.base);
-    CHECK(is_reported || arguments.ordeal->status == FERRY_OK);
+    check_result(arguments.state, channel, data.base);
+    CHECK(is_reported || arguments.state->status == FERRY_OK);
 
     /* Once the kernel is gone, all is well again. */
     channel = open_to(rank, 0);
-    CHECK_OK(DO(channel, PUT_SIGNAL, data.ref, data.ref, cell.bytes, 0, cell.bytes));
+    CHECK_OK(DO(channel, PUT_SIGNAL, data.ref, data.ref, entry.bytes, 0, entry.bytes));
     CHECK_OK(DO(channel, WAIT, .value = 1));
 }
 
-static void run_cell(void *unused)
+static void run_entry(void *unused)
 {
     ferry_options options = suite_options();
     (void)unused;
     setenv("CUDA_MODULE_LOADING", "LAZY", 1);
-    if (cell.situation == FULL_QUEUE)
+    if (entry.situation == FULL_QUEUE)
         setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 1);
-    CHECK_OK(ferry_options_set(&options, "FERRY_CONTEXT", cell.context));
-    options.stuck_ms = cell.must_work ? FERRY_AUTO : 200;
-    run_ranks(1, &options, undergo);
+    CHECK_OK(ferry_options_set(&options, "FERRY_CONTEXT", entry.context));
+    options.stuck_ms = entry.must_work ? FERRY_AUTO : 200;
+    run_ranks(1, &options, run_situation);
 }
 
 static void run_column(enum situation situation)
 {
     const bool has_free_sm = situation != FULL_GPU;
-    const struct cell cells[] = {
+    const struct entry entries[] = {
         {situation, "shared", FERRY_GPU, 8, situation != FIRST_LAUNCH && situation != FULL_QUEUE},
         {situation, "shared", FERRY_GPU, 1024, false},
         {situation, "own", FERRY_GPU, 8, true},
@@ -137,33 +137,33 @@ static void run_column(enum situation situation)
         {situation, "own", MEMORY_POOL, 1024, has_free_sm},
         {situation, "own", MEMORY_PLAIN, 1024, false},
     };
-    for (size_t i = 0; i < sizeof(cells) / sizeof(cells[0]); i++) {
-        cell = cells[i];
-        CHECK_EQUAL(test_wait(test_fork(run_cell, NULL)), 0);
+    for (size_t i = 0; i < sizeof(entries) / sizeof(entries[0]); i++) {
+        entry = entries[i];
+        CHECK_EQUAL(test_wait(test_fork(run_entry, NULL)), 0);
     }
 }
 
-TEST(a_first_launch_beside_a_waiting_kernel_works_or_is_named)
+TEST(a_first_launch_beside_a_waiting_kernel_works_or_is_diagnosed)
 {
     run_column(FIRST_LAUNCH);
 }
 
-TEST(a_pageable_copy_beside_a_waiting_kernel_works_or_is_named)
+TEST(a_pageable_copy_beside_a_waiting_kernel_works_or_is_diagnosed)
 {
     run_column(PAGEABLE_COPY);
 }
 
-TEST(a_full_launch_queue_beside_a_waiting_kernel_works_or_is_named)
+TEST(a_full_launch_queue_beside_a_waiting_kernel_works_or_is_diagnosed)
 {
     run_column(FULL_QUEUE);
 }
 
-TEST(a_free_beside_a_waiting_kernel_works_or_is_named)
+TEST(a_free_beside_a_waiting_kernel_works_or_is_diagnosed)
 {
     run_column(FREE);
 }
 
-TEST(a_waiting_kernel_that_fills_every_sm_works_or_is_named)
+TEST(a_waiting_kernel_that_fills_every_sm_works_or_is_diagnosed)
 {
     run_column(FULL_GPU);
 }

@@ -1,3 +1,4 @@
+/* The kernels of stuck.c. */
 #include "test/conformance/stuck_kernels.h"
 
 #define LONGEST_NS 30000000000
@@ -18,17 +19,17 @@ WORKER_FN int signal_oneself(const ferry_port *port)
 KERNEL(wait_for_copy)
 {
     if (self.id == 0) {
-        ferry_far_store(&in->ordeal->started, 1);
-        await_flag(&in->ordeal->go, 0);
+        ferry_far_store(&in->state->started, 1);
+        await_flag(&in->state->go, 0);
         int status = in->bytes == 8
                          ? ferry_put_inline_signal(&in->port, in->data, 8, 7, 8)
                          : ferry_put_signal(&in->port, in->data, in->bytes, in->data, 0, in->bytes);
         worker_pause(5000000);
-        in->ordeal->bare_status = signal_oneself(&in->bare);
-        in->ordeal->status = status == FERRY_OK ? ferry_wait(&in->port, 1) : status;
-        ferry_far_store(&in->ordeal->over, 1);
+        in->state->bare_status = signal_oneself(&in->bare);
+        in->state->status = status == FERRY_OK ? ferry_wait(&in->port, 1) : status;
+        ferry_far_store(&in->state->over, 1);
     } else if (self.id % 32 == 0) {
-        await_flag(&in->ordeal->over, 20000000);
+        await_flag(&in->state->over, 20000000);
     }
     worker_barrier(self);
 }

@@ -1,4 +1,6 @@
-/* The kernel calls of <ferry/multicast.h>: multimem instructions wherever the team gets multicast. */
+/*
+ * Tests the kernel calls of <ferry/multicast.h>, which use multimem instructions if the team has multicast.
+ */
 #include <stdio.h>
 
 #include "test/conformance/team_kernels.h"

@@ -1,4 +1,4 @@
-/* A team's channel, which keeps the contracts of a port channel at every member. */
+/* Tests a team's channel, which must keep a port channel's guarantees at every member. */
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -35,7 +35,7 @@ static ferry_channel *from(const struct broadcast *all, int member)
     return ferry_team_channel_member(all->channel, member);
 }
 
-TEST_RANKS(a_senders_signal_vouches_for_its_put_at_every_member, 3)
+TEST_RANKS(a_senders_signal_is_ordered_after_its_put_at_every_member, 3)
 {
     const size_t part = (1 << 20) + 3;
     const struct broadcast all = set_up(rank, part);
@@ -74,7 +74,7 @@ static void plan_copy(struct step *step, unsigned char *image, const struct broa
         }
 }
 
-TEST_RANKS(a_flush_means_that_puts_of_every_shape_have_landed_at_all, 3)
+TEST_RANKS(a_flush_means_that_puts_of_every_shape_have_arrived_at_all_members, 3)
 {
     enum { BYTES = 3 * 4 * PART, MOST_STEPS = 1024 };
     const uint64_t sizes[] = {1, 2, 3, 4, 7, 15, 16, 17, 33, 130};
@@ -110,7 +110,7 @@ TEST_RANKS(a_flush_means_that_puts_of_every_shape_have_landed_at_all, 3)
 }
 
 /* Pageable sources and adds go by fan-out even where there is multicast. */
-TEST_RANKS(what_is_posted_after_a_signal_lands_after_it_whichever_way_it_goes, 2)
+TEST_RANKS(what_is_posted_after_a_signal_arrives_after_it_by_multicast_or_fan_out, 2)
 {
     const struct broadcast all = set_up(rank, PART);
     unsigned char *pageable = harness_alloc(PART, 1);
@@ -157,7 +157,7 @@ static void flood(struct rank *rank)
     free(steps);
 }
 
-TEST(nothing_is_lost_when_queues_fill_and_a_closed_end_is_quiet)
+TEST(nothing_is_lost_when_queues_fill_and_nothing_reaches_a_closed_end)
 {
     ferry_options options = suite_options();
     options.fifo_size = 64;
@@ -191,7 +191,7 @@ TEST_RANKS(a_bad_trigger_moves_nothing_and_tells_every_member, 3)
     }
 }
 
-TEST_RANKS(what_one_members_buffer_refuses_lands_in_none, 2)
+TEST_RANKS(a_trigger_that_one_members_buffer_refuses_changes_no_buffer, 2)
 {
     char *own = (char *)alloc_host(rank, PART) + (rank->id == 1 ? 4 : 0);
     ferry_team *team = make_team(rank, PART / 2, (ferry_team_options){.pointer = own});

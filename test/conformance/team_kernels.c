@@ -1,3 +1,4 @@
+/* The kernels of the team tests. */
 #include "test/conformance/team_kernels.h"
 
 enum { LATE_NS = 20000 };
@@ -32,7 +33,7 @@ WORKER_FN int result_of(enum ferry_reduction reduction, ferry_u32 size, uint64_t
     return result;
 }
 
-WORKER_FN int meet(const ferry_team_port *team, struct worker self, ferry_u32 barrier, int status)
+WORKER_FN int sync_members(const ferry_team_port *team, struct worker self, ferry_u32 barrier, int status)
 {
     const ferry_crew crew = {self.id, self.count};
     worker_barrier(self);
@@ -49,7 +50,7 @@ WORKER_FN int take_round(const struct reduce_in_rounds_arguments *in, struct wor
     worker_pause(self.id + 1 == self.count && round % team->size == team->member ? LATE_NS : 0);
     for (uint64_t i = self.id; i < TEAM_VECTORS; i += self.count)
         own[i] = vector_of(type, input_of(team->member, round, i));
-    status = meet(team, self, 0, status);
+    status = sync_members(team, self, 0, status);
     for (uint64_t i = self.id; i < TEAM_VECTORS && status == FERRY_OK; i += self.count) {
         const uint64_t offset = i * sizeof(*own);
         ferry_vector value;
@@ -61,7 +62,7 @@ WORKER_FN int take_round(const struct reduce_in_rounds_arguments *in, struct wor
         if (status == FERRY_OK)
             status = ferry_team_store(team, TEAM_BYTES / 3 + offset, value);
     }
-    status = meet(team, self, FERRY_TEAM_BARRIERS - 1, status);
+    status = sync_members(team, self, FERRY_TEAM_BARRIERS - 1, status);
     for (uint64_t i = self.id; i < TEAM_VECTORS; i += self.count) {
         const ferry_vector wanted = vector_of(type, result_of(reduction, team->size, round, i));
         for (int word = 0; word < 4; word++)

@@ -1,4 +1,4 @@
-/* The kernels of the cases for teams. */
+/* Declares the kernels of the team tests. */
 #ifndef FERRY_TEST_TEAM_KERNELS_H
 #define FERRY_TEST_TEAM_KERNELS_H
 

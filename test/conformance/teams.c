@@ -1,4 +1,4 @@
-/* Making and ending teams. */
+/* Tests creating and destroying teams, and the loss of a member. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -176,8 +176,8 @@ TEST_RANKS(an_abort_fails_the_teams_of_that_rank_only, 3)
     rank->comm = NULL;
 }
 
-/* Rank 1 takes rank 0 for gone, as after a broken connection, and the news comes round to rank 0 itself. */
-TEST_RANKS(a_member_is_not_marked_as_lost_on_another_ranks_word, 2)
+/* Rank 1 considers rank 0 gone, as after a broken connection, and that report reaches rank 0 itself. */
+TEST_RANKS(a_member_is_not_marked_as_lost_because_another_rank_reports_it, 2)
 {
     ferry_team *own = make_team(rank, BYTES, (ferry_team_options){&rank->id, 1, .pointer = NULL});
     CHECK_OK(ferry_team_tie(own, open_to(rank, rank->peer)));

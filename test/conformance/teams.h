@@ -1,4 +1,4 @@
-/* What the cases for teams share. */
+/* Helpers that the team tests share. */
 #ifndef FERRY_TEST_TEAMS_H
 #define FERRY_TEST_TEAMS_H
 

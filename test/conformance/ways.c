@@ -1,4 +1,4 @@
-/* The way that each kind of memory takes, and the pointers that are refused. */
+/* Tests which way (enum ferry_way) reaches each kind of memory, and which pointers are refused. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -89,7 +89,7 @@ TEST_RANKS(a_region_says_where_there_is_no_memory, 2)
 /* The range spans many handles where the memory has them, and so do its slices, which start anywhere. */
 TEST_RANKS(a_long_range_and_its_slices_are_reached_whole, 2)
 {
-    const size_t bytes = suite.is_emulated ? 9 << 20 : 21 << 20;
+    const size_t bytes = suite.is_slow_machine ? 9 << 20 : 21 << 20;
     const size_t slice_bytes = bytes / 4;
     ferry_channel *channel = open_to(rank, rank->peer);
     const struct buffer from = share_data(rank, bytes);
@@ -136,7 +136,7 @@ static void replace_a_segment(struct rank *rank)
     const struct buffer old = share_kind(rank, MEMORY_SEGMENTS, BYTES);
     if (rank->id == 1) {
         CHECK_OK(ferry_region_release(old.region));
-        harness_memory_back_anew(old.base);
+        harness_memory_remap_segment(old.base);
     }
     const struct buffer data = share(rank, old.base, BYTES);
     fill(data.base, BYTES, rank->id == 0 ? 6 : 0);

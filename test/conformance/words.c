@@ -1,4 +1,4 @@
-/* Adding to a peer's words, and waiting for one's own. */
+/* Tests atomic adds to a peer's words, and waits for a local word. */
 #include "test/conformance/memory_kinds.h"
 
 TEST_RANKS(adds_from_every_rank_to_one_word_all_count, 3)
@@ -35,7 +35,7 @@ static void put_then_signal_word(const struct rank *rank, ferry_channel *channel
                                  ferry_ref word)
 {
     struct step steps[PUTS + 2] = {[PUTS] = {.verb = SIGNAL_WORD, word, .value = 42}, {.verb = FLUSH}};
-    for (uint64_t i = 0; i < PUTS; i++) /* from the end, so that they cannot be joined */
+    for (uint64_t i = 0; i < PUTS; i++) /* from the end, so that they cannot be coalesced */
         steps[PUTS - 1 - i] = (struct step){.verb = PUT, data, data, i * PUT_BYTES, i * PUT_BYTES, PUT_BYTES};
     CHECK_OK(take_steps(rank, channel, steps, PUTS + 2));
 }
@@ -53,7 +53,7 @@ static void wait_then_read_ends(const struct rank *rank, ferry_channel *channel,
         CHECK_EQUAL(steps[i].value, pattern_word(seed, i * PUT_BYTES - 8));
 }
 
-TEST_RANKS(a_signalled_word_vouches_for_the_puts_before_it, 2)
+TEST_RANKS(a_signalled_word_is_ordered_after_the_puts_before_it, 2)
 {
     const size_t bytes = (size_t)PUTS * PUT_BYTES;
     ferry_channel *channel = open_to(rank, rank->peer);

@@ -18,7 +18,7 @@ static void leave_traffic_in_flight(struct rank *rank)
     left_open[rank->id] = rank->comm;
     for (size_t i = 0; i < PUTS; i++)
         puts[i] = (struct step){PUT_SIGNAL, data.ref, data.ref, BYTES,
-                                .bytes = suite.is_emulated ? BYTES / 16 : BYTES};
+                                .bytes = suite.is_slow_machine ? BYTES / 16 : BYTES};
     CHECK_OK(ferry_proxy_stop(rank->comm));
     CHECK_OK(take_steps(rank, channel, puts, PUTS));
     survivors_meet();

@@ -136,7 +136,7 @@ void check_delay(const struct rank *rank, const char *what, uint64_t from_ns, ui
     printf("# rank %d: %s after %.1f ms\n", rank->id, what, ms);
     fflush(stdout);
     CHECK(ms >= 0);
-    CHECK(ms <= (double)most_ms * (suite.is_emulated ? 5 : 1));
+    CHECK(ms <= (double)most_ms * (suite.is_slow_machine ? 5 : 1));
 }
 
 /* ---- Starting again ---- */

@@ -6,7 +6,7 @@
 /* Set-up has the same deadline, and must make it on a busy machine. */
 static uint64_t deadline_ms(void)
 {
-    return suite.has_gpu || suite.is_emulated ? 5000 : 1200;
+    return suite.has_gpu || suite.is_slow_machine ? 5000 : 1200;
 }
 
 struct errand {

@@ -48,7 +48,7 @@ if has_libfabric_tests and is_sanitized
   test(
     'libfabric layouts',
     conformance_program,
-    args: ['libfabric', 'cpu', 'processes', 'a_strided_copy', 'more_parts', 'a_signal_vouches'],
+    args: ['libfabric', 'cpu', 'processes', 'a_strided_copy', 'more_parts', 'a_signal_is_ordered_after'],
     env: {'FI_PROVIDER': 'tcp'},
     protocol: 'tap',
     suite: 'cpu',

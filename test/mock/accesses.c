@@ -27,17 +27,17 @@ static char *reach(CUcontext context, enum actor actor, unsigned need, CUdevicep
     if (!range && actor == COPY_ENGINE && !range_find(&reservations, address, 1))
         return (char *)address;
     if (!range)
-        broken("%s %s %#llx, which is not mapped for the GPU (pageable, freed, or past an end)",
-               actors[actor], verb, address);
+        violation("%s %s %#llx, which is not mapped for the GPU (pageable, freed, or past an end)",
+                  actors[actor], verb, address);
     if (range->kind == MAPPING && range->block->multicast_bytes)
-        broken("%s %s %#llx, a multicast address, which takes only multimem instructions", actors[actor],
-               verb, address);
+        violation("%s %s %#llx, a multicast address, which takes only multimem instructions", actors[actor],
+                  verb, address);
     if (((actor == COPY_ENGINE ? copy_access(range, context) : range_access(range, context)) & need) != need)
-        broken("%s on GPU %d %s %#llx, %s", actors[actor], context->gpu, verb, address,
-               range->context ? "which is another context's, without peer access"
-                              : "which that GPU was not granted");
+        violation("%s on GPU %d %s %#llx, %s", actors[actor], context->gpu, verb, address,
+                  range->context ? "which is another context's, without peer access"
+                                 : "which that GPU was not granted");
     if (actor == STREAM_STORE && range->kind == MANAGED)
-        broken("a stream's store writes %#llx, which is managed memory", address);
+        violation("a stream's store writes %#llx, which is managed memory", address);
     const size_t offset = address - range->base;
     if (*bytes > range->bytes - offset)
         *bytes = range->bytes - offset;
@@ -60,7 +60,7 @@ void gpu_load(CUcontext context, void *to, CUdeviceptr from, size_t bytes)
     size_t piece = bytes;
     const char *source = reach(context, KERNEL, READ, from, &piece);
     if (from % bytes != 0 || piece < bytes)
-        broken("a kernel loads %zu bytes at %#llx, which is not aligned, or past an end", bytes, from);
+        violation("a kernel loads %zu bytes at %#llx, which is not aligned, or past an end", bytes, from);
     memcpy(to, source, bytes);
 }
 
@@ -81,10 +81,10 @@ static void *reach_word(CUcontext context, enum actor actor, CUdeviceptr address
 {
     size_t piece = bytes;
     if (address % bytes != 0)
-        broken("%s writes a word at %#llx, which is not aligned to %zu", actors[actor], address, bytes);
+        violation("%s writes a word at %#llx, which is not aligned to %zu", actors[actor], address, bytes);
     void *word = reach(context, actor, WRITE, address, &piece);
     if (piece < bytes)
-        broken("%s writes a word at %#llx, which runs past the end of its memory", actors[actor], address);
+        violation("%s writes a word at %#llx, which runs past the end of its memory", actors[actor], address);
     return word;
 }
 
@@ -104,7 +104,7 @@ void gpu_add(CUcontext context, CUdeviceptr to, uint64_t value)
     _Atomic uint64_t *word = reach_word(context, KERNEL, to, sizeof(*word));
     const struct block *block = range_at(to)->block;
     if (block && !machine.peer_atomics && !block_is_on(block, context->gpu))
-        broken("a kernel on GPU %d adds to another GPU's memory at %#llx, without peer atomics", context->gpu,
-               to);
+        violation("a kernel on GPU %d adds to another GPU's memory at %#llx, without peer atomics",
+                  context->gpu, to);
     atomic_fetch_add(word, value);
 }

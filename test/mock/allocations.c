@@ -35,14 +35,14 @@ static CUresult free_one_of(unsigned kinds, CUdeviceptr address)
 {
     struct range *range = range_at(address);
     if (!range)
-        broken("%#llx is freed twice, or was never allocated", address);
+        violation("%#llx is freed twice, or was never allocated", address);
     REQUIRE(range->base == address && (kinds >> range->kind & 1), INVALID_VALUE);
     const unsigned long long id = range->id;
     if (range->context)
         streams_drain(range->context);
     range = range_at(address);
     if (!range || range->id != id)
-        broken("%#llx is freed by two threads at once", address);
+        violation("%#llx is freed by two threads at once", address);
     range_remove(range);
     return CUDA_SUCCESS;
 }

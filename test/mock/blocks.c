@@ -161,7 +161,7 @@ static void swap_importer(struct block *block, int before, int after)
     for (int i = 0; i < MOST_IMPORTS; i++)
         if (atomic_compare_exchange_strong(&block->importers[i], &(int){before}, after))
             return;
-    broken("an allocation is imported more than %d times", MOST_IMPORTS);
+    violation("an allocation is imported more than %d times", MOST_IMPORTS);
 }
 
 void block_note_importer(struct block *block)
@@ -184,6 +184,6 @@ void block_check_unimported(struct block *block)
         /* A process that has ended has no program, even before it is reaped. */
         snprintf(path, sizeof(path), "/proc/%d/exe", process);
         if (access(path, F_OK) == 0)
-            broken("memory is freed before every importer has let go: process %d still has it", process);
+            violation("memory is freed before every importer has let go: process %d still has it", process);
     }
 }

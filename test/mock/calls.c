@@ -85,7 +85,7 @@ unsigned long mock_count(const char *call)
 {
     const struct call *found = find(call);
     if (!found)
-        broken("mock_count: there is no call %s", call);
+        violation("mock_count: there is no call %s", call);
     pthread_mutex_lock(&lock);
     const unsigned long count = found->successes;
     pthread_mutex_unlock(&lock);
@@ -104,7 +104,7 @@ void mock_fail(const char *call, unsigned after)
 {
     struct call *found = find(call);
     if (!found || !found->function)
-        broken("mock_fail: there is no call %s", call);
+        violation("mock_fail: there is no call %s", call);
     pthread_mutex_lock(&lock);
     found->will_fail = true;
     found->fails_at = found->successes + after;

@@ -40,9 +40,9 @@ static CUresult push(CUcontext context)
 {
     REQUIRE(context, INVALID_CONTEXT);
     if (context->destroyed)
-        broken("a destroyed context is made current");
+        violation("a destroyed context is made current");
     if (depth == DEEPEST)
-        broken("%d contexts were pushed and not popped", DEEPEST);
+        violation("%d contexts were pushed and not popped", DEEPEST);
     stack[depth++] = context;
     return CUDA_SUCCESS;
 }
@@ -86,7 +86,7 @@ CALL(CtxGetId, 12000, NEEDS_INIT, (CUcontext context, unsigned long long *id), (
     context = context ? context : current_or_green();
     REQUIRE(context, INVALID_CONTEXT);
     if (context->destroyed && !context->primary && context != current())
-        broken("the handle of a destroyed context is used");
+        violation("the handle of a destroyed context is used");
     REQUIRE(!context->destroyed, CONTEXT_IS_DESTROYED);
     *id = context->id;
     return CUDA_SUCCESS;
@@ -95,19 +95,19 @@ CALL(CtxGetId, 12000, NEEDS_INIT, (CUcontext context, unsigned long long *id), (
 CALL(CtxCreate, 3020, NEEDS_INIT, (CUcontext * context, unsigned flags, CUdevice gpu), (context, flags, gpu))
 {
     REQUIRE(is_gpu(gpu), INVALID_DEVICE);
-    *context = make(sizeof(**context));
+    *context = mock_alloc(sizeof(**context));
     **context = (struct CUctx_st){.gpu = gpu, .id = ++last_id};
     return push(*context);
 }
 
 struct CUctx_st *mock_green_context(int gpu)
 {
-    CUcontext green = make(sizeof(*green));
+    CUcontext green = mock_alloc(sizeof(*green));
     pthread_mutex_lock(&lock);
     *green = (struct CUctx_st){.gpu = gpu, .id = ++last_id, .whole = primary_of(gpu)};
     pthread_mutex_unlock(&lock);
     if (!green->whole)
-        broken("a green context is made without a primary one");
+        violation("a green context is made without a primary one");
     return green;
 }
 
@@ -116,7 +116,7 @@ CALL(CtxDestroy, 4000, NEEDS_INIT, (CUcontext context), (context))
     REQUIRE(context, INVALID_VALUE);
     REQUIRE(!context->primary, INVALID_CONTEXT);
     if (context->destroyed)
-        broken("a context is destroyed twice");
+        violation("a context is destroyed twice");
     streams_drain(context);
     end(context);
     depth -= current() == context;

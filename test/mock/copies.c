@@ -50,8 +50,8 @@ static bool is_primary_memory(CUdeviceptr address)
 static void check_still_there(const struct side *side)
 {
     if (side->id != 0 && side->id != id_at(side->address))
-        broken("the memory at %#llx was freed, unmapped or unregistered with a copy still queued",
-               side->address);
+        violation("the memory at %#llx was freed, unmapped or unregistered with a copy still queued",
+                  side->address);
 }
 
 static void run_copy(CUcontext context, const void *arguments)

@@ -25,7 +25,7 @@ static int setting(const char *name, int otherwise, int most)
         return otherwise;
     const long value = strtol(text, &end, 10);
     if (*end || value < 0 || value > most)
-        broken("%s is \"%s\"; allowed: 0 to %d", name, text, most);
+        violation("%s is \"%s\"; allowed: 0 to %d", name, text, most);
     return (int)value;
 }
 

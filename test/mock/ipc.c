@@ -58,7 +58,7 @@ CALL(IpcCloseMemHandle, 4010, NEEDS_CONTEXT, (CUdeviceptr address), (address))
 {
     struct range *range = range_at(address);
     if (!range || range->kind != IPC || range->base != address)
-        broken("cuIpcCloseMemHandle: %#llx is closed twice, or was never opened", address);
+        violation("cuIpcCloseMemHandle: %#llx is closed twice, or was never opened", address);
     if (range->opens == 1) {
         range_remove(range);
     } else {

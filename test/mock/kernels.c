@@ -42,7 +42,7 @@ unsigned long long mock_last_stream(void)
 static bool is_in_current_context(CUmodule module)
 {
     if (module->context->destroyed || module->context->id != module->context_id)
-        broken("a module is used after its context was reset or destroyed");
+        violation("a module is used after its context was reset or destroyed");
     return module->context == current();
 }
 
@@ -54,7 +54,7 @@ CALL(ModuleGetLoadingMode, 11070, NEEDS_INIT, (CUmoduleLoadingMode * mode), (mod
 
 CALL(ModuleLoadData, 2000, NEEDS_CONTEXT, (CUmodule * module, const void *image), (module, image))
 {
-    *module = make(sizeof(**module));
+    *module = mock_alloc(sizeof(**module));
     **module = (struct CUmod_st){current(), current()->id};
     return CUDA_SUCCESS;
 }
@@ -64,7 +64,7 @@ CALL(ModuleGetFunction, 2000, NEEDS_CONTEXT, (CUfunction * function, CUmodule mo
 {
     REQUIRE(module && is_in_current_context(module), INVALID_HANDLE);
     REQUIRE(machine.multimem || strcmp(name, "ferry_carry_spreading_list") != 0, NOT_FOUND);
-    *function = make(sizeof(**function));
+    *function = mock_alloc(sizeof(**function));
     (*function)->module = module;
     (*function)->is_solo = strcmp(name, "ferry_carry_solo") == 0;
     (*function)->spreads = strcmp(name, "ferry_carry_spreading_list") == 0;
@@ -81,7 +81,7 @@ static void write_value(CUcontext context, const struct ferry_list_entry *entry)
 {
     const size_t bytes = entry->bytes;
     if (bytes > sizeof(entry->from))
-        broken("the list kernel is given a value of %zu bytes", bytes);
+        violation("the list kernel is given a value of %zu bytes", bytes);
     if ((bytes == 8 || bytes == 4) && entry->to % bytes == 0)
         gpu_store(context, KERNEL, entry->to, entry->from, bytes);
     else
@@ -93,7 +93,7 @@ static void copy_strided(CUcontext context, const struct ferry_list_entry *first
 {
     const struct ferry_list_entry *strides = first + 1;
     if (is_last || strides->kind != FERRY_ENTRY_STRIDES)
-        broken("the list kernel is given a strided copy without its strides");
+        violation("the list kernel is given a strided copy without its strides");
     for (uint64_t block = strides->bytes; block-- > 0;)
         gpu_move(context, KERNEL, first->to + block * strides->to, first->from + block * strides->from,
                  first->bytes);
@@ -127,7 +127,7 @@ static void carry(CUcontext context, const void *arguments)
         else if (launch->spreads && entry->kind >= FERRY_ENTRY_SPREAD_COPY)
             gpu_spread(context, entry);
         else if (entry->kind != FERRY_ENTRY_STRIDES)
-            broken("the list kernel is given an entry of kind %d", (int)entry->kind);
+            violation("the list kernel is given an entry of kind %d", (int)entry->kind);
     }
     for (unsigned i = launch->count - launch->stores; i < launch->count; i++)
         gpu_store(context, KERNEL, launch->entries[i].to, launch->entries[i].from, launch->entries[i].bytes);
@@ -152,8 +152,8 @@ CALL(LaunchKernel, 4000, NEEDS_CONTEXT,
         (has_desc_buffer && (rows != 1 || columns * FERRY_DESC_BUFFER_ENTRIES_OF_BLOCK < count)) ||
         layers != 1 || width != (has_desc_buffer ? FERRY_DESC_BUFFER_THREADS : FERRY_LIST_THREADS) ||
         height != 1 || depth != 1)
-        broken("the list kernel of %u entries is launched in a shape that it is not written for",
-               function->capacity);
+        violation("the list kernel of %u entries is launched in a shape that it is not written for",
+                  function->capacity);
     struct list_launch launch = {.count = count, .spreads = function->spreads};
     if (has_desc_buffer)
         launch.desc_buffer = *(const CUdeviceptr *)arguments[0];

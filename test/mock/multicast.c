@@ -86,8 +86,8 @@ static void await_all_added(struct block *block, const char *call)
     struct object *object = (struct object *)block_data(block);
     for (int waited_ms = 0; atomic_load(&object->added) < object->size; waited_ms++) {
         if (waited_ms == PATIENCE_MS)
-            broken("%s blocks: only %u of a multicast object's %u GPUs were added", call, object->added,
-                   object->size);
+            violation("%s blocks: only %u of a multicast object's %u GPUs were added", call, object->added,
+                      object->size);
         pthread_mutex_unlock(&lock);
         nanosleep(&(struct timespec){0, 1000000}, NULL);
         pthread_mutex_lock(&lock);
@@ -186,7 +186,7 @@ CALL(MulticastUnbind, 12010, NEEDS_INIT,
     struct member *member = member_of(object, gpu);
     struct binding *binding = member ? binding_over(member, offset, bytes) : NULL;
     if (!binding || binding->offset != offset || binding->bytes != bytes)
-        broken("cuMulticastUnbind: no bind had exactly %zu bytes at offset %zu", bytes, offset);
+        violation("cuMulticastUnbind: no bind had exactly %zu bytes at offset %zu", bytes, offset);
     *binding = member->bindings[--member->count];
     slots_taken[gpu] -= member->count == 0;
     outstanding--;
@@ -209,17 +209,17 @@ struct targets targets_find(CUcontext context, CUdeviceptr address)
     const struct range *range = range_at(address);
     if (!range || !range->block || !range->block->multicast_bytes ||
         range_access(range, context) != CU_MEM_ACCESS_FLAGS_PROT_READWRITE)
-        broken("a multimem instruction names %#llx, which is no multicast address of GPU %d", address,
-               context->gpu);
+        violation("a multimem instruction names %#llx, which is no multicast address of GPU %d", address,
+                  context->gpu);
     const size_t offset = (address - range->base) / grain() * grain();
     struct targets targets = {.begin = range->base + offset, .end = range->base + offset + grain()};
     struct object *object = lock_object(range->block);
     if (!member_of(object, context->gpu))
-        broken("a multimem instruction names %#llx on GPU %d, which is no member", address, context->gpu);
+        violation("a multimem instruction names %#llx on GPU %d, which is no member", address, context->gpu);
     for (unsigned i = 0; i < object->added; i++) {
         const struct binding *binding = binding_over(&object->members[i], offset, 1);
         if (!binding)
-            broken("a multimem instruction names %#llx, where a member has nothing bound", address);
+            violation("a multimem instruction names %#llx, where a member has nothing bound", address);
         struct block *block = block_open(&binding->memory, MAPPING);
         if (!block)
             continue;

@@ -9,7 +9,7 @@ static CUresult check_pool(CUmemoryPool pool)
 {
     REQUIRE(pool, INVALID_VALUE);
     if (pool->destroyed)
-        broken("a pool is used after cuMemPoolDestroy");
+        violation("a pool is used after cuMemPoolDestroy");
     return CUDA_SUCCESS;
 }
 
@@ -17,7 +17,7 @@ static CUresult create(int gpu, unsigned handle_types, CUmemoryPool *pool)
 {
     struct block *block = NULL;
     TRY(block_create(POOL, gpu, 0, handle_types, &block));
-    *pool = make(sizeof(**pool));
+    *pool = mock_alloc(sizeof(**pool));
     (*pool)->block = block;
     (*pool)->access[gpu] = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     return CUDA_SUCCESS;
@@ -114,8 +114,8 @@ CALL(MemPoolImportFromShareableHandle, 11020, NEEDS_INIT,
     REQUIRE(flags == 0, INVALID_VALUE);
     TRY(block_import(shareable, type, POOL, &block));
     if (block->ticket.process == getpid())
-        broken("a pool is imported by its own process, and importing is specified only for another");
-    *pool = make(sizeof(**pool));
+        violation("a pool is imported by its own process, and importing is specified only for another");
+    *pool = mock_alloc(sizeof(**pool));
     (*pool)->block = block;
     (*pool)->imported = true;
     outstanding++;
@@ -146,7 +146,7 @@ CALL(MemPoolImportPointer, 11020, NEEDS_INIT,
     }
     for (size_t i = 0; i < ranges.count; i++)
         if (ranges.at[i]->pool == pool && same_ticket(&ranges.at[i]->block->ticket, &block->ticket))
-            broken(
+            violation(
                 "a pointer is imported twice into one pool, and such imports are not promised to be counted");
     return range_add((struct range){.kind = POOLED, .bytes = block->bytes, .block = block, .pool = pool}, 0,
                      address);

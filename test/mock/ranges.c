@@ -83,12 +83,12 @@ CUresult range_add(struct range range, size_t alignment, CUdeviceptr *base)
         table->capacity = 2 * table->capacity + 64;
         table->at = realloc(table->at, table->capacity * sizeof(void *));
         if (!table->at)
-            broken("out of host memory");
+            violation("out of host memory");
     }
     const size_t place = place_of(table, range.base);
     memmove(&table->at[place + 1], &table->at[place], (table->count++ - place) * sizeof(void *));
     range.id = ++last_id;
-    table->at[place] = memcpy(make(sizeof(range)), &range, sizeof(range));
+    table->at[place] = memcpy(mock_alloc(sizeof(range)), &range, sizeof(range));
     outstanding += is_outstanding(&range);
     if (is_imported(&range))
         block_note_importer(range.block);

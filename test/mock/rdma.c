@@ -30,7 +30,7 @@ CALL(MemGetHandleForAddressRange, 11070, NEEDS_CONTEXT,
     const int fd = memfd_create("dma-buf", MFD_CLOEXEC);
     REQUIRE(fd >= 0, OPERATING_SYSTEM);
     if (ftruncate(fd, (off_t)bytes) != 0)
-        broken("out of host memory");
+        violation("out of host memory");
     *(int *)handle = fd;
     return CUDA_SUCCESS;
 }

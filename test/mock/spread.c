@@ -40,8 +40,8 @@ static uint32_t load_byte(uint64_t from)
 static size_t aim(uint64_t to, size_t bytes)
 {
     if (to % bytes != 0)
-        broken("a multimem instruction of %zu bytes names %#llx, which is not aligned", bytes,
-               (CUdeviceptr)to);
+        violation("a multimem instruction of %zu bytes names %#llx, which is not aligned", bytes,
+                  (CUdeviceptr)to);
     if (to < targets.begin || to >= targets.end) {
         targets_drop(&targets);
         targets = targets_find(running_in, to);

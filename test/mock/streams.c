@@ -84,14 +84,14 @@ static CUresult create(unsigned flags, CUstream *created)
     sigset_t all;
     sigset_t before;
     REQUIRE(flags <= CU_STREAM_NON_BLOCKING, INVALID_VALUE);
-    CUstream stream = make(sizeof(*stream));
+    CUstream stream = mock_alloc(sizeof(*stream));
     *stream = (struct CUstream_st){
         .context = current(), .last = &stream->first, .wake = PTHREAD_COND_INITIALIZER, .next = streams};
     /* The program's signals are not for this thread. */
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     if (pthread_create(&thread, NULL, serve, stream) != 0)
-        broken("cannot make a thread for a stream");
+        violation("cannot make a thread for a stream");
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     pthread_detach(thread);
     *created = streams = stream;
@@ -106,7 +106,7 @@ static CUstream resolve(CUstream stream)
         return current_or_green()->default_stream;
     }
     if (stream->destroyed)
-        broken("a stream is used after it, or its context, was destroyed");
+        violation("a stream is used after it, or its context, was destroyed");
     return stream;
 }
 
@@ -135,7 +135,7 @@ CUresult stream_submit(CUstream stream, void (*run)(CUcontext, const void *), co
     while (calls_held && (current()->primary || touches_primary))
         pthread_cond_wait(&calls_freed, &lock);
     stream = resolve(stream);
-    struct work *work = make(sizeof(*work) + bytes);
+    struct work *work = mock_alloc(sizeof(*work) + bytes);
     work->run = run;
     memcpy(work->arguments, arguments, bytes);
     enqueue(stream, work);
@@ -246,13 +246,13 @@ static CUresult check_event(CUevent event)
 {
     REQUIRE(event, INVALID_HANDLE);
     if (event->destroyed || event->context->destroyed || event->context->id != event->context_id)
-        broken("an event is used after it, or its context, was destroyed");
+        violation("an event is used after it, or its context, was destroyed");
     return CUDA_SUCCESS;
 }
 
 CALL(EventCreate, 2000, NEEDS_CONTEXT, (CUevent * event, unsigned flags), (event, flags))
 {
-    *event = make(sizeof(**event));
+    *event = mock_alloc(sizeof(**event));
     (*event)->context = current();
     (*event)->context_id = current()->id;
     return CUDA_SUCCESS;
@@ -263,7 +263,7 @@ CALL(EventRecord, 2000, NEEDS_CONTEXT, (CUevent event, CUstream stream), (event,
     TRY(check_event(event));
     REQUIRE(stream_context(stream) == event->context, INVALID_HANDLE);
     event->stream = resolve(stream);
-    enqueue(event->stream, make(sizeof(struct work)));
+    enqueue(event->stream, mock_alloc(sizeof(struct work)));
     event->position = event->stream->submitted;
     return CUDA_SUCCESS;
 }

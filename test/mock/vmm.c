@@ -17,7 +17,7 @@ static CUmemGenericAllocationHandle refer(struct handle *handle)
 
 CUmemGenericAllocationHandle handle_create(struct block *block)
 {
-    struct handle *handle = make(sizeof(*handle));
+    struct handle *handle = mock_alloc(sizeof(*handle));
     handle->block = block;
     return refer(handle);
 }
@@ -26,7 +26,7 @@ static struct handle *held(CUmemGenericAllocationHandle value, const char *call)
 {
     struct handle *handle = (struct handle *)value;
     if (!handle || handle->references == 0)
-        broken("%s: the handle was released before, or never made", call);
+        violation("%s: the handle was released before, or never made", call);
     return handle;
 }
 
@@ -135,10 +135,10 @@ CALL(MemAddressFree, 10020, NEEDS_INIT, (CUdeviceptr address, size_t bytes), (ad
 {
     struct range *reservation = range_find(&reservations, address, 1);
     if (!reservation)
-        broken("cuMemAddressFree: %#llx is freed twice, or was never reserved", address);
+        violation("cuMemAddressFree: %#llx is freed twice, or was never reserved", address);
     REQUIRE(reservation->base == address && reservation->bytes == bytes, INVALID_VALUE);
     if (range_find(&ranges, address, bytes))
-        broken("cuMemAddressFree: the reservation at %#llx still has mappings", address);
+        violation("cuMemAddressFree: the reservation at %#llx still has mappings", address);
     range_remove(reservation);
     return CUDA_SUCCESS;
 }
@@ -179,7 +179,7 @@ static bool is_whole_mappings(CUdeviceptr address, size_t bytes)
 CALL(MemUnmap, 10020, NEEDS_INIT, (CUdeviceptr address, size_t bytes), (address, bytes))
 {
     if (!is_whole_mappings(address, bytes))
-        broken("cuMemUnmap takes whole mappings only, which %zu bytes at %#llx are not", bytes, address);
+        violation("cuMemUnmap takes whole mappings only, which %zu bytes at %#llx are not", bytes, address);
     for (struct range *range; (range = range_find(&ranges, address, bytes));) {
         struct handle *handle = range->handle;
         range_remove(range);

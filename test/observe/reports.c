@@ -238,7 +238,8 @@ static void wait_in_memory(struct rank *rank)
     ferry_channel *channel = NULL;
     CHECK_OK(ferry_memory_channel_open(rank->comm, rank->peer, data.region, &options, &channel));
     struct step_in_memory_arguments step = {ferry_memory_channel_port(channel), SIGNAL, .value = 1,
-                                            .times = 1, .verdicts = alloc_host(rank, sizeof(struct verdict))};
+                                            .times = 1,
+                                            .results = alloc_host(rank, sizeof(struct worker_result))};
     ferry_team *team = make_team(rank, 64, (ferry_team_options){.ranks = NULL});
     const struct call_each_arguments calls = {ferry_team_port_of(team),
                                               (uint64_t)rank->id * sizeof(ferry_vector), FERRY_FOREVER, 0,
@@ -254,7 +255,7 @@ static void wait_in_memory(struct rank *rank)
     WATCH("for rank 1, for 1 more signal on tag 3", "memory channel to rank 1 with tag 3", elsewhere);
     step.verb = WAIT;
     launch_run(&step_in_memory_kernel, alone, &step);
-    CHECK_OK(step.verdicts->status);
+    CHECK_OK(step.results->status);
     watch_finish(&watch);
     watch = (struct watch){rank->comm, {"for rank 1, at a team's barrier", elsewhere}, 0};
     watch_start(&watch);

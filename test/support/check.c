@@ -1,3 +1,4 @@
+/* Implements the test runner and the checks that check.h declares. */
 #include "test/support/check.h"
 
 #include <dirent.h>

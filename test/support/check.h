@@ -37,7 +37,7 @@ void test_register(struct test_case *test);
 
 void test_tag_next_as_stress(void);
 
-/* Above a case that takes seconds, so that `tools/test fast` leaves it out. */
+/* Put it above a case that takes seconds, so that `tools/test fast` leaves it out. */
 #define STRESS TEST_STRESS_AT(__LINE__)
 #define TEST_STRESS_AT(line) TEST_STRESS_TAG(line)
 #define TEST_STRESS_TAG(line)                                 \
@@ -56,7 +56,7 @@ int test_run_all(int filter_count, char **filters);
 __attribute__((noreturn, format(printf, 3, 4))) void test_fail(const char *file, int line, const char *format,
                                                                ...);
 
-/* From the case's own process, before it has started any rank. */
+/* Call it from the case's own process, before any rank has started. */
 __attribute__((noreturn)) void test_skip(const char *why);
 
 void check_equal(const char *file, int line, const char *text, uint64_t got, uint64_t wanted);
@@ -79,7 +79,7 @@ int test_wait(pid_t child);
 void test_sleep_ms(unsigned ms);
 uint64_t test_now_ms(void);
 
-/* What this process holds. */
+/* Counts of this process's resources, for leak checks. */
 int test_count_descriptors(void);
 int test_count_shared_mappings(void);
 

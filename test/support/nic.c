@@ -1,3 +1,4 @@
+/* Reads and writes GPU memory for the mock NICs, through whichever CUDA driver the process has loaded. */
 #include "test/support/nic.h"
 
 #include <dlfcn.h>
@@ -5,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* GPU memory is moved by whichever CUDA driver the process has loaded. That needs no CUDA header. */
+/* The driver's functions and constants are declared here, so that no CUDA header is needed. */
 
 enum { MOST_GPUS = 16, BOUNCE_BYTES = 1 << 20, SHORT_COPY = 4096 };
 
@@ -32,11 +33,11 @@ static struct gpu {
     int capture_mode;
 } gpus[MOST_GPUS];
 
-#define CU(name, ...)                                     \
-    do {                                                  \
-        const int result = driver.name(__VA_ARGS__);      \
-        if (result != 0)                                  \
-            broken("cu%s failed with %d", #name, result); \
+#define CU(name, ...)                                        \
+    do {                                                     \
+        const int result = driver.name(__VA_ARGS__);         \
+        if (result != 0)                                     \
+            violation("cu%s failed with %d", #name, result); \
     } while (0)
 
 static bool load_driver(void)
@@ -88,7 +89,7 @@ struct gpu *gpu_of(uint64_t address)
         type != TYPE_DEVICE || ordinal >= MOST_GPUS)
         return NULL;
     if (managed)
-        broken("managed memory is registered");
+        violation("managed memory is registered");
     struct gpu *gpu = &gpus[ordinal];
     if (!gpu->context) {
         CU(DevicePrimaryCtxRetain, &gpu->context, ordinal);

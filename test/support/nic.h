@@ -1,4 +1,4 @@
-/* What the mocks of NICs share: their way to reach GPU memory. */
+/* GPU memory access for the mocks of libibverbs and libfabric. */
 #ifndef FERRY_TEST_SUPPORT_NIC_H
 #define FERRY_TEST_SUPPORT_NIC_H
 

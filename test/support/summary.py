@@ -10,7 +10,7 @@ CASE = re.compile(r"^(ok|not ok) \d+ - (.*?)(?: # SKIP (.*))?$", re.MULTILINE)
 
 
 @dataclass
-class Tally:
+class Summary:
     passed: int = 0
     failed: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
@@ -34,21 +34,21 @@ class Tally:
 
 
 def main(arguments: list[str]) -> int:
-    tally = Tally()
+    summary = Summary()
     for argument in arguments:
         variant, path = argument.split("=", 1)
         lines = Path(path).read_text().splitlines() if Path(path).exists() else []
         if not lines:
-            tally.failed.append(f"{variant}: no test ran")
+            summary.failed.append(f"{variant}: no test ran")
         for line in lines:
-            tally.add_program(variant, json.loads(line))
-    if not (tally.passed or tally.failed or tally.skipped):
-        tally.failed.append("no case ran")
-    for label, entries in (("skipped", tally.skipped), ("FAILED", tally.failed)):
+            summary.add_program(variant, json.loads(line))
+    if not (summary.passed or summary.failed or summary.skipped):
+        summary.failed.append("no case ran")
+    for label, entries in (("skipped", summary.skipped), ("FAILED", summary.failed)):
         for entry in entries:
             print(f"{label}  {entry}")
-    print(f"{tally.passed} passed, {len(tally.failed)} failed, {len(tally.skipped)} skipped")
-    return 1 if tally.failed else 0
+    print(f"{summary.passed} passed, {len(summary.failed)} failed, {len(summary.skipped)} skipped")
+    return 1 if summary.failed else 0
 
 
 if __name__ == "__main__":

@@ -90,21 +90,22 @@ static void check_none_left_or_owed(const struct rank *rank, ferry_channel *chan
     barrier(rank);
 }
 
-static struct verdict step_in_memory(ferry_memory_port port, enum verb verb, struct verdict *verdict)
+static struct worker_result step_in_memory(ferry_memory_port port, enum verb verb,
+                                           struct worker_result *result)
 {
     const struct step_in_memory_arguments arguments = {port, (int)verb, .value = 1, .times = 1,
-                                                       .verdicts = verdict};
+                                                       .results = result};
     launch_run(&step_in_memory_kernel, (struct shape){suite.gpu_posts, 1, 1}, &arguments);
-    return *verdict;
+    return *result;
 }
 
-static void check_memory_account(ferry_memory_port port, uint64_t signals, struct verdict *verdict)
+static void check_memory_account(ferry_memory_port port, uint64_t signals, struct worker_result *result)
 {
-    CHECK_EQUAL(step_in_memory(port, READ, verdict).count, signals);
-    CHECK_STATUS(step_in_memory(port, POLL, verdict).status, FERRY_AGAIN);
-    CHECK_OK(step_in_memory(port, SIGNAL, verdict).status);
-    CHECK_OK(step_in_memory(port, POLL, verdict).status);
-    CHECK_STATUS(step_in_memory(port, POLL, verdict).status, FERRY_AGAIN);
+    CHECK_EQUAL(step_in_memory(port, READ, result).count, signals);
+    CHECK_STATUS(step_in_memory(port, POLL, result).status, FERRY_AGAIN);
+    CHECK_OK(step_in_memory(port, SIGNAL, result).status);
+    CHECK_OK(step_in_memory(port, POLL, result).status);
+    CHECK_STATUS(step_in_memory(port, POLL, result).status, FERRY_AGAIN);
 }
 
 /* ---- Divergent lanes ---- */
@@ -151,7 +152,7 @@ static struct shape shape_for(uint64_t seed)
 static void diverge(struct rank *rank)
 {
     const struct buffer data = share_with_workers(rank, MOST_THREADS * sizeof(struct cells));
-    struct verdict *verdict = alloc_host(rank, sizeof(*verdict));
+    struct worker_result *result = alloc_host(rank, sizeof(*result));
     struct diverge_arguments arguments = {.region = data.ref,
                                           .cells = (struct cells *)data.base,
                                           .timeout_ns = (uint64_t)TIMEOUT_MS * 1000000,
@@ -178,7 +179,7 @@ static void diverge(struct rank *rank)
             check_none_left_or_owed(rank, channels[i]);
         }
         for (unsigned i = 0; i < MEMORY_PORTS; i++)
-            check_memory_account(arguments.memory_ports[i], totals[PORTS + i]++, verdict);
+            check_memory_account(arguments.memory_ports[i], totals[PORTS + i]++, result);
     }
 }
 

@@ -19,7 +19,7 @@ static int bind_region(struct fid *fid, struct fid *other, uint64_t flags)
     struct region *region = (struct region *)fid;
     BEGIN("fi_mr_bind");
     if (!demands(region->domain, FI_MR_ENDPOINT) || other->fclass != FI_CLASS_EP || flags != 0)
-        broken("a region is bound without FI_MR_ENDPOINT");
+        violation("a region is bound without FI_MR_ENDPOINT");
     region->endpoint = (struct endpoint *)other;
     region->endpoint->regions++;
     return 0;
@@ -31,7 +31,7 @@ static int enable_region(struct fid *fid, int command, void *argument)
     struct region *region = (struct region *)fid;
     BEGIN("fi_mr_enable");
     if (command != FI_ENABLE || argument || !region->endpoint || !region->endpoint->is_enabled)
-        broken("a region is enabled before it is bound to an enabled endpoint");
+        violation("a region is enabled before it is bound to an enabled endpoint");
     region->is_enabled = true;
     return 0;
 }
@@ -42,7 +42,7 @@ static int close_region(struct fid *fid)
     struct domain *domain = region->domain;
     HOLD_LOCK;
     if (region->is_closed)
-        broken("a region is closed twice");
+        violation("a region is closed twice");
     *place_of(domain, region->fid.key) = region->next;
     if (region->endpoint)
         region->endpoint->regions--;
@@ -65,15 +65,15 @@ static int register_region(struct fid *fid, const struct fi_mr_attr *wanted, uin
     BEGIN("fi_mr_regattr");
     struct gpu *gpu = gpu_of(base);
     if (wanted->iov_count != 1 || flags != 0 || wanted->offset != 0 || wanted->mr_iov->iov_len == 0)
-        broken("a region is not one range");
+        violation("a region is not one range");
     if (wanted->iface != (gpu ? FI_HMEM_CUDA : FI_HMEM_SYSTEM) || (gpu && !domain->has_hmem))
-        broken("a region has the wrong iface, or GPU memory is registered without FI_HMEM");
+        violation("a region has the wrong iface, or GPU memory is registered without FI_HMEM");
     const uint64_t key = demands(domain, FI_MR_PROV_KEY) ? ++last_key : wanted->requested_key;
     if (key_bytes < sizeof(key) && key >> 8 * key_bytes != 0)
-        broken("a key is longer than mr_key_size");
+        violation("a key is longer than mr_key_size");
     if (*place_of(domain, key))
         return -FI_ENOKEY;
-    struct region *made = make(sizeof(*made));
+    struct region *made = mock_alloc(sizeof(*made));
     *made = (struct region){.fid = {{FI_CLASS_MR, NULL, &calls}, made, key},
                             .domain = domain,
                             .base = base,
@@ -106,7 +106,7 @@ struct piece own_piece(const struct endpoint *endpoint, struct iovec range, void
     if (piece.region ? piece.region->domain != endpoint->domain ||
                            !allows(piece.region, piece.address, piece.bytes, access)
                      : demands(endpoint->domain, FI_MR_LOCAL) || gpu_of(piece.address))
-        broken("a local buffer has no descriptor that allows its use");
+        violation("a local buffer has no descriptor that allows its use");
     return piece;
 }
 
@@ -123,7 +123,7 @@ bool find_piece(const struct endpoint *target, struct fi_rma_iov wanted, uint64_
 static struct gpu *gpu_under(struct piece piece)
 {
     if (piece.region && piece.region->is_closed)
-        broken("a region is closed while a transfer of its own endpoint uses it");
+        violation("a region is closed while a transfer of its own endpoint uses it");
     return piece.region ? piece.region->gpu : NULL;
 }
 

@@ -18,7 +18,7 @@ void heap_add(struct heap *heap, void *item)
         heap->items = realloc(heap->items, heap->capacity * sizeof(*heap->items));
     }
     if (!heap->items)
-        broken("out of host memory");
+        violation("out of host memory");
     heap->items[heap->count++] = item;
 }
 
@@ -35,7 +35,7 @@ void *heap_take_any(struct heap *heap)
 
 static void *create(size_t bytes, size_t kind, struct fi_ops *calls)
 {
-    struct fid *made = make(bytes);
+    struct fid *made = mock_alloc(bytes);
     *made = (struct fid){.fclass = kind, .ops = calls};
     counts.objects++;
     return made;
@@ -44,7 +44,8 @@ static void *create(size_t bytes, size_t kind, struct fi_ops *calls)
 static int destroy(struct fid *object, unsigned dependants)
 {
     if (dependants > 0)
-        broken("an object of class %zu is closed while %u others depend on it", object->fclass, dependants);
+        violation("an object of class %zu is closed while %u others depend on it", object->fclass,
+                  dependants);
     free(object);
     counts.objects--;
     return 0;
@@ -59,7 +60,7 @@ static int insert(struct fid_av *av, const void *address, size_t count, fi_addr_
     BEGIN("fi_av_insert");
     addresses->numbers = realloc(addresses->numbers, (addresses->count + 1) * sizeof(uint64_t));
     if (!addresses->numbers || count != 1 || flags != 0 || context)
-        broken("fi_av_insert is not as the mock knows it");
+        violation("fi_av_insert is not as the mock knows it");
     memcpy(&addresses->numbers[addresses->count], address, sizeof(uint64_t));
     addresses->numbers[addresses->count] += addresses->numbers[addresses->count] == 0 ? UINT64_MAX : 0;
     *handle = addresses->count++;
@@ -72,7 +73,7 @@ static int remove_address(struct fid_av *av, fi_addr_t *handle, size_t count, ui
     struct addresses *addresses = (struct addresses *)av;
     HOLD_LOCK;
     if (count != 1 || flags != 0 || *handle >= addresses->count || addresses->numbers[*handle] == 0)
-        broken("an address is removed that is not there");
+        violation("an address is removed that is not there");
     addresses->numbers[*handle] = 0;
     return 0;
 }
@@ -182,7 +183,7 @@ static int bind_to_endpoint(struct fid *fid, struct fid *other, uint64_t flags)
     struct endpoint *endpoint = (struct endpoint *)fid;
     BEGIN("fi_ep_bind");
     if (endpoint->is_enabled)
-        broken("an endpoint is bound after it is enabled");
+        violation("an endpoint is bound after it is enabled");
     if (other->fclass == FI_CLASS_AV) {
         endpoint->addresses = (struct addresses *)other;
         endpoint->addresses->users++;
@@ -201,9 +202,9 @@ static int enable(struct fid *fid, int command, void *argument)
     struct endpoint *endpoint = (struct endpoint *)fid;
     BEGIN("fi_enable");
     if (command != FI_ENABLE || argument || !endpoint->addresses || !endpoint->completions)
-        broken("an endpoint is enabled without its address vector or its queue");
+        violation("an endpoint is enabled without its address vector or its queue");
     if (!endpoint->events && strcmp(endpoint->domain->provider->name, "efa-like") == 0)
-        broken("EFA aborts at a peer's failure, unless its endpoint has an event queue");
+        violation("EFA aborts at a peer's failure, unless its endpoint has an event queue");
     endpoint->is_enabled = true;
     return 0;
 }
@@ -214,7 +215,7 @@ static int set_option(fid_t fid, int level, int name, const void *value, size_t 
     if (level != FI_OPT_ENDPOINT || name != CUDA_API_PERMITTED || fi_version() < FI_VERSION(1, 18))
         return -FI_ENOPROTOOPT;
     if (bytes != sizeof(bool) || endpoint->is_enabled)
-        broken("FI_OPT_CUDA_API_PERMITTED takes a bool, before the endpoint is enabled");
+        violation("FI_OPT_CUDA_API_PERMITTED takes a bool, before the endpoint is enabled");
     return endpoint->domain->provider->calls_cuda && !*(const bool *)value ? -FI_EOPNOTSUPP : 0;
 }
 
@@ -223,7 +224,7 @@ static int get_name(fid_t fid, void *address, size_t *bytes)
     const struct endpoint *endpoint = (struct endpoint *)fid;
     BEGIN("fi_getname");
     if (!endpoint->is_enabled || *bytes < sizeof(endpoint->number))
-        broken("an endpoint has no name until it is enabled");
+        violation("an endpoint has no name until it is enabled");
     *bytes = sizeof(endpoint->number);
     memcpy(address, &endpoint->number, *bytes);
     return 0;

@@ -56,7 +56,7 @@ const struct provider *provider_named(const char *name)
     for (size_t i = 0; i < sizeof(providers) / sizeof(providers[0]); i++)
         if (strcmp(providers[i].name, name) == 0)
             return &providers[i];
-    broken("there is no provider \"%s\"", name);
+    violation("there is no provider \"%s\"", name);
 }
 
 uint32_t fi_version(void)
@@ -68,7 +68,7 @@ uint32_t fi_version(void)
 const char *fi_strerror(int errnum)
 {
     if (errnum < 0)
-        broken("fi_strerror takes a positive code");
+        violation("fi_strerror takes a positive code");
     return strerror(errnum);
 }
 
@@ -86,7 +86,7 @@ struct description {
 
 static struct fi_info *copy_of(const struct fi_info *original)
 {
-    struct description *made = make(sizeof(*made));
+    struct description *made = mock_alloc(sizeof(*made));
     if (original)
         *made = *(const struct description *)original;
     made->info.next = NULL;
@@ -163,7 +163,7 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
         if (flags != FI_PROV_ATTR_ONLY && hints && !suits(provider, hints))
             continue;
         if (hints && hints->domain_attr->mr_mode & ~provider->mr_mode & FI_MR_PROV_KEY)
-            broken("a provider that takes the caller's keys is let choose its own");
+            violation("a provider that takes the caller's keys is let choose its own");
         *last = describe(provider, hints ? hints->caps : 0);
         last = &(*last)->next;
     }

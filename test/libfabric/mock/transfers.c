@@ -38,8 +38,8 @@ static struct transfer *begin(struct endpoint *endpoint, uint64_t kind, const st
     for (size_t i = 0; i < message->iov_count; i++)
         bytes += message->msg_iov[i].iov_len;
     if (!endpoint->is_enabled || message->iov_count > provider->iov_limit || bytes > provider->most_bytes)
-        broken("a transfer is too large, or its endpoint is not enabled");
-    struct transfer *made = make(sizeof(*made) + (kind == FI_RECV ? 0 : bytes));
+        violation("a transfer is too large, or its endpoint is not enabled");
+    struct transfer *made = mock_alloc(sizeof(*made) + (kind == FI_RECV ? 0 : bytes));
     *made = (struct transfer){.kind = kind,
                               .source = endpoint->number,
                               .context = message->context,
@@ -53,7 +53,7 @@ static struct transfer *begin(struct endpoint *endpoint, uint64_t kind, const st
     if (kind == FI_RECV)
         return made;
     if (message->addr >= endpoint->addresses->count || endpoint->addresses->numbers[message->addr] == 0)
-        broken("a transfer goes to an address that is not in the vector");
+        violation("a transfer goes to an address that is not in the vector");
     made->target = endpoint->addresses->numbers[message->addr];
     endpoint->in_flight += made->context != NULL;
     return made;
@@ -80,7 +80,7 @@ static ssize_t post_send(struct fid_ep *ep, const struct fi_msg *message, uint64
     struct endpoint *endpoint = (struct endpoint *)ep;
     BEGIN("fi_sendmsg");
     if (!(flags & FI_COMPLETION) || !message->context)
-        broken("a send asks for no completion");
+        violation("a send asks for no completion");
     if (is_full(endpoint))
         return -FI_EAGAIN;
     heap_add(&endpoint->due, begin(endpoint, FI_SEND, message));
@@ -94,7 +94,7 @@ static ssize_t inject(struct fid_ep *ep, const void *from, size_t bytes, fi_addr
     const struct fi_msg message = {&(struct iovec){(void *)from, bytes}, NULL, 1, to, NULL, 0};
     HOLD_LOCK;
     if (bytes > INJECT_BYTES || ((struct endpoint *)ep)->domain->provider->calls_cuda)
-        broken("%zu bytes are injected", bytes);
+        violation("%zu bytes are injected", bytes);
     if (is_full((struct endpoint *)ep))
         return -FI_EAGAIN;
     struct transfer *made = begin((struct endpoint *)ep, FI_SEND, &message);
@@ -108,7 +108,7 @@ static ssize_t post_rma(struct endpoint *endpoint, uint64_t kind, const struct f
     const struct fi_msg message = {rma->msg_iov, rma->desc, rma->iov_count, rma->addr, rma->context, 0};
     if (rma->rma_iov_count > endpoint->domain->provider->rma_iov_limit ||
         rma->rma_iov_count != rma->iov_count)
-        broken("a transfer has %zu remote pieces", rma->rma_iov_count);
+        violation("a transfer has %zu remote pieces", rma->rma_iov_count);
     if (is_full(endpoint))
         return -FI_EAGAIN;
     struct transfer *made = begin(endpoint, kind, &message);
@@ -121,7 +121,7 @@ static ssize_t post_write(struct fid_ep *ep, const struct fi_msg_rma *rma, uint6
 {
     BEGIN("fi_writemsg");
     if (!(flags & FI_DELIVERY_COMPLETE) || flags & FI_FENCE)
-        broken("a write would complete before it has landed, or asks for a fence");
+        violation("a write would complete before it has landed, or asks for a fence");
     return post_rma((struct endpoint *)ep, FI_WRITE, rma);
 }
 
@@ -139,7 +139,7 @@ struct fi_ops_rma rma_calls = {.writemsg = post_write, .readmsg = post_read};
 
 static struct transfer *copy_of(const struct transfer *transfer, size_t bytes)
 {
-    return memcpy(make(sizeof(*transfer) + bytes), transfer, sizeof(*transfer) + bytes);
+    return memcpy(mock_alloc(sizeof(*transfer) + bytes), transfer, sizeof(*transfer) + bytes);
 }
 
 static void complete(struct transfer *transfer, int error)
@@ -183,7 +183,7 @@ static void deliver(struct endpoint *target, struct transfer *message)
         return;
     }
     if (message->bytes > receive->bytes)
-        broken("a message is longer than a receive");
+        violation("a message is longer than a receive");
     receive->bytes = receive->own[0].bytes = message->bytes;
     piece_write(receive->own[0], message->data);
     complete(receive, 0);
@@ -304,7 +304,7 @@ static struct fi_cq_err_entry report(struct endpoint *endpoint, struct transfer 
                                           .prov_errno = PROVIDERS_ERRNO};
     struct fi_context2 *context = transfer->context;
     if (owns_contexts(endpoint) && !context->internal[0])
-        broken("a context was changed, or used for two transfers at once");
+        violation("a context was changed, or used for two transfers at once");
     if (owns_contexts(endpoint))
         context->internal[0] = NULL;
     endpoint->in_flight -= transfer->kind != FI_RECV;

@@ -62,7 +62,7 @@ static int parse_gid(const char *word, struct ibv_gid_entry *entry)
     if (inet_pton(AF_INET, word + 3, entry->gid.raw + 12) == 1)
         entry->gid.raw[10] = entry->gid.raw[11] = 0xff;
     else if (inet_pton(AF_INET6, word + 3, entry->gid.raw) != 1)
-        broken("\"%s\" is no GID", word);
+        violation("\"%s\" is no GID", word);
     return 0;
 }
 
@@ -117,12 +117,12 @@ struct listed {
 
 EXPORTED struct ibv_device **ibv_get_device_list(int *num_devices)
 {
-    struct ibv_device **list = make((MOST_DEVICES + 1) * sizeof(void *));
+    struct ibv_device **list = mock_alloc((MOST_DEVICES + 1) * sizeof(void *));
     const char *names = getenv("VERBS_DEVICES");
     char word[WORD_BYTES];
     int count = 0;
     for (names = names ? names : "nic0"; count < MOST_DEVICES && next_word(&names, word); count++) {
-        struct listed *listed = make(sizeof(*listed));
+        struct listed *listed = mock_alloc(sizeof(*listed));
         *listed = (struct listed){{.node_type = IBV_NODE_CA, .transport_type = IBV_TRANSPORT_IB},
                                   (uint16_t)(count + 1)};
         memcpy(listed->device.name, word, strlen(word));
@@ -143,7 +143,7 @@ EXPORTED void ibv_free_device_list(struct ibv_device **list)
 EXPORTED struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
     HOLD_LOCK;
-    struct device *opened = make(sizeof(*opened));
+    struct device *opened = mock_alloc(sizeof(*opened));
     opened->identity = *device;
     opened->lid = ((struct listed *)device)->lid;
     opened->context = (struct ibv_context){.device = &opened->identity,
@@ -158,7 +158,7 @@ EXPORTED int ibv_close_device(struct ibv_context *context)
 {
     HOLD_LOCK;
     if (device_of(context)->children > 0)
-        broken("a device is closed before its domains and completion queues");
+        violation("a device is closed before its domains and completion queues");
     close(context->async_fd);
     free(context);
     counts.objects--;

@@ -16,7 +16,7 @@ static uint32_t last_key;
 EXPORTED struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 {
     HOLD_LOCK;
-    struct domain *domain = make(sizeof(*domain));
+    struct domain *domain = mock_alloc(sizeof(*domain));
     domain->pd.context = context;
     device_of(context)->children++;
     counts.objects++;
@@ -27,8 +27,8 @@ EXPORTED int ibv_dealloc_pd(struct ibv_pd *pd)
 {
     HOLD_LOCK;
     if (((struct domain *)pd)->children > 0)
-        broken("a protection domain is freed before %u of its regions and queue pairs",
-               ((struct domain *)pd)->children);
+        violation("a protection domain is freed before %u of its regions and queue pairs",
+                  ((struct domain *)pd)->children);
     device_of(pd->context)->children--;
     counts.objects--;
     free(pd);
@@ -67,7 +67,7 @@ static struct ibv_mr *add_region(struct ibv_pd *pd, uint64_t address, size_t byt
     do
         last_key = (last_key + 1) % REMOTE_KEY;
     while (regions[last_key % MOST_REGIONS]);
-    struct region *region = regions[last_key % MOST_REGIONS] = make(sizeof(*region));
+    struct region *region = regions[last_key % MOST_REGIONS] = mock_alloc(sizeof(*region));
     *region = (struct region){
         {pd->context, pd, (void *)address, bytes, 0, last_key, last_key | REMOTE_KEY}, access, gpu};
     device->locked += gpu ? 0 : bytes;

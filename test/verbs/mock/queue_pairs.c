@@ -24,7 +24,7 @@ EXPORTED struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr
         wish->cap.max_inline_data > device_of(pd->context)->most_inline)
         return refuse(EINVAL);
     struct completions *sending = (struct completions *)wish->send_cq;
-    struct pair *pair = make(sizeof(*pair));
+    struct pair *pair = mock_alloc(sizeof(*pair));
     /* Another process's numbers mean nothing here. */
     last_number = ((last_number ? last_number : (uint32_t)getpid() << 12) + 1) % NUMBERS;
     *pair = (struct pair){.qp = {.context = pd->context,
@@ -38,7 +38,7 @@ EXPORTED struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr
                           .next = pairs,
                           .next_sender = sending->senders,
                           .signals_all = wish->sq_sig_all,
-                          .ring = make(wish->cap.max_send_wr * sizeof(struct request))};
+                          .ring = mock_alloc(wish->cap.max_send_wr * sizeof(struct request))};
     pairs = sending->senders = pair;
     sending->users++;
     ((struct completions *)wish->recv_cq)->users++;
@@ -66,7 +66,7 @@ EXPORTED int ibv_destroy_qp(struct ibv_qp *qp)
     struct pair *pair = (struct pair *)qp;
     HOLD_LOCK;
     if (pair->unacknowledged > 0)
-        broken("destroying a queue pair blocks for ever on an event that was not acknowledged");
+        violation("destroying a queue pair blocks for ever on an event that was not acknowledged");
     wire_settle(pair);
     unlink_pair(pair);
     for (uint64_t number = pair->completed; number < pair->posted; number++)
@@ -188,7 +188,7 @@ EXPORTED int ibv_get_async_event(struct ibv_context *context, struct ibv_async_e
             return 0;
         }
     if (!(fcntl(context->async_fd, F_GETFL) & O_NONBLOCK))
-        broken("reading an event blocks for ever");
+        violation("reading an event blocks for ever");
     errno = EAGAIN;
     return -1;
 }

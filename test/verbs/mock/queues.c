@@ -14,9 +14,9 @@ EXPORTED struct ibv_cq *ibv_create_cq(struct ibv_context *context, int cqe, void
     HOLD_LOCK;
     if (cqe < 1 || cqe > MOST_REQUESTS || channel || comp_vector != 0)
         return refuse(EINVAL);
-    struct completions *queue = make(sizeof(*queue));
+    struct completions *queue = mock_alloc(sizeof(*queue));
     queue->cq = (struct ibv_cq){.context = context, .cq_context = cq_context, .cqe = cqe};
-    queue->ring = make((size_t)cqe * sizeof(*queue->ring));
+    queue->ring = mock_alloc((size_t)cqe * sizeof(*queue->ring));
     device_of(context)->children++;
     counts.objects++;
     return &queue->cq;
@@ -27,7 +27,7 @@ EXPORTED int ibv_destroy_cq(struct ibv_cq *cq)
     struct completions *queue = (struct completions *)cq;
     HOLD_LOCK;
     if (queue->users > 0)
-        broken("a completion queue is destroyed before its queue pairs");
+        violation("a completion queue is destroyed before its queue pairs");
     device_of(cq->context)->children--;
     counts.objects--;
     free(queue->ring);
@@ -45,12 +45,12 @@ static int check_request(const struct pair *pair, const struct ibv_send_wr *work
         (adds && device->atomics == IBV_ATOMIC_NONE))
         return EINVAL;
     if (work->sg_list->length == 0)
-        broken("a request has a length of 0, which some NICs take for 2 GiB");
+        violation("a request has a length of 0, which some NICs take for 2 GiB");
     if (work->send_flags & IBV_SEND_INLINE &&
         (!writes || work->sg_list->length > pair->attributes.cap.max_inline_data))
-        broken("%u bytes cannot be inline in this request", work->sg_list->length);
+        violation("%u bytes cannot be inline in this request", work->sg_list->length);
     if (pair->posted - pair->freed == pair->attributes.cap.max_send_wr)
-        broken("a send queue of %u requests overflows", pair->attributes.cap.max_send_wr);
+        violation("a send queue of %u requests overflows", pair->attributes.cap.max_send_wr);
     if (device->fail_posts == 0 || ++device->posts % device->fail_posts != 0)
         return 0;
     counts.refused_posts++;
@@ -63,7 +63,7 @@ static void take_request(struct pair *pair, const struct ibv_send_wr *work)
     const struct ibv_sge piece = *work->sg_list;
     *request = (struct request){.work = *work, .piece = piece};
     if (work->send_flags & IBV_SEND_INLINE)
-        request->inlined = memcpy(make(piece.length), (const void *)piece.addr, piece.length);
+        request->inlined = memcpy(mock_alloc(piece.length), (const void *)piece.addr, piece.length);
     counts.requests++;
     counts.reads += work->opcode == IBV_WR_RDMA_READ;
     counts.atomics += work->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
@@ -94,7 +94,7 @@ void complete(struct pair *pair, enum ibv_wc_status status)
     if (status == IBV_WC_SUCCESS && !pair->signals_all && !(request->work.send_flags & IBV_SEND_SIGNALED))
         return;
     if (queue->made - queue->polled == (uint64_t)queue->cq.cqe)
-        broken("a completion queue of %d entries overruns", queue->cq.cqe);
+        violation("a completion queue of %d entries overruns", queue->cq.cqe);
     queue->ring[queue->made++ % (uint64_t)queue->cq.cqe] = (struct completion){
         {.wr_id = request->work.wr_id, .status = status, .qp_num = pair->qp.qp_num}, pair, pair->completed};
     counts.completions++;

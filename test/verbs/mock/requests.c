@@ -47,9 +47,9 @@ static struct pair *peer_of(const struct pair *pair)
         !is_addressed(pair, peer) || !is_addressed(peer, pair))
         return NULL;
     if (pair->attributes.path_mtu != peer->attributes.path_mtu)
-        broken("the two ends of a connection have different MTUs");
+        violation("the two ends of a connection have different MTUs");
     if (pair->attributes.max_rd_atomic > peer->attributes.max_dest_rd_atomic)
-        broken("a queue pair may have more reads open than its peer can serve");
+        violation("a queue pair may have more reads open than its peer can serve");
     return peer;
 }
 
@@ -136,7 +136,8 @@ static void deliver(struct pair *pair, const struct request *request, const stru
 {
     const struct ibv_sge own = request->piece;
     const bool is_late = ends->own->gpu && !device_of(pair->qp.context)->orders_gpu;
-    void *data = is_late ? hold(pair, OWN_GPU, ends->own, own.addr, own.length, number) : make(own.length);
+    void *data =
+        is_late ? hold(pair, OWN_GPU, ends->own, own.addr, own.length, number) : mock_alloc(own.length);
     if (request->work.opcode == IBV_WR_RDMA_READ) {
         region_read(ends->peers, ends->address, data, own.length);
     } else {

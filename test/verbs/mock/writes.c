@@ -31,7 +31,7 @@ void *hold(struct pair *pair, enum place place, const struct region *region, uin
 {
     struct held *held = malloc(sizeof(*held) + bytes);
     if (!held)
-        broken("out of host memory");
+        violation("out of host memory");
     *held = (struct held){NULL, NULL, region->mr.pd, region->mr.lkey, place, false, request, address, bytes};
     append(place == OWN_GPU ? &pair->held[place] : &pair->packets, held);
     pair->held_bytes += bytes;
