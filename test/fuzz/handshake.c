@@ -1,7 +1,7 @@
 /* Both ends of the handshake. Without the key nobody gets in, and with it only a rank of the job. */
 #include <string.h>
 
-#include "core/bootstrap/oob.h"
+#include "core/bootstrap/oob_private.h"
 #include "test/fuzz/fuzz.h"
 
 enum { SIZE = 3 };
@@ -97,7 +97,6 @@ static void call_a_listener(struct input *input, unsigned as)
     const bool belongs = visit(input, fd, as);
     REQUIRE(count_peers_met(oob) == belongs);
     ferry_close(&fd);
-    ferry_oob_halt(oob);
     ferry_oob_destroy(oob);
 }
 

@@ -8,6 +8,7 @@
 #include <ferry/multicast.h>
 #include <ferry/team.h>
 
+#include "core/bootstrap/oob_private.h"
 #include "core/observe/trace.h"
 #include "core/observe/wait_chain.h"
 

@@ -1,6 +1,7 @@
 /* What a peer that has the key can make a rank keep: the sizes of messages, and the queues of requests. */
 #include <fcntl.h>
 
+#include "core/bootstrap/allgather.h"
 #include "core/bootstrap/inbox.h"
 #include "core/state/comm.h"
 #include "test/startup/added_peer.h"
@@ -43,7 +44,6 @@ static void begin(void)
 static void end(void)
 {
     ferry_close(&fd);
-    ferry_oob_halt(oob);
     ferry_oob_destroy(oob);
 }
 

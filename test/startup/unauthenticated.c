@@ -2,6 +2,7 @@
 #include <poll.h>
 #include <stdatomic.h>
 
+#include "core/bootstrap/oob_private.h"
 #include "core/state/requests.h"
 #include "test/startup/added_peer.h"
 

@@ -1,8 +1,7 @@
-#include "core/bootstrap/admission.h"
-
+/* Accepts connections, and runs the listener's side of their handshakes. */
 #include "core/bootstrap/socks.h"
 
-/* That have not knocked, and beyond one for each peer that have. The oldest makes room. */
+/* The limit for sockets with no cookie. Those with one may be as many, plus one for each peer. */
 enum { MOST_UNAUTHENTICATED = 128 };
 
 static void warn_once(struct ferry_oob *oob, const char *what)
@@ -36,7 +35,7 @@ bool ferry_admission_accept(struct ferry_oob *oob, int listener)
     if (status == FERRY_OK)
         status = ferry_sock_add(oob, fd, &sock);
     if (status != FERRY_OK) {
-        warn_once(oob, "keeps a caller waiting");
+        warn_once(oob, "cannot accept a connection yet");
         return false;
     }
     oob->unauthenticated[false]++;
@@ -48,11 +47,10 @@ bool ferry_admission_accept(struct ferry_oob *oob, int listener)
 static int accept_added_peer(struct ferry_oob *oob, const struct ferry_sock *sock, int *peer)
 {
     struct ferry_added_peer_auth *auth = NULL;
-    for (int added_peer = oob->config.self.size; added_peer < oob->peer_count && !auth; added_peer++)
-        if (!oob->peers[added_peer].gone &&
-            ferry_handshake_is_from(&sock->state, &oob->peers[added_peer].auth)) {
-            auth = &oob->peers[added_peer].auth;
-            *peer = added_peer;
+    for (int i = oob->config.self.size; i < oob->peer_count && !auth; i++)
+        if (!oob->peers[i].gone && ferry_handshake_is_from(&sock->state, &oob->peers[i].auth)) {
+            auth = &oob->peers[i].auth;
+            *peer = i;
         }
     int status = ferry_handshake_accept_added_peer(sock->framer.fd, &sock->state, oob->config.secret, auth);
     if (status == FERRY_OK && auth)
@@ -82,7 +80,7 @@ static int identify(struct ferry_oob *oob, struct ferry_sock *sock)
                      ? accept_added_peer(oob, sock, &peer)
                      : ferry_handshake_accept(sock->framer.fd, &sock->state, &oob->config.self);
     if (status == FERRY_ERR_DENIED)
-        warn_once(oob, "turned a caller away");
+        warn_once(oob, "refused a connection");
     if (status != FERRY_OK)
         return status;
     oob->unauthenticated[sock->has_cookie]--;

@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/bootstrap/allgather.h"
 #include "core/bootstrap/inbox.h"
 #include "core/bootstrap/missing_ranks.h"
 
@@ -91,8 +92,7 @@ static int take_contribution(const struct round *round, int rank, struct ferry_m
 static void gather(const struct round *round, struct ferry_error *result)
 {
     const struct ferry_header wanted = header_of(round, FERRY_OK, 0);
-    uint64_t deadline =
-        ferry_time_add(ferry_oob_first_arrival(round->oob, &wanted), round->oob->config.timeout_ns);
+    uint64_t deadline = ferry_oob_gather_deadline(round->oob, &wanted);
     struct ferry_missing_ranks missing = {0, ""};
     for (int rank = 1; rank < round->group.size; rank++) {
         struct ferry_message *contribution = NULL;
@@ -379,6 +379,11 @@ static int among_all(struct ferry_oob *oob, int status, const void *mine, void *
 int ferry_oob_allgather(struct ferry_oob *oob, int status, const void *mine, void *all, size_t bytes)
 {
     return among_all(oob, status, mine, all, bytes, false);
+}
+
+uint64_t ferry_oob_allgather_count(const struct ferry_oob *oob)
+{
+    return oob->collectives;
 }
 
 void ferry_oob_fail_early(struct ferry_oob *oob, int peer)

@@ -1,17 +1,11 @@
-#include "core/bootstrap/connect.h"
-
+/* Connects to a peer, or says why messages can no longer pass. */
 #include "base/shortage.h"
 #include "core/bootstrap/socks.h"
 
 #define RETRY_NS (10 * FERRY_MS)
-
-/* Of one attempt, which an abort cannot end. */
-#define CONNECT_NS (2 * FERRY_SECOND)
-
-/* An added peer may take minutes to add this rank, and a drop must not wait long for one that is out of
- * reach. */
-#define SLOWEST_RETRY_NS (160 * FERRY_MS)
-#define ANNOUNCE_DROP_NS FERRY_SECOND
+#define SLOWEST_RETRY_NS (160 * FERRY_MS) /* an added peer may take minutes to add this rank */
+#define CONNECT_NS (2 * FERRY_SECOND)     /* limits one attempt, which an abort cannot interrupt */
+#define ANNOUNCE_DROP_NS FERRY_SECOND     /* a drop must not wait long for a peer that is out of reach */
 
 static bool may_follow_abort(enum ferry_message_type type)
 {
@@ -31,7 +25,7 @@ static bool has_cancelled(const struct ferry_oob_peer *peer, uint64_t split)
     return peer->cancelled_split >= split && peer->cancelled_split % 2 == split % 2;
 }
 
-/* One that has merely failed, at its deadline say, may be going on with the others. */
+/* A rank that has only failed, say by a timeout, may go on with the others, and so does not count as gone. */
 static int explain_cancel(int rank, int status)
 {
     if (status == FERRY_ERR_ABORTED || status == FERRY_ERR_PEER_GONE)
@@ -52,8 +46,9 @@ int ferry_oob_check_peer(const struct ferry_oob *oob, int rank, enum ferry_messa
         return ferry_fail(FERRY_ERR_PEER_GONE, "peer %d was dropped", rank);
     if (peer->has_lost_a_message && !peer->socks)
         return ferry_fail(FERRY_ERR_PEER_GONE,
-                          "the line to rank %d was given up: out of memory for a control message", rank);
-    /* A socket that is still being dialled or read may hold the peer's last messages. */
+                          "the control socket to rank %d was closed: out of memory for a control message",
+                          rank);
+    /* A socket that is still being connected or read may hold the peer's last messages. */
     if ((peer->gone && !peer->socks && !peer->is_connecting && !peer->unconfirmed) ||
         (peer->aborted && !may_be_clean_up))
         return ferry_fail(FERRY_ERR_PEER_GONE,
@@ -79,7 +74,7 @@ static int handshake(struct ferry_oob *oob, int rank, int fd, uint64_t deadline)
         status = ferry_handshake_confirm(fd); /* under the lock, so that no abort cuts the socket after it */
     if (status != FERRY_OK)
         return status;
-    /* Meanwhile the added peer has called, dropped this rank and added it anew. */
+    /* Meanwhile the added peer has connected, dropped this rank and added it again. */
     if (peer->auth.remote_epoch != 0 && peer->auth.remote_epoch != remote_epoch)
         return FERRY_AGAIN;
     peer->auth.remote_epoch = remote_epoch;
@@ -125,9 +120,9 @@ static int connect_timed_out(const struct ferry_oob *oob, int rank)
 static bool should_retry(struct ferry_oob *oob, int status, unsigned *tries)
 {
     pthread_mutex_unlock(&oob->lock);
-    const bool may = ferry_shortage_may_pass(status, tries);
+    const bool should = ferry_shortage_may_pass(status, tries);
     pthread_mutex_lock(&oob->lock);
-    return may;
+    return should;
 }
 
 int ferry_oob_connect(struct ferry_oob *oob, int rank, enum ferry_message_type type, uint64_t deadline)
@@ -162,7 +157,7 @@ void ferry_oob_announce_drop(struct ferry_oob *oob, int peer)
     pthread_mutex_lock(&oob->lock);
     while (added_peer->is_connecting)
         pthread_cond_wait(&oob->changed, &oob->lock);
-    /* Otherwise it could not tell this from an add that is still to come. */
+    /* Without a message, the peer would keep waiting for this rank to add it. */
     if (!added_peer->socks && !added_peer->gone)
         try_connect(oob, peer, FERRY_MESSAGE_REQUEST, ferry_deadline(ANNOUNCE_DROP_NS));
     ferry_socks_send_abort(oob, peer);

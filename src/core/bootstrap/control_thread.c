@@ -4,7 +4,6 @@
 #include <sys/eventfd.h>
 
 #include "base/thread.h"
-#include "core/bootstrap/admission.h"
 #include "core/bootstrap/inbox.h"
 #include "core/bootstrap/serving.h"
 #include "core/bootstrap/socks.h"
@@ -13,13 +12,12 @@ enum { EVENTS = 64, MESSAGES_PER_TURN = 64 };
 
 static bool is_awaited(const struct ferry_oob *oob, const struct ferry_message *reply)
 {
-    struct ferry_pending_request *pending = oob->pending;
-    while (pending && (pending->tag != reply->header.tag || pending->peer != reply->peer))
-        pending = pending->next;
-    if (!pending || pending->is_answered)
-        return false;
-    pending->is_answered = true;
-    return true;
+    for (struct ferry_oob_wait *wait = LIST_FIRST(&oob->waits); wait; wait = LIST_NEXT(wait, link))
+        if (wait->reply_tag != 0 && wait->reply_tag == reply->header.tag && wait->peer == reply->peer) {
+            wait->reply_tag = 0;
+            return true;
+        }
+    return false;
 }
 
 static bool is_late(const struct ferry_oob *oob, const struct ferry_message *message)
@@ -93,7 +91,7 @@ static void handle_event(struct ferry_serving *serving, struct ferry_sock *sock)
     pthread_cond_broadcast(&oob->changed);
     pthread_mutex_unlock(&oob->lock);
     if (gone >= 0 && oob->config.callbacks.peer_gone) {
-        ferry_serving_answer(serving); /* its last words come before its exit */
+        ferry_serving_answer(serving); /* serve the peer's last requests before reporting its exit */
         oob->config.callbacks.peer_gone(oob->config.callbacks.context, gone, true);
     }
 }
@@ -132,7 +130,7 @@ static void hang_up(struct ferry_serving *serving)
     ferry_message_queue_clear(&serving->deferred);
 }
 
-/* Their sockets are then read to the end, like any that has closed. Returns when to look again. */
+/* Their sockets are then read to the end, like any that has closed. Returns when to check again. */
 static uint64_t cut_off_silent_nodes(const struct ferry_oob *oob)
 {
     const uint64_t silence_ns = oob->config.keepalive_ns;
@@ -142,7 +140,7 @@ static uint64_t cut_off_silent_nodes(const struct ferry_oob *oob)
     return ferry_deadline(silence_ns / 8);
 }
 
-/* No event tells of an acknowledgement, so the sockets are looked at every millisecond. */
+/* No event tells of an acknowledgement, so the sockets are polled every millisecond. */
 static void await_delivery(struct ferry_oob *oob, uint64_t next_check)
 {
     pthread_mutex_lock(&oob->lock);
@@ -189,7 +187,7 @@ static void *run(void *argument)
         }
         ferry_serving_answer(&serving);
 
-        /* Last, because admitting and evicting may free a socket that `events` points to. */
+        /* Last, because accepting and dropping peers may free a socket that `events` points to. */
         pthread_mutex_lock(&oob->lock);
         for (int i = 0; i < 2; i++)
             starved |= is_ready[i] && !ferry_admission_accept(oob, listeners[i]);

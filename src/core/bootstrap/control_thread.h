@@ -1,8 +1,8 @@
-/* The OOB layer's control thread. Only the OOB layer's own files use this. */
+/* The thread that reads the control sockets. Only this folder uses it. */
 #ifndef FERRY_CORE_BOOTSTRAP_CONTROL_THREAD_H
 #define FERRY_CORE_BOOTSTRAP_CONTROL_THREAD_H
 
-#include "core/bootstrap/oob.h"
+#include "core/bootstrap/oob_private.h"
 
 int ferry_control_thread_start(struct ferry_oob *oob);
 

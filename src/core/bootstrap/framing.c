@@ -19,7 +19,7 @@ static const struct {
     size_t most_bytes;
     bool has_status; /* as its code */
     bool has_descriptor;
-    bool outlives_sender; /* unless it is a failure, which the hang-up stands in for */
+    bool outlives_sender; /* it is delivered before a hang-up, unless it only reports a failure */
 } types[FERRY_MESSAGE_TYPES] = {
     [FERRY_MESSAGE_USER] = {FERRY_MAX_MESSAGE, true, false, true},
     [FERRY_MESSAGE_COLLECTIVE] = {FERRY_MAX_MESSAGE, true, false, true},
@@ -49,6 +49,17 @@ void ferry_message_destroy(struct ferry_message *message)
     if (message)
         ferry_close(&message->fd);
     ferry_reserve_free(message);
+}
+
+int ferry_message_unpack(const struct ferry_message *message, void *data, size_t bytes)
+{
+    if (message->header.code != FERRY_OK)
+        return ferry_fail(message->header.code, "%s", message->data);
+    if (message->header.bytes != bytes)
+        return ferry_fail(FERRY_ERR_DENIED, "a message from rank %d is malformed", message->peer);
+    if (bytes > 0)
+        memcpy(data, message->data, bytes);
+    return FERRY_OK;
 }
 
 void ferry_message_queue_push(struct ferry_message_queue *queue, struct ferry_message *message)

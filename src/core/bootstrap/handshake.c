@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-#include "base/status.h"
-
 static const struct ferry_hello own_hello = {.magic = {'F', 'E', 'R', 'Y'},
                                              .version = FERRY_PROTOCOL_VERSION};
 
@@ -17,25 +15,25 @@ struct response {
 
 enum { THROUGH_COOKIE_BYTES = offsetof(struct ferry_credentials, from) };
 
-static struct ferry_token cookie_of(struct ferry_token key, const struct ferry_credentials *credentials)
+static struct ferry_token cookie_of(struct ferry_token key, const struct ferry_credentials *creds)
 {
-    return ferry_token_mac(key, &credentials->hello, sizeof(credentials->hello));
+    return ferry_token_mac(key, &creds->hello, sizeof(creds->hello));
 }
 
-/* Covers both nonces and the claim, and differs by role, so that no proof can be replayed or reflected. */
+/* Covers both nonces, the credentials and the role, so that no proof can be replayed or reflected. */
 static struct ferry_token proof_of(struct ferry_token key, struct ferry_token listener_nonce,
-                                   const struct ferry_credentials *credentials, bool as_listener)
+                                   const struct ferry_credentials *creds, bool as_listener)
 {
-    struct ferry_credentials covered = *credentials;
+    struct ferry_credentials covered = *creds;
     covered.padding = as_listener;
     covered.proof = listener_nonce;
     return ferry_token_mac(key, &covered, sizeof(covered));
 }
 
 static struct ferry_token client_mac_of(struct ferry_token secret, struct ferry_token listener_nonce,
-                                        const struct ferry_credentials *credentials)
+                                        const struct ferry_credentials *creds)
 {
-    const struct ferry_token nonces[] = {listener_nonce, credentials->hello.nonce};
+    const struct ferry_token nonces[] = {listener_nonce, creds->hello.nonce};
     return ferry_token_mac(secret, nonces, sizeof(nonces));
 }
 
@@ -49,16 +47,16 @@ static int check_hello(const struct ferry_hello *hello)
     return FERRY_OK;
 }
 
-/* `own_secret` is NULL among members. */
+/* `own_secret` is NULL unless the listener is an added peer. */
 static int run_client(int fd, struct ferry_token key, const struct ferry_token *own_secret,
-                      struct ferry_credentials credentials, uint64_t deadline, struct response *response)
+                      struct ferry_credentials creds, uint64_t deadline, struct response *response)
 {
     struct ferry_hello hello;
-    int status = ferry_token_random(&credentials.hello.nonce);
+    int status = ferry_token_random(&creds.hello.nonce);
     if (status != FERRY_OK)
         return status;
-    credentials.cookie = cookie_of(key, &credentials);
-    status = ferry_socket_send_all(fd, &credentials, THROUGH_COOKIE_BYTES, deadline);
+    creds.cookie = cookie_of(key, &creds);
+    status = ferry_socket_send_all(fd, &creds, THROUGH_COOKIE_BYTES, deadline);
     if (status == FERRY_OK)
         status = ferry_socket_receive_all(fd, &hello, sizeof(hello), deadline);
     if (status == FERRY_OK)
@@ -66,24 +64,23 @@ static int run_client(int fd, struct ferry_token key, const struct ferry_token *
     if (status != FERRY_OK)
         return status;
     if (own_secret)
-        credentials.client_mac = client_mac_of(*own_secret, hello.nonce, &credentials);
-    credentials.proof = proof_of(key, hello.nonce, &credentials, false);
-    status = ferry_socket_send_all(fd, (const char *)&credentials + THROUGH_COOKIE_BYTES,
-                                   sizeof(credentials) - THROUGH_COOKIE_BYTES, deadline);
+        creds.client_mac = client_mac_of(*own_secret, hello.nonce, &creds);
+    creds.proof = proof_of(key, hello.nonce, &creds, false);
+    status = ferry_socket_send_all(fd, (const char *)&creds + THROUGH_COOKIE_BYTES,
+                                   sizeof(creds) - THROUGH_COOKIE_BYTES, deadline);
     if (status == FERRY_OK)
         status = ferry_socket_receive_all(fd, response, sizeof(*response), deadline);
-    if (status == FERRY_OK &&
-        !ferry_token_equal(response->proof, proof_of(key, hello.nonce, &credentials, true)))
+    if (status == FERRY_OK && !ferry_token_equal(response->proof, proof_of(key, hello.nonce, &creds, true)))
         return ferry_fail(FERRY_ERR_DENIED, "it holds another secret");
     return status;
 }
 
 int ferry_handshake_connect(int fd, const struct ferry_identity *self, int peer, uint64_t deadline)
 {
-    const struct ferry_credentials credentials = {
+    const struct ferry_credentials creds = {
         .hello = own_hello, .from = self->rank, .to = peer, .size = self->size};
     struct response response;
-    int status = run_client(fd, self->key, NULL, credentials, deadline, &response);
+    int status = run_client(fd, self->key, NULL, creds, deadline, &response);
     if (status == FERRY_OK && response.code != ACCEPTED)
         return ferry_fail(FERRY_ERR_DENIED, "its job has %d ranks, and this is rank %d of %d", response.size,
                           self->rank, self->size);
@@ -94,17 +91,17 @@ int ferry_handshake_connect_added_peer(int fd, struct ferry_token own_secret,
                                        const struct ferry_added_peer_auth *auth, uint64_t deadline,
                                        uint64_t *remote_epoch)
 {
-    const struct ferry_credentials credentials = {
+    const struct ferry_credentials creds = {
         .hello = own_hello, .from = FERRY_ADDED_PEER, .epoch = auth->epoch};
     struct response response;
-    int status = run_client(fd, auth->secret, &own_secret, credentials, deadline, &response);
+    int status = run_client(fd, auth->secret, &own_secret, creds, deadline, &response);
     if (status != FERRY_OK)
         return status;
     *remote_epoch = response.epoch;
     return response.code == ACCEPTED ? FERRY_OK : FERRY_AGAIN;
 }
 
-/* What the listener says is so short that a fresh socket always takes it whole. */
+/* These messages are so short that a new socket always takes them whole. */
 static int send_short(int fd, const void *data, size_t bytes)
 {
     if (ferry_socket_send(fd, data, bytes, -1) != (ssize_t)bytes)
@@ -133,13 +130,13 @@ int ferry_handshake_send_hello(int fd, struct ferry_accept_state *state)
 
 int ferry_handshake_read_credentials(int fd, struct ferry_accept_state *state)
 {
-    const struct ferry_credentials *credentials = &state->credentials;
+    const struct ferry_credentials *creds = &state->credentials;
     ssize_t moved = ferry_socket_receive(fd, (char *)&state->credentials + state->received_bytes,
-                                         sizeof(*credentials) - state->received_bytes, NULL);
+                                         sizeof(*creds) - state->received_bytes, NULL);
     if (moved < 0)
         return (int)moved;
     state->received_bytes += (size_t)moved;
-    return state->received_bytes < sizeof(*credentials) ? FERRY_AGAIN : check_hello(&credentials->hello);
+    return state->received_bytes < sizeof(*creds) ? FERRY_AGAIN : check_hello(&creds->hello);
 }
 
 bool ferry_handshake_has_cookie(const struct ferry_accept_state *state, struct ferry_token key)
@@ -148,7 +145,7 @@ bool ferry_handshake_has_cookie(const struct ferry_accept_state *state, struct f
            ferry_token_equal(state->credentials.cookie, cookie_of(key, &state->credentials));
 }
 
-/* A caller without the key learns nothing but that. */
+/* A client with the wrong key learns only that it is wrong. */
 static int send_response(int fd, const struct ferry_accept_state *state, struct ferry_token key,
                          struct response response)
 {
@@ -163,14 +160,14 @@ static int send_response(int fd, const struct ferry_accept_state *state, struct 
 
 int ferry_handshake_accept(int fd, const struct ferry_accept_state *state, const struct ferry_identity *self)
 {
-    const struct ferry_credentials *credentials = &state->credentials;
-    const bool fits = credentials->size == self->size && credentials->to == self->rank &&
-                      credentials->from >= 0 && credentials->from < self->size;
+    const struct ferry_credentials *creds = &state->credentials;
+    const bool fits =
+        creds->size == self->size && creds->to == self->rank && creds->from >= 0 && creds->from < self->size;
     const struct response response = {.code = fits ? ACCEPTED : WRONG_JOB, .size = self->size};
     int status = send_response(fd, state, self->key, response);
     if (status == FERRY_OK && !fits)
-        return ferry_fail(FERRY_ERR_DENIED, "it is rank %d of %d, and this job has %d", credentials->from,
-                          credentials->size, self->size);
+        return ferry_fail(FERRY_ERR_DENIED, "it is rank %d of %d, and this job has %d", creds->from,
+                          creds->size, self->size);
     return status;
 }
 

@@ -1,4 +1,4 @@
-/* Reading a rendezvous out of a launcher's environment. */
+/* Reads a rendezvous from a launcher's environment. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,11 +11,10 @@ enum { JOB_VARIABLES = 4 };
 
 struct launcher {
     const char *name;
+    /* Names of environment variables. */
     const char *rank, *size;
-    const char *local_size;         /* or NULL */
-    const char *nodes;              /* or NULL */
-    const char *secret;             /* or NULL */
-    const char *job[JOB_VARIABLES]; /* together they tell this job from others */
+    const char *local_size, *nodes, *secret; /* each may be NULL */
+    const char *job[JOB_VARIABLES];          /* together they tell this job from others */
     /* Where rank 0 listens in a job of several nodes. Leaves it empty if the launcher does not say. */
     int (*find_address)(struct ferry_token job, char *address, size_t capacity);
 };
@@ -66,35 +65,15 @@ static int slurm_address(struct ferry_token job, char *address, size_t capacity)
     return FERRY_OK;
 }
 
-/*
- * Launchers nest, innermost first. A Slurm batch script has a rank too, but only srun sets the step's size.
- */
+/* Launchers nest, so the innermost comes first. A Slurm batch script has a rank too, but no step size. */
 static const struct launcher launchers[] = {
-    {"torchrun",
-     "RANK",
-     "WORLD_SIZE",
-     "LOCAL_WORLD_SIZE",
-     NULL,
-     NULL,
-     {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"},
-     torchrun_address},
-    {"Open MPI",
-     "OMPI_COMM_WORLD_RANK",
-     "OMPI_COMM_WORLD_SIZE",
-     "OMPI_COMM_WORLD_LOCAL_SIZE",
-     NULL,
-     "OMPI_MCA_orte_precondition_transports",
-     {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"},
-     NULL},
-    {"Hydra", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", NULL, NULL, {NULL}, NULL},
-    {"srun",
-     "SLURM_PROCID",
-     "SLURM_STEP_NUM_TASKS",
-     NULL,
-     "SLURM_STEP_NUM_NODES",
-     NULL,
-     {"SLURM_JOB_ID", "SLURM_STEP_ID"},
-     slurm_address},
+    {"torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", .find_address = torchrun_address,
+     .job = {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"}},
+    {"Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE",
+     .secret = "OMPI_MCA_orte_precondition_transports", .job = {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}},
+    {"Hydra", "PMI_RANK", "PMI_SIZE", .local_size = "MPI_LOCALNRANKS"},
+    {"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", .nodes = "SLURM_STEP_NUM_NODES",
+     .job = {"SLURM_JOB_ID", "SLURM_STEP_ID"}, .find_address = slurm_address},
 };
 
 static const struct launcher *detect(void)
@@ -173,7 +152,7 @@ int ferry_rendezvous_of_launcher(const ferry_options *options, struct ferry_rend
     if (options->address[0] || !is_on_one_node)
         return use_tcp(launcher, options, job, secret, rendezvous);
 
-    /* A local socket needs no free port, and admits only this user. Hydra's ranks have only their parent. */
+    /* A local socket needs no port and admits only this user. Hydra's only job id is the parent's pid. */
     if (!launcher->job[0])
         ferry_append(job, sizeof(job), " %d", (int)getppid());
     self->key = ferry_token_of_text(secret ? secret : job);

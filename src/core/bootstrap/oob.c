@@ -1,12 +1,13 @@
+/* Creates, aborts and destroys a rank's control sockets, and adds and drops peers. */
 #include "core/bootstrap/oob.h"
 
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 
+#include "core/bootstrap/allgather.h"
 #include "core/bootstrap/control_thread.h"
 #include "core/bootstrap/inbox.h"
-#include "core/bootstrap/oob_list.h"
 #include "core/bootstrap/socks.h"
 
 static size_t peer_array_bytes(int ranks, size_t entry_bytes)
@@ -51,6 +52,7 @@ int ferry_oob_create(const struct ferry_oob_config *config, struct ferry_oob **o
     ferry_cond_init(&made->changed);
     int status = ferry_control_thread_start(made);
     if (status != FERRY_OK) {
+        made->closed = true;
         ferry_oob_destroy(made);
         return status;
     }
@@ -77,6 +79,12 @@ int ferry_oob_listen(struct ferry_oob *oob, struct ferry_address *address)
     return status;
 }
 
+static void interrupt_handshake(const struct ferry_oob_peer *peer)
+{
+    if (peer->connecting_fd >= 0)
+        shutdown(peer->connecting_fd, SHUT_RDWR);
+}
+
 static void cancel_split(struct ferry_oob *oob, int status)
 {
     if (oob->split == 0 || oob->cancelled_split == oob->split)
@@ -84,8 +92,7 @@ static void cancel_split(struct ferry_oob *oob, int status)
     oob->cancelled_split = oob->split;
     oob->cancel_status = status;
     for (int rank = 0; rank < oob->config.self.size; rank++) {
-        if (oob->peers[rank].connecting_fd >= 0)
-            shutdown(oob->peers[rank].connecting_fd, SHUT_RDWR);
+        interrupt_handshake(&oob->peers[rank]);
         ferry_socks_send_split_cancel(oob, rank);
     }
 }
@@ -111,22 +118,12 @@ void ferry_oob_abort(struct ferry_oob *oob)
     pthread_mutex_lock(&oob->lock);
     cancel_split(oob, FERRY_ERR_ABORTED);
     for (int rank = 0; rank < oob->peer_count && !oob->aborted; rank++) {
-        if (oob->peers[rank].connecting_fd >= 0)
-            shutdown(oob->peers[rank].connecting_fd, SHUT_RDWR);
+        interrupt_handshake(&oob->peers[rank]);
         ferry_socks_send_abort(oob, rank);
     }
     oob->aborted = true;
     pthread_cond_broadcast(&oob->changed);
     pthread_mutex_unlock(&oob->lock);
-}
-
-int ferry_oob_clear_abort_key(struct ferry_oob *oob)
-{
-    ferry_oob_list_clear_key(oob);
-    pthread_mutex_lock(&oob->lock);
-    const bool is_aborted = oob->aborted;
-    pthread_mutex_unlock(&oob->lock);
-    return is_aborted ? ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted") : FERRY_OK;
 }
 
 static void stop_thread(struct ferry_oob *oob, uint64_t deadline)
@@ -150,13 +147,10 @@ int ferry_oob_close(struct ferry_oob *oob, uint64_t deadline)
     return FERRY_OK;
 }
 
-void ferry_oob_halt(struct ferry_oob *oob)
-{
-    stop_thread(oob, 0);
-}
-
 void ferry_oob_destroy(struct ferry_oob *oob)
 {
+    if (!oob->closed)
+        stop_thread(oob, 0);
     for (int rank = 0; rank < oob->peer_count; rank++)
         ferry_inbox_clear(&oob->peers[rank]);
     ferry_peer_array_destroy(oob->peers, oob->config.self.size, sizeof(*oob->peers));
@@ -168,8 +162,6 @@ void ferry_oob_destroy(struct ferry_oob *oob)
     pthread_mutex_destroy(&oob->lock);
     free(oob);
 }
-
-/* ---- Added peers ---- */
 
 void ferry_oob_add_peer(struct ferry_oob *oob, int peer, struct ferry_address address,
                         struct ferry_token secret)
@@ -188,8 +180,7 @@ void ferry_oob_begin_drop(struct ferry_oob *oob, int peer)
 {
     pthread_mutex_lock(&oob->lock);
     oob->peers[peer].is_being_dropped = true;
-    if (oob->peers[peer].connecting_fd >= 0)
-        shutdown(oob->peers[peer].connecting_fd, SHUT_RDWR);
+    interrupt_handshake(&oob->peers[peer]);
     pthread_cond_broadcast(&oob->changed);
     pthread_mutex_unlock(&oob->lock);
 }

@@ -7,7 +7,7 @@
 #include "base/fork.h"
 #include "base/settings.h"
 #include "base/shortage.h"
-#include "core/bootstrap/oob_list.h"
+#include "core/bootstrap/oob_private.h"
 #include "core/bootstrap/root.h"
 
 struct id_content {
@@ -29,7 +29,7 @@ struct id_listener {
 static pthread_mutex_t id_listeners_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct id_listener *id_listeners;
 
-/* Their listeners were closed on fork. The list stays reachable, so that leak checkers let the child exit. */
+/* The fork has closed the listeners. The list stays reachable, for leak checkers in the child. */
 FERRY_IN_FORKED_CHILD(forget_ids)
 {
     pthread_mutex_init(&id_listeners_lock, NULL);
@@ -218,7 +218,6 @@ void ferry_rendezvous_close(struct ferry_oob *oob, int status)
 {
     if (status == FERRY_ERR_PEER_GONE && oob->config.self.rank == 0 && oob->config.awaits_listeners)
         await_late_ranks(oob);
-    ferry_oob_halt(oob);
     ferry_oob_destroy(oob);
 }
 

@@ -7,8 +7,7 @@
 #include "base/shortage.h"
 #include "base/thread.h"
 
-/* The bootstrap root cannot know the job's size, so its OOB layer has room for any. It is 0 there, and rank r
- * is r + 1. */
+/* The root cannot know the job's size, so it has room for any. It is peer 0, and rank r is peer r + 1. */
 enum { ROOT_PEERS = FERRY_MAX_RANKS + 1 };
 
 struct root_request {
@@ -16,7 +15,7 @@ struct root_request {
     struct ferry_address address; /* from rank 0 */
 };
 
-/* The control thread's, apart from the OOB layer. */
+/* Only the control thread uses the fields after `oob`. */
 struct root {
     struct ferry_oob *_Atomic oob;
     struct root_request from_rank_0; /* its size is 0 until that has come */
@@ -29,7 +28,7 @@ static int serve_request(void *context, const struct ferry_message *request, str
     struct root *root = context;
     struct root_request asked;
     if (request->header.bytes != sizeof(asked) || request->peer < 1 || request->peer >= ROOT_PEERS)
-        return ferry_fail(FERRY_ERR_DENIED, "the question is malformed");
+        return ferry_fail(FERRY_ERR_DENIED, "the request is malformed");
     memcpy(&asked, request->data, sizeof(asked));
     if (root->is_answered[request->peer])
         return ferry_fail(FERRY_ERR_DENIED, "rank %d has used this id before", request->peer - 1);
@@ -52,28 +51,27 @@ static void on_peer_gone(void *context, int peer, bool has_hung_up)
     if (!has_hung_up || peer < 1 || peer >= ROOT_PEERS || root->has_left[peer])
         return;
     root->has_left[peer] = true;
-    /* Nobody has the id before there is a OOB layer. */
+    /* `oob` is set by now, since the id is handed out only afterwards. */
     if (!root->is_answered[peer] || ++root->departures == root->from_rank_0.size)
         ferry_oob_abort(root->oob);
 }
 
-/* Nothing comes from itself, so the wait ends with an abort. */
+/* The root sends itself nothing, so this wait lasts until the abort. */
 static void *run(void *argument)
 {
     struct root *root = argument;
     struct ferry_message *none = NULL;
     ferry_oob_receive(root->oob, 0, &(struct ferry_header){.type = FERRY_MESSAGE_USER}, FERRY_FOREVER, &none);
     ferry_message_destroy(none);
-    ferry_oob_halt(root->oob);
     ferry_oob_destroy(root->oob);
     free(root);
     return NULL;
 }
 
-static struct ferry_oob_config config_of(int index, struct ferry_token key, const ferry_options *options)
+static struct ferry_oob_config config_of(int peer, struct ferry_token key, const ferry_options *options)
 {
     return (struct ferry_oob_config){
-        .self = {index, ROOT_PEERS, ferry_token_with_secret(key, options->secret)},
+        .self = {peer, ROOT_PEERS, ferry_token_with_secret(key, options->secret)},
         .abort_key = key,
         .timeout_ns = ferry_options_timeout_ns(options),
         .keepalive_ns = ferry_options_keepalive_ns(options),
@@ -100,10 +98,8 @@ int ferry_bootstrap_root_start(int listener, struct ferry_token key, const ferry
         pthread_detach(thread);
         return FERRY_OK;
     }
-    if (oob) {
-        ferry_oob_halt(oob);
+    if (oob)
         ferry_oob_destroy(oob);
-    }
     free(root);
     return status;
 }
@@ -135,17 +131,17 @@ int ferry_bootstrap_root_ask(struct ferry_rendezvous *rendezvous, const ferry_op
     const struct ferry_oob_config config =
         config_of(rendezvous->self.rank + 1, rendezvous->self.key, options);
     const struct ferry_address root_address = rendezvous->address;
-    struct root_request root_request = {.size = rendezvous->self.size};
-    const struct ferry_request request = {
-        0,    &root_request, sizeof(root_request), &rendezvous->address, sizeof(rendezvous->address),
-        NULL, false};
+    struct root_request own = {.size = rendezvous->self.size};
+    const struct ferry_request request = {.data = &own,
+                                          .bytes = sizeof(own),
+                                          .reply = &rendezvous->address,
+                                          .reply_bytes = sizeof(rendezvous->address)};
     struct ferry_oob *oob = NULL;
     unsigned tries = 0;
     int status = FERRY_OK;
     do {
         const bool must_listen = rendezvous->self.rank == 0 && rendezvous->listener < 0;
-        status =
-            must_listen ? listen_for_ranks(options, &root_request.address, &rendezvous->listener) : FERRY_OK;
+        status = must_listen ? listen_for_ranks(options, &own.address, &rendezvous->listener) : FERRY_OK;
         if (status == FERRY_OK)
             status = ferry_oob_create(&config, &oob);
     } while (ferry_shortage_may_pass(status, &tries));
@@ -153,7 +149,6 @@ int ferry_bootstrap_root_ask(struct ferry_rendezvous *rendezvous, const ferry_op
         ferry_oob_set_address(oob, 0, root_address);
         status =
             explain(ferry_oob_request(oob, 0, &request, ferry_deadline(config.timeout_ns)), &root_address);
-        ferry_oob_halt(oob);
         ferry_oob_destroy(oob);
     }
     if (status == FERRY_OK && rendezvous->address.length > sizeof(rendezvous->address.room))

@@ -14,7 +14,7 @@ static bool answer(struct ferry_oob *oob, const struct ferry_message *request)
     }
     int status = callbacks->serve ? callbacks->serve(callbacks->context, request, &reply)
                                   : ferry_fail(FERRY_ERR_UNSUPPORTED, "no requests are taken here");
-    /* The oldest makes room: most likely its asker has given up, and has asked again. */
+    /* The oldest makes room: most likely its sender has given up, and has asked again. */
     if (status == FERRY_AGAIN && oob->peers[request->peer].unanswered > FERRY_MAX_UNANSWERED)
         status = ferry_fail(FERRY_ERR_LIMIT, "rank %d keeps at most %d requests of a peer waiting",
                             oob->config.self.rank, FERRY_MAX_UNANSWERED);

@@ -85,7 +85,8 @@ void ferry_sock_flush(struct ferry_oob *oob, struct ferry_sock *sock)
     sock->wants_to_write = wants;
 }
 
-/* Sending then fails, which drops the queue, and the control thread reads the socket to its end. */
+/* After the shutdown, sending fails, which drops the queue, and the control thread reads the socket to its
+ * end. */
 static void check_backlog(const struct ferry_sock *sock)
 {
     if (sock->framer.backlog <= FERRY_MAX_BACKLOG)
@@ -133,7 +134,7 @@ void ferry_socks_send_split_cancel(struct ferry_oob *oob, int rank)
                                       .tag = oob->cancelled_split});
 }
 
-/* Returns whether it was the peer's last. */
+/* Returns whether it was the peer's last socket. */
 static bool unassign(struct ferry_oob *oob, const struct ferry_sock *sock)
 {
     struct ferry_oob_peer *peer = &oob->peers[sock->peer];
@@ -143,7 +144,7 @@ static bool unassign(struct ferry_oob *oob, const struct ferry_sock *sock)
     *link = sock->next_of_peer;
     if (peer->sender == sock)
         peer->sender = NULL;
-    /* Losing one socket of two would leave the ranks deaf in one direction. */
+    /* With one socket of two lost, messages would pass in only one direction, so the other ends too. */
     for (const struct ferry_sock *other = peer->socks; other; other = other->next_of_peer)
         shutdown(other->framer.fd, SHUT_WR);
     peer->gone |= !peer->socks;

@@ -1,8 +1,8 @@
-/* Adds a OOB layer's control sockets, writes to them and ends them. The caller holds the OOB layer's lock. */
+/* Adds control sockets, writes to them and closes them. The caller holds the lock. */
 #ifndef FERRY_CORE_BOOTSTRAP_SOCKS_H
 #define FERRY_CORE_BOOTSTRAP_SOCKS_H
 
-#include "core/bootstrap/oob.h"
+#include "core/bootstrap/oob_private.h"
 
 /* Changes what the control thread waits for on `fd`. Its events carry `what`. */
 int ferry_socks_watch(struct ferry_oob *oob, int operation, int fd, uint32_t events, void *what);
@@ -10,13 +10,13 @@ int ferry_socks_watch(struct ferry_oob *oob, int operation, int fd, uint32_t eve
 /* Takes `fd`, a socket whose handshake is over. */
 int ferry_socks_adopt(struct ferry_oob *oob, int fd, int peer);
 
-/* A message to or from the peer is lost for want of memory. A hang-up keeps either from waiting for it. */
+/* For when a message to or from the peer is lost for want of memory, so that neither side waits for it. */
 void ferry_socks_hang_up(struct ferry_oob *oob, int rank);
 
-/* The peer has a sender. Returns the message's number on that socket. */
+/* The peer must have a `sender`. Returns the message's number. */
 uint64_t ferry_socks_enqueue(struct ferry_oob *oob, int rank, struct ferry_message *message);
 
-/* Both do nothing if there is no socket to the peer yet; a later socket gets them by itself. */
+/* Both do nothing if there is no socket to the peer yet; ferry_sock_assign() then sends them. */
 void ferry_socks_send_abort(struct ferry_oob *oob, int rank);
 void ferry_socks_send_split_cancel(struct ferry_oob *oob, int rank);
 
@@ -28,12 +28,10 @@ void ferry_sock_assign(struct ferry_oob *oob, struct ferry_sock *sock, int rank)
 
 void ferry_sock_flush(struct ferry_oob *oob, struct ferry_sock *sock);
 
-/* Returns the rank that has gone with this socket, or -1. Its other socket may still hold messages. */
+/* Returns the peer if this was its last socket, or else -1. */
 int ferry_sock_drop(struct ferry_oob *oob, struct ferry_sock *sock);
 
-/* This rank hangs up. A socket with messages under way outlasts the call, and lingers until they are
- * delivered.
- */
+/* Hangs up. A socket with undelivered messages lingers, and needs the second call until it is dropped. */
 void ferry_sock_end(struct ferry_oob *oob, struct ferry_sock *sock);
 void ferry_sock_linger(struct ferry_oob *oob, struct ferry_sock *sock);
 

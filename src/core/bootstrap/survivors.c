@@ -5,8 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/bootstrap/allgather.h"
 #include "core/bootstrap/missing_ranks.h"
-#include "core/bootstrap/oob.h"
+#include "core/bootstrap/oob_private.h"
 
 struct search {
     struct ferry_oob *oob;
@@ -51,8 +52,7 @@ static int receive_report(const struct search *search, int rank, uint64_t deadli
 static void gather(struct search *search, int first, struct ferry_error *result)
 {
     const struct ferry_header wanted = header_of(search, FERRY_OK, 0);
-    const uint64_t deadline =
-        ferry_time_add(ferry_oob_first_arrival(search->oob, &wanted), search->oob->config.timeout_ns);
+    const uint64_t deadline = ferry_oob_gather_deadline(search->oob, &wanted);
     struct ferry_missing_ranks missing = {0, ""};
     int kept = 1;
     search->ranks[0] = search->ranks[first];

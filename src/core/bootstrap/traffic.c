@@ -1,11 +1,11 @@
-/* Messages and requests on the OOB layer. The functions that take no lock are called with it held. */
+/* Sends, receives and requests. deliver() and the await functions are called with the lock held. */
 #include <string.h>
 
-#include "core/bootstrap/connect.h"
 #include "core/bootstrap/inbox.h"
 #include "core/bootstrap/socks.h"
 
-/* A receiver gives the sender this long to dial, and then dials itself, so that it would see an exit. */
+/* A receiver gives the sender this long to connect, and then connects itself, so that it would see an exit.
+ */
 #define CONNECT_AFTER_NS (100 * FERRY_MS)
 
 static int timed_out(int rank)
@@ -29,43 +29,44 @@ static int await_sent(struct ferry_oob *oob, int rank, enum ferry_message_type t
     return FERRY_OK;
 }
 
-static void begin_call(struct ferry_oob *oob, struct ferry_oob_wait *wait, bool is_listed)
+/* Takes the lock. */
+static void begin_wait(struct ferry_oob *oob, struct ferry_oob_wait *wait)
 {
-    oob->peers[wait->peer].waiters++;
-    if (!is_listed)
-        return;
     wait->since_ns = wait->since_ns != 0 ? wait->since_ns : ferry_now_ns();
-    wait->next = oob->waits;
-    oob->waits = wait;
+    pthread_mutex_lock(&oob->lock);
+    oob->peers[wait->peer].waiters++;
+    LIST_INSERT_HEAD(&oob->waits, wait, link);
 }
 
-static void end_call(struct ferry_oob *oob, const struct ferry_oob_wait *wait)
+/* Releases the lock, and returns `status`. */
+static int end_wait(struct ferry_oob *oob, struct ferry_oob_wait *wait, int status)
 {
-    struct ferry_oob_wait **link = &oob->waits;
-    while (*link && *link != wait)
-        link = &(*link)->next;
-    if (*link)
-        *link = wait->next;
+    LIST_REMOVE(wait, link);
     if (--oob->peers[wait->peer].waiters == 0 && oob->peers[wait->peer].is_being_dropped)
         pthread_cond_broadcast(&oob->changed);
+    pthread_mutex_unlock(&oob->lock);
+    return status;
 }
 
 void ferry_oob_list_waits(struct ferry_oob *oob,
                           void (*visit)(void *context, const struct ferry_oob_wait *wait), void *context)
 {
     pthread_mutex_lock(&oob->lock);
-    for (const struct ferry_oob_wait *wait = oob->waits; wait; wait = wait->next)
-        visit(context, wait);
+    for (const struct ferry_oob_wait *wait = LIST_FIRST(&oob->waits); wait; wait = LIST_NEXT(wait, link))
+        if (!wait->is_unlisted)
+            visit(context, wait);
     pthread_mutex_unlock(&oob->lock);
 }
 
-/* Takes the message. One of the application's that fails is taken back, so that sending it again is safe. */
-static int enqueue_and_wait(struct ferry_oob *oob, int rank, enum ferry_message_type type,
-                            struct ferry_message *message, uint64_t deadline)
+/* Takes the message. A FERRY_MESSAGE_USER that fails is cancelled, so that sending it again is safe. */
+static int deliver(struct ferry_oob *oob, int rank, enum ferry_message_type type,
+                   struct ferry_message *message, uint64_t deadline)
 {
     struct ferry_oob_peer *peer = &oob->peers[rank];
     const size_t bytes = message->header.bytes;
-    int status = type == FERRY_MESSAGE_USER ? ferry_inbox_reserve(peer, rank, bytes) : FERRY_OK;
+    int status = ferry_oob_connect(oob, rank, type, deadline);
+    if (status == FERRY_OK && type == FERRY_MESSAGE_USER)
+        status = ferry_inbox_reserve(peer, rank, bytes);
     if (status != FERRY_OK) {
         ferry_message_destroy(message);
         return status;
@@ -80,39 +81,29 @@ static int enqueue_and_wait(struct ferry_oob *oob, int rank, enum ferry_message_
     return status;
 }
 
-/* Takes the message, which is NULL if there was no memory for it. */
-static int deliver(struct ferry_oob *oob, int peer, enum ferry_message_type type,
-                   struct ferry_message *message, uint64_t deadline)
-{
-    struct ferry_oob_wait wait = {.peer = peer, .type = type};
-    pthread_mutex_lock(&oob->lock);
-    begin_call(oob, &wait, type != FERRY_MESSAGE_REQUEST);
-    int status = ferry_oob_connect(oob, peer, type, deadline);
-    if (status != FERRY_OK) {
-        ferry_message_destroy(message);
-    } else if (message) {
-        status = enqueue_and_wait(oob, peer, type, message, deadline);
-    } else {
-        ferry_socks_hang_up(oob, peer);
-        status = ferry_fail_memory("a control message");
-    }
-    end_call(oob, &wait);
-    pthread_mutex_unlock(&oob->lock);
-    return status;
-}
-
 int ferry_oob_send(struct ferry_oob *oob, int peer, struct ferry_header header, const void *data,
                    uint64_t deadline)
 {
-    return deliver(oob, peer, header.type, ferry_message_create(header, data), deadline);
+    struct ferry_message *message = ferry_message_create(header, data);
+    struct ferry_oob_wait wait = {.peer = peer, .type = header.type};
+    begin_wait(oob, &wait);
+    if (message)
+        return end_wait(oob, &wait, deliver(oob, peer, header.type, message, deadline));
+    const int status = ferry_oob_connect(oob, peer, header.type, deadline);
+    if (status == FERRY_OK)
+        ferry_socks_hang_up(oob, peer);
+    return end_wait(oob, &wait, status == FERRY_OK ? ferry_fail_memory("a control message") : status);
 }
 
 int ferry_oob_try_send(struct ferry_oob *oob, int peer, struct ferry_header header, const void *data,
                        uint64_t deadline)
 {
     struct ferry_message *message = ferry_message_create(header, data);
-    return message ? deliver(oob, peer, header.type, message, deadline)
-                   : ferry_fail_memory("a control message");
+    struct ferry_oob_wait wait = {.peer = peer, .type = header.type};
+    if (!message)
+        return ferry_fail_memory("a control message");
+    begin_wait(oob, &wait);
+    return end_wait(oob, &wait, deliver(oob, peer, header.type, message, deadline));
 }
 
 void ferry_oob_post(struct ferry_oob *oob, int peer, struct ferry_header header, const void *data, int fd)
@@ -134,7 +125,14 @@ void ferry_oob_post(struct ferry_oob *oob, int peer, struct ferry_header header,
     pthread_mutex_unlock(&oob->lock);
 }
 
-/* Rank 0 gathers in rank order, and must not sit waiting for one rank when a later one will never come. */
+void ferry_oob_post_failure(struct ferry_oob *oob, int peer, enum ferry_message_type type, uint64_t tag,
+                            int status)
+{
+    const char *reason = ferry_last_error();
+    ferry_oob_post(oob, peer, (struct ferry_header){type, status, tag, strlen(reason)}, reason, -1);
+}
+
+/* Rank 0 gathers in rank order, and must not keep waiting for one rank when a later one has gone. */
 static int check_later_ranks(const struct ferry_oob *oob, int rank, const struct ferry_header *wanted)
 {
     int status = FERRY_OK;
@@ -186,12 +184,8 @@ int ferry_oob_receive_since(struct ferry_oob *oob, int peer, struct ferry_header
                             uint64_t deadline, struct ferry_message **message)
 {
     struct ferry_oob_wait wait = {.peer = peer, .type = wanted->type, .since_ns = since_ns};
-    pthread_mutex_lock(&oob->lock);
-    begin_call(oob, &wait, wanted->type != FERRY_MESSAGE_REPLY);
-    int status = await_message(oob, peer, wanted, deadline, message);
-    end_call(oob, &wait);
-    pthread_mutex_unlock(&oob->lock);
-    return status;
+    begin_wait(oob, &wait);
+    return end_wait(oob, &wait, await_message(oob, peer, wanted, deadline, message));
 }
 
 struct ferry_message *ferry_oob_poll(struct ferry_oob *oob, int peer, const struct ferry_header *wanted)
@@ -202,7 +196,7 @@ struct ferry_message *ferry_oob_poll(struct ferry_oob *oob, int peer, const stru
     return message;
 }
 
-uint64_t ferry_oob_first_arrival(struct ferry_oob *oob, const struct ferry_header *wanted)
+uint64_t ferry_oob_gather_deadline(struct ferry_oob *oob, const struct ferry_header *wanted)
 {
     uint64_t first = ferry_now_ns();
     pthread_mutex_lock(&oob->lock);
@@ -212,81 +206,59 @@ uint64_t ferry_oob_first_arrival(struct ferry_oob *oob, const struct ferry_heade
             first = message->arrived_ns;
     }
     pthread_mutex_unlock(&oob->lock);
-    return first;
+    return ferry_time_add(first, oob->config.timeout_ns);
 }
 
-static int open_reply(struct ferry_message *reply, const struct ferry_request *request)
+static int unpack_reply(struct ferry_message *reply, const struct ferry_request *request)
 {
-    if (reply->header.code != FERRY_OK)
-        return ferry_fail(reply->header.code, "%s", reply->data);
-    if (reply->header.bytes > request->reply_bytes ||
-        (reply->header.bytes < request->reply_bytes && !request->reply_may_be_shorter))
-        return ferry_fail(FERRY_ERR_DENIED, "the reply from rank %d is malformed", reply->peer);
-    if (request->reply_bytes > 0)
-        memcpy(request->reply, reply->data, reply->header.bytes);
-    if (request->reply_fd) {
+    const bool is_shorter = request->reply_may_be_shorter && reply->header.bytes < request->reply_bytes;
+    const int status =
+        ferry_message_unpack(reply, request->reply, is_shorter ? reply->header.bytes : request->reply_bytes);
+    if (status == FERRY_OK && request->reply_fd) {
         *request->reply_fd = reply->fd;
         reply->fd = -1;
     }
-    return FERRY_OK;
-}
-
-/* The reply may have come just after the wait for it has ended. */
-static void remove_pending(struct ferry_oob *oob, const struct ferry_pending_request *pending)
-{
-    struct ferry_oob_peer *peer = &oob->peers[pending->peer];
-    struct ferry_pending_request **link = &oob->pending;
-    while (*link != pending)
-        link = &(*link)->next;
-    *link = pending->next;
-    ferry_message_destroy(
-        ferry_inbox_take(peer, &(struct ferry_header){.type = FERRY_MESSAGE_REPLY, .tag = pending->tag}));
-}
-
-static int ask(struct ferry_oob *oob, int peer, const struct ferry_request *request, uint64_t deadline,
-               bool is_listed)
-{
-    struct ferry_oob_wait wait = {.peer = peer, .type = FERRY_MESSAGE_REQUEST};
-    pthread_mutex_lock(&oob->lock);
-    const uint64_t tag = ++oob->last_request;
-    struct ferry_pending_request pending = {peer, tag, false, oob->pending};
-    oob->pending = &pending;
-    begin_call(oob, &wait, is_listed);
-    pthread_mutex_unlock(&oob->lock);
-    struct ferry_header asked = {FERRY_MESSAGE_REQUEST, request->kind, tag, request->bytes};
-    struct ferry_header wanted = {FERRY_MESSAGE_REPLY, 0, tag, FERRY_MAX_REPLY};
-    struct ferry_message *reply = NULL;
-    int status = ferry_oob_try_send(oob, peer, asked, request->data, deadline);
-    if (status == FERRY_OK)
-        status = ferry_oob_receive(oob, peer, &wanted, deadline, &reply);
-    if (status == FERRY_OK)
-        status = open_reply(reply, request);
-    ferry_message_destroy(reply);
-    pthread_mutex_lock(&oob->lock);
-    remove_pending(oob, &pending);
-    end_call(oob, &wait);
-    pthread_mutex_unlock(&oob->lock);
     return status;
 }
 
-int ferry_oob_reach(struct ferry_oob *oob, int peer, uint64_t deadline)
+static int ask(struct ferry_oob *oob, int peer, const struct ferry_request *request, uint64_t deadline,
+               bool is_unlisted)
 {
-    struct ferry_oob_wait wait = {.peer = peer, .type = FERRY_MESSAGE_REQUEST};
-    pthread_mutex_lock(&oob->lock);
-    begin_call(oob, &wait, true);
-    const int status = ferry_oob_connect(oob, peer, FERRY_MESSAGE_REQUEST, deadline);
-    end_call(oob, &wait);
-    pthread_mutex_unlock(&oob->lock);
+    const uint64_t tag = ++oob->last_request;
+    struct ferry_oob_wait wait = {
+        .peer = peer, .type = FERRY_MESSAGE_REQUEST, .reply_tag = tag, .is_unlisted = is_unlisted};
+    struct ferry_header wanted = {FERRY_MESSAGE_REPLY, 0, tag, FERRY_MAX_REPLY};
+    struct ferry_message *reply = NULL;
+    struct ferry_message *message = ferry_message_create(
+        (struct ferry_header){wait.type, request->kind, tag, request->bytes}, request->data);
+    if (!message)
+        return ferry_fail_memory("a control message");
+    begin_wait(oob, &wait);
+    int status = deliver(oob, peer, wait.type, message, deadline);
+    if (status == FERRY_OK)
+        status = await_message(oob, peer, &wanted, deadline, &reply);
+    else /* the reply may have come all the same */
+        reply = ferry_inbox_take(&oob->peers[peer], &wanted);
+    if (end_wait(oob, &wait, status) == FERRY_OK)
+        status = unpack_reply(reply, request);
+    ferry_message_destroy(reply);
     return status;
 }
 
 int ferry_oob_request(struct ferry_oob *oob, int peer, const struct ferry_request *request, uint64_t deadline)
 {
-    return ask(oob, peer, request, deadline, true);
+    return ask(oob, peer, request, deadline, false);
 }
 
 int ferry_oob_request_unlisted(struct ferry_oob *oob, int peer, const struct ferry_request *request,
                                uint64_t deadline)
 {
-    return ask(oob, peer, request, deadline, false);
+    return ask(oob, peer, request, deadline, true);
+}
+
+int ferry_oob_reach(struct ferry_oob *oob, int peer, uint64_t deadline)
+{
+    struct ferry_oob_wait wait = {.peer = peer, .type = FERRY_MESSAGE_REQUEST};
+    begin_wait(oob, &wait);
+    return end_wait(oob, &wait, ferry_oob_connect(oob, peer, wait.type, deadline));
 }

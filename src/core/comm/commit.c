@@ -8,6 +8,7 @@
  */
 #include "core/comm/commit.h"
 
+#include "core/bootstrap/allgather.h"
 #include "core/comm/locality.h"
 
 /* A rank's `start_state`, and the body of a request. The last two are only that. */

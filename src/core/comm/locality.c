@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/settings.h"
+#include "core/bootstrap/allgather.h"
 #include "core/channel/peer_words.h"
 #include "core/comm_context.h"
 

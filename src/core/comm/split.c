@@ -3,6 +3,7 @@
 
 #include "base/range.h"
 #include "base/settings.h"
+#include "core/bootstrap/allgather.h"
 #include "core/comm/start.h"
 
 struct family {
@@ -75,7 +76,7 @@ static int agree_with_all_colours(void *context, int status)
 static struct ferry_group draw_group(const ferry_comm *parent, struct params *all, int colour, int *ranks)
 {
     /* Room for the tags of its allgathers, clear of the numbers that roll calls take. */
-    struct ferry_group group = {.ranks = ranks, .tag = parent->oob->collectives << 32};
+    struct ferry_group group = {.ranks = ranks, .tag = ferry_oob_allgather_count(parent->oob) << 32};
     for (int rank = 0; rank < parent->size; rank++)
         all[rank].rank = rank;
     qsort(all, (size_t)parent->size, sizeof(*all), compare_wishes);
@@ -105,7 +106,7 @@ int ferry_comm_split(ferry_comm *parent, int colour, int key, const ferry_option
                             : ferry_fail_memory("a communicator");
     if (colour < 0 && colour != FERRY_NONE)
         status = ferry_fail(FERRY_ERR_ARGUMENT, "colour is %d; allowed: 0 and more, or FERRY_NONE", colour);
-    ferry_oob_begin_split(parent->oob, split_number(parent->oob->collectives, false));
+    ferry_oob_begin_split(parent->oob, split_number(ferry_oob_allgather_count(parent->oob), false));
     status = ferry_oob_allgather(parent->oob, status, &(struct params){colour, key, 0}, all, sizeof(*all));
     const bool has_begun = status == FERRY_OK;
     if (status == FERRY_OK && all && all[parent->rank].colour != colour)

@@ -6,6 +6,7 @@
 
 #include "base/settings.h"
 #include "base/shortage.h"
+#include "core/bootstrap/allgather.h"
 #include "core/bootstrap/root.h"
 #include "core/channel/channel.h"
 #include "core/comm/commit.h"

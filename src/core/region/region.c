@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/range.h"
+#include "core/bootstrap/allgather.h"
 #include "core/comm/added_peers.h"
 #include "core/connection/wireup.h"
 #include "core/staging/staging.h"

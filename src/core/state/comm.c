@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "base/sized.h"
-#include "core/bootstrap/oob_list.h"
 #include "core/channel/channel.h"
 #include "core/comm/added_peers.h"
 #include "core/connection/select.h"

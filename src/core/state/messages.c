@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/range.h"
+#include "core/bootstrap/allgather.h"
 #include "core/state/requests.h"
 
 int ferry_barrier(ferry_comm *comm)

@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <string.h>
 
+#include "core/bootstrap/allgather.h"
 #include "core/channel/channel.h"
 #include "core/channel/peer_words.h"
 #include "core/comm/added_peers.h"
