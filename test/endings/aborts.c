@@ -1,4 +1,7 @@
-/* Rank 0 aborts from another thread, while nothing that it could ask for help would answer. */
+/*
+ * Tests ferry_comm_abort() from another thread of rank 0, while the peer, the proxy or the driver does not
+ * respond.
+ */
 #include <dlfcn.h>
 #include <pthread.h>
 #include <semaphore.h>
@@ -45,7 +48,8 @@ static void run_with(enum fault fault, void (*body)(struct rank *))
 {
     scenario = (struct scenario){2, 1, fault, false, all_waits_options()};
     scenario.options.timeout_ms =
-        suite.gpu_posts ? scenario.options.timeout_ms : FERRY_NONE; /* no kernel is to be killed */
+        suite.gpu_posts ? scenario.options.timeout_ms
+                        : FERRY_NONE; /* kernels keep a deadline, so that none has to be killed */
     scenario_run(body);
 }
 
@@ -54,12 +58,12 @@ static void run_with(enum fault fault, void (*body)(struct rank *))
 static void abort_beside_stopped_peer(struct rank *rank)
 {
     struct all_waits waits = all_waits_prepare(rank, 1, false);
-    if (victim_falls(rank))
+    if (inject_fault(rank))
         return;
     all_waits_begin(&waits, true);
     abort_all_waits(&waits);
     all_waits_check_reasons(&waits, FERRY_ERR_ABORTED);
-    start_again(rank);
+    check_recovery(rank);
 }
 
 STRESS;
@@ -72,8 +76,8 @@ TEST(an_abort_needs_no_help_from_a_stopped_peer)
 
 static sem_t entered, released;
 
-/* At the end it aborts the communicator, if it has been given one. */
-static int dawdle(void *comm, ferry_channel *channel, const ferry_payload *payload, ferry_ticket ticket)
+/* Blocks the proxy until released, and then aborts the communicator if it was given one. */
+static int block_proxy(void *comm, ferry_channel *channel, const ferry_payload *payload, ferry_ticket ticket)
 {
     (void)channel;
     (void)payload;
@@ -90,7 +94,7 @@ static void occupy_proxy(const struct rank *rank, ferry_comm *to_abort)
     ferry_handler handler;
     ferry_ticket ticket;
     CHECK(sem_init(&entered, 0, 0) == 0 && sem_init(&released, 0, 0) == 0);
-    CHECK_OK(ferry_handler_add(rank->comm, dawdle, to_abort, &handler));
+    CHECK_OK(ferry_handler_add(rank->comm, block_proxy, to_abort, &handler));
     CHECK_OK(ferry_call(&port, handler, &(ferry_payload){{0}}, &ticket));
     sem_wait(&entered);
 }
@@ -98,7 +102,7 @@ static void occupy_proxy(const struct rank *rank, ferry_comm *to_abort)
 static void abort_beside_busy_proxy(struct rank *rank)
 {
     struct all_waits waits = all_waits_prepare(rank, 1, false);
-    victim_falls(rank);
+    inject_fault(rank);
     if (rank->id == 0) {
         occupy_proxy(rank, NULL);
         all_waits_begin(&waits, false);
@@ -106,7 +110,7 @@ static void abort_beside_busy_proxy(struct rank *rank)
         sem_post(&released);
         all_waits_check_reasons(&waits, FERRY_ERR_ABORTED);
     }
-    start_again(rank);
+    check_recovery(rank);
 }
 
 TEST(an_abort_needs_no_help_from_a_proxy_that_is_in_a_handler)
@@ -117,7 +121,7 @@ TEST(an_abort_needs_no_help_from_a_proxy_that_is_in_a_handler)
 static void abort_from_handler(struct rank *rank)
 {
     struct all_waits waits = all_waits_prepare(rank, 1, false);
-    victim_falls(rank);
+    inject_fault(rank);
     if (rank->id == 0) {
         occupy_proxy(rank, rank->comm);
         all_waits_begin(&waits, false);
@@ -127,7 +131,7 @@ static void abort_from_handler(struct rank *rank)
                     ABORT_MS);
         all_waits_check_reasons(&waits, FERRY_ERR_ABORTED);
     }
-    start_again(rank);
+    check_recovery(rank);
 }
 
 TEST(an_abort_may_be_called_in_a_handler)
@@ -137,11 +141,11 @@ TEST(an_abort_may_be_called_in_a_handler)
 
 /* ---- A stuck driver. A real one waits in a free until the kernel has ended. ---- */
 
-static void (*mock_hold_calls)(bool hold); /* NULL but on the mock driver */
+static void (*mock_hold_calls)(bool hold); /* NULL except on the mock driver */
 
 static void *free_memory(void *memory)
 {
-    harness_gpu_free_bytes(); /* which gives this thread the context */
+    harness_gpu_free_bytes(); /* makes the context current on this thread */
     harness_memory_free(MEMORY_PLAIN, memory, 64 << 20);
     return NULL;
 }
@@ -149,7 +153,7 @@ static void *free_memory(void *memory)
 static void abort_beside_stuck_driver(struct rank *rank)
 {
     struct all_waits waits = all_waits_prepare(rank, 1, false);
-    victim_falls(rank);
+    inject_fault(rank);
     if (rank->id == 0 && mock_hold_calls) {
         mock_hold_calls(true);
         all_waits_begin(&waits, true);
@@ -167,7 +171,7 @@ static void abort_beside_stuck_driver(struct rank *rank)
     }
     if (rank->id == 0)
         all_waits_check_reasons(&waits, FERRY_ERR_ABORTED);
-    start_again(rank);
+    check_recovery(rank);
 }
 
 TEST(an_abort_needs_no_help_from_a_stuck_driver)
@@ -192,9 +196,9 @@ static ferry_coll *make_coll(const struct rank *rank)
 
 static void end_coll(struct rank *rank, ferry_coll *coll)
 {
-    survivors_meet();
+    survivors_barrier();
     CHECK_OK(ferry_coll_destroy(coll));
-    start_again(rank);
+    check_recovery(rank);
 }
 
 static bool receives;

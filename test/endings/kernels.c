@@ -1,55 +1,56 @@
+/* The kernels of the abort, exit and soak tests. */
 #include "test/endings/kernels.h"
 
 #define MINUTE_NS 60000000000ULL
 
-WORKER_FN void await_cue(const uint64_t *word)
+WORKER_FN void await_flag(const uint64_t *word)
 {
     const uint64_t began_ns = ferry_now_ns();
-    for (uint64_t looks = 1; !ferry_far_acquire(word) && ferry_now_ns() - began_ns < MINUTE_NS; looks++)
-        ferry_relax(looks);
+    for (uint64_t polls = 1; !ferry_far_acquire(word) && ferry_now_ns() - began_ns < MINUTE_NS; polls++)
+        ferry_relax(polls);
 }
 
-WORKER_FN int hold_back(const struct wait_every_way_arguments *in, const ferry_port *port)
+WORKER_FN int block_channel(const struct wait_every_kind_arguments *in, const ferry_port *port)
 {
     const ferry_payload payload = {{0}};
     ferry_ticket ticket;
-    return ferry_call(port, in->holder, &payload, &ticket);
+    return ferry_call(port, in->blocker, &payload, &ticket);
 }
 
-WORKER_FN int flush_in_vain(const struct wait_every_way_arguments *in)
+WORKER_FN int flush_blocked_channel(const struct wait_every_kind_arguments *in)
 {
-    const uint64_t own_part = in->rank * in->far_bytes;
-    int status = ferry_put(&in->flushing, in->near, 16 * in->rank + 8, in->near, 16 * in->rank, 8);
+    const uint64_t own_part = in->rank * in->staged_bytes;
+    int status = ferry_put(&in->flushing, in->direct, 16 * in->rank + 8, in->direct, 16 * in->rank, 8);
     if (status == FERRY_OK)
-        status = ferry_put(&in->flushing, in->far, own_part, in->far, own_part, in->far_bytes);
+        status = ferry_put(&in->flushing, in->staged, own_part, in->staged, own_part, in->staged_bytes);
     if (status == FERRY_OK)
-        status = hold_back(in, &in->flushing);
+        status = block_channel(in, &in->flushing);
     return status == FERRY_OK ? ferry_flush(&in->flushing) : status;
 }
 
-WORKER_FN int push_in_vain(const struct wait_every_way_arguments *in)
+WORKER_FN int fill_fifo(const struct wait_every_kind_arguments *in)
 {
-    int status = hold_back(in, &in->pushing);
+    int status = block_channel(in, &in->pushing);
     for (uint64_t i = 1; i <= in->pushes && status == FERRY_OK; i++) {
-        status = ferry_put_inline(&in->pushing, in->near, 16 * in->rank, i, 8);
+        status = ferry_put_inline(&in->pushing, in->direct, 16 * in->rank, i, 8);
         ferry_far_store(&in->progress->pushes, i);
     }
     return status == FERRY_OK ? ferry_flush(&in->pushing) : status;
 }
 
-WORKER_FN int stand_by(const struct wait_every_way_arguments *in)
+WORKER_FN int exchange_with_other_peer(const struct wait_every_kind_arguments *in)
 {
-    await_cue(&in->progress->cue);
-    const int status = ferry_signal(&in->bystander);
-    return status == FERRY_OK ? ferry_wait(&in->bystander, 1) : status;
+    await_flag(&in->progress->go);
+    const int status = ferry_signal(&in->other_peer);
+    return status == FERRY_OK ? ferry_wait(&in->other_peer, 1) : status;
 }
 
-WORKER_FN int wait_in_way(const struct wait_every_way_arguments *in, unsigned way)
+WORKER_FN int wait_by_kind(const struct wait_every_kind_arguments *in, unsigned kind)
 {
     const ferry_crew alone = {0, 1};
     const ferry_packet *nothing = &in->progress->nothing;
     uint64_t seen = 0;
-    switch (way) {
+    switch (kind) {
     case BY_WAIT:
         return ferry_wait(&in->waiting, 1);
     case BY_WAIT_UNTIL:
@@ -57,9 +58,9 @@ WORKER_FN int wait_in_way(const struct wait_every_way_arguments *in, unsigned wa
     case BY_WORD_WAIT:
         return ferry_word_wait(&in->waiting, nothing->half, 1, &seen);
     case BY_FLUSH:
-        return flush_in_vain(in);
+        return flush_blocked_channel(in);
     case BY_PUSH:
-        return push_in_vain(in);
+        return fill_fifo(in);
     case BY_MEMORY_WAIT:
         return ferry_memory_wait(&in->memory, 1);
     case BY_PACKETS_WAIT:
@@ -67,25 +68,25 @@ WORKER_FN int wait_in_way(const struct wait_every_way_arguments *in, unsigned wa
     case BY_TEAM_BARRIER:
         return ferry_team_barrier(&in->team, alone, 0);
     default:
-        return stand_by(in);
+        return exchange_with_other_peer(in);
     }
 }
 
-KERNEL(wait_every_way)
+KERNEL(wait_every_kind)
 {
-    if (!(in->ways >> self.id & 1))
+    if (!(in->kinds >> self.id & 1))
         return;
     ferry_far_add_release(&in->progress->started[self.id], 1);
-    in->progress->statuses[self.id] = wait_in_way(in, self.id);
+    in->progress->statuses[self.id] = wait_by_kind(in, self.id);
     ferry_far_add_release(&in->progress->ended[self.id], 1);
 }
 
 KERNEL(hold_stream)
 {
-    await_cue(in->release);
+    await_flag(in->release);
 }
 
-/* ---- The soak. Most rows are puts, which the proxy can join; a few are inline, and fewer adds. ---- */
+/* ---- The soak. Most rows are puts, which the proxy can coalesce; a few are inline, and fewer adds. ---- */
 
 WORKER_FN bool is_added(uint64_t row)
 {

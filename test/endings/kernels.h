@@ -1,10 +1,10 @@
-/* The kernels of the cases for endings. */
+/* Declares the kernels of the abort, exit and soak tests. */
 #ifndef FERRY_TEST_ENDINGS_KERNELS_H
 #define FERRY_TEST_ENDINGS_KERNELS_H
 
 #include "harness/kernel.h"
 
-enum way {
+enum wait_kind {
     BY_WAIT,
     BY_WAIT_UNTIL,
     BY_WORD_WAIT,
@@ -13,28 +13,31 @@ enum way {
     BY_MEMORY_WAIT,
     BY_PACKETS_WAIT,
     BY_TEAM_BARRIER,
-    BY_BYSTANDER, /* at the cue, swaps signals with another peer */
-    WAYS
+    BY_OTHER_PEER, /* once `go` is set, exchanges signals with another peer */
+    WAIT_KINDS
 };
 
 /* In host memory. */
 struct progress {
     ferry_packet nothing; /* stays zero */
-    uint64_t cue, pushes;
-    uint64_t started[WAYS], ended[WAYS];
-    int statuses[WAYS];
+    uint64_t go, pushes;
+    uint64_t started[WAIT_KINDS], ended[WAIT_KINDS];
+    int statuses[WAIT_KINDS];
 };
 
-/* Worker w waits in way w, for what never comes. The handler holds back the channels that it is called on. */
-DECLARE_KERNEL(wait_every_way)
+/*
+ * Worker w makes a wait of kind w, which is never satisfied. The handler blocks each channel that it is
+ * called on.
+ */
+DECLARE_KERNEL(wait_every_kind)
 {
-    unsigned ways; /* a bit for each to take */
-    ferry_port waiting, flushing, pushing, bystander;
+    unsigned kinds; /* a bit for each kind of wait to make */
+    ferry_port waiting, flushing, pushing, other_peer;
     ferry_memory_port memory;
     ferry_team_port team;
-    ferry_handler holder;
-    ferry_ref far, near; /* memory that takes the peer's help to reach, and memory that takes the driver's */
-    uint64_t rank, far_bytes; /* each rank has that much of the first, and 16 bytes of the second */
+    ferry_handler blocker;
+    ferry_ref staged, direct;    /* copies to the first need the peer's proxy, and to the second the driver */
+    uint64_t rank, staged_bytes; /* each rank has that much of the first, and 16 bytes of the second */
     uint64_t pushes;
     struct progress *progress;
 };

@@ -1,4 +1,4 @@
-/* A program ends with traffic in flight. Either nothing is finalised, or an exit handler does that. */
+/* Tests a program that exits with traffic in flight, with no teardown or with one in an exit handler. */
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -21,9 +21,9 @@ static void leave_traffic_in_flight(struct rank *rank)
                                 .bytes = suite.is_slow_machine ? BYTES / 16 : BYTES};
     CHECK_OK(ferry_proxy_stop(rank->comm));
     CHECK_OK(take_steps(rank, channel, puts, PUTS));
-    survivors_meet();
+    survivors_barrier();
     CHECK_OK(ferry_proxy_start(rank->comm));
-    survivors_meet();
+    survivors_barrier();
     while (!suite.processes && rank->id != 0)
         pause();
     exit(0);
@@ -37,7 +37,7 @@ static void finalise(void)
 }
 
 /* The handler is registered first, so that it runs after those of UCX and CUDA. */
-static void leave_with(unsigned ranks_that_finalise)
+static void exit_with(unsigned ranks_that_finalise)
 {
     finalisers = ranks_that_finalise;
     CHECK(atexit(finalise) == 0);
@@ -47,15 +47,15 @@ static void leave_with(unsigned ranks_that_finalise)
 
 TEST(main_may_return_with_nothing_finalised)
 {
-    leave_with(0);
+    exit_with(0);
 }
 
 TEST(exit_handlers_may_finalise)
 {
-    leave_with(3);
+    exit_with(3);
 }
 
-TEST(an_exit_handler_may_finalise_while_the_peer_just_leaves)
+TEST(an_exit_handler_may_finalise_while_the_peer_does_not)
 {
-    leave_with(2);
+    exit_with(2);
 }

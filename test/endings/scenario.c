@@ -1,3 +1,4 @@
+/* Runs a scenario's ranks, kills or stops the victim, and checks that the survivors recover. */
 #include "test/endings/scenario.h"
 
 #include <pthread.h>
@@ -14,21 +15,21 @@ enum { MOST_RANKS = 8, PART_BYTES = 8192, SETTLE_MS = 60, MESSAGE = 4096 };
 
 struct scenario scenario;
 
-struct meeting {
+struct test_barrier {
     atomic_int arrivals;
 };
 
 /* Shared by the ranks and the case's process. */
-static struct board {
-    struct meeting of_all, of_survivors;
+static struct shared_state {
+    struct test_barrier of_all, of_survivors;
     atomic_int ready, returned;
-    atomic_bool has_fallen;
+    atomic_bool is_victim_stopped;
     _Atomic uint64_t killed_ns;
     ferry_id id;
     char parts[MOST_RANKS][PART_BYTES];
-} * board;
+} * shared;
 
-static void (*play)(struct rank *);
+static void (*rank_body)(struct rank *);
 
 static int survivor_count(void)
 {
@@ -40,26 +41,26 @@ static bool is_victim(int id)
     return scenario.fault != NO_FAULT && id == scenario.victim;
 }
 
-static void meet(struct meeting *meeting, int count)
+static void barrier_wait(struct test_barrier *state, int count)
 {
-    const int goal = (meeting->arrivals++ / count + 1) * count;
-    while (meeting->arrivals < goal)
+    const int goal = (state->arrivals++ / count + 1) * count;
+    while (state->arrivals < goal)
         usleep(500);
 }
 
-void survivors_meet(void)
+void survivors_barrier(void)
 {
-    meet(&board->of_survivors, survivor_count());
+    barrier_wait(&shared->of_survivors, survivor_count());
 }
 
 int scenario_allgather(void *rank, const void *mine, void *all, size_t bytes)
 {
     CHECK(bytes <= PART_BYTES);
-    memcpy(board->parts[((struct rank *)rank)->id], mine, bytes);
-    meet(&board->of_all, scenario.size);
+    memcpy(shared->parts[((struct rank *)rank)->id], mine, bytes);
+    barrier_wait(&shared->of_all, scenario.size);
     for (int id = 0; id < scenario.size; id++)
-        memcpy((char *)all + (size_t)id * bytes, board->parts[id], bytes);
-    meet(&board->of_all, scenario.size);
+        memcpy((char *)all + (size_t)id * bytes, shared->parts[id], bytes);
+    barrier_wait(&shared->of_all, scenario.size);
     return 0;
 }
 
@@ -77,26 +78,26 @@ enum ferry_side producers_side(void)
 
 static bool is_due(void)
 {
-    return (scenario.fault == KILLED ? board->ready : board->returned) == survivor_count();
+    return (scenario.fault == KILLED ? shared->ready : shared->returned) == survivor_count();
 }
 
-bool victim_falls(struct rank *rank)
+bool inject_fault(struct rank *rank)
 {
-    return victim_falls_with(rank, NULL);
+    return inject_fault_with_coll(rank, NULL);
 }
 
-bool victim_falls_with(struct rank *rank, ferry_coll *coll)
+bool inject_fault_with_coll(struct rank *rank, ferry_coll *coll)
 {
-    meet(&board->of_all, scenario.size);
+    barrier_wait(&shared->of_all, scenario.size);
     if (!is_victim(rank->id)) {
-        while (scenario.fault != NO_FAULT && !board->has_fallen)
+        while (scenario.fault != NO_FAULT && !shared->is_victim_stopped)
             usleep(500);
         return false;
     }
     if (suite.processes)
         raise(SIGSTOP);
-    board->has_fallen = true;
-    while (board->killed_ns == 0)
+    shared->is_victim_stopped = true;
+    while (shared->killed_ns == 0)
         usleep(500);
     CHECK_OK(ferry_comm_abort(rank->comm));
     CHECK(ferry_coll_destroy(coll) != FERRY_ERR_TIMEOUT);
@@ -107,14 +108,14 @@ bool victim_falls_with(struct rank *rank, ferry_coll *coll)
 
 void survivor_is_ready(void)
 {
-    board->ready++;
+    shared->ready++;
 }
 
 uint64_t killed_at_ns(void)
 {
-    while (board->killed_ns == 0)
+    while (shared->killed_ns == 0)
         usleep(500);
-    return board->killed_ns;
+    return shared->killed_ns;
 }
 
 /* ---- Checks ---- */
@@ -160,13 +161,13 @@ static void pass_data_round(ferry_comm *comm, int id)
     CHECK_OK(ferry_comm_destroy(comm));
 }
 
-static ferry_comm *join(int id, int size, const ferry_options *options, struct meeting *meeting)
+static ferry_comm *join(int id, int size, const ferry_options *options, struct test_barrier *state)
 {
     ferry_comm *comm = NULL;
     if (id == 0)
-        CHECK_OK(ferry_id_create(options, &board->id));
-    meet(meeting, size);
-    CHECK_OK(ferry_comm_create_id(&board->id, id, size, options, &comm));
+        CHECK_OK(ferry_id_create(options, &shared->id));
+    barrier_wait(state, size);
+    CHECK_OK(ferry_comm_create_id(&shared->id, id, size, options, &comm));
     return comm;
 }
 
@@ -179,20 +180,20 @@ static void destroy_after_abort(struct rank *rank)
     rank->comm = NULL;
 }
 
-void start_again(struct rank *rank)
+void check_recovery(struct rank *rank)
 {
     const ferry_options options = suite_options();
     const int id = rank->id - (scenario.fault != NO_FAULT && rank->id > scenario.victim);
     const bool must_exclude = scenario.fault == STOPPED || (scenario.fault == KILLED && !suite.processes);
     ferry_comm *comm = NULL;
-    survivors_meet();
+    survivors_barrier();
     if (rank->comm) {
         CHECK_OK(ferry_comm_abort(rank->comm));
         CHECK_OK(ferry_comm_shrink(rank->comm, &scenario.victim, must_exclude, &options, &comm));
         destroy_after_abort(rank);
         pass_data_round(comm, id);
     }
-    pass_data_round(join(id, survivor_count(), &options, &board->of_survivors), id);
+    pass_data_round(join(id, survivor_count(), &options, &shared->of_survivors), id);
 }
 
 /* ---- Running them ---- */
@@ -201,11 +202,11 @@ static void run_rank(void *argument)
 {
     struct rank *rank = argument;
     if (!scenario.starts_by_itself)
-        rank->comm = join(rank->id, scenario.size, &scenario.options, &board->of_all);
-    play(rank);
+        rank->comm = join(rank->id, scenario.size, &scenario.options, &shared->of_all);
+    rank_body(rank);
     CHECK_OK(ferry_comm_destroy(rank->comm));
     free_allocations();
-    board->returned += !is_victim(rank->id);
+    shared->returned += !is_victim(rank->id);
 }
 
 static void *run_thread(void *rank)
@@ -222,7 +223,7 @@ static void run_threads(struct rank *ranks)
     while (scenario.fault != NO_FAULT && !is_due())
         usleep(500);
     test_sleep_ms(SETTLE_MS);
-    board->killed_ns = ferry_now_ns();
+    shared->killed_ns = ferry_now_ns();
     for (int id = 0; id < scenario.size; id++)
         CHECK(pthread_join(threads[id], NULL) == 0);
 }
@@ -237,14 +238,14 @@ static void run_processes(struct rank *ranks)
     }
     for (int left = scenario.size; left > 0; usleep(500)) {
         int status = 0;
-        if (victim != 0 && board->has_fallen && board->killed_ns == 0 && is_due()) {
+        if (victim != 0 && shared->is_victim_stopped && shared->killed_ns == 0 && is_due()) {
             test_sleep_ms(scenario.fault == KILLED ? SETTLE_MS : 0);
-            board->killed_ns = ferry_now_ns();
+            shared->killed_ns = ferry_now_ns();
             CHECK(kill(victim, SIGKILL) == 0);
         }
         const pid_t process = waitpid(-1, &status, WNOHANG | WUNTRACED);
         if (process > 0 && WIFSTOPPED(status)) {
-            board->has_fallen |= process == victim;
+            shared->is_victim_stopped |= process == victim;
         } else if (process > 0) {
             CHECK_EQUAL(status, process == victim ? SIGKILL : 0);
             left--;
@@ -258,11 +259,11 @@ void scenario_run(void (*body)(struct rank *))
     CHECK(scenario.size <= MOST_RANKS);
     if (scenario.fault == STOPPED && !suite.processes)
         test_skip("a thread cannot be stopped");
-    board = mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(board != MAP_FAILED);
-    play = body;
+    shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(shared != MAP_FAILED);
+    rank_body = body;
     for (int id = 0; id < scenario.size; id++)
         ranks[id] = (struct rank){.id = id, .size = scenario.size, .peer = (id + 1) % scenario.size};
     (suite.processes ? run_processes : run_threads)(ranks);
-    munmap(board, sizeof(*board));
+    munmap(shared, sizeof(*shared));
 }

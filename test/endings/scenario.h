@@ -1,6 +1,6 @@
 /*
- * Ranks of which one, the victim, comes to grief. The case's own process is none of them, so rank 0 can be
- * the victim too. A victim that is a thread cannot be stopped or killed: it sleeps, and then aborts.
+ * Runs ranks of which one, the victim, is killed or stopped. The case's own process is not a rank, so rank 0
+ * can be the victim too. A victim that is a thread cannot be stopped or killed, so it sleeps and then aborts.
  */
 #ifndef FERRY_TEST_SCENARIO_H
 #define FERRY_TEST_SCENARIO_H
@@ -11,7 +11,8 @@
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
-/* An exit may take 2 s, and takes milliseconds. An abort's 100 ms need a margin on a busy machine. */
+/* Noticing an exit may take 2 s, though it takes milliseconds. An abort's 100 ms need a margin on a busy
+ * machine. */
 enum { EXIT_MS = 2000, ABORT_MS = 1000, MARGIN_MS = 2000 };
 
 enum fault {
@@ -33,27 +34,27 @@ extern struct scenario scenario;
 void scenario_run(void (*body)(struct rank *));
 
 /* All ranks call it once they are set up. The victim stops there, and gets true if it ever returns. */
-bool victim_falls(struct rank *rank);
+bool inject_fault(struct rank *rank);
 
-/* The same where it has a coll to destroy. */
-bool victim_falls_with(struct rank *rank, ferry_coll *coll);
+/* The same, for a victim that has a coll to destroy. */
+bool inject_fault_with_coll(struct rank *rank, ferry_coll *coll);
 
 /* Each survivor calls it just before it waits for the victim. */
 void survivor_is_ready(void);
 
-/* When the victim was killed. It waits for that. */
+/* Waits until the victim has been killed, and returns when that was. */
 uint64_t killed_at_ns(void);
 
 /* A barrier that does not use Ferry. */
-void survivors_meet(void);
+void survivors_barrier(void);
 
-/* An allgather that does not either, of all ranks. The context is the rank. */
+/* An allgather of all ranks that does not use Ferry. The context is the rank. */
 int scenario_allgather(void *rank, const void *mine, void *all, size_t bytes);
 
 /* The next survivor, round the ring. */
 int next_survivor(const struct rank *rank);
 
-/* "rank 2 " or "rank 2,", whichever the last error has, or the case fails. */
+/* Fails the case unless the last error names the victim, as "rank 2 " or "rank 2,". */
 void check_names_victim(const char *what);
 
 /* Prints the delay as a TAP comment, and fails the case if it is more than `most_ms`. */
@@ -61,7 +62,7 @@ void check_delay(const struct rank *rank, const char *what, uint64_t from_ns, ui
                  uint64_t most_ms);
 
 /* The survivors pass data round a shrunk communicator, then one from a new id. All three are destroyed. */
-void start_again(struct rank *rank);
+void check_recovery(struct rank *rank);
 
 enum ferry_side producers_side(void);
 

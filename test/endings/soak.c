@@ -1,6 +1,6 @@
 /*
- * TEST_SOAK_TRIGGERS triggers with stamped data. A put that is lost or late leaves an old stamp, an add or a
- * signal that is lost or doubled leaves a wrong sum, and the proxy's count must be exact.
+ * A soak test of TEST_SOAK_TRIGGERS triggers with stamped data. A lost or late put leaves an old stamp, a
+ * lost or duplicated add or signal leaves a wrong sum, and the proxy's count of triggers must be exact.
  */
 #include <inttypes.h>
 #include <stdio.h>
@@ -10,9 +10,9 @@
 #include "test/conformance/ranks.h"
 #include "test/endings/kernels.h"
 
-enum { LEGS = 10, MOST_IN_A_ROUND = 1 << 20, LEAST_ROWS = 127 };
+enum { PHASES = 10, MOST_IN_A_ROUND = 1 << 20, LEAST_ROWS = 127 };
 
-/* Queues whose pages the first leg has not touched. */
+/* Allows for queues whose pages the first phase has not touched. */
 #define MOST_GROWTH ((int64_t)(TEST_IS_SANITIZED ? 64 : 8) << 20)
 #define MOST_GPU_GROWTH ((int64_t)2 << 20) /* one granule of the driver's own */
 
@@ -48,7 +48,7 @@ static uint64_t triggers_taken(const struct rank *rank)
     return counters.triggers;
 }
 
-static void run_leg(const struct rank *rank, struct shape shape, struct soak_arguments *in)
+static void run_phase(const struct rank *rank, struct shape shape, struct soak_arguments *in)
 {
     launch_run(&soak_kernel, shape, in);
     for (unsigned id = 0; id < shape.threads; id++) {
@@ -59,12 +59,12 @@ static void run_leg(const struct rank *rank, struct shape shape, struct soak_arg
     barrier(rank);
 }
 
-TEST_RANKS(a_soak_loses_and_doubles_nothing_and_takes_no_more_memory, 2)
+TEST_RANKS(a_soak_loses_and_duplicates_nothing_and_memory_stays_flat, 2)
 {
     const struct shape shape = {suite.gpu_posts, 1, suite.gpu_posts ? 1024 : 2};
-    const uint64_t in_a_leg = (triggers_wanted() + LEGS - 1) / LEGS;
-    const uint64_t rounds = (in_a_leg + MOST_IN_A_ROUND - 1) / MOST_IN_A_ROUND;
-    const uint64_t share_of_worker = in_a_leg / rounds / shape.threads;
+    const uint64_t in_a_phase = (triggers_wanted() + PHASES - 1) / PHASES;
+    const uint64_t rounds = (in_a_phase + MOST_IN_A_ROUND - 1) / MOST_IN_A_ROUND;
+    const uint64_t share_of_worker = in_a_phase / rounds / shape.threads;
     const uint64_t rows = share_of_worker > LEAST_ROWS ? share_of_worker : LEAST_ROWS;
     const uint64_t in_a_round = (rows + 1) * shape.threads;
     const struct buffer data = share_with_workers(rank, in_a_round * sizeof(uint64_t));
@@ -79,10 +79,10 @@ TEST_RANKS(a_soak_loses_and_doubles_nothing_and_takes_no_more_memory, 2)
                                 .wrong = alloc_host(rank, shape.threads * sizeof(uint64_t)),
                                 .statuses = alloc_host(rank, shape.threads * sizeof(int))};
     const uint64_t began_ms = test_now_ms();
-    run_leg(rank, shape, &in);
+    run_phase(rank, shape, &in);
     const struct footprint warm = measure_footprint();
-    for (int leg = 1; leg < LEGS; leg++)
-        run_leg(rank, shape, &in);
+    for (int phase = 1; phase < PHASES; phase++)
+        run_phase(rank, shape, &in);
     const struct footprint last = measure_footprint();
     barrier(rank);
 
@@ -96,8 +96,8 @@ TEST_RANKS(a_soak_loses_and_doubles_nothing_and_takes_no_more_memory, 2)
            rank->id, triggers, (double)(test_now_ms() - began_ms) / 1e3,
            (last.resident - warm.resident) / 1024, (last.on_gpu - warm.on_gpu) / 1024);
     fflush(stdout);
-    CHECK_EQUAL(signals, LEGS * rounds * (in.sends ? 1 : shape.threads));
-    CHECK_EQUAL(triggers, LEGS * rounds * (in.sends ? in_a_round : 1));
+    CHECK_EQUAL(signals, PHASES * rounds * (in.sends ? 1 : shape.threads));
+    CHECK_EQUAL(triggers, PHASES * rounds * (in.sends ? in_a_round : 1));
     CHECK(!in.sends || triggers >= triggers_wanted());
     CHECK(last.resident - warm.resident <= MOST_GROWTH);
     CHECK(last.on_gpu - warm.on_gpu <= MOST_GPU_GROWTH);

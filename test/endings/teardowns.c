@@ -1,4 +1,4 @@
-/* One rank tears something down, while the others have aborted or one of them is stopped. */
+/* Tests one rank's teardown while the other ranks have aborted, or one of them is stopped. */
 #include <pthread.h>
 #include <signal.h>
 #include <string.h>
@@ -41,7 +41,7 @@ static ferry_comm *abort_and_shrink(const struct rank *rank)
     return smaller;
 }
 
-static void follow_the_recipe(struct rank *rank)
+static void tear_down_while_the_peer_shrinks(struct rank *rank)
 {
     ferry_coll *coll = NULL;
     ferry_view view;
@@ -51,7 +51,7 @@ static void follow_the_recipe(struct rank *rank)
     CHECK_OK(ferry_coll_create(rank->comm, &(ferry_coll_options){.side = FERRY_SIDE_HOST}, &coll));
     if (rank->id == 0)
         CHECK_OK(ferry_region_unmap(data.region, 0));
-    survivors_meet();
+    survivors_barrier();
     const uint64_t began_ns = ferry_now_ns();
     if (rank->id == 0) {
         CHECK_FAILS(ferry_team_destroy(team), FERRY_ERR_PEER_GONE, "rank 1 has aborted");
@@ -68,7 +68,7 @@ static void follow_the_recipe(struct rank *rank)
         CHECK_OK(ferry_region_unmap(data.region, 0));
         CHECK_OK(ferry_coll_destroy(coll));
     }
-    survivors_meet();
+    survivors_barrier();
     if (rank->id == 0) {
         CHECK_EQUAL(word_at(data.base), 7);
         CHECK_OK(ferry_region_release(data.region));
@@ -77,16 +77,16 @@ static void follow_the_recipe(struct rank *rank)
 }
 
 STRESS;
-TEST(a_teardown_does_not_hold_up_the_shrink_of_a_peer_that_has_aborted)
+TEST(a_teardown_does_not_delay_the_shrink_of_a_peer_that_has_aborted)
 {
     need_views();
-    run_with(2, follow_the_recipe);
+    run_with(2, tear_down_while_the_peer_shrinks);
 }
 
 static void destroy_while_the_others_shrink(struct rank *rank)
 {
     make_team(rank);
-    survivors_meet();
+    survivors_barrier();
     const uint64_t began_ns = ferry_now_ns();
     if (rank->id == 0) {
         CHECK_FAILS(ferry_comm_destroy(rank->comm), FERRY_ERR_PEER_GONE, "has aborted");
@@ -109,7 +109,7 @@ TEST(a_teardown_of_the_communicator_gives_all_aborted_peers_one_grace_period)
 static void unmap_soon_after_the_abort(struct rank *rank)
 {
     ferry_team *team = make_team(rank);
-    survivors_meet();
+    survivors_barrier();
     if (rank->id == 1) {
         CHECK_OK(ferry_comm_abort(rank->comm));
         test_sleep_ms(200);
@@ -127,12 +127,12 @@ TEST(a_teardown_succeeds_if_the_peer_that_has_aborted_follows_soon)
 
 static int stopped;
 
-static bool is_witness(const struct rank *rank)
+static bool is_running_peer(const struct rank *rank)
 {
     return rank->id == 3 - stopped;
 }
 
-/* Returns its process. */
+/* Stops rank `stopped`, and returns its process id. */
 static pid_t stop_one(struct rank *rank)
 {
     pid_t all[3];
@@ -152,11 +152,12 @@ static void run_with_each_stopped(void (*body)(struct rank *))
         run_with(3, body);
 }
 
-/* Between rank 0 and each of the others. The one to be stopped is the last to import rank 0's regions. */
+/* Opens a channel between rank 0 and each of the others. The one to be stopped is the last to import rank 0's
+ * regions. */
 static ferry_channel *open_star(const struct rank *rank)
 {
-    ferry_channel *channel = is_witness(rank) ? open_with(rank, 0, on_host) : NULL;
-    survivors_meet();
+    ferry_channel *channel = is_running_peer(rank) ? open_with(rank, 0, on_host) : NULL;
+    survivors_barrier();
     if (rank->id == stopped)
         channel = open_with(rank, 0, on_host);
     for (int peer = 1; peer <= 2 && rank->id == 0; peer++)
@@ -188,11 +189,11 @@ static void release_beside_a_stopped_importer(struct rank *rank)
     const pid_t process = stop_one(rank);
     if (rank->id == 0)
         CHECK_OK(ferry_region_release(data.region));
-    if (is_witness(rank)) {
+    if (is_running_peer(rank)) {
         await_release(data.region, channel);
         CHECK(kill(process, SIGCONT) == 0);
     }
-    survivors_meet();
+    survivors_barrier();
 }
 
 TEST(a_release_tells_the_others_while_one_is_stopped)
@@ -207,11 +208,11 @@ static void close_beside_a_stopped_member(struct rank *rank)
     const pid_t process = stop_one(rank);
     if (rank->id == 0)
         CHECK_OK(ferry_channel_close(channel));
-    if (is_witness(rank)) {
+    if (is_running_peer(rank)) {
         await_close(ferry_team_channel_member(channel, 0));
         CHECK(kill(process, SIGCONT) == 0);
     }
-    survivors_meet();
+    survivors_barrier();
 }
 
 TEST(the_close_of_a_teams_channel_tells_the_others_while_one_is_stopped)
@@ -231,13 +232,13 @@ static void destroy_beside_a_stopped_peer(struct rank *rank)
         CHECK_OK(ferry_comm_destroy(rank->comm));
         rank->comm = NULL;
     }
-    if (is_witness(rank)) {
+    if (is_running_peer(rank)) {
         await_close(channel);
         await_release(data.region, channel);
         CHECK_OK(ferry_region_release(data.region));
         CHECK(kill(process, SIGCONT) == 0);
     }
-    survivors_meet();
+    survivors_barrier();
 }
 
 TEST(a_destroy_tells_the_others_while_one_is_stopped)

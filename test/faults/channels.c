@@ -1,4 +1,4 @@
-/* Two ranks with memory, regions and channels. */
+/* Fault injection scenarios in which two ranks use memory, regions, channels and added peers. */
 #include <ferry/device.h>
 #include <ferry/memory.h>
 #include <ferry/team.h>
@@ -37,7 +37,7 @@ static void exchange(struct rank *rank, ferry_channel *channel, const ferry_regi
 {
     data_fill(rank, buffer);
     STEP(rank, FERRY_OK);
-    MOVE(rank, put_and_wait(channel, to, from));
+    TRANSFER(rank, put_and_wait(channel, to, from));
     data_check(rank, buffer, rank->previous);
 }
 
@@ -184,7 +184,7 @@ void use_memory_channels(struct rank *rank)
 
 /* ---- Added peers. Each rank has a second communicator, of itself alone. ---- */
 
-static void visit(struct rank *alone)
+static void exchange_with_added_peer(struct rank *alone)
 {
     ferry_address_blob blob = {{0}};
     ferry_address_blob blobs[MOST_RANKS];
@@ -212,12 +212,12 @@ void use_added_peers(struct rank *rank)
     ferry_comm *parent = rank->comm;
     STEP(rank, ferry_comm_split(parent, rank->id, 0, NULL, &rank->comm));
     if (!rank->has_failed)
-        visit(rank);
+        exchange_with_added_peer(rank);
     UNDO(rank, ferry_comm_destroy(rank->comm == parent ? NULL : rank->comm));
     rank->comm = parent;
 }
 
-/* ---- Ends that are left to the communicator ---- */
+/* ---- Objects that are left for the communicator's teardown ---- */
 
 void leave_everything(struct rank *rank)
 {
@@ -238,7 +238,7 @@ void leave_everything(struct rank *rank)
     UNDO(rank, ferry_free(buffer));
 }
 
-/* The wait ends only if the news of the abort gets through. */
+/* The wait ends only if the abort notice arrives. */
 static int await_abort(ferry_channel *channel)
 {
     const ferry_port port = ferry_channel_port(channel);

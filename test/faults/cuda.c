@@ -1,4 +1,4 @@
-/* Faults in the mock driver. */
+/* Injects faults into the mock CUDA driver, and counts its objects. */
 #include "test/faults/libraries.h"
 
 #ifdef FERRY_HAS_CUDA
@@ -16,27 +16,27 @@ static bool has_any(const char *call, const char *const *words)
 }
 
 /*
- * A call that gives something back does so before it fails, as close() does, or a leak would be the driver's.
- * So would one after a failure to enter the context for such a call, which is therefore spared.
+ * A call that releases something does so before it fails, as close() does. Otherwise the leak would be the
+ * driver's fault. For the same reason, the context push before such a call never fails.
  */
-static enum mock_fate decide(const char *call, const void *caller)
+static enum mock_action decide(const char *call, const void *caller)
 {
-    static const char *const giving_back[] = {"Free",       "Destroy", "Release", "Unmap",
-                                              "Unregister", "Close",   "Unbind",  NULL};
-    static const char *const part_of_a_visit[] = {"CtxPopCurrent", "ExchangeStreamCaptureMode", NULL};
+    static const char *const releasing[] = {"Free",       "Destroy", "Release", "Unmap",
+                                            "Unregister", "Close",   "Unbind",  NULL};
+    static const char *const leaving_context[] = {"CtxPopCurrent", "ExchangeStreamCaptureMode", NULL};
     static _Thread_local bool has_just_entered;
-    /* These two only read, and the second precedes every visit. */
+    /* These two only read, and the second precedes every context push. */
     if (!is_victim || !injector_is_in_program(caller) || strstr(call, "GetError") || strstr(call, "CtxGetId"))
         return MOCK_RUNS;
     if (has_just_entered && strstr(call, "ExchangeStreamCaptureMode"))
         return MOCK_RUNS; /* the one on leaving stands for both */
-    if (has_just_entered && has_any(call, giving_back))
-        injector_spare_last();
+    if (has_just_entered && has_any(call, releasing))
+        injector_skip_last_site();
     has_just_entered = strstr(call, "CtxPushCurrent") != NULL;
-    if (!injector_strikes(call, FAULT_OF_CALL, "CUDA_ERROR_OUT_OF_MEMORY", caller))
+    if (!injector_should_fail(call, FAULT_OF_CALL, "CUDA_ERROR_OUT_OF_MEMORY", caller))
         return MOCK_RUNS;
     has_just_entered = false;
-    return has_any(call, giving_back) || has_any(call, part_of_a_visit) ? MOCK_RUNS_AND_FAILS : MOCK_FAILS;
+    return has_any(call, releasing) || has_any(call, leaving_context) ? MOCK_RUNS_AND_FAILS : MOCK_FAILS;
 }
 
 void cuda_intercept(void)

@@ -1,10 +1,11 @@
+/* Fills and checks the scenarios' buffers, with fault injection switched off. */
 #include "test/faults/data.h"
 
 #include <string.h>
 
 #include "harness/gpu.h"
 
-#define UNHARMED(call)                     \
+#define WITHOUT_FAULTS(call)               \
     do {                                   \
         const bool was_victim = is_victim; \
         is_victim = false;                 \
@@ -27,19 +28,19 @@ enum ferry_memory_kind usual_kind(const struct rank *rank)
 void *foreign_alloc(enum memory_kind kind)
 {
     void *buffer = NULL;
-    UNHARMED(buffer = harness_memory_alloc(kind, BUFFER_BYTES));
+    WITHOUT_FAULTS(buffer = harness_memory_alloc(kind, BUFFER_BYTES));
     return buffer;
 }
 
 void foreign_free(enum memory_kind kind, void *buffer)
 {
-    UNHARMED(harness_memory_free(kind, buffer, BUFFER_BYTES));
+    WITHOUT_FAULTS(harness_memory_free(kind, buffer, BUFFER_BYTES));
 }
 
 static void copy(const struct rank *rank, void *to, const void *from)
 {
     if (has_gpu(rank))
-        UNHARMED(gpu_copy(to, from, BUFFER_BYTES));
+        WITHOUT_FAULTS(gpu_copy(to, from, BUFFER_BYTES));
     else
         memcpy(to, from, BUFFER_BYTES);
 }

@@ -1,4 +1,6 @@
-/* The bytes that ranks exchange, in host or GPU memory. No fault strikes the driver calls made here. */
+/*
+ * The data that the scenarios' ranks exchange, in host or GPU memory. No fault is injected into these calls.
+ */
 #ifndef FERRY_TEST_FAULTS_DATA_H
 #define FERRY_TEST_FAULTS_DATA_H
 
@@ -20,7 +22,7 @@ void foreign_free(enum memory_kind kind, void *buffer);
 void data_fill(const struct rank *rank, void *buffer);
 void data_check(const struct rank *rank, const void *buffer, int sender);
 
-/* Gives a reason to the status of a call of <ferry/device.h>. */
+/* Sets ferry_last_error() for the status of a call of <ferry/device.h>, and returns that status. */
 int explained(ferry_channel *channel, int status);
 
 #endif

@@ -1,3 +1,4 @@
+/* Identifies each call of the library by its stack, and decides whether it fails. */
 #include "test/faults/injector.h"
 
 #include <execinfo.h>
@@ -15,12 +16,12 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct plan *plan;
 static atomic_bool armed;
 static atomic_uint occurrences;
-static _Thread_local struct site *last_site;
+static _Thread_local struct call_site *last_site;
 
-void injector_follow(struct plan *shared)
+void injector_set_plan(struct plan *shared_plan)
 {
     void *frame = NULL;
-    plan = shared;
+    plan = shared_plan;
     backtrace(&frame, 1); /* loads the unwinder once for all ranks */
 }
 
@@ -46,13 +47,13 @@ static void trace(const void *caller, uint32_t *frames)
             frames[kept++] = (uint32_t)((uintptr_t)stack[at] - (uintptr_t)__executable_start);
 }
 
-static bool is_same(const struct site *one, const struct site *other)
+static bool is_same(const struct call_site *one, const struct call_site *other)
 {
     return memcmp(one->frames, other->frames, sizeof(one->frames)) == 0 &&
            strcmp(one->call, other->call) == 0;
 }
 
-static void list(const struct site *site)
+static void list(const struct call_site *site)
 {
     pthread_mutex_lock(&lock);
     last_site = plan->sites;
@@ -66,29 +67,29 @@ static void list(const struct site *site)
     pthread_mutex_unlock(&lock);
 }
 
-bool injector_strikes(const char *call, enum fault_kind kind, const char *cause, const void *caller)
+bool injector_should_fail(const char *call, enum fault_kind kind, const char *cause, const void *caller)
 {
     if (!is_victim || !armed)
         return false;
     const struct fault *fault = &plan->fault;
-    if (plan->has_struck)
+    if (plan->was_injected)
         return fault->lasts && kind == FAULT_OF_HEAP;
-    if (!plan->surveys && strcmp(call, fault->site.call) != 0)
+    if (!plan->is_dry_run && strcmp(call, fault->site.call) != 0)
         return false;
-    struct site site = {.call = call, .cause = cause, .kind = kind};
+    struct call_site site = {.call = call, .cause = cause, .kind = kind};
     trace(caller, site.frames);
-    if (plan->surveys)
+    if (plan->is_dry_run)
         list(&site);
-    if (plan->surveys || !is_same(&site, &fault->site) || occurrences++ != fault->occurrence)
+    if (plan->is_dry_run || !is_same(&site, &fault->site) || occurrences++ != fault->occurrence)
         return false;
-    plan->has_struck = true;
+    plan->was_injected = true;
     return true;
 }
 
-void injector_spare_last(void)
+void injector_skip_last_site(void)
 {
     pthread_mutex_lock(&lock);
     if (last_site && armed)
-        last_site->is_spared = true;
+        last_site->is_skipped = true;
     pthread_mutex_unlock(&lock);
 }

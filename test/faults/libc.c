@@ -1,6 +1,7 @@
 /*
- * What the library calls in place of the C library: imports.py points its import of NAME at faulty_NAME. Each
- * fails as it would in a shortage, and keeps the ledger.
+ * Wrappers that the library calls in place of the C library: imports.py redirects its import of NAME to
+ * faulty_NAME. Each can fail as it would when a resource runs out, and counts the resources that it hands
+ * out.
  */
 #include <dirent.h>
 #include <dlfcn.h>
@@ -33,8 +34,8 @@
 
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"
 
-#define FAILS(call, error) (STRIKES(call, FAULT_OF_CALL, strerrordesc_np(error)) && (errno = (error)))
-#define LACKS_MEMORY(call) (STRIKES(call, FAULT_OF_HEAP, "out of memory") && (errno = ENOMEM))
+#define FAILS(call, error) (SHOULD_FAIL(call, FAULT_OF_CALL, strerrordesc_np(error)) && (errno = (error)))
+#define LACKS_MEMORY(call) (SHOULD_FAIL(call, FAULT_OF_HEAP, "out of memory") && (errno = ENOMEM))
 
 /* For those that return -1. */
 #define FAULTY(name, error, parameters, arguments)        \
@@ -47,19 +48,19 @@
 
 static void *held(void *block)
 {
-    ledger_add(HEAP_BLOCKS, block != NULL);
+    resource_add(HEAP_BLOCKS, block != NULL);
     return block;
 }
 
 static int held_unless(int error)
 {
-    ledger_add(HEAP_BLOCKS, error == 0);
+    resource_add(HEAP_BLOCKS, error == 0);
     return error;
 }
 
 static void *given_back(void *block)
 {
-    ledger_add(HEAP_BLOCKS, -(block != NULL));
+    resource_add(HEAP_BLOCKS, -(block != NULL));
     return block;
 }
 
@@ -109,14 +110,14 @@ void *faulty_tdelete(const void *key, void **tree, comparison_fn_t compare)
 void *faulty_mmap(void *at, size_t bytes, int access, int flags, int fd, off_t offset)
 {
     void *pages = FAILS("mmap", ENOMEM) ? MAP_FAILED : mmap(at, bytes, access, flags, fd, offset);
-    ledger_add(MAPPED_BYTES, pages == MAP_FAILED ? 0 : (long)bytes);
+    resource_add(MAPPED_BYTES, pages == MAP_FAILED ? 0 : (long)bytes);
     return pages;
 }
 
 int faulty_munmap(void *pages, size_t bytes)
 {
     const int result = munmap(pages, bytes);
-    ledger_add(MAPPED_BYTES, result == 0 ? -(long)bytes : 0);
+    resource_add(MAPPED_BYTES, result == 0 ? -(long)bytes : 0);
     return FAILS("munmap", ENOMEM) ? -1 : result;
 }
 
@@ -132,11 +133,11 @@ static void *launch_thread(void *argument)
     free(argument);
     is_victim = start.is_victim;
     void *result = start.run(start.argument);
-    ledger_add(RUNNING_THREADS, -1);
+    resource_add(RUNNING_THREADS, -1);
     return result;
 }
 
-int faulty_pthread_create(pthread_t *thread, const pthread_attr_t *wishes, void *(*run)(void *),
+int faulty_pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *),
                           void *argument)
 {
     if (FAILS("pthread_create", EAGAIN))
@@ -144,23 +145,23 @@ int faulty_pthread_create(pthread_t *thread, const pthread_attr_t *wishes, void 
     struct thread_start *start = malloc(sizeof(*start));
     CHECK(start);
     *start = (struct thread_start){run, argument, is_victim};
-    ledger_add(THREADS, 1);
-    ledger_add(RUNNING_THREADS, 1);
-    CHECK_EQUAL(pthread_create(thread, wishes, launch_thread, start), 0);
+    resource_add(THREADS, 1);
+    resource_add(RUNNING_THREADS, 1);
+    CHECK_EQUAL(pthread_create(thread, attributes, launch_thread, start), 0);
     return 0;
 }
 
 int faulty_pthread_join(pthread_t thread, void **result)
 {
     CHECK_EQUAL(pthread_join(thread, result), 0);
-    ledger_add(THREADS, -1);
+    resource_add(THREADS, -1);
     return 0;
 }
 
 int faulty_pthread_detach(pthread_t thread)
 {
     CHECK_EQUAL(pthread_detach(thread), 0);
-    ledger_add(THREADS, -1);
+    resource_add(THREADS, -1);
     return 0;
 }
 
@@ -285,7 +286,7 @@ int faulty_scandir(const char *path, struct dirent ***entries, int (*filter)(con
                    int (*compare)(const struct dirent **, const struct dirent **))
 {
     const int count = FAILS("scandir", ENOMEM) ? -1 : scandir(path, entries, filter, compare);
-    ledger_add(HEAP_BLOCKS, count > 0 ? count + 1 : 0);
+    resource_add(HEAP_BLOCKS, count > 0 ? count + 1 : 0);
     return count;
 }
 
@@ -325,7 +326,7 @@ FAULTY(eventfd, EMFILE, (unsigned start, int flags), (start, flags))
 
 ssize_t faulty_sendmsg(int fd, const struct msghdr *message, int flags)
 {
-    if (STRIKES("sendmsg, as its line breaks,", FAULT_OF_LINE, ""))
+    if (SHOULD_FAIL("sendmsg, as its socket breaks,", FAULT_OF_SOCKET, ""))
         shutdown(fd, SHUT_RDWR);
     return FAILS("sendmsg", ENOBUFS) ? -1 : sendmsg(fd, message, flags);
 }
@@ -335,7 +336,7 @@ ssize_t faulty_recvmsg(int fd, struct msghdr *message, int flags)
 {
     const ssize_t moved = FAILS("recvmsg", ENOMEM) ? -1 : recvmsg(fd, message, flags);
     struct cmsghdr *passed = moved > 0 ? CMSG_FIRSTHDR(message) : NULL;
-    if (passed && STRIKES("recvmsg of a descriptor", FAULT_OF_CALL, "descriptor")) {
+    if (passed && SHOULD_FAIL("recvmsg of a descriptor", FAULT_OF_CALL, "descriptor")) {
         close(*(const int *)CMSG_DATA(passed));
         memset(passed, 0, message->msg_controllen);
         message->msg_controllen = 0;
@@ -347,7 +348,7 @@ ssize_t faulty_recvmsg(int fd, struct msghdr *message, int flags)
 int faulty_getaddrinfo(const char *host, const char *port, const struct addrinfo *hints,
                        struct addrinfo **found)
 {
-    return STRIKES("getaddrinfo", FAULT_OF_CALL, gai_strerror(EAI_MEMORY))
+    return SHOULD_FAIL("getaddrinfo", FAULT_OF_CALL, gai_strerror(EAI_MEMORY))
                ? EAI_MEMORY
                : held_unless(getaddrinfo(host, port, hints, found));
 }
@@ -367,11 +368,11 @@ void faulty_freeifaddrs(struct ifaddrs *all)
     freeifaddrs(given_back(all));
 }
 
-/* ---- Libraries. A name that nothing has gives dlerror() its text. ---- */
+/* ---- Libraries. Asking for a name that does not exist sets dlerror(). ---- */
 
 void *faulty_dlopen(const char *name, int flags)
 {
-    return dlopen(STRIKES("dlopen", FAULT_OF_CALL, "made-to-fail") ? "/made-to-fail" : name, flags);
+    return dlopen(SHOULD_FAIL("dlopen", FAULT_OF_CALL, "made-to-fail") ? "/made-to-fail" : name, flags);
 }
 
 static void *substitute_for(const struct substitute *entry, const char *symbol, void *address)
@@ -388,6 +389,6 @@ static void *substitute_for(const struct substitute *entry, const char *symbol, 
 
 void *faulty_dlsym(void *library, const char *symbol)
 {
-    void *address = dlsym(library, STRIKES("dlsym", FAULT_OF_CALL, "") ? "made-to-fail" : symbol);
+    void *address = dlsym(library, SHOULD_FAIL("dlsym", FAULT_OF_CALL, "") ? "made-to-fail" : symbol);
     return substitute_for(ucx_substitutes, symbol, substitute_for(verbs_substitutes, symbol, address));
 }

@@ -1,4 +1,4 @@
-/* Faults in the set-up calls to the mock libfabric. test/libfabric has those of transfers. */
+/* Injects faults into set-up calls to the mock libfabric. test/libfabric covers failed transfers. */
 #include "test/faults/libraries.h"
 
 #ifdef FERRY_HAS_LIBFABRIC
@@ -9,15 +9,15 @@
 #include "test/faults/injector.h"
 #include "test/libfabric/mock/mock.h"
 
-static int strike(const char *call)
+static int fail_set_up_call(const char *call)
 {
     const bool is_transfer = strncmp(call, "fi_", 3) != 0 || strstr(call, "msg");
-    return !is_transfer && STRIKES(call, FAULT_OF_CALL, "memory") ? -ENOMEM : 0;
+    return !is_transfer && SHOULD_FAIL(call, FAULT_OF_CALL, "memory") ? -ENOMEM : 0;
 }
 
 void libfabric_intercept(void)
 {
-    fabric_mock_set_trouble(strike);
+    fabric_mock_set_trouble(fail_set_up_call);
 }
 
 long libfabric_objects(void)

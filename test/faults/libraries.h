@@ -1,4 +1,7 @@
-/* Faults in the libraries that Ferry loads at run time. What the build lacks does nothing here. */
+/*
+ * Fault injection for the libraries that Ferry loads at run time. It does nothing for one that the build
+ * lacks.
+ */
 #ifndef FERRY_TEST_FAULTS_LIBRARIES_H
 #define FERRY_TEST_FAULTS_LIBRARIES_H
 
@@ -8,7 +11,7 @@ long verbs_objects(void);
 void libfabric_intercept(void);
 long libfabric_objects(void);
 
-/* A symbol, what the library gets in its place (or NULL), and where that finds the real one. */
+/* A symbol, the wrapper that dlsym() returns in its place (or NULL), and where to store the real function. */
 struct substitute {
     const char *symbol;
     void (*function)(void);

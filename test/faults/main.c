@@ -1,4 +1,7 @@
-/* Each scenario in each set-up is a case. The arguments choose cases by parts of their names. */
+/*
+ * Lists the fault injection cases, one for each scenario and set-up. Arguments select cases by parts of their
+ * names.
+ */
 #include <numa.h>
 
 #include "test/faults/libraries.h"
@@ -18,24 +21,24 @@
         sweep(&(const struct scenario){.name = #label, __VA_ARGS__}); \
     }
 
-#define START(label, way, ranks, ...) \
-    CASE(label, .start = way, .body = send_messages, .size = ranks, __VA_ARGS__)
+#define START(label, method, ranks, ...) \
+    CASE(label, .start = method, .body = send_messages, .size = ranks, __VA_ARGS__)
 #define RUN(label, what, ranks, ...) CASE(label, .body = what, .size = ranks, __VA_ARGS__)
 
 START(start_by_allgather, start_from_allgather, 3,
       .settings = numa_available() < 0 ? "FERRY_PROXY_THREADS=2" : "FERRY_PROXY_THREADS=2 FERRY_NUMA_NODE=0")
 START(start_by_address, start_from_address, 3, .settings = "", .on_own_nodes = true,
-      .needs_heap_to_meet = true)
-START(start_by_id, start_from_id, 3, .settings = "", .needs_heap_to_meet = true)
-START(start_by_id_from_elsewhere, start_from_id_made_elsewhere, 3, .settings = "", .needs_its_lines = true,
-      .needs_heap_to_meet = true)
-START(start_by_launcher, start_from_launcher, 3, .settings = "", .needs_heap_to_meet = true)
-START(start_with_relays, start_from_launcher, 18, .settings = "", .needs_heap_to_meet = true)
+      .skips_lasting_heap_faults = true)
+START(start_by_id, start_from_id, 3, .settings = "", .skips_lasting_heap_faults = true)
+START(start_by_id_from_elsewhere, start_from_id_made_elsewhere, 3, .settings = "",
+      .skips_socket_faults = true, .skips_lasting_heap_faults = true)
+START(start_by_launcher, start_from_launcher, 3, .settings = "", .skips_lasting_heap_faults = true)
+START(start_with_a_broadcast_tree, start_from_launcher, 18, .settings = "", .skips_lasting_heap_faults = true)
 RUN(splitting, split, 4, .settings = "")
-RUN(shrinking, shrink, 4, .settings = "", .needs_its_lines = true)
+RUN(shrinking, shrink, 4, .settings = "", .skips_socket_faults = true)
 START(start_with_a_trace, start_from_allgather, 2, .settings = "FERRY_TRACE=trace FERRY_COUNTERS=yes")
 RUN(tracing, write_trace, 2, .settings = "")
-RUN(hang_report, report_hang, 2, .settings = "", .needs_its_lines = true)
+RUN(hang_report, report_hang, 2, .settings = "", .skips_socket_faults = true)
 
 RUN(shm_channels, use_channels, 2, .settings = SHM)
 RUN(shm_foreign_memory, use_foreign_memory, 2, .settings = SHM)
@@ -43,9 +46,9 @@ RUN(shm_memory_channels, use_memory_channels, 2, .settings = SHM)
 RUN(shm_added_peers, use_added_peers, 2, .settings = SHM)
 RUN(shm_leftovers, leave_everything, 2, .settings = SHM)
 RUN(shm_abort, abort_everything, 2, .settings = SHM)
-RUN(shm_teams, use_teams, 3, .settings = SHM, .needs_its_lines = true)
-RUN(shm_collectives, use_collectives, 3, .settings = SHM "FERRY_CHECK_CALLS=yes", .needs_its_lines = true)
-RUN(shm_islands, use_collectives, 3, .settings = SHM "FERRY_ISLAND_SIZE=2", .needs_its_lines = true)
+RUN(shm_teams, use_teams, 3, .settings = SHM, .skips_socket_faults = true)
+RUN(shm_collectives, use_collectives, 3, .settings = SHM "FERRY_CHECK_CALLS=yes", .skips_socket_faults = true)
+RUN(shm_islands, use_collectives, 3, .settings = SHM "FERRY_ISLAND_SIZE=2", .skips_socket_faults = true)
 
 #ifdef FERRY_HAS_CUDA
 START(cuda_start, start_from_allgather, 2, .settings = ON_GPU "FERRY_CONTEXT=own")

@@ -1,4 +1,4 @@
-/* The hang report and the trace. */
+/* Fault injection scenarios for the hang report and the trace. */
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -48,7 +48,7 @@ void write_trace(struct rank *rank)
 
 /* ---- The hang report ---- */
 
-/* It ends with the message, or with the line. */
+/* The receive ends when the message arrives, or when the socket breaks. */
 static void *await_message(void *argument)
 {
     const struct rank *rank = argument;
@@ -64,7 +64,7 @@ static int report_until_it_shows(const struct rank *rank)
         const int status = ferry_hang_report(rank->comm, &text);
         CHECK((status == FERRY_OK) == (text != NULL));
         const bool shows = text && strstr(text, "=>");
-        ledger_add(HEAP_BLOCKS, -(text != NULL));
+        resource_add(HEAP_BLOCKS, -(text != NULL));
         free(text);
         if (status != FERRY_OK || shows)
             return status;

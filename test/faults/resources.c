@@ -1,3 +1,4 @@
+/* Counts the resources that the library holds. */
 #include "test/faults/resources.h"
 
 #include <stdatomic.h>
@@ -5,27 +6,27 @@
 #include "test/faults/libraries.h"
 #include "test/support/check.h"
 
-const char *const holding_names[HOLDINGS] = {"heap blocks",     "mapped bytes",  "threads",
-                                             "running threads", "UCX objects",   "descriptors",
-                                             "CUDA objects",    "verbs objects", "libfabric objects"};
+const char *const resource_names[RESOURCES] = {"heap blocks",     "mapped bytes",  "threads",
+                                               "running threads", "UCX objects",   "descriptors",
+                                               "CUDA objects",    "verbs objects", "libfabric objects"};
 
-static atomic_long ledger[HOLDINGS];
+static atomic_long counts_held[RESOURCES];
 
-void ledger_add(enum holding holding, long amount)
+void resource_add(enum resource resource, long amount)
 {
-    ledger[holding] += amount;
+    counts_held[resource] += amount;
 }
 
-struct census census_take(void)
+struct resource_counts resources_count(void)
 {
-    struct census census;
-    for (const uint64_t end = test_now_ms() + 10000; ledger[RUNNING_THREADS] > 0 && test_now_ms() < end;)
+    struct resource_counts counts;
+    for (const uint64_t end = test_now_ms() + 10000; counts_held[RUNNING_THREADS] > 0 && test_now_ms() < end;)
         test_sleep_ms(1);
-    for (int holding = 0; holding < HOLDINGS; holding++)
-        census.of[holding] = ledger[holding];
-    census.of[DESCRIPTORS] = test_count_descriptors();
-    census.of[CUDA_OBJECTS] = cuda_objects();
-    census.of[VERBS_OBJECTS] = verbs_objects();
-    census.of[LIBFABRIC_OBJECTS] = libfabric_objects();
-    return census;
+    for (int resource = 0; resource < RESOURCES; resource++)
+        counts.of[resource] = counts_held[resource];
+    counts.of[DESCRIPTORS] = test_count_descriptors();
+    counts.of[CUDA_OBJECTS] = cuda_objects();
+    counts.of[VERBS_OBJECTS] = verbs_objects();
+    counts.of[LIBFABRIC_OBJECTS] = libfabric_objects();
+    return counts;
 }

@@ -1,10 +1,10 @@
-/* What the library holds in this process. */
+/* Counts the resources that the library holds in this process, so that a run can detect leaks. */
 #ifndef FERRY_TEST_FAULTS_RESOURCES_H
 #define FERRY_TEST_FAULTS_RESOURCES_H
 
 #include <stdint.h>
 
-enum holding {
+enum resource {
     HEAP_BLOCKS,
     MAPPED_BYTES,
     THREADS, /* neither joined nor detached */
@@ -14,21 +14,21 @@ enum holding {
     CUDA_OBJECTS,
     VERBS_OBJECTS,
     LIBFABRIC_OBJECTS,
-    HOLDINGS
+    RESOURCES
 };
 
-extern const char *const holding_names[HOLDINGS];
+extern const char *const resource_names[RESOURCES];
 
-struct census {
-    long of[HOLDINGS];
+struct resource_counts {
+    long of[RESOURCES];
 };
 
-void ledger_add(enum holding holding, long amount);
+void resource_add(enum resource resource, long amount);
 
 /*
- * Gives detached threads time to end. The last four holdings are not from the ledger: the kernel and the
- * mocks count them.
+ * Gives detached threads time to end first. The last four resources are counted by the kernel and the mocks,
+ * and not by resource_add().
  */
-struct census census_take(void);
+struct resource_counts resources_count(void);
 
 #endif

@@ -1,3 +1,4 @@
+/* Runs a scenario once, with one fault, and checks the rules that every failure must keep. */
 #include "test/faults/run.h"
 
 #include <pthread.h>
@@ -20,17 +21,17 @@ struct result {
 };
 
 /* Shared by the sweep and the ranks. */
-struct board {
+struct shared_state {
     struct plan plan;
     pthread_barrier_t barrier;
-    char notes[2][MOST_RANKS][NOTE_BYTES];
-    struct census censuses[MOST_RANKS];
-    atomic_bool has_failed, has_lost_a_line, has_failed_to_move;
+    char buffers[2][MOST_RANKS][GATHER_BYTES];
+    struct resource_counts resources[MOST_RANKS];
+    atomic_bool has_failed, has_lost_a_socket, has_failed_a_transfer;
 };
 
 _Thread_local int this_node;
 
-static struct board *board;
+static struct shared_state *shared;
 static const struct scenario *scenario;
 static int victim;
 static uint64_t timeout_ms;
@@ -38,19 +39,19 @@ static _Thread_local uint64_t step_began_ms;
 
 /* ---- Steps ---- */
 
-/* The two sets of notes take turns, so one barrier is enough. */
+/* The two sets of buffers alternate, so one barrier is enough. */
 void ranks_gather(struct rank *rank, const void *mine, void *all, size_t bytes)
 {
-    char(*notes)[NOTE_BYTES] = board->notes[rank->meetings++ % 2];
-    CHECK(bytes <= NOTE_BYTES);
-    memcpy(notes[rank->id], mine, bytes);
-    pthread_barrier_wait(&board->barrier);
+    char(*buffers)[GATHER_BYTES] = shared->buffers[rank->gathers++ % 2];
+    CHECK(bytes <= GATHER_BYTES);
+    memcpy(buffers[rank->id], mine, bytes);
+    pthread_barrier_wait(&shared->barrier);
     for (int other = 0; other < rank->size; other++)
-        memcpy((char *)all + (size_t)other * bytes, notes[other], bytes);
+        memcpy((char *)all + (size_t)other * bytes, buffers[other], bytes);
 }
 
-#define REQUIRE(condition, text, complaint) \
-    ((condition) ? (void)0 : test_fail(__FILE__, __LINE__, "%s %s", text, complaint))
+#define REQUIRE(condition, text, problem) \
+    ((condition) ? (void)0 : test_fail(__FILE__, __LINE__, "%s %s", text, problem))
 
 void step_begin(void)
 {
@@ -58,23 +59,23 @@ void step_begin(void)
     step_began_ms = test_now_ms();
 }
 
-static void judge_failure(const struct rank *rank, const char *text, const struct result *results,
+static void check_failure(const struct rank *rank, const char *text, const struct result *results,
                           enum step_kind kind)
 {
-    const struct fault *fault = &board->plan.fault;
+    const struct fault *fault = &shared->plan.fault;
     bool names_cause = false;
     bool fails_on_all = true;
-    REQUIRE(board->plan.has_struck, text, "failed before the fault");
+    REQUIRE(shared->plan.was_injected, text, "failed before the fault");
     REQUIRE(rank->pass == 0, text, "failed after the fault was over");
     for (const struct result *result = results; result < results + rank->size; result++) {
         fails_on_all &= result->status != FERRY_OK;
         names_cause |= strstr(result->reason, fault->site.cause) || strstr(result->reason, "out of memory");
-        board->has_lost_a_line |= result->status == FERRY_ERR_PEER_GONE;
+        shared->has_lost_a_socket |= result->status == FERRY_ERR_PEER_GONE;
     }
-    board->has_failed_to_move |= kind == STEP_MOVES;
+    shared->has_failed_a_transfer |= kind == STEP_TRANSFER;
     REQUIRE(names_cause || rank->has_failed, text, "failed, and no rank named the cause");
-    /* The last word of a vote can be lost with its line. */
-    REQUIRE(kind != STEP_TOGETHER || fails_on_all || board->has_lost_a_line, text,
+    /* The last message of an agreement can be lost with its socket. */
+    REQUIRE(kind != STEP_TOGETHER || fails_on_all || shared->has_lost_a_socket, text,
             "failed on only some ranks");
 }
 
@@ -96,15 +97,15 @@ void step_end(struct rank *rank, const char *text, int status, enum step_kind ki
     for (int other = 0; other < rank->size; other++)
         has_failed |= results[other].status != FERRY_OK;
     if (has_failed && rank->id == 0) {
-        judge_failure(rank, text, results, kind);
-        board->has_failed = true;
+        check_failure(rank, text, results, kind);
+        shared->has_failed = true;
     }
     rank->has_failed |= has_failed;
 }
 
 /* ---- A rank ---- */
 
-static void meet(struct rank *rank)
+static void sync_ranks(struct rank *rank)
 {
     char nothing[1] = "";
     ranks_gather(rank, nothing, nothing, 0);
@@ -114,7 +115,7 @@ static void arm(struct rank *rank, bool is_armed)
 {
     if (rank->id == victim)
         injector_arm(is_armed);
-    meet(rank);
+    sync_ranks(rank);
 }
 
 static void next_pass(struct rank *rank)
@@ -125,19 +126,19 @@ static void next_pass(struct rank *rank)
     rank->has_failed = false;
 }
 
-/* A shortage that is over leaves the communicator as good as before, unless it has cost a line. */
+/* Once the fault is over the communicator must work as before, unless it has lost a socket. */
 static void try_again(struct rank *rank)
 {
-    const struct fault *fault = &board->plan.fault;
-    meet(rank);
-    if (!rank->has_failed || board->has_lost_a_line || board->has_failed_to_move || fault->lasts ||
-        fault->site.kind == FAULT_OF_LINE)
+    const struct fault *fault = &shared->plan.fault;
+    sync_ranks(rank);
+    if (!rank->has_failed || shared->has_lost_a_socket || shared->has_failed_a_transfer || fault->lasts ||
+        fault->site.kind == FAULT_OF_SOCKET)
         return;
     next_pass(rank);
     scenario->body(rank);
 }
 
-static void live(struct rank *rank, bool with_fault)
+static void run_scenario(struct rank *rank, bool with_fault)
 {
     arm(rank, with_fault && scenario->start);
     (scenario->start ? scenario->start : start_from_allgather)(rank);
@@ -155,12 +156,12 @@ static void *be_rank(void *argument)
     struct rank *rank = argument;
     is_victim = rank->id == victim;
     this_node = scenario->on_own_nodes ? rank->id : 0;
-    live(rank, true);
+    run_scenario(rank, true);
     next_pass(rank);
-    live(rank, false);
+    run_scenario(rank, false);
     if (rank->id == 0 || !scenario->as_threads)
-        board->censuses[rank->id] = census_take();
-    meet(rank);
+        shared->resources[rank->id] = resources_count();
+    sync_ranks(rank);
     return NULL;
 }
 
@@ -169,15 +170,15 @@ static void *be_rank(void *argument)
 struct process {
     struct rank *ranks;
     int count;
-    int transcript;
+    int output;
 };
 
-/* The census stands in for the leak check at exit, which is slow. */
+/* Counting resources replaces the leak check at exit, which is slow. */
 static void run_process(void *argument)
 {
     const struct process *process = argument;
     pthread_t threads[MOST_RANKS];
-    CHECK(dup2(process->transcript, STDOUT_FILENO) >= 0 && dup2(process->transcript, STDERR_FILENO) >= 0);
+    CHECK(dup2(process->output, STDOUT_FILENO) >= 0 && dup2(process->output, STDERR_FILENO) >= 0);
     alarm((unsigned)(4 * timeout_ms / 1000));
     /* Even a lone rank gets a thread, so that its stacks are the same whoever has forked it. */
     for (int i = 0; i < process->count; i++)
@@ -187,89 +188,90 @@ static void run_process(void *argument)
     _exit(0);
 }
 
-/* The first that fails would leave the others at the barrier. */
-static bool await_all(pid_t *children, int count, int transcript)
+/* The first rank to fail would leave the others at the barrier. */
+static bool await_all(pid_t *children, int count, int output)
 {
-    bool is_sound = true;
+    bool passed = true;
     for (int left = count; left > 0; left--) {
         int status = 0;
         const pid_t ended = wait(&status);
         CHECK(ended > 0);
-        if (is_sound && WIFSIGNALED(status))
-            dprintf(transcript, "a rank ended by a signal: %s\n", strsignal(WTERMSIG(status)));
-        is_sound &= status == 0;
+        if (passed && WIFSIGNALED(status))
+            dprintf(output, "a rank ended by a signal: %s\n", strsignal(WTERMSIG(status)));
+        passed &= status == 0;
         for (int i = 0; i < count; i++) {
             children[i] = children[i] == ended ? 0 : children[i];
-            if (!is_sound && children[i] > 0)
+            if (!passed && children[i] > 0)
                 kill(children[i], SIGKILL);
         }
     }
-    return is_sound;
+    return passed;
 }
 
-static bool run_ranks(int transcript)
+static bool run_ranks(int output)
 {
     const int size = scenario->size;
     const int count = scenario->as_threads ? 1 : size;
     struct rank ranks[MOST_RANKS];
     pid_t children[MOST_RANKS];
-    pthread_barrierattr_t shared;
-    pthread_barrierattr_init(&shared);
-    pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
-    CHECK_EQUAL(pthread_barrier_init(&board->barrier, &shared, (unsigned)size), 0);
-    board->plan.has_struck = board->has_failed = board->has_lost_a_line = board->has_failed_to_move = false;
+    pthread_barrierattr_t attributes;
+    pthread_barrierattr_init(&attributes);
+    pthread_barrierattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+    CHECK_EQUAL(pthread_barrier_init(&shared->barrier, &attributes, (unsigned)size), 0);
+    shared->plan.was_injected = shared->has_failed = shared->has_lost_a_socket =
+        shared->has_failed_a_transfer = false;
     for (int id = 0; id < size; id++)
         ranks[id] = (struct rank){id, size, (id + 1) % size, (id + size - 1) % size, .comm = NULL};
     for (int i = 0; i < count; i++)
-        children[i] = test_fork(run_process, &(struct process){&ranks[i], size / count, transcript});
-    return await_all(children, count, transcript);
+        children[i] = test_fork(run_process, &(struct process){&ranks[i], size / count, output});
+    return await_all(children, count, output);
 }
 
-static struct census expected[MOST_RANKS];
+static struct resource_counts expected[MOST_RANKS];
 
-static bool check_censuses(int transcript)
+static bool check_for_leaks(int output)
 {
-    bool is_sound = true;
+    bool passed = true;
     for (int id = 0; id < (scenario->as_threads ? 1 : scenario->size); id++)
-        for (int holding = 0; holding < HOLDINGS; holding++) {
-            const long excess = board->censuses[id].of[holding] - expected[id].of[holding];
+        for (int resource = 0; resource < RESOURCES; resource++) {
+            const long excess = shared->resources[id].of[resource] - expected[id].of[resource];
             if (excess > 0)
-                dprintf(transcript, "rank %d has leaked %s: %ld\n", id, holding_names[holding], excess);
-            is_sound &= excess <= 0;
+                dprintf(output, "rank %d has leaked %s: %ld\n", id, resource_names[resource], excess);
+            passed &= excess <= 0;
         }
-    return is_sound;
+    return passed;
 }
 
 static bool run(void)
 {
     char text[4096];
-    FILE *transcript = tmpfile();
-    CHECK(transcript);
-    const bool is_sound =
-        run_ranks(fileno(transcript)) && (board->plan.surveys || check_censuses(fileno(transcript)));
-    rewind(transcript);
-    while (!is_sound && fgets(text, sizeof(text), transcript))
+    FILE *output = tmpfile();
+    CHECK(output);
+    const bool passed =
+        run_ranks(fileno(output)) && (shared->plan.is_dry_run || check_for_leaks(fileno(output)));
+    rewind(output);
+    while (!passed && fgets(text, sizeof(text), output))
         fprintf(stderr, "    %s", text);
-    fclose(transcript);
-    return is_sound;
+    fclose(output);
+    return passed;
 }
 
-const struct plan *trial_survey(const struct scenario *chosen, int chosen_victim)
+const struct plan *run_dry(const struct scenario *chosen, int chosen_victim)
 {
     ferry_options options;
     CHECK_OK(ferry_options_init(&options));
     timeout_ms = (uint64_t)options.timeout_ms;
-    if (!board)
-        board = mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(board != MAP_FAILED && chosen->size <= MOST_RANKS);
+    if (!shared)
+        shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(shared != MAP_FAILED && chosen->size <= MOST_RANKS);
     scenario = chosen;
     victim = chosen_victim;
-    board->plan.surveys = true;
-    board->plan.site_count = 0;
-    injector_follow(&board->plan);
+    shared->plan.is_dry_run = true;
+    shared->plan.site_count = 0;
+    injector_set_plan(&shared->plan);
     CHECK(run());
-    memcpy(expected, board->censuses, sizeof(expected));
-    board->plan.surveys = false;
+    memcpy(expected, shared->resources, sizeof(expected));
+    shared->plan.is_dry_run = false;
     /* Only the records of kernels, which stay loaded, are kept on purpose. */
     for (int id = 0; id < scenario->size; id++) {
         const long *held = expected[id].of;
@@ -277,13 +279,13 @@ const struct plan *trial_survey(const struct scenario *chosen, int chosen_victim
               held[UCX_OBJECTS] == 0 && held[VERBS_OBJECTS] == 0);
         CHECK(held[HEAP_BLOCKS] == 0 || options.gpu != FERRY_NONE);
     }
-    return &board->plan;
+    return &shared->plan;
 }
 
-bool trial_run(const struct fault *fault, struct outcome *outcome)
+bool run_with_fault(const struct fault *fault, struct run_result *result)
 {
-    board->plan.fault = *fault;
-    const bool is_sound = run();
-    *outcome = (struct outcome){board->plan.has_struck, board->has_failed};
-    return is_sound;
+    shared->plan.fault = *fault;
+    const bool passed = run();
+    *result = (struct run_result){shared->plan.was_injected, shared->has_failed};
+    return passed;
 }

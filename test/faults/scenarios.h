@@ -1,4 +1,7 @@
-/* What the ranks do, through the public API. A body frees what it has made, unless it says otherwise. */
+/*
+ * The fault injection scenarios, which use only the public API. Each frees what it creates, unless it says
+ * otherwise.
+ */
 #ifndef FERRY_TEST_FAULTS_SCENARIOS_H
 #define FERRY_TEST_FAULTS_SCENARIOS_H
 
@@ -6,7 +9,7 @@
 
 /* ---- starts.c ---- */
 
-/* Once for a case, before its trials: reserves a port on loopback. */
+/* Once for a case, before its runs: reserves a port on loopback. */
 void starts_prepare(void);
 
 void start_from_allgather(struct rank *rank);

@@ -1,4 +1,4 @@
-/* Every way to get a communicator, and its control messages. */
+/* Fault injection scenarios for every way to create a communicator, and for its control messages. */
 #include <netinet/in.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,3 +1,4 @@
+/* Runs a scenario once for each call that can fail, and reports the runs that break a rule. */
 #include "test/faults/sweep.h"
 
 #include <ftw.h>
@@ -14,8 +15,8 @@ enum { MOST_TRIED = 1 << 16, MOST_BROKEN = 8 };
 /* A thread that polls makes its calls as often as the clock allows. */
 enum { MOST_OCCURRENCES = 64 };
 
-struct tally {
-    unsigned trials, errors, fallbacks, missed, broken;
+struct totals {
+    unsigned runs, errors, fallbacks, missed, broken;
 };
 
 static uint64_t *tried; /* a hash table that the cases share */
@@ -31,7 +32,7 @@ void sweeps_prepare(void)
     CHECK(tried != MAP_FAILED);
 }
 
-static uint64_t number_of(const struct site *site, int frames)
+static uint64_t number_of(const struct call_site *site, int frames)
 {
     uint64_t hash = 1;
     for (const char *letter = site->call; *letter; letter++)
@@ -49,16 +50,16 @@ static uint64_t *place_in_tried(uint64_t number)
     return &tried[slot];
 }
 
-static bool is_chosen(const struct scenario *scenario, const struct site *site)
+static bool is_chosen(const struct scenario *scenario, const struct call_site *site)
 {
     const char *only = getenv("FAULTS_ONLY");
-    return !site->is_spared && !(site->kind == FAULT_OF_LINE && scenario->needs_its_lines) &&
+    return !site->is_skipped && !(site->kind == FAULT_OF_SOCKET && scenario->skips_socket_faults) &&
            (!only || strstr(site->call, only) || strtoull(only, NULL, 16) == number_of(site, MOST_FRAMES));
 }
 
 static void show_stack(void *argument)
 {
-    const struct site *site = argument;
+    const struct call_site *site = argument;
     char program[32];
     char addresses[MOST_FRAMES][16];
     char *arguments[MOST_FRAMES + 4] = {"addr2line", "-fisp", "-e", program};
@@ -72,17 +73,17 @@ static void show_stack(void *argument)
 }
 
 /* Returns whether the fault struck, without breaking a rule. */
-static bool try_fault(int victim, struct fault fault, struct tally *tally)
+static bool try_fault(int victim, struct fault fault, struct totals *totals)
 {
-    struct outcome outcome;
-    const bool is_sound = trial_run(&fault, &outcome);
-    tally->trials++;
-    ++*(!is_sound             ? &tally->broken
-        : !outcome.has_struck ? &tally->missed
-        : outcome.has_failed  ? &tally->errors
-                              : &tally->fallbacks);
-    if (is_sound)
-        return outcome.has_struck;
+    struct run_result result;
+    const bool passed = run_with_fault(&fault, &result);
+    totals->runs++;
+    ++*(!passed                ? &totals->broken
+        : !result.was_injected ? &totals->missed
+        : result.has_failed    ? &totals->errors
+                               : &totals->fallbacks);
+    if (passed)
+        return result.was_injected;
     fprintf(stderr, "That was after %s failed on rank %d%s, at occurrence %u of FAULTS_ONLY=%llx:\n",
             fault.site.call, victim, fault.lasts ? " for good" : "", fault.occurrence,
             (unsigned long long)number_of(&fault.site, MOST_FRAMES));
@@ -90,18 +91,18 @@ static bool try_fault(int victim, struct fault fault, struct tally *tally)
     return false;
 }
 
-static void try_site(const struct scenario *scenario, int victim, const struct site *site,
-                     struct tally *tally)
+static void try_site(const struct scenario *scenario, int victim, const struct call_site *site,
+                     struct totals *totals)
 {
     uint64_t *mark = place_in_tried(number_of(site, depth));
     const unsigned occurrences = depth > 0 ? *mark == 0 : site->count;
-    const unsigned broken = tally->broken;
-    for (unsigned n = 0; n < occurrences && n < MOST_OCCURRENCES && tally->broken == broken; n++) {
-        if ((try_fault(victim, (struct fault){*site, n, false}, tally) || tally->broken > broken) &&
+    const unsigned broken = totals->broken;
+    for (unsigned n = 0; n < occurrences && n < MOST_OCCURRENCES && totals->broken == broken; n++) {
+        if ((try_fault(victim, (struct fault){*site, n, false}, totals) || totals->broken > broken) &&
             depth > 0)
             *mark = number_of(site, depth);
-        if (site->kind == FAULT_OF_HEAP && !scenario->needs_heap_to_meet && tally->broken == broken)
-            try_fault(victim, (struct fault){*site, n, true}, tally);
+        if (site->kind == FAULT_OF_HEAP && !scenario->skips_lasting_heap_faults && totals->broken == broken)
+            try_fault(victim, (struct fault){*site, n, true}, totals);
     }
 }
 
@@ -128,7 +129,7 @@ static int remove_entry(const char *path, const struct stat *about, int kind, st
 
 void sweep(const struct scenario *scenario)
 {
-    struct tally tally = {0, 0, 0, 0, 0};
+    struct totals totals = {0, 0, 0, 0, 0};
     char folder[] = "/tmp/ferry-faults-XXXXXX"; /* for traces */
     setenv("FERRY_TIMEOUT_MS", "20000", 0);
     apply_settings("FERRY_SOCKET_IFNAME=lo FERRY_SPIN_US=0 FERRY_SLEEP_US=500 FERRY_FIFO_SIZE=64 "
@@ -140,15 +141,15 @@ void sweep(const struct scenario *scenario)
     starts_prepare();
     CHECK(mkdtemp(folder) && chdir(folder) == 0);
     for (int victim = 1; victim >= 0; victim--) {
-        const struct plan *plan = trial_survey(scenario, victim);
+        const struct plan *plan = run_dry(scenario, victim);
         CHECK(plan->site_count > 0);
-        for (unsigned i = 0; i < plan->site_count && tally.broken < MOST_BROKEN; i++)
+        for (unsigned i = 0; i < plan->site_count && totals.broken < MOST_BROKEN; i++)
             if (is_chosen(scenario, &plan->sites[i]))
-                try_site(scenario, victim, &plan->sites[i], &tally);
+                try_site(scenario, victim, &plan->sites[i], &totals);
     }
     nftw(folder, remove_entry, 1, FTW_DEPTH | FTW_PHYS);
-    printf("# %s: %u trials: %u errors, %u fallbacks, %u calls that did not come again, %u broke a rule\n",
-           scenario->name, tally.trials, tally.errors, tally.fallbacks, tally.missed, tally.broken);
+    printf("# %s: %u runs: %u errors, %u fallbacks, %u calls that did not come again, %u broke a rule\n",
+           scenario->name, totals.runs, totals.errors, totals.fallbacks, totals.missed, totals.broken);
     fflush(stdout);
-    CHECK_EQUAL(tally.broken, 0);
+    CHECK_EQUAL(totals.broken, 0);
 }

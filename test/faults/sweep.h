@@ -13,7 +13,7 @@
 /* Before the cases are forked. */
 void sweeps_prepare(void);
 
-/* Fails the case if any trial broke a rule. */
+/* Fails the case if any run broke a rule. */
 void sweep(const struct scenario *scenario);
 
 #endif

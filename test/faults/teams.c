@@ -1,4 +1,7 @@
-/* Teams and collectives. The mock driver runs no kernel, so the host posts, and reduces. */
+/*
+ * Fault injection scenarios for teams and collectives. The mock driver runs no kernel, so the host posts and
+ * reduces.
+ */
 #include <ferry/collective.h>
 #include <ferry/device.h>
 
@@ -6,7 +9,7 @@
 #include "test/faults/scenarios.h"
 
 /* Rank 0 puts to all. */
-static int spread(const struct rank *rank, const ferry_team *team, ferry_channel *channel)
+static int broadcast(const struct rank *rank, const ferry_team *team, ferry_channel *channel)
 {
     const ferry_ref ref = ferry_team_ref(team);
     ferry_channel *from_root = ferry_team_channel_member(channel, 0);
@@ -30,7 +33,7 @@ void use_teams(struct rank *rank)
     STEP(rank, ferry_team_query(second, &info));
     data_fill(rank, info.buffer);
     STEP(rank, ferry_team_channel_open(second, &by_host, &channel));
-    MOVE(rank, spread(rank, second, channel));
+    TRANSFER(rank, broadcast(rank, second, channel));
     data_check(rank, info.buffer, 0);
     UNDO(rank, ferry_team_destroy(first));
     UNDO(rank, ferry_team_destroy(second));

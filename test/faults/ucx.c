@@ -1,4 +1,6 @@
-/* Faults in Ferry's set-up calls to UCX, and a count of what they make. What UCX calls in turn is its own. */
+/*
+ * Injects faults into Ferry's set-up calls to UCX, and counts UCX objects. No fault is injected inside UCX.
+ */
 #include "test/faults/libraries.h"
 
 #include <stddef.h>
@@ -10,23 +12,23 @@
 #include "test/faults/injector.h"
 #include "test/faults/resources.h"
 
-#define FAULTY(symbol, objects, parameters, arguments)             \
-    static __typeof__(symbol) *real_##symbol;                      \
-    static ucs_status_t faulty_##symbol parameters                 \
-    {                                                              \
-        if (STRIKES(#symbol, FAULT_OF_CALL, "Out of memory"))      \
-            return UCS_ERR_NO_MEMORY;                              \
-        const ucs_status_t status = real_##symbol arguments;       \
-        ledger_add(UCX_OBJECTS, status == UCS_OK ? (objects) : 0); \
-        return status;                                             \
+#define FAULTY(symbol, objects, parameters, arguments)               \
+    static __typeof__(symbol) *real_##symbol;                        \
+    static ucs_status_t faulty_##symbol parameters                   \
+    {                                                                \
+        if (SHOULD_FAIL(#symbol, FAULT_OF_CALL, "Out of memory"))    \
+            return UCS_ERR_NO_MEMORY;                                \
+        const ucs_status_t status = real_##symbol arguments;         \
+        resource_add(UCX_OBJECTS, status == UCS_OK ? (objects) : 0); \
+        return status;                                               \
     }
 
-#define ENDING(symbol, parameters, arguments) \
-    static __typeof__(symbol) *real_##symbol; \
-    static void faulty_##symbol parameters    \
-    {                                         \
-        ledger_add(UCX_OBJECTS, -1);          \
-        real_##symbol arguments;              \
+#define COUNTED_DESTROY(symbol, parameters, arguments) \
+    static __typeof__(symbol) *real_##symbol;          \
+    static void faulty_##symbol parameters             \
+    {                                                  \
+        resource_add(UCX_OBJECTS, -1);                 \
+        real_##symbol arguments;                       \
     }
 
 /* clang-format off */
@@ -48,12 +50,12 @@ FAULTY(ucp_mem_map, 1, (ucp_context_h context, const ucp_mem_map_params_t *wante
 FAULTY(ucp_rkey_pack, 1, (ucp_context_h context, ucp_mem_h memory, void **to, size_t *bytes),
        (context, memory, to, bytes))
 FAULTY(ucp_ep_rkey_unpack, 1, (ucp_ep_h endpoint, const void *packed, ucp_rkey_h *to), (endpoint, packed, to))
-ENDING(ucp_config_release, (ucp_config_t *config), (config))
-ENDING(ucp_cleanup, (ucp_context_h context), (context))
-ENDING(ucp_worker_destroy, (ucp_worker_h worker), (worker))
-ENDING(ucp_worker_release_address, (ucp_worker_h worker, ucp_address_t *address), (worker, address))
-ENDING(ucp_rkey_buffer_release, (void *packed), (packed))
-ENDING(ucp_rkey_destroy, (ucp_rkey_h key), (key))
+COUNTED_DESTROY(ucp_config_release, (ucp_config_t *config), (config))
+COUNTED_DESTROY(ucp_cleanup, (ucp_context_h context), (context))
+COUNTED_DESTROY(ucp_worker_destroy, (ucp_worker_h worker), (worker))
+COUNTED_DESTROY(ucp_worker_release_address, (ucp_worker_h worker, ucp_address_t *address), (worker, address))
+COUNTED_DESTROY(ucp_rkey_buffer_release, (void *packed), (packed))
+COUNTED_DESTROY(ucp_rkey_destroy, (ucp_rkey_h key), (key))
 /* clang-format on */
 
 static __typeof__(ucp_ep_create) *real_ucp_ep_create;
@@ -70,7 +72,7 @@ static ucs_status_t faulty_ucp_ep_create(ucp_worker_h worker, const ucp_ep_param
     const ucp_request_param_t by_force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                           .flags = UCP_EP_CLOSE_FLAG_FORCE};
     const ucs_status_t status = real_ucp_ep_create(worker, wanted, to);
-    if (status != UCS_OK || !STRIKES("ucp_ep_create", FAULT_OF_CALL, " over lo "))
+    if (status != UCS_OK || !SHOULD_FAIL("ucp_ep_create", FAULT_OF_CALL, " over lo "))
         return status;
     void *request = real_ucp_ep_close_nbx(*to, &by_force);
     if (UCS_PTR_IS_PTR(request))
@@ -81,8 +83,8 @@ static ucs_status_t faulty_ucp_ep_create(ucp_worker_h worker, const ucp_ep_param
 static ucs_status_t faulty_ucp_mem_unmap(ucp_context_h context, ucp_mem_h memory)
 {
     const ucs_status_t status = real_ucp_mem_unmap(context, memory);
-    ledger_add(UCX_OBJECTS, -1);
-    return STRIKES("ucp_mem_unmap", FAULT_OF_CALL, "Out of memory") ? UCS_ERR_NO_MEMORY : status;
+    resource_add(UCX_OBJECTS, -1);
+    return SHOULD_FAIL("ucp_mem_unmap", FAULT_OF_CALL, "Out of memory") ? UCS_ERR_NO_MEMORY : status;
 }
 
 /* clang-format off */

@@ -1,4 +1,4 @@
-/* Faults in the mock libibverbs. Its own FAIL_POSTS covers posting. */
+/* Injects faults into set-up calls to the mock libibverbs. VERBS_FAIL_POSTS covers posting. */
 #include "test/faults/libraries.h"
 
 #include <stddef.h>
@@ -16,19 +16,19 @@
     static __typeof__(symbol) *real_##symbol;                \
     static type faulty_##symbol parameters                   \
     {                                                        \
-        if (!STRIKES(#symbol, FAULT_OF_CALL, CAUSE))         \
+        if (!SHOULD_FAIL(#symbol, FAULT_OF_CALL, CAUSE))     \
             return real_##symbol arguments;                  \
         errno = ENOMEM;                                      \
         return failure;                                      \
     }
 
-/* It fails only after it has given the object back, or the leak would be the NIC's. */
-#define FAULTY_ENDING(symbol, type)                                      \
-    static __typeof__(symbol) *real_##symbol;                            \
-    static int faulty_##symbol(struct type *object)                      \
-    {                                                                    \
-        const int result = real_##symbol(object);                        \
-        return STRIKES(#symbol, FAULT_OF_CALL, CAUSE) ? ENOMEM : result; \
+/* It fails only after it has destroyed the object, or the leak would be the NIC's. */
+#define FAULTY_DESTROY(symbol, type)                                         \
+    static __typeof__(symbol) *real_##symbol;                                \
+    static int faulty_##symbol(struct type *object)                          \
+    {                                                                        \
+        const int result = real_##symbol(object);                            \
+        return SHOULD_FAIL(#symbol, FAULT_OF_CALL, CAUSE) ? ENOMEM : result; \
     }
 
 /* clang-format off */
@@ -53,11 +53,11 @@ FAULTY(struct ibv_cq *, ibv_create_cq, NULL,
 FAULTY(struct ibv_qp *, ibv_create_qp, NULL, (struct ibv_pd *domain, struct ibv_qp_init_attr *shape), (domain, shape))
 FAULTY(int, ibv_modify_qp, ENOMEM, (struct ibv_qp *pair, struct ibv_qp_attr *wanted, int mask), (pair, wanted, mask))
 FAULTY(int, ibv_fork_init, ENOMEM, (void), ())
-FAULTY_ENDING(ibv_close_device, ibv_context)
-FAULTY_ENDING(ibv_dealloc_pd, ibv_pd)
-FAULTY_ENDING(ibv_dereg_mr, ibv_mr)
-FAULTY_ENDING(ibv_destroy_cq, ibv_cq)
-FAULTY_ENDING(ibv_destroy_qp, ibv_qp)
+FAULTY_DESTROY(ibv_close_device, ibv_context)
+FAULTY_DESTROY(ibv_dealloc_pd, ibv_pd)
+FAULTY_DESTROY(ibv_dereg_mr, ibv_mr)
+FAULTY_DESTROY(ibv_destroy_cq, ibv_cq)
+FAULTY_DESTROY(ibv_destroy_qp, ibv_qp)
 
 const struct substitute verbs_substitutes[] = {
     SUBSTITUTE(ibv_get_device_list), SUBSTITUTE(ibv_open_device), SUBSTITUTE(ibv_query_device),

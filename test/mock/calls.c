@@ -22,19 +22,19 @@ void call_offer(struct call *call)
     calls = call;
 }
 
-static enum mock_fate (*interceptor)(const char *call, const void *caller);
-static _Thread_local enum mock_fate fate;
+static enum mock_action (*interceptor)(const char *call, const void *caller);
+static _Thread_local enum mock_action action;
 
-void mock_intercept(enum mock_fate (*decide)(const char *call, const void *caller))
+void mock_intercept(enum mock_action (*decide)(const char *call, const void *caller))
 {
     interceptor = decide;
 }
 
 CUresult call_enter(struct call *call, const void *caller)
 {
-    fate = interceptor ? interceptor(call->name, caller) : MOCK_RUNS;
+    action = interceptor ? interceptor(call->name, caller) : MOCK_RUNS;
     pthread_mutex_lock(&lock);
-    REQUIRE(fate != MOCK_FAILS, OUT_OF_MEMORY);
+    REQUIRE(action != MOCK_FAILS, OUT_OF_MEMORY);
     REQUIRE(call->need == NEEDS_NOTHING || machine.started, NOT_INITIALIZED);
     REQUIRE(call->need != NEEDS_CONTEXT || current(), INVALID_CONTEXT);
     REQUIRE(call->need != NEEDS_CONTEXT || !current()->destroyed, CONTEXT_IS_DESTROYED);
@@ -48,7 +48,7 @@ CUresult call_leave(struct call *call, CUresult result)
 {
     call->successes += result == CUDA_SUCCESS;
     pthread_mutex_unlock(&lock);
-    return fate == MOCK_RUNS_AND_FAILS ? CUDA_ERROR_OUT_OF_MEMORY : result;
+    return action == MOCK_RUNS_AND_FAILS ? CUDA_ERROR_OUT_OF_MEMORY : result;
 }
 
 static struct call *find(const char *name)

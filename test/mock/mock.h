@@ -46,10 +46,10 @@ unsigned long mock_outstanding(void);
 void mock_fail(const char *call, unsigned after);
 
 /* Both failures are CUDA_ERROR_OUT_OF_MEMORY. */
-enum mock_fate { MOCK_RUNS, MOCK_FAILS, MOCK_RUNS_AND_FAILS };
+enum mock_action { MOCK_RUNS, MOCK_FAILS, MOCK_RUNS_AND_FAILS };
 
 /* `decide` is asked before every call, on its thread, with its return address. Set it before any call. */
-void mock_intercept(enum mock_fate (*decide)(const char *call, const void *caller));
+void mock_intercept(enum mock_action (*decide)(const char *call, const void *caller));
 
 /*
  * From now on other kernels than the list kernel are launched with every check, and do nothing. A stream's

@@ -1,4 +1,4 @@
-/* The counters add up to what was posted. */
+/* Tests that the counters add up to what was posted, and the log callback. */
 #include "test/observe/report_reader.h"
 
 #define CHECK_AMOUNTS(amounts, its_signals, its_bytes, its_tickets)                        \
@@ -37,7 +37,7 @@ static void post_rounds(const struct rank *rank, ferry_channel *channel, ferry_r
     CHECK_OK(take_steps(rank, channel, steps, ROUNDS * ROUND_STEPS));
 }
 
-TEST_RANKS(a_channel_counts_what_is_in_the_fifo_and_what_has_landed, 2)
+TEST_RANKS(a_channel_counts_what_is_in_the_fifo_and_what_has_completed, 2)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
     ferry_channel *other = open_to(rank, rank->peer);

@@ -1,4 +1,4 @@
-/* A profiler's side of NVTX, which writes each range to standard error. */
+/* A minimal NVTX profiler, which writes each range to standard error. */
 #include <stdio.h>
 
 #define NVTX_NO_IMPL

@@ -1,35 +1,36 @@
+/* Polls ferry_hang_report() until it contains the expected phrases. */
 #include "test/observe/report_reader.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
-enum { PATIENCE_MS = 30000 };
+enum { TIMEOUT_MS = 30000 };
 
-struct stage *stage;
+struct shared_state *shared;
 
-void run_on_stage(int size, const ferry_options *options, void (*body)(struct rank *))
+void run_with_shared_state(int size, const ferry_options *options, void (*body)(struct rank *))
 {
-    stage = mmap(NULL, sizeof(*stage), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(stage != MAP_FAILED);
+    shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(shared != MAP_FAILED);
     run_ranks(size, options, body);
 }
 
-void await_cue(int cue)
+void await_step(int step)
 {
-    while (stage->cues < cue)
+    while (shared->step_count < step)
         test_sleep_ms(1);
 }
 
-void await_report(const struct watch *watch)
+void await_report(const struct report_reader *reader)
 {
     for (const uint64_t began = test_now_ms();; test_sleep_ms(20)) {
         char *text = NULL;
-        const char *const *phrase = watch->phrases;
-        CHECK_OK(ferry_hang_report(watch->comm, &text));
+        const char *const *phrase = reader->phrases;
+        CHECK_OK(ferry_hang_report(reader->comm, &text));
         while (*phrase && strstr(text, *phrase))
             phrase++;
-        if (*phrase && test_now_ms() - began > PATIENCE_MS)
+        if (*phrase && test_now_ms() - began > TIMEOUT_MS)
             test_fail(__FILE__, __LINE__, "no \"%s\" in:\n%s", *phrase, text);
         if (!*phrase && getenv("TEST_SHOW_REPORTS"))
             fputs(text, stderr);
@@ -39,19 +40,19 @@ void await_report(const struct watch *watch)
     }
 }
 
-static void *run(void *watch)
+static void *run(void *reader)
 {
-    await_report(watch);
-    stage->cues++;
+    await_report(reader);
+    shared->step_count++;
     return NULL;
 }
 
-void watch_start(struct watch *watch)
+void reader_start(struct report_reader *reader)
 {
-    CHECK_EQUAL(pthread_create(&watch->thread, NULL, run, watch), 0);
+    CHECK_EQUAL(pthread_create(&reader->thread, NULL, run, reader), 0);
 }
 
-void watch_finish(struct watch *watch)
+void reader_finish(struct report_reader *reader)
 {
-    CHECK_EQUAL(pthread_join(watch->thread, NULL), 0);
+    CHECK_EQUAL(pthread_join(reader->thread, NULL), 0);
 }

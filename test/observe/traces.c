@@ -1,4 +1,4 @@
-/* What a trace holds, and its file. trace_test.py reads one as JSON. */
+/* Tests the contents of a trace and the handling of its file. trace_test.py parses one as JSON. */
 #include <glob.h>
 #include <sched.h>
 #include <stdio.h>
@@ -22,15 +22,15 @@ static void remove_folder(void)
     CHECK(unlink(path) == 0 && rmdir(folder) == 0);
 }
 
-struct finding {
+struct matches {
     uint64_t lines, sum;
     double first_us;
 };
 
 /* The events of a rank that have the phrase, and the sum of the numbers behind `field`. */
-static struct finding find(int rank, const char *phrase, const char *field)
+static struct matches find(int rank, const char *phrase, const char *field)
 {
-    struct finding found = {0, 0, 0};
+    struct matches found = {0, 0, 0};
     char line[1024];
     char process[32];
     FILE *file = fopen(path, "r");
@@ -157,7 +157,7 @@ static off_t size_of_file(void)
     return about.st_size;
 }
 
-static void meet_other_files(struct rank *rank)
+static void write_over_other_files(struct rank *rank)
 {
     CHECK_OK(ferry_observe(rank->comm, FERRY_OBSERVE_TRACE));
     mark(rank, "kept");
@@ -177,10 +177,10 @@ static void meet_other_files(struct rank *rank)
     CHECK_EQUAL(find(0, "\"later\"", NULL).lines, 1);
 }
 
-TEST(a_trace_spares_other_files_mends_its_own_and_replaces_an_old_one)
+TEST(a_trace_keeps_foreign_files_repairs_its_own_and_replaces_an_old_one)
 {
     make_folder();
-    run_ranks(1, NULL, meet_other_files);
+    run_ranks(1, NULL, write_over_other_files);
     run_ranks(1, NULL, overflow);
     CHECK_EQUAL(find(0, "\"kept\"", NULL).lines, 0);
     remove_folder();
@@ -234,7 +234,7 @@ TEST(the_setting_writes_one_file_at_a_hang_and_at_the_end)
 static void take_turns(struct rank *rank)
 {
     CHECK_OK(ferry_observe(rank->comm, FERRY_OBSERVE_TRACE));
-    stage->times[rank->id] = test_now_ms();
+    shared->times[rank->id] = test_now_ms();
     for (int turn = 0; turn < 3; turn++) {
         test_sleep_ms(100);
         if (turn % 2 == rank->id)
@@ -260,8 +260,8 @@ TEST(ranks_with_different_clocks_are_on_one_timeline)
         test_skip("it takes CPU processes and time namespaces");
     make_folder();
     set_childrens_clock(NULL);
-    run_on_stage(2, NULL, take_turns);
-    CHECK(stage->times[1] - stage->times[0] > 4000000);
+    run_with_shared_state(2, NULL, take_turns);
+    CHECK(shared->times[1] - shared->times[0] > 4000000);
     CHECK(find(0, "\"turn\"", NULL).first_us < find(1, "\"turn\"", NULL).first_us);
     CHECK(find(1, "\"turn\"", NULL).first_us < find(0, "\"third\"", NULL).first_us);
     remove_folder();

@@ -1,3 +1,4 @@
+/* Schedules the lanes of emulated warps, and implements and checks their warp instructions. */
 #include "test/warps/emulator.h"
 
 #include <errno.h>
@@ -30,13 +31,14 @@ struct block {
     const void *arguments;
     uint64_t seed, random, steps;
     unsigned threads, live;
-    unsigned patience; /* how often a lane at an activemask is passed over, on average, while others gather */
+    unsigned
+        gather_delay; /* how often a lane at an activemask is passed over, on average, while others gather */
     struct lane lanes[];
 };
 
 static _Thread_local struct lane *own;
 
-static uint32_t draw(uint32_t limit)
+static uint32_t random_below(uint32_t limit)
 {
     return random_next(&own->block->random) % limit;
 }
@@ -58,7 +60,7 @@ static void await_turn(void)
 static void converge(struct lane *first)
 {
     struct lane *warp = first->warp;
-    const uint32_t chosen = (draw(2) ? ~0U : draw(~0U)) | 1U << (first - warp);
+    const uint32_t chosen = (random_below(2) ? ~0U : random_below(~0U)) | 1U << (first - warp);
     uint32_t mask = 0;
     for (unsigned i = 0; i < WARP; i++)
         mask |= (uint32_t)(warp[i].state == AT_ACTIVEMASK) << i & chosen;
@@ -73,8 +75,8 @@ static void converge(struct lane *first)
 static struct lane *choose(struct block *block)
 {
     for (;; block->steps++) {
-        struct lane *lane = &block->lanes[draw(block->threads)];
-        if (lane->state == AT_ACTIVEMASK && draw(block->patience) == 0)
+        struct lane *lane = &block->lanes[random_below(block->threads)];
+        if (lane->state == AT_ACTIVEMASK && random_below(block->gather_delay) == 0)
             converge(lane);
         if (lane->state == RUNNABLE && lane->stalled_until <= block->steps)
             return lane;
@@ -94,9 +96,9 @@ void emulated_yield(void)
 {
     struct block *block = own->block;
     block->steps++;
-    if (draw(STALL_ONE_IN) == 0)
-        own->stalled_until = block->steps + draw(LONGEST_STALL * block->threads);
-    if (own->stalled_until > block->steps || draw(SWITCH_ONE_IN) == 0)
+    if (random_below(STALL_ONE_IN) == 0)
+        own->stalled_until = block->steps + random_below(LONGEST_STALL * block->threads);
+    if (own->stalled_until > block->steps || random_below(SWITCH_ONE_IN) == 0)
         switch_lanes();
 }
 
@@ -135,7 +137,7 @@ static uint64_t result_for(const struct lane *lane)
 {
     if (lane->instruction == WARP_SHUFFLE)
         return lane->warp[lane->source].value;
-    uint32_t bits = draw(~0U) & ~lane->mask;
+    uint32_t bits = random_below(~0U) & ~lane->mask;
     for (unsigned i = 0; i < WARP; i++) {
         const uint64_t value = lane->warp[i].value;
         bits |=
@@ -204,7 +206,7 @@ void emulate(const struct kernel *kernel, unsigned threads, const void *argument
     struct block *block = harness_alloc(1, sizeof(*block) + room * sizeof(block->lanes[0]));
     *block =
         (struct block){kernel, arguments, seed, random_state(seed, 0), .threads = threads, .live = threads};
-    block->patience = 1U << (2 + random_next(&block->random) % 7);
+    block->gather_delay = 1U << (2 + random_next(&block->random) % 7);
     for (unsigned i = 0; i < room; i++) {
         struct lane *lane = &block->lanes[i];
         *lane =

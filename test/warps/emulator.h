@@ -1,6 +1,7 @@
 /*
- * Warps on the CPU. Each lane is a thread, one runs at a time, and a seed chooses which. The intrinsics take
- * every liberty that a GPU's may, and fail the test where a GPU would hang or do something undefined.
+ * Emulates warps on the CPU. Each lane is a thread, one runs at a time, and a seed chooses which. The
+ * intrinsics do anything that a GPU's are allowed to, and fail the test where a GPU would hang or behave in
+ * an undefined way.
  */
 #ifndef FERRY_TEST_EMULATOR_H
 #define FERRY_TEST_EMULATOR_H

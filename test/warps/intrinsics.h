@@ -24,7 +24,7 @@
     ((ferry_lanes)emulated_instruction(WARP_BALLOT, lanes, condition, 0))
 #define ferry_warp_shuffle(lanes, value, source) emulated_instruction(WARP_SHUFFLE, lanes, value, source)
 #define ferry_warp_sync(lanes) ((void)emulated_instruction(WARP_SYNC, lanes, 0, 0))
-#define ferry_relax(looks) ((void)(looks))
+#define ferry_relax(polls) ((void)(polls))
 
 /* Other lanes may get in before any access to a shared word. */
 #define ferry_far_load(...) (emulated_yield(), ferry_far_load(__VA_ARGS__))

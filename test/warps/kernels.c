@@ -1,22 +1,23 @@
+/* The kernels of the warp divergence tests. */
 #include "test/warps/intrinsics.h"
 
 #include "test/warps/kernels.h"
 
 WORKER_FN uint64_t source_offset(unsigned thread)
 {
-    return thread * sizeof(struct cells) + offsetof(struct cells, source);
+    return thread * sizeof(struct thread_words) + offsetof(struct thread_words, source);
 }
 
-WORKER_FN uint64_t landed_offset(unsigned thread)
+WORKER_FN uint64_t destination_offset(unsigned thread)
 {
-    return thread * sizeof(struct cells) + offsetof(struct cells, landed);
+    return thread * sizeof(struct thread_words) + offsetof(struct thread_words, destination);
 }
 
 WORKER_FN int post(const ferry_port *port, ferry_ref region, enum posting posting, unsigned thread,
                    uint64_t stamp)
 {
     const ferry_strides halves = {2, 4, 4};
-    const uint64_t to = landed_offset(thread);
+    const uint64_t to = destination_offset(thread);
     int status = FERRY_OK;
     if (posting == POST_PUT)
         return ferry_put_signal(port, region, to, region, source_offset(thread), 8);
@@ -39,20 +40,20 @@ WORKER_FN int flush(const ferry_port *port, enum flushing flushing, uint64_t dea
     return status;
 }
 
-/* A put is always flushed, since the next round writes to the same cells. */
-WORKER_FN int send_by_port(const struct diverge_arguments *in, struct move move, unsigned thread,
+/* A put is always flushed, since the next round writes to the same words. */
+WORKER_FN int send_by_port(const struct diverge_arguments *in, struct action action, unsigned thread,
                            unsigned round, uint64_t deadline)
 {
-    const ferry_port *port = &in->ports[move.channel];
-    const bool puts = move.posting != POST_SIGNAL;
+    const ferry_port *port = &in->ports[action.channel];
+    const bool puts = action.posting != POST_SIGNAL;
     const uint64_t stamp = random_state(in->seed, (uint64_t)round << 16 | thread);
     int status = FERRY_OK;
-    in->cells[thread].source = stamp;
-    for (unsigned i = 0; i < move.count && status == FERRY_OK; i++)
-        status = post(port, in->region, move.posting, thread, stamp);
-    if (status == FERRY_OK && (puts || in->land_first || move.flushing != FLUSH_NEVER))
-        status = flush(port, move.flushing, deadline);
-    if (status == FERRY_OK && puts && ferry_far_load(&in->cells[thread].landed) != stamp)
+    in->words[thread].source = stamp;
+    for (unsigned i = 0; i < action.count && status == FERRY_OK; i++)
+        status = post(port, in->region, action.posting, thread, stamp);
+    if (status == FERRY_OK && (puts || in->waits_for_arrival || action.flushing != FLUSH_NEVER))
+        status = flush(port, action.flushing, deadline);
+    if (status == FERRY_OK && puts && ferry_far_load(&in->words[thread].destination) != stamp)
         return FLUSH_WAS_EARLY;
     return status;
 }
@@ -67,26 +68,26 @@ WORKER_FN int send_in_memory(const ferry_memory_port *port, unsigned count)
     return status;
 }
 
-WORKER_FN int try_to_consume(const struct diverge_arguments *in, struct move move)
+WORKER_FN int try_to_consume(const struct diverge_arguments *in, struct action action)
 {
-    const uint64_t timeout_ns = move.consuming == CONSUME_WAIT ? in->timeout_ns : 0;
-    if (move.channel < PORTS)
-        return move.consuming == CONSUME_POLL
-                   ? ferry_poll(&in->ports[move.channel], move.count)
-                   : ferry_wait_within(&in->ports[move.channel], move.count, timeout_ns);
-    const ferry_memory_port *port = &in->memory_ports[move.channel - PORTS];
-    return move.consuming == CONSUME_POLL ? ferry_memory_poll(port, move.count)
-                                          : ferry_memory_wait_within(port, move.count, timeout_ns);
+    const uint64_t timeout_ns = action.consuming == CONSUME_WAIT ? in->timeout_ns : 0;
+    if (action.channel < PORTS)
+        return action.consuming == CONSUME_POLL
+                   ? ferry_poll(&in->ports[action.channel], action.count)
+                   : ferry_wait_within(&in->ports[action.channel], action.count, timeout_ns);
+    const ferry_memory_port *port = &in->memory_ports[action.channel - PORTS];
+    return action.consuming == CONSUME_POLL ? ferry_memory_poll(port, action.count)
+                                            : ferry_memory_wait_within(port, action.count, timeout_ns);
 }
 
-WORKER_FN int consume(const struct diverge_arguments *in, struct move move, uint64_t deadline)
+WORKER_FN int consume(const struct diverge_arguments *in, struct action action, uint64_t deadline)
 {
-    const bool have_landed = in->land_first || move.channel >= PORTS;
+    const bool have_arrived = in->waits_for_arrival || action.channel >= PORTS;
     for (;;) {
-        const int status = try_to_consume(in, move);
+        const int status = try_to_consume(in, action);
         if (status != FERRY_AGAIN && status != FERRY_ERR_TIMEOUT)
             return status;
-        if (have_landed)
+        if (have_arrived)
             return SIGNALS_WERE_MISSED;
         if (ferry_now_ns() >= deadline)
             return status;
@@ -95,32 +96,32 @@ WORKER_FN int consume(const struct diverge_arguments *in, struct move move, uint
 
 KERNEL(diverge)
 {
-    struct outcome outcome = {FERRY_OK, 0};
-    while (outcome.status == FERRY_OK && outcome.rounds < in->rounds) {
-        const struct move move = draw_move(in->seed, self.id, outcome.rounds);
+    struct thread_result result = {FERRY_OK, 0};
+    while (result.status == FERRY_OK && result.rounds < in->rounds) {
+        const struct action action = choose_action(in->seed, self.id, result.rounds);
         const uint64_t deadline = ferry_now_ns() + in->timeout_ns;
-        if (move.count > 0)
-            outcome.status = move.channel < PORTS
-                                 ? send_by_port(in, move, self.id, outcome.rounds, deadline)
-                                 : send_in_memory(&in->memory_ports[move.channel - PORTS], move.count);
-        if (move.count > 0 && outcome.status == FERRY_OK)
-            outcome.status = consume(in, move, deadline);
-        outcome.rounds += outcome.status == FERRY_OK;
+        if (action.count > 0)
+            result.status = action.channel < PORTS
+                                ? send_by_port(in, action, self.id, result.rounds, deadline)
+                                : send_in_memory(&in->memory_ports[action.channel - PORTS], action.count);
+        if (action.count > 0 && result.status == FERRY_OK)
+            result.status = consume(in, action, deadline);
+        result.rounds += result.status == FERRY_OK;
     }
-    in->outcomes[self.id] = outcome;
+    in->thread_results[self.id] = result;
 }
 
 KERNEL(signal_and_wait)
 {
-    struct outcome outcome = {FERRY_OK, 0};
-    while (outcome.status == FERRY_OK && outcome.rounds < in->rounds) {
-        outcome.status =
+    struct thread_result result = {FERRY_OK, 0};
+    while (result.status == FERRY_OK && result.rounds < in->rounds) {
+        result.status =
             in->puts ? post(&in->port, in->region, POST_PUT, self.id, 0) : ferry_signal(&in->port);
-        if (outcome.status == FERRY_OK && in->flushes)
-            outcome.status = ferry_flush(&in->port);
-        if (outcome.status == FERRY_OK)
-            outcome.status = ferry_wait(&in->port, 1);
-        outcome.rounds += outcome.status == FERRY_OK;
+        if (result.status == FERRY_OK && in->flushes)
+            result.status = ferry_flush(&in->port);
+        if (result.status == FERRY_OK)
+            result.status = ferry_wait(&in->port, 1);
+        result.rounds += result.status == FERRY_OK;
     }
-    in->outcomes[self.id] = outcome;
+    in->thread_results[self.id] = result;
 }

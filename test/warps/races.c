@@ -1,6 +1,6 @@
 /*
- * Races that are a few instructions wide, on emulated warps alone. A lane plays the peer, on a semaphore of
- * the test's own making, so that a seed fixes the whole order of events.
+ * Tests races that are a few instructions wide, on emulated warps only. One lane acts as the peer, on a
+ * semaphore that the test builds itself, so that a seed fixes the whole order of events.
  */
 #include "test/warps/intrinsics.h"
 
@@ -70,7 +70,7 @@ static void consume_until_closed(const void *arguments, struct worker self)
     }
 }
 
-TEST(nobody_hears_of_a_close_while_a_signal_is_left)
+TEST(no_waiter_sees_a_close_while_a_signal_is_unconsumed)
 {
     for (uint64_t seed = 0; seed < (TEST_IS_SANITIZED ? 300 : 2000); seed++) {
         struct race race = {.seed = seed, .signals = seed % 8 ? 1 : 5};

@@ -1,4 +1,4 @@
-/* Seeded numbers that a kernel and the host can both draw. */
+/* Seeded random numbers that are the same in a kernel and on the host. */
 #ifndef FERRY_TEST_RANDOM_H
 #define FERRY_TEST_RANDOM_H
 

@@ -1,4 +1,7 @@
-/* Seeded work for the lanes of a warp, on the GPU or on emulated warps, with every signal accounted for. */
+/*
+ * Tests divergent lanes with seeded random work, on the GPU or on emulated warps, and accounts for every
+ * signal.
+ */
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -48,28 +51,28 @@ static ferry_port port_for_lanes(const ferry_channel *channel, struct watches *w
 static const char *describe(int status)
 {
     if (status == FLUSH_WAS_EARLY)
-        return "a flush that returned before its put had landed";
+        return "a flush that returned before its put had arrived";
     return status == SIGNALS_WERE_MISSED ? "a poll or wait that missed signals" : ferry_status_name(status);
 }
 
 static void run(const struct kernel *kernel, struct shape shape, const void *arguments, uint64_t seed,
-                struct outcome *outcomes, unsigned rounds)
+                struct thread_result *thread_results, unsigned rounds)
 {
     const unsigned threads = shape.blocks * shape.threads;
     CHECK(threads <= MOST_THREADS);
     for (unsigned id = 0; id < threads; id++)
-        outcomes[id] = (struct outcome){FERRY_AGAIN, 0};
+        thread_results[id] = (struct thread_result){FERRY_AGAIN, 0};
     if (shape.on_gpu)
         launch_run(kernel, shape, arguments);
     else
         emulate(kernel, threads, arguments, seed);
     for (unsigned id = 0; id < threads; id++)
-        if (outcomes[id].status != FERRY_OK || outcomes[id].rounds != rounds)
+        if (thread_results[id].status != FERRY_OK || thread_results[id].rounds != rounds)
             test_fail(__FILE__, __LINE__, "seed %" PRIu64 ": thread %u of %u ended in round %u with %s", seed,
-                      id, threads, outcomes[id].rounds, describe(outcomes[id].status));
+                      id, threads, thread_results[id].rounds, describe(thread_results[id].status));
 }
 
-/* ---- Accounts. One more signal must serve exactly one more poll, so none is left and none is owed. ---- */
+/* ---- Balances. One more signal must serve exactly one more poll, so none is left and none is owed. ---- */
 
 static uint64_t arrivals(const struct rank *rank, ferry_channel *channel)
 {
@@ -99,7 +102,7 @@ static struct worker_result step_in_memory(ferry_memory_port port, enum verb ver
     return *result;
 }
 
-static void check_memory_account(ferry_memory_port port, uint64_t signals, struct worker_result *result)
+static void check_memory_balance(ferry_memory_port port, uint64_t signals, struct worker_result *result)
 {
     CHECK_EQUAL(step_in_memory(port, READ, result).count, signals);
     CHECK_STATUS(step_in_memory(port, POLL, result).status, FERRY_AGAIN);
@@ -136,8 +139,9 @@ static void count_signals(const struct diverge_arguments *arguments, unsigned th
 {
     for (unsigned thread = 0; thread < threads; thread++)
         for (unsigned round = 0; round < arguments->rounds; round++) {
-            const struct move move = draw_move(arguments->seed, thread, round);
-            totals[move.channel < PORTS ? move.channel % PORT_SEMAPHORES : move.channel] += move.count;
+            const struct action action = choose_action(arguments->seed, thread, round);
+            totals[action.channel < PORTS ? action.channel % PORT_SEMAPHORES : action.channel] +=
+                action.count;
         }
 }
 
@@ -151,13 +155,13 @@ static struct shape shape_for(uint64_t seed)
 
 static void diverge(struct rank *rank)
 {
-    const struct buffer data = share_with_workers(rank, MOST_THREADS * sizeof(struct cells));
+    const struct buffer data = share_with_workers(rank, MOST_THREADS * sizeof(struct thread_words));
     struct worker_result *result = alloc_host(rank, sizeof(*result));
     struct diverge_arguments arguments = {.region = data.ref,
-                                          .cells = (struct cells *)data.base,
+                                          .words = (struct thread_words *)data.base,
                                           .timeout_ns = (uint64_t)TIMEOUT_MS * 1000000,
-                                          .outcomes =
-                                              alloc_host(rank, MOST_THREADS * sizeof(struct outcome))};
+                                          .thread_results =
+                                              alloc_host(rank, MOST_THREADS * sizeof(struct thread_result))};
     ferry_channel *channels[CHANNELS];
     uint64_t totals[CHANNELS] = {0};
     open_channels(rank, channels, &arguments);
@@ -169,8 +173,8 @@ static void diverge(struct rank *rank)
     for (arguments.seed = first; arguments.seed < end; arguments.seed++) {
         const struct shape shape = shape_for(arguments.seed);
         arguments.rounds = (suite.gpu_posts ? 6000 : 320) / (shape.blocks * shape.threads);
-        arguments.land_first = arguments.seed / 4 % 2;
-        run(&diverge_kernel, shape, &arguments, arguments.seed, arguments.outcomes, arguments.rounds);
+        arguments.waits_for_arrival = arguments.seed / 4 % 2;
+        run(&diverge_kernel, shape, &arguments, arguments.seed, arguments.thread_results, arguments.rounds);
         count_signals(&arguments, shape.blocks * shape.threads, totals);
         for (unsigned i = 0; i < PORTS; i++)
             CHECK_OK(DO(channels[i], FLUSH));
@@ -179,11 +183,11 @@ static void diverge(struct rank *rank)
             check_none_left_or_owed(rank, channels[i]);
         }
         for (unsigned i = 0; i < MEMORY_PORTS; i++)
-            check_memory_account(arguments.memory_ports[i], totals[PORTS + i]++, result);
+            check_memory_balance(arguments.memory_ports[i], totals[PORTS + i]++, result);
     }
 }
 
-TEST(divergent_lanes_lose_and_double_no_signal)
+TEST(divergent_lanes_lose_and_duplicate_no_signal)
 {
     ferry_options options = warp_options();
     options.proxy_threads = FIFOS;
@@ -208,9 +212,9 @@ static void signal_and_wait(struct rank *rank)
     struct watches watches = {0};
     struct signal_and_wait_arguments arguments = {
         .port = port_for_lanes(channel, &watches, 0),
-        .region = share_with_workers(rank, MOST_THREADS * sizeof(struct cells)).ref,
+        .region = share_with_workers(rank, MOST_THREADS * sizeof(struct thread_words)).ref,
         .rounds = suite.gpu_posts ? (unsigned)rank->rounds / 2 : 3,
-        .outcomes = alloc_host(rank, MOST_THREADS * sizeof(struct outcome))};
+        .thread_results = alloc_host(rank, MOST_THREADS * sizeof(struct thread_result))};
     uint64_t total = arrivals(rank, channel);
     barrier(rank);
     for (unsigned i = 0; i < (suite.gpu_posts ? 12 : 6); i++) {
@@ -218,7 +222,7 @@ static void signal_and_wait(struct rank *rank)
         arguments.puts = i % 3 > 0;
         arguments.flushes = i % 3 > 1;
         run(&signal_and_wait_kernel, shape, &arguments, number_from("TEST_WARP_SEED", 0) + i,
-            arguments.outcomes, arguments.rounds);
+            arguments.thread_results, arguments.rounds);
         CHECK_OK(DO(channel, FLUSH));
         barrier(rank);
         total += (uint64_t)shape.threads * arguments.rounds;

@@ -1,41 +1,42 @@
 /*
- * A rank trades with its neighbours until something fails. Then the survivors make a communicator of their
- * own, where nothing may fail, and trade some more. Whatever a call reports as delivered is checked.
+ * One rank of the chaos test. It exchanges data with its neighbours until a call fails. The survivors then
+ * create a communicator of their own, on which nothing may fail, and continue. All data that a call reports
+ * as delivered is checked.
  */
 #include <ferry/collective.h>
 
 #include "test/endings/chaos/chaos.h"
 #include "test/network/installed.h"
 
-enum { SHORT_DEADLINE_MS = 400, ELEMENTS = SLOT_BYTES / 8 / MOST_RANKS, LATER_TRADES = 3 };
+enum { SHORT_DEADLINE_MS = 400, ELEMENTS = SLOT_BYTES / 8 / MOST_RANKS, LATER_ITERATIONS = 3 };
 
-enum purpose { MESSAGE, SHOWN, SUMMAND, PASSED, LENGTH };
+enum purpose { MESSAGE, FOR_GETS, SUMMAND, PASSED, LENGTH };
 
-struct life {
-    struct board *board;
+struct session {
+    struct shared_state *shared;
     int which;
     int rank, size;
-    int seats[MOST_RANKS]; /* by rank */
+    int original_ranks[MOST_RANKS]; /* each rank's number before the fault */
     ferry_comm *comm;
-    struct boxes *boxes;
+    struct buffers *buffers;
     ferry_ref ref;
     ferry_port next, previous;
     ferry_coll *coll;
     uint64_t input[MOST_RANKS * ELEMENTS], output[MOST_RANKS * ELEMENTS];
 };
 
-static struct seat *seat_of(const struct life *life, int rank)
+static struct rank_state *state_of(const struct session *session, int rank)
 {
-    return &life->board->seats[life->seats[(rank + life->size) % life->size]];
+    return &session->shared->ranks[session->original_ranks[(rank + session->size) % session->size]];
 }
 
-/* ---- Data that differs by round, life, purpose, rank, trade and place ---- */
+/* ---- Data that differs by round, session, purpose, rank, iteration and place ---- */
 
-static uint64_t key_of(const struct life *life, enum purpose purpose, int rank, uint64_t trade)
+static uint64_t key_of(const struct session *session, enum purpose purpose, int rank, uint64_t iteration)
 {
-    const uint64_t from = (uint64_t)((rank + life->size) % life->size);
-    return scramble(scramble(life->board->plan.seed) +
-                    (trade << 16 | from << 8 | purpose << 1 | (unsigned)life->which));
+    const uint64_t from = (uint64_t)((rank + session->size) % session->size);
+    return scramble(scramble(session->shared->plan.seed) +
+                    (iteration << 16 | from << 8 | purpose << 1 | (unsigned)session->which));
 }
 
 static uint64_t word_of(uint64_t key, size_t index)
@@ -49,9 +50,9 @@ static unsigned char byte_of(uint64_t key, size_t offset)
 }
 
 /* From 1 to `most`, and as often short as long. */
-static size_t length_of(const struct life *life, int rank, uint64_t trade, size_t most)
+static size_t length_of(const struct session *session, int rank, uint64_t iteration, size_t most)
 {
-    const uint64_t key = key_of(life, LENGTH, rank, trade);
+    const uint64_t key = key_of(session, LENGTH, rank, iteration);
     return 1 + ((key >> 8) % most >> key % 12);
 }
 
@@ -61,140 +62,144 @@ static void write_bytes(unsigned char *to, size_t bytes, uint64_t key)
         to[i] = byte_of(key, i);
 }
 
-static void check_bytes(const struct life *life, const char *what, const unsigned char *data, size_t first,
-                        size_t bytes, uint64_t key)
+static void check_bytes(const struct session *session, const char *what, const unsigned char *data,
+                        size_t first, size_t bytes, uint64_t key)
 {
     for (size_t i = 0; i < bytes; i++)
         if (data[i] != byte_of(key, first + i))
-            test_fail(__FILE__, __LINE__, "rank %d in life %d: byte %zu of %zu is wrong in %s", life->rank,
-                      life->which, i, bytes, what);
-    life->board->checked_bytes += bytes;
+            test_fail(__FILE__, __LINE__, "rank %d in session %d: byte %zu of %zu is wrong in %s",
+                      session->rank, session->which, i, bytes, what);
+    session->shared->checked_bytes += bytes;
 }
 
-static void check_message(const struct life *life, const char *what, const struct boxes *at, int from,
-                          uint64_t trade)
+static void check_message(const struct session *session, const char *what, const struct buffers *at, int from,
+                          uint64_t iteration)
 {
-    check_bytes(life, what, at->in[trade % SLOTS], 0, length_of(life, from, trade, SLOT_BYTES),
-                key_of(life, MESSAGE, from, trade));
+    check_bytes(session, what, at->in[iteration % SLOTS], 0, length_of(session, from, iteration, SLOT_BYTES),
+                key_of(session, MESSAGE, from, iteration));
 }
 
-/* ---- One trade. Its allreduce keeps the ranks a trade apart at most, so a slot is free in time. ---- */
+/* ---- One iteration. Its allreduce keeps the ranks an iteration apart at most, so a slot is free in time.
+ * ---- */
 
-static int send_message(struct life *life, uint64_t trade)
+static int send_message(struct session *session, uint64_t iteration)
 {
-    const size_t bytes = length_of(life, life->rank, trade, SLOT_BYTES);
-    const size_t slot = offsetof(struct boxes, in) + trade % SLOTS * SLOT_BYTES;
-    const size_t piece = 1 + bytes / (1 + trade % 3 * 20);
+    const size_t bytes = length_of(session, session->rank, iteration, SLOT_BYTES);
+    const size_t slot = offsetof(struct buffers, in) + iteration % SLOTS * SLOT_BYTES;
+    const size_t piece = 1 + bytes / (1 + iteration % 3 * 20);
     int status = FERRY_OK;
-    write_bytes(life->boxes->out, bytes, key_of(life, MESSAGE, life->rank, trade));
-    /* From the end, so that the proxy cannot join them. */
+    write_bytes(session->buffers->out, bytes, key_of(session, MESSAGE, session->rank, iteration));
+    /* From the end, so that the proxy cannot coalesce them. */
     for (size_t end = bytes, first; end > 0 && status == FERRY_OK; end = first) {
         first = end > piece ? end - piece : 0;
-        status = (first > 0 ? ferry_put : ferry_put_signal)(&life->next, life->ref, slot + first, life->ref,
-                                                            first, end - first);
+        status = (first > 0 ? ferry_put : ferry_put_signal)(&session->next, session->ref, slot + first,
+                                                            session->ref, first, end - first);
     }
     if (status == FERRY_OK)
-        status = ferry_flush(&life->next);
+        status = ferry_flush(&session->next);
     if (status != FERRY_OK)
         return status;
-    seat_of(life, life->rank)->flushed[life->which] = trade + 1;
-    if (life->board->plan.has_memory_on_board)
-        check_message(life, "a flushed put", &seat_of(life, life->rank + 1)->boxes[life->which], life->rank,
-                      trade);
+    state_of(session, session->rank)->flushed[session->which] = iteration + 1;
+    if (session->shared->plan.has_shared_buffers)
+        check_message(session, "a flushed put",
+                      &state_of(session, session->rank + 1)->buffers[session->which], session->rank,
+                      iteration);
     return FERRY_OK;
 }
 
-static int receive_message(const struct life *life, uint64_t trade)
+static int receive_message(const struct session *session, uint64_t iteration)
 {
-    const int status = ferry_wait(&life->previous, 1);
+    const int status = ferry_wait(&session->previous, 1);
     if (status == FERRY_OK)
-        check_message(life, "a signalled put", life->boxes, life->rank - 1, trade);
+        check_message(session, "a signalled put", session->buffers, session->rank - 1, iteration);
     return status;
 }
 
-static int fetch(const struct life *life, uint64_t trade)
+static int fetch(const struct session *session, uint64_t iteration)
 {
-    const size_t bytes = length_of(life, life->rank + 1, trade, SLOT_BYTES);
-    const size_t first = key_of(life, SHOWN, life->rank, trade) % (SLOT_BYTES - bytes + 1);
-    int status = ferry_get(&life->next, life->ref, offsetof(struct boxes, fetched), life->ref,
-                           offsetof(struct boxes, shown) + first, bytes);
+    const size_t bytes = length_of(session, session->rank + 1, iteration, SLOT_BYTES);
+    const size_t first = key_of(session, FOR_GETS, session->rank, iteration) % (SLOT_BYTES - bytes + 1);
+    int status = ferry_get(&session->next, session->ref, offsetof(struct buffers, fetched), session->ref,
+                           offsetof(struct buffers, for_gets) + first, bytes);
     if (status == FERRY_OK)
-        status = ferry_flush(&life->next);
+        status = ferry_flush(&session->next);
     if (status == FERRY_OK)
-        check_bytes(life, "a get", life->boxes->fetched, first, bytes,
-                    key_of(life, SHOWN, life->rank + 1, 0));
+        check_bytes(session, "a get", session->buffers->fetched, first, bytes,
+                    key_of(session, FOR_GETS, session->rank + 1, 0));
     return status;
 }
 
-static int sum(struct life *life, uint64_t trade)
+static int sum(struct session *session, uint64_t iteration)
 {
-    const size_t count = length_of(life, 0, trade, COUNT(life->input));
+    const size_t count = length_of(session, 0, iteration, COUNT(session->input));
     uint64_t keys = 0;
-    for (int rank = 0; rank < life->size; rank++)
-        keys += key_of(life, SUMMAND, rank, trade);
-    const uint64_t key = key_of(life, SUMMAND, life->rank, trade);
+    for (int rank = 0; rank < session->size; rank++)
+        keys += key_of(session, SUMMAND, rank, iteration);
+    const uint64_t key = key_of(session, SUMMAND, session->rank, iteration);
     for (size_t i = 0; i < count; i++)
-        life->input[i] = word_of(key, i);
-    const int status =
-        ferry_coll_allreduce(life->coll, life->input, life->output, count, FERRY_U64, FERRY_SUM, NULL);
+        session->input[i] = word_of(key, i);
+    const int status = ferry_coll_allreduce(session->coll, session->input, session->output, count, FERRY_U64,
+                                            FERRY_SUM, NULL);
     if (status != FERRY_OK)
         return status;
     for (size_t i = 0; i < count; i++)
-        CHECK_EQUAL(life->output[i], word_of(keys, i * (size_t)life->size));
-    life->board->checked_bytes += count * sizeof(uint64_t);
+        CHECK_EQUAL(session->output[i], word_of(keys, i * (size_t)session->size));
+    session->shared->checked_bytes += count * sizeof(uint64_t);
     return FERRY_OK;
 }
 
 /* An allgather, or a send to the next rank with a receive from the previous. */
-static int pass_on(struct life *life, uint64_t trade)
+static int pass_on(struct session *session, uint64_t iteration)
 {
-    const size_t bytes = length_of(life, 1, trade, ELEMENTS * sizeof(uint64_t));
-    const int previous = (life->rank + life->size - 1) % life->size;
-    const bool gathers = trade % 2 == 0;
-    unsigned char *output = (unsigned char *)life->output;
-    const ferry_transfer transfers[] = {{(life->rank + 1) % life->size, false, life->input, bytes},
+    const size_t bytes = length_of(session, 1, iteration, ELEMENTS * sizeof(uint64_t));
+    const int previous = (session->rank + session->size - 1) % session->size;
+    const bool gathers = iteration % 2 == 0;
+    unsigned char *output = (unsigned char *)session->output;
+    const ferry_transfer transfers[] = {{(session->rank + 1) % session->size, false, session->input, bytes},
                                         {previous, true, output + (size_t)previous * bytes, bytes}};
-    write_bytes((unsigned char *)life->input, bytes, key_of(life, PASSED, life->rank, trade));
-    const int status = gathers ? ferry_coll_allgather(life->coll, life->input, output, bytes, FERRY_U8, NULL)
-                               : ferry_coll_exchange(life->coll, transfers, COUNT(transfers), NULL);
-    for (int rank = 0; rank < life->size && status == FERRY_OK; rank++)
+    write_bytes((unsigned char *)session->input, bytes, key_of(session, PASSED, session->rank, iteration));
+    const int status =
+        gathers ? ferry_coll_allgather(session->coll, session->input, output, bytes, FERRY_U8, NULL)
+                : ferry_coll_exchange(session->coll, transfers, COUNT(transfers), NULL);
+    for (int rank = 0; rank < session->size && status == FERRY_OK; rank++)
         if (gathers || rank == previous)
-            check_bytes(life, gathers ? "an allgather" : "a receive", output + (size_t)rank * bytes, 0, bytes,
-                        key_of(life, PASSED, rank, trade));
+            check_bytes(session, gathers ? "an allgather" : "a receive", output + (size_t)rank * bytes, 0,
+                        bytes, key_of(session, PASSED, rank, iteration));
     return status;
 }
 
-static int trade_once(struct life *life, uint64_t trade)
+static int run_iteration(struct session *session, uint64_t iteration)
 {
-    int status = send_message(life, trade);
+    int status = send_message(session, iteration);
     if (status == FERRY_OK)
-        status = fetch(life, trade);
+        status = fetch(session, iteration);
     if (status == FERRY_OK)
-        status = receive_message(life, trade);
+        status = receive_message(session, iteration);
     if (status == FERRY_OK)
-        status = sum(life, trade);
-    return status == FERRY_OK ? pass_on(life, trade) : status;
+        status = sum(session, iteration);
+    return status == FERRY_OK ? pass_on(session, iteration) : status;
 }
 
 /* The poster may have died since, and this rank may never have waited for it. */
-static void check_last_flush(const struct life *life)
+static void check_last_flush(const struct session *session)
 {
-    const uint64_t flushed = seat_of(life, life->rank - 1)->flushed[life->which];
+    const uint64_t flushed = state_of(session, session->rank - 1)->flushed[session->which];
     if (flushed > 0)
-        check_message(life, "a put that its poster has flushed", life->boxes, life->rank - 1, flushed - 1);
+        check_message(session, "a put that its poster has flushed", session->buffers, session->rank - 1,
+                      flushed - 1);
 }
 
 /* ---- Set-up ---- */
 
-static void enter(const struct life *life, enum phase phase)
+static void enter(const struct session *session, enum phase phase)
 {
-    if (life->which == FIRST_LIFE)
-        seat_of(life, life->rank)->phase = phase;
+    if (session->which == BEFORE_FAULT)
+        state_of(session, session->rank)->phase = phase;
 }
 
-static ferry_options options_of(const struct life *life)
+static ferry_options options_of(const struct session *session)
 {
-    const struct plan *plan = &life->board->plan;
+    const struct plan *plan = &session->shared->plan;
     ferry_options options;
     CHECK_OK(ferry_options_init(&options));
     CHECK_OK(ferry_options_set(&options, "FERRY_TRANSPORT", plan->forces_network ? network() : "auto"));
@@ -202,128 +207,129 @@ static ferry_options options_of(const struct life *life)
     options.fifo_size = plan->fifo_size;
     options.staging_size = 64 << 10;
     options.spin_us = 200;
-    if (life->which == FIRST_LIFE && !is_noticed_at_once(plan))
+    if (session->which == BEFORE_FAULT && !is_noticed_at_once(plan))
         options.timeout_ms = SHORT_DEADLINE_MS;
     return options;
 }
 
-static int create(struct life *life)
+static int create(struct session *session)
 {
-    const ferry_options options = options_of(life);
-    struct board *board = life->board;
-    if (life->rank == 0) {
-        CHECK_OK(ferry_id_create(&options, &board->ids[life->which]));
-        board->has_id[life->which] = true;
+    const ferry_options options = options_of(session);
+    struct shared_state *shared = session->shared;
+    if (session->rank == 0) {
+        CHECK_OK(ferry_id_create(&options, &shared->ids[session->which]));
+        shared->has_id[session->which] = true;
     }
-    while (!board->has_id[life->which])
+    while (!shared->has_id[session->which])
         usleep(200);
-    return ferry_comm_create_id(&board->ids[life->which], life->rank, life->size, &options, &life->comm);
+    return ferry_comm_create_id(&shared->ids[session->which], session->rank, session->size, &options,
+                                &session->comm);
 }
 
-static int share_boxes(struct life *life)
+static int share_buffers(struct session *session)
 {
     ferry_region *region = NULL;
-    void *memory = &seat_of(life, life->rank)->boxes[life->which];
-    if (!life->board->plan.has_memory_on_board)
-        CHECK_OK(ferry_alloc(life->comm, FERRY_MEMORY_HOST, sizeof(struct boxes), &memory));
-    life->boxes = memory;
-    write_bytes(life->boxes->shown, SLOT_BYTES, key_of(life, SHOWN, life->rank, 0));
-    const int status = ferry_region_share(life->comm, memory, sizeof(struct boxes), &region);
-    life->ref = ferry_region_ref(region);
+    void *memory = &state_of(session, session->rank)->buffers[session->which];
+    if (!session->shared->plan.has_shared_buffers)
+        CHECK_OK(ferry_alloc(session->comm, FERRY_MEMORY_HOST, sizeof(struct buffers), &memory));
+    session->buffers = memory;
+    write_bytes(session->buffers->for_gets, SLOT_BYTES, key_of(session, FOR_GETS, session->rank, 0));
+    const int status = ferry_region_share(session->comm, memory, sizeof(struct buffers), &region);
+    session->ref = ferry_region_ref(region);
     return status;
 }
 
 /* A channel's tag is the rank that posts on it. */
-static int open_ring(struct life *life)
+static int open_ring(struct session *session)
 {
-    const int previous = (life->rank + life->size - 1) % life->size;
+    const int previous = (session->rank + session->size - 1) % session->size;
     ferry_channel *channel = NULL;
-    int status = ferry_channel_open(life->comm, (life->rank + 1) % life->size,
-                                    &(ferry_channel_options){.tag = (uint32_t)life->rank}, &channel);
-    life->next = ferry_channel_port(channel);
+    int status = ferry_channel_open(session->comm, (session->rank + 1) % session->size,
+                                    &(ferry_channel_options){.tag = (uint32_t)session->rank}, &channel);
+    session->next = ferry_channel_port(channel);
     if (status == FERRY_OK)
-        status = ferry_channel_open(life->comm, previous, &(ferry_channel_options){.tag = (uint32_t)previous},
-                                    &channel);
-    life->previous = ferry_channel_port(channel);
+        status = ferry_channel_open(session->comm, previous,
+                                    &(ferry_channel_options){.tag = (uint32_t)previous}, &channel);
+    session->previous = ferry_channel_port(channel);
     return status;
 }
 
-static int live(struct life *life, uint64_t trades)
+static int run_session(struct session *session, uint64_t iterations)
 {
-    enter(life, SHARING);
-    int status = share_boxes(life);
+    enter(session, SHARING);
+    int status = share_buffers(session);
     if (status == FERRY_OK) {
-        enter(life, OPENING);
-        status = open_ring(life);
+        enter(session, OPENING);
+        status = open_ring(session);
     }
     if (status == FERRY_OK) {
-        enter(life, MAKING_COLL);
-        status = ferry_coll_create(life->comm, NULL, &life->coll);
+        enter(session, MAKING_COLL);
+        status = ferry_coll_create(session->comm, NULL, &session->coll);
     }
-    for (uint64_t trade = 0; trade < trades && status == FERRY_OK; trade++) {
-        enter(life, TRADING);
-        status = trade_once(life, trade);
+    for (uint64_t iteration = 0; iteration < iterations && status == FERRY_OK; iteration++) {
+        enter(session, EXCHANGING);
+        status = run_iteration(session, iteration);
     }
     return status;
 }
 
 /* ---- The end, and the survivors' new start ---- */
 
-static void check_excuse(const struct life *life, int status)
+static void check_error_is_allowed(const struct session *session, int status)
 {
     const bool is_of_a_peer =
         status == FERRY_ERR_PEER_GONE || status == FERRY_ERR_REMOTE || status == FERRY_ERR_CLOSED;
-    const bool may_be_late = !is_noticed_at_once(&life->board->plan);
+    const bool may_be_late = !is_noticed_at_once(&session->shared->plan);
     /* A link that has lost its peer may say so before the control socket does. */
-    if (!((is_of_a_peer || status == FERRY_ERR_SYSTEM) && (may_be_late || life->board->struck_ms != 0)) &&
+    if (!((is_of_a_peer || status == FERRY_ERR_SYSTEM) && (may_be_late || session->shared->fault_ms != 0)) &&
         !(status == FERRY_ERR_TIMEOUT && may_be_late))
-        test_fail(__FILE__, __LINE__, "rank %d got %s: %s", life->rank, ferry_status_name(status),
+        test_fail(__FILE__, __LINE__, "rank %d got %s: %s", session->rank, ferry_status_name(status),
                   ferry_last_error());
 }
 
 /* Returns the first failure. */
-static int end(const struct life *life)
+static int end(const struct session *session)
 {
-    const int of_coll = ferry_coll_destroy(life->coll);
-    const int of_comm = ferry_comm_destroy(life->comm);
-    if (life->boxes) {
-        check_last_flush(life);
-        if (!life->board->plan.has_memory_on_board)
-            CHECK_OK(ferry_free(life->boxes));
+    const int of_coll = ferry_coll_destroy(session->coll);
+    const int of_comm = ferry_comm_destroy(session->comm);
+    if (session->buffers) {
+        check_last_flush(session);
+        if (!session->shared->plan.has_shared_buffers)
+            CHECK_OK(ferry_free(session->buffers));
     }
     return of_coll != FERRY_OK ? of_coll : of_comm;
 }
 
-static bool all_say_yes(const struct life *life, bool of_shrink)
+static bool all_say_yes(const struct session *session, bool of_shrink)
 {
     bool all = true;
-    for (int rank = 0; rank < life->size; rank++) {
-        const struct seat *seat = seat_of(life, rank);
-        while ((of_shrink ? seat->has_shrunk : seat->has_comm) == UNKNOWN)
+    for (int rank = 0; rank < session->size; rank++) {
+        const struct rank_state *state = state_of(session, rank);
+        while ((of_shrink ? state->has_shrunk : state->has_comm) == UNKNOWN)
             usleep(200);
-        all &= (of_shrink ? seat->has_shrunk : seat->has_comm) == YES;
+        all &= (of_shrink ? state->has_shrunk : state->has_comm) == YES;
     }
     return all;
 }
 
-/* The shrink has its parent's deadline, so a survivor may miss a short one. They then meet by an id. */
-static void recover(const struct life *first, struct life *second)
+/* The shrink has its parent's deadline, so a survivor may miss a short one. They then start from a new id. */
+static void recover(const struct session *first, struct session *second)
 {
-    const struct plan *plan = &first->board->plan;
+    const struct plan *plan = &first->shared->plan;
     const ferry_options options = options_of(second);
     bool has_shrunk = false;
     if (all_say_yes(second, false)) {
         const int status =
-            ferry_comm_shrink(first->comm, &plan->victim, plan->mishap != KILL, &options, &second->comm);
+            ferry_comm_shrink(first->comm, &plan->victim, plan->fault != KILL, &options, &second->comm);
         has_shrunk = status == FERRY_OK && ferry_comm_size(second->comm) == second->size;
         if (is_noticed_at_once(plan)) {
             CHECK_OK(status);
             CHECK(has_shrunk);
         } else if (status != FERRY_OK) {
-            check_excuse(first, status);
+            check_error_is_allowed(first, status);
         }
     }
-    seat_of(second, second->rank)->has_shrunk = has_shrunk ? YES : NO;
+    state_of(second, second->rank)->has_shrunk = has_shrunk ? YES : NO;
     if (!all_say_yes(second, true)) {
         ferry_comm_destroy(second->comm);
         CHECK_OK(create(second));
@@ -331,38 +337,38 @@ static void recover(const struct life *first, struct life *second)
     CHECK_EQUAL(ferry_comm_rank(second->comm), second->rank);
 }
 
-void chaos_rank(struct board *board, int rank)
+void chaos_rank(struct shared_state *shared, int rank)
 {
-    static struct life first, second;
-    const struct plan *plan = &board->plan;
-    struct seat *seat = &board->seats[rank];
-    first = (struct life){board, FIRST_LIFE, rank, .size = plan->size};
-    second = (struct life){board, SECOND_LIFE, rank - (rank > plan->victim), .size = plan->size - 1};
+    static struct session first, second;
+    const struct plan *plan = &shared->plan;
+    struct rank_state *state = &shared->ranks[rank];
+    first = (struct session){shared, BEFORE_FAULT, rank, .size = plan->size};
+    second = (struct session){shared, AFTER_FAULT, rank - (rank > plan->victim), .size = plan->size - 1};
     for (int other = 0; other < MOST_RANKS; other++) {
-        first.seats[other] = other;
-        second.seats[other] = other + (other >= plan->victim);
+        first.original_ranks[other] = other;
+        second.original_ranks[other] = other + (other >= plan->victim);
     }
     int status = create(&first);
-    seat->has_comm = status == FERRY_OK ? YES : NO;
+    state->has_comm = status == FERRY_OK ? YES : NO;
     if (status == FERRY_OK)
-        status = live(&first, UINT64_MAX);
-    seat->failed_ms = test_now_ms();
-    seat->phase = FAILED;
-    check_excuse(&first, status);
+        status = run_session(&first, UINT64_MAX);
+    state->failed_ms = test_now_ms();
+    state->phase = FAILED;
+    check_error_is_allowed(&first, status);
     if (first.comm)
         CHECK_OK(ferry_comm_abort(first.comm));
-    while (board->struck_ms == 0 || (rank == plan->victim && plan->mishap == KILL))
+    while (shared->fault_ms == 0 || (rank == plan->victim && plan->fault == KILL))
         usleep(200);
     if (rank != plan->victim)
         recover(&first, &second);
-    seat->phase = RECOVERING;
+    state->phase = RECOVERING;
     status = end(&first);
     if (is_noticed_at_once(plan))
         CHECK_OK(status);
     if (rank != plan->victim) {
-        CHECK_OK(live(&second, LATER_TRADES));
+        CHECK_OK(run_session(&second, LATER_ITERATIONS));
         CHECK_OK(ferry_barrier(second.comm));
         CHECK_OK(end(&second));
     }
-    seat->phase = DONE;
+    state->phase = DONE;
 }
