@@ -1,9 +1,9 @@
-/* Bad input is refused by name, and changes nothing. */
+/* Tests that a collective refuses bad input with an error that names it, and changes nothing. */
 #include <string.h>
 
 #include "test/collective/sweeps.h"
 
-/* Asking about it gives the same answer as calling. */
+/* ferry_coll_explain() must refuse the call as ferry_coll_run() does. */
 static void refuse(struct fixture *fixture, const char *what, ferry_collective call, int wanted,
                    const char *words)
 {
@@ -143,7 +143,7 @@ TEST_RANKS(bad_input_is_refused_by_name_and_changes_nothing, 2)
     }
 }
 
-TEST(the_names_and_sizes_end_after_the_last)
+TEST(name_and_size_lookups_refuse_values_past_the_last)
 {
     for (enum ferry_datatype type = FERRY_I8; type <= FERRY_F64; type++)
         CHECK_EQUAL(ferry_datatype_bytes(type), formats[type].bytes);

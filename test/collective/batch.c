@@ -1,3 +1,4 @@
+/* Queues batches of collective calls, and compares their results with the reference. */
 #include "test/collective/batch.h"
 
 #include <inttypes.h>
@@ -8,7 +9,7 @@
 #include "base/text.h"
 #include "test/collective/kernels.h"
 
-enum { TEXT_BYTES = 400, RIVAL_NS = 150000 };
+enum { TEXT_BYTES = 400, COMPETITOR_NS = 150000 };
 
 static const char *const kind_names[] = {"allreduce", "reduce", "reduce-scatter", "broadcast", "allgather",
                                          "alltoall",  "gather", "scatter",        "barrier"};
@@ -129,13 +130,13 @@ void batch_write_inputs(const struct batch *batch)
     }
 }
 
-/* Half the time, what is not used is NULL. */
+/* In half of the calls, a buffer that the rank does not use is NULL. */
 static ferry_collective call_of(const struct fixture *fixture, const struct entry *entry)
 {
     const struct test_call *test = &entry->test;
-    const bool is_sparing = scramble(test->seed, 0) % 2 == 0;
-    const bool passes_input = !is_sparing || (test->count > 0 && has_input(fixture, test));
-    const bool passes_output = !is_sparing || (test->count > 0 && has_output(fixture, test));
+    const bool passes_null = scramble(test->seed, 0) % 2 == 0;
+    const bool passes_input = !passes_null || (test->count > 0 && has_input(fixture, test));
+    const bool passes_output = !passes_null || (test->count > 0 && has_output(fixture, test));
     return (ferry_collective){.kind = test->kind,
                               .type = test->type,
                               .reduction = test->reduction,
@@ -159,12 +160,12 @@ static const char *describe(const struct fixture *fixture, const struct entry *e
     snprintf(text, TEXT_BYTES, "%s %s %s, %s, count %zu, root %d, blocks %d, seed %" PRIu64 ", input %s+%zu",
              kind_names[test->kind], ferry_datatype_name(test->type), ferry_reduction_name(test->reduction),
              ferry_algorithm_name(test->algorithm), test->count, test->root, test->blocks, test->seed,
-             place_names[test->input], entry->input.lead - GUARD_BYTES);
+             place_names[test->input], entry->input.data_offset - GUARD_BYTES);
     if (test->in_place)
         ferry_append(text, TEXT_BYTES, ", in place");
     else
         ferry_append(text, TEXT_BYTES, ", output %s+%zu", place_names[test->output],
-                     entry->output.lead - GUARD_BYTES);
+                     entry->output.data_offset - GUARD_BYTES);
     if (ferry_coll_explain(fixture->coll, &call, &plan) == FERRY_OK)
         ferry_append(text, TEXT_BYTES, " (plan: %s, %d blocks, %s scratch)",
                      ferry_algorithm_name(plan.algorithm), plan.blocks,
@@ -172,7 +173,7 @@ static const char *describe(const struct fixture *fixture, const struct entry *e
     return text;
 }
 
-/* By the short form, where that can say it all. */
+/* Uses the collective's own function where that can express the call, and ferry_coll_run() otherwise. */
 static int make_call(const struct fixture *fixture, const ferry_collective *call)
 {
     ferry_coll *coll = fixture->coll;
@@ -207,12 +208,12 @@ static int make_call(const struct fixture *fixture, const ferry_collective *call
     }
 }
 
-static void move(const struct fixture *fixture, const struct entry *entry,
-                 void (*way)(const struct fixture *, const struct span *))
+static void copy_spans(const struct fixture *fixture, const struct entry *entry,
+                       void (*copy)(const struct fixture *, const struct span *))
 {
-    way(fixture, &entry->output);
+    copy(fixture, &entry->output);
     if (!entry->test.in_place)
-        way(fixture, &entry->input);
+        copy(fixture, &entry->input);
 }
 
 static bool is_turn_of_this_rank(const struct fixture *fixture, const struct test_call *test,
@@ -225,17 +226,17 @@ static void queue_entry(const struct batch *batch, const struct entry *entry)
 {
     const struct fixture *fixture = batch->fixture;
     const ferry_collective call = call_of(fixture, entry);
-    struct loiter_arguments delay = {(uint64_t)entry->test.delay_us * 1000};
-    struct loiter_arguments rivalry = {RIVAL_NS};
+    struct spin_arguments delay = {(uint64_t)entry->test.delay_us * 1000};
+    struct spin_arguments competing_work = {COMPETITOR_NS};
     char text[TEXT_BYTES];
     if (delay.span_ns > 0 && is_turn_of_this_rank(fixture, &entry->test, 1))
-        stream_launch(&fixture->stream, &loiter_kernel, (struct shape){true, 1, 1}, &delay);
+        stream_launch(&fixture->stream, &spin_kernel, (struct shape){true, 1, 1}, &delay);
     if (batch->reuses_buffers)
-        move(fixture, entry, span_upload);
-    if (batch->rival && is_turn_of_this_rank(fixture, &entry->test, 2)) {
-        const unsigned blocks = harness_gpu_resident_blocks(&loiter_kernel, LOITERING_THREADS);
-        stream_launch(batch->rival, &loiter_kernel, (struct shape){true, blocks, LOITERING_THREADS},
-                      &rivalry);
+        copy_spans(fixture, entry, span_upload);
+    if (batch->competitor && is_turn_of_this_rank(fixture, &entry->test, 2)) {
+        const unsigned blocks = harness_gpu_resident_blocks(&spin_kernel, SPINNING_THREADS);
+        stream_launch(batch->competitor, &spin_kernel, (struct shape){true, blocks, SPINNING_THREADS},
+                      &competing_work);
     }
     const int status = make_call(fixture, &call);
     if (status != FERRY_OK) {
@@ -246,17 +247,17 @@ static void queue_entry(const struct batch *batch, const struct entry *entry)
                   ferry_status_name(status), reason);
     }
     if (batch->reuses_buffers)
-        move(fixture, entry, span_download);
+        copy_spans(fixture, entry, span_download);
 }
 
 void batch_queue(const struct batch *batch)
 {
     for (size_t i = 0; i < batch->count && !batch->reuses_buffers; i++)
-        move(batch->fixture, &batch->entries[i], span_upload);
+        copy_spans(batch->fixture, &batch->entries[i], span_upload);
     for (size_t i = 0; i < batch->count; i++)
         queue_entry(batch, &batch->entries[i]);
     for (size_t i = 0; i < batch->count && !batch->reuses_buffers; i++)
-        move(batch->fixture, &batch->entries[i], span_download);
+        copy_spans(batch->fixture, &batch->entries[i], span_download);
 }
 
 /* Which element of the ranks' inputs this rank's output starts from. */
@@ -301,13 +302,16 @@ static void report_wrong(struct fixture *fixture, const struct test_call *test, 
         if (test->reduction == FERRY_PREMULTIPLIED_SUM)
             ferry_append(terms, sizeof(terms), " x %#" PRIx64, inputs_factor(&inputs, rank));
     }
-    complain(fixture,
-             "%s: %" PRIu64 " wrong, from index %" PRIu64 " to %" PRIu64 "; the first is %#" PRIx64
-             ", not %#" PRIx64 "%s",
-             what, wrong->count, wrong->first, wrong->last, wrong->got, wrong->wanted, terms);
+    report_mismatch(fixture,
+                    "%s: %" PRIu64 " wrong, from index %" PRIu64 " to %" PRIu64 "; the first is %#" PRIx64
+                    ", not %#" PRIx64 "%s",
+                    what, wrong->count, wrong->first, wrong->last, wrong->got, wrong->wanted, terms);
 }
 
-/* Any NaN will do for a NaN. Returns a digest of those, since all else is known to the bit. */
+/*
+ * Any NaN matches an expected NaN. Returns a digest of the NaNs' bits, so that they can be compared across
+ * ranks.
+ */
 static uint64_t compare(struct fixture *fixture, const struct test_call *test, const unsigned char *got,
                         const unsigned char *wanted, const char *what)
 {
@@ -355,7 +359,7 @@ static uint64_t verify_entry(struct fixture *fixture, const struct entry *entry)
     unsigned char *wanted = harness_alloc(bytes, 1);
     write_wanted(fixture, test, wanted);
     const uint64_t digest = compare(
-        fixture, test, fixture->after + output->image + output->lead + entry->output_at, wanted, what);
+        fixture, test, fixture->after + output->image + output->data_offset + entry->output_at, wanted, what);
     free(wanted);
     return digest;
 }
@@ -367,16 +371,17 @@ void batch_verify(const struct batch *batch)
     uint64_t digests[MOST_CALLS] = {0};
     uint64_t all[MOST_RANKS][MOST_CALLS];
     char what[TEXT_BYTES];
-    const int outcome = fixture_result(fixture, FERRY_OK);
-    fixture_expect(fixture, "a batch", outcome, FERRY_OK, NULL);
-    const unsigned complaints = fixture->complaints;
-    for (size_t i = 0; i < batch->count && (outcome == FERRY_OK || fixture->complaints == complaints); i++)
+    const int result = fixture_result(fixture, FERRY_OK);
+    fixture_expect(fixture, "a batch", result, FERRY_OK, NULL);
+    const unsigned mismatches = fixture->mismatches;
+    for (size_t i = 0; i < batch->count && (result == FERRY_OK || fixture->mismatches == mismatches); i++)
         digests[i] = verify_entry(fixture, &batch->entries[i]);
-    CHECK_OK(outcome);
+    CHECK_OK(result);
     CHECK_OK(ferry_allgather(fixture->rank->comm, digests, all, sizeof(digests)));
     for (size_t i = 0; i < batch->count; i++)
         if (batch->entries[i].test.kind == FERRY_ALLREDUCE && digests[i] != all[0][i])
-            complain(fixture, "%s: the NaNs are not rank 0's", describe(fixture, &batch->entries[i], what));
+            report_mismatch(fixture, "%s: the NaNs are not rank 0's",
+                            describe(fixture, &batch->entries[i], what));
 }
 
 void batch_run(struct batch *batch)
@@ -387,7 +392,7 @@ void batch_run(struct batch *batch)
     batch->count = batch->used = 0;
 }
 
-void try_one(struct fixture *fixture, struct test_call test)
+void run_and_check(struct fixture *fixture, struct test_call test)
 {
     struct batch batch = {.fixture = fixture};
     batch_add(&batch, test);

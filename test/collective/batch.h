@@ -1,4 +1,7 @@
-/* Calls whose results are held to the reference. They are queued in batches, with no waiting in between. */
+/*
+ * Collective calls whose results are compared with the reference. They are queued in batches, with no waiting
+ * in between.
+ */
 #ifndef FERRY_TEST_BATCH_H
 #define FERRY_TEST_BATCH_H
 
@@ -7,7 +10,7 @@
 /* Few enough that the launches of a batch do not fill the driver's queue. */
 enum { MOST_CALLS = 48 };
 
-/* The same on all ranks. */
+/* One call and the layout of its buffers. It is the same on all ranks. */
 struct test_call {
     enum ferry_collective_kind kind;
     enum ferry_datatype type;
@@ -35,25 +38,25 @@ struct batch {
     struct fixture *fixture;
     /* Every call has the same buffers, which are written just before it and read just after. */
     bool reuses_buffers;
-    /* Or NULL. Its kernels take the GPU's room, so that a call's blocks start at different times. */
-    const struct stream *rival;
+    /* NULL, or a stream whose kernels occupy the GPU, so that a call's blocks start at different times. */
+    const struct stream *competitor;
     size_t count, used;
     struct entry entries[MOST_CALLS];
 };
 
-/* All are collective. The first runs the batch if it is full, and the second empties it. */
+/* Both are collective. batch_add() first runs the batch if it is full, and batch_run() empties it. */
 void batch_add(struct batch *batch, struct test_call test);
 void batch_run(struct batch *batch);
 
-/* The steps of a run. The second is not collective, and can be captured. */
+/* The steps of batch_run(). batch_queue() is not collective, and can be captured. */
 void batch_write_inputs(const struct batch *batch);
 void batch_queue(const struct batch *batch);
 void batch_verify(const struct batch *batch);
 
 /* A batch of one. */
-void try_one(struct fixture *fixture, struct test_call test);
+void run_and_check(struct fixture *fixture, struct test_call test);
 
-/* Returns how many there are: those that can be forced here, then auto. */
+/* Lists the algorithms that can be forced here, followed by auto, and returns their number. */
 size_t usable_algorithms(const struct fixture *fixture, enum ferry_algorithm algorithms[static 4]);
 
 #endif

@@ -1,4 +1,7 @@
-/* Ranks that disagree, leave, abort or never come. A wait that only ran out would give FERRY_ERR_TIMEOUT. */
+/*
+ * Tests ranks that disagree, exit, abort or never make the call. A failure that went undetected would show as
+ * FERRY_ERR_TIMEOUT.
+ */
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -14,10 +17,10 @@ enum { FEW = 16, LOTS = 200000, DEADLINE_MS = 1000 };
         .type = FERRY_F32, __VA_ARGS__ \
     }
 
-static const struct quarrel {
+static const struct disagreement {
     const char *name, *words;
     ferry_collective most, odd;
-} quarrels[] = {
+} disagreements[] = {
     {"another kind", "allgather", CALL(.count = FEW), CALL(.kind = FERRY_ALLGATHER, .count = FEW)},
     {"a barrier", "barrier", CALL(.count = LOTS), CALL(.kind = FERRY_BARRIER)},
     {"one element more", "17", CALL(.count = FEW), CALL(.count = FEW + 1)},
@@ -50,7 +53,7 @@ static void check_stays_failed(struct fixture *fixture, int status)
                    NULL);
 }
 
-static void quarrel(struct fixture *fixture, const struct quarrel *about, int odd_rank)
+static void check_disagreement(struct fixture *fixture, const struct disagreement *about, int odd_rank)
 {
     char odd_name[16];
     const int status = run_in_team(fixture, fixture->rank->id == odd_rank ? about->odd : about->most);
@@ -58,7 +61,7 @@ static void quarrel(struct fixture *fixture, const struct quarrel *about, int od
     if (fixture->setup.checks_calls) {
         fixture_expect(fixture, about->name, status, FERRY_ERR_MISMATCH, odd_name);
         fixture_expect(fixture, about->name, status, FERRY_ERR_MISMATCH, about->words);
-        try_one(fixture, (struct test_call){.type = FERRY_F32, .count = 101});
+        run_and_check(fixture, (struct test_call){.type = FERRY_F32, .count = 101});
     } else {
         fixture_expect(fixture, about->name, fixture_result(fixture, status), FERRY_ERR_MISMATCH, NULL);
         check_stays_failed(fixture, FERRY_ERR_MISMATCH);
@@ -73,7 +76,8 @@ static void send_another_size(struct fixture *fixture, size_t sent, size_t recei
     const struct span span = span_make(fixture, IN_TEAM, 0, 0, 0, fixture->rank->id == 0 ? sent : received);
     span_clear(fixture, &span);
     if (fixture->rank->id == 0)
-        inputs_write(&(struct inputs){ASSORTED, FERRY_U8, 1, 1}, 0, 0, sent, fixture->before + span.lead);
+        inputs_write(&(struct inputs){ASSORTED, FERRY_U8, 1, 1}, 0, 0, sent,
+                     fixture->before + span.data_offset);
     span_upload(fixture, &span);
     if (fixture->rank->id == 0)
         fixture_result(fixture,
@@ -92,14 +96,14 @@ static void send_another_size(struct fixture *fixture, size_t sent, size_t recei
 static void disagree(const struct rank *rank, struct setup setup)
 {
     struct fixture fixture = fixture_open(rank, setup);
-    for (size_t i = 0; i < COUNT_OF(quarrels); i++)
-        if (!quarrels[i].odd.algorithm || fixture.info.islands == 1)
-            quarrel(&fixture, &quarrels[i], (int)(i % (size_t)rank->size));
+    for (size_t i = 0; i < COUNT_OF(disagreements); i++)
+        if (!disagreements[i].odd.algorithm || fixture.info.islands == 1)
+            check_disagreement(&fixture, &disagreements[i], (int)(i % (size_t)rank->size));
     if (!setup.checks_calls) {
         send_another_size(&fixture, 1000, 999);
         send_another_size(&fixture, 0, 8);
     }
-    try_one(&fixture, (struct test_call){.type = FERRY_F32, .count = 101});
+    run_and_check(&fixture, (struct test_call){.type = FERRY_F32, .count = 101});
     fixture_close(&fixture);
 }
 
@@ -115,7 +119,7 @@ TEST_RANKS(a_disagreement_is_found_across_islands, 3)
 }
 
 /* Rank 0 fails in a transfer with itself, while the last rank waits for one from it. */
-static void fail_aside(const struct rank *rank, struct setup setup)
+static void fail_a_transfer(const struct rank *rank, struct setup setup)
 {
     struct fixture fixture = fixture_open(rank, setup);
     unsigned char *data = fixture_arena(&fixture, IN_TEAM);
@@ -148,8 +152,8 @@ static void fail_aside(const struct rank *rank, struct setup setup)
 
 TEST_RANKS(a_failed_transfer_reaches_ranks_that_had_no_part_in_it, 4)
 {
-    fail_aside(rank, (struct setup){.checks_calls = true});
-    fail_aside(rank, (struct setup){.island_size = 2});
+    fail_a_transfer(rank, (struct setup){.checks_calls = true});
+    fail_a_transfer(rank, (struct setup){.island_size = 2});
 }
 
 static void expect_loss(struct fixture *fixture, const char *what, int status, int cause)
@@ -163,7 +167,7 @@ static void expect_loss(struct fixture *fixture, const char *what, int status, i
 static struct fixture open_and_use(const struct rank *rank, struct setup setup)
 {
     struct fixture fixture = fixture_open(rank, setup);
-    try_one(&fixture, (struct test_call){.type = FERRY_F32, .count = 101});
+    run_and_check(&fixture, (struct test_call){.type = FERRY_F32, .count = 101});
     return fixture;
 }
 
@@ -203,7 +207,7 @@ static void wait_for_a_missing_rank(const struct rank *rank, int island_size)
     }
     fill(fixture_arena(&fixture, IN_TEAM), ARENA_BYTES, 1 + (uint64_t)rank->id);
     CHECK_OK(ferry_allgather(rank->comm, &status, statuses, sizeof(status)));
-    /* It finds the others' greetings, but their buffers are their own again. */
+    /* Rank 1 finds the others' call headers, but must no longer touch their buffers. */
     if (rank->id == 1)
         fixture_expect(&fixture, "a call that comes too late",
                        fixture_result(&fixture, run_in_team(&fixture, missed)), FERRY_ERR_TIMEOUT, NULL);
@@ -243,7 +247,7 @@ TEST_RANKS(an_abort_the_deadline_and_an_exit_end_a_call, 3)
     exit_while_others_wait(rank, 0);
 }
 
-TEST_RANKS(they_end_a_call_across_islands_too, 3)
+TEST_RANKS(an_abort_the_deadline_and_exits_end_a_call_across_islands_too, 3)
 {
     abort_while_others_wait(rank, 2, LOTS);
     wait_for_a_missing_rank(rank, 2);
@@ -256,7 +260,7 @@ static struct {
     const volatile unsigned char *rank_0s;
 } stall;
 
-static void outwait_rank_0(int signal)
+static void wait_until_rank_0_overwrites(int signal)
 {
     (void)signal;
     while (stall.rank_0s[ARENA_BYTES - 1] != GUARD)
@@ -272,7 +276,7 @@ static void read_from_a_member_that_gives_up(struct rank *rank)
     if (rank->id == 1) {
         stall.own = data;
         stall.rank_0s = ferry_team_address(fixture.arenas[IN_TEAM].team, 0);
-        CHECK(sigaction(SIGSEGV, &(struct sigaction){.sa_handler = outwait_rank_0}, NULL) == 0);
+        CHECK(sigaction(SIGSEGV, &(struct sigaction){.sa_handler = wait_until_rank_0_overwrites}, NULL) == 0);
         CHECK(mprotect(data, ARENA_BYTES, PROT_NONE) == 0);
     }
     barrier(rank);
@@ -291,7 +295,7 @@ TEST(a_call_fails_if_a_member_has_given_up_and_overwritten_what_it_was_reading)
     run_ranks(2, NULL, read_from_a_member_that_gives_up);
 }
 
-/* Even one that has nothing to wait for. */
+/* This holds even for a call that has nothing to wait for. */
 TEST_RANKS(a_call_after_an_abort_fails, 1)
 {
     struct fixture fixture = open_and_use(rank, (struct setup){.island_size = 0});

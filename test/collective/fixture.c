@@ -1,3 +1,4 @@
+/* Creates and destroys the fixture's communicator, coll and arenas, and copies and checks guarded buffers. */
 #include "test/collective/fixture.h"
 
 #include <stdarg.h>
@@ -7,7 +8,7 @@
 
 #include "test/collective/kernels.h"
 
-enum { MOST_COMPLAINTS = 25, COPYING_THREADS = 256, MOST_COPYING_BLOCKS = 16, SCRATCH_LIMIT = 64 << 20 };
+enum { MOST_MISMATCHES = 25, COPYING_THREADS = 256, MOST_COPYING_BLOCKS = 16, SCRATCH_LIMIT = 64 << 20 };
 
 static int gather(void *comm, const void *mine, void *all, size_t bytes)
 {
@@ -149,7 +150,7 @@ static void free_the_rest(struct fixture *fixture)
     harness_memory_free(image_kind(), fixture->before, ARENA_BYTES);
     harness_memory_free(image_kind(), fixture->after, ARENA_BYTES);
     stream_destroy(&fixture->stream);
-    CHECK_EQUAL(fixture->complaints, 0);
+    CHECK_EQUAL(fixture->mismatches, 0);
 }
 
 void fixture_close(struct fixture *fixture)
@@ -178,15 +179,15 @@ void fixture_abandon(struct fixture *fixture)
 
 void fixture_renew(struct fixture *fixture)
 {
-    const int outcome = fixture_result(fixture, FERRY_OK);
+    const int result = fixture_result(fixture, FERRY_OK);
     barrier(fixture->rank);
     const int status = ferry_coll_destroy(fixture->coll);
-    if (status != outcome)
+    if (status != result)
         CHECK_OK(status);
     make_coll(fixture);
 }
 
-void complain(struct fixture *fixture, const char *format, ...)
+void report_mismatch(struct fixture *fixture, const char *format, ...)
 {
     char text[1200];
     va_list arguments;
@@ -196,7 +197,7 @@ void complain(struct fixture *fixture, const char *format, ...)
     fprintf(stderr, "rank %d of %d, islands of %d, counters from %#llx, user memory %s: %s\n",
             fixture->rank->id, fixture->rank->size, fixture->island_size,
             (unsigned long long)fixture->setup.counter_start, memory_kind_names[user_kind(fixture)], text);
-    CHECK(++fixture->complaints < MOST_COMPLAINTS);
+    CHECK(++fixture->mismatches < MOST_MISMATCHES);
 }
 
 int fixture_result(const struct fixture *fixture, int status)
@@ -210,10 +211,10 @@ int fixture_result(const struct fixture *fixture, int status)
 void fixture_expect(struct fixture *fixture, const char *what, int status, int wanted, const char *words)
 {
     if (status != wanted)
-        complain(fixture, "%s gave %s, not %s (last error: %s)", what, ferry_status_name(status),
-                 ferry_status_name(wanted), ferry_last_error());
+        report_mismatch(fixture, "%s gave %s, not %s (last error: %s)", what, ferry_status_name(status),
+                        ferry_status_name(wanted), ferry_last_error());
     else if (words && !strstr(ferry_last_error(), words))
-        complain(fixture, "%s said \"%s\", which lacks \"%s\"", what, ferry_last_error(), words);
+        report_mismatch(fixture, "%s said \"%s\", which lacks \"%s\"", what, ferry_last_error(), words);
 }
 
 size_t span_room(size_t bytes)
@@ -230,7 +231,7 @@ struct span span_make(struct fixture *fixture, enum place place, size_t offset, 
     return (struct span){.start = start,
                          .data = start + GUARD_BYTES + skew,
                          .image = image,
-                         .lead = GUARD_BYTES + skew,
+                         .data_offset = GUARD_BYTES + skew,
                          .bytes = bytes,
                          .room = room,
                          .is_pageable =
@@ -239,7 +240,7 @@ struct span span_make(struct fixture *fixture, enum place place, size_t offset, 
 
 unsigned char *span_clear(const struct fixture *fixture, const struct span *span)
 {
-    return (unsigned char *)memset(fixture->before + span->image, GUARD, span->room) + span->lead;
+    return (unsigned char *)memset(fixture->before + span->image, GUARD, span->room) + span->data_offset;
 }
 
 /* By a kernel, which follows a collective more closely than the driver's copy would. */
@@ -270,14 +271,14 @@ void span_check_untouched(struct fixture *fixture, const struct span *span, size
 {
     const unsigned char *before = fixture->before + span->image;
     const unsigned char *after = fixture->after + span->image;
-    const size_t start = span->lead + first;
+    const size_t start = span->data_offset + first;
     const size_t end = start + bytes;
     if (memcmp(before, after, start) == 0 && memcmp(before + end, after + end, span->room - end) == 0)
         return;
     size_t at = 0;
     while ((at >= start && at < end) || before[at] == after[at])
         at++;
-    complain(fixture,
-             "%s: byte %td of a buffer of %zu went from %#x to %#x, and only %zu from %zu on may change",
-             what, (ptrdiff_t)at - (ptrdiff_t)span->lead, span->bytes, before[at], after[at], bytes, first);
+    report_mismatch(
+        fixture, "%s: byte %td of a buffer of %zu went from %#x to %#x, and only %zu from %zu on may change",
+        what, (ptrdiff_t)at - (ptrdiff_t)span->data_offset, span->bytes, before[at], after[at], bytes, first);
 }

@@ -1,6 +1,7 @@
 /*
- * A rank's coll, with a stream and memory to call it on. It has a communicator of its own, so that one set of
- * processes, which is slow to start on a GPU, can try many settings.
+ * The fixture of the collective tests: a rank's coll, with a stream and memory to call it on. It has a
+ * communicator of its own, so that one set of processes, which is slow to start on a GPU, can try many
+ * settings.
  */
 #ifndef FERRY_TEST_COLLECTIVE_FIXTURE_H
 #define FERRY_TEST_COLLECTIVE_FIXTURE_H
@@ -13,7 +14,7 @@
 
 enum { ARENA_BYTES = 8 << 20, GUARD_BYTES = 64, GUARD = 0xa5 };
 
-/* All zeros are the suite's own, which on a network means islands of one. */
+/* A field that is 0 keeps the suite's default. On a network, that means islands of one rank. */
 struct setup {
     int island_size;
     int blocks;
@@ -28,7 +29,7 @@ enum place {
     IN_TEAM,       /* a buffer that ferry_coll_register() made */
     IN_REGISTERED, /* one that it was given */
     IN_PLAIN,
-    IN_MIXED, /* each rank has another of those */
+    IN_MIXED, /* the ranks use different ones of the above */
 };
 
 struct arena {
@@ -49,7 +50,7 @@ struct fixture {
     struct arena arenas[IN_MIXED];
     unsigned char *before, *after; /* images on the host, of ARENA_BYTES each */
     uint64_t seeds;
-    unsigned complaints;
+    unsigned mismatches;
 };
 
 /* All that follows is collective unless it says otherwise. */
@@ -59,7 +60,7 @@ struct fixture fixture_open(const struct rank *rank, struct setup setup);
 /* With a second coll on the same communicator. Close it first. */
 struct fixture fixture_open_beside(const struct fixture *other);
 
-/* Fails the case if there were complaints. */
+/* Fails the case if there were mismatches. */
 void fixture_close(struct fixture *fixture);
 
 /* The same once the coll has failed for good, or ranks have gone. Not collective. */
@@ -68,13 +69,13 @@ void fixture_abandon(struct fixture *fixture);
 /* Ends the coll, failed or not, and makes another. */
 void fixture_renew(struct fixture *fixture);
 
-/* Not collective. Prints a fault and carries on, so that one run shows many. */
-__attribute__((format(printf, 2, 3))) void complain(struct fixture *fixture, const char *format, ...);
+/* Not collective. Prints a mismatch and continues, so that one run shows many. */
+__attribute__((format(printf, 2, 3))) void report_mismatch(struct fixture *fixture, const char *format, ...);
 
-/* Not collective. How a call that returned `status` ends, on either side. */
+/* Not collective. Waits for a call that returned `status`, and returns its final status. */
 int fixture_result(const struct fixture *fixture, int status);
 
-/* Not collective. Complains unless the status is `wanted` and the last error has `words`, if any. */
+/* Not collective. Reports a mismatch unless the status is `wanted` and the last error has `words`, if any. */
 void fixture_expect(struct fixture *fixture, const char *what, int status, int wanted, const char *words);
 
 /* This rank's memory in that place, which is made on first use. */
@@ -83,7 +84,7 @@ unsigned char *fixture_arena(struct fixture *fixture, enum place place);
 /* Data with guards on both sides. It has one offset in its arena, and one in the images. */
 struct span {
     unsigned char *start, *data;
-    size_t image, lead, bytes, room;
+    size_t image, data_offset, bytes, room;
     bool is_pageable;
 };
 
@@ -94,12 +95,13 @@ size_t span_room(size_t bytes);
 struct span span_make(struct fixture *fixture, enum place place, size_t offset, size_t image, size_t skew,
                       size_t bytes);
 
-/* None of these is collective. The first fills the span's first image with GUARD, and returns its data. */
+/* None of these is collective. span_clear() fills the span's `before` image with GUARD, and returns its data.
+ */
 unsigned char *span_clear(const struct fixture *fixture, const struct span *span);
 void span_upload(const struct fixture *fixture, const struct span *span);
 void span_download(const struct fixture *fixture, const struct span *span);
 
-/* Complains if a byte has changed, other than the `bytes` of data from `first` on. */
+/* Reports a mismatch if a byte has changed, other than the `bytes` of data from `first` on. */
 void span_check_untouched(struct fixture *fixture, const struct span *span, size_t first, size_t bytes,
                           const char *what);
 

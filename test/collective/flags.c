@@ -1,4 +1,4 @@
-/* The flags that give a coll NCCL's ways. test/nccl tries them in more situations. */
+/* Tests the flags that make a coll behave as NCCL does. test/nccl covers them in more situations. */
 #include "base/clock.h"
 #include "device/gpu.h"
 #include "test/collective/fixture.h"

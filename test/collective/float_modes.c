@@ -1,4 +1,7 @@
-/* The application's floating-point modes change no result of the CPU's, and are still set afterwards. */
+/*
+ * Tests that the application's floating-point modes change no result on the CPU, and are still set
+ * afterwards.
+ */
 #include <fenv.h>
 #include <string.h>
 

@@ -1,4 +1,4 @@
-/* Where a collective could take old data for new, or data for a flag. */
+/* Tests the situations in which a collective could mistake stale data for new, or data for a flag. */
 
 #include "test/collective/kernels.h"
 #include "test/collective/sweeps.h"
@@ -9,30 +9,30 @@ static void check_nothing_is_stale(struct fixture *fixture)
     static const size_t counts[] = {8, 509, 14336, 3, 70001, 2048};
     enum ferry_algorithm algorithms[4];
     const size_t usable = usable_algorithms(fixture, algorithms);
-    struct stream rival = stream_create(suite.gpu_posts);
+    struct stream competitor = stream_create(suite.gpu_posts);
     struct batch batch = {.fixture = fixture, .reuses_buffers = true};
     const uint64_t calls = TEST_IS_SANITIZED ? 60 : fixture->rank->rounds;
     barrier(fixture->rank);
     for (uint64_t turn = 0; turn < calls; turn++) {
-        const uint64_t dice = scramble(turn, 0);
+        const uint64_t random = scramble(turn, 0);
         struct test_call test = {.kind = turn % 3 ? FERRY_ALLREDUCE
-                                                  : (enum ferry_collective_kind)(dice % FERRY_BARRIER),
+                                                  : (enum ferry_collective_kind)(random % FERRY_BARRIER),
                                  .type = turn % 2 ? FERRY_U32 : FERRY_I16,
-                                 .count = counts[(dice >> 8) % COUNT_OF(counts)],
-                                 .root = (int)((dice >> 16) % (uint64_t)fixture->rank->size),
-                                 .blocks = (int)((dice >> 24) % 4),
-                                 .delay_us = (dice >> 32) % 3 ? 0 : 200};
+                                 .count = counts[(random >> 8) % COUNT_OF(counts)],
+                                 .root = (int)((random >> 16) % (uint64_t)fixture->rank->size),
+                                 .blocks = (int)((random >> 24) % 4),
+                                 .delay_us = (random >> 32) % 3 ? 0 : 200};
         if (test.kind == FERRY_ALLREDUCE)
-            test.algorithm = algorithms[(dice >> 40) % usable];
-        batch.rival = suite.gpu_posts && turn > calls / 2 ? &rival : NULL;
-        batch_add(&batch, laid_out(test, (dice >> 48) % 5));
+            test.algorithm = algorithms[(random >> 40) % usable];
+        batch.competitor = suite.gpu_posts && turn > calls / 2 ? &competitor : NULL;
+        batch_add(&batch, with_layout(test, (random >> 48) % 5));
     }
     batch_run(&batch);
-    stream_finish(&rival);
-    stream_destroy(&rival);
+    stream_finish(&competitor);
+    stream_destroy(&competitor);
 }
 
-static void check_every_half(struct fixture *fixture)
+static void check_every_16_bit_float(struct fixture *fixture)
 {
     enum ferry_algorithm algorithms[4];
     const size_t forced = usable_algorithms(fixture, algorithms) - 1;
@@ -43,7 +43,7 @@ static void check_every_half(struct fixture *fixture)
                                        .count = HALF_PATTERNS,
                                        .is_reproducible = true,
                                        .data = turn / 2 % 2 ? EVERY_PATTERN : LONE_PATTERNS};
-        batch_add(&batch, laid_out(test, turn % 3));
+        batch_add(&batch, with_layout(test, turn % 3));
     }
     batch_add(&batch,
               (struct test_call){
@@ -63,7 +63,7 @@ static void check_rows_repeat(struct fixture *fixture)
                                        .blocks = (int)(turn % 4),
                                        .is_reproducible = !fixture->setup.is_reproducible,
                                        .seed = 5};
-        batch_add(&batch, laid_out(test, turn));
+        batch_add(&batch, with_layout(test, turn));
     }
     batch_run(&batch);
 }
@@ -74,17 +74,17 @@ static void check_barrier_waits(struct fixture *fixture)
     const struct rank *rank = fixture->rank;
     uint64_t finished_ns[MOST_RANKS];
     for (int late = 0; late < rank->size; late++) {
-        struct loiter_arguments delay = {5000000};
+        struct spin_arguments delay = {5000000};
         const uint64_t start_ns = ferry_now_ns();
         if (rank->id == late)
-            stream_launch(&fixture->stream, &loiter_kernel, (struct shape){true, 1, 1}, &delay);
+            stream_launch(&fixture->stream, &spin_kernel, (struct shape){true, 1, 1}, &delay);
         CHECK_OK(fixture_result(fixture, ferry_coll_barrier(fixture->coll, fixture->stream.handle)));
         const uint64_t now_ns = ferry_now_ns();
         CHECK_OK(ferry_allgather(rank->comm, &now_ns, finished_ns, sizeof(now_ns)));
         /* With a margin, because a GPU has a clock of its own. */
         for (int other = 0; rank->id == late && other < rank->size; other++)
             if (finished_ns[other] < start_ns + delay.span_ns / 10 * 9)
-                complain(fixture, "rank %d left a barrier before this one came", other);
+                report_mismatch(fixture, "rank %d left a barrier before this one came", other);
     }
 }
 
@@ -92,7 +92,7 @@ static void check_hazards(const struct rank *rank, struct setup setup)
 {
     struct fixture fixture = fixture_open(rank, setup);
     check_nothing_is_stale(&fixture);
-    check_every_half(&fixture);
+    check_every_16_bit_float(&fixture);
     check_rows_repeat(&fixture);
     check_barrier_waits(&fixture);
     fixture_close(&fixture);
@@ -103,12 +103,12 @@ TEST_RANKS(late_ranks_odd_values_and_other_batch_sizes_change_no_bit, 3)
     check_hazards(rank, (struct setup){.island_size = 0});
 }
 
-TEST_RANKS(nor_do_they_across_islands, 3)
+TEST_RANKS(late_ranks_odd_values_and_other_batch_sizes_keep_every_bit_across_islands, 3)
 {
     check_hazards(rank, (struct setup){.island_size = 2, .blocks = 5, .is_reproducible = true});
 }
 
-/* Long calls and short ones take turns, so that old flags stay behind in the scratch. */
+/* Long calls and short ones alternate, so that old flags stay behind in the scratch. */
 static void cross_counter(const struct rank *rank, uint64_t edge, int island_size)
 {
     struct fixture fixture =
@@ -121,7 +121,7 @@ static void cross_counter(const struct rank *rank, uint64_t edge, int island_siz
                                        .algorithm = algorithms[turn >= 12 && turn % 2],
                                        .count = turn % 3 ? 11 : 40009,
                                        .delay_us = 100};
-        batch_add(&batch, laid_out(test, 0));
+        batch_add(&batch, with_layout(test, 0));
     }
     batch_run(&batch);
     sweep_briefly(&fixture, 251);
@@ -162,16 +162,17 @@ static void replay(const struct rank *rank, int island_size, uint64_t replays)
     const size_t usable = usable_algorithms(&fixture, algorithms);
     struct batch batch = {.fixture = &fixture, .reuses_buffers = true};
     for (size_t turn = 0; turn < 2 * usable; turn++)
-        batch_add(&batch, laid_out((struct test_call){.type = FERRY_I32,
-                                                      .algorithm = algorithms[turn / 2],
-                                                      .count = turn % 2 ? 61 : 9001},
-                                   turn));
+        batch_add(&batch, with_layout((struct test_call){.type = FERRY_I32,
+                                                         .algorithm = algorithms[turn / 2],
+                                                         .count = turn % 2 ? 61 : 9001},
+                                      turn));
     batch_add(&batch, (struct test_call){.type = FERRY_BF16,
                                          .reduction = FERRY_PREMULTIPLIED_SUM,
                                          .count = 127,
                                          .has_factor_on_stream = true});
     for (enum ferry_collective_kind kind = FERRY_REDUCE; kind < FERRY_BARRIER; kind++)
-        batch_add(&batch, laid_out((struct test_call){.kind = kind, .type = FERRY_U16, .count = 37}, kind));
+        batch_add(&batch,
+                  with_layout((struct test_call){.kind = kind, .type = FERRY_U16, .count = 37}, kind));
     batch_write_inputs(&batch);
     stream_graph graph = capture_beside_copies(&batch);
     for (uint64_t turn = 0; turn < replays; turn++) {

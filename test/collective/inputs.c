@@ -1,3 +1,4 @@
+/* Generates the ranks' inputs and their reduced results. */
 #include "test/collective/inputs.h"
 
 #include <string.h>
@@ -16,68 +17,68 @@ size_t inputs_period(const struct inputs *inputs)
 }
 
 /* From 1/4 to 4, with either sign and any fraction. */
-static uint64_t ordinary_float(enum ferry_datatype type, uint64_t dice)
+static uint64_t ordinary_float(enum ferry_datatype type, uint64_t random)
 {
     const uint64_t octave = (uint64_t)1 << formats[type].fraction_bits;
     const uint64_t two = sign_bit(type) / 2;
-    return (two - 3 * octave + dice % (4 * octave)) | (dice >> 63) * sign_bit(type);
+    return (two - 3 * octave + random % (4 * octave)) | (random >> 63) * sign_bit(type);
 }
 
-static uint64_t extreme(enum ferry_datatype type, uint64_t dice)
+static uint64_t extreme(enum ferry_datatype type, uint64_t random)
 {
     const uint64_t largest = is_float(type) ? largest_float(type) : sign_bit(type) - 2;
     const uint64_t patterns[] = {0, 1, largest, largest + 1, sign_bit(type) - 1};
-    return patterns[dice % 5] | (dice >> 63) * sign_bit(type);
+    return patterns[random % 5] | (random >> 63) * sign_bit(type);
 }
 
-static uint64_t whole_number(enum ferry_datatype type, uint64_t dice)
+static uint64_t whole_number(enum ferry_datatype type, uint64_t random)
 {
-    return is_float(type) ? float_from(type, (double)(1 + dice % 7)) : 1 + dice % 7;
+    return is_float(type) ? float_from(type, (double)(1 + random % 7)) : 1 + random % 7;
 }
 
-/* The sort goes by the index alone, so that all ranks have zeros, or subnormals, in the same places. */
-static uint64_t assorted(enum ferry_datatype type, uint64_t sort, uint64_t dice)
+/* The category depends only on the index, so that all ranks have zeros, or subnormals, in the same places. */
+static uint64_t assorted(enum ferry_datatype type, uint64_t category, uint64_t random)
 {
-    switch (sort % 12) {
+    switch (category % 12) {
     case 0:
-        return dice & all_bits(type);
+        return random & all_bits(type);
     case 1:
-        return extreme(type, dice);
+        return extreme(type, random);
     case 2:
-        return dice % 4 > 0 ? sign_bit(type) : 0;
+        return random % 4 > 0 ? sign_bit(type) : 0;
     case 3:
-        return dice & (sign_bit(type) | (((uint64_t)2 << formats[type].fraction_bits) - 1));
+        return random & (sign_bit(type) | (((uint64_t)2 << formats[type].fraction_bits) - 1));
     default:
-        return is_float(type) ? ordinary_float(type, dice) : dice & all_bits(type);
+        return is_float(type) ? ordinary_float(type, random) : random & all_bits(type);
     }
 }
 
 uint64_t inputs_element(const struct inputs *inputs, int rank, size_t index)
 {
-    const uint64_t sort = scramble(inputs->seed, index % inputs_period(inputs));
-    const uint64_t dice = scramble(sort, (uint64_t)rank);
+    const uint64_t category = scramble(inputs->seed, index % inputs_period(inputs));
+    const uint64_t random = scramble(category, (uint64_t)rank);
     switch (inputs->data) {
     case ASSORTED:
-        return assorted(inputs->type, sort, dice);
+        return assorted(inputs->type, category, random);
     case WHOLE_NUMBERS:
-        return whole_number(inputs->type, dice);
+        return whole_number(inputs->type, random);
     case EVERY_PATTERN:
         return (index * (2 * (size_t)rank + 1) + inputs->seed * (size_t)rank) & all_bits(inputs->type);
     default:
-        return sort % (uint64_t)inputs->ranks == (uint64_t)rank ? index & all_bits(inputs->type)
-                                                                : sign_bit(inputs->type);
+        return category % (uint64_t)inputs->ranks == (uint64_t)rank ? index & all_bits(inputs->type)
+                                                                    : sign_bit(inputs->type);
     }
 }
 
 uint64_t inputs_factor(const struct inputs *inputs, int rank)
 {
-    const uint64_t dice = scramble(~inputs->seed, (uint64_t)rank);
+    const uint64_t random = scramble(~inputs->seed, (uint64_t)rank);
     if (inputs->data == WHOLE_NUMBERS)
-        return whole_number(inputs->type, dice);
-    return is_float(inputs->type) ? ordinary_float(inputs->type, dice) : dice & all_bits(inputs->type);
+        return whole_number(inputs->type, random);
+    return is_float(inputs->type) ? ordinary_float(inputs->type, random) : random & all_bits(inputs->type);
 }
 
-/* The first period is there already. */
+/* Repeats the first period, which has been written already, over all `count` elements. */
 static void repeat(const struct inputs *inputs, size_t count, unsigned char *to)
 {
     const size_t bytes = count * formats[inputs->type].bytes;

@@ -1,10 +1,13 @@
-/* The ranks' inputs. Any rank can work out any other's from the seed. */
+/* The ranks' inputs. Any rank can compute any other's from the seed. */
 #ifndef FERRY_TEST_INPUTS_H
 #define FERRY_TEST_INPUTS_H
 
 #include "test/collective/reference.h"
 
-/* Inputs repeat, to keep the reference quick. With a prime, data that lands a round away does not fit in. */
+/*
+ * Inputs are periodic, to keep the reference quick. The period is prime, so data at a wrong offset never
+ * matches.
+ */
 enum { PERIOD = 1021, HALF_PATTERNS = 65536 };
 
 enum data {

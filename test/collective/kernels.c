@@ -1,3 +1,4 @@
+/* The kernels that run before, after and beside a collective. */
 #include "test/collective/kernels.h"
 
 KERNEL(copy_vectors)
@@ -6,8 +7,8 @@ KERNEL(copy_vectors)
         in->to[i] = in->from[i];
 }
 
-KERNEL(loiter)
+KERNEL(spin)
 {
-    const unsigned block = self.id / LOITERING_THREADS;
+    const unsigned block = self.id / SPINNING_THREADS;
     worker_pause(in->span_ns * (64 - block * 37 % 64) / 64);
 }

@@ -1,4 +1,4 @@
-/* What runs before, behind and beside a collective. */
+/* Declares the kernels that run before, after and beside a collective. */
 #ifndef FERRY_TEST_COLLECTIVE_KERNELS_H
 #define FERRY_TEST_COLLECTIVE_KERNELS_H
 
@@ -11,9 +11,9 @@ DECLARE_KERNEL(copy_vectors)
     uint64_t count;
 };
 
-/* The first block stays for `span_ns`, and each of the others for some part of that. */
-enum { LOITERING_THREADS = 1024 };
-DECLARE_KERNEL(loiter)
+/* The first block spins for `span_ns`, and each of the others for some part of that. */
+enum { SPINNING_THREADS = 1024 };
+DECLARE_KERNEL(spin)
 {
     uint64_t span_ns;
 };

@@ -1,4 +1,4 @@
-/* Colls that come and go, and that live side by side. */
+/* Tests creating and destroying colls repeatedly, and running two at once. */
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
@@ -8,7 +8,7 @@
 enum { CYCLES = 12 };
 
 /* A leak would grow with every cycle, and what the library's threads have yet to close does not. */
-static void come_and_go(const struct rank *rank, int island_size)
+static void recreate_repeatedly(const struct rank *rank, int island_size)
 {
     struct fixture fixture = fixture_open(rank, (struct setup){.island_size = island_size});
     int descriptors = 0;
@@ -19,8 +19,8 @@ static void come_and_go(const struct rank *rank, int island_size)
             mappings = test_count_shared_mappings();
         }
         fixture_renew(&fixture);
-        try_one(&fixture,
-                laid_out((struct test_call){.type = FERRY_I32, .count = cycle % 2 ? 13 : 30011}, 0));
+        run_and_check(&fixture,
+                      with_layout((struct test_call){.type = FERRY_I32, .count = cycle % 2 ? 13 : 30011}, 0));
     }
     CHECK(test_count_descriptors() < descriptors + CYCLES);
     CHECK(test_count_shared_mappings() < mappings + CYCLES);
@@ -45,7 +45,7 @@ static void run_side_by_side(const struct rank *rank, int island_size)
     pthread_t thread;
     for (size_t turn = 0; turn < 80; turn++)
         batch_add(&batches[turn % 2],
-                  laid_out((struct test_call){.type = FERRY_U32, .count = turn % 3 ? 101 : 40009}, turn));
+                  with_layout((struct test_call){.type = FERRY_U32, .count = turn % 3 ? 101 : 40009}, turn));
     for (int i = 0; i < 2; i++)
         batch_write_inputs(&batches[i]);
     if (suite.gpu_posts) {
@@ -63,10 +63,10 @@ static void run_side_by_side(const struct rank *rank, int island_size)
     fixture_close(&first);
 }
 
-TEST_RANKS(colls_come_and_go_and_run_side_by_side, 2)
+TEST_RANKS(colls_are_recreated_without_leaks_and_run_side_by_side, 2)
 {
     for (int island_size = 0; island_size <= 1; island_size++) {
-        come_and_go(rank, island_size);
+        recreate_repeatedly(rank, island_size);
         run_side_by_side(rank, island_size);
     }
 }

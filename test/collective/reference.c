@@ -1,3 +1,4 @@
+/* The reference arithmetic for reductions of every type. */
 #include "test/collective/reference.h"
 
 #include <math.h>

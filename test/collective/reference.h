@@ -1,4 +1,7 @@
-/* What a reduction must give, in arithmetic that shares nothing with the library's. Elements are bits. */
+/*
+ * The expected result of a reduction, computed by code that shares nothing with the library. Elements are
+ * passed as bit patterns.
+ */
 #ifndef FERRY_TEST_REFERENCE_H
 #define FERRY_TEST_REFERENCE_H
 

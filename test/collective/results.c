@@ -1,4 +1,4 @@
-/* Every call gives what the reference does, with any ranks, islands and memory. */
+/* Tests that every collective matches the reference, for any number of ranks, islands and kind of memory. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -36,12 +36,13 @@ TEST_RANKS(a_few_calls_across_islands_of_one_and_uneven_ones, 3)
     for (int island_size = 1; island_size <= 2; island_size++) {
         struct fixture fixture = fixture_open(rank, (struct setup){.island_size = island_size});
         sweep_briefly(&fixture, 251);
-        try_one(&fixture, (struct test_call){.type = FERRY_I32, .count = SEVERAL_ROUNDS / 8, .blocks = 1});
+        run_and_check(&fixture,
+                      (struct test_call){.type = FERRY_I32, .count = SEVERAL_ROUNDS / 8, .blocks = 1});
         fixture_close(&fixture);
     }
 }
 
-TEST_RANKS(every_kind_of_memory_will_do, 2)
+TEST_RANKS(every_kind_of_memory_works, 2)
 {
     static const enum memory_kind kinds[] = {MEMORY_PAGEABLE, MEMORY_PINNED, MEMORY_MANAGED, MEMORY_POOL,
                                              MEMORY_SEGMENTS};
@@ -50,8 +51,9 @@ TEST_RANKS(every_kind_of_memory_will_do, 2)
             fixture_open(rank, (struct setup){.has_user_kind = true, .user_kind = kinds[i]});
         sweep_briefly(&fixture, 1009);
         sweep_briefly(&fixture, SEVERAL_ROUNDS / 2);
-        try_one(&fixture,
-                (struct test_call){.type = FERRY_F32, .count = 50021, .input = IN_MIXED, .output = IN_MIXED});
+        run_and_check(
+            &fixture,
+            (struct test_call){.type = FERRY_F32, .count = 50021, .input = IN_MIXED, .output = IN_MIXED});
         if (kinds[i] == MEMORY_PAGEABLE)
             sweep_transfers(&fixture);
         fixture_close(&fixture);
@@ -69,8 +71,8 @@ static void sweep_multicast(struct fixture *fixture)
                                        .reduction = (enum ferry_reduction)(turn / TYPES),
                                        .algorithm = FERRY_ALGORITHM_MULTICAST,
                                        .count = 100003};
-        batch_add(&batch, laid_out(test, 0));
-        batch_add(&batch, laid_out(test, turn));
+        batch_add(&batch, with_layout(test, 0));
+        batch_add(&batch, with_layout(test, turn));
     }
     batch_run(&batch);
 }
@@ -121,8 +123,8 @@ static void sum_many_bytes(struct rank *rank)
         if (memcmp(fixture.after, fixture.before, bytes) == 0)
             continue;
         const size_t wrong = first_difference(data + at, fixture.before, bytes);
-        complain(&fixture, "a u8 sum of %zu in a team: index %zu is %#x, not %#x", count, at + wrong,
-                 fixture.after[wrong], fixture.before[wrong]);
+        report_mismatch(&fixture, "a u8 sum of %zu in a team: index %zu is %#x, not %#x", count, at + wrong,
+                        fixture.after[wrong], fixture.before[wrong]);
     }
     harness_copy(suite.has_gpu, fixture.after, data + count, 1);
     CHECK_EQUAL(fixture.after[0], inputs_element(&inputs, rank->id, count));
@@ -138,7 +140,7 @@ TEST(a_count_can_be_over_two_to_the_31)
     run_ranks(2, NULL, sum_many_bytes);
 }
 
-/* Too long for the root to read all stages, and several rounds for its one block. */
+/* Too long for the root to read all scratch buffers, and several rounds for its one block. */
 TEST_RANKS(a_long_reduce_goes_by_slices_to_any_root, 3)
 {
     struct fixture fixture = fixture_open(rank, (struct setup){0});
@@ -149,7 +151,7 @@ TEST_RANKS(a_long_reduce_goes_by_slices_to_any_root, 3)
                                        .count = 400003 + turn,
                                        .root = (int)(turn % (size_t)rank->size),
                                        .blocks = 1};
-        batch_add(&batch, laid_out(test, turn));
+        batch_add(&batch, with_layout(test, turn));
     }
     batch_run(&batch);
     fixture_close(&fixture);

@@ -1,6 +1,7 @@
+/* Sweeps over the types, reductions, algorithms, counts and buffer layouts of the collectives. */
 #include "test/collective/sweeps.h"
 
-struct test_call laid_out(struct test_call test, size_t turn)
+struct test_call with_layout(struct test_call test, size_t turn)
 {
     const unsigned element = formats[test.type].bytes;
     const struct {
@@ -41,10 +42,10 @@ void sweep_arithmetic(struct fixture *fixture)
                                  .reduction = (enum ferry_reduction)(turn / TYPES % REDUCTIONS),
                                  .algorithm = algorithms[turn / TYPES / REDUCTIONS],
                                  .count = 331};
-        batch_add(&batch, laid_out(test, turn % 2));
+        batch_add(&batch, with_layout(test, turn % 2));
         test.count = turn % (TEST_IS_SANITIZED ? 25 : 5) == 0 ? 20011 : 131;
         test.has_factor_on_stream = true;
-        batch_add(&batch, laid_out(test, 2 + turn % (LAYOUTS - 2)));
+        batch_add(&batch, with_layout(test, 2 + turn % (LAYOUTS - 2)));
     }
     /* Whole vectors in team buffers, with slices that are full, short and empty. */
     static const size_t vectors[] = {1, 9, 523, 1031, 4099};
@@ -53,7 +54,7 @@ void sweep_arithmetic(struct fixture *fixture)
                                  .algorithm = FERRY_ALGORITHM_TWO_SHOT,
                                  .blocks = (int)(turn % 2)};
         test.count = vectors[turn / 3] * sizeof(ferry_vector) / formats[test.type].bytes;
-        batch_add(&batch, laid_out(test, turn / 2 % 2));
+        batch_add(&batch, with_layout(test, turn / 2 % 2));
     }
     batch_run(&batch);
 }
@@ -71,7 +72,7 @@ void sweep_layouts(struct fixture *fixture)
         for (size_t i = 0; i < COUNT_OF(counts); i++) {
             test.type = types[(turn + i) % COUNT_OF(types)];
             test.count = counts[i];
-            batch_add(&batch, laid_out(test, turn));
+            batch_add(&batch, with_layout(test, turn));
         }
         /* Sanitizers, and many ranks on few cores, take long over these. */
         if (!suite.gpu_posts &&
@@ -79,7 +80,7 @@ void sweep_layouts(struct fixture *fixture)
             continue;
         test.blocks = suite.gpu_posts ? (int)(turn % 3) : 1;
         test.count = SEVERAL_ROUNDS * (test.blocks == 1 ? 1U : 3U) / formats[test.type].bytes;
-        batch_add(&batch, laid_out(test, turn));
+        batch_add(&batch, with_layout(test, turn));
     }
     batch_run(&batch);
 }
@@ -94,7 +95,7 @@ static void add_layouts(struct batch *batch, enum ferry_collective_kind kind)
                                        .type = (enum ferry_datatype)(turn % TYPES),
                                        .count = counts[turn / LAYOUTS],
                                        .root = (int)(turn % ranks)};
-        batch_add(batch, laid_out(test, turn));
+        batch_add(batch, with_layout(test, turn));
     }
     for (size_t turn = 0; turn < 4; turn++) {
         const size_t count = SEVERAL_ROUNDS / 2 / (has_parts ? (ranks + 1) / 2 : 1);
@@ -104,7 +105,7 @@ static void add_layouts(struct batch *batch, enum ferry_collective_kind kind)
                                        .root = (int)((ranks - 1 + turn) % ranks),
                                        .blocks = (int)(turn % 2)};
         if (TEST_IS_SANITIZED ? turn == 3 : suite.gpu_posts || ranks < 4 || turn % 3 == 0)
-            batch_add(batch, laid_out(test, turn));
+            batch_add(batch, with_layout(test, turn));
     }
 }
 
@@ -117,7 +118,7 @@ void sweep_other_collectives(struct fixture *fixture)
                                        .reduction = (enum ferry_reduction)(turn / 2 / TYPES),
                                        .count = 53,
                                        .root = (int)(turn / 2 % (size_t)fixture->rank->size)};
-        batch_add(&batch, laid_out(test, turn));
+        batch_add(&batch, with_layout(test, turn));
     }
     for (enum ferry_collective_kind kind = FERRY_REDUCE; kind < FERRY_BARRIER; kind++) {
         add_layouts(&batch, kind);
@@ -133,14 +134,14 @@ void sweep_briefly(struct fixture *fixture, size_t count)
     struct batch batch = {.fixture = fixture};
     for (size_t turn = 0; turn < 2 * usable; turn++) {
         const struct test_call test = {.type = FERRY_BF16, .algorithm = algorithms[turn / 2], .count = count};
-        batch_add(&batch, laid_out(test, turn % 2 ? 3 : 1));
+        batch_add(&batch, with_layout(test, turn % 2 ? 3 : 1));
     }
     for (enum ferry_collective_kind kind = FERRY_REDUCE; kind < FERRY_BARRIER; kind++)
-        batch_add(&batch, laid_out((struct test_call){.kind = kind,
-                                                      .type = FERRY_F32,
-                                                      .count = count / 8,
-                                                      .root = fixture->rank->size - 1},
-                                   kind));
+        batch_add(&batch, with_layout((struct test_call){.kind = kind,
+                                                         .type = FERRY_F32,
+                                                         .count = count / 8,
+                                                         .root = fixture->rank->size - 1},
+                                      kind));
     batch_add(&batch, (struct test_call){.kind = FERRY_BARRIER});
     batch_run(&batch);
 }

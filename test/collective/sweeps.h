@@ -1,10 +1,10 @@
-/* Sets of calls that hold for any ranks and islands. All are collective. */
+/* Sweeps of checked calls that are valid for any ranks and islands. All are collective. */
 #ifndef FERRY_TEST_SWEEPS_H
 #define FERRY_TEST_SWEEPS_H
 
 #include "test/collective/batch.h"
 
-/* Three rounds of one block, and no whole number of anything. */
+/* A count that takes one block three rounds, and is not a multiple of any unit. */
 enum { SEVERAL_ROUNDS = 1200007 };
 
 /* Every type, reduction and algorithm of an allreduce. */
@@ -16,11 +16,14 @@ void sweep_layouts(struct fixture *fixture);
 void sweep_other_collectives(struct fixture *fixture);
 void sweep_transfers(struct fixture *fixture);
 
-/* One call of each kind, for where few will have to do. */
+/* One call of each kind, for set-ups that are too slow for a full sweep. */
 void sweep_briefly(struct fixture *fixture, size_t count);
 
-/* Not collective. The ways in which buffers can lie come in turn, and the first two skip the scratch. */
+/*
+ * Not collective. Gives the call buffer layout `turn % LAYOUTS`. The first two layouts skip the scratch
+ * buffer.
+ */
 enum { LAYOUTS = 11 };
-struct test_call laid_out(struct test_call test, size_t turn);
+struct test_call with_layout(struct test_call test, size_t turn);
 
 #endif

@@ -1,4 +1,7 @@
-/* Sends and receives. Every rank has the whole list of messages, and takes its own ends from it. */
+/*
+ * Sweeps over sends and receives. Every rank has the whole list of messages, and picks its own sends and
+ * receives from it.
+ */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -21,34 +24,34 @@ struct end {
     size_t message;
 };
 
-struct mail {
+struct message_list {
     struct fixture *fixture;
     size_t count;
     struct message messages[MOST_MESSAGES];
 };
 
-static void post(struct mail *mail, int from, int to, size_t bytes)
+static void add_message(struct message_list *list, int from, int to, size_t bytes)
 {
-    CHECK(mail->count < MOST_MESSAGES);
-    mail->messages[mail->count++] = (struct message){from, to % mail->fixture->rank->size, bytes};
+    CHECK(list->count < MOST_MESSAGES);
+    list->messages[list->count++] = (struct message){from, to % list->fixture->rank->size, bytes};
 }
 
 /* Returns how many there are. */
-static size_t find_ends(const struct mail *mail, enum order order, struct end *ends)
+static size_t find_ends(const struct message_list *list, enum order order, struct end *ends)
 {
-    struct fixture *fixture = mail->fixture;
+    struct fixture *fixture = list->fixture;
     const bool is_sorted = order >= SENDS_FIRST;
     size_t count = 0;
     size_t used = 0;
-    for (size_t turn = 0; turn < 2 * mail->count; turn++) {
-        const size_t index = is_sorted ? turn - (turn < mail->count ? 0 : mail->count) : turn / 2;
-        const bool receives = is_sorted ? (turn < mail->count) == (order == RECEIVES_FIRST) : turn % 2 == 1;
-        const struct message *message = &mail->messages[index];
-        const uint64_t dice = scramble(fixture->seeds, turn);
+    for (size_t turn = 0; turn < 2 * list->count; turn++) {
+        const size_t index = is_sorted ? turn - (turn < list->count ? 0 : list->count) : turn / 2;
+        const bool receives = is_sorted ? (turn < list->count) == (order == RECEIVES_FIRST) : turn % 2 == 1;
+        const struct message *message = &list->messages[index];
+        const uint64_t random = scramble(fixture->seeds, turn);
         if ((receives ? message->to : message->from) != fixture->rank->id)
             continue;
-        const struct span span = span_make(fixture, (enum place)(dice % IN_MIXED), used, used,
-                                           dice >> 63 ? (dice >> 8) % GUARD_BYTES : 0, message->bytes);
+        const struct span span = span_make(fixture, (enum place)(random % IN_MIXED), used, used,
+                                           random >> 63 ? (random >> 8) % GUARD_BYTES : 0, message->bytes);
         ends[count++] = (struct end){{receives ? message->from : message->to, receives,
                                       message->bytes > 0 ? span.data : NULL, message->bytes},
                                      span,
@@ -81,28 +84,28 @@ static void verify_end(struct fixture *fixture, const struct end *end, const cha
 {
     const ferry_transfer *transfer = &end->transfer;
     const size_t bytes = transfer->receives ? transfer->bytes : 0;
-    const unsigned char *got = fixture->after + end->span.image + end->span.lead;
+    const unsigned char *got = fixture->after + end->span.image + end->span.data_offset;
     unsigned char *wanted = harness_alloc(bytes, 1);
     char what[200];
     snprintf(what, sizeof(what), "%s, message %zu of %zu bytes %s rank %d, at +%zu", name, end->message,
              transfer->bytes, transfer->receives ? "from" : "to", transfer->peer,
-             end->span.lead - GUARD_BYTES);
+             end->span.data_offset - GUARD_BYTES);
     span_check_untouched(fixture, &end->span, 0, bytes, what);
     inputs_write(&end->inputs, 0, 0, bytes, wanted);
     if (memcmp(got, wanted, bytes) != 0) {
         size_t at = 0;
         while (got[at] == wanted[at])
             at++;
-        complain(fixture, "%s: byte %zu is %#x, not %#x", what, at, got[at], wanted[at]);
+        report_mismatch(fixture, "%s: byte %zu is %#x, not %#x", what, at, got[at], wanted[at]);
     }
     free(wanted);
 }
 
-static void deliver(struct mail *mail, enum order order, const char *name)
+static void deliver(struct message_list *list, enum order order, const char *name)
 {
-    struct fixture *fixture = mail->fixture;
-    struct end *ends = harness_alloc(2 * mail->count, sizeof(*ends));
-    const size_t count = find_ends(mail, order, ends);
+    struct fixture *fixture = list->fixture;
+    struct end *ends = harness_alloc(2 * list->count, sizeof(*ends));
+    const size_t count = find_ends(list, order, ends);
     for (size_t i = 0; i < count; i++) {
         unsigned char *data = span_clear(fixture, &ends[i].span);
         if (!ends[i].transfer.receives)
@@ -118,50 +121,50 @@ static void deliver(struct mail *mail, enum order order, const char *name)
     for (size_t i = 0; i < count; i++)
         verify_end(fixture, &ends[i], name);
     free(ends);
-    fixture->seeds += mail->count;
-    mail->count = 0;
+    fixture->seeds += list->count;
+    list->count = 0;
 }
 
-static void post_ring(struct mail *mail, size_t bytes)
+static void add_ring(struct message_list *list, size_t bytes)
 {
-    for (int rank = 0; rank < mail->fixture->rank->size; rank++)
-        post(mail, rank, rank + 1, bytes);
+    for (int rank = 0; rank < list->fixture->rank->size; rank++)
+        add_message(list, rank, rank + 1, bytes);
 }
 
 void sweep_transfers(struct fixture *fixture)
 {
     static const size_t sizes[] = {1, 0, 8192, 17, 100003, 8193, 0, 16};
     const int ranks = fixture->rank->size;
-    struct mail mail = {.fixture = fixture};
+    struct message_list list = {.fixture = fixture};
     fixture_arena(fixture, IN_MIXED);
 
-    deliver(&mail, AS_LISTED, "an empty group");
+    deliver(&list, AS_LISTED, "an empty group");
     for (size_t i = 0; ranks > 1 && i < COUNT_OF(sizes); i++)
-        post_ring(&mail, sizes[i]);
+        add_ring(&list, sizes[i]);
     if (ranks > 1)
-        post(&mail, ranks - 1, 0, SEVERAL_ROUNDS);
-    deliver(&mail, ONE_BY_ONE, "a ring of single calls");
+        add_message(&list, ranks - 1, 0, SEVERAL_ROUNDS);
+    deliver(&list, ONE_BY_ONE, "a ring of single calls");
 
     /* Each of these stalls unless a group's sends and receives go on together. */
-    post_ring(&mail, LARGE);
-    deliver(&mail, SENDS_FIRST, "a ring that sends first");
-    post_ring(&mail, 5003);
-    deliver(&mail, RECEIVES_FIRST, "a ring that receives first");
+    add_ring(&list, LARGE);
+    deliver(&list, SENDS_FIRST, "a ring that sends first");
+    add_ring(&list, 5003);
+    deliver(&list, RECEIVES_FIRST, "a ring that receives first");
 
     for (int pair = 0; pair < ranks * ranks; pair++)
-        post(&mail, pair / ranks, pair % ranks, sizes[(size_t)pair % COUNT_OF(sizes)]);
-    deliver(&mail, RECEIVES_FIRST, "all pairs, and each rank with itself");
+        add_message(&list, pair / ranks, pair % ranks, sizes[(size_t)pair % COUNT_OF(sizes)]);
+    deliver(&list, RECEIVES_FIRST, "all pairs, and each rank with itself");
 
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
-        post(&mail, 0, ranks - 1, sizes[i]);
-        post(&mail, ranks - 1, 0, sizes[COUNT_OF(sizes) - 1 - i]);
+        add_message(&list, 0, ranks - 1, sizes[i]);
+        add_message(&list, ranks - 1, 0, sizes[COUNT_OF(sizes) - 1 - i]);
     }
-    deliver(&mail, SENDS_FIRST, "several each way between the first rank and the last");
+    deliver(&list, SENDS_FIRST, "several each way between the first rank and the last");
 
     for (enum order order = AS_LISTED; order <= RECEIVES_FIRST; order++) {
         for (int i = 0; i < MANY * ranks; i++)
-            post(&mail, i % ranks, i % ranks + i / ranks % 3, (size_t)(i * 37 % 301));
-        deliver(&mail, order, "more than go at once");
+            add_message(&list, i % ranks, i % ranks + i / ranks % 3, (size_t)(i * 37 % 301));
+        deliver(&list, order, "more than go at once");
     }
-    try_one(fixture, (struct test_call){.type = FERRY_I32, .count = 101});
+    run_and_check(fixture, (struct test_call){.type = FERRY_I32, .count = 101});
 }

@@ -1,4 +1,4 @@
-"""libferry-nccl.so and its declarations, beside NCCL's own library and header and the docs."""
+"""Compares libferry-nccl.so and its declarations with NCCL's own library and header, and with the docs."""
 
 import re
 import sys
@@ -36,9 +36,9 @@ def output_of(header, body, *flags):
         return run(source.with_suffix("")).stdout
 
 
-def test_it_exports_each_call_with_its_twin_and_stands_in_for_libnccl():
-    twins = {"p" + name for name in PROTOTYPES if name != "ncclResetDebugInitInternal"}
-    assert len(PROTOTYPES) > 50 and exports(LIBRARY) == set(PROTOTYPES) | twins
+def test_it_exports_each_call_and_its_profiling_name_and_replaces_libnccl():
+    profiling_names = {"p" + name for name in PROTOTYPES if name != "ncclResetDebugInitInternal"}
+    assert len(PROTOTYPES) > 50 and exports(LIBRARY) == set(PROTOTYPES) | profiling_names
     dynamic = run("readelf", "-d", LIBRARY).stdout
     assert set(re.findall(r"NEEDED.*\[lib(\w+)", dynamic)) <= {"numa", "c", "dl", "pthread"}
     ask = "import ctypes; n = ctypes.CDLL('libnccl.so.2'); print(n.ncclGetVersion(None))"

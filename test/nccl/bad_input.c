@@ -1,4 +1,4 @@
-/* Bad input, and what Ferry does not support. */
+/* Tests that libferry-nccl.so refuses bad input and unsupported calls, with errors that name them. */
 #include "test/nccl/fixture.h"
 
 #define INVALID(call, words) NCCL_GIVES(call, ncclInvalidArgument, words)
@@ -30,7 +30,7 @@ TEST_RANKS(a_bad_start_is_refused_by_name, 1, false)
     NCCL_OK(ncclCommDestroy(NULL));
     NCCL_OK(ncclCommAbort(NULL));
 
-    /* One from an older release ends before the field that is wrong. */
+    /* A config from an older release ends before the field that is wrong. */
     config.size = offsetof(ncclConfig_t, cgaClusterSize);
     NCCL_OK(ncclCommInitRankConfig(&rank->comm, 1, id, 0, &config));
     NCCL_GIVES(ncclCommInitRank(&comm, 2, id, 1), ncclRemoteError, "the id was used");
@@ -94,11 +94,11 @@ TEST_RANKS(a_bad_call_is_refused_by_name_and_changes_nothing, 2, true)
     exercise(rank, comm, rank->id, 2);
 }
 
-TEST_RANKS(ranks_that_disagree_hear_how, 2, true)
+TEST_RANKS(ranks_that_disagree_are_told_what_differs, 2, true)
 {
     int *data = series(rank, FEW, 1, 0);
-    NCCL_GIVES(outcome_of(rank, ncclAllReduce(data, data, 5 + (size_t)rank->id, ncclInt32, ncclSum,
-                                              rank->comm, rank->stream.handle)),
+    NCCL_GIVES(final_result(rank, ncclAllReduce(data, data, 5 + (size_t)rank->id, ncclInt32, ncclSum,
+                                                rank->comm, rank->stream.handle)),
                ncclInvalidUsage, NULL);
     CHECK(strstr(ncclGetLastError(NULL), "differs in the count") ||
           strstr(ncclGetLastError(NULL), "MISMATCH"));

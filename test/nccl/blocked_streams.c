@@ -1,4 +1,6 @@
-/* On a GPU, a call that cannot complete holds its stream until the program ends the communicator. */
+/*
+ * Tests that on a GPU, a call that cannot complete blocks its stream until the program ends the communicator.
+ */
 #include <stdio.h>
 #include <unistd.h>
 
@@ -12,11 +14,11 @@ static enum ending { ABORT, REVOKE, FINALIZE, DESTROY, EXIT, DEADLINE, ENDINGS }
 static enum call { SHORT_SUM, LONG_SUM, RECEIVE, CALLS } call;
 static bool is_replayed;
 
-static _Atomic int complaints;
+static _Atomic int logged_errors;
 
-static void count_complaint(void *words, enum ferry_log_level level, const char *text)
+static void count_logged_error(void *words, enum ferry_log_level level, const char *text)
 {
-    complaints += level == FERRY_LOG_ERROR && strstr(text, words) != NULL;
+    logged_errors += level == FERRY_LOG_ERROR && strstr(text, words) != NULL;
 }
 
 static void make_call(const struct rank *rank, int *data)
@@ -26,12 +28,12 @@ static void make_call(const struct rank *rank, int *data)
                                             rank->comm, rank->stream.handle));
 }
 
-/* With no call to the library, which is all that a program does that only replays a graph. */
-static void expect_complaint_and_hold(const struct rank *rank)
+/* Makes no call to the library, like a program that only replays a graph. */
+static void expect_error_and_blocked_stream(const struct rank *rank)
 {
-    for (const uint64_t end = test_now_ms() + SOON_MS; complaints == 0 && test_now_ms() < end;)
+    for (const uint64_t end = test_now_ms() + SOON_MS; logged_errors == 0 && test_now_ms() < end;)
         test_sleep_ms(1);
-    CHECK_EQUAL(complaints, 1);
+    CHECK_EQUAL(logged_errors, 1);
     CHECK(!stream_ends_within(rank, HELD_MS));
 }
 
@@ -67,7 +69,7 @@ static void lose_the_peer(struct rank *rank)
     NCCL_OK(ncclCommInitRank(&rank->comm, 2, rank->unique_id, rank->id));
     int *data = series(rank, LOTS, 1, 0);
     stream_graph graph = NULL;
-    ferry_log_set_callback(FERRY_LOG_ERROR, count_complaint, "rank 1");
+    ferry_log_set_callback(FERRY_LOG_ERROR, count_logged_error, "rank 1");
     if (rank->id == 0 && is_replayed) {
         stream_begin_capture(&rank->stream);
         make_call(rank, data);
@@ -75,14 +77,14 @@ static void lose_the_peer(struct rank *rank)
     }
     for (int i = 0; i < 20 && rank->id == 0 && !is_replayed; i++)
         make_call(rank, data);
-    meet(rank);
+    test_barrier(rank);
     if (rank->id == 1)
         _exit(0);
     if (is_replayed)
         await_exit(1);
     for (int i = 0; i < 20 && is_replayed; i++)
         stream_replay(&rank->stream, graph);
-    expect_complaint_and_hold(rank);
+    expect_error_and_blocked_stream(rank);
     NCCL_GIVES(async_result_after(rank->comm, ncclSuccess), ncclRemoteError, "rank 1");
     end_hold(rank);
     stream_graph_destroy(graph);
@@ -94,7 +96,7 @@ static void skip_without_gpu(void)
         test_skip("a call on the CPU returns its failure");
 }
 
-/* Every ending meets a direct call and a replay, and the kinds of call and of island take turns. */
+/* Each ending is tried with a direct call and with a replay. The kinds of call and island sizes alternate. */
 TEST(a_call_that_has_lost_a_rank_holds_its_stream_until_each_ending)
 {
     skip_without_gpu();
@@ -125,7 +127,7 @@ static void pass_on_what_never_came(struct rank *rank)
     }
     if (call != RECEIVE)
         make_call(rank, data);
-    meet(rank);
+    test_barrier(rank);
     if (rank->id == 2)
         _exit(0);
     if (rank->id == 1) {
@@ -143,7 +145,7 @@ static void pass_on_what_never_came(struct rank *rank)
         await_exit(1);
         make_call(rank, data);
     }
-    NCCL_GIVES(outcome_of(rank, ncclSuccess), ncclRemoteError, "rank 1");
+    NCCL_GIVES(final_result(rank, ncclSuccess), ncclRemoteError, "rank 1");
 }
 
 TEST(the_calls_behind_a_failed_one_deliver_nothing_after_an_abort)
@@ -158,10 +160,10 @@ TEST(the_calls_behind_a_failed_one_deliver_nothing_after_an_abort)
 static void disagree(struct rank *rank)
 {
     int *data = series(rank, FEW, 1, 0);
-    ferry_log_set_callback(FERRY_LOG_ERROR, count_complaint, "rank");
+    ferry_log_set_callback(FERRY_LOG_ERROR, count_logged_error, "rank");
     NCCL_OK(
         ncclAllReduce(data, data, 5 + (size_t)rank->id, ncclInt32, ncclSum, rank->comm, rank->stream.handle));
-    expect_complaint_and_hold(rank);
+    expect_error_and_blocked_stream(rank);
     NCCL_GIVES(async_result_after(rank->comm, ncclSuccess), ncclInvalidUsage, NULL);
 }
 
@@ -171,11 +173,11 @@ TEST(a_call_on_which_the_ranks_disagree_holds_its_stream)
     run_ranks(2, true, disagree);
 }
 
-/* The caller is waiting for it, and could not abort. */
+/* The caller blocks in this call and so could not abort it. It must therefore return. */
 static void lose_the_peer_of_a_blocking_call(struct rank *rank)
 {
     static int pageable[FEW];
-    meet(rank);
+    test_barrier(rank);
     if (rank->id == 1) {
         test_sleep_ms(200);
         _exit(0);

@@ -1,4 +1,7 @@
-/* Collectives, transfers and groups. test/collective has the sweeps; these check each call's mapping. */
+/*
+ * Tests NCCL's collectives, sends, receives and groups. test/collective has the sweeps, and these cases check
+ * how each call maps to Ferry.
+ */
 #include "test/nccl/fixture.h"
 
 /* Rank r's input is r * 10000 + i, over a part for each rank. */
@@ -64,7 +67,7 @@ static const struct format {
     [ncclBfloat16] = {2, true, 8}, [ncclFloat8e4m3] = {1, true, 4}, [ncclFloat8e5m2] = {1, true, 5},
 };
 
-/* Of a value other than 0 that has at most three significant bits. */
+/* Encodes a value other than 0 that has at most three significant bits. */
 static uint64_t encode(const struct format *format, int value)
 {
     const int bits = 8 * (int)format->bytes;
@@ -188,7 +191,7 @@ TEST_RANKS(one_thread_drives_several_ranks, 1, true)
         NCCL_OK(ncclCommWindowDeregister(comms[id], windows[id]));
         NCCL_OK(ncclCommDestroy(comms[id]));
     }
-    /* Each that waited for the next would take 3 s. */
+    /* A destroy that waited for the next rank's would take 3 s. */
     CHECK(test_now_ms() - start < 5900);
 }
 

@@ -1,4 +1,4 @@
-/* Ranks that leave. That fails the calls which need them, and no other. */
+/* Tests that a rank's exit fails the calls which need that rank, and no others. */
 #include <signal.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -44,14 +44,14 @@ static void finish_and_leave(struct rank *rank)
     if (rank->id == 2)
         leave(rank);
     await_exit(2);
-    NCCL_OK(outcome_of(rank, ncclSuccess));
+    NCCL_OK(final_result(rank, ncclSuccess));
     pass_between_0_and_1(rank, 5, departure == EXITS ? 1200 : 0);
-    NCCL_OK(outcome_of(rank, ncclSuccess));
+    NCCL_OK(final_result(rank, ncclSuccess));
     NCCL_OK(ncclCommFinalize(rank->comm));
 }
 
 STRESS;
-TEST(a_rank_that_has_finished_and_left_harms_nobody)
+TEST(a_rank_that_has_finished_and_left_fails_no_other)
 {
     run_ranks_each_way(3, finish_and_leave);
     for (departure = ABORTS; departure <= DESTROYS; departure++)
@@ -63,7 +63,7 @@ static void leave_at_once(struct rank *rank)
 {
     int *data = series(rank, LOTS, rank->id, 0);
     NCCL_OK(sum(rank, data, LOTS));
-    NCCL_OK(outcome_of(rank, ncclSuccess));
+    NCCL_OK(final_result(rank, ncclSuccess));
     if (rank->id != 0)
         _exit(0);
     CHECK(is_series(rank, data, LOTS, 3, 0));
@@ -73,13 +73,13 @@ static void gather_and_leave_at_once(struct rank *rank)
 {
     int *own = series(rank, FEW, rank->id * FEW, 1), *all = series(rank, 3 * FEW, 0, 0);
     NCCL_OK(ncclGather(own, all, FEW, ncclInt32, 0, rank->comm, rank->stream.handle));
-    NCCL_OK(outcome_of(rank, ncclSuccess));
+    NCCL_OK(final_result(rank, ncclSuccess));
     if (rank->id != 0)
         _exit(0);
     CHECK(is_series(rank, all, 3 * FEW, 0, 1));
 }
 
-TEST(a_collective_ends_well_for_all_though_ranks_exit_right_after_it)
+TEST(a_collective_succeeds_on_all_though_ranks_exit_right_after_it)
 {
     run_ranks_each_way(3, leave_at_once);
     run_ranks_each_way(3, gather_and_leave_at_once);
@@ -103,7 +103,7 @@ static void set_up_and_leave_at_once(struct rank *rank)
         exercise(rank, child, rank->id, 2);
     NCCL_OK(ncclCommDestroy(child));
     NCCL_OK(ncclCommWindowDeregister(rank->comm, window));
-    NCCL_OK(outcome_of(rank, ncclSuccess));
+    NCCL_OK(final_result(rank, ncclSuccess));
 }
 
 TEST(a_rank_may_exit_right_after_a_start_a_split_or_a_registration)
@@ -147,23 +147,23 @@ TEST(a_gather_between_islands_waits_for_a_slow_rank_after_a_fast_one_has_left)
     run_ranks(3, true, gather_from_a_slow_rank);
 }
 
-static bool has_talked;
+static bool has_communicated;
 
 static void send_and_leave(struct rank *rank)
 {
     int *data[] = {series(rank, FEW, 7 * rank->id, 1), series(rank, 9 * FEW, 9 * rank->id, 1)};
-    if (has_talked)
+    if (has_communicated)
         pass_between_0_and_1(rank, 1, 0);
     if (rank->id == 1) {
         NCCL_OK(send_to(rank, 0, data[0], FEW));
-        NCCL_OK(outcome_of(rank, send_to(rank, 0, data[1], 9 * FEW)));
+        NCCL_OK(final_result(rank, send_to(rank, 0, data[1], 9 * FEW)));
         leave(rank);
     }
     await_exit(1);
     NCCL_OK(receive_from(rank, 1, data[0], FEW));
-    NCCL_OK(outcome_of(rank, receive_from(rank, 1, data[1], 9 * FEW)));
+    NCCL_OK(final_result(rank, receive_from(rank, 1, data[1], 9 * FEW)));
     CHECK(is_series(rank, data[0], FEW, 7, 1) && is_series(rank, data[1], 9 * FEW, 9, 1));
-    NCCL_GIVES(outcome_of(rank, receive_from(rank, 1, data[0], FEW)), ncclRemoteError, "rank 1");
+    NCCL_GIVES(final_result(rank, receive_from(rank, 1, data[0], FEW)), ncclRemoteError, "rank 1");
 }
 
 STRESS;
@@ -173,7 +173,7 @@ TEST(sends_that_have_completed_outlive_their_rank)
     departure = ABORTS;
     run_ranks_each_way(2, send_and_leave);
     departure = EXITS;
-    has_talked = true;
+    has_communicated = true;
     run_ranks_each_way(2, send_and_leave);
 }
 
@@ -181,19 +181,19 @@ TEST(sends_that_have_completed_outlive_their_rank)
 static void lose_part_of_a_group(struct rank *rank)
 {
     int *data = series(rank, LOTS, rank->id, 1), *more = series(rank, FEW, 0, 0);
-    meet(rank);
+    test_barrier(rank);
     if (rank->id == 2)
         _exit(0);
     await_exit(2);
     if (rank->id == 1) {
-        NCCL_OK(outcome_of(rank, receive_from(rank, 0, data, LOTS)));
+        NCCL_OK(final_result(rank, receive_from(rank, 0, data, LOTS)));
         CHECK(is_series(rank, data, LOTS, 0, 1));
         _exit(0);
     }
     NCCL_OK(ncclGroupStart());
     NCCL_OK(send_to(rank, 2, more, FEW));
     NCCL_OK(send_to(rank, 1, data, LOTS));
-    NCCL_GIVES(outcome_of(rank, ncclGroupEnd()), ncclRemoteError, "rank 2");
+    NCCL_GIVES(final_result(rank, ncclGroupEnd()), ncclRemoteError, "rank 2");
     await_exit(1);
 }
 
@@ -229,7 +229,7 @@ TEST(a_collective_after_an_exit_is_refused_and_the_survivors_shrink)
 static void lose_a_rank_while_another_is_late(struct rank *rank)
 {
     int *data = series(rank, FEW, 0, 0);
-    meet(rank);
+    test_barrier(rank);
     if (rank->id == 2) {
         test_sleep_ms(200);
         _exit(0);
@@ -239,9 +239,10 @@ static void lose_a_rank_while_another_is_late(struct rank *rank)
         return;
     }
     const uint64_t start = test_now_ms();
-    NCCL_GIVES(outcome_of(rank, sum(rank, data, FEW)), ncclRemoteError, "rank 2");
+    NCCL_GIVES(final_result(rank, sum(rank, data, FEW)), ncclRemoteError, "rank 2");
     CHECK(test_now_ms() - start < 20000);
-    /* A destroy would wait for rank 1. Only exit() ends a hold, but LeakSanitizer crashes there beside UCX.
+    /* A destroy would wait for rank 1. Only exit() unblocks the stream, but LeakSanitizer crashes there
+     * beside UCX.
      */
     (on_gpu ? exit : _exit)(0);
 }
@@ -259,7 +260,7 @@ TEST_RANKS(ranks_go_on_without_one_that_has_destroyed_its_end, 3, true)
         NCCL_OK(ncclCommDestroy(rank->comm));
         rank->comm = NULL;
     }
-    meet(rank);
+    test_barrier(rank);
     if (rank->id < 2)
         pass_between_0_and_1(rank, 1, 0);
 }

@@ -1,3 +1,4 @@
+/* Starts the ranks of the NCCL tests, and provides their buffers, checks and main(). */
 #include "test/nccl/fixture.h"
 
 #include <pthread.h>
@@ -10,7 +11,7 @@
 #include "base/clock.h"
 #include "device/gpu.h"
 
-enum { PATIENCE_MS = 30000, MOST_RANKS = 8, MOST_BUFFERS = 256, NO_GPU = 78 };
+enum { TIMEOUT_MS = 30000, MOST_RANKS = 8, MOST_BUFFERS = 256, NO_GPU = 78 };
 
 bool on_gpu;
 
@@ -23,13 +24,13 @@ static struct {
 static void *buffers[MOST_BUFFERS];
 static size_t buffer_count;
 
-struct launch {
+struct rank_start {
     struct rank rank;
     bool joins;
     void (*body)(struct rank *);
 };
 
-void meet(const struct rank *rank)
+void test_barrier(const struct rank *rank)
 {
     (void)rank;
     pthread_barrier_wait(&common->barrier);
@@ -37,17 +38,17 @@ void meet(const struct rank *rank)
 
 static void run_rank(void *argument)
 {
-    struct launch *launch = argument;
-    struct rank *rank = &launch->rank;
+    struct rank_start *start = argument;
+    struct rank *rank = &start->rank;
     common->processes[rank->id] = getpid();
     rank->stream = stream_create(on_gpu);
     if (rank->id == rank->size - 1)
         NCCL_OK(ncclGetUniqueId(&common->id));
-    meet(rank);
+    test_barrier(rank);
     rank->unique_id = common->id;
-    if (launch->joins)
+    if (start->joins)
         NCCL_OK(ncclCommInitRank(&rank->comm, rank->size, rank->unique_id, rank->id));
-    launch->body(rank);
+    start->body(rank);
     NCCL_OK(ncclCommDestroy(rank->comm));
     while (buffer_count > 0)
         NCCL_OK(ncclMemFree(buffers[--buffer_count]));
@@ -62,7 +63,7 @@ void run_ranks(int size, bool joins, void (*body)(struct rank *))
     pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
     pthread_barrier_init(&common->barrier, &shared, (unsigned)size);
     for (int id = 0; id < size; id++)
-        test_fork(run_rank, &(struct launch){{id, size, .comm = NULL}, joins, body});
+        test_fork(run_rank, &(struct rank_start){{id, size, .comm = NULL}, joins, body});
     for (int status = 0; wait(&status) > 0;) {
         /* The others die with this process, which must not happen while they have kernels. */
         test_sleep_ms(status != 0 && on_gpu ? 3000 : 0);
@@ -113,13 +114,13 @@ void check_result(const char *file, int line, const char *text, ncclResult_t got
 ncclResult_t async_result_after(ncclComm_t comm, ncclResult_t passing)
 {
     ncclResult_t result = passing;
-    for (const uint64_t end = test_now_ms() + PATIENCE_MS; result == passing && test_now_ms() < end;
+    for (const uint64_t end = test_now_ms() + TIMEOUT_MS; result == passing && test_now_ms() < end;
          test_sleep_ms(0))
         NCCL_OK(ncclCommGetAsyncError(comm, &result));
     return result;
 }
 
-ncclResult_t outcome_of(const struct rank *rank, ncclResult_t queued)
+ncclResult_t final_result(const struct rank *rank, ncclResult_t queued)
 {
     for (bool has_ended = false; queued == ncclSuccess && !has_ended;) {
         has_ended = stream_ends_within(rank, 1);

@@ -1,4 +1,7 @@
-/* Ranks that use NCCL's calls only, on the CPU or on GPU 0 as the command line says. */
+/*
+ * The fixture of the NCCL tests. Its ranks use only NCCL's calls, on the CPU or on GPU 0 as the command line
+ * says.
+ */
 #ifndef FERRY_TEST_NCCL_FIXTURE_H
 #define FERRY_TEST_NCCL_FIXTURE_H
 
@@ -11,7 +14,7 @@
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
-/* More than a pipe holds, so a send cannot finish before its receive has started. */
+/* LOTS is more than a p2p FIFO holds, so a send cannot finish before its receive has started. */
 enum { FEW = 1000, LOTS = TEST_IS_SANITIZED ? 1 << 17 : 3 << 20 };
 
 extern bool on_gpu;
@@ -23,7 +26,7 @@ struct rank {
     struct stream stream;
 };
 
-/* Each is a process. The last makes the id. Without `joins`, the body makes the communicator. */
+/* Each rank is a process, and the last one makes the id. Without `joins`, the body makes the communicator. */
 void run_ranks(int size, bool joins, void (*body)(struct rank *));
 
 /* The same for each way to join ranks: as one island, in pairs, and as an island each over shm and UCX. */
@@ -39,7 +42,7 @@ void run_ranks_each_way(int size, void (*body)(struct rank *));
     static void name##_body(struct rank *rank)
 
 /* A barrier that does not use the library. */
-void meet(const struct rank *rank);
+void test_barrier(const struct rank *rank);
 
 void check_result(const char *file, int line, const char *text, ncclResult_t got, ncclResult_t wanted,
                   const char *words);
@@ -58,8 +61,10 @@ void await_exit(int id);
 /* Whether the rank's stream runs empty within that time. */
 bool stream_ends_within(const struct rank *rank, unsigned ms);
 
-/* Of a call that was queued or refused: what has become of it once it has failed, or the stream is done. */
-ncclResult_t outcome_of(const struct rank *rank, ncclResult_t queued);
+/*
+ * Given a call's immediate result, waits until it has failed or the stream is done, and returns its result.
+ */
+ncclResult_t final_result(const struct rank *rank, ncclResult_t queued);
 
 /* Buffers come from ncclMemAlloc, and are freed at the exit. */
 void *buffer_of(const struct rank *rank, const void *bytes, size_t count);

@@ -1,4 +1,4 @@
-/* A handle that has been ended is refused, and never stands for a newer object. */
+/* Tests that a destroyed handle is refused, and is never mistaken for a newer object. */
 #include "test/nccl/fixture.h"
 
 enum { ROUNDS = 20 };

@@ -1,4 +1,4 @@
-/* Starting, splitting, shrinking and ending communicators. */
+/* Tests creating, splitting, shrinking and destroying NCCL communicators. */
 #include <pthread.h>
 
 #include "test/nccl/fixture.h"
@@ -16,14 +16,14 @@ TEST_RANKS(a_non_blocking_communicator_starts_splits_and_ends_in_the_background,
     ncclComm_t child = NULL;
     int count = 0;
     if (rank->id == 1)
-        meet(rank);
+        test_barrier(rank);
     NCCL_GIVES(ncclCommInitRankConfig(&rank->comm, 2, rank->unique_id, rank->id, non_blocking()),
                ncclInProgress, NULL);
     if (rank->id == 0) {
         NCCL_OK(ncclCommGetAsyncError(rank->comm, &state));
         CHECK_EQUAL(state, ncclInProgress);
         NCCL_GIVES(ncclCommCount(rank->comm, &count), ncclInvalidArgument, "has not started yet");
-        meet(rank);
+        test_barrier(rank);
     }
     NCCL_OK(async_result_after(rank->comm, ncclInProgress));
     exercise(rank, rank->comm, rank->id, 2);
@@ -35,12 +35,12 @@ TEST_RANKS(a_non_blocking_communicator_starts_splits_and_ends_in_the_background,
     exercise(rank, child, 1 - rank->id, 2);
 
     if (rank->id == 1)
-        meet(rank);
+        test_barrier(rank);
     NCCL_GIVES(ncclCommFinalize(child), ncclInProgress, NULL);
     if (rank->id == 0) {
         NCCL_OK(ncclCommGetAsyncError(child, &state));
         CHECK_EQUAL(state, ncclInProgress);
-        meet(rank);
+        test_barrier(rank);
     }
     NCCL_OK(async_result_after(child, ncclInProgress));
     NCCL_GIVES(ncclCommFinalize(child), ncclInvalidArgument, "was finalized");
@@ -53,7 +53,7 @@ TEST_RANKS(an_abort_ends_a_start_on_the_ranks_that_have_come, 2, false)
 {
     NCCL_GIVES(ncclCommInitRankConfig(&rank->comm, 3, rank->unique_id, rank->id, non_blocking()),
                ncclInProgress, NULL);
-    meet(rank);
+    test_barrier(rank);
     if (rank->id == 0) {
         test_sleep_ms(1000); /* for both to have come */
         NCCL_OK(ncclCommAbort(rank->comm));
@@ -99,8 +99,8 @@ TEST_RANKS(a_refused_rank_drops_its_groups_splits_and_windows, 1, false)
     }
 }
 
-/* The first communicator has been given back before its group ends. */
-TEST_RANKS(a_failed_start_that_was_aborted_spares_the_next_communicator, 1, false)
+/* The first communicator has been freed before its group ends. */
+TEST_RANKS(a_failed_start_that_was_aborted_does_not_affect_the_next_communicator, 1, false)
 {
     ncclComm_t failed = NULL, comms[2];
     NCCL_OK(ncclGroupStart());
@@ -126,7 +126,7 @@ TEST_RANKS(an_abort_of_a_non_blocking_child_ends_its_split_or_shrink, 3, false)
     NCCL_OK(async_result_after(parents[0], ncclInProgress));
     NCCL_GIVES(ncclCommSplit(parents[0], 0, 0, &parents[1], NULL), ncclInProgress, NULL);
     NCCL_OK(async_result_after(parents[0], ncclInProgress));
-    meet(rank);
+    test_barrier(rank);
     if (rank->id < 2) {
         ncclComm_t parent = parents[rank->id];
         NCCL_GIVES(rank->id == 0 ? ncclCommSplit(parent, 0, 0, &child, NULL)
@@ -136,7 +136,7 @@ TEST_RANKS(an_abort_of_a_non_blocking_child_ends_its_split_or_shrink, 3, false)
         NCCL_OK(async_result_after(parent, ncclInProgress));
         NCCL_GIVES(ncclCommFinalize(parent), ncclInvalidUsage, "revoked");
     }
-    meet(rank);
+    test_barrier(rank);
     NCCL_OK(ncclCommAbort(parents[0]));
     NCCL_OK(ncclCommAbort(parents[1]));
 }
@@ -189,7 +189,7 @@ TEST_RANKS(a_watchdogs_abort_ends_a_call_here_and_on_the_peers, 3, true)
 {
     pthread_t watchdog;
     int *data = series(rank, FEW, 0, 0);
-    meet(rank);
+    test_barrier(rank);
     if (rank->id == 0) {
         CHECK_EQUAL(pthread_create(&watchdog, NULL, abort_soon, rank->comm), 0);
         const ncclResult_t result =
@@ -199,12 +199,12 @@ TEST_RANKS(a_watchdogs_abort_ends_a_call_here_and_on_the_peers, 3, true)
         pthread_join(watchdog, NULL);
         rank->comm = NULL;
     } else if (rank->id == 1) {
-        NCCL_GIVES(outcome_of(rank, ncclAllReduce(data, data, FEW, ncclInt32, ncclSum, rank->comm,
-                                                  rank->stream.handle)),
+        NCCL_GIVES(final_result(rank, ncclAllReduce(data, data, FEW, ncclInt32, ncclSum, rank->comm,
+                                                    rank->stream.handle)),
                    ncclRemoteError, "rank 0");
     } else {
         test_sleep_ms(500);
-        NCCL_OK(outcome_of(rank, ncclSuccess));
+        NCCL_OK(final_result(rank, ncclSuccess));
     }
 }
 
@@ -212,12 +212,12 @@ TEST_RANKS(a_revoked_communicator_takes_no_call_but_splits, 2, true)
 {
     ncclComm_t child = NULL;
     int *data = series(rank, FEW, 0, 0);
-    meet(rank);
+    test_barrier(rank);
     if (on_gpu && rank->id == 0)
         NCCL_OK(ncclRecv(data, FEW, ncclInt32, 1, rank->comm, rank->stream.handle));
-    meet(rank);
+    test_barrier(rank);
     NCCL_OK(ncclCommRevoke(rank->comm, 0));
-    NCCL_OK(outcome_of(rank, ncclSuccess));
+    NCCL_OK(final_result(rank, ncclSuccess));
     NCCL_GIVES(ncclBcast(data, FEW, ncclInt32, 0, rank->comm, rank->stream.handle), ncclInvalidUsage,
                "revoked");
     NCCL_GIVES(ncclCommFinalize(rank->comm), ncclInvalidUsage, "revoked");

@@ -1,4 +1,7 @@
-/* The library in a process that forks, has closed its standard descriptors, or has nobody to read its log. */
+/*
+ * Tests libferry-nccl.so in a process that forks, has closed its standard descriptors, or has no reader for
+ * its log.
+ */
 #include <errno.h>
 #include <pthread.h>
 #include <stdatomic.h>

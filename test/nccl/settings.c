@@ -1,4 +1,4 @@
-/* What NCCL's variables and config become. */
+/* Tests how NCCL's variables and ncclConfig_t map to Ferry's settings. */
 #include "nccl/settings.h"
 
 #include <stdio.h>
@@ -16,7 +16,7 @@ static struct ferry_nccl_settings with(const char *variable, const char *value, 
 
 #define OPTIONS_WITH(variable, value) with(variable, value, NULL).options
 
-TEST(nccls_variables_count_unless_ferrys_are_set)
+TEST(nccls_variables_apply_unless_ferrys_are_set)
 {
     CHECK_EQUAL(OPTIONS_WITH("FERRY_LOG", "").log, FERRY_LOG_WARN);
     CHECK_EQUAL(OPTIONS_WITH("NCCL_DEBUG", "trace").log, FERRY_LOG_DEBUG);
@@ -40,7 +40,7 @@ TEST(nccls_variables_count_unless_ferrys_are_set)
     CHECK_EQUAL(strcmp(OPTIONS_WITH("FERRY_SOCKET_IFNAME", "lo").socket_ifname, "lo"), 0);
 }
 
-TEST(the_config_yields_to_variables)
+TEST(variables_override_the_config)
 {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;

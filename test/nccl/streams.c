@@ -1,4 +1,4 @@
-/* What only a GPU has: several streams, and graphs. */
+/* Tests NCCL calls on several streams and in graphs, which needs a GPU. */
 #include "device/user_stream.h"
 #include "test/nccl/fixture.h"
 
@@ -13,7 +13,7 @@ static void run_on_gpu(int size, void (*body)(struct rank *))
 static void change_streams(struct rank *rank)
 {
     int *data = series(rank, LOTS, 1, 0);
-    meet(rank);
+    test_barrier(rank);
     test_sleep_ms(rank->id == 1 ? 200 : 0);
     for (int turn = 0; turn < 6; turn++) {
         struct stream brief = stream_create(true);
@@ -49,7 +49,7 @@ static void replay(struct rank *rank)
         NCCL_OK(ncclAllReduce(data, data, LOTS, ncclInt32, ncclSum, rank->comm, stream));
         CHECK(is_series(rank, copy, LOTS, 2 << 2 * turn, 0));
     }
-    meet(rank);
+    test_barrier(rank);
     if (rank->id == 0) {
         stream_replay(&rank->stream, graph);
         test_sleep_ms(50);
@@ -57,7 +57,7 @@ static void replay(struct rank *rank)
         rank->comm = NULL;
         stream_finish(&rank->stream);
     }
-    meet(rank);
+    test_barrier(rank);
     stream_graph_destroy(graph);
 }
 
@@ -91,7 +91,7 @@ static void mix_replays_and_direct_calls(struct rank *rank)
     int *replayed[] = {series(rank, FEW + 1, 1, 0), series(rank, LOTS + 1, 1, 0)};
     stream_graph graphs[2];
     for (int turn = 0; turn < TURNS; turn++) {
-        meet(rank);
+        test_barrier(rank);
         test_sleep_ms(rank->id == turn % 2 ? 100 : 0);
         NCCL_OK(ncclAllReduce(direct, direct, LOTS, ncclInt32, ncclSum, rank->comm, others[0].handle));
         for (int i = 0; i < 2 && turn == 0; i++)
@@ -99,7 +99,7 @@ static void mix_replays_and_direct_calls(struct rank *rank)
         stream_replay(&others[1], graphs[turn % 2]);
         stream_replay(&rank->stream, graphs[1 - turn % 2]);
         NCCL_OK(ncclAllReduce(direct, direct, LOTS, ncclInt32, ncclSum, rank->comm, others[0].handle));
-        NCCL_OK(outcome_of(rank, ncclSuccess));
+        NCCL_OK(final_result(rank, ncclSuccess));
         stream_finish(&others[0]);
         stream_finish(&others[1]);
     }
@@ -118,16 +118,16 @@ TEST(replays_and_direct_calls_on_different_streams_run_in_order)
 /* Rank 1 is late, so rank 0's replay still waits for it when the finalize comes. */
 static void finalize_during_replay(struct rank *rank)
 {
-    const struct rank onlooker = {.stream = stream_create(true)};
+    const struct rank other_stream = {.stream = stream_create(true)};
     int *data = series(rank, FEW, 1, 0);
     stream_begin_capture(&rank->stream);
     NCCL_OK(ncclAllReduce(data, data, FEW, ncclInt32, ncclSum, rank->comm, rank->stream.handle));
     stream_graph graph = stream_end_capture(&rank->stream);
-    meet(rank);
+    test_barrier(rank);
     test_sleep_ms(rank->id == 1 ? 200 : 0);
     stream_replay(&rank->stream, graph);
     NCCL_OK(ncclCommFinalize(rank->comm));
-    CHECK(is_series(&onlooker, data, FEW, 2, 0));
+    CHECK(is_series(&other_stream, data, FEW, 2, 0));
     stream_graph_destroy(graph);
 }
 
@@ -160,7 +160,7 @@ static void capture_on_brief_streams(struct rank *rank)
     stream_graph_destroy(graph);
 }
 
-TEST(a_graphs_calls_keep_their_order_when_a_stream_goes_during_the_capture)
+TEST(a_graphs_calls_keep_their_order_when_a_stream_is_destroyed_during_the_capture)
 {
     run_on_gpu(2, capture_on_brief_streams);
 }
