@@ -5,8 +5,11 @@
 #include <ferry/device.h>
 #include <ferry/memory.h>
 
+#include "core/channel/channel.h"
 #include "core/comm/locality.h"
+#include "core/connection/wireup.h"
 #include "core/region/region.h"
+#include "core/staging/staging.h"
 #include "proxy/staging/commands.h"
 #include "test/fuzz/mac.h"
 #include "test/fuzz/pair.h"
@@ -186,7 +189,7 @@ static int ask(enum ferry_request_kind kind, const void *data)
 {
     static struct ferry_blob reply;
     const struct ferry_request request = {
-        (int)kind, data, ferry_request_bytes((int)kind), &reply, sizeof(reply), NULL, true};
+        (int)kind, data, ends[1].comm->handlers[kind]->bytes, &reply, sizeof(reply), NULL, true};
     return ferry_oob_request(ends[1].comm->oob, 0, &request, FERRY_FOREVER);
 }
 

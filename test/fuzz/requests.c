@@ -1,10 +1,15 @@
 /* Requests and notices of every kind, made from the input, to a rank with regions, channels and a team. */
 #include <string.h>
 
-#include "core/state/requests.h"
+#include "core/connection/wireup.h"
 #include "test/fuzz/pair.h"
 
 enum { PATIENT_MS = 60000, HURRIED_MS = 50, MOST_REQUESTS = 64 };
+
+static size_t request_bytes(const ferry_comm *comm, int kind)
+{
+    return kind >= 0 && kind < FERRY_REQUEST_KINDS ? comm->handlers[kind]->bytes : 0;
+}
 
 /* Ids are small numbers, so a body is a row of numbers with a few edits. */
 static void post_request(struct input *input, ferry_comm *from)
@@ -12,7 +17,7 @@ static void post_request(struct input *input, ferry_comm *from)
     static uint32_t body[FERRY_MAX_REQUEST / sizeof(uint32_t)];
     const uint8_t form = take_byte(input);
     const int kind = take_byte(input) % (FERRY_REQUEST_KINDS + 2) - 1;
-    const size_t bytes = form >= 248 ? take_number(input) % sizeof(body) : ferry_request_bytes(kind);
+    const size_t bytes = form >= 248 ? take_number(input) % sizeof(body) : request_bytes(from, kind);
     memset(body, 0, sizeof(body));
     for (size_t i = 0; i < 6 && i * sizeof(body[0]) < bytes; i++)
         body[i] = (uint32_t)take_number(input);

@@ -3,7 +3,8 @@
 #include <stdatomic.h>
 
 #include "core/bootstrap/oob_private.h"
-#include "core/state/requests.h"
+#include "core/comm/lifecycle.h"
+#include "core/region/region.h"
 #include "test/startup/added_peer.h"
 
 /* A listener keeps 128 of them. */
@@ -158,7 +159,7 @@ TEST(a_rank_arrives_in_the_middle_of_a_crowd)
 static struct ferry_address listener_of(ferry_comm *comm, int which)
 {
     address_of(comm);
-    return which == 0 ? comm->peer_infos[comm->rank].local_address : comm->added_peers.address;
+    return which == 0 ? comm->peer_infos[comm->rank].local_address : comm->lifecycle->address;
 }
 
 static void meet_in_a_crowd(int rank)
@@ -236,9 +237,9 @@ TEST(only_a_holder_of_the_key_gets_a_descriptor)
 
     /* It has the rank's address blob, but has not been added. */
     fd = call(&address);
-    CHECK_STATUS(ferry_handshake_connect_added_peer(
-                     fd, others, &(struct ferry_added_peer_auth){side.comm->added_peers.secret, 1, 0},
-                     patience(), &epoch),
+    CHECK_STATUS(ferry_handshake_connect_added_peer(fd, others,
+                                                    &(struct ferry_added_peer_auth){side.comm->secret, 1, 0},
+                                                    patience(), &epoch),
                  FERRY_AGAIN);
     CHECK(!asks_with_success(fd, &side));
 

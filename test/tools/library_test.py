@@ -6,6 +6,7 @@ import shutil
 from programs import BUILD, INFO, SOURCE, Skip, info, main, run
 
 LIBRARY = BUILD / "src/libferry.so"
+ARCHIVE = BUILD / "src/libferry.a"
 HEADERS = SOURCE / "include/ferry"
 
 
@@ -53,7 +54,7 @@ def test_the_library_exports_its_headers_and_nothing_else():
     declared = set(re.findall(r"^(?!FERRY_FN|typedef)\w[\w *]*?\b(ferry_\w+)\(", text, re.MULTILINE))
     exported = set(re.findall(r" T (\w+)@@FERRY_", run("nm", "-D", LIBRARY).stdout))
     assert len(declared) > 40 and exported == declared, exported ^ declared
-    archived = re.findall(r" [TDB] (\w+)$", run("nm", BUILD / "src/libferry.a").stdout, re.MULTILINE)
+    archived = re.findall(r" [TDB] (\w+)$", run("nm", ARCHIVE).stdout, re.MULTILINE)
     assert [name for name in archived if not name.startswith(("ferry_", "__"))] == []
 
 
@@ -63,7 +64,7 @@ def test_the_library_needs_no_mpi_or_cuda_and_cannot_end_the_process():
     imported = set(re.findall(r" U (\w+)", run("nm", "-D", LIBRARY).stdout))
     assert not imported & {"exit", "_exit", "abort", "__assert_fail", "signal", "raise"}
     # That one puts back the handlers which libfabric's providers replace.
-    archived = run("nm", "-A", BUILD / "src/libferry.a").stdout
+    archived = run("nm", "-A", ARCHIVE).stdout
     assert set(re.findall(r"(\w+)\.c\.o: +U sigaction$", archived, re.MULTILINE)) <= {
         "transport_net_ofi_library"
     }
@@ -119,6 +120,22 @@ def test_folders_depend_one_way():
         for path in (SOURCE / "src" / folder).iterdir():
             code = path.read_text().replace('#include "core/comm_context.h"', "")
             assert set(re.findall(r'#include "(\w+)/', code)) <= {"base", "device", folder}, path
+
+
+def test_the_parts_of_the_core_depend_one_way():
+    order = ["bootstrap", "state", "connection", "staging", "region", "channel", "team", "observe", "comm"]
+    core = SOURCE / "src/core"
+    assert {path.name for path in core.iterdir() if path.is_dir()} == set(order)
+    for place, part in enumerate(order):
+        for path in (core / part).iterdir():
+            assert set(re.findall(r'#include "core/(\w+)/', path.read_text())) <= set(order[: place + 1]), (
+                path
+            )
+    # A public header declares calls of every part, so the includes alone prove too little.
+    symbols = re.findall(r":core_([a-z]+)_\w+\.c\.o:\w* +([TU]) (\w+)", run("nm", "-A", ARCHIVE).stdout)
+    homes = {name: order.index(part) for part, kind, name in symbols if kind == "T"}
+    assert len(homes) > 200
+    assert [(part, name) for part, _, name in symbols if homes.get(name, 0) > order.index(part)] == []
 
 
 def test_the_folders_of_bench_depend_one_way():

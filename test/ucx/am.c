@@ -1,5 +1,5 @@
 /* What a rank does with active messages from a second worker of this process, which has shaken no hands. */
-#include "core/comm/locality.h"
+
 #include "core/region/region.h"
 #include "test/network/installed.h"
 #include "transport/net/ucx/ep.h"

@@ -1,10 +1,23 @@
 #include "core/channel/channel.h"
 
-#include "base/range.h"
+#include "base/sized.h"
 #include "core/connection/wireup.h"
-#include "core/team/team.h"
+#include "core/region/region.h"
 #include "proxy/queue.h"
 #include "proxy/staging/target.h"
+
+struct ferry_channels *ferry_channels_create(ferry_comm *comm)
+{
+    static const struct ferry_request_handler handlers[] = {
+        {FERRY_REQUEST_OPEN, sizeof(struct ferry_open_request), ferry_serve_open, .sets_up = true},
+        {FERRY_REQUEST_WORDS, 0, ferry_serve_words, .sets_up = true},
+        {FERRY_REQUEST_CLOSE, sizeof(uint32_t), .serve = ferry_serve_close},
+        {FERRY_NOTICE_FAILED, sizeof(struct ferry_failure_notice), .serve = ferry_serve_failed},
+        {FERRY_NOTICE_SIGNAL, sizeof(struct ferry_signal_notice), .serve = ferry_serve_signal},
+        {FERRY_NOTICE_SIGNAL_ACK, sizeof(uint32_t), .serve = ferry_serve_signal_ack},
+        {0}};
+    return ferry_comm_add_part(comm, handlers, sizeof(struct ferry_channels), sizeof(struct ferry_multimap));
+}
 
 /* ---- Closing ---- */
 
@@ -26,7 +39,7 @@ void ferry_channel_stop_using(ferry_channel *channel)
 /* 0 if the peer need not hear of the close. */
 static uint32_t id_to_close(const ferry_channel *channel)
 {
-    return !channel->proxy.peer_closed || channel->tally ? channel->peers_id : 0;
+    return !channel->proxy.peer_closed || ferry_channel_is_memory(channel) ? channel->peers_id : 0;
 }
 
 bool ferry_channel_announce_close(ferry_channel *channel)
@@ -62,9 +75,9 @@ int ferry_channel_close_end(ferry_channel *channel, uint64_t deadline)
         return status;
     ferry_proxy_lock(proxy);
     /* The control thread may not have got as far as marking it. */
-    if (has_gone && channel->semaphore && !channel->proxy.peer_closed)
+    if (has_gone && !channel->proxy.peer_closed)
         channel->semaphore->is_quarantined = true;
-    /* A peer that has died or aborted may have left orders, or put it on the proxy's list again. */
+    /* A peer that has died or aborted may have left staging commands, or put it on the proxy's list again. */
     if (peers_id != 0)
         ferry_targets_mark_cmds(proxy->targets, channel->proxy.peer);
     status =
@@ -88,7 +101,7 @@ int ferry_channel_close(ferry_channel *channel)
         status = ferry_comm_catch_up(channel->comm, "closing a channel", deadline);
     if (status != FERRY_OK)
         return status;
-    return channel->of_team ? ferry_team_channel_close(channel->of_team, deadline)
+    return channel->of_team ? channel->close(channel->of_team, deadline)
                             : ferry_channel_close_end(channel, deadline);
 }
 
@@ -129,8 +142,8 @@ int ferry_channels_close(ferry_comm *comm, uint64_t deadline)
 
 /* ---- Opening ---- */
 
-int ferry_channel_tell_peer(ferry_channel *channel, const struct ferry_open_request *open, uint64_t deadline,
-                            struct ferry_open_reply *reply, int *fd)
+static int tell_peer(ferry_channel *channel, const struct ferry_open_request *open, uint64_t deadline,
+                     struct ferry_open_reply *reply, int *fd)
 {
     const struct ferry_request request = {FERRY_REQUEST_OPEN, open, sizeof(*open), reply,
                                           sizeof(*reply),     fd,   false};
@@ -157,12 +170,27 @@ int ferry_channel_tell_peer(ferry_channel *channel, const struct ferry_open_requ
     return reply->closed && status == FERRY_ERR_PEER_GONE ? FERRY_OK : status;
 }
 
-bool ferry_channel_is_peer_closed(ferry_channel *channel)
+static bool is_peer_closed(ferry_channel *channel)
 {
     ferry_proxy_lock(channel->comm->proxy);
     const bool peer_closed = channel->proxy.peer_closed;
     ferry_proxy_unlock(channel->comm->proxy);
     return peer_closed;
+}
+
+int ferry_channel_connect(ferry_channel *channel, struct ferry_connection *connection,
+                          const ferry_channel *sibling, enum ferry_side waiter, uint64_t deadline)
+{
+    const struct ferry_open_request open = {channel->proxy.tag, sibling ? sibling->peers_id : 0, waiter,
+                                            channel->semaphore->maps_for, channel->proxy.entry.id};
+    struct ferry_open_reply reply;
+    int fd = -1;
+    int status = tell_peer(channel, &open, deadline, &reply, &fd);
+    if (status == FERRY_OK && !reply.closed)
+        status = ferry_semaphore_connect(channel->comm, channel->semaphore, connection, &reply, fd, deadline);
+    ferry_close(&fd);
+    /* The peer may have closed and left by now. Its signals are still here to be consumed. */
+    return status == FERRY_ERR_PEER_GONE && is_peer_closed(channel) ? FERRY_OK : status;
 }
 
 int ferry_channel_go_live(ferry_channel *channel, struct ferry_connection *connection,
@@ -235,7 +263,7 @@ int ferry_channel_open_by(ferry_open_fn *open, ferry_comm *comm, int peer, void 
 const char *ferry_channel_transport(const ferry_channel *channel)
 {
     if (channel && channel->of_team)
-        return ferry_team_channel_transport(channel->of_team);
+        return channel->transport_name;
     if (channel && !channel->proxy.connection)
         return "none";
     return channel ? channel->proxy.connection->transport->name : NULL;
@@ -266,4 +294,28 @@ int ferry_channel_status(ferry_channel *channel)
         status = state->ring ? ferry_proxy_ring_status(state->ring) : ferry_comm_status(channel->comm);
     ferry_proxy_unlock(channel->comm->proxy);
     return status;
+}
+
+int ferry_region_query_sized(ferry_region *region, const ferry_channel *channel, ferry_region_info *own,
+                             ferry_region_info *peers, size_t size)
+{
+    if (!region || !channel)
+        return ferry_fail_null(region ? "channel" : "region");
+    ferry_comm *comm = region->comm;
+    if (channel->comm != comm)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "the region and the channel are of different communicators");
+    const int status = ferry_comm_check_process(comm);
+    if (status != FERRY_OK)
+        return status;
+    const struct ferry_proxy_connection *connection = channel->proxy.connection;
+    if (!connection)
+        return ferry_fail(FERRY_ERR_PEER_GONE, "rank %d had gone before the channel was opened",
+                          channel->proxy.peer);
+    ferry_region_info here, there;
+    ferry_region_describe(region, connection, &here, &there);
+    if (own)
+        ferry_copy_sized(own, size, &here, sizeof(here));
+    if (peers)
+        ferry_copy_sized(peers, size, &there, sizeof(there));
+    return FERRY_OK;
 }

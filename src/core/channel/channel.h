@@ -7,8 +7,26 @@
 #ifndef FERRY_CORE_CHANNEL_CHANNEL_H
 #define FERRY_CORE_CHANNEL_CHANNEL_H
 
-#include "core/channel/mem_semaphore.h"
 #include "core/channel/semaphore.h"
+
+struct ferry_failure_notice {
+    uint32_t channel;
+    char reason[FERRY_REASON_BYTES];
+};
+
+struct ferry_signal_notice {
+    uint32_t channel, senders_channel;
+    uint64_t total;
+};
+
+struct ferry_channels {
+    /* All under the proxy's lock. */
+    struct ferry_semaphore_pool semaphores;
+    struct ferry_table_storage *port_tables;
+    struct ferry_multimap half_open[]; /* by peer: the ends that only one rank has opened */
+};
+
+struct ferry_channels *ferry_channels_create(ferry_comm *comm);
 
 /* What has come of this rank's request to open. */
 enum ferry_open_state {
@@ -23,20 +41,22 @@ struct ferry_channel {
     uint32_t peers_id;                /* 0 until the peer has answered our open */
     enum ferry_open_state open_state; /* under the peer's `setup` */
     struct ferry_sync_slot words;
+    struct ferry_semaphore *semaphore;
 
     /* A port channel's. */
     ferry_port port;
-    struct ferry_semaphore *semaphore;
     struct ferry_sync_slot watches; /* on the GPU, if a kernel posts or waits */
 
-    /* A team's channel has the first, and its channels to the members the second. */
+    /* What a team adds. The first three are of a team's channel, which stands for several channels. */
     struct ferry_team_channel *of_team;
+    int (*close)(struct ferry_team_channel *whole, uint64_t deadline);
+    const char *transport_name;
     bool is_member_channel;
-    bool is_tied; /* to a team, by ferry_team_tie(); under the proxy's lock */
+    void (*untie)(ferry_comm *comm, uint32_t channel); /* if it is tied to a team; under the proxy's lock */
 
     /* A memory channel's. */
     ferry_memory_port memory_port;
-    struct ferry_tally *tally;
+
     struct ferry_mapping *view; /* or NULL */
 
     /* Under the proxy's lock. */
@@ -46,6 +66,11 @@ struct ferry_channel {
     uint32_t openers_id; /* the peer's end, as the peer's open has named it */
     struct ferry_multimap_node half_open;
 };
+
+static inline bool ferry_channel_is_memory(const ferry_channel *channel)
+{
+    return channel->semaphore->maps_for != FERRY_SIDE_AUTO;
+}
 
 /* What the two ends are matched by. */
 struct ferry_end_key {
@@ -61,9 +86,12 @@ typedef int ferry_open_fn(ferry_comm *comm, int peer, void *context, uint64_t de
 int ferry_channel_open_by(ferry_open_fn *open, ferry_comm *comm, int peer, void *context,
                           ferry_channel **channel);
 
-/* Even an end that could not be set up tells the peer, to keep their opens in step. */
-int ferry_channel_tell_peer(ferry_channel *channel, const struct ferry_open_request *open, uint64_t deadline,
-                            struct ferry_open_reply *reply, int *fd);
+/*
+ * Tells the peer of the open, and finds its semaphore. Even an end that could not be set up does this, with
+ * no `waiter`, to keep the two ranks' opens in step.
+ */
+int ferry_channel_connect(ferry_channel *channel, struct ferry_connection *connection,
+                          const ferry_channel *sibling, enum ferry_side waiter, uint64_t deadline);
 
 /* The proxy has caught up with it. */
 int ferry_channel_close_end(ferry_channel *channel, uint64_t deadline);
@@ -76,9 +104,6 @@ bool ferry_channel_announce_close(ferry_channel *channel);
 
 /* Refuses a handler that runs on another proxy thread than the channel's. */
 int ferry_channel_check_thread(const ferry_channel *channel);
-
-/* Whether the peer has closed its end. */
-bool ferry_channel_is_peer_closed(ferry_channel *channel);
 
 /* `ring` is NULL for a memory channel, and `connection` for one that has already lost its peer. */
 int ferry_channel_go_live(ferry_channel *channel, struct ferry_connection *connection,
@@ -116,21 +141,23 @@ void ferry_channels_lose_peer(ferry_comm *comm, int peer);
 /* It takes no more triggers, and gives up its view. */
 void ferry_channel_stop_using(ferry_channel *channel);
 
-/* All of an added peer's ends, which are idle. */
-void ferry_channels_free_added_peers(ferry_comm *comm, int peer);
+/* The next of the peer's channels in the proxy's table, or NULL. The lock may be let go between two calls. */
+ferry_channel *ferry_channels_next(const ferry_comm *comm, int peer, uint32_t *cursor);
+
+/* Frees a dropped peer's ends, which are idle. Their semaphores are not used again before `quarantine_end`.
+ */
+void ferry_channels_free_peer(ferry_comm *comm, int peer, uint64_t quarantine_end);
 
 /* For the proxy's config. */
 void ferry_channel_report_failure(struct ferry_proxy_channel *failed);
 void ferry_channel_send_oob_signal(struct ferry_proxy_channel *sender, uint64_t total);
 
 /*
- * For the end of a communicator, in this order. The first waits for the teams' multicasts, and for their
- * other work to reach the members' channels.
- */
-void ferry_teams_settle_channels(ferry_comm *comm, uint64_t deadline);
+ * For the end of a communicator, in this order. */
 void ferry_channels_announce_close(ferry_comm *comm, uint64_t deadline);
 int ferry_channels_close(ferry_comm *comm, uint64_t deadline);
 void ferry_channels_free(ferry_comm *comm);
+void ferry_port_tables_free(ferry_comm *comm);
 
 ferry_serve_fn ferry_serve_open, ferry_serve_close, ferry_serve_failed, ferry_serve_signal,
     ferry_serve_signal_ack;

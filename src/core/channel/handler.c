@@ -75,7 +75,7 @@ static int post(ferry_channel *channel, const struct ferry_slot *trigger)
     if (!ferry_proxy_this_thread(channel->comm->proxy))
         return ferry_fail(FERRY_ERR_ARGUMENT,
                           "only a handler of the channel's communicator may make this call");
-    if (channel->tally)
+    if (ferry_channel_is_memory(channel))
         return ferry_fail(FERRY_ERR_PORT, "a handler posts on port channels, not on memory channels");
     if (channel->of_team)
         return ferry_fail(FERRY_ERR_PORT, "a handler posts on a member's channel, not on a team's");

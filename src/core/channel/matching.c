@@ -4,8 +4,7 @@
 #include <string.h>
 
 #include "core/channel/channel.h"
-#include "core/comm/added_peers.h"
-#include "core/team/team.h"
+
 #include "proxy/fanout.h"
 #include "proxy/queue.h"
 #include "proxy/staging/target.h"
@@ -21,7 +20,7 @@ static void free_end(ferry_channel *channel)
 {
     ferry_comm *comm = channel->comm;
     ferry_semaphore_release(comm, channel->semaphore);
-    ferry_tally_release(comm, channel->tally);
+
     if (channel->proxy.entry.id != 0)
         ferry_proxy_remove_channel(comm->proxy, &channel->proxy);
     ferry_sync_pool_give_back(&comm->host_slots, channel->words);
@@ -40,13 +39,12 @@ static struct ferry_multimap_key filed_as(enum filing filing, struct ferry_end_k
 
 static struct ferry_end_key key_of(const ferry_channel *channel)
 {
-    return (struct ferry_end_key){channel->proxy.tag,
-                                  channel->tally ? channel->tally->side : FERRY_SIDE_AUTO};
+    return (struct ferry_end_key){channel->proxy.tag, channel->semaphore->maps_for};
 }
 
 static struct ferry_multimap *half_open_of(const ferry_channel *channel)
 {
-    return &channel->comm->peers[channel->proxy.peer].half_open;
+    return &channel->comm->channels->half_open[channel->proxy.peer];
 }
 
 static ferry_channel *end_of(struct ferry_multimap_node *node)
@@ -62,7 +60,7 @@ static void append(enum filing filing, ferry_channel *channel)
 static ferry_channel *oldest_match(const ferry_comm *comm, int peer, enum filing filing,
                                    struct ferry_end_key key)
 {
-    return end_of(ferry_multimap_first(&comm->peers[peer].half_open, filed_as(filing, key)));
+    return end_of(ferry_multimap_first(&comm->channels->half_open[peer], filed_as(filing, key)));
 }
 
 static void unlist(ferry_channel *channel)
@@ -85,10 +83,8 @@ static int make_end(ferry_comm *comm, int peer, struct ferry_end_key key, const 
         *made->proxy.words = (struct ferry_channel_words){.post_failure = 0};
         status = ferry_proxy_add_channel(comm->proxy, &made->proxy);
     }
-    if (status == FERRY_OK && key.maps_for)
-        status = ferry_tally_create(comm, key.maps_for, &made->tally);
-    else if (status == FERRY_OK && !sibling)
-        status = ferry_semaphore_create(comm, peer, &made->semaphore);
+    if (status == FERRY_OK && !sibling)
+        status = ferry_semaphore_create(comm, peer, key.maps_for, &made->semaphore);
     if (status != FERRY_OK) {
         free_end(made);
         return status;
@@ -98,7 +94,7 @@ static int make_end(ferry_comm *comm, int peer, struct ferry_end_key key, const 
         made->semaphore = sibling->semaphore;
         made->semaphore->channels++;
     }
-    made->proxy.semaphore = made->semaphore ? &made->semaphore->at_peer : NULL;
+    made->proxy.semaphore = key.maps_for ? NULL : &made->semaphore->at_peer;
     append(filing, made);
     *channel = made;
     return FERRY_OK;
@@ -107,7 +103,7 @@ static int make_end(ferry_comm *comm, int peer, struct ferry_end_key key, const 
 static int check_agreement(const ferry_channel *channel, struct ferry_end_key key, bool shares,
                            const ferry_channel *sibling)
 {
-    if (channel->tally && channel->tally->side != key.maps_for)
+    if (channel->semaphore->maps_for != key.maps_for)
         return ferry_fail(FERRY_ERR_ARGUMENT,
                           "ranks %d and %d disagree on the side of the memory channel with tag %u",
                           channel->comm->rank, channel->proxy.peer, channel->proxy.tag);
@@ -153,7 +149,7 @@ int ferry_channel_claim_signalled(ferry_comm *comm, int peer, uint32_t tag, ferr
 {
     const struct ferry_end_key key = {tag, FERRY_SIDE_AUTO};
     const ferry_channel *found = oldest_match(comm, peer, FOR_US, key);
-    int status = ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has %s", peer, ferry_peer_gone_text(comm, peer));
+    int status = ferry_fail_peer_gone(comm, peer);
     if (!found || !ferry_semaphore_has_early_signals(comm, found->semaphore))
         return status;
     status = ferry_channel_claim(comm, peer, key, NULL, channel);
@@ -173,9 +169,7 @@ void ferry_channel_unclaim(ferry_channel *channel)
         free_end(channel);
         return;
     }
-    if (channel->tally)
-        ferry_tally_unprepare(comm, channel->tally);
-    else if (!channel->shares_semaphore)
+    if (!channel->shares_semaphore)
         ferry_semaphore_unprepare(comm, channel->semaphore);
     ferry_sync_pool_give_back(&comm->gpu_slots, channel->watches);
     channel->watches.address = NULL;
@@ -210,16 +204,17 @@ void ferry_channel_fail_tag(ferry_channel *channel)
 
 void ferry_channel_untie(ferry_channel *channel)
 {
-    if (channel->is_tied)
-        ferry_teams_untie(channel->comm, channel->proxy.entry.id);
-    channel->is_tied = false;
+    if (channel->untie)
+        channel->untie(channel->comm, channel->proxy.entry.id);
+    channel->untie = NULL;
 }
 
 void ferry_channel_retire(ferry_channel *channel)
 {
     ferry_channel_untie(channel);
     channel->closed_here = true;
-    if (channel->opened_there && !channel->has_failed_tag && (!channel->tally || channel->proxy.peer_closed))
+    if (channel->opened_there && !channel->has_failed_tag &&
+        (!ferry_channel_is_memory(channel) || channel->proxy.peer_closed))
         free_end(channel);
 }
 
@@ -241,14 +236,13 @@ static ferry_channel *find(const ferry_comm *comm, int peer, uint32_t id)
 static ferry_channel *find_port_channel(const ferry_comm *comm, int peer, uint32_t id)
 {
     ferry_channel *channel = find(comm, peer, id);
-    return channel && channel->semaphore ? channel : NULL;
+    return channel && !ferry_channel_is_memory(channel) ? channel : NULL;
 }
 
 static int export_semaphore(ferry_channel *channel, const struct ferry_open_request *open,
                             struct ferry_open_reply *answer, int *fd)
 {
-    if (channel->tally)
-        return ferry_tally_export(channel->comm, channel->tally, answer, fd);
+
     int status = ferry_semaphore_export(channel->comm, channel->semaphore, answer, fd);
     if (status == FERRY_OK)
         ferry_semaphore_learn_waiter(channel->semaphore, (enum ferry_side)open->waiter);
@@ -295,9 +289,7 @@ int ferry_serve_open(ferry_comm *comm, int peer, const void *request, struct fer
         if (error.status != FERRY_OK)
             refuse(channel, &error, &answer);
     }
-    static_assert(sizeof(answer) <= sizeof(reply->data), "the answer must fit in a reply");
-    memcpy(reply->data, &answer, sizeof(answer));
-    reply->bytes = sizeof(answer);
+    FERRY_REPLY_WITH(reply, answer);
     return FERRY_OK;
 }
 
@@ -314,7 +306,7 @@ int ferry_serve_close(ferry_comm *comm, int peer, const void *request, struct fe
     if (channel->proxy.first || !ferry_targets_are_quiet(comm->proxy->targets, peer) ||
         (channel->proxy.fanout && !ferry_fanout_is_settled(channel->proxy.fanout)))
         return FERRY_AGAIN;
-    if (channel->tally && channel->closed_here)
+    if (ferry_channel_is_memory(channel) && channel->closed_here)
         ferry_channel_retire(channel);
     return FERRY_OK;
 }
@@ -378,43 +370,52 @@ int ferry_serve_signal_ack(ferry_comm *comm, int peer, const void *request, stru
 void ferry_channels_lose_peer(ferry_comm *comm, int peer)
 {
     ferry_channel *channel;
+    struct ferry_error gone = {FERRY_OK, ""};
     int lost = 0;
-    for (uint32_t cursor = 0; (channel = ferry_table_next(&comm->proxy->channels, &cursor));) {
+    ferry_error_keep(&gone, ferry_fail_peer_gone(comm, peer));
+
+    for (uint32_t cursor = 0; (channel = ferry_channels_next(comm, peer, &cursor));) {
         /* A peer that closed its end before it left has lost us nothing. */
-        if (channel->proxy.peer != peer || channel->closed_here ||
-            (channel->proxy.peer_closed && !channel->proxy.first))
+        if (channel->closed_here || (channel->proxy.peer_closed && !channel->proxy.first))
             continue;
-        if (channel->semaphore)
-            channel->semaphore->is_quarantined = true;
+        channel->semaphore->is_quarantined = true;
         lost += channel->proxy.connection && !channel->proxy.abandoned && !channel->has_announced_close;
-        ferry_queue_abandon(
-            comm->proxy, &channel->proxy,
-            ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has %s", peer, ferry_peer_gone_text(comm, peer)));
+        ferry_queue_abandon(comm->proxy, &channel->proxy, ferry_error_raise(&gone));
     }
     if (lost > 0)
-        ferry_log(FERRY_LOG_WARN, "rank %d has %s, which ends %d channel%s of rank %d", peer,
-                  ferry_peer_gone_text(comm, peer), lost, lost > 1 ? "s" : "", comm->rank);
+        ferry_log(FERRY_LOG_WARN, "%s, which ends %d channel%s of rank %d", gone.reason, lost,
+                  lost > 1 ? "s" : "", comm->rank);
 }
 
-void ferry_channels_free_added_peers(ferry_comm *comm, int peer)
+ferry_channel *ferry_channels_next(const ferry_comm *comm, int peer, uint32_t *cursor)
 {
     ferry_channel *channel;
-    for (uint32_t cursor = 0; (channel = ferry_table_next(&comm->proxy->channels, &cursor));) {
-        if (channel->proxy.peer != peer)
-            continue;
-        if (channel->semaphore)
-            channel->semaphore->is_quarantined = true;
-        else
-            ferry_added_peer_quarantine(comm, peer, (struct ferry_sync_slot){NULL, 0}, channel->tally);
-        channel->tally = NULL;
+    do
+        channel = ferry_table_next(&comm->proxy->channels, cursor);
+    while (channel && channel->proxy.peer != peer);
+    return channel;
+}
+
+void ferry_channels_free_peer(ferry_comm *comm, int peer, uint64_t quarantine_end)
+{
+    ferry_channel *channel;
+    for (uint32_t cursor = 0; (channel = ferry_channels_next(comm, peer, &cursor));) {
+        channel->semaphore->is_quarantined = true;
         free_end(channel);
     }
-    ferry_multimap_clear(&comm->peers[peer].half_open);
+    ferry_multimap_clear(&comm->channels->half_open[peer]);
+    ferry_semaphores_end_quarantine(comm, peer, quarantine_end);
 }
 
 void ferry_channels_free(ferry_comm *comm)
 {
-    ferry_channel *channel;
-    for (uint32_t cursor = 0; (channel = ferry_table_next(&comm->proxy->channels, &cursor));)
-        free_end(channel);
+    void *entry;
+    for (uint32_t cursor = 0; (entry = ferry_table_next(&comm->proxy->handlers, &cursor));)
+        free(entry);
+    for (uint32_t cursor = 0; (entry = ferry_table_next(&comm->proxy->channels, &cursor));)
+        free_end(entry);
+    for (int peer = 0; peer < comm->peer_count; peer++)
+        ferry_multimap_clear(&comm->channels->half_open[peer]);
+    ferry_semaphores_free(comm);
+    ferry_port_tables_free(comm);
 }

@@ -18,7 +18,7 @@ static int prepare(ferry_comm *comm, int peer, struct opening *opening)
         return ferry_fail(FERRY_ERR_ARGUMENT, "region is of another communicator");
     int status = ferry_comm_check_side(comm, "side", &opening->options.side);
     if (status == FERRY_OK)
-        status = ferry_tallies_recycle(comm, opening->deadline);
+        status = ferry_semaphores_recycle(comm, opening->deadline);
     if (status == FERRY_OK)
         status = ferry_view_connection(comm, peer, opening->options.transport, opening->deadline,
                                        &opening->connection);
@@ -40,35 +40,17 @@ static int make_port(ferry_channel *channel, const struct opening *opening)
 {
     ferry_comm *comm = channel->comm;
     const struct ferry_mapping *mapping = channel->view;
-    int status = ferry_tally_prepare(comm, channel->tally, opening->deadline);
+    int status = ferry_semaphore_prepare(comm, channel->semaphore, opening->options.side, opening->deadline);
     if (status == FERRY_OK && opening->options.side == FERRY_SIDE_KERNEL)
-        status = ferry_buffer_pin(ferry_sync_pool_buffer(&comm->host_slots, channel->words), comm->gpu);
+        status = ferry_sync_pool_pin(&comm->host_slots, channel->words, comm->gpu);
     channel->memory_port = (ferry_memory_port){
         .peer = {mapping ? mapping->memory.base : NULL, mapping ? mapping->memory.bytes : 0},
-        .arrived = channel->tally->arrived.address,
-        .consumed = channel->tally->consumed.address,
+        .arrived = channel->semaphore->arrived.address,
+        .consumed = channel->semaphore->consumed.address,
         .failure = &channel->proxy.words->wait_failure,
         .timeout_ns = comm->timeout_ns,
-        .lookout = comm->observers.lookout,
+        .lookout = comm->lookout,
         .key = FERRY_PORT_KEY(opening->options.side)};
-    return status;
-}
-
-static int connect_to_peer(ferry_channel *channel, const struct opening *opening)
-{
-    const struct ferry_open_request open = {.tag = channel->proxy.tag,
-                                            .maps_for = opening->options.side,
-                                            .senders_channel = channel->proxy.entry.id};
-    struct ferry_open_reply reply;
-    int fd = -1;
-    int status = ferry_channel_tell_peer(channel, &open, opening->deadline, &reply, &fd);
-    /* Signals to an end that has been closed go to a word beside `consumed`, which nobody reads. */
-    if (channel->memory_port.consumed)
-        channel->memory_port.signalled = channel->memory_port.consumed + 1;
-    if (status == FERRY_OK && !reply.closed)
-        status = ferry_tally_connect(channel->comm, opening->options.side, opening->connection, &reply, fd,
-                                     opening->deadline, &channel->memory_port.signalled);
-    ferry_close(&fd);
     return status;
 }
 
@@ -91,9 +73,15 @@ static int open_end(ferry_comm *comm, int peer, void *context, uint64_t deadline
         return status;
     struct ferry_error error = {FERRY_OK, ""};
     ferry_error_keep(&error, make_port(*channel, opening));
-    ferry_error_keep(&error, connect_to_peer(*channel, opening));
-    return error.status == FERRY_OK ? ferry_channel_go_live(*channel, opening->connection, NULL)
-                                    : ferry_error_raise(&error);
+    ferry_error_keep(&error,
+                     ferry_channel_connect(*channel, opening->connection, NULL, FERRY_SIDE_AUTO, deadline));
+    if (error.status != FERRY_OK)
+        return ferry_error_raise(&error);
+    /* Signals to an end that has been closed go to a word beside `consumed`, which nobody reads. */
+    const struct ferry_signal_word *word = &(*channel)->semaphore->at_peer.direct;
+    ferry_memory_port *port = &(*channel)->memory_port;
+    port->signalled = word->memory ? (uint64_t *)(word->memory->base + word->offset) : port->consumed + 1;
+    return ferry_channel_go_live(*channel, opening->connection, NULL);
 }
 
 int ferry_memory_channel_open_sized(ferry_comm *comm, int peer, ferry_region *region,

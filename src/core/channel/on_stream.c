@@ -8,7 +8,7 @@ static int check(const ferry_channel *channel, bool waits)
     int status = channel ? ferry_comm_check_alive(channel->comm) : ferry_fail_null("channel");
     if (status != FERRY_OK)
         return status;
-    if (channel->tally)
+    if (ferry_channel_is_memory(channel))
         return ferry_fail(FERRY_ERR_PORT, "calls on a stream take a port channel, not a memory channel");
     if ((waits ? channel->port.waiter_key : channel->port.fifo.key) != FERRY_PORT_KEY(FERRY_SIDE_KERNEL))
         return ferry_fail(FERRY_ERR_PORT,

@@ -24,8 +24,9 @@ struct opening {
 static int check_sibling(const ferry_comm *comm, const struct opening *opening)
 {
     const ferry_channel *sibling = opening->options.share_semaphore;
-    if (sibling && (sibling->comm != comm || sibling->proxy.connection != &opening->connection->proxy ||
-                    !sibling->semaphore || sibling->semaphore->waiter != opening->options.waiter))
+    if (sibling &&
+        (sibling->comm != comm || sibling->proxy.connection != &opening->connection->proxy ||
+         ferry_channel_is_memory(sibling) || sibling->semaphore->waiter != opening->options.waiter))
         return ferry_fail(
             FERRY_ERR_ARGUMENT,
             "share_semaphore must be a port channel with the same peer, transport, connection and waiter");
@@ -62,29 +63,12 @@ static int prepare(ferry_comm *comm, int peer, struct opening *opening)
     return status == FERRY_OK ? ferry_regions_attach(comm, opening->connection, opening->deadline) : status;
 }
 
-/* An end that could not be set up has no `waiter`. */
-static int connect_to_peer(ferry_channel *channel, const struct opening *opening, enum ferry_side waiter)
-{
-    const ferry_channel *sibling = opening->options.share_semaphore;
-    const struct ferry_open_request open = {channel->proxy.tag, sibling ? sibling->peers_id : 0, waiter, 0,
-                                            channel->proxy.entry.id};
-    struct ferry_open_reply reply;
-    int fd = -1;
-    int status = ferry_channel_tell_peer(channel, &open, opening->deadline, &reply, &fd);
-    if (status == FERRY_OK && !reply.closed)
-        status = ferry_semaphore_connect(channel->comm, channel->semaphore, opening->connection, &reply, fd,
-                                         opening->deadline);
-    ferry_close(&fd);
-    /* It may close and leave while its semaphore is being attached. */
-    return status == FERRY_ERR_PEER_GONE && ferry_channel_is_peer_closed(channel) ? FERRY_OK : status;
-}
-
 static int set_up_for_kernels(ferry_channel *channel, uint64_t first_ticket, uint64_t deadline)
 {
     ferry_comm *comm = channel->comm;
     const struct watches watches = {.flushed.value = first_ticket,
-                                    .arrived.value = ferry_semaphore_start(comm)};
-    int status = ferry_buffer_pin(ferry_sync_pool_buffer(&comm->host_slots, channel->words), comm->gpu);
+                                    .arrived.value = ferry_semaphore_start(comm, channel->semaphore)};
+    int status = ferry_sync_pool_pin(&comm->host_slots, channel->words, comm->gpu);
     if (status == FERRY_OK)
         status = ferry_sync_pool_take(&comm->gpu_slots, &channel->watches);
     if (status != FERRY_OK)
@@ -115,7 +99,7 @@ static int make_port(ferry_channel *channel, const struct opening *opening)
         .flushed = {&words->flushed, NULL, &words->post_failure, kernel_posts ? &watches->flushed : NULL},
         .arrived = ferry_semaphore_source(channel->comm, channel->semaphore),
         .consumed = channel->semaphore->consumed.address,
-        .lookout = channel->comm->observers.lookout,
+        .lookout = channel->comm->lookout,
     };
     channel->port.arrived.failure = &words->wait_failure;
     channel->port.arrived.watch = kernel_waits ? &watches->arrived : NULL;
@@ -138,7 +122,8 @@ static int open_end(ferry_comm *comm, int peer, void *context, uint64_t deadline
     struct ferry_error error = {FERRY_OK, ""};
     ferry_error_keep(&error, make_port(*channel, opening));
     const enum ferry_side waiter = error.status == FERRY_OK ? opening->options.waiter : FERRY_SIDE_AUTO;
-    ferry_error_keep(&error, connect_to_peer(*channel, opening, waiter));
+    ferry_error_keep(&error, ferry_channel_connect(*channel, opening->connection,
+                                                   opening->options.share_semaphore, waiter, deadline));
     return error.status == FERRY_OK ? ferry_channel_go_live(*channel, opening->connection, opening->ring)
                                     : ferry_error_raise(&error);
 }

@@ -36,7 +36,7 @@ static int check_channels(const ferry_comm *comm, ferry_channel *const *channels
     if (count > FERRY_TABLE_SLOTS)
         return ferry_fail(FERRY_ERR_LIMIT, "count is %zu; allowed: 0 to %d", count, FERRY_TABLE_SLOTS);
     for (size_t i = 0; i < count; i++)
-        if (!channels[i] || channels[i]->comm != comm || channels[i]->tally)
+        if (!channels[i] || channels[i]->comm != comm || ferry_channel_is_memory(channels[i]))
             return ferry_fail(FERRY_ERR_ARGUMENT, "channels[%zu] is not a port channel of this communicator",
                               i);
     return FERRY_OK;
@@ -95,8 +95,8 @@ int ferry_port_table_create(ferry_comm *comm, ferry_channel *const *channels, si
     *table = (ferry_port_table){ports, (const uint32_t *)(ports + count), count_peers(comm, channels, count),
                                 FERRY_PORT_KEY(side)};
     ferry_proxy_lock(comm->proxy);
-    storage->next = comm->port_tables;
-    comm->port_tables = storage;
+    storage->next = comm->channels->port_tables;
+    comm->channels->port_tables = storage;
     ferry_proxy_unlock(comm->proxy);
     return FERRY_OK;
 }
@@ -107,7 +107,7 @@ int ferry_port_table_destroy(ferry_comm *comm, ferry_port_table table)
     if (status != FERRY_OK || !table.ports)
         return status;
     ferry_proxy_lock(comm->proxy);
-    struct ferry_table_storage **link = &comm->port_tables;
+    struct ferry_table_storage **link = &comm->channels->port_tables;
     while (*link && (*link)->memory != table.ports)
         link = &(*link)->next;
     struct ferry_table_storage *storage = *link;
@@ -123,9 +123,9 @@ int ferry_port_table_destroy(ferry_comm *comm, ferry_port_table table)
 
 void ferry_port_tables_free(ferry_comm *comm)
 {
-    while (comm->port_tables) {
-        struct ferry_table_storage *storage = comm->port_tables;
-        comm->port_tables = storage->next;
+    while (comm->channels->port_tables) {
+        struct ferry_table_storage *storage = comm->channels->port_tables;
+        comm->channels->port_tables = storage->next;
         free_storage(comm, storage);
     }
 }

@@ -1,65 +1,92 @@
-#include "core/channel/semaphore.h"
-
+/* This rank's words of a semaphore: taking, initialising and reusing them. */
 #include <stdlib.h>
 
-#include "core/channel/peer_words.h"
-#include "core/comm/added_peers.h"
+#include "core/channel/channel.h"
 
-/* The `arrived` sync slot. */
-struct arrivals {
-    struct ferry_gauge gauge;
-    uint64_t behind; /* when the host waits */
-};
-
-int ferry_semaphore_create(ferry_comm *comm, int peer, struct ferry_semaphore **semaphore)
+static void push(struct ferry_semaphore **stack, struct ferry_semaphore *semaphore)
 {
-    const uint64_t start = comm->options.counter_start;
-    struct ferry_semaphore *made = calloc(1, sizeof(*made));
-    int status =
-        made ? ferry_sync_pool_take(&comm->signal_slots, &made->arrived) : ferry_fail_memory("a semaphore");
+    semaphore->next = *stack;
+    *stack = semaphore;
+}
+
+static struct ferry_semaphore *pop(struct ferry_semaphore **stack)
+{
+    struct ferry_semaphore *semaphore = *stack;
+    if (semaphore)
+        *stack = semaphore->next;
+    return semaphore;
+}
+
+static int take_gpu_word(ferry_comm *comm, struct ferry_sync_slot *word)
+{
+    struct ferry_semaphore_pool *pool = &comm->channels->semaphores;
+    struct ferry_semaphore *spare = pop(&pool->zeroed);
+    if (!comm->gpu_words)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "side is FERRY_SIDE_KERNEL, but rank %d has no GPU",
+                          comm->rank);
+    if (!spare && pool->used_gpu_words == FERRY_MEMORY_WORDS)
+        return ferry_fail(FERRY_ERR_LIMIT, "rank %d has no room for another memory channel", comm->rank);
+    word->index = spare ? spare->arrived.index : pool->used_gpu_words++;
+    word->address = comm->gpu_words->base + ferry_memory_word_offset(word->index);
+    free(spare);
+    return FERRY_OK;
+}
+
+int ferry_semaphore_create(ferry_comm *comm, int peer, enum ferry_side maps_for,
+                           struct ferry_semaphore **semaphore)
+{
+    const uint64_t start = maps_for ? 0 : comm->options.counter_start;
+    struct ferry_semaphore *made = malloc(sizeof(*made));
+    if (!made)
+        return ferry_fail_memory("a semaphore");
+    *made = (struct ferry_semaphore){.peer = peer, .channels = 1, .maps_for = maps_for};
+    const int status = maps_for == FERRY_SIDE_KERNEL
+                           ? take_gpu_word(comm, &made->arrived)
+                           : ferry_sync_pool_take(&comm->signal_slots, &made->arrived);
     if (status != FERRY_OK) {
         free(made);
         return status;
     }
-    made->peer = peer;
-    made->channels = 1;
     made->at_peer.direct.total = made->at_peer.behind.total = comm->peer_infos[peer].counter_start;
-    *(struct arrivals *)made->arrived.address = (struct arrivals){{start, start}, start};
+    if (maps_for != FERRY_SIDE_KERNEL)
+        *(struct ferry_arrivals *)made->arrived.address = (struct ferry_arrivals){{start, start}, start};
     *semaphore = made;
     return FERRY_OK;
 }
+
+int ferry_semaphore_export(ferry_comm *comm, const struct ferry_semaphore *semaphore,
+                           struct ferry_open_reply *reply, int *fd)
+{
+    reply->slot = semaphore->arrived.index;
+    if (semaphore->maps_for == FERRY_SIDE_KERNEL)
+        return FERRY_OK;
+    return ferry_memory_export_buffer(ferry_sync_pool_buffer(&comm->signal_slots, semaphore->arrived),
+                                      &reply->chunk, fd);
+}
+
+int ferry_serve_words(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+{
+    struct ferry_mem_handle handle;
+    (void)peer, (void)request;
+    if (!comm->gpu_words)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "rank %d has no GPU", comm->rank);
+    const int status = ferry_memory_export_buffer(comm->gpu_words, &handle, &reply->fd);
+    FERRY_REPLY_WITH(reply, handle);
+    return status;
+}
+
+/* ---- The waiters' side ---- */
 
 static struct ferry_sync_pool *waiters_slots(ferry_comm *comm, const struct ferry_semaphore *semaphore)
 {
     return semaphore->waiter == FERRY_SIDE_KERNEL ? &comm->gpu_slots : &comm->host_slots;
 }
 
-void ferry_semaphore_unprepare(ferry_comm *comm, struct ferry_semaphore *semaphore)
-{
-    ferry_sync_pool_give_back(waiters_slots(comm, semaphore), semaphore->consumed);
-    semaphore->consumed.address = NULL;
-    semaphore->waiter = FERRY_SIDE_AUTO;
-}
-
-void ferry_semaphore_release(ferry_comm *comm, struct ferry_semaphore *semaphore)
-{
-    if (!semaphore || --semaphore->channels > 0)
-        return;
-    if (!semaphore->is_quarantined)
-        ferry_sync_pool_give_back(&comm->signal_slots, semaphore->arrived);
-    else if (ferry_is_added_peer(comm, semaphore->peer))
-        ferry_added_peer_quarantine(comm, semaphore->peer, semaphore->arrived, NULL);
-    ferry_semaphore_unprepare(comm, semaphore);
-    free(semaphore);
-}
-
-/* ---- Where signals arrive ---- */
-
 static uint64_t *behind_word(const ferry_comm *comm, const struct ferry_semaphore *semaphore)
 {
     if (semaphore->waiter == FERRY_SIDE_KERNEL)
         return (uint64_t *)comm->gpu_words->base + semaphore->arrived.index;
-    return &((struct arrivals *)semaphore->arrived.address)->behind;
+    return &((struct ferry_arrivals *)semaphore->arrived.address)->behind;
 }
 
 struct ferry_source ferry_semaphore_source(const ferry_comm *comm, const struct ferry_semaphore *semaphore)
@@ -73,10 +100,15 @@ bool ferry_semaphore_has_early_signals(const ferry_comm *comm, const struct ferr
     return __atomic_load_n(&gauge->count, __ATOMIC_RELAXED) != comm->options.counter_start;
 }
 
+static int store_on_gpu(const ferry_comm *comm, void *word, uint64_t value, uint64_t deadline)
+{
+    return ferry_stream_fill(comm->gpu, comm->stream, word, value ? &value : NULL, sizeof(value), deadline);
+}
+
 int ferry_semaphore_prepare(ferry_comm *comm, struct ferry_semaphore *semaphore, enum ferry_side waiter,
                             uint64_t deadline)
 {
-    const uint64_t none_yet = ferry_semaphore_start(comm);
+    const uint64_t start = ferry_semaphore_start(comm, semaphore);
     if (semaphore->consumed.address)
         return FERRY_OK;
     semaphore->waiter = waiter;
@@ -84,83 +116,80 @@ int ferry_semaphore_prepare(ferry_comm *comm, struct ferry_semaphore *semaphore,
     if (status != FERRY_OK)
         return status;
     if (waiter == FERRY_SIDE_HOST) {
-        *(uint64_t *)semaphore->consumed.address = none_yet;
+        *(uint64_t *)semaphore->consumed.address = start;
         return FERRY_OK;
     }
-    status = ferry_buffer_pin(ferry_sync_pool_buffer(&comm->signal_slots, semaphore->arrived), comm->gpu);
-    if (status == FERRY_OK)
-        status = ferry_stream_fill(comm->gpu, comm->stream, semaphore->consumed.address, &none_yet,
-                                   sizeof(none_yet), deadline);
-    if (status == FERRY_OK)
-        status = ferry_stream_fill(comm->gpu, comm->stream, behind_word(comm, semaphore),
-                                   &comm->options.counter_start, sizeof(uint64_t), deadline);
+    status = store_on_gpu(comm, semaphore->consumed.address, start, deadline);
+    if (status != FERRY_OK || semaphore->maps_for)
+        return status;
+    status = ferry_sync_pool_pin(&comm->signal_slots, semaphore->arrived, comm->gpu);
+    return status == FERRY_OK
+               ? store_on_gpu(comm, behind_word(comm, semaphore), comm->options.counter_start, deadline)
+               : status;
+}
+
+void ferry_semaphore_unprepare(ferry_comm *comm, struct ferry_semaphore *semaphore)
+{
+    ferry_sync_pool_give_back(waiters_slots(comm, semaphore), semaphore->consumed);
+    semaphore->consumed.address = NULL;
+    semaphore->waiter = FERRY_SIDE_AUTO;
+}
+
+/* ---- Reuse ---- */
+
+static void give_back(ferry_comm *comm, struct ferry_semaphore *semaphore)
+{
+    if (semaphore->maps_for == FERRY_SIDE_KERNEL) {
+        push(&comm->channels->semaphores.dirty, semaphore);
+        return;
+    }
+    ferry_sync_pool_give_back(&comm->signal_slots, semaphore->arrived);
+    free(semaphore);
+}
+
+void ferry_semaphore_release(ferry_comm *comm, struct ferry_semaphore *semaphore)
+{
+    if (!semaphore || --semaphore->channels > 0)
+        return;
+    ferry_semaphore_unprepare(comm, semaphore);
+    semaphore->quarantined_until = FERRY_FOREVER;
+    if (semaphore->is_quarantined)
+        push(&comm->channels->semaphores.quarantined, semaphore);
+    else
+        give_back(comm, semaphore);
+}
+
+void ferry_semaphores_end_quarantine(ferry_comm *comm, int peer, uint64_t until)
+{
+    for (struct ferry_semaphore **link = &comm->channels->semaphores.quarantined; *link;) {
+        if ((*link)->peer == peer && (*link)->quarantined_until == FERRY_FOREVER)
+            (*link)->quarantined_until = until;
+        if (peer == FERRY_NONE || ferry_expired((*link)->quarantined_until))
+            give_back(comm, pop(link));
+        else
+            link = &(*link)->next;
+    }
+}
+
+int ferry_semaphores_recycle(ferry_comm *comm, uint64_t deadline)
+{
+    struct ferry_semaphore_pool *pool = &comm->channels->semaphores;
+    int status = FERRY_OK;
+    ferry_proxy_lock(comm->proxy);
+    for (struct ferry_semaphore *semaphore; status == FERRY_OK && (semaphore = pop(&pool->dirty));) {
+        ferry_proxy_unlock(comm->proxy);
+        status = store_on_gpu(comm, semaphore->arrived.address, 0, deadline);
+        ferry_proxy_lock(comm->proxy);
+        push(status == FERRY_OK ? &pool->zeroed : &pool->dirty, semaphore);
+    }
+    ferry_proxy_unlock(comm->proxy);
     return status;
 }
 
-int ferry_semaphore_export(ferry_comm *comm, const struct ferry_semaphore *semaphore,
-                           struct ferry_open_reply *reply, int *fd)
+void ferry_semaphores_free(ferry_comm *comm)
 {
-    reply->slot = semaphore->arrived.index;
-    return ferry_memory_export_buffer(ferry_sync_pool_buffer(&comm->signal_slots, semaphore->arrived),
-                                      &reply->chunk, fd);
-}
-
-/* ---- Where they go ---- */
-
-/* Once both ranks have opened, signals may follow their puts. Until then they wait for them. */
-static void find_peers_behind_word(struct ferry_semaphore *semaphore)
-{
-    const struct ferry_connection *connection = semaphore->connection;
-    const struct ferry_signal_word *direct = &semaphore->at_peer.direct;
-    struct ferry_signal_word *behind = &semaphore->at_peer.behind;
-    if (connection && semaphore->peers_waiter == FERRY_SIDE_HOST) {
-        behind->memory = direct->memory;
-        behind->offset = direct->offset + offsetof(struct arrivals, behind);
-    } else if (connection && semaphore->peers_waiter == FERRY_SIDE_KERNEL && connection->gpu_words.base) {
-        behind->memory = &connection->gpu_words;
-        behind->offset =
-            semaphore->peers_slot % (FERRY_MAX_CHUNKS * FERRY_SYNC_SLOTS_PER_CHUNK) * sizeof(uint64_t);
-    }
-}
-
-void ferry_semaphore_learn_waiter(struct ferry_semaphore *semaphore, enum ferry_side peers_waiter)
-{
-    semaphore->peers_waiter = peers_waiter;
-    find_peers_behind_word(semaphore);
-}
-
-static void map_behind_words(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)
-{
-    const int peer = connection->proxy.peer;
-    if (connection->asked_for_words || comm->peer_infos[peer].info.gpu < 0 ||
-        !(connection->proxy.transport->capabilities & FERRY_CAP_ORDERED))
-        return;
-    connection->asked_for_words = true;
-    if (ferry_peer_gpu_words_map(comm, connection, deadline) != FERRY_OK)
-        ferry_log(FERRY_LOG_INFO, "signals to the kernels of rank %d wait for their puts to complete: %s",
-                  peer, ferry_last_error());
-}
-
-int ferry_semaphore_connect(ferry_comm *comm, struct ferry_semaphore *semaphore,
-                            struct ferry_connection *connection, const struct ferry_open_reply *reply, int fd,
-                            uint64_t deadline)
-{
-    if (semaphore->connection)
-        return FERRY_OK;
-    struct ferry_signal_word gauge = {NULL, 0, 0};
-    int status = connection->proxy.link->reaches_only_gpu
-                     ? FERRY_OK
-                     : ferry_peer_slot_map(comm, connection, reply, fd, deadline, &gauge);
-    if (status != FERRY_OK)
-        return status;
-    map_behind_words(comm, connection, deadline);
-
-    ferry_proxy_lock(comm->proxy);
-    semaphore->connection = connection;
-    semaphore->peers_slot = reply->slot;
-    semaphore->at_peer.direct.memory = gauge.memory;
-    semaphore->at_peer.direct.offset = gauge.offset;
-    find_peers_behind_word(semaphore);
-    ferry_proxy_unlock(comm->proxy);
-    return FERRY_OK;
+    struct ferry_semaphore_pool *pool = &comm->channels->semaphores;
+    ferry_semaphores_end_quarantine(comm, FERRY_NONE, 0);
+    while (pool->dirty || pool->zeroed)
+        free(pop(pool->dirty ? &pool->dirty : &pool->zeroed));
 }

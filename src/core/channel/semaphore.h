@@ -1,50 +1,113 @@
 /*
- * A semaphore, shared by a set of channels to one peer and gone with the last of them. Its gauge exists from
- * the first open of either rank. The words in the waiters' own memory come with this rank's open.
+ * A channel's semaphore. The peer writes `arrived`, and this rank's waiters count what they have taken in
+ * `consumed`. On a port channel the peer's proxy writes, and several channels may share one semaphore. On a
+ * memory channel the peer's own threads add to it.
+ *
+ * `arrived` exists from the first open of either rank, which the control thread may have to answer without a
+ * driver call. `consumed` comes with this rank's open.
  */
 #ifndef FERRY_CORE_CHANNEL_SEMAPHORE_H
 #define FERRY_CORE_CHANNEL_SEMAPHORE_H
 
 #include "core/connection/connection.h"
-#include "core/state/requests.h"
+
+/* A rank's `gpu_words` are a `behind` word for each signal slot, and then those of kernels' memory channels.
+ */
+enum {
+    FERRY_BEHIND_WORDS = FERRY_MAX_CHUNKS * FERRY_SYNC_SLOTS_PER_CHUNK,
+    FERRY_MEMORY_WORDS = FERRY_TABLE_SLOTS,
+};
+
+static inline size_t ferry_memory_word_offset(uint32_t index)
+{
+    return FERRY_BEHIND_WORDS * sizeof(uint64_t) + (size_t)index * 32;
+}
+
+#define FERRY_GPU_WORDS_BYTES ferry_memory_word_offset(FERRY_MEMORY_WORDS)
+
+/* What a signal slot holds. A memory channel uses only the first word. */
+struct ferry_arrivals {
+    struct ferry_gauge gauge;
+    uint64_t behind; /* when the host waits */
+};
+
+struct ferry_open_request {
+    uint32_t tag;
+    uint32_t sibling;  /* the channel whose semaphore this one shares, or 0 */
+    uint32_t waiter;   /* a ferry_side. The sender's `behind` word is there, and ready. */
+    uint32_t maps_for; /* the ferry_side of a memory channel, else 0 */
+    uint32_t senders_channel;
+};
+
+/* Of an open that the replier has counted. One that it has not gets an error in place of a reply. */
+struct ferry_open_reply {
+    uint32_t channel; /* the replier's */
+    uint32_t closed;  /* already, so the rest is void */
+    uint32_t slot;    /* of the semaphore */
+    int32_t refusal;  /* a status; with a failure, there is `reason` in place of `chunk` */
+    union {
+        struct ferry_mem_handle chunk;
+        char reason[sizeof(struct ferry_mem_handle)];
+    };
+};
 
 struct ferry_semaphore {
     struct ferry_proxy_semaphore at_peer;
     int peer;
     uint32_t channels;
-    struct ferry_sync_slot arrived; /* what the peer's proxy writes */
+    enum ferry_side maps_for;       /* a memory channel's side; FERRY_SIDE_AUTO for port channels */
+    struct ferry_sync_slot arrived; /* a signal slot, or a GPU word if it maps for kernels */
     struct ferry_sync_slot consumed;
     enum ferry_side waiter, peers_waiter; /* FERRY_SIDE_AUTO until known */
     const struct ferry_connection *connection;
     uint32_t peers_slot;
-    bool is_quarantined; /* the peer died, and what its GPU had queued may yet land: `arrived` is held back */
+    bool is_quarantined; /* the peer has died, and what its GPU had queued may yet write `arrived` */
+    uint64_t quarantined_until;
+    struct ferry_semaphore *next;
 };
 
-/* These five are called under the proxy's lock, and make no driver call. */
-int ferry_semaphore_create(ferry_comm *comm, int peer, struct ferry_semaphore **semaphore);
+/* Released semaphores whose `arrived` cannot be used again yet. Under the proxy's lock. */
+struct ferry_semaphore_pool {
+    struct ferry_semaphore *quarantined;
+    struct ferry_semaphore *dirty, *zeroed; /* with GPU words */
+    uint32_t used_gpu_words;
+};
+
+/* These are called under the proxy's lock, and make no driver call. */
+int ferry_semaphore_create(ferry_comm *comm, int peer, enum ferry_side maps_for,
+                           struct ferry_semaphore **semaphore);
 void ferry_semaphore_unprepare(ferry_comm *comm, struct ferry_semaphore *semaphore);
 void ferry_semaphore_release(ferry_comm *comm, struct ferry_semaphore *semaphore);
 int ferry_semaphore_export(ferry_comm *comm, const struct ferry_semaphore *semaphore,
                            struct ferry_open_reply *reply, int *fd);
 void ferry_semaphore_learn_waiter(struct ferry_semaphore *semaphore, enum ferry_side peers_waiter);
 
+/* A dropped peer's semaphores stay in quarantine until then. FERRY_NONE ends every quarantine now. */
+void ferry_semaphores_end_quarantine(ferry_comm *comm, int peer, uint64_t until);
+
 /* For one that this rank has not opened yet. Until then, no signal goes behind its data. */
 bool ferry_semaphore_has_early_signals(const ferry_comm *comm, const struct ferry_semaphore *semaphore);
 
-/* These two are called under `setup`, and do nothing the second time. */
+/* These two are called under the peer's `setup`, and do nothing the second time. */
 int ferry_semaphore_prepare(ferry_comm *comm, struct ferry_semaphore *semaphore, enum ferry_side waiter,
                             uint64_t deadline);
 int ferry_semaphore_connect(ferry_comm *comm, struct ferry_semaphore *semaphore,
                             struct ferry_connection *connection, const struct ferry_open_reply *reply, int fd,
                             uint64_t deadline);
 
+/* Zeroes the GPU words of released semaphores, for the control thread to hand out. */
+int ferry_semaphores_recycle(ferry_comm *comm, uint64_t deadline);
+void ferry_semaphores_free(ferry_comm *comm);
+
 /* Without its `failure` and `watch`, which are each channel's own. */
 struct ferry_source ferry_semaphore_source(const ferry_comm *comm, const struct ferry_semaphore *semaphore);
 
-/* Both of its words start at FERRY_COUNTER_START. */
-static inline uint64_t ferry_semaphore_start(const ferry_comm *comm)
+/* The count before any signal. Both words of a port channel's semaphore start at FERRY_COUNTER_START. */
+static inline uint64_t ferry_semaphore_start(const ferry_comm *comm, const struct ferry_semaphore *semaphore)
 {
-    return 2 * comm->options.counter_start;
+    return semaphore->maps_for ? 0 : 2 * comm->options.counter_start;
 }
+
+ferry_serve_fn ferry_serve_words;
 
 #endif

@@ -1,7 +1,5 @@
-#include "core/comm/added_peers.h"
-
-#include <assert.h>
-#include <string.h>
+/* Adding a peer from outside the communicator, by the address blob that it has exported. */
+#include "core/comm/lifecycle.h"
 
 /* A blob begins with this in every version. */
 struct heading {
@@ -37,31 +35,31 @@ static struct ferry_token checksum_of(const ferry_address_blob *blob)
 
 /* ---- Exporting ---- */
 
-/* Under the added peers' lock. A rank of a job on one node has no TCP listener yet. */
+/* Under `adding`. A rank of a job on one node has no TCP listener yet. */
 static int open_door(ferry_comm *comm)
 {
-    struct ferry_added_peers *added_peers = &comm->added_peers;
+    struct ferry_lifecycle *lifecycle = comm->lifecycle;
     struct ferry_address address;
-    int status = ferry_address_of_interface(comm->options.socket_ifname, &address, added_peers->nic,
-                                            sizeof(added_peers->nic));
+    int status = ferry_address_of_interface(comm->options.socket_ifname, &address, lifecycle->nic,
+                                            sizeof(lifecycle->nic));
     if (status == FERRY_OK)
         status = ferry_oob_listen(comm->oob, &address);
     if (status == FERRY_OK)
-        added_peers->address = address;
+        lifecycle->address = address;
     return status;
 }
 
 static int describe_self(ferry_comm *comm, struct ferry_peer_info *member)
 {
-    struct ferry_added_peers *added_peers = &comm->added_peers;
+    struct ferry_lifecycle *lifecycle = comm->lifecycle;
     memcpy(member, &comm->peer_infos[comm->rank], sizeof(*member));
     if (member->network_address.length > 0)
         return FERRY_OK;
-    pthread_mutex_lock(&added_peers->lock);
-    int status = added_peers->address.length > 0 ? FERRY_OK : open_door(comm);
-    member->network_address = added_peers->address;
-    memcpy(member->info.nic, added_peers->nic, sizeof(added_peers->nic));
-    pthread_mutex_unlock(&added_peers->lock);
+    pthread_mutex_lock(&comm->adding);
+    int status = lifecycle->address.length > 0 ? FERRY_OK : open_door(comm);
+    member->network_address = lifecycle->address;
+    memcpy(member->info.nic, lifecycle->nic, sizeof(lifecycle->nic));
+    pthread_mutex_unlock(&comm->adding);
     return status;
 }
 
@@ -76,7 +74,7 @@ int ferry_address_export(ferry_comm *comm, ferry_address_blob *blob)
         return status;
     memcpy(content.heading.magic, magic, sizeof(magic));
     content.heading.version = FERRY_PROTOCOL_VERSION;
-    content.secret = comm->added_peers.secret;
+    content.secret = comm->secret;
     content.comm_name = name_of(comm);
     memset(blob, 0, sizeof(*blob));
     memcpy(blob, &content, sizeof(content));
@@ -107,7 +105,7 @@ static int open_blob(const ferry_comm *comm, const ferry_address_blob *blob, str
                           heading->version, FERRY_PROTOCOL_VERSION);
     if (!ferry_token_equal(heading->checksum, checksum_of(blob)) || !is_sound(&content->member))
         return ferry_fail(FERRY_ERR_ARGUMENT, "the blob is damaged, or is not from ferry_address_export()");
-    if (ferry_token_equal(content->secret, comm->added_peers.secret))
+    if (ferry_token_equal(content->secret, comm->secret))
         return ferry_fail(FERRY_ERR_ARGUMENT, "the blob is this rank's own; each side adds the other's");
     if (ferry_token_equal(content->comm_name, name_of(comm)))
         return ferry_fail(FERRY_ERR_ARGUMENT,
@@ -116,7 +114,7 @@ static int open_blob(const ferry_comm *comm, const ferry_address_blob *blob, str
     return FERRY_OK;
 }
 
-/* Under the added peers' lock, as is the next. */
+/* Under `adding`, as is the next. */
 static int choose_number(const ferry_comm *comm, struct ferry_token secret, int *number)
 {
     *number = comm->peer_count;
@@ -141,7 +139,7 @@ static int node_of(const ferry_comm *comm, struct ferry_token node)
     return FERRY_NONE;
 }
 
-static void move_in(ferry_comm *comm, int peer, const struct blob_content *content)
+static void fill_entry(ferry_comm *comm, int peer, const struct blob_content *content)
 {
     struct ferry_peer_info *member = &comm->peer_infos[peer];
     struct ferry_peer *peer_state = &comm->peers[peer];
@@ -173,24 +171,12 @@ int ferry_peer_add(ferry_comm *comm, const ferry_address_blob *blob, int *peer)
         status = open_blob(comm, blob, &content);
     if (status != FERRY_OK)
         return status;
-    pthread_mutex_lock(&comm->added_peers.lock);
+    pthread_mutex_lock(&comm->adding);
     status = choose_number(comm, content.secret, &number);
     if (status == FERRY_OK) {
-        move_in(comm, number, &content);
+        fill_entry(comm, number, &content);
         *peer = number;
     }
-    pthread_mutex_unlock(&comm->added_peers.lock);
+    pthread_mutex_unlock(&comm->adding);
     return status;
-}
-
-int ferry_added_peer_of_mac(ferry_comm *comm, const void *data, size_t bytes, struct ferry_token mac)
-{
-    int found = FERRY_NONE;
-    pthread_mutex_lock(&comm->added_peers.lock);
-    for (int peer = comm->size; peer < comm->peer_count && found == FERRY_NONE; peer++)
-        if (ferry_peer_is_present(comm, peer) &&
-            ferry_token_equal(mac, ferry_token_mac(comm->peers[peer].secret, data, bytes)))
-            found = peer;
-    pthread_mutex_unlock(&comm->added_peers.lock);
-    return found;
 }

@@ -17,16 +17,16 @@ enum step { UNDECIDED, READY, NOT_READY, STARTED, FAILED, IS_READY, HAS_STARTED 
 /* A rank never becomes ready again, and an error is final. */
 static void advance(ferry_comm *comm, enum step to)
 {
-    uint32_t state = atomic_load(&comm->start_state);
+    uint32_t state = atomic_load(&comm->lifecycle->start_state);
     while (state < to && state < STARTED && (to != STARTED || state == READY) &&
-           !atomic_compare_exchange_weak(&comm->start_state, &state, to))
+           !atomic_compare_exchange_weak(&comm->lifecycle->start_state, &state, to))
         continue;
 }
 
 int ferry_serve_commit(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
 {
     const uint32_t step = *(const uint32_t *)request;
-    const uint32_t state = atomic_load(&comm->start_state);
+    const uint32_t state = atomic_load(&comm->lifecycle->start_state);
     (void)reply;
     if (step == NOT_READY || step == STARTED || step == FAILED) {
         advance(comm, step);
@@ -58,7 +58,8 @@ static void tell_later_ranks(ferry_comm *comm, enum step step, uint64_t deadline
 static int decide(ferry_comm *comm)
 {
     const uint64_t deadline = ferry_deadline(comm->timeout_ns);
-    int status = comm->rank > 0 && atomic_load(&comm->start_state) == READY ? FERRY_OK : FERRY_ERR_REMOTE;
+    int status =
+        comm->rank > 0 && atomic_load(&comm->lifecycle->start_state) == READY ? FERRY_OK : FERRY_ERR_REMOTE;
     for (int rank = comm->rank + 1; rank < comm->size && status == FERRY_OK; rank++) {
         status = ask(comm, rank, IS_READY, deadline);
         status = status == FERRY_ERR_PEER_GONE ? FERRY_OK : status;
@@ -67,7 +68,7 @@ static int decide(ferry_comm *comm)
     ferry_error_keep(&error, status);
     if (status != FERRY_OK)
         tell_later_ranks(comm, NOT_READY, deadline);
-    atomic_store(&comm->start_state, status == FERRY_OK ? STARTED : FAILED);
+    atomic_store(&comm->lifecycle->start_state, status == FERRY_OK ? STARTED : FAILED);
     tell_later_ranks(comm, status == FERRY_OK ? STARTED : FAILED, deadline);
     return ferry_error_raise(&error);
 }
@@ -76,7 +77,7 @@ static int decide(ferry_comm *comm)
 static int recover(ferry_comm *comm)
 {
     for (int rank = 0;; rank++) {
-        const uint32_t state = atomic_load(&comm->start_state);
+        const uint32_t state = atomic_load(&comm->lifecycle->start_state);
         if (state >= STARTED)
             return state == STARTED ? FERRY_OK : FERRY_ERR_REMOTE;
         if (rank == comm->rank)
@@ -102,6 +103,6 @@ int ferry_commit(ferry_comm *comm, const struct ferry_start_params *params, int 
     if (status == FERRY_ERR_PEER_GONE || status == FERRY_ERR_REMOTE)
         status = recover(comm);
     if (status == FERRY_OK)
-        atomic_store(&comm->start_state, STARTED);
+        atomic_store(&comm->lifecycle->start_state, STARTED);
     return status == FERRY_ERR_REMOTE ? ferry_error_raise(&error) : status;
 }

@@ -7,6 +7,4 @@
 /* Collective, over the new communicator's own sockets. `status` is this rank's so far. */
 int ferry_commit(ferry_comm *comm, const struct ferry_start_params *params, int status);
 
-ferry_serve_fn ferry_serve_commit;
-
 #endif

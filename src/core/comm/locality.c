@@ -7,7 +7,7 @@
 
 #include "base/settings.h"
 #include "core/bootstrap/allgather.h"
-#include "core/channel/peer_words.h"
+#include "core/channel/semaphore.h"
 #include "core/comm_context.h"
 
 /* The node's entry in a hash table of lowest ranks plus one. Tokens are hashes already. */
@@ -83,9 +83,9 @@ static int take_gpu(ferry_comm *comm, const ferry_comm *parent, struct ferry_pee
         status = ferry_gpu_query(ordinal, &gpu);
     if (status == FERRY_OK)
         status = ferry_stream_create(comm->gpu, &comm->stream);
-    comm->thread_streams[0] = comm->stream;
+    comm->connections->streams[0] = comm->stream;
     for (int thread = 1; thread < comm->options.proxy_threads && status == FERRY_OK; thread++)
-        status = ferry_stream_create(comm->gpu, &comm->thread_streams[thread]);
+        status = ferry_stream_create(comm->gpu, &comm->connections->streams[thread]);
     if (status == FERRY_OK)
         status = ferry_buffer_create_gpu(FERRY_GPU_WORDS_BYTES, comm->gpu, &comm->gpu_words);
     if (status == FERRY_OK)
@@ -105,57 +105,6 @@ static int take_gpu(ferry_comm *comm, const ferry_comm *parent, struct ferry_pee
     return FERRY_OK;
 }
 
-struct ferry_transport_host ferry_transport_host_of(ferry_comm *comm)
-{
-    struct ferry_transport_host host = {.gpu = comm->gpu,
-                                        .stream = comm->stream,
-                                        .backoff_config = &comm->backoff_config,
-                                        .timeout_ns = comm->timeout_ns,
-                                        .stuck_ns = ferry_options_stuck_ns(&comm->options),
-                                        .copy = (int)comm->options.copy,
-                                        .context = (int)comm->options.context,
-                                        .options = &comm->options,
-                                        .delay = &comm->observers.driver_delay,
-                                        .local_rank = comm->peer_infos[comm->rank].info.local_rank};
-    memcpy(host.gpu_pci, comm->gpu_pci, sizeof(host.gpu_pci));
-    return host;
-}
-
-static int start_for_each_thread(ferry_comm *comm, const struct ferry_transport *transport,
-                                 struct ferry_transport_instance *instance)
-{
-    struct ferry_transport_host host = ferry_transport_host_of(comm);
-    for (; instance->started < comm->options.proxy_threads; instance->started++) {
-        host.stream = comm->thread_streams[instance->started];
-        int status = transport->start(&host, &instance->states[instance->started]);
-        if (status != FERRY_OK)
-            return status;
-    }
-    return FERRY_OK;
-}
-
-/* A network's is started only when it is needed or named. */
-static int start_transports(ferry_comm *comm, struct ferry_peer_info *self)
-{
-    const struct ferry_transport *transport;
-    for (int i = 0; (transport = ferry_transport_at(i)); i++) {
-        struct ferry_transport_instance *instance = &comm->transports[i];
-        if (transport->network)
-            continue;
-        ferry_error_keep(&instance->error, start_for_each_thread(comm, transport, instance));
-        self->transports |= (uint32_t)(instance->error.status == FERRY_OK) << i;
-        if (instance->error.status != FERRY_OK)
-            ferry_log(FERRY_LOG_INFO, "%s is not usable: %s", transport->name, instance->error.reason);
-    }
-    if (strcasecmp(comm->options.transport, "auto") == 0)
-        return FERRY_OK;
-    int status = ferry_transport_status(comm, comm->options.transport);
-    if (status != FERRY_OK)
-        return ferry_fail(status, "FERRY_TRANSPORT cannot be %s: %s", comm->options.transport,
-                          ferry_last_error());
-    return FERRY_OK;
-}
-
 /* Nobody can guess it without the key, and the ranks need not send it. */
 static struct ferry_address local_address_of(const ferry_comm *comm, int32_t rank)
 {
@@ -166,12 +115,13 @@ static struct ferry_address local_address_of(const ferry_comm *comm, int32_t ran
 static int listen_for_peers(ferry_comm *comm, struct ferry_peer_info *self, int nodes)
 {
     self->local_address = local_address_of(comm, comm->rank);
-    int status = ferry_socket_listen(&self->local_address, &comm->listeners[0]);
+    int status = ferry_socket_listen(&self->local_address, &comm->lifecycle->listeners[0]);
     if (status != FERRY_OK || nodes == 1)
         return status;
     status = ferry_address_of_interface(comm->options.socket_ifname, &self->network_address, self->info.nic,
                                         sizeof(self->info.nic));
-    return status == FERRY_OK ? ferry_socket_listen(&self->network_address, &comm->listeners[1]) : status;
+    return status == FERRY_OK ? ferry_socket_listen(&self->network_address, &comm->lifecycle->listeners[1])
+                              : status;
 }
 
 int ferry_locality_find(ferry_comm *comm, const ferry_comm *parent)
@@ -200,7 +150,7 @@ int ferry_locality_find(ferry_comm *comm, const ferry_comm *parent)
     self->locality.rank = comm->rank;
     self->info.numa_node = comm->backoff_config.numa_node;
     self->process = ferry_process_token();
-    status = start_transports(comm, self);
+    status = ferry_transports_start(comm);
     return status == FERRY_OK ? listen_for_peers(comm, self, nodes) : status;
 }
 

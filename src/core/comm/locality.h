@@ -5,7 +5,7 @@
 #ifndef FERRY_CORE_COMM_LOCALITY_H
 #define FERRY_CORE_COMM_LOCALITY_H
 
-#include "core/state/comm.h"
+#include "core/comm/lifecycle.h"
 
 /* Every member's `locality.node` is known. Fills in the rest of this rank's own entry. `parent` may be NULL.
  */
@@ -46,8 +46,5 @@ void ferry_locality_read_records(ferry_comm *comm, const struct ferry_rank_recor
 
 /* Collective, and a vote on `status`: tells the others what this rank shares. */
 int ferry_locality_swap_findings(ferry_comm *comm, int status);
-
-/* What this rank lends to its transports. */
-struct ferry_transport_host ferry_transport_host_of(ferry_comm *comm);
 
 #endif

@@ -1,7 +1,6 @@
 /* Communicators of some of another's ranks. They meet over the parent's control sockets, so exits show. */
 #include <stdlib.h>
 
-#include "base/range.h"
 #include "base/settings.h"
 #include "core/bootstrap/allgather.h"
 #include "core/comm/start.h"
@@ -34,7 +33,7 @@ static int found(struct family *family, int (*agree)(void *family, int status), 
     const struct ferry_start_params params = {{group->index, group->size, family->parent->key},
                                               gather,
                                               family,
-                                              family->parent->added_peers.secret,
+                                              family->parent->secret,
                                               agree,
                                               family->parent};
     const int status = ferry_comm_start(&params, &family->options, child);
@@ -184,9 +183,9 @@ int ferry_comm_shrink(ferry_comm *parent, const int *excluded, size_t count, con
         return status;
     int *ranks = calloc((size_t)parent->size, sizeof(*ranks));
     /* The abort that has led here may not have returned yet, and must not end the shrink. */
-    pthread_mutex_lock(&parent->aborting);
-    pthread_mutex_unlock(&parent->aborting);
-    ferry_oob_begin_split(parent->oob, split_number(++parent->shrinks, true));
+    pthread_mutex_lock(&parent->lifecycle->aborting);
+    pthread_mutex_unlock(&parent->lifecycle->aborting);
+    ferry_oob_begin_split(parent->oob, split_number(++parent->lifecycle->shrinks, true));
     status =
         ranks ? shrink(parent, excluded, count, options, ranks, child) : ferry_fail_memory("a communicator");
     ferry_oob_end_split(parent->oob, status);

@@ -12,6 +12,7 @@
 #include "core/comm/commit.h"
 #include "core/comm/locality.h"
 #include "core/connection/wireup.h"
+#include "core/observe/observers.h"
 
 /* Its layout stays the same in every version, so that a mismatch can be reported. */
 struct introduction {
@@ -83,7 +84,7 @@ static int introduce(ferry_comm *comm, const struct ferry_start_params *params, 
         ferry_error_keep(&error, FERRY_ERR_SYSTEM);
     ferry_error_keep(&error, ferry_options_resolve(options, &comm->options));
     ferry_error_keep(&error, ferry_token_random(&mine.nonce));
-    ferry_error_keep(&error, ferry_token_random(&comm->added_peers.secret));
+    ferry_error_keep(&error, ferry_token_random(&comm->secret));
     const struct ferry_token key = ferry_token_with_secret(params->self.key, comm->options.secret);
     mine.counter_start = comm->options.counter_start;
     mine.proof = proof_of(key, mine.nonce);
@@ -140,30 +141,13 @@ static int swap_rank_records(ferry_comm *comm, const struct ferry_start_params *
 static int begin(const struct ferry_start_params *params, const ferry_options *options, ferry_comm **comm)
 {
     const size_t size = (size_t)params->self.size;
-    ferry_comm *made = *comm = malloc(sizeof(*made));
+    ferry_comm *made = *comm = ferry_comm_allocate(params->self.rank, params->self.size);
     if (!made)
         return decline(params);
-    *made = (ferry_comm){.rank = params->self.rank,
-                         .size = params->self.size,
-                         .peer_count = params->self.size,
-                         .gpu = FERRY_NONE,
-                         .process = ferry_process_token(),
-                         .peer_infos = ferry_peer_array_create(params->self.size, sizeof(*made->peer_infos)),
-                         .peers = ferry_peer_array_create(params->self.size, sizeof(*made->peers)),
-                         .added_peers = {.lock = PTHREAD_MUTEX_INITIALIZER},
-                         .teams = {.lock = PTHREAD_MUTEX_INITIALIZER},
-                         .listeners = {-1, -1},
-                         .service = FERRY_SERVICE_INITIALIZER,
-                         .observers = FERRY_OBSERVERS_INITIALIZER,
-                         .ifaces = FERRY_IFACES_INITIALIZER,
-                         .aborting = PTHREAD_MUTEX_INITIALIZER};
-    for (size_t rank = 0; rank < size && made->peers; rank++)
-        pthread_mutex_init(&made->peers[rank].setup, NULL);
     struct ferry_rank_records rank_records = {malloc(size * sizeof(union record)), 0};
     void *rank_record = calloc(1, sizeof(union record));
-    int status = rank_records.all && rank_record && made->peer_infos && made->peers
-                     ? introduce(made, params, options, &rank_records)
-                     : decline(params);
+    int status =
+        rank_records.all && rank_record ? introduce(made, params, options, &rank_records) : decline(params);
     if (status == FERRY_OK)
         status = swap_rank_records(made, params, &rank_records, rank_record);
     ferry_sync_pool_init(&made->host_slots, FERRY_NONE, made->backoff_config.numa_node);
@@ -195,16 +179,17 @@ static int start_proxy(ferry_comm *comm)
 
 static int start_oob(ferry_comm *comm, struct ferry_token abort_key)
 {
-    const struct ferry_oob_config config = {.self = {comm->rank, comm->size, comm->key},
-                                            .timeout_ns = comm->timeout_ns,
-                                            .keepalive_ns = ferry_options_keepalive_ns(&comm->options),
-                                            .listeners = {comm->listeners[0], comm->listeners[1]},
-                                            .secret = comm->added_peers.secret,
-                                            .abort_key = abort_key,
-                                            .callbacks =
-                                                comm->proxy ? ferry_comm_oob_callbacks(comm)
-                                                            : (struct ferry_oob_callbacks){NULL, NULL, NULL}};
-    comm->listeners[0] = comm->listeners[1] = -1;
+    const struct ferry_oob_config config = {
+        .self = {comm->rank, comm->size, comm->key},
+        .timeout_ns = comm->timeout_ns,
+        .keepalive_ns = ferry_options_keepalive_ns(&comm->options),
+        .listeners = {comm->lifecycle->listeners[0], comm->lifecycle->listeners[1]},
+        .secret = comm->secret,
+        .abort_key = abort_key,
+        .callbacks = comm->proxy
+                         ? (struct ferry_oob_callbacks){ferry_requests_serve, ferry_comm_lose_peer, comm}
+                         : (struct ferry_oob_callbacks){NULL, NULL, NULL}};
+    comm->lifecycle->listeners[0] = comm->lifecycle->listeners[1] = -1;
     int status = ferry_oob_create(&config, &comm->oob);
     for (int rank = 0; rank < comm->size && status == FERRY_OK; rank++) {
         const struct ferry_peer_info *member = &comm->peer_infos[rank];

@@ -2,7 +2,7 @@
 #ifndef FERRY_CORE_COMM_START_H
 #define FERRY_CORE_COMM_START_H
 
-#include "core/state/requests.h"
+#include "core/comm/lifecycle.h"
 
 struct ferry_start_params {
     struct ferry_identity self; /* the key is what they have in common already, or zero */

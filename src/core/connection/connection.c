@@ -2,7 +2,28 @@
 
 #include <stdlib.h>
 
+#include "core/connection/keys.h"
+#include "core/connection/select.h"
 #include "core/connection/wireup.h"
+
+struct ferry_connections *ferry_connections_create(ferry_comm *comm)
+{
+    static const struct ferry_request_handler handlers[] = {
+        {FERRY_REQUEST_CONNECT, sizeof(struct ferry_connect_request), NULL, ferry_serve_connect,
+         .sets_up = true},
+        {FERRY_REQUEST_KEY, sizeof(struct ferry_key_request), NULL, ferry_serve_key, .sets_up = true},
+        {FERRY_REQUEST_DISMISS, sizeof(uint32_t), .serve_slowly = ferry_serve_dismiss},
+        {FERRY_NOTICE_BROKEN, sizeof(uint32_t), .serve_slowly = ferry_serve_broken},
+        {FERRY_NOTICE_UNUSABLE, sizeof(struct ferry_unusable_notice), .serve = ferry_serve_unusable},
+        {0}};
+    struct ferry_connections *made =
+        ferry_comm_add_part(comm, handlers, sizeof(*made), sizeof(made->peers[0]));
+    if (made) {
+        pthread_mutex_init(&made->starting, NULL);
+        pthread_mutex_init(&made->registering, NULL);
+    }
+    return made;
+}
 
 /* ---- Making one ---- */
 
@@ -36,18 +57,29 @@ static int connect_link(ferry_comm *comm, struct ferry_connection *connection, v
     return proxy->has_peer_exited ? FERRY_OK : status;
 }
 
-/* Those of dropped added peers come first, since regions have a table by this index. */
-static uint32_t take_index(ferry_comm *comm)
+/* Those of dropped peers are used again, since each region has a table by this index. */
+static uint32_t take_index(struct ferry_connections *connections)
 {
-    struct ferry_added_peers *added_peers = &comm->added_peers;
-    return added_peers->spare_count > 0 ? added_peers->spare_indexes[--added_peers->spare_count]
-                                        : comm->connection_count++;
+    return connections->spare_count > 0 ? connections->spare_indexes[--connections->spare_count]
+                                        : connections->used_indexes++;
+}
+
+static void give_back_index(ferry_comm *comm, uint32_t index)
+{
+    struct ferry_connections *connections = comm->connections;
+    ferry_proxy_lock(comm->proxy);
+    uint32_t *grown = realloc(connections->spare_indexes, (connections->spare_count + 1) * sizeof(index));
+    if (grown) {
+        connections->spare_indexes = grown;
+        grown[connections->spare_count++] = index;
+    }
+    ferry_proxy_unlock(comm->proxy);
 }
 
 int ferry_connection_create(ferry_comm *comm, struct ferry_connection *wanted, void *state, uint64_t deadline,
                             struct ferry_connection **connection)
 {
-    struct ferry_peer *peer_state = &comm->peers[wanted->proxy.peer];
+    struct ferry_connection **first = &comm->connections->peers[wanted->proxy.peer].first;
     struct ferry_error error = {FERRY_OK, ""};
     struct ferry_connection *made = malloc(sizeof(*made));
     if (!made)
@@ -60,9 +92,9 @@ int ferry_connection_create(ferry_comm *comm, struct ferry_connection *wanted, v
         return ferry_error_raise(&error);
     }
     ferry_proxy_lock(comm->proxy);
-    made->proxy.index = take_index(comm);
-    made->next = peer_state->connections;
-    peer_state->connections = *connection = made;
+    made->proxy.index = take_index(comm->connections);
+    made->next = *first;
+    *first = *connection = made;
     ferry_proxy_unlock(comm->proxy);
     return FERRY_OK;
 }
@@ -124,18 +156,20 @@ void ferry_connection_detach(const struct ferry_proxy_connection *connection, st
 
 void ferry_connections_abort_link(ferry_comm *comm, int peer)
 {
-    for (struct ferry_connection *next = comm->peers[peer].connections; next; next = next->next)
+    for (struct ferry_connection *next = comm->connections->peers[peer].first; next; next = next->next)
         if (next->iface && !next->proxy.has_peer_exited) {
             next->proxy.has_peer_exited = true;
             next->proxy.transport->network->abort_link(next->proxy.link);
         }
 }
 
-void ferry_connections_free(struct ferry_peer *peer_state)
+void ferry_connections_free_peer(ferry_comm *comm, int peer)
 {
-    while (peer_state->connections) {
-        struct ferry_connection *connection = peer_state->connections;
-        peer_state->connections = connection->next;
-        destroy(connection);
+    struct ferry_connection **first = &comm->connections->peers[peer].first;
+    for (struct ferry_connection *connection; (connection = *first); destroy(connection)) {
+        *first = connection->next;
+        if (comm->proxy)
+            give_back_index(comm, connection->proxy.index);
     }
+    ferry_select_forget(comm, peer);
 }

@@ -1,8 +1,8 @@
-/* The connections that channels share. All under that peer's `setup`. */
+/* The connections that channels share. The calls for one connection are made under its peer's `setup`. */
 #ifndef FERRY_CORE_CONNECTION_CONNECTION_H
 #define FERRY_CORE_CONNECTION_CONNECTION_H
 
-#include "core/state/requests.h"
+#include "core/connection/iface.h"
 
 enum { FERRY_MAX_CONNECTIONS = 64 }; /* for one peer, transport and named NIC */
 
@@ -20,11 +20,36 @@ struct ferry_connection {
     struct ferry_connection *next;
 };
 
-/* Makes one like `wanted`, which learns the fail cause. It lasts until ferry_connections_free(). */
+struct ferry_connections {
+    struct ferry_mapped_transport mapped[FERRY_MAX_TRANSPORTS];
+    struct ferry_stream *streams[FERRY_MAX_PROXY_THREADS]; /* the first is the communicator's */
+    struct ferry_driver_delay driver_delay;
+
+    pthread_mutex_t starting;
+    _Atomic unsigned iface_count; /* those below it have been started, or have failed to */
+    struct ferry_iface *ifaces[FERRY_MAX_IFACES];
+
+    /* Guards keys and passive endpoints. No region enters or leaves the proxy's table without it. */
+    pthread_mutex_t registering;
+    struct ferry_internal_mr *internal_mrs;
+    struct ferry_passive_ep *passive_eps;
+    uint32_t last_passive_ep;
+
+    /* Under the proxy's lock. */
+    uint32_t used_indexes, *spare_indexes, spare_count;
+    struct ferry_peer_connections {
+        struct ferry_connection *first;  /* changed under the peer's `setup` too */
+        struct ferry_unusable *unusable; /* networks that have failed with it */
+    } peers[];
+};
+
+struct ferry_connections *ferry_connections_create(ferry_comm *comm);
+
+/* Makes one like `wanted`, whose `fail_cause` it sets. It lasts until ferry_connections_free_peer(). */
 int ferry_connection_create(ferry_comm *comm, struct ferry_connection *wanted, void *state, uint64_t deadline,
                             struct ferry_connection **connection);
 
-/* Takes up the memory handle of a region of the peer's, or with 0 that of a whole buffer. */
+/* Imports the memory handle of a region of the peer's, or with 0 that of a whole buffer. */
 int ferry_connection_attach(ferry_comm *comm, const struct ferry_connection *connection,
                             const struct ferry_mem_handle *mem_handle,
                             const struct ferry_segment_source *segment_source, uint32_t region,
@@ -47,6 +72,6 @@ void ferry_connection_detach(const struct ferry_proxy_connection *connection, st
 void ferry_connections_abort_link(ferry_comm *comm, int peer);
 
 /* Nothing of the peer's is left that uses its connections. */
-void ferry_connections_free(struct ferry_peer *peer_state);
+void ferry_connections_free_peer(ferry_comm *comm, int peer);
 
 #endif

@@ -3,14 +3,68 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
-#include "core/comm/locality.h"
+#include "base/settings.h"
+#include "core/connection/keys.h"
 #include "core/connection/wireup.h"
 
-static struct ferry_iface *find(const struct ferry_ifaces *ifaces, const struct ferry_iface *wanted)
+struct ferry_transport_host ferry_transport_host_of(ferry_comm *comm)
 {
-    for (unsigned i = 0; i < ifaces->count; i++) {
-        struct ferry_iface *iface = ifaces->ifaces[i];
+    struct ferry_transport_host host = {.gpu = comm->gpu,
+                                        .stream = comm->stream,
+                                        .backoff_config = &comm->backoff_config,
+                                        .timeout_ns = comm->timeout_ns,
+                                        .stuck_ns = ferry_options_stuck_ns(&comm->options),
+                                        .copy = (int)comm->options.copy,
+                                        .context = (int)comm->options.context,
+                                        .options = &comm->options,
+                                        .delay = &comm->connections->driver_delay,
+                                        .local_rank = comm->peer_infos[comm->rank].info.local_rank};
+    memcpy(host.gpu_pci, comm->gpu_pci, sizeof(host.gpu_pci));
+    return host;
+}
+
+static int start_for_each_thread(ferry_comm *comm, const struct ferry_transport *transport,
+                                 struct ferry_mapped_transport *mapped)
+{
+    struct ferry_transport_host host = ferry_transport_host_of(comm);
+    for (; mapped->started < comm->options.proxy_threads; mapped->started++) {
+        host.stream = comm->connections->streams[mapped->started];
+        int status = transport->start(&host, &mapped->states[mapped->started]);
+        if (status != FERRY_OK)
+            return status;
+    }
+    return FERRY_OK;
+}
+
+int ferry_transports_start(ferry_comm *comm)
+{
+    const struct ferry_transport *transport;
+    for (int i = 0; (transport = ferry_transport_at(i)); i++) {
+        struct ferry_mapped_transport *mapped = &comm->connections->mapped[i];
+        if (transport->network)
+            continue;
+        ferry_error_keep(&mapped->error, start_for_each_thread(comm, transport, mapped));
+        comm->peer_infos[comm->rank].transports |= (uint32_t)(mapped->error.status == FERRY_OK) << i;
+        if (mapped->error.status != FERRY_OK)
+            ferry_log(FERRY_LOG_INFO, "%s is not usable: %s", transport->name, mapped->error.reason);
+    }
+    if (strcasecmp(comm->options.transport, "auto") == 0)
+        return FERRY_OK;
+    int status = ferry_transport_status(comm, comm->options.transport);
+    if (status != FERRY_OK)
+        return ferry_fail(status, "FERRY_TRANSPORT cannot be %s: %s", comm->options.transport,
+                          ferry_last_error());
+    return FERRY_OK;
+}
+
+/* ---- Ifaces ---- */
+
+static struct ferry_iface *find(const struct ferry_connections *connections, const struct ferry_iface *wanted)
+{
+    for (unsigned i = 0; i < connections->iface_count; i++) {
+        struct ferry_iface *iface = connections->ifaces[i];
         if (iface->transport == wanted->transport && iface->host.nic_index == wanted->host.nic_index &&
             strcmp(iface->host.nic, wanted->host.nic) == 0)
             return iface;
@@ -20,17 +74,17 @@ static struct ferry_iface *find(const struct ferry_ifaces *ifaces, const struct 
 
 static int start(ferry_comm *comm, const struct ferry_iface *wanted, struct ferry_iface **iface)
 {
-    struct ferry_ifaces *ifaces = &comm->ifaces;
+    struct ferry_connections *connections = comm->connections;
     char text[FERRY_REASON_BYTES] = "";
-    if (ifaces->count == FERRY_MAX_IFACES)
+    if (connections->iface_count == FERRY_MAX_IFACES)
         return ferry_fail(FERRY_ERR_LIMIT, "a rank uses at most %d NICs, over all transports",
                           FERRY_MAX_IFACES);
     struct ferry_iface *made = malloc(sizeof(*made));
     if (!made)
         return ferry_fail_memory("a NIC");
     *made = *wanted;
-    made->host.iface = ifaces->count;
-    made->host.aborted = &ifaces->aborted;
+    made->host.iface = connections->iface_count;
+    made->host.aborted = &comm->aborted;
     int status = made->transport->start(&made->host, &made->state);
     ferry_error_keep(&made->error, status);
     /* A mistaken name should not use up a place, and a shortage or a delay may pass. */
@@ -43,8 +97,8 @@ static int start(ferry_comm *comm, const struct ferry_iface *wanted, struct ferr
         made->transport->network->describe(made->state, text, sizeof(text));
     ferry_log(FERRY_LOG_INFO, "rank %d %s %s: %s", comm->rank, status == FERRY_OK ? "uses" : "cannot use",
               made->transport->name, status == FERRY_OK ? text : made->error.reason);
-    *iface = ifaces->ifaces[made->host.iface] = made;
-    ifaces->count++;
+    *iface = connections->ifaces[made->host.iface] = made;
+    connections->iface_count++;
     return FERRY_OK;
 }
 
@@ -57,10 +111,10 @@ int ferry_iface_get(ferry_comm *comm, const struct ferry_transport *transport, c
                           sizeof(wanted.host.nic) - 1);
     snprintf(wanted.host.nic, sizeof(wanted.host.nic), "%s", nic ? nic : "");
     wanted.host.nic_index = nic ? 0 : number % (uint32_t)comm->options.nic_count;
-    pthread_mutex_lock(&comm->ifaces.starting);
-    *iface = find(&comm->ifaces, &wanted);
+    pthread_mutex_lock(&comm->connections->starting);
+    *iface = find(comm->connections, &wanted);
     int status = *iface ? FERRY_OK : start(comm, &wanted, iface);
-    pthread_mutex_unlock(&comm->ifaces.starting);
+    pthread_mutex_unlock(&comm->connections->starting);
     return *iface ? ferry_error_raise(&(*iface)->error) : status;
 }
 
@@ -69,9 +123,9 @@ int ferry_iface_get(ferry_comm *comm, const struct ferry_transport *transport, c
 static int stop_all(ferry_comm *comm, int peer, const void *request, struct ferry_service_reply *reply)
 {
     (void)peer, (void)request, (void)reply;
-    for (unsigned i = 0; i < comm->ifaces.count; i++)
-        if (comm->ifaces.ifaces[i]->error.status == FERRY_OK)
-            comm->ifaces.ifaces[i]->transport->stop(comm->ifaces.ifaces[i]->state);
+    for (unsigned i = 0; i < comm->connections->iface_count; i++)
+        if (comm->connections->ifaces[i]->error.status == FERRY_OK)
+            comm->connections->ifaces[i]->transport->stop(comm->connections->ifaces[i]->state);
     return FERRY_OK;
 }
 
@@ -79,8 +133,8 @@ static int free_all(ferry_comm *comm, int peer, const void *request, struct ferr
 {
     (void)peer, (void)request, (void)reply;
     ferry_passive_eps_free(comm);
-    for (unsigned i = 0; i < comm->ifaces.count; i++) {
-        struct ferry_iface *iface = comm->ifaces.ifaces[i];
+    for (unsigned i = 0; i < comm->connections->iface_count; i++) {
+        struct ferry_iface *iface = comm->connections->ifaces[i];
         if (iface->error.status == FERRY_OK)
             iface->transport->network->destroy(iface->state);
         free(iface);
@@ -92,19 +146,29 @@ static int free_all(ferry_comm *comm, int peer, const void *request, struct ferr
 static int call_on_service(ferry_comm *comm, ferry_service_fn *call)
 {
     const int status = ferry_service_drain(comm);
-    if (comm->ifaces.count == 0)
+    if (comm->connections->iface_count == 0)
         return status;
     ferry_service_post(comm, call, comm->rank, NULL, 0);
     return ferry_service_drain(comm);
 }
 
-int ferry_ifaces_stop(ferry_comm *comm)
+int ferry_transports_stop(ferry_comm *comm)
 {
-    return call_on_service(comm, stop_all);
+    const int status = call_on_service(comm, stop_all);
+    for (int i = 0; i < FERRY_MAX_TRANSPORTS; i++)
+        for (unsigned thread = 0; thread < comm->connections->mapped[i].started; thread++)
+            ferry_transport_at(i)->stop(comm->connections->mapped[i].states[thread]);
+    return status;
 }
 
-int ferry_ifaces_free(ferry_comm *comm)
+int ferry_transports_free(ferry_comm *comm)
 {
+    struct ferry_connections *connections = comm->connections;
+    for (int peer = 0; peer < comm->peer_count; peer++)
+        ferry_connections_free_peer(comm, peer);
+    free(connections->spare_indexes);
+    for (int thread = 1; thread < FERRY_MAX_PROXY_THREADS && connections->streams[thread]; thread++)
+        ferry_stream_destroy(comm->gpu, connections->streams[thread]);
     ferry_keys_forget_buffer(comm, NULL);
     return call_on_service(comm, free_all);
 }

@@ -1,8 +1,9 @@
+#include "core/connection/keys.h"
+
 #include <stdlib.h>
 
-#include "core/region/region.h"
-#include "core/staging/staging.h"
 #include "device/registry.h"
+#include "proxy/staging/target.h"
 
 /* What a memory's `keys` point to. */
 struct mr_set {
@@ -61,30 +62,28 @@ static int add_or_use_staging(ferry_comm *comm, const struct ferry_iface *iface,
 int ferry_keys_add_for_posting(ferry_comm *comm, struct ferry_memory *memory, uint32_t *missing)
 {
     int status = FERRY_OK;
-    for (unsigned i = 0; i < comm->ifaces.count && status == FERRY_OK; i++)
-        if (comm->ifaces.ifaces[i]->posts)
-            status = add_or_use_staging(comm, comm->ifaces.ifaces[i], memory, missing);
+    for (unsigned i = 0; i < comm->connections->iface_count && status == FERRY_OK; i++)
+        if (comm->connections->ifaces[i]->posts)
+            status = add_or_use_staging(comm, comm->connections->ifaces[i], memory, missing);
     return status;
 }
 
-int ferry_keys_add_regions(ferry_comm *comm, struct ferry_iface *iface)
+int ferry_keys_add_regions(ferry_comm *comm, struct ferry_iface *iface, uint32_t *missing)
 {
     int status = FERRY_OK;
-    uint32_t missing = 0;
-    ferry_region *region;
+    struct ferry_proxy_region *region;
     for (uint32_t cursor = 0;
          status == FERRY_OK && !iface->posts && (region = ferry_table_next(&comm->proxy->regions, &cursor));)
-        status = add_or_use_staging(comm, iface, &region->proxy.own.memory, &missing);
-    comm->wants_local_areas |= missing;
+        status = add_or_use_staging(comm, iface, &region->own.memory, missing);
     iface->posts = status == FERRY_OK;
     return status;
 }
 
 bool ferry_keys_cover_regions(const ferry_comm *comm, const struct ferry_iface *iface)
 {
-    const ferry_region *region;
+    const struct ferry_proxy_region *region;
     for (uint32_t cursor = 0; (region = ferry_table_next(&comm->proxy->regions, &cursor));) {
-        const struct ferry_memory *memory = &region->proxy.own.memory;
+        const struct ferry_memory *memory = &region->own.memory;
         if (memory->bytes > 0 && !(memory->keys && ferry_own_key(memory, iface->host.iface)))
             return false;
     }
@@ -103,8 +102,8 @@ static int deregister(ferry_comm *comm, int peer, const void *request, struct fe
     (void)peer, (void)reply;
     for (unsigned i = 0; i < FERRY_MAX_IFACES; i++) {
         if (mr_set->keys[i])
-            comm->ifaces.ifaces[i]->transport->network->deregister_memory(comm->ifaces.ifaces[i]->state,
-                                                                          mr_set->keys[i]);
+            comm->connections->ifaces[i]->transport->network->deregister_memory(
+                comm->connections->ifaces[i]->state, mr_set->keys[i]);
         free(mr_set->refusals[i]);
     }
     free(mr_set);
@@ -149,8 +148,8 @@ void ferry_keys_release(ferry_comm *comm, struct ferry_memory *memory)
 void ferry_keys_forget_buffer(ferry_comm *comm, const struct ferry_buffer *buffer)
 {
     struct ferry_internal_mr *unlisted = NULL;
-    pthread_mutex_lock(&comm->ifaces.registering);
-    for (struct ferry_internal_mr **link = &comm->ifaces.internal_mrs; *link;) {
+    pthread_mutex_lock(&comm->connections->registering);
+    for (struct ferry_internal_mr **link = &comm->connections->internal_mrs; *link;) {
         struct ferry_internal_mr *internal_mr = *link;
         if (buffer && internal_mr->memory.buffer != buffer) {
             link = &internal_mr->next;
@@ -160,11 +159,22 @@ void ferry_keys_forget_buffer(ferry_comm *comm, const struct ferry_buffer *buffe
         internal_mr->next = unlisted;
         unlisted = internal_mr;
     }
-    pthread_mutex_unlock(&comm->ifaces.registering);
+    pthread_mutex_unlock(&comm->connections->registering);
     for (struct ferry_internal_mr *internal_mr; (internal_mr = unlisted); free(internal_mr)) {
         unlisted = internal_mr->next;
         ferry_keys_release(comm, &internal_mr->memory);
     }
+}
+
+static bool is_of_staging_target(ferry_comm *comm, int peer, const struct ferry_buffer *buffer)
+{
+    bool is = false;
+    ferry_proxy_lock(comm->proxy);
+    for (const struct ferry_staging_target *target = comm->proxy->targets; target; target = target->next)
+        is |= target->peer == peer &&
+              (target->area.buffer == buffer || (char *)target->cmd_ring == buffer->base);
+    ferry_proxy_unlock(comm->proxy);
+    return is;
 }
 
 /* The process has other buffers too: FIFOs, the application's, and other communicators'. */
@@ -175,7 +185,7 @@ static struct ferry_buffer *find_offered(ferry_comm *comm, int peer, const struc
     struct ferry_buffer *buffer =
         ferry_registry_find(&name, ferry_type_is_on_gpu(name.type) ? comm->gpu : FERRY_NONE);
     if (!buffer || buffer == comm->gpu_words || ferry_sync_pool_has(&comm->signal_slots, buffer) ||
-        ferry_targets_have(comm, peer, buffer))
+        is_of_staging_target(comm, peer, buffer))
         return buffer;
     ferry_buffer_release(buffer);
     return NULL;
@@ -185,15 +195,15 @@ static int expose(ferry_comm *comm, int peer, const struct ferry_key_request *re
                   struct ferry_memory **memory)
 {
     struct ferry_buffer *buffer = find_offered(comm, peer, request);
-    struct ferry_internal_mr *internal_mr = comm->ifaces.internal_mrs;
+    struct ferry_internal_mr *internal_mr = comm->connections->internal_mrs;
     if (!buffer)
         return ferry_fail(FERRY_ERR_CLOSED, "its owner has freed it, or has never offered it");
     while (internal_mr && internal_mr->memory.buffer != buffer)
         internal_mr = internal_mr->next;
     if (!internal_mr && (internal_mr = malloc(sizeof(*internal_mr)))) {
-        *internal_mr =
-            (struct ferry_internal_mr){ferry_memory_of_buffer(buffer, FERRY_NONE), comm->ifaces.internal_mrs};
-        comm->ifaces.internal_mrs = internal_mr;
+        *internal_mr = (struct ferry_internal_mr){ferry_memory_of_buffer(buffer, FERRY_NONE),
+                                                  comm->connections->internal_mrs};
+        comm->connections->internal_mrs = internal_mr;
     } else {
         ferry_buffer_release(buffer);
     }
@@ -210,10 +220,10 @@ static int expose(ferry_comm *comm, int peer, const struct ferry_key_request *re
 
 static int find_region(const ferry_comm *comm, uint32_t id, struct ferry_memory **memory)
 {
-    ferry_region *region = ferry_table_find(&comm->proxy->regions, id);
-    if (!region || region->proxy.own.memory.bytes == 0)
+    struct ferry_proxy_region *region = ferry_table_find(&comm->proxy->regions, id);
+    if (!region || region->own.memory.bytes == 0)
         return ferry_fail(FERRY_ERR_CLOSED, "its owner has released it");
-    *memory = &region->proxy.own.memory;
+    *memory = &region->own.memory;
     return FERRY_OK;
 }
 
@@ -221,10 +231,11 @@ int ferry_serve_key(ferry_comm *comm, int peer, const void *request, struct ferr
 {
     const struct ferry_key_request *wanted = request;
     struct ferry_memory *memory = NULL;
-    if (wanted->iface >= comm->ifaces.count || comm->ifaces.ifaces[wanted->iface]->error.status != FERRY_OK)
+    if (wanted->iface >= comm->connections->iface_count ||
+        comm->connections->ifaces[wanted->iface]->error.status != FERRY_OK)
         return ferry_fail(FERRY_ERR_DENIED, "a request from rank %d is malformed", peer);
-    const struct ferry_iface *iface = comm->ifaces.ifaces[wanted->iface];
-    pthread_mutex_lock(&comm->ifaces.registering);
+    const struct ferry_iface *iface = comm->connections->ifaces[wanted->iface];
+    pthread_mutex_lock(&comm->connections->registering);
     int status = wanted->region != 0 ? find_region(comm, wanted->region, &memory)
                                      : expose(comm, peer, wanted, &memory);
     if (memory)
@@ -232,7 +243,7 @@ int ferry_serve_key(ferry_comm *comm, int peer, const void *request, struct ferr
     if (memory && status == FERRY_OK)
         status = iface->transport->network->publish(iface->state, ferry_own_key(memory, wanted->iface),
                                                     &reply->blob);
-    pthread_mutex_unlock(&comm->ifaces.registering);
+    pthread_mutex_unlock(&comm->connections->registering);
     reply->bytes = offsetof(struct ferry_blob, data) + reply->blob.bytes;
     return status;
 }

@@ -6,7 +6,6 @@
 #include <strings.h>
 
 #include "base/text.h"
-#include "core/comm/added_peers.h"
 
 /* ---- Networks that have failed between two ranks. Both pass over them while anything else works. ---- */
 
@@ -21,7 +20,7 @@ struct ferry_unusable {
 static const struct ferry_unusable *find_unusable(const ferry_comm *comm, int peer, int index,
                                                   uint32_t number)
 {
-    const struct ferry_unusable *note = comm->peers[peer].unusable;
+    const struct ferry_unusable *note = comm->connections->peers[peer].unusable;
     while (note && (note->transport != index || note->nic_index != number % comm->options.nic_count))
         note = note->next;
     return note;
@@ -33,18 +32,16 @@ static void note_unusable(ferry_comm *comm, int peer, int index, uint32_t number
     if (!note)
         return;
     *note = (struct ferry_unusable){index, number % (uint32_t)comm->options.nic_count,
-                                    comm->peers[peer].unusable, ""};
+                                    comm->connections->peers[peer].unusable, ""};
     snprintf(note->reason, sizeof(note->reason), "%.*s", FERRY_REASON_BYTES - 1, reason);
-    comm->peers[peer].unusable = note;
+    comm->connections->peers[peer].unusable = note;
 }
 
-void ferry_select_forget(struct ferry_peer *peer_state)
+void ferry_select_forget(ferry_comm *comm, int peer)
 {
-    while (peer_state->unusable) {
-        struct ferry_unusable *note = peer_state->unusable;
-        peer_state->unusable = note->next;
-        free(note);
-    }
+    struct ferry_unusable **first = &comm->connections->peers[peer].unusable;
+    for (struct ferry_unusable *note; (note = *first); free(note))
+        *first = note->next;
 }
 
 int ferry_serve_unusable(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
@@ -89,7 +86,7 @@ struct search {
 /* Both ranks tried these at the start, and know each other's results. */
 static int check_mapping(const ferry_comm *comm, int peer, int index)
 {
-    int status = ferry_error_raise(&comm->transports[index].error);
+    int status = ferry_error_raise(&comm->connections->mapped[index].error);
     if (status == FERRY_OK && !(comm->peer_infos[peer].transports >> index & 1))
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "the peer cannot use it");
     return status;
@@ -134,7 +131,7 @@ static int recall(struct search *search, int index, const struct ferry_connectio
     ferry_comm *comm = search->comm;
     int status = FERRY_OK;
     ferry_proxy_lock(comm->proxy);
-    search->found = comm->peers[search->peer].connections;
+    search->found = comm->connections->peers[search->peer].first;
     while (search->found && !serves(search->found, wanted))
         search->found = search->found->next;
     const struct ferry_unusable *note = find_unusable(comm, search->peer, index, wanted->number);
@@ -170,7 +167,7 @@ static int try_transport(struct search *search, int index)
         status = check_reach(comm, peer, transport);
     if (status != FERRY_OK || search->found)
         return status;
-    void *state = wanted.iface ? wanted.iface->state : comm->transports[index].states[thread];
+    void *state = wanted.iface ? wanted.iface->state : comm->connections->mapped[index].states[thread];
     status = ferry_connection_create(comm, &wanted, state, search->deadline, &search->found);
     search->is_new = status == FERRY_OK;
     search->is_hopeless = status == FERRY_ERR_ABORTED ||
@@ -227,7 +224,7 @@ int ferry_select_connection(ferry_comm *comm, int peer, struct ferry_select_para
     int status = try_from(&search, first);
     if (status != FERRY_OK && !search.is_hopeless && search.has_passed_over) {
         ferry_proxy_lock(comm->proxy);
-        ferry_select_forget(&comm->peers[peer]);
+        ferry_select_forget(comm, peer);
         ferry_proxy_unlock(comm->proxy);
         status = try_from(&search, first);
     }

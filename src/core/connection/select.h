@@ -19,7 +19,13 @@ int ferry_select_connection(ferry_comm *comm, int peer, struct ferry_select_para
 bool ferry_peer_could_map(const ferry_comm *comm, int peer);
 
 /* Forgets which networks have failed with the peer. Under the proxy's lock, or at the end. */
-void ferry_select_forget(struct ferry_peer *peer_state);
+void ferry_select_forget(ferry_comm *comm, int peer);
+
+struct ferry_unusable_notice {
+    char transport[28];
+    uint32_t number; /* of the connection */
+    char reason[FERRY_REASON_BYTES + 24];
+};
 
 ferry_serve_fn ferry_serve_unusable;
 

@@ -3,8 +3,7 @@
 
 #include "base/sized.h"
 #include "base/text.h"
-#include "core/comm/locality.h"
-#include "core/state/comm.h"
+#include "core/connection/connection.h"
 
 int ferry_transport_describe(ferry_comm *comm, const char *name, char *text, size_t capacity)
 {
@@ -19,7 +18,7 @@ int ferry_transport_describe(ferry_comm *comm, const char *name, char *text, siz
     if (!transport)
         return index;
     if (!transport->network)
-        return ferry_error_raise(&comm->transports[index].error);
+        return ferry_error_raise(&comm->connections->mapped[index].error);
     for (uint32_t number = 0; number < comm->options.nic_count; number++) {
         struct ferry_iface *iface = NULL;
         char one[FERRY_REASON_BYTES] = "";

@@ -3,8 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "core/comm/added_peers.h"
-#include "core/state/requests.h"
+#include "core/connection/keys.h"
 
 /* An abort lets a first transfer go on for so long, since UCX can crash if a healthy wire-up is cut short. */
 #define WIREUP_NS FERRY_SECOND
@@ -76,8 +75,7 @@ int ferry_wireup_establish(ferry_comm *comm, struct ferry_connection *connection
         return FERRY_OK;
     if (transfer.is_in_vain) {
         network->abort_link(proxy->link);
-        return ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has %s", proxy->peer,
-                          ferry_peer_gone_text(comm, proxy->peer));
+        return ferry_fail_peer_gone(comm, proxy->peer);
     }
 
     /* The control socket tells a broken network from a peer that has just left. */
@@ -135,11 +133,11 @@ static int accept_on(ferry_comm *comm, const struct ferry_iface *iface, int peer
     made->iface = iface;
     made->peer = peer;
     reply->iface = iface->host.iface;
-    pthread_mutex_lock(&comm->ifaces.registering);
-    reply->passive_ep = made->id = ++comm->last_passive_ep;
-    made->next = comm->passive_eps;
-    comm->passive_eps = made;
-    pthread_mutex_unlock(&comm->ifaces.registering);
+    pthread_mutex_lock(&comm->connections->registering);
+    reply->passive_ep = made->id = ++comm->connections->last_passive_ep;
+    made->next = comm->connections->passive_eps;
+    comm->connections->passive_eps = made;
+    pthread_mutex_unlock(&comm->connections->registering);
     return FERRY_OK;
 }
 
@@ -182,8 +180,8 @@ int ferry_serve_connect(ferry_comm *comm, int peer, const void *request, struct 
 static void dismiss(ferry_comm *comm, int peer, uint32_t id, bool by_force)
 {
     struct ferry_passive_ep *unlisted = NULL;
-    pthread_mutex_lock(&comm->ifaces.registering);
-    for (struct ferry_passive_ep **link = &comm->passive_eps; *link;) {
+    pthread_mutex_lock(&comm->connections->registering);
+    for (struct ferry_passive_ep **link = &comm->connections->passive_eps; *link;) {
         struct ferry_passive_ep *found = *link;
         if ((peer != FERRY_NONE && found->peer != peer) || (id != 0 && found->id != id)) {
             link = &found->next;
@@ -193,7 +191,7 @@ static void dismiss(ferry_comm *comm, int peer, uint32_t id, bool by_force)
         found->next = unlisted;
         unlisted = found;
     }
-    pthread_mutex_unlock(&comm->ifaces.registering);
+    pthread_mutex_unlock(&comm->connections->registering);
     for (struct ferry_passive_ep *found; (found = unlisted); free(found)) {
         unlisted = found->next;
         found->iface->transport->network->dismiss(found->iface->state, found->passive_ep, by_force);
@@ -221,7 +219,7 @@ int ferry_wireup_settle(ferry_comm *comm, uint64_t deadline)
 
 int ferry_passive_eps_shut_out(ferry_comm *comm, int peer, uint64_t deadline)
 {
-    if (comm->ifaces.count > 0)
+    if (comm->connections->iface_count > 0)
         ferry_service_post(comm, ferry_serve_broken, peer, &(uint32_t){0}, sizeof(uint32_t));
     return ferry_wireup_settle(comm, deadline);
 }
@@ -229,14 +227,31 @@ int ferry_passive_eps_shut_out(ferry_comm *comm, int peer, uint64_t deadline)
 bool ferry_passive_eps_can_shut_out(ferry_comm *comm, int peer)
 {
     bool can = true;
-    pthread_mutex_lock(&comm->ifaces.registering);
-    for (const struct ferry_passive_ep *next = comm->passive_eps; next; next = next->next)
+    pthread_mutex_lock(&comm->connections->registering);
+    for (const struct ferry_passive_ep *next = comm->connections->passive_eps; next; next = next->next)
         can &= next->peer != peer || !next->iface->transport->network->needs_posters_help;
-    pthread_mutex_unlock(&comm->ifaces.registering);
+    pthread_mutex_unlock(&comm->connections->registering);
     return can;
 }
 
 void ferry_passive_eps_free(ferry_comm *comm)
 {
     dismiss(comm, FERRY_NONE, 0, true);
+}
+
+int ferry_request_end(ferry_comm *comm, int peer, enum ferry_request_kind kind, uint32_t id,
+                      uint64_t deadline, bool *has_gone)
+{
+    const struct ferry_request request = {
+        .kind = (int)kind, .data = &id, .bytes = comm->handlers[kind]->bytes};
+    int status = ferry_oob_request(comm->oob, peer, &request, deadline);
+    if (has_gone)
+        *has_gone = status == FERRY_ERR_PEER_GONE;
+    if (status == FERRY_ERR_REMOTE)
+        return ferry_fail(
+            FERRY_ERR_PEER_GONE,
+            "%s %d has aborted, and still has memory of this rank mapped, or puts to it that do not land",
+            ferry_is_added_peer(comm, peer) ? "peer" : "rank", peer);
+    /* What it sent before it went may still be on the wire, and must not land after this. */
+    return status == FERRY_ERR_PEER_GONE ? ferry_passive_eps_shut_out(comm, peer, deadline) : status;
 }

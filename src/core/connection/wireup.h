@@ -5,6 +5,15 @@
 
 #include "core/connection/connection.h"
 
+struct ferry_connect_request {
+    char transport[28];
+    uint32_t number; /* of the sender's connection */
+    char nic[64];    /* that its channel has named, or empty */
+    struct ferry_blob greeting;
+};
+
+static_assert(sizeof(struct ferry_connect_request) <= FERRY_MAX_REQUEST, "a peer must take the request");
+
 /* The connection has its iface and its link. */
 int ferry_wireup_establish(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline);
 
@@ -24,6 +33,14 @@ int ferry_passive_eps_shut_out(ferry_comm *comm, int peer, uint64_t deadline);
 
 /* Whether that works without the peer's help. */
 bool ferry_passive_eps_can_shut_out(ferry_comm *comm, int peer);
+
+/*
+ * For the requests that are answered once nothing more will be written. A peer that has exited has nothing
+ * left to end, so that is FERRY_OK with `has_gone`, which may be NULL. FERRY_ERR_PEER_GONE means that the
+ * peer has aborted, and may still write.
+ */
+int ferry_request_end(ferry_comm *comm, int peer, enum ferry_request_kind kind, uint32_t id,
+                      uint64_t deadline, bool *has_gone);
 
 /* On the service thread, for the end of a communicator. */
 void ferry_passive_eps_free(ferry_comm *comm);

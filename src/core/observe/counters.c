@@ -12,7 +12,7 @@ enum { FRESH_TICKS = 2 };
 struct ferry_noted_wait ferry_note_read(const ferry_comm *comm, const uint64_t *failure, unsigned index)
 {
     const uint64_t note = ferry_near_load(failure + 1 + index);
-    const uint64_t age = ferry_near_load(&comm->observers.lookout->tick) - (note >> FERRY_NOTE_TICK_SHIFT);
+    const uint64_t age = ferry_near_load(&comm->lookout->tick) - (note >> FERRY_NOTE_TICK_SHIFT);
     if (ferry_bits(age, 0, FERRY_NOTE_TICK_BITS) > FRESH_TICKS || ferry_near_load(failure) != 0)
         return (struct ferry_noted_wait){FERRY_AWAITS_NOTHING, 0, 0};
     return (struct ferry_noted_wait){

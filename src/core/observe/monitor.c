@@ -25,7 +25,7 @@ static uint64_t look_at_fifos(ferry_comm *comm, uint64_t now)
     uint64_t oldest = now;
     for (unsigned thread = 0; thread < comm->proxy->config.threads; thread++)
         for (int i = 0; i < comm->proxy->ring_count; i++) {
-            struct ferry_full_fifo *fifo = &comm->observers.fifos[thread][i];
+            struct ferry_full_fifo *fifo = &comm->observers->fifos[thread][i];
             const uint64_t tail_before = fifo->tail;
             const bool is_full =
                 ferry_queue_stats_is_full(&comm->proxy->threads[thread].rings[i], &fifo->tail);
@@ -47,7 +47,7 @@ static void keep_oldest(void *context, const struct ferry_oob_wait *wait)
 
 static bool sees_long_wait(ferry_comm *comm, uint64_t now)
 {
-    struct ferry_lookout *lookout = comm->observers.lookout;
+    struct ferry_lookout *lookout = comm->lookout;
     uint64_t oldest = look_at_fifos(comm, now);
     const uint64_t awaited_ns = comm->proxy->awaited_since_ns;
     oldest = awaited_ns != 0 && awaited_ns < oldest ? awaited_ns : oldest;
@@ -70,7 +70,7 @@ static void log_report(ferry_comm *comm)
 
 static void tick(ferry_comm *comm, struct habits *habits)
 {
-    struct ferry_lookout *lookout = comm->observers.lookout;
+    struct ferry_lookout *lookout = comm->lookout;
     const uint64_t now = ferry_now_ns();
     __atomic_fetch_add(&lookout->tick, 1, __ATOMIC_RELAXED);
     if (!sees_long_wait(comm, now)) {
@@ -91,7 +91,7 @@ static void tick(ferry_comm *comm, struct habits *habits)
 static void *run(void *argument)
 {
     ferry_comm *comm = argument;
-    struct ferry_observers *observers = &comm->observers;
+    struct ferry_observers *observers = comm->observers;
     struct habits habits = {.gap = 1};
     for (;;) {
         const uint64_t due = ferry_deadline(TICK_NS);
@@ -109,13 +109,13 @@ static void *run(void *argument)
 
 int ferry_monitor_start(ferry_comm *comm)
 {
-    struct ferry_observers *observers = &comm->observers;
-    int status = ferry_buffer_create_host(sizeof(*observers->lookout), comm->gpu,
-                                          comm->backoff_config.numa_node, &observers->buffer);
+    struct ferry_observers *observers = comm->observers;
+    int status = ferry_buffer_create_host(sizeof(*comm->lookout), comm->gpu, comm->backoff_config.numa_node,
+                                          &observers->buffer);
     if (status != FERRY_OK)
         return status;
-    observers->lookout = (struct ferry_lookout *)observers->buffer->base;
-    observers->lookout->patience_ns = ferry_options_report_ns(&comm->options);
+    comm->lookout = (struct ferry_lookout *)observers->buffer->base;
+    comm->lookout->patience_ns = ferry_options_report_ns(&comm->options);
     ferry_cond_init(&observers->wake);
     status = ferry_thread_start(&observers->thread, "ferry-monitor", run, comm);
     observers->started = status == FERRY_OK;
@@ -124,7 +124,7 @@ int ferry_monitor_start(ferry_comm *comm)
 
 void ferry_monitor_stop(ferry_comm *comm)
 {
-    struct ferry_observers *observers = &comm->observers;
+    struct ferry_observers *observers = comm->observers;
     if (!observers->started)
         return;
     pthread_mutex_lock(&observers->sleep_lock);

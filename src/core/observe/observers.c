@@ -1,13 +1,25 @@
-/* Switching the observations, and the callers' ranges. */
-#include <string.h>
-#include <sys/syscall.h>
-#include <unistd.h>
+/* Starting, switching and ending the observations. */
 
 #include "core/observe/monitor.h"
+#include "core/observe/snapshot.h"
 #include "core/observe/trace.h"
 #include "device/nvtx.h"
 
 enum { ALL_OBSERVATIONS = FERRY_OBSERVE_COUNTERS | FERRY_OBSERVE_TRACE | FERRY_OBSERVE_NVTX };
+
+struct ferry_observers *ferry_observers_create(ferry_comm *comm)
+{
+    static const struct ferry_request_handler handlers[] = {
+        {FERRY_REQUEST_WAIT_STATUS, sizeof(uint32_t), ferry_serve_wait_status, .is_unlocked = true},
+        {FERRY_REQUEST_CLOCK, 0, ferry_serve_clock, .is_unlocked = true},
+        {0}};
+    struct ferry_observers *observers = ferry_comm_add_part(comm, handlers, sizeof(*observers), 0);
+    if (observers) {
+        pthread_mutex_init(&observers->switching, NULL);
+        pthread_mutex_init(&observers->sleep_lock, NULL);
+    }
+    return observers;
+}
 
 static int switch_to(ferry_comm *comm, unsigned observations)
 {
@@ -23,15 +35,15 @@ static int switch_to(ferry_comm *comm, unsigned observations)
         observer->since_ns = observer->now_ns = ferry_now_ns();
     }
     ferry_proxy_unlock(comm->proxy);
-    atomic_store(&comm->observers.observations, observations); /* [observations] */
+    atomic_store(&comm->ranges.observations, observations); /* [observations] */
     return FERRY_OK;
 }
 
 void ferry_observers_fix_clock(ferry_comm *comm)
 {
-    struct ferry_observers *observers = &comm->observers;
+    struct ferry_observers *observers = comm->observers;
     pthread_mutex_lock(&observers->switching);
-    if (observers->first_fix.at_ns == 0 && atomic_load(&observers->observations) & FERRY_OBSERVE_TRACE)
+    if (observers->first_fix.at_ns == 0 && atomic_load(&comm->ranges.observations) & FERRY_OBSERVE_TRACE)
         observers->first_fix = ferry_clock_take_fix(comm);
     pthread_mutex_unlock(&observers->switching);
 }
@@ -44,9 +56,9 @@ int ferry_observe(ferry_comm *comm, unsigned observations)
     if (observations & ~(unsigned)ALL_OBSERVATIONS)
         return ferry_fail(FERRY_ERR_ARGUMENT, "observations is %#x; allowed: 0, or FERRY_OBSERVE_ flags",
                           observations);
-    pthread_mutex_lock(&comm->observers.switching);
+    pthread_mutex_lock(&comm->observers->switching);
     status = switch_to(comm, observations);
-    pthread_mutex_unlock(&comm->observers.switching);
+    pthread_mutex_unlock(&comm->observers->switching);
     if (status == FERRY_OK)
         ferry_observers_fix_clock(comm);
     return status;
@@ -73,34 +85,6 @@ void ferry_observers_stop(ferry_comm *comm)
 
 void ferry_observers_free(ferry_comm *comm)
 {
-    ferry_event_ring_destroy(&comm->observers.ranges);
-    ferry_buffer_release(comm->observers.buffer);
-}
-
-ferry_range ferry_range_begin(ferry_comm *comm, const char *name)
-{
-    /* [observations] Pairs with the store in switch_to(): the event ring and NVTX are ready. */
-    const unsigned on =
-        comm && name ? atomic_load_explicit(&comm->observers.observations, memory_order_acquire) : 0;
-    if (on & FERRY_OBSERVE_NVTX)
-        ferry_nvtx_push(name);
-    return (ferry_range){comm, name, on & FERRY_OBSERVE_TRACE ? ferry_now_ns() : 0, on};
-}
-
-static void record(const ferry_range *range)
-{
-    struct ferry_observers *observers = &range->comm->observers;
-    struct ferry_range_record made = {range->begin_ns, ferry_now_ns(), (int32_t)syscall(SYS_gettid), ""};
-    memcpy(made.name, range->name, strnlen(range->name, sizeof(made.name) - 1));
-    pthread_mutex_lock(&observers->ranges_lock);
-    *FERRY_EVENT_RING_NEXT(&observers->ranges, struct ferry_range_record) = made;
-    pthread_mutex_unlock(&observers->ranges_lock);
-}
-
-void ferry_range_end(const ferry_range *range)
-{
-    if (range && range->observations & FERRY_OBSERVE_TRACE && !ferry_comm_is_inherited(range->comm))
-        record(range);
-    if (range && range->observations & FERRY_OBSERVE_NVTX)
-        ferry_nvtx_pop();
+    ferry_event_ring_destroy(&comm->ranges.events);
+    ferry_buffer_release(comm->observers->buffer);
 }

@@ -2,7 +2,7 @@
 #ifndef FERRY_CORE_OBSERVE_OBSERVERS_H
 #define FERRY_CORE_OBSERVE_OBSERVERS_H
 
-#include "proxy/proxy.h"
+#include "core/state/comm.h"
 
 #include <limits.h>
 
@@ -12,32 +12,22 @@ struct ferry_clock_fix {
     int64_t offset_ns;
 };
 
-struct ferry_range_record {
-    uint64_t begin_ns, end_ns;
-    int32_t thread;
-    char name[44];
-};
-
 struct ferry_full_fifo {
     uint64_t tail;
     _Atomic uint64_t since_ns; /* 0 unless it is full and stands still */
 };
 
 struct ferry_observers {
-    atomic_uint observations;
 
     pthread_mutex_t switching; /* held across requests and writing; taken before the proxy's */
     struct ferry_clock_fix first_fix;
     char trace_path[PATH_MAX + sizeof(((ferry_options *)NULL)->trace) + 32]; /* absolute, or empty */
 
-    pthread_mutex_t ranges_lock; /* taken last */
-    struct ferry_event_ring ranges;
-
     /* The monitor's. */
     struct ferry_buffer *buffer;
-    struct ferry_lookout *lookout;
+
     struct ferry_full_fifo fifos[FERRY_MAX_PROXY_THREADS][2];
-    struct ferry_driver_delay driver_delay;
+
     _Atomic uint64_t blocked_ns; /* when the proxy was last found so */
     pthread_t thread;
     bool started;
@@ -46,11 +36,7 @@ struct ferry_observers {
     pthread_cond_t wake;
 };
 
-#define FERRY_OBSERVERS_INITIALIZER                                                       \
-    {                                                                                     \
-        .switching = PTHREAD_MUTEX_INITIALIZER, .ranges_lock = PTHREAD_MUTEX_INITIALIZER, \
-        .sleep_lock = PTHREAD_MUTEX_INITIALIZER                                           \
-    }
+struct ferry_observers *ferry_observers_create(ferry_comm *comm);
 
 /* With the proxy, and before the vote on the start. The other two follow even a failure. */
 int ferry_observers_start(ferry_comm *comm);

@@ -8,7 +8,6 @@
 
 #include <ferry/detail/note.h>
 
-#include "core/comm/added_peers.h"
 #include "core/observe/counters.h"
 #include "core/team/team.h"
 #include "proxy/queue_stats.h"
@@ -69,8 +68,8 @@ static void add_set_up_wait(void *snapshot, const struct ferry_oob_wait *wait)
 
 static void snapshot_teams(ferry_comm *comm, struct ferry_snapshot *snapshot)
 {
-    pthread_mutex_lock(&comm->teams.lock);
-    for (const ferry_team *team = comm->teams.first; team; team = team->next)
+    pthread_mutex_lock(&comm->teams->lock);
+    for (const ferry_team *team = comm->teams->first; team; team = team->next)
         for (unsigned i = 0; i < FERRY_TEAM_NOTES; i++) {
             const struct ferry_noted_wait wait = ferry_note_read(comm, team->failure.address, i);
             const bool names_rank = wait.kind == FERRY_AWAITS_TRANSFER;
@@ -80,7 +79,7 @@ static void snapshot_teams(ferry_comm *comm, struct ferry_snapshot *snapshot)
                                                             .kind = wait.kind,
                                                             .waited_ms = wait.waited_ms});
         }
-    pthread_mutex_unlock(&comm->teams.lock);
+    pthread_mutex_unlock(&comm->teams->lock);
 }
 
 static int compare_slots(const void *id, const void *row)
@@ -147,7 +146,7 @@ static void snapshot_channels(ferry_comm *comm, struct ferry_snapshot *snapshot)
 
 static struct ferry_condition read_condition(const ferry_comm *comm)
 {
-    const struct ferry_driver_delay *delay = &comm->observers.driver_delay;
+    const struct ferry_driver_delay *delay = &comm->connections->driver_delay;
     struct ferry_condition condition = {.is_aborted = atomic_load(&comm->proxy->aborted)};
     if (delay->seen_ns != 0 && !ferry_expired(delay->seen_ns + FRESH_DELAY_NS)) {
         condition.driver_ms = delay->late_ns / FERRY_MS;
@@ -155,7 +154,7 @@ static struct ferry_condition read_condition(const ferry_comm *comm)
     }
     for (unsigned thread = 0; thread < comm->proxy->config.threads; thread++)
         for (int i = 0; i < comm->proxy->ring_count; i++) {
-            const uint64_t since_ns = comm->observers.fifos[thread][i].since_ns;
+            const uint64_t since_ns = comm->observers->fifos[thread][i].since_ns;
             if (since_ns != 0 && ms_since(since_ns) > condition.full_ms)
                 condition.full_ms = ms_since(since_ns);
         }
@@ -164,12 +163,12 @@ static struct ferry_condition read_condition(const ferry_comm *comm)
 
 static bool lock_unless_blocked(ferry_comm *comm)
 {
-    const uint64_t blocked_ns = comm->observers.blocked_ns;
+    const uint64_t blocked_ns = comm->observers->blocked_ns;
     const bool glances = blocked_ns != 0 && !ferry_expired(blocked_ns + FERRY_SECOND);
     const bool has_it =
         ferry_proxy_lock_by(comm->proxy, ferry_deadline(glances ? GLANCE_NS : LOCK_PATIENCE_NS));
     if (has_it || !glances)
-        comm->observers.blocked_ns = has_it ? 0 : ferry_now_ns();
+        comm->observers->blocked_ns = has_it ? 0 : ferry_now_ns();
     return has_it;
 }
 
@@ -217,16 +216,14 @@ struct ferry_wait_status ferry_snapshot_wait_status(const ferry_comm *comm,
 
 int ferry_serve_wait_status(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
 {
-    static_assert(sizeof(struct ferry_wait_status) <= sizeof(reply->data),
-                  "a wait status must fit in a reply");
+
     struct ferry_snapshot snapshot;
     if (!atomic_load(&comm->has_started))
         return FERRY_AGAIN;
     const int status = ferry_snapshot_take(comm, &snapshot);
     const struct ferry_wait_status wait_status =
         ferry_snapshot_wait_status(comm, &snapshot, peer, *(const uint32_t *)request);
-    memcpy(reply->data, &wait_status, sizeof(wait_status));
-    reply->bytes = sizeof(wait_status);
+    FERRY_REPLY_WITH(reply, wait_status);
     ferry_snapshot_free(&snapshot);
     return status;
 }

@@ -2,7 +2,7 @@
 #ifndef FERRY_CORE_OBSERVE_SNAPSHOT_H
 #define FERRY_CORE_OBSERVE_SNAPSHOT_H
 
-#include "core/state/requests.h"
+#include "core/observe/observers.h"
 
 /* The host's waits for set-up, numbered after those of enum ferry_awaited. */
 enum {

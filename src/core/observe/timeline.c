@@ -1,4 +1,4 @@
-#include <string.h>
+/* Placing this rank's events on rank 0's clock. */
 
 #include "core/observe/trace.h"
 
@@ -7,11 +7,8 @@ enum { ROUND_TRIPS = 8 };
 int ferry_serve_clock(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
 {
     const uint64_t now = ferry_now_ns();
-    (void)comm;
-    (void)peer;
-    (void)request;
-    memcpy(reply->data, &now, sizeof(now));
-    reply->bytes = sizeof(now);
+    (void)comm, (void)peer, (void)request;
+    FERRY_REPLY_WITH(reply, now);
     return FERRY_OK;
 }
 

@@ -50,15 +50,15 @@ static void swap_event_rings(ferry_comm *comm, struct ferry_trace *trace, uint64
             swap(&comm->proxy->threads[thread].observer.events, &trace->threads[thread]);
         ferry_proxy_unlock(comm->proxy);
     }
-    pthread_mutex_lock(&comm->observers.ranges_lock);
-    swap(&comm->observers.ranges, &trace->ranges);
-    pthread_mutex_unlock(&comm->observers.ranges_lock);
+    pthread_mutex_lock(&comm->ranges.lock);
+    swap(&comm->ranges.events, &trace->ranges);
+    pthread_mutex_unlock(&comm->ranges.lock);
 }
 
 int ferry_trace_prepare(ferry_comm *comm)
 {
     struct ferry_trace trace = {.rank = comm->rank};
-    if (comm->observers.ranges.records)
+    if (comm->ranges.events.records)
         return FERRY_OK;
     const int status = create_event_rings(comm, &trace);
     if (status == FERRY_OK)
@@ -70,11 +70,11 @@ int ferry_trace_prepare(ferry_comm *comm)
 int ferry_trace_resolve_path(ferry_comm *comm)
 {
     char folder[PATH_MAX] = "";
-    char *path = comm->observers.trace_path;
+    char *path = comm->observers->trace_path;
     const char *given = comm->options.trace;
     if (given[0] != '/' && !getcwd(folder, sizeof(folder)))
         return ferry_fail_errno("FERRY_TRACE cannot write in the current folder");
-    snprintf(path, sizeof(comm->observers.trace_path), "%s%s%s-%08" PRIx32 ".json", folder,
+    snprintf(path, sizeof(comm->observers->trace_path), "%s%s%s-%08" PRIx32 ".json", folder,
              folder[0] ? "/" : "", given, (uint32_t)communicator_id(comm));
     snprintf(folder, sizeof(folder), "%s-", given);
     const char *parent = dirname(folder);
@@ -85,10 +85,10 @@ int ferry_trace_resolve_path(ferry_comm *comm)
 /* Under `switching`. All that can fail early comes before the events are taken. */
 static int write_to(ferry_comm *comm, const char *path)
 {
-    struct ferry_observers *observers = &comm->observers;
+    struct ferry_observers *observers = comm->observers;
     struct ferry_trace trace = {.rank = comm->rank, .host = comm->peer_infos[comm->rank].info.host};
     FILE *file = NULL;
-    if (!observers->ranges.records)
+    if (!comm->ranges.events.records)
         return ferry_fail(FERRY_ERR_ARGUMENT,
                           "tracing has never been on: call ferry_observe(), or set FERRY_TRACE");
     trace.timeline = (struct ferry_timeline){observers->first_fix, ferry_clock_take_fix(comm)};
@@ -113,12 +113,12 @@ int ferry_trace_write(ferry_comm *comm, const char *path)
     if (!path && !comm->options.trace[0])
         return ferry_fail(FERRY_ERR_ARGUMENT, "path is NULL, and FERRY_TRACE is not set");
     struct ferry_signal_guard guard;
-    path = path ? path : comm->observers.trace_path;
-    pthread_mutex_lock(&comm->observers.switching);
+    path = path ? path : comm->observers->trace_path;
+    pthread_mutex_lock(&comm->observers->switching);
     ferry_signal_guard_begin(&guard);
     status = write_to(comm, path);
     ferry_signal_guard_end(&guard);
-    pthread_mutex_unlock(&comm->observers.switching);
+    pthread_mutex_unlock(&comm->observers->switching);
     if (status == FERRY_OK)
         ferry_log(FERRY_LOG_INFO, "rank %d has written its trace to %s", comm->rank, path);
     return status;

@@ -4,7 +4,7 @@
 
 #include <stdio.h>
 
-#include "core/state/requests.h"
+#include "core/observe/observers.h"
 
 /* Under `switching`. Makes the event rings, unless they exist. They go with the proxy threads and the
  * observers. */

@@ -1,6 +1,5 @@
 #include "core/observe/wait_chain.h"
 
-#include "core/comm/added_peers.h"
 #include "core/observe/format.h"
 
 #define ANSWER_NS FERRY_SECOND
@@ -34,7 +33,7 @@ static int ask(const struct wait_chain *wait_chain, const struct ferry_rank_wait
         *wait_status = ferry_snapshot_wait_status(comm, wait_chain->snapshot, asker, channel);
         return FERRY_OK;
     }
-    if (deadline > wait_chain->deadline || atomic_load(&comm->observers.stops))
+    if (deadline > wait_chain->deadline || atomic_load(&comm->observers->stops))
         return FERRY_AGAIN;
     return ferry_peer_is_present(comm, wait->peer)
                ? ferry_oob_request_unlisted(comm->oob, wait->peer, &request, deadline)

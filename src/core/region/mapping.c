@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/connection/wireup.h"
 #include "core/region/region.h"
 #include "core/staging/staging.h"
 
@@ -40,7 +41,7 @@ void ferry_mapping_free(ferry_comm *comm, struct ferry_mapping *mapping)
     if (!mapping)
         return;
     ferry_connection_detach(mapping->connection, &mapping->memory);
-    comm->peers[mapping->peer].mappings--;
+    comm->regions[mapping->peer].mappings--;
     free(mapping->reason);
     free(mapping);
 }
@@ -139,7 +140,7 @@ int ferry_region_attach(ferry_region *region, struct ferry_connection *connectio
     if (mapping) {
         mapping->connection = &connection->proxy;
         mapping->peer = peer;
-        region->comm->peers[peer].mappings++;
+        region->comm->regions[peer].mappings++;
         mapping->owners_id = attachment.pair.region;
     }
     ferry_proxy_unlock(region->comm->proxy);
@@ -159,7 +160,7 @@ int ferry_region_attach(ferry_region *region, struct ferry_connection *connectio
         mapping->reason = strdup(ferry_last_error());
     } else {
         region->proxy.peers[index] = NULL;
-        region->comm->peers[peer].mappings--;
+        region->comm->regions[peer].mappings--;
         free(mapping);
     }
     ferry_proxy_unlock(region->comm->proxy);
@@ -244,8 +245,7 @@ int ferry_serve_attach(ferry_comm *comm, int peer, const void *request, struct f
     }
     struct ferry_part first;
     int status = ferry_buffer_part(region->proxy.own.memory.buffer, 0, &first);
-    memcpy(reply->data, &region->mem_handle, sizeof(region->mem_handle));
-    reply->bytes = sizeof(region->mem_handle);
+    FERRY_REPLY_WITH(reply, region->mem_handle);
     reply->fd = first.fd;
     return status;
 }
@@ -259,8 +259,7 @@ int ferry_serve_segment(ferry_comm *comm, int peer, const void *request, struct 
     if (!region || region->is_ending)
         return ferry_fail(FERRY_ERR_CLOSED, "its owner has released it");
     int status = ferry_buffer_part(region->proxy.own.memory.buffer, wanted->index, &part);
-    memcpy(reply->data, &part.segment, sizeof(part.segment));
-    reply->bytes = sizeof(part.segment);
+    FERRY_REPLY_WITH(reply, part.segment);
     reply->fd = part.fd;
     return status;
 }
@@ -331,13 +330,13 @@ int ferry_region_withdraw(ferry_region *region, uint64_t deadline)
     while (status == FERRY_OK && region->importer_count > 0) {
         const struct ferry_importer importer = region->importers[region->importer_count - 1];
         /* So that an added peer's number is not given to another meanwhile. */
-        comm->peers[importer.rank].revocations++;
+        comm->regions[importer.rank].revocations++;
         ferry_proxy_unlock(comm->proxy);
         bool has_gone = false;
         status = ferry_request_end(comm, importer.rank, FERRY_REQUEST_REVOKE, importer.region, deadline,
                                    &has_gone);
         ferry_proxy_lock(comm->proxy);
-        comm->peers[importer.rank].revocations--;
+        comm->regions[importer.rank].revocations--;
         if (status == FERRY_OK)
             forget_importer(region, importer);
         else if (status == FERRY_ERR_TIMEOUT && !has_gone)

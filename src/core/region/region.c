@@ -4,9 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/range.h"
 #include "core/bootstrap/allgather.h"
-#include "core/comm/added_peers.h"
 #include "core/connection/wireup.h"
 #include "core/staging/staging.h"
 
@@ -18,6 +16,17 @@ struct blob_content {
 };
 
 static_assert(sizeof(struct blob_content) <= sizeof(ferry_region_blob), "a blob must hold its content");
+
+struct ferry_regions *ferry_regions_create(ferry_comm *comm)
+{
+    static const struct ferry_request_handler handlers[] = {
+        {FERRY_REQUEST_ATTACH, sizeof(struct ferry_region_pair), ferry_serve_attach, .sets_up = true},
+        {FERRY_REQUEST_SEGMENT, sizeof(struct ferry_segment_request), ferry_serve_segment, .sets_up = true},
+        {FERRY_NOTICE_DETACH, sizeof(struct ferry_region_pair), .serve = ferry_serve_detach},
+        {FERRY_REQUEST_REVOKE, sizeof(uint32_t), .serve = ferry_serve_revoke},
+        {0}};
+    return ferry_comm_add_part(comm, handlers, 0, sizeof(struct ferry_regions));
+}
 
 /* It is in no table any more. */
 static void free_region(ferry_region *region)
@@ -38,13 +47,13 @@ static int enter(ferry_region *region, const struct blob_content *owner)
     struct ferry_memory *memory = &region->proxy.own.memory;
     for (;;) {
         uint32_t staged = memory->reach == FERRY_REACH_GPU ? FERRY_MAPS_NO_GPU_MEMORY : 0;
-        int status = ferry_comm_lock(comm, &comm->ifaces.registering, ferry_comm_deadline(comm));
+        int status = ferry_comm_lock(comm, &comm->connections->registering, ferry_comm_deadline(comm));
         if (status != FERRY_OK)
             return status;
         status = ferry_keys_add_for_posting(comm, memory, &staged);
-        if (status == FERRY_OK && !(staged & ~comm->has_local_areas))
+        if (status == FERRY_OK && !(staged & ~comm->staging->has_local_areas))
             break;
-        pthread_mutex_unlock(&comm->ifaces.registering);
+        pthread_mutex_unlock(&comm->connections->registering);
         if (status == FERRY_OK)
             status = ferry_staging_expect(comm, staged);
         if (status != FERRY_OK)
@@ -55,7 +64,7 @@ static int enter(ferry_region *region, const struct blob_content *owner)
     region->owner = owner ? owner->owner : comm->rank;
     region->owners_id = owner ? owner->region : region->proxy.entry.id;
     ferry_proxy_unlock(comm->proxy);
-    pthread_mutex_unlock(&comm->ifaces.registering);
+    pthread_mutex_unlock(&comm->connections->registering);
     return status;
 }
 
@@ -79,7 +88,7 @@ static int create(ferry_comm *comm, void *pointer, size_t bytes, const struct bl
     return status;
 }
 
-static int attach_everywhere(ferry_region *region, uint32_t *ids)
+int ferry_region_join(ferry_region *region, uint32_t *ids)
 {
     ferry_comm *comm = region->comm;
     const uint64_t deadline = ferry_comm_deadline(comm);
@@ -89,23 +98,18 @@ static int attach_everywhere(ferry_region *region, uint32_t *ids)
     ferry_proxy_unlock(comm->proxy);
     const int last = ids ? comm->size - 1 : region->owner;
     for (int peer = ids ? 0 : region->owner; peer <= last && status == FERRY_OK; peer++) {
-        struct ferry_peer *peer_state = &comm->peers[peer];
+
         if (ids && ids[peer] == 0)
             continue;
-        status = ferry_comm_lock(comm, &peer_state->setup, deadline);
+        status = ferry_comm_lock(comm, &comm->peers[peer].setup, deadline);
         if (status != FERRY_OK)
             break;
-        for (struct ferry_connection *next = peer_state->connections; next && status == FERRY_OK;
+        for (struct ferry_connection *next = comm->connections->peers[peer].first; next && status == FERRY_OK;
              next = next->next)
             status = ferry_region_attach(region, next, deadline);
-        pthread_mutex_unlock(&peer_state->setup);
+        pthread_mutex_unlock(&comm->peers[peer].setup);
     }
     return status;
-}
-
-int ferry_region_join(ferry_region *region, uint32_t *ids)
-{
-    return attach_everywhere(region, ids);
 }
 
 /* It leaves the table only without keys, and until then an iface that starts to post may give it another. */
@@ -115,18 +119,18 @@ static int leave_table(ferry_region *region, uint64_t deadline)
     for (;;) {
         int status = ferry_keys_settle(comm, deadline);
         if (status == FERRY_OK)
-            status = ferry_comm_lock(comm, &comm->ifaces.registering, deadline);
+            status = ferry_comm_lock(comm, &comm->connections->registering, deadline);
         if (status != FERRY_OK)
             return status;
         if (!region->proxy.own.memory.keys)
             break;
         ferry_keys_withdraw(comm, &region->proxy.own.memory);
-        pthread_mutex_unlock(&comm->ifaces.registering);
+        pthread_mutex_unlock(&comm->connections->registering);
     }
     ferry_proxy_lock(comm->proxy);
     ferry_table_remove(&comm->proxy->regions, &region->proxy.entry);
     ferry_proxy_unlock(comm->proxy);
-    pthread_mutex_unlock(&comm->ifaces.registering);
+    pthread_mutex_unlock(&comm->connections->registering);
     return FERRY_OK;
 }
 
@@ -161,7 +165,7 @@ static int add(ferry_comm *comm, void *pointer, size_t bytes, const struct blob_
     ferry_region *made = NULL;
     int status = region ? create(comm, pointer, bytes, owner, &made) : ferry_fail_null("region");
     if (status == FERRY_OK)
-        status = attach_everywhere(made, NULL);
+        status = ferry_region_join(made, NULL);
     return conclude(status, made, region);
 }
 
@@ -186,7 +190,7 @@ int ferry_region_share(ferry_comm *comm, void *pointer, size_t bytes, ferry_regi
     const uint32_t id = made ? made->proxy.entry.id : 0;
     status = ferry_oob_allgather(comm->oob, status, &id, ids, sizeof(id));
     if (status == FERRY_OK && made)
-        status = ferry_oob_allgather(comm->oob, attach_everywhere(made, ids), NULL, NULL, 0);
+        status = ferry_oob_allgather(comm->oob, ferry_region_join(made, ids), NULL, NULL, 0);
     else
         free(ids);
     return conclude(status, made, region);
@@ -208,8 +212,7 @@ int ferry_region_export(const ferry_region *region, ferry_region_blob *blob)
     struct blob_content content = {.owner = region->owner, .region = region->owners_id};
     content.mac = mac_of(comm, &content);
     if (region->owner == comm->rank)
-        content.for_added_peers =
-            ferry_token_mac(comm->added_peers.secret, &content, offsetof(struct blob_content, mac));
+        content.for_added_peers = ferry_token_mac(comm->secret, &content, offsetof(struct blob_content, mac));
     memset(blob, 0, sizeof(*blob));
     memcpy(blob, &content, sizeof(content));
     return FERRY_OK;

@@ -6,7 +6,6 @@
 #define FERRY_CORE_REGION_REGION_H
 
 #include "core/connection/connection.h"
-#include "core/state/requests.h"
 
 /* A rank that has mapped our memory, and the region that it did so under. */
 struct ferry_importer {
@@ -30,7 +29,25 @@ struct ferry_region {
     size_t importer_count;
 };
 
-/* Makes a registered region a shared one. Takes `ids`: each rank's, or 0 where it has no part. */
+/* The communicator has one for each peer. */
+struct ferry_regions {
+    atomic_uint mappings;    /* of its memory */
+    atomic_uint revocations; /* that releases are waiting for it to answer */
+};
+
+struct ferry_region_pair {
+    uint32_t region;
+    uint32_t senders_region;
+};
+
+struct ferry_segment_request {
+    uint64_t region, index;
+};
+
+struct ferry_regions *ferry_regions_create(ferry_comm *comm);
+
+/* Attaches a region to the connections that exist. It takes `ids`, which make the region a shared one: each
+ * rank's id for it, or 0 where the rank has no part. With NULL only its owner has memory in it. */
 int ferry_region_join(ferry_region *region, uint32_t *ids);
 
 /*
@@ -46,6 +63,10 @@ int ferry_view_connection(ferry_comm *comm, int peer, const char *transport, uin
 int ferry_view_take(ferry_region *region, const struct ferry_connection *connection, enum ferry_side side,
                     struct ferry_mapping **mapping);
 
+/* How a connection reaches this rank's memory in the region, and the peer's. */
+void ferry_region_describe(ferry_region *region, const struct ferry_proxy_connection *connection,
+                           ferry_region_info *own, ferry_region_info *peers);
+
 /* No region holds it any more. It may call the driver. NULL is allowed. */
 void ferry_mapping_free(ferry_comm *comm, struct ferry_mapping *mapping);
 
@@ -54,6 +75,13 @@ void ferry_region_announce_release(ferry_region *region);
 
 /* Stops all writes into and out of the region, and waits for those under way. */
 int ferry_region_withdraw(ferry_region *region, uint64_t deadline);
+
+/* For a drop. The peer that is dropped calls this, under the proxy's lock. Returns whether any is in use. */
+bool ferry_regions_revoke_peer(const ferry_comm *comm, int peer);
+
+/* The rank that drops calls these two. The first fails while the application has a view of the peer. */
+int ferry_regions_check_unmapped(ferry_comm *comm, int peer);
+int ferry_regions_free_peer(ferry_comm *comm, int peer, uint64_t deadline);
 
 /* For the end of a communicator, in this order. The first takes back the application's views. */
 void ferry_regions_unmap(ferry_comm *comm);

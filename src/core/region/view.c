@@ -1,8 +1,6 @@
 /* What the application can learn of a region's mappings: their ways, and their addresses. */
 #include <stdio.h>
 
-#include "base/sized.h"
-#include "core/channel/channel.h"
 #include "core/connection/select.h"
 #include "core/region/region.h"
 #include "core/staging/staging.h"
@@ -34,38 +32,22 @@ static ferry_region_info describe(const struct ferry_mapping *mapping, int rank)
     return info;
 }
 
-int ferry_region_query_sized(ferry_region *region, const ferry_channel *channel, ferry_region_info *own,
-                             ferry_region_info *peers, size_t size)
+void ferry_region_describe(ferry_region *region, const struct ferry_proxy_connection *connection,
+                           ferry_region_info *own, ferry_region_info *peers)
 {
-    if (!region || !channel)
-        return ferry_fail_null(region ? "channel" : "region");
     ferry_comm *comm = region->comm;
-    if (channel->comm != comm)
-        return ferry_fail(FERRY_ERR_ARGUMENT, "the region and the channel are of different communicators");
-    const int status = ferry_comm_check_process(comm);
-    if (status != FERRY_OK)
-        return status;
-    const struct ferry_proxy_connection *connection = channel->proxy.connection;
-    if (!connection)
-        return ferry_fail(FERRY_ERR_PEER_GONE, "rank %d had gone before the channel was opened",
-                          channel->proxy.peer);
     ferry_proxy_lock(comm->proxy);
-    ferry_region_info here = describe(region->is_imported ? NULL : &region->proxy.own, comm->rank);
-    const ferry_region_info there = describe(mapping_of(region, connection), connection->peer);
-    if (here.bytes > 0 && ferry_needs_local_area(connection, &region->proxy.own)) {
+    *own = describe(region->is_imported ? NULL : &region->proxy.own, comm->rank);
+    *peers = describe(mapping_of(region, connection), connection->peer);
+    if (own->bytes > 0 && ferry_needs_local_area(connection, &region->proxy.own)) {
         const char *refusal = connection->iface >= 0
                                   ? ferry_keys_refusal(&region->proxy.own.memory, (unsigned)connection->iface)
                                   : NULL;
-        here.way = FERRY_WAY_STAGED;
-        snprintf(here.reason, sizeof(here.reason), "%s",
+        own->way = FERRY_WAY_STAGED;
+        snprintf(own->reason, sizeof(own->reason), "%s",
                  refusal ? refusal : "the transport does not reach GPU memory");
     }
     ferry_proxy_unlock(comm->proxy);
-    if (own)
-        ferry_copy_sized(own, size, &here, sizeof(here));
-    if (peers)
-        ferry_copy_sized(peers, size, &there, sizeof(there));
-    return FERRY_OK;
 }
 
 /* ---- Views ---- */

@@ -2,6 +2,15 @@
 
 #include <stdlib.h>
 
+struct ferry_staging *ferry_staging_create(ferry_comm *comm)
+{
+    static const struct ferry_request_handler handlers[] = {{FERRY_REQUEST_STAGING,
+                                                             sizeof(struct ferry_staging_request), NULL,
+                                                             ferry_serve_staging, .sets_up = true},
+                                                            {0}};
+    return ferry_comm_add_part(comm, handlers, sizeof(struct ferry_staging), 0);
+}
+
 /* A copy within a GPU is so quick that only long ones make up for their driver calls. */
 static const struct {
     uint64_t sizes; /* of FERRY_STAGING_SIZE */
@@ -11,8 +20,8 @@ static const struct {
 static struct ferry_loopback_transport loopback_transport_of(const ferry_comm *comm, size_t thread,
                                                              const struct ferry_transport *transport)
 {
-    const struct ferry_transport_instance *instance =
-        &comm->transports[ferry_transport_find(transport->name)];
+    const struct ferry_mapped_transport *instance =
+        &comm->connections->mapped[ferry_transport_find(transport->name)];
     return (struct ferry_loopback_transport){instance->error.status == FERRY_OK ? transport : NULL,
                                              instance->states[thread]};
 }
@@ -49,10 +58,11 @@ static struct ferry_staging_initiator *unlist_initiator(ferry_comm *comm, int pe
     return initiator;
 }
 
-void ferry_initiators_free(ferry_comm *comm, int peer)
+void ferry_staging_free(ferry_comm *comm, int peer)
 {
     for (struct ferry_staging_initiator *initiator; (initiator = unlist_initiator(comm, peer));)
         free_initiator(comm, initiator);
+    ferry_targets_free(comm, peer);
 }
 
 /* It is listed before it has a staging target, so that the peer's exit cannot miss it. */
@@ -93,9 +103,9 @@ static int create_on_host(ferry_comm *comm, const struct ferry_connection *conne
     *memory = ferry_memory_of_buffer(buffer, gpu);
     if (!connection->iface)
         return FERRY_OK;
-    pthread_mutex_lock(&comm->ifaces.registering);
+    pthread_mutex_lock(&comm->connections->registering);
     ferry_error_keep(&error, ferry_keys_add(comm, connection->iface, memory));
-    pthread_mutex_unlock(&comm->ifaces.registering);
+    pthread_mutex_unlock(&comm->connections->registering);
     if (error.status != FERRY_OK)
         ferry_keys_release(comm, memory);
     return ferry_error_raise(&error);
@@ -154,24 +164,26 @@ static uint32_t bit_of(const struct ferry_connection *connection)
 /* The regions that wanted local areas may have gone since, or never come to be. */
 static bool can_do_without(ferry_comm *comm, const struct ferry_connection *connection)
 {
-    pthread_mutex_lock(&comm->ifaces.registering);
-    const bool can =
-        connection->iface && comm->expecting == 0 && ferry_keys_cover_regions(comm, connection->iface);
+    pthread_mutex_lock(&comm->connections->registering);
+    const bool can = connection->iface && comm->staging->expecting == 0 &&
+                     ferry_keys_cover_regions(comm, connection->iface);
     if (can) {
-        comm->wants_local_areas &= ~bit_of(connection);
-        comm->has_local_areas &= ~bit_of(connection);
+        comm->staging->wants_local_areas &= ~bit_of(connection);
+        comm->staging->has_local_areas &= ~bit_of(connection);
     }
-    pthread_mutex_unlock(&comm->ifaces.registering);
+    pthread_mutex_unlock(&comm->connections->registering);
     return can;
 }
 
 static int register_regions(ferry_comm *comm, struct ferry_iface *iface)
 {
-    int status = ferry_comm_lock(comm, &comm->ifaces.registering, ferry_comm_deadline(comm));
+    int status = ferry_comm_lock(comm, &comm->connections->registering, ferry_comm_deadline(comm));
     if (status != FERRY_OK)
         return status;
-    status = ferry_keys_add_regions(comm, iface);
-    pthread_mutex_unlock(&comm->ifaces.registering);
+    uint32_t missing = 0;
+    status = ferry_keys_add_regions(comm, iface, &missing);
+    comm->staging->wants_local_areas |= missing;
+    pthread_mutex_unlock(&comm->connections->registering);
     return status;
 }
 
@@ -179,7 +191,7 @@ int ferry_staging_for_own_memory(ferry_comm *comm, struct ferry_connection *conn
 {
     struct ferry_staging_initiator *initiator = NULL;
     int status = connection->iface ? register_regions(comm, connection->iface) : FERRY_OK;
-    if (status != FERRY_OK || !(comm->wants_local_areas & bit_of(connection)))
+    if (status != FERRY_OK || !(comm->staging->wants_local_areas & bit_of(connection)))
         return status;
     status = get_initiator(comm, &connection->proxy, FERRY_STAGING_ON_HOST, &initiator);
     if (initiator && !initiator->local_area.base)
@@ -192,36 +204,36 @@ int ferry_staging_for_own_memory(ferry_comm *comm, struct ferry_connection *conn
 }
 
 /* An open that is making the first connection may wait long for its peer, and sees to the area itself. */
-static int equip(ferry_comm *comm, struct ferry_peer *peer_state)
+static int add_local_areas(ferry_comm *comm, int peer)
 {
     ferry_proxy_lock(comm->proxy);
-    const bool is_connected = peer_state->connections != NULL;
+    const bool is_connected = comm->connections->peers[peer].first != NULL;
     ferry_proxy_unlock(comm->proxy);
     if (!is_connected)
         return FERRY_OK;
-    int status = ferry_comm_lock(comm, &peer_state->setup, ferry_comm_deadline(comm));
+    int status = ferry_comm_lock(comm, &comm->peers[peer].setup, ferry_comm_deadline(comm));
     if (status != FERRY_OK)
         return status;
-    for (struct ferry_connection *next = peer_state->connections; next && status == FERRY_OK;
+    for (struct ferry_connection *next = comm->connections->peers[peer].first; next && status == FERRY_OK;
          next = next->next)
         status = ferry_staging_for_own_memory(comm, next);
-    pthread_mutex_unlock(&peer_state->setup);
+    pthread_mutex_unlock(&comm->peers[peer].setup);
     return status;
 }
 
 int ferry_staging_expect(ferry_comm *comm, uint32_t connections)
 {
     int status = FERRY_OK;
-    pthread_mutex_lock(&comm->ifaces.registering);
-    comm->expecting++;
-    comm->wants_local_areas |= connections;
-    pthread_mutex_unlock(&comm->ifaces.registering);
+    pthread_mutex_lock(&comm->connections->registering);
+    comm->staging->expecting++;
+    comm->staging->wants_local_areas |= connections;
+    pthread_mutex_unlock(&comm->connections->registering);
     for (int peer = 0; peer < comm->peer_count && status == FERRY_OK; peer++)
-        status = equip(comm, &comm->peers[peer]);
-    pthread_mutex_lock(&comm->ifaces.registering);
-    comm->expecting--;
+        status = add_local_areas(comm, peer);
+    pthread_mutex_lock(&comm->connections->registering);
+    comm->staging->expecting--;
     if (status == FERRY_OK)
-        comm->has_local_areas |= connections;
-    pthread_mutex_unlock(&comm->ifaces.registering);
+        comm->staging->has_local_areas |= connections;
+    pthread_mutex_unlock(&comm->connections->registering);
     return status;
 }

@@ -46,17 +46,6 @@ void ferry_targets_free(ferry_comm *comm, int peer)
         free_record(comm, (struct target_record *)target);
 }
 
-bool ferry_targets_have(ferry_comm *comm, int peer, const struct ferry_buffer *buffer)
-{
-    ferry_proxy_lock(comm->proxy);
-    const struct ferry_staging_target *target = comm->proxy->targets;
-    while (target && (target->peer != peer || (target->area.buffer != buffer &&
-                                               ((const struct target_record *)target)->cmd_ring != buffer)))
-        target = target->next;
-    ferry_proxy_unlock(comm->proxy);
-    return target != NULL;
-}
-
 static struct target_record *find(ferry_comm *comm, int peer, const struct ferry_staging_request *request)
 {
     ferry_proxy_lock(comm->proxy);

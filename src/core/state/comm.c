@@ -1,16 +1,9 @@
-/* A running communicator: its checks, its queries, and its end. start.c makes one. */
+/* What every call checks of a communicator, and its queries. */
 #include "core/state/comm.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/sized.h"
-#include "core/channel/channel.h"
-#include "core/comm/added_peers.h"
-#include "core/connection/select.h"
-#include "core/region/region.h"
-#include "core/staging/staging.h"
-#include "core/team/team.h"
 
 int ferry_comm_check_process(const ferry_comm *comm)
 {
@@ -163,122 +156,4 @@ int ferry_proxy_start(ferry_comm *comm)
 int ferry_proxy_stop(ferry_comm *comm)
 {
     return set_draining(comm, false);
-}
-
-int ferry_comm_abort(ferry_comm *comm)
-{
-    const int status = ferry_comm_check_process(comm);
-    if (status != FERRY_OK)
-        return status;
-    pthread_mutex_lock(&comm->aborting);
-    ferry_proxy_abort(comm->proxy);
-    atomic_store(&comm->ifaces.aborted, true);
-    ferry_teams_lose(comm, comm->rank, FERRY_ERR_ABORTED);
-    ferry_oob_abort(comm->oob);
-    ferry_oob_abort_by_key(comm->added_peers.secret); /* that of a child which is starting */
-    pthread_mutex_unlock(&comm->aborting);
-    return FERRY_OK;
-}
-
-/* The peers hear of the end once nothing moves. They shut out a network that would not stop. */
-static int halt(ferry_comm *comm, uint64_t deadline, struct ferry_error *delivery)
-{
-    struct ferry_error error = {FERRY_OK, ""};
-    ferry_observers_stop(comm);
-    ferry_service_close(comm);
-    /* That uses the transports, and waits for nothing but the driver, as stopping them does. */
-    ferry_service_await(comm, FERRY_NONE, ferry_serve_staging);
-    if (comm->proxy)
-        ferry_proxy_halt(comm->proxy);
-    ferry_error_keep(&error, ferry_ifaces_stop(comm));
-    for (int i = 0; i < FERRY_MAX_TRANSPORTS; i++)
-        for (unsigned thread = 0; thread < comm->transports[i].started; thread++)
-            ferry_transport_at(i)->stop(comm->transports[i].states[thread]);
-    if (comm->oob)
-        ferry_error_keep(delivery, ferry_oob_close(comm->oob, deadline));
-    return ferry_error_raise(&error);
-}
-
-static int leave_to_the_process(int status)
-{
-    return ferry_fail(status, "%s; the communicator's memory stays until the process ends",
-                      ferry_last_error());
-}
-
-int ferry_comm_free(ferry_comm *comm, uint64_t deadline)
-{
-    struct ferry_error delivery = {FERRY_OK, ""};
-    /* First everything that moves, then what it pointed to. */
-    int status = halt(comm, deadline, &delivery);
-    if (status != FERRY_OK)
-        return leave_to_the_process(status);
-    ferry_teams_free(comm);
-    if (comm->proxy) {
-        struct ferry_proxy_handler *handler;
-        for (uint32_t cursor = 0; (handler = ferry_table_next(&comm->proxy->handlers, &cursor));)
-            free(handler);
-        ferry_channels_free(comm);
-        ferry_regions_free(comm);
-        ferry_initiators_free(comm, FERRY_NONE);
-        ferry_targets_free(comm, FERRY_NONE);
-        ferry_proxy_destroy(comm->proxy);
-    }
-    for (int rank = 0; rank < comm->peer_count && comm->peers; rank++) {
-        ferry_connections_free(&comm->peers[rank]);
-        ferry_select_forget(&comm->peers[rank]);
-        ferry_multimap_clear(&comm->peers[rank].half_open);
-        pthread_mutex_destroy(&comm->peers[rank].setup);
-    }
-    status = ferry_ifaces_free(comm);
-    if (status != FERRY_OK)
-        return leave_to_the_process(status);
-    ferry_service_stop(comm);
-    ferry_port_tables_free(comm);
-    ferry_added_peers_free(comm);
-    ferry_tallies_free(comm);
-    ferry_observers_free(comm);
-    ferry_buffer_release(comm->gpu_words);
-    ferry_sync_pool_destroy(&comm->host_slots);
-    ferry_sync_pool_destroy(&comm->signal_slots);
-    ferry_sync_pool_destroy(&comm->gpu_slots);
-    if (comm->oob)
-        ferry_oob_destroy(comm->oob);
-    for (int thread = 1; thread < FERRY_MAX_PROXY_THREADS && comm->thread_streams[thread]; thread++)
-        ferry_stream_destroy(comm->gpu, comm->thread_streams[thread]);
-    if (comm->stream)
-        ferry_stream_destroy(comm->gpu, comm->stream);
-    for (int i = 0; i < 2; i++)
-        ferry_close(&comm->listeners[i]);
-    pthread_mutex_destroy(&comm->aborting);
-    ferry_peer_array_destroy(comm->peers, comm->size, sizeof(*comm->peers));
-    ferry_peer_array_destroy(comm->peer_infos, comm->size, sizeof(*comm->peer_infos));
-    free(comm);
-    return ferry_error_raise(&delivery);
-}
-
-int ferry_comm_destroy(ferry_comm *comm)
-{
-    if (!comm)
-        return FERRY_OK;
-    int status = ferry_comm_check(comm);
-    if (status != FERRY_OK)
-        return status;
-    struct ferry_error error = {FERRY_OK, ""};
-    const uint64_t deadline = ferry_comm_deadline(comm);
-    ferry_error_keep(&error, ferry_comm_catch_up(comm, "destroying the communicator", deadline));
-    /* Every peer is told before any is waited for, so that one that is stopped holds up no other. */
-    ferry_teams_announce_leave(comm);
-    ferry_teams_settle_channels(comm, deadline);
-    ferry_regions_unmap(comm);
-    ferry_channels_announce_close(comm, deadline);
-    ferry_regions_announce_release(comm);
-    ferry_error_keep(&error, ferry_teams_close_channels(comm, deadline));
-    ferry_error_keep(&error, ferry_channels_close(comm, deadline));
-    ferry_error_keep(&error, ferry_regions_withdraw(comm, deadline));
-    ferry_error_keep(&error, ferry_teams_await_leave(comm, deadline));
-    /* The abort that ended this thread's wait may not have returned yet. */
-    pthread_mutex_lock(&comm->aborting);
-    pthread_mutex_unlock(&comm->aborting);
-    ferry_error_keep(&error, ferry_comm_free(comm, deadline));
-    return ferry_error_raise(&error);
 }

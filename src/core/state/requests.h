@@ -1,8 +1,14 @@
-/* What ranks ask of each other's control threads. A change here needs a new FERRY_PROTOCOL_VERSION. */
+/*
+ * What ranks ask of each other's control threads. The part that handles a request defines its body. A change
+ * to either needs a new FERRY_PROTOCOL_VERSION.
+ */
 #ifndef FERRY_CORE_STATE_REQUESTS_H
 #define FERRY_CORE_STATE_REQUESTS_H
 
-#include "core/state/comm.h"
+#include <assert.h>
+#include <string.h>
+
+#include "core/bootstrap/oob.h"
 
 /*
  * An id is always the one that the receiver of the message gave out, unless it says "sender's". A close and a
@@ -34,103 +40,36 @@ enum ferry_request_kind {
     FERRY_REQUEST_KINDS,
 };
 
-struct ferry_open_request {
-    uint32_t tag;
-    uint32_t sibling;  /* the channel whose semaphore this one shares, or 0 */
-    uint32_t waiter;   /* a ferry_side. The sender's `behind` word is there, and ready. */
-    uint32_t maps_for; /* the ferry_side of a memory channel, else 0 */
-    uint32_t senders_channel;
-};
+struct ferry_service_reply;
 
-/* Of an open that the replier has counted. One that it has not gets an error in place of a reply. */
-struct ferry_open_reply {
-    uint32_t channel; /* the replier's */
-    uint32_t closed;  /* already, so the rest is void */
-    uint32_t slot;    /* of the semaphore */
-    int32_t refusal;  /* a status; with a failure, there is `reason` in place of `chunk` */
-    union {
-        struct ferry_mem_handle chunk;
-        char reason[sizeof(struct ferry_mem_handle)];
-    };
-};
-
-struct ferry_failure_notice {
-    uint32_t channel;
-    char reason[FERRY_REASON_BYTES];
-};
-
-/* A team has lost a rank. It is named by its id to a member, and by a tied channel to another. */
-struct ferry_loss_notice {
-    uint64_t team;
-    uint32_t channel;
-    int32_t rank;
-};
-
-struct ferry_region_pair {
-    uint32_t region;
-    uint32_t senders_region;
-};
-
-struct ferry_segment_request {
-    uint64_t region, index;
-};
-
-struct ferry_staging_request {
-    uint32_t senders_connection;
-    uint32_t on_gpu;
-    uint32_t wants_area; /* or else the book */
-    uint32_t bytes;      /* of the area */
-};
-
-struct ferry_signal_notice {
-    uint32_t channel, senders_channel;
-    uint64_t total;
-};
-
-struct ferry_connect_request {
-    char transport[28];
-    uint32_t number; /* of the sender's connection */
-    char nic[64];    /* that its channel has named, or empty */
-    struct ferry_blob greeting;
-};
-
-struct ferry_key_request {
-    uint32_t iface;
-    uint32_t region; /* or 0 for a buffer, which has these: */
-    uint32_t type, padding;
-    uint64_t serial;
-};
-
-struct ferry_unusable_notice {
-    char transport[28];
-    uint32_t number; /* of the connection */
-    char reason[FERRY_REASON_BYTES + 24];
-};
-
-/* Runs under the proxy's lock, unless it only looks. `request` has the size and alignment of its kind. */
+/* `request` has the size and alignment of its kind. FERRY_AGAIN has the control thread ask again shortly. */
 typedef int ferry_serve_fn(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply);
 
-/* In messages.c. */
-ferry_serve_fn ferry_serve_received;
+/* For the service thread, which holds no lock. */
+typedef int ferry_service_fn(ferry_comm *comm, int peer, const void *request,
+                             struct ferry_service_reply *reply);
 
-/* The one size that a request of that kind has. 0 for an unknown kind. */
-size_t ferry_request_bytes(int kind);
+struct ferry_request_handler {
+    enum ferry_request_kind kind;
+    size_t bytes;
+    ferry_serve_fn *serve;          /* on the control thread, under the proxy's lock */
+    ferry_service_fn *serve_slowly; /* in place of that, if it needs a driver or a NIC */
+    bool sets_up;                   /* so it is refused after an abort or a drop */
+    bool is_unlocked;               /* so it is answered even while a trigger's handler blocks the proxy */
+};
 
-struct ferry_oob_callbacks ferry_comm_oob_callbacks(ferry_comm *comm);
+#define FERRY_REPLY_WITH(reply, value)                                                   \
+    do {                                                                                 \
+        static_assert(sizeof(value) <= sizeof((reply)->data), "it must fit in a reply"); \
+        (reply)->bytes = sizeof(value);                                                  \
+        memcpy((reply)->data, &(value), sizeof(value));                                  \
+    } while (0)
 
-/*
- * For the requests that are answered once nothing more will be written. A peer that has exited has nothing
- * left to end, so that is FERRY_OK with `has_gone`, which may be NULL. FERRY_ERR_PEER_GONE means that the
- * peer has aborted, and may still write.
- */
-int ferry_request_end(ferry_comm *comm, int peer, enum ferry_request_kind kind, uint32_t id,
-                      uint64_t deadline, bool *has_gone);
+/* The control thread's callback, which passes a request to its handler. */
+int ferry_requests_serve(void *context, const struct ferry_message *request, struct ferry_reply *reply);
 
 /* What to reply for a failure here. To a peer, FERRY_ERR_ABORTED would mean that it had aborted itself. */
 int ferry_status_for_peer(const ferry_comm *comm, int status);
-
-/* For a whole buffer of this process. */
-int ferry_reply_with_buffer(struct ferry_reply *reply, const struct ferry_buffer *buffer);
 
 void ferry_notify(ferry_comm *comm, int peer, enum ferry_request_kind kind, const void *data, size_t bytes);
 

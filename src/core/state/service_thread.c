@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/shortage.h"
-#include "core/state/requests.h"
+#include "core/state/comm.h"
 
 /* A healthy library can take seconds to start or end on a busy node, however short the deadline is. */
 #define LEAST_PATIENCE_NS (5 * FERRY_SECOND)
@@ -23,7 +23,6 @@ struct ferry_service_request {
 };
 
 static_assert(sizeof(struct ferry_service_reply) <= FERRY_MAX_REPLY, "a peer must take the longest reply");
-static_assert(sizeof(struct ferry_connect_request) <= FERRY_MAX_REQUEST, "and the longest request");
 
 static void answer(ferry_comm *comm, const struct ferry_service_request *request)
 {
@@ -174,8 +173,7 @@ void ferry_service_await(ferry_comm *comm, int peer, ferry_service_fn *kind)
 static bool is_overdue(const ferry_comm *comm)
 {
     const uint64_t busy_ns = ferry_now_ns() - comm->service.first_since_ns;
-    return busy_ns >= LEAST_PATIENCE_NS &&
-           (busy_ns >= comm->timeout_ns || atomic_load(&comm->ifaces.aborted));
+    return busy_ns >= LEAST_PATIENCE_NS && (busy_ns >= comm->timeout_ns || atomic_load(&comm->aborted));
 }
 
 int ferry_service_drain(ferry_comm *comm)

@@ -7,7 +7,7 @@
 #ifndef FERRY_CORE_STATE_SERVICE_THREAD_H
 #define FERRY_CORE_STATE_SERVICE_THREAD_H
 
-#include "core/bootstrap/oob.h"
+#include "core/state/requests.h"
 #include "transport/net/network.h"
 
 /* A reply that may be long. */
@@ -25,10 +25,6 @@ struct ferry_service_reply {
     };
 };
 
-/* Runs under no lock. */
-typedef int ferry_service_fn(ferry_comm *comm, int peer, const void *request,
-                             struct ferry_service_reply *reply);
-
 struct ferry_service_thread {
     pthread_mutex_t lock;
     pthread_cond_t changed; /* once it has started */
@@ -37,11 +33,6 @@ struct ferry_service_thread {
     struct ferry_service_request *first, *last; /* the first stays until it is done */
     uint64_t last_serial, first_since_ns;
 };
-
-#define FERRY_SERVICE_INITIALIZER         \
-    {                                     \
-        .lock = PTHREAD_MUTEX_INITIALIZER \
-    }
 
 /* Copies a peer's request. Returns FERRY_ANSWERED_LATER, or a failure. */
 int ferry_service_take(ferry_comm *comm, ferry_service_fn *serve, const struct ferry_message *request);

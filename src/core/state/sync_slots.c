@@ -4,8 +4,6 @@
 
 #include "base/status.h"
 
-#define CHUNK_BYTES ((size_t)FERRY_SYNC_SLOT_BYTES * FERRY_SYNC_SLOTS_PER_CHUNK)
-
 void ferry_sync_pool_init(struct ferry_sync_pool *pool, int gpu, int numa_node)
 {
     *pool = (struct ferry_sync_pool){.gpu = gpu,
@@ -30,7 +28,7 @@ void ferry_sync_pool_destroy(struct ferry_sync_pool *pool)
 static int allocate_on_gpu(struct ferry_sync_pool *pool, void **base)
 {
     pthread_mutex_unlock(&pool->lock);
-    int status = ferry_gpu_alloc(pool->gpu, CHUNK_BYTES, base);
+    int status = ferry_gpu_alloc(pool->gpu, FERRY_SYNC_CHUNK_BYTES, base);
     pthread_mutex_lock(&pool->lock);
     return status;
 }
@@ -55,8 +53,8 @@ static int grow(struct ferry_sync_pool *pool)
 
     void *base = NULL;
     int status = pool->gpu >= 0 ? allocate_on_gpu(pool, &base)
-                                : ferry_buffer_create_host(CHUNK_BYTES, FERRY_NONE, pool->numa_node,
-                                                           &pool->buffers[chunk]);
+                                : ferry_buffer_create_host(FERRY_SYNC_CHUNK_BYTES, FERRY_NONE,
+                                                           pool->numa_node, &pool->buffers[chunk]);
     if (status != FERRY_OK)
         return status;
     if (!base)

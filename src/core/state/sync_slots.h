@@ -8,6 +8,8 @@
 
 enum { FERRY_SYNC_SLOT_BYTES = 64, FERRY_SYNC_SLOTS_PER_CHUNK = 4096, FERRY_MAX_CHUNKS = 64 };
 
+#define FERRY_SYNC_CHUNK_BYTES ((size_t)FERRY_SYNC_SLOT_BYTES * FERRY_SYNC_SLOTS_PER_CHUNK)
+
 struct ferry_sync_slot {
     void *address; /* NULL for none */
     uint32_t index;
@@ -42,6 +44,13 @@ static inline struct ferry_buffer *ferry_sync_pool_buffer(const struct ferry_syn
                                                           struct ferry_sync_slot slot)
 {
     return pool->buffers[slot.index / FERRY_SYNC_SLOTS_PER_CHUNK];
+}
+
+/* Lets kernels reach a host slot. */
+static inline int ferry_sync_pool_pin(const struct ferry_sync_pool *pool, struct ferry_sync_slot slot,
+                                      int gpu)
+{
+    return ferry_buffer_pin(ferry_sync_pool_buffer(pool, slot), gpu);
 }
 
 #endif

@@ -223,7 +223,7 @@ static void send_to_non_members(const ferry_team *team, const struct proposal *t
     for (int i = 0; i < theirs->size; i++) {
         const int rank = theirs->ranks[i];
         if (rank >= 0 && rank < comm->size && !ferry_team_has_rank(team, rank))
-            send_contribution(comm, rank, ++comm->peers[rank].teams, contribution);
+            send_contribution(comm, rank, ++comm->teams->begun_with[rank], contribution);
     }
 }
 
@@ -278,7 +278,7 @@ static int receive_proposal(ferry_team *team, int member, const struct contribut
 int ferry_team_match(ferry_team *team, int status)
 {
     ferry_comm *comm = team->comm;
-    uint64_t serial = ++comm->teams.last_serial;
+    uint64_t serial = ++comm->teams->last_serial;
     struct proposal *ours = malloc(proposal_bytes(team->size));
     if (ours) {
         *ours = (struct proposal){team->port.bytes, serial, (int32_t)team->side, team->size};
@@ -287,7 +287,7 @@ int ferry_team_match(ferry_team *team, int status)
         status = ferry_fail_memory("a team");
     }
     for (int member = 0; member < team->size; member++)
-        team->numbers[member] = ++comm->peers[team->ranks[member]].teams;
+        team->numbers[member] = ++comm->teams->begun_with[team->ranks[member]];
     const struct contribution contribution = new_contribution(team, status, ours, proposal_bytes(team->size));
     struct ferry_error sending = {FERRY_OK, ""};
     ferry_error_keep(&sending, send_to_all(team, &contribution));
@@ -316,7 +316,7 @@ int ferry_team_decline(ferry_comm *comm, const ferry_team_options *options, int 
     for (int i = 0; i < (options->ranks ? options->rank_count : comm->size); i++) {
         const int rank = options->ranks ? options->ranks[i] : i;
         if (rank >= 0 && rank < comm->size && rank != comm->rank && !is_named_earlier(options, i))
-            send_contribution(comm, rank, ++comm->peers[rank].teams, &contribution);
+            send_contribution(comm, rank, ++comm->teams->begun_with[rank], &contribution);
     }
     return ferry_error_raise(&contribution.error);
 }

@@ -24,12 +24,12 @@ static ferry_channel *users(struct ferry_proxy_channel *channel)
 
 static void unlist(const struct ferry_team_channel *whole)
 {
-    pthread_mutex_lock(&whole->team->comm->teams.lock);
+    pthread_mutex_lock(&whole->team->comm->teams->lock);
     struct ferry_team_channel **link = &whole->team->channels;
     while (*link != whole)
         link = &(*link)->next;
     *link = whole->next;
-    pthread_mutex_unlock(&whole->team->comm->teams.lock);
+    pthread_mutex_unlock(&whole->team->comm->teams->lock);
 }
 
 static bool is_settled(const void *fanout)
@@ -60,7 +60,7 @@ static bool announce_to_members(const void *argument)
     return has_all;
 }
 
-int ferry_team_channel_close(struct ferry_team_channel *whole, uint64_t deadline)
+static int close_whole(struct ferry_team_channel *whole, uint64_t deadline)
 {
     struct ferry_proxy *proxy = whole->team->comm->proxy;
     struct ferry_fanout *fanout = &whole->fanout;
@@ -90,7 +90,7 @@ int ferry_team_close_channels(ferry_team *team, uint64_t deadline)
     for (struct ferry_team_channel *whole = team->channels, *next; whole && status == FERRY_OK;
          whole = next) {
         next = whole->next;
-        status = ferry_team_channel_close(whole, deadline);
+        status = close_whole(whole, deadline);
     }
     return status;
 }
@@ -98,7 +98,7 @@ int ferry_team_close_channels(ferry_team *team, uint64_t deadline)
 void ferry_teams_settle_channels(ferry_comm *comm, uint64_t deadline)
 {
     ferry_proxy_lock(comm->proxy);
-    for (const ferry_team *team = comm->teams.first; team; team = team->next)
+    for (const ferry_team *team = comm->teams->first; team; team = team->next)
         for (struct ferry_team_channel *whole = team->channels; whole; whole = whole->next)
             settle(whole, deadline);
     ferry_proxy_unlock(comm->proxy);
@@ -167,6 +167,8 @@ static void assemble(struct ferry_team_channel *whole)
     head->port.arrived = own->port.arrived;
     head->port.consumed = own->port.consumed;
     head->of_team = whole;
+    head->close = close_whole;
+    head->transport_name = fanout->multicast.usable ? "multicast" : "fan-out";
     for (int member = 0; member < team->size; member++)
         users(whole->member_channels[member])->is_member_channel = true;
 
@@ -174,10 +176,10 @@ static void assemble(struct ferry_team_channel *whole)
     fanout->ring = fanout->head->ring;
     ferry_fanout_add(fanout);
     ferry_proxy_unlock(team->comm->proxy);
-    pthread_mutex_lock(&team->comm->teams.lock);
+    pthread_mutex_lock(&team->comm->teams->lock);
     whole->next = team->channels;
     team->channels = whole;
-    pthread_mutex_unlock(&team->comm->teams.lock);
+    pthread_mutex_unlock(&team->comm->teams->lock);
 }
 
 int ferry_team_channel_open_sized(ferry_team *team, const ferry_channel_options *options, size_t size,
@@ -216,9 +218,4 @@ ferry_channel *ferry_team_channel_member(const ferry_channel *channel, int membe
 {
     const struct ferry_team_channel *whole = channel ? channel->of_team : NULL;
     return whole && member >= 0 && member < whole->team->size ? users(whole->member_channels[member]) : NULL;
-}
-
-const char *ferry_team_channel_transport(const struct ferry_team_channel *whole)
-{
-    return whole->fanout.multicast.usable ? "multicast" : "fan-out";
 }

@@ -57,13 +57,13 @@ static bool is_tied(const ferry_team *team, int peer, uint32_t channel)
 
 void ferry_teams_lose(ferry_comm *comm, int rank, int status)
 {
-    pthread_mutex_lock(&comm->teams.lock);
-    for (ferry_team *team = comm->teams.first; team; team = team->next) {
+    pthread_mutex_lock(&comm->teams->lock);
+    for (ferry_team *team = comm->teams->first; team; team = team->next) {
         mark_lost_member(team, rank);
         if (ferry_team_has_rank(team, rank) || is_tied(team, rank, 0))
             lose(team, rank, status);
     }
-    pthread_mutex_unlock(&comm->teams.lock);
+    pthread_mutex_unlock(&comm->teams->lock);
 }
 
 int ferry_serve_loss(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
@@ -72,24 +72,25 @@ int ferry_serve_loss(ferry_comm *comm, int peer, const void *request, struct fer
     (void)reply;
     if (notice->rank < 0 || notice->rank >= comm->size)
         return ferry_fail(FERRY_ERR_DENIED, "a notice from rank %d is malformed", peer);
-    pthread_mutex_lock(&comm->teams.lock);
-    for (ferry_team *team = comm->teams.first; team; team = team->next)
+    pthread_mutex_lock(&comm->teams->lock);
+    for (ferry_team *team = comm->teams->first; team; team = team->next)
         if (notice->channel != 0
                 ? is_tied(team, peer, notice->channel)
                 : team->is_in_use && team->port.id == notice->team && ferry_team_has_rank(team, peer))
             lose(team, notice->rank, FERRY_ERR_PEER_GONE);
-    pthread_mutex_unlock(&comm->teams.lock);
+    pthread_mutex_unlock(&comm->teams->lock);
     return FERRY_OK;
 }
 
-void ferry_teams_untie(ferry_comm *comm, uint32_t channel)
+/* An end of the channel has been closed. */
+static void untie(ferry_comm *comm, uint32_t channel)
 {
-    pthread_mutex_lock(&comm->teams.lock);
-    for (ferry_team *team = comm->teams.first; team; team = team->next)
+    pthread_mutex_lock(&comm->teams->lock);
+    for (ferry_team *team = comm->teams->first; team; team = team->next)
         for (size_t i = team->tie_count; i-- > 0;)
             if (team->ties[i].channel == channel)
                 team->ties[i] = team->ties[--team->tie_count];
-    pthread_mutex_unlock(&comm->teams.lock);
+    pthread_mutex_unlock(&comm->teams->lock);
 }
 
 static int add_tie(ferry_team *team, ferry_channel *channel)
@@ -100,7 +101,7 @@ static int add_tie(ferry_team *team, ferry_channel *channel)
     team->ties = grown;
     grown[team->tie_count++] =
         (struct ferry_team_tie){channel->proxy.peer, channel->proxy.entry.id, channel->peers_id};
-    channel->is_tied = true;
+    channel->untie = untie;
     if (team->lost_rank != FERRY_NONE)
         tell_others(team, team->lost_rank);
     else if (channel->proxy.failure == FERRY_ERR_PEER_GONE)
@@ -119,9 +120,9 @@ int ferry_team_tie(ferry_team *team, ferry_channel *channel)
     if (channel->comm != comm || channel->proxy.peer >= comm->size || channel->of_team)
         return ferry_fail(FERRY_ERR_ARGUMENT, "a tie takes a channel to one rank of the team's communicator");
     ferry_proxy_lock(comm->proxy);
-    pthread_mutex_lock(&comm->teams.lock);
+    pthread_mutex_lock(&comm->teams->lock);
     status = channel->proxy.peer_closed ? FERRY_OK : add_tie(team, channel);
-    pthread_mutex_unlock(&comm->teams.lock);
+    pthread_mutex_unlock(&comm->teams->lock);
     ferry_proxy_unlock(comm->proxy);
     return status;
 }

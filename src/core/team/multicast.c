@@ -182,7 +182,7 @@ static uint64_t first_gap(const ferry_team *team, const struct ferry_multicast_o
     /* Older teams mostly lie lower, so the second pass is mostly the last. */
     for (uint64_t before = UINT64_MAX; offset != before;) {
         before = offset;
-        for (const ferry_team *other = team->comm->teams.first; other; other = other->next) {
+        for (const ferry_team *other = team->comm->teams->first; other; other = other->next) {
             const struct ferry_team_multicast *taken = &other->multicast;
             if (taken->object == object && offset < taken->offset + taken->span &&
                 taken->offset < offset + team->multicast.span)
@@ -203,8 +203,9 @@ static void take_room(ferry_team *team, struct ferry_multicast_object *object, u
 static struct claim claim_room(ferry_team *team)
 {
     struct claim claim = {0, 0};
-    pthread_mutex_lock(&team->comm->teams.lock);
-    for (const ferry_team *other = team->comm->teams.first; other && claim.object == 0; other = other->next) {
+    pthread_mutex_lock(&team->comm->teams->lock);
+    for (const ferry_team *other = team->comm->teams->first; other && claim.object == 0;
+         other = other->next) {
         struct ferry_multicast_object *object = other->multicast.object;
         if (!object || !other->is_in_use || object->searched_for == team->port.id)
             continue;
@@ -217,18 +218,18 @@ static struct claim claim_room(ferry_team *team)
             claim = (struct claim){object->id, offset};
         }
     }
-    pthread_mutex_unlock(&team->comm->teams.lock);
+    pthread_mutex_unlock(&team->comm->teams->lock);
     return claim;
 }
 
 static void give_back_room(ferry_team *team)
 {
     const int gpu = team->comm->gpu;
-    pthread_mutex_lock(&team->comm->teams.lock);
+    pthread_mutex_lock(&team->comm->teams->lock);
     struct ferry_multicast_object *object = team->multicast.object;
     const bool was_last = object && --object->teams == 0;
     team->multicast.object = NULL;
-    pthread_mutex_unlock(&team->comm->teams.lock);
+    pthread_mutex_unlock(&team->comm->teams->lock);
     if (!was_last)
         return;
     if (object->base) {
@@ -266,9 +267,9 @@ static int start_object(ferry_team *team, struct ferry_segment *segment, int *fd
         return ferry_fail_memory("a team");
     object->id = team->port.id;
     object->bytes = ferry_round_up(team->multicast.span, usual);
-    pthread_mutex_lock(&team->comm->teams.lock);
+    pthread_mutex_lock(&team->comm->teams->lock);
     take_room(team, object, 0);
-    pthread_mutex_unlock(&team->comm->teams.lock);
+    pthread_mutex_unlock(&team->comm->teams->lock);
     return team->member == 0 ? ferry_gpu_multicast_create(team->comm->gpu, shape_of(team, object->bytes),
                                                           &object->handle, segment, fd)
                              : FERRY_OK;

@@ -4,14 +4,24 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/range.h"
 #include "base/sized.h"
+
+struct ferry_teams *ferry_teams_create(ferry_comm *comm)
+{
+    static const struct ferry_request_handler handlers[] = {
+        {FERRY_NOTICE_LOSS, sizeof(struct ferry_loss_notice), .serve = ferry_serve_loss}, {0}};
+    struct ferry_teams *teams =
+        ferry_comm_add_part(comm, handlers, sizeof(*teams), sizeof(teams->begun_with[0]));
+    if (teams)
+        pthread_mutex_init(&teams->lock, NULL);
+    return teams;
+}
 
 /* ---- The communicator's list, oldest first ---- */
 
 static void enlist(ferry_team *team)
 {
-    struct ferry_teams *teams = &team->comm->teams;
+    struct ferry_teams *teams = team->comm->teams;
     pthread_mutex_lock(&teams->lock);
     ferry_team **link = &teams->first;
     while (*link)
@@ -22,7 +32,7 @@ static void enlist(ferry_team *team)
 
 static void unlist(const ferry_team *team)
 {
-    struct ferry_teams *teams = &team->comm->teams;
+    struct ferry_teams *teams = team->comm->teams;
     pthread_mutex_lock(&teams->lock);
     ferry_team **link = &teams->first;
     while (*link && *link != team)
@@ -34,9 +44,9 @@ static void unlist(const ferry_team *team)
 
 static void set_in_use(ferry_team *team, bool is_in_use)
 {
-    pthread_mutex_lock(&team->comm->teams.lock);
+    pthread_mutex_lock(&team->comm->teams->lock);
     team->is_in_use = is_in_use;
-    pthread_mutex_unlock(&team->comm->teams.lock);
+    pthread_mutex_unlock(&team->comm->teams->lock);
 }
 
 static bool has_ranks(const ferry_team *team, const ferry_team_options *options)
@@ -53,8 +63,8 @@ ferry_team *ferry_team_around(ferry_comm *comm, const ferry_team_options *option
         return NULL;
     const enum ferry_side usual = comm->gpu >= 0 ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST;
     const uint32_t key = FERRY_PORT_KEY(options->side == FERRY_SIDE_AUTO ? usual : options->side);
-    pthread_mutex_lock(&comm->teams.lock);
-    ferry_team *team = comm->teams.first;
+    pthread_mutex_lock(&comm->teams->lock);
+    ferry_team *team = comm->teams->first;
     for (; team; team = team->next) {
         if (!team->is_in_use || team->port.key != key)
             continue;
@@ -62,7 +72,7 @@ ferry_team *ferry_team_around(ferry_comm *comm, const ferry_team_options *option
         if (offset <= team->port.bytes && bytes <= team->port.bytes - offset && has_ranks(team, options))
             break;
     }
-    pthread_mutex_unlock(&comm->teams.lock);
+    pthread_mutex_unlock(&comm->teams->lock);
     return team;
 }
 
@@ -123,14 +133,14 @@ int ferry_team_destroy(ferry_team *team)
 
 void ferry_teams_announce_leave(ferry_comm *comm)
 {
-    for (ferry_team *team = comm->teams.first; team; team = team->next)
+    for (ferry_team *team = comm->teams->first; team; team = team->next)
         ferry_team_announce_leave(team);
 }
 
 int ferry_teams_close_channels(ferry_comm *comm, uint64_t deadline)
 {
     struct ferry_error error = {FERRY_OK, ""};
-    for (ferry_team *team = comm->teams.first; team; team = team->next) {
+    for (ferry_team *team = comm->teams->first; team; team = team->next) {
         ferry_error_keep(&error, ferry_team_close_channels(team, deadline));
         ferry_team_disband_channels(team);
     }
@@ -141,18 +151,18 @@ int ferry_teams_close_channels(ferry_comm *comm, uint64_t deadline)
 int ferry_teams_await_leave(ferry_comm *comm, uint64_t deadline)
 {
     struct ferry_error error = {FERRY_OK, ""};
-    for (ferry_team *team = comm->teams.first; team; team = team->next)
+    for (ferry_team *team = comm->teams->first; team; team = team->next)
         ferry_error_keep(&error, ferry_team_await_leave(team, deadline));
     return ferry_error_raise(&error);
 }
 
 void ferry_teams_free(ferry_comm *comm)
 {
-    for (ferry_team *team = comm->teams.first, *next; team; team = next) {
+    for (ferry_team *team = comm->teams->first, *next; team; team = next) {
         next = team->next;
         free_team(team);
     }
-    pthread_mutex_destroy(&comm->teams.lock);
+    pthread_mutex_destroy(&comm->teams->lock);
 }
 
 /* ---- Creation ---- */
@@ -192,9 +202,8 @@ static int take_zeroed_slot(const ferry_team *team, struct ferry_sync_slot *slot
     if (status != FERRY_OK)
         return status;
     memset(slot->address, 0, FERRY_SYNC_SLOT_BYTES);
-    return team->side == FERRY_SIDE_KERNEL
-               ? ferry_buffer_pin(ferry_sync_pool_buffer(&comm->host_slots, *slot), comm->gpu)
-               : FERRY_OK;
+    return team->side == FERRY_SIDE_KERNEL ? ferry_sync_pool_pin(&comm->host_slots, *slot, comm->gpu)
+                                           : FERRY_OK;
 }
 
 /* The notes of long waits lie behind the failure word. */
@@ -222,7 +231,7 @@ static int prepare(ferry_team *team, size_t bytes, const ferry_team_options *opt
                                    .size = (uint32_t)team->size,
                                    .failure = team->failure.address,
                                    .timeout_ns = team->comm->timeout_ns,
-                                   .lookout = team->comm->observers.lookout};
+                                   .lookout = team->comm->lookout};
     return status;
 }
 

@@ -65,6 +65,15 @@ struct ferry_team {
     ferry_team *next;
 };
 
+struct ferry_teams {
+    pthread_mutex_t lock; /* never held across a wait or a driver call */
+    ferry_team *first;
+    _Atomic uint64_t last_serial;
+    atomic_uint begun_with[]; /* by rank: the teams that it and this rank have set out to make */
+};
+
+struct ferry_teams *ferry_teams_create(ferry_comm *comm);
+
 static inline bool ferry_team_has_rank(const ferry_team *team, int rank)
 {
     for (int member = 0; member < team->size; member++)
@@ -115,8 +124,6 @@ void ferry_team_leave_multicast(ferry_team *team);
 
 /* ---- channel.c. The proxy has caught up with what is closed. ---- */
 
-int ferry_team_channel_close(struct ferry_team_channel *whole, uint64_t deadline);
-const char *ferry_team_channel_transport(const struct ferry_team_channel *whole);
 int ferry_team_close_channels(ferry_team *team, uint64_t deadline);
 
 /* For those that would not close: their parts go as other channels do, the rest after the proxy. */
@@ -128,8 +135,12 @@ void ferry_team_free_channels(ferry_team *team);
 /* Fails the teams that the rank is in, or that are tied to it. */
 void ferry_teams_lose(ferry_comm *comm, int rank, int status);
 
-/* An end of the channel has been closed. */
-void ferry_teams_untie(ferry_comm *comm, uint32_t channel);
+/* A team has lost a rank. It is named by its id to a member, and by a tied channel to another. */
+struct ferry_loss_notice {
+    uint64_t team;
+    uint32_t channel;
+    int32_t rank;
+};
 
 ferry_serve_fn ferry_serve_loss;
 
@@ -137,6 +148,8 @@ ferry_serve_fn ferry_serve_loss;
 
 /* For the end of a communicator, in this order. Its channels and regions end before the last two. */
 void ferry_teams_announce_leave(ferry_comm *comm);
+void ferry_teams_settle_channels(ferry_comm *comm,
+                                 uint64_t deadline); /* until members' channels have all work */
 int ferry_teams_close_channels(ferry_comm *comm, uint64_t deadline);
 int ferry_teams_await_leave(ferry_comm *comm, uint64_t deadline);
 void ferry_teams_free(ferry_comm *comm);

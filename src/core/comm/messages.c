@@ -1,9 +1,6 @@
 /* The caller's own messages and collectives over the control sockets. */
-#include <string.h>
-
-#include "base/range.h"
 #include "core/bootstrap/allgather.h"
-#include "core/state/requests.h"
+#include "core/comm/lifecycle.h"
 
 int ferry_barrier(ferry_comm *comm)
 {
@@ -33,8 +30,7 @@ int ferry_serve_received(ferry_comm *comm, int peer, const void *request, struct
 {
     const struct ferry_volume received = ferry_oob_received(comm->oob, peer);
     (void)request;
-    memcpy(reply->data, &received, sizeof(received));
-    reply->bytes = sizeof(received);
+    FERRY_REPLY_WITH(reply, received);
     return FERRY_OK;
 }
 

@@ -1,0 +1,93 @@
+/* Finding the peer's words of a semaphore, which this rank's signals go to. */
+#include "core/channel/channel.h"
+
+static int map_slot(ferry_comm *comm, struct ferry_connection *connection,
+                    const struct ferry_open_reply *reply, int fd, uint64_t deadline,
+                    struct ferry_signal_word *word)
+{
+    struct ferry_memory *chunk = &connection->chunks[reply->slot / FERRY_SYNC_SLOTS_PER_CHUNK];
+    word->memory = chunk;
+    word->offset = (uint64_t)(reply->slot % FERRY_SYNC_SLOTS_PER_CHUNK) * FERRY_SYNC_SLOT_BYTES;
+    return chunk->base ? FERRY_OK
+                       : ferry_connection_attach_buffer(comm, connection, &reply->chunk, fd,
+                                                        FERRY_SYNC_CHUNK_BYTES, deadline, chunk);
+}
+
+static int map_gpu_words(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)
+{
+    struct ferry_memory words = {.base = NULL};
+    if (connection->gpu_words.base)
+        return FERRY_OK;
+    int status = ferry_connection_request_buffer(comm, connection, FERRY_REQUEST_WORDS, NULL, 0,
+                                                 FERRY_GPU_WORDS_BYTES, deadline, &words);
+    /* The control thread reads them. */
+    ferry_proxy_lock(comm->proxy);
+    connection->gpu_words = words;
+    ferry_proxy_unlock(comm->proxy);
+    return status;
+}
+
+static void map_behind_words(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)
+{
+    const int peer = connection->proxy.peer;
+    if (connection->asked_for_words || comm->peer_infos[peer].info.gpu < 0 ||
+        !(connection->proxy.transport->capabilities & FERRY_CAP_ORDERED))
+        return;
+    connection->asked_for_words = true;
+    if (map_gpu_words(comm, connection, deadline) != FERRY_OK)
+        ferry_log(FERRY_LOG_INFO, "signals to the kernels of rank %d wait for their puts to complete: %s",
+                  peer, ferry_last_error());
+}
+
+/* Once both ranks have opened, signals may follow their puts. Until then they wait for them. */
+static void find_behind_word(struct ferry_semaphore *semaphore)
+{
+    const struct ferry_connection *connection = semaphore->connection;
+    const struct ferry_signal_word *direct = &semaphore->at_peer.direct;
+    struct ferry_signal_word *behind = &semaphore->at_peer.behind;
+    if (connection && semaphore->peers_waiter == FERRY_SIDE_HOST) {
+        behind->memory = direct->memory;
+        behind->offset = direct->offset + offsetof(struct ferry_arrivals, behind);
+    } else if (connection && semaphore->peers_waiter == FERRY_SIDE_KERNEL && connection->gpu_words.base) {
+        behind->memory = &connection->gpu_words;
+        behind->offset = semaphore->peers_slot * sizeof(uint64_t);
+    }
+}
+
+void ferry_semaphore_learn_waiter(struct ferry_semaphore *semaphore, enum ferry_side peers_waiter)
+{
+    semaphore->peers_waiter = peers_waiter;
+    find_behind_word(semaphore);
+}
+
+int ferry_semaphore_connect(ferry_comm *comm, struct ferry_semaphore *semaphore,
+                            struct ferry_connection *connection, const struct ferry_open_reply *reply, int fd,
+                            uint64_t deadline)
+{
+    const bool is_on_gpu = semaphore->maps_for == FERRY_SIDE_KERNEL;
+    struct ferry_signal_word direct = {NULL, 0, 0};
+    int status = FERRY_OK;
+    if (semaphore->connection)
+        return FERRY_OK;
+    if (reply->slot >= (is_on_gpu ? FERRY_MEMORY_WORDS : FERRY_BEHIND_WORDS))
+        return ferry_fail(FERRY_ERR_DENIED, "the reply from rank %d is malformed", semaphore->peer);
+    if (is_on_gpu) {
+        direct = (struct ferry_signal_word){&connection->gpu_words, ferry_memory_word_offset(reply->slot), 0};
+        status = map_gpu_words(comm, connection, deadline);
+    } else if (!connection->proxy.link->reaches_only_gpu) {
+        status = map_slot(comm, connection, reply, fd, deadline, &direct);
+    }
+    if (status != FERRY_OK)
+        return status;
+    if (!semaphore->maps_for)
+        map_behind_words(comm, connection, deadline);
+
+    ferry_proxy_lock(comm->proxy);
+    semaphore->connection = connection;
+    semaphore->peers_slot = reply->slot;
+    semaphore->at_peer.direct.memory = direct.memory;
+    semaphore->at_peer.direct.offset = direct.offset;
+    find_behind_word(semaphore);
+    ferry_proxy_unlock(comm->proxy);
+    return FERRY_OK;
+}
