@@ -17,7 +17,7 @@ static int fail_set_up_call(const char *call)
 
 void libfabric_intercept(void)
 {
-    fabric_mock_set_trouble(fail_set_up_call);
+    fabric_mock_set_fault_hook(fail_set_up_call);
 }
 
 long libfabric_objects(void)

@@ -1,4 +1,4 @@
-/* For cases on the mock libfabric. */
+/* Helpers for the cases that run on the mock libfabric. */
 #ifndef FERRY_TEST_LIBFABRIC_FIXTURE_H
 #define FERRY_TEST_LIBFABRIC_FIXTURE_H
 

@@ -1,4 +1,4 @@
-/* The ways to GPU memory, on the mocks of both libfabric and the driver. */
+/* Tests how libfabric reaches GPU memory, on the mock libfabric and the mock driver. */
 #include "test/conformance/memory_kinds.h"
 #include "test/libfabric/fixture.h"
 
@@ -40,7 +40,7 @@ TEST(a_provider_with_gpu_memory_is_preferred)
     expect("efa-like", MEMORY_MANAGED, "managed memory");
 }
 
-TEST(without_one_gpu_memory_is_staged_and_the_reason_given)
+TEST(without_such_a_provider_gpu_memory_is_staged_and_the_reason_given)
 {
     check_choice("host-only", "GPU memory staged (provider host-only: it does not offer FI_HMEM");
     expect("host-only", MEMORY_PLAIN, "it does not offer FI_HMEM");

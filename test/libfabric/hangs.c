@@ -1,4 +1,4 @@
-/* A call of the provider does not return, so the worker answers nobody. */
+/* Tests a provider call that never returns, so that the progress thread answers no request. */
 #include <errno.h>
 #include <stdatomic.h>
 
@@ -16,7 +16,7 @@ static int hang(const char *call)
     return 0;
 }
 
-/* A rank with a channel to itself, so that it has one worker and no peer to blame. */
+/* A rank with a channel to itself, so that it has one progress thread and no peer to blame. */
 static ferry_comm *comm;
 static ferry_channel *channel;
 static ferry_region *region;
@@ -30,7 +30,7 @@ static int open_on(uint32_t connection, ferry_channel **opened)
 
 static void begin(void)
 {
-    fabric_mock_set_trouble(hang);
+    fabric_mock_set_fault_hook(hang);
     comm = alone_with("efa-like");
     CHECK_OK(open_on(0, &channel));
     CHECK_OK(ferry_region_register(comm, memory[0], BYTES, &region));
@@ -56,7 +56,7 @@ static void signal_once(const ferry_channel *on)
     CHECK_OK(ferry_wait(&port, 1));
 }
 
-TEST(calls_that_need_a_hung_worker_end_at_the_deadline_and_can_be_made_again)
+TEST(calls_that_need_a_hung_progress_thread_end_at_the_deadline_and_can_be_made_again)
 {
     ferry_region *second = NULL;
     ferry_channel *other = NULL;
@@ -87,7 +87,7 @@ static void *abort_once_it_hangs(void *unused)
 }
 
 STRESS;
-TEST(an_abort_ends_the_wait_for_a_hung_worker_and_the_destroy_returns)
+TEST(an_abort_ends_the_wait_for_a_hung_progress_thread_and_the_destroy_returns)
 {
     ferry_region *second = NULL;
     pthread_t aborter;
@@ -107,17 +107,17 @@ static int fail_a_write_and_hang(const char *call)
 {
     if (strcmp(call, "fi_writemsg") != 0)
         return hang(call);
-    hanging_call = "message"; /* the next is the failed link's farewell */
+    hanging_call = "message"; /* the next is the failed link's FIN */
     return -EIO;
 }
 
-TEST(a_close_does_not_succeed_before_a_hung_worker_has_shut_out_a_failed_link)
+TEST(a_close_does_not_succeed_before_a_hung_progress_thread_has_shut_out_a_failed_link)
 {
     ferry_ticket ticket = {0};
     begin_with_a_short_deadline();
     const ferry_port port = ferry_channel_port(channel);
     const ferry_ref ref = ferry_region_ref(region);
-    fabric_mock_set_trouble(fail_a_write_and_hang);
+    fabric_mock_set_fault_hook(fail_a_write_and_hang);
     CHECK_OK(ferry_put(&port, ref, BYTES / 2, ref, 0, BYTES / 2));
     CHECK_OK(ferry_flush_begin(&port, &ticket));
     CHECK_STATUS(ferry_ticket_wait_within(&port, ticket, FERRY_FOREVER), FERRY_ERR_SYSTEM);

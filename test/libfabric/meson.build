@@ -40,7 +40,7 @@ foreach name, entry : suites
 endforeach
 
 if has_libfabric_tests
-  test('libfabric drops', executable('libfabric-drops', 'peer_drop.c', plain_main, dependencies: startup_job), protocol: 'tap', suite: 'cpu')
+  test('libfabric peer_drop', executable('libfabric-peer-drop', 'peer_drop.c', plain_main, dependencies: startup_job), protocol: 'tap', suite: 'cpu')
 endif
 
 # A sanitizer's build has no CUDA, and the path to GPU memory must not disturb such a one.

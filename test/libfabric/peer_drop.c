@@ -1,4 +1,7 @@
-/* libfabric cannot shut one peer out of an endpoint, so dropping a peer takes its help. */
+/*
+ * Tests dropping a stopped peer. libfabric cannot shut one peer out of an endpoint, so a drop needs that
+ * peer's help.
+ */
 #include <signal.h>
 
 #include "test/network/installed.h"

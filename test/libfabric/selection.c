@@ -1,4 +1,4 @@
-/* Which provider is taken, and what is said of the others. */
+/* Tests which provider is selected, and the reasons given for rejecting the others. */
 #include "test/libfabric/fixture.h"
 
 TEST(hardware_comes_before_tcp_whatever_the_librarys_order)
@@ -15,7 +15,7 @@ TEST(a_rank_without_a_gpu_never_asks_for_gpu_memory)
     CHECK_EQUAL(fabric_mock_counts().hmem_queries, 0);
 }
 
-TEST(every_kind_of_registration_works_and_is_given_back)
+TEST(every_kind_of_registration_works_and_is_released)
 {
     const char *const providers[] = {"efa-like", "cxi-like", "copying", "host-only", "tcp"};
     for (size_t i = 0; i < sizeof(providers) / sizeof(providers[0]); i++) {
@@ -67,7 +67,7 @@ TEST(each_provider_is_listed_with_its_reason)
     finish(comm);
 }
 
-TEST(no_provider_is_an_error_in_libfabrics_words)
+TEST(no_provider_is_an_error_with_libfabrics_text)
 {
     check_refusal("", FERRY_ERR_UNSUPPORTED,
                   "libfabric has no provider that finds a device: No data available");

@@ -1,4 +1,4 @@
-/* The GPU's loads and stores, each checked at the moment that it happens. */
+/* Implements the mock GPU's loads and stores, and checks each at the moment that it happens. */
 #include <string.h>
 #include <sys/mman.h>
 
@@ -19,21 +19,21 @@ static unsigned copy_access(const struct range *range, CUcontext context)
     return access[context->gpu] | (range->block->node == machine.node ? access[range->block->gpu] : 0);
 }
 
-/* Where the CPU finds the address. Cuts `bytes` down to what lies there in one piece. */
+/* Translates a GPU address to a CPU one, and reduces `bytes` to what is contiguous there. */
 static char *reach(CUcontext context, enum actor actor, unsigned need, CUdeviceptr address, size_t *bytes)
 {
     const struct range *range = range_at(address);
-    const char *verb = need == WRITE ? "writes" : "reads";
+    const char *action = need == WRITE ? "writes" : "reads";
     if (!range && actor == COPY_ENGINE && !range_find(&reservations, address, 1))
         return (char *)address;
     if (!range)
         violation("%s %s %#llx, which is not mapped for the GPU (pageable, freed, or past an end)",
-                  actors[actor], verb, address);
+                  actors[actor], action, address);
     if (range->kind == MAPPING && range->block->multicast_bytes)
         violation("%s %s %#llx, a multicast address, which takes only multimem instructions", actors[actor],
-                  verb, address);
+                  action, address);
     if (((actor == COPY_ENGINE ? copy_access(range, context) : range_access(range, context)) & need) != need)
-        violation("%s on GPU %d %s %#llx, %s", actors[actor], context->gpu, verb, address,
+        violation("%s on GPU %d %s %#llx, %s", actors[actor], context->gpu, action, address,
                   range->context ? "which is another context's, without peer access"
                                  : "which that GPU was not granted");
     if (actor == STREAM_STORE && range->kind == MANAGED)

@@ -1,4 +1,4 @@
-/* Memory that belongs to a context: plain, managed, pinned and registered. */
+/* The mock driver's calls for memory that belongs to a context: plain, managed, pinned and registered. */
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -63,7 +63,7 @@ CALL(MemGetInfo, 3020, NEEDS_CONTEXT, (size_t * unused, size_t *total), (unused,
     size_t used = 0;
     for (size_t i = 0; i < ranges.count; i++) {
         const struct block *block = ranges.at[i]->block;
-        if (block && block->ticket.process == getpid() && block_is_on(block, current()->gpu))
+        if (block && block->id.process == getpid() && block_is_on(block, current()->gpu))
             used += block->bytes;
     }
     *unused = used < GPU_BYTES ? GPU_BYTES - used : 0;

@@ -1,4 +1,4 @@
-/* Adds and reductions into another GPU's memory, over links that have atomics and links that may not. */
+/* Tests adds and reductions into another GPU's memory, over links with and without atomics. */
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -44,7 +44,7 @@ static void add_and_reduce(struct rank *rank)
     CHECK_STATUS(try_reduce(rank, NULL), has_atomics ? FERRY_OK : FERRY_ERR_UNSUPPORTED);
 }
 
-static void run_out_of_sight(const char *link_has_atomics, const char *nvml_finds_gpus, bool are_known)
+static void run_with_invisible_gpu(const char *link_has_atomics, const char *nvml_finds_gpus, bool are_known)
 {
     setenv("MOCK_PEER_ATOMICS", link_has_atomics, 1);
     setenv("MOCK_NVML", nvml_finds_gpus, 1);
@@ -53,29 +53,29 @@ static void run_out_of_sight(const char *link_has_atomics, const char *nvml_find
     run_ranks(2, NULL, add_and_reduce);
 }
 
-TEST(atomics_to_a_gpu_out_of_sight_are_used_if_nvml_reports_them)
+TEST(atomics_to_an_invisible_gpu_are_used_if_nvml_reports_them)
 {
-    run_out_of_sight("1", "1", true);
+    run_with_invisible_gpu("1", "1", true);
 }
 
-TEST(atomics_to_a_gpu_out_of_sight_are_avoided_if_nvml_denies_them)
+TEST(atomics_to_an_invisible_gpu_are_avoided_if_nvml_denies_them)
 {
-    run_out_of_sight("0", "1", false);
+    run_with_invisible_gpu("0", "1", false);
 }
 
-TEST(atomics_to_a_gpu_out_of_sight_are_avoided_if_nothing_is_known)
+TEST(atomics_to_an_invisible_gpu_are_avoided_if_nothing_is_known)
 {
-    run_out_of_sight("0", "0", false);
+    run_with_invisible_gpu("0", "0", false);
 }
 
-TEST(atomics_between_gpus_in_sight_are_avoided_if_the_driver_denies_them)
+TEST(atomics_between_visible_gpus_are_avoided_if_the_driver_denies_them)
 {
     setenv("MOCK_GPUS", "2", 1);
     setenv("MOCK_PEER_ATOMICS", "0", 1);
     run_ranks(2, NULL, add_and_reduce);
 }
 
-TEST(atomics_within_one_gpu_take_no_link)
+TEST(atomics_within_one_gpu_need_no_link)
 {
     setenv("MOCK_PEER_ATOMICS", "0", 1);
     has_atomics = true;

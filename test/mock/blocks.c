@@ -1,6 +1,6 @@
 /*
- * Physical memory. A process cuts its blocks from one sparse file, so a block costs no descriptor. Offsets
- * are never used again. Other processes reach the file through /proc.
+ * The mock GPU's physical memory. A process allocates its blocks from one sparse file, so a block costs no
+ * descriptor. Offsets are never reused. Other processes reach the file through /proc.
  */
 #include <fcntl.h>
 #include <stdio.h>
@@ -16,7 +16,7 @@
 /* HEAD is a whole number of pages on any machine. */
 enum { HEAD = 64 << 10, POISONED = 16 << 10, POISON = 0xa5 };
 
-static struct ticket next = {.fd = -1};
+static struct block_id next = {.fd = -1};
 
 static struct block *map(int fd, uint64_t offset, size_t bytes)
 {
@@ -34,7 +34,7 @@ bool block_is_on(const struct block *block, int gpu)
     return block->node == machine.node && block->gpu_set == machine.gpu_set && block->gpu == gpu;
 }
 
-bool same_ticket(const struct ticket *one, const struct ticket *other)
+bool same_block_id(const struct block_id *one, const struct block_id *other)
 {
     return one->arena == other->arena && one->offset == other->offset;
 }
@@ -53,7 +53,7 @@ CUresult block_create(enum kind kind, int gpu, size_t bytes, unsigned handle_typ
     *block = map(next.fd, next.offset, bytes);
     REQUIRE(*block, OUT_OF_MEMORY);
     **block = (struct block){.magic = MAGIC,
-                             .ticket = next,
+                             .id = next,
                              .kind = kind,
                              .bytes = bytes,
                              .node = machine.node,
@@ -68,7 +68,7 @@ CUresult block_create(enum kind kind, int gpu, size_t bytes, unsigned handle_typ
     return CUDA_SUCCESS;
 }
 
-/* The last holder wipes the head too, which makes every ticket stale. */
+/* The last holder wipes the head too, which makes every block id stale. */
 void block_drop(struct block *block)
 {
     const size_t bytes = HEAD + block->bytes;
@@ -93,27 +93,27 @@ static struct block *hold(int fd, uint64_t offset, enum kind kind)
     return NULL;
 }
 
-static int open_arena(const struct ticket *ticket)
+static int open_arena(const struct block_id *block_id)
 {
     char path[64];
     char target[32] = "";
-    snprintf(path, sizeof(path), "/proc/%d/fd/%d", ticket->process, ticket->fd);
-    /* A stale or garbled ticket may name any file. */
+    snprintf(path, sizeof(path), "/proc/%d/fd/%d", block_id->process, block_id->fd);
+    /* A stale or garbled block id may name any file. */
     if (readlink(path, target, sizeof(target) - 1) < 0 || !strstr(target, "memfd:gpu"))
         return -1;
     return open(path, O_RDWR | O_CLOEXEC);
 }
 
-struct block *block_open(const void *ticket, enum kind kind)
+struct block *block_open(const void *block_id, enum kind kind)
 {
-    struct ticket aligned;
-    memcpy(&aligned, ticket, sizeof(aligned));
+    struct block_id aligned;
+    memcpy(&aligned, block_id, sizeof(aligned));
     const int fd = open_arena(&aligned);
     if (fd < 0)
         return NULL;
     struct block *block = hold(fd, aligned.offset, kind);
     close(fd);
-    if (!block || same_ticket(&block->ticket, &aligned))
+    if (!block || same_block_id(&block->id, &aligned))
         return block;
     block_drop(block);
     return NULL;
@@ -131,13 +131,13 @@ CUresult block_export(struct block *block, unsigned type, void *shareable)
     REQUIRE(shareable && (type == BY_FD || type == BY_FABRIC) && (block->handle_types & type), INVALID_VALUE);
     if (type == BY_FABRIC) {
         memset(shareable, 0, CU_IPC_HANDLE_SIZE);
-        memcpy(shareable, &block->ticket, sizeof(block->ticket));
+        memcpy(shareable, &block->id, sizeof(block->id));
         return CUDA_SUCCESS;
     }
     /* The descriptor's position names the block. Its closing cannot be seen, so it holds that for good. */
-    const int fd = open_arena(&block->ticket);
+    const int fd = open_arena(&block->id);
     REQUIRE(fd >= 0, OPERATING_SYSTEM);
-    lseek(fd, (off_t)block->ticket.offset, SEEK_SET);
+    lseek(fd, (off_t)block->id.offset, SEEK_SET);
     atomic_fetch_add(&block->holders, 1);
     memcpy(shareable, &fd, sizeof(fd));
     return CUDA_SUCCESS;

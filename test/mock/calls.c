@@ -1,4 +1,4 @@
-/* Finding, counting and failing calls. */
+/* Looks up the mock driver's calls by name, counts them, and makes them fail on request. */
 #include "test/mock/calls.h"
 
 #include <stdio.h>
@@ -16,7 +16,7 @@ struct call imports_by_fd = {.name = "import fd"};
 struct call imports_by_fabric = {.name = "import fabric", .next = &imports_by_fd};
 static struct call *calls = &imports_by_fabric;
 
-void call_offer(struct call *call)
+void call_register(struct call *call)
 {
     call->next = calls;
     calls = call;

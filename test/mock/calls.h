@@ -1,6 +1,6 @@
 /*
- * How the mock's calls are defined, and the machine that they run on. What a handle points to is never
- * freed, so that a use after its end can be told.
+ * Defines the macro that declares a mock driver call, and the mock machine. The object behind a handle is
+ * never freed, so that a use after destruction can be detected.
  */
 #ifndef FERRY_TEST_MOCK_CALLS_H
 #define FERRY_TEST_MOCK_CALLS_H
@@ -31,7 +31,7 @@ struct call {
 
 extern struct call imports_by_fd, imports_by_fabric;
 
-void call_offer(struct call *call);
+void call_register(struct call *call);
 CUresult call_enter(struct call *call, const void *caller);
 CUresult call_leave(struct call *call, CUresult result);
 
@@ -44,11 +44,11 @@ CUresult call_leave(struct call *call, CUresult result);
         const CUresult refusal = call_enter(&call_##base, __builtin_return_address(0));          \
         return call_leave(&call_##base, refusal ? refusal : body_##base arguments);              \
     }                                                                                            \
-    __attribute__((constructor)) static void offer_##base(void)                                  \
+    __attribute__((constructor)) static void register_##base(void)                               \
     {                                                                                            \
         const PFN_cu##base##_v##pinned checked = entry_##base;                                   \
         call_##base.function = (void (*)(void))checked;                                          \
-        call_offer(&call_##base);                                                                \
+        call_register(&call_##base);                                                             \
     }                                                                                            \
     static CUresult body_##base parameters
 
@@ -91,7 +91,7 @@ struct CUctx_st {
     CUstream default_stream;
 };
 
-/* The calling thread's, or NULL. For a green context, the first gives the primary one. */
+/* The calling thread's context, or NULL. For a green context, current() gives the primary one. */
 CUcontext current(void);
 CUcontext current_or_green(void);
 

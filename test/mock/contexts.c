@@ -1,4 +1,4 @@
-/* Contexts, and each thread's stack of them. */
+/* The mock driver's contexts, and each thread's context stack. */
 #include "test/mock/memory.h"
 #include "test/mock/mock.h"
 #include "test/mock/streams.h"

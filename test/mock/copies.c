@@ -1,4 +1,4 @@
-/* The driver's own work on streams: copies, fills and stores. */
+/* The mock driver's copies, memsets and stream memory operations. */
 #include <limits.h>
 
 #include "test/mock/memory.h"

@@ -1,4 +1,4 @@
-/* Starting, and what the GPUs say about themselves. */
+/* The mock driver's cuInit and device queries. */
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -30,7 +30,7 @@ static int setting(const char *name, int otherwise, int most)
 }
 
 /* The child of a process that has started CUDA cannot use it. */
-static void disown(void)
+static void reset_after_fork(void)
 {
     forked = true;
     machine.started = false;
@@ -57,7 +57,7 @@ CALL(Init, 2000, NEEDS_NOTHING, (unsigned flags), (flags))
                                .switch_slots = setting("MOCK_SWITCH_SLOTS", 128, INT_MAX),
                                .eager = loading && strcmp(loading, "EAGER") == 0};
     REQUIRE(machine.gpus > 0, NO_DEVICE);
-    pthread_atfork(NULL, NULL, disown);
+    pthread_atfork(NULL, NULL, reset_after_fork);
     machine.started = true;
     return CUDA_SUCCESS;
 }

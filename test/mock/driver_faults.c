@@ -1,4 +1,6 @@
-/* What only the mock can bring about: a driver that sticks or fails on cue, and other machines. */
+/*
+ * Tests what only the mock driver can produce: calls that block or fail on request, and other GPU topologies.
+ */
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,7 +10,7 @@
 #include "test/conformance/memory_kinds.h"
 #include "test/mock/mock.h"
 
-static void run_impatiently(int size, const char *context, void (*body)(struct rank *))
+static void run_with_short_stuck_limit(int size, const char *context, void (*body)(struct rank *))
 {
     ferry_options options = suite_options();
     options.stuck_ms = 300;
@@ -41,19 +43,19 @@ static void get_stuck(struct rank *rank)
     CHECK_OK(DO(bare, WAIT, .value = 1));
 }
 
-TEST(a_call_that_the_driver_blocks_fails_its_channel_with_the_cure)
+TEST(a_call_that_the_driver_blocks_fails_its_channel_and_names_the_remedy)
 {
     hold = mock_hold_calls;
     situation = "cudaFree";
-    run_impatiently(2, "shared", get_stuck);
+    run_with_short_stuck_limit(2, "shared", get_stuck);
 }
 
-TEST(a_copy_that_never_runs_fails_its_channel_with_the_cure)
+TEST(a_copy_that_never_runs_fails_its_channel_and_names_the_remedy)
 {
     hold = mock_hold_streams;
     situation = "CUDA_MODULE_LOADING=EAGER";
     setenv("CUDA_MODULE_LOADING", "LAZY", 1);
-    run_impatiently(2, "shared", get_stuck);
+    run_with_short_stuck_limit(2, "shared", get_stuck);
 }
 
 static void copy_in_own_context(struct rank *rank)
@@ -73,10 +75,10 @@ static void copy_in_own_context(struct rank *rank)
 
 TEST(an_own_context_gets_past_a_blocked_driver_except_with_cudamalloc_memory)
 {
-    run_impatiently(1, "own", copy_in_own_context);
+    run_with_short_stuck_limit(1, "own", copy_in_own_context);
 }
 
-static void stick_at_the_desk(struct rank *rank)
+static void block_the_staging_target(struct rank *rank)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
     const struct buffer managed = share_kind(rank, MEMORY_MANAGED, 1000);
@@ -103,10 +105,10 @@ static void stick_at_the_desk(struct rank *rank)
 
 TEST(an_owner_that_is_stuck_fails_the_staged_transfers_to_it)
 {
-    run_impatiently(2, "shared", stick_at_the_desk);
+    run_with_short_stuck_limit(2, "shared", block_the_staging_target);
 }
 
-static void stick_a_signal(struct rank *rank)
+static void block_a_signal(struct rank *rank)
 {
     ferry_channel *channel = open_to(rank, 0);
     const struct buffer data = share_data(rank, 2000);
@@ -121,13 +123,13 @@ static void stick_a_signal(struct rank *rank)
     mock_hold_calls(false);
 }
 
-TEST(a_signal_that_sticks_behind_a_put_that_landed_is_reported)
+TEST(a_signal_that_is_stuck_behind_a_completed_put_is_reported)
 {
-    run_impatiently(1, "shared", stick_a_signal);
+    run_with_short_stuck_limit(1, "shared", block_a_signal);
 }
 
 /* The copy thread waits for the stream before its own copy, for longer than the deadline. */
-static void stick_for_long(struct rank *rank)
+static void block_past_the_deadline(struct rank *rank)
 {
     ferry_channel *channel = open_to(rank, 0);
     const struct buffer data = share_data(rank, 2000);
@@ -148,13 +150,13 @@ static void stick_for_long(struct rank *rank)
 }
 
 STRESS;
-TEST(a_stall_that_outlasts_the_deadline_leaves_the_connection_sound)
+TEST(a_stall_that_outlasts_the_deadline_leaves_the_connection_usable)
 {
     setenv("FERRY_TIMEOUT_MS", "2000", 1);
-    run_impatiently(1, "shared", stick_for_long);
+    run_with_short_stuck_limit(1, "shared", block_past_the_deadline);
 }
 
-static void stick_with_much_queued(struct rank *rank)
+static void block_with_long_queue(struct rank *rank)
 {
     enum { HALF = 64 << 20 };
     ferry_channel *channel = open_to(rank, 0);
@@ -168,10 +170,10 @@ static void stick_with_much_queued(struct rank *rank)
 
 TEST(a_long_queue_does_not_hide_a_stuck_driver)
 {
-    run_impatiently(1, "shared", stick_with_much_queued);
+    run_with_short_stuck_limit(1, "shared", block_with_long_queue);
 }
 
-TEST_RANKS(long_lists_stay_as_they_are_until_the_gpu_has_run_them, 1)
+TEST_RANKS(descriptor_buffers_are_not_reused_until_the_gpu_has_run_them, 1)
 {
     enum { ROUNDS = 40, PUTS = 400, BYTES = 8, HALF = ROUNDS * PUTS * 2 * BYTES };
     static unsigned char wanted[HALF];
@@ -199,7 +201,7 @@ TEST_RANKS(long_lists_stay_as_they_are_until_the_gpu_has_run_them, 1)
     CHECK_EQUAL(first_difference(data.base, wanted, HALF), HALF);
 }
 
-static void leave_orders_behind(struct rank *rank)
+static void exit_with_commands_queued(struct rank *rank)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
     const struct buffer managed = share_kind(rank, MEMORY_MANAGED, 1000);
@@ -217,11 +219,11 @@ static void leave_orders_behind(struct rank *rank)
     rank->comm = NULL;
 }
 
-TEST(a_close_waits_for_the_orders_that_a_dead_peer_left)
+TEST(a_close_waits_for_the_staging_commands_of_a_dead_peer)
 {
     setenv("FERRY_TIMEOUT_MS", "1500", 1);
     setenv("FERRY_STUCK_MS", "never", 1);
-    run_ranks(2, NULL, leave_orders_behind);
+    run_ranks(2, NULL, exit_with_commands_queued);
 }
 
 struct slice {
@@ -279,7 +281,7 @@ TEST(the_words_of_closed_memory_channels_are_used_again)
     run_ranks(1, NULL, use_every_word_twice);
 }
 
-static void fail_at_the_desk(struct rank *rank)
+static void fail_at_the_staging_target(struct rank *rank)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
     ferry_channel *healthy = open_to(rank, rank->peer);
@@ -303,7 +305,7 @@ static void fail_at_the_desk(struct rank *rank)
 TEST(an_owners_failed_copy_reaches_the_poster_and_gives_no_signal)
 {
     setenv("FERRY_COPY", "engine", 1);
-    run_ranks(2, NULL, fail_at_the_desk);
+    run_ranks(2, NULL, fail_at_the_staging_target);
 }
 
 static void check_exchange(const struct rank *rank, ferry_channel *channel, struct buffer data, size_t half)
@@ -403,7 +405,7 @@ TEST(segments_leave_the_application_some_descriptors)
 
 static enum ferry_way expected_way;
 
-static void cross_a_poor_link(struct rank *rank)
+static void use_a_limited_link(struct rank *rank)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
     const struct buffer data = share_data(rank, 2000);
@@ -415,7 +417,7 @@ static void cross_a_poor_link(struct rank *rank)
     barrier(rank);
     CHECK_EQUAL(word_at(data.base), 3);
     check_exchange(rank, channel, data, 1000);
-    CHECK_EQUAL(mock_count("cuLaunchKernel"), 5 + 1); /* the trials, and the peer's add */
+    CHECK_EQUAL(mock_count("cuLaunchKernel"), 5 + 1); /* the start-up probes, and the peer's add */
 }
 
 TEST(between_gpus_without_atomics_the_owner_adds)
@@ -424,7 +426,7 @@ TEST(between_gpus_without_atomics_the_owner_adds)
     setenv("MOCK_PEER_ATOMICS", "0", 1);
     expected_way = FERRY_WAY_DESCRIPTOR;
     situation = "has no atomics";
-    run_ranks(2, NULL, cross_a_poor_link);
+    run_ranks(2, NULL, use_a_limited_link);
 }
 
 TEST(between_gpus_without_peer_access_all_is_staged_and_copies_take_no_sm)
@@ -433,5 +435,5 @@ TEST(between_gpus_without_peer_access_all_is_staged_and_copies_take_no_sm)
     setenv("MOCK_PEER_ACCESS", "0", 1);
     expected_way = FERRY_WAY_STAGED;
     situation = "cuMemSetAccess";
-    run_ranks(2, NULL, cross_a_poor_link);
+    run_ranks(2, NULL, use_a_limited_link);
 }

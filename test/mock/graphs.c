@@ -1,4 +1,4 @@
-/* No stream of the mock ever captures, so there is no graph that these could be given. */
+/* The mock driver's graph calls. No mock stream ever captures, so no valid graph exists and they all fail. */
 #include "test/mock/calls.h"
 
 CALL(GraphAddEventRecordNode, 11010, NEEDS_INIT,

@@ -1,4 +1,4 @@
-/* harness/gpu.c on the driver alone, because the CUDA runtime cannot start on the mock. */
+/* Implements harness/gpu.h on the driver API, because the CUDA runtime cannot start on the mock driver. */
 #include "harness/driver.h"
 #include "harness/gpu.h"
 

@@ -1,4 +1,4 @@
-/* Legacy IPC. */
+/* The mock driver's legacy IPC handles (cuIpc*). */
 #include <string.h>
 #include <unistd.h>
 
@@ -9,7 +9,7 @@ CALL(IpcGetMemHandle, 4010, NEEDS_CONTEXT, (CUipcMemHandle * handle, CUdeviceptr
     const struct range *range = range_at(address);
     REQUIRE(range && range->kind == PLAIN, INVALID_VALUE);
     memset(handle, 0, sizeof(*handle));
-    memcpy(handle, &range->block->ticket, sizeof(range->block->ticket));
+    memcpy(handle, &range->block->id, sizeof(range->block->id));
     return CUDA_SUCCESS;
 }
 
@@ -18,16 +18,16 @@ static CUresult may_open(const struct block *block, unsigned flags, struct range
 {
     CUcontext context = current();
     REQUIRE(block->node == machine.node, INVALID_HANDLE);
-    REQUIRE(block->ticket.process != getpid(), INVALID_CONTEXT);
+    REQUIRE(block->id.process != getpid(), INVALID_CONTEXT);
     REQUIRE(block_is_on(block, context->gpu) || (flags && machine.peer_access), PEER_ACCESS_UNSUPPORTED);
     for (size_t i = 0; i < ranges.count; i++) {
         struct range *range = ranges.at[i];
         if (range->kind != IPC || range->context->gpu != context->gpu || range->block->gpu != block->gpu ||
-            range->block->ticket.arena != block->ticket.arena)
+            range->block->id.arena != block->id.arena)
             continue;
         /* On each GPU, one context may open the handles of one process's GPU. */
         REQUIRE(range->context == context, INVALID_CONTEXT);
-        if (same_ticket(&range->block->ticket, &block->ticket))
+        if (same_block_id(&range->block->id, &block->id))
             *opened = range;
     }
     return CUDA_SUCCESS;

@@ -1,4 +1,6 @@
-/* Modules, and the only kernel that can be launched: that of src/device/copy_list.cu. */
+/*
+ * The mock driver's modules and launches. The only kernel that it can run is that of src/device/copy_list.cu.
+ */
 #include <string.h>
 
 #include "device/copy_list.h"

@@ -1,4 +1,7 @@
-/* Blocks are physical memory, which processes share. Ranges are this process's addresses. */
+/*
+ * The mock driver's memory model. Blocks are physical memory, which processes share. Ranges are this
+ * process's virtual addresses.
+ */
 #ifndef FERRY_TEST_MOCK_MEMORY_H
 #define FERRY_TEST_MOCK_MEMORY_H
 
@@ -14,7 +17,7 @@ enum { BY_FD = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, BY_FABRIC = 8 };
 enum kind { PLAIN, IPC, MAPPING, POOLED, MANAGED, PINNED, REGISTERED, RESERVATION, POOL };
 
 /* Names a block to any process. It is what IPC handles, fabric handles and exported pointers hold. */
-struct ticket {
+struct block_id {
     uint64_t arena, offset;
     int process, fd;
 };
@@ -22,7 +25,7 @@ struct ticket {
 /* The page before the block's bytes, and so the same in every process. */
 struct block {
     uint64_t magic;
-    struct ticket ticket, pool;
+    struct block_id id, pool;
     enum kind kind; /* PLAIN, MAPPING, POOLED or POOL */
     size_t bytes;
     size_t multicast_bytes; /* if it is a multicast object, whose `bytes` hold its state */
@@ -36,10 +39,10 @@ CUresult block_create(enum kind kind, int gpu, size_t bytes, unsigned handle_typ
 void block_drop(struct block *block);
 char *block_data(struct block *block);
 bool block_is_on(const struct block *block, int gpu);
-bool same_ticket(const struct ticket *one, const struct ticket *other);
+bool same_block_id(const struct block_id *one, const struct block_id *other);
 
-/* NULL unless the ticket names a live block of that kind. */
-struct block *block_open(const void *ticket, enum kind kind);
+/* NULL unless the id names a live block of that kind. */
+struct block *block_open(const void *block_id, enum kind kind);
 
 /* As the calls for shareable handles, of VMM and of pools alike. */
 CUresult check_handle_types(unsigned types);

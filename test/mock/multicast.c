@@ -1,4 +1,7 @@
-/* Multicast objects. An object is a block that holds its state, so that all members' processes share that. */
+/*
+ * The mock driver's multicast objects. An object's state lives in a block, so that all members' processes
+ * share it.
+ */
 #include <sched.h>
 #include <stddef.h>
 #include <string.h>
@@ -23,11 +26,11 @@ typedef CUresult (*PFN_cuMulticastBindMem_v12010)(CUmemGenericAllocationHandle, 
 typedef CUresult (*PFN_cuMulticastUnbind_v12010)(CUmemGenericAllocationHandle, CUdevice, size_t, size_t);
 #endif
 
-enum { MOST_BINDINGS = 256, RECOMMENDED_GRAIN = 512 << 20, PATIENCE_MS = 20000 };
+enum { MOST_BINDINGS = 256, RECOMMENDED_GRAIN = 512 << 20, TIMEOUT_MS = 20000 };
 
 struct binding {
     size_t offset, bytes, within;
-    struct ticket memory;
+    struct block_id memory;
 };
 
 struct member {
@@ -85,7 +88,7 @@ static void await_all_added(struct block *block, const char *call)
 {
     struct object *object = (struct object *)block_data(block);
     for (int waited_ms = 0; atomic_load(&object->added) < object->size; waited_ms++) {
-        if (waited_ms == PATIENCE_MS)
+        if (waited_ms == TIMEOUT_MS)
             violation("%s blocks: only %u of a multicast object's %u GPUs were added", call, object->added,
                       object->size);
         pthread_mutex_unlock(&lock);
@@ -172,8 +175,8 @@ CALL(MulticastBindMem, 12010, NEEDS_INIT,
     REQUIRE(memory->node == machine.node && (memory->handle_types || !block->handle_types), INVALID_VALUE);
     await_all_added(block, "cuMulticastBindMem");
     struct object *object = lock_object(block);
-    return unlock_object(object, bind_at(member_of(object, memory->gpu),
-                                         (struct binding){offset, bytes, within, memory->ticket}));
+    return unlock_object(
+        object, bind_at(member_of(object, memory->gpu), (struct binding){offset, bytes, within, memory->id}));
 }
 
 CALL(MulticastUnbind, 12010, NEEDS_INIT,

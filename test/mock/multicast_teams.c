@@ -1,4 +1,7 @@
-/* Setting up multicast, and ending it. The program is linked so that each process can make up its node. */
+/*
+ * Tests setting up and tearing down multicast. The linker wraps the node token, so that a process can appear
+ * to be on a node of its own.
+ */
 #include <pthread.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -27,17 +30,17 @@ static ferry_team *make_for_kernels(const struct rank *rank, size_t bytes, void 
     return make_team(rank, bytes, (ferry_team_options){.side = FERRY_SIDE_KERNEL, .pointer = pointer});
 }
 
-/* The first member puts the end of its buffer to all. `obstacle` is NULL where that must be by multicast. */
-static void check_team(const struct rank *rank, ferry_team *team, const char *obstacle)
+/* The first member puts the end of its buffer to all. `reason` is NULL where that must be by multicast. */
+static void check_team(const struct rank *rank, ferry_team *team, const char *reason)
 {
     const ferry_team_info info = team_info(team);
     const ferry_team_port port = ferry_team_port_of(team);
     const uint64_t last = info.bytes - BYTES;
-    CHECK(info.is_mapped && !info.multicast == !!obstacle && !port.flags.multicast == !!obstacle);
-    if (obstacle && !strstr(info.reason, obstacle))
-        test_fail(__FILE__, __LINE__, "\"%s\" lacks \"%s\"", info.reason, obstacle);
+    CHECK(info.is_mapped && !info.multicast == !!reason && !port.flags.multicast == !!reason);
+    if (reason && !strstr(info.reason, reason))
+        test_fail(__FILE__, __LINE__, "\"%s\" lacks \"%s\"", info.reason, reason);
     ferry_channel *channel = open_team_channel(team);
-    CHECK(strcmp(ferry_channel_transport(channel), obstacle ? "fan-out" : "multicast") == 0);
+    CHECK(strcmp(ferry_channel_transport(channel), reason ? "fan-out" : "multicast") == 0);
     if (info.member == 0) {
         fill(port.own + last, BYTES, port.id);
         CHECK_OK(DO(channel, PUT_SIGNAL, ferry_team_ref(team), ferry_team_ref(team), last, last, BYTES));
@@ -47,10 +50,10 @@ static void check_team(const struct rank *rank, ferry_team *team, const char *ob
     CHECK(holds(port.own_flags, FERRY_TEAM_FLAG_BYTES(port.size), 0, 0));
 }
 
-static void try_team(const struct rank *rank, size_t bytes, void *pointer, const char *obstacle)
+static void try_team(const struct rank *rank, size_t bytes, void *pointer, const char *reason)
 {
     ferry_team *team = make_for_kernels(rank, bytes, pointer);
-    check_team(rank, team, obstacle);
+    check_team(rank, team, reason);
     CHECK_OK(ferry_team_destroy(team));
 }
 
@@ -292,7 +295,7 @@ TEST(a_build_without_multimem_instructions_puts_by_fan_out)
     run_ranks(2, NULL, put_without_multimem);
 }
 
-static const char *obstacle;
+static const char *reason;
 
 static void fall_back_or_refuse(struct rank *rank)
 {
@@ -300,16 +303,16 @@ static void fall_back_or_refuse(struct rank *rank)
     ferry_team *team = NULL;
     CHECK_OK(ferry_comm_options(rank->comm, &options));
     if (options.multicast == 1)
-        CHECK_FAILS(ferry_team_create(rank->comm, BYTES, NULL, &team), FERRY_ERR_UNSUPPORTED, obstacle);
+        CHECK_FAILS(ferry_team_create(rank->comm, BYTES, NULL, &team), FERRY_ERR_UNSUPPORTED, reason);
     else
-        try_team(rank, BYTES, NULL, obstacle);
+        try_team(rank, BYTES, NULL, reason);
     CHECK_EQUAL(mock_count("cuMulticastAddDevice"), 0);
 }
 
 static void run_without(const char *variable, const char *value, const char *words)
 {
     setenv(variable, value, 1);
-    obstacle = words;
+    reason = words;
     run_ranks(2, NULL, fall_back_or_refuse);
 }
 

@@ -1,4 +1,4 @@
-/* A libnvidia-ml.so.1 for the mock's GPUs, which sees those of every MOCK_GPU_SET. */
+/* A mock libnvidia-ml.so.1. It sees the GPUs of every MOCK_GPU_SET. */
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>

@@ -1,10 +1,10 @@
-/* What the driver says about an address. */
+/* The mock driver's pointer attribute queries. */
 #include <string.h>
 
 #include "test/mock/memory.h"
 
 /* For an address that the driver does not know, every answer is zero. */
-struct facts {
+struct attributes {
     CUcontext context;
     CUmemoryPool pool;
     CUdeviceptr on_device, on_host, range_base, mapping_base;
@@ -14,15 +14,15 @@ struct facts {
     int gpu;
 };
 
-static struct facts facts_of(CUdeviceptr address)
+static struct attributes attributes_of(CUdeviceptr address)
 {
     const struct range *range = range_at(address);
     const struct range *reservation = range_find(&reservations, address, 1);
     const struct range *whole = reservation ? reservation : range;
     if (!range)
-        return whole ? (struct facts){.range_base = whole->base, .range_bytes = whole->bytes}
-                     : (struct facts){0};
-    return (struct facts){
+        return whole ? (struct attributes){.range_base = whole->base, .range_bytes = whole->bytes}
+                     : (struct attributes){0};
+    return (struct attributes){
         .context = range->context,
         .pool = range->pool,
         .on_device = current() && range_access(range, current()) ? address : 0,
@@ -41,11 +41,11 @@ static struct facts facts_of(CUdeviceptr address)
     };
 }
 
-static CUresult answer(const struct facts *facts, CUpointer_attribute which, void *data)
+static CUresult answer(const struct attributes *attributes, CUpointer_attribute which, void *data)
 {
-#define ANSWER(attribute, type, member)             \
-    case CU_POINTER_ATTRIBUTE_##attribute:          \
-        memcpy(data, &facts->member, sizeof(type)); \
+#define ANSWER(attribute, type, member)                  \
+    case CU_POINTER_ATTRIBUTE_##attribute:               \
+        memcpy(data, &attributes->member, sizeof(type)); \
         return CUDA_SUCCESS
 
     REQUIRE(data, INVALID_VALUE);
@@ -74,27 +74,28 @@ static CUresult answer(const struct facts *facts, CUpointer_attribute which, voi
 CALL(PointerGetAttribute, 4000, NEEDS_INIT, (void *data, CUpointer_attribute which, CUdeviceptr address),
      (data, which, address))
 {
-    const struct facts facts = facts_of(address);
+    const struct attributes attributes = attributes_of(address);
     const bool of_range =
         which == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR || which == CU_POINTER_ATTRIBUTE_RANGE_SIZE;
-    REQUIRE(facts.mapped || (facts.range_base && (of_range || which == CU_POINTER_ATTRIBUTE_MAPPED)),
+    REQUIRE(attributes.mapped ||
+                (attributes.range_base && (of_range || which == CU_POINTER_ATTRIBUTE_MAPPED)),
             INVALID_VALUE);
     REQUIRE(which != CU_POINTER_ATTRIBUTE_DEVICE_POINTER || current(), INVALID_CONTEXT);
-    REQUIRE(which != CU_POINTER_ATTRIBUTE_DEVICE_POINTER || facts.on_device, INVALID_VALUE);
-    REQUIRE(which != CU_POINTER_ATTRIBUTE_HOST_POINTER || facts.on_host, INVALID_VALUE);
-    return answer(&facts, which, data);
+    REQUIRE(which != CU_POINTER_ATTRIBUTE_DEVICE_POINTER || attributes.on_device, INVALID_VALUE);
+    REQUIRE(which != CU_POINTER_ATTRIBUTE_HOST_POINTER || attributes.on_host, INVALID_VALUE);
+    return answer(&attributes, which, data);
 }
 
 CALL(PointerGetAttributes, 7000, NEEDS_INIT,
      (unsigned count, CUpointer_attribute *which, void **data, CUdeviceptr address),
      (count, which, data, address))
 {
-    const struct facts facts = facts_of(address);
+    const struct attributes attributes = attributes_of(address);
     for (unsigned i = 0; i < count; i++) {
         REQUIRE(which[i] != CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR &&
                     which[i] != CU_POINTER_ATTRIBUTE_MAPPING_SIZE,
                 INVALID_VALUE);
-        TRY(answer(&facts, which[i], data[i]));
+        TRY(answer(&attributes, which[i], data[i]));
     }
     return CUDA_SUCCESS;
 }

@@ -1,4 +1,6 @@
-/* Pools. An allocation is made at once, without waiting for its turn on the stream. */
+/*
+ * The mock driver's memory pools. An allocation happens at once, without waiting for its turn on the stream.
+ */
 #include <string.h>
 #include <unistd.h>
 
@@ -39,7 +41,7 @@ static CUresult allocate(CUmemoryPool pool, size_t bytes, CUdeviceptr *address)
     struct range range = {.kind = POOLED, .bytes = bytes, .pool = pool};
     REQUIRE(bytes > 0 && !pool->imported, INVALID_VALUE);
     TRY(block_create(POOLED, pool->block->gpu, bytes, pool->block->handle_types, &range.block));
-    range.block->pool = pool->block->ticket;
+    range.block->pool = pool->block->id;
     return range_add(range, 0, address);
 }
 
@@ -113,7 +115,7 @@ CALL(MemPoolImportFromShareableHandle, 11020, NEEDS_INIT,
     struct block *block = NULL;
     REQUIRE(flags == 0, INVALID_VALUE);
     TRY(block_import(shareable, type, POOL, &block));
-    if (block->ticket.process == getpid())
+    if (block->id.process == getpid())
         violation("a pool is imported by its own process, and importing is specified only for another");
     *pool = mock_alloc(sizeof(**pool));
     (*pool)->block = block;
@@ -129,7 +131,7 @@ CALL(MemPoolExportPointer, 11020, NEEDS_INIT, (CUmemPoolPtrExportData * data, CU
     const struct range *range = range_at(address);
     REQUIRE(range && range->kind == POOLED && range->base == address && range->pool->exported, INVALID_VALUE);
     memset(data, 0, sizeof(*data));
-    memcpy(data, &range->block->ticket, sizeof(range->block->ticket));
+    memcpy(data, &range->block->id, sizeof(range->block->id));
     return CUDA_SUCCESS;
 }
 
@@ -140,12 +142,12 @@ CALL(MemPoolImportPointer, 11020, NEEDS_INIT,
     REQUIRE(pool->imported, INVALID_VALUE);
     struct block *block = block_open(data, POOLED);
     REQUIRE(block, INVALID_VALUE);
-    if (!same_ticket(&block->pool, &pool->block->ticket)) {
+    if (!same_block_id(&block->pool, &pool->block->id)) {
         block_drop(block);
         return CUDA_ERROR_INVALID_VALUE;
     }
     for (size_t i = 0; i < ranges.count; i++)
-        if (ranges.at[i]->pool == pool && same_ticket(&ranges.at[i]->block->ticket, &block->ticket))
+        if (ranges.at[i]->pool == pool && same_block_id(&ranges.at[i]->block->id, &block->id))
             violation(
                 "a pointer is imported twice into one pool, and such imports are not promised to be counted");
     return range_add((struct range){.kind = POOLED, .bytes = block->bytes, .block = block, .pool = pool}, 0,

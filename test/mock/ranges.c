@@ -1,4 +1,7 @@
-/* The address space. GPU memory has addresses that the CPU cannot touch; its bytes are mapped elsewhere. */
+/*
+ * The mock driver's virtual address space. The CPU cannot access a GPU address, and the bytes behind it are
+ * mapped elsewhere.
+ */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>

@@ -1,4 +1,4 @@
-/* What the driver does for a NIC. A dma-buf here is an empty file of the right size. */
+/* The mock driver's GPUDirect RDMA calls. A dma-buf is an empty file of the right size. */
 #include <sys/mman.h>
 #include <unistd.h>
 

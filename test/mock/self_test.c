@@ -1,4 +1,4 @@
-/* That the mock keeps its own rules, and that the harness's kinds of memory work on it. */
+/* Tests that the mock driver enforces its rules, and that the harness's kinds of memory work on it. */
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>

@@ -1,4 +1,6 @@
-/* The list kernel's own code for multicast addresses, on models of its loads and multimem instructions. */
+/*
+ * Runs the list kernel's own multicast code on the CPU, with models of its loads and multimem instructions.
+ */
 #include <string.h>
 
 #include <ferry/types.h>
@@ -37,7 +39,7 @@ static uint32_t load_byte(uint64_t from)
 }
 
 /* Returns its offset in the targets. */
-static size_t aim(uint64_t to, size_t bytes)
+static size_t find_targets(uint64_t to, size_t bytes)
 {
     if (to % bytes != 0)
         violation("a multimem instruction of %zu bytes names %#llx, which is not aligned", bytes,
@@ -51,21 +53,21 @@ static size_t aim(uint64_t to, size_t bytes)
 
 static void spread_vector(uint64_t to, ferry_vector value)
 {
-    const size_t offset = aim(to, sizeof(value));
+    const size_t offset = find_targets(to, sizeof(value));
     for (unsigned i = 0; i < targets.count; i++)
         memcpy(targets.data[i] + offset, &value, sizeof(value));
 }
 
 static void spread_pair(uint64_t to, uint64_t value)
 {
-    const size_t offset = aim(to, sizeof(value));
+    const size_t offset = find_targets(to, sizeof(value));
     for (unsigned i = 0; i < targets.count; i++)
         atomic_store((_Atomic uint64_t *)(targets.data[i] + offset), value);
 }
 
 static void spread_bits(uint64_t to, uint32_t value, uint32_t mask)
 {
-    const size_t offset = aim(to, sizeof(value));
+    const size_t offset = find_targets(to, sizeof(value));
     for (unsigned i = 0; i < targets.count; i++) {
         atomic_fetch_and((_Atomic uint32_t *)(targets.data[i] + offset), value | ~mask);
         atomic_fetch_or((_Atomic uint32_t *)(targets.data[i] + offset), value & mask);

@@ -1,4 +1,4 @@
-/* Streams and events. Each stream has a thread, which runs its work in order. */
+/* The mock driver's streams and events. Each stream has a thread, which runs its work in order. */
 #include "test/mock/streams.h"
 
 #include <signal.h>

@@ -1,4 +1,4 @@
-/* Streams, and how their work reaches memory. */
+/* The mock driver's internal interface to streams, and to the memory accesses that their work makes. */
 #ifndef FERRY_TEST_MOCK_STREAMS_H
 #define FERRY_TEST_MOCK_STREAMS_H
 

@@ -1,4 +1,7 @@
-/* Virtual memory management. Nothing here waits for streams: the driver may, but does not promise to. */
+/*
+ * The mock driver's virtual memory management. Nothing here waits for streams: the real driver may, but does
+ * not promise to.
+ */
 #include <unistd.h>
 
 #include "test/mock/memory.h"

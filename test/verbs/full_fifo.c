@@ -1,4 +1,4 @@
-/* The work that count-instructions measures: the proxy finds a FIFO that is full of puts, and empties it. */
+/* The workload that count-instructions measures: the proxy drains a FIFO that is full of puts. */
 #include "test/conformance/pair.h"
 #include "test/verbs/mock/mock.h"
 

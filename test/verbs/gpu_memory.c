@@ -1,4 +1,7 @@
-/* The ways to GPU memory, on the mocks of both the NIC and the driver. */
+/*
+ * Tests how verbs reaches GPU memory (dma-buf, nvidia_peermem or staging), on the mock NIC and the mock
+ * driver.
+ */
 #include "test/conformance/memory_kinds.h"
 #include "test/conformance/pair.h"
 #include "test/verbs/mock/mock.h"

@@ -20,7 +20,7 @@ with_fixture = {'link_whole': fixture_library, 'dependencies': [on_nic, harness]
 # Each entry: a program, and its set-ups as in test/conformance. The mock joins only threads of one process.
 suites = {
   'topology': [executable('topology', 'topology.c', plain_main, dependencies: [ferry_internal, checks]), ['']],
-  'choices': [executable('choices', 'selection.c', kwargs: with_fixture), ['verbs cpu threads']],
+  'selection': [executable('selection', 'selection.c', kwargs: with_fixture), ['verbs cpu threads']],
   'traffic': [executable('traffic', 'traffic.c', kwargs: with_fixture), ['verbs cpu threads']],
   'conformance': [
     conformance_program,

@@ -1,6 +1,6 @@
 /*
- * The order in which requests show. The transport is driven directly, and the NIC does one thing in each
- * poll, so that every state that a kernel could see is looked at.
+ * Tests the order in which requests become visible. The transport is driven directly, and the mock NIC takes
+ * one step in each poll, so every state that a kernel could see is checked.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -101,13 +101,14 @@ static struct ferry_op prepare(enum ferry_op_kind kind, enum place place, uint64
     return op;
 }
 
-static bool shows(const struct ferry_op *op)
+static bool is_visible(const struct ferry_op *op)
 {
     return word(op->to, op->to_offset) == op->value;
 }
 
-/* With `vouches`, the last op may show only when all do. The first `head_start` get a chain of their own. */
-static void run(struct ferry_op *ops, int count, int head_start, bool vouches)
+/* With `last_is_flag`, the last op may be visible only when all are. The first `head_start` get a chain of
+ * their own. */
+static void run(struct ferry_op *ops, int count, int head_start, bool last_is_flag)
 {
     struct ferry_op_queue completed = {NULL, NULL};
     int done = 0;
@@ -120,9 +121,9 @@ static void run(struct ferry_op *ops, int count, int head_start, bool vouches)
         CHECK(poll < MOST_POLLS);
         verbs->progress(fixture.link, &completed);
         for (struct ferry_op *op; (op = ferry_op_queue_pop(&completed)); done++)
-            CHECK(op->status == FERRY_OK && shows(op));
-        for (int i = 0; vouches && i < count - 1 && shows(&ops[count - 1]); i++)
-            CHECK(shows(&ops[i]));
+            CHECK(op->status == FERRY_OK && is_visible(op));
+        for (int i = 0; last_is_flag && i < count - 1 && is_visible(&ops[count - 1]); i++)
+            CHECK(is_visible(&ops[i]));
     }
 }
 
@@ -150,35 +151,35 @@ static void try_every_flag_behind_every_pair(bool gpu_orders, int64_t depth)
     }
 }
 
-TEST(no_flag_shows_before_its_data)
+TEST(no_flag_is_visible_before_its_data)
 {
     try_every_flag_behind_every_pair(true, 512);
 }
 
-TEST(no_flag_shows_before_its_data_on_a_gpu_that_orders_nothing)
+TEST(no_flag_is_visible_before_its_data_on_a_gpu_that_orders_nothing)
 {
     try_every_flag_behind_every_pair(false, 512);
 }
 
-TEST(no_flag_shows_before_its_data_with_a_queue_of_4_and_no_inline_room)
+TEST(no_flag_is_visible_before_its_data_with_a_queue_of_4_and_no_inline_room)
 {
     setenv("VERBS_INLINE", "0", 1);
     try_every_flag_behind_every_pair(false, 4);
 }
 
-TEST(no_flag_shows_before_its_data_on_a_nic_without_atomics)
+TEST(no_flag_is_visible_before_its_data_on_a_nic_without_atomics)
 {
     atomics = "none";
     try_every_flag_behind_every_pair(true, 512);
 }
 
-TEST(no_flag_shows_before_its_data_where_the_gpu_refuses_the_nics_atomics)
+TEST(no_flag_is_visible_before_its_data_where_the_gpu_refuses_the_nics_atomics)
 {
     atomics = "glob";
     try_every_flag_behind_every_pair(true, 512);
 }
 
-/* Runs them all, and looks at the word at `offset` after every poll. Returns its last value. */
+/* Runs them all, and reads the word at `offset` after every poll. Returns its last value. */
 static uint64_t run_while_word_rises(struct ferry_op *ops, int count, enum place place, uint64_t offset)
 {
     struct ferry_op_queue completed = {NULL, NULL};
@@ -307,7 +308,7 @@ TEST(on_soft_roce_a_later_write_replaces_an_earlier_one_with_no_fence)
     CHECK_EQUAL(verbs_mock_counts().fences, 0);
 }
 
-TEST(on_soft_roce_no_flag_shows_before_its_data)
+TEST(on_soft_roce_no_flag_is_visible_before_its_data)
 {
     pose_as_soft_roce();
     try_every_flag_behind_every_pair(true, 512);
@@ -324,7 +325,7 @@ TEST(a_fenced_get_or_add_finds_what_an_earlier_put_has_written)
         ops[1].from_offset = 0;
         ops[1].fenced = ops[2].fenced = true;
         CHECK_EQUAL(run_while_word_rises(ops, 3, place, 0), 9);
-        CHECK(shows(&ops[1]));
+        CHECK(is_visible(&ops[1]));
     }
 }
 

@@ -1,4 +1,4 @@
-/* The choice of NIC, port, GID, MTU and partition, and what is said when there is none. */
+/* Tests the selection of NIC, port, GID, MTU and partition, and the errors when none fits. */
 #include <stdarg.h>
 #include <sys/resource.h>
 
@@ -94,7 +94,7 @@ TEST(ports_that_are_not_active_are_passed_over_or_named)
     EXPECT_REFUSAL("b port 1 is down");
 }
 
-TEST(a_wrong_name_is_told_the_right_ones)
+TEST(the_error_for_a_wrong_nic_name_lists_the_valid_ones)
 {
     set("VERBS_DEVICES", "a,b");
     set("FERRY_NIC", "a,c");
@@ -130,7 +130,7 @@ TEST(several_nics_are_taken_in_turn_and_of_one_kind)
     EXPECT_CHOICE("storage port 1", "4096; n9 port 1");
 }
 
-TEST(one_fast_port_beats_two_slow_ones_of_the_other_kind)
+TEST(one_fast_port_is_preferred_to_two_slow_ones_of_the_other_kind)
 {
     set("VERBS_DEVICES", "ib0,eth0,eth1");
     set("VERBS_ib0_LINK", "ib");
@@ -236,7 +236,7 @@ TEST(ends_of_different_kinds_or_partitions_are_refused)
     EXPECT_NO_LINK(FERRY_ERR_UNSUPPORTED, "b port 1 is in partition 0x8005", "FERRY_IB_PKEY");
 }
 
-/* ---- Other misfortunes ---- */
+/* ---- Other failures ---- */
 
 TEST(a_peer_out_of_reach_is_named_with_the_status)
 {

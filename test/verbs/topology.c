@@ -1,4 +1,4 @@
-/* Which NIC a GPU takes, on made-up sysfs trees. */
+/* Tests which NIC a GPU selects, on synthetic sysfs trees. */
 #include <ftw.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-/* What the data path asks of a NIC, and what happens when the NIC says no. */
+/* Tests which requests the data path posts to a NIC, and how it handles the NIC's refusals. */
 #include <stdio.h>
 #include <sys/mman.h>
 
@@ -10,7 +10,7 @@ enum { WORDS = 1 << 16 };
 static uint64_t put_count;
 static struct verbs_counts spent;
 
-/* No put continues the one before, so none are joined. There is no flush until the end. */
+/* No put continues the one before, so none are coalesced. There is no flush until the end. */
 static void scatter(struct rank *rank)
 {
     ferry_channel *channel = open_to(rank, rank->peer);

@@ -1,4 +1,4 @@
-/* The mock's insides. One lock guards all of them. */
+/* The internal state and functions of the mock libfabric. One lock guards all of it. */
 #ifndef FERRY_TEST_LIBFABRIC_PARTS_H
 #define FERRY_TEST_LIBFABRIC_PARTS_H
 
@@ -23,13 +23,13 @@ int take_lock(void);
 void drop_lock(const int *holding);
 #define HOLD_LOCK __attribute__((cleanup(drop_lock), unused)) const int holding = take_lock()
 
-int trouble_with(const char *call);
+int injected_error(const char *call);
 
-#define BEGIN(call)                         \
-    HOLD_LOCK;                              \
-    const int trouble = trouble_with(call); \
-    if (trouble != 0)                       \
-    return trouble
+#define BEGIN(call)                            \
+    HOLD_LOCK;                                 \
+    const int injected = injected_error(call); \
+    if (injected != 0)                         \
+    return injected
 
 /* ---- providers.c ---- */
 
@@ -68,19 +68,19 @@ struct addresses {
 };
 
 /* Pointers in no order. */
-struct heap {
+struct bag {
     void **items;
     size_t count, capacity;
 };
 
-void heap_add(struct heap *heap, void *item);
-void *heap_take_any(struct heap *heap);
+void bag_add(struct bag *bag, void *item);
+void *bag_take_any(struct bag *bag);
 
 struct completions {
     struct fid_cq fid;
     struct domain *domain;
     struct endpoint *endpoint;
-    struct heap done, failed; /* transfers */
+    struct bag done, failed; /* transfers */
 };
 
 struct endpoint {
@@ -92,8 +92,8 @@ struct endpoint {
     uint64_t number;
     bool is_enabled;
     unsigned regions, in_flight;
-    struct heap due;                             /* transfers whose next step is here */
-    struct heap receives;                        /* that are posted */
+    struct bag due;                              /* transfers whose next step is here */
+    struct bag receives;                         /* that are posted */
     struct transfer *first_hidden, *last_hidden; /* its writes to GPU memory, until it reads some */
     struct endpoint *next;
 };
@@ -140,6 +140,6 @@ extern struct fi_ops_rma rma_calls;
 extern struct fi_ops_cq completion_calls;
 
 /* Its own transfers vanish, and those that have come to it fail. */
-void wire_abandon(struct endpoint *endpoint);
+void abandon_transfers(struct endpoint *endpoint);
 
 #endif

@@ -1,4 +1,4 @@
-/* Registered memory, and what each bit of a provider's mr_mode demands. */
+/* The mock libfabric's memory registration, which enforces each bit of a provider's mr_mode. */
 #include "test/libfabric/mock/internal.h"
 
 static bool demands(const struct domain *domain, int mode)

@@ -1,7 +1,7 @@
 /*
  * A strict mock of libfabric: a libfabric.so.1 whose endpoints reach each other within one process. It
  * demands the modes of providers that have no hardware here, and aborts with the broken rule. Transfers move
- * only while both ends are polled, in any order, and a write lands back to front.
+ * only while both ends are polled, in any order, and a write is placed back to front.
  *
  *   FABRIC_PROVIDERS  those of the table in providers.c that it lists, in that order (efa-like)
  *   FABRIC_VERSION    the minor version that it claims, of 1 (18)
@@ -20,13 +20,13 @@ struct fabric_counts {
 struct fabric_counts fabric_mock_counts(void);
 
 /*
- * `trouble` is asked before each call that can fail, by the call's name, and returns 0 or the negative code
+ * `hook` is called before each call that can fail, by the call's name, and returns 0 or the negative code
  * to fail with. It is also asked about each "completion" of a write or read, and each "message", which is
  * then lost. It is called under the mock's lock.
  */
-void fabric_mock_set_trouble(int (*trouble)(const char *call));
+void fabric_mock_set_fault_hook(int (*hook)(const char *call));
 
-#define FABRIC_MOCK_WORDS "the mock's own words"
+#define FABRIC_MOCK_ERROR_TEXT "the mock's error text"
 
 #pragma GCC visibility pop
 

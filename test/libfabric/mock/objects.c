@@ -1,4 +1,7 @@
-/* Fabrics, domains, address vectors, queues and endpoints. None may be closed while another depends on it. */
+/*
+ * The mock libfabric's fabrics, domains, address vectors, queues and endpoints. None may be closed while
+ * another depends on it.
+ */
 #include "test/libfabric/mock/internal.h"
 
 /* As in the headers of 1.18. */
@@ -11,25 +14,25 @@ struct fabric {
 
 static struct endpoint *endpoints;
 
-void heap_add(struct heap *heap, void *item)
+void bag_add(struct bag *bag, void *item)
 {
-    if (heap->count == heap->capacity) {
-        heap->capacity = 2 * heap->capacity + 16;
-        heap->items = realloc(heap->items, heap->capacity * sizeof(*heap->items));
+    if (bag->count == bag->capacity) {
+        bag->capacity = 2 * bag->capacity + 16;
+        bag->items = realloc(bag->items, bag->capacity * sizeof(*bag->items));
     }
-    if (!heap->items)
+    if (!bag->items)
         violation("out of host memory");
-    heap->items[heap->count++] = item;
+    bag->items[bag->count++] = item;
 }
 
-void *heap_take_any(struct heap *heap)
+void *bag_take_any(struct bag *bag)
 {
     static unsigned seed = 1;
-    if (heap->count == 0)
+    if (bag->count == 0)
         return NULL;
-    void **place = &heap->items[(size_t)rand_r(&seed) % heap->count];
+    void **place = &bag->items[(size_t)rand_r(&seed) % bag->count];
     void *item = *place;
-    *place = heap->items[--heap->count];
+    *place = bag->items[--bag->count];
     return item;
 }
 
@@ -238,7 +241,7 @@ static int close_endpoint(struct fid *fid)
     while (*place != endpoint)
         place = &(*place)->next;
     *place = endpoint->next;
-    wire_abandon(endpoint);
+    abandon_transfers(endpoint);
     if (endpoint->addresses)
         endpoint->addresses->users--;
     if (endpoint->events)

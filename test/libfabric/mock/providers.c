@@ -1,4 +1,4 @@
-/* What the library exports: its version, its providers' descriptions, and the tests' controls. */
+/* The mock libfabric's exports: its version, its providers' descriptions, and the controls for tests. */
 #include <stdio.h>
 
 #include "test/libfabric/mock/internal.h"
@@ -21,7 +21,7 @@ static const struct provider providers[] = {
 
 struct fabric_counts counts;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static int (*ask_for_trouble)(const char *call);
+static int (*fault_hook)(const char *call);
 
 int take_lock(void)
 {
@@ -40,15 +40,15 @@ struct fabric_counts fabric_mock_counts(void)
     return counts;
 }
 
-void fabric_mock_set_trouble(int (*trouble)(const char *call))
+void fabric_mock_set_fault_hook(int (*hook)(const char *call))
 {
     HOLD_LOCK;
-    ask_for_trouble = trouble;
+    fault_hook = hook;
 }
 
-int trouble_with(const char *call)
+int injected_error(const char *call)
 {
-    return ask_for_trouble ? ask_for_trouble(call) : 0;
+    return fault_hook ? fault_hook(call) : 0;
 }
 
 const struct provider *provider_named(const char *name)
@@ -102,7 +102,7 @@ static struct fi_info *copy_of(const struct fi_info *original)
 struct fi_info *fi_dupinfo(const struct fi_info *info)
 {
     HOLD_LOCK;
-    return trouble_with("fi_dupinfo") != 0 ? NULL : copy_of(info);
+    return injected_error("fi_dupinfo") != 0 ? NULL : copy_of(info);
 }
 
 void fi_freeinfo(struct fi_info *info)

@@ -1,8 +1,9 @@
 /*
- * Messages, writes and reads. Each takes steps at its source and at its target, when that end is polled:
+ * The mock's messages, writes and reads. Each takes steps at its source and at its target, when that end is
+ * polled:
  *   - a completion promises no more than its flags ask for;
- *   - a write to host memory lands in two steps, its end first;
- *   - a write to GPU memory shows only when the same endpoint reads GPU memory.
+ *   - a write to host memory is placed in two steps, its end first;
+ *   - a write to GPU memory is visible only when the same endpoint reads GPU memory.
  */
 #include <stdio.h>
 
@@ -12,7 +13,7 @@ enum { PROVIDERS_ERRNO = 77 };
 
 struct transfer {
     uint64_t kind; /* FI_SEND, FI_RECV, FI_WRITE or FI_READ */
-    enum { LEAVING, ARRIVING, HALF_LANDED, RETURNING } stage;
+    enum { LEAVING, ARRIVING, HALF_WRITTEN, RETURNING } stage;
     uint64_t source, target; /* endpoints' numbers */
     void *context;           /* NULL if it has no completion, or has had it */
     size_t count, bytes;
@@ -71,7 +72,7 @@ static ssize_t post_receive(struct fid_ep *ep, void *to, size_t bytes, void *des
     struct endpoint *endpoint = (struct endpoint *)ep;
     const struct fi_msg message = {&(struct iovec){to, bytes}, &descriptor, 1, from, context, 0};
     HOLD_LOCK;
-    heap_add(&endpoint->receives, begin(endpoint, FI_RECV, &message));
+    bag_add(&endpoint->receives, begin(endpoint, FI_RECV, &message));
     return 0;
 }
 
@@ -83,7 +84,7 @@ static ssize_t post_send(struct fid_ep *ep, const struct fi_msg *message, uint64
         violation("a send asks for no completion");
     if (is_full(endpoint))
         return -FI_EAGAIN;
-    heap_add(&endpoint->due, begin(endpoint, FI_SEND, message));
+    bag_add(&endpoint->due, begin(endpoint, FI_SEND, message));
     return 0;
 }
 
@@ -113,7 +114,7 @@ static ssize_t post_rma(struct endpoint *endpoint, uint64_t kind, const struct f
         return -FI_EAGAIN;
     struct transfer *made = begin(endpoint, kind, &message);
     memcpy(made->remote, rma->rma_iov, made->count * sizeof(*made->remote));
-    heap_add(&endpoint->due, made);
+    bag_add(&endpoint->due, made);
     return 0;
 }
 
@@ -121,7 +122,7 @@ static ssize_t post_write(struct fid_ep *ep, const struct fi_msg_rma *rma, uint6
 {
     BEGIN("fi_writemsg");
     if (!(flags & FI_DELIVERY_COMPLETE) || flags & FI_FENCE)
-        violation("a write would complete before it has landed, or asks for a fence");
+        violation("a write would complete before it is delivered, or asks for a fence");
     return post_rma((struct endpoint *)ep, FI_WRITE, rma);
 }
 
@@ -147,7 +148,7 @@ static void complete(struct transfer *transfer, int error)
     struct endpoint *source = endpoint_with(transfer->source);
     transfer->error = error;
     if (source && transfer->context)
-        heap_add(error != 0 ? &source->completions->failed : &source->completions->done, transfer);
+        bag_add(error != 0 ? &source->completions->failed : &source->completions->done, transfer);
     else
         free(transfer);
 }
@@ -155,10 +156,10 @@ static void complete(struct transfer *transfer, int error)
 static void travel(struct transfer *transfer)
 {
     struct endpoint *target = endpoint_with(transfer->target);
-    const int code = trouble_with(transfer->kind == FI_SEND ? "message" : "completion");
+    const int code = injected_error(transfer->kind == FI_SEND ? "message" : "completion");
     transfer->stage = ARRIVING;
     if (target && code == 0)
-        heap_add(&target->due, transfer);
+        bag_add(&target->due, transfer);
     else
         complete(transfer, target ? -code : FI_ECONNRESET);
 }
@@ -177,9 +178,9 @@ static void leave(struct transfer *transfer)
 
 static void deliver(struct endpoint *target, struct transfer *message)
 {
-    struct transfer *receive = heap_take_any(&target->receives);
+    struct transfer *receive = bag_take_any(&target->receives);
     if (!receive) {
-        heap_add(&target->due, message);
+        bag_add(&target->due, message);
         return;
     }
     if (message->bytes > receive->bytes)
@@ -191,7 +192,7 @@ static void deliver(struct endpoint *target, struct transfer *message)
 }
 
 /* Of each piece of a write: the first half, the second, or both. */
-static bool land(const struct endpoint *target, const struct transfer *write, bool first, bool second)
+static bool place_write(const struct endpoint *target, const struct transfer *write, bool first, bool second)
 {
     const char *data = write->data;
     struct piece whole;
@@ -206,13 +207,13 @@ static bool land(const struct endpoint *target, const struct transfer *write, bo
     return true;
 }
 
-static void show_hidden_writes(struct endpoint *source)
+static void flush_hidden_writes(struct endpoint *source)
 {
     for (struct transfer *write; (write = source->first_hidden); free(write)) {
         const struct endpoint *target = endpoint_with(write->target);
         source->first_hidden = write->next_hidden;
         if (target)
-            land(target, write, true, true);
+            place_write(target, write, true, true);
     }
 }
 
@@ -227,11 +228,11 @@ static void write_to(struct endpoint *target, struct endpoint *source, struct tr
         source->last_hidden = hidden;
         counts.gpu_writes++;
         complete(write, 0);
-    } else if (write->stage == ARRIVING && land(target, write, false, true)) {
-        write->stage = HALF_LANDED;
-        heap_add(&target->due, write);
+    } else if (write->stage == ARRIVING && place_write(target, write, false, true)) {
+        write->stage = HALF_WRITTEN;
+        bag_add(&target->due, write);
     } else {
-        complete(write, land(target, write, true, false) ? 0 : FI_EACCES);
+        complete(write, place_write(target, write, true, false) ? 0 : FI_EACCES);
     }
 }
 
@@ -245,11 +246,11 @@ static void read_from(const struct endpoint *target, struct endpoint *source, st
             return;
         }
         if (piece.region->gpu)
-            show_hidden_writes(source);
+            flush_hidden_writes(source);
         piece_read(piece, data);
     }
     read->stage = RETURNING;
-    heap_add(&source->due, read);
+    bag_add(&source->due, read);
 }
 
 static void come_back(struct transfer *read)
@@ -277,16 +278,16 @@ static void step(struct endpoint *here, struct transfer *transfer)
         read_from(here, source, transfer);
 }
 
-void wire_abandon(struct endpoint *endpoint)
+void abandon_transfers(struct endpoint *endpoint)
 {
-    for (struct transfer *transfer; (transfer = heap_take_any(&endpoint->due));)
+    for (struct transfer *transfer; (transfer = bag_take_any(&endpoint->due));)
         complete(transfer, FI_ECONNRESET);
     while (endpoint->receives.count > 0)
-        free(heap_take_any(&endpoint->receives));
+        free(bag_take_any(&endpoint->receives));
     while (endpoint->completions && endpoint->completions->done.count > 0)
-        free(heap_take_any(&endpoint->completions->done));
+        free(bag_take_any(&endpoint->completions->done));
     while (endpoint->completions && endpoint->completions->failed.count > 0)
-        free(heap_take_any(&endpoint->completions->failed));
+        free(bag_take_any(&endpoint->completions->failed));
     for (struct transfer *write; (write = endpoint->first_hidden); free(write))
         endpoint->first_hidden = write->next_hidden;
     free(endpoint->due.items);
@@ -320,11 +321,11 @@ static ssize_t read_completions(struct fid_cq *cq, void *entries, size_t most)
     HOLD_LOCK;
     for (size_t steps = endpoint ? endpoint->due.count / 2 + 1 : 0; steps > 0 && endpoint->due.count > 0;
          steps--)
-        step(endpoint, heap_take_any(&endpoint->due));
+        step(endpoint, bag_take_any(&endpoint->due));
     if (completions->failed.count > 0)
         return -FI_EAVAIL;
     for (; endpoint && count < most && completions->done.count > 0; count++) {
-        const struct fi_cq_err_entry entry = report(endpoint, heap_take_any(&completions->done));
+        const struct fi_cq_err_entry entry = report(endpoint, bag_take_any(&completions->done));
         ((struct fi_cq_msg_entry *)entries)[count] =
             (struct fi_cq_msg_entry){entry.op_context, entry.flags, entry.len};
     }
@@ -338,14 +339,14 @@ static ssize_t read_failure(struct fid_cq *cq, struct fi_cq_err_entry *entry, ui
     HOLD_LOCK;
     if (completions->failed.count == 0)
         return -FI_EAGAIN;
-    *entry = report(completions->endpoint, heap_take_any(&completions->failed));
+    *entry = report(completions->endpoint, bag_take_any(&completions->failed));
     return 1;
 }
 
 static const char *explain(struct fid_cq *cq, int number, const void *data, char *text, size_t capacity)
 {
     (void)cq, (void)data;
-    snprintf(text, capacity, "%s", number == PROVIDERS_ERRNO ? FABRIC_MOCK_WORDS : "");
+    snprintf(text, capacity, "%s", number == PROVIDERS_ERRNO ? FABRIC_MOCK_ERROR_TEXT : "");
     return text;
 }
 

@@ -1,4 +1,4 @@
-/* The devices, as the environment describes them. */
+/* The mock libibverbs' devices, which environment variables describe. */
 #include <arpa/inet.h>
 #include <errno.h>
 #include <stdio.h>

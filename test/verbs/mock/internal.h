@@ -1,4 +1,4 @@
-/* What the mock is made of. */
+/* The internal state and functions of the mock libibverbs. */
 #ifndef FERRY_TEST_VERBS_PARTS_H
 #define FERRY_TEST_VERBS_PARTS_H
 
@@ -75,17 +75,17 @@ void region_read(const struct region *region, uint64_t address, void *to, size_t
 void region_write(const struct region *region, uint64_t address, const void *from, size_t bytes);
 uint64_t region_add(const struct region *region, uint64_t address, uint64_t value);
 
-/* ---- Queues (queue_pairs.c, queues.c), and what happens to requests (transfers.c, writes.c) ---- */
+/* ---- Queues (queue_pairs.c, queues.c), and what happens to requests (requests.c, writes.c) ---- */
 
 struct completions {
     struct ibv_cq cq;
     struct completion {
         struct ibv_wc wc;
-        struct pair *pair;
+        struct queue_pair *pair;
         uint64_t frees; /* the pair's requests up to this number */
     } * ring;
     uint64_t made, polled;
-    struct pair *senders;
+    struct queue_pair *senders;
     unsigned users;
 };
 
@@ -94,13 +94,13 @@ struct request {
     struct ibv_sge piece;
     void *inlined;
     enum ibv_wc_status status;
-    unsigned unseen; /* packets for host memory that do not show yet */
+    unsigned unseen; /* packets for host memory that are not visible yet */
     bool is_open;    /* a read or an add that has started, and not been answered */
 };
 
 enum place { PEERS_HOST, PEERS_GPU, OWN_GPU, PLACES };
 
-/* Packets of a write that do not show yet. */
+/* Packets of a write that are not visible yet. */
 struct held {
     struct held *older, *newer;
     const struct ibv_pd *pd;
@@ -115,10 +115,10 @@ struct held_queue {
     struct held *oldest, *newest;
 };
 
-struct pair {
+struct queue_pair {
     struct ibv_qp qp;
     struct ibv_qp_attr attributes;
-    struct pair *next, *next_sender;
+    struct queue_pair *next, *next_sender;
     bool signals_all, is_lost, has_event;
     unsigned unacknowledged;
 
@@ -134,9 +134,9 @@ struct pair {
     uint64_t next_pause_ns;
 };
 
-extern struct pair *pairs;
+extern struct queue_pair *queue_pairs;
 
-static inline struct request *request_at(const struct pair *pair, uint64_t number)
+static inline struct request *request_at(const struct queue_pair *pair, uint64_t number)
 {
     return &pair->ring[number % pair->attributes.cap.max_send_wr];
 }
@@ -145,30 +145,30 @@ int post_send(struct ibv_qp *qp, struct ibv_send_wr *work, struct ibv_send_wr **
 int poll_cq(struct ibv_cq *cq, int most, struct ibv_wc *completions);
 
 /* Ends the oldest request. */
-void complete(struct pair *pair, enum ibv_wc_status status);
+void complete(struct queue_pair *pair, enum ibv_wc_status status);
 
-/* Makes one thing happen, and returns false if nothing can. */
-bool wire_step(struct pair *pair);
+/* Advances the queue pair by one step. Returns false if no step is possible. */
+bool advance_requests(struct queue_pair *pair);
 
 uint64_t now_ns(void);
 
 /* Seeded, and the same for every pair. */
-bool toss(struct pair *pair);
+bool coin_flip(struct queue_pair *pair);
 
-/* Returns the room for the bytes. */
-void *hold(struct pair *pair, enum place place, const struct region *region, uint64_t address, uint64_t bytes,
-           uint64_t request);
+/* Queues a packet, and returns the buffer for its bytes. */
+void *hold(struct queue_pair *pair, enum place place, const struct region *region, uint64_t address,
+           uint64_t bytes, uint64_t request);
 
 /* Lets some packet arrive, unless all of the requests before that number have. */
-bool arrive(struct pair *pair, uint64_t before);
+bool arrive(struct queue_pair *pair, uint64_t before);
 
-/* Lets one write show that has arrived. Returns false if there is none. */
-bool land(struct pair *pair, enum place place);
+/* Makes visible one write that has arrived. Returns false if there is none. */
+bool make_visible(struct queue_pair *pair, enum place place);
 
-/* A step towards showing everything. */
-bool land_any(struct pair *pair);
+/* Takes one step towards making every write visible. */
+bool make_any_visible(struct queue_pair *pair);
 
-/* What has been sent shows after all. */
-void wire_settle(struct pair *pair);
+/* Makes visible every write that has been sent. */
+void drain_writes(struct queue_pair *pair);
 
 #endif

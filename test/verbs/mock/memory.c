@@ -1,4 +1,4 @@
-/* Protection domains and memory regions. */
+/* The mock libibverbs' protection domains and memory regions. */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,7 +27,7 @@ EXPORTED int ibv_dealloc_pd(struct ibv_pd *pd)
 {
     HOLD_LOCK;
     if (((struct domain *)pd)->children > 0)
-        violation("a protection domain is freed before %u of its regions and queue pairs",
+        violation("a protection domain is freed before %u of its regions and queue queue_pairs",
                   ((struct domain *)pd)->children);
     device_of(pd->context)->children--;
     counts.objects--;
@@ -94,13 +94,13 @@ EXPORTED struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, si
                                           int fd, int access)
 {
     HOLD_LOCK;
-    const uint64_t offer = device_of(pd->context)->dmabuf;
-    if (offer == 0)
+    const uint64_t support = device_of(pd->context)->dmabuf;
+    if (support == 0)
         return refuse(EOPNOTSUPP);
     const off_t size = lseek(fd, 0, SEEK_END);
     if (size < 0)
         return refuse(EBADF);
-    struct gpu *gpu = offer == 1 ? gpu_of(iova) : NULL;
+    struct gpu *gpu = support == 1 ? gpu_of(iova) : NULL;
     if (!gpu || (iova - offset) % (uint64_t)sysconf(_SC_PAGESIZE) != 0 || offset + length > (uint64_t)size)
         return refuse(EINVAL);
     struct ibv_mr *mr = add_region(pd, iova, length, access, gpu);

@@ -51,7 +51,7 @@ struct verbs_pair_record {
 
 bool verbs_mock_pair(unsigned index, struct verbs_pair_record *record);
 
-/* The device's queue pairs answer no more, and each raises an event. */
+/* The device's queue queue_pairs answer no more, and each raises an event. */
 void verbs_mock_lose_pairs(const char *device);
 
 #pragma GCC visibility pop

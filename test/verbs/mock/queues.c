@@ -1,4 +1,5 @@
-/* Posting and polling. A request keeps its slot until its own completion, or a later one, has been polled. */
+/* The mock libibverbs' posting and polling. A request keeps its slot until its own completion, or a later
+ * one, has been polled. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -27,7 +28,7 @@ EXPORTED int ibv_destroy_cq(struct ibv_cq *cq)
     struct completions *queue = (struct completions *)cq;
     HOLD_LOCK;
     if (queue->users > 0)
-        violation("a completion queue is destroyed before its queue pairs");
+        violation("a completion queue is destroyed before its queue queue_pairs");
     device_of(cq->context)->children--;
     counts.objects--;
     free(queue->ring);
@@ -35,7 +36,7 @@ EXPORTED int ibv_destroy_cq(struct ibv_cq *cq)
     return 0;
 }
 
-static int check_request(const struct pair *pair, const struct ibv_send_wr *work)
+static int check_request(const struct queue_pair *pair, const struct ibv_send_wr *work)
 {
     struct device *device = device_of(pair->qp.context);
     const bool adds = work->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
@@ -57,7 +58,7 @@ static int check_request(const struct pair *pair, const struct ibv_send_wr *work
     return ENOMEM;
 }
 
-static void take_request(struct pair *pair, const struct ibv_send_wr *work)
+static void take_request(struct queue_pair *pair, const struct ibv_send_wr *work)
 {
     struct request *request = request_at(pair, pair->posted++);
     const struct ibv_sge piece = *work->sg_list;
@@ -76,17 +77,17 @@ int post_send(struct ibv_qp *qp, struct ibv_send_wr *work, struct ibv_send_wr **
     HOLD_LOCK;
     counts.doorbells++;
     for (; work; work = work->next) {
-        const int error = check_request((struct pair *)qp, work);
+        const int error = check_request((struct queue_pair *)qp, work);
         if (error != 0) {
             *refused = work;
             return error;
         }
-        take_request((struct pair *)qp, work);
+        take_request((struct queue_pair *)qp, work);
     }
     return 0;
 }
 
-void complete(struct pair *pair, enum ibv_wc_status status)
+void complete(struct queue_pair *pair, enum ibv_wc_status status)
 {
     struct completions *queue = (struct completions *)pair->qp.send_cq;
     struct request *request = request_at(pair, pair->completed++);
@@ -104,8 +105,9 @@ void complete(struct pair *pair, enum ibv_wc_status status)
 static bool move_requests(const struct completions *queue)
 {
     HOLD_LOCK;
-    for (struct pair *pair = queue->senders; pair; pair = pair->next_sender)
-        for (uint64_t step = 0; step < device_of(queue->cq.context)->steps && wire_step(pair); step++) {
+    for (struct queue_pair *pair = queue->senders; pair; pair = pair->next_sender)
+        for (uint64_t step = 0; step < device_of(queue->cq.context)->steps && advance_requests(pair);
+             step++) {
             const bool pauses = pair->shows_early_word && now_ns() >= pair->next_pause_ns;
             pair->shows_early_word = false;
             if (pauses) {

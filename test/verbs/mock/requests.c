@@ -1,9 +1,9 @@
 /*
- * What happens to requests. Each starts as early as it may, and takes effect as late:
+ * Executes the mock's work requests. Each starts as early as it may, and takes effect as late:
  *   - a write fetches its source at once, and its packets arrive when a later read or add, or its completion,
  *     demands it. Later packets may arrive first, even for the same bytes;
- *   - on the host it shows just before it completes, and in GPU memory only when the same queue pair reads
- *     GPU memory;
+ *   - on the host it becomes visible just before it completes, and in GPU memory only when the same queue
+ * pair reads GPU memory;
  *   - a read or an add is answered when a fence, the limit on open ones or its completion demands it. A later
  *     one may be answered first, but no read passes an add.
  */
@@ -17,33 +17,34 @@ enum { MOST_HELD_BYTES = 32 << 20, PARTITION = 0x7fff };
 
 /* ---- Finding the other end ---- */
 
-static bool is_addressed(const struct pair *from, const struct pair *to)
+static bool is_addressed(const struct queue_pair *from, const struct queue_pair *to)
 {
     const struct device *own = device_of(from->qp.context);
-    const struct device *far = device_of(to->qp.context);
+    const struct device *remote = device_of(to->qp.context);
     const struct ibv_ah_attr *address = &from->attributes.ah_attr;
     if (from->attributes.dest_qp_num != to->qp.qp_num || from->attributes.sq_psn != to->attributes.rq_psn ||
-        own->states[address->port_num - 1] != IBV_PORT_ACTIVE || (!own->is_roce && address->dlid != far->lid))
+        own->states[address->port_num - 1] != IBV_PORT_ACTIVE ||
+        (!own->is_roce && address->dlid != remote->lid))
         return false;
     if (!address->is_global)
         return !to->attributes.ah_attr.is_global;
-    const struct ibv_gid_entry *gid = &far->gids[to->attributes.ah_attr.grh.sgid_index];
+    const struct ibv_gid_entry *gid = &remote->gids[to->attributes.ah_attr.grh.sgid_index];
     return memcmp(&gid->gid, &address->grh.dgid, sizeof(gid->gid)) == 0 &&
            gid->gid_type == own->gids[address->grh.sgid_index].gid_type;
 }
 
 /* NULL if packets get no answer. */
-static struct pair *peer_of(const struct pair *pair)
+static struct queue_pair *peer_of(const struct queue_pair *pair)
 {
-    struct pair *peer = pairs;
+    struct queue_pair *peer = queue_pairs;
     while (peer && peer->qp.qp_num != pair->attributes.dest_qp_num)
         peer = peer->next;
     if (!peer || peer->is_lost || (peer->qp.state != IBV_QPS_RTR && peer->qp.state != IBV_QPS_RTS))
         return NULL;
     const struct device *own = device_of(pair->qp.context);
-    const struct device *far = device_of(peer->qp.context);
-    if (own->network != far->network || own->is_roce != far->is_roce ||
-        (own->pkeys[pair->attributes.pkey_index] ^ far->pkeys[peer->attributes.pkey_index]) & PARTITION ||
+    const struct device *remote = device_of(peer->qp.context);
+    if (own->network != remote->network || own->is_roce != remote->is_roce ||
+        (own->pkeys[pair->attributes.pkey_index] ^ remote->pkeys[peer->attributes.pkey_index]) & PARTITION ||
         !is_addressed(pair, peer) || !is_addressed(peer, pair))
         return NULL;
     if (pair->attributes.path_mtu != peer->attributes.path_mtu)
@@ -60,7 +61,8 @@ struct ends {
     uint64_t address;                 /* the peer's */
 };
 
-static enum ibv_wc_status find_ends(const struct pair *pair, const struct request *request, struct ends *ends)
+static enum ibv_wc_status find_ends(const struct queue_pair *pair, const struct request *request,
+                                    struct ends *ends)
 {
     const struct ibv_send_wr *work = &request->work;
     const uint64_t bytes = request->piece.length;
@@ -69,7 +71,7 @@ static enum ibv_wc_status find_ends(const struct pair *pair, const struct reques
     const int right = adds     ? IBV_ACCESS_REMOTE_ATOMIC
                       : writes ? IBV_ACCESS_REMOTE_WRITE
                                : IBV_ACCESS_REMOTE_READ;
-    const struct pair *peer = peer_of(pair);
+    const struct queue_pair *peer = peer_of(pair);
     *ends = (struct ends){.address = adds ? work->wr.atomic.remote_addr : work->wr.rdma.remote_addr};
     if (bytes > device_of(pair->qp.context)->most_bytes || (adds && bytes != sizeof(uint64_t)))
         return IBV_WC_LOC_LEN_ERR;
@@ -96,7 +98,7 @@ static enum place place_of(const struct region *peers)
     return peers->gpu ? PEERS_GPU : PEERS_HOST;
 }
 
-static void send_bytes(struct pair *pair, const struct request *request, const struct ends *ends,
+static void send_bytes(struct queue_pair *pair, const struct request *request, const struct ends *ends,
                        uint64_t first, uint64_t bytes)
 {
     void *data = hold(pair, place_of(ends->peers), ends->peers, ends->address + first, bytes, pair->started);
@@ -107,7 +109,7 @@ static void send_bytes(struct pair *pair, const struct request *request, const s
 }
 
 /* The last packet travels by itself, and the others together. */
-static void send_write(struct pair *pair, const struct request *request, const struct ends *ends)
+static void send_write(struct queue_pair *pair, const struct request *request, const struct ends *ends)
 {
     const uint64_t mtu = 128U << pair->attributes.path_mtu;
     const uint64_t last = (request->piece.length - 1) / mtu * mtu;
@@ -116,7 +118,7 @@ static void send_write(struct pair *pair, const struct request *request, const s
     send_bytes(pair, request, ends, last, request->piece.length - last);
 }
 
-static void start(struct pair *pair)
+static void start(struct queue_pair *pair)
 {
     struct request *request = request_at(pair, pair->started);
     struct ends ends;
@@ -124,14 +126,14 @@ static void start(struct pair *pair)
         request->is_open = true;
         pair->open++;
     } else if ((request->status = find_ends(pair, request, &ends)) == IBV_WC_SUCCESS) {
-        if (ends.own && ends.own->gpu && land(pair, OWN_GPU))
+        if (ends.own && ends.own->gpu && make_visible(pair, OWN_GPU))
             return;
         send_write(pair, request, &ends);
     }
     pair->started++;
 }
 
-static void deliver(struct pair *pair, const struct request *request, const struct ends *ends,
+static void deliver(struct queue_pair *pair, const struct request *request, const struct ends *ends,
                     uint64_t number)
 {
     const struct ibv_sge own = request->piece;
@@ -150,12 +152,12 @@ static void deliver(struct pair *pair, const struct request *request, const stru
     free(data);
 }
 
-static uint64_t choose_open(struct pair *pair)
+static uint64_t choose_open(struct queue_pair *pair)
 {
     uint64_t oldest = pair->completed;
     while (!request_at(pair, oldest)->is_open)
         oldest++;
-    if (pair->open == 1 || toss(pair))
+    if (pair->open == 1 || coin_flip(pair))
         return oldest;
     uint64_t next = oldest + 1;
     while (!request_at(pair, next)->is_open)
@@ -166,14 +168,14 @@ static uint64_t choose_open(struct pair *pair)
 }
 
 /* A step towards answering an open request. What has arrived for its kind of memory shows first. */
-static void answer(struct pair *pair)
+static void answer(struct queue_pair *pair)
 {
     const uint64_t number = choose_open(pair);
     struct request *request = request_at(pair, number);
     struct ends ends;
     request->status = find_ends(pair, request, &ends);
     if (request->status == IBV_WC_SUCCESS &&
-        (land(pair, place_of(ends.peers)) || arrive(pair, toss(pair) ? number : pair->started)))
+        (make_visible(pair, place_of(ends.peers)) || arrive(pair, coin_flip(pair) ? number : pair->started)))
         return;
     if (request->status == IBV_WC_SUCCESS && ends.own)
         deliver(pair, request, &ends, number);
@@ -188,7 +190,7 @@ uint64_t now_ns(void)
     return (uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec;
 }
 
-static bool has_given_up(struct pair *pair)
+static bool has_given_up(struct queue_pair *pair)
 {
     const uint64_t now = now_ns();
     if (pair->gives_up_at == 0)
@@ -198,33 +200,33 @@ static bool has_given_up(struct pair *pair)
 }
 
 /* A step towards completing the oldest request. */
-static bool finish(struct pair *pair)
+static bool finish(struct queue_pair *pair)
 {
     const struct request *request = request_at(pair, pair->completed);
     if (request->is_open) {
         answer(pair);
         return true;
     }
-    if ((request->unseen > 0 && land(pair, PEERS_HOST)) || arrive(pair, pair->completed + 1))
+    if ((request->unseen > 0 && make_visible(pair, PEERS_HOST)) || arrive(pair, pair->completed + 1))
         return true;
     if (request->status == IBV_WC_RETRY_EXC_ERR && !has_given_up(pair))
         return false;
     if (request->status != IBV_WC_SUCCESS) {
         pair->qp.state = IBV_QPS_ERR;
-        wire_settle(pair);
+        drain_writes(pair);
     }
     complete(pair, request->status);
     return true;
 }
 
-static bool must_wait_for_answer(const struct pair *pair, const struct ibv_send_wr *work)
+static bool must_wait_for_answer(const struct queue_pair *pair, const struct ibv_send_wr *work)
 {
     return pair->open > 0 &&
            (work->send_flags & IBV_SEND_FENCE ||
             (work->opcode != IBV_WR_RDMA_WRITE && pair->open >= pair->attributes.max_rd_atomic));
 }
 
-bool wire_step(struct pair *pair)
+bool advance_requests(struct queue_pair *pair)
 {
     if (pair->completed == pair->posted)
         return false;
@@ -233,7 +235,7 @@ bool wire_step(struct pair *pair)
         return true;
     }
     if (pair->held_bytes > MOST_HELD_BYTES)
-        return land_any(pair);
+        return make_any_visible(pair);
     const bool has_failed =
         pair->started > pair->completed && request_at(pair, pair->started - 1)->status != IBV_WC_SUCCESS;
     if (pair->started == pair->posted || has_failed)

@@ -1,13 +1,13 @@
 /*
- * Writes that do not show yet. Their packets cross the network in any order, as with adaptive routing, and
- * the NIC places each as it arrives. From there on, each kind of memory has a queue of its own.
+ * Holds the writes that are not visible yet. Their packets cross the network in any order, as with adaptive
+ * routing, and the NIC places each as it arrives. From there on, each kind of memory has a queue of its own.
  */
 #include <stdlib.h>
 #include <string.h>
 
 #include "test/verbs/mock/internal.h"
 
-bool toss(struct pair *pair)
+bool coin_flip(struct queue_pair *pair)
 {
     return rand_r(&pair->seed) & 1024;
 }
@@ -26,8 +26,8 @@ static void take_out(struct held_queue *queue, const struct held *held)
     *(held->newer ? &held->newer->older : &queue->newest) = held->older;
 }
 
-void *hold(struct pair *pair, enum place place, const struct region *region, uint64_t address, uint64_t bytes,
-           uint64_t request)
+void *hold(struct queue_pair *pair, enum place place, const struct region *region, uint64_t address,
+           uint64_t bytes, uint64_t request)
 {
     struct held *held = malloc(sizeof(*held) + bytes);
     if (!held)
@@ -39,12 +39,12 @@ void *hold(struct pair *pair, enum place place, const struct region *region, uin
     return held->data;
 }
 
-bool arrive(struct pair *pair, uint64_t before)
+bool arrive(struct queue_pair *pair, uint64_t before)
 {
     struct held *oldest = pair->packets.oldest;
     if (!oldest || oldest->request >= before)
         return false;
-    struct held *held = toss(pair) ? pair->packets.newest : oldest;
+    struct held *held = coin_flip(pair) ? pair->packets.newest : oldest;
     held->has_overtaken = held != oldest;
     take_out(&pair->packets, held);
     append(&pair->held[held->place], held);
@@ -60,7 +60,7 @@ static bool may_pass_all(const struct held *held)
     return !other;
 }
 
-bool land(struct pair *pair, enum place place)
+bool make_visible(struct queue_pair *pair, enum place place)
 {
     struct held *held = pair->held[place].oldest;
     if (!held)
@@ -80,13 +80,14 @@ bool land(struct pair *pair, enum place place)
     return true;
 }
 
-bool land_any(struct pair *pair)
+bool make_any_visible(struct queue_pair *pair)
 {
-    return land(pair, PEERS_HOST) || land(pair, PEERS_GPU) || land(pair, OWN_GPU) || arrive(pair, UINT64_MAX);
+    return make_visible(pair, PEERS_HOST) || make_visible(pair, PEERS_GPU) || make_visible(pair, OWN_GPU) ||
+           arrive(pair, UINT64_MAX);
 }
 
-void wire_settle(struct pair *pair)
+void drain_writes(struct queue_pair *pair)
 {
-    while (land_any(pair))
+    while (make_any_visible(pair))
         continue;
 }
