@@ -208,7 +208,7 @@ if has_cuda
     )
   endforeach
 else
-  sources += files('device/absent.c')
+  sources += files('device/no_cuda.c')
 endif
 
 private_headers = include_directories('.')

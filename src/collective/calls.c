@@ -1,43 +1,44 @@
 /* The collective calls: each is planned, compared if that is asked for, and launched. */
 #include "base/range.h"
 #include "base/sized.h"
+#include "collective/pins.h"
 #include "collective/plan.h"
-#include "collective/reach.h"
 
-static unsigned kernel_form(const struct ferry_coll_job *job)
+static unsigned kernel_form(const struct ferry_coll_args *args)
 {
     const bool is_plain_sum =
-        job->kind == FERRY_ALLREDUCE && job->reduction == FERRY_SUM && job->ground.islands == 1;
-    return is_plain_sum && job->type >= FERRY_F16 && job->type <= FERRY_F32 ? job->type - FERRY_F16 + 1U : 0;
+        args->kind == FERRY_ALLREDUCE && args->reduction == FERRY_SUM && args->dev.islands == 1;
+    return is_plain_sum && args->type >= FERRY_F16 && args->type <= FERRY_F32 ? args->type - FERRY_F16 + 1U
+                                                                              : 0;
 }
 
-static const struct ferry_kernel *kernel_for(const ferry_coll *coll, const struct ferry_coll_job *job,
+static const struct ferry_kernel *kernel_for(const ferry_coll *coll, const struct ferry_coll_args *args,
                                              bool is_one_shot)
 {
-    if (is_one_shot && job->kind > FERRY_REDUCE_SCATTER)
+    if (is_one_shot && args->kind > FERRY_REDUCE_SCATTER)
         return coll->one_shot_copy;
-    return (is_one_shot ? coll->one_shot : coll->rounds)[kernel_form(job)];
+    return (is_one_shot ? coll->one_shot : coll->rounds)[kernel_form(args)];
 }
 
 static int launch(ferry_coll *coll, struct ferry_plan *plan, ferry_cuda_stream stream)
 {
     const bool is_one_shot = plan->algorithm == FERRY_ALGORITHM_ONE_SHOT;
     if (ferry_coll_is_on_gpu(coll))
-        return ferry_turns_launch(coll, kernel_for(coll, &plan->job, is_one_shot), plan->blocks,
-                                  plan->threads, stream, &plan->job.ground);
-    const bool is_well = (is_one_shot ? ferry_one_shot_on_cpu : ferry_rounds_on_cpu)(&plan->job);
-    return is_well ? FERRY_OK : ferry_coll_status(coll);
+        return ferry_ordered_launch(coll, kernel_for(coll, &plan->args, is_one_shot), plan->blocks,
+                                    plan->threads, stream, &plan->args.dev);
+    const bool ok = (is_one_shot ? ferry_one_shot_on_cpu : ferry_rounds_on_cpu)(&plan->args);
+    return ok ? FERRY_OK : ferry_coll_status(coll);
 }
 
-static int reach_buffers(ferry_coll *coll, const struct ferry_plan *plan, struct ferry_pins *pins,
-                         ferry_cuda_stream stream)
+static int pin_buffers(ferry_coll *coll, const struct ferry_plan *plan, struct ferry_pins *pins,
+                       ferry_cuda_stream stream)
 {
     int status = ferry_pins_take(coll, pins, plan->input.data, plan->input.bytes, stream);
     if (status == FERRY_OK)
         status = ferry_pins_take(coll, pins, plan->output.data, plan->output.bytes, stream);
-    if (status == FERRY_OK && plan->job.factor_at)
+    if (status == FERRY_OK && plan->args.factor_at)
         status =
-            ferry_pins_take(coll, pins, plan->job.factor_at, ferry_datatype_bytes(plan->job.type), stream);
+            ferry_pins_take(coll, pins, plan->args.factor_at, ferry_datatype_bytes(plan->args.type), stream);
     return status;
 }
 
@@ -52,15 +53,15 @@ static int run(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream
     if (status == FERRY_OK)
         status = ferry_plan_make(coll, call, &plan);
     if (status == FERRY_OK)
-        status = reach_buffers(coll, &plan, &pins, stream);
+        status = pin_buffers(coll, &plan, &pins, stream);
     if (coll->options.check_calls && status != FERRY_OK)
         ferry_coll_compare(coll, status, (struct ferry_signature){0, 0});
     else if (coll->options.check_calls)
-        status = ferry_coll_compare(coll, status, plan.job.signature);
+        status = ferry_coll_compare(coll, status, plan.args.signature);
     if (status == FERRY_OK)
-        status = ferry_coll_note_launch(coll, launch(coll, &plan, stream));
-    if (status == FERRY_OK && plan.copies_by_pipes)
-        status = ferry_coll_note_launch(coll, ferry_copy_by_pipes(coll, call, stream));
+        status = ferry_coll_launched(coll, launch(coll, &plan, stream));
+    if (status == FERRY_OK && plan.copies_by_p2p)
+        status = ferry_coll_launched(coll, ferry_copy_by_p2p(coll, call, stream));
     return ferry_pins_release(coll, &pins, stream, status);
 }
 
@@ -83,7 +84,7 @@ int ferry_coll_explain_sized(ferry_coll *coll, const ferry_collective *call, siz
         return ferry_fail_null(!coll ? "coll" : call ? "plan" : "call");
     ferry_copy_sized(&full, sizeof(full), call, call_size);
     int status = ferry_plan_make(coll, &full, &made);
-    const ferry_coll_plan shown = {made.algorithm, (int)made.blocks, made.job.placement != 0};
+    const ferry_coll_plan shown = {made.algorithm, (int)made.blocks, made.args.placement != 0};
     if (status == FERRY_OK)
         ferry_copy_sized(plan, plan_size, &shown, sizeof(shown));
     return status;

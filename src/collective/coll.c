@@ -17,8 +17,8 @@ extern const unsigned char ferry_collective_fatbin[];
 static const unsigned char ferry_collective_fatbin[1];
 #endif
 
-/* What the ranks tell each other first. */
-struct terms {
+/* What the ranks exchange at creation, to agree on the coll's parameters. */
+struct params {
     uint32_t side, blocks, island_size, check_calls;
     uint64_t gpu_ranks, serial;
 };
@@ -42,7 +42,7 @@ static int choose_side(ferry_coll *coll, enum ferry_side side)
     return FERRY_OK;
 }
 
-/* Blocks wait for their like on other ranks, so those of all ranks on a GPU must fit on it together. */
+/* Blocks wait for other ranks' blocks, so those of all ranks on a GPU must be resident together. */
 static int prepare_gpu(ferry_coll *coll, int gpu_ranks)
 {
     static const char *const one_shot[] = {"ferry_one_shot", "ferry_one_shot_f16", "ferry_one_shot_bf16",
@@ -68,19 +68,19 @@ static int prepare(ferry_coll *coll, const ferry_coll_options *options)
 {
     ferry_rank_info self;
     void *report = NULL;
-    coll->ground.rank = (uint32_t)ferry_comm_rank(coll->comm);
-    coll->ground.size = (uint32_t)ferry_comm_size(coll->comm);
+    coll->dev.rank = (uint32_t)ferry_comm_rank(coll->comm);
+    coll->dev.size = (uint32_t)ferry_comm_size(coll->comm);
     ferry_comm_options(coll->comm, &coll->options);
-    ferry_rank_query(coll->comm, (int)coll->ground.rank, &self);
-    coll->ground.first_flag = (uint32_t)coll->options.counter_start;
-    coll->ground.first_count = 2 * coll->options.counter_start;
+    ferry_rank_query(coll->comm, (int)coll->dev.rank, &self);
+    coll->dev.first_flag = (uint32_t)coll->options.counter_start;
+    coll->dev.first_count = 2 * coll->options.counter_start;
     coll->gpu = ferry_comm_context(coll->comm);
     coll->blocks = 1;
-    coll->turns.include_replays = options->flags & FERRY_COLL_ORDERS_REPLAYS;
-    coll->turns.are_taken = options->orders_streams != 0 || coll->turns.include_replays;
+    coll->order.include_replays = options->flags & FERRY_COLL_ORDERS_REPLAYS;
+    coll->order.is_enabled = options->orders_streams != 0 || coll->order.include_replays;
     coll->holds_streams = options->flags & FERRY_COLL_HOLDS_STREAMS;
-    coll->ground.survives_exits = options->flags & FERRY_COLL_SURVIVES_EXITS;
-    snprintf(coll->links.transport, sizeof(coll->links.transport), "%s",
+    coll->dev.survives_exits = options->flags & FERRY_COLL_SURVIVES_EXITS;
+    snprintf(coll->inter.transport, sizeof(coll->inter.transport), "%s",
              options->transport ? options->transport : coll->options.transport);
     int status = choose_side(coll, options->side);
     if (status == FERRY_OK && (options->flags & ~(uint64_t)ALL_FLAGS))
@@ -90,25 +90,25 @@ static int prepare(ferry_coll *coll, const ferry_coll_options *options)
         status = prepare_gpu(coll, self.gpu_ranks);
     if (status == FERRY_OK)
         status = ferry_alloc(coll->comm, FERRY_MEMORY_HOST, sizeof(struct ferry_coll_report), &report);
-    coll->ground.report = report;
+    coll->dev.report = report;
     return status;
 }
 
-static int accept_terms(ferry_coll *coll, const struct terms *all)
+static int merge_params(ferry_coll *coll, const struct params *all)
 {
     uint64_t serial = 0;
-    for (uint32_t rank = 0; rank < coll->ground.size; rank++) {
-        const struct terms *terms = &all[rank];
-        if (terms->side != all[0].side)
+    for (uint32_t rank = 0; rank < coll->dev.size; rank++) {
+        const struct params *params = &all[rank];
+        if (params->side != all[0].side)
             return ferry_fail(FERRY_ERR_MISMATCH,
                               "rank %u runs its collectives on the %s, and rank 0 does not", rank,
-                              terms->side == FERRY_SIDE_KERNEL ? "GPU" : "host");
-        coll->blocks = (uint32_t)ferry_clamp(coll->blocks, 1, terms->blocks);
+                              params->side == FERRY_SIDE_KERNEL ? "GPU" : "host");
+        coll->blocks = (uint32_t)ferry_clamp(coll->blocks, 1, params->blocks);
         coll->options.island_size =
-            (int64_t)ferry_clamp((uint64_t)coll->options.island_size, 1, terms->island_size);
-        coll->gpu_ranks = terms->gpu_ranks > coll->gpu_ranks ? (uint32_t)terms->gpu_ranks : coll->gpu_ranks;
-        coll->options.check_calls |= terms->check_calls;
-        serial = terms->serial > serial ? terms->serial : serial;
+            (int64_t)ferry_clamp((uint64_t)coll->options.island_size, 1, params->island_size);
+        coll->gpu_ranks = params->gpu_ranks > coll->gpu_ranks ? (uint32_t)params->gpu_ranks : coll->gpu_ranks;
+        coll->options.check_calls |= params->check_calls;
+        serial = params->serial > serial ? params->serial : serial;
     }
     for (uint64_t next = next_serial;
          next <= serial && !atomic_compare_exchange_weak(&next_serial, &next, serial + 1);)
@@ -117,39 +117,39 @@ static int accept_terms(ferry_coll *coll, const struct terms *all)
     return FERRY_OK;
 }
 
-static int settle_terms(ferry_coll *coll, int status)
+static int agree_on_params(ferry_coll *coll, int status)
 {
-    const struct terms own = {coll->side,
-                              coll->blocks,
-                              (uint32_t)coll->options.island_size,
-                              (uint32_t)coll->options.check_calls,
-                              coll->gpu_ranks,
-                              next_serial};
-    struct terms *all = calloc(coll->ground.size, sizeof(*all));
+    const struct params own = {coll->side,
+                               coll->blocks,
+                               (uint32_t)coll->options.island_size,
+                               (uint32_t)coll->options.check_calls,
+                               coll->gpu_ranks,
+                               next_serial};
+    struct params *all = calloc(coll->dev.size, sizeof(*all));
     status =
         ferry_coll_agree(coll->comm, all ? status : ferry_fail_memory("collectives"), &own, all, sizeof(own));
     if (status == FERRY_OK && all)
-        status = accept_terms(coll, all);
+        status = merge_params(coll, all);
     free(all);
     return status;
 }
 
 static int end_traffic(ferry_coll *coll)
 {
-    const int status = ferry_links_close(coll);
+    const int status = ferry_inter_close(coll);
     return status == FERRY_OK ? ferry_team_destroy(coll->scratch) : status;
 }
 
-/* What could not be ended goes with the communicator. */
+/* Whatever could not be closed is freed with the communicator. */
 static void free_coll(ferry_coll *coll)
 {
-    if (coll->turns.captured)
-        ferry_mark_destroy(coll->gpu, coll->turns.captured);
-    if (coll->turns.latest)
-        ferry_mark_destroy(coll->gpu, coll->turns.latest);
-    ferry_links_free(coll);
-    ferry_free(coll->ground.report);
-    free(coll->homes);
+    if (coll->order.captured)
+        ferry_gpu_destroy_event(coll->gpu, coll->order.captured);
+    if (coll->order.latest)
+        ferry_gpu_destroy_event(coll->gpu, coll->order.latest);
+    ferry_inter_free(coll);
+    ferry_free(coll->dev.report);
+    free(coll->coords);
     free(coll);
 }
 
@@ -157,7 +157,7 @@ int ferry_coll_create_sized(ferry_comm *comm, const ferry_coll_options *options,
                             ferry_coll **coll)
 {
     FERRY_RANGE(comm, "ferry_coll_create");
-    ferry_coll_options wishes = {.side = FERRY_SIDE_AUTO};
+    ferry_coll_options given = {.side = FERRY_SIDE_AUTO};
     if (coll)
         *coll = NULL;
     if (!comm)
@@ -167,13 +167,13 @@ int ferry_coll_create_sized(ferry_comm *comm, const ferry_coll_options *options,
         return ferry_coll_agree(comm, coll ? ferry_fail_memory("collectives") : ferry_fail_null("coll"), NULL,
                                 NULL, 0);
     if (options)
-        ferry_copy_sized(&wishes, sizeof(wishes), options, size);
+        ferry_copy_sized(&given, sizeof(given), options, size);
     made->comm = comm;
-    int status = settle_terms(made, prepare(made, &wishes));
+    int status = agree_on_params(made, prepare(made, &given));
     if (status == FERRY_OK)
         status = ferry_islands_form(made);
-    if (status == FERRY_OK && made->ground.islands > 1)
-        status = ferry_links_open(made);
+    if (status == FERRY_OK && made->dev.islands > 1)
+        status = ferry_inter_open(made);
     if (status == FERRY_OK) {
         *coll = made;
         return FERRY_OK;
@@ -189,9 +189,9 @@ int ferry_coll_destroy(ferry_coll *coll)
 {
     if (!coll)
         return FERRY_OK;
-    ferry_coll_warn_all(coll);
+    ferry_coll_abort_all(coll);
     int status = end_traffic(coll);
-    /* Otherwise a stopped peer would keep it for ever. */
+    /* Otherwise a stopped peer would keep the coll alive for ever. */
     if (status == FERRY_ERR_TIMEOUT && ferry_comm_status(coll->comm) != FERRY_OK)
         status = ferry_fail(FERRY_ERR_ABORTED, "a peer has not stopped writing since the abort");
     if (status != FERRY_ERR_TIMEOUT)
@@ -206,21 +206,21 @@ int ferry_coll_query_sized(const ferry_coll *coll, ferry_coll_info *info, size_t
         !coll || !info ? ferry_fail_null(coll ? "info" : "coll") : ferry_team_query(coll->scratch, &team);
     if (status != FERRY_OK)
         return status;
-    const struct ferry_coll_ground *ground = &coll->ground;
+    const struct ferry_dev_comm *dev = &coll->dev;
     const uint64_t grain = team.granularity > 0 ? team.granularity : 1;
-    ferry_coll_info full = {.islands = (int)ground->islands,
+    ferry_coll_info full = {.islands = (int)dev->islands,
                             .island_size = team.size,
                             .blocks = (int)coll->blocks,
                             .has_multicast = team.multicast != NULL,
                             .scratch_bytes = ferry_round_up(team.bytes, grain) +
                                              ferry_round_up(FERRY_TEAM_FLAG_BYTES(team.size), grain) +
-                                             ferry_round_up(coll->links.far_bytes, grain) +
-                                             ferry_round_up(coll->links.table_bytes, grain)};
+                                             ferry_round_up(coll->inter.buffer_bytes, grain) +
+                                             ferry_round_up(coll->inter.table_bytes, grain)};
 
-    if (ground->islands > 1)
+    if (dev->islands > 1)
         snprintf(full.transport, sizeof(full.transport), "%s",
-                 ground->rails ? ferry_channel_transport(coll->links.rails[ground->island == 0])
-                               : coll->links.transport);
+                 dev->rails ? ferry_channel_transport(coll->inter.rails[dev->island == 0])
+                            : coll->inter.transport);
     memcpy(full.reason, team.reason, sizeof(full.reason));
     ferry_copy_sized(info, size, &full, sizeof(full));
     return FERRY_OK;

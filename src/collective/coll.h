@@ -1,53 +1,55 @@
-/* A ferry_coll. This folder communicates only through the public API. */
+/*
+ * The host side of a ferry_coll: set-up, planning and launch. algorithms/ has the code that the kernels run.
+ * The folder communicates only through the public API.
+ */
 #ifndef FERRY_COLLECTIVE_COLL_H
 #define FERRY_COLLECTIVE_COLL_H
 
 #include "base/rounding.h"
 #include "base/status.h"
-#include "collective/job.h"
+#include "collective/algorithms/args.h"
 #include "device/kernel.h"
 #include "device/user_stream.h"
 
 /* The kernel for any call, and those for sums of f16, bf16 and f32 within an island. */
 enum { FERRY_KERNEL_FORMS = 4 };
 
-/* Added to a coll's first tag. The last is for messages, and for channels whose other end is never opened. */
+/* Added to a coll's first tag. The last is for messages, and for channels that only one end opens. */
 enum ferry_coll_tag {
     FERRY_TAG_RAIL,
     FERRY_TAG_DATA,
     FERRY_TAG_CREDITS,
-    FERRY_TAG_ASIDE,
+    FERRY_TAG_CONTROL,
     FERRY_TAGS_OF_A_COLL
 };
 
-struct ferry_coll_home {
+struct ferry_island_coords {
     uint32_t island, member;
 };
 
-/* All that leads to other islands. */
-struct ferry_coll_links {
+/* What connects this rank to other islands. */
+struct ferry_coll_inter {
     char transport[32]; /* that was asked for */
     ferry_region *region;
-    uint64_t far_bytes;
-    char *tables; /* in the side's own memory: the far pipes, and then the rails */
+    uint64_t buffer_bytes;
+    char *tables; /* in the side's own memory: the inter-island p2p FIFOs, then the rails */
     uint64_t table_bytes;
     struct ferry_stream *stream; /* that fills those */
     ferry_channel **rails;       /* by block and island */
-    ferry_channel **pipes;       /* two for each rank, opened on first use */
+    ferry_channel **fifos;       /* two for each rank, opened on first use */
 };
 
-/* With `orders_streams`. */
-struct ferry_coll_turns {
-    bool are_taken, include_replays;
+/* The order of calls on different streams, with `orders_streams`. */
+struct ferry_coll_order {
+    bool is_enabled, include_replays;
     uint64_t blocks;             /* launched so far, outside captures */
-    uint64_t stream;             /* the number of the last one's, which may have been destroyed */
-    uint64_t capture;            /* the last that had a call, or 0 */
-    struct CUevent_st *captured; /* behind its last call, whose stream may have been destroyed too */
+    uint64_t stream;             /* the id of the last call's stream, which may have been destroyed */
+    uint64_t capture;            /* the id of the last capture that had a call, or 0 */
+    struct CUevent_st *captured; /* recorded after that capture's last call */
 
-    /* If replays take turns: from the first capture on, every call and replay waits for this and records it.
-     */
+    /* With `include_replays`, each call and replay since the first capture awaits and records this. */
     struct CUevent_st *latest;
-    struct ferry_captured_mark latest_in_capture;
+    struct ferry_record_node latest_in_capture;
 };
 
 struct ferry_coll {
@@ -61,19 +63,19 @@ struct ferry_coll {
     const struct ferry_kernel *one_shot[FERRY_KERNEL_FORMS], *rounds[FERRY_KERNEL_FORMS], *exchange,
         *one_shot_copy;
 
-    struct ferry_coll_home *homes; /* by rank */
+    struct ferry_island_coords *coords; /* by rank */
     int island_ranks[FERRY_MAX_ISLAND];
     uint32_t largest_island;
     ferry_team *scratch;
 
-    struct ferry_coll_ground ground;
-    struct ferry_coll_links links;
-    struct ferry_coll_turns turns;
+    struct ferry_dev_comm dev;
+    struct ferry_coll_inter inter;
+    struct ferry_coll_order order;
     bool holds_streams;
-    bool caller_waits;           /* for the call that is being queued, and so gets its status */
-    struct ferry_error unqueued; /* why a call could not be queued whole */
-    bool has_unqueued, has_warned;
-    bool has_awaited_news; /* of which rank was lost */
+    bool caller_waits;               /* for the call that is being queued, and so gets its status */
+    struct ferry_error launch_error; /* why a call could not be queued whole */
+    bool has_launch_error, has_set_flags;
+    bool has_awaited_exit; /* the notice of which rank has exited */
 };
 
 static inline bool ferry_coll_is_on_gpu(const ferry_coll *coll)
@@ -81,7 +83,7 @@ static inline bool ferry_coll_is_on_gpu(const ferry_coll *coll)
     return coll->side == FERRY_SIDE_KERNEL;
 }
 
-/* `most` wins. */
+/* If `least` is above `most`, the result is `most`. */
 static inline uint64_t ferry_clamp(uint64_t value, uint64_t least, uint64_t most)
 {
     value = value < least ? least : value;
@@ -98,69 +100,69 @@ int ferry_coll_agree_on_flag(ferry_comm *comm, int status, bool *holds);
 
 /* ---- islands.c ---- */
 
-/* Collective: makes the scratch team, and fills in the homes and the ground's numbers. */
+/* Collective: makes the scratch team, and numbers the islands and their members. */
 int ferry_islands_form(ferry_coll *coll);
 
 /* The options of a team of this rank's island. */
 ferry_team_options ferry_island_team(const ferry_coll *coll, const void *pointer);
 
-/* The rank with that home. It takes a search. */
+/* Searches for the rank with those coordinates. */
 int ferry_island_rank(const ferry_coll *coll, uint32_t island, uint32_t member);
 
-/* ---- layout.c. Both fill in areas of the ground, and return the bytes that those take. ---- */
+/* ---- layout.c. Both fill in areas of `dev`, and return their total size. ---- */
 
 uint64_t ferry_layout_scratch(ferry_coll *coll, uint32_t members);
-uint64_t ferry_layout_far(ferry_coll *coll);
+uint64_t ferry_layout_inter(ferry_coll *coll);
 
-/* ---- links.c ---- */
+/* ---- inter_island.c ---- */
 
-/* Collective: makes the rails and the far memory. */
-int ferry_links_open(ferry_coll *coll);
+/* Collective: opens the rails, and makes the inter-island buffer. */
+int ferry_inter_open(ferry_coll *coll);
 
-/* Does nothing if it is open. If the peer has gone, it still opens if that has left data in it. */
-int ferry_links_open_pipe(ferry_coll *coll, int peer);
+/* Does nothing if the FIFO is open. It still opens if the peer has gone and left data in it. */
+int ferry_inter_open_fifo(ferry_coll *coll, int peer);
 
-/* Raises the far alarm of a rank on another island, from the host. */
-int ferry_links_warn(const ferry_coll *coll, int peer, uint64_t alarm);
+/* Sets the abort flag of a rank on another island, from the host. */
+int ferry_inter_abort(const ferry_coll *coll, int peer, uint64_t abort_flag);
 
-/* Both in any state of construction. The first may be repeated. */
-int ferry_links_close(ferry_coll *coll);
-void ferry_links_free(ferry_coll *coll);
+/* Both accept a coll that is only partly built. The first may be repeated. */
+int ferry_inter_close(ferry_coll *coll);
+void ferry_inter_free(ferry_coll *coll);
 
 /* ---- failure.c ---- */
 
-/* As ferry_coll_check(), but in a coll that survives exits, one that has failed no call does not count. */
+/* As ferry_coll_check(), but a coll that survives exits ignores an exit that has failed no call. */
 int ferry_coll_check_calls(ferry_coll *coll);
 
-/* For the status of queueing a call. After a failure the peers may have begun it, so the coll fails. */
-int ferry_coll_note_launch(ferry_coll *coll, int status);
+/* Takes the status of a launch. A failure fails the coll, since the peers may have begun the call. */
+int ferry_coll_launched(ferry_coll *coll, int status);
 
-/* Tells all ranks of a failure that they may not meet by themselves. Does nothing a second time. */
-void ferry_coll_warn_all(ferry_coll *coll);
+/* Sets the abort flags of the ranks that would not notice this rank's failure. It acts only once. */
+void ferry_coll_abort_all(ferry_coll *coll);
 
-/* ---- turns.c ---- */
+/* ---- ordering.c ---- */
 
-/* `job` is the start of the kernel's parameter. */
-int ferry_turns_launch(ferry_coll *coll, const struct ferry_kernel *kernel, uint32_t blocks, uint32_t threads,
-                       ferry_cuda_stream stream, struct ferry_coll_ground *job);
+/* `args` is the first field of the kernel's arguments. */
+int ferry_ordered_launch(ferry_coll *coll, const struct ferry_kernel *kernel, uint32_t blocks,
+                         uint32_t threads, ferry_cuda_stream stream, struct ferry_dev_comm *args);
 
 /* ---- compare.c ---- */
 
 /* Says how the two calls differ. */
 int ferry_calls_differ(int peer, struct ferry_signature theirs, int rank, struct ferry_signature ours);
 
-/* Collective, and a vote: refuses a call that is not the same on all ranks. */
+/* Collective: refuses a call on all ranks if it differs between them, or `status` is a failure on one. */
 int ferry_coll_compare(ferry_coll *coll, int status, struct ferry_signature signature);
 
 /* ---- exchange.c ---- */
 
-/* The transfers have been checked, and are in reach. They match only those of the same `purpose`. */
+/* The transfers have been checked and pinned. They match only those of the same `purpose`. */
 int ferry_exchange_launch(ferry_coll *coll, const ferry_transfer *transfers, size_t count,
                           enum ferry_purpose purpose, ferry_cuda_stream stream);
 
-/* ---- by_pipes.c ---- */
+/* ---- by_p2p.c ---- */
 
 /* A collective that only copies, among several islands. */
-int ferry_copy_by_pipes(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream stream);
+int ferry_copy_by_p2p(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream stream);
 
 #endif

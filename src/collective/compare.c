@@ -1,11 +1,11 @@
-/* Comparing the ranks' calls. It goes by the coll's own messages, so that several colls can do it at once. */
+/* FERRY_CHECK_CALLS: comparing the ranks' calls. Each coll has its own tag, so several can do it at once. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "collective/coll.h"
 
-struct statement {
+struct call_record {
     struct ferry_signature signature;
     struct ferry_error refusal;
 };
@@ -48,13 +48,13 @@ int ferry_calls_differ(int peer, struct ferry_signature theirs, int rank, struct
     return differ_in_number("blocks", peer, a.blocks, rank, b.blocks);
 }
 
-static bool are_equal(const struct statement *one, const struct statement *other)
+static bool are_equal(const struct call_record *one, const struct call_record *other)
 {
     return one->signature.count == other->signature.count && one->signature.form == other->signature.form;
 }
 
-/* The odd one out differs from the call that more than half of the ranks share, if there is one. */
-static int judge(const struct statement *all, int size)
+/* Blames a rank whose call differs from the majority's, if there is a majority. */
+static int find_mismatch(const struct call_record *all, int size)
 {
     int usual = 0;
     for (int rank = 0, lead = 0; rank < size; rank++) {
@@ -71,44 +71,44 @@ static int judge(const struct statement *all, int size)
     return FERRY_OK;
 }
 
-static void hear_all(const ferry_coll *coll, const struct statement *own, struct ferry_error *verdict)
+static void compare_at_root(const ferry_coll *coll, const struct call_record *own, struct ferry_error *result)
 {
-    const uint32_t tag = coll->first_tag + FERRY_TAG_ASIDE;
-    const int size = (int)coll->ground.size;
-    struct statement *all = calloc((size_t)size, sizeof(*all));
-    struct statement unheard; /* each is taken even so, to keep the messages in step */
+    const uint32_t tag = coll->first_tag + FERRY_TAG_CONTROL;
+    const int size = (int)coll->dev.size;
+    struct call_record *all = calloc((size_t)size, sizeof(*all));
+    struct call_record discarded; /* without memory, each message is still received */
     int status = FERRY_OK;
     for (int rank = 1; rank < size && status == FERRY_OK; rank++)
-        status = ferry_recv(coll->comm, rank, tag, all ? &all[rank] : &unheard, sizeof(unheard), NULL);
+        status = ferry_recv(coll->comm, rank, tag, all ? &all[rank] : &discarded, sizeof(discarded), NULL);
     if (all)
         all[0] = *own;
     if (status == FERRY_OK)
-        status = all ? judge(all, size) : ferry_fail_memory("comparing a call");
-    ferry_error_keep(verdict, status);
+        status = all ? find_mismatch(all, size) : ferry_fail_memory("comparing a call");
+    ferry_error_keep(result, status);
     free(all);
     for (int rank = 1; rank < size; rank++)
-        ferry_send(coll->comm, rank, tag, verdict, sizeof(*verdict));
+        ferry_send(coll->comm, rank, tag, result, sizeof(*result));
 }
 
 int ferry_coll_compare(ferry_coll *coll, int status, struct ferry_signature signature)
 {
-    const uint32_t tag = coll->first_tag + FERRY_TAG_ASIDE;
-    struct statement own;
-    struct ferry_error verdict = {FERRY_OK, ""};
+    const uint32_t tag = coll->first_tag + FERRY_TAG_CONTROL;
+    struct call_record own;
+    struct ferry_error result = {FERRY_OK, ""};
     memset(&own, 0, sizeof(own));
     own.signature = signature;
     ferry_error_keep(&own.refusal, status);
-    if (coll->ground.rank == 0) {
-        hear_all(coll, &own, &verdict);
+    if (coll->dev.rank == 0) {
+        compare_at_root(coll, &own, &result);
     } else {
         status = ferry_send(coll->comm, 0, tag, &own, sizeof(own));
         if (status == FERRY_OK)
-            status = ferry_recv(coll->comm, 0, tag, &verdict, sizeof(verdict), NULL);
-        ferry_error_keep(&verdict, status);
+            status = ferry_recv(coll->comm, 0, tag, &result, sizeof(result), NULL);
+        ferry_error_keep(&result, status);
     }
-    /* After these, the messages are out of step. */
-    status = ferry_error_raise(&verdict);
+    /* After these errors the ranks' messages are out of step, so the coll fails. */
+    status = ferry_error_raise(&result);
     if (status == FERRY_ERR_TIMEOUT || status == FERRY_ERR_PEER_GONE)
-        ferry_coll_note_launch(coll, status);
+        ferry_coll_launched(coll, status);
     return own.refusal.status != FERRY_OK ? ferry_error_raise(&own.refusal) : status;
 }

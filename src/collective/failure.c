@@ -1,21 +1,23 @@
-/* A failed coll: putting its report into words, and spreading what the kernels cannot. */
+/* A failed coll: explaining its report, and setting the abort flags that its kernels cannot. */
 #include <inttypes.h>
 
 #include "base/clock.h"
 #include "collective/coll.h"
 #include "device/gpu.h"
 
-/* A kernel's alarm, or a link's failure, can outrun the control sockets by this much. */
-#define NEWS_NS (500 * FERRY_MS)
+/*
+ * An abort flag, or a channel's failure, can arrive this long before the control socket's notice of an exit.
+ */
+#define EXIT_NOTICE_NS (500 * FERRY_MS)
 
 static int explain_sizes(const ferry_coll *coll, const struct ferry_coll_report *report)
 {
     if (report->ours.form != report->theirs.form)
         return ferry_fail(FERRY_ERR_MISMATCH,
                           "rank %u and rank %u have a send or receive and a collective in different orders",
-                          report->peer, coll->ground.rank);
+                          report->peer, coll->dev.rank);
     return ferry_fail(FERRY_ERR_MISMATCH, "rank %u sends %" PRIu64 " bytes, where rank %u receives %" PRIu64,
-                      report->peer, report->theirs.count, coll->ground.rank, report->ours.count);
+                      report->peer, report->theirs.count, coll->dev.rank, report->ours.count);
 }
 
 /* The rank that the report is about, or FERRY_NONE. */
@@ -24,27 +26,27 @@ static int peer_of(const ferry_coll *coll, const struct ferry_coll_report *repor
     if (report->cause == FERRY_CAUSE_MEMBER)
         return coll->island_ranks[report->peer];
     if (report->cause == FERRY_CAUSE_ISLAND)
-        return ferry_island_rank(coll, report->peer, coll->ground.scratch.member);
-    return report->cause == FERRY_CAUSE_PIPE ? (int)report->peer : FERRY_NONE;
+        return ferry_island_rank(coll, report->peer, coll->dev.scratch.member);
+    return report->cause == FERRY_CAUSE_P2P ? (int)report->peer : FERRY_NONE;
 }
 
-static int explain_hearsay(int status, uint64_t alarm, int peer)
+static int explain_abort_flag(int status, uint64_t abort_flag, int peer)
 {
-    ferry_set_error("a call failed on rank %d, with %s", FERRY_ALARM_RANK(alarm),
-                    ferry_status_name(FERRY_ALARM_STATUS(alarm)));
+    ferry_set_error("a call failed on rank %d, with %s", FERRY_ABORT_RANK(abort_flag),
+                    ferry_status_name(FERRY_ABORT_STATUS(abort_flag)));
     return peer == FERRY_NONE
                ? status
                : ferry_fail(status, "%s, while this rank waited for rank %d", ferry_last_error(), peer);
 }
 
-/* The kernels know only whom they waited for. The scratch team learns which rank it began with. */
-static bool learns_of_loss(ferry_coll *coll)
+/* The kernels know only which rank they waited for. The scratch team learns which one exited first. */
+static bool await_exit_notice(ferry_coll *coll)
 {
-    const bool has_waited = __atomic_load_n(&coll->has_awaited_news, __ATOMIC_RELAXED);
-    const uint64_t deadline = ferry_deadline(has_waited ? 0 : NEWS_NS);
+    const bool has_waited = __atomic_load_n(&coll->has_awaited_exit, __ATOMIC_RELAXED);
+    const uint64_t deadline = ferry_deadline(has_waited ? 0 : EXIT_NOTICE_NS);
     while (ferry_team_status(coll->scratch) == FERRY_OK && !ferry_expired(deadline))
         ferry_sleep(FERRY_MS);
-    __atomic_store_n(&coll->has_awaited_news, true, __ATOMIC_RELAXED);
+    __atomic_store_n(&coll->has_awaited_exit, true, __ATOMIC_RELAXED);
     return ferry_team_status(coll->scratch) == FERRY_ERR_PEER_GONE;
 }
 
@@ -57,8 +59,8 @@ static int explain_wait(const ferry_coll *coll, const struct ferry_coll_report *
                           peer, is_on_rail ? ", or a rank that it waits for," : "");
     if (ferry_team_status(coll->scratch) == status)
         return status;
-    ferry_channel *channel = is_on_rail          ? coll->links.rails[report->peer]
-                             : coll->links.pipes ? coll->links.pipes[2 * peer]
+    ferry_channel *channel = is_on_rail          ? coll->inter.rails[report->peer]
+                             : coll->inter.fifos ? coll->inter.fifos[2 * peer]
                                                  : NULL;
     if (channel && ferry_channel_status(channel) == status)
         return ferry_fail(status, "a call lost rank %d: %s", peer, ferry_last_error());
@@ -69,31 +71,32 @@ int ferry_coll_status(ferry_coll *coll)
 {
     if (!coll)
         return ferry_fail_null("coll");
-    const struct ferry_coll_report *report = coll->ground.report;
+    const struct ferry_coll_report *report = coll->dev.report;
     /* [report] Pairs with the release in report_failure(). */
     const int status = (int)__atomic_load_n(&report->status, __ATOMIC_ACQUIRE);
-    /* [unqueued] */
-    if (__atomic_load_n(&coll->has_unqueued, __ATOMIC_ACQUIRE))
-        return ferry_error_raise(&coll->unqueued);
+    /* [launch-error] */
+    if (__atomic_load_n(&coll->has_launch_error, __ATOMIC_ACQUIRE))
+        return ferry_error_raise(&coll->launch_error);
     if (status == FERRY_OK)
         return FERRY_OK;
     if (report->cause == FERRY_CAUSE_LOST_PEER)
         return ferry_fail(status, "a send or receive needs rank %u, which has exited, aborted or left",
                           report->peer);
     const int peer = peer_of(coll, report);
-    const int origin = report->alarm != 0 ? FERRY_ALARM_STATUS(report->alarm) : status;
-    const bool is_loss = origin == FERRY_ERR_PEER_GONE || (origin == FERRY_ERR_ABORTED && report->alarm != 0);
-    if (is_loss && learns_of_loss(coll))
+    const int origin = report->abort_flag != 0 ? FERRY_ABORT_STATUS(report->abort_flag) : status;
+    const bool is_loss =
+        origin == FERRY_ERR_PEER_GONE || (origin == FERRY_ERR_ABORTED && report->abort_flag != 0);
+    if (is_loss && await_exit_notice(coll))
         return FERRY_ERR_PEER_GONE;
-    if (report->alarm != 0)
-        return explain_hearsay(is_loss ? FERRY_ERR_PEER_GONE : status, report->alarm, peer);
+    if (report->abort_flag != 0)
+        return explain_abort_flag(is_loss ? FERRY_ERR_PEER_GONE : status, report->abort_flag, peer);
     if (report->cause == FERRY_CAUSE_OVERLAP)
         return ferry_fail(
             status, "two calls ran at once on one ferry_coll; put them on one stream, or make a second");
     if (report->cause == FERRY_CAUSE_SIZES)
         return explain_sizes(coll, report);
     return status == FERRY_ERR_MISMATCH
-               ? ferry_calls_differ(peer, report->theirs, (int)coll->ground.rank, report->ours)
+               ? ferry_calls_differ(peer, report->theirs, (int)coll->dev.rank, report->ours)
                : explain_wait(coll, report, status, peer);
 }
 
@@ -105,57 +108,57 @@ int ferry_coll_check(ferry_coll *coll)
 
 int ferry_coll_check_calls(ferry_coll *coll)
 {
-    if (!coll || !coll->ground.survives_exits)
+    if (!coll || !coll->dev.survives_exits)
         return ferry_coll_check(coll);
     const int status = ferry_comm_status(coll->comm);
     return status == FERRY_OK ? ferry_coll_status(coll) : status;
 }
 
-int ferry_coll_note_launch(ferry_coll *coll, int status)
+int ferry_coll_launched(ferry_coll *coll, int status)
 {
-    if (status == FERRY_OK || coll->has_unqueued ||
-        __atomic_load_n(&coll->ground.report->status, __ATOMIC_RELAXED) != 0)
+    if (status == FERRY_OK || coll->has_launch_error ||
+        __atomic_load_n(&coll->dev.report->status, __ATOMIC_RELAXED) != 0)
         return status;
-    ferry_error_keep(&coll->unqueued, status);
-    __atomic_store_n(&coll->has_unqueued, true, __ATOMIC_RELEASE); /* [unqueued] */
-    /* The others see an exit or a deadline for themselves, but not this rank's shortage. */
+    ferry_error_keep(&coll->launch_error, status);
+    __atomic_store_n(&coll->has_launch_error, true, __ATOMIC_RELEASE); /* [launch-error] */
+    /* The other ranks notice an exit or a deadline themselves, but not this rank's lack of resources. */
     if (status == FERRY_ERR_MEMORY || status == FERRY_ERR_SYSTEM)
-        ferry_coll_warn_all(coll);
-    return ferry_error_raise(&coll->unqueued);
+        ferry_coll_abort_all(coll);
+    return ferry_error_raise(&coll->launch_error);
 }
 
-static void warn_island(const ferry_coll *coll, uint64_t alarm)
+static void abort_island(const ferry_coll *coll, uint64_t abort_flag)
 {
     struct ferry_stream *stream = NULL;
     if (ferry_coll_is_on_gpu(coll) && ferry_stream_create(coll->gpu, &stream) != FERRY_OK)
         return;
-    for (int member = 0; member < (int)coll->ground.scratch.size; member++) {
-        struct ferry_alarm *theirs = ferry_team_address(coll->scratch, member);
+    for (int member = 0; member < (int)coll->dev.scratch.size; member++) {
+        struct ferry_abort_words *theirs = ferry_team_address(coll->scratch, member);
         if (stream)
-            ferry_stream_fill(coll->gpu, stream, &theirs->raised, &alarm, sizeof(alarm),
+            ferry_stream_fill(coll->gpu, stream, &theirs->flag, &abort_flag, sizeof(abort_flag),
                               ferry_deadline(FERRY_AFTER_ABORT_NS));
         else
-            __atomic_store_n(&theirs->raised, alarm, __ATOMIC_RELAXED);
+            __atomic_store_n(&theirs->flag, abort_flag, __ATOMIC_RELAXED);
     }
     if (stream)
         ferry_stream_destroy(coll->gpu, stream);
 }
 
-/* All ranks meet the failure of a collective. Only the island hears of another by itself. */
-void ferry_coll_warn_all(ferry_coll *coll)
+/* A failed collective sets all ranks' flags itself. A failed send or receive sets only the island's. */
+void ferry_coll_abort_all(ferry_coll *coll)
 {
-    const struct ferry_coll_report *report = coll->ground.report;
+    const struct ferry_coll_report *report = coll->dev.report;
     const int status = ferry_coll_status(coll);
-    const bool is_known = report->alarm != 0 || report->cause == FERRY_CAUSE_MEMBER ||
+    const bool is_known = report->abort_flag != 0 || report->cause == FERRY_CAUSE_MEMBER ||
                           report->cause == FERRY_CAUSE_ISLAND || report->cause == FERRY_CAUSE_LOST_PEER;
-    if (status == FERRY_OK || coll->has_warned || (is_known && !coll->has_unqueued))
+    if (status == FERRY_OK || coll->has_set_flags || (is_known && !coll->has_launch_error))
         return;
-    const uint64_t alarm = FERRY_ALARM(coll->ground.rank, status);
-    coll->has_warned = true;
-    if (coll->has_unqueued)
-        warn_island(coll, alarm);
-    for (uint32_t rank = 0; rank < coll->ground.size; rank++)
-        if (coll->homes[rank].island != coll->ground.island &&
-            ferry_links_warn(coll, (int)rank, alarm) == FERRY_ERR_TIMEOUT)
+    const uint64_t abort_flag = FERRY_ABORT_FLAG(coll->dev.rank, status);
+    coll->has_set_flags = true;
+    if (coll->has_launch_error)
+        abort_island(coll, abort_flag);
+    for (uint32_t rank = 0; rank < coll->dev.size; rank++)
+        if (coll->coords[rank].island != coll->dev.island &&
+            ferry_inter_abort(coll, (int)rank, abort_flag) == FERRY_ERR_TIMEOUT)
             return;
 }

@@ -1,6 +1,6 @@
 # Adds to the library's sources.
 sources += files(
-  'by_pipes.c',
+  'by_p2p.c',
   'calls.c',
   'coll.c',
   'compare.c',
@@ -8,19 +8,19 @@ sources += files(
   'failure.c',
   'islands.c',
   'layout.c',
-  'links.c',
+  'inter_island.c',
   'names.c',
-  'on_cpu.c',
+  'algorithms/on_cpu.c',
   'plan.c',
-  'reach.c',
-  'turns.c',
+  'pins.c',
+  'ordering.c',
   'agree.c',
 )
 
 # Its loops need the vectoriser, and no fused multiply-add.
 span_library = static_library(
   'spans',
-  'spans_cpu.c',
+  'algorithms/spans_cpu.c',
   c_args: ['-ffp-contract=off'],
   include_directories: [public_headers, private_headers],
   override_options: ['optimization=3'],
@@ -30,7 +30,7 @@ span_library = static_library(
 if has_cuda
   # Only machine code for Blackwell itself has the fp8 forms of multimem.
   collective_fatbin = custom_target(
-    input: 'kernels.cu',
+    input: 'algorithms/kernels.cu',
     output: 'collective.fatbin',
     depfile: 'collective.d',
     command: [

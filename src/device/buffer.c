@@ -57,7 +57,7 @@ static void unmap(struct ferry_buffer *buffer)
 
 static void destroy(struct ferry_buffer *buffer)
 {
-    if (buffer->base && buffer->origin != FERRY_ORIGIN_LENT)
+    if (buffer->base && buffer->origin != FERRY_ORIGIN_USER)
         unmap(buffer);
     for (size_t i = 0; i < buffer->part_count; i++)
         ferry_close(&buffer->parts[i].fd);
@@ -119,7 +119,7 @@ int ferry_buffer_part(const struct ferry_buffer *buffer, uint64_t index, struct 
     if (buffer->parts[index].fd < 0)
         return FERRY_OK;
     part->fd = fcntl(buffer->parts[index].fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
-    return part->fd < 0 ? ferry_fail_errno("cannot offer a buffer") : FERRY_OK;
+    return part->fd < 0 ? ferry_fail_errno("cannot export a buffer") : FERRY_OK;
 }
 
 /* The pages are mapped anew, because a child may lack those that were pinned or registered with a NIC. */
@@ -201,7 +201,7 @@ int ferry_buffer_create_host(size_t bytes, int gpu, int numa_node, struct ferry_
     return finish(made, status, buffer);
 }
 
-/* The driver does not promise it. */
+/* The driver does not promise that its descriptors are closed on exec. */
 static int close_on_exec(int status, int fd)
 {
     if (status == FERRY_OK && fd >= 0 && fcntl(fd, F_SETFD, FD_CLOEXEC) != 0)
@@ -215,7 +215,7 @@ static int export_segment(struct ferry_buffer *buffer, void *base, uint64_t byte
     ferry_descriptors_reserve_standard();
     int status = ferry_gpu_export_segment(buffer->gpu, base, &part->segment, &part->fd);
     status = close_on_exec(status, part->fd);
-    if (status == FERRY_OK && !ferry_descriptors_make_room(part->fd) && buffer->origin == FERRY_ORIGIN_LENT)
+    if (status == FERRY_OK && !ferry_descriptors_make_room(part->fd) && buffer->origin == FERRY_ORIGIN_USER)
         return ferry_fail(FERRY_ERR_UNSUPPORTED,
                           "each of its segments takes a descriptor, and too few are left "
                           "(raise `ulimit -n`)");
@@ -240,8 +240,8 @@ int ferry_buffer_create_gpu(size_t bytes, int gpu, struct ferry_buffer **buffer)
 
 /* ---- The application's ---- */
 
-int ferry_buffer_lend_segments(const struct ferry_allocation *segments, size_t count,
-                               struct ferry_buffer **buffer)
+int ferry_buffer_export_segments(const struct ferry_allocation *segments, size_t count,
+                                 struct ferry_buffer **buffer)
 {
     struct ferry_buffer_name name = own_name(FERRY_TYPE_VMM, 0, 0, segments[0].gpu);
     struct ferry_token digest = name.process;
@@ -253,7 +253,7 @@ int ferry_buffer_lend_segments(const struct ferry_allocation *segments, size_t c
     }
     name.serial = digest.word[0];
     *buffer = ferry_registry_find(&name, name.gpu);
-    int status = *buffer ? FERRY_OK : new_buffer(&name, FERRY_ORIGIN_LENT, name.gpu, &made);
+    int status = *buffer ? FERRY_OK : new_buffer(&name, FERRY_ORIGIN_USER, name.gpu, &made);
     if (!made)
         return status;
     made->base = segments[0].base;
@@ -262,13 +262,13 @@ int ferry_buffer_lend_segments(const struct ferry_allocation *segments, size_t c
     return finish(made, status, buffer);
 }
 
-int ferry_buffer_lend_pool(const struct ferry_allocation *allocation, struct ferry_buffer **buffer)
+int ferry_buffer_export_pool(const struct ferry_allocation *allocation, struct ferry_buffer **buffer)
 {
     const struct ferry_buffer_name name =
         own_name(FERRY_TYPE_POOL, (uintptr_t)allocation->pool, 0, allocation->gpu);
     struct ferry_buffer *made = NULL;
     *buffer = ferry_registry_find(&name, name.gpu);
-    int status = *buffer ? FERRY_OK : new_buffer(&name, FERRY_ORIGIN_LENT, name.gpu, &made);
+    int status = *buffer ? FERRY_OK : new_buffer(&name, FERRY_ORIGIN_USER, name.gpu, &made);
     if (!made)
         return status;
     struct ferry_part *part = next_part(made, 0);
@@ -281,7 +281,7 @@ int ferry_buffer_lend_pool(const struct ferry_allocation *allocation, struct fer
 
 static int malformed(const char *why)
 {
-    return ferry_fail(FERRY_ERR_DENIED, "the offer of memory is malformed: %s", why);
+    return ferry_fail(FERRY_ERR_DENIED, "the memory handle is malformed: %s", why);
 }
 
 static int check_name(const struct ferry_buffer_name *name, int fd)
@@ -302,20 +302,20 @@ static int check_name(const struct ferry_buffer_name *name, int fd)
         return FERRY_OK;
     /* A store past the file's end would raise SIGBUS. */
     if (fstat(fd, &file) != 0)
-        return ferry_fail_errno("cannot look at shared memory");
+        return ferry_fail_errno("cannot query shared memory");
     return name->bytes > 0 && name->bytes <= (uint64_t)file.st_size ? FERRY_OK
                                                                     : malformed("its size is not its file's");
 }
 
-static int map_segments(struct ferry_buffer *buffer, const struct ferry_segment_source *segment_source)
+static int map_segments(struct ferry_buffer *buffer, const struct ferry_segment_source *source)
 {
     void *base = NULL;
     int status = ferry_gpu_reserve(buffer->gpu, buffer->name.bytes, &base);
     buffer->base = base;
     for (uint64_t i = 0, mapped = 0; i < buffer->name.segments && status == FERRY_OK; i++) {
         struct ferry_part part = {buffer->name.first, -1};
-        status = i > 0 ? segment_source->fetch(segment_source, i, &part) : FERRY_OK;
-        const int fd = i > 0 ? part.fd : segment_source->first_fd;
+        status = i > 0 ? source->fetch(source, i, &part) : FERRY_OK;
+        const int fd = i > 0 ? part.fd : source->first_fd;
         if (status == FERRY_OK && part.segment.bytes > buffer->name.bytes - mapped)
             status = malformed("a segment runs past its buffer");
         if (status == FERRY_OK)
@@ -343,23 +343,22 @@ static int import_pool(const struct ferry_buffer_name *pooled, int fd, int gpu, 
     return finish(made, status, pool);
 }
 
-static int map_imported(struct ferry_buffer *buffer, const struct ferry_segment_source *segment_source)
+static int map_imported(struct ferry_buffer *buffer, const struct ferry_segment_source *source)
 {
     const struct ferry_handle *handle = &buffer->name.first.handle;
     void *base = NULL;
     if (buffer->name.type == FERRY_TYPE_VMM)
-        return map_segments(buffer, segment_source);
+        return map_segments(buffer, source);
     if (buffer->name.type == FERRY_TYPE_SHARED)
-        return map_shared(buffer, segment_source->first_fd);
+        return map_shared(buffer, source->first_fd);
     int status = buffer->pool ? ferry_gpu_import_pooled(buffer->gpu, buffer->pool->base, handle, &base)
                               : ferry_gpu_open_ipc(buffer->gpu, handle, &base);
     buffer->base = base;
     return status;
 }
 
-static int find_or_map(const struct ferry_buffer_name *name,
-                       const struct ferry_segment_source *segment_source, int gpu, struct ferry_buffer *pool,
-                       struct ferry_buffer **buffer)
+static int find_or_map(const struct ferry_buffer_name *name, const struct ferry_segment_source *source,
+                       int gpu, struct ferry_buffer *pool, struct ferry_buffer **buffer)
 {
     struct ferry_buffer *made = NULL;
     *buffer = ferry_registry_find(name, gpu);
@@ -367,36 +366,34 @@ static int find_or_map(const struct ferry_buffer_name *name,
     if (!made)
         return status;
     made->pool = pool;
-    return finish(made, map_imported(made, segment_source), buffer);
+    return finish(made, map_imported(made, source), buffer);
 }
 
-static int import_pooled(const struct ferry_buffer_name *name,
-                         const struct ferry_segment_source *segment_source, int gpu,
-                         struct ferry_buffer **buffer)
+static int import_pooled(const struct ferry_buffer_name *name, const struct ferry_segment_source *source,
+                         int gpu, struct ferry_buffer **buffer)
 {
     struct ferry_buffer *pool = NULL;
-    int status = import_pool(name, segment_source->first_fd, gpu, &pool);
+    int status = import_pool(name, source->first_fd, gpu, &pool);
     if (!pool)
         return status;
     pthread_mutex_lock(&pool->changing);
-    status = find_or_map(name, segment_source, gpu, pool, buffer);
+    status = find_or_map(name, source, gpu, pool, buffer);
     pthread_mutex_unlock(&pool->changing);
     if (status != FERRY_OK)
         drop(pool);
     return status;
 }
 
-int ferry_buffer_import(const struct ferry_buffer_name *name,
-                        const struct ferry_segment_source *segment_source, int gpu,
-                        struct ferry_buffer **buffer)
+int ferry_buffer_import(const struct ferry_buffer_name *name, const struct ferry_segment_source *source,
+                        int gpu, struct ferry_buffer **buffer)
 {
     const bool on_host = name->type == FERRY_TYPE_SHARED;
-    int status = check_name(name, segment_source->first_fd);
+    int status = check_name(name, source->first_fd);
     if (status != FERRY_OK)
         return status;
     if (name->type == FERRY_TYPE_POOLED)
-        return import_pooled(name, segment_source, gpu, buffer);
-    status = find_or_map(name, segment_source, on_host ? FERRY_NONE : gpu, NULL, buffer);
+        return import_pooled(name, source, gpu, buffer);
+    status = find_or_map(name, source, on_host ? FERRY_NONE : gpu, NULL, buffer);
     if (*buffer && on_host)
         status = ferry_buffer_pin(*buffer, gpu);
     if (status != FERRY_OK) {

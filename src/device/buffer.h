@@ -30,7 +30,7 @@ struct ferry_part {
 
 enum ferry_origin {
     FERRY_ORIGIN_MADE,     /* Ferry allocated it */
-    FERRY_ORIGIN_LENT,     /* the application did, and Ferry holds only descriptors */
+    FERRY_ORIGIN_USER,     /* the application did, and Ferry holds only descriptors */
     FERRY_ORIGIN_IMPORTED, /* a peer did, and Ferry has mapped it */
 };
 
@@ -51,8 +51,7 @@ struct ferry_buffer {
     bool is_stale;     /* it is a parent process's, and of no use here */
     struct ferry_buffer *next_inherited;
 
-    /* For words that ports point to. A forked child gets private zeros there, which this makes fail every
-     * call. */
+    /* For words that ports point to. A forked child gets private zeros, which this marks as failed. */
     void (*_Atomic fail_in_child)(void *base, size_t bytes);
 
     size_t part_count; /* that have been set up */
@@ -62,7 +61,7 @@ struct ferry_buffer {
 /* Where an importer gets the parts of a buffer. The first comes with the name. */
 struct ferry_segment_source {
     int first_fd; /* stays the caller's */
-    int (*fetch)(const struct ferry_segment_source *segment_source, uint64_t index, struct ferry_part *part);
+    int (*fetch)(const struct ferry_segment_source *source, uint64_t index, struct ferry_part *part);
 };
 
 /* Zeroed, and pinned unless `gpu` is FERRY_NONE. */
@@ -75,22 +74,20 @@ int ferry_buffer_pin(struct ferry_buffer *buffer, int gpu);
 int ferry_buffer_create_gpu(size_t bytes, int gpu, struct ferry_buffer **buffer);
 
 /* Exports the application's VMM segments, which lie back to back. */
-int ferry_buffer_lend_segments(const struct ferry_allocation *segments, size_t count,
-                               struct ferry_buffer **buffer);
+int ferry_buffer_export_segments(const struct ferry_allocation *segments, size_t count,
+                                 struct ferry_buffer **buffer);
 
 /* Exports the pool of the application's pooled allocation. */
-int ferry_buffer_lend_pool(const struct ferry_allocation *allocation, struct ferry_buffer **buffer);
+int ferry_buffer_export_pool(const struct ferry_allocation *allocation, struct ferry_buffer **buffer);
 
 /* A new reference to a buffer of any process, for `gpu` to use unless that is FERRY_NONE. */
-int ferry_buffer_import(const struct ferry_buffer_name *name,
-                        const struct ferry_segment_source *segment_source, int gpu,
-                        struct ferry_buffer **buffer);
+int ferry_buffer_import(const struct ferry_buffer_name *name, const struct ferry_segment_source *source,
+                        int gpu, struct ferry_buffer **buffer);
 
 /* A part of one of this process's buffers, with a new descriptor. Makes no driver call. */
 int ferry_buffer_part(const struct ferry_buffer *buffer, uint64_t index, struct ferry_part *part);
 
-/* In a forked child, before fork() returns. Only host memory that the user holds is of use, and gives true.
- */
+/* Runs in a forked child. Returns true for host memory that the user holds, which alone stays usable. */
 bool ferry_buffer_inherit(struct ferry_buffer *buffer);
 
 /* NULL is allowed. */

@@ -100,7 +100,7 @@ static int place_marker(struct context *context)
     return status;
 }
 
-/* Under `adding`. One of the application's is current. */
+/* Call it under `adding`. A context of the application's must be current. */
 static int find_or_add(int ordinal, enum owner owner, CUcontext handle, struct context **found)
 {
     unsigned long long id = 0;
@@ -281,7 +281,7 @@ int ferry_gpu_open(int gpu)
     return status == FERRY_OK ? FERRY_CU(CtxSetCurrent, current) : status;
 }
 
-static struct ferry_context_guard begin_visit(int status, CUcontext to_push)
+static struct ferry_context_guard begin_guard(int status, CUcontext to_push)
 {
     /* Another thread's global-mode graph capture would otherwise forbid our allocations. */
     struct ferry_context_guard guard = {status, to_push != NULL, CU_STREAM_CAPTURE_MODE_RELAXED};
@@ -296,7 +296,7 @@ struct ferry_context_guard ferry_context_enter(int gpu)
 {
     CUcontext handle = NULL;
     const int status = ferry_context_handle(gpu, &handle);
-    return begin_visit(status, handle);
+    return begin_guard(status, handle);
 }
 
 void ferry_context_leave(struct ferry_context_guard guard)
@@ -334,8 +334,8 @@ struct ferry_context_guard ferry_context_enter_for(int gpu, CUstream stream)
     const int status = ferry_context_handle(gpu, &handle);
     CUcontext current = stream <= CU_STREAM_PER_THREAD ? current_handle() : NULL;
     if (status != FERRY_OK || !current || current == handle || !current_is_on(gpu))
-        return begin_visit(status, handle);
-    return begin_visit(context_of(NULL) == handle ? FERRY_OK : refuse_stream(), NULL);
+        return begin_guard(status, handle);
+    return begin_guard(context_of(NULL) == handle ? FERRY_OK : refuse_stream(), NULL);
 }
 
 int ferry_context_explain(int gpu, CUstream stream, int status)

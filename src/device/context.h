@@ -11,13 +11,13 @@
 /* Fails if the context was reset or destroyed. */
 int ferry_context_handle(int gpu, CUcontext *handle);
 
-/* Whether it is alive and the calling thread's, so that a call needs no visit. */
+/* Whether the context is alive and current on the calling thread, so that a call needs no guard. */
 bool ferry_context_is_current(int gpu);
 
 /* VMM memory and pools outlive their context. This gives one in which they can still be freed. */
 int ferry_context_for_freeing(int gpu);
 
-/* Borrows the caller's thread for calls on a GPU. ferry_context_leave() follows even a failed enter. */
+/* Makes a context current on the calling thread. ferry_context_leave() follows even a failed enter. */
 struct ferry_context_guard {
     int status;
     bool has_pushed;
@@ -48,7 +48,7 @@ int ferry_context_explain(int gpu, CUstream stream, int status);
         ferry_context_leave(guard);                                                                    \
     } while (0)
 
-/* For giving something back. That fails only where it is harmless: at exit, or after a fault or a reset. */
+/* For freeing. That fails only where it is harmless: at exit, or after a fault or a reset. */
 #define FERRY_UNDO_ON_GPU(gpu, call)                                                       \
     do {                                                                                   \
         int undone;                                                                        \

@@ -1,5 +1,5 @@
-// The list kernel. Column x of the grid carries out entry x. It must use no stack: the driver would have to
-// resize local memory for that, which waits for the kernels that are waiting for this one.
+// The list kernel. Column x of the grid runs entry x. It must use no stack: the driver would have to resize
+// local memory for that, which waits for the kernels that are waiting for this one.
 #include <ferry/detail/copy.h>
 #include <ferry/detail/multimem.h>
 
@@ -113,7 +113,7 @@ __device__ ferry_crew column()
 }
 
 // `next` is read only after a strided entry.
-__device__ void carry(const ferry_list_entry entry, const ferry_list_entry &next, ferry_crew crew)
+__device__ void run_entry(const ferry_list_entry entry, const ferry_list_entry &next, ferry_crew crew)
 {
     if (entry.kind == FERRY_ENTRY_COPY)
         copy(entry, crew);
@@ -125,9 +125,9 @@ __device__ void carry(const ferry_list_entry entry, const ferry_list_entry &next
         add(entry);
 }
 
-__device__ void carry(const ferry_list_entry *entries, unsigned index)
+__device__ void run_entry(const ferry_list_entry *entries, unsigned index)
 {
-    carry(entries[index], entries[index + 1], column());
+    run_entry(entries[index], entries[index + 1], column());
 }
 
 // Each lane from `first` on has one of its three words.
@@ -147,20 +147,20 @@ template <int capacity> struct List {
 };
 
 extern "C" __global__ void __launch_bounds__(FERRY_LIST_THREADS)
-    ferry_carry_short_list(const __grid_constant__ List<FERRY_SHORT_LIST> list)
+    ferry_copy_short_list(const __grid_constant__ List<FERRY_SHORT_LIST> list)
 {
-    carry(list.entries, blockIdx.x);
+    run_entry(list.entries, blockIdx.x);
 }
 
 extern "C" __global__ void __launch_bounds__(FERRY_LIST_THREADS)
-    ferry_carry_long_list(const __grid_constant__ List<FERRY_LONG_LIST> list)
+    ferry_copy_long_list(const __grid_constant__ List<FERRY_LONG_LIST> list)
 {
-    carry(list.entries, blockIdx.x);
+    run_entry(list.entries, blockIdx.x);
 }
 
 // A warp reads its entry and the next over PCIe at once. Shared memory might not fit beside a waiting kernel.
 extern "C" __global__ void __launch_bounds__(FERRY_DESC_BUFFER_THREADS)
-    ferry_carry_desc_buffer(const ferry_list_entry *desc_buffer, unsigned count)
+    ferry_copy_desc_buffer(const ferry_list_entry *desc_buffer, unsigned count)
 {
     const unsigned index = blockIdx.x * FERRY_DESC_BUFFER_ENTRIES_OF_BLOCK + threadIdx.x / 32;
     const unsigned lane = threadIdx.x % 32;
@@ -168,17 +168,17 @@ extern "C" __global__ void __launch_bounds__(FERRY_DESC_BUFFER_THREADS)
         return;
     const uint64_t *words = reinterpret_cast<const uint64_t *>(&desc_buffer[index]);
     const uint64_t word = lane < 3 * min(count - index, 2U) ? __ldcv(words + lane) : 0;
-    carry(share_entry(word, 0), share_entry(word, 3), {lane, 32});
+    run_entry(share_entry(word, 0), share_entry(word, 3), {lane, 32});
 }
 
 // Apart from the others, which would take half as many registers again with this in them. Code for a GPU
 // without the instructions lacks it, since a newer GPU may run that code and would store nothing.
 #if FERRY_HAS_MULTIMEM
 extern "C" __global__ void __launch_bounds__(FERRY_LIST_THREADS)
-    ferry_carry_spreading_list(const __grid_constant__ List<FERRY_LONG_LIST> list)
+    ferry_copy_spreading_list(const __grid_constant__ List<FERRY_LONG_LIST> list)
 {
     if (list.entries[blockIdx.x].kind < FERRY_ENTRY_SPREAD_COPY) {
-        carry(list.entries, blockIdx.x);
+        run_entry(list.entries, blockIdx.x);
         return;
     }
     spread_entry(column(), &list.entries[blockIdx.x]);
@@ -189,11 +189,11 @@ extern "C" __global__ void __launch_bounds__(FERRY_LIST_THREADS)
 #endif
 
 extern "C" __global__ void __launch_bounds__(FERRY_LIST_THREADS)
-    ferry_carry_solo(const __grid_constant__ List<FERRY_SHORT_LIST> list, unsigned count)
+    ferry_copy_solo(const __grid_constant__ List<FERRY_SHORT_LIST> list, unsigned count)
 {
     unsigned index = 0;
     for (; index < count && list.entries[index].kind != FERRY_ENTRY_STORE; index++)
-        carry(list.entries, index);
+        run_entry(list.entries, index);
     __syncthreads();
     for (; index < count && threadIdx.x == 0; index++)
         store(list.entries[index]);

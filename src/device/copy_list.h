@@ -1,6 +1,6 @@
 /*
- * What the list kernel is given. A list that fits is its argument, so it reads nothing of it over PCIe. A
- * longer one lies on a descriptor buffer of pinned memory.
+ * The arguments of the list kernel, which makes many copies in one launch. A list that fits is passed by
+ * value, so that it is not read over PCIe. A longer one lies in a descriptor buffer, in pinned memory.
  */
 #ifndef FERRY_DEVICE_COPY_LIST_H
 #define FERRY_DEVICE_COPY_LIST_H
@@ -36,11 +36,11 @@ enum {
     FERRY_DESC_BUFFER_ENTRIES_OF_BLOCK = FERRY_DESC_BUFFER_THREADS / 32,
 };
 
-/* Entries are carried out in no order. A solo is a short list that one block goes through in order. */
+/* Entries run in no order. A solo is a short list that one block runs in order. */
 struct ferry_copy_list {
     struct ferry_list_entry entries[FERRY_LONG_LIST];
     struct ferry_list_entry
-        *desc_buffer; /* or NULL. Has them instead; none spreads or is longer than a slice. */
+        *desc_buffer; /* or NULL; replaces `entries`, with no multicast and none above a slice */
     unsigned count;
     bool is_solo;
     uint64_t longest; /* the most bytes of one entry */

@@ -1,3 +1,4 @@
+/* Counting GPUs, and querying their properties. */
 #include "device/gpu.h"
 
 #include <string.h>

@@ -1,9 +1,9 @@
 /*
- * What the rest of Ferry asks of a GPU, with no CUDA type. In a build without CUDA, absent.c answers instead.
+ * What the rest of Ferry asks of a GPU, with no CUDA type. A build without CUDA has no_cuda.c instead.
  *
- * A `gpu` is the number of a CUDA context on it, from ferry_gpu_find_context(). Once that context has been
- * reset or destroyed, every call with the number fails by name, and gives nothing to the driver. A plain
- * ordinal stands for the context that ferry_gpu_find_context() would give at that moment.
+ * A `gpu` is the number of a CUDA context, from ferry_gpu_find_context(). Once that context has been reset or
+ * destroyed, every call with the number fails and says so, without reaching the driver. A plain ordinal
+ * stands for the context that ferry_gpu_find_context() would give at that moment.
  */
 #ifndef FERRY_DEVICE_GPU_H
 #define FERRY_DEVICE_GPU_H
@@ -19,7 +19,7 @@ struct CUstream_st;
 
 enum { FERRY_MAX_GPUS = 1024 };
 
-/* As users and the driver know the GPU. FERRY_NONE stays. */
+/* The GPU's ordinal, as users and the driver know it. FERRY_NONE stays FERRY_NONE. */
 static inline int ferry_gpu_ordinal(int gpu)
 {
     return gpu % FERRY_MAX_GPUS;
@@ -34,14 +34,14 @@ int ferry_gpu_find_context(int gpu, int *context);
 /* A second context on the GPU, which Ferry creates once. */
 int ferry_gpu_own_context(int gpu, int *context);
 
-/* Whether the context has been reset or destroyed. The second says so by name. Both take FERRY_NONE. */
+/* Whether the context has been reset or destroyed, as a bool or as an error. Both take FERRY_NONE. */
 bool ferry_gpu_is_lost(int gpu);
 int ferry_gpu_check(int gpu);
 
 /* Starts the driver, and makes the context current if the calling thread has none. */
 int ferry_gpu_open(int gpu);
 
-/* For a thread of Ferry's own, for good. */
+/* Makes the context current for good, on a thread of Ferry's own. */
 int ferry_gpu_adopt_thread(int gpu);
 
 /* ---- Devices (gpu.c) ---- */
@@ -54,7 +54,7 @@ bool ferry_gpu_under_mps(int gpu);
 /* Whether a kernel is loaded at its first launch, which then waits for those that are running. */
 bool ferry_gpu_loads_lazily(void);
 
-/* Whether the link to another GPU of this node is known to have them. This process need not see that GPU. */
+/* Whether the link to another GPU of this node has atomics. This process need not see that GPU. */
 bool ferry_gpu_has_peer_atomics(int gpu, const char *peers_uuid);
 
 /* Whether its atomics on host memory are atomic with those of other processors. */
@@ -94,26 +94,24 @@ int ferry_stream_wait(int gpu, struct ferry_stream *stream, uint64_t deadline);
 
 struct ferry_list_kernel;
 
-/* The first for a context may wait for its kernels. It is tried on `scratch`, which is a descriptor buffer.
- */
+/* The first load in a context may wait for its kernels. It is tested on `scratch`, a descriptor buffer. */
 int ferry_list_kernel_load(int gpu, struct ferry_stream *stream, struct ferry_list_entry *scratch,
                            uint64_t deadline, const struct ferry_list_kernel **kernel);
 
 /* Whether the code that was loaded has the multimem instructions. */
 bool ferry_list_kernel_spreads(const struct ferry_list_kernel *kernel);
 
-/* With the kernel's context current. The list is not empty. Its descriptor buffer is in use until the launch
- * has run. */
+/* Needs the kernel's context current, and a list that is not empty. The kernel reads `desc_buffer` later. */
 int ferry_list_kernel_launch(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
                              struct ferry_copy_list *list);
 
 /* The same from any context. */
-int ferry_list_kernel_visit(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
-                            struct ferry_copy_list *list);
+int ferry_list_kernel_launch_guarded(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
+                                     struct ferry_copy_list *list);
 
 /* ---- The kernel that makes one call of the kernel API (port_kernel.c) ---- */
 
-/* The first for a context may wait for its kernels. */
+/* The first load in a context may wait for its kernels. */
 int ferry_port_kernel_load(int gpu);
 
 /* On a stream of the application's, which may be capturing. */

@@ -1,3 +1,4 @@
+/* Classifying pointers, and cuMemAlloc memory, legacy IPC and pinning. */
 #include "device/gpu.h"
 
 #include <string.h>

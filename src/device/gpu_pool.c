@@ -1,3 +1,4 @@
+/* Sharing stream-ordered memory pools between processes. */
 #include "device/gpu.h"
 
 #include <assert.h>

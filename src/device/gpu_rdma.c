@@ -1,3 +1,4 @@
+/* Preparing GPU memory for a NIC. */
 #include "device/gpu.h"
 
 #include "device/context.h"

@@ -1,3 +1,4 @@
+/* Creating, exporting and mapping VMM memory. */
 #include "base/rounding.h"
 #include "device/gpu.h"
 

@@ -55,8 +55,9 @@ int ferry_kernel_load(int gpu, const unsigned char *fatbin, const char *name,
     if (*kernel || status != FERRY_OK)
         return status;
     pthread_mutex_lock(&loading);
-    const struct ferry_kernel *sibling = find(gpu, fatbin, NULL);
-    const struct ferry_kernel wanted = {gpu, fatbin, name, sibling ? sibling->module : NULL, NULL, loaded};
+    const struct ferry_kernel *same_module = find(gpu, fatbin, NULL);
+    const struct ferry_kernel wanted = {gpu,  fatbin, name, same_module ? same_module->module : NULL,
+                                        NULL, loaded};
     *kernel = find(gpu, fatbin, name);
     if (!*kernel)
         FERRY_ON_GPU(gpu, status, load(wanted, kernel));
@@ -74,7 +75,7 @@ int ferry_kernel_launch(const struct ferry_kernel *kernel, unsigned blocks, unsi
                         struct CUstream_st *stream, void *parameter)
 {
     int status;
-    /* It nearly always is, and a visit takes four more calls. */
+    /* The context is nearly always current, and a guard takes four more driver calls. */
     if (ferry_context_is_current(kernel->gpu))
         return ferry_context_explain(kernel->gpu, stream, launch(kernel, blocks, threads, stream, parameter));
     FERRY_ON_STREAM(kernel->gpu, stream, status, launch(kernel, blocks, threads, stream, parameter));

@@ -1,4 +1,4 @@
-/* Ferry's kernels on the application's streams. In a build without CUDA, absent.c answers instead. */
+/* Loading Ferry's kernels, and launching them on the application's streams. */
 #ifndef FERRY_DEVICE_KERNEL_H
 #define FERRY_DEVICE_KERNEL_H
 

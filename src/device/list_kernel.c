@@ -25,8 +25,8 @@ static struct ferry_list_kernel *loaded;
 enum form { SOLO, SHORT, LONG, SPREADING, DESC_BUFFER, FORMS };
 
 /* Each form, so that none is launched for the first time beside a kernel that waits for it. */
-static int try_out(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
-                   struct ferry_list_entry *scratch, uint64_t deadline)
+static int test_forms(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
+                      struct ferry_list_entry *scratch, uint64_t deadline)
 {
     int status = FERRY_OK;
     for (unsigned form = 0; form < FORMS && status == FERRY_OK; form++) {
@@ -71,17 +71,17 @@ static int load(int gpu, struct ferry_stream *stream, struct ferry_list_entry *s
     *made = (struct ferry_list_kernel){.gpu = gpu, .next = loaded};
     int status = FERRY_CU(ModuleLoadData, &module, ferry_copy_list_fatbin);
     if (status == FERRY_OK)
-        status = FERRY_CU(ModuleGetFunction, &made->for_short, module, "ferry_carry_short_list");
+        status = FERRY_CU(ModuleGetFunction, &made->for_short, module, "ferry_copy_short_list");
     if (status == FERRY_OK)
-        status = FERRY_CU(ModuleGetFunction, &made->for_long, module, "ferry_carry_long_list");
+        status = FERRY_CU(ModuleGetFunction, &made->for_long, module, "ferry_copy_long_list");
     if (status == FERRY_OK)
-        status = FERRY_CU(ModuleGetFunction, &made->for_desc_buffer, module, "ferry_carry_desc_buffer");
+        status = FERRY_CU(ModuleGetFunction, &made->for_desc_buffer, module, "ferry_copy_desc_buffer");
     if (status == FERRY_OK)
-        status = FERRY_CU(ModuleGetFunction, &made->for_solo, module, "ferry_carry_solo");
+        status = FERRY_CU(ModuleGetFunction, &made->for_solo, module, "ferry_copy_solo");
     if (status == FERRY_OK)
-        status = find_optional(module, "ferry_carry_spreading_list", &made->for_spreading);
+        status = find_optional(module, "ferry_copy_spreading_list", &made->for_spreading);
     if (status == FERRY_OK)
-        status = try_out(made, stream, scratch, deadline);
+        status = test_forms(made, stream, scratch, deadline);
     if (status == FERRY_OK)
         loaded = made;
     else
@@ -129,8 +129,8 @@ int ferry_list_kernel_launch(const struct ferry_list_kernel *kernel, struct ferr
                     FERRY_LIST_THREADS, 1, 1, 0, (CUstream)stream, arguments, NULL);
 }
 
-int ferry_list_kernel_visit(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
-                            struct ferry_copy_list *list)
+int ferry_list_kernel_launch_guarded(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
+                                     struct ferry_copy_list *list)
 {
     int status;
     FERRY_ON_GPU(kernel->gpu, status, ferry_list_kernel_launch(kernel, stream, list));

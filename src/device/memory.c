@@ -25,25 +25,24 @@ struct ferry_memory ferry_memory_of_buffer(struct ferry_buffer *buffer, int gpu)
                                  .buffer = buffer};
 }
 
-int ferry_memory_export_buffer(const struct ferry_buffer *buffer, struct ferry_mem_handle *mem_handle,
-                               int *fd)
+int ferry_memory_export_buffer(const struct ferry_buffer *buffer, struct ferry_mem_handle *handle, int *fd)
 {
     struct ferry_part first;
-    *mem_handle = (struct ferry_mem_handle){
+    *handle = (struct ferry_mem_handle){
         .buffer = buffer->name, .address = (uintptr_t)buffer->base, .bytes = buffer->name.bytes};
     int status = ferry_buffer_part(buffer, 0, &first);
     *fd = first.fd;
     return status;
 }
 
-struct ferry_memory ferry_memory_out_of_reach(const struct ferry_mem_handle *mem_handle)
+struct ferry_memory ferry_memory_out_of_reach(const struct ferry_mem_handle *handle)
 {
-    return (struct ferry_memory){.base = (char *)(uintptr_t)mem_handle->address,
-                                 .bytes = mem_handle->bytes,
+    return (struct ferry_memory){.base = (char *)(uintptr_t)handle->address,
+                                 .bytes = handle->bytes,
                                  .reach = FERRY_REACH_OWNER,
-                                 .type = (uint8_t)mem_handle->buffer.type,
+                                 .type = (uint8_t)handle->buffer.type,
                                  .way = FERRY_WAY_STAGED,
-                                 .read_only = mem_handle->read_only};
+                                 .read_only = handle->read_only};
 }
 
 static enum ferry_way way_of(const struct ferry_buffer *buffer)
@@ -62,62 +61,61 @@ static enum ferry_way way_of(const struct ferry_buffer *buffer)
     }
 }
 
-static int import(const struct ferry_mem_handle *mem_handle,
-                  const struct ferry_segment_source *segment_source, int gpu, struct ferry_memory *memory)
+static int import(const struct ferry_mem_handle *handle, const struct ferry_segment_source *source, int gpu,
+                  struct ferry_memory *memory)
 {
-    if (mem_handle->obstacle[0])
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "%.*s", (int)sizeof(mem_handle->obstacle),
-                          mem_handle->obstacle);
-    int status = ferry_buffer_import(&mem_handle->buffer, segment_source, gpu, &memory->buffer);
+    if (handle->export_error[0])
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "%.*s", (int)sizeof(handle->export_error),
+                          handle->export_error);
+    int status = ferry_buffer_import(&handle->buffer, source, gpu, &memory->buffer);
     if (status != FERRY_OK)
         return status;
     const uint64_t mapped = memory->buffer->name.bytes;
-    if (mem_handle->offset > mapped || mem_handle->bytes > mapped - mem_handle->offset) {
+    if (handle->offset > mapped || handle->bytes > mapped - handle->offset) {
         ferry_memory_release(memory);
-        return ferry_fail(FERRY_ERR_DENIED, "the offer of memory is malformed: it runs past its buffer");
+        return ferry_fail(FERRY_ERR_DENIED, "the memory handle is malformed: it runs past its buffer");
     }
-    memory->base = memory->buffer->base + mem_handle->offset;
+    memory->base = memory->buffer->base + handle->offset;
     memory->way = (uint8_t)way_of(memory->buffer);
     return FERRY_OK;
 }
 
 /* Here the address is mostly good as it is, and neither an IPC handle nor a pool would open. */
-static int attach_in_owners_process(const struct ferry_mem_handle *mem_handle,
-                                    const struct ferry_segment_source *segment_source, int gpu,
+static int attach_in_owners_process(const struct ferry_mem_handle *handle,
+                                    const struct ferry_segment_source *source, int gpu,
                                     struct ferry_memory *memory)
 {
-    const uint32_t type = mem_handle->buffer.type;
-    const bool same_gpu = ferry_gpu_ordinal(mem_handle->buffer.gpu) == ferry_gpu_ordinal(gpu);
-    if (type == FERRY_TYPE_SHARED || (type == FERRY_TYPE_VMM && !(same_gpu && mem_handle->obstacle[0])))
-        return import(mem_handle, segment_source, gpu, memory);
+    const uint32_t type = handle->buffer.type;
+    const bool same_gpu = ferry_gpu_ordinal(handle->buffer.gpu) == ferry_gpu_ordinal(gpu);
+    if (type == FERRY_TYPE_SHARED || (type == FERRY_TYPE_VMM && !(same_gpu && handle->export_error[0])))
+        return import(handle, source, gpu, memory);
     if (type == FERRY_TYPE_PINNED && same_gpu)
         memory->reach = FERRY_REACH_PINNED;
-    if (type == FERRY_TYPE_PLAIN && same_gpu && mem_handle->buffer.gpu != gpu)
+    if (type == FERRY_TYPE_PLAIN && same_gpu && handle->buffer.gpu != gpu)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "it belongs to another CUDA context of this process");
     if (same_gpu || !ferry_type_is_on_gpu(type))
         return FERRY_OK;
     if (type == FERRY_TYPE_PLAIN)
-        return ferry_gpu_enable_peer(gpu, mem_handle->buffer.gpu);
+        return ferry_gpu_enable_peer(gpu, handle->buffer.gpu);
     return ferry_fail(FERRY_ERR_UNSUPPORTED, "it belongs to another GPU of this process");
 }
 
-int ferry_memory_attach(const struct ferry_mem_handle *mem_handle,
-                        const struct ferry_segment_source *segment_source, int gpu,
-                        struct ferry_memory *memory)
+int ferry_memory_attach(const struct ferry_mem_handle *handle, const struct ferry_segment_source *source,
+                        int gpu, struct ferry_memory *memory)
 {
-    const uint32_t type = mem_handle->buffer.type;
-    *memory = ferry_memory_out_of_reach(mem_handle);
+    const uint32_t type = handle->buffer.type;
+    *memory = ferry_memory_out_of_reach(handle);
     memory->way = FERRY_WAY_ADDRESS;
     memory->reach = ferry_type_is_on_gpu(type)              ? FERRY_REACH_GPU
                     : type == FERRY_TYPE_SHARED && gpu >= 0 ? FERRY_REACH_PINNED
                                                             : FERRY_REACH_CPU;
-    if (mem_handle->bytes == 0)
+    if (handle->bytes == 0)
         return FERRY_OK;
     if (memory->reach == FERRY_REACH_GPU && gpu < 0)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "the transport does not reach GPU memory");
-    return ferry_token_equal(mem_handle->buffer.process, ferry_process_token())
-               ? attach_in_owners_process(mem_handle, segment_source, gpu, memory)
-               : import(mem_handle, segment_source, gpu, memory);
+    return ferry_token_equal(handle->buffer.process, ferry_process_token())
+               ? attach_in_owners_process(handle, source, gpu, memory)
+               : import(handle, source, gpu, memory);
 }
 
 void ferry_memory_release(struct ferry_memory *memory)

@@ -1,5 +1,4 @@
-/* A range of memory: finding out what it is (identify.c), offering it to a peer, and taking up a memory
- * handle. */
+/* A range of memory: finding out what it is (identify.c), exporting it, and attaching a peer's. */
 #ifndef FERRY_DEVICE_MEMORY_H
 #define FERRY_DEVICE_MEMORY_H
 
@@ -28,7 +27,7 @@ struct ferry_memory {
     bool lacks_atomics;          /* so its owner has to do the adds */
     struct ferry_buffer *buffer; /* a reference, or NULL */
     union {
-        void **keys; /* of this rank's memory, one for each rail; or NULL */
+        void **keys; /* of this rank's memory, one for each iface; or NULL */
         void *key;   /* of memory across a network */
         char *alias; /* of a multicast address: this rank's own memory behind it */
     };
@@ -41,7 +40,7 @@ struct ferry_mem_handle {
     uint64_t address; /* in the owner's process */
     uint64_t bytes;
     uint64_t read_only;
-    char obstacle[176]; /* why no other process can map it, if so */
+    char export_error[176]; /* why no other process can map it, if so */
 };
 
 static inline bool ferry_type_is_on_gpu(uint32_t type)
@@ -54,22 +53,20 @@ const char *ferry_type_name(uint32_t type);
 
 /* Classifies the caller's range, checks that it exists, and exports it. `gpu` may be FERRY_NONE. */
 int ferry_memory_identify(void *pointer, size_t bytes, int gpu, struct ferry_memory *memory,
-                          struct ferry_mem_handle *mem_handle);
+                          struct ferry_mem_handle *handle);
 
 /* A whole buffer of this process. With a `gpu`, host memory is pinned. Takes the reference. */
 struct ferry_memory ferry_memory_of_buffer(struct ferry_buffer *buffer, int gpu);
 
 /* The memory handle of a whole buffer of this process, and its descriptor. Makes no driver call. */
-int ferry_memory_export_buffer(const struct ferry_buffer *buffer, struct ferry_mem_handle *mem_handle,
-                               int *fd);
+int ferry_memory_export_buffer(const struct ferry_buffer *buffer, struct ferry_mem_handle *handle, int *fd);
 
 /* For the CPU to reach, and `gpu` too unless that is FERRY_NONE. */
-int ferry_memory_attach(const struct ferry_mem_handle *mem_handle,
-                        const struct ferry_segment_source *segment_source, int gpu,
-                        struct ferry_memory *memory);
+int ferry_memory_attach(const struct ferry_mem_handle *handle, const struct ferry_segment_source *source,
+                        int gpu, struct ferry_memory *memory);
 
 /* What is known of memory that could not be attached. */
-struct ferry_memory ferry_memory_out_of_reach(const struct ferry_mem_handle *mem_handle);
+struct ferry_memory ferry_memory_out_of_reach(const struct ferry_mem_handle *handle);
 
 void ferry_memory_release(struct ferry_memory *memory);
 

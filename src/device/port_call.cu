@@ -23,8 +23,7 @@ static __device__ int make(const ferry_port_call &call)
     }
 }
 
-// Nobody gets a status from here. So after a failure the rest is skipped, rather than pass on what never
-// came.
+// Nobody gets a status from here, so after a failure later calls are skipped instead of sending bad data.
 extern "C" __global__ void __launch_bounds__(1)
     ferry_make_port_call(const __grid_constant__ ferry_port_call call)
 {
@@ -32,8 +31,8 @@ extern "C" __global__ void __launch_bounds__(1)
     if (status == FERRY_OK || ferry_near_swap_if(call.failed, 0, 1) != 0)
         return;
     ferry_far_store(call.failure, static_cast<ferry_u64>(status));
-    // Through the FIFO, so that what was posted earlier still lands. Where the host posts, no post is
-    // skipped, and the FIFO refuses this one.
+    // Through the FIFO, so that earlier posts still arrive. Where the host posts, no post is skipped, and the
+    // FIFO refuses this one.
     ferry_slot slot = ferry_pack_header(FERRY_OPCODE_GIVE_UP, 1, call.port.channel, 0);
     ferry_ticket ticket;
     ferry_fifo_post(&call.port.fifo, &slot, 1, &ticket);

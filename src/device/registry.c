@@ -53,11 +53,11 @@ static void after_fork(void)
     pthread_mutex_unlock(&lock);
 }
 
-static void inherit(const void *node, VISIT guard, int depth)
+static void inherit(const void *node, VISIT order, int depth)
 {
     struct ferry_buffer *buffer = buffer_at(node);
     (void)depth;
-    if (guard != postorder && guard != leaf)
+    if (order != postorder && order != leaf)
         return;
     /* The user's reference is the only one that the child can give back. */
     buffer->held_by_user = ferry_buffer_inherit(buffer);

@@ -1,3 +1,4 @@
+/* Ferry's own streams: copies, stores and waits with a deadline. */
 #include "device/gpu.h"
 
 #include <string.h>

@@ -36,20 +36,20 @@ int ferry_stream_is_capturing(int gpu, struct CUstream_st *stream, bool *is_capt
     return status;
 }
 
-static int record(CUstream leader, CUevent *mark)
+static int record(CUstream leader, CUevent *event)
 {
-    const int status = *mark ? FERRY_OK : FERRY_CU(EventCreate, mark, CU_EVENT_DISABLE_TIMING);
-    return status == FERRY_OK ? FERRY_CU(EventRecord, *mark, leader) : status;
+    const int status = *event ? FERRY_OK : FERRY_CU(EventCreate, event, CU_EVENT_DISABLE_TIMING);
+    return status == FERRY_OK ? FERRY_CU(EventRecord, *event, leader) : status;
 }
 
 static int follow(CUstream stream, CUstream leader)
 {
-    CUevent mark = NULL;
-    int status = record(leader, &mark);
+    CUevent event = NULL;
+    int status = record(leader, &event);
     if (status == FERRY_OK)
-        status = FERRY_CU(StreamWaitEvent, stream, mark, 0);
-    if (mark)
-        ferry_driver.EventDestroy(mark);
+        status = FERRY_CU(StreamWaitEvent, stream, event, 0);
+    if (event)
+        ferry_driver.EventDestroy(event);
     return status;
 }
 
@@ -62,33 +62,33 @@ int ferry_stream_follow(int gpu, struct CUstream_st *stream, struct CUstream_st 
     return status;
 }
 
-int ferry_stream_mark(int gpu, struct CUstream_st *leader, struct CUevent_st **mark)
+int ferry_stream_record(int gpu, struct CUstream_st *leader, struct CUevent_st **event)
 {
     int status;
-    FERRY_ON_STREAM(gpu, leader, status, record(leader, mark));
+    FERRY_ON_STREAM(gpu, leader, status, record(leader, event));
     return status;
 }
 
-int ferry_stream_await_mark(int gpu, struct CUstream_st *stream, struct CUevent_st *mark)
+int ferry_stream_await_event(int gpu, struct CUstream_st *stream, struct CUevent_st *event)
 {
     int status;
-    FERRY_ON_STREAM(gpu, stream, status, FERRY_CU(StreamWaitEvent, stream, mark, 0));
+    FERRY_ON_STREAM(gpu, stream, status, FERRY_CU(StreamWaitEvent, stream, event, 0));
     return status;
 }
 
-void ferry_mark_destroy(int gpu, struct CUevent_st *mark)
+void ferry_gpu_destroy_event(int gpu, struct CUevent_st *event)
 {
-    FERRY_UNDO_ON_GPU(gpu, FERRY_CU(EventDestroy, mark));
+    FERRY_UNDO_ON_GPU(gpu, FERRY_CU(EventDestroy, event));
 }
 
-int ferry_capture_await_mark(int gpu, struct CUstream_st *stream, struct CUevent_st *mark)
+int ferry_capture_await_event(int gpu, struct CUstream_st *stream, struct CUevent_st *event)
 {
     int status;
-    FERRY_ON_STREAM(gpu, stream, status, FERRY_CU(StreamWaitEvent, stream, mark, CU_EVENT_WAIT_EXTERNAL));
+    FERRY_ON_STREAM(gpu, stream, status, FERRY_CU(StreamWaitEvent, stream, event, CU_EVENT_WAIT_EXTERNAL));
     return status;
 }
 
-static int move_record_node(CUstream stream, CUevent mark, struct ferry_captured_mark *captured)
+static int move_record_node(CUstream stream, CUevent event, struct ferry_record_node *captured)
 {
     CUstreamCaptureStatus state = CU_STREAM_CAPTURE_STATUS_NONE;
     cuuint64_t capture = 0;
@@ -102,18 +102,18 @@ static int move_record_node(CUstream stream, CUevent mark, struct ferry_captured
         return ferry_fail(FERRY_ERR_CUDA, "the stream's capture changed during the call");
     CUgraphNode kernel = leaves[0];
     status = captured->node ? FERRY_CU(GraphAddDependencies, graph, &kernel, &captured->node, 1)
-                            : FERRY_CU(GraphAddEventRecordNode, &captured->node, graph, &kernel, 1, mark);
+                            : FERRY_CU(GraphAddEventRecordNode, &captured->node, graph, &kernel, 1, event);
     if (status == FERRY_OK && captured->after)
         status = FERRY_CU(GraphRemoveDependencies, graph, &captured->after, &captured->node, 1);
     captured->after = kernel;
     return status;
 }
 
-int ferry_capture_mark(int gpu, struct CUstream_st *stream, struct CUevent_st *mark,
-                       struct ferry_captured_mark *captured)
+int ferry_capture_record(int gpu, struct CUstream_st *stream, struct CUevent_st *event,
+                         struct ferry_record_node *captured)
 {
     int status;
-    FERRY_ON_STREAM(gpu, stream, status, move_record_node(stream, mark, captured));
+    FERRY_ON_STREAM(gpu, stream, status, move_record_node(stream, event, captured));
     return status;
 }
 

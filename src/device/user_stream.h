@@ -1,4 +1,4 @@
-/* Ordering work on the application's streams. In a build without CUDA, absent.c answers instead. */
+/* Ordering work on the application's streams, and in the graphs that they capture. */
 #ifndef FERRY_DEVICE_USER_STREAM_H
 #define FERRY_DEVICE_USER_STREAM_H
 
@@ -11,7 +11,7 @@ struct CUstream_st;
 
 int ferry_stream_is_capturing(int gpu, struct CUstream_st *stream, bool *is_capturing);
 
-/* Numbers that are never used again, as a stream's handle is. */
+/* Ids that are never reused, unlike a stream's handle. */
 struct ferry_stream_identity {
     uint64_t capture; /* or 0 */
     uint64_t stream;  /* outside a capture */
@@ -22,26 +22,25 @@ int ferry_stream_identify(int gpu, struct CUstream_st *stream, struct ferry_stre
 /* The stream's later work waits for the leader's work so far. The leader may be capturing. */
 int ferry_stream_follow(int gpu, struct CUstream_st *stream, struct CUstream_st *leader);
 
-/* The same in two halves, between which the leader may be destroyed. `*mark` is made if it is NULL. */
-int ferry_stream_mark(int gpu, struct CUstream_st *leader, struct CUevent_st **mark);
-int ferry_stream_await_mark(int gpu, struct CUstream_st *stream, struct CUevent_st *mark);
-void ferry_mark_destroy(int gpu, struct CUevent_st *mark);
+/* The same in two steps, between which the leader may be destroyed. `*event` is made if it is NULL. */
+int ferry_stream_record(int gpu, struct CUstream_st *leader, struct CUevent_st **event);
+int ferry_stream_await_event(int gpu, struct CUstream_st *stream, struct CUevent_st *event);
+void ferry_gpu_destroy_event(int gpu, struct CUevent_st *event);
 
-/* For a stream that is capturing: each replay waits here for the mark, as it stands at that replay's launch.
- */
-int ferry_capture_await_mark(int gpu, struct CUstream_st *stream, struct CUevent_st *mark);
+/* For a capturing stream: each replay waits here for the event, as recorded at that replay's launch. */
+int ferry_capture_await_event(int gpu, struct CUstream_st *stream, struct CUevent_st *event);
 
-/* The node of a graph that sets a mark, and the one that it follows. All zeros before there is one. */
-struct ferry_captured_mark {
+/* The node of a graph that records an event, and the node that it follows. All zeros before there is one. */
+struct ferry_record_node {
     struct CUgraphNode_st *node, *after;
 };
 
 /*
- * Each replay sets the mark behind the kernel that has just been captured. A graph has one such node, which a
- * later call moves on, and no other node waits for it.
+ * Each replay records the event behind the kernel that has just been captured. A graph has one such node,
+ * which a later call moves on, and no other node waits for it.
  */
-int ferry_capture_mark(int gpu, struct CUstream_st *stream, struct CUevent_st *mark,
-                       struct ferry_captured_mark *captured);
+int ferry_capture_record(int gpu, struct CUstream_st *stream, struct CUevent_st *event,
+                         struct ferry_record_node *captured);
 
 /* Its later work waits until a count in GPU memory has reached `goal`. */
 int ferry_stream_await_count(int gpu, struct CUstream_st *stream, const uint64_t *count, uint64_t goal);

@@ -64,8 +64,7 @@ int ferry_nccl_reduction(ncclRedOp_t op, ncclDataType_t datatype, struct ferry_n
     return FERRY_OK;
 }
 
-/* A handle comes round again only after 2^31 others, so a stale one, or another communicator's, is refused.
- */
+/* A handle recurs only after 2^31 others, so a stale one, or another communicator's, is refused. */
 static ncclRedOp_t new_handle(ncclComm_t comm)
 {
     static _Atomic uint64_t created;

@@ -23,7 +23,7 @@ static int collective(enum ferry_collective_kind kind, const void *sendbuff, voi
         status = ferry_nccl_reduction(op, datatype, &operation);
     if (status == FERRY_OK)
         status = check_rank(comm, "root", root);
-    /* An empty one of NCCL's does not even wait for the other ranks. */
+    /* In NCCL, an empty collective does not even wait for the other ranks. */
     if (status == FERRY_OK && count > 0)
         return ferry_nccl_submit(&operation);
     ferry_nccl_comm_release(comm);

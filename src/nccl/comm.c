@@ -19,7 +19,7 @@ FERRY_IN_FORKED_CHILD(forget_comms)
     forks++;
 }
 
-ncclComm_t ferry_nccl_comm_take(uint64_t family, int gpu, bool is_blocking)
+ncclComm_t ferry_nccl_comm_new(uint64_t hash, int gpu, bool is_blocking)
 {
     struct ferry_nccl_details *details = calloc(1, sizeof(*details));
     ncclComm_t comm = details ? malloc(sizeof(*comm)) : NULL;
@@ -34,14 +34,14 @@ ncclComm_t ferry_nccl_comm_take(uint64_t family, int gpu, bool is_blocking)
                               .gpu = gpu,
                               .is_blocking = is_blocking,
                               .details = details,
-                              .family = family,
+                              .hash = hash,
                               .next = comms};
     comms = comm;
     pthread_mutex_unlock(&ferry_nccl_lock);
     return comm;
 }
 
-void ferry_nccl_comm_give_back(ncclComm_t comm)
+void ferry_nccl_comm_retire(ncclComm_t comm)
 {
     for (struct ferry_nccl_buffer *buffer; (buffer = comm->buffers); free(buffer))
         comm->buffers = buffer->next;
@@ -50,7 +50,7 @@ void ferry_nccl_comm_give_back(ncclComm_t comm)
     comm->operators = NULL;
     comm->details = NULL;
     comm->parent = NULL;
-    comm->is_meeting = false;
+    comm->in_rendezvous = false;
     comm->state = FERRY_NCCL_GONE;
     ncclComm_t *link = &comms;
     while (*link != comm)
@@ -60,10 +60,10 @@ void ferry_nccl_comm_give_back(ncclComm_t comm)
     ended_comms = comm;
 }
 
-bool ferry_nccl_comm_has_sibling(ncclComm_t comm)
+bool ferry_nccl_comm_has_local_peer(ncclComm_t comm)
 {
     for (ncclComm_t other = comms; other; other = other->next)
-        if (other != comm && other->family == comm->family &&
+        if (other != comm && other->hash == comm->hash &&
             (other->state & ~(unsigned)FERRY_NCCL_FINALIZED) != 0)
             return true;
     return false;
@@ -141,18 +141,18 @@ void ferry_nccl_comm_revoke(ncclComm_t comm)
 }
 
 /*
- * Again and again, since the errand's thread may not have got as far as the meeting. Only the parent's abort
- * ends a split or a shrink, so that first gets a while to end by itself.
+ * The abort is repeated, since the job's thread may not have reached the rendezvous yet. Only the parent's
+ * abort ends a split or a shrink, so that first gets a second to end by itself.
  */
-void ferry_nccl_comm_call_off(ncclComm_t comm)
+void ferry_nccl_comm_cancel(ncclComm_t comm)
 {
     const uint64_t grace = ferry_deadline(FERRY_SECOND);
     const uint64_t deadline = ferry_deadline(2 * FERRY_SECOND);
     pthread_mutex_lock(&ferry_nccl_lock);
     ferry_nccl_comm_interrupt(comm);
-    while ((comm->is_meeting || comm->parent) && !ferry_expired(deadline)) {
+    while ((comm->in_rendezvous || comm->parent) && !ferry_expired(deadline)) {
         const ferry_id id = comm->details->id;
-        const bool is_by_id = comm->is_meeting;
+        const bool is_by_id = comm->in_rendezvous;
         if (comm->parent && ferry_expired(grace))
             revoke_locked(comm->parent);
         pthread_mutex_unlock(&ferry_nccl_lock);
@@ -168,8 +168,8 @@ void ferry_nccl_comm_call_off(ncclComm_t comm)
 
 static int async_status(ncclComm_t comm)
 {
-    /* Read first, since an errand sets the state and the failure before it ends. */
-    const bool is_busy = comm->errands > 0;
+    /* Read first, since a job sets the state and the failure before it ends. */
+    const bool is_busy = comm->jobs > 0;
     const unsigned state = comm->state;
     if (comm->has_failed)
         return raise_failure(comm);

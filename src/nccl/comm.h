@@ -9,7 +9,7 @@
 
 #include "nccl/result.h"
 
-/* Each is a bit, so that a call can say in which it works. */
+/* Each state is a bit, so that a call can say which states it accepts. */
 enum ferry_nccl_state {
     FERRY_NCCL_GONE = 0,     /* destroyed or aborted, though Ferry's parts may still be there */
     FERRY_NCCL_STARTING = 1, /* or it has failed to */
@@ -25,7 +25,7 @@ struct ferry_nccl_operator {
     ncclRedOp_t handle;
     ncclDataType_t datatype;
     uint64_t factor;
-    const void *factor_at; /* in place of that; or NULL */
+    const void *factor_at; /* where the factor lies instead; or NULL */
 };
 
 /* A registered buffer. Only a window has a team. */
@@ -37,7 +37,7 @@ struct ferry_nccl_buffer {
     struct ferry_nccl_buffer *next;
 };
 
-/* The bulky part of a communicator, which goes at its end. */
+/* The large part of a communicator, which is freed at its end. */
 struct ferry_nccl_details {
     ferry_id id;
     struct ferry_error failure;
@@ -49,12 +49,12 @@ struct ferry_nccl_details {
  */
 struct ncclComm {
     uint64_t magic;
-    unsigned forks; /* that had led to the process which made it */
+    unsigned forks; /* the fork count of the process that made it */
     _Atomic unsigned state;
     _Atomic unsigned callers;     /* that hold it */
-    _Atomic unsigned errands;     /* that have not finished */
-    atomic_bool has_failed;       /* in one that nobody waited for */
-    atomic_bool needed_lost_rank; /* in a call that was refused for that */
+    _Atomic unsigned jobs;        /* async jobs that have not finished */
+    atomic_bool has_failed;       /* in a job that nobody waited for */
+    atomic_bool needed_lost_rank; /* a call was refused because a rank had gone */
 
     /* Constant from the time that it is ready. */
     int rank, size, gpu;
@@ -67,42 +67,42 @@ struct ncclComm {
     _Atomic uint64_t splits, shrinks; /* apart, since not all ranks take part in a shrink */
 
     /* Under the lock. */
-    struct ferry_nccl_details *details; /* NULL once it has been given back */
-    uint64_t family;                    /* the same in all its ranks */
+    struct ferry_nccl_details *details; /* NULL once the communicator is retired */
+    uint64_t hash;                      /* the same in all its ranks */
     ferry_comm *ferry;
     bool is_aborted;         /* or revoked */
-    bool is_meeting;         /* the other ranks, by its id */
-    struct ncclComm *parent; /* while it meets them by a split or shrink of that */
+    bool in_rendezvous;      /* with the other ranks, by its id */
+    struct ncclComm *parent; /* while a split or shrink is making this one */
     struct ferry_nccl_buffer *buffers;
     struct ncclComm *next;
 };
 
-/* For all communicators and errands. No collective takes it. */
+/* Guards all communicators and async jobs. No collective takes it. */
 extern pthread_mutex_t ferry_nccl_lock;
 
-/* It is FERRY_NCCL_STARTING. NULL without memory. */
-ncclComm_t ferry_nccl_comm_take(uint64_t family, int gpu, bool is_blocking);
+/* The new communicator is FERRY_NCCL_STARTING. NULL without memory. */
+ncclComm_t ferry_nccl_comm_new(uint64_t hash, int gpu, bool is_blocking);
 
 /* Under the lock, once Ferry's parts have gone. */
-void ferry_nccl_comm_give_back(ncclComm_t comm);
+void ferry_nccl_comm_retire(ncclComm_t comm);
 
-/* Under the lock. Whether this process has another of its ranks, which has yet to be ended. */
-bool ferry_nccl_comm_has_sibling(ncclComm_t comm);
+/* Under the lock. Whether this process has another of its ranks that has not been ended. */
+bool ferry_nccl_comm_has_local_peer(ncclComm_t comm);
 
 /* Refuses one that is in none of `states`. Its parts stay until ferry_nccl_comm_release(). */
 int ferry_nccl_comm_hold(ncclComm_t comm, unsigned states);
 void ferry_nccl_comm_release(ncclComm_t comm);
 
-/* Once its state keeps new callers from its parts. */
+/* Call it once the state refuses new callers. */
 void ferry_nccl_comm_await_callers(ncclComm_t comm);
 
-/* Under the lock. If Ferry's communicator is still to come, whoever makes it sees to that. */
+/* Under the lock. Aborts Ferry's communicator, now or as soon as it has been made. */
 void ferry_nccl_comm_interrupt(ncclComm_t comm);
 
 /* Ends the calls of one that is ready, and refuses later ones. */
 void ferry_nccl_comm_revoke(ncclComm_t comm);
 
-/* Interrupts it. A start fails, here and on the ranks that have come. */
-void ferry_nccl_comm_call_off(ncclComm_t comm);
+/* Interrupts the communicator. A start fails, here and on the ranks that have joined. */
+void ferry_nccl_comm_cancel(ncclComm_t comm);
 
 #endif

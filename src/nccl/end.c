@@ -1,33 +1,32 @@
-/* Ending a communicator. Ferry's teardown waits for other ranks and NCCL's does not, so it is an errand. */
+/* Ending a communicator. Ferry's teardown waits for other ranks and NCCL's does not, so it is a job. */
 #include <stdlib.h>
 
 #include "nccl/group.h"
 #include "nccl/memory.h"
 #include "nccl/monitor.h"
 
-static void note(int status)
+static void log_failure(int status)
 {
     if (status != FERRY_OK)
         ferry_log(FERRY_LOG_INFO, "while ending an NCCL communicator: %s", ferry_last_error());
 }
 
-/* The wait for replays may take in the whole GPU, where a kernel may be waiting for the caller's next call.
- */
-static int await_calls(struct ferry_nccl_errand *errand)
+/* The wait for replays may cover the whole GPU, where a kernel may be waiting for the caller's next call. */
+static int await_calls(struct ferry_nccl_async_job *job)
 {
-    if (!errand->comm->coll)
+    if (!job->comm->coll)
         return FERRY_OK;
-    const int status = ferry_coll_wait(errand->comm->coll);
-    return status == FERRY_OK ? ferry_nccl_errand_bound(errand, ferry_coll_wait_replays) : status;
+    const int status = ferry_coll_wait(job->comm->coll);
+    return status == FERRY_OK ? ferry_nccl_job_run_bounded(job, ferry_coll_wait_replays) : status;
 }
 
-static void end_calls(struct ferry_nccl_errand *errand)
+static void end_calls(struct ferry_nccl_async_job *job)
 {
-    ferry_nccl_comm_await_callers(errand->comm);
-    ferry_nccl_errand_report(errand, await_calls(errand));
+    ferry_nccl_comm_await_callers(job->comm);
+    ferry_nccl_job_report(job, await_calls(job));
 }
 
-/* Those that this rank's own abort has ended have not failed. */
+/* Calls that this rank's own abort has ended do not count as failed. */
 static int status_of_calls(ncclComm_t comm)
 {
     pthread_mutex_lock(&ferry_nccl_lock);
@@ -36,60 +35,60 @@ static int status_of_calls(ncclComm_t comm)
     return comm->coll && !is_aborted ? ferry_coll_status(comm->coll) : FERRY_OK;
 }
 
-static void tear_down(struct ferry_nccl_errand *errand)
+static void tear_down(struct ferry_nccl_async_job *job)
 {
-    ncclComm_t comm = errand->comm;
-    ferry_nccl_errand_let_go(errand);
+    ncclComm_t comm = job->comm;
+    ferry_nccl_job_limit_wait(job);
     ferry_nccl_monitor_stop(comm);
     ferry_nccl_end_windows(comm);
-    ferry_nccl_errand_await_asides(comm);
+    ferry_nccl_await_unordered_jobs(comm);
     int status = ferry_coll_destroy(comm->coll);
-    note(status);
+    log_failure(status);
     if (status == FERRY_ERR_TIMEOUT) {
         ferry_comm_abort(comm->ferry);
-        note(ferry_coll_destroy(comm->coll));
+        log_failure(ferry_coll_destroy(comm->coll));
     }
     pthread_mutex_lock(&ferry_nccl_lock);
     ferry_comm *ferry = comm->ferry;
     comm->ferry = NULL;
     comm->coll = NULL;
     pthread_mutex_unlock(&ferry_nccl_lock);
-    note(ferry_comm_destroy(ferry));
+    log_failure(ferry_comm_destroy(ferry));
 }
 
-static int finalize(struct ferry_nccl_errand *errand)
+static int finalize(struct ferry_nccl_async_job *job)
 {
-    end_calls(errand);
-    ferry_nccl_errand_report(errand, status_of_calls(errand->comm));
-    tear_down(errand);
+    end_calls(job);
+    ferry_nccl_job_report(job, status_of_calls(job->comm));
+    tear_down(job);
     return FERRY_OK;
 }
 
-/* Programs destroy a communicator because it has failed, and take a failure of that for another. */
-static int destroy(struct ferry_nccl_errand *errand)
+/* Programs destroy a communicator because it has failed, so that failure is only logged here. */
+static int destroy(struct ferry_nccl_async_job *job)
 {
-    end_calls(errand);
-    if (status_of_calls(errand->comm) != FERRY_OK)
+    end_calls(job);
+    if (status_of_calls(job->comm) != FERRY_OK)
         ferry_log(FERRY_LOG_WARN, "destroying an NCCL communicator on which a call has failed: %s",
                   ferry_last_error());
-    tear_down(errand);
+    tear_down(job);
     pthread_mutex_lock(&ferry_nccl_lock);
-    ferry_nccl_comm_give_back(errand->comm);
+    ferry_nccl_comm_retire(job->comm);
     pthread_mutex_unlock(&ferry_nccl_lock);
     return FERRY_OK;
 }
 
-static int send_off(struct ferry_nccl_errand plan)
+static int dispatch_copy(struct ferry_nccl_async_job plan)
 {
-    struct ferry_nccl_errand *errand = malloc(sizeof(*errand));
-    if (!errand)
+    struct ferry_nccl_async_job *job = malloc(sizeof(*job));
+    if (!job)
         return ferry_fail_memory("ending a communicator");
-    *errand = plan;
-    return ferry_nccl_dispatch(errand);
+    *job = plan;
+    return ferry_nccl_dispatch(job);
 }
 
 /* Of two threads that end it at once, one is refused. `before` gets the state that it had. */
-static int move_on(ncclComm_t comm, unsigned from, unsigned to, unsigned *before)
+static int change_state(ncclComm_t comm, unsigned from, unsigned to, unsigned *before)
 {
     int status = ferry_nccl_comm_hold(comm, from);
     if (status != FERRY_OK)
@@ -110,31 +109,31 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm)
     unsigned before = 0;
     if (!comm)
         return ncclSuccess;
-    int status = move_on(comm, FERRY_NCCL_READY, FERRY_NCCL_FINALIZED, &before);
+    int status = change_state(comm, FERRY_NCCL_READY, FERRY_NCCL_FINALIZED, &before);
     if (status == FERRY_OK)
-        status = send_off(
-            (struct ferry_nccl_errand){finalize, comm, .is_awaited = comm->is_blocking, .is_final = true});
+        status = dispatch_copy(
+            (struct ferry_nccl_async_job){finalize, comm, .is_awaited = comm->is_blocking, .is_final = true});
     return GROUPED_RESULT_OF(status);
 }
 NCCL_TWIN(ncclCommFinalize);
 
 static int end(ncclComm_t comm, bool aborts)
 {
-    struct ferry_nccl_errand plan = {destroy, comm, .is_awaited = true, .is_final = true};
+    struct ferry_nccl_async_job plan = {destroy, comm, .is_awaited = true, .is_final = true};
     unsigned before = 0;
     if (!comm)
         return FERRY_OK;
-    const int status = move_on(comm, FERRY_NCCL_ANY_STATE, FERRY_NCCL_GONE, &before);
+    const int status = change_state(comm, FERRY_NCCL_ANY_STATE, FERRY_NCCL_GONE, &before);
     if (status != FERRY_OK)
         return status;
     /* Its kernels may be queued behind others that wait for ever, so that wait has a limit too. */
     if (aborts || before == FERRY_NCCL_STARTING) {
-        plan.deadline = ferry_deadline(FERRY_NCCL_PATIENCE_NS);
-        ferry_nccl_comm_call_off(comm);
-    } else if (before == FERRY_NCCL_FINALIZED && comm->errands > 0) {
+        plan.deadline = ferry_deadline(FERRY_NCCL_PEER_WAIT_NS);
+        ferry_nccl_comm_cancel(comm);
+    } else if (before == FERRY_NCCL_FINALIZED && comm->jobs > 0) {
         plan.deadline = ferry_deadline(0);
     }
-    return send_off(plan);
+    return dispatch_copy(plan);
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm)
@@ -159,7 +158,7 @@ ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags)
     if (status != FERRY_OK)
         return GROUPED_RESULT_OF(status);
     ferry_nccl_comm_revoke(comm);
-    status = send_off((struct ferry_nccl_errand){await_calls, comm, .is_awaited = comm->is_blocking});
+    status = dispatch_copy((struct ferry_nccl_async_job){await_calls, comm, .is_awaited = comm->is_blocking});
     ferry_nccl_comm_release(comm);
     return GROUPED_RESULT_OF(status);
 }

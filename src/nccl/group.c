@@ -8,7 +8,7 @@ struct group {
     unsigned depth;
     struct ferry_nccl_operation *operations;
     size_t count, capacity;
-    struct ferry_nccl_errand *errands;
+    struct ferry_nccl_async_job *jobs;
     struct ferry_error error;
 };
 
@@ -45,19 +45,19 @@ int ferry_nccl_submit(struct ferry_nccl_operation *operation)
     return status;
 }
 
-int ferry_nccl_dispatch(struct ferry_nccl_errand *errand)
+int ferry_nccl_dispatch(struct ferry_nccl_async_job *job)
 {
     struct group *group = &own_group;
-    errand->is_held = errand->drop && group->depth > 0;
-    const int status = ferry_nccl_errand_start(errand);
+    job->is_held = job->drop && group->depth > 0;
+    const int status = ferry_nccl_job_start(job);
     if (status != FERRY_OK || group->depth == 0)
-        return status == FERRY_OK ? ferry_nccl_errand_await(errand) : status;
-    errand->next_in_group = group->errands;
-    group->errands = errand;
+        return status == FERRY_OK ? ferry_nccl_job_await(job) : status;
+    job->next_in_group = group->jobs;
+    group->jobs = job;
     return FERRY_OK;
 }
 
-int ferry_nccl_group_note(int status)
+int ferry_nccl_group_record(int status)
 {
     if (status != FERRY_OK && own_group.depth > 0)
         ferry_error_keep(&own_group.error, status);
@@ -70,13 +70,13 @@ void ferry_nccl_group_start(void)
 }
 
 /* A rank whose call was refused never comes, so the others of its group are not left to wait for it. */
-static void settle_errands(const struct group *group, bool is_dropped)
+static void release_jobs(const struct group *group, bool is_dropped)
 {
-    for (struct ferry_nccl_errand *errand = group->errands; errand; errand = errand->next_in_group) {
-        if (errand->drop)
-            ferry_nccl_errand_release(errand, is_dropped);
-        else if (is_dropped && errand->child == errand->comm)
-            ferry_nccl_comm_call_off(errand->child);
+    for (struct ferry_nccl_async_job *job = group->jobs; job; job = job->next_in_group) {
+        if (job->drop)
+            ferry_nccl_job_release(job, is_dropped);
+        else if (is_dropped && job->child == job->comm)
+            ferry_nccl_comm_cancel(job->child);
     }
 }
 
@@ -88,7 +88,7 @@ int ferry_nccl_group_end(void)
         return ferry_fail_usage("this thread has started no group");
     if (--group->depth > 0)
         return FERRY_OK;
-    settle_errands(group, group->error.status != FERRY_OK);
+    release_jobs(group, group->error.status != FERRY_OK);
     if (group->error.status == FERRY_OK && group->count > 0)
         ferry_error_keep(&group->error, ferry_nccl_launch_all(group->operations, group->count));
     for (size_t i = 0; i < group->count; i++)
@@ -96,9 +96,9 @@ int ferry_nccl_group_end(void)
     free(group->operations);
     group->operations = NULL;
     group->count = group->capacity = 0;
-    for (struct ferry_nccl_errand *errand; (errand = group->errands);) {
-        group->errands = errand->next_in_group;
-        const int status = ferry_nccl_errand_await(errand);
+    for (struct ferry_nccl_async_job *job; (job = group->jobs);) {
+        group->jobs = job->next_in_group;
+        const int status = ferry_nccl_job_await(job);
         is_in_progress |= status == FERRY_AGAIN;
         ferry_error_keep(&group->error, status == FERRY_AGAIN ? FERRY_OK : status);
     }

@@ -2,21 +2,21 @@
 #ifndef FERRY_NCCL_GROUP_H
 #define FERRY_NCCL_GROUP_H
 
-#include "nccl/errand.h"
+#include "nccl/async_job.h"
 #include "nccl/launch.h"
 
 /* Takes over the caller's hold on its communicator. */
 int ferry_nccl_submit(struct ferry_nccl_operation *operation);
 
-/* Starts it, and waits for it. In a group the wait comes at the end, as does the start of one with `drop`. */
-int ferry_nccl_dispatch(struct ferry_nccl_errand *errand);
+/* Starts the job and waits for it. A group defers the wait, and also the start of a job with `drop`. */
+int ferry_nccl_dispatch(struct ferry_nccl_async_job *job);
 
-/* For the status of a call that can be grouped: a failure is its group's too. */
-int ferry_nccl_group_note(int status);
+/* Takes the status of a call that can be grouped: a failure fails its group too. */
+int ferry_nccl_group_record(int status);
 
 void ferry_nccl_group_start(void);
 int ferry_nccl_group_end(void);
 
-#define GROUPED_RESULT_OF(status) RESULT_OF(ferry_nccl_group_note(status))
+#define GROUPED_RESULT_OF(status) RESULT_OF(ferry_nccl_group_record(status))
 
 #endif

@@ -5,10 +5,10 @@
 #include "base/thread.h"
 #include "core/comm_context.h"
 #include "device/user_stream.h"
-#include "nccl/siblings.h"
+#include "nccl/local_ranks.h"
 
 /* One communicator's part of a group. All of it goes on the first stream, and the others wait for that. */
-struct share {
+struct batch {
     ncclComm_t comm;
     cudaStream_t stream;
     struct ferry_nccl_operation *operations, *end; /* of the whole group */
@@ -51,38 +51,38 @@ int ferry_nccl_launch_one(struct ferry_nccl_operation *operation)
 
 /* ---- Groups ---- */
 
-static struct share *share_of(struct share *shares, size_t count, ncclComm_t comm)
+static struct batch *batch_of(struct batch *batches, size_t count, ncclComm_t comm)
 {
-    while (count > 0 && shares[count - 1].comm != comm)
+    while (count > 0 && batches[count - 1].comm != comm)
         count--;
-    return count > 0 ? &shares[count - 1] : NULL;
+    return count > 0 ? &batches[count - 1] : NULL;
 }
 
-/* Has the first stream wait for the share's others, or with `is_after` those for the first. */
-static int tie_streams(const struct share *share, bool is_after)
+/* Makes the first stream wait for the batch's others, or with `is_after` those for the first. */
+static int join_streams(const struct batch *batch, bool is_after)
 {
     int status = FERRY_OK;
-    cudaStream_t last = share->stream;
-    for (const struct ferry_nccl_operation *at = share->operations; at < share->end && status == FERRY_OK;
+    cudaStream_t last = batch->stream;
+    for (const struct ferry_nccl_operation *at = batch->operations; at < batch->end && status == FERRY_OK;
          at++) {
-        if (at->comm != share->comm || at->stream == share->stream || at->stream == last ||
-            share->comm->gpu < 0)
+        if (at->comm != batch->comm || at->stream == batch->stream || at->stream == last ||
+            batch->comm->gpu < 0)
             continue;
         last = at->stream;
-        status = ferry_stream_follow(ferry_comm_context(share->comm->ferry), is_after ? last : share->stream,
-                                     is_after ? share->stream : last);
+        status = ferry_stream_follow(ferry_comm_context(batch->comm->ferry), is_after ? last : batch->stream,
+                                     is_after ? batch->stream : last);
     }
     return status;
 }
 
-static int list_transfers(struct share *share)
+static int list_transfers(struct batch *batch)
 {
     int own_balance = 0;
-    for (const struct ferry_nccl_operation *at = share->operations; at < share->end; at++) {
-        if (at->comm != share->comm || !at->is_transfer)
+    for (const struct ferry_nccl_operation *at = batch->operations; at < batch->end; at++) {
+        if (at->comm != batch->comm || !at->is_transfer)
             continue;
-        share->transfers[share->transfer_count++] = at->transfer;
-        if (at->transfer.peer == share->comm->rank)
+        batch->transfers[batch->transfer_count++] = at->transfer;
+        if (at->transfer.peer == batch->comm->rank)
             own_balance += at->transfer.receives ? -1 : 1;
     }
     return own_balance == 0
@@ -90,63 +90,63 @@ static int list_transfers(struct share *share)
                : ferry_fail_usage("a transfer to this rank itself needs both its ends in one group");
 }
 
-static int check_siblings(const struct share *shares, size_t count, const struct share *share)
+static int check_local_ranks(const struct batch *batches, size_t count, const struct batch *batch)
 {
-    ncclComm_t comm = share->comm;
-    bool has_sibling = false;
-    for (const struct share *other = shares; other < shares + count && comm->gpu >= 0; other++) {
-        if (other == share || other->comm->family != comm->family)
+    ncclComm_t comm = batch->comm;
+    bool has_local_peer = false;
+    for (const struct batch *other = batches; other < batches + count && comm->gpu >= 0; other++) {
+        if (other == batch || other->comm->hash != comm->hash)
             continue;
-        has_sibling = true;
+        has_local_peer = true;
         /* They would run one after the other, and the first would wait for the second. */
-        if (other->comm->gpu == comm->gpu && other->stream == share->stream)
+        if (other->comm->gpu == comm->gpu && other->stream == batch->stream)
             return ferry_fail_usage("ranks %d and %d share a GPU, so they need a stream each", comm->rank,
                                     other->comm->rank);
     }
     int status = FERRY_OK;
-    for (const struct ferry_nccl_operation *at = share->operations;
-         has_sibling && at < share->end && status == FERRY_OK; at++)
-        status = at->comm == comm ? ferry_nccl_check_among_siblings(at) : FERRY_OK;
+    for (const struct ferry_nccl_operation *at = batch->operations;
+         has_local_peer && at < batch->end && status == FERRY_OK; at++)
+        status = at->comm == comm ? ferry_nccl_check_local_rank(at) : FERRY_OK;
     return status;
 }
 
 /* The same order on all ranks, or two that put several communicators on one stream could deadlock. */
-static int compare_shares(const void *one, const void *other)
+static int compare_batches(const void *one, const void *other)
 {
-    ncclComm_t a = ((const struct share *)one)->comm, b = ((const struct share *)other)->comm;
-    return a->family != b->family ? (a->family > b->family) - (a->family < b->family) : a->rank - b->rank;
+    ncclComm_t a = ((const struct batch *)one)->comm, b = ((const struct batch *)other)->comm;
+    return a->hash != b->hash ? (a->hash > b->hash) - (a->hash < b->hash) : a->rank - b->rank;
 }
 
-static int launch_transfers(const struct share *share)
+static int launch_transfers(const struct batch *batch)
 {
-    return share->transfer_count == 0 ? FERRY_OK
-                                      : ferry_coll_exchange(share->comm->coll, share->transfers,
-                                                            share->transfer_count, share->stream);
+    return batch->transfer_count == 0 ? FERRY_OK
+                                      : ferry_coll_exchange(batch->comm->coll, batch->transfers,
+                                                            batch->transfer_count, batch->stream);
 }
 
 /* A failure on one communicator does not stop the others, whose peers would be left to wait. */
-static int launch_shares(struct share *shares, size_t count)
+static int launch_batches(struct batch *batches, size_t count)
 {
     struct ferry_error error;
     error.status = FERRY_OK;
     for (size_t i = 0; i < count; i++)
-        ferry_error_keep(&error, tie_streams(&shares[i], false));
+        ferry_error_keep(&error, join_streams(&batches[i], false));
     if (error.status != FERRY_OK)
         return ferry_error_raise(&error);
-    for (struct ferry_nccl_operation *at = shares->operations; at < shares->end; at++) {
-        const struct share *share = at->is_transfer ? NULL : share_of(shares, count, at->comm);
-        if (share)
-            ferry_error_keep(&error, run_collective(at, share->stream));
+    for (struct ferry_nccl_operation *at = batches->operations; at < batches->end; at++) {
+        const struct batch *batch = at->is_transfer ? NULL : batch_of(batches, count, at->comm);
+        if (batch)
+            ferry_error_keep(&error, run_collective(at, batch->stream));
     }
     for (size_t i = 0; i < count; i++)
-        ferry_error_keep(&error, launch_transfers(&shares[i]));
+        ferry_error_keep(&error, launch_transfers(&batches[i]));
     for (size_t i = 0; i < count; i++)
-        ferry_error_keep(&error, tie_streams(&shares[i], true));
+        ferry_error_keep(&error, join_streams(&batches[i], true));
     return ferry_error_raise(&error);
 }
 
-struct worker {
-    struct share *share;
+struct launcher {
+    struct batch *batch;
     pthread_t thread;
     struct ferry_error error;
     bool has_started;
@@ -154,32 +154,32 @@ struct worker {
 
 static void *work(void *argument)
 {
-    struct worker *worker = argument;
-    ferry_error_keep(&worker->error, launch_shares(worker->share, 1));
+    struct launcher *launcher = argument;
+    ferry_error_keep(&launcher->error, launch_batches(launcher->batch, 1));
     return NULL;
 }
 
 /* Without a GPU a call returns only once it is done, so each communicator takes a thread. */
-static int launch_side_by_side(struct share *shares, size_t count)
+static int launch_on_threads(struct batch *batches, size_t count)
 {
     struct ferry_error error = {FERRY_OK, ""};
-    struct worker *workers = calloc(count, sizeof(*workers));
-    if (!workers)
+    struct launcher *launchers = calloc(count, sizeof(*launchers));
+    if (!launchers)
         return ferry_fail_memory("a group");
     for (size_t i = 0; i < count; i++) {
-        workers[i].share = &shares[i];
-        const int status = ferry_thread_start(&workers[i].thread, "ferry-group", work, &workers[i]);
-        workers[i].has_started = status == FERRY_OK;
+        launchers[i].batch = &batches[i];
+        const int status = ferry_thread_start(&launchers[i].thread, "ferry-group", work, &launchers[i]);
+        launchers[i].has_started = status == FERRY_OK;
         ferry_error_keep(&error, status);
         if (status != FERRY_OK)
-            ferry_comm_abort(shares[i].comm->ferry);
+            ferry_comm_abort(batches[i].comm->ferry);
     }
     for (size_t i = 0; i < count; i++) {
-        if (workers[i].has_started)
-            pthread_join(workers[i].thread, NULL);
-        ferry_error_keep(&error, ferry_error_raise(&workers[i].error));
+        if (launchers[i].has_started)
+            pthread_join(launchers[i].thread, NULL);
+        ferry_error_keep(&error, ferry_error_raise(&launchers[i].error));
     }
-    free(workers);
+    free(launchers);
     return ferry_error_raise(&error);
 }
 
@@ -187,28 +187,28 @@ int ferry_nccl_launch_all(struct ferry_nccl_operation *operations, size_t count)
 {
     if (count == 1)
         return ferry_nccl_launch_one(operations);
-    struct share *shares = malloc(count * (sizeof(*shares) + sizeof(ferry_transfer)));
-    if (!shares)
+    struct batch *batches = malloc(count * (sizeof(*batches) + sizeof(ferry_transfer)));
+    if (!batches)
         return ferry_fail_memory("a group");
-    ferry_transfer *transfers = (ferry_transfer *)(shares + count);
-    size_t share_count = 0;
+    ferry_transfer *transfers = (ferry_transfer *)(batches + count);
+    size_t batch_count = 0;
     bool has_cpu_rank = false;
     int status = FERRY_OK;
     for (struct ferry_nccl_operation *at = operations; at < operations + count && status == FERRY_OK; at++) {
-        if (share_of(shares, share_count, at->comm))
+        if (batch_of(batches, batch_count, at->comm))
             continue;
-        struct share *share = &shares[share_count++];
-        *share = (struct share){at->comm, at->stream, operations, operations + count, transfers, 0};
-        status = list_transfers(share);
-        transfers += share->transfer_count;
+        struct batch *batch = &batches[batch_count++];
+        *batch = (struct batch){at->comm, at->stream, operations, operations + count, transfers, 0};
+        status = list_transfers(batch);
+        transfers += batch->transfer_count;
         has_cpu_rank |= at->comm->gpu < 0;
     }
-    qsort(shares, share_count, sizeof(*shares), compare_shares);
-    for (size_t i = 0; i < share_count && status == FERRY_OK; i++)
-        status = check_siblings(shares, share_count, &shares[i]);
-    if (status == FERRY_OK && share_count > 0)
-        status = has_cpu_rank && share_count > 1 ? launch_side_by_side(shares, share_count)
-                                                 : launch_shares(shares, share_count);
-    free(shares);
+    qsort(batches, batch_count, sizeof(*batches), compare_batches);
+    for (size_t i = 0; i < batch_count && status == FERRY_OK; i++)
+        status = check_local_ranks(batches, batch_count, &batches[i]);
+    if (status == FERRY_OK && batch_count > 0)
+        status = has_cpu_rank && batch_count > 1 ? launch_on_threads(batches, batch_count)
+                                                 : launch_batches(batches, batch_count);
+    free(batches);
     return status;
 }

@@ -15,12 +15,12 @@ struct ferry_nccl_operation {
     uint64_t factor; /* of a pre-multiplied sum; a copy, since the operator may go before the group ends */
 };
 
-/* What Ferry would refuse it for. */
+/* Fails if Ferry would refuse the operation. */
 int ferry_nccl_check(struct ferry_nccl_operation *operation);
 
 int ferry_nccl_launch_one(struct ferry_nccl_operation *operation);
 
-/* A group's: the collectives in the order of their calls, and then each communicator's transfers together. */
+/* Launches a group: the collectives in the order of their calls, then each communicator's transfers. */
 int ferry_nccl_launch_all(struct ferry_nccl_operation *operations, size_t count);
 
 #endif

@@ -33,7 +33,7 @@ NCCL_TWIN(ncclMemFree);
 /* ---- The communicator's list. Allocators register and deregister from any thread. ---- */
 
 /* On success the caller holds the communicator. */
-static int enlist(ncclComm_t comm, const void *buff, size_t size, struct ferry_nccl_buffer **added)
+static int add_buffer(ncclComm_t comm, const void *buff, size_t size, struct ferry_nccl_buffer **added)
 {
     static uintptr_t last_handle; /* under the lock */
     if (!buff || size == 0)
@@ -53,8 +53,8 @@ static int enlist(ncclComm_t comm, const void *buff, size_t size, struct ferry_n
     return FERRY_OK;
 }
 
-/* Ends the handle, and gives its team unless that is left to the communicator's end. */
-static int unlist(ncclComm_t comm, ncclWindow_t handle, ferry_team **team)
+/* Invalidates the handle, and returns its team unless the communicator's end will destroy that. */
+static int remove_buffer(ncclComm_t comm, ncclWindow_t handle, ferry_team **team)
 {
     int status = FERRY_OK;
     pthread_mutex_lock(&ferry_nccl_lock);
@@ -85,7 +85,7 @@ ncclResult_t ncclCommRegister(ncclComm_t comm, void *buff, size_t size, void **h
     struct ferry_nccl_buffer *buffer = NULL;
     if (!handle)
         return RESULT_OF(ferry_fail_null("handle"));
-    const int status = enlist(comm, buff, size, &buffer);
+    const int status = add_buffer(comm, buff, size, &buffer);
     *handle = buffer ? buffer->handle : NULL;
     if (status == FERRY_OK)
         ferry_nccl_comm_release(comm);
@@ -93,18 +93,18 @@ ncclResult_t ncclCommRegister(ncclComm_t comm, void *buff, size_t size, void **h
 }
 NCCL_TWIN(ncclCommRegister);
 
-struct window_errand {
-    struct ferry_nccl_errand errand;
+struct window_job {
+    struct ferry_nccl_async_job job;
     struct ferry_nccl_buffer *window;
     void *buff;
     size_t size;
     ferry_team *team;
 };
 
-static int make_team(struct ferry_nccl_errand *errand)
+static int make_team(struct ferry_nccl_async_job *job)
 {
-    struct window_errand *plan = (struct window_errand *)errand;
-    const int status = ferry_coll_register(errand->comm->coll, plan->buff, plan->size, &plan->team);
+    struct window_job *plan = (struct window_job *)job;
+    const int status = ferry_coll_register(job->comm->coll, plan->buff, plan->size, &plan->team);
     pthread_mutex_lock(&ferry_nccl_lock);
     plan->window->team = plan->team;
     plan->window->is_pending = false;
@@ -113,21 +113,21 @@ static int make_team(struct ferry_nccl_errand *errand)
 }
 
 /* The handle stays, as one without a team. */
-static int drop_team(struct ferry_nccl_errand *errand)
+static int drop_team(struct ferry_nccl_async_job *job)
 {
     pthread_mutex_lock(&ferry_nccl_lock);
-    ((struct window_errand *)errand)->window->is_pending = false;
+    ((struct window_job *)job)->window->is_pending = false;
     pthread_mutex_unlock(&ferry_nccl_lock);
     return FERRY_OK;
 }
 
-static int send_off(struct window_errand plan)
+static int dispatch_copy(struct window_job plan)
 {
-    struct window_errand *errand = malloc(sizeof(*errand));
-    if (!errand)
+    struct window_job *job = malloc(sizeof(*job));
+    if (!job)
         return ferry_fail_memory("a window");
-    *errand = plan;
-    return ferry_nccl_dispatch(&errand->errand);
+    *job = plan;
+    return ferry_nccl_dispatch(&job->job);
 }
 
 /* Without the flag the ranks' sizes may differ, so there is no team. */
@@ -137,13 +137,13 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buff, size_t size, nc
         return GROUPED_RESULT_OF(ferry_fail_null("win"));
     *win = NULL;
     struct ferry_nccl_buffer *window = NULL;
-    int status = enlist(comm, buff, size, &window);
+    int status = add_buffer(comm, buff, size, &window);
     if (status != FERRY_OK)
         return GROUPED_RESULT_OF(status);
     *win = window->handle;
     if (flags & NCCL_WIN_COLL_SYMMETRIC) {
         window->is_pending = true;
-        status = send_off((struct window_errand){
+        status = dispatch_copy((struct window_job){
             {make_team, comm, .is_awaited = comm->is_blocking, .drop = drop_team}, window, buff, size, NULL});
     }
     if (status != FERRY_OK && status != FERRY_AGAIN)
@@ -155,11 +155,11 @@ NCCL_TWIN(ncclCommWindowRegister);
 
 /* ---- Deregistering ---- */
 
-/* One that is left after a failure goes with the communicator. */
-static int end_team(struct ferry_nccl_errand *errand)
+/* A team that is left after a failure is freed with the communicator. */
+static int end_team(struct ferry_nccl_async_job *job)
 {
-    ferry_nccl_errand_let_go(errand);
-    if (ferry_team_destroy(((struct window_errand *)errand)->team) != FERRY_OK)
+    ferry_nccl_job_limit_wait(job);
+    if (ferry_team_destroy(((struct window_job *)job)->team) != FERRY_OK)
         ferry_log(FERRY_LOG_INFO, "while deregistering a window: %s", ferry_last_error());
     return FERRY_OK;
 }
@@ -179,7 +179,8 @@ static ferry_team *take_any_team(ncclComm_t comm)
 void ferry_nccl_end_windows(ncclComm_t comm)
 {
     for (ferry_team *team; (team = take_any_team(comm));)
-        if (send_off((struct window_errand){{end_team, comm, .is_aside = true}, .team = team}) != FERRY_AGAIN)
+        if (dispatch_copy((struct window_job){{end_team, comm, .is_unordered = true}, .team = team}) !=
+            FERRY_AGAIN)
             ferry_comm_abort(comm->ferry);
 }
 
@@ -189,11 +190,11 @@ static int deregister(ncclComm_t comm, ncclWindow_t handle)
     int status = ferry_nccl_comm_hold(comm, FERRY_NCCL_STARTED);
     if (status != FERRY_OK)
         return status;
-    status = handle ? unlist(comm, handle, &team) : FERRY_OK;
+    status = handle ? remove_buffer(comm, handle, &team) : FERRY_OK;
     if (team) {
         ferry_team_retire(team);
-        status = send_off(
-            (struct window_errand){{end_team, comm, .is_awaited = true, .is_aside = true}, .team = team});
+        status = dispatch_copy(
+            (struct window_job){{end_team, comm, .is_awaited = true, .is_unordered = true}, .team = team});
     }
     ferry_nccl_comm_release(comm);
     return status;

@@ -5,8 +5,8 @@
 #include "nccl/comm.h"
 
 /*
- * Starts to end the teams of the windows that are left, each aside: other ranks may have deregistered any of
- * them, and wait for that before they end anything else.
+ * Starts an unordered job to end each window that is left. Other ranks may have deregistered any of them, and
+ * wait for that before they end anything else.
  */
 void ferry_nccl_end_windows(ncclComm_t comm);
 

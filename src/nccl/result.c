@@ -9,7 +9,7 @@
 
 enum { MESSAGE_BYTES = FERRY_REASON_BYTES + 64 };
 
-/* NCCL's is the process's, and programs read it on other threads than the one that failed. */
+/* NCCL's last error is process-wide, and programs read it on other threads than the one that failed. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static char last_message[MESSAGE_BYTES];
 

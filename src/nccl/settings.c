@@ -16,25 +16,25 @@ static bool is_set(const char *variable)
 }
 
 /* NCCL goes on with its default where it cannot use a value. */
-static void offer(ferry_options *options, const char *setting, const char *value, const char *source)
+static void set_option(ferry_options *options, const char *setting, const char *value, const char *source)
 {
     if (!is_set(setting) && ferry_options_set(options, setting, value) != FERRY_OK)
         ferry_log(FERRY_LOG_WARN, "%s is ignored: %s", source, ferry_last_error());
 }
 
-static void offer_number(ferry_options *options, const char *setting, long value, const char *source)
+static void set_number(ferry_options *options, const char *setting, long value, const char *source)
 {
     char text[24];
     snprintf(text, sizeof(text), "%ld", value);
-    offer(options, setting, text, source);
+    set_option(options, setting, text, source);
 }
 
-/* NCCL's names are starts of names. Without a sign before the list, FERRY_NIC wants a star for that. */
-static void offer_nics(ferry_options *options, const char *list)
+/* NCCL's names are prefixes. Unless the list starts with ^ or =, FERRY_NIC needs a star for that. */
+static void set_nics(ferry_options *options, const char *list)
 {
     char filter[2 * sizeof(options->nic)] = "";
     if (strchr("^=", list[0])) {
-        offer(options, "FERRY_NIC", list, "NCCL_IB_HCA");
+        set_option(options, "FERRY_NIC", list, "NCCL_IB_HCA");
         return;
     }
     while (*list) {
@@ -45,7 +45,7 @@ static void offer_nics(ferry_options *options, const char *list)
                          entry - name, list + name);
         list += entry + (list[entry] == ',');
     }
-    offer(options, "FERRY_NIC", filter, "NCCL_IB_HCA");
+    set_option(options, "FERRY_NIC", filter, "NCCL_IB_HCA");
 }
 
 static void read_variables(struct ferry_nccl_settings *settings)
@@ -60,23 +60,23 @@ static void read_variables(struct ferry_nccl_settings *settings)
     for (size_t i = 0; i < sizeof(numbers) / sizeof(numbers[0]); i++) {
         const char *value = getenv(numbers[i][0]);
         if (value && value[0] && strcmp(value, "-1") != 0)
-            offer(options, numbers[i][1], value, numbers[i][0]);
+            set_option(options, numbers[i][1], value, numbers[i][0]);
     }
     const char *interfaces = getenv("NCCL_SOCKET_IFNAME");
     const char *nics = getenv("NCCL_IB_HCA");
     const char *multicast = getenv("NCCL_NVLS_ENABLE");
     const char *blocking = getenv("NCCL_COMM_BLOCKING");
     if (interfaces)
-        offer(options, "FERRY_SOCKET_IFNAME", interfaces, "NCCL_SOCKET_IFNAME");
+        set_option(options, "FERRY_SOCKET_IFNAME", interfaces, "NCCL_SOCKET_IFNAME");
     if (nics && nics[0])
-        offer_nics(options, nics);
+        set_nics(options, nics);
     if (multicast && strcmp(multicast, "0") == 0)
-        offer(options, "FERRY_MULTICAST", "no", "NCCL_NVLS_ENABLE");
+        set_option(options, "FERRY_MULTICAST", "no", "NCCL_NVLS_ENABLE");
     if (blocking && (strcmp(blocking, "0") == 0 || strcmp(blocking, "1") == 0))
         settings->is_blocking = blocking[0] == '1';
     options->log = ferry_nccl_log_level();
     /* NCCL has no deadline, and programs that want one abort. */
-    offer(options, "FERRY_TIMEOUT_MS", "never", "the default");
+    set_option(options, "FERRY_TIMEOUT_MS", "never", "the default");
 }
 
 static int check_config(const ncclConfig_t *config)
@@ -119,11 +119,11 @@ static int read_config(const ncclConfig_t *given, struct ferry_nccl_settings *se
         return status;
     settings->is_blocking = config.blocking != 0;
     if (config.maxCTAs != NCCL_UNSET)
-        offer_number(&settings->options, "FERRY_COLL_BLOCKS",
-                     config.maxCTAs < MOST_BLOCKS ? config.maxCTAs : MOST_BLOCKS, "the config's maxCTAs");
+        set_number(&settings->options, "FERRY_COLL_BLOCKS",
+                   config.maxCTAs < MOST_BLOCKS ? config.maxCTAs : MOST_BLOCKS, "the config's maxCTAs");
     if (config.trafficClass >= 0)
-        offer_number(&settings->options, "FERRY_IB_TRAFFIC_CLASS", config.trafficClass,
-                     "the config's trafficClass");
+        set_number(&settings->options, "FERRY_IB_TRAFFIC_CLASS", config.trafficClass,
+                   "the config's trafficClass");
     return FERRY_OK;
 }
 

@@ -12,7 +12,7 @@
 static_assert(sizeof(ncclUniqueId) == sizeof(ferry_id), "an id is Ferry's own");
 
 struct start {
-    struct ferry_nccl_errand errand;
+    struct ferry_nccl_async_job job;
     struct ferry_nccl_settings settings;
     bool inherits; /* the parent's options */
     int context;   /* the caller's CUDA context, if it is on the rank's GPU; or FERRY_NONE */
@@ -22,7 +22,7 @@ struct start {
     int excluded[];
 };
 
-static uint64_t family_of(uint64_t parents, const void *data, size_t bytes)
+static uint64_t hash_of(uint64_t parents, const void *data, size_t bytes)
 {
     return ferry_token_mac((struct ferry_token){{parents, 0}}, data, bytes).word[0];
 }
@@ -53,7 +53,7 @@ static int complete(ncclComm_t comm, int status, ferry_comm *made)
     ferry_coll_info info;
     ferry_error_keep(&error, status);
     pthread_mutex_lock(&ferry_nccl_lock);
-    comm->is_meeting = false;
+    comm->in_rendezvous = false;
     comm->parent = NULL;
     comm->ferry = made;
     if (comm->is_aborted)
@@ -87,19 +87,19 @@ static int complete(ncclComm_t comm, int status, ferry_comm *made)
 
 /* ---- From an id ---- */
 
-static int meet(struct ferry_nccl_errand *errand)
+static int create_from_id(struct ferry_nccl_async_job *job)
 {
-    const struct start *start = (const struct start *)errand;
+    const struct start *start = (const struct start *)job;
     ferry_comm *made = NULL;
     /* If that context has ended since the call, the start takes the primary one. */
     if (start->context != FERRY_NONE)
         ferry_gpu_adopt_thread(start->context);
-    const int status = ferry_comm_create_id(&errand->comm->details->id, start->rank, start->size,
+    const int status = ferry_comm_create_id(&job->comm->details->id, start->rank, start->size,
                                             &start->settings.options, &made);
-    return complete(errand->comm, status, made);
+    return complete(job->comm, status, made);
 }
 
-/* A communicator works in the context of the thread that makes it, which here is the errand's. */
+/* A communicator works in the context of the thread that makes it, so the job adopts the caller's. */
 static int find_callers_context(int gpu, int *context)
 {
     *context = FERRY_NONE;
@@ -107,13 +107,13 @@ static int find_callers_context(int gpu, int *context)
 }
 
 /* `gpu` is FERRY_AUTO for the calling thread's. */
-static int init_rank(ncclComm_t *answer, int size, const ncclUniqueId *id, int rank,
+static int init_rank(ncclComm_t *handle, int size, const ncclUniqueId *id, int rank,
                      const ncclConfig_t *config, int gpu)
 {
     struct ferry_nccl_settings settings;
-    if (!answer)
+    if (!handle)
         return ferry_fail_null("comm");
-    *answer = NULL;
+    *handle = NULL;
     if (size < 1 || rank < 0 || rank >= size)
         return ferry_fail(FERRY_ERR_ARGUMENT, "rank is %d and nranks %d; allowed: 0 to nranks - 1", rank,
                           size);
@@ -127,22 +127,22 @@ static int init_rank(ncclComm_t *answer, int size, const ncclUniqueId *id, int r
     if (status != FERRY_OK)
         return status;
     struct start *start = malloc(sizeof(*start));
-    ncclComm_t comm = start ? ferry_nccl_comm_take(family_of(0, id, sizeof(*id)), (int)settings.options.gpu,
-                                                   settings.is_blocking)
+    ncclComm_t comm = start ? ferry_nccl_comm_new(hash_of(0, id, sizeof(*id)), (int)settings.options.gpu,
+                                                  settings.is_blocking)
                             : NULL;
     if (!comm) {
         free(start);
         return ferry_fail_memory("a communicator");
     }
     memcpy(&comm->details->id, id, sizeof(*id));
-    comm->is_meeting = true;
-    *start = (struct start){{meet, comm, comm, answer, .is_awaited = settings.is_blocking},
+    comm->in_rendezvous = true;
+    *start = (struct start){{create_from_id, comm, comm, handle, .is_awaited = settings.is_blocking},
                             settings,
                             .context = context,
                             .rank = rank,
                             .size = size};
-    *answer = comm;
-    return ferry_nccl_dispatch(&start->errand);
+    *handle = comm;
+    return ferry_nccl_dispatch(&start->job);
 }
 
 static int make_id(ncclUniqueId *id)
@@ -171,7 +171,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId i
 }
 NCCL_TWIN(ncclCommInitRankConfig);
 
-/* Ferry's meeting spreads its load by itself, so the first id is enough. */
+/* Ferry's rendezvous spreads its load by itself, so the first id is enough. */
 ncclResult_t ncclCommInitRankScalable(ncclComm_t *comm, int nranks, int rank, int id_count, ncclUniqueId *ids,
                                       ncclConfig_t *config)
 {
@@ -216,7 +216,8 @@ ncclResult_t ncclCommInitAll(ncclComm_t *comms, int ndev, const int *devlist)
         return GROUPED_RESULT_OF(status);
     ferry_nccl_group_start();
     for (int rank = 0; rank < ndev; rank++)
-        ferry_nccl_group_note(init_rank(&comms[rank], ndev, &id, rank, NULL, devlist ? devlist[rank] : rank));
+        ferry_nccl_group_record(
+            init_rank(&comms[rank], ndev, &id, rank, NULL, devlist ? devlist[rank] : rank));
     return RESULT_OF(ferry_nccl_group_end());
 }
 NCCL_TWIN(ncclCommInitAll);
@@ -228,92 +229,92 @@ static const ferry_options *options_of(const struct start *start)
     return start->inherits ? NULL : &start->settings.options;
 }
 
-/* A shrink works after an abort, so one that was called off before its turn would still wait for others. */
-static int check_wanted(const struct ferry_nccl_errand *errand)
+/* A shrink works after an abort, so one that was cancelled before it ran would still wait for others. */
+static int check_not_cancelled(const struct ferry_nccl_async_job *job)
 {
     pthread_mutex_lock(&ferry_nccl_lock);
-    const bool is_called_off = errand->child && errand->child->is_aborted && errand->comm->is_aborted;
+    const bool is_cancelled = job->child && job->child->is_aborted && job->comm->is_aborted;
     pthread_mutex_unlock(&ferry_nccl_lock);
-    return is_called_off ? ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted") : FERRY_OK;
+    return is_cancelled ? ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted") : FERRY_OK;
 }
 
-/* Of one that was revoked, only a shrink is left to Ferry. So the split is of one that leaves nobody out. */
-static int split(struct ferry_nccl_errand *errand)
+/* Ferry can only shrink a revoked parent, so the split is made of a shrink that excludes nobody. */
+static int split(struct ferry_nccl_async_job *job)
 {
-    const struct start *start = (const struct start *)errand;
+    const struct start *start = (const struct start *)job;
     struct ferry_error error = {FERRY_OK, ""};
-    ferry_comm *parent = errand->comm->ferry;
-    ferry_comm *stand_in = NULL;
+    ferry_comm *parent = job->comm->ferry;
+    ferry_comm *shrunk = NULL;
     ferry_comm *made = NULL;
-    ferry_error_keep(&error, check_wanted(errand));
-    if (error.status == FERRY_OK && errand->comm->state == FERRY_NCCL_REVOKED)
-        ferry_error_keep(&error, ferry_comm_shrink(parent, NULL, 0, NULL, &stand_in));
+    ferry_error_keep(&error, check_not_cancelled(job));
+    if (error.status == FERRY_OK && job->comm->state == FERRY_NCCL_REVOKED)
+        ferry_error_keep(&error, ferry_comm_shrink(parent, NULL, 0, NULL, &shrunk));
     if (error.status == FERRY_OK)
-        ferry_error_keep(&error, ferry_comm_split(stand_in ? stand_in : parent, start->colour, start->key,
+        ferry_error_keep(&error, ferry_comm_split(shrunk ? shrunk : parent, start->colour, start->key,
                                                   options_of(start), &made));
-    if (errand->child)
-        ferry_error_keep(&error, complete(errand->child, ferry_error_raise(&error), made));
-    ferry_comm_destroy(stand_in);
+    if (job->child)
+        ferry_error_keep(&error, complete(job->child, ferry_error_raise(&error), made));
+    ferry_comm_destroy(shrunk);
     return ferry_error_raise(&error);
 }
 
-static int shrink(struct ferry_nccl_errand *errand)
+static int shrink(struct ferry_nccl_async_job *job)
 {
-    const struct start *start = (const struct start *)errand;
+    const struct start *start = (const struct start *)job;
     ferry_comm *made = NULL;
-    int status = check_wanted(errand);
+    int status = check_not_cancelled(job);
     if (status == FERRY_OK)
-        status = ferry_comm_shrink(errand->comm->ferry, start->excluded, start->excluded_count,
+        status = ferry_comm_shrink(job->comm->ferry, start->excluded, start->excluded_count,
                                    options_of(start), &made);
-    return complete(errand->child, status, made);
+    return complete(job->child, status, made);
 }
 
-/* Of the splits or shrinks so far. All ranks of a child have the same, and so agree on its family. */
-static _Atomic uint64_t *births_of(ncclComm_t parent, const struct ferry_nccl_errand *errand)
+/* Counts the splits or shrinks so far. A child's ranks all have the same count, and so the same hash. */
+static _Atomic uint64_t *child_count_of(ncclComm_t parent, const struct ferry_nccl_async_job *job)
 {
-    return errand->run == shrink ? &parent->shrinks : &parent->splits;
+    return job->run == shrink ? &parent->shrinks : &parent->splits;
 }
 
-static int drop_child(struct ferry_nccl_errand *errand)
+static int drop_child(struct ferry_nccl_async_job *job)
 {
-    --*births_of(errand->comm, errand);
+    --*child_count_of(job->comm, job);
     const int status = ferry_fail_usage("another call of the group was refused");
-    return errand->child ? complete(errand->child, status, NULL) : status;
+    return job->child ? complete(job->child, status, NULL) : status;
 }
 
-/* `plan` has the errand's function and the arguments. As in NCCL, the parent says whether the call waits. */
-static int descend(ncclComm_t parent, struct start plan, const int *excluded, ncclComm_t *answer,
-                   const ncclConfig_t *config)
+/* `plan` has the job's function and arguments. As in NCCL, the parent decides whether the call blocks. */
+static int start_child(ncclComm_t parent, struct start plan, const int *excluded, ncclComm_t *handle,
+                       const ncclConfig_t *config)
 {
-    _Atomic uint64_t *births = births_of(parent, &plan.errand);
-    const uint64_t birth[] = {*births, plan.errand.run == shrink, (uint64_t)plan.colour};
+    _Atomic uint64_t *count = child_count_of(parent, &plan.job);
+    const uint64_t origin[] = {*count, plan.job.run == shrink, (uint64_t)plan.colour};
     const int status = config ? ferry_nccl_read_settings(config, &plan.settings) : FERRY_OK;
     if (status != FERRY_OK)
         return status;
     plan.inherits = !config;
     plan.settings.options.gpu = parent->gpu;
-    plan.errand.comm = parent;
-    plan.errand.drop = drop_child;
-    plan.errand.answer = answer;
-    plan.errand.is_awaited = parent->is_blocking;
+    plan.job.comm = parent;
+    plan.job.drop = drop_child;
+    plan.job.handle = handle;
+    plan.job.is_awaited = parent->is_blocking;
     struct start *start = malloc(sizeof(*start) + plan.excluded_count * sizeof(int));
     if (start && plan.colour != FERRY_NONE)
-        plan.errand.child = ferry_nccl_comm_take(family_of(parent->family, birth, sizeof(birth)), parent->gpu,
-                                                 config ? plan.settings.is_blocking : parent->is_blocking);
-    if (!start || (plan.colour != FERRY_NONE && !plan.errand.child)) {
+        plan.job.child = ferry_nccl_comm_new(hash_of(parent->hash, origin, sizeof(origin)), parent->gpu,
+                                             config ? plan.settings.is_blocking : parent->is_blocking);
+    if (!start || (plan.colour != FERRY_NONE && !plan.job.child)) {
         free(start);
         return ferry_fail_memory("a communicator");
     }
     *start = plan;
     if (excluded)
         memcpy(start->excluded, excluded, plan.excluded_count * sizeof(int));
-    ++*births;
+    ++*count;
     pthread_mutex_lock(&ferry_nccl_lock);
-    if (plan.errand.child)
-        plan.errand.child->parent = parent;
+    if (plan.job.child)
+        plan.job.child->parent = parent;
     pthread_mutex_unlock(&ferry_nccl_lock);
-    *answer = plan.errand.child;
-    return ferry_nccl_dispatch(&start->errand);
+    *handle = plan.job.child;
+    return ferry_nccl_dispatch(&start->job);
 }
 
 static int hold_parent(ncclComm_t comm, ncclComm_t *newcomm)
@@ -327,13 +328,13 @@ static int hold_parent(ncclComm_t comm, ncclComm_t *newcomm)
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newcomm, ncclConfig_t *config)
 {
     const struct start plan = {
-        .errand.run = split, .colour = color == NCCL_SPLIT_NOCOLOR ? FERRY_NONE : color, .key = key};
+        .job.run = split, .colour = color == NCCL_SPLIT_NOCOLOR ? FERRY_NONE : color, .key = key};
     int status = hold_parent(comm, newcomm);
     if (status != FERRY_OK)
         return GROUPED_RESULT_OF(status);
     status =
         color >= NCCL_SPLIT_NOCOLOR
-            ? descend(comm, plan, NULL, newcomm, config)
+            ? start_child(comm, plan, NULL, newcomm, config)
             : ferry_fail(FERRY_ERR_ARGUMENT, "color is %d; allowed: 0 or more, NCCL_SPLIT_NOCOLOR", color);
     ferry_nccl_comm_release(comm);
     return GROUPED_RESULT_OF(status);
@@ -367,8 +368,8 @@ ncclResult_t ncclCommShrink(ncclComm_t comm, int *excluded, int count, ncclComm_
     if (status == FERRY_OK && flags == NCCL_SHRINK_ABORT)
         ferry_nccl_comm_revoke(comm);
     if (status == FERRY_OK)
-        status = descend(comm, (struct start){.errand.run = shrink, .excluded_count = (size_t)count},
-                         excluded, newcomm, config);
+        status = start_child(comm, (struct start){.job.run = shrink, .excluded_count = (size_t)count},
+                             excluded, newcomm, config);
     ferry_nccl_comm_release(comm);
     return GROUPED_RESULT_OF(status);
 }

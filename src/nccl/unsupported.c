@@ -70,7 +70,7 @@ NCCL_TWIN(ncclLLA2ACalcSlots);
 /* The group ends, and as after a simulation none of it runs. */
 ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info)
 {
-    const int status = ferry_nccl_group_note(ferry_fail_usage("Ferry does not estimate a group's time"));
+    const int status = ferry_nccl_group_record(ferry_fail_usage("Ferry does not estimate a group's time"));
     const ncclResult_t result = RESULT_OF(status);
     ferry_nccl_group_end();
     return result;

@@ -35,7 +35,7 @@ static void be_refused_and_open_others(struct rank *rank)
     ferry_channel *others[OTHERS];
     barrier(rank);
     CHECK_FAILS(ferry_channel_open(rank->comm, 1, &(ferry_channel_options){.tag = 1}, &others[0]),
-                FERRY_ERR_SYSTEM, "cannot offer a buffer");
+                FERRY_ERR_SYSTEM, "cannot export a buffer");
     for (int i = 0; i < OTHERS; i++)
         others[i] = open_to(rank, 0);
     barrier(rank);

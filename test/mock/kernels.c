@@ -65,16 +65,16 @@ CALL(ModuleGetFunction, 2000, NEEDS_CONTEXT, (CUfunction * function, CUmodule mo
      (function, module, name))
 {
     REQUIRE(module && is_in_current_context(module), INVALID_HANDLE);
-    REQUIRE(machine.multimem || strcmp(name, "ferry_carry_spreading_list") != 0, NOT_FOUND);
+    REQUIRE(machine.multimem || strcmp(name, "ferry_copy_spreading_list") != 0, NOT_FOUND);
     *function = mock_alloc(sizeof(**function));
     (*function)->module = module;
-    (*function)->is_solo = strcmp(name, "ferry_carry_solo") == 0;
-    (*function)->spreads = strcmp(name, "ferry_carry_spreading_list") == 0;
-    if ((*function)->is_solo || strcmp(name, "ferry_carry_short_list") == 0)
+    (*function)->is_solo = strcmp(name, "ferry_copy_solo") == 0;
+    (*function)->spreads = strcmp(name, "ferry_copy_spreading_list") == 0;
+    if ((*function)->is_solo || strcmp(name, "ferry_copy_short_list") == 0)
         (*function)->capacity = FERRY_SHORT_LIST;
-    else if ((*function)->spreads || strcmp(name, "ferry_carry_long_list") == 0)
+    else if ((*function)->spreads || strcmp(name, "ferry_copy_long_list") == 0)
         (*function)->capacity = FERRY_LONG_LIST;
-    else if (strcmp(name, "ferry_carry_desc_buffer") == 0)
+    else if (strcmp(name, "ferry_copy_desc_buffer") == 0)
         (*function)->capacity = FERRY_DESC_BUFFER_LIST;
     return CUDA_SUCCESS;
 }

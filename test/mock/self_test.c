@@ -58,7 +58,7 @@ static void add(CUdeviceptr to)
     CUmodule module = NULL;
     CUfunction function = NULL;
     DRIVER(ModuleLoadData, 2000, &module, "");
-    DRIVER(ModuleGetFunction, 2000, &function, module, "ferry_carry_short_list");
+    DRIVER(ModuleGetFunction, 2000, &function, module, "ferry_copy_short_list");
     DRIVER(LaunchKernel, 4000, function, 1, 1, 1, FERRY_LIST_THREADS, 1, 1, 0, NULL, (void *[]){entries},
            NULL);
     gpu_await(NULL);

@@ -72,7 +72,7 @@ def test_the_library_needs_no_mpi_or_cuda_and_cannot_end_the_process():
 
 def test_every_process_wide_lock_has_a_fork_handler():
     # A child of a process that has started CUDA is refused the driver, and so never takes these.
-    behind_the_driver = re.compile(r"device/(?!registry)|collective/reach")
+    behind_the_driver = re.compile(r"device/(?!registry)|collective/pins")
     holders = [
         path
         for path in SOURCE.glob("src/**/*.c")
@@ -117,7 +117,7 @@ def test_folders_depend_one_way():
         for path in (SOURCE / "src" / folder).rglob("*.[ch]"):
             assert set(re.findall(r'#include "(\w+)/', path.read_text())) <= set(order[: place + 1]), path
     for folder in ("collective", "nccl"):
-        for path in (SOURCE / "src" / folder).iterdir():
+        for path in (SOURCE / "src" / folder).rglob("*.[ch]*"):
             code = path.read_text().replace('#include "core/comm_context.h"', "")
             assert set(re.findall(r'#include "(\w+)/', code)) <= {"base", "device", folder}, path
 

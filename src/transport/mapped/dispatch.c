@@ -266,7 +266,8 @@ static int add_in_applications_context(struct ferry_dispatch *dispatch, const st
         .longest = job->bytes};
     int status = drain_stream(dispatch);
     if (status == FERRY_OK)
-        status = ferry_list_kernel_visit(dispatch->applications_kernel, dispatch->host->stream, &list);
+        status =
+            ferry_list_kernel_launch_guarded(dispatch->applications_kernel, dispatch->host->stream, &list);
     return status == FERRY_OK ? await_stream(dispatch, dispatch->host->gpu, dispatch->host->stream) : status;
 }
 

@@ -1,7 +1,7 @@
 /*
- * The port channels to other islands, and the far memory that they carry. That is GPU memory only where a NIC
- * reaches it, and else pinned memory that the kernels fill, so no collective waits for the proxy to call
- * CUDA.
+ * The port channels to other islands, and the inter-island buffer that they copy between. That is in GPU
+ * memory only if a NIC reaches it there. Otherwise it is pinned, so that no collective waits for the proxy to
+ * call CUDA.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -34,7 +34,7 @@ static bool needs_no_device(const char *transport)
 
 static uint32_t rail_count(const ferry_coll *coll)
 {
-    return coll->ground.scratch.member < coll->ground.owners ? coll->blocks * coll->ground.islands : 0;
+    return coll->dev.scratch.member < coll->dev.owners ? coll->blocks * coll->dev.islands : 0;
 }
 
 static int open_channel(const ferry_coll *coll, int peer, const char *transport, enum ferry_coll_tag tag,
@@ -42,7 +42,7 @@ static int open_channel(const ferry_coll *coll, int peer, const char *transport,
 {
     const int64_t nics = coll->options.nic_count;
     const int64_t threads = coll->options.proxy_threads;
-    const enum ferry_side side = tag == FERRY_TAG_ASIDE ? FERRY_SIDE_HOST : coll->side;
+    const enum ferry_side side = tag == FERRY_TAG_CONTROL ? FERRY_SIDE_HOST : coll->side;
     const ferry_channel_options options = {.tag = coll->first_tag + tag,
                                            .connection = block % (uint32_t)(nics > threads ? nics : threads),
                                            .poster = side,
@@ -55,7 +55,7 @@ static int open_channel(const ferry_coll *coll, int peer, const char *transport,
 static int try_transport(const ferry_coll *coll, int peer, const char *transport)
 {
     ferry_channel *trial = NULL;
-    const int status = open_channel(coll, peer, transport, FERRY_TAG_ASIDE, 0, &trial);
+    const int status = open_channel(coll, peer, transport, FERRY_TAG_CONTROL, 0, &trial);
     if (status != FERRY_OK)
         return status;
     const bool needs_driver = always_calls_driver(ferry_channel_transport(trial));
@@ -69,7 +69,7 @@ static int try_transport(const ferry_coll *coll, int peer, const char *transport
  */
 static int choose_transport(const ferry_coll *coll, int peer, const char **transport)
 {
-    *transport = coll->links.transport;
+    *transport = coll->inter.transport;
     if (coll->gpu < 0 || strcasecmp(*transport, "auto") != 0)
         return FERRY_OK;
     int status = try_transport(coll, peer, *transport);
@@ -87,65 +87,65 @@ static int choose_transport(const ferry_coll *coll, int peer, const char **trans
 static int fill_table(const ferry_coll *coll, const void *to, const void *from, size_t bytes)
 {
     if (ferry_coll_is_on_gpu(coll))
-        return ferry_stream_fill(coll->gpu, coll->links.stream, (void *)to, from, bytes,
-                                 ferry_deadline(coll->ground.scratch.timeout_ns));
+        return ferry_stream_fill(coll->gpu, coll->inter.stream, (void *)to, from, bytes,
+                                 ferry_deadline(coll->dev.scratch.timeout_ns));
     memcpy((void *)to, from, bytes);
     return FERRY_OK;
 }
 
 static int make_tables(ferry_coll *coll)
 {
-    struct ferry_coll_links *links = &coll->links;
+    struct ferry_coll_inter *inter = &coll->inter;
     const bool on_gpu = ferry_coll_is_on_gpu(coll);
-    const uint64_t pipe_bytes = coll->ground.size * sizeof(struct ferry_far_pipe);
+    const uint64_t fifo_bytes = coll->dev.size * sizeof(struct ferry_inter_fifo);
     void *tables = NULL;
-    links->rails = calloc(rail_count(coll) + 1, sizeof(ferry_channel *));
-    links->pipes = calloc(2 * (size_t)coll->ground.size, sizeof(ferry_channel *));
-    if (!links->rails || !links->pipes)
+    inter->rails = calloc(rail_count(coll) + 1, sizeof(ferry_channel *));
+    inter->fifos = calloc(2 * (size_t)coll->dev.size, sizeof(ferry_channel *));
+    if (!inter->rails || !inter->fifos)
         return ferry_fail_memory("collectives");
-    links->table_bytes = pipe_bytes + rail_count(coll) * sizeof(ferry_port);
+    inter->table_bytes = fifo_bytes + rail_count(coll) * sizeof(ferry_port);
     int status =
-        ferry_alloc(coll->comm, on_gpu ? FERRY_MEMORY_GPU : FERRY_MEMORY_HOST, links->table_bytes, &tables);
-    links->tables = tables;
-    return status == FERRY_OK && on_gpu ? ferry_stream_create(coll->gpu, &links->stream) : status;
+        ferry_alloc(coll->comm, on_gpu ? FERRY_MEMORY_GPU : FERRY_MEMORY_HOST, inter->table_bytes, &tables);
+    inter->tables = tables;
+    return status == FERRY_OK && on_gpu ? ferry_stream_create(coll->gpu, &inter->stream) : status;
 }
 
 static int open_rails(ferry_coll *coll)
 {
-    struct ferry_coll_ground *ground = &coll->ground;
+    struct ferry_dev_comm *dev = &coll->dev;
     if (rail_count(coll) == 0)
         return FERRY_OK;
     ferry_port *ports = calloc(rail_count(coll), sizeof(*ports));
     int status = ports ? FERRY_OK : ferry_fail_memory("collectives");
-    for (uint32_t rank = 0; rank < ground->size && status == FERRY_OK; rank++) {
-        if (rank == ground->rank || coll->homes[rank].member != ground->scratch.member)
+    for (uint32_t rank = 0; rank < dev->size && status == FERRY_OK; rank++) {
+        if (rank == dev->rank || coll->coords[rank].member != dev->scratch.member)
             continue;
         const char *transport = NULL;
         status = choose_transport(coll, (int)rank, &transport);
         for (uint32_t block = 0; block < coll->blocks && status == FERRY_OK; block++) {
-            const uint32_t index = block * ground->islands + coll->homes[rank].island;
+            const uint32_t index = block * dev->islands + coll->coords[rank].island;
             status =
-                open_channel(coll, (int)rank, transport, FERRY_TAG_RAIL, block, &coll->links.rails[index]);
-            ports[index] = ferry_channel_port(coll->links.rails[index]);
+                open_channel(coll, (int)rank, transport, FERRY_TAG_RAIL, block, &coll->inter.rails[index]);
+            ports[index] = ferry_channel_port(coll->inter.rails[index]);
             if (status == FERRY_OK && block == 0)
-                status = ferry_team_tie(coll->scratch, coll->links.rails[index]);
+                status = ferry_team_tie(coll->scratch, coll->inter.rails[index]);
         }
     }
-    ground->rails = (const ferry_port *)(coll->links.tables + ground->size * sizeof(struct ferry_far_pipe));
+    dev->rails = (const ferry_port *)(coll->inter.tables + dev->size * sizeof(struct ferry_inter_fifo));
     if (status == FERRY_OK)
-        status = fill_table(coll, ground->rails, ports, rail_count(coll) * sizeof(*ports));
+        status = fill_table(coll, dev->rails, ports, rail_count(coll) * sizeof(*ports));
     free(ports);
     return status;
 }
 
-/* UCX may copy GPU memory by driver calls, unless the user vouches for its way. */
+/* UCX may copy GPU memory by driver calls, unless FERRY_GPU_DIRECT names a method. */
 static bool could_go_direct(const ferry_coll *coll)
 {
-    const int64_t wish = coll->options.gpu_direct;
-    bool could = ferry_coll_is_on_gpu(coll) && wish != FERRY_GPU_DIRECT_NO;
+    const int64_t setting = coll->options.gpu_direct;
+    bool could = ferry_coll_is_on_gpu(coll) && setting != FERRY_GPU_DIRECT_NO;
     for (uint32_t i = 0; i < rail_count(coll) && could; i++)
-        could = !coll->links.rails[i] || wish != FERRY_AUTO ||
-                !may_call_driver_for_gpu_memory(ferry_channel_transport(coll->links.rails[i]));
+        could = !coll->inter.rails[i] || setting != FERRY_AUTO ||
+                !may_call_driver_for_gpu_memory(ferry_channel_transport(coll->inter.rails[i]));
     return could;
 }
 
@@ -153,62 +153,62 @@ static bool goes_direct(const ferry_coll *coll)
 {
     for (uint32_t i = 0; i < rail_count(coll); i++) {
         ferry_region_info own, peers;
-        if (coll->links.rails[i] &&
-            (ferry_region_query(coll->links.region, coll->links.rails[i], &own, &peers) != FERRY_OK ||
+        if (coll->inter.rails[i] &&
+            (ferry_region_query(coll->inter.region, coll->inter.rails[i], &own, &peers) != FERRY_OK ||
              own.way == FERRY_WAY_STAGED || peers.way != FERRY_WAY_NETWORK))
             return false;
     }
     return true;
 }
 
-static int share_far_memory(ferry_coll *coll, enum ferry_memory_kind kind)
+static int share_buffer(ferry_coll *coll, enum ferry_memory_kind kind)
 {
-    struct ferry_coll_links *links = &coll->links;
-    void *far = NULL;
-    int status =
-        ferry_coll_agree(coll->comm, ferry_alloc(coll->comm, kind, links->far_bytes, &far), NULL, NULL, 0);
-    coll->ground.far = far;
+    struct ferry_coll_inter *inter = &coll->inter;
+    void *inter_buf = NULL;
+    int status = ferry_coll_agree(coll->comm, ferry_alloc(coll->comm, kind, inter->buffer_bytes, &inter_buf),
+                                  NULL, NULL, 0);
+    coll->dev.inter_buf = inter_buf;
     if (status == FERRY_OK)
-        status = ferry_region_share(coll->comm, far, links->far_bytes, &links->region);
-    coll->ground.far_ref = ferry_region_ref(links->region);
+        status = ferry_region_share(coll->comm, inter_buf, inter->buffer_bytes, &inter->region);
+    coll->dev.inter_ref = ferry_region_ref(inter->region);
     return status;
 }
 
-static int release_far_memory(ferry_coll *coll)
+static int release_buffer(ferry_coll *coll)
 {
-    const int status = ferry_region_release(coll->links.region);
+    const int status = ferry_region_release(coll->inter.region);
     if (status != FERRY_OK)
         return status;
-    ferry_free(coll->ground.far);
-    coll->links.region = NULL;
-    coll->ground.far = NULL;
+    ferry_free(coll->dev.inter_buf);
+    coll->inter.region = NULL;
+    coll->dev.inter_buf = NULL;
     return FERRY_OK;
 }
 
-int ferry_links_open(ferry_coll *coll)
+int ferry_inter_open(ferry_coll *coll)
 {
-    coll->links.far_bytes = ferry_layout_far(coll);
+    coll->inter.buffer_bytes = ferry_layout_inter(coll);
     int status = make_tables(coll);
     if (status == FERRY_OK)
         status = open_rails(coll);
     bool is_direct = status == FERRY_OK && could_go_direct(coll);
     status = ferry_coll_agree_on_flag(coll->comm, status, &is_direct);
     if (status == FERRY_OK && is_direct) {
-        status = share_far_memory(coll, FERRY_MEMORY_GPU);
+        status = share_buffer(coll, FERRY_MEMORY_GPU);
         is_direct = status == FERRY_OK && goes_direct(coll);
         if (status == FERRY_OK)
             status = ferry_coll_agree_on_flag(coll->comm, status, &is_direct);
         if (status == FERRY_OK && !is_direct)
-            status = ferry_coll_agree(coll->comm, release_far_memory(coll), NULL, NULL, 0);
+            status = ferry_coll_agree(coll->comm, release_buffer(coll), NULL, NULL, 0);
     }
-    ferry_log(FERRY_LOG_DEBUG, "rank %u reaches other islands through %s memory", coll->ground.rank,
+    ferry_log(FERRY_LOG_DEBUG, "rank %u reaches other islands through %s memory", coll->dev.rank,
               is_direct ? "GPU" : "host");
-    return status == FERRY_OK && !is_direct ? share_far_memory(coll, FERRY_MEMORY_HOST) : status;
+    return status == FERRY_OK && !is_direct ? share_buffer(coll, FERRY_MEMORY_HOST) : status;
 }
 
-int ferry_links_open_pipe(ferry_coll *coll, int peer)
+int ferry_inter_open_fifo(ferry_coll *coll, int peer)
 {
-    ferry_channel **channels = &coll->links.pipes[2 * peer];
+    ferry_channel **channels = &coll->inter.fifos[2 * peer];
     if (channels[0])
         return FERRY_OK;
     const char *transport = NULL;
@@ -220,23 +220,23 @@ int ferry_links_open_pipe(ferry_coll *coll, int peer)
     status = open_channel(coll, peer, transport, FERRY_TAG_CREDITS, 0, &channels[1]);
     if (status != FERRY_OK && status != FERRY_ERR_PEER_GONE)
         return status;
-    /* A peer that has gone takes no credits, and gives none, so either of its ports will do for them. */
-    const struct ferry_far_pipe pipe = {
+    /* No credits go to or from a peer that has gone, so the data port can stand in for them. */
+    const struct ferry_inter_fifo fifo = {
         ferry_channel_port(channels[0]), ferry_channel_port(channels[status == FERRY_OK]), {0, 0}};
-    return fill_table(coll, (struct ferry_far_pipe *)coll->links.tables + peer, &pipe, sizeof(pipe));
+    return fill_table(coll, (struct ferry_inter_fifo *)coll->inter.tables + peer, &fifo, sizeof(fifo));
 }
 
-int ferry_links_warn(const ferry_coll *coll, int peer, uint64_t alarm)
+int ferry_inter_abort(const ferry_coll *coll, int peer, uint64_t abort_flag)
 {
     ferry_channel *channel = NULL;
     const char *transport = NULL;
     int status = choose_transport(coll, peer, &transport);
     if (status == FERRY_OK)
-        status = open_channel(coll, peer, transport, FERRY_TAG_ASIDE, 0, &channel);
+        status = open_channel(coll, peer, transport, FERRY_TAG_CONTROL, 0, &channel);
     if (status != FERRY_OK)
         return status;
     const ferry_port port = ferry_channel_port(channel);
-    ferry_put_inline(&port, coll->ground.far_ref, 0, alarm, sizeof(alarm));
+    ferry_put_inline(&port, coll->dev.inter_ref, 0, abort_flag, sizeof(abort_flag));
     return ferry_channel_close(channel);
 }
 
@@ -251,21 +251,21 @@ static int close_all(ferry_channel **channels, uint32_t count)
     return FERRY_OK;
 }
 
-int ferry_links_close(ferry_coll *coll)
+int ferry_inter_close(ferry_coll *coll)
 {
-    int status = close_all(coll->links.rails, rail_count(coll));
+    int status = close_all(coll->inter.rails, rail_count(coll));
     if (status == FERRY_OK)
-        status = close_all(coll->links.pipes, 2 * coll->ground.size);
-    return status == FERRY_OK ? release_far_memory(coll) : status;
+        status = close_all(coll->inter.fifos, 2 * coll->dev.size);
+    return status == FERRY_OK ? release_buffer(coll) : status;
 }
 
-void ferry_links_free(ferry_coll *coll)
+void ferry_inter_free(ferry_coll *coll)
 {
-    struct ferry_coll_links *links = &coll->links;
-    if (links->stream)
-        ferry_stream_destroy(coll->gpu, links->stream);
-    ferry_free(coll->ground.far);
-    ferry_free(links->tables);
-    free(links->rails);
-    free(links->pipes);
+    struct ferry_coll_inter *inter = &coll->inter;
+    if (inter->stream)
+        ferry_stream_destroy(coll->gpu, inter->stream);
+    ferry_free(coll->dev.inter_buf);
+    ferry_free(inter->tables);
+    free(inter->rails);
+    free(inter->fifos);
 }

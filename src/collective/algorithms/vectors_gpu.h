@@ -1,6 +1,6 @@
 /* What one GPU thread does with one vector. Part of platform.h. */
-#ifndef FERRY_COLLECTIVE_VECTORS_GPU_H
-#define FERRY_COLLECTIVE_VECTORS_GPU_H
+#ifndef FERRY_COLLECTIVE_ALGORITHMS_VECTORS_GPU_H
+#define FERRY_COLLECTIVE_ALGORITHMS_VECTORS_GPU_H
 
 /* Runs a statement with the constant TYPE set to `type`. */
 #define TYPE_CASE(constant, ...)                  \
@@ -98,7 +98,7 @@ BLOCK_FN void store_by_policy(char *to, ferry_vector value, uint64_t policy)
 /* ---- Any arithmetic, a vector at a time ---- */
 
 template <ferry_datatype type>
-BLOCK_FN void take_in(const arithmetic &how, ferry_totals *totals, ferry_totals more, uint32_t source)
+BLOCK_FN void accumulate(const arithmetic &how, ferry_totals *totals, ferry_totals more, uint32_t source)
 {
     if (how.factors) {
         const uint64_t factor = how.factors[source];
@@ -118,7 +118,7 @@ BLOCK_FN void take_in(const arithmetic &how, ferry_totals *totals, ferry_totals 
         ferry_totals_fold(type, FERRY_SUM, totals, &more);
 }
 
-template <ferry_datatype type> BLOCK_FN ferry_vector conclude(const arithmetic &how, ferry_totals *totals)
+template <ferry_datatype type> BLOCK_FN ferry_vector final_vector(const arithmetic &how, ferry_totals *totals)
 {
     if (how.divisor)
         ferry_totals_divide(type, totals, how.divisor);

@@ -1,9 +1,9 @@
-#include "nccl/siblings.h"
+#include "nccl/local_ranks.h"
 
 #include "core/comm_context.h"
 #include "device/kernel.h"
 
-/* It takes two kernels for each 32 KiB, and a launch blocks once about a thousand are queued. */
+/* An all-to-all in place takes two kernels for each 32 KiB, and launches block at about a thousand. */
 enum { LONGEST_PART_IN_PLACE = 4 << 20 };
 
 /* A call on pageable memory returns only once it has run. */
@@ -33,7 +33,7 @@ static int check_launches(ncclComm_t comm, const ferry_collective *call)
         "islands takes parts of at most 4 MiB; use two buffers");
 }
 
-int ferry_nccl_check_among_siblings(const struct ferry_nccl_operation *operation)
+int ferry_nccl_check_local_rank(const struct ferry_nccl_operation *operation)
 {
     ncclComm_t comm = operation->comm;
     if (operation->is_transfer)

@@ -1,17 +1,17 @@
 /*
- * Vectors that announce themselves, with no fence and no barrier: for kernels only. A vector at `at` in a
- * round's data goes as two packets, which are half a part apart, so that a warp's stores are dense.
+ * Vectors that carry their own flags, as in NCCL's LL protocol, so they need no fence or barrier. GPU only.
+ * Each goes as two packets that lie half a part apart, so that a warp's stores are dense.
  */
-#ifndef FERRY_COLLECTIVE_PACKETS_H
-#define FERRY_COLLECTIVE_PACKETS_H
+#ifndef FERRY_COLLECTIVE_ALGORITHMS_PACKETS_H
+#define FERRY_COLLECTIVE_ALGORITHMS_PACKETS_H
 
 #include "block.h"
 
-enum { AT_ONCE = 4, LOOKS_PER_HOPE = 16384 };
+enum { AT_ONCE = 4, POLLS_PER_FULL_CHECK = 16384 };
 
 BLOCK_FN void send_packets_to(const struct block *block, uint32_t member, uint32_t at, ferry_vector own)
 {
-    const ferry_area area = block->ground->packets;
+    const ferry_area area = block->dev->packets;
     const uint64_t offset = part_offset(area, round_part(block, block->member)) + at;
     if (member == block->member)
         return;
@@ -29,12 +29,12 @@ BLOCK_FN void send_packets(const struct block *block, uint32_t at, ferry_vector 
         send_packets_to(block, member, at, own);
 }
 
-/* Of the other members from `first` up to `end`. Returns one whose packets have not arrived, or -1. */
-BLOCK_FN int look_for_packets(const struct block *block, uint32_t at, uint32_t first, uint32_t end,
-                              ferry_vector *vectors)
+/* Polls the other members from `first` up to `end`. Returns one whose packets are missing, or -1. */
+BLOCK_FN int poll_packets(const struct block *block, uint32_t at, uint32_t first, uint32_t end,
+                          ferry_vector *vectors)
 {
-    const ferry_area area = block->ground->packets;
-    const char *base = block->ground->scratch.own + part_offset(area, round_part(block, first)) + at;
+    const ferry_area area = block->dev->packets;
+    const char *base = block->dev->scratch.own + part_offset(area, round_part(block, first)) + at;
     ferry_packet packets[AT_ONCE][2] = {};
     int missing = -1;
 #pragma unroll
@@ -56,18 +56,18 @@ BLOCK_FN int look_for_packets(const struct block *block, uint32_t at, uint32_t f
     return missing;
 }
 
-/* Thousands of threads may wait here, so they seldom look at host memory. The greeters do that for them. */
+/* Thousands of threads may wait here, so they seldom read host memory. The header's warp does that. */
 BLOCK_FN bool await_packets(const struct block *block, uint32_t at, uint32_t first, uint32_t end,
                             ferry_vector *vectors)
 {
     uint64_t started_ns = 0;
-    for (uint32_t looks = 1;; looks++) {
-        const int missing = look_for_packets(block, at, first, end, vectors);
+    for (uint32_t polls = 1;; polls++) {
+        const int missing = poll_packets(block, at, first, end, vectors);
         if (missing < 0)
             return true;
-        if (looks % FERRY_WORD_LOOKS_PER_CHECK == 0 &&
-            (looks % LOOKS_PER_HOPE == 0 || ferry_far_load(&own_alarm(block->ground)->raised) != 0) &&
-            !has_hope(block->ground, &started_ns, FERRY_CAUSE_MEMBER, missing))
+        if (polls % FERRY_WORD_LOOKS_PER_CHECK == 0 &&
+            (polls % POLLS_PER_FULL_CHECK == 0 || ferry_far_load(&abort_words(block->dev)->flag) != 0) &&
+            !may_wait_on(block->dev, &started_ns, FERRY_CAUSE_MEMBER, missing))
             return false;
     }
 }
@@ -76,28 +76,28 @@ BLOCK_FN bool await_packets(const struct block *block, uint32_t at, uint32_t fir
 
 template <ferry_datatype type> BLOCK_FN void send_sums(const struct block *block)
 {
-    const ferry_coll_job *job = block->job;
-    const slice own = slice_at(block->end - block->begin, job->slice_bytes, block->member);
+    const ferry_coll_args *args = block->args;
+    const slice own = slice_at(block->end - block->begin, args->slice_bytes, block->member);
     const uint64_t begin = block->begin + own.begin;
-    const places from = all_members(block, block->shared->inputs, job->team_input.offset + begin, nullptr);
+    const places from = all_members(block, block->shared->inputs, args->team_input.offset + begin, nullptr);
     const auto send = [&](uint64_t at, ferry_vector sum) {
         send_packets(block, (uint32_t)at, sum);
-        ferry_vector_store(job->output + begin + at, sum);
+        ferry_vector_store(args->output + begin + at, sum);
     };
     if (from.count == 2)
-        go_in_trips(own.bytes, exact_adder<type, 2>{from, {}}, send);
+        for_each_vector(own.bytes, exact_adder<type, 2>{from, {}}, send);
     else if (from.count == 4)
-        go_in_trips(own.bytes, exact_adder<type, 4>{from, {}}, send);
+        for_each_vector(own.bytes, exact_adder<type, 4>{from, {}}, send);
     else
-        go_in_trips(own.bytes, adder<type>{from, 0, {}}, send);
+        for_each_vector(own.bytes, adder<type>{from, 0, {}}, send);
 }
 
 /* A sum shows that its sender has read that part of this rank's input, so no barrier has to follow. */
 BLOCK_FN bool collect_sums(const struct block *block)
 {
     const uint32_t bytes = (uint32_t)(block->end - block->begin);
-    const uint32_t each = (uint32_t)block->job->slice_bytes;
-    char *output = block->job->output + block->begin;
+    const uint32_t each = (uint32_t)block->args->slice_bytes;
+    char *output = block->args->output + block->begin;
     const uint32_t at = threadIdx.x * VECTOR;
     if (at >= min(each, bytes))
         return true;

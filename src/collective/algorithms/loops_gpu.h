@@ -1,13 +1,13 @@
 /*
- * Going over whole vectors with many loads in flight. Part of platform.h. A loader is the primitive that
- * multicast replaces: it issues the loads for a thread's `depth` vectors, and then yields them one by one.
+ * Unrolled loops over whole vectors, with many loads in flight. Part of platform.h. In each iteration a
+ * loader issues the loads for a thread's `depth` vectors, and then yields them one by one.
  */
-#ifndef FERRY_COLLECTIVE_TRIPS_GPU_H
-#define FERRY_COLLECTIVE_TRIPS_GPU_H
+#ifndef FERRY_COLLECTIVE_ALGORITHMS_LOOPS_GPU_H
+#define FERRY_COLLECTIVE_ALGORITHMS_LOOPS_GPU_H
 
 #include "vectors_gpu.h"
 
-struct trip {
+struct iteration {
     uint64_t first;
     uint32_t step, left;
 
@@ -23,47 +23,47 @@ struct trip {
 };
 
 template <typename Loader, typename Storer>
-BLOCK_FN void go_in_trips(uint64_t bytes, Loader loader, Storer store)
+BLOCK_FN void for_each_vector(uint64_t bytes, Loader loader, Storer store)
 {
     const uint32_t step = blockDim.x * VECTOR;
     ONE_BY_ONE
     for (uint64_t first = threadIdx.x * VECTOR; first < bytes; first += Loader::depth * step) {
-        const trip trip = {first, step, (uint32_t)least_of(bytes - first, Loader::depth * step)};
-        loader.load(trip);
+        const iteration iter = {first, step, (uint32_t)least_of(bytes - first, Loader::depth * step)};
+        loader.load(iter);
 #pragma unroll
         for (int j = 0; j < Loader::depth; j++) {
-            if (!trip.has(j))
+            if (!iter.has(j))
                 break;
-            store(trip.at(j), loader.yield(j));
+            store(iter.at(j), loader.yield(j));
         }
     }
 }
 
-/* `fan` is the number of destinations, or 0 if that is not a constant. */
-template <int fan, typename Loader>
-BLOCK_FN void move_in_trips(const places &to, uint64_t bytes, Loader loader)
+/* `targets` is the number of destinations, or 0 if that is not a constant. */
+template <int targets, typename Loader>
+BLOCK_FN void move_vectors(const places &to, uint64_t bytes, Loader loader)
 {
-    go_in_trips(bytes, loader, [&](uint64_t at, ferry_vector vector) {
-        if (fan == 0 && to.multicast && ferry_multimem_store(to.multicast + to.offset + at, vector))
+    for_each_vector(bytes, loader, [&](uint64_t at, ferry_vector vector) {
+        if (targets == 0 && to.multicast && ferry_multimem_store(to.multicast + to.offset + at, vector))
             return;
-#pragma unroll(fan > 0 ? fan : 1)
-        for (uint32_t i = 0; i < (fan > 0 ? fan : to.count); i++)
+#pragma unroll(targets > 0 ? targets : 1)
+        for (uint32_t i = 0; i < (targets > 0 ? targets : to.count); i++)
             ferry_vector_store(place_at(&to, i) + at, vector);
     });
 }
 
-struct copy_thread {
+struct copy_loader {
     static constexpr int depth = 8;
     const char *from;
     uint64_t policy;
     ferry_vector vectors[depth];
 
-    __device__ void load(const trip &trip)
+    __device__ void load(const iteration &iter)
     {
 #pragma unroll
         for (int j = 0; j < depth; j++)
-            if (trip.has(j))
-                vectors[j] = load_by_policy(from + trip.at(j), policy);
+            if (iter.has(j))
+                vectors[j] = load_by_policy(from + iter.at(j), policy);
     }
 
     __device__ ferry_vector yield(int index)
@@ -77,12 +77,12 @@ template <ferry_datatype type, ferry_reduction reduction> struct switch_reducer 
     const char *from;
     ferry_vector vectors[depth];
 
-    __device__ void load(const trip &trip)
+    __device__ void load(const iteration &iter)
     {
 #pragma unroll
         for (int j = 0; j < depth; j++)
-            if (trip.has(j))
-                (void)ferry_multimem_load_reduce(from + trip.at(j), type, reduction, &vectors[j]);
+            if (iter.has(j))
+                (void)ferry_multimem_load_reduce(from + iter.at(j), type, reduction, &vectors[j]);
     }
 
     __device__ ferry_vector yield(int index)
@@ -97,13 +97,13 @@ template <ferry_datatype type, int sources> struct exact_adder {
     const places &from;
     ferry_vector vectors[depth][sources];
 
-    __device__ void load(const trip &trip)
+    __device__ void load(const iteration &iter)
     {
 #pragma unroll
         for (int i = 0; i < depth * sources; i++)
-            if (trip.has(i / sources))
+            if (iter.has(i / sources))
                 vectors[i / sources][i % sources] =
-                    ferry_vector_load(place_at(&from, i % sources) + trip.at(i / sources));
+                    ferry_vector_load(place_at(&from, i % sources) + iter.at(i / sources));
     }
 
     __device__ ferry_vector yield(int index)
@@ -125,18 +125,18 @@ template <ferry_datatype type, int group = 4> struct adder {
     uint32_t divisor;
     ferry_totals totals[depth];
 
-    __device__ void take_group(const trip &trip, uint32_t first)
+    __device__ void take_group(const iteration &iter, uint32_t first)
     {
         ferry_vector vectors[depth][group] = {};
-        /* First, since a look at the table would queue behind each load of data. */
+        /* Read first, since a read of the table would queue behind each load of data. */
         const char *sources[group];
 #pragma unroll
         for (int i = 0; i < group; i++)
             sources[i] = place_at(&from, min(first + i, from.count - 1));
 #pragma unroll
         for (int i = 0; i < depth * group; i++)
-            if (trip.has(i / group) && first + i % group < from.count)
-                vectors[i / group][i % group] = ferry_vector_load(sources[i % group] + trip.at(i / group));
+            if (iter.has(i / group) && first + i % group < from.count)
+                vectors[i / group][i % group] = ferry_vector_load(sources[i % group] + iter.at(i / group));
 #pragma unroll
         for (int i = 0; i < depth * group; i++) {
             const ferry_totals more = ferry_totals_of(type, vectors[i / group][i % group]);
@@ -147,11 +147,11 @@ template <ferry_datatype type, int group = 4> struct adder {
         }
     }
 
-    __device__ void load(const trip &trip)
+    __device__ void load(const iteration &iter)
     {
         ONE_BY_ONE
         for (uint32_t first = 0; first < from.count; first += group)
-            take_group(trip, first);
+            take_group(iter, first);
     }
 
     __device__ ferry_vector yield(int index)

@@ -1,5 +1,5 @@
 /* Reducing spans of memory on a CPU: a tile at a time, in loops that the compiler turns into vector code. */
-#include "collective/platform.h"
+#include "collective/algorithms/platform.h"
 
 /* Only with constants for the type and the reduction does a loop become vector code. */
 #define SPECIALISED static inline __attribute__((always_inline))

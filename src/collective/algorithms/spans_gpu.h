@@ -1,10 +1,10 @@
 /* Copying and reducing spans of memory with a whole block. Part of platform.h. */
-#ifndef FERRY_COLLECTIVE_SPANS_GPU_H
-#define FERRY_COLLECTIVE_SPANS_GPU_H
+#ifndef FERRY_COLLECTIVE_ALGORITHMS_SPANS_GPU_H
+#define FERRY_COLLECTIVE_ALGORITHMS_SPANS_GPU_H
 
-#include "trips_gpu.h"
+#include "loops_gpu.h"
 
-/* From byte `first` on. A tail is read as a whole vector, which cannot fault, and is stored by unicast. */
+/* Any reduction, from byte `first` on. A tail is read as a whole vector, which cannot fault. */
 template <ferry_datatype type>
 BLOCK_FN void reduce_singly(const arithmetic &how, const places &to, const places &from, uint64_t first,
                             uint64_t bytes)
@@ -14,7 +14,7 @@ BLOCK_FN void reduce_singly(const arithmetic &how, const places &to, const place
         if (ferry_is_narrow_float(type) && from.is_wide) {
             ONE_BY_ONE
             for (uint32_t i = 0; i < from.count; i++)
-                take_in<type>(how, &totals, load_wide<type>(place_at(&from, i), at), i);
+                accumulate<type>(how, &totals, load_wide<type>(place_at(&from, i), at), i);
         } else {
             ferry_vector next = ferry_vector_load(place_at(&from, 0) + at);
             ONE_BY_ONE
@@ -22,14 +22,14 @@ BLOCK_FN void reduce_singly(const arithmetic &how, const places &to, const place
                 const ferry_vector now = next;
                 if (i + 1 < from.count)
                     next = ferry_vector_load(place_at(&from, i + 1) + at);
-                take_in<type>(how, &totals, ferry_totals_of(type, now), i);
+                accumulate<type>(how, &totals, ferry_totals_of(type, now), i);
             }
         }
         if (ferry_is_narrow_float(type) && to.is_wide) {
             store_wide<type>(place_at(&to, 0), at, totals);
             continue;
         }
-        const ferry_vector result = conclude<type>(how, &totals);
+        const ferry_vector result = final_vector<type>(how, &totals);
         const uint32_t part = (uint32_t)least_of(bytes - at, VECTOR);
         if (part == VECTOR && to.multicast && ferry_multimem_store(to.multicast + to.offset + at, result))
             continue;
@@ -44,7 +44,7 @@ BLOCK_FN bool try_switch(const arithmetic &how, const places &to, const places &
 {
     if (!ferry_multimem_reduces(type, reduction) || how.reduction != reduction)
         return false;
-    move_in_trips<0>(to, bytes, switch_reducer<type, reduction>{from.multicast + from.offset, {}});
+    move_vectors<0>(to, bytes, switch_reducer<type, reduction>{from.multicast + from.offset, {}});
     return true;
 }
 
@@ -61,7 +61,7 @@ BLOCK_FN void sum_quickly(const arithmetic &how, const places &to, const places 
 {
     /* A signed type's sum is that of the unsigned one, which comes next. */
     if constexpr (type >= FERRY_E4M3 || type % 2 == 1)
-        move_in_trips<0>(to, bytes, adder<type>{from, how.divisor, {}});
+        move_vectors<0>(to, bytes, adder<type>{from, how.divisor, {}});
 }
 
 template <ferry_datatype type, int members>
@@ -69,11 +69,11 @@ BLOCK_FN bool try_exact_sum(const places &to, const places &from, uint64_t bytes
 {
     if (from.count != members)
         return false;
-    move_in_trips<members>(to, bytes, exact_adder<type, members>{from, {}});
+    move_vectors<members>(to, bytes, exact_adder<type, members>{from, {}});
     return true;
 }
 
-/* Whether it could do these whole vectors. */
+/* The fast path for whole vectors. Returns false if it does not cover this reduction. */
 BLOCK_FN bool reduce_quickly(const arithmetic &how, const places &to, const places &from, uint64_t bytes)
 {
     const bool is_integer = how.type < FERRY_E4M3;
@@ -86,7 +86,7 @@ BLOCK_FN bool reduce_quickly(const arithmetic &how, const places &to, const plac
         return is_done;
     /* Two sources would leave half of the loads in flight unused. */
     if (from.count == 2 && how.type >= FERRY_F16 && how.type <= FERRY_F32) {
-        WITH_SUM_TYPE(how.type, move_in_trips<0>(to, bytes, adder<TYPE, 2>{from, how.divisor, {}}))
+        WITH_SUM_TYPE(how.type, move_vectors<0>(to, bytes, adder<TYPE, 2>{from, how.divisor, {}}))
         return true;
     }
     WITH_TYPE(how.type | is_integer, sum_quickly<TYPE>(how, to, from, bytes))
@@ -98,7 +98,7 @@ template <ferry_datatype type> RARE_FN void sum_tail(places to, places from, uin
     reduce_singly<type>({type, FERRY_SUM, nullptr, 0}, to, from, first, bytes);
 }
 
-/* In place of the next, for a sum from all members to all. */
+/* Replaces ferry_reduce_span() in the kernels for plain sums. */
 template <ferry_datatype type> BLOCK_FN void sum_span(const places &to, const places &from, uint64_t bytes)
 {
     const arithmetic how = {type, FERRY_SUM, nullptr, 0};
@@ -122,20 +122,20 @@ static __device__ __noinline__ void ferry_reduce_span(arithmetic how, places to,
         WITH_TYPE(how.type, reduce_singly<TYPE>(how, to, from, done, bytes))
 }
 
-static __device__ __noinline__ void pass_span(char *to, const char *from, uint64_t bytes,
-                                              enum passing passing)
+static __device__ __noinline__ void move_span(char *to, const char *from, uint64_t bytes,
+                                              enum eviction eviction)
 {
     const uint64_t whole = ((uint64_t)to | (uint64_t)from) % VECTOR == 0 ? bytes / VECTOR * VECTOR : 0;
-    const uint64_t policy = cache_policy(passing == DESTINATION_PASSES);
-    go_in_trips(whole, copy_thread{from, cache_policy(passing == SOURCE_PASSES), {}},
-                [&](uint64_t at, ferry_vector vector) { store_by_policy(to + at, vector, policy); });
+    const uint64_t policy = cache_policy(eviction == EVICT_DESTINATION);
+    for_each_vector(whole, copy_loader{from, cache_policy(eviction == EVICT_SOURCE), {}},
+                    [&](uint64_t at, ferry_vector vector) { store_by_policy(to + at, vector, policy); });
     if (whole < bytes)
         ferry_copy_together<true>({threadIdx.x, blockDim.x}, to + whole, from + whole, bytes - whole);
 }
 
 BLOCK_FN void copy_span(char *to, const char *from, uint64_t bytes)
 {
-    pass_span(to, from, bytes, NEITHER_PASSES);
+    move_span(to, from, bytes, EVICT_NEITHER);
 }
 
 #endif

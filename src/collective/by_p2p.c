@@ -3,7 +3,7 @@
 
 #include "collective/coll.h"
 
-/* From here on, the root of a broadcast sends each rank one slice, and they pass those on. */
+/* From this size on, the root of a broadcast sends each rank one slice, which that rank forwards. */
 enum { LONG_BROADCAST = 256 << 10 };
 
 struct group {
@@ -14,7 +14,7 @@ struct group {
     size_t count;
 };
 
-/* Every rank calls it for the transfers that it may be an end of. */
+/* Adds this rank's ends of a transfer, if it has any. */
 static void add(struct group *group, int sender, const char *from, int receiver, char *to, size_t bytes)
 {
     if (sender == receiver && from == to)
@@ -43,12 +43,11 @@ static int swap_parts(struct group *group, const char *input, size_t input_strid
     return launch(group);
 }
 
-/* A piece fits in a pipe's slot, so all its sends end before a receive overwrites them. */
+/* A piece fits in one p2p slot, so all its sends end before a receive overwrites it. */
 static int swap_in_place(struct group *group, char *data, size_t bytes)
 {
     const size_t piece =
-        ferry_clamp(group->coll->ground.far_pipe_slots.part_bytes, 0, FERRY_LEAST_PIPE_SLOT) -
-        FERRY_LINE_BYTES;
+        ferry_clamp(group->coll->dev.inter_slots.part_bytes, 0, FERRY_MIN_P2P_SLOT) - FERRY_LINE_BYTES;
     int status = FERRY_OK;
     for (size_t step = 0; step / 2 * piece < bytes && status == FERRY_OK; step++) {
         const size_t at = step / 2 * piece;
@@ -109,14 +108,14 @@ static int broadcast(struct group *group, int root, const char *input, char *out
     return launch(group);
 }
 
-int ferry_copy_by_pipes(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream stream)
+int ferry_copy_by_p2p(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream stream)
 {
     const size_t bytes = call->count * ferry_datatype_bytes(call->type);
     struct group group = {coll,
                           stream,
-                          (int)coll->ground.rank,
-                          (int)coll->ground.size,
-                          calloc(2 * (size_t)coll->ground.size, sizeof(ferry_transfer)),
+                          (int)coll->dev.rank,
+                          (int)coll->dev.size,
+                          calloc(2 * (size_t)coll->dev.size, sizeof(ferry_transfer)),
                           0};
     if (!group.transfers)
         return ferry_fail_memory("a group of transfers");

@@ -1,10 +1,10 @@
 /* All that the algorithms need to know about running as a block of GPU threads, or as one CPU thread. */
-#ifndef FERRY_COLLECTIVE_PLATFORM_H
-#define FERRY_COLLECTIVE_PLATFORM_H
+#ifndef FERRY_COLLECTIVE_ALGORITHMS_PLATFORM_H
+#define FERRY_COLLECTIVE_ALGORITHMS_PLATFORM_H
 
 #include <ferry/device.h>
 
-#include "job.h"
+#include "args.h"
 
 /* Addresses of the same span in several memories. They are multiples of 16, except in a lone destination. */
 struct places {
@@ -24,11 +24,11 @@ struct arithmetic {
 };
 
 /* Which end of a copy a GPU's cache should evict first. */
-enum passing { NEITHER_PASSES, SOURCE_PASSES, DESTINATION_PASSES };
+enum eviction { EVICT_NEITHER, EVICT_SOURCE, EVICT_DESTINATION };
 
 #define RARELY(condition) __builtin_expect(!!(condition), 0)
 
-enum { GREETING_WORDS = 4 };
+enum { HEADER_WORDS = 4 };
 
 #ifdef __CUDACC__
 #define BLOCK_FN static __device__ __forceinline__
@@ -86,25 +86,25 @@ BLOCK_FN void store_release(uint64_t *word, uint64_t value)
     asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
-/* For a word that vouches for no store, only for loads whose values the block has used. */
+/* For a word that is ordered after no store, only after loads whose values the block has used. */
 BLOCK_FN void store_unfenced(uint64_t *word, uint64_t value)
 {
     ferry_far_store(word, value);
 }
 
-/* No fence: a greeting vouches only for what earlier kernels wrote, and for this block's earlier loads. */
-BLOCK_FN void store_greeting(char *to, const uint64_t *words, uint32_t flag)
+/* No fence: a header is ordered only after earlier kernels' stores, and this block's earlier loads. */
+BLOCK_FN void store_header(char *to, const uint64_t *words, uint32_t flag)
 {
 #pragma unroll
-    for (int i = 0; i < GREETING_WORDS; i++)
+    for (int i = 0; i < HEADER_WORDS; i++)
         ferry_packet_store((ferry_packet *)to + i, words[i], flag);
 }
 
-BLOCK_FN bool load_greeting(const char *from, uint64_t *words, uint32_t flag)
+BLOCK_FN bool load_header(const char *from, uint64_t *words, uint32_t flag)
 {
     bool has_arrived = true;
 #pragma unroll
-    for (int i = 0; i < GREETING_WORDS; i++)
+    for (int i = 0; i < HEADER_WORDS; i++)
         has_arrived &= ferry_packet_load((const ferry_packet *)from + i, flag, &words[i]);
     return has_arrived;
 }
@@ -145,18 +145,18 @@ BLOCK_FN void return_count(uint64_t *count, uint64_t value)
     store_release(count, value); /* [count] */
 }
 
-BLOCK_FN void store_greeting(char *to, const uint64_t *words, uint32_t flag)
+BLOCK_FN void store_header(char *to, const uint64_t *words, uint32_t flag)
 {
-    memcpy(to, words, GREETING_WORDS * sizeof(*words));
-    store_release((uint64_t *)to + GREETING_WORDS, flag); /* [greeting] */
+    memcpy(to, words, HEADER_WORDS * sizeof(*words));
+    store_release((uint64_t *)to + HEADER_WORDS, flag); /* [header] */
 }
 
-/* [greeting] Pairs with the release above: all that the sender wrote before is visible. */
-BLOCK_FN bool load_greeting(const char *from, uint64_t *words, uint32_t flag)
+/* [header] Pairs with the release above: all that the sender wrote before is visible. */
+BLOCK_FN bool load_header(const char *from, uint64_t *words, uint32_t flag)
 {
-    if (ferry_far_acquire((const uint64_t *)from + GREETING_WORDS) != flag)
+    if (ferry_far_acquire((const uint64_t *)from + HEADER_WORDS) != flag)
         return false;
-    memcpy(words, from, GREETING_WORDS * sizeof(*words));
+    memcpy(words, from, HEADER_WORDS * sizeof(*words));
     return true;
 }
 
@@ -166,9 +166,9 @@ BLOCK_FN void copy_span(char *to, const char *from, uint64_t bytes)
         memmove(to, from, bytes);
 }
 
-BLOCK_FN void pass_span(char *to, const char *from, uint64_t bytes, enum passing passing)
+BLOCK_FN void move_span(char *to, const char *from, uint64_t bytes, enum eviction eviction)
 {
-    (void)passing;
+    (void)eviction;
     copy_span(to, from, bytes);
 }
 

@@ -137,8 +137,8 @@ int ferry_list_kernel_launch(const struct ferry_list_kernel *kernel, struct ferr
     return absent();
 }
 
-int ferry_list_kernel_visit(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
-                            struct ferry_copy_list *list)
+int ferry_list_kernel_launch_guarded(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
+                                     struct ferry_copy_list *list)
 {
     return absent();
 }
@@ -170,27 +170,27 @@ int ferry_stream_follow(int gpu, struct CUstream_st *stream, struct CUstream_st 
     return absent();
 }
 
-int ferry_stream_mark(int gpu, struct CUstream_st *leader, struct CUevent_st **mark)
+int ferry_stream_record(int gpu, struct CUstream_st *leader, struct CUevent_st **event)
 {
     return absent();
 }
 
-int ferry_stream_await_mark(int gpu, struct CUstream_st *stream, struct CUevent_st *mark)
+int ferry_stream_await_event(int gpu, struct CUstream_st *stream, struct CUevent_st *event)
 {
     return absent();
 }
 
-void ferry_mark_destroy(int gpu, struct CUevent_st *mark)
+void ferry_gpu_destroy_event(int gpu, struct CUevent_st *event)
 {
 }
 
-int ferry_capture_await_mark(int gpu, struct CUstream_st *stream, struct CUevent_st *mark)
+int ferry_capture_await_event(int gpu, struct CUstream_st *stream, struct CUevent_st *event)
 {
     return absent();
 }
 
-int ferry_capture_mark(int gpu, struct CUstream_st *stream, struct CUevent_st *mark,
-                       struct ferry_captured_mark *captured)
+int ferry_capture_record(int gpu, struct CUstream_st *stream, struct CUevent_st *event,
+                         struct ferry_record_node *captured)
 {
     return absent();
 }

@@ -1,4 +1,4 @@
-#include "collective/reach.h"
+#include "collective/pins.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -8,7 +8,7 @@
 #include "device/gpu.h"
 #include "device/user_stream.h"
 
-#define LOOK_AROUND_NS (10 * FERRY_MS)
+#define CHECK_PERIOD_NS (10 * FERRY_MS)
 
 /* The driver pins no page twice, and several calls and ranks may share one. So pins are counted. */
 struct ferry_pin {
@@ -21,7 +21,7 @@ struct ferry_pin {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct ferry_pin *all_pins; /* in the order of their addresses */
 
-/* These are called under the lock. The link to the first pin that ends behind `address`. */
+/* Returns the link to the first pin that ends after `address`. This and the next four need the lock. */
 static struct ferry_pin **link_at(uintptr_t address)
 {
     struct ferry_pin **link = &all_pins;
@@ -67,10 +67,10 @@ static int hold_pages(int gpu, struct ferry_pins *pins, uintptr_t begin, uintptr
 /* Memory that another call has pinned counts too, since that pin may go at any time. */
 static int find_whether_pageable(int gpu, const void *data, bool *is_pageable)
 {
-    const struct ferry_pin *near = *link_at((uintptr_t)data);
+    const struct ferry_pin *pin = *link_at((uintptr_t)data);
     enum ferry_residence residence = FERRY_RESIDES_PAGEABLE;
     const int status =
-        near && near->begin <= (uintptr_t)data ? FERRY_OK : ferry_gpu_find_residence(gpu, data, &residence);
+        pin && pin->begin <= (uintptr_t)data ? FERRY_OK : ferry_gpu_find_residence(gpu, data, &residence);
     *is_pageable = residence == FERRY_RESIDES_PAGEABLE;
     return status;
 }
@@ -85,23 +85,23 @@ static void drop_pin(struct ferry_pin *pin)
 }
 
 /*
- * A kernel that has been queued needs its pins until it has run, so the call could not give up on it. With
- * nothing ahead of it, it runs at once, and ends by its own deadlines.
+ * A queued kernel needs its pins until it has run, so the call could not time out behind earlier work. On an
+ * idle stream the kernel runs at once, and ends by its own deadlines.
  */
 static int await_earlier_work(ferry_coll *coll, ferry_cuda_stream stream)
 {
-    const uint64_t deadline = ferry_deadline(coll->ground.scratch.timeout_ns);
+    const uint64_t deadline = ferry_deadline(coll->dev.scratch.timeout_ns);
     bool is_capturing = false;
     int status = ferry_stream_is_capturing(coll->gpu, stream, &is_capturing);
     if (is_capturing)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "a call on pageable memory cannot be captured");
     while (status == FERRY_OK) {
-        status = ferry_stream_wait(coll->gpu, (struct ferry_stream *)stream, ferry_deadline(LOOK_AROUND_NS));
+        status = ferry_stream_wait(coll->gpu, (struct ferry_stream *)stream, ferry_deadline(CHECK_PERIOD_NS));
         if (status != FERRY_ERR_TIMEOUT)
             return status;
         status = ferry_coll_check_calls(coll);
         if (status == FERRY_OK && ferry_expired(deadline))
-            status = ferry_coll_note_launch(
+            status = ferry_coll_launched(
                 coll, ferry_fail(FERRY_ERR_TIMEOUT, "a call on pageable memory waited for its stream's "
                                                     "earlier work until the deadline (FERRY_TIMEOUT_MS)"));
     }
@@ -144,7 +144,7 @@ int ferry_pins_release(ferry_coll *coll, struct ferry_pins *pins, ferry_cuda_str
     ferry_error_keep(&error, status);
     coll->caller_waits = false;
     /* The kernel ends by itself at an abort, an exit or the deadline. */
-    if (status == FERRY_OK || coll->has_unqueued)
+    if (status == FERRY_OK || coll->has_launch_error)
         ferry_error_keep(&error, ferry_stream_wait(coll->gpu, (struct ferry_stream *)stream, FERRY_FOREVER));
     ferry_error_keep(&error, ferry_coll_status(coll));
     pthread_mutex_lock(&lock);

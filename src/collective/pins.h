@@ -1,10 +1,10 @@
-/* Making sure that the side reaches a call's memory. Pageable memory is pinned while a kernel needs it. */
-#ifndef FERRY_COLLECTIVE_REACH_H
-#define FERRY_COLLECTIVE_REACH_H
+/* Checking that the coll's side can access a call's memory, and pinning pageable memory for its kernel. */
+#ifndef FERRY_COLLECTIVE_PINS_H
+#define FERRY_COLLECTIVE_PINS_H
 
 #include "collective/coll.h"
 
-/* That a call holds. All zeros is none. */
+/* The pins that a call holds. All zeros is none. */
 struct ferry_pins {
     struct ferry_pin **held;
     size_t count;

@@ -1,9 +1,9 @@
 /*
- * One shot: every rank sends its data straight to those that need it, in the time of one greeting. On a CPU
- * it is only for allreduces.
+ * One shot: every rank sends its data straight to the ranks that need it, beside the call header. On a CPU it
+ * is only for allreduces.
  */
-#ifndef FERRY_COLLECTIVE_ONE_SHOT_H
-#define FERRY_COLLECTIVE_ONE_SHOT_H
+#ifndef FERRY_COLLECTIVE_ALGORITHMS_ONE_SHOT_H
+#define FERRY_COLLECTIVE_ALGORITHMS_ONE_SHOT_H
 
 #include "block.h"
 
@@ -11,7 +11,7 @@
 
 #include "packets.h"
 
-/* On a GPU a thread has one vector in a round, and the block's last warp does the greeting. */
+/* On a GPU a thread has one vector in a round, and the block's last warp exchanges the headers. */
 
 template <ferry_datatype type> BLOCK_FN bool reduce_packets(const struct block *block, ferry_vector *vector)
 {
@@ -24,13 +24,13 @@ template <ferry_datatype type> BLOCK_FN bool reduce_packets(const struct block *
             return false;
         ONE_BY_ONE
         for (uint32_t member = first; member < min(first + AT_ONCE, block->members); member++) {
-            take_in<type>(how, &totals, ferry_totals_of(type, vectors[0]), member);
+            accumulate<type>(how, &totals, ferry_totals_of(type, vectors[0]), member);
 #pragma unroll
             for (int i = 1; i < AT_ONCE; i++)
                 vectors[i - 1] = vectors[i];
         }
     }
-    *vector = conclude<type>(how, &totals);
+    *vector = final_vector<type>(how, &totals);
     return true;
 }
 
@@ -38,7 +38,7 @@ template <ferry_datatype type> BLOCK_FN bool reduce_packets(const struct block *
 BLOCK_FN uint32_t own_bytes(const struct block *block, uint64_t at)
 {
     const uint64_t first = at + threadIdx.x * VECTOR;
-    return threadIdx.x * VECTOR < block->job->round_bytes && first < block->end
+    return threadIdx.x * VECTOR < block->args->round_bytes && first < block->end
                ? (uint32_t)least_of(block->end - first, VECTOR)
                : 0;
 }
@@ -63,17 +63,17 @@ BLOCK_FN bool is_for_root(const struct block *block)
 BLOCK_FN ferry_vector load_for(const struct block *block, uint32_t member, uint64_t at)
 {
     const uint32_t bytes =
-        is_from_root(block) && block->member != block->job->root ? 0 : own_bytes(block, at);
-    const char *part = block->job->input + (sends_parts(block) ? member * block->job->bytes : 0);
+        is_from_root(block) && block->member != block->args->root ? 0 : own_bytes(block, at);
+    const char *part = block->args->input + (sends_parts(block) ? member * block->args->bytes : 0);
     return bytes > 0 ? load_part(part + at + threadIdx.x * VECTOR, bytes) : ferry_vector{};
 }
 
 BLOCK_FN void send_shares(const struct block *block, uint64_t at, ferry_vector own)
 {
-    if (is_from_root(block) && block->member != block->job->root)
+    if (is_from_root(block) && block->member != block->args->root)
         return;
     if (is_for_root(block))
-        return send_packets_to(block, block->job->root, threadIdx.x * VECTOR, own);
+        return send_packets_to(block, block->args->root, threadIdx.x * VECTOR, own);
     if (!sends_parts(block))
         return send_packets(block, threadIdx.x * VECTOR, own);
     ONE_BY_ONE
@@ -92,7 +92,7 @@ BLOCK_FN void send_shares(const struct block *block, uint64_t at, ferry_vector o
 
 BLOCK_FN bool copy_packets(const struct block *block, char *to, uint32_t bytes, ferry_vector own)
 {
-    const uint32_t begin = is_from_root(block) ? block->job->root : 0;
+    const uint32_t begin = is_from_root(block) ? block->args->root : 0;
     const uint32_t end = is_from_root(block) ? begin + 1 : block->members;
     ONE_BY_ONE
     for (uint32_t first = begin; first < end; first += AT_ONCE) {
@@ -102,7 +102,7 @@ BLOCK_FN bool copy_packets(const struct block *block, char *to, uint32_t bytes, 
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
             if (first + i < end)
-                store_part(to + (first + i - begin) * block->job->bytes, vectors[i], bytes);
+                store_part(to + (first + i - begin) * block->args->bytes, vectors[i], bytes);
     }
     return true;
 }
@@ -111,25 +111,25 @@ template <bool reduces>
 BLOCK_FN bool one_shot_round(const struct block *block, uint64_t at, ferry_vector vector)
 {
     const uint32_t bytes = own_bytes(block, at);
-    const uint32_t first_greeter = blockDim.x - FERRY_GREETER_THREADS;
-    char *to = block->job->output + at + threadIdx.x * VECTOR;
-    bool is_well = true;
-    if (threadIdx.x >= first_greeter)
-        is_well = greet(block, {threadIdx.x - first_greeter, FERRY_GREETER_THREADS});
+    const uint32_t first_header_thread = blockDim.x - FERRY_HEADER_THREADS;
+    char *to = block->args->output + at + threadIdx.x * VECTOR;
+    bool ok = true;
+    if (threadIdx.x >= first_header_thread)
+        ok = exchange_headers(block, {threadIdx.x - first_header_thread, FERRY_HEADER_THREADS});
     else if (bytes > 0)
         send_shares(block, at, vector);
-    if (block->reduction == FERRY_PREMULTIPLIED_SUM && !holds_for_all(is_well))
+    if (block->reduction == FERRY_PREMULTIPLIED_SUM && !holds_for_all(ok))
         return false;
-    if (bytes > 0 && (!is_for_root(block) || block->member == block->job->root)) {
+    if (bytes > 0 && (!is_for_root(block) || block->member == block->args->root)) {
         if constexpr (reduces) {
-            WITH_TYPE(block->type, is_well = reduce_packets<TYPE>(block, &vector))
-            if (is_well)
+            WITH_TYPE(block->type, ok = reduce_packets<TYPE>(block, &vector))
+            if (ok)
                 store_part(to, vector, bytes);
         } else {
-            is_well = copy_packets(block, to, bytes, vector);
+            ok = copy_packets(block, to, bytes, vector);
         }
     }
-    return holds_for_all(is_well);
+    return holds_for_all(ok);
 }
 
 template <bool reduces> BLOCK_FN bool run_one_shot(struct block *block)
@@ -142,7 +142,7 @@ template <bool reduces> BLOCK_FN bool run_one_shot(struct block *block)
         if (!one_shot_round<reduces>(block, at, vector))
             return false;
         end_round(block);
-        at += block->job->round_bytes;
+        at += block->args->round_bytes;
         if (at >= block->end)
             break;
     }
@@ -151,20 +151,20 @@ template <bool reduces> BLOCK_FN bool run_one_shot(struct block *block)
 
 #else
 
-/* On a CPU a release is free, so the greeting vouches for the data, and no flags halve the cache lines. */
+/* On a CPU a release is free, so the header is ordered after the data, which needs no flags of its own. */
 BLOCK_FN bool run_one_shot(struct block *block)
 {
-    const struct ferry_coll_job *job = block->job;
+    const struct ferry_coll_args *args = block->args;
     uint64_t at = block->begin;
     if (!enter(block))
         return false;
     do {
-        const uint64_t bytes = least_of(block->end - at, job->round_bytes);
-        const uint64_t offset = part_offset(job->ground.packets, round_part(block, 0));
-        copy_span(job->ground.scratch.own + offset, job->input + at, bytes);
-        if (!greet(block, block->crew))
+        const uint64_t bytes = least_of(block->end - at, args->round_bytes);
+        const uint64_t offset = part_offset(args->dev.packets, round_part(block, 0));
+        copy_span(args->dev.scratch.own + offset, args->input + at, bytes);
+        if (!exchange_headers(block, block->crew))
             return false;
-        ferry_reduce_span(arithmetic_of(block), one_place(job->output + at),
+        ferry_reduce_span(arithmetic_of(block), one_place(args->output + at),
                           all_members(block, block->shared->scratch, offset, NULL), bytes);
         end_round(block);
         at += bytes;

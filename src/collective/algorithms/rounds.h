@@ -1,0 +1,338 @@
+/*
+ * The collectives that use barriers: straight between team buffers, or else in rounds through the scratch
+ * memory. A block has two scratch buffers, so that it can fill one while other ranks read the other.
+ */
+#ifndef FERRY_COLLECTIVE_ALGORITHMS_ROUNDS_H
+#define FERRY_COLLECTIVE_ALGORITHMS_ROUNDS_H
+
+#include "rails.h"
+
+#ifdef __CUDACC__
+#include "packets.h"
+#endif
+
+/* The member `step` places after this one, so that the members do not all start at the same peer. */
+BLOCK_FN uint32_t member_after(const struct block *block, uint32_t step)
+{
+    return block->member + step - (block->member + step < block->members ? 0 : block->members);
+}
+
+BLOCK_FN struct places sources_at(const struct block *block, char *const *table, ferry_spread spread,
+                                  uint64_t offset)
+{
+    return all_members(block, table, offset, block->args->reduces_by_multicast ? spread.multicast : 0);
+}
+
+BLOCK_FN struct places destinations_at(const struct block *block, char *const *table, ferry_spread spread,
+                                       uint64_t offset)
+{
+    return all_members(block, table, offset, block->args->stores_by_multicast ? spread.multicast : 0);
+}
+
+/* ---- Between team buffers ---- */
+
+BLOCK_FN void reduce_directly(const struct block *block)
+{
+    const struct ferry_coll_args *args = block->args;
+    struct slice slice = {0, block->end - block->begin};
+    struct places to = one_place(args->output + block->begin);
+    uint64_t from = args->team_input.offset + block->begin;
+    if (block->kind == FERRY_ALLREDUCE) {
+        slice = slice_at(slice.bytes, args->slice_bytes, block->member);
+        to = destinations_at(block, block->shared->outputs, args->team_output.spread,
+                             args->team_output.offset + block->begin + slice.begin);
+    }
+    from += block->kind == FERRY_REDUCE_SCATTER ? block->member * args->bytes : slice.begin;
+    if (block->kind != FERRY_REDUCE || block->member == args->root)
+        reduce_span(block, to, sources_at(block, block->shared->inputs, args->team_input.spread, from),
+                    slice.bytes);
+}
+
+BLOCK_FN void copy_directly(const struct block *block)
+{
+    const struct ferry_coll_args *args = block->args;
+    const bool has_root = block->kind != FERRY_ALLGATHER && block->kind != FERRY_ALLTOALL;
+    const uint64_t own_part = (has_root ? 0 : block->member * args->bytes) + block->begin;
+    for (uint32_t step = 0; step < block->members && (!has_root || block->member == args->root); step++) {
+        const uint32_t member = member_after(block, step);
+        char *to = block->shared->outputs[member] + args->team_output.offset + own_part;
+        const char *from =
+            args->input + (block->kind == FERRY_SCATTER ? member * args->bytes : 0) + block->begin;
+        if (block->kind == FERRY_ALLTOALL || block->kind == FERRY_GATHER) {
+            to = args->output + member * args->bytes + block->begin;
+            from = block->shared->inputs[member] + args->team_input.offset + own_part;
+        }
+        if (to != from)
+            copy_span(to, from, block->end - block->begin);
+    }
+}
+
+/* ---- Through the scratch memory ---- */
+
+/* Beyond these limits, dividing a reduce among the members is worth its second barrier. */
+enum { MOST_READ_BY_ROOT = 4, MOST_BYTES_READ_BY_ROOT = 4 << 20 };
+
+struct round {
+    uint64_t at, bytes, buf; /* `buf` is the offset of its scratch buffer */
+};
+
+BLOCK_FN void copy_in(const struct block *block, char *to, const char *from, uint64_t bytes)
+{
+    move_span(to, from, bytes, block->args->outgrows_cache ? EVICT_SOURCE : EVICT_NEITHER);
+}
+
+BLOCK_FN void copy_out(const struct block *block, char *to, const char *from, uint64_t bytes)
+{
+    move_span(to, from, bytes, block->args->outgrows_cache ? EVICT_DESTINATION : EVICT_NEITHER);
+}
+
+/* Copies what this rank keeps of the round's result, from `begin` up to `end`. */
+BLOCK_FN void keep_result(const struct block *block, struct round round, uint64_t begin, uint64_t end)
+{
+    const struct ferry_coll_args *args = block->args;
+    const uint64_t first = round.at + begin > args->keep_from ? round.at + begin : args->keep_from;
+    const uint64_t last = least_of(round.at + end, args->keep_from + args->keep_bytes);
+    if (first < last)
+        copy_out(block, args->output + (first - args->keep_from),
+                 args->dev.scratch.own + round.buf + (first - round.at), last - first);
+}
+
+/* A reduce within an island, whose slices go to the root alone. */
+BLOCK_FN bool reduces_to_root(const struct block *block)
+{
+    return block->kind == FERRY_REDUCE && !block->has_rails;
+}
+
+/* Points the tables at the scratch buffers. Returns whether this rank's entries are its own buffers. */
+BLOCK_FN bool point_at_scratch(const struct block *block, struct round round)
+{
+    const struct ferry_coll_args *args = block->args;
+    const bool skips_own = !args->stores_by_multicast &&
+                           (args->keep_bytes == args->bytes || reduces_to_root(block)) &&
+                           ((uint64_t)args->input | (uint64_t)args->output) % sizeof(ferry_vector) == 0;
+    ONE_BY_ONE
+    for (uint32_t member = block->crew.member; member < block->members; member += block->crew.size) {
+        const bool is_skipped = skips_own && member == block->member;
+        const uint64_t buf = (uint64_t)block->shared->scratch[member];
+        block->shared->inputs[member] =
+            (char *)(is_skipped ? (uint64_t)args->input + round.at - round.buf : buf);
+        block->shared->outputs[member] =
+            (char *)(is_skipped ? (uint64_t)args->output + round.at - round.buf : buf);
+    }
+    return skips_own;
+}
+
+/*
+ * Two shots: each owner reduces a slice of all scratch buffers, and stores the result in them, or only at the
+ * root. Nobody else reads one after the second barrier, so the same serves every round and stays cached.
+ */
+BLOCK_FN bool reduce_round(struct block *block, struct round round)
+{
+    const struct ferry_dev_comm *dev = block->dev;
+    round.buf = part_offset(dev->scratch_bufs, 2 * block->index);
+    const struct slice own = slice_of(round.bytes, dev->owners, block->member, FERRY_LINE_BYTES);
+    const uint64_t offset = round.buf + own.begin;
+    const struct places from = sources_at(block, block->shared->inputs, dev->scratch.buffers, offset);
+    const struct places to = destinations_at(block, block->shared->outputs, dev->scratch.buffers, offset);
+    const bool skips_own = point_at_scratch(block, round);
+    const uint64_t before = skips_own ? own.begin : round.bytes;
+    const uint64_t after = skips_own ? own.begin + own.bytes : round.bytes;
+    char *buf = dev->scratch.own + round.buf;
+    if (before > 0)
+        copy_in(block, buf, block->args->input + round.at, before);
+    if (after < round.bytes)
+        copy_in(block, buf + after, block->args->input + round.at + after, round.bytes - after);
+    if (!barrier(block))
+        return false;
+    if (reduces_to_root(block))
+        reduce_span(block, one_place(block->shared->outputs[block->args->root] + offset), from, own.bytes);
+    else if (!block->has_rails)
+        reduce_span(block, to, from, own.bytes);
+    else if (block->member < dev->owners && !reduce_over_rail(block, to, from, own.bytes))
+        return false;
+    if (!barrier(block))
+        return false;
+    keep_result(block, round, 0, before);
+    keep_result(block, round, after, round.bytes);
+    synchronise(); /* before the next round fills the buffer */
+    return true;
+}
+
+/* The same among islands, on team buffers. Only the size of the rails' buffers makes it take rounds. */
+BLOCK_FN bool reduce_round_directly(struct block *block, struct round round)
+{
+    const struct ferry_team_place input = block->args->team_input;
+    const struct ferry_team_place output = block->args->team_output;
+    const struct slice own = slice_of(round.bytes, block->dev->owners, block->member, FERRY_LINE_BYTES);
+    const uint64_t at = round.at + own.begin;
+    const struct places from = sources_at(block, block->shared->inputs, input.spread, input.offset + at);
+    const struct places to =
+        destinations_at(block, block->shared->outputs, output.spread, output.offset + at);
+    return (block->member >= block->dev->owners || reduce_over_rail(block, to, from, own.bytes)) &&
+           barrier(block);
+}
+
+/*
+ * Returns the sources of a reduction that only this rank makes, at `offset` of the scratch memory. Its own
+ * part, at `own`, is copied there only if it cannot be read in place.
+ */
+BLOCK_FN struct places place_own_part(const struct block *block, const char *own, uint64_t offset,
+                                      uint64_t bytes)
+{
+    const struct ferry_dev_comm *dev = block->dev;
+    const bool stays = !block->args->reduces_by_multicast && (uint64_t)own % sizeof(ferry_vector) == 0;
+    synchronise(); /* the last round has used the table */
+    ONE_BY_ONE
+    for (uint32_t member = block->crew.member; member < block->members; member += block->crew.size)
+        block->shared->inputs[member] = stays && member == block->member ? (char *)((uint64_t)own - offset)
+                                                                         : block->shared->scratch[member];
+    if (!stays)
+        copy_in(block, dev->scratch.own + offset, own, bytes);
+    return sources_at(block, block->shared->inputs, dev->scratch.buffers, offset);
+}
+
+/* A short reduce among few ranks: the root reads all scratch buffers, while the others fill their next. */
+BLOCK_FN bool collect_round(struct block *block, struct round round)
+{
+    const struct ferry_coll_args *args = block->args;
+    if (block->member != args->root) {
+        copy_in(block, args->dev.scratch.own + round.buf, args->input + round.at, round.bytes);
+        return barrier(block);
+    }
+    const struct places from = place_own_part(block, args->input + round.at, round.buf, round.bytes);
+    if (!barrier(block))
+        return false;
+    reduce_span(block, one_place(args->output + round.at), from, round.bytes);
+    return true;
+}
+
+/* A broadcast, an allgather or a gather: the same data for everyone who takes it. */
+BLOCK_FN bool gather_round(struct block *block, struct round round)
+{
+    const struct ferry_coll_args *args = block->args;
+    const bool is_from_all = block->kind != FERRY_BROADCAST;
+    const bool is_root = block->member == args->root;
+    const bool gives = block->kind == FERRY_ALLGATHER || is_root == (block->kind == FERRY_BROADCAST);
+    const uint32_t steps = block->kind == FERRY_GATHER && !is_root ? 0 : is_from_all ? block->members : 1;
+    if (gives)
+        copy_in(block, args->dev.scratch.own + round.buf, args->input + round.at, round.bytes);
+    if (!barrier(block))
+        return false;
+    for (uint32_t step = 0; step < steps; step++) {
+        const uint32_t member = is_from_all ? member_after(block, step) : args->root;
+        char *to = args->output + (is_from_all ? member * args->bytes : 0) + round.at;
+        const char *from =
+            member == block->member ? args->input + round.at : block->shared->scratch[member] + round.buf;
+        if (to != from)
+            copy_out(block, to, from, round.bytes);
+    }
+    return true;
+}
+
+/* Copies in the other members' parts of an input that has a part for each. */
+BLOCK_FN void copy_parts_in(const struct block *block, struct round round)
+{
+    const struct ferry_coll_args *args = block->args;
+    for (uint32_t member = 0; member < block->members; member++)
+        if (member != block->member)
+            copy_in(block, args->dev.scratch.own + round.buf + member * args->round_bytes,
+                    args->input + member * args->bytes + round.at, round.bytes);
+}
+
+BLOCK_FN bool reduce_scatter_round(struct block *block, struct round round)
+{
+    const struct ferry_coll_args *args = block->args;
+    copy_parts_in(block, round);
+    const struct places from = place_own_part(block, args->input + block->member * args->bytes + round.at,
+                                              round.buf + block->member * args->round_bytes, round.bytes);
+    if (!barrier(block))
+        return false;
+    reduce_span(block, one_place(args->output + round.at), from, round.bytes);
+    return true;
+}
+
+/* An all-to-all or a scatter. */
+BLOCK_FN bool scatter_round(struct block *block, struct round round)
+{
+    const struct ferry_coll_args *args = block->args;
+    const bool is_from_all = block->kind == FERRY_ALLTOALL;
+    const uint64_t own_part = round.buf + block->member * args->round_bytes;
+    if (is_from_all || block->member == args->root) {
+        const char *from = args->input + block->member * args->bytes + round.at;
+        char *to = args->output + (is_from_all ? block->member * args->bytes : 0) + round.at;
+        copy_parts_in(block, round);
+        if (to != from)
+            copy_out(block, to, from, round.bytes);
+    }
+    if (!barrier(block))
+        return false;
+    for (uint32_t step = 0; step < (is_from_all ? block->members : 1); step++) {
+        const uint32_t member = is_from_all ? member_after(block, step) : args->root;
+        if (member != block->member)
+            copy_out(block, args->output + (is_from_all ? member * args->bytes : 0) + round.at,
+                     block->shared->scratch[member] + own_part, round.bytes);
+    }
+    return true;
+}
+
+/* Even with no bytes there is a round, which carries the signature to the other islands. */
+BLOCK_FN bool loop_rounds(struct block *block)
+{
+    const struct ferry_coll_args *args = block->args;
+    struct round round = {block->begin, 0, 0};
+    bool ok = true;
+    for (uint32_t number = 0; ok && (number == 0 || round.at < block->end); number++) {
+        round.bytes = least_of(block->end - round.at, args->round_bytes);
+        round.buf = part_offset(args->dev.scratch_bufs, 2 * block->index + number % 2);
+        if (block->has_rails && block->shared->is_symmetric)
+            ok = reduce_round_directly(block, round);
+        else if (!block->has_rails && block->kind == FERRY_REDUCE && block->members <= MOST_READ_BY_ROOT &&
+                 args->bytes * block->members <= MOST_BYTES_READ_BY_ROOT)
+            ok = collect_round(block, round);
+        else if (block->has_rails || block->kind <= FERRY_REDUCE)
+            ok = reduce_round(block, round);
+        else if (block->kind == FERRY_BROADCAST || block->kind == FERRY_ALLGATHER ||
+                 block->kind == FERRY_GATHER)
+            ok = gather_round(block, round);
+        else if (block->kind == FERRY_REDUCE_SCATTER)
+            ok = reduce_scatter_round(block, round);
+        else
+            ok = scatter_round(block, round);
+        round.at += round.bytes;
+    }
+    return ok;
+}
+
+/* A member's header says that its buffers are ready, and that it is done with the last call's scratch. */
+BLOCK_FN bool run_rounds(struct block *block)
+{
+    if (!enter(block) || !holds_for_all(exchange_headers(block, block->crew)))
+        return false;
+    const bool is_direct = block->shared->is_symmetric;
+#ifdef __CUDACC__
+    if (block->is_plain_sum && block->args->gathers_by_packets && is_direct) {
+        if (!sum_with_packets(block))
+            return false;
+        end_round(block);
+        const uint64_t abort_flag = block->crew.member == 0 ? abort_flag_after_reading(block) : 0;
+        leave(block); /* overlaps that load; a set flag stops later calls anyway */
+        return handle_abort(block->dev, abort_flag, FERRY_CAUSE_NONE, 0);
+    }
+#endif
+    end_round(block);
+    bool ok = true;
+    if (is_direct && !block->has_rails) {
+        if (block->kind <= FERRY_REDUCE_SCATTER)
+            reduce_directly(block);
+        else
+            copy_directly(block);
+        ok = barrier_after(block, true);
+    } else if (block->args->bytes > 0 || block->has_rails) {
+        ok = loop_rounds(block);
+    }
+    if (ok && block->has_rails && block->dev->survives_exits)
+        flush_rails(block);
+    return ok && leave(block);
+}
+
+#endif
