@@ -1,3 +1,4 @@
+/* ferry-bench: parses the flags, starts the communicator, and runs the chosen benchmark. */
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>

@@ -1,4 +1,4 @@
-/* The time of an allreduce at each size. */
+/* ferry-bench allreduce: the time of an allreduce at each size. */
 #include <inttypes.h>
 
 #include "bench/allreduce/batches.h"
@@ -31,14 +31,14 @@ static unsigned count_batches(const struct row *row)
     return batches_in_row(bench_largest(row->reducer->bench, ferry_now_ns() - start));
 }
 
-/* The median batch of the slowest rank. */
+/* The time of one call, from the slowest rank's median batch. */
 static double us_for_a_call(const struct row *row, uint64_t *batches_ns, uint64_t calls)
 {
     const uint64_t median_ns = (uint64_t)(bench_percentile_us(batches_ns, row->batches, 50) * 1e3);
     return (double)bench_largest(row->reducer->bench, median_ns) / 1e3 / (double)calls;
 }
 
-/* The batches follow each other with no pause, behind one that brings the ranks into step. */
+/* The batches follow each other with no pause, after one that synchronises the ranks. */
 static double time_calls(const struct row *row)
 {
     struct stream *stream = &row->reducer->stream;
@@ -53,7 +53,10 @@ static double time_calls(const struct row *row)
     return us_for_a_call(row, batches_ns, row->calls);
 }
 
-/* Short batches into an empty stream: a call that waits for room in the queue would show the GPU's time. */
+/*
+ * Times short batches on an empty stream, because a call that waited for room in the queue would measure the
+ * GPU.
+ */
 static double time_host(const struct row *row)
 {
     const uint64_t calls = row->calls < MAX_CALLS ? row->calls : MAX_CALLS;

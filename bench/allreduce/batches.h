@@ -1,4 +1,7 @@
-/* How an allreduce is timed, here and in bench/compare/, whose PyTorch script repeats these rules. */
+/*
+ * The batch sizes with which an allreduce is timed, here and in bench/compare/, whose PyTorch script repeats
+ * them.
+ */
 #ifndef FERRY_BENCH_ALLREDUCE_BATCHES_H
 #define FERRY_BENCH_ALLREDUCE_BATCHES_H
 

@@ -1,4 +1,6 @@
-/* The allreduces of a language model's answer: a prompt of 32 tokens, then 31 tokens one by one. */
+/*
+ * ferry-bench decode: the allreduces of one LLM request, a prompt of 32 tokens and then 31 tokens one by one.
+ */
 #include <inttypes.h>
 
 #include "base/text.h"
@@ -48,7 +50,7 @@ static void queue_calls(const struct decode *decode)
     }
 }
 
-/* The slowest rank's. */
+/* Returns the slowest rank's times. */
 static struct times run_round(const struct decode *decode)
 {
     const struct bench *bench = decode->reducer.bench;

@@ -1,3 +1,4 @@
+/* The kernels that fill and check an allreduce's buffer, and the one for decode --work-only. */
 #include "bench/allreduce/reduce_kernels.h"
 
 WORKER_FN const ferry_vector *expected_at(const struct periodic_buffer *buffer, uint64_t vector)

@@ -1,10 +1,10 @@
-/* The kernels of ferry-bench allreduce and decode. */
+/* Declares the kernels of ferry-bench allreduce and decode. */
 #ifndef FERRY_BENCH_ALLREDUCE_REDUCE_KERNELS_H
 #define FERRY_BENCH_ALLREDUCE_REDUCE_KERNELS_H
 
 #include "harness/kernel.h"
 
-/* A prime, so that data which lands a slice or a round away from its place does not fit in. */
+/* The period is prime, so that data at a wrong offset never matches. */
 enum { PERIOD_VECTORS = 1021 };
 
 /* A buffer that repeats the PERIOD_VECTORS at `period`, from vector number `shift` on. */

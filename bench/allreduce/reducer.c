@@ -1,3 +1,4 @@
+/* Sets up the coll and the buffer of the allreduce benchmarks, and verifies their results. */
 #include "bench/allreduce/reducer.h"
 
 #include <inttypes.h>

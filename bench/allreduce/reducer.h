@@ -1,4 +1,7 @@
-/* What allreduce and decode share: a coll, a stream, a buffer to reduce in place, and its verification. */
+/*
+ * The state that ferry-bench allreduce and decode share: a coll, a stream, a buffer to reduce in place, and
+ * its verification.
+ */
 #ifndef FERRY_BENCH_ALLREDUCE_REDUCER_H
 #define FERRY_BENCH_ALLREDUCE_REDUCER_H
 
@@ -22,7 +25,7 @@ struct reducer {
     ferry_team *team; /* NULL with --memory */
 };
 
-/* The type and the rest are the flags'. It has no buffer yet. */
+/* Takes the type, reduction and algorithm from the flags. The reducer has no buffer yet. */
 void reducer_open(struct reducer *reducer, struct bench *bench);
 void reducer_close(struct reducer *reducer);
 
@@ -30,7 +33,7 @@ void reducer_close(struct reducer *reducer);
 bool reducer_take_buffer(struct reducer *reducer, uint64_t bytes);
 void reducer_drop_buffer(struct reducer *reducer);
 
-/* Not collective. An allreduce of the buffer's first `bytes`, and how it would go. */
+/* Not collective. An allreduce of the buffer's first `bytes`, and its plan. */
 ferry_collective reducer_call(const struct reducer *reducer, uint64_t bytes);
 ferry_coll_plan reducer_plan(const struct reducer *reducer, const ferry_collective *call);
 

@@ -1,3 +1,4 @@
+/* Generates an allreduce's inputs and its expected result. */
 #include "bench/allreduce/test_data.h"
 
 #include <string.h>

@@ -1,4 +1,7 @@
-/* The rate of copies between every pair of ranks, and between each rank and all the others. */
+/*
+ * ferry-bench bandwidth: the rate of copies between every pair of ranks, and between each rank and all the
+ * others.
+ */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -110,7 +113,7 @@ static void print_heading(const struct transfers *transfers, enum bandwidth_patt
     free(columns);
 }
 
-/* With one copy to a cell the metrics are equal, and one line says it all. */
+/* With one copy to a cell the metrics are equal, so one line is enough. */
 static void print_row(const struct cell *cell, const struct rates *rates)
 {
     char row[16] = "all";

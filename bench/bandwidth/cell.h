@@ -1,4 +1,6 @@
-/* A cell of the bandwidth matrix is the copies that run at the same time. Kernels use this too. */
+/*
+ * A cell of the bandwidth matrix is a set of copies that run at the same time. Kernels include this file too.
+ */
 #ifndef FERRY_BENCH_BANDWIDTH_CELL_H
 #define FERRY_BENCH_BANDWIDTH_CELL_H
 
@@ -28,7 +30,7 @@ FERRY_FN unsigned cell_arrivals(const struct cell *cell)
     return cell->pattern == PATTERN_BOTH_WAYS ? 2 : 1;
 }
 
-/* Of the copies that are posted. */
+/* How many copies are posted. */
 FERRY_FN unsigned cell_count(const struct cell *cell)
 {
     return cell->pattern == PATTERN_MULTICAST ? 1 : cell_arrivals(cell);

@@ -1,3 +1,4 @@
+/* The kernels that run and time a cell's copies, and that fill and check their data. */
 #include "bench/bandwidth/transfer_kernels.h"
 
 /* Enough repeats to hide the proxy's round trip, and so few that no transfer starves another. */
@@ -142,7 +143,7 @@ WORKER_FN uint64_t source_word(uint64_t seed, uint64_t index)
     return (mixed ^ mixed >> 32) | 0x0101010101010101;
 }
 
-/* Among the first `bytes` of a word. */
+/* Counts the bytes that differ among the first `bytes` of a word. */
 WORKER_FN uint64_t count_differing(uint64_t difference, uint64_t bytes)
 {
     uint64_t count = 0;

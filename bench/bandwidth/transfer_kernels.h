@@ -1,4 +1,4 @@
-/* The kernels of ferry-bench bandwidth. */
+/* Declares the kernels of ferry-bench bandwidth. */
 #ifndef FERRY_BENCH_BANDWIDTH_TRANSFER_KERNELS_H
 #define FERRY_BENCH_BANDWIDTH_TRANSFER_KERNELS_H
 

@@ -1,3 +1,4 @@
+/* Sets up the channels and memory for a bandwidth pattern, and runs and verifies one cell at a time. */
 #include "bench/bandwidth/transfers.h"
 
 #include <stdlib.h>

@@ -1,4 +1,6 @@
-/* Running and verifying a cell's transfers, each a repeated copy. Every function here is collective. */
+/*
+ * Runs and verifies a cell's transfers, each of which is a repeated copy. Every function here is collective.
+ */
 #ifndef FERRY_BENCH_BANDWIDTH_TRANSFERS_H
 #define FERRY_BENCH_BANDWIDTH_TRANSFERS_H
 

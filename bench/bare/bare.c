@@ -1,4 +1,4 @@
-/* The floors that Ferry's copies are held to, with no Ferry in the path. Only rank 0 works. */
+/* ferry-bench bare: baselines for Ferry's copies, with no Ferry in the path. Only rank 0 works. */
 #include "bench/bare/bare.h"
 
 #include <inttypes.h>

@@ -1,4 +1,4 @@
-/* Back-to-back copies by memcpy or the driver, round more memory than any cache holds. */
+/* Times back-to-back copies by memcpy or the driver, over more memory than any cache holds. */
 #include <string.h>
 
 #include "base/settings.h"

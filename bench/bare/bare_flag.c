@@ -1,10 +1,13 @@
-/* The floor under a put with a signal: a host thread answers a kernel with a copy and a flag behind it. */
+/* The baseline for a put with a signal: a host thread answers a kernel with a copy, followed by a flag. */
 #include "bench/bare/bare.h"
 #include "bench/bare/bare_stream.h"
 #include "bench/common/buffers.h"
 #include "bench/common/round_trips.h"
 
-/* For one round. One that the driver holds behind the waiting kernel ends only when the kernel gives up. */
+/*
+ * The timeout of one round. If the driver queues the copy behind the waiting kernel, only this ends the
+ * round.
+ */
 #define ROUND_TIMEOUT_NS (5 * FERRY_SECOND)
 
 enum { WORDS = BARE_FLAG_BYTES / sizeof(uint64_t) };
@@ -32,7 +35,8 @@ static uint64_t body_word(uint64_t run, uint64_t index)
     return (run * WORDS + index + 1) * 0x9e3779b97f4a7c15;
 }
 
-/* The kernel checks the stamps at both ends in every round, and this what lies between them. */
+/* The kernel checks the stamps at both ends in every round, and this function checks the words between them.
+ */
 static uint64_t run(void *context, uint64_t rounds)
 {
     struct round_trips *trips = context;

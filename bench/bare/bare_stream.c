@@ -1,3 +1,4 @@
+/* Implements the baselines' stream on the CUDA driver API. */
 #include "bench/bare/bare_stream.h"
 
 #include "harness/gpu.h"
@@ -11,7 +12,7 @@
 struct bare_stream {
     CUcontext context;
     CUstream handle;
-    /* Found once: DRIVER() looks its call up every time, which would count towards the floor. */
+    /* Found once: DRIVER() looks its call up every time, which would count towards the baseline. */
     PFN_cuMemcpyAsync_v4000 copy;
     PFN_cuStreamWriteValue64_v11070 write;
     PFN_cuStreamQuery_v2000 query;

@@ -1,4 +1,4 @@
-/* A non-blocking stream, straight from the CUDA driver. A fault ends the program. */
+/* A non-blocking stream, straight from the CUDA driver. Any error exits the program. */
 #ifndef FERRY_BENCH_BARE_BARE_STREAM_H
 #define FERRY_BENCH_BARE_BARE_STREAM_H
 

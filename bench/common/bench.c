@@ -1,3 +1,4 @@
+/* Error handling, channels, allocation, calibration and percentiles for all benchmarks. */
 #include "bench/common/bench.h"
 
 #include <stdarg.h>

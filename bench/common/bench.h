@@ -1,4 +1,7 @@
-/* What the benchmarks share. Every function here is collective unless it says otherwise. */
+/*
+ * The state and helpers that all benchmarks share. Every function here is collective unless it says
+ * otherwise.
+ */
 #ifndef FERRY_BENCH_COMMON_BENCH_H
 #define FERRY_BENCH_COMMON_BENCH_H
 
@@ -39,7 +42,7 @@ void bench_must(const struct bench *bench, int status, const char *doing);
 void bench_check_workers(const struct bench *bench, const int *statuses, size_t count,
                          ferry_channel *const *channels, size_t channel_count);
 
-/* Not collective. Also notes its transport. */
+/* Not collective. Opens a channel, and records its transport in `bench`. */
 ferry_channel *bench_open(struct bench *bench, int peer, uint32_t tag);
 
 /* Not collective. A table for the producers to read. */
@@ -70,7 +73,10 @@ uint64_t bench_calibrate(const struct bench *bench, bench_run_fn *run, void *con
 uint64_t bench_calibrate_alone(const struct bench *bench, bench_run_fn *run, void *context,
                                uint64_t target_ns);
 
-/* Not collective. Room for times in the producers' own memory; then a malloc'd copy of it, in its place. */
+/*
+ * Not collective. The first allocates samples in the producers' memory. The second frees those, and returns a
+ * malloc'd copy.
+ */
 uint64_t *bench_samples_create(const struct bench *bench, size_t count);
 uint64_t *bench_samples_collect(const struct bench *bench, uint64_t *samples, size_t count);
 

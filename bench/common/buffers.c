@@ -1,3 +1,4 @@
+/* Allocates a benchmark's data, and finds how much memory is available for it. */
 #include "bench/common/buffers.h"
 
 #include <stdlib.h>
@@ -33,7 +34,7 @@ uint64_t buffer_room(const struct bench *bench, bool on_gpu)
 {
     if (on_gpu)
         return harness_gpu_free_bytes() / 10 * 9 / (uint64_t)bench->self.gpu_ranks;
-    /* The host grants more than it has, and then ends a process. */
+    /* Linux overcommits memory, and kills a process when it runs out. */
     const uint64_t available = number_in_file("/proc/meminfo", "MemAvailable:", 1024);
     const uint64_t limit = number_in_file("/sys/fs/cgroup/memory.max", "", 1);
     return (available < limit ? available : limit) / 2 / (uint64_t)bench->self.local_size;

@@ -1,4 +1,4 @@
-/* A benchmark's data in the kind of memory that --memory names. Nothing here is collective. */
+/* Allocates a benchmark's data in the kind of memory that --memory names. Nothing here is collective. */
 #ifndef FERRY_BENCH_COMMON_BUFFERS_H
 #define FERRY_BENCH_COMMON_BUFFERS_H
 
@@ -6,7 +6,7 @@
 
 /* In each of these, `kind` is a memory_kind or MEMORY_FERRY. */
 
-/* Whether only a kernel can go over it. Managed memory counts, so that it stays on the GPU. */
+/* Whether only a kernel can fill and check it. Managed memory counts, so that it stays on the GPU. */
 bool buffer_is_on_gpu(const struct bench *bench, int kind);
 
 /* What each rank can take if all do, leaving some for the rest of the machine. */

@@ -1,4 +1,4 @@
-/* A thread that stands in for the proxy. */
+/* A polling host thread that takes the proxy's place in the baselines. */
 #ifndef FERRY_BENCH_COMMON_HOST_THREAD_H
 #define FERRY_BENCH_COMMON_HOST_THREAD_H
 
@@ -25,7 +25,7 @@ static inline void host_thread_stop(struct host_thread *host)
     pthread_join(host->thread, NULL);
 }
 
-/* Spins for longer than a round trip takes, and only then offers its core. */
+/* Spins for longer than a round trip takes, and only then yields its core. */
 static inline void host_thread_relax(uint64_t polls)
 {
     ferry_host_relax(polls < 1024 ? 0 : 1024);

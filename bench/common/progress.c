@@ -1,3 +1,4 @@
+/* Draws the progress line, if standard output is a terminal. */
 #include "bench/common/progress.h"
 
 #include <inttypes.h>
@@ -22,7 +23,7 @@ static bool parent_writes_to_terminal(void)
     if (readlink(link, target, sizeof(target) - 1) < 0 ||
         readlink("/proc/self/fd/1", own, sizeof(own) - 1) < 0)
         return false;
-    /* A wrapper, such as a shell script, shares this rank's and says nothing of the launcher's. */
+    /* A wrapper, such as a shell script, shares this rank's output, and says nothing about the launcher's. */
     return strcmp(target, own) != 0 &&
            (strstr(target, "/dev/pts/") == target || strstr(target, "/dev/tty") == target);
 }

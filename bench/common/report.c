@@ -1,3 +1,4 @@
+/* Prints a benchmark's table, and collects its JSON records on rank 0. */
 #include "bench/common/report.h"
 
 #include <errno.h>

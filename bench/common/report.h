@@ -1,4 +1,7 @@
-/* Rows for people, and records for programs. docs/benchmarks.md describes the records. */
+/*
+ * A benchmark's output: table rows for people, and JSON records for programs. docs/benchmarks.md describes
+ * the records.
+ */
 #ifndef FERRY_BENCH_COMMON_REPORT_H
 #define FERRY_BENCH_COMMON_REPORT_H
 

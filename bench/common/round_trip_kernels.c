@@ -1,3 +1,4 @@
+/* The kernel that times bare round trips to a host thread. */
 #include "bench/common/round_trip_kernels.h"
 
 KERNEL(bare_round_trip)

@@ -1,10 +1,10 @@
-/* The kernel of a round trip to the host. */
+/* Declares the kernel that times bare round trips to a host thread. */
 #ifndef FERRY_BENCH_COMMON_ROUND_TRIP_KERNELS_H
 #define FERRY_BENCH_COMMON_ROUND_TRIP_KERNELS_H
 
 #include "harness/kernel.h"
 
-/* The floor under any proxy: a fence, a store to host memory, and a poll for the host's echo. */
+/* The lower bound for any proxy: a fence, a store to host memory, and a poll for the host's echo. */
 DECLARE_KERNEL(bare_round_trip)
 {
     uint64_t *call, *echo;

@@ -1,3 +1,4 @@
+/* Runs the round-trip kernel against a host thread that answers it. */
 #include "bench/common/round_trips.h"
 
 #include <inttypes.h>

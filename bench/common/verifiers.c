@@ -1,3 +1,4 @@
+/* Sizes the launch that fills and checks a benchmark's data, and reports wrong bytes. */
 #include "bench/common/verifiers.h"
 
 #include <inttypes.h>

@@ -1,4 +1,7 @@
-/* The ring alone, with a consumer that only checks the triggers, and the bare round trip beside it. */
+/*
+ * ferry-bench fifo: the FIFO alone, with a consumer that only checks the triggers, and the bare round trip
+ * for comparison.
+ */
 #include <inttypes.h>
 #include <stdlib.h>
 

@@ -1,3 +1,4 @@
+/* The kernel that posts numbered triggers into a FIFO. */
 #include "bench/fifo/fifo_kernels.h"
 
 KERNEL(fill_ring)

@@ -1,4 +1,4 @@
-/* The kernel of ferry-bench fifo. */
+/* Declares the kernel of ferry-bench fifo. */
 #ifndef FERRY_BENCH_FIFO_FIFO_KERNELS_H
 #define FERRY_BENCH_FIFO_FIFO_KERNELS_H
 

@@ -1,4 +1,7 @@
-/* Post to seen: half a ping-pong between ranks 0 and 1, or a rank's own signal when it runs alone. */
+/*
+ * ferry-bench latency: the time from a post until the peer sees it. That is half a ping-pong between ranks 0
+ * and 1, or a rank's signal to itself when it runs alone.
+ */
 #include <inttypes.h>
 
 #include "bench/common/progress.h"

@@ -1,3 +1,4 @@
+/* The ping-pong kernel for a memory channel. */
 #include "bench/latency/memory_kernels.h"
 
 /* A barrier, which tells every member whether all have succeeded, so that they leave the loop together. */

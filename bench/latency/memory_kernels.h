@@ -1,4 +1,4 @@
-/* The kernel of ferry-bench latency over a memory channel. */
+/* Declares the kernel of ferry-bench latency over a memory channel. */
 #ifndef FERRY_BENCH_LATENCY_MEMORY_KERNELS_H
 #define FERRY_BENCH_LATENCY_MEMORY_KERNELS_H
 

@@ -1,3 +1,4 @@
+/* Sets up, runs and verifies a ping-pong over a port channel or a memory channel. */
 #include "bench/latency/ping.h"
 
 #include <inttypes.h>
@@ -50,7 +51,7 @@ void ping_close(struct ping *ping)
     free(ping->one_way_ns);
 }
 
-/* Between a put's two stamps, and all through an inline one, which repeats its stamp. */
+/* The byte between a put's two stamps, or anywhere in an inline put, which repeats its stamp. */
 static unsigned char body_byte(const struct ping_pong_arguments *in, uint64_t offset)
 {
     if (in->bytes <= 8)

@@ -1,3 +1,4 @@
+/* The ping-pong kernel for a port channel. */
 #include "bench/latency/ping_kernels.h"
 
 WORKER_FN int send_round(const struct ping_pong_arguments *in, uint64_t round)

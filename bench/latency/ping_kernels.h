@@ -1,4 +1,4 @@
-/* The kernel of ferry-bench latency and idle over a port channel. */
+/* Declares the kernel of ferry-bench latency and idle over a port channel. */
 #ifndef FERRY_BENCH_LATENCY_PING_KERNELS_H
 #define FERRY_BENCH_LATENCY_PING_KERNELS_H
 

@@ -1,3 +1,4 @@
+/* Applies each benchmark's defaults to the flags, and refuses flags that conflict. */
 #include "bench/options/defaults.h"
 
 #include <inttypes.h>

@@ -1,4 +1,4 @@
-/* What each test makes of the flags: its defaults, and the flags that do not go together. */
+/* Each benchmark's defaults for the flags, and its checks for flags that conflict. */
 #ifndef FERRY_BENCH_OPTIONS_DEFAULTS_H
 #define FERRY_BENCH_OPTIONS_DEFAULTS_H
 

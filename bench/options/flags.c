@@ -1,3 +1,4 @@
+/* Parses ferry-bench's command line with getopt_long. */
 #include "bench/options/flags.h"
 
 #include <getopt.h>

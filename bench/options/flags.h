@@ -1,4 +1,4 @@
-/* ferry-bench's command line. */
+/* The flags of ferry-bench's command line. */
 #ifndef FERRY_BENCH_OPTIONS_FLAGS_H
 #define FERRY_BENCH_OPTIONS_FLAGS_H
 

@@ -1,4 +1,4 @@
-/* What --help prints. */
+/* The text of ferry-bench --help. */
 #include "bench/options/flags.h"
 
 const char bench_help[] =
@@ -13,7 +13,7 @@ const char bench_help[] =
     "  allreduce the time of an allreduce at each size\n"
     "  decode    the 4,480 allreduces of a language model's answer\n"
     "  idle      CPU use with nothing to do, and the first signal afterwards\n"
-    "  bare      the floors: memcpy and the driver's copies on rank 0, with no Ferry in the path\n"
+    "  bare      baselines: memcpy and the driver's copies on rank 0, with no Ferry in the path\n"
     "  regions   the time and memory that each of many regions takes\n"
     "  startup   the CPU time and memory that one more communicator takes on each rank\n"
     "\n"
@@ -43,7 +43,7 @@ const char bench_help[] =
     "  --graph                          allreduce, decode: replay the calls from a CUDA graph\n"
     "  --work-only                      decode: the loads and stores with no waiting; not verified\n"
     "  --sync-only                      decode: the waiting with no data\n"
-    "  --op put|get|strided|adjacent    put: only the last can be joined\n"
+    "  --op put|get|strided|adjacent    put: only the last can be coalesced\n"
     "  --op REDUCTION                   allreduce: sum (default), product, min, max, average or\n"
     "                                   premultiplied-sum\n"
     "  --memory KIND                    put: rank 0's memory (default ferry)\n"

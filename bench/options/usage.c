@@ -1,4 +1,4 @@
-/* Reporting bad usage. */
+/* Reports bad usage, and exits. */
 #include <stdarg.h>
 #include <stdio.h>
 #include <unistd.h>

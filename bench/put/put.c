@@ -1,4 +1,7 @@
-/* Copies between rank 0 and rank 1, or within a rank that runs alone, posted by many threads and flushed. */
+/*
+ * ferry-bench put: copies between ranks 0 and 1, or within a rank that runs alone, which many threads post
+ * and flush.
+ */
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -183,7 +186,7 @@ static void tear_down(struct traffic *traffic)
     const struct bench *bench = traffic->bench;
     bench_must(bench, ferry_channel_close(traffic->channel), "closing a channel");
     bench_must(bench, ferry_region_release(traffic->region), "releasing memory");
-    /* CUDA wants memory freed only after its importers have let go of it. */
+    /* CUDA wants memory freed only after its importers have unmapped it. */
     bench_must(bench, ferry_barrier(bench->comm), "ending the releases");
     buffer_free(traffic->kind, traffic->verification.base, traffic->bytes);
     verifiers_destroy(&traffic->verifiers);

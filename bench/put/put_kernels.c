@@ -1,3 +1,4 @@
+/* The kernels that post the copies of ferry-bench put, and that fill and check their slots. */
 #include "bench/put/put_kernels.h"
 
 /* A strided destination has a gap after each block. */
@@ -6,7 +7,7 @@ WORKER_FN uint64_t stride_factor(const struct copy_plan *plan)
     return plan->op == PUT_OP_STRIDED ? 2 : 1;
 }
 
-/* Unless they are to be adjacent, the slots are shuffled so that no two copies can be joined. */
+/* Unless they are to be adjacent, the slots are shuffled so that no two copies can be coalesced. */
 WORKER_FN uint64_t destination_of(const struct copy_plan *plan, uint64_t slot)
 {
     const uint64_t place = plan->op == PUT_OP_ADJACENT ? slot : ~(slot * 0x9e3779b1) & (plan->slots - 1);
@@ -33,7 +34,8 @@ KERNEL(post_copies)
     in->statuses[self.id] = status == FERRY_OK ? ferry_flush(&in->port) : status;
 }
 
-/* What a verifier takes at a time. Neighbours on a GPU do best side by side, and CPU threads far apart. */
+/* What a verifier takes at a time. GPU threads are fastest on adjacent words, and CPU threads on distant
+ * ones. */
 #ifdef __CUDACC__
 #define CHUNK_BYTES 8
 #else

@@ -1,4 +1,4 @@
-/* The kernels of ferry-bench put. */
+/* Declares the kernels of ferry-bench put. */
 #ifndef FERRY_BENCH_PUT_PUT_KERNELS_H
 #define FERRY_BENCH_PUT_PUT_KERNELS_H
 

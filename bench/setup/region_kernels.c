@@ -1,3 +1,4 @@
+/* The kernels that stamp each region, and that check the stamps. */
 #include "bench/setup/region_kernels.h"
 
 KERNEL(stamp_regions)

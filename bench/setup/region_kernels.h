@@ -1,4 +1,4 @@
-/* The kernels of ferry-bench regions. */
+/* Declares the kernels of ferry-bench regions. */
 #ifndef FERRY_BENCH_SETUP_REGION_KERNELS_H
 #define FERRY_BENCH_SETUP_REGION_KERNELS_H
 

@@ -1,4 +1,7 @@
-/* What each of many regions costs in time and in memory, which should not depend on how many there are. */
+/*
+ * ferry-bench regions: the time and memory that each of many regions takes, which should not depend on their
+ * number.
+ */
 #include <inttypes.h>
 #include <malloc.h>
 #include <stdlib.h>
@@ -17,7 +20,8 @@ struct neighbours {
     struct bench *bench;
     int kind;
     int previous_rank;
-    ferry_channel *channels[2]; /* to the next rank and to the previous; the same if those are */
+    ferry_channel
+        *channels[2]; /* to the next rank and to the previous; one channel if they are the same rank */
     struct verifiers verifiers;
     int *status;
 };
@@ -146,7 +150,7 @@ static void release(const struct bench *bench, const struct batch *batch, struct
     for (uint64_t i = 0; i < batch->count; i++)
         bench_must(bench, ferry_region_release(batch->regions[i]), "releasing memory");
     costs->release_us = us_for_each(batch, start);
-    /* CUDA wants memory freed only after its importers have let go of it. */
+    /* CUDA wants memory freed only after its importers have unmapped it. */
     bench_must(bench, ferry_barrier(bench->comm), "ending the releases");
 }
 

@@ -1,4 +1,4 @@
-/* What one more communicator costs a rank, when the ranks meet as ferry_comm_create() has them. */
+/* ferry-bench startup: the CPU time and memory that one more ferry_comm_create() takes on each rank. */
 #include <inttypes.h>
 #include <malloc.h>
 #include <stdlib.h>
@@ -14,7 +14,7 @@ struct cost {
     uint64_t cpu_ns, host_bytes;
 };
 
-/* Freed pages go back first, so that what is reused counts and what was only borrowed does not. */
+/* Returns freed pages to the kernel first, so that reused memory counts and temporary memory does not. */
 static uint64_t resident_bytes(const struct bench *bench)
 {
     char line[128];

@@ -1,4 +1,7 @@
-/* Ranks form equal groups, and the first rank of each signals the first of every other. */
+/*
+ * ferry-bench signal: the rate of signals. Ranks form equal groups, and the first rank of each signals the
+ * first of every other.
+ */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>

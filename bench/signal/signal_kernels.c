@@ -1,3 +1,4 @@
+/* The kernels that send and count signals, and that look for extra ones. */
 #include "bench/signal/signal_kernels.h"
 
 /* Signals to one peer before it is the next one's turn. */

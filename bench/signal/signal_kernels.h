@@ -1,4 +1,4 @@
-/* The kernels of ferry-bench signal. */
+/* Declares the kernels of ferry-bench signal. */
 #ifndef FERRY_BENCH_SIGNAL_SIGNAL_KERNELS_H
 #define FERRY_BENCH_SIGNAL_SIGNAL_KERNELS_H
 

@@ -1,3 +1,4 @@
+/* The libfabric baseline: opens an endpoint, and runs a window of fi_write calls. */
 #include "bench/compare/libfabric/bare.h"
 
 #include <rdma/fi_cm.h>

@@ -9,7 +9,7 @@ struct writes {
     uint64_t bytes, slots, count;
 };
 
-/* Backwards, so that no two can be joined. */
+/* Backwards, so that no two can be coalesced. */
 static inline uint64_t destination_of(struct writes writes, uint64_t slot)
 {
     return (writes.slots - 1 - slot) * writes.bytes;

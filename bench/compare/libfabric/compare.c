@@ -1,4 +1,4 @@
-/* libfabric-compare SIZE...: Ferry's puts and a loop of fi_write, in turns, on one provider and memory. */
+/* libfabric-compare SIZE...: Ferry's puts and a loop of fi_write, alternately, on one provider and memory. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -109,10 +109,10 @@ static void measure(uint64_t bytes)
             rates[variant][round] = run(variant, writes[variant]);
     for (enum variant variant = 0; variant < VARIANTS; variant++)
         qsort(rates[variant], ROUNDS, sizeof(double), compare);
-    const double ours = rates[FERRY][ROUNDS / 2], floor = rates[BARE][ROUNDS / 2];
+    const double ours = rates[FERRY][ROUNDS / 2], baseline = rates[BARE][ROUNDS / 2];
     if (rank == 0)
-        printf("%9" PRIu64 " %11.4f %11.4f %11.3f %11.3f %7.0f%%\n", bytes, ours / 1e6, floor / 1e6,
-               ours * (double)bytes / 1e9, floor * (double)bytes / 1e9, 100 * ours / floor);
+        printf("%9" PRIu64 " %11.4f %11.4f %11.3f %11.3f %7.0f%%\n", bytes, ours / 1e6, baseline / 1e6,
+               ours * (double)bytes / 1e9, baseline * (double)bytes / 1e9, 100 * ours / baseline);
     fflush(stdout);
 }
 
@@ -138,7 +138,7 @@ static void start(void)
         printf("%s\n    bytes   Ferry M/s    bare M/s  Ferry GB/s   bare GB/s    ratio\n", text);
 }
 
-/* 0 if it will not do. */
+/* Returns 0 if the size is invalid. */
 static uint64_t size_from(const char *text)
 {
     uint64_t bytes = 0;
@@ -147,10 +147,10 @@ static uint64_t size_from(const char *text)
 
 int main(int argc, char **argv)
 {
-    bool is_well = argc > 1;
+    bool is_ok = argc > 1;
     for (int i = 1; i < argc; i++)
-        is_well = is_well && size_from(argv[i]) > 0;
-    if (!is_well) {
+        is_ok = is_ok && size_from(argv[i]) > 0;
+    if (!is_ok) {
         fprintf(stderr, "Usage: mpirun -np 2 libfabric-compare SIZE... (such as 8 or 64K; at most 8M)\n");
         return EXIT_USAGE;
     }

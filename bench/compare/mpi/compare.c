@@ -84,7 +84,7 @@ static bool measure(uint64_t bytes)
     return wrong == 0;
 }
 
-/* 0 if it will not do. */
+/* Returns 0 if the size is invalid. */
 static uint64_t size_from(const char *text)
 {
     uint64_t bytes = 0;
@@ -95,10 +95,10 @@ static uint64_t size_from(const char *text)
 
 int main(int argc, char **argv)
 {
-    bool is_well = argc > 1;
+    bool is_ok = argc > 1;
     for (int i = 1; i < argc; i++)
-        is_well = is_well && size_from(argv[i]) > 0;
-    if (!is_well) {
+        is_ok = is_ok && size_from(argv[i]) > 0;
+    if (!is_ok) {
         fprintf(stderr, "Usage: mpirun -np N mpi-compare SIZE... (such as 896K; multiples of 4, under 8G)\n");
         return EXIT_USAGE;
     }
@@ -108,8 +108,8 @@ int main(int argc, char **argv)
     if (rank == 0)
         printf("MPI_Allreduce: f32 sum in place, ranks: %d\n      bytes    time (us)   alg GB/s  wrong\n",
                size);
-    for (int i = 1; i < argc && is_well; i++)
-        is_well = measure(size_from(argv[i]));
+    for (int i = 1; i < argc && is_ok; i++)
+        is_ok = measure(size_from(argv[i]));
     MPI_Finalize();
-    return is_well ? EXIT_SUCCESS : EXIT_FAILURE;
+    return is_ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -1,6 +1,7 @@
 /*
- * What libferry-nccl.so adds: the same calls through it and through Ferry's own API, in turns, on the same
- * buffers and stream. Times are taken as nccl-tests takes them. Run it under mpirun, on a GPU.
+ * nccl-compare: the overhead of libferry-nccl.so. It alternates the same calls through that library and
+ * through Ferry's own API, on the same buffers and stream, and times them as nccl-tests does. Run it under
+ * mpirun, on a GPU.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -35,7 +36,7 @@ static struct {
     struct stream stream;
     int rank, size;
     void *in, *out;
-} job;
+} state;
 
 static void must(int status)
 {
@@ -51,39 +52,46 @@ static void must_nccl(ncclResult_t result)
 
 static int call_ferry(int kind, size_t count)
 {
-    const ferry_collective call = {
-        (enum ferry_collective_kind)kind, FERRY_F32, FERRY_SUM, 0, job.in, job.out, count, .factor = NULL};
+    const ferry_collective call = {(enum ferry_collective_kind)kind,
+                                   FERRY_F32,
+                                   FERRY_SUM,
+                                   0,
+                                   state.in,
+                                   state.out,
+                                   count,
+                                   .factor = NULL};
     const ferry_transfer ring[] = {
-        {(job.rank + 1) % job.size, false, job.in, count * sizeof(float)},
-        {(job.rank + job.size - 1) % job.size, true, job.out, count * sizeof(float)}};
-    return kind == SEND_AND_RECEIVE ? ferry_coll_exchange(job.coll, ring, 2, job.stream.handle)
-                                    : ferry_coll_run(job.coll, &call, job.stream.handle);
+        {(state.rank + 1) % state.size, false, state.in, count * sizeof(float)},
+        {(state.rank + state.size - 1) % state.size, true, state.out, count * sizeof(float)}};
+    return kind == SEND_AND_RECEIVE ? ferry_coll_exchange(state.coll, ring, 2, state.stream.handle)
+                                    : ferry_coll_run(state.coll, &call, state.stream.handle);
 }
 
 static ncclResult_t call_nccl(int kind, size_t count)
 {
-    cudaStream_t stream = job.stream.handle;
+    cudaStream_t stream = state.stream.handle;
     switch (kind) {
     case FERRY_ALLREDUCE:
-        return ncclAllReduce(job.in, job.out, count, ncclFloat32, ncclSum, job.nccl, stream);
+        return ncclAllReduce(state.in, state.out, count, ncclFloat32, ncclSum, state.nccl, stream);
     case FERRY_REDUCE:
-        return ncclReduce(job.in, job.out, count, ncclFloat32, ncclSum, 0, job.nccl, stream);
+        return ncclReduce(state.in, state.out, count, ncclFloat32, ncclSum, 0, state.nccl, stream);
     case FERRY_REDUCE_SCATTER:
-        return ncclReduceScatter(job.in, job.out, count, ncclFloat32, ncclSum, job.nccl, stream);
+        return ncclReduceScatter(state.in, state.out, count, ncclFloat32, ncclSum, state.nccl, stream);
     case FERRY_BROADCAST:
-        return ncclBroadcast(job.in, job.out, count, ncclFloat32, 0, job.nccl, stream);
+        return ncclBroadcast(state.in, state.out, count, ncclFloat32, 0, state.nccl, stream);
     case FERRY_ALLGATHER:
-        return ncclAllGather(job.in, job.out, count, ncclFloat32, job.nccl, stream);
+        return ncclAllGather(state.in, state.out, count, ncclFloat32, state.nccl, stream);
     case FERRY_ALLTOALL:
-        return ncclAlltoAll(job.in, job.out, count, ncclFloat32, job.nccl, stream);
+        return ncclAlltoAll(state.in, state.out, count, ncclFloat32, state.nccl, stream);
     case FERRY_GATHER:
-        return ncclGather(job.in, job.out, count, ncclFloat32, 0, job.nccl, stream);
+        return ncclGather(state.in, state.out, count, ncclFloat32, 0, state.nccl, stream);
     case FERRY_SCATTER:
-        return ncclScatter(job.in, job.out, count, ncclFloat32, 0, job.nccl, stream);
+        return ncclScatter(state.in, state.out, count, ncclFloat32, 0, state.nccl, stream);
     default:
         ncclGroupStart();
-        ncclSend(job.in, count, ncclFloat32, (job.rank + 1) % job.size, job.nccl, stream);
-        ncclRecv(job.out, count, ncclFloat32, (job.rank + job.size - 1) % job.size, job.nccl, stream);
+        ncclSend(state.in, count, ncclFloat32, (state.rank + 1) % state.size, state.nccl, stream);
+        ncclRecv(state.out, count, ncclFloat32, (state.rank + state.size - 1) % state.size, state.nccl,
+                 stream);
         return ncclGroupEnd();
     }
 }
@@ -97,8 +105,8 @@ static void make_calls(int variant, int kind, size_t count)
 /* A call that all ranks have finished starts them within microseconds of each other. */
 static uint64_t start_together(void)
 {
-    must(ferry_coll_barrier(job.coll, job.stream.handle));
-    stream_finish(&job.stream);
+    must(ferry_coll_barrier(state.coll, state.stream.handle));
+    stream_finish(&state.stream);
     return ferry_now_ns();
 }
 
@@ -110,31 +118,31 @@ static int by_size(const void *one, const void *other)
 static void measure(int kind, size_t bytes)
 {
     const bool has_parts = kind == FERRY_REDUCE_SCATTER || (kind >= FERRY_ALLGATHER && kind <= FERRY_SCATTER);
-    const size_t count = bytes / 16 / (size_t)(has_parts ? job.size : 1) * 16 / sizeof(float);
+    const size_t count = bytes / 16 / (size_t)(has_parts ? state.size : 1) * 16 / sizeof(float);
     double us[TIMES][VARIANTS][ROUNDS];
     stream_graph graphs[VARIANTS];
     for (int variant = 0; variant < VARIANTS; variant++) {
         make_calls(variant, kind, count);
-        stream_finish(&job.stream);
-        stream_begin_capture(&job.stream);
+        stream_finish(&state.stream);
+        stream_begin_capture(&state.stream);
         make_calls(variant, kind, count);
-        graphs[variant] = stream_end_capture(&job.stream);
+        graphs[variant] = stream_end_capture(&state.stream);
     }
     for (int turn = 0; turn < ROUNDS * VARIANTS; turn++) {
         const int round = turn / VARIANTS, variant = (turn + round) % VARIANTS;
         uint64_t start = start_together();
         make_calls(variant, kind, count);
         us[HOST][variant][round] = (double)(ferry_now_ns() - start) / 1e3 / CALLS;
-        stream_finish(&job.stream);
+        stream_finish(&state.stream);
         us[DIRECT][variant][round] = (double)(ferry_now_ns() - start) / 1e3 / CALLS;
         start = start_together();
-        stream_replay(&job.stream, graphs[variant]);
-        stream_finish(&job.stream);
+        stream_replay(&state.stream, graphs[variant]);
+        stream_finish(&state.stream);
         us[GRAPH][variant][round] = (double)(ferry_now_ns() - start) / 1e3 / CALLS;
     }
-    if (job.rank == 0)
+    if (state.rank == 0)
         printf("%-15s %9zu", kind_names[kind], bytes);
-    for (int i = 0; i < TIMES * VARIANTS && job.rank == 0; i++) {
+    for (int i = 0; i < TIMES * VARIANTS && state.rank == 0; i++) {
         qsort(us[i / VARIANTS][i % VARIANTS], ROUNDS, sizeof(double), by_size);
         printf(" %12.2f%s", us[i / VARIANTS][i % VARIANTS][ROUNDS / 2],
                i == TIMES * VARIANTS - 1 ? "\n" : "");
@@ -150,24 +158,24 @@ static void measure_short_graph(void)
     double us[VARIANTS][ROUNDS];
     stream_graph graphs[VARIANTS];
     for (int variant = 0; variant < VARIANTS; variant++) {
-        stream_begin_capture(&job.stream);
+        stream_begin_capture(&state.stream);
         variant == THROUGH_NCCL ? must_nccl(call_nccl(FERRY_ALLREDUCE, COUNT))
                                 : must(call_ferry(FERRY_ALLREDUCE, COUNT));
-        graphs[variant] = stream_end_capture(&job.stream);
+        graphs[variant] = stream_end_capture(&state.stream);
     }
     for (int turn = 0; turn < ROUNDS * VARIANTS; turn++) {
         const int round = turn / VARIANTS, variant = (turn + round) % VARIANTS;
         const uint64_t start = start_together();
         for (int i = 0; i < CALLS; i++)
-            stream_replay(&job.stream, graphs[variant]);
-        stream_finish(&job.stream);
+            stream_replay(&state.stream, graphs[variant]);
+        stream_finish(&state.stream);
         us[variant][round] = (double)(ferry_now_ns() - start) / 1e3 / CALLS;
     }
     for (int variant = 0; variant < VARIANTS; variant++) {
         qsort(us[variant], ROUNDS, sizeof(double), by_size);
         stream_graph_destroy(graphs[variant]);
     }
-    if (job.rank == 0)
+    if (state.rank == 0)
         printf("a replay of one allreduce of 1 KiB: Ferry %.2f us, NCCL %.2f us\n",
                us[THROUGH_FERRY][ROUNDS / 2], us[THROUGH_NCCL][ROUNDS / 2]);
 }
@@ -175,18 +183,18 @@ static void measure_short_graph(void)
 /* It comes before Ferry's own coll, so it is the first to load the kernels. */
 static void start_nccl(void)
 {
-    ncclUniqueId *ids = calloc((size_t)job.size + 1, sizeof(*ids));
+    ncclUniqueId *ids = calloc((size_t)state.size + 1, sizeof(*ids));
     if (!ids)
         harness_die("calloc", "out of memory");
-    must(ferry_barrier(job.comm));
+    must(ferry_barrier(state.comm));
     const uint64_t start = ferry_now_ns();
-    if (job.rank == 0)
-        must_nccl(ncclGetUniqueId(&ids[job.size]));
-    must(ferry_allgather(job.comm, &ids[job.size], ids, sizeof(*ids)));
-    must_nccl(ncclCommInitRank(&job.nccl, job.size, ids[0], job.rank));
-    must(ferry_barrier(job.comm));
-    if (job.rank == 0)
-        printf("%d ranks: ncclGetUniqueId and ncclCommInitRank took %.0f ms\n", job.size,
+    if (state.rank == 0)
+        must_nccl(ncclGetUniqueId(&ids[state.size]));
+    must(ferry_allgather(state.comm, &ids[state.size], ids, sizeof(*ids)));
+    must_nccl(ncclCommInitRank(&state.nccl, state.size, ids[0], state.rank));
+    must(ferry_barrier(state.comm));
+    if (state.rank == 0)
+        printf("%d ranks: ncclGetUniqueId and ncclCommInitRank took %.0f ms\n", state.size,
                (double)(ferry_now_ns() - start) / 1e6);
     free(ids);
 }
@@ -200,15 +208,15 @@ int main(int argc, char **argv)
             harness_die("Usage: nccl-compare [KIB...]", "up to 16 sizes, from 1 to 65536");
     int gpus = 0;
     must(ferry_gpu_count(&gpus));
-    must(ferry_comm_create(NULL, &job.comm));
-    job.rank = ferry_comm_rank(job.comm);
-    job.size = ferry_comm_size(job.comm);
-    job.stream = stream_create(true);
+    must(ferry_comm_create(NULL, &state.comm));
+    state.rank = ferry_comm_rank(state.comm);
+    state.size = ferry_comm_size(state.comm);
+    state.stream = stream_create(true);
     start_nccl();
-    must(ferry_coll_create(job.comm, NULL, &job.coll));
-    job.in = harness_memory_alloc(MEMORY_PLAIN, MAX_BYTES);
-    job.out = harness_memory_alloc(MEMORY_PLAIN, MAX_BYTES);
-    if (job.rank == 0)
+    must(ferry_coll_create(state.comm, NULL, &state.coll));
+    state.in = harness_memory_alloc(MEMORY_PLAIN, MAX_BYTES);
+    state.out = harness_memory_alloc(MEMORY_PLAIN, MAX_BYTES);
+    if (state.rank == 0)
         printf("%-15s %9s %12s %12s %12s %12s %12s %12s\n", "median us", "bytes", "host Ferry", "host NCCL",
                "direct Ferry", "direct NCCL", "graph Ferry", "graph NCCL");
     for (int kind = 0; kind < KINDS; kind++)
@@ -216,11 +224,11 @@ int main(int argc, char **argv)
             measure(kind, sizes[i]);
     measure_short_graph();
     ncclResult_t result = ncclSuccess;
-    must_nccl(ncclCommGetAsyncError(job.nccl, &result));
+    must_nccl(ncclCommGetAsyncError(state.nccl, &result));
     must_nccl(result);
-    must(ferry_coll_status(job.coll));
-    must_nccl(ncclCommDestroy(job.nccl));
-    must(ferry_coll_destroy(job.coll));
-    must(ferry_comm_destroy(job.comm));
+    must(ferry_coll_status(state.coll));
+    must_nccl(ncclCommDestroy(state.nccl));
+    must(ferry_coll_destroy(state.coll));
+    must(ferry_comm_destroy(state.comm));
     return 0;
 }
