@@ -28,6 +28,7 @@ enum flag {
     BLOCKS,
     GROUPS,
     CHANNELS,
+    COMMUNICATORS,
     MEMORY,
     PEER_MEMORY,
     REGION_COUNTS,
@@ -53,6 +54,7 @@ enum {
     BANDWIDTH = 1 << BENCH_BANDWIDTH,
     ALLREDUCE = 1 << BENCH_ALLREDUCE,
     DECODE = 1 << BENCH_DECODE,
+    IDLE = 1 << BENCH_IDLE,
     REGIONS = 1 << BENCH_REGIONS
 };
 
@@ -78,6 +80,7 @@ static const struct {
     [BLOCKS] = {"--blocks", SIGNAL | FIFO | ALLREDUCE | DECODE, false},
     [GROUPS] = {"--groups", SIGNAL, false},
     [CHANNELS] = {"--channels", SIGNAL, false},
+    [COMMUNICATORS] = {"--communicators", IDLE, false},
     [MEMORY] = {"--memory", PUT | REGIONS | ALLREDUCE | DECODE, false},
     [PEER_MEMORY] = {"--peer-memory", PUT, false},
     [REGION_COUNTS] = {"--regions", REGIONS, false},
@@ -257,6 +260,9 @@ static void set(struct flags *flags, enum flag option, const char *value)
     case CHANNELS:
         flags->channels = within(name, value, ferry_parse_size, 1, 65536);
         break;
+    case COMMUNICATORS:
+        flags->communicators = within(name, value, ferry_parse_number, 1, 256);
+        break;
     case PAYLOAD:
         flags->payload = within(name, value, ferry_parse_size, 0, GIB);
         break;
@@ -346,6 +352,7 @@ struct flags flags_parse(int argc, char **argv)
     struct flags flags = {.output_file = "report.jsonl",
                           .type = FERRY_BF16,
                           .channels = 1,
+                          .communicators = 1,
                           .memory = MEMORY_FERRY,
                           .regions = {1000, 10000},
                           .region_count = 2};

@@ -69,7 +69,7 @@ struct flags {
     bool has_memory, has_peer_memory, has_min_bytes, has_max_bytes;
     uint64_t fifo_size, iters;
     uint64_t min_bytes, max_bytes;
-    uint64_t groups, blocks, channels, payload, gap_us;
+    uint64_t groups, blocks, channels, communicators, payload, gap_us;
     uint64_t parallel[MAX_IN_LIST], regions[MAX_IN_LIST], sizes[MAX_IN_LIST];
     unsigned parallel_count, region_count, size_count;
 };

@@ -60,6 +60,7 @@ const char bench_help[] =
     "  --blocks N                       signal, fifo; allreduce, decode: the most that a call takes\n"
     "  --groups N                       signal (default: each of 2, 4 and 8 that divides the ranks)\n"
     "  --channels N                     signal: channels to each peer\n"
+    "  --communicators N                idle: how many each rank keeps (default 1)\n"
     "  --payload S                      signal: a put of S bytes ahead of each signal\n"
     "\n"
     "KIND is ferry (from ferry_alloc), pageable, or with a GPU pinned, plain, managed, pool,\n"

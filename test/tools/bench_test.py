@@ -265,6 +265,9 @@ def test_fifo_and_idle_report_their_metrics():
     assert all(r["metrics"]["triggers_per_sec"] > 0 < r["metrics"]["floor_round_trip_us"] for r in records)
     (record,) = report("idle", "--iters", "2")
     assert record["test_category"] == "idle" and record["metrics"].keys() >= {"cpu_percent", "wake_us"}
+    (of_three,) = report("idle", "--iters", "2", "--communicators", "3")
+    assert of_three["test_config"]["communicators"] == 3 and of_three["metrics"]["in_turn_wake_us"] > 0
+    assert of_three["metrics"]["threads"] > record["metrics"]["threads"] > 0
 
 
 def test_startup_has_a_record_for_each_rank():
