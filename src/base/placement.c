@@ -72,13 +72,18 @@ bool ferry_cpus_overlap(const struct ferry_cpus *a, const struct ferry_cpus *b)
     return false;
 }
 
+bool ferry_thread_set_cpus(const struct ferry_cpus *cpus)
+{
+    return sched_setaffinity(0, sizeof(cpus->word), (const cpu_set_t *)cpus->word) == 0;
+}
+
 void ferry_thread_move_to(int node)
 {
     struct ferry_cpus cpus;
     if (node < 0)
         return;
     ferry_cpus_near(node, &cpus);
-    if (sched_setaffinity(0, sizeof(cpus.word), (cpu_set_t *)cpus.word) != 0)
+    if (!ferry_thread_set_cpus(&cpus))
         ferry_log(FERRY_LOG_INFO, "cannot move a thread to NUMA node %d: %m", node);
 }
 

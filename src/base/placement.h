@@ -23,6 +23,8 @@ void ferry_cpus_near(int node, struct ferry_cpus *cpus);
 int ferry_cpus_count(const struct ferry_cpus *cpus);
 bool ferry_cpus_overlap(const struct ferry_cpus *a, const struct ferry_cpus *b);
 
+bool ferry_thread_set_cpus(const struct ferry_cpus *cpus);
+
 /* Narrows the calling thread's mask to ferry_cpus_near(node). */
 void ferry_thread_move_to(int node);
 

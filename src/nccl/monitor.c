@@ -3,21 +3,15 @@
 #include <stdlib.h>
 
 #include "base/fork.h"
-#include "base/thread.h"
-
-#define PERIOD_NS (100 * FERRY_MS)
+#include "base/thread_pool.h"
 
 struct ferry_nccl_monitor {
     ncclComm_t comm;
     ferry_comm *ferry;
     ferry_coll *coll;
-    pthread_t thread;
+    struct ferry_pool_task task;
     atomic_bool has_logged;
-
-    /* Under the lock. */
-    pthread_cond_t wake;
-    bool stops;
-    struct ferry_nccl_monitor *next;
+    struct ferry_nccl_monitor *next; /* under the lock */
 };
 
 static struct ferry_nccl_monitor *monitors; /* under the lock */
@@ -29,8 +23,10 @@ FERRY_IN_FORKED_CHILD(forget_monitors)
     is_exiting = false;
 }
 
-static void check(struct ferry_nccl_monitor *monitor)
+static void check(void *context, bool is_readable)
 {
+    (void)is_readable;
+    struct ferry_nccl_monitor *monitor = context;
     ncclComm_t comm = monitor->comm;
     if (ferry_comm_status(monitor->ferry) != FERRY_OK || ferry_coll_status(monitor->coll) == FERRY_OK)
         return;
@@ -43,43 +39,18 @@ static void check(struct ferry_nccl_monitor *monitor)
         ferry_comm_abort(monitor->ferry);
 }
 
-static void *run(void *argument)
-{
-    struct ferry_nccl_monitor *monitor = argument;
-    for (bool stops = false; !stops;) {
-        pthread_mutex_lock(&ferry_nccl_lock);
-        if (!monitor->stops)
-            ferry_cond_wait(&monitor->wake, &ferry_nccl_lock, ferry_deadline(PERIOD_NS));
-        stops = monitor->stops;
-        pthread_mutex_unlock(&ferry_nccl_lock);
-        check(monitor);
-    }
-    return NULL;
-}
-
-static void free_monitor(struct ferry_nccl_monitor *monitor)
-{
-    pthread_cond_destroy(&monitor->wake);
-    free(monitor);
-}
-
 int ferry_nccl_monitor_start(ncclComm_t comm, ferry_comm *ferry, ferry_coll *coll)
 {
     struct ferry_nccl_monitor *monitor = malloc(sizeof(*monitor));
     if (!monitor)
         return ferry_fail_memory("a communicator");
-    *monitor = (struct ferry_nccl_monitor){.comm = comm, .ferry = ferry, .coll = coll};
-    ferry_cond_init(&monitor->wake);
+    *monitor = (struct ferry_nccl_monitor){
+        .comm = comm, .ferry = ferry, .coll = coll, .task = {.run = check, .context = monitor, .fd = -1}};
     pthread_mutex_lock(&ferry_nccl_lock);
-    const int status = ferry_thread_start(&monitor->thread, "ferry-monitor", run, monitor);
-    if (status == FERRY_OK) {
-        monitor->next = monitors;
-        monitors = monitor;
-    } else {
-        free_monitor(monitor);
-    }
+    monitor->next = monitors;
+    monitors = monitor;
     pthread_mutex_unlock(&ferry_nccl_lock);
-    return status;
+    return ferry_pool_add(&monitor->task);
 }
 
 void ferry_nccl_monitor_stop(ncclComm_t comm)
@@ -89,16 +60,12 @@ void ferry_nccl_monitor_stop(ncclComm_t comm)
     while (*link && (*link)->comm != comm)
         link = &(*link)->next;
     struct ferry_nccl_monitor *monitor = *link;
-    if (monitor) {
+    if (monitor)
         *link = monitor->next;
-        monitor->stops = true;
-        pthread_cond_signal(&monitor->wake);
-    }
     pthread_mutex_unlock(&ferry_nccl_lock);
-    if (!monitor)
-        return;
-    pthread_join(monitor->thread, NULL);
-    free_monitor(monitor);
+    if (monitor)
+        ferry_pool_remove(&monitor->task);
+    free(monitor);
 }
 
 void ferry_nccl_monitors_exit(void)
@@ -106,6 +73,6 @@ void ferry_nccl_monitors_exit(void)
     is_exiting = true;
     pthread_mutex_lock(&ferry_nccl_lock);
     for (struct ferry_nccl_monitor *monitor = monitors; monitor; monitor = monitor->next)
-        check(monitor);
+        check(monitor, false);
     pthread_mutex_unlock(&ferry_nccl_lock);
 }

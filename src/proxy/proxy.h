@@ -47,6 +47,8 @@ struct ferry_proxy_thread {
     pthread_mutex_t lock;
     pthread_cond_t wake;
     atomic_uint lock_wanted, lock_grants;
+    uint64_t sleep_ns; /* as configured */
+    struct ferry_proxy_thread *next_sleeper;
 };
 
 /* What the proxy threads share changes only under all their locks, which together are "the proxy's lock". */
@@ -64,6 +66,11 @@ struct ferry_proxy {
     pthread_mutex_t
         channels_lock; /* `channels` changes under this too, so that an abort needs no other lock */
 };
+
+static inline struct ferry_staging_target *ferry_targets_of(const struct ferry_proxy_thread *thread)
+{
+    return thread == thread->proxy->threads ? thread->proxy->targets : NULL;
+}
 
 int ferry_proxy_create(const struct ferry_proxy_config *config, struct ferry_proxy **proxy);
 

@@ -6,6 +6,7 @@
 #include "proxy/coalesce.h"
 #include "proxy/decode.h"
 #include "proxy/fanout.h"
+#include "proxy/idle.h"
 #include "proxy/queue.h"
 #include "proxy/staging/initiator.h"
 #include "proxy/staging/target.h"
@@ -25,11 +26,6 @@ static bool is_first(const struct ferry_proxy_thread *thread)
     return thread == thread->proxy->threads;
 }
 
-static struct ferry_staging_target *targets_of(const struct ferry_proxy_thread *thread)
-{
-    return is_first(thread) ? thread->proxy->targets : NULL;
-}
-
 /* ---- Endings ---- */
 
 static void fail_ring(struct ferry_proxy_thread *thread, int index)
@@ -44,7 +40,7 @@ static void fail_ring(struct ferry_proxy_thread *thread, int index)
 
 void ferry_proxy_thread_end_staging(struct ferry_proxy_thread *thread, int peer, int status)
 {
-    for (struct ferry_staging_target *target = targets_of(thread); target; target = target->next)
+    for (struct ferry_staging_target *target = ferry_targets_of(thread); target; target = target->next)
         target->closed |= peer == FERRY_NONE || target->peer == peer;
     for (struct ferry_staging_initiator *initiator = thread->proxy->initiators; initiator;
          initiator = initiator->next)
@@ -134,8 +130,7 @@ static void idle(struct ferry_proxy_thread *thread, struct ferry_backoff *backof
 {
     enum ferry_idle_step step = ferry_backoff_step(backoff);
     if (step == FERRY_IDLE_SLEEP) {
-        /* A kernel's store wakes nobody, so the sleep is short. */
-        ferry_cond_wait(&thread->wake, &thread->lock, ferry_deadline(ferry_backoff_sleep_ns(backoff)));
+        ferry_proxy_thread_sleep(thread, backoff);
     } else if (step == FERRY_IDLE_YIELD) {
         pthread_mutex_unlock(&thread->lock);
         sched_yield();
@@ -156,7 +151,7 @@ static void *run(void *argument)
         worked |= thread->fanouts && ferry_fanouts_advance(thread);
         for (int i = 0; i < proxy->ring_count; i++)
             worked |= drain(thread, i);
-        for (struct ferry_staging_target *target = targets_of(thread); target; target = target->next)
+        for (struct ferry_staging_target *target = ferry_targets_of(thread); target; target = target->next)
             worked |= ferry_target_serve(target, &proxy->regions);
         if (worked)
             ferry_backoff_reset(&backoff);
@@ -176,6 +171,7 @@ int ferry_proxy_thread_start(struct ferry_proxy *proxy, struct ferry_proxy_threa
     struct ferry_ring_config for_host = *config;
     for_host.gpu = FERRY_NONE;
     thread->proxy = proxy;
+    thread->sleep_ns = proxy->config.backoff_config->sleep_ns;
     thread->owed[0] = thread->owed[1] = config->start;
     pthread_mutex_init(&thread->lock, NULL);
     ferry_cond_init(&thread->wake);

@@ -509,6 +509,22 @@ TEST_PAIR(nccl_works_in_a_created_context)
     CHECK(current() == context);
 }
 
+TEST_PAIR(nccl_communicators_keep_two_threads_each_when_idle)
+{
+    enum { COMMS = 4, SHARED = 2 };
+    ncclComm_t comms[COMMS];
+    use_primary(rank);
+    const int before = test_await_threads("ferry-", 1 + SHARED); /* the fixture's proxy thread too */
+    for (int i = 0; i < COMMS; i++) {
+        comms[i] = join(rank);
+        sum_by_nccl(rank, comms[i]);
+    }
+    CHECK(test_await_threads("ferry-", before + 2 * COMMS) <= before + 2 * COMMS);
+    barrier(rank);
+    for (int i = 0; i < COMMS; i++)
+        CHECK_EQUAL(ncclCommDestroy(comms[i]), ncclSuccess);
+}
+
 TEST_PAIR(nccl_refuses_calls_after_a_reset_and_starts_again)
 {
     use_primary(rank);

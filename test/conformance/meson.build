@@ -5,6 +5,7 @@ conformance_cases = files(
   'channels.c',
   'fifo.c',
   'handlers.c',
+  'idle.c',
   'proxy_threads.c',
   'layouts.c',
   'memory_channels.c',

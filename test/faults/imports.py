@@ -20,7 +20,7 @@ sig(fill|empty|add|del)set sigismember libc_current_sigrtmin  # likewise
 dladdr fileno dlerror numa_max_node numa_bitmask_isbitset  # likewise
 environ stderr in6addr_any numa_nodes_ptr errno_location tls_get_addr GLOBAL_OFFSET_TABLE_ dso_handle  # data
 getenv getauxval gete?uid getp?pid sysconf clock_gettime time sched_yield fpurge  # always succeed
-pthread_(mutex|cond|condattr|attr)_\w+ pthread_once  # fail only if misused
+pthread_(mutex|cond|condattr|attr)_\w+ pthread_(once|self)  # fail only if misused
 pthread_sigmask sig(action|altstack|pending) fe[gs]etenv  # likewise
 sem_(init|post|destroy) eventfd_(read|write) shutdown dlclose  # likewise
 nanosleep sem_wait  # fail only on a signal, and are called in loops

@@ -93,6 +93,7 @@ static CUresult create(unsigned flags, CUstream *created)
     if (pthread_create(&thread, NULL, serve, stream) != 0)
         violation("cannot make a thread for a stream");
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_setname_np(thread, "mock-stream"); /* or it would have the name of the thread that created it */
     pthread_detach(thread);
     *created = streams = stream;
     return CUDA_SUCCESS;

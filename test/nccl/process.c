@@ -108,6 +108,26 @@ TEST(a_forked_child_starts_a_job_whatever_its_parents_threads_were_doing)
     }
 }
 
+TEST_RANKS(ten_idle_communicators_keep_few_threads_and_use_little_cpu_time, 2, true)
+{
+    enum { COMMS = 10, SHARED = 2 };
+    const int most = COMMS * (on_gpu ? 2 : 1) + SHARED;
+    ncclComm_t comms[COMMS] = {rank->comm};
+    for (int i = 1; i < COMMS; i++)
+        NCCL_OK(ncclCommSplit(rank->comm, 0, rank->id, &comms[i], NULL));
+    for (int i = 0; i < COMMS; i++)
+        exercise(rank, comms[i], rank->id, 2);
+    CHECK(test_await_threads("ferry-", most) <= most);
+    CHECK(TEST_IS_SANITIZED || test_idle_cpu_percent(6) < 6);
+    test_barrier(rank);
+    for (int i = 0; i < COMMS; i++) {
+        exercise(rank, comms[i], rank->id, 2);
+        NCCL_OK(ncclCommDestroy(comms[i]));
+    }
+    rank->comm = NULL;
+    CHECK_EQUAL(test_await_threads("ferry-", 0), 0);
+}
+
 static void print_and_exercise(struct rank *rank)
 {
     for (int fd = 0; fd <= STDERR_FILENO; fd++)

@@ -3,7 +3,6 @@
 #include <sched.h>
 #include <signal.h>
 #include <sys/socket.h>
-#include <time.h>
 
 #include "test/startup/job.h"
 
@@ -24,45 +23,27 @@ static int list(const char *path, void (*visit)(int number))
     return count;
 }
 
-static double seconds(clockid_t clock)
-{
-    struct timespec now;
-    CHECK(clock_gettime(clock, &now) == 0);
-    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
-}
-
-static double percent_of_a_core(void)
-{
-    const double used = seconds(CLOCK_PROCESS_CPUTIME_ID);
-    const double began = seconds(CLOCK_MONOTONIC);
-    sleep(1);
-    return 100 * (seconds(CLOCK_PROCESS_CPUTIME_ID) - used) / (seconds(CLOCK_MONOTONIC) - began);
-}
-
-static double idle_percent = 100;
+static double idle_percent;
 
 static void idle(int rank)
 {
     ferry_comm *comm = job_join(rank);
     job_exercise(comm, rank);
     usleep(300000); /* the proxy spins for 100 ms first */
-    /* The cost of a wake-up varies with what else the machine does, so take the best of a few. */
-    for (int attempt = 0; rank == 0 && attempt < 8 && idle_percent >= 2; attempt++) {
-        const double each = percent_of_a_core() / job_size;
-        idle_percent = each < idle_percent ? each : idle_percent;
-    }
+    if (rank == 0)
+        idle_percent = test_idle_cpu_percent(3);
     CHECK_OK(ferry_barrier(comm));
     job_finish(comm, rank);
 }
 
-TEST(eight_idle_communicators_use_under_2_percent_of_a_core_each)
+TEST(ten_idle_communicators_use_little_more_cpu_time_than_one)
 {
     if (TEST_IS_SANITIZED)
         test_skip("a sanitizer's time would be counted");
-    job_run_threads(8, idle);
-    printf("# an idle communicator uses %.2f%% of a core\n", idle_percent);
+    job_run_threads(10, idle);
+    printf("# ten idle communicators use %.2f%% of a core\n", idle_percent);
     fflush(stdout);
-    CHECK(idle_percent < 2);
+    CHECK(idle_percent < 6); /* twice the target; each polling for itself would take 17% */
 }
 
 static cpu_set_t inherited;

@@ -3,6 +3,7 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <glob.h>
 #include <inttypes.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -12,6 +13,7 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #include <ferry/device.h>
@@ -191,4 +193,45 @@ int test_count_shared_mappings(void)
         count += strstr(line, " rw-s ") != NULL;
     fclose(maps);
     return count;
+}
+
+static int count_threads(const char *prefix)
+{
+    glob_t paths;
+    int count = 0;
+    CHECK(glob("/proc/self/task/*/comm", 0, NULL, &paths) == 0);
+    for (size_t i = 0; i < paths.gl_pathc; i++) {
+        char name[32];
+        FILE *file = fopen(paths.gl_pathv[i], "re");
+        if (!file)
+            continue; /* it has just ended */
+        count += fgets(name, sizeof(name), file) && strncmp(name, prefix, strlen(prefix)) == 0;
+        fclose(file);
+    }
+    globfree(&paths);
+    return count;
+}
+
+int test_await_threads(const char *prefix, int most)
+{
+    int count = count_threads(prefix);
+    for (int attempt = 0; attempt < 500 && count > most; attempt++) {
+        test_sleep_ms(20);
+        count = count_threads(prefix);
+    }
+    return count;
+}
+
+double test_idle_cpu_percent(double good_enough)
+{
+    double least = 100;
+    for (int attempt = 0; attempt < 16 && least >= good_enough; attempt++) {
+        const uint64_t began_ms = test_now_ms();
+        const clock_t used = clock();
+        test_sleep_ms(500);
+        const double percent =
+            1e5 * (double)(clock() - used) / CLOCKS_PER_SEC / (double)(test_now_ms() - began_ms);
+        least = percent < least ? percent : least;
+    }
+    return least;
 }

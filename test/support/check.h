@@ -83,4 +83,11 @@ uint64_t test_now_ms(void);
 int test_count_descriptors(void);
 int test_count_shared_mappings(void);
 
+/* Waits up to 10 s for there to be at most `most` threads whose names start so. Returns how many there are.
+ */
+int test_await_threads(const char *prefix, int most);
+
+/* This process's CPU use: the least of a few samples, since what a wake-up costs varies with the load. */
+double test_idle_cpu_percent(double good_enough);
+
 #endif

@@ -1,14 +1,25 @@
 #include "core/bootstrap/control_thread.h"
 
+#include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
-#include "base/thread.h"
+#include "base/thread_pool.h"
 #include "core/bootstrap/inbox.h"
 #include "core/bootstrap/serving.h"
 #include "core/bootstrap/socks.h"
 
 enum { EVENTS = 64, MESSAGES_PER_TURN = 64 };
+
+/* The thread goes back to the pool once the sockets have been quiet for this long. */
+#define QUIET_NS (100 * FERRY_MS)
+
+struct ferry_control {
+    struct ferry_pool_task task;
+    struct ferry_serving serving;
+    uint64_t next_check; /* for silent nodes */
+    bool has_ended;      /* set under the lock */
+};
 
 static bool is_awaited(const struct ferry_oob *oob, const struct ferry_message *reply)
 {
@@ -140,10 +151,10 @@ static uint64_t cut_off_silent_nodes(const struct ferry_oob *oob)
     return ferry_deadline(silence_ns / 8);
 }
 
-/* No event tells of an acknowledgement, so the sockets are polled every millisecond. */
+/* No event tells of an acknowledgement, so this polls every millisecond. Called with the lock. */
 static void await_delivery(struct ferry_oob *oob, uint64_t next_check)
 {
-    pthread_mutex_lock(&oob->lock);
+    epoll_ctl(oob->epoll_fd, EPOLL_CTL_DEL, oob->wake_fd, NULL);
     while (oob->socks && !ferry_expired(oob->linger_until)) {
         if (ferry_expired(next_check))
             next_check = cut_off_silent_nodes(oob);
@@ -160,51 +171,59 @@ static void await_delivery(struct ferry_oob *oob, uint64_t next_check)
         oob->undelivered = oob->socks->peer;
         ferry_sock_drop(oob, oob->socks);
     }
-    pthread_mutex_unlock(&oob->lock);
 }
 
-static void *run(void *argument)
+/* Waits for events until the deadline, and handles them. Returns whether there were any. */
+static bool take_turn(struct ferry_control *control, uint64_t deadline)
 {
-    struct ferry_serving serving = {.oob = argument};
-    struct ferry_oob *oob = serving.oob;
+    struct ferry_serving *serving = &control->serving;
+    struct ferry_oob *oob = serving->oob;
     int *listeners = oob->config.listeners;
-    uint64_t next_check = ferry_deadline(oob->config.keepalive_ns);
-    for (bool closed = false; !closed;) {
-        struct epoll_event events[EVENTS];
-        bool is_ready[2] = {false, false};
-        bool starved = false;
-        const bool retries = serving.deferred.first && serving.retry_at < next_check;
-        int count = epoll_wait(oob->epoll_fd, events, EVENTS,
-                               ferry_ms_until(retries ? serving.retry_at : next_check));
-        for (int i = 0; i < count; i++) {
-            void *what = events[i].data.ptr;
-            if (what == &listeners[0] || what == &listeners[1])
-                is_ready[what == &listeners[1]] = true;
-            else if (what)
-                handle_event(&serving, what);
-            else
-                eventfd_read(oob->wake_fd, &(eventfd_t){0});
-        }
-        ferry_serving_answer(&serving);
-
-        /* Last, because accepting and dropping peers may free a socket that `events` points to. */
-        pthread_mutex_lock(&oob->lock);
-        for (int i = 0; i < 2; i++)
-            starved |= is_ready[i] && !ferry_admission_accept(oob, listeners[i]);
-        if (oob->peers_to_close > 0)
-            close_dropped_peers(&serving);
-        if (ferry_expired(next_check))
-            next_check = cut_off_silent_nodes(oob);
-        closed = oob->closed;
-        if (closed)
-            hang_up(&serving);
-        pthread_mutex_unlock(&oob->lock);
-        if (starved)
-            ferry_sleep(10 * FERRY_MS);
+    struct epoll_event events[EVENTS];
+    bool is_ready[2] = {false, false};
+    bool starved = false;
+    if (serving->deferred.first && serving->retry_at < deadline)
+        deadline = serving->retry_at;
+    const int count = epoll_wait(oob->epoll_fd, events, EVENTS, ferry_ms_until(deadline));
+    for (int i = 0; i < count; i++) {
+        void *what = events[i].data.ptr;
+        if (what == &listeners[0] || what == &listeners[1])
+            is_ready[what == &listeners[1]] = true;
+        else if (what)
+            handle_event(serving, what);
+        else
+            eventfd_read(oob->wake_fd, &(eventfd_t){0});
     }
-    epoll_ctl(oob->epoll_fd, EPOLL_CTL_DEL, oob->wake_fd, NULL);
-    await_delivery(oob, next_check);
-    return NULL;
+    ferry_serving_answer(serving);
+
+    /* Last, because accepting and dropping peers may free a socket that `events` points to. */
+    pthread_mutex_lock(&oob->lock);
+    for (int i = 0; i < 2; i++)
+        starved |= is_ready[i] && !ferry_admission_accept(oob, listeners[i]);
+    if (oob->peers_to_close > 0)
+        close_dropped_peers(serving);
+    if (ferry_expired(control->next_check))
+        control->next_check = cut_off_silent_nodes(oob);
+    if (oob->closed) {
+        hang_up(serving);
+        await_delivery(oob, control->next_check);
+        control->has_ended = true;
+        pthread_cond_broadcast(&oob->changed);
+    }
+    pthread_mutex_unlock(&oob->lock);
+    if (starved)
+        ferry_sleep(10 * FERRY_MS);
+    return count > 0;
+}
+
+static void run(void *context, bool is_readable)
+{
+    struct ferry_control *control = context;
+    const struct ferry_message_queue *deferred = &control->serving.deferred;
+    bool is_busy = is_readable || deferred->first || ferry_expired(control->next_check);
+    for (uint64_t wait_ns = 0; is_busy && !control->has_ended; wait_ns = QUIET_NS)
+        is_busy = (take_turn(control, ferry_deadline(wait_ns)) || deferred->first) &&
+                  ferry_pool_may_block() == FERRY_OK;
 }
 
 int ferry_control_thread_watch_listener(struct ferry_oob *oob, int *listener)
@@ -222,5 +241,30 @@ int ferry_control_thread_start(struct ferry_oob *oob)
     for (int *listener = oob->config.listeners; listener < oob->config.listeners + 2; listener++)
         if (status == FERRY_OK && *listener >= 0)
             status = ferry_control_thread_watch_listener(oob, listener);
-    return status == FERRY_OK ? ferry_thread_start(&oob->thread, "ferry-control", run, oob) : status;
+    if (status != FERRY_OK)
+        return status;
+    oob->control = malloc(sizeof(*oob->control));
+    if (!oob->control)
+        return ferry_fail_memory("the control thread");
+    *oob->control = (struct ferry_control){
+        .task = {.run = run, .context = oob->control, .fd = oob->epoll_fd, .name = "ferry-control"},
+        .serving.oob = oob,
+        .next_check = ferry_deadline(oob->config.keepalive_ns)};
+    status = ferry_pool_add(&oob->control->task);
+    if (status != FERRY_OK)
+        free(oob->control);
+    return status;
+}
+
+void ferry_control_thread_stop(struct ferry_oob *oob, uint64_t deadline)
+{
+    pthread_mutex_lock(&oob->lock);
+    oob->closed = true;
+    oob->linger_until = deadline;
+    eventfd_write(oob->wake_fd, 1);
+    while (!oob->control->has_ended)
+        pthread_cond_wait(&oob->changed, &oob->lock);
+    pthread_mutex_unlock(&oob->lock);
+    ferry_pool_remove(&oob->control->task);
+    free(oob->control);
 }

@@ -1,10 +1,16 @@
-/* The thread that reads the control sockets. Only this folder uses it. */
+/*
+ * The control thread reads the control sockets and answers peers' requests. It is borrowed from the process's
+ * thread pool while the sockets are busy, so it is not always the same thread.
+ */
 #ifndef FERRY_CORE_BOOTSTRAP_CONTROL_THREAD_H
 #define FERRY_CORE_BOOTSTRAP_CONTROL_THREAD_H
 
 #include "core/bootstrap/oob_private.h"
 
 int ferry_control_thread_start(struct ferry_oob *oob);
+
+/* Hangs up on all peers, and waits until the deadline for what was sent to arrive. */
+void ferry_control_thread_stop(struct ferry_oob *oob, uint64_t deadline);
 
 /* Called with the lock held. */
 int ferry_control_thread_watch_listener(struct ferry_oob *oob, int *listener);

@@ -129,12 +129,7 @@ void ferry_oob_abort(struct ferry_oob *oob)
 static void stop_thread(struct ferry_oob *oob, uint64_t deadline)
 {
     ferry_oob_list_remove(oob);
-    pthread_mutex_lock(&oob->lock);
-    oob->closed = true;
-    oob->linger_until = deadline;
-    pthread_mutex_unlock(&oob->lock);
-    eventfd_write(oob->wake_fd, 1);
-    pthread_join(oob->thread, NULL);
+    ferry_control_thread_stop(oob, deadline);
 }
 
 int ferry_oob_close(struct ferry_oob *oob, uint64_t deadline)

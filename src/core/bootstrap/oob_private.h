@@ -54,7 +54,7 @@ struct ferry_oob {
     _Atomic uint64_t last_request;
 
     /* The control thread's. */
-    pthread_t thread;
+    struct ferry_control *control;
     int epoll_fd, wake_fd;
     int undelivered;       /* after a close: a peer that did not get all its messages, or -1 */
     uint64_t failed_early; /* 1 + the first allgather that ferry_oob_fail_early() has failed, or 0 */

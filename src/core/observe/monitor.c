@@ -8,16 +8,8 @@
 #include "core/observe/trace.h"
 #include "proxy/queue_stats.h"
 
-#define TICK_NS (250 * FERRY_MS)
-
 /* So many quiet ticks end a hang. Gaps between reports double, up to so many times the patience. */
 enum { QUIET_TICKS = 3, WIDEST_GAP = 8 };
-
-struct habits {
-    unsigned quiet_ticks, gap;
-    bool has_reported; /* this hang */
-    uint64_t next_report_ns;
-};
 
 /* Returns when the FIFO that has been full and still for longest became so. */
 static uint64_t look_at_fifos(ferry_comm *comm, uint64_t now)
@@ -59,7 +51,7 @@ static bool sees_long_wait(ferry_comm *comm, uint64_t now)
 static void log_report(ferry_comm *comm)
 {
     char *text = NULL;
-    if (ferry_report_compose(comm, true, &text) != FERRY_OK)
+    if (ferry_pool_may_block() != FERRY_OK || ferry_report_compose(comm, true, &text) != FERRY_OK)
         ferry_log(FERRY_LOG_WARN, "rank %d waits for long, and cannot say more: %s", comm->rank,
                   ferry_last_error());
     char *rest = NULL;
@@ -68,43 +60,29 @@ static void log_report(ferry_comm *comm)
     free(text);
 }
 
-static void tick(ferry_comm *comm, struct habits *habits)
+static void tick(void *context, bool is_readable)
 {
+    (void)is_readable;
+    ferry_comm *comm = context;
+    struct ferry_monitor *monitor = &comm->observers->monitor;
+    if (!atomic_load(&comm->has_started))
+        return;
     struct ferry_lookout *lookout = comm->lookout;
     const uint64_t now = ferry_now_ns();
     __atomic_fetch_add(&lookout->tick, 1, __ATOMIC_RELAXED);
     if (!sees_long_wait(comm, now)) {
-        habits->has_reported &= ++habits->quiet_ticks < QUIET_TICKS;
+        monitor->has_reported &= ++monitor->quiet_ticks < QUIET_TICKS;
         return;
     }
-    habits->quiet_ticks = 0;
-    if (habits->has_reported || now < habits->next_report_ns)
+    monitor->quiet_ticks = 0;
+    if (monitor->has_reported || now < monitor->next_report_ns)
         return;
-    habits->has_reported = true;
-    habits->next_report_ns = ferry_time_add(now, habits->gap * lookout->patience_ns);
-    habits->gap *= habits->gap < WIDEST_GAP ? 2 : 1;
+    monitor->has_reported = true;
+    monitor->next_report_ns = ferry_time_add(now, monitor->gap * lookout->patience_ns);
+    monitor->gap *= monitor->gap < WIDEST_GAP ? 2 : 1;
     if (ferry_log_takes(FERRY_LOG_WARN))
         log_report(comm);
     ferry_trace_write_by_setting(comm);
-}
-
-static void *run(void *argument)
-{
-    ferry_comm *comm = argument;
-    struct ferry_observers *observers = comm->observers;
-    struct habits habits = {.gap = 1};
-    for (;;) {
-        const uint64_t due = ferry_deadline(TICK_NS);
-        pthread_mutex_lock(&observers->sleep_lock);
-        while (!atomic_load(&observers->stops) &&
-               ferry_cond_wait(&observers->wake, &observers->sleep_lock, due))
-            continue;
-        pthread_mutex_unlock(&observers->sleep_lock);
-        if (atomic_load(&observers->stops))
-            return NULL;
-        if (atomic_load(&comm->has_started))
-            tick(comm, &habits);
-    }
 }
 
 int ferry_monitor_start(ferry_comm *comm)
@@ -116,22 +94,12 @@ int ferry_monitor_start(ferry_comm *comm)
         return status;
     comm->lookout = (struct ferry_lookout *)observers->buffer->base;
     comm->lookout->patience_ns = ferry_options_report_ns(&comm->options);
-    ferry_cond_init(&observers->wake);
-    status = ferry_thread_start(&observers->thread, "ferry-monitor", run, comm);
-    observers->started = status == FERRY_OK;
-    return status;
+    observers->monitor = (struct ferry_monitor){.task = {.run = tick, .context = comm, .fd = -1}, .gap = 1};
+    return ferry_pool_add(&observers->monitor.task);
 }
 
 void ferry_monitor_stop(ferry_comm *comm)
 {
-    struct ferry_observers *observers = comm->observers;
-    if (!observers->started)
-        return;
-    pthread_mutex_lock(&observers->sleep_lock);
-    atomic_store(&observers->stops, true);
-    pthread_cond_signal(&observers->wake);
-    pthread_mutex_unlock(&observers->sleep_lock);
-    pthread_join(observers->thread, NULL);
-    pthread_cond_destroy(&observers->wake);
-    observers->started = false;
+    atomic_store(&comm->observers->stops, true);
+    ferry_pool_remove(&comm->observers->monitor.task);
 }

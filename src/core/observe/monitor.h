@@ -1,6 +1,6 @@
 /*
- * The monitor's thread ticks four times a second, which makes the waits' notes go stale, and logs a hang
- * report when a wait has grown long. It takes no lock of the proxy's until then.
+ * The monitor ticks four times a second, on the process's thread pool. A tick ages the wait records, and logs
+ * a hang report if a wait has grown long. Only the report takes the proxy's lock.
  */
 #ifndef FERRY_CORE_OBSERVE_MONITOR_H
 #define FERRY_CORE_OBSERVE_MONITOR_H

@@ -14,10 +14,8 @@ struct ferry_observers *ferry_observers_create(ferry_comm *comm)
         {FERRY_REQUEST_CLOCK, 0, ferry_serve_clock, .is_unlocked = true},
         {0}};
     struct ferry_observers *observers = ferry_comm_add_part(comm, handlers, sizeof(*observers), 0);
-    if (observers) {
+    if (observers)
         pthread_mutex_init(&observers->switching, NULL);
-        pthread_mutex_init(&observers->sleep_lock, NULL);
-    }
     return observers;
 }
 

@@ -2,6 +2,7 @@
 #ifndef FERRY_CORE_OBSERVE_OBSERVERS_H
 #define FERRY_CORE_OBSERVE_OBSERVERS_H
 
+#include "base/thread_pool.h"
 #include "core/state/comm.h"
 
 #include <limits.h>
@@ -17,6 +18,13 @@ struct ferry_full_fifo {
     _Atomic uint64_t since_ns; /* 0 unless it is full and stands still */
 };
 
+struct ferry_monitor {
+    struct ferry_pool_task task;
+    unsigned quiet_ticks, gap;
+    bool has_reported; /* this hang */
+    uint64_t next_report_ns;
+};
+
 struct ferry_observers {
 
     pthread_mutex_t switching; /* held across requests and writing; taken before the proxy's */
@@ -29,11 +37,8 @@ struct ferry_observers {
     struct ferry_full_fifo fifos[FERRY_MAX_PROXY_THREADS][2];
 
     _Atomic uint64_t blocked_ns; /* when the proxy was last found so */
-    pthread_t thread;
-    bool started;
+    struct ferry_monitor monitor;
     atomic_bool stops;
-    pthread_mutex_t sleep_lock;
-    pthread_cond_t wake;
 };
 
 struct ferry_observers *ferry_observers_create(ferry_comm *comm);

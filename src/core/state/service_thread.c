@@ -10,6 +10,9 @@
 #define LEAST_PATIENCE_NS (5 * FERRY_SECOND)
 #define ABORT_POLL_NS (10 * FERRY_MS)
 
+/* The thread ends after this long without a request. */
+#define IDLE_NS (500 * FERRY_MS)
+
 /* The kind of a request that no peer has sent. */
 enum { OWN_WORK = FERRY_REQUEST_KINDS };
 
@@ -46,8 +49,12 @@ static void *run(void *argument)
     while (!service->stops) {
         struct ferry_service_request *request = service->first;
         if (!request) {
-            pthread_cond_wait(&service->changed, &service->lock);
-            continue;
+            if (ferry_cond_wait(&service->changed, &service->lock, ferry_deadline(IDLE_NS)) ||
+                service->first || service->stops)
+                continue;
+            service->is_running = false;
+            pthread_detach(service->thread);
+            break;
         }
         pthread_mutex_unlock(&service->lock);
         answer(comm, request);
@@ -79,11 +86,11 @@ static int check_room(const ferry_comm *comm, int peer, ferry_service_fn *kind)
 static int start(ferry_comm *comm)
 {
     struct ferry_service_thread *service = &comm->service;
-    ferry_cond_init(&service->changed);
+    if (!service->has_cond)
+        ferry_cond_init(&service->changed);
+    service->has_cond = true;
     const int status = ferry_thread_start(&service->thread, "ferry-service", run, comm);
-    service->started = status == FERRY_OK;
-    if (!service->started)
-        pthread_cond_destroy(&service->changed);
+    service->is_running = status == FERRY_OK;
     return status;
 }
 
@@ -92,7 +99,7 @@ static int enqueue(ferry_comm *comm, ferry_service_fn *serve, int peer, struct f
                    const void *data)
 {
     struct ferry_service_thread *service = &comm->service;
-    const int status = service->started ? FERRY_OK : start(comm);
+    const int status = service->is_running ? FERRY_OK : start(comm);
     if (status != FERRY_OK)
         return status;
     struct ferry_service_request *copy = ferry_reserve_alloc(sizeof(*copy) + header.bytes);
@@ -214,12 +221,14 @@ void ferry_service_close(ferry_comm *comm)
 void ferry_service_stop(ferry_comm *comm)
 {
     struct ferry_service_thread *service = &comm->service;
-    if (!service->started)
+    if (!service->has_cond)
         return;
     pthread_mutex_lock(&service->lock);
+    const bool is_running = service->is_running;
     service->stops = true;
     pthread_cond_broadcast(&service->changed);
     pthread_mutex_unlock(&service->lock);
-    pthread_join(service->thread, NULL);
+    if (is_running)
+        pthread_join(service->thread, NULL);
     pthread_cond_destroy(&service->changed);
 }

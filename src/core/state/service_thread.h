@@ -1,6 +1,6 @@
 /*
  * The thread for requests that take a driver or a NIC, which the control thread must not wait for and the
- * application need not be there for. It is started by the first of them, and never asks a peer for anything.
+ * application need not be there for. It starts on demand, ends when idle, and never asks a peer for anything.
  * It also makes this rank's calls that tear down a network's objects. Those can hang in the library, and
  * cannot be taken back, so the application's thread waits for the service thread instead, with a deadline.
  */
@@ -27,9 +27,9 @@ struct ferry_service_reply {
 
 struct ferry_service_thread {
     pthread_mutex_t lock;
-    pthread_cond_t changed; /* once it has started */
+    pthread_cond_t changed; /* if `has_cond` */
     pthread_t thread;
-    bool started, is_closed, stops;
+    bool has_cond, is_running, is_closed, stops;
     struct ferry_service_request *first, *last; /* the first stays until it is done */
     uint64_t last_serial, first_since_ns;
 };

@@ -88,10 +88,7 @@ static void answer(struct ferry_staging_target *target, const struct ferry_error
 
 bool ferry_target_serve(struct ferry_staging_target *target, const struct ferry_table *regions)
 {
-    /* [signal] Pairs with the staging initiator's signal: the commands, and the data for them, have landed.
-     */
-    const uint64_t posted =
-        target->closed ? target->taken : __atomic_load_n(&target->cmd_ring->posted, __ATOMIC_ACQUIRE);
+    const uint64_t posted = ferry_target_posted(target);
     const uint64_t taken = target->taken;
     if (posted == target->done)
         return false;

@@ -30,6 +30,12 @@ struct ferry_staging_target {
     } tasks[FERRY_STAGING_CMDS];
 };
 
+/* [signal] Pairs with the initiator's signal: the commands, and the data for them, have arrived. */
+static inline uint64_t ferry_target_posted(const struct ferry_staging_target *target)
+{
+    return target->closed ? target->taken : __atomic_load_n(&target->cmd_ring->posted, __ATOMIC_ACQUIRE);
+}
+
 /* Takes commands, and answers those that are done. Returns whether anything moved. */
 bool ferry_target_serve(struct ferry_staging_target *target, const struct ferry_table *regions);
 

@@ -1,0 +1,89 @@
+#include "proxy/idle.h"
+
+#include "base/fork.h"
+#include "proxy/fanout.h"
+#include "proxy/staging/target.h"
+
+static pthread_mutex_t sleepers_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct ferry_proxy_thread *sleepers; /* newest first */
+
+FERRY_IN_FORKED_CHILD(forget_sleepers)
+{
+    pthread_mutex_init(&sleepers_lock, NULL);
+    sleepers = NULL;
+}
+
+/* Whether the thread's loop would find anything to do. Called with the thread's lock. */
+static bool has_work(const struct ferry_proxy_thread *thread)
+{
+    const struct ferry_proxy *proxy = thread->proxy;
+    bool found = thread->first_active || thread->busy || proxy->stops ||
+                 atomic_load(&proxy->aborted) != thread->has_handled_abort;
+    for (int i = 0; i < proxy->ring_count; i++)
+        found |= !thread->ring_failed[i] &&
+                 (ferry_ring_has_news(&thread->rings[i]) || ferry_ring_failure(&thread->rings[i]));
+    for (const struct ferry_fanout *fanout = thread->fanouts; fanout; fanout = fanout->next)
+        found |= fanout->is_due;
+    for (const struct ferry_staging_target *target = ferry_targets_of(thread); target; target = target->next)
+        found |= ferry_target_posted(target) != target->done;
+    return found;
+}
+
+/* A poll never waits for a communicator's lock. If that is held, its own thread wakes and waits for it. */
+static bool must_wake(struct ferry_proxy_thread *thread)
+{
+    if (pthread_mutex_trylock(&thread->lock) != 0)
+        return true;
+    const bool found = has_work(thread);
+    pthread_mutex_unlock(&thread->lock);
+    return found;
+}
+
+/* The first sleeper from `first` on that has the same period as `thread`, or NULL. */
+static struct ferry_proxy_thread *next_alike(struct ferry_proxy_thread *first,
+                                             const struct ferry_proxy_thread *thread)
+{
+    while (first && first->sleep_ns != thread->sleep_ns)
+        first = first->next_sleeper;
+    return first;
+}
+
+static void sleep_until_needed(struct ferry_proxy_thread *thread, struct ferry_backoff *backoff)
+{
+    thread->next_sleeper = sleepers;
+    sleepers = thread;
+    do {
+        if (next_alike(sleepers, thread) == thread)
+            ferry_cond_wait(&thread->wake, &sleepers_lock, ferry_deadline(ferry_backoff_sleep_ns(backoff)));
+        else
+            pthread_cond_wait(&thread->wake, &sleepers_lock);
+        /* Every thread that wakes polls, so that no change of poller leaves a gap. */
+        for (struct ferry_proxy_thread *other = next_alike(sleepers, thread); other;
+             other = next_alike(other->next_sleeper, thread))
+            if (other != thread && must_wake(other))
+                pthread_cond_signal(&other->wake);
+    } while (!must_wake(thread));
+
+    /* The work may block in a handler, so the next poller takes over first. */
+    struct ferry_proxy_thread *successor = next_alike(thread->next_sleeper, thread);
+    if (successor && next_alike(sleepers, thread) == thread)
+        pthread_cond_signal(&successor->wake);
+    struct ferry_proxy_thread **link = &sleepers;
+    while (*link != thread)
+        link = &(*link)->next_sleeper;
+    *link = thread->next_sleeper;
+}
+
+void ferry_proxy_thread_sleep(struct ferry_proxy_thread *thread, struct ferry_backoff *backoff)
+{
+    /* Only the thread itself can poll for the completion of work that is under way. */
+    if (has_work(thread)) {
+        ferry_cond_wait(&thread->wake, &thread->lock, ferry_deadline(ferry_backoff_sleep_ns(backoff)));
+        return;
+    }
+    pthread_mutex_lock(&sleepers_lock);
+    pthread_mutex_unlock(&thread->lock);
+    sleep_until_needed(thread, backoff);
+    pthread_mutex_unlock(&sleepers_lock);
+    pthread_mutex_lock(&thread->lock);
+}
