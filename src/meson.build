@@ -1,5 +1,6 @@
 sources = files(
   'base/address.c',
+  'base/agree.c',
   'base/clock.c',
   'base/copy.c',
   'base/descriptor.c',
@@ -62,7 +63,7 @@ sources = files(
   'core/bootstrap/handshake.c',
   'core/bootstrap/inbox.c',
   'core/bootstrap/launcher.c',
-  'core/bootstrap/missing_ranks.c',
+  'core/bootstrap/agreement.c',
   'core/bootstrap/oob.c',
   'core/bootstrap/oob_list.c',
   'core/bootstrap/rendezvous.c',

@@ -3,6 +3,8 @@
 #include <signal.h>
 #include <sys/socket.h>
 
+#include <ferry/team.h>
+
 #include "test/startup/nodes.h"
 
 static int culprit;
@@ -152,6 +154,43 @@ TEST(an_abort_ends_barriers_and_receives_on_both_sides)
 {
     setenv("FERRY_TIMEOUT_MS", "never", 1);
     run_with_each_culprit(2, abort_while_blocked);
+}
+
+static void *abort_later(void *comm)
+{
+    test_sleep_ms(200);
+    return abort_soon(comm);
+}
+
+/* By then, rank 1 has all that rank 0 has sent, so it would find any result that carried the abort's status.
+ */
+static void enter_after_abort(int rank)
+{
+    for (int makes_team = 0; makes_team < 2; makes_team++) {
+        const ferry_team_options options = {.side = FERRY_SIDE_HOST};
+        ferry_comm *comm = job_join(rank);
+        ferry_team *team = NULL;
+        pthread_t watchdog;
+        if (rank == 0) {
+            CHECK_EQUAL(pthread_create(&watchdog, NULL, abort_later, comm), 0);
+        } else {
+            job_sync();
+            test_sleep_ms(100);
+        }
+        CHECK_STATUS(makes_team ? ferry_team_create(comm, 4096, &options, &team) : ferry_barrier(comm),
+                     rank == 0 ? FERRY_ERR_ABORTED : FERRY_ERR_PEER_GONE);
+        if (rank == 0) {
+            CHECK_EQUAL(pthread_join(watchdog, NULL), 0);
+            job_sync();
+        }
+        job_sync();
+        CHECK_OK(ferry_comm_destroy(comm));
+    }
+}
+
+TEST(another_ranks_abort_is_reported_as_its_exit_and_never_as_ones_own_abort)
+{
+    job_run_processes(2, enter_after_abort);
 }
 
 enum { KEEPALIVE_MS = 2000 };

@@ -1,6 +1,7 @@
 /* What a peer that has the key can make a rank keep: the sizes of messages, and the queues of requests. */
 #include <fcntl.h>
 
+#include "base/agree.h"
 #include "core/bootstrap/allgather.h"
 #include "core/bootstrap/inbox.h"
 #include "core/state/comm.h"
@@ -211,4 +212,26 @@ TEST(a_service_that_is_held_up_takes_only_so_many_requests)
     ferry_service_await(comm, 0, NULL);
     CHECK_EQUAL(ferry_service_take(comm, wait_for_the_driver, &notice), FERRY_ANSWERED_LATER);
     CHECK_OK(ferry_comm_destroy(comm));
+}
+
+/* Rank 1 fails with the status in `context`, and fills its reason with no zero at the end. */
+static int gather_with_failed_rank(void *context, const void *mine, void *all, size_t bytes)
+{
+    memcpy(all, mine, bytes);
+    memset((char *)all + bytes, 'x', bytes);
+    memcpy((char *)all + bytes, context, sizeof(int32_t));
+    return FERRY_OK;
+}
+
+TEST(a_failure_gathered_as_data_names_its_rank_and_needs_no_terminator)
+{
+    static const int32_t cases[][2] = {
+        {FERRY_ERR_CUDA, FERRY_ERR_REMOTE}, {FERRY_ERR_TIMEOUT, FERRY_ERR_TIMEOUT}, {1, FERRY_ERR_REMOTE}};
+    const struct ferry_error own = {FERRY_OK, ""};
+    struct ferry_error all[2];
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        int32_t theirs = cases[i][0], mine = 0;
+        CHECK_FAILS(ferry_agree(gather_with_failed_rank, &theirs, 2, &own, &mine, all, sizeof(mine)),
+                    cases[i][1], "rank 1 failed: xxx");
+    }
 }

@@ -109,10 +109,8 @@ int ferry_oob_try_send(struct ferry_oob *oob, int peer, struct ferry_header head
 
 /* Never blocks and never connects: if there is no socket to the peer, the message is dropped. Takes `fd`. */
 void ferry_oob_post(struct ferry_oob *oob, int peer, struct ferry_header header, const void *data, int fd);
-
-/* Posts a failure, with this thread's last error as its reason. */
-void ferry_oob_post_failure(struct ferry_oob *oob, int peer, enum ferry_message_type type, uint64_t tag,
-                            int status);
+void ferry_oob_post_status(struct ferry_oob *oob, int peer, enum ferry_message_type type, uint64_t tag,
+                           const struct ferry_error *error);
 
 /*
  * Waits for the oldest message of `wanted`'s type and tag. One with more than `wanted->bytes` is an error and

@@ -125,11 +125,11 @@ void ferry_oob_post(struct ferry_oob *oob, int peer, struct ferry_header header,
     pthread_mutex_unlock(&oob->lock);
 }
 
-void ferry_oob_post_failure(struct ferry_oob *oob, int peer, enum ferry_message_type type, uint64_t tag,
-                            int status)
+void ferry_oob_post_status(struct ferry_oob *oob, int peer, enum ferry_message_type type, uint64_t tag,
+                           const struct ferry_error *error)
 {
-    const char *reason = ferry_last_error();
-    ferry_oob_post(oob, peer, (struct ferry_header){type, status, tag, strlen(reason)}, reason, -1);
+    ferry_oob_post(oob, peer, (struct ferry_header){type, error->status, tag, strlen(error->reason)},
+                   error->reason, -1);
 }
 
 /* Rank 0 gathers in rank order, and must not keep waiting for one rank when a later one has gone. */

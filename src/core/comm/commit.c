@@ -1,6 +1,6 @@
 /*
  * A three-phase commit. The first allgather makes the ranks ready, and the second tells them that all are. A
- * rank that has returned may leave at once, so it returns only when the others can find the same error
+ * rank that has returned may leave at once, so it returns only when the others can reach the same decision
  * without it: it starts once all are ready, and fails once none is.
  *
  * If the second allgather fails, the lowest rank that has not gone decides, and tells the others. If it goes
@@ -11,10 +11,10 @@
 #include "core/bootstrap/allgather.h"
 #include "core/comm/locality.h"
 
-/* A rank's `start_state`, and the body of a request. The last two are only that. */
+/* The body of a request. Up to FAILED it is also a rank's state; the last two ask about that state. */
 enum step { UNDECIDED, READY, NOT_READY, STARTED, FAILED, IS_READY, HAS_STARTED };
 
-/* A rank never becomes ready again, and an error is final. */
+/* The state only rises, only a ready rank starts, and a decision is final. */
 static void advance(ferry_comm *comm, enum step to)
 {
     uint32_t state = atomic_load(&comm->lifecycle->start_state);
@@ -73,7 +73,7 @@ static int decide(ferry_comm *comm)
     return ferry_error_raise(&error);
 }
 
-/* FERRY_ERR_REMOTE if the ranks have agreed to fail. */
+/* Asks the lowest rank that is left for its decision. FERRY_ERR_REMOTE if that is to fail. */
 static int recover(ferry_comm *comm)
 {
     for (int rank = 0;; rank++) {

@@ -1,9 +1,10 @@
-/* Making a communicator. Every way to start comes down to two allgathers, and a vote over the new sockets. */
+/* Making a communicator. Every way to start comes down to two allgathers, and a commit on the new sockets. */
 #include "core/comm/start.h"
 
 #include <assert.h>
 #include <stdlib.h>
 
+#include "base/agree.h"
 #include "base/settings.h"
 #include "base/shortage.h"
 #include "core/bootstrap/allgather.h"
@@ -29,46 +30,14 @@ static struct ferry_token proof_of(struct ferry_token key, struct ferry_token no
     return ferry_token_mac(ferry_token_mac(key, purpose, sizeof(purpose)), &nonce, sizeof(nonce));
 }
 
-/* In the place of a status: the rank has no room for the others' reasons, so none are gathered. */
-enum { HAS_NO_MEMORY = INT32_MIN };
-
 /* Even a rank with no memory takes part in the first round. It never reads what it gathers. */
 static int decline(const struct ferry_start_params *params)
 {
     static struct introduction unread[FERRY_MAX_RANKS];
     const struct introduction mine = {
-        .status = HAS_NO_MEMORY, .rank = params->self.rank, .version = FERRY_PROTOCOL_VERSION};
+        .status = FERRY_AGREE_NO_MEMORY, .rank = params->self.rank, .version = FERRY_PROTOCOL_VERSION};
     params->allgather(params->context, &mine, unread, sizeof(mine));
     return ferry_fail_memory("a communicator");
-}
-
-static int32_t status_in(const void *all, size_t bytes, int rank)
-{
-    return *(const int32_t *)((const char *)all + (size_t)rank * bytes);
-}
-
-/* Reasons are long, so they are gathered only once some rank has failed. */
-static int explain_failure(const struct ferry_start_params *params, const struct ferry_error *mine,
-                           int failed, struct ferry_error *all)
-{
-    int status = params->allgather(params->context, mine, all, sizeof(*mine));
-    return ferry_fail(FERRY_ERR_REMOTE, "rank %d failed to start: %.*s", failed, FERRY_REASON_BYTES - 1,
-                      status == FERRY_OK ? all[failed].reason : ferry_last_error());
-}
-
-/* Both records begin with a status. A rank that has failed still takes part, so that all fail together. */
-static int exchange(const struct ferry_start_params *params, const struct ferry_error *error, int32_t *mine,
-                    void *all, size_t bytes)
-{
-    *mine = error->status;
-    int status = params->allgather(params->context, mine, all, bytes);
-    for (int rank = 0; rank < params->self.size && status == FERRY_OK; rank++)
-        if (status_in(all, bytes, rank) == HAS_NO_MEMORY)
-            status = ferry_fail(FERRY_ERR_REMOTE, "rank %d failed to start: out of memory", rank);
-    for (int rank = 0; rank < params->self.size && status == FERRY_OK; rank++)
-        if (status_in(all, bytes, rank) != FERRY_OK)
-            status = explain_failure(params, error, rank, all);
-    return error->status != FERRY_OK ? ferry_error_raise(error) : status;
 }
 
 static int introduce(ferry_comm *comm, const struct ferry_start_params *params, const ferry_options *options,
@@ -88,7 +57,8 @@ static int introduce(ferry_comm *comm, const struct ferry_start_params *params, 
     const struct ferry_token key = ferry_token_with_secret(params->self.key, comm->options.secret);
     mine.counter_start = comm->options.counter_start;
     mine.proof = proof_of(key, mine.nonce);
-    int status = exchange(params, &error, &mine.status, rank_records->all, sizeof(mine));
+    int status = ferry_agree(params->allgather, params->context, comm->size, &error, &mine.status,
+                             rank_records->all, sizeof(mine));
     for (int rank = 0; rank < comm->size && status == FERRY_OK; rank++) {
         if (all[rank].rank != rank)
             status = ferry_fail(FERRY_ERR_ARGUMENT, "the allgather put rank %d in the place of rank %d",
@@ -130,8 +100,8 @@ static int swap_rank_records(ferry_comm *comm, const struct ferry_start_params *
     struct ferry_error error = {FERRY_OK, ""};
     ferry_error_keep(&error, ferry_locality_find(comm, params->parent));
     ferry_locality_write_record(comm, rank_records->cpu_words, mine);
-    int status =
-        exchange(params, &error, &mine->status, rank_records->all, ferry_rank_record_bytes(rank_records));
+    int status = ferry_agree(params->allgather, params->context, comm->size, &error, &mine->status,
+                             rank_records->all, ferry_rank_record_bytes(rank_records));
     if (status == FERRY_OK)
         ferry_locality_read_records(comm, rank_records);
     return status;
@@ -315,7 +285,8 @@ static int attend(struct arrival *arrival, ferry_comm **comm)
     status = ferry_rendezvous_prepare_tree(&arrival->rendezvous, arrival->options.socket_ifname, oob);
     if (status == FERRY_OK)
         status = begin(&params, arrival->given, &made);
-    /* Before the vote, so that a rank which goes on to its next communicator cannot find this rendezvous. */
+    /* Before the commit, so that a rank which goes on to its next communicator cannot find this rendezvous.
+     */
     ferry_rendezvous_close(oob, status);
     return finish(&params, status, made, comm);
 }

@@ -8,8 +8,8 @@ struct ferry_start_params {
     struct ferry_identity self; /* the key is what they have in common already, or zero */
     int (*allgather)(void *context, const void *mine, void *all, size_t bytes); /* returns a ferry_status */
     void *context;
-    struct ferry_token abort_key; /* by which ferry_oob_abort_by_key() ends the vote; or zero */
-    /* May be NULL. A vote of more ranks than these, taken at most once, before any of these has started. */
+    struct ferry_token abort_key; /* by which ferry_oob_abort_by_key() ends the commit; or zero */
+    /* May be NULL. Agrees with more ranks than these, at most once, before any of these has started. */
     int (*agree)(void *context, int status);
     const ferry_comm *parent; /* of a split or a shrink, whose CUDA context it keeps; or NULL */
 };

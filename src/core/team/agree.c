@@ -1,69 +1,87 @@
 /*
- * What a team's members tell each other. Each sends to every other, so no rank outside takes part, and each
- * is left with a line on which it would see any other's exit.
+ * The rounds in which a team's members agree, from creation to destruction. Each member sends to every other,
+ * so no rank outside takes part, and each is left with a socket on which it would see any other's exit.
  */
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/bootstrap/agreement.h"
 #include "core/team/team.h"
 
-/* In the place of a vote's number. */
+/* Round numbers with a fixed meaning. */
+#define MATCH_ROUND 0
 #define LEAVE_ROUND UINT32_MAX
 #define CANCEL_ROUND (UINT32_MAX - 1)
 
-/* A member that has lost touch sends this before its reason, which is then no vote to fall back. */
-#define LOST_CONTACT "lost touch with the team: "
+/* Starts the reason of a member that has given up the team, so that the others do not try a fallback. */
+#define LOST_CONTACT "lost contact with the team: "
 
-/* A vote goes on so long after a member has gone, since the others may tell the failure that it left over. */
+/* A round goes on for this long after a member's exit, since the others may still report its cause. */
 #define AFTER_LOSS_NS (400 * FERRY_MS)
 
-static struct ferry_header header_of(uint32_t number, uint32_t round, int status, size_t bytes)
+static const struct ferry_error no_error;
+
+/* `number` counts the teams that the two ranks share, which keeps concurrent creations apart. */
+static struct ferry_header header_of(uint32_t number, uint32_t round, size_t bytes)
 {
-    return (struct ferry_header){FERRY_MESSAGE_TEAM, status, (uint64_t)number << 32 | round, bytes};
+    return (struct ferry_header){FERRY_MESSAGE_TEAM, FERRY_OK, (uint64_t)number << 32 | round, bytes};
 }
 
-/* What a member puts to a vote: its data, or the reason for its failure. */
-struct contribution {
-    uint32_t round;
-    struct ferry_error error;
-    const void *data;
-    size_t bytes;
-    uint64_t deadline;
-};
-
-static struct contribution new_contribution(ferry_team *team, int status, const void *data, size_t bytes)
+/* Unlike ferry_fail_remote(), it keeps the status: a team's creation returns the same one on all members. */
+static int fail_member(int rank, int status, const char *reason)
 {
-    struct contribution contribution = {
-        team->next_round++, {FERRY_OK, ""}, data, bytes, ferry_comm_deadline(team->comm)};
-    ferry_error_keep(&contribution.error, status);
-    return contribution;
+    return ferry_fail(status, "rank %d: %s", rank, reason);
 }
 
-static int send_contribution(ferry_comm *comm, int rank, uint32_t number,
-                             const struct contribution *contribution)
+static struct ferry_agreement new_agreement(ferry_comm *comm, int status, const void *mine, void *all,
+                                            size_t bytes)
 {
-    const struct ferry_error *error = &contribution->error;
-    const bool is_good = error->status == FERRY_OK;
-    const size_t bytes = is_good ? contribution->bytes : strlen(error->reason);
-    const int status =
-        ferry_oob_send(comm->oob, rank, header_of(number, contribution->round, error->status, bytes),
-                       is_good ? contribution->data : error->reason, contribution->deadline);
-    /* It may have gone before there was a team to fail. */
+    struct ferry_agreement agreement = {
+        comm->rank, {FERRY_OK, ""}, mine, all, bytes, ferry_comm_deadline(comm), .fail_remote = fail_member};
+    ferry_error_keep(&agreement.own, status);
+    return agreement;
+}
+
+static int send_to(ferry_comm *comm, int rank, uint32_t number, uint32_t round,
+                   const struct ferry_agreement *agreement)
+{
+    const int status = ferry_agreement_send(comm->oob, rank, header_of(number, round, agreement->bytes),
+                                            agreement->mine, &agreement->own, agreement->deadline);
+    /* The rank may have gone before there was a team to fail. */
     if (status == FERRY_ERR_PEER_GONE)
         ferry_teams_lose(comm, rank, status);
     return status;
 }
 
+static struct ferry_error send_to_all(ferry_team *team, uint32_t round,
+                                      const struct ferry_agreement *agreement)
+{
+    struct ferry_error error = {FERRY_OK, ""};
+    for (int member = 0; member < team->size; member++)
+        if (member != team->member)
+            ferry_error_keep(
+                &error, send_to(team->comm, team->ranks[member], team->numbers[member], round, agreement));
+    return error;
+}
+
+static void post_to_all(const ferry_team *team, uint32_t round, const struct ferry_error *error)
+{
+    for (int member = 0; member < team->size; member++)
+        if (member != team->member)
+            ferry_oob_post_status(team->comm->oob, team->ranks[member], FERRY_MESSAGE_TEAM,
+                                  header_of(team->numbers[member], round, 0).tag, error);
+}
+
 static int receive_by(const ferry_team *team, int member, uint32_t round, uint64_t since_ns,
                       uint64_t deadline, struct ferry_message **message)
 {
-    struct ferry_header wanted = header_of(team->numbers[member], round, FERRY_OK, FERRY_MAX_MESSAGE);
+    struct ferry_header wanted = header_of(team->numbers[member], round, FERRY_MAX_MESSAGE);
     return ferry_oob_receive_since(team->comm->oob, team->ranks[member], &wanted, since_ns, deadline,
                                    message);
 }
 
-/* The member may never come, if it too has lost the one that has gone. */
+/* It also ends when another member exits, since that may keep this one from ever sending. */
 static int receive(const ferry_team *team, int member, uint32_t round, uint64_t deadline,
                    struct ferry_message **message)
 {
@@ -80,100 +98,66 @@ static int receive(const ferry_team *team, int member, uint32_t round, uint64_t 
 }
 
 /*
- * The others may have had every answer, and must not wait for this rank at the next vote. If that was the
- * last, the cancellation fails their call, or else the notice fails the team that it has returned, and they
- * do not wait for this rank when they destroy it. An exit or an abort needs no notice.
+ * Gives up the team. The others may have completed the round, so they must not wait for this rank in the next
+ * one, or in a destroy. If the round was the last, the cancellation fails their call, or else the notice
+ * fails the team that it has returned. An exit or an abort needs no notice.
  */
 static int lose_contact(ferry_team *team, int status)
 {
-    ferry_set_error(LOST_CONTACT "%s", ferry_last_error());
-    const char *reason = ferry_last_error();
     const struct ferry_loss_notice notice = {team->port.id, 0, team->comm->rank};
+    struct ferry_error error = {FERRY_OK, ""};
+    /* To the others, this rank's abort is an exit. */
+    ferry_error_keep(&error, ferry_fail(status == FERRY_ERR_ABORTED ? FERRY_ERR_PEER_GONE : status,
+                                        LOST_CONTACT "%s", ferry_last_error()));
     team->has_lost_contact = true;
-    for (int member = 0; member < team->size; member++) {
-        if (member == team->member)
-            continue;
-        ferry_oob_post(team->comm->oob, team->ranks[member],
-                       header_of(team->numbers[member], team->next_round, status, strlen(reason)), reason,
-                       -1);
-        ferry_oob_post(team->comm->oob, team->ranks[member],
-                       header_of(team->numbers[member], LEAVE_ROUND, FERRY_OK, 0), NULL, -1);
-        if (team->next_round == 1)
-            continue; /* nobody can finish without this rank's next contribution */
-        ferry_oob_post(team->comm->oob, team->ranks[member],
-                       header_of(team->numbers[member], CANCEL_ROUND, status, strlen(reason)), reason, -1);
-        if (status != FERRY_ERR_PEER_GONE && status != FERRY_ERR_ABORTED)
+    post_to_all(team, team->next_round, &error);
+    post_to_all(team, LEAVE_ROUND, &no_error);
+    if (team->next_round == MATCH_ROUND + 1)
+        return status; /* nobody can finish without this rank's next contribution */
+    post_to_all(team, CANCEL_ROUND, &error);
+    for (int member = 0; member < team->size && error.status != FERRY_ERR_PEER_GONE; member++)
+        if (member != team->member)
             ferry_notify(team->comm, team->ranks[member], FERRY_NOTICE_LOSS, &notice, sizeof(notice));
-    }
     return status;
 }
 
-static int send_to_all(ferry_team *team, const struct contribution *contribution)
-{
-    struct ferry_error error = {FERRY_OK, ""};
-    for (int member = 0; member < team->size; member++)
-        if (member != team->member)
-            ferry_error_keep(&error, send_contribution(team->comm, team->ranks[member], team->numbers[member],
-                                                       contribution));
-    return ferry_error_raise(&error);
-}
-
-static int failure_of(const ferry_team *team, int member, int status, const char *reason)
-{
-    return ferry_fail(status, "rank %d: %s", team->ranks[member], reason);
-}
-
-static int malformed(const struct ferry_message *message)
-{
-    return ferry_fail(FERRY_ERR_DENIED, "a team's message from rank %d is malformed", message->peer);
-}
-
-/* A member that has sent its contribution and then left is missed at the next vote, so failed sends can wait.
- */
+/* A failed send is reported last: a member that has left may have contributed the reason why. */
 int ferry_team_agree(ferry_team *team, int status, const void *mine, void *all, size_t bytes)
 {
-    const struct contribution contribution = new_contribution(team, status, mine, bytes);
-    struct ferry_error result = {FERRY_OK, ""};
-    struct ferry_error sending = {FERRY_OK, ""};
-    ferry_error_keep(&sending, send_to_all(team, &contribution));
+    const uint32_t round = team->next_round++;
+    struct ferry_agreement agreement = new_agreement(team->comm, status, mine, all, bytes);
+    const struct ferry_error sending = send_to_all(team, round, &agreement);
     for (int member = 0; member < team->size; member++) {
+        if (member == team->member) {
+            ferry_agreement_add_own(&agreement, member);
+            continue;
+        }
         struct ferry_message *message = NULL;
-        const int heard = member == team->member
-                              ? FERRY_OK
-                              : receive(team, member, contribution.round, contribution.deadline, &message);
-        if (heard != FERRY_OK)
-            return lose_contact(team, heard);
-        const int theirs = message ? message->header.code : status;
-        if (message && theirs != FERRY_OK)
+        status = receive(team, member, round, agreement.deadline, &message);
+        if (message && message->header.code != FERRY_OK)
             team->has_lost_contact |= strncmp(message->data, LOST_CONTACT, strlen(LOST_CONTACT)) == 0;
-        if (theirs != FERRY_OK)
-            ferry_error_keep(&result, failure_of(team, member, theirs,
-                                                 message ? message->data : contribution.error.reason));
-        else if (message && status == FERRY_OK && message->header.bytes != bytes)
-            ferry_error_keep(&result, malformed(message));
-        else if (status == FERRY_OK && bytes > 0) /* a member that has failed may have no `all` */
-            memcpy((char *)all + (size_t)member * bytes, message ? message->data : mine, bytes);
-        ferry_message_destroy(message);
+        ferry_agreement_add(&agreement, member, team->ranks[member], status, message);
     }
-    if (sending.status != FERRY_OK && result.status == FERRY_OK)
-        return lose_contact(team, ferry_error_raise(&sending));
-    return ferry_error_raise(&result);
+    status = ferry_agreement_check_complete(&agreement);
+    if (status == FERRY_OK && agreement.contributed.status == FERRY_OK)
+        status = ferry_error_raise(&sending);
+    return status == FERRY_OK ? ferry_agreement_result(&agreement) : lose_contact(team, status);
 }
 
 int ferry_team_confirm(const ferry_team *team)
 {
     int status = FERRY_OK;
     for (int member = 0; member < team->size && status == FERRY_OK; member++) {
-        const struct ferry_header wanted = header_of(team->numbers[member], CANCEL_ROUND, FERRY_OK, 0);
+        const struct ferry_header wanted = header_of(team->numbers[member], CANCEL_ROUND, 0);
         struct ferry_message *message = ferry_oob_poll(team->comm->oob, team->ranks[member], &wanted);
         if (message)
-            status = failure_of(team, member, message->header.code, message->data);
+            status = fail_member(message->peer, message->header.code, message->data);
         ferry_message_destroy(message);
     }
     return status;
 }
 
-/* It shares the next vote's number, so a member that has lost touch is heard here or there. */
+/* It uses the next round's number, so that it hears if member 0 has lost contact. */
 int ferry_team_broadcast(ferry_team *team, void *data, size_t bytes, int *fd)
 {
     const uint32_t round = team->next_round;
@@ -182,19 +166,16 @@ int ferry_team_broadcast(ferry_team *team, void *data, size_t bytes, int *fd)
         /* A descriptor that does not arrive shows when it is used. */
         for (int member = 1; member < team->size; member++)
             ferry_oob_post(team->comm->oob, team->ranks[member],
-                           header_of(team->numbers[member], round, FERRY_OK, bytes), data,
+                           header_of(team->numbers[member], round, bytes), data,
                            *fd >= 0 ? fcntl(*fd, F_DUPFD_CLOEXEC, 0) : -1);
         return FERRY_OK;
     }
     int status = receive(team, 0, round, ferry_comm_deadline(team->comm), &message);
-    if (status != FERRY_OK)
-        return lose_contact(team, status);
-    if (message->header.code != FERRY_OK) {
-        status = failure_of(team, 0, message->header.code, message->data);
-    } else if (message->header.bytes != bytes) {
-        status = malformed(message);
-    } else {
-        memcpy(data, message->data, bytes);
+    if (status == FERRY_OK)
+        status = message->header.code == FERRY_OK
+                     ? ferry_message_unpack(message, data, bytes)
+                     : fail_member(message->peer, message->header.code, message->data);
+    if (status == FERRY_OK) {
         *fd = message->fd;
         message->fd = -1;
     }
@@ -202,7 +183,7 @@ int ferry_team_broadcast(ferry_team *team, void *data, size_t bytes, int *fd)
     return status == FERRY_OK ? status : lose_contact(team, status);
 }
 
-/* ---- The first vote ---- */
+/* ---- The first round ---- */
 
 struct proposal {
     uint64_t bytes, serial;
@@ -217,13 +198,13 @@ static size_t proposal_bytes(int size)
 
 /* Ranks that only the other member has named are waiting to hear from this one. */
 static void send_to_non_members(const ferry_team *team, const struct proposal *theirs,
-                                const struct contribution *contribution)
+                                const struct ferry_agreement *agreement)
 {
     ferry_comm *comm = team->comm;
     for (int i = 0; i < theirs->size; i++) {
         const int rank = theirs->ranks[i];
         if (rank >= 0 && rank < comm->size && !ferry_team_has_rank(team, rank))
-            send_contribution(comm, rank, ++comm->teams->begun_with[rank], contribution);
+            send_to(comm, rank, ++comm->teams->begun_with[rank], MATCH_ROUND, agreement);
     }
 }
 
@@ -233,13 +214,13 @@ static const char *side_name(int side)
 }
 
 static int compare(const ferry_team *team, int rank, const struct proposal *theirs,
-                   const struct contribution *contribution)
+                   const struct ferry_agreement *agreement)
 {
-    const struct proposal *ours = contribution->data;
+    const struct proposal *ours = agreement->mine;
     const int self = team->comm->rank;
     if (theirs->size != ours->size ||
         memcmp(theirs->ranks, ours->ranks, (size_t)ours->size * sizeof(int32_t)) != 0) {
-        send_to_non_members(team, theirs, contribution);
+        send_to_non_members(team, theirs, agreement);
         return ferry_fail(FERRY_ERR_MISMATCH,
                           "ranks %d and %d disagree on a team's ranks or their order: they name %d and %d",
                           self, rank, ours->size, theirs->size);
@@ -253,21 +234,21 @@ static int compare(const ferry_team *team, int rank, const struct proposal *thei
     return FERRY_OK;
 }
 
-static int receive_proposal(ferry_team *team, int member, const struct contribution *contribution,
+static int receive_proposal(ferry_team *team, int member, const struct ferry_agreement *agreement,
                             uint64_t *serial)
 {
     struct ferry_message *message = NULL;
-    int status = receive(team, member, contribution->round, contribution->deadline, &message);
+    int status = receive(team, member, MATCH_ROUND, agreement->deadline, &message);
     if (status != FERRY_OK)
         return lose_contact(team, status);
     const struct proposal *theirs = (const struct proposal *)message->data;
     if (message->header.code != FERRY_OK)
-        status = failure_of(team, member, message->header.code, message->data);
+        status = fail_member(message->peer, message->header.code, message->data);
     else if (message->header.bytes < sizeof(*theirs) || theirs->size < 0 ||
              message->header.bytes != proposal_bytes(theirs->size))
-        status = malformed(message);
+        status = ferry_fail(FERRY_ERR_DENIED, "a team's message from rank %d is malformed", message->peer);
     else
-        status = compare(team, message->peer, theirs, contribution);
+        status = compare(team, message->peer, theirs, agreement);
     if (status == FERRY_OK && member == 0)
         *serial = theirs->serial;
     ferry_message_destroy(message);
@@ -288,17 +269,17 @@ int ferry_team_match(ferry_team *team, int status)
     }
     for (int member = 0; member < team->size; member++)
         team->numbers[member] = ++comm->teams->begun_with[team->ranks[member]];
-    const struct contribution contribution = new_contribution(team, status, ours, proposal_bytes(team->size));
-    struct ferry_error sending = {FERRY_OK, ""};
-    ferry_error_keep(&sending, send_to_all(team, &contribution));
+    const struct ferry_agreement agreement =
+        new_agreement(comm, status, ours, NULL, proposal_bytes(team->size));
+    const struct ferry_error sending = send_to_all(team, team->next_round++, &agreement);
     for (int member = 0; member < team->size && status == FERRY_OK; member++)
         if (member != team->member)
-            status = receive_proposal(team, member, &contribution, &serial);
+            status = receive_proposal(team, member, &agreement, &serial);
     free(ours);
     team->port.id = serial << 24 | (uint64_t)team->ranks[0];
     if (status == FERRY_OK && sending.status != FERRY_OK)
         return lose_contact(team, ferry_error_raise(&sending));
-    return contribution.error.status != FERRY_OK ? ferry_error_raise(&contribution.error) : status;
+    return agreement.own.status != FERRY_OK ? ferry_error_raise(&agreement.own) : status;
 }
 
 static bool is_named_earlier(const ferry_team_options *options, int index)
@@ -311,29 +292,24 @@ static bool is_named_earlier(const ferry_team_options *options, int index)
 
 int ferry_team_decline(ferry_comm *comm, const ferry_team_options *options, int status)
 {
-    struct contribution contribution = {.round = 0, .deadline = ferry_comm_deadline(comm)};
-    ferry_error_keep(&contribution.error, status);
+    const struct ferry_agreement agreement = new_agreement(comm, status, NULL, NULL, 0);
     for (int i = 0; i < (options->ranks ? options->rank_count : comm->size); i++) {
         const int rank = options->ranks ? options->ranks[i] : i;
         if (rank >= 0 && rank < comm->size && rank != comm->rank && !is_named_earlier(options, i))
-            send_contribution(comm, rank, ++comm->teams->begun_with[rank], &contribution);
+            send_to(comm, rank, ++comm->teams->begun_with[rank], MATCH_ROUND, &agreement);
     }
-    return ferry_error_raise(&contribution.error);
+    return ferry_error_raise(&agreement.own);
 }
 
-/* ---- The end ---- */
+/* ---- Leaving ---- */
 
-/* It waits for no socket, so a stopped member holds up no other's leave message. An abort stands in for one.
- */
+/* It only posts, so a stopped member delays no other. After an abort, the abort message serves instead. */
 void ferry_team_announce_leave(ferry_team *team)
 {
     if (team->has_announced_leave || atomic_load(&team->comm->proxy->aborted))
         return;
     team->has_announced_leave = true;
-    for (int member = 0; member < team->size; member++)
-        if (member != team->member)
-            ferry_oob_post(team->comm->oob, team->ranks[member],
-                           header_of(team->numbers[member], LEAVE_ROUND, FERRY_OK, 0), NULL, -1);
+    post_to_all(team, LEAVE_ROUND, &no_error);
 }
 
 int ferry_team_await_leave(ferry_team *team, uint64_t deadline)

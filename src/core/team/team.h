@@ -52,7 +52,7 @@ struct ferry_team {
 
     uint32_t *numbers; /* for each member, which of the teams that it shares with this rank this one is */
     uint32_t next_round;
-    bool has_lost_contact; /* a vote failed for want of an answer, and not by one */
+    bool has_lost_contact; /* a round failed because a contribution did not come */
     bool has_announced_leave;
     int members_left;
 
@@ -84,22 +84,22 @@ static inline bool ferry_team_has_rank(const ferry_team *team, int rank)
 
 /* ---- agree.c. A failure's reason is the last error, both going in and coming out. ---- */
 
-/* The first vote: all have been asked for the same team. It gives the team its id. */
+/* The first round: checks that all members ask for the same team. It gives the team its id. */
 int ferry_team_match(ferry_team *team, int status);
 
-/* Its stand-in for a rank that has failed before it had a team to vote with. */
+/* The first round, for a rank that has failed before it had a team. */
 int ferry_team_decline(ferry_comm *comm, const ferry_team_options *options, int status);
 
-/* An allgather too. If any member passes a failure, all get that of the first such. */
+/* An allgather that agrees on `status`: if members pass failures, all get that of the first. */
 int ferry_team_agree(ferry_team *team, int status, const void *mine, void *all, size_t bytes);
 
-/* Once the team is in use: fails if a member gave up on the last vote before this one came to it. */
+/* Once the team is in use: fails if a member gave up on the last round before this one came to it. */
 int ferry_team_confirm(const ferry_team *team);
 
 /* Gives the others member 0's data, and a copy of its descriptor unless that is -1. Each closes its own. */
 int ferry_team_broadcast(ferry_team *team, void *data, size_t bytes, int *fd);
 
-/* Both may be called again after a timeout. A member that has gone counts as heard. */
+/* Both may be called again after a timeout. A member that has gone counts as having left. */
 void ferry_team_announce_leave(ferry_team *team);
 int ferry_team_await_leave(ferry_team *team, uint64_t deadline);
 
