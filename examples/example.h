@@ -1,6 +1,6 @@
 /*
- * What the examples share. Each builds in two ways: `nvcc -x cu` makes a program for GPUs, and a C compiler
- * one for CPU ranks, where the calling thread stands in for a kernel's block.
+ * Helpers that the examples share. Each example builds in two ways: `nvcc -x cu` makes a program for GPUs,
+ * and a C compiler makes one for CPU ranks, where the calling thread takes the place of a thread block.
  */
 #ifndef FERRY_EXAMPLE_H
 #define FERRY_EXAMPLE_H
@@ -12,24 +12,25 @@
 #include <ferry/device.h>
 #include <ferry/ferry.h>
 
-static inline void insist(bool holds, const char *complaint)
+/* Prints the message and exits, unless the condition is true. */
+static inline void require(bool condition, const char *message)
 {
-    if (!holds) {
-        fprintf(stderr, "%s\n", complaint);
+    if (!condition) {
+        fprintf(stderr, "%s\n", message);
         exit(1);
     }
 }
 
-/* For a host call. The other ranks need not be told: their waits end when this one exits. */
+/* Checks a host call. The other ranks need no message: their waits fail when this rank exits. */
 static inline void check(int status)
 {
-    insist(status == FERRY_OK, ferry_last_error());
+    require(status == FERRY_OK, ferry_last_error());
 }
 
-/* For a call on a port, which gives only a code. */
+/* Checks a call on a port. Those return only a status, and do not set ferry_last_error(). */
 static inline void check_port(int status)
 {
-    insist(status == FERRY_OK, ferry_status_name(status));
+    require(status == FERRY_OK, ferry_status_name(status));
 }
 
 #ifdef __CUDACC__
@@ -39,10 +40,10 @@ static inline void check_port(int status)
 
 static inline void check_cuda(cudaError_t error)
 {
-    insist(error == cudaSuccess, cudaGetErrorString(error));
+    require(error == cudaSuccess, cudaGetErrorString(error));
 }
 
-/* Runs one block, and waits for it. */
+/* Launches the kernel as one block of `threads`, and waits for it. */
 #define RUN(kernel, threads, ...)            \
     do {                                     \
         kernel<<<1, threads>>>(__VA_ARGS__); \
@@ -50,24 +51,28 @@ static inline void check_cuda(cudaError_t error)
         check_cuda(cudaDeviceSynchronize()); \
     } while (0)
 
-/* A barrier for the block, which says whether a thread has failed. */
+/* A barrier for the block. Returns true on every thread if any thread's status is an error. */
 static __device__ __forceinline__ bool sync_failed(int status)
 {
     return __syncthreads_or(status != FERRY_OK);
 }
 
-/* To or from a kernel's memory. A copy from pageable memory may return before it has landed. */
+/*
+ * Copies to or from a kernel's memory. A cudaMemcpy from pageable memory can return early, so this also
+ * waits.
+ */
 static inline void copy(void *to, const void *from, size_t bytes)
 {
     check_cuda(cudaMemcpy(to, from, bytes, cudaMemcpyDefault));
     check_cuda(cudaDeviceSynchronize());
 }
 
-static inline ferry_comm *start(void)
+/* Creates the communicator of all ranks that the launcher has started. */
+static inline ferry_comm *create_comm(void)
 {
     ferry_comm *comm;
     int gpus;
-    check(ferry_gpu_count(&gpus)); /* says why, if there is none */
+    check(ferry_gpu_count(&gpus)); /* fails with the reason if there is no GPU */
     check(ferry_comm_create(NULL, &comm));
     return comm;
 }
@@ -88,8 +93,8 @@ static inline void copy(void *to, const void *from, size_t bytes)
     memcpy(to, from, bytes);
 }
 
-/* CPU ranks leave the GPU alone, if there is one. */
-static inline ferry_comm *start(void)
+/* CPU ranks do not use a GPU, even if the machine has one. */
+static inline ferry_comm *create_comm(void)
 {
     ferry_options options;
     ferry_comm *comm;

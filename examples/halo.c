@@ -1,6 +1,7 @@
 /*
- * A stencil on a ring of strips, one for each rank, in one persistent kernel. In each step the edge rows
- * travel to the neighbours while the inner rows are computed. Run it alone, or with: mpirun -np 4 halo
+ * A halo exchange in one persistent kernel. The ranks form a ring, and each owns a strip of a grid. In each
+ * step of the stencil, the edge rows travel to the neighbours while the inner rows are computed. Run it
+ * alone, or with: mpirun -np 4 halo
  */
 #include "example.h"
 
@@ -11,7 +12,7 @@ struct strip {
     uint32_t grid[2][ROWS + 2][COLUMNS];
 };
 
-/* Whole numbers that wrap round, so that the result is exact. */
+/* The values are integers that wrap around, so that the result can be checked exactly. */
 KERNEL_FN uint32_t stencil(const uint32_t *above, const uint32_t *row, const uint32_t *below, unsigned x)
 {
     return 3 * above[x] + 5 * below[x] + row[(x + 1) % COLUMNS] + 2 * row[(x + COLUMNS - 1) % COLUMNS];
@@ -33,35 +34,35 @@ KERNEL_FN int send_row(const ferry_port *port, ferry_ref ref, const struct strip
 }
 
 /*
- * It needs no flush and no barrier between ranks. A neighbour signals a step only when it has finished the
- * one before. So by then it has read the halo that this rank writes next, and has the row that is overwritten
- * next.
+ * The kernel needs no flush and no barrier between ranks. A neighbour signals a step only after it has
+ * finished the previous one. By then it has read the halo that this rank writes next, and has received the
+ * row that this rank overwrites next.
  */
-KERNEL relax(ferry_port up, ferry_port down, ferry_ref ref, struct strip *strip, int *outcome)
+KERNEL relax(ferry_port up, ferry_port down, ferry_ref ref, struct strip *strip, int *kernel_status)
 {
     const ferry_crew block = ferry_block();
-    const bool leads = block.member == 0;
+    const bool is_leader = block.member == 0;
     int status = FERRY_OK;
     for (int step = 0; step < STEPS && !sync_failed(status); step++) {
         const int now = step % 2;
-        if (leads)
+        if (is_leader)
             status = send_row(&up, ref, strip, now, ROWS + 1, 1);
-        if (leads && status == FERRY_OK)
+        if (is_leader && status == FERRY_OK)
             status = send_row(&down, ref, strip, now, 0, ROWS);
 
         compute(strip, now, block, 2, ROWS - 1);
 
-        if (leads && status == FERRY_OK)
+        if (is_leader && status == FERRY_OK)
             status = ferry_wait(&up, 1);
-        if (leads && status == FERRY_OK)
+        if (is_leader && status == FERRY_OK)
             status = ferry_wait(&down, 1);
         if (sync_failed(status))
             break;
         compute(strip, now, block, 1, 1);
         compute(strip, now, block, ROWS, ROWS);
     }
-    if (leads)
-        *outcome = status;
+    if (is_leader)
+        *kernel_status = status;
 }
 
 static uint32_t first_value(int y, unsigned x)
@@ -69,12 +70,12 @@ static uint32_t first_value(int y, unsigned x)
     return (uint32_t)y * 2654435761U + x * x;
 }
 
-/* Every rank computes the whole ring by itself, to compare. */
+/* Every rank computes the whole ring by itself, as a reference. */
 static bool is_right(const struct strip *strip, int rank, int size)
 {
     const int rows = size * ROWS;
     uint32_t(*ring)[COLUMNS] = (uint32_t(*)[COLUMNS])calloc(2 * (size_t)rows, sizeof(*ring));
-    insist(ring != NULL, "out of memory");
+    require(ring != NULL, "out of memory");
     for (int y = 0; y < rows; y++)
         for (unsigned x = 0; x < COLUMNS; x++)
             ring[y][x] = first_value(y, x);
@@ -93,13 +94,13 @@ static bool is_right(const struct strip *strip, int rank, int size)
 int main(void)
 {
     static struct strip on_host;
-    ferry_comm *comm = start();
+    ferry_comm *comm = create_comm();
     const int rank = ferry_comm_rank(comm), size = ferry_comm_size(comm);
 
     struct strip *strip;
-    int *outcome;
+    int *kernel_status;
     check(ferry_alloc(comm, FERRY_MEMORY_AUTO, sizeof(*strip), (void **)&strip));
-    check(ferry_alloc(comm, FERRY_MEMORY_HOST, sizeof(*outcome), (void **)&outcome));
+    check(ferry_alloc(comm, FERRY_MEMORY_HOST, sizeof(*kernel_status), (void **)&kernel_status));
     for (int y = 0; y < ROWS; y++)
         for (unsigned x = 0; x < COLUMNS; x++)
             on_host.grid[0][1 + y][x] = first_value(rank * ROWS + y, x);
@@ -113,14 +114,14 @@ int main(void)
     check(ferry_channel_open(comm, (rank + 1) % size, NULL, &down));
 
     RUN(relax, THREADS, ferry_channel_port(up), ferry_channel_port(down), ferry_region_ref(region), strip,
-        outcome);
-    check_port(*outcome);
+        kernel_status);
+    check_port(*kernel_status);
     copy(&on_host, strip, sizeof(on_host));
-    insist(is_right(&on_host, rank, size), "the strip is wrong");
+    require(is_right(&on_host, rank, size), "the strip is wrong");
     printf("rank %d: right after %d steps\n", rank, STEPS);
 
     check(ferry_comm_destroy(comm));
     check(ferry_free(strip));
-    check(ferry_free(outcome));
+    check(ferry_free(kernel_status));
     return 0;
 }

@@ -1,7 +1,8 @@
 /*
- * A prefill server sends pages of its KV cache to decode servers, which join it one after another and leave.
- * Each server is a communicator of its own. The job's communicator only stands in for the router that would
- * introduce them. The host posts, so there is no kernel. Run it with: mpirun -np 3 kv_cache
+ * KV cache transfer to peers that join and leave. A prefill server sends pages of its cache to decode
+ * servers, one after another. Each server is a communicator of its own, and adds the other as a peer. The
+ * job's communicator only plays the router that would introduce them. The host posts, so there is no kernel.
+ * Run it with: mpirun -np 3 kv_cache
  */
 #include "example.h"
 
@@ -36,8 +37,8 @@ static int source_page(int prompt, int index)
     return (5 * prompt + 7 * index) % PAGES;
 }
 
-/* Both sides do the same: swap addresses, add the other, and open a channel to it. */
-static ferry_channel *meet(const struct server *server, int other, int *peer)
+/* Both servers do the same: exchange addresses, add the other as a peer, and open a channel to it. */
+static ferry_channel *connect_to(const struct server *server, int other, int *peer)
 {
     ferry_address_blob own, others;
     check(ferry_address_export(server->comm, &own));
@@ -58,7 +59,7 @@ static void serve(const struct server *server, int decoder, ferry_piece *pieces,
     int peer;
     struct request request;
     ferry_region *theirs;
-    const ferry_port port = ferry_channel_port(meet(server, decoder, &peer));
+    const ferry_port port = ferry_channel_port(connect_to(server, decoder, &peer));
     check(ferry_recv(server->comm, peer, TAG, &request, sizeof(request), NULL));
     check(ferry_region_import(server->comm, &request.cache, &theirs));
 
@@ -72,8 +73,8 @@ static void serve(const struct server *server, int decoder, ferry_piece *pieces,
                               PROMPT_PAGES));
     check_port(ferry_signal(&port));
 
-    /* The decode server leaves when it has its pages, which frees the list and the peer's number. */
-    insist(ferry_wait(&port, 1) == FERRY_ERR_PEER_GONE, "the decode server did not leave");
+    /* The decode server leaves once it has its pages. The list and its peer number can then be reused. */
+    require(ferry_wait(&port, 1) == FERRY_ERR_PEER_GONE, "the decode server did not leave");
     check(ferry_peer_drop(server->comm, peer));
     check(ferry_region_release(theirs));
 }
@@ -95,27 +96,27 @@ static void decode(const struct server *server, int prompt)
 {
     int peer;
     struct request request;
-    const ferry_port port = ferry_channel_port(meet(server, PREFILL, &peer));
+    const ferry_port port = ferry_channel_port(connect_to(server, PREFILL, &peer));
     request.prompt = prompt;
     for (int i = 0; i < PROMPT_PAGES; i++)
         request.pages[i] = PAGES - 1 - 3 * i;
     check(ferry_region_export(server->region, &request.cache));
     check(ferry_send(server->comm, peer, TAG, &request, sizeof(request)));
     check_port(ferry_wait(&port, 1));
-    check(ferry_peer_drop(server->comm, peer)); /* from here on it writes nothing more to this cache */
+    check(ferry_peer_drop(server->comm, peer)); /* after this, the peer cannot write to the cache */
 
     copy(&on_host, server->cache, sizeof(on_host));
     for (int index = 0; index < PROMPT_PAGES; index++)
         for (int i = 0; i < PAGE_WORDS; i++)
-            insist(on_host.page[request.pages[index]][i] == word_at(source_page(prompt, index), i),
-                   "a page is wrong");
+            require(on_host.page[request.pages[index]][i] == word_at(source_page(prompt, index), i),
+                    "a page is wrong");
 }
 
 int main(void)
 {
-    struct server server = {start(), NULL, NULL, NULL};
+    struct server server = {create_comm(), NULL, NULL, NULL};
     const int rank = ferry_comm_rank(server.router);
-    insist(ferry_comm_size(server.router) > 1, "this example takes at least 2 ranks");
+    require(ferry_comm_size(server.router) > 1, "this example takes at least 2 ranks");
     check(ferry_comm_split(server.router, rank, 0, NULL, &server.comm));
     check(ferry_alloc(server.comm, FERRY_MEMORY_AUTO, sizeof(*server.cache), (void **)&server.cache));
     check(ferry_region_register(server.comm, server.cache, sizeof(*server.cache), &server.region));

@@ -15,12 +15,12 @@ enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
 enum { DEADLINE_MS = 20000, LONGEST_DEADLINE_MS = 1000000000 };
 
 /* How many deadlines a rank waits for another, all of whose earlier pairs may be hanging. */
-enum { PATIENCE = 2 * MOST_FOR_ALL_PAIRS };
+enum { CONTROL_DEADLINES = 2 * MOST_FOR_ALL_PAIRS };
 
 static const char usage[] =
     "Usage: ferry-check [--transport NAME]\n"
     "Moves and verifies data between the ranks over every transport and through a team, and prints\n"
-    "a verdict for each.\n"
+    "a result for each.\n"
     "Run it under mpirun, srun or torchrun, or alone.\n"
     "\n"
     "  --transport NAME  check only this one, which must then work for every pair\n"
@@ -104,10 +104,10 @@ static int create_comm(const struct check *check, ferry_options options, const c
 }
 
 /* Which GPU each rank takes. This also gets CUDA's slow start out of the way. */
-static void survey(struct check *check, ferry_options patient)
+static void query_ranks(struct check *check, ferry_options long_timeout)
 {
     ferry_comm *comm = NULL;
-    must(create_comm(check, patient, "auto", &comm), "cannot start");
+    must(create_comm(check, long_timeout, "auto", &comm), "cannot start");
     check->ranks = harness_alloc((size_t)check->size, sizeof(*check->ranks));
     for (int rank = 0; rank < check->size; rank++)
         must(ferry_rank_query(comm, rank, &check->ranks[rank]), "asking about a rank");
@@ -131,54 +131,55 @@ static void count_connections(struct check *check)
 /* The control communicator has no GPU, so that its streams do not compete for the hardware queues. */
 static void start(struct check *check)
 {
-    ferry_options patient = check->options;
-    if (patient.timeout_ms > 0)
-        patient.timeout_ms =
-            patient.timeout_ms < LONGEST_DEADLINE_MS / PATIENCE ? patient.timeout_ms * PATIENCE : FERRY_NONE;
-    ferry_options control = patient;
+    ferry_options long_timeout = check->options;
+    if (long_timeout.timeout_ms > 0)
+        long_timeout.timeout_ms = long_timeout.timeout_ms < LONGEST_DEADLINE_MS / CONTROL_DEADLINES
+                                      ? long_timeout.timeout_ms * CONTROL_DEADLINES
+                                      : FERRY_NONE;
+    ferry_options control = long_timeout;
     control.gpu = FERRY_NONE;
     must(ferry_options_set(&control, "FERRY_TRANSPORT", "auto"), "choosing a transport");
     must(harness_create_comm(&control, &check->control), "cannot start");
     check->rank = ferry_comm_rank(check->control);
     check->size = ferry_comm_size(check->control);
     count_connections(check);
-    survey(check, patient);
+    query_ranks(check, long_timeout);
     schedule_pairs(check);
 }
 
 /* Naming a transport fails on all ranks if one cannot use it. The others are still to be checked. */
-static bool begin_turn(const struct check *check, struct turn *turn, struct findings *findings)
+static bool begin_transport(const struct check *check, struct transport_run *run, struct results *results)
 {
-    turn->is_default = create_comm(check, check->options, turn->transport, &turn->comm) == FERRY_OK;
-    if (!turn->is_default && create_comm(check, check->options, "auto", &turn->comm) != FERRY_OK) {
-        note_failure(findings, "rank %d cannot start: %s", check->rank, ferry_last_error());
+    run->is_default = create_comm(check, check->options, run->transport, &run->comm) == FERRY_OK;
+    if (!run->is_default && create_comm(check, check->options, "auto", &run->comm) != FERRY_OK) {
+        record_failure(results, "rank %d cannot start: %s", check->rank, ferry_last_error());
         return false;
     }
     char nics[TEXT_BYTES - 100];
-    const int status = ferry_transport_describe(turn->comm, turn->transport, nics, sizeof(nics));
+    const int status = ferry_transport_describe(run->comm, run->transport, nics, sizeof(nics));
     if (status == FERRY_OK && nics[0])
-        snprintf(findings->nics, sizeof(findings->nics), "rank %d uses %s", check->rank, nics);
+        snprintf(results->nics, sizeof(results->nics), "rank %d uses %s", check->rank, nics);
     if (status != FERRY_OK)
-        note_instance(&findings->unusable, "rank %d (%s): %s", check->rank, check->ranks[check->rank].host,
-                      ferry_last_error());
+        record_instance(&results->unusable, "rank %d (%s): %s", check->rank, check->ranks[check->rank].host,
+                        ferry_last_error());
     return true;
 }
 
 static bool check_transport(const struct check *check, const char *transport)
 {
-    struct turn turn = {.transport = transport};
-    struct findings *findings = harness_alloc(1, sizeof(*findings));
-    if (begin_turn(check, &turn, findings))
+    struct transport_run run = {.transport = transport};
+    struct results *results = harness_alloc(1, sizeof(*results));
+    if (begin_transport(check, &run, results))
         for (int i = 0; i < check->peer_count; i++)
-            check_pair(check, &turn, &check->peers[i], findings);
-    const bool is_well = report_transport(check, transport, findings);
-    free(findings);
+            check_pair(check, &run, &check->peers[i], results);
+    const bool passed = report_transport(check, transport, results);
+    free(results);
     /* The abort ends what failed pairs have left, so nothing below has more to tell. */
     ferry_barrier(check->control);
-    if (turn.comm)
-        ferry_comm_abort(turn.comm);
-    ferry_comm_destroy(turn.comm);
-    return is_well;
+    if (run.comm)
+        ferry_comm_abort(run.comm);
+    ferry_comm_destroy(run.comm);
+    return passed;
 }
 
 static bool check_multicast(const struct check *check)
@@ -189,16 +190,16 @@ static bool check_multicast(const struct check *check)
 }
 
 /* Every rank gets rank 0's conclusion, and none exits before that has been printed. */
-static bool conclude(const struct check *check, bool is_well)
+static bool print_conclusion(const struct check *check, bool passed)
 {
-    is_well &= report_coverage(check);
+    passed &= report_coverage(check);
     if (check->rank == 0)
-        printf("\nferry-check: %s\n", is_well ? "passed" : "FAILED");
-    is_well &= fflush(stdout) == 0 && !ferror(stdout);
+        printf("\nferry-check: %s\n", passed ? "passed" : "FAILED");
+    passed &= fflush(stdout) == 0 && !ferror(stdout);
     bool *all = harness_alloc((size_t)check->size, sizeof(*all));
-    is_well = ferry_allgather(check->control, &is_well, all, sizeof(is_well)) == FERRY_OK && all[0];
+    passed = ferry_allgather(check->control, &passed, all, sizeof(passed)) == FERRY_OK && all[0];
     free(all);
-    return is_well;
+    return passed;
 }
 
 int main(int argc, char **argv)
@@ -211,16 +212,16 @@ int main(int argc, char **argv)
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "8", 0);
     start(&check);
     report_header(&check);
-    bool is_well = true;
+    bool passed = true;
     const char *name;
     for (int i = 0; (name = ferry_transport_name(i)); i++)
         if (!check.only || strcmp(name, check.only) == 0)
-            is_well &= check_transport(&check, name);
+            passed &= check_transport(&check, name);
     if (!check.only)
-        is_well &= check_multicast(&check);
-    is_well = conclude(&check, is_well);
+        passed &= check_multicast(&check);
+    passed = print_conclusion(&check, passed);
     ferry_comm_destroy(check.control);
     free(check.peers);
     free(check.ranks);
-    return is_well ? 0 : EXIT_FAILED;
+    return passed ? 0 : EXIT_FAILED;
 }

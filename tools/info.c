@@ -1,4 +1,7 @@
-/* ferry-info: what Ferry finds on this machine, and how it is set. It uses the public API only. */
+/*
+ * ferry-info: prints the hardware and transports that Ferry finds on this machine, and its settings. It uses
+ * only the public API.
+ */
 #include <dirent.h>
 #include <net/if.h>
 #include <numa.h>
@@ -168,7 +171,7 @@ static int gather_alone(void *context, const void *mine, void *all, size_t bytes
     return 0;
 }
 
-/* One rank cannot try it. */
+/* Reports only whether multicast is supported, because a single rank cannot use it. */
 static void show_multicast(ferry_comm *comm)
 {
     size_t granularity = 0;

@@ -69,7 +69,7 @@ previous = (rank - 1) % size
 kernel = cupy.RawKernel(SOURCE, "pass_on", options=(f"-I{arguments.include.resolve()}",))
 kernel.compile()
 data, status = cupy.zeros((2, COUNT), cupy.int32), cupy.zeros(1, cupy.int32)
-cupy.cuda.Device().synchronize()  # or the zeros could land on what a peer has put
+cupy.cuda.Device().synchronize()  # or the zeros could overwrite what a peer has put
 
 check(ferry.ferry_region_share(comm, c_void_p(data.data.ptr), c_size_t(data.nbytes), byref(region)))
 to_next = port_to((rank + 1) % size)
@@ -83,5 +83,5 @@ assert numpy.array_equal(data[1].get(), previous * COUNT + numpy.arange(COUNT)),
 print(f"rank {rank}: right, with the array of rank {previous}")
 
 check(ferry.ferry_region_release(region))
-check(ferry.ferry_barrier(comm))  # CUDA wants the array freed only after the peers have let go of it
+check(ferry.ferry_barrier(comm))  # CUDA wants the array freed only after the peers have unmapped it
 check(ferry.ferry_comm_destroy(comm))

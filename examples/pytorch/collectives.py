@@ -1,4 +1,4 @@
-"""PyTorch's collectives on the nccl backend, each checked. It knows nothing of Ferry:
+"""PyTorch's collectives on the nccl backend, each checked. Nothing here is specific to Ferry:
 
 export LD_PRELOAD=build/src/nccl/libferry-nccl.so
 tools/with-mps torchrun --nproc-per-node 3 examples/pytorch/collectives.py

@@ -1,3 +1,4 @@
+/* The kernel that runs a pair's script of puts, gets, adds and signals. */
 #include "tools/check/kernel.h"
 
 enum { TIMED_PUTS = 16, TIMED_NS = 50000000 };
@@ -20,7 +21,7 @@ WORKER_FN int time_puts(const struct follow_script_arguments *in, const struct s
     return status;
 }
 
-/* In two parts, so that a store in the place of an add shows. */
+/* Adds in two parts, so that a store in place of an add is detected. */
 WORKER_FN int add_twice(const struct follow_script_arguments *in, const struct step *step)
 {
     const uint64_t half = step->own_word / 2;
@@ -70,7 +71,7 @@ WORKER_FN int post(const struct follow_script_arguments *in, const struct step *
     }
 }
 
-/* Waits for what vouches for the step's data, and nothing else. */
+/* Waits for only the signal or flush that is ordered after the step's data. */
 WORKER_FN int await_data(const struct follow_script_arguments *in, const struct step *step)
 {
     ferry_u64 seen = 0;

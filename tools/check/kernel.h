@@ -1,4 +1,6 @@
-/* The one kernel of ferry-check. Both ranks of a pair run the same steps against each other, at once. */
+/*
+ * Declares the kernel that checks a pair. Both ranks run the same steps against each other, at the same time.
+ */
 #ifndef FERRY_CHECK_KERNEL_H
 #define FERRY_CHECK_KERNEL_H
 
@@ -30,7 +32,7 @@ struct step {
     ferry_strides strides;
     ferry_piece pieces[MOST_BLOCKS]; /* the same blocks, as a list */
     uint64_t own_word, peers_word;   /* the last 8 bytes of the block at `from`, or all that it has */
-    uint64_t probe;                  /* a late byte, to be read as soon as it has been vouched for */
+    uint64_t probe; /* a late byte, to be read as soon as the step's signal or flush has completed */
     unsigned char probe_value;
     bool probe_was_wrong;
 };

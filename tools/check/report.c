@@ -1,4 +1,4 @@
-/* Adding up what the ranks found, and printing it on rank 0. */
+/* Sums the ranks' results, and prints them on rank 0. */
 #include <dirent.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -14,7 +14,7 @@ static const char *plural(unsigned count)
     return count == 1 ? "" : "s";
 }
 
-void note_instance(struct instances *instances, const char *format, ...)
+void record_instance(struct instances *instances, const char *format, ...)
 {
     if (instances->count++ > 0)
         return;
@@ -24,17 +24,17 @@ void note_instance(struct instances *instances, const char *format, ...)
     va_end(arguments);
 }
 
-void note_failure(struct findings *findings, const char *format, ...)
+void record_failure(struct results *results, const char *format, ...)
 {
-    if (findings->failure_count == MOST_FAILURES)
+    if (results->failure_count == MOST_FAILURES)
         return;
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(findings->failures[findings->failure_count++], TEXT_BYTES, format, arguments);
+    vsnprintf(results->failures[results->failure_count++], TEXT_BYTES, format, arguments);
     va_end(arguments);
 }
 
-void note_rate(struct kind_findings *kind, double gb_per_sec)
+void record_rate(struct kind_results *kind, double gb_per_sec)
 {
     if (gb_per_sec > 0 && (kind->slowest == 0 || gb_per_sec < kind->slowest))
         kind->slowest = gb_per_sec;
@@ -73,7 +73,7 @@ static void list_rdma_devices(char *text, size_t capacity)
     free(entries);
 }
 
-static struct hardware look_around(const ferry_rank_info *self)
+static struct hardware query_hardware(const ferry_rank_info *self)
 {
     struct hardware found = {.gpu = "no GPU"};
     struct utsname system;
@@ -110,7 +110,7 @@ static void print_settings(const ferry_options *options)
 
 void report_header(const struct check *check)
 {
-    struct hardware hardware = look_around(&check->ranks[check->rank]);
+    struct hardware hardware = query_hardware(&check->ranks[check->rank]);
     if (check->rank != 0) {
         send_part(check, &hardware, sizeof(hardware));
         return;
@@ -127,7 +127,7 @@ void report_header(const struct check *check)
     printf("Pairs: %s\n\n", schedule_describe(check));
 }
 
-/* ---- A transport's verdict ---- */
+/* ---- A transport's result ---- */
 
 static void add_instances(struct instances *sum, const struct instances *part)
 {
@@ -137,7 +137,7 @@ static void add_instances(struct instances *sum, const struct instances *part)
         sum->count += part->count;
 }
 
-static void add_findings(struct findings *sum, const struct findings *part)
+static void add_results(struct results *sum, const struct results *part)
 {
     add_instances(&sum->unusable, &part->unusable);
     add_instances(&sum->unconnected, &part->unconnected);
@@ -146,14 +146,14 @@ static void add_findings(struct findings *sum, const struct findings *part)
     sum->passed += part->passed;
     sum->failed += part->failed;
     for (unsigned i = 0; i < part->failure_count; i++)
-        note_failure(sum, "%s", part->failures[i]);
+        record_failure(sum, "%s", part->failures[i]);
     for (int i = 0; i < KINDS; i++) {
-        struct kind_findings *kind = &sum->kinds[i];
+        struct kind_results *kind = &sum->kinds[i];
         kind->moved += part->kinds[i].moved;
         kind->mapped += part->kinds[i].mapped;
         kind->ways |= part->kinds[i].ways;
-        note_rate(kind, part->kinds[i].slowest);
-        note_rate(kind, part->kinds[i].fastest);
+        record_rate(kind, part->kinds[i].slowest);
+        record_rate(kind, part->kinds[i].fastest);
         add_instances(&kind->staged, &part->kinds[i].staged);
         add_instances(&kind->left_out, &part->kinds[i].left_out);
     }
@@ -176,7 +176,7 @@ static void print_ways(unsigned ways)
             printf(", by way %u", way);
 }
 
-static void print_kind(const char *name, const struct kind_findings *kind)
+static void print_kind(const char *name, const struct kind_results *kind)
 {
     if (kind->moved > 0) {
         printf("  %-18s %u pair%s", name, kind->moved, plural(kind->moved));
@@ -193,7 +193,7 @@ static void print_kind(const char *name, const struct kind_findings *kind)
                plural(kind->left_out.count), kind->left_out.first);
 }
 
-static void print_details(const struct findings *all)
+static void print_details(const struct results *all)
 {
     if (all->nics[0])
         printf("  %s\n", all->nics);
@@ -211,7 +211,7 @@ static void print_details(const struct findings *all)
                plural(all->unconnected.count), all->unconnected.first);
 }
 
-static bool print_verdict(const struct check *check, const char *transport, const struct findings *all)
+static bool print_result(const struct check *check, const char *transport, const struct results *all)
 {
     const bool has_failed = all->failure_count > 0;
     if (!has_failed && all->passed == 0) {
@@ -228,20 +228,20 @@ static bool print_verdict(const struct check *check, const char *transport, cons
     return !has_failed;
 }
 
-bool report_transport(const struct check *check, const char *transport, struct findings *findings)
+bool report_transport(const struct check *check, const char *transport, struct results *results)
 {
     if (check->rank != 0) {
-        send_part(check, findings, sizeof(*findings));
+        send_part(check, results, sizeof(*results));
         return true;
     }
-    struct findings *part = harness_alloc(1, sizeof(*part));
+    struct results *part = harness_alloc(1, sizeof(*part));
     for (int rank = 1; rank < check->size; rank++)
         if (receive_part(check, rank, part, sizeof(*part)))
-            add_findings(findings, part);
+            add_results(results, part);
         else
-            note_failure(findings, "rank %d did not report: %s", rank, ferry_last_error());
+            record_failure(results, "rank %d did not report: %s", rank, ferry_last_error());
     free(part);
-    return print_verdict(check, transport, findings);
+    return print_result(check, transport, results);
 }
 
 /* ---- Pairs that no transport serves ---- */
@@ -252,8 +252,8 @@ bool report_coverage(const struct check *check)
     struct instances part;
     for (const struct peer *peer = check->peers; peer < check->peers + check->peer_count; peer++)
         if (!peer->is_reached && check->rank <= peer->rank)
-            note_instance(&all, "ranks %d (%s) and %d (%s)", check->rank, check->ranks[check->rank].host,
-                          peer->rank, check->ranks[peer->rank].host);
+            record_instance(&all, "ranks %d (%s) and %d (%s)", check->rank, check->ranks[check->rank].host,
+                            peer->rank, check->ranks[peer->rank].host);
     if (check->rank != 0) {
         send_part(check, &all, sizeof(all));
         return true;

@@ -1,6 +1,7 @@
 /*
- * Which pairs are checked. Every rank goes through the same list and keeps its own pairs, so no two wait for
- * each other. Pairs that follow each other mostly have no rank in common, and so run at once.
+ * Chooses the pairs to check. Every rank goes through the same list and keeps its own pairs, so no two can
+ * wait for each other in a cycle. Consecutive pairs mostly have no rank in common, and so run at the same
+ * time.
  */
 #include <stdlib.h>
 

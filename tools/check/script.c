@@ -1,3 +1,4 @@
+/* Builds the steps that a pair runs, and verifies its memory afterwards. */
 #include "tools/check/script.h"
 
 #include <assert.h>

@@ -1,4 +1,7 @@
-/* What a pair does, and what its memory must hold afterwards. A region is a source, then a landing area. */
+/*
+ * The steps that a pair runs, and what its memory must hold afterwards. A region is a source followed by a
+ * destination.
+ */
 #ifndef FERRY_CHECK_SCRIPT_H
 #define FERRY_CHECK_SCRIPT_H
 

@@ -1,6 +1,6 @@
 /*
- * Checking teams. The ranks meet after each stage, which keeps set-up and freeing, which can wait for
- * kernels, away from the time when any has a kernel running.
+ * Checks teams and multicast. The ranks synchronise after each stage, which keeps set-up and freeing, which
+ * can wait for kernels, away from the times when any rank has a kernel running.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,8 +14,8 @@
 
 enum { GPU_WORKERS = 256 };
 
-/* A rank's, for rank 0 to print. */
-struct verdict {
+/* A rank's result, for rank 0 to print. */
+struct team_result {
     char failure[TEXT_BYTES];
     bool is_first, is_mapped, has_multicast, channel_multicasts;
     int size;
@@ -23,13 +23,13 @@ struct verdict {
 };
 
 /* In host memory that kernels reach. */
-struct desk {
+struct host_buffers {
     unsigned char source[PART_BYTES];
     int statuses[GPU_WORKERS];
     ferry_port members[MOST_FOR_ALL_PAIRS];
 };
 
-struct trial {
+struct team_test {
     const struct check *check;
     ferry_comm *comm;
     int ranks[MOST_FOR_ALL_PAIRS], size;
@@ -37,15 +37,15 @@ struct trial {
     ferry_team *team;
     ferry_team_info info;
     ferry_channel *channel;
-    struct desk *desk;
+    struct host_buffers *host;
     ferry_region *source;
-    struct verdict verdict;
+    struct team_result result;
 };
 
-static bool must(struct trial *trial, int status, const char *doing)
+static bool must(struct team_test *test, int status, const char *doing)
 {
-    if (status != FERRY_OK && !trial->verdict.failure[0])
-        snprintf(trial->verdict.failure, TEXT_BYTES, "%s: %s", doing, ferry_last_error());
+    if (status != FERRY_OK && !test->result.failure[0])
+        snprintf(test->result.failure, TEXT_BYTES, "%s: %s", doing, ferry_last_error());
     return status == FERRY_OK;
 }
 
@@ -60,128 +60,130 @@ static unsigned char part_byte(int member, size_t index)
 }
 
 /* Runs of neighbouring ranks, since each member has a connection to every other. */
-static void choose_members(struct trial *trial)
+static void choose_members(struct team_test *test)
 {
-    const struct check *check = trial->check;
+    const struct check *check = test->check;
     const int first = check->rank / MOST_FOR_ALL_PAIRS * MOST_FOR_ALL_PAIRS;
-    trial->on_gpu = true;
-    for (int rank = first; rank < check->size && trial->size < MOST_FOR_ALL_PAIRS; rank++) {
-        trial->ranks[trial->size++] = rank;
-        trial->on_gpu &= check->ranks[rank].gpu >= 0;
+    test->on_gpu = true;
+    for (int rank = first; rank < check->size && test->size < MOST_FOR_ALL_PAIRS; rank++) {
+        test->ranks[test->size++] = rank;
+        test->on_gpu &= check->ranks[rank].gpu >= 0;
     }
 }
 
-static void write_inputs(struct trial *trial)
+static void write_inputs(struct team_test *test)
 {
     uint32_t *inputs = harness_alloc(1, AREA_BYTES);
     for (size_t i = 0; i < AREA_BYTES / sizeof(*inputs); i++)
-        inputs[i] = input_of(trial->info.member, i);
-    harness_copy(trial->on_gpu, trial->info.buffer, inputs, AREA_BYTES);
+        inputs[i] = input_of(test->info.member, i);
+    harness_copy(test->on_gpu, test->info.buffer, inputs, AREA_BYTES);
     free(inputs);
     for (size_t i = 0; i < PART_BYTES; i++)
-        trial->desk->source[i] = part_byte(trial->info.member, i);
+        test->host->source[i] = part_byte(test->info.member, i);
 }
 
-static void set_up(struct trial *trial)
+static void set_up(struct team_test *test)
 {
-    const enum ferry_side side = trial->on_gpu ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST;
-    const ferry_team_options members = {trial->ranks, trial->size, side, NULL};
+    const enum ferry_side side = test->on_gpu ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST;
+    const ferry_team_options members = {test->ranks, test->size, side, NULL};
     const ferry_channel_options sides = {.poster = side, .waiter = side};
-    const size_t bytes = AREAS_BYTES + (size_t)trial->size * PART_BYTES;
-    void *desk = NULL;
-    if (!must(trial, ferry_team_create(trial->comm, bytes, &members, &trial->team), "making a team") ||
-        !must(trial, ferry_team_query(trial->team, &trial->info), "making a team") ||
-        !must(trial, ferry_alloc(trial->comm, FERRY_MEMORY_HOST, sizeof(struct desk), &desk), "allocating"))
+    const size_t bytes = AREAS_BYTES + (size_t)test->size * PART_BYTES;
+    void *host = NULL;
+    if (!must(test, ferry_team_create(test->comm, bytes, &members, &test->team), "making a team") ||
+        !must(test, ferry_team_query(test->team, &test->info), "making a team") ||
+        !must(test, ferry_alloc(test->comm, FERRY_MEMORY_HOST, sizeof(struct host_buffers), &host),
+              "allocating"))
         return;
-    trial->desk = desk;
-    if (!must(trial, ferry_region_register(trial->comm, desk, PART_BYTES, &trial->source), "registering") ||
-        !must(trial, ferry_team_channel_open(trial->team, &sides, &trial->channel), "opening its channel"))
+    test->host = host;
+    if (!must(test, ferry_region_register(test->comm, host, PART_BYTES, &test->source), "registering") ||
+        !must(test, ferry_team_channel_open(test->team, &sides, &test->channel), "opening its channel"))
         return;
-    write_inputs(trial);
-    for (int member = 0; member < trial->size; member++)
-        trial->desk->members[member] = ferry_channel_port(ferry_team_channel_member(trial->channel, member));
-    trial->verdict = (struct verdict){.is_first = trial->info.member == 0,
-                                      .is_mapped = trial->info.is_mapped,
-                                      .has_multicast = trial->info.multicast != NULL,
-                                      .channel_multicasts =
-                                          strcmp(ferry_channel_transport(trial->channel), "multicast") == 0,
-                                      .size = trial->size};
-    memcpy(trial->verdict.reason, trial->info.reason, sizeof(trial->verdict.reason));
+    write_inputs(test);
+    for (int member = 0; member < test->size; member++)
+        test->host->members[member] = ferry_channel_port(ferry_team_channel_member(test->channel, member));
+    test->result = (struct team_result){.is_first = test->info.member == 0,
+                                        .is_mapped = test->info.is_mapped,
+                                        .has_multicast = test->info.multicast != NULL,
+                                        .channel_multicasts =
+                                            strcmp(ferry_channel_transport(test->channel), "multicast") == 0,
+                                        .size = test->size};
+    memcpy(test->result.reason, test->info.reason, sizeof(test->result.reason));
 }
 
-static void judge_kernel(struct trial *trial, unsigned workers, const char *doing)
+static void check_statuses(struct team_test *test, unsigned workers, const char *doing)
 {
-    for (unsigned id = 0; id < workers && !trial->verdict.failure[0]; id++)
-        if (trial->desk->statuses[id] != FERRY_OK)
-            snprintf(trial->verdict.failure, TEXT_BYTES, "%s: %s: %s", doing,
-                     ferry_status_name(trial->desk->statuses[id]),
-                     ferry_channel_status(trial->channel) != FERRY_OK ? ferry_last_error() : "in a kernel");
+    for (unsigned id = 0; id < workers && !test->result.failure[0]; id++)
+        if (test->host->statuses[id] != FERRY_OK)
+            snprintf(test->result.failure, TEXT_BYTES, "%s: %s: %s", doing,
+                     ferry_status_name(test->host->statuses[id]),
+                     ferry_channel_status(test->channel) != FERRY_OK ? ferry_last_error() : "in a kernel");
 }
 
-static void compare(struct trial *trial, size_t offset, const void *wanted, size_t bytes, const char *doing)
+static void compare(struct team_test *test, size_t offset, const void *wanted, size_t bytes,
+                    const char *doing)
 {
     unsigned char *found = harness_alloc(1, bytes);
     size_t right = 0;
-    harness_copy(trial->on_gpu, found, (char *)trial->info.buffer + offset, bytes);
+    harness_copy(test->on_gpu, found, (char *)test->info.buffer + offset, bytes);
     while (right < bytes && found[right] == ((const unsigned char *)wanted)[right])
         right++;
-    if (right < bytes && !trial->verdict.failure[0])
-        snprintf(trial->verdict.failure, TEXT_BYTES, "%s: byte %zu of %zu is wrong", doing, right, bytes);
+    if (right < bytes && !test->result.failure[0])
+        snprintf(test->result.failure, TEXT_BYTES, "%s: byte %zu of %zu is wrong", doing, right, bytes);
     free(found);
 }
 
-static void use_channel(struct trial *trial)
+static void use_channel(struct team_test *test)
 {
-    struct swap_parts_arguments in = {.to_all = ferry_channel_port(trial->channel),
-                                      .members = trial->desk->members,
-                                      .size = (unsigned)trial->size,
-                                      .buffers = ferry_team_ref(trial->team),
-                                      .source = ferry_region_ref(trial->source),
-                                      .offset = AREAS_BYTES + (uint64_t)trial->info.member * PART_BYTES,
-                                      .status = trial->desk->statuses};
-    memcpy(&in.last_bytes, trial->desk->source + PART_BYTES - INLINE_BYTES, INLINE_BYTES);
-    launch_run(&swap_parts_kernel, (struct shape){trial->on_gpu, 1, 1}, &in);
-    judge_kernel(trial, 1, "the team's channel");
-    const size_t bytes = (size_t)trial->size * PART_BYTES;
+    struct swap_parts_arguments in = {.to_all = ferry_channel_port(test->channel),
+                                      .members = test->host->members,
+                                      .size = (unsigned)test->size,
+                                      .buffers = ferry_team_ref(test->team),
+                                      .source = ferry_region_ref(test->source),
+                                      .offset = AREAS_BYTES + (uint64_t)test->info.member * PART_BYTES,
+                                      .status = test->host->statuses};
+    memcpy(&in.last_bytes, test->host->source + PART_BYTES - INLINE_BYTES, INLINE_BYTES);
+    launch_run(&swap_parts_kernel, (struct shape){test->on_gpu, 1, 1}, &in);
+    check_statuses(test, 1, "the team's channel");
+    const size_t bytes = (size_t)test->size * PART_BYTES;
     unsigned char *parts = harness_alloc(1, bytes);
     for (size_t i = 0; i < bytes; i++)
         parts[i] = part_byte((int)(i / PART_BYTES), i % PART_BYTES);
-    compare(trial, AREAS_BYTES, parts, bytes, "puts on the team's channel");
+    compare(test, AREAS_BYTES, parts, bytes, "puts on the team's channel");
     free(parts);
 }
 
-static void use_kernel_calls(struct trial *trial)
+static void use_kernel_calls(struct team_test *test)
 {
-    const struct shape shape = {trial->on_gpu, 1, trial->on_gpu ? GPU_WORKERS : 1};
-    const struct reduce_areas_arguments in = {ferry_team_port_of(trial->team), trial->desk->statuses};
-    if (!trial->info.is_mapped)
+    const struct shape shape = {test->on_gpu, 1, test->on_gpu ? GPU_WORKERS : 1};
+    const struct reduce_areas_arguments in = {ferry_team_port_of(test->team), test->host->statuses};
+    if (!test->info.is_mapped)
         return;
     launch_run(&reduce_areas_kernel, shape, &in);
-    judge_kernel(trial, shape.threads, "the kernel calls");
+    check_statuses(test, shape.threads, "the kernel calls");
     uint32_t *sums = harness_alloc(1, AREA_BYTES);
     for (size_t i = 0; i < AREA_BYTES / sizeof(*sums); i++)
-        for (int member = 0; member < trial->size; member++)
+        for (int member = 0; member < test->size; member++)
             sums[i] += input_of(member, i);
-    compare(trial, AREA_BYTES, sums, AREA_BYTES, "load-reduce and store");
-    compare(trial, 2 * (size_t)AREA_BYTES, sums, AREA_BYTES, "reduce");
+    compare(test, AREA_BYTES, sums, AREA_BYTES, "load-reduce and store");
+    compare(test, 2 * (size_t)AREA_BYTES, sums, AREA_BYTES, "reduce");
     free(sums);
 }
 
 /* Collective. */
-static bool all_are_well(struct trial *trial)
+static bool all_have_passed(struct team_test *test)
 {
-    const struct check *check = trial->check;
-    const bool has_failed = trial->verdict.failure[0] != '\0';
+    const struct check *check = test->check;
+    const bool has_failed = test->result.failure[0] != '\0';
     bool *failures = harness_alloc((size_t)check->size, sizeof(*failures));
-    bool is_well = must(trial, ferry_allgather(check->control, &has_failed, failures, sizeof(has_failed)),
-                        "waiting for the others");
+    bool passed = must(test, ferry_allgather(check->control, &has_failed, failures, sizeof(has_failed)),
+                       "waiting for the others");
     for (int rank = 0; rank < check->size; rank++)
-        is_well &= !failures[rank];
+        passed &= !failures[rank];
     free(failures);
-    return is_well;
+    return passed;
 }
 
-static void print_team(int first, const struct verdict *team)
+static void print_team(int first, const struct team_result *team)
 {
     printf("  ranks %d to %d: channel by %s, kernel calls %s%s%s\n", first, first + team->size - 1,
            team->channel_multicasts ? "multicast" : "fan-out",
@@ -191,7 +193,7 @@ static void print_team(int first, const struct verdict *team)
            team->reason[0] ? ", because: " : "", team->reason);
 }
 
-static bool print_verdict(const struct check *check, const struct verdict *all)
+static bool print_result(const struct check *check, const struct team_result *all)
 {
     int failures = 0, teams = 0, real = 0;
     for (int rank = 0; rank < check->size; rank++) {
@@ -214,36 +216,36 @@ static bool print_verdict(const struct check *check, const struct verdict *all)
     return failures == 0;
 }
 
-static bool report(const struct check *check, const struct verdict *own)
+static bool report(const struct check *check, const struct team_result *own)
 {
     if (check->rank != 0)
         return ferry_send(check->control, 0, TAG_REPORT, own, sizeof(*own)) == FERRY_OK;
-    struct verdict *all = harness_alloc((size_t)check->size, sizeof(*all));
+    struct team_result *all = harness_alloc((size_t)check->size, sizeof(*all));
     all[0] = *own;
     for (int rank = 1; rank < check->size; rank++)
         if (ferry_recv(check->control, rank, TAG_REPORT, &all[rank], sizeof(*all), NULL) != FERRY_OK)
             snprintf(all[rank].failure, TEXT_BYTES, "did not report: %s", ferry_last_error());
-    const bool is_well = print_verdict(check, all);
+    const bool passed = print_result(check, all);
     free(all);
-    return is_well;
+    return passed;
 }
 
 bool check_teams(const struct check *check, int status, ferry_comm *comm)
 {
-    struct trial trial = {.check = check, .comm = comm};
-    void (*const stages[])(struct trial *) = {set_up, use_channel, use_kernel_calls};
-    must(&trial, status, "starting");
-    choose_members(&trial);
-    bool all_went_well = all_are_well(&trial);
-    for (size_t i = 0; all_went_well && i < sizeof(stages) / sizeof(stages[0]); i++) {
-        stages[i](&trial);
-        all_went_well = all_are_well(&trial);
+    struct team_test test = {.check = check, .comm = comm};
+    void (*const stages[])(struct team_test *) = {set_up, use_channel, use_kernel_calls};
+    must(&test, status, "starting");
+    choose_members(&test);
+    bool all_passed = all_have_passed(&test);
+    for (size_t i = 0; all_passed && i < sizeof(stages) / sizeof(stages[0]); i++) {
+        stages[i](&test);
+        all_passed = all_have_passed(&test);
     }
-    const bool is_well = report(check, &trial.verdict);
+    const bool passed = report(check, &test.result);
     /* The abort ends what a failure has left. */
-    if (comm && !all_went_well)
+    if (comm && !all_passed)
         ferry_comm_abort(comm);
     ferry_comm_destroy(comm);
-    ferry_free(trial.desk);
-    return is_well;
+    ferry_free(test.host);
+    return passed;
 }

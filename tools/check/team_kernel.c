@@ -1,6 +1,7 @@
+/* The kernels that check a team's channel and its kernel calls. */
 #include "tools/check/team_kernel.h"
 
-WORKER_FN int meet(const ferry_team_port *team, struct worker self, int status)
+WORKER_FN int sync_members(const ferry_team_port *team, struct worker self, int status)
 {
     const ferry_crew crew = {self.id, self.count};
     worker_barrier(self);
@@ -12,7 +13,7 @@ WORKER_FN int meet(const ferry_team_port *team, struct worker self, int status)
 KERNEL(reduce_areas)
 {
     const ferry_team_port *team = &in->team;
-    int status = meet(team, self, FERRY_OK);
+    int status = sync_members(team, self, FERRY_OK);
     for (uint64_t i = self.id; i < AREA_VECTORS && status == FERRY_OK; i += self.count) {
         const uint64_t offset = i * sizeof(ferry_vector);
         ferry_vector value = ((const ferry_vector *)team->own)[i];
@@ -29,7 +30,7 @@ KERNEL(reduce_areas)
         if (status == FERRY_ERR_UNSUPPORTED)
             status = ferry_team_store(team, 2ULL * AREA_BYTES + offset, value);
     }
-    in->statuses[self.id] = meet(team, self, status);
+    in->statuses[self.id] = sync_members(team, self, status);
 }
 
 KERNEL(swap_parts)

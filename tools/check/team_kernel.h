@@ -1,4 +1,4 @@
-/* The kernels with which ferry-check tries a team. All members run them at once. */
+/* Declares the kernels that check a team. All members run them at the same time. */
 #ifndef FERRY_CHECK_TEAM_KERNEL_H
 #define FERRY_CHECK_TEAM_KERNEL_H
 

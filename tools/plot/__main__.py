@@ -7,7 +7,7 @@ from pathlib import Path
 
 import charts
 import records
-from records import Fault, Record
+from records import ReadError, Record
 
 EPILOGUE = """What cannot be read is named by file and line, and the rest is drawn.
 Exit status: 0 all drawn, 1 a failure, 2 bad usage."""
@@ -32,15 +32,15 @@ def short_names(paths: Sequence[str]) -> Sequence[str]:
     return stems if len(set(stems)) == len(stems) else paths
 
 
-def load(path: str, label: str) -> Iterator[Record | Fault]:
+def load(path: str, label: str) -> Iterator[Record | ReadError]:
     name = "standard input" if path == "-" else path
     try:
         content = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
     except OSError as error:
-        yield Fault(name, str(error.strerror))
+        yield ReadError(name, str(error.strerror))
         return
-    yield from list(charts.sift(records.read(content, name, label))) or [
-        Fault(name, "it has nothing to draw")
+    yield from list(charts.drawable(records.read(content, name, label))) or [
+        ReadError(name, "it has nothing to draw")
     ]
 
 
@@ -50,14 +50,14 @@ def main() -> int:
     items = [
         item for path, label in zip(arguments.reports, labels, strict=True) for item in load(path, label)
     ]
-    faults = [item for item in items if isinstance(item, Fault)]
+    errors = [item for item in items if isinstance(item, ReadError)]
     points = [item for item in items if isinstance(item, Record)]
-    for fault in faults:
-        print(f"ferry-plot: {fault.place}: {fault.cause}", file=sys.stderr)
+    for read_error in errors:
+        print(f"ferry-plot: {read_error.place}: {read_error.cause}", file=sys.stderr)
     if not points:
         return 1
     try:
-        import drawing  # only now, so that --help and the faults need no matplotlib
+        import drawing  # only now, so that --help and the errors need no matplotlib
     except ImportError as error:
         sys.exit(f"ferry-plot: {error}. Install python3-matplotlib, or matplotlib with pip.")
     for picture in charts.arrange(points):
@@ -68,7 +68,7 @@ def main() -> int:
         except OSError as error:
             sys.exit(f"ferry-plot: cannot write {path}: {error.strerror}")
         print(f"Wrote {path}")
-    return 1 if faults else 0
+    return 1 if errors else 0
 
 
 sys.exit(main())

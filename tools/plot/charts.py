@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from records import Fault, Record, is_number
+from records import ReadError, Record, is_number
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Benchmark:
     name: str
     sweeps: tuple[str, ...]  # the first of these that varies runs along the x axis
     measures: tuple[Measure, ...]
-    outcomes: tuple[str, ...] = ()  # keys of test_config that follow from the run, and tell no curves apart
+    derived: tuple[str, ...] = ()  # keys of test_config that follow from the run, and tell no curves apart
     choices: tuple[str, ...] = ()  # the same, unless two runs differ in them at one x
 
 
@@ -122,7 +122,7 @@ def points_of(record: Record) -> list[Record]:
     return points or [record]
 
 
-def objection(point: Record) -> str | None:
+def problem_with(point: Record) -> str | None:
     benchmark = BENCHMARKS.get(point.category)
     if not benchmark:
         return f"its test_category is {json.dumps(point.category)}; allowed: {', '.join(BENCHMARKS)}"
@@ -141,12 +141,14 @@ def objection(point: Record) -> str | None:
     return None
 
 
-def sift(items: Iterable[Record | Fault]) -> Iterator[Record | Fault]:
-    """Passes on the points that can be drawn, and a fault for each record that cannot."""
+def drawable(items: Iterable[Record | ReadError]) -> Iterator[Record | ReadError]:
+    """Passes on the points that can be drawn, and an error for each record that cannot."""
     for item in items:
         points = points_of(item) if isinstance(item, Record) else []
-        cause = next(filter(None, map(objection, points)), None)
-        yield from [item] if isinstance(item, Fault) else [Fault(item.place, cause)] if cause else points
+        cause = next(filter(None, map(problem_with, points)), None)
+        yield from (
+            [item] if isinstance(item, ReadError) else [ReadError(item.place, cause)] if cause else points
+        )
 
 
 def size_text(size: float) -> str:
@@ -184,7 +186,7 @@ def label(points: Sequence[Record], ignored: Iterable[str]) -> tuple[list[str], 
 
 def chart(benchmark: Benchmark, points: Sequence[Record]) -> Chart:
     sweep = next((key for key in benchmark.sweeps if len({point.config[key] for point in points}) > 1), None)
-    ignored = (*benchmark.outcomes, *((sweep,) if sweep else ()), *(PLACEMENT if sweep == "ranks" else ()))
+    ignored = (*benchmark.derived, *((sweep,) if sweep else ()), *(PLACEMENT if sweep == "ranks" else ()))
     labels, caption = label(points, (*ignored, *benchmark.choices))
     places = [(name, point.config[sweep] if sweep else 0) for point, name in zip(points, labels, strict=True)]
     for key in benchmark.choices:
@@ -204,13 +206,13 @@ def chart(benchmark: Benchmark, points: Sequence[Record]) -> Chart:
 
 def heat_map(pattern: str, points: Sequence[Record]) -> HeatMap:
     """Of a sweep it takes the largest size, since the chart has them all."""
-    outcomes = BENCHMARKS["bandwidth"].outcomes
-    runs, _ = label(points, (*outcomes, "bytes"))
+    derived = BENCHMARKS["bandwidth"].derived
+    runs, _ = label(points, (*derived, "bytes"))
     largest: dict[str, float] = {}
     for point, run in zip(points, runs, strict=True):
         largest[run] = max(largest.get(run, 0), point.config["bytes"])
     cells = [point for point, run in zip(points, runs, strict=True) if point.config["bytes"] == largest[run]]
-    labels, caption = label(cells, outcomes)
+    labels, caption = label(cells, derived)
     result = HeatMap(f"bandwidth-{pattern}", caption, {})
     for cell, name in zip(cells, labels, strict=True):
         ends = (cell.config["from_rank"], cell.config["to_rank"])

@@ -26,7 +26,7 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Fault:
+class ReadError:
     place: str
     cause: str
 
@@ -38,7 +38,7 @@ def is_number(value: object) -> bool:
         return False
 
 
-def objection(value: object) -> str | None:
+def problem_with(value: object) -> str | None:
     if not isinstance(value, dict):
         return "it is JSON, but no record"
     # MSCCL++'s records have the same shape, and no version.
@@ -61,9 +61,9 @@ def objection(value: object) -> str | None:
     return None
 
 
-def check(value: Any, report: str, place: str) -> Record | Fault:
-    if cause := objection(value):
-        return Fault(place, cause)
+def check(value: Any, report: str, place: str) -> Record | ReadError:
+    if cause := problem_with(value):
+        return ReadError(place, cause)
     config = {**value["test_config"], "ranks": value["num_processes"]}
     return Record(report, place, value["test_category"], config, value["metrics"])
 
@@ -73,7 +73,7 @@ def end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
     return found.end() if found else start
 
 
-def read(content: bytes, file_name: str, report: str) -> Iterator[Record | Fault]:
+def read(content: bytes, file_name: str, report: str) -> Iterator[Record | ReadError]:
     text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), errors="replace").read()
     decoder = json.JSONDecoder()
     line, counted, end = 1, 0, 0
@@ -86,7 +86,7 @@ def read(content: bytes, file_name: str, report: str) -> Iterator[Record | Fault
             end = end_of(REST_OF_RECORD, text, start)
             shown = text[start:end].partition("\n")[0][:40]
             is_begun = shown.startswith(("{", "["))
-            yield Fault(
+            yield ReadError(
                 place, "the record is cut short or damaged" if is_begun else f"{shown!r} is no record"
             )
             continue
