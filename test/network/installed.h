@@ -1,4 +1,4 @@
-/* The installed libraries of networks. A case that needs one is skipped without it. */
+/* Checks for the installed UCX and libfabric. A case that needs one is skipped without it. */
 #ifndef FERRY_TEST_NETWORK_INSTALLED_H
 #define FERRY_TEST_NETWORK_INSTALLED_H
 
@@ -11,7 +11,7 @@ static inline void try_loading(void *library)
     _exit(dlopen(library, RTLD_LAZY) == NULL);
 }
 
-/* A child looks, so that the case starts without the library. */
+/* A child process tries to load it, so that the case starts without the library. */
 static inline void need_ucx(void)
 {
     if (test_wait(test_fork(try_loading, "libucp.so.0")) == 1)

@@ -1,11 +1,11 @@
-/* What loading and starting a network's library does to a process, and what is said when it fails. */
+/* What loading and starting UCX or libfabric does to a process, and what the error says when that fails. */
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 
 #include "test/network/installed.h"
 
-static const char *in_its_place;
+static const char *substitute;
 
 void *__real_dlopen(const char *name, int flags);
 void *__wrap_dlopen(const char *name, int flags);
@@ -13,7 +13,7 @@ void *__wrap_dlopen(const char *name, int flags);
 void *__wrap_dlopen(const char *name, int flags)
 {
     return __real_dlopen(
-        in_its_place && name && strstr(name, is_over_ucx() ? "libucp" : "libfabric") ? in_its_place : name,
+        substitute && name && strstr(name, is_over_ucx() ? "libucp" : "libfabric") ? substitute : name,
         flags);
 }
 
@@ -57,13 +57,13 @@ TEST(no_library_is_loaded_unless_it_is_chosen)
 
 TEST(a_missing_library_is_named)
 {
-    in_its_place = "libmissing.so.0";
+    substitute = "libmissing.so.0";
     check_refusal(is_over_ucx() ? "cannot load UCX" : "cannot load libfabric");
 }
 
 TEST(a_library_that_lacks_a_call_is_refused)
 {
-    in_its_place = "libm.so.6";
+    substitute = "libm.so.6";
     check_refusal(is_over_ucx() ? "needs UCX 1.13" : "needs 1.17");
 }
 

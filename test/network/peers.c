@@ -1,4 +1,7 @@
-/* Ranks on two nodes, which are network namespaces, and peers that stop, exit or cannot be reached. */
+/*
+ * Transfers over a real UCX or libfabric: between two nodes, which are network namespaces, and with peers
+ * that stop, exit or cannot be reached.
+ */
 #include <dirent.h>
 #include <signal.h>
 
@@ -16,15 +19,15 @@ static void run_on_two_nodes(int size, void (*body)(int rank))
 
 static void mix_transports(int rank)
 {
-    const struct end end = join_on_node(rank);
+    const struct rank_state self = join_on_node(rank);
     for (int peer = 0; peer < job_size; peer++) {
         if (peer == rank)
             continue;
-        ferry_channel *channel = open_to(&end, peer);
+        ferry_channel *channel = open_to(&self, peer);
         CHECK(strcmp(ferry_channel_transport(channel), rank == 1 || peer == 1 ? network() : "shm") == 0);
-        exchange(&end, channel, peer);
+        exchange(&self, channel, peer);
     }
-    leave(&end);
+    leave(&self);
 }
 
 TEST(a_job_uses_the_network_between_nodes_and_shm_within_one)
@@ -32,86 +35,86 @@ TEST(a_job_uses_the_network_between_nodes_and_shm_within_one)
     run_on_two_nodes(3, mix_transports);
 }
 
-static void cut_and_mend(int rank)
+static void take_link_down_briefly(int rank)
 {
-    const struct end end = join_on_node(rank);
-    ferry_channel *channel = open_to(&end, 1 - rank);
+    const struct rank_state self = join_on_node(rank);
+    ferry_channel *channel = open_to(&self, 1 - rank);
     const ferry_port port = ferry_channel_port(channel);
-    exchange(&end, channel, 1 - rank);
+    exchange(&self, channel, 1 - rank);
     job_sync();
     if (rank == 0) {
         nodes_set_link("wire0", false);
-        const ferry_ticket ticket = send_in_vain(&end, channel);
+        const ferry_ticket ticket = start_stalled_put(&self, channel);
         nodes_set_link("wire0", true);
         CHECK_OK(ferry_ticket_wait(&port, ticket));
     } else {
         CHECK_OK(ferry_wait(&port, 1));
-        CHECK_EQUAL(end.memory[2 * LARGE - 1], 1);
+        CHECK_EQUAL(self.memory[2 * LARGE - 1], 1);
     }
-    leave(&end);
+    leave(&self);
 }
 
-TEST(a_put_outlasts_a_brief_cut)
+TEST(a_put_survives_a_link_that_is_down_briefly)
 {
-    run_on_two_nodes(2, cut_and_mend);
+    run_on_two_nodes(2, take_link_down_briefly);
 }
 
-static void cut_for_good(int rank)
+static void take_link_down_for_good(int rank)
 {
-    const struct end end = join_on_node(rank);
-    ferry_channel *channel = open_to(&end, 1 - rank);
-    exchange(&end, channel, 1 - rank);
+    const struct rank_state self = join_on_node(rank);
+    ferry_channel *channel = open_to(&self, 1 - rank);
+    exchange(&self, channel, 1 - rank);
     job_sync();
     if (rank == 0) {
         nodes_set_link("wire0", false);
-        send_in_vain(&end, channel);
+        start_stalled_put(&self, channel);
     }
     job_sync();
     const uint64_t began_ms = test_now_ms();
-    ferry_comm_abort(end.comm);
-    ferry_comm_destroy(end.comm);
+    ferry_comm_abort(self.comm);
+    ferry_comm_destroy(self.comm);
     CHECK(test_now_ms() - began_ms < JOB_TIMEOUT_MS / 4);
-    free(end.memory);
+    free(self.memory);
 }
 
 STRESS;
-TEST(a_cut_link_does_not_hang_the_end)
+TEST(a_link_that_is_down_does_not_hang_abort_and_destroy)
 {
-    run_on_two_nodes(2, cut_for_good);
+    run_on_two_nodes(2, take_link_down_for_good);
 }
 
-static void open_during_a_cut(int rank)
+static void open_while_link_is_down(int rank)
 {
-    const struct end end = join_with_data_wire(rank);
+    const struct rank_state self = join_with_data_link(rank);
     const ferry_channel_options second = {.tag = 1, .connection = 1};
-    ferry_channel *channels[] = {open_to(&end, 1 - rank), NULL};
+    ferry_channel *channels[] = {open_to(&self, 1 - rank), NULL};
     job_sync();
     if (rank == 0)
         nodes_set_link("data0", false);
-    /* With UCX it shares a connection that has been proved. libfabric proves each link. */
+    /* With UCX it shares a connection that is known to work. libfabric tests each link. */
     job_sync();
-    const bool has_opened = ferry_channel_open(end.comm, 1 - rank, &second, &channels[1]) == FERRY_OK;
+    const bool has_opened = ferry_channel_open(self.comm, 1 - rank, &second, &channels[1]) == FERRY_OK;
     CHECK(has_opened == is_over_ucx());
     job_sync();
     if (rank == 0)
         nodes_set_link("data0", true);
     for (int i = 0; i <= has_opened; i++)
-        exchange(&end, channels[i], 1 - rank);
-    leave(&end);
+        exchange(&self, channels[i], 1 - rank);
+    leave(&self);
 }
 
-TEST(an_open_during_a_cut_does_no_harm_to_other_channels)
+TEST(an_open_while_the_link_is_down_does_no_harm_to_other_channels)
 {
-    run_on_two_nodes(2, open_during_a_cut);
+    run_on_two_nodes(2, open_while_link_is_down);
 }
 
 static bool peer_aborts;
 
 static void leave_during_an_open(int rank)
 {
-    const struct end end = join_with_data_wire(rank);
+    const struct rank_state self = join_with_data_link(rank);
     ferry_channel *channel = NULL;
-    CHECK_OK(ferry_transport_status(end.comm, network()));
+    CHECK_OK(ferry_transport_status(self.comm, network()));
     job_sync();
     /* So the first transfer gets neither an answer nor an error. */
     if (rank == 1)
@@ -120,18 +123,18 @@ static void leave_during_an_open(int rank)
     const uint64_t began_ms = test_now_ms();
     if (rank == 0) {
         const ferry_channel_options options = {.transport = network()};
-        CHECK_STATUS(ferry_channel_open(end.comm, 1, &options, &channel), FERRY_ERR_PEER_GONE);
+        CHECK_STATUS(ferry_channel_open(self.comm, 1, &options, &channel), FERRY_ERR_PEER_GONE);
         CHECK(test_now_ms() - began_ms < BRIEF_MS + 3000);
     } else {
         test_sleep_ms(BRIEF_MS);
         if (!peer_aborts)
             _exit(0);
-        CHECK_OK(ferry_comm_abort(end.comm));
+        CHECK_OK(ferry_comm_abort(self.comm));
     }
     if (peer_aborts)
         job_sync();
-    CHECK_OK(ferry_comm_destroy(end.comm));
-    free(end.memory);
+    CHECK_OK(ferry_comm_destroy(self.comm));
+    free(self.memory);
 }
 
 STRESS;
@@ -143,38 +146,38 @@ TEST(an_open_that_waits_for_the_network_ends_when_the_peer_exits_or_aborts)
 }
 
 /* The kernel goes on sending what a process has left in a socket. */
-static void exit_during_a_cut(int rank)
+static void exit_while_link_is_down(int rank)
 {
-    const struct end end = join_with_data_wire(rank);
-    ferry_channel *channel = open_to(&end, 1 - rank);
+    const struct rank_state self = join_with_data_link(rank);
+    ferry_channel *channel = open_to(&self, 1 - rank);
     const ferry_port port = ferry_channel_port(channel);
-    exchange(&end, channel, 1 - rank);
+    exchange(&self, channel, 1 - rank);
     job_sync();
     if (rank == 0) {
         nodes_set_link("data0", false);
-        CHECK_OK(send_to(&end, channel, 2 * SMALL, SMALL));
+        CHECK_OK(send_to(&self, channel, 2 * SMALL, SMALL));
         test_sleep_ms(BRIEF_MS);
         _exit(0);
     }
     CHECK_STATUS(ferry_wait(&port, 1), FERRY_ERR_PEER_GONE);
     CHECK_OK(ferry_channel_close(channel));
     if (!is_over_ucx()) /* libfabric cannot close one peer's socket */
-        CHECK_OK(ferry_region_release(end.region));
+        CHECK_OK(ferry_region_release(self.region));
     set_number("FIRST_NODE", getppid());
     CHECK(system("nsenter --net=/proc/$FIRST_NODE/ns/net ip link set data0 up") == 0);
     test_sleep_ms(2000);
-    CHECK_EQUAL(end.memory[LARGE + 2 * SMALL], 0);
-    ferry_comm_destroy(end.comm);
-    free(end.memory);
+    CHECK_EQUAL(self.memory[LARGE + 2 * SMALL], 0);
+    ferry_comm_destroy(self.comm);
+    free(self.memory);
 }
 
 STRESS;
-TEST(what_a_dead_peer_has_left_on_the_wire_does_not_land_after_a_close)
+TEST(data_in_flight_from_a_dead_peer_does_not_arrive_after_a_close)
 {
-    run_on_two_nodes(2, exit_during_a_cut);
+    run_on_two_nodes(2, exit_while_link_is_down);
 }
 
-static void share_out_a_list(int rank)
+static void divide_a_list(int rank)
 {
     char text[400];
     nodes_enter(rank);
@@ -186,27 +189,27 @@ static void share_out_a_list(int rank)
     CHECK_OK(ferry_comm_destroy(comm));
 }
 
-TEST(the_ranks_of_a_node_share_out_a_list_of_nics)
+TEST(the_ranks_of_a_node_divide_a_list_of_nics)
 {
-    run_on_two_nodes(3, share_out_a_list);
+    run_on_two_nodes(3, divide_a_list);
 }
 
-static void use_a_dead_end(int rank)
+static void open_over_unreachable_device(int rank)
 {
-    const struct end end = join_on_node(rank);
+    const struct rank_state self = join_on_node(rank);
     ferry_channel *channel = NULL;
     if (rank == 0) {
         const ferry_channel_options options = {.transport = network()};
-        CHECK(ferry_channel_open(end.comm, 1, &options, &channel) < 0);
+        CHECK(ferry_channel_open(self.comm, 1, &options, &channel) < 0);
         CHECK(strstr(ferry_last_error(), "rank 1") && strstr(ferry_last_error(), "over lo"));
     }
-    leave(&end);
+    leave(&self);
 }
 
 TEST(a_device_that_does_not_reach_the_peer_is_named)
 {
     setenv("FERRY_NIC", "lo", 1);
-    run_on_two_nodes(2, use_a_dead_end);
+    run_on_two_nodes(2, open_over_unreachable_device);
 }
 
 /* ---- Loopback ---- */
@@ -220,24 +223,24 @@ static void run_over_loopback(int size, void (*body)(int rank))
 
 static void pass_a_stopped_peer(int rank)
 {
-    const struct end end = join(rank);
-    ferry_channel *channel = open_to(&end, rank == 0 ? 1 : 0);
-    ferry_channel *held = rank == 0 ? open_to(&end, 2) : NULL;
+    const struct rank_state self = join(rank);
+    ferry_channel *channel = open_to(&self, rank == 0 ? 1 : 0);
+    ferry_channel *held = rank == 0 ? open_to(&self, 2) : NULL;
     const pid_t stopped = process_of(rank, 2);
     ferry_ticket ticket = {0};
     if (rank == 0) {
         CHECK(kill(stopped, SIGSTOP) == 0);
         test_sleep_ms(BRIEF_MS);
-        ticket = send_in_vain(&end, held);
+        ticket = start_stalled_put(&self, held);
     }
     for (int i = 0; i < 100 && rank != 2; i++)
-        exchange(&end, channel, 1 - rank);
+        exchange(&self, channel, 1 - rank);
     if (rank == 0) {
         const ferry_port port = ferry_channel_port(held);
         CHECK(kill(stopped, SIGCONT) == 0);
         CHECK_OK(ferry_ticket_wait(&port, ticket));
     }
-    leave(&end);
+    leave(&self);
 }
 
 TEST(a_stopped_peer_delays_no_other)
@@ -245,16 +248,16 @@ TEST(a_stopped_peer_delays_no_other)
     run_over_loopback(3, pass_a_stopped_peer);
 }
 
-static void exit_in_full_flow(int rank)
+static void exit_during_puts(int rank)
 {
-    const struct end end = join(rank);
-    ferry_channel *channel = open_to(&end, 1 - rank);
+    const struct rank_state self = join(rank);
+    ferry_channel *channel = open_to(&self, 1 - rank);
     const ferry_port port = ferry_channel_port(channel);
     int status = FERRY_OK;
-    exchange(&end, channel, 1 - rank);
+    exchange(&self, channel, 1 - rank);
     job_sync();
     for (int round = 0; status == FERRY_OK; round++) {
-        status = send_to(&end, channel, 0, LARGE);
+        status = send_to(&self, channel, 0, LARGE);
         if (rank == 1 && round == 2 && status == FERRY_OK) {
             test_sleep_ms(5);
             _exit(0);
@@ -262,17 +265,17 @@ static void exit_in_full_flow(int rank)
         status = status == FERRY_OK ? ferry_flush(&port) : status;
     }
     CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_PEER_GONE, "rank 1");
-    CHECK_OK(ferry_region_release(end.region));
-    memset(end.memory + LARGE, 0, LARGE);
+    CHECK_OK(ferry_region_release(self.region));
+    memset(self.memory + LARGE, 0, LARGE);
     test_sleep_ms(BRIEF_MS);
-    CHECK(!memchr(end.memory + LARGE, 2, LARGE));
-    CHECK_OK(ferry_comm_destroy(end.comm));
-    free(end.memory);
+    CHECK(!memchr(self.memory + LARGE, 2, LARGE));
+    CHECK_OK(ferry_comm_destroy(self.comm));
+    free(self.memory);
 }
 
 TEST(a_peer_that_exits_fails_the_puts_and_writes_no_more)
 {
-    run_over_loopback(2, exit_in_full_flow);
+    run_over_loopback(2, exit_during_puts);
 }
 
 /* Of the transport's thread and of its library's own, in clock ticks. */
@@ -299,15 +302,15 @@ static uint64_t ticks_used(void)
 
 static void fall_idle(int rank)
 {
-    const struct end end = join(rank);
-    ferry_channel *channel = open_to(&end, 1 - rank);
-    exchange(&end, channel, 1 - rank);
+    const struct rank_state self = join(rank);
+    ferry_channel *channel = open_to(&self, 1 - rank);
+    exchange(&self, channel, 1 - rank);
     test_sleep_ms(BRIEF_MS);
     const uint64_t before = ticks_used();
     test_sleep_ms(2000);
     CHECK(ticks_used() - before <= 3);
-    exchange(&end, channel, 1 - rank);
-    leave(&end);
+    exchange(&self, channel, 1 - rank);
+    leave(&self);
 }
 
 STRESS;

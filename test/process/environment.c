@@ -1,4 +1,4 @@
-/* What the application has made of its locale, folder, umask and signal handlers is its own affair. */
+/* Ferry neither changes nor depends on the program's locale, working directory, umask and signal handlers. */
 #include <fcntl.h>
 #include <locale.h>
 #include <pthread.h>
@@ -65,7 +65,7 @@ TEST(a_locale_changes_no_setting_report_or_trace)
     CHECK(time && time[strspn(time, "\"ts:0123456789")] == '.');
 }
 
-TEST(a_relative_trace_stays_in_the_folder_where_the_job_began)
+TEST(a_relative_trace_path_is_resolved_when_the_job_starts)
 {
     enter_new_folder();
     setenv("FERRY_TRACE", "trace", 1);
@@ -95,7 +95,8 @@ static void unguard(int number)
     mprotect(guarded_page, 1, PROT_READ | PROT_WRITE);
 }
 
-static int touch(void *context, ferry_channel *channel, const ferry_payload *payload, ferry_ticket ticket)
+static int touch_guarded_page(void *context, ferry_channel *channel, const ferry_payload *payload,
+                              ferry_ticket ticket)
 {
     (void)context;
     (void)channel;
@@ -113,7 +114,7 @@ TEST(a_fault_on_ferrys_thread_reaches_the_applications_handler)
     guarded_page = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     CHECK(sigaction(SIGSEGV, &(struct sigaction){.sa_handler = unguard}, NULL) == 0);
     ferry_comm *comm = comm_alone();
-    CHECK_OK(ferry_handler_add(comm, touch, NULL, &handler));
+    CHECK_OK(ferry_handler_add(comm, touch_guarded_page, NULL, &handler));
     CHECK_OK(ferry_channel_open(comm, 0, NULL, &channel));
     const ferry_port port = ferry_channel_port(channel);
     CHECK_OK(ferry_call(&port, handler, &(ferry_payload){{0}}, &(ferry_ticket){0}));

@@ -1,4 +1,4 @@
-/* A forked child starts jobs of its own, and can do nothing to its parent's. */
+/* A forked child can start jobs of its own, and cannot disturb its parent's. */
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -183,7 +183,7 @@ static void misuse_and_exit(void *unused)
     atexit(clean_up);
 }
 
-static void fork_a_meddler(int rank)
+static void fork_a_misusing_child(int rank)
 {
     parent.comm = job_join(rank);
     CHECK_OK(ferry_alloc(parent.comm, FERRY_MEMORY_HOST, PAGE, (void **)&parent.words));
@@ -215,7 +215,7 @@ static void fork_a_meddler(int rank)
 TEST(a_childs_use_of_its_parents_communicator_is_refused)
 {
     skip_if_sanitized();
-    job_run_processes(2, fork_a_meddler);
+    job_run_processes(2, fork_a_misusing_child);
 }
 
 static void share_inherited_memory(void *memory)
@@ -232,7 +232,7 @@ static void share_inherited_memory(void *memory)
 }
 
 /* libibverbs marks registered pages like this on kernels before 5.12. */
-TEST(host_memory_from_before_the_fork_serves_the_childs_job)
+TEST(host_memory_from_before_the_fork_works_in_the_childs_job)
 {
     void *memory = NULL;
     CHECK_OK(ferry_alloc_on(FERRY_NONE, FERRY_MEMORY_HOST, PAGE, &memory));

@@ -1,4 +1,7 @@
-/* Under a resource limit a call works, or its error names the limit. None raises a signal. */
+/*
+ * Under a resource limit, a call either works or fails with an error that names the limit. None raises a
+ * signal.
+ */
 #include <pthread.h>
 #include <signal.h>
 #include <sys/resource.h>
@@ -118,12 +121,12 @@ static void run_with_default_stack(size_t bytes)
     job_finish(comm, 0);
 }
 
-TEST(a_small_stack_limit_leaves_ferrys_threads_their_room)
+TEST(a_small_stack_limit_does_not_shrink_ferrys_stacks)
 {
     run_with_default_stack(256 << 10);
 }
 
-TEST(a_stack_limit_too_large_to_map_stops_no_thread)
+TEST(threads_start_with_a_stack_limit_too_large_to_map)
 {
     run_with_default_stack(MIB << 27);
 }

@@ -1,4 +1,4 @@
-/* Ferry's log raises no signal, and goes to no file but the real standard error. */
+/* Ferry's log raises no signal, and is written to no file but the real standard error. */
 #include <fcntl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -67,7 +67,7 @@ static void fill_lower_descriptors(void)
         CHECK(fcntl(fd, F_GETFD) >= 0 || open("/dev/null", O_RDWR) == fd);
 }
 
-TEST(the_log_spares_a_file_that_has_taken_its_number)
+TEST(the_log_is_not_written_to_a_file_that_has_reused_descriptor_2)
 {
     enter_new_folder();
     fill_lower_descriptors();

@@ -1,3 +1,4 @@
+/* Implements support.h. */
 #include "test/process/support.h"
 
 #include <ftw.h>

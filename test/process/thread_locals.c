@@ -1,9 +1,12 @@
-/* A program with large thread-local arrays, as Fortran's threadprivate ones are. Every stack holds a copy. */
+/*
+ * Ferry's threads start in a program with large thread-local arrays, such as Fortran's threadprivate ones.
+ * Every thread's stack holds a copy.
+ */
 #include "test/process/support.h"
 
 static _Thread_local volatile char work_array[24 << 20];
 
-TEST(thread_local_arrays_larger_than_a_stack_stop_no_thread)
+TEST(threads_start_with_thread_local_arrays_larger_than_a_stack)
 {
     work_array[0] = 1;
     run_alone();

@@ -22,7 +22,7 @@ int main(int argc, char **argv)
     if (!address)
         return fail("cannot load the library");
     memcpy(&create, &address, sizeof(address));
-    /* Its threads serve until the ranks come, and no call waits for their end. */
+    /* The id's threads run until the ranks connect, and no call joins them. */
     if (create(NULL, &id) != FERRY_OK)
         return fail("cannot make an id");
     dlclose(library);

@@ -1,3 +1,4 @@
+/* Implements added_peer.h. */
 #include "test/startup/added_peer.h"
 
 enum { HALF = SIDE_BYTES / 2, REGION_TAG = 77 };
@@ -51,7 +52,7 @@ void side_destroy(struct side *side)
         CHECK_OK(ferry_free(side->memory));
 }
 
-void side_offer(struct side *side, int peer)
+void side_send_region(struct side *side, int peer)
 {
     ferry_region_blob blob;
     side->peer = peer;
@@ -68,35 +69,36 @@ void side_connect(struct side *side)
     side->port = ferry_channel_port(side->channel);
 }
 
-void side_put(struct side *side, unsigned char stamp)
+void side_put(struct side *side, unsigned char fill)
 {
-    memset(side->memory, stamp, HALF);
+    memset(side->memory, fill, HALF);
     CHECK_OK(ferry_put_signal(&side->port, ferry_region_ref(side->theirs), HALF, ferry_region_ref(side->own),
                               0, HALF));
 }
 
-/* ThreadSanitizer cannot see an order that leads through another process, but sees the proxy's lock. */
-static void meet_proxy(const struct side *side)
+/* ThreadSanitizer cannot see an ordering that passes through another process, but it does see the proxy's
+ * lock. */
+static void sync_with_proxy(const struct side *side)
 {
     ferry_counters counters;
     if (TEST_IS_SANITIZED)
         CHECK_OK(ferry_counters_query(side->comm, &counters));
 }
 
-void side_check(struct side *side, unsigned char stamp)
+void side_check(struct side *side, unsigned char fill)
 {
     CHECK_OK(ferry_wait(&side->port, 1));
-    meet_proxy(side);
+    sync_with_proxy(side);
     for (int i = HALF; i < SIDE_BYTES; i++)
-        CHECK_EQUAL(side->memory[i], stamp);
+        CHECK_EQUAL(side->memory[i], fill);
 }
 
-void side_exchange(struct side *side, int peer, unsigned char stamp)
+void side_exchange(struct side *side, int peer, unsigned char fill)
 {
-    side_offer(side, peer);
+    side_send_region(side, peer);
     side_connect(side);
-    side_put(side, stamp);
-    side_check(side, stamp);
+    side_put(side, fill);
+    side_check(side, fill);
     CHECK_OK(ferry_flush(&side->port));
 }
 

@@ -1,4 +1,7 @@
-/* What the cases about peers from outside a communicator share. */
+/*
+ * Helpers for the tests of added peers: ranks of different communicators that are connected with
+ * ferry_peer_add().
+ */
 #ifndef FERRY_TEST_STARTUP_ADDED_PEER_H
 #define FERRY_TEST_STARTUP_ADDED_PEER_H
 
@@ -6,7 +9,7 @@
 
 enum { SIDE_BYTES = 8192 };
 
-/* One of two that have added each other. Each has a region, and has imported the other's. */
+/* One of two peers that have added each other. Each has a region, and has imported the other's. */
 struct side {
     ferry_comm *comm;
     int peer;
@@ -29,14 +32,16 @@ ferry_address_blob swap_addresses(ferry_comm *comm, int rank);
 struct side side_create(ferry_comm *comm, bool is_staged);
 void side_destroy(struct side *side);
 
-/* The steps of meeting. None waits for the peer's program, once that has taken the step before. */
-void side_offer(struct side *side, int peer);
+/*
+ * The steps of connecting. None waits for the peer's program, provided that it has taken the previous step.
+ */
+void side_send_region(struct side *side, int peer);
 void side_connect(struct side *side);
-void side_put(struct side *side, unsigned char stamp);
-void side_check(struct side *side, unsigned char stamp);
+void side_put(struct side *side, unsigned char fill);
+void side_check(struct side *side, unsigned char fill);
 
 /* All four, for a side whose peer does the same meanwhile. */
-void side_exchange(struct side *side, int peer, unsigned char stamp);
+void side_exchange(struct side *side, int peer, unsigned char fill);
 
 /* Drops the peer, and releases what was imported from it. */
 void side_drop(struct side *side);

@@ -1,4 +1,4 @@
-/* How a peer from outside the communicator goes: dropped, dropping, aborted or killed. */
+/* What happens when an added peer is dropped, drops this rank, aborts or is killed. */
 #include <malloc.h>
 #include <pthread.h>
 #include <signal.h>
@@ -6,9 +6,9 @@
 
 #include "test/startup/added_peer.h"
 
-static bool kills;
+static bool peer_exits;
 
-static void outlast_a_guest(int rank)
+static void outlive_an_added_peer(int rank)
 {
     const ferry_id id = job_share_id(rank);
     ferry_address_blob mine, all[3];
@@ -23,7 +23,7 @@ static void outlast_a_guest(int rank)
     if (rank != 1)
         side_exchange(&side, add_peer(comm, all[2 - rank]), 5);
     job_sync();
-    if (rank == 2 && kills)
+    if (rank == 2 && peer_exits)
         _exit(0);
     if (rank == 2)
         CHECK_OK(ferry_comm_abort(comm));
@@ -46,16 +46,16 @@ static void outlast_a_guest(int rank)
 
 TEST(an_abort_disturbs_no_collective_and_no_other_channel)
 {
-    job_run_processes(3, outlast_a_guest);
+    job_run_processes(3, outlive_an_added_peer);
 }
 
 TEST(an_exit_disturbs_no_collective_and_no_other_channel)
 {
-    kills = true;
-    job_run_processes(3, outlast_a_guest);
+    peer_exits = true;
+    job_run_processes(3, outlive_an_added_peer);
 }
 
-static void drop_under_fire(int rank)
+static void drop_during_puts(int rank)
 {
     struct side side = side_create(comm_alone(), rank == 0);
     const ferry_address_blob other = swap_addresses(side.comm, rank);
@@ -63,7 +63,7 @@ static void drop_under_fire(int rank)
         side_exchange(&side, add_peer(side.comm, other), round);
         job_sync();
         if (rank == round % 2) {
-            /* What was posted before the drop lands, with no flush. */
+            /* What was posted before the drop arrives, with no flush. */
             side_put(&side, 200);
             test_sleep_ms(round / 4U);
             side_drop(&side);
@@ -84,9 +84,9 @@ static void drop_under_fire(int rank)
     side_destroy(&side);
 }
 
-TEST(after_a_drop_nobody_writes)
+TEST(no_write_arrives_after_a_drop)
 {
-    job_run_processes(2, drop_under_fire);
+    job_run_processes(2, drop_during_puts);
 }
 
 static void hold_a_view(int rank)
@@ -142,7 +142,7 @@ TEST(a_drop_does_not_wait_long_for_the_views_of_a_peer_that_has_aborted)
     job_run_processes(2, abort_with_a_view);
 }
 
-static void *open_in_vain(void *comm)
+static void *open_until_dropped(void *comm)
 {
     ferry_channel *channel = NULL;
     const int status = ferry_channel_open(comm, 1, NULL, &channel);
@@ -150,7 +150,7 @@ static void *open_in_vain(void *comm)
     return NULL;
 }
 
-static void *receive_in_vain(void *comm)
+static void *receive_until_dropped(void *comm)
 {
     const int status = ferry_recv(comm, 1, 0, NULL, 0, NULL);
     CHECK(status == FERRY_ERR_PEER_GONE || status == FERRY_ERR_ARGUMENT);
@@ -162,8 +162,8 @@ TEST(a_drop_ends_the_waits_for_a_peer_that_never_added)
     ferry_comm *comm = comm_alone(), *other = comm_alone();
     pthread_t threads[2];
     add_peer(comm, address_of(other));
-    CHECK_EQUAL(pthread_create(&threads[0], NULL, open_in_vain, comm), 0);
-    CHECK_EQUAL(pthread_create(&threads[1], NULL, receive_in_vain, comm), 0);
+    CHECK_EQUAL(pthread_create(&threads[0], NULL, open_until_dropped, comm), 0);
+    CHECK_EQUAL(pthread_create(&threads[1], NULL, receive_until_dropped, comm), 0);
     test_sleep_ms(300);
     CHECK_OK(ferry_peer_drop(comm, 1));
     for (int i = 0; i < 2; i++)
@@ -172,7 +172,7 @@ TEST(a_drop_ends_the_waits_for_a_peer_that_never_added)
     CHECK_OK(ferry_comm_destroy(other));
 }
 
-TEST(a_peer_hears_of_a_drop_that_came_before_any_traffic)
+TEST(a_peer_learns_of_a_drop_that_came_before_any_traffic)
 {
     ferry_comm *comm = comm_alone(), *other = comm_alone();
     add_peer(other, address_of(comm));
@@ -186,7 +186,7 @@ TEST(a_peer_hears_of_a_drop_that_came_before_any_traffic)
 
 enum { CYCLES = TEST_IS_SANITIZED ? 30 : 1000, WARM_UP = 12, EXTRA_CHANNELS = 8 };
 
-static int ends[2]; /* of a socket: the server's, and the clients' */
+static int sockets[2]; /* the server's end, and the clients' */
 
 static ferry_address_blob swap_over(int fd, ferry_comm *comm)
 {
@@ -209,7 +209,7 @@ static void be_client(void *argument)
 {
     const int cycle = *(int *)argument;
     struct side side = side_create(comm_alone(), cycle % 2);
-    side_exchange(&side, add_peer(side.comm, swap_over(ends[1], side.comm)), (unsigned char)cycle);
+    side_exchange(&side, add_peer(side.comm, swap_over(sockets[1], side.comm)), (unsigned char)cycle);
     open_more(&side, 1);
     CHECK_OK(ferry_recv(side.comm, side.peer, 0, NULL, 0, NULL));
     side_put(&side, 0);
@@ -229,7 +229,7 @@ static void start_clients(void *unused)
 
 static void serve_client(struct side *side, int cycle)
 {
-    side_exchange(side, add_peer(side->comm, swap_over(ends[0], side->comm)), (unsigned char)cycle);
+    side_exchange(side, add_peer(side->comm, swap_over(sockets[0], side->comm)), (unsigned char)cycle);
     CHECK_EQUAL(side->peer, 1);
     open_more(side, 1 + EXTRA_CHANNELS / 2);
     CHECK_OK(ferry_send(side->comm, side->peer, 0, NULL, 0));
@@ -239,31 +239,31 @@ static void serve_client(struct side *side, int cycle)
     side_drop(side);
 }
 
-struct holdings {
+struct resources {
     int descriptors, shared_mappings;
     size_t heap_bytes;
 };
 
-static struct holdings take_stock(void)
+static struct resources count_resources(void)
 {
     const size_t heap_bytes = mallinfo2().uordblks + mallinfo2().hblkhd;
-    return (struct holdings){test_count_descriptors(), test_count_shared_mappings(), heap_bytes};
+    return (struct resources){test_count_descriptors(), test_count_shared_mappings(), heap_bytes};
 }
 
 TEST(peers_that_leave_or_are_killed_leave_nothing_behind)
 {
-    struct holdings before = {0, 0, 0};
+    struct resources before = {0, 0, 0};
     set_number("FERRY_SPIN_US", 0);
     set_number("FERRY_SLEEP_US", 100);
-    CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets) == 0);
     const pid_t starter = test_fork(start_clients, NULL);
     struct side side = side_create(comm_alone(), true);
     for (int cycle = 0; cycle < WARM_UP + CYCLES; cycle++) {
         if (cycle == WARM_UP)
-            before = take_stock();
+            before = count_resources();
         serve_client(&side, cycle);
     }
-    const struct holdings after = take_stock();
+    const struct resources after = count_resources();
     CHECK_EQUAL(after.descriptors, before.descriptors);
     CHECK_EQUAL(after.shared_mappings, before.shared_mappings);
     /* The allocator's caches fill up, by less than its smallest block for each cycle. */

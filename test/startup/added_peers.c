@@ -1,22 +1,22 @@
-/* Adding peers from outside the communicator, and using them. */
+/* Adding peers from outside the communicator with ferry_peer_add(), and communicating with them. */
 #include <signal.h>
 
 #include "test/startup/added_peer.h"
 #include "test/startup/nodes.h"
 
-enum { MOST_PEERS = 4096 };
+enum { MAX_PEERS = 4096 };
 
-static void meet(struct side *a, struct side *b, unsigned char stamp)
+static void connect_sides(struct side *a, struct side *b, unsigned char fill)
 {
     const int of_a = add_peer(a->comm, address_of(b->comm));
-    side_offer(b, add_peer(b->comm, address_of(a->comm)));
-    side_offer(a, of_a);
+    side_send_region(b, add_peer(b->comm, address_of(a->comm)));
+    side_send_region(a, of_a);
     side_connect(a);
     side_connect(b);
-    side_put(a, stamp);
-    side_put(b, stamp + 1);
-    side_check(b, stamp);
-    side_check(a, stamp + 1);
+    side_put(a, fill);
+    side_put(b, fill + 1);
+    side_check(b, fill);
+    side_check(a, fill + 1);
 }
 
 static void check_table(const struct side *side)
@@ -30,12 +30,12 @@ static void check_table(const struct side *side)
     CHECK_OK(ferry_port_table_destroy(side->comm, table));
 }
 
-static void use_memory_channel(const struct side *side, unsigned char stamp)
+static void use_memory_channel(const struct side *side, unsigned char fill)
 {
     ferry_channel *channel = NULL;
     ferry_view view;
     CHECK_OK(ferry_region_map(side->theirs, side->peer, FERRY_SIDE_HOST, &view));
-    CHECK(view.bytes == SIDE_BYTES && *(unsigned char *)view.base == stamp);
+    CHECK(view.bytes == SIDE_BYTES && *(unsigned char *)view.base == fill);
     CHECK_FAILS(ferry_peer_drop(side->comm, side->peer), FERRY_ERR_ARGUMENT, "ferry_region_unmap()");
     CHECK_OK(ferry_region_unmap(side->theirs, side->peer));
     CHECK_OK(ferry_memory_channel_open(side->comm, side->peer, side->theirs, NULL, &channel));
@@ -46,7 +46,7 @@ static void use_memory_channel(const struct side *side, unsigned char stamp)
     CHECK_EQUAL(side->memory[1], 99);
 }
 
-/* Ranks 0 to 2 are one communicator, whose last rank meets the job's last. */
+/* Ranks 0 to 2 are one communicator, whose last rank adds the job's last rank as a peer. */
 static void three_and_one(int rank)
 {
     const ferry_id id = job_share_id(rank);
@@ -87,11 +87,11 @@ TEST(communicators_of_other_sizes_and_counters_use_every_kind_of_channel)
     job_run_processes(4, three_and_one);
 }
 
-TEST(two_communicators_in_one_thread_meet_again_and_again)
+TEST(two_communicators_in_one_thread_add_and_drop_each_other_repeatedly)
 {
     struct side a = side_create(comm_alone(), false), b = side_create(comm_alone(), true);
     for (unsigned char round = 0; round < 20; round++) {
-        meet(&a, &b, round);
+        connect_sides(&a, &b, round);
         CHECK(a.peer == 1 && b.peer == 1);
         side_drop(&a);
         CHECK_STATUS(ferry_wait(&b.port, 1), FERRY_ERR_PEER_GONE);
@@ -147,15 +147,15 @@ TEST(holding_a_blob_is_not_enough_without_being_added)
 {
     ferry_channel *channel = NULL;
     set_number("FERRY_TIMEOUT_MS", 300);
-    ferry_comm *server = comm_alone(), *client = comm_alone(), *stranger = comm_alone();
+    ferry_comm *server = comm_alone(), *client = comm_alone(), *not_added = comm_alone();
     add_peer(server, address_of(client));
-    const int peer = add_peer(stranger, address_of(server));
-    CHECK_FAILS(ferry_send(stranger, peer, 0, NULL, 0), FERRY_ERR_TIMEOUT, "had not added this rank");
-    CHECK_FAILS(ferry_channel_open(stranger, peer, NULL, &channel), FERRY_ERR_TIMEOUT, "had not added");
-    CHECK_OK(ferry_peer_drop(stranger, peer));
+    const int peer = add_peer(not_added, address_of(server));
+    CHECK_FAILS(ferry_send(not_added, peer, 0, NULL, 0), FERRY_ERR_TIMEOUT, "had not added this rank");
+    CHECK_FAILS(ferry_channel_open(not_added, peer, NULL, &channel), FERRY_ERR_TIMEOUT, "had not added");
+    CHECK_OK(ferry_peer_drop(not_added, peer));
     CHECK_OK(ferry_comm_destroy(server));
     CHECK_OK(ferry_comm_destroy(client));
-    CHECK_OK(ferry_comm_destroy(stranger));
+    CHECK_OK(ferry_comm_destroy(not_added));
 }
 
 TEST(only_an_added_peers_regions_import)
@@ -164,7 +164,7 @@ TEST(only_an_added_peers_regions_import)
     struct side c = side_create(comm_alone(), false);
     ferry_region *region = NULL;
     ferry_region_blob blob;
-    meet(&a, &b, 1);
+    connect_sides(&a, &b, 1);
     CHECK_OK(ferry_region_export(c.own, &blob));
     CHECK_FAILS(ferry_region_import(a.comm, &blob, &region), FERRY_ERR_ARGUMENT, "another communicator");
     CHECK_FAILS(ferry_region_export(a.theirs, &blob), FERRY_ERR_ARGUMENT, "only that peer");
@@ -174,7 +174,7 @@ TEST(only_an_added_peers_regions_import)
 
     /* The next peer has the same number, and a region with the same id. */
     const ferry_ref stale = ferry_region_ref(a.theirs);
-    meet(&a, &c, 3);
+    connect_sides(&a, &c, 3);
     CHECK_EQUAL(a.peer, 1);
     CHECK_OK(ferry_put_inline(&a.port, stale, 0, 0, 8));
     CHECK_STATUS(ferry_flush(&a.port), FERRY_ERR_TRIGGER);
@@ -184,7 +184,7 @@ TEST(only_an_added_peers_regions_import)
     side_destroy(&c);
 }
 
-static void bring_bad_blobs(int rank)
+static void add_bad_blobs(int rank)
 {
     ferry_comm *comm = job_join(rank), *other = comm_alone();
     const ferry_address_blob members = swap_addresses(comm, rank), own = address_of(comm);
@@ -217,7 +217,7 @@ static void bring_bad_blobs(int rank)
 
 TEST(bad_blobs_and_numbers_are_refused)
 {
-    job_run_processes(2, bring_bad_blobs);
+    job_run_processes(2, add_bad_blobs);
 }
 
 STRESS;
@@ -229,11 +229,11 @@ TEST(the_limit_is_reached_and_a_drop_makes_room)
     int peer = 0;
     set_number("FERRY_FIFO_SIZE", 64);
     ferry_comm *comm = comm_alone();
-    for (int i = 0; i <= MOST_PEERS; i++) {
+    for (int i = 0; i <= MAX_PEERS; i++) {
         ferry_comm *other = comm_alone();
         blob = address_of(other);
         CHECK_OK(ferry_comm_destroy(other));
-        if (i < MOST_PEERS)
+        if (i < MAX_PEERS)
             CHECK_EQUAL(add_peer(comm, blob), 1 + i);
     }
     CHECK_FAILS(ferry_peer_add(comm, &blob, &peer), FERRY_ERR_LIMIT, "4096");
@@ -243,7 +243,7 @@ TEST(the_limit_is_reached_and_a_drop_makes_room)
     CHECK_OK(ferry_comm_destroy(comm));
 }
 
-static void meet_across_nodes(int rank)
+static void connect_across_nodes(int rank)
 {
     ferry_rank_info info;
     int got = -1;
@@ -270,7 +270,7 @@ static void meet_across_nodes(int rank)
 
 TEST(a_peer_may_be_on_another_node)
 {
-    nodes_run(2, meet_across_nodes);
+    nodes_run(2, connect_across_nodes);
 }
 
 static void drop_a_stopped_peer(int rank)
@@ -310,7 +310,7 @@ static void drop_a_stopped_peer(int rank)
 }
 
 STRESS;
-TEST(a_peer_across_a_network_that_does_not_answer_is_shut_out)
+TEST(a_dropped_peer_on_another_node_cannot_write_even_if_it_never_answered)
 {
     nodes_run(2, drop_a_stopped_peer);
 }

@@ -6,7 +6,7 @@
 
 #include "test/startup/send_hook.h"
 
-enum { RANKS = 4, LAST_SENDS = 2 * (RANKS - 1) /* of rank 0: two verdicts to each other rank */ };
+enum { RANKS = 4, LAST_SENDS = 2 * (RANKS - 1) /* of rank 0: two results to each other rank */ };
 
 static struct results {
     atomic_uint dead; /* a bit for each rank */
@@ -28,7 +28,7 @@ static void die_when_due(void)
     struct victim *victim = &victims[own_rank != victims[0].rank];
     if ((victim != victims && results->dead == 0) || victim->sends-- > 0)
         return;
-    test_sleep_ms(10); /* for those who have all that they need to return and leave */
+    test_sleep_ms(10); /* lets the ranks that need nothing more from this one return and exit */
     results->dead |= 1U << own_rank;
     _exit(0);
 }
@@ -116,7 +116,7 @@ TEST(the_survivors_of_a_shrink_all_get_the_same_list)
 }
 
 STRESS;
-TEST(they_agree_even_if_the_rank_that_takes_over_from_rank_0_dies_too)
+TEST(the_survivors_agree_even_if_the_rank_that_takes_over_from_rank_0_dies_too)
 {
     call = START;
     const int all_sends = kill_at_each_send(0);

@@ -1,4 +1,4 @@
-/* A wrong argument to a communicator call is named, and harms nothing. */
+/* A call with a bad argument names it in the error, and leaves the communicator usable. */
 #include <sys/socket.h>
 
 #include "test/startup/job.h"
@@ -61,7 +61,7 @@ TEST(creation_refuses_a_rank_or_size_out_of_range)
     }
 }
 
-TEST(a_malformed_address_is_shown_the_form)
+TEST(a_malformed_address_is_refused_with_the_expected_form)
 {
     static const char *const addresses[] = {"",      "127.0.0.1",   "127.0.0.1:",      ":80",
                                             "[::1]", "127.0.0.1:0", "127.0.0.1:65536", "127.0.0.1:http"};
@@ -71,7 +71,7 @@ TEST(a_malformed_address_is_shown_the_form)
                       "host:port or [ipv6]:port");
 }
 
-TEST(an_id_must_be_whole_and_unused)
+TEST(an_id_must_be_intact_and_unused)
 {
     ferry_id id = {{0}};
     ferry_comm *comm = NULL;

@@ -1,4 +1,4 @@
-/* Jobs with so many ranks that long results reach some of them through others. */
+/* Jobs with so many ranks that rank 0 sends long results down a broadcast tree. */
 #include <netinet/in.h>
 
 #include "test/startup/job.h"
@@ -37,7 +37,7 @@ static void start_over_tcp(int rank)
 TEST(every_rank_gets_the_whole_result)
 {
     port = port_reserve(AF_INET);
-    job_run_processes(JOB_MOST_RANKS, start_over_tcp);
+    job_run_processes(JOB_MAX_RANKS, start_over_tcp);
 }
 
 static void fail_on_the_last(int rank)
@@ -53,5 +53,5 @@ static void fail_on_the_last(int rank)
 TEST(every_rank_gets_the_reason_for_a_failure)
 {
     port = port_reserve(AF_INET);
-    job_run_processes(JOB_MOST_RANKS, fail_on_the_last);
+    job_run_processes(JOB_MAX_RANKS, fail_on_the_last);
 }

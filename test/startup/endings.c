@@ -1,4 +1,4 @@
-/* One rank fails, exits or aborts: the others hear of it at once, and not at the deadline. */
+/* When one rank fails, exits or aborts, the others learn of it at once and not at the deadline. */
 #include <pthread.h>
 #include <signal.h>
 #include <sys/socket.h>
@@ -7,26 +7,26 @@
 
 #include "test/startup/nodes.h"
 
-static int culprit;
+static int faulty_rank;
 static struct port port;
 
-static const char *naming_culprit(const char *verb)
+static const char *words_for_faulty_rank(const char *verb)
 {
     static _Thread_local char words[64];
-    snprintf(words, sizeof(words), "rank %d %s", culprit, verb);
+    snprintf(words, sizeof(words), "rank %d %s", faulty_rank, verb);
     return words;
 }
 
-static void run_with_each_culprit(int size, void (*body)(int rank))
+static void run_with_each_rank_faulty(int size, void (*body)(int rank))
 {
-    for (culprit = 0; culprit < size; culprit++)
+    for (faulty_rank = 0; faulty_rank < size; faulty_rank++)
         job_run_processes(size, body);
 }
 
 static void check_all_fail(int rank, int status, const char *setting)
 {
-    CHECK_FAILS(status, rank == culprit ? FERRY_ERR_ARGUMENT : FERRY_ERR_REMOTE, setting);
-    CHECK(rank == culprit || strstr(ferry_last_error(), naming_culprit("failed")));
+    CHECK_FAILS(status, rank == faulty_rank ? FERRY_ERR_ARGUMENT : FERRY_ERR_REMOTE, setting);
+    CHECK(rank == faulty_rank || strstr(ferry_last_error(), words_for_faulty_rank("failed")));
     job_sync();
 }
 
@@ -39,7 +39,7 @@ static void start_with_bad_setting(int rank)
         const char *name = settings[i][0];
         const ferry_id id = job_share_id(rank);
         ferry_comm *comm = NULL;
-        if (rank == culprit)
+        if (rank == faulty_rank)
             setenv(name, settings[i][1], 1);
         check_all_fail(rank, ferry_comm_create_allgather(job_allgather, &rank, rank, job_size, NULL, &comm),
                        name);
@@ -63,13 +63,13 @@ static void launch_with_bad_setting(int rank)
 TEST(a_bad_setting_on_one_rank_fails_all_in_every_way_to_start)
 {
     port = port_reserve(AF_INET);
-    run_with_each_culprit(3, launch_with_bad_setting);
+    run_with_each_rank_faulty(3, launch_with_bad_setting);
 }
 
-static ferry_comm *join_and_lose_culprit(int rank)
+static ferry_comm *join_and_lose_faulty_rank(int rank)
 {
     ferry_comm *comm = job_join(rank);
-    if (rank == culprit) {
+    if (rank == faulty_rank) {
         test_sleep_ms(30);
         _exit(0);
     }
@@ -78,47 +78,48 @@ static ferry_comm *join_and_lose_culprit(int rank)
 
 static void lose_peer_in_barrier(int rank)
 {
-    ferry_comm *comm = join_and_lose_culprit(rank);
-    CHECK_FAILS(ferry_barrier(comm), FERRY_ERR_PEER_GONE, naming_culprit("has exited"));
+    ferry_comm *comm = join_and_lose_faulty_rank(rank);
+    CHECK_FAILS(ferry_barrier(comm), FERRY_ERR_PEER_GONE, words_for_faulty_rank("has exited"));
     CHECK_OK(ferry_comm_destroy(comm));
 }
 
 TEST(an_exit_ends_a_barrier_and_is_named)
 {
-    run_with_each_culprit(3, lose_peer_in_barrier);
+    run_with_each_rank_faulty(3, lose_peer_in_barrier);
 }
 
 static void lose_peer_while_another_is_busy(int rank)
 {
-    ferry_comm *comm = join_and_lose_culprit(rank);
+    ferry_comm *comm = join_and_lose_faulty_rank(rank);
     const uint64_t began = test_now_ms();
     if (rank == 1)
         CHECK_STATUS(ferry_recv(comm, 0, 0, NULL, 0, NULL), FERRY_ERR_PEER_GONE);
     else
-        CHECK_FAILS(ferry_barrier(comm), FERRY_ERR_PEER_GONE, naming_culprit("has exited"));
+        CHECK_FAILS(ferry_barrier(comm), FERRY_ERR_PEER_GONE, words_for_faulty_rank("has exited"));
     CHECK(test_now_ms() - began < JOB_TIMEOUT_MS / 2);
     CHECK_OK(ferry_comm_destroy(comm));
 }
 
 TEST(an_exit_ends_a_barrier_that_a_lower_rank_has_yet_to_enter)
 {
-    culprit = 3;
+    faulty_rank = 3;
     job_run_processes(4, lose_peer_while_another_is_busy);
 }
 
 /* Ranks 1 and 2 have never talked, so neither has a socket to the other that could close. */
 static void lose_peer_in_receive(int rank)
 {
-    ferry_comm *comm = join_and_lose_culprit(rank);
-    CHECK_FAILS(ferry_recv(comm, culprit, 0, NULL, 0, NULL), FERRY_ERR_PEER_GONE,
-                naming_culprit("has exited"));
-    CHECK_FAILS(ferry_send(comm, culprit, 0, NULL, 0), FERRY_ERR_PEER_GONE, naming_culprit("has exited"));
+    ferry_comm *comm = join_and_lose_faulty_rank(rank);
+    CHECK_FAILS(ferry_recv(comm, faulty_rank, 0, NULL, 0, NULL), FERRY_ERR_PEER_GONE,
+                words_for_faulty_rank("has exited"));
+    CHECK_FAILS(ferry_send(comm, faulty_rank, 0, NULL, 0), FERRY_ERR_PEER_GONE,
+                words_for_faulty_rank("has exited"));
     CHECK_OK(ferry_comm_destroy(comm));
 }
 
 TEST(an_exit_ends_a_receive_and_is_named)
 {
-    run_with_each_culprit(3, lose_peer_in_receive);
+    run_with_each_rank_faulty(3, lose_peer_in_receive);
 }
 
 static void *abort_soon(void *comm)
@@ -133,7 +134,7 @@ static void abort_while_blocked(int rank)
 {
     for (int in_barrier = 0; in_barrier < 2; in_barrier++) {
         ferry_comm *comm = job_join(rank);
-        const bool aborts = rank == culprit;
+        const bool aborts = rank == faulty_rank;
         pthread_t watchdog;
         job_sync();
         if (aborts)
@@ -153,7 +154,7 @@ static void abort_while_blocked(int rank)
 TEST(an_abort_ends_barriers_and_receives_on_both_sides)
 {
     setenv("FERRY_TIMEOUT_MS", "never", 1);
-    run_with_each_culprit(2, abort_while_blocked);
+    run_with_each_rank_faulty(2, abort_while_blocked);
 }
 
 static void *abort_later(void *comm)
@@ -236,7 +237,7 @@ TEST(with_no_deadline_a_stopped_rank_is_waited_for_and_a_vanished_node_is_not)
 }
 
 /* The kernel sends no keepalive probes behind a message that is unacknowledged, such as a hang report's. */
-static void vanish_with_messages_under_way(int rank)
+static void vanish_with_messages_in_flight(int rank)
 {
     nodes_enter(rank);
     ferry_comm *comm = job_join(rank);
@@ -254,9 +255,9 @@ static void vanish_with_messages_under_way(int rank)
 }
 
 STRESS;
-TEST(nor_is_a_vanished_node_to_which_a_message_is_under_way)
+TEST(with_no_deadline_a_node_that_vanishes_with_a_message_in_flight_is_not_waited_for)
 {
     setenv("FERRY_TIMEOUT_MS", "never", 1);
     set_number("FERRY_KEEPALIVE_MS", KEEPALIVE_MS);
-    nodes_run(2, vanish_with_messages_under_way);
+    nodes_run(2, vanish_with_messages_in_flight);
 }

@@ -1,4 +1,4 @@
-/* What the library takes from its host process: time, cores, descriptors, threads and signals. */
+/* What the library takes from its host process: CPU time, cores, descriptors, threads and signals. */
 #include <dirent.h>
 #include <sched.h>
 #include <signal.h>
@@ -58,7 +58,7 @@ static void confine_to_one_core(void)
 static void check_mask(int thread)
 {
     cpu_set_t mask;
-    /* A thread of an earlier communicator may have been listed just before it went. */
+    /* A thread of an earlier communicator may have been listed just before it exited. */
     CHECK(sched_getaffinity(thread, sizeof(mask), &mask) != 0 || CPU_EQUAL(&mask, &inherited));
 }
 

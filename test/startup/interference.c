@@ -1,4 +1,7 @@
-/* Start-up succeeds among strangers and signals, and says who is wrong or missing when it cannot. */
+/*
+ * Start-up succeeds despite unrelated clients and signals. When it cannot, it says which rank is wrong or
+ * missing.
+ */
 #include <netinet/in.h>
 #include <signal.h>
 #include <sys/socket.h>
@@ -40,7 +43,7 @@ static int connect_to_rank_0(void)
 
 static void (*intrude)(void);
 
-/* The last rank plays the stranger before it arrives, so rank 0 is sure to be still listening. */
+/* The last rank plays the unrelated client before it arrives, so rank 0 is sure to be still listening. */
 static void start_after_intrusion(int rank)
 {
     if (rank == job_size - 1)
@@ -62,7 +65,7 @@ static void send_junk(void)
     for (size_t i = 0; i < 2 * COUNT(lengths); i++) {
         const int fd = connect_to_rank_0();
         memset(junk, 0xff, sizeof(junk));
-        /* The second half begins like a real caller, by echoing the greeting. */
+        /* The second half begins like a real rank, by echoing the hello. */
         if (i >= COUNT(lengths))
             CHECK(recv(fd, junk, 8, MSG_WAITALL) == 8);
         const size_t length = lengths[i % COUNT(lengths)];
@@ -74,19 +77,19 @@ static void send_junk(void)
     }
 }
 
-TEST(clients_that_send_junk_are_turned_away)
+TEST(clients_that_send_junk_are_rejected)
 {
     run_with_intruder(send_junk);
 }
 
-/* More of them than rank 0 keeps waiting at a time. They stay connected to the end. */
+/* More of them than rank 0 keeps pending at a time. They stay connected to the end. */
 static void stay_silent(void)
 {
     for (int i = 0; i < 200; i++)
         connect_to_rank_0();
 }
 
-TEST(silent_clients_hold_nobody_up)
+TEST(silent_clients_delay_no_rank)
 {
     run_with_intruder(stay_silent);
 }
@@ -114,19 +117,19 @@ TEST(a_wrong_size_is_denied_and_the_job_goes_on)
     run_with_intruder(bring_wrong_size);
 }
 
-static void meet_impostor(int rank)
+static void connect_to_another_protocol(int rank)
 {
     static const struct {
-        char greeting[24];
-        const char *complaint;
+        char hello[24];
+        const char *message;
     } cases[] = {{"FERY\x63", "protocol version 99"},
                  {"HTTP/1.1 400 Bad", "does not speak Ferry's protocol"}};
     for (size_t i = 0; i < COUNT(cases); i++) {
         ferry_comm *comm = NULL;
         if (rank == 0)
-            CHECK(write(accept(port.fd, NULL, NULL), cases[i].greeting, 24) == 24);
+            CHECK(write(accept(port.fd, NULL, NULL), cases[i].hello, 24) == 24);
         else
-            CHECK_FAILS(create("sesame", rank, job_size, &comm), FERRY_ERR_DENIED, cases[i].complaint);
+            CHECK_FAILS(create("sesame", rank, job_size, &comm), FERRY_ERR_DENIED, cases[i].message);
     }
 }
 
@@ -134,7 +137,7 @@ TEST(a_listener_with_another_protocol_is_reported)
 {
     port = port_reserve(AF_INET);
     CHECK(listen(port.fd, 1) == 0);
-    job_run_processes(2, meet_impostor);
+    job_run_processes(2, connect_to_another_protocol);
 }
 
 TEST(a_port_in_use_is_reported)
@@ -157,7 +160,7 @@ static void start_under_timer(int rank)
 {
     CHECK(sigaction(SIGALRM, &(struct sigaction){.sa_handler = tick}, NULL) == 0);
     CHECK(setitimer(ITIMER_REAL, &(struct itimerval){{0, 200}, {0, 200}}, NULL) == 0);
-    /* Each rank is late once, so that the others are interrupted both in dialling and in waiting. */
+    /* Each rank is late once, so that the others are interrupted both in connecting and in waiting. */
     for (int late = 0; late < job_size; late++) {
         test_sleep_ms(rank == late ? 50 : 0);
         start(rank);
@@ -180,16 +183,16 @@ TEST(channels_opened_in_ring_order_do_not_deadlock)
 }
 
 static uint32_t absent;
-static const char *complaint;
+static const char *message;
 
-static void miss_the_absent(int rank)
+static void start_without_the_absent(int rank)
 {
     ferry_comm *comm = NULL;
     job_sync();
     if (absent >> rank & 1)
         return;
     const uint64_t began = test_now_ms();
-    CHECK_FAILS(create("sesame", rank, job_size, &comm), FERRY_ERR_TIMEOUT, complaint);
+    CHECK_FAILS(create("sesame", rank, job_size, &comm), FERRY_ERR_TIMEOUT, message);
     CHECK(!comm && test_now_ms() - began < JOB_TIMEOUT_MS);
 }
 
@@ -197,9 +200,9 @@ static void run_without(uint32_t ranks, int size, const char *words)
 {
     port = port_reserve(AF_INET);
     absent = ranks;
-    complaint = words;
+    message = words;
     set_number("FERRY_TIMEOUT_MS", SHORT_TIMEOUT_MS);
-    job_run_processes(size, miss_the_absent);
+    job_run_processes(size, start_without_the_absent);
 }
 
 TEST(absent_ranks_are_named_on_every_rank)

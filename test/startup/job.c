@@ -1,3 +1,4 @@
+/* Implements job.h. */
 #include "test/startup/job.h"
 
 #include <fcntl.h>
@@ -7,13 +8,13 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 
-struct board {
+struct shared {
     atomic_int arrivals;
-    char parts[JOB_MOST_RANKS][4096];
+    char parts[JOB_MAX_RANKS][4096];
 };
 
 int job_size = 1;
-static struct board *board;
+static struct shared *shared;
 static void (*rank_body)(int rank);
 
 static bool is_read_by_ferry(const char *entry)
@@ -48,9 +49,9 @@ void set_number(const char *variable, long value)
 
 static void open_job(int size, void (*body)(int rank))
 {
-    CHECK(size <= JOB_MOST_RANKS);
-    board = mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(board != MAP_FAILED);
+    CHECK(size <= JOB_MAX_RANKS);
+    shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(shared != MAP_FAILED);
     job_size = size;
     rank_body = body;
 }
@@ -80,7 +81,7 @@ void job_run_processes(int size, void (*body)(int rank))
 
 void job_run_threads(int size, void (*body)(int rank))
 {
-    pthread_t threads[JOB_MOST_RANKS];
+    pthread_t threads[JOB_MAX_RANKS];
     open_job(size, body);
     for (int rank = 0; rank < size; rank++)
         CHECK_EQUAL(pthread_create(&threads[rank], NULL, run_thread, (void *)(intptr_t)rank), 0);
@@ -90,18 +91,18 @@ void job_run_threads(int size, void (*body)(int rank))
 
 void job_sync(void)
 {
-    const int goal = (atomic_fetch_add(&board->arrivals, 1) / job_size + 1) * job_size;
-    while (atomic_load(&board->arrivals) < goal)
+    const int goal = (atomic_fetch_add(&shared->arrivals, 1) / job_size + 1) * job_size;
+    while (atomic_load(&shared->arrivals) < goal)
         usleep(500);
 }
 
 int job_allgather(void *rank, const void *mine, void *all, size_t bytes)
 {
-    CHECK(bytes <= sizeof(board->parts[0]));
-    memcpy(board->parts[*(int *)rank], mine, bytes);
+    CHECK(bytes <= sizeof(shared->parts[0]));
+    memcpy(shared->parts[*(int *)rank], mine, bytes);
     job_sync();
     for (int from = 0; from < job_size; from++)
-        memcpy((char *)all + (size_t)from * bytes, board->parts[from], bytes);
+        memcpy((char *)all + (size_t)from * bytes, shared->parts[from], bytes);
     job_sync();
     return 0;
 }
@@ -109,7 +110,7 @@ int job_allgather(void *rank, const void *mine, void *all, size_t bytes)
 ferry_id job_share_id(int rank)
 {
     ferry_id mine = {{0}};
-    ferry_id all[JOB_MOST_RANKS];
+    ferry_id all[JOB_MAX_RANKS];
     if (rank == 0)
         CHECK_OK(ferry_id_create(NULL, &mine));
     job_allgather(&rank, &mine, all, sizeof(mine));
@@ -142,7 +143,7 @@ void job_exercise(ferry_comm *comm, int rank)
 {
     const int left = (rank + job_size - 1) % job_size;
     const int right = (rank + 1) % job_size;
-    int all[JOB_MOST_RANKS];
+    int all[JOB_MAX_RANKS];
     int got = -1;
     CHECK_EQUAL(ferry_comm_rank(comm), rank);
     CHECK_EQUAL(ferry_comm_size(comm), job_size);

@@ -1,6 +1,6 @@
 /*
- * Running a test's ranks on this machine. Every case starts with no launcher's variables, with settings for
- * no GPU, loopback sockets and a quiet log, and with a deadline far beyond what any case needs.
+ * Runs a test's ranks on this machine. Every case starts with no launcher's variables, with settings for no
+ * GPU, loopback sockets and a quiet log, and with a timeout far longer than any case needs.
  */
 #ifndef FERRY_TEST_STARTUP_JOB_H
 #define FERRY_TEST_STARTUP_JOB_H
@@ -16,7 +16,7 @@
 
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
-enum { JOB_MOST_RANKS = 24, JOB_TIMEOUT_MS = 60000 };
+enum { JOB_MAX_RANKS = 24, JOB_TIMEOUT_MS = 60000 };
 
 extern int job_size;
 

@@ -1,4 +1,4 @@
-/* An open that has timed out may still be served, or turned down, when its peer goes on. */
+/* A channel open that has timed out may still be accepted, or refused, when its stopped peer resumes. */
 #include <signal.h>
 
 #include "test/startup/job.h"
@@ -58,7 +58,7 @@ TEST(an_open_that_gets_no_answer_fails_its_tag_on_both_ranks)
     job_run_processes(2, open_to_a_stopped_peer);
 }
 
-TEST(it_also_fails_the_end_that_the_peer_has_opened_with_that_tag)
+TEST(an_open_that_gets_no_answer_also_fails_the_end_that_the_peer_has_opened)
 {
     peer_opens_first = true;
     job_run_processes(2, open_to_a_stopped_peer);

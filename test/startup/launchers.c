@@ -5,7 +5,7 @@
 
 #include "test/startup/job.h"
 
-/* Where the job's name goes, so that test runs at the same time do not meet each other. */
+/* Where the job's name goes, so that test runs at the same time do not connect to each other. */
 static long job_id;
 static bool spans_nodes;
 static void (*launch)(int rank);
@@ -93,7 +93,7 @@ static void run_torchrun_at(const char *host, struct port port)
     run_under(torchrun);
 }
 
-TEST(torchrun_nodes_meet_at_the_port_after_the_masters)
+TEST(torchrun_nodes_rendezvous_at_the_port_after_the_masters)
 {
     run_torchrun_at("127.0.0.1", port_reserve(AF_INET));
 }
@@ -122,7 +122,7 @@ static void find_job_with_free_port(void)
     }
 }
 
-/* Each rank spells the list differently, and they meet only if all read the same host out of it. */
+/* Each rank spells the list differently, and they connect only if all read the same host out of it. */
 static void srun_with_node_list(int rank)
 {
     static const char *const lists[] = {"127.0.0.[1-3]", "127.0.[0,4].[1,7-8],127.0.0.9",
@@ -131,7 +131,7 @@ static void srun_with_node_list(int rank)
     setenv("SLURM_STEP_NODELIST", lists[rank], 1);
 }
 
-TEST(srun_nodes_meet_at_the_first_host_of_the_list)
+TEST(srun_nodes_rendezvous_at_the_first_host_of_the_list)
 {
     spans_nodes = true;
     setenv("SLURM_STEP_NODELIST", "127.0.0.1", 1);

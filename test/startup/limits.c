@@ -1,4 +1,4 @@
-/* What a peer that has the key can make a rank keep: the sizes of messages, and the queues of requests. */
+/* Limits on what an authenticated peer can make a rank store: message sizes, and queues of requests. */
 #include <fcntl.h>
 
 #include "base/agree.h"
@@ -14,7 +14,7 @@ static atomic_long deferrals;
 static struct ferry_oob *oob; /* rank 0, and the case is rank 1 */
 static int fd = -1;
 
-static uint64_t patience(void)
+static uint64_t deadline(void)
 {
     return ferry_deadline(JOB_TIMEOUT_MS * FERRY_MS);
 }
@@ -37,8 +37,8 @@ static void begin(void)
     struct ferry_address address = ferry_address_local(ferry_process_token());
     CHECK_OK(ferry_socket_listen(&address, &config.listeners[0]));
     CHECK_OK(ferry_oob_create(&config, &oob));
-    CHECK_OK(ferry_socket_connect(&address, patience(), &fd));
-    CHECK_OK(ferry_handshake_connect(fd, &(struct ferry_identity){1, 2, config.self.key}, 0, patience()));
+    CHECK_OK(ferry_socket_connect(&address, deadline(), &fd));
+    CHECK_OK(ferry_handshake_connect(fd, &(struct ferry_identity){1, 2, config.self.key}, 0, deadline()));
     CHECK_OK(ferry_handshake_confirm(fd));
 }
 
@@ -50,15 +50,15 @@ static void end(void)
 
 static int send_header(struct ferry_header header)
 {
-    return ferry_socket_send_all(fd, &header, sizeof(header), patience());
+    return ferry_socket_send_all(fd, &header, sizeof(header), deadline());
 }
 
 static int next_reply(struct ferry_header *reply)
 {
     char reason[FERRY_REASON_BYTES];
-    const int status = ferry_socket_receive_all(fd, reply, sizeof(*reply), patience());
+    const int status = ferry_socket_receive_all(fd, reply, sizeof(*reply), deadline());
     CHECK(status != FERRY_OK || reply->bytes <= sizeof(reason));
-    return status == FERRY_OK ? ferry_socket_receive_all(fd, reason, reply->bytes, patience()) : status;
+    return status == FERRY_OK ? ferry_socket_receive_all(fd, reason, reply->bytes, deadline()) : status;
 }
 
 /* Everything that was sent before has been read by then. Returns how many other replies came first. */
@@ -72,7 +72,7 @@ static int catch_up(void)
     return others;
 }
 
-TEST(a_message_over_the_limit_of_its_type_ends_the_line_at_its_header)
+TEST(a_message_over_the_limit_of_its_type_closes_the_socket_at_its_header)
 {
     static const struct ferry_header longest[] = {
         {FERRY_MESSAGE_USER, FERRY_OK, 0, 1 << 30},   {FERRY_MESSAGE_COLLECTIVE, FERRY_OK, 0, 1 << 30},
@@ -88,7 +88,7 @@ TEST(a_message_over_the_limit_of_its_type_ends_the_line_at_its_header)
         begin();
         if (header.bytes <= sizeof(zeros)) {
             CHECK_OK(send_header(header));
-            CHECK_OK(ferry_socket_send_all(fd, zeros, header.bytes, patience()));
+            CHECK_OK(ferry_socket_send_all(fd, zeros, header.bytes, deadline()));
             catch_up();
         }
         header.bytes++;
@@ -130,7 +130,7 @@ TEST(a_new_request_does_not_have_the_unanswered_ones_served_again)
     end();
 }
 
-TEST(a_peer_that_reads_no_replies_is_hung_up_on)
+TEST(a_peer_that_reads_no_replies_is_disconnected)
 {
     int status = FERRY_OK;
     CHECK(ferry_descriptors_make_room(2 * FERRY_MAX_BACKLOG / FERRY_DESCRIPTOR_WEIGHT));
@@ -160,14 +160,14 @@ TEST(a_reply_that_is_late_or_was_not_asked_for_is_not_kept)
     end();
 }
 
-TEST(a_part_that_comes_after_its_allgather_is_not_kept)
+TEST(a_contribution_that_comes_after_its_allgather_is_not_kept)
 {
-    struct ferry_header verdict;
+    struct ferry_header result;
     begin();
     catch_up();
     CHECK_STATUS(ferry_oob_allgather(oob, FERRY_OK, NULL, NULL, 0), FERRY_ERR_TIMEOUT);
-    CHECK_OK(next_reply(&verdict));
-    CHECK_OK(send_header((struct ferry_header){FERRY_MESSAGE_COLLECTIVE, FERRY_OK, verdict.tag, 0}));
+    CHECK_OK(next_reply(&result));
+    CHECK_OK(send_header((struct ferry_header){FERRY_MESSAGE_COLLECTIVE, FERRY_OK, result.tag, 0}));
     catch_up();
     pthread_mutex_lock(&oob->lock);
     CHECK_EQUAL(oob->peers[1].inbox.keys, 0);
@@ -175,7 +175,7 @@ TEST(a_part_that_comes_after_its_allgather_is_not_kept)
     end();
 }
 
-/* The books alone, which spares the case the memory. */
+/* Only the accounting is exercised, so the case needs no 4 GiB of memory. */
 TEST(four_gib_may_be_unread_and_a_sender_that_goes_beyond_is_refused)
 {
     struct ferry_oob_peer peer = {.arrived = {4, (uint64_t)4 << 30}};
@@ -200,7 +200,7 @@ static int wait_for_the_driver(ferry_comm *comm, int peer, const void *request,
     return FERRY_OK;
 }
 
-TEST(a_service_that_is_held_up_takes_only_so_many_requests)
+TEST(a_blocked_service_thread_accepts_only_so_many_requests)
 {
     ferry_comm *comm = comm_alone();
     const struct ferry_message notice = {.header.type = FERRY_MESSAGE_NOTICE};

@@ -54,7 +54,7 @@ foreach name : ['agreement', 'retries']
   )
 endforeach
 
-# These play a caller or a peer themselves, so they reach inside.
+# These act as a client or a peer themselves, so they use the library's internals.
 foreach name : ['limits', 'secrets', 'unauthenticated']
   test(
     name,

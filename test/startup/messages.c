@@ -1,4 +1,4 @@
-/* Barrier, allgather and tagged messages. */
+/* The barrier, the allgather and tagged messages over the control sockets. */
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -79,18 +79,18 @@ static void disagree(int rank)
                 "rank 2 brought 4 bytes");
     CHECK_FAILS(rank == 0 ? ferry_barrier(comm) : ferry_allgather(comm, &mine, all, 8), FERRY_ERR_ARGUMENT,
                 "rank 0 brought 0");
-    for (int culprit = 0; culprit < 2; culprit++)
-        CHECK_FAILS(ferry_allgather(comm, rank == culprit ? NULL : &mine, all, 8),
-                    rank == culprit ? FERRY_ERR_ARGUMENT : FERRY_ERR_REMOTE, "mine");
+    for (int faulty_rank = 0; faulty_rank < 2; faulty_rank++)
+        CHECK_FAILS(ferry_allgather(comm, rank == faulty_rank ? NULL : &mine, all, 8),
+                    rank == faulty_rank ? FERRY_ERR_ARGUMENT : FERRY_ERR_REMOTE, "mine");
     job_finish(comm, rank);
 }
 
-TEST(a_wrong_allgather_fails_on_all_ranks_and_spoils_no_other)
+TEST(a_wrong_allgather_fails_on_all_ranks_and_the_next_one_works)
 {
     job_run_processes(3, disagree);
 }
 
-/* Ranks 1 and 2 have no socket yet, so they dial each other at once. */
+/* Ranks 1 and 2 have no socket yet, so they connect to each other at once. */
 static void send_to_all_then_receive(int rank)
 {
     enum { TAGS = 3, MESSAGES = 100 };
@@ -180,38 +180,37 @@ TEST(a_message_outlives_its_sender)
 
 static enum leaving { BY_DESTROY, BY_EXIT, BY_DROP, AFTER_ALLGATHER } leaving;
 
-struct chatter {
+struct sender {
     ferry_comm *comm;
     int peer;
 };
 
 /* TCP resets a closed socket that is sent to. */
-static void *chat_until_it_leaves(void *argument)
+static void *send_until_the_peer_leaves(void *argument)
 {
-    const struct chatter *chatter = argument;
-    while (ferry_send(chatter->comm, chatter->peer, 2, NULL, 0) == FERRY_OK)
+    const struct sender *sender = argument;
+    while (ferry_send(sender->comm, sender->peer, 2, NULL, 0) == FERRY_OK)
         test_sleep_ms(1);
     return NULL;
 }
 
-static void leave_over_a_slow_wire(int rank)
+static void leave_over_a_slow_link(int rank)
 {
     nodes_enter(rank);
     if (rank == 0)
         nodes_slow_down("wire0");
     ferry_comm *comm = leaving == BY_DROP ? comm_alone() : job_join(rank);
-    struct chatter chatter = {comm,
-                              leaving == BY_DROP ? add_peer(comm, swap_addresses(comm, rank)) : 1 - rank};
+    struct sender sender = {comm, leaving == BY_DROP ? add_peer(comm, swap_addresses(comm, rank)) : 1 - rank};
     uint64_t *mine = make_pattern(rank, MIB);
     char *got = malloc(2 * MIB);
     pthread_t thread;
     if (rank == 1)
-        CHECK_EQUAL(pthread_create(&thread, NULL, chat_until_it_leaves, &chatter), 0);
+        CHECK_EQUAL(pthread_create(&thread, NULL, send_until_the_peer_leaves, &sender), 0);
     if (leaving == AFTER_ALLGATHER)
         CHECK_OK(ferry_allgather(comm, mine, got, MIB));
     else
-        CHECK_OK(rank == 0 ? ferry_send(comm, chatter.peer, 1, mine, MIB)
-                           : ferry_recv(comm, chatter.peer, 1, got, MIB, NULL));
+        CHECK_OK(rank == 0 ? ferry_send(comm, sender.peer, 1, mine, MIB)
+                           : ferry_recv(comm, sender.peer, 1, got, MIB, NULL));
     if (rank == 1) {
         check_pattern(got, 0, MIB);
         pthread_join(thread, NULL);
@@ -219,7 +218,7 @@ static void leave_over_a_slow_wire(int rank)
     free(got);
     free(mine);
     if (leaving == BY_DROP)
-        CHECK_OK(ferry_peer_drop(comm, chatter.peer));
+        CHECK_OK(ferry_peer_drop(comm, sender.peer));
     if (leaving != BY_EXIT || rank == 1)
         CHECK_OK(ferry_comm_destroy(comm));
 }
@@ -227,7 +226,7 @@ static void leave_over_a_slow_wire(int rank)
 TEST(a_message_to_another_node_outlives_its_senders_destroy)
 {
     leaving = BY_DESTROY;
-    nodes_run(2, leave_over_a_slow_wire);
+    nodes_run(2, leave_over_a_slow_link);
 }
 
 TEST(a_message_to_another_node_outlives_an_exit_with_no_destroy)
@@ -235,19 +234,19 @@ TEST(a_message_to_another_node_outlives_an_exit_with_no_destroy)
     if (TEST_IS_SANITIZED)
         test_skip("the leak check takes the unread messages of a live communicator for leaks");
     leaving = BY_EXIT;
-    nodes_run(2, leave_over_a_slow_wire);
+    nodes_run(2, leave_over_a_slow_link);
 }
 
 TEST(a_message_to_an_added_peer_outlives_the_drop)
 {
     leaving = BY_DROP;
-    nodes_run(2, leave_over_a_slow_wire);
+    nodes_run(2, leave_over_a_slow_link);
 }
 
 TEST(the_result_of_an_allgather_outlives_rank_0)
 {
     leaving = AFTER_ALLGATHER;
-    nodes_run(2, leave_over_a_slow_wire);
+    nodes_run(2, leave_over_a_slow_link);
 }
 
 /* The drop gives up on the peer's answer, but not on what the peer has yet to read. */
@@ -273,7 +272,7 @@ static void drop_a_stopped_peer(int rank)
     }
     job_allgather(&rank, &sent, counts, sizeof(sent));
     for (int i = 0; rank == 1 && i < counts[0]; i++) {
-        ferry_send(comm, peer, 2, NULL, 0); /* it may have hung up by now */
+        ferry_send(comm, peer, 2, NULL, 0); /* it may have disconnected by now */
         CHECK_OK(ferry_recv(comm, peer, 1, data, BYTES, NULL));
         check_pattern(data, 0, BYTES);
     }
@@ -291,7 +290,7 @@ TEST(messages_to_a_stopped_peer_outlive_the_drop)
     nodes_run(2, drop_a_stopped_peer);
 }
 
-static void leave_with_the_wire_down(int rank)
+static void leave_with_the_link_down(int rank)
 {
     nodes_enter(rank);
     ferry_comm *comm = job_join(rank);
@@ -310,7 +309,7 @@ static void leave_with_the_wire_down(int rank)
 TEST(a_destroy_reports_a_message_that_it_could_not_deliver)
 {
     setenv("FERRY_TIMEOUT_MS", "1500", 1);
-    nodes_run(2, leave_with_the_wire_down);
+    nodes_run(2, leave_with_the_link_down);
 }
 
 /* ---- Sends that fail ---- */
@@ -348,7 +347,7 @@ TEST(a_send_that_has_timed_out_is_never_received)
     job_run_processes(2, send_to_a_stopped_rank);
 }
 
-/* Rank 2 hears the members in order, so it names rank 1 only once it has heard from rank 0. */
+/* Rank 2 receives from the members in order, so it names rank 1 only after rank 0's message has come. */
 static void destroy_a_team_behind_a_full_socket(int rank)
 {
     const size_t bytes = 4 * MIB;
@@ -377,7 +376,7 @@ static void destroy_a_team_behind_a_full_socket(int rank)
 }
 
 STRESS;
-TEST(a_full_socket_to_one_member_hides_a_teams_destroy_from_no_other)
+TEST(a_full_socket_to_one_member_does_not_keep_a_teams_destroy_from_the_others)
 {
     setenv("FERRY_TIMEOUT_MS", "1500", 1);
     job_run_processes(3, destroy_a_team_behind_a_full_socket);
@@ -386,10 +385,10 @@ TEST(a_full_socket_to_one_member_hides_a_teams_destroy_from_no_other)
 /* If a receive searched the unread messages, taking the last first would outlast the case's deadline. */
 static void fill_the_inbox(int rank)
 {
-    enum { MOST_UNREAD = 1 << 20 };
+    enum { MAX_UNREAD = 1 << 20 };
     ferry_comm *comm = job_join(rank);
     uint32_t got = 0;
-    for (uint32_t tag = 0; rank == 0 && tag < MOST_UNREAD; tag++)
+    for (uint32_t tag = 0; rank == 0 && tag < MAX_UNREAD; tag++)
         CHECK_OK(ferry_send(comm, 1, tag, &tag, sizeof(tag)));
     if (rank == 0)
         CHECK_FAILS(ferry_send(comm, 1, 0, "no", 3), FERRY_ERR_LIMIT, "1048576 messages");
@@ -402,7 +401,7 @@ static void fill_the_inbox(int rank)
         CHECK_STATUS(ferry_send(comm, 1, 0, "no", 3), FERRY_ERR_LIMIT);
     }
     CHECK_OK(ferry_barrier(comm));
-    for (uint32_t tag = MOST_UNREAD; rank == 1 && tag-- > 0;) {
+    for (uint32_t tag = MAX_UNREAD; rank == 1 && tag-- > 0;) {
         CHECK_OK(ferry_recv(comm, 0, tag, &got, sizeof(got), NULL));
         CHECK_EQUAL(got, tag);
     }

@@ -1,4 +1,4 @@
-/* The table behind unread messages and half-open channels, against a plain array. */
+/* Checks the multimap, which holds unread messages and half-open channels, against a plain array. */
 #include <stdlib.h>
 
 #include "base/multimap.h"

@@ -1,3 +1,4 @@
+/* Implements nodes.h. */
 #include "test/startup/nodes.h"
 
 #include <sched.h>
@@ -18,14 +19,14 @@ void nodes_run(int size, void (*body)(int rank))
     /* UCX lists devices from sysfs, which shows the namespace of whoever mounted it. */
     if (unshare(CLONE_NEWNET | CLONE_NEWNS) != 0 ||
         system("mount --make-rprivate / && mount -t sysfs sysfs /sys && ip link set lo up &&"
-               "ip link add trial0 type veth peer name trial1 netns $$ &&"
-               "ip address add 192.0.2.9/24 dev trial0 && ip link delete trial0") != 0)
+               "ip link add probe0 type veth peer name probe1 netns $$ &&"
+               "ip address add 192.0.2.9/24 dev probe0 && ip link delete probe0") != 0)
         test_skip("cannot make and configure network and mount namespaces");
     unsetenv("FERRY_SOCKET_IFNAME");
     job_run_processes(size, body);
 }
 
-static void lay_wire(int rank, const char *name, const char *network)
+static void add_veth_pair(int rank, const char *name, const char *network)
 {
     if (rank == 1)
         shell("ip link add %s1 type veth peer name %s0 netns %d", name, name, (int)getppid());
@@ -46,12 +47,12 @@ void nodes_enter(int rank)
         CHECK(unshare(CLONE_NEWNET | CLONE_NEWNS) == 0);
         shell("mount -t sysfs sysfs /sys && ip link set lo up");
     }
-    lay_wire(rank, "wire", "192.0.2");
+    add_veth_pair(rank, "wire", "192.0.2");
 }
 
-void nodes_add_data_wire(int rank)
+void nodes_add_data_link(int rank)
 {
-    lay_wire(rank, "data", "198.51.100");
+    add_veth_pair(rank, "data", "198.51.100");
     setenv("FERRY_SOCKET_IFNAME", rank == 1 ? "wire1" : "wire0", 1);
     setenv("FERRY_NIC", rank == 1 ? "data1" : "data0", 1);
 }

@@ -1,4 +1,7 @@
-/* One rank under a real launcher. It prints its place once it has heard from all the others. */
+/*
+ * One rank for real_launchers.c. It prints its rank and the job's size after an allgather with all the
+ * others.
+ */
 #include <stdio.h>
 
 #include "test/support/check.h"

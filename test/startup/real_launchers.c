@@ -1,5 +1,6 @@
 /*
- * rank.c under the launchers that are installed. Meson passes its paths in RANK_PROGRAM and RANK_PROGRAM_MPI.
+ * Runs rank.c under the launchers that are installed. Meson passes its paths in RANK_PROGRAM and
+ * RANK_PROGRAM_MPI.
  */
 #include <sys/socket.h>
 

@@ -1,4 +1,4 @@
-/* A resolver that is slow or silent, played by a stand-in for the C library's getaddrinfo(). */
+/* Start-up with a name resolver that is slow or silent. The test overrides the C library's getaddrinfo(). */
 #include <arpa/inet.h>
 #include <netdb.h>
 #include <stdatomic.h>

@@ -7,7 +7,7 @@
 
 #include "test/startup/send_hook.h"
 
-enum { RANKS = 3, TIMEOUT_MS = 500, MOST_TRIES = 20 };
+enum { RANKS = 3, TIMEOUT_MS = 500, MAX_TRIES = 20 };
 
 static atomic_int *timeouts; /* of each rank so far */
 static int late, missed;     /* the rank, and how many of the others' tries it misses */
@@ -55,7 +55,7 @@ static void take_two_steps(int rank)
     for (int step = 1; step <= 2; step++) {
         int status = FERRY_OK;
         while ((status = call(comm, step)) == FERRY_ERR_TIMEOUT) {
-            CHECK(++timeouts[rank] < MOST_TRIES);
+            CHECK(++timeouts[rank] < MAX_TRIES);
             if (is_stopped && timeouts[rank] == missed)
                 CHECK(kill(pids[late], SIGCONT) == 0);
         }
@@ -112,7 +112,7 @@ static int share_region(ferry_comm *comm, int step)
     return FERRY_OK;
 }
 
-TEST(a_share_that_is_tried_again_joins_the_right_memory)
+TEST(a_share_that_is_tried_again_pairs_the_right_memory)
 {
     run(share_region, 0, 1);
 }
@@ -202,7 +202,7 @@ static void stall_when_due(void)
         await_timeouts(late, 1);
 }
 
-static void miss_a_verdict(int rank)
+static void miss_a_result(int rank)
 {
     ferry_comm *comm = join(rank);
     ferry_comm *child = NULL;
@@ -226,7 +226,7 @@ TEST(after_an_allgather_that_succeeded_on_only_some_ranks_none_succeeds)
 {
     prepare();
     set_number("FERRY_TIMEOUT_MS", 2 * TIMEOUT_MS);
-    job_run_processes(RANKS, miss_a_verdict);
+    job_run_processes(RANKS, miss_a_result);
 }
 
 static void count_send(void)
@@ -235,7 +235,7 @@ static void count_send(void)
 }
 
 /* The first team makes the sockets, and the second shows how many sends a team takes. */
-static void miss_the_last_vote(int rank)
+static void miss_the_last_agreement(int rank)
 {
     ferry_comm *comm = join(rank);
     ferry_team *team = NULL;
@@ -261,5 +261,5 @@ TEST(a_team_that_the_others_have_given_up_on_fails_on_the_late_member_too)
     prepare();
     set_number("FERRY_TIMEOUT_MS", 2 * TIMEOUT_MS);
     late = 2;
-    job_run_processes(RANKS, miss_the_last_vote);
+    job_run_processes(RANKS, miss_the_last_agreement);
 }

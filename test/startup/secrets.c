@@ -1,4 +1,4 @@
-/* What it takes to get in: FERRY_SECRET in every way to start, ids, and the blobs of regions and peers. */
+/* Authentication: FERRY_SECRET in every way to start, ids, and the blobs of regions and peers. */
 #include <sys/socket.h>
 
 #include "core/state/comm.h"
@@ -25,7 +25,7 @@ static int under_launcher(int rank, ferry_comm **comm)
     return ferry_comm_create(NULL, comm);
 }
 
-/* Rank 1 has all else that it takes, and tries twice before it brings the right one. */
+/* Rank 1 has everything but the secret, and tries two wrong ones before the right one. */
 static void try_other_secrets_first(int rank)
 {
     ferry_comm *comm = NULL;
@@ -85,15 +85,15 @@ TEST(the_callers_allgather_fails_everywhere_if_ferry_secret_differs)
     job_run_processes(3, gather_with_other_secrets);
 }
 
-static char overheard[4096];
-static size_t overheard_bytes;
+static char recorded[4096];
+static size_t recorded_bytes;
 
-static int gather_aloud(void *unused, const void *mine, void *all, size_t bytes)
+static int gather_and_record(void *unused, const void *mine, void *all, size_t bytes)
 {
     (void)unused;
-    CHECK(overheard_bytes + bytes <= sizeof(overheard));
-    memcpy(overheard + overheard_bytes, mine, bytes);
-    overheard_bytes += bytes;
+    CHECK(recorded_bytes + bytes <= sizeof(recorded));
+    memcpy(recorded + recorded_bytes, mine, bytes);
+    recorded_bytes += bytes;
     memcpy(all, mine, bytes);
     return 0;
 }
@@ -102,18 +102,18 @@ static bool key_follows_from_the_allgather(const char *secret)
 {
     ferry_comm *comm = NULL;
     bool follows = false;
-    overheard_bytes = 0;
+    recorded_bytes = 0;
     setenv("FERRY_SECRET", secret, 1);
-    CHECK_OK(ferry_comm_create_allgather(gather_aloud, NULL, 0, 1, NULL, &comm));
-    CHECK(!memmem(overheard, overheard_bytes, &comm->key, sizeof(comm->key)));
-    for (size_t at = 0; at + sizeof(comm->key) <= overheard_bytes; at++)
+    CHECK_OK(ferry_comm_create_allgather(gather_and_record, NULL, 0, 1, NULL, &comm));
+    CHECK(!memmem(recorded, recorded_bytes, &comm->key, sizeof(comm->key)));
+    for (size_t at = 0; at + sizeof(comm->key) <= recorded_bytes; at++)
         follows |= ferry_token_equal(
-            comm->key, ferry_token_mac((struct ferry_token){{0, 0}}, overheard + at, sizeof(comm->key)));
+            comm->key, ferry_token_mac((struct ferry_token){{0, 0}}, recorded + at, sizeof(comm->key)));
     CHECK_OK(ferry_comm_destroy(comm));
     return follows;
 }
 
-TEST(with_ferry_secret_the_key_cannot_be_had_from_the_allgather)
+TEST(with_ferry_secret_the_key_cannot_be_derived_from_the_allgather)
 {
     CHECK(key_follows_from_the_allgather(""));
     CHECK(!key_follows_from_the_allgather("mellon"));
@@ -150,7 +150,7 @@ TEST(an_id_with_any_bit_of_its_content_changed_is_refused)
     for (size_t bit = 0; bit < 8 * (sizeof(struct ferry_address) + 2 * sizeof(struct ferry_token)); bit++) {
         ferry_id changed = id;
         changed.bytes[bit / 8] ^= (unsigned char)(1U << bit % 8);
-        /* As rank 0, which dials nobody. */
+        /* As rank 0, which connects to nobody. */
         CHECK_FAILS(ferry_comm_create_id(&changed, 0, 1, NULL, &comm), FERRY_ERR_ARGUMENT, "damaged");
     }
     CHECK_OK(ferry_comm_create_id(&id, 0, 1, NULL, &comm));

@@ -1,3 +1,4 @@
+/* Implements send_hook.h. */
 #include "test/startup/send_hook.h"
 
 #include <sys/mman.h>

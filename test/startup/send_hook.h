@@ -1,4 +1,4 @@
-/* Lets a case act at a chosen moment within a call, by standing in for the C library's sendmsg(). */
+/* Lets a case act at a chosen moment within a call, by overriding the C library's sendmsg(). */
 #ifndef FERRY_TEST_STARTUP_SEND_HOOK_H
 #define FERRY_TEST_STARTUP_SEND_HOOK_H
 

@@ -1,4 +1,4 @@
-/* Settings from the environment, from text and from the struct. */
+/* Settings from the environment, from ferry_options_set() and from the fields of ferry_options. */
 #include "test/startup/job.h"
 
 static ferry_options initial(void)
@@ -77,7 +77,7 @@ TEST(sizes_have_several_spellings)
     CHECK_EQUAL(with("FERRY_COUNTER_START", "18446744073709551615").counter_start, UINT64_MAX);
 }
 
-TEST(a_bad_value_is_told_what_is_allowed)
+TEST(the_error_for_a_bad_value_says_what_is_allowed)
 {
     static const struct {
         const char *name, *allowed, *values[8];
@@ -136,7 +136,7 @@ TEST(the_interfaces_are_a_filter)
     }
 }
 
-TEST(a_misspelt_name_is_told_the_nearest)
+TEST(the_warning_for_a_misspelt_name_suggests_the_nearest)
 {
     unsetenv("FERRY_LOG");
     setenv("FERRY_FIFO_SZIE", "4", 1);

@@ -1,4 +1,7 @@
-/* The handshake's MAC against vectors_sip128 in vectors.h of the reference code, github.com/veorq/SipHash. */
+/*
+ * Checks the handshake's MAC against vectors_sip128 in vectors.h of the reference code,
+ * github.com/veorq/SipHash.
+ */
 #include <stdio.h>
 #include <string.h>
 

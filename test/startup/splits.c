@@ -1,4 +1,4 @@
-/* Communicators of some of another's ranks. */
+/* ferry_comm_split() and ferry_comm_shrink(), also with ranks that die, abort or come late. */
 #include <pthread.h>
 
 #include "test/startup/job.h"
@@ -11,10 +11,13 @@ static bool is_dead(int rank)
     return dead >> rank & 1;
 }
 
-/* It has just those of the parent's ranks, in that order, and a signal goes round them. */
+/*
+ * Checks that the child has exactly those ranks of the parent, in that order, and that a signal goes round
+ * them.
+ */
 static void check_child(ferry_comm *child, int rank, const int *ranks, int size)
 {
-    int gathered[JOB_MOST_RANKS];
+    int gathered[JOB_MAX_RANKS];
     ferry_channel *to_right = NULL;
     ferry_channel *to_left = NULL;
     const int place = ferry_comm_rank(child);
@@ -40,7 +43,7 @@ static void check_child(ferry_comm *child, int rank, const int *ranks, int size)
 
 static void check_survivors(ferry_comm *child, int rank)
 {
-    int ranks[JOB_MOST_RANKS] = {0};
+    int ranks[JOB_MAX_RANKS] = {0};
     int size = 0;
     for (int other = 0; other < job_size; other++)
         if (!is_dead(other))
@@ -75,7 +78,7 @@ TEST(a_split_goes_by_colour_and_key_and_outlives_its_parent)
 
 static void split_in_reverse(int rank)
 {
-    int ranks[JOB_MOST_RANKS] = {0};
+    int ranks[JOB_MAX_RANKS] = {0};
     ferry_comm *parent = job_join(rank);
     ferry_comm *child = NULL;
     for (int i = 0; i < job_size; i++)
@@ -85,7 +88,7 @@ static void split_in_reverse(int rank)
     job_finish(parent, rank);
 }
 
-TEST(a_split_may_be_so_large_that_results_are_handed_on)
+TEST(a_split_may_be_large_enough_to_need_the_broadcast_tree)
 {
     job_run_processes(20, split_in_reverse);
 }
@@ -120,18 +123,18 @@ TEST(a_child_has_its_parents_options_unless_it_is_given_others)
     job_run_processes(2, split_with_options);
 }
 
-static void ask_wrongly(int rank)
+static void pass_bad_arguments(int rank)
 {
     ferry_comm *parent = job_join(rank);
     ferry_comm *child = NULL;
     ferry_options options;
     CHECK_OK(ferry_options_init(&options));
     options.fifo_size = rank == 1 ? 3 : 4;
-    const int blame = rank == 1 ? FERRY_ERR_ARGUMENT : FERRY_ERR_REMOTE;
-    CHECK_FAILS(ferry_comm_split(parent, rank == 1 ? -7 : 0, 0, NULL, &child), blame, "colour is -7");
-    CHECK_FAILS(ferry_comm_split(parent, 0, 0, NULL, rank == 1 ? NULL : &child), blame, "child is NULL");
-    CHECK_FAILS(ferry_comm_split(parent, 0, 0, &options, &child), blame, "FERRY_FIFO_SIZE");
-    CHECK_FAILS(ferry_comm_shrink(parent, NULL, 0, &options, &child), blame, "FERRY_FIFO_SIZE");
+    const int expected = rank == 1 ? FERRY_ERR_ARGUMENT : FERRY_ERR_REMOTE;
+    CHECK_FAILS(ferry_comm_split(parent, rank == 1 ? -7 : 0, 0, NULL, &child), expected, "colour is -7");
+    CHECK_FAILS(ferry_comm_split(parent, 0, 0, NULL, rank == 1 ? NULL : &child), expected, "child is NULL");
+    CHECK_FAILS(ferry_comm_split(parent, 0, 0, &options, &child), expected, "FERRY_FIFO_SIZE");
+    CHECK_FAILS(ferry_comm_shrink(parent, NULL, 0, &options, &child), expected, "FERRY_FIFO_SIZE");
     CHECK_FAILS(ferry_comm_shrink(parent, &rank, 1, NULL, &child), FERRY_ERR_ARGUMENT, "excluded[0]");
     CHECK_FAILS(ferry_comm_shrink(parent, &job_size, 1, NULL, &child), FERRY_ERR_ARGUMENT, "excluded[0]");
     CHECK_FAILS(ferry_comm_shrink(parent, NULL, 1, NULL, &child), FERRY_ERR_ARGUMENT, "excluded is NULL");
@@ -145,7 +148,7 @@ static void ask_wrongly(int rank)
 
 TEST(a_wrong_split_or_shrink_is_refused_and_the_parent_goes_on)
 {
-    job_run_processes(3, ask_wrongly);
+    job_run_processes(3, pass_bad_arguments);
 }
 
 static void fail_in_one_colour(int rank)
@@ -259,8 +262,8 @@ static void *abort_at_once(void *comm)
     return NULL;
 }
 
-/* A send may be dialling when the abort comes, and the abort still under way when the shrink begins. */
-static void shrink_on_the_heels_of_an_abort(int rank)
+/* A send may be connecting when the abort comes, and the abort still under way when the shrink begins. */
+static void shrink_right_after_an_abort(int rank)
 {
     ferry_comm *comm = job_join(rank);
     for (int round = 0; round < 10; round++) {
@@ -281,7 +284,7 @@ static void shrink_on_the_heels_of_an_abort(int rank)
 
 TEST(an_abort_by_another_thread_loses_no_live_rank_from_the_shrink)
 {
-    job_run_processes(4, shrink_on_the_heels_of_an_abort);
+    job_run_processes(4, shrink_right_after_an_abort);
 }
 
 static void *exit_soon(void *unused)
@@ -314,7 +317,7 @@ static void die_while_shrinking(int rank)
 }
 
 STRESS;
-TEST(a_shrink_outlasts_an_exit_during_it)
+TEST(a_shrink_survives_an_exit_during_it)
 {
     for (unsigned round = 0; round < 16; round++) {
         seed = round * 2654435761U >> 8;

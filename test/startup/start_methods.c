@@ -93,7 +93,7 @@ TEST(ranks_wait_for_rank_0_to_listen)
     job_run_processes(3, with_rank_0_late);
 }
 
-/* Nothing between the creations holds a fast rank back from the meeting that is just ending. */
+/* Nothing between the creations keeps a fast rank from reaching the rendezvous that is just ending. */
 static void back_to_back(int rank)
 {
     for (int round = 0; round < 10; round++)
@@ -150,11 +150,11 @@ TEST(threads_start_different_communicators_at_the_same_time)
     job_run_threads(2 * COUNT(ids), in_pairs);
 }
 
-/* Rank 0 comes last, so the others wait at the id's maker. */
+/* Rank 0 comes last, so the others wait at the process that made the id. */
 static void from_anothers_id(int rank)
 {
     ferry_id mine = {{0}};
-    ferry_id all[JOB_MOST_RANKS];
+    ferry_id all[JOB_MAX_RANKS];
     ferry_comm *comm = NULL;
     if (rank == 2)
         CHECK_OK(ferry_id_create_anywhere(NULL, &mine));
@@ -189,7 +189,7 @@ static void abort_the_start(int thread)
 
 TEST(an_abort_ends_the_wait_for_a_rank_that_never_comes)
 {
-    setenv("FERRY_SECRET", "which changes the meeting's key", true);
+    setenv("FERRY_SECRET", "which changes the rendezvous key", true);
     for (int turn = 0; turn < 4; turn++) {
         CHECK_OK((turn < 2 ? ferry_id_create : ferry_id_create_anywhere)(NULL, &ids[0]));
         lone_rank = turn % 2;

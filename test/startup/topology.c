@@ -103,7 +103,7 @@ static void enter_own_network(const char *command)
         test_skip("cannot make and configure a network namespace");
 }
 
-static void meet_at_ephemeral_port(int rank)
+static void start_at_ephemeral_port(int rank)
 {
     ferry_comm *comm = NULL;
     test_sleep_ms(rank == 0 ? 100 : 0);
@@ -111,14 +111,14 @@ static void meet_at_ephemeral_port(int rank)
     job_finish(comm, rank);
 }
 
-/* With so few ports to choose from, a rank that dials too early soon gets rank 0's as its own. */
-TEST(a_rank_that_tcp_connects_to_itself_dials_again)
+/* With so few ports to choose from, a rank that connects too early soon gets rank 0's as its own. */
+TEST(a_rank_that_tcp_connects_to_itself_connects_again)
 {
     /* First make sure that /proc/sys/net shows this namespace: in some sandboxes there is one for all. */
     enter_own_network(
-        "ip link add trial0 type veth peer name trial1 && test -d /proc/sys/net/ipv4/conf/trial0 &&"
+        "ip link add probe0 type veth peer name probe1 && test -d /proc/sys/net/ipv4/conf/probe0 &&"
         "ip link set lo up && echo 40000 40003 >/proc/sys/net/ipv4/ip_local_port_range");
-    job_run_processes(2, meet_at_ephemeral_port);
+    job_run_processes(2, start_at_ephemeral_port);
 }
 
 TEST(two_network_namespaces_are_two_nodes)
