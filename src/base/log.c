@@ -41,7 +41,7 @@ void ferry_log_set_level(enum ferry_log_level level)
     atomic_store_explicit(&stderr_level, (int)level, memory_order_relaxed);
 }
 
-bool ferry_log_takes(enum ferry_log_level level)
+bool ferry_log_is_enabled(enum ferry_log_level level)
 {
     const int most = atomic_load(&callback_level);
     return (int)level <=
@@ -53,7 +53,7 @@ static bool call_back(enum ferry_log_level level, const char *text)
     if (atomic_load(&callback_level) == FERRY_NONE)
         return false;
     pthread_mutex_lock(&callback_lock);
-    if (callback && ferry_log_takes(level))
+    if (callback && ferry_log_is_enabled(level))
         callback(callback_context, level, text);
     pthread_mutex_unlock(&callback_lock);
     return true;
@@ -62,7 +62,7 @@ static bool call_back(enum ferry_log_level level, const char *text)
 void ferry_log(enum ferry_log_level level, const char *format, ...)
 {
     static const char *const labels[] = {"error", "warning", "info", "debug"};
-    if (!ferry_log_takes(level))
+    if (!ferry_log_is_enabled(level))
         return;
     char text[2 * FERRY_REASON_BYTES];
     va_list arguments;

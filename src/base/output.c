@@ -35,7 +35,7 @@ void ferry_signal_guard_end(const struct ferry_signal_guard *guard)
 
 static bool was_closed_at_load[STDERR_FILENO + 1];
 
-__attribute__((constructor)) static void note_closed_descriptors(void)
+__attribute__((constructor)) static void record_closed_descriptors(void)
 {
     for (int fd = 0; fd <= STDERR_FILENO; fd++)
         was_closed_at_load[fd] = fcntl(fd, F_GETFD) < 0;

@@ -35,7 +35,7 @@ int ferry_error_raise(const struct ferry_error *error);
 
 /* In log.c. The level is the process's: the communicator made last sets it. */
 void ferry_log_set_level(enum ferry_log_level level);
-bool ferry_log_takes(enum ferry_log_level level);
+bool ferry_log_is_enabled(enum ferry_log_level level);
 void ferry_log(enum ferry_log_level level, const char *format, ...) FERRY_PRINTF(2);
 
 #endif

@@ -9,7 +9,7 @@
 enum { POLLS_PER_CLOCK_READ = 64, POLLS_PER_YIELD = 8, EAGER_YIELDS = 64 };
 
 /* Even a thread that should have a core of its own offers it now and then, in case it has not. */
-#define COURTESY_YIELD_NS (200 * FERRY_US)
+#define YIELD_PERIOD_NS (200 * FERRY_US)
 
 /*
  * A wake-up takes a few microseconds on bare metal and up to 30 in a virtual machine. Sleeps are as short as
@@ -58,7 +58,7 @@ int ferry_thread_start(pthread_t *thread, const char *name, void *(*run)(void *)
 /*
  * A yield that let another thread run counts as a switch. So the count tells whether the core is contended.
  */
-static void check_for_company(struct ferry_backoff *backoff, long enough)
+static void check_contention(struct ferry_backoff *backoff, long enough)
 {
     struct rusage usage;
     if (getrusage(RUSAGE_THREAD, &usage) != 0)
@@ -72,27 +72,26 @@ static enum ferry_idle_step step_by_the_clock(struct ferry_backoff *backoff)
     const uint64_t now = ferry_now_ns();
     if (backoff->polls == POLLS_PER_CLOCK_READ)
         backoff->since_ns = backoff->yielded_ns = now;
-    backoff->tired = now - backoff->since_ns >= backoff->backoff_config->spin_ns;
-    if (now - backoff->yielded_ns < COURTESY_YIELD_NS)
+    backoff->must_sleep = now - backoff->since_ns >= backoff->config->spin_ns;
+    if (now - backoff->yielded_ns < YIELD_PERIOD_NS)
         return FERRY_IDLE_SPIN;
     backoff->yielded_ns = now;
-    check_for_company(backoff, 1);
+    check_contention(backoff, 1);
     return FERRY_IDLE_YIELD;
 }
 
 enum ferry_idle_step ferry_backoff_step(struct ferry_backoff *backoff)
 {
-    if (backoff->tired)
+    if (backoff->must_sleep)
         return FERRY_IDLE_SLEEP;
     if (++backoff->polls % POLLS_PER_CLOCK_READ == 0)
         return step_by_the_clock(backoff);
-    if (backoff->polls % POLLS_PER_YIELD != 0 ||
-        !(backoff->backoff_config->yields || backoff->eager_yields > 0)) {
+    if (backoff->polls % POLLS_PER_YIELD != 0 || !(backoff->config->yields || backoff->eager_yields > 0)) {
         ferry_cpu_pause();
         return FERRY_IDLE_SPIN;
     }
     if (backoff->eager_yields > 0 && --backoff->eager_yields == 0)
-        check_for_company(backoff, EAGER_YIELDS / 8);
+        check_contention(backoff, EAGER_YIELDS / 8);
     return FERRY_IDLE_YIELD;
 }
 
@@ -112,8 +111,8 @@ static void time_sleeps(struct ferry_backoff *backoff)
 
 uint64_t ferry_backoff_sleep_ns(struct ferry_backoff *backoff)
 {
-    if (backoff->backoff_config->sleep_ns > 0)
-        return backoff->backoff_config->sleep_ns;
+    if (backoff->config->sleep_ns > 0)
+        return backoff->config->sleep_ns;
     if (backoff->sleeps % SLEEPS_PER_READING == 0)
         time_sleeps(backoff);
     backoff->sleeps++;

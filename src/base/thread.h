@@ -17,13 +17,13 @@ struct ferry_backoff_config {
 };
 
 struct ferry_backoff {
-    const struct ferry_backoff_config *backoff_config;
+    const struct ferry_backoff_config *config;
     uint64_t polls; /* in a row that found nothing */
     uint64_t since_ns;
     uint64_t yielded_ns;
     long switches;         /* involuntary ones, at the last count */
     unsigned eager_yields; /* left to make, because another thread was seen to want this core */
-    bool tired;
+    bool must_sleep;
     unsigned sleeps;                        /* in a row */
     uint64_t used_ns;                       /* the thread's CPU time, at the last reading */
     uint64_t timed_sleeps, timed_sleeps_ns; /* a running sample of what sleeps cost */
@@ -34,7 +34,7 @@ enum ferry_idle_step { FERRY_IDLE_SPIN, FERRY_IDLE_YIELD, FERRY_IDLE_SLEEP };
 static inline void ferry_backoff_reset(struct ferry_backoff *backoff)
 {
     backoff->polls = 0;
-    backoff->tired = false;
+    backoff->must_sleep = false;
     backoff->sleeps = 0;
 }
 

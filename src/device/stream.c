@@ -100,7 +100,7 @@ int ferry_stream_wait(int gpu, struct ferry_stream *stream, uint64_t deadline)
     unsigned tries = 0;
     do
         FERRY_ON_STREAM(gpu, (CUstream)stream, status, await((CUstream)stream, NULL, deadline));
-    while (ferry_shortage_may_pass(status, &tries));
+    while (ferry_should_retry(status, &tries));
     return status;
 }
 

@@ -9,9 +9,9 @@
 #include "proxy/proxy.h"
 
 /* The trigger has just been queued the long way. If it is a plain copy, others may follow it. */
-void ferry_run_start(struct ferry_proxy_channel *channel, const struct ferry_slot *trigger);
+void ferry_coalesce_start(struct ferry_proxy_channel *channel, const struct ferry_slot *trigger);
 
 /* Takes triggers up to the first that needs the long way. Returns their number. */
-unsigned ferry_run_take(struct ferry_proxy_thread *thread, struct ferry_ring *ring);
+unsigned ferry_coalesce_take(struct ferry_proxy_thread *thread, struct ferry_ring *ring);
 
 #endif

@@ -71,7 +71,7 @@ static int take_call(struct ferry_proxy *proxy, struct ferry_proxy_channel *chan
     return FERRY_OK;
 }
 
-static void note_stale_port(struct ferry_proxy_thread *thread, uint32_t id)
+static void warn_of_stale_port(struct ferry_proxy_thread *thread, uint32_t id)
 {
     if (!thread->warned_of_stale_port)
         ferry_log(FERRY_LOG_WARN, "dropping triggers for channel %u, which is closed or never existed", id);
@@ -89,7 +89,7 @@ bool ferry_decode(struct ferry_proxy_thread *thread, struct ferry_ring *ring)
         /* A team's channel has no ring, so that it costs the others nothing. */
         if (channel && channel->fanout && channel->fanout->head == channel && channel->fanout->ring == ring)
             return ferry_fanout_take(channel->fanout, ring);
-        note_stale_port(thread, id);
+        warn_of_stale_port(thread, id);
         return true;
     }
     if (channel->failure != FERRY_OK)
@@ -114,7 +114,7 @@ bool ferry_decode(struct ferry_proxy_thread *thread, struct ferry_ring *ring)
     if (status != FERRY_OK && status != FERRY_AGAIN)
         ferry_queue_fail(channel, status);
     if (status == FERRY_OK && opcode != FERRY_OPCODE_SIGNAL && channel->connection->runs.all)
-        ferry_run_start(channel, ring->trigger);
+        ferry_coalesce_start(channel, ring->trigger);
     return status != FERRY_AGAIN;
 }
 

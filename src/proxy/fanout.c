@@ -45,7 +45,7 @@ static uint64_t flushed_on(const struct ferry_proxy_channel *channel)
     return __atomic_load_n(&channel->words->flushed.count, __ATOMIC_RELAXED);
 }
 
-static bool member_channels_are_idle(const struct ferry_fanout *fanout)
+static bool members_are_idle(const struct ferry_fanout *fanout)
 {
     for (unsigned member = 0; member < fanout->size; member++)
         if (fanout->member_channels[member]->first)
@@ -56,23 +56,22 @@ static bool member_channels_are_idle(const struct ferry_fanout *fanout)
 /* ---- Signals and flushes ---- */
 
 /* Returns false if a member channel has no room, and goes on from `*member` next time. */
-static bool send_down(struct ferry_fanout *fanout, struct ferry_pending_signal pending_signal,
-                      unsigned *member)
+static bool send_to_members(struct ferry_fanout *fanout, struct ferry_pending_signal signal, unsigned *member)
 {
     for (; *member < fanout->size; ++*member) {
-        struct ferry_proxy_channel *member_channel = fanout->member_channels[*member];
-        if (member_channel->failure != FERRY_OK)
+        struct ferry_proxy_channel *channel = fanout->member_channels[*member];
+        if (channel->failure != FERRY_OK)
             continue;
-        if (ferry_queue_room(member_channel) < FERRY_ROOM_FOR_TRIGGER)
+        if (ferry_queue_room(channel) < FERRY_ROOM_FOR_TRIGGER)
             return false;
-        if (pending_signal.signals > 0)
-            ferry_queue_signal(member_channel, pending_signal.signals);
-        if (pending_signal.flushes)
-            ferry_queue_ticket(member_channel, pending_signal.position, true);
+        if (signal.signals > 0)
+            ferry_queue_signal(channel, signal.signals);
+        if (signal.flushes)
+            ferry_queue_ticket(channel, signal.position, true);
     }
     *member = 0;
-    if (pending_signal.flushes) {
-        fanout->last_flush = pending_signal.position;
+    if (signal.flushes) {
+        fanout->last_flush = signal.position;
         fanout->is_flushing = fanout->is_due = true;
     }
     return true;
@@ -80,29 +79,28 @@ static bool send_down(struct ferry_fanout *fanout, struct ferry_pending_signal p
 
 /* The head has room for a ticket. When the pending signals are many, the last one stands for the new one too.
  */
-static void follow_head(struct ferry_fanout *fanout, struct ferry_pending_signal pending_signal)
+static void defer_behind_head(struct ferry_fanout *fanout, struct ferry_pending_signal signal)
 {
-    const bool is_full = fanout->pending_signal_count == FERRY_FANOUT_PENDING_SIGNALS;
-    fanout->pending_signal_count += !is_full;
+    const bool is_full = fanout->pending_count == FERRY_FANOUT_PENDING_SIGNALS;
+    fanout->pending_count += !is_full;
     struct ferry_pending_signal *last =
-        &fanout->pending_signals[(fanout->first_pending_signal + fanout->pending_signal_count - 1) %
-                                 FERRY_FANOUT_PENDING_SIGNALS];
+        &fanout->pending[(fanout->first_pending + fanout->pending_count - 1) % FERRY_FANOUT_PENDING_SIGNALS];
     if (is_full) {
-        pending_signal.signals += last->signals;
-        pending_signal.flushes |= last->flushes;
+        signal.signals += last->signals;
+        signal.flushes |= last->flushes;
     }
-    *last = pending_signal;
-    ferry_queue_ticket(fanout->head, pending_signal.position, true);
+    *last = signal;
+    ferry_queue_ticket(fanout->head, signal.position, true);
     fanout->is_due = true;
 }
 
-static int take_pending_signal(struct ferry_fanout *fanout, struct ferry_pending_signal pending_signal)
+static int take_pending_signal(struct ferry_fanout *fanout, struct ferry_pending_signal signal)
 {
     if (ferry_fanout_is_settled(fanout))
-        return send_down(fanout, pending_signal, &fanout->member_channels_served) ? FERRY_OK : FERRY_AGAIN;
+        return send_to_members(fanout, signal, &fanout->members_served) ? FERRY_OK : FERRY_AGAIN;
     if (ferry_queue_room(fanout->head) == 0)
         return FERRY_AGAIN;
-    follow_head(fanout, pending_signal);
+    defer_behind_head(fanout, signal);
     return FERRY_OK;
 }
 
@@ -159,7 +157,7 @@ static struct ferry_slot without_signal(const struct request *request)
 static int multicast(struct ferry_fanout *fanout, struct ferry_ring *ring, const struct request *request)
 {
     struct ferry_proxy *proxy = thread_of(fanout)->proxy;
-    if ((fanout->has_fanned_out && !member_channels_are_idle(fanout)) ||
+    if ((fanout->has_fanned_out && !members_are_idle(fanout)) ||
         ferry_queue_room(fanout->head) < FERRY_ROOM_FOR_TRIGGER)
         return FERRY_AGAIN;
     fanout->has_fanned_out = false;
@@ -173,7 +171,7 @@ static int multicast(struct ferry_fanout *fanout, struct ferry_ring *ring, const
                                      &ring->parts_taken);
     *place = unicast;
     if (status == FERRY_OK && request->signals)
-        follow_head(fanout, (struct ferry_pending_signal){ring->tail, 1, false});
+        defer_behind_head(fanout, (struct ferry_pending_signal){ring->tail, 1, false});
     return status;
 }
 
@@ -192,16 +190,16 @@ static int check_buffers(const struct ferry_fanout *fanout, const struct request
         ferry_table_find(&thread_of(fanout)->proxy->regions, fanout->region);
     const bool adds = request->opcode == FERRY_OPCODE_ADD || request->opcode == FERRY_OPCODE_SIGNAL_WORD;
     for (unsigned member = 0; member < fanout->size; member++) {
-        const struct ferry_proxy_channel *member_channel = fanout->member_channels[member];
-        const struct ferry_mapping *mapping = region->peers[member_channel->connection->index];
+        const struct ferry_proxy_channel *channel = fanout->member_channels[member];
+        const struct ferry_mapping *mapping = region->peers[channel->connection->index];
         if (mapping->refused)
             return ferry_refuse("%s cannot reach the team's buffer on rank %d: %s",
-                                member_channel->connection->transport->name, member_channel->peer,
+                                channel->connection->transport->name, channel->peer,
                                 mapping->reason ? mapping->reason : "");
         if (mapping->memory.read_only)
-            return ferry_refuse("the team's buffer on rank %d is read-only", member_channel->peer);
+            return ferry_refuse("the team's buffer on rank %d is read-only", channel->peer);
         if (adds && ((uintptr_t)mapping->memory.base + request->fields.to_offset) % sizeof(uint64_t) != 0)
-            return ferry_refuse("an add's word is not aligned to 8 bytes on rank %d", member_channel->peer);
+            return ferry_refuse("an add's word is not aligned to 8 bytes on rank %d", channel->peer);
     }
     return FERRY_OK;
 }
@@ -210,24 +208,23 @@ static int fan_out(struct ferry_fanout *fanout, struct ferry_ring *ring, const s
 {
     if (!ferry_fanout_is_settled(fanout))
         return FERRY_AGAIN;
-    if (fanout->member_channels_served == 0 && check_buffers(fanout, request) != FERRY_OK)
+    if (fanout->members_served == 0 && check_buffers(fanout, request) != FERRY_OK)
         return FERRY_ERR_TRIGGER;
     fanout->has_fanned_out = true;
-    for (; fanout->member_channels_served < fanout->size;
-         fanout->member_channels_served++, ring->parts_taken = 0) {
-        struct ferry_proxy_channel *member_channel = fanout->member_channels[fanout->member_channels_served];
+    for (; fanout->members_served < fanout->size; fanout->members_served++, ring->parts_taken = 0) {
+        struct ferry_proxy_channel *channel = fanout->member_channels[fanout->members_served];
         int status = FERRY_OK;
-        if (ferry_queue_room(member_channel) < FERRY_ROOM_FOR_TRIGGER)
+        if (ferry_queue_room(channel) < FERRY_ROOM_FOR_TRIGGER)
             return FERRY_AGAIN;
-        if (fanout->member_channels_served != fanout->own || !is_in_place(fanout, request))
-            status = ferry_transfer_take(thread_of(fanout)->proxy, member_channel, ring->trigger,
-                                         &ring->parts_taken);
+        if (fanout->members_served != fanout->own || !is_in_place(fanout, request))
+            status =
+                ferry_transfer_take(thread_of(fanout)->proxy, channel, ring->trigger, &ring->parts_taken);
         else if (request->signals)
-            ferry_queue_signal(member_channel, 1);
+            ferry_queue_signal(channel, 1);
         if (status != FERRY_OK)
             return status;
     }
-    fanout->member_channels_served = 0;
+    fanout->members_served = 0;
     return FERRY_OK;
 }
 
@@ -246,7 +243,7 @@ static int check_channels(const struct ferry_fanout *fanout, bool must_be_open)
     int status = failure_of(fanout->head);
     for (unsigned member = 0; member < fanout->size && status == FERRY_OK; member++) {
         status = failure_of(fanout->member_channels[member]);
-        if (status == FERRY_OK && must_be_open && member >= fanout->member_channels_served)
+        if (status == FERRY_OK && must_be_open && member >= fanout->members_served)
             status = ferry_decode_check_open(fanout->member_channels[member]);
     }
     return status;
@@ -291,16 +288,16 @@ bool ferry_fanout_take(struct ferry_fanout *fanout, struct ferry_ring *ring)
 
 static bool release_pending_signals(struct ferry_fanout *fanout)
 {
-    const unsigned before = fanout->pending_signal_count;
-    while (fanout->pending_signal_count > 0) {
-        const struct ferry_pending_signal first = fanout->pending_signals[fanout->first_pending_signal];
+    const unsigned before = fanout->pending_count;
+    while (fanout->pending_count > 0) {
+        const struct ferry_pending_signal first = fanout->pending[fanout->first_pending];
         if (!ferry_reached(flushed_on(fanout->head), first.position) ||
-            !send_down(fanout, first, &fanout->member_channels_followed))
+            !send_to_members(fanout, first, &fanout->members_signalled))
             break;
-        fanout->first_pending_signal = (fanout->first_pending_signal + 1) % FERRY_FANOUT_PENDING_SIGNALS;
-        fanout->pending_signal_count--;
+        fanout->first_pending = (fanout->first_pending + 1) % FERRY_FANOUT_PENDING_SIGNALS;
+        fanout->pending_count--;
     }
-    return fanout->pending_signal_count != before;
+    return fanout->pending_count != before;
 }
 
 static bool publish_flushes(struct ferry_fanout *fanout)
@@ -322,18 +319,18 @@ static bool publish_flushes(struct ferry_fanout *fanout)
  * The member channels fail, which ends the members' waits, and the head does once they have delivered what
  * came before. Returns whether it has.
  */
-static bool wind_down(struct ferry_fanout *fanout)
+static bool fail_in_order(struct ferry_fanout *fanout)
 {
     bool is_abandoned = fanout->head->abandoned;
     for (unsigned member = 0; member < fanout->size; member++)
         is_abandoned |= fanout->member_channels[member]->abandoned;
     if (!is_abandoned && !ferry_fanout_is_settled(fanout))
         return false;
-    fanout->pending_signal_count = 0;
+    fanout->pending_count = 0;
     for (unsigned member = 0; member < fanout->size; member++)
         if (fanout->member_channels[member]->failure == FERRY_OK)
             ferry_queue_fail(fanout->member_channels[member], ferry_error_raise(&fanout->failure));
-    if (!is_abandoned && !member_channels_are_idle(fanout))
+    if (!is_abandoned && !members_are_idle(fanout))
         return false;
     ferry_queue_abandon(thread_of(fanout)->proxy, fanout->head, ferry_error_raise(&fanout->failure));
     return true;
@@ -346,9 +343,8 @@ static bool advance(struct ferry_fanout *fanout)
         moved |= publish_flushes(fanout);
     if (fanout->failure.status == FERRY_OK)
         ferry_error_keep(&fanout->failure, check_channels(fanout, false));
-    fanout->is_due = fanout->failure.status != FERRY_OK
-                         ? !wind_down(fanout)
-                         : fanout->pending_signal_count > 0 || fanout->is_flushing;
+    fanout->is_due = fanout->failure.status != FERRY_OK ? !fail_in_order(fanout)
+                                                        : fanout->pending_count > 0 || fanout->is_flushing;
     return moved;
 }
 

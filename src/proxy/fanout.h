@@ -28,10 +28,10 @@ struct ferry_fanout {
     struct ferry_fanout *next;
     bool is_due; /* for ferry_fanouts_advance() */
     bool has_fanned_out, is_flushing;
-    unsigned member_channels_served;   /* with the trigger that is being taken */
-    unsigned member_channels_followed; /* by the first pending signal */
-    unsigned first_pending_signal, pending_signal_count;
-    struct ferry_pending_signal pending_signals[FERRY_FANOUT_PENDING_SIGNALS];
+    unsigned members_served;    /* with the trigger that is being taken */
+    unsigned members_signalled; /* by the first pending signal */
+    unsigned first_pending, pending_count;
+    struct ferry_pending_signal pending[FERRY_FANOUT_PENDING_SIGNALS];
     uint64_t last_flush;
     struct ferry_error failure;
 };
@@ -49,7 +49,7 @@ bool ferry_fanouts_advance(struct ferry_proxy_thread *thread);
 /* All that is still to land is queued on the member channels. */
 static inline bool ferry_fanout_is_settled(const struct ferry_fanout *fanout)
 {
-    return !fanout->head->first && fanout->pending_signal_count == 0;
+    return !fanout->head->first && fanout->pending_count == 0;
 }
 
 #endif

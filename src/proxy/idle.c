@@ -21,7 +21,7 @@ static bool has_work(const struct ferry_proxy_thread *thread)
                  atomic_load(&proxy->aborted) != thread->has_handled_abort;
     for (int i = 0; i < proxy->ring_count; i++)
         found |= !thread->ring_failed[i] &&
-                 (ferry_ring_has_news(&thread->rings[i]) || ferry_ring_failure(&thread->rings[i]));
+                 (ferry_ring_has_data(&thread->rings[i]) || ferry_ring_failure(&thread->rings[i]));
     for (const struct ferry_fanout *fanout = thread->fanouts; fanout; fanout = fanout->next)
         found |= fanout->is_due;
     for (const struct ferry_staging_target *target = ferry_targets_of(thread); target; target = target->next)

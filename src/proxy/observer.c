@@ -31,7 +31,7 @@ static void record_progress(struct ferry_observer *observer, const struct ferry_
     event->tickets = (uint16_t)amounts.tickets;
 }
 
-void ferry_observe_signals_anew(struct ferry_observer *observer, const struct ferry_proxy_channel *channel,
+void ferry_observe_signals_slow(struct ferry_observer *observer, const struct ferry_proxy_channel *channel,
                                 uint64_t count)
 {
     if (!observer->is_in_batch)
@@ -59,7 +59,7 @@ void ferry_observe_no_batch(struct ferry_observer *observer)
     observer->next_quick = observer->quick_end;
 }
 
-void ferry_observe_carrying(const struct ferry_observer *observer)
+void ferry_observe_submit(const struct ferry_observer *observer)
 {
     if (observer->observations & FERRY_OBSERVE_NVTX)
         ferry_nvtx_push("batch");

@@ -49,7 +49,7 @@ void ferry_observe_arrival(struct ferry_observer *observer);
 void ferry_observe_no_batch(struct ferry_observer *observer);
 
 /* The batch has been taken in, and is carried between these two. */
-void ferry_observe_carrying(const struct ferry_observer *observer);
+void ferry_observe_submit(const struct ferry_observer *observer);
 void ferry_observe_batch(struct ferry_observer *observer, int ring, unsigned triggers);
 
 /* Around a channel's turn. `before` is what it had completed. */
@@ -58,7 +58,7 @@ void ferry_observe_progress(struct ferry_observer *observer, struct ferry_proxy_
                             const ferry_amounts *before);
 
 /* For the next one, where the last event has no room for them. */
-void ferry_observe_signals_anew(struct ferry_observer *observer, const struct ferry_proxy_channel *channel,
+void ferry_observe_signals_slow(struct ferry_observer *observer, const struct ferry_proxy_channel *channel,
                                 uint64_t count);
 
 /* Signals that have skipped the queue. */
@@ -71,7 +71,7 @@ static inline void ferry_observe_signals(struct ferry_observer *observer,
         *observer->next_quick++ =
             (struct ferry_quick_signal){channel->tag, (uint16_t)channel->peer, (uint16_t)count};
     else if (observer->observations & FERRY_OBSERVE_TRACE)
-        ferry_observe_signals_anew(observer, channel, count);
+        ferry_observe_signals_slow(observer, channel, count);
 }
 
 #endif

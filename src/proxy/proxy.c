@@ -121,7 +121,8 @@ int ferry_proxy_catch_up(struct ferry_proxy *proxy, uint64_t deadline)
     struct backlog_mark mark = {.proxy = proxy};
     FOR_EACH_THREAD(thread, proxy)
     for (int i = 0; i < proxy->ring_count; i++)
-        thread->owed[i] = mark.posted[thread - proxy->threads][i] = ferry_ring_posted(&thread->rings[i]);
+        thread->drain_until[i] = mark.posted[thread - proxy->threads][i] =
+            ferry_ring_posted(&thread->rings[i]);
     return ferry_proxy_await(proxy, has_caught_up, &mark, deadline);
 }
 
@@ -145,11 +146,11 @@ void ferry_proxy_abort(struct ferry_proxy *proxy)
     const struct ferry_proxy_channel *channel;
     FOR_EACH_THREAD(thread, proxy)
     for (int i = 0; i < proxy->ring_count; i++)
-        __atomic_store_n(&thread->rings[i].far->failure, (uint64_t)FERRY_ERR_ABORTED, __ATOMIC_RELAXED);
+        __atomic_store_n(&thread->rings[i].shared->failure, (uint64_t)FERRY_ERR_ABORTED, __ATOMIC_RELAXED);
     atomic_store(&proxy->aborted, true); /* [aborted] */
     pthread_mutex_lock(&proxy->channels_lock);
     for (uint32_t cursor = 0; (channel = ferry_table_next(&proxy->channels, &cursor));)
-        ferry_queue_tell_kernels(channel->words, FERRY_ERR_ABORTED);
+        ferry_queue_publish_failure(channel->words, FERRY_ERR_ABORTED);
     pthread_mutex_unlock(&proxy->channels_lock);
     ferry_proxy_wake(proxy);
 }

@@ -31,7 +31,7 @@ struct ferry_proxy_thread {
     struct ferry_proxy *proxy;
     struct ferry_ring rings[2]; /* the host's, then the kernels' if there is a GPU */
     bool ring_failed[2];
-    uint64_t owed[2];                                       /* how far even a stopped proxy drains */
+    uint64_t drain_until[2];                                /* how far even a stopped proxy drains */
     struct ferry_proxy_channel *first_active, *last_active; /* these may be able to advance */
     struct ferry_proxy_connection *busy; /* these have ops in flight, or stalled channels */
     struct ferry_fanout *fanouts;

@@ -3,7 +3,7 @@
 #include "proxy/staging/initiator.h"
 
 /* A signal may ride along with the next one across a put of this size, until this many have gathered. */
-enum { SMALL_PUT = 16 << 10, MOST_RIDERS = 64 };
+enum { SMALL_PUT = 16 << 10, MOST_MERGED = 64 };
 
 static bool is_ordered(const struct ferry_proxy_channel *channel)
 {
@@ -85,9 +85,9 @@ static bool submit(struct ferry_work *work)
 }
 
 /* Tells the waiters where to look. The next store to the gauge's count takes it back. */
-static void leave_hint(const struct ferry_signal_word *gauge)
+static void leave_hint(const struct ferry_signal_word *word)
 {
-    ferry_store_signal(gauge->memory, gauge->offset + offsetof(struct ferry_gauge, hint), gauge->total + 1);
+    ferry_store_signal(word->memory, word->offset + offsetof(struct ferry_gauge, hint), word->total + 1);
 }
 
 static bool submit_signal(struct ferry_work *work, enum ferry_op_kind kind)
@@ -131,7 +131,7 @@ static bool submit_ordered(struct ferry_work *work)
 static bool submit_unordered(struct ferry_work *work)
 {
     struct ferry_proxy_channel *channel = work->channel;
-    struct ferry_extent *landing = &channel->landing;
+    struct ferry_extent *written = &channel->written;
     if (work->op.kind == FERRY_OP_ADD_BEHIND) {
         if (channel->transfers_in_flight > 0)
             return false;
@@ -142,16 +142,16 @@ static bool submit_unordered(struct ferry_work *work)
     const struct ferry_mapping *mapping = is_one_range ? work->to : NULL;
     const uint64_t begin = work->op.to_offset;
     const uint64_t end = begin + work->op.bytes;
-    if (channel->fenced && (channel->connection->loops_back || !mapping || landing->mapping != mapping ||
-                            (begin < landing->end && end > landing->begin)))
+    if (channel->fenced && (channel->connection->loops_back || !mapping || written->mapping != mapping ||
+                            (begin < written->end && end > written->begin)))
         return false;
     if (channel->transfers_in_flight == 0)
-        *landing = (struct ferry_extent){mapping, begin, end};
+        *written = (struct ferry_extent){mapping, begin, end};
     if (!submit(work))
         return false;
-    landing->mapping = landing->mapping == mapping ? mapping : NULL;
-    landing->begin = begin < landing->begin ? begin : landing->begin;
-    landing->end = end > landing->end ? end : landing->end;
+    written->mapping = written->mapping == mapping ? mapping : NULL;
+    written->begin = begin < written->begin ? begin : written->begin;
+    written->end = end > written->end ? end : written->end;
     return true;
 }
 
@@ -167,11 +167,11 @@ static bool submit_transfer(struct ferry_work *work)
 }
 
 /* Behind puts, each signal costs the transport an op. "Signal, small put, signal" needs only the last. */
-static bool ride_along(struct ferry_work *signal)
+static bool merge_into_next(struct ferry_work *signal)
 {
     struct ferry_work *put = signal->next;
     if (!put || put->kind != FERRY_WORK_TRANSFER || put->op.bytes > SMALL_PUT || put->op.strides.blocks > 0 ||
-        put->initiator || !put->next || put->next->kind != FERRY_WORK_SIGNAL || signal->amount >= MOST_RIDERS)
+        put->initiator || !put->next || put->next->kind != FERRY_WORK_SIGNAL || signal->amount >= MOST_MERGED)
         return false;
     put->next->amount += signal->amount;
     signal->amount = 0;
@@ -194,7 +194,7 @@ static bool start(struct ferry_work *work)
     channel->fenced = channel->transfers_in_flight > 0;
     if (work->kind == FERRY_WORK_SIGNAL && channel->fenced && is_ordered(channel) &&
         channel->semaphore->behind.memory)
-        return ride_along(work) || submit_signal(work, FERRY_OP_SIGNAL_BEHIND);
+        return merge_into_next(work) || submit_signal(work, FERRY_OP_SIGNAL_BEHIND);
     work->state = FERRY_WORK_HELD;
     return true;
 }
@@ -203,15 +203,15 @@ static bool start(struct ferry_work *work)
 
 static bool finish_signal(struct ferry_work *work)
 {
-    struct ferry_signal_word *gauge = &work->channel->semaphore->direct;
+    struct ferry_signal_word *word = &work->channel->semaphore->direct;
     if (store_signal(work->channel, work->amount))
         return true;
-    if (gauge->memory)
+    if (word->memory)
         return submit_signal(work, FERRY_OP_SIGNAL) && work->state == FERRY_WORK_DONE;
-    gauge->total += work->amount;
+    word->total += work->amount;
     work->state = FERRY_WORK_SENT_OOB;
     thread_of(work->channel)->observer.counters.transport_ops++;
-    thread_of(work->channel)->proxy->config.send_oob_signal(work->channel, gauge->total);
+    thread_of(work->channel)->proxy->config.send_oob_signal(work->channel, word->total);
     return false;
 }
 
@@ -239,10 +239,10 @@ static void retire(struct ferry_proxy_channel *channel)
             if (work->from)
                 count_user(channel, work->from, (uint64_t)-1);
             if (work->op.pieces)
-                ferry_run_give_back(&channel->connection->runs, &work->op);
+                ferry_run_free(&channel->connection->runs, &work->op);
         }
         channel->first = work->next;
-        ferry_work_give_back(work);
+        ferry_work_free(work);
     }
 }
 
@@ -255,7 +255,7 @@ static void take_turn(struct ferry_proxy_channel *channel)
         retire(channel);
     }
     if (channel->failure != FERRY_OK && !channel->first)
-        ferry_queue_announce_failure(thread_of(channel)->proxy, channel);
+        ferry_queue_report_failure(thread_of(channel)->proxy, channel);
 }
 
 static void advance(struct ferry_proxy_channel *channel)
@@ -321,7 +321,7 @@ static void complete_all(struct ferry_proxy_connection *connection, struct ferry
         struct ferry_work *work = (struct ferry_work *)op;
         connection->in_flight--;
         if (op->is_hop) {
-            ferry_initiator_hop_landed(op);
+            ferry_initiator_hop_completed(op);
         } else {
             complete(work);
             activate(work->channel);

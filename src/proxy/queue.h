@@ -19,7 +19,7 @@ static inline size_t ferry_queue_room(const struct ferry_proxy_channel *channel)
 }
 
 /* A put, get or add whose ranges have been checked. */
-struct ferry_move {
+struct ferry_transfer_args {
     enum ferry_op_kind kind;
     struct ferry_mapping *to, *from; /* `from` is NULL where there is a value */
     uint64_t to_offset, from_offset, bytes, value;
@@ -28,7 +28,7 @@ struct ferry_move {
     const ferry_piece *pieces;                 /* of a run */
 };
 
-void ferry_queue_transfer(struct ferry_proxy_channel *channel, const struct ferry_move *move);
+void ferry_queue_transfer(struct ferry_proxy_channel *channel, const struct ferry_transfer_args *args);
 void ferry_queue_signal(struct ferry_proxy_channel *channel, uint64_t count);
 void ferry_queue_ticket(struct ferry_proxy_channel *channel, uint64_t position, bool answered);
 
@@ -48,7 +48,7 @@ static inline bool ferry_queue_is_idle(const struct ferry_proxy_channel *channel
 }
 
 /* Ends the waits and flushes, or returns false if that has been done. Alone of all here, it needs no lock. */
-bool ferry_queue_tell_kernels(struct ferry_channel_words *words, int status);
+bool ferry_queue_publish_failure(struct ferry_channel_words *words, int status);
 
 /* Three ways to end, each graver than the last. The reason is this thread's last error. */
 

@@ -4,7 +4,7 @@
 static struct ferry_work *append(struct ferry_proxy_channel *channel, enum ferry_work_kind kind)
 {
     struct ferry_work_pool *own = &channel->connection->backlog;
-    struct ferry_work *work = ferry_work_take(own->available > 0 ? own : &thread_of(channel)->overflow);
+    struct ferry_work *work = ferry_work_alloc(own->available > 0 ? own : &thread_of(channel)->overflow);
     work->next = NULL;
     work->channel = channel;
     work->kind = kind;
@@ -20,7 +20,7 @@ static struct ferry_work *append(struct ferry_proxy_channel *channel, enum ferry
 }
 
 /* The last entry, if it is of this kind and may still be changed. */
-static struct ferry_work *open_end(const struct ferry_proxy_channel *channel, enum ferry_work_kind kind)
+static struct ferry_work *open_tail(const struct ferry_proxy_channel *channel, enum ferry_work_kind kind)
 {
     struct ferry_work *last = channel->first ? channel->last : NULL;
     bool open =
@@ -28,42 +28,42 @@ static struct ferry_work *open_end(const struct ferry_proxy_channel *channel, en
     return open ? last : NULL;
 }
 
-static bool continues(const struct ferry_move *move, const struct ferry_work *before)
+static bool continues(const struct ferry_transfer_args *args, const struct ferry_work *before)
 {
     const struct ferry_op *op = &before->op;
-    return move->to_offset == op->to_offset + op->bytes && move->from_offset == op->from_offset + op->bytes &&
-           move->from && move->to == before->to && move->from == before->from && !move->strides &&
-           op->strides.blocks == 0 && !move->pieces && !op->pieces;
+    return args->to_offset == op->to_offset + op->bytes && args->from_offset == op->from_offset + op->bytes &&
+           args->from && args->to == before->to && args->from == before->from && !args->strides &&
+           op->strides.blocks == 0 && !args->pieces && !op->pieces;
 }
 
-void ferry_queue_transfer(struct ferry_proxy_channel *channel, const struct ferry_move *move)
+void ferry_queue_transfer(struct ferry_proxy_channel *channel, const struct ferry_transfer_args *args)
 {
-    struct ferry_work *work = open_end(channel, FERRY_WORK_TRANSFER);
-    if (work && continues(move, work)) {
-        work->op.bytes += move->bytes;
+    struct ferry_work *work = open_tail(channel, FERRY_WORK_TRANSFER);
+    if (work && continues(args, work)) {
+        work->op.bytes += args->bytes;
         channel->batch_key.header = 0;
         activate(channel);
         return;
     }
     channel->batch_key.transfer = work = append(channel, FERRY_WORK_TRANSFER);
     /* Field by field: an initialiser would first clear it with a string instruction, which takes longer. */
-    work->op.kind = move->kind;
+    work->op.kind = args->kind;
     work->op.status = FERRY_OK;
-    work->op.to = &move->to->memory;
-    work->op.from = move->from ? &move->from->memory : NULL;
-    work->op.to_offset = move->to_offset;
-    work->op.from_offset = move->from_offset;
-    work->op.bytes = move->bytes;
-    work->op.value = move->value;
-    work->op.strides = move->strides ? *move->strides : (ferry_strides){0, 0, 0};
-    work->op.pieces = move->pieces;
+    work->op.to = &args->to->memory;
+    work->op.from = args->from ? &args->from->memory : NULL;
+    work->op.to_offset = args->to_offset;
+    work->op.from_offset = args->from_offset;
+    work->op.bytes = args->bytes;
+    work->op.value = args->value;
+    work->op.strides = args->strides ? *args->strides : (ferry_strides){0, 0, 0};
+    work->op.pieces = args->pieces;
     work->op.is_signalled = work->op.is_hop = false;
-    work->initiator = move->initiator;
-    work->to = move->to;
-    work->from = move->from;
-    count_user(channel, move->to, 1);
-    if (move->from)
-        count_user(channel, move->from, 1);
+    work->initiator = args->initiator;
+    work->to = args->to;
+    work->from = args->from;
+    count_user(channel, args->to, 1);
+    if (args->from)
+        count_user(channel, args->from, 1);
 }
 
 void ferry_queue_signal(struct ferry_proxy_channel *channel, uint64_t count)
@@ -77,13 +77,13 @@ void ferry_queue_signal(struct ferry_proxy_channel *channel, uint64_t count)
             ferry_observe_signals(&thread_of(channel)->observer, channel, count);
         return;
     }
-    struct ferry_work *work = open_end(channel, FERRY_WORK_SIGNAL);
+    struct ferry_work *work = open_tail(channel, FERRY_WORK_SIGNAL);
     (work ? work : append(channel, FERRY_WORK_SIGNAL))->amount += count;
 }
 
 void ferry_queue_ticket(struct ferry_proxy_channel *channel, uint64_t position, bool answered)
 {
-    struct ferry_work *work = answered ? open_end(channel, FERRY_WORK_TICKET) : NULL;
+    struct ferry_work *work = answered ? open_tail(channel, FERRY_WORK_TICKET) : NULL;
     if (!work)
         work = append(channel, FERRY_WORK_TICKET);
     work->amount = position;

@@ -13,21 +13,21 @@ static void set_ending(struct ferry_proxy_channel *channel, int status)
 }
 
 /* [failure] Pairs with the acquire in ferry_source_failure(). The first failure stays. */
-static bool publish_failure(uint64_t *word, int status)
+static bool store_failure(uint64_t *word, int status)
 {
     return __atomic_compare_exchange_n(word, &(uint64_t){0}, (uint64_t)status, false, __ATOMIC_RELEASE,
                                        __ATOMIC_RELAXED);
 }
 
-bool ferry_queue_tell_kernels(struct ferry_channel_words *words, int status)
+bool ferry_queue_publish_failure(struct ferry_channel_words *words, int status)
 {
-    publish_failure(&words->wait_failure, status);
-    return publish_failure(&words->post_failure, status);
+    store_failure(&words->wait_failure, status);
+    return store_failure(&words->post_failure, status);
 }
 
-void ferry_queue_announce_failure(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel)
+void ferry_queue_report_failure(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel)
 {
-    if (ferry_queue_tell_kernels(channel->words, channel->failure))
+    if (ferry_queue_publish_failure(channel->words, channel->failure))
         proxy->config.on_failure(channel);
 }
 
@@ -35,7 +35,7 @@ void ferry_queue_end_waits(struct ferry_proxy_channel *channel, int status)
 {
     if (channel->ending == FERRY_OK)
         set_ending(channel, status);
-    publish_failure(&channel->words->wait_failure, status);
+    store_failure(&channel->words->wait_failure, status);
 }
 
 void ferry_queue_fail(struct ferry_proxy_channel *channel, int status)
@@ -54,6 +54,6 @@ void ferry_queue_fail(struct ferry_proxy_channel *channel, int status)
 void ferry_queue_abandon(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel, int status)
 {
     ferry_queue_fail(channel, status);
-    ferry_queue_announce_failure(proxy, channel);
+    ferry_queue_report_failure(proxy, channel);
     channel->abandoned = true;
 }

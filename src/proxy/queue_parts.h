@@ -48,6 +48,6 @@ static inline bool store_signal(const struct ferry_proxy_channel *channel, uint6
 }
 
 /* Tells the kernels of the channel's failure, and then the core, once. */
-void ferry_queue_announce_failure(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel);
+void ferry_queue_report_failure(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel);
 
 #endif

@@ -1,6 +1,6 @@
 #include "proxy/queue_stats.h"
 
-void ferry_queue_stats_queue(const struct ferry_proxy_channel *channel, ferry_channel_counters *counters)
+void ferry_queue_count(const struct ferry_proxy_channel *channel, ferry_channel_counters *counters)
 {
     ferry_amounts_add(&counters->posted, channel->completed);
     ferry_amounts_add(&counters->posted, channel->dropped);
@@ -19,8 +19,8 @@ void ferry_queue_stats_queue(const struct ferry_proxy_channel *channel, ferry_ch
     }
 }
 
-uint64_t ferry_queue_stats_ring(const struct ferry_ring *ring, void (*count)(void *context, uint32_t channel),
-                                void *context)
+uint64_t ferry_ring_count(const struct ferry_ring *ring, void (*count)(void *context, uint32_t channel),
+                          void *context)
 {
     struct ferry_slot slot = ring->trigger[0];
     uint64_t position = ferry_ring_taken(ring);
@@ -37,10 +37,10 @@ uint64_t ferry_queue_stats_ring(const struct ferry_ring *ring, void (*count)(voi
     return triggers;
 }
 
-bool ferry_queue_stats_is_full(const struct ferry_ring *ring, uint64_t *tail)
+bool ferry_ring_is_full(const struct ferry_ring *ring, uint64_t *tail)
 {
     struct ferry_slot last;
-    *tail = __atomic_load_n(&ring->far->tail.count, __ATOMIC_RELAXED);
+    *tail = __atomic_load_n(&ring->shared->tail.count, __ATOMIC_RELAXED);
     return ferry_ring_failure(ring) == FERRY_OK &&
            ferry_ring_read_slot(ring, *tail + ((uint64_t)1 << ring->fifo.shift) - 1, &last);
 }

@@ -11,50 +11,50 @@ static_assert(sizeof(ferry_port) == 160, "a change to ferry_port needs a new FER
 
 static int place_near(struct ferry_ring *ring, const struct ferry_ring_config *config)
 {
-    struct ferry_ring_near *near = &ring->far->near_of_host;
-    near->head = near->tail.value = config->start;
+    struct ferry_ring_producers *producers = &ring->shared->host_producers;
+    producers->head = producers->tail.value = config->start;
     if (config->gpu < 0) {
-        ring->fifo.head = &near->head;
+        ring->fifo.head = &producers->head;
         return FERRY_OK;
     }
     void *on_gpu = NULL;
-    int status = ferry_gpu_alloc(config->gpu, sizeof(*near), &on_gpu);
+    int status = ferry_gpu_alloc(config->gpu, sizeof(*producers), &on_gpu);
     if (status != FERRY_OK)
         return status;
-    ring->fifo.head = &((struct ferry_ring_near *)on_gpu)->head;
-    ring->fifo.tail.watch = &((struct ferry_ring_near *)on_gpu)->tail;
-    return ferry_stream_fill(config->gpu, config->stream, on_gpu, near, sizeof(*near),
+    ring->fifo.head = &((struct ferry_ring_producers *)on_gpu)->head;
+    ring->fifo.tail.watch = &((struct ferry_ring_producers *)on_gpu)->tail;
+    return ferry_stream_fill(config->gpu, config->stream, on_gpu, producers, sizeof(*producers),
                              ferry_deadline(config->timeout_ns));
 }
 
 /* Only a producer that finds the ring full reads the failure. */
 static void fail_posts(void *base, size_t bytes)
 {
-    struct ferry_ring_far *far = base;
-    far->near_of_host.head = bytes;
-    far->failure = (uint64_t)FERRY_ERR_PORT;
+    struct ferry_ring_shared *shared = base;
+    shared->host_producers.head = bytes;
+    shared->failure = (uint64_t)FERRY_ERR_PORT;
 }
 
 int ferry_ring_create(const struct ferry_ring_config *config, struct ferry_ring *ring)
 {
     *ring = (struct ferry_ring){.tail = config->start, .gpu = config->gpu};
-    int status = ferry_buffer_create_host(sizeof(*ring->far) + config->slots * sizeof(struct ferry_slot),
+    int status = ferry_buffer_create_host(sizeof(*ring->shared) + config->slots * sizeof(struct ferry_slot),
                                           config->gpu, config->numa_node, &ring->buffer);
     if (status != FERRY_OK)
         return status;
-    ring->far = (struct ferry_ring_far *)ring->buffer->base;
+    ring->shared = (struct ferry_ring_shared *)ring->buffer->base;
     ring->buffer->fail_in_child = fail_posts;
-    ring->far->tail.count = config->start;
+    ring->shared->tail.count = config->start;
     ring->fifo = (struct ferry_fifo){
         .key = FERRY_PORT_KEY(config->gpu < 0 ? FERRY_SIDE_HOST : FERRY_SIDE_KERNEL),
         .shift = (uint32_t)__builtin_ctzll(config->slots),
-        .slots = ring->far->slots,
-        .tail = {.gauge = &ring->far->tail, .failure = &ring->far->failure},
+        .slots = ring->shared->slots,
+        .tail = {.gauge = &ring->shared->tail, .failure = &ring->shared->failure},
         .timeout_ns = config->timeout_ns,
     };
     /* Every slot starts as if the lap before had written it. */
     for (uint64_t position = config->start - config->slots; position != config->start; position++)
-        ferry_slot_store(&ring->far->slots[position % config->slots], &(struct ferry_slot){{0}},
+        ferry_slot_store(&ring->shared->slots[position % config->slots], &(struct ferry_slot){{0}},
                          ferry_lap_tag(position, ring->fifo.shift));
     status = place_near(ring, config);
     if (status != FERRY_OK)
@@ -67,7 +67,7 @@ void ferry_ring_destroy(struct ferry_ring *ring)
     if (ring->fifo.tail.watch)
         ferry_gpu_free(ring->gpu, ring->fifo.head);
     ferry_buffer_release(ring->buffer);
-    *ring = (struct ferry_ring){.far = NULL};
+    *ring = (struct ferry_ring){.shared = NULL};
 }
 
 uint64_t ferry_ring_posted(const struct ferry_ring *ring)
@@ -77,7 +77,7 @@ uint64_t ferry_ring_posted(const struct ferry_ring *ring)
     /* Reading a GPU's head would take a driver call. */
     const uint64_t slots = (uint64_t)1 << ring->fifo.shift;
     uint64_t end = ring->tail + slots;
-    while (end != ring->tail && (ferry_near_load(&ring->far->slots[(end - 1) & (slots - 1)].word[0]) &
+    while (end != ring->tail && (ferry_near_load(&ring->shared->slots[(end - 1) & (slots - 1)].word[0]) &
                                  FERRY_LAP_BIT) != ferry_lap_tag(end - 1, ring->fifo.shift))
         end--;
     return end;

@@ -11,21 +11,21 @@
 enum { FERRY_PREFETCH_SLOTS = 16 };
 
 /* What the producers share among themselves, in their own memory. */
-struct ferry_ring_near {
+struct ferry_ring_producers {
     alignas(128) uint64_t head;
     alignas(128) struct ferry_watch tail;
 };
 
-struct ferry_ring_far {
+struct ferry_ring_shared {
     struct ferry_gauge tail;
     uint64_t failure;
-    struct ferry_ring_near near_of_host;
+    struct ferry_ring_producers host_producers;
     struct ferry_slot slots[];
 };
 
 struct ferry_ring {
     struct ferry_fifo fifo; /* the producers' view */
-    struct ferry_ring_far *far;
+    struct ferry_ring_shared *shared;
     uint64_t tail;
     /* The slots of one trigger are collected here, so a trigger may be longer than the ring. */
     struct ferry_slot trigger[FERRY_MAX_SPAN];
@@ -56,13 +56,13 @@ static inline uint64_t ferry_ring_taken(const struct ferry_ring *ring)
 
 static inline int ferry_ring_failure(const struct ferry_ring *ring)
 {
-    return (int)__atomic_load_n(&ring->far->failure, __ATOMIC_RELAXED);
+    return (int)__atomic_load_n(&ring->shared->failure, __ATOMIC_RELAXED);
 }
 
 static inline bool ferry_ring_read_slot(const struct ferry_ring *ring, uint64_t position,
                                         struct ferry_slot *copy)
 {
-    const struct ferry_slot *slot = &ring->far->slots[position & (((uint64_t)1 << ring->fifo.shift) - 1)];
+    const struct ferry_slot *slot = &ring->shared->slots[position & (((uint64_t)1 << ring->fifo.shift) - 1)];
     const uint64_t tag = ferry_lap_tag(position, ring->fifo.shift);
     uint64_t stale = 0;
     for (int i = 0; i < 4; i++) {
@@ -86,7 +86,7 @@ static inline bool ferry_ring_peek(struct ferry_ring *ring)
 }
 
 /* Whether a peek could find or collect anything. */
-static inline bool ferry_ring_has_news(const struct ferry_ring *ring)
+static inline bool ferry_ring_has_data(const struct ferry_ring *ring)
 {
     struct ferry_slot next;
     return ring->collected > 0 || ferry_ring_read_slot(ring, ring->tail, &next);
@@ -96,7 +96,7 @@ static inline void ferry_ring_pop(struct ferry_ring *ring)
 {
     /* A line that the GPU wrote is a miss, and the work between two slots is too long to hide the next. */
     const uint64_t ahead = (ring->tail + FERRY_PREFETCH_SLOTS) & (((uint64_t)1 << ring->fifo.shift) - 1);
-    __builtin_prefetch(&ring->far->slots[ahead]);
+    __builtin_prefetch(&ring->shared->slots[ahead]);
     ring->collected = 0;
     /* Signals on many channels are bound by their stores. */
     if (ring->parts_taken != 0)
@@ -109,7 +109,7 @@ static inline void ferry_ring_pop(struct ferry_ring *ring)
  */
 static inline void ferry_ring_free_slots(struct ferry_ring *ring)
 {
-    __atomic_store_n(&ring->far->tail.count, ring->tail, __ATOMIC_RELEASE);
+    __atomic_store_n(&ring->shared->tail.count, ring->tail, __ATOMIC_RELEASE);
 }
 
 #endif

@@ -30,7 +30,7 @@ struct ferry_proxy_region {
     struct ferry_mapping **peers; /* by connection index; NULL where the peer has no part in the region */
     uint32_t peer_count;
     uint64_t cmds; /* that staging targets are carrying out in it */
-    bool takes_no_cmds;
+    bool refuses_cmds;
 };
 
 struct ferry_proxy_handler {
@@ -84,7 +84,7 @@ struct ferry_channel_words {
     struct ferry_gauge flushed;        /* the last completed ticket */
     uint64_t post_failure;             /* something that was posted did not land */
     uint64_t wait_failure;             /* no more signals will come */
-    uint64_t note;                     /* from a long wait, behind that as <ferry/detail/note.h> has it */
+    uint64_t wait_record;              /* from a long wait, behind that as <ferry/detail/note.h> has it */
     uint64_t stream_failure;           /* from a kernel: a call on a stream has failed */
     struct ferry_gauge flushed_at_all; /* of a team's channel, in place of the first */
 };
@@ -129,7 +129,7 @@ struct ferry_proxy_channel {
     struct ferry_proxy_channel *next_active, *next_stalled;
     uint64_t transfers_in_flight;
     const struct ferry_staging_initiator *staging; /* that they go through, or NULL */
-    struct ferry_extent landing;
+    struct ferry_extent written;
     struct ferry_batch_key batch_key;
     uint64_t busy_since_ns; /* for the trace */
     int ending;             /* the failure, or else why no more signals will come */

@@ -12,7 +12,7 @@
 #include "proxy/staging/target.h"
 
 /* The most triggers between two rounds of submitting. Those that go the fast path count for less. */
-enum { BATCH = 256, FOLLOWERS_FOR_ONE = 8 };
+enum { BATCH = 256, COALESCED_PER_TRIGGER = 8 };
 
 static _Thread_local const struct ferry_proxy_thread *running_here;
 
@@ -76,7 +76,7 @@ static bool drain(struct ferry_proxy_thread *thread, int index)
     const uint64_t tail = ring->tail;
     const bool draining = thread->proxy->draining;
     unsigned taken = 0;
-    unsigned followers = 0;
+    unsigned coalesced = 0;
     if (thread->ring_failed[index])
         return false;
     if (ferry_ring_failure(ring) != FERRY_OK) {
@@ -84,33 +84,33 @@ static bool drain(struct ferry_proxy_thread *thread, int index)
         return true;
     }
     if (observer->observations) {
-        if (!ferry_ring_has_news(ring))
+        if (!ferry_ring_has_data(ring))
             return false;
         ferry_observe_arrival(observer);
     }
     /* A trigger whose connection has no room stays where it is, and the FIFO fills up behind it. */
-    while ((draining || !ferry_reached(ferry_ring_taken(ring), thread->owed[index])) &&
-           taken + followers / FOLLOWERS_FOR_ONE < BATCH && ferry_ring_peek(ring) &&
+    while ((draining || !ferry_reached(ferry_ring_taken(ring), thread->drain_until[index])) &&
+           taken + coalesced / COALESCED_PER_TRIGGER < BATCH && ferry_ring_peek(ring) &&
            ferry_decode(thread, ring)) {
         ferry_ring_pop(ring);
         taken++;
         if (thread->has_batch_keys && draining)
-            followers += ferry_run_take(thread, ring);
+            coalesced += ferry_coalesce_take(thread, ring);
     }
     if (taken == 0 && ring->tail == tail) {
         if (observer->observations)
             ferry_observe_no_batch(observer);
         return false;
     }
-    observer->counters.triggers += taken + followers;
+    observer->counters.triggers += taken + coalesced;
     thread->batch++;
     thread->has_batch_keys = false;
     if (observer->observations)
-        ferry_observe_carrying(observer);
+        ferry_observe_submit(observer);
     ferry_queue_run(thread);
     ferry_ring_free_slots(ring);
     if (observer->observations)
-        ferry_observe_batch(observer, index, taken + followers);
+        ferry_observe_batch(observer, index, taken + coalesced);
     return true;
 }
 
@@ -142,9 +142,9 @@ static void *run(void *argument)
 {
     struct ferry_proxy_thread *thread = argument;
     struct ferry_proxy *proxy = thread->proxy;
-    struct ferry_backoff backoff = {.backoff_config = proxy->config.backoff_config};
+    struct ferry_backoff backoff = {.config = proxy->config.backoff_config};
     running_here = thread;
-    ferry_thread_move_to(backoff.backoff_config->numa_node);
+    ferry_thread_move_to(backoff.config->numa_node);
     pthread_mutex_lock(&thread->lock);
     while (!proxy->stops) {
         bool worked = (thread->first_active || thread->busy) && ferry_queue_run(thread);
@@ -172,7 +172,7 @@ int ferry_proxy_thread_start(struct ferry_proxy *proxy, struct ferry_proxy_threa
     for_host.gpu = FERRY_NONE;
     thread->proxy = proxy;
     thread->sleep_ns = proxy->config.backoff_config->sleep_ns;
-    thread->owed[0] = thread->owed[1] = config->start;
+    thread->drain_until[0] = thread->drain_until[1] = config->start;
     pthread_mutex_init(&thread->lock, NULL);
     ferry_cond_init(&thread->wake);
     int status = ferry_ring_create(&for_host, &thread->rings[0]);

@@ -11,14 +11,14 @@ struct transfer {
     struct ferry_proxy *proxy;
     struct ferry_proxy_channel *channel;
     const char *noun; /* "a put" */
-    struct ferry_move move;
+    struct ferry_transfer_args args;
     bool packs; /* it is staged at both ends, so the transport sees no strides */
 };
 
 /* ---- Regions ---- */
 
-static inline int find_peers(const struct transfer *transfer, const char *role, uint32_t id,
-                             struct ferry_mapping **mapping)
+static inline int find_remote(const struct transfer *transfer, const char *role, uint32_t id,
+                              struct ferry_mapping **mapping)
 {
     const struct ferry_proxy_channel *channel = transfer->channel;
     const struct ferry_proxy_region *region = ferry_table_find(&transfer->proxy->regions, id);
@@ -38,8 +38,8 @@ static inline int find_peers(const struct transfer *transfer, const char *role, 
     return FERRY_OK;
 }
 
-static int find_own(const struct transfer *transfer, const char *role, uint32_t id,
-                    struct ferry_mapping **mapping)
+static int find_local(const struct transfer *transfer, const char *role, uint32_t id,
+                      struct ferry_mapping **mapping)
 {
     struct ferry_proxy_region *region = ferry_table_find(&transfer->proxy->regions, id);
     if (!region || !region->own.usable)
@@ -53,29 +53,29 @@ static int find_own(const struct transfer *transfer, const char *role, uint32_t 
 static void choose_initiator(struct transfer *transfer)
 {
     const struct ferry_proxy_connection *connection = transfer->channel->connection;
-    struct ferry_move *move = &transfer->move;
-    const struct ferry_mapping *peers = move->kind == FERRY_OP_GET ? move->from : move->to;
-    const bool at_target = ferry_needs_staging_target(peers, move->kind);
-    const bool at_home =
-        ferry_needs_local_area(connection, move->kind == FERRY_OP_GET ? move->to : move->from);
-    move->initiator = at_target ? peers->initiator
-                      : at_home ? connection->initiators[FERRY_STAGING_ON_HOST]
-                                : NULL;
-    transfer->packs = at_target && at_home;
+    struct ferry_transfer_args *args = &transfer->args;
+    const struct ferry_mapping *peers = args->kind == FERRY_OP_GET ? args->from : args->to;
+    const bool at_target = ferry_needs_staging_target(peers, args->kind);
+    const bool at_initiator =
+        ferry_needs_local_area(connection, args->kind == FERRY_OP_GET ? args->to : args->from);
+    args->initiator = at_target      ? peers->initiator
+                      : at_initiator ? connection->initiators[FERRY_STAGING_ON_HOST]
+                                     : NULL;
+    transfer->packs = at_target && at_initiator;
 }
 
 static int find_regions(struct transfer *transfer, const struct ferry_put_fields *fields)
 {
-    const enum ferry_op_kind kind = transfer->move.kind;
-    int status = kind == FERRY_OP_GET ? find_own(transfer, "destination", fields->to, &transfer->move.to)
-                                      : find_peers(transfer, "destination", fields->to, &transfer->move.to);
+    const enum ferry_op_kind kind = transfer->args.kind;
+    int status = kind == FERRY_OP_GET ? find_local(transfer, "destination", fields->to, &transfer->args.to)
+                                      : find_remote(transfer, "destination", fields->to, &transfer->args.to);
     if (status == FERRY_OK && kind == FERRY_OP_PUT)
-        status = find_own(transfer, "source", fields->from, &transfer->move.from);
+        status = find_local(transfer, "source", fields->from, &transfer->args.from);
     if (status == FERRY_OK && kind == FERRY_OP_GET)
-        status = find_peers(transfer, "source", fields->from, &transfer->move.from);
+        status = find_remote(transfer, "source", fields->from, &transfer->args.from);
     if (status != FERRY_OK)
         return status;
-    if (transfer->move.to->memory.read_only)
+    if (transfer->args.to->memory.read_only)
         return ferry_refuse("%s's destination, region %u, is read-only", transfer->noun, fields->to);
     choose_initiator(transfer);
     return FERRY_OK;
@@ -99,22 +99,22 @@ static int check_range(const struct transfer *transfer, const char *role, const 
 }
 
 /* Makes the op that of one piece. */
-static inline int aim(struct transfer *transfer, ferry_piece piece)
+static inline int set_range(struct transfer *transfer, ferry_piece piece)
 {
-    struct ferry_move *move = &transfer->move;
-    move->to_offset = piece.to_offset;
-    move->from_offset = piece.from_offset;
-    move->bytes = piece.bytes;
-    int status = check_range(transfer, "destination", &move->to->memory, piece.to_offset, piece.bytes);
-    if (status == FERRY_OK && move->from)
-        status = check_range(transfer, "source", &move->from->memory, piece.from_offset, piece.bytes);
+    struct ferry_transfer_args *args = &transfer->args;
+    args->to_offset = piece.to_offset;
+    args->from_offset = piece.from_offset;
+    args->bytes = piece.bytes;
+    int status = check_range(transfer, "destination", &args->to->memory, piece.to_offset, piece.bytes);
+    if (status == FERRY_OK && args->from)
+        status = check_range(transfer, "source", &args->from->memory, piece.from_offset, piece.bytes);
     return status;
 }
 
 static void queue(const struct transfer *transfer)
 {
-    if (transfer->move.bytes > 0)
-        ferry_queue_transfer(transfer->channel, &transfer->move);
+    if (transfer->args.bytes > 0)
+        ferry_queue_transfer(transfer->channel, &transfer->args);
 }
 
 static bool has_room(const struct transfer *transfer)
@@ -126,7 +126,7 @@ static bool has_room(const struct transfer *transfer)
 
 static int take_whole(struct transfer *transfer, const struct ferry_put_fields *fields)
 {
-    int status = aim(transfer, (ferry_piece){fields->to_offset, fields->from_offset, fields->bytes});
+    int status = set_range(transfer, (ferry_piece){fields->to_offset, fields->from_offset, fields->bytes});
     if (status == FERRY_OK)
         queue(transfer);
     return status;
@@ -141,7 +141,7 @@ static int take_inline(struct transfer *transfer, const struct ferry_put_fields 
 
 static int take_add(struct transfer *transfer, struct ferry_put_fields fields)
 {
-    const struct ferry_memory *to = &transfer->move.to->memory;
+    const struct ferry_memory *to = &transfer->args.to->memory;
     fields.bytes = sizeof(uint64_t);
     if (((uintptr_t)to->base + fields.to_offset) % sizeof(uint64_t) != 0)
         return ferry_refuse("an add's word, at offset %s%" PRIu64 " of region %u, is not aligned to 8 bytes",
@@ -156,7 +156,7 @@ static int check_last_block(const struct transfer *transfer, const char *role,
 {
     uint64_t distance;
     if (!__builtin_mul_overflow(blocks - 1, stride, &distance) &&
-        distance <= memory->bytes - offset - transfer->move.bytes)
+        distance <= memory->bytes - offset - transfer->args.bytes)
         return FERRY_OK;
     return ferry_refuse(
         "%s of %s%" PRIu64 " blocks with a stride of %s%" PRIu64 " runs past its %s, which has %" PRIu64,
@@ -165,14 +165,14 @@ static int check_last_block(const struct transfer *transfer, const char *role,
 
 static int check_strides(const struct transfer *transfer, ferry_strides strides)
 {
-    const struct ferry_move *move = &transfer->move;
-    if (strides.blocks > 1 && strides.to_stride < move->bytes)
+    const struct ferry_transfer_args *args = &transfer->args;
+    if (strides.blocks > 1 && strides.to_stride < args->bytes)
         return ferry_refuse("%s's blocks of %" PRIu64 " bytes overlap: the destination's stride is %" PRIu64,
-                            transfer->noun, move->bytes, strides.to_stride);
-    int status = check_last_block(transfer, "destination", &move->to->memory, move->to_offset, strides.blocks,
+                            transfer->noun, args->bytes, strides.to_stride);
+    int status = check_last_block(transfer, "destination", &args->to->memory, args->to_offset, strides.blocks,
                                   strides.to_stride);
     if (status == FERRY_OK)
-        status = check_last_block(transfer, "source", &move->from->memory, move->from_offset, strides.blocks,
+        status = check_last_block(transfer, "source", &args->from->memory, args->from_offset, strides.blocks,
                                   strides.from_stride);
     return status;
 }
@@ -180,29 +180,29 @@ static int check_strides(const struct transfer *transfer, ferry_strides strides)
 static int take_strided(struct transfer *transfer, const struct ferry_put_fields *fields,
                         ferry_strides strides, uint64_t *block)
 {
-    struct ferry_move *move = &transfer->move;
-    int status = aim(transfer, (ferry_piece){fields->to_offset, fields->from_offset,
-                                             strides.blocks > 0 ? fields->bytes : 0});
-    if (status != FERRY_OK || move->bytes == 0)
+    struct ferry_transfer_args *args = &transfer->args;
+    int status = set_range(transfer, (ferry_piece){fields->to_offset, fields->from_offset,
+                                                   strides.blocks > 0 ? fields->bytes : 0});
+    if (status != FERRY_OK || args->bytes == 0)
         return status;
     status = check_strides(transfer, strides);
     if (status != FERRY_OK)
         return status;
 
-    if (strides.blocks == 1 || (strides.to_stride == move->bytes && strides.from_stride == move->bytes)) {
-        move->bytes *= strides.blocks;
+    if (strides.blocks == 1 || (strides.to_stride == args->bytes && strides.from_stride == args->bytes)) {
+        args->bytes *= strides.blocks;
         queue(transfer);
         return FERRY_OK;
     }
     if (transfer->channel->connection->transport->capabilities & FERRY_CAP_STRIDES || transfer->packs) {
-        move->strides = &strides;
+        args->strides = &strides;
         queue(transfer);
-        move->strides = NULL;
+        args->strides = NULL;
         return FERRY_OK;
     }
     for (; *block < strides.blocks && has_room(transfer); ++*block) {
-        move->to_offset = fields->to_offset + *block * strides.to_stride;
-        move->from_offset = fields->from_offset + *block * strides.from_stride;
+        args->to_offset = fields->to_offset + *block * strides.to_stride;
+        args->from_offset = fields->from_offset + *block * strides.from_stride;
         queue(transfer);
     }
     return *block == strides.blocks ? FERRY_OK : FERRY_AGAIN;
@@ -213,7 +213,7 @@ static int find_list(const struct transfer *transfer, const struct ferry_put_fie
 {
     struct ferry_mapping *list = NULL;
     const uint32_t id = (uint32_t)ferry_saturate(fields->from_offset, FERRY_ID_BITS);
-    int status = find_own(transfer, "list", id, &list);
+    int status = find_local(transfer, "list", id, &list);
     if (status != FERRY_OK)
         return status;
     if (list->memory.reach == FERRY_REACH_GPU)
@@ -230,11 +230,11 @@ static int find_list(const struct transfer *transfer, const struct ferry_put_fie
     return FERRY_OK;
 }
 
-static int aim_at_piece(struct transfer *transfer, const char *pieces, uint64_t index)
+static int set_piece_range(struct transfer *transfer, const char *pieces, uint64_t index)
 {
     ferry_piece piece;
     memcpy(&piece, pieces + index * sizeof(piece), sizeof(piece));
-    int status = aim(transfer, piece);
+    int status = set_range(transfer, piece);
     return status == FERRY_OK ? status
                               : ferry_refuse("piece %" PRIu64 " of a list: %s", index, ferry_last_error());
 }
@@ -246,9 +246,9 @@ static int take_list(struct transfer *transfer, const struct ferry_put_fields *f
     const char *pieces = NULL;
     int status = find_list(transfer, fields, &pieces);
     for (uint64_t i = 0; *piece == 0 && i < count && status == FERRY_OK; i++)
-        status = aim_at_piece(transfer, pieces, i);
+        status = set_piece_range(transfer, pieces, i);
     for (; status == FERRY_OK && *piece < count && has_room(transfer); ++*piece) {
-        status = aim_at_piece(transfer, pieces, *piece);
+        status = set_piece_range(transfer, pieces, *piece);
         if (status == FERRY_OK)
             queue(transfer);
     }
@@ -262,7 +262,7 @@ static const struct {
     enum ferry_op_kind kind;
     enum form form;
     bool signals;
-} meanings[1 << FERRY_OPCODE_BITS] = {
+} opcodes[1 << FERRY_OPCODE_BITS] = {
     [FERRY_OPCODE_PUT] = {"a put", FERRY_OP_PUT, WHOLE, false},
     [FERRY_OPCODE_PUT_SIGNAL] = {"a put", FERRY_OP_PUT, WHOLE, true},
     [FERRY_OPCODE_INLINE] = {"a put", FERRY_OP_INLINE, INLINE, false},
@@ -280,20 +280,20 @@ int ferry_transfer_take(struct ferry_proxy *proxy, struct ferry_proxy_channel *c
                         const struct ferry_slot *trigger, uint64_t *parts_taken)
 {
     const uint32_t opcode = ferry_unpack_opcode(trigger);
-    const enum form form = meanings[opcode].form;
-    if (!meanings[opcode].noun)
+    const enum form form = opcodes[opcode].form;
+    if (!opcodes[opcode].noun)
         return ferry_refuse("opcode %u is not one of trigger version %u", opcode, FERRY_TRIGGER_VERSION);
     const struct ferry_put_fields fields =
         form == INLINE || form == ADD ? ferry_unpack_inline(trigger) : ferry_unpack_put(trigger);
     struct transfer transfer; /* an initialiser would first clear it, which takes longer */
     transfer.proxy = proxy;
     transfer.channel = channel;
-    transfer.noun = meanings[opcode].noun;
-    transfer.move.kind = meanings[opcode].kind;
-    transfer.move.from = NULL;
-    transfer.move.value = fields.value;
-    transfer.move.strides = NULL;
-    transfer.move.pieces = NULL;
+    transfer.noun = opcodes[opcode].noun;
+    transfer.args.kind = opcodes[opcode].kind;
+    transfer.args.from = NULL;
+    transfer.args.value = fields.value;
+    transfer.args.strides = NULL;
+    transfer.args.pieces = NULL;
     int status = find_regions(&transfer, &fields);
     if (status != FERRY_OK)
         return status;
@@ -311,7 +311,7 @@ int ferry_transfer_take(struct ferry_proxy *proxy, struct ferry_proxy_channel *c
     case LIST:
         return take_list(&transfer, &fields, parts_taken);
     }
-    if (status == FERRY_OK && meanings[opcode].signals)
+    if (status == FERRY_OK && opcodes[opcode].signals)
         ferry_queue_signal(channel, 1);
     return status;
 }

@@ -71,8 +71,8 @@ struct ferry_run_pool {
 int ferry_run_pool_create(size_t pieces, struct ferry_run_pool *pool);
 void ferry_run_pool_destroy(struct ferry_run_pool *pool);
 
-/* NULL if all are in use. ferry_run_give_back() releases it. */
-static inline ferry_piece *ferry_run_borrow(struct ferry_run_pool *pool)
+/* NULL if all are in use. ferry_run_free() releases it. */
+static inline ferry_piece *ferry_run_alloc(struct ferry_run_pool *pool)
 {
     struct ferry_run *run = pool->freed;
     if (!run)
@@ -81,7 +81,7 @@ static inline ferry_piece *ferry_run_borrow(struct ferry_run_pool *pool)
     return run->pieces;
 }
 
-static inline void ferry_run_give_back(struct ferry_run_pool *pool, const struct ferry_op *op)
+static inline void ferry_run_free(struct ferry_run_pool *pool, const struct ferry_op *op)
 {
     struct ferry_run *run = (struct ferry_run *)op->pieces;
     pool->pieces -= op->value - 1;
@@ -92,7 +92,7 @@ static inline void ferry_run_give_back(struct ferry_run_pool *pool, const struct
 int ferry_work_pool_create(size_t size, struct ferry_work_pool *pool);
 void ferry_work_pool_destroy(struct ferry_work_pool *pool);
 
-static inline struct ferry_work *ferry_work_take(struct ferry_work_pool *pool)
+static inline struct ferry_work *ferry_work_alloc(struct ferry_work_pool *pool)
 {
     struct ferry_work *work = pool->freed;
     if (work)
@@ -104,7 +104,7 @@ static inline struct ferry_work *ferry_work_take(struct ferry_work_pool *pool)
     return work;
 }
 
-static inline void ferry_work_give_back(struct ferry_work *work)
+static inline void ferry_work_free(struct ferry_work *work)
 {
     work->next = work->pool->freed;
     work->pool->freed = work;

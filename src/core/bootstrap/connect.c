@@ -120,7 +120,7 @@ static int connect_timed_out(const struct ferry_oob *oob, int rank)
 static bool should_retry(struct ferry_oob *oob, int status, unsigned *tries)
 {
     pthread_mutex_unlock(&oob->lock);
-    const bool should = ferry_shortage_may_pass(status, tries);
+    const bool should = ferry_should_retry(status, tries);
     pthread_mutex_lock(&oob->lock);
     return should;
 }

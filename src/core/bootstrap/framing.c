@@ -12,7 +12,7 @@
 
 static_assert(offsetof(struct ferry_message, data) == HEADER_AT + sizeof(struct ferry_header),
               "a header and its data are sent as one piece");
-static_assert(sizeof(struct ferry_message) + FERRY_MAX_REQUEST < FERRY_RESERVE_BLOCK_BYTES,
+static_assert(sizeof(struct ferry_message) + FERRY_MAX_REQUEST < FERRY_EMERGENCY_BLOCK_BYTES,
               "any request fits in the reserve");
 
 static const struct {
@@ -34,7 +34,7 @@ static const struct {
 
 struct ferry_message *ferry_message_create(struct ferry_header header, const void *data)
 {
-    struct ferry_message *message = ferry_reserve_alloc(sizeof(*message) + header.bytes + 1);
+    struct ferry_message *message = ferry_emergency_alloc(sizeof(*message) + header.bytes + 1);
     if (!message)
         return NULL;
     *message = (struct ferry_message){.fd = -1, .header = header};
@@ -48,7 +48,7 @@ void ferry_message_destroy(struct ferry_message *message)
 {
     if (message)
         ferry_close(&message->fd);
-    ferry_reserve_free(message);
+    ferry_emergency_free(message);
 }
 
 int ferry_message_unpack(const struct ferry_message *message, void *data, size_t bytes)

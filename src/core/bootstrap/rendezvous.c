@@ -62,7 +62,7 @@ int ferry_rendezvous_at(const char *address, const char *secret, int rank, int s
     unsigned tries = 0;
     do
         status = ferry_address_resolve(address, deadline, &rendezvous->address);
-    while (ferry_shortage_may_pass(status, &tries));
+    while (ferry_should_retry(status, &tries));
     rendezvous->listen_on = ferry_address_to_listen_on(address, rendezvous->address);
     return status;
 }

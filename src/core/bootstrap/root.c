@@ -144,7 +144,7 @@ int ferry_bootstrap_root_ask(struct ferry_rendezvous *rendezvous, const ferry_op
         status = must_listen ? listen_for_ranks(options, &own.address, &rendezvous->listener) : FERRY_OK;
         if (status == FERRY_OK)
             status = ferry_oob_create(&config, &oob);
-    } while (ferry_shortage_may_pass(status, &tries));
+    } while (ferry_should_retry(status, &tries));
     if (status == FERRY_OK) {
         ferry_oob_set_address(oob, 0, root_address);
         status =

@@ -9,7 +9,7 @@ int ferry_socks_watch(struct ferry_oob *oob, int operation, int fd, uint32_t eve
     struct epoll_event event = {.events = events, .data.ptr = what};
     for (unsigned tries = 0; epoll_ctl(oob->epoll_fd, operation, fd, &event) != 0;) {
         const int status = ferry_fail_errno("cannot watch a control socket");
-        if (!ferry_shortage_may_pass(status, &tries))
+        if (!ferry_should_retry(status, &tries))
             return status;
     }
     return FERRY_OK;
@@ -17,11 +17,11 @@ int ferry_socks_watch(struct ferry_oob *oob, int operation, int fd, uint32_t eve
 
 int ferry_sock_add(struct ferry_oob *oob, int fd, struct ferry_sock **sock)
 {
-    *sock = ferry_reserve_alloc(sizeof(**sock));
+    *sock = ferry_emergency_alloc(sizeof(**sock));
     int status = *sock ? ferry_socks_watch(oob, EPOLL_CTL_ADD, fd, EPOLLIN, *sock)
                        : ferry_fail_memory("a control socket");
     if (status != FERRY_OK) {
-        ferry_reserve_free(*sock);
+        ferry_emergency_free(*sock);
         ferry_close(&fd);
         return status;
     }
@@ -164,7 +164,7 @@ int ferry_sock_drop(struct ferry_oob *oob, struct ferry_sock *sock)
         sock->next->link = sock->link;
     epoll_ctl(oob->epoll_fd, EPOLL_CTL_DEL, sock->framer.fd, NULL);
     ferry_framer_close(&sock->framer);
-    ferry_reserve_free(sock);
+    ferry_emergency_free(sock);
     pthread_cond_broadcast(&oob->changed);
     return gone;
 }

@@ -12,7 +12,7 @@
 static_assert(sizeof(struct ferry_channel_words) <= FERRY_SYNC_SLOT_BYTES,
               "a channel's words must fit in a sync slot");
 
-static_assert(offsetof(struct ferry_channel_words, note) ==
+static_assert(offsetof(struct ferry_channel_words, wait_record) ==
                   offsetof(struct ferry_channel_words, wait_failure) + sizeof(uint64_t),
               "a note lies behind its failure word");
 

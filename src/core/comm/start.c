@@ -277,7 +277,7 @@ static int attend(struct arrival *arrival, ferry_comm **comm)
     do
         status = ferry_rendezvous_open(&arrival->rendezvous, timeout_ns,
                                        ferry_options_keepalive_ns(&arrival->options), &oob);
-    while (arrival->rendezvous.listener < 0 && ferry_shortage_may_pass(status, &tries));
+    while (arrival->rendezvous.listener < 0 && ferry_should_retry(status, &tries));
     if (status != FERRY_OK)
         return status;
     const struct ferry_start_params params = {arrival->rendezvous.self,      gather_by_oob, oob,

@@ -25,7 +25,7 @@ void ferry_channel_count(const ferry_channel *channel, ferry_channel_counters *c
 {
     const struct ferry_noted_wait wait =
         ferry_note_read(channel->comm, &channel->proxy.words->wait_failure, 0);
-    ferry_queue_stats_queue(&channel->proxy, counters);
+    ferry_queue_count(&channel->proxy, counters);
     if (wait.kind == FERRY_AWAITS_NOTHING || wait.waited_ms < counters->waited_ms)
         return;
     counters->awaited = wait.kind;
@@ -57,7 +57,7 @@ int ferry_channel_counters_query_sized(ferry_channel *channel, ferry_channel_cou
     ferry_proxy_lock(channel->comm->proxy);
     const struct ferry_ring *ring = fanout ? fanout->ring : channel->proxy.ring;
     if (ring)
-        ferry_queue_stats_ring(ring, count_if_sought, &search);
+        ferry_ring_count(ring, count_if_sought, &search);
     ferry_channel_count(channel, &sum);
     for (unsigned member_channel = 0; fanout && member_channel < fanout->size; member_channel++)
         ferry_channel_count((const ferry_channel *)fanout->member_channels[member_channel], &sum);

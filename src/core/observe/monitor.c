@@ -12,15 +12,14 @@
 enum { QUIET_TICKS = 3, WIDEST_GAP = 8 };
 
 /* Returns when the FIFO that has been full and still for longest became so. */
-static uint64_t look_at_fifos(ferry_comm *comm, uint64_t now)
+static uint64_t check_fifos(ferry_comm *comm, uint64_t now)
 {
     uint64_t oldest = now;
     for (unsigned thread = 0; thread < comm->proxy->config.threads; thread++)
         for (int i = 0; i < comm->proxy->ring_count; i++) {
             struct ferry_full_fifo *fifo = &comm->observers->fifos[thread][i];
             const uint64_t tail_before = fifo->tail;
-            const bool is_full =
-                ferry_queue_stats_is_full(&comm->proxy->threads[thread].rings[i], &fifo->tail);
+            const bool is_full = ferry_ring_is_full(&comm->proxy->threads[thread].rings[i], &fifo->tail);
             if (!is_full || fifo->tail != tail_before)
                 fifo->since_ns = 0;
             else if (fifo->since_ns == 0)
@@ -40,12 +39,12 @@ static void keep_oldest(void *context, const struct ferry_oob_wait *wait)
 static bool sees_long_wait(ferry_comm *comm, uint64_t now)
 {
     struct ferry_lookout *lookout = comm->lookout;
-    uint64_t oldest = look_at_fifos(comm, now);
+    uint64_t oldest = check_fifos(comm, now);
     const uint64_t awaited_ns = comm->proxy->awaited_since_ns;
     oldest = awaited_ns != 0 && awaited_ns < oldest ? awaited_ns : oldest;
     ferry_oob_list_waits(comm->oob, keep_oldest, &oldest);
-    const bool has_rung = __atomic_exchange_n(&lookout->bell, 0, __ATOMIC_RELAXED) != 0;
-    return has_rung || now - oldest >= lookout->patience_ns;
+    const bool is_flagged = __atomic_exchange_n(&lookout->bell, 0, __ATOMIC_RELAXED) != 0;
+    return is_flagged || now - oldest >= lookout->patience_ns;
 }
 
 static void log_report(ferry_comm *comm)
@@ -80,7 +79,7 @@ static void tick(void *context, bool is_readable)
     monitor->has_reported = true;
     monitor->next_report_ns = ferry_time_add(now, monitor->gap * lookout->patience_ns);
     monitor->gap *= monitor->gap < WIDEST_GAP ? 2 : 1;
-    if (ferry_log_takes(FERRY_LOG_WARN))
+    if (ferry_log_is_enabled(FERRY_LOG_WARN))
         log_report(comm);
     ferry_trace_write_by_setting(comm);
 }

@@ -140,8 +140,7 @@ static void snapshot_channels(ferry_comm *comm, struct ferry_snapshot *snapshot)
             add_row(snapshot, channel);
     for (unsigned thread = 0; thread < proxy->config.threads; thread++)
         for (int i = 0; i < proxy->ring_count; i++)
-            snapshot->in_fifos +=
-                ferry_queue_stats_ring(&proxy->threads[thread].rings[i], count_trigger, snapshot);
+            snapshot->in_fifos += ferry_ring_count(&proxy->threads[thread].rings[i], count_trigger, snapshot);
 }
 
 static struct ferry_condition read_condition(const ferry_comm *comm)

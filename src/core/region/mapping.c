@@ -345,7 +345,7 @@ int ferry_region_withdraw(ferry_region *region, uint64_t deadline)
     }
     /* An importer that has died may have left some. */
     if (status == FERRY_OK) {
-        region->proxy.takes_no_cmds = true;
+        region->proxy.refuses_cmds = true;
         status = ferry_comm_explain_wait(
             ferry_proxy_await(comm->proxy, has_no_cmds, &region->proxy, deadline), "releasing a region");
     }

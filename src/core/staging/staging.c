@@ -38,7 +38,7 @@ int ferry_staging_create_loopback(const ferry_comm *comm, size_t thread, struct 
 static void free_initiator(ferry_comm *comm, struct ferry_staging_initiator *initiator)
 {
     ferry_loopback_destroy(&initiator->loopback);
-    ferry_connection_detach(initiator->connection, &initiator->targets_area);
+    ferry_connection_detach(initiator->connection, &initiator->target_area);
     ferry_connection_detach(initiator->connection, &initiator->cmd_sender.cmd_ring);
     ferry_keys_release(comm, &initiator->local_area);
     ferry_keys_release(comm, &initiator->cmd_sender.copy);
@@ -119,7 +119,7 @@ static int initiator_with_target(ferry_comm *comm, struct ferry_connection *conn
     int status = get_initiator(comm, &connection->proxy, place, initiator);
     if (status != FERRY_OK)
         return status;
-    struct ferry_memory *parts[] = {&(*initiator)->cmd_sender.cmd_ring, &(*initiator)->targets_area};
+    struct ferry_memory *parts[] = {&(*initiator)->cmd_sender.cmd_ring, &(*initiator)->target_area};
     const uint64_t sizes[] = {sizeof(struct ferry_cmd_ring), (*initiator)->size};
     for (uint32_t part = 0; part <= with_area && status == FERRY_OK; part++) {
         const struct ferry_staging_request request = {connection->proxy.index, place == FERRY_STAGING_ON_GPU,

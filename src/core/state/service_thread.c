@@ -61,7 +61,7 @@ static void *run(void *argument)
         pthread_mutex_lock(&service->lock);
         service->first = request->next;
         service->first_since_ns = ferry_now_ns();
-        ferry_reserve_free(request);
+        ferry_emergency_free(request);
         pthread_cond_broadcast(&service->changed);
     }
     pthread_mutex_unlock(&service->lock);
@@ -102,7 +102,7 @@ static int enqueue(ferry_comm *comm, ferry_service_fn *serve, int peer, struct f
     const int status = service->is_running ? FERRY_OK : start(comm);
     if (status != FERRY_OK)
         return status;
-    struct ferry_service_request *copy = ferry_reserve_alloc(sizeof(*copy) + header.bytes);
+    struct ferry_service_request *copy = ferry_emergency_alloc(sizeof(*copy) + header.bytes);
     if (!copy)
         return ferry_fail_memory("a request");
     *copy = (struct ferry_service_request){NULL, serve, peer, header, ++service->last_serial};
@@ -212,7 +212,7 @@ void ferry_service_close(ferry_comm *comm)
             service->last = next;
         } else {
             service->last->next = next->next;
-            ferry_reserve_free(next);
+            ferry_emergency_free(next);
         }
     }
     pthread_mutex_unlock(&service->lock);

@@ -20,19 +20,19 @@ struct ferry_cmd_sender {
     struct ferry_memory cmd_ring, copy; /* the staging target's, and this rank's copy of it */
     enum ferry_cmd_step step;
     bool in_flight;
-    uint64_t written, sent, told, done; /* commands */
-    uint8_t error_bits;                 /* that have been handled */
-    bool lost;                          /* no more answers will come */
+    uint64_t written, sent, announced, done; /* commands */
+    uint8_t error_bits;                      /* that have been handled */
+    bool lost;                               /* no more answers will come */
 };
 
 /* There is room, if no more than FERRY_STAGING_CMDS are ever waiting for their answers. */
-void ferry_cmd_sender_write(struct ferry_cmd_sender *cmd_sender, const struct ferry_staging_cmd *cmd);
+void ferry_cmd_sender_write(struct ferry_cmd_sender *sender, const struct ferry_staging_cmd *cmd);
 
 /* Both leave the staging target's failure or its stall in the last two arguments. */
-void ferry_cmd_sender_run(struct ferry_cmd_sender *cmd_sender, struct ferry_error *failure,
+void ferry_cmd_sender_run(struct ferry_cmd_sender *sender, struct ferry_error *failure,
                           struct ferry_error *stall);
-void ferry_cmd_sender_return(struct ferry_cmd_sender *cmd_sender, struct ferry_error *failure,
-                             struct ferry_error *stall);
+void ferry_cmd_sender_complete(struct ferry_cmd_sender *sender, struct ferry_error *failure,
+                               struct ferry_error *stall);
 
 /* As a transport's submit(), for a hop of any kind. */
 int ferry_hop_submit(struct ferry_proxy_connection *connection, struct ferry_hop *hop);

@@ -34,7 +34,7 @@ static struct end in_op(const struct ferry_chunk *chunk, bool destination)
 
 /* ---- Hops ---- */
 
-static void write_order(struct ferry_staging_initiator *initiator, struct ferry_chunk *chunk)
+static void write_cmd(struct ferry_staging_initiator *initiator, struct ferry_chunk *chunk)
 {
     const struct ferry_work *work = chunk->work;
     const struct end peers = in_op(chunk, !gets(work));
@@ -47,7 +47,7 @@ static void write_order(struct ferry_staging_initiator *initiator, struct ferry_
                                           .blocks = chunk->blocks,
                                           .value = work->op.value};
     ferry_cmd_sender_write(&initiator->cmd_sender, &cmd);
-    ferry_op_queue_push(&initiator->ordered, &chunk->hop.op);
+    ferry_op_queue_push(&initiator->sent_cmds, &chunk->hop.op);
 }
 
 static struct ferry_op copy_for(const struct ferry_staging_initiator *initiator,
@@ -55,16 +55,17 @@ static struct ferry_op copy_for(const struct ferry_staging_initiator *initiator,
 {
     const struct ferry_work *work = chunk->work;
     const struct end local = {&initiator->local_area, chunk->place, chunk->bytes};
-    const struct end targets = {&initiator->targets_area, chunk->place, chunk->bytes};
-    struct end near = in_op(chunk, gets(work));
-    struct end far = local;
+    const struct end targets = {&initiator->target_area, chunk->place, chunk->bytes};
+    struct end own_end = in_op(chunk, gets(work));
+    struct end other_end = local;
     if (kind == FERRY_HOP_LINK) {
-        near = ferry_needs_local_area(initiator->connection, own_mapping(work)) ? local : near;
-        far = ferry_needs_staging_target(peers_mapping(work), work->op.kind) ? targets
-                                                                             : in_op(chunk, !gets(work));
+        own_end = ferry_needs_local_area(initiator->connection, own_mapping(work)) ? local : own_end;
+        other_end = ferry_needs_staging_target(peers_mapping(work), work->op.kind)
+                        ? targets
+                        : in_op(chunk, !gets(work));
     }
-    const struct end to = gets(work) ? near : far;
-    const struct end from = gets(work) ? far : near;
+    const struct end to = gets(work) ? own_end : other_end;
+    const struct end from = gets(work) ? other_end : own_end;
     const bool is_one_range =
         chunk->blocks == 1 || (to.stride == chunk->bytes && from.stride == chunk->bytes);
     return (struct ferry_op){.kind = work->op.kind,
@@ -85,7 +86,7 @@ static void begin_hop(struct ferry_staging_initiator *initiator, struct ferry_ch
         return;
     const enum ferry_hop_kind kind = chunk->hops[chunk->hops_done];
     if (kind == FERRY_HOP_COMMAND) {
-        write_order(initiator, chunk);
+        write_cmd(initiator, chunk);
         return;
     }
     chunk->hop.op = copy_for(initiator, chunk, kind);
@@ -100,11 +101,11 @@ static void end_hop(struct ferry_staging_initiator *initiator, struct ferry_op *
     begin_hop(initiator, chunk);
 }
 
-void ferry_initiator_hop_landed(struct ferry_op *op)
+void ferry_initiator_hop_completed(struct ferry_op *op)
 {
     struct ferry_staging_initiator *initiator = ((struct ferry_hop *)op)->initiator;
     if (op == &initiator->cmd_sender.hop.op)
-        ferry_cmd_sender_return(&initiator->cmd_sender, &initiator->failure, &initiator->stall);
+        ferry_cmd_sender_complete(&initiator->cmd_sender, &initiator->failure, &initiator->stall);
     else
         end_hop(initiator, op);
 }
@@ -129,10 +130,10 @@ static void submit_ready(struct ferry_staging_initiator *initiator, enum ferry_h
 static bool collect_answers(struct ferry_staging_initiator *initiator)
 {
     const uint64_t before = initiator->answered;
-    for (; initiator->ordered.first &&
+    for (; initiator->sent_cmds.first &&
            (initiator->answered != initiator->cmd_sender.done || initiator->cmd_sender.lost);
          initiator->answered++)
-        end_hop(initiator, ferry_op_queue_pop(&initiator->ordered));
+        end_hop(initiator, ferry_op_queue_pop(&initiator->sent_cmds));
     return initiator->answered != before;
 }
 
@@ -224,15 +225,15 @@ void ferry_initiator_submit(struct ferry_staging_initiator *initiator, struct fe
 
 bool ferry_initiator_progress(struct ferry_staging_initiator *initiator, struct ferry_op_queue *completed)
 {
-    struct ferry_op_queue landed = {NULL, NULL};
+    struct ferry_op_queue done = {NULL, NULL};
     if (!initiator->uncut.first && initiator->retired == initiator->cut)
         return false;
     bool moved = cut_chunks(initiator);
     submit_ready(initiator, FERRY_HOP_LOCAL);
-    moved |= ferry_loopback_progress(&initiator->loopback, &landed, &initiator->failure, &initiator->stall);
-    for (struct ferry_op *op; (op = ferry_op_queue_pop(&landed));)
+    moved |= ferry_loopback_progress(&initiator->loopback, &done, &initiator->failure, &initiator->stall);
+    for (struct ferry_op *op; (op = ferry_op_queue_pop(&done));)
         end_hop(initiator, op);
-    if (initiator->ordered.first)
+    if (initiator->sent_cmds.first)
         ferry_cmd_sender_run(&initiator->cmd_sender, &initiator->failure, &initiator->stall);
     moved |= collect_answers(initiator);
     submit_ready(initiator, FERRY_HOP_LINK);

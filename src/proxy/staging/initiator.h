@@ -30,13 +30,13 @@ struct ferry_staging_initiator {
     /* The core's to fill in. An area that is not needed yet is empty. */
     struct ferry_proxy_connection *connection;
     uint64_t size, chunk_bytes;
-    struct ferry_memory local_area, targets_area;
+    struct ferry_memory local_area, target_area;
     struct ferry_loopback loopback;
     struct ferry_cmd_sender cmd_sender;
     struct ferry_staging_initiator *next;
 
     struct ferry_op_queue uncut; /* the first one's mark is the bytes that have been cut */
-    struct ferry_op_queue ready[FERRY_HOP_COMMAND], ordered;
+    struct ferry_op_queue ready[FERRY_HOP_COMMAND], sent_cmds;
     uint64_t answered;
     uint64_t head, tail;               /* of the ring of memory */
     uint64_t cut, retired;             /* chunks */
@@ -66,7 +66,7 @@ static inline bool ferry_needs_staging_target(const struct ferry_mapping *peers,
 void ferry_initiator_submit(struct ferry_staging_initiator *initiator, struct ferry_work *work);
 
 /* For an op of the connection's that `is_hop`. */
-void ferry_initiator_hop_landed(struct ferry_op *op);
+void ferry_initiator_hop_completed(struct ferry_op *op);
 
 /* Queues the complete ops. If they failed, `failure` says why. Returns whether anything moved. */
 bool ferry_initiator_progress(struct ferry_staging_initiator *initiator, struct ferry_op_queue *completed);

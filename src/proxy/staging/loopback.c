@@ -40,9 +40,9 @@ bool ferry_loopback_progress(struct ferry_loopback *loopback, struct ferry_op_qu
 {
     bool moved = false;
     for (struct ferry_loop *loop = loopback->loops; loop < loopback->loops + 2 && loop->link; loop++) {
-        struct ferry_op_queue landed = {NULL, NULL};
-        moved |= loop->transport->progress(loop->link, &landed);
-        for (struct ferry_op *op; (op = ferry_op_queue_pop(&landed));) {
+        struct ferry_op_queue done = {NULL, NULL};
+        moved |= loop->transport->progress(loop->link, &done);
+        for (struct ferry_op *op; (op = ferry_op_queue_pop(&done));) {
             if (op->status != FERRY_OK)
                 ferry_error_keep(failure, ferry_error_raise(&loop->link->failure));
             ferry_op_queue_push(completed, op);

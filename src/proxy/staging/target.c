@@ -49,19 +49,19 @@ static struct ferry_op op_for(const struct ferry_staging_target *target, const s
 static bool take(struct ferry_staging_target *target, const struct ferry_table *regions)
 {
     const struct ferry_staging_cmd cmd = target->cmd_ring->cmds[target->taken % FERRY_STAGING_CMDS];
-    struct ferry_task *task = &target->tasks[target->taken % FERRY_STAGING_CMDS];
+    struct ferry_staged_op *staged = &target->ops[target->taken % FERRY_STAGING_CMDS];
     struct ferry_proxy_region *region = ferry_table_find(regions, cmd.region);
-    task->done = true;
-    if (!region || region->takes_no_cmds || !is_sound(target, &cmd, &region->own.memory))
+    staged->done = true;
+    if (!region || region->refuses_cmds || !is_sound(target, &cmd, &region->own.memory))
         ferry_error_keep(&target->failure,
                          ferry_fail(FERRY_ERR_TRIGGER, "an order does not fit region %u", cmd.region));
     if (!region || target->failure.status != FERRY_OK)
         return true;
-    task->op = op_for(target, &cmd, &region->own.memory);
-    const int result = ferry_loopback_submit(&target->loopback, &task->op, &target->failure);
+    staged->op = op_for(target, &cmd, &region->own.memory);
+    const int result = ferry_loopback_submit(&target->loopback, &staged->op, &target->failure);
     if (result == FERRY_IN_FLIGHT) {
-        task->done = false;
-        task->region = region;
+        staged->done = false;
+        staged->region = region;
         region->cmds++;
     }
     return result != FERRY_AGAIN;
@@ -78,7 +78,7 @@ static void answer(struct ferry_staging_target *target, const struct ferry_error
         cmd_ring->stall = *stall;
         target->error_bits += FERRY_ANSWER_STALL;
     }
-    while (target->done != target->taken && target->tasks[target->done % FERRY_STAGING_CMDS].done)
+    while (target->done != target->taken && target->ops[target->done % FERRY_STAGING_CMDS].done)
         target->done++;
     const uint64_t word = target->done << FERRY_ANSWER_SHIFT | target->error_bits;
     /* [word] Pairs with the staging initiator's get: the copies have landed, and the reasons are written. */
@@ -101,9 +101,9 @@ bool ferry_target_serve(struct ferry_staging_target *target, const struct ferry_
     stall.status = FERRY_OK;
     const bool moved = ferry_loopback_progress(&target->loopback, &completed, &target->failure, &stall);
     for (struct ferry_op *op; (op = ferry_op_queue_pop(&completed));) {
-        struct ferry_task *task = (struct ferry_task *)op;
-        task->done = true;
-        task->region->cmds--;
+        struct ferry_staged_op *staged = (struct ferry_staged_op *)op;
+        staged->done = true;
+        staged->region->cmds--;
     }
     answer(target, &stall);
     return moved || target->taken != taken;
@@ -113,14 +113,14 @@ void ferry_targets_mark_cmds(struct ferry_staging_target *targets, int peer)
 {
     for (struct ferry_staging_target *target = targets; target; target = target->next)
         if (target->peer == peer)
-            target->noted = __atomic_load_n(&target->cmd_ring->posted, __ATOMIC_RELAXED);
+            target->marked = __atomic_load_n(&target->cmd_ring->posted, __ATOMIC_RELAXED);
 }
 
 bool ferry_targets_are_quiet(const struct ferry_staging_target *targets, int peer)
 {
     for (const struct ferry_staging_target *target = targets; target; target = target->next)
         if (target->peer == peer &&
-            !ferry_reached(target->done, target->closed ? target->taken : target->noted))
+            !ferry_reached(target->done, target->closed ? target->taken : target->marked))
             return false;
     return true;
 }

@@ -20,14 +20,14 @@ struct ferry_staging_target {
     struct ferry_staging_target *next;
 
     uint64_t taken, done;
-    uint64_t noted; /* commands that a close waits for */
+    uint64_t marked; /* commands that a close waits for */
     uint8_t error_bits;
     struct ferry_error failure;
-    struct ferry_task {
+    struct ferry_staged_op {
         struct ferry_op op; /* first, so that a completed op leads back here */
         struct ferry_proxy_region *region;
         bool done;
-    } tasks[FERRY_STAGING_CMDS];
+    } ops[FERRY_STAGING_CMDS];
 };
 
 /* [signal] Pairs with the initiator's signal: the commands, and the data for them, have arrived. */

@@ -12,7 +12,7 @@ enum ferry_kernel_use {
 };
 
 /* How a connection's ops may go. */
-struct ferry_route {
+struct ferry_copy_policy {
     bool same_gpu, own_context;
     uint8_t kernel_use;
 };
@@ -33,19 +33,20 @@ static inline bool ferry_context_reaches(bool own_context, uint8_t type)
     return !own_context || type == FERRY_TYPE_SHARED || type == FERRY_TYPE_VMM || type == FERRY_TYPE_POOLED;
 }
 
-static inline bool ferry_route_reaches(struct ferry_route route, struct ferry_end end)
+static inline bool ferry_kernel_reaches(struct ferry_copy_policy policy, struct ferry_end end)
 {
     return (end.reach == FERRY_REACH_GPU || end.reach == FERRY_REACH_PINNED) &&
-           ferry_context_reaches(route.own_context, end.type);
+           ferry_context_reaches(policy.own_context, end.type);
 }
 
 /* Whether a copy goes into a list, unless it is long. */
-static inline bool ferry_route_lists(struct ferry_route route, struct ferry_end to, struct ferry_end from)
+static inline bool ferry_goes_by_kernel(struct ferry_copy_policy policy, struct ferry_end to,
+                                        struct ferry_end from)
 {
-    return (to.reach == FERRY_REACH_GPU || from.reach == FERRY_REACH_GPU) && ferry_route_reaches(route, to) &&
-           ferry_route_reaches(route, from) &&
-           (route.kernel_use == FERRY_KERNEL_FOR_ALL ||
-            (route.kernel_use == FERRY_KERNEL_WITHIN_GPU && to.reach == from.reach));
+    return (to.reach == FERRY_REACH_GPU || from.reach == FERRY_REACH_GPU) &&
+           ferry_kernel_reaches(policy, to) && ferry_kernel_reaches(policy, from) &&
+           (policy.kernel_use == FERRY_KERNEL_FOR_ALL ||
+            (policy.kernel_use == FERRY_KERNEL_WITHIN_GPU && to.reach == from.reach));
 }
 
 #endif

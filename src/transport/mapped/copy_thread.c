@@ -34,10 +34,10 @@ struct ferry_copy_thread {
     struct ferry_transport_host host;
     struct ferry_buffer *buffer;
     struct pinned *pinned;
-    pthread_t thread;
+    pthread_t handle;
     sem_t wake, started;
     struct ferry_error start;
-    struct ferry_job jobs[QUEUE_SIZE];
+    struct ferry_copy_desc descs[QUEUE_SIZE];
 
     alignas(64) uint64_t added; /* the proxy's */
     uint64_t kicked, known_finished;
@@ -52,103 +52,99 @@ struct ferry_copy_thread {
 };
 
 /* [finished] Pairs with the system fence ahead of the stream's store, or the release in give_up(). */
-static uint64_t finished(const struct ferry_copy_thread *copy_thread)
+static uint64_t finished(const struct ferry_copy_thread *thread)
 {
-    return __atomic_load_n(&copy_thread->pinned->dispatch.finished, __ATOMIC_ACQUIRE);
+    return __atomic_load_n(&thread->pinned->dispatch.finished, __ATOMIC_ACQUIRE);
 }
 
-static void carry(struct ferry_copy_thread *copy_thread, uint64_t index)
+static void submit(struct ferry_copy_thread *thread, uint64_t index)
 {
-    const struct ferry_job *job = &copy_thread->jobs[index];
-    struct ferry_error *failure = &job->link->failure;
-    if (copy_thread->dispatch.broken.status != FERRY_OK)
+    const struct ferry_copy_desc *desc = &thread->descs[index];
+    struct ferry_error *failure = &desc->link->failure;
+    if (thread->dispatch.broken.status != FERRY_OK)
         return;
     if (failure->status == FERRY_OK)
-        ferry_error_keep(
-            failure, ferry_dispatch_job(&copy_thread->dispatch, job, &copy_thread->pinned->values[index]));
+        ferry_error_keep(failure,
+                         ferry_dispatch_add(&thread->dispatch, desc, &thread->pinned->values[index]));
     if (failure->status != FERRY_OK)
-        job->op->status = failure->status;
+        desc->op->status = failure->status;
 }
 
 /* The stream will report no more, so fail what it had and report from here. */
-static void give_up(struct ferry_copy_thread *copy_thread)
+static void fail_all(struct ferry_copy_thread *thread)
 {
-    ferry_stream_wait(copy_thread->dispatch.context, copy_thread->dispatch.stream,
-                      ferry_deadline(copy_thread->host.timeout_ns));
-    for (uint64_t position = finished(copy_thread); position != copy_thread->taken; position++) {
-        const struct ferry_job *job = &copy_thread->jobs[position % QUEUE_SIZE];
-        ferry_error_keep(&job->link->failure, ferry_error_raise(&copy_thread->dispatch.broken));
-        job->op->status = job->link->failure.status;
+    ferry_stream_wait(thread->dispatch.context, thread->dispatch.stream,
+                      ferry_deadline(thread->host.timeout_ns));
+    for (uint64_t position = finished(thread); position != thread->taken; position++) {
+        const struct ferry_copy_desc *desc = &thread->descs[position % QUEUE_SIZE];
+        ferry_error_keep(&desc->link->failure, ferry_error_raise(&thread->dispatch.broken));
+        desc->op->status = desc->link->failure.status;
     }
-    __atomic_store_n(&copy_thread->pinned->dispatch.finished, copy_thread->taken,
-                     __ATOMIC_RELEASE); /* [finished] */
+    __atomic_store_n(&thread->pinned->dispatch.finished, thread->taken, __ATOMIC_RELEASE); /* [finished] */
 }
 
-static uint64_t bytes_of(const struct ferry_job *job)
+static uint64_t bytes_of(const struct ferry_copy_desc *desc)
 {
-    return job->strided ? ferry_op_bytes(job->op) : job->bytes;
+    return desc->strided ? ferry_op_bytes(desc->op) : desc->bytes;
 }
 
-static bool carry_batch(struct ferry_copy_thread *copy_thread)
+static bool submit_batch(struct ferry_copy_thread *thread)
 {
     /* [published] Pairs with the store in ferry_copy_thread_kick(). */
-    uint64_t waiting =
-        atomic_load_explicit(&copy_thread->published, memory_order_acquire) - copy_thread->taken;
+    uint64_t waiting = atomic_load_explicit(&thread->published, memory_order_acquire) - thread->taken;
     if (waiting == 0)
         return false;
-    ferry_dispatch_check_context(&copy_thread->dispatch);
-    const uint64_t last_call = copy_thread->dispatch.calls + MOST_CALLS;
-    const uint64_t end = copy_thread->taken + (waiting < MOST_OPS ? waiting : MOST_OPS);
+    ferry_dispatch_check_context(&thread->dispatch);
+    const uint64_t last_call = thread->dispatch.calls + MOST_CALLS;
+    const uint64_t end = thread->taken + (waiting < MOST_OPS ? waiting : MOST_OPS);
     uint64_t weight = 0;
     uint64_t pieces = 0;
-    while (copy_thread->taken != end && pieces < MOST_PIECES && copy_thread->dispatch.calls < last_call &&
+    while (thread->taken != end && pieces < MOST_PIECES && thread->dispatch.calls < last_call &&
            weight < MOST_BYTES) {
-        const struct ferry_job *job = &copy_thread->jobs[copy_thread->taken % QUEUE_SIZE];
-        pieces += job->is_run ? job->value : 1;
-        weight += job->is_hop ? (bytes_of(job) + LEAST_HOP_BYTES) * HOP_WEIGHT : bytes_of(job);
-        carry(copy_thread, copy_thread->taken++ % QUEUE_SIZE);
+        const struct ferry_copy_desc *desc = &thread->descs[thread->taken % QUEUE_SIZE];
+        pieces += desc->is_run ? desc->value : 1;
+        weight += desc->is_hop ? (bytes_of(desc) + LEAST_HOP_BYTES) * HOP_WEIGHT : bytes_of(desc);
+        submit(thread, thread->taken++ % QUEUE_SIZE);
     }
-    ferry_dispatch_report(&copy_thread->dispatch, copy_thread->taken);
-    atomic_store_explicit(&copy_thread->submitted, copy_thread->taken, memory_order_relaxed);
-    if (copy_thread->dispatch.broken.status != FERRY_OK)
-        give_up(copy_thread);
+    ferry_dispatch_report(&thread->dispatch, thread->taken);
+    atomic_store_explicit(&thread->submitted, thread->taken, memory_order_relaxed);
+    if (thread->dispatch.broken.status != FERRY_OK)
+        fail_all(thread);
     return true;
 }
 
-static void check_for_fault(struct ferry_copy_thread *copy_thread)
+static void check_for_fault(struct ferry_copy_thread *thread)
 {
-    struct ferry_error *broken = &copy_thread->dispatch.broken;
-    ferry_dispatch_check_context(&copy_thread->dispatch);
-    const int status =
-        broken->status == FERRY_OK ? ferry_stream_test(copy_thread->dispatch.stream) : FERRY_AGAIN;
+    struct ferry_error *broken = &thread->dispatch.broken;
+    ferry_dispatch_check_context(&thread->dispatch);
+    const int status = broken->status == FERRY_OK ? ferry_stream_test(thread->dispatch.stream) : FERRY_AGAIN;
     if (status != FERRY_AGAIN)
         ferry_error_keep(broken, status);
     if (broken->status != FERRY_OK)
-        give_up(copy_thread);
+        fail_all(thread);
 }
 
-static void rest(struct ferry_copy_thread *copy_thread)
+static void sleep_until_kicked(struct ferry_copy_thread *thread)
 {
-    if (finished(copy_thread) != copy_thread->taken) {
-        check_for_fault(copy_thread);
+    if (finished(thread) != thread->taken) {
+        check_for_fault(thread);
         ferry_sleep(FAULT_CHECK_NS);
         return;
     }
     /* Sequentially consistent with ferry_copy_thread_kick(): one of the two sees the other's store. */
-    atomic_store(&copy_thread->sleeps, true);
-    if (atomic_load(&copy_thread->published) == copy_thread->taken && !atomic_load(&copy_thread->stops))
-        sem_wait(&copy_thread->wake);
-    atomic_store(&copy_thread->sleeps, false);
+    atomic_store(&thread->sleeps, true);
+    if (atomic_load(&thread->published) == thread->taken && !atomic_load(&thread->stops))
+        sem_wait(&thread->wake);
+    atomic_store(&thread->sleeps, false);
 }
 
-static int try_stream(struct ferry_copy_thread *copy_thread)
+static int try_stream(struct ferry_copy_thread *thread)
 {
-    const struct ferry_error *no_kernel = &copy_thread->dispatch.no_kernel;
-    int status =
-        ferry_dispatch_start(&copy_thread->dispatch, &copy_thread->host, &copy_thread->pinned->dispatch);
+    const struct ferry_error *no_kernel = &thread->dispatch.no_kernel;
+    int status = ferry_dispatch_start(&thread->dispatch, &thread->host, &thread->pinned->dispatch);
     if (status != FERRY_OK || no_kernel->status == FERRY_OK)
         return status;
-    if (copy_thread->host.copy == FERRY_COPY_KERNEL)
+    if (thread->host.copy == FERRY_COPY_KERNEL)
         return ferry_fail(no_kernel->status, "FERRY_COPY is kernel, but that does not work: %s",
                           no_kernel->reason);
     ferry_log(FERRY_LOG_INFO, "the driver makes all copies, since the list kernel does not work: %s",
@@ -158,16 +154,16 @@ static int try_stream(struct ferry_copy_thread *copy_thread)
 
 static void *run(void *argument)
 {
-    struct ferry_copy_thread *copy_thread = argument;
-    ferry_thread_move_to(copy_thread->host.backoff_config->numa_node);
-    ferry_error_keep(&copy_thread->start, try_stream(copy_thread));
-    sem_post(&copy_thread->started);
-    if (copy_thread->start.status != FERRY_OK)
+    struct ferry_copy_thread *thread = argument;
+    ferry_thread_move_to(thread->host.backoff_config->numa_node);
+    ferry_error_keep(&thread->start, try_stream(thread));
+    sem_post(&thread->started);
+    if (thread->start.status != FERRY_OK)
         return NULL;
 
-    struct ferry_backoff backoff = {.backoff_config = copy_thread->host.backoff_config, .tired = true};
-    while (!atomic_load_explicit(&copy_thread->stops, memory_order_relaxed)) {
-        if (carry_batch(copy_thread)) {
+    struct ferry_backoff backoff = {.config = thread->host.backoff_config, .must_sleep = true};
+    while (!atomic_load_explicit(&thread->stops, memory_order_relaxed)) {
+        if (submit_batch(thread)) {
             ferry_backoff_reset(&backoff);
             continue;
         }
@@ -175,26 +171,26 @@ static void *run(void *argument)
         if (step == FERRY_IDLE_YIELD)
             sched_yield();
         else if (step == FERRY_IDLE_SLEEP)
-            rest(copy_thread);
+            sleep_until_kicked(thread);
     }
-    if (finished(copy_thread) != copy_thread->taken)
-        ferry_stream_wait(copy_thread->dispatch.context, copy_thread->dispatch.stream,
-                          ferry_deadline(copy_thread->host.timeout_ns));
+    if (finished(thread) != thread->taken)
+        ferry_stream_wait(thread->dispatch.context, thread->dispatch.stream,
+                          ferry_deadline(thread->host.timeout_ns));
     return NULL;
 }
 
-static void destroy(struct ferry_copy_thread *copy_thread)
+static void destroy(struct ferry_copy_thread *thread)
 {
-    ferry_dispatch_stop(&copy_thread->dispatch);
+    ferry_dispatch_stop(&thread->dispatch);
     /* A stuck stream may yet run, and take its addresses from there. */
-    if (!copy_thread->pinned || finished(copy_thread) == copy_thread->taken)
-        ferry_buffer_release(copy_thread->buffer);
-    sem_destroy(&copy_thread->wake);
-    sem_destroy(&copy_thread->started);
-    free(copy_thread);
+    if (!thread->pinned || finished(thread) == thread->taken)
+        ferry_buffer_release(thread->buffer);
+    sem_destroy(&thread->wake);
+    sem_destroy(&thread->started);
+    free(thread);
 }
 
-int ferry_copy_thread_start(const struct ferry_transport_host *host, struct ferry_copy_thread **copy_thread)
+int ferry_copy_thread_start(const struct ferry_transport_host *host, struct ferry_copy_thread **thread)
 {
     struct ferry_copy_thread *made = aligned_alloc(alignof(struct ferry_copy_thread), sizeof(*made));
     if (!made)
@@ -208,7 +204,7 @@ int ferry_copy_thread_start(const struct ferry_transport_host *host, struct ferr
                                           &made->buffer);
     if (status == FERRY_OK) {
         made->pinned = (struct pinned *)made->buffer->base;
-        status = ferry_thread_start(&made->thread, "ferry-copy", run, made);
+        status = ferry_thread_start(&made->handle, "ferry-copy", run, made);
     }
     if (status != FERRY_OK) {
         destroy(made);
@@ -218,83 +214,83 @@ int ferry_copy_thread_start(const struct ferry_transport_host *host, struct ferr
         continue;
     status = ferry_error_raise(&made->start);
     if (status == FERRY_OK)
-        *copy_thread = made;
+        *thread = made;
     else
         ferry_copy_thread_stop(made);
     return status;
 }
 
-void ferry_copy_thread_stop(struct ferry_copy_thread *copy_thread)
+void ferry_copy_thread_stop(struct ferry_copy_thread *thread)
 {
-    atomic_store(&copy_thread->stops, true);
-    atomic_store(&copy_thread->dispatch.stops, true);
-    sem_post(&copy_thread->wake);
-    pthread_join(copy_thread->thread, NULL);
-    destroy(copy_thread);
+    atomic_store(&thread->stops, true);
+    atomic_store(&thread->dispatch.stops, true);
+    sem_post(&thread->wake);
+    pthread_join(thread->handle, NULL);
+    destroy(thread);
 }
 
-struct ferry_route ferry_copy_thread_route(const struct ferry_copy_thread *copy_thread, bool same_gpu)
+struct ferry_copy_policy ferry_copy_thread_policy(const struct ferry_copy_thread *thread, bool same_gpu)
 {
     enum ferry_kernel_use use = FERRY_KERNEL_FOR_NOTHING;
-    if (copy_thread->host.copy == FERRY_COPY_KERNEL)
+    if (thread->host.copy == FERRY_COPY_KERNEL)
         use = FERRY_KERNEL_FOR_ALL;
-    else if (copy_thread->host.copy == FERRY_AUTO && same_gpu && copy_thread->dispatch.kernel)
+    else if (thread->host.copy == FERRY_AUTO && same_gpu && thread->dispatch.kernel)
         use = FERRY_KERNEL_WITHIN_GPU;
-    return (struct ferry_route){same_gpu, copy_thread->dispatch.own_context, (uint8_t)use};
+    return (struct ferry_copy_policy){same_gpu, thread->dispatch.own_context, (uint8_t)use};
 }
 
-uint32_t ferry_copy_thread_multicast_sources(const struct ferry_copy_thread *copy_thread)
+uint32_t ferry_copy_thread_multicast_sources(const struct ferry_copy_thread *thread)
 {
-    return ferry_dispatch_multicast_sources(&copy_thread->dispatch);
+    return ferry_dispatch_multicast_sources(&thread->dispatch);
 }
 
-bool ferry_copy_thread_add(struct ferry_copy_thread *copy_thread, struct ferry_link *link,
-                           struct ferry_route route, struct ferry_op *op)
+bool ferry_copy_thread_add(struct ferry_copy_thread *thread, struct ferry_link *link,
+                           struct ferry_copy_policy policy, struct ferry_op *op)
 {
-    if (copy_thread->added - copy_thread->known_finished == QUEUE_SIZE)
-        copy_thread->known_finished = finished(copy_thread);
-    if (copy_thread->added - copy_thread->known_finished == QUEUE_SIZE)
+    if (thread->added - thread->known_finished == QUEUE_SIZE)
+        thread->known_finished = finished(thread);
+    if (thread->added - thread->known_finished == QUEUE_SIZE)
         return false;
-    copy_thread->jobs[copy_thread->added % QUEUE_SIZE] = ferry_job_of(op, link, route);
-    op->mark = ++copy_thread->added;
+    thread->descs[thread->added % QUEUE_SIZE] = ferry_copy_desc_of(op, link, policy);
+    op->mark = ++thread->added;
     return true;
 }
 
-void ferry_copy_thread_kick(struct ferry_copy_thread *copy_thread)
+void ferry_copy_thread_kick(struct ferry_copy_thread *thread)
 {
-    if (copy_thread->kicked == copy_thread->added)
+    if (thread->kicked == thread->added)
         return;
-    copy_thread->kicked = copy_thread->added;
-    atomic_store(&copy_thread->published, copy_thread->added); /* [published] */
-    if (atomic_load(&copy_thread->sleeps) && atomic_exchange(&copy_thread->sleeps, false))
-        sem_post(&copy_thread->wake);
+    thread->kicked = thread->added;
+    atomic_store(&thread->published, thread->added); /* [published] */
+    if (atomic_load(&thread->sleeps) && atomic_exchange(&thread->sleeps, false))
+        sem_post(&thread->wake);
 }
 
-bool ferry_copy_thread_has_finished(const struct ferry_copy_thread *copy_thread, const struct ferry_op *op)
+bool ferry_copy_thread_has_finished(const struct ferry_copy_thread *thread, const struct ferry_op *op)
 {
-    return ferry_reached(finished(copy_thread), op->mark);
+    return ferry_reached(finished(thread), op->mark);
 }
 
 /* The most that the next report can be for. */
-static uint64_t unfinished_bytes(const struct ferry_copy_thread *copy_thread, uint64_t first)
+static uint64_t unfinished_bytes(const struct ferry_copy_thread *thread, uint64_t first)
 {
     uint64_t bytes = 0;
-    for (uint64_t position = first; position != copy_thread->added && bytes < MOST_BYTES; position++)
-        bytes += bytes_of(&copy_thread->jobs[position % QUEUE_SIZE]);
+    for (uint64_t position = first; position != thread->added && bytes < MOST_BYTES; position++)
+        bytes += bytes_of(&thread->descs[position % QUEUE_SIZE]);
     return bytes;
 }
 
-void ferry_copy_thread_watch(struct ferry_copy_thread *copy_thread, uint64_t *seen, struct ferry_error *stall)
+void ferry_copy_thread_watch(struct ferry_copy_thread *thread, uint64_t *seen, struct ferry_error *stall)
 {
-    struct ferry_watchdog *watchdog = &copy_thread->watchdog;
-    const uint64_t done = finished(copy_thread);
-    if (done == copy_thread->added)
-        ferry_watchdog_rest(watchdog);
+    struct ferry_watchdog *watchdog = &thread->watchdog;
+    const uint64_t done = finished(thread);
+    if (done == thread->added)
+        ferry_watchdog_reset(watchdog);
     else if (ferry_watchdog_is_due(watchdog, done))
-        ferry_watchdog_judge(watchdog, unfinished_bytes(copy_thread, done),
-                             atomic_load_explicit(&copy_thread->submitted, memory_order_relaxed) != done ||
-                                 atomic_load(&copy_thread->dispatch.awaits_stream));
-    if (*seen != watchdog->alarms && watchdog->verdict.status != FERRY_OK)
-        *stall = watchdog->verdict;
-    *seen = watchdog->alarms;
+        ferry_watchdog_check(watchdog, unfinished_bytes(thread, done),
+                             atomic_load_explicit(&thread->submitted, memory_order_relaxed) != done ||
+                                 atomic_load(&thread->dispatch.awaits_stream));
+    if (*seen != watchdog->stall_count && watchdog->stall.status != FERRY_OK)
+        *stall = watchdog->stall;
+    *seen = watchdog->stall_count;
 }

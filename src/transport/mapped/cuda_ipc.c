@@ -11,7 +11,7 @@ struct ipc_state {
 
 struct ipc_link {
     struct ferry_link link;
-    struct ferry_route route;
+    struct ferry_copy_policy policy;
     struct ipc_state state;
     char apart[64]; /* the copy thread reads what is above, and the proxy writes what is below */
     struct ferry_op_queue in_flight;
@@ -64,13 +64,13 @@ static int ipc_connect(void *state, const struct ferry_locality *here, const str
     if (!ipc)
         return ferry_fail_memory("a connection");
     ipc->state = *(struct ipc_state *)state;
-    ipc->route =
-        ferry_copy_thread_route(ipc->state.copy_thread, strcmp(here->gpu_uuid, there->gpu_uuid) == 0);
-    ipc->link.copies_by_kernel = ipc->route.kernel_use != FERRY_KERNEL_FOR_NOTHING;
+    ipc->policy =
+        ferry_copy_thread_policy(ipc->state.copy_thread, strcmp(here->gpu_uuid, there->gpu_uuid) == 0);
+    ipc->link.copies_by_kernel = ipc->policy.kernel_use != FERRY_KERNEL_FOR_NOTHING;
     ipc->link.longest_in_run = ipc->link.copies_by_kernel ? FERRY_LIST_SLICE : 0;
     ipc->link.reaches_only_gpu = !ferry_token_equal(here->node, there->node);
     /* What joins two nodes is NVLink, which has them. */
-    ipc->link.lacks_atomics = !ipc->route.same_gpu && !ipc->link.reaches_only_gpu &&
+    ipc->link.lacks_atomics = !ipc->policy.same_gpu && !ipc->link.reaches_only_gpu &&
                               !ferry_gpu_has_peer_atomics(ipc->state.gpu, there->gpu_uuid);
     ipc->link.multicast_sources = ferry_copy_thread_multicast_sources(ipc->state.copy_thread);
     *link = &ipc->link;
@@ -92,17 +92,17 @@ static int ipc_attach(struct ferry_link *link, const struct ferry_mem_handle *me
 }
 
 /* A run has one place in the queue, so it must not take a driver call for each piece. */
-static bool ipc_takes_run(const struct ferry_link *link, const struct ferry_op *leader, bool is_signalled)
+static bool ipc_takes_run(const struct ferry_link *link, const struct ferry_op *first, bool is_signalled)
 {
     (void)is_signalled;
-    return ferry_route_lists(((const struct ipc_link *)link)->route, ferry_end_of(leader->to),
-                             ferry_end_of(leader->from));
+    return ferry_goes_by_kernel(((const struct ipc_link *)link)->policy, ferry_end_of(first->to),
+                                ferry_end_of(first->from));
 }
 
 static int ipc_submit(struct ferry_link *link, struct ferry_op *op)
 {
     struct ipc_link *ipc = (struct ipc_link *)link;
-    ipc->was_refused = !ferry_copy_thread_add(ipc->state.copy_thread, link, ipc->route, op);
+    ipc->was_refused = !ferry_copy_thread_add(ipc->state.copy_thread, link, ipc->policy, op);
     if (ipc->was_refused)
         return FERRY_AGAIN;
     ferry_op_queue_push(&ipc->in_flight, op);

@@ -15,7 +15,7 @@
 enum { FEW_STORES = 4 };
 
 /* One block is as quick as many for this much, and can do the stores too, which saves their driver calls. */
-enum { SOLO_ENTRIES = 2, SOLO_BYTES = FERRY_LIST_SLICE };
+enum { ONE_BLOCK_ENTRIES = 2, ONE_BLOCK_BYTES = FERRY_LIST_SLICE };
 
 static struct ferry_list_entry entry_of(enum ferry_entry_kind kind, uint64_t to, uint64_t from,
                                         uint64_t bytes)
@@ -23,11 +23,11 @@ static struct ferry_list_entry entry_of(enum ferry_entry_kind kind, uint64_t to,
     return (struct ferry_list_entry){to, from, bytes & (2 * FERRY_MAX_BYTES - 1), kind & 0xff};
 }
 
-static bool could_be_solo(const struct ferry_dispatch *dispatch, unsigned stores)
+static bool fits_one_block(const struct ferry_dispatch *dispatch, unsigned stores)
 {
     const unsigned count = dispatch->list.count;
-    return count > 0 && !dispatch->list.spreads && count <= SOLO_ENTRIES &&
-           dispatch->list_bytes <= SOLO_BYTES && count + stores <= FERRY_SHORT_LIST;
+    return count > 0 && !dispatch->list.spreads && count <= ONE_BLOCK_ENTRIES &&
+           dispatch->list_bytes <= ONE_BLOCK_BYTES && count + stores <= FERRY_SHORT_LIST;
 }
 
 static void move_stores_into_list(struct ferry_dispatch *dispatch)
@@ -44,7 +44,7 @@ static void submit_held(struct ferry_dispatch *dispatch)
 {
     struct ferry_stream *stream = dispatch->stream;
     struct ferry_error *broken = &dispatch->broken;
-    dispatch->list.is_solo = could_be_solo(dispatch, dispatch->store_count);
+    dispatch->list.is_solo = fits_one_block(dispatch, dispatch->store_count);
     if (dispatch->list.is_solo)
         move_stores_into_list(dispatch);
     if (dispatch->list.count > 0 && broken->status == FERRY_OK)
@@ -83,7 +83,7 @@ static int drain_stream(struct ferry_dispatch *dispatch)
     return status == FERRY_OK ? await_stream(dispatch, dispatch->context, dispatch->stream) : status;
 }
 
-static int carry_on_cpu(struct ferry_dispatch *dispatch, const struct ferry_op *op)
+static int run_on_cpu(struct ferry_dispatch *dispatch, const struct ferry_op *op)
 {
     int status = drain_stream(dispatch);
     if (status == FERRY_OK)
@@ -158,34 +158,34 @@ static inline void append(struct ferry_copy_list *list, struct ferry_list_entry 
     (list->desc_buffer ? list->desc_buffer : list->entries)[list->count++] = entry;
 }
 
-static int hold_entry(struct ferry_dispatch *dispatch, const struct ferry_job *job,
+static int hold_entry(struct ferry_dispatch *dispatch, const struct ferry_copy_desc *desc,
                       enum ferry_entry_kind kind)
 {
-    const ferry_strides strides = job->strided ? job->op->strides : (ferry_strides){1, 0, 0};
-    const bool spreads = job->to_end.reach == FERRY_REACH_MULTICAST;
-    const uint64_t to = (uintptr_t)job->to;
-    const uint64_t from = (uintptr_t)job->from;
-    const uint64_t written = spreads ? (uintptr_t)job->op->to->alias + job->op->to_offset : to;
+    const ferry_strides strides = desc->strided ? desc->op->strides : (ferry_strides){1, 0, 0};
+    const bool spreads = desc->to_end.reach == FERRY_REACH_MULTICAST;
+    const uint64_t to = (uintptr_t)desc->to;
+    const uint64_t from = (uintptr_t)desc->from;
+    const uint64_t written = spreads ? (uintptr_t)desc->op->to->alias + desc->op->to_offset : to;
     const struct ferry_access access = {
-        {written, written + (strides.blocks - 1) * strides.to_stride + job->bytes},
-        {from, from ? from + (strides.blocks - 1) * strides.from_stride + job->bytes : 0}};
-    if (job->kind == FERRY_OP_ADD_BEHIND)
+        {written, written + (strides.blocks - 1) * strides.to_stride + desc->bytes},
+        {from, from ? from + (strides.blocks - 1) * strides.from_stride + desc->bytes : 0}};
+    if (desc->kind == FERRY_OP_ADD_BEHIND)
         submit_held(dispatch);
-    admit(dispatch, 1 + job->strided, job->bytes * strides.blocks, spreads, access);
-    append(&dispatch->list, entry_of(kind, to, from ? from : job->value, job->bytes));
-    if (job->strided)
+    admit(dispatch, 1 + desc->strided, desc->bytes * strides.blocks, spreads, access);
+    append(&dispatch->list, entry_of(kind, to, from ? from : desc->value, desc->bytes));
+    if (desc->strided)
         append(&dispatch->list,
                entry_of(FERRY_ENTRY_STRIDES, strides.to_stride, strides.from_stride, strides.blocks));
     return FERRY_OK;
 }
 
-static int hold_run(struct ferry_dispatch *dispatch, const struct ferry_job *job)
+static int hold_run(struct ferry_dispatch *dispatch, const struct ferry_copy_desc *desc)
 {
-    const ferry_piece *pieces = job->op->pieces;
-    const bool is_signalled = job->op->is_signalled;
-    for (const ferry_piece *piece = pieces; piece < pieces + job->value; piece++) {
-        const uint64_t to = (uintptr_t)job->to + piece->to_offset;
-        const uint64_t from = (uintptr_t)job->from + piece->from_offset;
+    const ferry_piece *pieces = desc->op->pieces;
+    const bool is_signalled = desc->op->is_signalled;
+    for (const ferry_piece *piece = pieces; piece < pieces + desc->value; piece++) {
+        const uint64_t to = (uintptr_t)desc->to + piece->to_offset;
+        const uint64_t from = (uintptr_t)desc->from + piece->from_offset;
         if (is_signalled)
             ferry_hazards_fence(&dispatch->hazards);
         admit(dispatch, 1, piece->bytes, false,
@@ -204,66 +204,69 @@ static int copy(struct ferry_dispatch *dispatch, void *to, const void *from, siz
     return ferry_stream_copy(dispatch->stream, to, from, bytes);
 }
 
-static int copy_strided(struct ferry_dispatch *dispatch, const struct ferry_job *job)
+static int copy_strided(struct ferry_dispatch *dispatch, const struct ferry_copy_desc *desc)
 {
-    const ferry_strides strides = job->op->strides;
+    const ferry_strides strides = desc->op->strides;
     submit_held(dispatch);
     dispatch->calls++;
     /* The driver refuses some strides, and then has done nothing. */
-    if (ferry_stream_copy_strided(dispatch->stream, job->to, job->from, job->bytes, strides) == FERRY_OK)
+    if (ferry_stream_copy_strided(dispatch->stream, desc->to, desc->from, desc->bytes, strides) == FERRY_OK)
         return FERRY_OK;
     int status = FERRY_OK;
     for (uint64_t i = 0; i < strides.blocks && status == FERRY_OK; i++)
-        status =
-            copy(dispatch, job->to + i * strides.to_stride, job->from + i * strides.from_stride, job->bytes);
+        status = copy(dispatch, desc->to + i * strides.to_stride, desc->from + i * strides.from_stride,
+                      desc->bytes);
     return status;
 }
 
 /* ---- Choosing ---- */
 
-static int carry_copy(struct ferry_dispatch *dispatch, const struct ferry_job *job)
+static int submit_copy(struct ferry_dispatch *dispatch, const struct ferry_copy_desc *desc)
 {
-    if (job->to_end.reach != FERRY_REACH_GPU && job->from_end.reach != FERRY_REACH_GPU)
-        return carry_on_cpu(dispatch, job->op);
-    if (ferry_route_lists(job->route, job->to_end, job->from_end) &&
-        (job->strided || job->bytes < LONGEST_BY_KERNEL))
-        return hold_entry(dispatch, job, job->strided ? FERRY_ENTRY_STRIDED : FERRY_ENTRY_COPY);
-    return job->strided ? copy_strided(dispatch, job) : copy(dispatch, job->to, job->from, job->bytes);
+    if (desc->to_end.reach != FERRY_REACH_GPU && desc->from_end.reach != FERRY_REACH_GPU)
+        return run_on_cpu(dispatch, desc->op);
+    if (ferry_goes_by_kernel(desc->policy, desc->to_end, desc->from_end) &&
+        (desc->strided || desc->bytes < LONGEST_BY_KERNEL))
+        return hold_entry(dispatch, desc, desc->strided ? FERRY_ENTRY_STRIDED : FERRY_ENTRY_COPY);
+    return desc->strided ? copy_strided(dispatch, desc) : copy(dispatch, desc->to, desc->from, desc->bytes);
 }
 
-static int carry_value(struct ferry_dispatch *dispatch, const struct ferry_job *job, uint64_t *scratch)
+static int submit_value(struct ferry_dispatch *dispatch, const struct ferry_copy_desc *desc,
+                        uint64_t *scratch)
 {
-    const bool is_data = job->kind == FERRY_OP_INLINE;
-    const bool reaches = ferry_route_reaches(job->route, job->to_end);
+    const bool is_data = desc->kind == FERRY_OP_INLINE;
+    const bool reaches = ferry_kernel_reaches(desc->policy, desc->to_end);
     /* Stream stores to another GPU are not documented, and those to pools and managed memory refused. */
-    const bool can_store = reaches && job->to_end.type != FERRY_TYPE_POOLED &&
-                           job->to_end.type != FERRY_TYPE_MANAGED &&
-                           (job->to_end.reach == FERRY_REACH_PINNED ||
-                            (job->to_end.reach == FERRY_REACH_GPU && job->route.same_gpu)) &&
-                           (job->bytes == 4 || job->bytes == 8) && (uintptr_t)job->to % job->bytes == 0;
+    const bool can_store = reaches && desc->to_end.type != FERRY_TYPE_POOLED &&
+                           desc->to_end.type != FERRY_TYPE_MANAGED &&
+                           (desc->to_end.reach == FERRY_REACH_PINNED ||
+                            (desc->to_end.reach == FERRY_REACH_GPU && desc->policy.same_gpu)) &&
+                           (desc->bytes == 4 || desc->bytes == 8) && (uintptr_t)desc->to % desc->bytes == 0;
     /* What follows a list waits for an SM whichever way it goes. */
-    const bool by_kernel = (dispatch->list.count > 0 && job->route.kernel_use != FERRY_KERNEL_FOR_NOTHING) ||
-                           (job->route.kernel_use == FERRY_KERNEL_FOR_ALL &&
-                            (!can_store || dispatch->store_count >= FEW_STORES));
+    const bool by_kernel =
+        (dispatch->list.count > 0 && desc->policy.kernel_use != FERRY_KERNEL_FOR_NOTHING) ||
+        (desc->policy.kernel_use == FERRY_KERNEL_FOR_ALL &&
+         (!can_store || dispatch->store_count >= FEW_STORES));
     if (is_data && by_kernel && reaches)
-        return hold_entry(dispatch, job, FERRY_ENTRY_VALUE);
+        return hold_entry(dispatch, desc, FERRY_ENTRY_VALUE);
     if (can_store) {
-        (is_data ? hold_store : hold_signal)(dispatch, (struct ferry_store){job->to, job->value, job->bytes});
+        (is_data ? hold_store : hold_signal)(dispatch,
+                                             (struct ferry_store){desc->to, desc->value, desc->bytes});
         dispatch->stores_hold_data |= is_data;
         return FERRY_OK;
     }
-    if (job->to_end.reach != FERRY_REACH_GPU)
-        return carry_on_cpu(dispatch, job->op);
-    *scratch = job->value;
-    return copy(dispatch, job->to, scratch, job->bytes);
+    if (desc->to_end.reach != FERRY_REACH_GPU)
+        return run_on_cpu(dispatch, desc->op);
+    *scratch = desc->value;
+    return copy(dispatch, desc->to, scratch, desc->bytes);
 }
 
-static int add_in_applications_context(struct ferry_dispatch *dispatch, const struct ferry_job *job)
+static int add_in_applications_context(struct ferry_dispatch *dispatch, const struct ferry_copy_desc *desc)
 {
     struct ferry_copy_list list = {
-        .entries = {entry_of(FERRY_ENTRY_ADD, (uintptr_t)job->to, job->value, job->bytes)},
+        .entries = {entry_of(FERRY_ENTRY_ADD, (uintptr_t)desc->to, desc->value, desc->bytes)},
         .count = 1,
-        .longest = job->bytes};
+        .longest = desc->bytes};
     int status = drain_stream(dispatch);
     if (status == FERRY_OK)
         status =
@@ -272,16 +275,16 @@ static int add_in_applications_context(struct ferry_dispatch *dispatch, const st
 }
 
 /* PCIe gives a GPU no atomic in common with the CPU, so each kind of memory has its own adder. */
-static int carry_add(struct ferry_dispatch *dispatch, const struct ferry_job *job)
+static int submit_add(struct ferry_dispatch *dispatch, const struct ferry_copy_desc *desc)
 {
-    if (job->to_end.reach != FERRY_REACH_GPU)
-        return carry_on_cpu(dispatch, job->op);
+    if (desc->to_end.reach != FERRY_REACH_GPU)
+        return run_on_cpu(dispatch, desc->op);
     if (!dispatch->kernel)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "an add to GPU memory takes the list kernel: %s",
                           dispatch->no_kernel.reason);
-    return ferry_context_reaches(dispatch->own_context, job->to_end.type)
-               ? hold_entry(dispatch, job, FERRY_ENTRY_ADD)
-               : add_in_applications_context(dispatch, job);
+    return ferry_context_reaches(dispatch->own_context, desc->to_end.type)
+               ? hold_entry(dispatch, desc, FERRY_ENTRY_ADD)
+               : add_in_applications_context(dispatch, desc);
 }
 
 uint32_t ferry_dispatch_multicast_sources(const struct ferry_dispatch *dispatch)
@@ -297,28 +300,28 @@ void ferry_dispatch_check_context(struct ferry_dispatch *dispatch)
     ferry_error_keep(&dispatch->broken, ferry_gpu_check(dispatch->host->gpu));
 }
 
-int ferry_dispatch_job(struct ferry_dispatch *dispatch, const struct ferry_job *job, uint64_t *scratch)
+int ferry_dispatch_add(struct ferry_dispatch *dispatch, const struct ferry_copy_desc *desc, uint64_t *scratch)
 {
-    if (job->fenced)
+    if (desc->fenced)
         ferry_hazards_fence(&dispatch->hazards);
-    if (job->is_run)
-        return hold_run(dispatch, job);
-    if (job->to_end.reach == FERRY_REACH_MULTICAST)
-        return hold_entry(dispatch, job,
-                          !job->from     ? FERRY_ENTRY_SPREAD_VALUE
-                          : job->strided ? FERRY_ENTRY_SPREAD_STRIDED
-                                         : FERRY_ENTRY_SPREAD_COPY);
-    if (job->from)
-        return carry_copy(dispatch, job);
-    if (job->kind == FERRY_OP_ADD || job->kind == FERRY_OP_ADD_BEHIND)
-        return carry_add(dispatch, job);
-    return carry_value(dispatch, job, scratch);
+    if (desc->is_run)
+        return hold_run(dispatch, desc);
+    if (desc->to_end.reach == FERRY_REACH_MULTICAST)
+        return hold_entry(dispatch, desc,
+                          !desc->from     ? FERRY_ENTRY_SPREAD_VALUE
+                          : desc->strided ? FERRY_ENTRY_SPREAD_STRIDED
+                                          : FERRY_ENTRY_SPREAD_COPY);
+    if (desc->from)
+        return submit_copy(dispatch, desc);
+    if (desc->kind == FERRY_OP_ADD || desc->kind == FERRY_OP_ADD_BEHIND)
+        return submit_add(dispatch, desc);
+    return submit_value(dispatch, desc, scratch);
 }
 
 void ferry_dispatch_report(struct ferry_dispatch *dispatch, uint64_t count)
 {
     /* Otherwise a call of its own, so that a signal does not wait for it to be submitted. */
-    if (!could_be_solo(dispatch, dispatch->store_count + 1))
+    if (!fits_one_block(dispatch, dispatch->store_count + 1))
         submit_held(dispatch);
     hold_store(dispatch, (struct ferry_store){&dispatch->words->finished, count, sizeof(count)});
     submit_held(dispatch);

@@ -12,7 +12,7 @@
 #include "transport/mapped/hazards.h"
 
 /* Holds all that a plain op needs, since each line that the proxy has written costs the thread a miss. */
-struct ferry_job {
+struct ferry_copy_desc {
     alignas(64) struct ferry_op *op;
     struct ferry_link *link;
     char *to;
@@ -21,7 +21,7 @@ struct ferry_job {
     enum ferry_op_kind kind;
     struct ferry_end to_end, from_end;
     bool fenced, strided, is_run, is_hop;
-    struct ferry_route route;
+    struct ferry_copy_policy policy;
 };
 
 enum { FERRY_DESC_BUFFERS = 16 };
@@ -59,24 +59,25 @@ struct ferry_dispatch {
     bool stores_hold_data;
 };
 
-static inline struct ferry_job ferry_job_of(struct ferry_op *op, struct ferry_link *link,
-                                            struct ferry_route route)
+static inline struct ferry_copy_desc ferry_copy_desc_of(struct ferry_op *op, struct ferry_link *link,
+                                                        struct ferry_copy_policy policy)
 {
-    return (struct ferry_job){.op = op,
-                              .link = link,
-                              .to = op->to->base + op->to_offset,
-                              .from = op->from ? op->from->base + op->from_offset : NULL,
-                              .bytes = op->bytes,
-                              .value = op->value,
-                              .kind = op->kind,
-                              .to_end = ferry_end_of(op->to),
-                              .from_end = op->from ? ferry_end_of(op->from)
-                                                   : (struct ferry_end){FERRY_REACH_CPU, FERRY_TYPE_SHARED},
-                              .fenced = op->fenced,
-                              .is_hop = op->is_hop,
-                              .strided = op->strides.blocks > 0,
-                              .is_run = op->pieces != NULL,
-                              .route = route};
+    return (struct ferry_copy_desc){.op = op,
+                                    .link = link,
+                                    .to = op->to->base + op->to_offset,
+                                    .from = op->from ? op->from->base + op->from_offset : NULL,
+                                    .bytes = op->bytes,
+                                    .value = op->value,
+                                    .kind = op->kind,
+                                    .to_end = ferry_end_of(op->to),
+                                    .from_end = op->from
+                                                    ? ferry_end_of(op->from)
+                                                    : (struct ferry_end){FERRY_REACH_CPU, FERRY_TYPE_SHARED},
+                                    .fenced = op->fenced,
+                                    .is_hop = op->is_hop,
+                                    .strided = op->strides.blocks > 0,
+                                    .is_run = op->pieces != NULL,
+                                    .policy = policy};
 }
 
 /* Gives the thread its context. Tries the stream's stores, and the list kernel, which it can do without. */
@@ -96,7 +97,8 @@ uint32_t ferry_dispatch_multicast_sources(const struct ferry_dispatch *dispatch)
 void ferry_dispatch_check_context(struct ferry_dispatch *dispatch);
 
 /* `scratch` is a pinned word that stays the job's own until it has finished. */
-int ferry_dispatch_job(struct ferry_dispatch *dispatch, const struct ferry_job *job, uint64_t *scratch);
+int ferry_dispatch_add(struct ferry_dispatch *dispatch, const struct ferry_copy_desc *desc,
+                       uint64_t *scratch);
 
 /* Submits what is held back, and then a store of `count` to `finished`. A failure is left in `broken`. */
 void ferry_dispatch_report(struct ferry_dispatch *dispatch, uint64_t count);

@@ -3,7 +3,7 @@
 #include "base/text.h"
 
 #define WARNING_NS (2 * FERRY_SECOND)
-#define JUDGING_PERIOD_NS (50 * FERRY_MS)
+#define CHECK_PERIOD_NS (50 * FERRY_MS)
 
 /* A longer gap between two looks means that this process was stopped, which is no fault of the driver's. */
 #define LONGEST_GAP_NS (250 * FERRY_MS)
@@ -22,17 +22,17 @@ struct ferry_watchdog ferry_watchdog_for(const struct ferry_transport_host *host
 bool ferry_watchdog_is_due(struct ferry_watchdog *watchdog, uint64_t finished)
 {
     const uint64_t now = ferry_clock_ns(CLOCK_MONOTONIC_COARSE);
-    const uint64_t gap = now - watchdog->looked_ns;
-    if (finished != watchdog->finished || watchdog->looked_ns == 0) {
+    const uint64_t gap = now - watchdog->polled_ns;
+    if (finished != watchdog->finished || watchdog->polled_ns == 0) {
         watchdog->finished = finished;
         watchdog->still_ns = 0;
-        watchdog->due_ns = JUDGING_PERIOD_NS;
+        watchdog->due_ns = CHECK_PERIOD_NS;
         watchdog->warned = false;
-        watchdog->verdict.status = FERRY_OK;
+        watchdog->stall.status = FERRY_OK;
     } else if (gap < LONGEST_GAP_NS) {
         watchdog->still_ns += gap;
     }
-    watchdog->looked_ns = now;
+    watchdog->polled_ns = now;
     return watchdog->still_ns >= watchdog->due_ns;
 }
 
@@ -57,19 +57,19 @@ static int explain(const struct ferry_watchdog *watchdog, bool accepted)
         setting);
 }
 
-void ferry_watchdog_judge(struct ferry_watchdog *watchdog, uint64_t unfinished_bytes, bool accepted)
+void ferry_watchdog_check(struct ferry_watchdog *watchdog, uint64_t unfinished_bytes, bool accepted)
 {
-    const uint64_t excused_ns = unfinished_bytes * NS_PER_BYTE;
-    const uint64_t late_ns = watchdog->still_ns > excused_ns ? watchdog->still_ns - excused_ns : 0;
-    watchdog->due_ns = watchdog->still_ns + JUDGING_PERIOD_NS;
-    if (late_ns >= JUDGING_PERIOD_NS) {
+    const uint64_t allowed_ns = unfinished_bytes * NS_PER_BYTE;
+    const uint64_t late_ns = watchdog->still_ns > allowed_ns ? watchdog->still_ns - allowed_ns : 0;
+    watchdog->due_ns = watchdog->still_ns + CHECK_PERIOD_NS;
+    if (late_ns >= CHECK_PERIOD_NS) {
         watchdog->delay->late_ns = late_ns;
         watchdog->delay->is_accepted = accepted;
         watchdog->delay->seen_ns = ferry_now_ns();
     }
     if (late_ns >= watchdog->limit_ns) {
-        ferry_error_keep(&watchdog->verdict, explain(watchdog, accepted));
-        watchdog->alarms++;
+        ferry_error_keep(&watchdog->stall, explain(watchdog, accepted));
+        watchdog->stall_count++;
     } else if (late_ns >= WARNING_NS && !watchdog->warned) {
         explain(watchdog, accepted);
         ferry_log(FERRY_LOG_WARN, "%s", ferry_last_error());
@@ -81,11 +81,11 @@ void ferry_watchdog_judge(struct ferry_watchdog *watchdog, uint64_t unfinished_b
 void ferry_watchdog_watch(struct ferry_watchdog *watchdog, const struct ferry_progress_thread *worker,
                           struct ferry_error *stall)
 {
-    const uint64_t alarms = watchdog->alarms;
+    const uint64_t stall_count = watchdog->stall_count;
     if (!worker)
-        ferry_watchdog_rest(watchdog);
+        ferry_watchdog_reset(watchdog);
     else if (ferry_watchdog_is_due(watchdog, atomic_load_explicit(&worker->rounds, memory_order_relaxed)))
-        ferry_watchdog_judge(watchdog, 0, false);
-    if (watchdog->alarms != alarms)
-        *stall = watchdog->verdict;
+        ferry_watchdog_check(watchdog, 0, false);
+    if (watchdog->stall_count != stall_count)
+        *stall = watchdog->stall;
 }

@@ -11,28 +11,28 @@ struct ferry_watchdog {
     bool loads_lazily, has_own_context;
 
     uint64_t finished;  /* the ops that had, at the last look */
-    uint64_t looked_ns; /* when that was; 0 before the first */
+    uint64_t polled_ns; /* when that was; 0 before the first */
     uint64_t still_ns, due_ns;
     bool warned;
 
-    struct ferry_error verdict; /* a failure while it is stuck */
-    uint64_t alarms;            /* goes up now and then meanwhile */
+    struct ferry_error stall; /* a failure while it is stuck */
+    uint64_t stall_count;     /* goes up now and then meanwhile */
 };
 
 struct ferry_watchdog ferry_watchdog_for(const struct ferry_transport_host *host);
 
 /* Nothing is waiting for the driver. */
-static inline void ferry_watchdog_rest(struct ferry_watchdog *watchdog)
+static inline void ferry_watchdog_reset(struct ferry_watchdog *watchdog)
 {
-    watchdog->looked_ns = 0;
-    watchdog->verdict.status = FERRY_OK;
+    watchdog->polled_ns = 0;
+    watchdog->stall.status = FERRY_OK;
 }
 
 /* Call it all the while that something is. Returns whether it is time for the next call. */
 bool ferry_watchdog_is_due(struct ferry_watchdog *watchdog, uint64_t finished);
 
 /* `accepted`: the driver has taken the oldest op and does not run it, rather than blocking a call. */
-void ferry_watchdog_judge(struct ferry_watchdog *watchdog, uint64_t unfinished_bytes, bool accepted);
+void ferry_watchdog_check(struct ferry_watchdog *watchdog, uint64_t unfinished_bytes, bool accepted);
 
 /* All of that for a worker that calls the driver, or NULL while nothing awaits it. Alarms go to `stall`. */
 void ferry_watchdog_watch(struct ferry_watchdog *watchdog, const struct ferry_progress_thread *worker,

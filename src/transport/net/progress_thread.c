@@ -248,7 +248,7 @@ static void sleep_in_poll(struct ferry_progress_thread *thread)
 static void *run(void *argument)
 {
     struct ferry_progress_thread *thread = argument;
-    ferry_thread_move_to(thread->backoff.backoff_config->numa_node);
+    ferry_thread_move_to(thread->backoff.config->numa_node);
     for (uint64_t round = 0; !thread->ends; round++) {
         atomic_store_explicit(&thread->rounds, round, memory_order_relaxed);
         const bool moved = serve(thread);
@@ -280,7 +280,7 @@ int ferry_progress_start(struct ferry_progress_thread *thread, const char *name,
     *thread = (struct ferry_progress_thread){.wakeup_fd =
                                                  FERRY_NEW_DESCRIPTOR(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
                                              .events = -1,
-                                             .backoff = {.backoff_config = backoff_config, .tired = true}};
+                                             .backoff = {.config = backoff_config, .must_sleep = true}};
     if (thread->wakeup_fd < 0)
         return ferry_fail_errno("cannot make an eventfd for the thread %s", name);
     thread->name = name;

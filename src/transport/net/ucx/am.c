@@ -16,7 +16,7 @@ struct reply {
 static void free_reply(void *request, ucs_status_t status, void *reply)
 {
     (void)status;
-    ferry_reserve_free(reply);
+    ferry_emergency_free(reply);
     ferry_ucp.request_free(request);
 }
 
@@ -62,7 +62,7 @@ ucs_status_ptr_t ferry_ucx_mail_send(struct ferry_ucx_outbox *outbox, struct fer
 static void answer(struct ferry_ucx_letter letter, const void *data, ucp_ep_h endpoint)
 {
     const size_t bytes = data ? letter.bytes : 0;
-    struct reply *reply = ferry_reserve_alloc(sizeof(*reply));
+    struct reply *reply = ferry_emergency_alloc(sizeof(*reply));
     if (!reply)
         return;
     reply->letter = letter;
@@ -72,7 +72,7 @@ static void answer(struct ferry_ucx_letter letter, const void *data, ucp_ep_h en
     }
     void *request = post(endpoint, &reply->letter, data, bytes, reply);
     if (!UCS_PTR_IS_PTR(request))
-        ferry_reserve_free(reply);
+        ferry_emergency_free(reply);
 }
 
 void ferry_ucx_mail_settle(struct ferry_ucx_debt *debt, bool is_idle)

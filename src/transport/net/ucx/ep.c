@@ -112,7 +112,7 @@ static void end(struct ferry_deferred_call *chore)
     struct ferry_ucx_wire *wire = FERRY_CONTAINER_OF(chore, struct ferry_ucx_wire, ending);
     if (wire->endpoint)
         close_endpoint(wire);
-    ferry_reserve_free(wire);
+    ferry_emergency_free(wire);
 }
 
 static struct ferry_ucx_wire *find(const struct ferry_ucx_worker *worker, const void *address, size_t bytes)
@@ -128,7 +128,7 @@ static struct ferry_ucx_wire *add(struct ferry_ucx_worker *worker, int peer, con
                                   size_t bytes)
 {
     /* If only one of two ranks has had an endpoint, UCX 1.13 can fail an assertion over their next ones. */
-    struct ferry_ucx_wire *wire = ferry_reserve_alloc(sizeof(*wire) + bytes);
+    struct ferry_ucx_wire *wire = ferry_emergency_alloc(sizeof(*wire) + bytes);
     if (!wire)
         return NULL;
     memset(wire, 0, sizeof(*wire));

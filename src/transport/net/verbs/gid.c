@@ -21,7 +21,7 @@ static struct ferry_gid read_gid(struct ibv_context *context, uint8_t port, int 
     /* A shortage must not pass for a hole. */
     do
         error = ferry_ibv.query_gid(context, port, (uint32_t)index, &entry, 0, sizeof(entry));
-    while (error == ENOMEM && ferry_shortage_may_pass(FERRY_ERR_MEMORY, &tries));
+    while (error == ENOMEM && ferry_should_retry(FERRY_ERR_MEMORY, &tries));
     if (error != 0)
         return gid;
     memcpy(gid.raw, entry.gid.raw, sizeof(gid.raw));
