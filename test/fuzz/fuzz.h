@@ -39,7 +39,7 @@ int count_descriptors(void);
 
 __attribute__((noreturn)) void fuzz_fail(const char *file, int line, const char *text);
 
-#define REQUIRE(condition) ((condition) ? (void)0 : fuzz_fail(__FILE__, __LINE__, #condition))
+#define REQUIRE(health) ((health) ? (void)0 : fuzz_fail(__FILE__, __LINE__, #health))
 #define REQUIRE_OK(call) REQUIRE((call) == FERRY_OK)
 
 #endif

@@ -219,9 +219,9 @@ void end_inquire(struct end *end)
     FILE *out = fmemopen(text, sizeof(text), "w");
     REQUIRE(out);
     for (int i = 0; i < 8; i++)
-        ferry_inquire(end->comm, &(struct ferry_snapshot){.waits = &wait, .wait_count = 1}, out);
+        ferry_print_wait_chains(end->comm, &(struct ferry_snapshot){.waits = &wait, .wait_count = 1}, out);
     fclose(out);
-    ferry_clock_take_fix(end->comm);
+    ferry_clock_measure(end->comm);
 }
 
 void end_split(struct end *end)

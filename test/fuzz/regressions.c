@@ -313,11 +313,11 @@ TEST(a_peer_gets_no_key_to_a_fifo_or_to_another_communicators_memory)
     join_and_furnish();
     CHECK_OK(ask_for_key(ends[0].comm->signal_slots.buffers[0]));
     CHECK_FAILS(ask_for_key(ends[0].comm->proxy->threads[0].rings[0].buffer), FERRY_ERR_CLOSED,
-                "never offered");
-    CHECK_FAILS(ask_for_key(ends[0].comm->host_slots.buffers[0]), FERRY_ERR_CLOSED, "never offered");
-    CHECK_FAILS(ask_for_key(ends[1].comm->signal_slots.buffers[0]), FERRY_ERR_CLOSED, "never offered");
+                "never exported");
+    CHECK_FAILS(ask_for_key(ends[0].comm->host_slots.buffers[0]), FERRY_ERR_CLOSED, "never exported");
+    CHECK_FAILS(ask_for_key(ends[1].comm->signal_slots.buffers[0]), FERRY_ERR_CLOSED, "never exported");
     CHECK_FAILS(ask_for_key(ends[1].regions[MAPPED]->proxy.own.memory.buffer), FERRY_ERR_CLOSED,
-                "never offered");
+                "never exported");
     pair_run(ends, end_leave);
 }
 

@@ -1,8 +1,10 @@
 /*
- * Channels of both kinds. Whichever rank opens first makes both ends: its own, and through a request the
- * peer's, with the semaphore in it. So an open waits for the peer's control thread, and for its
- * application only if it fails, when it waits as a close does. matching.c matches and ends the ends, and
- * channel.c has the caller's side. port_channel.c and memory_channel.c have what differs.
+ * Port channels and memory channels. Whichever rank opens first makes both ends: its own, and through a
+ * request the peer's, with the semaphore in it. So an open waits only for the peer's control thread, not for
+ * its application. An open that fails waits as a close does.
+ *
+ * channel.c has the caller's side, matching.c pairs the ends and answers the peer, and port_channel.c and
+ * memory_channel.c have what differs.
  */
 #ifndef FERRY_CORE_CHANNEL_CHANNEL_H
 #define FERRY_CORE_CHANNEL_CHANNEL_H
@@ -49,7 +51,7 @@ struct ferry_channel {
 
     /* What a team adds. The first three are of a team's channel, which stands for several channels. */
     struct ferry_team_channel *of_team;
-    int (*close)(struct ferry_team_channel *whole, uint64_t deadline);
+    int (*close)(struct ferry_team_channel *team_channel, uint64_t deadline);
     const char *transport_name;
     bool is_member_channel;
     void (*untie)(ferry_comm *comm, uint32_t channel); /* if it is tied to a team; under the proxy's lock */
@@ -93,7 +95,7 @@ int ferry_channel_open_by(ferry_open_fn *open, ferry_comm *comm, int peer, void 
 int ferry_channel_connect(ferry_channel *channel, struct ferry_connection *connection,
                           const ferry_channel *sibling, enum ferry_side waiter, uint64_t deadline);
 
-/* The proxy has caught up with it. */
+/* Closes an end, all of whose triggers the proxy has taken. */
 int ferry_channel_close_end(ferry_channel *channel, uint64_t deadline);
 
 /*
@@ -105,21 +107,22 @@ bool ferry_channel_announce_close(ferry_channel *channel);
 /* Refuses a handler that runs on another proxy thread than the channel's. */
 int ferry_channel_check_thread(const ferry_channel *channel);
 
-/* `ring` is NULL for a memory channel, and `connection` for one that has already lost its peer. */
+/*
+ * Lets the proxy serve the end. `ring` is NULL for a memory channel, and `connection` if the peer has gone.
+ */
 int ferry_channel_go_live(ferry_channel *channel, struct ferry_connection *connection,
                           const struct ferry_ring *ring);
 
 /* These are called under the proxy's lock. */
 
-/* The end that the peer has already made for this open, or a new one. */
+/* Finds the end that the peer has already made for this open, or makes one. */
 int ferry_channel_claim(ferry_comm *comm, int peer, struct ferry_end_key key, const ferry_channel *sibling,
                         ferry_channel **channel);
 
-/* For a peer that has gone: the end that it has made and signalled, which takes no posts; else that failure.
- */
+/* Claims an end that the peer has made and signalled before it went, or returns FERRY_ERR_PEER_GONE. */
 int ferry_channel_claim_signalled(ferry_comm *comm, int peer, uint32_t tag, ferry_channel **channel);
 
-/* For an idle end whose open is void. If the peer has opened it, it waits for the next claim. */
+/* Undoes the claim of an idle end whose open is void. If the peer has opened it, it stays. */
 void ferry_channel_unclaim(ferry_channel *channel);
 
 /*
@@ -129,8 +132,8 @@ void ferry_channel_unclaim(ferry_channel *channel);
 void ferry_channel_fail_tag(ferry_channel *channel);
 
 /*
- * It is idle, and the peer's proxy writes no more. It stays until the peer's open has been matched with it,
- * and a memory channel until the peer has closed too.
+ * Marks an end as closed, once it is idle and the peer's proxy writes no more. It is freed when the peer's
+ * open has been matched with it, and a memory channel when the peer has closed too.
  */
 void ferry_channel_retire(ferry_channel *channel);
 
@@ -138,7 +141,7 @@ void ferry_channel_untie(ferry_channel *channel);
 void ferry_channel_mark_peer_closed(ferry_channel *channel);
 void ferry_channels_lose_peer(ferry_comm *comm, int peer);
 
-/* It takes no more triggers, and gives up its view. */
+/* Makes the end refuse triggers, and gives up its view. */
 void ferry_channel_stop_using(ferry_channel *channel);
 
 /* The next of the peer's channels in the proxy's table, or NULL. The lock may be let go between two calls. */
@@ -152,8 +155,7 @@ void ferry_channels_free_peer(ferry_comm *comm, int peer, uint64_t quarantine_en
 void ferry_channel_report_failure(struct ferry_proxy_channel *failed);
 void ferry_channel_send_oob_signal(struct ferry_proxy_channel *sender, uint64_t total);
 
-/*
- * For the end of a communicator, in this order. */
+/* For the end of a communicator, in this order. */
 void ferry_channels_announce_close(ferry_comm *comm, uint64_t deadline);
 int ferry_channels_close(ferry_comm *comm, uint64_t deadline);
 void ferry_channels_free(ferry_comm *comm);

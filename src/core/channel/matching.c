@@ -30,11 +30,11 @@ static void free_end(ferry_channel *channel)
 }
 
 /* Why an end is among a peer's half-open ones: who has yet to open it, or ferry_channel_fail_tag(). */
-enum filing { FOR_US, FOR_PEER, FAILED_TAG };
+enum list_kind { FOR_US, FOR_PEER, FAILED_TAG };
 
-static struct ferry_multimap_key filed_as(enum filing filing, struct ferry_end_key key)
+static struct ferry_multimap_key list_key(enum list_kind list_kind, struct ferry_end_key key)
 {
-    return (struct ferry_multimap_key){2 * filing + (key.maps_for != FERRY_SIDE_AUTO), key.tag};
+    return (struct ferry_multimap_key){2 * list_kind + (key.maps_for != FERRY_SIDE_AUTO), key.tag};
 }
 
 static struct ferry_end_key key_of(const ferry_channel *channel)
@@ -52,15 +52,15 @@ static ferry_channel *end_of(struct ferry_multimap_node *node)
     return node ? (ferry_channel *)((char *)node - offsetof(ferry_channel, half_open)) : NULL;
 }
 
-static void append(enum filing filing, ferry_channel *channel)
+static void append(enum list_kind list_kind, ferry_channel *channel)
 {
-    ferry_multimap_append(half_open_of(channel), filed_as(filing, key_of(channel)), &channel->half_open);
+    ferry_multimap_append(half_open_of(channel), list_key(list_kind, key_of(channel)), &channel->half_open);
 }
 
-static ferry_channel *oldest_match(const ferry_comm *comm, int peer, enum filing filing,
+static ferry_channel *oldest_match(const ferry_comm *comm, int peer, enum list_kind list_kind,
                                    struct ferry_end_key key)
 {
-    return end_of(ferry_multimap_first(&comm->channels->half_open[peer], filed_as(filing, key)));
+    return end_of(ferry_multimap_first(&comm->channels->half_open[peer], list_key(list_kind, key)));
 }
 
 static void unlist(ferry_channel *channel)
@@ -69,7 +69,7 @@ static void unlist(ferry_channel *channel)
 }
 
 static int make_end(ferry_comm *comm, int peer, struct ferry_end_key key, const ferry_channel *sibling,
-                    enum filing filing, ferry_channel **channel)
+                    enum list_kind list_kind, ferry_channel **channel)
 {
     ferry_channel *made = aligned_alloc(alignof(ferry_channel), sizeof(*made));
     if (!made)
@@ -95,7 +95,7 @@ static int make_end(ferry_comm *comm, int peer, struct ferry_end_key key, const 
         made->semaphore->channels++;
     }
     made->proxy.semaphore = key.maps_for ? NULL : &made->semaphore->at_peer;
-    append(filing, made);
+    append(list_kind, made);
     *channel = made;
     return FERRY_OK;
 }
@@ -174,7 +174,7 @@ void ferry_channel_unclaim(ferry_channel *channel)
     ferry_sync_pool_give_back(&comm->gpu_slots, channel->watches);
     channel->watches.address = NULL;
     channel->opened_here = false;
-    ferry_multimap_prepend(half_open_of(channel), filed_as(FOR_US, key_of(channel)), &channel->half_open);
+    ferry_multimap_prepend(half_open_of(channel), list_key(FOR_US, key_of(channel)), &channel->half_open);
 }
 
 static void fail_peers_end(const ferry_channel *channel)

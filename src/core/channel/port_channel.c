@@ -128,8 +128,7 @@ static int open_end(ferry_comm *comm, int peer, void *context, uint64_t deadline
                                     : ferry_error_raise(&error);
 }
 
-/* For the signals that a peer has sent before it left. The end has failed from the start, and has no
- * connection. */
+/* Lets this rank consume the signals of a peer that has left. The end has no connection. */
 static int open_end_of_lost_peer(ferry_comm *comm, int peer, void *context, uint64_t deadline,
                                  ferry_channel **channel)
 {
@@ -150,8 +149,7 @@ int ferry_channel_open_sized(ferry_comm *comm, int peer, const ferry_channel_opt
     if (options)
         ferry_copy_sized(&opening.options, sizeof(opening.options), options, size);
     const int status = ferry_channel_open_by(open_end, comm, peer, &opening, channel);
-    /* A shared semaphore's signals can be had through the sibling, and a team's channel needs every member.
-     */
+    /* A sibling can still read a shared semaphore, and a team's channel needs every member. */
     const bool stands_alone = !opening.options.share_semaphore && opening.options.tag < FERRY_TEAM_TAGS;
     if (status != FERRY_ERR_PEER_GONE || !opening.ring || !stands_alone)
         return status;

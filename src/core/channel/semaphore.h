@@ -39,7 +39,7 @@ struct ferry_open_request {
     uint32_t senders_channel;
 };
 
-/* Of an open that the replier has counted. One that it has not gets an error in place of a reply. */
+/* The reply to an open that took a place in the order of opens. Any other gets an error. */
 struct ferry_open_reply {
     uint32_t channel; /* the replier's */
     uint32_t closed;  /* already, so the rest is void */
@@ -85,7 +85,7 @@ void ferry_semaphore_learn_waiter(struct ferry_semaphore *semaphore, enum ferry_
 /* A dropped peer's semaphores stay in quarantine until then. FERRY_NONE ends every quarantine now. */
 void ferry_semaphores_end_quarantine(ferry_comm *comm, int peer, uint64_t until);
 
-/* For one that this rank has not opened yet. Until then, no signal goes behind its data. */
+/* Whether signals came before this rank's open. None of those goes to the `behind` word. */
 bool ferry_semaphore_has_early_signals(const ferry_comm *comm, const struct ferry_semaphore *semaphore);
 
 /* These two are called under the peer's `setup`, and do nothing the second time. */
@@ -99,7 +99,7 @@ int ferry_semaphore_connect(ferry_comm *comm, struct ferry_semaphore *semaphore,
 int ferry_semaphores_recycle(ferry_comm *comm, uint64_t deadline);
 void ferry_semaphores_free(ferry_comm *comm);
 
-/* Without its `failure` and `watch`, which are each channel's own. */
+/* What a port waits on, without `failure` and `watch`, which are each channel's own. */
 struct ferry_source ferry_semaphore_source(const ferry_comm *comm, const struct ferry_semaphore *semaphore);
 
 /* The count before any signal. Both words of a port channel's semaphore start at FERRY_COUNTER_START. */

@@ -12,7 +12,7 @@ struct blob_content {
     struct heading heading;
     struct ferry_token secret;
     struct ferry_token comm_name;
-    struct ferry_peer_info member;
+    struct ferry_peer_info peer_info;
 };
 
 static_assert(sizeof(struct blob_content) <= sizeof(ferry_address_blob), "a blob must hold its content");
@@ -36,7 +36,7 @@ static struct ferry_token checksum_of(const ferry_address_blob *blob)
 /* ---- Exporting ---- */
 
 /* Under `adding`. A rank of a job on one node has no TCP listener yet. */
-static int open_door(ferry_comm *comm)
+static int open_listener(ferry_comm *comm)
 {
     struct ferry_lifecycle *lifecycle = comm->lifecycle;
     struct ferry_address address;
@@ -49,16 +49,16 @@ static int open_door(ferry_comm *comm)
     return status;
 }
 
-static int describe_self(ferry_comm *comm, struct ferry_peer_info *member)
+static int describe_self(ferry_comm *comm, struct ferry_peer_info *peer_info)
 {
     struct ferry_lifecycle *lifecycle = comm->lifecycle;
-    memcpy(member, &comm->peer_infos[comm->rank], sizeof(*member));
-    if (member->network_address.length > 0)
+    memcpy(peer_info, &comm->peer_infos[comm->rank], sizeof(*peer_info));
+    if (peer_info->network_address.length > 0)
         return FERRY_OK;
     pthread_mutex_lock(&comm->adding);
-    int status = lifecycle->address.length > 0 ? FERRY_OK : open_door(comm);
-    member->network_address = lifecycle->address;
-    memcpy(member->info.nic, lifecycle->nic, sizeof(lifecycle->nic));
+    int status = lifecycle->address.length > 0 ? FERRY_OK : open_listener(comm);
+    peer_info->network_address = lifecycle->address;
+    memcpy(peer_info->info.nic, lifecycle->nic, sizeof(lifecycle->nic));
     pthread_mutex_unlock(&comm->adding);
     return status;
 }
@@ -69,7 +69,7 @@ int ferry_address_export(ferry_comm *comm, ferry_address_blob *blob)
     memset(&content, 0, sizeof(content));
     int status = blob ? ferry_comm_check_alive(comm) : ferry_fail_null("blob");
     if (status == FERRY_OK)
-        status = describe_self(comm, &content.member);
+        status = describe_self(comm, &content.peer_info);
     if (status != FERRY_OK)
         return status;
     memcpy(content.heading.magic, magic, sizeof(magic));
@@ -87,12 +87,12 @@ int ferry_address_export(ferry_comm *comm, ferry_address_blob *blob)
 
 #define IS_TEXT(array) (memchr(array, '\0', sizeof(array)) != NULL)
 
-static bool is_sound(const struct ferry_peer_info *member)
+static bool is_sound(const struct ferry_peer_info *peer_info)
 {
-    return member->local_address.length <= sizeof(member->local_address.room) &&
-           member->network_address.length <= sizeof(member->network_address.room) &&
-           IS_TEXT(member->info.host) && IS_TEXT(member->info.nic) && IS_TEXT(member->info.gpu_uuid) &&
-           IS_TEXT(member->locality.gpu_uuid);
+    return peer_info->local_address.length <= sizeof(peer_info->local_address.room) &&
+           peer_info->network_address.length <= sizeof(peer_info->network_address.room) &&
+           IS_TEXT(peer_info->info.host) && IS_TEXT(peer_info->info.nic) &&
+           IS_TEXT(peer_info->info.gpu_uuid) && IS_TEXT(peer_info->locality.gpu_uuid);
 }
 
 static int open_blob(const ferry_comm *comm, const ferry_address_blob *blob, struct blob_content *content)
@@ -103,14 +103,14 @@ static int open_blob(const ferry_comm *comm, const ferry_address_blob *blob, str
         return ferry_fail(FERRY_ERR_DENIED,
                           "the blob is for protocol version %u, and this rank speaks version %u",
                           heading->version, FERRY_PROTOCOL_VERSION);
-    if (!ferry_token_equal(heading->checksum, checksum_of(blob)) || !is_sound(&content->member))
+    if (!ferry_token_equal(heading->checksum, checksum_of(blob)) || !is_sound(&content->peer_info))
         return ferry_fail(FERRY_ERR_ARGUMENT, "the blob is damaged, or is not from ferry_address_export()");
     if (ferry_token_equal(content->secret, comm->secret))
         return ferry_fail(FERRY_ERR_ARGUMENT, "the blob is this rank's own; each side adds the other's");
     if (ferry_token_equal(content->comm_name, name_of(comm)))
         return ferry_fail(FERRY_ERR_ARGUMENT,
                           "the blob is from rank %d of this communicator, which needs no add",
-                          content->member.locality.rank);
+                          content->peer_info.locality.rank);
     return FERRY_OK;
 }
 
@@ -141,21 +141,22 @@ static int node_of(const ferry_comm *comm, struct ferry_token node)
 
 static void fill_entry(ferry_comm *comm, int peer, const struct blob_content *content)
 {
-    struct ferry_peer_info *member = &comm->peer_infos[peer];
+    struct ferry_peer_info *peer_info = &comm->peer_infos[peer];
     struct ferry_peer *peer_state = &comm->peers[peer];
-    *member = content->member;
-    member->locality.rank = peer;
-    member->info.node = node_of(comm, member->locality.node);
-    member->info.parent_rank = FERRY_NONE;
+    *peer_info = content->peer_info;
+    peer_info->locality.rank = peer;
+    peer_info->info.node = node_of(comm, peer_info->locality.node);
+    peer_info->info.parent_rank = FERRY_NONE;
     peer_state->secret = content->secret;
     if (peer == comm->peer_count) {
         pthread_mutex_init(&peer_state->setup, NULL);
         comm->peer_count++;
     }
-    /* Its requests may come as soon as the OOB layer knows it. */
+    /* Its requests may come as soon as the control thread knows it. */
     peer_state->added_state = FERRY_ADDED_PEER_PRESENT;
     ferry_oob_add_peer(comm->oob, peer,
-                       ferry_is_on_this_node(comm, peer) ? member->local_address : member->network_address,
+                       ferry_is_on_this_node(comm, peer) ? peer_info->local_address
+                                                         : peer_info->network_address,
                        content->secret);
 }
 

@@ -91,7 +91,7 @@ static int recover(ferry_comm *comm)
 int ferry_commit(ferry_comm *comm, const struct ferry_start_params *params, int status)
 {
     struct ferry_error error = {FERRY_OK, ""};
-    status = ferry_locality_swap_findings(comm, status);
+    status = ferry_locality_share(comm, status);
     if (status != FERRY_OK && (status != FERRY_ERR_PEER_GONE || !ferry_oob_may_have_diverged(comm->oob)))
         return status;
     if (params->agree)

@@ -26,18 +26,20 @@ static int number_nodes(ferry_comm *comm, int *nodes)
     if (!leaders)
         return ferry_fail_memory("a communicator");
     for (int rank = 0; rank < comm->size; rank++) {
-        struct ferry_peer_info *member = &comm->peer_infos[rank];
-        int *leader = find_leader(comm, leaders, slots, member->locality.node);
+        struct ferry_peer_info *peer_info = &comm->peer_infos[rank];
+        int *leader = find_leader(comm, leaders, slots, peer_info->locality.node);
         if (*leader == 0) {
             *leader = rank + 1;
-            member->info.node = (*nodes)++;
+            peer_info->info.node = (*nodes)++;
         }
-        member->info.node = comm->peer_infos[*leader - 1].info.node;
-        member->info.local_rank = comm->peer_infos[*leader - 1].info.local_size++;
+        peer_info->info.node = comm->peer_infos[*leader - 1].info.node;
+        peer_info->info.local_rank = comm->peer_infos[*leader - 1].info.local_size++;
     }
-    for (struct ferry_peer_info *member = comm->peer_infos; member < comm->peer_infos + comm->size; member++)
-        member->info.local_size =
-            comm->peer_infos[*find_leader(comm, leaders, slots, member->locality.node) - 1].info.local_size;
+    for (struct ferry_peer_info *peer_info = comm->peer_infos; peer_info < comm->peer_infos + comm->size;
+         peer_info++)
+        peer_info->info.local_size =
+            comm->peer_infos[*find_leader(comm, leaders, slots, peer_info->locality.node) - 1]
+                .info.local_size;
     free(leaders);
     return FERRY_OK;
 }
@@ -49,7 +51,7 @@ static int choose_gpu(const ferry_options *options, int local_rank)
         return (int)options->gpu;
     int status = ferry_gpu_count(&count);
     if (status != FERRY_OK) {
-        /* A driver that is there but fails is worth more than a note. */
+        /* A driver that is there but fails deserves a warning. */
         ferry_log(status == FERRY_ERR_UNSUPPORTED ? FERRY_LOG_INFO : FERRY_LOG_WARN,
                   "running without a GPU: %s", ferry_last_error());
         return FERRY_NONE;
@@ -166,81 +168,79 @@ uint32_t ferry_locality_cpu_words(void)
     return words;
 }
 
-void ferry_locality_write_record(const ferry_comm *comm, uint32_t cpu_words,
-                                 struct ferry_rank_record *rank_record)
+void ferry_locality_write_record(const ferry_comm *comm, uint32_t cpu_words, struct ferry_rank_record *record)
 {
     const struct ferry_peer_info *self = &comm->peer_infos[comm->rank];
     struct ferry_cpus cpus;
-    rank_record->gpu = (int16_t)self->info.gpu;
-    rank_record->numa_node = (int16_t)self->info.numa_node;
-    rank_record->transports = self->transports;
-    rank_record->under_mps = self->under_mps;
-    rank_record->address_length = (uint8_t)self->network_address.length;
-    rank_record->process = self->process;
-    rank_record->sample = self->locality.sample;
-    memcpy(rank_record->address, self->network_address.room, sizeof(rank_record->address));
-    memcpy(rank_record->host, self->info.host, sizeof(rank_record->host));
-    memcpy(rank_record->nic, self->info.nic, sizeof(rank_record->nic));
-    memcpy(rank_record->gpu_uuid, self->info.gpu_uuid, sizeof(rank_record->gpu_uuid));
+    record->gpu = (int16_t)self->info.gpu;
+    record->numa_node = (int16_t)self->info.numa_node;
+    record->transports = self->transports;
+    record->under_mps = self->under_mps;
+    record->address_length = (uint8_t)self->network_address.length;
+    record->process = self->process;
+    record->sample = self->locality.sample;
+    memcpy(record->address, self->network_address.room, sizeof(record->address));
+    memcpy(record->host, self->info.host, sizeof(record->host));
+    memcpy(record->nic, self->info.nic, sizeof(record->nic));
+    memcpy(record->gpu_uuid, self->info.gpu_uuid, sizeof(record->gpu_uuid));
     ferry_cpus_near(comm->backoff_config.numa_node, &cpus);
-    memcpy(rank_record->cpus, cpus.word, cpu_words * sizeof(uint64_t));
+    memcpy(record->cpus, cpus.word, cpu_words * sizeof(uint64_t));
 }
 
-static const struct ferry_rank_record *rank_record_of(const struct ferry_rank_records *rank_records, int rank)
+static const struct ferry_rank_record *rank_record_of(const struct ferry_rank_records *records, int rank)
 {
-    return (const struct ferry_rank_record *)((const char *)rank_records->all +
-                                              (size_t)rank * ferry_rank_record_bytes(rank_records));
+    return (const struct ferry_rank_record *)((const char *)records->all +
+                                              (size_t)rank * ferry_rank_record_bytes(records));
 }
 
 /* A peer's text may lack its end. */
 #define COPY_TEXT(to, from) memcpy(to, from, sizeof(from) - 1)
 
-static void read_rank_record(ferry_comm *comm, int rank, const struct ferry_rank_record *rank_record)
+static void read_rank_record(ferry_comm *comm, int rank, const struct ferry_rank_record *record)
 {
-    struct ferry_peer_info *member = &comm->peer_infos[rank];
-    member->info.gpu = member->locality.gpu = rank_record->gpu;
-    member->info.numa_node = rank_record->numa_node;
-    member->info.parent_rank = FERRY_NONE;
-    member->transports = rank_record->transports;
-    member->under_mps = rank_record->under_mps;
-    member->local_address = local_address_of(comm, rank);
-    member->network_address.length = rank_record->address_length;
-    member->process = rank_record->process;
-    member->locality.rank = rank;
-    member->locality.sample = rank_record->sample;
-    memcpy(member->network_address.room, rank_record->address, sizeof(rank_record->address));
-    COPY_TEXT(member->info.host, rank_record->host);
-    COPY_TEXT(member->info.nic, rank_record->nic);
-    COPY_TEXT(member->info.gpu_uuid, rank_record->gpu_uuid);
-    COPY_TEXT(member->locality.gpu_uuid, rank_record->gpu_uuid);
+    struct ferry_peer_info *peer_info = &comm->peer_infos[rank];
+    peer_info->info.gpu = peer_info->locality.gpu = record->gpu;
+    peer_info->info.numa_node = record->numa_node;
+    peer_info->info.parent_rank = FERRY_NONE;
+    peer_info->transports = record->transports;
+    peer_info->under_mps = record->under_mps;
+    peer_info->local_address = local_address_of(comm, rank);
+    peer_info->network_address.length = record->address_length;
+    peer_info->process = record->process;
+    peer_info->locality.rank = rank;
+    peer_info->locality.sample = record->sample;
+    memcpy(peer_info->network_address.room, record->address, sizeof(record->address));
+    COPY_TEXT(peer_info->info.host, record->host);
+    COPY_TEXT(peer_info->info.nic, record->nic);
+    COPY_TEXT(peer_info->info.gpu_uuid, record->gpu_uuid);
+    COPY_TEXT(peer_info->locality.gpu_uuid, record->gpu_uuid);
 }
 
-static struct ferry_cpus cpus_of(const struct ferry_rank_records *rank_records, int rank)
+static struct ferry_cpus cpus_of(const struct ferry_rank_records *records, int rank)
 {
     struct ferry_cpus cpus = {{0}};
-    memcpy(cpus.word, rank_record_of(rank_records, rank)->cpus, rank_records->cpu_words * sizeof(uint64_t));
+    memcpy(cpus.word, rank_record_of(records, rank)->cpus, records->cpu_words * sizeof(uint64_t));
     return cpus;
 }
 
 /* ---- Neighbours ---- */
 
-/* The lowest ranks among those that share this one's GPU and its cores. They speak for the others. */
-struct spokesmen {
+/* The lowest ranks among those that share this one's GPU and its cores. Only they log a warning. */
+struct leaders {
     int for_gpu, for_cores;
 };
 
-static struct spokesmen compare_with_neighbours(ferry_comm *comm,
-                                                const struct ferry_rank_records *rank_records,
-                                                const struct ferry_cpus *cpus)
+static struct leaders compare_with_neighbours(ferry_comm *comm, const struct ferry_rank_records *records,
+                                              const struct ferry_cpus *cpus)
 {
     struct ferry_peer_info *self = &comm->peer_infos[comm->rank];
-    struct spokesmen lowest = {0, 0};
+    struct leaders lowest = {0, 0};
     int on_these_cores = 0;
     for (int rank = comm->size - 1; rank >= 0; rank--) {
         const struct ferry_peer_info *other = &comm->peer_infos[rank];
         if (other->info.node != self->info.node)
             continue;
-        const struct ferry_cpus others = cpus_of(rank_records, rank);
+        const struct ferry_cpus others = cpus_of(records, rank);
         if (ferry_cpus_overlap(cpus, &others)) {
             on_these_cores++;
             lowest.for_cores = rank;
@@ -258,15 +258,15 @@ static struct spokesmen compare_with_neighbours(ferry_comm *comm,
     return lowest;
 }
 
-void ferry_locality_read_records(ferry_comm *comm, const struct ferry_rank_records *rank_records)
+void ferry_locality_read_records(ferry_comm *comm, const struct ferry_rank_records *records)
 {
     static atomic_flag warned_of_turns = ATOMIC_FLAG_INIT;
     static atomic_flag warned_of_cores = ATOMIC_FLAG_INIT;
     const struct ferry_peer_info *self = &comm->peer_infos[comm->rank];
-    const struct ferry_cpus cpus = cpus_of(rank_records, comm->rank);
+    const struct ferry_cpus cpus = cpus_of(records, comm->rank);
     for (int rank = 0; rank < comm->size; rank++)
-        read_rank_record(comm, rank, rank_record_of(rank_records, rank));
-    const struct spokesmen lowest = compare_with_neighbours(comm, rank_records, &cpus);
+        read_rank_record(comm, rank, rank_record_of(records, rank));
+    const struct leaders lowest = compare_with_neighbours(comm, records, &cpus);
     comm->backoff_config.yields = self->info.proxy_yields;
 
     if (self->info.takes_turns && lowest.for_gpu == comm->rank && !atomic_flag_test_and_set(&warned_of_turns))
@@ -283,16 +283,16 @@ void ferry_locality_read_records(ferry_comm *comm, const struct ferry_rank_recor
             ferry_cpus_count(&cpus));
 }
 
-struct findings {
+struct sharing {
     uint16_t gpu_ranks;
     uint8_t takes_turns, proxy_yields;
 };
 
-int ferry_locality_swap_findings(ferry_comm *comm, int status)
+int ferry_locality_share(ferry_comm *comm, int status)
 {
     const ferry_rank_info *own = &comm->peer_infos[comm->rank].info;
-    const struct findings mine = {(uint16_t)own->gpu_ranks, own->takes_turns != 0, own->proxy_yields != 0};
-    struct findings *all = calloc((size_t)comm->size, sizeof(*all));
+    const struct sharing mine = {(uint16_t)own->gpu_ranks, own->takes_turns != 0, own->proxy_yields != 0};
+    struct sharing *all = calloc((size_t)comm->size, sizeof(*all));
     if (!all)
         return ferry_oob_allgather(comm->oob, ferry_fail_memory("a communicator"), NULL, NULL, 0);
     status = ferry_oob_allgather(comm->oob, status, &mine, all, sizeof(mine));

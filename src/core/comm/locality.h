@@ -1,17 +1,16 @@
 /*
- * Where a rank lives: choosing its GPU, NUMA node, transports and sockets, and seeing whom it shares them
- * with. Each step takes a rank time in proportion to the job's size, and no more.
+ * Choosing a rank's GPU, NUMA node and sockets, and finding whom it shares them with. Each step takes a rank
+ * time in proportion to the job's size, and no more.
  */
 #ifndef FERRY_CORE_COMM_LOCALITY_H
 #define FERRY_CORE_COMM_LOCALITY_H
 
 #include "core/comm/lifecycle.h"
 
-/* Every member's `locality.node` is known. Fills in the rest of this rank's own entry. `parent` may be NULL.
- */
+/* Fills in this rank's peer info, once every rank's node is known. `parent` may be NULL. */
 int ferry_locality_find(ferry_comm *comm, const ferry_comm *parent);
 
-/* The part of an entry that the others cannot work out. Each rank gathers one from every rank. */
+/* The part of a peer info that the others cannot work out. Each rank gathers one from every rank. */
 struct ferry_rank_record {
     int32_t status;
     int16_t gpu, numa_node;
@@ -29,22 +28,22 @@ struct ferry_rank_records {
     uint32_t cpu_words;
 };
 
-static inline size_t ferry_rank_record_bytes(const struct ferry_rank_records *rank_records)
+static inline size_t ferry_rank_record_bytes(const struct ferry_rank_records *records)
 {
-    return sizeof(struct ferry_rank_record) + rank_records->cpu_words * sizeof(uint64_t);
+    return sizeof(struct ferry_rank_record) + records->cpu_words * sizeof(uint64_t);
 }
 
-/* How many words this rank's mask needs. */
+/* How many words this rank's CPU mask needs. */
 uint32_t ferry_locality_cpu_words(void);
 
 /* `rank_record` is zeroed. */
 void ferry_locality_write_record(const ferry_comm *comm, uint32_t cpu_words,
-                                 struct ferry_rank_record *rank_record);
+                                 struct ferry_rank_record *record);
 
 /* Fills in the other entries, works out what this rank shares, and warns of what will be slow. */
-void ferry_locality_read_records(ferry_comm *comm, const struct ferry_rank_records *rank_records);
+void ferry_locality_read_records(ferry_comm *comm, const struct ferry_rank_records *records);
 
-/* Collective, and a vote on `status`: tells the others what this rank shares. */
-int ferry_locality_swap_findings(ferry_comm *comm, int status);
+/* Tells the other ranks what this one shares, and agrees with them on `status`. */
+int ferry_locality_share(ferry_comm *comm, int status);
 
 #endif

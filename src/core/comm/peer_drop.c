@@ -1,7 +1,7 @@
 /*
- * Dropping an added peer. This rank finishes its own work, tells the added peer what an abort would, and asks
- * it to answer once it writes nothing more here. Then it hangs up and frees all that it had for the added
- * peer. Every step may be taken again, after a timeout in a later one.
+ * Dropping an added peer. This rank finishes its own work, tells the peer what an abort would, and asks it to
+ * answer once it writes nothing more here. Then it hangs up and frees all that it had for the peer. Every
+ * step may be taken again, after a timeout in a later one.
  */
 
 #include "core/channel/channel.h"

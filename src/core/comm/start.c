@@ -41,9 +41,9 @@ static int decline(const struct ferry_start_params *params)
 }
 
 static int introduce(ferry_comm *comm, const struct ferry_start_params *params, const ferry_options *options,
-                     struct ferry_rank_records *rank_records)
+                     struct ferry_rank_records *records)
 {
-    const struct introduction *all = rank_records->all;
+    const struct introduction *all = records->all;
     struct ferry_error error = {FERRY_OK, ""};
     struct introduction mine = {.rank = comm->rank,
                                 .version = FERRY_PROTOCOL_VERSION,
@@ -58,7 +58,7 @@ static int introduce(ferry_comm *comm, const struct ferry_start_params *params, 
     mine.counter_start = comm->options.counter_start;
     mine.proof = proof_of(key, mine.nonce);
     int status = ferry_agree(params->allgather, params->context, comm->size, &error, &mine.status,
-                             rank_records->all, sizeof(mine));
+                             records->all, sizeof(mine));
     for (int rank = 0; rank < comm->size && status == FERRY_OK; rank++) {
         if (all[rank].rank != rank)
             status = ferry_fail(FERRY_ERR_ARGUMENT, "the allgather put rank %d in the place of rank %d",
@@ -71,8 +71,8 @@ static int introduce(ferry_comm *comm, const struct ferry_start_params *params, 
                                 rank, comm->rank);
         comm->peer_infos[rank].locality.node = all[rank].node;
         comm->peer_infos[rank].counter_start = all[0].counter_start;
-        if (all[rank].cpu_words > rank_records->cpu_words && all[rank].cpu_words <= FERRY_CPU_WORDS)
-            rank_records->cpu_words = all[rank].cpu_words;
+        if (all[rank].cpu_words > records->cpu_words && all[rank].cpu_words <= FERRY_CPU_WORDS)
+            records->cpu_words = all[rank].cpu_words;
     }
     if (status != FERRY_OK)
         return status;
@@ -87,7 +87,7 @@ static int introduce(ferry_comm *comm, const struct ferry_start_params *params, 
 /* Room for a record of any round. */
 union record {
     struct introduction introduction;
-    char rank_record[sizeof(struct ferry_rank_record) + sizeof(struct ferry_cpus)];
+    char record[sizeof(struct ferry_rank_record) + sizeof(struct ferry_cpus)];
     struct ferry_error error;
 };
 
@@ -95,15 +95,15 @@ static_assert(sizeof(union record) * FERRY_MAX_RANKS <= FERRY_MAX_SPLIT,
               "a split's records must fit in a message");
 
 static int swap_rank_records(ferry_comm *comm, const struct ferry_start_params *params,
-                             const struct ferry_rank_records *rank_records, struct ferry_rank_record *mine)
+                             const struct ferry_rank_records *records, struct ferry_rank_record *mine)
 {
     struct ferry_error error = {FERRY_OK, ""};
     ferry_error_keep(&error, ferry_locality_find(comm, params->parent));
-    ferry_locality_write_record(comm, rank_records->cpu_words, mine);
+    ferry_locality_write_record(comm, records->cpu_words, mine);
     int status = ferry_agree(params->allgather, params->context, comm->size, &error, &mine->status,
-                             rank_records->all, ferry_rank_record_bytes(rank_records));
+                             records->all, ferry_rank_record_bytes(records));
     if (status == FERRY_OK)
-        ferry_locality_read_records(comm, rank_records);
+        ferry_locality_read_records(comm, records);
     return status;
 }
 
@@ -114,17 +114,16 @@ static int begin(const struct ferry_start_params *params, const ferry_options *o
     ferry_comm *made = *comm = ferry_comm_allocate(params->self.rank, params->self.size);
     if (!made)
         return decline(params);
-    struct ferry_rank_records rank_records = {malloc(size * sizeof(union record)), 0};
-    void *rank_record = calloc(1, sizeof(union record));
-    int status =
-        rank_records.all && rank_record ? introduce(made, params, options, &rank_records) : decline(params);
+    struct ferry_rank_records records = {malloc(size * sizeof(union record)), 0};
+    void *record = calloc(1, sizeof(union record));
+    int status = records.all && record ? introduce(made, params, options, &records) : decline(params);
     if (status == FERRY_OK)
-        status = swap_rank_records(made, params, &rank_records, rank_record);
+        status = swap_rank_records(made, params, &records, record);
     ferry_sync_pool_init(&made->host_slots, FERRY_NONE, made->backoff_config.numa_node);
     ferry_sync_pool_init(&made->signal_slots, FERRY_NONE, made->backoff_config.numa_node);
     ferry_sync_pool_init(&made->gpu_slots, made->gpu, made->backoff_config.numa_node);
-    free(rank_records.all);
-    free(rank_record);
+    free(records.all);
+    free(record);
     return status;
 }
 
@@ -162,9 +161,10 @@ static int start_oob(ferry_comm *comm, struct ferry_token abort_key)
     comm->lifecycle->listeners[0] = comm->lifecycle->listeners[1] = -1;
     int status = ferry_oob_create(&config, &comm->oob);
     for (int rank = 0; rank < comm->size && status == FERRY_OK; rank++) {
-        const struct ferry_peer_info *member = &comm->peer_infos[rank];
-        bool is_local = member->info.node == comm->peer_infos[comm->rank].info.node;
-        ferry_oob_set_address(comm->oob, rank, is_local ? member->local_address : member->network_address);
+        const struct ferry_peer_info *peer_info = &comm->peer_infos[rank];
+        bool is_local = peer_info->info.node == comm->peer_infos[comm->rank].info.node;
+        ferry_oob_set_address(comm->oob, rank,
+                              is_local ? peer_info->local_address : peer_info->network_address);
     }
     return status;
 }
@@ -176,7 +176,7 @@ static int agree(ferry_comm *comm, const struct ferry_start_params *params, int 
     ferry_error_keep(&error, ferry_oob_clear_abort_key(comm->oob));
     atomic_store(&comm->has_started, error.status == FERRY_OK);
     if (error.status == FERRY_OK)
-        ferry_observers_fix_clock(comm);
+        ferry_observers_sync_clock(comm);
     return ferry_error_raise(&error);
 }
 

@@ -49,29 +49,29 @@ struct ferry_connections *ferry_connections_create(ferry_comm *comm);
 int ferry_connection_create(ferry_comm *comm, struct ferry_connection *wanted, void *state, uint64_t deadline,
                             struct ferry_connection **connection);
 
-/* Imports the memory handle of a region of the peer's, or with 0 that of a whole buffer. */
+/* Imports the peer's memory: one of its regions, or with a `region` of 0 a whole buffer. */
 int ferry_connection_attach(ferry_comm *comm, const struct ferry_connection *connection,
                             const struct ferry_mem_handle *mem_handle,
                             const struct ferry_segment_source *segment_source, uint32_t region,
                             uint64_t deadline, struct ferry_memory *memory);
 
-/* The same for a buffer of at least so many bytes, and its descriptor. A failure leaves `memory` alone. */
+/* Imports a whole buffer, which came with that descriptor. A failure leaves `memory` alone. */
 int ferry_connection_attach_buffer(ferry_comm *comm, const struct ferry_connection *connection,
                                    const struct ferry_mem_handle *mem_handle, int fd, uint64_t least_bytes,
                                    uint64_t deadline, struct ferry_memory *memory);
 
-/* The same, after sending a request that is answered with such a memory handle. */
+/* Sends a request that is answered with a buffer's memory handle, and imports that. */
 int ferry_connection_request_buffer(ferry_comm *comm, const struct ferry_connection *connection,
                                     enum ferry_request_kind kind, const void *data, size_t bytes,
                                     uint64_t least_bytes, uint64_t deadline, struct ferry_memory *memory);
 
-/* Undoes any of those. Needs no lock. */
+/* Undoes an import. Needs no lock. */
 void ferry_connection_detach(const struct ferry_proxy_connection *connection, struct ferry_memory *memory);
 
-/* Under the proxy's lock: the peer has exited. */
+/* Fails the network links to a peer that has exited. Under the proxy's lock. */
 void ferry_connections_abort_link(ferry_comm *comm, int peer);
 
-/* Nothing of the peer's is left that uses its connections. */
+/* Frees a peer's connections, once nothing uses them. */
 void ferry_connections_free_peer(ferry_comm *comm, int peer);
 
 #endif

@@ -30,13 +30,13 @@ struct ferry_transport_host ferry_transport_host_of(ferry_comm *comm);
 /* Starts those that map memory, and the one that FERRY_TRANSPORT names. */
 int ferry_transports_start(ferry_comm *comm);
 
-/* Finds or starts it. `nic` is a name, or NULL for the one that goes with a connection's number. */
+/* Finds or starts an iface. `nic` is a name, or NULL for the NIC that goes with a connection's number. */
 int ferry_iface_get(ferry_comm *comm, const struct ferry_transport *transport, const char *nic,
                     uint32_t number, struct ferry_iface **iface);
 
 /*
- * For the end of a communicator: before and after all that uses them is freed. After a failure a library has
- * hung, and may yet use anything that is left.
+ * A communicator's end stops the transports, frees all that uses them, and then frees them. A failure means
+ * that a network library has hung, and may yet use anything that is left.
  */
 int ferry_transports_stop(ferry_comm *comm);
 int ferry_transports_free(ferry_comm *comm);

@@ -178,7 +178,7 @@ static bool is_of_staging_target(ferry_comm *comm, int peer, const struct ferry_
 }
 
 /* The process has other buffers too: FIFOs, the application's, and other communicators'. */
-static struct ferry_buffer *find_offered(ferry_comm *comm, int peer, const struct ferry_key_request *request)
+static struct ferry_buffer *find_exported(ferry_comm *comm, int peer, const struct ferry_key_request *request)
 {
     const struct ferry_buffer_name name = {
         .process = ferry_process_token(), .serial = request->serial, .type = request->type};
@@ -191,13 +191,13 @@ static struct ferry_buffer *find_offered(ferry_comm *comm, int peer, const struc
     return NULL;
 }
 
-static int expose(ferry_comm *comm, int peer, const struct ferry_key_request *request,
-                  struct ferry_memory **memory)
+static int find_internal_mr(ferry_comm *comm, int peer, const struct ferry_key_request *request,
+                            struct ferry_memory **memory)
 {
-    struct ferry_buffer *buffer = find_offered(comm, peer, request);
+    struct ferry_buffer *buffer = find_exported(comm, peer, request);
     struct ferry_internal_mr *internal_mr = comm->connections->internal_mrs;
     if (!buffer)
-        return ferry_fail(FERRY_ERR_CLOSED, "its owner has freed it, or has never offered it");
+        return ferry_fail(FERRY_ERR_CLOSED, "its owner has freed it, or has never exported it");
     while (internal_mr && internal_mr->memory.buffer != buffer)
         internal_mr = internal_mr->next;
     if (!internal_mr && (internal_mr = malloc(sizeof(*internal_mr)))) {
@@ -237,7 +237,7 @@ int ferry_serve_key(ferry_comm *comm, int peer, const void *request, struct ferr
     const struct ferry_iface *iface = comm->connections->ifaces[wanted->iface];
     pthread_mutex_lock(&comm->connections->registering);
     int status = wanted->region != 0 ? find_region(comm, wanted->region, &memory)
-                                     : expose(comm, peer, wanted, &memory);
+                                     : find_internal_mr(comm, peer, wanted, &memory);
     if (memory)
         status = ferry_keys_add(comm, iface, memory);
     if (memory && status == FERRY_OK)

@@ -20,28 +20,28 @@ struct ferry_unusable {
 static const struct ferry_unusable *find_unusable(const ferry_comm *comm, int peer, int index,
                                                   uint32_t number)
 {
-    const struct ferry_unusable *note = comm->connections->peers[peer].unusable;
-    while (note && (note->transport != index || note->nic_index != number % comm->options.nic_count))
-        note = note->next;
-    return note;
+    const struct ferry_unusable *entry = comm->connections->peers[peer].unusable;
+    while (entry && (entry->transport != index || entry->nic_index != number % comm->options.nic_count))
+        entry = entry->next;
+    return entry;
 }
 
-static void note_unusable(ferry_comm *comm, int peer, int index, uint32_t number, const char *reason)
+static void mark_unusable(ferry_comm *comm, int peer, int index, uint32_t number, const char *reason)
 {
-    struct ferry_unusable *note = find_unusable(comm, peer, index, number) ? NULL : malloc(sizeof(*note));
-    if (!note)
+    struct ferry_unusable *entry = find_unusable(comm, peer, index, number) ? NULL : malloc(sizeof(*entry));
+    if (!entry)
         return;
-    *note = (struct ferry_unusable){index, number % (uint32_t)comm->options.nic_count,
-                                    comm->connections->peers[peer].unusable, ""};
-    snprintf(note->reason, sizeof(note->reason), "%.*s", FERRY_REASON_BYTES - 1, reason);
-    comm->connections->peers[peer].unusable = note;
+    *entry = (struct ferry_unusable){index, number % (uint32_t)comm->options.nic_count,
+                                     comm->connections->peers[peer].unusable, ""};
+    snprintf(entry->reason, sizeof(entry->reason), "%.*s", FERRY_REASON_BYTES - 1, reason);
+    comm->connections->peers[peer].unusable = entry;
 }
 
 void ferry_select_forget(ferry_comm *comm, int peer)
 {
     struct ferry_unusable **first = &comm->connections->peers[peer].unusable;
-    for (struct ferry_unusable *note; (note = *first); free(note))
-        *first = note->next;
+    for (struct ferry_unusable *entry; (entry = *first); free(entry))
+        *first = entry->next;
 }
 
 int ferry_serve_unusable(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
@@ -52,7 +52,7 @@ int ferry_serve_unusable(ferry_comm *comm, int peer, const void *request, struct
     notice.transport[sizeof(notice.transport) - 1] = '\0';
     const int index = ferry_transport_find(notice.transport);
     if (index >= 0)
-        note_unusable(comm, peer, index, notice.number, notice.reason);
+        mark_unusable(comm, peer, index, notice.number, notice.reason);
     return FERRY_OK;
 }
 
@@ -62,7 +62,7 @@ static void give_up_on(ferry_comm *comm, int peer, int index, uint32_t number)
     snprintf(notice.transport, sizeof(notice.transport), "%s", ferry_transport_name(index));
     snprintf(notice.reason, sizeof(notice.reason), "rank %d found: %s", comm->rank, ferry_last_error());
     ferry_proxy_lock(comm->proxy);
-    note_unusable(comm, peer, index, number, ferry_last_error());
+    mark_unusable(comm, peer, index, number, ferry_last_error());
     ferry_proxy_unlock(comm->proxy);
     ferry_notify(comm, peer, FERRY_NOTICE_UNUSABLE, &notice, sizeof(notice));
 }
@@ -78,8 +78,8 @@ struct search {
     struct ferry_connection *found;
     bool is_new;
     bool has_passed_over; /* a network, for having failed earlier */
-    bool is_hopeless;     /* no other transport would fare better */
-    char losers[4 * FERRY_REASON_BYTES];
+    bool is_final;        /* no other transport would fare better */
+    char reasons[4 * FERRY_REASON_BYTES];
     size_t networks_from; /* in that text */
 };
 
@@ -125,8 +125,8 @@ static bool serves(const struct ferry_connection *connection, const struct ferry
 }
 
 /* Finds a connection that serves, or fails if the transport is to be passed over. */
-static int recall(struct search *search, int index, const struct ferry_connection *wanted,
-                  bool is_free_choice)
+static int find_existing(struct search *search, int index, const struct ferry_connection *wanted,
+                         bool is_free_choice)
 {
     ferry_comm *comm = search->comm;
     int status = FERRY_OK;
@@ -134,10 +134,10 @@ static int recall(struct search *search, int index, const struct ferry_connectio
     search->found = comm->connections->peers[search->peer].first;
     while (search->found && !serves(search->found, wanted))
         search->found = search->found->next;
-    const struct ferry_unusable *note = find_unusable(comm, search->peer, index, wanted->number);
-    if (!search->found && is_free_choice && note) {
+    const struct ferry_unusable *entry = find_unusable(comm, search->peer, index, wanted->number);
+    if (!search->found && is_free_choice && entry) {
         search->has_passed_over = true;
-        status = ferry_fail(FERRY_ERR_UNSUPPORTED, "%s", note->reason);
+        status = ferry_fail(FERRY_ERR_UNSUPPORTED, "%s", entry->reason);
     }
     ferry_proxy_unlock(comm->proxy);
     return status;
@@ -162,7 +162,7 @@ static int try_transport(struct search *search, int index)
                  : params.nic       ? ferry_fail(FERRY_ERR_UNSUPPORTED, "it uses no NIC")
                                     : check_mapping(comm, peer, index);
     if (status == FERRY_OK)
-        status = recall(search, index, &wanted, is_free_choice);
+        status = find_existing(search, index, &wanted, is_free_choice);
     if (status == FERRY_OK && !search->found)
         status = check_reach(comm, peer, transport);
     if (status != FERRY_OK || search->found)
@@ -170,10 +170,9 @@ static int try_transport(struct search *search, int index)
     void *state = wanted.iface ? wanted.iface->state : comm->connections->mapped[index].states[thread];
     status = ferry_connection_create(comm, &wanted, state, search->deadline, &search->found);
     search->is_new = status == FERRY_OK;
-    search->is_hopeless = status == FERRY_ERR_ABORTED ||
-                          wanted.fail_cause == FERRY_FAILED_ON_CONTROL_SOCKET ||
-                          (status == FERRY_ERR_TIMEOUT && ferry_expired(search->deadline));
-    if (wanted.fail_cause == FERRY_FAILED_ON_NETWORK && is_free_choice && !search->is_hopeless)
+    search->is_final = status == FERRY_ERR_ABORTED || wanted.fail_cause == FERRY_FAILED_ON_CONTROL_SOCKET ||
+                       (status == FERRY_ERR_TIMEOUT && ferry_expired(search->deadline));
+    if (wanted.fail_cause == FERRY_FAILED_ON_NETWORK && is_free_choice && !search->is_final)
         give_up_on(comm, peer, index, params.number);
     return status;
 }
@@ -183,16 +182,16 @@ static int try_transport(struct search *search, int index)
 static int try_from(struct search *search, int first)
 {
     int status = FERRY_ERR_UNSUPPORTED;
-    search->losers[0] = '\0';
+    search->reasons[0] = '\0';
     search->networks_from = 0;
     for (int turn = first; ferry_transport_at(turn) && (!search->is_named || turn == first); turn++) {
         const int index = search->is_named ? turn : ferry_transport_in_turn(turn);
         status = try_transport(search, index);
-        if (status == FERRY_OK || search->is_hopeless)
+        if (status == FERRY_OK || search->is_final)
             return status;
         const bool is_first_network = ferry_transport_at(index)->network && search->networks_from == 0;
-        search->networks_from = is_first_network ? strlen(search->losers) : search->networks_from;
-        ferry_append(search->losers, sizeof(search->losers), "; %s: %s", ferry_transport_name(index),
+        search->networks_from = is_first_network ? strlen(search->reasons) : search->networks_from;
+        ferry_append(search->reasons, sizeof(search->reasons), "; %s: %s", ferry_transport_name(index),
                      ferry_last_error());
     }
     return search->is_named ? status : FERRY_ERR_UNSUPPORTED;
@@ -201,11 +200,11 @@ static int try_from(struct search *search, int first)
 /* Where an error has no room for all the reasons, it keeps the networks', and the log gets the whole. */
 static int explain(const struct search *search, int status)
 {
-    const bool fits = strlen(search->losers) + sizeof("cannot reach rank 16384") < FERRY_REASON_BYTES;
+    const bool fits = strlen(search->reasons) + sizeof("cannot reach rank 16384") < FERRY_REASON_BYTES;
     ferry_log(fits ? FERRY_LOG_INFO : FERRY_LOG_WARN, "rank %d cannot reach rank %d%s", search->comm->rank,
-              search->peer, search->losers);
+              search->peer, search->reasons);
     return ferry_fail(status, "cannot reach rank %d%s", search->peer,
-                      search->losers + (fits ? 0 : search->networks_from));
+                      search->reasons + (fits ? 0 : search->networks_from));
 }
 
 int ferry_select_connection(ferry_comm *comm, int peer, struct ferry_select_params params, uint64_t deadline,
@@ -222,17 +221,17 @@ int ferry_select_connection(ferry_comm *comm, int peer, struct ferry_select_para
         return ferry_fail(FERRY_ERR_ARGUMENT, "connection is %u; allowed: 0 to %d", params.number,
                           FERRY_MAX_CONNECTIONS - 1);
     int status = try_from(&search, first);
-    if (status != FERRY_OK && !search.is_hopeless && search.has_passed_over) {
+    if (status != FERRY_OK && !search.is_final && search.has_passed_over) {
         ferry_proxy_lock(comm->proxy);
         ferry_select_forget(comm, peer);
         ferry_proxy_unlock(comm->proxy);
         status = try_from(&search, first);
     }
     if (status != FERRY_OK)
-        return search.is_hopeless ? status : explain(&search, status);
+        return search.is_final ? status : explain(&search, status);
     if (search.is_new)
         ferry_log(FERRY_LOG_INFO, "rank %d reaches rank %d by %s%s", comm->rank, peer,
-                  search.found->proxy.transport->name, search.losers);
+                  search.found->proxy.transport->name, search.reasons);
     *connection = search.found;
     return FERRY_OK;
 }

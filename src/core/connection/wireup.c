@@ -28,8 +28,8 @@ static int check_blob(const struct ferry_blob *blob, int peer)
 struct first_transfer {
     const ferry_comm *comm;
     int peer;
-    uint64_t spared_until;
-    bool is_in_vain; /* since the peer has gone */
+    uint64_t grace_end;
+    bool has_peer_gone; /* since the peer has gone */
 };
 
 static int check_first_transfer(void *context)
@@ -37,11 +37,11 @@ static int check_first_transfer(void *context)
     struct first_transfer *transfer = context;
     const ferry_comm *comm = transfer->comm;
     const struct ferry_peer *peer_state = &comm->peers[transfer->peer];
-    if (!peer_state->has_hung_up && !ferry_expired(transfer->spared_until))
+    if (!peer_state->has_hung_up && !ferry_expired(transfer->grace_end))
         return FERRY_OK;
-    transfer->is_in_vain =
+    transfer->has_peer_gone =
         peer_state->has_hung_up || peer_state->has_aborted || !ferry_peer_is_present(comm, transfer->peer);
-    return transfer->is_in_vain ? FERRY_ERR_PEER_GONE : ferry_comm_status(comm);
+    return transfer->has_peer_gone ? FERRY_ERR_PEER_GONE : ferry_comm_status(comm);
 }
 
 int ferry_wireup_establish(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)
@@ -73,7 +73,7 @@ int ferry_wireup_establish(ferry_comm *comm, struct ferry_connection *connection
                                     &(struct ferry_wait_limit){deadline, check_first_transfer, &transfer});
     if (status == FERRY_OK)
         return FERRY_OK;
-    if (transfer.is_in_vain) {
+    if (transfer.has_peer_gone) {
         network->abort_link(proxy->link);
         return ferry_fail_peer_gone(comm, proxy->peer);
     }

@@ -1,5 +1,4 @@
-/* Making a link across a network: the poster's part of the handshake, and the passive endpoints at the peer.
- */
+/* Wire-up of a network link, which goes one way: from the poster to a passive endpoint at the peer. */
 #ifndef FERRY_CORE_CONNECTION_WIREUP_H
 #define FERRY_CORE_CONNECTION_WIREUP_H
 
@@ -14,10 +13,10 @@ struct ferry_connect_request {
 
 static_assert(sizeof(struct ferry_connect_request) <= FERRY_MAX_REQUEST, "a peer must take the request");
 
-/* The connection has its iface and its link. */
+/* Connects the connection's new link to the peer, and proves that it works. */
 int ferry_wireup_establish(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline);
 
-/* Gets the key to a region of the peer's, or with 0 to the whole buffer that was offered. */
+/* Gets the key to a region of the peer's, or with a `region` of 0 to the handle's whole buffer. */
 int ferry_wireup_attach(ferry_comm *comm, const struct ferry_connection *connection,
                         const struct ferry_mem_handle *mem_handle, uint32_t region, uint64_t deadline,
                         struct ferry_memory *memory);
@@ -28,16 +27,16 @@ void ferry_wireup_report_break(void *comm, struct ferry_proxy_connection *connec
 /* Waits until the links that peers have reported so far are shut out. Under no lock. */
 int ferry_wireup_settle(ferry_comm *comm, uint64_t deadline);
 
-/* The same for all links of one peer. After a failure that goes on in the background. */
+/* Shuts out all links of one peer. After a failure, that goes on in the background. */
 int ferry_passive_eps_shut_out(ferry_comm *comm, int peer, uint64_t deadline);
 
 /* Whether that works without the peer's help. */
 bool ferry_passive_eps_can_shut_out(ferry_comm *comm, int peer);
 
 /*
- * For the requests that are answered once nothing more will be written. A peer that has exited has nothing
- * left to end, so that is FERRY_OK with `has_gone`, which may be NULL. FERRY_ERR_PEER_GONE means that the
- * peer has aborted, and may still write.
+ * Asks the peer to close, revoke or drop, which it answers once it writes no more. A peer that has exited
+ * gives FERRY_OK with `has_gone`, which may be NULL. FERRY_ERR_PEER_GONE means that the peer has aborted, and
+ * may still write.
  */
 int ferry_request_end(ferry_comm *comm, int peer, enum ferry_request_kind kind, uint32_t id,
                       uint64_t deadline, bool *has_gone);

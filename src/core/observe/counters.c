@@ -59,8 +59,8 @@ int ferry_channel_counters_query_sized(ferry_channel *channel, ferry_channel_cou
     if (ring)
         ferry_ring_count(ring, count_if_sought, &search);
     ferry_channel_count(channel, &sum);
-    for (unsigned member_channel = 0; fanout && member_channel < fanout->size; member_channel++)
-        ferry_channel_count((const ferry_channel *)fanout->member_channels[member_channel], &sum);
+    for (unsigned member = 0; fanout && member < fanout->size; member++)
+        ferry_channel_count((const ferry_channel *)fanout->member_channels[member], &sum);
     ferry_proxy_unlock(channel->comm->proxy);
     sum.in_fifo = search.found;
     ferry_copy_sized(counters, size, &sum, sizeof(sum));

@@ -9,7 +9,7 @@ static const char *plural(uint64_t count)
     return count == 1 ? "" : "s";
 }
 
-void ferry_say_wait(FILE *out, const struct ferry_rank_wait *wait)
+void ferry_print_wait(FILE *out, const struct ferry_rank_wait *wait)
 {
     static const char *const objects[FERRY_AWAITED_KINDS] = {
         [FERRY_AWAITS_NOTHING] = "",
@@ -22,7 +22,7 @@ void ferry_say_wait(FILE *out, const struct ferry_rank_wait *wait)
         [FERRY_AWAITS_TRANSFER] = "in a send or receive",
         [FERRY_AWAITS_MESSAGE] = "in ferry_send or ferry_recv",
         [FERRY_AWAITS_SET_UP] = "in a barrier or another collective call of set-up",
-        [FERRY_AWAITS_LANDING] = "in a close, release or destroy, for what was posted to land",
+        [FERRY_AWAITS_COMPLETION] = "in a close, release or destroy, for what was posted to land",
         [FERRY_AWAITS_ANSWER] = "in an open, close, import or release",
     };
     fprintf(out, "has waited %s s for rank %d, %s", ferry_seconds_show(wait->waited_ms).text, wait->peer,
@@ -35,7 +35,7 @@ void ferry_say_wait(FILE *out, const struct ferry_rank_wait *wait)
         fprintf(out, " on tag %u", wait->tag);
 }
 
-static void say_amounts(FILE *out, const char *lead, ferry_amounts amounts)
+static void print_amounts(FILE *out, const char *lead, ferry_amounts amounts)
 {
     const struct {
         uint64_t count;
@@ -52,37 +52,37 @@ static void say_amounts(FILE *out, const char *lead, ferry_amounts amounts)
         fputs(" nothing", out);
 }
 
-void ferry_say_traffic(FILE *out, const ferry_channel_counters *counters)
+void ferry_print_traffic(FILE *out, const ferry_channel_counters *counters)
 {
     const ferry_amounts *dropped = &counters->dropped;
     if (counters->in_fifo > 0)
         fprintf(out, "%" PRIu64 " trigger%s in the FIFO; ", counters->in_fifo, plural(counters->in_fifo));
-    say_amounts(out, "posted", counters->posted);
-    say_amounts(out, "; carried", counters->carried);
-    say_amounts(out, "; completed", counters->completed);
+    print_amounts(out, "posted", counters->posted);
+    print_amounts(out, "; carried", counters->carried);
+    print_amounts(out, "; completed", counters->completed);
     if (dropped->bytes | dropped->signals | dropped->tickets)
-        say_amounts(out, "; dropped", *dropped);
+        print_amounts(out, "; dropped", *dropped);
 }
 
 /* A full FIFO is left out, since it is what a slow peer does to a sound rank. */
-bool ferry_condition_is_sound(const struct ferry_condition *condition)
+bool ferry_rank_is_healthy(const struct ferry_rank_health *health)
 {
-    return !condition->is_aborted && !condition->is_proxy_blocked && !condition->is_proxy_stopped &&
-           condition->driver_ms == 0;
+    return !health->is_aborted && !health->is_proxy_blocked && !health->is_proxy_stopped &&
+           health->driver_ms == 0;
 }
 
-void ferry_say_condition(FILE *out, const struct ferry_condition *condition)
+void ferry_print_health(FILE *out, const struct ferry_rank_health *health)
 {
-    if (condition->is_aborted)
+    if (health->is_aborted)
         fputs("it has aborted", out);
-    else if (condition->is_proxy_blocked)
+    else if (health->is_proxy_blocked)
         fputs("its proxy is blocked, most likely in a handler", out);
-    else if (condition->driver_ms > 0)
+    else if (health->driver_ms > 0)
         fprintf(out, "its proxy is stuck in the driver, which %s for %s s",
-                condition->driver_has_accepted ? "has not run a copy" : "has not returned from a call",
-                ferry_seconds_show(condition->driver_ms).text);
+                health->driver_has_accepted ? "has not run a copy" : "has not returned from a call",
+                ferry_seconds_show(health->driver_ms).text);
     else
-        fputs(condition->is_proxy_stopped ? "its proxy is stopped" : "its proxy runs", out);
-    if (condition->full_ms > 0)
-        fprintf(out, ", and a FIFO has been full for %s s", ferry_seconds_show(condition->full_ms).text);
+        fputs(health->is_proxy_stopped ? "its proxy is stopped" : "its proxy runs", out);
+    if (health->full_ms > 0)
+        fprintf(out, ", and a FIFO has been full for %s s", ferry_seconds_show(health->full_ms).text);
 }

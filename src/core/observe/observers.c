@@ -37,12 +37,12 @@ static int switch_to(ferry_comm *comm, unsigned observations)
     return FERRY_OK;
 }
 
-void ferry_observers_fix_clock(ferry_comm *comm)
+void ferry_observers_sync_clock(ferry_comm *comm)
 {
     struct ferry_observers *observers = comm->observers;
     pthread_mutex_lock(&observers->switching);
-    if (observers->first_fix.at_ns == 0 && atomic_load(&comm->ranges.observations) & FERRY_OBSERVE_TRACE)
-        observers->first_fix = ferry_clock_take_fix(comm);
+    if (observers->first_sync.at_ns == 0 && atomic_load(&comm->ranges.observations) & FERRY_OBSERVE_TRACE)
+        observers->first_sync = ferry_clock_measure(comm);
     pthread_mutex_unlock(&observers->switching);
 }
 
@@ -58,7 +58,7 @@ int ferry_observe(ferry_comm *comm, unsigned observations)
     status = switch_to(comm, observations);
     pthread_mutex_unlock(&comm->observers->switching);
     if (status == FERRY_OK)
-        ferry_observers_fix_clock(comm);
+        ferry_observers_sync_clock(comm);
     return status;
 }
 

@@ -8,7 +8,7 @@
 #include <limits.h>
 
 /* This rank's clock against rank 0's, at one time. */
-struct ferry_clock_fix {
+struct ferry_clock_sync {
     uint64_t at_ns; /* 0 if there is none */
     int64_t offset_ns;
 };
@@ -28,7 +28,7 @@ struct ferry_monitor {
 struct ferry_observers {
 
     pthread_mutex_t switching; /* held across requests and writing; taken before the proxy's */
-    struct ferry_clock_fix first_fix;
+    struct ferry_clock_sync first_sync;
     char trace_path[PATH_MAX + sizeof(((ferry_options *)NULL)->trace) + 32]; /* absolute, or empty */
 
     /* The monitor's. */
@@ -47,7 +47,7 @@ struct ferry_observers *ferry_observers_create(ferry_comm *comm);
 int ferry_observers_start(ferry_comm *comm);
 
 /* After the vote. */
-void ferry_observers_fix_clock(ferry_comm *comm);
+void ferry_observers_sync_clock(ferry_comm *comm);
 
 /* Before the proxy and the OOB layer halt, and after the last kernel. */
 void ferry_observers_stop(ferry_comm *comm);

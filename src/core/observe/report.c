@@ -17,7 +17,7 @@ static bool is_at_rest(const struct ferry_channel_row *row)
            memcmp(&counters->posted, &counters->completed, sizeof(counters->posted)) == 0;
 }
 
-static void say_row(FILE *out, const struct ferry_channel_row *row)
+static void print_row(FILE *out, const struct ferry_channel_row *row)
 {
     const ferry_channel_counters *counters = &row->counters;
     fprintf(out, "  %s channel to rank %d with tag %u", row->is_memory ? "memory" : "port", row->peer,
@@ -30,31 +30,31 @@ static void say_row(FILE *out, const struct ferry_channel_row *row)
           out);
     if (!row->is_memory && row->is_open_here) {
         fputs("; ", out);
-        ferry_say_traffic(out, counters);
+        ferry_print_traffic(out, counters);
     }
     if (counters->awaited != FERRY_AWAITS_NOTHING) {
         fputs("; ", out);
-        ferry_say_wait(out, &(struct ferry_rank_wait){row->peer, counters->awaited, counters->missing,
-                                                      counters->waited_ms, row->tag, 0});
+        ferry_print_wait(out, &(struct ferry_rank_wait){row->peer, counters->awaited, counters->missing,
+                                                        counters->waited_ms, row->tag, 0});
     }
     if (row->ending != FERRY_OK)
         fprintf(out, "; ended with %s: %s", ferry_status_name(row->ending), row->reason);
     fputc('\n', out);
 }
 
-static void say_all(ferry_comm *comm, const struct ferry_snapshot *snapshot, bool is_brief, FILE *out)
+static void print_all(ferry_comm *comm, const struct ferry_snapshot *snapshot, bool is_brief, FILE *out)
 {
     size_t shown = 0;
     fprintf(out, "hang report of rank %d of %d on %.63s, process %d: ", comm->rank, comm->size,
             comm->peer_infos[comm->rank].info.host, (int)getpid());
-    ferry_say_condition(out, &snapshot->condition);
+    ferry_print_health(out, &snapshot->health);
     if (snapshot->in_fifos > 0)
         fprintf(out, "; triggers in its FIFOs: %" PRIu64, snapshot->in_fifos);
     fputc('\n', out);
-    ferry_inquire(comm, snapshot, out);
+    ferry_print_wait_chains(comm, snapshot, out);
     for (size_t i = 0; i < snapshot->row_count; i++)
         if (!is_brief || (shown < BRIEF_ROWS && !is_at_rest(&snapshot->rows[i]))) {
-            say_row(out, &snapshot->rows[i]);
+            print_row(out, &snapshot->rows[i]);
             shown++;
         }
     if (shown < snapshot->row_count)
@@ -68,7 +68,7 @@ int ferry_report_compose(ferry_comm *comm, bool is_brief, char **text)
     *text = NULL;
     FILE *out = ferry_snapshot_take(comm, &snapshot) == FERRY_OK ? open_memstream(text, &bytes) : NULL;
     if (out)
-        say_all(comm, &snapshot, is_brief, out);
+        print_all(comm, &snapshot, is_brief, out);
     ferry_snapshot_free(&snapshot);
     const bool is_whole = out && !ferror(out);
     if (out && fclose(out) == 0 && is_whole && *text)

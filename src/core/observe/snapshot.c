@@ -13,10 +13,10 @@
 #include "proxy/queue_stats.h"
 
 /* The proxy hands over its lock between two batches, so by then a handler is blocking it. */
-#define LOCK_PATIENCE_NS (500 * FERRY_MS)
+#define LOCK_TIMEOUT_NS (500 * FERRY_MS)
 
-/* Many ranks may ask at once, so for a second after such a finding a glance will do. */
-#define GLANCE_NS (2 * FERRY_MS)
+/* Many ranks may ask at once, so for a second after such a finding the lock gets only a short try. */
+#define SHORT_LOCK_TIMEOUT_NS (2 * FERRY_MS)
 
 /* The watchdog renews its finding several times within this. */
 #define FRESH_DELAY_NS (500 * FERRY_MS)
@@ -121,7 +121,7 @@ static void add_row(struct ferry_snapshot *snapshot, const ferry_channel *channe
     ferry_channel_count(channel, &row->counters);
     const uint64_t awaited_ns = channel->comm->proxy->awaited_since_ns;
     if (state->first && is_long(awaited_ns))
-        add_wait(snapshot, (struct ferry_rank_wait){state->peer, FERRY_AWAITS_LANDING, 0,
+        add_wait(snapshot, (struct ferry_rank_wait){state->peer, FERRY_AWAITS_COMPLETION, 0,
                                                     ms_since(awaited_ns), state->tag, channel->peers_id});
     add_wait(snapshot, (struct ferry_rank_wait){state->peer, row->counters.awaited, row->counters.missing,
                                                 row->counters.waited_ms, state->tag, channel->peers_id});
@@ -132,7 +132,7 @@ static void snapshot_channels(ferry_comm *comm, struct ferry_snapshot *snapshot)
 {
     const struct ferry_proxy *proxy = comm->proxy;
     const ferry_channel *channel;
-    snapshot->condition.is_proxy_stopped = !proxy->draining;
+    snapshot->health.is_proxy_stopped = !proxy->draining;
     snapshot->rows = malloc((proxy->channels.count + (size_t)1) * sizeof(*snapshot->rows));
     snapshot->lacks_memory |= !snapshot->rows;
     for (uint32_t cursor = 0; snapshot->rows && (channel = ferry_table_next(&proxy->channels, &cursor));)
@@ -143,39 +143,39 @@ static void snapshot_channels(ferry_comm *comm, struct ferry_snapshot *snapshot)
             snapshot->in_fifos += ferry_ring_count(&proxy->threads[thread].rings[i], count_trigger, snapshot);
 }
 
-static struct ferry_condition read_condition(const ferry_comm *comm)
+static struct ferry_rank_health read_health(const ferry_comm *comm)
 {
     const struct ferry_driver_delay *delay = &comm->connections->driver_delay;
-    struct ferry_condition condition = {.is_aborted = atomic_load(&comm->proxy->aborted)};
+    struct ferry_rank_health health = {.is_aborted = atomic_load(&comm->proxy->aborted)};
     if (delay->seen_ns != 0 && !ferry_expired(delay->seen_ns + FRESH_DELAY_NS)) {
-        condition.driver_ms = delay->late_ns / FERRY_MS;
-        condition.driver_has_accepted = delay->is_accepted;
+        health.driver_ms = delay->late_ns / FERRY_MS;
+        health.driver_has_accepted = delay->is_accepted;
     }
     for (unsigned thread = 0; thread < comm->proxy->config.threads; thread++)
         for (int i = 0; i < comm->proxy->ring_count; i++) {
             const uint64_t since_ns = comm->observers->fifos[thread][i].since_ns;
-            if (since_ns != 0 && ms_since(since_ns) > condition.full_ms)
-                condition.full_ms = ms_since(since_ns);
+            if (since_ns != 0 && ms_since(since_ns) > health.full_ms)
+                health.full_ms = ms_since(since_ns);
         }
-    return condition;
+    return health;
 }
 
 static bool lock_unless_blocked(ferry_comm *comm)
 {
     const uint64_t blocked_ns = comm->observers->blocked_ns;
-    const bool glances = blocked_ns != 0 && !ferry_expired(blocked_ns + FERRY_SECOND);
-    const bool has_it =
-        ferry_proxy_lock_by(comm->proxy, ferry_deadline(glances ? GLANCE_NS : LOCK_PATIENCE_NS));
-    if (has_it || !glances)
+    const bool was_blocked = blocked_ns != 0 && !ferry_expired(blocked_ns + FERRY_SECOND);
+    const bool has_it = ferry_proxy_lock_by(
+        comm->proxy, ferry_deadline(was_blocked ? SHORT_LOCK_TIMEOUT_NS : LOCK_TIMEOUT_NS));
+    if (has_it || !was_blocked)
         comm->observers->blocked_ns = has_it ? 0 : ferry_now_ns();
     return has_it;
 }
 
 int ferry_snapshot_take(ferry_comm *comm, struct ferry_snapshot *snapshot)
 {
-    *snapshot = (struct ferry_snapshot){.condition = read_condition(comm)};
-    snapshot->condition.is_proxy_blocked = !lock_unless_blocked(comm);
-    if (!snapshot->condition.is_proxy_blocked) {
+    *snapshot = (struct ferry_snapshot){.health = read_health(comm)};
+    snapshot->health.is_proxy_blocked = !lock_unless_blocked(comm);
+    if (!snapshot->health.is_proxy_blocked) {
         snapshot_channels(comm, snapshot);
         ferry_proxy_unlock(comm->proxy);
     }
@@ -199,7 +199,7 @@ struct ferry_wait_status ferry_snapshot_wait_status(const ferry_comm *comm,
     const struct ferry_channel_row *row = find_row(snapshot, channel);
     struct ferry_wait_status wait_status;
     memset(&wait_status, 0, sizeof(wait_status));
-    wait_status.condition = snapshot->condition;
+    wait_status.health = snapshot->health;
     wait_status.process = getpid();
     if (snapshot->wait_count > 0) {
         wait_status.wait = snapshot->waits[0];

@@ -9,7 +9,7 @@ enum {
     FERRY_AWAITS_MESSAGE = FERRY_AWAITS_TRANSFER + 1,
     FERRY_AWAITS_SET_UP,
     FERRY_AWAITS_ANSWER,
-    FERRY_AWAITS_LANDING,
+    FERRY_AWAITS_COMPLETION,
     FERRY_AWAITED_KINDS
 };
 
@@ -21,7 +21,7 @@ struct ferry_rank_wait {
 };
 
 /* What may keep a rank's triggers from moving. */
-struct ferry_condition {
+struct ferry_rank_health {
     uint64_t driver_ms; /* for which it has held up a copy, or 0 */
     uint64_t full_ms;   /* for which a FIFO has been full and still, or 0 */
     uint8_t driver_has_accepted, is_proxy_blocked, is_proxy_stopped, is_aborted;
@@ -38,7 +38,7 @@ struct ferry_channel_row {
 };
 
 struct ferry_snapshot {
-    struct ferry_condition condition;
+    struct ferry_rank_health health;
     uint64_t in_fifos;
     struct ferry_rank_wait *waits; /* longest first */
     size_t wait_count, wait_capacity;
@@ -53,7 +53,7 @@ void ferry_snapshot_free(struct ferry_snapshot *snapshot);
 
 /* What a rank tells one that waits for it. */
 struct ferry_wait_status {
-    struct ferry_condition condition;
+    struct ferry_rank_health health;
     struct ferry_rank_wait wait; /* its longest, or of the kind FERRY_AWAITS_NOTHING */
     int32_t process;
     uint8_t has_channel, has_opened, waits_for_added_peer, padding;

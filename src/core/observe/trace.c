@@ -7,7 +7,7 @@
 
 #include "base/output.h"
 
-#define LOCK_PATIENCE_NS FERRY_SECOND
+#define LOCK_TIMEOUT_NS FERRY_SECOND
 
 /* Calls are far rarer than batches. */
 enum { EVENTS_PER_RANGE = 4 };
@@ -91,16 +91,16 @@ static int write_to(ferry_comm *comm, const char *path)
     if (!comm->ranges.events.records)
         return ferry_fail(FERRY_ERR_ARGUMENT,
                           "tracing has never been on: call ferry_observe(), or set FERRY_TRACE");
-    trace.timeline = (struct ferry_timeline){observers->first_fix, ferry_clock_take_fix(comm)};
+    trace.timeline = (struct ferry_timeline){observers->first_sync, ferry_clock_measure(comm)};
     int status = create_event_rings(comm, &trace);
     if (status == FERRY_OK)
         status = ferry_trace_file_open(path, communicator_id(comm), &file);
     if (status == FERRY_OK) {
-        swap_event_rings(comm, &trace, ferry_deadline(LOCK_PATIENCE_NS));
+        swap_event_rings(comm, &trace, ferry_deadline(LOCK_TIMEOUT_NS));
         status = ferry_trace_file_finish(file, path, &trace);
     }
     if (status == FERRY_OK && trace.timeline.last.at_ns != 0)
-        observers->first_fix = trace.timeline.last;
+        observers->first_sync = trace.timeline.last;
     destroy_event_rings(&trace);
     return status;
 }

@@ -6,12 +6,10 @@
 
 #include "core/observe/observers.h"
 
-/* Under `switching`. Makes the event rings, unless they exist. They go with the proxy threads and the
- * observers. */
+/* Makes the event rings, unless they exist. Under `switching`. */
 int ferry_trace_prepare(ferry_comm *comm);
 
-/* Names FERRY_TRACE's file at the start of a job, so that a wrong folder shows then, and chdir() cannot move
- * it. */
+/* Names FERRY_TRACE's file at the start, so that a wrong folder shows then, and chdir() cannot move it. */
 int ferry_trace_resolve_path(ferry_comm *comm);
 
 /* Does nothing without FERRY_TRACE, and logs a failure. */
@@ -19,11 +17,11 @@ void ferry_trace_write_by_setting(ferry_comm *comm);
 
 /* ---- timeline.c: a trace has the times of rank 0's clock ---- */
 
-/* It takes at most a second, and gives none if rank 0 does not answer. */
-struct ferry_clock_fix ferry_clock_take_fix(ferry_comm *comm);
+/* Measures the offset, within a second. There is no result if rank 0 does not answer. */
+struct ferry_clock_sync ferry_clock_measure(ferry_comm *comm);
 
 struct ferry_timeline {
-    struct ferry_clock_fix first, last; /* either may be none */
+    struct ferry_clock_sync first, last; /* either may be none */
 };
 
 uint64_t ferry_timeline_place(const struct ferry_timeline *timeline, uint64_t time_ns);

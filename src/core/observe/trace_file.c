@@ -17,7 +17,7 @@
 #define TAIL "{\"ph\":\"M\",\"pid\":1,\"name\":\"process_sort_index\",\"args\":{\"sort_index\":0}}]}\n"
 
 /* A rank that is stopped while it writes must not hold up the others for ever. */
-#define LOCK_PATIENCE_NS (60 * FERRY_SECOND)
+#define LOCK_TIMEOUT_NS (60 * FERRY_SECOND)
 
 /* Tracks are numbered clear of the threads' own ids. */
 enum { THREAD_TRACKS = 1 << 26, PEER_TRACKS = 1 << 27, CHANNEL_TRACKS = 1 << 28 };
@@ -29,7 +29,7 @@ enum { LONGEST_LINE = 1024, NAMED_TRACKS = 4096 };
 /* On a file system without locks, the ranks need files of their own. */
 static int lock(int fd, const char *path)
 {
-    const uint64_t deadline = ferry_deadline(LOCK_PATIENCE_NS);
+    const uint64_t deadline = ferry_deadline(LOCK_TIMEOUT_NS);
     struct flock whole = {.l_type = F_WRLCK, .l_whence = SEEK_SET};
     while (fcntl(fd, F_OFD_SETLK, &whole) != 0) {
         if (errno != EAGAIN && errno != EACCES && errno != EINTR)

@@ -7,6 +7,6 @@
 #include "core/observe/snapshot.h"
 
 /* Writes the waits, and for the longest of them the chain that it starts and who is at its end. */
-void ferry_inquire(ferry_comm *comm, const struct ferry_snapshot *snapshot, FILE *out);
+void ferry_print_wait_chains(ferry_comm *comm, const struct ferry_snapshot *snapshot, FILE *out);
 
 #endif

@@ -51,13 +51,13 @@ struct ferry_regions *ferry_regions_create(ferry_comm *comm);
 int ferry_region_join(ferry_region *region, uint32_t *ids);
 
 /*
- * Under the peer's `setup`. Memory that is gone, or that not even staging reaches, is no error until a put
- * goes there.
+ * Map the peer's part of one region, or of all, for a connection. Memory that is gone, or that not even
+ * staging reaches, is no error until a put goes there. Under the peer's `setup`.
  */
 int ferry_region_attach(ferry_region *region, struct ferry_connection *connection, uint64_t deadline);
 int ferry_regions_attach(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline);
 
-/* Under the peer's `setup`: the connection that views are taken through, and one more view of its mapping. */
+/* Under the peer's `setup`: find a connection that maps memory, and count one more view through it. */
 int ferry_view_connection(ferry_comm *comm, int peer, const char *transport, uint64_t deadline,
                           struct ferry_connection **connection);
 int ferry_view_take(ferry_region *region, const struct ferry_connection *connection, enum ferry_side side,
@@ -67,19 +67,19 @@ int ferry_view_take(ferry_region *region, const struct ferry_connection *connect
 void ferry_region_describe(ferry_region *region, const struct ferry_proxy_connection *connection,
                            ferry_region_info *own, ferry_region_info *peers);
 
-/* No region holds it any more. It may call the driver. NULL is allowed. */
+/* Frees a mapping that no region holds. It may call the driver. NULL is allowed. */
 void ferry_mapping_free(ferry_comm *comm, struct ferry_mapping *mapping);
 
-/* Under the proxy's lock: takes no more work for it, and tells its importers without waiting. */
+/* Refuses new work for the region, and tells its importers without waiting. Under the proxy's lock. */
 void ferry_region_announce_release(ferry_region *region);
 
 /* Stops all writes into and out of the region, and waits for those under way. */
 int ferry_region_withdraw(ferry_region *region, uint64_t deadline);
 
-/* For a drop. The peer that is dropped calls this, under the proxy's lock. Returns whether any is in use. */
+/* On the rank that is dropped: revokes the peer's mappings, and returns whether one is in use. */
 bool ferry_regions_revoke_peer(const ferry_comm *comm, int peer);
 
-/* The rank that drops calls these two. The first fails while the application has a view of the peer. */
+/* On the rank that drops. The first fails while the application has a view of the peer's memory. */
 int ferry_regions_check_unmapped(ferry_comm *comm, int peer);
 int ferry_regions_free_peer(ferry_comm *comm, int peer, uint64_t deadline);
 

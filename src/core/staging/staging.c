@@ -65,7 +65,7 @@ void ferry_staging_free(ferry_comm *comm, int peer)
     ferry_targets_free(comm, peer);
 }
 
-/* It is listed before it has a staging target, so that the peer's exit cannot miss it. */
+/* An initiator is listed before it has a target, so that the peer's exit cannot miss it. */
 static int get_initiator(ferry_comm *comm, struct ferry_proxy_connection *connection, int place,
                          struct ferry_staging_initiator **initiator)
 {
@@ -111,7 +111,7 @@ static int create_on_host(ferry_comm *comm, const struct ferry_connection *conne
     return ferry_error_raise(&error);
 }
 
-/* The proxy looks at none of this before a mapping that needs it names the staging initiator. */
+/* This needs no lock: the proxy reads none of it until a mapping points to the initiator. */
 static int initiator_with_target(ferry_comm *comm, struct ferry_connection *connection, int place,
                                  bool with_area, uint64_t deadline,
                                  struct ferry_staging_initiator **initiator)
@@ -141,7 +141,7 @@ int ferry_staging_for_peers_memory(ferry_comm *comm, struct ferry_connection *co
     const struct ferry_link *link = connection->proxy.link;
     if (link->reaches_only_gpu)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "staging takes the peer's host memory");
-    /* An area on the GPU is many times faster, but the staging target's copy out of it takes an SM. */
+    /* An area on the GPU is many times faster, but the target's copy out of it takes an SM. */
     if (need == FERRY_STAGING_GPU_MEMORY && link->copies_by_kernel && !connection->has_no_area_on_gpu) {
         if (initiator_with_target(comm, connection, FERRY_STAGING_ON_GPU, true, deadline, initiator) ==
             FERRY_OK)

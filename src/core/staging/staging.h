@@ -25,7 +25,7 @@ struct ferry_staging *ferry_staging_create(ferry_comm *comm);
 
 enum ferry_staging_need { FERRY_STAGING_ADDS, FERRY_STAGING_HOST_MEMORY, FERRY_STAGING_GPU_MEMORY };
 
-/* Under the peer's `setup`. Finds or makes a staging initiator that has a staging target there. */
+/* Finds or makes an initiator that has a target at the peer. Under the peer's `setup`. */
 int ferry_staging_for_peers_memory(ferry_comm *comm, struct ferry_connection *connection,
                                    enum ferry_staging_need need, uint64_t deadline,
                                    struct ferry_staging_initiator **initiator);
@@ -38,7 +38,7 @@ int ferry_staging_expect(ferry_comm *comm, uint32_t connections);
 
 int ferry_staging_create_loopback(const ferry_comm *comm, size_t thread, struct ferry_loopback *loopback);
 
-/* Both ends, or only the targets: for one peer, or with FERRY_NONE for all, once nothing moves there. */
+/* Free both ends, or only the targets, once they are idle. FERRY_NONE stands for every peer. */
 void ferry_staging_free(ferry_comm *comm, int peer);
 void ferry_targets_free(ferry_comm *comm, int peer);
 

@@ -1,5 +1,4 @@
-/* The service thread makes a staging target when a peer asks for one, and its area when the peer first has
- * data for it. */
+/* The service thread makes a target when a peer asks for one, and its area when data first needs it. */
 #include <stdlib.h>
 
 #include "core/staging/staging.h"

@@ -71,10 +71,10 @@ static inline bool ferry_comm_is_inherited(const ferry_comm *comm)
 /* For every call that takes a lock or changes anything: refuses NULL, and a forked child. */
 int ferry_comm_check_process(const ferry_comm *comm);
 
-/* For calls that may block: the same, and refuses a call from a handler. */
+/* For calls that may block: also refuses a call from a handler. */
 int ferry_comm_check(const ferry_comm *comm);
 
-/* The same, and refuses a communicator that was aborted, or whose CUDA context has ended. */
+/* Also refuses a communicator that was aborted, or whose CUDA context has ended. */
 int ferry_comm_check_alive(const ferry_comm *comm);
 
 int ferry_comm_check_peer(const ferry_comm *comm, int peer);

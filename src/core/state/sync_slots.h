@@ -30,13 +30,13 @@ struct ferry_sync_pool {
 void ferry_sync_pool_init(struct ferry_sync_pool *pool, int gpu, int numa_node);
 void ferry_sync_pool_destroy(struct ferry_sync_pool *pool);
 
-/* Not zeroed. Host sync slots take no driver call, and are not pinned. */
+/* The slot is not zeroed. A host slot takes no driver call, and is not pinned. */
 int ferry_sync_pool_take(struct ferry_sync_pool *pool, struct ferry_sync_slot *slot);
 
-/* Makes no driver call. A sync slot that is none is allowed. */
+/* Makes no driver call. A slot without an address is allowed. */
 void ferry_sync_pool_give_back(struct ferry_sync_pool *pool, struct ferry_sync_slot slot);
 
-/* Whether it is one of their chunks. */
+/* Whether the buffer is one of the pool's chunks. */
 bool ferry_sync_pool_has(struct ferry_sync_pool *pool, const struct ferry_buffer *buffer);
 
 /* The buffer of a host sync slot. */

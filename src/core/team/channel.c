@@ -15,21 +15,21 @@ struct ferry_team_channel {
 };
 
 /* The proxy's channel is the first member of the user's. */
-static ferry_channel *users(struct ferry_proxy_channel *channel)
+static ferry_channel *channel_of(struct ferry_proxy_channel *channel)
 {
     return (ferry_channel *)channel;
 }
 
 /* ---- Closing ---- */
 
-static void unlist(const struct ferry_team_channel *whole)
+static void unlist(const struct ferry_team_channel *team_channel)
 {
-    pthread_mutex_lock(&whole->team->comm->teams->lock);
-    struct ferry_team_channel **link = &whole->team->channels;
-    while (*link != whole)
+    pthread_mutex_lock(&team_channel->team->comm->teams->lock);
+    struct ferry_team_channel **link = &team_channel->team->channels;
+    while (*link != team_channel)
         link = &(*link)->next;
-    *link = whole->next;
-    pthread_mutex_unlock(&whole->team->comm->teams->lock);
+    *link = team_channel->next;
+    pthread_mutex_unlock(&team_channel->team->comm->teams->lock);
 }
 
 static bool is_settled(const void *fanout)
@@ -38,10 +38,10 @@ static bool is_settled(const void *fanout)
 }
 
 /* Under the proxy's lock. */
-static int settle(struct ferry_team_channel *whole, uint64_t deadline)
+static int settle(struct ferry_team_channel *team_channel, uint64_t deadline)
 {
-    struct ferry_proxy *proxy = whole->team->comm->proxy;
-    struct ferry_fanout *fanout = &whole->fanout;
+    struct ferry_proxy *proxy = team_channel->team->comm->proxy;
+    struct ferry_fanout *fanout = &team_channel->fanout;
     fanout->ring = NULL;
     const int status =
         ferry_comm_explain_wait(ferry_proxy_await(proxy, is_settled, fanout, deadline), "closing a channel");
@@ -52,45 +52,44 @@ static int settle(struct ferry_team_channel *whole, uint64_t deadline)
 
 static bool announce_to_members(const void *argument)
 {
-    const struct ferry_team_channel *whole = argument;
+    const struct ferry_team_channel *team_channel = argument;
     bool has_all = true;
-    for (unsigned member_channel = whole->member_channels_closed; member_channel < whole->fanout.size;
-         member_channel++)
-        has_all &= ferry_channel_announce_close(users(whole->member_channels[member_channel]));
+    for (unsigned member = team_channel->member_channels_closed; member < team_channel->fanout.size; member++)
+        has_all &= ferry_channel_announce_close(channel_of(team_channel->member_channels[member]));
     return has_all;
 }
 
-static int close_whole(struct ferry_team_channel *whole, uint64_t deadline)
+static int close_team_channel(struct ferry_team_channel *team_channel, uint64_t deadline)
 {
-    struct ferry_proxy *proxy = whole->team->comm->proxy;
-    struct ferry_fanout *fanout = &whole->fanout;
+    struct ferry_proxy *proxy = team_channel->team->comm->proxy;
+    struct ferry_fanout *fanout = &team_channel->fanout;
     ferry_proxy_lock(proxy);
-    int status = settle(whole, deadline);
+    int status = settle(team_channel, deadline);
     if (status == FERRY_OK)
-        status = ferry_comm_explain_wait(ferry_proxy_await(proxy, announce_to_members, whole, deadline),
-                                         "closing a channel");
+        status = ferry_comm_explain_wait(
+            ferry_proxy_await(proxy, announce_to_members, team_channel, deadline), "closing a channel");
     ferry_proxy_unlock(proxy);
-    while (status == FERRY_OK && whole->member_channels_closed < fanout->size) {
-        status =
-            ferry_channel_close_end(users(whole->member_channels[whole->member_channels_closed]), deadline);
-        whole->member_channels_closed += status == FERRY_OK;
+    while (status == FERRY_OK && team_channel->member_channels_closed < fanout->size) {
+        status = ferry_channel_close_end(
+            channel_of(team_channel->member_channels[team_channel->member_channels_closed]), deadline);
+        team_channel->member_channels_closed += status == FERRY_OK;
     }
     if (status == FERRY_OK)
-        status = ferry_channel_close_end(users(fanout->head), deadline);
+        status = ferry_channel_close_end(channel_of(fanout->head), deadline);
     if (status != FERRY_OK)
         return status;
-    unlist(whole);
-    free(whole);
+    unlist(team_channel);
+    free(team_channel);
     return FERRY_OK;
 }
 
 int ferry_team_close_channels(ferry_team *team, uint64_t deadline)
 {
     int status = FERRY_OK;
-    for (struct ferry_team_channel *whole = team->channels, *next; whole && status == FERRY_OK;
-         whole = next) {
-        next = whole->next;
-        status = close_whole(whole, deadline);
+    for (struct ferry_team_channel *team_channel = team->channels, *next; team_channel && status == FERRY_OK;
+         team_channel = next) {
+        next = team_channel->next;
+        status = close_team_channel(team_channel, deadline);
     }
     return status;
 }
@@ -99,25 +98,27 @@ void ferry_teams_settle_channels(ferry_comm *comm, uint64_t deadline)
 {
     ferry_proxy_lock(comm->proxy);
     for (const ferry_team *team = comm->teams->first; team; team = team->next)
-        for (struct ferry_team_channel *whole = team->channels; whole; whole = whole->next)
-            settle(whole, deadline);
+        for (struct ferry_team_channel *team_channel = team->channels; team_channel;
+             team_channel = team_channel->next)
+            settle(team_channel, deadline);
     ferry_proxy_unlock(comm->proxy);
 }
 
-void ferry_team_disband_channels(ferry_team *team)
+void ferry_team_detach_channels(ferry_team *team)
 {
     ferry_proxy_lock(team->comm->proxy);
-    for (struct ferry_team_channel *whole = team->channels; whole; whole = whole->next)
-        ferry_fanout_remove(&whole->fanout);
+    for (struct ferry_team_channel *team_channel = team->channels; team_channel;
+         team_channel = team_channel->next)
+        ferry_fanout_remove(&team_channel->fanout);
     ferry_proxy_unlock(team->comm->proxy);
 }
 
 void ferry_team_free_channels(ferry_team *team)
 {
     while (team->channels) {
-        struct ferry_team_channel *whole = team->channels;
-        team->channels = whole->next;
-        free(whole);
+        struct ferry_team_channel *team_channel = team->channels;
+        team->channels = team_channel->next;
+        free(team_channel);
     }
 }
 
@@ -133,26 +134,27 @@ static int open_to(const ferry_team *team, int member, ferry_channel_options opt
     return status;
 }
 
-/* Every member channel is tried even after a failure, so that the members who can be told see a close. */
-static int open_all(struct ferry_team_channel *whole, ferry_channel_options options)
+/* Every member is tried even after a failure, so that those who can be told see a close. */
+static int open_all(struct ferry_team_channel *team_channel, ferry_channel_options options)
 {
-    const ferry_team *team = whole->team;
+    const ferry_team *team = team_channel->team;
     struct ferry_error error = {FERRY_OK, ""};
-    ferry_error_keep(&error, open_to(team, team->member, options, &whole->fanout.head));
+    ferry_error_keep(&error, open_to(team, team->member, options, &team_channel->fanout.head));
     for (int member = 0; member < team->size; member++)
-        ferry_error_keep(&error, open_to(team, member, options, &whole->member_channels[member]));
+        ferry_error_keep(&error, open_to(team, member, options, &team_channel->member_channels[member]));
     for (int member = 0; member <= team->size && error.status != FERRY_OK; member++)
-        ferry_channel_close(users(member < team->size ? whole->member_channels[member] : whole->fanout.head));
+        ferry_channel_close(channel_of(member < team->size ? team_channel->member_channels[member]
+                                                           : team_channel->fanout.head));
     return ferry_error_raise(&error);
 }
 
-static void assemble(struct ferry_team_channel *whole)
+static void assemble(struct ferry_team_channel *team_channel)
 {
-    ferry_team *team = whole->team;
-    struct ferry_fanout *fanout = &whole->fanout;
-    ferry_channel *head = users(fanout->head);
-    const ferry_channel *own = users(whole->member_channels[team->member]);
-    fanout->member_channels = whole->member_channels;
+    ferry_team *team = team_channel->team;
+    struct ferry_fanout *fanout = &team_channel->fanout;
+    ferry_channel *head = channel_of(fanout->head);
+    const ferry_channel *own = channel_of(team_channel->member_channels[team->member]);
+    fanout->member_channels = team_channel->member_channels;
     fanout->size = (unsigned)team->size;
     fanout->own = (unsigned)team->member;
     fanout->region = ferry_team_ref(team).id;
@@ -166,19 +168,19 @@ static void assemble(struct ferry_team_channel *whole)
     head->port.flushed.gauge = &fanout->head->words->flushed_at_all;
     head->port.arrived = own->port.arrived;
     head->port.consumed = own->port.consumed;
-    head->of_team = whole;
-    head->close = close_whole;
+    head->of_team = team_channel;
+    head->close = close_team_channel;
     head->transport_name = fanout->multicast.usable ? "multicast" : "fan-out";
     for (int member = 0; member < team->size; member++)
-        users(whole->member_channels[member])->is_member_channel = true;
+        channel_of(team_channel->member_channels[member])->is_member_channel = true;
 
     ferry_proxy_lock(team->comm->proxy);
     fanout->ring = fanout->head->ring;
     ferry_fanout_add(fanout);
     ferry_proxy_unlock(team->comm->proxy);
     pthread_mutex_lock(&team->comm->teams->lock);
-    whole->next = team->channels;
-    team->channels = whole;
+    team_channel->next = team->channels;
+    team->channels = team_channel;
     pthread_mutex_unlock(&team->comm->teams->lock);
 }
 
@@ -197,18 +199,18 @@ int ferry_team_channel_open_sized(ferry_team *team, const ferry_channel_options 
     int status = ferry_comm_check_process(team->comm);
     if (status != FERRY_OK)
         return status;
-    struct ferry_team_channel *whole =
-        calloc(1, sizeof(*whole) + (size_t)team->size * sizeof(struct ferry_proxy_channel *));
-    if (!whole)
+    struct ferry_team_channel *team_channel =
+        calloc(1, sizeof(*team_channel) + (size_t)team->size * sizeof(struct ferry_proxy_channel *));
+    if (!team_channel)
         return ferry_fail_memory("a team's channel");
-    whole->team = team;
-    status = open_all(whole, wanted);
+    team_channel->team = team;
+    status = open_all(team_channel, wanted);
     if (status != FERRY_OK) {
-        free(whole);
+        free(team_channel);
         return status;
     }
-    assemble(whole);
-    *channel = users(whole->fanout.head);
+    assemble(team_channel);
+    *channel = channel_of(team_channel->fanout.head);
     return FERRY_OK;
 }
 
@@ -216,6 +218,8 @@ int ferry_team_channel_open_sized(ferry_team *team, const ferry_channel_options 
 
 ferry_channel *ferry_team_channel_member(const ferry_channel *channel, int member)
 {
-    const struct ferry_team_channel *whole = channel ? channel->of_team : NULL;
-    return whole && member >= 0 && member < whole->team->size ? users(whole->member_channels[member]) : NULL;
+    const struct ferry_team_channel *team_channel = channel ? channel->of_team : NULL;
+    return team_channel && member >= 0 && member < team_channel->team->size
+               ? channel_of(team_channel->member_channels[member])
+               : NULL;
 }

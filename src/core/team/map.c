@@ -73,14 +73,14 @@ static bool has_atomics(const ferry_team *team)
 }
 
 /* The kernel calls check only their own member's address. */
-static int check_alignments(const ferry_team *team, const struct buffer_info *buffer_infos)
+static int check_alignments(const ferry_team *team, const struct buffer_info *all)
 {
     for (int member = 1; member < team->size; member++)
-        if (buffer_infos[member].misalignment != buffer_infos[0].misalignment)
+        if (all[member].misalignment != all[0].misalignment)
             return ferry_fail(FERRY_ERR_UNSUPPORTED,
                               "the buffers of ranks %d and %d differ in alignment: %u and %u modulo 16",
-                              team->ranks[0], team->ranks[member], buffer_infos[0].misalignment,
-                              buffer_infos[member].misalignment);
+                              team->ranks[0], team->ranks[member], all[0].misalignment,
+                              all[member].misalignment);
     return FERRY_OK;
 }
 
@@ -100,13 +100,13 @@ static int provide(ferry_team *team, struct ferry_team_memory *memory, void *poi
     return status == FERRY_OK ? ferry_region_register(team->comm, pointer, bytes, &memory->region) : status;
 }
 
-static int join(ferry_team *team, int which, const struct buffer_info *buffer_infos)
+static int join(ferry_team *team, int which, const struct buffer_info *all)
 {
     uint32_t *ids = calloc((size_t)team->comm->size, sizeof(*ids));
     if (!ids)
         return ferry_fail_memory("a team");
     for (int member = 0; member < team->size; member++)
-        ids[team->ranks[member]] = buffer_infos[member].regions[which];
+        ids[team->ranks[member]] = all[member].regions[which];
     return ferry_region_join(team->memories[which].region, ids);
 }
 
@@ -193,23 +193,22 @@ void ferry_team_unmap(ferry_team *team)
     }
 }
 
-static int map_all(ferry_team *team, const struct buffer_info *buffer_infos)
+static int map_all(ferry_team *team, const struct buffer_info *all)
 {
-    int status = join(team, FERRY_TEAM_FLAGS, buffer_infos);
+    int status = join(team, FERRY_TEAM_FLAGS, all);
     if (status == FERRY_OK)
         status = map_members(team, FERRY_TEAM_BUFFERS, &team->port.buffers);
     return status == FERRY_OK ? map_members(team, FERRY_TEAM_FLAGS, &team->port.flags) : status;
 }
 
-/* Two next_round, so that nobody maps or staging initiators what another member knows to be in vain. */
-static int try_mapping(ferry_team *team, const struct ferry_error *fail_cause,
-                       const struct buffer_info *buffer_infos)
+/* The members agree twice, so that nobody maps or stages memory when another member cannot. */
+static int try_mapping(ferry_team *team, const struct ferry_error *fail_cause, const struct buffer_info *all)
 {
     int status = ferry_team_agree(team, ferry_error_raise(fail_cause), NULL, NULL, 0);
     if (status == FERRY_OK)
-        status = check_alignments(team, buffer_infos);
+        status = check_alignments(team, all);
     if (status == FERRY_OK)
-        status = ferry_team_agree(team, map_all(team, buffer_infos), NULL, NULL, 0);
+        status = ferry_team_agree(team, map_all(team, all), NULL, NULL, 0);
     if (status == FERRY_OK) {
         team->port.own_flags = team->memories[FERRY_TEAM_FLAGS].own;
         team->port.key = FERRY_PORT_KEY(team->side);
@@ -227,21 +226,21 @@ int ferry_team_map(ferry_team *team, void *pointer)
     struct ferry_error fail_cause = {FERRY_OK, ""};
     struct buffer_info buffer_info = {.requires_multicast = team->comm->options.multicast == 1,
                                       .granularity = team->granularity};
-    struct buffer_info *buffer_infos = calloc((size_t)team->size, sizeof(*buffer_infos));
-    if (!buffer_infos)
+    struct buffer_info *all = calloc((size_t)team->size, sizeof(*all));
+    if (!all)
         return ferry_team_agree(team, ferry_fail_memory("a team"), NULL, NULL, 0);
     int status = ferry_team_agree(team, provide_all(team, pointer, &fail_cause, &buffer_info), &buffer_info,
-                                  buffer_infos, sizeof(buffer_info));
+                                  all, sizeof(buffer_info));
     for (int member = 0; member < team->size && status == FERRY_OK; member++) {
-        team->multicast.is_required |= buffer_infos[member].requires_multicast != 0;
-        team->port.lacks_atomics |= buffer_infos[member].lacks_atomics != 0;
-        if (buffer_infos[member].granularity > team->granularity)
-            team->granularity = buffer_infos[member].granularity;
+        team->multicast.is_required |= all[member].requires_multicast != 0;
+        team->port.lacks_atomics |= all[member].lacks_atomics != 0;
+        if (all[member].granularity > team->granularity)
+            team->granularity = all[member].granularity;
     }
     if (status == FERRY_OK)
-        status = ferry_team_agree(team, join(team, FERRY_TEAM_BUFFERS, buffer_infos), NULL, NULL, 0);
+        status = ferry_team_agree(team, join(team, FERRY_TEAM_BUFFERS, all), NULL, NULL, 0);
     if (status == FERRY_OK)
-        status = try_mapping(team, &fail_cause, buffer_infos);
-    free(buffer_infos);
+        status = try_mapping(team, &fail_cause, all);
+    free(all);
     return status;
 }

@@ -1,6 +1,6 @@
 /*
  * Joining a team's memory by multicast. Binding and mapping block in the driver until every member has added
- * its GPU, so each step that can fail is followed by a vote, and all fall back together.
+ * its GPU, so the members agree after each step that can fail, and all fall back together.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -340,7 +340,7 @@ int ferry_team_join_multicast(ferry_team *team)
 /* A member stops being an importer once its kernels and its proxy are done with the memory, or it exits. */
 static bool may_be_in_use(const ferry_team *team)
 {
-    /* After a lost vote, the others may have got the team that this member has given up. */
+    /* After an agreement that got no answer, the others may have the team that this member gave up. */
     if (team->multicast.bound == 0 || (!team->port.buffers.multicast && !team->has_lost_contact))
         return false;
     for (int which = 0; which < FERRY_TEAM_MEMORIES; which++)

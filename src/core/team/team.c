@@ -142,7 +142,7 @@ int ferry_teams_close_channels(ferry_comm *comm, uint64_t deadline)
     struct ferry_error error = {FERRY_OK, ""};
     for (ferry_team *team = comm->teams->first; team; team = team->next) {
         ferry_error_keep(&error, ferry_team_close_channels(team, deadline));
-        ferry_team_disband_channels(team);
+        ferry_team_detach_channels(team);
     }
     return ferry_error_raise(&error);
 }

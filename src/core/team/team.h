@@ -1,7 +1,4 @@
-/*
- * Teams. team.c has their life and their queries, agree.c what the members tell each other, map.c
- * their memory, multicast.c what joins it, channel.c their channels, and loss.c their failure.
- */
+/* Teams: some ranks with a buffer each, which they map and may join by multicast. */
 #ifndef FERRY_CORE_TEAM_TEAM_H
 #define FERRY_CORE_TEAM_TEAM_H
 
@@ -105,7 +102,7 @@ int ferry_team_await_leave(ferry_team *team, uint64_t deadline);
 
 /* ---- map.c ---- */
 
-/* Collective. A team that cannot be mapped is no failure. ferry_team_unmap() and the next two undo it. */
+/* Collective. A team that cannot be mapped is no failure. The next three calls undo it. */
 int ferry_team_map(ferry_team *team, void *pointer);
 void ferry_team_unmap(ferry_team *team);
 
@@ -115,7 +112,7 @@ void ferry_team_free_memory(ferry_team *team);
 
 /* ---- multicast.c ---- */
 
-/* Before the team has memory: finds this member's granularity, or its fail cause. */
+/* Before the team has memory: finds this member's granularity, or why it has no multicast. */
 void ferry_team_consider_multicast(ferry_team *team);
 
 /* Collective, for a mapped team. Falling back is no failure. ferry_team_leave_multicast() undoes it. */
@@ -126,8 +123,8 @@ void ferry_team_leave_multicast(ferry_team *team);
 
 int ferry_team_close_channels(ferry_team *team, uint64_t deadline);
 
-/* For those that would not close: their parts go as other channels do, the rest after the proxy. */
-void ferry_team_disband_channels(ferry_team *team);
+/* For channels that would not close: their members' channels then end as ordinary ones do. */
+void ferry_team_detach_channels(ferry_team *team);
 void ferry_team_free_channels(ferry_team *team);
 
 /* ---- loss.c. It makes no driver call. ---- */
