@@ -37,8 +37,6 @@ sources = files(
   'transport/transport.c',
   'transport/mapped/watchdog.c',
   'transport/net/progress_thread.c',
-  'proxy/queue_stats.c',
-  'proxy/staging/cmd_sender.c',
   'proxy/staging/target.c',
   'proxy/fanout.c',
   'proxy/queue.c',

@@ -1,8 +1,12 @@
-#include "proxy/idle.h"
-
+/*
+ * A kernel's store cannot wake a thread, so even an idle FIFO must be polled. Of the process's idle proxy
+ * threads with the same FERRY_SLEEP_US, only the one that worked last wakes by the clock. It polls for them
+ * all, and wakes any that has work.
+ */
 #include "base/fork.h"
 #include "proxy/fanout.h"
-#include "proxy/staging/target.h"
+#include "proxy/staging/staging.h"
+#include "proxy/thread.h"
 
 static pthread_mutex_t sleepers_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct ferry_proxy_thread *sleepers; /* newest first */

@@ -1,6 +1,6 @@
 /* Carrying a channel's queue out: what has to wait for what. */
 #include "proxy/queue_parts.h"
-#include "proxy/staging/initiator.h"
+#include "proxy/staging/staging.h"
 
 /* A signal may ride along with the next one across a put of this size, until this many have gathered. */
 enum { SMALL_PUT = 16 << 10, MOST_MERGED = 64 };
@@ -368,4 +368,23 @@ bool ferry_queue_run(struct ferry_proxy_thread *thread)
             *link = connection->next_busy;
     }
     return advance_active(thread) || moved;
+}
+
+void ferry_queue_count(const struct ferry_proxy_channel *channel, ferry_channel_counters *counters)
+{
+    ferry_amounts_add(&counters->posted, channel->completed);
+    ferry_amounts_add(&counters->posted, channel->dropped);
+    ferry_amounts_add(&counters->carried, channel->completed);
+    ferry_amounts_add(&counters->completed, channel->completed);
+    ferry_amounts_add(&counters->dropped, channel->dropped);
+    for (const struct ferry_work *work = channel->first; work; work = work->next) {
+        const bool is_done = work->state == FERRY_WORK_DONE;
+        ferry_work_count(work, &counters->posted);
+        if (channel->abandoned)
+            ferry_work_count(work, &counters->dropped);
+        else if (is_done || work->state == FERRY_WORK_IN_FLIGHT || work->state == FERRY_WORK_SENT_OOB)
+            ferry_work_count(work, &counters->carried);
+        if (is_done && !channel->abandoned)
+            ferry_work_count(work, &counters->completed);
+    }
 }

@@ -41,6 +41,9 @@ void ferry_queue_signal_acked(struct ferry_proxy_channel *channel);
 /* Submits what can go and retires what has completed. Returns whether anything moved. */
 bool ferry_queue_run(struct ferry_proxy_thread *thread);
 
+/* Adds to the four amounts. It walks the queue, so that the data path has to count only what is done. */
+void ferry_queue_count(const struct ferry_proxy_channel *channel, ferry_channel_counters *counters);
+
 /* Nothing is queued, and the proxy holds no pointer to the channel. */
 static inline bool ferry_queue_is_idle(const struct ferry_proxy_channel *channel)
 {

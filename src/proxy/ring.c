@@ -82,3 +82,29 @@ uint64_t ferry_ring_posted(const struct ferry_ring *ring)
         end--;
     return end;
 }
+
+uint64_t ferry_ring_count(const struct ferry_ring *ring, void (*count)(void *context, uint32_t channel),
+                          void *context)
+{
+    struct ferry_slot slot = ring->trigger[0];
+    uint64_t position = ferry_ring_taken(ring);
+    uint64_t triggers = 0;
+    /* The first may have left the ring already. */
+    const uint64_t end = ring->tail + ((uint64_t)1 << ring->fifo.shift);
+    for (bool is_collected = ring->collected > 0;
+         is_collected || (!ferry_reached(position, end) && ferry_ring_read_slot(ring, position, &slot));
+         is_collected = false) {
+        count(context, ferry_unpack_channel(&slot));
+        position += ferry_unpack_span(&slot);
+        triggers++;
+    }
+    return triggers;
+}
+
+bool ferry_ring_is_full(const struct ferry_ring *ring, uint64_t *tail)
+{
+    struct ferry_slot last;
+    *tail = __atomic_load_n(&ring->shared->tail.count, __ATOMIC_RELAXED);
+    return ferry_ring_failure(ring) == FERRY_OK &&
+           ferry_ring_read_slot(ring, *tail + ((uint64_t)1 << ring->fifo.shift) - 1, &last);
+}

@@ -48,6 +48,13 @@ void ferry_ring_destroy(struct ferry_ring *ring);
 /* The position after the last slot that has been written, even if there are gaps before it. */
 uint64_t ferry_ring_posted(const struct ferry_ring *ring);
 
+/* Calls `count` with the channel's id for each trigger that is ready, and returns their number. */
+uint64_t ferry_ring_count(const struct ferry_ring *ring, void (*count)(void *context, uint32_t channel),
+                          void *context);
+
+/* Whether producers would have to wait for `*tail` to move. Needs no lock. */
+bool ferry_ring_is_full(const struct ferry_ring *ring, uint64_t *tail);
+
 /* The position before which every trigger has been dealt with. */
 static inline uint64_t ferry_ring_taken(const struct ferry_ring *ring)
 {

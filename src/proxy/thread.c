@@ -6,10 +6,8 @@
 #include "proxy/coalesce.h"
 #include "proxy/decode.h"
 #include "proxy/fanout.h"
-#include "proxy/idle.h"
 #include "proxy/queue.h"
-#include "proxy/staging/initiator.h"
-#include "proxy/staging/target.h"
+#include "proxy/staging/staging.h"
 
 /* The most triggers between two rounds of submitting. Those that go the fast path count for less. */
 enum { BATCH = 256, COALESCED_PER_TRIGGER = 8 };

@@ -7,6 +7,9 @@
 /* The proxy thread is all zeros. ferry_proxy_thread_destroy() follows even a failure. */
 int ferry_proxy_thread_start(struct ferry_proxy *proxy, struct ferry_proxy_thread *thread);
 
+/* In idle.c. Called with the thread's lock, which it releases while it sleeps. */
+void ferry_proxy_thread_sleep(struct ferry_proxy_thread *thread, struct ferry_backoff *backoff);
+
 /* Its thread has ended. */
 void ferry_proxy_thread_destroy(struct ferry_proxy_thread *thread);
 

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "proxy/queue.h"
-#include "proxy/staging/initiator.h"
+#include "proxy/staging/staging.h"
 
 /* A trigger on its way to the queue. */
 struct transfer {

@@ -10,7 +10,7 @@
 #include "core/connection/wireup.h"
 #include "core/region/region.h"
 #include "core/staging/staging.h"
-#include "proxy/staging/commands.h"
+#include "proxy/staging/staging.h"
 #include "test/fuzz/mac.h"
 #include "test/fuzz/pair.h"
 #include "test/support/check.h"

@@ -4,7 +4,7 @@
 #include "core/connection/wireup.h"
 #include "core/region/region.h"
 #include "proxy/queue.h"
-#include "proxy/staging/target.h"
+#include "proxy/staging/staging.h"
 
 struct ferry_channels *ferry_channels_create(ferry_comm *comm)
 {

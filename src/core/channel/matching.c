@@ -7,7 +7,7 @@
 
 #include "proxy/fanout.h"
 #include "proxy/queue.h"
-#include "proxy/staging/target.h"
+#include "proxy/staging/staging.h"
 
 static_assert(sizeof(struct ferry_channel_words) <= FERRY_SYNC_SLOT_BYTES,
               "a channel's words must fit in a sync slot");

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "device/registry.h"
-#include "proxy/staging/target.h"
+#include "proxy/staging/staging.h"
 
 /* What a memory's `keys` point to. */
 struct mr_set {

@@ -4,7 +4,7 @@
 
 #include "base/sized.h"
 #include "proxy/fanout.h"
-#include "proxy/queue_stats.h"
+#include "proxy/queue.h"
 
 /* A waiter that has lost its core or its turn on the GPU misses a tick. */
 enum { FRESH_TICKS = 2 };

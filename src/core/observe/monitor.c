@@ -6,7 +6,7 @@
 #include "base/settings.h"
 #include "core/observe/report.h"
 #include "core/observe/trace.h"
-#include "proxy/queue_stats.h"
+#include "proxy/queue.h"
 
 /* So many quiet ticks end a hang. Gaps between reports double, up to so many times the patience. */
 enum { QUIET_TICKS = 3, WIDEST_GAP = 8 };

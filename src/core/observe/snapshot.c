@@ -10,7 +10,7 @@
 
 #include "core/observe/counters.h"
 #include "core/team/team.h"
-#include "proxy/queue_stats.h"
+#include "proxy/queue.h"
 
 /* The proxy hands over its lock between two batches, so by then a handler is blocking it. */
 #define LOCK_TIMEOUT_NS (500 * FERRY_MS)

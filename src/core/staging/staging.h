@@ -3,7 +3,7 @@
 #define FERRY_CORE_STAGING_STAGING_H
 
 #include "core/connection/keys.h"
-#include "proxy/staging/initiator.h"
+#include "proxy/staging/staging.h"
 
 /* Bits for the connections that do not reach some of this rank's memory: one for each iface, and this one. */
 #define FERRY_MAPS_NO_GPU_MEMORY (1U << 31)

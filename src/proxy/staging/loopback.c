@@ -1,4 +1,5 @@
-#include "proxy/staging/loopback.h"
+/* Staging's copies within this rank. */
+#include "proxy/staging/staging.h"
 
 int ferry_loopback_create(const struct ferry_loopback_config *config, struct ferry_loopback *loopback)
 {

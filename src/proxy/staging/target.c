@@ -1,4 +1,5 @@
-#include "proxy/staging/target.h"
+/* The target's half of staging: it copies between its area and this rank's regions, on a peer's commands. */
+#include "proxy/staging/staging.h"
 
 static bool fits(const struct ferry_memory *memory, uint64_t offset, uint64_t stride,
                  const struct ferry_staging_cmd *cmd)
