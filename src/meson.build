@@ -30,7 +30,15 @@ sources = files(
   'transport/mapped/cuda_ipc.c',
   'transport/mapped/dispatch.c',
   'transport/mapped/hazards.c',
-  'transport/net/am_batch.c',
+  'transport/net/am/batch.c',
+  'transport/net/am/ep.c',
+  'transport/net/am/iface.c',
+  'transport/net/am/key_table.c',
+  'transport/net/am/link.c',
+  'transport/net/am/memory.c',
+  'transport/net/am/packing.c',
+  'transport/net/am/passive_ep.c',
+  'transport/net/am/txq.c',
   'transport/net/submit_queue.c',
   'transport/mapped/shm.c',
   'transport/net/topology.c',
@@ -143,32 +151,20 @@ endif
 if ucx.found()
   sources += files(
     'transport/net/ucx/context.c',
-    'transport/net/ucx/keys.c',
-    'transport/net/ucx/txq.c',
     'transport/net/ucx/library.c',
-    'transport/net/ucx/link.c',
-    'transport/net/ucx/am.c',
     'transport/net/ucx/ucx.c',
     'transport/net/ucx/ep.c',
-    'transport/net/ucx/worker.c',
   )
   # Only its headers: the library is loaded when the transport starts.
   dependencies += declare_dependency(compile_args: '-DFERRY_HAS_UCX', dependencies: ucx.partial_dependency(compile_args: true))
 endif
 if libfabric.found()
   sources += files(
-    'transport/net/ofi/passive_ep.c',
-    'transport/net/ofi/batch.c',
     'transport/net/ofi/endpoint.c',
-    'transport/net/ofi/keys.c',
-    'transport/net/ofi/txq.c',
     'transport/net/ofi/libfabric.c',
     'transport/net/ofi/library.c',
-    'transport/net/ofi/link.c',
-    'transport/net/ofi/am.c',
-    'transport/net/ofi/peers.c',
+    'transport/net/ofi/data_path.c',
     'transport/net/ofi/provider.c',
-    'transport/net/ofi/iface.c',
     'transport/net/ofi/search.c',
   )
   dependencies += declare_dependency(compile_args: '-DFERRY_HAS_LIBFABRIC', dependencies: libfabric.partial_dependency(compile_args: true))

@@ -1,5 +1,7 @@
 #include "transport/transport.h"
 
+#include <glob.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/copy.h"
@@ -27,16 +29,23 @@ const struct ferry_transport *ferry_transport_at(int index)
     return index >= 0 && index < FERRY_MAX_TRANSPORTS ? transports[index] : NULL;
 }
 
+static bool has_own_nics(const struct ferry_transport *transport)
+{
+    glob_t found = {0};
+    const bool has_some =
+        transport->own_nics && glob(transport->own_nics, GLOB_BRACE | GLOB_NOSORT, NULL, &found) == 0;
+    globfree(&found);
+    return has_some;
+}
+
 int ferry_transport_in_turn(int turn)
 {
     int first = 0;
     while (ferry_transport_at(first) && !transports[first]->network)
         first++;
-    for (int index = turn; index >= first && ferry_transport_at(index); index++) {
-        const struct ferry_network *network = transports[index]->network;
-        if (network && network->has_own_nics && network->has_own_nics())
+    for (int index = turn; index >= first && ferry_transport_at(index); index++)
+        if (has_own_nics(transports[index]))
             return turn == first ? index : turn - 1;
-    }
     return turn;
 }
 
@@ -65,18 +74,30 @@ void ferry_transport_register(const struct ferry_transport *transport)
     transports[index] = transport;
 }
 
-int ferry_transport_same_node(const struct ferry_locality *here, const struct ferry_locality *there)
+int ferry_transport_reaches(const struct ferry_transport *transport, const struct ferry_locality *here,
+                            const struct ferry_locality *there)
 {
-    if (!ferry_token_equal(here->node, there->node))
+    if (transport->network || ferry_token_equal(here->node, there->node))
+        return FERRY_OK;
+    if (!(transport->capabilities & FERRY_CAP_NVLINK_FABRIC))
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "the peer is on another node");
+    if (!here->sample.has_fabric_handle || !there->sample.has_fabric_handle)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED,
+                          "the peer is on another node, and fabric handles do not work %s",
+                          here->sample.has_fabric_handle ? "there" : "here");
+    /* Two nodes may both have fabric handles and yet be in different fabrics. */
+    if (ferry_gpu_try_segment(here->gpu, &there->sample) != FERRY_OK)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "the peer is in another NVLink fabric: %s",
+                          ferry_last_error());
     return FERRY_OK;
 }
 
-int ferry_transport_any_node(const struct ferry_locality *here, const struct ferry_locality *there)
+void ferry_link_destroy(const struct ferry_transport *transport, struct ferry_link *link)
 {
-    (void)here;
-    (void)there;
-    return FERRY_OK;
+    if (transport->network)
+        transport->network->disconnect(link);
+    else
+        free(link);
 }
 
 static void copy_blocks(const struct ferry_op *op, uint64_t first, uint64_t bytes)

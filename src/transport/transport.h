@@ -1,4 +1,14 @@
-/* The table that every transport fills in. docs/architecture.md says how to add one. */
+/*
+ * The table that every transport fills in. A transport moves ops over links. The proxy keeps the order, and
+ * the core does the selection, staging and teardown.
+ *
+ * To add a transport that maps the peer's memory, write connect, attach, submit and progress, as mapped/shm.c
+ * does. For a network, see net/am/backend.h, or net/network.h if the proxy can drive the NIC itself. Then
+ * list the table in transport.c, and add its name to the set-ups in test/conformance/meson.build.
+ *
+ * The proxy cuts lists into plain ops, and strides too unless the transport takes them. A transport may
+ * refuse an op for lack of room, and complete ops in any order. test/conformance/unruly.c does both.
+ */
 #ifndef FERRY_TRANSPORT_TRANSPORT_H
 #define FERRY_TRANSPORT_TRANSPORT_H
 
@@ -8,9 +18,8 @@
 
 enum ferry_capability {
     /*
-     * An op that is `fenced`, and those after it, read and leave the bytes that they would if the
-     * connection's earlier ones had landed. They may show sooner, so they are no flags. For those, the
-     * transport takes the two kinds that go behind.
+     * A `fenced` op, and every op after it, reads and leaves the same bytes as if the link's earlier ops had
+     * completed. It may still become visible first, so it is no flag: the two _BEHIND kinds are for that.
      */
     FERRY_CAP_ORDERED = 1 << 0,
     /* This rank's side of a put or get may be GPU memory. */
@@ -19,6 +28,10 @@ enum ferry_capability {
     FERRY_CAP_MAPS = 1 << 2,
     /* A put or get may have several blocks. Other transports get one op for each. */
     FERRY_CAP_STRIDES = 1 << 3,
+    /* It maps memory on other nodes of one NVLink fabric too. */
+    FERRY_CAP_NVLINK_FABRIC = 1 << 4,
+    /* This network cannot shut out a peer that does not answer. */
+    FERRY_CAP_CONNECTIONLESS = 1 << 5,
 };
 
 enum ferry_op_kind {
@@ -26,9 +39,9 @@ enum ferry_op_kind {
     FERRY_OP_GET,           /* `from` is the peer's, and `to` this rank's */
     FERRY_OP_INLINE,        /* the low `bytes` of `value` */
     FERRY_OP_ADD,           /* adds `value` to a word, atomically */
-    FERRY_OP_ADD_BEHIND,    /* the same, after the connection's earlier ops, and so are those after it */
-    FERRY_OP_SIGNAL,        /* stores `value` in a word. Its data has landed, so it need wait for nothing. */
-    FERRY_OP_SIGNAL_BEHIND, /* the same, once the connection's earlier ops have landed */
+    FERRY_OP_ADD_BEHIND,    /* the same after the link's earlier ops; later ops follow those too */
+    FERRY_OP_SIGNAL,        /* stores `value` in a word. Its data has arrived, so it waits for nothing. */
+    FERRY_OP_SIGNAL_BEHIND, /* the same, once the link's earlier ops have arrived */
 };
 
 /* Complete means visible to the peer. From submit() until then, the op belongs to the transport. */
@@ -67,31 +80,38 @@ static inline struct ferry_op *ferry_op_queue_pop(struct ferry_op_queue *queue)
     return op;
 }
 
+/* Bytes that only the transport reads, and that it keeps for as long as the object that they describe. */
+struct ferry_packed {
+    const void *data;
+    size_t bytes;
+};
+
 /* A transport's end of a connection: the first member of its own struct. */
 struct ferry_link {
     uint32_t longest_in_run;    /* the most bytes in a piece; 0 if it takes no runs, as unordered ones must */
-    bool copies_by_kernel;      /* so one more copy within a GPU takes nothing that the others do not */
+    bool copies_by_kernel;      /* so a further copy within the GPU needs no extra resource */
     bool lacks_atomics;         /* in the peer's GPU memory */
     bool reaches_only_gpu;      /* the peer's host memory cannot be attached */
     uint32_t multicast_sources; /* a bit for each type of memory that it can put to a multicast address */
+    struct ferry_packed conn_info; /* a network's: what the peer needs to accept the link */
     struct ferry_error failure;
-    /* Left by progress() while ops are held up for too long; they may yet complete. The proxy clears it. */
+    /* progress() sets this while ops are held up for too long; they may yet complete. The proxy clears it. */
     struct ferry_error stall;
 };
 
 /* Where a rank is, as far as transports care. */
 struct ferry_locality {
     struct ferry_token node;
-    int rank;                    /* for messages */
+    int rank;                    /* for error messages */
     int gpu;                     /* in that rank's numbering, or FERRY_NONE */
     char gpu_uuid[48];           /* empty without a GPU */
-    struct ferry_segment sample; /* of its memory, for other nodes to try */
+    struct ferry_segment sample; /* of its GPU memory, which other nodes try to map */
 };
 
 /* The latest finding that the driver holds up a copy, for the hang report. */
 struct ferry_driver_delay {
     _Atomic uint64_t seen_ns, late_ns;
-    _Atomic bool is_accepted; /* and not run; or else the call has not returned */
+    _Atomic bool is_accepted; /* the driver has the copy and does not run it; otherwise its call blocks */
 };
 
 /* What a communicator lends to its transports. */
@@ -105,9 +125,9 @@ struct ferry_transport_host {
     struct ferry_driver_delay *delay;
 
     /* A network transport is started once for each NIC that the rank uses. */
-    unsigned iface;     /* the place of its keys in this rank's memory */
-    char nic[64];       /* that a channel has named; if empty, it is */
-    unsigned nic_index; /* this one of the rank's, which are FERRY_NIC or else the nearest, going round */
+    unsigned iface;     /* its index in the `keys` of a ferry_memory */
+    char nic[64];       /* the NIC that a channel has named, or empty */
+    unsigned nic_index; /* otherwise, which of FERRY_NIC's or the nearest NICs, modulo their number */
     char gpu_pci[16];   /* empty without a GPU */
     int local_rank;
     const atomic_bool *aborted; /* or NULL */
@@ -119,28 +139,33 @@ enum { FERRY_IN_FLIGHT = 1 };
 struct ferry_transport {
     const char *name;
     unsigned capabilities;
+    const struct ferry_network *network; /* in place of attach(); or NULL */
+    const char *own_nics; /* a glob, or NULL. Where it matches, this network is tried before the others. */
 
-    /* Set-up, on the caller's thread. start() finds out by trying whether the transport works here. */
-    int (*start)(const struct ferry_transport_host *host, void **state);
-    void (*stop)(void *state); /* afterwards no op in flight is touched; comes before disconnect() */
-    int (*reaches)(const struct ferry_locality *here, const struct ferry_locality *there);
+    /* Set-up, on the caller's thread. Unless it is a network's, a link is released by free(). */
     int (*connect)(void *state, const struct ferry_locality *here, const struct ferry_locality *there,
                    struct ferry_link **link);
-    void (*disconnect)(struct ferry_link *link);
     /* Memory that fails here is staged. */
     int (*attach)(struct ferry_link *link, const struct ferry_mem_handle *mem_handle,
                   const struct ferry_segment_source *segment_source, struct ferry_memory *memory);
 
-    const struct ferry_network *network; /* in place of attach(); or NULL */
+    /* The data path, on the proxy thread, which must not wait, allocate or call CUDA. */
 
-    /* The data path, on the proxy thread: none of these may wait, allocate or call CUDA. */
-
-    /* Whether a run may follow this put or get. Only asked if the link takes runs at all. */
-    bool (*takes_run)(const struct ferry_link *link, const struct ferry_op *leader, bool is_signalled);
     /* FERRY_OK if it is complete, FERRY_IN_FLIGHT, or FERRY_AGAIN if there is no room for it now. */
     int (*submit)(struct ferry_link *link, struct ferry_op *op);
     /* Starts what was submitted, and queues completed ops in any order. Returns whether bytes moved. */
     bool (*progress)(struct ferry_link *link, struct ferry_op_queue *completed);
+
+    /* The rest is optional, except that a network has start() and stop(). */
+
+    /* Finds out by trying whether the transport works here. */
+    int (*start)(const struct ferry_transport_host *host, void **state);
+    /* Afterwards no op in flight is touched. The links are released later. */
+    void (*stop)(void *state);
+    /* On the data path, if the link takes runs at all: whether one may follow this put or get. */
+    bool (*takes_run)(const struct ferry_link *link, const struct ferry_op *leader, bool is_signalled);
+    /* Tries one of its library's providers, or after the last leaves `info` empty. */
+    int (*try_provider)(const struct ferry_transport_host *host, int index, ferry_provider_info *info);
 };
 
 enum { FERRY_MAX_TRANSPORTS = 16 };
@@ -148,7 +173,7 @@ enum { FERRY_MAX_TRANSPORTS = 16 };
 /* Best first; NULL after the last. */
 const struct ferry_transport *ferry_transport_at(int index);
 
-/* The index of the one to try at that turn: the same, unless a network has NICs of its own here. */
+/* The index of the transport to try at that turn. It is `turn`, unless a network has `own_nics` here. */
 int ferry_transport_in_turn(int turn);
 
 /* The index of a name in any letter case, or a failure that lists the names. */
@@ -157,9 +182,11 @@ int ferry_transport_find(const char *name);
 /* Adds a test's transport as the last choice. Call it before any communicator exists. */
 void ferry_transport_register(const struct ferry_transport *transport);
 
-/* For transports within one node; and for networks, of which only trying tells. */
-int ferry_transport_same_node(const struct ferry_locality *here, const struct ferry_locality *there);
-int ferry_transport_any_node(const struct ferry_locality *here, const struct ferry_locality *there);
+/* Fails if the peer is out of the transport's range. Only trying tells that of a network. */
+int ferry_transport_reaches(const struct ferry_transport *transport, const struct ferry_locality *here,
+                            const struct ferry_locality *there);
+
+void ferry_link_destroy(const struct ferry_transport *transport, struct ferry_link *link);
 
 /* [signal] Pairs with the acquire in ferry_source_acquire(): puts that completed earlier are visible. */
 static inline void ferry_store_signal(const struct ferry_memory *to, uint64_t offset, uint64_t value)
@@ -172,13 +199,13 @@ static inline uint64_t ferry_op_pieces(const struct ferry_op *op)
     return op->pieces ? op->value : 1;
 }
 
-/* Of all its blocks. */
+/* The bytes of all its blocks. */
 static inline uint64_t ferry_op_bytes(const struct ferry_op *op)
 {
     return op->strides.blocks > 0 ? op->strides.blocks * op->bytes : op->bytes;
 }
 
-/* Carries out `bytes` of those, from number `first` on, where the CPU reaches both sides. */
+/* Moves `bytes` of those, starting at byte `first`. The CPU must reach both sides. */
 void ferry_op_carry_on_cpu(const struct ferry_op *op, uint64_t first, uint64_t bytes);
 
 extern const struct ferry_transport ferry_cuda_ipc_transport;

@@ -28,6 +28,7 @@ fuzz_fixture = declare_dependency(
 
 # Each with its number of inputs in the short run.
 fuzzers = {
+  'am': 6000,
   'blobs': 400,
   'mutations': 100,
   'framing': 2000,
@@ -35,7 +36,7 @@ fuzzers = {
   'requests': 60,
   'settings': 1000,
   'triggers': 600,
-} + (ucx.found() ? {'am': 10000} : {}) + (libfabric.found() ? {'ofi': 1500} : {})
+}
 
 entry = static_library('fuzz-entry', 'entry.c', build_by_default: false, kwargs: with_fuzz_headers)
 programs = []
@@ -63,7 +64,7 @@ foreach name, runs : fuzzers
     programs += executable(
       name,
       link_whole: [entry, target],
-      link_with: [instrumented] + (name == 'ofi' ? [libfabric_mock] : []),
+      link_with: [instrumented] + (name == 'am' and libfabric.found() ? [libfabric_mock] : []),
       link_args: '-fsanitize=fuzzer',
       dependencies: fuzz_fixture,
     )

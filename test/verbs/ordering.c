@@ -39,7 +39,7 @@ static void map(enum place place, bool for_peer)
     CHECK_OK(verbs->network->register_memory(fixture.state, memory, &keys[0]));
     if (!for_peer)
         return;
-    CHECK_OK(verbs->network->publish(fixture.state, keys[0], &blob));
+    ferry_blob_set(&blob, keys[0]);
     CHECK_OK(verbs->network->attach(fixture.link, &blob, memory));
     free(keys);
 }
@@ -47,7 +47,7 @@ static void map(enum place place, bool for_peer)
 static void set_up(bool gpu_orders, int64_t depth, int peer)
 {
     ferry_options options;
-    struct ferry_blob greeting, answer;
+    struct ferry_blob request, reply;
     void *passive_ep = NULL;
     setenv("VERBS_STEPS", "1", 1);
     setenv("VERBS_DMABUF", "1", 1);
@@ -61,9 +61,9 @@ static void set_up(bool gpu_orders, int64_t depth, int peer)
     CHECK_OK(verbs->start(&(struct ferry_transport_host){.options = &options}, &fixture.state));
     CHECK_OK(verbs->connect(fixture.state, &(struct ferry_locality){.rank = 0},
                             &(struct ferry_locality){.rank = peer}, &fixture.link));
-    CHECK_OK(verbs->network->greet(fixture.link, &greeting));
-    CHECK_OK(verbs->network->accept(fixture.state, 0, &greeting, &answer, &passive_ep));
-    CHECK_OK(verbs->network->establish(fixture.link, &answer,
+    ferry_blob_set(&request, &fixture.link->conn_info);
+    CHECK_OK(verbs->network->accept(fixture.state, 0, &request, &reply, &passive_ep));
+    CHECK_OK(verbs->network->establish(fixture.link, &reply,
                                        &(struct ferry_wait_limit){.deadline = FERRY_FOREVER}));
     for (unsigned i = 0; i < 2 * PLACES; i++)
         map(i / 2, i % 2);

@@ -33,7 +33,7 @@ static void destroy(struct ferry_connection *connection)
         ferry_connection_detach(&connection->proxy, &connection->chunks[i]);
     ferry_connection_detach(&connection->proxy, &connection->gpu_words);
     if (connection->proxy.link)
-        connection->proxy.transport->disconnect(connection->proxy.link);
+        ferry_link_destroy(connection->proxy.transport, connection->proxy.link);
     ferry_work_pool_destroy(&connection->proxy.backlog);
     ferry_run_pool_destroy(&connection->proxy.runs);
     free(connection);
@@ -147,8 +147,8 @@ int ferry_connection_request_buffer(ferry_comm *comm, const struct ferry_connect
 
 void ferry_connection_detach(const struct ferry_proxy_connection *connection, struct ferry_memory *memory)
 {
-    if (memory->reach == FERRY_REACH_NETWORK && memory->key)
-        connection->transport->network->detach(connection->link, memory->key);
+    if (memory->reach == FERRY_REACH_NETWORK && memory->key && connection->transport->network->detach)
+        connection->transport->network->detach(memory->key);
     ferry_memory_release(memory);
 }
 

@@ -31,7 +31,7 @@ static int start_for_each_thread(ferry_comm *comm, const struct ferry_transport 
     struct ferry_transport_host host = ferry_transport_host_of(comm);
     for (; mapped->started < comm->options.proxy_threads; mapped->started++) {
         host.stream = comm->connections->streams[mapped->started];
-        int status = transport->start(&host, &mapped->states[mapped->started]);
+        int status = transport->start ? transport->start(&host, &mapped->states[mapped->started]) : FERRY_OK;
         if (status != FERRY_OK)
             return status;
     }
@@ -75,7 +75,6 @@ static struct ferry_iface *find(const struct ferry_connections *connections, con
 static int start(ferry_comm *comm, const struct ferry_iface *wanted, struct ferry_iface **iface)
 {
     struct ferry_connections *connections = comm->connections;
-    char text[FERRY_REASON_BYTES] = "";
     if (connections->iface_count == FERRY_MAX_IFACES)
         return ferry_fail(FERRY_ERR_LIMIT, "a rank uses at most %d NICs, over all transports",
                           FERRY_MAX_IFACES);
@@ -93,10 +92,9 @@ static int start(ferry_comm *comm, const struct ferry_iface *wanted, struct ferr
         free(made);
         return status;
     }
-    if (status == FERRY_OK)
-        made->transport->network->describe(made->state, text, sizeof(text));
     ferry_log(FERRY_LOG_INFO, "rank %d %s %s: %s", comm->rank, status == FERRY_OK ? "uses" : "cannot use",
-              made->transport->name, status == FERRY_OK ? text : made->error.reason);
+              made->transport->name,
+              status == FERRY_OK ? ferry_network_description(made->state) : made->error.reason);
     *iface = connections->ifaces[made->host.iface] = made;
     connections->iface_count++;
     return FERRY_OK;
@@ -157,7 +155,8 @@ int ferry_transports_stop(ferry_comm *comm)
     const int status = call_on_service(comm, stop_all);
     for (int i = 0; i < FERRY_MAX_TRANSPORTS; i++)
         for (unsigned thread = 0; thread < comm->connections->mapped[i].started; thread++)
-            ferry_transport_at(i)->stop(comm->connections->mapped[i].states[thread]);
+            if (ferry_transport_at(i)->stop)
+                ferry_transport_at(i)->stop(comm->connections->mapped[i].states[thread]);
     return status;
 }
 

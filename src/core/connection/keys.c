@@ -241,8 +241,7 @@ int ferry_serve_key(ferry_comm *comm, int peer, const void *request, struct ferr
     if (memory)
         status = ferry_keys_add(comm, iface, memory);
     if (memory && status == FERRY_OK)
-        status = iface->transport->network->publish(iface->state, ferry_own_key(memory, wanted->iface),
-                                                    &reply->blob);
+        ferry_blob_set(&reply->blob, ferry_own_key(memory, wanted->iface));
     pthread_mutex_unlock(&comm->connections->registering);
     reply->bytes = offsetof(struct ferry_blob, data) + reply->blob.bytes;
     return status;

@@ -94,7 +94,8 @@ static int check_mapping(const ferry_comm *comm, int peer, int index)
 
 static int check_reach(const ferry_comm *comm, int peer, const struct ferry_transport *transport)
 {
-    return transport->reaches(&comm->peer_infos[comm->rank].locality, &comm->peer_infos[peer].locality);
+    return ferry_transport_reaches(transport, &comm->peer_infos[comm->rank].locality,
+                                   &comm->peer_infos[peer].locality);
 }
 
 bool ferry_peer_could_map(const ferry_comm *comm, int peer)

@@ -21,13 +21,12 @@ int ferry_transport_describe(ferry_comm *comm, const char *name, char *text, siz
         return ferry_error_raise(&comm->connections->mapped[index].error);
     for (uint32_t number = 0; number < comm->options.nic_count; number++) {
         struct ferry_iface *iface = NULL;
-        char one[FERRY_REASON_BYTES] = "";
         int status = ferry_iface_get(comm, transport, NULL, number, &iface);
         if (status != FERRY_OK)
             return status;
-        transport->network->describe(iface->state, one, sizeof(one));
         if (capacity > 0)
-            ferry_append(text, capacity, "%s%s", number > 0 ? "; " : "", one);
+            ferry_append(text, capacity, "%s%s", number > 0 ? "; " : "",
+                         ferry_network_description(iface->state));
     }
     return FERRY_OK;
 }
@@ -51,9 +50,9 @@ int ferry_provider_query_sized(ferry_comm *comm, const char *transport, int inde
         status = ferry_transport_find(transport);
     if (status < 0)
         return status;
-    const struct ferry_network *network = ferry_transport_at(status)->network;
+    const struct ferry_transport *table = ferry_transport_at(status);
     const struct ferry_transport_host host = ferry_transport_host_of(comm);
-    status = network && network->try_provider ? network->try_provider(&host, index, &found) : FERRY_OK;
+    status = table->try_provider ? table->try_provider(&host, index, &found) : FERRY_OK;
     ferry_copy_sized(info, size, &found, sizeof(found));
     return status;
 }

@@ -54,10 +54,8 @@ int ferry_wireup_establish(ferry_comm *comm, struct ferry_connection *connection
         FERRY_REQUEST_CONNECT, &greeting, sizeof(greeting), &reply, sizeof(reply), NULL, true};
     snprintf(greeting.transport, sizeof(greeting.transport), "%s", proxy->transport->name);
     snprintf(greeting.nic, sizeof(greeting.nic), "%s", connection->iface->host.nic);
-    int status = network->greet(proxy->link, &greeting.greeting);
-    if (status != FERRY_OK)
-        return status;
-    status = ferry_oob_request(comm->oob, proxy->peer, &request, deadline);
+    ferry_blob_set(&greeting.greeting, &proxy->link->conn_info);
+    int status = ferry_oob_request(comm->oob, proxy->peer, &request, deadline);
     connection->fail_cause = status == FERRY_OK ? FERRY_FAILED_ON_NETWORK : FERRY_FAILED_ON_CONTROL_SOCKET;
     if (status != FERRY_OK)
         return status;
@@ -229,7 +227,7 @@ bool ferry_passive_eps_can_shut_out(ferry_comm *comm, int peer)
     bool can = true;
     pthread_mutex_lock(&comm->connections->registering);
     for (const struct ferry_passive_ep *next = comm->connections->passive_eps; next; next = next->next)
-        can &= next->peer != peer || !next->iface->transport->network->needs_posters_help;
+        can &= next->peer != peer || !(next->iface->transport->capabilities & FERRY_CAP_CONNECTIONLESS);
     pthread_mutex_unlock(&comm->connections->registering);
     return can;
 }

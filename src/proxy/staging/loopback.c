@@ -19,7 +19,7 @@ void ferry_loopback_destroy(struct ferry_loopback *loopback)
 {
     for (int i = 0; i < 2; i++)
         if (loopback->loops[i].link)
-            loopback->loops[i].transport->disconnect(loopback->loops[i].link);
+            ferry_link_destroy(loopback->loops[i].transport, loopback->loops[i].link);
 }
 
 int ferry_loopback_submit(struct ferry_loopback *loopback, struct ferry_op *op, struct ferry_error *failure)

@@ -42,21 +42,6 @@ static void ipc_stop(void *state)
     free(ipc);
 }
 
-/* Two nodes may both have fabric handles and yet be in different fabrics. */
-static int ipc_reaches(const struct ferry_locality *here, const struct ferry_locality *there)
-{
-    if (ferry_transport_same_node(here, there) == FERRY_OK)
-        return FERRY_OK;
-    if (!here->sample.has_fabric_handle || !there->sample.has_fabric_handle)
-        return ferry_fail(FERRY_ERR_UNSUPPORTED,
-                          "the peer is on another node, and fabric handles do not work %s",
-                          here->sample.has_fabric_handle ? "there" : "here");
-    if (ferry_gpu_try_segment(here->gpu, &there->sample) != FERRY_OK)
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "the peer is in another NVLink fabric: %s",
-                          ferry_last_error());
-    return FERRY_OK;
-}
-
 static int ipc_connect(void *state, const struct ferry_locality *here, const struct ferry_locality *there,
                        struct ferry_link **link)
 {
@@ -75,11 +60,6 @@ static int ipc_connect(void *state, const struct ferry_locality *here, const str
     ipc->link.multicast_sources = ferry_copy_thread_multicast_sources(ipc->state.copy_thread);
     *link = &ipc->link;
     return FERRY_OK;
-}
-
-static void ipc_disconnect(struct ferry_link *link)
-{
-    free(link);
 }
 
 static int ipc_attach(struct ferry_link *link, const struct ferry_mem_handle *mem_handle,
@@ -123,12 +103,11 @@ static bool ipc_progress(struct ferry_link *link, struct ferry_op_queue *complet
 
 const struct ferry_transport ferry_cuda_ipc_transport = {
     .name = "cuda_ipc",
-    .capabilities = FERRY_CAP_ORDERED | FERRY_CAP_GPU_MEMORY | FERRY_CAP_MAPS | FERRY_CAP_STRIDES,
+    .capabilities = FERRY_CAP_ORDERED | FERRY_CAP_GPU_MEMORY | FERRY_CAP_MAPS | FERRY_CAP_STRIDES |
+                    FERRY_CAP_NVLINK_FABRIC,
     .start = ipc_start,
     .stop = ipc_stop,
-    .reaches = ipc_reaches,
     .connect = ipc_connect,
-    .disconnect = ipc_disconnect,
     .attach = ipc_attach,
     .takes_run = ipc_takes_run,
     .submit = ipc_submit,

@@ -12,18 +12,6 @@ struct shm_link {
     uint64_t budget;             /* bytes that submit() may still copy before the next progress() */
 };
 
-static int shm_start(const struct ferry_transport_host *host, void **state)
-{
-    (void)host;
-    *state = NULL;
-    return FERRY_OK;
-}
-
-static void shm_stop(void *state)
-{
-    (void)state;
-}
-
 static int shm_connect(void *state, const struct ferry_locality *here, const struct ferry_locality *there,
                        struct ferry_link **link)
 {
@@ -36,11 +24,6 @@ static int shm_connect(void *state, const struct ferry_locality *here, const str
     shm->budget = SLICE;
     *link = &shm->link;
     return FERRY_OK;
-}
-
-static void shm_disconnect(struct ferry_link *link)
-{
-    free(link);
 }
 
 static int shm_attach(struct ferry_link *link, const struct ferry_mem_handle *mem_handle,
@@ -88,11 +71,7 @@ static bool shm_progress(struct ferry_link *link, struct ferry_op_queue *complet
 const struct ferry_transport ferry_shm_transport = {
     .name = "shm",
     .capabilities = FERRY_CAP_ORDERED | FERRY_CAP_MAPS | FERRY_CAP_STRIDES,
-    .start = shm_start,
-    .stop = shm_stop,
-    .reaches = ferry_transport_same_node,
     .connect = shm_connect,
-    .disconnect = shm_disconnect,
     .attach = shm_attach,
     .submit = shm_submit,
     .progress = shm_progress,

@@ -62,8 +62,7 @@ struct call {
 
 static void discard_and_free(struct call *call, bool has_succeeded)
 {
-    if (call->discard)
-        call->discard(call->argument, has_succeeded);
+    call->discard(call->argument, has_succeeded);
     free(call);
 }
 
@@ -136,8 +135,7 @@ int ferry_progress_try(struct ferry_progress_thread *thread, const struct ferry_
 {
     struct call *call = malloc(sizeof(*call));
     if (!call) {
-        if (discard)
-            discard(argument, false);
+        discard(argument, false);
         return ferry_fail_memory("a call of a network library");
     }
     *call = (struct call){.thread = thread, .function = function, .argument = argument, .discard = discard};
@@ -206,13 +204,14 @@ static bool serve(struct ferry_progress_thread *thread)
 {
     bool moved = thread->ops && thread->ops->progress(thread);
     activate_notified(thread);
-    for (struct ferry_progress_cb **place = &thread->busy; *place;) {
-        struct ferry_progress_cb *callback = *place;
-        callback->busy = callback->serve(callback, &moved);
-        if (callback->busy)
-            place = &callback->next_busy;
-        else
-            *place = callback->next_busy;
+    /* A callback may activate another, so it walks a list of its own. */
+    struct ferry_progress_cb *next = thread->busy;
+    thread->busy = NULL;
+    for (struct ferry_progress_cb *callback; (callback = next);) {
+        next = callback->next_busy;
+        callback->busy = false;
+        if (callback->serve(callback, &moved))
+            ferry_progress_activate(thread, callback);
     }
     return moved;
 }

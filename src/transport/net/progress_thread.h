@@ -1,6 +1,6 @@
 /*
- * The one thread that ops a network library. Such a library may wait, allocate and call CUDA, and may carry
- * out a peer's put only when it is polled. So this cannot be the proxy.
+ * The one thread that calls a network library. Such a library may wait, allocate and call CUDA, and may apply
+ * a peer's put only when it is polled. So this cannot be the proxy.
  */
 #ifndef FERRY_TRANSPORT_NET_PROGRESS_THREAD_H
 #define FERRY_TRANSPORT_NET_PROGRESS_THREAD_H
@@ -12,15 +12,15 @@
 
 #define FERRY_CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 
-/* Set-up work for the thread, inside what it concerns. Chores are done in order, and one may free itself. */
+/* Set-up work, embedded in the object that it concerns. Calls run in order, and one may free itself. */
 struct ferry_deferred_call {
     void (*run)(struct ferry_deferred_call *deferred);
     struct ferry_deferred_call *next;
 };
 
-/* Work on the data path. Once it has been notified for, the thread serves it until it has nothing left. */
+/* Work on the data path. After a notification, the thread calls it in every round until it returns false. */
 struct ferry_progress_cb {
-    bool (*serve)(struct ferry_progress_cb *callback, bool *moved); /* returns whether it has */
+    bool (*serve)(struct ferry_progress_cb *callback, bool *moved);
     atomic_bool notified;
     bool busy;
     struct ferry_progress_cb *next_notified, *next_busy;
@@ -32,8 +32,8 @@ struct ferry_progress_ops {
     /* Polls the library. Returns whether anything moved. */
     bool (*progress)(struct ferry_progress_thread *thread);
     /*
-     * Has `events`, which it may change, become ready at the library's next work. Returns how long the thread
-     * may sleep, or 0.
+     * Makes `events`, which it may change, become ready when the library next has work. Returns how long the
+     * thread may sleep, or 0.
      */
     uint64_t (*arm)(struct ferry_progress_thread *thread);
 };
@@ -51,9 +51,9 @@ struct ferry_progress_thread {
     atomic_bool has_calls, sleeps;
 
     alignas(64) _Atomic uint64_t rounds; /* stands still while the thread is stuck */
-    const struct ferry_progress_ops
-        *ops;   /* NULL while the library is not open; the thread's, as is the sleep_in_poll */
-    int events; /* the library's descriptor, or -1 */
+    /* Only the thread uses the rest. */
+    const struct ferry_progress_ops *ops; /* NULL while the library is not open */
+    int events;                           /* the library's descriptor, or -1 */
     struct ferry_progress_cb *busy;
     struct ferry_backoff backoff;
     bool ends;
@@ -62,38 +62,37 @@ struct ferry_progress_thread {
 int ferry_progress_start(struct ferry_progress_thread *thread, const char *name,
                          const struct ferry_backoff_config *backoff_config);
 
-/* Once its chores are done, the thread makes this last call and ends. */
+/* After the deferred calls, the thread makes this last call and ends. */
 void ferry_progress_end(struct ferry_progress_thread *thread, int (*function)(void *), void *argument);
 
-/* Does not wait for it. */
+/* Queues a call, and does not wait for it. */
 void ferry_progress_defer(struct ferry_progress_thread *thread, struct ferry_deferred_call *deferred,
                           void (*run)(struct ferry_deferred_call *));
 
 /*
- * Waits for the thread to make the call, and passes on how it ended. It has no deadline, so it is for the
+ * Waits for the thread to make the call, and returns its status. It has no deadline, so it is for the
  * service thread, and for starting the library.
  */
 int ferry_progress_call(struct ferry_progress_thread *thread, int (*function)(void *), void *argument);
 
 /*
  * The same, but it gives up at the host's timeout or abort, and the call may then still be under way. So
- * after any failure `argument` goes to `discard`, which may be NULL, and which the thread tells if the call
- * succeeded.
+ * after any failure `discard` gets `argument`, and learns whether the call succeeded in the end.
  */
 int ferry_progress_try(struct ferry_progress_thread *thread, const struct ferry_transport_host *host,
                        int (*function)(void *), void (*discard)(void *argument, bool has_succeeded),
                        void *argument);
 
-/* Takes no lock. One thread at a time wakeups for a callback. */
+/* Takes no lock. Only one thread at a time may notify a given callback. */
 void ferry_progress_notify(struct ferry_progress_thread *thread, struct ferry_progress_cb *callback);
 
-/* The sleep_in_poll is for the thread. This has a callback served, as a ring does. */
+/* The rest is for the progress thread itself. This has the effect of a notification. */
 void ferry_progress_activate(struct ferry_progress_thread *thread, struct ferry_progress_cb *callback);
 
-/* Forgets a callback that nobody will ring for again. */
+/* Forgets a callback that nobody will notify again. */
 void ferry_progress_remove(struct ferry_progress_thread *thread, struct ferry_progress_cb *callback);
 
-/* Deals with what has arrived, and with the tasks that were notified for. */
+/* Polls the library and serves the callbacks until nothing moves. */
 void ferry_progress_drain(struct ferry_progress_thread *thread);
 
 #endif

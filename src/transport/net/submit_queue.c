@@ -3,8 +3,8 @@
 #include <string.h>
 
 /* It includes the library's own wire-up, which takes UCX seconds on a slow or busy node. */
-#define PROOF_NS (15 * FERRY_SECOND)
-#define PROOF_POLL_NS (50 * FERRY_US)
+#define PROBE_NS (15 * FERRY_SECOND)
+#define PROBE_POLL_NS (50 * FERRY_US)
 
 void ferry_submit_queue_init(struct ferry_submit_queue *queue, struct ferry_progress_thread *thread,
                              const struct ferry_error *failure,
@@ -19,7 +19,7 @@ void ferry_submit_queue_init(struct ferry_submit_queue *queue, struct ferry_prog
 static void kick(struct ferry_submit_queue *queue)
 {
     queue->kicked = queue->added;
-    atomic_store_explicit(&queue->published, queue->added, memory_order_release); /* [jobs] */
+    atomic_store_explicit(&queue->published, queue->added, memory_order_release); /* [descs] */
     ferry_progress_notify(queue->thread, &queue->callback);
 }
 
@@ -40,16 +40,16 @@ bool ferry_submit_queue_progress(struct ferry_submit_queue *queue, struct ferry_
     return queue->returned != queue->added;
 }
 
-void ferry_submit_queue_abort_link(struct ferry_submit_queue *queue)
+void ferry_submit_queue_abort(struct ferry_submit_queue *queue)
 {
     atomic_store(&queue->aborted, true);
     ferry_progress_notify(queue->thread, &queue->callback);
 }
 
-int ferry_submit_queue_prove(struct ferry_submit_queue *queue, void *key, uint64_t address,
+int ferry_submit_queue_probe(struct ferry_submit_queue *queue, void *key, uint64_t address,
                              const struct ferry_wait_limit *limit)
 {
-    const uint64_t soon = ferry_deadline(PROOF_NS);
+    const uint64_t soon = ferry_deadline(PROBE_NS);
     struct ferry_net_desc *desc = &queue->descs[queue->added++ % FERRY_SUBMIT_QUEUE_DEPTH];
     *desc = (struct ferry_net_desc){.kind = FERRY_OP_GET,
                                     .local = (char *)&desc->value,
@@ -63,7 +63,7 @@ int ferry_submit_queue_prove(struct ferry_submit_queue *queue, void *key, uint64
             return status;
         if (ferry_expired(soon < limit->deadline ? soon : limit->deadline))
             return FERRY_ERR_TIMEOUT;
-        ferry_sleep(PROOF_POLL_NS);
+        ferry_sleep(PROBE_POLL_NS);
     }
     queue->returned = queue->added;
     return atomic_load(&queue->succeeded) == queue->added ? FERRY_OK : ferry_error_raise(queue->failure);

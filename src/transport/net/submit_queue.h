@@ -22,9 +22,9 @@ struct ferry_net_desc {
 
 struct ferry_submit_queue {
     struct ferry_progress_thread *thread;
-    const struct ferry_error *failure; /* the thread's, which it fills in before it fails a descriptor */
+    const struct ferry_error *failure; /* the thread fills it in before it fails a descriptor */
 
-    alignas(64) uint64_t added; /* the proxy's */
+    alignas(64) uint64_t added; /* only the proxy uses this group */
     uint64_t kicked, returned;
     struct ferry_op_queue in_flight;
 
@@ -33,9 +33,9 @@ struct ferry_submit_queue {
     struct ferry_progress_cb callback;
 
     alignas(64) _Atomic uint64_t succeeded;
-    _Atomic uint64_t ended; /* landed, or failed */
+    _Atomic uint64_t ended; /* succeeded or failed */
 
-    alignas(64) uint64_t taken; /* the thread's */
+    alignas(64) uint64_t taken; /* only the progress thread uses this group */
     uint64_t taken_bytes;       /* of the next descriptor */
     struct ferry_net_desc descs[FERRY_SUBMIT_QUEUE_DEPTH];
 };
@@ -47,7 +47,7 @@ void ferry_submit_queue_init(struct ferry_submit_queue *queue, struct ferry_prog
 
 /* ---- For whoever drives the link ---- */
 
-/* Leaves `is_on_gpu` and `known` to the caller. Returns NULL if there is no room. */
+/* Leaves `is_on_gpu` and `local_handle` to the caller. Returns NULL if there is no room. */
 static inline struct ferry_net_desc *ferry_submit_queue_add(struct ferry_submit_queue *queue,
                                                             struct ferry_op *op)
 {
@@ -73,19 +73,19 @@ static inline struct ferry_net_desc *ferry_submit_queue_add(struct ferry_submit_
 bool ferry_submit_queue_progress(struct ferry_submit_queue *queue, struct ferry_op_queue *completed,
                                  struct ferry_error *failure);
 
-void ferry_submit_queue_abort_link(struct ferry_submit_queue *queue);
+void ferry_submit_queue_abort(struct ferry_submit_queue *queue);
 
 /*
- * Proves a link before its first op, by reading a word of the peer's into the descriptor's `value`. If no
+ * Tests a link before its first op, by reading a word of the peer's into the descriptor's `value`. If no
  * answer comes in 15 seconds, it returns FERRY_ERR_TIMEOUT and leaves the reason to the caller. After any
- * failure the link is only good for being severed or disconnected.
+ * failure the link can only be aborted or disconnected.
  */
-int ferry_submit_queue_prove(struct ferry_submit_queue *queue, void *key, uint64_t address,
+int ferry_submit_queue_probe(struct ferry_submit_queue *queue, void *key, uint64_t address,
                              const struct ferry_wait_limit *limit);
 
 /* ---- For the thread ---- */
 
-/* [jobs] Pairs with the release in kick(). */
+/* [descs] Pairs with the release in kick(). */
 static inline uint64_t ferry_submit_queue_published(struct ferry_submit_queue *queue)
 {
     return atomic_load_explicit(&queue->published, memory_order_acquire);
@@ -96,7 +96,7 @@ static inline struct ferry_net_desc *ferry_submit_queue_next(struct ferry_submit
     return &queue->descs[queue->taken % FERRY_SUBMIT_QUEUE_DEPTH];
 }
 
-/* That much more of the next descriptor has been sent. */
+/* A batch has taken that many more bytes of the next descriptor. */
 static inline void ferry_submit_queue_take(struct ferry_submit_queue *queue, uint64_t bytes)
 {
     const bool is_whole = queue->taken_bytes + bytes == ferry_submit_queue_next(queue)->bytes;
@@ -104,7 +104,7 @@ static inline void ferry_submit_queue_take(struct ferry_submit_queue *queue, uin
     queue->taken_bytes = is_whole ? 0 : queue->taken_bytes + bytes;
 }
 
-/* So many descriptors have ended since the start. Those that have not landed have failed. */
+/* So many descriptors have ended since the start. The new ones have all succeeded, or all failed. */
 static inline void ferry_submit_queue_end(struct ferry_submit_queue *queue, uint64_t descs,
                                           bool have_succeeded)
 {

@@ -41,7 +41,7 @@ struct provider {
     bool calls_cuda; /* and so injects nothing */
 };
 
-enum { INJECT_BYTES = 32, QUEUE_DEPTH = 48, MOST_PIECES = 4 };
+enum { INJECT_BYTES = 64, QUEUE_DEPTH = 48, MOST_PIECES = 4 };
 
 const struct provider *provider_named(const char *name);
 

@@ -1,18 +1,12 @@
 #include "transport/net/ofi/endpoint.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 #include "base/secret.h"
 #include "transport/net/ofi/provider.h"
 
 /* FI_OPT_CUDA_API_PERMITTED, which the headers of 1.17 lack. */
 enum { CUDA_API_PERMITTED = FI_OPT_FI_HMEM_P2P + 2 };
 
-enum { COMPLETIONS_AT_ONCE = 64, KEY_TRIES = 8, CQ_POLLS_PER_EQ_POLL = 1024, MOST_WARNINGS = 4 };
-
-/* A later library than the headers may take its structs to be longer. */
-enum { ROOM_TO_GROW = 256 };
+enum { KEY_TRIES = 8 };
 
 #define TRY(endpoint, call, ...) check(endpoint, call(__VA_ARGS__), #call)
 
@@ -21,7 +15,7 @@ static int check(const struct ferry_ofi_endpoint *endpoint, int code, const char
     return code == 0 ? FERRY_OK : ferry_ofi_fail(endpoint->provider, code, "%s on %s", call, endpoint->nic);
 }
 
-/* ---- Beginning and end ---- */
+/* ---- Opening and closing ---- */
 
 static int open_cq(struct ferry_ofi_endpoint *endpoint)
 {
@@ -94,7 +88,7 @@ static int bind_eq(struct ferry_ofi_endpoint *endpoint)
 static int enable(struct ferry_ofi_endpoint *endpoint)
 {
     struct fid_ep *handle = endpoint->handle;
-    size_t bytes = sizeof(endpoint->address.data) - 1;
+    size_t bytes = sizeof(endpoint->address) - 1;
     int status = endpoint->gpu_use == FERRY_OFI_GPU_BY_NIC ? forbid_cuda_calls(endpoint) : FERRY_OK;
     if (status == FERRY_OK)
         status = TRY(endpoint, fi_ep_bind, handle, &endpoint->av->fid, 0);
@@ -105,8 +99,8 @@ static int enable(struct ferry_ofi_endpoint *endpoint)
     if (status == FERRY_OK)
         status = TRY(endpoint, fi_enable, handle);
     if (status == FERRY_OK)
-        status = TRY(endpoint, fi_getname, &handle->fid, endpoint->address.data, &bytes);
-    endpoint->address.bytes = bytes;
+        status = TRY(endpoint, fi_getname, &handle->fid, endpoint->address, &bytes);
+    endpoint->address_bytes = bytes;
     return status;
 }
 
@@ -136,7 +130,7 @@ static bool demands(const struct ferry_ofi_endpoint *endpoint, int mode)
 
 void ferry_ofi_endpoint_shut(struct ferry_ofi_endpoint *endpoint)
 {
-    /* It cannot be closed while regions are bound to it. */
+    /* It cannot be closed while memory is bound to it. */
     while (endpoint->mrs && demands(endpoint, FI_MR_ENDPOINT))
         ferry_ofi_deregister(endpoint->mrs);
     if (endpoint->handle && TRY(endpoint, fi_close, &endpoint->handle->fid) != FERRY_OK)
@@ -162,79 +156,7 @@ void ferry_ofi_endpoint_close(struct ferry_ofi_endpoint *endpoint)
     *endpoint = (struct ferry_ofi_endpoint){.events = -1};
 }
 
-/* ---- Completions ---- */
-
-void ferry_ofi_endpoint_warn(struct ferry_ofi_endpoint *endpoint, long code, const char *what)
-{
-    if (endpoint->warnings == MOST_WARNINGS)
-        return;
-    endpoint->warnings++;
-    ferry_log(FERRY_LOG_INFO, "provider %s: %s on %s has failed: %s", endpoint->provider, what, endpoint->nic,
-              ferry_fi.strerror((int)labs(code)));
-}
-
-/* EFA queues them as ordinary events. The peer's own operation fails too. */
-static void poll_eq(struct ferry_ofi_endpoint *endpoint)
-{
-    for (ssize_t bytes = 1; bytes > 0;) {
-        union {
-            struct fi_eq_err_entry entry;
-            char room[ROOM_TO_GROW];
-        } failure = {.room = ""};
-        uint32_t event = 0;
-        bytes = fi_eq_read(endpoint->eq, &event, &failure, sizeof(failure), 0);
-        if (bytes == -FI_EAVAIL)
-            bytes = fi_eq_readerr(endpoint->eq, &failure.entry, 0);
-        if (bytes > 0)
-            ferry_ofi_endpoint_warn(endpoint, failure.entry.err, "a peer's operation");
-    }
-}
-
-static bool take_failure(struct ferry_ofi_endpoint *endpoint)
-{
-    union {
-        struct fi_cq_err_entry entry;
-        char room[ROOM_TO_GROW];
-    } failure = {.room = ""};
-    const struct fi_cq_err_entry *entry = &failure.entry;
-    char text[FERRY_REASON_BYTES] = "";
-    if (fi_cq_readerr(endpoint->cq, &failure.entry, 0) <= 0)
-        return false;
-    /* An injected message has no context, and is sent again if it is missed. */
-    struct ferry_ofi_request *request = entry->op_context;
-    if (!request) {
-        ferry_ofi_endpoint_warn(endpoint, entry->err, "a message");
-        return true;
-    }
-    const char *words = entry->prov_errno == 0 ? NULL
-                                               : fi_cq_strerror(endpoint->cq, entry->prov_errno,
-                                                                entry->err_data, text, sizeof(text));
-    /* Providers differ in the sign. */
-    request->end(request, 0,
-                 entry->err < 0   ? entry->err
-                 : entry->err > 0 ? -entry->err
-                                  : -FI_EOTHER,
-                 words ? words : "");
-    return true;
-}
-
-bool ferry_ofi_endpoint_poll(struct ferry_ofi_endpoint *endpoint)
-{
-    struct fi_cq_msg_entry entries[COMPLETIONS_AT_ONCE];
-    const ssize_t count = fi_cq_read(endpoint->cq, entries, COMPLETIONS_AT_ONCE);
-    for (ssize_t i = 0; i < count; i++) {
-        struct ferry_ofi_request *request = entries[i].op_context;
-        if (request)
-            request->end(request, entries[i].len, 0, "");
-    }
-    if (endpoint->eq && ++endpoint->polls % CQ_POLLS_PER_EQ_POLL == 0)
-        poll_eq(endpoint);
-    if (count < 0 && count != -FI_EAGAIN && count != -FI_EAVAIL)
-        ferry_ofi_endpoint_warn(endpoint, count, "fi_cq_read");
-    return count == -FI_EAVAIL ? take_failure(endpoint) : count > 0;
-}
-
-/* ---- Regions ---- */
+/* ---- Registered memory ---- */
 
 /* Whoever knows the key can write to the memory, so it is as random as the provider allows. */
 static int register_under_any_key(struct ferry_ofi_endpoint *endpoint, struct fi_mr_attr *wanted,
@@ -266,7 +188,7 @@ int ferry_ofi_register(struct ferry_ofi_endpoint *endpoint, void *base, size_t b
     const bool is_exposed = (access & (FI_REMOTE_READ | FI_REMOTE_WRITE)) != 0;
     union {
         struct fi_mr_attr attributes;
-        char room[ROOM_TO_GROW];
+        char room[FERRY_OFI_ROOM_TO_GROW];
     } wanted = {.room = ""};
     struct fid_mr *handle = NULL;
     *mr = (struct ferry_ofi_mr){.handle = NULL};

@@ -1,6 +1,5 @@
 #include "transport/net/ofi/provider.h"
 
-#include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -34,15 +33,6 @@ enum ferry_ofi_tier ferry_ofi_tier_of(const char *provider)
 bool ferry_ofi_uses_sockets(const char *provider)
 {
     return IS_AMONG(provider, "tcp", "net", "udp", "sockets");
-}
-
-bool ferry_ofi_has_own_nics(void)
-{
-    glob_t found = {0};
-    const bool has_some =
-        glob("/sys/{class/cxi/cxi*,bus/pci/drivers/efa/*:*}", GLOB_BRACE | GLOB_NOSORT, NULL, &found) == 0;
-    globfree(&found);
-    return has_some;
 }
 
 /* Layers and hooks are listed as providers too. */

@@ -40,7 +40,4 @@ int ferry_ofi_list_providers(struct ferry_ofi_providers *providers);
 int ferry_ofi_choose_nic(const char *provider, const struct ferry_transport_host *host, bool with_gpu,
                          struct fi_info **info);
 
-/* Whether the node has an EFA or Slingshot NIC. It does not load the library. */
-bool ferry_ofi_has_own_nics(void);
-
 #endif

@@ -1,68 +1,59 @@
-/* Opening an iface's endpoint: the search for the best provider that works. */
+/* The search for the best provider that works. */
 #include <stdlib.h>
 #include <string.h>
 
-#include "transport/net/ofi/iface.h"
+#include "transport/net/ofi/ctx.h"
 
-void ferry_ofi_iface_close_endpoint(struct ferry_ofi_iface *iface)
+void ferry_ofi_close(struct ferry_am_ctx *ctx)
 {
-    ferry_ofi_endpoint_shut(&iface->endpoint);
-    ferry_ofi_deregister(&iface->office.mr);
-    ferry_ofi_endpoint_close(&iface->endpoint);
+    struct ferry_ofi_ctx *ofi = (struct ferry_ofi_ctx *)ctx;
+    ferry_ofi_endpoint_shut(&ofi->endpoint);
+    ferry_ofi_deregister(&ofi->buf_mr);
+    ferry_ofi_endpoint_close(&ofi->endpoint);
+    free(ofi->buf_memory);
+    ofi->buf_memory = NULL;
 }
 
-static int try_provider(struct ferry_ofi_iface *iface, const char *provider, enum ferry_ofi_gpu_use gpu_use)
+static int try_provider(struct ferry_ofi_ctx *ofi, const char *provider, enum ferry_ofi_gpu_use gpu_use)
 {
     struct ferry_error error = {FERRY_OK, ""};
     struct fi_info *info = NULL;
-    int status = ferry_ofi_choose_nic(provider, &iface->host, gpu_use != FERRY_OFI_NO_GPU, &info);
+    int status = ferry_ofi_choose_nic(provider, &ofi->am.iface->host, gpu_use != FERRY_OFI_NO_GPU, &info);
     if (status != FERRY_OK)
         return status;
-    status = ferry_ofi_endpoint_open(&iface->endpoint, info, gpu_use);
-    ferry_error_keep(&error,
-                     status == FERRY_OK ? ferry_ofi_mail_expect(&iface->office, &iface->endpoint) : status);
+    status = ferry_ofi_endpoint_open(&ofi->endpoint, info, gpu_use);
+    ferry_error_keep(&error, status == FERRY_OK ? ferry_ofi_create_bufs(ofi) : status);
     if (error.status != FERRY_OK)
-        ferry_ofi_iface_close_endpoint(iface);
+        ferry_ofi_close(&ofi->am);
     return ferry_error_raise(&error);
 }
 
-static int check_gpu(const struct ferry_transport_host *host)
-{
-    if (host->gpu < 0)
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "this rank has no GPU");
-    if (host->options->gpu_direct == FERRY_GPU_DIRECT_NO)
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "FERRY_GPU_DIRECT is no");
-    /* libfabric has no call that makes a get show in such a GPU. */
-    if (host->options->gpu_direct == FERRY_AUTO && !ferry_gpu_rdma_abilities(host->gpu).orders_writes)
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "this GPU's kernels may see a NIC's writes late");
-    return ferry_gpu_adopt_thread(host->gpu);
-}
-
 struct search {
-    struct ferry_ofi_iface *iface;
+    struct ferry_ofi_ctx *ofi;
+    struct ferry_am_iface *iface;
     const char *only;
     struct ferry_ofi_providers providers;
     struct ferry_error not_direct[FERRY_OFI_MOST_PROVIDERS];
-    struct ferry_error failure; /* the one that tells most */
+    struct ferry_error failure; /* the most informative so far */
 };
 
 static int try_with_gpu(struct search *search, unsigned index)
 {
-    struct ferry_ofi_iface *iface = search->iface;
+    const struct ferry_am_iface *iface = search->iface;
     const char *provider = search->providers.names[index];
     if (iface->not_direct.status != FERRY_OK)
         return ferry_error_raise(&iface->not_direct);
     if (ferry_ofi_uses_sockets(provider))
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "sockets do not reach it");
-    return try_provider(iface, provider,
+    return try_provider(search->ofi, provider,
                         iface->host.options->gpu_direct == FERRY_AUTO ? FERRY_OFI_GPU_BY_NIC
                                                                       : FERRY_OFI_GPU_BY_ANY_MEANS);
 }
 
-/* Returns whether it works. A provider that has no device here says least. */
+/* Returns whether it works. That a provider has no device here is the least informative failure. */
 static bool try_without_gpu(struct search *search, unsigned index)
 {
-    const int status = try_provider(search->iface, search->providers.names[index], FERRY_OFI_NO_GPU);
+    const int status = try_provider(search->ofi, search->providers.names[index], FERRY_OFI_NO_GPU);
     if (status == FERRY_OK) {
         search->iface->not_direct = search->not_direct[index];
         return true;
@@ -105,7 +96,8 @@ static int choose(struct search *search)
     const int status = ferry_ofi_list_providers(&search->providers);
     if (status != FERRY_OK)
         return status;
-    ferry_error_keep(&search->iface->not_direct, check_gpu(&search->iface->host));
+    if (search->iface->not_direct.status == FERRY_OK)
+        ferry_error_keep(&search->iface->not_direct, ferry_am_use_gpu(&search->iface->host));
     /* One that is there and has failed may be replaced by tcp, but by nothing worse. */
     for (enum ferry_ofi_tier tier = 0;
          tier < FERRY_OFI_TIERS && (tier <= FERRY_OFI_TCP || search->failure.status == FERRY_OK); tier++)
@@ -118,7 +110,7 @@ static int choose(struct search *search)
                       named ? " for FI_PROVIDER=" : "", named ? named : "", ferry_fi.strerror(FI_ENODATA));
 }
 
-int ferry_ofi_iface_open_endpoint(struct ferry_ofi_iface *iface, const char *provider)
+int ferry_ofi_open_best(struct ferry_ofi_ctx *ofi, const char *only)
 {
-    return choose(&(struct search){iface, provider, .failure.status = FERRY_OK});
+    return choose(&(struct search){ofi, ofi->am.iface, only, .failure.status = FERRY_OK});
 }

@@ -139,7 +139,7 @@ static bool is_for_one_node(const char *name)
 }
 
 /* Within a node Ferry has its own, and a word that the kernel copies between processes may tear. */
-static int choose_transports(ucp_config_t *config, enum ferry_ucx_side side)
+static int choose_transports(ucp_config_t *config, enum ferry_am_side side)
 {
     char given[VALUE_BYTES];
     char chosen[VALUE_BYTES + 8] = "";
@@ -148,8 +148,8 @@ static int choose_transports(ucp_config_t *config, enum ferry_ucx_side side)
     if (status != FERRY_OK)
         return status;
     if (strcmp(given, "all") == 0)
-        return change_setting(config, "TLS", side == FERRY_UCX_HOST ? "^sm,cuda" : "^sm,cuda_ipc");
-    if (side == FERRY_UCX_GPU)
+        return change_setting(config, "TLS", side == FERRY_AM_HOST ? "^sm,cuda" : "^sm,cuda_ipc");
+    if (side == FERRY_AM_GPU)
         return FERRY_OK;
     if (given[0] == '^')
         ferry_append(chosen, sizeof(chosen), "%s,sm,cuda", given);
@@ -224,20 +224,20 @@ static int configure_tcp(ucp_config_t *config, struct ferry_ucx_context *context
     return status == FERRY_OK ? prefer(config, "TCP_", "TX_SEG_SIZE", "128k") : status;
 }
 
-static int configure(ucp_config_t *config, struct ferry_ucx_context *context, enum ferry_ucx_side side)
+static int configure(ucp_config_t *config, struct ferry_ucx_context *context, enum ferry_am_side side)
 {
     char protocols[VALUE_BYTES];
     int status = read_setting(config, "PROTO_ENABLE", protocols);
     if (status != FERRY_OK)
         return status;
-    if (side == FERRY_UCX_GPU && protocols[0] == 'n')
+    if (side == FERRY_AM_GPU && protocols[0] == 'n')
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "UCX_PROTO_ENABLE is off");
     status = configure_tcp(config, context);
     /* It would let a signal pass its data on the way to memory. */
     if (status == FERRY_OK && has_rdma_devices())
         status = prefer(config, "IB_", "PCI_RELAXED_ORDERING", "0");
     /* The cache patches mmap() and keeps released memory open to the NIC. The new protocols use our keys. */
-    if (status == FERRY_OK && side == FERRY_UCX_HOST && ferry_ucx_is_at_least(16) && protocols[0] != 'n' &&
+    if (status == FERRY_OK && side == FERRY_AM_HOST && ferry_ucx_is_at_least(16) && protocols[0] != 'n' &&
         !getenv("UCX_RCACHE_ENABLE"))
         status = change_setting(config, "RCACHE_ENABLE", "n");
     return status == FERRY_OK ? choose_transports(config, side) : status;
@@ -274,7 +274,7 @@ static int check_for_cuda(const struct ferry_ucx_context *context)
 }
 
 int ferry_ucx_context_open(struct ferry_ucx_context *context, const struct ferry_transport_host *host,
-                           enum ferry_ucx_side side)
+                           enum ferry_am_side side)
 {
     ucp_config_t *config = NULL;
     char device[VALUE_BYTES];
@@ -287,11 +287,5 @@ int ferry_ucx_context_open(struct ferry_ucx_context *context, const struct ferry
     if (status == FERRY_OK)
         status = create(context, config, host->options->nic_atomics == 1, device);
     ferry_ucp.config_release(config);
-    return status == FERRY_OK && side == FERRY_UCX_GPU ? check_for_cuda(context) : status;
-}
-
-void ferry_ucx_context_close(struct ferry_ucx_context *context)
-{
-    if (context->handle)
-        ferry_ucp.cleanup(context->handle);
+    return status == FERRY_OK && side == FERRY_AM_GPU ? check_for_cuda(context) : status;
 }

@@ -1,174 +1,149 @@
-#include "transport/net/ucx/ep.h"
-
-#include <string.h>
-
+/* UCP endpoints, and the messages and RMA that go over them. */
 #include "base/shortage.h"
+#include "transport/net/ucx/worker.h"
 
-static void note_failure(struct ferry_ucx_wire *wire, int status)
+/* UCX calls it from its progress. */
+static void on_error(void *argument, ucp_ep_h handle, ucs_status_t status)
 {
-    ferry_error_keep(&wire->failure, status);
-    atomic_store(&wire->failed, true);
+    struct ferry_am_ep *ep = argument;
+    (void)handle;
+    ferry_ucx_set_error(status, "the connection to rank %d over %s has failed", ep->rank, ep->ctx->nic);
+    ferry_am_ep_fail(ep, FERRY_ERR_PEER_GONE);
 }
 
-/* UCX calls it from progress, where the endpoint may not be closed. */
-static void on_error(void *argument, ucp_ep_h endpoint, ucs_status_t status)
-{
-    struct ferry_ucx_wire *wire = argument;
-    (void)endpoint;
-    ferry_ucx_set_error(status, "the connection to rank %d over %s has failed", wire->peer,
-                        wire->worker->context.devices);
-    note_failure(wire, FERRY_ERR_PEER_GONE);
-}
-
-static void open_endpoint(struct ferry_ucx_wire *wire)
+int ferry_ucx_open_ep(struct ferry_am_ep *ep)
 {
     const ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
                                                   UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                                                   UCP_EP_PARAM_FIELD_ERR_HANDLER,
-                                    .address = (const ucp_address_t *)wire->address,
+                                    .address = ep->address,
                                     .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-                                    .err_handler = {on_error, wire}};
-    const ucs_status_t status = ferry_ucp.ep_create(wire->worker->handle, &params, &wire->endpoint);
-    if (status == UCS_OK)
-        return;
-    wire->endpoint = NULL;
-    note_failure(wire, ferry_ucx_fail(status, "cannot reach rank %d over %s (FERRY_NIC chooses the device)",
-                                      wire->peer, wire->worker->context.devices));
+                                    .err_handler = {on_error, ep}};
+    const ucs_status_t status = ferry_ucp.ep_create(((struct ferry_ucx_worker *)ep->ctx)->handle, &params,
+                                                    &((struct ferry_ucx_ep *)ep)->handle);
+    return status == UCS_OK
+               ? FERRY_OK
+               : ferry_ucx_fail(status, "cannot reach rank %d over %s (FERRY_NIC chooses the device)",
+                                ep->rank, ep->ctx->nic);
 }
 
-/* By force, which needs no peer. Whatever was to land has been flushed. */
-static void close_endpoint(struct ferry_ucx_wire *wire)
+/* By force, which needs no peer. Whatever had to arrive has been flushed. */
+void ferry_ucx_close_ep(struct ferry_am_ep *ep)
 {
+    const struct ferry_ucx_ep *own = (struct ferry_ucx_ep *)ep;
     const ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                         .flags = UCP_EP_CLOSE_FLAG_FORCE};
-    if (wire->worker->office.debt.endpoint == wire->endpoint)
-        ferry_ucx_mail_settle(&wire->worker->office.debt, true);
-    void *request = ferry_ucp.ep_close_nbx(wire->endpoint, &params);
+    void *request = ferry_ucp.ep_close_nbx(own->handle, &params);
     if (UCS_PTR_IS_PTR(request))
         ferry_ucp.request_free(request);
-    if (wire->connecting)
-        ferry_ucp.request_free(wire->connecting);
-    wire->endpoint = NULL;
-    wire->connecting = NULL;
+    if (own->connecting)
+        ferry_ucp.request_free(own->connecting);
 }
 
-bool ferry_ucx_wire_tend(struct ferry_ucx_wire *wire)
+/* ---- Requests ---- */
+
+static int status_of(ucs_status_t status)
 {
-    if (wire->failure.status == FERRY_OK && !wire->endpoint)
-        open_endpoint(wire);
-    if (wire->failure.status != FERRY_OK && wire->endpoint)
-        close_endpoint(wire);
-    return wire->failure.status == FERRY_OK;
+    return status == UCS_OK ? FERRY_OK : ferry_ucx_fail(status, "UCX says");
 }
 
-bool ferry_ucx_wire_is_connected(struct ferry_ucx_wire *wire)
+static int status_of_call(ucs_status_ptr_t result)
+{
+    return UCS_PTR_IS_PTR(result) ? FERRY_IN_FLIGHT : status_of(UCS_PTR_STATUS(result));
+}
+
+static void complete(void *ucp_request, ucs_status_t status, void *request)
+{
+    ferry_am_complete(request, status_of(status));
+    ferry_ucp.request_free(ucp_request);
+}
+
+static void free_header(void *ucp_request, ucs_status_t status, void *header)
+{
+    (void)status;
+    ferry_emergency_free(header);
+    ferry_ucp.request_free(ucp_request);
+}
+
+static ucp_request_param_t params_for(ucp_send_nbx_callback_t callback, void *argument, bool is_on_gpu)
+{
+    return (ucp_request_param_t){.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
+                                                 UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                                 .cb.send = callback,
+                                 .user_data = argument,
+                                 .memory_type = is_on_gpu ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST};
+}
+
+/* ---- Messages ---- */
+
+/*
+ * An endpoint's first message makes UCX send a handshake. UCX fails an assertion if it has had to queue that,
+ * and the peer has died by the time it is written. So the message waits until TCP has connected.
+ */
+static bool is_connected(struct ferry_ucx_ep *own)
 {
     static const ucp_request_param_t plain = {.op_attr_mask = 0};
-    if (wire->is_connected)
+    if (own->is_connected)
         return true;
-    void *flush = wire->connecting ? wire->connecting : ferry_ucp.ep_flush_nbx(wire->endpoint, &plain);
+    void *flush = own->connecting ? own->connecting : ferry_ucp.ep_flush_nbx(own->handle, &plain);
     const ucs_status_t status =
         UCS_PTR_IS_PTR(flush) ? ferry_ucp.request_check_status(flush) : UCS_PTR_STATUS(flush);
-    wire->connecting = status == UCS_INPROGRESS ? flush : NULL;
-    if (UCS_PTR_IS_PTR(flush) && !wire->connecting)
+    own->connecting = status == UCS_INPROGRESS ? flush : NULL;
+    if (UCS_PTR_IS_PTR(flush) && !own->connecting)
         ferry_ucp.request_free(flush);
     if (UCS_STATUS_IS_ERR(status))
-        on_error(wire, wire->endpoint, status);
-    wire->is_connected = status == UCS_OK;
-    return wire->is_connected;
+        on_error(own, own->handle, status);
+    own->is_connected = status == UCS_OK;
+    return own->is_connected;
 }
 
-void ferry_ucx_wire_cut(struct ferry_ucx_wire *wire, int status)
+/* With the reply flag, UCX pairs the two endpoints, and drops a message whose receiver has closed its own. */
+int ferry_ucx_send(struct ferry_am_ep *ep, const struct ferry_am_header *header,
+                   struct ferry_am_segment payload, struct ferry_am_request *request)
 {
-    note_failure(wire, status);
-    ferry_ucx_wire_tend(wire);
+    struct ferry_ucx_ep *own = (struct ferry_ucx_ep *)ep;
+    struct ferry_am_header *copy = request ? NULL : ferry_emergency_alloc(sizeof(*copy));
+    if (request ? !is_connected(own) : !copy)
+        return FERRY_AGAIN;
+    if (copy)
+        *copy = *header;
+    ucp_request_param_t params =
+        copy ? params_for(free_header, copy, false) : params_for(complete, request, false);
+    params.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+    params.flags = UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_REPLY;
+    void *result = ferry_ucp.am_send_nbx(own->handle, FERRY_UCX_AM_ID, copy ? copy : header, sizeof(*header),
+                                         payload.local, payload.bytes, &params);
+    if (copy && !UCS_PTR_IS_PTR(result))
+        ferry_emergency_free(copy);
+    return status_of_call(result);
 }
 
-/* Only this thread frees wires, so one that has been unlisted meanwhile still leads on. */
-void ferry_ucx_wire_cut_all(struct ferry_ucx_worker *worker, const struct ferry_error *why)
+/* ---- RMA. A put's completion says only that its source has been read, so a flush follows. ---- */
+
+int ferry_ucx_rma(struct ferry_am_ep *ep, const struct ferry_am_rma *rma, struct ferry_am_request *request)
 {
-    for (struct ferry_ucx_wire **place = &worker->wires;;) {
-        pthread_mutex_lock(&worker->thread.lock);
-        struct ferry_ucx_wire *wire = *place;
-        pthread_mutex_unlock(&worker->thread.lock);
-        if (!wire)
-            return;
-        ferry_ucx_wire_cut(wire, ferry_error_raise(why));
-        place = &wire->next;
+    ucp_ep_h handle = ((struct ferry_ucx_ep *)ep)->handle;
+    const struct ferry_am_segment *segment = &rma->segments[0];
+    ucp_request_param_t params = params_for(complete, request, rma->is_on_gpu);
+    if (rma->kind == FERRY_RMA_FLUSH) {
+        params.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
+        return status_of_call(ferry_ucp.ep_flush_nbx(handle, &params));
     }
-}
-
-/* A passive endpoint has answered by now, so only the log can have the cause. Its poster sees a broken link.
- */
-static void begin(struct ferry_deferred_call *chore)
-{
-    struct ferry_ucx_wire *wire = FERRY_CONTAINER_OF(chore, struct ferry_ucx_wire, opening);
-    if (!ferry_ucx_wire_tend(wire))
-        ferry_log(FERRY_LOG_WARN, "ucx: %s", wire->failure.reason);
-}
-
-static void end(struct ferry_deferred_call *chore)
-{
-    struct ferry_ucx_wire *wire = FERRY_CONTAINER_OF(chore, struct ferry_ucx_wire, ending);
-    if (wire->endpoint)
-        close_endpoint(wire);
-    ferry_emergency_free(wire);
-}
-
-static struct ferry_ucx_wire *find(const struct ferry_ucx_worker *worker, const void *address, size_t bytes)
-{
-    struct ferry_ucx_wire *wire = worker->wires;
-    while (wire && (wire->address_bytes != bytes || memcmp(wire->address, address, bytes) != 0 ||
-                    atomic_load(&wire->failed)))
-        wire = wire->next;
-    return wire;
-}
-
-static struct ferry_ucx_wire *add(struct ferry_ucx_worker *worker, int peer, const void *address,
-                                  size_t bytes)
-{
-    /* If only one of two ranks has had an endpoint, UCX 1.13 can fail an assertion over their next ones. */
-    struct ferry_ucx_wire *wire = ferry_emergency_alloc(sizeof(*wire) + bytes);
-    if (!wire)
-        return NULL;
-    memset(wire, 0, sizeof(*wire));
-    wire->worker = worker;
-    wire->peer = peer;
-    wire->address_bytes = bytes;
-    memcpy(wire->address, address, bytes);
-    wire->next = worker->wires;
-    worker->wires = wire;
-    return wire;
-}
-
-int ferry_ucx_wire_hold(struct ferry_ucx_worker *worker, int peer, const void *address, size_t bytes,
-                        struct ferry_ucx_wire **wire)
-{
-    pthread_mutex_lock(&worker->thread.lock);
-    struct ferry_ucx_wire *held = find(worker, address, bytes);
-    if (!held)
-        held = add(worker, peer, address, bytes);
-    const bool is_new = held && held->users++ == 0;
-    pthread_mutex_unlock(&worker->thread.lock);
-    if (!held)
-        return ferry_fail_memory("a UCX endpoint");
-    if (is_new)
-        ferry_progress_defer(&worker->thread, &held->opening, begin);
-    *wire = held;
-    return FERRY_OK;
-}
-
-void ferry_ucx_wire_release(struct ferry_ucx_wire *wire)
-{
-    struct ferry_ucx_worker *worker = wire->worker;
-    struct ferry_ucx_wire **place = &worker->wires;
-    pthread_mutex_lock(&worker->thread.lock);
-    const bool was_last = --wire->users == 0;
-    while (was_last && *place != wire)
-        place = &(*place)->next;
-    if (was_last)
-        *place = wire->next;
-    pthread_mutex_unlock(&worker->thread.lock);
-    if (was_last)
-        ferry_progress_defer(&worker->thread, &wire->ending, end);
+    ucp_rkey_h rkey = rma->rkey->uses[ep->ctx->side].handle;
+    const ucs_status_t status = rkey ? UCS_OK : ferry_ucp.ep_rkey_unpack(handle, rma->rkey->packed, &rkey);
+    if (status != UCS_OK)
+        return status_of(status);
+    rma->rkey->uses[ep->ctx->side].handle = rkey;
+    params.op_attr_mask |= segment->local_handle ? UCP_OP_ATTR_FIELD_MEMH : 0;
+    params.memh = segment->local_handle;
+    if (rma->kind == FERRY_RMA_GET)
+        return status_of_call(
+            ferry_ucp.get_nbx(handle, segment->local, segment->bytes, segment->remote, rkey, &params));
+    if (rma->kind == FERRY_RMA_PUT)
+        return status_of_call(
+            ferry_ucp.put_nbx(handle, segment->local, segment->bytes, segment->remote, rkey, &params));
+    params.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
+    params.datatype = ucp_dt_make_contig(sizeof(uint64_t));
+    return status_of_call(ferry_ucp.atomic_op_nbx(handle, UCP_ATOMIC_OP_ADD, segment->local, 1,
+                                                  segment->remote, rkey, &params));
 }

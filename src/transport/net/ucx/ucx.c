@@ -1,167 +1,203 @@
-/* Any network that UCX drives, plain Ethernet too. Here are its start, its end, and the tables. */
+/*
+ * The UCX back end: its workers, its registered memory and its tables. On an RDMA network, ops go by RMA.
+ * Over TCP they go as messages, because UCX's emulation of RMA aborts the target if the poster dies
+ * meanwhile, and spends two system calls on each small put.
+ */
 #include <stdio.h>
-#include <stdlib.h>
 
 #include "base/fork.h"
-#include "base/text.h"
-#include "transport/net/ucx/ep.h"
-#include "transport/net/ucx/link.h"
+#include "transport/net/ucx/worker.h"
 
-static atomic_int instances;
+/* A message fits in one TCP segment with this much to spare, so UCX need not reassemble it. */
+enum { HEADER_ROOM = 1 << 10 };
+
+/* Not all of UCX's pending work makes its descriptor ready, so even a sleeping thread polls now and then. */
+#define BUSY_SLEEP_NS (2 * FERRY_MS)
+#define IDLE_SLEEP_NS (250 * FERRY_MS)
+
+static atomic_int workers;
 static bool is_inherited;
 
-/* UCX would go on using the parent's thread for events, and add the child's sockets to the parent's epoll
- * set. */
+/* UCX would go on using the parent's event thread, and add the child's sockets to the parent's epoll set. */
 FERRY_IN_FORKED_CHILD(disown_ucx)
 {
-    is_inherited = instances > 0;
+    is_inherited = workers > 0;
 }
 
-static int start_gpu_worker(struct ferry_ucx *ucx)
+/* ---- Workers ---- */
+
+static bool progress(struct ferry_progress_thread *thread)
 {
-    if (ucx->host.gpu < 0)
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "this rank has no GPU");
-    if (ucx->host.options->gpu_direct == FERRY_GPU_DIRECT_NO)
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "FERRY_GPU_DIRECT is no");
+    return ferry_ucp.worker_progress(((struct ferry_ucx_worker *)thread)->handle) > 0;
+}
+
+static uint64_t arm(struct ferry_progress_thread *thread)
+{
+    const ucs_status_t armed = ferry_ucp.worker_arm(((struct ferry_ucx_worker *)thread)->handle);
+    return armed == UCS_ERR_BUSY ? 0 : thread->busy || armed != UCS_OK ? BUSY_SLEEP_NS : IDLE_SLEEP_NS;
+}
+
+static ucs_status_t receive(void *ctx, const void *header, size_t header_bytes, void *payload, size_t bytes,
+                            const ucp_am_recv_param_t *details)
+{
+    const bool is_eager = !(details->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV);
+    ferry_am_receive(ctx, header, is_eager ? header_bytes : 0, payload, bytes);
+    return UCS_OK;
+}
+
+static int prepare_gpu_thread(const struct ferry_am_iface *iface)
+{
     /* The older protocols take the target of an emulated put for host memory, and crash. */
     if (!ferry_ucx_is_at_least(16))
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "UCX can move it only from 1.16 on");
-    /* There it is no RMA: the target awaits a copy of each segment, and aborts if the poster dies. */
-    if (ucx->workers[FERRY_UCX_HOST]->context.has_only_tcp && ucx->host.options->gpu_direct == FERRY_AUTO)
+    /* There the target awaits a copy of each segment, and aborts if the poster dies. */
+    if (!iface->traits.has_rma && iface->host.options->gpu_direct == FERRY_AUTO)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "over TCP, UCX would only emulate it");
-    /* UCX has no call that makes a get show in such a GPU. */
-    if (!ferry_gpu_rdma_abilities(ucx->host.gpu).orders_writes && ucx->host.options->gpu_direct == FERRY_AUTO)
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "this GPU's kernels may see a NIC's writes late");
-    return ferry_ucx_worker_start(&ucx->host, FERRY_UCX_GPU, &ucx->workers[FERRY_UCX_GPU]);
+    return ferry_am_use_gpu(&iface->host);
 }
 
-static void ucx_destroy(void *state)
+static void describe(struct ferry_am_iface *iface, const struct ferry_ucx_context *context)
 {
-    struct ferry_ucx *ucx = state;
-    if (ucx->beacon_key)
-        ferry_ucx_deregister(ucx->beacon_key);
-    for (int side = 0; side < FERRY_UCX_SIDES; side++)
-        if (ucx->workers[side])
-            ferry_ucx_worker_destroy(ucx->workers[side]);
-    free(ucx);
-    instances--;
+    iface->traits = (struct ferry_am_traits){.max_payload = context->segment_bytes - HEADER_ROOM,
+                                             .has_rma = !context->has_only_tcp};
+    /* UCX's own messages differ between releases, and it aborts on what it cannot read. */
+    snprintf(iface->traits.name, sizeof(iface->traits.name), "UCX %u.%u", ferry_ucp.major, ferry_ucp.minor);
+    snprintf(iface->state.description, sizeof(iface->state.description), "%s.%u on %s", iface->traits.name,
+             ferry_ucp.patch, context->devices);
+    /* UCX's new protocols have no atomics in the error mode PEER. */
+    iface->does_adds =
+        iface->host.options->nic_atomics == 1 && (context->has_only_tcp || !ferry_ucx_is_at_least(16));
 }
 
-static int ucx_start(const struct ferry_transport_host *host, void **state)
+static int open_worker(struct ferry_am_ctx *ctx)
+{
+    struct ferry_ucx_worker *worker = (struct ferry_ucx_worker *)ctx;
+    const ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                        .thread_mode = UCS_THREAD_MODE_SINGLE};
+    const ucp_am_handler_param_t handler = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
+                      UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = FERRY_UCX_AM_ID,
+        .flags = UCP_AM_FLAG_WHOLE_MSG,
+        .cb = receive,
+        .arg = ctx};
+    ucp_worker_attr_t attributes = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
+    workers++;
+    ferry_ucx_capture_log();
+    int status = ctx->side == FERRY_AM_GPU ? prepare_gpu_thread(ctx->iface) : FERRY_OK;
+    if (status == FERRY_OK)
+        status = ferry_ucx_context_open(&worker->context, &ctx->iface->host, ctx->side);
+    if (status != FERRY_OK)
+        return status;
+    ucs_status_t made = ferry_ucp.worker_create(worker->context.handle, &params, &worker->handle);
+    if (made == UCS_OK)
+        made = ferry_ucp.worker_set_am_recv_handler(worker->handle, &handler);
+    if (made == UCS_OK)
+        made = ferry_ucp.worker_get_efd(worker->handle, &ctx->thread.events);
+    if (made == UCS_OK)
+        made = ferry_ucp.worker_query(worker->handle, &attributes);
+    if (made != UCS_OK)
+        return ferry_ucx_fail(made, "cannot make a UCX worker on %s", worker->context.devices);
+    ctx->nic = worker->context.devices;
+    ctx->address = worker->address = attributes.address;
+    ctx->address_bytes = attributes.address_length;
+    ctx->max_rma_bytes = UINT64_MAX;
+    ctx->max_rma_segments = 1;
+    ctx->calls_cuda = ctx->side == FERRY_AM_GPU;
+    if (ctx->side == FERRY_AM_HOST)
+        describe(ctx->iface, &worker->context);
+    else /* UCX treats a pool's memory as managed, and older releases do not know VMM memory. */
+        ctx->iface->gpu_types =
+            1U << FERRY_TYPE_PLAIN | (ferry_ucx_is_at_least(18) ? 1U << FERRY_TYPE_VMM : 0);
+    return FERRY_OK;
+}
+
+static void close_worker(struct ferry_am_ctx *ctx)
+{
+    struct ferry_ucx_worker *worker = (struct ferry_ucx_worker *)ctx;
+    if (worker->address)
+        ferry_ucp.worker_release_address(worker->handle, worker->address);
+    ferry_progress_drain(&ctx->thread);
+    if (worker->handle)
+        ferry_ucp.worker_destroy(worker->handle);
+    if (worker->context.handle)
+        ferry_ucp.cleanup(worker->context.handle);
+    workers--;
+}
+
+/* ---- Memory ---- */
+
+static int register_memory(struct ferry_am_mr *mr, struct ferry_blob *rkey)
+{
+    ucp_context_h context = ((struct ferry_ucx_worker *)mr->ctx)->context.handle;
+    const ucp_mem_map_params_t params = {
+        .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                      UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE |
+                      (mr->memory.read_only ? UCP_MEM_MAP_PARAM_FIELD_PROT : 0),
+        .address = mr->memory.base,
+        .length = mr->memory.bytes,
+        .prot = UCP_MEM_MAP_PROT_LOCAL_READ | UCP_MEM_MAP_PROT_REMOTE_READ,
+        .memory_type = mr->is_on_gpu ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST};
+    ucp_mem_h handle = NULL;
+    void *packed = NULL;
+    size_t bytes = 0;
+    if (!rkey)
+        return FERRY_OK;
+    ucs_status_t made = ferry_ucp.mem_map(context, &params, &handle);
+    if (made != UCS_OK)
+        return ferry_ucx_fail(made, "UCX cannot register %zu bytes with %s (see ulimit -l)", params.length,
+                              mr->ctx->nic);
+    mr->handle = mr->local_handle = handle;
+    made = ferry_ucp.rkey_pack(context, handle, &packed, &bytes);
+    if (made != UCS_OK)
+        return ferry_ucx_fail(made, "UCX cannot make a key for the memory");
+    const int status = ferry_blob_append(rkey, packed, bytes);
+    ferry_ucp.rkey_buffer_release(packed);
+    return status;
+}
+
+/* UCX's own emulated put writes wherever it says, key or not. So the endpoints of departed peers close first.
+ */
+static void deregister_memory(struct ferry_am_mr *mr)
+{
+    ferry_progress_drain(&mr->ctx->thread);
+    ferry_ucp.mem_unmap(((struct ferry_ucx_worker *)mr->ctx)->context.handle, mr->handle);
+}
+
+static void release_rkey(void *handle)
+{
+    ferry_ucp.rkey_destroy(handle);
+}
+
+/* ---- The tables ---- */
+
+static const struct ferry_am_backend backend = {
+    .ctx_bytes = sizeof(struct ferry_ucx_worker),
+    .ep_bytes = sizeof(struct ferry_ucx_ep),
+    .thread_names = {"ferry-ucx", "ferry-ucx-gpu"},
+    .mismatch_advice = "they need the same",
+    .packed_bytes = 32 << 10,
+    .min_rkey_bytes = 1,
+    .open = open_worker,
+    .close = close_worker,
+    .polling = {progress, arm},
+    .open_ep = ferry_ucx_open_ep,
+    .close_ep = ferry_ucx_close_ep,
+    .send = ferry_ucx_send,
+    .rma = ferry_ucx_rma,
+    .register_memory = register_memory,
+    .deregister_memory = deregister_memory,
+    .release_rkey = release_rkey,
+};
+
+static int start(const struct ferry_transport_host *host, void **state)
 {
     if (is_inherited)
         return ferry_fail(FERRY_ERR_UNSUPPORTED,
                           "UCX does not work in a process that was forked while its parent was using it");
-    int status = ferry_ucx_load();
-    if (status != FERRY_OK)
-        return status;
-    struct ferry_ucx *ucx = calloc(1, sizeof(*ucx));
-    if (!ucx)
-        return ferry_fail_memory("ucx");
-    instances++;
-    ucx->host = *host;
-    const struct ferry_memory beacon = {.base = (char *)&ucx->beacon, .bytes = sizeof(ucx->beacon)};
-    status = ferry_ucx_worker_start(&ucx->host, FERRY_UCX_HOST, &ucx->workers[FERRY_UCX_HOST]);
-    if (status == FERRY_OK)
-        status = ferry_ucx_register(ucx->workers[FERRY_UCX_HOST], &beacon, &ucx->beacon_key);
-    if (status != FERRY_OK) {
-        ucx_destroy(ucx);
-        return status;
-    }
-    ferry_error_keep(&ucx->not_direct, start_gpu_worker(ucx));
-    *state = ucx;
-    return FERRY_OK;
+    const int status = ferry_ucx_load();
+    return status == FERRY_OK ? ferry_am_start(&backend, host, NULL, state) : status;
 }
-
-static int halt(void *argument)
-{
-    struct ferry_ucx_worker *worker = argument;
-    static const struct ferry_error stopped = {FERRY_ERR_CLOSED, "the transport has stopped"};
-    ferry_ucx_wire_cut_all(worker, &stopped);
-    ferry_progress_drain(&worker->thread);
-    return FERRY_OK;
-}
-
-/* The threads stay for the rest of the end, with no endpoint to move anything. */
-static void ucx_stop(void *state)
-{
-    struct ferry_ucx *ucx = state;
-    for (int side = 0; side < FERRY_UCX_SIDES; side++)
-        if (ucx->workers[side])
-            ferry_progress_call(&ucx->workers[side]->thread, halt, ucx->workers[side]);
-}
-
-static void ucx_describe(void *state, char *text, size_t capacity)
-{
-    const struct ferry_ucx *ucx = state;
-    snprintf(text, capacity, "UCX %u.%u.%u on %s", ferry_ucp.major, ferry_ucp.minor, ferry_ucp.patch,
-             ucx->workers[FERRY_UCX_HOST]->context.devices);
-    if (ucx->workers[FERRY_UCX_GPU])
-        ferry_append(text, capacity, ", GPU memory direct");
-    else if (ucx->host.gpu >= 0)
-        ferry_append(text, capacity, ", GPU memory staged (%s)", ucx->not_direct.reason);
-}
-
-static int check_gpu_memory(const struct ferry_ucx *ucx, uint32_t type)
-{
-    if (!ucx->workers[FERRY_UCX_GPU])
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "UCX does not get GPU memory: %s", ucx->not_direct.reason);
-    /* UCX treats a pool's memory as managed, and older releases do not know VMM memory. */
-    if (type != FERRY_TYPE_PLAIN && !(type == FERRY_TYPE_VMM && ferry_ucx_is_at_least(18)))
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "UCX %u.%u does not get %s", ferry_ucp.major,
-                          ferry_ucp.minor, ferry_type_name(type));
-    return FERRY_OK;
-}
-
-static int ucx_register(void *state, const struct ferry_memory *memory, void **key)
-{
-    const struct ferry_ucx *ucx = state;
-    const bool is_on_gpu = ferry_type_is_on_gpu(memory->type);
-    struct ferry_ucx_own_key *made = NULL;
-    int status = is_on_gpu ? check_gpu_memory(ucx, memory->type) : FERRY_OK;
-    if (status == FERRY_OK)
-        status = ferry_ucx_register(ucx->workers[is_on_gpu ? FERRY_UCX_GPU : FERRY_UCX_HOST], memory, &made);
-    if (status == FERRY_OK)
-        *key = made;
-    return status;
-}
-
-static void ucx_deregister(void *state, void *key)
-{
-    (void)state;
-    ferry_ucx_deregister(key);
-}
-
-static int ucx_publish(void *state, void *key, struct ferry_blob *blob)
-{
-    (void)state;
-    return ferry_ucx_publish(key, blob);
-}
-
-static const struct ferry_network network = {
-    .describe = ucx_describe,
-    .greet = ferry_ucx_greet,
-    .accept = ferry_ucx_accept,
-    .establish = ferry_ucx_establish,
-    .dismiss = ferry_ucx_dismiss,
-    .abort_link = ferry_ucx_abort_link,
-    .register_memory = ucx_register,
-    .deregister_memory = ucx_deregister,
-    .publish = ucx_publish,
-    .attach = ferry_ucx_attach,
-    .detach = ferry_ucx_detach,
-    .destroy = ucx_destroy,
-};
 
 const struct ferry_transport ferry_ucx_transport = {
-    .name = "ucx",
-    .capabilities = FERRY_CAP_GPU_MEMORY,
-    .start = ucx_start,
-    .stop = ucx_stop,
-    .reaches = ferry_transport_any_node,
-    .connect = ferry_ucx_connect,
-    .disconnect = ferry_ucx_disconnect,
-    .network = &network,
-    .submit = ferry_ucx_submit,
-    .progress = ferry_ucx_progress,
-};
+    .name = "ucx", .capabilities = FERRY_CAP_GPU_MEMORY, .start = start, FERRY_AM_CALLS};

@@ -1,28 +1,29 @@
-/* A UCP context and worker, and the one thread that calls them. */
+/* The state of the UCX back end, and its calls for endpoints (ep.c). */
 #ifndef FERRY_TRANSPORT_NET_UCX_WORKER_H
 #define FERRY_TRANSPORT_NET_UCX_WORKER_H
 
-#include "transport/net/progress_thread.h"
-#include "transport/net/ucx/am.h"
 #include "transport/net/ucx/context.h"
 
+enum { FERRY_UCX_AM_ID = 1 };
+
 struct ferry_ucx_worker {
-    struct ferry_progress_thread thread; /* first, so that it leads back here */
-    const struct ferry_transport_host *host;
-    enum ferry_ucx_side side;
+    struct ferry_am_ctx ctx;
     struct ferry_ucx_context context;
     ucp_worker_h handle;
     ucp_address_t *address;
-    size_t address_bytes;
-    struct ferry_ucx_wire *wires; /* under the thread's lock */
-    struct ferry_ucx_post_office office;
 };
 
-/* `host` has to outlive it. */
-int ferry_ucx_worker_start(const struct ferry_transport_host *host, enum ferry_ucx_side side,
-                           struct ferry_ucx_worker **worker);
+struct ferry_ucx_ep {
+    struct ferry_am_ep ep;
+    ucp_ep_h handle;
+    void *connecting; /* a flush of the new endpoint, or NULL */
+    bool is_connected;
+};
 
-/* Once its chores are done. */
-void ferry_ucx_worker_destroy(struct ferry_ucx_worker *worker);
+int ferry_ucx_open_ep(struct ferry_am_ep *ep);
+void ferry_ucx_close_ep(struct ferry_am_ep *ep);
+int ferry_ucx_send(struct ferry_am_ep *ep, const struct ferry_am_header *header,
+                   struct ferry_am_segment payload, struct ferry_am_request *request);
+int ferry_ucx_rma(struct ferry_am_ep *ep, const struct ferry_am_rma *rma, struct ferry_am_request *request);
 
 #endif

@@ -167,10 +167,10 @@ static void add_put(struct builder *builder, const struct ferry_op *op, unsigned
                     uint64_t bytes)
 {
     const struct ferry_verbs_key *key = ferry_own_key(op->from, builder->verbs->nic->iface);
-    const struct ferry_verbs_addr from = {(uintptr_t)op->from->base + op->from_offset + first, key->local};
+    const struct ferry_verbs_addr from = {(uintptr_t)op->from->base + op->from_offset + first, key->lkey};
     const struct ferry_verbs_addr to = remote_addr(op->to, op->to_offset + first);
     const uint32_t mem_kind = ferry_verbs_remote_mem_kind(op->to);
-    if (bytes <= builder->inline_bytes && key->mem_kind == FERRY_VERBS_HOST)
+    if (bytes <= builder->inline_bytes && key->rkey.mem_kind == FERRY_VERBS_HOST)
         flags |= IBV_SEND_INLINE;
     fill(builder->next++, IBV_WR_RDMA_WRITE, flags, from, to, bytes);
     record_write(builder->verbs, mem_kind, to, true);
@@ -182,10 +182,10 @@ static void add_get(struct builder *builder, const struct ferry_op *op, unsigned
 {
     struct ferry_verbs_link *verbs = builder->verbs;
     const struct ferry_verbs_key *key = ferry_own_key(op->to, verbs->nic->iface);
-    const struct ferry_verbs_addr to = {(uintptr_t)op->to->base + op->to_offset + first, key->local};
+    const struct ferry_verbs_addr to = {(uintptr_t)op->to->base + op->to_offset + first, key->lkey};
     fill(builder->next++, IBV_WR_RDMA_READ, flags, to, remote_addr(op->from, op->from_offset + first), bytes);
     verbs->hazards |= GETS;
-    if (key->mem_kind & FERRY_VERBS_UNORDERED) {
+    if (key->rkey.mem_kind & FERRY_VERBS_UNORDERED) {
         verbs->hazards |= OWN_GPU_WRITTEN;
         verbs->own_gpu = to;
     }
@@ -282,8 +282,8 @@ static bool add_run(struct builder *builder, const struct ferry_op *op)
 {
     struct ferry_verbs_link *verbs = builder->verbs;
     const struct ferry_verbs_key *key = ferry_own_key(op->from, verbs->nic->iface);
-    const uint64_t inline_bytes = key->mem_kind == FERRY_VERBS_HOST ? builder->inline_bytes : 0;
-    const struct ferry_verbs_addr own = {(uintptr_t)op->from->base, key->local};
+    const uint64_t inline_bytes = key->rkey.mem_kind == FERRY_VERBS_HOST ? builder->inline_bytes : 0;
+    const struct ferry_verbs_addr own = {(uintptr_t)op->from->base, key->lkey};
     const struct ferry_verbs_addr peers = remote_addr(op->to, 0);
     const uint64_t room = (uint64_t)(builder->end - builder->next);
     const uint64_t count = op->value - verbs->cut < room ? op->value - verbs->cut : room;

@@ -90,15 +90,10 @@ int ferry_verbs_connect(void *state, const struct ferry_locality *here, const st
         ferry_verbs_disconnect(&verbs->link);
         return ferry_fail(status, "for rank %d, %s", there->rank, ferry_last_error());
     }
+    ferry_verbs_write_conn_info(nic, verbs->qp, &verbs->conn_info);
+    verbs->link.conn_info = (struct ferry_packed){&verbs->conn_info, sizeof(verbs->conn_info)};
     add_to_list(verbs);
     *link = &verbs->link;
-    return FERRY_OK;
-}
-
-int ferry_verbs_greet(struct ferry_link *link, struct ferry_blob *request)
-{
-    struct ferry_verbs_link *verbs = (struct ferry_verbs_link *)link;
-    verbs->first_psn = ferry_verbs_write_conn_info(verbs->nic, verbs->qp, request);
     return FERRY_OK;
 }
 
@@ -123,7 +118,7 @@ static void back_off(uint64_t spent)
         ferry_sleep(spent < 10 * FERRY_MS ? spent / 10 : FERRY_MS);
 }
 
-static int prove(const struct ferry_verbs_link *verbs, const struct ferry_wait_limit *limit)
+static int probe(const struct ferry_verbs_link *verbs, const struct ferry_wait_limit *limit)
 {
     const uint64_t start = ferry_now_ns();
     unsigned posted = 0;
@@ -152,16 +147,17 @@ static int prove(const struct ferry_verbs_link *verbs, const struct ferry_wait_l
     return status;
 }
 
-int ferry_verbs_establish(struct ferry_link *link, const struct ferry_blob *answer,
+int ferry_verbs_establish(struct ferry_link *link, const struct ferry_blob *reply,
                           const struct ferry_wait_limit *limit)
 {
     struct ferry_verbs_link *verbs = (struct ferry_verbs_link *)link;
     const struct ferry_verbs_nic *nic = verbs->nic;
     struct ferry_verbs_conn_info peers;
-    const int status = ferry_verbs_read_conn_info(answer, verbs->peer, &peers);
+    const int status = ferry_verbs_read_conn_info(reply, verbs->peer, &peers);
     if (status != FERRY_OK)
         return status;
-    const int family = ferry_verbs_connect_qp(nic, verbs->qp, verbs->first_psn, &peers, verbs->peer);
+    const int family =
+        ferry_verbs_connect_qp(nic, verbs->qp, verbs->conn_info.first_psn, &peers, verbs->peer);
     if (family < 0)
         return family;
     ferry_verbs_show_path(&nic->port, &peers.port, verbs->peer, family, verbs->path, sizeof(verbs->path));
@@ -172,7 +168,7 @@ int ferry_verbs_establish(struct ferry_link *link, const struct ferry_blob *answ
     verbs->peer_has_gpu = peers.has_gpu;
     verbs->reserve = verbs->peer_has_gpu;
     verbs->reserve += (nic->has_dmabuf || nic->has_peermem) && nic->gpu_mem_kind & FERRY_VERBS_UNORDERED;
-    return prove(verbs, limit);
+    return probe(verbs, limit);
 }
 
 void ferry_verbs_disconnect(struct ferry_link *link)
@@ -201,18 +197,22 @@ void ferry_verbs_stop(void *state)
 
 /* ---- The other end, which is just a queue pair ---- */
 
-int ferry_verbs_accept(void *state, int peer, const struct ferry_blob *request, struct ferry_blob *answer,
+int ferry_verbs_accept(void *state, int peer, const struct ferry_blob *request, struct ferry_blob *reply,
                        void **passive_ep)
 {
     const struct ferry_verbs_nic *nic = state;
+    struct ferry_verbs_conn_info own;
     struct ferry_verbs_conn_info peers;
     struct ibv_qp *qp = NULL;
     uint32_t inline_bytes = 0;
     int status = ferry_verbs_read_conn_info(request, peer, &peers);
     if (status == FERRY_OK)
         status = ferry_verbs_create_qp(nic, nic->idle_cq, 0, &qp, &inline_bytes);
-    if (status == FERRY_OK)
-        status = ferry_verbs_connect_qp(nic, qp, ferry_verbs_write_conn_info(nic, qp, answer), &peers, peer);
+    if (status == FERRY_OK) {
+        ferry_verbs_write_conn_info(nic, qp, &own);
+        ferry_blob_set(reply, &(struct ferry_packed){&own, sizeof(own)});
+        status = ferry_verbs_connect_qp(nic, qp, own.first_psn, &peers, peer);
+    }
     if (status < 0 && qp)
         ferry_ibv.destroy_qp(qp);
     *passive_ep = status < 0 ? NULL : qp;

@@ -61,7 +61,7 @@ struct ferry_verbs_link {
     struct ferry_verbs_link *next, **pointed_from;
     int peer;
     bool loops_back, peer_has_gpu, avoids_fences;
-    uint32_t first_psn;
+    struct ferry_verbs_conn_info conn_info;
     uint64_t peers_scratch;
     uint32_t peers_scratch_key;
     char path[FERRY_PATH_BYTES];
@@ -72,7 +72,6 @@ struct ferry_verbs_link {
 
 int ferry_verbs_connect(void *state, const struct ferry_locality *here, const struct ferry_locality *there,
                         struct ferry_link **link);
-int ferry_verbs_greet(struct ferry_link *link, struct ferry_blob *request);
 int ferry_verbs_establish(struct ferry_link *link, const struct ferry_blob *answer,
                           const struct ferry_wait_limit *limit);
 void ferry_verbs_disconnect(struct ferry_link *link);

@@ -40,6 +40,23 @@ static int create_objects(struct ferry_verbs_nic *nic)
     return make_scratch(nic);
 }
 
+static void describe(struct ferry_verbs_nic *nic)
+{
+    char *text = nic->state.description;
+    const size_t capacity = sizeof(nic->state.description);
+    const struct ferry_verbs_port *port = &nic->port;
+    snprintf(text, capacity, "%s, ", port->name);
+    if (!port->is_roce)
+        ferry_append(text, capacity, "LID %u, ", port->lid);
+    ferry_verbs_show_gid(&port->gids[!port->gids[0].exists], text, capacity);
+    ferry_append(text, capacity, ", MTU %u", ferry_verbs_mtu_bytes(port->mtu));
+    if (nic->gpu >= 0)
+        ferry_append(text, capacity, ", GPU memory %s",
+                     nic->has_dmabuf    ? "by dma-buf"
+                     : nic->has_peermem ? "by peer memory if that works, else staged"
+                                        : "staged");
+}
+
 int ferry_verbs_start(const struct ferry_transport_host *host, void **state)
 {
     int status = ferry_ibv_load();
@@ -60,24 +77,9 @@ int ferry_verbs_start(const struct ferry_transport_host *host, void **state)
         return status;
     }
     ferry_verbs_try_gpu_direct(nic);
+    describe(nic);
     *state = nic;
     return FERRY_OK;
-}
-
-void ferry_verbs_describe(void *state, char *text, size_t capacity)
-{
-    const struct ferry_verbs_nic *nic = state;
-    const struct ferry_verbs_port *port = &nic->port;
-    snprintf(text, capacity, "%s, ", port->name);
-    if (!port->is_roce)
-        ferry_append(text, capacity, "LID %u, ", port->lid);
-    ferry_verbs_show_gid(&port->gids[!port->gids[0].exists], text, capacity);
-    ferry_append(text, capacity, ", MTU %u", ferry_verbs_mtu_bytes(port->mtu));
-    if (nic->gpu >= 0)
-        ferry_append(text, capacity, ", GPU memory %s",
-                     nic->has_dmabuf    ? "by dma-buf"
-                     : nic->has_peermem ? "by peer memory if that works, else staged"
-                                        : "staged");
 }
 
 /* Each is acknowledged at once: one that is taken and is not would block its queue pair's destruction. */

@@ -18,6 +18,7 @@ struct ferry_verbs_scratch {
 };
 
 struct ferry_verbs_nic {
+    struct ferry_network_state state;
     ferry_options options;
     unsigned iface;
     int gpu;
@@ -38,13 +39,16 @@ struct ferry_verbs_nic {
     struct ferry_verbs_link *links;
 };
 
-/* Of this rank's memory. */
+/* This rank's registered memory. */
 struct ferry_verbs_key {
-    uint32_t local;
-    uint32_t mem_kind;
+    struct ferry_packed published; /* points to `rkey` */
+    uint32_t lkey;
+    struct ferry_verbs_rkey {
+        uint32_t key, mem_kind;
+        uint32_t atomics; /* an ibv_atomic_cap: for adds, where others may add too */
+        uint32_t signals_by_atomics;
+    } rkey;
     struct ibv_mr *mr;
-    enum ibv_atomic_cap atomics; /* for adds, where others may add too */
-    bool signals_by_atomics;
 };
 
 /* That of a peer's memory is no pointer. It has the remote key in its low half, and these above. */
@@ -66,7 +70,6 @@ static inline bool ferry_verbs_signals_by_atomics(const struct ferry_memory *mem
 }
 
 int ferry_verbs_start(const struct ferry_transport_host *host, void **state);
-void ferry_verbs_describe(void *state, char *text, size_t capacity);
 void ferry_verbs_destroy(void *state);
 
 /* Logs what the NIC has reported by itself, such as a peer's bad access. */
@@ -81,8 +84,6 @@ int ferry_verbs_register_host(const struct ferry_verbs_nic *nic, void *base, siz
 
 int ferry_verbs_register_memory(void *state, const struct ferry_memory *memory, void **key);
 void ferry_verbs_deregister_memory(void *state, void *key);
-int ferry_verbs_publish(void *state, void *key, struct ferry_blob *blob);
 int ferry_verbs_attach(struct ferry_link *link, const struct ferry_blob *blob, struct ferry_memory *memory);
-void ferry_verbs_detach(struct ferry_link *link, void *key);
 
 #endif

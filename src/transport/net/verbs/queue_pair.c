@@ -41,13 +41,13 @@ int ferry_verbs_create_qp(const struct ferry_verbs_nic *nic, struct ibv_cq *cq, 
     /* No query tells how much inline room a NIC has. */
     for (uint32_t room = depth > 0 ? INLINE_BYTES : 0;; room = room > sizeof(uint64_t) ? room / 2 : 0) {
         attributes = (struct ibv_qp_init_attr){.send_cq = cq,
-                                           .recv_cq = cq,
-                                           .qp_type = IBV_QPT_RC,
-                                           .cap = {.max_send_wr = depth > 0 ? depth : 1,
-                                                   .max_recv_wr = 1,
-                                                   .max_send_sge = 1,
-                                                   .max_recv_sge = 1,
-                                                   .max_inline_data = room}};
+                                               .recv_cq = cq,
+                                               .qp_type = IBV_QPT_RC,
+                                               .cap = {.max_send_wr = depth > 0 ? depth : 1,
+                                                       .max_recv_wr = 1,
+                                                       .max_send_sge = 1,
+                                                       .max_recv_sge = 1,
+                                                       .max_inline_data = room}};
         *qp = ferry_ibv.create_qp(nic->pd, &attributes);
         if (*qp)
             break;
@@ -124,28 +124,24 @@ void ferry_verbs_halt_qp(struct ibv_qp *qp)
     ferry_ibv.modify_qp(qp, &attributes, IBV_QP_STATE);
 }
 
-uint32_t ferry_verbs_write_conn_info(const struct ferry_verbs_nic *nic, const struct ibv_qp *qp,
-                                     struct ferry_blob *blob)
+void ferry_verbs_write_conn_info(const struct ferry_verbs_nic *nic, const struct ibv_qp *qp,
+                                 struct ferry_verbs_conn_info *info)
 {
-    struct ferry_verbs_conn_info end;
-    memset(&end, 0, sizeof(end)); /* the padding is sent too */
-    end.port = nic->port;
-    end.queue_pair = qp->qp_num;
-    end.first_psn = (uint32_t)(ferry_now_ns() % PACKET_NUMBERS);
-    end.scratch = (uintptr_t)nic->scratch;
-    end.scratch_key = nic->scratch_mr->rkey;
-    end.most_reads = least(nic->limits.max_qp_rd_atom, MOST_READS);
-    end.has_gpu = nic->has_dmabuf || nic->has_peermem;
-    blob->bytes = sizeof(end);
-    memcpy(blob->data, &end, sizeof(end));
-    return end.first_psn;
+    memset(info, 0, sizeof(*info)); /* the padding is sent too */
+    info->port = nic->port;
+    info->queue_pair = qp->qp_num;
+    info->first_psn = (uint32_t)(ferry_now_ns() % PACKET_NUMBERS);
+    info->scratch = (uintptr_t)nic->scratch;
+    info->scratch_key = nic->scratch_mr->rkey;
+    info->most_reads = least(nic->limits.max_qp_rd_atom, MOST_READS);
+    info->has_gpu = nic->has_dmabuf || nic->has_peermem;
 }
 
-int ferry_verbs_read_conn_info(const struct ferry_blob *blob, int peer, struct ferry_verbs_conn_info *end)
+int ferry_verbs_read_conn_info(const struct ferry_blob *blob, int peer, struct ferry_verbs_conn_info *info)
 {
-    memcpy(end, blob->data, sizeof(*end));
-    end->port.name[sizeof(end->port.name) - 1] = '\0';
-    if (blob->bytes != sizeof(*end) || end->port.most_bytes < sizeof(uint64_t))
+    memcpy(info, blob->data, sizeof(*info));
+    info->port.name[sizeof(info->port.name) - 1] = '\0';
+    if (blob->bytes != sizeof(*info) || info->port.most_bytes < sizeof(uint64_t))
         return ferry_fail(FERRY_ERR_REMOTE, "rank %d sent something that is no address of verbs", peer);
     return FERRY_OK;
 }

@@ -25,10 +25,10 @@ int ferry_verbs_connect_qp(const struct ferry_verbs_nic *nic, struct ibv_qp *qp,
 /* Afterwards the NIC does nothing more for it. */
 void ferry_verbs_halt_qp(struct ibv_qp *qp);
 
-/* Returns the number of the first packet, which is new each time so that an old connection's are dropped. */
-uint32_t ferry_verbs_write_conn_info(const struct ferry_verbs_nic *nic, const struct ibv_qp *qp,
-                                     struct ferry_blob *blob);
-int ferry_verbs_read_conn_info(const struct ferry_blob *blob, int peer, struct ferry_verbs_conn_info *end);
+/* The first packet number is new each time, so that an old connection's packets are dropped. */
+void ferry_verbs_write_conn_info(const struct ferry_verbs_nic *nic, const struct ibv_qp *qp,
+                                 struct ferry_verbs_conn_info *info);
+int ferry_verbs_read_conn_info(const struct ferry_blob *blob, int peer, struct ferry_verbs_conn_info *info);
 
 /* "from mlx5_0 port 1, GID 3 (...), to rank 2 at mlx5_1 port 1, GID 3 (...)" */
 void ferry_verbs_show_path(const struct ferry_verbs_port *own, const struct ferry_verbs_port *peers, int peer,

@@ -11,12 +11,6 @@
 #include "base/text.h"
 #include "device/gpu.h"
 
-struct published {
-    uint32_t key, mem_kind;
-    uint32_t atomics; /* an ibv_atomic_cap */
-    uint32_t signals_by_atomics;
-};
-
 static int fail_to_register(const struct ferry_verbs_nic *nic, size_t bytes, const char *how)
 {
     const int error = errno;
@@ -104,7 +98,7 @@ void ferry_verbs_try_gpu_direct(struct ferry_verbs_nic *nic)
              nic->port.name,
              setting == FERRY_GPU_DIRECT_NO       ? "FERRY_GPU_DIRECT is no"
              : setting != FERRY_GPU_DIRECT_DMABUF ? "the GPU has no GPUDirect RDMA"
-             : gpu.dmabuf                        ? "FERRY_GPU_DIRECT is dmabuf, which the NIC lacks"
+             : gpu.dmabuf                         ? "FERRY_GPU_DIRECT is dmabuf, which the NIC lacks"
                           : "FERRY_GPU_DIRECT is dmabuf, which the GPU's driver lacks");
 }
 
@@ -148,10 +142,10 @@ int ferry_verbs_register_memory(void *state, const struct ferry_memory *memory, 
     struct ferry_verbs_key *own = calloc(1, sizeof(*own));
     if (!own)
         return ferry_fail_memory("a memory key");
-    own->mem_kind = on_gpu ? nic->gpu_mem_kind : FERRY_VERBS_HOST;
-    own->atomics = atomics_in(nic, memory);
-    own->signals_by_atomics = takes_atomic_signals(nic, memory);
-    const bool takes_atomics = own->atomics != IBV_ATOMIC_NONE || own->signals_by_atomics;
+    own->rkey.mem_kind = on_gpu ? nic->gpu_mem_kind : FERRY_VERBS_HOST;
+    own->rkey.atomics = atomics_in(nic, memory);
+    own->rkey.signals_by_atomics = takes_atomic_signals(nic, memory);
+    const bool takes_atomics = own->rkey.atomics != IBV_ATOMIC_NONE || own->rkey.signals_by_atomics;
     const int access = IBV_ACCESS_REMOTE_READ |
                        (memory->read_only ? 0 : IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE) |
                        (takes_atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0);
@@ -161,7 +155,9 @@ int ferry_verbs_register_memory(void *state, const struct ferry_memory *memory, 
         free(own);
         return status;
     }
-    own->local = own->mr->lkey;
+    own->lkey = own->mr->lkey;
+    own->rkey.key = own->mr->rkey;
+    own->published = (struct ferry_packed){&own->rkey, sizeof(own->rkey)};
     *key = own;
     return FERRY_OK;
 }
@@ -176,22 +172,12 @@ void ferry_verbs_deregister_memory(void *state, void *key)
     free(own);
 }
 
-int ferry_verbs_publish(void *state, void *key, struct ferry_blob *blob)
-{
-    const struct ferry_verbs_key *own = key;
-    const struct published published = {own->mr->rkey, own->mem_kind, own->atomics, own->signals_by_atomics};
-    (void)state;
-    blob->bytes = sizeof(published);
-    memcpy(blob->data, &published, sizeof(published));
-    return FERRY_OK;
-}
-
 /* ---- A peer's ---- */
 
 int ferry_verbs_attach(struct ferry_link *link, const struct ferry_blob *blob, struct ferry_memory *memory)
 {
     const struct ferry_verbs_link *verbs = (struct ferry_verbs_link *)link;
-    struct published published;
+    struct ferry_verbs_rkey published;
     memcpy(&published, blob->data, sizeof(published));
     const bool has_mem_kind =
         published.mem_kind == FERRY_VERBS_HOST ||
@@ -205,10 +191,4 @@ int ferry_verbs_attach(struct ferry_link *link, const struct ferry_blob *blob, s
     if (!allows_adds(verbs->nic, published.atomics))
         memory->lacks_atomics = true;
     return FERRY_OK;
-}
-
-void ferry_verbs_detach(struct ferry_link *link, void *key)
-{
-    (void)link;
-    (void)key;
 }

@@ -2,17 +2,14 @@
 #include "transport/net/verbs/link.h"
 
 static const struct ferry_network network = {
-    .describe = ferry_verbs_describe,
-    .greet = ferry_verbs_greet,
     .accept = ferry_verbs_accept,
     .establish = ferry_verbs_establish,
+    .disconnect = ferry_verbs_disconnect,
     .dismiss = ferry_verbs_dismiss,
     .abort_link = ferry_verbs_abort_link,
     .register_memory = ferry_verbs_register_memory,
     .deregister_memory = ferry_verbs_deregister_memory,
-    .publish = ferry_verbs_publish,
     .attach = ferry_verbs_attach,
-    .detach = ferry_verbs_detach,
     .destroy = ferry_verbs_destroy,
 };
 
@@ -27,9 +24,7 @@ const struct ferry_transport ferry_verbs_transport = {
     .capabilities = FERRY_CAP_ORDERED | FERRY_CAP_GPU_MEMORY,
     .start = ferry_verbs_start,
     .stop = ferry_verbs_stop,
-    .reaches = ferry_transport_any_node,
     .connect = ferry_verbs_connect,
-    .disconnect = ferry_verbs_disconnect,
     .network = &network,
     .takes_run = takes_run,
     .submit = ferry_verbs_submit,
