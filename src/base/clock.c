@@ -21,9 +21,7 @@ uint64_t ferry_host_now_ns(void)
     return ferry_clock_ns(CLOCK_MONOTONIC);
 }
 
-/*
- * A waiting CPU thread spins for a few microseconds, then lets the proxy have its core, and at last sleeps.
- */
+/* A waiting CPU thread spins for a few microseconds, then yields its core to the proxy, and then sleeps. */
 void ferry_host_relax(uint64_t spins)
 {
     if (spins < FERRY_SPINNING_LOOKS)

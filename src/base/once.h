@@ -17,8 +17,7 @@ struct ferry_once {
 
 /*
  * As pthread_once(), but a step that has failed is tried again by the next caller. Steps run one at a time,
- * and a fork waits for the one that runs. Every call reserves the standard descriptors for the library's
- * sake.
+ * and a fork waits for the running one. Every call also reserves the standard descriptors.
  */
 int ferry_once_run(struct ferry_once *once, int (*step)(void));
 

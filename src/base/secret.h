@@ -23,7 +23,7 @@ struct ferry_token ferry_token_mac(struct ferry_token key, const void *data, siz
 
 struct ferry_token ferry_token_of_text(const char *text);
 
-/* A key that takes both to know. With an empty text it is the key itself. */
+/* A key derived from both. With an empty secret it is `key` itself. */
 struct ferry_token ferry_token_with_secret(struct ferry_token key, const char *secret);
 
 /* Differs between processes, forked ones too. Process ids repeat across containers. */

@@ -1,6 +1,4 @@
-/*
- * Each setting is declared once, here. The parser, ferry-info and the check of the docs all read this table.
- */
+/* The table of settings, which the parser, ferry-info and the check of the docs all read. */
 #include "base/settings.h"
 
 #include <inttypes.h>

@@ -1,4 +1,4 @@
-/* Getting the word out while the process is short of memory or descriptors, so that no peer waits in vain. */
+/* Telling peers of a failure while the process is short of memory or descriptors, so that none hangs. */
 #ifndef FERRY_BASE_SHORTAGE_H
 #define FERRY_BASE_SHORTAGE_H
 
@@ -7,7 +7,7 @@
 
 enum { FERRY_EMERGENCY_BLOCKS = 64, FERRY_EMERGENCY_BLOCK_BYTES = 17 << 10 };
 
-/* malloc(), or else a block of the process's reserve if it fits. ferry_emergency_free() releases either. */
+/* malloc(), or else a block of a static emergency pool. ferry_emergency_free() releases either. */
 void *ferry_emergency_alloc(size_t bytes);
 void ferry_emergency_free(void *block);
 

@@ -105,7 +105,7 @@ int ferry_socket_accept(int listener, int *fd)
     return *fd < 0 ? FERRY_AGAIN : FERRY_OK;
 }
 
-/* TCP lets a caller that was given the very port it dials, where nobody listens yet, connect to itself. */
+/* If nobody listens yet and the ephemeral port equals the destination's, TCP connects a socket to itself. */
 static bool is_talking_to_itself(int fd, const struct ferry_address *address)
 {
     struct ferry_address own = {.length = sizeof(own.room)};

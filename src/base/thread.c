@@ -12,8 +12,8 @@ enum { POLLS_PER_CLOCK_READ = 64, POLLS_PER_YIELD = 8, EAGER_YIELDS = 64 };
 #define YIELD_PERIOD_NS (200 * FERRY_US)
 
 /*
- * A wake-up takes a few microseconds on bare metal and up to 30 in a virtual machine. Sleeps are as short as
- * they can be on a sixtieth of a core, within these bounds.
+ * A wake-up takes a few microseconds on bare metal and up to 30 in a virtual machine. A sleep lasts 60 times
+ * what a wake-up costs, within these bounds, so that polling takes a sixtieth of a core.
  */
 #define SHORTEST_SLEEP_NS (250 * FERRY_US)
 #define LONGEST_SLEEP_NS (5 * FERRY_MS)
@@ -55,9 +55,7 @@ int ferry_thread_start(pthread_t *thread, const char *name, void *(*run)(void *)
     return FERRY_OK;
 }
 
-/*
- * A yield that let another thread run counts as a switch. So the count tells whether the core is contended.
- */
+/* A yield that lets another thread run counts as a context switch, which shows that the core is contended. */
 static void check_contention(struct ferry_backoff *backoff, long enough)
 {
     struct rusage usage;

@@ -1,4 +1,4 @@
-/* Ferry's own threads: how they start, and how they pass the time between work. */
+/* Ferry's own threads: how they start, and how they back off when they find no work. */
 #ifndef FERRY_BASE_THREAD_H
 #define FERRY_BASE_THREAD_H
 

@@ -17,7 +17,7 @@ void ferry_coalesce_start(struct ferry_proxy_channel *channel, const struct ferr
     if ((opcode != FERRY_OPCODE_PUT && opcode != FERRY_OPCODE_GET && !signals) || bytes == 0 ||
         bytes > connection->link->longest_in_run)
         return;
-    /* A hop of a team's channel takes each trigger only once the team's have settled. */
+    /* A team's member channel must check before each trigger that the fan-out has settled. */
     if (channel->has_fanout || transfer->initiator ||
         !connection->transport->takes_run(connection->link, &transfer->op, signals))
         return;
@@ -52,14 +52,14 @@ static bool open_run(struct ferry_proxy_channel *channel)
         ferry_queue_signal(channel, 0);
         key->signal = channel->last;
     }
-    channel->connection->runs.pieces--; /* the entry stands for the first */
+    channel->connection->runs.pieces--; /* the queue entry already counts for the first piece */
     key->header = header;
     key->next = pieces;
     key->end = pieces + FERRY_RUN_PIECES;
     return true;
 }
 
-/* The piece starts where the last one ends. Joining it to a run would keep long puts short. */
+/* The piece starts where the last one ends. Adding it to a run would leave one long put in short pieces. */
 static bool extend_first(struct ferry_batch_key *key, ferry_piece piece)
 {
     struct ferry_op *op = &key->transfer->op;

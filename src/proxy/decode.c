@@ -94,7 +94,7 @@ bool ferry_decode(struct ferry_proxy_thread *thread, struct ferry_ring *ring)
     }
     if (channel->failure != FERRY_OK)
         return true;
-    /* A hop's own signals and tickets share their words with those that are still following the head. */
+    /* A member channel's own signals and tickets share their words with the team's pending ones. */
     if (channel->has_fanout && !ferry_fanout_is_settled(channel->fanout))
         return false;
     if (ferry_queue_room(channel) < (is_call ? ROOM_FOR_CALL : FERRY_ROOM_FOR_TRIGGER))

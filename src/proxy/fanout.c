@@ -77,8 +77,7 @@ static bool send_to_members(struct ferry_fanout *fanout, struct ferry_pending_si
     return true;
 }
 
-/* The head has room for a ticket. When the pending signals are many, the last one stands for the new one too.
- */
+/* The head has room for a ticket. If the list is full, the new signal merges into the last one. */
 static void defer_behind_head(struct ferry_fanout *fanout, struct ferry_pending_signal signal)
 {
     const bool is_full = fanout->pending_count == FERRY_FANOUT_PENDING_SIGNALS;
@@ -128,8 +127,7 @@ static int read_request(const struct ferry_fanout *fanout, const struct ferry_sl
         opcode != FERRY_OPCODE_SIGNAL_WORD)
         return ferry_refuse("a team's channel takes puts, adds, signals and flushes, and not opcode %u",
                             opcode);
-    /* All members' buffers are of one size, so what the first member channel lets through is in range on all.
-     */
+    /* All members' buffers have one size, so the first member's range check holds for all. */
     if (request->fields.to != fanout->region)
         return ferry_refuse("the destination on a team's channel is region %u; allowed: the team's, %u",
                             request->fields.to, fanout->region);
@@ -183,7 +181,7 @@ static bool is_in_place(const struct ferry_fanout *fanout, const struct request 
            put->to_offset + put->bytes <= fanout->multicast.memory.bytes;
 }
 
-/* What one member's buffer refuses must not land in the others. */
+/* What one member's buffer refuses must not be written to the others. */
 static int check_buffers(const struct ferry_fanout *fanout, const struct request *request)
 {
     const struct ferry_proxy_region *region =
@@ -249,8 +247,7 @@ static int check_channels(const struct ferry_fanout *fanout, bool must_be_open)
     return status;
 }
 
-/* Nothing orders the head with the member channels, so a trigger that changes between them waits in the FIFO.
- */
+/* The head is not ordered with the member channels, so a trigger that switches paths waits in the FIFO. */
 static int take(struct ferry_fanout *fanout, struct ferry_ring *ring)
 {
     const uint32_t opcode = ferry_unpack_opcode(ring->trigger);

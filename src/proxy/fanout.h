@@ -1,8 +1,8 @@
 /*
  * The multicast transport. A team's channel is a *head*, which is a channel to this rank itself, and a
  * *member channel* to each member. With multicast the head stores the data, and signals and flushes go down
- * the member channels once that has landed. Without it, each trigger is queued on every member channel. All
- * of it runs under the proxy's lock.
+ * the member channels once that has completed. Without it, each trigger is queued on every member channel.
+ * All of it runs under the proxy's lock.
  */
 #ifndef FERRY_PROXY_FANOUT_H
 #define FERRY_PROXY_FANOUT_H
@@ -11,7 +11,7 @@
 
 enum { FERRY_FANOUT_PENDING_SIGNALS = 64 };
 
-/* What goes down the member channels when the head has reached a position. */
+/* Signals or a flush for every member channel, once the head has reached `position`. */
 struct ferry_pending_signal {
     uint64_t position, signals;
     bool flushes;
@@ -24,19 +24,19 @@ struct ferry_fanout {
     uint32_t region;                /* of the team's buffers */
     struct ferry_mapping multicast; /* usable if there is one */
 
-    /* The proxy's own. */
+    /* Private to the proxy. */
     struct ferry_fanout *next;
     bool is_due; /* for ferry_fanouts_advance() */
     bool has_fanned_out, is_flushing;
     unsigned members_served;    /* with the trigger that is being taken */
-    unsigned members_signalled; /* by the first pending signal */
+    unsigned members_signalled; /* with the first pending signal */
     unsigned first_pending, pending_count;
     struct ferry_pending_signal pending[FERRY_FANOUT_PENDING_SIGNALS];
     uint64_t last_flush;
     struct ferry_error failure;
 };
 
-/* Hands its channels' endings to it, until ferry_fanout_remove(). That may be called twice. */
+/* In between, a failure of any of its channels fails them all. The second may be called twice. */
 void ferry_fanout_add(struct ferry_fanout *fanout);
 void ferry_fanout_remove(struct ferry_fanout *fanout);
 
@@ -46,7 +46,7 @@ bool ferry_fanout_take(struct ferry_fanout *fanout, struct ferry_ring *ring);
 /* Returns whether anything moved. */
 bool ferry_fanouts_advance(struct ferry_proxy_thread *thread);
 
-/* All that is still to land is queued on the member channels. */
+/* All outstanding work is queued on the member channels. */
 static inline bool ferry_fanout_is_settled(const struct ferry_fanout *fanout)
 {
     return !fanout->head->first && fanout->pending_count == 0;

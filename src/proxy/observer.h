@@ -1,7 +1,6 @@
 /*
- * A proxy thread's counters, trace and NVTX ranges. It reads the clock twice for a batch and records a
- * channel's turn rather than each trigger. Call none of this while `observations` is 0. All of it runs under
- * the proxy thread's lock.
+ * A proxy thread's counters, trace and NVTX ranges. To stay cheap, it reads the clock twice for a batch, and
+ * records each channel's progress rather than each trigger. Do not call it while `observations` is 0.
  */
 #ifndef FERRY_PROXY_OBSERVER_H
 #define FERRY_PROXY_OBSERVER_H
@@ -9,7 +8,7 @@
 #include "base/event_ring.h"
 #include "proxy/tables.h"
 
-/* A signal that has skipped the queue. So short, because those are bound by the proxy's stores. */
+/* A signal that has skipped the queue. The record is small, since stores limit such signals' rate. */
 struct ferry_quick_signal {
     uint32_t tag;
     uint16_t peer, count; /* 0 for none */
@@ -37,18 +36,17 @@ struct ferry_observer {
     unsigned observations;
     bool is_in_batch;
     uint64_t now_ns, batch_ns;
-    uint64_t since_ns; /* when the observations last changed */
-    struct ferry_quick_signal *next_quick,
-        *quick_end; /* the room in the last event, while a batch is taken in */
+    uint64_t since_ns;                                 /* when the observations last changed */
+    struct ferry_quick_signal *next_quick, *quick_end; /* the room in the last event */
     ferry_counters counters;
     struct ferry_event_ring events;
 };
 
-/* A trigger has come. The second follows if it could not be taken whole. */
+/* A trigger has arrived. The second follows if it could not be taken whole. */
 void ferry_observe_arrival(struct ferry_observer *observer);
 void ferry_observe_no_batch(struct ferry_observer *observer);
 
-/* The batch has been taken in, and is carried between these two. */
+/* The batch has been decoded, and is submitted between these two. */
 void ferry_observe_submit(const struct ferry_observer *observer);
 void ferry_observe_batch(struct ferry_observer *observer, int ring, unsigned triggers);
 
@@ -57,7 +55,7 @@ void ferry_observe_turn(struct ferry_observer *observer, struct ferry_proxy_chan
 void ferry_observe_progress(struct ferry_observer *observer, struct ferry_proxy_channel *channel,
                             const ferry_amounts *before);
 
-/* For the next one, where the last event has no room for them. */
+/* Starts a new event for ferry_observe_signals(). */
 void ferry_observe_signals_slow(struct ferry_observer *observer, const struct ferry_proxy_channel *channel,
                                 uint64_t count);
 

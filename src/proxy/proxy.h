@@ -1,4 +1,4 @@
-/* The proxy's threads, and how other threads work beside them. */
+/* The proxy's threads, and how other threads synchronise with them. */
 #ifndef FERRY_PROXY_PROXY_H
 #define FERRY_PROXY_PROXY_H
 
@@ -16,28 +16,27 @@ struct ferry_proxy_config {
     const struct ferry_backoff_config *backoff_config;
     unsigned threads;
     bool draining;
-    /* Called with the lock held, once, after all that a failed channel still delivers has landed. */
+    /* The callbacks run under the lock. The first runs once a failed channel's queue has drained. */
     void (*on_failure)(struct ferry_proxy_channel *channel);
-    /* Likewise, when a link has failed for good, and before its ops are seen to fail. */
+    /* A link has failed for good. This runs before its ops are seen to fail. */
     void (*on_break)(void *context, struct ferry_proxy_connection *connection);
     void *context;
-    /* Likewise, for a gauge that the transport does not reach. ferry_queue_signal_acked() answers it. */
+    /* For a semaphore that the transport does not reach. ferry_queue_signal_acked() answers it. */
     void (*send_oob_signal)(struct ferry_proxy_channel *channel, uint64_t total);
 };
 
-/* One proxy thread, with the FIFOs and the connections that are its own. The first serves the staging targets
- * too. */
+/* One proxy thread, with its own FIFOs and connections. The first also serves the staging targets. */
 struct ferry_proxy_thread {
     struct ferry_proxy *proxy;
     struct ferry_ring rings[2]; /* the host's, then the kernels' if there is a GPU */
     bool ring_failed[2];
     uint64_t drain_until[2];                                /* how far even a stopped proxy drains */
-    struct ferry_proxy_channel *first_active, *last_active; /* these may be able to advance */
-    struct ferry_proxy_connection *busy; /* these have ops in flight, or stalled channels */
+    struct ferry_proxy_channel *first_active, *last_active; /* channels that may be able to advance */
+    struct ferry_proxy_connection *busy;                    /* with ops in flight, or stalled channels */
     struct ferry_fanout *fanouts;
     struct ferry_work_pool overflow; /* one FIFO's worth */
     struct ferry_observer observer;
-    uint32_t batch;      /* its number */
+    uint32_t batch;      /* the current batch's number */
     bool has_batch_keys; /* in that batch */
     bool warned_of_stale_port, has_handled_abort;
 
@@ -63,8 +62,7 @@ struct ferry_proxy {
     struct ferry_staging_initiator *initiators;
     struct ferry_proxy_thread threads[FERRY_MAX_PROXY_THREADS];
     struct ferry_table channels, regions, handlers;
-    pthread_mutex_t
-        channels_lock; /* `channels` changes under this too, so that an abort needs no other lock */
+    pthread_mutex_t channels_lock; /* also guards `channels`, so that an abort needs no other lock */
 };
 
 static inline struct ferry_staging_target *ferry_targets_of(const struct ferry_proxy_thread *thread)
@@ -78,27 +76,25 @@ int ferry_proxy_create(const struct ferry_proxy_config *config, struct ferry_pro
 void ferry_proxy_halt(struct ferry_proxy *proxy);
 void ferry_proxy_destroy(struct ferry_proxy *proxy);
 
-/* Both do nothing in a handler, where its proxy thread's lock is already held. Make no driver call under it.
- */
+/* Both do nothing in a handler, whose thread holds its lock already. Make no driver call under the lock. */
 void ferry_proxy_lock(struct ferry_proxy *proxy);
 void ferry_proxy_unlock(struct ferry_proxy *proxy);
 
 /* Returns false, without the lock, if a handler keeps it past the deadline. Not for handlers. */
 bool ferry_proxy_lock_by(struct ferry_proxy *proxy, uint64_t deadline);
 
-/* The proxy thread whose thread this is, or NULL. */
+/* The calling thread if it belongs to this proxy, or NULL. */
 const struct ferry_proxy_thread *ferry_proxy_this_thread(const struct ferry_proxy *proxy);
 
-/* Ends their sleep. Takes no lock. */
+/* Wakes the proxy threads. Takes no lock. */
 void ferry_proxy_wake(struct ferry_proxy *proxy);
 
-/* Ends the waits on all rings and channels by itself, even while a proxy thread is busy. The proxy threads do
- * the rest. */
+/* Ends all waits on rings and channels, even if a proxy thread is blocked. The threads do the rest. */
 void ferry_proxy_abort(struct ferry_proxy *proxy);
 
 /* The rest is called with the lock held. */
 
-/* The channel has its words, from before the first until after the second. */
+/* `channel->words` must be valid for as long as the channel is in the table. */
 int ferry_proxy_add_channel(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel);
 void ferry_proxy_remove_channel(struct ferry_proxy *proxy, const struct ferry_proxy_channel *channel);
 
@@ -109,7 +105,7 @@ int ferry_proxy_await(struct ferry_proxy *proxy, bool (*done)(const void *), con
 /* Waits until the proxy has taken every trigger that is in the FIFOs now, even if it is stopped. */
 int ferry_proxy_catch_up(struct ferry_proxy *proxy, uint64_t deadline);
 
-/* Carries out an abort, if there was one. The peers' answers to it must not be the first to end a wait. */
+/* Handles an abort, if any, so that waits fail with the abort and not with the peers' answers to it. */
 void ferry_proxy_handle_abort(struct ferry_proxy *proxy);
 
 /* Ends the staging with a peer, or with FERRY_NONE all of it. The reason is the last error. */

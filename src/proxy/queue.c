@@ -1,8 +1,8 @@
-/* Carrying a channel's queue out: what has to wait for what. */
+/* Submitting and retiring a channel's queued work, in the order that the contracts require. */
 #include "proxy/queue_parts.h"
 #include "proxy/staging/staging.h"
 
-/* A signal may ride along with the next one across a put of this size, until this many have gathered. */
+/* A signal may merge into the next across a put of up to this size, until this many have merged. */
 enum { SMALL_PUT = 16 << 10, MOST_MERGED = 64 };
 
 static bool is_ordered(const struct ferry_proxy_channel *channel)
@@ -84,7 +84,7 @@ static bool submit(struct ferry_work *work)
     return true;
 }
 
-/* Tells the waiters where to look. The next store to the gauge's count takes it back. */
+/* Tells the waiters to poll the word in their own memory. The next direct signal cancels the hint. */
 static void leave_hint(const struct ferry_signal_word *word)
 {
     ferry_store_signal(word->memory, word->offset + offsetof(struct ferry_gauge, hint), word->total + 1);
@@ -125,8 +125,8 @@ static bool submit_ordered(struct ferry_work *work)
 }
 
 /*
- * Where ops land in any order, a put may still start ahead of an earlier signal, unless it touches what the
- * transfers before that signal do.
+ * Where ops complete in any order, a put may still start ahead of an earlier signal, unless it touches what
+ * the transfers before that signal do.
  */
 static bool submit_unordered(struct ferry_work *work)
 {
@@ -155,8 +155,7 @@ static bool submit_unordered(struct ferry_work *work)
     return true;
 }
 
-/* Nothing orders a staging initiator's transfers with others, so those that a channel has in flight all go
- * one way. */
+/* Staged transfers are not ordered with others, so a channel's transfers in flight all take one path. */
 static bool submit_transfer(struct ferry_work *work)
 {
     struct ferry_proxy_channel *channel = work->channel;
@@ -215,7 +214,7 @@ static bool finish_signal(struct ferry_work *work)
     return false;
 }
 
-/* For the oldest entry: all before it have landed. Returns whether it is done too. */
+/* For the oldest entry: all before it have completed. Returns whether it is done too. */
 static bool finish(struct ferry_work *work)
 {
     if (work->state != FERRY_WORK_HELD && work->state != FERRY_WORK_SENT_OOB)
@@ -303,8 +302,7 @@ static bool is_held_up(const struct ferry_proxy_channel *channel,
     return channel->stalled || (channel->first && channel->first->state == FERRY_WORK_IN_FLIGHT);
 }
 
-/* Fails the channels that wait for the staging initiator, or without one for the link. What they sent may yet
- * land. */
+/* Fails the channels that wait for the initiator, or for the link if it is NULL. Their ops may yet arrive. */
 static void report_stall(const struct ferry_proxy_connection *connection,
                          const struct ferry_staging_initiator *initiator, struct ferry_error *stall)
 {

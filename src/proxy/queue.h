@@ -1,6 +1,5 @@
 /*
- * A channel's queue: what may be joined, what has to wait for what, and how a channel ends.
- * The contracts on ordering are kept here, for every transport. All of it runs under the proxy's lock.
+ * A channel's queue, which keeps the ordering contracts for every transport. It runs under the proxy's lock.
  */
 #ifndef FERRY_PROXY_QUEUE_H
 #define FERRY_PROXY_QUEUE_H
@@ -24,7 +23,7 @@ struct ferry_transfer_args {
     struct ferry_mapping *to, *from; /* `from` is NULL where there is a value */
     uint64_t to_offset, from_offset, bytes, value;
     const ferry_strides *strides;              /* or NULL */
-    struct ferry_staging_initiator *initiator; /* likewise */
+    struct ferry_staging_initiator *initiator; /* or NULL */
     const ferry_piece *pieces;                 /* of a run */
 };
 
@@ -35,7 +34,7 @@ void ferry_queue_ticket(struct ferry_proxy_channel *channel, uint64_t position, 
 /* Lets an unanswered ticket go on. Returns false if there is no such ticket. */
 bool ferry_queue_answer(struct ferry_proxy_channel *channel, uint64_t position);
 
-/* The peer has the signal that was mailed. */
+/* The peer has acknowledged the signal that went over the control socket. */
 void ferry_queue_signal_acked(struct ferry_proxy_channel *channel);
 
 /* Submits what can go and retires what has completed. Returns whether anything moved. */
@@ -50,18 +49,18 @@ static inline bool ferry_queue_is_idle(const struct ferry_proxy_channel *channel
     return !channel->first && !channel->active && !channel->stalled;
 }
 
-/* Ends the waits and flushes, or returns false if that has been done. Alone of all here, it needs no lock. */
+/* Ends the waits and flushes, or returns false if that has been done. Only this call needs no lock. */
 bool ferry_queue_publish_failure(struct ferry_channel_words *words, int status);
 
-/* Three ways to end, each graver than the last. The reason is this thread's last error. */
+/* Three ways to end a channel, in rising severity. The reason is this thread's last error. */
 
 /* No more signals will arrive. Posting goes on. */
 void ferry_queue_end_waits(struct ferry_proxy_channel *channel, int status);
 
-/* Later triggers are dropped. What is queued still lands, and then the kernels are told. */
+/* Later triggers are dropped. Queued work completes, and then waits and flushes fail. */
 void ferry_queue_fail(struct ferry_proxy_channel *channel, int status);
 
-/* What is queued is dropped too, and the kernels are told now. */
+/* Queued work is dropped too, and waits and flushes fail at once. */
 void ferry_queue_abandon(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel, int status);
 
 #endif

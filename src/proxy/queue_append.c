@@ -68,7 +68,7 @@ void ferry_queue_transfer(struct ferry_proxy_channel *channel, const struct ferr
 
 void ferry_queue_signal(struct ferry_proxy_channel *channel, uint64_t count)
 {
-    /* A channel's first in a batch skips the queue, so many channels take one pass. The rest are summed. */
+    /* A channel's first signal in a batch skips the queue, to save a pass. Later ones are summed. */
     if (!channel->first && channel->signalled_in != thread_of(channel)->batch &&
         store_signal(channel, count)) {
         channel->signalled_in = thread_of(channel)->batch;

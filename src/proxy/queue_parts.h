@@ -1,4 +1,4 @@
-/* What the three files behind queue.h share. */
+/* What queue.c, queue_append.c and queue_end.c share. */
 #ifndef FERRY_PROXY_QUEUE_PARTS_H
 #define FERRY_PROXY_QUEUE_PARTS_H
 
@@ -35,7 +35,7 @@ static inline bool stores_signals(const struct ferry_proxy_channel *channel)
     return channel->connection->transport->capabilities & FERRY_CAP_MAPS && channel->semaphore->direct.memory;
 }
 
-/* With nothing ahead of it. Returns false if that takes the transport. */
+/* Stores a signal that has no work ahead of it. Returns false if the signal needs the transport. */
 static inline bool store_signal(const struct ferry_proxy_channel *channel, uint64_t count)
 {
     struct ferry_signal_word *word = &channel->semaphore->direct;
@@ -47,7 +47,7 @@ static inline bool store_signal(const struct ferry_proxy_channel *channel, uint6
     return true;
 }
 
-/* Tells the kernels of the channel's failure, and then the core, once. */
+/* Publishes the channel's failure, and calls on_failure() the first time. */
 void ferry_queue_report_failure(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel);
 
 #endif

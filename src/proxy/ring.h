@@ -101,19 +101,16 @@ static inline bool ferry_ring_has_data(const struct ferry_ring *ring)
 
 static inline void ferry_ring_pop(struct ferry_ring *ring)
 {
-    /* A line that the GPU wrote is a miss, and the work between two slots is too long to hide the next. */
+    /* A slot that the GPU wrote is a cache miss, and the CPU does not run far enough ahead to hide it. */
     const uint64_t ahead = (ring->tail + FERRY_PREFETCH_SLOTS) & (((uint64_t)1 << ring->fifo.shift) - 1);
     __builtin_prefetch(&ring->shared->slots[ahead]);
     ring->collected = 0;
-    /* Signals on many channels are bound by their stores. */
+    /* Stores limit the rate of signals on many channels, so this avoids one. */
     if (ring->parts_taken != 0)
         ring->parts_taken = 0;
 }
 
-/*
- * [slot-free] Pairs with the producers' acquire in ferry_await(): our copies are made before they reuse
- * slots.
- */
+/* [slot-free] Pairs with the acquire in ferry_await(): the slots are copied before producers reuse them. */
 static inline void ferry_ring_free_slots(struct ferry_ring *ring)
 {
     __atomic_store_n(&ring->shared->tail.count, ring->tail, __ATOMIC_RELEASE);

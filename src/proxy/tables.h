@@ -1,4 +1,4 @@
-/* What the proxy knows about. The core fills these in and reads them, holding ferry_proxy_lock(). */
+/* The proxy's regions, connections and channels. The core accesses them under ferry_proxy_lock(). */
 #ifndef FERRY_PROXY_TABLES_H
 #define FERRY_PROXY_TABLES_H
 
@@ -12,7 +12,7 @@
 struct ferry_mapping {
     struct ferry_memory memory;
     uint64_t users; /* queued transfers; the memory stays mapped while there are any */
-    struct ferry_staging_initiator *initiator; /* that has a staging target for it, or NULL */
+    struct ferry_staging_initiator *initiator; /* if access to it is staged, or NULL */
     bool usable;
     bool refused;                                    /* it never became usable */
     bool revoked;                                    /* by its owner, perhaps while it was being mapped */
@@ -29,7 +29,7 @@ struct ferry_proxy_region {
     struct ferry_mapping own;
     struct ferry_mapping **peers; /* by connection index; NULL where the peer has no part in the region */
     uint32_t peer_count;
-    uint64_t cmds; /* that staging targets are carrying out in it */
+    uint64_t cmds; /* staging commands in flight */
     bool refuses_cmds;
 };
 
@@ -47,14 +47,14 @@ struct ferry_proxy_connection {
     struct ferry_proxy_thread *thread;
     uint32_t index;
     int peer;
-    int iface;              /* the place of its keys in this rank's memory, or FERRY_NONE if it needs none */
-    bool has_other_threads; /* beside its own */
+    int iface;              /* its index in ferry_memory.keys, or FERRY_NONE if it needs no keys */
+    bool has_other_threads; /* the proxy has several threads */
     bool is_broken;         /* its link has failed */
-    bool has_peer_exited;   /* the peer has exited */
-    bool loops_back;        /* one put's destination may be another's source */
+    bool has_peer_exited;
+    bool loops_back; /* one put's destination may be another's source */
     struct ferry_staging_initiator *initiators[FERRY_STAGING_KINDS]; /* NULL until they are needed */
 
-    /* The proxy's own. */
+    /* Private to the proxy. */
     struct ferry_work_pool backlog;
     struct ferry_run_pool runs; /* empty unless the link takes them */
     uint64_t in_flight;
@@ -63,9 +63,7 @@ struct ferry_proxy_connection {
     bool busy;
 };
 
-/*
- * A word at the peer that counts signals. It has one writer, so signals on different paths cannot share it.
- */
+/* A word at the peer that counts signals. It has one writer, so each path for signals has its own. */
 struct ferry_signal_word {
     const struct ferry_memory *memory;
     uint64_t offset;
@@ -74,28 +72,29 @@ struct ferry_signal_word {
 
 /* The peer's semaphore, which is the sum of two such words. */
 struct ferry_proxy_semaphore {
-    struct ferry_signal_word direct; /* its gauge; with no memory, signals go by mail */
-    struct ferry_signal_word behind; /* has no memory until the peer has opened, or if it is out of reach */
-    bool in_flight;                  /* a direct signal is on its way; a second one could overtake it */
+    struct ferry_signal_word direct; /* in host memory; if unreachable, signals use the control socket */
+    struct ferry_signal_word
+        behind;     /* for signals behind puts; unset until the peer opens, or if unreachable */
+    bool in_flight; /* a direct signal is on its way; a second one could overtake it */
 };
 
 /* What the proxy tells a channel's kernels, in host memory. */
 struct ferry_channel_words {
     struct ferry_gauge flushed;        /* the last completed ticket */
-    uint64_t post_failure;             /* something that was posted did not land */
+    uint64_t post_failure;             /* something that was posted was not delivered */
     uint64_t wait_failure;             /* no more signals will come */
-    uint64_t wait_record;              /* from a long wait, behind that as <ferry/detail/note.h> has it */
+    uint64_t wait_record;              /* of a long wait, at the offset that <ferry/detail/note.h> expects */
     uint64_t stream_failure;           /* from a kernel: a call on a stream has failed */
     struct ferry_gauge flushed_at_all; /* of a team's channel, in place of the first */
 };
 
-/* Where the puts in flight land: one mapping, or anywhere if that is NULL. */
+/* The range that the puts in flight write. With no mapping, they may write anywhere. */
 struct ferry_extent {
     const struct ferry_mapping *mapping;
     uint64_t begin, end;
 };
 
-/* What a trigger must match to go the fast path of coalesce.h, behind the channel's last transfer. */
+/* What a trigger must match to be coalesced with the channel's last transfer. */
 struct ferry_batch_key {
     uint64_t header; /* word 0 of its trigger; 0 once anything else has happened to the channel */
     uint64_t low_id, high_id;
@@ -116,7 +115,7 @@ struct ferry_proxy_channel {
     struct ferry_proxy_connection *connection;
     struct ferry_proxy_semaphore *semaphore; /* NULL for a memory channel */
 
-    /* The proxy's own. Work is queued in posting order; what lies before `cursor` has been started. */
+    /* Private to the proxy. Work is queued in posting order, and what precedes `cursor` has started. */
     struct ferry_work *first;
     uint32_t signalled_in; /* the batch that last sent a signal at once */
     bool active, stalled;
@@ -128,7 +127,7 @@ struct ferry_proxy_channel {
     struct ferry_work *cursor, *last;
     struct ferry_proxy_channel *next_active, *next_stalled;
     uint64_t transfers_in_flight;
-    const struct ferry_staging_initiator *staging; /* that they go through, or NULL */
+    const struct ferry_staging_initiator *staging; /* that those transfers use, or NULL */
     struct ferry_extent written;
     struct ferry_batch_key batch_key;
     uint64_t busy_since_ns; /* for the trace */

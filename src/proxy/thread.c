@@ -9,7 +9,7 @@
 #include "proxy/queue.h"
 #include "proxy/staging/staging.h"
 
-/* The most triggers between two rounds of submitting. Those that go the fast path count for less. */
+/* The most triggers between two rounds of submitting. Coalesced ones count for less. */
 enum { BATCH = 256, COALESCED_PER_TRIGGER = 8 };
 
 static _Thread_local const struct ferry_proxy_thread *running_here;
@@ -66,7 +66,7 @@ void ferry_proxy_thread_handle_abort(struct ferry_proxy_thread *thread)
 
 /* ---- The loop ---- */
 
-/* Takes a batch, carries it, and frees its slots. Returns whether there was one. */
+/* Takes a batch, submits it, and frees its slots. Returns whether there was one. */
 static bool drain(struct ferry_proxy_thread *thread, int index)
 {
     struct ferry_ring *ring = &thread->rings[index];
@@ -114,12 +114,12 @@ static bool drain(struct ferry_proxy_thread *thread, int index)
 
 static void hand_over_lock(struct ferry_proxy_thread *thread)
 {
-    /* A thread that wants the lock moves the count once it has it, or has given up. */
+    /* A thread that wants the lock increments the count once it has the lock, or has timed out. */
     unsigned grants = atomic_load(&thread->lock_grants);
     pthread_mutex_unlock(&thread->lock);
     while (atomic_load(&thread->lock_grants) == grants && atomic_load(&thread->lock_wanted) > 0)
         sched_yield();
-    /* Blocking here would make the holder pay for a wake-up, and us for a sleep. */
+    /* Blocking here would make the holder pay for a wake-up, and this thread for a sleep. */
     while (pthread_mutex_trylock(&thread->lock) != 0)
         sched_yield();
 }

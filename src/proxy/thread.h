@@ -4,16 +4,16 @@
 
 #include "proxy/proxy.h"
 
-/* The proxy thread is all zeros. ferry_proxy_thread_destroy() follows even a failure. */
+/* `thread` starts zeroed. ferry_proxy_thread_destroy() follows even a failure. */
 int ferry_proxy_thread_start(struct ferry_proxy *proxy, struct ferry_proxy_thread *thread);
 
 /* In idle.c. Called with the thread's lock, which it releases while it sleeps. */
 void ferry_proxy_thread_sleep(struct ferry_proxy_thread *thread, struct ferry_backoff *backoff);
 
-/* Its thread has ended. */
+/* After the thread has ended. */
 void ferry_proxy_thread_destroy(struct ferry_proxy_thread *thread);
 
-/* The proxy thread whose thread this is, or NULL. */
+/* The calling proxy thread, or NULL. */
 const struct ferry_proxy_thread *ferry_proxy_thread_running_here(void);
 
 /* Both are called under the proxy thread's lock, and do its part of what their namesakes in proxy.h do. */

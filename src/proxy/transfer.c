@@ -98,7 +98,7 @@ static int check_range(const struct transfer *transfer, const char *role, const 
         transfer->noun, at_least(bytes), bytes, at_least(offset), offset, role, memory->bytes);
 }
 
-/* Makes the op that of one piece. */
+/* Sets and checks the transfer's range. */
 static inline int set_range(struct transfer *transfer, ferry_piece piece)
 {
     struct ferry_transfer_args *args = &transfer->args;

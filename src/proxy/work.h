@@ -1,4 +1,4 @@
-/* A trigger between the FIFO and its completion. All of them come from pools that are made at set-up. */
+/* A queue entry, from a trigger's decoding to its completion. Entries come from pools made at set-up. */
 #ifndef FERRY_PROXY_WORK_H
 #define FERRY_PROXY_WORK_H
 
@@ -56,7 +56,7 @@ struct ferry_work_pool {
 enum { FERRY_RUN_PIECES = 255 };
 
 struct ferry_run {
-    ferry_piece pieces[FERRY_RUN_PIECES]; /* first, so that an op's lead back here */
+    ferry_piece pieces[FERRY_RUN_PIECES]; /* first, so that an op's pieces lead back here */
     struct ferry_run *next;
 };
 

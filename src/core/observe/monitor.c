@@ -8,10 +8,10 @@
 #include "core/observe/trace.h"
 #include "proxy/queue.h"
 
-/* So many quiet ticks end a hang. Gaps between reports double, up to so many times the patience. */
+/* This many quiet ticks end a hang. The gap between reports doubles, up to this many FERRY_REPORT_MS. */
 enum { QUIET_TICKS = 3, WIDEST_GAP = 8 };
 
-/* Returns when the FIFO that has been full and still for longest became so. */
+/* Returns the earliest time since which a FIFO has been full without moving, or `now`. */
 static uint64_t check_fifos(ferry_comm *comm, uint64_t now)
 {
     uint64_t oldest = now;

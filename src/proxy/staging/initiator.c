@@ -35,7 +35,7 @@ static struct ferry_op between_cmd_rings(const struct ferry_cmd_sender *sender, 
                              .bytes = bytes};
 }
 
-/* Returns false if there is nothing to do. Each step starts once the last has landed, which commands them. */
+/* Returns false if there is nothing to do. Steps are ordered by running one at a time. */
 static bool choose_step(struct ferry_cmd_sender *sender)
 {
     struct ferry_op *op = &sender->hop.op;
@@ -286,7 +286,7 @@ static void measure(struct ferry_chunk *chunk, uint64_t most)
     chunk->blocks = chunk->bytes == op->bytes ? most / op->bytes : 1;
 }
 
-/* Returns false if the ring has no room. The place is aligned as the data is, which keeps copies wide. */
+/* Returns false if the ring has no room. The chunk keeps the data's alignment, for wide copies. */
 static bool lay_out(const struct ferry_staging_initiator *initiator, struct ferry_chunk *chunk)
 {
     const struct ferry_op *op = &chunk->work->op;

@@ -21,7 +21,7 @@
 
 enum { FERRY_STAGING_CMDS = 512 };
 
-/* A copy between the staging area and a region of the staging target's rank, or a value for the region. */
+/* A copy between the target's area and one of its regions, or a value for the region. */
 struct ferry_staging_cmd {
     alignas(64) uint32_t kind; /* FERRY_OP_PUT is towards the region */
     uint32_t region;
@@ -73,7 +73,7 @@ bool ferry_loopback_progress(struct ferry_loopback *loopback, struct ferry_op_qu
 /* ---- The target ---- */
 
 struct ferry_staging_target {
-    /* The core's to fill in. */
+    /* Set by the core. */
     int peer;
     struct ferry_cmd_ring *cmd_ring;
     struct ferry_memory area;
@@ -101,7 +101,7 @@ static inline uint64_t ferry_target_posted(const struct ferry_staging_target *ta
 /* Takes commands, and answers those that are done. Returns whether anything moved. */
 bool ferry_target_serve(struct ferry_staging_target *target, const struct ferry_table *regions);
 
-/* A peer that has given up no longer waits for its commands, so a close does: for those posted by now. */
+/* A peer that has failed does not wait for its commands, so a close marks and awaits those posted so far. */
 void ferry_targets_mark_cmds(struct ferry_staging_target *targets, int peer);
 bool ferry_targets_are_quiet(const struct ferry_staging_target *targets, int peer);
 
@@ -118,7 +118,7 @@ enum ferry_cmd_step { FERRY_STEP_CMDS, FERRY_STEP_COUNT, FERRY_STEP_ANSWER, FERR
 struct ferry_cmd_sender {
     struct ferry_hop hop;
     struct ferry_proxy_connection *connection;
-    struct ferry_memory cmd_ring, copy; /* the staging target's, and this rank's copy of it */
+    struct ferry_memory cmd_ring, copy; /* the target's, and this rank's copy of it */
     enum ferry_cmd_step step;
     bool in_flight;
     uint64_t written, sent, announced, done; /* commands */
@@ -139,7 +139,7 @@ struct ferry_chunk {
 };
 
 struct ferry_staging_initiator {
-    /* The core's to fill in. An area that is not needed yet is empty. */
+    /* Set by the core. An area that is not needed yet is empty. */
     struct ferry_proxy_connection *connection;
     uint64_t size, chunk_bytes;
     struct ferry_memory local_area, target_area;
@@ -167,7 +167,7 @@ static inline bool ferry_needs_local_area(const struct ferry_proxy_connection *c
            !(connection->transport->capabilities & FERRY_CAP_GPU_MEMORY);
 }
 
-/* A mapping that is within reach has a staging initiator only if its adds need one. */
+/* A mapping that the transport reaches has an initiator only if its adds need one. */
 static inline bool ferry_needs_staging_target(const struct ferry_mapping *peers, enum ferry_op_kind kind)
 {
     return peers->initiator &&
@@ -177,7 +177,7 @@ static inline bool ferry_needs_staging_target(const struct ferry_mapping *peers,
 /* It is in flight until ferry_initiator_progress() hands it back. */
 void ferry_initiator_submit(struct ferry_staging_initiator *initiator, struct ferry_work *work);
 
-/* For an op of the connection's that `is_hop`. */
+/* Takes a completed op that has `is_hop` set. */
 void ferry_initiator_hop_completed(struct ferry_op *op);
 
 /* Queues the complete ops. If they failed, `failure` says why. Returns whether anything moved. */

@@ -54,8 +54,9 @@ static bool take(struct ferry_staging_target *target, const struct ferry_table *
     struct ferry_proxy_region *region = ferry_table_find(regions, cmd.region);
     staged->done = true;
     if (!region || region->refuses_cmds || !is_sound(target, &cmd, &region->own.memory))
-        ferry_error_keep(&target->failure,
-                         ferry_fail(FERRY_ERR_TRIGGER, "an order does not fit region %u", cmd.region));
+        ferry_error_keep(
+            &target->failure,
+            ferry_fail(FERRY_ERR_TRIGGER, "a staging command does not fit region %u", cmd.region));
     if (!region || target->failure.status != FERRY_OK)
         return true;
     staged->op = op_for(target, &cmd, &region->own.memory);
@@ -82,7 +83,7 @@ static void answer(struct ferry_staging_target *target, const struct ferry_error
     while (target->done != target->taken && target->ops[target->done % FERRY_STAGING_CMDS].done)
         target->done++;
     const uint64_t word = target->done << FERRY_ANSWER_SHIFT | target->error_bits;
-    /* [word] Pairs with the staging initiator's get: the copies have landed, and the reasons are written. */
+    /* [word] Pairs with the initiator's get: the copies have completed, and the reasons are written. */
     if (__atomic_load_n(&cmd_ring->answer, __ATOMIC_RELAXED) != word)
         __atomic_store_n(&cmd_ring->answer, word, __ATOMIC_RELEASE);
 }

@@ -11,7 +11,7 @@ enum ferry_kernel_use {
     FERRY_KERNEL_FOR_ALL,
 };
 
-/* How a connection's ops may go. */
+/* Whether a connection's copies use the copy engine or the list kernel. */
 struct ferry_copy_policy {
     bool same_gpu, own_context;
     uint8_t kernel_use;
@@ -27,7 +27,7 @@ static inline struct ferry_end ferry_end_of(const struct ferry_memory *memory)
     return (struct ferry_end){(uint8_t)memory->reach, memory->type};
 }
 
-/* Kernels and stores reach only their own context's memory, and that of none. Copies reach all. */
+/* Kernels and stores reach their own context's memory, and memory of no context. Driver copies reach all. */
 static inline bool ferry_context_reaches(bool own_context, uint8_t type)
 {
     return !own_context || type == FERRY_TYPE_SHARED || type == FERRY_TYPE_VMM || type == FERRY_TYPE_POOLED;

@@ -12,12 +12,12 @@
 
 enum { QUEUE_SIZE = 1024 };
 
-/* The stream reports after so many of these, so that the proxy can refill the queue in time. */
+/* The stream reports after this many, so that the proxy can refill the queue in time. */
 enum { MOST_OPS = QUEUE_SIZE / 2, MOST_PIECES = 3 * FERRY_DESC_BUFFER_LIST, MOST_CALLS = 64 };
 
 /*
- * And after so many bytes, so that a long silence means a stuck driver. Staged ones weigh more, or the two
- * halves of staging would take turns: it reports after 1 MiB or 128 hops.
+ * It also reports after this many bytes, so that a long silence means a stuck driver. Hops weigh more, for a
+ * report every 1 MiB or 128 hops, or the two halves of staging could not overlap.
  */
 enum { MOST_BYTES = 1 << 30, HOP_WEIGHT = 1 << 10, LEAST_HOP_BYTES = 8 << 10 };
 
@@ -39,19 +39,19 @@ struct ferry_copy_thread {
     struct ferry_error start;
     struct ferry_copy_desc descs[QUEUE_SIZE];
 
-    alignas(64) uint64_t added; /* the proxy's */
+    alignas(64) uint64_t added; /* written by the proxy */
     uint64_t kicked, known_finished;
     struct ferry_watchdog watchdog;
 
     alignas(64) _Atomic uint64_t published;
     atomic_bool sleeps, stops;
 
-    alignas(64) uint64_t taken; /* the thread's, as is the rest */
-    _Atomic uint64_t submitted; /* the driver has accepted so many, and their report */
+    alignas(64) uint64_t taken; /* written by the copy thread, as is the rest */
+    _Atomic uint64_t submitted; /* ops that the driver has accepted, with their report */
     struct ferry_dispatch dispatch;
 };
 
-/* [finished] Pairs with the system fence ahead of the stream's store, or the release in give_up(). */
+/* [finished] Pairs with the system fence ahead of the stream's store, or the release in fail_all(). */
 static uint64_t finished(const struct ferry_copy_thread *thread)
 {
     return __atomic_load_n(&thread->pinned->dispatch.finished, __ATOMIC_ACQUIRE);
@@ -194,7 +194,7 @@ int ferry_copy_thread_start(const struct ferry_transport_host *host, struct ferr
 {
     struct ferry_copy_thread *made = aligned_alloc(alignof(struct ferry_copy_thread), sizeof(*made));
     if (!made)
-        return ferry_fail_memory("the driver thread");
+        return ferry_fail_memory("the copy thread");
     memset(made, 0, sizeof(*made));
     made->host = *host;
     made->watchdog = ferry_watchdog_for(host);
@@ -271,7 +271,7 @@ bool ferry_copy_thread_has_finished(const struct ferry_copy_thread *thread, cons
     return ferry_reached(finished(thread), op->mark);
 }
 
-/* The most that the next report can be for. */
+/* An upper bound on the bytes that the next report covers. */
 static uint64_t unfinished_bytes(const struct ferry_copy_thread *thread, uint64_t first)
 {
     uint64_t bytes = 0;

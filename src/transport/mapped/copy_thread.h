@@ -28,7 +28,7 @@ void ferry_copy_thread_kick(struct ferry_copy_thread *thread);
 
 bool ferry_copy_thread_has_finished(const struct ferry_copy_thread *thread, const struct ferry_op *op);
 
-/* For a waiting link, whose `seen` it is. While the driver is stuck, says so in `stall` now and then. */
+/* Call it while a link waits. If the driver is stuck, it sets `stall` periodically. `seen` is the link's. */
 void ferry_copy_thread_watch(struct ferry_copy_thread *thread, uint64_t *seen, struct ferry_error *stall);
 
 #endif

@@ -62,7 +62,7 @@ static void submit_held(struct ferry_dispatch *dispatch)
     dispatch->stores_hold_data = dispatch->list.spreads = false;
 }
 
-/* Submitted work lands some time, so it must never be given up for failed. The watchdog tells. */
+/* Submitted work may still run, so it must not be reported as failed. The watchdog reports a stall. */
 static int await_stream(struct ferry_dispatch *dispatch, int context, struct ferry_stream *stream)
 {
     int status;
@@ -111,8 +111,7 @@ static void hold_signal(struct ferry_dispatch *dispatch, struct ferry_store sign
 
 /* ---- The list kernel ---- */
 
-/* Moves the list to a descriptor buffer, if it is of the kind for that and the GPU is done with the next one.
- */
+/* Moves the list to the next descriptor buffer, if its copies are short and the GPU is done with it. */
 static bool take_desc_buffer(struct ferry_dispatch *dispatch)
 {
     struct ferry_copy_list *list = &dispatch->list;
@@ -139,7 +138,7 @@ static inline bool make_room(struct ferry_dispatch *dispatch, unsigned entries, 
            (dispatch->list.desc_buffer || take_desc_buffer(dispatch));
 }
 
-/* Ends the list if so many entries cannot join it, and counts them in. append() has to follow. */
+/* Submits the list if these entries cannot join it, and accounts for them. append() has to follow. */
 static inline void admit(struct ferry_dispatch *dispatch, unsigned entries, uint64_t bytes, bool spreads,
                          struct ferry_access access)
 {
@@ -274,7 +273,7 @@ static int add_in_applications_context(struct ferry_dispatch *dispatch, const st
     return status == FERRY_OK ? await_stream(dispatch, dispatch->host->gpu, dispatch->host->stream) : status;
 }
 
-/* PCIe gives a GPU no atomic in common with the CPU, so each kind of memory has its own adder. */
+/* PCIe has no atomic common to GPU and CPU, so the CPU adds in host memory and a kernel in GPU memory. */
 static int submit_add(struct ferry_dispatch *dispatch, const struct ferry_copy_desc *desc)
 {
     if (desc->to_end.reach != FERRY_REACH_GPU)
@@ -320,7 +319,7 @@ int ferry_dispatch_add(struct ferry_dispatch *dispatch, const struct ferry_copy_
 
 void ferry_dispatch_report(struct ferry_dispatch *dispatch, uint64_t count)
 {
-    /* Otherwise a call of its own, so that a signal does not wait for it to be submitted. */
+    /* Otherwise the report gets its own driver call, so that it does not delay a signal. */
     if (!fits_one_block(dispatch, dispatch->store_count + 1))
         submit_held(dispatch);
     hold_store(dispatch, (struct ferry_store){&dispatch->words->finished, count, sizeof(count)});
@@ -328,7 +327,7 @@ void ferry_dispatch_report(struct ferry_dispatch *dispatch, uint64_t count)
     dispatch->reported = count;
 }
 
-/* ---- Trying ---- */
+/* ---- Start-up checks ---- */
 
 static int try_stores(struct ferry_dispatch *dispatch)
 {

@@ -11,7 +11,7 @@
 #include "transport/mapped/copy_policy.h"
 #include "transport/mapped/hazards.h"
 
-/* Holds all that a plain op needs, since each line that the proxy has written costs the thread a miss. */
+/* Holds all that a plain op needs, since each cache line that the proxy wrote is a miss. */
 struct ferry_copy_desc {
     alignas(64) struct ferry_op *op;
     struct ferry_link *link;
@@ -42,8 +42,8 @@ struct ferry_dispatch {
     struct ferry_error no_kernel;                                 /* why, if there is none */
     struct ferry_error broken;                                    /* the stream or its context is lost */
     uint64_t calls;                                               /* to the driver, so far */
-    atomic_bool stops;                                            /* from another thread */
-    atomic_bool awaits_stream;                                    /* for another */
+    atomic_bool stops;                                            /* set by another thread */
+    atomic_bool awaits_stream;                                    /* read by another thread */
 
     struct ferry_copy_list list;
     uint64_t list_bytes;
@@ -96,7 +96,7 @@ uint32_t ferry_dispatch_multicast_sources(const struct ferry_dispatch *dispatch)
  */
 void ferry_dispatch_check_context(struct ferry_dispatch *dispatch);
 
-/* `scratch` is a pinned word that stays the job's own until it has finished. */
+/* `scratch` is a pinned word that is reserved for this op until it has finished. */
 int ferry_dispatch_add(struct ferry_dispatch *dispatch, const struct ferry_copy_desc *desc,
                        uint64_t *scratch);
 

@@ -5,10 +5,10 @@
 #define WARNING_NS (2 * FERRY_SECOND)
 #define CHECK_PERIOD_NS (50 * FERRY_MS)
 
-/* A longer gap between two looks means that this process was stopped, which is no fault of the driver's. */
+/* A longer gap between two polls means that this process was stopped, which is no fault of the driver's. */
 #define LONGEST_GAP_NS (250 * FERRY_MS)
 
-/* Any copy makes 1 GB/s. */
+/* The limit grows by a second for each gigabyte in flight, so a long copy is not taken for a stall. */
 enum { NS_PER_BYTE = 1 };
 
 struct ferry_watchdog ferry_watchdog_for(const struct ferry_transport_host *host)
@@ -36,7 +36,7 @@ bool ferry_watchdog_is_due(struct ferry_watchdog *watchdog, uint64_t finished)
     return watchdog->still_ns >= watchdog->due_ns;
 }
 
-/* The driver does not tell, so this names all that fits what was seen. */
+/* The driver gives no cause, so the message lists every cause that fits. */
 static int explain(const struct ferry_watchdog *watchdog, bool accepted)
 {
     const struct ferry_seconds_text seconds = ferry_seconds_show(watchdog->still_ns / FERRY_MS);

@@ -10,13 +10,13 @@ struct ferry_watchdog {
     struct ferry_driver_delay *delay;
     bool loads_lazily, has_own_context;
 
-    uint64_t finished;  /* the ops that had, at the last look */
+    uint64_t finished;  /* ops, at the last poll */
     uint64_t polled_ns; /* when that was; 0 before the first */
     uint64_t still_ns, due_ns;
     bool warned;
 
     struct ferry_error stall; /* a failure while it is stuck */
-    uint64_t stall_count;     /* goes up now and then meanwhile */
+    uint64_t stall_count;     /* rises periodically while it is stuck */
 };
 
 struct ferry_watchdog ferry_watchdog_for(const struct ferry_transport_host *host);
@@ -28,7 +28,7 @@ static inline void ferry_watchdog_reset(struct ferry_watchdog *watchdog)
     watchdog->stall.status = FERRY_OK;
 }
 
-/* Call it all the while that something is. Returns whether it is time for the next call. */
+/* Call it repeatedly while something waits. Returns whether ferry_watchdog_check() is due. */
 bool ferry_watchdog_is_due(struct ferry_watchdog *watchdog, uint64_t finished);
 
 /* `accepted`: the driver has taken the oldest op and does not run it, rather than blocking a call. */
