@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -369,36 +370,33 @@ int ferry_options_resolve(const ferry_options *given, ferry_options *options)
     return ferry_error_raise(&error);
 }
 
-uint64_t ferry_options_timeout_ns(const ferry_options *options)
+static uint64_t time_ns(int64_t ms, uint64_t auto_ns)
 {
-    return options->timeout_ms == FERRY_NONE ? FERRY_FOREVER : (uint64_t)options->timeout_ms * FERRY_MS;
+    return ms == FERRY_AUTO ? auto_ns : ms == FERRY_NONE ? FERRY_FOREVER : (uint64_t)ms * FERRY_MS;
 }
 
-/* Beyond the deadline, so that a cut which the waits would outlast does no harm. */
+uint64_t ferry_options_timeout_ns(const ferry_options *options)
+{
+    return time_ns(options->timeout_ms, FERRY_FOREVER);
+}
+
+/* Beyond the deadline, so that a network outage which the waits would outlast does no harm. */
 uint64_t ferry_options_keepalive_ns(const ferry_options *options)
 {
-    if (options->keepalive_ms != FERRY_AUTO)
-        return options->keepalive_ms == FERRY_NONE ? FERRY_FOREVER
-                                                   : (uint64_t)options->keepalive_ms * FERRY_MS;
-    return options->timeout_ms == FERRY_NONE ? 600 * FERRY_SECOND
-                                             : ferry_options_timeout_ns(options) + 60 * FERRY_SECOND;
+    const uint64_t timeout_ns = ferry_options_timeout_ns(options);
+    return time_ns(options->keepalive_ms,
+                   timeout_ns == FERRY_FOREVER ? 600 * FERRY_SECOND : timeout_ns + 60 * FERRY_SECOND);
 }
 
 uint64_t ferry_options_report_ns(const ferry_options *options)
 {
-    const uint64_t half = ferry_options_timeout_ns(options) / 2;
-    if (options->report_ms == FERRY_AUTO)
-        return half < 30 * FERRY_SECOND ? half : 30 * FERRY_SECOND;
-    return options->report_ms == FERRY_NONE ? FERRY_FOREVER : (uint64_t)options->report_ms * FERRY_MS;
+    return time_ns(options->report_ms, MIN(ferry_options_timeout_ns(options) / 2, 30 * FERRY_SECOND));
 }
 
 /* Short of the deadline, so that a waiting kernel gets the cause rather than a timeout. */
 uint64_t ferry_options_stuck_ns(const ferry_options *options)
 {
-    const uint64_t half = ferry_options_timeout_ns(options) / 2;
-    if (options->stuck_ms == FERRY_AUTO)
-        return half < 60 * FERRY_SECOND ? half : 60 * FERRY_SECOND;
-    return options->stuck_ms == FERRY_NONE ? FERRY_FOREVER : (uint64_t)options->stuck_ms * FERRY_MS;
+    return time_ns(options->stuck_ms, MIN(ferry_options_timeout_ns(options) / 2, 60 * FERRY_SECOND));
 }
 
 int ferry_setting_count(void)

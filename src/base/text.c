@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "base/descriptor.h"
 
@@ -69,11 +70,6 @@ bool ferry_parse_size(const char *text, uint64_t *value)
     return *skip_blanks(rest) == '\0';
 }
 
-static int smaller(int a, int b)
-{
-    return a < b ? a : b;
-}
-
 int ferry_edit_distance(const char *a, const char *b)
 {
     int row[64];
@@ -87,7 +83,7 @@ int ferry_edit_distance(const char *a, const char *b)
         for (int j = 1; j <= b_length; j++) {
             int replace = diagonal + (lower(a[i - 1]) != lower(b[j - 1]));
             diagonal = row[j];
-            row[j] = smaller(replace, smaller(row[j], row[j - 1]) + 1);
+            row[j] = MIN(replace, MIN(row[j], row[j - 1]) + 1);
         }
     }
     return row[b_length];

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <signal.h>
+#include <sys/param.h>
 #include <sys/resource.h>
 
 #include "base/status.h"
@@ -28,7 +29,7 @@ static void size_stack(pthread_attr_t *attributes)
     enum { OWN_BYTES = 8 << 20, MOST_OF_DEFAULT = 256 << 20 };
     size_t bytes = 0;
     pthread_attr_getstacksize(attributes, &bytes);
-    pthread_attr_setstacksize(attributes, OWN_BYTES + (bytes < MOST_OF_DEFAULT ? bytes : MOST_OF_DEFAULT));
+    pthread_attr_setstacksize(attributes, OWN_BYTES + MIN(bytes, MOST_OF_DEFAULT));
 }
 
 int ferry_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument)
@@ -116,7 +117,5 @@ uint64_t ferry_backoff_sleep_ns(struct ferry_backoff *backoff)
     backoff->sleeps++;
     const uint64_t fitting =
         backoff->timed_sleeps > 0 ? SLEEP_PER_COST * backoff->timed_sleeps_ns / backoff->timed_sleeps : 0;
-    return fitting < SHORTEST_SLEEP_NS  ? SHORTEST_SLEEP_NS
-           : fitting < LONGEST_SLEEP_NS ? fitting
-                                        : LONGEST_SLEEP_NS;
+    return MIN(MAX(fitting, SHORTEST_SLEEP_NS), LONGEST_SLEEP_NS);
 }

@@ -9,12 +9,12 @@
 #include "proxy/thread.h"
 
 static pthread_mutex_t sleepers_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct ferry_proxy_thread *sleepers; /* newest first */
+static LIST_HEAD(, ferry_proxy_thread) sleepers; /* newest first */
 
 FERRY_IN_FORKED_CHILD(forget_sleepers)
 {
     pthread_mutex_init(&sleepers_lock, NULL);
-    sleepers = NULL;
+    LIST_INIT(&sleepers);
 }
 
 /* Whether the thread's loop would find anything to do. Called with the thread's lock. */
@@ -48,34 +48,30 @@ static struct ferry_proxy_thread *next_alike(struct ferry_proxy_thread *first,
                                              const struct ferry_proxy_thread *thread)
 {
     while (first && first->sleep_ns != thread->sleep_ns)
-        first = first->next_sleeper;
+        first = LIST_NEXT(first, asleep);
     return first;
 }
 
 static void sleep_until_needed(struct ferry_proxy_thread *thread, struct ferry_backoff *backoff)
 {
-    thread->next_sleeper = sleepers;
-    sleepers = thread;
+    LIST_INSERT_HEAD(&sleepers, thread, asleep);
     do {
-        if (next_alike(sleepers, thread) == thread)
+        if (next_alike(LIST_FIRST(&sleepers), thread) == thread)
             ferry_cond_wait(&thread->wake, &sleepers_lock, ferry_deadline(ferry_backoff_sleep_ns(backoff)));
         else
             pthread_cond_wait(&thread->wake, &sleepers_lock);
         /* Every thread that wakes polls, so that no change of poller leaves a gap. */
-        for (struct ferry_proxy_thread *other = next_alike(sleepers, thread); other;
-             other = next_alike(other->next_sleeper, thread))
+        for (struct ferry_proxy_thread *other = next_alike(LIST_FIRST(&sleepers), thread); other;
+             other = next_alike(LIST_NEXT(other, asleep), thread))
             if (other != thread && must_wake(other))
                 pthread_cond_signal(&other->wake);
     } while (!must_wake(thread));
 
     /* The work may block in a handler, so the next poller takes over first. */
-    struct ferry_proxy_thread *successor = next_alike(thread->next_sleeper, thread);
-    if (successor && next_alike(sleepers, thread) == thread)
+    struct ferry_proxy_thread *successor = next_alike(LIST_NEXT(thread, asleep), thread);
+    if (successor && next_alike(LIST_FIRST(&sleepers), thread) == thread)
         pthread_cond_signal(&successor->wake);
-    struct ferry_proxy_thread **link = &sleepers;
-    while (*link != thread)
-        link = &(*link)->next_sleeper;
-    *link = thread->next_sleeper;
+    LIST_REMOVE(thread, asleep);
 }
 
 void ferry_proxy_thread_sleep(struct ferry_proxy_thread *thread, struct ferry_backoff *backoff)

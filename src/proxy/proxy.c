@@ -22,12 +22,6 @@ int ferry_proxy_ring_status(const struct ferry_ring *ring)
     return FERRY_OK;
 }
 
-const struct ferry_proxy_thread *ferry_proxy_this_thread(const struct ferry_proxy *proxy)
-{
-    const struct ferry_proxy_thread *thread = ferry_proxy_thread_running_here();
-    return thread && thread->proxy == proxy ? thread : NULL;
-}
-
 static bool lock_thread(struct ferry_proxy_thread *thread, uint64_t deadline)
 {
     bool has_it = false;

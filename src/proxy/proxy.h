@@ -3,6 +3,7 @@
 #define FERRY_PROXY_PROXY_H
 
 #include <stdatomic.h>
+#include <sys/queue.h>
 
 #include "proxy/observer.h"
 
@@ -47,7 +48,7 @@ struct ferry_proxy_thread {
     pthread_cond_t wake;
     atomic_uint lock_wanted, lock_grants;
     uint64_t sleep_ns; /* as configured */
-    struct ferry_proxy_thread *next_sleeper;
+    LIST_ENTRY(ferry_proxy_thread) asleep;
 };
 
 /* What the proxy threads share changes only under all their locks, which together are "the proxy's lock". */

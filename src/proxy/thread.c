@@ -14,14 +14,9 @@ enum { BATCH = 256, COALESCED_PER_TRIGGER = 8 };
 
 static _Thread_local const struct ferry_proxy_thread *running_here;
 
-const struct ferry_proxy_thread *ferry_proxy_thread_running_here(void)
+const struct ferry_proxy_thread *ferry_proxy_this_thread(const struct ferry_proxy *proxy)
 {
-    return running_here;
-}
-
-static bool is_first(const struct ferry_proxy_thread *thread)
-{
-    return thread == thread->proxy->threads;
+    return running_here && running_here->proxy == proxy ? running_here : NULL;
 }
 
 /* ---- Endings ---- */
@@ -59,7 +54,8 @@ void ferry_proxy_thread_handle_abort(struct ferry_proxy_thread *thread)
         fail_ring(thread, i);
     const int status = ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted");
     ferry_proxy_thread_end_staging(thread, FERRY_NONE, status);
-    for (uint32_t cursor = 0; is_first(thread) && (channel = ferry_table_next(&proxy->channels, &cursor));)
+    for (uint32_t cursor = 0;
+         thread == proxy->threads && (channel = ferry_table_next(&proxy->channels, &cursor));)
         if (!channel->semaphore)
             ferry_queue_end_waits(channel, status);
 }

@@ -13,9 +13,6 @@ void ferry_proxy_thread_sleep(struct ferry_proxy_thread *thread, struct ferry_ba
 /* After the thread has ended. */
 void ferry_proxy_thread_destroy(struct ferry_proxy_thread *thread);
 
-/* The calling proxy thread, or NULL. */
-const struct ferry_proxy_thread *ferry_proxy_thread_running_here(void);
-
 /* Both are called under the proxy thread's lock, and do its part of what their namesakes in proxy.h do. */
 void ferry_proxy_thread_handle_abort(struct ferry_proxy_thread *thread);
 void ferry_proxy_thread_end_staging(struct ferry_proxy_thread *thread, int peer, int status);
