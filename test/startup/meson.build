@@ -64,3 +64,15 @@ foreach name : ['limits', 'secrets', 'unauthenticated']
     timeout: 600,
   )
 endforeach
+
+test(
+  'thread_pool',
+  executable(
+    'startup-thread_pool',
+    ['thread_pool.c', 'job.c', 'added_peer.c', plain_main],
+    link_args: '-Wl,--wrap=pthread_create',
+    dependencies: [checks, ferry_internal],
+  ),
+  protocol: 'tap',
+  suite: 'startup',
+)
