@@ -61,7 +61,6 @@ sources = files(
   'proxy/staging/initiator.c',
   'proxy/transfer.c',
   'proxy/work.c',
-  'core/bootstrap/admission.c',
   'core/bootstrap/allgather.c',
   'core/bootstrap/connect.c',
   'core/bootstrap/control_thread.c',

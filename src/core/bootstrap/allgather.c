@@ -71,13 +71,9 @@ static int receive(const struct round *round, int index, uint64_t deadline, stru
 static int gather(const struct round *round, const struct ferry_error *own, const void *mine)
 {
     const struct ferry_header any = header_of(round, 0);
-    struct ferry_agreement agreement = {rank_at(round, 0),
-                                        *own,
-                                        mine,
-                                        round->all,
-                                        round->bytes,
-                                        ferry_oob_gather_deadline(round->oob, &any),
-                                        .fail_remote = ferry_fail_remote};
+    struct ferry_agreement agreement = {rank_at(round, 0), *own,         mine,
+                                        round->all,        round->bytes, .fail_remote = ferry_fail_remote};
+    agreement.deadline = ferry_oob_gather_deadline(round->oob, &any);
     ferry_agreement_add_own(&agreement, 0);
     for (int index = 1; index < round->group.size; index++) {
         struct ferry_message *message = NULL;
@@ -103,13 +99,13 @@ static int lead(const struct round *round, const struct ferry_error *own, const 
     ferry_error_keep(&result, status);
     /* The others learn of this rank's abort by its own message, and report it as an exit. */
     for (int index = 1; index < round->group.size && status != FERRY_ERR_ABORTED; index++) {
+        const int rank = rank_at(round, index);
         const int parent = parent_of(round, index);
+        const struct ferry_header header = header_of(round, result_bytes(round, parent));
         const char *data = parent > 0 ? round->all + (size_t)parent * round->bytes : round->all;
         if (status != FERRY_OK)
-            ferry_oob_post_status(round->oob, rank_at(round, index), round->type, round->group.tag, &result);
-        else if (ferry_oob_send(round->oob, rank_at(round, index),
-                                header_of(round, result_bytes(round, parent)), data,
-                                deadline) == FERRY_ERR_MEMORY)
+            ferry_oob_post_status(round->oob, rank, header, &result);
+        else if (ferry_oob_send(round->oob, rank, header, data, deadline) == FERRY_ERR_MEMORY)
             ferry_error_keep(&result, FERRY_ERR_MEMORY);
     }
     return ferry_error_raise(&result);
@@ -136,7 +132,7 @@ static void cancel_contribution(const struct round *round)
     struct ferry_error error = {FERRY_ERR_TIMEOUT, ""};
     snprintf(error.reason, sizeof(error.reason), "it gave up on rank %d at the deadline (FERRY_TIMEOUT_MS)",
              rank_at(round, 0));
-    ferry_oob_post_status(round->oob, rank_at(round, 0), round->type, round->group.tag, &error);
+    ferry_oob_post_status(round->oob, rank_at(round, 0), header_of(round, 0), &error);
 }
 
 /* The result may cross the cancellation, so half of the grace is kept for that. */
@@ -347,10 +343,11 @@ void ferry_oob_fail_early(struct ferry_oob *oob, int peer)
         (oob->failed_early != 0 && oob->failed_early <= tag + 1))
         return;
     oob->failed_early = tag + 1;
+    const struct ferry_header header = {.type = FERRY_MESSAGE_COLLECTIVE, .tag = tag};
     struct ferry_error result = {FERRY_ERR_PEER_GONE, ""};
     snprintf(result.reason, sizeof(result.reason),
              "rank %d has exited, or has aborted or destroyed its communicator", peer);
     for (int rank = 1; rank < oob->config.self.size; rank++)
         if (rank != peer)
-            ferry_oob_post_status(oob, rank, FERRY_MESSAGE_COLLECTIVE, tag, &result);
+            ferry_oob_post_status(oob, rank, header, &result);
 }

@@ -97,8 +97,13 @@ static int try_connect(struct ferry_oob *oob, int rank, enum ferry_message_type 
         status = FERRY_ERR_TIMEOUT;
     if (status == FERRY_OK)
         status = handshake(oob, rank, fd, deadline);
-    if (status == FERRY_OK)
-        return ferry_socks_adopt(oob, fd, rank);
+    if (status == FERRY_OK) {
+        struct ferry_sock *sock = NULL;
+        status = ferry_sock_add(oob, fd, &sock);
+        if (status == FERRY_OK)
+            ferry_sock_assign(oob, sock, rank);
+        return status;
+    }
     ferry_close(&fd);
     if (status == FERRY_AGAIN || status == FERRY_ERR_PEER_GONE || status == FERRY_ERR_TIMEOUT)
         return FERRY_AGAIN;
@@ -160,6 +165,6 @@ void ferry_oob_announce_drop(struct ferry_oob *oob, int peer)
     /* Without a message, the peer would keep waiting for this rank to add it. */
     if (!added_peer->socks && !added_peer->gone)
         try_connect(oob, peer, FERRY_MESSAGE_REQUEST, ferry_deadline(ANNOUNCE_DROP_NS));
-    ferry_socks_send_abort(oob, peer);
+    ferry_socks_announce(oob, peer, FERRY_MESSAGE_ABORT);
     pthread_mutex_unlock(&oob->lock);
 }

@@ -93,7 +93,7 @@ static void handle_event(struct ferry_serving *serving, struct ferry_sock *sock)
         pthread_mutex_unlock(&oob->lock);
         return;
     }
-    int status = sock->peer >= 0 ? read_messages(serving, sock) : ferry_admission_continue(oob, sock);
+    int status = sock->peer >= 0 ? read_messages(serving, sock) : ferry_handshake_continue(oob, sock);
     int gone = -1;
     if (status == FERRY_OK || status == FERRY_AGAIN)
         ferry_sock_flush(oob, sock);
@@ -199,7 +199,7 @@ static bool take_turn(struct ferry_control *control, uint64_t deadline)
     /* Last, because accepting and dropping peers may free a socket that `events` points to. */
     pthread_mutex_lock(&oob->lock);
     for (int i = 0; i < 2; i++)
-        starved |= is_ready[i] && !ferry_admission_accept(oob, listeners[i]);
+        starved |= is_ready[i] && !ferry_handshake_accept(oob, listeners[i]);
     if (oob->peers_to_close > 0)
         close_dropped_peers(serving);
     if (ferry_expired(control->next_check))

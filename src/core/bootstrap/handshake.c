@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "core/bootstrap/socks.h"
+
 static const struct ferry_hello own_hello = {.magic = {'F', 'E', 'R', 'Y'},
                                              .version = FERRY_PROTOCOL_VERSION};
 
@@ -46,6 +48,16 @@ static int check_hello(const struct ferry_hello *hello)
                           hello->version, own_hello.version);
     return FERRY_OK;
 }
+
+/* For messages so short that a new socket always takes them whole. */
+static int send_short(int fd, const void *data, size_t bytes)
+{
+    if (ferry_socket_send(fd, data, bytes, -1) != (ssize_t)bytes)
+        return ferry_fail(FERRY_ERR_PEER_GONE, "it hung up");
+    return FERRY_OK;
+}
+
+/* ---- The client ---- */
 
 /* `own_secret` is NULL unless the listener is an added peer. */
 static int run_client(int fd, struct ferry_token key, const struct ferry_token *own_secret,
@@ -101,87 +113,151 @@ int ferry_handshake_connect_added_peer(int fd, struct ferry_token own_secret,
     return response.code == ACCEPTED ? FERRY_OK : FERRY_AGAIN;
 }
 
-/* These messages are so short that a new socket always takes them whole. */
-static int send_short(int fd, const void *data, size_t bytes)
-{
-    if (ferry_socket_send(fd, data, bytes, -1) != (ssize_t)bytes)
-        return ferry_fail(FERRY_ERR_PEER_GONE, "it hung up");
-    return FERRY_OK;
-}
-
 int ferry_handshake_confirm(int fd)
 {
     return send_short(fd, "", 1);
 }
 
-int ferry_handshake_read_confirmation(int fd)
+/* ---- The listener, which never blocks ---- */
+
+/* The limit for sockets with no cookie. Those with one may be as many, plus one for each peer. */
+enum { MOST_UNAUTHENTICATED = 128 };
+
+static void warn_once(struct ferry_oob *oob, const char *what)
 {
-    const ssize_t moved = ferry_socket_receive(fd, &(char){0}, 1, NULL);
-    return moved < 0 ? (int)moved : FERRY_OK;
+    ferry_log(oob->has_warned_of_client ? FERRY_LOG_DEBUG : FERRY_LOG_WARN, "rank %d %s: %s",
+              oob->config.self.rank, what, ferry_last_error());
+    oob->has_warned_of_client = true;
 }
 
-int ferry_handshake_send_hello(int fd, struct ferry_accept_state *state)
+static void drop_oldest_unauthenticated(struct ferry_oob *oob, bool has_cookie)
 {
+    struct ferry_sock *oldest = NULL;
+    for (struct ferry_sock *sock = oob->socks; sock; sock = sock->next)
+        if (sock->peer < 0 && sock->unconfirmed_peer < 0 && sock->has_cookie == has_cookie)
+            oldest = sock;
+    if (oldest)
+        ferry_sock_drop(oob, oldest);
+}
+
+bool ferry_handshake_accept(struct ferry_oob *oob, int listener)
+{
+    struct ferry_sock *sock = NULL;
+    int fd = -1;
+    int status = ferry_socket_accept(listener, &fd);
+    if (status == FERRY_AGAIN)
+        return true;
+    if (status != FERRY_OK || oob->unauthenticated[false] >= MOST_UNAUTHENTICATED)
+        drop_oldest_unauthenticated(oob, oob->unauthenticated[false] == 0);
+    if (oob->unauthenticated[true] >= oob->peer_count + MOST_UNAUTHENTICATED)
+        drop_oldest_unauthenticated(oob, true);
+    if (status == FERRY_OK)
+        status = ferry_sock_add(oob, fd, &sock);
+    if (status != FERRY_OK) {
+        warn_once(oob, "cannot accept a connection yet");
+        return false;
+    }
+    oob->unauthenticated[false]++;
     struct ferry_hello hello = own_hello;
-    int status = ferry_token_random(&hello.nonce);
-    *state = (struct ferry_accept_state){.nonce = hello.nonce};
-    return status == FERRY_OK ? send_short(fd, &hello, sizeof(hello)) : status;
+    status = ferry_token_random(&hello.nonce);
+    sock->nonce = hello.nonce;
+    if (status != FERRY_OK || send_short(fd, &hello, sizeof(hello)) != FERRY_OK)
+        ferry_sock_drop(oob, sock);
+    return true;
 }
 
-int ferry_handshake_read_credentials(int fd, struct ferry_accept_state *state)
+static bool is_cookie_of(const struct ferry_sock *sock, struct ferry_token key)
 {
-    const struct ferry_credentials *creds = &state->credentials;
-    ssize_t moved = ferry_socket_receive(fd, (char *)&state->credentials + state->received_bytes,
-                                         sizeof(*creds) - state->received_bytes, NULL);
+    return ferry_token_equal(sock->creds.cookie, cookie_of(key, &sock->creds));
+}
+
+static int read_credentials(struct ferry_oob *oob, struct ferry_sock *sock)
+{
+    const ssize_t moved = ferry_socket_receive(sock->framer.fd, (char *)&sock->creds + sock->creds_bytes,
+                                               sizeof(sock->creds) - sock->creds_bytes, NULL);
     if (moved < 0)
         return (int)moved;
-    state->received_bytes += (size_t)moved;
-    return state->received_bytes < sizeof(*creds) ? FERRY_AGAIN : check_hello(&creds->hello);
-}
-
-bool ferry_handshake_has_cookie(const struct ferry_accept_state *state, struct ferry_token key)
-{
-    return state->received_bytes >= THROUGH_COOKIE_BYTES &&
-           ferry_token_equal(state->credentials.cookie, cookie_of(key, &state->credentials));
+    sock->creds_bytes += (size_t)moved;
+    if (!sock->has_cookie && sock->creds_bytes >= THROUGH_COOKIE_BYTES) {
+        const bool has_added_peers = oob->peer_count > oob->config.self.size;
+        sock->has_cookie = is_cookie_of(sock, oob->config.self.key) ||
+                           (has_added_peers && is_cookie_of(sock, oob->config.secret));
+        oob->unauthenticated[false]--;
+        oob->unauthenticated[sock->has_cookie]++;
+    }
+    return sock->creds_bytes < sizeof(sock->creds) ? FERRY_AGAIN : check_hello(&sock->creds.hello);
 }
 
 /* A client with the wrong key learns only that it is wrong. */
-static int send_response(int fd, const struct ferry_accept_state *state, struct ferry_token key,
-                         struct response response)
+static int respond(const struct ferry_sock *sock, struct ferry_token key, struct response response)
 {
-    if (!ferry_token_equal(state->credentials.proof,
-                           proof_of(key, state->nonce, &state->credentials, false))) {
-        send_short(fd, &(struct response){.code = WRONG_KEY}, sizeof(struct response));
+    if (!ferry_token_equal(sock->creds.proof, proof_of(key, sock->nonce, &sock->creds, false))) {
+        send_short(sock->framer.fd, &(struct response){.code = WRONG_KEY}, sizeof(response));
         return ferry_fail(FERRY_ERR_DENIED, "it holds another secret");
     }
-    response.proof = proof_of(key, state->nonce, &state->credentials, true);
-    return send_short(fd, &response, sizeof(response));
+    response.proof = proof_of(key, sock->nonce, &sock->creds, true);
+    return send_short(sock->framer.fd, &response, sizeof(response));
 }
 
-int ferry_handshake_accept(int fd, const struct ferry_accept_state *state, const struct ferry_identity *self)
+static int accept_rank(struct ferry_oob *oob, struct ferry_sock *sock)
 {
-    const struct ferry_credentials *creds = &state->credentials;
+    const struct ferry_identity *self = &oob->config.self;
+    const struct ferry_credentials *creds = &sock->creds;
     const bool fits =
         creds->size == self->size && creds->to == self->rank && creds->from >= 0 && creds->from < self->size;
-    const struct response response = {.code = fits ? ACCEPTED : WRONG_JOB, .size = self->size};
-    int status = send_response(fd, state, self->key, response);
-    if (status == FERRY_OK && !fits)
+    const int status =
+        respond(sock, self->key, (struct response){fits ? ACCEPTED : WRONG_JOB, .size = self->size});
+    if (status != FERRY_OK)
+        return status;
+    if (!fits)
         return ferry_fail(FERRY_ERR_DENIED, "it is rank %d of %d, and this job has %d", creds->from,
                           creds->size, self->size);
+    sock->unconfirmed_peer = creds->from;
+    oob->peers[creds->from].unconfirmed++;
+    return FERRY_OK;
+}
+
+static int accept_added_peer(struct ferry_oob *oob, struct ferry_sock *sock)
+{
+    const struct ferry_credentials *creds = &sock->creds;
+    for (int peer = oob->config.self.size; peer < oob->peer_count; peer++) {
+        struct ferry_added_peer_auth *auth = &oob->peers[peer].auth;
+        if (oob->peers[peer].gone || (auth->remote_epoch != 0 && auth->remote_epoch != creds->epoch) ||
+            !ferry_token_equal(creds->client_mac, client_mac_of(auth->secret, sock->nonce, creds)))
+            continue;
+        const int status =
+            respond(sock, oob->config.secret, (struct response){ACCEPTED, .epoch = auth->epoch});
+        if (status == FERRY_OK) {
+            auth->remote_epoch = creds->epoch;
+            ferry_sock_assign(oob, sock, peer);
+        }
+        return status;
+    }
+    const int status = respond(sock, oob->config.secret, (struct response){.code = NOT_ADDED});
+    return status == FERRY_OK ? ferry_fail(FERRY_ERR_PEER_GONE, "it has not been added") : status;
+}
+
+static int read_confirmation(struct ferry_oob *oob, struct ferry_sock *sock)
+{
+    const ssize_t moved = ferry_socket_receive(sock->framer.fd, &(char){0}, 1, NULL);
+    if (moved < 0)
+        return (int)moved;
+    oob->peers[sock->unconfirmed_peer].unconfirmed--;
+    ferry_sock_assign(oob, sock, sock->unconfirmed_peer);
+    sock->unconfirmed_peer = -1;
+    return FERRY_OK;
+}
+
+int ferry_handshake_continue(struct ferry_oob *oob, struct ferry_sock *sock)
+{
+    if (sock->unconfirmed_peer >= 0)
+        return read_confirmation(oob, sock);
+    int status = read_credentials(oob, sock);
+    if (status == FERRY_OK)
+        status = sock->creds.from == FERRY_ADDED_PEER ? accept_added_peer(oob, sock) : accept_rank(oob, sock);
+    if (status == FERRY_OK)
+        oob->unauthenticated[sock->has_cookie]--;
+    if (status == FERRY_ERR_DENIED)
+        warn_once(oob, "refused a connection");
     return status;
-}
-
-bool ferry_handshake_is_from(const struct ferry_accept_state *state, const struct ferry_added_peer_auth *auth)
-{
-    return (auth->remote_epoch == 0 || auth->remote_epoch == state->credentials.epoch) &&
-           ferry_token_equal(state->credentials.client_mac,
-                             client_mac_of(auth->secret, state->nonce, &state->credentials));
-}
-
-int ferry_handshake_accept_added_peer(int fd, const struct ferry_accept_state *state,
-                                      struct ferry_token own_secret, const struct ferry_added_peer_auth *auth)
-{
-    const struct response response = {.code = auth ? ACCEPTED : NOT_ADDED, .epoch = auth ? auth->epoch : 0};
-    int status = send_response(fd, state, own_secret, response);
-    return status == FERRY_OK && !auth ? ferry_fail(FERRY_ERR_PEER_GONE, "it has not been added") : status;
 }

@@ -39,12 +39,6 @@ struct ferry_added_peer_auth {
     uint64_t epoch, remote_epoch; /* the latter is 0 until the first handshake */
 };
 
-struct ferry_accept_state {
-    struct ferry_token nonce;
-    struct ferry_credentials credentials;
-    size_t received_bytes;
-};
-
 /* The client's steps. Only the first blocks. */
 int ferry_handshake_connect(int fd, const struct ferry_identity *self, int peer, uint64_t deadline);
 int ferry_handshake_confirm(int fd);
@@ -54,18 +48,13 @@ int ferry_handshake_connect_added_peer(int fd, struct ferry_token own_secret,
                                        const struct ferry_added_peer_auth *auth, uint64_t deadline,
                                        uint64_t *remote_epoch);
 
-/* The listener's steps, in order. None blocks: the reads return FERRY_AGAIN until all has come. */
-int ferry_handshake_send_hello(int fd, struct ferry_accept_state *state);
-int ferry_handshake_read_credentials(int fd, struct ferry_accept_state *state);
-bool ferry_handshake_has_cookie(const struct ferry_accept_state *state, struct ferry_token key);
-int ferry_handshake_accept(int fd, const struct ferry_accept_state *state, const struct ferry_identity *self);
-int ferry_handshake_read_confirmation(int fd);
+/* The listener's steps, on the control thread with the lock held. */
+struct ferry_sock;
 
-/* For credentials from FERRY_ADDED_PEER. If `auth` is NULL, the client is told to try again. */
-bool ferry_handshake_is_from(const struct ferry_accept_state *state,
-                             const struct ferry_added_peer_auth *auth);
-int ferry_handshake_accept_added_peer(int fd, const struct ferry_accept_state *state,
-                                      struct ferry_token own_secret,
-                                      const struct ferry_added_peer_auth *auth);
+/* Returns false if the process is out of descriptors or memory. */
+bool ferry_handshake_accept(struct ferry_oob *oob, int listener);
+
+/* For a socket with no peer yet. Unless it returns FERRY_OK or FERRY_AGAIN, drop the socket. */
+int ferry_handshake_continue(struct ferry_oob *oob, struct ferry_sock *sock);
 
 #endif

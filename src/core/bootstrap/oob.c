@@ -1,6 +1,4 @@
 /* Creates, aborts and destroys a rank's control sockets, and adds and drops peers. */
-#include "core/bootstrap/oob.h"
-
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
@@ -93,7 +91,7 @@ static void cancel_split(struct ferry_oob *oob, int status)
     oob->cancel_status = status;
     for (int rank = 0; rank < oob->config.self.size; rank++) {
         interrupt_handshake(&oob->peers[rank]);
-        ferry_socks_send_split_cancel(oob, rank);
+        ferry_socks_announce(oob, rank, FERRY_MESSAGE_SPLIT_CANCEL);
     }
 }
 
@@ -119,7 +117,7 @@ void ferry_oob_abort(struct ferry_oob *oob)
     cancel_split(oob, FERRY_ERR_ABORTED);
     for (int rank = 0; rank < oob->peer_count && !oob->aborted; rank++) {
         interrupt_handshake(&oob->peers[rank]);
-        ferry_socks_send_abort(oob, rank);
+        ferry_socks_announce(oob, rank, FERRY_MESSAGE_ABORT);
     }
     oob->aborted = true;
     pthread_cond_broadcast(&oob->changed);

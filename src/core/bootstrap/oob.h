@@ -15,6 +15,8 @@ struct ferry_oob;
 
 /* ---- Life cycle ---- */
 
+enum { FERRY_MAX_RANKS = 16384 };
+
 struct ferry_identity {
     int rank, size;
     struct ferry_token key; /* the job's, which the handshake checks */
@@ -109,7 +111,9 @@ int ferry_oob_try_send(struct ferry_oob *oob, int peer, struct ferry_header head
 
 /* Never blocks and never connects: if there is no socket to the peer, the message is dropped. Takes `fd`. */
 void ferry_oob_post(struct ferry_oob *oob, int peer, struct ferry_header header, const void *data, int fd);
-void ferry_oob_post_status(struct ferry_oob *oob, int peer, enum ferry_message_type type, uint64_t tag,
+
+/* The same for a status and its reason, under the header's type and tag. */
+void ferry_oob_post_status(struct ferry_oob *oob, int peer, struct ferry_header header,
                            const struct ferry_error *error);
 
 /*

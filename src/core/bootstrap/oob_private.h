@@ -16,9 +16,11 @@ enum { FERRY_MAX_BACKLOG = 64 << 20, FERRY_DESCRIPTOR_WEIGHT = 64 << 10 };
 
 struct ferry_sock {
     struct ferry_framer framer;
-    int peer;             /* -1 until the handshake is over */
-    int unconfirmed_peer; /* the rank that has authenticated but not yet confirmed, or -1 */
-    struct ferry_accept_state state;
+    int peer;                 /* -1 until the handshake is over */
+    int unconfirmed_peer;     /* the rank that has authenticated but not yet confirmed, or -1 */
+    struct ferry_token nonce; /* of the listener's hello */
+    struct ferry_credentials creds;
+    size_t creds_bytes; /* received so far */
     bool has_cookie, wants_to_write;
     bool lingers;                    /* it is closing, and stays until its messages are delivered */
     struct ferry_sock *next, **link; /* in the list of all sockets, and what points to it there */
@@ -96,14 +98,6 @@ int ferry_oob_check_peer(const struct ferry_oob *oob, int rank, enum ferry_messa
 
 /* Retries until there is a socket to send on. It releases the lock meanwhile. */
 int ferry_oob_connect(struct ferry_oob *oob, int rank, enum ferry_message_type type, uint64_t deadline);
-
-/* ---- admission.c, on the control thread with the lock held ---- */
-
-/* Returns false if the process is out of descriptors or memory. */
-bool ferry_admission_accept(struct ferry_oob *oob, int listener);
-
-/* Continues the handshake of a socket with no peer yet. Unless it returns OK or AGAIN, drop the socket. */
-int ferry_admission_continue(struct ferry_oob *oob, struct ferry_sock *sock);
 
 /* ---- The rest take the locks that they need ---- */
 

@@ -8,7 +8,6 @@
 #include "base/settings.h"
 #include "base/shortage.h"
 #include "core/bootstrap/oob_private.h"
-#include "core/bootstrap/root.h"
 
 struct id_content {
     struct ferry_address address;
@@ -90,12 +89,10 @@ static int make_id(const ferry_options *options, bool has_bootstrap_root, ferry_
 {
     ferry_options resolved;
     struct id_content content = {.has_bootstrap_root = has_bootstrap_root};
-    char interface[32];
     int listener = -1;
     int status = id ? ferry_options_resolve(options, &resolved) : ferry_fail_null("id");
     if (status == FERRY_OK)
-        status = ferry_address_of_interface(resolved.socket_ifname, &content.address, interface,
-                                            sizeof(interface));
+        status = ferry_address_of_interface(resolved.socket_ifname, &content.address, NULL, 0);
     if (status == FERRY_OK)
         status = ferry_token_random(&content.key);
     if (status == FERRY_OK)
@@ -207,9 +204,8 @@ static void await_late_ranks(struct ferry_oob *oob)
 {
     const uint64_t deadline = ferry_deadline(FERRY_GRACE_NS);
     pthread_mutex_lock(&oob->lock);
-    for (const struct ferry_oob_peer *peer = &oob->peers[1]; peer < &oob->peers[oob->config.self.size];
-         peer++)
-        while (!peer->socks && !peer->gone && !ferry_expired(deadline))
+    for (int rank = 1; rank < oob->config.self.size; rank++)
+        while (!oob->peers[rank].socks && !oob->peers[rank].gone && !ferry_expired(deadline))
             ferry_cond_wait(&oob->changed, &oob->lock, deadline);
     pthread_mutex_unlock(&oob->lock);
 }
@@ -224,10 +220,9 @@ void ferry_rendezvous_close(struct ferry_oob *oob, int status)
 static int choose_address(const struct ferry_rendezvous *rendezvous, const char *interface,
                           struct ferry_address *address)
 {
-    char name[32];
     struct ferry_token token;
     if (rendezvous->address.any.sa_family != AF_UNIX)
-        return ferry_address_of_interface(interface, address, name, sizeof(name));
+        return ferry_address_of_interface(interface, address, NULL, 0);
     int status = ferry_token_random(&token);
     if (status == FERRY_OK)
         *address = ferry_address_local(token);

@@ -4,8 +4,6 @@
 
 #include "core/bootstrap/oob.h"
 
-enum { FERRY_MAX_RANKS = 16384 };
-
 struct ferry_rendezvous {
     struct ferry_identity self;
     struct ferry_address address;   /* of rank 0 */
@@ -33,5 +31,11 @@ void ferry_rendezvous_close(struct ferry_oob *oob, int status);
 /* The first collective call. In a large job every rank listens, since results are forwarded down a tree. */
 int ferry_rendezvous_prepare_tree(const struct ferry_rendezvous *rendezvous, const char *interface,
                                   struct ferry_oob *oob);
+
+/* In root.c. It takes the listener, even if it fails. */
+int ferry_bootstrap_root_start(int listener, struct ferry_token key, const ferry_options *options);
+
+/* Replaces the root's address in the rendezvous with rank 0's. On rank 0 it also opens the listener. */
+int ferry_bootstrap_root_ask(struct ferry_rendezvous *rendezvous, const ferry_options *options);
 
 #endif

@@ -1,11 +1,14 @@
-#include "core/bootstrap/root.h"
-
+/*
+ * The bootstrap root, for an id whose maker need not be rank 0. A thread in the maker's process learns where
+ * rank 0 listens, and tells the other ranks. It ends once all have asked, or one has left without its answer.
+ */
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/settings.h"
 #include "base/shortage.h"
 #include "base/thread.h"
+#include "core/bootstrap/rendezvous.h"
 
 /* The root cannot know the job's size, so it has room for any. It is peer 0, and rank r is peer r + 1. */
 enum { ROOT_PEERS = FERRY_MAX_RANKS + 1 };
@@ -27,19 +30,20 @@ static int serve_request(void *context, const struct ferry_message *request, str
 {
     struct root *root = context;
     struct root_request asked;
-    if (request->header.bytes != sizeof(asked) || request->peer < 1 || request->peer >= ROOT_PEERS)
+    const int peer = request->peer;
+    if (request->header.bytes != sizeof(asked) || peer < 1 || peer >= ROOT_PEERS)
         return ferry_fail(FERRY_ERR_DENIED, "the request is malformed");
     memcpy(&asked, request->data, sizeof(asked));
-    if (root->is_answered[request->peer])
-        return ferry_fail(FERRY_ERR_DENIED, "rank %d has used this id before", request->peer - 1);
-    if (request->peer == 1)
+    if (root->is_answered[peer])
+        return ferry_fail(FERRY_ERR_DENIED, "rank %d has used this id before", peer - 1);
+    if (peer == 1)
         root->from_rank_0 = asked;
     if (root->from_rank_0.size == 0)
         return FERRY_AGAIN;
     if (asked.size != root->from_rank_0.size)
         return ferry_fail(FERRY_ERR_DENIED, "rank 0's job has %d ranks, and this is rank %d of %d",
-                          root->from_rank_0.size, request->peer - 1, asked.size);
-    root->is_answered[request->peer] = true;
+                          root->from_rank_0.size, peer - 1, asked.size);
+    root->is_answered[peer] = true;
     reply->bytes = sizeof(root->from_rank_0.address);
     memcpy(reply->data, &root->from_rank_0.address, reply->bytes);
     return FERRY_OK;
@@ -120,9 +124,7 @@ static int explain(int status, const struct ferry_address *root_address)
 
 static int listen_for_ranks(const ferry_options *options, struct ferry_address *address, int *listener)
 {
-    char interface[32];
-    const int status =
-        ferry_address_of_interface(options->socket_ifname, address, interface, sizeof(interface));
+    const int status = ferry_address_of_interface(options->socket_ifname, address, NULL, 0);
     return status == FERRY_OK ? ferry_socket_listen(address, listener) : status;
 }
 

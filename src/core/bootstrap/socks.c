@@ -47,21 +47,12 @@ void ferry_sock_assign(struct ferry_oob *oob, struct ferry_sock *sock, int rank)
     sock->next_of_peer = peer->socks;
     peer->socks = sock;
     if (oob->aborted)
-        ferry_socks_send_abort(oob, rank);
+        ferry_socks_announce(oob, rank, FERRY_MESSAGE_ABORT);
     if (oob->cancelled_split != 0)
-        ferry_socks_send_split_cancel(oob, rank);
+        ferry_socks_announce(oob, rank, FERRY_MESSAGE_SPLIT_CANCEL);
     if (peer->gone)
         shutdown(sock->framer.fd, SHUT_WR); /* it is only read to its end */
     pthread_cond_broadcast(&oob->changed);
-}
-
-int ferry_socks_adopt(struct ferry_oob *oob, int fd, int peer)
-{
-    struct ferry_sock *sock = NULL;
-    int status = ferry_sock_add(oob, fd, &sock);
-    if (status == FERRY_OK)
-        ferry_sock_assign(oob, sock, peer);
-    return status;
 }
 
 void ferry_socks_hang_up(struct ferry_oob *oob, int rank)
@@ -85,8 +76,7 @@ void ferry_sock_flush(struct ferry_oob *oob, struct ferry_sock *sock)
     sock->wants_to_write = wants;
 }
 
-/* After the shutdown, sending fails, which drops the queue, and the control thread reads the socket to its
- * end. */
+/* The next send then fails and drops the queue, and the control thread reads the socket to its end. */
 static void check_backlog(const struct ferry_sock *sock)
 {
     if (sock->framer.backlog <= FERRY_MAX_BACKLOG)
@@ -110,28 +100,22 @@ uint64_t ferry_socks_enqueue(struct ferry_oob *oob, int rank, struct ferry_messa
     return peer->queued;
 }
 
-static void send_header(struct ferry_oob *oob, int rank, struct ferry_header header)
+void ferry_socks_post(struct ferry_oob *oob, int rank, struct ferry_message *message)
 {
-    if (rank == oob->config.self.rank || !oob->peers[rank].sender)
-        return;
-    struct ferry_message *message = ferry_message_create(header, NULL);
-    if (message)
+    if (!oob->peers[rank].sender)
+        ferry_message_destroy(message);
+    else if (message)
         ferry_socks_enqueue(oob, rank, message);
     else
         ferry_socks_hang_up(oob, rank);
 }
 
-void ferry_socks_send_abort(struct ferry_oob *oob, int rank)
+/* Only a cancellation is read for its code and tag. */
+void ferry_socks_announce(struct ferry_oob *oob, int rank, enum ferry_message_type type)
 {
-    send_header(oob, rank, (struct ferry_header){.type = FERRY_MESSAGE_ABORT});
-}
-
-void ferry_socks_send_split_cancel(struct ferry_oob *oob, int rank)
-{
-    send_header(oob, rank,
-                (struct ferry_header){.type = FERRY_MESSAGE_SPLIT_CANCEL,
-                                      .code = oob->cancel_status,
-                                      .tag = oob->cancelled_split});
+    const struct ferry_header header = {type, oob->cancel_status, oob->cancelled_split, 0};
+    if (rank != oob->config.self.rank && oob->peers[rank].sender)
+        ferry_socks_post(oob, rank, ferry_message_create(header, NULL));
 }
 
 /* Returns whether it was the peer's last socket. */

@@ -7,24 +7,23 @@
 /* Changes what the control thread waits for on `fd`. Its events carry `what`. */
 int ferry_socks_watch(struct ferry_oob *oob, int operation, int fd, uint32_t events, void *what);
 
-/* Takes `fd`, a socket whose handshake is over. */
-int ferry_socks_adopt(struct ferry_oob *oob, int fd, int peer);
-
 /* For when a message to or from the peer is lost for want of memory, so that neither side waits for it. */
 void ferry_socks_hang_up(struct ferry_oob *oob, int rank);
 
 /* The peer must have a `sender`. Returns the message's number. */
 uint64_t ferry_socks_enqueue(struct ferry_oob *oob, int rank, struct ferry_message *message);
 
-/* Both do nothing if there is no socket to the peer yet; ferry_sock_assign() then sends them. */
-void ferry_socks_send_abort(struct ferry_oob *oob, int rank);
-void ferry_socks_send_split_cancel(struct ferry_oob *oob, int rank);
+/* As ferry_oob_post(). The message is NULL if there was no memory for it. */
+void ferry_socks_post(struct ferry_oob *oob, int rank, struct ferry_message *message);
 
-/* The rest is for the control thread. */
+/* Posts FERRY_MESSAGE_ABORT or FERRY_MESSAGE_SPLIT_CANCEL. A socket that is assigned later gets them too. */
+void ferry_socks_announce(struct ferry_oob *oob, int rank, enum ferry_message_type type);
 
-/* Takes `fd`, whose peer is not known yet. ferry_sock_drop() frees the socket. */
+/* Takes `fd`. The socket is assigned to a peer after its handshake, and ferry_sock_drop() frees it. */
 int ferry_sock_add(struct ferry_oob *oob, int fd, struct ferry_sock **sock);
 void ferry_sock_assign(struct ferry_oob *oob, struct ferry_sock *sock, int rank);
+
+/* The rest is for the control thread. */
 
 void ferry_sock_flush(struct ferry_oob *oob, struct ferry_sock *sock);
 

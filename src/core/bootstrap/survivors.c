@@ -1,24 +1,23 @@
 /*
  * Finds the ranks that are left for a shrink. Each contributes to the lowest candidate that has not gone,
- * which answers with the list of those it has heard from. If that leader goes, the ranks turn to the next.
+ * which answers with those that it has heard from. If that leader goes, the ranks turn to the next.
  */
-#include <stdlib.h>
-#include <string.h>
-
 #include "core/bootstrap/agreement.h"
 #include "core/bootstrap/allgather.h"
 #include "core/bootstrap/oob_private.h"
 
-struct search {
-    struct ferry_oob *oob;
-    int *ranks, count;
-    struct ferry_token digest; /* of the candidates; it is each rank's contribution */
-    struct ferry_error own;
+struct survivors {
+    struct ferry_token nonce;            /* gives the group a tag that no message of an earlier attempt has */
+    uint8_t is_present[FERRY_MAX_RANKS]; /* by candidate; only their entries are sent */
 };
 
-struct list {
-    uint64_t tag; /* random, so that no message left from an earlier attempt matches the group's */
-    int32_t ranks[];
+struct search {
+    struct ferry_oob *oob;
+    const int *ranks;
+    int count;
+    struct ferry_token digest; /* of the candidates; it is each rank's contribution */
+    struct ferry_error own;
+    struct survivors result;
 };
 
 static struct ferry_header header_of(const struct search *search, size_t bytes)
@@ -26,121 +25,94 @@ static struct ferry_header header_of(const struct search *search, size_t bytes)
     return (struct ferry_header){FERRY_MESSAGE_SPLIT, FERRY_OK, search->oob->split, bytes};
 }
 
-static size_t list_bytes(int count)
+static size_t result_bytes(const struct search *search)
 {
-    return sizeof(struct list) + (size_t)count * sizeof(int32_t);
+    return offsetof(struct survivors, is_present) + (size_t)search->count;
 }
 
-/* Removes the candidates that have gone. */
-static int gather(struct search *search, int first)
+static int gather(struct search *search, int leader)
 {
     const struct ferry_header any = header_of(search, FERRY_REASON_BYTES);
+    const uint64_t deadline = ferry_oob_gather_deadline(search->oob, &any);
+    const int self = search->ranks[leader];
     struct ferry_token theirs = search->digest;
-    struct ferry_agreement agreement = {search->ranks[first],
-                                        search->own,
-                                        &search->digest,
-                                        &theirs,
-                                        sizeof(theirs),
-                                        ferry_oob_gather_deadline(search->oob, &any),
-                                        .fail_remote = ferry_fail_remote};
-    int kept = 1;
+    struct ferry_agreement agreement = {self,    search->own,    &search->digest,
+                                        &theirs, sizeof(theirs), .fail_remote = ferry_fail_remote};
     ferry_agreement_add_own(&agreement, 0);
-    search->ranks[0] = agreement.rank;
-    for (int next = first + 1; next < search->count; next++) {
-        const int rank = search->ranks[next];
+    search->result.is_present[leader] = true;
+    for (int i = leader + 1; i < search->count; i++) {
         struct ferry_header wanted = any;
         struct ferry_message *message = NULL;
-        const int status = ferry_oob_receive(search->oob, rank, &wanted, agreement.deadline, &message);
+        const int rank = search->ranks[i];
+        const int status = ferry_oob_receive(search->oob, rank, &wanted, deadline, &message);
         if (status == FERRY_ERR_PEER_GONE)
             continue;
-        search->ranks[kept++] = rank;
+        search->result.is_present[i] = true;
         ferry_agreement_add(&agreement, 0, rank, status, message);
         if (!ferry_token_equal(theirs, search->digest))
-            ferry_error_keep(&agreement.contributed,
-                             ferry_fail(FERRY_ERR_MISMATCH, "ranks %d and %d exclude different ranks",
-                                        agreement.rank, rank));
+            ferry_error_keep(
+                &agreement.contributed,
+                ferry_fail(FERRY_ERR_MISMATCH, "ranks %d and %d exclude different ranks", self, rank));
     }
-    search->count = kept;
     return ferry_agreement_result(&agreement);
 }
 
 /* After an abort here, the others go on without this rank. A rank that goes now is missed in the start. */
-static int lead(struct search *search, int first, uint64_t *tag)
+static int lead(struct search *search, int leader)
 {
-    struct ferry_token fresh = {{0, 0}};
-    struct ferry_error result = {FERRY_OK, ""};
-    struct list *list = malloc(list_bytes(search->count));
-    ferry_error_keep(&search->own, list ? ferry_token_random(&fresh) : ferry_fail_memory("a communicator"));
-    const int status = gather(search, first);
-    ferry_error_keep(&result, status);
-    if (list) {
-        list->tag = *tag = fresh.word[0];
-        memcpy(list->ranks, search->ranks, (size_t)search->count * sizeof(int32_t));
-    }
-    const struct ferry_header header = header_of(search, list_bytes(search->count));
+    const struct ferry_header header = header_of(search, result_bytes(search));
+    struct ferry_error error = {FERRY_OK, ""};
+    ferry_error_keep(&search->own, ferry_token_random(&search->result.nonce));
+    const int status = gather(search, leader);
     const uint64_t deadline = ferry_deadline(search->oob->config.timeout_ns);
-    for (int next = 1; next < search->count && result.status != FERRY_ERR_ABORTED; next++) {
+    ferry_error_keep(&error, status);
+    for (int i = leader + 1; i < search->count && error.status != FERRY_ERR_ABORTED; i++) {
         int sent = FERRY_OK;
-        if (status == FERRY_OK)
-            sent = ferry_oob_send(search->oob, search->ranks[next], header, list, deadline);
-        else
-            ferry_oob_post_status(search->oob, search->ranks[next], header.type, header.tag, &result);
-        ferry_error_keep(&result, sent == FERRY_ERR_PEER_GONE ? FERRY_OK : sent);
+        if (search->result.is_present[i] && status == FERRY_OK)
+            sent = ferry_oob_send(search->oob, search->ranks[i], header, &search->result, deadline);
+        else if (search->result.is_present[i])
+            ferry_oob_post_status(search->oob, search->ranks[i], header, &error);
+        ferry_error_keep(&error, sent == FERRY_ERR_PEER_GONE ? FERRY_OK : sent);
     }
-    free(list);
-    return ferry_error_raise(&result);
+    return ferry_error_raise(&error);
 }
 
-/* The list must be a subsequence of the candidates. */
-static int read_list(struct search *search, const struct ferry_message *result, uint64_t *tag)
-{
-    const struct list *list = (const struct list *)result->data;
-    if (result->header.code != FERRY_OK)
-        return ferry_message_unpack(result, NULL, 0);
-    int kept = 0;
-    for (int next = 0; next < search->count && list_bytes(kept + 1) <= result->header.bytes; next++)
-        if (search->ranks[next] == list->ranks[kept])
-            search->ranks[kept++] = search->ranks[next];
-    if (list_bytes(kept) != result->header.bytes)
-        return ferry_fail(FERRY_ERR_DENIED, "the list of survivors from rank %d is malformed", result->peer);
-    search->count = kept;
-    *tag = list->tag;
-    return FERRY_OK;
-}
-
-static int follow(struct search *search, int leader, uint64_t *tag)
+static int follow(struct search *search, int leader)
 {
     const uint64_t deadline = ferry_deadline(ferry_time_add(search->oob->config.timeout_ns, FERRY_GRACE_NS));
-    struct ferry_header wanted = header_of(search, list_bytes(search->count) + FERRY_REASON_BYTES);
-    struct ferry_message *result = NULL;
-    int status = ferry_agreement_send(search->oob, leader, header_of(search, sizeof(search->digest)),
-                                      &search->digest, &search->own, deadline);
+    struct ferry_header wanted = header_of(search, FERRY_MAX_SPLIT);
+    struct ferry_message *message = NULL;
+    int status =
+        ferry_agreement_send(search->oob, search->ranks[leader], header_of(search, sizeof(search->digest)),
+                             &search->digest, &search->own, deadline);
     /* The leader may have sent its result before it went. */
     if (status == FERRY_OK || status == FERRY_ERR_PEER_GONE)
-        status = ferry_oob_receive(search->oob, leader, &wanted, deadline, &result);
+        status = ferry_oob_receive(search->oob, search->ranks[leader], &wanted, deadline, &message);
     if (status == FERRY_OK)
-        status = read_list(search, result, tag);
-    ferry_message_destroy(result);
+        status = ferry_message_unpack(message, &search->result, result_bytes(search));
+    ferry_message_destroy(message);
     return status;
 }
 
 int ferry_oob_find_survivors(struct ferry_oob *oob, int status, int *ranks, int count,
                              struct ferry_group *group)
 {
-    const int rank = oob->config.self.rank;
+    const struct ferry_identity *self = &oob->config.self;
     struct search search = {oob, ranks, count,
-                            .digest =
-                                ferry_token_mac(oob->config.self.key, ranks, (size_t)count * sizeof(*ranks))};
+                            .digest = ferry_token_mac(self->key, ranks, (size_t)count * sizeof(*ranks))};
     ferry_error_keep(&search.own, status);
-    *group = (struct ferry_group){.ranks = ranks};
     status = FERRY_ERR_PEER_GONE;
-    for (int first = 0; first < count && status == FERRY_ERR_PEER_GONE; first++)
-        status = ranks[first] == rank ? lead(&search, first, &group->tag)
-                                      : follow(&search, ranks[first], &group->tag);
-    group->size = search.count;
-    while (group->index < group->size && ranks[group->index] != rank)
-        group->index++;
-    if (status == FERRY_OK && group->index == group->size)
+    for (int i = 0; i < count && status == FERRY_ERR_PEER_GONE; i++)
+        status = ranks[i] == self->rank ? lead(&search, i) : follow(&search, i);
+    *group = (struct ferry_group){ranks, 0, FERRY_NONE, search.result.nonce.word[0]};
+    for (int i = 0; i < count; i++) {
+        if (!search.result.is_present[i])
+            continue;
+        if (ranks[i] == self->rank)
+            group->index = group->size;
+        ranks[group->size++] = ranks[i];
+    }
+    if (status == FERRY_OK && group->index == FERRY_NONE)
         status = ferry_fail(FERRY_ERR_PEER_GONE, "the others have taken this rank for gone");
     return search.own.status != FERRY_OK ? ferry_error_raise(&search.own) : status;
 }

@@ -116,20 +116,16 @@ void ferry_oob_post(struct ferry_oob *oob, int peer, struct ferry_header header,
         ferry_close(&fd);
     }
     pthread_mutex_lock(&oob->lock);
-    if (!oob->peers[peer].sender)
-        ferry_message_destroy(message);
-    else if (message)
-        ferry_socks_enqueue(oob, peer, message);
-    else
-        ferry_socks_hang_up(oob, peer);
+    ferry_socks_post(oob, peer, message);
     pthread_mutex_unlock(&oob->lock);
 }
 
-void ferry_oob_post_status(struct ferry_oob *oob, int peer, enum ferry_message_type type, uint64_t tag,
+void ferry_oob_post_status(struct ferry_oob *oob, int peer, struct ferry_header header,
                            const struct ferry_error *error)
 {
-    ferry_oob_post(oob, peer, (struct ferry_header){type, error->status, tag, strlen(error->reason)},
-                   error->reason, -1);
+    header.code = error->status;
+    header.bytes = strlen(error->reason);
+    ferry_oob_post(oob, peer, header, error->reason, -1);
 }
 
 /* Rank 0 gathers in rank order, and must not keep waiting for one rank when a later one has gone. */

@@ -6,10 +6,9 @@
  * If the second allgather fails, the lowest rank that has not gone decides, and tells the others. If it goes
  * meanwhile, the next one does, and comes to the same decision if any rank has acted on the first.
  */
-#include "core/comm/commit.h"
-
 #include "core/bootstrap/allgather.h"
 #include "core/comm/locality.h"
+#include "core/comm/start.h"
 
 /* The body of a request. Up to FAILED it is also a rank's state; the last two ask about that state. */
 enum step { UNDECIDED, READY, NOT_READY, STARTED, FAILED, IS_READY, HAS_STARTED };

@@ -18,4 +18,7 @@ struct ferry_start_params {
 int ferry_comm_start(const struct ferry_start_params *params, const ferry_options *options,
                      ferry_comm **comm);
 
+/* The last step, in commit.c. It succeeds on all ranks that stay alive, or on none. */
+int ferry_commit(ferry_comm *comm, const struct ferry_start_params *params, int status);
+
 #endif

@@ -69,8 +69,8 @@ static void post_to_all(const ferry_team *team, uint32_t round, const struct fer
 {
     for (int member = 0; member < team->size; member++)
         if (member != team->member)
-            ferry_oob_post_status(team->comm->oob, team->ranks[member], FERRY_MESSAGE_TEAM,
-                                  header_of(team->numbers[member], round, 0).tag, error);
+            ferry_oob_post_status(team->comm->oob, team->ranks[member],
+                                  header_of(team->numbers[member], round, 0), error);
 }
 
 static int receive_by(const ferry_team *team, int member, uint32_t round, uint64_t since_ns,
