@@ -74,7 +74,7 @@ static int agree_with_all_colours(void *context, int status)
 
 static struct ferry_group draw_group(const ferry_comm *parent, struct params *all, int colour, int *ranks)
 {
-    /* Room for the tags of its allgathers, clear of the numbers that roll calls take. */
+    /* Room for the tags of its allgathers, clear of the numbers that searches for survivors take. */
     struct ferry_group group = {.ranks = ranks, .tag = ferry_oob_allgather_count(parent->oob) << 32};
     for (int rank = 0; rank < parent->size; rank++)
         all[rank].rank = rank;

@@ -43,10 +43,10 @@ struct ferry_observers {
 
 struct ferry_observers *ferry_observers_create(ferry_comm *comm);
 
-/* With the proxy, and before the vote on the start. The other two follow even a failure. */
+/* With the proxy, and before the start's commit. The other two follow even a failure. */
 int ferry_observers_start(ferry_comm *comm);
 
-/* After the vote. */
+/* After the commit. */
 void ferry_observers_sync_clock(ferry_comm *comm);
 
 /* Before the proxy and the OOB layer halt, and after the last kernel. */
