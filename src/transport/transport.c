@@ -128,7 +128,7 @@ static bool get_word(const struct ferry_op *op)
     return true;
 }
 
-void ferry_op_carry_on_cpu(const struct ferry_op *op, uint64_t first, uint64_t bytes)
+void ferry_op_execute_on_cpu(const struct ferry_op *op, uint64_t first, uint64_t bytes)
 {
     char *to = op->to->base + op->to_offset;
     switch (op->kind) {

@@ -206,7 +206,7 @@ static inline uint64_t ferry_op_bytes(const struct ferry_op *op)
 }
 
 /* Moves `bytes` of those, starting at byte `first`. The CPU must reach both sides. */
-void ferry_op_carry_on_cpu(const struct ferry_op *op, uint64_t first, uint64_t bytes);
+void ferry_op_execute_on_cpu(const struct ferry_op *op, uint64_t first, uint64_t bytes);
 
 extern const struct ferry_transport ferry_cuda_ipc_transport;
 extern const struct ferry_transport ferry_shm_transport;

@@ -65,7 +65,7 @@ static int execute(const struct reorder_link *reorder, const struct ferry_op *op
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "an unordered transport was asked to keep order");
     if (op->strides.blocks > 0)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "a transport without strides was given some");
-    ferry_op_carry_on_cpu(op, 0, op->bytes);
+    ferry_op_execute_on_cpu(op, 0, op->bytes);
     return FERRY_OK;
 }
 

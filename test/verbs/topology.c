@@ -124,8 +124,8 @@ TEST(further_nics_go_round_the_nearest_or_round_all_that_were_named)
     add_switches_with_two_of_each(0);
     CHECK_EQUAL(NIC_FOR(0x1d, .nic_index = 1), 2);
     CHECK_EQUAL(NIC_FOR(0x1d, .nic_index = 2), 3);
-    CHECK_EQUAL(NIC_FOR(0x1d, .nic_index = 1, .takes_far_ones = true), 2);
-    CHECK_EQUAL(NIC_FOR(0x1d, .nic_index = 2, .takes_far_ones = true), 0);
+    CHECK_EQUAL(NIC_FOR(0x1d, .nic_index = 1, .includes_far_nics = true), 2);
+    CHECK_EQUAL(NIC_FOR(0x1d, .nic_index = 2, .includes_far_nics = true), 0);
 }
 
 TEST(eight_gpus_share_one_nic)

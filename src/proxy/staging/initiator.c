@@ -111,7 +111,7 @@ static void run_sender(struct ferry_cmd_sender *sender, struct ferry_error *fail
     while (!sender->in_flight && !sender->lost && choose_step(sender)) {
         int result = FERRY_OK;
         if (sender->connection->transport->capabilities & FERRY_CAP_MAPS)
-            ferry_op_carry_on_cpu(op, 0, op->bytes);
+            ferry_op_execute_on_cpu(op, 0, op->bytes);
         else
             result = submit_hop(sender->connection, &sender->hop);
         sender->in_flight = result == FERRY_IN_FLIGHT;

@@ -87,7 +87,7 @@ static int run_on_cpu(struct ferry_dispatch *dispatch, const struct ferry_op *op
 {
     int status = drain_stream(dispatch);
     if (status == FERRY_OK)
-        ferry_op_carry_on_cpu(op, 0, ferry_op_bytes(op));
+        ferry_op_execute_on_cpu(op, 0, ferry_op_bytes(op));
     return status;
 }
 

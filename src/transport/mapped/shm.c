@@ -43,7 +43,7 @@ static bool work_on(struct shm_link *shm, struct ferry_op *op)
         bytes = bytes * weight < shm->budget ? bytes : shm->budget / weight;
         shm->budget -= bytes * weight;
     }
-    ferry_op_carry_on_cpu(op, op->mark, bytes);
+    ferry_op_execute_on_cpu(op, op->mark, bytes);
     op->mark += bytes;
     return op->mark == ferry_op_bytes(op);
 }

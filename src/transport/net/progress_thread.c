@@ -10,9 +10,9 @@
 #include "base/placement.h"
 
 /* Other peers may keep a drain going. This is far more than a socket holds. */
-enum { MOST_DRAIN_ROUNDS = 1024 };
+enum { MAX_DRAIN_ROUNDS = 1024 };
 
-/* A healthy progress thread answers well within it, so an abort gives up on few ops. */
+/* A healthy progress thread answers well within this, so an abort gives up on few calls. */
 #define ABORT_POLL_NS (100 * FERRY_MS)
 
 /* ---- Handing over work ---- */
@@ -218,7 +218,7 @@ static bool serve(struct ferry_progress_thread *thread)
 
 void ferry_progress_drain(struct ferry_progress_thread *thread)
 {
-    for (int i = 0; i < MOST_DRAIN_ROUNDS && serve(thread); i++)
+    for (int i = 0; i < MAX_DRAIN_ROUNDS && serve(thread); i++)
         continue;
 }
 
@@ -239,7 +239,7 @@ static void sleep_in_poll(struct ferry_progress_thread *thread)
     atomic_store(&thread->sleeps, false);
     if (sources[0].revents)
         eventfd_read(thread->wakeup_fd, &wakeups);
-    /* A library need not tell that it has carried out a peer's put. */
+    /* A library need not report that it has applied a peer's put. */
     if (sources[1].revents)
         ferry_backoff_reset(&thread->backoff);
 }
@@ -294,7 +294,7 @@ int ferry_progress_start(struct ferry_progress_thread *thread, const char *name,
 static int make_last_call(void *argument)
 {
     const struct call *last = argument;
-    run_calls(last->thread); /* the last ones may have left more */
+    run_calls(last->thread); /* the last deferred calls may have queued more */
     last->thread->ends = true;
     return last->function(last->argument);
 }

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-/* It includes the library's own wire-up, which takes UCX seconds on a slow or busy node. */
+/* A probe includes the library's own wire-up, which takes UCX seconds on a slow or busy node. */
 #define PROBE_NS (15 * FERRY_SECOND)
 #define PROBE_POLL_NS (50 * FERRY_US)
 

@@ -11,9 +11,9 @@
 #include "base/status.h"
 #include "base/text.h"
 
-enum { MOST_GPUS = 128, PATH_BYTES = 256, NVIDIA = 0x10de, DISPLAY_CLASS = 3 };
+enum { MAX_GPUS = 128, PATH_BYTES = 256, NVIDIA = 0x10de, DISPLAY_CLASS = 3 };
 
-/* Sharing a host bridge comes next, and each further bridge adds one. */
+/* Degrees of closeness. A shared host bridge comes next, and each further shared bridge adds one. */
 enum { FAR, SAME_NUMA_NODE };
 
 struct pci_location {
@@ -22,7 +22,7 @@ struct pci_location {
 };
 
 struct topology {
-    struct pci_location nics[FERRY_MAX_NICS], gpus[MOST_GPUS];
+    struct pci_location nics[FERRY_MAX_NICS], gpus[MAX_GPUS];
     unsigned loads[FERRY_MAX_NICS]; /* GPUs that have taken each NIC */
     unsigned nic_count, gpu_count;
 };
@@ -37,15 +37,15 @@ static long read_number(const char *folder, const char *name)
 
 static struct pci_location locate(const char *sysfs, const char *folder)
 {
-    struct pci_location pci_location = {.numa_node = read_number(folder, "numa_node")};
+    struct pci_location location = {.numa_node = read_number(folder, "numa_node")};
     char root[PATH_MAX];
     char real[PATH_MAX];
     if (!realpath(sysfs, root) || !realpath(folder, real) || strncmp(real, root, strlen(root)) != 0)
-        return pci_location;
+        return location;
     const char *bridge = strstr(real + strlen(root), "/pci");
     if (bridge)
-        ferry_append(pci_location.path, sizeof(pci_location.path), "%s", bridge + 1);
-    return pci_location;
+        ferry_append(location.path, sizeof(location.path), "%s", bridge + 1);
+    return location;
 }
 
 static int closeness(const struct pci_location *one, const struct pci_location *other)
@@ -58,7 +58,7 @@ static int closeness(const struct pci_location *one, const struct pci_location *
     return one->numa_node >= 0 && one->numa_node == other->numa_node ? SAME_NUMA_NODE : FAR;
 }
 
-/* Lists the GPUs by PCI address. Returns the index of the wished one, or -1. */
+/* Lists the GPUs by PCI address. Returns the index of this rank's, or -1. */
 static int find_gpus(const struct ferry_nic_params *params, struct topology *topology)
 {
     char folder[PATH_MAX] = "";
@@ -73,7 +73,7 @@ static int find_gpus(const struct ferry_nic_params *params, struct topology *top
         ferry_append(folder, sizeof(folder), "/%s", entries[i]->d_name);
         const bool is_gpu = is_own || (read_number(folder, "vendor") == NVIDIA &&
                                        read_number(folder, "class") / 0x10000 == DISPLAY_CLASS);
-        if (is_gpu && topology->gpu_count < MOST_GPUS) {
+        if (is_gpu && topology->gpu_count < MAX_GPUS) {
             own = is_own ? (int)topology->gpu_count : own;
             topology->gpus[topology->gpu_count++] = locate(params->sysfs, folder);
         }
@@ -108,7 +108,7 @@ static unsigned rank_nics(const struct topology *topology, unsigned gpu, unsigne
 static unsigned assign_nics(struct topology *topology, unsigned own)
 {
     unsigned order[FERRY_MAX_NICS] = {0};
-    unsigned choices[MOST_GPUS];
+    unsigned choices[MAX_GPUS];
     for (unsigned gpu = 0; gpu < topology->gpu_count; gpu++)
         choices[gpu] = rank_nics(topology, gpu, 0, order);
     for (unsigned turn = 0; turn < topology->nic_count * topology->gpu_count; turn++) {
@@ -133,7 +133,7 @@ static unsigned choose(const struct ferry_nic_params *params, struct topology *t
     if (own < 0)
         return (params->local_rank + params->nic_index) % topology->nic_count;
     const unsigned nearest = rank_nics(topology, (unsigned)own, assign_nics(topology, (unsigned)own), order);
-    return order[params->nic_index % (params->takes_far_ones ? topology->nic_count : nearest)];
+    return order[params->nic_index % (params->includes_far_nics ? topology->nic_count : nearest)];
 }
 
 int ferry_nic_nearest(const struct ferry_nic_params *params, const char *const *devices, unsigned count)

@@ -11,7 +11,7 @@ struct ferry_nic_params {
     const char *gpu_pci; /* empty without a GPU */
     unsigned local_rank;
     unsigned nic_index;
-    bool takes_far_ones; /* `nic_index` goes on to the others after the nearest */
+    bool includes_far_nics; /* `nic_index` goes on to the others after the nearest */
 };
 
 /*

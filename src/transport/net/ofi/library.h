@@ -26,7 +26,7 @@ extern struct ferry_ofi_library ferry_fi;
 /* It is never unloaded. */
 int ferry_ofi_load(void);
 
-/* Some providers take signals as they load or open an endpoint. Signals are the application's. */
+/* Some providers install signal handlers as they load or open an endpoint. Signals are the application's. */
 struct ferry_ofi_handlers {
     struct sigaction actions[NSIG];
 };

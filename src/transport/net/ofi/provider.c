@@ -49,7 +49,7 @@ static int list(struct ferry_ofi_providers *providers)
     if (code != 0 && code != -FI_ENODATA)
         return ferry_ofi_fail("list", code, "fi_getinfo");
     for (enum ferry_ofi_tier tier = 0; tier < FERRY_OFI_TIERS; tier++)
-        for (const struct fi_info *info = all; info && providers->count < FERRY_OFI_MOST_PROVIDERS;
+        for (const struct fi_info *info = all; info && providers->count < FERRY_OFI_MAX_PROVIDERS;
              info = info->next) {
             const char *name = info->fabric_attr->prov_name;
             if (name && is_core(name) && ferry_ofi_tier_of(name) == tier)
@@ -74,9 +74,9 @@ int ferry_ofi_list_providers(struct ferry_ofi_providers *providers)
     return status == FERRY_OK ? list(providers) : status;
 }
 
-/* ---- Asking ---- */
+/* ---- Querying ---- */
 
-/* Each includes those before it. Asking for less tells what a provider lacks. */
+/* Each need includes those before it. Asking for less tells what a provider lacks. */
 enum need { A_DEVICE, RELIABLE_DATAGRAMS, TRANSFERS, OUR_MODES, GPU_MEMORY };
 
 static void fill_hints(struct fi_info *hints, enum need need)
@@ -94,7 +94,7 @@ static void fill_hints(struct fi_info *hints, enum need need)
     hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
 }
 
-static int ask(const char *provider, enum need need, struct fi_info **infos)
+static int get_info(const char *provider, enum need need, struct fi_info **infos)
 {
     char name[FERRY_OFI_NAME_BYTES];
     struct fi_info *hints = ferry_fi.dupinfo(NULL);
@@ -116,7 +116,7 @@ static int ask(const char *provider, enum need need, struct fi_info **infos)
     return code == 0 && !*infos ? -FI_ENODATA : code;
 }
 
-static int explain_lack(const char *provider, enum need unmet)
+static int explain_missing(const char *provider, enum need unmet)
 {
     static const char *const lacks[] = {
         "it finds no device", "it has no reliable datagram endpoint",
@@ -124,7 +124,7 @@ static int explain_lack(const char *provider, enum need unmet)
         "it lacks FI_DELIVERY_COMPLETE, or demands a mode that Ferry does not have",
         "it does not offer FI_HMEM"};
     struct fi_info *infos = NULL;
-    while (unmet > A_DEVICE && ask(provider, unmet - 1, &infos) == -FI_ENODATA)
+    while (unmet > A_DEVICE && get_info(provider, unmet - 1, &infos) == -FI_ENODATA)
         unmet--;
     ferry_fi.freeinfo(infos);
     ferry_ofi_set_error(provider, -FI_ENODATA, "%s%s", lacks[unmet],
@@ -167,7 +167,7 @@ struct nic_list {
     const char *devices[FERRY_MAX_NICS];
 };
 
-/* Takes the first offer for each device, but IPv4 before IPv6. EFA's direct fabric lacks long messages. */
+/* Takes the first entry for each device, but IPv4 before IPv6. EFA's direct fabric lacks long messages. */
 static void consider(struct nic_list *list, struct fi_info *info, const char *filter)
 {
     const char *device = device_of(info);
@@ -206,7 +206,7 @@ static int pick(const char *provider, const struct ferry_transport_host *host, s
                                             .local_rank =
                                                 host->local_rank > 0 ? (unsigned)host->local_rank : 0,
                                             .nic_index = host->nic_index,
-                                            .takes_far_ones = host->options->nic[0] != '\0'};
+                                            .includes_far_nics = host->options->nic[0] != '\0'};
     const int chosen = ferry_nic_nearest(&params, list.devices, list.count);
     if (chosen < 0)
         return chosen;
@@ -219,9 +219,9 @@ int ferry_ofi_choose_nic(const char *provider, const struct ferry_transport_host
 {
     const enum need need = with_gpu ? GPU_MEMORY : OUR_MODES;
     struct fi_info *infos = NULL;
-    const int code = ask(provider, need, &infos);
+    const int code = get_info(provider, need, &infos);
     if (code != 0)
-        return code == -FI_ENODATA ? explain_lack(provider, need)
+        return code == -FI_ENODATA ? explain_missing(provider, need)
                                    : ferry_ofi_fail(provider, code, "fi_getinfo");
     const int status = pick(provider, host, infos, info);
     ferry_fi.freeinfo(infos);

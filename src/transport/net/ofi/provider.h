@@ -5,7 +5,7 @@
 #include "transport/net/ofi/library.h"
 #include "transport/transport.h"
 
-enum { FERRY_OFI_NAME_BYTES = 64, FERRY_OFI_MOST_PROVIDERS = 32 };
+enum { FERRY_OFI_NAME_BYTES = 64, FERRY_OFI_MAX_PROVIDERS = 32 };
 
 /* Best first. */
 enum ferry_ofi_tier {
@@ -16,7 +16,7 @@ enum ferry_ofi_tier {
     FERRY_OFI_TIERS
 };
 
-/* Of a core provider, or of a stack such as "tcp;ofi_rxm". */
+/* It takes a core provider, or a stack such as "tcp;ofi_rxm". */
 enum ferry_ofi_tier ferry_ofi_tier_of(const char *provider);
 
 /* Sockets reach no GPU memory, and their NICs are IP interfaces. */
@@ -24,13 +24,13 @@ bool ferry_ofi_uses_sockets(const char *provider);
 
 struct ferry_ofi_providers {
     unsigned count;
-    char names[FERRY_OFI_MOST_PROVIDERS][FERRY_OFI_NAME_BYTES];
+    char names[FERRY_OFI_MAX_PROVIDERS][FERRY_OFI_NAME_BYTES];
 };
 
 /* The core providers that the library has, whether or not they work here: by tier, then in its own order. */
 int ferry_ofi_list_providers(struct ferry_ofi_providers *providers);
 
-/* A failure that only the next call gives: the provider has no device here. */
+/* ferry_ofi_choose_nic() returns this if the provider has no device here. */
 #define FERRY_OFI_ABSENT FERRY_ERR_CLOSED
 
 /*

@@ -33,7 +33,7 @@ struct search {
     struct ferry_am_iface *iface;
     const char *only;
     struct ferry_ofi_providers providers;
-    struct ferry_error not_direct[FERRY_OFI_MOST_PROVIDERS];
+    struct ferry_error not_direct[FERRY_OFI_MAX_PROVIDERS];
     struct ferry_error failure; /* the most informative so far */
 };
 

@@ -38,7 +38,7 @@ static inline bool ferry_ucx_is_at_least(unsigned minor)
 /* From now on, UCX's warnings on this thread go to Ferry's log and into failures, and not to stdout. */
 void ferry_ucx_capture_log(void);
 
-/* ": " and the first thing that UCX has just complained of on this thread, or "". It is told only once. */
+/* ": " and UCX's first recent warning on this thread, or "". Each is returned only once. */
 const char *ferry_ucx_warning(void);
 
 /* Sets the last error: these words, and then UCX's. */

@@ -23,10 +23,10 @@ enum hazard {
     FLUSHING = DATA << FLUSHING_SHIFT,
     /* With no fence behind them. */
     GETS = 1 << 5,
-    ADDS = 1 << 6, /* but for signals, which nothing has to follow */
+    ADDS = 1 << 6, /* except signals, which nothing has to follow */
     /* The chain cannot end without a flush. */
-    PEERS_GPU_WRITTEN = 1 << 7,
-    OWN_GPU_WRITTEN = 1 << 8,
+    REMOTE_GPU_WRITTEN = 1 << 7,
+    LOCAL_GPU_WRITTEN = 1 << 8,
 };
 
 /* Such an op ends its chain, so that what waits for it can start while the others are on the wire. */
@@ -39,12 +39,12 @@ struct builder {
 };
 
 static inline void fill(struct ferry_verbs_request *request, enum ibv_wr_opcode opcode, unsigned flags,
-                        struct ferry_verbs_addr own, struct ferry_verbs_addr peers, uint64_t bytes)
+                        struct ferry_verbs_addr own, struct ferry_verbs_addr remote, uint64_t bytes)
 {
     request->work.opcode = opcode;
     request->work.send_flags = flags;
-    request->work.wr.rdma.remote_addr = peers.address;
-    request->work.wr.rdma.rkey = peers.key;
+    request->work.wr.rdma.remote_addr = remote.address;
+    request->work.wr.rdma.rkey = remote.key;
     request->piece.addr = own.address;
     request->piece.length = (uint32_t)bytes;
     request->piece.lkey = own.key;
@@ -55,7 +55,7 @@ static inline struct ferry_verbs_addr remote_addr(const struct ferry_memory *mem
     return (struct ferry_verbs_addr){(uintptr_t)memory->base + offset, ferry_verbs_remote_key(memory)};
 }
 
-static struct ferry_verbs_addr own_sink(const struct ferry_verbs_link *verbs)
+static struct ferry_verbs_addr local_sink(const struct ferry_verbs_link *verbs)
 {
     return (struct ferry_verbs_addr){(uintptr_t)&verbs->nic->scratch->sink, verbs->nic->scratch_mr->lkey};
 }
@@ -72,26 +72,26 @@ static unsigned fence_for(struct ferry_verbs_link *verbs, uint32_t hazards)
     return IBV_SEND_FENCE;
 }
 
-/* On the host it reads the peer's scratch words: the data's own op may complete, and its region go, before
+/* For host data it reads the peer's scratch words: the data's own op may complete, and its region go, before
  * this. */
-static void flush_peers(struct builder *builder, enum hazard data)
+static void flush_remote(struct builder *builder, enum hazard data)
 {
     struct ferry_verbs_link *verbs = builder->verbs;
-    const struct ferry_verbs_addr scratch = {verbs->peers_scratch, verbs->peers_scratch_key};
-    fill(builder->next++, IBV_WR_RDMA_READ, fence_for(verbs, ADDS), own_sink(verbs),
-         data == GPU_DATA ? verbs->peers_gpu : scratch, 1);
+    const struct ferry_verbs_addr scratch = {verbs->remote_scratch, verbs->remote_scratch_key};
+    fill(builder->next++, IBV_WR_RDMA_READ, fence_for(verbs, ADDS), local_sink(verbs),
+         data == GPU_DATA ? verbs->remote_gpu_addr : scratch, 1);
     verbs->hazards |= (verbs->hazards & data) << FLUSHING_SHIFT;
-    verbs->hazards &= ~(uint32_t)(data == GPU_DATA ? GPU_DATA | PEERS_GPU_WRITTEN : HOST_DATA);
+    verbs->hazards &= ~(uint32_t)(data == GPU_DATA ? GPU_DATA | REMOTE_GPU_WRITTEN : HOST_DATA);
 }
 
 /* To send a byte of what a get has written, the NIC must read it. That saves a loopback queue pair. */
-static void flush_own(struct builder *builder)
+static void flush_local(struct builder *builder)
 {
     struct ferry_verbs_link *verbs = builder->verbs;
-    const struct ferry_verbs_addr sink = {verbs->peers_scratch + offsetof(struct ferry_verbs_scratch, sink),
-                                          verbs->peers_scratch_key};
-    fill(builder->next++, IBV_WR_RDMA_WRITE, fence_for(verbs, GETS), verbs->own_gpu, sink, 1);
-    verbs->hazards &= ~(uint32_t)OWN_GPU_WRITTEN;
+    const struct ferry_verbs_addr sink = {verbs->remote_scratch + offsetof(struct ferry_verbs_scratch, sink),
+                                          verbs->remote_scratch_key};
+    fill(builder->next++, IBV_WR_RDMA_WRITE, fence_for(verbs, GETS), verbs->local_gpu_addr, sink, 1);
+    verbs->hazards &= ~(uint32_t)LOCAL_GPU_WRITTEN;
 }
 
 static struct ferry_verbs_range range_of(const struct ferry_verbs_link *verbs, uint64_t address,
@@ -111,12 +111,12 @@ static bool is_flag(const struct ferry_op *op)
     return op->kind == FERRY_OP_ADD_BEHIND || op->kind == FERRY_OP_SIGNAL_BEHIND;
 }
 
-/* The data that what is left of the op could pass, and must not. */
+/* The kinds of earlier data that the rest of the op could pass, and must not. */
 static uint32_t pending_writes_of(const struct ferry_verbs_link *verbs, const struct ferry_op *op)
 {
     if (op->kind == FERRY_OP_PUT || op->kind == FERRY_OP_INLINE) {
-        const uint64_t address = remote_addr(op->to, op->to_offset + verbs->cut).address;
-        const struct ferry_verbs_range range = range_of(verbs, address, op->bytes - verbs->cut);
+        const uint64_t address = remote_addr(op->to, op->to_offset + verbs->taken).address;
+        const struct ferry_verbs_range range = range_of(verbs, address, op->bytes - verbs->taken);
         return ferry_verbs_ranges_overlap(&verbs->written, range) ? DATA : 0;
     }
     if (!is_flag(op))
@@ -126,8 +126,8 @@ static uint32_t pending_writes_of(const struct ferry_verbs_link *verbs, const st
 }
 
 /*
- * Adds one of the flushes that must come before an op that waits for the others. Returns false if none is.
- * A link that avoids fences ends its chain instead, until all earlier requests have completed.
+ * Adds one of the flushes that must come before an op that waits for the others. Returns false if none is
+ * due. A link that avoids fences ends its chain instead, until all earlier requests have completed.
  */
 static bool flush_ahead(struct builder *builder, uint32_t pending_writes)
 {
@@ -137,14 +137,14 @@ static bool flush_ahead(struct builder *builder, uint32_t pending_writes)
         builder->end = builder->next;
         return true;
     }
-    if (hazards & OWN_GPU_WRITTEN)
-        flush_own(builder);
+    if (hazards & LOCAL_GPU_WRITTEN)
+        flush_local(builder);
     else if (hazards & pending_writes)
-        flush_peers(builder, hazards & pending_writes & GPU_DATA ? GPU_DATA : HOST_DATA);
-    return hazards & (OWN_GPU_WRITTEN | pending_writes);
+        flush_remote(builder, hazards & pending_writes & GPU_DATA ? GPU_DATA : HOST_DATA);
+    return hazards & (LOCAL_GPU_WRITTEN | pending_writes);
 }
 
-/* For the request behind those flushes. */
+/* The flags for the request that follows those flushes. */
 static unsigned fence_behind(struct ferry_verbs_link *verbs, uint32_t pending_writes)
 {
     return fence_for(verbs, GETS | ADDS | pending_writes << FLUSHING_SHIFT);
@@ -157,8 +157,8 @@ static inline void record_write(struct ferry_verbs_link *verbs, uint32_t mem_kin
         verbs->hazards |= is_data ? HOST_DATA : 0;
         return;
     }
-    verbs->hazards |= PEERS_GPU_WRITTEN | (is_data ? GPU_DATA : 0);
-    verbs->peers_gpu = addr;
+    verbs->hazards |= REMOTE_GPU_WRITTEN | (is_data ? GPU_DATA : 0);
+    verbs->remote_gpu_addr = addr;
 }
 
 /* ---- The kinds of op ---- */
@@ -186,8 +186,8 @@ static void add_get(struct builder *builder, const struct ferry_op *op, unsigned
     fill(builder->next++, IBV_WR_RDMA_READ, flags, to, remote_addr(op->from, op->from_offset + first), bytes);
     verbs->hazards |= GETS;
     if (key->rkey.mem_kind & FERRY_VERBS_UNORDERED) {
-        verbs->hazards |= OWN_GPU_WRITTEN;
-        verbs->own_gpu = to;
+        verbs->hazards |= LOCAL_GPU_WRITTEN;
+        verbs->local_gpu_addr = to;
     }
     /* Inline data is copied as it is posted, which no fence delays. */
     verbs->gets_end = verbs->chains_made + 1;
@@ -218,7 +218,7 @@ static void add_atomic(struct builder *builder, const struct ferry_op *op, unsig
     struct ferry_verbs_request *request = builder->next++;
     const struct ferry_verbs_addr to = remote_addr(op->to, op->to_offset);
     const bool is_signal = op->kind == FERRY_OP_SIGNAL_BEHIND;
-    fill(request, IBV_WR_ATOMIC_FETCH_AND_ADD, flags, own_sink(builder->verbs), to, sizeof(uint64_t));
+    fill(request, IBV_WR_ATOMIC_FETCH_AND_ADD, flags, local_sink(builder->verbs), to, sizeof(uint64_t));
     request->work.wr.atomic.remote_addr = to.address;
     request->work.wr.atomic.compare_add = is_signal ? op->increment : op->value;
     request->work.wr.atomic.rkey = to.key;
@@ -230,17 +230,18 @@ static void add_atomic(struct builder *builder, const struct ferry_op *op, unsig
 static bool add_part(struct builder *builder, const struct ferry_op *op, unsigned flags)
 {
     struct ferry_verbs_link *verbs = builder->verbs;
-    const uint64_t left = op->bytes - verbs->cut;
-    const uint64_t bytes = left < verbs->most_bytes ? left : verbs->most_bytes;
+    const uint64_t left = op->bytes - verbs->taken;
+    const uint64_t bytes = left < verbs->max_bytes ? left : verbs->max_bytes;
     if (op->kind == FERRY_OP_PUT)
-        add_put(builder, op, flags, verbs->cut, bytes);
+        add_put(builder, op, flags, verbs->taken, bytes);
     else
-        add_get(builder, op, flags, verbs->cut, bytes);
-    verbs->cut = bytes < left ? verbs->cut + bytes : 0;
+        add_get(builder, op, flags, verbs->taken, bytes);
+    verbs->taken = bytes < left ? verbs->taken + bytes : 0;
     return bytes == left;
 }
 
-/* A NIC reads a write's source without waiting for earlier writes, which on a loop may be going there. */
+/* A NIC reads a write's source without waiting for earlier writes, which on a link to this rank may be going
+ * there. */
 static bool must_drain(const struct builder *builder, const struct ferry_op *op)
 {
     const struct ferry_verbs_link *verbs = builder->verbs;
@@ -252,7 +253,7 @@ static bool must_drain(const struct builder *builder, const struct ferry_op *op)
 static bool add_request(struct builder *builder, const struct ferry_op *op)
 {
     struct ferry_verbs_link *verbs = builder->verbs;
-    const bool is_behind = (op->fenced || is_flag(op)) && verbs->cut == 0;
+    const bool is_behind = (op->fenced || is_flag(op)) && verbs->taken == 0;
     if (is_behind && must_drain(builder, op)) {
         builder->end = builder->next;
         return false;
@@ -284,14 +285,14 @@ static bool add_run(struct builder *builder, const struct ferry_op *op)
     const struct ferry_verbs_key *key = ferry_own_key(op->from, verbs->nic->iface);
     const uint64_t inline_bytes = key->rkey.mem_kind == FERRY_VERBS_HOST ? builder->inline_bytes : 0;
     const struct ferry_verbs_addr own = {(uintptr_t)op->from->base, key->lkey};
-    const struct ferry_verbs_addr peers = remote_addr(op->to, 0);
+    const struct ferry_verbs_addr remote = remote_addr(op->to, 0);
     const uint64_t room = (uint64_t)(builder->end - builder->next);
-    const uint64_t count = op->value - verbs->cut < room ? op->value - verbs->cut : room;
-    const ferry_piece *piece = op->pieces + verbs->cut;
+    const uint64_t count = op->value - verbs->taken < room ? op->value - verbs->taken : room;
+    const ferry_piece *piece = op->pieces + verbs->taken;
     struct ferry_verbs_request *request = builder->next;
     struct ferry_verbs_range range = {UINT64_MAX, 0, verbs->chains_made};
     for (const ferry_piece *end = piece + count; piece < end; piece++) {
-        const struct ferry_verbs_addr to = {peers.address + piece->to_offset, peers.key};
+        const struct ferry_verbs_addr to = {remote.address + piece->to_offset, remote.key};
         const uint64_t bytes = piece->bytes;
         fill(request++, IBV_WR_RDMA_WRITE, bytes <= inline_bytes ? IBV_SEND_INLINE : 0,
              (struct ferry_verbs_addr){own.address + piece->from_offset, own.key}, to, bytes);
@@ -307,8 +308,8 @@ static bool add_run(struct builder *builder, const struct ferry_op *op)
     record_write(verbs, ferry_verbs_remote_mem_kind(op->to), remote_addr(op->to, piece[-1].to_offset), true);
     builder->next = request;
     verbs->waiting_count -= (uint32_t)count;
-    verbs->cut = (verbs->cut + count) % op->value;
-    return verbs->cut == 0;
+    verbs->taken = (verbs->taken + count) % op->value;
+    return verbs->taken == 0;
 }
 
 /* Returns the last op that is whole in the chain, or NULL. */
@@ -334,10 +335,10 @@ void ferry_verbs_make_chain(struct ferry_verbs_link *verbs, uint32_t room, struc
         verbs->hazards = 0;
     ferry_verbs_ranges_retire(&verbs->written, verbs->chains_done);
     struct ferry_op *last = add_ops(&builder);
-    if (verbs->hazards & OWN_GPU_WRITTEN)
-        flush_own(&builder);
-    if (verbs->hazards & PEERS_GPU_WRITTEN)
-        flush_peers(&builder, GPU_DATA);
+    if (verbs->hazards & LOCAL_GPU_WRITTEN)
+        flush_local(&builder);
+    if (verbs->hazards & REMOTE_GPU_WRITTEN)
+        flush_remote(&builder, GPU_DATA);
     chain->requests = (uint32_t)(builder.next - verbs->requests);
     chain->ops = (struct ferry_op_queue){last ? verbs->waiting.first : NULL, last};
     if (last) {

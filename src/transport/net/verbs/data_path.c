@@ -5,13 +5,13 @@
 
 enum {
     /* Beyond these, ops are better off with the proxy, which can join them, take turns, and drop them. */
-    MOST_WAITING = 512,
-    MOST_BYTES = 16 << 20,
+    MAX_WAITING = 512,
+    MAX_BYTES = 16 << 20,
     /* With this many chains to keep the NIC busy, the next one waits until it is worth a doorbell. */
     ENOUGH_CHAINS = 4,
     MIN_CHAIN_REQUESTS = 32,
     POLLED_AT_ONCE = 16,
-    ENDS_CHAIN = 1, /* a request's id; after an error, the others complete too */
+    ENDS_CHAIN = 1, /* the id of a chain's last request; after an error, the others complete too */
 };
 
 /* A halted queue pair gives its requests back at once. One that does not must not hang the ops. */
@@ -20,7 +20,7 @@ enum {
 int ferry_verbs_submit(struct ferry_link *link, struct ferry_op *op)
 {
     struct ferry_verbs_link *verbs = (struct ferry_verbs_link *)link;
-    if (verbs->waiting_count >= MOST_WAITING || verbs->bytes_taken - verbs->bytes_done >= MOST_BYTES)
+    if (verbs->waiting_count >= MAX_WAITING || verbs->bytes_taken - verbs->bytes_done >= MAX_BYTES)
         return FERRY_AGAIN;
     op->mark = verbs->bytes_taken += op->bytes;
     verbs->waiting_count += (uint32_t)ferry_op_pieces(op);
@@ -49,7 +49,7 @@ static void halt(struct ferry_verbs_link *verbs, int status)
     if (verbs->link.failure.status != FERRY_OK)
         return;
     ferry_error_keep(&verbs->link.failure, status);
-    verbs->drained_by = ferry_deadline(DRAIN_NS);
+    verbs->drain_deadline = ferry_deadline(DRAIN_NS);
     ferry_verbs_halt_qp(verbs->qp);
 }
 
@@ -71,7 +71,7 @@ static void fail_ops(const struct ferry_verbs_link *verbs, struct ferry_op_queue
 static void fail_all(struct ferry_verbs_link *verbs, struct ferry_op_queue *completed)
 {
     while (verbs->chains_done != verbs->chains_made)
-        fail_ops(verbs, &verbs->chains[verbs->chains_done++ % FERRY_MOST_CHAINS].ops, completed);
+        fail_ops(verbs, &verbs->chains[verbs->chains_done++ % FERRY_MAX_CHAINS].ops, completed);
     fail_ops(verbs, &verbs->waiting, completed);
     verbs->waiting_count = 0;
     verbs->bytes_done = verbs->bytes_taken;
@@ -81,18 +81,18 @@ static void fail_all(struct ferry_verbs_link *verbs, struct ferry_op_queue *comp
 
 static struct ferry_verbs_request *last_request(struct ferry_verbs_link *verbs)
 {
-    return &verbs->requests[verbs->chains[(verbs->chains_made - 1) % FERRY_MOST_CHAINS].requests - 1];
+    return &verbs->requests[verbs->chains[(verbs->chains_made - 1) % FERRY_MAX_CHAINS].requests - 1];
 }
 
 static bool start_chain(struct ferry_verbs_link *verbs)
 {
     const uint64_t in_flight = verbs->chains_made - verbs->chains_done;
     const uint32_t room = verbs->credits < FERRY_CHAIN_REQUESTS ? verbs->credits : FERRY_CHAIN_REQUESTS;
-    if (verbs->waiting_count == 0 || room <= verbs->reserve || in_flight == FERRY_MOST_CHAINS ||
+    if (verbs->waiting_count == 0 || room <= verbs->reserve || in_flight == FERRY_MAX_CHAINS ||
         (in_flight >= ENOUGH_CHAINS &&
          (room < MIN_CHAIN_REQUESTS || verbs->waiting_count < MIN_CHAIN_REQUESTS)))
         return false;
-    struct ferry_verbs_chain *chain = &verbs->chains[verbs->chains_made % FERRY_MOST_CHAINS];
+    struct ferry_verbs_chain *chain = &verbs->chains[verbs->chains_made % FERRY_MAX_CHAINS];
     ferry_verbs_make_chain(verbs, room, chain);
     if (chain->requests == 0)
         return false;
@@ -103,7 +103,7 @@ static bool start_chain(struct ferry_verbs_link *verbs)
     return true;
 }
 
-/* Returns whether the NIC took it all. The credits say that it has room, but it has the last word. */
+/* Returns whether the NIC took it all. It may refuse even though the credits say that it has room. */
 static bool post_chain(struct ferry_verbs_link *verbs)
 {
     struct ferry_verbs_request *last = last_request(verbs);
@@ -123,7 +123,7 @@ static bool post_chain(struct ferry_verbs_link *verbs)
 
 static void end_chain(struct ferry_verbs_link *verbs, struct ferry_op_queue *completed)
 {
-    const struct ferry_verbs_chain *chain = &verbs->chains[verbs->chains_done++ % FERRY_MOST_CHAINS];
+    const struct ferry_verbs_chain *chain = &verbs->chains[verbs->chains_done++ % FERRY_MAX_CHAINS];
     verbs->credits += chain->requests;
     if (!chain->ops.first)
         return;
@@ -150,7 +150,7 @@ static bool collect(struct ferry_verbs_link *verbs, struct ferry_op_queue *compl
         if (verbs->link.failure.status == FERRY_OK)
             halt(verbs, ferry_verbs_fail_request(verbs, next));
         if (next->wr_id == ENDS_CHAIN)
-            fail_ops(verbs, &verbs->chains[verbs->chains_done++ % FERRY_MOST_CHAINS].ops, completed);
+            fail_ops(verbs, &verbs->chains[verbs->chains_done++ % FERRY_MAX_CHAINS].ops, completed);
     }
     return count > 0;
 }
@@ -164,7 +164,7 @@ bool ferry_verbs_progress(struct ferry_link *link, struct ferry_op_queue *comple
     const bool has_collected = collect(verbs, completed);
     /* Only its completion proves that the NIC is done with a request's memory. */
     if (link->failure.status != FERRY_OK && !has_collected &&
-        (verbs->chains_done == verbs->chains_made || ferry_expired(verbs->drained_by)))
+        (verbs->chains_done == verbs->chains_made || ferry_expired(verbs->drain_deadline)))
         fail_all(verbs, completed);
     return moved || has_collected || completed->first;
 }

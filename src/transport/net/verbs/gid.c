@@ -8,7 +8,7 @@
 #include "base/text.h"
 
 /* A queue pair's index into the table has 8 bits. */
-enum { MOST_ENTRIES = 256, IPV4_AT = 12 };
+enum { MAX_ENTRIES = 256, IPV4_AT = 12 };
 
 /* Tables have holes, and a container cannot read the entries of other network namespaces. */
 static struct ferry_gid read_gid(struct ibv_context *context, uint8_t port, int index)
@@ -18,7 +18,7 @@ static struct ferry_gid read_gid(struct ibv_context *context, uint8_t port, int 
     struct ferry_gid gid = {.index = (uint8_t)index};
     unsigned tries = 0;
     int error = 0;
-    /* A shortage must not pass for a hole. */
+    /* A lack of memory must not be mistaken for a hole. */
     do
         error = ferry_ibv.query_gid(context, port, (uint32_t)index, &entry, 0, sizeof(entry));
     while (error == ENOMEM && ferry_should_retry(FERRY_ERR_MEMORY, &tries));
@@ -55,7 +55,7 @@ void ferry_verbs_show_gid(const struct ferry_gid *gid, char *text, size_t capaci
     ferry_append(text, capacity, "GID %u (%s, %s)", gid->index, type, address);
 }
 
-/* The table comes last, because a long one is cut. */
+/* The table comes last, because a long one is truncated. */
 static int fail_with_table(struct ibv_context *context, int entries, uint8_t port)
 {
     char table[FERRY_REASON_BYTES] = "";
@@ -83,7 +83,7 @@ static int take_gid(struct ibv_context *context, int entries, int index, struct 
 int ferry_verbs_choose_gids(struct ibv_context *context, int entries, int64_t requested,
                             struct ferry_verbs_port *port)
 {
-    entries = entries < MOST_ENTRIES ? entries : MOST_ENTRIES;
+    entries = entries < MAX_ENTRIES ? entries : MAX_ENTRIES;
     if (requested != FERRY_AUTO || !port->is_roce)
         return take_gid(context, entries, requested == FERRY_AUTO ? 0 : (int)requested, port);
     for (int index = 0; index < entries; index++) {

@@ -38,7 +38,8 @@ static int load(void)
     if (!library)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "no libibverbs (%s); install rdma-core", dlerror());
     int status = find_symbols(library);
-    /* On old kernels a fork would take registered pages from us. It fails after anyone's registration. */
+    /* On old kernels a fork would take registered pages from us. The call fails harmlessly if it is too late.
+     */
     if (status == FERRY_OK &&
         (!ferry_ibv.is_fork_initialized || ferry_ibv.is_fork_initialized() == IBV_FORK_DISABLED))
         ferry_ibv.fork_init();

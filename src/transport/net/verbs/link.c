@@ -7,28 +7,23 @@
 #include "base/clock.h"
 #include "base/rounding.h"
 
-/* A longer put takes the NIC far longer than the proxy, whichever way it goes. */
+/* A longer put gains nothing from a run, because the NIC takes far longer over it than the proxy. */
 enum { LONGEST_IN_RUN = 16 << 10 };
 
-/* The NIC may wait much longer before it sends a lost packet again. A later one makes the peer ask for it. */
-enum { MOST_PROBES = 4 };
+/* The NIC may wait long before it resends a lost packet. A further probe makes the peer ask for it. */
+enum { MAX_PROBES = 4 };
 #define PROBE_INTERVAL FERRY_SECOND
 
 enum { SOFT_ROCE_VENDOR = 0xffffff };
-
-static uint32_t least(uint32_t one, uint32_t other)
-{
-    return one < other ? one : other;
-}
 
 static void add_to_list(struct ferry_verbs_link *verbs)
 {
     struct ferry_verbs_nic *nic = verbs->nic;
     pthread_mutex_lock(&nic->lock);
     verbs->next = nic->links;
-    verbs->pointed_from = &nic->links;
+    verbs->place = &nic->links;
     if (nic->links)
-        nic->links->pointed_from = &verbs->next;
+        nic->links->place = &verbs->next;
     nic->links = verbs;
     pthread_mutex_unlock(&nic->lock);
 }
@@ -36,10 +31,10 @@ static void add_to_list(struct ferry_verbs_link *verbs)
 static void remove_from_list(struct ferry_verbs_link *verbs)
 {
     pthread_mutex_lock(&verbs->nic->lock);
-    if (verbs->pointed_from)
-        *verbs->pointed_from = verbs->next;
+    if (verbs->place)
+        *verbs->place = verbs->next;
     if (verbs->next)
-        verbs->next->pointed_from = verbs->pointed_from;
+        verbs->next->place = verbs->place;
     pthread_mutex_unlock(&verbs->nic->lock);
 }
 
@@ -70,9 +65,10 @@ int ferry_verbs_connect(void *state, const struct ferry_locality *here, const st
                         struct ferry_link **link)
 {
     struct ferry_verbs_nic *nic = state;
-    const uint32_t depth = least((uint32_t)nic->options.ib_queue_depth,
-                                 least((uint32_t)nic->limits.max_qp_wr, (uint32_t)nic->limits.max_cqe));
-    const uint32_t count = least(depth, FERRY_CHAIN_REQUESTS);
+    const uint32_t depth =
+        (uint32_t)ferry_min((uint32_t)nic->options.ib_queue_depth,
+                            ferry_min((uint32_t)nic->limits.max_qp_wr, (uint32_t)nic->limits.max_cqe));
+    const uint32_t count = (uint32_t)ferry_min(depth, FERRY_CHAIN_REQUESTS);
     struct ferry_verbs_link *verbs = calloc(1, sizeof(*verbs) + count * sizeof(verbs->requests[0]));
     if (!verbs)
         return ferry_fail_memory("a connection");
@@ -103,12 +99,13 @@ static int post_probe(const struct ferry_verbs_link *verbs)
     struct ibv_sge piece = {(uintptr_t)&nic->scratch->source, sizeof(nic->scratch->source),
                             nic->scratch_mr->lkey};
     struct ibv_send_wr *refused = NULL;
-    struct ibv_send_wr write = {.sg_list = &piece,
-                                .num_sge = 1,
-                                .opcode = IBV_WR_RDMA_WRITE,
-                                .send_flags = IBV_SEND_SIGNALED,
-                                .wr.rdma = {verbs->peers_scratch + offsetof(struct ferry_verbs_scratch, sink),
-                                            verbs->peers_scratch_key}};
+    struct ibv_send_wr write = {
+        .sg_list = &piece,
+        .num_sge = 1,
+        .opcode = IBV_WR_RDMA_WRITE,
+        .send_flags = IBV_SEND_SIGNALED,
+        .wr.rdma = {verbs->remote_scratch + offsetof(struct ferry_verbs_scratch, sink),
+                    verbs->remote_scratch_key}};
     return ibv_post_send(verbs->qp, &write, &refused);
 }
 
@@ -127,7 +124,7 @@ static int probe(const struct ferry_verbs_link *verbs, const struct ferry_wait_l
     while ((done == 0 || done < posted) && (status = ferry_wait_limit_check(limit)) == FERRY_OK) {
         struct ibv_wc completion;
         const uint64_t spent = ferry_now_ns() - start;
-        const bool is_due = done == 0 && posted < MOST_PROBES && spent >= posted * PROBE_INTERVAL;
+        const bool is_due = done == 0 && posted < MAX_PROBES && spent >= posted * PROBE_INTERVAL;
         const int error = is_due ? post_probe(verbs) : 0;
         posted += is_due && error == 0;
         const int count = ibv_poll_cq(verbs->cq, 1, &completion);
@@ -135,7 +132,7 @@ static int probe(const struct ferry_verbs_link *verbs, const struct ferry_wait_l
             return ferry_ibv_fail(verbs->nic->port.name, "make a first write", count < 0 ? EIO : error);
         if (count > 0 && completion.status != IBV_WC_SUCCESS)
             return ferry_verbs_fail_request(verbs, &completion);
-        if (count == 0 && (spent > MOST_PROBES * PROBE_INTERVAL || ferry_expired(limit->deadline)))
+        if (count == 0 && (spent > MAX_PROBES * PROBE_INTERVAL || ferry_expired(limit->deadline)))
             return ferry_fail(FERRY_ERR_TIMEOUT,
                               "a write %s had no completion within %u ms; check the network, FERRY_NIC and "
                               "FERRY_IB_GID_INDEX",
@@ -152,20 +149,20 @@ int ferry_verbs_establish(struct ferry_link *link, const struct ferry_blob *repl
 {
     struct ferry_verbs_link *verbs = (struct ferry_verbs_link *)link;
     const struct ferry_verbs_nic *nic = verbs->nic;
-    struct ferry_verbs_conn_info peers;
-    const int status = ferry_verbs_read_conn_info(reply, verbs->peer, &peers);
+    struct ferry_verbs_conn_info remote;
+    const int status = ferry_verbs_read_conn_info(reply, verbs->peer, &remote);
     if (status != FERRY_OK)
         return status;
     const int family =
-        ferry_verbs_connect_qp(nic, verbs->qp, verbs->conn_info.first_psn, &peers, verbs->peer);
+        ferry_verbs_connect_qp(nic, verbs->qp, verbs->conn_info.first_psn, &remote, verbs->peer);
     if (family < 0)
         return family;
-    ferry_verbs_show_path(&nic->port, &peers.port, verbs->peer, family, verbs->path, sizeof(verbs->path));
-    verbs->most_bytes = least(nic->port.most_bytes, peers.port.most_bytes);
-    link->longest_in_run = least(verbs->most_bytes, LONGEST_IN_RUN);
-    verbs->peers_scratch = peers.scratch;
-    verbs->peers_scratch_key = peers.scratch_key;
-    verbs->peer_has_gpu = peers.has_gpu;
+    ferry_verbs_show_path(&nic->port, &remote.port, verbs->peer, family, verbs->path, sizeof(verbs->path));
+    verbs->max_bytes = (uint32_t)ferry_min(nic->port.max_bytes, remote.port.max_bytes);
+    link->longest_in_run = (uint32_t)ferry_min(verbs->max_bytes, LONGEST_IN_RUN);
+    verbs->remote_scratch = remote.scratch;
+    verbs->remote_scratch_key = remote.scratch_key;
+    verbs->peer_has_gpu = remote.has_gpu;
     verbs->reserve = verbs->peer_has_gpu;
     verbs->reserve += (nic->has_dmabuf || nic->has_peermem) && nic->gpu_mem_kind & FERRY_VERBS_UNORDERED;
     return probe(verbs, limit);
@@ -195,23 +192,23 @@ void ferry_verbs_stop(void *state)
     pthread_mutex_unlock(&nic->lock);
 }
 
-/* ---- The other end, which is just a queue pair ---- */
+/* ---- The passive endpoint, which is just a queue pair ---- */
 
 int ferry_verbs_accept(void *state, int peer, const struct ferry_blob *request, struct ferry_blob *reply,
                        void **passive_ep)
 {
     const struct ferry_verbs_nic *nic = state;
     struct ferry_verbs_conn_info own;
-    struct ferry_verbs_conn_info peers;
+    struct ferry_verbs_conn_info remote;
     struct ibv_qp *qp = NULL;
     uint32_t inline_bytes = 0;
-    int status = ferry_verbs_read_conn_info(request, peer, &peers);
+    int status = ferry_verbs_read_conn_info(request, peer, &remote);
     if (status == FERRY_OK)
         status = ferry_verbs_create_qp(nic, nic->idle_cq, 0, &qp, &inline_bytes);
     if (status == FERRY_OK) {
         ferry_verbs_write_conn_info(nic, qp, &own);
         ferry_blob_set(reply, &(struct ferry_packed){&own, sizeof(own)});
-        status = ferry_verbs_connect_qp(nic, qp, own.first_psn, &peers, peer);
+        status = ferry_verbs_connect_qp(nic, qp, own.first_psn, &remote, peer);
     }
     if (status < 0 && qp)
         ferry_ibv.destroy_qp(qp);

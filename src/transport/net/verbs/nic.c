@@ -82,7 +82,7 @@ int ferry_verbs_start(const struct ferry_transport_host *host, void **state)
     return FERRY_OK;
 }
 
-/* Each is acknowledged at once: one that is taken and is not would block its queue pair's destruction. */
+/* Each event is acknowledged at once, or it would block its queue pair's destruction. */
 void ferry_verbs_log_events(const struct ferry_verbs_nic *nic)
 {
     struct ibv_async_event event;

@@ -9,10 +9,10 @@
 enum ferry_verbs_mem_kind {
     FERRY_VERBS_HOST = 1 << 0,
     FERRY_VERBS_GPU = 1 << 1,
-    FERRY_VERBS_UNORDERED = 1 << 2, /* beside GPU: its kernels may see a NIC's writes in any order */
+    FERRY_VERBS_UNORDERED = 1 << 2, /* with GPU: its kernels may see a NIC's writes in any order */
 };
 
-/* Words for requests that are made only for their effect. Nobody looks at the contents. */
+/* Words for requests that are made only to probe or flush. Their contents mean nothing. */
 struct ferry_verbs_scratch {
     uint64_t source, sink;
 };
@@ -30,7 +30,7 @@ struct ferry_verbs_nic {
     struct ferry_verbs_scratch *scratch;
     struct ibv_mr *scratch_mr;
 
-    /* The ways to GPU memory that are worth trying. */
+    /* How it may register GPU memory. */
     bool has_dmabuf, has_peermem;
     uint8_t gpu_mem_kind;
     struct ferry_error no_gpu_direct;
@@ -51,7 +51,7 @@ struct ferry_verbs_key {
     struct ibv_mr *mr;
 };
 
-/* That of a peer's memory is no pointer. It has the remote key in its low half, and these above. */
+/* The `key` of a peer's memory is no pointer. It has the rkey in its low half, and these fields above. */
 enum { FERRY_VERBS_MEM_KIND_SHIFT = 32, FERRY_VERBS_SIGNALS_SHIFT = 40 };
 
 static inline uint32_t ferry_verbs_remote_key(const struct ferry_memory *memory)
@@ -75,10 +75,10 @@ void ferry_verbs_destroy(void *state);
 /* Logs what the NIC has reported by itself, such as a peer's bad access. */
 void ferry_verbs_log_events(const struct ferry_verbs_nic *nic);
 
-/* Finds the ways to GPU memory. */
+/* Finds out whether dma-buf and peer memory are worth trying. */
 void ferry_verbs_try_gpu_direct(struct ferry_verbs_nic *nic);
 
-/* With ibv_access_flags. */
+/* `access` has ibv_access_flags. */
 int ferry_verbs_register_host(const struct ferry_verbs_nic *nic, void *base, size_t bytes, int access,
                               struct ibv_mr **mr);
 

@@ -6,7 +6,7 @@
 #include "base/text.h"
 
 /* The top bit of a partition key says that the port is a full member. */
-enum { PARTITION = 0x7fff, MOST_REQUEST_BYTES = 1 << 30 };
+enum { PARTITION = 0x7fff, MAX_REQUEST_BYTES = 1 << 30 };
 
 static int choose_pkey(struct ibv_context *context, uint16_t entries, int64_t requested,
                        struct ferry_verbs_port *port)
@@ -60,7 +60,7 @@ int ferry_verbs_check_port(struct ibv_context *context, const struct ferry_verbs
     return check_state(attributes.state, port);
 }
 
-/* Speed and width are one bit each. */
+/* Speed and width each have exactly one bit set. */
 static uint32_t mbit_of(const struct ibv_port_attr *attributes)
 {
     static const uint32_t of_lane[8] = {2500, 5000, 10000, 10000, 14000, 25000, 50000, 100000};
@@ -84,9 +84,9 @@ int ferry_verbs_read_port(struct ibv_context *context, uint8_t number, const fer
     port->is_roce = attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
     port->needs_gid =
         port->is_roce || attributes.flags & IBV_QPF_GRH_REQUIRED || options->ib_gid_index != FERRY_AUTO;
-    port->most_bytes = attributes.max_msg_sz > 0 && attributes.max_msg_sz < MOST_REQUEST_BYTES
-                           ? attributes.max_msg_sz
-                           : MOST_REQUEST_BYTES;
+    port->max_bytes = attributes.max_msg_sz > 0 && attributes.max_msg_sz < MAX_REQUEST_BYTES
+                          ? attributes.max_msg_sz
+                          : MAX_REQUEST_BYTES;
     int status = check_state(attributes.state, port);
     if (status == FERRY_OK)
         status = choose_mtu(attributes.active_mtu, options->ib_mtu, port);
@@ -97,32 +97,32 @@ int ferry_verbs_read_port(struct ibv_context *context, uint8_t number, const fer
     return status;
 }
 
-static int fail_for_gids(const struct ferry_verbs_port *own, const struct ferry_verbs_port *peers, int peer)
+static int fail_for_gids(const struct ferry_verbs_port *own, const struct ferry_verbs_port *remote, int peer)
 {
     char ours[FERRY_GID_TEXT_BYTES] = "";
     char theirs[FERRY_GID_TEXT_BYTES] = "";
     ferry_verbs_show_gid(&own->gids[!own->gids[0].exists], ours, sizeof(ours));
-    ferry_verbs_show_gid(&peers->gids[!peers->gids[0].exists], theirs, sizeof(theirs));
+    ferry_verbs_show_gid(&remote->gids[!remote->gids[0].exists], theirs, sizeof(theirs));
     return ferry_fail(FERRY_ERR_UNSUPPORTED,
                       "%s has %s and rank %d's %s has %s: choose GIDs of one kind with FERRY_IB_GID_INDEX",
-                      own->name, ours, peer, peers->name, theirs);
+                      own->name, ours, peer, remote->name, theirs);
 }
 
-int ferry_verbs_match_ports(const struct ferry_verbs_port *own, const struct ferry_verbs_port *peers,
+int ferry_verbs_match_ports(const struct ferry_verbs_port *own, const struct ferry_verbs_port *remote,
                             int peer)
 {
-    if (own->is_roce != peers->is_roce)
+    if (own->is_roce != remote->is_roce)
         return ferry_fail(FERRY_ERR_UNSUPPORTED,
                           "%s is %s and rank %d's %s is %s: choose NICs of one kind with FERRY_NIC",
-                          own->name, own->is_roce ? "RoCE" : "InfiniBand", peer, peers->name,
-                          peers->is_roce ? "RoCE" : "InfiniBand");
-    if ((own->pkey ^ peers->pkey) & PARTITION)
+                          own->name, own->is_roce ? "RoCE" : "InfiniBand", peer, remote->name,
+                          remote->is_roce ? "RoCE" : "InfiniBand");
+    if ((own->pkey ^ remote->pkey) & PARTITION)
         return ferry_fail(FERRY_ERR_UNSUPPORTED,
                           "%s is in partition %#x and rank %d's %s in %#x: choose one with FERRY_IB_PKEY",
-                          own->name, own->pkey, peer, peers->name, peers->pkey);
+                          own->name, own->pkey, peer, remote->name, remote->pkey);
     for (int family = 0; family < FERRY_GID_FAMILIES; family++)
-        if (own->gids[family].exists && peers->gids[family].exists &&
-            own->gids[family].type == peers->gids[family].type)
+        if (own->gids[family].exists && remote->gids[family].exists &&
+            own->gids[family].type == remote->gids[family].type)
             return family;
-    return fail_for_gids(own, peers, peer);
+    return fail_for_gids(own, remote, peer);
 }

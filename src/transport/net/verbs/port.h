@@ -1,4 +1,4 @@
-/* A NIC's port: what it is like (port.c), its addresses (gid.c), and which one a rank takes (select.c). */
+/* A NIC's port: its attributes (port.c), its addresses (gid.c), and which one a rank takes (select.c). */
 #ifndef FERRY_TRANSPORT_NET_VERBS_PORT_H
 #define FERRY_TRANSPORT_NET_VERBS_PORT_H
 
@@ -20,7 +20,7 @@ struct ferry_gid {
 struct ferry_verbs_port {
     char name[FERRY_PORT_NAME_BYTES];          /* "mlx5_0 port 1" */
     struct ferry_gid gids[FERRY_GID_FAMILIES]; /* two ends use the best family that both have */
-    uint32_t most_bytes;                       /* in one request */
+    uint32_t max_bytes;                        /* in one request */
     uint32_t mbit;                             /* per second; 1 if it does not say */
     uint16_t lid, pkey, pkey_index;
     uint8_t number;
@@ -36,7 +36,7 @@ int ferry_verbs_read_port(struct ibv_context *context, uint8_t number, const fer
 int ferry_verbs_check_port(struct ibv_context *context, const struct ferry_verbs_port *port);
 
 /* The family in which two ports can talk, or why they cannot. */
-int ferry_verbs_match_ports(const struct ferry_verbs_port *own, const struct ferry_verbs_port *peers,
+int ferry_verbs_match_ports(const struct ferry_verbs_port *own, const struct ferry_verbs_port *remote,
                             int peer);
 
 /* Fills in `gids`, from a table of that many entries. */

@@ -9,7 +9,7 @@
 
 enum {
     INLINE_BYTES = 64, /* more would make every entry of the send queue longer */
-    MOST_READS = 16,
+    MAX_READS = 16,
     RETRIES = 6, /* Soft-RoCE takes 7 to mean for ever */
     HOPS = 255,
     RNR_TIMER = 12, /* required, though nothing here needs a receive */
@@ -59,36 +59,36 @@ int ferry_verbs_create_qp(const struct ferry_verbs_nic *nic, struct ibv_cq *cq, 
     return error == 0 ? FERRY_OK : ferry_ibv_fail(nic->port.name, "initialise a queue pair", error);
 }
 
-static struct ibv_ah_attr address_of(const struct ferry_verbs_nic *nic, const struct ferry_verbs_port *peers,
+static struct ibv_ah_attr address_of(const struct ferry_verbs_nic *nic, const struct ferry_verbs_port *remote,
                                      int family)
 {
     const struct ferry_gid *own = &nic->port.gids[family];
-    const struct ferry_gid *far = &peers->gids[family];
+    const struct ferry_gid *remote_gid = &remote->gids[family];
     struct ibv_ah_attr address = {
-        .dlid = peers->lid, .sl = (uint8_t)nic->options.ib_service_level, .port_num = nic->port.number};
-    if (!nic->port.needs_gid && !peers->needs_gid && memcmp(own->raw, far->raw, SUBNET_BYTES) == 0)
+        .dlid = remote->lid, .sl = (uint8_t)nic->options.ib_service_level, .port_num = nic->port.number};
+    if (!nic->port.needs_gid && !remote->needs_gid && memcmp(own->raw, remote_gid->raw, SUBNET_BYTES) == 0)
         return address;
     address.is_global = 1;
     address.grh.sgid_index = own->index;
     address.grh.hop_limit = HOPS;
     address.grh.traffic_class = (uint8_t)nic->options.ib_traffic_class;
-    memcpy(address.grh.dgid.raw, far->raw, sizeof(far->raw));
+    memcpy(address.grh.dgid.raw, remote_gid->raw, sizeof(remote_gid->raw));
     return address;
 }
 
 static int make_ready(const struct ferry_verbs_nic *nic, struct ibv_qp *qp, uint32_t first_psn,
-                      const struct ferry_verbs_conn_info *peers, int family)
+                      const struct ferry_verbs_conn_info *remote, int family)
 {
     struct ibv_qp_attr receiving = {.qp_state = IBV_QPS_RTR,
-                                    .ah_attr = address_of(nic, &peers->port, family),
-                                    .path_mtu = least(nic->port.mtu, peers->port.mtu),
-                                    .dest_qp_num = peers->queue_pair,
-                                    .rq_psn = peers->first_psn,
-                                    .max_dest_rd_atomic = least(nic->limits.max_qp_rd_atom, MOST_READS),
+                                    .ah_attr = address_of(nic, &remote->port, family),
+                                    .path_mtu = least(nic->port.mtu, remote->port.mtu),
+                                    .dest_qp_num = remote->queue_pair,
+                                    .rq_psn = remote->first_psn,
+                                    .max_dest_rd_atomic = least(nic->limits.max_qp_rd_atom, MAX_READS),
                                     .min_rnr_timer = RNR_TIMER};
     struct ibv_qp_attr sending = {.qp_state = IBV_QPS_RTS,
                                   .sq_psn = first_psn,
-                                  .max_rd_atomic = least(nic->limits.max_qp_init_rd_atom, peers->most_reads),
+                                  .max_rd_atomic = least(nic->limits.max_qp_init_rd_atom, remote->max_reads),
                                   .retry_cnt = RETRIES,
                                   .rnr_retry = RETRIES,
                                   .timeout = (uint8_t)nic->options.ib_timeout};
@@ -104,15 +104,15 @@ static int make_ready(const struct ferry_verbs_nic *nic, struct ibv_qp *qp, uint
 }
 
 int ferry_verbs_connect_qp(const struct ferry_verbs_nic *nic, struct ibv_qp *qp, uint32_t first_psn,
-                           const struct ferry_verbs_conn_info *peers, int peer)
+                           const struct ferry_verbs_conn_info *remote, int peer)
 {
     char path[FERRY_PATH_BYTES];
-    const int family = ferry_verbs_match_ports(&nic->port, &peers->port, peer);
-    const int error = family < 0 ? 0 : make_ready(nic, qp, first_psn, peers, family);
+    const int family = ferry_verbs_match_ports(&nic->port, &remote->port, peer);
+    const int error = family < 0 ? 0 : make_ready(nic, qp, first_psn, remote, family);
     if (error == 0)
         return family;
     /* On RoCE this is where the kernel looks for the peer's Ethernet address. */
-    ferry_verbs_show_path(&nic->port, &peers->port, peer, family, path, sizeof(path));
+    ferry_verbs_show_path(&nic->port, &remote->port, peer, family, path, sizeof(path));
     errno = error;
     const int status = ferry_fail_errno("there is no path %s", path);
     return ferry_fail(status, "%s; check the network, FERRY_NIC and FERRY_IB_GID_INDEX", ferry_last_error());
@@ -133,7 +133,7 @@ void ferry_verbs_write_conn_info(const struct ferry_verbs_nic *nic, const struct
     info->first_psn = (uint32_t)(ferry_now_ns() % PACKET_NUMBERS);
     info->scratch = (uintptr_t)nic->scratch;
     info->scratch_key = nic->scratch_mr->rkey;
-    info->most_reads = least(nic->limits.max_qp_rd_atom, MOST_READS);
+    info->max_reads = least(nic->limits.max_qp_rd_atom, MAX_READS);
     info->has_gpu = nic->has_dmabuf || nic->has_peermem;
 }
 
@@ -141,16 +141,16 @@ int ferry_verbs_read_conn_info(const struct ferry_blob *blob, int peer, struct f
 {
     memcpy(info, blob->data, sizeof(*info));
     info->port.name[sizeof(info->port.name) - 1] = '\0';
-    if (blob->bytes != sizeof(*info) || info->port.most_bytes < sizeof(uint64_t))
+    if (blob->bytes != sizeof(*info) || info->port.max_bytes < sizeof(uint64_t))
         return ferry_fail(FERRY_ERR_REMOTE, "rank %d sent something that is no address of verbs", peer);
     return FERRY_OK;
 }
 
-void ferry_verbs_show_path(const struct ferry_verbs_port *own, const struct ferry_verbs_port *peers, int peer,
-                           int family, char *text, size_t capacity)
+void ferry_verbs_show_path(const struct ferry_verbs_port *own, const struct ferry_verbs_port *remote,
+                           int peer, int family, char *text, size_t capacity)
 {
     snprintf(text, capacity, "from %s, ", own->name);
     ferry_verbs_show_gid(&own->gids[family], text, capacity);
-    ferry_append(text, capacity, ", to rank %d at %s, ", peer, peers->name);
-    ferry_verbs_show_gid(&peers->gids[family], text, capacity);
+    ferry_append(text, capacity, ", to rank %d at %s, ", peer, remote->name);
+    ferry_verbs_show_gid(&remote->gids[family], text, capacity);
 }

@@ -12,7 +12,7 @@ enum { FERRY_VERBS_RANGES = 32 };
 
 struct ferry_verbs_range {
     uint64_t begin, end;
-    uint64_t chain; /* the number of the last one that writes there */
+    uint64_t chain; /* the number of the last chain that writes there */
 };
 
 struct ferry_verbs_ranges {

@@ -1,15 +1,14 @@
-/* No memory is registered with relaxed ordering: any word of it may be a flag. */
-#include "base/rounding.h"
-#include "transport/net/verbs/link.h"
-
+/* Registering host and GPU memory. None gets relaxed ordering, since any word of it may be a flag. */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "base/rounding.h"
 #include "base/text.h"
 #include "device/gpu.h"
+#include "transport/net/verbs/link.h"
 
 static int fail_to_register(const struct ferry_verbs_nic *nic, size_t bytes, const char *how)
 {
@@ -70,7 +69,7 @@ static int register_gpu(const struct ferry_verbs_nic *nic, const struct ferry_me
     return status == FERRY_OK ? status : ferry_fail(status, "%s%s", first_reason, ferry_last_error());
 }
 
-/* A NIC that knows dma-buf complains about the descriptor, and another about the call. */
+/* A NIC that knows dma-buf rejects the bad descriptor, and any other rejects the call. */
 static bool takes_dmabuf(const struct ferry_verbs_nic *nic)
 {
     if (!ferry_ibv.reg_dmabuf_mr)
@@ -81,7 +80,8 @@ static bool takes_dmabuf(const struct ferry_verbs_nic *nic)
     return mr || (errno != EOPNOTSUPP && errno != EPROTONOSUPPORT);
 }
 
-/* Peer memory shows only by trying. Allocating GPU memory for that could wait for the user's kernels. */
+/* Only a registration shows whether peer memory works. None is tried here, because allocating GPU memory
+ * could wait for the user's kernels. */
 void ferry_verbs_try_gpu_direct(struct ferry_verbs_nic *nic)
 {
     const int64_t setting = nic->options.gpu_direct;
@@ -104,7 +104,7 @@ void ferry_verbs_try_gpu_direct(struct ferry_verbs_nic *nic)
 
 /* ---- This rank's memory ---- */
 
-/* Whether this rank lets a NIC add to memory in which adds are that atomic. */
+/* Whether this rank lets a NIC add to memory whose ibv_atomic_cap is `atomics`. */
 static bool allows_adds(const struct ferry_verbs_nic *nic, uint32_t atomics)
 {
     const int64_t setting = nic->options.nic_atomics;
@@ -172,7 +172,7 @@ void ferry_verbs_deregister_memory(void *state, void *key)
     free(own);
 }
 
-/* ---- A peer's ---- */
+/* ---- A peer's memory ---- */
 
 int ferry_verbs_attach(struct ferry_link *link, const struct ferry_blob *blob, struct ferry_memory *memory)
 {

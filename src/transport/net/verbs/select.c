@@ -18,8 +18,8 @@ struct port_list {
         struct ferry_verbs_port port;
     } usable[FERRY_MAX_NICS];
     unsigned count;
-    char reasons[FERRY_REASON_BYTES]; /* why the others are not */
-    int status;                       /* of the last of those */
+    char reasons[FERRY_REASON_BYTES]; /* why the other ports are not usable */
+    int status;                       /* of the last such port */
 };
 
 static void skip_port(struct port_list *ports, int status)
@@ -163,7 +163,7 @@ static int choose(const struct ferry_transport_host *host, struct port_list *por
                                             .local_rank =
                                                 host->local_rank > 0 ? (unsigned)host->local_rank : 0,
                                             .nic_index = host->nic_index,
-                                            .takes_far_ones = names[0] != '\0'};
+                                            .includes_far_nics = names[0] != '\0'};
     return ferry_nic_nearest(&params, devices, ports->count);
 }
 
