@@ -45,7 +45,7 @@ KERNEL(check_periodic)
             wrong += count_wrong(in, vector, sizeof(ferry_vector));
     }
     if (wrong > 0)
-        ferry_near_add(in->wrong, wrong);
+        ferry_add_gpu(in->wrong, wrong);
 }
 
 KERNEL(sum_without_waiting)
@@ -58,6 +58,6 @@ KERNEL(sum_without_waiting)
         ferry_vector sum = {{0, 0, 0, 0}};
         if (ferry_team_load_reduce(team, offset, FERRY_F16, FERRY_SUM, &sum) != FERRY_OK ||
             ferry_team_store(team, offset, sum) != FERRY_OK)
-            ferry_near_add(in->refused, 1);
+            ferry_add_gpu(in->refused, 1);
     }
 }

@@ -11,8 +11,8 @@ KERNEL(bare_round_trip)
         if (in->source)
             in->source[0] = in->source[in->last_word] = round;
         ferry_fence_before_slot();
-        ferry_far_store(in->call, round);
-        for (uint64_t polls = 1; ferry_far_acquire(in->echo) != round; polls++) {
+        ferry_store_sys(in->call, round);
+        for (uint64_t polls = 1; ferry_acquire_sys(in->echo) != round; polls++) {
             ferry_relax(polls);
             if (polls % 1024 == 0 && ferry_now_ns() - start > in->timeout_ns) {
                 *in->status = FERRY_ERR_TIMEOUT;

@@ -8,7 +8,7 @@
 
 static void store_echo(const struct round_trips *trips, uint64_t round)
 {
-    ferry_far_store(trips->arguments.echo, round);
+    ferry_store_sys(trips->arguments.echo, round);
 }
 
 void round_trips_open(const struct bench *bench, struct round_trips *trips)
@@ -37,7 +37,7 @@ static void *serve(void *argument)
     if (trips->begin)
         trips->begin(trips);
     for (uint64_t polls = 0; !atomic_load_explicit(&trips->host.stops, memory_order_relaxed); polls++) {
-        const uint64_t call = ferry_far_acquire(trips->arguments.call);
+        const uint64_t call = ferry_acquire_sys(trips->arguments.call);
         if (call == answered) {
             host_thread_relax(polls);
             continue;

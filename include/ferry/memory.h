@@ -116,7 +116,7 @@ FERRY_FN int ferry_memory_signal(const ferry_memory_port *port)
 {
     if (port->key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
         return FERRY_ERR_PORT;
-    ferry_far_add_release(port->signalled, 1); /* [add] */
+    ferry_add_release_sys(port->signalled, 1); /* [add] */
     return FERRY_OK;
 }
 
@@ -153,18 +153,18 @@ FERRY_FN int ferry_memory_wait_within(const ferry_memory_port *port, ferry_u64 c
     int status = ferry_demand_check(port->key, count);
     if (status != FERRY_OK || count == 0)
         return status;
-    ferry_u64 consumed = ferry_near_load(port->consumed);
+    ferry_u64 consumed = ferry_load_gpu(port->consumed);
     /* The count runs through the whole wait, so that one which keeps losing signals still times out. */
-    for (ferry_u64 looks = 1;;) {
-        const ferry_u64 seen = ferry_far_acquire(port->arrived); /* [add] */
+    for (ferry_u64 polls = 1;;) {
+        const ferry_u64 seen = ferry_acquire_sys(port->arrived); /* [add] */
         if (ferry_reached(seen, consumed + count)) {
             if (ferry_semaphore_take(port->consumed, consumed, count, seen))
                 return FERRY_OK;
-            consumed = ferry_near_load(port->consumed);
+            consumed = ferry_load_gpu(port->consumed);
         } else if (status != FERRY_OK) {
             return status;
         } else {
-            status = ferry_between_looks(looks++, port->failure, &timer, consumed + count - seen);
+            status = ferry_between_polls(polls++, port->failure, &timer, consumed + count - seen);
         }
     }
 }
@@ -189,8 +189,8 @@ FERRY_FN int ferry_memory_read(const ferry_memory_port *port, ferry_u64 *total)
     *total = 0;
     if (port->key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
         return FERRY_ERR_PORT;
-    const int status = (int)ferry_far_acquire(port->failure); /* [failure] */
-    *total = ferry_far_acquire(port->arrived);
+    const int status = (int)ferry_acquire_sys(port->failure); /* [failure] */
+    *total = ferry_acquire_sys(port->arrived);
     return status;
 }
 
@@ -203,8 +203,8 @@ FERRY_FN int ferry_memory_poll(const ferry_memory_port *port, ferry_u64 count)
 {
     int status = ferry_demand_check(port->key, count);
     while (status == FERRY_OK && count > 0) {
-        const ferry_u64 consumed = ferry_near_load(port->consumed);
-        ferry_u64 total = ferry_far_acquire(port->arrived); /* [add] */
+        const ferry_u64 consumed = ferry_load_gpu(port->consumed);
+        ferry_u64 total = ferry_acquire_sys(port->arrived); /* [add] */
         if (!ferry_reached(total, consumed + count)) {
             const int failure = ferry_memory_read(port, &total);
             if (!ferry_reached(total, consumed + count))
@@ -234,13 +234,13 @@ FERRY_FN void ferry_packet_store(ferry_packet *to, ferry_u64 value, ferry_u32 fl
 {
     const ferry_packet packet = {
         {(ferry_u64)flag << 32 | (ferry_u32)value, (ferry_u64)flag << 32 | value >> 32}};
-    ferry_far_store_packet(to, packet);
+    ferry_store_packet_sys(to, packet);
 }
 
 /* Loads one packet, and returns whether it has `flag`. Only then is `value` valid. */
 FERRY_FN bool ferry_packet_load(const ferry_packet *from, ferry_u32 flag, ferry_u64 *value)
 {
-    const ferry_packet packet = ferry_far_load_packet(from);
+    const ferry_packet packet = ferry_load_packet_sys(from);
     *value = packet.half[1] << 32 | (ferry_u32)packet.half[0];
     return packet.half[0] >> 32 == flag && packet.half[1] >> 32 == flag;
 }
@@ -282,11 +282,11 @@ FERRY_FN int ferry_packets_wait_within(const ferry_memory_port *port, ferry_crew
         return status;
     for (ferry_u64 i = crew.member; 8 * i < bytes; i += crew.size) {
         ferry_u64 value;
-        for (ferry_u64 looks = 1; !ferry_packet_load((const ferry_packet *)packets + i, flag, &value);
-             looks++) {
+        for (ferry_u64 polls = 1; !ferry_packet_load((const ferry_packet *)packets + i, flag, &value);
+             polls++) {
             if (status != FERRY_OK)
                 return status;
-            status = ferry_between_looks(looks, port->failure, &timer, 0);
+            status = ferry_between_polls(polls, port->failure, &timer, 0);
         }
         ferry_word_to_bytes((char *)to + 8 * i, value, bytes - 8 * i);
     }

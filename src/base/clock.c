@@ -24,7 +24,7 @@ uint64_t ferry_host_now_ns(void)
 /* A waiting CPU thread spins for a few microseconds, then yields its core to the proxy, and then sleeps. */
 void ferry_host_relax(uint64_t spins)
 {
-    if (spins < FERRY_SPINNING_LOOKS)
+    if (spins < FERRY_SPINNING_POLLS)
         ferry_cpu_pause();
     else if (spins < 50000)
         sched_yield();

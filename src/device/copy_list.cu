@@ -53,7 +53,7 @@ __device__ void write_value(const ferry_list_entry &entry)
 // [add] Pairs with the acquire in ferry_await_word(): the stream's earlier work is visible.
 __device__ void add(const ferry_list_entry &entry)
 {
-    ferry_far_add_release(reinterpret_cast<ferry_u64 *>(entry.to), entry.from);
+    ferry_add_release_sys(reinterpret_cast<ferry_u64 *>(entry.to), entry.from);
 }
 
 // [signal] Pairs with the waiter's acquire, and [finished] with the proxy's.

@@ -27,10 +27,10 @@ static __device__ int make(const ferry_port_call &call)
 extern "C" __global__ void __launch_bounds__(1)
     ferry_make_port_call(const __grid_constant__ ferry_port_call call)
 {
-    const int status = ferry_near_load(call.failed) ? FERRY_OK : make(call);
-    if (status == FERRY_OK || ferry_near_swap_if(call.failed, 0, 1) != 0)
+    const int status = ferry_load_gpu(call.failed) ? FERRY_OK : make(call);
+    if (status == FERRY_OK || ferry_cas_gpu(call.failed, 0, 1) != 0)
         return;
-    ferry_far_store(call.failure, static_cast<ferry_u64>(status));
+    ferry_store_sys(call.failure, static_cast<ferry_u64>(status));
     // Through the FIFO, so that earlier posts still arrive. Where the host posts, no post is skipped, and the
     // FIFO refuses this one.
     ferry_slot slot = ferry_pack_header(FERRY_OPCODE_GIVE_UP, 1, call.port.channel, 0);

@@ -73,11 +73,11 @@ void ferry_ring_destroy(struct ferry_ring *ring)
 uint64_t ferry_ring_posted(const struct ferry_ring *ring)
 {
     if (ring->gpu < 0)
-        return ferry_near_load(ring->fifo.head);
+        return ferry_load_gpu(ring->fifo.head);
     /* Reading a GPU's head would take a driver call. */
     const uint64_t slots = (uint64_t)1 << ring->fifo.shift;
     uint64_t end = ring->tail + slots;
-    while (end != ring->tail && (ferry_near_load(&ring->shared->slots[(end - 1) & (slots - 1)].word[0]) &
+    while (end != ring->tail && (ferry_load_gpu(&ring->shared->slots[(end - 1) & (slots - 1)].word[0]) &
                                  FERRY_LAP_BIT) != ferry_lap_tag(end - 1, ring->fifo.shift))
         end--;
     return end;

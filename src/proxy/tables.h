@@ -80,11 +80,11 @@ struct ferry_proxy_semaphore {
 
 /* What the proxy tells a channel's kernels, in host memory. */
 struct ferry_channel_words {
-    struct ferry_gauge flushed;        /* the last completed ticket */
-    uint64_t post_failure;             /* something that was posted was not delivered */
-    uint64_t wait_failure;             /* no more signals will come */
-    uint64_t wait_record;              /* of a long wait, at the offset that <ferry/detail/note.h> expects */
-    uint64_t stream_failure;           /* from a kernel: a call on a stream has failed */
+    struct ferry_gauge flushed; /* the last completed ticket */
+    uint64_t post_failure;      /* something that was posted was not delivered */
+    uint64_t wait_failure;      /* no more signals will come */
+    uint64_t wait_record;       /* of a long wait, at the offset that <ferry/detail/wait_record.h> expects */
+    uint64_t stream_failure;    /* from a kernel: a call on a stream has failed */
     struct ferry_gauge flushed_at_all; /* of a team's channel, in place of the first */
 };
 

@@ -257,7 +257,7 @@ TEST_RANKS(a_failed_stream_call_ends_the_peers_waits_after_the_earlier_signals, 
         ferry_channel *without_failure = open_to(rank, 0);
         CHECK_OK(DO(without_failure, RAW_SLOT, .value = FERRY_OPCODE_GIVE_UP));
         CHECK_STATUS(DO(without_failure, FLUSH), FERRY_ERR_TRIGGER);
-        ferry_far_store(&channel->proxy.words->stream_failure, (uint64_t)FERRY_ERR_TIMEOUT);
+        ferry_store_sys(&channel->proxy.words->stream_failure, (uint64_t)FERRY_ERR_TIMEOUT);
         CHECK_OK(DO(channel, SIGNAL));
         CHECK_OK(DO(channel, RAW_SLOT, .value = FERRY_OPCODE_GIVE_UP));
         CHECK_STATUS(DO(channel, FLUSH), FERRY_ERR_TIMEOUT);

@@ -55,7 +55,7 @@ static void *call_cuda(void *unused)
 static bool reports_stuck_driver(ferry_comm *comm, const struct wait_state *state)
 {
     bool is_reported = false;
-    while (!ferry_far_acquire(&state->over)) {
+    while (!ferry_acquire_sys(&state->over)) {
         char *text = NULL;
         CHECK_OK(ferry_hang_report(comm, &text));
         is_reported |= strstr(text, "its proxy is stuck in the driver") != NULL;
@@ -97,11 +97,11 @@ static void run_situation(struct rank *rank)
     launch_on(&queued_kernel, 1, 1, &arguments, stream);
     launch_on(&wait_for_copy_kernel, fills ? harness_gpu_resident_blocks(&wait_for_copy_kernel, 32) : 1, 32,
               &arguments, stream);
-    while (!ferry_far_acquire(&arguments.state->started))
+    while (!ferry_acquire_sys(&arguments.state->started))
         test_sleep_ms(1);
     CHECK(pthread_create(&application, NULL, call_cuda, NULL) == 0);
     test_sleep_ms(100);
-    ferry_far_store(&arguments.state->go, 1);
+    ferry_store_sys(&arguments.state->go, 1);
     const bool is_reported = reports_stuck_driver(rank->comm, arguments.state);
     CHECK(pthread_join(application, NULL) == 0);
     CHECK_CUDA(cudaStreamSynchronize(stream));

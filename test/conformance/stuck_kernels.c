@@ -6,7 +6,7 @@
 WORKER_FN void await_flag(const uint64_t *flag, uint64_t pause_ns)
 {
     for (const uint64_t start = ferry_now_ns();
-         !ferry_far_acquire(flag) && ferry_now_ns() - start < LONGEST_NS;)
+         !ferry_acquire_sys(flag) && ferry_now_ns() - start < LONGEST_NS;)
         worker_pause(pause_ns);
 }
 
@@ -19,7 +19,7 @@ WORKER_FN int signal_oneself(const ferry_port *port)
 KERNEL(wait_for_copy)
 {
     if (self.id == 0) {
-        ferry_far_store(&in->state->started, 1);
+        ferry_store_sys(&in->state->started, 1);
         await_flag(&in->state->go, 0);
         int status = in->bytes == 8
                          ? ferry_put_inline_signal(&in->port, in->data, 8, 7, 8)
@@ -27,7 +27,7 @@ KERNEL(wait_for_copy)
         worker_pause(5000000);
         in->state->bare_status = signal_oneself(&in->bare);
         in->state->status = status == FERRY_OK ? ferry_wait(&in->port, 1) : status;
-        ferry_far_store(&in->state->over, 1);
+        ferry_store_sys(&in->state->over, 1);
     } else if (self.id % 32 == 0) {
         await_flag(&in->state->over, 20000000);
     }

@@ -243,7 +243,7 @@ static void abort_behind_earlier_work(struct rank *rank)
         const int status =
             ferry_coll_allreduce(coll, pageable, pageable, 1000, FERRY_F32, FERRY_SUM, stream.handle);
         const uint64_t ended_ns = ferry_now_ns();
-        ferry_far_store(release, 1);
+        ferry_store_sys(release, 1);
         stream_finish(&stream);
         stream_destroy(&stream);
         CHECK_STATUS(status, FERRY_ERR_ABORTED);

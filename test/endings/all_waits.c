@@ -95,7 +95,7 @@ static unsigned kinds_in(const uint64_t *marks)
 {
     unsigned kinds = 0;
     for (unsigned kind = 0; kind < WAIT_KINDS; kind++)
-        kinds |= (unsigned)ferry_far_acquire(&marks[kind]) << kind;
+        kinds |= (unsigned)ferry_acquire_sys(&marks[kind]) << kind;
     return kinds;
 }
 
@@ -112,12 +112,12 @@ void all_waits_begin(struct all_waits *waits, bool proxy_runs)
          now < least || now != before || kinds_in(progress->started) != waits->arguments.kinds;) {
         before = now;
         test_sleep_ms(STILL_MS);
-        now = ferry_far_acquire(&progress->pushes);
+        now = ferry_acquire_sys(&progress->pushes);
         if (scenario.fault != STOPPED)
             CHECK_EQUAL(kinds_in(progress->ended), 0);
     }
-    CHECK(ferry_far_acquire(&progress->pushes) < waits->arguments.pushes);
-    ferry_far_add_release(&progress->go, 1);
+    CHECK(ferry_acquire_sys(&progress->pushes) < waits->arguments.pushes);
+    ferry_add_release_sys(&progress->go, 1);
 }
 
 static void check_reason(const struct all_waits *waits, enum wait_kind kind, int status)

@@ -6,7 +6,7 @@
 WORKER_FN void await_flag(const uint64_t *word)
 {
     const uint64_t began_ns = ferry_now_ns();
-    for (uint64_t polls = 1; !ferry_far_acquire(word) && ferry_now_ns() - began_ns < MINUTE_NS; polls++)
+    for (uint64_t polls = 1; !ferry_acquire_sys(word) && ferry_now_ns() - began_ns < MINUTE_NS; polls++)
         ferry_relax(polls);
 }
 
@@ -33,7 +33,7 @@ WORKER_FN int fill_fifo(const struct wait_every_kind_arguments *in)
     int status = block_channel(in, &in->pushing);
     for (uint64_t i = 1; i <= in->pushes && status == FERRY_OK; i++) {
         status = ferry_put_inline(&in->pushing, in->direct, 16 * in->rank, i, 8);
-        ferry_far_store(&in->progress->pushes, i);
+        ferry_store_sys(&in->progress->pushes, i);
     }
     return status == FERRY_OK ? ferry_flush(&in->pushing) : status;
 }
@@ -76,9 +76,9 @@ KERNEL(wait_every_kind)
 {
     if (!(in->kinds >> self.id & 1))
         return;
-    ferry_far_add_release(&in->progress->started[self.id], 1);
+    ferry_add_release_sys(&in->progress->started[self.id], 1);
     in->progress->statuses[self.id] = wait_by_kind(in, self.id);
-    ferry_far_add_release(&in->progress->ended[self.id], 1);
+    ferry_add_release_sys(&in->progress->ended[self.id], 1);
 }
 
 KERNEL(hold_stream)

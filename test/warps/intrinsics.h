@@ -27,36 +27,36 @@
 #define ferry_relax(polls) ((void)(polls))
 
 /* Other lanes may get in before any access to a shared word. */
-#define ferry_far_load(...) (emulated_yield(), ferry_far_load(__VA_ARGS__))
-#define ferry_far_acquire(...) (emulated_yield(), ferry_far_acquire(__VA_ARGS__))
-#define ferry_far_store(...) (emulated_yield(), ferry_far_store(__VA_ARGS__))
-#define ferry_far_add_release(...) (emulated_yield(), ferry_far_add_release(__VA_ARGS__))
+#define ferry_load_sys(...) (emulated_yield(), ferry_load_sys(__VA_ARGS__))
+#define ferry_acquire_sys(...) (emulated_yield(), ferry_acquire_sys(__VA_ARGS__))
+#define ferry_store_sys(...) (emulated_yield(), ferry_store_sys(__VA_ARGS__))
+#define ferry_add_release_sys(...) (emulated_yield(), ferry_add_release_sys(__VA_ARGS__))
 #define ferry_slot_store(...) (emulated_yield(), ferry_slot_store(__VA_ARGS__))
-#define ferry_near_load(...) (emulated_yield(), ferry_near_load(__VA_ARGS__))
-#define ferry_near_add(...) (emulated_yield(), ferry_near_add(__VA_ARGS__))
-#define ferry_near_swap_if(...) (emulated_yield(), ferry_near_swap_if(__VA_ARGS__))
+#define ferry_load_gpu(...) (emulated_yield(), ferry_load_gpu(__VA_ARGS__))
+#define ferry_add_gpu(...) (emulated_yield(), ferry_add_gpu(__VA_ARGS__))
+#define ferry_cas_gpu(...) (emulated_yield(), ferry_cas_gpu(__VA_ARGS__))
 
 /* These exist only on a GPU. PTX does not make a load of two words atomic as a whole. */
 
 static inline struct ferry_gauge ferry_gauge_acquire(const struct ferry_gauge *gauge)
 {
-    const ferry_u64 count = ferry_far_acquire(&gauge->count);
-    return (struct ferry_gauge){count, ferry_far_acquire(&gauge->hint)};
+    const ferry_u64 count = ferry_acquire_sys(&gauge->count);
+    return (struct ferry_gauge){count, ferry_acquire_sys(&gauge->hint)};
 }
 
 static inline ferry_u64 ferry_watch_acquire(const struct ferry_watch *watch, ferry_u64 *reader)
 {
-    const ferry_u64 value = ferry_far_acquire(&watch->value);
-    *reader = ferry_far_acquire(&watch->reader);
+    const ferry_u64 value = ferry_acquire_sys(&watch->value);
+    *reader = ferry_acquire_sys(&watch->reader);
     return value;
 }
 
-static inline void ferry_near_store(ferry_u64 *word, ferry_u64 value)
+static inline void ferry_store_gpu(ferry_u64 *word, ferry_u64 value)
 {
-    ferry_far_store(word, value);
+    ferry_store_sys(word, value);
 }
 
-static inline void ferry_near_release(ferry_u64 *word, ferry_u64 value)
+static inline void ferry_release_gpu(ferry_u64 *word, ferry_u64 value)
 {
     emulated_yield();
     __atomic_store_n(word, value, __ATOMIC_RELEASE);

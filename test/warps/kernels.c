@@ -53,7 +53,7 @@ WORKER_FN int send_by_port(const struct diverge_arguments *in, struct action act
         status = post(port, in->region, action.posting, thread, stamp);
     if (status == FERRY_OK && (puts || in->waits_for_arrival || action.flushing != FLUSH_NEVER))
         status = flush(port, action.flushing, deadline);
-    if (status == FERRY_OK && puts && ferry_far_load(&in->words[thread].destination) != stamp)
+    if (status == FERRY_OK && puts && ferry_load_sys(&in->words[thread].destination) != stamp)
         return FLUSH_WAS_EARLY;
     return status;
 }

@@ -42,10 +42,10 @@ static void signal_and_close(struct race *race, uint64_t *random)
     for (uint64_t i = 0; i < race->signals; i++) {
         const bool goes_behind = random_next(random) % 2;
         if (goes_behind)
-            ferry_far_store(&words->gauge.hint, words->gauge.count + 1);
-        ferry_far_add_release(goes_behind ? &words->behind : &words->gauge.count, 1);
+            ferry_store_sys(&words->gauge.hint, words->gauge.count + 1);
+        ferry_add_release_sys(goes_behind ? &words->behind : &words->gauge.count, 1);
     }
-    ferry_far_store(&words->failure, (uint64_t)FERRY_ERR_CLOSED);
+    ferry_store_sys(&words->failure, (uint64_t)FERRY_ERR_CLOSED);
 }
 
 /* Lane 0 is the peer, and lane 1 makes one short wait. The others consume until they hear of the close. */

@@ -20,7 +20,7 @@ FERRY_FN int ferry_fifo_await_room(const struct ferry_fifo *fifo, ferry_u64 goal
         if (status != FERRY_ERR_TIMEOUT || ferry_source_failure(&fifo->tail) != FERRY_OK)
             return status;
         if (*tail == before) {
-            ferry_far_store(fifo->tail.failure, (ferry_u64)FERRY_ERR_TIMEOUT);
+            ferry_store_sys(fifo->tail.failure, (ferry_u64)FERRY_ERR_TIMEOUT);
             return status;
         }
     }
@@ -42,7 +42,7 @@ FERRY_FN struct ferry_claim ferry_fifo_claim(const struct ferry_fifo *fifo, bool
 {
     struct ferry_claim claim = {0, 0, 0, 0};
     if (leads) {
-        claim.first = ferry_near_add(fifo->head, count);
+        claim.first = ferry_add_gpu(fifo->head, count);
         claim.tail = ferry_source_peek(&fifo->tail);
     }
     ferry_lanes_sync(sharing);
@@ -72,12 +72,12 @@ FERRY_FN bool ferry_fifo_try_write(const struct ferry_fifo *fifo, struct ferry_c
 }
 
 /* Writes each slot as soon as it is free, so a team may be larger than the ring. */
-FERRY_FN int ferry_fifo_fill(const struct ferry_fifo *fifo, ferry_lanes team, struct ferry_claim claim,
+FERRY_FN int ferry_fifo_fill(const struct ferry_fifo *fifo, ferry_lanes group, struct ferry_claim claim,
                              bool owns, const struct ferry_slot *slots, ferry_u32 span)
 {
     const ferry_u64 size = (ferry_u64)1 << fifo->shift;
     for (ferry_u64 next = claim.first;;) {
-        const ferry_u64 limit = ferry_lanes_share(team, claim.tail) + size;
+        const ferry_u64 limit = ferry_lanes_share(group, claim.tail) + size;
         for (ferry_u32 i = 0; i < span; i++)
             if (owns && ferry_reached(claim.mine + i, next) && !ferry_reached(claim.mine + i, limit))
                 ferry_fifo_write(fifo, claim.mine + i, &slots[i]);
@@ -86,9 +86,9 @@ FERRY_FN int ferry_fifo_fill(const struct ferry_fifo *fifo, ferry_lanes team, st
         if (ferry_reached(limit, next))
             next = limit;
         int status = FERRY_OK;
-        if (ferry_lane() == ferry_lanes_first(team))
+        if (ferry_lane() == ferry_lanes_first(group))
             status = ferry_fifo_await_room(fifo, next - size + 1, &claim.tail);
-        status = (int)ferry_lanes_share(team, (ferry_u64)status);
+        status = (int)ferry_lanes_share(group, (ferry_u64)status);
         if (status != FERRY_OK)
             return status;
     }
@@ -103,15 +103,15 @@ FERRY_FN int ferry_fifo_push(const struct ferry_fifo *fifo, struct ferry_slot *s
 {
     if (fifo->key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
         return FERRY_ERR_PORT;
-    ferry_lanes team = ferry_lanes_here();
+    ferry_lanes group = ferry_lanes_here();
     struct ferry_claim claim;
     bool owns = true;
-    if (ferry_lanes_alone(team)) {
+    if (ferry_lanes_alone(group)) {
         /*
          * Nothing hides a lone thread's instructions, so it has a short way of its own. The factor is 1:
          * given a constant, ptxas would add the steps that pool an atomic over the warp.
          */
-        claim = ferry_fifo_claim(fifo, true, (team >> ferry_lane()) * span, 0);
+        claim = ferry_fifo_claim(fifo, true, (group >> ferry_lane()) * span, 0);
         ticket->position = claim.end;
         if (ferry_fifo_try_write(fifo, claim, slots, span))
             return FERRY_OK;
@@ -120,8 +120,8 @@ FERRY_FN int ferry_fifo_push(const struct ferry_fifo *fifo, struct ferry_slot *s
          * The lanes that are posting to this FIFO in the same way at this instant share one claim and one
          * fence. A head has a cache line to itself, so no two keys collide.
          */
-        team = ferry_lanes_alike(team, (ferry_u64)fifo->head + 2 * span + merges);
-        const ferry_lanes sharers = merges ? ferry_lanes_alike(team, slots[0].word[0]) : 1U << ferry_lane();
+        group = ferry_lanes_alike(group, (ferry_u64)fifo->head + 2 * span + merges);
+        const ferry_lanes sharers = merges ? ferry_lanes_alike(group, slots[0].word[0]) : 1U << ferry_lane();
         const ferry_u32 owner = ferry_lanes_first(sharers);
         const bool is_signal = merges && ferry_unpack_opcode(slots) == FERRY_OPCODE_SIGNAL;
         if (is_signal)
@@ -129,21 +129,21 @@ FERRY_FN int ferry_fifo_push(const struct ferry_fifo *fifo, struct ferry_slot *s
         owns = ferry_lane() == owner;
         /* Usually all lanes share one signal. Its owner writes it at once, and tells the others while that is
          * under way. */
-        const bool is_one_signal = is_signal && sharers == team;
+        const bool is_one_signal = is_signal && sharers == group;
         const ferry_lanes owners = is_one_signal ? 1U << owner
-                                   : merges      ? ferry_lanes_where(team, owns)
-                                                 : team;
+                                   : merges      ? ferry_lanes_where(group, owns)
+                                                 : group;
         const ferry_u32 count = ferry_lanes_count(owners) * span;
-        claim = ferry_fifo_claim(fifo, ferry_lane() == ferry_lanes_first(team), count, merges ? team : 0);
-        if (is_one_signal && ferry_lanes_share(team, owns && ferry_fifo_try_write(fifo, claim, slots, span)))
+        claim = ferry_fifo_claim(fifo, ferry_lane() == ferry_lanes_first(group), count, merges ? group : 0);
+        if (is_one_signal && ferry_lanes_share(group, owns && ferry_fifo_try_write(fifo, claim, slots, span)))
             return FERRY_OK;
         /* Given `first` itself, ptxas copies the atomic's result, and so waits for it, ahead of the fence. */
-        claim.end = ferry_lanes_broadcast(team, claim.end);
+        claim.end = ferry_lanes_broadcast(group, claim.end);
         claim.first = claim.end - count;
         claim.mine = claim.first + ferry_lanes_before(owners, owner) * span;
         ticket->position = claim.mine + span;
     }
-    return ferry_fifo_fill(fifo, team, claim, owns, slots, span);
+    return ferry_fifo_fill(fifo, group, claim, owns, slots, span);
 }
 
 /* Posts the caller's own trigger. */

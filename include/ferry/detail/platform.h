@@ -20,14 +20,14 @@ typedef ferry_u32 ferry_lanes;
 
 /* A "far" word is shared with the proxy or the copy engine, a "near" one only among this side's threads. */
 
-FERRY_FN ferry_u64 ferry_far_acquire(const ferry_u64 *word)
+FERRY_FN ferry_u64 ferry_acquire_sys(const ferry_u64 *word)
 {
     ferry_u64 value;
     asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
     return value;
 }
 
-FERRY_FN ferry_u64 ferry_far_load(const ferry_u64 *word)
+FERRY_FN ferry_u64 ferry_load_sys(const ferry_u64 *word)
 {
     ferry_u64 value;
     asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
@@ -45,31 +45,31 @@ FERRY_FN struct ferry_gauge ferry_gauge_acquire(const struct ferry_gauge *gauge)
     return value;
 }
 
-FERRY_FN void ferry_far_store(ferry_u64 *word, ferry_u64 value)
+FERRY_FN void ferry_store_sys(ferry_u64 *word, ferry_u64 value)
 {
     asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
-FERRY_FN void ferry_far_add_release(ferry_u64 *word, ferry_u64 amount)
+FERRY_FN void ferry_add_release_sys(ferry_u64 *word, ferry_u64 amount)
 {
     asm volatile("red.release.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(amount) : "memory");
 }
 
 /* Returns what the word held. */
-FERRY_FN ferry_u64 ferry_far_swap_if(ferry_u64 *word, ferry_u64 expected, ferry_u64 value)
+FERRY_FN ferry_u64 ferry_cas_sys(ferry_u64 *word, ferry_u64 expected, ferry_u64 value)
 {
     return atomicCAS_system((unsigned long long *)word, expected, value);
 }
 
 /* Each half of a packet is atomic by itself. */
-FERRY_FN void ferry_far_store_packet(ferry_packet *to, ferry_packet packet)
+FERRY_FN void ferry_store_packet_sys(ferry_packet *to, ferry_packet packet)
 {
     asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(packet.half[0]),
                  "l"(packet.half[1])
                  : "memory");
 }
 
-FERRY_FN ferry_packet ferry_far_load_packet(const ferry_packet *from)
+FERRY_FN ferry_packet ferry_load_packet_sys(const ferry_packet *from)
 {
     ferry_packet packet;
     asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
@@ -93,7 +93,7 @@ FERRY_FN void ferry_slot_store(struct ferry_slot *slot, const struct ferry_slot 
                      : "memory");
 }
 
-FERRY_FN ferry_u64 ferry_near_load(const ferry_u64 *word)
+FERRY_FN ferry_u64 ferry_load_gpu(const ferry_u64 *word)
 {
     ferry_u64 value;
     asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
@@ -111,17 +111,17 @@ FERRY_FN ferry_u64 ferry_watch_acquire(const struct ferry_watch *watch, ferry_u6
     return value;
 }
 
-FERRY_FN void ferry_near_store(ferry_u64 *word, ferry_u64 value)
+FERRY_FN void ferry_store_gpu(ferry_u64 *word, ferry_u64 value)
 {
     asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
-FERRY_FN void ferry_near_release(ferry_u64 *word, ferry_u64 value)
+FERRY_FN void ferry_release_gpu(ferry_u64 *word, ferry_u64 value)
 {
     asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
-FERRY_FN ferry_u64 ferry_near_add(ferry_u64 *word, ferry_u64 amount)
+FERRY_FN ferry_u64 ferry_add_gpu(ferry_u64 *word, ferry_u64 amount)
 {
     ferry_u64 old;
     asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;"
@@ -132,7 +132,7 @@ FERRY_FN ferry_u64 ferry_near_add(ferry_u64 *word, ferry_u64 amount)
 }
 
 /* Returns what the word held. */
-FERRY_FN ferry_u64 ferry_near_swap_if(ferry_u64 *word, ferry_u64 expected, ferry_u64 value)
+FERRY_FN ferry_u64 ferry_cas_gpu(ferry_u64 *word, ferry_u64 expected, ferry_u64 value)
 {
     ferry_u64 old;
     asm volatile("atom.relaxed.gpu.global.cas.b64 %0, [%1], %2, %3;"
@@ -150,9 +150,9 @@ FERRY_FN ferry_u64 ferry_now_ns(void)
 }
 
 /* Between two looks of a wait. */
-FERRY_FN void ferry_relax(ferry_u64 looks)
+FERRY_FN void ferry_relax(ferry_u64 polls)
 {
-    (void)looks;
+    (void)polls;
 }
 
 FERRY_FN ferry_u32 ferry_lane(void)
@@ -214,33 +214,33 @@ void ferry_host_relax(ferry_u64 spins);
 }
 #endif
 
-FERRY_FN ferry_u64 ferry_far_load(const ferry_u64 *word)
+FERRY_FN ferry_u64 ferry_load_sys(const ferry_u64 *word)
 {
     return __atomic_load_n(word, __ATOMIC_RELAXED);
 }
 
-FERRY_FN ferry_u64 ferry_far_acquire(const ferry_u64 *word)
+FERRY_FN ferry_u64 ferry_acquire_sys(const ferry_u64 *word)
 {
     return __atomic_load_n(word, __ATOMIC_ACQUIRE);
 }
 
-FERRY_FN void ferry_far_store(ferry_u64 *word, ferry_u64 value)
+FERRY_FN void ferry_store_sys(ferry_u64 *word, ferry_u64 value)
 {
     __atomic_store_n(word, value, __ATOMIC_RELAXED);
 }
 
-FERRY_FN void ferry_far_add_release(ferry_u64 *word, ferry_u64 amount)
+FERRY_FN void ferry_add_release_sys(ferry_u64 *word, ferry_u64 amount)
 {
     __atomic_fetch_add(word, amount, __ATOMIC_RELEASE);
 }
 
-FERRY_FN void ferry_far_store_packet(ferry_packet *to, ferry_packet packet)
+FERRY_FN void ferry_store_packet_sys(ferry_packet *to, ferry_packet packet)
 {
     for (int i = 0; i < 2; i++)
-        ferry_far_store(&to->half[i], packet.half[i]);
+        ferry_store_sys(&to->half[i], packet.half[i]);
 }
 
-FERRY_FN ferry_packet ferry_far_load_packet(const ferry_packet *from)
+FERRY_FN ferry_packet ferry_load_packet_sys(const ferry_packet *from)
 {
     ferry_packet packet;
     for (int i = 0; i < 2; i++)
@@ -259,25 +259,25 @@ FERRY_FN void ferry_slot_store(struct ferry_slot *slot, const struct ferry_slot 
         __atomic_store_n(&slot->word[i], value->word[i] | lap_tag, __ATOMIC_RELEASE);
 }
 
-FERRY_FN ferry_u64 ferry_near_load(const ferry_u64 *word)
+FERRY_FN ferry_u64 ferry_load_gpu(const ferry_u64 *word)
 {
     return __atomic_load_n(word, __ATOMIC_RELAXED);
 }
 
-FERRY_FN ferry_u64 ferry_near_add(ferry_u64 *word, ferry_u64 amount)
+FERRY_FN ferry_u64 ferry_add_gpu(ferry_u64 *word, ferry_u64 amount)
 {
     return __atomic_fetch_add(word, amount, __ATOMIC_RELAXED);
 }
 
-FERRY_FN ferry_u64 ferry_near_swap_if(ferry_u64 *word, ferry_u64 expected, ferry_u64 value)
+FERRY_FN ferry_u64 ferry_cas_gpu(ferry_u64 *word, ferry_u64 expected, ferry_u64 value)
 {
     __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
     return expected;
 }
 
-FERRY_FN ferry_u64 ferry_far_swap_if(ferry_u64 *word, ferry_u64 expected, ferry_u64 value)
+FERRY_FN ferry_u64 ferry_cas_sys(ferry_u64 *word, ferry_u64 expected, ferry_u64 value)
 {
-    return ferry_near_swap_if(word, expected, value);
+    return ferry_cas_gpu(word, expected, value);
 }
 
 FERRY_FN ferry_u64 ferry_now_ns(void)
@@ -285,9 +285,9 @@ FERRY_FN ferry_u64 ferry_now_ns(void)
     return ferry_host_now_ns();
 }
 
-FERRY_FN void ferry_relax(ferry_u64 looks)
+FERRY_FN void ferry_relax(ferry_u64 polls)
 {
-    ferry_host_relax(looks);
+    ferry_host_relax(polls);
 }
 
 FERRY_FN ferry_u32 ferry_lane(void)

@@ -24,18 +24,18 @@ FERRY_FN int ferry_semaphore_check(const ferry_port *port, ferry_u64 count)
  */
 FERRY_FN bool ferry_semaphore_take(ferry_u64 *consumed, ferry_u64 guess, ferry_u64 count, ferry_u64 arrived)
 {
-    const ferry_lanes team =
+    const ferry_lanes group =
         ferry_lanes_alike(ferry_lanes_alike(ferry_lanes_here(), (ferry_u64)consumed), count);
-    const ferry_u64 ahead = ferry_lanes_before(team, ferry_lane());
-    guess = ferry_lanes_share(team, guess);
-    arrived = ferry_lanes_share(team, arrived);
+    const ferry_u64 ahead = ferry_lanes_before(group, ferry_lane());
+    guess = ferry_lanes_share(group, guess);
+    arrived = ferry_lanes_share(group, arrived);
     for (;;) {
         bool served = ferry_reached(arrived, guess + (ahead + 1) * count);
-        ferry_u64 takers = ferry_lanes_count(ferry_lanes_where(team, served));
+        ferry_u64 takers = ferry_lanes_count(ferry_lanes_where(group, served));
         if (takers == 0)
             return false;
-        ferry_u64 found = ahead == 0 ? ferry_near_swap_if(consumed, guess, guess + takers * count) : 0;
-        found = ferry_lanes_share(team, found);
+        ferry_u64 found = ahead == 0 ? ferry_cas_gpu(consumed, guess, guess + takers * count) : 0;
+        found = ferry_lanes_share(group, found);
         if (found == guess)
             return served;
         guess = found;
@@ -48,13 +48,13 @@ FERRY_FN bool ferry_semaphore_take(ferry_u64 *consumed, ferry_u64 guess, ferry_u
  */
 struct ferry_demand {
     ferry_u64 goal; /* the arrivals that would serve it */
-    bool booked;
+    bool reserved;
 };
 
-FERRY_FN void ferry_semaphore_book(ferry_u64 *consumed, struct ferry_demand *demand)
+FERRY_FN void ferry_semaphore_reserve(ferry_u64 *consumed, struct ferry_demand *demand)
 {
-    const ferry_u64 found = ferry_near_swap_if(consumed, demand->goal - 1, demand->goal);
-    demand->booked = found + 1 == demand->goal;
+    const ferry_u64 found = ferry_cas_gpu(consumed, demand->goal - 1, demand->goal);
+    demand->reserved = found + 1 == demand->goal;
     demand->goal = found + 1;
 }
 
@@ -62,12 +62,12 @@ FERRY_FN void ferry_semaphore_book(ferry_u64 *consumed, struct ferry_demand *dem
  */
 FERRY_FN int ferry_semaphore_test(const ferry_port *port, ferry_u64 count, ferry_u64 *goal, ferry_u64 *seen)
 {
-    *goal = ferry_near_load(port->consumed) + count;
+    *goal = ferry_load_gpu(port->consumed) + count;
     const int status = ferry_source_test(&port->arrived, *goal, seen);
     if (status == FERRY_OK || status == FERRY_AGAIN)
         return status;
     /* A failure says that none are left, but a booking may have been undone since the first load. */
-    *goal = ferry_near_load(port->consumed) + count;
+    *goal = ferry_load_gpu(port->consumed) + count;
     return ferry_reached(*seen, *goal) ? FERRY_OK : status;
 }
 
@@ -75,39 +75,38 @@ FERRY_FN int ferry_semaphore_test(const ferry_port *port, ferry_u64 count, ferry
  * Nobody can consume on top of a booking before its signal has arrived. So one that cannot be undone is met.
  * The look comes after the undoing: others may have been told that a signal which came meanwhile was taken.
  */
-FERRY_FN int ferry_semaphore_last_look(const ferry_port *port, ferry_u64 count, struct ferry_demand *demand,
+FERRY_FN int ferry_semaphore_last_poll(const ferry_port *port, ferry_u64 count, struct ferry_demand *demand,
                                        ferry_u64 *seen)
 {
-    if (demand->booked &&
-        ferry_near_swap_if(port->consumed, demand->goal, demand->goal - 1) != demand->goal) {
+    if (demand->reserved && ferry_cas_gpu(port->consumed, demand->goal, demand->goal - 1) != demand->goal) {
         *seen = ferry_source_acquire(&port->arrived);
         return FERRY_OK;
     }
-    demand->booked = false;
+    demand->reserved = false;
     const int status = ferry_semaphore_test(port, count, &demand->goal, seen);
     return status == FERRY_AGAIN ? FERRY_ERR_TIMEOUT : status;
 }
 
 FERRY_FN int ferry_semaphore_wait(const ferry_port *port, ferry_u64 count, struct ferry_timer *timer)
 {
-    struct ferry_demand demand = {ferry_near_load(port->consumed) + count, false};
+    struct ferry_demand demand = {ferry_load_gpu(port->consumed) + count, false};
     struct ferry_waiter waiter = ferry_waiter_arrive();
     int status = FERRY_OK;
-    for (ferry_u64 looks = 1; status == FERRY_OK; looks++) {
-        ferry_u64 seen = ferry_waiter_look(&waiter, &port->arrived, demand.goal, looks);
-        if (ferry_check_is_due(looks, FERRY_LOOKS_PER_CHECK) && !ferry_reached(seen, demand.goal)) {
+    for (ferry_u64 polls = 1; status == FERRY_OK; polls++) {
+        ferry_u64 seen = ferry_waiter_poll(&waiter, &port->arrived, demand.goal, polls);
+        if (ferry_check_is_due(polls, FERRY_POLLS_PER_CHECK) && !ferry_reached(seen, demand.goal)) {
             /* Another thread's booking may have been undone. */
-            if (!demand.booked)
-                demand.goal = ferry_near_load(port->consumed) + count;
+            if (!demand.reserved)
+                demand.goal = ferry_load_gpu(port->consumed) + count;
             if (ferry_waiter_gives_up(&waiter, &port->arrived, timer, demand.goal - seen))
-                status = ferry_semaphore_last_look(port, count, &demand, &seen);
+                status = ferry_semaphore_last_poll(port, count, &demand, &seen);
         }
         if (ferry_reached(seen, demand.goal)) {
-            if (demand.booked || ferry_semaphore_take(port->consumed, demand.goal - count, count, seen))
+            if (demand.reserved || ferry_semaphore_take(port->consumed, demand.goal - count, count, seen))
                 break;
-            demand.goal = ferry_near_load(port->consumed) + count;
-        } else if (status == FERRY_OK && count == 1 && !demand.booked && seen + 1 == demand.goal) {
-            ferry_semaphore_book(port->consumed, &demand);
+            demand.goal = ferry_load_gpu(port->consumed) + count;
+        } else if (status == FERRY_OK && count == 1 && !demand.reserved && seen + 1 == demand.goal) {
+            ferry_semaphore_reserve(port->consumed, &demand);
         }
     }
     ferry_waiter_leave(&waiter, &port->arrived);

@@ -57,7 +57,7 @@ FERRY_FN void ferry_word_reduce(ferry_u64 *word, enum ferry_datatype type, enum 
         struct ferry_totals totals = ferry_totals_of(type, before);
         ferry_totals_fold(type, reduction, &totals, &more);
         const ferry_vector after = ferry_vector_of(type, &totals);
-        found = ferry_far_swap_if(word, guess, (ferry_u64)after.word[1] << 32 | after.word[0]);
+        found = ferry_cas_sys(word, guess, (ferry_u64)after.word[1] << 32 | after.word[0]);
     } while (found != guess);
 }
 
@@ -99,7 +99,7 @@ FERRY_FN void ferry_spread_arrive(ferry_spread flags, ferry_u32 member, ferry_u6
 {
 #ifdef __CUDA_ARCH__
     if (!ferry_multimem_store_word(ferry_multicast_at(flags, offset), count, member == 0))
-        ferry_far_store((ferry_u64 *)(flags.unicast[member] + offset), count);
+        ferry_store_sys((ferry_u64 *)(flags.unicast[member] + offset), count);
     /* The words are read by unicast. */
     if (flags.multicast)
         ferry_fence_aliases();

@@ -32,7 +32,7 @@ RARE_FN void flush_port(const ferry_port *port)
 /* [lost] Pairs with the release in mark_lost_member(). This rank is lost once it has aborted. */
 BLOCK_FN bool is_lost(const struct ferry_dev_comm *dev, uint32_t member)
 {
-    return (ferry_far_acquire(&dev->report->lost_members[member / 64]) >> member % 64 & 1) != 0;
+    return (ferry_acquire_sys(&dev->report->lost_members[member / 64]) >> member % 64 & 1) != 0;
 }
 
 /* Whether the status only says that a rank has left, which this call's other transfers survive. */
@@ -46,7 +46,7 @@ RARE_FN void report_failure(const struct ferry_dev_comm *dev, int status, uint64
                             enum ferry_coll_cause cause, uint32_t peer, struct ferry_signature ours,
                             struct ferry_signature theirs)
 {
-    if (ferry_near_swap_if(&abort_words(dev)->reported, 0, 1) == 0) {
+    if (ferry_cas_gpu(&abort_words(dev)->reported, 0, 1) == 0) {
         struct ferry_coll_report *report = dev->report;
         report->abort_flag = abort_flag;
         report->cause = cause;
@@ -56,17 +56,17 @@ RARE_FN void report_failure(const struct ferry_dev_comm *dev, int status, uint64
         store_release(&report->status, (uint64_t)status); /* [report] */
     }
     if (is_lost(dev, dev->scratch.member))
-        ferry_far_store(&abort_words(dev)->is_stopped, 1);
+        ferry_store_sys(&abort_words(dev)->is_stopped, 1);
     abort_flag = abort_flag != 0 ? abort_flag : FERRY_ABORT_FLAG(dev->rank, status);
     /* Only this rank's later collectives must fail, or they would pass on the undefined output. */
     if (is_tolerated_exit(dev, status)) {
-        ferry_near_swap_if(&abort_words(dev)->flag, 0, abort_flag);
+        ferry_cas_gpu(&abort_words(dev)->flag, 0, abort_flag);
         return;
     }
-    if (ferry_near_swap_if(&abort_words(dev)->passed_on, 0, 1) != 0)
+    if (ferry_cas_gpu(&abort_words(dev)->passed_on, 0, 1) != 0)
         return;
     for (uint32_t member = 0; member < dev->scratch.size; member++)
-        ferry_far_store((uint64_t *)dev->scratch.buffers.unicast[member], abort_flag);
+        ferry_store_sys((uint64_t *)dev->scratch.buffers.unicast[member], abort_flag);
     for (uint32_t island = 0; dev->rails && island < dev->islands; island++)
         if (island != dev->island)
             put_abort_flag(dev, &dev->rails[island], abort_flag);
@@ -93,7 +93,7 @@ BLOCK_FN bool check_signature(const struct ferry_dev_comm *dev, enum ferry_coll_
 /* The abort flag in that word, or 0 if this call can ignore it. */
 BLOCK_FN uint64_t load_abort_flag(const struct ferry_dev_comm *dev, const uint64_t *word)
 {
-    const uint64_t abort_flag = ferry_far_load(word);
+    const uint64_t abort_flag = ferry_load_sys(word);
     return is_tolerated_exit(dev, FERRY_ABORT_STATUS(abort_flag)) ? 0 : abort_flag;
 }
 
@@ -141,7 +141,7 @@ BLOCK_FN struct ferry_timer timer_for(const struct ferry_dev_comm *dev, enum fer
     struct ferry_timer timer = ferry_timer_of(
         team->timeout_ns, team->lookout, is_on_rail ? dev->rails[peer].arrived.failure : team->failure,
         cause == FERRY_CAUSE_P2P ? FERRY_AWAITS_TRANSFER : FERRY_AWAITS_COLLECTIVE);
-    timer.note.subject = is_on_rail ? 0 : peer;
+    timer.record.subject = is_on_rail ? 0 : peer;
     return timer;
 }
 
@@ -181,7 +181,7 @@ RARE_FN uint64_t review_wait(const struct ferry_dev_comm *dev, uint64_t started_
                              enum ferry_coll_cause cause, uint32_t peer)
 {
     const struct ferry_signature none = {0, 0};
-    const int failure = (int)ferry_far_acquire(dev->scratch.failure); /* [failure] */
+    const int failure = (int)ferry_acquire_sys(dev->scratch.failure); /* [failure] */
     int status = failure;
     if (failure != FERRY_OK && dev->survives_exits)
         status = is_lost(dev, dev->scratch.member) ? FERRY_ERR_ABORTED : FERRY_OK;
@@ -212,7 +212,7 @@ BLOCK_FN bool poll_again(const struct ferry_dev_comm *dev, uint32_t polls, uint6
                          uint32_t member)
 {
     ferry_relax(polls);
-    return !RARELY(ferry_check_is_due(polls, FERRY_WORD_LOOKS_PER_CHECK)) ||
+    return !RARELY(ferry_check_is_due(polls, FERRY_WORD_POLLS_PER_CHECK)) ||
            may_wait_on(dev, started_ns, FERRY_CAUSE_MEMBER, member);
 }
 

@@ -76,8 +76,8 @@ BLOCK_FN bool enter(struct block *block)
     if (block->crew.member == block->crew.size - 1) {
         struct ferry_block_counts counts;
         counts.rounds = claim_count(&kept_counts(block)->rounds);
-        counts.barriers = ferry_far_load(&kept_counts(block)->barriers);
-        shared->abort_flag = ferry_far_load(&abort_words(block->dev)->flag);
+        counts.barriers = ferry_load_sys(&kept_counts(block)->barriers);
+        shared->abort_flag = ferry_load_sys(&abort_words(block->dev)->flag);
         shared->counts = counts;
         shared->is_symmetric = args->placement != 0;
     }
@@ -105,7 +105,7 @@ BLOCK_FN bool enter(struct block *block)
 BLOCK_FN bool leave(const struct block *block)
 {
     if (block->crew.member == 0) {
-        ferry_far_store(&kept_counts(block)->barriers, block->counts.barriers);
+        ferry_store_sys(&kept_counts(block)->barriers, block->counts.barriers);
         return_count(&kept_counts(block)->rounds, block->counts.rounds);
     }
     return true;
@@ -117,7 +117,7 @@ BLOCK_FN bool leave(const struct block *block)
  */
 BLOCK_FN uint64_t abort_flag_after_reading(const struct block *block)
 {
-    return ferry_far_load(&abort_words(block->dev)->flag);
+    return ferry_load_sys(&abort_words(block->dev)->flag);
 }
 
 /* ---- Call headers ---- */
@@ -227,7 +227,7 @@ BLOCK_FN bool barrier_after(struct block *block, bool has_read_buffers)
     for (uint32_t member = block->crew.member; member < team->size && ok; member += block->crew.size) {
         uint64_t started_ns = 0;
         /* [arrival] */
-        for (uint32_t polls = 1; ok && !ferry_reached(ferry_far_acquire(&arrivals[member]), count); polls++)
+        for (uint32_t polls = 1; ok && !ferry_reached(ferry_acquire_sys(&arrivals[member]), count); polls++)
             ok = poll_again(block->dev, polls, &started_ns, member);
     }
     return holds_for_all(ok);

@@ -11,15 +11,15 @@ RARE_FN void hold_stream(const ferry_dev_comm *dev)
     uint64_t *is_stopped = &abort_words(dev)->is_stopped;
     const uint64_t timeout_ns = dev->scratch.timeout_ns;
     ferry_timer timer = ferry_timer_of(timeout_ns, nullptr, nullptr, FERRY_AWAITS_NOTHING);
-    ferry_far_store(&dev->report->has_held, 1);
-    while (!is_lost(dev, dev->scratch.member) && ferry_far_load(is_stopped) == 0) {
+    ferry_store_sys(&dev->report->has_held, 1);
+    while (!is_lost(dev, dev->scratch.member) && ferry_load_sys(is_stopped) == 0) {
         const bool has_timed_out =
-            timeout_ns != FERRY_FOREVER && (int)ferry_far_load(&dev->report->status) == FERRY_ERR_TIMEOUT;
+            timeout_ns != FERRY_FOREVER && (int)ferry_load_sys(&dev->report->status) == FERRY_ERR_TIMEOUT;
         if (has_timed_out || ferry_timer_expired(&timer, false, 0))
             break;
         __nanosleep(PAUSE_NS);
     }
-    ferry_far_store(is_stopped, 1);
+    ferry_store_sys(is_stopped, 1);
 }
 
 // All of a block's threads get here, after a failure too.

@@ -128,7 +128,7 @@ BLOCK_FN bool poll_chan(const struct ferry_exchange_args *args, struct p2p_chann
     if (RARELY(transfer->is_lost))
         return cancel_chan(dev, chan);
     /* Read before the count, so that the count includes all that the peer did before it left. */
-    if (RARELY(notices_exit) && !transfer->is_inter && ferry_far_acquire(dev->scratch.failure) != FERRY_OK &&
+    if (RARELY(notices_exit) && !transfer->is_inter && ferry_acquire_sys(dev->scratch.failure) != FERRY_OK &&
         is_lost(dev, transfer->member))
         status = FERRY_ERR_PEER_GONE;
     if (transfer->is_inter) {
@@ -139,7 +139,7 @@ BLOCK_FN bool poll_chan(const struct ferry_exchange_args *args, struct p2p_chann
         count = chan->moved + 1; /* the header tells */
     } else {
         /* [slot] Pairs with the release in post_slot(). */
-        count = ferry_far_acquire(p2p_word_at(dev, dev->scratch.member, transfer->member, chan,
+        count = ferry_acquire_sys(p2p_word_at(dev, dev->scratch.member, transfer->member, chan,
                                               transfer->receives ? FERRY_P2P_FILLED : FERRY_P2P_FREED));
     }
     chan->is_ready = transfer->receives ? count > chan->moved : count + FERRY_P2P_SLOTS > chan->moved;
@@ -153,7 +153,7 @@ BLOCK_FN bool poll_chan(const struct ferry_exchange_args *args, struct p2p_chann
     const char *slot = slot_of(dev, chan);
     uint64_t header[HEADER_WORDS] = {0};
     for (unsigned i = 0; i < 2 && transfer->is_inter; i++)
-        header[i] = ferry_far_load((const uint64_t *)slot + i);
+        header[i] = ferry_load_sys((const uint64_t *)slot + i);
     chan->is_ready = transfer->is_inter || load_header(slot, header, slot_flag(dev, chan));
     const struct ferry_signature theirs = {header[0], header[1]};
     return !chan->is_ready || check_signature(dev, FERRY_CAUSE_SIZES, transfer->peer, ours, theirs);
@@ -240,7 +240,7 @@ BLOCK_FN bool move_packets(const struct ferry_dev_comm *dev, const struct p2p_ch
     uint64_t words[2], started_ns = 0;
     for (uint32_t polls = 1;
          !(ferry_packet_load(low, flag, &words[0]) & ferry_packet_load(high, flag, &words[1])); polls++)
-        if (polls % FERRY_WORD_LOOKS_PER_CHECK == 0 &&
+        if (polls % FERRY_WORD_POLLS_PER_CHECK == 0 &&
             !may_wait_on(dev, &started_ns, FERRY_CAUSE_P2P, transfer->peer))
             return false;
     store_part(
@@ -295,7 +295,7 @@ BLOCK_FN bool copy_chunks(const struct ferry_dev_comm *dev, const struct p2p_cha
 BLOCK_FN void abort_inter_peers(const struct ferry_exchange_args *args, const struct p2p_channel *chans,
                                 uint32_t count)
 {
-    const uint64_t abort_flag = ferry_far_load(&abort_words(&args->dev)->flag);
+    const uint64_t abort_flag = ferry_load_sys(&abort_words(&args->dev)->flag);
     for (const struct p2p_channel *chan = chans; chan < chans + count && abort_flag != 0; chan++)
         if (chan->transfer && chan->transfer->is_inter)
             put_abort_flag(&args->dev, &args->inter_fifos[chan->transfer->peer].data, abort_flag);
@@ -320,7 +320,7 @@ BLOCK_FN bool close_chans(const struct ferry_dev_comm *dev, const struct p2p_cha
 /* An exit's abort flag does not stop sends from starting, so they check whether this rank has stopped. */
 BLOCK_FN bool may_start(const struct ferry_dev_comm *dev)
 {
-    const uint64_t is_stopped = ferry_far_load(&abort_words(dev)->is_stopped);
+    const uint64_t is_stopped = ferry_load_sys(&abort_words(dev)->is_stopped);
     return check_abort(dev, FERRY_CAUSE_NONE, 0) && is_stopped == 0;
 }
 
@@ -334,7 +334,7 @@ BLOCK_FN bool run_exchange(const struct ferry_exchange_args *args, struct p2p_ch
     for (uint32_t i = crew.member; i < count; i += crew.size)
         ok &= open_chan(args, &chans[i], block + i * blocks);
     for (uint64_t polls = 1;; polls++) {
-        const bool checks = ferry_check_is_due(polls, FERRY_WORD_LOOKS_PER_CHECK);
+        const bool checks = ferry_check_is_due(polls, FERRY_WORD_POLLS_PER_CHECK);
         const struct ferry_p2p_transfer *open = 0;
         for (uint32_t i = crew.member; i < count && ok; i += crew.size) {
             ok = poll_chan(args, &chans[i], checks && args->dev.survives_exits);

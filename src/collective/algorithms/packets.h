@@ -41,7 +41,7 @@ BLOCK_FN int poll_packets(const struct block *block, uint32_t at, uint32_t first
     for (int i = 0; i < 2 * AT_ONCE; i++)
         if (first + i / 2 < end && first + i / 2 != block->member)
             packets[i / 2][i % 2] =
-                ferry_far_load_packet((const ferry_packet *)(base + i * (area.part_bytes / 2)));
+                ferry_load_packet_sys((const ferry_packet *)(base + i * (area.part_bytes / 2)));
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++) {
         if (first + i >= end || first + i == block->member)
@@ -65,8 +65,8 @@ BLOCK_FN bool await_packets(const struct block *block, uint32_t at, uint32_t fir
         const int missing = poll_packets(block, at, first, end, vectors);
         if (missing < 0)
             return true;
-        if (polls % FERRY_WORD_LOOKS_PER_CHECK == 0 &&
-            (polls % POLLS_PER_FULL_CHECK == 0 || ferry_far_load(&abort_words(block->dev)->flag) != 0) &&
+        if (polls % FERRY_WORD_POLLS_PER_CHECK == 0 &&
+            (polls % POLLS_PER_FULL_CHECK == 0 || ferry_load_sys(&abort_words(block->dev)->flag) != 0) &&
             !may_wait_on(block->dev, &started_ns, FERRY_CAUSE_MEMBER, missing))
             return false;
     }

@@ -78,7 +78,7 @@ BLOCK_FN uint64_t claim_count(uint64_t *count)
 
 BLOCK_FN void return_count(uint64_t *count, uint64_t value)
 {
-    ferry_far_store(count, value);
+    ferry_store_sys(count, value);
 }
 
 BLOCK_FN void store_release(uint64_t *word, uint64_t value)
@@ -89,7 +89,7 @@ BLOCK_FN void store_release(uint64_t *word, uint64_t value)
 /* For a word that is ordered after no store, only after loads whose values the block has used. */
 BLOCK_FN void store_unfenced(uint64_t *word, uint64_t value)
 {
-    ferry_far_store(word, value);
+    ferry_store_sys(word, value);
 }
 
 /* No fence: a header is ordered only after earlier kernels' stores, and this block's earlier loads. */
@@ -154,7 +154,7 @@ BLOCK_FN void store_header(char *to, const uint64_t *words, uint32_t flag)
 /* [header] Pairs with the release above: all that the sender wrote before is visible. */
 BLOCK_FN bool load_header(const char *from, uint64_t *words, uint32_t flag)
 {
-    if (ferry_far_acquire((const uint64_t *)from + HEADER_WORDS) != flag)
+    if (ferry_acquire_sys((const uint64_t *)from + HEADER_WORDS) != flag)
         return false;
     memcpy(words, from, HEADER_WORDS * sizeof(*words));
     return true;

@@ -64,7 +64,7 @@ BLOCK_FN bool exchange_pieces(const struct block *block, uint64_t bytes, bool ar
             (const uint64_t *)(dev->inter_buf + rail_offset(block, dev->recv_bufs, island));
         ok = await_rail(block, island);
         if (ok && !are_results) {
-            const struct ferry_signature theirs = {ferry_far_load(&header[0]), ferry_far_load(&header[1])};
+            const struct ferry_signature theirs = {ferry_load_sys(&header[0]), ferry_load_sys(&header[1])};
             ok = check_signature(dev, FERRY_CAUSE_ISLAND, island, block->args->signature, theirs);
         }
     }

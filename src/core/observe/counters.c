@@ -1,6 +1,6 @@
 #include "core/observe/counters.h"
 
-#include <ferry/detail/note.h>
+#include <ferry/detail/wait_record.h>
 
 #include "base/sized.h"
 #include "proxy/fanout.h"
@@ -9,22 +9,24 @@
 /* A waiter that has lost its core or its turn on the GPU misses a tick. */
 enum { FRESH_TICKS = 2 };
 
-struct ferry_noted_wait ferry_note_read(const ferry_comm *comm, const uint64_t *failure, unsigned index)
+struct ferry_recorded_wait ferry_wait_record_read(const ferry_comm *comm, const uint64_t *failure,
+                                                  unsigned index)
 {
-    const uint64_t note = ferry_near_load(failure + 1 + index);
-    const uint64_t age = ferry_near_load(&comm->lookout->tick) - (note >> FERRY_NOTE_TICK_SHIFT);
-    if (ferry_bits(age, 0, FERRY_NOTE_TICK_BITS) > FRESH_TICKS || ferry_near_load(failure) != 0)
-        return (struct ferry_noted_wait){FERRY_AWAITS_NOTHING, 0, 0};
-    return (struct ferry_noted_wait){
-        (enum ferry_awaited)ferry_bits(note, 0, FERRY_NOTE_KIND_BITS),
-        ferry_bits(note, FERRY_NOTE_AMOUNT_SHIFT, FERRY_NOTE_AMOUNT_BITS),
-        (ferry_bits(note, FERRY_NOTE_TIME_SHIFT, FERRY_NOTE_TIME_BITS) << FERRY_NOTE_TIME_UNIT) / FERRY_MS};
+    const uint64_t record = ferry_load_gpu(failure + 1 + index);
+    const uint64_t age = ferry_load_gpu(&comm->lookout->tick) - (record >> FERRY_RECORD_TICK_SHIFT);
+    if (ferry_bits(age, 0, FERRY_RECORD_TICK_BITS) > FRESH_TICKS || ferry_load_gpu(failure) != 0)
+        return (struct ferry_recorded_wait){FERRY_AWAITS_NOTHING, 0, 0};
+    return (struct ferry_recorded_wait){
+        (enum ferry_awaited)ferry_bits(record, 0, FERRY_RECORD_KIND_BITS),
+        ferry_bits(record, FERRY_RECORD_AMOUNT_SHIFT, FERRY_RECORD_AMOUNT_BITS),
+        (ferry_bits(record, FERRY_RECORD_TIME_SHIFT, FERRY_RECORD_TIME_BITS) << FERRY_RECORD_TIME_UNIT) /
+            FERRY_MS};
 }
 
 void ferry_channel_count(const ferry_channel *channel, ferry_channel_counters *counters)
 {
-    const struct ferry_noted_wait wait =
-        ferry_note_read(channel->comm, &channel->proxy.words->wait_failure, 0);
+    const struct ferry_recorded_wait wait =
+        ferry_wait_record_read(channel->comm, &channel->proxy.words->wait_failure, 0);
     ferry_queue_count(&channel->proxy, counters);
     if (wait.kind == FERRY_AWAITS_NOTHING || wait.waited_ms < counters->waited_ms)
         return;

@@ -4,13 +4,14 @@
 
 #include "core/channel/channel.h"
 
-struct ferry_noted_wait {
+struct ferry_recorded_wait {
     enum ferry_awaited kind; /* nothing, if the note is stale or its wait has failed */
     uint64_t amount, waited_ms;
 };
 
 /* The note with that index, behind a failure word. */
-struct ferry_noted_wait ferry_note_read(const ferry_comm *comm, const uint64_t *failure, unsigned index);
+struct ferry_recorded_wait ferry_wait_record_read(const ferry_comm *comm, const uint64_t *failure,
+                                                  unsigned index);
 
 /* Under the proxy's lock. Adds all but `in_fifo`, and keeps the longer wait. */
 void ferry_channel_count(const ferry_channel *channel, ferry_channel_counters *counters);

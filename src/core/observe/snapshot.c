@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include <ferry/detail/note.h>
+#include <ferry/detail/wait_record.h>
 
 #include "core/observe/counters.h"
 #include "core/team/team.h"
@@ -53,7 +53,7 @@ static uint64_t ms_since(uint64_t time_ns)
 
 static bool is_long(uint64_t since_ns)
 {
-    return since_ns != 0 && ferry_expired(since_ns + ((uint64_t)1 << FERRY_NOTE_TIME_UNIT));
+    return since_ns != 0 && ferry_expired(since_ns + ((uint64_t)1 << FERRY_RECORD_TIME_UNIT));
 }
 
 static void add_set_up_wait(void *snapshot, const struct ferry_oob_wait *wait)
@@ -70,8 +70,8 @@ static void snapshot_teams(ferry_comm *comm, struct ferry_snapshot *snapshot)
 {
     pthread_mutex_lock(&comm->teams->lock);
     for (const ferry_team *team = comm->teams->first; team; team = team->next)
-        for (unsigned i = 0; i < FERRY_TEAM_NOTES; i++) {
-            const struct ferry_noted_wait wait = ferry_note_read(comm, team->failure.address, i);
+        for (unsigned i = 0; i < FERRY_TEAM_WAIT_RECORDS; i++) {
+            const struct ferry_recorded_wait wait = ferry_wait_record_read(comm, team->failure.address, i);
             const bool names_rank = wait.kind == FERRY_AWAITS_TRANSFER;
             if (wait.amount < (uint64_t)(names_rank ? comm->size : team->size))
                 add_wait(snapshot, (struct ferry_rank_wait){.peer = names_rank ? (int)wait.amount
