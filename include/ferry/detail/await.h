@@ -4,13 +4,13 @@
 
 #include "wait_record.h"
 
-/* Looks before a CPU thread first yields. */
+/* A CPU thread polls this many times before it first yields its core. */
 #define FERRY_SPINNING_POLLS 128U
 
-/* Looks between two checks of the clock and of the failure word. */
+/* A wait polls this many times between two checks of the clock and of the failure word. */
 #define FERRY_POLLS_PER_CHECK 32U
 
-/* A CPU thread that has begun to yield may lose its core for milliseconds at each look, so each checks. */
+/* A CPU thread that has begun to yield may lose its core for milliseconds, so it checks at every poll. */
 FERRY_FN bool ferry_check_is_due(ferry_u64 polls, ferry_u32 period)
 {
 #if FERRY_WARP_SIZE == 1
@@ -40,7 +40,7 @@ FERRY_FN struct ferry_timer ferry_port_timer(const ferry_port *port, ferry_u64 t
     return ferry_timer_of(timeout_ns, port->lookout, port->arrived.failure, kind);
 }
 
-/* If it `notes`, a long wait leaves a note of what is `missing`. */
+/* Returns whether the timeout has passed. If it `records`, a long wait also writes its wait record. */
 FERRY_FN bool ferry_timer_expired(struct ferry_timer *timer, bool records, ferry_u64 missing)
 {
     ferry_u64 now = ferry_now_ns();
@@ -52,7 +52,7 @@ FERRY_FN bool ferry_timer_expired(struct ferry_timer *timer, bool records, ferry
     return now - timer->started_ns >= timer->timeout_ns;
 }
 
-/* [failure] Pairs with the release in the proxy's publish_failure(): the gauge's last value is visible. */
+/* [failure] Pairs with the proxy's release of the failure word: the gauge's last value is visible. */
 FERRY_FN int ferry_source_failure(const struct ferry_source *source)
 {
     return (int)ferry_acquire_sys(source->failure);
@@ -62,7 +62,7 @@ FERRY_FN int ferry_source_failure(const struct ferry_source *source)
 struct ferry_waiter {
     bool reads;
     bool is_shared;
-    ferry_u32 behind_polls; /* left to spend on the `behind` word alone */
+    ferry_u32 behind_polls; /* polls that are left to spend on the `behind` word alone */
     ferry_u64 behind;       /* as last acquired */
     struct ferry_gauge gauge;
 };
@@ -82,11 +82,12 @@ FERRY_FN ferry_u64 ferry_source_acquire(const struct ferry_source *source)
 #if FERRY_WARP_SIZE > 1
 
 /*
- * Hundreds of threads that poll over PCIe starve the very stores that they wait for, so they elect a reader.
+ * Hundreds of threads that poll over PCIe starve the very stores that they wait for. So they elect one
+ * reader, which polls the gauge and publishes its value in the watch, and the others follow by polling that.
  */
 enum ferry_reader { FERRY_READER_NONE, FERRY_READER_ALONE, FERRY_READER_FOLLOWED };
 
-/* A value that the gauge has reached. Relaxed: the caller fences before it relies on it. */
+/* Returns a value that the source has reached. The load is relaxed, so the caller must fence after it. */
 FERRY_FN ferry_u64 ferry_source_peek(const struct ferry_source *source)
 {
     return ferry_load_gpu(&source->watch->value);
@@ -106,12 +107,13 @@ FERRY_FN ferry_u64 ferry_waiter_follow(struct ferry_waiter *waiter, struct ferry
     return value;
 }
 
-/* About 8 us: the most that a bare signal can be delayed when it follows one that came with data. */
+/* These take about 8 us, which is the longest that a bare signal is delayed after one that came with data. */
 #define FERRY_BEHIND_POLLS 24U
 
 /*
- * A signal behind a put lands in GPU memory, which is quick to read. While signals come that way, the reader
- * mostly keeps off PCIe: a read in flight there delays the fences in this GPU's streams, and so every put.
+ * A signal that follows a put arrives in GPU memory, in the `behind` word, which is quick to read. While
+ * signals come that way, the reader mostly polls that word alone. A read in flight over PCIe would delay the
+ * fences in this GPU's streams, and so every put.
  */
 FERRY_FN ferry_u64 ferry_waiter_measure(struct ferry_waiter *waiter, const struct ferry_source *source)
 {
@@ -133,7 +135,7 @@ FERRY_FN ferry_u64 ferry_waiter_measure(struct ferry_waiter *waiter, const struc
 FERRY_FN ferry_u64 ferry_waiter_read(struct ferry_waiter *waiter, const struct ferry_source *source,
                                      ferry_u64 goal)
 {
-    /* These two are in flight together with the read over PCIe, and so cost nothing. */
+    /* These two loads are in flight together with the read over PCIe, and so cost nothing. */
     ferry_u64 copy = ferry_load_gpu(&source->watch->value);
     ferry_u64 reader = ferry_load_gpu(&source->watch->reader);
     ferry_u64 value = ferry_waiter_measure(waiter, source);
@@ -207,7 +209,7 @@ FERRY_FN bool ferry_waiter_gives_up(const struct ferry_waiter *waiter, const str
            ferry_timer_expired(timer, waiter->reads, missing);
 }
 
-/* FERRY_OK if the gauge has reached `goal` by now; else the source's failure, or FERRY_AGAIN. */
+/* Returns FERRY_OK if the source has reached `goal` by now, else its failure, or else FERRY_AGAIN. */
 FERRY_FN int ferry_source_test(const struct ferry_source *source, ferry_u64 goal, ferry_u64 *seen)
 {
     *seen = ferry_source_acquire(source);
@@ -244,10 +246,12 @@ FERRY_FN int ferry_await(const struct ferry_source *source, ferry_u64 goal, stru
     return status == FERRY_AGAIN ? FERRY_ERR_TIMEOUT : status;
 }
 
-/* Looks at a word of its own between two checks, each of which is a read over PCIe. */
+/* A wait on a plain word polls this many times between two checks, each of which is a read over PCIe. */
 #define FERRY_WORD_POLLS_PER_CHECK 256U
 
-/* FERRY_OK, or the status that ends the wait unless one more look succeeds. */
+/*
+ * Pauses between two polls. Returns FERRY_OK, or the status that ends the wait unless one more poll succeeds.
+ */
 FERRY_FN int ferry_between_polls(ferry_u64 polls, const ferry_u64 *failure, struct ferry_timer *timer,
                                  ferry_u64 missing)
 {
@@ -258,7 +262,9 @@ FERRY_FN int ferry_between_polls(ferry_u64 polls, const ferry_u64 *failure, stru
     return status == FERRY_OK && ferry_timer_expired(timer, true, missing) ? FERRY_ERR_TIMEOUT : status;
 }
 
-/* ferry_await() for a word anywhere, with no reader to follow. The acquire pairs with [add]. */
+/*
+ * Works as ferry_await() for a word anywhere, which each waiter polls itself. The acquire pairs with [add].
+ */
 FERRY_FN int ferry_await_word(const ferry_u64 *word, ferry_u64 goal, const ferry_u64 *failure,
                               struct ferry_timer *timer, ferry_u64 *seen)
 {

@@ -65,7 +65,7 @@ static __device__ __forceinline__ void ferry_copy_together(ferry_crew crew, char
 
 #endif
 
-/* For `bytes` of the caller's at `own`, which take `room` at `offset` of the peer's. */
+/* Checks a copy of `bytes` at `own`, which take `room` bytes at `offset` in the peer's memory. */
 FERRY_FN int ferry_copy_check(const ferry_memory_port *port, ferry_crew crew, const void *own,
                               ferry_u64 bytes, ferry_u64 offset, ferry_u64 room)
 {
@@ -79,7 +79,7 @@ FERRY_FN void ferry_copy_share(ferry_crew crew, void *to, const void *from, ferr
 {
 #ifdef __CUDA_ARCH__
     ferry_copy_together<false>(crew, (char *)to, (const char *)from, bytes);
-#else /* CPU threads do best with a stretch each. */
+#else /* CPU threads are fastest if each copies one contiguous part. */
     const ferry_u64 share = (bytes / crew.size + 64) / 64 * 64;
     const ferry_u64 first = share * crew.member;
     if (first < bytes)
@@ -88,7 +88,7 @@ FERRY_FN void ferry_copy_share(ferry_crew crew, void *to, const void *from, ferr
 #endif
 }
 
-/* The first 8 of `bytes`, or all if there are fewer, at any alignment. */
+/* Loads the first 8 of `bytes`, or all if there are fewer, at any alignment. */
 FERRY_FN ferry_u64 ferry_word_of_bytes(const char *from, ferry_u64 bytes)
 {
     ferry_u64 word = 0;

@@ -26,16 +26,18 @@ FERRY_FN int ferry_fifo_await_room(const struct ferry_fifo *fifo, ferry_u64 goal
     }
 }
 
-/* Slots that a team has claimed, from `first` up to `end`. The caller's trigger starts at `mine`. */
+/*
+ * The slots that a group of lanes has claimed, from `first` up to `end`. The caller's trigger is at `mine`.
+ */
 struct ferry_claim {
     ferry_u64 first, end, mine;
-    ferry_u64 tail; /* as the team's first lane last saw it */
+    ferry_u64 tail; /* as the group's first lane last saw it */
 };
 
 /*
- * Takes `count` slots, and fences for them. Only a lane that `leads` takes any, or learns where they are. The
- * fence also covers the earlier stores and posts of the lanes in `sharing`, for which a shared trigger
- * vouches.
+ * Claims `count` slots, and makes the fence that must come before they are written. Only a lane that `leads`
+ * claims any, or learns where they are. The fence also covers the earlier stores and posts of the lanes in
+ * `sharing`, because a shared trigger is ordered after those.
  */
 FERRY_FN struct ferry_claim ferry_fifo_claim(const struct ferry_fifo *fifo, bool leads, ferry_u32 count,
                                              ferry_lanes sharing)
@@ -60,7 +62,7 @@ FERRY_FN void ferry_fifo_write(const struct ferry_fifo *fifo, ferry_u64 position
     ferry_slot_store(&fifo->slots[index], slot, ferry_lap_tag(position, fifo->shift));
 }
 
-/* For the lane that has made the claim, if that is all its own. Returns whether there was room. */
+/* Writes the trigger of a lane that has made a claim for itself alone. Returns whether there was room. */
 FERRY_FN bool ferry_fifo_try_write(const struct ferry_fifo *fifo, struct ferry_claim claim,
                                    const struct ferry_slot *slots, ferry_u32 span)
 {
@@ -71,7 +73,7 @@ FERRY_FN bool ferry_fifo_try_write(const struct ferry_fifo *fifo, struct ferry_c
     return true;
 }
 
-/* Writes each slot as soon as it is free, so a team may be larger than the ring. */
+/* Writes each slot as soon as it is free, so a group's claim may be larger than the ring. */
 FERRY_FN int ferry_fifo_fill(const struct ferry_fifo *fifo, ferry_lanes group, struct ferry_claim claim,
                              bool owns, const struct ferry_slot *slots, ferry_u32 span)
 {
@@ -108,8 +110,8 @@ FERRY_FN int ferry_fifo_push(const struct ferry_fifo *fifo, struct ferry_slot *s
     bool owns = true;
     if (ferry_lanes_alone(group)) {
         /*
-         * Nothing hides a lone thread's instructions, so it has a short way of its own. The factor is 1:
-         * given a constant, ptxas would add the steps that pool an atomic over the warp.
+         * No other work hides the latency of a lone thread's instructions, so it has a fast path. The factor
+         * is always 1. Given a constant, ptxas would add the steps that aggregate an atomic over the warp.
          */
         claim = ferry_fifo_claim(fifo, true, (group >> ferry_lane()) * span, 0);
         ticket->position = claim.end;
@@ -127,8 +129,10 @@ FERRY_FN int ferry_fifo_push(const struct ferry_fifo *fifo, struct ferry_slot *s
         if (is_signal)
             slots[0] = ferry_pack_signal(ferry_unpack_channel(slots), ferry_lanes_count(sharers));
         owns = ferry_lane() == owner;
-        /* Usually all lanes share one signal. Its owner writes it at once, and tells the others while that is
-         * under way. */
+        /*
+         * Usually all lanes share one signal. Its owner writes it at once, and tells the others while that
+         * store is in flight.
+         */
         const bool is_one_signal = is_signal && sharers == group;
         const ferry_lanes owners = is_one_signal ? 1U << owner
                                    : merges      ? ferry_lanes_where(group, owns)
@@ -153,7 +157,7 @@ FERRY_FN int ferry_fifo_post(const struct ferry_fifo *fifo, struct ferry_slot *s
     return ferry_fifo_push(fifo, slots, span, false, ticket);
 }
 
-/* The same for a copy or an add, whose ticket nobody wants. `strides` is NULL unless it is a strided one. */
+/* Posts a copy or an add, which needs no ticket. `strides` is NULL unless the copy is strided. */
 FERRY_FN int ferry_fifo_post_transfer(const struct ferry_fifo *fifo, const struct ferry_slot *slot,
                                       const ferry_strides *strides)
 {

@@ -46,7 +46,7 @@ FERRY_FN ferry_u64 ferry_lanes_broadcast(ferry_lanes lanes, ferry_u64 value)
     return ferry_lanes_alone(lanes) ? value : ferry_warp_shuffle(lanes, value, ferry_lanes_first(lanes));
 }
 
-/* The same after a ferry_lanes_sync(). */
+/* The first lane's value, after a ferry_lanes_sync(). */
 FERRY_FN ferry_u64 ferry_lanes_share(ferry_lanes lanes, ferry_u64 value)
 {
     if (ferry_lanes_alone(lanes))

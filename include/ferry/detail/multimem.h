@@ -44,7 +44,10 @@
 #define FERRY_MULTIMEM_HAS_FP8 0
 #endif
 
-/* Whether the next function has a case. The switch sums fp8 in f16 at best, so that is left to the loop. */
+/*
+ * Whether ferry_multimem_load_reduce() has an instruction for these. The NVSwitch sums fp8 in f16 at best, so
+ * that is left to the loop over the members.
+ */
 FERRY_FN bool ferry_multimem_reduces(enum ferry_datatype type, enum ferry_reduction reduction)
 {
     const bool compares = reduction == FERRY_MIN || reduction == FERRY_MAX;
@@ -136,7 +139,7 @@ FERRY_FN bool ferry_multimem_reduce(char *to, enum ferry_datatype type, enum fer
     }
 }
 
-/* Of raw bytes: there is no form for four integers. */
+/* Stores raw bytes as four floats, since there is no form for four integers. */
 FERRY_FN bool ferry_multimem_store(char *to, ferry_vector value)
 {
     if (to)
@@ -154,7 +157,7 @@ FERRY_FN bool ferry_multimem_store_word(char *to, ferry_u64 value, bool leads)
     return to != 0;
 }
 
-/* The bits of `mask` in a word of 4 bytes. A bit that has its value already never changes meanwhile. */
+/* Stores the bits of `mask` in a 4-byte word. A bit that already has its value never changes meanwhile. */
 FERRY_FN bool ferry_multimem_store_bits(char *to, ferry_u32 value, ferry_u32 mask)
 {
     if (to && mask == ~0U) {

@@ -16,7 +16,7 @@ FERRY_FN bool ferry_is_narrow_float(enum ferry_datatype type)
     return type >= FERRY_E4M3 && type <= FERRY_BF16;
 }
 
-/* The type that it accumulates in. */
+/* The type in which elements of `type` are accumulated. */
 FERRY_FN enum ferry_datatype ferry_wide_type(enum ferry_datatype type)
 {
     return ferry_is_narrow_float(type) ? FERRY_F32 : type;
@@ -131,7 +131,7 @@ FERRY_FN ferry_u32 ferry_narrow(enum ferry_datatype type, ferry_u32 bits)
 
 /* ---- Reducing. The types are wide ones, and values are their bits. ---- */
 
-/* Rounded by itself: a fused multiply-add would make the bits depend on the compiler's choice. */
+/* A product is rounded by itself, since a fused multiply-add would make the bits depend on the compiler. */
 #ifdef __CUDA_ARCH__
 #define FERRY_TIMES(a, b) (sizeof(a) == 4 ? __fmul_rn((float)(a), (float)(b)) : __dmul_rn(a, b))
 #else
@@ -160,7 +160,7 @@ FERRY_FN ferry_u64 ferry_sign_of(enum ferry_datatype type)
     return (unsigned)type % 2 == 0 ? (ferry_u64)1 << (8 * ferry_element_bytes(type) - 1) : 0;
 }
 
-/* The bits that an element has. */
+/* The mask of an element's bits. */
 FERRY_FN ferry_u64 ferry_mask_of(enum ferry_datatype type)
 {
     return ~(ferry_u64)0 >> (64 - 8 * ferry_element_bytes(type));

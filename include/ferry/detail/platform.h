@@ -18,7 +18,10 @@ typedef ferry_u32 ferry_lanes;
 #define FERRY_THIS_SIDE FERRY_SIDE_KERNEL
 #define FERRY_WARP_SIZE 32
 
-/* A "far" word is shared with the proxy or the copy engine, a "near" one only among this side's threads. */
+/*
+ * The suffixes are PTX's scopes. A `_sys` access is for a word that is shared with the proxy, the copy engine
+ * or another GPU. A `_gpu` access is for one that only this side's threads share.
+ */
 
 FERRY_FN ferry_u64 ferry_acquire_sys(const ferry_u64 *word)
 {
@@ -149,7 +152,7 @@ FERRY_FN ferry_u64 ferry_now_ns(void)
     return now;
 }
 
-/* Between two looks of a wait. */
+/* Pauses between two polls of a wait. */
 FERRY_FN void ferry_relax(ferry_u64 polls)
 {
     (void)polls;
@@ -177,7 +180,7 @@ FERRY_FN ferry_u32 ferry_lanes_first(ferry_lanes lanes)
     return (ferry_u32)__ffs((int)lanes) - 1;
 }
 
-/* The bare instructions, for lanes.h alone. A match or a ballot may also report lanes outside `lanes`. */
+/* The bare instructions, which only lanes.h uses. A match or a ballot may report lanes outside `lanes`. */
 
 FERRY_FN ferry_lanes ferry_warp_match(ferry_lanes lanes, ferry_u64 key)
 {

@@ -18,9 +18,9 @@ FERRY_FN int ferry_semaphore_check(const ferry_port *port, ferry_u64 count)
 }
 
 /*
- * Consumes `count` of the `arrived` signals, or none. `guess` is an earlier value of `*consumed`.
- * Lanes that want the same share one compare-and-swap, which serves as many of them as it can. They go by the
- * first one's values, which may be older than the caller's: false means only that the caller must look again.
+ * Consumes `count` of the `arrived` signals, or none. `guess` is an earlier value of `*consumed`. Lanes that
+ * want the same count share one compare-and-swap, which serves as many of them as it can. They use the first
+ * lane's values, which may be older than the caller's. So false means only that the caller must poll again.
  */
 FERRY_FN bool ferry_semaphore_take(ferry_u64 *consumed, ferry_u64 guess, ferry_u64 count, ferry_u64 arrived)
 {
@@ -43,8 +43,8 @@ FERRY_FN bool ferry_semaphore_take(ferry_u64 *consumed, ferry_u64 guess, ferry_u
 }
 
 /*
- * A wait for one signal books it ahead, when it is the very next, so that no atomic stands between seeing the
- * signal and returning. `*consumed` then runs one ahead of the arrivals, and that keeps a second booking out.
+ * A wait for the very next signal reserves it in advance, so that no atomic stands between seeing the signal
+ * and returning. `*consumed` then runs one ahead of the arrivals, which keeps a second reservation out.
  */
 struct ferry_demand {
     ferry_u64 goal; /* the arrivals that would serve it */
@@ -58,22 +58,22 @@ FERRY_FN void ferry_semaphore_reserve(ferry_u64 *consumed, struct ferry_demand *
     demand->goal = found + 1;
 }
 
-/* ferry_source_test() for `count` signals that nobody has consumed. `goal` gets the arrivals that it takes.
- */
+/* Works as ferry_source_test() for `count` unconsumed signals. `goal` gets the arrivals that are needed. */
 FERRY_FN int ferry_semaphore_test(const ferry_port *port, ferry_u64 count, ferry_u64 *goal, ferry_u64 *seen)
 {
     *goal = ferry_load_gpu(port->consumed) + count;
     const int status = ferry_source_test(&port->arrived, *goal, seen);
     if (status == FERRY_OK || status == FERRY_AGAIN)
         return status;
-    /* A failure says that none are left, but a booking may have been undone since the first load. */
+    /* A failure tells the caller that none are left, but a reservation may have been undone meanwhile. */
     *goal = ferry_load_gpu(port->consumed) + count;
     return ferry_reached(*seen, *goal) ? FERRY_OK : status;
 }
 
 /*
- * Nobody can consume on top of a booking before its signal has arrived. So one that cannot be undone is met.
- * The look comes after the undoing: others may have been told that a signal which came meanwhile was taken.
+ * The last poll of a wait that gives up. Nobody can consume past a reservation before its signal has arrived,
+ * so a reservation that cannot be undone has been met. The poll comes after the undoing, because other
+ * waiters may have been told that a signal which came meanwhile was taken.
  */
 FERRY_FN int ferry_semaphore_last_poll(const ferry_port *port, ferry_u64 count, struct ferry_demand *demand,
                                        ferry_u64 *seen)
@@ -95,7 +95,7 @@ FERRY_FN int ferry_semaphore_wait(const ferry_port *port, ferry_u64 count, struc
     for (ferry_u64 polls = 1; status == FERRY_OK; polls++) {
         ferry_u64 seen = ferry_waiter_poll(&waiter, &port->arrived, demand.goal, polls);
         if (ferry_check_is_due(polls, FERRY_POLLS_PER_CHECK) && !ferry_reached(seen, demand.goal)) {
-            /* Another thread's booking may have been undone. */
+            /* Another thread's reservation may have been undone. */
             if (!demand.reserved)
                 demand.goal = ferry_load_gpu(port->consumed) + count;
             if (ferry_waiter_gives_up(&waiter, &port->arrived, timer, demand.goal - seen))

@@ -80,8 +80,7 @@ FERRY_FN ferry_u64 ferry_arrivals_offset(ferry_u32 size, ferry_u32 barrier, ferr
     return 2 * FERRY_TEAM_ROW_BYTES(size) * barrier + member * sizeof(ferry_u64);
 }
 
-/* [arrival] Makes this thread's ferry_spread_arrive() a release, which pairs with the acquire of the waiter.
- */
+/* [arrival] Makes this thread's ferry_spread_arrive() a release, which pairs with the waiter's acquire. */
 FERRY_FN void ferry_fence_before_arrival(ferry_spread flags)
 {
 #ifdef __CUDA_ARCH__
@@ -93,8 +92,10 @@ FERRY_FN void ferry_fence_before_arrival(ferry_spread flags)
 #endif
 }
 
-/* Called for each `member`, by any threads, after that fence. With multicast, the call for member 0 does it
- * all. */
+/*
+ * Stores this member's arrival at `member`. Any threads may make the calls, one for each member, after
+ * ferry_fence_before_arrival(). With multicast, the call for member 0 stores to all.
+ */
 FERRY_FN void ferry_spread_arrive(ferry_spread flags, ferry_u32 member, ferry_u64 offset, ferry_u64 count)
 {
 #ifdef __CUDA_ARCH__

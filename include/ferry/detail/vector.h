@@ -10,7 +10,7 @@
 #define FERRY_UNROLL
 #endif
 
-/* From any GPU's memory or the host's, past this SM's cache. */
+/* Loads from any GPU's memory or the host's, bypassing this SM's cache. */
 FERRY_FN ferry_vector ferry_vector_load(const void *from)
 {
     ferry_vector value;

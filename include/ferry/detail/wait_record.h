@@ -1,13 +1,14 @@
 /*
- * A wait that has grown long says so in host memory, again and again, for the hang report. A note is one word
- * behind the failure word that ends the wait. Nobody takes it back: it goes stale as the lookout ticks on.
+ * Wait records, from which the hang report learns who is waiting. A wait that has grown long keeps rewriting
+ * one word of host memory, which lies after the failure word that would end the wait. Nobody clears a record.
+ * It holds the monitor thread's tick, and goes stale as that advances.
  */
 #ifndef FERRY_DETAIL_WAIT_RECORD_H
 #define FERRY_DETAIL_WAIT_RECORD_H
 
 #include "trigger.h"
 
-/* From the lowest: the kind of wait, the lookout's tick, the time so far, and an amount. */
+/* A record's fields, from the lowest bit: the kind of wait, the tick, the time so far, and an amount. */
 enum {
     FERRY_RECORD_KIND_BITS = 3,
     FERRY_RECORD_TICK_BITS = 20,
@@ -16,12 +17,12 @@ enum {
     FERRY_RECORD_TICK_SHIFT = FERRY_RECORD_KIND_BITS,
     FERRY_RECORD_TIME_SHIFT = FERRY_RECORD_TICK_SHIFT + FERRY_RECORD_TICK_BITS,
     FERRY_RECORD_AMOUNT_SHIFT = FERRY_RECORD_TIME_SHIFT + FERRY_RECORD_TIME_BITS,
-    FERRY_RECORD_TIME_UNIT = 25, /* 2 to this power nanoseconds, 34 ms; a shorter wait leaves no note */
-    FERRY_TEAM_WAIT_RECORDS = 7, /* a channel has one */
+    FERRY_RECORD_TIME_UNIT = 25, /* 2 to this power nanoseconds, or 34 ms; shorter waits write none */
+    FERRY_TEAM_WAIT_RECORDS = 7, /* a channel has only one */
 };
 
 struct ferry_wait_record {
-    struct ferry_lookout *lookout; /* NULL for a wait that leaves none */
+    struct ferry_lookout *lookout; /* NULL for a wait that writes no record */
     const ferry_u64 *failure;
     enum ferry_awaited kind;
     ferry_u32 subject; /* in a team, the member or rank that is awaited; it takes the place of the amount */
@@ -31,7 +32,7 @@ FERRY_FN void ferry_wait_record_write(const struct ferry_wait_record *record, fe
                                       ferry_u64 waited_ns, ferry_u64 now_ns)
 {
 #ifdef __CUDA_ARCH__
-    /* It takes two reads over PCIe, so it is left for only one millisecond in eight. */
+    /* Writing a record takes two reads over PCIe, so a kernel does so in only one millisecond of eight. */
     if (now_ns & 7U << 20)
         return;
 #endif
