@@ -16,7 +16,7 @@ static bool starts_with(const char *text, const char *start)
     return strncmp(text, start, strlen(start)) == 0;
 }
 
-/* What the environment or UCX's files have made of a setting, or "". Printing is the only way to get_info. */
+/* What the environment or UCX's files have made of a setting, or "". Printing is the only way to ask. */
 static int read_setting(const ucp_config_t *config, const char *name, char value[VALUE_BYTES])
 {
     char *text = NULL;
