@@ -9,7 +9,7 @@
 
 #include "base/range.h"
 #include "base/sized.h"
-#include "core/comm_context.h"
+#include "device/memory.h"
 
 #ifdef FERRY_HAS_CUDA
 extern const unsigned char ferry_collective_fatbin[];
@@ -74,7 +74,6 @@ static int prepare(ferry_coll *coll, const ferry_coll_options *options)
     ferry_rank_query(coll->comm, (int)coll->dev.rank, &self);
     coll->dev.first_flag = (uint32_t)coll->options.counter_start;
     coll->dev.first_count = 2 * coll->options.counter_start;
-    coll->gpu = ferry_comm_context(coll->comm);
     coll->blocks = 1;
     coll->order.include_replays = options->flags & FERRY_COLL_ORDERS_REPLAYS;
     coll->order.is_enabled = options->orders_streams != 0 || coll->order.include_replays;
@@ -82,15 +81,16 @@ static int prepare(ferry_coll *coll, const ferry_coll_options *options)
     coll->dev.survives_exits = options->flags & FERRY_COLL_SURVIVES_EXITS;
     snprintf(coll->inter.transport, sizeof(coll->inter.transport), "%s",
              options->transport ? options->transport : coll->options.transport);
-    int status = choose_side(coll, options->side);
+    int status = ferry_alloc(coll->comm, FERRY_MEMORY_HOST, sizeof(struct ferry_coll_report), &report);
+    coll->dev.report = report;
+    coll->gpu = ferry_memory_pinned_through(report); /* which is the communicator's context */
+    if (status == FERRY_OK)
+        status = choose_side(coll, options->side);
     if (status == FERRY_OK && (options->flags & ~(uint64_t)ALL_FLAGS))
         status = ferry_fail(FERRY_ERR_ARGUMENT, "flags is %#" PRIx64 "; allowed: a sum of ferry_coll_flag",
                             options->flags);
     if (status == FERRY_OK && ferry_coll_is_on_gpu(coll))
         status = prepare_gpu(coll, self.gpu_ranks);
-    if (status == FERRY_OK)
-        status = ferry_alloc(coll->comm, FERRY_MEMORY_HOST, sizeof(struct ferry_coll_report), &report);
-    coll->dev.report = report;
     return status;
 }
 

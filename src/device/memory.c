@@ -1,6 +1,7 @@
 #include "device/memory.h"
 
 #include "base/status.h"
+#include "device/registry.h"
 
 const char *ferry_type_name(uint32_t type)
 {
@@ -33,6 +34,14 @@ int ferry_memory_export_buffer(const struct ferry_buffer *buffer, struct ferry_m
     int status = ferry_buffer_part(buffer, 0, &first);
     *fd = first.fd;
     return status;
+}
+
+int ferry_memory_pinned_through(const void *pointer)
+{
+    struct ferry_buffer *buffer = ferry_registry_around(pointer);
+    const int gpu = buffer ? buffer->pinned_through : FERRY_NONE;
+    ferry_buffer_release(buffer);
+    return gpu;
 }
 
 struct ferry_memory ferry_memory_out_of_reach(const struct ferry_mem_handle *handle)

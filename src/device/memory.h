@@ -65,6 +65,9 @@ int ferry_memory_export_buffer(const struct ferry_buffer *buffer, struct ferry_m
 int ferry_memory_attach(const struct ferry_mem_handle *handle, const struct ferry_segment_source *source,
                         int gpu, struct ferry_memory *memory);
 
+/* The context through which ferry_alloc() pinned that host memory, or FERRY_NONE. */
+int ferry_memory_pinned_through(const void *pointer);
+
 /* What is known of memory that could not be attached. */
 struct ferry_memory ferry_memory_out_of_reach(const struct ferry_mem_handle *handle);
 

@@ -58,6 +58,7 @@ struct ncclComm {
 
     /* Constant from the time that it is ready. */
     int rank, size, gpu;
+    int context; /* on that GPU, as device/ numbers it */
     bool is_blocking;
     ferry_coll *coll;
 

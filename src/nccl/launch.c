@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "base/thread.h"
-#include "core/comm_context.h"
 #include "device/user_stream.h"
 #include "nccl/local_ranks.h"
 
@@ -69,7 +68,7 @@ static int join_streams(const struct batch *batch, bool is_after)
             batch->comm->gpu < 0)
             continue;
         last = at->stream;
-        status = ferry_stream_follow(ferry_comm_context(batch->comm->ferry), is_after ? last : batch->stream,
+        status = ferry_stream_follow(batch->comm->context, is_after ? last : batch->stream,
                                      is_after ? batch->stream : last);
     }
     return status;

@@ -1,6 +1,5 @@
 #include "nccl/local_ranks.h"
 
-#include "core/comm_context.h"
 #include "device/kernel.h"
 
 /* An all-to-all in place takes two kernels for each 32 KiB, and launches block at about a thousand. */
@@ -10,8 +9,7 @@ enum { LONGEST_PART_IN_PLACE = 4 << 20 };
 static int check_memory(ncclComm_t comm, const void *data)
 {
     enum ferry_residence residence = FERRY_RESIDES_ON_GPU;
-    const int status =
-        data ? ferry_gpu_find_residence(ferry_comm_context(comm->ferry), data, &residence) : FERRY_OK;
+    const int status = data ? ferry_gpu_find_residence(comm->context, data, &residence) : FERRY_OK;
     if (status != FERRY_OK || residence != FERRY_RESIDES_PAGEABLE)
         return status;
     return ferry_fail_usage("%p is pageable memory, which a group with several ranks of one communicator "

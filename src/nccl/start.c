@@ -59,7 +59,10 @@ static int complete(ncclComm_t comm, int status, ferry_comm *made)
     if (comm->is_aborted)
         ferry_nccl_comm_interrupt(comm);
     pthread_mutex_unlock(&ferry_nccl_lock);
-    if (status == FERRY_OK)
+    /* Making the communicator has left its context current on the job's thread. */
+    if (status == FERRY_OK && comm->gpu >= 0)
+        ferry_error_keep(&error, ferry_gpu_find_context(comm->gpu, &comm->context));
+    if (error.status == FERRY_OK)
         ferry_error_keep(&error, make_coll(comm, made, &coll));
     if (coll && ferry_coll_query(coll, &info) == FERRY_OK)
         ferry_log(FERRY_LOG_INFO, "NCCL communicator %p is rank %d of %d on %s; islands: %d%s%s",

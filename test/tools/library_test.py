@@ -116,10 +116,21 @@ def test_folders_depend_one_way():
     for place, folder in enumerate(order):
         for path in (SOURCE / "src" / folder).rglob("*.[ch]"):
             assert set(re.findall(r'#include "(\w+)/', path.read_text())) <= set(order[: place + 1]), path
+
+
+def test_the_collectives_and_nccl_stand_on_the_public_api_base_and_device():
     for folder in ("collective", "nccl"):
         for path in (SOURCE / "src" / folder).rglob("*.[ch]*"):
-            code = path.read_text().replace('#include "core/comm_context.h"', "")
-            assert set(re.findall(r'#include "(\w+)/', code)) <= {"base", "device", folder}, path
+            assert set(re.findall(r'#include "([\w.]+)/', path.read_text())) <= {"base", "device", folder}, (
+                path
+            )
+    archived = run("nm", "-A", ARCHIVE).stdout
+    below = set(re.findall(r":(?:core|proxy|transport)_\w+\.c\.o:\w* +[TDBR] (\w+)", archived))
+    private = below - set(re.findall(r" T (\w+)@@FERRY_", run("nm", "-D", LIBRARY).stdout))
+    used = re.findall(r":collective_\w+\.c\.o: +U (\w+)", archived)
+    used += re.findall(r" U (\w+)", run("nm", BUILD / "src/nccl/libnccl-layer.a").stdout)
+    assert len(private) > 200 and {"ferry_team_create_sized", "ferry_comm_abort"} <= set(used)
+    assert not private.intersection(used), private.intersection(used)
 
 
 def test_the_parts_of_the_core_depend_one_way():

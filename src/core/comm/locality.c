@@ -8,7 +8,6 @@
 #include "base/settings.h"
 #include "core/bootstrap/allgather.h"
 #include "core/channel/semaphore.h"
-#include "core/comm_context.h"
 
 /* The node's entry in a hash table of lowest ranks plus one. Tokens are hashes already. */
 static int *find_leader(const ferry_comm *comm, int *leaders, size_t slots, struct ferry_token node)
@@ -69,11 +68,6 @@ static int take_context(ferry_comm *comm, const ferry_comm *parent)
     if (status == FERRY_OK)
         status = ferry_gpu_find_context(inherits ? parent->gpu : comm->gpu, &comm->gpu);
     return status == FERRY_OK ? ferry_gpu_open(comm->gpu) : status;
-}
-
-int ferry_comm_context(const ferry_comm *comm)
-{
-    return comm->gpu;
 }
 
 static int take_gpu(ferry_comm *comm, const ferry_comm *parent, struct ferry_peer_info *self)
