@@ -22,6 +22,7 @@ sources = files(
   'base/thread.c',
   'base/thread_pool.c',
   'device/buffer.c',
+  'device/driver_use.c',
   'device/identify.c',
   'device/memory.c',
   'device/nvtx.c',

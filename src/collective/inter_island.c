@@ -11,26 +11,8 @@
 
 #include "base/clock.h"
 #include "collective/coll.h"
+#include "device/driver_use.h"
 #include "device/gpu.h"
-
-/* ---- What is known of transports by name, since the public API tells no capabilities ---- */
-
-static bool always_calls_driver(const char *transport)
-{
-    return strcmp(transport, "cuda_ipc") == 0;
-}
-
-static bool may_call_driver_for_gpu_memory(const char *transport)
-{
-    return strcmp(transport, "ucx") == 0;
-}
-
-static bool needs_no_device(const char *transport)
-{
-    return strcmp(transport, "shm") == 0;
-}
-
-/* ---- Channels ---- */
 
 static uint32_t rail_count(const ferry_coll *coll)
 {
@@ -51,21 +33,33 @@ static int open_channel(const ferry_coll *coll, int peer, const char *transport,
     return ferry_channel_open(coll->comm, peer, &options, channel);
 }
 
-/* FERRY_ERR_UNSUPPORTED if it does not reach the peer, or only through the driver. */
+static enum ferry_driver_use driver_use_of(const ferry_channel *channel)
+{
+    return ferry_driver_use_of(ferry_channel_transport(channel));
+}
+
+/* Only a network has NICs to describe, or can fail to. */
+static bool is_network(const ferry_coll *coll, const char *transport)
+{
+    char nics[8] = "";
+    return ferry_transport_describe(coll->comm, transport, nics, sizeof(nics)) != FERRY_OK || nics[0];
+}
+
+/* FERRY_ERR_UNSUPPORTED if the transport does not reach the peer, or only through the driver. */
 static int try_transport(const ferry_coll *coll, int peer, const char *transport)
 {
     ferry_channel *trial = NULL;
     const int status = open_channel(coll, peer, transport, FERRY_TAG_CONTROL, 0, &trial);
     if (status != FERRY_OK)
         return status;
-    const bool needs_driver = always_calls_driver(ferry_channel_transport(trial));
+    const bool needs_driver = driver_use_of(trial) == FERRY_DRIVER_FOR_ALL_MEMORY;
     ferry_channel_close(trial);
     return needs_driver ? FERRY_ERR_UNSUPPORTED : FERRY_OK;
 }
 
 /*
- * cuda_ipc would have the proxy call CUDA even for host memory, so unless it is named, it is the last resort.
- * A broken network is passed over. A shortage is not, or the coll would keep a worse way for good.
+ * A transport that calls the driver even for host memory is the last resort, unless it is named. A broken
+ * network is skipped. A lack of resources is not, or the coll would keep a worse transport for good.
  */
 static int choose_transport(const ferry_coll *coll, int peer, const char **transport)
 {
@@ -78,7 +72,7 @@ static int choose_transport(const ferry_coll *coll, int peer, const char **trans
         status = try_transport(coll, peer, name);
         if (status == FERRY_OK)
             *transport = name;
-        else if (!needs_no_device(name))
+        else if (status != FERRY_ERR_UNSUPPORTED && is_network(coll, name))
             status = FERRY_ERR_UNSUPPORTED;
     }
     return status == FERRY_ERR_UNSUPPORTED ? FERRY_OK : status;
@@ -138,14 +132,13 @@ static int open_rails(ferry_coll *coll)
     return status;
 }
 
-/* UCX may copy GPU memory by driver calls, unless FERRY_GPU_DIRECT names a method. */
 static bool could_go_direct(const ferry_coll *coll)
 {
     const int64_t setting = coll->options.gpu_direct;
     bool could = ferry_coll_is_on_gpu(coll) && setting != FERRY_GPU_DIRECT_NO;
     for (uint32_t i = 0; i < rail_count(coll) && could; i++)
         could = !coll->inter.rails[i] || setting != FERRY_AUTO ||
-                !may_call_driver_for_gpu_memory(ferry_channel_transport(coll->inter.rails[i]));
+                driver_use_of(coll->inter.rails[i]) != FERRY_DRIVER_FOR_GPU_MEMORY;
     return could;
 }
 

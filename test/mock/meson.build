@@ -88,7 +88,7 @@ suites = {
   'fabric': [fabric_cases, ['cuda_ipc cpu processes MOCK_GPUS=2 MOCK_IMEX=1', 'cuda_ipc cpu processes']],
   'teams': [[team_cases, 'multicast_teams.c'], ['cuda_ipc cpu processes MOCK_GPUS=4 MOCK_MULTICAST=4']],
   'contexts': [context_cases, ['cuda_ipc cpu processes', 'cuda_ipc cpu processes MOCK_GPUS=2 FERRY_CONTEXT=own']],
-  'driver_faults': [['atomics.c', 'driver_faults.c'], ['cuda_ipc cpu processes']],
+  'driver_faults': [['atomics.c', 'driver_faults.c', 'islands.c'], ['cuda_ipc cpu processes']],
 }
 
 foreach name, entry : suites

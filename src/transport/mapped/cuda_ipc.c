@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "device/driver_use.h"
 #include "transport/mapped/copy_thread.h"
 
 struct ipc_state {
@@ -113,3 +114,5 @@ const struct ferry_transport ferry_cuda_ipc_transport = {
     .submit = ipc_submit,
     .progress = ipc_progress,
 };
+
+FERRY_USES_DRIVER(ferry_cuda_ipc_transport, FERRY_DRIVER_FOR_ALL_MEMORY)

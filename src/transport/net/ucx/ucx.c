@@ -6,6 +6,7 @@
 #include <stdio.h>
 
 #include "base/fork.h"
+#include "device/driver_use.h"
 #include "transport/net/ucx/worker.h"
 
 /* A message fits in one TCP segment with this much to spare, so UCX need not reassemble it. */
@@ -201,3 +202,5 @@ static int start(const struct ferry_transport_host *host, void **state)
 
 const struct ferry_transport ferry_ucx_transport = {
     .name = "ucx", .capabilities = FERRY_CAP_GPU_MEMORY, .start = start, FERRY_AM_CALLS};
+
+FERRY_USES_DRIVER(ferry_ucx_transport, FERRY_DRIVER_FOR_GPU_MEMORY)
