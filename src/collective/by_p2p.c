@@ -111,12 +111,9 @@ static int broadcast(struct group *group, int root, const char *input, char *out
 int ferry_copy_by_p2p(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream stream)
 {
     const size_t bytes = call->count * ferry_datatype_bytes(call->type);
-    struct group group = {coll,
-                          stream,
-                          (int)coll->dev.rank,
-                          (int)coll->dev.size,
-                          calloc(2 * (size_t)coll->dev.size, sizeof(ferry_transfer)),
-                          0};
+    const struct ferry_dev_comm *dev = &coll->dev;
+    struct group group = {coll, stream, (int)dev->rank, (int)dev->size, NULL, 0};
+    group.transfers = calloc(2 * (size_t)dev->size, sizeof(ferry_transfer));
     if (!group.transfers)
         return ferry_fail_memory("a group of transfers");
     int status;

@@ -4,20 +4,14 @@
 #include "collective/pins.h"
 #include "collective/plan.h"
 
-static unsigned kernel_form(const struct ferry_coll_args *args)
-{
-    const bool is_plain_sum =
-        args->kind == FERRY_ALLREDUCE && args->reduction == FERRY_SUM && args->dev.islands == 1;
-    return is_plain_sum && args->type >= FERRY_F16 && args->type <= FERRY_F32 ? args->type - FERRY_F16 + 1U
-                                                                              : 0;
-}
-
 static const struct ferry_kernel *kernel_for(const ferry_coll *coll, const struct ferry_coll_args *args,
                                              bool is_one_shot)
 {
+    const bool is_plain_sum = args->kind == FERRY_ALLREDUCE && args->reduction == FERRY_SUM &&
+                              args->dev.islands == 1 && args->type >= FERRY_F16 && args->type <= FERRY_F32;
     if (is_one_shot && args->kind > FERRY_REDUCE_SCATTER)
         return coll->one_shot_copy;
-    return (is_one_shot ? coll->one_shot : coll->rounds)[kernel_form(args)];
+    return (is_one_shot ? coll->one_shot : coll->rounds)[is_plain_sum ? args->type - FERRY_F16 + 1 : 0];
 }
 
 static int launch(ferry_coll *coll, struct ferry_plan *plan, ferry_cuda_stream stream)
@@ -26,8 +20,7 @@ static int launch(ferry_coll *coll, struct ferry_plan *plan, ferry_cuda_stream s
     if (ferry_coll_is_on_gpu(coll))
         return ferry_ordered_launch(coll, kernel_for(coll, &plan->args, is_one_shot), plan->blocks,
                                     plan->threads, stream, &plan->args.dev);
-    const bool ok = (is_one_shot ? ferry_one_shot_on_cpu : ferry_rounds_on_cpu)(&plan->args);
-    return ok ? FERRY_OK : ferry_coll_status(coll);
+    return ferry_collective_on_cpu(&plan->args, is_one_shot) ? FERRY_OK : ferry_coll_status(coll);
 }
 
 static int pin_buffers(ferry_coll *coll, const struct ferry_plan *plan, struct ferry_pins *pins,
@@ -54,10 +47,9 @@ static int run(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream
         status = ferry_plan_make(coll, call, &plan);
     if (status == FERRY_OK)
         status = pin_buffers(coll, &plan, &pins, stream);
-    if (coll->options.check_calls && status != FERRY_OK)
-        ferry_coll_compare(coll, status, (struct ferry_signature){0, 0});
-    else if (coll->options.check_calls)
-        status = ferry_coll_compare(coll, status, plan.args.signature);
+    if (coll->options.check_calls)
+        status = ferry_coll_compare(
+            coll, status, status == FERRY_OK ? plan.args.signature : (struct ferry_signature){0, 0});
     if (status == FERRY_OK)
         status = ferry_coll_launched(coll, launch(coll, &plan, stream));
     if (status == FERRY_OK && plan.copies_by_p2p)

@@ -72,14 +72,15 @@ static bool is_lost(const ferry_coll *coll, const ferry_transfer *transfer)
 static void add_transfer(const ferry_coll *coll, struct ferry_exchange_args *args,
                          const ferry_transfer *transfer, uint8_t index)
 {
-    const struct ferry_p2p_transfer added = {transfer->data,
-                                             transfer->bytes,
-                                             (uint16_t)transfer->peer,
-                                             (uint16_t)coll->coords[transfer->peer].member,
-                                             transfer->receives != 0,
-                                             is_inter(coll, transfer->peer),
-                                             0,
-                                             args->dev.needs_only_its_peers && is_lost(coll, transfer)};
+    const struct ferry_p2p_transfer added = {
+        .data = transfer->data,
+        .bytes = transfer->bytes,
+        .peer = (uint16_t)transfer->peer,
+        .member = (uint16_t)coll->coords[transfer->peer].member,
+        .receives = transfer->receives != 0,
+        .is_inter = is_inter(coll, transfer->peer),
+        .is_lost = args->dev.needs_only_its_peers && is_lost(coll, transfer),
+    };
     const uint64_t chunks = ferry_divide_up(added.bytes, coll->dev.p2p_slots.part_bytes - FERRY_LINE_BYTES);
     args->p2p_channels =
         (uint32_t)ferry_clamp(added.is_inter ? 1 : chunks, args->p2p_channels, coll->dev.p2p_channels);

@@ -135,11 +135,10 @@ static int open_rails(ferry_coll *coll)
 static bool could_go_direct(const ferry_coll *coll)
 {
     const int64_t setting = coll->options.gpu_direct;
-    bool could = ferry_coll_is_on_gpu(coll) && setting != FERRY_GPU_DIRECT_NO;
-    for (uint32_t i = 0; i < rail_count(coll) && could; i++)
-        could = !coll->inter.rails[i] || setting != FERRY_AUTO ||
-                driver_use_of(coll->inter.rails[i]) != FERRY_DRIVER_FOR_GPU_MEMORY;
-    return could;
+    for (uint32_t i = 0; i < rail_count(coll) && setting == FERRY_AUTO; i++)
+        if (coll->inter.rails[i] && driver_use_of(coll->inter.rails[i]) == FERRY_DRIVER_FOR_GPU_MEMORY)
+            return false;
+    return ferry_coll_is_on_gpu(coll) && setting != FERRY_GPU_DIRECT_NO;
 }
 
 static bool goes_direct(const ferry_coll *coll)

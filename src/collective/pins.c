@@ -6,7 +6,6 @@
 
 #include "base/clock.h"
 #include "device/gpu.h"
-#include "device/user_stream.h"
 
 #define CHECK_PERIOD_NS (10 * FERRY_MS)
 
@@ -91,9 +90,9 @@ static void drop_pin(struct ferry_pin *pin)
 static int await_earlier_work(ferry_coll *coll, ferry_cuda_stream stream)
 {
     const uint64_t deadline = ferry_deadline(coll->dev.scratch.timeout_ns);
-    bool is_capturing = false;
-    int status = ferry_stream_is_capturing(coll->gpu, stream, &is_capturing);
-    if (is_capturing)
+    struct ferry_stream_identity identity = {0, 0};
+    int status = ferry_stream_identify(coll->gpu, stream, &identity);
+    if (identity.capture != 0)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "a call on pageable memory cannot be captured");
     while (status == FERRY_OK) {
         status = ferry_stream_wait(coll->gpu, (struct ferry_stream *)stream, ferry_deadline(CHECK_PERIOD_NS));

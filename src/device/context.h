@@ -33,27 +33,22 @@ struct ferry_context_guard ferry_context_enter_for(int gpu, CUstream stream);
 /* Returns `status`, unless that is a failure and the stream is another context's. Then it says so. */
 int ferry_context_explain(int gpu, CUstream stream, int status);
 
-/* Runs a call that returns a ferry_status with the GPU's context current. */
-#define FERRY_ON_GPU(gpu, result, call)                              \
-    do {                                                             \
-        struct ferry_context_guard guard = ferry_context_enter(gpu); \
-        (result) = guard.status == FERRY_OK ? (call) : guard.status; \
-        ferry_context_leave(guard);                                  \
-    } while (0)
-
-#define FERRY_ON_STREAM(gpu, stream, result, call)                                                     \
-    do {                                                                                               \
-        struct ferry_context_guard guard = ferry_context_enter_for(gpu, stream);                       \
-        (result) = guard.status == FERRY_OK ? ferry_context_explain(gpu, stream, call) : guard.status; \
-        ferry_context_leave(guard);                                                                    \
-    } while (0)
+/* These run a call that returns a ferry_status with the GPU's context current, and yield that status. */
+#define FERRY_GUARDED(enter, call)                                            \
+    __extension__({                                                           \
+        const struct ferry_context_guard guard = enter;                       \
+        const int guarded = guard.status == FERRY_OK ? (call) : guard.status; \
+        ferry_context_leave(guard);                                           \
+        guarded;                                                              \
+    })
+#define FERRY_ON_GPU(gpu, call) FERRY_GUARDED(ferry_context_enter(gpu), call)
+#define FERRY_ON_STREAM(gpu, stream, call) \
+    FERRY_GUARDED(ferry_context_enter_for(gpu, stream), ferry_context_explain(gpu, stream, call))
 
 /* For freeing. That fails only where it is harmless: at exit, or after a fault or a reset. */
 #define FERRY_UNDO_ON_GPU(gpu, call)                                                       \
     do {                                                                                   \
-        int undone;                                                                        \
-        FERRY_ON_GPU(gpu, undone, call);                                                   \
-        if (undone != FERRY_OK)                                                            \
+        if (FERRY_ON_GPU(gpu, call) != FERRY_OK)                                           \
             ferry_log(FERRY_LOG_INFO, "while giving back memory: %s", ferry_last_error()); \
     } while (0)
 

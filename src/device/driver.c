@@ -5,7 +5,6 @@
 
 #include "base/fork.h"
 #include "base/once.h"
-#include "base/status.h"
 
 struct ferry_driver ferry_driver;
 

@@ -6,7 +6,7 @@
 #define FERRY_DEVICE_DRIVER_USE_H
 
 enum ferry_driver_use {
-    FERRY_DRIVER_UNUSED,         /* unless the transport declares otherwise */
+    FERRY_DRIVER_UNUSED,         /* the default */
     FERRY_DRIVER_FOR_GPU_MEMORY, /* possibly, unless FERRY_GPU_DIRECT names a method */
     FERRY_DRIVER_FOR_ALL_MEMORY,
 };

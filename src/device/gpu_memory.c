@@ -1,6 +1,4 @@
 /* Classifying pointers, and cuMemAlloc memory, legacy IPC and pinning. */
-#include "device/gpu.h"
-
 #include <string.h>
 
 #include "device/context.h"
@@ -81,17 +79,14 @@ static int find_allocation(int gpu, CUdeviceptr pointer, struct ferry_allocation
 
 int ferry_gpu_find_allocation(int gpu, const void *pointer, struct ferry_allocation *allocation)
 {
-    int status;
     *allocation = (struct ferry_allocation){.type = FERRY_TYPE_PAGEABLE};
-    FERRY_ON_GPU(gpu, status, find_allocation(gpu, (CUdeviceptr)pointer, allocation));
-    return status;
+    return FERRY_ON_GPU(gpu, find_allocation(gpu, (CUdeviceptr)pointer, allocation));
 }
 
 int ferry_gpu_alloc(int gpu, size_t bytes, void **pointer)
 {
-    int status;
     CUdeviceptr address = 0;
-    FERRY_ON_GPU(gpu, status, FERRY_CU(MemAlloc, &address, bytes));
+    const int status = FERRY_ON_GPU(gpu, FERRY_CU(MemAlloc, &address, bytes));
     *pointer = (void *)address;
     return status;
 }
@@ -103,21 +98,19 @@ void ferry_gpu_free(int gpu, void *pointer)
 
 int ferry_gpu_export_ipc(int gpu, void *base, struct ferry_handle *handle)
 {
-    int status;
     CUipcMemHandle ours = {{0}};
-    FERRY_ON_GPU(gpu, status, FERRY_CU(IpcGetMemHandle, &ours, (CUdeviceptr)base));
+    const int status = FERRY_ON_GPU(gpu, FERRY_CU(IpcGetMemHandle, &ours, (CUdeviceptr)base));
     memcpy(handle, &ours, sizeof(ours));
     return status;
 }
 
 int ferry_gpu_open_ipc(int gpu, const struct ferry_handle *handle, void **pointer)
 {
-    int status;
     CUdeviceptr address = 0;
     CUipcMemHandle theirs;
     memcpy(&theirs, handle, sizeof(theirs));
-    FERRY_ON_GPU(gpu, status,
-                 FERRY_CU(IpcOpenMemHandle, &address, theirs, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS));
+    const int status =
+        FERRY_ON_GPU(gpu, FERRY_CU(IpcOpenMemHandle, &address, theirs, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS));
     *pointer = (void *)address;
     return status;
 }
@@ -141,9 +134,7 @@ static int enable_peer(int owner)
 
 int ferry_gpu_enable_peer(int gpu, int owner)
 {
-    int status;
-    FERRY_ON_GPU(gpu, status, enable_peer(owner));
-    return status;
+    return FERRY_ON_GPU(gpu, enable_peer(owner));
 }
 
 static int pin(void *pages, size_t bytes)
@@ -163,9 +154,7 @@ static int pin(void *pages, size_t bytes)
 
 int ferry_gpu_pin(int gpu, void *pages, size_t bytes)
 {
-    int status;
-    FERRY_ON_GPU(gpu, status, pin(pages, bytes));
-    return status;
+    return FERRY_ON_GPU(gpu, pin(pages, bytes));
 }
 
 void ferry_gpu_unpin(int gpu, void *pages)

@@ -2,7 +2,6 @@
 #include <pthread.h>
 
 #include "device/context.h"
-#include "device/gpu.h"
 
 #define ATTRIBUTE_MULTICAST ((CUdevice_attribute)132)
 
@@ -45,7 +44,6 @@ int ferry_gpu_multicast_granularity(int gpu, struct ferry_multicast_shape shape,
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     const struct properties properties = properties_of(shape);
-    int status;
     pthread_once(&once, find_calls);
     if (!has_calls)
         return ferry_fail(FERRY_ERR_UNSUPPORTED,
@@ -53,8 +51,7 @@ int ferry_gpu_multicast_granularity(int gpu, struct ferry_multicast_shape shape,
     if (!ferry_driver_attribute(gpu, ATTRIBUTE_MULTICAST))
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "GPU %d does not support multicast, which takes an NVSwitch",
                           ferry_gpu_ordinal(gpu));
-    FERRY_ON_GPU(gpu, status, MULTICAST(GetGranularity, bytes, &properties, MINIMUM_GRANULARITY));
-    return status;
+    return FERRY_ON_GPU(gpu, MULTICAST(GetGranularity, bytes, &properties, MINIMUM_GRANULARITY));
 }
 
 static int create(struct ferry_multicast_shape shape, uint64_t *object, struct ferry_segment *segment,
@@ -75,16 +72,13 @@ static int create(struct ferry_multicast_shape shape, uint64_t *object, struct f
 int ferry_gpu_multicast_create(int gpu, struct ferry_multicast_shape shape, uint64_t *object,
                                struct ferry_segment *segment, int *fd)
 {
-    int status;
-    FERRY_ON_GPU(gpu, status, create(shape, object, segment, fd));
-    return status;
+    return FERRY_ON_GPU(gpu, create(shape, object, segment, fd));
 }
 
 int ferry_gpu_multicast_import(int gpu, const struct ferry_segment *segment, int fd, uint64_t *object)
 {
     CUmemGenericAllocationHandle handle = 0;
-    int status;
-    FERRY_ON_GPU(gpu, status, ferry_driver_import(segment, fd, &handle));
+    const int status = FERRY_ON_GPU(gpu, ferry_driver_import(segment, fd, &handle));
     if (status == FERRY_OK)
         *object = handle;
     return status;
@@ -97,9 +91,7 @@ void ferry_gpu_multicast_release(int gpu, uint64_t object)
 
 int ferry_gpu_multicast_add(int gpu, uint64_t object)
 {
-    int status;
-    FERRY_ON_GPU(gpu, status, MULTICAST(AddDevice, object, ferry_gpu_ordinal(gpu)));
-    return status;
+    return FERRY_ON_GPU(gpu, MULTICAST(AddDevice, object, ferry_gpu_ordinal(gpu)));
 }
 
 static int bind_segment(uint64_t object, const struct ferry_binding *binding)
@@ -115,9 +107,7 @@ static int bind_segment(uint64_t object, const struct ferry_binding *binding)
 
 int ferry_gpu_multicast_bind(int gpu, uint64_t object, const struct ferry_binding *binding)
 {
-    int status;
-    FERRY_ON_GPU(gpu, status, bind_segment(object, binding));
-    return status;
+    return FERRY_ON_GPU(gpu, bind_segment(object, binding));
 }
 
 void ferry_gpu_multicast_unbind(int gpu, uint64_t object, const struct ferry_binding *binding)
@@ -142,7 +132,5 @@ static int map(int gpu, uint64_t object, size_t bytes, size_t granularity, void 
 
 int ferry_gpu_multicast_map(int gpu, uint64_t object, size_t bytes, size_t granularity, void **pointer)
 {
-    int status;
-    FERRY_ON_GPU(gpu, status, map(gpu, object, bytes, granularity, pointer));
-    return status;
+    return FERRY_ON_GPU(gpu, map(gpu, object, bytes, granularity, pointer));
 }

@@ -1,6 +1,4 @@
 /* Sharing stream-ordered memory pools between processes. */
-#include "device/gpu.h"
-
 #include <assert.h>
 #include <string.h>
 
@@ -11,9 +9,7 @@ static_assert(sizeof(CUmemPoolPtrExportData) == sizeof(struct ferry_handle),
 
 int ferry_gpu_export_pool(int gpu, void *pool, int *fd)
 {
-    int status;
-    FERRY_ON_GPU(gpu, status, FERRY_CU(MemPoolExportToShareableHandle, fd, pool, FERRY_BY_DESCRIPTOR, 0));
-    return status;
+    return FERRY_ON_GPU(gpu, FERRY_CU(MemPoolExportToShareableHandle, fd, pool, FERRY_BY_DESCRIPTOR, 0));
 }
 
 static int import_pool(int gpu, int fd, void **pool)
@@ -34,9 +30,7 @@ static int import_pool(int gpu, int fd, void **pool)
 
 int ferry_gpu_import_pool(int gpu, int fd, void **pool)
 {
-    int status;
-    FERRY_ON_GPU(gpu, status, import_pool(gpu, fd, pool));
-    return status;
+    return FERRY_ON_GPU(gpu, import_pool(gpu, fd, pool));
 }
 
 void ferry_gpu_destroy_pool(int gpu, void *pool)
@@ -46,20 +40,18 @@ void ferry_gpu_destroy_pool(int gpu, void *pool)
 
 int ferry_gpu_export_pooled(int gpu, void *base, struct ferry_handle *handle)
 {
-    int status;
     CUmemPoolPtrExportData ours = {{0}};
-    FERRY_ON_GPU(gpu, status, FERRY_CU(MemPoolExportPointer, &ours, (CUdeviceptr)base));
+    const int status = FERRY_ON_GPU(gpu, FERRY_CU(MemPoolExportPointer, &ours, (CUdeviceptr)base));
     memcpy(handle, &ours, sizeof(ours));
     return status;
 }
 
 int ferry_gpu_import_pooled(int gpu, void *pool, const struct ferry_handle *handle, void **pointer)
 {
-    int status;
     CUdeviceptr address = 0;
     CUmemPoolPtrExportData theirs;
     memcpy(&theirs, handle, sizeof(theirs));
-    FERRY_ON_GPU(gpu, status, FERRY_CU(MemPoolImportPointer, &address, pool, &theirs));
+    const int status = FERRY_ON_GPU(gpu, FERRY_CU(MemPoolImportPointer, &address, pool, &theirs));
     *pointer = (void *)address;
     return status;
 }

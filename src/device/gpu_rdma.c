@@ -1,6 +1,4 @@
 /* Preparing GPU memory for a NIC. */
-#include "device/gpu.h"
-
 #include "device/context.h"
 
 struct ferry_gpu_rdma ferry_gpu_rdma_abilities(int gpu)
@@ -14,19 +12,15 @@ struct ferry_gpu_rdma ferry_gpu_rdma_abilities(int gpu)
 
 int ferry_gpu_export_dmabuf(int gpu, void *pages, size_t bytes, int *fd)
 {
-    int status;
-    FERRY_ON_GPU(gpu, status,
-                 FERRY_CU(MemGetHandleForAddressRange, fd, (CUdeviceptr)pages, bytes,
-                          CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0));
-    return status;
+    return FERRY_ON_GPU(gpu, FERRY_CU(MemGetHandleForAddressRange, fd, (CUdeviceptr)pages, bytes,
+                                      CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0));
 }
 
 void ferry_gpu_finish_copies_in(int gpu, void *pointer)
 {
     const unsigned yes = 1;
-    int status;
-    FERRY_ON_GPU(gpu, status,
-                 FERRY_CU(PointerSetAttribute, &yes, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, (CUdeviceptr)pointer));
+    const int status = FERRY_ON_GPU(
+        gpu, FERRY_CU(PointerSetAttribute, &yes, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, (CUdeviceptr)pointer));
     if (status != FERRY_OK)
         ferry_log(FERRY_LOG_INFO, "while preparing memory for a NIC: %s", ferry_last_error());
 }

@@ -1,7 +1,5 @@
 /* Creating, exporting and mapping VMM memory. */
 #include "base/rounding.h"
-#include "device/gpu.h"
-
 #include "device/context.h"
 
 /* The headers of CUDA 12.0 lack it. */
@@ -69,9 +67,7 @@ static int create_vmm(int gpu, size_t *bytes, void **pointer)
 
 int ferry_gpu_create_vmm(int gpu, size_t *bytes, void **pointer)
 {
-    int status;
-    FERRY_ON_GPU(gpu, status, create_vmm(gpu, bytes, pointer));
-    return status;
+    return FERRY_ON_GPU(gpu, create_vmm(gpu, bytes, pointer));
 }
 
 static int export_handle(CUmemGenericAllocationHandle handle, struct ferry_segment *segment, int *fd)
@@ -105,10 +101,8 @@ static int export_segment(void *base, struct ferry_segment *segment, int *fd)
 
 int ferry_gpu_export_segment(int gpu, void *base, struct ferry_segment *segment, int *fd)
 {
-    int status;
     *fd = -1;
-    FERRY_ON_GPU(gpu, status, export_segment(base, segment, fd));
-    return status;
+    return FERRY_ON_GPU(gpu, export_segment(base, segment, fd));
 }
 
 int ferry_driver_import(const struct ferry_segment *segment, int fd, CUmemGenericAllocationHandle *handle)
@@ -138,9 +132,7 @@ int ferry_gpu_try_segment(int gpu, const struct ferry_segment *segment)
 
 int ferry_gpu_map_segment(int gpu, void *at, const struct ferry_segment *segment, int fd)
 {
-    int status;
-    FERRY_ON_GPU(gpu, status, import_segment(gpu, (CUdeviceptr)at, segment, fd));
-    return status;
+    return FERRY_ON_GPU(gpu, import_segment(gpu, (CUdeviceptr)at, segment, fd));
 }
 
 void ferry_gpu_unmap_segment(int gpu, void *at, size_t bytes)
@@ -150,9 +142,8 @@ void ferry_gpu_unmap_segment(int gpu, void *at, size_t bytes)
 
 int ferry_gpu_reserve(int gpu, size_t bytes, void **pointer)
 {
-    int status;
     CUdeviceptr address = 0;
-    FERRY_ON_GPU(gpu, status, FERRY_CU(MemAddressReserve, &address, bytes, 0, 0, 0));
+    const int status = FERRY_ON_GPU(gpu, FERRY_CU(MemAddressReserve, &address, bytes, 0, 0, 0));
     *pointer = (void *)address;
     return status;
 }

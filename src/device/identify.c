@@ -129,7 +129,7 @@ static int export_allocation(const struct ferry_allocation *allocation, int gpu,
     return FERRY_OK;
 }
 
-/* ---- Either ---- */
+/* ---- Any memory ---- */
 
 static int identify_foreign(int gpu, struct ferry_memory *memory, struct ferry_mem_handle *handle)
 {

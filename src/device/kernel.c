@@ -60,7 +60,7 @@ int ferry_kernel_load(int gpu, const unsigned char *fatbin, const char *name,
                                         NULL, loaded};
     *kernel = find(gpu, fatbin, name);
     if (!*kernel)
-        FERRY_ON_GPU(gpu, status, load(wanted, kernel));
+        status = FERRY_ON_GPU(gpu, load(wanted, kernel));
     pthread_mutex_unlock(&loading);
     return status;
 }
@@ -74,24 +74,22 @@ static int launch(const struct ferry_kernel *kernel, unsigned blocks, unsigned t
 int ferry_kernel_launch(const struct ferry_kernel *kernel, unsigned blocks, unsigned threads,
                         struct CUstream_st *stream, void *parameter)
 {
-    int status;
     /* The context is nearly always current, and a guard takes four more driver calls. */
     if (ferry_context_is_current(kernel->gpu))
         return ferry_context_explain(kernel->gpu, stream, launch(kernel, blocks, threads, stream, parameter));
-    FERRY_ON_STREAM(kernel->gpu, stream, status, launch(kernel, blocks, threads, stream, parameter));
-    return status;
+    return FERRY_ON_STREAM(kernel->gpu, stream, launch(kernel, blocks, threads, stream, parameter));
 }
 
 int ferry_gpu_find_residence(int gpu, const void *pointer, enum ferry_residence *residence)
 {
-    int status;
     unsigned type = 0;
     unsigned is_managed = 0;
     CUdeviceptr seen_at = 0;
     CUpointer_attribute wanted[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
                                     CU_POINTER_ATTRIBUTE_DEVICE_POINTER};
     void *answers[] = {&type, &is_managed, &seen_at};
-    FERRY_ON_GPU(gpu, status, FERRY_CU(PointerGetAttributes, 3, wanted, answers, (CUdeviceptr)pointer));
+    const int status =
+        FERRY_ON_GPU(gpu, FERRY_CU(PointerGetAttributes, 3, wanted, answers, (CUdeviceptr)pointer));
     if (is_managed || (type == CU_MEMORYTYPE_HOST && seen_at == (CUdeviceptr)pointer))
         *residence = FERRY_RESIDES_FOR_BOTH;
     else

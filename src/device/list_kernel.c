@@ -2,27 +2,24 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "base/status.h"
 #include "device/context.h"
-#include "device/gpu.h"
 
 /* Most blocks have nothing to do where one entry is far longer than the rest, so their number is bounded. */
 enum { MOST_BLOCKS = 16384 };
 
 extern const unsigned char ferry_copy_list_fatbin[];
 
+enum form { SOLO, SHORT, LONG, SPREADING, DESC_BUFFER, FORMS };
+
 /* One for each context, and never unloaded: that would wait for the application's kernels. */
 struct ferry_list_kernel {
     int gpu;
-    CUfunction for_short, for_long, for_desc_buffer, for_solo;
-    CUfunction for_spreading; /* NULL if the code that this GPU runs has no multimem instructions */
+    CUfunction forms[FORMS]; /* SPREADING is NULL if the code that this GPU runs has no multimem */
     struct ferry_list_kernel *next;
 };
 
 static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 static struct ferry_list_kernel *loaded;
-
-enum form { SOLO, SHORT, LONG, SPREADING, DESC_BUFFER, FORMS };
 
 /* Each form, so that none is launched for the first time beside a kernel that waits for it. */
 static int test_forms(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
@@ -30,7 +27,7 @@ static int test_forms(const struct ferry_list_kernel *kernel, struct ferry_strea
 {
     int status = FERRY_OK;
     for (unsigned form = 0; form < FORMS && status == FERRY_OK; form++) {
-        if (form == SPREADING && !kernel->for_spreading)
+        if (!kernel->forms[form])
             continue;
         const unsigned count = form <= SHORT ? FERRY_SHORT_LIST : FERRY_SHORT_LIST + 1;
         struct ferry_list_entry *targets = scratch + FERRY_LONG_LIST;
@@ -53,10 +50,13 @@ static int test_forms(const struct ferry_list_kernel *kernel, struct ferry_strea
     return status;
 }
 
-static int find_optional(CUmodule module, const char *name, CUfunction *function)
+static int find_form(CUmodule module, unsigned form, CUfunction *function)
 {
-    const CUresult result = ferry_driver.ModuleGetFunction(function, module, name);
-    if (result != CUDA_ERROR_NOT_FOUND)
+    static const char *const names[FORMS] = {"ferry_copy_solo", "ferry_copy_short_list",
+                                             "ferry_copy_long_list", "ferry_copy_spreading_list",
+                                             "ferry_copy_desc_buffer"};
+    const CUresult result = ferry_driver.ModuleGetFunction(function, module, names[form]);
+    if (result != CUDA_ERROR_NOT_FOUND || form != SPREADING)
         return ferry_driver_check(result, "cuModuleGetFunction");
     *function = NULL;
     return FERRY_OK;
@@ -70,16 +70,8 @@ static int load(int gpu, struct ferry_stream *stream, struct ferry_list_entry *s
         return ferry_fail_memory("the list kernel");
     *made = (struct ferry_list_kernel){.gpu = gpu, .next = loaded};
     int status = FERRY_CU(ModuleLoadData, &module, ferry_copy_list_fatbin);
-    if (status == FERRY_OK)
-        status = FERRY_CU(ModuleGetFunction, &made->for_short, module, "ferry_copy_short_list");
-    if (status == FERRY_OK)
-        status = FERRY_CU(ModuleGetFunction, &made->for_long, module, "ferry_copy_long_list");
-    if (status == FERRY_OK)
-        status = FERRY_CU(ModuleGetFunction, &made->for_desc_buffer, module, "ferry_copy_desc_buffer");
-    if (status == FERRY_OK)
-        status = FERRY_CU(ModuleGetFunction, &made->for_solo, module, "ferry_copy_solo");
-    if (status == FERRY_OK)
-        status = find_optional(module, "ferry_copy_spreading_list", &made->for_spreading);
+    for (unsigned form = 0; form < FORMS && status == FERRY_OK; form++)
+        status = find_form(module, form, &made->forms[form]);
     if (status == FERRY_OK)
         status = test_forms(made, stream, scratch, deadline);
     if (status == FERRY_OK)
@@ -98,7 +90,7 @@ int ferry_list_kernel_load(int gpu, struct ferry_stream *stream, struct ferry_li
         found = found->next;
     int status = FERRY_OK;
     if (!found)
-        FERRY_ON_GPU(gpu, status, load(gpu, stream, scratch, deadline));
+        status = FERRY_ON_GPU(gpu, load(gpu, stream, scratch, deadline));
     if (status == FERRY_OK)
         *kernel = found ? found : loaded;
     pthread_mutex_unlock(&loading);
@@ -107,7 +99,7 @@ int ferry_list_kernel_load(int gpu, struct ferry_stream *stream, struct ferry_li
 
 bool ferry_list_kernel_spreads(const struct ferry_list_kernel *kernel)
 {
-    return kernel->for_spreading != NULL;
+    return kernel->forms[SPREADING] != NULL;
 }
 
 int ferry_list_kernel_launch(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
@@ -118,21 +110,19 @@ int ferry_list_kernel_launch(const struct ferry_list_kernel *kernel, struct ferr
     const unsigned slices = wanted < most ? (unsigned)wanted : most;
     void *arguments[] = {list->desc_buffer ? (void *)&list->desc_buffer : list->entries, &list->count};
     if (list->desc_buffer)
-        return FERRY_CU(LaunchKernel, kernel->for_desc_buffer,
+        return FERRY_CU(LaunchKernel, kernel->forms[DESC_BUFFER],
                         (list->count - 1) / FERRY_DESC_BUFFER_ENTRIES_OF_BLOCK + 1, 1, 1,
                         FERRY_DESC_BUFFER_THREADS, 1, 1, 0, (CUstream)stream, arguments, NULL);
     if (list->is_solo)
-        return FERRY_CU(LaunchKernel, kernel->for_solo, 1, 1, 1, FERRY_LIST_THREADS, 1, 1, 0,
+        return FERRY_CU(LaunchKernel, kernel->forms[SOLO], 1, 1, 1, FERRY_LIST_THREADS, 1, 1, 0,
                         (CUstream)stream, arguments, NULL);
-    CUfunction plain = list->count <= FERRY_SHORT_LIST ? kernel->for_short : kernel->for_long;
-    return FERRY_CU(LaunchKernel, list->spreads ? kernel->for_spreading : plain, list->count, slices, 1,
-                    FERRY_LIST_THREADS, 1, 1, 0, (CUstream)stream, arguments, NULL);
+    const enum form form = list->spreads ? SPREADING : list->count <= FERRY_SHORT_LIST ? SHORT : LONG;
+    return FERRY_CU(LaunchKernel, kernel->forms[form], list->count, slices, 1, FERRY_LIST_THREADS, 1, 1, 0,
+                    (CUstream)stream, arguments, NULL);
 }
 
 int ferry_list_kernel_launch_guarded(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
                                      struct ferry_copy_list *list)
 {
-    int status;
-    FERRY_ON_GPU(kernel->gpu, status, ferry_list_kernel_launch(kernel, stream, list));
-    return status;
+    return FERRY_ON_GPU(kernel->gpu, ferry_list_kernel_launch(kernel, stream, list));
 }

@@ -1,11 +1,8 @@
 /* Ferry's own streams: copies, stores and waits with a deadline. */
-#include "device/gpu.h"
-
 #include <string.h>
 
 #include "base/clock.h"
 #include "base/shortage.h"
-#include "base/status.h"
 #include "device/context.h"
 
 int ferry_stream_create(int gpu, struct ferry_stream **stream)
@@ -99,40 +96,34 @@ int ferry_stream_wait(int gpu, struct ferry_stream *stream, uint64_t deadline)
     int status;
     unsigned tries = 0;
     do
-        FERRY_ON_STREAM(gpu, (CUstream)stream, status, await((CUstream)stream, NULL, deadline));
+        status = FERRY_ON_STREAM(gpu, (CUstream)stream, await((CUstream)stream, NULL, deadline));
     while (ferry_should_retry(status, &tries));
     return status;
 }
 
 /* It waits for an event, since the copy thread may keep the stream from ever running empty. */
-static int fill_and_await(CUstream stream, CUevent event, void *to, const void *from, size_t bytes,
-                          uint64_t deadline)
+static int fill(CUstream stream, void *to, const void *from, size_t bytes, uint64_t deadline)
 {
     struct ferry_error error = {FERRY_OK, ""};
-    int status = from ? ferry_stream_copy((struct ferry_stream *)stream, to, from, bytes)
-                      : FERRY_CU(MemsetD8Async, (CUdeviceptr)to, 0, bytes, stream);
+    CUevent event = NULL;
+    int status = FERRY_CU(EventCreate, &event, CU_EVENT_DISABLE_TIMING);
     if (status != FERRY_OK)
         return status;
-    status = FERRY_CU(EventRecord, event, stream);
+    status = from ? ferry_stream_copy((struct ferry_stream *)stream, to, from, bytes)
+                  : FERRY_CU(MemsetD8Async, (CUdeviceptr)to, 0, bytes, stream);
+    const bool is_queued = status == FERRY_OK;
+    if (is_queued)
+        status = FERRY_CU(EventRecord, event, stream);
     ferry_error_keep(&error, status == FERRY_OK ? await(stream, event, deadline) : status);
     /* The caller will free the memory, which the copy may not have reached yet. */
-    if (error.status != FERRY_OK)
+    if (is_queued && error.status != FERRY_OK)
         await(stream, NULL, deadline);
+    ferry_driver.EventDestroy(event);
     return ferry_error_raise(&error);
 }
 
 int ferry_stream_fill(int gpu, struct ferry_stream *stream, void *to, const void *from, size_t bytes,
                       uint64_t deadline)
 {
-    struct ferry_context_guard guard = ferry_context_enter(gpu);
-    int status = guard.status;
-    CUevent event = NULL;
-    if (status == FERRY_OK)
-        status = FERRY_CU(EventCreate, &event, CU_EVENT_DISABLE_TIMING);
-    if (status == FERRY_OK) {
-        status = fill_and_await((CUstream)stream, event, to, from, bytes, deadline);
-        ferry_driver.EventDestroy(event);
-    }
-    ferry_context_leave(guard);
-    return status;
+    return FERRY_ON_GPU(gpu, fill((CUstream)stream, to, from, bytes, deadline));
 }

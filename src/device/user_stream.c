@@ -19,21 +19,11 @@ static int identify(CUstream stream, struct ferry_stream_identity *identity)
 
 int ferry_stream_identify(int gpu, struct CUstream_st *stream, struct ferry_stream_identity *identity)
 {
-    int status;
     CUcontext current = NULL;
     /* Only the default streams depend on which context it is. */
     if (stream > CU_STREAM_PER_THREAD && ferry_driver.CtxGetCurrent(&current) == CUDA_SUCCESS && current)
         return identify(stream, identity);
-    FERRY_ON_STREAM(gpu, stream, status, identify(stream, identity));
-    return status;
-}
-
-int ferry_stream_is_capturing(int gpu, struct CUstream_st *stream, bool *is_capturing)
-{
-    struct ferry_stream_identity identity = {0, 0};
-    const int status = ferry_stream_identify(gpu, stream, &identity);
-    *is_capturing = identity.capture != 0;
-    return status;
+    return FERRY_ON_STREAM(gpu, stream, identify(stream, identity));
 }
 
 static int record(CUstream leader, CUevent *event)
@@ -55,25 +45,19 @@ static int follow(CUstream stream, CUstream leader)
 
 int ferry_stream_follow(int gpu, struct CUstream_st *stream, struct CUstream_st *leader)
 {
-    int status;
     /* A default stream decides the context. Otherwise it is the leader that has to be in the event's. */
     CUstream decisive = stream <= CU_STREAM_PER_THREAD ? stream : leader;
-    FERRY_ON_STREAM(gpu, decisive, status, follow(stream, leader));
-    return status;
+    return FERRY_ON_STREAM(gpu, decisive, follow(stream, leader));
 }
 
 int ferry_stream_record(int gpu, struct CUstream_st *leader, struct CUevent_st **event)
 {
-    int status;
-    FERRY_ON_STREAM(gpu, leader, status, record(leader, event));
-    return status;
+    return FERRY_ON_STREAM(gpu, leader, record(leader, event));
 }
 
 int ferry_stream_await_event(int gpu, struct CUstream_st *stream, struct CUevent_st *event)
 {
-    int status;
-    FERRY_ON_STREAM(gpu, stream, status, FERRY_CU(StreamWaitEvent, stream, event, 0));
-    return status;
+    return FERRY_ON_STREAM(gpu, stream, FERRY_CU(StreamWaitEvent, stream, event, 0));
 }
 
 void ferry_gpu_destroy_event(int gpu, struct CUevent_st *event)
@@ -83,9 +67,7 @@ void ferry_gpu_destroy_event(int gpu, struct CUevent_st *event)
 
 int ferry_capture_await_event(int gpu, struct CUstream_st *stream, struct CUevent_st *event)
 {
-    int status;
-    FERRY_ON_STREAM(gpu, stream, status, FERRY_CU(StreamWaitEvent, stream, event, CU_EVENT_WAIT_EXTERNAL));
-    return status;
+    return FERRY_ON_STREAM(gpu, stream, FERRY_CU(StreamWaitEvent, stream, event, CU_EVENT_WAIT_EXTERNAL));
 }
 
 static int move_record_node(CUstream stream, CUevent event, struct ferry_record_node *captured)
@@ -112,27 +94,21 @@ static int move_record_node(CUstream stream, CUevent event, struct ferry_record_
 int ferry_capture_record(int gpu, struct CUstream_st *stream, struct CUevent_st *event,
                          struct ferry_record_node *captured)
 {
-    int status;
-    FERRY_ON_STREAM(gpu, stream, status, move_record_node(stream, event, captured));
-    return status;
+    return FERRY_ON_STREAM(gpu, stream, move_record_node(stream, event, captured));
 }
 
 int ferry_stream_await_count(int gpu, struct CUstream_st *stream, const uint64_t *count, uint64_t goal)
 {
-    int status;
     CUstreamBatchMemOpParams wait;
     memset(&wait, 0, sizeof(wait));
     wait.waitValue.operation = CU_STREAM_MEM_OP_WAIT_VALUE_64;
     wait.waitValue.address = (CUdeviceptr)count;
     wait.waitValue.value64 = goal;
     wait.waitValue.flags = CU_STREAM_WAIT_VALUE_GEQ;
-    FERRY_ON_STREAM(gpu, stream, status, FERRY_CU(StreamBatchMemOp, stream, 1, &wait, 0));
-    return status;
+    return FERRY_ON_STREAM(gpu, stream, FERRY_CU(StreamBatchMemOp, stream, 1, &wait, 0));
 }
 
 int ferry_gpu_wait(int gpu)
 {
-    int status;
-    FERRY_ON_GPU(gpu, status, ferry_driver_check(ferry_driver.CtxSynchronize(), "cuCtxSynchronize"));
-    return status;
+    return FERRY_ON_GPU(gpu, ferry_driver_check(ferry_driver.CtxSynchronize(), "cuCtxSynchronize"));
 }

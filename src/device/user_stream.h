@@ -9,8 +9,6 @@ struct CUevent_st;
 struct CUgraphNode_st;
 struct CUstream_st;
 
-int ferry_stream_is_capturing(int gpu, struct CUstream_st *stream, bool *is_capturing);
-
 /* Ids that are never reused, unlike a stream's handle. */
 struct ferry_stream_identity {
     uint64_t capture; /* or 0 */

@@ -52,35 +52,35 @@ static int transfer(bool receives, void *data, size_t count, ncclDataType_t data
     return status;
 }
 
+/* For the calls whose other parameters have these names. */
+#define COLLECTIVE(kind, op, root) \
+    GROUPED_RESULT_OF(collective(kind, sendbuff, recvbuff, count, datatype, op, root, comm, stream))
+
 ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream)
 {
-    return GROUPED_RESULT_OF(
-        collective(FERRY_ALLREDUCE, sendbuff, recvbuff, count, datatype, op, 0, comm, stream));
+    return COLLECTIVE(FERRY_ALLREDUCE, op, 0);
 }
 NCCL_TWIN(ncclAllReduce);
 
 ncclResult_t ncclReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                         ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream)
 {
-    return GROUPED_RESULT_OF(
-        collective(FERRY_REDUCE, sendbuff, recvbuff, count, datatype, op, root, comm, stream));
+    return COLLECTIVE(FERRY_REDUCE, op, root);
 }
 NCCL_TWIN(ncclReduce);
 
 ncclResult_t ncclReduceScatter(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                                ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream)
 {
-    return GROUPED_RESULT_OF(
-        collective(FERRY_REDUCE_SCATTER, sendbuff, recvbuff, count, datatype, op, 0, comm, stream));
+    return COLLECTIVE(FERRY_REDUCE_SCATTER, op, 0);
 }
 NCCL_TWIN(ncclReduceScatter);
 
 ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                            int root, ncclComm_t comm, cudaStream_t stream)
 {
-    return GROUPED_RESULT_OF(
-        collective(FERRY_BROADCAST, sendbuff, recvbuff, count, datatype, ncclSum, root, comm, stream));
+    return COLLECTIVE(FERRY_BROADCAST, ncclSum, root);
 }
 NCCL_TWIN(ncclBroadcast);
 
@@ -95,32 +95,28 @@ NCCL_TWIN(ncclBcast);
 ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                            ncclComm_t comm, cudaStream_t stream)
 {
-    return GROUPED_RESULT_OF(
-        collective(FERRY_ALLGATHER, sendbuff, recvbuff, count, datatype, ncclSum, 0, comm, stream));
+    return COLLECTIVE(FERRY_ALLGATHER, ncclSum, 0);
 }
 NCCL_TWIN(ncclAllGather);
 
 ncclResult_t ncclAlltoAll(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                           ncclComm_t comm, cudaStream_t stream)
 {
-    return GROUPED_RESULT_OF(
-        collective(FERRY_ALLTOALL, sendbuff, recvbuff, count, datatype, ncclSum, 0, comm, stream));
+    return COLLECTIVE(FERRY_ALLTOALL, ncclSum, 0);
 }
 NCCL_TWIN(ncclAlltoAll);
 
 ncclResult_t ncclGather(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, int root,
                         ncclComm_t comm, cudaStream_t stream)
 {
-    return GROUPED_RESULT_OF(
-        collective(FERRY_GATHER, sendbuff, recvbuff, count, datatype, ncclSum, root, comm, stream));
+    return COLLECTIVE(FERRY_GATHER, ncclSum, root);
 }
 NCCL_TWIN(ncclGather);
 
 ncclResult_t ncclScatter(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                          int root, ncclComm_t comm, cudaStream_t stream)
 {
-    return GROUPED_RESULT_OF(
-        collective(FERRY_SCATTER, sendbuff, recvbuff, count, datatype, ncclSum, root, comm, stream));
+    return COLLECTIVE(FERRY_SCATTER, ncclSum, root);
 }
 NCCL_TWIN(ncclScatter);
 

@@ -163,8 +163,7 @@ struct ferry_exchange_args {
 };
 
 /* These run the kernels' algorithms on the calling thread. After false, the report has the failure. */
-bool ferry_one_shot_on_cpu(const struct ferry_coll_args *args);
-bool ferry_rounds_on_cpu(const struct ferry_coll_args *args);
+bool ferry_collective_on_cpu(const struct ferry_coll_args *args, bool is_one_shot);
 bool ferry_exchange_on_cpu(const struct ferry_exchange_args *args);
 
 #endif

@@ -6,24 +6,14 @@
 
 static const ferry_crew alone = {0, 1};
 
-bool ferry_one_shot_on_cpu(const struct ferry_coll_args *args)
+bool ferry_collective_on_cpu(const struct ferry_coll_args *args, bool is_one_shot)
 {
     struct block_shared shared;
     struct block self = block_of(args, &shared, alone, 0, ANY_CALL);
     const ferry_float_mode mode = ferry_float_mode_reset();
-    const bool is_done = run_one_shot(&self);
+    const bool ok = is_one_shot ? run_one_shot(&self) : run_rounds(&self);
     ferry_float_mode_restore(mode);
-    return is_done;
-}
-
-bool ferry_rounds_on_cpu(const struct ferry_coll_args *args)
-{
-    struct block_shared shared;
-    struct block self = block_of(args, &shared, alone, 0, ANY_CALL);
-    const ferry_float_mode mode = ferry_float_mode_reset();
-    const bool is_done = run_rounds(&self);
-    ferry_float_mode_restore(mode);
-    return is_done;
+    return ok;
 }
 
 bool ferry_exchange_on_cpu(const struct ferry_exchange_args *args)
