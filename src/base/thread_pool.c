@@ -20,8 +20,7 @@ static struct pool {
     struct ferry_pool_task *tasks;
     int epoll_fd, stop_fd;
     unsigned users, threads, free_threads;
-    bool is_closing, has_warned, has_exited;
-    pthread_t exited; /* still to be joined, if `has_exited` */
+    bool is_closing, has_warned;
     uint64_t next_tick;
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
 
@@ -42,13 +41,6 @@ static int keep_a_thread_free(void)
     pool.free_threads = status == FERRY_OK;
     pool.threads += pool.free_threads;
     return status;
-}
-
-static void join_exited(void)
-{
-    if (pool.has_exited)
-        pthread_join(pool.exited, NULL);
-    pool.has_exited = false;
 }
 
 /* One thread gets the next event, and the descriptor is then ignored until it is armed again. */
@@ -107,6 +99,7 @@ static void tick(void)
 
 static void *run(void *unused)
 {
+    pthread_detach(pthread_self());
     pthread_mutex_lock(&pool.lock);
     while (!pool.is_closing && pool.free_threads <= MOST_FREE) {
         struct epoll_event event;
@@ -114,7 +107,6 @@ static void *run(void *unused)
         pthread_mutex_unlock(&pool.lock);
         const bool has_event = epoll_wait(pool.epoll_fd, &event, 1, timeout_ms) == 1;
         pthread_mutex_lock(&pool.lock);
-        join_exited();
         struct ferry_pool_task *task = has_event ? *link_to(event.data.ptr) : NULL;
         if (task)
             task->is_readable = true;
@@ -123,9 +115,6 @@ static void *run(void *unused)
         if (ferry_expired(pool.next_tick))
             tick();
     }
-    join_exited();
-    pool.exited = pthread_self();
-    pool.has_exited = true;
     pool.threads--;
     pool.free_threads--;
     pthread_cond_broadcast(&pool.changed);
@@ -151,7 +140,6 @@ static void release_pool(void)
     eventfd_write(pool.stop_fd, 1);
     while (pool.threads > 0)
         pthread_cond_wait(&pool.changed, &pool.lock);
-    join_exited();
     ferry_close(&pool.epoll_fd);
     ferry_close(&pool.stop_fd);
     pool.is_closing = false;
