@@ -1,4 +1,4 @@
-"""The library beside its recorded interface, and that the comparison would notice a break."""
+"""Compares the library with its recorded ABI, and checks that the comparison would notice a break."""
 
 import functools
 import shutil

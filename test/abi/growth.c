@@ -1,4 +1,7 @@
-/* A member that is added to a struct must not fall into padding, which older programs leave unset. */
+/*
+ * The structs that may grow end without padding. A new member would fall into it, and older programs leave it
+ * unset.
+ */
 #include <ferry/collective.h>
 
 #include "test/support/check.h"

@@ -1,4 +1,4 @@
-"""What programs that were built earlier rely on, beside its record.
+"""Extracts the library's ABI, on which programs built earlier rely, and compares it with the record.
 
 After an addition to the API, bring the record up to date with: python3 test/abi/interface.py BUILD_FOLDER
 """

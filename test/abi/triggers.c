@@ -1,6 +1,6 @@
 /*
- * The trigger format is compiled into users' kernels, so these words may never change within a version. They
- * are worked out from the table in detail/trigger.h.
+ * Pins the binary format of triggers. It is compiled into users' kernels, so these words may never change
+ * within a version. They are worked out from the table in detail/trigger.h.
  */
 #include <string.h>
 
@@ -12,7 +12,7 @@ enum { CHANNEL = 0x1234567 };
 
 static const ferry_ref to = {0x89abcde}, from = {0x7654321};
 
-/* The word 0 of opcode 0 with those two, and one slot. */
+/* Word 0 of a one-slot trigger with opcode 0, CHANNEL and `to`. */
 #define HEADER 0x44d5e6f091a2b380U
 
 static void check_slot(struct ferry_slot slot, uint64_t header, uint64_t first, uint64_t second,

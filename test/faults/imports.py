@@ -2,7 +2,7 @@
 """Redirects the library's imports to the fault injection wrappers, and checks that none is missed.
 
 imports.py redirect LIBRARY WRAPPERS COPY  copies it, with each import of NAME pointed at faulty_NAME
-imports.py check COPY                      a test that what it still imports cannot fail for lack of a resource
+imports.py check COPY                      tests that its other imports cannot fail for lack of a resource
 """
 
 import re

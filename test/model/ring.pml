@@ -1,12 +1,13 @@
 /*
- * The FIFO: the producers of include/ferry/detail/fifo.h and the consumer of src/proxy/ring.h.
+ * A Spin model of the FIFO, with the producers of include/ferry/detail/fifo.h and the consumer of
+ * src/proxy/ring.h.
  *
  * Spin checks that each trigger is consumed once, whole and in order, that no unconsumed slot is overwritten,
- * and that everybody ends. Memory here is sequentially consistent, except that the stores of one claim land
- * in any order; the fences are not modelled. A warp's claim is like one trigger of several slots.
+ * and that every process ends. Memory here is sequentially consistent, except that the stores of one claim
+ * arrive in any order; the fences are not modelled. A warp's claim is like one trigger of several slots.
  *
- * -DDEADLINES lets a wait time out at any moment, and the consumer stop for good. Without it nobody may need
- * a timeout to get on. Each -DBUG_* plants a fault that the checks must find; ./run tries them all.
+ * -DDEADLINES lets a wait time out at any moment, and the consumer stop for good. Without it, no process may
+ * need a timeout to make progress. Each -DBUG_* injects a bug that the checks must find; ./run tries them all.
  */
 #define PRODUCERS 2
 #define TRIGGERS(producer) (2 - (producer))
@@ -92,7 +93,7 @@ inline await_room(goal)
     :: failed && !REACHED(published, goal) -> goto give_up
     :: atomic { !REACHED(published, goal) && published != seen -> seen = published } /* slow, but moving */
     :: !REACHED(published, goal) && published == seen ->
-#ifndef BUG_TIMEOUT_SPARES_RING
+#ifndef BUG_TIMEOUT_KEEPS_RING
        failed = true;
 #endif
        goto give_up
@@ -175,7 +176,7 @@ proctype consumer()
        assert(consumed[0] == posted[0] && consumed[1] == posted[1]);
        assert(failed || posted[0] + posted[1] == TRIGGERS(0) + TRIGGERS(1));
        break
-    :: finished == PRODUCERS && failed -> break /* a gap may stay, but everybody can see why */
+    :: finished == PRODUCERS && failed -> break /* a gap may stay, but every producer can see why */
     od
 }
 

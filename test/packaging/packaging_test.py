@@ -1,4 +1,4 @@
-"""Ferry as a stranger gets it: from a tarball or a git URL, into a project of their own."""
+"""Installs Ferry as a user would, from a tarball or a git URL, and builds a project against it."""
 
 import functools
 import shutil
@@ -37,12 +37,12 @@ def repository():
 
 @functools.cache
 def installed():
-    """The prefix of a tarball that was installed, and has gone since with its build."""
+    """The prefix of a tarball that was installed, after which its sources and build were deleted."""
     options = (*QUICK, "-Dtests=false", *(f"-D{name}=disabled" for name in FEATURES))
-    maker, unpacked, prefix = WORK / "maker", WORK / "unpacked", WORK / "prefix"
-    run("meson", "setup", maker, repository(), *options)
-    run("meson", "dist", "-C", maker, "--no-tests", "--formats", "gztar")
-    shutil.unpack_archive(next(maker.glob("meson-dist/ferry-*.tar.gz")), unpacked)
+    dist, unpacked, prefix = WORK / "dist", WORK / "unpacked", WORK / "prefix"
+    run("meson", "setup", dist, repository(), *options)
+    run("meson", "dist", "-C", dist, "--no-tests", "--formats", "gztar")
+    shutil.unpack_archive(next(dist.glob("meson-dist/ferry-*.tar.gz")), unpacked)
     run("meson", "setup", unpacked / "build", next(unpacked.glob("ferry-*")), f"--prefix={prefix}", *options)
     run("meson", "install", "-C", unpacked / "build")
     shutil.rmtree(unpacked)
@@ -57,7 +57,7 @@ def project(name):
     return folder
 
 
-def play(program, **variables):
+def run_example(program, **variables):
     assert run(*mpirun(2), program, **variables).stdout.count("right") == 2
 
 
@@ -71,7 +71,7 @@ def test_pkg_config_finds_it_and_needs_no_other_package():
             word for flag in flags for word in ((*before, flag, *after) if flag == "-lferry" else (flag,))
         ]
         run("cc", folder / EXAMPLE[0], *flags, "-o", folder / "program")
-        play(folder / "program", **({} if before else {"LD_LIBRARY_PATH": str(files.parent)}))
+        run_example(folder / "program", **({} if before else {"LD_LIBRARY_PATH": str(files.parent)}))
 
 
 def test_cmake_finds_it_even_when_it_has_moved():
@@ -81,8 +81,8 @@ def test_cmake_finds_it_even_when_it_has_moved():
     run(*configure, "-DWANTED=0.1")
     commands = run("cmake", "--build", folder / "build", "--verbose").stdout
     assert str(moved / "include") in commands and str(installed()) not in commands
-    play(folder / "build/ping_pong")
-    play(folder / "build/ping_pong_static")
+    run_example(folder / "build/ping_pong")
+    run_example(folder / "build/ping_pong_static")
     assert "99" in run(*configure, "-DWANTED=99", status=1).stderr
 
 
@@ -105,7 +105,7 @@ def test_a_git_url_serves_as_a_meson_subproject():
     options = (f"-Dferry:{name}=disabled" for name in (*FEATURES, "ucx"))
     run("meson", "setup", folder / "build", folder, "--force-fallback-for=ferry", *QUICK, *options)
     run("meson", "compile", "-C", folder / "build")
-    play(folder / "build/ping_pong")
+    run_example(folder / "build/ping_pong")
     assert not list(folder.glob("build/**/ferry-bench"))
 
 

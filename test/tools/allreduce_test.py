@@ -1,4 +1,4 @@
-"""ferry-bench allreduce and decode, and their comparisons. No figure is judged here."""
+"""Tests ferry-bench allreduce and decode, and their comparisons. Performance is not checked here."""
 
 import importlib.util
 import math

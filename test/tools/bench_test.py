@@ -1,4 +1,4 @@
-"""ferry-bench as scripts use it: its flags, its exit status and its reports. No figure is judged here."""
+"""Tests ferry-bench as scripts use it: its flags, exit status and reports. Performance is not checked."""
 
 import json
 import os
@@ -175,7 +175,7 @@ def check_regions(*flags, ranks, memory):
         assert record["metrics"]["share_us"] > 0 < record["metrics"]["release_us"]
 
 
-def test_regions_are_stamped_round_a_ring():
+def test_regions_are_verified_round_a_ring():
     for ranks in (1, 2, 3):
         check_regions(*CPU, ranks=ranks, memory="pageable")
     check_regions(*CPU, "--memory", "ferry", ranks=2, memory="ferry")
@@ -203,7 +203,7 @@ def test_put_moves_and_verifies_each_op():
                 assert metrics["transport_ops"] >= metrics["ops"]
 
 
-def cells(pattern, ranks):
+def rank_pairs(pattern, ranks):
     senders = [None] if pattern == "all-to-one" else range(ranks)
     receivers = [None] if pattern in ("one-to-all", "multicast") else range(ranks)
     return [(sender, receiver) for sender in senders for receiver in receivers]
@@ -212,7 +212,10 @@ def cells(pattern, ranks):
 def check_bandwidth(records, ranks, patterns, sizes):
     configs = [record["test_config"] for record in records]
     assert [(c["pattern"], c["bytes"], c["from_rank"], c["to_rank"]) for c in configs] == [
-        (pattern, size, *cell) for pattern in patterns for size in sizes for cell in cells(pattern, ranks)
+        (pattern, size, *pair)
+        for pattern in patterns
+        for size in sizes
+        for pair in rank_pairs(pattern, ranks)
     ]
     for record, config in zip(records, configs, strict=True):
         metrics = record["metrics"]
@@ -231,7 +234,7 @@ def test_bandwidth_alone_runs_every_pattern_at_the_default_size():
     check_bandwidth(report("bandwidth", *CPU), 1, PATTERNS, [4 << 20])
 
 
-def test_bandwidth_sweeps_every_cell_of_three_ranks():
+def test_bandwidth_sweeps_every_pair_of_three_ranks():
     flags = ("--min-bytes", "1001", "--max-bytes", "3k", "--iters", "70")
     records = report("bandwidth", *CPU, *flags, launcher=mpirun(3))
     check_bandwidth(records, 3, PATTERNS, [1001, 2002])

@@ -1,4 +1,4 @@
-"""ferry-check as an operator uses it: its verdicts and its exit status."""
+"""Tests ferry-check as an operator uses it: its result for each transport, and its exit status."""
 
 import re
 import shutil
@@ -15,25 +15,25 @@ def mpirun():
     return ("mpirun", "--bind-to", "none")
 
 
-def verdicts(output):
+def results(output):
     return dict(re.findall(r"^(\w+): (passed|not usable|FAILED):", output, re.MULTILINE))
 
 
-def expected_verdicts():
+def expected_results():
     transports = {t["name"]: "passed" if t["usable"] else "not usable" for t in info(**LOCAL)["transports"]}
     return {**transports, "multicast": "passed"}
 
 
-def test_alone_it_judges_every_transport():
+def test_alone_it_checks_every_transport():
     output = run(CHECK, **LOCAL).stdout
     assert output.startswith(f"Ferry {info()['version']}: 1 rank on 1 host\n"), output
-    assert verdicts(output) == expected_verdicts(), output
+    assert results(output) == expected_results(), output
     assert output.endswith("ferry-check: passed\n")
 
 
 def test_three_ranks_are_three_pairs():
     output = run(*mpirun(), "-np", "3", CHECK, **LOCAL).stdout
-    assert verdicts(output) == expected_verdicts(), output
+    assert results(output) == expected_results(), output
     assert set(re.findall(r": passed: (\d+) pairs", output)) == {"3"}, output
     assert re.search(r"host, ferry_alloc +3 pairs, shared memory, .* GB/s, 3 with a memory channel", output)
     assert re.search(r"host, pageable +3 pairs, staged", output), output
@@ -51,8 +51,8 @@ def test_info_says_why_there_is_no_multicast():
 
 
 def test_a_named_transport_is_the_only_one():
-    assert verdicts(run(CHECK, "--transport", "shm", **LOCAL).stdout) == {"shm": "passed"}
-    assert verdicts(run(CHECK, FERRY_TRANSPORT="shm", **LOCAL).stdout) == {"shm": "passed"}
+    assert results(run(CHECK, "--transport", "shm", **LOCAL).stdout) == {"shm": "passed"}
+    assert results(run(CHECK, FERRY_TRANSPORT="shm", **LOCAL).stdout) == {"shm": "passed"}
 
 
 def test_a_named_transport_that_is_not_usable_fails():

@@ -1,4 +1,4 @@
-"""The programs in examples/. Each checks its own results, and says so once on each rank."""
+"""Runs the programs in examples/. Each checks its own results, and says so once on each rank."""
 
 import importlib.util
 import sys

@@ -1,4 +1,4 @@
-"""The arrays of PyTorch and CuPy, from each of their allocators, between two processes."""
+"""Transfers PyTorch and CuPy arrays, from each of their allocators, between two processes."""
 
 import importlib.util
 import shutil
@@ -8,7 +8,7 @@ from pathlib import Path
 from programs import Skip, info, main, run
 
 
-def trade(framework, variant, way, **variables):
+def exchange(framework, variant, way, **variables):
     if not info()["gpus"]:
         raise Skip("there is no GPU")
     if not importlib.util.find_spec(framework):
@@ -20,23 +20,23 @@ def trade(framework, variant, way, **variables):
 
 
 def test_torch_tensors_go_by_legacy_ipc():
-    trade("torch", "direct", "legacy-ipc", PYTORCH_CUDA_ALLOC_CONF="expandable_segments:False")
+    exchange("torch", "direct", "legacy-ipc", PYTORCH_CUDA_ALLOC_CONF="expandable_segments:False")
 
 
 def test_torch_tensors_in_expandable_segments_go_by_descriptors_and_in_a_graph():
-    trade("torch", "graph", "descriptor", PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
+    exchange("torch", "graph", "descriptor", PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
 
 
 def test_torch_tensors_from_the_default_pool_are_staged():
-    trade("torch", "direct", "staged", PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
+    exchange("torch", "direct", "staged", PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
 
 
 def test_cupy_arrays_go_by_legacy_ipc():
-    trade("cupy", "pooled", "legacy-ipc")
+    exchange("cupy", "pooled", "legacy-ipc")
 
 
 def test_managed_cupy_arrays_are_staged():
-    trade("cupy", "managed", "staged")
+    exchange("cupy", "managed", "staged")
 
 
 main(globals())

@@ -105,7 +105,7 @@ def ptx_of(source, architecture):
 
 
 def test_the_list_kernel_has_its_multicast_form_only_with_the_instructions():
-    """A newer card runs the PTX of sm_80, and the library goes by whether it finds the kernel there."""
+    """A newer GPU runs the PTX of sm_80, and the library goes by whether it finds the kernel there."""
     for architecture in ("sm_80", "sm_90"):
         ptx = ptx_of('#include "device/copy_list.cu"', architecture)
         assert (".entry ferry_copy_spreading_list" in ptx) == bool(stores_in(ptx)), architecture

@@ -1,4 +1,4 @@
-"""ferry-plot: what it reads, what it refuses, and what it puts into its pictures."""
+"""Tests ferry-plot: what it reads, what it refuses, and what it puts into its pictures."""
 
 import importlib.util
 import json
@@ -21,7 +21,7 @@ def record(category="latency", metrics=None, ranks=2, **config):
 
 
 def plot(*options, status=0, **reports):
-    """The words in each picture, and the complaints."""
+    """The words in each picture, and the lines of standard error."""
     if not importlib.util.find_spec("matplotlib"):
         raise Skip("matplotlib is not installed")
     with tempfile.TemporaryDirectory() as folder:
@@ -82,7 +82,7 @@ def test_a_record_that_only_lacks_a_key_has_a_name_too():
     assert {"gap_us=5", "the others"} <= set(plot(one=record() + record(gap_us=5))[0]["latency"])
 
 
-def test_an_algorithm_parts_curves_only_where_runs_differ_in_it():
+def test_an_algorithm_splits_curves_only_where_runs_differ_in_it():
     def sweep(*algorithms):
         sizes = enumerate(algorithms, 1)
         return "".join(
@@ -113,7 +113,7 @@ def test_a_heat_map_has_senders_as_rows_and_the_largest_size():
     assert [word for word in words if word and word.endswith(".5")] == ["40.5", "41.5", "50.5", "51.5"]
 
 
-def test_reports_are_read_as_people_keep_them():
+def test_reports_are_read_in_any_common_encoding_and_layout():
     forms = {
         "windows": lambda a, b: f"\ufeff{a}\r\n\r\n  \r\n{b}\r\n",
         "joined": lambda a, b: f"\ufeff{a}\n\ufeff{b}",
@@ -146,10 +146,10 @@ def test_each_line_that_cannot_be_read_is_named_and_the_rest_is_drawn():
         record("bandwidth", {"gb_per_sec": 1}, pattern="../up", from_rank=0, to_rank=0): "no pattern",
         "[" * 5000: "damaged",
     }
-    pictures, complaints = plot(status=1, one="\r\n\r\n".join([*lines, good]), empty="\n")
-    assert complaints.pop() == "empty.jsonl: it has nothing to draw"
-    for index, (complaint, cause) in enumerate(zip(complaints, lines.values(), strict=True)):
-        assert complaint.startswith(f"one.jsonl:{2 * index + 1}: ") and cause in complaint, complaint
+    pictures, errors = plot(status=1, one="\r\n\r\n".join([*lines, good]), empty="\n")
+    assert errors.pop() == "empty.jsonl: it has nothing to draw"
+    for index, (error, cause) in enumerate(zip(errors, lines.values(), strict=True)):
+        assert error.startswith(f"one.jsonl:{2 * index + 1}: ") and cause in error, error
     assert "6.75" in pictures["latency"]
 
 

@@ -1,4 +1,4 @@
-"""What the tests of the programs share: finding them, running them, and speaking TAP."""
+"""Helpers for the Python tests: finding Ferry's programs, running them, and printing TAP."""
 
 import json
 import os
@@ -18,7 +18,7 @@ INFO = str(BUILD / "tools/ferry-info")
 
 # Each test has its own: in a shared folder, a job that ends can remove what another is making.
 MPI_FOLDER = tempfile.TemporaryDirectory(prefix="ferry-mpi-")
-# Ranks meet on this machine only, even as root and with more ranks than cores.
+# Ranks connect on this machine only, even as root and with more ranks than cores.
 MPI_SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",

@@ -1,4 +1,4 @@
-"""ferry-bench's line of progress: drawn on a terminal, and never into a file."""
+"""Tests ferry-bench's progress line, which is drawn on a terminal and never into a file."""
 
 import os
 import pty
@@ -50,7 +50,7 @@ def test_it_can_be_switched_off():
     assert "\033" not in on_terminal(*SWEEP, term="dumb")
 
 
-def test_each_benchmark_counts_its_steps_rightly():
+def test_each_benchmark_counts_its_steps_correctly():
     sizes = ("--min-bytes", "1k", "--max-bytes", "4k")
     for test, options, total in (
         ("signal", ("--parallel", "1,2"), 2),

@@ -1,4 +1,4 @@
-"""What the tests of ferry-bench share: starting ranks, and reading their records."""
+"""Helpers for the tests of ferry-bench: starting ranks, and reading their records."""
 
 import json
 import shutil

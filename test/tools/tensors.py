@@ -1,4 +1,4 @@
-"""One of two ranks that trade a framework's arrays through Ferry: tensors.py torch|cupy VARIANT WAY."""
+"""One of two ranks that exchange a framework's arrays through Ferry: tensors.py torch|cupy VARIANT WAY."""
 
 import ctypes
 import importlib
@@ -46,11 +46,11 @@ class Exchange:
         call("flush_on_stream", self.channel, on)
         call("wait_on_stream", self.channel, c_uint64(1), on)
 
-    def check(self, trade: Callable[[int], None], holds: Callable[[int], bool]) -> None:
-        for turn in range(1, 4):
-            trade(10 * turn + self.rank)
+    def check(self, run_round: Callable[[int], None], is_correct: Callable[[int], bool]) -> None:
+        for number in range(1, 4):
+            run_round(10 * number + self.rank)
             call("status_on_streams", self.channel)
-            assert holds(10 * turn + 1 - self.rank)
+            assert is_correct(10 * number + 1 - self.rank)
             call("barrier", self.comm)
         call("comm_destroy", self.comm)
 
@@ -67,7 +67,7 @@ def with_torch(variant: str, way: str) -> None:
         with torch.cuda.graph(graph):
             exchange.queue(torch.cuda.current_stream().cuda_stream)
 
-    def trade(seed: int) -> None:
+    def run_round(seed: int) -> None:
         torch.add(ramp, seed, out=data[:COUNT])
         if variant == "graph":
             graph.replay()
@@ -75,7 +75,7 @@ def with_torch(variant: str, way: str) -> None:
             exchange.queue(torch.cuda.current_stream().cuda_stream)
         torch.cuda.synchronize()
 
-    exchange.check(trade, lambda seed: bool(torch.equal(data[COUNT:], ramp + seed)))
+    exchange.check(run_round, lambda seed: bool(torch.equal(data[COUNT:], ramp + seed)))
     assert whole[0] == 0 and not whole[-2:].any() and neighbour.all()
 
 
@@ -88,12 +88,12 @@ def with_cupy(variant: str, way: str) -> None:
     stream.synchronize()
     exchange = Exchange(data.data.ptr, way)
 
-    def trade(seed: int) -> None:
+    def run_round(seed: int) -> None:
         cupy.add(ramp, seed, out=data[:COUNT])
         exchange.queue(stream.ptr)
         stream.synchronize()
 
-    exchange.check(trade, lambda seed: bool(cupy.array_equal(data[COUNT:], ramp + seed)))
+    exchange.check(run_round, lambda seed: bool(cupy.array_equal(data[COUNT:], ramp + seed)))
 
 
 {"torch": with_torch, "cupy": with_cupy}[sys.argv[1]](sys.argv[2], sys.argv[3])
