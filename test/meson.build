@@ -1,6 +1,6 @@
 checks = declare_dependency(
   include_directories: [public_headers, project_headers],
-  link_with: static_library('checks', 'support/check.c', include_directories: [public_headers, project_headers]),
+  link_with: static_library('checks', 'support/check.c', 'support/forks.c', dependencies: threads, include_directories: [public_headers, project_headers]),
 )
 plain_main = files('support/main.c')
 mock_support = files('support/violation.c')

@@ -10,11 +10,6 @@
 
 enum { MOST_MISMATCHES = 25, COPYING_THREADS = 256, MOST_COPYING_BLOCKS = 16, SCRATCH_LIMIT = 64 << 20 };
 
-static int gather(void *comm, const void *mine, void *all, size_t bytes)
-{
-    return ferry_allgather(comm, mine, all, bytes);
-}
-
 static ferry_comm *make_comm(const struct rank *rank, const struct setup *setup)
 {
     ferry_options options = suite_options();
@@ -30,7 +25,8 @@ static ferry_comm *make_comm(const struct rank *rank, const struct setup *setup)
     options.counter_start = setup->counter_start;
     options.check_calls = setup->checks_calls;
     options.reproducible = setup->is_reproducible;
-    CHECK_OK(ferry_comm_create_allgather(gather, rank->comm, rank->id, rank->size, &options, &comm));
+    CHECK_OK(ferry_comm_create_allgather(test_allgather_over_comm, rank->comm, rank->id, rank->size, &options,
+                                         &comm));
     return comm;
 }
 

@@ -108,17 +108,13 @@ struct session {
     ferry_region *region;
 };
 
-static int gather(void *comm, const void *mine, void *all, size_t bytes)
-{
-    return ferry_allgather(comm, mine, all, bytes);
-}
-
 static ferry_comm *create_comm(const struct rank *rank)
 {
     ferry_options options = suite_options();
     ferry_comm *comm = NULL;
     options.timeout_ms = 20000;
-    CHECK_OK(ferry_comm_create_allgather(gather, rank->comm, rank->id, rank->size, &options, &comm));
+    CHECK_OK(ferry_comm_create_allgather(test_allgather_over_comm, rank->comm, rank->id, rank->size, &options,
+                                         &comm));
     return comm;
 }
 

@@ -121,11 +121,6 @@ static long resident_kib(void)
     return read_kib("/proc/self/status", "VmRSS:");
 }
 
-static int gather_through(void *comm, const void *mine, void *all, size_t bytes)
-{
-    return ferry_allgather(comm, mine, all, bytes);
-}
-
 /* The first communicator has paid for CUDA's context, and starts the one that is measured. */
 static void measure_memory(struct rank *rank)
 {
@@ -137,7 +132,7 @@ static void measure_memory(struct rank *rank)
     const long host_before = resident_kib();
     const long gpu_before = suite.has_gpu ? (long)(harness_gpu_free_bytes() >> 10) : 0;
     barrier(rank);
-    CHECK_OK(ferry_comm_create_allgather(gather_through, rank->comm, rank->id, rank->size, &options,
+    CHECK_OK(ferry_comm_create_allgather(test_allgather_over_comm, rank->comm, rank->id, rank->size, &options,
                                          &second.comm));
     for (int i = 1; i < rank->size; i++) {
         channels[i] = open_to(&second, (rank->id + i) % rank->size);

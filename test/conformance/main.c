@@ -30,20 +30,13 @@ static void look_for_gpu(void *unused)
         skip_all();
 }
 
-static int gather_alone(void *context, const void *mine, void *all, size_t bytes)
-{
-    (void)context;
-    memcpy(all, mine, bytes);
-    return 0;
-}
-
 static void look_for_network(void *unused)
 {
     ferry_options options = suite_options();
     ferry_comm *comm = NULL;
     (void)unused;
     CHECK_OK(ferry_options_set(&options, "FERRY_TRANSPORT", "auto"));
-    CHECK_OK(ferry_comm_create_allgather(gather_alone, NULL, 0, 1, &options, &comm));
+    CHECK_OK(ferry_comm_create_allgather(test_allgather_alone, NULL, 0, 1, &options, &comm));
     if (ferry_transport_status(comm, suite.transport) != FERRY_OK)
         skip_all();
     CHECK_OK(ferry_comm_destroy(comm));

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "test/conformance/pair.h"
+#include "test/support/forks.h"
 
 /* Neither half is in whole pages. */
 enum { HALF = (64 << 10) + 321, MOST_DESCRIPTORS = 2048 };
@@ -62,8 +63,7 @@ TEST_RANKS(a_fork_during_traffic_leaves_the_data_whole, 2)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
     const struct buffer both[] = {share_data(rank, 2 * HALF), share(rank, harness_alloc(2, HALF), 2 * HALF)};
-    atomic_bool *go_flag = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(go_flag != MAP_FAILED);
+    atomic_bool *go_flag = test_shared_memory(1);
     for (uint64_t seed = 10; seed <= 30; seed += 10) {
         *go_flag = false;
         barrier(rank);
@@ -147,8 +147,7 @@ static void fork_a_job(struct rank *rank)
 
 TEST(a_forked_childs_own_job_and_exit_leave_the_parents_alone)
 {
-    if (TEST_IS_SANITIZED)
-        test_skip("the sanitizers' own locks do not survive a fork among threads");
+    skip_forks_if_sanitized();
     if (suite.is_network && !suite.processes)
         test_skip("ranks that are threads may be inside a network's library at the fork");
     run_ranks(3, NULL, fork_a_job);

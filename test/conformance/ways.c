@@ -169,11 +169,6 @@ TEST_RANKS(memory_past_the_end_of_its_file_or_given_to_ferry_free_is_refused, 1)
                 "ferry_free() has been given");
 }
 
-static int gather_through(void *comm, const void *mine, void *all, size_t bytes)
-{
-    return ferry_allgather(comm, mine, all, bytes);
-}
-
 TEST_RANKS(another_communicators_region_is_refused, 1)
 {
     const ferry_options options = suite_options();
@@ -182,7 +177,7 @@ TEST_RANKS(another_communicators_region_is_refused, 1)
     ferry_region *region = NULL;
     ferry_channel *channel = NULL;
     ferry_region_blob blob;
-    CHECK_OK(ferry_comm_create_allgather(gather_through, rank->comm, 0, 1, &options, &other.comm));
+    CHECK_OK(ferry_comm_create_allgather(test_allgather_over_comm, rank->comm, 0, 1, &options, &other.comm));
     CHECK_OK(ferry_region_export(data.region, &blob));
     CHECK_FAILS(ferry_region_import(other.comm, &blob, &region), FERRY_ERR_ARGUMENT, "another communicator");
     CHECK_FAILS(ferry_region_query(data.region, open_to(&other, 0), NULL, NULL), FERRY_ERR_ARGUMENT,

@@ -259,8 +259,7 @@ void scenario_run(void (*body)(struct rank *))
     CHECK(scenario.size <= MOST_RANKS);
     if (scenario.fault == STOPPED && !suite.processes)
         test_skip("a thread cannot be stopped");
-    shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(shared != MAP_FAILED);
+    shared = test_shared_memory(sizeof(*shared));
     rank_body = body;
     for (int id = 0; id < scenario.size; id++)
         ranks[id] = (struct rank){.id = id, .size = scenario.size, .peer = (id + 1) % scenario.size};

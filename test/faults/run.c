@@ -6,7 +6,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -262,8 +261,8 @@ const struct plan *run_dry(const struct scenario *chosen, int chosen_victim)
     CHECK_OK(ferry_options_init(&options));
     timeout_ms = (uint64_t)options.timeout_ms;
     if (!shared)
-        shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(shared != MAP_FAILED && chosen->size <= MOST_RANKS);
+        shared = test_shared_memory(sizeof(*shared));
+    CHECK(chosen->size <= MOST_RANKS);
     scenario = chosen;
     victim = chosen_victim;
     shared->plan.is_dry_run = true;

@@ -1,11 +1,9 @@
 /* Runs a scenario once for each call that can fail, and reports the runs that break a rule. */
 #include "test/faults/sweep.h"
 
-#include <ftw.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include "test/faults/scenarios.h"
@@ -27,9 +25,7 @@ void sweeps_prepare(void)
     const char *setting = getenv("FAULTS_DEPTH");
     depth = setting ? (int)strtol(setting, NULL, 10) : 2;
     CHECK((depth > 0 && depth <= MOST_FRAMES) || (setting && strcmp(setting, "all") == 0));
-    tried =
-        mmap(NULL, MOST_TRIED * sizeof(*tried), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(tried != MAP_FAILED);
+    tried = test_shared_memory(MOST_TRIED * sizeof(*tried));
 }
 
 static uint64_t number_of(const struct call_site *site, int frames)
@@ -119,14 +115,6 @@ static void apply_settings(const char *settings)
     }
 }
 
-static int remove_entry(const char *path, const struct stat *about, int kind, struct FTW *place)
-{
-    (void)about;
-    (void)kind;
-    (void)place;
-    return remove(path);
-}
-
 void sweep(const struct scenario *scenario)
 {
     struct totals totals = {0, 0, 0, 0, 0};
@@ -147,7 +135,7 @@ void sweep(const struct scenario *scenario)
             if (is_chosen(scenario, &plan->sites[i]))
                 try_site(scenario, victim, &plan->sites[i], &totals);
     }
-    nftw(folder, remove_entry, 1, FTW_DEPTH | FTW_PHYS);
+    test_remove_tree(folder);
     printf("# %s: %u runs: %u errors, %u fallbacks, %u calls that did not come again, %u broke a rule\n",
            scenario->name, totals.runs, totals.errors, totals.fallbacks, totals.missed, totals.broken);
     fflush(stdout);

@@ -10,19 +10,17 @@
 
 static void drop_a_stopped_peer_twice(int rank)
 {
-    const pid_t own = getpid();
-    pid_t all[2];
     nodes_enter(rank);
-    job_allgather(&rank, &own, all, sizeof(own));
+    const pid_t rank_1 = job_pid_of(rank, 1);
     set_number("FERRY_TIMEOUT_MS", rank == 0 ? 3000 : JOB_TIMEOUT_MS);
     struct side side = side_create(comm_alone(), false);
     side_exchange(&side, add_peer(side.comm, swap_addresses(side.comm, rank)), 1);
     job_sync();
     if (rank == 0) {
-        CHECK(kill(all[1], SIGSTOP) == 0);
+        CHECK(kill(rank_1, SIGSTOP) == 0);
         test_sleep_ms(100);
         CHECK_STATUS(ferry_peer_drop(side.comm, side.peer), FERRY_ERR_TIMEOUT);
-        CHECK(kill(all[1], SIGCONT) == 0);
+        CHECK(kill(rank_1, SIGCONT) == 0);
     } else {
         CHECK_STATUS(ferry_recv(side.comm, side.peer, 0, NULL, 0, NULL), FERRY_ERR_PEER_GONE);
     }

@@ -347,8 +347,8 @@ TEST(memory_is_shared_by_legacy_handles_pools_and_fabric_handles)
     CUmemoryPool pool = NULL;
     CUdeviceptr own = 0;
     int fd = -1;
-    exports = mmap(NULL, sizeof(*exports), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(exports != MAP_FAILED && socketpair(AF_UNIX, SOCK_STREAM, 0, exports->sockets) == 0);
+    exports = test_shared_memory(sizeof(*exports));
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, exports->sockets) == 0);
     setenv("MOCK_GPUS", "2", 1);
     setenv("MOCK_IMEX", "1", 1);
     const pid_t importers[] = {test_fork(import_all, NULL), test_fork(import_from_another_node, "1"),

@@ -4,7 +4,6 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
-#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -57,8 +56,8 @@ static void run_rank(void *argument)
 void run_ranks(int size, bool joins, void (*body)(struct rank *))
 {
     pthread_barrierattr_t shared;
-    common = mmap(NULL, sizeof(*common), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(common != MAP_FAILED && size <= MOST_RANKS);
+    common = test_shared_memory(sizeof(*common));
+    CHECK(size <= MOST_RANKS);
     pthread_barrierattr_init(&shared);
     pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
     pthread_barrier_init(&common->barrier, &shared, (unsigned)size);

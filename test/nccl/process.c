@@ -4,20 +4,12 @@
  */
 #include <errno.h>
 #include <pthread.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include "test/nccl/fixture.h"
-
-enum { CHILD_DEADLINE_S = 30 };
-
-static void skip_if_sanitized(void)
-{
-    if (TEST_IS_SANITIZED)
-        test_skip("the sanitizers' own locks do not survive a fork among threads");
-}
+#include "test/support/forks.h"
 
 #define NCCL_REFUSES(call) NCCL_GIVES(call, ncclInvalidArgument, "forked child")
 
@@ -51,7 +43,7 @@ static void fork_in_a_group(struct rank *rank)
 
 TEST(a_forked_childs_use_of_its_parents_communicator_is_refused)
 {
-    skip_if_sanitized();
+    skip_forks_if_sanitized();
     run_ranks(2, true, fork_in_a_group);
 }
 
@@ -73,39 +65,19 @@ static void read_last_error(void)
 }
 
 static void (*const activities[])(void) = {run_alone, read_last_error, ncclResetDebugInit};
-static atomic_bool stops;
 
-static void *repeat(void *index)
+static void do_everything(void)
 {
-    while (!stops)
-        activities[*(size_t *)index]();
-    return NULL;
-}
-
-static void do_everything(void *unused)
-{
-    (void)unused;
-    alarm(CHILD_DEADLINE_S);
     for (size_t i = 0; i < COUNT_OF(activities); i++)
         activities[i]();
 }
 
 TEST(a_forked_child_starts_a_job_whatever_its_parents_threads_were_doing)
 {
-    skip_if_sanitized();
+    skip_forks_if_sanitized();
     if (on_gpu)
         test_skip("CUDA does not survive a fork");
-    for (size_t i = 0; i < COUNT_OF(activities); i++) {
-        pthread_t thread;
-        stops = false;
-        CHECK(pthread_create(&thread, NULL, repeat, &i) == 0);
-        for (int forks = 0; forks < 20; forks++) {
-            usleep(300);
-            CHECK_EQUAL(test_wait(test_fork(do_everything, NULL)), 0);
-        }
-        stops = true;
-        pthread_join(thread, NULL);
-    }
+    fork_during_each(activities, COUNT_OF(activities), do_everything);
 }
 
 TEST_RANKS(ten_idle_communicators_keep_few_threads_and_use_little_cpu_time, 2, true)

@@ -50,14 +50,6 @@ ferry_ticket start_stalled_put(const struct rank_state *self, ferry_channel *cha
     return ticket;
 }
 
-pid_t process_of(int rank, int wanted)
-{
-    const pid_t mine = getpid();
-    pid_t all[JOB_MAX_RANKS];
-    job_allgather(&rank, &mine, all, sizeof(mine));
-    return all[wanted];
-}
-
 struct rank_state join_on_node(int rank)
 {
     nodes_enter(rank);

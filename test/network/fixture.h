@@ -27,7 +27,4 @@ void exchange(const struct rank_state *self, ferry_channel *channel, int peer);
 /* Starts a put that cannot arrive for now, and checks that its flush times out. */
 ferry_ticket start_stalled_put(const struct rank_state *self, ferry_channel *channel);
 
-/* Every rank calls it. */
-pid_t process_of(int rank, int wanted);
-
 #endif

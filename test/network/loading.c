@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 
 #include "test/network/installed.h"
+#include "test/support/forks.h"
 
 static const char *substitute;
 
@@ -146,8 +147,7 @@ TEST(a_child_that_is_forked_while_the_library_starts_does_not_hang)
     pthread_t thread;
     pid_t children[4];
     size_t count = 0;
-    if (TEST_IS_SANITIZED)
-        test_skip("the sanitizers' own locks do not survive a fork among threads");
+    skip_forks_if_sanitized();
     need_network();
     ferry_comm *comm = alone();
     CHECK(pthread_create(&thread, NULL, start_network, comm) == 0);

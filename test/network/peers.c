@@ -226,7 +226,7 @@ static void pass_a_stopped_peer(int rank)
     const struct rank_state self = join(rank);
     ferry_channel *channel = open_to(&self, rank == 0 ? 1 : 0);
     ferry_channel *held = rank == 0 ? open_to(&self, 2) : NULL;
-    const pid_t stopped = process_of(rank, 2);
+    const pid_t stopped = job_pid_of(rank, 2);
     ferry_ticket ticket = {0};
     if (rank == 0) {
         CHECK(kill(stopped, SIGSTOP) == 0);

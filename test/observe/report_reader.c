@@ -3,7 +3,6 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 
 enum { TIMEOUT_MS = 30000 };
 
@@ -11,8 +10,7 @@ struct shared_state *shared;
 
 void run_with_shared_state(int size, const ferry_options *options, void (*body)(struct rank *))
 {
-    shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(shared != MAP_FAILED);
+    shared = test_shared_memory(sizeof(*shared));
     run_ranks(size, options, body);
 }
 

@@ -11,14 +11,9 @@
 #include <ferry/team.h>
 
 #include "test/process/support.h"
+#include "test/support/forks.h"
 
-enum { CHILD_DEADLINE_S = 30, PAGE = 4096 };
-
-static void skip_if_sanitized(void)
-{
-    if (TEST_IS_SANITIZED)
-        test_skip("the sanitizers' own locks do not survive a fork among threads");
-}
+enum { PAGE = 4096 };
 
 /* ---- While other threads are inside Ferry ---- */
 
@@ -63,17 +58,8 @@ static void use_ids(void)
 static void (*const activities[])(void) = {
     use_memory, free_what_is_not_ours, look_for_gpus, set_callback, use_ids, run_alone};
 
-static void *repeat(void *index)
+static void do_everything(void)
 {
-    while (!stops)
-        activities[*(size_t *)index]();
-    return NULL;
-}
-
-static void do_everything(void *unused)
-{
-    (void)unused;
-    alarm(CHILD_DEADLINE_S);
     shared_comm = comm_alone();
     for (size_t i = 0; i < COUNT(activities); i++)
         activities[i]();
@@ -83,20 +69,10 @@ static void do_everything(void *unused)
 STRESS;
 TEST(a_child_starts_a_job_whatever_its_parents_threads_were_doing)
 {
-    skip_if_sanitized();
+    skip_forks_if_sanitized();
     setenv("CUDA_VISIBLE_DEVICES", "", 1);
     shared_comm = comm_alone();
-    for (size_t i = 0; i < COUNT(activities); i++) {
-        pthread_t thread;
-        stops = false;
-        CHECK(pthread_create(&thread, NULL, repeat, &i) == 0);
-        for (int forks = 0; forks < 20; forks++) {
-            usleep(200);
-            CHECK_EQUAL(test_wait(test_fork(do_everything, NULL)), 0);
-        }
-        stops = true;
-        pthread_join(thread, NULL);
-    }
+    fork_during_each(activities, COUNT(activities), do_everything);
     CHECK_OK(ferry_comm_destroy(shared_comm));
 }
 
@@ -214,7 +190,7 @@ static void fork_a_misusing_child(int rank)
 
 TEST(a_childs_use_of_its_parents_communicator_is_refused)
 {
-    skip_if_sanitized();
+    skip_forks_if_sanitized();
     job_run_processes(2, fork_a_misusing_child);
 }
 
@@ -282,7 +258,7 @@ static void start_among_forks(int rank)
 /* With one node, no socket of the C library's is open even for a moment. */
 TEST(a_child_holds_no_socket_at_any_stage_of_a_job)
 {
-    skip_if_sanitized();
+    skip_forks_if_sanitized();
     own_sockets = count_sockets();
     job_run_processes(3, start_among_forks);
 }
@@ -323,7 +299,7 @@ TEST(a_childs_exit_adds_nothing_to_a_trace_that_is_being_written)
 {
     enum { WRITES = 10, RANGES = 2000 };
     pthread_t thread;
-    skip_if_sanitized();
+    skip_forks_if_sanitized();
     enter_new_folder();
     ferry_comm *comm = comm_alone();
     CHECK_OK(ferry_observe(comm, FERRY_OBSERVE_TRACE));

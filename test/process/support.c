@@ -1,7 +1,6 @@
 /* Implements support.h. */
 #include "test/process/support.h"
 
-#include <ftw.h>
 #include <glob.h>
 
 void run_alone(void)
@@ -13,18 +12,10 @@ void run_alone(void)
 static char folder[] = "/tmp/ferry-process-XXXXXX";
 static pid_t owner;
 
-static int remove_entry(const char *path, const struct stat *about, int kind, struct FTW *place)
-{
-    (void)about;
-    (void)kind;
-    (void)place;
-    return remove(path);
-}
-
 static void remove_folder(void)
 {
     if (getpid() == owner)
-        nftw(folder, remove_entry, 4, FTW_DEPTH | FTW_PHYS);
+        test_remove_tree(folder);
 }
 
 const char *enter_new_folder(void)

@@ -275,10 +275,8 @@ TEST(a_peer_may_be_on_another_node)
 
 static void drop_a_stopped_peer(int rank)
 {
-    const pid_t own = getpid();
-    pid_t all[2];
     nodes_enter(rank);
-    job_allgather(&rank, &own, all, sizeof(own));
+    const pid_t rank_1 = job_pid_of(rank, 1);
     set_number("FERRY_TIMEOUT_MS", rank == 0 ? 3000 : JOB_TIMEOUT_MS);
     struct side side = side_create(comm_alone(), false);
     const bool has_network = ferry_transport_status(side.comm, "ucx") == FERRY_OK;
@@ -289,13 +287,13 @@ static void drop_a_stopped_peer(int rank)
         side_exchange(&side, side.peer, 1);
     job_sync();
     if (rank == 0) {
-        CHECK(kill(all[1], SIGSTOP) == 0);
+        CHECK(kill(rank_1, SIGSTOP) == 0);
         test_sleep_ms(100);
         if (has_network)
             side_put(&side, 2);
         side_drop(&side);
         memset(side.memory, 0, SIDE_BYTES);
-        CHECK(kill(all[1], SIGCONT) == 0);
+        CHECK(kill(rank_1, SIGCONT) == 0);
     }
     job_sync();
     if (rank == 1) {

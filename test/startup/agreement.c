@@ -62,7 +62,7 @@ static void make_and_leave(int rank)
 /* Returns the ranks that have died. */
 static unsigned run(struct victim first, struct victim second)
 {
-    results = results ? results : shared_memory(sizeof(*results));
+    results = results ? results : test_shared_memory(sizeof(*results));
     memset(results, 0, sizeof(*results));
     victims[0] = first;
     victims[1] = second;

@@ -203,13 +203,11 @@ static void stop_and_then_vanish(int rank)
     char *message = calloc(1, BYTES);
     nodes_enter(rank);
     ferry_comm *comm = job_join(rank);
-    const pid_t own = getpid();
-    pid_t all[3];
-    job_allgather(&rank, &own, all, sizeof(own));
+    const pid_t rank_1 = job_pid_of(rank, 1);
     if (rank == 2) {
-        CHECK(kill(all[1], SIGSTOP) == 0);
+        CHECK(kill(rank_1, SIGSTOP) == 0);
         test_sleep_ms(KEEPALIVE_MS * 3 / 2);
-        CHECK(kill(all[1], SIGCONT) == 0);
+        CHECK(kill(rank_1, SIGCONT) == 0);
     } else {
         test_sleep_ms(100);
         CHECK_OK(rank == 0 ? ferry_send(comm, 1, 0, message, BYTES)

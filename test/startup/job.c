@@ -5,7 +5,6 @@
 #include <netinet/in.h>
 #include <pthread.h>
 #include <stdatomic.h>
-#include <sys/mman.h>
 #include <sys/wait.h>
 
 struct shared {
@@ -50,8 +49,7 @@ void set_number(const char *variable, long value)
 static void open_job(int size, void (*body)(int rank))
 {
     CHECK(size <= JOB_MAX_RANKS);
-    shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(shared != MAP_FAILED);
+    shared = test_shared_memory(sizeof(*shared));
     job_size = size;
     rank_body = body;
 }
@@ -107,6 +105,14 @@ int job_allgather(void *rank, const void *mine, void *all, size_t bytes)
     return 0;
 }
 
+pid_t job_pid_of(int rank, int wanted)
+{
+    const pid_t mine = getpid();
+    pid_t all[JOB_MAX_RANKS];
+    job_allgather(&rank, &mine, all, sizeof(mine));
+    return all[wanted];
+}
+
 ferry_id job_share_id(int rank)
 {
     ferry_id mine = {{0}};
@@ -125,8 +131,10 @@ ferry_comm *job_join(int rank)
 }
 
 /* Every rank opens to its right first, so an open that waited for the other end would deadlock. */
-static void signal_round_the_ring(ferry_comm *comm, int left, int right)
+void signal_round_the_ring(ferry_comm *comm)
 {
+    const int rank = ferry_comm_rank(comm), size = ferry_comm_size(comm);
+    const int left = (rank + size - 1) % size, right = (rank + 1) % size;
     ferry_channel *to_right = NULL;
     ferry_channel *to_left = NULL;
     CHECK_OK(ferry_channel_open(comm, right, NULL, &to_right));
@@ -153,7 +161,7 @@ void job_exercise(ferry_comm *comm, int rank)
     CHECK_OK(ferry_send(comm, right, 0, &rank, sizeof(rank)));
     CHECK_OK(ferry_recv(comm, left, 0, &got, sizeof(got), NULL));
     CHECK_EQUAL(got, left);
-    signal_round_the_ring(comm, left, right);
+    signal_round_the_ring(comm);
     CHECK_OK(ferry_barrier(comm));
 }
 

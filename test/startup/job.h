@@ -28,11 +28,17 @@ void job_run_threads(int size, void (*body)(int rank));
 void job_sync(void);
 int job_allgather(void *rank, const void *mine, void *all, size_t bytes);
 
+/* The process of rank `wanted`. Every rank calls it. */
+pid_t job_pid_of(int rank, int wanted);
+
 /* Rank 0 makes an id, and all return it. */
 ferry_id job_share_id(int rank);
 
 /* A communicator of all the ranks. */
 ferry_comm *job_join(int rank);
+
+/* Each rank signals the next over a new channel, and waits for the signal of the previous one. */
+void signal_round_the_ring(ferry_comm *comm);
 
 /* Checks that the communicator has the job's ranks, and that a message and a signal go round them. */
 void job_exercise(ferry_comm *comm, int rank);

@@ -23,21 +23,20 @@ static void signal_both_ways(ferry_comm *comm, int rank, uint32_t tag)
 
 static void open_to_a_stopped_peer(int rank)
 {
-    pid_t all[2];
     ferry_channel *early = NULL;
     ferry_channel *channel = NULL;
     set_number("FERRY_TIMEOUT_MS", rank == 0 ? 1500 : JOB_TIMEOUT_MS);
-    job_allgather(&rank, &(pid_t){getpid()}, all, sizeof(pid_t));
+    const pid_t rank_1 = job_pid_of(rank, 1);
     ferry_comm *comm = job_join(rank);
     signal_both_ways(comm, rank, TAG - 1);
     if (rank == 1 && peer_opens_first)
         CHECK_OK(open_tag(comm, rank, TAG, &early));
     job_sync();
     if (rank == 0) {
-        CHECK(kill(all[1], SIGSTOP) == 0);
+        CHECK(kill(rank_1, SIGSTOP) == 0);
         test_sleep_ms(100);
         CHECK_STATUS(open_tag(comm, rank, TAG, &channel), FERRY_ERR_TIMEOUT);
-        CHECK(kill(all[1], SIGCONT) == 0);
+        CHECK(kill(rank_1, SIGCONT) == 0);
     }
     job_sync();
     if (early) {

@@ -257,18 +257,17 @@ static void drop_a_stopped_peer(int rank)
     ferry_comm *comm = comm_alone();
     const int peer = add_peer(comm, swap_addresses(comm, rank));
     uint64_t *data = make_pattern(0, BYTES);
-    pid_t pids[2];
     int sent = 0;
     int counts[2];
     CHECK_OK(rank == 0 ? ferry_send(comm, peer, 0, NULL, 0) : ferry_recv(comm, peer, 0, NULL, 0, NULL));
-    job_allgather(&rank, &(pid_t){getpid()}, pids, sizeof(pid_t));
+    const pid_t rank_1 = job_pid_of(rank, 1);
     if (rank == 0) {
-        CHECK(kill(pids[1], SIGSTOP) == 0);
+        CHECK(kill(rank_1, SIGSTOP) == 0);
         while (ferry_send(comm, peer, 1, data, BYTES) == FERRY_OK)
             sent++;
         CHECK_OK(ferry_peer_drop(comm, peer));
         nodes_slow_down("wire0");
-        CHECK(kill(pids[1], SIGCONT) == 0);
+        CHECK(kill(rank_1, SIGCONT) == 0);
     }
     job_allgather(&rank, &sent, counts, sizeof(sent));
     for (int i = 0; rank == 1 && i < counts[0]; i++) {
@@ -321,14 +320,13 @@ static void send_to_a_stopped_rank(int rank)
     ferry_comm *comm = job_join(rank);
     uint64_t *data = make_pattern(7, bytes);
     size_t got = 0;
-    pid_t all[2];
-    job_allgather(&rank, &(pid_t){getpid()}, all, sizeof(pid_t));
+    const pid_t rank_1 = job_pid_of(rank, 1);
     if (rank == 0) {
-        CHECK(kill(all[1], SIGSTOP) == 0);
+        CHECK(kill(rank_1, SIGSTOP) == 0);
         test_sleep_ms(100);
         CHECK_STATUS(ferry_send(comm, 1, 1, data, bytes), FERRY_ERR_TIMEOUT);
         CHECK_STATUS(ferry_send(comm, 1, 1, data, 8), FERRY_ERR_TIMEOUT);
-        CHECK(kill(all[1], SIGCONT) == 0);
+        CHECK(kill(rank_1, SIGCONT) == 0);
         CHECK_OK(ferry_send(comm, 1, 1, data, 16));
     }
     job_sync();
@@ -354,11 +352,10 @@ static void destroy_a_team_behind_a_full_socket(int rank)
     ferry_comm *comm = job_join(rank);
     ferry_team *team = NULL;
     uint64_t *data = make_pattern(0, bytes);
-    pid_t all[3];
     CHECK_OK(ferry_team_create(comm, 4096, NULL, &team));
-    job_allgather(&rank, &(pid_t){getpid()}, all, sizeof(pid_t));
+    const pid_t rank_1 = job_pid_of(rank, 1);
     if (rank == 0) {
-        CHECK(kill(all[1], SIGSTOP) == 0);
+        CHECK(kill(rank_1, SIGSTOP) == 0);
         test_sleep_ms(100);
         CHECK_STATUS(ferry_send(comm, 1, 1, data, bytes), FERRY_ERR_TIMEOUT);
         CHECK_OK(ferry_send(comm, 2, 1, NULL, 0));
@@ -367,7 +364,7 @@ static void destroy_a_team_behind_a_full_socket(int rank)
         while (ferry_recv(comm, 0, 1, NULL, 0, NULL) == FERRY_ERR_TIMEOUT)
             continue;
         CHECK_FAILS(ferry_team_destroy(team), FERRY_ERR_TIMEOUT, "rank 1 had not destroyed");
-        CHECK(kill(all[1], SIGCONT) == 0);
+        CHECK(kill(rank_1, SIGCONT) == 0);
     }
     job_sync();
     CHECK_OK(ferry_team_destroy(team));

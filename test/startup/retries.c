@@ -17,7 +17,7 @@ static int (*call)(ferry_comm *comm, int step);
 static void prepare(void)
 {
     set_number("FERRY_TIMEOUT_MS", TIMEOUT_MS);
-    timeouts = shared_memory(RANKS * sizeof(*timeouts));
+    timeouts = test_shared_memory(RANKS * sizeof(*timeouts));
 }
 
 /* A loaded machine may miss so short a deadline anywhere. */

@@ -1,7 +1,6 @@
 /* Implements send_hook.h. */
 #include "test/startup/send_hook.h"
 
-#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
@@ -12,11 +11,4 @@ __attribute__((visibility("default"))) ssize_t sendmsg(int fd, const struct msgh
     if (before_send)
         before_send();
     return syscall(SYS_sendmsg, fd, message, flags);
-}
-
-void *shared_memory(size_t bytes)
-{
-    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(memory != MAP_FAILED);
-    return memory;
 }

@@ -7,7 +7,4 @@
 /* Runs before each send of the thread that has set it. */
 extern _Thread_local void (*before_send)(void);
 
-/* Zeroed memory that the case and its ranks share, until the case ends. */
-void *shared_memory(size_t bytes);
-
 #endif

@@ -18,9 +18,6 @@ static bool is_dead(int rank)
 static void check_child(ferry_comm *child, int rank, const int *ranks, int size)
 {
     int gathered[JOB_MAX_RANKS];
-    ferry_channel *to_right = NULL;
-    ferry_channel *to_left = NULL;
-    const int place = ferry_comm_rank(child);
     CHECK(size > 0 && ferry_comm_size(child) == size);
     CHECK_OK(ferry_allgather(child, &rank, gathered, sizeof(rank)));
     for (int i = 0; i < size; i++) {
@@ -29,14 +26,7 @@ static void check_child(ferry_comm *child, int rank, const int *ranks, int size)
         CHECK_EQUAL(gathered[i], ranks[i]);
         CHECK_EQUAL(info.parent_rank, ranks[i]);
     }
-    CHECK_OK(ferry_channel_open(child, (place + 1) % size, NULL, &to_right));
-    to_left = to_right;
-    if (size > 2)
-        CHECK_OK(ferry_channel_open(child, (place + size - 1) % size, NULL, &to_left));
-    const ferry_port out = ferry_channel_port(to_right);
-    const ferry_port in = ferry_channel_port(to_left);
-    CHECK_OK(ferry_signal(&out));
-    CHECK_OK(ferry_wait(&in, 1));
+    signal_round_the_ring(child);
     CHECK_OK(ferry_barrier(child));
     CHECK_OK(ferry_comm_destroy(child));
 }

@@ -3,6 +3,7 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <ftw.h>
 #include <glob.h>
 #include <inttypes.h>
 #include <signal.h>
@@ -109,6 +110,39 @@ int test_wait(pid_t child)
     return exit_code(status);
 }
 
+void *test_shared_memory(size_t bytes)
+{
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(memory != MAP_FAILED);
+    return memory;
+}
+
+static int remove_entry(const char *path, const struct stat *about, int kind, struct FTW *place)
+{
+    (void)about;
+    (void)kind;
+    (void)place;
+    return remove(path);
+}
+
+void test_remove_tree(const char *folder)
+{
+    enum { OPEN_FOLDERS = 16 };
+    nftw(folder, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS);
+}
+
+int test_allgather_alone(void *unused, const void *mine, void *all, size_t bytes)
+{
+    (void)unused;
+    memcpy(all, mine, bytes);
+    return 0;
+}
+
+int test_allgather_over_comm(void *comm, const void *mine, void *all, size_t bytes)
+{
+    return ferry_allgather(comm, mine, all, bytes);
+}
+
 static void run_case(void *test)
 {
     ((struct test_case *)test)->run();
@@ -151,8 +185,7 @@ int test_run_all(int filter_count, char **filters)
     bool has_chosen = false;
     int number = 0;
     int failures = 0;
-    skip_reason = mmap(NULL, REASON_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(skip_reason != MAP_FAILED);
+    skip_reason = test_shared_memory(REASON_BYTES);
     for (struct test_case *test = first_case; test; test = test->next) {
         if (!is_chosen(test->name, filter_count, filters))
             continue;

@@ -76,6 +76,16 @@ pid_t test_fork(void (*body)(void *), void *argument);
 /* Its exit code, or minus the signal that ended it. */
 int test_wait(pid_t child);
 
+/* Zeroed memory that this process shares with the children that it forks from now on. */
+void *test_shared_memory(size_t bytes);
+
+/* Removes a folder and everything in it. */
+void test_remove_tree(const char *folder);
+
+/* Callbacks for ferry_comm_create_allgather(): for a single rank, and with a communicator as the context. */
+int test_allgather_alone(void *unused, const void *mine, void *all, size_t bytes);
+int test_allgather_over_comm(void *comm, const void *mine, void *all, size_t bytes);
+
 void test_sleep_ms(unsigned ms);
 uint64_t test_now_ms(void);
 

@@ -15,7 +15,7 @@
 static void exit_while_connecting(int rank)
 {
     const struct rank_state self = join_with_data_link(rank);
-    const pid_t sleeper = process_of(rank, 1);
+    const pid_t sleeper = job_pid_of(rank, 1);
     ferry_channel *channel = NULL;
     if (rank < 2)
         CHECK_OK(ferry_transport_status(self.comm, "ucx"));

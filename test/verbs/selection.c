@@ -5,13 +5,6 @@
 #include "test/conformance/pair.h"
 #include "test/verbs/mock/mock.h"
 
-static int gather_alone(void *context, const void *mine, void *all, size_t bytes)
-{
-    (void)context;
-    memcpy(all, mine, bytes);
-    return 0;
-}
-
 /* The description, or else the reason, has each of the words. They end with NULL. */
 static void expect(int status, ...)
 {
@@ -20,7 +13,7 @@ static void expect(int status, ...)
     char text[1000];
     va_list all_words;
     CHECK_OK(ferry_options_set(&options, "FERRY_TRANSPORT", "auto"));
-    CHECK_OK(ferry_comm_create_allgather(gather_alone, NULL, 0, 1, &options, &comm));
+    CHECK_OK(ferry_comm_create_allgather(test_allgather_alone, NULL, 0, 1, &options, &comm));
     CHECK_STATUS(ferry_transport_describe(comm, "verbs", text, sizeof(text)), status);
     va_start(all_words, status);
     for (const char *words; (words = va_arg(all_words, const char *));)

@@ -1,5 +1,4 @@
 /* Tests which NIC a GPU selects, on synthetic sysfs trees. */
-#include <ftw.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,17 +15,9 @@ static char names[MOST][16];
 static const char *nics[MOST];
 static unsigned nic_count;
 
-static int remove_entry(const char *path, const struct stat *facts, int kind, struct FTW *place)
-{
-    (void)facts;
-    (void)kind;
-    (void)place;
-    return remove(path);
-}
-
 static void remove_tree(void)
 {
-    nftw(root, remove_entry, MOST, FTW_DEPTH | FTW_PHYS);
+    test_remove_tree(root);
 }
 
 static void make_parents(char *path)

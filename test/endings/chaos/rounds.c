@@ -181,8 +181,7 @@ static void run_round(uint64_t seed)
     const uint64_t hang_ms = test_now_ms() + HANG_MS;
     pid_t processes[MOST_RANKS];
     bool has_ended[MOST_RANKS] = {false};
-    shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(shared != MAP_FAILED);
+    shared = test_shared_memory(sizeof(*shared));
     const struct plan plan = shared->plan = make_plan(seed);
     for (int rank = 0; rank < plan.size; rank++)
         processes[rank] = test_fork(run_rank, &rank);
