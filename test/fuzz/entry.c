@@ -1,4 +1,4 @@
-/* Where libFuzzer comes in. */
+/* libFuzzer's entry points, and the sanitizers' options. */
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>

@@ -1,4 +1,7 @@
-/* A stream of messages, in pieces and with descriptors. What is read must be what was sent, within limits. */
+/*
+ * Fuzzes the framing of control messages: a stream that comes in pieces and with descriptors. What is read
+ * must be what was sent, within the limits.
+ */
 #include <string.h>
 #include <unistd.h>
 
@@ -37,7 +40,7 @@ static void skip_cancelled(size_t *at)
     }
 }
 
-/* Returns false once the wire has ended. */
+/* Returns false once the framer has refused the stream. */
 static bool drain(struct ferry_framer *framer, size_t *at)
 {
     struct ferry_message *message = NULL;

@@ -1,3 +1,4 @@
+/* Implements fuzz.h. */
 #include "test/fuzz/fuzz.h"
 
 #include <fcntl.h>
@@ -43,7 +44,7 @@ struct edit take_edit(struct input *input)
     return edit;
 }
 
-/* It sets or adds to an aligned field, or fills a stretch, which takes away a text's end. */
+/* It sets or adds to an aligned field, or fills a range, which can remove a string's terminator. */
 void apply_edit(struct edit edit, void *data, size_t bytes)
 {
     const size_t width = (size_t)1 << edit.how % 4;

@@ -1,4 +1,4 @@
-/* What the fuzzers share: reading an input, and checks that libFuzzer takes for a crash. */
+/* Helpers for the fuzzers: reading an input, and checks whose failure libFuzzer sees as a crash. */
 #ifndef FERRY_TEST_FUZZ_FUZZ_H
 #define FERRY_TEST_FUZZ_FUZZ_H
 
@@ -16,7 +16,7 @@ struct input {
     size_t left;
 };
 
-/* Each fuzzer has this. */
+/* Each fuzzer defines this. */
 void fuzz(struct input *input);
 
 void take_bytes(struct input *input, void *to, size_t bytes);

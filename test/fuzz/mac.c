@@ -1,3 +1,4 @@
+/* Implements mac.h. */
 #include "test/fuzz/mac.h"
 
 #include <string.h>
@@ -17,19 +18,19 @@ struct ferry_token __wrap_ferry_token_mac(struct ferry_token key, const void *da
     return mac;
 }
 
-void seal_watch(void)
+void mac_forget(void)
 {
     seen = 0;
 }
 
-size_t seal_find(unsigned nth, const void *bytes, size_t count)
+size_t mac_find(unsigned nth, const void *bytes, size_t count)
 {
     const char *found = nth < seen ? memmem(bytes, count, &macs[nth], sizeof(macs[nth])) : NULL;
     REQUIRE(found);
     return (size_t)(found - (const char *)bytes);
 }
 
-void seal_put(unsigned nth, void *where)
+void mac_put(unsigned nth, void *where)
 {
     if (nth < seen)
         memcpy(where, &macs[nth], sizeof(macs[nth]));

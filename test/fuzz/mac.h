@@ -1,16 +1,19 @@
-/* Sealing a changed id or blob anew. The seal is Ferry's latest MAC, so no layout is known. */
+/*
+ * Gives a changed id or blob a valid MAC again. It records the MACs that Ferry computes, so it needs to know
+ * no layout.
+ */
 #ifndef FERRY_TEST_FUZZ_MAC_H
 #define FERRY_TEST_FUZZ_MAC_H
 
 #include "base/secret.h"
 
 /* Forgets this thread's MACs. */
-void seal_watch(void);
+void mac_forget(void);
 
-/* Where the nth since then stands in the bytes, as it must. */
-size_t seal_find(unsigned nth, const void *bytes, size_t count);
+/* The offset in `bytes` of the nth MAC since then. It must be there. */
+size_t mac_find(unsigned nth, const void *bytes, size_t count);
 
-/* Writes the nth there, if there were so many. */
-void seal_put(unsigned nth, void *where);
+/* Writes the nth MAC to `where`, if there were so many. */
+void mac_put(unsigned nth, void *where);
 
 #endif

@@ -1,4 +1,4 @@
-# Any build knows these, so that clang-tidy does. Only one with clang and a sanitizer makes fuzzers of them.
+# Every build defines these, so that clang-tidy sees them. Only one with clang and a sanitizer makes fuzzers of them.
 has_fuzzers = is_sanitized and cc.get_id() == 'clang'
 
 wrapped = ['connect', 'dlopen', 'getaddrinfo', 'ferry_message_create', 'ferry_token_mac']

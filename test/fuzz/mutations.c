@@ -1,11 +1,11 @@
 /*
- * Two ranks start, set up, transfer, inquire, split and leave, and the input changes their messages on the
- * way: requests, replies, agreements and the records of start-up. Calls may fail, but must return, and leave
- * nothing behind.
+ * Fuzzes the control messages between two ranks that start, set up, transfer, report, split and leave. The
+ * input changes the messages on their way: requests, replies, agreements and the records of start-up. Calls
+ * may fail, but must return and leak nothing.
  */
 #include "test/fuzz/pair.h"
 
-enum { PATIENT_MS = 60000, HURRIED_MS = 50, MESSAGES = 128 /* about so many follow the start */ };
+enum { LONG_TIMEOUT_MS = 60000, SHORT_TIMEOUT_MS = 50, MESSAGES = 128 /* about so many follow the start */ };
 
 static struct input *script;
 static unsigned to_pass;
@@ -46,8 +46,8 @@ static void tamper(struct ferry_message **message, int asked)
 
 void fuzz(struct input *input)
 {
-    struct end ends[2];
-    const unsigned long holdings = pair_holdings();
+    struct pair_rank ranks[2];
+    const unsigned long resources = pair_count_resources();
     const uint8_t first = take_byte(input);
     const bool is_at_start = first >= 224;
     const bool is_at_split = !is_at_start && first >= 200;
@@ -55,17 +55,17 @@ void fuzz(struct input *input)
     script = input;
     to_pass = first % (is_at_start ? 8 : is_at_split || is_at_wait_chain ? 24 : MESSAGES);
     pair_tamper(is_at_start ? tamper : NULL);
-    pair_join(ends, is_at_start ? HURRIED_MS : PATIENT_MS);
-    pair_hurry(ends, HURRIED_MS);
+    pair_join(ranks, is_at_start ? SHORT_TIMEOUT_MS : LONG_TIMEOUT_MS);
+    pair_set_timeout(ranks, SHORT_TIMEOUT_MS);
     pair_tamper(tamper);
     if (is_at_split) {
-        pair_run(ends, end_split);
+        pair_run(ranks, step_split);
     } else if (is_at_wait_chain) {
-        pair_run(ends, end_inquire);
+        pair_run(ranks, step_report);
     } else {
-        pair_run(ends, end_furnish);
-        pair_run(ends, end_exercise);
+        pair_run(ranks, step_set_up);
+        pair_run(ranks, step_transfer);
     }
-    pair_run(ends, end_leave);
-    REQUIRE(pair_holdings() == holdings);
+    pair_run(ranks, step_leave);
+    REQUIRE(pair_count_resources() == resources);
 }

@@ -1,3 +1,4 @@
+/* Implements pair.h. */
 #include "test/fuzz/pair.h"
 
 #include <stdlib.h>
@@ -15,12 +16,12 @@
 #ifdef FERRY_HAS_VERBS
 #include "test/verbs/mock/mock.h"
 
-const char *const way_names[WAYS] = {"shm", "verbs"};
+const char *const transport_names[TRANSPORTS] = {"shm", "verbs"};
 #else
-const char *const way_names[WAYS] = {"shm", "shm"};
+const char *const transport_names[TRANSPORTS] = {"shm", "shm"};
 #endif
 
-unsigned long pair_holdings(void)
+unsigned long pair_count_resources(void)
 {
     unsigned long count = (unsigned long)count_descriptors();
 #ifdef FERRY_HAS_VERBS
@@ -60,7 +61,7 @@ void pair_resize(struct ferry_message **message, size_t bytes)
 }
 
 /* Within a process Ferry would use the memory handle's address as it is. */
-static void disguise(struct ferry_message *reply)
+static void hide_process_token(struct ferry_message *reply)
 {
     const struct ferry_token process = ferry_process_token();
     char *found = memmem(reply->data, reply->header.bytes, &process, sizeof(process));
@@ -81,165 +82,166 @@ struct ferry_message *__wrap_ferry_message_create(struct ferry_header header, co
         tamper(&message, header.type == FERRY_MESSAGE_REPLY ? asked[header.tag % COUNT(asked)] : FERRY_NONE);
     pthread_mutex_unlock(&lock);
     if (message->header.type == FERRY_MESSAGE_REPLY)
-        disguise(message);
+        hide_process_token(message);
     return message;
 }
 
 /* ---- The ranks ---- */
 
-struct errand {
-    struct end *end;
-    void (*step)(struct end *end);
+struct step_call {
+    struct pair_rank *self;
+    void (*step)(struct pair_rank *self);
 };
 
-static void *run_errand(void *argument)
+static void *run_step(void *argument)
 {
-    const struct errand *errand = argument;
-    errand->step(errand->end);
+    const struct step_call *call = argument;
+    call->step(call->self);
     return NULL;
 }
 
-void pair_run(struct end ends[2], void (*step)(struct end *end))
+void pair_run(struct pair_rank ranks[2], void (*step)(struct pair_rank *self))
 {
     pthread_t thread;
-    struct errand errand = {&ends[1], step};
-    REQUIRE(pthread_create(&thread, NULL, run_errand, &errand) == 0);
-    step(&ends[0]);
+    struct step_call call = {&ranks[1], step};
+    REQUIRE(pthread_create(&thread, NULL, run_step, &call) == 0);
+    step(&ranks[0]);
     pthread_join(thread, NULL);
 }
 
-static bool went_well(struct end *end, int status)
+static bool record_status(struct pair_rank *self, int status)
 {
     REQUIRE(status <= FERRY_OK);
-    ferry_error_keep(&end->outcome, status);
+    ferry_error_keep(&self->error, status);
     return status == FERRY_OK;
 }
 
-/* The other would wait for this one until the deadline. */
-static bool went_well_together(struct end *end, int status)
+/* Aborts after a failure, or the other rank would wait for this one until the deadline. */
+static bool check_or_abort(struct pair_rank *self, int status)
 {
-    if (!went_well(end, status))
-        ferry_comm_abort(end->comm);
+    if (!record_status(self, status))
+        ferry_comm_abort(self->comm);
     return status == FERRY_OK;
 }
 
 static ferry_options options;
 static ferry_id id;
 
-static void join(struct end *end)
+static void join(struct pair_rank *self)
 {
     ferry_rank_info peer;
-    if (!went_well(end, ferry_comm_create_id(&id, end->rank, 2, &options, &end->comm)))
+    if (!record_status(self, ferry_comm_create_id(&id, self->rank, 2, &options, &self->comm)))
         return;
-    pthread_mutex_lock(&end->comm->oob->lock);
-    end->comm->oob->last_request += (uint64_t)end->rank * SECOND_RANKS_TAGS;
-    pthread_mutex_unlock(&end->comm->oob->lock);
-    REQUIRE_OK(ferry_rank_query(end->comm, 1 - end->rank, &peer));
+    pthread_mutex_lock(&self->comm->oob->lock);
+    self->comm->oob->last_request += (uint64_t)self->rank * SECOND_RANKS_TAGS;
+    pthread_mutex_unlock(&self->comm->oob->lock);
+    REQUIRE_OK(ferry_rank_query(self->comm, 1 - self->rank, &peer));
     REQUIRE(memchr(peer.host, 0, sizeof(peer.host)) && memchr(peer.nic, 0, sizeof(peer.nic)) &&
             memchr(peer.gpu_uuid, 0, sizeof(peer.gpu_uuid)));
 }
 
-void pair_join(struct end ends[2], int64_t timeout_ms)
+void pair_join(struct pair_rank ranks[2], int64_t timeout_ms)
 {
-    ends[0] = (struct end){.rank = 0};
-    ends[1] = (struct end){.rank = 1};
+    ranks[0] = (struct pair_rank){.rank = 0};
+    ranks[1] = (struct pair_rank){.rank = 1};
     REQUIRE_OK(ferry_options_init(&options));
     options.timeout_ms = timeout_ms;
     REQUIRE_OK(ferry_id_create(&options, &id));
-    pair_run(ends, join);
+    pair_run(ranks, join);
 }
 
-void pair_hurry(struct end ends[2], uint64_t timeout_ms)
+void pair_set_timeout(struct pair_rank ranks[2], uint64_t timeout_ms)
 {
     for (int rank = 0; rank < 2; rank++)
-        if (ends[rank].comm)
-            ends[rank].comm->timeout_ns = ends[rank].comm->oob->config.timeout_ns = timeout_ms * FERRY_MS;
+        if (ranks[rank].comm)
+            ranks[rank].comm->timeout_ns = ranks[rank].comm->oob->config.timeout_ns = timeout_ms * FERRY_MS;
 }
 
-void end_furnish(struct end *end)
+void step_set_up(struct pair_rank *self)
 {
-    const int peer = 1 - end->rank;
-    if (!end->comm ||
-        !went_well(end, ferry_alloc(end->comm, FERRY_MEMORY_HOST, END_BYTES, (void **)&end->memory[MAPPED])))
+    const int peer = 1 - self->rank;
+    if (!self->comm || !record_status(self, ferry_alloc(self->comm, FERRY_MEMORY_HOST, PAIR_BYTES,
+                                                        (void **)&self->memory[MAPPED])))
         return;
-    end->memory[STAGED] = calloc(1, END_BYTES);
+    self->memory[STAGED] = calloc(1, PAIR_BYTES);
     for (int i = 0; i < MEMORIES; i++)
-        went_well_together(end, ferry_region_share(end->comm, end->memory[i], END_BYTES, &end->regions[i]));
-    for (uint32_t way = 0; way < WAYS; way++) {
-        const ferry_channel_options params = {.tag = way, .transport = way_names[way]};
-        went_well(end, ferry_channel_open(end->comm, peer, &params, &end->channels[way]));
+        check_or_abort(self, ferry_region_share(self->comm, self->memory[i], PAIR_BYTES, &self->regions[i]));
+    for (uint32_t transport_index = 0; transport_index < TRANSPORTS; transport_index++) {
+        const ferry_channel_options params = {.tag = transport_index,
+                                              .transport = transport_names[transport_index]};
+        record_status(self, ferry_channel_open(self->comm, peer, &params, &self->channels[transport_index]));
     }
-    went_well(end,
-              ferry_memory_channel_open(end->comm, peer, end->regions[MAPPED], NULL, &end->memory_channel));
-    went_well_together(end, ferry_team_create(end->comm, END_BYTES, NULL, &end->team));
+    record_status(self, ferry_memory_channel_open(self->comm, peer, self->regions[MAPPED], NULL,
+                                                  &self->memory_channel));
+    check_or_abort(self, ferry_team_create(self->comm, PAIR_BYTES, NULL, &self->team));
 }
 
 /* Each rank has a word of its own at the end of the other's memory. */
-static void post_to(struct end *end, ferry_channel *channel, ferry_region *region)
+static void post_to(struct pair_rank *self, ferry_channel *channel, ferry_region *region)
 {
     ferry_region_info peers;
     ferry_ticket ticket = {0};
     const ferry_port port = ferry_channel_port(channel);
     const ferry_ref ref = ferry_region_ref(region);
-    if (!went_well(end, ferry_region_query(region, channel, NULL, &peers)))
+    if (!record_status(self, ferry_region_query(region, channel, NULL, &peers)))
         return;
-    went_well(end, ferry_put_signal(&port, ref, peers.bytes - 8, ref, 0, 8));
-    went_well(end, ferry_get(&port, ref, 8, ref, peers.bytes - 8, 8));
-    went_well(end, ferry_add(&port, ref, 16, 1));
-    if (went_well(end, ferry_flush_begin(&port, &ticket)))
-        went_well(end, ferry_ticket_wait_within(&port, ticket, end->comm->timeout_ns));
+    record_status(self, ferry_put_signal(&port, ref, peers.bytes - 8, ref, 0, 8));
+    record_status(self, ferry_get(&port, ref, 8, ref, peers.bytes - 8, 8));
+    record_status(self, ferry_add(&port, ref, 16, 1));
+    if (record_status(self, ferry_flush_begin(&port, &ticket)))
+        record_status(self, ferry_ticket_wait_within(&port, ticket, self->comm->timeout_ns));
 }
 
-void end_exercise(struct end *end)
+void step_transfer(struct pair_rank *self)
 {
-    for (int way = 0; way < WAYS; way++)
-        for (int i = 0; i < MEMORIES && end->channels[way]; i++)
-            if (end->regions[i])
-                post_to(end, end->channels[way], end->regions[i]);
-    if (end->memory_channel) {
-        const ferry_memory_port port = ferry_memory_channel_port(end->memory_channel);
+    for (int transport_index = 0; transport_index < TRANSPORTS; transport_index++)
+        for (int i = 0; i < MEMORIES && self->channels[transport_index]; i++)
+            if (self->regions[i])
+                post_to(self, self->channels[transport_index], self->regions[i]);
+    if (self->memory_channel) {
+        const ferry_memory_port port = ferry_memory_channel_port(self->memory_channel);
         if (port.peer.bytes > 0)
             (void)((volatile char *)port.peer.base)[port.peer.bytes - 1];
-        went_well(end, ferry_memory_signal(&port));
+        record_status(self, ferry_memory_signal(&port));
     }
-    const ferry_team_port team = ferry_team_port_of(end->team);
+    const ferry_team_port team = ferry_team_port_of(self->team);
     if (team.key != 0) {
-        (void)((volatile char *)ferry_team_address(end->team, 1 - end->rank))[END_BYTES - 1];
-        went_well(end, ferry_team_barrier_within(&team, (ferry_crew){0, 1}, FERRY_TEAM_BARRIERS - 1,
-                                                 end->comm->timeout_ns));
+        (void)((volatile char *)ferry_team_address(self->team, 1 - self->rank))[PAIR_BYTES - 1];
+        record_status(self, ferry_team_barrier_within(&team, (ferry_crew){0, 1}, FERRY_TEAM_BARRIERS - 1,
+                                                      self->comm->timeout_ns));
     }
-    if (end->comm)
-        went_well_together(end, ferry_barrier(end->comm));
+    if (self->comm)
+        check_or_abort(self, ferry_barrier(self->comm));
 }
 
-void end_inquire(struct end *end)
+void step_report(struct pair_rank *self)
 {
-    struct ferry_rank_wait wait = {.peer = 1 - end->rank, .kind = FERRY_AWAITS_MESSAGE};
+    struct ferry_rank_wait wait = {.peer = 1 - self->rank, .kind = FERRY_AWAITS_MESSAGE};
     char text[4096];
     FILE *out = fmemopen(text, sizeof(text), "w");
     REQUIRE(out);
     for (int i = 0; i < 8; i++)
-        ferry_print_wait_chains(end->comm, &(struct ferry_snapshot){.waits = &wait, .wait_count = 1}, out);
+        ferry_print_wait_chains(self->comm, &(struct ferry_snapshot){.waits = &wait, .wait_count = 1}, out);
     fclose(out);
-    ferry_clock_measure(end->comm);
+    ferry_clock_measure(self->comm);
 }
 
-void end_split(struct end *end)
+void step_split(struct pair_rank *self)
 {
     ferry_comm *children[2] = {NULL, NULL};
-    ferry_options hurried = options;
-    if (!end->comm)
+    ferry_options short_timeout = options;
+    if (!self->comm)
         return;
-    hurried.timeout_ms = (int64_t)(end->comm->timeout_ns / FERRY_MS);
-    if (went_well_together(end, ferry_comm_split(end->comm, 0, 0, &hurried, &children[0])))
-        went_well_together(end, ferry_comm_shrink(end->comm, NULL, 0, &hurried, &children[1]));
+    short_timeout.timeout_ms = (int64_t)(self->comm->timeout_ns / FERRY_MS);
+    if (check_or_abort(self, ferry_comm_split(self->comm, 0, 0, &short_timeout, &children[0])))
+        check_or_abort(self, ferry_comm_shrink(self->comm, NULL, 0, &short_timeout, &children[1]));
     for (size_t i = 0; i < COUNT(children); i++)
-        went_well(end, ferry_comm_destroy(children[i]));
+        record_status(self, ferry_comm_destroy(children[i]));
 }
 
-void end_leave(struct end *end)
+void step_leave(struct pair_rank *self)
 {
-    went_well(end, ferry_comm_destroy(end->comm));
-    REQUIRE_OK(ferry_free(end->memory[MAPPED]));
-    free(end->memory[STAGED]);
+    record_status(self, ferry_comm_destroy(self->comm));
+    REQUIRE_OK(ferry_free(self->memory[MAPPED]));
+    free(self->memory[STAGED]);
 }

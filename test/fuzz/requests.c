@@ -1,10 +1,10 @@
-/* Requests and notices of every kind, made from the input, to a rank with regions, channels and a team. */
+/* Fuzzes the requests and notices of every kind, sent to a rank with regions, channels and a team. */
 #include <string.h>
 
 #include "core/connection/wireup.h"
 #include "test/fuzz/pair.h"
 
-enum { PATIENT_MS = 60000, HURRIED_MS = 50, MOST_REQUESTS = 64 };
+enum { LONG_TIMEOUT_MS = 60000, SHORT_TIMEOUT_MS = 50, MOST_REQUESTS = 64 };
 
 static size_t request_bytes(const ferry_comm *comm, int kind)
 {
@@ -22,7 +22,7 @@ static void post_request(struct input *input, ferry_comm *from)
     for (size_t i = 0; i < 6 && i * sizeof(body[0]) < bytes; i++)
         body[i] = (uint32_t)take_number(input);
     if (form & 2)
-        memcpy(body, way_names[BY_NETWORK], strlen(way_names[BY_NETWORK]) + 1);
+        memcpy(body, transport_names[BY_NETWORK], strlen(transport_names[BY_NETWORK]) + 1);
     for (int edits = form / 4 % 4; edits > 0; edits--)
         apply_edit(take_edit(input), body, bytes);
     const struct ferry_header header = {form & 1 ? FERRY_MESSAGE_NOTICE : FERRY_MESSAGE_REQUEST, kind, 0,
@@ -32,19 +32,19 @@ static void post_request(struct input *input, ferry_comm *from)
 
 void fuzz(struct input *input)
 {
-    struct end ends[2];
-    const unsigned long holdings = pair_holdings();
-    pair_join(ends, PATIENT_MS);
-    pair_run(ends, end_furnish);
+    struct pair_rank ranks[2];
+    const unsigned long resources = pair_count_resources();
+    pair_join(ranks, LONG_TIMEOUT_MS);
+    pair_run(ranks, step_set_up);
     for (int rank = 0; rank < 2; rank++)
-        REQUIRE_OK(ferry_error_raise(&ends[rank].outcome));
+        REQUIRE_OK(ferry_error_raise(&ranks[rank].error));
     for (int i = 0; i < MOST_REQUESTS && input->left > 0; i++)
-        post_request(input, ends[1].comm);
+        post_request(input, ranks[1].comm);
     /* It still answers, and by then has seen them all. */
-    REQUIRE_OK(ferry_request_end(ends[1].comm, 0, FERRY_REQUEST_CLOSE, 0, FERRY_FOREVER, NULL));
-    ferry_service_await(ends[0].comm, 1, NULL);
-    pair_hurry(ends, HURRIED_MS);
-    pair_run(ends, end_exercise);
-    pair_run(ends, end_leave);
-    REQUIRE(pair_holdings() == holdings);
+    REQUIRE_OK(ferry_request_end(ranks[1].comm, 0, FERRY_REQUEST_CLOSE, 0, FERRY_FOREVER, NULL));
+    ferry_service_await(ranks[0].comm, 1, NULL);
+    pair_set_timeout(ranks, SHORT_TIMEOUT_MS);
+    pair_run(ranks, step_transfer);
+    pair_run(ranks, step_leave);
+    REQUIRE(pair_count_resources() == resources);
 }

@@ -1,7 +1,7 @@
 /*
- * Inputs hold addresses and host names, and nothing may leave the process on their account. The linker puts
- * these in the place of the C library's: Ferry reaches only its own listeners, asks no resolver, and
- * loads no network's library.
+ * Keeps the fuzzers inside their process, although inputs hold addresses and host names. The linker puts
+ * these functions in the place of the C library's: Ferry connects only to its own listeners, asks no
+ * resolver, and loads no network library.
  */
 #include <dlfcn.h>
 #include <errno.h>

@@ -1,4 +1,4 @@
-/* Settings as variables, as text and as a struct, and the launchers' variables. */
+/* Fuzzes the settings, as variables, as text and as a struct, and the launchers' variables. */
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>

@@ -1,7 +1,7 @@
 /*
- * Triggers of any bits, through the FIFO into the proxy, for memory that is mapped, staged, behind a NIC and
- * a team's. Each region lies between guards, which nothing may read or write. A channel ends flushed or
- * failed.
+ * Fuzzes the proxy with triggers of any bits, posted through the FIFO, for memory that is mapped, staged,
+ * behind a NIC and a team's. Each region lies between guards, which nothing may read or write. A channel ends
+ * flushed or failed.
  */
 #include <sanitizer/asan_interface.h>
 #include <stdlib.h>
@@ -18,9 +18,9 @@ enum {
     GUARD = 0xa5,
     MOST_TRIGGERS = 256
 };
-enum { TEAMS = MEMORIES, REGIONS, CHANNELS = WAYS + 1 };
+enum { TEAMS = MEMORIES, REGIONS, CHANNELS = TRANSPORTS + 1 };
 
-static struct end ends[2];
+static struct pair_rank ranks[2];
 static char *regions[2][REGIONS];
 static ferry_channel *channels[2][CHANNELS];
 static uint32_t targets[REGIONS + 1]; /* rank 0's ids: the regions, and a handler */
@@ -39,24 +39,24 @@ __attribute__((no_sanitize_address)) static bool is_guarded(const volatile char 
     return is_whole;
 }
 
-static void furnish(struct end *end)
+static void set_up_rank(struct pair_rank *self)
 {
     enum { BYTES = REGION_BYTES + 2 * GUARD_BYTES };
     for (int i = 0; i < REGIONS; i++) {
         char *memory = i == STAGED ? malloc(BYTES) : NULL;
         if (!memory)
-            REQUIRE_OK(ferry_alloc(end->comm, FERRY_MEMORY_HOST, BYTES, (void **)&memory));
+            REQUIRE_OK(ferry_alloc(self->comm, FERRY_MEMORY_HOST, BYTES, (void **)&memory));
         memset(memory, GUARD, BYTES);
-        char *region = regions[end->rank][i] = memory + GUARD_BYTES;
+        char *region = regions[self->rank][i] = memory + GUARD_BYTES;
         poison_guards(region);
-        REQUIRE_OK(i == TEAMS ? ferry_team_create(end->comm, REGION_BYTES,
-                                                  &(ferry_team_options){.pointer = region}, &end->team)
-                              : ferry_region_share(end->comm, region, REGION_BYTES, &end->regions[i]));
+        REQUIRE_OK(i == TEAMS ? ferry_team_create(self->comm, REGION_BYTES,
+                                                  &(ferry_team_options){.pointer = region}, &self->team)
+                              : ferry_region_share(self->comm, region, REGION_BYTES, &self->regions[i]));
     }
     ferry_view view;
-    REQUIRE_OK(ferry_region_map(end->regions[MAPPED], 1 - end->rank, FERRY_SIDE_HOST, &view));
+    REQUIRE_OK(ferry_region_map(self->regions[MAPPED], 1 - self->rank, FERRY_SIDE_HOST, &view));
     poison_guards(view.base);
-    poison_guards(ferry_team_address(end->team, 1 - end->rank));
+    poison_guards(ferry_team_address(self->team, 1 - self->rank));
 }
 
 static void open_channel(uint32_t which)
@@ -64,12 +64,12 @@ static void open_channel(uint32_t which)
     for (int rank = 0; rank < 2; rank++)
         REQUIRE_OK(ferry_channel_close(channels[rank][which]));
     for (int rank = 0; rank < 2; rank++)
-        REQUIRE_OK(
-            which == WAYS
-                ? ferry_team_channel_open(ends[rank].team, NULL, &channels[rank][which])
-                : ferry_channel_open(ends[rank].comm, 1 - rank,
-                                     (&(ferry_channel_options){.tag = which, .transport = way_names[which]}),
-                                     &channels[rank][which]));
+        REQUIRE_OK(which == TRANSPORTS
+                       ? ferry_team_channel_open(ranks[rank].team, NULL, &channels[rank][which])
+                       : ferry_channel_open(
+                             ranks[rank].comm, 1 - rank,
+                             (&(ferry_channel_options){.tag = which, .transport = transport_names[which]}),
+                             &channels[rank][which]));
 }
 
 /* It posts what the payload says, which is checked as a trigger is. */
@@ -86,15 +86,15 @@ static int handle(void *context, ferry_channel *channel, const ferry_payload *pa
 static void set_up(void)
 {
     ferry_handler handler;
-    pair_join(ends, 600000);
-    REQUIRE(ends[0].comm && ends[1].comm);
-    pair_run(ends, furnish);
+    pair_join(ranks, 600000);
+    REQUIRE(ranks[0].comm && ranks[1].comm);
+    pair_run(ranks, set_up_rank);
     for (uint32_t which = 0; which < CHANNELS; which++)
         open_channel(which);
-    REQUIRE_OK(ferry_handler_add(ends[0].comm, handle, NULL, &handler));
+    REQUIRE_OK(ferry_handler_add(ranks[0].comm, handle, NULL, &handler));
     for (int i = 0; i < MEMORIES; i++)
-        targets[i] = ferry_region_ref(ends[0].regions[i]).id;
-    targets[TEAMS] = ferry_team_ref(ends[0].team).id;
+        targets[i] = ferry_region_ref(ranks[0].regions[i]).id;
+    targets[TEAMS] = ferry_team_ref(ranks[0].team).id;
     targets[REGIONS] = handler.id;
 }
 
@@ -136,7 +136,7 @@ static uint32_t pack(struct input *input, enum ferry_opcode opcode, uint32_t whi
 {
     const uint32_t channel = ferry_channel_port(channels[0][which]).channel;
     const ferry_ref to = take_ref(input, opcode == FERRY_OPCODE_CALL ? REGIONS
-                                         : which == WAYS             ? TEAMS
+                                         : which == TRANSPORTS       ? TEAMS
                                                                      : take_byte(input) % REGIONS);
     const ferry_ref from = take_ref(input, take_byte(input) % REGIONS);
     const bool is_strided = opcode == FERRY_OPCODE_PUT_STRIDED || opcode == FERRY_OPCODE_GET_STRIDED;
@@ -186,7 +186,7 @@ static void post(struct input *input)
         span = 1U + flaw % FERRY_MAX_SPAN;
         slots[0].word[0] &= ~((uint64_t)(FERRY_MAX_SPAN - 1) << FERRY_SPAN_SHIFT);
         slots[0].word[0] |= (uint64_t)(span - 1) << FERRY_SPAN_SHIFT;
-    } else if (flaw >= 248) { /* a channel that is none */
+    } else if (flaw >= 248) { /* a channel that does not exist */
         slots[0].word[0] ^= (uint64_t)take_byte(input) << 16 << FERRY_CHANNEL_SHIFT;
     } else if (flaw >= 228) {
         apply_edit(take_edit(input), (char *)slots + sizeof(uint64_t),
@@ -199,7 +199,7 @@ static void post(struct input *input)
 
 void fuzz(struct input *input)
 {
-    if (!ends[0].comm)
+    if (!ranks[0].comm)
         set_up();
     for (int i = 0; i < 2 * REGIONS; i++)
         memset(regions[i % 2][i / 2], 0, REGION_BYTES);
