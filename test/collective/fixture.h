@@ -10,8 +10,6 @@
 #include "test/collective/inputs.h"
 #include "test/conformance/ranks.h"
 
-#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
-
 enum { ARENA_BYTES = 8 << 20, GUARD_BYTES = 64, GUARD = 0xa5 };
 
 /* A field that is 0 keeps the suite's default. On a network, that means islands of one rank. */

@@ -10,7 +10,7 @@
 enum { MOST_COPIES = 1400, SLOTS = 4096, WIDEST = 1024, SCATTER = 1237 };
 
 struct burst {
-    enum verb verb;
+    enum step_op op;
     uint64_t bytes, spacing;  /* of the slots; a copy starts at a random offset in its slot */
     unsigned overlaps_one_in; /* or 0 */
     size_t bad;               /* the copy that runs past the end, or 0 */
@@ -25,23 +25,23 @@ static size_t copies(void)
 
 static void vary(struct step *step, unsigned *seed)
 {
-    static const enum verb verbs[] = {PUT, PUT_STRIDED, INLINE, ADD};
-    step->verb = verbs[rand_r(seed) % 4];
+    static const enum step_op ops[] = {PUT, PUT_STRIDED, INLINE, ADD};
+    step->op = ops[rand_r(seed) % 4];
     step->value = (uint64_t)rand_r(seed) * 0x9e3779b97f4a7c15;
     step->strides = (ferry_strides){3, 24, 16};
-    if (step->verb != PUT)
-        step->bytes = step->verb == ADD ? 8 : 1 + (uint64_t)rand_r(seed) % 8;
+    if (step->op != PUT)
+        step->bytes = step->op == ADD ? 8 : 1 + (uint64_t)rand_r(seed) % 8;
 }
 
 static void apply(const struct step *step, unsigned char *to, const unsigned char *from)
 {
     uint64_t word = 0;
-    if (step->verb == ADD)
+    if (step->op == ADD)
         memcpy(&word, to, sizeof(word));
     word += step->value;
-    if (step->verb == ADD || step->verb == INLINE)
+    if (step->op == ADD || step->op == INLINE)
         from = (const unsigned char *)&word;
-    for (uint64_t i = 0; i < (step->verb == PUT_STRIDED ? step->strides.blocks : 1); i++)
+    for (uint64_t i = 0; i < (step->op == PUT_STRIDED ? step->strides.blocks : 1); i++)
         memcpy(to + i * step->strides.to_stride, from + i * step->strides.from_stride, step->bytes);
 }
 
@@ -56,8 +56,8 @@ static void generate_burst(struct burst burst, ferry_ref data, unsigned *seed, s
         const bool overlaps =
             i > 0 && burst.overlaps_one_in && (unsigned)rand_r(seed) % burst.overlaps_one_in == 0;
         const uint64_t to = i * (burst.is_adjacent ? 1 : SCATTER) % (SLOTS / 2) * burst.spacing;
-        steps[i] = (struct step){burst.verb,          data, data, to + skew, to + SLOTS / 2 * burst.spacing,
-                                 .bytes = burst.bytes};
+        steps[i] = (struct step){
+            burst.op, data, data, to + skew, to + SLOTS / 2 * burst.spacing, .bytes = burst.bytes};
         if (burst.is_mixed)
             vary(&steps[i], seed);
         if (overlaps && i % 3 == 0)
@@ -84,8 +84,8 @@ static void check_burst(struct rank *rank, struct buffer data, struct burst burs
     harness_copy(suite.has_gpu, data.base, model + (size_t)rank->id * bytes, bytes);
     generate_burst(burst, data.ref, &seed, steps);
     const size_t delivered = burst.bad ? burst.bad : copies();
-    unsigned char *to = model + (burst.verb == GET ? 0 : (size_t)peer * bytes);
-    const unsigned char *from = model + (burst.verb == GET ? (size_t)peer * bytes : 0);
+    unsigned char *to = model + (burst.op == GET ? 0 : (size_t)peer * bytes);
+    const unsigned char *from = model + (burst.op == GET ? (size_t)peer * bytes : 0);
     for (size_t i = 0; i < delivered; i++)
         apply(&steps[i], to + steps[i].to_offset, from + steps[i].from_offset);
 
@@ -99,7 +99,7 @@ static void check_burst(struct rank *rank, struct buffer data, struct burst burs
     barrier(rank);
     CHECK_EQUAL(first_difference(data.base, model + (size_t)rank->id * bytes, bytes), bytes);
     if (rank->id == peer) {
-        CHECK_OK(DO(channel, POLL, .value = burst.verb == PUT_SIGNAL ? delivered : 0));
+        CHECK_OK(DO(channel, POLL, .value = burst.op == PUT_SIGNAL ? delivered : 0));
         CHECK(DO(channel, POLL, .value = 1) != FERRY_OK);
     }
     barrier(rank);
@@ -110,12 +110,12 @@ static void check_burst(struct rank *rank, struct buffer data, struct burst burs
 
 TEST_RANKS(a_burst_is_delivered_whole_or_up_to_its_bad_copy, 2)
 {
-    static const enum verb verbs[] = {PUT, GET, PUT_SIGNAL};
+    static const enum step_op ops[] = {PUT, GET, PUT_SIGNAL};
     const struct buffer data = share_data(rank, (size_t)SLOTS * WIDEST);
     for (unsigned i = 0; i < 3; i++) {
-        check_burst(rank, data, (struct burst){verbs[i], 77, .spacing = 100}, i);
-        check_burst(rank, data, (struct burst){verbs[i], 64, 64, .is_adjacent = true}, 20 + i);
-        check_burst(rank, data, (struct burst){verbs[i], 64, 64, .bad = copies() - 30}, 10 + i);
+        check_burst(rank, data, (struct burst){ops[i], 77, .spacing = 100}, i);
+        check_burst(rank, data, (struct burst){ops[i], 64, 64, .is_adjacent = true}, 20 + i);
+        check_burst(rank, data, (struct burst){ops[i], 64, 64, .bad = copies() - 30}, 10 + i);
     }
     check_burst(rank, data, (struct burst){PUT, 64, 64, .is_mixed = true}, 30);
 }

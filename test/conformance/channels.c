@@ -96,7 +96,7 @@ TEST_RANKS(no_data_arrives_after_a_close, 2)
     ferry_channel *channel = open_to(rank, rank->peer);
     const struct buffer data = share_data(rank, 64 << 10);
     if (rank->id == 0) {
-        struct step steps[] = {{.verb = PUT_SIGNAL, data.ref, data.ref, .bytes = 64 << 10}, {.verb = FLUSH}};
+        struct step steps[] = {{.op = PUT_SIGNAL, data.ref, data.ref, .bytes = 64 << 10}, {.op = FLUSH}};
         int status = FERRY_OK;
         fill(data.base, 64 << 10, 1);
         while (status == FERRY_OK)
@@ -122,7 +122,7 @@ static void abort_under_puts(struct rank *rank, int aborter)
     const struct buffer data = share_data(rank, bytes);
     struct step steps[PUTS];
     for (int i = 0; i < PUTS; i++)
-        steps[i] = (struct step){.verb = PUT_SIGNAL, data.ref, data.ref, .bytes = bytes};
+        steps[i] = (struct step){.op = PUT_SIGNAL, data.ref, data.ref, .bytes = bytes};
     fill(data.base, bytes, rank->id == 1);
     barrier(rank);
     if (rank->id == 1) {
@@ -350,8 +350,8 @@ TEST_RANKS(a_wrong_open_or_port_is_refused_with_a_reason, 1)
         CHECK_FAILS(OPEN(0, .transport = "CUDA_IPC"), FERRY_ERR_UNSUPPORTED, "cuda_ipc: ");
     }
     CHECK(channel == NULL);
-    for (enum verb verb = PUT; verb <= READ; verb++)
-        CHECK_STATUS(DO(channel, verb), FERRY_ERR_PORT);
+    for (enum step_op op = PUT; op <= READ; op++)
+        CHECK_STATUS(DO(channel, op), FERRY_ERR_PORT);
 }
 
 TEST_RANKS(a_closed_channels_port_does_not_signal_a_newer_channel, 1)

@@ -96,7 +96,7 @@ static void map_across(struct rank *rank)
                                             .times = 1,
                                             .results = alloc_host(rank, sizeof(struct worker_result))};
     fill(step.port.peer.base, 100, 1 + (uint64_t)rank->id);
-    for (int i = 0; i < 2 && suite.gpu_posts; i++, step.verb = WAIT) {
+    for (int i = 0; i < 2 && suite.gpu_posts; i++, step.op = WAIT) {
         launch_run(&step_in_memory_kernel, (struct shape){true, 1, 1}, &step);
         CHECK_OK(step.results->status);
     }

@@ -43,7 +43,7 @@ static void post_from_many_producers(struct rank *rank)
                                  uses_many_threads       ? 1000
                                  : suite.is_slow_machine ? 20
                                                          : 100,
-                                 .times = 2, .step.verb = CALL};
+                                 .times = 2, .step.op = CALL};
     CHECK_OK(ferry_handler_add(rank->comm, count_slowly, counts, &plan.step.handler));
     struct workload workload = workload_start(rank, 0, channels, 3, plan);
     CHECK_EQUAL(workload_finish(&workload, FERRY_OK), workload.workers * plan.times);
@@ -53,7 +53,7 @@ static void post_from_many_producers(struct rank *rank)
     free(counts);
 
     /* Signals use a different path into the FIFO, on which a warp's lanes share a trigger. */
-    plan = (struct workload_plan){16, 250, suite.is_slow_machine ? 10 : 50, .times = 3, .step.verb = SIGNAL};
+    plan = (struct workload_plan){16, 250, suite.is_slow_machine ? 10 : 50, .times = 3, .step.op = SIGNAL};
     workload = workload_start(rank, 0, channels, 3, plan);
     workload_finish(&workload, FERRY_OK);
     for (uint64_t i = 0; i < 3; i++) {
@@ -91,13 +91,13 @@ static void post_extremes(struct rank *rank)
     CHECK_OK(ferry_handler_add(rank->comm, keep_payload, &kept, &handler));
     for (int round = 0; round < 16; round++) {
         const int byte = round / 4 % 2 ? 0xff : 0;
-        struct step steps[] = {{.verb = CALL, .handler = handler},
-                               {.verb = INLINE, .to = data.ref, .bytes = 8, .value = byte ? UINT64_MAX : 0},
-                               {.verb = PUT_SIGNAL, data.ref, data.ref, .bytes = 0},
-                               {.verb = PUT_SIGNAL, data.ref, data.ref, 8, 8, .bytes = 0},
-                               {.verb = SIGNAL},
-                               {.verb = FLUSH},
-                               {.verb = POLL, .value = 3}};
+        struct step steps[] = {{.op = CALL, .handler = handler},
+                               {.op = INLINE, .to = data.ref, .bytes = 8, .value = byte ? UINT64_MAX : 0},
+                               {.op = PUT_SIGNAL, data.ref, data.ref, .bytes = 0},
+                               {.op = PUT_SIGNAL, data.ref, data.ref, 8, 8, .bytes = 0},
+                               {.op = SIGNAL},
+                               {.op = FLUSH},
+                               {.op = POLL, .value = 3}};
         ferry_counters unused;
         memset(&steps[0].payload, byte, sizeof(kept));
         memset(&kept, 0x5a, sizeof(kept));
@@ -124,7 +124,7 @@ static void cross_the_wrap(struct rank *rank)
     barrier(rank);
     stream_and_check(rank, channel, 40, 64, 2);
     for (int round = 0; round < 20; round++) {
-        struct step steps[] = {{.verb = SIGNAL}, {.verb = FLUSH}, {.verb = WAIT, .value = 1}};
+        struct step steps[] = {{.op = SIGNAL}, {.op = FLUSH}, {.op = WAIT, .value = 1}};
         CHECK_OK(take_steps(rank, channel, steps, 3));
     }
     const uint64_t total = start + 20 + (rank->id == 1 ? 120 : 0);
@@ -161,9 +161,9 @@ static void overfill(struct rank *rank)
     ferry_channel *channels[] = {open_to(rank, 0), open_to(rank, 0)};
     ferry_channel *late = NULL;
     struct workload_plan plan = {4, 64, 4, .times = 1,
-                                 .step = {.verb = WAIT, .value = 1, .timeout_ms = FERRY_FOREVER}};
+                                 .step = {.op = WAIT, .value = 1, .timeout_ms = FERRY_FOREVER}};
     struct workload waiters = workload_start(rank, 0, &channels[1], 1, plan);
-    plan = (struct workload_plan){4, 64, 8, .times = 1000, .step.verb = SIGNAL};
+    plan = (struct workload_plan){4, 64, 8, .times = 1000, .step.op = SIGNAL};
     struct workload posters = workload_start(rank, 0, &channels[0], 1, plan);
     CHECK(workload_finish(&posters, FERRY_ERR_TIMEOUT) <= 8 * 32);
     CHECK_EQUAL(workload_finish(&waiters, FERRY_ERR_TIMEOUT), 0);
@@ -189,12 +189,11 @@ static void fail_with_triggers_queued(struct rank *rank)
     CHECK_OK(DO(channels[0], SIGNAL));
     CHECK_OK(DO(channels[0], PUT, .bytes = 1));
     struct workload workload =
-        workload_start(rank, 0, channels, 2, (struct workload_plan){2, 64, 8, 50, .step.verb = FLUSH});
+        workload_start(rank, 0, channels, 2, (struct workload_plan){2, 64, 8, 50, .step.op = FLUSH});
     CHECK_OK(ferry_proxy_start(rank->comm));
     CHECK_EQUAL(workload_finish(&workload, FERRY_ERR_TRIGGER), workload.workers / 2 * 50);
     /* What came before the bad trigger was delivered; what comes after is drained and dropped. */
-    workload =
-        workload_start(rank, 0, channels, 1, (struct workload_plan){2, 64, 8, 50, .step.verb = SIGNAL});
+    workload = workload_start(rank, 0, channels, 1, (struct workload_plan){2, 64, 8, 50, .step.op = SIGNAL});
     CHECK_EQUAL(workload_finish(&workload, FERRY_OK), workload.workers * 50);
     CHECK_OK(DO(channels[1], FLUSH));
     CHECK_OK(DO(channels[0], WAIT, .value = 1));
@@ -230,7 +229,7 @@ static void withhold_from_one_peer(struct rank *rank)
     ferry_channel *quick = open_to(rank, 2);
     reorder_set_mode(link, REORDER_WITHHOLD);
     struct workload_plan plan = {1, 1, 1, STUCK / 2,
-                                 .step = {.verb = INLINE_SIGNAL, .to = data.ref, .bytes = 8}};
+                                 .step = {.op = INLINE_SIGNAL, .to = data.ref, .bytes = 8}};
     struct workload workload = workload_start(rank, 1, &slow, 1, plan);
     workload_finish(&workload, FERRY_OK);
     CHECK_OK(DO_GET(slow, &ticket, FLUSH_BEGIN));
@@ -303,7 +302,7 @@ TEST_RANKS(coalescing_stops_at_another_region_and_at_a_bad_range, 2)
     unsigned char *image = harness_alloc(BYTES, 1);
     for (uint64_t i = 0; i < PUTS; i++) {
         const uint64_t at = i * 7 % PUTS * 8;
-        steps[i] = (struct step){.verb = PUT,
+        steps[i] = (struct step){.op = PUT,
                                  to.ref,
                                  sources[i == OTHER].ref,
                                  i == BAD ? BYTES - 1 : at,

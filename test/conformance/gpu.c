@@ -22,7 +22,7 @@ TEST_RANKS(set_up_completes_during_continuous_copies, 1)
     enum { HALF = 32 << 20 };
     const struct buffer data = share_data(rank, 2 * (size_t)HALF);
     const struct workload_plan plan = {1, 1, 1, 40000,
-                                       .step = {.verb = PUT_SIGNAL, data.ref, data.ref, HALF, 0, HALF}};
+                                       .step = {.op = PUT_SIGNAL, data.ref, data.ref, HALF, 0, HALF}};
     const ferry_channel_options on_host = {.waiter = FERRY_SIDE_HOST};
     ferry_channel *watched = open_with(rank, 0, on_host);
     const ferry_port port = ferry_channel_port(watched);
@@ -61,9 +61,8 @@ TEST_RANKS(a_list_in_gpu_memory_is_refused, 1)
 TEST_RANKS(set_up_completes_while_a_kernel_waits, 2)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
-    struct workload workload =
-        workload_start(rank, rank->peer, &channel, 1,
-                       (struct workload_plan){1, 1, 1, 1, .step = {.verb = WAIT, .value = 1}});
+    struct workload workload = workload_start(
+        rank, rank->peer, &channel, 1, (struct workload_plan){1, 1, 1, 1, .step = {.op = WAIT, .value = 1}});
     const ferry_channel_options from_host = {.poster = FERRY_SIDE_HOST, .connection = 1};
     const struct buffer data = share_data(rank, 8);
     ferry_channel *late = open_with(rank, rank->peer, from_host);

@@ -14,7 +14,7 @@ WORKER_FN int take_step(const ferry_port *port, struct step *step)
         step->timeout_ms == FERRY_FOREVER ? FERRY_FOREVER : step->timeout_ms * 1000000;
     ferry_ticket ticket = {step->value};
     int status = FERRY_OK;
-    switch (step->verb) {
+    switch (step->op) {
     case PUT:
         return ferry_put(port, step->to, step->to_offset, step->from, step->from_offset, step->bytes);
     case PUT_SIGNAL:
@@ -107,7 +107,7 @@ KERNEL(repeat_step)
         step.to_offset += self.id * in->to_stride;
         step.payload.word[0] = self.id;
         step.payload.word[FERRY_PAYLOAD_WORDS - 1] = i;
-        if (step.verb == INLINE || step.verb == INLINE_SIGNAL)
+        if (step.op == INLINE || step.op == INLINE_SIGNAL)
             step.value = i + 1;
         status = take_step(&port, &step);
         successes += status == FERRY_OK;

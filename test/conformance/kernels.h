@@ -4,7 +4,7 @@
 
 #include "harness/kernel.h"
 
-enum verb {
+enum step_op {
     PUT,
     PUT_SIGNAL,
     INLINE,
@@ -33,7 +33,7 @@ enum verb {
 
 /* One call of the kernel API. */
 struct step {
-    enum verb verb;
+    enum step_op op;
     ferry_ref to, from;
     uint64_t to_offset, from_offset, bytes;
     uint64_t value;      /* an inline value, a count or a ticket; what comes back is left here too */

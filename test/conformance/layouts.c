@@ -7,7 +7,7 @@
 /* Each rank takes the step and flushes. Afterwards the peer's data has arrived too. */
 static void exchange(const struct rank *rank, ferry_channel *channel, struct step step)
 {
-    struct step steps[] = {step, {.verb = FLUSH}};
+    struct step steps[] = {step, {.op = FLUSH}};
     barrier(rank);
     CHECK_OK(take_steps(rank, channel, steps, 2));
     barrier(rank);
@@ -52,7 +52,7 @@ TEST_RANKS(a_strided_copy_moves_its_blocks_and_leaves_the_gaps, 2)
         fill(from.base, BYTES, 1 + (uint64_t)rank->id);
         for (size_t i = 0; i < 2 * sizeof(layouts) / sizeof(layouts[0]); i++) {
             struct step step = layouts[i / 2];
-            step.verb = i % 2 ? GET_STRIDED : PUT_STRIDED;
+            step.op = i % 2 ? GET_STRIDED : PUT_STRIDED;
             step.to = to.ref;
             step.from = from.ref;
             check_strided(rank, channel, to, BYTES, step);
@@ -72,9 +72,8 @@ static void outgrow_the_backlog(struct rank *rank)
         share(rank, alloc_host(rank, 1 + PARTS * sizeof(ferry_piece)), 1 + PARTS * sizeof(ferry_piece));
     unsigned char *image = harness_alloc(BYTES, 1);
     fill(from.base, BYTES, 1 + (uint64_t)rank->id);
-    check_strided(
-        rank, channel, to, BYTES,
-        (struct step){.verb = PUT_STRIDED, to.ref, from.ref, .bytes = 8, .strides = {PARTS, 16, 8}});
+    check_strided(rank, channel, to, BYTES,
+                  (struct step){.op = PUT_STRIDED, to.ref, from.ref, .bytes = 8, .strides = {PARTS, 16, 8}});
 
     for (uint64_t i = 0; i < PARTS; i++) {
         const ferry_piece piece = {16 * (PARTS - 1 - i), 15 * i, i % 17};
@@ -82,10 +81,10 @@ static void outgrow_the_backlog(struct rank *rank)
         for (uint64_t j = 0; j < piece.bytes; j++)
             image[piece.to_offset + j] = pattern_byte(1 + (uint64_t)rank->peer, piece.from_offset + j);
     }
-    for (enum verb verb = PUT_LIST; verb <= GET_LIST; verb++) {
+    for (enum step_op op = PUT_LIST; op <= GET_LIST; op++) {
         fill(to.base, BYTES, 0);
         exchange(rank, channel,
-                 (struct step){verb, to.ref, from.ref, .list = list.ref, .from_offset = 1, .bytes = PARTS});
+                 (struct step){op, to.ref, from.ref, .list = list.ref, .from_offset = 1, .bytes = PARTS});
         CHECK_EQUAL(first_difference(to.base, image, BYTES), BYTES);
     }
     free(image);
@@ -108,7 +107,7 @@ TEST_RANKS(a_signal_is_ordered_after_the_gets_before_it, 2)
     barrier(rank);
     if (rank->id == 0) {
         struct step steps[] = {
-            {.verb = GET, data.ref, data.ref, .bytes = BYTES}, {.verb = SIGNAL}, {.verb = FLUSH}};
+            {.op = GET, data.ref, data.ref, .bytes = BYTES}, {.op = SIGNAL}, {.op = FLUSH}};
         CHECK_OK(take_steps(rank, channel, steps, 3));
         CHECK(holds(data.base, BYTES, 3, 0));
     } else {

@@ -74,8 +74,8 @@ static struct worker_result step(const struct rank *rank, ferry_channel *channel
 }
 
 #define ALL(channel, ...) \
-    step(rank, channel, many_workers(), (struct step_in_memory_arguments){.verb = __VA_ARGS__})
-#define ONE(channel, ...) step(rank, channel, 1, (struct step_in_memory_arguments){.verb = __VA_ARGS__})
+    step(rank, channel, many_workers(), (struct step_in_memory_arguments){.op = __VA_ARGS__})
+#define ONE(channel, ...) step(rank, channel, 1, (struct step_in_memory_arguments){.op = __VA_ARGS__})
 
 static void exchange(const struct rank *rank, bool by_packets)
 {
@@ -170,15 +170,15 @@ TEST_MAPPED(a_bad_range_or_flag_is_refused_and_moves_nothing, 2)
     const struct buffer source = share_with_workers(rank, BYTES);
     ferry_channel *channel = open_memory(rank, data.region, 0);
     const struct step_in_memory_arguments cases[] = {
-        {.verb = PUT, .offset = 1, .bytes = BYTES},
-        {.verb = PUT, .offset = UINT64_MAX, .bytes = 2},
-        {.verb = GET, .offset = BYTES, .bytes = 1},
-        {.verb = PACKETS_PUT, .bytes = BYTES / 2 + 1, .value = 1},
-        {.verb = PACKETS_PUT, .bytes = UINT64_MAX, .value = 1},
-        {.verb = PACKETS_PUT, .offset = 8, .bytes = 8, .value = 1},
-        {.verb = PACKETS_PUT, .bytes = 8, .value = 0},
-        {.verb = PACKETS_WAIT, .offset = 8, .bytes = 8, .value = 1},
-        {.verb = PACKETS_WAIT, .bytes = 8, .value = 0},
+        {.op = PUT, .offset = 1, .bytes = BYTES},
+        {.op = PUT, .offset = UINT64_MAX, .bytes = 2},
+        {.op = GET, .offset = BYTES, .bytes = 1},
+        {.op = PACKETS_PUT, .bytes = BYTES / 2 + 1, .value = 1},
+        {.op = PACKETS_PUT, .bytes = UINT64_MAX, .value = 1},
+        {.op = PACKETS_PUT, .offset = 8, .bytes = 8, .value = 1},
+        {.op = PACKETS_PUT, .bytes = 8, .value = 0},
+        {.op = PACKETS_WAIT, .offset = 8, .bytes = 8, .value = 1},
+        {.op = PACKETS_WAIT, .bytes = 8, .value = 0},
     };
     fill(source.base, BYTES, 3);
     for (size_t i = 0; i < sizeof(cases) / sizeof(cases[0]); i++) {
@@ -188,8 +188,8 @@ TEST_MAPPED(a_bad_range_or_flag_is_refused_and_moves_nothing, 2)
         CHECK(result.status == FERRY_ERR_ARGUMENT && result.count == 0);
     }
     for (int i = 0; i < 4; i++) {
-        const int verbs[] = {PUT, GET, PACKETS_PUT, PACKETS_WAIT};
-        CHECK_STATUS(ONE(channel, verbs[i], .own = NULL, .bytes = 8, .value = 1).status, FERRY_ERR_ARGUMENT);
+        const int ops[] = {PUT, GET, PACKETS_PUT, PACKETS_WAIT};
+        CHECK_STATUS(ONE(channel, ops[i], .own = NULL, .bytes = 8, .value = 1).status, FERRY_ERR_ARGUMENT);
     }
     barrier(rank);
     CHECK(holds(data.base, BYTES, 0, 0) && holds(source.base, BYTES, 3, 0));

@@ -106,7 +106,7 @@ WORKER_FN int take_memory_step(const struct step_in_memory_arguments *in, ferry_
 {
     const ferry_memory_port *port = &in->port;
     const uint64_t timeout_ns = in->timeout_ms * 1000000;
-    switch (in->verb) {
+    switch (in->op) {
     case PUT:
         return ferry_memory_put(port, crew, in->offset, in->own, in->bytes);
     case GET:
@@ -136,7 +136,7 @@ KERNEL(step_in_memory)
     struct worker_result result = {FERRY_OK, 0};
     for (uint64_t i = 0; i < in->times; i++) {
         result.status = take_memory_step(in, crew, &result.count);
-        result.count += in->verb != READ && result.status == FERRY_OK;
+        result.count += in->op != READ && result.status == FERRY_OK;
     }
     in->results[self.id] = result;
 }

@@ -35,7 +35,7 @@ enum { PACKETS_PUT = LOAD + 1, PACKETS_WAIT };
 DECLARE_KERNEL(step_in_memory)
 {
     ferry_memory_port port;
-    int verb;
+    int op;
     uint64_t offset, bytes, value, timeout_ms, times;
     unsigned char *own;
     struct worker_result *results;

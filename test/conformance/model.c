@@ -65,7 +65,7 @@ static void generate_strided(struct model *model, struct area to, struct area fr
     step->bytes = random_size(model, most, grain);
     step->to_offset = to.start + random_size(model, most, grain);
     step->from_offset = from.start + random_size(model, most, grain);
-    step->strides.blocks = step->verb == PUT_STRIDED || step->verb == GET_STRIDED ? blocks : 1;
+    step->strides.blocks = step->op == PUT_STRIDED || step->op == GET_STRIDED ? blocks : 1;
     step->strides.to_stride = step->bytes + random_size(model, most, grain);
     step->strides.from_stride = random_below(model, 2) ? step->bytes : random_size(model, most, grain);
     for (uint64_t i = 0; i < step->strides.blocks; i++)
@@ -91,7 +91,7 @@ static void generate_list(struct model *model, struct area to, struct area from,
 
 static void generate_value(struct model *model, struct area to, uint64_t grain, struct step *step)
 {
-    const bool adds = step->verb == ADD || step->verb == SIGNAL_WORD;
+    const bool adds = step->op == ADD || step->op == SIGNAL_WORD;
     uint64_t word = 0;
     step->value = random_below(model, RAND_MAX) * 0x9e3779b97f4a7c15;
     step->bytes = adds || random_below(model, 2) ? 8 : random_below(model, 9);
@@ -104,33 +104,32 @@ static void generate_value(struct model *model, struct area to, uint64_t grain, 
 
 static struct step generate_step(struct model *model, int channel)
 {
-    static const enum verb verbs[] = {PUT,         PUT,         PUT_SIGNAL, GET,        PUT_STRIDED,
-                                      GET_STRIDED, PUT_LIST,    GET_LIST,   INLINE,     INLINE_SIGNAL,
-                                      ADD,         SIGNAL_WORD, SIGNAL,     FLUSH_BEGIN};
+    static const enum step_op ops[] = {PUT,         PUT,         PUT_SIGNAL, GET,        PUT_STRIDED,
+                                       GET_STRIDED, PUT_LIST,    GET_LIST,   INLINE,     INLINE_SIGNAL,
+                                       ADD,         SIGNAL_WORD, SIGNAL,     FLUSH_BEGIN};
     const int poster = channel % model->ranks;
     const int peer = (poster + 1) % model->ranks;
     unsigned *used = model->used[channel];
-    struct step step = {verbs[random_below(model, sizeof(verbs) / sizeof(verbs[0]))], model->data,
-                        model->data, .bytes = 0};
+    struct step step = {ops[random_below(model, sizeof(ops) / sizeof(ops[0]))], model->data, model->data,
+                        .bytes = 0};
     const uint64_t grain = (uint64_t)1 << 2 * random_below(model, 3);
     if (__builtin_popcount(used[poster]) > AREAS - 2 || __builtin_popcount(used[peer]) > AREAS - 2)
-        step.verb = FLUSH_BEGIN;
+        step.op = FLUSH_BEGIN;
 
-    const enum verb verb = step.verb;
-    const bool gets = verb == GET || verb == GET_STRIDED || verb == GET_LIST;
-    if (verb == SIGNAL_WORD)
+    const enum step_op op = step.op;
+    const bool gets = op == GET || op == GET_STRIDED || op == GET_LIST;
+    if (op == SIGNAL_WORD)
         used[0] = used[1] = 0;
-    if (verb == INLINE || verb == INLINE_SIGNAL || verb == ADD || verb == SIGNAL_WORD) {
+    if (op == INLINE || op == INLINE_SIGNAL || op == ADD || op == SIGNAL_WORD) {
         generate_value(model, take_area(model, channel, peer), grain, &step);
-    } else if (verb != SIGNAL && verb != FLUSH_BEGIN) {
+    } else if (op != SIGNAL && op != FLUSH_BEGIN) {
         const struct area to = take_area(model, channel, gets ? poster : peer);
         const struct area from = take_area(model, channel, gets ? peer : poster);
-        (verb == PUT_LIST || verb == GET_LIST ? generate_list : generate_strided)(model, to, from, grain,
-                                                                                  &step);
+        (op == PUT_LIST || op == GET_LIST ? generate_list : generate_strided)(model, to, from, grain, &step);
     }
-    const bool signals = verb == SIGNAL || verb == PUT_SIGNAL || verb == INLINE_SIGNAL;
+    const bool signals = op == SIGNAL || op == PUT_SIGNAL || op == INLINE_SIGNAL;
     model->signals[channel] += signals;
-    if (signals || verb == FLUSH_BEGIN)
+    if (signals || op == FLUSH_BEGIN)
         used[0] = used[1] = 0;
     return step;
 }

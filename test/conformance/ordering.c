@@ -55,7 +55,7 @@ TEST_RANKS(the_source_may_change_once_a_flush_returns, 2)
     const struct buffer data = share_data(rank, 2 * MIB);
     for (uint64_t seed = 1; seed <= 3; seed++) {
         if (rank->id == 0) {
-            struct step steps[] = {{.verb = PUT, data.ref, data.ref, .bytes = 2 * MIB}, {.verb = FLUSH}};
+            struct step steps[] = {{.op = PUT, data.ref, data.ref, .bytes = 2 * MIB}, {.op = FLUSH}};
             fill(data.base, 2 * MIB, seed);
             CHECK_OK(take_steps(rank, channel, steps, 2));
             fill(data.base, 2 * MIB, 0);
@@ -72,7 +72,7 @@ TEST_RANKS(puts_to_one_place_keep_their_order_across_signals, 2)
     const struct workload_plan plan = {2, 48, 4, .times = 40, .to_stride = 8};
     const struct buffer data = share_data(rank, 8 * workload_workers(plan));
     struct workload_plan writers = plan;
-    writers.step = (struct step){.verb = INLINE_SIGNAL, .to = data.ref, .bytes = 8};
+    writers.step = (struct step){.op = INLINE_SIGNAL, .to = data.ref, .bytes = 8};
     struct workload workload = workload_start(rank, rank->peer, &channel, 1, writers);
     CHECK_EQUAL(workload_finish(&workload, FERRY_OK), workload.workers * plan.times);
     CHECK_OK(DO(channel, WAIT, .value = workload.workers * plan.times));
@@ -85,9 +85,9 @@ TEST_RANKS(a_put_to_oneself_reads_what_an_earlier_one_wrote, 1)
     enum { HOPS = 20, BYTES = 100 };
     ferry_channel *channel = open_to(rank, 0);
     const struct buffer data = share_data(rank, 4 * KIB);
-    struct step steps[HOPS + 1] = {[HOPS] = {.verb = WAIT, .value = HOPS}};
+    struct step steps[HOPS + 1] = {[HOPS] = {.op = WAIT, .value = HOPS}};
     for (uint64_t i = 0; i < HOPS; i++)
-        steps[i] = (struct step){.verb = PUT_SIGNAL, data.ref, data.ref, (i + 1) * BYTES, i * BYTES, BYTES};
+        steps[i] = (struct step){.op = PUT_SIGNAL, data.ref, data.ref, (i + 1) * BYTES, i * BYTES, BYTES};
     fill(data.base, BYTES, 5);
     CHECK_OK(take_steps(rank, channel, steps, HOPS + 1));
     CHECK(holds(data.base + (size_t)HOPS * BYTES, BYTES, 5, 0));
@@ -101,10 +101,10 @@ TEST_RANKS(an_inline_put_writes_its_bytes_and_no_others, 2)
     unsigned char wanted[CASES * SLOT] = {0};
     unsigned char got[sizeof(wanted)];
     const struct buffer data = share_data(rank, sizeof(wanted));
-    struct step steps[CASES + 1] = {[CASES] = {.verb = SIGNAL}};
+    struct step steps[CASES + 1] = {[CASES] = {.op = SIGNAL}};
     for (uint64_t i = 0; i < CASES; i++) {
         steps[i] = (struct step){
-            .verb = INLINE, .to = data.ref, .to_offset = i * SLOT + i % 8, .bytes = i / 8, .value = value};
+            .op = INLINE, .to = data.ref, .to_offset = i * SLOT + i % 8, .bytes = i / 8, .value = value};
         memcpy(wanted + steps[i].to_offset, &value, steps[i].bytes);
     }
     CHECK_OK(take_steps(rank, channel, steps, CASES + 1));
@@ -131,7 +131,7 @@ TEST_RANKS(a_flush_can_be_begun_and_then_tested_or_waited_for, 1)
     CHECK_OK(DO(channel, TICKET_TEST, .value = ticket));
 
     struct workload workload =
-        workload_start(rank, 0, &channel, 1, (struct workload_plan){8, 100, 8, 20, .step.verb = FLUSH});
+        workload_start(rank, 0, &channel, 1, (struct workload_plan){8, 100, 8, 20, .step.op = FLUSH});
     CHECK_EQUAL(workload_finish(&workload, FERRY_OK), workload.workers * 20);
 }
 
@@ -144,7 +144,7 @@ TEST_RANKS(a_batch_coalesces_adjacent_puts_and_sums_signals, 1)
     ferry_counters counters;
     for (uint64_t i = 0; i < PUTS + SIGNALS; i++)
         steps[i] = (struct step){
-            .verb = i < PUTS ? PUT : SIGNAL, data.ref, data.ref, HALF + i * BYTES, i * BYTES, BYTES};
+            .op = i < PUTS ? PUT : SIGNAL, data.ref, data.ref, HALF + i * BYTES, i * BYTES, BYTES};
     fill(data.base, HALF, 3);
     CHECK_OK(ferry_proxy_stop(rank->comm));
     CHECK_OK(take_steps(rank, channel, steps, PUTS + SIGNALS));
@@ -162,22 +162,22 @@ enum { MODEL_BYTES = 16 << 10, MODEL_STEPS = 1500 };
 static struct step random_step(unsigned *seed, ferry_ref to, ferry_ref from, unsigned char *model,
                                bool *touched)
 {
-    static const enum verb verbs[] = {PUT, PUT, PUT, PUT_SIGNAL, INLINE, INLINE_SIGNAL, SIGNAL, FLUSH_BEGIN};
+    static const enum step_op ops[] = {PUT, PUT, PUT, PUT_SIGNAL, INLINE, INLINE_SIGNAL, SIGNAL, FLUSH_BEGIN};
     struct step step = {
-        .verb = verbs[rand_r(seed) % 8], to, from, .value = (uint64_t)rand_r(seed) * 0x9e3779b97f4a7c15};
-    const bool is_inline = step.verb == INLINE || step.verb == INLINE_SIGNAL;
+        .op = ops[rand_r(seed) % 8], to, from, .value = (uint64_t)rand_r(seed) * 0x9e3779b97f4a7c15};
+    const bool is_inline = step.op == INLINE || step.op == INLINE_SIGNAL;
     step.bytes =
-        step.verb == SIGNAL || step.verb == FLUSH_BEGIN ? 0 : (uint64_t)rand_r(seed) % (is_inline ? 9 : 2000);
+        step.op == SIGNAL || step.op == FLUSH_BEGIN ? 0 : (uint64_t)rand_r(seed) % (is_inline ? 9 : 2000);
     step.to_offset = (uint64_t)rand_r(seed) % (MODEL_BYTES - step.bytes + 1);
     step.from_offset = (uint64_t)rand_r(seed) % (MODEL_BYTES - step.bytes + 1);
     if (memchr(touched + step.to_offset, true, step.bytes))
-        step = (struct step){.verb = SIGNAL};
+        step = (struct step){.op = SIGNAL};
     for (uint64_t i = 0; i < step.bytes; i++) {
         model[step.to_offset + i] =
             (unsigned char)(is_inline ? step.value >> 8 * i : pattern_byte(9, step.from_offset + i));
         touched[step.to_offset + i] = true;
     }
-    if (step.verb != PUT && step.verb != INLINE)
+    if (step.op != PUT && step.op != INLINE)
         memset(touched, false, MODEL_BYTES);
     return step;
 }
@@ -197,9 +197,8 @@ TEST_RANKS(random_steps_match_a_plain_model, 2)
         uint64_t signals = 0;
         for (size_t i = 0; i < count; i++) {
             steps[i] = i + 1 < count ? random_step(&seed, to.ref, from.ref, model, touched)
-                                     : (struct step){.verb = SIGNAL};
-            signals +=
-                steps[i].verb == SIGNAL || steps[i].verb == PUT_SIGNAL || steps[i].verb == INLINE_SIGNAL;
+                                     : (struct step){.op = SIGNAL};
+            signals += steps[i].op == SIGNAL || steps[i].op == PUT_SIGNAL || steps[i].op == INLINE_SIGNAL;
         }
         CHECK_OK(take_steps(rank, channel, steps, count));
         CHECK_OK(DO(channel, WAIT, .value = signals));

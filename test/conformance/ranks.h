@@ -85,8 +85,8 @@ uint64_t word_at(const void *memory);
 int take_steps(const struct rank *rank, ferry_channel *channel, struct step *steps, size_t count);
 int take_step(const struct rank *rank, ferry_channel *channel, struct step step, uint64_t *value);
 
-#define DO(channel, ...) take_step(rank, channel, (struct step){.verb = __VA_ARGS__}, NULL)
-#define DO_GET(channel, result, ...) take_step(rank, channel, (struct step){.verb = __VA_ARGS__}, result)
+#define DO(channel, ...) take_step(rank, channel, (struct step){.op = __VA_ARGS__}, NULL)
+#define DO_GET(channel, result, ...) take_step(rank, channel, (struct step){.op = __VA_ARGS__}, result)
 
 /* Many workers that repeat one step. On the CPU there are `cpu_workers` of them. */
 struct workload {

@@ -9,7 +9,7 @@
 
 static void put_and_wait(const struct rank *rank, ferry_channel *channel, struct step put)
 {
-    struct step steps[] = {put, {.verb = FLUSH}, {.verb = WAIT, .value = 1}};
+    struct step steps[] = {put, {.op = FLUSH}, {.op = WAIT, .value = 1}};
     barrier(rank);
     CHECK_OK(take_steps(rank, channel, steps, 3));
     barrier(rank);
@@ -26,7 +26,7 @@ TEST_RANKS(every_kind_of_memory_reaches_every_other, 2)
             const struct buffer to = share(rank, to_memory + EDGE, BYTES);
             const struct buffer from = share(rank, from_memory + 1, BYTES);
             fill(from.base, BYTES, 1 + (uint64_t)rank->id);
-            put_and_wait(rank, channel, (struct step){.verb = PUT_SIGNAL, to.ref, from.ref, .bytes = BYTES});
+            put_and_wait(rank, channel, (struct step){.op = PUT_SIGNAL, to.ref, from.ref, .bytes = BYTES});
             CHECK(holds(to.base, BYTES, 1 + (uint64_t)rank->peer, 0));
             CHECK(holds(to_memory, EDGE, 0, 0) && holds(to.base + BYTES, EDGE, 0, 0));
             fill(to.base, BYTES, 0);
@@ -37,7 +37,7 @@ TEST_RANKS(every_kind_of_memory_reaches_every_other, 2)
             for (uint64_t at = 4; at <= 5; at++) { /* the second is aligned */
                 put_and_wait(
                     rank, channel,
-                    (struct step){.verb = INLINE_SIGNAL, to.ref, .to_offset = at, .bytes = 8, .value = ~at});
+                    (struct step){.op = INLINE_SIGNAL, to.ref, .to_offset = at, .bytes = 8, .value = ~at});
                 CHECK_EQUAL(word_at(to.base + at), ~at);
             }
             CHECK_OK(ferry_region_release(to.region));
@@ -57,7 +57,7 @@ TEST_RANKS(releasing_one_slice_leaves_the_other, 2)
         const struct buffer second = share(rank, memory + 1000, 2000);
         CHECK_OK(ferry_region_release(first.region));
         fill(second.base, 1000, 4);
-        put_and_wait(rank, channel, (struct step){.verb = PUT_SIGNAL, second.ref, second.ref, 1000, 0, 1000});
+        put_and_wait(rank, channel, (struct step){.op = PUT_SIGNAL, second.ref, second.ref, 1000, 0, 1000});
         CHECK(holds(memory, 1000, 0, 0) && holds(memory + 2000, 1000, 4, 0));
         CHECK_OK(ferry_region_release(second.region));
         deallocate(rank, kind, memory, 3000);
@@ -75,7 +75,7 @@ TEST_RANKS(a_larger_allocation_after_a_free_is_reached_to_its_last_byte, 2)
             put_and_wait(
                 rank, channel,
                 (struct step){
-                    .verb = INLINE_SIGNAL, data.ref, .to_offset = bytes - 8, .bytes = 8, .value = ~bytes});
+                    .op = INLINE_SIGNAL, data.ref, .to_offset = bytes - 8, .bytes = 8, .value = ~bytes});
             CHECK_EQUAL(word_at(memory + bytes - 8), ~bytes);
             CHECK_OK(ferry_region_release(data.region));
             deallocate(rank, kind, memory, bytes);
@@ -102,12 +102,12 @@ TEST_RANKS(no_late_byte_arrives_in_a_released_region, 2)
             CHECK(holds(memory, BYTES, 0, 0));
         } else {
             ferry_region *theirs = NULL;
-            struct step steps[21] = {[20] = {.verb = FLUSH}};
+            struct step steps[21] = {[20] = {.op = FLUSH}};
             fill(memory, BYTES, 1);
             CHECK_OK(ferry_recv(rank->comm, 1, 0, &blob, sizeof(blob), NULL));
             CHECK_OK(ferry_region_import(rank->comm, &blob, &theirs));
             for (int i = 0; i < 20; i++)
-                steps[i] = (struct step){.verb = PUT_SIGNAL,
+                steps[i] = (struct step){.op = PUT_SIGNAL,
                                          ferry_region_ref(theirs),
                                          ferry_region_ref(data.region),
                                          .bytes = BYTES};
@@ -177,56 +177,54 @@ TEST_RANKS(a_bad_trigger_moves_nothing_and_fails_its_channel, 2)
         struct step step;
         const char *reason;
     } cases[] = {
-        {{.verb = PUT_SIGNAL, ref, ref, 1, 0, BYTES}, "runs past its destination, which has 1000"},
-        {{.verb = PUT_SIGNAL, ref, ref, 0, 1, BYTES}, "runs past its source"},
-        {{.verb = PUT_SIGNAL, ref, ref, BYTES + 1, 0, 0}, "runs past its destination"},
-        {{.verb = PUT_SIGNAL, ref, ref, (uint64_t)1 << 32, 0, 1}, "offset 4294967296"},
-        {{.verb = PUT_SIGNAL, ref, ref, too_large, 0, 1}, "offset at least"},
-        {{.verb = PUT_SIGNAL, ref, ref, 0, too_large, 1}, "runs past its source"},
-        {{.verb = PUT_SIGNAL, ref, ref, 0, 0, too_large + 1}, "a put of at least"},
-        {{.verb = PUT_SIGNAL, ref, ref, UINT64_MAX, 0, 2}, "runs past its destination"},
-        {{.verb = PUT_SIGNAL, released.ref, ref, 0, 0, 1}, "was released"},
-        {{.verb = PUT_SIGNAL, ref, released.ref, 0, 0, 1}, "was released"},
-        {{.verb = PUT_SIGNAL, {ref.id + 65536}, ref, 0, 0, 1}, "never existed"},
-        {{.verb = PUT_SIGNAL, ref, {ref.id + (1U << 28)}, 0, 0, 1}, "never existed"},
-        {{.verb = PUT_SIGNAL, ferry_region_ref(private), ref, 0, 0, 1}, "has no memory on rank"},
-        {{.verb = INLINE_SIGNAL, ref, .bytes = 9}, "at most 8 bytes"},
-        {{.verb = INLINE_SIGNAL, ref, .bytes = 17}, "at most 8 bytes"},
-        {{.verb = INLINE_SIGNAL, ref, .to_offset = BYTES - 7, .bytes = 8, .value = 1},
+        {{.op = PUT_SIGNAL, ref, ref, 1, 0, BYTES}, "runs past its destination, which has 1000"},
+        {{.op = PUT_SIGNAL, ref, ref, 0, 1, BYTES}, "runs past its source"},
+        {{.op = PUT_SIGNAL, ref, ref, BYTES + 1, 0, 0}, "runs past its destination"},
+        {{.op = PUT_SIGNAL, ref, ref, (uint64_t)1 << 32, 0, 1}, "offset 4294967296"},
+        {{.op = PUT_SIGNAL, ref, ref, too_large, 0, 1}, "offset at least"},
+        {{.op = PUT_SIGNAL, ref, ref, 0, too_large, 1}, "runs past its source"},
+        {{.op = PUT_SIGNAL, ref, ref, 0, 0, too_large + 1}, "a put of at least"},
+        {{.op = PUT_SIGNAL, ref, ref, UINT64_MAX, 0, 2}, "runs past its destination"},
+        {{.op = PUT_SIGNAL, released.ref, ref, 0, 0, 1}, "was released"},
+        {{.op = PUT_SIGNAL, ref, released.ref, 0, 0, 1}, "was released"},
+        {{.op = PUT_SIGNAL, {ref.id + 65536}, ref, 0, 0, 1}, "never existed"},
+        {{.op = PUT_SIGNAL, ref, {ref.id + (1U << 28)}, 0, 0, 1}, "never existed"},
+        {{.op = PUT_SIGNAL, ferry_region_ref(private), ref, 0, 0, 1}, "has no memory on rank"},
+        {{.op = INLINE_SIGNAL, ref, .bytes = 9}, "at most 8 bytes"},
+        {{.op = INLINE_SIGNAL, ref, .bytes = 17}, "at most 8 bytes"},
+        {{.op = INLINE_SIGNAL, ref, .to_offset = BYTES - 7, .bytes = 8, .value = 1},
          "runs past its destination"},
-        {{.verb = GET, ref, ref, 1, 0, BYTES}, "a get of 1000 bytes at offset 1 runs past its destination"},
-        {{.verb = GET, ref, ref, 0, 1, BYTES}, "runs past its source"},
-        {{.verb = GET, ref, released.ref, 0, 0, 1}, "a get's source"},
-        {{.verb = PUT_STRIDED, ref, ref, 1, 0, 10, .strides = {11, 99, 10}},
+        {{.op = GET, ref, ref, 1, 0, BYTES}, "a get of 1000 bytes at offset 1 runs past its destination"},
+        {{.op = GET, ref, ref, 0, 1, BYTES}, "runs past its source"},
+        {{.op = GET, ref, released.ref, 0, 0, 1}, "a get's source"},
+        {{.op = PUT_STRIDED, ref, ref, 1, 0, 10, .strides = {11, 99, 10}},
          "stride of 99 runs past its destination"},
-        {{.verb = GET_STRIDED, ref, ref, 0, 1, 10, .strides = {11, 10, 99}},
+        {{.op = GET_STRIDED, ref, ref, 0, 1, 10, .strides = {11, 10, 99}},
          "stride of 99 runs past its source"},
-        {{.verb = PUT_STRIDED, ref, ref, 0, 0, 1, .strides = {huge + 1, huge, huge}},
+        {{.op = PUT_STRIDED, ref, ref, 0, 0, 1, .strides = {huge + 1, huge, huge}},
          "runs past its destination"},
-        {{.verb = PUT_STRIDED, ref, ref, 0, 0, 1, .strides = {2, 1, too_large}}, "a stride of at least"},
-        {{.verb = PUT_STRIDED, ref, ref, 0, 0, 1, .strides = {too_large + 2, 1, 0}}, "a put of at least"},
-        {{.verb = PUT_STRIDED, ref, ref, 0, 0, 10, .strides = {2, 9, 10}}, "overlap"},
-        {{.verb = PUT_LIST, ref, ref, .list = list.ref, .bytes = 3}, "piece 2 of a list: a put of 1 bytes"},
-        {{.verb = GET_LIST, ref, ref, .list = list.ref, .from_offset = 72, .bytes = 1},
-         "runs past its source"},
-        {{.verb = PUT_LIST, ref, ref, .list = list.ref, .from_offset = 1, .bytes = 4},
+        {{.op = PUT_STRIDED, ref, ref, 0, 0, 1, .strides = {2, 1, too_large}}, "a stride of at least"},
+        {{.op = PUT_STRIDED, ref, ref, 0, 0, 1, .strides = {too_large + 2, 1, 0}}, "a put of at least"},
+        {{.op = PUT_STRIDED, ref, ref, 0, 0, 10, .strides = {2, 9, 10}}, "overlap"},
+        {{.op = PUT_LIST, ref, ref, .list = list.ref, .bytes = 3}, "piece 2 of a list: a put of 1 bytes"},
+        {{.op = GET_LIST, ref, ref, .list = list.ref, .from_offset = 72, .bytes = 1}, "runs past its source"},
+        {{.op = PUT_LIST, ref, ref, .list = list.ref, .from_offset = 1, .bytes = 4},
          "list of 4 pieces runs past"},
-        {{.verb = PUT_LIST, ref, ref, .list = list.ref, .bytes = too_large}, "allowed: up to 1048576"},
-        {{.verb = PUT_LIST, ref, ref, .list = released.ref, .bytes = 1}, "a put's list"},
-        {{.verb = ADD, ref, .to_offset = 4, .value = 1}, "is not aligned"},
-        {{.verb = SIGNAL_WORD, ref, .to_offset = BYTES, .value = 1}, "an add of 8 bytes at offset 1000"},
-        {{.verb = RAW_SLOT, .value = FERRY_OPCODE_PUT_STRIDED}, "does not span 1"},
-        {{.verb = CALL, .handler = {5}}, "handler 5"},
-        {{.verb = RAW_SLOT, .value = 0}, "opcode 0"},
-        {{.verb = RAW_SLOT, .value = 31}, "opcode 31"},
-        {{.verb = RAW_SLOT, .value = FERRY_OPCODE_CALL}, "does not span 1"},
+        {{.op = PUT_LIST, ref, ref, .list = list.ref, .bytes = too_large}, "allowed: up to 1048576"},
+        {{.op = PUT_LIST, ref, ref, .list = released.ref, .bytes = 1}, "a put's list"},
+        {{.op = ADD, ref, .to_offset = 4, .value = 1}, "is not aligned"},
+        {{.op = SIGNAL_WORD, ref, .to_offset = BYTES, .value = 1}, "an add of 8 bytes at offset 1000"},
+        {{.op = RAW_SLOT, .value = FERRY_OPCODE_PUT_STRIDED}, "does not span 1"},
+        {{.op = CALL, .handler = {5}}, "handler 5"},
+        {{.op = RAW_SLOT, .value = 0}, "opcode 0"},
+        {{.op = RAW_SLOT, .value = 31}, "opcode 31"},
+        {{.op = RAW_SLOT, .value = FERRY_OPCODE_CALL}, "does not span 1"},
     };
     fill(data.base, BYTES, rank->id == 0);
     barrier(rank);
     for (size_t i = 0; i < sizeof(cases) / sizeof(cases[0]); i++) {
         ferry_channel *channel = open_to(rank, rank->peer);
-        struct step steps[] = {
-            cases[i].step, {.verb = PUT_SIGNAL, ref, ref, .bytes = BYTES}, {.verb = FLUSH}};
+        struct step steps[] = {cases[i].step, {.op = PUT_SIGNAL, ref, ref, .bytes = BYTES}, {.op = FLUSH}};
         const int expected_status = rank->id == 0 ? FERRY_ERR_TRIGGER : FERRY_ERR_REMOTE;
         CHECK_STATUS(rank->id == 0 ? take_steps(rank, channel, steps, 3) : DO(channel, WAIT, .value = 1),
                      expected_status);
@@ -309,13 +307,13 @@ TEST_RANKS(read_only_memory_is_a_source_and_never_a_destination, 2)
     ferry_channel *channel = open_to(rank, rank->peer);
     const struct buffer fixed = share(rank, (void *)&constant, sizeof(constant));
     const struct buffer data = share_data(rank, 8);
-    put_and_wait(rank, channel, (struct step){.verb = PUT_SIGNAL, data.ref, fixed.ref, .bytes = 8});
+    put_and_wait(rank, channel, (struct step){.op = PUT_SIGNAL, data.ref, fixed.ref, .bytes = 8});
     CHECK_EQUAL(word_at(data.base), constant);
     fill(data.base, 8, 0);
     CHECK_OK(DO(channel, GET, data.ref, fixed.ref, .bytes = 8));
     CHECK_OK(DO(channel, FLUSH));
     CHECK_EQUAL(word_at(data.base), constant);
-    const enum verb writers[] = {INLINE, ADD, GET};
+    const enum step_op writers[] = {INLINE, ADD, GET};
     for (int i = 0; i < 3; i++) {
         channel = open_to(rank, rank->peer);
         CHECK_OK(DO(channel, writers[i], fixed.ref, data.ref, .bytes = 8, .value = 1));
@@ -333,6 +331,6 @@ TEST_RANKS(freed_memory_lasts_until_its_region_is_released, 2)
     const struct buffer data = share(rank, allocate(rank, kind, 8), 8);
     CHECK_OK(ferry_free(data.base));
     CHECK_FAILS(ferry_free(data.base), FERRY_ERR_ARGUMENT, "freed before");
-    put_and_wait(rank, channel, (struct step){.verb = INLINE_SIGNAL, data.ref, .bytes = 8, .value = 3});
+    put_and_wait(rank, channel, (struct step){.op = INLINE_SIGNAL, data.ref, .bytes = 8, .value = 3});
     CHECK_EQUAL(word_at(data.base), 3);
 }

@@ -7,7 +7,7 @@
 static void signal_times(const struct rank *rank, ferry_channel *channel, uint64_t times)
 {
     struct workload workload = workload_start(rank, rank->peer, &channel, 1,
-                                              (struct workload_plan){1, 1, 1, times, .step.verb = SIGNAL});
+                                              (struct workload_plan){1, 1, 1, times, .step.op = SIGNAL});
     CHECK_EQUAL(workload_finish(&workload, FERRY_OK), times);
 }
 
@@ -34,7 +34,7 @@ TEST_RANKS(wait_and_poll_consume_but_read_and_wait_until_do_not, 2)
 TEST_RANKS(exactly_as_many_polls_succeed_as_there_were_signals, 2)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
-    struct workload_plan plan = {8, 250, 40, .times = 1, .step = {.verb = POLL, .value = 1}};
+    struct workload_plan plan = {8, 250, 40, .times = 1, .step = {.op = POLL, .value = 1}};
     const uint64_t signals = workload_workers(plan) / 2 + 7;
     signal_times(rank, channel, signals);
     CHECK_OK(DO(channel, WAIT_UNTIL, .value = signals));
@@ -56,7 +56,7 @@ TEST_RANKS(many_waiters_each_get_their_signals, 2)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
     const struct workload_plan plan = {8, 250, 16, .times = 5,
-                                       .step = {.verb = rank->id == 0 ? SIGNAL : WAIT, .value = 1}};
+                                       .step = {.op = rank->id == 0 ? SIGNAL : WAIT, .value = 1}};
     if (rank->id == 0)
         test_sleep_ms(20);
     struct workload workload = workload_start(rank, rank->peer, &channel, 1, plan);
@@ -69,9 +69,8 @@ TEST_RANKS(waits_that_time_out_take_nothing_from_the_others, 1)
 {
     ferry_channel *channel = open_with(rank, 0, (ferry_channel_options){.poster = FERRY_SIDE_HOST});
     const ferry_port port = ferry_channel_port(channel);
-    const struct workload_plan short_plan = {4, 2, 3, 150,
-                                             .step = {.verb = WAIT, .value = 1, .timeout_ms = 1}};
-    const struct workload_plan long_plan = {2, 1, 2, 5, .step = {.verb = WAIT, .value = 2}};
+    const struct workload_plan short_plan = {4, 2, 3, 150, .step = {.op = WAIT, .value = 1, .timeout_ms = 1}};
+    const struct workload_plan long_plan = {2, 1, 2, 5, .step = {.op = WAIT, .value = 2}};
     struct workload short_waits = workload_start(rank, 0, &channel, 1, short_plan);
     test_sleep_ms(3);
     struct workload long_waits = workload_start(rank, 0, &channel, 1, long_plan);
@@ -98,7 +97,7 @@ TEST_RANKS(channels_can_share_a_semaphore, 2)
     for (int i = 1; i < 3; i++)
         channels[i] = open_with(rank, rank->peer, (ferry_channel_options){.share_semaphore = channels[0]});
     const struct buffer data = share_data(rank, 1024);
-    const struct workload_plan plan = {1, 96, 6, 20, 8, {.verb = INLINE_SIGNAL, .to = data.ref, .bytes = 8}};
+    const struct workload_plan plan = {1, 96, 6, 20, 8, {.op = INLINE_SIGNAL, .to = data.ref, .bytes = 8}};
     struct workload workload = workload_start(rank, rank->peer, channels, 3, plan);
     workload_finish(&workload, FERRY_OK);
     signal_times(rank, channels[1], 10);
@@ -148,7 +147,7 @@ TEST_RANKS(both_ends_must_share_a_semaphore_alike, 2)
 static struct workload wait_for_ever(const struct rank *rank, ferry_channel *channel)
 {
     const struct workload_plan plan = {4, 64, 3, 1,
-                                       .step = {.verb = WAIT, .value = 1, .timeout_ms = FERRY_FOREVER}};
+                                       .step = {.op = WAIT, .value = 1, .timeout_ms = FERRY_FOREVER}};
     return workload_start(rank, rank->peer, &channel, 1, plan);
 }
 

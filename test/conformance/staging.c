@@ -31,12 +31,12 @@ static void chain_transfers(struct rank *rank)
     barrier(rank);
     for (uint64_t at = 0; at + BYTES < (uint64_t)HOPS * BYTES; at += BYTES) {
         const ferry_ref there = at / BYTES % 3 == 1 ? direct.ref : staged.ref;
-        steps[count++] = (struct step){.verb = PUT, there, direct.ref, at, at, BYTES};
-        steps[count++] = (struct step){.verb = FLUSH_BEGIN};
-        steps[count++] = (struct step){.verb = GET, direct.ref, there, at + BYTES, at, BYTES};
-        steps[count++] = (struct step){.verb = SIGNAL};
+        steps[count++] = (struct step){.op = PUT, there, direct.ref, at, at, BYTES};
+        steps[count++] = (struct step){.op = FLUSH_BEGIN};
+        steps[count++] = (struct step){.op = GET, direct.ref, there, at + BYTES, at, BYTES};
+        steps[count++] = (struct step){.op = SIGNAL};
     }
-    steps[count++] = (struct step){.verb = FLUSH};
+    steps[count++] = (struct step){.op = FLUSH};
     CHECK_OK(rank->id == 0 ? take_steps(rank, channel, steps, count) : DO(channel, WAIT, .value = HOPS - 1));
     CHECK(holds(rank->id == 0 ? direct.base + (size_t)(HOPS - 1) * BYTES : staged.base + (size_t)3 * BYTES,
                 BYTES, 9, 0));
@@ -147,11 +147,11 @@ static void end_midway(struct rank *rank)
     ferry_channel *channel = open_to(rank, rank->peer);
     const struct buffer remote = share_kind(rank, staged_kind(), BYTES);
     const struct buffer local = share_data(rank, BYTES);
-    const struct step put = {.verb = PUT_SIGNAL, remote.ref, local.ref, .bytes = BYTES};
+    const struct step put = {.op = PUT_SIGNAL, remote.ref, local.ref, .bytes = BYTES};
     fill(local.base, BYTES, 5);
     barrier(rank);
     if (rank->id == 0) {
-        struct step steps[] = {put, put, put, put, put, put, {.verb = FLUSH}};
+        struct step steps[] = {put, put, put, put, put, put, {.op = FLUSH}};
         int status = take_steps(rank, channel, steps, aborting_rank == 0 ? 6 : 7);
         CHECK_OK(aborting_rank == 0 ? DO(channel, WAIT, .value = 1) : FERRY_OK);
         CHECK_OK(aborting_rank == 0 ? ferry_comm_abort(rank->comm) : FERRY_OK);
@@ -189,7 +189,7 @@ static void exit_midway(struct rank *rank)
     ferry_channel *channel = open_to(rank, rank->peer);
     const struct buffer remote = share_kind(rank, staged_kind(), BYTES);
     struct step steps[] = {
-        {.verb = GET, remote.ref, remote.ref, .bytes = BYTES}, {.verb = SIGNAL}, {.verb = FLUSH}};
+        {.op = GET, remote.ref, remote.ref, .bytes = BYTES}, {.op = SIGNAL}, {.op = FLUSH}};
     int status = rank->id == 1 ? DO(channel, WAIT, .value = 2) : FERRY_OK;
     if (rank->id == 1)
         _exit(status != FERRY_OK);

@@ -66,10 +66,10 @@ static void plan_copy(struct step *step, unsigned char *image, const struct broa
     *step = copy;
     step->to = all->to;
     step->from = all->source.ref;
-    for (uint64_t block = 0; block < (copy.verb == PUT_STRIDED ? copy.strides.blocks : 1); block++)
+    for (uint64_t block = 0; block < (copy.op == PUT_STRIDED ? copy.strides.blocks : 1); block++)
         for (uint64_t i = 0; i < copy.bytes; i++) {
             const uint64_t at = copy.from_offset + block * copy.strides.from_stride + i;
-            const uint64_t byte = copy.verb == INLINE ? copy.value >> 8 * i : pattern_byte(1, at);
+            const uint64_t byte = copy.op == INLINE ? copy.value >> 8 * i : pattern_byte(1, at);
             image[copy.to_offset + block * copy.strides.to_stride + i] = (unsigned char)byte;
         }
 }
@@ -99,7 +99,7 @@ TEST_RANKS(a_flush_means_that_puts_of_every_shape_have_arrived_at_all_members, 3
                             .strides = {100, 39, 64}});
     plan_copy(&steps[count++], image, &all,
               (struct step){PUT_STRIDED, .to_offset = 64000, .bytes = 2048, .strides = {5, 4096, 2048}});
-    steps[count++] = (struct step){.verb = FLUSH};
+    steps[count++] = (struct step){.op = FLUSH};
     fill(all.base, BYTES, 9);
     barrier(rank);
     CHECK_OK(rank->id == 0 ? take_steps(rank, all.channel, steps, count) : FERRY_OK);
@@ -124,7 +124,7 @@ TEST_RANKS(what_is_posted_after_a_signal_arrives_after_it_by_multicast_or_fan_ou
                            {PUT_LIST, all.to, all.source.ref, .list = list.ref, .bytes = 2},
                            {INLINE_SIGNAL, all.to, .to_offset = PART, .bytes = 8, .value = 40},
                            {SIGNAL_WORD, all.to, .to_offset = PART, .value = 2},
-                           {.verb = SIGNAL}};
+                           {.op = SIGNAL}};
     CHECK_OK(rank->id == 0 ? take_steps(rank, all.channel, steps, 6) : FERRY_OK);
     CHECK_OK(DO(from(&all, 0), WAIT, .value = 4));
     CHECK(holds(all.base, 100, 7, 0) && holds(all.base + 100, 101, 1, 100));
@@ -177,7 +177,7 @@ TEST_RANKS(a_bad_trigger_moves_nothing_and_tells_every_member, 3)
         struct step steps[] = {{PUT_SIGNAL, all.to, all.source.ref, 10 * i, 10 * i, .bytes = 10},
                                bad[i],
                                {PUT_SIGNAL, all.to, all.source.ref, 200, 0, .bytes = 10},
-                               {.verb = FLUSH}};
+                               {.op = FLUSH}};
         if (rank->id == 0) {
             CHECK_STATUS(take_steps(rank, channel, steps, 4), FERRY_ERR_TRIGGER);
             CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_TRIGGER, reasons[i]);
@@ -198,7 +198,7 @@ TEST_RANKS(a_trigger_that_one_members_buffer_refuses_changes_no_buffer, 2)
     ferry_channel *channel = open_team_channel(team);
     barrier(rank);
     if (rank->id == 0) {
-        struct step steps[] = {{ADD, ferry_team_ref(team), .value = 1}, {.verb = FLUSH}};
+        struct step steps[] = {{ADD, ferry_team_ref(team), .value = 1}, {.op = FLUSH}};
         CHECK_STATUS(take_steps(rank, channel, steps, 2), FERRY_ERR_TRIGGER);
         CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_TRIGGER, "not aligned");
     }

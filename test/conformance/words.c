@@ -8,7 +8,7 @@ TEST_RANKS(adds_from_every_rank_to_one_word_all_count, 3)
     FOR_EACH_KIND (kind) {
         const struct buffer data = share(rank, allocate(rank, kind, 24), 24);
         const struct workload_plan plan = {2, 40, 3, 11,
-                                           .step = {.verb = ADD, data.ref, .to_offset = 8, .value = amount}};
+                                           .step = {.op = ADD, data.ref, .to_offset = 8, .value = amount}};
         struct workload workload = workload_start(rank, 0, &channel, 1, plan);
         const uint64_t adds = workload_finish(&workload, FERRY_OK);
         CHECK_EQUAL(adds, workload_workers(plan) * plan.times);
@@ -34,9 +34,9 @@ enum { PUTS = 7, PUT_BYTES = 1 << 20 };
 static void put_then_signal_word(const struct rank *rank, ferry_channel *channel, ferry_ref data,
                                  ferry_ref word)
 {
-    struct step steps[PUTS + 2] = {[PUTS] = {.verb = SIGNAL_WORD, word, .value = 42}, {.verb = FLUSH}};
+    struct step steps[PUTS + 2] = {[PUTS] = {.op = SIGNAL_WORD, word, .value = 42}, {.op = FLUSH}};
     for (uint64_t i = 0; i < PUTS; i++) /* from the end, so that they cannot be coalesced */
-        steps[PUTS - 1 - i] = (struct step){.verb = PUT, data, data, i * PUT_BYTES, i * PUT_BYTES, PUT_BYTES};
+        steps[PUTS - 1 - i] = (struct step){.op = PUT, data, data, i * PUT_BYTES, i * PUT_BYTES, PUT_BYTES};
     CHECK_OK(take_steps(rank, channel, steps, PUTS + 2));
 }
 
@@ -44,9 +44,9 @@ static void put_then_signal_word(const struct rank *rank, ferry_channel *channel
 static void wait_then_read_ends(const struct rank *rank, ferry_channel *channel, const unsigned char *data,
                                 const void *word, uint64_t seed)
 {
-    struct step steps[PUTS + 1] = {{.verb = WORD_WAIT, .word = word, .value = 1}};
+    struct step steps[PUTS + 1] = {{.op = WORD_WAIT, .word = word, .value = 1}};
     for (uint64_t i = 1; i <= PUTS; i++)
-        steps[i] = (struct step){.verb = LOAD, .word = data + i * PUT_BYTES - 8};
+        steps[i] = (struct step){.op = LOAD, .word = data + i * PUT_BYTES - 8};
     CHECK_OK(take_steps(rank, channel, steps, PUTS + 1));
     CHECK_EQUAL(steps[0].value, 42);
     for (uint64_t i = 1; i <= PUTS; i++)

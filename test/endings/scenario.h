@@ -9,8 +9,6 @@
 
 #include "test/conformance/ranks.h"
 
-#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
-
 /* Noticing an exit may take 2 s, though it takes milliseconds. An abort's 100 ms need a margin on a busy
  * machine. */
 enum { EXIT_MS = 2000, ABORT_MS = 1000, MARGIN_MS = 2000 };

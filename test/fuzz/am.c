@@ -234,7 +234,7 @@ static void *start_gets(struct ferry_link *link)
     from = (struct ferry_memory){.base = subject->mrs[READ_ONLY]->memory.base};
     ferry_blob_set(&blob, &subject->mrs[READ_ONLY]->published);
     REQUIRE_OK(ferry_am_network.attach(link, &blob, &from));
-    for (uint64_t i = 0; i < COUNT(gets); i++) {
+    for (uint64_t i = 0; i < COUNT_OF(gets); i++) {
         gets[i] = (struct ferry_op){.kind = FERRY_OP_GET,
                                     .to = &to,
                                     .from = &from,
@@ -256,7 +256,7 @@ void fuzz(struct input *input)
     struct ferry_link *link = NULL;
     void *passive_ep = NULL;
     void *rkey = NULL;
-    subject = &subjects[take_byte(input) % COUNT(subjects)];
+    subject = &subjects[take_byte(input) % COUNT_OF(subjects)];
     if (!subject->iface)
         start_subject();
     struct ferry_progress_thread *thread = &subject->iface->ctxs[0]->thread;

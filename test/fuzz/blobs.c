@@ -52,7 +52,7 @@ static int use_region(const union blob *blob)
 {
     ferry_region *region = NULL;
     const int status = ferry_region_import(host, &blob->region, &region);
-    for (size_t i = 0; i < COUNT(channels) && status == FERRY_OK; i++) {
+    for (size_t i = 0; i < COUNT_OF(channels) && status == FERRY_OK; i++) {
         ferry_region_info peers;
         REQUIRE_OK(ferry_region_query(region, channels[i], NULL, &peers));
         REQUIRE(peers.bytes == 0 || peers.bytes == BYTES);
@@ -103,7 +103,7 @@ static void set_up(void)
     }
     for (int i = 0; i < 2; i++)
         REQUIRE_OK(ferry_channel_open(host, i, NULL, &channels[i]));
-    for (struct sample *sample = samples; sample < samples + COUNT(samples); sample++) {
+    for (struct sample *sample = samples; sample < samples + COUNT_OF(samples); sample++) {
         mac_forget();
         REQUIRE_OK(sample->use(&sample->genuine));
         sample->mac_at = mac_find(sample->nth_mac, &sample->genuine, sample->bytes);
@@ -114,7 +114,7 @@ void fuzz(struct input *input)
 {
     if (!host)
         set_up();
-    const struct sample *sample = &samples[take_byte(input) % COUNT(samples)];
+    const struct sample *sample = &samples[take_byte(input) % COUNT_OF(samples)];
     union blob blob = sample->genuine;
     char *mac = (char *)&blob + sample->mac_at;
     do

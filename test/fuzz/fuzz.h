@@ -8,7 +8,7 @@
 
 #include <ferry/ferry.h>
 
-#define COUNT(array) (sizeof(array) / sizeof((array)[0]))
+#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
 /* Once it is used up, it reads as zeros. */
 struct input {

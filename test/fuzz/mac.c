@@ -13,7 +13,7 @@ __typeof__(ferry_token_mac) __real_ferry_token_mac, __wrap_ferry_token_mac;
 struct ferry_token __wrap_ferry_token_mac(struct ferry_token key, const void *data, size_t bytes)
 {
     const struct ferry_token mac = __real_ferry_token_mac(key, data, bytes);
-    if (seen < COUNT(macs))
+    if (seen < COUNT_OF(macs))
         macs[seen++] = mac;
     return mac;
 }

@@ -77,9 +77,10 @@ struct ferry_message *__wrap_ferry_message_create(struct ferry_header header, co
         return NULL;
     pthread_mutex_lock(&lock);
     if (header.type == FERRY_MESSAGE_REQUEST)
-        asked[header.tag % COUNT(asked)] = (int8_t)header.code;
+        asked[header.tag % COUNT_OF(asked)] = (int8_t)header.code;
     if (tamper)
-        tamper(&message, header.type == FERRY_MESSAGE_REPLY ? asked[header.tag % COUNT(asked)] : FERRY_NONE);
+        tamper(&message,
+               header.type == FERRY_MESSAGE_REPLY ? asked[header.tag % COUNT_OF(asked)] : FERRY_NONE);
     pthread_mutex_unlock(&lock);
     if (message->header.type == FERRY_MESSAGE_REPLY)
         hide_process_token(message);
@@ -235,7 +236,7 @@ void step_split(struct pair_rank *self)
     short_timeout.timeout_ms = (int64_t)(self->comm->timeout_ns / FERRY_MS);
     if (check_or_abort(self, ferry_comm_split(self->comm, 0, 0, &short_timeout, &children[0])))
         check_or_abort(self, ferry_comm_shrink(self->comm, NULL, 0, &short_timeout, &children[1]));
-    for (size_t i = 0; i < COUNT(children); i++)
+    for (size_t i = 0; i < COUNT_OF(children); i++)
         record_status(self, ferry_comm_destroy(children[i]));
 }
 

@@ -80,7 +80,7 @@ TEST(a_memory_handle_that_does_not_fit_its_memory_is_not_mapped)
         {FERRY_REQUEST_ATTACH, HANDLE_FIELD(buffer.segments), UINT64_MAX},
         {FERRY_REQUEST_ATTACH, HANDLE_FIELD(buffer.type), FERRY_TYPE_PINNED},
     };
-    for (size_t i = 0; i < COUNT(flaws); i++) {
+    for (size_t i = 0; i < COUNT_OF(flaws); i++) {
         ferry_view view;
         flaw = flaws[i];
         join(plant_flaw);
@@ -99,7 +99,7 @@ TEST(a_buffer_that_is_too_small_for_its_purpose_is_refused)
         {FERRY_REQUEST_STAGING, HANDLE_FIELD(bytes), 8},
         {FERRY_REQUEST_STAGING, HANDLE_FIELD(bytes), sizeof(struct ferry_cmd_ring)}, /* so only the area is */
     };
-    for (size_t i = 0; i < COUNT(flaws); i++) {
+    for (size_t i = 0; i < COUNT_OF(flaws); i++) {
         flaw = flaws[i];
         join(plant_flaw);
         pair_run(ranks, step_set_up);
@@ -336,7 +336,7 @@ TEST(a_region_blob_with_a_valid_mac_must_name_a_rank_that_exists)
     mac_forget();
     CHECK_OK(ferry_region_export(ranks[1].regions[MAPPED], &blob));
     const size_t mac_at = mac_find(0, &blob, sizeof(blob));
-    for (size_t i = 0; i < COUNT(owners); i++) {
+    for (size_t i = 0; i < COUNT_OF(owners); i++) {
         memcpy(&blob, &owners[i], sizeof(owners[i]));
         mac_forget();
         CHECK_FAILS(ferry_region_import(ranks[0].comm, &blob, &region), FERRY_ERR_ARGUMENT, "damaged");

@@ -82,7 +82,7 @@ static void try_launcher(struct input *input, const ferry_options *options)
 {
     struct ferry_rendezvous rendezvous;
     const uint8_t present = take_byte(input);
-    const char *const *names = launchers[take_byte(input) % COUNT(launchers)];
+    const char *const *names = launchers[take_byte(input) % COUNT_OF(launchers)];
     for (int i = 0; names[i]; i++) {
         char value[VALUE_BYTES];
         if (present >> i & 1)

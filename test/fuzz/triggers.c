@@ -120,7 +120,7 @@ static ferry_ref take_ref(struct input *input, uint32_t usual)
     const uint8_t which = take_byte(input);
     if (which >= 252)
         return (ferry_ref){(uint32_t)(take_number(input) * 64)};
-    return (ferry_ref){targets[which < 224 ? usual : which % COUNT(targets)]};
+    return (ferry_ref){targets[which < 224 ? usual : which % COUNT_OF(targets)]};
 }
 
 static ferry_piece take_piece(struct input *input, ferry_strides strides)

@@ -185,7 +185,7 @@ TEST_RANKS(descriptor_buffers_are_not_reused_until_the_gpu_has_run_them, 1)
     for (uint64_t round = 0, at = 0; round < ROUNDS; round++) {
         const unsigned long launches = mock_count("cuLaunchKernel");
         for (size_t i = 0; i < PUTS; i++, at += (size_t)2 * BYTES) {
-            steps[i] = (struct step){.verb = PUT, data.ref, data.ref, at, HALF + at, BYTES};
+            steps[i] = (struct step){.op = PUT, data.ref, data.ref, at, HALF + at, BYTES};
             for (uint64_t byte = at; byte < at + BYTES; byte++)
                 wanted[byte] = pattern_byte(4, byte);
         }

@@ -12,8 +12,6 @@
 #include "nccl/abi.h"
 #include "test/support/check.h"
 
-#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
-
 /* LOTS is more than a p2p FIFO holds, so a send cannot finish before its receive has started. */
 enum { FEW = 1000, LOTS = TEST_IS_SANITIZED ? 1 << 17 : 3 << 20 };
 

@@ -154,7 +154,7 @@ TEST(a_child_that_is_forked_while_the_library_starts_does_not_hang)
     do {
         test_sleep_ms(20);
         children[count++] = test_fork(start_network_in_child, NULL);
-    } while (!has_started && count < COUNT(children));
+    } while (!has_started && count < COUNT_OF(children));
     while (count > 0)
         CHECK_EQUAL(test_wait(children[--count]), 0);
     pthread_join(thread, NULL);

@@ -29,7 +29,7 @@ static void post_rounds(const struct rank *rank, ferry_channel *channel, ferry_r
         {ADD, data, .to_offset = 1208, .value = 1},
         {PUT_STRIDED, data, data, 1300, 0, 4, .strides = {5, 8, 8}},
         {GET, data, data, 1400, 0, .bytes = 16},
-        {.verb = SIGNAL},
+        {.op = SIGNAL},
     };
     struct step steps[ROUNDS * ROUND_STEPS];
     for (int i = 0; i < ROUNDS * ROUND_STEPS; i++)
@@ -110,7 +110,7 @@ TEST_RANKS(a_channel_shows_a_long_wait_until_soon_after_its_end, 1)
     CHECK_EQUAL(count(channel).awaited, FERRY_AWAITS_NOTHING);
     const uint64_t began = test_now_ms();
     struct workload workload =
-        workload_start(rank, 0, &channel, 1, (struct workload_plan){2, 64, 2, 1, 0, {.verb = FLUSH}});
+        workload_start(rank, 0, &channel, 1, (struct workload_plan){2, 64, 2, 1, 0, {.op = FLUSH}});
     while (count(channel).waited_ms < 200)
         test_sleep_ms(5);
     CHECK_EQUAL(count(channel).awaited, FERRY_AWAITS_FLUSH);

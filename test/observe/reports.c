@@ -216,7 +216,7 @@ static void fill_the_fifo(struct rank *rank)
     ferry_channel *channel = open_to(rank, 0);
     CHECK_OK(ferry_proxy_stop(rank->comm));
     struct workload workload =
-        workload_start(rank, 0, &channel, 1, (struct workload_plan){1, 1, 1, 20, 0, {.verb = SIGNAL}});
+        workload_start(rank, 0, &channel, 1, (struct workload_plan){1, 1, 1, 20, 0, {.op = SIGNAL}});
     await_report(
         &(struct report_reader){rank->comm,
                                 {"its proxy is stopped, and a FIFO has been full for ",
@@ -256,7 +256,7 @@ static void wait_in_memory(struct rank *rank)
         return;
     }
     EXPECT_REPORT("for rank 1, for 1 more signal on tag 3", "memory channel to rank 1 with tag 3", elsewhere);
-    step.verb = WAIT;
+    step.op = WAIT;
     launch_run(&step_in_memory_kernel, alone, &step);
     CHECK_OK(step.results->status);
     reader_finish(&reader);

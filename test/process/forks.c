@@ -61,7 +61,7 @@ static void (*const activities[])(void) = {
 static void do_everything(void)
 {
     shared_comm = comm_alone();
-    for (size_t i = 0; i < COUNT(activities); i++)
+    for (size_t i = 0; i < COUNT_OF(activities); i++)
         activities[i]();
     CHECK_OK(ferry_comm_destroy(shared_comm));
 }
@@ -72,7 +72,7 @@ TEST(a_child_starts_a_job_whatever_its_parents_threads_were_doing)
     skip_forks_if_sanitized();
     setenv("CUDA_VISIBLE_DEVICES", "", 1);
     shared_comm = comm_alone();
-    fork_during_each(activities, COUNT(activities), do_everything);
+    fork_during_each(activities, COUNT_OF(activities), do_everything);
     CHECK_OK(ferry_comm_destroy(shared_comm));
 }
 

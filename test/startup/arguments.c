@@ -49,7 +49,7 @@ TEST(creation_refuses_a_rank_or_size_out_of_range)
     const struct port port = port_reserve(AF_INET);
     ferry_id id;
     CHECK_OK(ferry_id_create(NULL, &id));
-    for (size_t i = 0; i < COUNT(cases); i++) {
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
         const int rank = cases[i].rank, size = cases[i].size;
         ferry_comm *comm = (ferry_comm *)&id;
         CHECK_REFUSED(ferry_comm_create_allgather(fail_to_gather, NULL, rank, size, NULL, &comm),
@@ -66,7 +66,7 @@ TEST(a_malformed_address_is_refused_with_the_expected_form)
     static const char *const addresses[] = {"",      "127.0.0.1",   "127.0.0.1:",      ":80",
                                             "[::1]", "127.0.0.1:0", "127.0.0.1:65536", "127.0.0.1:http"};
     ferry_comm *comm = NULL;
-    for (size_t i = 0; i < COUNT(addresses); i++)
+    for (size_t i = 0; i < COUNT_OF(addresses); i++)
         CHECK_REFUSED(ferry_comm_create_address(addresses[i], "s", 0, 1, NULL, &comm),
                       "host:port or [ipv6]:port");
 }

@@ -10,10 +10,10 @@
 static int faulty_rank;
 static struct port port;
 
-static const char *words_for_faulty_rank(const char *verb)
+static const char *words_for_faulty_rank(const char *what)
 {
     static _Thread_local char words[64];
-    snprintf(words, sizeof(words), "rank %d %s", faulty_rank, verb);
+    snprintf(words, sizeof(words), "rank %d %s", faulty_rank, what);
     return words;
 }
 
@@ -35,7 +35,7 @@ static void start_with_bad_setting(int rank)
 {
     static const char *const settings[][2] = {
         {"FERRY_FIFO_SIZE", "3"}, {"FERRY_NUMA_NODE", "1023"}, {"FERRY_TRANSPORT", "pigeon"}};
-    for (size_t i = 0; i < COUNT(settings); i++) {
+    for (size_t i = 0; i < COUNT_OF(settings); i++) {
         const char *name = settings[i][0];
         const ferry_id id = job_share_id(rank);
         ferry_comm *comm = NULL;

@@ -62,13 +62,13 @@ static void send_junk(void)
 {
     static const size_t lengths[] = {0, 1, 23, 56, 4096};
     char junk[4096];
-    for (size_t i = 0; i < 2 * COUNT(lengths); i++) {
+    for (size_t i = 0; i < 2 * COUNT_OF(lengths); i++) {
         const int fd = connect_to_rank_0();
         memset(junk, 0xff, sizeof(junk));
         /* The second half begins like a real rank, by echoing the hello. */
-        if (i >= COUNT(lengths))
+        if (i >= COUNT_OF(lengths))
             CHECK(recv(fd, junk, 8, MSG_WAITALL) == 8);
-        const size_t length = lengths[i % COUNT(lengths)];
+        const size_t length = lengths[i % COUNT_OF(lengths)];
         CHECK(send(fd, junk, length, MSG_NOSIGNAL) == (ssize_t)length);
         shutdown(fd, SHUT_WR);
         while (recv(fd, junk, sizeof(junk), 0) > 0)
@@ -124,7 +124,7 @@ static void connect_to_another_protocol(int rank)
         const char *message;
     } cases[] = {{"FERY\x63", "protocol version 99"},
                  {"HTTP/1.1 400 Bad", "does not speak Ferry's protocol"}};
-    for (size_t i = 0; i < COUNT(cases); i++) {
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
         ferry_comm *comm = NULL;
         if (rank == 0)
             CHECK(write(accept(port.fd, NULL, NULL), cases[i].hello, 24) == 24);

@@ -20,7 +20,7 @@ static bool is_read_by_ferry(const char *entry)
 {
     static const char *const prefixes[] = {"FERRY_",        "RANK=", "WORLD_SIZE=", "LOCAL_",    "MASTER_",
                                            "TORCHELASTIC_", "OMPI_", "PMI",         "MPI_LOCAL", "SLURM_"};
-    for (size_t i = 0; i < COUNT(prefixes); i++)
+    for (size_t i = 0; i < COUNT_OF(prefixes); i++)
         if (strncmp(entry, prefixes[i], strlen(prefixes[i])) == 0)
             return true;
     return false;

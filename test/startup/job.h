@@ -14,8 +14,6 @@
 
 #include "test/support/check.h"
 
-#define COUNT(array) (sizeof(array) / sizeof((array)[0]))
-
 enum { JOB_MAX_RANKS = 24, JOB_TIMEOUT_MS = 60000 };
 
 extern int job_size;

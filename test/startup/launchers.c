@@ -153,7 +153,7 @@ TEST(the_innermost_launcher_wins)
 {
     /* Each outer launcher started one task of its own, which all the ranks inherit. */
     void (*const outermost_first[])(int) = {srun, hydra, open_mpi, torchrun};
-    for (size_t i = 1; i < COUNT(outermost_first); i++) {
+    for (size_t i = 1; i < COUNT_OF(outermost_first); i++) {
         job_size = 5;
         outermost_first[i - 1](4);
         run_under(outermost_first[i]);
@@ -200,7 +200,7 @@ TEST(a_malformed_variable_is_named)
     const struct port port = port_reserve(AF_INET);
     spans_nodes = true;
     job_size = 2;
-    for (size_t i = 0; i < COUNT(cases); i++) {
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
         torchrun(0);
         setenv("MASTER_ADDR", "127.0.0.1", 1);
         set_number("MASTER_PORT", port.number - 1);

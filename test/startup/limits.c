@@ -82,8 +82,8 @@ TEST(a_message_over_the_limit_of_its_type_closes_the_socket_at_its_header)
         {FERRY_MESSAGE_SPLIT_CANCEL, 0, 0, 0},        {FERRY_MESSAGE_COLLECTIVE, FERRY_ERR_SYSTEM, 0, 400},
     };
     static const char zeros[128 << 10];
-    CHECK_EQUAL(COUNT(longest), FERRY_MESSAGE_TYPES + 1);
-    for (size_t i = 0; i < COUNT(longest); i++) {
+    CHECK_EQUAL(COUNT_OF(longest), FERRY_MESSAGE_TYPES + 1);
+    for (size_t i = 0; i < COUNT_OF(longest); i++) {
         struct ferry_header header = longest[i];
         begin();
         if (header.bytes <= sizeof(zeros)) {
@@ -229,7 +229,7 @@ TEST(a_failure_gathered_as_data_names_its_rank_and_needs_no_terminator)
         {FERRY_ERR_CUDA, FERRY_ERR_REMOTE}, {FERRY_ERR_TIMEOUT, FERRY_ERR_TIMEOUT}, {1, FERRY_ERR_REMOTE}};
     const struct ferry_error own = {FERRY_OK, ""};
     struct ferry_error all[2];
-    for (size_t i = 0; i < COUNT(cases); i++) {
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
         int32_t theirs = cases[i][0], mine = 0;
         CHECK_FAILS(ferry_agree(gather_with_failed_rank, &theirs, 2, &own, &mine, all, sizeof(mine)),
                     cases[i][1], "rank 1 failed: xxx");

@@ -67,7 +67,7 @@ TEST(letter_case_does_not_matter)
 TEST(sizes_have_several_spellings)
 {
     static const char *const spellings[] = {"4096", "4k", "4K", "4KiB", "4KB", "4kib", "4096B", " 4 k\r\n"};
-    for (size_t i = 0; i < COUNT(spellings); i++) {
+    for (size_t i = 0; i < COUNT_OF(spellings); i++) {
         CHECK_EQUAL(with("FERRY_FIFO_SIZE", spellings[i]).fifo_size, 4096);
         setenv("FERRY_FIFO_SIZE", spellings[i], 1);
         CHECK_EQUAL(initial().fifo_size, 4096);
@@ -91,7 +91,7 @@ TEST(the_error_for_a_bad_value_says_what_is_allowed)
         {"FERRY_COUNTER_START", "0 to 18446744073709551615", {"18446744073709551616"}},
         {"FERRY_TRANSPORT", "up to 31 characters", {"0123456789abcdef0123456789abcdef"}},
     };
-    for (size_t i = 0; i < COUNT(cases); i++)
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
         for (const char *const *value = cases[i].values; *value; value++) {
             char message[200];
             const ferry_options before = initial();
@@ -124,13 +124,13 @@ TEST(the_interfaces_are_a_filter)
 {
     static const char *const passing[] = {"nowhere,lo", "=lo", "=nowhere, lo"};
     ferry_id id;
-    for (size_t i = 0; i < COUNT(passing); i++) {
+    for (size_t i = 0; i < COUNT_OF(passing); i++) {
         const ferry_options options = with("FERRY_SOCKET_IFNAME", passing[i]);
         CHECK_OK(ferry_id_create(&options, &id));
         CHECK_OK(ferry_id_abort(&id));
     }
     static const char *const failing[] = {"=l", "^*", ","};
-    for (size_t i = 0; i < COUNT(failing); i++) {
+    for (size_t i = 0; i < COUNT_OF(failing); i++) {
         const ferry_options options = with("FERRY_SOCKET_IFNAME", failing[i]);
         CHECK_FAILS(ferry_id_create(&options, &id), FERRY_ERR_ARGUMENT, "matches no interface");
     }

@@ -110,9 +110,9 @@ TEST(one_address_serves_one_communicator_after_another)
 static void with_several_at_once(int rank)
 {
     ferry_comm *comms[] = {job_join(rank), join_at_address(rank), join_at_address(rank), join_with_id(rank)};
-    for (size_t i = 0; i < COUNT(comms); i++)
+    for (size_t i = 0; i < COUNT_OF(comms); i++)
         CHECK_OK(ferry_send(comms[i], (rank + 1) % job_size, 7, &i, sizeof(i)));
-    for (size_t i = COUNT(comms); i-- > 0;) {
+    for (size_t i = COUNT_OF(comms); i-- > 0;) {
         size_t got = 0;
         CHECK_OK(ferry_recv(comms[i], (rank + job_size - 1) % job_size, 7, &got, sizeof(got), NULL));
         CHECK_EQUAL(got, i);
@@ -120,7 +120,7 @@ static void with_several_at_once(int rank)
     CHECK_OK(ferry_barrier(comms[0]));
     CHECK_OK(ferry_comm_abort(comms[0]));
     CHECK_OK(ferry_comm_destroy(comms[0]));
-    for (size_t i = 1; i < COUNT(comms); i++)
+    for (size_t i = 1; i < COUNT_OF(comms); i++)
         job_finish(comms[i], rank);
 }
 
@@ -145,9 +145,9 @@ static void in_pairs(int thread)
 
 TEST(threads_start_different_communicators_at_the_same_time)
 {
-    for (size_t i = 0; i < COUNT(ids); i++)
+    for (size_t i = 0; i < COUNT_OF(ids); i++)
         CHECK_OK(ferry_id_create(NULL, &ids[i]));
-    job_run_threads(2 * COUNT(ids), in_pairs);
+    job_run_threads(2 * COUNT_OF(ids), in_pairs);
 }
 
 /* Rank 0 comes last, so the others wait at the process that made the id. */

@@ -16,6 +16,8 @@
 #define TEST_IS_SANITIZED false
 #endif
 
+#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+
 struct test_case {
     const char *name;
     void (*run)(void);

@@ -93,10 +93,10 @@ static void check_none_left_or_owed(const struct rank *rank, ferry_channel *chan
     barrier(rank);
 }
 
-static struct worker_result step_in_memory(ferry_memory_port port, enum verb verb,
+static struct worker_result step_in_memory(ferry_memory_port port, enum step_op op,
                                            struct worker_result *result)
 {
-    const struct step_in_memory_arguments arguments = {port, (int)verb, .value = 1, .times = 1,
+    const struct step_in_memory_arguments arguments = {port, (int)op, .value = 1, .times = 1,
                                                        .results = result};
     launch_run(&step_in_memory_kernel, (struct shape){suite.gpu_posts, 1, 1}, &arguments);
     return *result;

@@ -131,7 +131,7 @@ static int fetch(const struct session *session, uint64_t iteration)
 
 static int sum(struct session *session, uint64_t iteration)
 {
-    const size_t count = length_of(session, 0, iteration, COUNT(session->input));
+    const size_t count = length_of(session, 0, iteration, COUNT_OF(session->input));
     uint64_t keys = 0;
     for (int rank = 0; rank < session->size; rank++)
         keys += key_of(session, SUMMAND, rank, iteration);
@@ -160,7 +160,7 @@ static int pass_on(struct session *session, uint64_t iteration)
     write_bytes((unsigned char *)session->input, bytes, key_of(session, PASSED, session->rank, iteration));
     const int status =
         gathers ? ferry_coll_allgather(session->coll, session->input, output, bytes, FERRY_U8, NULL)
-                : ferry_coll_exchange(session->coll, transfers, COUNT(transfers), NULL);
+                : ferry_coll_exchange(session->coll, transfers, COUNT_OF(transfers), NULL);
     for (int rank = 0; rank < session->size && status == FERRY_OK; rank++)
         if (gathers || rank == previous)
             check_bytes(session, gathers ? "an allgather" : "a receive", output + (size_t)rank * bytes, 0,
