@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections import Counter
 
 from programs import BUILD, INFO, SOURCE, Skip, info, main, run
 
@@ -90,6 +91,16 @@ def test_no_new_descriptor_can_take_a_standard_number():
         for statement in code.split(";"):
             if path.name != "descriptor.c" and re.search(makers + r"[^)]*CLOEXEC", statement):
                 assert re.search("FERRY_(NEW_DESCRIPTOR|CLOSE_ON_FORK)", statement), (path, statement)
+
+
+def test_no_struct_tag_is_defined_twice():
+    """C allows it in different files, but a debugger and a reader then take one for the other."""
+    paths = [path for folder in ("src", "include") for path in (SOURCE / folder).rglob("*")]
+    code = "".join(path.read_text() for path in paths if path.suffix in (".c", ".h", ".cu"))
+    tags = Counter(re.findall(r"\b(?:struct|union) (?:__attribute__\S+ )?(ferry_\w+) \{", code))
+    assert len(tags) > 200
+    repeated = [tag for tag, count in tags.items() if count > 1]
+    assert not repeated, repeated
 
 
 def test_only_driver_calls_of_cuda_12_0_are_asked_for():
