@@ -53,7 +53,7 @@ void fuzz(struct input *input)
     const bool is_at_split = !is_at_start && first >= 200;
     const bool is_at_wait_chain = first >= 168 && first < 200;
     script = input;
-    to_pass = first % (is_at_start ? 8 : is_at_split || is_at_wait_chain ? 24 : MESSAGES);
+    to_pass = first % (is_at_start ? 8U : is_at_split || is_at_wait_chain ? 24U : MESSAGES);
     pair_tamper(is_at_start ? tamper : NULL);
     pair_join(ranks, is_at_start ? SHORT_TIMEOUT_MS : LONG_TIMEOUT_MS);
     pair_set_timeout(ranks, SHORT_TIMEOUT_MS);
