@@ -19,11 +19,11 @@ int ferry_coll_agree_on_flag(ferry_comm *comm, int status, bool *holds)
     struct ferry_error own = {FERRY_OK, ""};
     ferry_error_keep(&own, status);
     /* If this is NULL, the allgather fails on all ranks. */
-    struct record *all = calloc((size_t)size, sizeof(struct ferry_error));
+    void *all = calloc((size_t)size, sizeof(struct ferry_error));
     ferry_error_keep(&own, all ? FERRY_OK : ferry_fail_memory("collectives"));
     status = ferry_agree(gather, comm, size, &own, &mine.status, all, sizeof(mine));
     for (int rank = 0; all && rank < size && status == FERRY_OK; rank++)
-        *holds &= all[rank].holds != 0;
+        *holds &= ((const struct record *)all)[rank].holds != 0;
     free(all);
     return status;
 }

@@ -170,7 +170,7 @@ static int forward(const struct round *round, int status)
     struct ferry_error got = {FERRY_OK, ""};
     if (round->has_addresses && status != FERRY_OK)
         return status; /* the children's addresses are in the data */
-    for (int rank = 1; round->has_addresses && round->all && rank < group->size; rank++)
+    for (int rank = 1; round->has_addresses && rank < group->size; rank++)
         ferry_oob_set_address(round->oob, rank, ((const struct ferry_address *)round->all)[rank]);
     ferry_error_keep(&got, status);
     struct ferry_error error = got;
@@ -322,8 +322,8 @@ int ferry_oob_allgather(struct ferry_oob *oob, int status, const void *mine, voi
 int ferry_oob_exchange_addresses(struct ferry_oob *oob, int status, const struct ferry_address *mine)
 {
     struct ferry_address *all = calloc((size_t)oob->config.self.size, sizeof(*all));
-    status =
-        among_all(oob, all ? status : ferry_fail_memory("a communicator"), mine, all, sizeof(*all), true);
+    status = among_all(oob, all ? status : ferry_fail_memory("a communicator"), mine, all, sizeof(*all),
+                       all != NULL);
     free(all);
     return status;
 }
