@@ -47,9 +47,10 @@ static int run(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream
         status = ferry_plan_make(coll, call, &plan);
     if (status == FERRY_OK)
         status = pin_buffers(coll, &plan, &pins, stream);
-    if (coll->options.check_calls)
-        status = ferry_coll_compare(
-            coll, status, status == FERRY_OK ? plan.args.signature : (struct ferry_signature){0, 0});
+    if (coll->options.check_calls && status != FERRY_OK)
+        ferry_coll_compare(coll, status, (struct ferry_signature){0, 0});
+    else if (coll->options.check_calls)
+        status = ferry_coll_compare(coll, status, plan.args.signature);
     if (status == FERRY_OK)
         status = ferry_coll_launched(coll, launch(coll, &plan, stream));
     if (status == FERRY_OK && plan.copies_by_p2p)
