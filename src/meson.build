@@ -48,6 +48,7 @@ sources = files(
   'transport/net/progress_thread.c',
   'proxy/staging/target.c',
   'proxy/fanout.c',
+  'proxy/gate.c',
   'proxy/queue.c',
   'proxy/queue_end.c',
   'proxy/queue_append.c',
@@ -79,6 +80,7 @@ sources = files(
   'core/bootstrap/survivors.c',
   'core/bootstrap/traffic.c',
   'core/channel/channel.c',
+  'core/channel/direct.c',
   'core/channel/handler.c',
   'core/channel/matching.c',
   'core/channel/memory_channel.c',
@@ -222,7 +224,7 @@ libferry = both_libraries(
   link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'ferry.map', '-Wl,-z,nodelete'],
   link_whole: span_library,
   link_depends: 'ferry.map',
-  version: meson.project_version(),
+  version: '1.0.0', # of the binary interface
   install: true,
 )
 

@@ -10,7 +10,7 @@ KERNEL(bare_round_trip)
         const uint64_t start = ferry_now_ns();
         if (in->source)
             in->source[0] = in->source[in->last_word] = round;
-        ferry_fence_before_slot();
+        ferry_fence_sys();
         ferry_store_sys(in->call, round);
         for (uint64_t polls = 1; ferry_acquire_sys(in->echo) != round; polls++) {
             ferry_relax(polls);

@@ -7,7 +7,7 @@ KERNEL(fill_ring)
     for (uint64_t i = 0; i < in->iters && status == FERRY_OK; i++) {
         struct ferry_slot slot = {{0, self.id, i, self.id ^ i}};
         ferry_ticket ticket;
-        status = ferry_fifo_post(&in->fifo, &slot, 1, &ticket);
+        status = ferry_fifo_push(&in->fifo, &slot, 1, false, &ticket);
     }
     in->statuses[self.id] = status;
 }

@@ -9,7 +9,7 @@
 #ifndef FERRY_DEVICE_H
 #define FERRY_DEVICE_H
 
-#include "detail/fifo.h"
+#include "detail/post.h"
 #include "detail/semaphore.h"
 #include "memory.h"
 #include "multicast.h"
@@ -17,9 +17,10 @@
 /* ---- Posting ---- */
 
 /*
- * A post only queues a trigger in the FIFO, and waits if that is full. So it fails only when the FIFO does.
- * If the proxy later refuses the trigger, the channel fails. Its flushes and waits then return the status,
- * and ferry_channel_status() gives the reason.
+ * Short work to a peer whose memory is mapped is done at once, by the threads that post it: the direct path.
+ * Any other post queues a trigger in the FIFO, and waits if that is full. So a post fails only when the FIFO
+ * does. If the proxy later refuses the trigger, the channel fails. Its flushes and waits then return the
+ * status, and ferry_channel_status() gives the reason. A post that is not valid never goes direct.
  */
 
 /*
@@ -41,6 +42,13 @@ FERRY_FN ferry_u64 ferry_offset(const void *base, const void *place)
 }
 
 /*
+ * Stands for two arguments of any call, a region and an offset: those of `pointer`, which points into this
+ * rank's memory in the ferry_heap `heap`. Where the call takes the peer's memory, it means the same offset
+ * there.
+ */
+#define FERRY_AT(heap, pointer) (heap).ref, ferry_offset((heap).base, pointer)
+
+/*
  * Posts a copy of `bytes` from this rank's region `from` to the peer's region `to`. Do not change the source
  * until a flush has returned.
  * Errors: the post errors.
@@ -48,9 +56,8 @@ FERRY_FN ferry_u64 ferry_offset(const void *base, const void *place)
 FERRY_FN int ferry_put(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_ref from,
                        ferry_u64 from_offset, ferry_u64 bytes)
 {
-    const struct ferry_slot slot =
-        ferry_pack_put(FERRY_OPCODE_PUT, port->channel, to, to_offset, from, from_offset, bytes);
-    return ferry_fifo_post_transfer(&port->fifo, &slot, 0);
+    return ferry_post_by_thread(
+        port, ferry_post_of_copy(FERRY_OPCODE_PUT, to, to_offset, from, from_offset, bytes));
 }
 
 /*
@@ -60,9 +67,7 @@ FERRY_FN int ferry_put(const ferry_port *port, ferry_ref to, ferry_u64 to_offset
 FERRY_FN int ferry_put_inline(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_u64 value,
                               ferry_u64 bytes)
 {
-    const struct ferry_slot slot =
-        ferry_pack_inline(FERRY_OPCODE_INLINE, port->channel, to, to_offset, value, bytes);
-    return ferry_fifo_post_transfer(&port->fifo, &slot, 0);
+    return ferry_post_by_thread(port, ferry_post_of_value(FERRY_OPCODE_INLINE, to, to_offset, value, bytes));
 }
 
 /*
@@ -72,8 +77,7 @@ FERRY_FN int ferry_put_inline(const ferry_port *port, ferry_ref to, ferry_u64 to
  */
 FERRY_FN int ferry_signal(const ferry_port *port)
 {
-    ferry_ticket unused;
-    return ferry_fifo_post_shared(&port->fifo, FERRY_OPCODE_SIGNAL, port->channel, &unused);
+    return ferry_post_by_thread(port, ferry_post_of(FERRY_OPCODE_SIGNAL));
 }
 
 /*
@@ -83,9 +87,8 @@ FERRY_FN int ferry_signal(const ferry_port *port)
 FERRY_FN int ferry_put_signal(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_ref from,
                               ferry_u64 from_offset, ferry_u64 bytes)
 {
-    const struct ferry_slot slot =
-        ferry_pack_put(FERRY_OPCODE_PUT_SIGNAL, port->channel, to, to_offset, from, from_offset, bytes);
-    return ferry_fifo_post_transfer(&port->fifo, &slot, 0);
+    return ferry_post_by_thread(
+        port, ferry_post_of_copy(FERRY_OPCODE_PUT_SIGNAL, to, to_offset, from, from_offset, bytes));
 }
 
 /*
@@ -95,9 +98,8 @@ FERRY_FN int ferry_put_signal(const ferry_port *port, ferry_ref to, ferry_u64 to
 FERRY_FN int ferry_put_inline_signal(const ferry_port *port, ferry_ref to, ferry_u64 to_offset,
                                      ferry_u64 value, ferry_u64 bytes)
 {
-    const struct ferry_slot slot =
-        ferry_pack_inline(FERRY_OPCODE_INLINE_SIGNAL, port->channel, to, to_offset, value, bytes);
-    return ferry_fifo_post_transfer(&port->fifo, &slot, 0);
+    return ferry_post_by_thread(port,
+                                ferry_post_of_value(FERRY_OPCODE_INLINE_SIGNAL, to, to_offset, value, bytes));
 }
 
 /*
@@ -108,9 +110,8 @@ FERRY_FN int ferry_put_inline_signal(const ferry_port *port, ferry_ref to, ferry
 FERRY_FN int ferry_get(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_ref from,
                        ferry_u64 from_offset, ferry_u64 bytes)
 {
-    const struct ferry_slot slot =
-        ferry_pack_put(FERRY_OPCODE_GET, port->channel, to, to_offset, from, from_offset, bytes);
-    return ferry_fifo_post_transfer(&port->fifo, &slot, 0);
+    return ferry_post_by_thread(
+        port, ferry_post_of_copy(FERRY_OPCODE_GET, to, to_offset, from, from_offset, bytes));
 }
 
 /*
@@ -122,7 +123,7 @@ FERRY_FN int ferry_put_strided(const ferry_port *port, ferry_ref to, ferry_u64 t
 {
     const struct ferry_slot slot =
         ferry_pack_put(FERRY_OPCODE_PUT_STRIDED, port->channel, to, to_offset, from, from_offset, bytes);
-    return ferry_fifo_post_transfer(&port->fifo, &slot, &strides);
+    return ferry_post_slot(port, slot, &strides);
 }
 
 /*
@@ -134,7 +135,7 @@ FERRY_FN int ferry_get_strided(const ferry_port *port, ferry_ref to, ferry_u64 t
 {
     const struct ferry_slot slot =
         ferry_pack_put(FERRY_OPCODE_GET_STRIDED, port->channel, to, to_offset, from, from_offset, bytes);
-    return ferry_fifo_post_transfer(&port->fifo, &slot, &strides);
+    return ferry_post_slot(port, slot, &strides);
 }
 
 /*
@@ -148,7 +149,7 @@ FERRY_FN int ferry_put_list(const ferry_port *port, ferry_ref to, ferry_ref from
 {
     const struct ferry_slot slot =
         ferry_pack_put(FERRY_OPCODE_PUT_LIST, port->channel, to, list_offset, from, list.id, count);
-    return ferry_fifo_post_transfer(&port->fifo, &slot, 0);
+    return ferry_post_slot(port, slot, 0);
 }
 
 /*
@@ -160,7 +161,7 @@ FERRY_FN int ferry_get_list(const ferry_port *port, ferry_ref to, ferry_ref from
 {
     const struct ferry_slot slot =
         ferry_pack_put(FERRY_OPCODE_GET_LIST, port->channel, to, list_offset, from, list.id, count);
-    return ferry_fifo_post_transfer(&port->fifo, &slot, 0);
+    return ferry_post_slot(port, slot, 0);
 }
 
 /*
@@ -170,9 +171,7 @@ FERRY_FN int ferry_get_list(const ferry_port *port, ferry_ref to, ferry_ref from
  */
 FERRY_FN int ferry_add(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_u64 value)
 {
-    const struct ferry_slot slot =
-        ferry_pack_inline(FERRY_OPCODE_ADD, port->channel, to, to_offset, value, 8);
-    return ferry_fifo_post_transfer(&port->fifo, &slot, 0);
+    return ferry_post_by_thread(port, ferry_post_of_value(FERRY_OPCODE_ADD, to, to_offset, value, 8));
 }
 
 /*
@@ -182,9 +181,16 @@ FERRY_FN int ferry_add(const ferry_port *port, ferry_ref to, ferry_u64 to_offset
  */
 FERRY_FN int ferry_signal_word(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_u64 value)
 {
-    const struct ferry_slot slot =
-        ferry_pack_inline(FERRY_OPCODE_SIGNAL_WORD, port->channel, to, to_offset, value, 8);
-    return ferry_fifo_post_transfer(&port->fifo, &slot, 0);
+    return ferry_post_by_thread(port, ferry_post_of_value(FERRY_OPCODE_SIGNAL_WORD, to, to_offset, value, 8));
+}
+
+/*
+ * Works as ferry_signal_word(), but sets the word to `value`. Sets on one channel take effect in order. Do
+ * not mix them with other channels' sets or adds on the same word. Errors: the post errors.
+ */
+FERRY_FN int ferry_signal_set(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_u64 value)
+{
+    return ferry_post_by_thread(port, ferry_post_of_value(FERRY_OPCODE_SIGNAL_SET, to, to_offset, value, 8));
 }
 
 /*
@@ -197,7 +203,82 @@ FERRY_FN int ferry_call(const ferry_port *port, ferry_handler handler, const fer
 {
     struct ferry_slot slots[FERRY_CALL_SPAN];
     ferry_pack_call(slots, port->channel, handler, payload);
-    return ferry_fifo_post(&port->fifo, slots, FERRY_CALL_SPAN, ticket);
+    return ferry_post_slots(port, slots, FERRY_CALL_SPAN, false, ticket);
+}
+
+/* ---- Posting by a warp or a block ---- */
+
+/*
+ * All 32 threads of a warp, or all threads of a block, make these calls together, with the same arguments,
+ * and get the same status. Each call synchronises them when it starts and when it ends, so it is ordered
+ * after what any of them did before. To a mapped peer they share a copy of up to 4 KiB for each thread, and 1
+ * MiB in all. Otherwise they post one trigger. On a CPU, a warp and a block are the calling thread.
+ */
+
+/*
+ * Makes one ferry_put() for the whole warp.
+ * Errors: the post errors.
+ */
+FERRY_FN int ferry_put_warp(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_ref from,
+                            ferry_u64 from_offset, ferry_u64 bytes)
+{
+    return ferry_post_by_warp(port,
+                              ferry_post_of_copy(FERRY_OPCODE_PUT, to, to_offset, from, from_offset, bytes));
+}
+
+/*
+ * Makes one ferry_put_signal() for the whole warp.
+ * Errors: the post errors.
+ */
+FERRY_FN int ferry_put_signal_warp(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_ref from,
+                                   ferry_u64 from_offset, ferry_u64 bytes)
+{
+    return ferry_post_by_warp(
+        port, ferry_post_of_copy(FERRY_OPCODE_PUT_SIGNAL, to, to_offset, from, from_offset, bytes));
+}
+
+/*
+ * Makes one ferry_get() for the whole warp.
+ * Errors: the post errors.
+ */
+FERRY_FN int ferry_get_warp(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_ref from,
+                            ferry_u64 from_offset, ferry_u64 bytes)
+{
+    return ferry_post_by_warp(port,
+                              ferry_post_of_copy(FERRY_OPCODE_GET, to, to_offset, from, from_offset, bytes));
+}
+
+/*
+ * Makes one ferry_put() for the whole block.
+ * Errors: the post errors.
+ */
+FERRY_FN int ferry_put_block(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_ref from,
+                             ferry_u64 from_offset, ferry_u64 bytes)
+{
+    return ferry_post_by_block(port,
+                               ferry_post_of_copy(FERRY_OPCODE_PUT, to, to_offset, from, from_offset, bytes));
+}
+
+/*
+ * Makes one ferry_put_signal() for the whole block.
+ * Errors: the post errors.
+ */
+FERRY_FN int ferry_put_signal_block(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_ref from,
+                                    ferry_u64 from_offset, ferry_u64 bytes)
+{
+    return ferry_post_by_block(
+        port, ferry_post_of_copy(FERRY_OPCODE_PUT_SIGNAL, to, to_offset, from, from_offset, bytes));
+}
+
+/*
+ * Makes one ferry_get() for the whole block.
+ * Errors: the post errors.
+ */
+FERRY_FN int ferry_get_block(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_ref from,
+                             ferry_u64 from_offset, ferry_u64 bytes)
+{
+    return ferry_post_by_block(port,
+                               ferry_post_of_copy(FERRY_OPCODE_GET, to, to_offset, from, from_offset, bytes));
 }
 
 /* ---- Flushing ---- */
@@ -222,7 +303,9 @@ FERRY_FN int ferry_call(const ferry_port *port, ferry_handler handler, const fer
  */
 FERRY_FN int ferry_flush_begin(const ferry_port *port, ferry_ticket *ticket)
 {
-    return ferry_fifo_post_shared(&port->fifo, FERRY_OPCODE_FLUSH, port->channel, ticket);
+    const struct ferry_post post = ferry_post_of(FERRY_OPCODE_FLUSH);
+    ticket->position = port->first_position; /* is complete from the start */
+    return ferry_post_rest(port, &post, ferry_direct_post(port, &post), ticket);
 }
 
 /*
@@ -248,7 +331,8 @@ FERRY_FN int ferry_ticket_wait_within(const ferry_port *port, ferry_ticket ticke
     struct ferry_timer timer = ferry_port_timer(port, timeout_ns, FERRY_AWAITS_FLUSH);
     if (port->fifo.key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
         return FERRY_ERR_PORT;
-    return ferry_await(&port->flushed, ticket.position, &timer, &seen);
+    const struct ferry_source flushed = ferry_gauge_source(&port->flushed);
+    return ferry_await(&flushed, ticket.position, &timer, &seen);
 }
 
 /*
@@ -269,7 +353,8 @@ FERRY_FN int ferry_flush(const ferry_port *port)
 {
     ferry_ticket ticket = {0};
     int status = ferry_flush_begin(port, &ticket);
-    return status == FERRY_OK ? ferry_ticket_wait(port, ticket) : status;
+    return status == FERRY_OK && ticket.position != port->first_position ? ferry_ticket_wait(port, ticket)
+                                                                         : status;
 }
 
 /* ---- Waiting for signals ---- */
@@ -367,12 +452,15 @@ FERRY_FN int ferry_word_wait_within(const ferry_port *port, const ferry_u64 *wor
     *seen = 0;
     if (status == FERRY_OK && (!word || (ferry_u64)word % sizeof(*word) != 0))
         return FERRY_ERR_ARGUMENT;
-    return status == FERRY_OK ? ferry_await_word(word, goal, port->arrived.failure, &timer, seen) : status;
+    return status == FERRY_OK ? ferry_await_word(word, goal, port->arrived.failure,
+                                                 ferry_check_of(&port->arrived), &timer, seen)
+                              : status;
 }
 
 /*
  * Waits until `word`, in this rank's memory, has reached `goal` modulo 2^64, and leaves its value in `seen`.
- * Peers raise the word with ferry_signal_word(). Whatever ends a wait on `port` ends this one too.
+ * Peers raise it with ferry_signal_word() or ferry_signal_set(). Whatever ends a wait on `port` ends this one
+ * too.
  *
  * Every caller polls the word itself, so put a word that many kernel threads wait for in GPU memory.
  * Errors: the wait errors; FERRY_ERR_ARGUMENT if `word` is NULL or not aligned to 8 bytes.
@@ -380,6 +468,59 @@ FERRY_FN int ferry_word_wait_within(const ferry_port *port, const ferry_u64 *wor
 FERRY_FN int ferry_word_wait(const ferry_port *port, const ferry_u64 *word, ferry_u64 goal, ferry_u64 *seen)
 {
     return ferry_word_wait_within(port, word, goal, seen, port->fifo.timeout_ns);
+}
+
+/* ---- Packets on a port ---- */
+
+/*
+ * These carry the packets of <ferry/memory.h> over any port channel. All threads of the crew make a call with
+ * the same arguments, and each gets the status of its own share. Through the proxy a packet takes two
+ * triggers, so they suit a few words.
+ */
+
+/*
+ * Posts `bytes` of data as packets to the peer's region `to`, where they take FERRY_PACKETS_BYTES() and must
+ * start at a multiple of 16. `from` is any memory that the threads can read, and is free again on return.
+ * Errors: the post errors; FERRY_ERR_ARGUMENT if `flag` is 0, `from` is NULL, `to_offset` is not a multiple
+ * of 16, the packets would end beyond 64 TiB, or `crew.member` is not below `crew.size`.
+ */
+FERRY_FN int ferry_port_packets_put(const ferry_port *port, ferry_crew crew, ferry_ref to,
+                                    ferry_u64 to_offset, const void *from, ferry_u64 bytes, ferry_u32 flag)
+{
+    const ferry_u64 most = (ferry_u64)1 << 46;
+    int status = FERRY_OK;
+    if (flag == 0 || (!from && bytes > 0) || to_offset % sizeof(ferry_packet) != 0 ||
+        crew.member >= crew.size || to_offset > most || bytes > (most - to_offset) / 2)
+        return FERRY_ERR_ARGUMENT;
+    for (ferry_u64 i = crew.member; 8 * i < bytes && status == FERRY_OK; i += crew.size)
+        status = ferry_post_packet(port, to, to_offset + i * sizeof(ferry_packet),
+                                   ferry_word_of_bytes((const char *)from + 8 * i, bytes - 8 * i), flag);
+    return status;
+}
+
+/*
+ * Works as ferry_port_packets_wait(), with `timeout_ns` or FERRY_FOREVER in place of the deadline.
+ * Errors: the wait errors; FERRY_ERR_ARGUMENT as for ferry_packets_wait().
+ */
+FERRY_FN int ferry_port_packets_wait_within(const ferry_port *port, ferry_crew crew, void *to,
+                                            const void *packets, ferry_u64 bytes, ferry_u32 flag,
+                                            ferry_u64 timeout_ns)
+{
+    struct ferry_timer timer = ferry_port_timer(port, timeout_ns, FERRY_AWAITS_PACKETS);
+    const int status = ferry_semaphore_check(port, 0);
+    return status == FERRY_OK
+               ? ferry_await_packets(crew, to, packets, bytes, flag, ferry_check_of(&port->arrived), &timer)
+               : status;
+}
+
+/*
+ * Works as ferry_packets_wait(). Whatever ends a wait on `port` ends this one too.
+ * Errors: the wait errors; FERRY_ERR_ARGUMENT as for ferry_packets_wait().
+ */
+FERRY_FN int ferry_port_packets_wait(const ferry_port *port, ferry_crew crew, void *to, const void *packets,
+                                     ferry_u64 bytes, ferry_u32 flag)
+{
+    return ferry_port_packets_wait_within(port, crew, to, packets, bytes, flag, port->fifo.timeout_ns);
 }
 
 /* ---- Port tables ---- */

@@ -115,6 +115,9 @@ enum ferry_copy { FERRY_COPY_ENGINE, FERRY_COPY_KERNEL };
 /* Whether `cuda_ipc` makes its copies in the communicator's CUDA context, or in a context of its own. */
 enum ferry_context { FERRY_CONTEXT_SHARED, FERRY_CONTEXT_OWN };
 
+/* Whether posting threads may do short work to a mapped peer themselves, or leave everything to the proxy. */
+enum ferry_path { FERRY_PATH_AUTO, FERRY_PATH_PROXY };
+
 /* How a NIC reaches GPU memory: not at all, through dma-buf, or through the peer memory kernel module. */
 enum ferry_gpu_direct { FERRY_GPU_DIRECT_NO, FERRY_GPU_DIRECT_DMABUF, FERRY_GPU_DIRECT_PEERMEM };
 
@@ -175,6 +178,7 @@ typedef struct ferry_options {
     int64_t nvtx;
     int64_t trace_events;
     char trace[256];
+    int64_t path; /* a ferry_path */
 } ferry_options;
 
 /*
@@ -657,6 +661,12 @@ int ferry_region_import(ferry_comm *comm, const ferry_region_blob *blob, ferry_r
 /* Returns the value by which puts, gets and adds name the region. */
 ferry_ref ferry_region_ref(const ferry_region *region);
 
+/*
+ * Returns the same with the address of this rank's memory in the region, for FERRY_AT(). An imported region
+ * has no such memory, so its `base` is NULL.
+ */
+ferry_heap ferry_region_heap(const ferry_region *region);
+
 /* How a channel's transport reaches some memory. */
 enum ferry_way {
     FERRY_WAY_NONE,          /* there is no such memory, or nothing reaches it */
@@ -774,6 +784,7 @@ typedef struct ferry_channel_options {
      */
     const ferry_channel *share_semaphore;
     const char *nic; /* a NIC's name, used at the peer too if it has one; NULL lets `connection` pick */
+    int64_t path;    /* a ferry_path. With FERRY_PATH_AUTO, the communicator's setting decides. */
 } ferry_channel_options;
 
 /*

@@ -9,7 +9,7 @@
 #ifndef FERRY_MEMORY_H
 #define FERRY_MEMORY_H
 
-#include "detail/copy.h"
+#include "detail/packets.h"
 #include "detail/semaphore.h"
 
 /* ---- Crews ---- */
@@ -31,9 +31,7 @@ static __device__ __forceinline__ ferry_crew ferry_warp(void)
 /* Returns the crew of the caller's thread block. */
 static __device__ __forceinline__ ferry_crew ferry_block(void)
 {
-    const ferry_crew crew = {threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z),
-                             blockDim.x * blockDim.y * blockDim.z};
-    return crew;
+    return ferry_crew_of_block();
 }
 
 #else
@@ -131,7 +129,8 @@ FERRY_FN int ferry_memory_wait_until_within(const ferry_memory_port *port, ferry
     struct ferry_timer timer = ferry_timer_of(timeout_ns, port->lookout, port->failure, FERRY_AWAITS_SIGNALS);
     if (port->key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
         return FERRY_ERR_PORT;
-    return ferry_await_word(port->arrived, total, port->failure, &timer, &seen);
+    return ferry_await_word(port->arrived, total, port->failure, port->consumed + FERRY_CHECK_WORD, &timer,
+                            &seen);
 }
 
 /*
@@ -164,7 +163,8 @@ FERRY_FN int ferry_memory_wait_within(const ferry_memory_port *port, ferry_u64 c
         } else if (status != FERRY_OK) {
             return status;
         } else {
-            status = ferry_between_polls(polls++, port->failure, &timer, consumed + count - seen);
+            status = ferry_between_polls(polls++, port->failure, port->consumed + FERRY_CHECK_WORD, &timer,
+                                         consumed + count - seen);
         }
     }
 }
@@ -232,17 +232,13 @@ FERRY_FN int ferry_memory_poll(const ferry_memory_port *port, ferry_u64 count)
 /* Stores one packet with `value` and `flag` at `to`. */
 FERRY_FN void ferry_packet_store(ferry_packet *to, ferry_u64 value, ferry_u32 flag)
 {
-    const ferry_packet packet = {
-        {(ferry_u64)flag << 32 | (ferry_u32)value, (ferry_u64)flag << 32 | value >> 32}};
-    ferry_store_packet_sys(to, packet);
+    ferry_store_packet_sys(to, ferry_packet_of(value, flag));
 }
 
 /* Loads one packet, and returns whether it has `flag`. Only then is `value` valid. */
 FERRY_FN bool ferry_packet_load(const ferry_packet *from, ferry_u32 flag, ferry_u64 *value)
 {
-    const ferry_packet packet = ferry_load_packet_sys(from);
-    *value = packet.half[1] << 32 | (ferry_u32)packet.half[0];
-    return packet.half[0] >> 32 == flag && packet.half[1] >> 32 == flag;
+    return ferry_packet_read(from, flag, value);
 }
 
 /*
@@ -275,22 +271,9 @@ FERRY_FN int ferry_packets_wait_within(const ferry_memory_port *port, ferry_crew
                                        ferry_u64 timeout_ns)
 {
     struct ferry_timer timer = ferry_timer_of(timeout_ns, port->lookout, port->failure, FERRY_AWAITS_PACKETS);
-    int status = ferry_copy_check(port, crew, to, bytes, 0, 0);
-    if (status == FERRY_OK && (flag == 0 || !packets || (ferry_u64)packets % sizeof(ferry_packet) != 0))
-        return FERRY_ERR_ARGUMENT;
-    if (status != FERRY_OK)
-        return status;
-    for (ferry_u64 i = crew.member; 8 * i < bytes; i += crew.size) {
-        ferry_u64 value;
-        for (ferry_u64 polls = 1; !ferry_packet_load((const ferry_packet *)packets + i, flag, &value);
-             polls++) {
-            if (status != FERRY_OK)
-                return status;
-            status = ferry_between_polls(polls, port->failure, &timer, 0);
-        }
-        ferry_word_to_bytes((char *)to + 8 * i, value, bytes - 8 * i);
-    }
-    return FERRY_OK;
+    if (port->key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
+        return FERRY_ERR_PORT;
+    return ferry_await_packets(crew, to, packets, bytes, flag, port->consumed + FERRY_CHECK_WORD, &timer);
 }
 
 /*

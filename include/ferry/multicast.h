@@ -92,6 +92,8 @@ FERRY_FN int ferry_team_barrier_within(const ferry_team_port *team, ferry_crew c
     const ferry_u64 *arrivals =
         (ferry_u64 *)(team->own_flags + ferry_arrivals_offset(team->size, barrier, 0));
     ferry_u64 *counts = (ferry_u64 *)arrivals + FERRY_TEAM_ROW_BYTES(team->size) / sizeof(ferry_u64);
+    ferry_u64 *check =
+        (ferry_u64 *)(team->own_flags + ferry_arrivals_offset(team->size, FERRY_TEAM_BARRIERS, 0));
     struct ferry_timer timer = ferry_timer_of(timeout_ns, team->lookout, team->failure, FERRY_AWAITS_BARRIER);
     int status = FERRY_OK;
     if (crew.member < team->size)
@@ -102,8 +104,8 @@ FERRY_FN int ferry_team_barrier_within(const ferry_team_port *team, ferry_crew c
     for (ferry_u32 member = crew.member; member < team->size && status == FERRY_OK; member += crew.size) {
         ferry_u64 seen;
         timer.record.subject = member;
-        status =
-            ferry_await_word(&arrivals[member], counts[member], team->failure, &timer, &seen); /* [arrival] */
+        status = ferry_await_word(&arrivals[member], counts[member], team->failure, check, &timer,
+                                  &seen); /* [arrival] */
     }
     return status;
 }

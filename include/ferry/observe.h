@@ -59,7 +59,7 @@ typedef struct ferry_counters {
     uint64_t batches;        /* in which the triggers were taken */
     uint64_t busy_ns;        /* that the proxy's threads spent on those */
     uint64_t largest_batch;  /* in triggers */
-    ferry_amounts completed; /* on all channels */
+    ferry_amounts completed; /* on all channels, and on either path */
 } ferry_counters;
 
 /*
@@ -71,10 +71,10 @@ int ferry_counters_query_sized(ferry_comm *comm, ferry_counters *counters, size_
 #define ferry_counters_query(comm, counters) \
     ferry_counters_query_sized(comm, counters, sizeof(ferry_counters))
 
-/* The state of a channel's work. These counters are always on. A memory channel has only the last three. */
+/* The state of a channel's work. These counters are always on. A memory channel has only those of a wait. */
 typedef struct ferry_channel_counters {
     uint64_t in_fifo;        /* triggers that the proxy has yet to take */
-    ferry_amounts posted;    /* what the proxy has taken */
+    ferry_amounts posted;    /* what the proxy has taken, or has gone direct */
     ferry_amounts carried;   /* the part of that which it has submitted to the transport */
     ferry_amounts completed; /* the part that has arrived */
     ferry_amounts dropped;   /* what was under way when the channel failed */
@@ -83,6 +83,12 @@ typedef struct ferry_channel_counters {
     enum ferry_awaited awaited;
     uint64_t missing; /* the signals, or the amount of a word, that it lacks; at most 2^21 - 1 */
     uint64_t waited_ms;
+
+    /*
+     * The part of `posted`, `carried` and `completed` that went direct. That of kernels is copied from the
+     * GPU on request, and is as last seen if the copy takes more than 0.1 s.
+     */
+    ferry_amounts direct;
 } ferry_channel_counters;
 
 /*

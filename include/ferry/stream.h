@@ -120,6 +120,13 @@ int ferry_signal_word_on_stream(ferry_channel *channel, ferry_ref to, uint64_t t
                                 ferry_cuda_stream stream);
 
 /*
+ * Queues a ferry_signal_set() on the stream.
+ * Errors: the stream errors.
+ */
+int ferry_signal_set_on_stream(ferry_channel *channel, ferry_ref to, uint64_t to_offset, uint64_t value,
+                               ferry_cuda_stream stream);
+
+/*
  * Queues a ferry_signal() on the stream.
  * Errors: the stream errors.
  */

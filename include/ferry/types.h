@@ -61,7 +61,7 @@ enum ferry_side {
 #define FERRY_MAX_WAIT ((ferry_u64)1 << 56)
 
 /* The version of the trigger format and of ferry_port, both of which are compiled into your kernels. */
-#define FERRY_TRIGGER_VERSION 1U
+#define FERRY_TRIGGER_VERSION 2U
 
 /* The key in a port. By it, a kernel call checks that the port is for the caller's side and version. */
 #define FERRY_PORT_KEY(side) (FERRY_TRIGGER_VERSION << 8 | (ferry_u32)(side))
@@ -73,6 +73,15 @@ enum ferry_side {
 typedef struct ferry_ref {
     ferry_u32 id;
 } ferry_ref;
+
+/*
+ * A region with the address of this rank's memory in it, from ferry_region_heap(). FERRY_AT() turns a pointer
+ * into that memory into the region and offset that a call takes.
+ */
+typedef struct ferry_heap {
+    void *base;
+    ferry_ref ref;
+} ferry_heap;
 
 /* Names a custom trigger's handler. It comes from ferry_handler_add(). */
 typedef struct ferry_handler {
@@ -226,8 +235,8 @@ typedef struct ferry_team_port {
  */
 #define FERRY_TEAM_ROW_BYTES(size) (((ferry_u64)(size) + 15) / 16 * 128)
 
-/* The memory that each member of a team of `size` needs for all of its barriers. */
-#define FERRY_TEAM_FLAG_BYTES(size) (2 * FERRY_TEAM_ROW_BYTES(size) * FERRY_TEAM_BARRIERS)
+/* The memory that each member of a team of `size` needs: all of its barriers, and a line for their waits. */
+#define FERRY_TEAM_FLAG_BYTES(size) (2 * FERRY_TEAM_ROW_BYTES(size) * FERRY_TEAM_BARRIERS + 128)
 
 /* ---- Opaque values ---- */
 
@@ -247,7 +256,7 @@ struct __attribute__((aligned(16))) ferry_gauge {
 };
 
 /*
- * A copy in GPU memory of a ferry_source's value. One waiter reads the counter over PCIe and publishes it
+ * A copy in GPU memory of a ferry_source's gauge. One waiter reads the counter over PCIe and publishes it
  * here, and the other waiters poll the copy.
  */
 struct __attribute__((aligned(32))) ferry_watch {
@@ -257,12 +266,12 @@ struct __attribute__((aligned(32))) ferry_watch {
     ferry_u64 stream_failed; /* a call on a stream has failed */
 };
 
-/* A counter that a wait polls. Its value is the gauge's count plus the `behind` word. */
+/* A counter that a wait polls. Its value is the gauge's count plus the two `behind` words. */
 struct ferry_source {
     const struct ferry_gauge *gauge;
-    const ferry_u64 *behind;   /* signals that followed their data into the waiters' own memory; or NULL */
-    ferry_u64 *failure;        /* in host memory: 0, or the status that ends every wait */
-    struct ferry_watch *watch; /* NULL when the host waits */
+    const struct ferry_pair *behind; /* signals that arrive in the waiters' own memory; or NULL */
+    ferry_u64 *failure;              /* in host memory: 0, or the status that ends every wait */
+    struct ferry_watch *watch;       /* NULL when the host waits */
 };
 
 /* One entry of a FIFO. A trigger takes one or two. */
@@ -293,6 +302,9 @@ typedef struct ferry_port {
     ferry_u64 *consumed; /* in the waiters' own memory */
     struct ferry_lookout *lookout;
     ferry_u64 reserved;
+    struct ferry_gate *gate;       /* in the posters' own memory; NULL if the channel has no direct path */
+    struct ferry_posters *posters; /* likewise */
+    ferry_u64 first_position;      /* of the FIFO */
 } ferry_port;
 
 /*

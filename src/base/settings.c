@@ -37,6 +37,7 @@ static const struct word yes_or_no[] = {{"yes", 1}, {"no", 0},   {"1", 1},     {
                                         {"off", 0}, {"true", 1}, {"false", 0}, {NULL, 0}};
 static const struct word copies[] = {
     {"auto", FERRY_AUTO}, {"engine", FERRY_COPY_ENGINE}, {"kernel", FERRY_COPY_KERNEL}, {NULL, 0}};
+static const struct word paths[] = {{"auto", FERRY_PATH_AUTO}, {"proxy", FERRY_PATH_PROXY}, {NULL, 0}};
 static const struct word contexts[] = {
     {"shared", FERRY_CONTEXT_SHARED}, {"own", FERRY_CONTEXT_OWN}, {NULL, 0}};
 static const struct word auto_or_never[] = {{"auto", FERRY_AUTO}, {"never", FERRY_NONE}, {NULL, 0}};
@@ -70,6 +71,9 @@ static const struct setting settings[] = {
      "plus one minute, or 10 minutes if that setting is never."},
     {"FERRY_TRANSPORT", FIELD(transport), "auto", TEXT, 0, 0, NULL,
      "The transport for channels that do not name one. auto picks the best one that reaches the peer."},
+    {"FERRY_PATH", FIELD(path), "auto", WORDS_ONLY, 0, 0, paths,
+     "With auto, the threads that post short work to a mapped peer do it themselves. With proxy, every post "
+     "goes through the proxy."},
     {"FERRY_COPY", FIELD(copy), "auto", WORDS_ONLY, 0, 0, copies,
      "Whether cuda_ipc copies with the CUDA driver's calls (engine) or with Ferry's list kernel. auto uses "
      "the kernel within one GPU, and the driver between two."},

@@ -29,7 +29,8 @@ static int open_channel(const ferry_coll *coll, int peer, const char *transport,
                                            .connection = block % (uint32_t)(nics > threads ? nics : threads),
                                            .poster = side,
                                            .waiter = side,
-                                           .transport = transport};
+                                           .transport = transport,
+                                           .path = FERRY_PATH_PROXY};
     return ferry_channel_open(coll->comm, peer, &options, channel);
 }
 

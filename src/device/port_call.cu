@@ -3,15 +3,30 @@
 
 #include "port_call.h"
 
+static __device__ int post(const ferry_port *port, const ferry_slot *trigger)
+{
+    const ferry_u32 opcode = ferry_unpack_opcode(trigger);
+    ferry_slot slots[] = {trigger[0], trigger[1]};
+    ferry_ticket ticket;
+    if (ferry_unpack_span(trigger) > 1)
+        return ferry_post_slots(port, slots, 2, false, &ticket);
+    ferry_post post = ferry_post_of(opcode);
+    if (opcode == FERRY_OPCODE_PUT_LIST || opcode == FERRY_OPCODE_GET_LIST)
+        return ferry_post_slots(port, slots, 1, false, &ticket);
+    if (ferry_post_has_data(&post)) {
+        const ferry_put_fields put =
+            ferry_post_copies(&post) ? ferry_unpack_put(trigger) : ferry_unpack_inline(trigger);
+        post = {opcode, {put.to}, {put.from}, 0, put.to_offset, put.from_offset, put.bytes, put.value};
+    }
+    return ferry_post_by_thread(port, post);
+}
+
 static __device__ int make(const ferry_port_call &call)
 {
-    ferry_slot slots[] = {call.slots[0], call.slots[1]};
-    ferry_ticket ticket;
     ferry_u64 seen;
     switch (call.action) {
     case FERRY_CALL_POST:
-        return ferry_unpack_span(slots) == 1 ? ferry_fifo_post(&call.port.fifo, slots, 1, &ticket)
-                                             : ferry_fifo_post(&call.port.fifo, slots, 2, &ticket);
+        return post(&call.port, call.slots);
     case FERRY_CALL_FLUSH:
         return ferry_flush(&call.port);
     case FERRY_CALL_WAIT:
@@ -33,7 +48,5 @@ extern "C" __global__ void __launch_bounds__(1)
     ferry_store_sys(call.failure, static_cast<ferry_u64>(status));
     // Through the FIFO, so that earlier posts still arrive. Where the host posts, no post is skipped, and the
     // FIFO refuses this one.
-    ferry_slot slot = ferry_pack_header(FERRY_OPCODE_GIVE_UP, 1, call.port.channel, 0);
-    ferry_ticket ticket;
-    ferry_fifo_post(&call.port.fifo, &slot, 1, &ticket);
+    ferry_post_slot(&call.port, ferry_pack_header(FERRY_OPCODE_GIVE_UP, 1, call.port.channel, 0), nullptr);
 }

@@ -2,7 +2,8 @@
 
 #include "proxy/coalesce.h"
 #include "proxy/fanout.h"
-#include "proxy/queue.h"
+#include "proxy/gate.h"
+#include "proxy/queue_parts.h"
 #include "proxy/transfer.h"
 
 /* A handler's posts leave one entry over for its ticket. */
@@ -60,6 +61,7 @@ static int take_call(struct ferry_proxy *proxy, struct ferry_proxy_channel *chan
     const struct ferry_proxy_handler *handler = ferry_table_find(&proxy->handlers, id);
     if (!handler)
         return ferry_refuse("handler %u was removed or never existed", id);
+    thread_of(channel)->calling = channel;
     const ferry_payload payload = ferry_unpack_call(ring->trigger);
     /* The proxy's channel is the first member of the user's. */
     int result =
@@ -113,9 +115,26 @@ bool ferry_decode(struct ferry_proxy_thread *thread, struct ferry_ring *ring)
         status = take_for_peer(proxy, channel, ring->trigger, &ring->parts_taken);
     if (status != FERRY_OK && status != FERRY_AGAIN)
         ferry_queue_fail(channel, status);
+    /* Even a trigger that has queued nothing must be published as complete. */
+    if (channel->goes_direct)
+        activate(channel);
     if (status == FERRY_OK && opcode != FERRY_OPCODE_SIGNAL && channel->connection->runs.all)
         ferry_coalesce_start(channel, ring->trigger);
     return status != FERRY_AGAIN;
+}
+
+/*
+ * The posters of another channel than the handler's cannot know what it has queued there, so that channel
+ * leaves the direct path. The handler's ticket waits for that.
+ */
+static void keep_with_proxy(struct ferry_proxy_channel *channel)
+{
+    struct ferry_proxy_thread *thread = thread_of(channel);
+    if (channel == thread->calling)
+        return;
+    ferry_direct_leave(channel);
+    if (channel->direct.is_due)
+        thread->has_gate_work = thread->holds_tickets = thread->calling->holds_tickets = true;
 }
 
 int ferry_decode_from_handler(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel,
@@ -126,6 +145,7 @@ int ferry_decode_from_handler(struct ferry_proxy *proxy, struct ferry_proxy_chan
                           channel->reason ? channel->reason : "the channel has failed");
     if (ferry_queue_room(channel) < FERRY_ROOM_FOR_TRIGGER)
         return ferry_fail(FERRY_AGAIN, "the connection's backlog is full");
+    keep_with_proxy(channel);
     int status = take_for_peer(proxy, channel, trigger, &(uint64_t){0});
     if (status != FERRY_OK)
         ferry_queue_fail(channel, status);

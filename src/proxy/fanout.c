@@ -124,7 +124,7 @@ static int read_request(const struct ferry_fanout *fanout, const struct ferry_sl
     *request = (struct request){(enum ferry_opcode)opcode, opcode != whole, has_source,
                                 has_source ? ferry_unpack_put(trigger) : ferry_unpack_inline(trigger)};
     if (!has_source && opcode != FERRY_OPCODE_INLINE && opcode != FERRY_OPCODE_ADD &&
-        opcode != FERRY_OPCODE_SIGNAL_WORD)
+        opcode != FERRY_OPCODE_SIGNAL_WORD && opcode != FERRY_OPCODE_SIGNAL_SET)
         return ferry_refuse("a team's channel takes puts, adds, signals and flushes, and not opcode %u",
                             opcode);
     /* All members' buffers have one size, so the first member's range check holds for all. */
@@ -186,7 +186,7 @@ static int check_buffers(const struct ferry_fanout *fanout, const struct request
 {
     const struct ferry_proxy_region *region =
         ferry_table_find(&thread_of(fanout)->proxy->regions, fanout->region);
-    const bool adds = request->opcode == FERRY_OPCODE_ADD || request->opcode == FERRY_OPCODE_SIGNAL_WORD;
+    const bool is_word = !request->has_source && request->opcode != FERRY_OPCODE_INLINE;
     for (unsigned member = 0; member < fanout->size; member++) {
         const struct ferry_proxy_channel *channel = fanout->member_channels[member];
         const struct ferry_mapping *mapping = region->peers[channel->connection->index];
@@ -196,8 +196,10 @@ static int check_buffers(const struct ferry_fanout *fanout, const struct request
                                 mapping->reason ? mapping->reason : "");
         if (mapping->memory.read_only)
             return ferry_refuse("the team's buffer on rank %d is read-only", channel->peer);
-        if (adds && ((uintptr_t)mapping->memory.base + request->fields.to_offset) % sizeof(uint64_t) != 0)
-            return ferry_refuse("an add's word is not aligned to 8 bytes on rank %d", channel->peer);
+        if (is_word && ((uintptr_t)mapping->memory.base + request->fields.to_offset) % sizeof(uint64_t) != 0)
+            return ferry_refuse("%s word is not aligned to 8 bytes on rank %d",
+                                request->opcode == FERRY_OPCODE_SIGNAL_SET ? "a set's" : "an add's",
+                                channel->peer);
     }
     return FERRY_OK;
 }

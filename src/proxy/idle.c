@@ -21,7 +21,7 @@ FERRY_IN_FORKED_CHILD(forget_sleepers)
 static bool has_work(const struct ferry_proxy_thread *thread)
 {
     const struct ferry_proxy *proxy = thread->proxy;
-    bool found = thread->first_active || thread->busy || proxy->stops ||
+    bool found = thread->first_active || thread->busy || thread->has_gate_work || proxy->stops ||
                  atomic_load(&proxy->aborted) != thread->has_handled_abort;
     for (int i = 0; i < proxy->ring_count; i++)
         found |= !thread->ring_failed[i] &&

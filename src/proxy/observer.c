@@ -111,3 +111,20 @@ void ferry_observe_progress(struct ferry_observer *observer, struct ferry_proxy_
     if (!channel->first)
         channel->busy_since_ns = 0;
 }
+
+void ferry_observe_direct(struct ferry_observer *observer, const struct ferry_proxy_channel *channel,
+                          const ferry_amounts *before)
+{
+    const ferry_amounts *after = &channel->direct.amounts;
+    ferry_amounts fresh = {after->signals - before->signals, after->bytes - before->bytes,
+                           after->tickets - before->tickets};
+    if (!(fresh.signals | fresh.bytes | fresh.tickets))
+        return;
+    if (observer->observations & FERRY_OBSERVE_COUNTERS)
+        ferry_amounts_add(&observer->counters.completed, fresh);
+    if (!observer->is_in_batch)
+        observer->now_ns = ferry_now_ns();
+    fresh.tickets = ferry_saturate(fresh.tickets, 16);
+    if (observer->observations & FERRY_OBSERVE_TRACE)
+        record_progress(observer, channel, observer->now_ns, fresh);
+}

@@ -72,4 +72,8 @@ static inline void ferry_observe_signals(struct ferry_observer *observer,
         ferry_observe_signals_slow(observer, channel, count);
 }
 
+/* The channel's direct amounts have been collected. `before` is what they were. */
+void ferry_observe_direct(struct ferry_observer *observer, const struct ferry_proxy_channel *channel,
+                          const ferry_amounts *before);
+
 #endif

@@ -35,7 +35,10 @@ struct ferry_proxy_thread {
     struct ferry_proxy_channel *first_active, *last_active; /* channels that may be able to advance */
     struct ferry_proxy_connection *busy;                    /* with ops in flight, or stalled channels */
     struct ferry_fanout *fanouts;
-    struct ferry_work_pool overflow; /* one FIFO's worth */
+    LIST_HEAD(, ferry_proxy_gate) gates;
+    bool has_gate_work, holds_tickets;
+    struct ferry_proxy_channel *calling; /* whose handler is running */
+    struct ferry_work_pool overflow;     /* one FIFO's worth */
     struct ferry_observer observer;
     uint32_t batch;      /* the current batch's number */
     bool has_batch_keys; /* in that batch */
@@ -59,6 +62,8 @@ struct ferry_proxy {
     atomic_bool aborted;
     unsigned awaiters;                 /* in ferry_proxy_await() */
     _Atomic uint64_t awaited_since_ns; /* 0 while there are none */
+    atomic_uint generations;           /* that gates have had */
+    atomic_uint due_channels;          /* of all gates */
     struct ferry_staging_target *targets;
     struct ferry_staging_initiator *initiators;
     struct ferry_proxy_thread threads[FERRY_MAX_PROXY_THREADS];

@@ -1,4 +1,5 @@
 /* Submitting and retiring a channel's queued work, in the order that the contracts require. */
+#include "proxy/gate.h"
 #include "proxy/queue_parts.h"
 #include "proxy/staging/staging.h"
 
@@ -93,9 +94,9 @@ static void leave_hint(const struct ferry_signal_word *word)
 static bool submit_signal(struct ferry_work *work, enum ferry_op_kind kind)
 {
     struct ferry_proxy_semaphore *semaphore = work->channel->semaphore;
-    const bool direct = kind == FERRY_OP_SIGNAL;
-    struct ferry_signal_word *word = direct ? &semaphore->direct : &semaphore->behind;
-    if (direct && semaphore->in_flight) {
+    const bool to_gauge = kind == FERRY_OP_SIGNAL;
+    struct ferry_signal_word *word = to_gauge ? &semaphore->gauge : &semaphore->behind;
+    if (to_gauge && semaphore->in_flight) {
         stall(work->channel);
         return false;
     }
@@ -108,10 +109,10 @@ static bool submit_signal(struct ferry_work *work, enum ferry_op_kind kind)
     if (!submit(work))
         return false;
     word->total += work->amount;
-    if (direct)
+    if (to_gauge)
         semaphore->in_flight = work->state == FERRY_WORK_IN_FLIGHT;
     else if (stores_signals(work->channel))
-        leave_hint(&semaphore->direct);
+        leave_hint(&semaphore->gauge);
     return true;
 }
 
@@ -159,7 +160,7 @@ static bool submit_unordered(struct ferry_work *work)
 static bool submit_transfer(struct ferry_work *work)
 {
     struct ferry_proxy_channel *channel = work->channel;
-    if (channel->staging != work->initiator && channel->transfers_in_flight > 0)
+    if ((channel->staging != work->initiator || work->goes_last) && channel->transfers_in_flight > 0)
         return false;
     channel->staging = work->initiator;
     return is_ordered(channel) ? submit_ordered(work) : submit_unordered(work);
@@ -202,7 +203,7 @@ static bool start(struct ferry_work *work)
 
 static bool finish_signal(struct ferry_work *work)
 {
-    struct ferry_signal_word *word = &work->channel->semaphore->direct;
+    struct ferry_signal_word *word = &work->channel->semaphore->gauge;
     if (store_signal(work->channel, work->amount))
         return true;
     if (word->memory)
@@ -223,6 +224,10 @@ static bool finish(struct ferry_work *work)
         return work->channel->abandoned;
     if (work->kind == FERRY_WORK_SIGNAL)
         return finish_signal(work);
+    if (work->channel->holds_tickets)
+        return false;
+    if (work->channel->goes_direct)
+        ferry_direct_publish(work->channel, work->amount);
     /* [ticket] Pairs with the acquire in ferry_await(): the puts' sources have been read. */
     __atomic_store_n(&work->channel->words->flushed.count, work->amount, __ATOMIC_RELEASE);
     return true;
@@ -253,6 +258,8 @@ static void take_turn(struct ferry_proxy_channel *channel)
         channel->cursor = channel->cursor->next;
         retire(channel);
     }
+    if (channel->goes_direct && !channel->first)
+        ferry_direct_publish(channel, ferry_ring_taken(channel->ring));
     if (channel->failure != FERRY_OK && !channel->first)
         ferry_queue_report_failure(thread_of(channel)->proxy, channel);
 }
@@ -370,6 +377,10 @@ bool ferry_queue_run(struct ferry_proxy_thread *thread)
 
 void ferry_queue_count(const struct ferry_proxy_channel *channel, ferry_channel_counters *counters)
 {
+    ferry_amounts *const with_direct[] = {&counters->posted, &counters->carried, &counters->completed,
+                                          &counters->direct};
+    for (size_t i = 0; i < sizeof(with_direct) / sizeof(with_direct[0]); i++)
+        ferry_amounts_add(with_direct[i], channel->direct.amounts);
     ferry_amounts_add(&counters->posted, channel->completed);
     ferry_amounts_add(&counters->posted, channel->dropped);
     ferry_amounts_add(&counters->carried, channel->completed);

@@ -24,6 +24,7 @@ struct ferry_transfer_args {
     uint64_t to_offset, from_offset, bytes, value;
     const ferry_strides *strides;              /* or NULL */
     struct ferry_staging_initiator *initiator; /* or NULL */
+    bool goes_last;                            /* as in ferry_work */
     const ferry_piece *pieces;                 /* of a run */
 };
 
@@ -46,7 +47,7 @@ void ferry_queue_count(const struct ferry_proxy_channel *channel, ferry_channel_
 /* Nothing is queued, and the proxy holds no pointer to the channel. */
 static inline bool ferry_queue_is_idle(const struct ferry_proxy_channel *channel)
 {
-    return !channel->first && !channel->active && !channel->stalled;
+    return !channel->first && !channel->active && !channel->stalled && !channel->direct.is_due;
 }
 
 /* Ends the waits and flushes, or returns false if that has been done. Only this call needs no lock. */

@@ -59,6 +59,7 @@ void ferry_queue_transfer(struct ferry_proxy_channel *channel, const struct ferr
     work->op.pieces = args->pieces;
     work->op.is_signalled = work->op.is_hop = false;
     work->initiator = args->initiator;
+    work->goes_last = args->goes_last;
     work->to = args->to;
     work->from = args->from;
     count_user(channel, args->to, 1);

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "proxy/fanout.h"
+#include "proxy/gate.h"
 #include "proxy/queue_parts.h"
 
 static void set_ending(struct ferry_proxy_channel *channel, int status)
@@ -45,6 +46,7 @@ void ferry_queue_fail(struct ferry_proxy_channel *channel, int status)
         channel->failure = status;
         set_ending(channel, status);
     }
+    ferry_direct_leave(channel);
     if (channel->fanout)
         channel->fanout->is_due = true;
     if (channel->connection)

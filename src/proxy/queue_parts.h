@@ -32,13 +32,13 @@ static inline void count_user(const struct ferry_proxy_channel *channel, struct 
 
 static inline bool stores_signals(const struct ferry_proxy_channel *channel)
 {
-    return channel->connection->transport->capabilities & FERRY_CAP_MAPS && channel->semaphore->direct.memory;
+    return channel->connection->transport->capabilities & FERRY_CAP_MAPS && channel->semaphore->gauge.memory;
 }
 
 /* Stores a signal that has no work ahead of it. Returns false if the signal needs the transport. */
 static inline bool store_signal(const struct ferry_proxy_channel *channel, uint64_t count)
 {
-    struct ferry_signal_word *word = &channel->semaphore->direct;
+    struct ferry_signal_word *word = &channel->semaphore->gauge;
     if (!stores_signals(channel))
         return false;
     thread_of(channel)->observer.counters.transport_ops++;

@@ -7,7 +7,7 @@
 static_assert(sizeof(struct ferry_slot) == 32, "kernel and proxy must agree on the slot");
 static_assert(FERRY_TARGET_SHIFT + FERRY_ID_BITS == 63, "word 0 ends below the lap tag");
 static_assert(FERRY_EXTENT_BITS + FERRY_ID_BITS / 2 == 63, "words 2 and 3 end below the lap tag");
-static_assert(sizeof(ferry_port) == 160, "a change to ferry_port needs a new FERRY_TRIGGER_VERSION");
+static_assert(sizeof(ferry_port) == 184, "a change to ferry_port needs a new FERRY_TRIGGER_VERSION");
 
 static int place_near(struct ferry_ring *ring, const struct ferry_ring_config *config)
 {

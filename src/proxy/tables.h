@@ -3,6 +3,7 @@
 #define FERRY_PROXY_TABLES_H
 
 #include <stdalign.h>
+#include <sys/queue.h>
 
 #include "base/table.h"
 #include "proxy/ring.h"
@@ -11,7 +12,7 @@
 /* One rank's memory in a region. */
 struct ferry_mapping {
     struct ferry_memory memory;
-    uint64_t users; /* queued transfers; the memory stays mapped while there are any */
+    uint64_t users; /* queued transfers and gates; the memory stays mapped while there are any */
     struct ferry_staging_initiator *initiator; /* if access to it is staged, or NULL */
     bool usable;
     bool refused;                                    /* it never became usable */
@@ -53,6 +54,7 @@ struct ferry_proxy_connection {
     bool has_peer_exited;
     bool loops_back; /* one put's destination may be another's source */
     struct ferry_staging_initiator *initiators[FERRY_STAGING_KINDS]; /* NULL until they are needed */
+    struct ferry_proxy_gate *gates[2]; /* likewise: the host's, and the kernels' */
 
     /* Private to the proxy. */
     struct ferry_work_pool backlog;
@@ -70,12 +72,12 @@ struct ferry_signal_word {
     uint64_t total;
 };
 
-/* The peer's semaphore, which is the sum of two such words. */
+/* The peer's semaphore, which is the sum of two such words and of one for direct signals. */
 struct ferry_proxy_semaphore {
-    struct ferry_signal_word direct; /* in host memory; if unreachable, signals use the control socket */
+    struct ferry_signal_word gauge; /* in host memory; if unreachable, signals use the control socket */
     struct ferry_signal_word
         behind;     /* for signals behind puts; unset until the peer opens, or if unreachable */
-    bool in_flight; /* a direct signal is on its way; a second one could overtake it */
+    bool in_flight; /* a signal to the gauge is on its way; a second one could overtake it */
 };
 
 /* What the proxy tells a channel's kernels, in host memory. */
@@ -105,6 +107,21 @@ struct ferry_batch_key {
     struct ferry_work *signal;   /* that follows it; NULL unless the triggers have one */
 };
 
+/* A channel's part in the direct path; see gate.h. */
+struct ferry_direct {
+    /* The core's to fill in. */
+    struct ferry_proxy_gate *gate; /* NULL if it has none */
+    struct ferry_grant *grant;
+    struct ferry_memory posters, counts; /* its ferry_posters, and where their counts are copied to */
+
+    ferry_amounts amounts; /* as last collected */
+    bool is_due;           /* it is leaving, or its counts are being collected */
+    bool wants_counts, is_reading;
+    struct ferry_op read;
+    struct ferry_proxy_channel *next_due;
+    LIST_ENTRY(ferry_proxy_channel) of_gate;
+};
+
 /* A bare signal touches only the first cache line, traced or not. */
 struct ferry_proxy_channel {
     alignas(64) struct ferry_entry entry;
@@ -120,10 +137,12 @@ struct ferry_proxy_channel {
     uint32_t signalled_in; /* the batch that last sent a signal at once */
     bool active, stalled;
     bool peer_closed;                 /* the peer has closed: it takes no new put or signal */
-    bool has_fanout;                  /* so that a bare signal need not read `fanout` */
+    bool has_fanout : 1;              /* so that a bare signal need not read `fanout` */
+    bool goes_direct : 1;             /* when it has nothing outstanding */
     ferry_amounts completed, dropped; /* of what has left the queue */
-    bool fenced;    /* a signal or a ticket stands between the puts in flight and the next one */
-    bool abandoned; /* even the queued work is dropped */
+    bool fenced;        /* a signal or a ticket stands between the puts in flight and the next one */
+    bool abandoned;     /* even the queued work is dropped */
+    bool holds_tickets; /* until the gates that its handler has caused to close have closed */
     struct ferry_work *cursor, *last;
     struct ferry_proxy_channel *next_active, *next_stalled;
     uint64_t transfers_in_flight;
@@ -136,6 +155,7 @@ struct ferry_proxy_channel {
 
     struct ferry_channel_words *words;
     struct ferry_fanout *fanout; /* whose head or member channel it is, or NULL */
+    struct ferry_direct direct;
 };
 
 _Static_assert(offsetof(struct ferry_proxy_channel, completed.signals) < 64, "a bare signal counts there");

@@ -6,6 +6,7 @@
 #include "proxy/coalesce.h"
 #include "proxy/decode.h"
 #include "proxy/fanout.h"
+#include "proxy/gate.h"
 #include "proxy/queue.h"
 #include "proxy/staging/staging.h"
 
@@ -143,6 +144,7 @@ static void *run(void *argument)
     while (!proxy->stops) {
         bool worked = (thread->first_active || thread->busy) && ferry_queue_run(thread);
         worked |= thread->fanouts && ferry_fanouts_advance(thread);
+        worked |= thread->has_gate_work && ferry_gates_advance(thread);
         for (int i = 0; i < proxy->ring_count; i++)
             worked |= drain(thread, i);
         for (struct ferry_staging_target *target = ferry_targets_of(thread); target; target = target->next)

@@ -139,13 +139,13 @@ static int take_inline(struct transfer *transfer, const struct ferry_put_fields 
     return take_whole(transfer, fields);
 }
 
-static int take_add(struct transfer *transfer, struct ferry_put_fields fields)
+static int take_word(struct transfer *transfer, struct ferry_put_fields fields)
 {
     const struct ferry_memory *to = &transfer->args.to->memory;
     fields.bytes = sizeof(uint64_t);
     if (((uintptr_t)to->base + fields.to_offset) % sizeof(uint64_t) != 0)
-        return ferry_refuse("an add's word, at offset %s%" PRIu64 " of region %u, is not aligned to 8 bytes",
-                            at_least(fields.to_offset), fields.to_offset, fields.to);
+        return ferry_refuse("%s's word, at offset %s%" PRIu64 " of region %u, is not aligned to 8 bytes",
+                            transfer->noun, at_least(fields.to_offset), fields.to_offset, fields.to);
     return take_whole(transfer, &fields);
 }
 
@@ -255,7 +255,7 @@ static int take_list(struct transfer *transfer, const struct ferry_put_fields *f
     return status == FERRY_OK && *piece < count ? FERRY_AGAIN : status;
 }
 
-enum form { WHOLE, INLINE, ADD, STRIDED, LIST };
+enum form { WHOLE, INLINE, WORD, STRIDED, LIST };
 
 static const struct {
     const char *noun;
@@ -272,8 +272,9 @@ static const struct {
     [FERRY_OPCODE_GET_STRIDED] = {"a get", FERRY_OP_GET, STRIDED, false},
     [FERRY_OPCODE_PUT_LIST] = {"a put", FERRY_OP_PUT, LIST, false},
     [FERRY_OPCODE_GET_LIST] = {"a get", FERRY_OP_GET, LIST, false},
-    [FERRY_OPCODE_ADD] = {"an add", FERRY_OP_ADD, ADD, false},
-    [FERRY_OPCODE_SIGNAL_WORD] = {"an add", FERRY_OP_ADD_BEHIND, ADD, false},
+    [FERRY_OPCODE_ADD] = {"an add", FERRY_OP_ADD, WORD, false},
+    [FERRY_OPCODE_SIGNAL_WORD] = {"an add", FERRY_OP_ADD_BEHIND, WORD, false},
+    [FERRY_OPCODE_SIGNAL_SET] = {"a set", FERRY_OP_INLINE, WORD, false},
 };
 
 int ferry_transfer_take(struct ferry_proxy *proxy, struct ferry_proxy_channel *channel,
@@ -284,7 +285,7 @@ int ferry_transfer_take(struct ferry_proxy *proxy, struct ferry_proxy_channel *c
     if (!opcodes[opcode].noun)
         return ferry_refuse("opcode %u is not one of trigger version %u", opcode, FERRY_TRIGGER_VERSION);
     const struct ferry_put_fields fields =
-        form == INLINE || form == ADD ? ferry_unpack_inline(trigger) : ferry_unpack_put(trigger);
+        form == INLINE || form == WORD ? ferry_unpack_inline(trigger) : ferry_unpack_put(trigger);
     struct transfer transfer; /* an initialiser would first clear it, which takes longer */
     transfer.proxy = proxy;
     transfer.channel = channel;
@@ -294,6 +295,7 @@ int ferry_transfer_take(struct ferry_proxy *proxy, struct ferry_proxy_channel *c
     transfer.args.value = fields.value;
     transfer.args.strides = NULL;
     transfer.args.pieces = NULL;
+    transfer.args.goes_last = opcode == FERRY_OPCODE_SIGNAL_SET;
     int status = find_regions(&transfer, &fields);
     if (status != FERRY_OK)
         return status;
@@ -304,8 +306,8 @@ int ferry_transfer_take(struct ferry_proxy *proxy, struct ferry_proxy_channel *c
     case INLINE:
         status = take_inline(&transfer, &fields);
         break;
-    case ADD:
-        return take_add(&transfer, fields);
+    case WORD:
+        return take_word(&transfer, fields);
     case STRIDED:
         return take_strided(&transfer, &fields, ferry_unpack_strides(trigger), parts_taken);
     case LIST:

@@ -28,7 +28,8 @@ struct ferry_work {
         struct ferry_staging_initiator *initiator; /* a transfer's, or NULL */
     };
     enum ferry_work_kind kind;
-    enum ferry_work_state state;
+    enum ferry_work_state state : 8;
+    bool goes_last; /* a transfer that starts only once those before it have arrived */
 };
 
 static inline void ferry_work_count(const struct ferry_work *work, ferry_amounts *amounts)

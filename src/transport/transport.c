@@ -138,9 +138,9 @@ void ferry_op_execute_on_cpu(const struct ferry_op *op, uint64_t first, uint64_t
             copy_blocks(op, first, bytes);
         break;
     case FERRY_OP_INLINE:
-        /* A word that is being watched is never torn. */
+        /* [add] A word that is being watched is never torn, and a set of one is a signal. */
         if (bytes == sizeof(op->value) && (uintptr_t)to % bytes == 0)
-            __atomic_store_n((uint64_t *)to, op->value, __ATOMIC_RELAXED);
+            __atomic_store_n((uint64_t *)to, op->value, __ATOMIC_RELEASE);
         else
             memcpy(to, &op->value, bytes);
         break;
@@ -152,6 +152,8 @@ void ferry_op_execute_on_cpu(const struct ferry_op *op, uint64_t first, uint64_t
     case FERRY_OP_SIGNAL:
     case FERRY_OP_SIGNAL_BEHIND:
         ferry_store_signal(op->to, op->to_offset, op->value);
+        break;
+    case FERRY_OP_DRAIN:
         break;
     }
 }

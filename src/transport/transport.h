@@ -42,6 +42,7 @@ enum ferry_op_kind {
     FERRY_OP_ADD_BEHIND,    /* the same after the link's earlier ops; later ops follow those too */
     FERRY_OP_SIGNAL,        /* stores `value` in a word. Its data has arrived, so it waits for nothing. */
     FERRY_OP_SIGNAL_BEHIND, /* the same, once the link's earlier ops have arrived */
+    FERRY_OP_DRAIN, /* for cuda_ipc: sets the top bit of a GPU word, and waits until its low half is zero */
 };
 
 /* Complete means visible to the peer. From submit() until then, the op belongs to the transport. */

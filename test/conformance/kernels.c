@@ -5,7 +5,7 @@ WORKER_FN int post_raw_slot(const ferry_port *port, const struct step *step)
 {
     ferry_ticket ticket;
     struct ferry_slot slot = {{step->value | (uint64_t)port->channel << FERRY_CHANNEL_SHIFT, 0, 0, 0}};
-    return ferry_fifo_post(&port->fifo, &slot, 1, &ticket);
+    return ferry_post_slots(port, &slot, 1, false, &ticket);
 }
 
 WORKER_FN int take_step(const ferry_port *port, struct step *step)

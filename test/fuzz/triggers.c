@@ -194,7 +194,7 @@ static void post(struct input *input)
     }
     for (uint32_t i = 0; i < 4 * span; i++)
         slots[i / 4].word[i % 4] &= ~FERRY_LAP_BIT;
-    REQUIRE_OK(ferry_fifo_post(&port.fifo, slots, span, &ticket));
+    REQUIRE_OK(ferry_post_slots(&port, slots, span, false, &ticket));
 }
 
 void fuzz(struct input *input)

@@ -35,6 +35,21 @@
 #define ferry_load_gpu(...) (emulated_yield(), ferry_load_gpu(__VA_ARGS__))
 #define ferry_add_gpu(...) (emulated_yield(), ferry_add_gpu(__VA_ARGS__))
 #define ferry_cas_gpu(...) (emulated_yield(), ferry_cas_gpu(__VA_ARGS__))
+#define ferry_release_sys(...) (emulated_yield(), ferry_release_sys(__VA_ARGS__))
+#define ferry_store_then_load_sys(...) (emulated_yield(), ferry_store_then_load_sys(__VA_ARGS__))
+#define ferry_load_pair_sys(...) (emulated_yield(), ferry_load_pair_sys(__VA_ARGS__))
+#define ferry_acquire_pair_sys(...) (emulated_yield(), ferry_acquire_pair_sys(__VA_ARGS__))
+#define ferry_acquire_gpu(...) (emulated_yield(), ferry_acquire_gpu(__VA_ARGS__))
+#define ferry_store_gpu(...) (emulated_yield(), ferry_store_gpu(__VA_ARGS__))
+#define ferry_release_gpu(...) (emulated_yield(), ferry_release_gpu(__VA_ARGS__))
+#define ferry_load_pair_gpu(...) (emulated_yield(), ferry_load_pair_gpu(__VA_ARGS__))
+#define ferry_acquire_pair_gpu(...) (emulated_yield(), ferry_acquire_pair_gpu(__VA_ARGS__))
+#define ferry_store_pair_gpu(...) (emulated_yield(), ferry_store_pair_gpu(__VA_ARGS__))
+#define ferry_count_gpu(...) (emulated_yield(), ferry_count_gpu(__VA_ARGS__))
+#define ferry_add_release_gpu(...) (emulated_yield(), ferry_add_release_gpu(__VA_ARGS__))
+#define ferry_and_gpu(...) (emulated_yield(), ferry_and_gpu(__VA_ARGS__))
+#define ferry_max_gpu(...) (emulated_yield(), ferry_max_gpu(__VA_ARGS__))
+#define ferry_gate_enter(...) (emulated_yield(), ferry_gate_enter(__VA_ARGS__))
 
 /* These exist only on a GPU. PTX does not make a load of two words atomic as a whole. */
 
@@ -49,17 +64,6 @@ static inline ferry_u64 ferry_watch_acquire(const struct ferry_watch *watch, fer
     const ferry_u64 value = ferry_acquire_sys(&watch->value);
     *reader = ferry_acquire_sys(&watch->reader);
     return value;
-}
-
-static inline void ferry_store_gpu(ferry_u64 *word, ferry_u64 value)
-{
-    ferry_store_sys(word, value);
-}
-
-static inline void ferry_release_gpu(ferry_u64 *word, ferry_u64 value)
-{
-    emulated_yield();
-    __atomic_store_n(word, value, __ATOMIC_RELEASE);
 }
 
 #endif

@@ -64,7 +64,7 @@ WORKER_FN int send_in_memory(const ferry_memory_port *port, unsigned count)
     for (unsigned i = 0; i < count && status == FERRY_OK; i++)
         status = ferry_memory_signal(port);
     /* The adds may go through another mapping than this thread's loads do. */
-    ferry_fence_before_slot();
+    ferry_fence_sys();
     return status;
 }
 

@@ -13,7 +13,8 @@
 struct semaphore {
     struct ferry_watch watch;
     struct ferry_gauge gauge;
-    uint64_t behind, consumed, failure;
+    struct ferry_pair behind;
+    uint64_t consumed[FERRY_CHECK_WORD + 1], failure;
 };
 
 struct race {
@@ -29,21 +30,22 @@ static void run_race(void (*body)(const void *, struct worker), unsigned threads
     struct semaphore *words = &race->semaphore;
     race->port = (ferry_port){.waiter_key = FERRY_PORT_KEY(FERRY_THIS_SIDE),
                               .arrived = {&words->gauge, &words->behind, &words->failure, &words->watch},
-                              .consumed = &words->consumed};
+                              .consumed = words->consumed};
     emulate(&kernel, threads, &race, race->seed);
 }
 
-/* As a proxy would: each signal goes to the gauge or behind its data, and the close comes after them all. */
+/* As a peer would: each signal goes to the gauge, behind its data or direct. The close comes after them all.
+ */
 static void signal_and_close(struct race *race, uint64_t *random)
 {
     struct semaphore *words = &race->semaphore;
     for (uint32_t pause = random_next(random) % 200; pause > 0; pause--)
         emulated_yield();
     for (uint64_t i = 0; i < race->signals; i++) {
-        const bool goes_behind = random_next(random) % 2;
-        if (goes_behind)
+        const uint32_t way = random_next(random) % 3;
+        if (way == FERRY_PROXY_SIGNALS)
             ferry_store_sys(&words->gauge.hint, words->gauge.count + 1);
-        ferry_add_release_sys(goes_behind ? &words->behind : &words->gauge.count, 1);
+        ferry_add_release_sys(way < 2 ? &words->behind.word[way] : &words->gauge.count, 1);
     }
     ferry_store_sys(&words->failure, (uint64_t)FERRY_ERR_CLOSED);
 }
@@ -75,11 +77,11 @@ TEST(no_waiter_sees_a_close_while_a_signal_is_unconsumed)
     for (uint64_t seed = 0; seed < (TEST_IS_SANITIZED ? 300 : 2000); seed++) {
         struct race race = {.seed = seed, .signals = seed % 8 ? 1 : 5};
         run_race(consume_until_closed, seed % 8 ? 3 : 6, &race);
-        if (race.taken != race.signals || race.semaphore.consumed != race.signals)
+        if (race.taken != race.signals || race.semaphore.consumed[0] != race.signals)
             test_fail(__FILE__, __LINE__,
                       "seed %" PRIu64 ": of %" PRIu64 " signals, %" PRIu64 " were received and %" PRIu64
                       " consumed",
-                      seed, race.signals, race.taken, race.semaphore.consumed);
+                      seed, race.signals, race.taken, race.semaphore.consumed[0]);
         CHECK_EQUAL(race.semaphore.watch.reader, FERRY_READER_NONE);
     }
 }
@@ -91,7 +93,7 @@ static void starve_a_wait(const void *arguments, struct worker self)
     struct semaphore *words = &race->semaphore;
     const ferry_memory_port port = {.signalled = &words->gauge.count,
                                     .arrived = &words->gauge.count,
-                                    .consumed = &words->consumed,
+                                    .consumed = words->consumed,
                                     .failure = &words->failure,
                                     .key = FERRY_PORT_KEY(FERRY_THIS_SIDE)};
     if (self.id == 1) {

@@ -31,7 +31,7 @@ static void add_watch(struct ferry_source *source, struct ferry_watch *watch)
 {
     if (suite.gpu_posts)
         return;
-    watch->value = ferry_source_acquire(source);
+    watch->value = source->gauge->count;
     source->watch = watch;
 }
 

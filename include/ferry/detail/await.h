@@ -62,28 +62,33 @@ FERRY_FN int ferry_source_failure(const struct ferry_source *source)
 struct ferry_waiter {
     bool reads;
     bool is_shared;
-    ferry_u32 behind_polls; /* polls that are left to spend on the `behind` word alone */
-    ferry_u64 behind;       /* as last acquired */
-    struct ferry_gauge gauge;
+    bool has_direct;         /* the peer has sent direct signals */
+    ferry_u32 behind_polls;  /* polls that are left to spend on the `behind` words alone */
+    ferry_u64 count, behind; /* as last acquired: the gauge's count, and the sum of those words */
 };
 
 FERRY_FN struct ferry_waiter ferry_waiter_arrive(void)
 {
-    struct ferry_waiter waiter = {false, false, 0, 0, {0, 0}};
+    struct ferry_waiter waiter = {false, false, false, 0, 0, 0};
     return waiter;
+}
+
+FERRY_FN ferry_u64 ferry_pair_sum(struct ferry_pair pair)
+{
+    return pair.word[0] + pair.word[1];
 }
 
 FERRY_FN ferry_u64 ferry_source_acquire(const struct ferry_source *source)
 {
     ferry_u64 count = ferry_acquire_sys(&source->gauge->count);
-    return source->behind ? count + ferry_acquire_sys(source->behind) : count;
+    return source->behind ? count + ferry_pair_sum(ferry_acquire_pair_sys(source->behind)) : count;
 }
 
 #if FERRY_WARP_SIZE > 1
 
 /*
  * Hundreds of threads that poll over PCIe starve the very stores that they wait for. So they elect one
- * reader, which polls the gauge and publishes its value in the watch, and the others follow by polling that.
+ * reader, which polls the gauge and publishes its count in the watch, and the others follow by polling that.
  */
 enum ferry_reader { FERRY_READER_NONE, FERRY_READER_ALONE, FERRY_READER_FOLLOWED };
 
@@ -93,75 +98,104 @@ FERRY_FN ferry_u64 ferry_source_peek(const struct ferry_source *source)
     return ferry_load_gpu(&source->watch->value);
 }
 
-FERRY_FN ferry_u64 ferry_waiter_follow(struct ferry_waiter *waiter, struct ferry_watch *watch, ferry_u64 goal)
+/*
+ * Signals that follow a put, and direct ones, arrive in GPU memory, which is quick to read. While signals
+ * come that way, waiters mostly poll there alone. A read in flight over PCIe would delay the fences on this
+ * GPU, and so every put. These polls take about 8 us, which is the longest that a bare signal is delayed by
+ * them.
+ */
+#define FERRY_BEHIND_POLLS 24U
+
+FERRY_FN void ferry_waiter_elect(struct ferry_waiter *waiter, struct ferry_watch *watch, ferry_u64 reader)
 {
-    ferry_u64 reader;
-    /* [publish] Pairs with the release in ferry_waiter_read(). */
-    const ferry_u64 value = ferry_watch_acquire(watch, &reader);
-    if (ferry_reached(value, goal))
-        return value;
     if (reader != FERRY_READER_FOLLOWED)
         waiter->reads =
             ferry_cas_gpu(&watch->reader, reader, reader + 1) == reader && reader == FERRY_READER_NONE;
     waiter->is_shared |= !waiter->reads;
-    return value;
 }
 
-/* These take about 8 us, which is the longest that a bare signal is delayed after one that came with data. */
-#define FERRY_BEHIND_POLLS 24U
-
-/*
- * A signal that follows a put arrives in GPU memory, in the `behind` word, which is quick to read. While
- * signals come that way, the reader mostly polls that word alone. A read in flight over PCIe would delay the
- * fences in this GPU's streams, and so every put.
- */
-FERRY_FN ferry_u64 ferry_waiter_measure(struct ferry_waiter *waiter, const struct ferry_source *source)
-{
-    if (!source->behind)
-        return ferry_acquire_sys(&source->gauge->count);
-    if (waiter->behind_polls > 0) {
-        waiter->behind = ferry_acquire_sys(source->behind);
-        waiter->behind_polls--;
-    } else {
-        const ferry_u64 behind_now = ferry_load_sys(source->behind);
-        waiter->gauge = ferry_gauge_acquire(source->gauge);
-        if (behind_now != waiter->behind)
-            waiter->behind = ferry_acquire_sys(source->behind);
-        waiter->behind_polls = waiter->gauge.hint == waiter->gauge.count + 1 ? FERRY_BEHIND_POLLS : 0;
-    }
-    return waiter->gauge.count + waiter->behind;
-}
-
+/* Returns the watch's reader. */
 FERRY_FN ferry_u64 ferry_waiter_read(struct ferry_waiter *waiter, const struct ferry_source *source,
-                                     ferry_u64 goal)
+                                     ferry_u64 *copy)
 {
     /* These two loads are in flight together with the read over PCIe, and so cost nothing. */
-    ferry_u64 copy = ferry_load_gpu(&source->watch->value);
-    ferry_u64 reader = ferry_load_gpu(&source->watch->reader);
-    ferry_u64 value = ferry_waiter_measure(waiter, source);
-    /* A lone waiter that got just what it asked for skips the release, which would delay its answer. */
-    bool of_use = waiter->is_shared || reader == FERRY_READER_FOLLOWED || !ferry_reached(goal, value);
-    if (value != copy && of_use)
-        ferry_release_gpu(&source->watch->value, value); /* [publish] */
-    return value;
+    *copy = ferry_load_gpu(&source->watch->value);
+    const ferry_u64 reader = ferry_load_gpu(&source->watch->reader);
+    const struct ferry_gauge gauge = ferry_gauge_acquire(source->gauge);
+    waiter->count = gauge.count;
+    if (source->behind && (waiter->has_direct || gauge.hint == gauge.count + 1))
+        waiter->behind_polls = FERRY_BEHIND_POLLS;
+    return reader;
 }
 
 FERRY_FN ferry_u64 ferry_waiter_poll(struct ferry_waiter *waiter, const struct ferry_source *source,
                                      ferry_u64 goal, ferry_u64 polls)
 {
-    (void)polls;
-    return waiter->reads ? ferry_waiter_read(waiter, source, goal)
-                         : ferry_waiter_follow(waiter, source->watch, goal);
+    if (source->behind && waiter->behind_polls > 0) {
+        waiter->behind_polls--;
+        waiter->behind = ferry_pair_sum(ferry_acquire_pair_sys(source->behind));
+        return waiter->count + waiter->behind;
+    }
+    struct ferry_pair behind = {{0, 0}};
+    ferry_u64 reader, copy = 0;
+    if (source->behind)
+        behind = ferry_load_pair_sys(source->behind);
+    if (waiter->reads)
+        reader = ferry_waiter_read(waiter, source, &copy);
+    else /* [publish] Pairs with the release below. */
+        waiter->count = ferry_watch_acquire(source->watch, &reader);
+    waiter->has_direct = behind.word[FERRY_DIRECT_SIGNALS] != 0;
+    if (source->behind && ferry_pair_sum(behind) != waiter->behind)
+        waiter->behind = ferry_pair_sum(ferry_acquire_pair_sys(source->behind));
+    const ferry_u64 value = waiter->count + waiter->behind;
+
+    if (waiter->reads) {
+        /* A lone waiter that got just what it asked for skips the release, which would delay its answer. */
+        const bool of_use = waiter->is_shared || reader == FERRY_READER_FOLLOWED || waiter->has_direct ||
+                            !ferry_reached(goal, value);
+        if (waiter->count != copy && of_use)
+            ferry_release_gpu(&source->watch->value, waiter->count); /* [publish] */
+    } else if (polls == 1 && waiter->has_direct) {
+        waiter->behind_polls = FERRY_BEHIND_POLLS;
+    } else if (!ferry_reached(value, goal)) {
+        ferry_waiter_elect(waiter, source->watch, reader);
+    }
+    return value;
 }
+
+/* A watch's `failure` is this, or else the even time at which a wait on a word last looked for one. */
+enum { FERRY_HAS_FAILED = 1 };
 
 FERRY_FN int ferry_waiter_failure(const struct ferry_waiter *waiter, const struct ferry_source *source)
 {
-    if (!waiter->reads && ferry_load_gpu(&source->watch->failure) == 0)
+    if (!waiter->reads && ferry_load_gpu(&source->watch->failure) != FERRY_HAS_FAILED)
         return FERRY_OK;
     int failure = ferry_source_failure(source);
     if (failure != FERRY_OK)
-        ferry_cas_gpu(&source->watch->failure, 0, 1);
+        ferry_store_gpu(&source->watch->failure, FERRY_HAS_FAILED);
     return failure;
+}
+
+/* Of all the threads that wait on words with one failure word, one reads that in this time. */
+#define FERRY_CHECK_NS 100000U
+
+/* Returns whether it is the caller's turn, or there is a failure to be read. */
+FERRY_FN bool ferry_check_take(ferry_u64 *check)
+{
+    const ferry_u64 last = ferry_load_gpu(check);
+    const ferry_u64 now = ferry_now_ns() & ~(ferry_u64)FERRY_HAS_FAILED;
+    return last == FERRY_HAS_FAILED ||
+           (now - last >= FERRY_CHECK_NS && ferry_cas_gpu(check, last, now) == last);
+}
+
+FERRY_FN void ferry_check_fail(ferry_u64 *check)
+{
+    ferry_store_gpu(check, FERRY_HAS_FAILED);
+}
+
+FERRY_FN ferry_u64 *ferry_check_of(const struct ferry_source *source)
+{
+    return &source->watch->failure;
 }
 
 /* Relaxed is enough: any value that the copy has held is a true lower bound, whoever stores it last. */
@@ -194,6 +228,23 @@ FERRY_FN int ferry_waiter_failure(const struct ferry_waiter *waiter, const struc
     return ferry_source_failure(source);
 }
 
+FERRY_FN bool ferry_check_take(const ferry_u64 *check)
+{
+    (void)check;
+    return true;
+}
+
+FERRY_FN void ferry_check_fail(const ferry_u64 *check)
+{
+    (void)check;
+}
+
+FERRY_FN ferry_u64 *ferry_check_of(const struct ferry_source *source)
+{
+    (void)source;
+    return 0;
+}
+
 FERRY_FN void ferry_waiter_leave(const struct ferry_waiter *waiter, const struct ferry_source *source)
 {
     (void)waiter;
@@ -223,6 +274,13 @@ FERRY_FN int ferry_source_test(const struct ferry_source *source, ferry_u64 goal
     return ferry_reached(*seen, goal) ? FERRY_OK : failure;
 }
 
+/* A FIFO's tail or a channel's tickets, such that the compiler drops the code for `behind` words. */
+FERRY_FN struct ferry_source ferry_gauge_source(const struct ferry_source *source)
+{
+    const struct ferry_source plain = {source->gauge, 0, source->failure, source->watch};
+    return plain;
+}
+
 /*
  * Waits until the gauge reaches `goal`, and leaves its last value in `seen`. The acquire on the gauge pairs
  * with [slot-free] for a FIFO's tail, [ticket] for a flush and [signal] for a semaphore.
@@ -246,27 +304,34 @@ FERRY_FN int ferry_await(const struct ferry_source *source, ferry_u64 goal, stru
     return status == FERRY_AGAIN ? FERRY_ERR_TIMEOUT : status;
 }
 
-/* A wait on a plain word polls this many times between two checks, each of which is a read over PCIe. */
+/* A wait on a plain word polls this many times between two checks. */
 #define FERRY_WORD_POLLS_PER_CHECK 256U
 
 /*
  * Pauses between two polls. Returns FERRY_OK, or the status that ends the wait unless one more poll succeeds.
+ * `check` is a word in the waiters' own memory, by which they take turns at reading `failure`.
  */
-FERRY_FN int ferry_between_polls(ferry_u64 polls, const ferry_u64 *failure, struct ferry_timer *timer,
-                                 ferry_u64 missing)
+FERRY_FN int ferry_between_polls(ferry_u64 polls, const ferry_u64 *failure, ferry_u64 *check,
+                                 struct ferry_timer *timer, ferry_u64 missing)
 {
     ferry_relax(polls);
     if (!ferry_check_is_due(polls, FERRY_WORD_POLLS_PER_CHECK))
         return FERRY_OK;
+    const bool has_turn = ferry_check_take(check);
+    const bool has_expired = ferry_timer_expired(timer, has_turn, missing);
+    if (!has_turn && !has_expired)
+        return FERRY_OK;
     const int status = (int)ferry_acquire_sys(failure); /* [failure] */
-    return status == FERRY_OK && ferry_timer_expired(timer, true, missing) ? FERRY_ERR_TIMEOUT : status;
+    if (status != FERRY_OK)
+        ferry_check_fail(check);
+    return status == FERRY_OK && has_expired ? FERRY_ERR_TIMEOUT : status;
 }
 
 /*
  * Works as ferry_await() for a word anywhere, which each waiter polls itself. The acquire pairs with [add].
  */
 FERRY_FN int ferry_await_word(const ferry_u64 *word, ferry_u64 goal, const ferry_u64 *failure,
-                              struct ferry_timer *timer, ferry_u64 *seen)
+                              ferry_u64 *check, struct ferry_timer *timer, ferry_u64 *seen)
 {
     int status = FERRY_OK;
     for (ferry_u64 polls = 1;; polls++) {
@@ -275,7 +340,7 @@ FERRY_FN int ferry_await_word(const ferry_u64 *word, ferry_u64 goal, const ferry
             return FERRY_OK;
         if (status != FERRY_OK)
             return status;
-        status = ferry_between_polls(polls, failure, timer, goal - *seen);
+        status = ferry_between_polls(polls, failure, check, timer, goal - *seen);
     }
 }
 

@@ -63,6 +63,48 @@ static __device__ __forceinline__ void ferry_copy_together(ferry_crew crew, char
         ferry_copy_words<fresh>(crew, to, from, bytes);
 }
 
+/* As ferry_copy_words() for less than 2 GiB, in fewer registers. */
+template <typename Word>
+static __device__ __forceinline__ void ferry_copy_few(ferry_crew crew, ferry_u64 to, ferry_u64 from,
+                                                      ferry_u32 bytes)
+{
+    const int depth = 4;
+    const int step = (int)(crew.size * sizeof(Word));
+    const int first = (int)(crew.member * sizeof(Word));
+    int left = (int)bytes - first;
+    to += first;
+    from += first;
+    FERRY_NO_UNROLL
+    for (; left > 0; left -= depth * step) {
+        Word words[depth] = {};
+#pragma unroll
+        for (int i = 0; i < depth; i++, from += step)
+            if (left > i * step)
+                words[i] = *(const Word *)ferry_global(from);
+#pragma unroll
+        for (int i = 0; i < depth; i++, to += step)
+            if (left > i * step)
+                *(Word *)ferry_global(to) = words[i];
+    }
+}
+
+/* For the ends of a copy, or for all of one whose addresses differ modulo 16. */
+static inline __device__ __attribute__((noinline)) void ferry_copy_unaligned(ferry_crew crew, ferry_u64 to,
+                                                                             ferry_u64 from, ferry_u32 bytes)
+{
+    if (((ferry_u32)to | (ferry_u32)from | bytes) % 4 == 0)
+        ferry_copy_few<unsigned>(crew, to, from, bytes);
+    else
+        ferry_copy_few<char>(crew, to, from, bytes);
+}
+
+static __device__ __forceinline__ ferry_crew ferry_crew_of_block(void)
+{
+    const ferry_crew crew = {threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z),
+                             blockDim.x * blockDim.y * blockDim.z};
+    return crew;
+}
+
 #endif
 
 /* Checks a copy of `bytes` at `own`, which take `room` bytes at `offset` in the peer's memory. */
@@ -83,9 +125,48 @@ FERRY_FN void ferry_copy_share(ferry_crew crew, void *to, const void *from, ferr
     const ferry_u64 share = (bytes / crew.size + 64) / 64 * 64;
     const ferry_u64 first = share * crew.member;
     if (first < bytes)
-        __builtin_memcpy((char *)to + first, (const char *)from + first,
-                         bytes - first < share ? bytes - first : share);
+        __builtin_memmove((char *)to + first, (const char *)from + first,
+                          bytes - first < share ? bytes - first : share);
 #endif
+}
+
+/* The copy of the direct path. Both addresses are in global memory. */
+FERRY_FN void ferry_copy_short(ferry_crew crew, ferry_u64 to, ferry_u64 from, ferry_u32 bytes)
+{
+#ifdef __CUDA_ARCH__
+    if (bytes == 8 && ((ferry_u32)to | (ferry_u32)from) % 8 == 0) {
+        if (crew.member == 0)
+            *(ferry_any_word *)ferry_global(to) = *(const ferry_any_word *)ferry_global(from);
+        return;
+    }
+    const ferry_u32 head =
+        ((ferry_u32)to ^ (ferry_u32)from) % 16 ? bytes : min((0 - (ferry_u32)to) % 16, bytes);
+    if (head > 0)
+        ferry_copy_unaligned(crew, to, from, head);
+    const ferry_u32 tail = (bytes - head) % 16;
+    if (tail > 0)
+        ferry_copy_unaligned(crew, to + (bytes - tail), from + (bytes - tail), tail);
+    ferry_copy_few<uint4>(crew, to + head, from + head, bytes - head - tail);
+#else /* A get of an aligned word is one load, so that it can poll. */
+    if (bytes != 8 || (to | from) % 8 != 0)
+        ferry_copy_share(crew, ferry_global(to), ferry_global(from), bytes);
+    else if (crew.member == 0)
+        ferry_store_sys((ferry_u64 *)ferry_global(to),
+                        ferry_acquire_sys((const ferry_u64 *)ferry_global(from)));
+#endif
+}
+
+/* Stores the low `bytes` of `value`, and an aligned 32-bit word in one piece. */
+FERRY_FN void ferry_store_bytes(char *to, ferry_u64 value, ferry_u32 bytes)
+{
+    typedef volatile ferry_u32 __attribute__((may_alias)) half_word;
+    if (bytes == 4 && (ferry_u64)to % 4 == 0) {
+        *(half_word *)to = (ferry_u32)value;
+        return;
+    }
+    FERRY_NO_UNROLL
+    for (ferry_u32 i = 0; i < bytes; i++)
+        to[i] = (char)(value >> 8 * i);
 }
 
 /* Loads the first 8 of `bytes`, or all if there are fewer, at any alignment. */

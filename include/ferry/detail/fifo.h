@@ -16,7 +16,8 @@ FERRY_FN int ferry_fifo_await_room(const struct ferry_fifo *fifo, ferry_u64 goal
         /* The host sees a full ring for itself. */
         struct ferry_timer timer = ferry_timer_of(fifo->timeout_ns, 0, 0, FERRY_AWAITS_NOTHING);
         ferry_u64 before = *tail;
-        int status = ferry_await(&fifo->tail, goal, &timer, tail);
+        const struct ferry_source source = ferry_gauge_source(&fifo->tail);
+        int status = ferry_await(&source, goal, &timer, tail);
         if (status != FERRY_ERR_TIMEOUT || ferry_source_failure(&fifo->tail) != FERRY_OK)
             return status;
         if (*tail == before) {
@@ -49,7 +50,7 @@ FERRY_FN struct ferry_claim ferry_fifo_claim(const struct ferry_fifo *fifo, bool
     }
     ferry_lanes_sync(sharing);
     /* [slot-ready] Pairs with the acquires in ferry_ring_read_slot(). Also makes the peek an acquire. */
-    ferry_fence_before_slot();
+    ferry_fence_sys();
     claim.end = claim.first + count;
     claim.mine = claim.first;
     return claim;
@@ -98,7 +99,7 @@ FERRY_FN int ferry_fifo_fill(const struct ferry_fifo *fifo, ferry_lanes group, s
 
 /*
  * Posts a trigger of `span` slots. If it `merges`, lanes that post the same one share it, and signals add up.
- * `ticket` is the position after the trigger's last slot, but a signal may get none.
+ * `ticket` is the position after the trigger's last slot.
  */
 FERRY_FN int ferry_fifo_push(const struct ferry_fifo *fifo, struct ferry_slot *slots, ferry_u32 span,
                              bool merges, ferry_ticket *ticket)
@@ -139,43 +140,16 @@ FERRY_FN int ferry_fifo_push(const struct ferry_fifo *fifo, struct ferry_slot *s
                                                  : group;
         const ferry_u32 count = ferry_lanes_count(owners) * span;
         claim = ferry_fifo_claim(fifo, ferry_lane() == ferry_lanes_first(group), count, merges ? group : 0);
-        if (is_one_signal && ferry_lanes_share(group, owns && ferry_fifo_try_write(fifo, claim, slots, span)))
-            return FERRY_OK;
+        const bool is_written = is_one_signal && owns && ferry_fifo_try_write(fifo, claim, slots, span);
         /* Given `first` itself, ptxas copies the atomic's result, and so waits for it, ahead of the fence. */
-        claim.end = ferry_lanes_broadcast(group, claim.end);
+        claim.end = ticket->position = ferry_lanes_broadcast(group, claim.end);
+        if (is_one_signal && ferry_lanes_share(group, is_written))
+            return FERRY_OK;
         claim.first = claim.end - count;
         claim.mine = claim.first + ferry_lanes_before(owners, owner) * span;
         ticket->position = claim.mine + span;
     }
     return ferry_fifo_fill(fifo, group, claim, owns, slots, span);
-}
-
-/* Posts the caller's own trigger. */
-FERRY_FN int ferry_fifo_post(const struct ferry_fifo *fifo, struct ferry_slot *slots, ferry_u32 span,
-                             ferry_ticket *ticket)
-{
-    return ferry_fifo_push(fifo, slots, span, false, ticket);
-}
-
-/* Posts a copy or an add, which needs no ticket. `strides` is NULL unless the copy is strided. */
-FERRY_FN int ferry_fifo_post_transfer(const struct ferry_fifo *fifo, const struct ferry_slot *slot,
-                                      const ferry_strides *strides)
-{
-    ferry_ticket unused;
-    struct ferry_slot slots[FERRY_STRIDED_SPAN];
-    slots[0] = *slot;
-    if (strides)
-        ferry_pack_strides(slots, *strides);
-    return ferry_fifo_post(fifo, slots, strides ? FERRY_STRIDED_SPAN : 1, &unused);
-}
-
-/* Posts a signal or a flush: one trigger for all the lanes that ask for the same on the same channel. */
-FERRY_FN int ferry_fifo_post_shared(const struct ferry_fifo *fifo, enum ferry_opcode opcode,
-                                    ferry_u32 channel, ferry_ticket *ticket)
-{
-    struct ferry_slot slot = opcode == FERRY_OPCODE_SIGNAL ? ferry_pack_signal(channel, 1)
-                                                           : ferry_pack_header(opcode, 1, channel, 0);
-    return ferry_fifo_push(fifo, &slot, 1, true, ticket);
 }
 
 #endif

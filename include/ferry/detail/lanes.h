@@ -55,4 +55,33 @@ FERRY_FN ferry_u64 ferry_lanes_share(ferry_lanes lanes, ferry_u64 value)
     return ferry_warp_shuffle(lanes, value, ferry_lanes_first(lanes));
 }
 
+/*
+ * The number of `lanes` for the first of them, and 0 for the others. Given an amount that is the same for all
+ * lanes, ptxas would add the steps that aggregate an atomic over the warp.
+ */
+FERRY_FN ferry_u32 ferry_lanes_led(ferry_lanes lanes)
+{
+    return ferry_lanes_before(lanes, ferry_lane()) == 0 ? ferry_lanes_count(lanes >> ferry_lane()) : 0;
+}
+
+/* The value of the lane `owner`. It orders no access. */
+FERRY_FN ferry_u64 ferry_lanes_pick(ferry_lanes lanes, ferry_u64 value, ferry_u32 owner)
+{
+    return ferry_warp_shuffle(lanes, value, owner);
+}
+
+FERRY_FN ferry_u32 ferry_lanes_sum(ferry_lanes lanes, ferry_u32 value)
+{
+    if (ferry_lanes_alone(lanes))
+        return value;
+#ifdef FERRY_WARP_SUM
+    return FERRY_WARP_SUM(lanes, value);
+#else
+    ferry_u32 sum = 0;
+    for (ferry_lanes left = lanes; left; left &= left - 1)
+        sum += (ferry_u32)ferry_lanes_pick(lanes, value, ferry_lanes_first(left));
+    return sum;
+#endif
+}
+
 #endif

@@ -6,9 +6,18 @@
 
 #ifdef __CUDACC__
 #define FERRY_FN static __host__ __device__ __forceinline__
+#define FERRY_RARE_FN static inline __host__ __device__ __attribute__((noinline))
 #else
 #define FERRY_FN static inline
+#define FERRY_RARE_FN static __attribute__((noinline, unused))
 #endif
+
+#define FERRY_USUALLY(condition) __builtin_expect(!!(condition), 1)
+
+/* Two words that a GPU loads or stores with one instruction. Only each word by itself is atomic. */
+struct __attribute__((aligned(16))) ferry_pair {
+    ferry_u64 word[2];
+};
 
 /* A set of a warp's lanes. A CPU thread is a warp of one. */
 typedef ferry_u32 ferry_lanes;
@@ -17,6 +26,7 @@ typedef ferry_u32 ferry_lanes;
 
 #define FERRY_THIS_SIDE FERRY_SIDE_KERNEL
 #define FERRY_WARP_SIZE 32
+#define FERRY_NO_UNROLL _Pragma("unroll 1")
 
 /*
  * The suffixes are PTX's scopes. A `_sys` access is for a word that is shared with the proxy, the copy engine
@@ -53,6 +63,44 @@ FERRY_FN void ferry_store_sys(ferry_u64 *word, ferry_u64 value)
     asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
+FERRY_FN void ferry_release_sys(ferry_u64 *word, ferry_u64 value)
+{
+    asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+/* Of two threads that each store one word and then load the other, at least one sees the other's store. */
+FERRY_FN ferry_u64 ferry_store_then_load_sys(ferry_u64 *word, ferry_u64 value, const ferry_u64 *other)
+{
+    ferry_store_sys(word, value);
+    asm volatile("fence.sc.sys;" ::: "memory");
+    return ferry_acquire_sys(other);
+}
+
+FERRY_FN struct ferry_pair ferry_load_pair_sys(const struct ferry_pair *pair)
+{
+    struct ferry_pair value;
+    asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(value.word[0]), "=l"(value.word[1])
+                 : "l"(pair)
+                 : "memory");
+    return value;
+}
+
+FERRY_FN struct ferry_pair ferry_acquire_pair_sys(const struct ferry_pair *pair)
+{
+    struct ferry_pair value;
+    asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(value.word[0]), "=l"(value.word[1])
+                 : "l"(pair)
+                 : "memory");
+    return value;
+}
+
+FERRY_FN void ferry_add_sys(ferry_u64 *word, ferry_u64 amount)
+{
+    asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(amount) : "memory");
+}
+
 FERRY_FN void ferry_add_release_sys(ferry_u64 *word, ferry_u64 amount)
 {
     asm volatile("red.release.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(amount) : "memory");
@@ -82,8 +130,8 @@ FERRY_FN ferry_packet ferry_load_packet_sys(const ferry_packet *from)
     return packet;
 }
 
-/* Kernel to proxy and copy engine: what this thread wrote is visible before its next slot is. */
-FERRY_FN void ferry_fence_before_slot(void)
+/* What this thread has written is visible everywhere before its later stores, such as that of a slot. */
+FERRY_FN void ferry_fence_sys(void)
 {
     asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
@@ -101,6 +149,40 @@ FERRY_FN ferry_u64 ferry_load_gpu(const ferry_u64 *word)
     ferry_u64 value;
     asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
     return value;
+}
+
+FERRY_FN ferry_u64 ferry_acquire_gpu(const ferry_u64 *word)
+{
+    ferry_u64 value;
+    asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+}
+
+FERRY_FN struct ferry_pair ferry_load_pair_gpu(const struct ferry_pair *pair)
+{
+    struct ferry_pair value;
+    asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(value.word[0]), "=l"(value.word[1])
+                 : "l"(pair)
+                 : "memory");
+    return value;
+}
+
+FERRY_FN struct ferry_pair ferry_acquire_pair_gpu(const struct ferry_pair *pair)
+{
+    struct ferry_pair value;
+    asm volatile("ld.acquire.gpu.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(value.word[0]), "=l"(value.word[1])
+                 : "l"(pair)
+                 : "memory");
+    return value;
+}
+
+FERRY_FN void ferry_store_pair_gpu(struct ferry_pair *pair, struct ferry_pair value)
+{
+    asm volatile("st.relaxed.gpu.global.v2.u64 [%0], {%1, %2};" ::"l"(pair), "l"(value.word[0]),
+                 "l"(value.word[1])
+                 : "memory");
 }
 
 /* Returns the watch's value. Its reader comes in the same load. */
@@ -132,6 +214,48 @@ FERRY_FN ferry_u64 ferry_add_gpu(ferry_u64 *word, ferry_u64 amount)
                  : "l"(word), "l"(amount)
                  : "memory");
     return old;
+}
+
+/* Adds, and does not wait for the result. */
+FERRY_FN void ferry_count_gpu(ferry_u64 *word, ferry_u64 amount)
+{
+    asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(word), "l"(amount) : "memory");
+}
+
+FERRY_FN void ferry_add_release_gpu(ferry_u64 *word, ferry_u64 amount)
+{
+    asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(word), "l"(amount) : "memory");
+}
+
+FERRY_FN void ferry_and_gpu(ferry_u64 *word, ferry_u64 mask)
+{
+    asm volatile("red.relaxed.gpu.global.and.b64 [%0], %1;" ::"l"(word), "l"(mask) : "memory");
+}
+
+FERRY_FN void ferry_max_gpu(ferry_u64 *word, ferry_u64 value)
+{
+    asm volatile("red.relaxed.gpu.global.max.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+/*
+ * Adds `count` unless that is 0. Neither an acquire nor a branch may follow the addition, or the loads after
+ * it would not be in flight with it.
+ */
+FERRY_FN ferry_u64 ferry_gate_enter(ferry_u64 *state, ferry_u32 count)
+{
+    ferry_u64 old = 0;
+    asm volatile(
+        "{ .reg .pred adds; setp.ne.u32 adds, %2, 0; @adds atom.relaxed.gpu.global.add.u64 %0, [%1], %3; }"
+        : "+l"(old)
+        : "l"(state), "r"(count), "l"((ferry_u64)count)
+        : "memory");
+    return old;
+}
+
+/* Tells the compiler that an address is in global memory. */
+FERRY_FN char *ferry_global(ferry_u64 address)
+{
+    return (char *)__cvta_global_to_generic(address);
 }
 
 /* Returns what the word held. */
@@ -197,6 +321,10 @@ FERRY_FN ferry_u64 ferry_warp_shuffle(ferry_lanes lanes, ferry_u64 value, ferry_
     return __shfl_sync(lanes, (unsigned long long)value, (int)source);
 }
 
+#if __CUDA_ARCH__ >= 800
+#define FERRY_WARP_SUM(lanes, value) __reduce_add_sync(lanes, value)
+#endif
+
 FERRY_FN void ferry_warp_sync(ferry_lanes lanes)
 {
     __syncwarp(lanes);
@@ -206,6 +334,7 @@ FERRY_FN void ferry_warp_sync(ferry_lanes lanes)
 
 #define FERRY_THIS_SIDE FERRY_SIDE_HOST
 #define FERRY_WARP_SIZE 1
+#define FERRY_NO_UNROLL
 
 #ifdef __cplusplus
 extern "C" {
@@ -232,6 +361,35 @@ FERRY_FN void ferry_store_sys(ferry_u64 *word, ferry_u64 value)
     __atomic_store_n(word, value, __ATOMIC_RELAXED);
 }
 
+FERRY_FN void ferry_release_sys(ferry_u64 *word, ferry_u64 value)
+{
+    __atomic_store_n(word, value, __ATOMIC_RELEASE);
+}
+
+FERRY_FN ferry_u64 ferry_store_then_load_sys(ferry_u64 *word, ferry_u64 value, const ferry_u64 *other)
+{
+    __atomic_store_n(word, value, __ATOMIC_SEQ_CST);
+    return __atomic_load_n(other, __ATOMIC_SEQ_CST);
+}
+
+FERRY_FN struct ferry_pair ferry_acquire_pair_sys(const struct ferry_pair *pair)
+{
+    struct ferry_pair value;
+    for (int i = 0; i < 2; i++)
+        value.word[i] = ferry_acquire_sys(&pair->word[i]);
+    return value;
+}
+
+FERRY_FN struct ferry_pair ferry_load_pair_sys(const struct ferry_pair *pair)
+{
+    return ferry_acquire_pair_sys(pair);
+}
+
+FERRY_FN void ferry_add_sys(ferry_u64 *word, ferry_u64 amount)
+{
+    __atomic_fetch_add(word, amount, __ATOMIC_RELAXED);
+}
+
 FERRY_FN void ferry_add_release_sys(ferry_u64 *word, ferry_u64 amount)
 {
     __atomic_fetch_add(word, amount, __ATOMIC_RELEASE);
@@ -252,7 +410,7 @@ FERRY_FN ferry_packet ferry_load_packet_sys(const ferry_packet *from)
 }
 
 /* The stores below are releases instead, which ThreadSanitizer can follow. */
-FERRY_FN void ferry_fence_before_slot(void)
+FERRY_FN void ferry_fence_sys(void)
 {
 }
 
@@ -267,6 +425,37 @@ FERRY_FN ferry_u64 ferry_load_gpu(const ferry_u64 *word)
     return __atomic_load_n(word, __ATOMIC_RELAXED);
 }
 
+FERRY_FN ferry_u64 ferry_acquire_gpu(const ferry_u64 *word)
+{
+    return ferry_acquire_sys(word);
+}
+
+FERRY_FN struct ferry_pair ferry_load_pair_gpu(const struct ferry_pair *pair)
+{
+    return ferry_acquire_pair_sys(pair);
+}
+
+FERRY_FN struct ferry_pair ferry_acquire_pair_gpu(const struct ferry_pair *pair)
+{
+    return ferry_acquire_pair_sys(pair);
+}
+
+FERRY_FN void ferry_store_pair_gpu(struct ferry_pair *pair, struct ferry_pair value)
+{
+    for (int i = 0; i < 2; i++)
+        ferry_release_sys(&pair->word[i], value.word[i]);
+}
+
+FERRY_FN void ferry_store_gpu(ferry_u64 *word, ferry_u64 value)
+{
+    ferry_store_sys(word, value);
+}
+
+FERRY_FN void ferry_release_gpu(ferry_u64 *word, ferry_u64 value)
+{
+    ferry_release_sys(word, value);
+}
+
 FERRY_FN ferry_u64 ferry_add_gpu(ferry_u64 *word, ferry_u64 amount)
 {
     return __atomic_fetch_add(word, amount, __ATOMIC_RELAXED);
@@ -276,6 +465,39 @@ FERRY_FN ferry_u64 ferry_cas_gpu(ferry_u64 *word, ferry_u64 expected, ferry_u64 
 {
     __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
     return expected;
+}
+
+FERRY_FN void ferry_count_gpu(ferry_u64 *word, ferry_u64 amount)
+{
+    ferry_add_sys(word, amount);
+}
+
+FERRY_FN void ferry_add_release_gpu(ferry_u64 *word, ferry_u64 amount)
+{
+    ferry_add_release_sys(word, amount);
+}
+
+FERRY_FN void ferry_and_gpu(ferry_u64 *word, ferry_u64 mask)
+{
+    __atomic_fetch_and(word, mask, __ATOMIC_RELAXED);
+}
+
+FERRY_FN void ferry_max_gpu(ferry_u64 *word, ferry_u64 value)
+{
+    ferry_u64 old = ferry_load_gpu(word);
+    while (old < value &&
+           !__atomic_compare_exchange_n(word, &old, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+        continue;
+}
+
+FERRY_FN ferry_u64 ferry_gate_enter(ferry_u64 *state, ferry_u32 count)
+{
+    return count > 0 ? __atomic_fetch_add(state, count, __ATOMIC_ACQUIRE) : 0;
+}
+
+FERRY_FN char *ferry_global(ferry_u64 address)
+{
+    return (char *)address;
 }
 
 FERRY_FN ferry_u64 ferry_cas_sys(ferry_u64 *word, ferry_u64 expected, ferry_u64 value)

@@ -5,6 +5,9 @@
 #include "await.h"
 #include "lanes.h"
 
+/* A memory channel's waits keep their `check` word this many words after `consumed`. */
+enum { FERRY_CHECK_WORD = 2 };
+
 FERRY_FN int ferry_demand_check(ferry_u32 waiter_key, ferry_u64 count)
 {
     if (waiter_key != FERRY_PORT_KEY(FERRY_THIS_SIDE))

@@ -35,6 +35,7 @@ enum ferry_opcode {
     FERRY_OPCODE_ADD = 13,
     FERRY_OPCODE_SIGNAL_WORD = 14,
     FERRY_OPCODE_GIVE_UP = 15, /* a call on a stream has failed */
+    FERRY_OPCODE_SIGNAL_SET = 16,
 };
 
 enum {
@@ -50,6 +51,9 @@ enum {
     FERRY_CALL_SPAN = 2,
     FERRY_STRIDED_SPAN = 2,
 };
+
+/* A semaphore's `behind` words, each of which has one kind of writer. */
+enum { FERRY_PROXY_SIGNALS, FERRY_DIRECT_SIGNALS };
 
 #define FERRY_LAP_BIT ((ferry_u64)1 << 63)
 

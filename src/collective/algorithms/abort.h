@@ -20,13 +20,17 @@ BLOCK_FN struct ferry_abort_words *abort_words(const struct ferry_dev_comm *dev)
 
 BLOCK_FN void put_abort_flag(const struct ferry_dev_comm *dev, const ferry_port *port, uint64_t abort_flag)
 {
-    ferry_put_inline(port, dev->inter_ref, 0, abort_flag, sizeof(abort_flag));
+    ferry_post_to_proxy(
+        port, ferry_post_of_value(FERRY_OPCODE_INLINE, dev->inter_ref, 0, abort_flag, sizeof(abort_flag)));
 }
 
 /* Out of line, since it is long and calls within an island never come to it. */
 RARE_FN void flush_port(const ferry_port *port)
 {
-    ferry_flush(port);
+    const struct ferry_post flush = ferry_post_of(FERRY_OPCODE_FLUSH);
+    ferry_ticket ticket = {0};
+    if (ferry_post_rest(port, &flush, FERRY_REST_ALL, &ticket) == FERRY_OK)
+        ferry_ticket_wait(port, ticket);
 }
 
 /* [lost] Pairs with the release in mark_lost_member(). This rank is lost once it has aborted. */

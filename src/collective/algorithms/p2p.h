@@ -180,10 +180,12 @@ BLOCK_FN int post_slot(const struct ferry_exchange_args *args, const struct p2p_
         ((uint64_t *)slot_of(dev, chan))[i] = header[i];
     const struct ferry_inter_fifo *fifo = &args->inter_fifos[transfer->peer];
     if (transfer->receives)
-        return ferry_signal(&fifo->credits);
-    return ferry_put_signal(&fifo->data, dev->inter_ref, inter_slot_offset(dev, chan, dev->rank, true),
-                            dev->inter_ref, inter_slot_offset(dev, chan, transfer->peer, false),
-                            FERRY_LINE_BYTES + bytes_in_slot(dev, chan));
+        return ferry_post_to_proxy(&fifo->credits, ferry_post_of(FERRY_OPCODE_SIGNAL));
+    return ferry_post_to_proxy(
+        &fifo->data, ferry_post_of_copy(FERRY_OPCODE_PUT_SIGNAL, dev->inter_ref,
+                                        inter_slot_offset(dev, chan, dev->rank, true), dev->inter_ref,
+                                        inter_slot_offset(dev, chan, transfer->peer, false),
+                                        FERRY_LINE_BYTES + bytes_in_slot(dev, chan)));
 }
 
 BLOCK_FN bool advance_chan(const struct ferry_exchange_args *args, struct p2p_channel *chan)

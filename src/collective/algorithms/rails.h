@@ -53,8 +53,9 @@ BLOCK_FN bool exchange_pieces(const struct block *block, uint64_t bytes, bool ar
                                     : FERRY_SIGNATURE_BYTES + widening * piece_of(block, bytes, island).bytes;
         if (!are_results)
             *(struct ferry_signature *)(dev->inter_buf + from) = block->args->signature;
-        const int status =
-            ferry_put_signal(rail_to(block, island), dev->inter_ref, own_buf, dev->inter_ref, from, length);
+        const int status = ferry_post_to_proxy(rail_to(block, island),
+                                               ferry_post_of_copy(FERRY_OPCODE_PUT_SIGNAL, dev->inter_ref,
+                                                                  own_buf, dev->inter_ref, from, length));
         ok = status == FERRY_OK || fail_call(dev, status, FERRY_CAUSE_ISLAND, island);
     }
     for (uint32_t island = block->crew.member; island < dev->islands && ok; island += block->crew.size) {

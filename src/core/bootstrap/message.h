@@ -6,7 +6,7 @@
 #include "base/socket.h"
 
 /* Changes with anything that ranks send each other. */
-#define FERRY_PROTOCOL_VERSION 8U
+#define FERRY_PROTOCOL_VERSION 9U
 
 /* The most bytes in a message, by its type. docs/security.md has them too. */
 #define FERRY_MAX_MESSAGE ((size_t)1 << 30) /* the application's own, and allgathers */

@@ -3,6 +3,7 @@
 #include "base/sized.h"
 #include "core/connection/wireup.h"
 #include "core/region/region.h"
+#include "proxy/gate.h"
 #include "proxy/queue.h"
 #include "proxy/staging/staging.h"
 
@@ -30,6 +31,7 @@ static bool is_idle(const void *argument)
 
 void ferry_channel_stop_using(ferry_channel *channel)
 {
+    ferry_direct_leave(&channel->proxy);
     channel->proxy.ring = NULL;
     if (channel->view)
         channel->view->views--;
@@ -201,6 +203,8 @@ int ferry_channel_go_live(ferry_channel *channel, struct ferry_connection *conne
     int status = ring ? ferry_proxy_ring_status(ring) : ferry_comm_check_alive(channel->comm);
     channel->proxy.connection = connection ? &connection->proxy : NULL;
     channel->proxy.ring = ring;
+    if (status == FERRY_OK)
+        ferry_direct_join(&channel->proxy);
     ferry_proxy_unlock(channel->comm->proxy);
     return status;
 }

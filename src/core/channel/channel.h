@@ -21,8 +21,19 @@ struct ferry_signal_notice {
     uint64_t total;
 };
 
+/* What a gate or a channel has for the direct path. */
+struct ferry_direct_slots {
+    struct ferry_sync_slot proxys; /* in host memory */
+    struct ferry_sync_slot posters;
+    bool is_on_gpu; /* the second */
+};
+
 struct ferry_channels {
-    /* All under the proxy's lock. */
+    /* For those, on the host and on the GPU. They hold nothing else, so a stale port can harm nothing else.
+     */
+    struct ferry_sync_pool gate_pools[2], poster_pools[2];
+
+    /* The rest is under the proxy's lock. */
     struct ferry_semaphore_pool semaphores;
     struct ferry_table_storage *port_tables;
     struct ferry_multimap half_open[]; /* by peer: the ends that only one rank has opened */
@@ -48,6 +59,7 @@ struct ferry_channel {
     /* A port channel's. */
     ferry_port port;
     struct ferry_sync_slot watches; /* on the GPU, if a kernel posts or waits */
+    struct ferry_direct_slots direct_slots;
 
     /* What a team adds. The first three are of a team's channel, which stands for several channels. */
     struct ferry_team_channel *of_team;
@@ -113,7 +125,18 @@ int ferry_channel_check_thread(const ferry_channel *channel);
 int ferry_channel_go_live(ferry_channel *channel, struct ferry_connection *connection,
                           const struct ferry_ring *ring);
 
+void ferry_direct_pools_init(ferry_comm *comm);
+void ferry_direct_pools_destroy(ferry_comm *comm);
+
+/* Under the peer's `setup`. Adds a direct path to the channel's port, if the connection can have one. */
+int ferry_direct_set_up(ferry_channel *channel, struct ferry_proxy_connection *connection,
+                        enum ferry_side poster, uint64_t deadline);
+
 /* These are called under the proxy's lock. */
+
+/* For an end that is idle, and for a peer that has no end left. */
+void ferry_direct_undo(ferry_channel *channel);
+void ferry_direct_free_gates(ferry_comm *comm, int peer);
 
 /* Finds the end that the peer has already made for this open, or makes one. */
 int ferry_channel_claim(ferry_comm *comm, int peer, struct ferry_end_key key, const ferry_channel *sibling,

@@ -6,6 +6,7 @@
 #include "core/channel/channel.h"
 
 #include "proxy/fanout.h"
+#include "proxy/gate.h"
 #include "proxy/queue.h"
 #include "proxy/staging/staging.h"
 
@@ -25,6 +26,7 @@ static void free_end(ferry_channel *channel)
         ferry_proxy_remove_channel(comm->proxy, &channel->proxy);
     ferry_sync_pool_give_back(&comm->host_slots, channel->words);
     ferry_sync_pool_give_back(&comm->gpu_slots, channel->watches);
+    ferry_direct_undo(channel);
     free(channel->proxy.reason);
     free(channel);
 }
@@ -173,6 +175,7 @@ void ferry_channel_unclaim(ferry_channel *channel)
         ferry_semaphore_unprepare(comm, channel->semaphore);
     ferry_sync_pool_give_back(&comm->gpu_slots, channel->watches);
     channel->watches.address = NULL;
+    ferry_direct_undo(channel);
     channel->opened_here = false;
     ferry_multimap_prepend(half_open_of(channel), list_key(FOR_US, key_of(channel)), &channel->half_open);
 }
@@ -222,6 +225,7 @@ void ferry_channel_mark_peer_closed(ferry_channel *channel)
 {
     ferry_channel_untie(channel);
     channel->proxy.peer_closed = true;
+    ferry_direct_leave(&channel->proxy);
     ferry_queue_end_waits(&channel->proxy,
                           ferry_fail(FERRY_ERR_CLOSED, "rank %d has closed its end", channel->proxy.peer));
 }
@@ -246,6 +250,7 @@ static int export_semaphore(ferry_channel *channel, const struct ferry_open_requ
     int status = ferry_semaphore_export(channel->comm, channel->semaphore, answer, fd);
     if (status == FERRY_OK)
         ferry_semaphore_learn_waiter(channel->semaphore, (enum ferry_side)open->waiter);
+    ferry_direct_grant_signals(&channel->proxy);
     return status;
 }
 
@@ -303,7 +308,8 @@ int ferry_serve_close(ferry_comm *comm, int peer, const void *request, struct fe
         ferry_targets_mark_cmds(comm->proxy->targets, peer);
     channel->heard_close = true;
     ferry_channel_mark_peer_closed(channel);
-    if (channel->proxy.first || !ferry_targets_are_quiet(comm->proxy->targets, peer) ||
+    if (channel->proxy.first || channel->proxy.direct.is_due ||
+        !ferry_targets_are_quiet(comm->proxy->targets, peer) ||
         (channel->proxy.fanout && !ferry_fanout_is_settled(channel->proxy.fanout)))
         return FERRY_AGAIN;
     if (ferry_channel_is_memory(channel) && channel->closed_here)
@@ -405,6 +411,7 @@ void ferry_channels_free_peer(ferry_comm *comm, int peer, uint64_t quarantine_en
     }
     ferry_multimap_clear(&comm->channels->half_open[peer]);
     ferry_semaphores_end_quarantine(comm, peer, quarantine_end);
+    ferry_direct_free_gates(comm, peer);
 }
 
 void ferry_channels_free(ferry_comm *comm)
@@ -414,8 +421,10 @@ void ferry_channels_free(ferry_comm *comm)
         free(entry);
     for (uint32_t cursor = 0; (entry = ferry_table_next(&comm->proxy->channels, &cursor));)
         free_end(entry);
-    for (int peer = 0; peer < comm->peer_count; peer++)
+    for (int peer = 0; peer < comm->peer_count; peer++) {
         ferry_multimap_clear(&comm->channels->half_open[peer]);
+        ferry_direct_free_gates(comm, peer);
+    }
     ferry_semaphores_free(comm);
     ferry_port_tables_free(comm);
 }

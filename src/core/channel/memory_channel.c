@@ -78,7 +78,7 @@ static int open_end(ferry_comm *comm, int peer, void *context, uint64_t deadline
     if (error.status != FERRY_OK)
         return ferry_error_raise(&error);
     /* Signals to an end that has been closed go to a word beside `consumed`, which nobody reads. */
-    const struct ferry_signal_word *word = &(*channel)->semaphore->at_peer.direct;
+    const struct ferry_signal_word *word = &(*channel)->semaphore->at_peer.gauge;
     ferry_memory_port *port = &(*channel)->memory_port;
     port->signalled = word->memory ? (uint64_t *)(word->memory->base + word->offset) : port->consumed + 1;
     return ferry_channel_go_live(*channel, opening->connection, NULL);

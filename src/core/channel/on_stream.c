@@ -150,6 +150,13 @@ int ferry_signal_word_on_stream(ferry_channel *channel, ferry_ref to, uint64_t t
                 stream);
 }
 
+int ferry_signal_set_on_stream(ferry_channel *channel, ferry_ref to, uint64_t to_offset, uint64_t value,
+                               ferry_cuda_stream stream)
+{
+    return post(channel, ferry_pack_inline(FERRY_OPCODE_SIGNAL_SET, 0, to, to_offset, value, 8), NULL,
+                stream);
+}
+
 int ferry_signal_on_stream(ferry_channel *channel, ferry_cuda_stream stream)
 {
     return post(channel, ferry_pack_signal(0, 1), NULL, stream);

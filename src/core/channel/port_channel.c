@@ -51,6 +51,9 @@ static int prepare(ferry_comm *comm, int peer, struct opening *opening)
     int status = ferry_comm_check_side(comm, "poster", &options->poster);
     if (status == FERRY_OK)
         status = ferry_comm_check_side(comm, "waiter", &options->waiter);
+    if (status == FERRY_OK && options->path != FERRY_PATH_AUTO && options->path != FERRY_PATH_PROXY)
+        status = ferry_fail(FERRY_ERR_ARGUMENT, "path is %lld; allowed: FERRY_PATH_AUTO, FERRY_PATH_PROXY",
+                            (long long)options->path);
     if (status != FERRY_OK)
         return status;
     opening->ring = &comm->proxy->threads[params.number % comm->proxy->config.threads]
@@ -67,7 +70,7 @@ static int set_up_for_kernels(ferry_channel *channel, uint64_t first_ticket, uin
 {
     ferry_comm *comm = channel->comm;
     const struct watches watches = {.flushed.value = first_ticket,
-                                    .arrived.value = ferry_semaphore_start(comm, channel->semaphore)};
+                                    .arrived.value = comm->options.counter_start};
     int status = ferry_sync_pool_pin(&comm->host_slots, channel->words, comm->gpu);
     if (status == FERRY_OK)
         status = ferry_sync_pool_take(&comm->gpu_slots, &channel->watches);
@@ -100,10 +103,15 @@ static int make_port(ferry_channel *channel, const struct opening *opening)
         .arrived = ferry_semaphore_source(channel->comm, channel->semaphore),
         .consumed = channel->semaphore->consumed.address,
         .lookout = channel->comm->lookout,
+        .first_position = first_ticket,
     };
     channel->port.arrived.failure = &words->wait_failure;
     channel->port.arrived.watch = kernel_waits ? &watches->arrived : NULL;
-    return FERRY_OK;
+    if (!opening->connection || opening->options.path == FERRY_PATH_PROXY ||
+        channel->comm->options.path == FERRY_PATH_PROXY)
+        return FERRY_OK;
+    return ferry_direct_set_up(channel, &opening->connection->proxy, opening->options.poster,
+                               opening->deadline);
 }
 
 static int open_end(ferry_comm *comm, int peer, void *context, uint64_t deadline, ferry_channel **channel)
@@ -134,6 +142,7 @@ static int open_end_of_lost_peer(ferry_comm *comm, int peer, void *context, uint
 {
     struct opening *opening = context;
     opening->deadline = deadline;
+    opening->connection = NULL;
     ferry_proxy_lock(comm->proxy);
     int status = ferry_channel_claim_signalled(comm, peer, opening->options.tag, channel);
     ferry_proxy_unlock(comm->proxy);

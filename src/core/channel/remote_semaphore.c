@@ -43,14 +43,14 @@ static void map_behind_words(ferry_comm *comm, struct ferry_connection *connecti
 static void find_behind_word(struct ferry_semaphore *semaphore)
 {
     const struct ferry_connection *connection = semaphore->connection;
-    const struct ferry_signal_word *direct = &semaphore->at_peer.direct;
+    const struct ferry_signal_word *gauge = &semaphore->at_peer.gauge;
     struct ferry_signal_word *behind = &semaphore->at_peer.behind;
     if (connection && semaphore->peers_waiter == FERRY_SIDE_HOST) {
-        behind->memory = direct->memory;
-        behind->offset = direct->offset + offsetof(struct ferry_arrivals, behind);
+        behind->memory = gauge->memory;
+        behind->offset = gauge->offset + offsetof(struct ferry_arrivals, behind);
     } else if (connection && semaphore->peers_waiter == FERRY_SIDE_KERNEL && connection->gpu_words.base) {
         behind->memory = &connection->gpu_words;
-        behind->offset = semaphore->peers_slot * sizeof(uint64_t);
+        behind->offset = semaphore->peers_slot * sizeof(struct ferry_pair);
     }
 }
 
@@ -65,17 +65,17 @@ int ferry_semaphore_connect(ferry_comm *comm, struct ferry_semaphore *semaphore,
                             uint64_t deadline)
 {
     const bool is_on_gpu = semaphore->maps_for == FERRY_SIDE_KERNEL;
-    struct ferry_signal_word direct = {NULL, 0, 0};
+    struct ferry_signal_word gauge = {NULL, 0, 0};
     int status = FERRY_OK;
     if (semaphore->connection)
         return FERRY_OK;
     if (reply->slot >= (is_on_gpu ? FERRY_MEMORY_WORDS : FERRY_BEHIND_WORDS))
         return ferry_fail(FERRY_ERR_DENIED, "the reply from rank %d is malformed", semaphore->peer);
     if (is_on_gpu) {
-        direct = (struct ferry_signal_word){&connection->gpu_words, ferry_memory_word_offset(reply->slot), 0};
+        gauge = (struct ferry_signal_word){&connection->gpu_words, ferry_memory_word_offset(reply->slot), 0};
         status = map_gpu_words(comm, connection, deadline);
     } else if (!connection->proxy.link->reaches_only_gpu) {
-        status = map_slot(comm, connection, reply, fd, deadline, &direct);
+        status = map_slot(comm, connection, reply, fd, deadline, &gauge);
     }
     if (status != FERRY_OK)
         return status;
@@ -85,8 +85,8 @@ int ferry_semaphore_connect(ferry_comm *comm, struct ferry_semaphore *semaphore,
     ferry_proxy_lock(comm->proxy);
     semaphore->connection = connection;
     semaphore->peers_slot = reply->slot;
-    semaphore->at_peer.direct.memory = direct.memory;
-    semaphore->at_peer.direct.offset = direct.offset;
+    semaphore->at_peer.gauge.memory = gauge.memory;
+    semaphore->at_peer.gauge.offset = gauge.offset;
     find_behind_word(semaphore);
     ferry_proxy_unlock(comm->proxy);
     return FERRY_OK;

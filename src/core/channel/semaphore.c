@@ -1,6 +1,8 @@
 /* This rank's words of a semaphore: taking, initialising and reusing them. */
 #include <stdlib.h>
 
+#include <ferry/detail/semaphore.h>
+
 #include "core/channel/channel.h"
 
 static void push(struct ferry_semaphore **stack, struct ferry_semaphore *semaphore)
@@ -47,9 +49,10 @@ int ferry_semaphore_create(ferry_comm *comm, int peer, enum ferry_side maps_for,
         free(made);
         return status;
     }
-    made->at_peer.direct.total = made->at_peer.behind.total = comm->peer_infos[peer].counter_start;
+    made->at_peer.gauge.total = made->at_peer.behind.total = comm->peer_infos[peer].counter_start;
     if (maps_for != FERRY_SIDE_KERNEL)
-        *(struct ferry_arrivals *)made->arrived.address = (struct ferry_arrivals){{start, start}, start};
+        *(struct ferry_arrivals *)made->arrived.address =
+            (struct ferry_arrivals){{start, start}, {{start, 0}}};
     *semaphore = made;
     return FERRY_OK;
 }
@@ -82,16 +85,17 @@ static struct ferry_sync_pool *waiters_slots(ferry_comm *comm, const struct ferr
     return semaphore->waiter == FERRY_SIDE_KERNEL ? &comm->gpu_slots : &comm->host_slots;
 }
 
-static uint64_t *behind_word(const ferry_comm *comm, const struct ferry_semaphore *semaphore)
+static struct ferry_pair *behind_words(const ferry_comm *comm, const struct ferry_semaphore *semaphore)
 {
     if (semaphore->waiter == FERRY_SIDE_KERNEL)
-        return (uint64_t *)comm->gpu_words->base + semaphore->arrived.index;
+        return (struct ferry_pair *)comm->gpu_words->base + semaphore->arrived.index;
     return &((struct ferry_arrivals *)semaphore->arrived.address)->behind;
 }
 
 struct ferry_source ferry_semaphore_source(const ferry_comm *comm, const struct ferry_semaphore *semaphore)
 {
-    return (struct ferry_source){.gauge = semaphore->arrived.address, .behind = behind_word(comm, semaphore)};
+    return (struct ferry_source){.gauge = semaphore->arrived.address,
+                                 .behind = behind_words(comm, semaphore)};
 }
 
 bool ferry_semaphore_has_early_signals(const ferry_comm *comm, const struct ferry_semaphore *semaphore)
@@ -100,9 +104,12 @@ bool ferry_semaphore_has_early_signals(const ferry_comm *comm, const struct ferr
     return __atomic_load_n(&gauge->count, __ATOMIC_RELAXED) != comm->options.counter_start;
 }
 
-static int store_on_gpu(const ferry_comm *comm, void *word, uint64_t value, uint64_t deadline)
+/* Gives the first of `count` words its value, and zeroes the others. */
+static int store_on_gpu(const ferry_comm *comm, void *word, size_t count, uint64_t value, uint64_t deadline)
 {
-    return ferry_stream_fill(comm->gpu, comm->stream, word, value ? &value : NULL, sizeof(value), deadline);
+    const uint64_t words[FERRY_CHECK_WORD + 1] = {value};
+    return ferry_stream_fill(comm->gpu, comm->stream, word, value ? words : NULL, count * sizeof(value),
+                             deadline);
 }
 
 int ferry_semaphore_prepare(ferry_comm *comm, struct ferry_semaphore *semaphore, enum ferry_side waiter,
@@ -119,12 +126,12 @@ int ferry_semaphore_prepare(ferry_comm *comm, struct ferry_semaphore *semaphore,
         *(uint64_t *)semaphore->consumed.address = start;
         return FERRY_OK;
     }
-    status = store_on_gpu(comm, semaphore->consumed.address, start, deadline);
+    status = store_on_gpu(comm, semaphore->consumed.address, FERRY_CHECK_WORD + 1, start, deadline);
     if (status != FERRY_OK || semaphore->maps_for)
         return status;
     status = ferry_sync_pool_pin(&comm->signal_slots, semaphore->arrived, comm->gpu);
     return status == FERRY_OK
-               ? store_on_gpu(comm, behind_word(comm, semaphore), comm->options.counter_start, deadline)
+               ? store_on_gpu(comm, behind_words(comm, semaphore), 2, comm->options.counter_start, deadline)
                : status;
 }
 
@@ -178,7 +185,7 @@ int ferry_semaphores_recycle(ferry_comm *comm, uint64_t deadline)
     ferry_proxy_lock(comm->proxy);
     for (struct ferry_semaphore *semaphore; status == FERRY_OK && (semaphore = pop(&pool->dirty));) {
         ferry_proxy_unlock(comm->proxy);
-        status = store_on_gpu(comm, semaphore->arrived.address, 0, deadline);
+        status = store_on_gpu(comm, semaphore->arrived.address, 1, 0, deadline);
         ferry_proxy_lock(comm->proxy);
         push(status == FERRY_OK ? &pool->zeroed : &pool->dirty, semaphore);
     }

@@ -11,7 +11,8 @@
 
 #include "core/connection/connection.h"
 
-/* A rank's `gpu_words` are a `behind` word for each signal slot, and then those of kernels' memory channels.
+/* A rank's `gpu_words` are a pair of `behind` words for each signal slot, and then those of kernels' memory
+ * channels.
  */
 enum {
     FERRY_BEHIND_WORDS = FERRY_MAX_CHUNKS * FERRY_SYNC_SLOTS_PER_CHUNK,
@@ -20,7 +21,7 @@ enum {
 
 static inline size_t ferry_memory_word_offset(uint32_t index)
 {
-    return FERRY_BEHIND_WORDS * sizeof(uint64_t) + (size_t)index * 32;
+    return FERRY_BEHIND_WORDS * sizeof(struct ferry_pair) + (size_t)index * 32;
 }
 
 #define FERRY_GPU_WORDS_BYTES ferry_memory_word_offset(FERRY_MEMORY_WORDS)
@@ -28,7 +29,7 @@ static inline size_t ferry_memory_word_offset(uint32_t index)
 /* What a signal slot holds. A memory channel uses only the first word. */
 struct ferry_arrivals {
     struct ferry_gauge gauge;
-    uint64_t behind; /* when the host waits */
+    struct ferry_pair behind; /* when the host waits */
 };
 
 struct ferry_open_request {
@@ -102,7 +103,7 @@ void ferry_semaphores_free(ferry_comm *comm);
 /* What a port waits on, without `failure` and `watch`, which are each channel's own. */
 struct ferry_source ferry_semaphore_source(const ferry_comm *comm, const struct ferry_semaphore *semaphore);
 
-/* The count before any signal. Both words of a port channel's semaphore start at FERRY_COUNTER_START. */
+/* The count before any signal. The two words that the peer's proxy writes start at FERRY_COUNTER_START. */
 static inline uint64_t ferry_semaphore_start(const ferry_comm *comm, const struct ferry_semaphore *semaphore)
 {
     return semaphore->maps_for ? 0 : 2 * comm->options.counter_start;

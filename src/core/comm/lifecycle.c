@@ -131,6 +131,7 @@ int ferry_comm_free(ferry_comm *comm, uint64_t deadline)
     ferry_sync_pool_destroy(&comm->host_slots);
     ferry_sync_pool_destroy(&comm->signal_slots);
     ferry_sync_pool_destroy(&comm->gpu_slots);
+    ferry_direct_pools_destroy(comm);
     if (comm->oob)
         ferry_oob_destroy(comm->oob);
     if (comm->stream)

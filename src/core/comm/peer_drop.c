@@ -33,7 +33,7 @@ int ferry_serve_drop(ferry_comm *comm, int peer, const void *request, struct fer
     bool may_write = ferry_regions_revoke_peer(comm, peer);
     const ferry_channel *channel;
     for (uint32_t cursor = 0; !may_write && (channel = ferry_channels_next(comm, peer, &cursor));)
-        may_write = channel->proxy.first ||
+        may_write = channel->proxy.first || channel->proxy.direct.is_due ||
                     (ferry_channel_is_memory(channel) && channel->opened_here && !channel->closed_here);
     return may_write ? FERRY_AGAIN : FERRY_OK;
 }

@@ -118,9 +118,12 @@ static int begin(const struct ferry_start_params *params, const ferry_options *o
     int status = records.all && record ? introduce(made, params, options, &records) : decline(params);
     if (status == FERRY_OK)
         status = swap_rank_records(made, params, &records, record);
-    ferry_sync_pool_init(&made->host_slots, FERRY_NONE, made->backoff_config.numa_node);
-    ferry_sync_pool_init(&made->signal_slots, FERRY_NONE, made->backoff_config.numa_node);
-    ferry_sync_pool_init(&made->gpu_slots, made->gpu, made->backoff_config.numa_node);
+    ferry_sync_pool_init(&made->host_slots, FERRY_SYNC_SLOT_BYTES, FERRY_NONE,
+                         made->backoff_config.numa_node);
+    ferry_sync_pool_init(&made->signal_slots, FERRY_SYNC_SLOT_BYTES, FERRY_NONE,
+                         made->backoff_config.numa_node);
+    ferry_sync_pool_init(&made->gpu_slots, FERRY_SYNC_SLOT_BYTES, made->gpu, made->backoff_config.numa_node);
+    ferry_direct_pools_init(made);
     free(records.all);
     free(record);
     return status;

@@ -4,6 +4,7 @@
 
 #include "base/sized.h"
 #include "proxy/fanout.h"
+#include "proxy/gate.h"
 #include "proxy/queue.h"
 
 /* A waiter that has lost its core or its turn on the GPU misses a tick. */
@@ -56,6 +57,7 @@ int ferry_channel_counters_query_sized(ferry_channel *channel, ferry_channel_cou
     const struct ferry_fanout *fanout = channel->of_team ? channel->proxy.fanout : NULL;
     struct search search = {channel->proxy.entry.id, 0};
     ferry_channel_counters sum = {.in_fifo = 0};
+    ferry_direct_collect(channel->comm->proxy, &channel->proxy, FERRY_FOREVER, FERRY_COLLECTING_NS);
     ferry_proxy_lock(channel->comm->proxy);
     const struct ferry_ring *ring = fanout ? fanout->ring : channel->proxy.ring;
     if (ring)
@@ -80,6 +82,8 @@ int ferry_counters_query_sized(ferry_comm *comm, ferry_counters *counters, size_
         return ferry_fail(FERRY_ERR_ARGUMENT,
                           "with several proxy threads, a handler must not make this call");
     ferry_counters sum = {.triggers = 0};
+    if (atomic_load(&comm->ranges.observations) & FERRY_OBSERVE_COUNTERS)
+        ferry_direct_collect(comm->proxy, NULL, FERRY_FOREVER, FERRY_COLLECTING_NS);
     ferry_proxy_lock(comm->proxy);
     for (unsigned i = 0; i < comm->proxy->config.threads; i++) {
         const ferry_counters *part = &comm->proxy->threads[i].observer.counters;

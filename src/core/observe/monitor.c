@@ -6,6 +6,7 @@
 #include "base/settings.h"
 #include "core/observe/report.h"
 #include "core/observe/trace.h"
+#include "proxy/gate.h"
 #include "proxy/queue.h"
 
 /* This many quiet ticks end a hang. The gap between reports doubles, up to this many FERRY_REPORT_MS. */
@@ -69,6 +70,9 @@ static void tick(void *context, bool is_readable)
     struct ferry_lookout *lookout = comm->lookout;
     const uint64_t now = ferry_now_ns();
     __atomic_fetch_add(&lookout->tick, 1, __ATOMIC_RELAXED);
+    /* A trace shows direct work at the times when it is collected. */
+    if (atomic_load(&comm->ranges.observations) & FERRY_OBSERVE_TRACE)
+        ferry_direct_collect(comm->proxy, NULL, ferry_deadline(FERRY_MS), 0);
     if (!sees_long_wait(comm, now)) {
         monitor->has_reported &= ++monitor->quiet_ticks < QUIET_TICKS;
         return;

@@ -4,6 +4,7 @@
 #include "core/observe/snapshot.h"
 #include "core/observe/trace.h"
 #include "device/nvtx.h"
+#include "proxy/gate.h"
 
 enum { ALL_OBSERVATIONS = FERRY_OBSERVE_COUNTERS | FERRY_OBSERVE_TRACE | FERRY_OBSERVE_NVTX };
 
@@ -26,6 +27,8 @@ static int switch_to(ferry_comm *comm, unsigned observations)
         status = ferry_trace_prepare(comm);
     if (status != FERRY_OK)
         return status;
+    /* Direct work counts under the observations that were on while it was done. */
+    ferry_direct_collect(comm->proxy, NULL, FERRY_FOREVER, FERRY_COLLECTING_NS);
     ferry_proxy_lock(comm->proxy);
     for (unsigned i = 0; i < comm->proxy->config.threads; i++) {
         struct ferry_observer *observer = &comm->proxy->threads[i].observer;

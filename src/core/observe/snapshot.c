@@ -10,6 +10,7 @@
 
 #include "core/observe/counters.h"
 #include "core/team/team.h"
+#include "proxy/gate.h"
 #include "proxy/queue.h"
 
 /* The proxy hands over its lock between two batches, so by then a handler is blocking it. */
@@ -171,10 +172,19 @@ static bool lock_unless_blocked(ferry_comm *comm)
     return has_it;
 }
 
+static bool lock_with_direct_amounts(ferry_comm *comm)
+{
+    if (!lock_unless_blocked(comm))
+        return false;
+    ferry_proxy_unlock(comm->proxy);
+    ferry_direct_collect(comm->proxy, NULL, ferry_deadline(LOCK_TIMEOUT_NS), FERRY_COLLECTING_NS / 5);
+    return lock_unless_blocked(comm);
+}
+
 int ferry_snapshot_take(ferry_comm *comm, struct ferry_snapshot *snapshot)
 {
     *snapshot = (struct ferry_snapshot){.health = read_health(comm)};
-    snapshot->health.is_proxy_blocked = !lock_unless_blocked(comm);
+    snapshot->health.is_proxy_blocked = !lock_with_direct_amounts(comm);
     if (!snapshot->health.is_proxy_blocked) {
         snapshot_channels(comm, snapshot);
         ferry_proxy_unlock(comm->proxy);

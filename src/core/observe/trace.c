@@ -1,4 +1,5 @@
 #include "core/observe/trace.h"
+#include "proxy/gate.h"
 
 #include <inttypes.h>
 #include <libgen.h>
@@ -96,7 +97,9 @@ static int write_to(ferry_comm *comm, const char *path)
     if (status == FERRY_OK)
         status = ferry_trace_file_open(path, communicator_id(comm), &file);
     if (status == FERRY_OK) {
-        swap_event_rings(comm, &trace, ferry_deadline(LOCK_TIMEOUT_NS));
+        const uint64_t deadline = ferry_deadline(LOCK_TIMEOUT_NS);
+        ferry_direct_collect(comm->proxy, NULL, deadline, FERRY_COLLECTING_NS);
+        swap_event_rings(comm, &trace, deadline);
         status = ferry_trace_file_finish(file, path, &trace);
     }
     if (status == FERRY_OK && trace.timeline.last.at_ns != 0)

@@ -1,5 +1,6 @@
 /* What the drop of an added peer does to the regions. */
 #include "core/region/region.h"
+#include "proxy/gate.h"
 
 /* Where the region holds its first mapping onto the peer from `index` on, or NULL. */
 static struct ferry_mapping **next_mapping(const ferry_region *region, int peer, uint32_t *index)
@@ -21,6 +22,7 @@ bool ferry_regions_revoke_peer(const ferry_comm *comm, int peer)
         for (uint32_t index = 0; (mapping = next_mapping(region, peer, &index));) {
             (*mapping)->usable = false;
             (*mapping)->revoked = true;
+            ferry_gates_withdraw(comm->proxy, &region->proxy);
             in_use |= (*mapping)->users + (*mapping)->views > 0;
         }
     }

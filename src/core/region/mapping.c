@@ -9,6 +9,7 @@
 #include "core/connection/wireup.h"
 #include "core/region/region.h"
 #include "core/staging/staging.h"
+#include "proxy/gate.h"
 
 /* ---- The importer ---- */
 
@@ -155,6 +156,7 @@ int ferry_region_attach(ferry_region *region, struct ferry_connection *connectio
         mapping->initiator = attachment.initiator;
         mapping->reason = attachment.initiator ? strdup(attachment.fail_cause.reason) : NULL;
         mapping->usable = !mapping->revoked && !region->is_ending;
+        ferry_gates_offer(region->comm->proxy, &region->proxy);
     } else if (is_refusal) {
         mapping->refused = true;
         mapping->reason = strdup(ferry_last_error());
@@ -203,6 +205,7 @@ int ferry_serve_revoke(ferry_comm *comm, int peer, const void *request, struct f
         if (mapping && mapping->peer == peer) {
             mapping->usable = false;
             mapping->revoked = true;
+            ferry_gates_withdraw(comm->proxy, region);
             users += mapping->users + mapping->views;
         }
     }
@@ -312,6 +315,7 @@ void ferry_region_announce_release(ferry_region *region)
     for (uint32_t i = 0; i < region->proxy.peer_count; i++)
         if (region->proxy.peers[i])
             region->proxy.peers[i]->usable = false;
+    ferry_gates_withdraw(region->comm->proxy, &region->proxy);
     for (size_t i = 0; i < region->importer_count; i++)
         ferry_notify(region->comm, region->importers[i].rank, FERRY_REQUEST_REVOKE,
                      &region->importers[i].region, sizeof(uint32_t));

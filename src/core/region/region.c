@@ -7,6 +7,7 @@
 #include "core/bootstrap/allgather.h"
 #include "core/connection/wireup.h"
 #include "core/staging/staging.h"
+#include "proxy/gate.h"
 
 struct blob_content {
     int32_t owner;
@@ -63,6 +64,8 @@ static int enter(ferry_region *region, const struct blob_content *owner)
     int status = ferry_table_add(&comm->proxy->regions, &region->proxy.entry);
     region->owner = owner ? owner->owner : comm->rank;
     region->owners_id = owner ? owner->region : region->proxy.entry.id;
+    if (status == FERRY_OK)
+        ferry_gates_offer(comm->proxy, &region->proxy);
     ferry_proxy_unlock(comm->proxy);
     pthread_mutex_unlock(&comm->connections->registering);
     return status;
@@ -253,6 +256,11 @@ int ferry_region_import(ferry_comm *comm, const ferry_region_blob *blob, ferry_r
 ferry_ref ferry_region_ref(const ferry_region *region)
 {
     return (ferry_ref){region ? region->proxy.entry.id : 0};
+}
+
+ferry_heap ferry_region_heap(const ferry_region *region)
+{
+    return (ferry_heap){region ? region->proxy.own.memory.base : NULL, ferry_region_ref(region)};
 }
 
 static int check_unmapped(ferry_region *region)

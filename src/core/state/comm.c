@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/sized.h"
+#include "proxy/gate.h"
 
 int ferry_comm_check_process(const ferry_comm *comm)
 {
@@ -143,9 +144,15 @@ static int set_draining(ferry_comm *comm, bool draining)
         return status;
     ferry_proxy_lock(comm->proxy);
     const bool stops = comm->proxy->draining && !draining;
+    const uint64_t deadline = ferry_comm_deadline(comm);
     comm->proxy->draining = draining;
+    ferry_gates_follow_proxy(comm->proxy);
+    if (stops)
+        status = ferry_proxy_catch_up(comm->proxy, deadline);
+    if (stops && status == FERRY_OK)
+        status = ferry_proxy_await(comm->proxy, ferry_gates_are_settled, comm->proxy, deadline);
     ferry_proxy_unlock(comm->proxy);
-    return stops ? ferry_comm_catch_up(comm, "stopping the proxy", ferry_comm_deadline(comm)) : FERRY_OK;
+    return ferry_comm_explain_wait(status, "stopping the proxy");
 }
 
 int ferry_proxy_start(ferry_comm *comm)

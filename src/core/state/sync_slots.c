@@ -4,10 +4,12 @@
 
 #include "base/status.h"
 
-void ferry_sync_pool_init(struct ferry_sync_pool *pool, int gpu, int numa_node)
+void ferry_sync_pool_init(struct ferry_sync_pool *pool, size_t slot_bytes, int gpu, int numa_node)
 {
     *pool = (struct ferry_sync_pool){.gpu = gpu,
                                      .numa_node = numa_node,
+                                     .slot_bytes = (uint32_t)slot_bytes,
+                                     .slots_per_chunk = (uint32_t)(FERRY_SYNC_CHUNK_BYTES / slot_bytes),
                                      .taking = PTHREAD_MUTEX_INITIALIZER,
                                      .lock = PTHREAD_MUTEX_INITIALIZER};
 }
@@ -43,7 +45,7 @@ static void fail_all(void *base, size_t bytes)
 static int grow(struct ferry_sync_pool *pool)
 {
     const uint32_t chunk = pool->chunk_count;
-    const uint32_t total = (chunk + 1) * FERRY_SYNC_SLOTS_PER_CHUNK;
+    const uint32_t total = (chunk + 1) * pool->slots_per_chunk;
     if (chunk == FERRY_MAX_CHUNKS)
         return ferry_fail(FERRY_ERR_LIMIT, "there is no room for the words of another channel");
     uint32_t *indexes = realloc(pool->free_indexes, total * sizeof(*indexes));
@@ -61,7 +63,7 @@ static int grow(struct ferry_sync_pool *pool)
         pool->buffers[chunk]->fail_in_child = fail_all;
     pool->chunks[chunk] = base ? base : pool->buffers[chunk]->base;
     pool->chunk_count++;
-    for (uint32_t i = 1; i <= FERRY_SYNC_SLOTS_PER_CHUNK; i++)
+    for (uint32_t i = 1; i <= pool->slots_per_chunk; i++)
         indexes[pool->free_count++] = total - i;
     return FERRY_OK;
 }
@@ -73,8 +75,8 @@ int ferry_sync_pool_take(struct ferry_sync_pool *pool, struct ferry_sync_slot *s
     int status = pool->free_count > 0 ? FERRY_OK : grow(pool);
     if (status == FERRY_OK) {
         slot->index = pool->free_indexes[--pool->free_count];
-        slot->address = pool->chunks[slot->index / FERRY_SYNC_SLOTS_PER_CHUNK] +
-                        (size_t)(slot->index % FERRY_SYNC_SLOTS_PER_CHUNK) * FERRY_SYNC_SLOT_BYTES;
+        slot->address = pool->chunks[slot->index / pool->slots_per_chunk] +
+                        (size_t)(slot->index % pool->slots_per_chunk) * pool->slot_bytes;
     }
     pthread_mutex_unlock(&pool->lock);
     pthread_mutex_unlock(&pool->taking);

@@ -18,6 +18,7 @@ struct ferry_sync_slot {
 struct ferry_sync_pool {
     int gpu; /* that holds them, or FERRY_NONE for shared host memory */
     int numa_node;
+    uint32_t slot_bytes, slots_per_chunk;
     pthread_mutex_t taking; /* held across growing, which `lock` is not */
     pthread_mutex_t lock;
     uint32_t chunk_count;
@@ -27,7 +28,7 @@ struct ferry_sync_pool {
     uint32_t free_count;
 };
 
-void ferry_sync_pool_init(struct ferry_sync_pool *pool, int gpu, int numa_node);
+void ferry_sync_pool_init(struct ferry_sync_pool *pool, size_t slot_bytes, int gpu, int numa_node);
 void ferry_sync_pool_destroy(struct ferry_sync_pool *pool);
 
 /* The slot is not zeroed. A host slot takes no driver call, and is not pinned. */
@@ -43,7 +44,7 @@ bool ferry_sync_pool_has(struct ferry_sync_pool *pool, const struct ferry_buffer
 static inline struct ferry_buffer *ferry_sync_pool_buffer(const struct ferry_sync_pool *pool,
                                                           struct ferry_sync_slot slot)
 {
-    return pool->buffers[slot.index / FERRY_SYNC_SLOTS_PER_CHUNK];
+    return pool->buffers[slot.index / pool->slots_per_chunk];
 }
 
 /* Lets kernels reach a host slot. */

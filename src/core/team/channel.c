@@ -128,6 +128,7 @@ static int open_to(const ferry_team *team, int member, ferry_channel_options opt
                    struct ferry_proxy_channel **opened)
 {
     ferry_channel *channel = NULL;
+    options.path = FERRY_PATH_PROXY; /* the proxy orders a member's channel with the team's */
     options.tag = FERRY_TEAM_TAGS | team->numbers[member];
     int status = ferry_channel_open(team->comm, team->ranks[member], &options, &channel);
     *opened = (struct ferry_proxy_channel *)channel;

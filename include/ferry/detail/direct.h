@@ -1,0 +1,289 @@
+/*
+ * The direct path, on which the posting threads do short work to a mapped peer themselves. They leave all
+ * that is in doubt to the proxy, so only the proxy ever refuses a post.
+ */
+#ifndef FERRY_DETAIL_DIRECT_H
+#define FERRY_DETAIL_DIRECT_H
+
+#include "gate.h"
+#include "lanes.h"
+#include "packets.h"
+
+/* The longest copy that goes direct, for each thread that makes the call and in all. */
+#define FERRY_DIRECT_BYTES 4096U
+#define FERRY_DIRECT_MOST_BYTES (1U << 20)
+
+/* In place of an opcode. Through the proxy, a packet is two inline puts. */
+enum { FERRY_POST_PACKET = 0 };
+
+/* A call's arguments. Its opcode is a constant, so the compiler keeps only the code for that one. */
+struct ferry_post {
+    ferry_u32 opcode;
+    ferry_ref to, from;
+    ferry_u32 flag; /* of a packet */
+    ferry_u64 to_offset, from_offset, bytes, value;
+};
+
+FERRY_FN bool ferry_post_copies(const struct ferry_post *post)
+{
+    return post->opcode == FERRY_OPCODE_PUT || post->opcode == FERRY_OPCODE_PUT_SIGNAL ||
+           post->opcode == FERRY_OPCODE_GET;
+}
+
+FERRY_FN bool ferry_post_signals(const struct ferry_post *post)
+{
+    return post->opcode == FERRY_OPCODE_SIGNAL || post->opcode == FERRY_OPCODE_PUT_SIGNAL ||
+           post->opcode == FERRY_OPCODE_INLINE_SIGNAL;
+}
+
+FERRY_FN bool ferry_post_has_data(const struct ferry_post *post)
+{
+    return post->opcode != FERRY_OPCODE_SIGNAL && post->opcode != FERRY_OPCODE_FLUSH;
+}
+
+FERRY_FN bool ferry_post_is_inline(const struct ferry_post *post)
+{
+    return post->opcode == FERRY_OPCODE_INLINE || post->opcode == FERRY_OPCODE_INLINE_SIGNAL;
+}
+
+FERRY_FN bool ferry_post_adds(const struct ferry_post *post)
+{
+    return post->opcode == FERRY_OPCODE_ADD || post->opcode == FERRY_OPCODE_SIGNAL_WORD;
+}
+
+FERRY_FN enum ferry_whose ferry_post_writes(const struct ferry_post *post)
+{
+    return post->opcode == FERRY_OPCODE_GET ? FERRY_OWN : FERRY_PEERS;
+}
+
+FERRY_FN enum ferry_whose ferry_post_reads(const struct ferry_post *post)
+{
+    return post->opcode == FERRY_OPCODE_GET ? FERRY_PEERS : FERRY_OWN;
+}
+
+FERRY_FN ferry_u32 ferry_post_limit(const struct ferry_post *post, ferry_u32 threads)
+{
+    if (ferry_post_is_inline(post))
+        return sizeof(post->value);
+    return threads < FERRY_DIRECT_MOST_BYTES / FERRY_DIRECT_BYTES ? threads * FERRY_DIRECT_BYTES
+                                                                  : FERRY_DIRECT_MOST_BYTES;
+}
+
+/* Whether it is worth entering the gate. */
+FERRY_FN bool ferry_direct_may_take(const ferry_port *port, const struct ferry_post *post, ferry_u32 threads)
+{
+    return port->gate && port->fifo.key == FERRY_PORT_KEY(FERRY_THIS_SIDE) &&
+           post->bytes <= ferry_post_limit(post, threads);
+}
+
+/* ---- Entering ---- */
+
+/* Where a post that goes direct finds its memory, and the peer's word for signals or else 0. */
+struct ferry_admission {
+    ferry_u64 to, from, signal;
+};
+
+/* The proxy refuses a word that is not aligned, and is quicker at a long copy whose two ends are not alike.
+ */
+FERRY_FN bool ferry_alignment_suits(const struct ferry_post *post, const struct ferry_admission *admission,
+                                    ferry_u32 threads)
+{
+    if (ferry_post_copies(post))
+        return (admission->to ^ admission->from) % 16 == 0 ||
+               (ferry_u32)post->bytes <= ferry_post_limit(post, threads) / 8;
+    return !ferry_post_has_data(post) || ferry_post_is_inline(post) || admission->to % post->bytes == 0;
+}
+
+/*
+ * Enters the gate for `lanes`, which post on one channel, and finds the addresses. Returns false, and has
+ * left again, unless all of their posts can go direct. `threads` will make each post. The loads do not wait
+ * for the gate's answer, since what they read says which generation it is of.
+ */
+FERRY_FN bool ferry_direct_admit(const ferry_port *port, ferry_lanes lanes, const struct ferry_post *post,
+                                 ferry_u32 threads, struct ferry_admission *admission)
+{
+    struct ferry_gate *gate = port->gate;
+    const ferry_u32 led = ferry_lanes_led(lanes);
+    const ferry_u32 bytes = (ferry_u32)post->bytes;
+    FERRY_NO_UNROLL
+    for (bool has_renewed = false;; has_renewed = true) {
+        struct ferry_pair to = {{0, 0}}, from = {{0, 0}};
+        const ferry_u64 state = ferry_gate_enter(&gate->state, led);
+        if (ferry_post_has_data(post))
+            to = ferry_load_pair_gpu(&gate->entries[ferry_post_writes(post)][post->to.id % FERRY_GATE_SLOTS]);
+        if (ferry_post_copies(post))
+            from =
+                ferry_load_pair_gpu(&gate->entries[ferry_post_reads(post)][post->from.id % FERRY_GATE_SLOTS]);
+        const struct ferry_pair granted = ferry_load_pair_gpu(&port->posters->granted);
+        /* Closing the gate takes a moment. A flush must not miss a failure meanwhile, and a CPU need not. */
+        bool suits = !(post->opcode == FERRY_OPCODE_FLUSH || FERRY_WARP_SIZE == 1) ||
+                     ferry_load_sys(port->flushed.failure) == 0;
+        const struct ferry_pair positions =
+            ferry_acquire_pair_gpu(&port->posters->positions); /* [complete] */
+        const int generation = ferry_gate_generation(ferry_lanes_broadcast(lanes, state));
+
+        bool is_current = (generation > 0) & ferry_nothing_outstanding(positions) &
+                          (granted.word[FERRY_PASS] == ferry_pass_of(generation, port->channel));
+        admission->to = ferry_dirent_address(to.word[0], post->to_offset);
+        admission->from = ferry_dirent_address(from.word[0], post->from_offset);
+        admission->signal = granted.word[FERRY_SIGNAL];
+        if (ferry_post_has_data(post)) {
+            is_current &= ferry_dirent_is_of(to, (ferry_u32)generation);
+            suits &= ferry_dirent_allows(to, post->to.id, post->to_offset, bytes,
+                                         ferry_post_adds(post) ? FERRY_MAY_ADD : FERRY_MAY_WRITE);
+        }
+        if (ferry_post_copies(post)) {
+            is_current &= ferry_dirent_is_of(from, (ferry_u32)generation);
+            suits &= ferry_dirent_allows(from, post->from.id, post->from_offset, bytes, FERRY_MAY_READ);
+        }
+        suits &= ferry_alignment_suits(post, admission, threads);
+        if (FERRY_USUALLY(!ferry_lanes_where(lanes, !(is_current & suits))))
+            return true;
+
+        if (led > 0)
+            ferry_count_gpu(&gate->state, 0 - (ferry_u64)led);
+        const bool gets = post->opcode == FERRY_OPCODE_GET;
+        const bool is_of_use =
+            !is_current && !has_renewed &&
+            ferry_gate_renew(gate, port->posters, port->channel, gets ? post->to.id : post->from.id,
+                             gets ? post->from.id : post->to.id, generation);
+        if (!ferry_lanes_where(lanes, is_of_use))
+            return false;
+    }
+}
+
+/* ---- The work ---- */
+
+/* Up to this size, a lane is quicker on its own. */
+#define FERRY_UNPOOLED_BYTES 64U
+
+/* Makes each lane's copy, with the help of the others. */
+FERRY_FN void ferry_direct_pool(ferry_lanes lanes, ferry_u64 to, ferry_u64 from, ferry_u32 bytes,
+                                ferry_u32 total)
+{
+    ferry_crew crew = {0, 1};
+    ferry_u32 at_once = 1;
+    ferry_u32 part = 0;
+    const bool pools = !ferry_lanes_alone(lanes) && total > ferry_lanes_count(lanes) * FERRY_UNPOOLED_BYTES;
+    if (pools) {
+        ferry_lanes_sync(lanes);
+        crew.member = (ferry_u32)ferry_lanes_before(lanes, ferry_lane());
+        crew.size = ferry_lanes_count(lanes);
+        /* A whole warp makes several short copies at once, so that each lane has all its loads in flight. */
+        FERRY_NO_UNROLL
+        for (; lanes == ~0U && crew.size / 2 * FERRY_UNPOOLED_BYTES >= total / 32; crew.size /= 2)
+            at_once *= 2;
+        part = crew.member * at_once / 32;
+        crew.member -= part * crew.size;
+    }
+    ferry_lanes owners = pools ? lanes : 0;
+    FERRY_NO_UNROLL
+    do {
+        ferry_u64 target = to, source = from;
+        ferry_u32 length = bytes;
+        if (pools) {
+            const ferry_u32 owner = ferry_lanes_first(owners) + part;
+            target = ferry_lanes_pick(lanes, to, owner);
+            source = ferry_lanes_pick(lanes, from, owner);
+            length = (ferry_u32)ferry_lanes_pick(lanes, bytes, owner);
+        }
+        ferry_copy_short(crew, target, source, length);
+        owners = at_once > 1 ? owners << at_once : owners & (owners - 1);
+    } while (owners);
+}
+
+/* For a post that has a value in place of a source. */
+FERRY_FN void ferry_direct_store(const struct ferry_post *post, ferry_u64 to)
+{
+    ferry_u64 *word = (ferry_u64 *)ferry_global(to);
+    if (post->opcode == FERRY_POST_PACKET)
+        ferry_store_packet_sys((ferry_packet *)word, ferry_packet_of(post->value, post->flag));
+    else if (post->opcode == FERRY_OPCODE_ADD)
+        ferry_add_sys(word, post->value);
+    else if (post->opcode == FERRY_OPCODE_SIGNAL_WORD)
+        ferry_add_release_sys(word, post->value); /* [add] */
+    else if (post->opcode == FERRY_OPCODE_SIGNAL_SET)
+        ferry_release_sys(word, post->value); /* [add] */
+    else if (post->bytes == sizeof(*word) && to % sizeof(*word) == 0)
+        ferry_store_sys(word, post->value);
+    else
+        ferry_store_bytes(ferry_global(to), post->value, (ferry_u32)post->bytes);
+}
+
+/* ---- Leaving ---- */
+
+#define FERRY_DIRECT_CHECK_NS 1000000U
+
+/*
+ * A kernel that only posts waits nowhere. So once in a while it looks for itself whether the channel has
+ * failed, in which case it leaves the direct path for good.
+ */
+FERRY_FN void ferry_direct_check(const ferry_port *port, ferry_u64 checked_ns)
+{
+    struct ferry_posters *posters = port->posters;
+    const ferry_u64 now = ferry_now_ns();
+    if (FERRY_USUALLY(now - checked_ns < FERRY_DIRECT_CHECK_NS) ||
+        ferry_cas_gpu(&posters->checked_ns, checked_ns, now) != checked_ns)
+        return;
+    if (ferry_load_sys(port->flushed.failure) != 0)
+        ferry_max_gpu(&posters->positions.word[FERRY_POSTED], ~(ferry_u64)0);
+}
+
+/* What the direct path leaves for the proxy to do. */
+enum ferry_rest { FERRY_REST_NONE, FERRY_REST_SIGNAL, FERRY_REST_ALL };
+
+/* Signals or flushes for the lanes, which have moved `bytes` in all. Counts that, and leaves the gate. */
+FERRY_FN enum ferry_rest ferry_direct_finish(const ferry_port *port, ferry_lanes lanes,
+                                             const struct ferry_post *post, ferry_u64 signal, ferry_u32 bytes)
+{
+    struct ferry_posters *posters = port->posters;
+    const ferry_u64 count = ferry_lanes_led(lanes);
+    const bool leads = count > 0;
+    bool signals = ferry_post_signals(post) && signal != 0;
+    ferry_lanes_sync(lanes);
+    if (signals && leads)
+        ferry_add_release_sys((ferry_u64 *)signal, count); /* [signal] */
+    if (post->opcode == FERRY_OPCODE_FLUSH)
+        ferry_fence_sys();
+    if (ferry_post_signals(post)) {
+        ferry_lanes_sync(lanes);
+        signals = ferry_lanes_where(lanes, signals && leads) != 0;
+    }
+    if (leads) {
+        const ferry_u64 checked_ns = FERRY_WARP_SIZE > 1 ? ferry_load_gpu(&posters->checked_ns) : 0;
+        if (ferry_post_has_data(post))
+            ferry_count_gpu(&posters->bytes, bytes);
+        if (signals)
+            ferry_count_gpu(&posters->signals, count);
+        if (post->opcode == FERRY_OPCODE_FLUSH)
+            ferry_count_gpu(&posters->tickets, 1);
+        /* [left] Pairs with the acquire of whoever finds the closed gate empty: the work has arrived. */
+        ferry_add_release_gpu(&port->gate->state, 0 - count);
+        if (FERRY_WARP_SIZE > 1)
+            ferry_direct_check(port, checked_ns);
+    }
+    return ferry_post_signals(post) && !signals ? FERRY_REST_SIGNAL : FERRY_REST_NONE;
+}
+
+/* ---- Whole posts ---- */
+
+/* The lanes that are making the same call on the same channel at this instant share one visit to the gate. */
+FERRY_FN enum ferry_rest ferry_direct_post(const ferry_port *port, const struct ferry_post *post)
+{
+    if (!ferry_direct_may_take(port, post, 1))
+        return FERRY_REST_ALL;
+    const ferry_lanes lanes =
+        ferry_lanes_alike(ferry_lanes_here(), (ferry_u64)post->opcode << 56 ^ (ferry_u64)port->posters);
+    struct ferry_admission admission;
+    if (!ferry_direct_admit(port, lanes, post, 1, &admission))
+        return FERRY_REST_ALL;
+    const ferry_u32 bytes = (ferry_u32)post->bytes;
+    const ferry_u32 total = ferry_post_has_data(post) ? ferry_lanes_sum(lanes, bytes) : 0;
+    if (ferry_post_copies(post))
+        ferry_direct_pool(lanes, admission.to, admission.from, bytes, total);
+    else if (ferry_post_has_data(post))
+        ferry_direct_store(post, admission.to);
+    return ferry_direct_finish(port, lanes, post, admission.signal, total);
+}
+
+#endif
