@@ -22,14 +22,16 @@ sources = files(
   'base/thread.c',
   'base/thread_pool.c',
   'device/buffer.c',
-  'device/driver_use.c',
   'device/identify.c',
   'device/memory.c',
   'device/nvtx.c',
   'device/registry.c',
   'transport/mapped/copy_thread.c',
   'transport/mapped/cuda_ipc.c',
-  'transport/mapped/dispatch.c',
+  'transport/mapped/batch.c',
+  'transport/mapped/bounce.c',
+  'transport/mapped/copy_engine.c',
+  'transport/mapped/copy_queue.c',
   'transport/mapped/hazards.c',
   'transport/net/am/batch.c',
   'transport/net/am/ep.c',
@@ -186,14 +188,14 @@ if has_cuda
     'device/gpu_rdma.c',
     'device/gpu_vmm.c',
     'device/kernel.c',
-    'device/list_kernel.c',
+    'device/copy_launch.c',
     'device/nvml.c',
     'device/port_kernel.c',
     'device/stream.c',
     'device/user_stream.c',
   )
   embed = [python, files('device/embed.py')]
-  foreach kernel : ['copy_list', 'port_call']
+  foreach kernel : ['copy_kernel', 'port_call']
     fatbin = custom_target(
       input: 'device' / kernel + '.cu',
       output: kernel + '.fatbin',

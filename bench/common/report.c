@@ -58,11 +58,6 @@ static const char *copy_setting(const struct bench *bench)
     return copy == FERRY_COPY_KERNEL ? "kernel" : copy == FERRY_COPY_ENGINE ? "engine" : "auto";
 }
 
-static const char *context_setting(const struct bench *bench)
-{
-    return bench->options.context == FERRY_CONTEXT_OWN ? "own" : "shared";
-}
-
 static void format_line(const struct bench *bench, const char *name, const char *category,
                         const struct record *record, char *line)
 {
@@ -73,15 +68,14 @@ static void format_line(const struct bench *bench, const char *name, const char 
     ferry_append(line, LINE_BYTES,
                  "{\"format_version\":%d,\"test_name\":\"%s\",\"test_category\":\"%s\",\"test_config\":{"
                  "\"transport\":\"%s\",\"producer\":\"%s\",\"fifo_size\":%" PRId64 ",\"hardware\":\"%s\","
-                 "\"copy\":\"%s\",\"context\":\"%s\","
+                 "\"copy\":\"%s\",\"context\":\"shared\","
                  "\"ranks_on_gpu\":%d,\"ranks_take_turns\":%s,\"ferry_version\":\"%s\"%s%s},"
                  "\"metrics\":{%s},"
                  "\"num_processes\":%d,\"process_rank\":%d,\"timestamp\":\"%s\"}\n",
                  FORMAT_VERSION, name, category, bench->transport, bench->on_gpu ? "gpu" : "cpu",
-                 bench->options.fifo_size, bench->hardware, copy_setting(bench), context_setting(bench),
-                 bench->self.gpu_ranks, bench->self.takes_turns ? "true" : "false", ferry_version(),
-                 record->config[0] ? "," : "", record->config, record->metrics, bench->size, bench->rank,
-                 timestamp);
+                 bench->options.fifo_size, bench->hardware, copy_setting(bench), bench->self.gpu_ranks,
+                 bench->self.takes_turns ? "true" : "false", ferry_version(), record->config[0] ? "," : "",
+                 record->config, record->metrics, bench->size, bench->rank, timestamp);
 }
 
 static void begin_report(struct bench *bench)
@@ -133,8 +127,6 @@ void report_title(const struct bench *bench, const char *title, const char *colu
            bench->options.fifo_size, bench->hardware);
     if (bench->options.copy != FERRY_AUTO)
         printf("copies by %s\n", copy_setting(bench));
-    if (bench->options.context == FERRY_CONTEXT_OWN)
-        printf("Ferry copies in its own context\n");
     if (bench->self.gpu_ranks > 1)
         printf("%d ranks share the GPU, %s\n", bench->self.gpu_ranks,
                bench->self.takes_turns ? "taking turns: without MPS these figures say little"

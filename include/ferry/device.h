@@ -318,7 +318,10 @@ FERRY_FN int ferry_ticket_test(const ferry_port *port, ferry_ticket ticket)
     ferry_u64 seen;
     if (port->fifo.key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
         return FERRY_ERR_PORT;
-    return ferry_source_test(&port->flushed, ticket.position, &seen);
+    const int status = ferry_source_test(&port->flushed, ticket.position, &seen);
+    if (status == FERRY_AGAIN)
+        ferry_port_assist(port);
+    return status;
 }
 
 /*
@@ -398,6 +401,8 @@ FERRY_FN int ferry_poll(const ferry_port *port, ferry_u64 count)
         if (status == FERRY_OK && ferry_semaphore_take(port->consumed, goal - count, count, seen))
             break;
     }
+    if (status == FERRY_AGAIN)
+        ferry_port_assist(port);
     return status;
 }
 
@@ -432,6 +437,7 @@ FERRY_FN int ferry_read(const ferry_port *port, ferry_u64 *total)
     int status = ferry_semaphore_check(port, 0);
     *total = 0;
     if (status == FERRY_OK) {
+        ferry_port_assist(port);
         status = ferry_source_failure(&port->arrived);
         *total = ferry_source_acquire(&port->arrived);
     }

@@ -109,11 +109,8 @@ const char *ferry_last_error(void);
 /* How much is logged. Each level includes those before it. */
 enum ferry_log_level { FERRY_LOG_ERROR, FERRY_LOG_WARN, FERRY_LOG_INFO, FERRY_LOG_DEBUG };
 
-/* How the `cuda_ipc` transport moves data: by the driver's copies, or by one kernel for a list of copies. */
+/* How the `cuda_ipc` transport moves data: only by the driver's copies, or by Ferry's copy kernel. */
 enum ferry_copy { FERRY_COPY_ENGINE, FERRY_COPY_KERNEL };
-
-/* Whether `cuda_ipc` makes its copies in the communicator's CUDA context, or in a context of its own. */
-enum ferry_context { FERRY_CONTEXT_SHARED, FERRY_CONTEXT_OWN };
 
 /* Whether posting threads may do short work to a mapped peer themselves, or leave everything to the proxy. */
 enum ferry_path { FERRY_PATH_AUTO, FERRY_PATH_PROXY };
@@ -151,7 +148,6 @@ typedef struct ferry_options {
     char address[288];
     char secret[256];
     int64_t copy;     /* a ferry_copy, or FERRY_AUTO */
-    int64_t context;  /* a ferry_context */
     int64_t stuck_ms; /* or FERRY_AUTO, or FERRY_NONE */
     int64_t staging_size;
     int64_t proxy_threads;

@@ -207,8 +207,10 @@ FERRY_FN int ferry_memory_poll(const ferry_memory_port *port, ferry_u64 count)
         ferry_u64 total = ferry_acquire_sys(port->arrived); /* [add] */
         if (!ferry_reached(total, consumed + count)) {
             const int failure = ferry_memory_read(port, &total);
-            if (!ferry_reached(total, consumed + count))
+            if (!ferry_reached(total, consumed + count)) {
+                ferry_assist_sometimes(port->lookout);
                 return failure == FERRY_OK ? FERRY_AGAIN : failure;
+            }
         }
         if (ferry_semaphore_take(port->consumed, consumed, count, total))
             break;

@@ -134,6 +134,7 @@ struct ferry_lookout {
     ferry_u64 tick;
     ferry_u64 patience_ns; /* a wait that has lasted this long sets `bell` */
     ferry_u64 bell;
+    ferry_u64 overdue_queue; /* the address of a copy queue that waiting kernels should serve, or 0 */
 };
 
 /* Mapped memory that can be loaded and stored. */

@@ -38,8 +38,6 @@ static const struct word yes_or_no[] = {{"yes", 1}, {"no", 0},   {"1", 1},     {
 static const struct word copies[] = {
     {"auto", FERRY_AUTO}, {"engine", FERRY_COPY_ENGINE}, {"kernel", FERRY_COPY_KERNEL}, {NULL, 0}};
 static const struct word paths[] = {{"auto", FERRY_PATH_AUTO}, {"proxy", FERRY_PATH_PROXY}, {NULL, 0}};
-static const struct word contexts[] = {
-    {"shared", FERRY_CONTEXT_SHARED}, {"own", FERRY_CONTEXT_OWN}, {NULL, 0}};
 static const struct word auto_or_never[] = {{"auto", FERRY_AUTO}, {"never", FERRY_NONE}, {NULL, 0}};
 static const struct word gpu_directs[] = {{"auto", FERRY_AUTO},
                                           {"dmabuf", FERRY_GPU_DIRECT_DMABUF},
@@ -75,11 +73,8 @@ static const struct setting settings[] = {
      "With auto, the threads that post short work to a mapped peer do it themselves. With proxy, every post "
      "goes through the proxy."},
     {"FERRY_COPY", FIELD(copy), "auto", WORDS_ONLY, 0, 0, copies,
-     "Whether cuda_ipc copies with the CUDA driver's calls (engine) or with Ferry's list kernel. auto uses "
-     "the kernel within one GPU, and the driver between two."},
-    {"FERRY_CONTEXT", FIELD(context), "shared", WORDS_ONLY, 0, 0, contexts,
-     "Whether cuda_ipc copies in the application's CUDA context, or in its own, which the application's "
-     "calls cannot block."},
+     "Whether cuda_ipc copies with Ferry's copy kernel, which a waiting kernel can stand in for, or only "
+     "with the CUDA driver's calls (engine), which take no SM between two GPUs. auto is the kernel."},
     {"FERRY_STUCK_MS", FIELD(stuck_ms), "auto", NUMBER, 1, 1000000000, auto_or_never,
      "How long the CUDA driver may hold up a copy before its channel fails. auto is 60000, or half of "
      "FERRY_TIMEOUT_MS if that is less."},

@@ -20,4 +20,9 @@ bool ferry_errno_is_shortage(void);
  */
 bool ferry_should_retry(int status, unsigned *tries);
 
+/* Leaves in `status` what `step` returns at its last try. */
+#define FERRY_RETRY(status, step)                                              \
+    for (unsigned tries_ = 0; ferry_should_retry((status) = (step), &tries_);) \
+    continue
+
 #endif

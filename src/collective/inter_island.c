@@ -1,17 +1,15 @@
 /*
  * The port channels to other islands, and the inter-island buffer that they copy between. That is in GPU
- * memory only if a NIC reaches it there. Otherwise it is pinned, so that no collective waits for the proxy to
- * call CUDA.
+ * memory only if a NIC reaches it there. Otherwise it is pinned, which spares the data a trip through
+ * staging.
  */
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #include <ferry/device.h>
 
 #include "base/clock.h"
 #include "collective/coll.h"
-#include "device/driver_use.h"
 #include "device/gpu.h"
 
 static uint32_t rail_count(const ferry_coll *coll)
@@ -19,8 +17,8 @@ static uint32_t rail_count(const ferry_coll *coll)
     return coll->dev.scratch.member < coll->dev.owners ? coll->blocks * coll->dev.islands : 0;
 }
 
-static int open_channel(const ferry_coll *coll, int peer, const char *transport, enum ferry_coll_tag tag,
-                        uint32_t block, ferry_channel **channel)
+static int open_channel(const ferry_coll *coll, int peer, enum ferry_coll_tag tag, uint32_t block,
+                        ferry_channel **channel)
 {
     const int64_t nics = coll->options.nic_count;
     const int64_t threads = coll->options.proxy_threads;
@@ -29,54 +27,9 @@ static int open_channel(const ferry_coll *coll, int peer, const char *transport,
                                            .connection = block % (uint32_t)(nics > threads ? nics : threads),
                                            .poster = side,
                                            .waiter = side,
-                                           .transport = transport,
+                                           .transport = coll->inter.transport,
                                            .path = FERRY_PATH_PROXY};
     return ferry_channel_open(coll->comm, peer, &options, channel);
-}
-
-static enum ferry_driver_use driver_use_of(const ferry_channel *channel)
-{
-    return ferry_driver_use_of(ferry_channel_transport(channel));
-}
-
-/* Only a network has NICs to describe, or can fail to. */
-static bool is_network(const ferry_coll *coll, const char *transport)
-{
-    char nics[8] = "";
-    return ferry_transport_describe(coll->comm, transport, nics, sizeof(nics)) != FERRY_OK || nics[0];
-}
-
-/* FERRY_ERR_UNSUPPORTED if the transport does not reach the peer, or only through the driver. */
-static int try_transport(const ferry_coll *coll, int peer, const char *transport)
-{
-    ferry_channel *trial = NULL;
-    const int status = open_channel(coll, peer, transport, FERRY_TAG_CONTROL, 0, &trial);
-    if (status != FERRY_OK)
-        return status;
-    const bool needs_driver = driver_use_of(trial) == FERRY_DRIVER_FOR_ALL_MEMORY;
-    ferry_channel_close(trial);
-    return needs_driver ? FERRY_ERR_UNSUPPORTED : FERRY_OK;
-}
-
-/*
- * A transport that calls the driver even for host memory is the last resort, unless it is named. A broken
- * network is skipped. A lack of resources is not, or the coll would keep a worse transport for good.
- */
-static int choose_transport(const ferry_coll *coll, int peer, const char **transport)
-{
-    *transport = coll->inter.transport;
-    if (coll->gpu < 0 || strcasecmp(*transport, "auto") != 0)
-        return FERRY_OK;
-    int status = try_transport(coll, peer, *transport);
-    for (int i = 0; status == FERRY_ERR_UNSUPPORTED && ferry_transport_name(i); i++) {
-        const char *name = ferry_transport_name(i);
-        status = try_transport(coll, peer, name);
-        if (status == FERRY_OK)
-            *transport = name;
-        else if (status != FERRY_ERR_UNSUPPORTED && is_network(coll, name))
-            status = FERRY_ERR_UNSUPPORTED;
-    }
-    return status == FERRY_ERR_UNSUPPORTED ? FERRY_OK : status;
 }
 
 static int fill_table(const ferry_coll *coll, const void *to, const void *from, size_t bytes)
@@ -115,12 +68,9 @@ static int open_rails(ferry_coll *coll)
     for (uint32_t rank = 0; rank < dev->size && status == FERRY_OK; rank++) {
         if (rank == dev->rank || coll->coords[rank].member != dev->scratch.member)
             continue;
-        const char *transport = NULL;
-        status = choose_transport(coll, (int)rank, &transport);
         for (uint32_t block = 0; block < coll->blocks && status == FERRY_OK; block++) {
             const uint32_t index = block * dev->islands + coll->coords[rank].island;
-            status =
-                open_channel(coll, (int)rank, transport, FERRY_TAG_RAIL, block, &coll->inter.rails[index]);
+            status = open_channel(coll, (int)rank, FERRY_TAG_RAIL, block, &coll->inter.rails[index]);
             ports[index] = ferry_channel_port(coll->inter.rails[index]);
             if (status == FERRY_OK && block == 0)
                 status = ferry_team_tie(coll->scratch, coll->inter.rails[index]);
@@ -131,15 +81,6 @@ static int open_rails(ferry_coll *coll)
         status = fill_table(coll, dev->rails, ports, rail_count(coll) * sizeof(*ports));
     free(ports);
     return status;
-}
-
-static bool could_go_direct(const ferry_coll *coll)
-{
-    const int64_t setting = coll->options.gpu_direct;
-    for (uint32_t i = 0; i < rail_count(coll) && setting == FERRY_AUTO; i++)
-        if (coll->inter.rails[i] && driver_use_of(coll->inter.rails[i]) == FERRY_DRIVER_FOR_GPU_MEMORY)
-            return false;
-    return ferry_coll_is_on_gpu(coll) && setting != FERRY_GPU_DIRECT_NO;
 }
 
 static bool goes_direct(const ferry_coll *coll)
@@ -184,7 +125,8 @@ int ferry_inter_open(ferry_coll *coll)
     int status = make_tables(coll);
     if (status == FERRY_OK)
         status = open_rails(coll);
-    bool is_direct = status == FERRY_OK && could_go_direct(coll);
+    bool is_direct =
+        status == FERRY_OK && ferry_coll_is_on_gpu(coll) && coll->options.gpu_direct != FERRY_GPU_DIRECT_NO;
     status = ferry_coll_agree_on_flag(coll->comm, status, &is_direct);
     if (status == FERRY_OK && is_direct) {
         status = share_buffer(coll, FERRY_MEMORY_GPU);
@@ -204,13 +146,10 @@ int ferry_inter_open_fifo(ferry_coll *coll, int peer)
     ferry_channel **channels = &coll->inter.fifos[2 * peer];
     if (channels[0])
         return FERRY_OK;
-    const char *transport = NULL;
-    int status = choose_transport(coll, peer, &transport);
-    if (status == FERRY_OK || status == FERRY_ERR_PEER_GONE)
-        status = open_channel(coll, peer, transport, FERRY_TAG_DATA, 0, &channels[0]);
+    int status = open_channel(coll, peer, FERRY_TAG_DATA, 0, &channels[0]);
     if (status != FERRY_OK)
         return status;
-    status = open_channel(coll, peer, transport, FERRY_TAG_CREDITS, 0, &channels[1]);
+    status = open_channel(coll, peer, FERRY_TAG_CREDITS, 0, &channels[1]);
     if (status != FERRY_OK && status != FERRY_ERR_PEER_GONE)
         return status;
     /* No credits go to or from a peer that has gone, so the data port can stand in for them. */
@@ -222,10 +161,7 @@ int ferry_inter_open_fifo(ferry_coll *coll, int peer)
 int ferry_inter_abort(const ferry_coll *coll, int peer, uint64_t abort_flag)
 {
     ferry_channel *channel = NULL;
-    const char *transport = NULL;
-    int status = choose_transport(coll, peer, &transport);
-    if (status == FERRY_OK)
-        status = open_channel(coll, peer, transport, FERRY_TAG_CONTROL, 0, &channel);
+    const int status = open_channel(coll, peer, FERRY_TAG_CONTROL, 0, &channel);
     if (status != FERRY_OK)
         return status;
     const ferry_port port = ferry_channel_port(channel);

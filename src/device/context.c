@@ -5,7 +5,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-enum owner { PRIMARY, APPLICATION, FERRY };
+enum owner { PRIMARY, APPLICATION };
 
 /* Never freed. A reset keeps the handle of a primary context and changes its id, so it gets a new entry. */
 struct context {
@@ -161,29 +161,6 @@ static int choose(int ordinal, struct context **found)
     pthread_mutex_lock(&adding);
     status = find_or_add(ordinal, is_primary ? PRIMARY : APPLICATION, is_primary ? primary : current, found);
     pthread_mutex_unlock(&adding);
-    return status;
-}
-
-/* Never destroyed: that would wait for the application's kernels. */
-static int create_own(int ordinal, struct context **found)
-{
-    CUcontext handle = NULL;
-    CUcontext popped = NULL;
-    int status = FERRY_CU(CtxCreate, &handle, 0, ordinal);
-    if (status != FERRY_OK)
-        return status;
-    ferry_driver.CtxPopCurrent(&popped);
-    return find_or_add(ordinal, FERRY, handle, found);
-}
-
-int ferry_gpu_own_context(int gpu, int *context)
-{
-    pthread_mutex_lock(&adding);
-    struct context *own = find_alive(ferry_gpu_ordinal(gpu), FERRY);
-    const int status = own ? FERRY_OK : create_own(ferry_gpu_ordinal(gpu), &own);
-    pthread_mutex_unlock(&adding);
-    if (status == FERRY_OK)
-        *context = own->number;
     return status;
 }
 

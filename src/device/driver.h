@@ -23,7 +23,6 @@
     X(DevicePrimaryCtxRetain, 7000)                \
     X(DevicePrimaryCtxGetState, 7000)              \
     X(CtxGetId, 12000)                             \
-    X(CtxCreate, 3020)                             \
     X(CtxGetCurrent, 4000)                         \
     X(CtxSetCurrent, 4000)                         \
     X(CtxPushCurrent, 4000)                        \
@@ -51,7 +50,6 @@
     X(Memcpy2DAsync, 3020)                         \
     X(ModuleLoadData, 2000)                        \
     X(ModuleGetFunction, 2000)                     \
-    X(ModuleGetLoadingMode, 11070)                 \
     X(LaunchKernel, 4000)                          \
     X(MemsetD8Async, 3020)                         \
     X(MemAlloc, 3020)                              \

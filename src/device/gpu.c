@@ -73,12 +73,6 @@ bool ferry_gpu_under_mps(int gpu)
     return ferry_driver_attribute(gpu, ATTRIBUTE_MPS_ENABLED) != 0;
 }
 
-bool ferry_gpu_loads_lazily(void)
-{
-    CUmoduleLoadingMode mode = CU_MODULE_EAGER_LOADING;
-    return ferry_driver.ModuleGetLoadingMode(&mode) == CUDA_SUCCESS && mode == CU_MODULE_LAZY_LOADING;
-}
-
 bool ferry_gpu_has_peer_atomics(int gpu, const char *peers_uuid)
 {
     const int ordinal = ferry_gpu_ordinal(gpu);

@@ -10,7 +10,7 @@
 
 #include <ferry/ferry.h>
 
-#include "device/copy_list.h"
+#include "device/copy_launch.h"
 #include "device/port_call.h"
 
 struct CUstream_st;
@@ -31,9 +31,6 @@ int ferry_gpu_current(void);
 /* The thread's context if that is on this GPU and not a green one, and else the GPU's primary context. */
 int ferry_gpu_find_context(int gpu, int *context);
 
-/* A second context on the GPU, which Ferry creates once. */
-int ferry_gpu_own_context(int gpu, int *context);
-
 /* Whether the context has been reset or destroyed, as a bool or as an error. Both take FERRY_NONE. */
 bool ferry_gpu_is_lost(int gpu);
 int ferry_gpu_check(int gpu);
@@ -50,9 +47,6 @@ int ferry_gpu_adopt_thread(int gpu);
 int ferry_gpu_check_ordinal(int gpu);
 
 bool ferry_gpu_under_mps(int gpu);
-
-/* Whether a kernel is loaded at its first launch, which then waits for those that are running. */
-bool ferry_gpu_loads_lazily(void);
 
 /* Whether the link to another GPU of this node has atomics. This process need not see that GPU. */
 bool ferry_gpu_has_peer_atomics(int gpu, const char *peers_uuid);
@@ -90,24 +84,20 @@ int ferry_stream_test(struct ferry_stream *stream); /* FERRY_AGAIN while it has 
 /* For all its work, from any context. */
 int ferry_stream_wait(int gpu, struct ferry_stream *stream, uint64_t deadline);
 
-/* ---- The list kernel (list_kernel.c) ---- */
+/* ---- The copy kernel (copy_launch.c) ---- */
 
-struct ferry_list_kernel;
+struct ferry_copy_kernel;
 
-/* The first load in a context may wait for its kernels. It is tested on `scratch`, a descriptor buffer. */
-int ferry_list_kernel_load(int gpu, struct ferry_stream *stream, struct ferry_list_entry *scratch,
-                           uint64_t deadline, const struct ferry_list_kernel **kernel);
+/* The first load in a context may wait for its kernels. It is tested on a queue that is still unused. */
+int ferry_copy_kernel_load(int gpu, struct ferry_stream *stream, struct ferry_copy_queue *queue,
+                           uint64_t deadline, const struct ferry_copy_kernel **kernel);
 
 /* Whether the code that was loaded has the multimem instructions. */
-bool ferry_list_kernel_spreads(const struct ferry_list_kernel *kernel);
+bool ferry_copy_kernel_multicasts(const struct ferry_copy_kernel *kernel);
 
-/* Needs the kernel's context current, and a list that is not empty. The kernel reads `desc_buffer` later. */
-int ferry_list_kernel_launch(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
-                             struct ferry_copy_list *list);
-
-/* The same from any context. */
-int ferry_list_kernel_launch_guarded(const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
-                                     struct ferry_copy_list *list);
+/* Needs the kernel's context to be current. */
+int ferry_copy_kernel_launch(const struct ferry_copy_kernel *kernel, struct ferry_stream *stream,
+                             struct ferry_copy_launch *launch);
 
 /* ---- The kernel that makes one call of the kernel API (port_kernel.c) ---- */
 

@@ -31,13 +31,12 @@ int ferry_gpu_count(int *count)
 
 RETURNS(int, FERRY_NONE, ferry_gpu_current, void);
 RETURNS(bool, false, ferry_gpu_under_mps, int gpu);
-RETURNS(bool, false, ferry_gpu_loads_lazily, void);
 RETURNS(bool, false, ferry_gpu_has_host_atomics, int gpu);
 RETURNS(bool, false, ferry_gpu_has_peer_atomics, int gpu, const char *peers_uuid);
 RETURNS(bool, false, ferry_gpu_is_lost, int gpu);
 RETURNS(int, FERRY_OK, ferry_gpu_check, int gpu);
 RETURNS(unsigned, 0, ferry_gpu_processors, int gpu);
-RETURNS(bool, false, ferry_list_kernel_spreads, const struct ferry_list_kernel *kernel);
+RETURNS(bool, false, ferry_copy_kernel_multicasts, const struct ferry_copy_kernel *kernel);
 RETURNS(struct ferry_gpu_rdma, (struct ferry_gpu_rdma){0}, ferry_gpu_rdma_abilities, int gpu);
 
 DOES_NOTHING(ferry_stream_destroy, int gpu, struct ferry_stream *stream);
@@ -57,7 +56,6 @@ FAILS(ferry_gpu_query_sized, int gpu, ferry_gpu_info *info, size_t size);
 FAILS(ferry_gpu_open, int gpu);
 FAILS(ferry_gpu_find_context, int gpu, int *context);
 FAILS(ferry_gpu_check_ordinal, int gpu);
-FAILS(ferry_gpu_own_context, int gpu, int *context);
 FAILS(ferry_gpu_adopt_thread, int gpu);
 FAILS(ferry_stream_create, int gpu, struct ferry_stream **stream);
 FAILS(ferry_stream_fill, int gpu, struct ferry_stream *stream, void *to, const void *from, size_t bytes,
@@ -68,12 +66,10 @@ FAILS(ferry_stream_copy_strided, struct ferry_stream *stream, void *to, const vo
       ferry_strides strides);
 FAILS(ferry_stream_test, struct ferry_stream *stream);
 FAILS(ferry_stream_wait, int gpu, struct ferry_stream *stream, uint64_t deadline);
-FAILS(ferry_list_kernel_load, int gpu, struct ferry_stream *stream, struct ferry_list_entry *scratch,
-      uint64_t deadline, const struct ferry_list_kernel **kernel);
-FAILS(ferry_list_kernel_launch, const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
-      struct ferry_copy_list *list);
-FAILS(ferry_list_kernel_launch_guarded, const struct ferry_list_kernel *kernel, struct ferry_stream *stream,
-      struct ferry_copy_list *list);
+FAILS(ferry_copy_kernel_load, int gpu, struct ferry_stream *stream, struct ferry_copy_queue *queue,
+      uint64_t deadline, const struct ferry_copy_kernel **kernel);
+FAILS(ferry_copy_kernel_launch, const struct ferry_copy_kernel *kernel, struct ferry_stream *stream,
+      struct ferry_copy_launch *launch);
 FAILS(ferry_kernel_load, int gpu, const unsigned char *fatbin, const char *name,
       const struct ferry_kernel **kernel);
 FAILS(ferry_kernel_launch, const struct ferry_kernel *kernel, unsigned blocks, unsigned threads,

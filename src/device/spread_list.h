@@ -1,5 +1,5 @@
 /*
- * The list kernel's entries that go to a multicast address, where the narrowest store is an aligned word of 4
+ * The copy kernel's entries that go to a multicast address, where the narrowest store is an aligned word of 4
  * bytes. It is C, so that the driver's mock runs it too. Whoever includes it has defined SPREAD_FN and:
  *
  *   ferry_vector load_vector(uint64_t from), from an address that is a multiple of 16
@@ -11,7 +11,7 @@
 #ifndef FERRY_DEVICE_SPREAD_LIST_H
 #define FERRY_DEVICE_SPREAD_LIST_H
 
-#include "copy_list.h"
+#include <ferry/detail/copy_queue.h>
 
 /* A range has a line of 16 bytes at each end that it may fill only in part. */
 enum { SPREAD_LINE = 16, SPREAD_WORD = 4, SPREAD_EDGE_WORDS = 2 * SPREAD_LINE / SPREAD_WORD };
@@ -65,22 +65,22 @@ SPREAD_FN void spread_range(ferry_crew crew, uint64_t to, uint64_t from, uint64_
 }
 
 /* The crew splits into groups, each of as many as a block keeps busy. */
-SPREAD_FN void spread_blocks(ferry_crew crew, const struct ferry_list_entry *first,
-                             const struct ferry_list_entry *strides)
+SPREAD_FN void spread_blocks(ferry_crew crew, struct ferry_copy_piece piece,
+                             const struct ferry_copy_entry *strides)
 {
-    const uint64_t bytes = first->bytes;
+    const uint64_t bytes = piece.bytes;
     const uint64_t wanted = bytes / SPREAD_LINE + 1;
     const uint32_t width = wanted < crew.size ? (uint32_t)wanted : crew.size;
     const uint32_t groups = crew.size / width;
     const ferry_crew group = {crew.member % width, width};
     if (crew.member / width >= groups)
         return;
-    for (uint64_t block = crew.member / width; block < strides->bytes; block += groups)
-        spread_range(group, first->to + block * strides->to, first->from + block * strides->from, bytes);
+    for (uint64_t block = crew.member / width; block < piece.blocks; block += groups)
+        spread_range(group, piece.to + block * strides->to, piece.from + block * strides->from, bytes);
 }
 
 /* An aligned word is never torn. */
-SPREAD_FN void spread_value(const struct ferry_list_entry *entry)
+SPREAD_FN void spread_value(const struct ferry_copy_entry *entry)
 {
     const uint64_t bytes = entry->bytes;
     if (bytes == 8 && entry->to % 8 == 0)
@@ -90,13 +90,14 @@ SPREAD_FN void spread_value(const struct ferry_list_entry *entry)
             spread_part(at, entry->to, entry->from, bytes, true);
 }
 
-SPREAD_FN void spread_entry(ferry_crew crew, const struct ferry_list_entry *entry)
+SPREAD_FN void spread_piece(ferry_crew crew, const struct ferry_copy_entry *entry, uint32_t index)
 {
-    if (entry->kind == FERRY_ENTRY_SPREAD_COPY)
-        spread_range(crew, entry->to, entry->from, entry->bytes);
-    else if (entry->kind == FERRY_ENTRY_SPREAD_STRIDED)
-        spread_blocks(crew, entry, entry + 1);
-    else if (crew.member == 0)
+    const struct ferry_copy_piece piece = ferry_piece_of_entry(entry, index);
+    if (entry->kind != FERRY_ENTRY_VALUE && piece.blocks > 1)
+        spread_blocks(crew, piece, entry + 1);
+    else if (entry->kind != FERRY_ENTRY_VALUE && piece.bytes > 0)
+        spread_range(crew, piece.to, piece.from, piece.bytes);
+    else if (entry->kind == FERRY_ENTRY_VALUE && crew.member == 0)
         spread_value(entry);
 }
 

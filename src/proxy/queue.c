@@ -193,7 +193,7 @@ static bool start(struct ferry_work *work)
         return submit_transfer(work);
     channel->fenced = channel->transfers_in_flight > 0;
     if (work->kind == FERRY_WORK_SIGNAL && channel->fenced && is_ordered(channel) &&
-        channel->semaphore->behind.memory)
+        !channel->connection->link->is_on_cpu && channel->semaphore->behind.memory)
         return merge_into_next(work) || submit_signal(work, FERRY_OP_SIGNAL_BEHIND);
     work->state = FERRY_WORK_HELD;
     return true;

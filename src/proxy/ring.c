@@ -45,6 +45,7 @@ int ferry_ring_create(const struct ferry_ring_config *config, struct ferry_ring 
     ring->shared = (struct ferry_ring_shared *)ring->buffer->base;
     ring->buffer->fail_in_child = fail_posts;
     ring->shared->tail.count = config->start;
+    ring->shared->lookout = config->lookout;
     ring->fifo = (struct ferry_fifo){
         .key = FERRY_PORT_KEY(config->gpu < 0 ? FERRY_SIDE_HOST : FERRY_SIDE_KERNEL),
         .shift = (uint32_t)__builtin_ctzll(config->slots),

@@ -19,6 +19,7 @@ struct ferry_ring_producers {
 struct ferry_ring_shared {
     struct ferry_gauge tail;
     uint64_t failure;
+    struct ferry_lookout *lookout; /* behind the failure word, as <ferry/detail/await.h> has it */
     struct ferry_ring_producers host_producers;
     struct ferry_slot slots[];
 };
@@ -40,6 +41,7 @@ struct ferry_ring_config {
     int gpu; /* whose kernels post, or FERRY_NONE for CPU threads */
     struct ferry_stream *stream;
     int numa_node;
+    struct ferry_lookout *lookout;
 };
 
 int ferry_ring_create(const struct ferry_ring_config *config, struct ferry_ring *ring);

@@ -3,6 +3,7 @@
 #include <glob.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "base/copy.h"
 #include "base/text.h"
@@ -156,4 +157,31 @@ void ferry_op_execute_on_cpu(const struct ferry_op *op, uint64_t first, uint64_t
     case FERRY_OP_DRAIN:
         break;
     }
+}
+
+bool ferry_op_advance_on_cpu(struct ferry_op *op, uint64_t *budget)
+{
+    uint64_t bytes = ferry_op_bytes(op) - op->mark;
+    if (op->from) {
+        /* A short block takes as long as a cache line. */
+        const uint64_t weight = op->strides.blocks > 0 && op->bytes < 64 ? 64 / op->bytes : 1;
+        bytes = bytes * weight < *budget ? bytes : *budget / weight;
+        *budget -= bytes * weight;
+    }
+    ferry_op_execute_on_cpu(op, op->mark, bytes);
+    op->mark += bytes;
+    return op->mark == ferry_op_bytes(op);
+}
+
+struct ferry_op ferry_op_part(const struct ferry_op *op, uint64_t first, uint64_t most)
+{
+    struct ferry_op part = *op;
+    const uint64_t block = first / op->bytes;
+    const uint64_t within = first % op->bytes;
+    const uint64_t blocks = MIN(most, ferry_op_bytes(op) - first) / op->bytes;
+    part.to_offset += block * op->strides.to_stride + within;
+    part.from_offset += block * op->strides.from_stride + within;
+    part.bytes = MIN(most, op->bytes - within);
+    part.strides.blocks = blocks > 1 ? blocks : 0;
+    return part;
 }

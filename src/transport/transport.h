@@ -91,6 +91,7 @@ struct ferry_packed {
 struct ferry_link {
     uint32_t longest_in_run;    /* the most bytes in a piece; 0 if it takes no runs, as unordered ones must */
     bool copies_by_kernel;      /* so a further copy within the GPU needs no extra resource */
+    bool is_on_cpu;             /* the CPU does its latest op, so a signal is quicker if it awaits that */
     bool lacks_atomics;         /* in the peer's GPU memory */
     bool reaches_only_gpu;      /* the peer's host memory cannot be attached */
     uint32_t multicast_sources; /* a bit for each type of memory that it can put to a multicast address */
@@ -121,7 +122,8 @@ struct ferry_transport_host {
     struct ferry_stream *stream;
     const struct ferry_backoff_config *backoff_config;
     uint64_t timeout_ns, stuck_ns;
-    int copy, context; /* as in ferry_options */
+    struct ferry_lookout *lookout;
+    struct ferry_claims *claims; /* zeroed GPU memory for a copy queue, which outlasts the GPU's kernels */
     const ferry_options *options;
     struct ferry_driver_delay *delay;
 
@@ -205,6 +207,16 @@ static inline uint64_t ferry_op_bytes(const struct ferry_op *op)
 {
     return op->strides.blocks > 0 ? op->strides.blocks * op->bytes : op->bytes;
 }
+
+/* The copy from byte `first` on, of at most `most` bytes: whole blocks, or a part of one. */
+struct ferry_op ferry_op_part(const struct ferry_op *op, uint64_t first, uint64_t most);
+
+/* Executes as much as `*budget` allows, which it lowers, from its `mark` on. Returns whether it is complete.
+ */
+bool ferry_op_advance_on_cpu(struct ferry_op *op, uint64_t *budget);
+
+/* The budget between two calls of progress(), so that a large put does not hold up other connections. */
+#define FERRY_CPU_SLICE ((uint64_t)256 << 10)
 
 /* Moves `bytes` of those, starting at byte `first`. The CPU must reach both sides. */
 void ferry_op_execute_on_cpu(const struct ferry_op *op, uint64_t first, uint64_t bytes);

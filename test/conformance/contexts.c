@@ -322,7 +322,6 @@ TEST_PAIR(destroying_a_communicator_from_before_a_reset_harms_nothing_newer)
 #ifdef ON_MOCK
 TEST_PAIR(a_put_that_a_reset_interrupts_fails)
 {
-    setenv("FERRY_CONTEXT", "shared", 1); /* the reset would not drop another context's work */
     use_primary(rank);
     const struct session session = begin_and_exercise(rank);
     const ferry_port port = ferry_channel_port(session.by_host);

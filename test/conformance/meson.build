@@ -60,9 +60,8 @@ suites = {
       'cuda_ipc gpu processes',
       'cuda_ipc gpu threads',
       'cuda_ipc gpu processes FERRY_COPY=engine',
-      'cuda_ipc cpu processes FERRY_COPY=kernel',
+      'cuda_ipc cpu processes',
       'cuda_ipc gpu processes TEST_DATA=pool',
-      'cuda_ipc gpu processes FERRY_CONTEXT=own',
       'shm gpu processes',
       'reorder gpu processes',
     ] + (has_ucx_tests ? ucx_setups : []) + (has_libfabric_tests ? libfabric_setups : []),
@@ -95,10 +94,12 @@ endif
 
 nvrtc = has_cuda ? cc.find_library('nvrtc', dirs: cuda_libraries, required: false) : dependency('', required: false)
 if has_cuda
+  stuck_setups = ['cuda_ipc gpu processes', 'cuda_ipc gpu processes FERRY_PATH=proxy', 'shm gpu processes']
+  stuck_setups += has_ucx_tests ? ['ucx gpu processes'] : []
   suites += {
     'gpu': [['gpu.c', 'on_stream.c'], ['cuda_ipc gpu processes', 'cuda_ipc gpu threads']],
-    'stuck': [['stuck.c', 'stuck_kernels.c', compile_cuda.process('stuck_kernels.c')], ['cuda_ipc gpu processes']],
-    'contexts': [context_cases, ['cuda_ipc gpu processes', 'cuda_ipc gpu processes FERRY_CONTEXT=own']],
+    'stuck': [['stuck.c', 'stuck_kernels.c', compile_cuda.process('stuck_kernels.c')], stuck_setups],
+    'contexts': [context_cases, ['cuda_ipc gpu processes']],
     'fabric': [fabric_cases, ['cuda_ipc gpu processes']],
   }
 endif

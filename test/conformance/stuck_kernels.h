@@ -4,21 +4,51 @@
 
 #include "harness/kernel.h"
 
+enum way_to_wait { BY_WAIT, BY_POLL, BY_FLUSH, BY_TICKET_TEST, BY_WORD_WAIT, WAYS_TO_WAIT };
+
+/* A put from the start of a region to the peer's, at `bytes`. 8 bytes go inline. */
+struct transfer {
+    ferry_ref data;
+    uint64_t bytes;
+    enum way_to_wait way;
+    int status;
+};
+
+enum { MOST_TRANSFERS = 64 };
+
 struct wait_state {
     uint64_t started, go, over;
-    int bare_status, status;
+    unsigned count;
+    struct transfer transfers[MOST_TRANSFERS];
+};
+
+/* Worker 0 waits for `go`, and exchanges each transfer with the peer. The others only occupy their SMs. */
+DECLARE_KERNEL(wait_for_copies)
+{
+    ferry_port port;
+    ferry_ref words;
+    const ferry_u64 *word;
+    struct wait_state *state;
+};
+
+enum { RACED_WORDS = 8192 };
+
+struct race_memory {
+    ferry_u64 source[RACED_WORDS], target[RACED_WORDS];
+    ferry_u64 adds, signalled;
 };
 
 /*
- * Worker 0 waits for `go`. Then it sends itself a put or an inline value with a signal, and while that may be
- * stuck a bare signal on another channel. The other workers only occupy their SMs.
+ * The first warp puts and adds to its own rank and flushes. It then checks the memory, and clears the target.
+ * The other blocks keep the copy kernel from starting for `busy_ns`.
  */
-DECLARE_KERNEL(wait_for_copy)
+DECLARE_KERNEL(race_with_launch)
 {
-    ferry_port bare, port;
+    ferry_port port;
     ferry_ref data;
-    uint64_t bytes; /* 8 go inline */
-    struct wait_state *state;
+    struct race_memory *memory;
+    uint64_t round, busy_ns;
+    ferry_u64 *errors;
 };
 
 /* The first is loaded by the time that it is needed, and the second never before. */

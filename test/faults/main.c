@@ -51,7 +51,7 @@ RUN(shm_collectives, use_collectives, 3, .settings = SHM "FERRY_CHECK_CALLS=yes"
 RUN(shm_islands, use_collectives, 3, .settings = SHM "FERRY_ISLAND_SIZE=2", .skips_socket_faults = true)
 
 #ifdef FERRY_HAS_CUDA
-START(cuda_start, start_from_allgather, 2, .settings = ON_GPU "FERRY_CONTEXT=own")
+START(cuda_start, start_from_allgather, 2, .settings = ON_GPU "FERRY_COPY=engine")
 START(cuda_start_with_any_gpu, start_from_allgather, 2, .settings = "FERRY_GPU=auto")
 RUN(cuda_channels, use_channels, 2, .settings = ON_GPU)
 RUN(cuda_teams_by_fabric, use_teams, 2, .settings = OWN_GPUS "MOCK_IMEX=1 MOCK_MULTICAST=2",

@@ -108,3 +108,12 @@ void gpu_add(CUcontext context, CUdeviceptr to, uint64_t value)
                   context->gpu, to);
     atomic_fetch_add(word, value);
 }
+
+void *gpu_words(CUcontext context, CUdeviceptr address, size_t bytes)
+{
+    size_t contiguous = bytes;
+    void *words = reach(context, KERNEL, WRITE, address, &contiguous);
+    if (contiguous < bytes)
+        violation("a kernel uses %zu bytes at %#llx, which run past the end of their memory", bytes, address);
+    return words;
+}

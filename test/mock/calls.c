@@ -40,7 +40,7 @@ CUresult call_enter(struct call *call, const void *caller)
     REQUIRE(call->need != NEEDS_CONTEXT || !current()->destroyed, CONTEXT_IS_DESTROYED);
     if (!call->will_fail || call->successes < call->fails_at)
         return CUDA_SUCCESS;
-    call->will_fail = false;
+    call->will_fail = call->fails_for_good;
     return CUDA_ERROR_OUT_OF_MEMORY;
 }
 
@@ -108,6 +108,14 @@ void mock_fail(const char *call, unsigned after)
     pthread_mutex_lock(&lock);
     found->will_fail = true;
     found->fails_at = found->successes + after;
+    pthread_mutex_unlock(&lock);
+}
+
+void mock_fail_for_good(const char *call)
+{
+    mock_fail(call, 0);
+    pthread_mutex_lock(&lock);
+    find(call)->fails_for_good = true;
     pthread_mutex_unlock(&lock);
 }
 

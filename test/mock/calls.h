@@ -25,7 +25,7 @@ struct call {
     enum need need;
     void (*function)(void);
     unsigned long successes, fails_at;
-    bool will_fail;
+    bool will_fail, fails_for_good;
     struct call *next;
 };
 

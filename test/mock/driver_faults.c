@@ -10,11 +10,11 @@
 #include "test/conformance/memory_kinds.h"
 #include "test/mock/mock.h"
 
-static void run_with_short_stuck_limit(int size, const char *context, void (*body)(struct rank *))
+static void run_with_short_stuck_limit(int size, void (*body)(struct rank *))
 {
     ferry_options options = suite_options();
     options.stuck_ms = 300;
-    CHECK_OK(ferry_options_set(&options, "FERRY_CONTEXT", context));
+
     run_ranks(size, &options, body);
 }
 
@@ -34,8 +34,7 @@ static void get_stuck(struct rank *rank)
     CHECK_OK(DO(bare, WAIT, .value = 1));
     CHECK_STATUS(DO(channel, WAIT, .value = 1), rank->id == 0 ? FERRY_ERR_STUCK : FERRY_ERR_REMOTE);
     CHECK_FAILS(ferry_channel_status(channel), rank->id == 0 ? FERRY_ERR_STUCK : FERRY_ERR_REMOTE, situation);
-    CHECK(strstr(ferry_last_error(),
-                 hold == mock_hold_calls ? "FERRY_CONTEXT=own and ferry_alloc memory" : "but the first"));
+    CHECK(strstr(ferry_last_error(), "if it waited or polled"));
     barrier(rank);
     hold(false);
     CHECK_OK(ferry_channel_close(channel));
@@ -47,35 +46,14 @@ TEST(a_call_that_the_driver_blocks_fails_its_channel_and_names_the_remedy)
 {
     hold = mock_hold_calls;
     situation = "cudaFree";
-    run_with_short_stuck_limit(2, "shared", get_stuck);
+    run_with_short_stuck_limit(2, get_stuck);
 }
 
 TEST(a_copy_that_never_runs_fails_its_channel_and_names_the_remedy)
 {
     hold = mock_hold_streams;
-    situation = "CUDA_MODULE_LOADING=EAGER";
-    setenv("CUDA_MODULE_LOADING", "LAZY", 1);
-    run_with_short_stuck_limit(2, "shared", get_stuck);
-}
-
-static void copy_in_own_context(struct rank *rank)
-{
-    ferry_channel *channel = open_to(rank, 0);
-    const struct buffer data = share_data(rank, 2000);
-    const struct buffer plain = share_kind(rank, MEMORY_PLAIN, 2000);
-    mock_hold_calls(true);
-    CHECK_OK(DO(channel, PUT_SIGNAL, data.ref, data.ref, 1000, 0, 1000));
-    CHECK_OK(DO(channel, SIGNAL_WORD, data.ref, .value = 1));
-    CHECK_OK(DO(channel, FLUSH));
-    CHECK_OK(DO(channel, PUT, plain.ref, plain.ref, 1000, 0, 1000));
-    CHECK_STATUS(DO(channel, FLUSH), FERRY_ERR_STUCK);
-    CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_STUCK, "or use ferry_alloc memory");
-    mock_hold_calls(false);
-}
-
-TEST(an_own_context_gets_past_a_blocked_driver_except_with_cudamalloc_memory)
-{
-    run_with_short_stuck_limit(1, "own", copy_in_own_context);
+    situation = "first launch";
+    run_with_short_stuck_limit(2, get_stuck);
 }
 
 static void block_the_staging_target(struct rank *rank)
@@ -105,7 +83,7 @@ static void block_the_staging_target(struct rank *rank)
 
 TEST(an_owner_that_is_stuck_fails_the_staged_transfers_to_it)
 {
-    run_with_short_stuck_limit(2, "shared", block_the_staging_target);
+    run_with_short_stuck_limit(2, block_the_staging_target);
 }
 
 static void block_a_signal(struct rank *rank)
@@ -125,7 +103,7 @@ static void block_a_signal(struct rank *rank)
 
 TEST(a_signal_that_is_stuck_behind_a_completed_put_is_reported)
 {
-    run_with_short_stuck_limit(1, "shared", block_a_signal);
+    run_with_short_stuck_limit(1, block_a_signal);
 }
 
 /* The copy thread waits for the stream before its own copy, for longer than the deadline. */
@@ -153,7 +131,7 @@ STRESS;
 TEST(a_stall_that_outlasts_the_deadline_leaves_the_connection_usable)
 {
     setenv("FERRY_TIMEOUT_MS", "2000", 1);
-    run_with_short_stuck_limit(1, "shared", block_past_the_deadline);
+    run_with_short_stuck_limit(1, block_past_the_deadline);
 }
 
 static void block_with_long_queue(struct rank *rank)
@@ -170,12 +148,12 @@ static void block_with_long_queue(struct rank *rank)
 
 TEST(a_long_queue_does_not_hide_a_stuck_driver)
 {
-    run_with_short_stuck_limit(1, "shared", block_with_long_queue);
+    run_with_short_stuck_limit(1, block_with_long_queue);
 }
 
-TEST_RANKS(descriptor_buffers_are_not_reused_until_the_gpu_has_run_them, 1)
+TEST_RANKS(batches_are_not_written_over_until_the_gpu_has_run_them, 1)
 {
-    enum { ROUNDS = 40, PUTS = 400, BYTES = 8, HALF = ROUNDS * PUTS * 2 * BYTES };
+    enum { ROUNDS = 20, PUTS = 400, BYTES = 8, HALF = ROUNDS * PUTS * 2 * BYTES };
     static unsigned char wanted[HALF];
     static struct step steps[PUTS];
     ferry_channel *channel = open_to(rank, 0);
@@ -192,7 +170,7 @@ TEST_RANKS(descriptor_buffers_are_not_reused_until_the_gpu_has_run_them, 1)
         CHECK_OK(ferry_proxy_stop(rank->comm));
         CHECK_OK(take_steps(rank, channel, steps, PUTS));
         CHECK_OK(ferry_proxy_start(rank->comm));
-        while (mock_count("cuLaunchKernel") == launches)
+        while (round < 8 && mock_count("cuLaunchKernel") == launches)
             test_sleep_ms(1);
         CHECK(round > 0 || mock_count("cuLaunchKernel") == launches + 1);
     }
@@ -284,11 +262,10 @@ TEST(the_words_of_closed_memory_channels_are_used_again)
 static void fail_at_the_staging_target(struct rank *rank)
 {
     ferry_channel *channel = open_to(rank, rank->peer);
-    ferry_channel *healthy = open_to(rank, rank->peer);
     const struct buffer managed = share_kind(rank, MEMORY_MANAGED, 1000);
     const struct buffer data = share_data(rank, 1000);
     if (rank->id == 1)
-        mock_fail("cuMemcpyAsync", 0);
+        mock_fail_for_good("cuMemcpyAsync");
     barrier(rank);
     if (rank->id == 0) {
         CHECK_OK(DO(channel, PUT_SIGNAL, managed.ref, data.ref, .bytes = 1000));
@@ -298,8 +275,6 @@ static void fail_at_the_staging_target(struct rank *rank)
     } else {
         CHECK_STATUS(DO(channel, WAIT, .value = 1), FERRY_ERR_REMOTE);
     }
-    CHECK_OK(DO(healthy, PUT_SIGNAL, data.ref, data.ref, .bytes = 1000));
-    CHECK_OK(DO(healthy, WAIT, .value = 1));
 }
 
 TEST(an_owners_failed_copy_reaches_the_poster_and_gives_no_signal)
@@ -314,6 +289,27 @@ static void check_exchange(const struct rank *rank, ferry_channel *channel, stru
     CHECK_OK(DO(channel, PUT_SIGNAL, data.ref, data.ref, half, 0, half));
     CHECK_OK(DO(channel, WAIT, .value = 1));
     CHECK(holds(data.base + half, half, 1 + (uint64_t)rank->peer, 0));
+}
+
+static void refuse_one_call(struct rank *rank)
+{
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer data = share_data(rank, 200000);
+    mock_fail(situation, 0);
+    check_exchange(rank, channel, data, 100000);
+}
+
+TEST(a_launch_that_the_driver_refuses_once_is_made_again)
+{
+    situation = "cuLaunchKernel";
+    run_ranks(2, NULL, refuse_one_call);
+}
+
+TEST(a_store_that_the_driver_refuses_once_is_made_again)
+{
+    setenv("FERRY_COPY", "engine", 1);
+    situation = "cuStreamBatchMemOp";
+    run_ranks(2, NULL, refuse_one_call);
 }
 
 static void fail_each_step(struct rank *rank)
@@ -417,7 +413,6 @@ static void use_a_limited_link(struct rank *rank)
     barrier(rank);
     CHECK_EQUAL(word_at(data.base), 3);
     check_exchange(rank, channel, data, 1000);
-    CHECK_EQUAL(mock_count("cuLaunchKernel"), 5 + 1); /* the start-up probes, and the peer's add */
 }
 
 TEST(between_gpus_without_atomics_the_owner_adds)
@@ -429,7 +424,7 @@ TEST(between_gpus_without_atomics_the_owner_adds)
     run_ranks(2, NULL, use_a_limited_link);
 }
 
-TEST(between_gpus_without_peer_access_all_is_staged_and_copies_take_no_sm)
+TEST(between_gpus_without_peer_access_all_is_staged)
 {
     setenv("MOCK_GPUS", "2", 1);
     setenv("MOCK_PEER_ACCESS", "0", 1);

@@ -1,9 +1,11 @@
 /*
- * The mock driver's modules and launches. The only kernel that it can run is that of src/device/copy_list.cu.
+ * The mock driver's modules and launches. The only kernel that it can run is that of
+ * src/device/copy_kernel.cu.
  */
+#include <sched.h>
 #include <string.h>
 
-#include "device/copy_list.h"
+#include "device/copy_launch.h"
 #include "test/mock/mock.h"
 #include "test/mock/streams.h"
 
@@ -15,15 +17,7 @@ struct CUmod_st {
 struct CUfunc_st {
     CUmodule module;
     unsigned capacity; /* 0 for other kernels */
-    bool is_solo, spreads;
-};
-
-struct list_launch {
-    unsigned count;
-    unsigned stores; /* at the end of a solo */
-    bool spreads;
-    CUdeviceptr desc_buffer;
-    struct ferry_list_entry entries[FERRY_LONG_LIST];
+    bool multicasts;
 };
 
 bool skips_kernels;
@@ -48,12 +42,6 @@ static bool is_in_current_context(CUmodule module)
     return module->context == current();
 }
 
-CALL(ModuleGetLoadingMode, 11070, NEEDS_INIT, (CUmoduleLoadingMode * mode), (mode))
-{
-    *mode = machine.eager ? CU_MODULE_EAGER_LOADING : CU_MODULE_LAZY_LOADING;
-    return CUDA_SUCCESS;
-}
-
 CALL(ModuleLoadData, 2000, NEEDS_CONTEXT, (CUmodule * module, const void *image), (module, image))
 {
     *module = mock_alloc(sizeof(**module));
@@ -65,25 +53,24 @@ CALL(ModuleGetFunction, 2000, NEEDS_CONTEXT, (CUfunction * function, CUmodule mo
      (function, module, name))
 {
     REQUIRE(module && is_in_current_context(module), INVALID_HANDLE);
-    REQUIRE(machine.multimem || strcmp(name, "ferry_copy_spreading_list") != 0, NOT_FOUND);
+    REQUIRE(machine.multimem || strcmp(name, "ferry_copy_multicast") != 0, NOT_FOUND);
     *function = mock_alloc(sizeof(**function));
     (*function)->module = module;
-    (*function)->is_solo = strcmp(name, "ferry_copy_solo") == 0;
-    (*function)->spreads = strcmp(name, "ferry_copy_spreading_list") == 0;
-    if ((*function)->is_solo || strcmp(name, "ferry_copy_short_list") == 0)
-        (*function)->capacity = FERRY_SHORT_LIST;
-    else if ((*function)->spreads || strcmp(name, "ferry_copy_long_list") == 0)
-        (*function)->capacity = FERRY_LONG_LIST;
-    else if (strcmp(name, "ferry_copy_desc_buffer") == 0)
-        (*function)->capacity = FERRY_DESC_BUFFER_LIST;
+    (*function)->multicasts = strcmp(name, "ferry_copy_multicast") == 0;
+    if (strcmp(name, "ferry_copy_short") == 0)
+        (*function)->capacity = FERRY_SHORT_LAUNCH;
+    else if ((*function)->multicasts || strcmp(name, "ferry_copy_long") == 0)
+        (*function)->capacity = FERRY_LONG_LAUNCH;
+    else if (strcmp(name, "ferry_copy_queued") == 0)
+        (*function)->capacity = FERRY_BATCH_ENTRIES + FERRY_BATCH_SIGNALS;
     return CUDA_SUCCESS;
 }
 
-static void write_value(CUcontext context, const struct ferry_list_entry *entry)
+static void write_value(CUcontext context, const struct ferry_copy_entry *entry)
 {
     const size_t bytes = entry->bytes;
     if (bytes > sizeof(entry->from))
-        violation("the list kernel is given a value of %zu bytes", bytes);
+        violation("the copy kernel is given a value of %zu bytes", bytes);
     if ((bytes == 8 || bytes == 4) && entry->to % bytes == 0)
         gpu_store(context, KERNEL, entry->to, entry->from, bytes);
     else
@@ -91,48 +78,100 @@ static void write_value(CUcontext context, const struct ferry_list_entry *entry)
             gpu_store(context, KERNEL, entry->to + i, entry->from >> 8 * i, 1);
 }
 
-static void copy_strided(CUcontext context, const struct ferry_list_entry *first, bool is_last)
+static void let_others_run(void)
 {
-    const struct ferry_list_entry *strides = first + 1;
-    if (is_last || strides->kind != FERRY_ENTRY_STRIDES)
-        violation("the list kernel is given a strided copy without its strides");
-    for (uint64_t block = strides->bytes; block-- > 0;)
-        gpu_move(context, KERNEL, first->to + block * strides->to, first->from + block * strides->from,
-                 first->bytes);
+    pthread_mutex_unlock(&lock);
+    sched_yield();
+    pthread_mutex_lock(&lock);
 }
 
-/* Only when the kernel runs, as a GPU does. */
-static void read_desc_buffer(CUcontext context, const struct list_launch *launch,
-                             struct ferry_list_entry *entries)
+/* The lock is let go while a poster is still inside. */
+static void drain(CUcontext context, const struct ferry_copy_entry *entry)
 {
-    for (size_t at = 0; at < launch->count * sizeof(*entries); at += sizeof(uint64_t))
-        gpu_load(context, (char *)entries + at, launch->desc_buffer + at, sizeof(uint64_t));
+    uint64_t *word = gpu_words(context, entry->to, sizeof(*word));
+    __atomic_fetch_or(word, (uint64_t)1 << 63, __ATOMIC_SEQ_CST);
+    while ((uint32_t)ferry_acquire_gpu(word) != 0)
+        let_others_run();
 }
 
-/* A list has no order, so it is carried out backwards. */
-static void carry(CUcontext context, const void *arguments)
+static void run_piece(CUcontext context, const struct ferry_batch_header *batch,
+                      const struct ferry_copy_entry *entries, uint32_t index)
 {
-    const struct list_launch *launch = arguments;
-    struct ferry_list_entry desc_buffer[FERRY_DESC_BUFFER_LIST];
-    if (launch->desc_buffer)
-        read_desc_buffer(context, launch, desc_buffer);
-    for (unsigned i = launch->count - launch->stores; i-- > 0;) {
-        const struct ferry_list_entry *entry = launch->desc_buffer ? &desc_buffer[i] : &launch->entries[i];
-        if (entry->kind == FERRY_ENTRY_COPY)
-            gpu_move(context, KERNEL, entry->to, entry->from, entry->bytes);
-        else if (entry->kind == FERRY_ENTRY_STRIDED)
-            copy_strided(context, entry, i + 1 == launch->count);
-        else if (entry->kind == FERRY_ENTRY_VALUE)
-            write_value(context, entry);
-        else if (entry->kind == FERRY_ENTRY_ADD)
-            gpu_add(context, entry->to, entry->from);
-        else if (launch->spreads && entry->kind >= FERRY_ENTRY_SPREAD_COPY)
-            gpu_spread(context, entry);
-        else if (entry->kind != FERRY_ENTRY_STRIDES)
-            violation("the list kernel is given an entry of kind %d", (int)entry->kind);
+    if (batch->entries == 0)
+        return;
+    const struct ferry_copy_entry *entry = ferry_entry_of_piece(entries, batch->entries, index);
+    const struct ferry_copy_piece piece = ferry_piece_of_entry(entry, index - entry->first_piece);
+    if (entry->is_multicast && !batch->has_multicast)
+        violation("a multicast entry is in a batch that does not say so");
+    if (entry->is_multicast)
+        gpu_spread(context, entry, index - entry->first_piece);
+    else if (entry->kind == FERRY_ENTRY_VALUE)
+        write_value(context, entry);
+    else if (entry->kind == FERRY_ENTRY_ADD)
+        gpu_add(context, entry->to, entry->from);
+    else if (entry->kind == FERRY_ENTRY_DRAIN)
+        drain(context, entry);
+    else
+        for (uint64_t block = piece.blocks; block-- > 0;)
+            gpu_move(context, KERNEL, piece.to + (block ? block * entry[1].to : 0),
+                     piece.from + (block ? block * entry[1].from : 0), piece.bytes);
+}
+
+static void count_piece(CUcontext context, const struct ferry_launch_header *launch,
+                        const struct ferry_copy_entry *entries, bool is_launch)
+{
+    const struct ferry_batch_header *batch = &launch->batch;
+    if (!ferry_pieces_complete(launch->claims, 1, batch->pieces))
+        return;
+    if (batch->add_to)
+        gpu_add(context, batch->add_to, batch->add_amount);
+    for (unsigned i = batch->entries + batch->signals; i-- > batch->entries;)
+        gpu_store(context, KERNEL, entries[i].to, entries[i].from, sizeof(uint64_t));
+    ferry_batch_report(launch->queue, launch->claims, batch->number, batch->turn, is_launch);
+}
+
+/* A batch has no order, so its pieces are run backwards. The claims are the real kernel's. */
+static void run_launch(CUcontext context, const void *arguments)
+{
+    struct ferry_copy_launch aligned, *launch = memcpy(&aligned, arguments, sizeof(aligned));
+    struct ferry_launch_header header = launch->header;
+    header.queue = gpu_words(context, (uintptr_t)header.queue, sizeof(*header.queue));
+    header.claims = gpu_words(context, (uintptr_t)header.claims, sizeof(*header.claims));
+    const struct ferry_copy_entry *entries =
+        header.batch.entries + header.batch.signals > FERRY_LONG_LAUNCH
+            ? header.queue->batches[header.batch.number % FERRY_QUEUE_BATCHES].entries
+            : launch->entries;
+    uint32_t first;
+    ferry_store_sys(&header.queue->started, header.number + 1);
+    while ((first = ferry_claim_rest(&header)) == FERRY_LAUNCH_IS_EARLY)
+        let_others_run();
+    for (uint32_t piece = header.batch.pieces; piece-- > first;) {
+        run_piece(context, &header.batch, entries, piece);
+        count_piece(context, &header, entries, true);
     }
-    for (unsigned i = launch->count - launch->stores; i < launch->count; i++)
-        gpu_store(context, KERNEL, launch->entries[i].to, launch->entries[i].from, launch->entries[i].bytes);
+}
+
+bool mock_assist(const struct ferry_lookout *lookout)
+{
+    struct ferry_launch_header header = {
+        .queue = (struct ferry_copy_queue *)ferry_load_sys(&lookout->overdue_queue)};
+    uint32_t piece = 0;
+    if (!header.queue)
+        return false;
+    pthread_mutex_lock(&lock);
+    header.claims = gpu_words(current(), (uintptr_t)header.queue->claims, sizeof(*header.claims));
+    pthread_mutex_unlock(&lock);
+    const struct ferry_batch *batch =
+        ferry_claim_piece(header.queue, header.claims, machine.multimem, &piece);
+    if (!batch)
+        return false;
+    header.batch = batch->header;
+    sched_yield(); /* so that a launch can come in between */
+    pthread_mutex_lock(&lock);
+    run_piece(current(), &header.batch, batch->entries, piece);
+    count_piece(current(), &header, batch->entries, false);
+    pthread_mutex_unlock(&lock);
+    return true;
 }
 
 CALL(LaunchKernel, 4000, NEEDS_CONTEXT,
@@ -148,21 +187,19 @@ CALL(LaunchKernel, 4000, NEEDS_CONTEXT,
     }
     REQUIRE(function->capacity > 0, NOT_SUPPORTED);
     REQUIRE(columns > 0 && rows > 0 && rows <= UINT16_MAX && arguments && !extra, INVALID_VALUE);
-    const bool has_desc_buffer = function->capacity == FERRY_DESC_BUFFER_LIST;
-    const unsigned count = function->is_solo || has_desc_buffer ? *(const unsigned *)arguments[1] : columns;
-    if (count > function->capacity || (function->is_solo && columns * rows != 1) ||
-        (has_desc_buffer && (rows != 1 || columns * FERRY_DESC_BUFFER_ENTRIES_OF_BLOCK < count)) ||
-        layers != 1 || width != (has_desc_buffer ? FERRY_DESC_BUFFER_THREADS : FERRY_LIST_THREADS) ||
-        height != 1 || depth != 1)
-        violation("the list kernel of %u entries is launched in a shape that it is not written for",
+    struct ferry_copy_launch launch = {.header = *(const struct ferry_launch_header *)arguments[0]};
+    const struct ferry_batch_header *batch = &launch.header.batch;
+    const bool by_warps = function->capacity > FERRY_LONG_LAUNCH;
+    if (batch->entries + batch->signals > function->capacity ||
+        (batch->has_multicast && !function->multicasts) ||
+        columns != (by_warps ? (batch->pieces - 1) / FERRY_COPY_WARPS + 1 : batch->pieces) ||
+        (by_warps && batch->entries > 0 && batch->pieces != batch->entries) ||
+        rows * layers * height * depth != 1 ||
+        width != (by_warps ? 32 * FERRY_COPY_WARPS : FERRY_COPY_THREADS))
+        violation("the copy kernel of %u entries is launched in a shape that it is not written for",
                   function->capacity);
-    struct list_launch launch = {.count = count, .spreads = function->spreads};
-    if (has_desc_buffer)
-        launch.desc_buffer = *(const CUdeviceptr *)arguments[0];
-    else
-        memcpy(launch.entries, arguments[0], function->capacity * sizeof(launch.entries[0]));
-    while (function->is_solo && launch.stores < count &&
-           launch.entries[count - 1 - launch.stores].kind == FERRY_ENTRY_STORE)
-        launch.stores++;
-    return stream_submit(stream, carry, &launch, sizeof(launch), false);
+    if (!by_warps)
+        memcpy(launch.entries, ((const struct ferry_copy_launch *)arguments[0])->entries,
+               (batch->entries + batch->signals) * sizeof(launch.entries[0]));
+    return stream_submit_kernel(stream, run_launch, &launch, sizeof(launch));
 }

@@ -81,14 +81,15 @@ suites = {
       'cuda_ipc cpu processes',
       'cuda_ipc cpu threads MOCK_GPUS=2',
       'cuda_ipc cpu processes MOCK_GPUS=2 MOCK_IMEX=1',
-      'cuda_ipc cpu processes TEST_DATA=pool FERRY_CONTEXT=own',
+      'cuda_ipc cpu processes TEST_DATA=pool FERRY_COPY=engine',
       'reorder cpu processes TEST_DATA=plain FERRY_STAGING_SIZE=256k',
     ],
   ],
   'fabric': [fabric_cases, ['cuda_ipc cpu processes MOCK_GPUS=2 MOCK_IMEX=1', 'cuda_ipc cpu processes']],
   'teams': [[team_cases, 'multicast_teams.c'], ['cuda_ipc cpu processes MOCK_GPUS=4 MOCK_MULTICAST=4']],
-  'contexts': [context_cases, ['cuda_ipc cpu processes', 'cuda_ipc cpu processes MOCK_GPUS=2 FERRY_CONTEXT=own']],
-  'driver_faults': [['atomics.c', 'driver_faults.c', 'islands.c'], ['cuda_ipc cpu processes']],
+  'contexts': [context_cases, ['cuda_ipc cpu processes', 'cuda_ipc cpu processes MOCK_GPUS=2 FERRY_COPY=engine']],
+  'takeover': [['takeover.c'], ['cuda_ipc cpu processes']],
+  'driver_faults': [['atomics.c', 'driver_faults.c'], ['cuda_ipc cpu processes']],
 }
 
 foreach name, entry : suites

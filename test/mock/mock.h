@@ -33,6 +33,14 @@ void mock_hold_calls(bool hold);
 /* While true, submissions return and no stream runs anything. */
 void mock_hold_streams(bool hold);
 
+/* While true, no kernel starts, as when another fills every SM. The copy engine goes on. */
+void mock_hold_sms(bool hold);
+
+struct ferry_lookout;
+
+/* Does what a waiting kernel of the current context does for one piece. Returns whether there was one. */
+bool mock_assist(const struct ferry_lookout *lookout);
+
 /* Successes so far. Those of cuMemImportFromShareableHandle also count as "import fd" or "import fabric". */
 unsigned long mock_count(const char *call);
 
@@ -44,6 +52,7 @@ unsigned long mock_outstanding(void);
 
 /* After `after` more successes, the call fails once with CUDA_ERROR_OUT_OF_MEMORY. */
 void mock_fail(const char *call, unsigned after);
+void mock_fail_for_good(const char *call);
 
 /* Both failures are CUDA_ERROR_OUT_OF_MEMORY. */
 enum mock_action { MOCK_RUNS, MOCK_FAILS, MOCK_RUNS_AND_FAILS };
@@ -52,7 +61,7 @@ enum mock_action { MOCK_RUNS, MOCK_FAILS, MOCK_RUNS_AND_FAILS };
 void mock_intercept(enum mock_action (*decide)(const char *call, const void *caller));
 
 /*
- * From now on other kernels than the list kernel are launched with every check, and do nothing. A stream's
+ * From now on other kernels than the copy kernel are launched with every check, and do nothing. A stream's
  * wait for a value, which only they would write, does not wait.
  */
 void mock_skip_kernels(void);

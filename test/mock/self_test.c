@@ -7,7 +7,7 @@
 #include <sys/resource.h>
 #include <sys/socket.h>
 
-#include "device/copy_list.h"
+#include "device/copy_launch.h"
 #include "harness/driver.h"
 #include "harness/gpu.h"
 #include "harness/memory.h"
@@ -54,14 +54,21 @@ static uint64_t load(CUdeviceptr from)
 
 static void add(CUdeviceptr to)
 {
-    struct ferry_list_entry entries[FERRY_SHORT_LIST] = {{to, 1, 8, FERRY_ENTRY_ADD}};
+    struct ferry_copy_launch launch = {.header = {{.pieces = 1, .entries = 1}},
+                                       .entries = {{to, 1, 8, .kind = FERRY_ENTRY_ADD}}};
+    launch.header.queue = harness_memory_alloc(MEMORY_PINNED, sizeof(*launch.header.queue));
+    launch.header.claims = harness_memory_alloc(MEMORY_PLAIN, sizeof(*launch.header.claims));
     CUmodule module = NULL;
     CUfunction function = NULL;
+    store((CUdeviceptr)&launch.header.claims->claim, 0);
+    store((CUdeviceptr)&launch.header.claims->done, 0);
     DRIVER(ModuleLoadData, 2000, &module, "");
-    DRIVER(ModuleGetFunction, 2000, &function, module, "ferry_copy_short_list");
-    DRIVER(LaunchKernel, 4000, function, 1, 1, 1, FERRY_LIST_THREADS, 1, 1, 0, NULL, (void *[]){entries},
+    DRIVER(ModuleGetFunction, 2000, &function, module, "ferry_copy_short");
+    DRIVER(LaunchKernel, 4000, function, 1, 1, 1, FERRY_COPY_THREADS, 1, 1, 0, NULL, (void *[]){&launch},
            NULL);
     gpu_await(NULL);
+    harness_memory_free(MEMORY_PINNED, launch.header.queue, sizeof(*launch.header.queue));
+    harness_memory_free(MEMORY_PLAIN, launch.header.claims, sizeof(*launch.header.claims));
 }
 
 TEST(every_kind_of_memory_holds_its_bytes_and_leaves_nothing_behind)

@@ -1,5 +1,5 @@
 /*
- * Runs the list kernel's own multicast code on the CPU, with models of its loads and multimem instructions.
+ * Runs the copy kernel's own multicast code on the CPU, with models of its loads and multimem instructions.
  */
 #include <string.h>
 
@@ -76,10 +76,10 @@ static void spread_bits(uint64_t to, uint32_t value, uint32_t mask)
 
 #include "device/spread_list.h"
 
-void gpu_spread(CUcontext context, const struct ferry_list_entry *entry)
+void gpu_spread(CUcontext context, const struct ferry_copy_entry *entry, uint32_t piece)
 {
     running_in = context;
     for (uint32_t member = CREW; member-- > 0;)
-        spread_entry((ferry_crew){member, CREW}, entry);
+        spread_piece((ferry_crew){member, CREW}, entry, piece);
     targets_drop(&targets);
 }

@@ -11,6 +11,7 @@
 struct work {
     struct work *next;
     void (*run)(CUcontext, const void *);
+    bool is_kernel;
     max_align_t arguments[];
 };
 
@@ -32,7 +33,7 @@ struct CUevent_st {
 };
 
 static CUstream streams;
-static bool calls_held, streams_held;
+static bool calls_held, streams_held, sms_held;
 static pthread_cond_t progress = PTHREAD_COND_INITIALIZER;
 static pthread_cond_t calls_freed = PTHREAD_COND_INITIALIZER;
 
@@ -44,13 +45,23 @@ void mock_hold_calls(bool hold)
     pthread_mutex_unlock(&lock);
 }
 
-void mock_hold_streams(bool hold)
+static void hold_work(bool *held, bool hold)
 {
     pthread_mutex_lock(&lock);
-    streams_held = hold;
+    *held = hold;
     for (CUstream stream = streams; stream; stream = stream->next)
         pthread_cond_signal(&stream->wake);
     pthread_mutex_unlock(&lock);
+}
+
+void mock_hold_streams(bool hold)
+{
+    hold_work(&streams_held, hold);
+}
+
+void mock_hold_sms(bool hold)
+{
+    hold_work(&sms_held, hold);
 }
 
 /* A destroyed stream still finishes its work. */
@@ -59,7 +70,7 @@ static void *serve(void *argument)
     CUstream stream = argument;
     for (;;) {
         pthread_mutex_lock(&lock);
-        while (stream->first ? streams_held : !stream->destroyed)
+        while (stream->first ? streams_held || (sms_held && stream->first->is_kernel) : !stream->destroyed)
             pthread_cond_wait(&stream->wake, &lock);
         struct work *work = stream->first;
         if (!work)
@@ -143,6 +154,14 @@ CUresult stream_submit(CUstream stream, void (*run)(CUcontext, const void *), co
     return CUDA_SUCCESS;
 }
 
+CUresult stream_submit_kernel(CUstream stream, void (*run)(CUcontext, const void *), const void *arguments,
+                              size_t bytes)
+{
+    const CUresult result = stream_submit(stream, run, arguments, bytes, false);
+    ((struct work *)resolve(stream)->last)->is_kernel = true;
+    return result;
+}
+
 static void drain(CUstream stream)
 {
     for (const uint64_t position = stream->submitted; stream->finished < position;)
@@ -202,7 +221,7 @@ CALL(StreamDestroy, 4000, NEEDS_CONTEXT, (CUstream stream), (stream))
 
 CALL(StreamQuery, 2000, NEEDS_CONTEXT, (CUstream stream), (stream))
 {
-    return resolve(stream)->first ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
+    return resolve(stream)->finished < resolve(stream)->submitted ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
 }
 
 CALL(StreamGetCaptureInfo, 11030, NEEDS_CONTEXT,

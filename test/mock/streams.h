@@ -15,6 +15,9 @@ unsigned long long stream_id(CUstream stream);
 CUresult stream_submit(CUstream stream, void (*run)(CUcontext, const void *), const void *arguments,
                        size_t bytes, bool touches_primary);
 
+CUresult stream_submit_kernel(CUstream stream, void (*run)(CUcontext, const void *), const void *arguments,
+                              size_t bytes);
+
 /* Waits, without the lock, for the work that the context's streams have now. */
 void streams_drain(CUcontext context);
 
@@ -30,9 +33,12 @@ void gpu_set(CUcontext context, CUdeviceptr to, unsigned char value, size_t byte
 void gpu_store(CUcontext context, enum actor actor, CUdeviceptr to, uint64_t value, size_t bytes);
 void gpu_add(CUcontext context, CUdeviceptr to, uint64_t value);
 
-struct ferry_list_entry;
+/* Where the CPU reaches memory that a kernel reads and writes. */
+void *gpu_words(CUcontext context, CUdeviceptr address, size_t bytes);
 
-/* An entry of the list kernel that goes to a multicast address. */
-void gpu_spread(CUcontext context, const struct ferry_list_entry *entry);
+struct ferry_copy_entry;
+
+/* A piece of an entry of the copy kernel that goes to a multicast address. */
+void gpu_spread(CUcontext context, const struct ferry_copy_entry *entry, uint32_t piece);
 
 #endif

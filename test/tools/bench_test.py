@@ -130,15 +130,6 @@ def test_put_between_gpu_kinds():
         assert put_between(*flags, launcher=mpirun(2))[:2] == ("plain", kind)
 
 
-def test_the_context_is_reported():
-    quick = ("put", *CPU, "--max-bytes", "8", "--iters", "1")
-    assert report(*quick)[0]["test_config"]["context"] == "shared"
-    assert "own context" not in run(BENCH, *quick).stdout
-    with tempfile.NamedTemporaryFile("r") as file:
-        assert "own context" in run(BENCH, *quick, "-f", file.name, FERRY_CONTEXT="own").stdout
-        assert json.load(file)["test_config"]["context"] == "own"
-
-
 def test_bare_without_a_gpu_is_memcpy_on_rank_0():
     records = report(
         "bare", *CPU, "--min-bytes", "1001", "--max-bytes", "3k", "--iters", "9", launcher=mpirun(2)

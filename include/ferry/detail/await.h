@@ -2,6 +2,7 @@
 #ifndef FERRY_DETAIL_AWAIT_H
 #define FERRY_DETAIL_AWAIT_H
 
+#include "assist.h"
 #include "wait_record.h"
 
 /* A CPU thread polls this many times before it first yields its core. */
@@ -40,13 +41,28 @@ FERRY_FN struct ferry_timer ferry_port_timer(const ferry_port *port, ferry_u64 t
     return ferry_timer_of(timeout_ns, port->lookout, port->arrived.failure, kind);
 }
 
-/* Returns whether the timeout has passed. If it `records`, a long wait also writes its wait record. */
+/* A FIFO's wait writes no record, and finds the lookout behind its failure word. */
+FERRY_FN void ferry_timer_assist(const struct ferry_timer *timer)
+{
+    const struct ferry_wait_record *record = &timer->record;
+    if (FERRY_THIS_SIDE == FERRY_SIDE_KERNEL)
+        ferry_assist(record->lookout || !record->failure
+                         ? record->lookout
+                         : (struct ferry_lookout *)ferry_load_sys(record->failure + 1));
+}
+
+/*
+ * Returns whether the timeout has passed. If it `records`, a long wait also writes its wait record, and makes
+ * overdue copies.
+ */
 FERRY_FN bool ferry_timer_expired(struct ferry_timer *timer, bool records, ferry_u64 missing)
 {
     ferry_u64 now = ferry_now_ns();
     /* The GPU's clock can be set back. */
     if (timer->started_ns == 0 || now < timer->started_ns)
         timer->started_ns = now;
+    if (records && now != timer->started_ns)
+        ferry_timer_assist(timer);
     if (records)
         ferry_wait_record_write(&timer->record, missing, now - timer->started_ns, now);
     return now - timer->started_ns >= timer->timeout_ns;

@@ -14,7 +14,8 @@ FERRY_FN int ferry_fifo_await_room(const struct ferry_fifo *fifo, ferry_u64 goal
 {
     for (;;) {
         /* The host sees a full ring for itself. */
-        struct ferry_timer timer = ferry_timer_of(fifo->timeout_ns, 0, 0, FERRY_AWAITS_NOTHING);
+        struct ferry_timer timer =
+            ferry_timer_of(fifo->timeout_ns, 0, fifo->tail.failure, FERRY_AWAITS_NOTHING);
         ferry_u64 before = *tail;
         const struct ferry_source source = ferry_gauge_source(&fifo->tail);
         int status = ferry_await(&source, goal, &timer, tail);

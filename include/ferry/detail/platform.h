@@ -269,6 +269,16 @@ FERRY_FN ferry_u64 ferry_cas_gpu(ferry_u64 *word, ferry_u64 expected, ferry_u64 
     return old;
 }
 
+FERRY_FN ferry_u64 ferry_add_acq_rel_gpu(ferry_u64 *word, ferry_u64 amount)
+{
+    ferry_u64 old;
+    asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;"
+                 : "=l"(old)
+                 : "l"(word), "l"(amount)
+                 : "memory");
+    return old;
+}
+
 FERRY_FN ferry_u64 ferry_now_ns(void)
 {
     ferry_u64 now;
@@ -503,6 +513,11 @@ FERRY_FN char *ferry_global(ferry_u64 address)
 FERRY_FN ferry_u64 ferry_cas_sys(ferry_u64 *word, ferry_u64 expected, ferry_u64 value)
 {
     return ferry_cas_gpu(word, expected, value);
+}
+
+FERRY_FN ferry_u64 ferry_add_acq_rel_gpu(ferry_u64 *word, ferry_u64 amount)
+{
+    return __atomic_fetch_add(word, amount, __ATOMIC_ACQ_REL);
 }
 
 FERRY_FN ferry_u64 ferry_now_ns(void)

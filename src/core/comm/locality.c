@@ -120,6 +120,21 @@ static int listen_for_peers(ferry_comm *comm, struct ferry_peer_info *self, int 
                               : status;
 }
 
+static int make_sync_slots(ferry_comm *comm)
+{
+    struct ferry_sync_slot slot;
+    const int numa_node = comm->backoff_config.numa_node;
+    ferry_sync_pool_init(&comm->host_slots, FERRY_SYNC_SLOT_BYTES, FERRY_NONE, numa_node);
+    ferry_sync_pool_init(&comm->signal_slots, FERRY_SYNC_SLOT_BYTES, FERRY_NONE, numa_node);
+    ferry_sync_pool_init(&comm->gpu_slots, FERRY_SYNC_SLOT_BYTES, comm->gpu, numa_node);
+    const int status = ferry_sync_pool_take(&comm->host_slots, &slot);
+    if (status != FERRY_OK)
+        return status;
+    comm->lookout = slot.address;
+    *comm->lookout = (struct ferry_lookout){.patience_ns = ferry_options_report_ns(&comm->options)};
+    return comm->gpu >= 0 ? ferry_sync_pool_pin(&comm->host_slots, slot, comm->gpu) : FERRY_OK;
+}
+
 int ferry_locality_find(ferry_comm *comm, const ferry_comm *parent)
 {
     struct ferry_peer_info *self = &comm->peer_infos[comm->rank];
@@ -139,6 +154,8 @@ int ferry_locality_find(ferry_comm *comm, const ferry_comm *parent)
         .numa_node = wanted_node >= 0 ? wanted_node : FERRY_NONE};
     comm->gpu = choose_gpu(&comm->options, self->info.local_rank);
     status = comm->gpu >= 0 ? take_gpu(comm, parent, self) : FERRY_OK;
+    if (status == FERRY_OK)
+        status = make_sync_slots(comm);
     if (status != FERRY_OK)
         return status;
     gethostname(self->info.host, sizeof(self->info.host) - 1);

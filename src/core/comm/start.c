@@ -118,11 +118,6 @@ static int begin(const struct ferry_start_params *params, const ferry_options *o
     int status = records.all && record ? introduce(made, params, options, &records) : decline(params);
     if (status == FERRY_OK)
         status = swap_rank_records(made, params, &records, record);
-    ferry_sync_pool_init(&made->host_slots, FERRY_SYNC_SLOT_BYTES, FERRY_NONE,
-                         made->backoff_config.numa_node);
-    ferry_sync_pool_init(&made->signal_slots, FERRY_SYNC_SLOT_BYTES, FERRY_NONE,
-                         made->backoff_config.numa_node);
-    ferry_sync_pool_init(&made->gpu_slots, FERRY_SYNC_SLOT_BYTES, made->gpu, made->backoff_config.numa_node);
     ferry_direct_pools_init(made);
     free(records.all);
     free(record);
@@ -136,6 +131,7 @@ static int start_proxy(ferry_comm *comm)
                                                        .timeout_ns = comm->timeout_ns,
                                                        .gpu = comm->gpu,
                                                        .stream = comm->stream,
+                                                       .lookout = comm->lookout,
                                                        .numa_node = comm->backoff_config.numa_node},
                                               .backoff_config = &comm->backoff_config,
                                               .threads = (unsigned)comm->options.proxy_threads,

@@ -23,6 +23,7 @@ struct ferry_connection {
 struct ferry_connections {
     struct ferry_mapped_transport mapped[FERRY_MAX_TRANSPORTS];
     struct ferry_stream *streams[FERRY_MAX_PROXY_THREADS]; /* the first is the communicator's */
+    struct ferry_claims *claims[FERRY_MAX_PROXY_THREADS];
     struct ferry_driver_delay driver_delay;
 
     pthread_mutex_t starting;

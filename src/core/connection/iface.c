@@ -16,8 +16,7 @@ struct ferry_transport_host ferry_transport_host_of(ferry_comm *comm)
                                         .backoff_config = &comm->backoff_config,
                                         .timeout_ns = comm->timeout_ns,
                                         .stuck_ns = ferry_options_stuck_ns(&comm->options),
-                                        .copy = (int)comm->options.copy,
-                                        .context = (int)comm->options.context,
+                                        .lookout = comm->lookout,
                                         .options = &comm->options,
                                         .delay = &comm->connections->driver_delay,
                                         .local_rank = comm->peer_infos[comm->rank].info.local_rank};
@@ -31,6 +30,7 @@ static int start_for_each_thread(ferry_comm *comm, const struct ferry_transport 
     struct ferry_transport_host host = ferry_transport_host_of(comm);
     for (; mapped->started < comm->options.proxy_threads; mapped->started++) {
         host.stream = comm->connections->streams[mapped->started];
+        host.claims = comm->connections->claims[mapped->started];
         int status = transport->start ? transport->start(&host, &mapped->states[mapped->started]) : FERRY_OK;
         if (status != FERRY_OK)
             return status;
@@ -38,9 +38,27 @@ static int start_for_each_thread(ferry_comm *comm, const struct ferry_transport 
     return FERRY_OK;
 }
 
+static int take_claims(ferry_comm *comm)
+{
+    int status = FERRY_OK;
+    for (int thread = 0; comm->gpu >= 0 && thread < comm->options.proxy_threads && status == FERRY_OK;
+         thread++) {
+        struct ferry_sync_slot slot = {NULL, 0};
+        status = ferry_sync_pool_take(&comm->gpu_slots, &slot);
+        if (status == FERRY_OK)
+            status = ferry_stream_fill(comm->gpu, comm->stream, slot.address, NULL, FERRY_SYNC_SLOT_BYTES,
+                                       ferry_deadline(comm->timeout_ns));
+        comm->connections->claims[thread] = slot.address;
+    }
+    return status;
+}
+
 int ferry_transports_start(ferry_comm *comm)
 {
     const struct ferry_transport *transport;
+    int status = take_claims(comm);
+    if (status != FERRY_OK)
+        return status;
     for (int i = 0; (transport = ferry_transport_at(i)); i++) {
         struct ferry_mapped_transport *mapped = &comm->connections->mapped[i];
         if (transport->network)
@@ -52,7 +70,7 @@ int ferry_transports_start(ferry_comm *comm)
     }
     if (strcasecmp(comm->options.transport, "auto") == 0)
         return FERRY_OK;
-    int status = ferry_transport_status(comm, comm->options.transport);
+    status = ferry_transport_status(comm, comm->options.transport);
     if (status != FERRY_OK)
         return ferry_fail(status, "FERRY_TRANSPORT cannot be %s: %s", comm->options.transport,
                           ferry_last_error());

@@ -91,12 +91,6 @@ static void tick(void *context, bool is_readable)
 int ferry_monitor_start(ferry_comm *comm)
 {
     struct ferry_observers *observers = comm->observers;
-    int status = ferry_buffer_create_host(sizeof(*comm->lookout), comm->gpu, comm->backoff_config.numa_node,
-                                          &observers->buffer);
-    if (status != FERRY_OK)
-        return status;
-    comm->lookout = (struct ferry_lookout *)observers->buffer->base;
-    comm->lookout->patience_ns = ferry_options_report_ns(&comm->options);
     observers->monitor = (struct ferry_monitor){.task = {.run = tick, .context = comm, .fd = -1}, .gap = 1};
     return ferry_pool_add(&observers->monitor.task);
 }

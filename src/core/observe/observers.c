@@ -87,5 +87,4 @@ void ferry_observers_stop(ferry_comm *comm)
 void ferry_observers_free(ferry_comm *comm)
 {
     ferry_event_ring_destroy(&comm->ranges.events);
-    ferry_buffer_release(comm->observers->buffer);
 }

@@ -32,7 +32,6 @@ struct ferry_observers {
     char trace_path[PATH_MAX + sizeof(((ferry_options *)NULL)->trace) + 32]; /* absolute, or empty */
 
     /* The monitor's. */
-    struct ferry_buffer *buffer;
 
     struct ferry_full_fifo fifos[FERRY_MAX_PROXY_THREADS][2];
 

@@ -1,296 +1,332 @@
-#include "transport/mapped/copy_thread.h"
-
+/*
+ * The copy thread, which makes the driver calls for a copy queue. It launches the copy kernel for each batch.
+ * If a launch does not start because no SM is free, it withdraws the launch and gives the batch to the copy
+ * engine. That comes last, because what the engine has been given no waiting kernel can take over.
+ */
 #include <sched.h>
-#include <semaphore.h>
-#include <stdalign.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/placement.h"
-#include "transport/mapped/watchdog.h"
-
-enum { QUEUE_SIZE = 1024 };
-
-/* The stream reports after this many, so that the proxy can refill the queue in time. */
-enum { MOST_OPS = QUEUE_SIZE / 2, MOST_PIECES = 3 * FERRY_DESC_BUFFER_LIST, MOST_CALLS = 64 };
-
-/*
- * It also reports after this many bytes, so that a long silence means a stuck driver. Hops weigh more, for a
- * report every 1 MiB or 128 hops, or the two halves of staging could not overlap.
- */
-enum { MOST_BYTES = 1 << 30, HOP_WEIGHT = 1 << 10, LEAST_HOP_BYTES = 8 << 10 };
+#include "base/shortage.h"
+#include "transport/mapped/copy_engine.h"
+#include "transport/mapped/copy_queue.h"
 
 /* How often a stream that has been at the same work for long is asked for a fault. */
 #define FAULT_CHECK_NS FERRY_MS
 
-/* What the GPU reads and writes. */
-struct pinned {
-    struct ferry_dispatch_words dispatch;
-    alignas(64) uint64_t values[QUEUE_SIZE]; /* a source for each inline value that has to be copied */
+/* Long enough for waiting kernels to end their pieces, and for the next probe. */
+#define ENGINE_PRIORITY_NS (5 * FERRY_MS)
+
+/* Launches that have not started. With many more, the driver would block this thread. */
+enum { MOST_LAUNCHES = 4 * FERRY_QUEUE_BATCHES };
+
+struct copy_thread {
+    struct ferry_host_queue *queue;
+    struct ferry_copy_queue *shared;
+    struct ferry_stream *engine_stream; /* made when it is first needed */
+    uint64_t launches;
+    uint64_t after_launches; /* the batches up to the last that was launched */
+    uint64_t oldest, oldest_since_ns;
+    uint64_t probes, probed_batch;
 };
 
-struct ferry_copy_thread {
-    struct ferry_transport_host host;
-    struct ferry_buffer *buffer;
-    struct pinned *pinned;
-    pthread_t handle;
-    sem_t wake, started;
-    struct ferry_error start;
-    struct ferry_copy_desc descs[QUEUE_SIZE];
-
-    alignas(64) uint64_t added; /* written by the proxy */
-    uint64_t kicked, known_finished;
-    struct ferry_watchdog watchdog;
-
-    alignas(64) _Atomic uint64_t published;
-    atomic_bool sleeps, stops;
-
-    alignas(64) uint64_t taken; /* written by the copy thread, as is the rest */
-    _Atomic uint64_t submitted; /* ops that the driver has accepted, with their report */
-    struct ferry_dispatch dispatch;
-};
-
-/* [finished] Pairs with the system fence ahead of the stream's store, or the release in fail_all(). */
-static uint64_t finished(const struct ferry_copy_thread *thread)
+static uint64_t load(const uint64_t *word)
 {
-    return __atomic_load_n(&thread->pinned->dispatch.finished, __ATOMIC_ACQUIRE);
+    return __atomic_load_n(word, __ATOMIC_ACQUIRE);
 }
 
-static void submit(struct ferry_copy_thread *thread, uint64_t index)
+static int report(const struct copy_thread *thread, struct ferry_stream *stream, uint64_t number)
 {
-    const struct ferry_copy_desc *desc = &thread->descs[index];
-    struct ferry_error *failure = &desc->link->failure;
-    if (thread->dispatch.broken.status != FERRY_OK)
-        return;
-    if (failure->status == FERRY_OK)
-        ferry_error_keep(failure,
-                         ferry_dispatch_add(&thread->dispatch, desc, &thread->pinned->values[index]));
-    if (failure->status != FERRY_OK)
-        desc->op->status = failure->status;
+    return ferry_copy_engine_store(
+        stream, &(struct ferry_store){&thread->queue->pinned->engine_finished, number + 1, sizeof(number)},
+        1);
 }
 
-/* The stream will report no more, so fail what it had and report from here. */
-static void fail_all(struct ferry_copy_thread *thread)
+/* ---- Launching ---- */
+
+static int launch(struct copy_thread *thread, uint64_t number)
 {
-    ferry_stream_wait(thread->dispatch.context, thread->dispatch.stream,
-                      ferry_deadline(thread->host.timeout_ns));
-    for (uint64_t position = finished(thread); position != thread->taken; position++) {
-        const struct ferry_copy_desc *desc = &thread->descs[position % QUEUE_SIZE];
-        ferry_error_keep(&desc->link->failure, ferry_error_raise(&thread->dispatch.broken));
-        desc->op->status = desc->link->failure.status;
+    struct ferry_host_queue *queue = thread->queue;
+    const struct ferry_batch *batch = &thread->shared->batches[number % FERRY_QUEUE_BATCHES];
+    struct ferry_copy_launch arguments;
+    arguments.header =
+        (struct ferry_launch_header){batch->header, thread->shared, thread->shared->claims, thread->launches};
+    const size_t count = (size_t)arguments.header.batch.entries + arguments.header.batch.signals;
+    if (count <= FERRY_LONG_LAUNCH)
+        memcpy(arguments.entries, batch->entries, count * sizeof(batch->entries[0]));
+    /* If waiting kernels have finished the batch meanwhile, the proxy may have written over it. */
+    atomic_thread_fence(memory_order_acquire);
+    if (ferry_copy_queue_finished(queue) > number)
+        return FERRY_OK;
+    queue->launch_of[number % FERRY_QUEUE_BATCHES] = thread->launches++;
+    thread->after_launches = number + 1;
+    int status;
+    FERRY_RETRY(status, ferry_copy_kernel_launch(queue->kernel, queue->host.stream, &arguments));
+    return status;
+}
+
+/* FERRY_AGAIN if there is nothing to submit now. */
+static int submit_next(struct copy_thread *thread)
+{
+    struct ferry_host_queue *queue = thread->queue;
+    const uint64_t closed = atomic_load(&queue->closed); /* [closed] */
+    if (closed == queue->submitted)
+        return FERRY_AGAIN;
+    const uint64_t finished = ferry_copy_queue_finished(queue);
+    const uint64_t number = finished > queue->submitted ? finished : queue->submitted;
+    const struct ferry_batch *batch = &thread->shared->batches[number % FERRY_QUEUE_BATCHES];
+    const bool is_for_engine = queue->plans[number % FERRY_QUEUE_BATCHES].is_for_engine;
+    atomic_thread_fence(memory_order_acquire);
+    if (number >= closed || ferry_copy_queue_finished(queue) > number) {
+        queue->submitted = number;
+        return FERRY_OK;
     }
-    __atomic_store_n(&thread->pinned->dispatch.finished, thread->taken, __ATOMIC_RELEASE); /* [finished] */
-}
-
-static uint64_t bytes_of(const struct ferry_copy_desc *desc)
-{
-    return desc->strided ? ferry_op_bytes(desc->op) : desc->bytes;
-}
-
-static bool submit_batch(struct ferry_copy_thread *thread)
-{
-    /* [published] Pairs with the store in ferry_copy_thread_kick(). */
-    uint64_t waiting = atomic_load_explicit(&thread->published, memory_order_acquire) - thread->taken;
-    if (waiting == 0)
-        return false;
-    ferry_dispatch_check_context(&thread->dispatch);
-    const uint64_t last_call = thread->dispatch.calls + MOST_CALLS;
-    const uint64_t end = thread->taken + (waiting < MOST_OPS ? waiting : MOST_OPS);
-    uint64_t weight = 0;
-    uint64_t pieces = 0;
-    while (thread->taken != end && pieces < MOST_PIECES && thread->dispatch.calls < last_call &&
-           weight < MOST_BYTES) {
-        const struct ferry_copy_desc *desc = &thread->descs[thread->taken % QUEUE_SIZE];
-        pieces += desc->is_run ? desc->value : 1;
-        weight += desc->is_hop ? (bytes_of(desc) + LEAST_HOP_BYTES) * HOP_WEIGHT : bytes_of(desc);
-        submit(thread, thread->taken++ % QUEUE_SIZE);
+    /* A launch may end while a waiting kernel still has a piece, and the engine would not wait for that. */
+    if (is_for_engine ? finished < thread->after_launches
+                      : thread->launches - load(&thread->shared->started) >= MOST_LAUNCHES) {
+        queue->submitted = number;
+        return FERRY_AGAIN;
     }
-    ferry_dispatch_report(&thread->dispatch, thread->taken);
-    atomic_store_explicit(&thread->submitted, thread->taken, memory_order_relaxed);
-    if (thread->dispatch.broken.status != FERRY_OK)
-        fail_all(thread);
-    return true;
+    int status = ferry_gpu_check(queue->host.gpu);
+    if (status == FERRY_OK)
+        status = is_for_engine ? ferry_copy_engine_submit(queue->host.stream, batch) : launch(thread, number);
+    if (status == FERRY_OK && is_for_engine)
+        status = report(thread, queue->host.stream, number);
+    queue->submitted = number + 1;
+    return status;
 }
 
-static void check_for_fault(struct ferry_copy_thread *thread)
+/* ---- Falling back to the copy engine ---- */
+
+/* Makes launches ask the host from now on, and reads the claims. An answer also shows that the engine runs.
+ */
+static int send_probe(struct copy_thread *thread, uint64_t number)
 {
-    struct ferry_error *broken = &thread->dispatch.broken;
-    ferry_dispatch_check_context(&thread->dispatch);
-    const int status = broken->status == FERRY_OK ? ferry_stream_test(thread->dispatch.stream) : FERRY_AGAIN;
-    if (status != FERRY_AGAIN)
-        ferry_error_keep(broken, status);
-    if (broken->status != FERRY_OK)
-        fail_all(thread);
+    struct ferry_pinned_queue *pinned = thread->queue->pinned;
+    struct ferry_claims *claims = thread->shared->claims;
+    int status = ferry_gpu_check(thread->queue->host.gpu);
+    if (status == FERRY_OK && !thread->engine_stream &&
+        ferry_stream_create(thread->queue->host.gpu, &thread->engine_stream) != FERRY_OK)
+        return FERRY_AGAIN;
+    __atomic_store_n(&thread->shared->assisted, 0, __ATOMIC_SEQ_CST);
+    thread->probed_batch = number + 1;
+    pinned->asks = 1;
+    if (status == FERRY_OK)
+        status = ferry_copy_engine_copy(thread->engine_stream, (char *)&claims->claim + 7, &pinned->asks, 1);
+    if (status == FERRY_OK)
+        status = ferry_copy_engine_copy(thread->engine_stream, &pinned->probed, claims, sizeof(*claims));
+    if (status == FERRY_OK)
+        status = ferry_copy_engine_store(
+            thread->engine_stream,
+            &(struct ferry_store){&pinned->probes_answered, ++thread->probes, sizeof(uint64_t)}, 1);
+    return status;
 }
 
-static void sleep_until_kicked(struct ferry_copy_thread *thread)
+static bool has_started(const struct copy_thread *thread, uint64_t number)
 {
-    if (finished(thread) != thread->taken) {
-        check_for_fault(thread);
+    return thread->queue->submitted > number &&
+           load(&thread->shared->started) > thread->queue->launch_of[number % FERRY_QUEUE_BATCHES];
+}
+
+/* The host's half of ferry_is_withdrawn(). It takes back all launches, since later ones would wait for this.
+ */
+static bool withdraw(struct copy_thread *thread, uint64_t number)
+{
+    struct ferry_copy_queue *shared = thread->shared;
+    __atomic_store_n(&shared->is_deciding, 1, __ATOMIC_RELAXED);
+    atomic_thread_fence(memory_order_seq_cst);
+    const bool is_unclaimed = load(&shared->assisted) == 0 && !has_started(thread, number);
+    if (is_unclaimed) {
+        __atomic_store_n(&shared->withdrawn_batches, number + 1, __ATOMIC_RELAXED);
+        __atomic_store_n(&shared->withdrawn_launches, thread->launches, __ATOMIC_RELAXED);
+    }
+    __atomic_store_n(&shared->is_deciding, 0, __ATOMIC_RELEASE); /* [decided] */
+    return is_unclaimed;
+}
+
+/* Pieces that waiting kernels have done are done again, which is harmless for copies. */
+static int run_on_engine(struct copy_thread *thread, const struct ferry_batch *batch)
+{
+    struct ferry_claims *claims = thread->shared->claims, *next = &thread->queue->pinned->next_claims;
+    const uint64_t number = batch->header.number;
+    *next = (struct ferry_claims){ferry_claim_of_turn(batch->header.turn + 1) | FERRY_CLAIM_ASK, 0};
+    int status = ferry_copy_engine_submit(thread->engine_stream, batch);
+    if (status == FERRY_OK)
+        status =
+            ferry_copy_engine_copy(thread->engine_stream, &claims->done, &next->done, sizeof(next->done));
+    if (status == FERRY_OK)
+        status =
+            ferry_copy_engine_copy(thread->engine_stream, &claims->claim, &next->claim, sizeof(next->claim));
+    thread->queue->launch_of[number % FERRY_QUEUE_BATCHES] = 0;
+    thread->queue->submitted = number + 1;
+    return status == FERRY_OK ? report(thread, thread->engine_stream, number) : status;
+}
+
+/* FERRY_AGAIN if there is nothing to do now. */
+static int fall_back(struct copy_thread *thread)
+{
+    struct ferry_host_queue *queue = thread->queue;
+    const uint64_t number = ferry_copy_queue_finished(queue);
+    if (number >= atomic_load(&queue->closed) || number < thread->shared->withdrawn_batches ||
+        load(&queue->pinned->probes_answered) != thread->probes)
+        return FERRY_AGAIN;
+    const struct ferry_batch *batch = &thread->shared->batches[number % FERRY_QUEUE_BATCHES];
+    const struct ferry_batch_plan plan = queue->plans[number % FERRY_QUEUE_BATCHES];
+    const struct ferry_batch_header header = batch->header;
+    if (plan.is_for_engine || plan.needs_sm || has_started(thread, number))
+        return FERRY_AGAIN;
+    const uint64_t now = ferry_now_ns();
+    if (thread->oldest != number + 1) {
+        thread->oldest = number + 1;
+        thread->oldest_since_ns = now;
+    }
+    if (now - thread->oldest_since_ns < FERRY_OVERDUE_NS && now >= queue->engine_due_ns)
+        return FERRY_AGAIN;
+    const struct ferry_claims probed = queue->pinned->probed;
+    if (thread->probed_batch != number + 1 || header.number != number ||
+        !ferry_claim_is_of_turn(probed.claim, header.turn) ||
+        (probed.claim & (FERRY_CLAIM_ASK | FERRY_CLAIM_LAUNCHED)) != FERRY_CLAIM_ASK)
+        return send_probe(thread, number);
+    /* The engine is far quicker than a waiting thread. */
+    queue->engine_due_ns = now + ENGINE_PRIORITY_NS;
+    const bool is_at_rest = probed.done == ferry_claimed_pieces(probed.claim) && probed.done < header.pieces;
+    return is_at_rest && withdraw(thread, number) ? run_on_engine(thread, batch) : send_probe(thread, number);
+}
+
+/* ---- The loop ---- */
+
+static int await_streams(const struct copy_thread *thread)
+{
+    const struct ferry_transport_host *host = &thread->queue->host;
+    const uint64_t deadline = ferry_deadline(host->timeout_ns);
+    const int status =
+        thread->engine_stream ? ferry_stream_wait(host->gpu, thread->engine_stream, deadline) : FERRY_OK;
+    return status == FERRY_ERR_TIMEOUT || thread->queue->submitted == 0
+               ? status
+               : ferry_stream_wait(host->gpu, host->stream, deadline);
+}
+
+/* The proxy then fails what is left, so nothing of that may still be written. */
+static void give_up(struct copy_thread *thread, int status)
+{
+    struct ferry_host_queue *queue = thread->queue;
+    ferry_error_keep(&queue->failure, status);
+    __atomic_store_n(&thread->shared->withdrawn_batches, FERRY_FOREVER, __ATOMIC_SEQ_CST);
+    __atomic_store_n(&thread->shared->withdrawn_launches, FERRY_FOREVER, __ATOMIC_SEQ_CST);
+    await_streams(thread);
+    if (load(&thread->shared->assisted) != 0)
+        ferry_sleep(4 * ENGINE_PRIORITY_NS); /* for a piece that a waiting kernel has begun */
+    queue->is_broken = true;
+}
+
+static int sleep_until_needed(struct copy_thread *thread)
+{
+    struct ferry_host_queue *queue = thread->queue;
+    const uint64_t finished = ferry_copy_queue_finished(queue);
+    if (finished < atomic_load(&queue->closed)) {
+        int status = ferry_gpu_check(queue->host.gpu);
+        if (status == FERRY_OK)
+            status = ferry_stream_test(queue->host.stream);
         ferry_sleep(FAULT_CHECK_NS);
-        return;
-    }
-    /* Sequentially consistent with ferry_copy_thread_kick(): one of the two sees the other's store. */
-    atomic_store(&thread->sleeps, true);
-    if (atomic_load(&thread->published) == thread->taken && !atomic_load(&thread->stops))
-        sem_wait(&thread->wake);
-    atomic_store(&thread->sleeps, false);
-}
-
-static int try_stream(struct ferry_copy_thread *thread)
-{
-    const struct ferry_error *no_kernel = &thread->dispatch.no_kernel;
-    int status = ferry_dispatch_start(&thread->dispatch, &thread->host, &thread->pinned->dispatch);
-    if (status != FERRY_OK || no_kernel->status == FERRY_OK)
         return status;
-    if (thread->host.copy == FERRY_COPY_KERNEL)
-        return ferry_fail(no_kernel->status, "FERRY_COPY is kernel, but that does not work: %s",
-                          no_kernel->reason);
-    ferry_log(FERRY_LOG_INFO, "the driver makes all copies, since the list kernel does not work: %s",
-              no_kernel->reason);
+    }
+    atomic_store(&queue->sleeps, true); /* [closed] */
+    if (atomic_load(&queue->closed) == finished && !queue->stops)
+        sem_wait(&queue->wake);
+    atomic_store(&queue->sleeps, false);
     return FERRY_OK;
 }
 
 static void *run(void *argument)
 {
-    struct ferry_copy_thread *thread = argument;
-    ferry_thread_move_to(thread->host.backoff_config->numa_node);
-    ferry_error_keep(&thread->start, try_stream(thread));
-    sem_post(&thread->started);
-    if (thread->start.status != FERRY_OK)
-        return NULL;
-
-    struct ferry_backoff backoff = {.config = thread->host.backoff_config, .must_sleep = true};
-    while (!atomic_load_explicit(&thread->stops, memory_order_relaxed)) {
-        if (submit_batch(thread)) {
+    struct ferry_host_queue *queue = argument;
+    struct copy_thread thread = {.queue = queue, .shared = &queue->pinned->shared};
+    struct ferry_backoff backoff = {.config = queue->host.backoff_config, .must_sleep = true};
+    ferry_thread_move_to(backoff.config->numa_node);
+    int status;
+    FERRY_RETRY(status, ferry_gpu_adopt_thread(queue->host.gpu));
+    while (status >= FERRY_AGAIN && !queue->stops) {
+        status = submit_next(&thread);
+        if (status == FERRY_AGAIN)
+            status = fall_back(&thread);
+        if (status != FERRY_AGAIN) {
             ferry_backoff_reset(&backoff);
             continue;
         }
-        enum ferry_idle_step step = ferry_backoff_step(&backoff);
+        const enum ferry_idle_step step = ferry_backoff_step(&backoff);
         if (step == FERRY_IDLE_YIELD)
             sched_yield();
         else if (step == FERRY_IDLE_SLEEP)
-            sleep_until_kicked(thread);
+            status = sleep_until_needed(&thread);
     }
-    if (finished(thread) != thread->taken)
-        ferry_stream_wait(thread->dispatch.context, thread->dispatch.stream,
-                          ferry_deadline(thread->host.timeout_ns));
+    if (status < FERRY_AGAIN)
+        give_up(&thread, status);
+    /* A stuck stream may yet run, and use the queue. */
+    if (await_streams(&thread) == FERRY_ERR_TIMEOUT)
+        queue->buffer = NULL;
+    if (thread.engine_stream)
+        ferry_stream_destroy(queue->host.gpu, thread.engine_stream);
     return NULL;
 }
 
-static void destroy(struct ferry_copy_thread *thread)
+/* ---- Starting and stopping ---- */
+
+static void destroy(struct ferry_host_queue *queue)
 {
-    ferry_dispatch_stop(&thread->dispatch);
-    /* A stuck stream may yet run, and take its addresses from there. */
-    if (!thread->pinned || finished(thread) == thread->taken)
-        ferry_buffer_release(thread->buffer);
-    sem_destroy(&thread->wake);
-    sem_destroy(&thread->started);
-    free(thread);
+    ferry_buffer_release(queue->buffer);
+    sem_destroy(&queue->wake);
+    free(queue);
 }
 
-int ferry_copy_thread_start(const struct ferry_transport_host *host, struct ferry_copy_thread **thread)
+static int load_kernel(struct ferry_host_queue *queue)
 {
-    struct ferry_copy_thread *made = aligned_alloc(alignof(struct ferry_copy_thread), sizeof(*made));
+    const struct ferry_transport_host *host = &queue->host;
+    ferry_error_keep(&queue->no_kernel,
+                     ferry_copy_kernel_load(host->gpu, host->stream, &queue->pinned->shared,
+                                            ferry_deadline(host->timeout_ns), &queue->kernel));
+    queue->prefers_engine = !queue->kernel || host->options->copy == FERRY_COPY_ENGINE;
+    if (queue->kernel)
+        return FERRY_OK;
+    /* Only a GPU that the kernel was not built for has to do without it. */
+    if (host->options->copy == FERRY_COPY_KERNEL ||
+        (queue->no_kernel.status == FERRY_ERR_MEMORY && host->options->copy == FERRY_AUTO))
+        return ferry_fail(queue->no_kernel.status, "the copy kernel does not work: %s",
+                          queue->no_kernel.reason);
+    ferry_log(FERRY_LOG_WARN, "the driver makes all copies, since the copy kernel does not work: %s",
+              queue->no_kernel.reason);
+    return FERRY_OK;
+}
+
+int ferry_copy_thread_start(const struct ferry_transport_host *host, struct ferry_host_queue **queue)
+{
+    struct ferry_host_queue *made = aligned_alloc(alignof(struct ferry_host_queue), sizeof(*made));
     if (!made)
-        return ferry_fail_memory("the copy thread");
+        return ferry_fail_memory("the copy queue");
     memset(made, 0, sizeof(*made));
     made->host = *host;
     made->watchdog = ferry_watchdog_for(host);
     sem_init(&made->wake, 0, 0);
-    sem_init(&made->started, 0, 0);
-    int status = ferry_buffer_create_host(sizeof(struct pinned), host->gpu, host->backoff_config->numa_node,
+    int status = ferry_buffer_create_host(sizeof(*made->pinned), host->gpu, host->backoff_config->numa_node,
                                           &made->buffer);
     if (status == FERRY_OK) {
-        made->pinned = (struct pinned *)made->buffer->base;
-        status = ferry_thread_start(&made->handle, "ferry-copy", run, made);
+        made->pinned = (struct ferry_pinned_queue *)made->buffer->base;
+        made->pinned->shared.claims = host->claims;
+        status = load_kernel(made);
     }
-    if (status != FERRY_OK) {
-        destroy(made);
-        return status;
-    }
-    while (sem_wait(&made->started) != 0)
-        continue;
-    status = ferry_error_raise(&made->start);
     if (status == FERRY_OK)
-        *thread = made;
+        status = ferry_thread_start(&made->thread, "ferry-copy", run, made);
+    if (status == FERRY_OK)
+        *queue = made;
     else
-        ferry_copy_thread_stop(made);
+        destroy(made);
     return status;
 }
 
-void ferry_copy_thread_stop(struct ferry_copy_thread *thread)
+void ferry_copy_thread_stop(struct ferry_host_queue *queue)
 {
-    atomic_store(&thread->stops, true);
-    atomic_store(&thread->dispatch.stops, true);
-    sem_post(&thread->wake);
-    pthread_join(thread->handle, NULL);
-    destroy(thread);
-}
-
-struct ferry_copy_policy ferry_copy_thread_policy(const struct ferry_copy_thread *thread, bool same_gpu)
-{
-    enum ferry_kernel_use use = FERRY_KERNEL_FOR_NOTHING;
-    if (thread->host.copy == FERRY_COPY_KERNEL)
-        use = FERRY_KERNEL_FOR_ALL;
-    else if (thread->host.copy == FERRY_AUTO && same_gpu && thread->dispatch.kernel)
-        use = FERRY_KERNEL_WITHIN_GPU;
-    return (struct ferry_copy_policy){same_gpu, thread->dispatch.own_context, (uint8_t)use};
-}
-
-uint32_t ferry_copy_thread_multicast_sources(const struct ferry_copy_thread *thread)
-{
-    return ferry_dispatch_multicast_sources(&thread->dispatch);
-}
-
-bool ferry_copy_thread_add(struct ferry_copy_thread *thread, struct ferry_link *link,
-                           struct ferry_copy_policy policy, struct ferry_op *op)
-{
-    if (thread->added - thread->known_finished == QUEUE_SIZE)
-        thread->known_finished = finished(thread);
-    if (thread->added - thread->known_finished == QUEUE_SIZE)
-        return false;
-    thread->descs[thread->added % QUEUE_SIZE] = ferry_copy_desc_of(op, link, policy);
-    op->mark = ++thread->added;
-    return true;
-}
-
-void ferry_copy_thread_kick(struct ferry_copy_thread *thread)
-{
-    if (thread->kicked == thread->added)
-        return;
-    thread->kicked = thread->added;
-    atomic_store(&thread->published, thread->added); /* [published] */
-    if (atomic_load(&thread->sleeps) && atomic_exchange(&thread->sleeps, false))
-        sem_post(&thread->wake);
-}
-
-bool ferry_copy_thread_has_finished(const struct ferry_copy_thread *thread, const struct ferry_op *op)
-{
-    return ferry_reached(finished(thread), op->mark);
-}
-
-/* An upper bound on the bytes that the next report covers. */
-static uint64_t unfinished_bytes(const struct ferry_copy_thread *thread, uint64_t first)
-{
-    uint64_t bytes = 0;
-    for (uint64_t position = first; position != thread->added && bytes < MOST_BYTES; position++)
-        bytes += bytes_of(&thread->descs[position % QUEUE_SIZE]);
-    return bytes;
-}
-
-void ferry_copy_thread_watch(struct ferry_copy_thread *thread, uint64_t *seen, struct ferry_error *stall)
-{
-    struct ferry_watchdog *watchdog = &thread->watchdog;
-    const uint64_t done = finished(thread);
-    if (done == thread->added)
-        ferry_watchdog_reset(watchdog);
-    else if (ferry_watchdog_is_due(watchdog, done))
-        ferry_watchdog_check(watchdog, unfinished_bytes(thread, done),
-                             atomic_load_explicit(&thread->submitted, memory_order_relaxed) != done ||
-                                 atomic_load(&thread->dispatch.awaits_stream));
-    if (*seen != watchdog->stall_count && watchdog->stall.status != FERRY_OK)
-        *stall = watchdog->stall;
-    *seen = watchdog->stall_count;
+    queue->stops = true;
+    sem_post(&queue->wake);
+    pthread_join(queue->thread, NULL);
+    destroy(queue);
 }

@@ -3,7 +3,7 @@
 #include <string.h>
 
 /* Below the first, comparing is quicker than filtering. Above the second, a launch is quicker than that. */
-enum { FEWEST_FILTERED = 16, MOST_COMPARED = FERRY_LONG_LIST };
+enum { FEWEST_FILTERED = 16, MOST_COMPARED = FERRY_LONG_LAUNCH };
 
 enum { MOST_GRANULES = 16 };
 

@@ -1,11 +1,11 @@
 /*
- * What the entries of a list write and read. A list has no order, so what follows a fence can join it only if
+ * What the entries of a batch write and read. They have no order, so what follows a fence can join it only if
  * it stays clear of all before that fence.
  */
 #ifndef FERRY_TRANSPORT_MAPPED_HAZARDS_H
 #define FERRY_TRANSPORT_MAPPED_HAZARDS_H
 
-#include "device/copy_list.h"
+#include "device/copy_launch.h"
 
 struct ferry_span {
     uint64_t begin, end;
@@ -20,7 +20,7 @@ enum { FERRY_FILTER_WORDS = 1024 };
 struct ferry_hazards {
     unsigned count;
     unsigned fenced; /* so many of them come before a signal or flush */
-    struct ferry_access accesses[FERRY_DESC_BUFFER_LIST];
+    struct ferry_access accesses[FERRY_BATCH_ENTRIES + 1];
 
     /* Bloom filters of the granules of the first `filtered`, which spare most entries the comparisons. */
     unsigned filtered, granule_shift;
@@ -43,7 +43,7 @@ static inline void ferry_hazards_fence(struct ferry_hazards *hazards)
     hazards->fenced = hazards->count;
 }
 
-/* Whether it has to wait for what is fenced. Behind a long list, a doubt is enough. */
+/* Whether it has to wait for what is fenced. Behind a long batch, a doubt is enough. */
 bool ferry_hazards_forbid(struct ferry_hazards *hazards, const struct ferry_access *access);
 
 #endif

@@ -15,8 +15,7 @@ struct ferry_watchdog ferry_watchdog_for(const struct ferry_transport_host *host
 {
     return (struct ferry_watchdog){.limit_ns = host->stuck_ns,
                                    .delay = host->delay,
-                                   .loads_lazily = ferry_gpu_loads_lazily(),
-                                   .has_own_context = host->context == FERRY_CONTEXT_OWN};
+                                   .prefers_engine = host->options->copy == FERRY_COPY_ENGINE};
 }
 
 bool ferry_watchdog_is_due(struct ferry_watchdog *watchdog, uint64_t finished)
@@ -39,22 +38,16 @@ bool ferry_watchdog_is_due(struct ferry_watchdog *watchdog, uint64_t finished)
 /* The driver gives no cause, so the message lists every cause that fits. */
 static int explain(const struct ferry_watchdog *watchdog, bool accepted)
 {
-    const struct ferry_seconds_text seconds = ferry_seconds_show(watchdog->still_ns / FERRY_MS);
-    const char *setting = watchdog->has_own_context ? "" : "FERRY_CONTEXT=own and ";
-    if (!accepted)
-        return ferry_fail(
-            FERRY_ERR_STUCK,
-            "the driver has blocked a copy for %s s, behind a call that waits for a kernel: cudaFree, a "
-            "pageable copy, or a launch into a full queue. Make such calls between kernels, or use %s"
-            "ferry_alloc memory",
-            seconds.text, setting);
     return ferry_fail(
-        FERRY_ERR_STUCK,
-        "the GPU has not run a copy for %s s: a kernel fills every SM (leave one free), %sor a launch "
-        "waits in the same queue (raise CUDA_DEVICE_MAX_CONNECTIONS). Using %sferry_alloc memory cures all "
-        "but the first",
-        seconds.text, watchdog->loads_lazily ? "a first launch waits (set CUDA_MODULE_LOADING=EAGER), " : "",
-        setting);
+        FERRY_ERR_STUCK, "the %s for %s s, behind %s. %s",
+        accepted ? "GPU has not run a copy" : "driver has blocked a copy",
+        ferry_seconds_show(watchdog->still_ns / FERRY_MS).text,
+        accepted
+            ? "a kernel that fills every SM, a kernel's first launch, or another launch in the same queue"
+            : "a call that waits for a kernel: cudaFree, a pageable copy, or a launch into a full queue",
+        watchdog->prefers_engine
+            ? "Unset FERRY_COPY, so that a waiting kernel can make the copy"
+            : "A kernel would make the copy if it waited or polled on a port of this communicator");
 }
 
 void ferry_watchdog_check(struct ferry_watchdog *watchdog, uint64_t unfinished_bytes, bool accepted)
@@ -78,13 +71,13 @@ void ferry_watchdog_check(struct ferry_watchdog *watchdog, uint64_t unfinished_b
 }
 
 /* A thread that waits for a peer still goes round. One that does not is in the driver. */
-void ferry_watchdog_watch(struct ferry_watchdog *watchdog, const struct ferry_progress_thread *worker,
+void ferry_watchdog_watch(struct ferry_watchdog *watchdog, const struct ferry_progress_thread *thread,
                           struct ferry_error *stall)
 {
     const uint64_t stall_count = watchdog->stall_count;
-    if (!worker)
+    if (!thread)
         ferry_watchdog_reset(watchdog);
-    else if (ferry_watchdog_is_due(watchdog, atomic_load_explicit(&worker->rounds, memory_order_relaxed)))
+    else if (ferry_watchdog_is_due(watchdog, atomic_load_explicit(&thread->rounds, memory_order_relaxed)))
         ferry_watchdog_check(watchdog, 0, false);
     if (watchdog->stall_count != stall_count)
         *stall = watchdog->stall;

@@ -8,7 +8,7 @@
 struct ferry_watchdog {
     uint64_t limit_ns;
     struct ferry_driver_delay *delay;
-    bool loads_lazily, has_own_context;
+    bool prefers_engine;
 
     uint64_t finished;  /* ops, at the last poll */
     uint64_t polled_ns; /* when that was; 0 before the first */
@@ -34,8 +34,8 @@ bool ferry_watchdog_is_due(struct ferry_watchdog *watchdog, uint64_t finished);
 /* `accepted`: the driver has taken the oldest op and does not run it, rather than blocking a call. */
 void ferry_watchdog_check(struct ferry_watchdog *watchdog, uint64_t unfinished_bytes, bool accepted);
 
-/* All of that for a worker that calls the driver, or NULL while nothing awaits it. Alarms go to `stall`. */
-void ferry_watchdog_watch(struct ferry_watchdog *watchdog, const struct ferry_progress_thread *worker,
+/* All of that for a thread that calls the driver, or NULL while nothing awaits it. It may set `stall`. */
+void ferry_watchdog_watch(struct ferry_watchdog *watchdog, const struct ferry_progress_thread *thread,
                           struct ferry_error *stall);
 
 #endif

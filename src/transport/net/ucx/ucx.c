@@ -6,7 +6,6 @@
 #include <stdio.h>
 
 #include "base/fork.h"
-#include "device/driver_use.h"
 #include "transport/net/ucx/worker.h"
 
 /* A message fits in one TCP segment with this much to spare, so UCX need not reassemble it. */
@@ -51,9 +50,9 @@ static int prepare_gpu_thread(const struct ferry_am_iface *iface)
     /* The older protocols take the target of an emulated put for host memory, and crash. */
     if (!ferry_ucx_is_at_least(16))
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "UCX can move it only from 1.16 on");
-    /* There the target awaits a copy of each segment, and aborts if the poster dies. */
-    if (!iface->traits.has_rma && iface->host.options->gpu_direct == FERRY_AUTO)
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "over TCP, UCX would only emulate it");
+    /* No waiting kernel can take over such a copy. Over TCP, the target also aborts if the poster dies. */
+    if (iface->host.options->gpu_direct == FERRY_AUTO)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "UCX may copy it through the CUDA driver, which can stall");
     return ferry_am_use_gpu(&iface->host);
 }
 
@@ -202,5 +201,3 @@ static int start(const struct ferry_transport_host *host, void **state)
 
 const struct ferry_transport ferry_ucx_transport = {
     .name = "ucx", .capabilities = FERRY_CAP_GPU_MEMORY, .start = start, FERRY_AM_CALLS};
-
-FERRY_USES_DRIVER(ferry_ucx_transport, FERRY_DRIVER_FOR_GPU_MEMORY)

@@ -1,0 +1,191 @@
+#include "transport/mapped/batch.h"
+
+#include <string.h>
+
+/* Enough to keep the GPU busy through the next launch. A longer batch would only hold up the reports. */
+#define MOST_WEIGHT ((uint64_t)128 << 20)
+
+/* Later copies may share a batch with those that a signal follows, and so delay it, up to this. */
+#define MOST_AHEAD_OF_A_SIGNAL ((uint64_t)1 << 20)
+
+/* Staged copies weigh more, or the two ends of staging would take turns: a batch has 1 MiB or 128 of them. */
+enum { HOP_WEIGHT = 128, LEAST_HOP_BYTES = 8 << 10 };
+
+/* For the copy engine each entry is a driver call. */
+enum { MOST_FOR_ENGINE = 64 };
+
+void ferry_batch_open(struct ferry_batch_builder *builder, struct ferry_batch *batch, bool is_for_engine)
+{
+    builder->batch = batch;
+    builder->header = (struct ferry_batch_header){.entries = 0};
+    builder->plan = (struct ferry_batch_plan){.is_for_engine = is_for_engine};
+    builder->weight = 0;
+    builder->has_long_entry = false;
+    ferry_hazards_clear(&builder->hazards);
+}
+
+void ferry_batch_close(struct ferry_batch_builder *builder, uint64_t number, uint32_t turn)
+{
+    struct ferry_batch_header *header = &builder->header;
+    header->number = number;
+    header->turn = turn;
+    header->pieces += header->pieces == 0;
+    builder->batch->header = *header;
+    memcpy(&builder->batch->entries[header->entries], builder->signals,
+           header->signals * sizeof(builder->signals[0]));
+    builder->batch = NULL;
+}
+
+static bool has_room(const struct ferry_batch_builder *builder, unsigned more, bool is_long)
+{
+    const struct ferry_batch_header *header = &builder->header;
+    const unsigned count = header->entries + header->signals + more;
+    return count <= (builder->plan.is_for_engine          ? MOST_FOR_ENGINE
+                     : is_long || builder->has_long_entry ? FERRY_LONG_LAUNCH
+                                                          : FERRY_BATCH_ENTRIES);
+}
+
+/* Stream stores to another GPU are not documented, and those to pools and managed memory are refused. */
+static bool takes_stream_store(const struct ferry_op *op, bool same_gpu)
+{
+    const struct ferry_memory *to = op->to;
+    return to->type != FERRY_TYPE_POOLED && to->type != FERRY_TYPE_MANAGED &&
+           (to->reach == FERRY_REACH_PINNED || same_gpu) && (op->bytes == 4 || op->bytes == 8) &&
+           ((uintptr_t)to->base + op->to_offset) % op->bytes == 0;
+}
+
+/* A semaphore's later count makes the earlier needless. */
+static bool add_signal(struct ferry_batch_builder *builder, struct ferry_copy_entry signal)
+{
+    unsigned i = 0;
+    while (i < builder->header.signals && builder->signals[i].to != signal.to)
+        i++;
+    if (i == builder->header.signals && (i == FERRY_BATCH_SIGNALS || !has_room(builder, 1, false)))
+        return false;
+    builder->signals[i] = signal;
+    builder->header.signals += i == builder->header.signals;
+    return true;
+}
+
+/* A batch has one such add, since a second word's would have to wait for the first's. */
+static bool add_behind(struct ferry_batch_builder *builder, uint64_t word, uint64_t amount)
+{
+    struct ferry_batch_header *header = &builder->header;
+    if (header->add_to != 0 && header->add_to != word)
+        return false;
+    if (header->add_to == 0)
+        ferry_hazards_add(&builder->hazards, (struct ferry_access){{word, word + sizeof(amount)}, {0, 0}});
+    ferry_hazards_fence(&builder->hazards);
+    header->add_to = word;
+    header->add_amount += amount;
+    builder->plan.needs_sm = true;
+    return true;
+}
+
+/* Counts an entry in, if it may join the batch. */
+static inline bool admit(struct ferry_batch_builder *builder, unsigned entries, bool is_long, uint64_t bytes,
+                         bool is_hop, struct ferry_access access)
+{
+    const struct ferry_batch_header *header = &builder->header;
+    const bool has_signal = header->signals > 0 || header->add_to != 0;
+    const uint64_t weight = is_hop ? (bytes + LEAST_HOP_BYTES) * HOP_WEIGHT : bytes;
+    if (!has_room(builder, entries, is_long) ||
+        (has_signal ? builder->plan.bytes + bytes > MOST_AHEAD_OF_A_SIGNAL
+                    : header->entries > 0 && builder->weight + weight > MOST_WEIGHT) ||
+        (builder->hazards.fenced > 0 && ferry_hazards_forbid(&builder->hazards, &access)))
+        return false;
+    ferry_hazards_add(&builder->hazards, access);
+    builder->plan.bytes += bytes;
+    builder->weight += weight;
+    builder->has_long_entry |= is_long;
+    return true;
+}
+
+static inline void append(struct ferry_batch_builder *builder, struct ferry_copy_entry entry, uint64_t pieces)
+{
+    entry.first_piece = builder->header.pieces;
+    builder->batch->entries[builder->header.entries++] = entry;
+    builder->header.pieces += (uint32_t)pieces;
+}
+
+static unsigned char log_of(uint64_t bytes)
+{
+    return (unsigned char)(bytes > 1 ? 64 - __builtin_clzll(bytes - 1) : 0);
+}
+
+static bool add_entry(struct ferry_batch_builder *builder, const struct ferry_op *op,
+                      struct ferry_copy_entry entry)
+{
+    const bool is_strided = op->strides.blocks > 0;
+    const ferry_strides strides = is_strided ? op->strides : (ferry_strides){1, 0, 0};
+    const uint64_t written = entry.is_multicast ? (uintptr_t)op->to->alias + op->to_offset : entry.to;
+    const uint64_t read = op->from ? entry.from : 0;
+    const struct ferry_access access = {
+        {written, written + (strides.blocks - 1) * strides.to_stride + op->bytes},
+        {read, op->from ? read + (strides.blocks - 1) * strides.from_stride + op->bytes : 0}};
+    /* As ferry_piece_of_entry() cuts it. */
+    const uint64_t packed = is_strided ? strides.blocks << entry.log_bytes : op->bytes;
+    const uint64_t pieces = packed > 0 ? (packed - 1) / FERRY_PIECE_BYTES + 1 : 1;
+    if (!admit(builder, 1 + is_strided, is_strided || entry.is_multicast || pieces > 1, ferry_op_bytes(op),
+               op->is_hop, access))
+        return false;
+    builder->header.has_multicast |= entry.is_multicast;
+    append(builder, entry, pieces);
+    if (is_strided)
+        append(builder,
+               (struct ferry_copy_entry){
+                   .to = strides.to_stride, .from = strides.from_stride, .bytes = strides.blocks},
+               0);
+    return true;
+}
+
+static bool add_run(struct ferry_batch_builder *builder, const struct ferry_op *op, uint64_t *added)
+{
+    for (; *added < op->value; ++*added) {
+        const ferry_piece *piece = &op->pieces[*added];
+        const uint64_t to = (uintptr_t)op->to->base + op->to_offset + piece->to_offset;
+        const uint64_t from = (uintptr_t)op->from->base + op->from_offset + piece->from_offset;
+        if (op->is_signalled)
+            ferry_hazards_fence(&builder->hazards);
+        if (!admit(builder, 1, false, piece->bytes, false,
+                   (struct ferry_access){{to, to + piece->bytes}, {from, from + piece->bytes}}))
+            return false;
+        append(builder,
+               (struct ferry_copy_entry){
+                   .to = to, .from = from, .bytes = piece->bytes, .log_bytes = FERRY_PIECE_SHIFT},
+               1);
+    }
+    return true;
+}
+
+static enum ferry_entry_kind kind_of(const struct ferry_op *op)
+{
+    return op->strides.blocks > 0       ? FERRY_ENTRY_STRIDED
+           : op->from                   ? FERRY_ENTRY_COPY
+           : op->kind == FERRY_OP_ADD   ? FERRY_ENTRY_ADD
+           : op->kind == FERRY_OP_DRAIN ? FERRY_ENTRY_DRAIN
+                                        : FERRY_ENTRY_VALUE;
+}
+
+bool ferry_batch_add(struct ferry_batch_builder *builder, const struct ferry_op *op, bool same_gpu,
+                     uint64_t *added)
+{
+    const struct ferry_copy_entry entry = {
+        .to = (uintptr_t)op->to->base + op->to_offset,
+        .from = op->from ? (uintptr_t)op->from->base + op->from_offset : op->value,
+        .bytes = op->bytes,
+        .kind = (unsigned char)kind_of(op),
+        .log_bytes = log_of(op->bytes),
+        .is_multicast = op->to->reach == FERRY_REACH_MULTICAST,
+        .takes_stream_store = !op->from && takes_stream_store(op, same_gpu)};
+    if (op->fenced)
+        ferry_hazards_fence(&builder->hazards);
+    if (op->kind == FERRY_OP_SIGNAL || op->kind == FERRY_OP_SIGNAL_BEHIND)
+        return add_signal(builder, entry);
+    if (op->kind == FERRY_OP_ADD_BEHIND)
+        return add_behind(builder, entry.to, op->value);
+    /* The driver makes a copy within one GPU with a kernel too. */
+    builder->plan.needs_sm |=
+        ferry_op_needs_kernel(op) || (op->from && same_gpu && op->to->reach == op->from->reach);
+    return op->pieces ? add_run(builder, op, added) : add_entry(builder, op, entry);
+}
