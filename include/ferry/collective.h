@@ -87,8 +87,8 @@ int ferry_coll_create_sized(ferry_comm *comm, const ferry_coll_options *options,
  * Destroys a coll. Call it once the coll's calls have finished, and before you destroy the communicator. It
  * waits for the other ranks of the island to call it too. NULL is allowed.
  *
- * After FERRY_ERR_TIMEOUT the coll still exists, and the call can be made again. Any other result has freed
- * the coll, including FERRY_ERR_PEER_GONE after a peer's abort.
+ * After FERRY_ERR_TIMEOUT or a usage error the coll still exists, and the call can be made again. Any other
+ * result has freed the coll, including FERRY_ERR_PEER_GONE after a peer's abort.
  * Errors: the teardown errors; FERRY_ERR_TIMEOUT if a rank of the island has not called it by the deadline;
  * FERRY_ERR_ABORTED in place of any timeout, once this rank has aborted.
  */
@@ -111,7 +111,7 @@ int ferry_coll_check(ferry_coll *coll);
 /*
  * Waits until the calls so far have run, apart from those in graphs. It does not say whether they succeeded,
  * so ask ferry_coll_status() afterwards.
- * Errors: FERRY_ERR_ARGUMENT if `coll` is NULL, or has neither `orders_streams` nor
+ * Errors: the usage errors; FERRY_ERR_ARGUMENT if `coll` has neither `orders_streams` nor
  * FERRY_COLL_ORDERS_REPLAYS; the resource errors.
  */
 int ferry_coll_wait(ferry_coll *coll);
@@ -120,7 +120,7 @@ int ferry_coll_wait(ferry_coll *coll);
  * Works as ferry_coll_wait(), for the calls in graphs that have been launched. Without
  * FERRY_COLL_ORDERS_REPLAYS, Ferry cannot tell where a graph runs. So once a call has been captured, this
  * waits for all of the process's work on the GPU, with no deadline, and no stream there may be capturing.
- * Errors: FERRY_ERR_ARGUMENT if `coll` is NULL, or has neither `orders_streams` nor
+ * Errors: the usage errors; FERRY_ERR_ARGUMENT if `coll` has neither `orders_streams` nor
  * FERRY_COLL_ORDERS_REPLAYS; the resource errors.
  */
 int ferry_coll_wait_replays(ferry_coll *coll);
@@ -163,7 +163,7 @@ int ferry_coll_register(ferry_coll *coll, void *pointer, size_t bytes, ferry_tea
 /*
  * Collective call errors:
  *   FERRY_ERR_ARGUMENT if a required pointer is NULL, the type, reduction or root is not allowed, the buffers
- *     overlap, the coll's side cannot reach one, or the caller is a forked child;
+ *     overlap, the coll's side cannot reach one, or the caller is a forked child or a handler;
  *   FERRY_ERR_LIMIT if a buffer exceeds 64 TiB;
  *   FERRY_ERR_UNSUPPORTED if a forced algorithm cannot run, or a call on pageable memory is being captured;
  *   the coll errors, from an earlier call, or from this one if it runs on the host or on pageable memory;
@@ -320,7 +320,8 @@ int ferry_coll_explain_sized(ferry_coll *coll, const ferry_collective *call, siz
 /*
  * Transfer errors:
  *   FERRY_ERR_ARGUMENT if a required pointer is NULL, there is no such peer, the coll's side cannot reach the
- *     data, or a transfer with this rank itself lacks its other end;
+ *     data, a transfer with this rank itself lacks its other end, or the caller is a forked child or a
+ *     handler;
  *   FERRY_ERR_LIMIT if a transfer exceeds 64 TiB;
  *   FERRY_ERR_UNSUPPORTED if a call on pageable memory is being captured;
  *   the coll errors, from an earlier call, or from this one if it opens a channel, or runs on the host or on

@@ -56,6 +56,20 @@ int ferry_thread_start(pthread_t *thread, const char *name, void *(*run)(void *)
     return FERRY_OK;
 }
 
+static _Thread_local bool must_not_block;
+
+void ferry_thread_forbid_blocking(void)
+{
+    must_not_block = true;
+}
+
+int ferry_thread_may_block(void)
+{
+    return must_not_block
+               ? ferry_fail(FERRY_ERR_ARGUMENT, "this call may block, so a handler must not make it")
+               : FERRY_OK;
+}
+
 /* A yield that lets another thread run counts as a context switch, which shows that the core is contended. */
 static void check_contention(struct ferry_backoff *backoff, long enough)
 {

@@ -9,6 +9,10 @@
 /* The thread gets no signals but those of its own faults: the others belong to the application. */
 int ferry_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
 
+/* Makes ferry_thread_may_block() fail on this thread. A proxy thread calls it, since it runs handlers. */
+void ferry_thread_forbid_blocking(void);
+int ferry_thread_may_block(void);
+
 struct ferry_backoff_config {
     uint64_t spin_ns;  /* how long to keep polling after the last work */
     uint64_t sleep_ns; /* between polls after that; 0 to go by what a sleep costs */

@@ -39,10 +39,11 @@ static int run(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream
 {
     struct ferry_plan plan;
     struct ferry_pins pins = {NULL, 0};
-    if (!coll)
-        return ferry_fail_null("coll");
+    int status = ferry_coll_check_caller(coll);
+    if (status != FERRY_OK)
+        return status;
     FERRY_RANGE(coll->comm, ferry_collective_name(call->kind));
-    int status = ferry_coll_check(coll);
+    status = ferry_coll_check(coll);
     if (status == FERRY_OK)
         status = ferry_plan_make(coll, call, &plan);
     if (status == FERRY_OK)

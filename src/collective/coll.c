@@ -189,8 +189,11 @@ int ferry_coll_destroy(ferry_coll *coll)
 {
     if (!coll)
         return FERRY_OK;
+    int status = ferry_coll_check_caller(coll);
+    if (status != FERRY_OK)
+        return status;
     ferry_coll_abort_all(coll);
-    int status = end_traffic(coll);
+    status = end_traffic(coll);
     /* Otherwise a stopped peer would keep the coll alive for ever. */
     if (status == FERRY_ERR_TIMEOUT && ferry_comm_status(coll->comm) != FERRY_OK)
         status = ferry_fail(FERRY_ERR_ABORTED, "a peer has not stopped writing since the abort");

@@ -7,6 +7,7 @@
 
 #include "base/rounding.h"
 #include "base/status.h"
+#include "base/thread.h"
 #include "collective/algorithms/args.h"
 #include "device/kernel.h"
 #include "device/user_stream.h"
@@ -130,6 +131,9 @@ int ferry_inter_close(ferry_coll *coll);
 void ferry_inter_free(ferry_coll *coll);
 
 /* ---- failure.c ---- */
+
+/* Refuses NULL, a handler and a forked child, before a call touches the coll. */
+int ferry_coll_check_caller(const ferry_coll *coll);
 
 /* As ferry_coll_check(), but a coll that survives exits ignores an exit that has failed no call. */
 int ferry_coll_check_calls(ferry_coll *coll);

@@ -184,11 +184,13 @@ static bool has_held(const ferry_coll *coll)
 int ferry_coll_exchange(ferry_coll *coll, const ferry_transfer *transfers, size_t count,
                         ferry_cuda_stream stream)
 {
-    FERRY_RANGE(coll ? coll->comm : NULL, "sends and receives");
     struct ferry_pins pins = {NULL, 0};
-    int status = ferry_coll_check_calls(coll);
-    if (coll &&
-        (status == FERRY_OK || (lets_others_go_on(coll, FERRY_FOR_CALLER, status) && !has_held(coll))))
+    int status = ferry_coll_check_caller(coll);
+    if (status != FERRY_OK)
+        return status;
+    FERRY_RANGE(coll->comm, "sends and receives");
+    status = ferry_coll_check_calls(coll);
+    if (status == FERRY_OK || (lets_others_go_on(coll, FERRY_FOR_CALLER, status) && !has_held(coll)))
         status = check_transfers(coll, transfers, count);
     for (size_t i = 0; i < count && status == FERRY_OK; i++)
         status = ferry_pins_take(coll, &pins, transfers[i].data, transfers[i].bytes, stream);

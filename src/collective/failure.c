@@ -106,9 +106,17 @@ int ferry_coll_check(ferry_coll *coll)
     return status == FERRY_OK ? ferry_team_status(coll->scratch) : status;
 }
 
+int ferry_coll_check_caller(const ferry_coll *coll)
+{
+    if (!coll)
+        return ferry_fail_null("coll");
+    return ferry_comm_status(coll->comm) == FERRY_ERR_ARGUMENT ? FERRY_ERR_ARGUMENT
+                                                               : ferry_thread_may_block();
+}
+
 int ferry_coll_check_calls(ferry_coll *coll)
 {
-    if (!coll || !coll->dev.survives_exits)
+    if (!coll->dev.survives_exits)
         return ferry_coll_check(coll);
     const int status = ferry_comm_status(coll->comm);
     return status == FERRY_OK ? ferry_coll_status(coll) : status;

@@ -100,10 +100,9 @@ int ferry_ordered_launch(ferry_coll *coll, const struct ferry_kernel *kernel, ui
 
 static int check_is_ordered(const ferry_coll *coll)
 {
-    if (!coll)
-        return ferry_fail_null("coll");
-    return coll->order.is_enabled
-               ? FERRY_OK
+    const int status = ferry_coll_check_caller(coll);
+    return status != FERRY_OK || coll->order.is_enabled
+               ? status
                : ferry_fail(FERRY_ERR_ARGUMENT, "the coll was made without orders_streams");
 }
 

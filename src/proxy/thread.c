@@ -138,6 +138,7 @@ static void *run(void *argument)
     struct ferry_proxy *proxy = thread->proxy;
     struct ferry_backoff backoff = {.config = proxy->config.backoff_config};
     running_here = thread;
+    ferry_thread_forbid_blocking();
     ferry_thread_move_to(backoff.config->numa_node);
     pthread_mutex_lock(&thread->lock);
     while (!proxy->stops) {

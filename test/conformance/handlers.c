@@ -1,6 +1,8 @@
 /* Tests custom triggers and their handlers on the proxy thread. */
 #include <stdatomic.h>
 
+#include <ferry/collective.h>
+
 #include "test/conformance/ranks.h"
 
 struct handler_state {
@@ -47,6 +49,54 @@ TEST_RANKS(a_handlers_posts_have_arrived_when_its_ticket_completes, 2)
     CHECK_FAILS(ferry_handler_signal(channel), FERRY_ERR_ARGUMENT, "only a handler");
     CHECK_OK(ferry_handler_remove(rank->comm, handler));
     CHECK_FAILS(ferry_handler_remove(rank->comm, handler), FERRY_ERR_ARGUMENT, "removed before");
+}
+
+struct bystanders {
+    ferry_coll *coll;
+    ferry_comm *other_comm;
+};
+
+#define CHECK_REFUSED(call) CHECK_FAILS(call, FERRY_ERR_ARGUMENT, "a handler must not")
+
+static int try_to_block(void *context, ferry_channel *channel, const ferry_payload *payload,
+                        ferry_ticket ticket)
+{
+    const struct bystanders *with = context;
+    ferry_team *team = NULL;
+    ferry_coll *coll = NULL;
+    int words[2] = {0, 0};
+    const ferry_transfer both_ends[] = {{0, false, &words[0], sizeof(int)},
+                                        {0, true, &words[1], sizeof(int)}};
+    (void)channel, (void)payload, (void)ticket;
+    CHECK_REFUSED(ferry_coll_barrier(with->coll, NULL));
+    CHECK_REFUSED(ferry_coll_allreduce(with->coll, words, words, 2, FERRY_I32, FERRY_SUM, NULL));
+    CHECK_REFUSED(ferry_coll_exchange(with->coll, both_ends, 2, NULL));
+    CHECK_REFUSED(ferry_coll_wait(with->coll));
+    CHECK_REFUSED(ferry_coll_wait_replays(with->coll));
+    CHECK_REFUSED(ferry_coll_register(with->coll, NULL, 4096, &team));
+    CHECK_REFUSED(ferry_coll_destroy(with->coll));
+    CHECK_REFUSED(ferry_coll_create(with->other_comm, NULL, &coll));
+    CHECK_REFUSED(ferry_barrier(with->other_comm));
+    CHECK_REFUSED(ferry_comm_create_address("127.0.0.1:1", NULL, 0, 1, NULL, &(ferry_comm *){NULL}));
+    CHECK_REFUSED(ferry_alloc_on(FERRY_NONE, FERRY_MEMORY_HOST, 4096, &(void *){NULL}));
+    return ferry_coll_status(with->coll);
+}
+
+TEST_RANKS(a_handlers_blocking_calls_are_refused_and_change_nothing, 1)
+{
+    struct bystanders with;
+    ferry_channel *channel = open_to(rank, 0);
+    ferry_handler handler;
+    uint64_t ticket = 0;
+    const ferry_coll_options options = {.side = FERRY_SIDE_HOST, .orders_streams = true};
+    CHECK_OK(ferry_coll_create(rank->comm, &options, &with.coll));
+    CHECK_OK(ferry_comm_split(rank->comm, 0, 0, NULL, &with.other_comm));
+    CHECK_OK(ferry_handler_add(rank->comm, try_to_block, &with, &handler));
+    CHECK_OK(DO_GET(channel, &ticket, CALL, .handler = handler));
+    CHECK_OK(DO(channel, TICKET_WAIT, .value = ticket));
+    CHECK_OK(ferry_coll_barrier(with.coll, NULL));
+    CHECK_OK(ferry_coll_destroy(with.coll));
+    CHECK_OK(ferry_comm_destroy(with.other_comm));
 }
 
 static int answer(void *context, ferry_channel *channel, const ferry_payload *payload, ferry_ticket ticket)

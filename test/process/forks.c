@@ -144,6 +144,7 @@ static void clean_up(void)
     CHECK_REFUSED(ferry_channel_close(parent.channel));
     CHECK_REFUSED(ferry_region_release(parent.region));
     CHECK_REFUSED(ferry_coll_destroy(parent.coll));
+    CHECK_REFUSED(ferry_coll_wait(parent.coll));
     CHECK_REFUSED(ferry_team_destroy(parent.team));
     CHECK_REFUSED(ferry_comm_abort(parent.comm));
     CHECK_REFUSED(ferry_comm_destroy(parent.comm));

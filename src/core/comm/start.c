@@ -225,6 +225,8 @@ int ferry_comm_create_allgather(ferry_allgather_fn allgather, void *context, int
         return ferry_fail_null("comm");
     *comm = NULL;
     int status = allgather ? ferry_check_rank(rank, size) : ferry_fail_null("allgather");
+    if (status == FERRY_OK)
+        status = ferry_thread_may_block();
     if (status != FERRY_OK)
         return status;
     struct callback callback = {allgather, context};
@@ -258,7 +260,7 @@ static int prepare(const ferry_options *given, struct arrival *arrival, ferry_co
     *comm = NULL;
     ferry_error_keep(&arrival->error, ferry_options_resolve(given, &arrival->options));
     ferry_log_set_level((enum ferry_log_level)arrival->options.log);
-    return FERRY_OK;
+    return ferry_thread_may_block();
 }
 
 static int attend(struct arrival *arrival, ferry_comm **comm)

@@ -63,6 +63,8 @@ int ferry_alloc_on(int gpu, enum ferry_memory_kind kind, size_t bytes, void **po
     *pointer = NULL;
     kind = resolve(kind, gpu);
     int status = ferry_options_resolve(NULL, &options);
+    if (status == FERRY_OK)
+        status = ferry_thread_may_block();
     if (status == FERRY_OK && gpu != FERRY_NONE)
         status = ferry_gpu_check_ordinal(gpu);
     if (status == FERRY_OK && gpu != FERRY_NONE)

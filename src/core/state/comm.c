@@ -17,11 +17,7 @@ int ferry_comm_check_process(const ferry_comm *comm)
 int ferry_comm_check(const ferry_comm *comm)
 {
     const int status = ferry_comm_check_process(comm);
-    if (status != FERRY_OK)
-        return status;
-    if (ferry_proxy_this_thread(comm->proxy))
-        return ferry_fail(FERRY_ERR_ARGUMENT, "this call may block, so a handler must not make it");
-    return FERRY_OK;
+    return status == FERRY_OK ? ferry_thread_may_block() : status;
 }
 
 int ferry_comm_status(const ferry_comm *comm)
