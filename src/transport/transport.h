@@ -7,7 +7,7 @@
  * list the table in transport.c, and add its name to the set-ups in test/conformance/meson.build.
  *
  * The proxy cuts lists into plain ops, and strides too unless the transport takes them. A transport may
- * refuse an op for lack of room, and complete ops in any order. test/conformance/unruly.c does both.
+ * refuse an op for lack of room, and complete ops in any order. test/conformance/reorder.c does both.
  */
 #ifndef FERRY_TRANSPORT_TRANSPORT_H
 #define FERRY_TRANSPORT_TRANSPORT_H

@@ -14,7 +14,7 @@ static_assert(sizeof(struct ferry_channel_words) <= FERRY_SYNC_SLOT_BYTES,
 
 static_assert(offsetof(struct ferry_channel_words, wait_record) ==
                   offsetof(struct ferry_channel_words, wait_failure) + sizeof(uint64_t),
-              "a note lies behind its failure word");
+              "a wait record lies behind its failure word");
 
 static void free_end(ferry_channel *channel)
 {

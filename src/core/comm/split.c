@@ -55,7 +55,7 @@ struct params {
     int32_t colour, key, rank;
 };
 
-static int compare_wishes(const void *first, const void *second)
+static int compare_keys(const void *first, const void *second)
 {
     const struct params *a = first;
     const struct params *b = second;
@@ -78,7 +78,7 @@ static struct ferry_group draw_group(const ferry_comm *parent, struct params *al
     struct ferry_group group = {.ranks = ranks, .tag = ferry_oob_allgather_count(parent->oob) << 32};
     for (int rank = 0; rank < parent->size; rank++)
         all[rank].rank = rank;
-    qsort(all, (size_t)parent->size, sizeof(*all), compare_wishes);
+    qsort(all, (size_t)parent->size, sizeof(*all), compare_keys);
     for (const struct params *params = all; params < all + parent->size; params++) {
         if (params->rank == parent->rank)
             group.index = group.size;

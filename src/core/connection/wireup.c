@@ -48,13 +48,13 @@ int ferry_wireup_establish(ferry_comm *comm, struct ferry_connection *connection
 {
     const struct ferry_proxy_connection *proxy = &connection->proxy;
     const struct ferry_network *network = proxy->transport->network;
-    struct ferry_connect_request greeting = {.number = connection->number};
+    struct ferry_connect_request conn_req = {.number = connection->number};
     struct ferry_connect_reply reply = {.iface = 0};
     const struct ferry_request request = {
-        FERRY_REQUEST_CONNECT, &greeting, sizeof(greeting), &reply, sizeof(reply), NULL, true};
-    snprintf(greeting.transport, sizeof(greeting.transport), "%s", proxy->transport->name);
-    snprintf(greeting.nic, sizeof(greeting.nic), "%s", connection->iface->host.nic);
-    ferry_blob_set(&greeting.greeting, &proxy->link->conn_info);
+        FERRY_REQUEST_CONNECT, &conn_req, sizeof(conn_req), &reply, sizeof(reply), NULL, true};
+    snprintf(conn_req.transport, sizeof(conn_req.transport), "%s", proxy->transport->name);
+    snprintf(conn_req.nic, sizeof(conn_req.nic), "%s", connection->iface->host.nic);
+    ferry_blob_set(&conn_req.conn_info, &proxy->link->conn_info);
     int status = ferry_oob_request(comm->oob, proxy->peer, &request, deadline);
     connection->fail_cause = status == FERRY_OK ? FERRY_FAILED_ON_NETWORK : FERRY_FAILED_ON_CONTROL_SOCKET;
     if (status != FERRY_OK)
@@ -117,13 +117,13 @@ void ferry_wireup_report_break(void *comm, struct ferry_proxy_connection *connec
 /* ---- The peer ---- */
 
 static int accept_on(ferry_comm *comm, const struct ferry_iface *iface, int peer,
-                     const struct ferry_blob *greeting, struct ferry_connect_reply *reply)
+                     const struct ferry_blob *conn_info, struct ferry_connect_reply *reply)
 {
     struct ferry_passive_ep *made = calloc(1, sizeof(*made));
     if (!made)
         return ferry_fail_memory("a connection");
     int status =
-        iface->transport->network->accept(iface->state, peer, greeting, &reply->answer, &made->passive_ep);
+        iface->transport->network->accept(iface->state, peer, conn_info, &reply->answer, &made->passive_ep);
     if (status != FERRY_OK) {
         free(made);
         return status;
@@ -150,7 +150,7 @@ static int find_iface(ferry_comm *comm, int peer, const struct ferry_connect_req
     const struct ferry_transport *transport = ferry_transport_at(ferry_transport_find(name));
     if (!transport || !transport->network)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "this build has no network transport %s", name);
-    const int status = check_blob(&wanted->greeting, peer);
+    const int status = check_blob(&wanted->conn_info, peer);
     if (status != FERRY_OK ||
         (nic[0] && ferry_iface_get(comm, transport, nic, wanted->number, iface) == FERRY_OK))
         return status;
@@ -165,7 +165,7 @@ int ferry_serve_connect(ferry_comm *comm, int peer, const void *request, struct 
     struct ferry_iface *iface = NULL;
     connected->status = ferry_status_for_peer(comm, find_iface(comm, peer, wanted, &iface));
     if (iface && connected->status == FERRY_OK)
-        connected->status = accept_on(comm, iface, peer, &wanted->greeting, connected);
+        connected->status = accept_on(comm, iface, peer, &wanted->conn_info, connected);
     if (connected->status != FERRY_OK)
         connected->answer.bytes =
             (uint64_t)snprintf((char *)connected->answer.data, FERRY_BLOB_BYTES, "%s", ferry_last_error()) +

@@ -8,7 +8,7 @@ struct ferry_connect_request {
     char transport[28];
     uint32_t number; /* of the sender's connection */
     char nic[64];    /* that its channel has named, or empty */
-    struct ferry_blob greeting;
+    struct ferry_blob conn_info;
 };
 
 static_assert(sizeof(struct ferry_connect_request) <= FERRY_MAX_REQUEST, "a peer must take the request");

@@ -1,15 +1,15 @@
-/* Reading the counters, and the notes that long waits leave. */
+/* Reading the counters, and the records that long waits leave. */
 #ifndef FERRY_CORE_OBSERVE_COUNTERS_H
 #define FERRY_CORE_OBSERVE_COUNTERS_H
 
 #include "core/channel/channel.h"
 
 struct ferry_recorded_wait {
-    enum ferry_awaited kind; /* nothing, if the note is stale or its wait has failed */
+    enum ferry_awaited kind; /* nothing, if the record is stale or its wait has failed */
     uint64_t amount, waited_ms;
 };
 
-/* The note with that index, behind a failure word. */
+/* The record with that index, behind a failure word. */
 struct ferry_recorded_wait ferry_wait_record_read(const ferry_comm *comm, const uint64_t *failure,
                                                   unsigned index);
 

@@ -7,7 +7,7 @@
 #include "core/state/comm.h"
 
 /* A healthy library can take seconds to start or end on a busy node, however short the deadline is. */
-#define LEAST_PATIENCE_NS (5 * FERRY_SECOND)
+#define MIN_TIMEOUT_NS (5 * FERRY_SECOND)
 #define ABORT_POLL_NS (10 * FERRY_MS)
 
 /* The thread ends after this long without a request. */
@@ -180,7 +180,7 @@ void ferry_service_await(ferry_comm *comm, int peer, ferry_service_fn *kind)
 static bool is_overdue(const ferry_comm *comm)
 {
     const uint64_t busy_ns = ferry_now_ns() - comm->service.first_since_ns;
-    return busy_ns >= LEAST_PATIENCE_NS && (busy_ns >= comm->timeout_ns || atomic_load(&comm->aborted));
+    return busy_ns >= MIN_TIMEOUT_NS && (busy_ns >= comm->timeout_ns || atomic_load(&comm->aborted));
 }
 
 int ferry_service_drain(ferry_comm *comm)

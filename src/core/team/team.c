@@ -206,7 +206,7 @@ static int take_zeroed_slot(const ferry_team *team, struct ferry_sync_slot *slot
                                            : FERRY_OK;
 }
 
-/* The notes of long waits lie behind the failure word. */
+/* The records of long waits lie behind the failure word. */
 static int take_failure_words(ferry_team *team)
 {
     int status = take_zeroed_slot(team, &team->lost_members);

@@ -104,7 +104,7 @@ static int choose_device(ucp_config_t *config, const struct ferry_transport_host
     list_nics(options->nic, nics, sizeof(nics));
     /* Left to itself, UCX would take the very NICs that a filter has kept out. */
     const bool excludes_rdma = options->nic[0] && !nics[0];
-    /* Beside RDMA devices, the control sockets' interface is the slow one. Loopback means to stay at home. */
+    /* Beside RDMA devices, the control sockets' interface is the slow one. Loopback asks for no other. */
     const bool follows_sockets =
         excludes_rdma || strcmp(options->socket_ifname + (options->socket_ifname[0] == '='), "lo") == 0 ||
         (options->socket_ifname[0] && !has_rdma_devices());
