@@ -205,7 +205,11 @@ if has_cuda
     )
   endforeach
 else
-  sources += files('device/no_cuda.c')
+  sources += custom_target(
+    input: ['device/gpu.h', 'device/kernel.h', 'device/user_stream.h'],
+    output: 'no_cuda.c',
+    command: [python, files('device/no_cuda.py'), '@OUTPUT@', '@INPUT@'],
+  )
 endif
 
 private_headers = include_directories('.')

@@ -1,5 +1,5 @@
 /*
- * What the rest of Ferry asks of a GPU, with no CUDA type. A build without CUDA has no_cuda.c instead.
+ * What the rest of Ferry asks of a GPU, with no CUDA type. Without CUDA, no_cuda.py writes stubs.
  *
  * A `gpu` is the number of a CUDA context, from ferry_gpu_find_context(). Once that context has been reset or
  * destroyed, every call with the number fails and says so, without reaching the driver. A plain ordinal
