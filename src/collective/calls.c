@@ -1,8 +1,7 @@
 /* The collective calls: each is planned, compared if that is asked for, and launched. */
 #include "base/range.h"
 #include "base/sized.h"
-#include "collective/pins.h"
-#include "collective/plan.h"
+#include "collective/coll.h"
 
 static const struct ferry_kernel *kernel_for(const ferry_coll *coll, const struct ferry_coll_args *args,
                                              bool is_one_shot)

@@ -169,4 +169,36 @@ int ferry_exchange_launch(ferry_coll *coll, const ferry_transfer *transfers, siz
 /* A collective that only copies, among several islands. */
 int ferry_copy_by_p2p(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream stream);
 
+/* ---- plan.c ---- */
+
+struct ferry_call_span {
+    const char *data;
+    uint64_t bytes;
+};
+
+struct ferry_plan {
+    struct ferry_coll_args args;
+    enum ferry_algorithm algorithm;
+    uint32_t blocks, threads;
+    bool copies_by_p2p;                   /* after the kernel, which then only compares headers */
+    struct ferry_call_span input, output; /* no bytes if they need no pinning */
+};
+
+int ferry_plan_make(const ferry_coll *coll, const ferry_collective *call, struct ferry_plan *plan);
+
+/* ---- pins.c ---- */
+
+/* The pins that a call holds. All zeros is none. */
+struct ferry_pins {
+    struct ferry_pin **held;
+    size_t count;
+};
+
+/* Before the first pin it waits for the stream's earlier work. If that takes too long, the coll fails. */
+int ferry_pins_take(ferry_coll *coll, struct ferry_pins *pins, const void *data, uint64_t bytes,
+                    ferry_cuda_stream stream);
+
+/* After the launch, or a failure. If there are pins it waits for the stream. Returns the call's status. */
+int ferry_pins_release(ferry_coll *coll, struct ferry_pins *pins, ferry_cuda_stream stream, int status);
+
 #endif

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "base/range.h"
-#include "collective/pins.h"
+#include "collective/coll.h"
 #include "device/memory.h"
 
 static_assert(sizeof(struct ferry_exchange_args) <= 4096, "a kernel's arguments have a limit");

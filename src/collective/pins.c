@@ -1,4 +1,5 @@
-#include "collective/pins.h"
+/* Checking that the coll's side can access a call's memory, and pinning pageable memory for its kernel. */
+#include "collective/coll.h"
 
 #include <pthread.h>
 #include <stdlib.h>

@@ -1,4 +1,5 @@
-#include "collective/plan.h"
+/* Checking a call, and choosing its algorithm and kernel arguments. Only the buffers depend on the rank. */
+#include "collective/coll.h"
 
 #include <assert.h>
 #include <string.h>

@@ -1,4 +1,5 @@
-#include "nccl/arithmetic.h"
+/* NCCL's types and operators, as Ferry's. */
+#include "nccl/launch.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -106,4 +106,12 @@ void ferry_nccl_comm_revoke(ncclComm_t comm);
 /* Interrupts the communicator. A start fails, here and on the ranks that have joined. */
 void ferry_nccl_comm_cancel(ncclComm_t comm);
 
+/* ---- memory.c ---- */
+
+/*
+ * Starts an unordered job to end each window that is left. Other ranks may have deregistered any of them, and
+ * wait for that before they end anything else.
+ */
+void ferry_nccl_end_windows(ncclComm_t comm);
+
 #endif

@@ -1,8 +1,8 @@
 /* Ending a communicator. Ferry's teardown waits for other ranks and NCCL's does not, so it is a job. */
 #include <stdlib.h>
 
+#include "nccl/comm.h"
 #include "nccl/group.h"
-#include "nccl/memory.h"
 #include "nccl/monitor.h"
 
 static void log_failure(int status)

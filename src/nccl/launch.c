@@ -4,7 +4,6 @@
 
 #include "base/thread.h"
 #include "device/user_stream.h"
-#include "nccl/local_ranks.h"
 
 /* One communicator's part of a group. All of it goes on the first stream, and the others wait for that. */
 struct batch {

@@ -23,4 +23,16 @@ int ferry_nccl_launch_one(struct ferry_nccl_operation *operation);
 /* Launches a group: the collectives in the order of their calls, then each communicator's transfers. */
 int ferry_nccl_launch_all(struct ferry_nccl_operation *operations, size_t count);
 
+/* ---- arithmetic.c ---- */
+
+int ferry_nccl_type(ncclDataType_t datatype, enum ferry_datatype *type);
+
+/* Fills in the collective's reduction, and the factor. */
+int ferry_nccl_reduction(ncclRedOp_t op, ncclDataType_t datatype, struct ferry_nccl_operation *operation);
+
+/* ---- local_ranks.c ---- */
+
+/* Refuses a call whose launch would block on a rank that the thread has not launched yet. */
+int ferry_nccl_check_local_rank(const struct ferry_nccl_operation *operation);
+
 #endif

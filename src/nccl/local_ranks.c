@@ -1,4 +1,5 @@
-#include "nccl/local_ranks.h"
+/* Limits on a group that has several GPU ranks of one communicator, which one thread launches in turn. */
+#include "nccl/launch.h"
 
 #include "device/kernel.h"
 

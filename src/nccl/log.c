@@ -1,4 +1,5 @@
-#include "nccl/log.h"
+/* Ferry's log, as NCCL_DEBUG and NCCL_DEBUG_FILE ask for it. */
+#include "nccl/settings.h"
 
 #include <pthread.h>
 #include <stdio.h>

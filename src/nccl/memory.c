@@ -1,5 +1,5 @@
 /* Allocating and registering buffers. A window is a team, whose ranks work in each other's memory. */
-#include "nccl/memory.h"
+#include "nccl/comm.h"
 
 #include <stdlib.h>
 

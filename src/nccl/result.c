@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/fork.h"
-#include "nccl/log.h"
+#include "nccl/settings.h"
 
 enum { MESSAGE_BYTES = FERRY_REASON_BYTES + 64 };
 

@@ -7,7 +7,6 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "device/gpu.h"
-#include "nccl/log.h"
 
 static bool is_set(const char *variable)
 {

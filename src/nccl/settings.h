@@ -20,4 +20,12 @@ int ferry_nccl_read_settings(const ncclConfig_t *config, struct ferry_nccl_setti
 /* Whether graphs' replays are ordered with a communicator's other calls. */
 bool ferry_nccl_mixes_graphs(void);
 
+/* ---- log.c ---- */
+
+/* Does nothing a second time. */
+void ferry_nccl_start_log(void);
+
+/* FERRY_LOG's, if that is set. */
+enum ferry_log_level ferry_nccl_log_level(void);
+
 #endif

@@ -6,7 +6,6 @@
 
 #include "base/thread_pool.h"
 #include "core/bootstrap/inbox.h"
-#include "core/bootstrap/serving.h"
 #include "core/bootstrap/socks.h"
 
 enum { EVENTS = 64, MESSAGES_PER_TURN = 64 };

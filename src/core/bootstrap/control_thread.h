@@ -15,4 +15,19 @@ void ferry_control_thread_stop(struct ferry_oob *oob, uint64_t deadline);
 /* Called with the lock held. */
 int ferry_control_thread_watch_listener(struct ferry_oob *oob, int *listener);
 
+/* ---- serving.c ---- */
+
+struct ferry_serving {
+    struct ferry_oob *oob;
+    struct ferry_message_queue requests; /* not served yet */
+    struct ferry_message_queue deferred; /* to be served again at `retry_at` */
+    uint64_t retry_at;
+};
+
+/* Called without the lock. */
+void ferry_serving_answer(struct ferry_serving *serving);
+
+/* Drops the peer's deferred requests. */
+void ferry_serving_forget(struct ferry_serving *serving, int peer);
+
 #endif

@@ -1,4 +1,5 @@
-#include "core/bootstrap/serving.h"
+/* Passes peers' requests to the callbacks, and sends the replies. Only the control thread uses this. */
+#include "core/bootstrap/control_thread.h"
 
 #include <string.h>
 

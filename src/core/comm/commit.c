@@ -7,8 +7,8 @@
  * meanwhile, the next one does, and comes to the same decision if any rank has acted on the first.
  */
 #include "core/bootstrap/allgather.h"
+#include "core/comm/lifecycle.h"
 #include "core/comm/locality.h"
-#include "core/comm/start.h"
 
 /* The body of a request. Up to FAILED it is also a rank's state; the last two ask about that state. */
 enum step { UNDECIDED, READY, NOT_READY, STARTED, FAILED, IS_READY, HAS_STARTED };

@@ -30,4 +30,23 @@ void ferry_comm_lose_peer(void *context, int peer, bool has_hung_up);
 
 ferry_serve_fn ferry_serve_commit, ferry_serve_drop, ferry_serve_received;
 
+/* ---- start.c ---- */
+
+struct ferry_start_params {
+    struct ferry_identity self; /* the key is what they have in common already, or zero */
+    int (*allgather)(void *context, const void *mine, void *all, size_t bytes); /* returns a ferry_status */
+    void *context;
+    struct ferry_token abort_key; /* by which ferry_oob_abort_by_key() ends the commit; or zero */
+    /* May be NULL. Agrees with more ranks than these, at most once, before any of these has started. */
+    int (*agree)(void *context, int status);
+    const ferry_comm *parent; /* of a split or a shrink, whose CUDA context it keeps; or NULL */
+};
+
+/* ferry_comm_destroy() releases it. */
+int ferry_comm_start(const struct ferry_start_params *params, const ferry_options *options,
+                     ferry_comm **comm);
+
+/* The last step, in commit.c. It succeeds on all ranks that stay alive, or on none. */
+int ferry_commit(ferry_comm *comm, const struct ferry_start_params *params, int status);
+
 #endif

@@ -3,7 +3,7 @@
 
 #include "base/settings.h"
 #include "core/bootstrap/allgather.h"
-#include "core/comm/start.h"
+#include "core/comm/lifecycle.h"
 
 struct family {
     ferry_comm *parent;

@@ -17,4 +17,9 @@ bool ferry_rank_is_healthy(const struct ferry_rank_health *health);
 /* "its proxy is stopped, and a FIFO has been full for 3.0 s" */
 void ferry_print_health(FILE *out, const struct ferry_rank_health *health);
 
+/* ---- wait_chain.c ---- */
+
+/* Writes the waits, and for the longest of them the chain that it starts and who is at its end. */
+void ferry_print_wait_chains(ferry_comm *comm, const struct ferry_snapshot *snapshot, FILE *out);
+
 #endif

@@ -1,6 +1,6 @@
 /* Starting, switching and ending the observations. */
 
-#include "core/observe/monitor.h"
+#include "core/observe/observers.h"
 #include "core/observe/snapshot.h"
 #include "core/observe/trace.h"
 #include "device/nvtx.h"

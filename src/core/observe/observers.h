@@ -26,7 +26,6 @@ struct ferry_monitor {
 };
 
 struct ferry_observers {
-
     pthread_mutex_t switching; /* held across requests and writing; taken before the proxy's */
     struct ferry_clock_sync first_sync;
     char trace_path[PATH_MAX + sizeof(((ferry_options *)NULL)->trace) + 32]; /* absolute, or empty */
@@ -52,5 +51,16 @@ void ferry_observers_sync_clock(ferry_comm *comm);
 /* Before the proxy and the OOB layer halt, and after the last kernel. */
 void ferry_observers_stop(ferry_comm *comm);
 void ferry_observers_free(ferry_comm *comm);
+
+/* ---- monitor.c ---- */
+
+/* ferry_monitor_stop() follows even a failure. */
+int ferry_monitor_start(ferry_comm *comm);
+void ferry_monitor_stop(ferry_comm *comm);
+
+/* ---- report.c ---- */
+
+/* A brief one has only a few channels, and none that is at rest. free() releases the text. */
+int ferry_report_compose(ferry_comm *comm, bool is_brief, char **text);
 
 #endif

@@ -1,12 +1,10 @@
-#include "core/observe/report.h"
-
+/* The hang report's text. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "core/observe/format.h"
-#include "core/observe/wait_chain.h"
 
 enum { BRIEF_ROWS = 16 };
 

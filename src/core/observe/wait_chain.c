@@ -1,5 +1,4 @@
-#include "core/observe/wait_chain.h"
-
+/* Asking from rank to rank who waits for whom, until the one that holds them up. */
 #include "core/observe/format.h"
 
 #define ANSWER_NS FERRY_SECOND
