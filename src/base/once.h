@@ -10,11 +10,6 @@ struct ferry_once {
     bool is_running;
 };
 
-#define FERRY_ONCE_INITIALIZER \
-    {                          \
-        false, false           \
-    }
-
 /*
  * As pthread_once(), but a step that has failed is tried again by the next caller. Steps run one at a time,
  * and a fork waits for the running one. Every call also reserves the standard descriptors.

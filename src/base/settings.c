@@ -164,7 +164,7 @@ static const struct setting settings[] = {
      "two counters, so it starts at twice this value."},
 };
 
-enum { SETTING_COUNT = sizeof(settings) / sizeof(settings[0]) };
+enum { SETTING_COUNT = FERRY_COUNT(settings) };
 
 static bool is_text(const struct setting *setting)
 {

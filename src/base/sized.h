@@ -4,11 +4,12 @@
 
 #include <string.h>
 
-/* Copies between two versions of one. What `from` lacks becomes zero. */
+/* Copies between two versions of one. What `from` lacks becomes zero, and NULL lacks all. */
 static inline void ferry_copy_sized(void *to, size_t to_bytes, const void *from, size_t from_bytes)
 {
     memset(to, 0, to_bytes);
-    memcpy(to, from, to_bytes < from_bytes ? to_bytes : from_bytes);
+    if (from)
+        memcpy(to, from, to_bytes < from_bytes ? to_bytes : from_bytes);
 }
 
 #endif

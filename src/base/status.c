@@ -25,7 +25,7 @@ const char *ferry_status_name(int status)
         NAME(FERRY_ERR_CUDA),    NAME(FERRY_ERR_STUCK),   NAME(FERRY_ERR_MISMATCH),
 #undef NAME
     };
-    const int count = (int)(sizeof(names) / sizeof(names[0]));
+    const int count = (int)(FERRY_COUNT(names));
     return status <= 0 && status > -count ? names[-status] : "not a Ferry status";
 }
 

@@ -6,6 +6,8 @@
 
 #define FERRY_PRINTF(at) __attribute__((format(printf, at, (at) + 1)))
 
+#define FERRY_COUNT(array) (sizeof(array) / sizeof((array)[0]))
+
 enum { FERRY_REASON_BYTES = 400 };
 
 /* Sets this thread's ferry_last_error(), which may be among the arguments. */
@@ -19,6 +21,7 @@ int ferry_set_error_errno(const char *format, ...) FERRY_PRINTF(1);
 #define ferry_fail_errno(...) \
     (ferry_set_error_errno(__VA_ARGS__) == FERRY_ERR_MEMORY ? FERRY_ERR_MEMORY : FERRY_ERR_SYSTEM)
 #define ferry_fail_memory(what) ferry_fail(FERRY_ERR_MEMORY, "out of memory for %s", what)
+#define ferry_fail_aborted() ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted")
 #define ferry_fail_null(name) ferry_fail(FERRY_ERR_ARGUMENT, "%s is NULL", name)
 
 /* A failure that is kept, to be reported later or on another thread. */

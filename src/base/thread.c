@@ -39,7 +39,7 @@ int ferry_thread_start(pthread_t *thread, const char *name, void *(*run)(void *)
     pthread_attr_t attributes;
     sigset_t blocked, before;
     sigfillset(&blocked);
-    for (size_t i = 0; i < sizeof(faults) / sizeof(faults[0]); i++)
+    for (size_t i = 0; i < FERRY_COUNT(faults); i++)
         sigdelset(&blocked, faults[i]);
     pthread_attr_init(&attributes);
     size_stack(&attributes);

@@ -157,7 +157,7 @@ int ferry_coll_create_sized(ferry_comm *comm, const ferry_coll_options *options,
                             ferry_coll **coll)
 {
     FERRY_RANGE(comm, "ferry_coll_create");
-    ferry_coll_options given = {.side = FERRY_SIDE_AUTO};
+    ferry_coll_options given;
     if (coll)
         *coll = NULL;
     if (!comm)
@@ -166,8 +166,7 @@ int ferry_coll_create_sized(ferry_comm *comm, const ferry_coll_options *options,
     if (!made)
         return ferry_coll_agree(comm, coll ? ferry_fail_memory("collectives") : ferry_fail_null("coll"), NULL,
                                 NULL, 0);
-    if (options)
-        ferry_copy_sized(&given, sizeof(given), options, size);
+    ferry_copy_sized(&given, sizeof(given), options, size);
     made->comm = comm;
     int status = agree_on_params(made, prepare(made, &given));
     if (status == FERRY_OK)

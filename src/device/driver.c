@@ -21,7 +21,7 @@ static int find_symbols(void)
         FERRY_DRIVER_CALLS(SYMBOL)
 #undef SYMBOL
     };
-    for (size_t i = 0; i < sizeof(symbols) / sizeof(symbols[0]); i++) {
+    for (size_t i = 0; i < FERRY_COUNT(symbols); i++) {
         void *address = NULL;
         CUresult result =
             find(symbols[i].name, &address, symbols[i].version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, NULL);
@@ -59,7 +59,7 @@ static int load(void)
     return status == FERRY_OK ? start() : status;
 }
 
-static struct ferry_once once = FERRY_ONCE_INITIALIZER;
+static struct ferry_once once;
 static bool is_inherited;
 
 /* So a child never comes to the locks and lists of the files that use the driver. */

@@ -63,7 +63,7 @@ static int find_allocation(int gpu, CUdeviceptr pointer, struct ferry_allocation
                                     CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE};
     void *answers[] = {&attributes.type,    &attributes.managed, &attributes.legacy, &attributes.seen_at,
                        &allocation->serial, &allocation->gpu,    &allocation->pool};
-    int status = FERRY_CU(PointerGetAttributes, sizeof(wanted) / sizeof(wanted[0]), wanted, answers, pointer);
+    int status = FERRY_CU(PointerGetAttributes, FERRY_COUNT(wanted), wanted, answers, pointer);
     if (status == FERRY_OK)
         status = find_type(pointer, &attributes, allocation);
     if (allocation->type == FERRY_TYPE_PAGEABLE)

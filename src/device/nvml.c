@@ -46,7 +46,7 @@ static int query_atomics(const char *own_uuid, const char *peers_uuid, int *answ
 
 bool ferry_nvml_has_peer_atomics(const char *own_uuid, const char *peers_uuid)
 {
-    static struct ferry_once once = FERRY_ONCE_INITIALIZER;
+    static struct ferry_once once;
     int answer = 0;
     if (ferry_once_run(&once, load) == FERRY_OK && query_atomics(own_uuid, peers_uuid, &answer) == FERRY_OK)
         return answer == NVML_P2P_STATUS_OK;

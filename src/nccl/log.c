@@ -38,7 +38,7 @@ static const struct level *asked_level(void)
                                           {"ABORT", FERRY_LOG_INFO},
                                           {"TRACE", FERRY_LOG_DEBUG}};
     const char *value = getenv("NCCL_DEBUG");
-    for (size_t i = 0; value && i < sizeof(levels) / sizeof(levels[0]); i++)
+    for (size_t i = 0; value && i < FERRY_COUNT(levels); i++)
         if (ferry_text_equal(value, levels[i].name))
             return &levels[i];
     return NULL;

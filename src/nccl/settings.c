@@ -56,7 +56,7 @@ static void read_variables(struct ferry_nccl_settings *settings)
         {"NCCL_MAX_CTAS", "FERRY_COLL_BLOCKS"},
     };
     ferry_options *options = &settings->options;
-    for (size_t i = 0; i < sizeof(numbers) / sizeof(numbers[0]); i++) {
+    for (size_t i = 0; i < FERRY_COUNT(numbers); i++) {
         const char *value = getenv(numbers[i][0]);
         if (value && value[0] && strcmp(value, "-1") != 0)
             set_option(options, numbers[i][1], value, numbers[i][0]);
@@ -93,7 +93,7 @@ static int check_config(const ncclConfig_t *config)
         FIELD(nvlinkCentricSched, 0, 1),
 #undef FIELD
     };
-    for (size_t i = 0; i < sizeof(fields) / sizeof(fields[0]); i++)
+    for (size_t i = 0; i < FERRY_COUNT(fields); i++)
         if (fields[i].value != NCCL_UNSET &&
             (fields[i].value < fields[i].least || fields[i].value > fields[i].most))
             return ferry_fail(FERRY_ERR_ARGUMENT, "the config's %s is %d; allowed: %d to %d", fields[i].name,

@@ -238,7 +238,7 @@ static int check_not_cancelled(const struct ferry_nccl_async_job *job)
     pthread_mutex_lock(&ferry_nccl_lock);
     const bool is_cancelled = job->child && job->child->is_aborted && job->comm->is_aborted;
     pthread_mutex_unlock(&ferry_nccl_lock);
-    return is_cancelled ? ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted") : FERRY_OK;
+    return is_cancelled ? ferry_fail_aborted() : FERRY_OK;
 }
 
 /* Ferry can only shrink a revoked parent, so the split is made of a shrink that excludes nobody. */

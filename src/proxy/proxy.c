@@ -14,7 +14,7 @@ int ferry_proxy_ring_status(const struct ferry_ring *ring)
 {
     int status = ferry_ring_failure(ring);
     if (status == FERRY_ERR_ABORTED)
-        return ferry_fail(status, "the communicator was aborted");
+        return ferry_fail_aborted();
     if (status != FERRY_OK)
         return ferry_fail(status,
                           "the FIFO stayed full for a whole deadline (FERRY_TIMEOUT_MS): the proxy is "

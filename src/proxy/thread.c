@@ -52,7 +52,7 @@ void ferry_proxy_thread_handle_abort(struct ferry_proxy_thread *thread)
     thread->has_handled_abort = true;
     for (int i = 0; i < proxy->ring_count; i++)
         fail_ring(thread, i);
-    const int status = ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted");
+    const int status = ferry_fail_aborted();
     ferry_proxy_thread_end_staging(thread, FERRY_NONE, status);
     for (uint32_t cursor = 0;
          thread == proxy->threads && (channel = ferry_table_next(&proxy->channels, &cursor));)

@@ -39,7 +39,7 @@ int ferry_oob_check_peer(const struct ferry_oob *oob, int rank, enum ferry_messa
     const struct ferry_oob_peer *peer = &oob->peers[rank];
     const bool may_be_clean_up = may_follow_abort(type);
     if (is_aborted(oob, type, deadline))
-        return ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted");
+        return ferry_fail_aborted();
     if (type == FERRY_MESSAGE_SPLIT && has_cancelled(peer, oob->split))
         return explain_cancel(rank, peer->cancel_status);
     if (peer->is_being_dropped && (!may_be_clean_up || !peer->socks))

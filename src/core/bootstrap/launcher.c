@@ -78,7 +78,7 @@ static const struct launcher launchers[] = {
 
 static const struct launcher *detect(void)
 {
-    for (size_t i = 0; i < sizeof(launchers) / sizeof(launchers[0]); i++) {
+    for (size_t i = 0; i < FERRY_COUNT(launchers); i++) {
         const struct launcher *launcher = &launchers[i];
         /* srun's PMI-2 plug-in sets Hydra's rank and size, and nothing else of Hydra's. */
         bool is_mimicked = !launcher->job[0] && !variable(launcher->local_size) && variable("SLURM_STEP_ID");

@@ -62,7 +62,7 @@ int ferry_oob_clear_abort_key(struct ferry_oob *oob)
     pthread_mutex_lock(&oob->lock);
     const bool is_aborted = oob->aborted;
     pthread_mutex_unlock(&oob->lock);
-    return is_aborted ? ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted") : FERRY_OK;
+    return is_aborted ? ferry_fail_aborted() : FERRY_OK;
 }
 
 void ferry_oob_abort_by_key(struct ferry_token abort_key)

@@ -89,8 +89,7 @@ int ferry_memory_channel_open_sized(ferry_comm *comm, int peer, ferry_region *re
                                     ferry_channel **channel)
 {
     struct opening opening = {.region = region};
-    if (options)
-        ferry_copy_sized(&opening.options, sizeof(opening.options), options, size);
+    ferry_copy_sized(&opening.options, sizeof(opening.options), options, size);
     return ferry_channel_open_by(open_end, comm, peer, &opening, channel);
 }
 

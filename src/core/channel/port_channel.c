@@ -146,8 +146,7 @@ int ferry_channel_open_sized(ferry_comm *comm, int peer, const ferry_channel_opt
                              ferry_channel **channel)
 {
     struct opening opening = {.connection = NULL};
-    if (options)
-        ferry_copy_sized(&opening.options, sizeof(opening.options), options, size);
+    ferry_copy_sized(&opening.options, sizeof(opening.options), options, size);
     const int status = ferry_channel_open_by(open_end, comm, peer, &opening, channel);
     /* A sibling can still read a shared semaphore, and a team's channel needs every member. */
     const bool stands_alone = !opening.options.share_semaphore && opening.options.tag < FERRY_TEAM_TAGS;

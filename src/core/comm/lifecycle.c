@@ -12,7 +12,7 @@ static void deallocate(ferry_comm *comm)
 {
     void *parts[] = {comm->connections, comm->staging,   comm->regions,  comm->channels,
                      comm->teams,       comm->observers, comm->lifecycle};
-    for (size_t i = 0; i < sizeof(parts) / sizeof(parts[0]); i++)
+    for (size_t i = 0; i < FERRY_COUNT(parts); i++)
         free(parts[i]);
     ferry_peer_array_destroy(comm->peers, comm->size, sizeof(*comm->peers));
     ferry_peer_array_destroy(comm->peer_infos, comm->size, sizeof(*comm->peer_infos));

@@ -43,7 +43,7 @@ static void print_amounts(FILE *out, const char *lead, ferry_amounts amounts)
     } parts[] = {{amounts.bytes, "byte"}, {amounts.signals, "signal"}, {amounts.tickets, "ticket"}};
     const char *joint = " ";
     fputs(lead, out);
-    for (size_t i = 0; i < sizeof(parts) / sizeof(parts[0]); i++)
+    for (size_t i = 0; i < FERRY_COUNT(parts); i++)
         if (parts[i].count > 0) {
             fprintf(out, "%s%" PRIu64 " %s%s", joint, parts[i].count, parts[i].unit, plural(parts[i].count));
             joint = ", ";

@@ -25,8 +25,7 @@ int ferry_comm_status(const ferry_comm *comm)
     const int status = ferry_comm_check_process(comm);
     if (status != FERRY_OK)
         return status;
-    return atomic_load(&comm->proxy->aborted) ? ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted")
-                                              : FERRY_OK;
+    return atomic_load(&comm->proxy->aborted) ? ferry_fail_aborted() : FERRY_OK;
 }
 
 int ferry_comm_check_alive(const ferry_comm *comm)
@@ -68,7 +67,7 @@ int ferry_comm_lock(const ferry_comm *comm, pthread_mutex_t *lock, uint64_t dead
         if (pthread_mutex_timedlock(lock, &slice) == 0)
             return FERRY_OK;
         if (atomic_load(&comm->proxy->aborted) && ferry_predates_abort(deadline))
-            return ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted");
+            return ferry_fail_aborted();
         if (ferry_expired(deadline))
             return ferry_fail(FERRY_ERR_TIMEOUT,
                               "another thread's set-up lasted until the deadline (FERRY_TIMEOUT_MS)");
@@ -78,7 +77,7 @@ int ferry_comm_lock(const ferry_comm *comm, pthread_mutex_t *lock, uint64_t dead
 int ferry_comm_explain_wait(int status, const char *doing)
 {
     if (status == FERRY_ERR_ABORTED)
-        return ferry_fail(status, "the communicator was aborted");
+        return ferry_fail_aborted();
     if (status != FERRY_OK)
         return ferry_fail(status, "%s: what was posted had not landed by the deadline (FERRY_TIMEOUT_MS)",
                           doing);

@@ -187,13 +187,12 @@ static void assemble(struct ferry_team_channel *team_channel)
 int ferry_team_channel_open_sized(ferry_team *team, const ferry_channel_options *options, size_t size,
                                   ferry_channel **channel)
 {
-    ferry_channel_options wanted = {.tag = 0};
+    ferry_channel_options wanted;
     if (channel)
         *channel = NULL;
     if (!team || !channel)
         return ferry_fail_null(team ? "channel" : "team");
-    if (options)
-        ferry_copy_sized(&wanted, sizeof(wanted), options, size);
+    ferry_copy_sized(&wanted, sizeof(wanted), options, size);
     if (wanted.tag != 0 || wanted.share_semaphore)
         return ferry_fail(FERRY_ERR_ARGUMENT, "a team's channel takes neither a tag nor share_semaphore");
     int status = ferry_comm_check_process(team->comm);

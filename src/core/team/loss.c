@@ -137,7 +137,7 @@ int ferry_team_status(const ferry_team *team)
     if (ferry_comm_is_inherited(team->comm))
         return ferry_comm_check_process(team->comm);
     if (status == FERRY_ERR_ABORTED)
-        return ferry_fail(status, "the communicator was aborted");
+        return ferry_fail_aborted();
     return ferry_fail(status, "rank %d, %s, has exited or aborted", team->lost_rank,
                       ferry_team_has_rank(team, team->lost_rank) ? "a member of the team"
                                                                  : "on which the team depends");

@@ -263,14 +263,13 @@ int ferry_team_create_sized(ferry_comm *comm, size_t bytes, const ferry_team_opt
                             ferry_team **team)
 {
     FERRY_RANGE(comm, "ferry_team_create");
-    ferry_team_options wanted = {.ranks = NULL};
+    ferry_team_options wanted;
     if (team)
         *team = NULL;
     int status = ferry_comm_check_alive(comm);
     if (status != FERRY_OK)
         return status;
-    if (options)
-        ferry_copy_sized(&wanted, sizeof(wanted), options, size);
+    ferry_copy_sized(&wanted, sizeof(wanted), options, size);
     ferry_team *made = malloc(sizeof(*made));
     if (!made)
         return ferry_team_decline(comm, &wanted, ferry_fail_memory("a team"));

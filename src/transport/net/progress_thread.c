@@ -115,7 +115,7 @@ static int await_or_abandon(struct call *call, const struct ferry_transport_host
             call->done)
             continue;
         if (host->aborted && atomic_load(host->aborted))
-            status = ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted");
+            status = ferry_fail_aborted();
         else if (ferry_expired(deadline))
             status =
                 ferry_fail(FERRY_ERR_TIMEOUT,

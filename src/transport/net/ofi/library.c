@@ -1,24 +1,12 @@
 #include "transport/net/ofi/library.h"
 
 #include <dlfcn.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "base/once.h"
 #include "base/symbol.h"
 
 struct ferry_ofi_library ferry_fi;
-
-void ferry_ofi_set_error(const char *provider, long code, const char *format, ...)
-{
-    char what[FERRY_REASON_BYTES];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(what, sizeof(what), format, arguments);
-    va_end(arguments);
-    ferry_set_error("provider %s: %s: %s", provider, what, ferry_fi.strerror((int)-code));
-}
 
 /* ---- Signal handlers ---- */
 
@@ -37,7 +25,7 @@ static bool is_a_providers(const struct sigaction *action)
     Dl_info place;
     memcpy(&address, &action->sa_handler, sizeof(address));
     const bool is_known = dladdr(address, &place) != 0 && place.dli_fname;
-    for (size_t i = 0; is_known && i < sizeof(libraries) / sizeof(libraries[0]); i++)
+    for (size_t i = 0; is_known && i < FERRY_COUNT(libraries); i++)
         if (strstr(place.dli_fname, libraries[i]))
             return true;
     return false;
@@ -80,6 +68,6 @@ static int load(void)
 
 int ferry_ofi_load(void)
 {
-    static struct ferry_once once = FERRY_ONCE_INITIALIZER;
+    static struct ferry_once once;
     return ferry_once_run(&once, load);
 }

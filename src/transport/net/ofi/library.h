@@ -35,7 +35,9 @@ void ferry_ofi_save_handlers(struct ferry_ofi_handlers *handlers);
 void ferry_ofi_restore_handlers(const struct ferry_ofi_handlers *handlers);
 
 /* Sets the last error: the provider, these words, and then libfabric's for `code`, which is negative. */
-void ferry_ofi_set_error(const char *provider, long code, const char *format, ...) FERRY_PRINTF(3);
+#define ferry_ofi_set_error(provider, code, ...) \
+    (ferry_set_error(__VA_ARGS__),               \
+     ferry_set_error("provider %s: %s: %s", provider, ferry_last_error(), ferry_fi.strerror((int)-(code))))
 
 #define ferry_ofi_fail(provider, code, ...)            \
     (ferry_ofi_set_error(provider, code, __VA_ARGS__), \

@@ -68,7 +68,7 @@ static int start_providers(void)
 /* The first fi_getinfo() starts the providers under a lock, which a forked child must not find taken. */
 int ferry_ofi_list_providers(struct ferry_ofi_providers *providers)
 {
-    static struct ferry_once once = FERRY_ONCE_INITIALIZER;
+    static struct ferry_once once;
     providers->count = 0;
     const int status = ferry_once_run(&once, start_providers);
     return status == FERRY_OK ? list(providers) : status;

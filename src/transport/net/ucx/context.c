@@ -132,7 +132,7 @@ static bool is_for_gpus(const char *transport)
 static bool is_for_one_node(const char *name)
 {
     static const char *const local[] = {"sm", "shm", "mm", "sysv", "posix", "cma", "knem", "xpmem"};
-    for (size_t i = 0; i < sizeof(local) / sizeof(local[0]); i++)
+    for (size_t i = 0; i < FERRY_COUNT(local); i++)
         if (strcspn(name, "/") == strlen(local[i]) && starts_with(name, local[i]))
             return true;
     return false;

@@ -116,6 +116,6 @@ static int load(void)
 
 int ferry_ucx_load(void)
 {
-    static struct ferry_once once = FERRY_ONCE_INITIALIZER;
+    static struct ferry_once once;
     return ferry_once_run(&once, load);
 }

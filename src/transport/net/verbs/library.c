@@ -1,54 +1,37 @@
 #include "transport/net/verbs/library.h"
 
-#include <dlfcn.h>
 #include <errno.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/resource.h>
 
 #include "base/once.h"
 #include "base/status.h"
+#include "base/symbol.h"
 
 struct ferry_ibv ferry_ibv;
-
-static int find_symbols(void *library)
-{
-    static const struct {
-        const char *name;
-        size_t offset;
-        bool required;
-    } symbols[] = {
-#define SYMBOL(name, symbol, required) {#symbol, offsetof(struct ferry_ibv, name), required},
-        FERRY_IBV_CALLS(SYMBOL)
-#undef SYMBOL
-    };
-    for (size_t i = 0; i < sizeof(symbols) / sizeof(symbols[0]); i++) {
-        void *address = dlsym(library, symbols[i].name);
-        if (!address && symbols[i].required)
-            return ferry_fail(FERRY_ERR_UNSUPPORTED,
-                              "libibverbs.so.1 has no %s; install rdma-core 32 or later", symbols[i].name);
-        memcpy((char *)&ferry_ibv + symbols[i].offset, &address, sizeof(address));
-    }
-    return FERRY_OK;
-}
 
 static int load(void)
 {
     void *library = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "no libibverbs (%s); install rdma-core", dlerror());
-    int status = find_symbols(library);
+    const char *missing = NULL;
+#define FIND(name) ferry_symbol_find(library, "ibv_" #name, &ferry_ibv.name, &missing);
+    FERRY_IBV_CALLS(FIND)
+    ferry_symbol_find(library, "_ibv_query_gid_ex", &ferry_ibv.query_gid, &missing);
+    if (missing)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "libibverbs.so.1 has no %s; install rdma-core 32 or later",
+                          missing);
+    FERRY_IBV_NEWER_CALLS(FIND)
     /* On old kernels a fork would take registered pages from us. The call fails harmlessly if it is too late.
      */
-    if (status == FERRY_OK &&
-        (!ferry_ibv.is_fork_initialized || ferry_ibv.is_fork_initialized() == IBV_FORK_DISABLED))
+    if (!ferry_ibv.is_fork_initialized || ferry_ibv.is_fork_initialized() == IBV_FORK_DISABLED)
         ferry_ibv.fork_init();
-    return status;
+    return FERRY_OK;
 }
 
 int ferry_ibv_load(void)
 {
-    static struct ferry_once once = FERRY_ONCE_INITIALIZER;
+    static struct ferry_once once;
     return ferry_once_run(&once, load);
 }
 

@@ -4,37 +4,23 @@
 
 #include <infiniband/verbs.h>
 
-/* Each with its symbol, and whether rdma-core 32 has it. The others may be NULL. */
-#define FERRY_IBV_CALLS(X)                          \
-    X(get_device_list, ibv_get_device_list, true)   \
-    X(free_device_list, ibv_free_device_list, true) \
-    X(open_device, ibv_open_device, true)           \
-    X(close_device, ibv_close_device, true)         \
-    X(query_device, ibv_query_device, true)         \
-    X(query_port, ibv_query_port, true)             \
-    X(query_gid, _ibv_query_gid_ex, true)           \
-    X(query_pkey, ibv_query_pkey, true)             \
-    X(alloc_pd, ibv_alloc_pd, true)                 \
-    X(dealloc_pd, ibv_dealloc_pd, true)             \
-    X(reg_mr, ibv_reg_mr, true)                     \
-    X(reg_dmabuf_mr, ibv_reg_dmabuf_mr, false)      \
-    X(dereg_mr, ibv_dereg_mr, true)                 \
-    X(create_cq, ibv_create_cq, true)               \
-    X(destroy_cq, ibv_destroy_cq, true)             \
-    X(create_qp, ibv_create_qp, true)               \
-    X(modify_qp, ibv_modify_qp, true)               \
-    X(destroy_qp, ibv_destroy_qp, true)             \
-    X(get_async_event, ibv_get_async_event, true)   \
-    X(ack_async_event, ibv_ack_async_event, true)   \
-    X(event_type_str, ibv_event_type_str, true)     \
-    X(wc_status_str, ibv_wc_status_str, true)       \
-    X(fork_init, ibv_fork_init, true)               \
-    X(is_fork_initialized, ibv_is_fork_initialized, false)
+/* clang-format off */
+#define FERRY_IBV_CALLS(X)                                                                         \
+    X(get_device_list) X(free_device_list) X(open_device) X(close_device) X(fork_init)             \
+    X(query_device) X(query_port) X(query_pkey) X(alloc_pd) X(dealloc_pd) X(reg_mr) X(dereg_mr)    \
+    X(create_cq) X(destroy_cq) X(create_qp) X(modify_qp) X(destroy_qp)                             \
+    X(get_async_event) X(ack_async_event) X(event_type_str) X(wc_status_str)
+/* clang-format on */
+
+/* rdma-core 32 lacks these, so they may be NULL. */
+#define FERRY_IBV_NEWER_CALLS(X) X(reg_dmabuf_mr) X(is_fork_initialized)
 
 struct ferry_ibv {
-#define FERRY_IBV_FIELD(name, symbol, required) __typeof__(symbol) *(name);
+#define FERRY_IBV_FIELD(name) __typeof__(ibv_##name) *(name);
     FERRY_IBV_CALLS(FERRY_IBV_FIELD)
+    FERRY_IBV_NEWER_CALLS(FERRY_IBV_FIELD)
 #undef FERRY_IBV_FIELD
+    __typeof__(_ibv_query_gid_ex) *query_gid;
 };
 
 /* Filled in once ferry_ibv_load() has succeeded. */
