@@ -1,7 +1,6 @@
 /* A failed coll: explaining its report, and setting the abort flags that its kernels cannot. */
 #include <inttypes.h>
 
-#include "base/clock.h"
 #include "collective/coll.h"
 #include "device/gpu.h"
 

@@ -9,7 +9,6 @@
 
 #include <ferry/device.h>
 
-#include "base/clock.h"
 #include "collective/coll.h"
 #include "device/driver_use.h"
 #include "device/gpu.h"

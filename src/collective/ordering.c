@@ -3,7 +3,6 @@
  * last stream may be destroyed before the next call. So finished blocks raise a counter, which a new stream
  * waits for. Replays do use an event, since only the driver knows when a graph is launched.
  */
-#include "base/clock.h"
 #include "collective/coll.h"
 #include "device/gpu.h"
 

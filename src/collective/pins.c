@@ -5,7 +5,6 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "device/gpu.h"
 
 #define CHECK_PERIOD_NS (10 * FERRY_MS)

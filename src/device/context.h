@@ -6,7 +6,6 @@
 #define FERRY_DEVICE_CONTEXT_H
 
 #include "device/driver.h"
-#include "device/gpu.h"
 
 /* Fails if the context was reset or destroyed. */
 int ferry_context_handle(int gpu, CUcontext *handle);

@@ -5,7 +5,6 @@
 
 #include "base/placement.h"
 #include "base/sized.h"
-#include "base/status.h"
 #include "base/text.h"
 #include "device/driver.h"
 #include "device/nvml.h"

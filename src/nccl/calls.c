@@ -1,6 +1,5 @@
 /* The collectives, and send and receive. */
 #include "nccl/group.h"
-#include "nccl/launch.h"
 
 static int check_rank(ncclComm_t comm, const char *name, int rank)
 {

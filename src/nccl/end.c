@@ -1,7 +1,6 @@
 /* Ending a communicator. Ferry's teardown waits for other ranks and NCCL's does not, so it is a job. */
 #include <stdlib.h>
 
-#include "nccl/comm.h"
 #include "nccl/group.h"
 #include "nccl/monitor.h"
 

@@ -14,7 +14,6 @@
 #include "base/output.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "nccl/abi.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static FILE *file; /* NCCL_DEBUG_FILE, or NULL */

@@ -1,5 +1,4 @@
 /* Allocating and registering buffers. A window is a team, whose ranks work in each other's memory. */
-#include "nccl/comm.h"
 
 #include <stdlib.h>
 

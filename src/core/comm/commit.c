@@ -7,7 +7,6 @@
  * meanwhile, the next one does, and comes to the same decision if any rank has acted on the first.
  */
 #include "core/bootstrap/allgather.h"
-#include "core/comm/lifecycle.h"
 #include "core/comm/locality.h"
 
 /* The body of a request. Up to FAILED it is also a rank's state; the last two ask about that state. */

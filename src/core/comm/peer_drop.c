@@ -11,7 +11,6 @@
 #include "core/region/region.h"
 #include "core/staging/staging.h"
 #include "proxy/queue.h"
-#include "proxy/staging/staging.h"
 
 /* Far longer than a driver takes to tear down a process that was killed. */
 #define QUARANTINE_NS (60 * FERRY_SECOND)

@@ -1,5 +1,4 @@
 /* Making a communicator. Every way to start comes down to two allgathers, and a commit on the new sockets. */
-#include "core/comm/lifecycle.h"
 
 #include <assert.h>
 #include <stdlib.h>

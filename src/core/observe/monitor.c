@@ -2,7 +2,6 @@
  * The monitor ticks four times a second, on the process's thread pool. A tick ages the wait records, and logs
  * a hang report if a wait has grown long. Only the report takes the proxy's lock.
  */
-#include "core/observe/observers.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,6 +1,5 @@
 #include "core/observe/snapshot.h"
 
-#include <assert.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

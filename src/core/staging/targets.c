@@ -2,7 +2,6 @@
 #include <stdlib.h>
 
 #include "core/staging/staging.h"
-#include "proxy/staging/staging.h"
 
 /* On a GPU, with the largest FERRY_STAGING_SIZE. */
 enum { MOST_AREA_BYTES = 1 << 30 };

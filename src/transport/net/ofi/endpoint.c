@@ -1,6 +1,5 @@
 #include "transport/net/ofi/endpoint.h"
 
-#include "base/secret.h"
 #include "transport/net/ofi/provider.h"
 
 /* FI_OPT_CUDA_API_PERMITTED, which the headers of 1.17 lack. */

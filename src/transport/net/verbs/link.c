@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "base/rounding.h"
 
 /* A longer put gains nothing from a run, because the NIC takes far longer over it than the proxy. */

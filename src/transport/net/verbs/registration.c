@@ -7,7 +7,6 @@
 
 #include "base/rounding.h"
 #include "base/text.h"
-#include "device/gpu.h"
 #include "transport/net/verbs/link.h"
 
 static int fail_to_register(const struct ferry_verbs_nic *nic, size_t bytes, const char *how)
