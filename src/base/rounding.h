@@ -1,4 +1,4 @@
-/* Rounding up to whole units, such as pages, and the lesser of two sizes. */
+/* Rounding up to whole units, such as pages. */
 #ifndef FERRY_BASE_ROUNDING_H
 #define FERRY_BASE_ROUNDING_H
 
@@ -12,11 +12,6 @@ static inline uint64_t ferry_divide_up(uint64_t amount, uint64_t unit)
 static inline uint64_t ferry_round_up(uint64_t amount, uint64_t unit)
 {
     return ferry_divide_up(amount, unit) * unit;
-}
-
-static inline uint64_t ferry_min(uint64_t one, uint64_t other)
-{
-    return one < other ? one : other;
 }
 
 #endif

@@ -2,6 +2,8 @@
 #ifndef FERRY_BASE_STATUS_H
 #define FERRY_BASE_STATUS_H
 
+#include <sys/param.h> /* MIN and MAX */
+
 #include <ferry/ferry.h>
 
 #define FERRY_PRINTF(at) __attribute__((format(printf, at, (at) + 1)))

@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <signal.h>
-#include <sys/param.h>
 #include <sys/resource.h>
 
 #include "base/status.h"

@@ -108,7 +108,7 @@ static int merge_params(ferry_coll *coll, const struct params *all)
             (int64_t)ferry_clamp((uint64_t)coll->options.island_size, 1, params->island_size);
         coll->gpu_ranks = params->gpu_ranks > coll->gpu_ranks ? (uint32_t)params->gpu_ranks : coll->gpu_ranks;
         coll->options.check_calls |= params->check_calls;
-        serial = params->serial > serial ? params->serial : serial;
+        serial = MAX(params->serial, serial);
     }
     for (uint64_t next = next_serial;
          next <= serial && !atomic_compare_exchange_weak(&next_serial, &next, serial + 1);)

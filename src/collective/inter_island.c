@@ -25,7 +25,7 @@ static int open_channel(const ferry_coll *coll, int peer, const char *transport,
     const int64_t threads = coll->options.proxy_threads;
     const enum ferry_side side = tag == FERRY_TAG_CONTROL ? FERRY_SIDE_HOST : coll->side;
     const ferry_channel_options options = {.tag = coll->first_tag + tag,
-                                           .connection = block % (uint32_t)(nics > threads ? nics : threads),
+                                           .connection = block % (uint32_t)MAX(nics, threads),
                                            .poster = side,
                                            .waiter = side,
                                            .transport = transport};

@@ -90,8 +90,8 @@ static void number_islands(ferry_coll *coll, uint32_t *sizes)
     dev->island = coll->coords[dev->rank].island;
     dev->owners = FERRY_MAX_ISLAND;
     for (uint32_t island = 0; island < dev->islands; island++) {
-        dev->owners = sizes[island] < dev->owners ? sizes[island] : dev->owners;
-        coll->largest_island = sizes[island] > coll->largest_island ? sizes[island] : coll->largest_island;
+        dev->owners = MIN(sizes[island], dev->owners);
+        coll->largest_island = MAX(sizes[island], coll->largest_island);
     }
     if (dev->islands > 1)
         coll->blocks = (uint32_t)ferry_clamp(MOST_RAIL_CHANNELS / dev->islands, 1, coll->blocks);

@@ -81,7 +81,7 @@ static int check_buffers(const ferry_coll *coll, const ferry_collective *call, s
     const bool is_root = call->root == (int)coll->dev.rank;
     const bool has_input = is_root || (kind != FERRY_BROADCAST && kind != FERRY_SCATTER);
     const bool has_output = is_root || (kind != FERRY_REDUCE && kind != FERRY_GATHER);
-    if (call->count > FERRY_MAX_BYTES || bytes * (inputs > outputs ? inputs : outputs) > FERRY_MAX_BYTES)
+    if (call->count > FERRY_MAX_BYTES || bytes * MAX(inputs, outputs) > FERRY_MAX_BYTES)
         return ferry_fail(FERRY_ERR_LIMIT, "count is %zu; a buffer holds at most 64 TiB", call->count);
     plan->args.bytes = bytes;
     plan->input = (struct ferry_call_span){call->input, has_input ? inputs * bytes : 0};

@@ -125,4 +125,9 @@ static inline CUmemAccessDesc ferry_driver_full_access(int gpu)
                              .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
 }
 
+/* ---- nvml.c ---- */
+
+/* False too where NVML is missing or cannot tell, as in a container that has only one of the GPUs. */
+bool ferry_nvml_has_peer_atomics(const char *own_uuid, const char *peers_uuid);
+
 #endif

@@ -7,7 +7,6 @@
 #include "base/sized.h"
 #include "base/text.h"
 #include "device/driver.h"
-#include "device/nvml.h"
 
 /* CU_DEVICE_ATTRIBUTE_MPS_ENABLED, which the headers of CUDA 12.0 lack. */
 #define ATTRIBUTE_MPS_ENABLED ((CUdevice_attribute)133)

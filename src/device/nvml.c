@@ -1,7 +1,7 @@
-#include "device/nvml.h"
+/* NVML, loaded at run time. It sees the GPUs that CUDA_VISIBLE_DEVICES hides from the driver. */
+#include "device/driver.h"
 
 #include "base/once.h"
-#include "base/status.h"
 #include "base/symbol.h"
 
 /* From nvml.h, which not every toolkit installs. */

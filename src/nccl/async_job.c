@@ -4,7 +4,6 @@
 
 #include "base/fork.h"
 #include "base/thread.h"
-#include "nccl/monitor.h"
 
 /* The process's exit gives the teardowns that are under way this long. */
 #define EXIT_WAIT_NS (10 * FERRY_SECOND)

@@ -114,4 +114,15 @@ void ferry_nccl_comm_cancel(ncclComm_t comm);
  */
 void ferry_nccl_end_windows(ncclComm_t comm);
 
+/* ---- monitor.c ---- */
+
+/* Cannot fail for lack of a thread, since `ferry` keeps the pool running. */
+int ferry_nccl_monitor_start(ncclComm_t comm, ferry_comm *ferry, ferry_coll *coll);
+
+/* Once the calls have ended, and before the coll goes. There need not be one. */
+void ferry_nccl_monitor_stop(ncclComm_t comm);
+
+/* From now on no call holds its stream. */
+void ferry_nccl_monitors_exit(void);
+
 #endif

@@ -2,7 +2,6 @@
 #include <stdlib.h>
 
 #include "nccl/group.h"
-#include "nccl/monitor.h"
 
 static void log_failure(int status)
 {

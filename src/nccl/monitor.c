@@ -1,4 +1,9 @@
-#include "nccl/monitor.h"
+/*
+ * A failed call holds its stream until Ferry's communicator is aborted, and the program may make no further
+ * call. So the thread pool checks each communicator periodically. It logs a failure, and aborts a failed
+ * communicator once the program is ending it, or is exiting. The abort also tells the ranks that wait for it.
+ */
+#include "nccl/comm.h"
 
 #include <stdlib.h>
 

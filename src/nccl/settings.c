@@ -112,7 +112,7 @@ static int read_config(const ncclConfig_t *given, struct ferry_nccl_settings *se
                          : given->version < 22600 ? offsetof(ncclConfig_t, trafficClass)
                          : given->version < 22800 ? offsetof(ncclConfig_t, nChannelsPerNetPeer)
                                                   : sizeof(config);
-    memcpy(&config, given, given->size < known ? given->size : known);
+    memcpy(&config, given, MIN(given->size, known));
     const int status = check_config(&config);
     if (status != FERRY_OK)
         return status;

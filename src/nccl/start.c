@@ -6,7 +6,6 @@
 #include "base/secret.h"
 #include "device/gpu.h"
 #include "nccl/group.h"
-#include "nccl/monitor.h"
 #include "nccl/settings.h"
 
 static_assert(sizeof(ncclUniqueId) == sizeof(ferry_id), "an id is Ferry's own");

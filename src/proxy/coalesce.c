@@ -100,7 +100,7 @@ unsigned ferry_coalesce_take(struct ferry_proxy_thread *thread, struct ferry_rin
     const uint64_t to_lap_end = size - ring->tail % size;
     const struct ferry_table *channels = &thread->proxy->channels;
     const struct ferry_slot *first = &ring->shared->slots[ring->tail % size];
-    const struct ferry_slot *end = first + (to_lap_end < FERRY_RUN_PIECES ? to_lap_end : FERRY_RUN_PIECES);
+    const struct ferry_slot *end = first + MIN(to_lap_end, FERRY_RUN_PIECES);
     const struct ferry_slot *slot = first;
     for (; slot < end; slot++) {
         const struct ferry_slot head = {{__atomic_load_n(&slot->word[0], __ATOMIC_ACQUIRE) ^ tag}};

@@ -75,7 +75,7 @@ void ferry_observe_batch(struct ferry_observer *observer, int ring, unsigned tri
     if (observer->observations & FERRY_OBSERVE_COUNTERS) {
         counters->batches++;
         counters->busy_ns += observer->now_ns - observer->batch_ns;
-        counters->largest_batch = triggers > counters->largest_batch ? triggers : counters->largest_batch;
+        counters->largest_batch = MAX(triggers, counters->largest_batch);
     }
     if (observer->observations & FERRY_OBSERVE_TRACE) {
         struct ferry_event *event = begin_event(observer, observer->batch_ns);

@@ -337,7 +337,7 @@ void ferry_oob_fail_early(struct ferry_oob *oob, int peer)
 {
     pthread_mutex_lock(&oob->lock);
     const uint64_t next = oob->peers[peer].next_allgather;
-    const uint64_t tag = next > oob->finished ? next : oob->finished;
+    const uint64_t tag = MAX(next, oob->finished);
     pthread_mutex_unlock(&oob->lock);
     if (oob->config.self.rank != 0 || ferry_oob_is_added_peer(oob, peer) ||
         (oob->failed_early != 0 && oob->failed_early <= tag + 1))

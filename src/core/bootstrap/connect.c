@@ -88,7 +88,7 @@ static int try_connect(struct ferry_oob *oob, int rank, enum ferry_message_type 
     const uint64_t soon = ferry_deadline(CONNECT_NS);
     int fd = -1;
     pthread_mutex_unlock(&oob->lock);
-    int status = ferry_socket_connect(&peer->address, soon < deadline ? soon : deadline, &fd);
+    int status = ferry_socket_connect(&peer->address, MIN(soon, deadline), &fd);
     pthread_mutex_lock(&oob->lock);
     if (status == FERRY_ERR_PEER_GONE && !(oob->config.awaits_listeners && rank == 0) && !peer->socks)
         peer->gone = true;

@@ -63,7 +63,7 @@ void ferry_serving_answer(struct ferry_serving *serving)
         serving->deferred = (struct ferry_message_queue){NULL, NULL};
         answer_or_defer(serving, deferred);
         const uint64_t pause_ns = deferred.first ? 8 * (ferry_clock_ns(CLOCK_THREAD_CPUTIME_ID) - began) : 0;
-        serving->retry_at = ferry_deadline(pause_ns > FERRY_MS ? pause_ns : FERRY_MS);
+        serving->retry_at = ferry_deadline(MAX(pause_ns, FERRY_MS));
     }
     answer_or_defer(serving, serving->requests);
     serving->requests = (struct ferry_message_queue){NULL, NULL};

@@ -4,7 +4,6 @@
 
 #include "base/sized.h"
 #include "core/channel/channel.h"
-#include "core/connection/select.h"
 #include "core/region/region.h"
 
 struct watches {

@@ -6,7 +6,6 @@
 
 #include "core/channel/channel.h"
 #include "core/comm/lifecycle.h"
-#include "core/connection/select.h"
 #include "core/connection/wireup.h"
 #include "core/region/region.h"
 #include "core/staging/staging.h"

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "core/connection/keys.h"
-#include "core/connection/select.h"
 #include "core/connection/wireup.h"
 
 struct ferry_connections *ferry_connections_create(ferry_comm *comm)

@@ -1,4 +1,5 @@
-#include "core/connection/select.h"
+/* Choosing the transport by which a peer is reached. */
+#include "core/connection/connection.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,4 +1,6 @@
-#include "core/observe/counters.h"
+/* Reading the counters, and the records that long waits leave. */
+#include "core/channel/channel.h"
+#include "core/observe/snapshot.h"
 
 #include <ferry/detail/wait_record.h>
 
@@ -87,7 +89,7 @@ int ferry_counters_query_sized(ferry_comm *comm, ferry_counters *counters, size_
         sum.transport_ops += part->transport_ops;
         sum.batches += part->batches;
         sum.busy_ns += part->busy_ns;
-        sum.largest_batch = part->largest_batch > sum.largest_batch ? part->largest_batch : sum.largest_batch;
+        sum.largest_batch = MAX(part->largest_batch, sum.largest_batch);
         ferry_amounts_add(&sum.completed, part->completed);
     }
     ferry_proxy_unlock(comm->proxy);

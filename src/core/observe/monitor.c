@@ -35,7 +35,7 @@ static uint64_t check_fifos(ferry_comm *comm, uint64_t now)
 static void keep_oldest(void *context, const struct ferry_oob_wait *wait)
 {
     uint64_t *oldest = context;
-    *oldest = wait->since_ns < *oldest ? wait->since_ns : *oldest;
+    *oldest = MIN(wait->since_ns, *oldest);
 }
 
 static bool sees_long_wait(ferry_comm *comm, uint64_t now)

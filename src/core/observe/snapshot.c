@@ -7,8 +7,8 @@
 
 #include <ferry/detail/wait_record.h>
 
-#include "core/observe/counters.h"
 #include "core/team/team.h"
+#include "core/channel/channel.h"
 #include "proxy/queue.h"
 
 /* The proxy hands over its lock between two batches, so by then a handler is blocking it. */

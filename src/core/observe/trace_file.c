@@ -217,7 +217,7 @@ static void end_early(FILE *file, const char *path)
     if (room > 0 && find_end(fileno(file), path, room, &kept) != FERRY_OK)
         return;
     __fpurge(file);
-    if (ftruncate(fileno(file), kept > 0 ? kept : 0) == 0 && kept > 0)
+    if (ftruncate(fileno(file), MAX(kept, 0)) == 0 && kept > 0)
         fputs(TAIL, file);
     fflush(file);
 }

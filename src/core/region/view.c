@@ -1,7 +1,6 @@
 /* What the application can learn of a region's mappings: their ways, and their addresses. */
 #include <stdio.h>
 
-#include "core/connection/select.h"
 #include "core/region/region.h"
 #include "core/staging/staging.h"
 

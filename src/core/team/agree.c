@@ -88,8 +88,7 @@ static int receive(const ferry_team *team, int member, uint32_t round, uint64_t 
     for (const uint64_t since_ns = ferry_now_ns();;) {
         const bool is_lost = team->port.failure && ferry_team_status(team) != FERRY_OK;
         const uint64_t soon = ferry_deadline(AFTER_LOSS_NS);
-        const int status =
-            receive_by(team, member, round, since_ns, soon < deadline ? soon : deadline, message);
+        const int status = receive_by(team, member, round, since_ns, MIN(soon, deadline), message);
         if (status != FERRY_ERR_TIMEOUT || (soon >= deadline && !is_lost))
             return status;
         if (is_lost)

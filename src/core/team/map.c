@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "base/rounding.h"
-#include "core/connection/select.h"
 #include "core/team/team.h"
 
 /* What a member tells the others of its memory. */

@@ -19,26 +19,15 @@ struct ferry_teams *ferry_teams_create(ferry_comm *comm)
 
 /* ---- The communicator's list, oldest first ---- */
 
-static void enlist(ferry_team *team)
-{
-    struct ferry_teams *teams = team->comm->teams;
-    pthread_mutex_lock(&teams->lock);
-    ferry_team **link = &teams->first;
-    while (*link)
-        link = &(*link)->next;
-    *link = team;
-    pthread_mutex_unlock(&teams->lock);
-}
-
-static void unlist(const ferry_team *team)
+/* A team that is not on the list has no `next`, so it may be taken off all the same. */
+static void set_listed(ferry_team *team, bool is_listed)
 {
     struct ferry_teams *teams = team->comm->teams;
     pthread_mutex_lock(&teams->lock);
     ferry_team **link = &teams->first;
     while (*link && *link != team)
         link = &(*link)->next;
-    if (*link)
-        *link = team->next;
+    *link = is_listed ? team : team->next;
     pthread_mutex_unlock(&teams->lock);
 }
 
@@ -81,7 +70,7 @@ ferry_team *ferry_team_around(ferry_comm *comm, const ferry_team_options *option
 static void free_team(ferry_team *team)
 {
     ferry_team_leave_multicast(team);
-    unlist(team);
+    set_listed(team, false);
     ferry_team_free_channels(team);
     ferry_team_free_memory(team);
     ferry_sync_pool_give_back(&team->comm->host_slots, team->failure);
@@ -213,7 +202,7 @@ static int take_failure_words(ferry_team *team)
     if (status == FERRY_OK)
         status = take_zeroed_slot(team, &team->failure);
     if (status == FERRY_OK)
-        enlist(team);
+        set_listed(team, true);
     return status;
 }
 

@@ -281,7 +281,7 @@ static void measure(struct ferry_chunk *chunk, uint64_t most)
 {
     const struct ferry_op *op = &chunk->work->op;
     const uint64_t left = ferry_op_bytes(op) - op->mark;
-    most = left < most ? left : most;
+    most = MIN(left, most);
     chunk->bytes = op->bytes - chunk->within < most ? op->bytes - chunk->within : most;
     chunk->blocks = chunk->bytes == op->bytes ? most / op->bytes : 1;
 }
@@ -297,7 +297,7 @@ static bool lay_out(const struct ferry_staging_initiator *initiator, struct ferr
     const uint64_t rest = initiator->size - initiator->head % initiator->size;
     const uint64_t start = initiator->head + (rest < initiator->chunk_bytes / 4 ? rest : 0);
     const uint64_t to_end = initiator->size - start % initiator->size;
-    measure(chunk, (to_end < initiator->chunk_bytes ? to_end : initiator->chunk_bytes) - skew);
+    measure(chunk, MIN(to_end, initiator->chunk_bytes) - skew);
     chunk->place = start % initiator->size + skew;
     chunk->end = start + (own.memory ? (skew + chunk->blocks * chunk->bytes + 127) / 128 * 128 : 0);
     return chunk->end - initiator->tail <= initiator->size;

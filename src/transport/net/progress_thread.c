@@ -111,8 +111,7 @@ static int await_or_abandon(struct call *call, const struct ferry_transport_host
     int status = FERRY_OK;
     pthread_mutex_lock(&thread->lock);
     for (uint64_t poll_at = ferry_deadline(ABORT_POLL_NS); !call->done && status == FERRY_OK;) {
-        if (ferry_cond_wait(&thread->answered, &thread->lock, poll_at < deadline ? poll_at : deadline) ||
-            call->done)
+        if (ferry_cond_wait(&thread->answered, &thread->lock, MIN(poll_at, deadline)) || call->done)
             continue;
         if (host->aborted && atomic_load(host->aborted))
             status = ferry_fail_aborted();

@@ -61,7 +61,7 @@ int ferry_submit_queue_probe(struct ferry_submit_queue *queue, void *key, uint64
         const int status = ferry_wait_limit_check(limit);
         if (status != FERRY_OK)
             return status;
-        if (ferry_expired(soon < limit->deadline ? soon : limit->deadline))
+        if (ferry_expired(MIN(soon, limit->deadline)))
             return FERRY_ERR_TIMEOUT;
         ferry_sleep(PROBE_POLL_NS);
     }

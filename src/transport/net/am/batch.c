@@ -1,5 +1,4 @@
 /* A batch: descriptors that are sent together, and complete together. */
-#include "base/rounding.h"
 #include "transport/net/am/txq.h"
 
 /* Longer ops are cut, so that txqs take turns and none queues much ahead of another's signal. */
@@ -102,7 +101,7 @@ static uint64_t add_message(struct ferry_am_batch *batch, const struct ferry_net
                                  .key = ((const struct ferry_am_rkey *)desc->key)->header.key,
                                  .serial = packed->serial,
                                  .address = rest.remote,
-                                 .bytes = (uint32_t)ferry_min(rest.bytes, batch->txq->params.max_payload),
+                                 .bytes = (uint32_t)MIN(rest.bytes, batch->txq->params.max_payload),
                                  .kind = gets ? FERRY_AM_GET : FERRY_AM_PUT,
                                  .index = (uint8_t)batch->piece_count++};
     piece->local = rest.local;
@@ -139,12 +138,11 @@ static uint64_t add_rma(struct ferry_am_batch *batch, const struct ferry_net_des
                         struct ferry_am_segment rest, uint64_t published)
 {
     struct ferry_am_txq *txq = batch->txq;
-    const uint64_t max_bytes = ferry_min(BATCH_BYTES, txq->ctx->max_rma_bytes);
+    const uint64_t max_bytes = MIN(BATCH_BYTES, txq->ctx->max_rma_bytes);
     const uint64_t max_count =
-        first->is_on_gpu ? 1
-                         : ferry_min(txq->ctx->max_rma_segments, FERRY_AM_BATCH_PIECES - batch->piece_count);
+        first->is_on_gpu ? 1 : MIN(txq->ctx->max_rma_segments, FERRY_AM_BATCH_PIECES - batch->piece_count);
     struct ferry_am_rma rma = {rma_kind_of(first), first->is_on_gpu, first->key, .count = 0};
-    uint64_t total = rest.bytes = ferry_min(rest.bytes, max_bytes);
+    uint64_t total = rest.bytes = MIN(rest.bytes, max_bytes);
     gather(batch, &rma, first, rest);
     for (uint64_t next = txq->queue.taken + 1; next != published && rma.count < max_count; next++) {
         const struct ferry_net_desc *desc = &txq->queue.descs[next % FERRY_SUBMIT_QUEUE_DEPTH];
@@ -241,7 +239,7 @@ bool ferry_am_batch_progress(struct ferry_am_batch *batch)
     if (batch->awaits_ack && !batch->must_send && batch->requests == 0 &&
         ferry_am_is_connectionless(batch->txq->ctx) &&
         ferry_clock_ns(CLOCK_MONOTONIC_COARSE) - batch->sent_ns > batch->resend_ns) {
-        batch->resend_ns = ferry_min(2 * batch->resend_ns, MAX_RESEND_NS);
+        batch->resend_ns = MIN(2 * batch->resend_ns, MAX_RESEND_NS);
         batch->must_send = true;
     }
     if (batch->must_send)

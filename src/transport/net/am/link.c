@@ -2,7 +2,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/rounding.h"
 #include "transport/mapped/watchdog.h"
 #include "transport/net/am/txq.h"
 
@@ -124,7 +123,7 @@ static int bind_txq(struct am_link *link, enum ferry_am_path path, const struct 
     const int status = ferry_am_ep_hold(txq->ctx, link->peer, address, &ep);
     txq->params = (struct ferry_am_txq_params){
         .passive_ep_key = peers->key,
-        .max_payload = (uint32_t)ferry_min(own->max_payload, peers->traits.max_payload),
+        .max_payload = (uint32_t)MIN(own->max_payload, peers->traits.max_payload),
         .has_rma = has_rma,
         .packs = has_messages && (!has_rma || link->iface->backend->packs_beside_rma),
         .wakes_target = peers->traits.needs_wakeup};

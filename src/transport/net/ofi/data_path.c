@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/rounding.h"
 #include "transport/net/ofi/ctx.h"
 
 enum { COMPLETIONS_AT_ONCE = 64, CQ_POLLS_PER_EQ_POLL = 1024, MAX_WARNINGS = 4 };
@@ -169,7 +168,7 @@ int ferry_ofi_rma(struct ferry_am_ep *ep, const struct ferry_am_rma *rma, struct
 static void complete(struct ferry_ofi_ctx *ofi, void *context, size_t bytes, long code, const char *detail)
 {
     const bool is_buf = (uintptr_t)context - (uintptr_t)ofi->bufs < sizeof(ofi->bufs);
-    const size_t header_bytes = ferry_min(bytes, sizeof(struct ferry_am_header));
+    const size_t header_bytes = MIN(bytes, sizeof(struct ferry_am_header));
     struct ferry_ofi_buf *buf = context;
     if (context && !is_buf)
         ferry_am_complete(context, code == 0 ? FERRY_OK : status_of(code, detail));

@@ -7,7 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/rounding.h"
 #include "transport/net/ofi/ctx.h"
 
 enum { PACKED_BYTES = FERRY_OFI_MESSAGE_BYTES - sizeof(struct ferry_am_header) };
@@ -48,7 +47,7 @@ static int open_ctx(struct ferry_am_ctx *ctx)
     ctx->address = endpoint->address;
     ctx->address_bytes = endpoint->address_bytes;
     ctx->max_rma_bytes = endpoint->info->ep_attr->max_msg_size;
-    ctx->max_rma_segments = ferry_min(FERRY_AM_MAX_SEGMENTS, ferry_min(tx->iov_limit, tx->rma_iov_limit));
+    ctx->max_rma_segments = MIN(FERRY_AM_MAX_SEGMENTS, MIN(tx->iov_limit, tx->rma_iov_limit));
     ctx->calls_cuda = endpoint->gpu_use == FERRY_OFI_GPU_BY_ANY_MEANS;
     /* EFA numbers the messages to each address, so a new entry is out of step with a peer that kept its own.
      */

@@ -231,7 +231,7 @@ static bool add_part(struct builder *builder, const struct ferry_op *op, unsigne
 {
     struct ferry_verbs_link *verbs = builder->verbs;
     const uint64_t left = op->bytes - verbs->taken;
-    const uint64_t bytes = left < verbs->max_bytes ? left : verbs->max_bytes;
+    const uint64_t bytes = MIN(left, verbs->max_bytes);
     if (op->kind == FERRY_OP_PUT)
         add_put(builder, op, flags, verbs->taken, bytes);
     else

@@ -87,7 +87,7 @@ static struct ferry_verbs_request *last_request(struct ferry_verbs_link *verbs)
 static bool start_chain(struct ferry_verbs_link *verbs)
 {
     const uint64_t in_flight = verbs->chains_made - verbs->chains_done;
-    const uint32_t room = verbs->credits < FERRY_CHAIN_REQUESTS ? verbs->credits : FERRY_CHAIN_REQUESTS;
+    const uint32_t room = MIN(verbs->credits, FERRY_CHAIN_REQUESTS);
     if (verbs->waiting_count == 0 || room <= verbs->reserve || in_flight == FERRY_MAX_CHAINS ||
         (in_flight >= ENOUGH_CHAINS &&
          (room < MIN_CHAIN_REQUESTS || verbs->waiting_count < MIN_CHAIN_REQUESTS)))

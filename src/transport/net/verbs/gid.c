@@ -83,7 +83,7 @@ static int take_gid(struct ibv_context *context, int entries, int index, struct 
 int ferry_verbs_choose_gids(struct ibv_context *context, int entries, int64_t requested,
                             struct ferry_verbs_port *port)
 {
-    entries = entries < MAX_ENTRIES ? entries : MAX_ENTRIES;
+    entries = MIN(entries, MAX_ENTRIES);
     if (requested != FERRY_AUTO || !port->is_roce)
         return take_gid(context, entries, requested == FERRY_AUTO ? 0 : (int)requested, port);
     for (int index = 0; index < entries; index++) {

@@ -64,10 +64,9 @@ int ferry_verbs_connect(void *state, const struct ferry_locality *here, const st
                         struct ferry_link **link)
 {
     struct ferry_verbs_nic *nic = state;
-    const uint32_t depth =
-        (uint32_t)ferry_min((uint32_t)nic->options.ib_queue_depth,
-                            ferry_min((uint32_t)nic->limits.max_qp_wr, (uint32_t)nic->limits.max_cqe));
-    const uint32_t count = (uint32_t)ferry_min(depth, FERRY_CHAIN_REQUESTS);
+    const uint32_t depth = (uint32_t)MIN((uint32_t)nic->options.ib_queue_depth,
+                                         MIN((uint32_t)nic->limits.max_qp_wr, (uint32_t)nic->limits.max_cqe));
+    const uint32_t count = (uint32_t)MIN(depth, FERRY_CHAIN_REQUESTS);
     struct ferry_verbs_link *verbs = calloc(1, sizeof(*verbs) + count * sizeof(verbs->requests[0]));
     if (!verbs)
         return ferry_fail_memory("a connection");
@@ -157,8 +156,8 @@ int ferry_verbs_establish(struct ferry_link *link, const struct ferry_blob *repl
     if (family < 0)
         return family;
     ferry_verbs_show_path(&nic->port, &remote.port, verbs->peer, family, verbs->path, sizeof(verbs->path));
-    verbs->max_bytes = (uint32_t)ferry_min(nic->port.max_bytes, remote.port.max_bytes);
-    link->longest_in_run = (uint32_t)ferry_min(verbs->max_bytes, LONGEST_IN_RUN);
+    verbs->max_bytes = (uint32_t)MIN(nic->port.max_bytes, remote.port.max_bytes);
+    link->longest_in_run = (uint32_t)MIN(verbs->max_bytes, LONGEST_IN_RUN);
     verbs->remote_scratch = remote.scratch;
     verbs->remote_scratch_key = remote.scratch_key;
     verbs->peer_has_gpu = remote.has_gpu;

@@ -16,11 +16,6 @@ enum {
     SUBNET_BYTES = 8,
 };
 
-static uint8_t least(int one, int other)
-{
-    return (uint8_t)(one < other ? one : other);
-}
-
 static int initialise(const struct ferry_verbs_nic *nic, struct ibv_qp *qp, bool accepts)
 {
     const unsigned adds = nic->limits.atomic_cap == IBV_ATOMIC_NONE ? 0 : IBV_ACCESS_REMOTE_ATOMIC;
@@ -80,14 +75,15 @@ static int make_ready(const struct ferry_verbs_nic *nic, struct ibv_qp *qp, uint
 {
     struct ibv_qp_attr receiving = {.qp_state = IBV_QPS_RTR,
                                     .ah_attr = address_of(nic, &remote->port, family),
-                                    .path_mtu = least(nic->port.mtu, remote->port.mtu),
+                                    .path_mtu = (uint8_t)MIN(nic->port.mtu, remote->port.mtu),
                                     .dest_qp_num = remote->queue_pair,
                                     .rq_psn = remote->first_psn,
-                                    .max_dest_rd_atomic = least(nic->limits.max_qp_rd_atom, MAX_READS),
+                                    .max_dest_rd_atomic = (uint8_t)MIN(nic->limits.max_qp_rd_atom, MAX_READS),
                                     .min_rnr_timer = RNR_TIMER};
     struct ibv_qp_attr sending = {.qp_state = IBV_QPS_RTS,
                                   .sq_psn = first_psn,
-                                  .max_rd_atomic = least(nic->limits.max_qp_init_rd_atom, remote->max_reads),
+                                  .max_rd_atomic =
+                                      (uint8_t)MIN(nic->limits.max_qp_init_rd_atom, remote->max_reads),
                                   .retry_cnt = RETRIES,
                                   .rnr_retry = RETRIES,
                                   .timeout = (uint8_t)nic->options.ib_timeout};
@@ -132,7 +128,7 @@ void ferry_verbs_write_conn_info(const struct ferry_verbs_nic *nic, const struct
     info->first_psn = (uint32_t)(ferry_now_ns() % PACKET_NUMBERS);
     info->scratch = (uintptr_t)nic->scratch;
     info->scratch_key = nic->scratch_mr->rkey;
-    info->max_reads = least(nic->limits.max_qp_rd_atom, MAX_READS);
+    info->max_reads = (uint8_t)MIN(nic->limits.max_qp_rd_atom, MAX_READS);
     info->has_gpu = nic->has_dmabuf || nic->has_peermem;
 }
 
