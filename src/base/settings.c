@@ -358,7 +358,7 @@ int ferry_options_resolve(const ferry_options *given, ferry_options *options)
     if (given_size < sizeof(*options))
         ferry_error_keep(&error, read_environment(options));
     if (given_size > 0)
-        memcpy(options, given, given_size < sizeof(*options) ? given_size : sizeof(*options));
+        memcpy(options, given, MIN(given_size, sizeof(*options)));
     options->size = sizeof(*options);
     for (int i = 0; i < SETTING_COUNT; i++) {
         char value[96];

@@ -3,69 +3,27 @@
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
-static ncclResult_t refuse(const char *call)
-{
-    return ferry_nccl_result(call, ferry_fail_usage("Ferry does not support NCCL's device API"));
-}
+#define REFUSED(type, value, name, ...)                                          \
+    type name(__VA_ARGS__)                                                       \
+    {                                                                            \
+        RESULT_OF(ferry_fail_usage("Ferry does not support NCCL's device API")); \
+        return value;                                                            \
+    }                                                                            \
+    NCCL_TWIN(name)
 
-ncclTeam_t ncclTeamLsa(ncclComm_t comm)
-{
-    refuse(__func__);
-    return (ncclTeam_t){0, 0, 0};
-}
-NCCL_TWIN(ncclTeamLsa);
-
-ncclTeam_t ncclTeamRail(ncclComm_t comm)
-{
-    refuse(__func__);
-    return (ncclTeam_t){0, 0, 0};
-}
-NCCL_TWIN(ncclTeamRail);
-
-int ncclTeamRankToLsa(ncclComm_t comm, ncclTeam_t team, int rank)
-{
-    refuse(__func__);
-    return -1;
-}
-NCCL_TWIN(ncclTeamRankToLsa);
-
-ncclResult_t ncclDevCommCreate(ncclComm_t comm, const void *requirements, void *device_comm)
-{
-    return refuse(__func__);
-}
-NCCL_TWIN(ncclDevCommCreate);
-
-ncclResult_t ncclDevCommDestroy(ncclComm_t comm, const void *device_comm)
-{
-    return refuse(__func__);
-}
-NCCL_TWIN(ncclDevCommDestroy);
-
-ncclResult_t ncclLsaBarrierCreateRequirement(ncclTeam_t team, int barriers, void *handle, void *requirement)
-{
-    return refuse(__func__);
-}
-NCCL_TWIN(ncclLsaBarrierCreateRequirement);
-
-ncclResult_t ncclGinBarrierCreateRequirement(ncclComm_t comm, ncclTeam_t team, int barriers, void *handle,
-                                             void *requirement)
-{
-    return refuse(__func__);
-}
-NCCL_TWIN(ncclGinBarrierCreateRequirement);
-
-ncclResult_t ncclLLA2ACreateRequirement(int blocks, int slots, void *handle, void *requirement)
-{
-    return refuse(__func__);
-}
-NCCL_TWIN(ncclLLA2ACreateRequirement);
-
-int ncclLLA2ACalcSlots(int elements, int element_bytes)
-{
-    refuse(__func__);
-    return -1;
-}
-NCCL_TWIN(ncclLLA2ACalcSlots);
+REFUSED(ncclTeam_t, (ncclTeam_t){0}, ncclTeamLsa, ncclComm_t comm);
+REFUSED(ncclTeam_t, (ncclTeam_t){0}, ncclTeamRail, ncclComm_t comm);
+REFUSED(int, -1, ncclTeamRankToLsa, ncclComm_t comm, ncclTeam_t team, int rank);
+REFUSED(ncclResult_t, ncclInvalidUsage, ncclDevCommCreate, ncclComm_t comm, const void *requirements,
+        void *device_comm);
+REFUSED(ncclResult_t, ncclInvalidUsage, ncclDevCommDestroy, ncclComm_t comm, const void *device_comm);
+REFUSED(ncclResult_t, ncclInvalidUsage, ncclLsaBarrierCreateRequirement, ncclTeam_t team, int barriers,
+        void *handle, void *requirement);
+REFUSED(ncclResult_t, ncclInvalidUsage, ncclGinBarrierCreateRequirement, ncclComm_t comm, ncclTeam_t team,
+        int barriers, void *handle, void *requirement);
+REFUSED(ncclResult_t, ncclInvalidUsage, ncclLLA2ACreateRequirement, int blocks, int slots, void *handle,
+        void *requirement);
+REFUSED(int, -1, ncclLLA2ACalcSlots, int elements, int element_bytes);
 
 /* The group ends, and as after a simulation none of it runs. */
 ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info)

@@ -192,8 +192,8 @@ TEST(an_address_longer_than_its_buffer_is_refused)
 static int ask(enum ferry_request_kind kind, const void *data)
 {
     static struct ferry_blob reply;
-    const struct ferry_request request = {
-        (int)kind, data, ranks[1].comm->handlers[kind]->bytes, &reply, sizeof(reply), NULL, true};
+    const struct ferry_request request = {(int)kind, data,          ranks[1].comm->handlers[kind]->bytes,
+                                          &reply,    sizeof(reply), .reply_may_be_shorter = true};
     return ferry_oob_request(ranks[1].comm->oob, 0, &request, FERRY_FOREVER);
 }
 

@@ -3,7 +3,7 @@
 
 #include "base/agree.h"
 #include "core/bootstrap/allgather.h"
-#include "core/bootstrap/inbox.h"
+#include "core/bootstrap/oob_private.h"
 #include "core/state/comm.h"
 #include "test/startup/added_peer.h"
 

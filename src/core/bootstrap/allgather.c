@@ -13,7 +13,7 @@
 #include <stdlib.h>
 
 #include "core/bootstrap/agreement.h"
-#include "core/bootstrap/inbox.h"
+#include "core/bootstrap/oob_private.h"
 
 enum { MOST_DIRECT_BYTES = 1024 };
 

@@ -1,6 +1,6 @@
 /* Connects to a peer, or says why messages can no longer pass. */
 #include "base/shortage.h"
-#include "core/bootstrap/socks.h"
+#include "core/bootstrap/oob_private.h"
 
 #define RETRY_NS (10 * FERRY_MS)
 #define SLOWEST_RETRY_NS (160 * FERRY_MS) /* an added peer may take minutes to add this rank */

@@ -5,8 +5,6 @@
 #include <sys/eventfd.h>
 
 #include "base/thread_pool.h"
-#include "core/bootstrap/inbox.h"
-#include "core/bootstrap/socks.h"
 
 enum { EVENTS = 64, MESSAGES_PER_TURN = 64 };
 

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "core/bootstrap/socks.h"
+#include "core/bootstrap/oob_private.h"
 
 static const struct ferry_hello own_hello = {.magic = {'F', 'E', 'R', 'Y'},
                                              .version = FERRY_PROTOCOL_VERSION};

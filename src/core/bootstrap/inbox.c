@@ -1,4 +1,8 @@
-#include "core/bootstrap/inbox.h"
+/*
+ * A peer's messages that no thread has received yet, and the limit on those from ferry_send(). The sender
+ * keeps to the limit, so the receiver never has to refuse one.
+ */
+#include "core/bootstrap/oob_private.h"
 
 static struct ferry_multimap_key key_of(const struct ferry_header *header)
 {

@@ -5,8 +5,6 @@
 
 #include "core/bootstrap/allgather.h"
 #include "core/bootstrap/control_thread.h"
-#include "core/bootstrap/inbox.h"
-#include "core/bootstrap/socks.h"
 
 static size_t peer_array_bytes(int ranks, size_t entry_bytes)
 {

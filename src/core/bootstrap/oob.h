@@ -148,15 +148,12 @@ struct ferry_request {
     size_t reply_bytes;
     int *reply_fd; /* may be NULL */
     bool reply_may_be_shorter;
+    bool is_unlisted; /* the hang report leaves out the wait for it */
 };
 
 /* Returns the reply's status. */
 int ferry_oob_request(struct ferry_oob *oob, int peer, const struct ferry_request *request,
                       uint64_t deadline);
-
-/* The same, but the hang report leaves out this wait. */
-int ferry_oob_request_unlisted(struct ferry_oob *oob, int peer, const struct ferry_request *request,
-                               uint64_t deadline);
 
 /* Only connects. A request that times out after this has been sent, and may yet be served. */
 int ferry_oob_reach(struct ferry_oob *oob, int peer, uint64_t deadline);

@@ -110,4 +110,54 @@ uint64_t ferry_oob_gather_deadline(struct ferry_oob *oob, const struct ferry_hea
 /* Agrees on `status`, and tells all ranks where the others listen, when they knew only rank 0's address. */
 int ferry_oob_exchange_addresses(struct ferry_oob *oob, int status, const struct ferry_address *mine);
 
+/* ---- inbox.c, with the lock held ---- */
+
+#define FERRY_MAX_UNREAD ((uint64_t)1 << 20)
+#define FERRY_MAX_UNREAD_BYTES ((uint64_t)4 << 30)
+
+/* Takes the message. It fails only if the peer has broken the limit. */
+int ferry_inbox_add(struct ferry_oob_peer *peer, struct ferry_message *message);
+
+/* The oldest message of `wanted`'s type and tag, or NULL. The second also removes it. */
+struct ferry_message *ferry_inbox_find(struct ferry_oob_peer *peer, const struct ferry_header *wanted);
+struct ferry_message *ferry_inbox_take(struct ferry_oob_peer *peer, const struct ferry_header *wanted);
+
+void ferry_inbox_clear(struct ferry_oob_peer *peer);
+
+/* For the sender: takes room in the peer's inbox, and gives it back if the message is not sent. */
+int ferry_inbox_reserve(struct ferry_oob_peer *peer, int rank, size_t bytes);
+void ferry_inbox_cancel(struct ferry_oob_peer *peer, size_t bytes);
+
+/* ---- socks.c, with the lock held ---- */
+
+/* Changes what the control thread waits for on `fd`. Its events carry `what`. */
+int ferry_socks_watch(struct ferry_oob *oob, int operation, int fd, uint32_t events, void *what);
+
+/* For when a message to or from the peer is lost for want of memory, so that neither side waits for it. */
+void ferry_socks_hang_up(struct ferry_oob *oob, int rank);
+
+/* The peer must have a `sender`. Returns the message's number. */
+uint64_t ferry_socks_enqueue(struct ferry_oob *oob, int rank, struct ferry_message *message);
+
+/* As ferry_oob_post(). The message is NULL if there was no memory for it. */
+void ferry_socks_post(struct ferry_oob *oob, int rank, struct ferry_message *message);
+
+/* Posts FERRY_MESSAGE_ABORT or FERRY_MESSAGE_SPLIT_CANCEL. A socket that is assigned later gets them too. */
+void ferry_socks_announce(struct ferry_oob *oob, int rank, enum ferry_message_type type);
+
+/* Takes `fd`. The socket is assigned to a peer after its handshake, and ferry_sock_drop() frees it. */
+int ferry_sock_add(struct ferry_oob *oob, int fd, struct ferry_sock **sock);
+void ferry_sock_assign(struct ferry_oob *oob, struct ferry_sock *sock, int rank);
+
+/* The rest is for the control thread. */
+
+void ferry_sock_flush(struct ferry_oob *oob, struct ferry_sock *sock);
+
+/* Returns the peer if this was its last socket, or else -1. */
+int ferry_sock_drop(struct ferry_oob *oob, struct ferry_sock *sock);
+
+/* Hangs up. A socket with undelivered messages lingers, and needs the second call until it is dropped. */
+void ferry_sock_end(struct ferry_oob *oob, struct ferry_sock *sock);
+void ferry_sock_linger(struct ferry_oob *oob, struct ferry_sock *sock);
+
 #endif

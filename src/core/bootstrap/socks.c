@@ -1,4 +1,5 @@
-#include "core/bootstrap/socks.h"
+/* Adds control sockets, writes to them and closes them. */
+#include "core/bootstrap/oob_private.h"
 
 #include <sys/epoll.h>
 

@@ -1,8 +1,7 @@
 /* Sends, receives and requests. deliver() and the await functions are called with the lock held. */
 #include <string.h>
 
-#include "core/bootstrap/inbox.h"
-#include "core/bootstrap/socks.h"
+#include "core/bootstrap/oob_private.h"
 
 /* A receiver gives the sender this long to connect, and then connects itself, so that it would see an exit.
  */
@@ -217,12 +216,11 @@ static int unpack_reply(struct ferry_message *reply, const struct ferry_request 
     return status;
 }
 
-static int ask(struct ferry_oob *oob, int peer, const struct ferry_request *request, uint64_t deadline,
-               bool is_unlisted)
+int ferry_oob_request(struct ferry_oob *oob, int peer, const struct ferry_request *request, uint64_t deadline)
 {
     const uint64_t tag = ++oob->last_request;
     struct ferry_oob_wait wait = {
-        .peer = peer, .type = FERRY_MESSAGE_REQUEST, .reply_tag = tag, .is_unlisted = is_unlisted};
+        .peer = peer, .type = FERRY_MESSAGE_REQUEST, .reply_tag = tag, .is_unlisted = request->is_unlisted};
     struct ferry_header wanted = {FERRY_MESSAGE_REPLY, 0, tag, FERRY_MAX_REPLY};
     struct ferry_message *reply = NULL;
     struct ferry_message *message = ferry_message_create(
@@ -239,17 +237,6 @@ static int ask(struct ferry_oob *oob, int peer, const struct ferry_request *requ
         status = unpack_reply(reply, request);
     ferry_message_destroy(reply);
     return status;
-}
-
-int ferry_oob_request(struct ferry_oob *oob, int peer, const struct ferry_request *request, uint64_t deadline)
-{
-    return ask(oob, peer, request, deadline, false);
-}
-
-int ferry_oob_request_unlisted(struct ferry_oob *oob, int peer, const struct ferry_request *request,
-                               uint64_t deadline)
-{
-    return ask(oob, peer, request, deadline, true);
 }
 
 int ferry_oob_reach(struct ferry_oob *oob, int peer, uint64_t deadline)

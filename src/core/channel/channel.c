@@ -145,8 +145,8 @@ int ferry_channels_close(ferry_comm *comm, uint64_t deadline)
 static int tell_peer(ferry_channel *channel, const struct ferry_open_request *open, uint64_t deadline,
                      struct ferry_open_reply *reply, int *fd)
 {
-    const struct ferry_request request = {FERRY_REQUEST_OPEN, open, sizeof(*open), reply,
-                                          sizeof(*reply),     fd,   false};
+    const struct ferry_request request = {FERRY_REQUEST_OPEN, open,          sizeof(*open), reply,
+                                          sizeof(*reply),     .reply_fd = fd};
     *reply = (struct ferry_open_reply){.closed = false};
     channel->open_state = FERRY_OPEN_VOID;
     int status = ferry_oob_reach(channel->comm->oob, channel->proxy.peer, deadline);

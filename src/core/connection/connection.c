@@ -134,8 +134,8 @@ int ferry_connection_request_buffer(ferry_comm *comm, const struct ferry_connect
 {
     struct ferry_mem_handle mem_handle;
     int fd = -1;
-    const struct ferry_request request = {(int)kind,          data, bytes, &mem_handle,
-                                          sizeof(mem_handle), &fd,  false};
+    const struct ferry_request request = {(int)kind,          data,           bytes, &mem_handle,
+                                          sizeof(mem_handle), .reply_fd = &fd};
     int status = ferry_oob_request(comm->oob, connection->proxy.peer, &request, deadline);
     if (status == FERRY_OK)
         status =

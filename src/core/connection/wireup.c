@@ -50,8 +50,9 @@ int ferry_wireup_establish(ferry_comm *comm, struct ferry_connection *connection
     const struct ferry_network *network = proxy->transport->network;
     struct ferry_connect_request conn_req = {.number = connection->number};
     struct ferry_connect_reply reply = {.iface = 0};
-    const struct ferry_request request = {
-        FERRY_REQUEST_CONNECT, &conn_req, sizeof(conn_req), &reply, sizeof(reply), NULL, true};
+    const struct ferry_request request = {FERRY_REQUEST_CONNECT, &conn_req,
+                                          sizeof(conn_req),      &reply,
+                                          sizeof(reply),         .reply_may_be_shorter = true};
     snprintf(conn_req.transport, sizeof(conn_req.transport), "%s", proxy->transport->name);
     snprintf(conn_req.nic, sizeof(conn_req.nic), "%s", connection->iface->host.nic);
     ferry_blob_set(&conn_req.conn_info, &proxy->link->conn_info);
@@ -94,7 +95,7 @@ int ferry_wireup_attach(ferry_comm *comm, const struct ferry_connection *connect
                                              mem_handle->buffer.serial};
     struct ferry_blob blob = {.bytes = 0};
     const struct ferry_request request = {
-        FERRY_REQUEST_KEY, &wanted, sizeof(wanted), &blob, sizeof(blob), NULL, true};
+        FERRY_REQUEST_KEY, &wanted, sizeof(wanted), &blob, sizeof(blob), .reply_may_be_shorter = true};
     *memory = ferry_memory_out_of_reach(mem_handle);
     memory->reach = FERRY_REACH_NETWORK;
     memory->way = FERRY_WAY_NETWORK;

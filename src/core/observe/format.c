@@ -1,4 +1,5 @@
-#include "core/observe/format.h"
+/* The phrases of a hang report. Each is written without a line's end. */
+#include "core/observe/snapshot.h"
 
 #include <inttypes.h>
 

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "core/observe/format.h"
+#include "core/observe/snapshot.h"
 
 enum { BRIEF_ROWS = 16 };
 

@@ -1,14 +1,13 @@
 #include "core/observe/snapshot.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include <ferry/detail/wait_record.h>
 
-#include "core/team/team.h"
 #include "core/channel/channel.h"
+#include "core/team/team.h"
 #include "proxy/queue.h"
 
 /* The proxy hands over its lock between two batches, so by then a handler is blocking it. */

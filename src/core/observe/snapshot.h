@@ -2,6 +2,8 @@
 #ifndef FERRY_CORE_OBSERVE_SNAPSHOT_H
 #define FERRY_CORE_OBSERVE_SNAPSHOT_H
 
+#include <stdio.h>
+
 #include "core/observe/observers.h"
 
 /* The host's waits for set-up, numbered after those of enum ferry_awaited. */
@@ -79,5 +81,23 @@ struct ferry_recorded_wait ferry_wait_record_read(const ferry_comm *comm, const 
 
 /* Under the proxy's lock. Adds all but `in_fifo`, and keeps the longer wait. */
 void ferry_channel_count(const ferry_channel *channel, ferry_channel_counters *counters);
+
+/* ---- format.c ---- */
+
+/* "has waited 3.0 s for rank 1, for 2 more signals on tag 0" */
+void ferry_print_wait(FILE *out, const struct ferry_rank_wait *wait);
+
+/* "posted 8 bytes, 1 signal; carried 8 bytes; completed nothing" */
+void ferry_print_traffic(FILE *out, const ferry_channel_counters *counters);
+
+bool ferry_rank_is_healthy(const struct ferry_rank_health *health);
+
+/* "its proxy is stopped, and a FIFO has been full for 3.0 s" */
+void ferry_print_health(FILE *out, const struct ferry_rank_health *health);
+
+/* ---- wait_chain.c ---- */
+
+/* Writes the waits, and for the longest of them the chain that it starts and who is at its end. */
+void ferry_print_wait_chains(ferry_comm *comm, const struct ferry_snapshot *snapshot, FILE *out);
 
 #endif

@@ -24,10 +24,10 @@ struct ferry_clock_sync ferry_clock_measure(ferry_comm *comm)
     int64_t most = INT64_MAX;
     uint64_t theirs = 0;
     const struct ferry_request request = {
-        .kind = FERRY_REQUEST_CLOCK, .reply = &theirs, .reply_bytes = sizeof(theirs)};
+        .kind = FERRY_REQUEST_CLOCK, .reply = &theirs, .reply_bytes = sizeof(theirs), .is_unlisted = true};
     for (int trip = 0; trip < ROUND_TRIPS && comm->rank != 0; trip++) {
         const uint64_t asked = ferry_now_ns();
-        if (ferry_oob_request_unlisted(comm->oob, 0, &request, deadline) != FERRY_OK)
+        if (ferry_oob_request(comm->oob, 0, &request, deadline) != FERRY_OK)
             break;
         sync.at_ns = ferry_now_ns();
         least = (int64_t)(theirs - sync.at_ns) > least ? (int64_t)(theirs - sync.at_ns) : least;

@@ -1,5 +1,5 @@
 /* Asking from rank to rank who waits for whom, until the one that holds them up. */
-#include "core/observe/format.h"
+#include "core/observe/snapshot.h"
 
 #define ANSWER_NS FERRY_SECOND
 #define WAIT_CHAIN_NS (4 * FERRY_SECOND)
@@ -27,7 +27,8 @@ static int ask(const struct chain *chain, const struct ferry_rank_wait *wait, in
                                           .data = &channel,
                                           .bytes = sizeof(channel),
                                           .reply = theirs,
-                                          .reply_bytes = sizeof(*theirs)};
+                                          .reply_bytes = sizeof(*theirs),
+                                          .is_unlisted = true};
     if (wait->peer == comm->rank) {
         *theirs = ferry_snapshot_wait_status(comm, chain->snapshot, asker, channel);
         return FERRY_OK;
@@ -35,7 +36,7 @@ static int ask(const struct chain *chain, const struct ferry_rank_wait *wait, in
     if (deadline > chain->deadline || atomic_load(&comm->observers->stops))
         return FERRY_AGAIN;
     return ferry_peer_is_present(comm, wait->peer)
-               ? ferry_oob_request_unlisted(comm->oob, wait->peer, &request, deadline)
+               ? ferry_oob_request(comm->oob, wait->peer, &request, deadline)
                : FERRY_ERR_PEER_GONE;
 }
 

@@ -64,8 +64,9 @@ static int fetch_segment(const struct ferry_segment_source *segment_source, uint
 {
     const struct attachment *attachment = (const struct attachment *)segment_source;
     const struct ferry_segment_request wanted = {attachment->pair.region, index};
-    const struct ferry_request request = {FERRY_REQUEST_SEGMENT, &wanted,   sizeof(wanted), &part->segment,
-                                          sizeof(part->segment), &part->fd, false};
+    const struct ferry_request request = {FERRY_REQUEST_SEGMENT, &wanted,
+                                          sizeof(wanted),        &part->segment,
+                                          sizeof(part->segment), .reply_fd = &part->fd};
     return ferry_oob_request(attachment->comm->oob, attachment->connection->proxy.peer, &request,
                              attachment->deadline);
 }
@@ -110,13 +111,9 @@ static int import_mem_handle(struct attachment *attachment)
 {
     struct ferry_mem_handle mem_handle;
     struct ferry_error error = {FERRY_OK, ""};
-    const struct ferry_request request = {FERRY_REQUEST_ATTACH,
-                                          &attachment->pair,
-                                          sizeof(attachment->pair),
-                                          &mem_handle,
-                                          sizeof(mem_handle),
-                                          &attachment->segment_source.first_fd,
-                                          false};
+    const struct ferry_request request = {
+        FERRY_REQUEST_ATTACH, &attachment->pair,  sizeof(attachment->pair),
+        &mem_handle,          sizeof(mem_handle), .reply_fd = &attachment->segment_source.first_fd};
     int status = ferry_oob_request(attachment->comm->oob, attachment->connection->proxy.peer, &request,
                                    attachment->deadline);
     ferry_error_keep(&error, status == FERRY_OK ? map_or_use_staging(attachment, &mem_handle) : status);

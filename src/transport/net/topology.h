@@ -20,4 +20,9 @@ struct ferry_nic_params {
  */
 int ferry_nic_nearest(const struct ferry_nic_params *params, const char *const *devices, unsigned count);
 
+/* The parameters for a rank's transport. */
+#define FERRY_NIC_PARAMS(host, includes_far)                                                   \
+    (&(struct ferry_nic_params){"/sys", (host)->gpu_pci, (unsigned)MAX((host)->local_rank, 0), \
+                                (host)->nic_index, includes_far})
+
 #endif

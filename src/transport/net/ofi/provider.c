@@ -201,13 +201,8 @@ static int pick(const char *provider, const struct ferry_transport_host *host, s
         return ferry_fail(FERRY_ERR_UNSUPPORTED,
                           "provider %s has no NIC \"%.60s\", but has %s; see FERRY_NIC", provider,
                           filter + (filter[0] == '='), device_of(infos));
-    const struct ferry_nic_params params = {.sysfs = "/sys",
-                                            .gpu_pci = host->gpu_pci,
-                                            .local_rank =
-                                                host->local_rank > 0 ? (unsigned)host->local_rank : 0,
-                                            .nic_index = host->nic_index,
-                                            .includes_far_nics = host->options->nic[0] != '\0'};
-    const int chosen = ferry_nic_nearest(&params, list.devices, list.count);
+    const int chosen =
+        ferry_nic_nearest(FERRY_NIC_PARAMS(host, host->options->nic[0] != '\0'), list.devices, list.count);
     if (chosen < 0)
         return chosen;
     *info = ferry_fi.dupinfo(list.infos[chosen]);

@@ -1,4 +1,5 @@
-#include "transport/net/ucx/context.h"
+/* A UCP context: the choice of its devices, transports and settings. */
+#include "transport/net/ucx/worker.h"
 
 #include <glob.h>
 #include <stdio.h>

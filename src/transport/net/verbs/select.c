@@ -158,13 +158,7 @@ static int choose(const struct ferry_transport_host *host, struct port_list *por
                           ports->reasons[0] ? ports->reasons : "its filter passes none");
     for (unsigned i = 0; i < ports->count; i++)
         devices[i] = ports->usable[i].device->name;
-    const struct ferry_nic_params params = {.sysfs = "/sys",
-                                            .gpu_pci = host->gpu_pci,
-                                            .local_rank =
-                                                host->local_rank > 0 ? (unsigned)host->local_rank : 0,
-                                            .nic_index = host->nic_index,
-                                            .includes_far_nics = names[0] != '\0'};
-    return ferry_nic_nearest(&params, devices, ports->count);
+    return ferry_nic_nearest(FERRY_NIC_PARAMS(host, names[0] != '\0'), devices, ports->count);
 }
 
 int ferry_verbs_choose_port(const struct ferry_transport_host *host, struct ibv_context **context,
