@@ -10,8 +10,8 @@
 #include <ferry/team.h>
 
 #include "core/bootstrap/oob_private.h"
+#include "core/observe/snapshot.h"
 #include "core/observe/trace.h"
-#include "core/observe/wait_chain.h"
 
 #ifdef FERRY_HAS_VERBS
 #include "test/verbs/mock/mock.h"
