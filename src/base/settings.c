@@ -5,8 +5,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/param.h>
-#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/sized.h"
@@ -163,7 +161,7 @@ static const struct setting settings[] = {
      "two counters, so it starts at twice this value."},
 };
 
-enum { SETTING_COUNT = sizeof(settings) / sizeof(settings[0]) };
+enum { SETTING_COUNT = FERRY_COUNT(settings) };
 
 static bool is_text(const struct setting *setting)
 {
@@ -359,7 +357,7 @@ int ferry_options_resolve(const ferry_options *given, ferry_options *options)
     if (given_size < sizeof(*options))
         ferry_error_keep(&error, read_environment(options));
     if (given_size > 0)
-        memcpy(options, given, given_size < sizeof(*options) ? given_size : sizeof(*options));
+        memcpy(options, given, MIN(given_size, sizeof(*options)));
     options->size = sizeof(*options);
     for (int i = 0; i < SETTING_COUNT; i++) {
         char value[96];

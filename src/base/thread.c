@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <signal.h>
-#include <sys/param.h>
 #include <sys/resource.h>
 
 #include "base/status.h"
@@ -39,7 +38,7 @@ int ferry_thread_start(pthread_t *thread, const char *name, void *(*run)(void *)
     pthread_attr_t attributes;
     sigset_t blocked, before;
     sigfillset(&blocked);
-    for (size_t i = 0; i < sizeof(faults) / sizeof(faults[0]); i++)
+    for (size_t i = 0; i < FERRY_COUNT(faults); i++)
         sigdelset(&blocked, faults[i]);
     pthread_attr_init(&attributes);
     size_stack(&attributes);
@@ -54,6 +53,20 @@ int ferry_thread_start(pthread_t *thread, const char *name, void *(*run)(void *)
     }
     pthread_setname_np(*thread, name);
     return FERRY_OK;
+}
+
+static _Thread_local bool must_not_block;
+
+void ferry_thread_forbid_blocking(void)
+{
+    must_not_block = true;
+}
+
+int ferry_thread_may_block(void)
+{
+    return must_not_block
+               ? ferry_fail(FERRY_ERR_ARGUMENT, "this call may block, so a handler must not make it")
+               : FERRY_OK;
 }
 
 /* A yield that lets another thread run counts as a context switch, which shows that the core is contended. */

@@ -108,7 +108,7 @@ static int merge_params(ferry_coll *coll, const struct params *all)
             (int64_t)ferry_clamp((uint64_t)coll->options.island_size, 1, params->island_size);
         coll->gpu_ranks = params->gpu_ranks > coll->gpu_ranks ? (uint32_t)params->gpu_ranks : coll->gpu_ranks;
         coll->options.check_calls |= params->check_calls;
-        serial = params->serial > serial ? params->serial : serial;
+        serial = MAX(params->serial, serial);
     }
     for (uint64_t next = next_serial;
          next <= serial && !atomic_compare_exchange_weak(&next_serial, &next, serial + 1);)
@@ -157,7 +157,7 @@ int ferry_coll_create_sized(ferry_comm *comm, const ferry_coll_options *options,
                             ferry_coll **coll)
 {
     FERRY_RANGE(comm, "ferry_coll_create");
-    ferry_coll_options given = {.side = FERRY_SIDE_AUTO};
+    ferry_coll_options given;
     if (coll)
         *coll = NULL;
     if (!comm)
@@ -166,8 +166,7 @@ int ferry_coll_create_sized(ferry_comm *comm, const ferry_coll_options *options,
     if (!made)
         return ferry_coll_agree(comm, coll ? ferry_fail_memory("collectives") : ferry_fail_null("coll"), NULL,
                                 NULL, 0);
-    if (options)
-        ferry_copy_sized(&given, sizeof(given), options, size);
+    ferry_copy_sized(&given, sizeof(given), options, size);
     made->comm = comm;
     int status = agree_on_params(made, prepare(made, &given));
     if (status == FERRY_OK)
@@ -189,8 +188,11 @@ int ferry_coll_destroy(ferry_coll *coll)
 {
     if (!coll)
         return FERRY_OK;
+    int status = ferry_coll_check_caller(coll);
+    if (status != FERRY_OK)
+        return status;
     ferry_coll_abort_all(coll);
-    int status = end_traffic(coll);
+    status = end_traffic(coll);
     /* Otherwise a stopped peer would keep the coll alive for ever. */
     if (status == FERRY_ERR_TIMEOUT && ferry_comm_status(coll->comm) != FERRY_OK)
         status = ferry_fail(FERRY_ERR_ABORTED, "a peer has not stopped writing since the abort");

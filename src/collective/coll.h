@@ -7,6 +7,7 @@
 
 #include "base/rounding.h"
 #include "base/status.h"
+#include "base/thread.h"
 #include "collective/algorithms/args.h"
 #include "device/kernel.h"
 #include "device/user_stream.h"
@@ -131,6 +132,9 @@ void ferry_inter_free(ferry_coll *coll);
 
 /* ---- failure.c ---- */
 
+/* Refuses NULL, a handler and a forked child, before a call touches the coll. */
+int ferry_coll_check_caller(const ferry_coll *coll);
+
 /* As ferry_coll_check(), but a coll that survives exits ignores an exit that has failed no call. */
 int ferry_coll_check_calls(ferry_coll *coll);
 
@@ -164,5 +168,37 @@ int ferry_exchange_launch(ferry_coll *coll, const ferry_transfer *transfers, siz
 
 /* A collective that only copies, among several islands. */
 int ferry_copy_by_p2p(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream stream);
+
+/* ---- plan.c ---- */
+
+struct ferry_call_span {
+    const char *data;
+    uint64_t bytes;
+};
+
+struct ferry_plan {
+    struct ferry_coll_args args;
+    enum ferry_algorithm algorithm;
+    uint32_t blocks, threads;
+    bool copies_by_p2p;                   /* after the kernel, which then only compares headers */
+    struct ferry_call_span input, output; /* no bytes if they need no pinning */
+};
+
+int ferry_plan_make(const ferry_coll *coll, const ferry_collective *call, struct ferry_plan *plan);
+
+/* ---- pins.c ---- */
+
+/* The pins that a call holds. All zeros is none. */
+struct ferry_pins {
+    struct ferry_pin **held;
+    size_t count;
+};
+
+/* Before the first pin it waits for the stream's earlier work. If that takes too long, the coll fails. */
+int ferry_pins_take(ferry_coll *coll, struct ferry_pins *pins, const void *data, uint64_t bytes,
+                    ferry_cuda_stream stream);
+
+/* After the launch, or a failure. If there are pins it waits for the stream. Returns the call's status. */
+int ferry_pins_release(ferry_coll *coll, struct ferry_pins *pins, ferry_cuda_stream stream, int status);
 
 #endif

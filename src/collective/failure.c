@@ -1,7 +1,6 @@
 /* A failed coll: explaining its report, and setting the abort flags that its kernels cannot. */
 #include <inttypes.h>
 
-#include "base/clock.h"
 #include "collective/coll.h"
 #include "device/gpu.h"
 
@@ -106,9 +105,17 @@ int ferry_coll_check(ferry_coll *coll)
     return status == FERRY_OK ? ferry_team_status(coll->scratch) : status;
 }
 
+int ferry_coll_check_caller(const ferry_coll *coll)
+{
+    if (!coll)
+        return ferry_fail_null("coll");
+    return ferry_comm_status(coll->comm) == FERRY_ERR_ARGUMENT ? FERRY_ERR_ARGUMENT
+                                                               : ferry_thread_may_block();
+}
+
 int ferry_coll_check_calls(ferry_coll *coll)
 {
-    if (!coll || !coll->dev.survives_exits)
+    if (!coll->dev.survives_exits)
         return ferry_coll_check(coll);
     const int status = ferry_comm_status(coll->comm);
     return status == FERRY_OK ? ferry_coll_status(coll) : status;

@@ -3,7 +3,6 @@
  * last stream may be destroyed before the next call. So finished blocks raise a counter, which a new stream
  * waits for. Replays do use an event, since only the driver knows when a graph is launched.
  */
-#include "base/clock.h"
 #include "collective/coll.h"
 #include "device/gpu.h"
 
@@ -100,10 +99,9 @@ int ferry_ordered_launch(ferry_coll *coll, const struct ferry_kernel *kernel, ui
 
 static int check_is_ordered(const ferry_coll *coll)
 {
-    if (!coll)
-        return ferry_fail_null("coll");
-    return coll->order.is_enabled
-               ? FERRY_OK
+    const int status = ferry_coll_check_caller(coll);
+    return status != FERRY_OK || coll->order.is_enabled
+               ? status
                : ferry_fail(FERRY_ERR_ARGUMENT, "the coll was made without orders_streams");
 }
 

@@ -1,10 +1,10 @@
-#include "collective/pins.h"
+/* Checking that the coll's side can access a call's memory, and pinning pageable memory for its kernel. */
+#include "collective/coll.h"
 
 #include <pthread.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "device/gpu.h"
 
 #define CHECK_PERIOD_NS (10 * FERRY_MS)

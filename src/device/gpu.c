@@ -5,10 +5,8 @@
 
 #include "base/placement.h"
 #include "base/sized.h"
-#include "base/status.h"
 #include "base/text.h"
 #include "device/driver.h"
-#include "device/nvml.h"
 
 /* CU_DEVICE_ATTRIBUTE_MPS_ENABLED, which the headers of CUDA 12.0 lack. */
 #define ATTRIBUTE_MPS_ENABLED ((CUdevice_attribute)133)

@@ -1,7 +1,7 @@
-#include "device/nvml.h"
+/* NVML, loaded at run time. It sees the GPUs that CUDA_VISIBLE_DEVICES hides from the driver. */
+#include "device/driver.h"
 
 #include "base/once.h"
-#include "base/status.h"
 #include "base/symbol.h"
 
 /* From nvml.h, which not every toolkit installs. */
@@ -46,7 +46,7 @@ static int query_atomics(const char *own_uuid, const char *peers_uuid, int *answ
 
 bool ferry_nvml_has_peer_atomics(const char *own_uuid, const char *peers_uuid)
 {
-    static struct ferry_once once = FERRY_ONCE_INITIALIZER;
+    static struct ferry_once once;
     int answer = 0;
     if (ferry_once_run(&once, load) == FERRY_OK && query_atomics(own_uuid, peers_uuid, &answer) == FERRY_OK)
         return answer == NVML_P2P_STATUS_OK;

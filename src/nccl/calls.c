@@ -1,5 +1,4 @@
 /* The collectives, and send and receive. */
-#include "nccl/arithmetic.h"
 #include "nccl/group.h"
 
 static int check_rank(ncclComm_t comm, const char *name, int rank)

@@ -2,8 +2,6 @@
 #include <stdlib.h>
 
 #include "nccl/group.h"
-#include "nccl/memory.h"
-#include "nccl/monitor.h"
 
 static void log_failure(int status)
 {

@@ -1,4 +1,5 @@
-#include "nccl/log.h"
+/* Ferry's log, as NCCL_DEBUG and NCCL_DEBUG_FILE ask for it. */
+#include "nccl/settings.h"
 
 #include <pthread.h>
 #include <stdio.h>
@@ -13,7 +14,6 @@
 #include "base/output.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "nccl/abi.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static FILE *file; /* NCCL_DEBUG_FILE, or NULL */
@@ -37,7 +37,7 @@ static const struct level *asked_level(void)
                                           {"ABORT", FERRY_LOG_INFO},
                                           {"TRACE", FERRY_LOG_DEBUG}};
     const char *value = getenv("NCCL_DEBUG");
-    for (size_t i = 0; value && i < sizeof(levels) / sizeof(levels[0]); i++)
+    for (size_t i = 0; value && i < FERRY_COUNT(levels); i++)
         if (ferry_text_equal(value, levels[i].name))
             return &levels[i];
     return NULL;

@@ -1,6 +1,6 @@
 /* Connects to a peer, or says why messages can no longer pass. */
 #include "base/shortage.h"
-#include "core/bootstrap/socks.h"
+#include "core/bootstrap/oob_private.h"
 
 #define RETRY_NS (10 * FERRY_MS)
 #define SLOWEST_RETRY_NS (160 * FERRY_MS) /* an added peer may take minutes to add this rank */
@@ -39,7 +39,7 @@ int ferry_oob_check_peer(const struct ferry_oob *oob, int rank, enum ferry_messa
     const struct ferry_oob_peer *peer = &oob->peers[rank];
     const bool may_be_clean_up = may_follow_abort(type);
     if (is_aborted(oob, type, deadline))
-        return ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted");
+        return ferry_fail_aborted();
     if (type == FERRY_MESSAGE_SPLIT && has_cancelled(peer, oob->split))
         return explain_cancel(rank, peer->cancel_status);
     if (peer->is_being_dropped && (!may_be_clean_up || !peer->socks))
@@ -88,7 +88,7 @@ static int try_connect(struct ferry_oob *oob, int rank, enum ferry_message_type 
     const uint64_t soon = ferry_deadline(CONNECT_NS);
     int fd = -1;
     pthread_mutex_unlock(&oob->lock);
-    int status = ferry_socket_connect(&peer->address, soon < deadline ? soon : deadline, &fd);
+    int status = ferry_socket_connect(&peer->address, MIN(soon, deadline), &fd);
     pthread_mutex_lock(&oob->lock);
     if (status == FERRY_ERR_PEER_GONE && !(oob->config.awaits_listeners && rank == 0) && !peer->socks)
         peer->gone = true;

@@ -4,7 +4,6 @@
 
 #include "base/sized.h"
 #include "core/channel/channel.h"
-#include "core/connection/select.h"
 #include "core/region/region.h"
 
 struct watches {
@@ -155,8 +154,7 @@ int ferry_channel_open_sized(ferry_comm *comm, int peer, const ferry_channel_opt
                              ferry_channel **channel)
 {
     struct opening opening = {.connection = NULL};
-    if (options)
-        ferry_copy_sized(&opening.options, sizeof(opening.options), options, size);
+    ferry_copy_sized(&opening.options, sizeof(opening.options), options, size);
     const int status = ferry_channel_open_by(open_end, comm, peer, &opening, channel);
     /* A sibling can still read a shared semaphore, and a team's channel needs every member. */
     const bool stands_alone = !opening.options.share_semaphore && opening.options.tag < FERRY_TEAM_TAGS;

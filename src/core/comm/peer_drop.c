@@ -6,12 +6,10 @@
 
 #include "core/channel/channel.h"
 #include "core/comm/lifecycle.h"
-#include "core/connection/select.h"
 #include "core/connection/wireup.h"
 #include "core/region/region.h"
 #include "core/staging/staging.h"
 #include "proxy/queue.h"
-#include "proxy/staging/staging.h"
 
 /* Far longer than a driver takes to tear down a process that was killed. */
 #define QUARANTINE_NS (60 * FERRY_SECOND)

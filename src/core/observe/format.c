@@ -1,4 +1,5 @@
-#include "core/observe/format.h"
+/* The phrases of a hang report. Each is written without a line's end. */
+#include "core/observe/snapshot.h"
 
 #include <inttypes.h>
 
@@ -43,7 +44,7 @@ static void print_amounts(FILE *out, const char *lead, ferry_amounts amounts)
     } parts[] = {{amounts.bytes, "byte"}, {amounts.signals, "signal"}, {amounts.tickets, "ticket"}};
     const char *joint = " ";
     fputs(lead, out);
-    for (size_t i = 0; i < sizeof(parts) / sizeof(parts[0]); i++)
+    for (size_t i = 0; i < FERRY_COUNT(parts); i++)
         if (parts[i].count > 0) {
             fprintf(out, "%s%" PRIu64 " %s%s", joint, parts[i].count, parts[i].unit, plural(parts[i].count));
             joint = ", ";

@@ -1,10 +1,12 @@
-#include "core/observe/monitor.h"
+/*
+ * The monitor ticks four times a second, on the process's thread pool. A tick ages the wait records, and logs
+ * a hang report if a wait has grown long. Only the report takes the proxy's lock.
+ */
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/settings.h"
-#include "core/observe/report.h"
 #include "core/observe/trace.h"
 #include "proxy/gate.h"
 #include "proxy/queue.h"
@@ -34,7 +36,7 @@ static uint64_t check_fifos(ferry_comm *comm, uint64_t now)
 static void keep_oldest(void *context, const struct ferry_oob_wait *wait)
 {
     uint64_t *oldest = context;
-    *oldest = wait->since_ns < *oldest ? wait->since_ns : *oldest;
+    *oldest = MIN(wait->since_ns, *oldest);
 }
 
 static bool sees_long_wait(ferry_comm *comm, uint64_t now)

@@ -1,14 +1,12 @@
 #include "core/observe/snapshot.h"
 
-#include <assert.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include <ferry/detail/wait_record.h>
 
-#include "core/observe/counters.h"
+#include "core/channel/channel.h"
 #include "core/team/team.h"
 #include "proxy/gate.h"
 #include "proxy/queue.h"

@@ -18,11 +18,7 @@ int ferry_comm_check_process(const ferry_comm *comm)
 int ferry_comm_check(const ferry_comm *comm)
 {
     const int status = ferry_comm_check_process(comm);
-    if (status != FERRY_OK)
-        return status;
-    if (ferry_proxy_this_thread(comm->proxy))
-        return ferry_fail(FERRY_ERR_ARGUMENT, "this call may block, so a handler must not make it");
-    return FERRY_OK;
+    return status == FERRY_OK ? ferry_thread_may_block() : status;
 }
 
 int ferry_comm_status(const ferry_comm *comm)
@@ -30,8 +26,7 @@ int ferry_comm_status(const ferry_comm *comm)
     const int status = ferry_comm_check_process(comm);
     if (status != FERRY_OK)
         return status;
-    return atomic_load(&comm->proxy->aborted) ? ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted")
-                                              : FERRY_OK;
+    return atomic_load(&comm->proxy->aborted) ? ferry_fail_aborted() : FERRY_OK;
 }
 
 int ferry_comm_check_alive(const ferry_comm *comm)
@@ -73,7 +68,7 @@ int ferry_comm_lock(const ferry_comm *comm, pthread_mutex_t *lock, uint64_t dead
         if (pthread_mutex_timedlock(lock, &slice) == 0)
             return FERRY_OK;
         if (atomic_load(&comm->proxy->aborted) && ferry_predates_abort(deadline))
-            return ferry_fail(FERRY_ERR_ABORTED, "the communicator was aborted");
+            return ferry_fail_aborted();
         if (ferry_expired(deadline))
             return ferry_fail(FERRY_ERR_TIMEOUT,
                               "another thread's set-up lasted until the deadline (FERRY_TIMEOUT_MS)");
@@ -83,7 +78,7 @@ int ferry_comm_lock(const ferry_comm *comm, pthread_mutex_t *lock, uint64_t dead
 int ferry_comm_explain_wait(int status, const char *doing)
 {
     if (status == FERRY_ERR_ABORTED)
-        return ferry_fail(status, "the communicator was aborted");
+        return ferry_fail_aborted();
     if (status != FERRY_OK)
         return ferry_fail(status, "%s: what was posted had not landed by the deadline (FERRY_TIMEOUT_MS)",
                           doing);

@@ -1,4 +1,5 @@
-#include "transport/net/ucx/context.h"
+/* A UCP context: the choice of its devices, transports and settings. */
+#include "transport/net/ucx/worker.h"
 
 #include <glob.h>
 #include <stdio.h>
@@ -104,7 +105,7 @@ static int choose_device(ucp_config_t *config, const struct ferry_transport_host
     list_nics(options->nic, nics, sizeof(nics));
     /* Left to itself, UCX would take the very NICs that a filter has kept out. */
     const bool excludes_rdma = options->nic[0] && !nics[0];
-    /* Beside RDMA devices, the control sockets' interface is the slow one. Loopback means to stay at home. */
+    /* Beside RDMA devices, the control sockets' interface is the slow one. Loopback asks for no other. */
     const bool follows_sockets =
         excludes_rdma || strcmp(options->socket_ifname + (options->socket_ifname[0] == '='), "lo") == 0 ||
         (options->socket_ifname[0] && !has_rdma_devices());
@@ -132,7 +133,7 @@ static bool is_for_gpus(const char *transport)
 static bool is_for_one_node(const char *name)
 {
     static const char *const local[] = {"sm", "shm", "mm", "sysv", "posix", "cma", "knem", "xpmem"};
-    for (size_t i = 0; i < sizeof(local) / sizeof(local[0]); i++)
+    for (size_t i = 0; i < FERRY_COUNT(local); i++)
         if (strcspn(name, "/") == strlen(local[i]) && starts_with(name, local[i]))
             return true;
     return false;
