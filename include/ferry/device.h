@@ -186,7 +186,8 @@ FERRY_FN int ferry_signal_word(const ferry_port *port, ferry_ref to, ferry_u64 t
 
 /*
  * Works as ferry_signal_word(), but sets the word to `value`. Sets on one channel take effect in order. Do
- * not mix them with other channels' sets or adds on the same word. Errors: the post errors.
+ * not mix them with other channels' sets or adds on the same word.
+ * Errors: the post errors.
  */
 FERRY_FN int ferry_signal_set(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_u64 value)
 {
@@ -211,8 +212,8 @@ FERRY_FN int ferry_call(const ferry_port *port, ferry_handler handler, const fer
 /*
  * All 32 threads of a warp, or all threads of a block, make these calls together, with the same arguments,
  * and get the same status. Each call synchronises them when it starts and when it ends, so it is ordered
- * after what any of them did before. To a mapped peer they share a copy of up to 4 KiB for each thread, and 1
- * MiB in all. Otherwise they post one trigger. On a CPU, a warp and a block are the calling thread.
+ * after what any of them did before. To a mapped peer they share a copy of up to 4 KiB for each thread, and
+ * 1 MiB in all. Otherwise they post one trigger. On a CPU, a warp and a block are the calling thread.
  */
 
 /*
@@ -303,9 +304,7 @@ FERRY_FN int ferry_get_block(const ferry_port *port, ferry_ref to, ferry_u64 to_
  */
 FERRY_FN int ferry_flush_begin(const ferry_port *port, ferry_ticket *ticket)
 {
-    const struct ferry_post post = ferry_post_of(FERRY_OPCODE_FLUSH);
-    ticket->position = port->first_position; /* is complete from the start */
-    return ferry_post_rest(port, &post, ferry_direct_post(port, &post), ticket);
+    return ferry_post_flush(port, ticket);
 }
 
 /*

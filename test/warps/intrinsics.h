@@ -23,6 +23,7 @@
 #define ferry_warp_ballot(lanes, condition) \
     ((ferry_lanes)emulated_instruction(WARP_BALLOT, lanes, condition, 0))
 #define ferry_warp_shuffle(lanes, value, source) emulated_instruction(WARP_SHUFFLE, lanes, value, source)
+#define ferry_warp_shuffle_u32(...) ((ferry_u32)ferry_warp_shuffle(__VA_ARGS__))
 #define ferry_warp_sync(lanes) ((void)emulated_instruction(WARP_SYNC, lanes, 0, 0))
 #define ferry_relax(polls) ((void)(polls))
 

@@ -88,6 +88,35 @@ static __device__ __forceinline__ void ferry_copy_few(ferry_crew crew, ferry_u64
     }
 }
 
+/*
+ * A lone thread's copy of a multiple of 64 bytes, between addresses that are multiples of 16. Its registers
+ * hold few loads. So it first loads a word of each 32-byte sector, which brings them all to L1 in one trip.
+ */
+static __device__ __forceinline__ void ferry_copy_alone(ferry_u64 to, ferry_u64 from, int bytes)
+{
+    const int sectors = 16;
+    FERRY_NO_UNROLL
+    for (int done = 0; done < bytes; done += 64, to += 64, from += 64) {
+        if (done % (sectors * 32) == 0 && bytes - done > 64) {
+            ferry_u32 mix = 0;
+#pragma unroll
+            for (int i = 0; i < sectors; i += 2)
+                if (bytes - done > i * 32)
+                    mix ^= *(const ferry_u32 *)ferry_global(from + i * 32) ^
+                           *(const ferry_u32 *)ferry_global(from + i * 32 + 32);
+            /* Without a use, the compiler would drop the loads. */
+            if (mix == 0x9e3779b9)
+                __nanosleep(0);
+        }
+        const uint4 *source = (const uint4 *)ferry_global(from);
+        uint4 *target = (uint4 *)ferry_global(to);
+        const uint4 words[] = {source[0], source[1], source[2], source[3]};
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            target[i] = words[i];
+    }
+}
+
 /* For the ends of a copy, or for all of one whose addresses differ modulo 16. */
 static inline __device__ __attribute__((noinline)) void ferry_copy_unaligned(ferry_crew crew, ferry_u64 to,
                                                                              ferry_u64 from, ferry_u32 bytes)
@@ -143,10 +172,17 @@ FERRY_FN void ferry_copy_short(ferry_crew crew, ferry_u64 to, ferry_u64 from, fe
         ((ferry_u32)to ^ (ferry_u32)from) % 16 ? bytes : min((0 - (ferry_u32)to) % 16, bytes);
     if (head > 0)
         ferry_copy_unaligned(crew, to, from, head);
-    const ferry_u32 tail = (bytes - head) % 16;
+    to += head, from += head, bytes -= head;
+    const ferry_u32 tail = bytes % 16;
+    bytes -= tail;
     if (tail > 0)
-        ferry_copy_unaligned(crew, to + (bytes - tail), from + (bytes - tail), tail);
-    ferry_copy_few<uint4>(crew, to + head, from + head, bytes - head - tail);
+        ferry_copy_unaligned(crew, to + bytes, from + bytes, tail);
+    if (crew.size == 1) {
+        const ferry_u32 rest = bytes % 64;
+        ferry_copy_alone(to + rest, from + rest, (int)(bytes - rest));
+        bytes = rest;
+    }
+    ferry_copy_few<uint4>(crew, to, from, bytes);
 #else /* A get of an aligned word is one load, so that it can poll. */
     if (bytes != 8 || (to | from) % 8 != 0)
         ferry_copy_share(crew, ferry_global(to), ferry_global(from), bytes);

@@ -78,13 +78,15 @@ FERRY_FN bool ferry_direct_may_take(const ferry_port *port, const struct ferry_p
 
 /* ---- Entering ---- */
 
-/* Where a post that goes direct finds its memory, and the peer's word for signals or else 0. */
+/* What a post has learnt at the gate. */
 struct ferry_admission {
-    ferry_u64 to, from, signal;
+    ferry_u64 to, from; /* where it finds its memory, if it goes direct */
+    ferry_u64 signal;   /* the peer's word for signals, or 0 */
+    ferry_u32 checked_us;
+    bool leads; /* the caller has been to the gate for its lanes */
 };
 
-/* The proxy refuses a word that is not aligned, and is quicker at a long copy whose two ends are not alike.
- */
+/* The proxy refuses a word that is not aligned, and is quicker at a long copy between unlike alignments. */
 FERRY_FN bool ferry_alignment_suits(const struct ferry_post *post, const struct ferry_admission *admission,
                                     ferry_u32 threads)
 {
@@ -105,19 +107,20 @@ FERRY_FN bool ferry_direct_admit(const ferry_port *port, ferry_lanes lanes, cons
     struct ferry_gate *gate = port->gate;
     const ferry_u32 led = ferry_lanes_led(lanes);
     const ferry_u32 bytes = (ferry_u32)post->bytes;
+    admission->leads = led > 0;
     FERRY_NO_UNROLL
-    for (bool has_renewed = false;; has_renewed = true) {
+    for (ferry_u32 next_to_renew = 0;;) {
         struct ferry_pair to = {{0, 0}}, from = {{0, 0}};
         const ferry_u64 state = ferry_gate_enter(&gate->state, led);
+        const struct ferry_pair granted = ferry_load_pair_gpu(&port->posters->granted);
         if (ferry_post_has_data(post))
             to = ferry_load_pair_gpu(&gate->entries[ferry_post_writes(post)][post->to.id % FERRY_GATE_SLOTS]);
         if (ferry_post_copies(post))
             from =
                 ferry_load_pair_gpu(&gate->entries[ferry_post_reads(post)][post->from.id % FERRY_GATE_SLOTS]);
-        const struct ferry_pair granted = ferry_load_pair_gpu(&port->posters->granted);
-        /* Closing the gate takes a moment. A flush must not miss a failure meanwhile, and a CPU need not. */
-        bool suits = !(post->opcode == FERRY_OPCODE_FLUSH || FERRY_WARP_SIZE == 1) ||
-                     ferry_load_sys(port->flushed.failure) == 0;
+        admission->checked_us = (ferry_u32)ferry_load_gpu(&port->posters->checked_us);
+        /* Closing the gate takes a moment. A CPU can afford to see a failure meanwhile. */
+        bool suits = FERRY_WARP_SIZE > 1 || ferry_load_sys(port->flushed.failure) == 0;
         const struct ferry_pair positions =
             ferry_acquire_pair_gpu(&port->posters->positions); /* [complete] */
         const int generation = ferry_gate_generation(ferry_lanes_broadcast(lanes, state));
@@ -142,9 +145,14 @@ FERRY_FN bool ferry_direct_admit(const ferry_port *port, ferry_lanes lanes, cons
 
         if (led > 0)
             ferry_count_gpu(&gate->state, 0 - (ferry_u64)led);
+        /* What one lane renews usually serves all. No lane tries twice. */
+        const ferry_lanes stale = ferry_lanes_where(lanes, !is_current);
+        if (stale == 0 || ferry_lanes_first(stale) < next_to_renew)
+            return false;
+        next_to_renew = ferry_lanes_first(stale) + 1;
         const bool gets = post->opcode == FERRY_OPCODE_GET;
         const bool is_of_use =
-            !is_current && !has_renewed &&
+            ferry_lane() + 1 == next_to_renew &&
             ferry_gate_renew(gate, port->posters, port->channel, gets ? post->to.id : post->from.id,
                              gets ? post->from.id : post->to.id, generation);
         if (!ferry_lanes_where(lanes, is_of_use))
@@ -157,38 +165,44 @@ FERRY_FN bool ferry_direct_admit(const ferry_port *port, ferry_lanes lanes, cons
 /* Up to this size, a lane is quicker on its own. */
 #define FERRY_UNPOOLED_BYTES 64U
 
+/* The least one that is not below `number`, which is from 1 to 16. */
+FERRY_FN ferry_u32 ferry_power_of_two_from(ferry_u32 number)
+{
+    number--;
+    number |= number >> 1;
+    return (number | number >> 2) + 1;
+}
+
 /* Makes each lane's copy, with the help of the others. */
 FERRY_FN void ferry_direct_pool(ferry_lanes lanes, ferry_u64 to, ferry_u64 from, ferry_u32 bytes,
                                 ferry_u32 total)
 {
     ferry_crew crew = {0, 1};
-    ferry_u32 at_once = 1;
-    ferry_u32 part = 0;
-    const bool pools = !ferry_lanes_alone(lanes) && total > ferry_lanes_count(lanes) * FERRY_UNPOOLED_BYTES;
-    if (pools) {
+    ferry_lanes owners = 0; /* the lanes whose copies the caller has yet to share in */
+    if (!ferry_lanes_alone(lanes) && total > ferry_lanes_count(lanes) * FERRY_UNPOOLED_BYTES) {
         ferry_lanes_sync(lanes);
         crew.member = (ferry_u32)ferry_lanes_before(lanes, ferry_lane());
         crew.size = ferry_lanes_count(lanes);
-        /* A whole warp makes several short copies at once, so that each lane has all its loads in flight. */
-        FERRY_NO_UNROLL
-        for (; lanes == ~0U && crew.size / 2 * FERRY_UNPOOLED_BYTES >= total / 32; crew.size /= 2)
-            at_once *= 2;
-        part = crew.member * at_once / 32;
-        crew.member -= part * crew.size;
+        owners = lanes;
+        /* A whole warp splits into crews for short copies, so that each lane has all its loads in flight. */
+        if (lanes == ~0U && total <= 16 * 32 * FERRY_UNPOOLED_BYTES) {
+            crew.size = ferry_power_of_two_from((total - 1) / (32 * FERRY_UNPOOLED_BYTES) + 1);
+            crew.member &= crew.size - 1;
+            owners = ((1U << crew.size) - 1) << (ferry_lane() - crew.member);
+        }
     }
-    ferry_lanes owners = pools ? lanes : 0;
     FERRY_NO_UNROLL
     do {
         ferry_u64 target = to, source = from;
         ferry_u32 length = bytes;
-        if (pools) {
-            const ferry_u32 owner = ferry_lanes_first(owners) + part;
+        if (owners) {
+            const ferry_u32 owner = ferry_lanes_first(owners);
             target = ferry_lanes_pick(lanes, to, owner);
             source = ferry_lanes_pick(lanes, from, owner);
-            length = (ferry_u32)ferry_lanes_pick(lanes, bytes, owner);
+            length = ferry_lanes_pick_u32(lanes, bytes, owner);
         }
         ferry_copy_short(crew, target, source, length);
-        owners = at_once > 1 ? owners << at_once : owners & (owners - 1);
+        owners &= owners - 1;
     } while (owners);
 }
 
@@ -212,23 +226,6 @@ FERRY_FN void ferry_direct_store(const struct ferry_post *post, ferry_u64 to)
 
 /* ---- Leaving ---- */
 
-#define FERRY_DIRECT_CHECK_NS 1000000U
-
-/*
- * A kernel that only posts waits nowhere. So once in a while it looks for itself whether the channel has
- * failed, in which case it leaves the direct path for good.
- */
-FERRY_FN void ferry_direct_check(const ferry_port *port, ferry_u64 checked_ns)
-{
-    struct ferry_posters *posters = port->posters;
-    const ferry_u64 now = ferry_now_ns();
-    if (FERRY_USUALLY(now - checked_ns < FERRY_DIRECT_CHECK_NS) ||
-        ferry_cas_gpu(&posters->checked_ns, checked_ns, now) != checked_ns)
-        return;
-    if (ferry_load_sys(port->flushed.failure) != 0)
-        ferry_max_gpu(&posters->positions.word[FERRY_POSTED], ~(ferry_u64)0);
-}
-
 /* What the direct path leaves for the proxy to do. */
 enum ferry_rest { FERRY_REST_NONE, FERRY_REST_SIGNAL, FERRY_REST_ALL };
 
@@ -239,51 +236,102 @@ FERRY_FN enum ferry_rest ferry_direct_finish(const ferry_port *port, ferry_lanes
     struct ferry_posters *posters = port->posters;
     const ferry_u64 count = ferry_lanes_led(lanes);
     const bool leads = count > 0;
-    bool signals = ferry_post_signals(post) && signal != 0;
     ferry_lanes_sync(lanes);
-    if (signals && leads)
+    if (ferry_post_signals(post) && signal != 0 && leads)
         ferry_add_release_sys((ferry_u64 *)signal, count); /* [signal] */
     if (post->opcode == FERRY_OPCODE_FLUSH)
         ferry_fence_sys();
-    if (ferry_post_signals(post)) {
-        ferry_lanes_sync(lanes);
-        signals = ferry_lanes_where(lanes, signals && leads) != 0;
-    }
+    /* No lane's next post may pass the signal. */
+    const bool has_signalled = ferry_post_signals(post) && ferry_lanes_share_u32(lanes, signal != 0);
     if (leads) {
-        const ferry_u64 checked_ns = FERRY_WARP_SIZE > 1 ? ferry_load_gpu(&posters->checked_ns) : 0;
         if (ferry_post_has_data(post))
             ferry_count_gpu(&posters->bytes, bytes);
-        if (signals)
+        if (has_signalled)
             ferry_count_gpu(&posters->signals, count);
         if (post->opcode == FERRY_OPCODE_FLUSH)
             ferry_count_gpu(&posters->tickets, 1);
         /* [left] Pairs with the acquire of whoever finds the closed gate empty: the work has arrived. */
         ferry_add_release_gpu(&port->gate->state, 0 - count);
-        if (FERRY_WARP_SIZE > 1)
-            ferry_direct_check(port, checked_ns);
     }
-    return ferry_post_signals(post) && !signals ? FERRY_REST_SIGNAL : FERRY_REST_NONE;
+    return ferry_post_signals(post) && !has_signalled ? FERRY_REST_SIGNAL : FERRY_REST_NONE;
+}
+
+/* ---- Checking for a failure ---- */
+
+/*
+ * The proxy closes the gate of a channel that has failed, but that takes the GPU's help. So a kernel's posts
+ * look for a failure themselves, unless one of them has done so within this time.
+ */
+#define FERRY_POST_CHECK_US 1000U
+#define FERRY_FLUSH_CHECK_US 32U
+
+FERRY_FN ferry_u32 ferry_now_us(void)
+{
+    return (ferry_u32)(ferry_now_ns() >> 10);
+}
+
+/* Returns false if another thread is at it. A failure takes the channel off the direct path for good. */
+FERRY_RARE_FN bool ferry_posters_check(struct ferry_posters *posters, const ferry_u64 *failure,
+                                       const struct ferry_lookout *lookout)
+{
+    if (ferry_cas_gpu(&posters->checker, 0, 1) != 0)
+        return false;
+    const ferry_u32 now = ferry_now_us();
+    if (ferry_load_sys(failure) == 0)
+        ferry_store_gpu(&posters->checked_us, now);
+    else
+        ferry_max_gpu(&posters->positions.word[FERRY_POSTED], ~(ferry_u64)0);
+    ferry_release_gpu(&posters->checker, 0); /* [unlock] */
+    (void)lookout;
+    return true;
+}
+
+FERRY_FN bool ferry_check_is_old(const struct ferry_admission *admission, ferry_u32 most_us)
+{
+    return FERRY_WARP_SIZE > 1 && admission->leads && ferry_now_us() - admission->checked_us >= most_us;
+}
+
+/* After a post, outside the gate. */
+FERRY_FN void ferry_direct_check(const ferry_port *port, const struct ferry_admission *admission)
+{
+    if (!FERRY_USUALLY(!ferry_check_is_old(admission, FERRY_POST_CHECK_US)))
+        ferry_posters_check(port->posters, port->flushed.failure, port->lookout);
+}
+
+/* After a flush, outside the gate. Returns whether the channel may have failed. */
+FERRY_FN bool ferry_direct_doubts(const ferry_port *port, const struct ferry_admission *admission)
+{
+    if (!ferry_check_is_old(admission, FERRY_FLUSH_CHECK_US))
+        return false;
+    if (!ferry_posters_check(port->posters, port->flushed.failure, port->lookout))
+        ferry_await_zero(&port->posters->checker);
+    ferry_acquire_gpu(&port->posters->checker); /* [unlock] */
+    return (ferry_u32)ferry_load_gpu(&port->posters->checked_us) == admission->checked_us;
 }
 
 /* ---- Whole posts ---- */
 
 /* The lanes that are making the same call on the same channel at this instant share one visit to the gate. */
-FERRY_FN enum ferry_rest ferry_direct_post(const ferry_port *port, const struct ferry_post *post)
+FERRY_FN enum ferry_rest ferry_direct_post(const ferry_port *port, const struct ferry_post *post,
+                                           struct ferry_admission *admission)
 {
     if (!ferry_direct_may_take(port, post, 1))
         return FERRY_REST_ALL;
     const ferry_lanes lanes =
         ferry_lanes_alike(ferry_lanes_here(), (ferry_u64)post->opcode << 56 ^ (ferry_u64)port->posters);
-    struct ferry_admission admission;
-    if (!ferry_direct_admit(port, lanes, post, 1, &admission))
+    if (!ferry_direct_admit(port, lanes, post, 1, admission))
         return FERRY_REST_ALL;
     const ferry_u32 bytes = (ferry_u32)post->bytes;
     const ferry_u32 total = ferry_post_has_data(post) ? ferry_lanes_sum(lanes, bytes) : 0;
     if (ferry_post_copies(post))
-        ferry_direct_pool(lanes, admission.to, admission.from, bytes, total);
+        ferry_direct_pool(lanes, admission->to, admission->from, bytes, total);
     else if (ferry_post_has_data(post))
-        ferry_direct_store(post, admission.to);
-    return ferry_direct_finish(port, lanes, post, admission.signal, total);
+        ferry_direct_store(post, admission->to);
+    const enum ferry_rest rest = ferry_direct_finish(port, lanes, post, admission->signal, total);
+    return post->opcode == FERRY_OPCODE_FLUSH &&
+                   ferry_lanes_where(lanes, ferry_direct_doubts(port, admission))
+               ? FERRY_REST_ALL
+               : rest;
 }
 
 #endif

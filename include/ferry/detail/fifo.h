@@ -91,7 +91,7 @@ FERRY_FN int ferry_fifo_fill(const struct ferry_fifo *fifo, ferry_lanes group, s
         int status = FERRY_OK;
         if (ferry_lane() == ferry_lanes_first(group))
             status = ferry_fifo_await_room(fifo, next - size + 1, &claim.tail);
-        status = (int)ferry_lanes_share(group, (ferry_u64)status);
+        status = (int)ferry_lanes_share_u32(group, (ferry_u32)status);
         if (status != FERRY_OK)
             return status;
     }
@@ -143,7 +143,7 @@ FERRY_FN int ferry_fifo_push(const struct ferry_fifo *fifo, struct ferry_slot *s
         const bool is_written = is_one_signal && owns && ferry_fifo_try_write(fifo, claim, slots, span);
         /* Given `first` itself, ptxas copies the atomic's result, and so waits for it, ahead of the fence. */
         claim.end = ticket->position = ferry_lanes_broadcast(group, claim.end);
-        if (is_one_signal && ferry_lanes_share(group, is_written))
+        if (is_one_signal && ferry_lanes_share_u32(group, is_written))
             return FERRY_OK;
         claim.first = claim.end - count;
         claim.mine = claim.first + ferry_lanes_before(owners, owner) * span;

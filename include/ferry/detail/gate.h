@@ -1,6 +1,6 @@
 /*
  * What posting threads and the proxy share so that the threads can reach a peer's memory themselves, and the
- * posters' rare work on it. The proxy's half is src/proxy/gate.c, and test/model/gate.pml models both.
+ * posters' rare work on it. The proxy's half is src/proxy/gate.c.
  *
  * A poster touches a region only while it is counted in its connection's gate. To take anything away, the
  * proxy closes the gate and waits until the count is zero. Posters then open it again, in a new generation,
@@ -122,7 +122,9 @@ struct ferry_posters {
     struct ferry_pair granted; /* ferry_pass_of() the generation that has the grant, and a copy of `signal` */
     ferry_u64 signals, bytes, tickets; /* that have gone direct, laid out as ferry_amounts */
     ferry_u64 reader;                  /* 1 while a poster is reading `complete` */
-    ferry_u64 posted_ns, checked_ns;
+    ferry_u64 posted_ns;
+    ferry_u64 checker;    /* 1 while a poster is reading the channel's failure word */
+    ferry_u64 checked_us; /* when one last found no failure there */
     const struct ferry_grant *grant;
 };
 
@@ -206,8 +208,7 @@ FERRY_FN void ferry_gate_open(struct ferry_gate *gate)
 }
 
 /* Inside the gate. An id of 0 stands for no region. */
-FERRY_FN void ferry_gate_copy_dirent(struct ferry_gate *gate, enum ferry_whose whose, ferry_u32 id,
-                                     int generation)
+FERRY_FN void ferry_gate_copy_dirent(struct ferry_gate *gate, int whose, ferry_u32 id, int generation)
 {
     struct ferry_pair *copy = &gate->entries[whose][id % FERRY_GATE_SLOTS];
     if (id == 0 || ferry_dirent_is_of(ferry_load_pair_gpu(copy), (ferry_u32)generation))
@@ -237,7 +238,7 @@ FERRY_RARE_FN bool ferry_gate_renew(struct ferry_gate *gate, struct ferry_poster
                                     ferry_u32 own_id, ferry_u32 peers_id, int generation)
 {
     /* Threads that keep trying a closed gate would keep its count from ever being zero. */
-    if (generation < 0)
+    if (generation <= 0)
         ferry_await_zero(&gate->state);
     if (!ferry_posters_catch_up(posters))
         return false;
@@ -249,8 +250,9 @@ FERRY_RARE_FN bool ferry_gate_renew(struct ferry_gate *gate, struct ferry_poster
     if (generation > 0) {
         ferry_acquire_gpu(&gate->state); /* [open] */
         ferry_posters_copy_grant(posters, channel, generation);
-        ferry_gate_copy_dirent(gate, FERRY_OWN, own_id, generation);
-        ferry_gate_copy_dirent(gate, FERRY_PEERS, peers_id, generation);
+        FERRY_NO_UNROLL
+        for (int whose = FERRY_OWN; whose <= FERRY_PEERS; whose++)
+            ferry_gate_copy_dirent(gate, whose, whose == FERRY_OWN ? own_id : peers_id, generation);
     }
     ferry_add_release_gpu(&gate->state, (ferry_u64)-1); /* [left] */
     return generation > 0;

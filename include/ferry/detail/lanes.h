@@ -70,6 +70,20 @@ FERRY_FN ferry_u64 ferry_lanes_pick(ferry_lanes lanes, ferry_u64 value, ferry_u3
     return ferry_warp_shuffle(lanes, value, owner);
 }
 
+/* As ferry_lanes_pick() and ferry_lanes_share(), in half the instructions. */
+FERRY_FN ferry_u32 ferry_lanes_pick_u32(ferry_lanes lanes, ferry_u32 value, ferry_u32 owner)
+{
+    return ferry_warp_shuffle_u32(lanes, value, owner);
+}
+
+FERRY_FN ferry_u32 ferry_lanes_share_u32(ferry_lanes lanes, ferry_u32 value)
+{
+    if (ferry_lanes_alone(lanes))
+        return value;
+    ferry_warp_sync(lanes);
+    return ferry_warp_shuffle_u32(lanes, value, ferry_lanes_first(lanes));
+}
+
 FERRY_FN ferry_u32 ferry_lanes_sum(ferry_lanes lanes, ferry_u32 value)
 {
     if (ferry_lanes_alone(lanes))
@@ -79,7 +93,7 @@ FERRY_FN ferry_u32 ferry_lanes_sum(ferry_lanes lanes, ferry_u32 value)
 #else
     ferry_u32 sum = 0;
     for (ferry_lanes left = lanes; left; left &= left - 1)
-        sum += (ferry_u32)ferry_lanes_pick(lanes, value, ferry_lanes_first(left));
+        sum += ferry_lanes_pick_u32(lanes, value, ferry_lanes_first(left));
     return sum;
 #endif
 }

@@ -321,6 +321,11 @@ FERRY_FN ferry_u64 ferry_warp_shuffle(ferry_lanes lanes, ferry_u64 value, ferry_
     return __shfl_sync(lanes, (unsigned long long)value, (int)source);
 }
 
+FERRY_FN ferry_u32 ferry_warp_shuffle_u32(ferry_lanes lanes, ferry_u32 value, ferry_u32 source)
+{
+    return __shfl_sync(lanes, value, (int)source);
+}
+
 #if __CUDA_ARCH__ >= 800
 #define FERRY_WARP_SUM(lanes, value) __reduce_add_sync(lanes, value)
 #endif
@@ -551,6 +556,11 @@ FERRY_FN ferry_u64 ferry_warp_shuffle(ferry_lanes lanes, ferry_u64 value, ferry_
     (void)lanes;
     (void)source;
     return value;
+}
+
+FERRY_FN ferry_u32 ferry_warp_shuffle_u32(ferry_lanes lanes, ferry_u32 value, ferry_u32 source)
+{
+    return (ferry_u32)ferry_warp_shuffle(lanes, value, source);
 }
 
 FERRY_FN void ferry_warp_sync(ferry_lanes lanes)

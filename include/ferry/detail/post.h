@@ -78,10 +78,30 @@ FERRY_FN int ferry_post_to_proxy(const ferry_port *port, struct ferry_post post)
 
 /* ---- On either path ---- */
 
-FERRY_FN int ferry_post_by_thread(const ferry_port *port, struct ferry_post post)
+/* The end of a post that has tried the direct path. */
+FERRY_FN int ferry_post_conclude(const ferry_port *port, const struct ferry_post *post, enum ferry_rest rest,
+                                 const struct ferry_admission *admission)
 {
     ferry_ticket unused;
-    return ferry_post_rest(port, &post, ferry_direct_post(port, &post), &unused);
+    const int status = ferry_post_rest(port, post, rest, &unused);
+    ferry_direct_check(port, admission);
+    return status;
+}
+
+FERRY_FN int ferry_post_by_thread(const ferry_port *port, struct ferry_post post)
+{
+    struct ferry_admission admission = {0, 0, 0, 0, false};
+    return ferry_post_conclude(port, &post, ferry_direct_post(port, &post, &admission), &admission);
+}
+
+/* A flush that goes direct leaves the FIFO's first position as its ticket, which is complete from the start.
+ */
+FERRY_FN int ferry_post_flush(const ferry_port *port, ferry_ticket *ticket)
+{
+    const struct ferry_post post = ferry_post_of(FERRY_OPCODE_FLUSH);
+    struct ferry_admission admission = {0, 0, 0, 0, false};
+    ticket->position = port->first_position;
+    return ferry_post_rest(port, &post, ferry_direct_post(port, &post, &admission), ticket);
 }
 
 FERRY_FN int ferry_post_packet(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_u64 value,
@@ -90,14 +110,15 @@ FERRY_FN int ferry_post_packet(const ferry_port *port, ferry_ref to, ferry_u64 t
     const struct ferry_post post = {FERRY_POST_PACKET,    to,   {0}, flag, to_offset, 0,
                                     sizeof(ferry_packet), value};
     const ferry_packet packet = ferry_packet_of(value, flag);
+    struct ferry_admission admission = {0, 0, 0, 0, false};
     int status = FERRY_OK;
-    if (ferry_direct_post(port, &post) == FERRY_REST_NONE)
-        return FERRY_OK;
+    const bool is_done = ferry_direct_post(port, &post, &admission) == FERRY_REST_NONE;
     /* No transport tears an inline word. The second half comes first, since a range ends there. */
     FERRY_NO_UNROLL
-    for (ferry_u64 half = 2; half-- > 0 && status == FERRY_OK;)
+    for (ferry_u64 half = is_done ? 0 : 2; half-- > 0 && status == FERRY_OK;)
         status = ferry_post_to_proxy(port, ferry_post_of_value(FERRY_OPCODE_INLINE, to, to_offset + 8 * half,
                                                                half ? packet.half[1] : packet.half[0], 8));
+    ferry_direct_check(port, &admission);
     return status;
 }
 
@@ -106,24 +127,23 @@ FERRY_FN int ferry_post_by_warp(const ferry_port *port, struct ferry_post post)
 {
     const ferry_lanes warp = ~0U >> (32 - FERRY_WARP_SIZE);
     const ferry_crew crew = {ferry_lane(), FERRY_WARP_SIZE};
-    struct ferry_admission admission = {0, 0, 0};
-    ferry_ticket unused;
+    struct ferry_admission admission = {0, 0, 0, 0, false};
     int status = FERRY_OK;
     ferry_lanes_sync(warp);
     const bool goes = crew.member == 0 && ferry_direct_may_take(port, &post, crew.size) &&
                       ferry_direct_admit(port, 1, &post, crew.size, &admission);
-    if (ferry_lanes_share(warp, goes)) {
+    if (ferry_lanes_share_u32(warp, goes)) {
         ferry_copy_short(crew, ferry_lanes_broadcast(warp, admission.to),
                          ferry_lanes_broadcast(warp, admission.from), (ferry_u32)post.bytes);
         ferry_lanes_sync(warp);
     }
     if (crew.member == 0)
-        status = ferry_post_rest(
+        status = ferry_post_conclude(
             port, &post,
             goes ? ferry_direct_finish(port, 1, &post, admission.signal, (ferry_u32)post.bytes)
                  : FERRY_REST_ALL,
-            &unused);
-    return (int)ferry_lanes_share(warp, (ferry_u64)status);
+            &admission);
+    return (int)ferry_lanes_share_u32(warp, (ferry_u32)status);
 }
 
 /*
@@ -134,8 +154,7 @@ FERRY_FN int ferry_post_by_block(const ferry_port *port, struct ferry_post post)
 {
 #ifdef __CUDA_ARCH__
     const ferry_crew crew = ferry_crew_of_block();
-    struct ferry_admission admission = {0, 0, 0};
-    ferry_ticket unused;
+    struct ferry_admission admission = {0, 0, 0, 0, false};
     int status = FERRY_OK;
     __syncthreads();
     const bool goes = crew.member == 0 && ferry_direct_may_take(port, &post, crew.size) &&
@@ -150,11 +169,11 @@ FERRY_FN int ferry_post_by_block(const ferry_port *port, struct ferry_post post)
         __syncthreads();
     }
     if (crew.member == 0)
-        status = ferry_post_rest(
+        status = ferry_post_conclude(
             port, &post,
             goes ? ferry_direct_finish(port, 1, &post, admission.signal, (ferry_u32)post.bytes)
                  : FERRY_REST_ALL,
-            &unused);
+            &admission);
     if (!__syncthreads_or(status != FERRY_OK))
         return FERRY_OK;
     if (port->fifo.key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
