@@ -107,10 +107,14 @@ def additions(calls: str, values: set[str]) -> str:
     return "".join(f"new {entry}\n" for entry in added) + compare_calls(CALLS.read_text(), calls)
 
 
+def soname_of(calls: str) -> str:
+    return ElementTree.fromstring(calls).attrib["soname"]
+
+
 def record(build: Path) -> None:
     calls, values = calls_of(build / "src/libferry.so"), constants()
-    if broken := breaks(calls, values):
-        sys.exit(f"Not recorded, since it would break programs:\n{broken}")
+    if soname_of(calls) == soname_of(CALLS.read_text()) and (broken := breaks(calls, values)):
+        sys.exit(f"Not recorded, since it would break programs unless the soname is raised:\n{broken}")
     CALLS.write_text(calls)
     CONSTANTS.write_text("".join(f"{entry}\n" for entry in sorted(values)))
 

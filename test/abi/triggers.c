@@ -26,8 +26,8 @@ static void check_slot(struct ferry_slot slot, uint64_t header, uint64_t first, 
 
 TEST(these_are_the_words_of_the_current_version)
 {
-    CHECK_EQUAL(FERRY_TRIGGER_VERSION, 1);
-    CHECK_EQUAL(FERRY_PORT_KEY(FERRY_SIDE_HOST), 0x102);
+    CHECK_EQUAL(FERRY_TRIGGER_VERSION, 2);
+    CHECK_EQUAL(FERRY_PORT_KEY(FERRY_SIDE_HOST), 0x202);
     CHECK_EQUAL(sizeof(struct ferry_slot), 32);
     CHECK_EQUAL(_Alignof(struct ferry_slot), 32);
 }

@@ -62,7 +62,7 @@ TEST_RANKS(a_ticket_can_be_completed_later_from_another_thread, 1)
 {
     struct handler_state state = {.answer = FERRY_AGAIN};
     const ferry_handler handler = add(rank, answer, &state);
-    ferry_channel *other = open_to(rank, 0);
+    ferry_channel *other = open_with(rank, 0, (ferry_channel_options){.path = FERRY_PATH_PROXY});
     for (int result = FERRY_OK; result >= FERRY_ERR_SYSTEM; result += FERRY_ERR_SYSTEM) {
         ferry_channel *channel = open_to(rank, 0);
         uint64_t ticket = 0;

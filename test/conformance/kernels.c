@@ -39,6 +39,8 @@ WORKER_FN int take_step(const ferry_port *port, struct step *step)
         return ferry_add(port, step->to, step->to_offset, step->value);
     case SIGNAL_WORD:
         return ferry_signal_word(port, step->to, step->to_offset, step->value);
+    case SIGNAL_SET:
+        return ferry_signal_set(port, step->to, step->to_offset, step->value);
     case WORD_WAIT:
         return timeout_ns ? ferry_word_wait_within(port, (const uint64_t *)step->word, step->value,
                                                    &step->value, timeout_ns)

@@ -16,6 +16,7 @@ enum step_op {
     GET_LIST,
     ADD,
     SIGNAL_WORD,
+    SIGNAL_SET,
     WORD_WAIT,
     SIGNAL,
     CALL,

@@ -1,8 +1,10 @@
 # test/mock builds these too.
-conformance_fixture = files('kernels.c', 'memory_kinds.c', 'main.c', 'memory_kernels.c', 'ranks.c', 'steps.c', 'reorder.c')
+conformance_fixture = files('crew_kernels.c', 'kernels.c', 'memory_kinds.c', 'main.c', 'memory_kernels.c', 'ranks.c', 'steps.c', 'reorder.c')
 conformance_cases = files(
   'bursts.c',
   'channels.c',
+  'crews.c',
+  'direct.c',
   'fifo.c',
   'handlers.c',
   'idle.c',
@@ -27,7 +29,7 @@ as_two_nodes = '-Wl,--wrap=ferry_node_token'
 fixture_library = static_library(
   'fixture',
   conformance_fixture,
-  has_cuda ? compile_cuda.process('kernels.c', 'memory_kernels.c') : [],
+  has_cuda ? compile_cuda.process('crew_kernels.c', 'kernels.c', 'memory_kernels.c') : [],
   dependencies: [ferry_internal, harness, checks],
 )
 
@@ -53,12 +55,14 @@ suites = {
     [
       'shm cpu processes',
       'shm cpu threads',
+      'shm cpu processes FERRY_PATH=proxy',
       'shm cpu processes TEST_DATA=pageable',
       'reorder cpu processes',
       'reorder cpu threads',
       'reorder cpu processes TEST_DATA=pageable FERRY_STAGING_SIZE=256k',
       'cuda_ipc gpu processes',
       'cuda_ipc gpu threads',
+      'cuda_ipc gpu processes FERRY_PATH=proxy',
       'cuda_ipc gpu processes FERRY_COPY=engine',
       'cuda_ipc cpu processes FERRY_COPY=kernel',
       'cuda_ipc gpu processes TEST_DATA=pool',
@@ -80,7 +84,7 @@ if is_under_tsan
   suites += {
     'conformance': [
       conformance_cases,
-      ['shm cpu threads', 'reorder cpu threads TEST_DATA=pageable REORDER_NEEDS_STAGING=1 FERRY_STAGING_SIZE=256k'],
+      ['shm cpu threads', 'shm cpu threads FERRY_PATH=proxy', 'reorder cpu threads TEST_DATA=pageable REORDER_NEEDS_STAGING=1 FERRY_STAGING_SIZE=256k'],
     ],
     'limits': [['limits.c'], []],
   }

@@ -20,6 +20,11 @@ enum {
     LIST_BYTES = sizeof(ferry_piece) * MOST_PIECES * STEPS * ROUNDS * CHANNELS,
 };
 
+/* Which posts a run makes. With short ones alone, all go direct where they can. */
+static enum { ANY_POSTS, SHORT_POSTS } posts;
+
+enum { SHORT_BYTES = 512 };
+
 struct model {
     unsigned seed;
     int ranks;
@@ -62,7 +67,7 @@ static void generate_strided(struct model *model, struct area to, struct area fr
 {
     const uint64_t blocks = 1 + random_below(model, 9);
     const uint64_t most = AREA_BYTES / (2 * blocks + 1);
-    step->bytes = random_size(model, most, grain);
+    step->bytes = random_size(model, posts == SHORT_POSTS ? SHORT_BYTES : most, grain);
     step->to_offset = to.start + random_size(model, most, grain);
     step->from_offset = from.start + random_size(model, most, grain);
     step->strides.blocks = step->op == PUT_STRIDED || step->op == GET_STRIDED ? blocks : 1;
@@ -92,10 +97,11 @@ static void generate_list(struct model *model, struct area to, struct area from,
 static void generate_value(struct model *model, struct area to, uint64_t grain, struct step *step)
 {
     const bool adds = step->op == ADD || step->op == SIGNAL_WORD;
+    const bool is_word = adds || step->op == SIGNAL_SET;
     uint64_t word = 0;
     step->value = random_below(model, RAND_MAX) * 0x9e3779b97f4a7c15;
-    step->bytes = adds || random_below(model, 2) ? 8 : random_below(model, 9);
-    step->to_offset = to.start + random_size(model, 256, adds ? 8 : grain);
+    step->bytes = is_word || random_below(model, 2) ? 8 : random_below(model, 9);
+    step->to_offset = to.start + random_size(model, 256, is_word ? 8 : grain);
     if (adds)
         memcpy(&word, to.memory + step->to_offset, sizeof(word));
     word += step->value;
@@ -104,37 +110,53 @@ static void generate_value(struct model *model, struct area to, uint64_t grain, 
 
 static struct step generate_step(struct model *model, int channel)
 {
-    static const enum step_op ops[] = {PUT,         PUT,         PUT_SIGNAL, GET,        PUT_STRIDED,
-                                       GET_STRIDED, PUT_LIST,    GET_LIST,   INLINE,     INLINE_SIGNAL,
-                                       ADD,         SIGNAL_WORD, SIGNAL,     FLUSH_BEGIN};
+    /* The last four never go direct. */
+    static const enum step_op ops[] = {
+        PUT,        PUT,    PUT_SIGNAL,  GET,   INLINE,      INLINE_SIGNAL, ADD,      SIGNAL_WORD,
+        SIGNAL_SET, SIGNAL, FLUSH_BEGIN, FLUSH, PUT_STRIDED, GET_STRIDED,   PUT_LIST, GET_LIST};
+    const uint64_t choices = COUNT_OF(ops) - (posts == SHORT_POSTS ? 4 : 0);
     const int poster = channel % model->ranks;
     const int peer = (poster + 1) % model->ranks;
     unsigned *used = model->used[channel];
-    struct step step = {ops[random_below(model, sizeof(ops) / sizeof(ops[0]))], model->data, model->data,
-                        .bytes = 0};
+    struct step step = {ops[random_below(model, choices)], model->data, model->data, .bytes = 0};
     const uint64_t grain = (uint64_t)1 << 2 * random_below(model, 3);
     if (__builtin_popcount(used[poster]) > AREAS - 2 || __builtin_popcount(used[peer]) > AREAS - 2)
         step.op = FLUSH_BEGIN;
 
     const enum step_op op = step.op;
     const bool gets = op == GET || op == GET_STRIDED || op == GET_LIST;
+    const bool flushes = op == FLUSH_BEGIN || op == FLUSH;
     if (op == SIGNAL_WORD)
         used[0] = used[1] = 0;
-    if (op == INLINE || op == INLINE_SIGNAL || op == ADD || op == SIGNAL_WORD) {
+    if (op == INLINE || op == INLINE_SIGNAL || op == ADD || op == SIGNAL_WORD || op == SIGNAL_SET) {
         generate_value(model, take_area(model, channel, peer), grain, &step);
-    } else if (op != SIGNAL && op != FLUSH_BEGIN) {
+    } else if (op != SIGNAL && !flushes) {
         const struct area to = take_area(model, channel, gets ? poster : peer);
         const struct area from = take_area(model, channel, gets ? peer : poster);
         (op == PUT_LIST || op == GET_LIST ? generate_list : generate_strided)(model, to, from, grain, &step);
     }
     const bool signals = op == SIGNAL || op == PUT_SIGNAL || op == INLINE_SIGNAL;
     model->signals[channel] += signals;
-    if (signals || op == FLUSH_BEGIN)
+    if (signals || flushes)
         used[0] = used[1] = 0;
     return step;
 }
 
 static uint32_t connections = 2;
+static enum ferry_path path = FERRY_PATH_AUTO;
+
+/* So that each case covers the paths that its name says. */
+static void check_paths(ferry_channel *channel)
+{
+    ferry_channel_counters counters;
+    CHECK_OK(ferry_channel_counters_query(channel, &counters));
+    if (path == FERRY_PATH_PROXY)
+        CHECK_EQUAL(counters.direct.bytes, 0);
+    else if (expects_direct() && posts == SHORT_POSTS)
+        CHECK_EQUAL(counters.direct.bytes, counters.completed.bytes);
+    else if (expects_direct())
+        CHECK(counters.direct.bytes > 0 && counters.direct.bytes < counters.completed.bytes);
+}
 
 static void work_at_random(struct rank *rank)
 {
@@ -144,8 +166,8 @@ static void work_at_random(struct rank *rank)
     struct step steps[STEPS];
     model.list = share(rank, alloc_host(rank, LIST_BYTES), LIST_BYTES);
     for (int i = 0; i < CHANNELS; i++)
-        channels[i] =
-            open_with(rank, rank->peer, (ferry_channel_options){.connection = (uint32_t)i % connections});
+        channels[i] = open_with(
+            rank, rank->peer, (ferry_channel_options){.connection = (uint32_t)i % connections, .path = path});
     for (int owner = 0; owner < rank->size; owner++) {
         model.memory[owner] = harness_alloc(REGION_BYTES, 1);
         for (size_t i = 0; i < REGION_BYTES; i++)
@@ -170,12 +192,26 @@ static void work_at_random(struct rank *rank)
         CHECK_OK(DO(channels[channel], POLL, .value = model.signals[channel]));
         CHECK_STATUS(DO(channels[channel], POLL, .value = 1), FERRY_AGAIN);
     }
+    for (int channel = rank->id; channel < CHANNELS; channel += rank->size)
+        check_paths(channels[channel]);
     free(model.memory[0]);
     free(model.memory[1]);
 }
 
 TEST(random_work_between_two_ranks_matches_a_model)
 {
+    run_ranks(2, NULL, work_at_random);
+}
+
+TEST(random_short_work_on_the_direct_path_matches_a_model)
+{
+    posts = SHORT_POSTS;
+    run_ranks(2, NULL, work_at_random);
+}
+
+TEST(random_work_through_the_proxy_alone_matches_a_model)
+{
+    path = FERRY_PATH_PROXY;
     run_ranks(2, NULL, work_at_random);
 }
 

@@ -42,6 +42,7 @@ TEST_RANKS(every_call_has_a_form_on_a_stream, 2)
     CHECK_OK(ferry_put_inline_signal_on_stream(channel, ref, WORDS + 8, 12, 8, stream));
     CHECK_OK(ferry_add_on_stream(channel, ref, WORDS + 16, 13, stream));
     CHECK_OK(ferry_signal_word_on_stream(channel, ref, WORDS + 24, 14, stream));
+    CHECK_OK(ferry_signal_set_on_stream(channel, ref, WORDS + 32, 15, stream));
     CHECK_OK(ferry_signal_on_stream(channel, stream));
     CHECK_OK(ferry_flush_on_stream(channel, stream));
     CHECK_OK(ferry_word_wait_on_stream(channel, (const uint64_t *)(data.base + WORDS + 24), 14, stream));
@@ -51,7 +52,7 @@ TEST_RANKS(every_call_has_a_form_on_a_stream, 2)
     CHECK_OK(ferry_status_on_streams(channel));
     for (size_t i = 0; i < 7; i++)
         CHECK(holds(data.base + i * PART, PART, theirs, 0));
-    for (size_t i = 0; i < 4; i++)
+    for (size_t i = 0; i < 5; i++)
         CHECK_EQUAL(word_at(data.base + WORDS + 8 * i), 11 + i);
     CHECK_OK(DO(channel, POLL, .value = 1));
     CHECK_STATUS(DO(channel, POLL, .value = 1), FERRY_AGAIN);

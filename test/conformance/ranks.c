@@ -42,6 +42,25 @@ void skip_if_no_rank_may_die(void)
         test_skip("libfabric's shm provider spins for ever on a lock that a dead rank holds");
 }
 
+bool expects_direct(void)
+{
+    const ferry_options options = suite_options();
+    if (options.path == FERRY_PATH_PROXY)
+        return false;
+    if (suite.gpu_posts)
+        return suite.moves_gpu_memory && options.copy != FERRY_COPY_ENGINE &&
+               options.context == FERRY_CONTEXT_SHARED && !suite.has_foreign_data;
+    return strcmp(suite.transport, "shm") == 0 && !suite.has_foreign_data;
+}
+
+void check_direct(const ferry_channel *channel, uint64_t direct, uint64_t all)
+{
+    if (expects_direct())
+        CHECK_EQUAL(direct, all);
+    else if (!ferry_channel_port(channel).gate)
+        CHECK_EQUAL(direct, 0);
+}
+
 void free_allocations(void)
 {
     while (allocation_count > 0)

@@ -28,6 +28,12 @@ extern struct suite suite;
 /* Call it in a case where a rank exits without any teardown. */
 void skip_if_no_rank_may_die(void);
 
+/* Whether short work on share_with_workers() memory goes direct, unless a case asks for the proxy. */
+bool expects_direct(void);
+
+/* `direct` is `all` if that is expected, and 0 if the channel has no direct path. */
+void check_direct(const ferry_channel *channel, uint64_t direct, uint64_t all);
+
 struct rank {
     ferry_comm *comm;
     int id, size;

@@ -60,6 +60,22 @@ TEST_RANKS(a_senders_signal_is_ordered_after_its_put_at_every_member, 3)
     CHECK_OK(ferry_team_destroy(all.team));
 }
 
+TEST_RANKS(a_set_word_is_ordered_after_a_put_at_every_member, 3)
+{
+    const struct broadcast all = set_up(rank, PART);
+    struct step steps[] = {{.op = PUT, all.to, all.source.ref, PART, 0, PART},
+                           {.op = SIGNAL_SET, all.to, .value = 5},
+                           {.op = SIGNAL_SET, all.to, .value = 7}};
+    CHECK_OK(rank->id == 0 ? take_steps(rank, all.channel, steps, COUNT_OF(steps)) : FERRY_OK);
+    if (suite.gpu_posts || !suite.moves_gpu_memory) {
+        CHECK_OK(DO(from(&all, 0), WORD_WAIT, .word = all.base, .value = 5));
+        CHECK(holds(all.base + PART, PART, 1, 0));
+    }
+    CHECK_OK(DO(all.channel, FLUSH));
+    barrier(rank);
+    CHECK_EQUAL(word_at(all.base), 7);
+}
+
 /* Adds a step for rank 0, and what it does to `image`. */
 static void plan_copy(struct step *step, unsigned char *image, const struct broadcast *all, struct step copy)
 {

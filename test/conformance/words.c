@@ -1,4 +1,4 @@
-/* Tests atomic adds to a peer's words, and waits for a local word. */
+/* Tests atomic adds and sets of a peer's words, and waits for a local word. */
 #include "test/conformance/memory_kinds.h"
 
 TEST_RANKS(adds_from_every_rank_to_one_word_all_count, 3)
@@ -32,9 +32,9 @@ static uint64_t pattern_word(uint64_t seed, uint64_t offset)
 enum { PUTS = 7, PUT_BYTES = 1 << 20 };
 
 static void put_then_signal_word(const struct rank *rank, ferry_channel *channel, ferry_ref data,
-                                 ferry_ref word)
+                                 ferry_ref word, enum step_op op)
 {
-    struct step steps[PUTS + 2] = {[PUTS] = {.op = SIGNAL_WORD, word, .value = 42}, {.op = FLUSH}};
+    struct step steps[PUTS + 2] = {[PUTS] = {.op = op, word, .value = 42}, {.op = FLUSH}};
     for (uint64_t i = 0; i < PUTS; i++) /* from the end, so that they cannot be coalesced */
         steps[PUTS - 1 - i] = (struct step){.op = PUT, data, data, i * PUT_BYTES, i * PUT_BYTES, PUT_BYTES};
     CHECK_OK(take_steps(rank, channel, steps, PUTS + 2));
@@ -53,7 +53,7 @@ static void wait_then_read_ends(const struct rank *rank, ferry_channel *channel,
         CHECK_EQUAL(steps[i].value, pattern_word(seed, i * PUT_BYTES - 8));
 }
 
-TEST_RANKS(a_signalled_word_is_ordered_after_the_puts_before_it, 2)
+static void signal_a_word_after_puts(const struct rank *rank, enum step_op op)
 {
     const size_t bytes = (size_t)PUTS * PUT_BYTES;
     ferry_channel *channel = open_to(rank, rank->peer);
@@ -67,13 +67,41 @@ TEST_RANKS(a_signalled_word_is_ordered_after_the_puts_before_it, 2)
         fill(data.base, bytes, rank->id == 0 ? seed : 0);
         barrier(rank);
         if (rank->id == 0)
-            put_then_signal_word(rank, channel, data.ref, word.ref);
+            put_then_signal_word(rank, channel, data.ref, word.ref, op);
         else
             wait_then_read_ends(rank, channel, data.base, word.base, seed);
         barrier(rank);
         CHECK_OK(ferry_region_release(word.region));
         deallocate(rank, kind, word.base, 8);
     }
+}
+
+TEST_RANKS(a_signalled_word_is_ordered_after_the_puts_before_it, 2)
+{
+    signal_a_word_after_puts(rank, SIGNAL_WORD);
+}
+
+TEST_RANKS(a_set_word_is_ordered_after_the_puts_before_it, 2)
+{
+    signal_a_word_after_puts(rank, SIGNAL_SET);
+}
+
+TEST_RANKS(sets_of_a_word_take_effect_in_order, 2)
+{
+    enum { SETS = 200 };
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer data = share_with_workers(rank, 8);
+    struct step steps[SETS + 1] = {[SETS] = {.op = FLUSH}};
+    for (uint64_t i = 0; i < SETS; i++)
+        steps[i] = rank->id == 0 ? (struct step){.op = SIGNAL_SET, data.ref, .value = (i + 1) << 32 | i}
+                                 : (struct step){.op = WORD_WAIT, .word = data.base, .value = (i + 1) << 32};
+    CHECK_OK(take_steps(rank, channel, steps, SETS + 1));
+    for (uint64_t i = 0; i < SETS && rank->id == 1; i++) {
+        CHECK_EQUAL((uint32_t)steps[i].value + 1, steps[i].value >> 32);
+        CHECK(i == 0 || steps[i].value >= steps[i - 1].value);
+    }
+    barrier(rank);
+    CHECK_EQUAL(word_at(data.base), rank->id == 1 ? (uint64_t)SETS << 32 | (SETS - 1) : 0);
 }
 
 TEST_RANKS(a_wait_for_a_word_ends_as_other_waits_do, 2)

@@ -124,7 +124,7 @@ TEST_RANKS(a_channel_shows_a_long_wait_until_soon_after_its_end, 1)
 
 TEST_RANKS(the_proxy_counts_its_batches_only_while_that_is_switched_on, 1)
 {
-    ferry_channel *channel = open_to(rank, 0);
+    ferry_channel *channel = open_with(rank, 0, (ferry_channel_options){.path = FERRY_PATH_PROXY});
     const struct buffer data = share_data(rank, 2000);
     for (unsigned turn = 0; turn < 3; turn++) {
         CHECK_OK(ferry_observe(rank->comm, turn == 1 ? FERRY_OBSERVE_COUNTERS : 0));
@@ -139,6 +139,20 @@ TEST_RANKS(the_proxy_counts_its_batches_only_while_that_is_switched_on, 1)
         CHECK(counters.batches <= counted * (ROUNDS * (ROUND_STEPS + 1) + 1));
         CHECK(counters.batches * counters.largest_batch >= counted * (ROUNDS * ROUND_STEPS + 1));
     }
+}
+
+TEST_RANKS(direct_work_is_counted_only_while_counting_is_switched_on, 1)
+{
+    ferry_channel *channel = open_to(rank, 0);
+    const struct buffer data = share_data(rank, 2000);
+    for (unsigned turn = 0; turn < 3; turn++) {
+        CHECK_OK(ferry_observe(rank->comm, turn == 1 ? FERRY_OBSERVE_COUNTERS : 0));
+        CHECK_OK(DO(channel, PUT_SIGNAL, data.ref, data.ref, 1000, 0, 100));
+        CHECK_OK(DO(channel, FLUSH));
+        const uint64_t counted = turn > 0;
+        CHECK_AMOUNTS(count_all(rank).completed, counted, counted * 100, counted);
+    }
+    check_direct(channel, count(channel).direct.bytes, 300);
 }
 
 TEST_RANKS(a_teams_channel_counts_for_all_members, 3)

@@ -55,6 +55,13 @@ static void mark(const struct rank *rank, const char *name)
     ferry_range_end(&range);
 }
 
+static void run_through_the_proxy(int size, void (*body)(struct rank *))
+{
+    ferry_options options = suite_options();
+    options.path = FERRY_PATH_PROXY;
+    run_ranks(size, &options, body);
+}
+
 static void trace_a_while(struct rank *rank)
 {
     ferry_channel *channel = open_with(rank, rank->peer, (ferry_channel_options){.tag = 9});
@@ -74,7 +81,7 @@ static void trace_a_while(struct rank *rank)
 TEST(a_trace_has_each_ranks_work_once_from_while_it_was_on)
 {
     make_folder();
-    run_ranks(2, NULL, trace_a_while);
+    run_through_the_proxy(2, trace_a_while);
     for (int rank = 0; rank < 2; rank++) {
         CHECK_EQUAL(find(rank, "\"X\"", "\"bytes\":").sum, 200);
         CHECK_EQUAL(find(rank, "\"X\"", "\"signals\":").sum, 4);
@@ -85,6 +92,19 @@ TEST(a_trace_has_each_ranks_work_once_from_while_it_was_on)
         CHECK_EQUAL(find(rank, "\"ferry_barrier\"", NULL).lines, 2);
         CHECK_EQUAL(find(rank, "\"a \\\"step\\\"?\"", NULL).lines, 2);
         CHECK(find(rank, rank == 0 ? "to rank 1, tag 9" : "to rank 0, tag 9", NULL).lines > 0);
+    }
+    remove_folder();
+}
+
+TEST(a_trace_has_direct_work_too)
+{
+    make_folder();
+    run_ranks(2, NULL, trace_a_while);
+    for (int rank = 0; rank < 2; rank++) {
+        CHECK_EQUAL(find(rank, "\"X\"", "\"bytes\":").sum, 200);
+        CHECK_EQUAL(find(rank, "\"X\"", "\"signals\":").sum, 4);
+        CHECK_EQUAL(find(rank, "\"X\"", "\"tickets\":").sum, 2);
+        CHECK(!expects_direct() || find(rank, "batch from", NULL).lines == 0);
     }
     remove_folder();
 }
@@ -114,7 +134,7 @@ static void signal_on_many_channels(struct rank *rank)
 TEST(a_trace_has_every_signal_of_a_batch_on_many_channels)
 {
     make_folder();
-    run_ranks(1, NULL, signal_on_many_channels);
+    run_through_the_proxy(1, signal_on_many_channels);
     CHECK_EQUAL(find(0, "\"X\"", "\"signals\":").sum, 2 * CHANNELS);
     if (strcmp(suite.transport, "reorder") != 0 && !suite.is_network)
         CHECK_EQUAL(find(0, "\"X\"", "\"tag\":").sum, CHANNELS * (CHANNELS - 1) / 2);
@@ -123,7 +143,7 @@ TEST(a_trace_has_every_signal_of_a_batch_on_many_channels)
 
 static void overflow(struct rank *rank)
 {
-    ferry_channel *channel = open_to(rank, 0);
+    ferry_channel *channel = open_with(rank, 0, (ferry_channel_options){.path = FERRY_PATH_PROXY});
     CHECK_OK(ferry_observe(rank->comm, FERRY_OBSERVE_TRACE));
     for (int i = 0; i < 100; i++) {
         mark(rank, i < 99 ? "early" : "last");

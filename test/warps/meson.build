@@ -1,6 +1,6 @@
 warp_cases = static_library(
   'warp-cases',
-  ['emulator.c', 'kernels.c', 'races.c', 'stress.c'],
+  ['emulator.c', 'kernels.c', 'pooling.c', 'races.c', 'stress.c'],
   dependencies: [ferry_internal, harness, checks],
 )
 
@@ -13,13 +13,10 @@ foreach name, flags : programs
     link_whole: [warp_cases, fixture_library],
     dependencies: [ferry_internal, harness, checks],
   )
-  if flags.length() == 0
-    suite_runs += {'name': name + ' shm cpu threads', 'program': program, 'setup': 'shm cpu threads'}
-  endif
-  suite_runs += {
-    'name': name + ' cuda_ipc gpu processes',
-    'program': program,
-    'setup': 'cuda_ipc gpu processes',
-    'cases': ['divergent', 'each_signal'],
-  }
+  foreach setup : flags.length() == 0 ? ['shm cpu threads', 'shm cpu threads FERRY_PATH=proxy'] : []
+    suite_runs += {'name': name + ' ' + setup, 'program': program, 'setup': setup}
+  endforeach
+  foreach setup : ['cuda_ipc gpu processes', 'cuda_ipc gpu processes FERRY_PATH=proxy']
+    suite_runs += {'name': name + ' ' + setup, 'program': program, 'setup': setup, 'cases': ['divergent', 'each_signal']}
+  endforeach
 endforeach
