@@ -317,6 +317,8 @@ FERRY_FN int ferry_ticket_test(const ferry_port *port, ferry_ticket ticket)
     ferry_u64 seen;
     if (port->fifo.key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
         return FERRY_ERR_PORT;
+    if (ticket.position == port->first_position) /* its flush went direct */
+        return FERRY_OK;
     return ferry_source_test(&port->flushed, ticket.position, &seen);
 }
 

@@ -301,10 +301,10 @@ typedef struct ferry_port {
     struct ferry_source arrived;
     ferry_u64 *consumed; /* in the waiters' own memory */
     struct ferry_lookout *lookout;
-    ferry_u64 reserved;
     struct ferry_gate *gate;       /* in the posters' own memory; NULL if the channel has no direct path */
     struct ferry_posters *posters; /* likewise */
     ferry_u64 first_position;      /* of the FIFO */
+    ferry_u64 reserved;
 } ferry_port;
 
 /*

@@ -16,7 +16,7 @@ static __device__ int post(const ferry_port *port, const ferry_slot *trigger)
     if (ferry_post_has_data(&post)) {
         const ferry_put_fields put =
             ferry_post_copies(&post) ? ferry_unpack_put(trigger) : ferry_unpack_inline(trigger);
-        post = {opcode, {put.to}, {put.from}, 0, put.to_offset, put.from_offset, put.bytes, put.value};
+        post = {opcode, {put.to}, {put.from}, 0, put.to_offset, put.from_offset, put.bytes, put.value, false};
     }
     return ferry_post_by_thread(port, post);
 }

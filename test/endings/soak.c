@@ -59,7 +59,7 @@ static void run_phase(const struct rank *rank, struct shape shape, struct soak_a
     barrier(rank);
 }
 
-TEST_RANKS(a_soak_loses_and_duplicates_nothing_and_memory_stays_flat, 2)
+static void soak(const struct rank *rank, enum ferry_path path)
 {
     const struct shape shape = {suite.gpu_posts, 1, suite.gpu_posts ? 1024 : 2};
     const uint64_t in_a_phase = (triggers_wanted() + PHASES - 1) / PHASES;
@@ -68,7 +68,7 @@ TEST_RANKS(a_soak_loses_and_duplicates_nothing_and_memory_stays_flat, 2)
     const uint64_t rows = share_of_worker > LEAST_ROWS ? share_of_worker : LEAST_ROWS;
     const uint64_t in_a_round = (rows + 1) * shape.threads;
     const struct buffer data = share_with_workers(rank, in_a_round * sizeof(uint64_t));
-    ferry_channel *channel = open_to(rank, rank->peer);
+    ferry_channel *channel = open_with(rank, rank->peer, (ferry_channel_options){.path = path});
     struct soak_arguments in = {.port = ferry_channel_port(channel),
                                 .region = data.ref,
                                 .words = (uint64_t *)data.base,
@@ -87,18 +87,29 @@ TEST_RANKS(a_soak_loses_and_duplicates_nothing_and_memory_stays_flat, 2)
     barrier(rank);
 
     uint64_t signals = 0;
+    const uint64_t posts = PHASES * rounds * (in.sends ? in_a_round : 1);
     CHECK_OK(DO(channel, FLUSH));
     barrier(rank);
     CHECK_OK(DO_GET(channel, &signals, READ));
-    const uint64_t triggers = triggers_taken(rank) - 1;
-    printf("# rank %d: %" PRIu64 " triggers in %.1f s; after the first tenth, %+" PRId64
+    printf("# rank %d: %" PRIu64 " posts in %.1f s; after the first tenth, %+" PRId64
            " KiB resident and %+" PRId64 " KiB on the GPU\n",
-           rank->id, triggers, (double)(test_now_ms() - began_ms) / 1e3,
-           (last.resident - warm.resident) / 1024, (last.on_gpu - warm.on_gpu) / 1024);
+           rank->id, posts, (double)(test_now_ms() - began_ms) / 1e3, (last.resident - warm.resident) / 1024,
+           (last.on_gpu - warm.on_gpu) / 1024);
     fflush(stdout);
     CHECK_EQUAL(signals, PHASES * rounds * (in.sends ? 1 : shape.threads));
-    CHECK_EQUAL(triggers, PHASES * rounds * (in.sends ? in_a_round : 1));
-    CHECK(!in.sends || triggers >= triggers_wanted());
+    if (path == FERRY_PATH_PROXY)
+        CHECK_EQUAL(triggers_taken(rank), posts + 1);
+    CHECK(!in.sends || posts >= triggers_wanted());
     CHECK(last.resident - warm.resident <= MOST_GROWTH);
     CHECK(last.on_gpu - warm.on_gpu <= MOST_GPU_GROWTH);
+}
+
+TEST_RANKS(a_soak_loses_and_duplicates_nothing_and_memory_stays_flat, 2)
+{
+    soak(rank, FERRY_PATH_AUTO);
+}
+
+TEST_RANKS(a_soak_through_the_proxy_takes_each_trigger_once, 2)
+{
+    soak(rank, FERRY_PATH_PROXY);
 }

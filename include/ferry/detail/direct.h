@@ -22,6 +22,7 @@ struct ferry_post {
     ferry_ref to, from;
     ferry_u32 flag; /* of a packet */
     ferry_u64 to_offset, from_offset, bytes, value;
+    bool is_for_crew; /* a warp's or a block's first thread makes it for all */
 };
 
 FERRY_FN bool ferry_post_copies(const struct ferry_post *post)

@@ -99,14 +99,15 @@ FERRY_FN int ferry_fifo_fill(const struct ferry_fifo *fifo, ferry_lanes group, s
 
 /*
  * Posts a trigger of `span` slots. If it `merges`, lanes that post the same one share it, and signals add up.
- * `ticket` is the position after the trigger's last slot.
+ * `ticket` is the position after the trigger's last slot. If the caller `is_for_crew`, it is a warp's first
+ * lane, and no other lane posts with it.
  */
-FERRY_FN int ferry_fifo_push(const struct ferry_fifo *fifo, struct ferry_slot *slots, ferry_u32 span,
-                             bool merges, ferry_ticket *ticket)
+FERRY_FN int ferry_fifo_push_as(const struct ferry_fifo *fifo, bool is_for_crew, struct ferry_slot *slots,
+                                ferry_u32 span, bool merges, ferry_ticket *ticket)
 {
     if (fifo->key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
         return FERRY_ERR_PORT;
-    ferry_lanes group = ferry_lanes_here();
+    ferry_lanes group = is_for_crew ? 1 : ferry_lanes_here();
     struct ferry_claim claim;
     bool owns = true;
     if (ferry_lanes_alone(group)) {
@@ -150,6 +151,12 @@ FERRY_FN int ferry_fifo_push(const struct ferry_fifo *fifo, struct ferry_slot *s
         ticket->position = claim.mine + span;
     }
     return ferry_fifo_fill(fifo, group, claim, owns, slots, span);
+}
+
+FERRY_FN int ferry_fifo_push(const struct ferry_fifo *fifo, struct ferry_slot *slots, ferry_u32 span,
+                             bool merges, ferry_ticket *ticket)
+{
+    return ferry_fifo_push_as(fifo, false, slots, span, merges, ticket);
 }
 
 #endif

@@ -8,37 +8,43 @@
 FERRY_FN struct ferry_post ferry_post_of_copy(ferry_u32 opcode, ferry_ref to, ferry_u64 to_offset,
                                               ferry_ref from, ferry_u64 from_offset, ferry_u64 bytes)
 {
-    const struct ferry_post post = {opcode, to, from, 0, to_offset, from_offset, bytes, 0};
+    const struct ferry_post post = {opcode, to, from, 0, to_offset, from_offset, bytes, 0, false};
     return post;
 }
 
 FERRY_FN struct ferry_post ferry_post_of_value(ferry_u32 opcode, ferry_ref to, ferry_u64 to_offset,
                                                ferry_u64 value, ferry_u64 bytes)
 {
-    const struct ferry_post post = {opcode, to, {0}, 0, to_offset, 0, bytes, value};
+    const struct ferry_post post = {opcode, to, {0}, 0, to_offset, 0, bytes, value, false};
     return post;
 }
 
 /* A signal or a flush. */
 FERRY_FN struct ferry_post ferry_post_of(ferry_u32 opcode)
 {
-    const struct ferry_post post = {opcode, {0}, {0}, 0, 0, 0, 0, 0};
+    const struct ferry_post post = {opcode, {0}, {0}, 0, 0, 0, 0, 0, false};
     return post;
 }
 
 /* ---- Through the proxy ---- */
 
 /* Every trigger of a port goes through here, which keeps the channel off the direct path until it is done. */
-FERRY_FN int ferry_post_slots(const ferry_port *port, struct ferry_slot *slots, ferry_u32 span, bool merges,
-                              ferry_ticket *ticket)
+FERRY_FN int ferry_post_slots_as(const ferry_port *port, bool is_for_crew, struct ferry_slot *slots,
+                                 ferry_u32 span, bool merges, ferry_ticket *ticket)
 {
-    const int status = ferry_fifo_push(&port->fifo, slots, span, merges, ticket);
+    const int status = ferry_fifo_push_as(&port->fifo, is_for_crew, slots, span, merges, ticket);
     if (port->gate && status != FERRY_ERR_PORT) {
         ferry_max_gpu(&port->posters->positions.word[FERRY_POSTED], ticket->position - port->first_position);
         if (FERRY_THIS_SIDE == FERRY_SIDE_KERNEL)
             ferry_store_gpu(&port->posters->posted_ns, ferry_now_ns());
     }
     return status;
+}
+
+FERRY_FN int ferry_post_slots(const ferry_port *port, struct ferry_slot *slots, ferry_u32 span, bool merges,
+                              ferry_ticket *ticket)
+{
+    return ferry_post_slots_as(port, false, slots, span, merges, ticket);
 }
 
 /* A trigger whose ticket nobody wants. `strides` is NULL unless it is a strided copy. */
@@ -66,7 +72,7 @@ FERRY_FN int ferry_post_rest(const ferry_port *port, const struct ferry_post *po
             ? ferry_pack_put(opcode, port->channel, post->to, post->to_offset, post->from, post->from_offset,
                              post->bytes)
             : ferry_pack_inline(opcode, port->channel, post->to, post->to_offset, post->value, post->bytes);
-    return ferry_post_slots(port, &slot, 1, !ferry_post_has_data(post), ticket);
+    return ferry_post_slots_as(port, post->is_for_crew, &slot, 1, !ferry_post_has_data(post), ticket);
 }
 
 /* For code that knows that its channels have no direct path, and would not pay for one in registers. */
@@ -107,8 +113,8 @@ FERRY_FN int ferry_post_flush(const ferry_port *port, ferry_ticket *ticket)
 FERRY_FN int ferry_post_packet(const ferry_port *port, ferry_ref to, ferry_u64 to_offset, ferry_u64 value,
                                ferry_u32 flag)
 {
-    const struct ferry_post post = {FERRY_POST_PACKET,    to,   {0}, flag, to_offset, 0,
-                                    sizeof(ferry_packet), value};
+    const struct ferry_post post = {FERRY_POST_PACKET,    to,    {0},  flag, to_offset, 0,
+                                    sizeof(ferry_packet), value, false};
     const ferry_packet packet = ferry_packet_of(value, flag);
     struct ferry_admission admission = {0, 0, 0, 0, false};
     int status = FERRY_OK;
@@ -129,6 +135,7 @@ FERRY_FN int ferry_post_by_warp(const ferry_port *port, struct ferry_post post)
     const ferry_crew crew = {ferry_lane(), FERRY_WARP_SIZE};
     struct ferry_admission admission = {0, 0, 0, 0, false};
     int status = FERRY_OK;
+    post.is_for_crew = true;
     ferry_lanes_sync(warp);
     const bool goes = crew.member == 0 && ferry_direct_may_take(port, &post, crew.size) &&
                       ferry_direct_admit(port, 1, &post, crew.size, &admission);
@@ -156,6 +163,7 @@ FERRY_FN int ferry_post_by_block(const ferry_port *port, struct ferry_post post)
     const ferry_crew crew = ferry_crew_of_block();
     struct ferry_admission admission = {0, 0, 0, 0, false};
     int status = FERRY_OK;
+    post.is_for_crew = true;
     __syncthreads();
     const bool goes = crew.member == 0 && ferry_direct_may_take(port, &post, crew.size) &&
                       ferry_direct_admit(port, 1, &post, crew.size, &admission);
