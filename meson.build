@@ -85,6 +85,7 @@ summary(
     'UCX': ucx.found(),
     'libfabric': libfabric.found(),
     'MSCCL++ comparison': get_option('mscclpp') != '',
+    'NVSHMEM comparison': get_option('nvshmem') != '',
   },
   bool_yn: true,
 )

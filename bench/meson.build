@@ -93,3 +93,36 @@ if mscclpp != ''
     build_rpath: mscclpp / 'lib',
   )
 endif
+
+nvshmem = get_option('nvshmem')
+if nvshmem != ''
+  assert(has_cuda and mpi.found(), 'the nvshmem option needs CUDA and MPI')
+  assert(
+    import('fs').exists(nvshmem / 'include/nvshmem.h'),
+    'the nvshmem option must be the prefix of an installed NVSHMEM 3, with include/nvshmem.h and lib/ in it',
+  )
+  # Kernels call into NVSHMEM's device library, so their code is relocatable and has a link step of its own.
+  nvshmem_device = nvshmem / 'lib/libnvshmem_device.a'
+  nvshmem_runs = custom_target(
+    input: 'compare/nvshmem/runs.cu',
+    output: 'nvshmem_runs.o',
+    depfile: 'nvshmem_runs.d',
+    command: [nvcc, nvcc_arguments, '-std=c++17', '-isystem', nvshmem / 'include', '-MD', '-MF', '@DEPFILE@', '-dc', '@INPUT@', '-o', '@OUTPUT@'],
+  )
+  nvshmem_linked = custom_target(
+    input: nvshmem_runs,
+    output: 'nvshmem_linked.o',
+    command: [nvcc, nvcc_arguments, '-dlink', '@INPUT@', nvshmem_device, '-o', '@OUTPUT@'],
+  )
+  executable(
+    'nvshmem-compare',
+    'compare/nvshmem/compare.c',
+    nvshmem_runs,
+    nvshmem_linked,
+    include_directories: project_headers,
+    dependencies: [cudart, mpi],
+    # NVSHMEM's Python package has the host library only under its versioned name.
+    link_args: [nvshmem_device, nvshmem / 'lib/libnvshmem_host.so.3'],
+    build_rpath: nvshmem / 'lib',
+  )
+endif
