@@ -57,19 +57,20 @@ __device__ void send(Port &port, uint64_t *data, uint64_t bytes, uint64_t round)
         port.signal();
         return;
     }
-    data[0] = round;
+    data[0] = data[bytes / sizeof(*data) - 1] = round;
     port.putWithSignal(half, 0, bytes);
 }
 
 __global__ void ping_pong(Port port, uint64_t *data, uint64_t bytes, unsigned rounds, uint64_t *times)
 {
+    const uint64_t *received = data + half / sizeof(*data);
     uint64_t wrong = 0;
     for (uint64_t round = 1; round <= rounds; round++) {
         const uint64_t start = now_ns();
         send(port, data, bytes, round);
         port.wait(no_spin_limit);
         if (bytes > 0)
-            wrong += data[half / sizeof(*data)] != round;
+            wrong += ((received[0] ^ round) | (received[bytes / sizeof(*data) - 1] ^ round)) != 0;
         times[round] = now_ns() - start;
     }
     times[0] = wrong;
@@ -144,7 +145,7 @@ struct Comparison {
         if (times[0] != 0)
             throw std::runtime_error("a signal arrived ahead of its data");
         std::sort(times.begin() + 1, times.end());
-        std::printf("latency %4u bytes  p50 %.2f us  p99 %.2f us\n", static_cast<unsigned>(bytes),
+        std::printf("latency %5u bytes  p50 %.2f us  p99 %.2f us\n", static_cast<unsigned>(bytes),
                     times[rounds / 2] / 1e3, times[rounds * 99 / 100] / 1e3);
     }
 
@@ -174,7 +175,7 @@ struct Comparison {
         for (unsigned threads : {1, 8, 64, 128, 256, 512})
             signals(1, threads, 50000);
         signals(128, 1, 4096);
-        for (uint64_t bytes : {0, 8, 1024})
+        for (uint64_t bytes : {0, 8, 1024, 65536})
             latency(bytes);
         for (unsigned threads : {1, 512}) {
             puts(1 << 10, threads, 16384);
