@@ -24,12 +24,14 @@ static const char *form_of(const struct bench *bench, uint64_t bytes)
     return bytes == 0 ? "signal" : goes_inline(bench, bytes) ? "inline" : "put";
 }
 
-static void measure(struct bench *bench, struct ping *ping, uint64_t bytes)
+static void measure(struct bench *bench, struct ping *ping, uint64_t bytes, struct waiters *waiters)
 {
+    const size_t waiting = waiters ? workers_of(waiters->shape) : 0;
     const uint64_t gaps_ns = ROUNDS_WITH_GAPS * ping->arguments.gap_ns;
     struct record record = {.config = ""};
     progress_advance();
     ping->arguments.bytes = bytes;
+    ping->waiters = waiters;
     const uint64_t rounds =
         bench_calibrate(bench, ping_run, ping, TARGET_NS + (gaps_ns < LONGEST_NS ? gaps_ns : LONGEST_NS));
     ping_run(ping, rounds);
@@ -41,9 +43,13 @@ static void measure(struct bench *bench, struct ping *ping, uint64_t bytes)
                       goes_inline(bench, bytes) ? "true" : "false", bench->flags.gap_us, rounds);
         record_config(&record, "\"channel\":\"%s\",\"threads\":%u", channel_names[bench->flags.channel],
                       ping_threads(ping));
+        record_config(&record, "\"waiters\":%zu", waiting);
         record_metrics(&record, "\"p50_us\":%.3f,\"p99_us\":%.3f", p50, p99);
-        report_row(bench, "%10" PRIu64 "  %-7s %10.2f %10.2f %9" PRIu64, bytes, form_of(bench, bytes), p50,
-                   p99, rounds);
+        char beside[48] = "";
+        if (waiters)
+            snprintf(beside, sizeof(beside), "   beside %zu waiting threads", waiting);
+        report_row(bench, "%10" PRIu64 "  %-7s %10.2f %10.2f %9" PRIu64 "%s", bytes, form_of(bench, bytes),
+                   p50, p99, rounds, beside);
     }
     report_write(bench, "latency", "latency", bench->rank == 0 ? &record : NULL);
 }
@@ -53,13 +59,20 @@ void bench_latency(struct bench *bench)
     const struct flags *flags = &bench->flags;
     const int peer = bench->size == 1 ? 0 : bench->rank < 2 ? 1 - bench->rank : -1;
     struct ping ping = ping_open(bench, peer, flags->max_bytes);
+    const bool has_waiters = flags->waiters > 0;
+    struct waiters waiters = has_waiters ? waiters_open(bench, ping.channel) : (struct waiters){0};
     char title[120];
     ping.arguments.gap_ns = flags->gap_us * 1000;
     snprintf(title, sizeof(title), "latency: post to seen, --channel %s, after a pause of %" PRIu64 " us",
              channel_names[flags->channel], flags->gap_us);
     report_title(bench, title, "     bytes  as        p50 (us)   p99 (us)    rounds");
-    progress_expect(bench, sizes_in_sweep(flags->min_bytes, flags->max_bytes));
-    for (uint64_t bytes = flags->min_bytes; bytes <= flags->max_bytes; bytes = bytes > 0 ? 2 * bytes : 8)
-        measure(bench, &ping, bytes);
+    progress_expect(bench, (has_waiters ? 2 : 1) * sizes_in_sweep(flags->min_bytes, flags->max_bytes));
+    for (uint64_t bytes = flags->min_bytes; bytes <= flags->max_bytes; bytes = bytes > 0 ? 2 * bytes : 8) {
+        measure(bench, &ping, bytes, NULL);
+        if (has_waiters)
+            measure(bench, &ping, bytes, &waiters);
+    }
+    if (has_waiters)
+        waiters_close(&waiters);
     ping_close(&ping);
 }

@@ -107,10 +107,14 @@ static uint64_t run_rounds(struct ping *ping)
     write_body(ping, scratch);
     in->round_trips_ns = bench_samples_create(bench, in->rounds);
     struct launch *launch = create_launch(ping);
+    if (ping->waiters)
+        waiters_start(ping->waiters);
     bench_must(bench, ferry_barrier(bench->comm), "starting a run");
     launch_start(launch);
     const uint64_t took_ns = launch_finish(launch);
     bench_must(bench, ferry_barrier(bench->comm), "ending a run");
+    if (ping->waiters)
+        waiters_finish(ping->waiters);
     verify(ping, scratch);
     free(scratch);
     free(ping->one_way_ns);

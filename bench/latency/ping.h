@@ -4,13 +4,15 @@
 
 #include "bench/common/bench.h"
 #include "bench/latency/ping_kernels.h"
+#include "bench/latency/waiters.h"
 
 struct ping {
     struct bench *bench;
     ferry_channel *channel; /* NULL on a rank that takes no part */
     ferry_region *region;
     struct ping_pong_arguments arguments;
-    uint64_t *one_way_ns; /* of the last run's rounds, on the rank that starts them */
+    struct waiters *waiters; /* that wait during each run, or NULL */
+    uint64_t *one_way_ns;    /* of the last run's rounds, on the rank that starts them */
 };
 
 /* All collective. `peer` is negative on a rank that takes no part. --channel picks the kind of channel. */

@@ -39,6 +39,8 @@ static void apply_latency_defaults(struct flags *flags)
     default_sweep(flags, by_packets ? 8 : 0, 1024);
     if (by_packets && flags->min_bytes == 0)
         usage_error("--channel packets needs at least 1 byte; allowed: --min-bytes and --max-bytes from 1");
+    if (flags->waiters > 0 && flags->channel != CHANNEL_PORT)
+        usage_error("--waiters needs --channel port");
 }
 
 static void apply_put_defaults(struct flags *flags)

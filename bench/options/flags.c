@@ -24,6 +24,7 @@ enum flag {
     OP,
     PATTERN,
     GAP,
+    WAITERS,
     PARALLEL,
     BLOCKS,
     GROUPS,
@@ -76,6 +77,7 @@ static const struct {
     [OP] = {"--op", PUT | ALLREDUCE, false},
     [PATTERN] = {"--pattern", BANDWIDTH, false},
     [GAP] = {"--gap-us", LATENCY, false},
+    [WAITERS] = {"--waiters", LATENCY, false},
     [PARALLEL] = {"--parallel", SIGNAL | FIFO | PUT, false},
     [BLOCKS] = {"--blocks", SIGNAL | FIFO | ALLREDUCE | DECODE, false},
     [GROUPS] = {"--groups", SIGNAL, false},
@@ -234,6 +236,9 @@ static void set(struct flags *flags, enum flag option, const char *value)
     case GAP:
         flags->gap_us = within(name, value, ferry_parse_number, 0, 10000000);
         break;
+    case WAITERS:
+        flags->waiters = within(name, value, ferry_parse_size, 1, 4096);
+        break;
     case PARALLEL:
         flags->parallel_count = parse_counts(name, value, MAX_THREADS, flags->parallel);
         break;
@@ -328,9 +333,9 @@ static const char *only_test(const char *earlier, const char *word)
     return word;
 }
 
-_Static_assert(FLAG_COUNT <= 32, "`given` has a bit for each flag");
+_Static_assert(FLAG_COUNT <= 64, "`given` has a bit for each flag");
 
-static void refuse_other_tests_options(const struct flags *flags, unsigned given)
+static void refuse_other_tests_options(const struct flags *flags, uint64_t given)
 {
     for (enum flag option = FORMAT; option < FLAG_COUNT; option++)
         if ((given >> option & 1) && options[option].tests &&
@@ -357,7 +362,7 @@ struct flags flags_parse(int argc, char **argv)
                           .regions = {1000, 10000},
                           .region_count = 2};
     const char *test = NULL;
-    unsigned given = 0;
+    uint64_t given = 0;
     struct option long_options[FLAG_COUNT + 1] = {{NULL, 0, NULL, 0}};
     for (int i = 0; i < FLAG_COUNT; i++)
         long_options[i] = (struct option){options[i].name + strlen("--"),
@@ -375,7 +380,7 @@ struct flags flags_parse(int argc, char **argv)
         /* getopt leaves the sign of "-f=name" in the value. */
         const bool has_sign = optarg && optarg == argv[optind - 1] + 2 && *optarg == '=';
         set(&flags, flag_of(code), has_sign ? optarg + 1 : optarg);
-        given |= 1U << flag_of(code);
+        given |= (uint64_t)1 << flag_of(code);
     }
     for (int i = optind; i < argc; i++)
         test = only_test(test, argv[i]);

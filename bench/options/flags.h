@@ -8,6 +8,9 @@
 
 enum { EXIT_FAILED = 1, EXIT_USAGE = 2, MAX_THREADS = 1024, MAX_IN_LIST = 32, MAX_GROUPS = 2048 };
 
+/* The threads in a block of `latency`, on a GPU. */
+enum { BLOCK_THREADS = 256 };
+
 #define LARGEST_SIZE ((uint64_t)8 << 30)
 
 /* Beside the kinds of memory_kind: what ferry_alloc() gives. */
@@ -69,7 +72,7 @@ struct flags {
     bool has_memory, has_peer_memory, has_min_bytes, has_max_bytes;
     uint64_t fifo_size, iters;
     uint64_t min_bytes, max_bytes;
-    uint64_t groups, blocks, channels, communicators, payload, gap_us;
+    uint64_t groups, blocks, channels, communicators, payload, gap_us, waiters;
     uint64_t parallel[MAX_IN_LIST], regions[MAX_IN_LIST], sizes[MAX_IN_LIST];
     unsigned parallel_count, region_count, size_count;
 };

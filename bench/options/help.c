@@ -55,6 +55,7 @@ const char bench_help[] =
     "  --pattern write|read|both-ways|one-to-all|all-to-one|multicast\n"
     "                                   bandwidth (default: each in turn)\n"
     "  --gap-us N                       latency: a pause before each round\n"
+    "  --waiters BLOCKS                 latency: also measure beside these blocks in ferry_word_wait\n"
     "  --parallel A,B,..                signal, fifo: threads in a block (default 1,8,64,128,256,512)\n"
     "                                   put: the same (default 512, or 1 on the CPU)\n"
     "  --blocks N                       signal, fifo; allreduce, decode: the most that a call takes\n"

@@ -81,6 +81,19 @@ def test_latency_sweeps_from_a_bare_signal():
     assert all(0 < r["metrics"]["p50_us"] <= r["metrics"]["p99_us"] for r in records)
 
 
+def test_latency_measures_each_size_alone_and_beside_waiters():
+    for launcher in ((), mpirun(3)):
+        flags = ("--waiters", "2", "--min-bytes", "8", "--max-bytes", "16", "--iters", "5")
+        configs = [record["test_config"] for record in report("latency", *flags, launcher=launcher)]
+        waiting = 2 * (256 if configs[0]["producer"] == "gpu" else 1)
+        assert [(c["bytes"], c["waiters"]) for c in configs] == [(8, 0), (8, waiting), (16, 0), (16, waiting)]
+
+
+def test_waiters_that_fill_the_gpu_are_refused():
+    need_gpu()
+    assert "no room for the ping-pong" in run(BENCH, "latency", "--waiters", "4k", status=1).stderr
+
+
 def test_latency_over_a_memory_channel():
     for channel, sizes in [("memory", [0, 8, 16, 32]), ("packets", [8, 16, 32])]:
         for launcher in ((), mpirun(3)):
@@ -314,6 +327,8 @@ def test_bad_usage_names_the_flag_and_what_is_allowed():
         (("bare", "--min-bytes", "0"), "bare cannot sweep from 0"),
         (("latency", "--channel", "radio"), "allowed: port, memory, packets"),
         (("latency", "--channel", "packets", "--min-bytes", "0"), "needs at least 1 byte"),
+        (("latency", "--waiters", "0"), "allowed: 1 to 4096"),
+        (("latency", "--waiters", "1", "--channel", "memory"), "--waiters needs --channel port"),
         (("idle", "--channel", "memory"), "--channel is not an option of idle"),
         (("bandwidth", "--pattern", "ring"), f"allowed: {', '.join(PATTERNS)}"),
         (("bandwidth", "--parallel", "2"), "--parallel is not an option of bandwidth"),
