@@ -100,14 +100,15 @@ template <form by> __device__ void send(const Plan &in, uint64_t round)
                                          NVSHMEM_SIGNAL_SET, peer);
 }
 
-// NVSHMEM's waits have no timeout, so this polls its test, which has the same load and fence. After a timeout
-// the remaining rounds do not wait, which ends the kernel with no further barrier in the timed part.
+// nvshmem_signal_wait_until() has no timeout, so this is its loop with one. Neither has a fence, hence the
+// volatile loads of the stamps. After a timeout the remaining rounds do not wait, which ends the kernel with
+// no further barrier in the timed part.
 __device__ void receive(const Plan &in, uint64_t round, Faults &faults)
 {
     if (threadIdx.x != 0 || faults.timeouts > 0)
         return;
     uint64_t start = 0;
-    for (unsigned polls = 1; !nvshmem_uint64_test(in.signal, NVSHMEM_CMP_GE, round); polls++) {
+    for (unsigned polls = 1; nvshmem_signal_fetch(in.signal) < round; polls++) {
         if (polls % 1024 != 0)
             continue;
         if (start == 0)
@@ -117,8 +118,9 @@ __device__ void receive(const Plan &in, uint64_t round, Faults &faults)
             return;
         }
     }
+    const volatile uint64_t *received = in.destination;
     if (in.words > 0)
-        faults.early_signals += ((in.destination[0] ^ round) | (in.destination[in.words - 1] ^ round)) != 0;
+        faults.early_signals += ((received[0] ^ round) | (received[in.words - 1] ^ round)) != 0;
 }
 
 template <form by> __global__ void ping_pong(Plan in)
