@@ -1,5 +1,6 @@
 // The work of ferry-bench signal, latency, put and idle, done with MSCCL++: a CUDA IPC port channel with 512
-// slots, from a rank to itself. The argument, if any, is where its bootstrap listens: interface:address:port.
+// slots, from a rank to itself. Usage: mscclpp-compare [TEST...] [INTERFACE:ADDRESS:PORT]. The address
+// is where its bootstrap listens.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -8,6 +9,7 @@
 #include <mscclpp/core.hpp>
 #include <mscclpp/gpu_utils.hpp>
 #include <mscclpp/port_channel.hpp>
+#include <set>
 #include <string>
 #include <thread>
 #include <vector>
@@ -156,7 +158,7 @@ struct Comparison {
         std::printf("idle    %.1f %% of a core\n", 200.0 * (std::clock() - start) / CLOCKS_PER_SEC);
     }
 
-    void run(const std::string &address)
+    void run(const std::set<std::string> &tests, const std::string &address)
     {
         constexpr int peer = 0;
         auto bootstrap = std::make_shared<mscclpp::TcpBootstrap>(0, 1);
@@ -172,18 +174,24 @@ struct Comparison {
         proxy.startProxy(true);
 
         std::printf("MSCCL++ %s, FIFO of %d\n", mscclpp::version().c_str(), fifo_size);
-        for (unsigned threads : {1, 8, 64, 128, 256, 512})
-            signals(1, threads, 50000);
-        signals(128, 1, 4096);
-        for (uint64_t bytes : {0, 8, 1024, 65536})
-            latency(bytes);
-        for (unsigned threads : {1, 512}) {
-            puts(1 << 10, threads, 16384);
-            puts(1 << 20, threads, 16384);
+        if (tests.count("signal")) {
+            for (unsigned threads : {1, 8, 64, 128, 256, 512})
+                signals(1, threads, 50000);
+            signals(128, 1, 4096);
         }
-        puts(256 << 20, 512, 1024);
-        bare_copies(256 << 20, 1024);
-        idle();
+        if (tests.count("latency"))
+            for (uint64_t bytes : {0, 8, 1024, 65536})
+                latency(bytes);
+        if (tests.count("put")) {
+            for (unsigned threads : {1, 512}) {
+                puts(1 << 10, threads, 16384);
+                puts(1 << 20, threads, 16384);
+            }
+            puts(256 << 20, 512, 1024);
+            bare_copies(256 << 20, 1024);
+        }
+        if (tests.count("idle"))
+            idle();
         proxy.stopProxy();
     }
 };
@@ -192,9 +200,23 @@ struct Comparison {
 
 int main(int argc, char **argv)
 {
+    const std::set<std::string> all = {"signal", "latency", "put", "idle"};
+    std::set<std::string> tests;
+    std::string address = "lo:127.0.0.1:50505";
+    for (const std::string &word : std::vector<std::string>(argv + 1, argv + argc)) {
+        if (all.count(word)) {
+            tests.insert(word);
+        } else if (word.find(':') != std::string::npos) {
+            address = word;
+        } else {
+            std::fputs("Usage: mscclpp-compare [signal|latency|put|idle]... [INTERFACE:ADDRESS:PORT]\n",
+                       stderr);
+            return 2;
+        }
+    }
     setenv("CUDA_MODULE_LOADING", "EAGER", 0);
     try {
-        Comparison().run(argc > 1 ? argv[1] : "lo:127.0.0.1:50505");
+        Comparison().run(tests.empty() ? all : tests, address);
     } catch (const std::exception &error) {
         std::fprintf(stderr, "mscclpp-compare: %s\n", error.what());
         return 1;
