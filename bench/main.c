@@ -9,6 +9,11 @@
 
 enum { SIGNAL_FIFO_SIZE = 512, STARTUP_SLEEP_US = 100000 };
 
+static bool measures_proxy(enum benchmark benchmark)
+{
+    return benchmark == BENCH_SIGNAL || benchmark == BENCH_FIFO || benchmark == BENCH_IDLE;
+}
+
 static void choose_options(struct bench *bench)
 {
     const struct flags *flags = &bench->flags;
@@ -19,6 +24,10 @@ static void choose_options(struct bench *bench)
         bench_must(bench, ferry_options_set(options, "FERRY_COPY", flags->copy), "--copy");
     if (flags->transport)
         bench_must(bench, ferry_options_set(options, "FERRY_TRANSPORT", flags->transport), "--transport");
+    if (flags->path)
+        bench_must(bench, ferry_options_set(options, "FERRY_PATH", flags->path), "--path");
+    else if (measures_proxy(flags->benchmark) && !getenv("FERRY_PATH"))
+        options->path = FERRY_PATH_PROXY;
     if (flags->fifo_size > 0)
         options->fifo_size = (int64_t)flags->fifo_size;
     else if (flags->benchmark == BENCH_SIGNAL && !getenv("FERRY_FIFO_SIZE"))

@@ -26,6 +26,7 @@ ferry_bench = executable(
     'bare/bare_stream.c',
     'common/bench.c',
     'common/buffers.c',
+    'common/path.c',
     'common/progress.c',
     'common/report.c',
     'common/round_trips.c',

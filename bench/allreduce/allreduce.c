@@ -3,6 +3,7 @@
 
 #include "bench/allreduce/batches.h"
 #include "bench/allreduce/reducer.h"
+#include "bench/common/path.h"
 #include "bench/common/progress.h"
 
 _Static_assert((int)MAX_BATCHES < (int)STREAM_MARKS, "a mark stands before and behind each batch");
@@ -86,7 +87,9 @@ static void measure(struct reducer *reducer, uint64_t bytes)
         row.graph = stream_end_capture(&reducer->stream);
     }
     row.batches = count_batches(&row);
+    const ferry_counters before = bench_counters(bench);
     const double time_us = time_calls(&row);
+    record.path = path_of_collectives(bench, before);
     const double host_time_us = bench->on_gpu ? time_host(&row) : time_us;
     stream_graph_destroy(row.graph);
     wrong += reducer_verify(reducer, &row.call);
@@ -103,8 +106,8 @@ static void measure(struct reducer *reducer, uint64_t bytes)
                    "\"time_us\":%.4f,\"alg_gb_per_sec\":%.6g,\"bus_gb_per_sec\":%.6g,\"host_time_us\":%.4f,"
                    "\"wrong\":%" PRIu64,
                    time_us, rate, bus_rate, host_time_us, wrong);
-    report_row(bench, "%11" PRIu64 " %13s %7d %12.2f %10.2f %10.2f %12.2f %6" PRIu64, bytes, algorithm,
-               plan.blocks, time_us, rate, bus_rate, host_time_us, wrong);
+    report_row(bench, "%11" PRIu64 " %13s %7d %12.2f %10.2f %10.2f %12.2f %6" PRIu64 "  %s", bytes, algorithm,
+               plan.blocks, time_us, rate, bus_rate, host_time_us, wrong, record.path);
     report_write(bench, "allreduce", "allreduce", &record);
     reducer_require_correct(reducer, wrong, bytes);
 }
@@ -131,8 +134,9 @@ void bench_allreduce(struct bench *bench)
     char title[200] = "allreduce: ";
     reducer_open(&reducer, bench);
     reducer_describe(&reducer, title, sizeof(title));
-    report_title(bench, title,
-                 "      bytes     algorithm  blocks    time (us)   alg GB/s   bus GB/s    host (us)  wrong");
+    report_title(
+        bench, title,
+        "      bytes     algorithm  blocks    time (us)   alg GB/s   bus GB/s    host (us)  wrong  path");
     progress_expect(bench, flags->size_count > 0 ? flags->size_count
                                                  : sizes_in_sweep(flags->min_bytes, flags->max_bytes));
     for (unsigned i = 0; i < flags->size_count; i++)

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "bench/allreduce/reducer.h"
+#include "bench/common/path.h"
 #include "bench/common/progress.h"
 
 enum { TOKEN_BYTES = 14336 * 2, PROMPT_TOKENS = 32, LATER_TOKENS = 31, CALLS_FOR_A_PASS = 140 };
@@ -83,7 +84,8 @@ static void verify(const struct decode *decode)
 }
 
 /* Round 0 stands for the mean. */
-static void report_round(const struct decode *decode, uint64_t round, struct times times)
+static void report_round(const struct decode *decode, uint64_t round, struct times times,
+                         ferry_counters before)
 {
     struct bench *bench = decode->reducer.bench;
     const struct flags *flags = &bench->flags;
@@ -91,7 +93,7 @@ static void report_round(const struct decode *decode, uint64_t round, struct tim
     const ferry_coll_plan *token = &decode->phases[1].plan;
     const double host_us = (double)times.host_ns / 1e3;
     const double full_us = (double)times.full_ns / 1e3;
-    struct record record = {.config = ""};
+    struct record record = {.path = path_of_collectives(bench, before)};
     char label[24] = "mean";
     if (round > 0)
         snprintf(label, sizeof(label), "%" PRIu64, round);
@@ -106,7 +108,7 @@ static void report_round(const struct decode *decode, uint64_t round, struct tim
     if (!flags->sync_only)
         record_config(&record, "\"blocks\":[%d,%d]", prompt->blocks, token->blocks);
     record_metrics(&record, "\"host_time_us\":%.3f,\"full_time_us\":%.3f", host_us, full_us);
-    report_row(bench, "%5s %16.1f %16.1f", label, host_us, full_us);
+    report_row(bench, "%5s %16.1f %16.1f  %s", label, host_us, full_us, record.path);
     report_write(bench, "decode", "decode", &record);
 }
 
@@ -127,7 +129,7 @@ static void print_title(const struct decode *decode)
         ferry_append(title, sizeof(title), "\n%s",
                      bench->flags.work_only ? "Only the loads and stores, with no waiting: not verified"
                                             : "Only the waiting: each call is a barrier, with no data");
-    report_title(bench, title, "round   host time (us)   full time (us)");
+    report_title(bench, title, "round   host time (us)   full time (us)  path");
 }
 
 static void prepare(struct decode *decode, struct bench *bench)
@@ -164,15 +166,17 @@ void bench_decode(struct bench *bench)
     progress_expect(bench, 1 + rounds);
     progress_advance();
     run_round(&decode);
+    const ferry_counters at_first = bench_counters(bench);
     for (uint64_t round = 1; round <= rounds; round++) {
         progress_advance();
+        const ferry_counters before = bench_counters(bench);
         const struct times times = run_round(&decode);
         total.host_ns += times.host_ns;
         total.full_ns += times.full_ns;
-        report_round(&decode, round, times);
+        report_round(&decode, round, times, before);
     }
     verify(&decode);
-    report_round(&decode, 0, (struct times){total.host_ns / rounds, total.full_ns / rounds});
+    report_round(&decode, 0, (struct times){total.host_ns / rounds, total.full_ns / rounds}, at_first);
     stream_graph_destroy(decode.graph);
     reducer_drop_buffer(&decode.reducer);
     reducer_close(&decode.reducer);

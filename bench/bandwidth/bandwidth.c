@@ -8,8 +8,8 @@
 
 #include "base/text.h"
 #include "bench/bandwidth/transfers.h"
+#include "bench/common/path.h"
 #include "bench/common/progress.h"
-#include "bench/common/report.h"
 
 /* Short, as 8 ranks have 208 cells. */
 #define TARGET_NS 20000000
@@ -20,6 +20,7 @@ enum metric { METRIC_ALL, METRIC_SUM, METRIC_FIRST, METRIC_COUNT };
 
 struct rates {
     double gb_per_sec[METRIC_COUNT];
+    struct path_counts path;
 };
 
 static bool goes_to_all(enum bandwidth_pattern pattern)
@@ -50,14 +51,23 @@ static double rate_over(const struct run_transfers_arguments *in, uint64_t took_
     return (double)in->bytes * (double)in->iters / (double)(took_ns > 0 ? took_ns : 1);
 }
 
+/* The signals only start and stop the copies. */
+static struct path_counts count_copies(const struct transfers *transfers)
+{
+    const struct path_counts all =
+        path_count(transfers->bench, transfers->channels, transfers->channel_count);
+    return (struct path_counts){.bytes = all.bytes, .direct_bytes = all.direct_bytes};
+}
+
 static struct rates measure(struct transfers *transfers)
 {
     struct run_transfers_arguments *in = &transfers->arguments;
     const unsigned copies = cell_count(&in->cell);
     const double arrivals_each = (double)cell_arrivals(&in->cell) / copies;
-    struct rates rates = {{0}};
+    struct rates rates = {.gb_per_sec = {0}};
     in->others_interfere = false;
     const uint64_t iters = bench_calibrate(transfers->bench, transfers_run, transfers, TARGET_NS);
+    const struct path_counts before = count_copies(transfers);
     const uint64_t slowest_ns = transfers_run(transfers, iters);
     rates.gb_per_sec[METRIC_ALL] = copies * arrivals_each * rate_over(in, slowest_ns);
     for (unsigned index = 0; index < copies; index++)
@@ -67,6 +77,7 @@ static struct rates measure(struct transfers *transfers)
     if (in->others_interfere)
         transfers_run(transfers, iters);
     rates.gb_per_sec[METRIC_FIRST] = rate_over(in, in->results[0].took_ns);
+    rates.path = path_of_all_ranks(transfers->bench, path_since(count_copies(transfers), before));
     return rates;
 }
 
@@ -94,6 +105,7 @@ static void write_record(const struct transfers *transfers, const struct rates *
     record_metrics(&record, "\"gb_per_sec\":%.7g,\"sum_gb_per_sec\":%.7g,\"first_gb_per_sec\":%.7g",
                    rates->gb_per_sec[METRIC_ALL], rates->gb_per_sec[METRIC_SUM],
                    rates->gb_per_sec[METRIC_FIRST]);
+    path_record(&record, rates->path);
     report_write(transfers->bench, "bandwidth", "bandwidth", is_mine ? &record : NULL);
 }
 
@@ -101,7 +113,7 @@ static void print_heading(const struct transfers *transfers, enum bandwidth_patt
 {
     const struct bench *bench = transfers->bench;
     const bool fans_out = transfers->team && strcmp(transfers_team_transport(transfers), "fan-out") == 0;
-    const size_t capacity = (size_t)(bench->size + 2) * COLUMN_WIDTH;
+    const size_t capacity = (size_t)(bench->size + 3) * COLUMN_WIDTH;
     char *columns = harness_alloc(capacity, 1);
     char title[80];
     snprintf(title, sizeof(title), "bandwidth: %s%s, %" PRIu64 " bytes, in GB/s", pattern_names[pattern],
@@ -109,6 +121,7 @@ static void print_heading(const struct transfers *transfers, enum bandwidth_patt
     ferry_append(columns, capacity, "%*s", COLUMN_WIDTH, goes_to_all(pattern) ? "to \\ from" : "from \\ to");
     for (int rank = 0; rank < bench->size; rank++)
         ferry_append(columns, capacity, "%*d", COLUMN_WIDTH, rank);
+    ferry_append(columns, capacity, "  path");
     report_title(bench, title, columns);
     free(columns);
 }
@@ -120,12 +133,15 @@ static void print_row(const struct cell *cell, const struct rates *rates)
     const char *const labels[METRIC_COUNT] = {row, "sum", "first"};
     if (is_matrix(cell->pattern))
         snprintf(row, sizeof(row), "%d", cell->from);
+    struct path_counts path = {0};
+    for (int column = 0; column < cell->ranks; column++)
+        path = path_sum(path, rates[column].path);
     progress_erase();
     for (int metric = 0; metric < (cell_arrivals(cell) > 1 ? METRIC_COUNT : 1); metric++) {
         printf("%*s", COLUMN_WIDTH, labels[metric]);
         for (int column = 0; column < cell->ranks; column++)
             printf(" %*.3f", COLUMN_WIDTH - 1, rates[column].gb_per_sec[metric]);
-        printf("\n");
+        printf("  %s\n", path_name(path));
     }
     fflush(stdout);
 }

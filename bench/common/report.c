@@ -74,14 +74,14 @@ static void format_line(const struct bench *bench, const char *name, const char 
                  "{\"format_version\":%d,\"test_name\":\"%s\",\"test_category\":\"%s\",\"test_config\":{"
                  "\"transport\":\"%s\",\"producer\":\"%s\",\"fifo_size\":%" PRId64 ",\"hardware\":\"%s\","
                  "\"copy\":\"%s\",\"context\":\"%s\","
-                 "\"ranks_on_gpu\":%d,\"ranks_take_turns\":%s,\"ferry_version\":\"%s\"%s%s},"
+                 "\"ranks_on_gpu\":%d,\"ranks_take_turns\":%s,\"ferry_version\":\"%s\",\"path\":\"%s\"%s%s},"
                  "\"metrics\":{%s},"
                  "\"num_processes\":%d,\"process_rank\":%d,\"timestamp\":\"%s\"}\n",
                  FORMAT_VERSION, name, category, bench->transport, bench->on_gpu ? "gpu" : "cpu",
                  bench->options.fifo_size, bench->hardware, copy_setting(bench), context_setting(bench),
                  bench->self.gpu_ranks, bench->self.takes_turns ? "true" : "false", ferry_version(),
-                 record->config[0] ? "," : "", record->config, record->metrics, bench->size, bench->rank,
-                 timestamp);
+                 record->path ? record->path : "none", record->config[0] ? "," : "", record->config,
+                 record->metrics, bench->size, bench->rank, timestamp);
 }
 
 static void begin_report(struct bench *bench)

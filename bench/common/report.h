@@ -11,6 +11,7 @@
 struct record {
     char config[512 + 6 * MAX_GROUPS];
     char metrics[12288];
+    const char *path; /* that the work took; NULL if Ferry moved nothing */
 };
 
 /* These take printf's arguments, and add one or more members: "\"bytes\":%d". */

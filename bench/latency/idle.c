@@ -85,12 +85,14 @@ void bench_idle(struct bench *bench)
     }
     report_title(bench, "idle: the whole process, then a signal to itself",
                  "% of a core   threads   first signal: median (us)   slowest (us)   first put (us)   "
-                 "in turn (us)");
+                 "in turn (us)  path");
     const double cpu_percent = idle_cpu_percent(until_asleep_ns);
     const unsigned threads = count_ferry_threads();
     const double median = wake_us(pings, 0, until_asleep_ns, wakes);
+    struct path_counts path = pings->path;
     const double slowest = bench_percentile_us(pings->one_way_ns, wakes, 100);
     const double put = wake_us(pings, 8, until_asleep_ns, wakes);
+    path = path_sum(path, pings->path);
     const double in_turn = count > 1 ? in_turn_wake_us(pings, count, until_asleep_ns, wakes) : median;
     record_config(&record, "\"wakes\":%" PRIu64, wakes);
     if (count > 1)
@@ -99,8 +101,9 @@ void bench_idle(struct bench *bench)
                    "\"cpu_percent\":%.3f,\"threads\":%u,\"wake_us\":%.1f,\"slowest_wake_us\":%.1f,"
                    "\"put_wake_us\":%.1f,\"in_turn_wake_us\":%.1f",
                    cpu_percent, threads, median, slowest, put, in_turn);
-    report_row(bench, "%11.2f %9u %27.1f %14.1f %16.1f %14.1f", cpu_percent, threads, median, slowest, put,
-               in_turn);
+    path_record(&record, path);
+    report_row(bench, "%11.2f %9u %27.1f %14.1f %16.1f %14.1f  %s", cpu_percent, threads, median, slowest,
+               put, in_turn, path_text(path).text);
     report_write(bench, "idle", "idle", &record);
     for (size_t i = 0; i < count; i++) {
         ping_close(&pings[i]);

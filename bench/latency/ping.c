@@ -83,17 +83,22 @@ static void verify(const struct ping *ping, unsigned char *scratch)
 unsigned ping_threads(const struct ping *ping)
 {
     const uint64_t words = (ping->arguments.bytes + 7) / 8;
-    if (ping->bench->flags.channel == CHANNEL_PORT || !ping->bench->on_gpu || words == 0)
+    const struct flags *flags = &ping->bench->flags;
+    if (!ping->bench->on_gpu || words == 0)
         return 1;
+    if (flags->channel == CHANNEL_PORT)
+        return flags->crew == CREW_BLOCK ? BLOCK_THREADS : flags->crew == CREW_WARP ? WARP_THREADS : 1;
     return words < MAX_THREADS ? (unsigned)words : MAX_THREADS;
 }
 
 static struct launch *create_launch(const struct ping *ping)
 {
+    static const struct kernel *const by_crew[] = {&ping_pong_kernel, &warp_ping_pong_kernel,
+                                                   &block_ping_pong_kernel};
     const enum channel_kind kind = ping->bench->flags.channel;
     const struct shape shape = {ping->bench->on_gpu, 1, ping_threads(ping)};
     if (kind == CHANNEL_PORT)
-        return launch_create(&ping_pong_kernel, shape, &ping->arguments);
+        return launch_create(by_crew[ping->bench->flags.crew], shape, &ping->arguments);
     const struct memory_ping_pong_arguments in = {ferry_memory_channel_port(ping->channel), ping->arguments,
                                                   kind == CHANNEL_PACKETS};
     return launch_create(&memory_ping_pong_kernel, shape, &in);
@@ -107,12 +112,14 @@ static uint64_t run_rounds(struct ping *ping)
     write_body(ping, scratch);
     in->round_trips_ns = bench_samples_create(bench, in->rounds);
     struct launch *launch = create_launch(ping);
+    const struct path_counts before = path_count(bench, &ping->channel, 1);
     if (ping->waiters)
         waiters_start(ping->waiters);
     bench_must(bench, ferry_barrier(bench->comm), "starting a run");
     launch_start(launch);
     const uint64_t took_ns = launch_finish(launch);
     bench_must(bench, ferry_barrier(bench->comm), "ending a run");
+    ping->path = path_since(path_count(bench, &ping->channel, 1), before);
     if (ping->waiters)
         waiters_finish(ping->waiters);
     verify(ping, scratch);

@@ -2,7 +2,7 @@
 #ifndef FERRY_BENCH_LATENCY_PING_H
 #define FERRY_BENCH_LATENCY_PING_H
 
-#include "bench/common/bench.h"
+#include "bench/common/path.h"
 #include "bench/latency/ping_kernels.h"
 #include "bench/latency/waiters.h"
 
@@ -13,6 +13,7 @@ struct ping {
     struct ping_pong_arguments arguments;
     struct waiters *waiters; /* that wait during each run, or NULL */
     uint64_t *one_way_ns;    /* of the last run's rounds, on the rank that starts them */
+    struct path_counts path; /* of this rank's posts in the last run */
 };
 
 /* All collective. `peer` is negative on a rank that takes no part. --channel picks the kind of channel. */

@@ -1,4 +1,4 @@
-/* The ping-pong kernel for a port channel. */
+/* The ping-pong kernels for a port channel. */
 #include "bench/latency/ping_kernels.h"
 
 WORKER_FN int send_round(const struct ping_pong_arguments *in, uint64_t round)
@@ -47,4 +47,53 @@ KERNEL(ping_pong)
     }
     *in->wrong = wrong;
     *in->status = status;
+}
+
+/* The call begins with a barrier, so the crew waits there for its first thread, and sees the stamps. */
+WORKER_FN int send_by_crew(const struct ping_pong_arguments *in, bool by_block, bool leads, uint64_t round)
+{
+    if (leads)
+        in->base[0] = in->base[in->bytes - 1] = (unsigned char)ping_stamp(round);
+    return by_block ? ferry_put_signal_block(&in->port, in->data, in->half, in->data, 0, in->bytes)
+                    : ferry_put_signal_warp(&in->port, in->data, in->half, in->data, 0, in->bytes);
+}
+
+/*
+ * Only the first thread waits and flushes. After a failure of its own it just goes on posting, since telling
+ * the others would add a barrier to every round.
+ */
+WORKER_FN void ping_pong_by_crew(const struct ping_pong_arguments *in, bool by_block, bool leads)
+{
+    const bool answers = in->role == PING_SECOND;
+    int posted = FERRY_OK, waited = FERRY_OK;
+    uint64_t wrong = 0;
+    for (uint64_t i = 0; i < in->rounds && posted == FERRY_OK; i++) {
+        const uint64_t round = in->first_round + i;
+        const bool waits = leads && waited == FERRY_OK;
+        if (waits && answers)
+            waited = receive_round(in, round, &wrong);
+        worker_pause(waits && !answers ? in->gap_ns : 0);
+        const uint64_t start = answers ? 0 : ferry_now_ns();
+        posted = send_by_crew(in, by_block, leads, round);
+        if (waits && !answers && posted == FERRY_OK) {
+            waited = receive_round(in, round, &wrong);
+            in->round_trips_ns[i] = ferry_now_ns() - start;
+        }
+        if (leads && waited == FERRY_OK && posted == FERRY_OK)
+            waited = ferry_flush(&in->port);
+    }
+    if (leads) {
+        *in->wrong = wrong;
+        *in->status = waited == FERRY_OK ? posted : waited;
+    }
+}
+
+KERNEL(warp_ping_pong)
+{
+    ping_pong_by_crew(&in->pingpong, false, self.id == 0);
+}
+
+KERNEL(block_ping_pong)
+{
+    ping_pong_by_crew(&in->pingpong, true, self.id == 0);
 }

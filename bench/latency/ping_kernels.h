@@ -1,4 +1,4 @@
-/* Declares the kernel of ferry-bench latency and idle over a port channel. */
+/* Declares the kernels of ferry-bench latency and idle over a port channel. */
 #ifndef FERRY_BENCH_LATENCY_PING_KERNELS_H
 #define FERRY_BENCH_LATENCY_PING_KERNELS_H
 
@@ -25,6 +25,17 @@ DECLARE_KERNEL(ping_pong)
     uint64_t *round_trips_ns;
     uint64_t *wrong;
     int *status;
+};
+
+/* The same with each put made by the launch's one warp, or its one block. They take ping_pong_arguments. */
+DECLARE_KERNEL(warp_ping_pong)
+{
+    struct ping_pong_arguments pingpong;
+};
+
+DECLARE_KERNEL(block_ping_pong)
+{
+    struct ping_pong_arguments pingpong;
 };
 
 #endif

@@ -15,11 +15,26 @@ static void default_sweep(struct flags *flags, uint64_t least, uint64_t most)
         flags->min_bytes = flags->max_bytes < least ? flags->max_bytes : least;
 }
 
+/* Afterwards `sizes` has those of --bytes or else those of the sweep, and the bounds are theirs. */
+static void list_sizes(struct flags *flags, uint64_t least, uint64_t most)
+{
+    if (flags->size_count == 0) {
+        default_sweep(flags, least, most);
+        for (uint64_t bytes = flags->min_bytes; bytes <= flags->max_bytes; bytes = bytes > 0 ? 2 * bytes : 8)
+            flags->sizes[flags->size_count++] = bytes;
+        return;
+    }
+    flags->min_bytes = flags->max_bytes = flags->sizes[0];
+    for (unsigned i = 1; i < flags->size_count; i++) {
+        flags->min_bytes = flags->sizes[i] < flags->min_bytes ? flags->sizes[i] : flags->min_bytes;
+        flags->max_bytes = flags->sizes[i] > flags->max_bytes ? flags->sizes[i] : flags->max_bytes;
+    }
+}
+
 static void refuse_no_bytes(const struct flags *flags)
 {
     if (flags->min_bytes == 0)
-        usage_error("%s cannot sweep from 0 bytes; allowed: --min-bytes and --max-bytes from 1",
-                    benchmark_names[flags->benchmark]);
+        usage_error("%s cannot sweep from 0 bytes; allowed: sizes from 1", benchmark_names[flags->benchmark]);
 }
 
 static void apply_thread_defaults(struct flags *flags)
@@ -36,9 +51,13 @@ static void apply_thread_defaults(struct flags *flags)
 static void apply_latency_defaults(struct flags *flags)
 {
     const bool by_packets = flags->channel == CHANNEL_PACKETS;
-    default_sweep(flags, by_packets ? 8 : 0, 1024);
-    if (by_packets && flags->min_bytes == 0)
-        usage_error("--channel packets needs at least 1 byte; allowed: --min-bytes and --max-bytes from 1");
+    const bool by_crew = flags->crew != CREW_THREAD;
+    list_sizes(flags, by_packets || by_crew ? 8 : 0, 1024);
+    if (by_crew && flags->channel != CHANNEL_PORT)
+        usage_error("--crew %s needs --channel port", crew_names[flags->crew]);
+    if ((by_packets || by_crew) && flags->min_bytes == 0)
+        usage_error("%s %s needs at least 1 byte; allowed: sizes from 1", by_crew ? "--crew" : "--channel",
+                    by_crew ? crew_names[flags->crew] : "packets");
     if (flags->waiters > 0 && flags->channel != CHANNEL_PORT)
         usage_error("--waiters needs --channel port");
 }
@@ -47,8 +66,19 @@ static void apply_put_defaults(struct flags *flags)
 {
     if (!flags->has_peer_memory)
         flags->peer_memory = flags->memory;
-    default_sweep(flags, 8, 1 << 20);
+    const bool is_inline = flags->op == PUT_OP_INLINE;
+    list_sizes(flags, 8, is_inline ? 8 : 1 << 20);
     refuse_no_bytes(flags);
+    if (is_inline && (flags->min_bytes != 8 || flags->max_bytes != 8))
+        usage_error("--op inline moves one word; allowed: a size of 8");
+    if (is_inline && flags->memory != MEMORY_FERRY)
+        usage_error("--op inline loads the words itself; allowed: --memory ferry");
+    if (flags->crew != CREW_THREAD && (is_inline || flags->op == PUT_OP_STRIDED))
+        usage_error("--op %s needs --crew thread", put_op_names[flags->op]);
+    for (unsigned i = 0; i < flags->parallel_count && flags->crew == CREW_WARP; i++)
+        if (flags->parallel[i] % WARP_THREADS != 0)
+            usage_error("--parallel cannot be %" PRIu64 " with --crew warp; allowed: multiples of %d",
+                        flags->parallel[i], WARP_THREADS);
 }
 
 /* With neither bound both stay 0, because the default depends on where the data is. */
@@ -70,6 +100,8 @@ static void refuse_pageable_graph(const struct flags *flags)
 
 static void require_whole_elements(const struct flags *flags, uint64_t bytes)
 {
+    if (bytes == 0)
+        usage_error("--bytes cannot be \"0\" for allreduce; allowed: 1 to %" PRIu64, LARGEST_SIZE);
     if (bytes % ferry_datatype_bytes(flags->type) != 0)
         usage_error("%" PRIu64 " bytes are no whole number of %s elements", bytes,
                     ferry_datatype_name(flags->type));
@@ -78,8 +110,6 @@ static void require_whole_elements(const struct flags *flags, uint64_t bytes)
 static void apply_allreduce_defaults(struct flags *flags)
 {
     refuse_pageable_graph(flags);
-    if (flags->size_count > 0 && (flags->has_min_bytes || flags->has_max_bytes))
-        usage_error("--bytes takes the place of --min-bytes and --max-bytes");
     if (flags->graph && flags->iters > MAX_IN_GRAPH)
         usage_error("--iters cannot be %" PRIu64 " with --graph; allowed: 1 to %d", flags->iters,
                     MAX_IN_GRAPH);
@@ -107,6 +137,8 @@ void flags_apply_defaults(struct flags *flags)
         [BENCH_LATENCY] = apply_latency_defaults,    [BENCH_PUT] = apply_put_defaults,
         [BENCH_BANDWIDTH] = apply_one_size_defaults, [BENCH_ALLREDUCE] = apply_allreduce_defaults,
         [BENCH_DECODE] = apply_decode_defaults,      [BENCH_BARE] = apply_one_size_defaults};
+    if (flags->size_count > 0 && (flags->has_min_bytes || flags->has_max_bytes))
+        usage_error("--bytes takes the place of --min-bytes and --max-bytes");
     if (flags->benchmark < sizeof(by_test) / sizeof(by_test[0]) && by_test[flags->benchmark])
         by_test[flags->benchmark](flags);
     if (flags->fifo_size & (flags->fifo_size - 1))

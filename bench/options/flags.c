@@ -17,6 +17,8 @@ enum flag {
     TRANSPORT,
     PRODUCER,
     COPY,
+    PATH,
+    CREW,
     FIFO_SIZE,
     ITERS,
     MIN_BYTES,
@@ -70,6 +72,8 @@ static const struct {
     [TRANSPORT] = {"--transport", ANY_TEST, false},
     [PRODUCER] = {"--producer", ANY_TEST, false},
     [COPY] = {"--copy", ANY_TEST, false},
+    [PATH] = {"--path", ANY_TEST, false},
+    [CREW] = {"--crew", LATENCY | PUT, false},
     [FIFO_SIZE] = {"--fifo-size", ANY_TEST, false},
     [ITERS] = {"--iters", ANY_TEST, false},
     [MIN_BYTES] = {"--min-bytes", ANY_TEST, false},
@@ -88,7 +92,7 @@ static const struct {
     [REGION_COUNTS] = {"--regions", REGIONS, false},
     [CHANNEL] = {"--channel", LATENCY, false},
     [PAYLOAD] = {"--payload", SIGNAL, false},
-    [SIZES] = {"--bytes", ALLREDUCE, false},
+    [SIZES] = {"--bytes", LATENCY | PUT | ALLREDUCE, false},
     [DTYPE] = {"--dtype", ALLREDUCE, false},
     [ALGORITHM] = {"--algorithm", ALLREDUCE | DECODE, false},
     [GRAPH] = {"--graph", ALLREDUCE | DECODE, true},
@@ -108,7 +112,9 @@ static const char *const progress_choices[] = {"auto", "always", "never", NULL};
 static const char *const transports[] = {"auto", "shm", "cuda_ipc", "verbs", "ucx", "libfabric", NULL};
 static const char *const producers[] = {"auto", "gpu", "cpu", NULL};
 static const char *const copies[] = {"auto", "engine", "kernel", NULL};
-const char *const put_op_names[] = {"put", "get", "strided", "adjacent", NULL};
+static const char *const paths[] = {"auto", "proxy", NULL};
+const char *const crew_names[] = {"thread", "warp", "block", NULL};
+const char *const put_op_names[] = {"put", "get", "strided", "adjacent", "inline", NULL};
 const char *const channel_names[] = {"port", "memory", "packets", NULL};
 const char *const pattern_names[] = {"write",      "read",      "both-ways", "one-to-all",
                                      "all-to-one", "multicast", NULL};
@@ -162,14 +168,15 @@ static int library_value(enum flag option, const char *value)
 }
 
 /* Returns how many there are. */
-static unsigned parse_counts(const char *name, const char *list, uint64_t most, uint64_t *counts)
+static unsigned parse_counts(const char *name, const char *list, uint64_t least, uint64_t most,
+                             uint64_t *counts)
 {
     unsigned found = 0;
     do {
         char item[32];
         const size_t length = strcspn(list, ",");
         snprintf(item, sizeof(item), "%.*s", (int)length, list);
-        const uint64_t count = within(name, item, ferry_parse_size, 1, most);
+        const uint64_t count = within(name, item, ferry_parse_size, least, most);
         for (unsigned i = 0; i < found; i++)
             if (counts[i] == count)
                 usage_error("%s lists %s twice", name, item);
@@ -203,6 +210,12 @@ static void set(struct flags *flags, enum flag option, const char *value)
     case COPY:
         flags->copy = copies[one_of(name, value, copies)];
         break;
+    case PATH:
+        flags->path = paths[one_of(name, value, paths)];
+        break;
+    case CREW:
+        flags->crew = (enum crew_kind)one_of(name, value, crew_names);
+        break;
     case OP:
         flags->op_name = value;
         break;
@@ -213,7 +226,7 @@ static void set(struct flags *flags, enum flag option, const char *value)
         flags->algorithm = (enum ferry_algorithm)library_value(option, value);
         break;
     case SIZES:
-        flags->size_count = parse_counts(name, value, LARGEST_SIZE, flags->sizes);
+        flags->size_count = parse_counts(name, value, 0, LARGEST_SIZE, flags->sizes);
         break;
     case PATTERN:
         flags->pattern = (enum bandwidth_pattern)one_of(name, value, pattern_names);
@@ -240,10 +253,10 @@ static void set(struct flags *flags, enum flag option, const char *value)
         flags->waiters = within(name, value, ferry_parse_size, 1, 4096);
         break;
     case PARALLEL:
-        flags->parallel_count = parse_counts(name, value, MAX_THREADS, flags->parallel);
+        flags->parallel_count = parse_counts(name, value, 1, MAX_THREADS, flags->parallel);
         break;
     case REGION_COUNTS:
-        flags->region_count = parse_counts(name, value, MAX_REGIONS, flags->regions);
+        flags->region_count = parse_counts(name, value, 1, MAX_REGIONS, flags->regions);
         break;
     case MEMORY:
         flags->memory = memory_named(name, value);

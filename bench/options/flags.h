@@ -8,8 +8,8 @@
 
 enum { EXIT_FAILED = 1, EXIT_USAGE = 2, MAX_THREADS = 1024, MAX_IN_LIST = 32, MAX_GROUPS = 2048 };
 
-/* The threads in a block of `latency`, on a GPU. */
-enum { BLOCK_THREADS = 256 };
+/* The threads in a warp, and in a block of `latency`, on a GPU. */
+enum { WARP_THREADS = 32, BLOCK_THREADS = 256 };
 
 #define LARGEST_SIZE ((uint64_t)8 << 30)
 
@@ -32,7 +32,8 @@ enum benchmark {
 enum producer { PRODUCER_AUTO, PRODUCER_GPU, PRODUCER_CPU };
 enum progress_choice { PROGRESS_AUTO, PROGRESS_ALWAYS, PROGRESS_NEVER };
 enum channel_kind { CHANNEL_PORT, CHANNEL_MEMORY, CHANNEL_PACKETS };
-enum put_op { PUT_OP_PUT, PUT_OP_GET, PUT_OP_STRIDED, PUT_OP_ADJACENT };
+enum crew_kind { CREW_THREAD, CREW_WARP, CREW_BLOCK };
+enum put_op { PUT_OP_PUT, PUT_OP_GET, PUT_OP_STRIDED, PUT_OP_ADJACENT, PUT_OP_INLINE };
 enum bandwidth_pattern {
     PATTERN_WRITE,
     PATTERN_READ,
@@ -47,6 +48,7 @@ extern const char *const benchmark_names[];
 extern const char *const put_op_names[];
 extern const char *const pattern_names[];
 extern const char *const channel_names[];
+extern const char *const crew_names[];
 
 const char *memory_name(int kind);
 
@@ -58,7 +60,9 @@ struct flags {
     const char *output_file;
     const char *transport; /* or NULL */
     const char *copy;      /* likewise */
+    const char *path;      /* likewise */
     enum producer producer;
+    enum crew_kind crew;
     const char *op_name; /* or NULL; what it may be depends on the test */
     enum put_op op;
     enum ferry_datatype type;
@@ -73,7 +77,8 @@ struct flags {
     uint64_t fifo_size, iters;
     uint64_t min_bytes, max_bytes;
     uint64_t groups, blocks, channels, communicators, payload, gap_us, waiters;
-    uint64_t parallel[MAX_IN_LIST], regions[MAX_IN_LIST], sizes[MAX_IN_LIST];
+    uint64_t parallel[MAX_IN_LIST], regions[MAX_IN_LIST];
+    uint64_t sizes[64]; /* enough for a doubling sweep */
     unsigned parallel_count, region_count, size_count;
 };
 

@@ -6,8 +6,8 @@
 #include <stdlib.h>
 
 #include "bench/common/buffers.h"
+#include "bench/common/path.h"
 #include "bench/common/progress.h"
-#include "bench/common/report.h"
 #include "bench/common/verifiers.h"
 #include "bench/put/put_kernels.h"
 
@@ -58,8 +58,10 @@ static void verify(struct traffic *traffic)
 static uint64_t post(struct traffic *traffic)
 {
     const struct bench *bench = traffic->bench;
+    const struct kernel *kernel =
+        bench->flags.crew == CREW_THREAD ? &post_copies_kernel : &post_by_crews_kernel;
     const ferry_counters before = bench_counters(bench);
-    const uint64_t took_ns = launch_run(&post_copies_kernel, traffic->shape, &traffic->arguments);
+    const uint64_t took_ns = launch_run(kernel, traffic->shape, &traffic->arguments);
     bench_check_workers(bench, traffic->arguments.statuses, workers_of(traffic->shape), &traffic->channel, 1);
     traffic->counters = bench_counters_since(bench, before);
     return took_ns;
@@ -110,20 +112,24 @@ static void measure(struct traffic *traffic, uint64_t bytes)
     struct bench *bench = traffic->bench;
     struct record record = {.config = ""};
     plan_for(traffic, bytes);
-    const uint64_t took_ns = run(traffic, bench_calibrate(bench, run, traffic, TARGET_NS));
+    const uint64_t iters = bench_calibrate(bench, run, traffic, TARGET_NS);
+    const struct path_counts before = path_count(bench, &traffic->channel, 1);
+    const uint64_t took_ns = run(traffic, iters);
+    const struct path_counts path = path_since(path_count(bench, &traffic->channel, 1), before);
     if (traffic->channel) {
         const uint64_t copies = traffic->verification.copies;
         const double rate = (double)copies * 1e9 / (double)took_ns;
-        record_config(&record, "\"bytes\":%" PRIu64 ",\"op\":\"%s\",\"threads\":%u", bytes,
-                      put_op_names[bench->flags.op], traffic->shape.threads);
+        record_config(&record, "\"bytes\":%" PRIu64 ",\"op\":\"%s\",\"threads\":%u,\"crew\":\"%s\"", bytes,
+                      put_op_names[bench->flags.op], traffic->shape.threads, crew_names[bench->flags.crew]);
         record_config(&record, "\"memory\":\"%s\",\"peer_memory\":\"%s\",\"way\":\"%s\"",
                       memory_name(bench->flags.memory), memory_name(bench->flags.peer_memory), traffic->way);
         record_metrics(&record, "\"ops_per_sec\":%.1f,\"gb_per_sec\":%.6f", rate, rate * (double)bytes / 1e9);
         record_metrics(&record, "\"ops\":%" PRIu64 ",\"transport_ops\":%" PRIu64, copies,
                        traffic->counters.transport_ops);
-        report_row(bench, "%10" PRIu64 " %8u %10.3f %10.2f %12" PRIu64 " %14" PRIu64, bytes,
+        path_record(&record, path);
+        report_row(bench, "%10" PRIu64 " %8u %10.3f %10.2f %12" PRIu64 " %14" PRIu64 "  %s", bytes,
                    traffic->shape.threads, rate / 1e6, rate * (double)bytes / 1e9, copies,
-                   traffic->counters.transport_ops);
+                   traffic->counters.transport_ops, path_text(path).text);
     }
     report_write(bench, "put", "put", traffic->channel ? &record : NULL);
 }
@@ -177,6 +183,8 @@ static void set_up(struct traffic *traffic)
     traffic->arguments =
         (struct post_copies_arguments){.port = ferry_channel_port(traffic->channel),
                                        .data = ferry_region_ref(traffic->region),
+                                       .base = traffic->verification.base,
+                                       .crew = flags->crew,
                                        .plan = {.op = flags->op, .dst_offset = half},
                                        .statuses = bench_alloc_results(bench, MAX_THREADS * sizeof(int))};
 }
@@ -199,19 +207,20 @@ void bench_put(struct bench *bench)
     struct traffic traffic = {.bench = bench};
     char title[160];
     set_up(&traffic);
-    snprintf(title, sizeof(title), "put: --op %s, flushed; %s memory here, %s memory at the peer, way: %s",
-             put_op_names[flags->op], memory_name(flags->memory), memory_name(flags->peer_memory),
-             traffic.way);
-    report_title(bench, title, "     bytes  threads    M ops/s       GB/s          ops  transport ops");
+    snprintf(title, sizeof(title),
+             "put: --op %s, --crew %s, flushed; %s memory here, %s memory at the peer, way: %s",
+             put_op_names[flags->op], crew_names[flags->crew], memory_name(flags->memory),
+             memory_name(flags->peer_memory), traffic.way);
+    report_title(bench, title, "     bytes  threads    M ops/s       GB/s          ops  transport ops  path");
     /* With no --parallel there is one count, which suits the producer. */
     const unsigned counts = flags->parallel_count > 0 ? flags->parallel_count : 1;
-    progress_expect(bench, counts * sizes_in_sweep(flags->min_bytes, flags->max_bytes));
+    progress_expect(bench, counts * (uint64_t)flags->size_count);
     for (unsigned i = 0; i < counts; i++) {
         const uint64_t threads = flags->parallel_count > 0 ? flags->parallel[i] : bench->on_gpu ? 512 : 1;
         traffic.shape = (struct shape){bench->on_gpu, 1, (unsigned)threads};
-        for (uint64_t bytes = flags->min_bytes; bytes <= flags->max_bytes; bytes *= 2) {
+        for (unsigned size = 0; size < flags->size_count; size++) {
             progress_advance();
-            measure(&traffic, bytes);
+            measure(&traffic, flags->sizes[size]);
         }
     }
     tear_down(&traffic);

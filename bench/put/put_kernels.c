@@ -28,10 +28,38 @@ KERNEL(post_copies)
             status = ferry_put_strided(&in->port, in->data, to, in->data, from, block, strides);
         else if (plan->op == PUT_OP_GET)
             status = ferry_get(&in->port, in->data, to, in->data, from, plan->bytes);
+        else if (plan->op == PUT_OP_INLINE)
+            status = ferry_put_inline(&in->port, in->data, to, *(const ferry_any_word *)(in->base + from), 8);
         else
             status = ferry_put(&in->port, in->data, to, in->data, from, plan->bytes);
     }
     in->statuses[self.id] = status == FERRY_OK ? ferry_flush(&in->port) : status;
+}
+
+WORKER_FN int copy_by_crew(const struct post_copies_arguments *in, uint64_t to, uint64_t from)
+{
+    const uint64_t bytes = in->plan.bytes;
+    if (in->plan.op == PUT_OP_GET)
+        return in->crew == CREW_WARP ? ferry_get_warp(&in->port, in->data, to, in->data, from, bytes)
+                                     : ferry_get_block(&in->port, in->data, to, in->data, from, bytes);
+    return in->crew == CREW_WARP ? ferry_put_warp(&in->port, in->data, to, in->data, from, bytes)
+                                 : ferry_put_block(&in->port, in->data, to, in->data, from, bytes);
+}
+
+/* A crew makes the copies of its threads one after another. On a CPU, each thread is a crew. */
+KERNEL(post_by_crews)
+{
+    const struct post_copies_arguments *copies = &in->copies;
+    const struct copy_plan *plan = &copies->plan;
+    const unsigned size = FERRY_WARP_SIZE == 1 || copies->crew == CREW_WARP ? FERRY_WARP_SIZE : self.count;
+    const unsigned first = self.id / size * size;
+    int status = FERRY_OK;
+    for (uint64_t i = 0; i < copies->iters && status == FERRY_OK; i++)
+        for (unsigned id = first; id < first + size && status == FERRY_OK; id++) {
+            const uint64_t slot = (i * self.count + id) & (plan->slots - 1);
+            status = copy_by_crew(copies, destination_of(plan, slot), slot * plan->bytes);
+        }
+    copies->statuses[self.id] = status == FERRY_OK && self.id == first ? ferry_flush(&copies->port) : status;
 }
 
 /* What a verifier takes at a time. GPU threads are fastest on adjacent words, and CPU threads on distant

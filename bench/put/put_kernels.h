@@ -17,9 +17,17 @@ DECLARE_KERNEL(post_copies)
 {
     ferry_port port;
     ferry_ref data;
+    const unsigned char *base; /* of `data`, for inline puts */
+    enum crew_kind crew;
     struct copy_plan plan;
     uint64_t iters;
     int *statuses;
+};
+
+/* The same copies, each made by a warp or by the block. It takes post_copies_arguments. */
+DECLARE_KERNEL(post_by_crews)
+{
+    struct post_copies_arguments copies;
 };
 
 enum slot_step { SLOTS_FILL, SLOTS_CLEAR, SLOTS_CHECK };

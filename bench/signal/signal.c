@@ -7,8 +7,8 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "bench/common/path.h"
 #include "bench/common/progress.h"
-#include "bench/common/report.h"
 #include "bench/signal/signal_kernels.h"
 
 #define TARGET_NS 300000000
@@ -32,6 +32,7 @@ struct layout {
 struct result {
     uint64_t signals, duration_ns;
     ferry_counters counters;
+    struct path_counts path;
 };
 
 static bool is_peer(const struct layout *layout, int group)
@@ -191,7 +192,7 @@ static void describe(const struct layout *layout, struct record *record)
              layout->groups, layout->groups > 1 ? "s" : "", layout->group_size, flags->blocks,
              flags->channels, flags->payload);
     report_title(bench, text,
-                 "threads   M signals/s seen      signals     triggers  transport ops   time (ms)");
+                 "threads   M signals/s seen      signals     triggers  transport ops   time (ms)  path");
 }
 
 static void add_result(const struct layout *layout, struct result result, struct record *record)
@@ -206,9 +207,9 @@ static void add_result(const struct layout *layout, struct result result, struct
     record_metrics(record, "\"p%u_triggers\":%" PRIu64 ",\"p%u_transport_ops\":%" PRIu64, n,
                    result.counters.triggers, n, result.counters.transport_ops);
     if (layout->takes_part)
-        report_row(layout->bench, "%7u %18.3f %12" PRIu64 " %12" PRIu64 " %14" PRIu64 " %11.1f", n,
+        report_row(layout->bench, "%7u %18.3f %12" PRIu64 " %12" PRIu64 " %14" PRIu64 " %11.1f  %s", n,
                    rate / 1e6, result.signals, result.counters.triggers, result.counters.transport_ops,
-                   (double)result.duration_ns / 1e6);
+                   (double)result.duration_ns / 1e6, path_text(result.path).text);
 }
 
 /* A copy within one GPU is a kernel, and would never start beside kernels that fill the GPU and wait. */
@@ -235,6 +236,7 @@ static void run_groups(struct bench *bench, int groups)
                             .group_size = group_size,
                             .takes_part = bench->rank % group_size == 0};
     struct record record = {.config = ""};
+    struct path_counts path = {0};
     char name[48];
     set_up(&layout);
     describe(&layout, &record);
@@ -244,10 +246,14 @@ static void run_groups(struct bench *bench, int groups)
         check_room_for_copies(&layout);
         progress_advance();
         const uint64_t iters = bench_calibrate(bench, time_run, &layout, TARGET_NS);
-        const struct result result = measure(&layout, iters);
+        const struct path_counts before = path_count(bench, layout.channels, layout.channel_count);
+        struct result result = measure(&layout, iters);
+        result.path = path_since(path_count(bench, layout.channels, layout.channel_count), before);
+        path = path_sum(path, result.path);
         verify_no_extra_signals(&layout);
         add_result(&layout, result, &record);
     }
+    path_record(&record, path);
     snprintf(name, sizeof(name), "signal_%d_ranks_%d_groups", bench->size, groups);
     report_write(bench, name, "multi_gpu_signaling", &record);
     tear_down(&layout);

@@ -1,5 +1,6 @@
 """Tests ferry-bench as scripts use it: its flags, exit status and reports. Performance is not checked."""
 
+import itertools
 import json
 import os
 import tempfile
@@ -24,6 +25,7 @@ def check_eight_ranks(records, producer, transport):
         assert (config["producer"], config["transport"], config["fifo_size"]) == (producer, transport, 512)
         assert (config["num_gpus"], config["group_size"]) == (8, 8 // groups)
         assert config["participating_in_signaling"] == takes_part
+        assert config["path"] == ("proxy" if takes_part else "none")
         assert config["cross_group_signaling_ranks"] == list(range(0, 8, 8 // groups))
         for threads in (1, 8):
             total = metrics[f"p{threads}_total_signals"]
@@ -87,6 +89,51 @@ def test_latency_measures_each_size_alone_and_beside_waiters():
         configs = [record["test_config"] for record in report("latency", *flags, launcher=launcher)]
         waiting = 2 * (256 if configs[0]["producer"] == "gpu" else 1)
         assert [(c["bytes"], c["waiters"]) for c in configs] == [(8, 0), (8, waiting), (16, 0), (16, waiting)]
+
+
+def paths(*arguments, launcher=()):
+    records = report(*arguments, "--iters", "20", launcher=launcher)
+    return [(r["test_config"]["path"], r["metrics"].get("direct_share")) for r in records]
+
+
+def test_a_record_names_the_path_that_the_work_took():
+    direct, proxy = ("direct", 1), ("proxy", 0)
+    assert paths("latency", "--bytes", "0,8,1k,64k", launcher=mpirun(3)) == [direct, direct, direct, proxy]
+    assert paths("latency", "--bytes", "0,1k", "--path", "proxy") == [proxy, proxy]
+    assert paths("latency", "--bytes", "8", "--channel", "memory") == [("memory", None)]
+    few = ("--parallel", "2", "--bytes")
+    assert paths("put", *few, "1k,8k", launcher=mpirun(2)) == [direct, proxy]
+    assert paths("put", *CPU, *few, "1k", "--memory", "pageable", launcher=mpirun(2)) == [proxy]
+    assert paths("put", *few, "8", "--op", "inline", launcher=mpirun(2)) == [direct]
+    assert paths("bandwidth", "--pattern", "write", "--min-bytes", "1k", "--max-bytes", "1k") == [direct]
+    assert paths("allreduce", "--bytes", "1k", launcher=mpirun(2)) == [("memory", None)] * 2
+    assert paths("bare", *CPU, "--min-bytes", "1k") == [("none", None)]
+
+
+def test_signal_and_idle_measure_the_proxy_unless_told_otherwise():
+    assert paths("signal", "--parallel", "2") == paths("idle") == [("proxy", 0)]
+    assert paths("signal", "--parallel", "2", "--path", "auto") == [("direct", 1)]
+
+
+def test_a_printed_row_names_its_path():
+    for test in ("latency", "put"):
+        rows = run(BENCH, test, "--bytes", "1k,8k", "--iters", "3").stdout.splitlines()[-3:]
+        assert [row.split()[-1] for row in rows] == ["path", "direct", "proxy"]
+
+
+def test_warps_and_blocks_make_the_puts():
+    for crew, path in itertools.product(("warp", "block"), ("auto", "proxy")):
+        flags = ("--crew", crew, "--path", path, "--bytes", "3,1k", "--iters", "3")
+        records = report("latency", *flags, launcher=mpirun(2))
+        for op in ("put", "get"):
+            records += report("put", *flags, "--op", op, "--parallel", "64")
+        configs = [record["test_config"] for record in records]
+        taken = "direct" if path == "auto" else "proxy"
+        assert [(c["crew"], c["path"], c["bytes"]) for c in configs] == [
+            (crew, taken, 3),
+            (crew, taken, 1024),
+        ] * 3
+        assert not configs[0]["inline"] and records[-1]["metrics"]["ops"] == 3 * 64
 
 
 def test_waiters_that_fill_the_gpu_are_refused():
@@ -201,9 +248,10 @@ def test_regions_on_a_gpu():
 
 
 def test_put_moves_and_verifies_each_op():
-    for op, launcher in [("put", mpirun(3)), ("get", mpirun(2)), ("strided", mpirun(2)), ("adjacent", ())]:
+    launchers = {"put": mpirun(3), "get": mpirun(2), "strided": mpirun(2), "adjacent": ()}
+    for (op, launcher), path in itertools.product(launchers.items(), ("auto", "proxy")):
         flags = ("--op", op, "--min-bytes", "12", "--max-bytes", "24", "--parallel", "1,3", "--iters", "50")
-        records = report("put", *flags, launcher=launcher)
+        records = report("put", *flags, "--path", path, launcher=launcher)
         configs = [record["test_config"] for record in records]
         assert [(c["op"], c["threads"], c["bytes"]) for c in configs] == [
             (op, threads, size) for threads in (1, 3) for size in (12, 24)
@@ -212,7 +260,8 @@ def test_put_moves_and_verifies_each_op():
             metrics = record["metrics"]
             assert record["test_category"] == "put" and metrics["ops"] == 50 * config["threads"]
             assert abs(metrics["ops_per_sec"] * config["bytes"] / 1e9 - metrics["gb_per_sec"]) < 1e-5
-            if op != "adjacent" and config["threads"] == 1:
+            assert config["path"] == ("proxy" if path == "proxy" or op == "strided" else "direct")
+            if config["path"] == "proxy" and op != "adjacent" and config["threads"] == 1:
                 assert metrics["transport_ops"] >= metrics["ops"]
 
 
@@ -234,11 +283,11 @@ def check_bandwidth(records, ranks, patterns, sizes):
         metrics = record["metrics"]
         copies = {"write": 1, "read": 1, "both-ways": 2}.get(config["pattern"], max(ranks - 1, 1))
         assert (record["test_category"], record["num_processes"]) == ("bandwidth", ranks)
-        assert metrics.keys() == {"gb_per_sec", "sum_gb_per_sec", "first_gb_per_sec"}
+        assert metrics.keys() == {"gb_per_sec", "sum_gb_per_sec", "first_gb_per_sec", "direct_share"}
         assert config["copies"] == copies and metrics["first_gb_per_sec"] > 0
         assert 0 < metrics["gb_per_sec"] <= metrics["sum_gb_per_sec"] * 1.00001
         assert (config.get("by") in ("multicast", "fan-out")) == (config["pattern"] == "multicast")
-        assert copies > 1 or len(set(metrics.values())) == 1
+        assert copies > 1 or metrics["gb_per_sec"] == metrics["sum_gb_per_sec"] == metrics["first_gb_per_sec"]
         if config["pattern"] != "all-to-one":
             assert record["process_rank"] == config["to_rank" if config["pattern"] == "read" else "from_rank"]
 
@@ -271,8 +320,8 @@ def test_bandwidth_prints_a_matrix_or_a_row():
     for pattern, labels in [("read", ["0", "1", "2"]), ("one-to-all", ["all", "sum", "first"])]:
         done = run(*mpirun(3), BENCH, "bandwidth", *CPU, "--pattern", pattern, "--iters", "2")
         heading, *rows = (line.split() for line in done.stdout.splitlines()[-4:])
-        assert heading[-3:] == ["0", "1", "2"] and [row[0] for row in rows] == labels
-        assert all(len(row) == 4 for row in rows)
+        assert heading[-4:] == ["0", "1", "2", "path"] and [row[0] for row in rows] == labels
+        assert all(len(row) == 5 and row[-1] == "proxy" for row in rows)
 
 
 def test_fifo_and_idle_report_their_metrics():
@@ -327,6 +376,17 @@ def test_bad_usage_names_the_flag_and_what_is_allowed():
         (("bare", "--min-bytes", "0"), "bare cannot sweep from 0"),
         (("latency", "--channel", "radio"), "allowed: port, memory, packets"),
         (("latency", "--channel", "packets", "--min-bytes", "0"), "needs at least 1 byte"),
+        (("latency", "--path", "direct"), "allowed: auto, proxy"),
+        (("latency", "--crew", "grid"), "allowed: thread, warp, block"),
+        (("latency", "--crew", "warp", "--bytes", "8,0"), "--crew warp needs at least 1 byte"),
+        (("latency", "--crew", "block", "--channel", "memory"), "--crew block needs --channel port"),
+        (("latency", "--bytes", "8", "--max-bytes", "8"), "--bytes takes the place of"),
+        (("signal", "--crew", "warp"), "--crew is not an option of signal"),
+        (("put", "--bytes", "8,0"), "allowed: sizes from 1"),
+        (("put", "--crew", "warp", "--parallel", "32,33"), "allowed: multiples of 32"),
+        (("put", "--crew", "block", "--op", "strided"), "--op strided needs --crew thread"),
+        (("put", "--op", "inline", "--bytes", "16"), "allowed: a size of 8"),
+        (("put", "--op", "inline", "--memory", "pageable"), "allowed: --memory ferry"),
         (("latency", "--waiters", "0"), "allowed: 1 to 4096"),
         (("latency", "--waiters", "1", "--channel", "memory"), "--waiters needs --channel port"),
         (("idle", "--channel", "memory"), "--channel is not an option of idle"),

@@ -207,12 +207,17 @@ def chart(benchmark: Benchmark, points: Sequence[Record]) -> Chart:
 def heat_map(pattern: str, points: Sequence[Record]) -> HeatMap:
     """Of a sweep it takes the largest size, since the chart has them all."""
     derived = BENCHMARKS["bandwidth"].derived
-    runs, _ = label(points, (*derived, "bytes"))
+    runs, _ = label(points, (*derived, "bytes", "path"))
     largest: dict[str, float] = {}
     for point, run in zip(points, runs, strict=True):
         largest[run] = max(largest.get(run, 0), point.config["bytes"])
     cells = [point for point, run in zip(points, runs, strict=True) if point.config["bytes"] == largest[run]]
-    labels, caption = label(cells, derived)
+    # The cells of one matrix may have taken different paths.
+    chosen = [run for point, run in zip(points, runs, strict=True) if point.config["bytes"] == largest[run]]
+    has_one_path = len(
+        {(run, str(cell.config.get("path"))) for cell, run in zip(cells, chosen, strict=True)}
+    ) == len(largest)
+    labels, caption = label(cells, derived if has_one_path else (*derived, "path"))
     result = HeatMap(f"bandwidth-{pattern}", caption, {})
     for cell, name in zip(cells, labels, strict=True):
         ends = (cell.config["from_rank"], cell.config["to_rank"])
