@@ -6,6 +6,7 @@ bench_kernels = [
   'fifo/fifo_kernels.c',
   'latency/memory_kernels.c',
   'latency/ping_kernels.c',
+  'latency/waiter_kernels.c',
   'put/put_kernels.c',
   'setup/region_kernels.c',
   'signal/signal_kernels.c',
@@ -25,6 +26,7 @@ ferry_bench = executable(
     'bare/bare_stream.c',
     'common/bench.c',
     'common/buffers.c',
+    'common/path.c',
     'common/progress.c',
     'common/report.c',
     'common/round_trips.c',
@@ -33,6 +35,7 @@ ferry_bench = executable(
     'latency/idle.c',
     'latency/latency.c',
     'latency/ping.c',
+    'latency/waiters.c',
     'main.c',
     'options/defaults.c',
     'options/flags.c',
@@ -91,5 +94,38 @@ if mscclpp != ''
     link_args: '-Wl,--allow-shlib-undefined',
     link_language: 'c',
     build_rpath: mscclpp / 'lib',
+  )
+endif
+
+nvshmem = get_option('nvshmem')
+if nvshmem != ''
+  assert(has_cuda and mpi.found(), 'the nvshmem option needs CUDA and MPI')
+  assert(
+    import('fs').exists(nvshmem / 'include/nvshmem.h'),
+    'the nvshmem option must be the prefix of an installed NVSHMEM 3, with include/nvshmem.h and lib/ in it',
+  )
+  # Kernels call into NVSHMEM's device library, so their code is relocatable and has a link step of its own.
+  nvshmem_device = nvshmem / 'lib/libnvshmem_device.a'
+  nvshmem_runs = custom_target(
+    input: 'compare/nvshmem/runs.cu',
+    output: 'nvshmem_runs.o',
+    depfile: 'nvshmem_runs.d',
+    command: [nvcc, nvcc_arguments, '-std=c++17', '-isystem', nvshmem / 'include', '-MD', '-MF', '@DEPFILE@', '-dc', '@INPUT@', '-o', '@OUTPUT@'],
+  )
+  nvshmem_linked = custom_target(
+    input: nvshmem_runs,
+    output: 'nvshmem_linked.o',
+    command: [nvcc, nvcc_arguments, '-dlink', '@INPUT@', nvshmem_device, '-o', '@OUTPUT@'],
+  )
+  executable(
+    'nvshmem-compare',
+    'compare/nvshmem/compare.c',
+    nvshmem_runs,
+    nvshmem_linked,
+    include_directories: project_headers,
+    dependencies: [cudart, mpi],
+    # NVSHMEM's Python package has the host library only under its versioned name.
+    link_args: [nvshmem_device, nvshmem / 'lib/libnvshmem_host.so.3'],
+    build_rpath: nvshmem / 'lib',
   )
 endif

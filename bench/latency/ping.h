@@ -2,15 +2,18 @@
 #ifndef FERRY_BENCH_LATENCY_PING_H
 #define FERRY_BENCH_LATENCY_PING_H
 
-#include "bench/common/bench.h"
+#include "bench/common/path.h"
 #include "bench/latency/ping_kernels.h"
+#include "bench/latency/waiters.h"
 
 struct ping {
     struct bench *bench;
     ferry_channel *channel; /* NULL on a rank that takes no part */
     ferry_region *region;
     struct ping_pong_arguments arguments;
-    uint64_t *one_way_ns; /* of the last run's rounds, on the rank that starts them */
+    struct waiters *waiters; /* that wait during each run, or NULL */
+    uint64_t *one_way_ns;    /* of the last run's rounds, on the rank that starts them */
+    struct path_counts path; /* of this rank's posts in the last run */
 };
 
 /* All collective. `peer` is negative on a rank that takes no part. --channel picks the kind of channel. */

@@ -92,7 +92,7 @@ FERRY_FN int ferry_fifo_fill(const struct ferry_fifo *fifo, ferry_lanes group, s
         int status = FERRY_OK;
         if (ferry_lane() == ferry_lanes_first(group))
             status = ferry_fifo_await_room(fifo, next - size + 1, &claim.tail);
-        status = (int)ferry_lanes_share(group, (ferry_u64)status);
+        status = (int)ferry_lanes_share_u32(group, (ferry_u32)status);
         if (status != FERRY_OK)
             return status;
     }
@@ -100,14 +100,15 @@ FERRY_FN int ferry_fifo_fill(const struct ferry_fifo *fifo, ferry_lanes group, s
 
 /*
  * Posts a trigger of `span` slots. If it `merges`, lanes that post the same one share it, and signals add up.
- * `ticket` is the position after the trigger's last slot.
+ * `ticket` is the position after the trigger's last slot. If the caller `is_for_crew`, it is a warp's first
+ * lane, and no other lane posts with it.
  */
-FERRY_FN int ferry_fifo_push(const struct ferry_fifo *fifo, struct ferry_slot *slots, ferry_u32 span,
-                             bool merges, ferry_ticket *ticket)
+FERRY_FN int ferry_fifo_push_as(const struct ferry_fifo *fifo, bool is_for_crew, struct ferry_slot *slots,
+                                ferry_u32 span, bool merges, ferry_ticket *ticket)
 {
     if (fifo->key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
         return FERRY_ERR_PORT;
-    ferry_lanes group = ferry_lanes_here();
+    ferry_lanes group = is_for_crew ? 1 : ferry_lanes_here();
     struct ferry_claim claim;
     bool owns = true;
     if (ferry_lanes_alone(group)) {
@@ -144,13 +145,19 @@ FERRY_FN int ferry_fifo_push(const struct ferry_fifo *fifo, struct ferry_slot *s
         const bool is_written = is_one_signal && owns && ferry_fifo_try_write(fifo, claim, slots, span);
         /* Given `first` itself, ptxas copies the atomic's result, and so waits for it, ahead of the fence. */
         claim.end = ticket->position = ferry_lanes_broadcast(group, claim.end);
-        if (is_one_signal && ferry_lanes_share(group, is_written))
+        if (is_one_signal && ferry_lanes_share_u32(group, is_written))
             return FERRY_OK;
         claim.first = claim.end - count;
         claim.mine = claim.first + ferry_lanes_before(owners, owner) * span;
         ticket->position = claim.mine + span;
     }
     return ferry_fifo_fill(fifo, group, claim, owns, slots, span);
+}
+
+FERRY_FN int ferry_fifo_push(const struct ferry_fifo *fifo, struct ferry_slot *slots, ferry_u32 span,
+                             bool merges, ferry_ticket *ticket)
+{
+    return ferry_fifo_push_as(fifo, false, slots, span, merges, ticket);
 }
 
 #endif
