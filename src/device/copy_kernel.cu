@@ -44,6 +44,18 @@ __device__ void copy(ferry_copy_piece piece, const ferry_copy_entry &strides, fe
         copy_blocks<char>(piece, strides, crew);
 }
 
+// An entry that is no copy. An aligned word is never torn.
+__device__ void run_word_entry(const ferry_copy_entry &entry)
+{
+    char *to = ferry_global(entry.to);
+    if (entry.kind != FERRY_ENTRY_VALUE)
+        ferry_run_atomic_entry(entry);
+    else if (entry.bytes == 8 && entry.to % 8 == 0)
+        ferry_store_sys(reinterpret_cast<ferry_u64 *>(to), entry.from);
+    else
+        ferry_store_bytes(to, entry.from, static_cast<unsigned>(entry.bytes));
+}
+
 #if FERRY_HAS_MULTIMEM
 
 #define SPREAD_FN __device__ __forceinline__
@@ -99,7 +111,7 @@ __device__ void run_piece(const ferry_copy_entry *entry, unsigned index, ferry_c
     if (entry->kind <= FERRY_ENTRY_STRIDED)
         copy(ferry_piece_of_entry(entry, index), entry[1], crew);
     else if (crew.member == 0)
-        ferry_run_word_entry(*entry);
+        run_word_entry(*entry);
 }
 
 __device__ unsigned claim(const ferry_launch_header &launch)
@@ -201,7 +213,7 @@ extern "C" __global__ void __launch_bounds__(32 * FERRY_COPY_WARPS)
                                   reinterpret_cast<const char *>(entry.from),
                                   static_cast<unsigned>(entry.bytes));
     else if (launch.batch.entries > 0 && lane == 0)
-        ferry_run_word_entry(entry);
+        run_word_entry(entry);
     __syncwarp();
     count_piece(launch, entries);
 }

@@ -10,25 +10,17 @@
 
 #ifdef __CUDACC__
 
-/* An entry that is no copy. An aligned word is never torn. */
-static __device__ __forceinline__ void ferry_run_word_entry(const ferry_copy_entry &entry)
+/* An add or a drain. */
+static __device__ __forceinline__ void ferry_run_atomic_entry(const ferry_copy_entry &entry)
 {
-    ferry_u64 *word = (ferry_u64 *)entry.to;
+    ferry_u64 *word = (ferry_u64 *)ferry_global(entry.to);
     if (entry.kind == FERRY_ENTRY_ADD) {
         ferry_add_release_sys(word, entry.from); /* [add] */
-    } else if (entry.kind == FERRY_ENTRY_DRAIN) {
-        atomicOr((unsigned long long *)word, 1ULL << 63);
-        while ((ferry_u32)ferry_acquire_gpu(word) != 0)
-            continue;
-    } else if (entry.bytes == 8 && entry.to % 8 == 0) {
-        ferry_store_sys(word, entry.from);
-    } else if (entry.bytes == 4 && entry.to % 4 == 0) {
-        *(volatile ferry_u32 *)word = (ferry_u32)entry.from;
-    } else {
-#pragma unroll 1
-        for (ferry_u32 i = 0; i < (ferry_u32)entry.bytes; i++)
-            ((char *)word)[i] = (char)(entry.from >> 8 * i);
+        return;
     }
+    atomicOr((unsigned long long *)word, 1ULL << 63);
+    while ((ferry_u32)ferry_acquire_gpu(word) != 0) /* [left] */
+        continue;
 }
 
 /* For a thread, or a warp whose first lane has seen the batch complete. */
@@ -50,62 +42,55 @@ ferry_send_batch_signals(const ferry_batch_header &header, const ferry_copy_entr
 
 #ifdef __CUDA_ARCH__
 
-/* The loads bypass the caches' copies of host memory, which the CPU may have changed. */
-static __device__ __forceinline__ void ferry_assist_copy(ferry_u64 to, ferry_u64 from, ferry_u32 bytes)
+/*
+ * Copies a few bytes, and returns how many. An aligned word is never torn. A multicast address takes no store
+ * that is narrower than a word.
+ */
+static __device__ __forceinline__ ferry_u32 ferry_assist_step(char *to, const char *from, ferry_u32 left,
+                                                              bool is_multicast)
 {
-    const ferry_u64 end = to + bytes;
-#pragma unroll 1
-    for (ferry_u32 step; to != end; to += step, from += step) {
-        const ferry_u32 low = (ferry_u32)(to | from), left = (ferry_u32)(end - to);
-        step = low % 16 == 0 && left >= 48 ? 48 : low % 4 == 0 && left >= 4 ? 4 : 1;
-        if (step == 48) {
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(left > 1024 ? from + 1024 : from));
-            const uint4 *source = (const uint4 *)from;
-            const uint4 first = __ldcv(source), second = __ldcv(source + 1), third = __ldcv(source + 2);
-            ((uint4 *)to)[0] = first, ((uint4 *)to)[1] = second, ((uint4 *)to)[2] = third;
-        } else if (step == 4) {
-            *(ferry_u32 *)to = __ldcv((const ferry_u32 *)from);
-        } else {
-            *(char *)to = __ldcv((const char *)from);
-        }
+    const ferry_u32 low = (ferry_u32)(ferry_u64)to | (ferry_u32)(ferry_u64)from;
+    if (low % 16 == 0 && left >= 32 && !is_multicast) {
+        asm volatile("prefetch.global.L1 [%0 + 1024];" ::"l"(from));
+        const uint4 first = ((const uint4 *)from)[0], second = ((const uint4 *)from)[1];
+        ((uint4 *)to)[0] = first, ((uint4 *)to)[1] = second;
+        return 32;
     }
+    if (low % 8 == 0 && left >= 8) {
+        const ferry_u64 word = *(const ferry_u64 *)from;
+        if (!is_multicast || !ferry_multimem_store_word(to, word, true))
+            ferry_store_sys((ferry_u64 *)to, word);
+        return 8;
+    }
+    const bool is_word = low % 4 == 0 && left >= 4;
+    const ferry_u32 value = is_word ? *(const ferry_u32 *)from : *(const unsigned char *)from;
+    const ferry_u32 shift = 8 * ((ferry_u32)(ferry_u64)to % 4);
+    if (is_multicast)
+        (void)ferry_multimem_store_bits(to - shift / 8, value << shift, is_word ? ~0U : 0xffU << shift);
+    else if (is_word)
+        *(volatile ferry_u32 *)to = value;
+    else
+        *to = (char)value;
+    return is_word ? 4 : 1;
 }
 
-/* The same to a multicast address, whose narrowest store is an aligned word. `from` may be the value. */
-static __device__ __forceinline__ void ferry_assist_multicast(ferry_u64 to, ferry_u64 from, ferry_u32 bytes,
-                                                              bool is_value)
+/* Its loads follow the acquires of the claim, so they may use the caches. */
+static __device__ __forceinline__ void ferry_assist_entry(const ferry_copy_entry *entry, ferry_u32 index)
 {
-    ferry_u32 word = 0, mask = 0;
-    if (is_value && bytes == 8 && to % 8 == 0 && ferry_multimem_store_word((char *)to, from, true))
-        return;
-#pragma unroll 1
-    for (ferry_u32 i = 0; i < bytes; i++, to++) {
-        const ferry_u32 shift = 8 * ((ferry_u32)to % 4);
-        word |= (is_value ? (ferry_u32)(from >> 8 * i) & 0xff : __ldcv((const unsigned char *)from + i))
-                << shift;
-        mask |= 0xffU << shift;
-        if ((shift == 24 || i + 1 == bytes) && ferry_multimem_store_bits((char *)(to / 4 * 4), word, mask))
-            word = mask = 0;
-    }
-}
-
-static __device__ __forceinline__ void ferry_assist_piece(const ferry_batch *batch, ferry_u32 index)
-{
-    const ferry_copy_entry *entry = ferry_entry_of_piece(batch->entries, batch->header.entries, index);
     const bool is_multicast = FERRY_HAS_MULTIMEM && entry->is_multicast;
-    if (entry->kind > FERRY_ENTRY_STRIDED && !is_multicast) {
-        ferry_run_word_entry(*entry);
-        return;
-    }
-    ferry_copy_piece piece = ferry_piece_of_entry(entry, index - entry->first_piece);
-#pragma unroll 1
-    for (;; piece.to += entry[1].to, piece.from += entry[1].from) {
-        if (is_multicast)
-            ferry_assist_multicast(piece.to, piece.from, piece.bytes, entry->kind == FERRY_ENTRY_VALUE);
-        else
-            ferry_assist_copy(piece.to, piece.from, piece.bytes);
-        if (--piece.blocks == 0)
-            break;
+    ferry_copy_piece piece = ferry_piece_of_entry(entry, index);
+    if (entry->kind == FERRY_ENTRY_VALUE)
+        piece.from = (ferry_u64)&entry->from;
+    FERRY_NO_UNROLL
+    while (piece.bytes > 0) {
+        const ferry_u32 step =
+            ferry_assist_step(ferry_global(piece.to), ferry_global(piece.from), piece.bytes, is_multicast);
+        piece.to += step, piece.from += step, piece.bytes -= step;
+        if (piece.bytes == 0 && --piece.blocks > 0) {
+            piece.bytes = (ferry_u32)entry->bytes;
+            piece.to += entry[1].to - piece.bytes;
+            piece.from += entry[1].from - piece.bytes;
+        }
     }
     if (is_multicast) {
         ferry_fence_aliases();
@@ -113,21 +98,27 @@ static __device__ __forceinline__ void ferry_assist_piece(const ferry_batch *bat
     }
 }
 
-/* Does a few pieces, so that the caller soon sees whether its own wait is over. */
-static __device__ __noinline__ void ferry_assist_queue(ferry_copy_queue *queue)
+/*
+ * Does a few pieces, so that the caller soon sees whether its own wait is over. Whatever it keeps in a
+ * register costs every kernel that waits one more, so it reads the batch again after each copy.
+ */
+static __device__ __noinline__ void ferry_assist_queue(ferry_u64 address)
 {
     enum { MOST_PIECES = 8 };
-#pragma unroll 1
+    ferry_copy_queue *queue = (ferry_copy_queue *)ferry_global(address);
+    FERRY_NO_UNROLL
     for (int i = 0; i < MOST_PIECES; i++) {
         ferry_u32 piece;
         const ferry_batch *batch = ferry_claim_piece(queue, queue->claims, FERRY_HAS_MULTIMEM, &piece);
         if (!batch)
             return;
+        const ferry_copy_entry *entry = ferry_entry_of_piece(batch->entries, batch->header.entries, piece);
+        if (batch->header.entries > 0 && entry->kind > FERRY_ENTRY_VALUE)
+            ferry_run_atomic_entry(*entry);
+        else if (batch->header.entries > 0)
+            ferry_assist_entry(entry, piece - entry->first_piece);
         /* Once this piece is counted, another thread may finish the batch. */
-        const ferry_u32 pieces = batch->header.pieces;
-        if (batch->header.entries > 0)
-            ferry_assist_piece(batch, piece);
-        if (ferry_pieces_complete(queue->claims, 1, pieces)) {
+        if (ferry_pieces_complete(queue->claims, 1, batch->header.pieces)) {
             ferry_send_batch_signals(batch->header, batch->entries, ferry_crew{0, 1});
             ferry_batch_report(queue, queue->claims, batch->header.number, batch->header.turn, false);
         }
@@ -142,7 +133,7 @@ FERRY_FN void ferry_assist(const struct ferry_lookout *lookout)
 #ifdef __CUDA_ARCH__
     const ferry_u64 queue = lookout ? ferry_load_sys(&lookout->overdue_queue) : 0;
     if (queue != 0)
-        ferry_assist_queue((ferry_copy_queue *)queue);
+        ferry_assist_queue(queue);
 #endif
     (void)lookout;
 }
