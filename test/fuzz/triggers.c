@@ -156,6 +156,7 @@ static uint32_t pack(struct input *input, enum ferry_opcode opcode, uint32_t whi
     case FERRY_OPCODE_INLINE_SIGNAL:
     case FERRY_OPCODE_ADD:
     case FERRY_OPCODE_SIGNAL_WORD:
+    case FERRY_OPCODE_SIGNAL_SET:
         slots[0] = ferry_pack_inline(opcode, channel, to, piece.to_offset, piece.from_offset, piece.bytes);
         return 1;
     case FERRY_OPCODE_PUT_LIST:
@@ -172,6 +173,22 @@ static uint32_t pack(struct input *input, enum ferry_opcode opcode, uint32_t whi
     return is_strided ? FERRY_STRIDED_SPAN : 1;
 }
 
+/* Makes the call that would post the trigger, if that call may go direct. */
+static bool post_as_call(const ferry_port *port, const struct ferry_slot *slot)
+{
+    struct ferry_post post = ferry_post_of(ferry_unpack_opcode(slot));
+    if (!ferry_post_copies(&post) && !ferry_post_is_inline(&post) && !ferry_post_adds(&post) &&
+        post.opcode != FERRY_OPCODE_SIGNAL_SET)
+        return false;
+    const struct ferry_put_fields put =
+        ferry_post_copies(&post) ? ferry_unpack_put(slot) : ferry_unpack_inline(slot);
+    const uint64_t bytes = ferry_post_copies(&post) || ferry_post_is_inline(&post) ? put.bytes : 8;
+    post = (struct ferry_post){post.opcode,     {put.to}, {put.from}, 0,    put.to_offset,
+                               put.from_offset, bytes,    put.value,  false};
+    REQUIRE_OK(ferry_post_by_thread(port, post));
+    return true;
+}
+
 static void post(struct input *input)
 {
     struct ferry_slot slots[FERRY_MAX_SPAN] = {{{0}}};
@@ -179,9 +196,11 @@ static void post(struct input *input)
     const uint8_t form = take_byte(input);
     const uint32_t which = take_byte(input) % CHANNELS;
     const ferry_port port = ferry_channel_port(channels[0][which]);
-    uint32_t span =
-        pack(input, form < 252 ? 1 + form % FERRY_OPCODE_SIGNAL_WORD : take_byte(input) % 32, which, slots);
+    const uint32_t usual = form % 15 ? form % 15U : FERRY_OPCODE_SIGNAL_SET;
+    uint32_t span = pack(input, form < 252 ? usual : take_byte(input) % 32U, which, slots);
     const uint8_t flaw = take_byte(input);
+    if (flaw < 114 && post_as_call(&port, slots))
+        return;
     if (flaw >= 252) {
         span = 1U + flaw % FERRY_MAX_SPAN;
         slots[0].word[0] &= ~((uint64_t)(FERRY_MAX_SPAN - 1) << FERRY_SPAN_SHIFT);
