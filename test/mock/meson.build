@@ -89,7 +89,7 @@ suites = {
   'teams': [[team_cases, 'multicast_teams.c'], ['cuda_ipc cpu processes MOCK_GPUS=4 MOCK_MULTICAST=4']],
   'contexts': [context_cases, ['cuda_ipc cpu processes', 'cuda_ipc cpu processes MOCK_GPUS=2 FERRY_COPY=engine']],
   'takeover': [['takeover.c'], ['cuda_ipc cpu processes']],
-  'driver_faults': [['atomics.c', 'driver_faults.c'], ['cuda_ipc cpu processes']],
+  'driver_faults': [['atomics.c', 'driver_faults.c', 'gates.c'], ['cuda_ipc cpu processes']],
 }
 
 foreach name, entry : suites

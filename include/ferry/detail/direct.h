@@ -105,7 +105,10 @@ FERRY_FN bool ferry_alignment_suits(const struct ferry_post *post, const struct 
 FERRY_FN bool ferry_direct_admit(const ferry_port *port, ferry_lanes lanes, const struct ferry_post *post,
                                  ferry_u32 threads, struct ferry_admission *admission)
 {
+    /* If the port is in global memory, a field that is read after an acquire costs a trip to L2. */
     struct ferry_gate *gate = port->gate;
+    struct ferry_posters *posters = port->posters;
+    const ferry_u32 channel = port->channel;
     const ferry_u32 led = ferry_lanes_led(lanes);
     const ferry_u32 bytes = (ferry_u32)post->bytes;
     admission->leads = led > 0;
@@ -113,21 +116,20 @@ FERRY_FN bool ferry_direct_admit(const ferry_port *port, ferry_lanes lanes, cons
     for (ferry_u32 next_to_renew = 0;;) {
         struct ferry_pair to = {{0, 0}}, from = {{0, 0}};
         const ferry_u64 state = ferry_gate_enter(&gate->state, led);
-        const struct ferry_pair granted = ferry_load_pair_gpu(&port->posters->granted);
+        const struct ferry_pair granted = ferry_load_pair_gpu(&posters->granted);
         if (ferry_post_has_data(post))
             to = ferry_load_pair_gpu(&gate->entries[ferry_post_writes(post)][post->to.id % FERRY_GATE_SLOTS]);
         if (ferry_post_copies(post))
             from =
                 ferry_load_pair_gpu(&gate->entries[ferry_post_reads(post)][post->from.id % FERRY_GATE_SLOTS]);
-        admission->checked_us = (ferry_u32)ferry_load_gpu(&port->posters->checked_us);
+        admission->checked_us = (ferry_u32)ferry_load_gpu(&posters->checked_us);
         /* Closing the gate takes a moment. A CPU can afford to see a failure meanwhile. */
         bool suits = FERRY_WARP_SIZE > 1 || ferry_load_sys(port->flushed.failure) == 0;
-        const struct ferry_pair positions =
-            ferry_acquire_pair_gpu(&port->posters->positions); /* [complete] */
+        const struct ferry_pair positions = ferry_acquire_pair_gpu(&posters->positions); /* [complete] */
         const int generation = ferry_gate_generation(ferry_lanes_broadcast(lanes, state));
 
         bool is_current = (generation > 0) & ferry_nothing_outstanding(positions) &
-                          (granted.word[FERRY_PASS] == ferry_pass_of(generation, port->channel));
+                          (granted.word[FERRY_PASS] == ferry_pass_of(generation, channel));
         admission->to = ferry_dirent_address(to.word[0], post->to_offset);
         admission->from = ferry_dirent_address(from.word[0], post->from_offset);
         admission->signal = granted.word[FERRY_SIGNAL];
@@ -152,10 +154,9 @@ FERRY_FN bool ferry_direct_admit(const ferry_port *port, ferry_lanes lanes, cons
             return false;
         next_to_renew = ferry_lanes_first(stale) + 1;
         const bool gets = post->opcode == FERRY_OPCODE_GET;
-        const bool is_of_use =
-            ferry_lane() + 1 == next_to_renew &&
-            ferry_gate_renew(gate, port->posters, port->channel, gets ? post->to.id : post->from.id,
-                             gets ? post->from.id : post->to.id, generation);
+        const bool is_of_use = ferry_lane() + 1 == next_to_renew &&
+                               ferry_gate_renew(gate, posters, channel, gets ? post->to.id : post->from.id,
+                                                gets ? post->from.id : post->to.id, generation);
         if (!ferry_lanes_where(lanes, is_of_use))
             return false;
     }
@@ -234,14 +235,18 @@ enum ferry_rest { FERRY_REST_NONE, FERRY_REST_SIGNAL, FERRY_REST_ALL };
 FERRY_FN enum ferry_rest ferry_direct_finish(const ferry_port *port, ferry_lanes lanes,
                                              const struct ferry_post *post, ferry_u64 signal, ferry_u32 bytes)
 {
+    struct ferry_gate *gate = port->gate;
     struct ferry_posters *posters = port->posters;
     const ferry_u64 count = ferry_lanes_led(lanes);
     const bool leads = count > 0;
     ferry_lanes_sync(lanes);
     if (ferry_post_signals(post) && signal != 0 && leads)
         ferry_add_release_sys((ferry_u64 *)signal, count); /* [signal] */
-    if (post->opcode == FERRY_OPCODE_FLUSH)
+    if (post->opcode == FERRY_OPCODE_FLUSH) {
+        if (leads)
+            ferry_count_gpu(&posters->tickets, 1);
         ferry_fence_sys();
+    }
     /* No lane's next post may pass the signal. */
     const bool has_signalled = ferry_post_signals(post) && ferry_lanes_share_u32(lanes, signal != 0);
     if (leads) {
@@ -249,10 +254,11 @@ FERRY_FN enum ferry_rest ferry_direct_finish(const ferry_port *port, ferry_lanes
             ferry_count_gpu(&posters->bytes, bytes);
         if (has_signalled)
             ferry_count_gpu(&posters->signals, count);
-        if (post->opcode == FERRY_OPCODE_FLUSH)
-            ferry_count_gpu(&posters->tickets, 1);
         /* [left] Pairs with the acquire of whoever finds the closed gate empty: the work has arrived. */
-        ferry_add_release_gpu(&port->gate->state, 0 - count);
+        if (post->opcode == FERRY_OPCODE_FLUSH && FERRY_THIS_SIDE == FERRY_SIDE_KERNEL)
+            ferry_count_gpu(&gate->state, 0 - count); /* its fence makes this a release */
+        else
+            ferry_add_release_gpu(&gate->state, 0 - count);
     }
     return ferry_post_signals(post) && !has_signalled ? FERRY_REST_SIGNAL : FERRY_REST_NONE;
 }
@@ -271,20 +277,28 @@ FERRY_FN ferry_u32 ferry_now_us(void)
     return (ferry_u32)(ferry_now_ns() >> 10);
 }
 
-/* Returns false if another thread is at it. A failure takes the channel off the direct path for good. */
-FERRY_RARE_FN bool ferry_posters_check(struct ferry_posters *posters, const ferry_u64 *failure,
-                                       const struct ferry_lookout *lookout)
+enum ferry_verdict { FERRY_IS_SOUND, FERRY_IS_FAILED, FERRY_IS_BEING_CHECKED };
+
+/*
+ * A failure takes the channel off the direct path for good. The caller also makes overdue copies, since a
+ * release may be waiting for the gate to be closed while this kernel, which only posts, holds up the driver.
+ */
+FERRY_RARE_FN enum ferry_verdict ferry_posters_check(struct ferry_posters *posters, const ferry_u64 *failure,
+                                                     const struct ferry_lookout *lookout)
 {
     if (ferry_cas_gpu(&posters->checker, 0, 1) != 0)
-        return false;
+        return FERRY_IS_BEING_CHECKED;
     const ferry_u32 now = ferry_now_us();
-    if (ferry_load_sys(failure) == 0)
+    const ferry_u64 overdue_queue = lookout ? ferry_load_sys(&lookout->overdue_queue) : 0;
+    const bool is_sound = ferry_load_sys(failure) == 0;
+    if (is_sound)
         ferry_store_gpu(&posters->checked_us, now);
     else
         ferry_max_gpu(&posters->positions.word[FERRY_POSTED], ~(ferry_u64)0);
     ferry_release_gpu(&posters->checker, 0); /* [unlock] */
-    (void)lookout;
-    return true;
+    if (overdue_queue != 0)
+        ferry_assist(lookout);
+    return is_sound ? FERRY_IS_SOUND : FERRY_IS_FAILED;
 }
 
 FERRY_FN bool ferry_check_is_old(const struct ferry_admission *admission, ferry_u32 most_us)
@@ -304,8 +318,11 @@ FERRY_FN bool ferry_direct_doubts(const ferry_port *port, const struct ferry_adm
 {
     if (!ferry_check_is_old(admission, FERRY_FLUSH_CHECK_US))
         return false;
-    if (!ferry_posters_check(port->posters, port->flushed.failure, port->lookout))
-        ferry_await_zero(&port->posters->checker);
+    const enum ferry_verdict verdict =
+        ferry_posters_check(port->posters, port->flushed.failure, port->lookout);
+    if (verdict != FERRY_IS_BEING_CHECKED)
+        return verdict == FERRY_IS_FAILED;
+    ferry_await_zero(&port->posters->checker);
     ferry_acquire_gpu(&port->posters->checker); /* [unlock] */
     return (ferry_u32)ferry_load_gpu(&port->posters->checked_us) == admission->checked_us;
 }

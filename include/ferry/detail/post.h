@@ -161,6 +161,7 @@ FERRY_FN int ferry_post_by_block(const ferry_port *port, struct ferry_post post)
 {
 #ifdef __CUDA_ARCH__
     const ferry_crew crew = ferry_crew_of_block();
+    const struct ferry_gate *gate = port->gate;
     struct ferry_admission admission = {0, 0, 0, 0, false};
     int status = FERRY_OK;
     post.is_for_crew = true;
@@ -169,9 +170,9 @@ FERRY_FN int ferry_post_by_block(const ferry_port *port, struct ferry_post post)
                       ferry_direct_admit(port, 1, &post, crew.size, &admission);
     if (__syncthreads_or(goes)) {
         const ferry_u64 to =
-            ferry_load_gpu(port->gate->entries[ferry_post_writes(&post)][post.to.id % FERRY_GATE_SLOTS].word);
-        const ferry_u64 from = ferry_load_gpu(
-            port->gate->entries[ferry_post_reads(&post)][post.from.id % FERRY_GATE_SLOTS].word);
+            ferry_load_gpu(gate->entries[ferry_post_writes(&post)][post.to.id % FERRY_GATE_SLOTS].word);
+        const ferry_u64 from =
+            ferry_load_gpu(gate->entries[ferry_post_reads(&post)][post.from.id % FERRY_GATE_SLOTS].word);
         ferry_copy_short(crew, ferry_dirent_address(to, post.to_offset),
                          ferry_dirent_address(from, post.from_offset), (ferry_u32)post.bytes);
         __syncthreads();
