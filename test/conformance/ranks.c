@@ -48,8 +48,7 @@ bool expects_direct(void)
     if (options.path == FERRY_PATH_PROXY)
         return false;
     if (suite.gpu_posts)
-        return suite.moves_gpu_memory && options.copy != FERRY_COPY_ENGINE &&
-               options.context == FERRY_CONTEXT_SHARED && !suite.has_foreign_data;
+        return suite.moves_gpu_memory && options.copy != FERRY_COPY_ENGINE && !suite.has_foreign_data;
     return strcmp(suite.transport, "shm") == 0 && !suite.has_foreign_data;
 }
 
