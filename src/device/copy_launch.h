@@ -44,9 +44,12 @@ FERRY_FN ferry_u32 ferry_claim_rest(const struct ferry_launch_header *launch)
     if (claim & FERRY_CLAIM_ASK && ferry_is_withdrawn(queue, &queue->started, launch->number + 1,
                                                       &queue->withdrawn_launches, launch->number))
         return FERRY_LAUNCH_IS_NEEDLESS;
+    /* Once the copy thread has given up, the batch before may never finish. */
     if (!has_turn)
-        return ferry_load_sys(&queue->finished) > launch->batch.number ? FERRY_LAUNCH_IS_NEEDLESS
-                                                                       : FERRY_LAUNCH_IS_EARLY;
+        return ferry_load_sys(&queue->finished) > launch->batch.number ||
+                       ferry_load_sys(&queue->withdrawn_launches) > launch->number
+                   ? FERRY_LAUNCH_IS_NEEDLESS
+                   : FERRY_LAUNCH_IS_EARLY;
     const ferry_u64 launched = claim | FERRY_CLAIM_LAUNCHED;
     const ferry_u64 found = ferry_cas_gpu(&launch->claims->claim, claim, launched);
     return found == claim || found == launched ? ferry_claimed_pieces(claim) : FERRY_LAUNCH_IS_EARLY;

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "device/copy_launch.h"
 #include "test/conformance/memory_kinds.h"
 #include "test/mock/mock.h"
 
@@ -148,4 +149,60 @@ static void race(struct rank *rank)
 TEST(a_takeover_that_races_with_the_late_launch_does_everything_once)
 {
     run_ranks(1, NULL, race);
+}
+
+/* The waiting thread gets the first piece, which is the word, and the copy engine gets the rest. */
+static void change_a_word_that_has_arrived(struct rank *rank)
+{
+    enum { BYTES = 100000, LONG = 64 };
+    ferry_channel *channel = open_to(rank, 0);
+    const ferry_port port = ferry_channel_port(channel);
+    const struct buffer data = share_data(rank, BYTES);
+    const struct buffer host = share_kind(rank, FERRY_HOST, LONG + BYTES);
+    uint64_t *word = (uint64_t *)host.base;
+    fill(data.base, BYTES, 1);
+    CHECK_OK(ferry_proxy_stop(rank->comm));
+    CHECK_OK(ferry_put(&port, host.ref, 0, data.ref, 0, sizeof(*word)));
+    CHECK_OK(ferry_put(&port, host.ref, LONG, data.ref, 0, BYTES));
+    mock_hold_sms(true);
+    mock_hold_calls(true);
+    CHECK_OK(ferry_proxy_start(rank->comm));
+    for (const uint64_t deadline = test_now_ms() + 30000; !mock_assist(port.lookout); ferry_relax(1000))
+        CHECK(test_now_ms() < deadline);
+    CHECK(*word != 0);
+    *word = 0;
+    mock_hold_calls(false);
+    CHECK_OK(ferry_flush(&port));
+    mock_hold_sms(false);
+    CHECK_EQUAL(*word, 0);
+    CHECK(holds(host.base + LONG, BYTES, 1, 0));
+}
+
+TEST(the_copy_engine_does_not_repeat_a_word_that_a_waiting_kernel_has_written)
+{
+    run_ranks(1, NULL, change_a_word_that_has_arrived);
+}
+
+/* The two cases below set up moments that are too short to be met by chance. */
+static struct ferry_copy_queue queue;
+static struct ferry_claims claims;
+
+TEST(a_batch_that_is_being_reported_gives_out_no_piece_of_the_next_in_its_place)
+{
+    uint32_t piece;
+    queue.batches[0].header = (struct ferry_batch_header){.pieces = 1};
+    queue.overdue = ferry_overdue_of(&queue.batches[0].header);
+    CHECK(ferry_claim_piece(&queue, &claims, false, &piece) == &queue.batches[0]);
+    queue.finished = 1;
+    queue.batches[0].header =
+        (struct ferry_batch_header){.number = FERRY_QUEUE_BATCHES, .turn = FERRY_QUEUE_BATCHES, .pieces = 2};
+    CHECK(ferry_claim_piece(&queue, &claims, false, &piece) == NULL);
+}
+
+TEST(a_launch_stops_waiting_for_its_turn_once_the_copy_thread_has_given_up)
+{
+    const struct ferry_launch_header second = {{.number = 1, .turn = 1, .pieces = 1}, &queue, &claims, 1};
+    CHECK_EQUAL(ferry_claim_rest(&second), FERRY_LAUNCH_IS_EARLY);
+    queue.withdrawn_batches = queue.withdrawn_launches = FERRY_FOREVER;
+    CHECK_EQUAL(ferry_claim_rest(&second), FERRY_LAUNCH_IS_NEEDLESS);
 }

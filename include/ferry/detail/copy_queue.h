@@ -83,7 +83,7 @@ FERRY_FN bool ferry_claim_is_of_turn(ferry_u64 claim, ferry_u32 turn)
 struct ferry_copy_queue {
     /* The proxy's. */
     struct ferry_claims *claims;
-    ferry_u64 overdue; /* 0, or the batch that waiting kernels should claim: (turn + 1) << 8 | index */
+    ferry_u64 overdue; /* 0, or ferry_overdue_of() the batch that waiting kernels should claim */
 
     /* The kernels'. */
     __attribute__((aligned(64))) ferry_u64 finished; /* the number of the last batch, plus 1 */
@@ -96,6 +96,15 @@ struct ferry_copy_queue {
 
     struct ferry_batch batches[FERRY_QUEUE_BATCHES];
 };
+
+/*
+ * All that a claim depends on is in this one word. The batch's own header will not do: its place may hold a
+ * longer batch as soon as it is reported, while `claim` is still of its turn.
+ */
+FERRY_FN ferry_u64 ferry_overdue_of(const struct ferry_batch_header *header)
+{
+    return (ferry_u64)header->turn << 32 | header->pieces << 8 | header->number % FERRY_QUEUE_BATCHES;
+}
 
 /*
  * PCIe gives the GPU and the host no common atomic, so they settle who runs a batch as in Dekker's algorithm.
@@ -139,9 +148,8 @@ FERRY_FN const struct ferry_batch *ferry_claim_piece(struct ferry_copy_queue *qu
     const ferry_u64 claim = ferry_acquire_gpu(&claims->claim); /* [turn] */
     *piece = ferry_claimed_pieces(claim);
     /* Until the swap has succeeded, the batch may have finished, and its place may hold another. */
-    if (overdue == 0 || !ferry_claim_is_of_turn(claim, (ferry_u32)(overdue >> 8) - 1) ||
-        claim & FERRY_CLAIM_LAUNCHED || *piece >= batch->header.pieces ||
-        (batch->header.has_multicast && !can_multicast) ||
+    if (!ferry_claim_is_of_turn(claim, (ferry_u32)(overdue >> 32)) || claim & FERRY_CLAIM_LAUNCHED ||
+        *piece >= (ferry_u32)overdue >> 8 || (batch->header.has_multicast && !can_multicast) ||
         ferry_cas_gpu(&claims->claim, claim, claim + 1) != claim ||
         ferry_is_withdrawn(queue, &queue->assisted, claim + 1, &queue->withdrawn_batches, number))
         return 0;

@@ -35,11 +35,12 @@ static int copy_strided(struct ferry_stream *stream, const struct ferry_copy_ent
     return status;
 }
 
-int ferry_copy_engine_submit(struct ferry_stream *stream, const struct ferry_batch *batch)
+int ferry_copy_engine_submit(struct ferry_stream *stream, const struct ferry_batch *batch, uint32_t done)
 {
+    const struct ferry_copy_entry *first = ferry_entry_of_piece(batch->entries, batch->header.entries, done);
     const struct ferry_copy_entry *end = batch->entries + batch->header.entries + batch->header.signals;
     int status = FERRY_OK;
-    for (const struct ferry_copy_entry *entry = batch->entries; entry < end && status == FERRY_OK;) {
+    for (const struct ferry_copy_entry *entry = first; entry < end && status == FERRY_OK;) {
         struct ferry_store stores[FERRY_MAX_STORES];
         unsigned count = 0;
         for (; entry < end && entry->takes_stream_store && count < FERRY_MAX_STORES; entry++)

@@ -92,8 +92,7 @@ void ferry_copy_queue_progress(struct ferry_host_queue *queue)
         close_batch(queue);
     const uint64_t index = finished % FERRY_QUEUE_BATCHES;
     const bool calls = finished != closed(queue) && !queue->is_broken && is_overdue(queue, finished);
-    set_overdue(queue,
-                calls ? ((uint64_t)queue->pinned->shared.batches[index].header.turn + 1) << 8 | index : 0);
+    set_overdue(queue, calls ? ferry_overdue_of(&queue->pinned->shared.batches[index].header) : 0);
 }
 
 void ferry_copy_queue_watch(struct ferry_host_queue *queue, uint64_t *seen, struct ferry_error *stall)

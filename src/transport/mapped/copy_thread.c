@@ -90,7 +90,8 @@ static int submit_next(struct copy_thread *thread)
     }
     int status = ferry_gpu_check(queue->host.gpu);
     if (status == FERRY_OK)
-        status = is_for_engine ? ferry_copy_engine_submit(queue->host.stream, batch) : launch(thread, number);
+        status =
+            is_for_engine ? ferry_copy_engine_submit(queue->host.stream, batch, 0) : launch(thread, number);
     if (status == FERRY_OK && is_for_engine)
         status = report(thread, queue->host.stream, number);
     queue->submitted = number + 1;
@@ -145,13 +146,16 @@ static bool withdraw(struct copy_thread *thread, uint64_t number)
     return is_unclaimed;
 }
 
-/* Pieces that waiting kernels have done are done again, which is harmless for copies. */
-static int run_on_engine(struct copy_thread *thread, const struct ferry_batch *batch)
+/*
+ * Waiting kernels have `done` the first pieces. Only those of a long copy are done again: the peer may have
+ * seen a word or a packet, and changed it.
+ */
+static int run_on_engine(struct copy_thread *thread, const struct ferry_batch *batch, uint32_t done)
 {
     struct ferry_claims *claims = thread->shared->claims, *next = &thread->queue->pinned->next_claims;
     const uint64_t number = batch->header.number;
     *next = (struct ferry_claims){ferry_claim_of_turn(batch->header.turn + 1) | FERRY_CLAIM_ASK, 0};
-    int status = ferry_copy_engine_submit(thread->engine_stream, batch);
+    int status = ferry_copy_engine_submit(thread->engine_stream, batch, done);
     if (status == FERRY_OK)
         status =
             ferry_copy_engine_copy(thread->engine_stream, &claims->done, &next->done, sizeof(next->done));
@@ -191,7 +195,8 @@ static int fall_back(struct copy_thread *thread)
     /* The engine is far quicker than a waiting thread. */
     queue->engine_due_ns = now + ENGINE_PRIORITY_NS;
     const bool is_at_rest = probed.done == ferry_claimed_pieces(probed.claim) && probed.done < header.pieces;
-    return is_at_rest && withdraw(thread, number) ? run_on_engine(thread, batch) : send_probe(thread, number);
+    return is_at_rest && withdraw(thread, number) ? run_on_engine(thread, batch, (uint32_t)probed.done)
+                                                  : send_probe(thread, number);
 }
 
 /* ---- The loop ---- */
@@ -215,8 +220,9 @@ static void give_up(struct copy_thread *thread, int status)
     __atomic_store_n(&thread->shared->withdrawn_batches, FERRY_FOREVER, __ATOMIC_SEQ_CST);
     __atomic_store_n(&thread->shared->withdrawn_launches, FERRY_FOREVER, __ATOMIC_SEQ_CST);
     await_streams(thread);
-    if (load(&thread->shared->assisted) != 0)
-        ferry_sleep(4 * ENGINE_PRIORITY_NS); /* for a piece that a waiting kernel has begun */
+    /* For a piece that a waiting kernel has begun. A probe clears the mark of that. */
+    if (load(&thread->shared->assisted) != 0 || thread->probed_batch != 0)
+        ferry_sleep(4 * ENGINE_PRIORITY_NS);
     queue->is_broken = true;
 }
 
