@@ -118,6 +118,23 @@ KERNEL(repeat_step)
     in->statuses[self.id] = status;
 }
 
+KERNEL(keep_putting)
+{
+    enum { PUTS_PER_FLUSH = 16 };
+    const uint64_t deadline = ferry_now_ns() + in->patience_ns;
+    int status = FERRY_OK;
+    while (status == FERRY_OK || ferry_load_sys(in->stop) == 0) {
+        for (int i = 0; i < PUTS_PER_FLUSH; i++)
+            ferry_put(&in->port, in->to, self.id * in->bytes, in->from, 0, in->bytes);
+        status = ferry_flush(&in->port);
+        if (ferry_now_ns() > deadline) {
+            status = FERRY_ERR_TIMEOUT;
+            break;
+        }
+    }
+    in->statuses[self.id] = status;
+}
+
 WORKER_FN int post_message(const struct stream_messages_arguments *in, uint64_t offset)
 {
     int status = ferry_put_signal(&in->port, in->region, offset, in->region, offset, in->bytes);

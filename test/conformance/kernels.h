@@ -76,6 +76,19 @@ DECLARE_KERNEL(repeat_step)
 };
 
 /*
+ * Every worker keeps putting `bytes` to a place of its own, with a flush now and then, until it has seen the
+ * channel fail and `stop` is set. A worker that has to give up first leaves FERRY_ERR_TIMEOUT.
+ */
+DECLARE_KERNEL(keep_putting)
+{
+    ferry_port port;
+    ferry_ref to, from;
+    uint64_t bytes, patience_ns;
+    const uint64_t *stop;
+    int *statuses;
+};
+
+/*
  * One block fills each message and posts it with a signal, followed by `bare` more signals. The other waits
  * for one signal at a time, and at once checks the message that the signal is ordered after.
  */

@@ -9,6 +9,7 @@ conformance_cases = files(
   'handlers.c',
   'idle.c',
   'proxy_threads.c',
+  'late_stores.c',
   'layouts.c',
   'memory_channels.c',
   'model.c',
