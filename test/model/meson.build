@@ -1,1 +1,3 @@
-test('ring', find_program('./run'), protocol: 'tap', suite: 'model', timeout: 600)
+foreach model : ['ring', 'gate', 'claim']
+  test(model, find_program('./run'), args: model, protocol: 'tap', suite: 'model', timeout: 600)
+endforeach

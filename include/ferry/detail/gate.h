@@ -1,6 +1,6 @@
 /*
  * What posting threads and the proxy share so that the threads can reach a peer's memory themselves, and the
- * posters' rare work on it. The proxy's half is src/proxy/gate.c.
+ * posters' rare work on it. The proxy's half is src/proxy/gate.c, and test/model/gate.pml models both.
  *
  * A poster touches a region only while it is counted in its connection's gate. To take anything away, the
  * proxy closes the gate and waits until the count is zero. Posters then open it again, in a new generation,
