@@ -285,9 +285,11 @@ static struct session begin_and_exercise(const struct rank *rank)
     exercise(rank, &session, new_stream());
 #ifdef ON_MOCK /* which runs no kernel that would open the gate */
     const struct ferry_gate *gate = ferry_channel_port(session.by_kernel).gate;
-    struct ferry_directory *directory = gate ? (struct ferry_directory *)word_at(&gate->directory) : NULL;
-    if (directory)
+    if (gate) {
+        struct ferry_directory *directory;
+        copy(&directory, &gate->directory, sizeof(void *));
         ferry_store_sys(&directory->opened, ferry_load_sys(&directory->permit));
+    }
 #endif
     return session;
 }

@@ -9,7 +9,7 @@
 #define FERRY_RARE_FN static inline __host__ __device__ __attribute__((noinline))
 #else
 #define FERRY_FN static inline
-#define FERRY_RARE_FN static __attribute__((noinline, unused))
+#define FERRY_RARE_FN static inline __attribute__((cold))
 #endif
 
 #define FERRY_USUALLY(condition) __builtin_expect(!!(condition), 1)
