@@ -1,11 +1,16 @@
 /* The ping-pong kernels for a port channel. */
 #include "bench/latency/ping_kernels.h"
 
-WORKER_FN int send_round(const struct ping_pong_arguments *in, uint64_t round)
+#include "bench/common/narrow_kernel.h"
+#include "bench/options/flags.h"
+
+enum form { FORM_SIGNAL, FORM_INLINE, FORM_PUT };
+
+WORKER_FN int send_round(const struct ping_pong_arguments *in, enum form form, uint64_t round)
 {
-    if (in->bytes == 0)
+    if (form == FORM_SIGNAL)
         return ferry_signal(&in->port);
-    if (in->bytes <= 8)
+    if (form == FORM_INLINE)
         return ferry_put_inline_signal(&in->port, in->data, in->half, ping_stamp(round), in->bytes);
     in->base[0] = in->base[in->bytes - 1] = (unsigned char)ping_stamp(round);
     return ferry_put_signal(&in->port, in->data, in->half, in->data, 0, in->bytes);
@@ -21,13 +26,7 @@ WORKER_FN int receive_round(const struct ping_pong_arguments *in, uint64_t round
     return status;
 }
 
-/* The next round rewrites the put's source. This comes after the timed part. */
-WORKER_FN int end_round(const struct ping_pong_arguments *in)
-{
-    return in->bytes > 8 ? ferry_flush(&in->port) : FERRY_OK;
-}
-
-KERNEL(ping_pong)
+WORKER_FN void ping_pong_by_thread(const struct ping_pong_arguments *in, enum form form)
 {
     int status = FERRY_OK;
     uint64_t wrong = 0;
@@ -35,18 +34,31 @@ KERNEL(ping_pong)
         const uint64_t round = in->first_round + i;
         if (in->role == PING_SECOND) {
             status = receive_round(in, round, &wrong);
-            status = status == FERRY_OK ? send_round(in, round) : status;
+            status = status == FERRY_OK ? send_round(in, form, round) : status;
         } else {
             worker_pause(in->gap_ns + i * in->gap_step_ns);
             const uint64_t start = ferry_now_ns();
-            status = send_round(in, round);
+            status = send_round(in, form, round);
             status = status == FERRY_OK ? receive_round(in, round, &wrong) : status;
             in->round_trips_ns[i] = ferry_now_ns() - start;
         }
-        status = status == FERRY_OK ? end_round(in) : status;
+        /* The next round rewrites the put's source. This comes after the timed part. */
+        if (form == FORM_PUT && status == FERRY_OK)
+            status = ferry_flush(&in->port);
     }
     *in->wrong = wrong;
     *in->status = status;
+}
+
+/* Each form has a loop of its own, so that none pays for the others' registers. */
+NARROW_KERNEL(ping_pong, 1)
+{
+    if (in->bytes == 0)
+        ping_pong_by_thread(in, FORM_SIGNAL);
+    else if (in->bytes <= 8)
+        ping_pong_by_thread(in, FORM_INLINE);
+    else
+        ping_pong_by_thread(in, FORM_PUT);
 }
 
 /* The call begins with a barrier, so the crew waits there for its first thread, and sees the stamps. */
@@ -88,12 +100,12 @@ WORKER_FN void ping_pong_by_crew(const struct ping_pong_arguments *in, bool by_b
     }
 }
 
-KERNEL(warp_ping_pong)
+NARROW_KERNEL(warp_ping_pong, WARP_THREADS)
 {
     ping_pong_by_crew(&in->pingpong, false, self.id == 0);
 }
 
-KERNEL(block_ping_pong)
+NARROW_KERNEL(block_ping_pong, BLOCK_THREADS)
 {
     ping_pong_by_crew(&in->pingpong, true, self.id == 0);
 }

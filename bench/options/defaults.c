@@ -75,10 +75,11 @@ static void apply_put_defaults(struct flags *flags)
         usage_error("--op inline loads the words itself; allowed: --memory ferry");
     if (flags->crew != CREW_THREAD && (is_inline || flags->op == PUT_OP_STRIDED))
         usage_error("--op %s needs --crew thread", put_op_names[flags->op]);
-    for (unsigned i = 0; i < flags->parallel_count && flags->crew == CREW_WARP; i++)
-        if (flags->parallel[i] % WARP_THREADS != 0)
-            usage_error("--parallel cannot be %" PRIu64 " with --crew warp; allowed: multiples of %d",
-                        flags->parallel[i], WARP_THREADS);
+    const int step = flags->crew == CREW_WARP ? WARP_THREADS : 1;
+    for (unsigned i = 0; i < flags->parallel_count && flags->crew != CREW_THREAD; i++)
+        if (flags->parallel[i] > PUT_THREADS || flags->parallel[i] % (uint64_t)step != 0)
+            usage_error("--parallel cannot be %" PRIu64 " with --crew %s; allowed: multiples of %d up to %d",
+                        flags->parallel[i], crew_names[flags->crew], step, PUT_THREADS);
 }
 
 /* With neither bound both stay 0, because the default depends on where the data is. */

@@ -11,6 +11,9 @@ enum { EXIT_FAILED = 1, EXIT_USAGE = 2, MAX_THREADS = 1024, MAX_IN_LIST = 32, MA
 /* The threads in a warp, and in a block of `latency`, on a GPU. */
 enum { WARP_THREADS = 32, BLOCK_THREADS = 256 };
 
+/* The threads of `put` on a GPU by default, and the most that form crews. */
+enum { PUT_THREADS = 512 };
+
 #define LARGEST_SIZE ((uint64_t)8 << 30)
 
 /* Beside the kinds of memory_kind: what ferry_alloc() gives. */

@@ -58,8 +58,9 @@ static void verify(struct traffic *traffic)
 static uint64_t post(struct traffic *traffic)
 {
     const struct bench *bench = traffic->bench;
-    const struct kernel *kernel =
-        bench->flags.crew == CREW_THREAD ? &post_copies_kernel : &post_by_crews_kernel;
+    const struct kernel *kernel = bench->flags.crew != CREW_THREAD       ? &post_by_crews_kernel
+                                  : traffic->shape.threads > PUT_THREADS ? &post_widely_kernel
+                                                                         : &post_copies_kernel;
     const ferry_counters before = bench_counters(bench);
     const uint64_t took_ns = launch_run(kernel, traffic->shape, &traffic->arguments);
     bench_check_workers(bench, traffic->arguments.statuses, workers_of(traffic->shape), &traffic->channel, 1);
@@ -216,7 +217,9 @@ void bench_put(struct bench *bench)
     const unsigned counts = flags->parallel_count > 0 ? flags->parallel_count : 1;
     progress_expect(bench, counts * (uint64_t)flags->size_count);
     for (unsigned i = 0; i < counts; i++) {
-        const uint64_t threads = flags->parallel_count > 0 ? flags->parallel[i] : bench->on_gpu ? 512 : 1;
+        const uint64_t threads = flags->parallel_count > 0 ? flags->parallel[i]
+                                 : bench->on_gpu           ? PUT_THREADS
+                                                           : 1;
         traffic.shape = (struct shape){bench->on_gpu, 1, (unsigned)threads};
         for (unsigned size = 0; size < flags->size_count; size++) {
             progress_advance();

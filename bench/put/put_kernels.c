@@ -1,6 +1,8 @@
 /* The kernels that post the copies of ferry-bench put, and that fill and check their slots. */
 #include "bench/put/put_kernels.h"
 
+#include "bench/common/narrow_kernel.h"
+
 /* A strided destination has a gap after each block. */
 WORKER_FN uint64_t stride_factor(const struct copy_plan *plan)
 {
@@ -14,7 +16,7 @@ WORKER_FN uint64_t destination_of(const struct copy_plan *plan, uint64_t slot)
     return plan->dst_offset + place * plan->bytes * stride_factor(plan);
 }
 
-KERNEL(post_copies)
+WORKER_FN int post_all(const struct post_copies_arguments *in, struct worker self, enum put_op op)
 {
     const struct copy_plan *plan = &in->plan;
     const uint64_t block = plan->bytes / plan->blocks;
@@ -24,16 +26,33 @@ KERNEL(post_copies)
         const uint64_t slot = (i * self.count + self.id) & (plan->slots - 1);
         const uint64_t to = destination_of(plan, slot);
         const uint64_t from = slot * plan->bytes;
-        if (plan->op == PUT_OP_STRIDED)
+        if (op == PUT_OP_STRIDED)
             status = ferry_put_strided(&in->port, in->data, to, in->data, from, block, strides);
-        else if (plan->op == PUT_OP_GET)
+        else if (op == PUT_OP_GET)
             status = ferry_get(&in->port, in->data, to, in->data, from, plan->bytes);
-        else if (plan->op == PUT_OP_INLINE)
+        else if (op == PUT_OP_INLINE)
             status = ferry_put_inline(&in->port, in->data, to, *(const ferry_any_word *)(in->base + from), 8);
         else
             status = ferry_put(&in->port, in->data, to, in->data, from, plan->bytes);
     }
+    return status;
+}
+
+/* Each call has a loop of its own, so that none pays for the others' registers. */
+NARROW_KERNEL(post_copies, PUT_THREADS)
+{
+    const enum put_op op = in->plan.op;
+    const int status = op == PUT_OP_STRIDED  ? post_all(in, self, PUT_OP_STRIDED)
+                       : op == PUT_OP_GET    ? post_all(in, self, PUT_OP_GET)
+                       : op == PUT_OP_INLINE ? post_all(in, self, PUT_OP_INLINE)
+                                             : post_all(in, self, PUT_OP_PUT);
     in->statuses[self.id] = status == FERRY_OK ? ferry_flush(&in->port) : status;
+}
+
+KERNEL(post_widely)
+{
+    const int status = post_all(&in->copies, self, in->copies.plan.op);
+    in->copies.statuses[self.id] = status == FERRY_OK ? ferry_flush(&in->copies.port) : status;
 }
 
 WORKER_FN int copy_by_crew(const struct post_copies_arguments *in, uint64_t to, uint64_t from)
@@ -47,7 +66,7 @@ WORKER_FN int copy_by_crew(const struct post_copies_arguments *in, uint64_t to, 
 }
 
 /* A crew makes the copies of its threads one after another. On a CPU, each thread is a crew. */
-KERNEL(post_by_crews)
+NARROW_KERNEL(post_by_crews, PUT_THREADS)
 {
     const struct post_copies_arguments *copies = &in->copies;
     const struct copy_plan *plan = &copies->plan;

@@ -12,7 +12,7 @@ struct copy_plan {
     uint64_t slots; /* a power of two, if they are posted or shuffled */
 };
 
-/* Every worker posts `iters` copies, and flushes. */
+/* Each of at most PUT_THREADS workers posts `iters` copies, and flushes. */
 DECLARE_KERNEL(post_copies)
 {
     ferry_port port;
@@ -22,6 +22,12 @@ DECLARE_KERNEL(post_copies)
     struct copy_plan plan;
     uint64_t iters;
     int *statuses;
+};
+
+/* The same for more workers. It takes post_copies_arguments. */
+DECLARE_KERNEL(post_widely)
+{
+    struct post_copies_arguments copies;
 };
 
 /* The same copies, each made by a warp or by the block. It takes post_copies_arguments. */

@@ -256,6 +256,11 @@ def test_put_moves_and_verifies_each_op():
                 assert metrics["transport_ops"] >= metrics["ops"]
 
 
+def test_put_takes_the_largest_block():
+    (record,) = report("put", "--parallel", "1k", "--bytes", "8", "--iters", "2")
+    assert record["metrics"]["ops"] == 2048
+
+
 def rank_pairs(pattern, ranks):
     senders = [None] if pattern == "all-to-one" else range(ranks)
     receivers = [None] if pattern in ("one-to-all", "multicast") else range(ranks)
@@ -375,6 +380,7 @@ def test_bad_usage_names_the_flag_and_what_is_allowed():
         (("signal", "--crew", "warp"), "--crew is not an option of signal"),
         (("put", "--bytes", "8,0"), "allowed: sizes from 1"),
         (("put", "--crew", "warp", "--parallel", "32,33"), "allowed: multiples of 32"),
+        (("put", "--crew", "block", "--parallel", "513"), "up to 512"),
         (("put", "--crew", "block", "--op", "strided"), "--op strided needs --crew thread"),
         (("put", "--op", "inline", "--bytes", "16"), "allowed: a size of 8"),
         (("put", "--op", "inline", "--memory", "pageable"), "allowed: --memory ferry"),
