@@ -1,7 +1,6 @@
 """Tests ferry-bench as scripts use it: its flags, exit status and reports. Performance is not checked."""
 
 import itertools
-import json
 import os
 import tempfile
 from pathlib import Path
