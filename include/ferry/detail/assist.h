@@ -82,15 +82,18 @@ static __device__ __forceinline__ void ferry_assist_entry(const ferry_copy_entry
     if (entry->kind == FERRY_ENTRY_VALUE)
         piece.from = (ferry_u64)&entry->from;
     FERRY_NO_UNROLL
-    while (piece.bytes > 0) {
-        const ferry_u32 step =
-            ferry_assist_step(ferry_global(piece.to), ferry_global(piece.from), piece.bytes, is_multicast);
-        piece.to += step, piece.from += step, piece.bytes -= step;
-        if (piece.bytes == 0 && --piece.blocks > 0) {
-            piece.bytes = (ferry_u32)entry->bytes;
-            piece.to += entry[1].to - piece.bytes;
-            piece.from += entry[1].from - piece.bytes;
+    for (;;) {
+        FERRY_NO_UNROLL
+        while (piece.bytes > 0) {
+            const ferry_u32 step =
+                ferry_assist_step(ferry_global(piece.to), ferry_global(piece.from), piece.bytes, is_multicast);
+            piece.to += step, piece.from += step, piece.bytes -= step;
         }
+        if (--piece.blocks == 0)
+            break;
+        piece.bytes = (ferry_u32)entry->bytes;
+        piece.to += entry[1].to - piece.bytes;
+        piece.from += entry[1].from - piece.bytes;
     }
     if (is_multicast) {
         ferry_fence_aliases();

@@ -64,38 +64,69 @@ FERRY_FN void ferry_fifo_write(const struct ferry_fifo *fifo, ferry_u64 position
     ferry_slot_store(&fifo->slots[index], slot, ferry_lap_tag(position, fifo->shift));
 }
 
-/* Writes the trigger of a lane that has made a claim for itself alone. Returns whether there was room. */
+FERRY_FN bool ferry_fifo_has_room(const struct ferry_fifo *fifo, struct ferry_claim claim)
+{
+    return ferry_reached(claim.tail + ((ferry_u64)1 << fifo->shift), claim.end);
+}
+
+/* Writes the caller's trigger if there is room for the whole claim, and returns whether there was. */
 FERRY_FN bool ferry_fifo_try_write(const struct ferry_fifo *fifo, struct ferry_claim claim,
                                    const struct ferry_slot *slots, ferry_u32 span)
 {
-    if (!ferry_reached(claim.tail + ((ferry_u64)1 << fifo->shift), claim.end))
+    if (!ferry_fifo_has_room(fifo, claim))
         return false;
     for (ferry_u32 i = 0; i < span; i++)
         ferry_fifo_write(fifo, claim.mine + i, &slots[i]);
     return true;
 }
 
+/* A post that has found the ring full. It is in memory, so that its wait takes few of a kernel's registers. */
+struct ferry_blocked_post {
+    struct ferry_slot slots[FERRY_STRIDED_SPAN];
+    struct ferry_fifo fifo;
+    struct ferry_claim claim;
+    ferry_lanes group;
+    ferry_u32 span; /* 0 for a lane that shares another's trigger */
+};
+
 /* Writes each slot as soon as it is free, so a group's claim may be larger than the ring. */
-FERRY_FN int ferry_fifo_fill(const struct ferry_fifo *fifo, ferry_lanes group, struct ferry_claim claim,
-                             bool owns, const struct ferry_slot *slots, ferry_u32 span)
+FERRY_RARE_FN int ferry_fifo_fill_slowly(struct ferry_blocked_post *post)
 {
-    const ferry_u64 size = (ferry_u64)1 << fifo->shift;
-    for (ferry_u64 next = claim.first;;) {
-        const ferry_u64 limit = ferry_lanes_share(group, claim.tail) + size;
-        for (ferry_u32 i = 0; i < span; i++)
-            if (owns && ferry_reached(claim.mine + i, next) && !ferry_reached(claim.mine + i, limit))
-                ferry_fifo_write(fifo, claim.mine + i, &slots[i]);
-        if (ferry_reached(limit, claim.end))
+    struct ferry_claim *claim = &post->claim;
+    for (;;) {
+        const ferry_u64 size = (ferry_u64)1 << post->fifo.shift;
+        const ferry_u64 limit = ferry_lanes_share(post->group, claim->tail) + size;
+        FERRY_NO_UNROLL
+        for (ferry_u32 i = 0; i < post->span; i++)
+            if (ferry_reached(claim->mine + i, claim->first) && !ferry_reached(claim->mine + i, limit))
+                ferry_fifo_write(&post->fifo, claim->mine + i, &post->slots[i]);
+        if (ferry_reached(limit, claim->end))
             return FERRY_OK;
-        if (ferry_reached(limit, next))
-            next = limit;
+        if (ferry_reached(limit, claim->first))
+            claim->first = limit;
         int status = FERRY_OK;
-        if (ferry_lane() == ferry_lanes_first(group))
-            status = ferry_fifo_await_room(fifo, next - size + 1, &claim.tail);
-        status = (int)ferry_lanes_share_u32(group, (ferry_u32)status);
+        if (ferry_lane() == ferry_lanes_first(post->group))
+            status = ferry_fifo_await_room(&post->fifo, claim->first - size + 1, &claim->tail);
+        status = (int)ferry_lanes_share_u32(post->group, (ferry_u32)status);
         if (status != FERRY_OK)
             return status;
     }
+}
+
+FERRY_FN int ferry_fifo_fill(const struct ferry_fifo *fifo, ferry_lanes group, struct ferry_claim claim,
+                             bool owns, const struct ferry_slot *slots, ferry_u32 span)
+{
+    claim.tail = ferry_lanes_share(group, claim.tail);
+    if (FERRY_USUALLY(owns ? ferry_fifo_try_write(fifo, claim, slots, span) : ferry_fifo_has_room(fifo, claim)))
+        return FERRY_OK;
+    struct ferry_blocked_post post;
+    for (ferry_u32 i = 0; i < span; i++)
+        post.slots[i] = slots[i];
+    post.fifo = *fifo;
+    post.claim = claim;
+    post.group = group;
+    post.span = owns ? span : 0;
+    return ferry_fifo_fill_slowly(&post);
 }
 
 /*
