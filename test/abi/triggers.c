@@ -2,6 +2,7 @@
  * Pins the binary format of triggers. It is compiled into users' kernels, so these words may never change
  * within a version. They are worked out from the table in detail/trigger.h.
  */
+#include <stddef.h>
 #include <string.h>
 
 #include <ferry/device.h>
@@ -89,4 +90,19 @@ TEST(each_half_of_a_packet_has_the_flag_above_its_data)
     CHECK_EQUAL(sizeof(packet), 16);
     CHECK_EQUAL(packet.half[0], 0x722222222);
     CHECK_EQUAL(packet.half[1], 0x711111111);
+}
+
+/* A port only points to these, so the record lacks them too. */
+TEST(the_direct_paths_memory_has_the_layout_of_the_current_version)
+{
+    const struct ferry_pair entry =
+        ferry_dirent_stamp(ferry_dirent_of(0x1234567, 0x7f0011223340, 0x2000000001, FERRY_MAY_ADD), 0x1ab);
+    CHECK_EQUAL(entry.word[0], 0xab457f0011223340);
+    CHECK_EQUAL(entry.word[1], 0xab0123a000000001);
+    CHECK_EQUAL(offsetof(struct ferry_gate, directory), 16);
+    CHECK_EQUAL(offsetof(struct ferry_gate, entries[FERRY_PEERS]), 128 + 4096);
+    CHECK_EQUAL(offsetof(struct ferry_directory, entries[FERRY_PEERS]), 16 + 4096);
+    CHECK_EQUAL(offsetof(struct ferry_posters, signals), 32);
+    CHECK_EQUAL(offsetof(struct ferry_posters, grant), 88);
+    CHECK_EQUAL(offsetof(struct ferry_grant, channel), 16);
 }
