@@ -82,6 +82,8 @@ static uint64_t copy_and_check(const struct rank *rank, struct copies *copies, e
     ferry_channel_counters before, after;
     fill(copies->data.base, copies->end, op == GET ? seed + (uint64_t)rank->id : 0);
     fill(copies->data.base + HALF, copies->end, 0);
+    /* After this, no worker has to wait for another to learn that nothing is outstanding. */
+    CHECK_OK(DO(copies->channel, FLUSH));
     CHECK_OK(ferry_channel_counters_query(copies->channel, &before));
     barrier(rank);
     run_copies(copies, kind, op, op == GET ? 0 : seed + (uint64_t)rank->id, FERRY_OK);

@@ -151,7 +151,7 @@ FERRY_FN void ferry_await_zero(const ferry_u64 *word)
 {
     FERRY_NO_UNROLL
     for (ferry_u32 polls = 0; polls < FERRY_GATE_POLLS && (ferry_u32)ferry_load_gpu(word) != 0; polls++)
-        continue;
+        ferry_relax(polls);
 }
 
 /* Returns true with the lock, or else false once the thread that had it has done the work. */
