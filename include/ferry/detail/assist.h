@@ -85,8 +85,8 @@ static __device__ __forceinline__ void ferry_assist_entry(const ferry_copy_entry
     for (;;) {
         FERRY_NO_UNROLL
         while (piece.bytes > 0) {
-            const ferry_u32 step =
-                ferry_assist_step(ferry_global(piece.to), ferry_global(piece.from), piece.bytes, is_multicast);
+            const ferry_u32 step = ferry_assist_step(ferry_global(piece.to), ferry_global(piece.from),
+                                                     piece.bytes, is_multicast);
             piece.to += step, piece.from += step, piece.bytes -= step;
         }
         if (--piece.blocks == 0)
@@ -130,22 +130,28 @@ static __device__ __noinline__ void ferry_assist_queue(ferry_u64 address)
 
 #endif
 
-/* For waits to call now and then. It costs one read over PCIe. A CPU thread cannot help. */
-FERRY_FN void ferry_assist(const struct ferry_lookout *lookout)
+/* The queue that waiting kernels should serve, or 0. It costs one read over PCIe. A CPU thread cannot help.
+ */
+FERRY_FN ferry_u64 ferry_overdue_queue(const struct ferry_lookout *lookout)
+{
+    return FERRY_THIS_SIDE == FERRY_SIDE_KERNEL && lookout ? ferry_load_sys(&lookout->overdue_queue) : 0;
+}
+
+/* ptxas gives the call registers that no caller has live, so callers should hold as little as they can. */
+FERRY_FN void ferry_assist(ferry_u64 overdue_queue)
 {
 #ifdef __CUDA_ARCH__
-    const ferry_u64 queue = lookout ? ferry_load_sys(&lookout->overdue_queue) : 0;
-    if (queue != 0)
-        ferry_assist_queue(queue);
+    if (!FERRY_USUALLY(overdue_queue == 0))
+        ferry_assist_queue(overdue_queue);
 #endif
-    (void)lookout;
+    (void)overdue_queue;
 }
 
 /* For calls that do not wait, but that a kernel may repeat. Most of the time it spares them that read. */
 FERRY_FN void ferry_assist_sometimes(const struct ferry_lookout *lookout)
 {
     if (FERRY_THIS_SIDE == FERRY_SIDE_KERNEL && (ferry_now_ns() >> 14) % 4 == 0)
-        ferry_assist(lookout);
+        ferry_assist(ferry_overdue_queue(lookout));
 }
 
 FERRY_FN void ferry_port_assist(const ferry_port *port)

@@ -42,27 +42,20 @@ FERRY_FN struct ferry_timer ferry_port_timer(const ferry_port *port, ferry_u64 t
 }
 
 /* A FIFO's wait writes no record, and finds the lookout behind its failure word. */
-FERRY_FN void ferry_timer_assist(const struct ferry_timer *timer)
+FERRY_FN const struct ferry_lookout *ferry_timer_lookout(const struct ferry_timer *timer)
 {
     const struct ferry_wait_record *record = &timer->record;
-    if (FERRY_THIS_SIDE == FERRY_SIDE_KERNEL)
-        ferry_assist(record->lookout || !record->failure
-                         ? record->lookout
-                         : (struct ferry_lookout *)ferry_load_sys(record->failure + 1));
+    return record->kind == FERRY_AWAITS_NOTHING ? (struct ferry_lookout *)ferry_load_sys(record->failure + 1)
+                                                : record->lookout;
 }
 
-/*
- * Returns whether the timeout has passed. If it `records`, a long wait also writes its wait record, and makes
- * overdue copies.
- */
+/* Returns whether the timeout has passed. If it `records`, a long wait also writes its wait record. */
 FERRY_FN bool ferry_timer_expired(struct ferry_timer *timer, bool records, ferry_u64 missing)
 {
     ferry_u64 now = ferry_now_ns();
     /* The GPU's clock can be set back. */
     if (timer->started_ns == 0 || now < timer->started_ns)
         timer->started_ns = now;
-    if (records && now != timer->started_ns)
-        ferry_timer_assist(timer);
     if (records)
         ferry_wait_record_write(&timer->record, missing, now - timer->started_ns, now);
     return now - timer->started_ns >= timer->timeout_ns;
@@ -276,6 +269,24 @@ FERRY_FN bool ferry_waiter_gives_up(const struct ferry_waiter *waiter, const str
            ferry_timer_expired(timer, waiter->reads, missing);
 }
 
+/*
+ * For a check at which the wait goes on. If copies are overdue, the reader makes them and returns true. It
+ * has then to start its wait again, and meanwhile another waiter reads.
+ */
+FERRY_FN bool ferry_waiter_assists(struct ferry_waiter *waiter, const struct ferry_source *source,
+                                   const struct ferry_timer *timer)
+{
+    if (FERRY_THIS_SIDE != FERRY_SIDE_KERNEL || !waiter->reads)
+        return false;
+    const ferry_u64 queue = ferry_overdue_queue(ferry_timer_lookout(timer));
+    if (FERRY_USUALLY(queue == 0))
+        return false;
+    ferry_waiter_leave(waiter, source);
+    ferry_assist(queue);
+    *waiter = ferry_waiter_arrive();
+    return true;
+}
+
 /* Returns FERRY_OK if the source has reached `goal` by now, else its failure, or else FERRY_AGAIN. */
 FERRY_FN int ferry_source_test(const struct ferry_source *source, ferry_u64 goal, ferry_u64 *seen)
 {
@@ -310,11 +321,14 @@ FERRY_FN int ferry_await(const struct ferry_source *source, ferry_u64 goal, stru
         *seen = ferry_waiter_poll(&waiter, source, goal, polls);
         if (ferry_reached(*seen, goal))
             break;
-        if (ferry_check_is_due(polls, FERRY_POLLS_PER_CHECK) &&
-            ferry_waiter_gives_up(&waiter, source, timer, goal - *seen)) {
+        if (!ferry_check_is_due(polls, FERRY_POLLS_PER_CHECK))
+            continue;
+        if (ferry_waiter_gives_up(&waiter, source, timer, goal - *seen)) {
             status = ferry_source_test(source, goal, seen);
             break;
         }
+        if (ferry_waiter_assists(&waiter, source, timer))
+            polls = 0;
     }
     ferry_waiter_leave(&waiter, source);
     return status == FERRY_AGAIN ? FERRY_ERR_TIMEOUT : status;
@@ -340,6 +354,8 @@ FERRY_FN int ferry_between_polls(ferry_u64 polls, const ferry_u64 *failure, ferr
     const int status = (int)ferry_acquire_sys(failure); /* [failure] */
     if (status != FERRY_OK)
         ferry_check_fail(check);
+    if (status == FERRY_OK && !has_expired)
+        ferry_assist(ferry_overdue_queue(timer->record.lookout));
     return status == FERRY_OK && has_expired ? FERRY_ERR_TIMEOUT : status;
 }
 

@@ -283,21 +283,20 @@ enum ferry_verdict { FERRY_IS_SOUND, FERRY_IS_FAILED, FERRY_IS_BEING_CHECKED };
  * A failure takes the channel off the direct path for good. The caller also makes overdue copies, since a
  * release may be waiting for the gate to be closed while this kernel, which only posts, holds up the driver.
  */
-FERRY_RARE_FN enum ferry_verdict ferry_posters_check(struct ferry_posters *posters, const ferry_u64 *failure,
-                                                     const struct ferry_lookout *lookout)
+FERRY_FN enum ferry_verdict ferry_posters_check(const ferry_port *port)
 {
+    struct ferry_posters *posters = port->posters;
     if (ferry_cas_gpu(&posters->checker, 0, 1) != 0)
         return FERRY_IS_BEING_CHECKED;
     const ferry_u32 now = ferry_now_us();
-    const ferry_u64 overdue_queue = lookout ? ferry_load_sys(&lookout->overdue_queue) : 0;
-    const bool is_sound = ferry_load_sys(failure) == 0;
+    const ferry_u64 overdue_queue = ferry_overdue_queue(port->lookout);
+    const bool is_sound = ferry_load_sys(port->flushed.failure) == 0;
     if (is_sound)
         ferry_store_gpu(&posters->checked_us, now);
     else
         ferry_max_gpu(&posters->positions.word[FERRY_POSTED], ~(ferry_u64)0);
     ferry_release_gpu(&posters->checker, 0); /* [unlock] */
-    if (overdue_queue != 0)
-        ferry_assist(lookout);
+    ferry_assist(overdue_queue);
     return is_sound ? FERRY_IS_SOUND : FERRY_IS_FAILED;
 }
 
@@ -310,7 +309,7 @@ FERRY_FN bool ferry_check_is_old(const struct ferry_admission *admission, ferry_
 FERRY_FN void ferry_direct_check(const ferry_port *port, const struct ferry_admission *admission)
 {
     if (!FERRY_USUALLY(!ferry_check_is_old(admission, FERRY_POST_CHECK_US)))
-        ferry_posters_check(port->posters, port->flushed.failure, port->lookout);
+        ferry_posters_check(port);
 }
 
 /* After a flush, outside the gate. Returns whether the channel may have failed. */
@@ -318,8 +317,7 @@ FERRY_FN bool ferry_direct_doubts(const ferry_port *port, const struct ferry_adm
 {
     if (!ferry_check_is_old(admission, FERRY_FLUSH_CHECK_US))
         return false;
-    const enum ferry_verdict verdict =
-        ferry_posters_check(port->posters, port->flushed.failure, port->lookout);
+    const enum ferry_verdict verdict = ferry_posters_check(port);
     if (verdict != FERRY_IS_BEING_CHECKED)
         return verdict == FERRY_IS_FAILED;
     ferry_await_zero(&port->posters->checker);

@@ -101,8 +101,12 @@ FERRY_FN int ferry_semaphore_wait(const ferry_port *port, ferry_u64 count, struc
             /* Another thread's reservation may have been undone. */
             if (!demand.reserved)
                 demand.goal = ferry_load_gpu(port->consumed) + count;
-            if (ferry_waiter_gives_up(&waiter, &port->arrived, timer, demand.goal - seen))
+            if (ferry_waiter_gives_up(&waiter, &port->arrived, timer, demand.goal - seen)) {
                 status = ferry_semaphore_last_poll(port, count, &demand, &seen);
+            } else if (ferry_waiter_assists(&waiter, &port->arrived, timer)) {
+                polls = 0;
+                continue;
+            }
         }
         if (ferry_reached(seen, demand.goal)) {
             if (demand.reserved || ferry_semaphore_take(port->consumed, demand.goal - count, count, seen))

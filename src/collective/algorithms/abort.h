@@ -173,6 +173,7 @@ BLOCK_FN int check_deadline(const struct ferry_dev_comm *dev, uint64_t *started_
     timer.started_ns = *started_ns;
     const bool has_expired = ferry_timer_expired(&timer, true, 0);
     *started_ns = timer.started_ns & ~(uint64_t)WAIT_FLAGS;
+    ferry_assist(ferry_overdue_queue(dev->scratch.lookout));
     return has_expired ? FERRY_ERR_TIMEOUT : FERRY_OK;
 }
 
