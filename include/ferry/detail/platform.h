@@ -252,10 +252,11 @@ FERRY_FN ferry_u64 ferry_gate_enter(ferry_u64 *state, ferry_u32 count)
     return old;
 }
 
-/* Tells the compiler that an address is in global memory. */
+/* Tells the compiler that an address is in global memory. __cvta_global_to_generic() can hang nvcc 13.0. */
 FERRY_FN char *ferry_global(ferry_u64 address)
 {
-    return (char *)__cvta_global_to_generic(address);
+    __builtin_assume(__isGlobal((char *)address));
+    return (char *)address;
 }
 
 /* Returns what the word held. */
