@@ -18,7 +18,7 @@ KERNEL ping_pong(ferry_port port, ferry_ref ref, const uint64_t *counter, bool g
     const uint64_t start_ns = ferry_now_ns();
     int status = FERRY_OK;
     for (int hop = 0; hop < 2 * ROUNDS && status == FERRY_OK; hop++) {
-        /* The value travels in the trigger, and the signal tells the peer that it has arrived. */
+        /* The value needs no source buffer, and the signal tells the peer that it has arrived. */
         if (goes_first == (hop % 2 == 0))
             status = ferry_put_inline_signal(&port, ref, 0, *counter + 1, sizeof(*counter));
         else

@@ -77,7 +77,7 @@ to_previous = port_to(previous) if size > 2 else to_next
 ref = numpy.uint32(ferry.ferry_region_ref(region))
 
 kernel((1,), (THREADS,), (to_next, to_previous, ref, data, numpy.int32(COUNT), numpy.int32(rank), status))
-cupy.cuda.Device().synchronize()  # a copy to the host, while the kernel waits, could get the driver stuck
+cupy.cuda.Device().synchronize()
 assert int(status[0]) == 0, ferry.ferry_status_name(int(status[0])).decode()
 assert numpy.array_equal(data[1].get(), previous * COUNT + numpy.arange(COUNT)), "the array is wrong"
 print(f"rank {rank}: right, with the array of rank {previous}")
