@@ -169,8 +169,6 @@ static bool count(struct ferry_proxy_channel *channel, bool submits)
 
 /* ---- Progress ---- */
 
-/* A drain fails when the GPU takes no more work, which is when its context has ended, and so have its
- * kernels. */
 static bool take_completions(struct ferry_proxy_gate *gate)
 {
     struct ferry_op_queue completed = {NULL, NULL};
@@ -178,7 +176,8 @@ static bool take_completions(struct ferry_proxy_gate *gate)
     const bool moved = ferry_loopback_progress(&gate->loopback, &completed, &failure, &stall);
     for (struct ferry_op *op; (op = ferry_op_queue_pop(&completed));) {
         if (op == &gate->drain) {
-            gate->is_draining = gate->must_drain = false;
+            gate->is_draining = false;
+            gate->must_drain = op->status != FERRY_OK;
             continue;
         }
         struct ferry_proxy_channel *channel =
@@ -201,7 +200,7 @@ static void drain(struct ferry_proxy_gate *gate, bool submits)
             (struct ferry_op){.kind = FERRY_OP_DRAIN, .to = &gate->memory, .bytes = sizeof(uint64_t)};
         const int result = ferry_loopback_submit(&gate->loopback, &gate->drain, &failure);
         gate->is_draining = result == FERRY_IN_FLIGHT;
-        gate->must_drain = result != FERRY_OK;
+        gate->must_drain = result != FERRY_OK || gate->drain.status != FERRY_OK;
     }
 }
 
@@ -250,6 +249,15 @@ static void close_gate(struct ferry_proxy_gate *gate)
     advance_or_hand_over(gate);
 }
 
+/* The gate stays open, and what waits for it goes on waiting. Posters at least stop when they see this. */
+static void fail_channels(struct ferry_proxy_gate *gate)
+{
+    while (!LIST_EMPTY(&gate->channels))
+        ferry_queue_fail(LIST_FIRST(&gate->channels),
+                         ferry_fail(gate->drain.status, "the direct path cannot be closed: %s",
+                                    gate->loopback.loops[true].link->failure.reason));
+}
+
 static void release_held_tickets(struct ferry_proxy_thread *thread)
 {
     struct ferry_proxy_channel *channel;
@@ -272,6 +280,8 @@ bool ferry_gates_advance(struct ferry_proxy_thread *thread)
     if (gate->is_closing || gate->first_due) {
         moved |= gate->side == FERRY_SIDE_KERNEL && take_completions(gate);
         thread->has_gate_work |= advance(gate, true);
+        if (gate->must_drain && gate->drain.status != FERRY_OK)
+            fail_channels(gate);
         is_any_closing |= gate->is_closing;
     }
     if (thread->holds_tickets && !is_any_closing)

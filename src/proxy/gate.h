@@ -22,7 +22,7 @@ struct ferry_proxy_gate {
 
     uint32_t generation;
     bool is_closing;  /* so its directory and its leaving channels may still be in use */
-    bool must_drain;  /* posters may be inside */
+    bool must_drain;  /* posters may be inside; a drain that fails is repeated */
     bool is_draining; /* `drain` is in flight */
     struct ferry_op drain;
     LIST_HEAD(, ferry_proxy_channel) channels; /* that may go direct */

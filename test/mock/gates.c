@@ -2,7 +2,12 @@
  * Tests the proxy's half of a gate in GPU memory. The mock runs no kernel that posts, so the cases write what
  * such a kernel would.
  */
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "harness/driver.h"
 #include "test/conformance/ranks.h"
+#include "test/mock/mock.h"
 
 static void store_on_gpu(uint64_t *word, uint64_t value)
 {
@@ -97,6 +102,59 @@ TEST_RANKS(a_stop_and_an_abort_each_close_an_open_gate, 1)
     open_gate(&port, 0);
     ferry_comm_abort(rank->comm);
     await_closing(&port);
+    CHECK_OK(ferry_comm_destroy(rank->comm));
+    rank->comm = NULL;
+}
+
+static void release_without_a_drain(struct rank *rank)
+{
+    ferry_channel *channel = open_for_kernels(rank);
+    const ferry_port port = ferry_channel_port(channel);
+    const struct buffer data = share_data(rank, 100);
+    open_gate(&port, 1);
+    mock_fail_for_good("cuLaunchKernel");
+    CHECK_STATUS(ferry_region_release(data.region), FERRY_ERR_TIMEOUT);
+    CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_MEMORY, "cannot be closed: cuLaunchKernel");
+    CHECK(ferry_load_sys(port.flushed.failure) != 0 && ferry_gate_generation(word_at(&port.gate->state)) > 0);
+    CHECK_STATUS(ferry_channel_close(channel), FERRY_ERR_TIMEOUT);
+    DRIVER(DevicePrimaryCtxReset, 11000, 0);
+    CHECK_OK(ferry_comm_destroy(rank->comm));
+    _exit(0); /* the fixture's memory has gone with the context */
+}
+
+TEST(a_gate_that_the_driver_refuses_to_close_holds_up_a_release_until_the_context_has_ended)
+{
+    setenv("FERRY_TIMEOUT_MS", "1500", 1);
+    run_ranks(1, NULL, release_without_a_drain);
+}
+
+STRESS;
+TEST_RANKS(after_an_abort_no_close_or_release_succeeds_while_a_poster_is_inside_the_gate, 2)
+{
+    ferry_channel *channel = open_for_kernels(rank);
+    const ferry_port port = ferry_channel_port(channel);
+    const struct buffer data = share_data(rank, 100);
+    const uint64_t generation = rank->id == 0 ? open_gate(&port, 1) : 0;
+    ferry_comm *other = NULL;
+    CHECK_OK(ferry_comm_split(rank->comm, 0, rank->id, NULL, &other));
+    if (rank->id == 0) {
+        CHECK_OK(ferry_comm_abort(rank->comm));
+        await_closing(&port);
+    }
+    CHECK_OK(ferry_barrier(other));
+    CHECK(ferry_channel_close(channel) != FERRY_OK);
+    CHECK(ferry_region_release(data.region) != FERRY_OK);
+    CHECK_OK(ferry_barrier(other));
+    if (rank->id == 0)
+        store_on_gpu(&port.gate->state, FERRY_GATE_CLOSED | generation << 32);
+    /* The peer has used up its patience with the aborted rank. */
+    const uint64_t deadline = test_now_ms() + 20000;
+    while (ferry_channel_close(channel) != FERRY_OK)
+        CHECK(test_now_ms() < deadline);
+    while (ferry_region_release(data.region) != FERRY_OK)
+        CHECK(test_now_ms() < deadline);
+    CHECK_OK(ferry_barrier(other));
+    CHECK_OK(ferry_comm_destroy(other));
     CHECK_OK(ferry_comm_destroy(rank->comm));
     rank->comm = NULL;
 }

@@ -47,6 +47,7 @@ struct ferry_host_queue {
     uint64_t oldest, oldest_since_ns; /* the first batch that has not finished, plus 1; 0 if there is none */
     bool is_stalled;                  /* no launch has started since a batch was overdue */
     uint64_t started_at_stall, assisted, assists;
+    uint64_t turn_due_ns; /* when it takes the lookout from another queue; 0 unless it is waiting for that */
     const void *bounce_user; /* the link that has the bounce buffer, or NULL */
     struct ferry_watchdog watchdog;
     struct ferry_batch_builder builder;
@@ -56,7 +57,8 @@ struct ferry_host_queue {
     _Atomic uint64_t launch_of[FERRY_QUEUE_BATCHES]; /* of such a batch, its launch's number */
     _Atomic uint64_t engine_due_ns; /* until then waiting kernels leave the batches to the copy engine */
     atomic_bool sleeps, is_broken;
-    struct ferry_error failure; /* the stream or its context is lost, or the driver has refused a batch */
+    atomic_bool has_context_ended; /* known only once it is broken */
+    struct ferry_error failure;    /* the stream or its context is lost, or the driver has refused a batch */
 };
 
 /* ferry_copy_thread_stop() releases it. */

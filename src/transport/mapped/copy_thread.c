@@ -226,6 +226,16 @@ static void give_up(struct copy_thread *thread, int status)
     queue->is_broken = true;
 }
 
+/* A driver that refuses calls may still be running kernels. A reset or a fault ends those. */
+static void await_end_of_context(struct ferry_host_queue *queue)
+{
+    for (; !queue->stops; ferry_sleep(10 * FAULT_CHECK_NS))
+        if (ferry_stream_wait(queue->host.gpu, queue->host.stream, ferry_deadline(0)) == FERRY_ERR_CUDA) {
+            queue->has_context_ended = true;
+            return;
+        }
+}
+
 static int sleep_until_needed(struct copy_thread *thread)
 {
     struct ferry_host_queue *queue = thread->queue;
@@ -266,8 +276,10 @@ static void *run(void *argument)
         else if (step == FERRY_IDLE_SLEEP)
             status = sleep_until_needed(&thread);
     }
-    if (status < FERRY_AGAIN)
+    if (status < FERRY_AGAIN) {
         give_up(&thread, status);
+        await_end_of_context(queue);
+    }
     /* A stuck stream may yet run, and use the queue. */
     if (await_streams(&thread) == FERRY_ERR_TIMEOUT)
         queue->buffer = NULL;

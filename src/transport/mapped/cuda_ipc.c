@@ -96,6 +96,8 @@ static int fail_op(struct ipc_link *ipc, struct ferry_op *op, int status)
 static int advance(struct ipc_link *ipc, struct ferry_op *op)
 {
     struct ferry_host_queue *queue = ipc->queue;
+    if (queue->has_context_ended && op->kind == FERRY_OP_DRAIN) /* its kernels have ended with it */
+        return FERRY_OK;
     if (queue->is_broken)
         return fail_op(ipc, op, ferry_error_raise(&queue->failure));
     ipc->link.is_on_cpu = !goes_by_queue(op);
