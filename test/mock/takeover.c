@@ -206,3 +206,32 @@ TEST(a_launch_stops_waiting_for_its_turn_once_the_copy_thread_has_given_up)
     queue.withdrawn_batches = queue.withdrawn_launches = FERRY_FOREVER;
     CHECK_EQUAL(ferry_claim_rest(&second), FERRY_LAUNCH_IS_NEEDLESS);
 }
+
+/* No kernel waits, so each queue keeps its overdue batch, as one that always has more would. */
+static void call_for_two_queues(struct rank *rank)
+{
+    ferry_channel *channels[2];
+    uint64_t called = 0;
+    for (int i = 0; i < 2; i++)
+        channels[i] = open_with(rank, 0, (ferry_channel_options){.connection = (uint32_t)i});
+    const struct buffer data = share_data(rank, 3000);
+    const struct ferry_lookout *lookout = ferry_channel_port(channels[0]).lookout;
+    mock_hold_calls(true);
+    for (uint64_t i = 0; i < 2; i++)
+        CHECK_OK(DO(channels[i], PUT, data.ref, data.ref, 1000 * (i + 1), 0, 1000));
+    for (uint64_t began = test_now_ms(), turns = 0; turns < 10; ferry_relax(1000)) {
+        const uint64_t seen = ferry_load_sys(&lookout->overdue_queue);
+        turns += seen != called;
+        called = seen;
+        CHECK(test_now_ms() - began < 20000);
+    }
+    for (int i = 0; i < 2; i++)
+        flush_assisting(channels[i]);
+    mock_hold_calls(false);
+}
+
+TEST(the_queues_of_two_proxy_threads_take_turns_at_the_waiting_kernels)
+{
+    setenv("FERRY_PROXY_THREADS", "2", 1);
+    run_ranks(1, NULL, call_for_two_queues);
+}

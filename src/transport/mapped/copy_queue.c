@@ -51,19 +51,35 @@ uint64_t ferry_copy_queue_add(struct ferry_host_queue *queue, const struct ferry
 
 /* ---- Calling for help ---- */
 
+/* Waiting kernels read the lookout several times within this. */
+#define TURN_NS (500 * FERRY_US)
+
+/* Whether the queue has left the lookout to others for long enough. */
+static bool has_turn(struct ferry_host_queue *queue)
+{
+    const uint64_t now = ferry_now_ns();
+    if (queue->turn_due_ns == 0)
+        queue->turn_due_ns = now + TURN_NS;
+    return now >= queue->turn_due_ns;
+}
+
 /* The communicator's queues take turns at the one word that its waits read. */
 static void set_overdue(struct ferry_host_queue *queue, uint64_t overdue)
 {
     struct ferry_copy_queue *shared = &queue->pinned->shared;
-    uint64_t *called = &queue->host.lookout->overdue_queue;
-    uint64_t expected = overdue ? 0 : (uintptr_t)shared;
+    uint64_t *word = &queue->host.lookout->overdue_queue;
     if (overdue == 0 && shared->overdue == 0)
         return;
     if (overdue != shared->overdue)
         __atomic_store_n(&shared->overdue, overdue, __ATOMIC_RELEASE); /* [overdue] */
-    if (__atomic_load_n(called, __ATOMIC_RELAXED) == expected)
-        __atomic_compare_exchange_n(called, &expected, overdue ? (uintptr_t)shared : 0, false,
-                                    __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+    uint64_t called = __atomic_load_n(word, __ATOMIC_RELAXED);
+    const bool is_called = called == (uintptr_t)shared;
+    if (overdue != 0 && !is_called && called != 0 && !has_turn(queue))
+        return;
+    if (is_called == (overdue != 0) ||
+        __atomic_compare_exchange_n(word, &called, overdue ? (uintptr_t)shared : 0, false, __ATOMIC_RELAXED,
+                                    __ATOMIC_RELAXED))
+        queue->turn_due_ns = 0;
 }
 
 /* Whether waiting kernels should claim the oldest batch. After one that was, the next need not wait. */
