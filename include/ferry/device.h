@@ -319,10 +319,8 @@ FERRY_FN int ferry_ticket_test(const ferry_port *port, ferry_ticket ticket)
         return FERRY_ERR_PORT;
     if (ticket.position == port->first_position) /* its flush went direct */
         return FERRY_OK;
-    const int status = ferry_source_test(&port->flushed, ticket.position, &seen);
-    if (status == FERRY_AGAIN)
-        ferry_port_assist(port);
-    return status;
+    const struct ferry_source flushed = ferry_gauge_source(&port->flushed);
+    return ferry_source_poll(&flushed, port->lookout, ticket.position, &seen);
 }
 
 /*
@@ -398,12 +396,10 @@ FERRY_FN int ferry_poll(const ferry_port *port, ferry_u64 count)
     int status = ferry_semaphore_check(port, count);
     while (status == FERRY_OK && count > 0) {
         ferry_u64 goal, seen;
-        status = ferry_semaphore_test(port, count, &goal, &seen);
+        status = ferry_semaphore_test(port, true, count, &goal, &seen);
         if (status == FERRY_OK && ferry_semaphore_take(port->consumed, goal - count, count, seen))
             break;
     }
-    if (status == FERRY_AGAIN)
-        ferry_port_assist(port);
     return status;
 }
 
@@ -435,14 +431,9 @@ FERRY_FN int ferry_wait_until(const ferry_port *port, ferry_u64 total)
  */
 FERRY_FN int ferry_read(const ferry_port *port, ferry_u64 *total)
 {
-    int status = ferry_semaphore_check(port, 0);
+    const int status = ferry_semaphore_check(port, 0);
     *total = 0;
-    if (status == FERRY_OK) {
-        ferry_port_assist(port);
-        status = ferry_source_failure(&port->arrived);
-        *total = ferry_source_acquire(&port->arrived);
-    }
-    return status;
+    return status == FERRY_OK ? ferry_source_read(&port->arrived, port->lookout, 0, total) : status;
 }
 
 /* ---- Waiting for words ---- */
@@ -459,9 +450,10 @@ FERRY_FN int ferry_word_wait_within(const ferry_port *port, const ferry_u64 *wor
     *seen = 0;
     if (status == FERRY_OK && (!word || (ferry_u64)word % sizeof(*word) != 0))
         return FERRY_ERR_ARGUMENT;
-    return status == FERRY_OK ? ferry_await_word(word, goal, port->arrived.failure,
-                                                 ferry_check_of(&port->arrived), &timer, seen)
-                              : status;
+    return status == FERRY_OK
+               ? ferry_await_word(word, goal, port->arrived.failure, ferry_check_of(&port->arrived),
+                                  ferry_pollers_of(&port->arrived), &timer, seen)
+               : status;
 }
 
 /*
@@ -469,7 +461,8 @@ FERRY_FN int ferry_word_wait_within(const ferry_port *port, const ferry_u64 *wor
  * Peers raise it with ferry_signal_word() or ferry_signal_set(). Whatever ends a wait on `port` ends this one
  * too.
  *
- * Every caller polls the word itself, so put a word that many kernel threads wait for in GPU memory.
+ * Every caller polls the word itself. Warps that wait for words in host memory pause between their polls, the
+ * longer the more of them there are, so a word in GPU memory is seen sooner.
  * Errors: the wait errors; FERRY_ERR_ARGUMENT if `word` is NULL or not aligned to 8 bytes.
  */
 FERRY_FN int ferry_word_wait(const ferry_port *port, const ferry_u64 *word, ferry_u64 goal, ferry_u64 *seen)
@@ -516,7 +509,8 @@ FERRY_FN int ferry_port_packets_wait_within(const ferry_port *port, ferry_crew c
     struct ferry_timer timer = ferry_port_timer(port, timeout_ns, FERRY_AWAITS_PACKETS);
     const int status = ferry_semaphore_check(port, 0);
     return status == FERRY_OK
-               ? ferry_await_packets(crew, to, packets, bytes, flag, ferry_check_of(&port->arrived), &timer)
+               ? ferry_await_packets(crew, to, packets, bytes, flag, ferry_check_of(&port->arrived),
+                                     ferry_pollers_of(&port->arrived), &timer)
                : status;
 }
 

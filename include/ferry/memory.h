@@ -129,7 +129,7 @@ FERRY_FN int ferry_memory_wait_until_within(const ferry_memory_port *port, ferry
     struct ferry_timer timer = ferry_timer_of(timeout_ns, port->lookout, port->failure, FERRY_AWAITS_SIGNALS);
     if (port->key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
         return FERRY_ERR_PORT;
-    return ferry_await_word(port->arrived, total, port->failure, port->consumed + FERRY_CHECK_WORD, &timer,
+    return ferry_await_word(port->arrived, total, port->failure, port->consumed + FERRY_CHECK_WORD, 0, &timer,
                             &seen);
 }
 
@@ -153,6 +153,7 @@ FERRY_FN int ferry_memory_wait_within(const ferry_memory_port *port, ferry_u64 c
     if (status != FERRY_OK || count == 0)
         return status;
     ferry_u64 consumed = ferry_load_gpu(port->consumed);
+    struct ferry_pace pace = ferry_pace_of(0);
     /* The count runs through the whole wait, so that one which keeps losing signals still times out. */
     for (ferry_u64 polls = 1;;) {
         const ferry_u64 seen = ferry_acquire_sys(port->arrived); /* [add] */
@@ -163,8 +164,8 @@ FERRY_FN int ferry_memory_wait_within(const ferry_memory_port *port, ferry_u64 c
         } else if (status != FERRY_OK) {
             return status;
         } else {
-            status = ferry_between_polls(polls++, port->failure, port->consumed + FERRY_CHECK_WORD, &timer,
-                                         consumed + count - seen);
+            status = ferry_between_polls(polls++, port->failure, port->consumed + FERRY_CHECK_WORD, &pace,
+                                         &timer, consumed + count - seen);
         }
     }
 }
@@ -189,7 +190,13 @@ FERRY_FN int ferry_memory_read(const ferry_memory_port *port, ferry_u64 *total)
     *total = 0;
     if (port->key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
         return FERRY_ERR_PORT;
-    const int status = (int)ferry_acquire_sys(port->failure); /* [failure] */
+    struct ferry_reading reading = {0, false, true};
+    if (FERRY_WARP_SIZE > 1)
+        reading = ferry_sample_read((struct ferry_sample *)(port->consumed + FERRY_SAMPLE_WORD),
+                                    port->arrived, port->failure);
+    if (reading.is_own)
+        ferry_assist_sometimes(port->lookout);
+    const int status = reading.is_valid ? FERRY_OK : (int)ferry_acquire_sys(port->failure); /* [failure] */
     *total = ferry_acquire_sys(port->arrived);
     return status;
 }
@@ -207,10 +214,8 @@ FERRY_FN int ferry_memory_poll(const ferry_memory_port *port, ferry_u64 count)
         ferry_u64 total = ferry_acquire_sys(port->arrived); /* [add] */
         if (!ferry_reached(total, consumed + count)) {
             const int failure = ferry_memory_read(port, &total);
-            if (!ferry_reached(total, consumed + count)) {
-                ferry_assist_sometimes(port->lookout);
+            if (!ferry_reached(total, consumed + count))
                 return failure == FERRY_OK ? FERRY_AGAIN : failure;
-            }
         }
         if (ferry_semaphore_take(port->consumed, consumed, count, total))
             break;
@@ -275,7 +280,8 @@ FERRY_FN int ferry_packets_wait_within(const ferry_memory_port *port, ferry_crew
     struct ferry_timer timer = ferry_timer_of(timeout_ns, port->lookout, port->failure, FERRY_AWAITS_PACKETS);
     if (port->key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
         return FERRY_ERR_PORT;
-    return ferry_await_packets(crew, to, packets, bytes, flag, port->consumed + FERRY_CHECK_WORD, &timer);
+    return ferry_await_packets(crew, to, packets, bytes, flag, port->consumed + FERRY_CHECK_WORD,
+                               port->consumed + FERRY_POLLERS_WORD, &timer);
 }
 
 /*

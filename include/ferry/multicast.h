@@ -104,7 +104,7 @@ FERRY_FN int ferry_team_barrier_within(const ferry_team_port *team, ferry_crew c
     for (ferry_u32 member = crew.member; member < team->size && status == FERRY_OK; member += crew.size) {
         ferry_u64 seen;
         timer.record.subject = member;
-        status = ferry_await_word(&arrivals[member], counts[member], team->failure, check, &timer,
+        status = ferry_await_word(&arrivals[member], counts[member], team->failure, check, 0, &timer,
                                   &seen); /* [arrival] */
     }
     return status;

@@ -256,6 +256,12 @@ struct __attribute__((aligned(16))) ferry_gauge {
     ferry_u64 hint; /* count + 1 while the latest signal is one that goes to the source's `behind` word */
 };
 
+/* In GPU memory: what threads that poll have last read of a counter and a failure word, for one another. */
+struct ferry_sample {
+    ferry_u64 round; /* odd while one of them is reading */
+    ferry_u64 count, failure;
+};
+
 /*
  * A copy in GPU memory of a ferry_source's gauge. One waiter reads the counter over PCIe and publishes it
  * here, and the other waiters poll the copy.
@@ -265,6 +271,8 @@ struct __attribute__((aligned(32))) ferry_watch {
     ferry_u64 reader;
     ferry_u64 failure;
     ferry_u64 stream_failed; /* a call on a stream has failed */
+    ferry_u64 pollers;       /* warps that are waiting for words in host memory */
+    struct ferry_sample sample;
 };
 
 /* A counter that a wait polls. Its value is the gauge's count plus the two `behind` words. */

@@ -35,6 +35,7 @@
 #define ferry_slot_store(...) (emulated_yield(), ferry_slot_store(__VA_ARGS__))
 #define ferry_load_gpu(...) (emulated_yield(), ferry_load_gpu(__VA_ARGS__))
 #define ferry_add_gpu(...) (emulated_yield(), ferry_add_gpu(__VA_ARGS__))
+#define ferry_or_gpu(...) (emulated_yield(), ferry_or_gpu(__VA_ARGS__))
 #define ferry_cas_gpu(...) (emulated_yield(), ferry_cas_gpu(__VA_ARGS__))
 #define ferry_release_sys(...) (emulated_yield(), ferry_release_sys(__VA_ARGS__))
 #define ferry_store_then_load_sys(...) (emulated_yield(), ferry_store_then_load_sys(__VA_ARGS__))

@@ -1,6 +1,6 @@
 warp_cases = static_library(
   'warp-cases',
-  ['emulator.c', 'kernels.c', 'pooling.c', 'races.c', 'stress.c'],
+  ['emulator.c', 'host_reads.c', 'kernels.c', 'pooling.c', 'races.c', 'stress.c'],
   dependencies: [ferry_internal, harness, checks],
 )
 

@@ -14,7 +14,7 @@ struct semaphore {
     struct ferry_watch watch;
     struct ferry_gauge gauge;
     struct ferry_pair behind;
-    uint64_t consumed[FERRY_CHECK_WORD + 1], failure;
+    uint64_t consumed[FERRY_WAITERS_WORDS], failure;
 };
 
 struct race {

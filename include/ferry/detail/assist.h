@@ -154,9 +154,4 @@ FERRY_FN void ferry_assist_sometimes(const struct ferry_lookout *lookout)
         ferry_assist(ferry_overdue_queue(lookout));
 }
 
-FERRY_FN void ferry_port_assist(const ferry_port *port)
-{
-    ferry_assist_sometimes(port->lookout);
-}
-
 #endif

@@ -3,6 +3,7 @@
 #define FERRY_DETAIL_AWAIT_H
 
 #include "assist.h"
+#include "host_reads.h"
 #include "wait_record.h"
 
 /* A CPU thread polls this many times before it first yields its core. */
@@ -87,10 +88,15 @@ FERRY_FN ferry_u64 ferry_pair_sum(struct ferry_pair pair)
     return pair.word[0] + pair.word[1];
 }
 
+/* The source's value, given its gauge's `count`. */
+FERRY_FN ferry_u64 ferry_source_total(const struct ferry_source *source, ferry_u64 count)
+{
+    return source->behind ? count + ferry_pair_sum(ferry_acquire_pair_sys(source->behind)) : count;
+}
+
 FERRY_FN ferry_u64 ferry_source_acquire(const struct ferry_source *source)
 {
-    ferry_u64 count = ferry_acquire_sys(&source->gauge->count);
-    return source->behind ? count + ferry_pair_sum(ferry_acquire_pair_sys(source->behind)) : count;
+    return ferry_source_total(source, ferry_acquire_sys(&source->gauge->count));
 }
 
 #if FERRY_WARP_SIZE > 1
@@ -207,6 +213,11 @@ FERRY_FN ferry_u64 *ferry_check_of(const struct ferry_source *source)
     return &source->watch->failure;
 }
 
+FERRY_FN ferry_u64 *ferry_pollers_of(const struct ferry_source *source)
+{
+    return &source->watch->pollers;
+}
+
 /* Relaxed is enough: any value that the copy has held is a true lower bound, whoever stores it last. */
 FERRY_FN void ferry_waiter_leave(const struct ferry_waiter *waiter, const struct ferry_source *source)
 {
@@ -252,6 +263,11 @@ FERRY_FN ferry_u64 *ferry_check_of(const struct ferry_source *source)
 {
     (void)source;
     return 0;
+}
+
+FERRY_FN ferry_u64 *ferry_pollers_of(const struct ferry_source *source)
+{
+    return ferry_check_of(source);
 }
 
 FERRY_FN void ferry_waiter_leave(const struct ferry_waiter *waiter, const struct ferry_source *source)
@@ -301,6 +317,37 @@ FERRY_FN int ferry_source_test(const struct ferry_source *source, ferry_u64 goal
     return ferry_reached(*seen, goal) ? FERRY_OK : failure;
 }
 
+/*
+ * For calls that do not wait, but that a kernel's threads may all repeat. Returns the source's failure, and
+ * leaves its value in `seen`. The thread that reads for the others also looks for overdue copies, unless the
+ * source has reached `*goal`.
+ */
+FERRY_FN int ferry_source_read(const struct ferry_source *source, const struct ferry_lookout *lookout,
+                               const ferry_u64 *goal, ferry_u64 *seen)
+{
+    struct ferry_reading reading = {0, false, true};
+    int status = FERRY_OK;
+    if (FERRY_WARP_SIZE > 1)
+        reading = ferry_sample_read(&source->watch->sample, &source->gauge->count, source->failure);
+    if (!reading.is_valid) {
+        /* What arrived just ahead of the failure still counts. */
+        status = ferry_source_failure(source);
+        reading.count = ferry_acquire_sys(&source->gauge->count);
+    }
+    *seen = ferry_source_total(source, reading.count);
+    if (reading.is_own && !(goal && ferry_reached(*seen, *goal)))
+        ferry_assist_sometimes(lookout);
+    return status;
+}
+
+/* Works as ferry_source_test(), for such calls. */
+FERRY_FN int ferry_source_poll(const struct ferry_source *source, const struct ferry_lookout *lookout,
+                               ferry_u64 goal, ferry_u64 *seen)
+{
+    const int failure = ferry_source_read(source, lookout, &goal, seen);
+    return ferry_reached(*seen, goal) ? FERRY_OK : failure == FERRY_OK ? FERRY_AGAIN : failure;
+}
+
 /* A FIFO's tail or a channel's tickets, such that the compiler drops the code for `behind` words. */
 FERRY_FN struct ferry_source ferry_gauge_source(const struct ferry_source *source)
 {
@@ -342,10 +389,10 @@ FERRY_FN int ferry_await(const struct ferry_source *source, ferry_u64 goal, stru
  * `check` is a word in the waiters' own memory, by which they take turns at reading `failure`.
  */
 FERRY_FN int ferry_between_polls(ferry_u64 polls, const ferry_u64 *failure, ferry_u64 *check,
-                                 struct ferry_timer *timer, ferry_u64 missing)
+                                 struct ferry_pace *pace, struct ferry_timer *timer, ferry_u64 missing)
 {
     ferry_relax(polls);
-    if (!ferry_check_is_due(polls, FERRY_WORD_POLLS_PER_CHECK))
+    if (!ferry_pace_pause(pace) && !ferry_check_is_due(polls, FERRY_WORD_POLLS_PER_CHECK))
         return FERRY_OK;
     const bool has_turn = ferry_check_take(check);
     const bool has_expired = ferry_timer_expired(timer, has_turn, missing);
@@ -356,24 +403,25 @@ FERRY_FN int ferry_between_polls(ferry_u64 polls, const ferry_u64 *failure, ferr
         ferry_check_fail(check);
     if (status == FERRY_OK && !has_expired)
         ferry_assist(ferry_overdue_queue(timer->record.lookout));
+    ferry_pace_resume(pace);
     return status == FERRY_OK && has_expired ? FERRY_ERR_TIMEOUT : status;
 }
 
 /*
- * Works as ferry_await() for a word anywhere, which each waiter polls itself. The acquire pairs with [add].
+ * Works as ferry_await() for a word anywhere, which each waiter polls itself. `pollers` is as in a
+ * ferry_pace. The acquire pairs with [add].
  */
 FERRY_FN int ferry_await_word(const ferry_u64 *word, ferry_u64 goal, const ferry_u64 *failure,
-                              ferry_u64 *check, struct ferry_timer *timer, ferry_u64 *seen)
+                              ferry_u64 *check, ferry_u64 *pollers, struct ferry_timer *timer,
+                              ferry_u64 *seen)
 {
+    struct ferry_pace pace = ferry_pace_of(pollers);
     int status = FERRY_OK;
-    for (ferry_u64 polls = 1;; polls++) {
-        *seen = ferry_acquire_sys(word);
-        if (ferry_reached(*seen, goal))
-            return FERRY_OK;
-        if (status != FERRY_OK)
-            return status;
-        status = ferry_between_polls(polls, failure, check, timer, goal - *seen);
-    }
+    for (ferry_u64 polls = 1; !ferry_reached(*seen = ferry_acquire_sys(word), goal) && status == FERRY_OK;
+         polls++)
+        status = ferry_between_polls(polls, failure, check, &pace, timer, goal - *seen);
+    ferry_pace_leave(&pace);
+    return ferry_reached(*seen, goal) ? FERRY_OK : status;
 }
 
 #endif

@@ -21,7 +21,8 @@ FERRY_FN bool ferry_packet_read(const ferry_packet *from, ferry_u32 flag, ferry_
 
 /* Waits for the caller's share of the packets, and unpacks it. The timer names the failure word. */
 FERRY_FN int ferry_await_packets(ferry_crew crew, void *to, const void *packets, ferry_u64 bytes,
-                                 ferry_u32 flag, ferry_u64 *check, struct ferry_timer *timer)
+                                 ferry_u32 flag, ferry_u64 *check, ferry_u64 *pollers,
+                                 struct ferry_timer *timer)
 {
     int status = FERRY_OK;
     if (crew.member >= crew.size || (!to && bytes > 0) || flag == 0 || !packets ||
@@ -29,12 +30,16 @@ FERRY_FN int ferry_await_packets(ferry_crew crew, void *to, const void *packets,
         return FERRY_ERR_ARGUMENT;
     for (ferry_u64 i = crew.member; 8 * i < bytes; i += crew.size) {
         ferry_u64 value;
+        struct ferry_pace pace = ferry_pace_of(pollers);
         for (ferry_u64 polls = 1; !ferry_packet_read((const ferry_packet *)packets + i, flag, &value);
              polls++) {
-            if (status != FERRY_OK)
+            if (status != FERRY_OK) {
+                ferry_pace_leave(&pace);
                 return status;
-            status = ferry_between_polls(polls, timer->record.failure, check, timer, 0);
+            }
+            status = ferry_between_polls(polls, timer->record.failure, check, &pace, timer, 0);
         }
+        ferry_pace_leave(&pace);
         ferry_word_to_bytes((char *)to + 8 * i, value, bytes - 8 * i);
     }
     return FERRY_OK;

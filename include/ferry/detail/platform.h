@@ -216,6 +216,17 @@ FERRY_FN ferry_u64 ferry_add_gpu(ferry_u64 *word, ferry_u64 amount)
     return old;
 }
 
+/* Returns what the word held. */
+FERRY_FN ferry_u64 ferry_or_gpu(ferry_u64 *word, ferry_u64 bits)
+{
+    ferry_u64 old;
+    asm volatile("atom.relaxed.gpu.global.or.b64 %0, [%1], %2;"
+                 : "=l"(old)
+                 : "l"(word), "l"(bits)
+                 : "memory");
+    return old;
+}
+
 /* Adds, and does not wait for the result. */
 FERRY_FN void ferry_count_gpu(ferry_u64 *word, ferry_u64 amount)
 {
@@ -285,6 +296,14 @@ FERRY_FN ferry_u64 ferry_now_ns(void)
     ferry_u64 now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
     return now;
+}
+
+/* Times what is too short for the clock, whose tick may be a microsecond. */
+FERRY_FN ferry_u32 ferry_cycles(void)
+{
+    ferry_u32 cycles;
+    asm volatile("mov.u32 %0, %%clock;" : "=r"(cycles)::"memory");
+    return cycles;
 }
 
 /* Pauses between two polls of a wait. */
@@ -477,6 +496,11 @@ FERRY_FN ferry_u64 ferry_add_gpu(ferry_u64 *word, ferry_u64 amount)
     return __atomic_fetch_add(word, amount, __ATOMIC_RELAXED);
 }
 
+FERRY_FN ferry_u64 ferry_or_gpu(ferry_u64 *word, ferry_u64 bits)
+{
+    return __atomic_fetch_or(word, bits, __ATOMIC_RELAXED);
+}
+
 FERRY_FN ferry_u64 ferry_cas_gpu(ferry_u64 *word, ferry_u64 expected, ferry_u64 value)
 {
     __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
@@ -529,6 +553,11 @@ FERRY_FN ferry_u64 ferry_add_acq_rel_gpu(ferry_u64 *word, ferry_u64 amount)
 FERRY_FN ferry_u64 ferry_now_ns(void)
 {
     return ferry_host_now_ns();
+}
+
+FERRY_FN ferry_u32 ferry_cycles(void)
+{
+    return (ferry_u32)ferry_now_ns();
 }
 
 FERRY_FN void ferry_relax(ferry_u64 polls)

@@ -5,8 +5,13 @@
 #include "await.h"
 #include "lanes.h"
 
-/* A memory channel's waits keep their `check` word this many words after `consumed`. */
-enum { FERRY_CHECK_WORD = 2 };
+/* A memory channel has no watch. Its waits and polls keep their words this many after `consumed`. */
+enum {
+    FERRY_CHECK_WORD = 2,
+    FERRY_POLLERS_WORD,
+    FERRY_SAMPLE_WORD,
+    FERRY_WAITERS_WORDS = FERRY_SAMPLE_WORD + sizeof(struct ferry_sample) / sizeof(ferry_u64)
+};
 
 FERRY_FN int ferry_demand_check(ferry_u32 waiter_key, ferry_u64 count)
 {
@@ -62,10 +67,12 @@ FERRY_FN void ferry_semaphore_reserve(ferry_u64 *consumed, struct ferry_demand *
 }
 
 /* Works as ferry_source_test() for `count` unconsumed signals. `goal` gets the arrivals that are needed. */
-FERRY_FN int ferry_semaphore_test(const ferry_port *port, ferry_u64 count, ferry_u64 *goal, ferry_u64 *seen)
+FERRY_FN int ferry_semaphore_test(const ferry_port *port, bool is_poll, ferry_u64 count, ferry_u64 *goal,
+                                  ferry_u64 *seen)
 {
     *goal = ferry_load_gpu(port->consumed) + count;
-    const int status = ferry_source_test(&port->arrived, *goal, seen);
+    const int status = is_poll ? ferry_source_poll(&port->arrived, port->lookout, *goal, seen)
+                               : ferry_source_test(&port->arrived, *goal, seen);
     if (status == FERRY_OK || status == FERRY_AGAIN)
         return status;
     /* A failure tells the caller that none are left, but a reservation may have been undone meanwhile. */
@@ -86,7 +93,7 @@ FERRY_FN int ferry_semaphore_last_poll(const ferry_port *port, ferry_u64 count, 
         return FERRY_OK;
     }
     demand->reserved = false;
-    const int status = ferry_semaphore_test(port, count, &demand->goal, seen);
+    const int status = ferry_semaphore_test(port, false, count, &demand->goal, seen);
     return status == FERRY_AGAIN ? FERRY_ERR_TIMEOUT : status;
 }
 

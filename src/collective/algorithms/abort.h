@@ -166,14 +166,14 @@ BLOCK_FN int wait_after_exit(const struct ferry_dev_comm *dev, uint64_t *started
     return FERRY_OK;
 }
 
-BLOCK_FN int check_deadline(const struct ferry_dev_comm *dev, uint64_t *started_ns,
+BLOCK_FN int check_deadline(const struct ferry_dev_comm *dev, bool has_turn, uint64_t *started_ns,
                             enum ferry_coll_cause cause, uint32_t peer)
 {
     struct ferry_timer timer = timer_for(dev, cause, peer);
     timer.started_ns = *started_ns;
-    const bool has_expired = ferry_timer_expired(&timer, true, 0);
+    const bool has_expired = ferry_timer_expired(&timer, has_turn, 0);
     *started_ns = timer.started_ns & ~(uint64_t)WAIT_FLAGS;
-    ferry_assist(ferry_overdue_queue(dev->scratch.lookout));
+    ferry_assist(has_turn ? ferry_overdue_queue(dev->scratch.lookout) : 0);
     return has_expired ? FERRY_ERR_TIMEOUT : FERRY_OK;
 }
 
@@ -186,7 +186,11 @@ RARE_FN uint64_t review_wait(const struct ferry_dev_comm *dev, uint64_t started_
                              enum ferry_coll_cause cause, uint32_t peer)
 {
     const struct ferry_signature none = {0, 0};
-    const int failure = (int)ferry_acquire_sys(dev->scratch.failure); /* [failure] */
+    /* A wait on a rail comes here too seldom to win a turn, and has a wait record of its own to write. */
+    const bool has_turn = cause == FERRY_CAUSE_ISLAND || ferry_check_take(&abort_words(dev)->check);
+    const int failure = has_turn ? (int)ferry_acquire_sys(dev->scratch.failure) : FERRY_OK; /* [failure] */
+    if (failure != FERRY_OK)
+        ferry_check_fail(&abort_words(dev)->check);
     int status = failure;
     if (failure != FERRY_OK && dev->survives_exits)
         status = is_lost(dev, dev->scratch.member) ? FERRY_ERR_ABORTED : FERRY_OK;
@@ -197,7 +201,7 @@ RARE_FN uint64_t review_wait(const struct ferry_dev_comm *dev, uint64_t started_
     if (status == FERRY_OK)
         status = failure != FERRY_OK && cause != FERRY_CAUSE_P2P
                      ? wait_after_exit(dev, &started_ns, cause, peer)
-                     : check_deadline(dev, &started_ns, cause, peer);
+                     : check_deadline(dev, has_turn, &started_ns, cause, peer);
     if (status == FERRY_OK)
         return started_ns;
     report_failure(dev, status, abort_flag, cause, peer, none, none);

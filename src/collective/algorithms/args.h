@@ -58,6 +58,7 @@ struct ferry_abort_words {
     uint64_t finished;            /* blocks of this rank, if the coll orders its streams */
     /* A failed call has let its stream go on. Later ones hold nothing, and send nothing of its output. */
     uint64_t is_stopped;
+    uint64_t check; /* by which this rank's waits take turns at reading host memory */
 };
 
 #define FERRY_ABORT_FLAG(rank, status) ((uint64_t)(rank)*256 + (uint64_t)(0 - (status)))

@@ -58,7 +58,8 @@ struct ferry_channel {
 
     /* A port channel's. */
     ferry_port port;
-    struct ferry_sync_slot watches; /* on the GPU, if a kernel posts or waits */
+    struct ferry_sync_slot
+        watches[2]; /* of its tickets and its signals, on the GPU, if a kernel posts or waits */
     struct ferry_direct_slots direct_slots;
 
     /* What a team adds. The first three are of a team's channel, which stands for several channels. */

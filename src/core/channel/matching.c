@@ -24,7 +24,8 @@ static void free_end(ferry_channel *channel)
     if (channel->proxy.entry.id != 0)
         ferry_proxy_remove_channel(comm->proxy, &channel->proxy);
     ferry_sync_pool_give_back(&comm->host_slots, channel->words);
-    ferry_sync_pool_give_back(&comm->gpu_slots, channel->watches);
+    for (int i = 0; i < 2; i++)
+        ferry_sync_pool_give_back(&comm->gpu_slots, channel->watches[i]);
     ferry_direct_undo(channel);
     free(channel->proxy.reason);
     free(channel);
@@ -172,8 +173,10 @@ void ferry_channel_unclaim(ferry_channel *channel)
     }
     if (!channel->shares_semaphore)
         ferry_semaphore_unprepare(comm, channel->semaphore);
-    ferry_sync_pool_give_back(&comm->gpu_slots, channel->watches);
-    channel->watches.address = NULL;
+    for (int i = 0; i < 2; i++) {
+        ferry_sync_pool_give_back(&comm->gpu_slots, channel->watches[i]);
+        channel->watches[i].address = NULL;
+    }
     ferry_direct_undo(channel);
     channel->opened_here = false;
     ferry_multimap_prepend(half_open_of(channel), list_key(FOR_US, key_of(channel)), &channel->half_open);

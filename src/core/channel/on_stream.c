@@ -52,7 +52,7 @@ static int launch(ferry_channel *channel, struct ferry_port_call call, ferry_cud
     call.slots[0].word[0] |= (uint64_t)channel->port.channel << FERRY_CHANNEL_SHIFT;
     call.port = channel->port;
     call.failure = &channel->proxy.words->stream_failure;
-    call.failed = &((struct ferry_watch *)channel->watches.address)->stream_failed;
+    call.failed = &((struct ferry_watch *)channel->watches[0].address)->stream_failed;
     return ferry_port_kernel_launch(channel->comm->gpu, stream, &call);
 }
 

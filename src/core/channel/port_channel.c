@@ -6,11 +6,7 @@
 #include "core/channel/channel.h"
 #include "core/region/region.h"
 
-struct watches {
-    struct ferry_watch flushed, arrived;
-};
-
-static_assert(sizeof(struct watches) == FERRY_SYNC_SLOT_BYTES, "a channel's watches fill a sync slot");
+static_assert(sizeof(struct ferry_watch) == FERRY_SYNC_SLOT_BYTES, "a watch fills a sync slot");
 
 /* An open with its defaults filled in. */
 struct opening {
@@ -68,15 +64,15 @@ static int prepare(ferry_comm *comm, int peer, struct opening *opening)
 static int set_up_for_kernels(ferry_channel *channel, uint64_t first_ticket, uint64_t deadline)
 {
     ferry_comm *comm = channel->comm;
-    const struct watches watches = {.flushed.value = first_ticket,
-                                    .arrived.value = comm->options.counter_start};
+    const struct ferry_watch watches[] = {{.value = first_ticket}, {.value = comm->options.counter_start}};
     int status = ferry_sync_pool_pin(&comm->host_slots, channel->words, comm->gpu);
-    if (status == FERRY_OK)
-        status = ferry_sync_pool_take(&comm->gpu_slots, &channel->watches);
-    if (status != FERRY_OK)
-        return status;
-    return ferry_stream_fill(comm->gpu, comm->stream, channel->watches.address, &watches, sizeof(watches),
-                             deadline);
+    for (int i = 0; i < 2 && status == FERRY_OK; i++) {
+        status = ferry_sync_pool_take(&comm->gpu_slots, &channel->watches[i]);
+        if (status == FERRY_OK)
+            status = ferry_stream_fill(comm->gpu, comm->stream, channel->watches[i].address, &watches[i],
+                                       sizeof(watches[i]), deadline);
+    }
+    return status;
 }
 
 static int make_port(ferry_channel *channel, const struct opening *opening)
@@ -92,20 +88,20 @@ static int make_port(ferry_channel *channel, const struct opening *opening)
     if (status != FERRY_OK)
         return status;
     struct ferry_channel_words *words = channel->proxy.words;
-    struct watches *watches = channel->watches.address;
     words->flushed.count = first_ticket;
     channel->port = (ferry_port){
         .fifo = opening->ring->fifo,
         .channel = channel->proxy.entry.id,
         .waiter_key = FERRY_PORT_KEY(opening->options.waiter),
-        .flushed = {&words->flushed, NULL, &words->post_failure, kernel_posts ? &watches->flushed : NULL},
+        .flushed = {&words->flushed, NULL, &words->post_failure,
+                    kernel_posts ? channel->watches[0].address : NULL},
         .arrived = ferry_semaphore_source(channel->comm, channel->semaphore),
         .consumed = channel->semaphore->consumed.address,
         .lookout = channel->comm->lookout,
         .first_position = first_ticket,
     };
     channel->port.arrived.failure = &words->wait_failure;
-    channel->port.arrived.watch = kernel_waits ? &watches->arrived : NULL;
+    channel->port.arrived.watch = kernel_waits ? channel->watches[1].address : NULL;
     if (!opening->connection || opening->options.path == FERRY_PATH_PROXY ||
         channel->comm->options.path == FERRY_PATH_PROXY)
         return FERRY_OK;

@@ -107,7 +107,7 @@ bool ferry_semaphore_has_early_signals(const ferry_comm *comm, const struct ferr
 /* Gives the first of `count` words its value, and zeroes the others. */
 static int store_on_gpu(const ferry_comm *comm, void *word, size_t count, uint64_t value, uint64_t deadline)
 {
-    const uint64_t words[FERRY_CHECK_WORD + 1] = {value};
+    const uint64_t words[FERRY_WAITERS_WORDS] = {value};
     return ferry_stream_fill(comm->gpu, comm->stream, word, value ? words : NULL, count * sizeof(value),
                              deadline);
 }
@@ -126,7 +126,7 @@ int ferry_semaphore_prepare(ferry_comm *comm, struct ferry_semaphore *semaphore,
         *(uint64_t *)semaphore->consumed.address = start;
         return FERRY_OK;
     }
-    status = store_on_gpu(comm, semaphore->consumed.address, FERRY_CHECK_WORD + 1, start, deadline);
+    status = store_on_gpu(comm, semaphore->consumed.address, FERRY_WAITERS_WORDS, start, deadline);
     if (status != FERRY_OK || semaphore->maps_for)
         return status;
     status = ferry_sync_pool_pin(&comm->signal_slots, semaphore->arrived, comm->gpu);
