@@ -28,7 +28,7 @@ enum { FERRY_AM_PROBE_KEY = FERRY_AM_SIDES, FERRY_AM_PARTS };
 struct ferry_am_conn_info {
     struct ferry_token key; /* of the sender's txq or passive endpoint */
     struct ferry_am_traits traits;
-    uint32_t unused;
+    uint32_t has_failed; /* the passive endpoint will not answer */
     uint64_t probe_address;
     uint64_t bytes[FERRY_AM_PARTS];
 };
@@ -64,6 +64,7 @@ struct ferry_am_passive_ep;
 /* `addresses` has the poster's for each side, and `key` gets the passive endpoint's own. */
 int ferry_am_passive_ep_create(struct ferry_am_iface *iface, int rank, const struct ferry_packed *addresses,
                                struct ferry_token txq_key, struct ferry_token *key, void **passive_ep);
+bool ferry_am_passive_ep_has_failed(const struct ferry_am_passive_ep *passive_ep);
 void ferry_am_passive_ep_destroy(void *state, void *passive_ep, bool by_force);
 
 /* Returns false if the message is malformed or not allowed. */

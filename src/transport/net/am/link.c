@@ -103,6 +103,8 @@ static int accept_link(void *state, int peer, const struct ferry_blob *request, 
     if (status != FERRY_OK)
         return status;
     write_conn_info(iface, key, reply->data);
+    const uint32_t has_failed = ferry_am_passive_ep_has_failed(*passive_ep);
+    memcpy(reply->data + offsetof(struct ferry_am_conn_info, has_failed), &has_failed, sizeof(has_failed));
     reply->bytes = iface->conn_info.bytes;
     return FERRY_OK;
 }
@@ -131,6 +133,12 @@ static int bind_txq(struct am_link *link, enum ferry_am_path path, const struct 
     return status;
 }
 
+/*
+ * A peer whose endpoint has failed is still probed, since UCX pairs the two sides' endpoints by their
+ * numbers, and can crash if its wire-up is cut short. But UCX does not always notice the failure.
+ */
+#define FUTILE_PROBE_NS FERRY_SECOND
+
 /* Only the first txq is probed: the others use the same NIC, and their thread may be in the driver. */
 static int establish(struct ferry_link *link, const struct ferry_blob *reply,
                      const struct ferry_wait_limit *limit)
@@ -147,7 +155,14 @@ static int establish(struct ferry_link *link, const struct ferry_blob *reply,
     /* A probe that fails takes a connected endpoint with it, which other links may be using. */
     if (status != FERRY_OK || (!ferry_am_is_connectionless(txq->ctx) && atomic_load(&txq->ep->is_probed)))
         return status;
-    status = ferry_submit_queue_probe(&txq->queue, own->probe_rkey, info.probe_address, limit);
+    struct ferry_wait_limit own_limit = *limit;
+    if (info.has_failed)
+        own_limit.deadline = MIN(limit->deadline, ferry_deadline(FUTILE_PROBE_NS));
+    status = ferry_submit_queue_probe(&txq->queue, own->probe_rkey, info.probe_address, &own_limit);
+    if (status == FERRY_ERR_TIMEOUT && info.has_failed)
+        return ferry_fail(FERRY_ERR_SYSTEM,
+                          "%s: the endpoint of rank %d over %s has failed; its log has the cause",
+                          own->iface->traits.name, own->peer, txq->ctx->nic);
     if (status == FERRY_ERR_TIMEOUT)
         return ferry_fail(status,
                           "%s: rank %d does not answer over %s; check routes and firewalls, or set FERRY_NIC",

@@ -198,6 +198,12 @@ int ferry_am_passive_ep_create(struct ferry_am_iface *iface, int rank, const str
     return status;
 }
 
+/* The progress thread had tried to open the endpoint before it ran begin(). */
+bool ferry_am_passive_ep_has_failed(const struct ferry_am_passive_ep *passive_ep)
+{
+    return atomic_load(&passive_ep->eps[FERRY_AM_HOST_TO_HOST]->has_failed);
+}
+
 static int abort_ep(void *argument)
 {
     struct ferry_am_ep *ep = argument;
