@@ -15,7 +15,7 @@ PREFIX = "faulty_"
 INFALLIBLE = r"""
 mem(chr|cmp|cpy|move|set) str(n?casecmp|n?cmp|n?len|r?chr|c?spn|str|verscmp|pbrk|tok_r)  # only compute
 (isoc23_)?strtou?ll? ctype_\w+ to(lower|upper) v?snprintf qsort tfind twalk alphasort inet_ntop  # likewise
-dirname explicit_bzero inet_pton bsearch strerror_r gai_strerror  # likewise
+dirname explicit_bzero hton[ls] ntoh[ls] inet_pton bsearch strerror_r gai_strerror  # likewise
 sig(fill|empty|add|del)set sigismember libc_current_sigrtmin  # likewise
 dladdr fileno dlerror numa_max_node numa_bitmask_isbitset  # likewise
 environ stderr in6addr_any numa_nodes_ptr errno_location tls_get_addr GLOBAL_OFFSET_TABLE_ dso_handle  # data
