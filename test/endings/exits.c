@@ -238,9 +238,11 @@ static void lose_peer_of_coll(struct rank *rank)
         check_names_victim("a collective");
         check_delay(rank, "a collective ended", killed_at_ns(), ended_ns, EXIT_MS);
     }
-    /* Only now does an idle rank do anything. */
+    /* Only now does an idle rank do anything. It may not have heard yet, so it makes the others' call. */
     survivors_barrier();
-    status = ferry_coll_barrier(coll, stream.handle);
+    status = strchr(roles, 'A')
+                 ? ferry_coll_allreduce(coll, data, data, 1000, FERRY_F32, FERRY_SUM, stream.handle)
+                 : ferry_coll_barrier(coll, stream.handle);
     stream_finish(&stream);
     CHECK_STATUS(status == FERRY_OK ? ferry_coll_status(coll) : status, FERRY_ERR_PEER_GONE);
     check_names_victim("the next collective");
