@@ -316,6 +316,15 @@ static int load_kernel(struct ferry_host_queue *queue)
     return FERRY_OK;
 }
 
+static const char *remedy_for_stall(const struct ferry_host_queue *queue)
+{
+    if (!queue->kernel)
+        return "Build Ferry for this GPU, so that a waiting kernel can make the copy";
+    return queue->prefers_engine
+               ? "Unset FERRY_COPY, so that a waiting kernel can make the copy"
+               : "A kernel would make the copy if it waited or polled on a port of this communicator";
+}
+
 int ferry_copy_thread_start(const struct ferry_transport_host *host, struct ferry_host_queue **queue)
 {
     struct ferry_host_queue *made = aligned_alloc(alignof(struct ferry_host_queue), sizeof(*made));
@@ -323,7 +332,6 @@ int ferry_copy_thread_start(const struct ferry_transport_host *host, struct ferr
         return ferry_fail_memory("the copy queue");
     memset(made, 0, sizeof(*made));
     made->host = *host;
-    made->watchdog = ferry_watchdog_for(host);
     sem_init(&made->wake, 0, 0);
     int status = ferry_buffer_create_host(sizeof(*made->pinned), host->gpu, host->backoff_config->numa_node,
                                           &made->buffer);
@@ -331,6 +339,7 @@ int ferry_copy_thread_start(const struct ferry_transport_host *host, struct ferr
         made->pinned = (struct ferry_pinned_queue *)made->buffer->base;
         made->pinned->shared.claims = host->claims;
         status = load_kernel(made);
+        made->watchdog = ferry_watchdog_for(host, remedy_for_stall(made));
     }
     if (status == FERRY_OK)
         status = ferry_thread_start(&made->thread, "ferry-copy", run, made);

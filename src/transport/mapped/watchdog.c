@@ -11,11 +11,9 @@
 /* The limit grows by a second for each gigabyte in flight, so a long copy is not taken for a stall. */
 enum { NS_PER_BYTE = 1 };
 
-struct ferry_watchdog ferry_watchdog_for(const struct ferry_transport_host *host)
+struct ferry_watchdog ferry_watchdog_for(const struct ferry_transport_host *host, const char *remedy)
 {
-    return (struct ferry_watchdog){.limit_ns = host->stuck_ns,
-                                   .delay = host->delay,
-                                   .prefers_engine = host->options->copy == FERRY_COPY_ENGINE};
+    return (struct ferry_watchdog){.limit_ns = host->stuck_ns, .delay = host->delay, .remedy = remedy};
 }
 
 bool ferry_watchdog_is_due(struct ferry_watchdog *watchdog, uint64_t finished)
@@ -45,9 +43,7 @@ static int explain(const struct ferry_watchdog *watchdog, bool accepted)
         accepted
             ? "a kernel that fills every SM, a kernel's first launch, or another launch in the same queue"
             : "a call that waits for a kernel: cudaFree, a pageable copy, or a launch into a full queue",
-        watchdog->prefers_engine
-            ? "Unset FERRY_COPY, so that a waiting kernel can make the copy"
-            : "A kernel would make the copy if it waited or polled on a port of this communicator");
+        watchdog->remedy);
 }
 
 void ferry_watchdog_check(struct ferry_watchdog *watchdog, uint64_t unfinished_bytes, bool accepted)

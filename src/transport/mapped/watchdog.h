@@ -8,7 +8,7 @@
 struct ferry_watchdog {
     uint64_t limit_ns;
     struct ferry_driver_delay *delay;
-    bool prefers_engine;
+    const char *remedy; /* the last sentence of its messages */
 
     uint64_t finished;  /* ops, at the last poll */
     uint64_t polled_ns; /* when that was; 0 before the first */
@@ -19,7 +19,7 @@ struct ferry_watchdog {
     uint64_t stall_count;     /* rises periodically while it is stuck */
 };
 
-struct ferry_watchdog ferry_watchdog_for(const struct ferry_transport_host *host);
+struct ferry_watchdog ferry_watchdog_for(const struct ferry_transport_host *host, const char *remedy);
 
 /* Nothing is waiting for the driver. */
 static inline void ferry_watchdog_reset(struct ferry_watchdog *watchdog)

@@ -83,7 +83,8 @@ int ferry_am_connect(void *state, const struct ferry_locality *here, const struc
         return status;
     }
     if (made->watched)
-        made->watchdog = ferry_watchdog_for(&iface->host);
+        made->watchdog = ferry_watchdog_for(
+            &iface->host, "Unset FERRY_GPU_DIRECT, so that a waiting kernel can make the copy");
     write_conn_info(iface, made->txqs[FERRY_AM_HOST_TO_HOST]->entry.key, made->conn_info);
     made->link.conn_info = (struct ferry_packed){made->conn_info, iface->conn_info.bytes};
     *link = &made->link;
