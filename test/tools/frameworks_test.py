@@ -8,14 +8,15 @@ from pathlib import Path
 from programs import Skip, info, main, run
 
 
-def exchange(framework, variant, way, **variables):
+def exchange(frameworks, variant, way, **variables):
     if not info()["gpus"]:
         raise Skip("there is no GPU")
-    if not importlib.util.find_spec(framework):
-        raise Skip(f"{framework} is not installed")
+    for name in frameworks.split("+"):
+        if not importlib.util.find_spec(name):
+            raise Skip(f"{name} is not installed")
     if not shutil.which("mpirun"):
         raise Skip("there is no mpirun")
-    program = (sys.executable, "-B", Path(__file__).with_name("tensors.py"), framework, variant, way)
+    program = (sys.executable, "-B", Path(__file__).with_name("tensors.py"), frameworks, variant, way)
     run("mpirun", "-np", "2", "--bind-to", "none", *program, **variables)
 
 
@@ -29,6 +30,14 @@ def test_torch_tensors_in_expandable_segments_go_by_descriptors_and_in_a_graph()
 
 def test_torch_tensors_from_the_default_pool_are_staged():
     exchange("torch", "direct", "staged", PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
+
+
+def test_torch_may_block_the_driver_behind_a_kernel_that_puts_directly():
+    exchange("torch+cupy", "short", "legacy-ipc")
+
+
+def test_torch_may_block_the_driver_behind_a_kernel_that_puts_through_the_proxy():
+    exchange("torch+cupy", "long", "legacy-ipc")
 
 
 def test_cupy_arrays_go_by_legacy_ipc():
