@@ -354,6 +354,32 @@ TEST_RANKS(a_wrong_open_or_port_is_refused_with_a_reason, 1)
         CHECK_STATUS(DO(channel, op), FERRY_ERR_PORT);
 }
 
+/* A kernel from an earlier release looks for the keys in these places, and finds another version there. */
+_Static_assert(offsetof(ferry_port, fifo.key) == 0 && offsetof(ferry_port, waiter_key) == 68,
+               "a port's keys must stay where they are");
+
+TEST_RANKS(every_call_refuses_a_port_of_the_first_trigger_version, 1)
+{
+    const struct buffer data = share_with_workers(rank, 16);
+    ferry_channel *channel = open_to(rank, 0);
+    struct step *step = alloc_host(rank, sizeof(*step));
+    struct take_steps_arguments arguments = {ferry_channel_port(channel), step, 1};
+    arguments.port.fifo.key = arguments.port.waiter_key = 1U << 8 | (arguments.port.fifo.key & 0xff);
+    fill(data.base, 8, 1);
+    /* The direct path is open, and a signal is there to be taken. */
+    CHECK_OK(DO(channel, PUT_SIGNAL, data.ref, data.ref, 8, 8, 0));
+    CHECK_OK(DO(channel, FLUSH));
+    for (enum step_op op = PUT; op <= READ; op++) {
+        *step = (struct step){op, data.ref, data.ref, 8, 0, 8, .value = 1, .word = data.base};
+        launch_run(&take_steps_kernel, (struct shape){suite.gpu_posts, 1, 1}, &arguments);
+        CHECK_STATUS(step->status, FERRY_ERR_PORT);
+    }
+    CHECK_OK(DO(channel, FLUSH));
+    CHECK_EQUAL(word_at(data.base + 8), 0);
+    CHECK_OK(DO(channel, WAIT, .value = 1));
+    CHECK_STATUS(DO(channel, POLL, .value = 1), FERRY_AGAIN);
+}
+
 TEST_RANKS(a_closed_channels_port_does_not_signal_a_newer_channel, 1)
 {
     const ferry_channel_options on_host = {.poster = FERRY_SIDE_HOST, .waiter = FERRY_SIDE_HOST};
