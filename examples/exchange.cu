@@ -8,7 +8,8 @@
 constexpr int count = 1024;
 
 // The first half of the buffer is sent to the second half of the peer's buffer.
-__global__ void exchange(ferry_port port, ferry_ref ref, int *buffer, int rank, int peer, int *failed)
+__global__ void __launch_bounds__(count)
+    exchange(ferry_port port, ferry_ref ref, int *buffer, int rank, int peer, int *failed)
 {
     const size_t half = count * sizeof(int);
     buffer[threadIdx.x] = rank * count + threadIdx.x;

@@ -34,7 +34,9 @@ extern "C" __global__ void pass_on(ferry_port next, ferry_port previous, ferry_r
 
 
 class Port(ctypes.Structure):
-    _fields_ = (("opaque", ctypes.c_uint64 * 20),)
+    """docs/installing.md has the size of a ferry_port."""
+
+    _fields_ = (("opaque", ctypes.c_uint64 * 23),)
 
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -77,7 +79,6 @@ to_previous = port_to(previous) if size > 2 else to_next
 ref = numpy.uint32(ferry.ferry_region_ref(region))
 
 kernel((1,), (THREADS,), (to_next, to_previous, ref, data, numpy.int32(COUNT), numpy.int32(rank), status))
-cupy.cuda.Device().synchronize()
 assert int(status[0]) == 0, ferry.ferry_status_name(int(status[0])).decode()
 assert numpy.array_equal(data[1].get(), previous * COUNT + numpy.arange(COUNT)), "the array is wrong"
 print(f"rank {rank}: right, with the array of rank {previous}")

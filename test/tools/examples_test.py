@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from xml.etree import ElementTree
 
 from programs import BUILD, SOURCE, Skip, main, run
 from reports import mpirun, need_gpu
@@ -35,6 +36,15 @@ def test_a_kernel_that_cupy_compiles():
     for ranks in (1, 2, 3):
         script = SOURCE / "examples/cupy/ring.py"
         check_ranks(ranks, sys.executable, script, BUILD / "src/libferry.so", SOURCE / "include")
+
+
+def test_python_programs_give_a_port_its_recorded_size():
+    record = ElementTree.parse(SOURCE / "test/abi/libferry.abi")
+    port = record.find(".//class-decl[@name='ferry_port'][@size-in-bits]")
+    assert port is not None
+    words = int(port.attrib["size-in-bits"]) // 64
+    for path in ("examples/cupy/ring.py", "test/tools/tensors.py"):
+        assert f"c_uint64 * {words})" in (SOURCE / path).read_text(), path
 
 
 def test_too_few_ranks_are_told_so():
