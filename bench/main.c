@@ -92,7 +92,7 @@ int main(int argc, char **argv)
         [BENCH_DECODE] = bench_decode};
     struct bench bench = {.flags = flags_parse(argc, argv)};
     flags_apply_defaults(&bench.flags);
-    harness_load_kernels_eagerly();
+    harness_load_kernels_eagerly(); /* so that no load is timed, and kernels can start beside --waiters */
     choose_options(&bench);
     start(&bench);
     benchmarks[bench.flags.benchmark](&bench);

@@ -207,7 +207,6 @@ int main(int argc, char **argv)
     struct check check = {.only = NULL};
     setvbuf(stdout, NULL, _IOLBF, 0);
     choose_options(&check, parse(argc, argv));
-    harness_load_kernels_eagerly();
     /* Each transport brings new streams, and MPS gives a process only two queues for them. */
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "8", 0);
     start(&check);

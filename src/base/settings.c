@@ -72,7 +72,8 @@ static const struct setting settings[] = {
      "goes through the proxy."},
     {"FERRY_COPY", FIELD(copy), "auto", WORDS_ONLY, 0, 0, copies,
      "Whether cuda_ipc copies with Ferry's copy kernel, which a waiting kernel can stand in for, or only "
-     "with the CUDA driver's calls (engine), which take no SM between two GPUs. auto is the kernel."},
+     "with the CUDA driver's calls (engine), which take no SM between two GPUs. engine also turns off "
+     "the direct path for kernels. auto is the kernel."},
     {"FERRY_STUCK_MS", FIELD(stuck_ms), "auto", NUMBER, 1, 1000000000, auto_or_never,
      "How long the CUDA driver may hold up a copy before its channel fails. auto is 60000, or half of "
      "FERRY_TIMEOUT_MS if that is less."},

@@ -37,7 +37,7 @@ static int find_type(CUdeviceptr pointer, const struct attributes *attributes,
     return FERRY_OK;
 }
 
-/* A mapping starts with no access, and the list kernel would fault on that. */
+/* A mapping starts with no access, and the copy kernel would fault on that. */
 static int check_access(int gpu, CUdeviceptr pointer, struct ferry_allocation *allocation)
 {
     const CUmemAccessDesc wanted = ferry_driver_full_access(gpu);

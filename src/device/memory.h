@@ -13,7 +13,7 @@ enum ferry_reach {
     FERRY_REACH_GPU,       /* by the GPU only */
     FERRY_REACH_NETWORK,   /* through a NIC: `base` is an address in another process */
     FERRY_REACH_OWNER,     /* by its owner's proxy only: likewise */
-    FERRY_REACH_MULTICAST, /* by the list kernel's multimem instructions only */
+    FERRY_REACH_MULTICAST, /* by the copy kernel's multimem instructions only */
 };
 
 /* A range as this process reaches it. All zeros is an empty one. */

@@ -79,7 +79,7 @@ int main(int argc, char **argv)
     suite.is_slow_machine = getenv("TEST_SLOW_MACHINE") != NULL;
     choose_data(getenv("TEST_DATA"));
     suite.has_gpu = suite.gpu_posts || suite.moves_gpu_memory || suite.data != MEMORY_PAGEABLE;
-    harness_load_kernels_eagerly();
+    harness_load_kernels_eagerly(); /* cases run kernels of one process that wait for each other */
     reorder_register();
     int code = suite.has_gpu ? test_wait(test_fork(look_for_gpu, NULL)) : 0;
     if (code == 0 && suite.is_network)

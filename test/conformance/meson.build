@@ -125,7 +125,7 @@ foreach name, entry : suites
   if name == 'conformance'
     conformance_program = program
   endif
-  foreach part : name == 'conformance' ? ['kernel-api', 'list-kernel'] : []
+  foreach part : name == 'conformance' ? ['kernel-api', 'direct-path', 'copy-kernel'] : []
     test(
       'compute-sanitizer ' + part,
       find_program('./under-compute-sanitizer'),

@@ -282,7 +282,7 @@ static void put_without_multimem(struct rank *rank)
     if (rank->id == 0) {
         fill(own + 8, BYTES - 8, 1);
         CHECK_OK(DO(channel, PUT, all, all, 8, 8, BYTES - 8));
-        CHECK_OK(DO(channel, ADD, all, .value = 3)); /* which takes the rest of the list kernel */
+        CHECK_OK(DO(channel, ADD, all, .value = 3)); /* which takes the rest of the copy kernel */
         CHECK_OK(DO(channel, SIGNAL));
     }
     CHECK_OK(DO(ferry_team_channel_member(channel, 0), WAIT, .value = 1));

@@ -104,11 +104,11 @@ def ptx_of(source, architecture):
         return ptx.read_text()
 
 
-def test_the_list_kernel_has_its_multicast_form_only_with_the_instructions():
+def test_the_copy_kernel_has_its_multicast_form_only_with_the_instructions():
     """A newer GPU runs the PTX of sm_80, and the library goes by whether it finds the kernel there."""
     for architecture in ("sm_80", "sm_90"):
-        ptx = ptx_of('#include "device/copy_list.cu"', architecture)
-        assert (".entry ferry_copy_spreading_list" in ptx) == bool(stores_in(ptx)), architecture
+        ptx = ptx_of('#include "device/copy_kernel.cu"', architecture)
+        assert (".entry ferry_copy_multicast" in ptx) == bool(stores_in(ptx)), architecture
 
 
 def test_a_barrier_for_ampere_orders_its_stores_with_other_members_multicast_accesses():

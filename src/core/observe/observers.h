@@ -31,9 +31,7 @@ struct ferry_observers {
     char trace_path[PATH_MAX + sizeof(((ferry_options *)NULL)->trace) + 32]; /* absolute, or empty */
 
     /* The monitor's. */
-
     struct ferry_full_fifo fifos[FERRY_MAX_PROXY_THREADS][2];
-
     _Atomic uint64_t blocked_ns; /* when the proxy was last found so */
     struct ferry_monitor monitor;
     atomic_bool stops;
