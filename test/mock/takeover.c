@@ -105,6 +105,35 @@ TEST(between_gpus_the_copy_engine_makes_a_put_while_no_sm_is_free_and_nobody_wai
     run_ranks(2, NULL, put_beside_a_full_gpu);
 }
 
+static void add_behind_a_put(struct rank *rank)
+{
+    const uint64_t sizes[] = {70000, 2 << 20};
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer word = share_data(rank, 8);
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        const struct buffer data = share_data(rank, 2 * sizes[i]);
+        fill(data.base, sizes[i], 1);
+        barrier(rank);
+        CHECK_OK(ferry_proxy_stop(rank->comm));
+        mock_hold_sms(true);
+        CHECK_OK(DO(channel, PUT_SIGNAL, data.ref, data.ref, sizes[i], 0, sizes[i]));
+        CHECK_OK(DO(channel, ADD, word.ref, .value = 1));
+        CHECK_OK(ferry_proxy_start(rank->comm));
+        CHECK_OK(DO(channel, WAIT, .value = 1, .timeout_ms = 10000));
+        mock_hold_sms(false);
+        CHECK(holds(data.base + sizes[i], sizes[i], 1, 0));
+        CHECK_OK(DO(channel, FLUSH));
+        barrier(rank);
+        CHECK_EQUAL(word_at(word.base), i + 1);
+    }
+}
+
+TEST(an_add_that_finds_no_free_sm_does_not_hold_up_the_long_put_before_it)
+{
+    setenv("MOCK_GPUS", "2", 1);
+    run_ranks(2, NULL, add_behind_a_put);
+}
+
 /* A late launch that did anything would add again, or write over the marker that follows each flush. */
 static void race(struct rank *rank)
 {

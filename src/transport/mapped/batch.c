@@ -167,6 +167,18 @@ static enum ferry_entry_kind kind_of(const struct ferry_op *op)
                                         : FERRY_ENTRY_VALUE;
 }
 
+/* The driver makes a copy within one GPU with a kernel too. */
+static bool needs_sm(const struct ferry_op *op, bool same_gpu)
+{
+    return ferry_op_needs_kernel(op) || (op->from && same_gpu && op->to->reach == op->from->reach);
+}
+
+/* While no SM is free, a long put and its signal must not wait for later work that needs one. */
+static bool must_stay_fit_for_engine(const struct ferry_batch_builder *builder)
+{
+    return !builder->plan.needs_sm && builder->header.signals > 0 && builder->plan.bytes > FERRY_PIECE_BYTES;
+}
+
 bool ferry_batch_add(struct ferry_batch_builder *builder, const struct ferry_op *op, bool same_gpu,
                      uint64_t *added)
 {
@@ -180,12 +192,15 @@ bool ferry_batch_add(struct ferry_batch_builder *builder, const struct ferry_op 
         .takes_stream_store = !op->from && takes_stream_store(op, same_gpu)};
     if (op->fenced)
         ferry_hazards_fence(&builder->hazards);
+    if (needs_sm(op, same_gpu) && must_stay_fit_for_engine(builder))
+        return false;
     if (op->kind == FERRY_OP_SIGNAL || op->kind == FERRY_OP_SIGNAL_BEHIND)
         return add_signal(builder, entry);
     if (op->kind == FERRY_OP_ADD_BEHIND)
         return add_behind(builder, entry.to, op->value);
-    /* The driver makes a copy within one GPU with a kernel too. */
-    builder->plan.needs_sm |=
-        ferry_op_needs_kernel(op) || (op->from && same_gpu && op->to->reach == op->from->reach);
-    return op->pieces ? add_run(builder, op, added) : add_entry(builder, op, entry);
+    /* Only what has joined the batch counts. */
+    const uint32_t entries = builder->header.entries;
+    const bool is_in = op->pieces ? add_run(builder, op, added) : add_entry(builder, op, entry);
+    builder->plan.needs_sm |= builder->header.entries > entries && needs_sm(op, same_gpu);
+    return is_in;
 }
