@@ -11,7 +11,7 @@ extern const unsigned char ferry_copy_kernel_fatbin[];
 /* One for each context, and never unloaded: that would wait for the application's kernels. */
 struct ferry_copy_kernel {
     int gpu;
-    CUfunction for_short, for_long, for_queued;
+    CUfunction for_single, for_short, for_long, for_queued;
     CUfunction for_multicast; /* NULL if the code that this GPU runs has no multimem instructions */
     struct ferry_copy_kernel *next;
 };
@@ -24,7 +24,8 @@ static int launch_form(const struct ferry_copy_kernel *kernel, CUfunction form, 
 {
     const unsigned pieces = launch->header.batch.pieces;
     const bool by_warps = form == kernel->for_queued;
-    return FERRY_CU(LaunchKernel, form, by_warps ? (pieces - 1) / FERRY_COPY_WARPS + 1 : pieces, 1, 1,
+    return FERRY_CU(LaunchKernel, form,
+                    by_warps ? (pieces - 1) / FERRY_COPY_WARPS + 1 : ferry_copy_blocks(pieces), 1, 1,
                     by_warps ? 32 * FERRY_COPY_WARPS : FERRY_COPY_THREADS, 1, 1, 0, (CUstream)stream,
                     (void *[]){launch}, NULL);
 }
@@ -33,7 +34,7 @@ static int launch_form(const struct ferry_copy_kernel *kernel, CUfunction form, 
 static int test_forms(const struct ferry_copy_kernel *kernel, struct ferry_stream *stream,
                       struct ferry_copy_queue *queue, uint64_t deadline)
 {
-    const CUfunction forms[] = {kernel->for_short, kernel->for_long, kernel->for_queued,
+    const CUfunction forms[] = {kernel->for_single, kernel->for_short, kernel->for_long, kernel->for_queued,
                                 kernel->for_multicast};
     int status = FERRY_OK;
     for (unsigned i = 0; i < sizeof(forms) / sizeof(forms[0]) && forms[i] && status == FERRY_OK; i++) {
@@ -68,6 +69,8 @@ static int load(int gpu, struct ferry_stream *stream, struct ferry_copy_queue *q
         return ferry_fail_memory("the copy kernel");
     *made = (struct ferry_copy_kernel){.gpu = gpu, .next = loaded};
     int status = FERRY_CU(ModuleLoadData, &module, ferry_copy_kernel_fatbin);
+    if (status == FERRY_OK)
+        status = FERRY_CU(ModuleGetFunction, &made->for_single, module, "ferry_copy_single");
     if (status == FERRY_OK)
         status = FERRY_CU(ModuleGetFunction, &made->for_short, module, "ferry_copy_short");
     if (status == FERRY_OK)
@@ -110,9 +113,10 @@ int ferry_copy_kernel_launch(const struct ferry_copy_kernel *kernel, struct ferr
     const struct ferry_batch_header *batch = &launch->header.batch;
     const unsigned count = batch->entries + batch->signals;
     return launch_form(kernel,
-                       batch->has_multicast          ? kernel->for_multicast
-                       : count <= FERRY_SHORT_LAUNCH ? kernel->for_short
-                       : count <= FERRY_LONG_LAUNCH  ? kernel->for_long
-                                                     : kernel->for_queued,
+                       batch->has_multicast             ? kernel->for_multicast
+                       : ferry_launch_is_single(launch) ? kernel->for_single
+                       : count <= FERRY_SHORT_LAUNCH    ? kernel->for_short
+                       : count <= FERRY_LONG_LAUNCH     ? kernel->for_long
+                                                        : kernel->for_queued,
                        stream, launch);
 }

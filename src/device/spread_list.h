@@ -93,11 +93,11 @@ SPREAD_FN void spread_value(const struct ferry_copy_entry *entry)
 SPREAD_FN void spread_piece(ferry_crew crew, const struct ferry_copy_entry *entry, uint32_t index)
 {
     const struct ferry_copy_piece piece = ferry_piece_of_entry(entry, index);
-    if (entry->kind != FERRY_ENTRY_VALUE && piece.blocks > 1)
+    if (entry->form.kind != FERRY_ENTRY_VALUE && piece.blocks > 1)
         spread_blocks(crew, piece, entry + 1);
-    else if (entry->kind != FERRY_ENTRY_VALUE && piece.bytes > 0)
+    else if (entry->form.kind != FERRY_ENTRY_VALUE && piece.bytes > 0)
         spread_range(crew, piece.to, piece.from, piece.bytes);
-    else if (entry->kind == FERRY_ENTRY_VALUE && crew.member == 0)
+    else if (entry->form.kind == FERRY_ENTRY_VALUE && crew.member == 0)
         spread_value(entry);
 }
 

@@ -153,7 +153,7 @@ TEST(a_long_queue_does_not_hide_a_stuck_driver)
 
 TEST_RANKS(batches_are_not_written_over_until_the_gpu_has_run_them, 1)
 {
-    enum { ROUNDS = 20, PUTS = 400, BYTES = 8, HALF = ROUNDS * PUTS * 2 * BYTES };
+    enum { ROUNDS = 50, PUTS = 400, BYTES = 8, HALF = ROUNDS * PUTS * 2 * BYTES };
     static unsigned char wanted[HALF];
     static struct step steps[PUTS];
     ferry_channel *channel = open_to(rank, 0);
@@ -170,7 +170,7 @@ TEST_RANKS(batches_are_not_written_over_until_the_gpu_has_run_them, 1)
         CHECK_OK(ferry_proxy_stop(rank->comm));
         CHECK_OK(take_steps(rank, channel, steps, PUTS));
         CHECK_OK(ferry_proxy_start(rank->comm));
-        while (round < 8 && mock_count("cuLaunchKernel") == launches)
+        while (round < 3 && mock_count("cuLaunchKernel") == launches)
             test_sleep_ms(1);
         CHECK(round > 0 || mock_count("cuLaunchKernel") == launches + 1);
     }

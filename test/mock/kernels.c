@@ -57,7 +57,9 @@ CALL(ModuleGetFunction, 2000, NEEDS_CONTEXT, (CUfunction * function, CUmodule mo
     *function = mock_alloc(sizeof(**function));
     (*function)->module = module;
     (*function)->multicasts = strcmp(name, "ferry_copy_multicast") == 0;
-    if (strcmp(name, "ferry_copy_short") == 0)
+    if (strcmp(name, "ferry_copy_single") == 0)
+        (*function)->capacity = FERRY_SINGLE_LAUNCH;
+    else if (strcmp(name, "ferry_copy_short") == 0)
         (*function)->capacity = FERRY_SHORT_LAUNCH;
     else if ((*function)->multicasts || strcmp(name, "ferry_copy_long") == 0)
         (*function)->capacity = FERRY_LONG_LAUNCH;
@@ -100,16 +102,16 @@ static void run_piece(CUcontext context, const struct ferry_batch_header *batch,
     if (batch->entries == 0)
         return;
     const struct ferry_copy_entry *entry = ferry_entry_of_piece(entries, batch->entries, index);
-    const struct ferry_copy_piece piece = ferry_piece_of_entry(entry, index - entry->first_piece);
-    if (entry->is_multicast && !batch->has_multicast)
+    const struct ferry_copy_piece piece = ferry_piece_of_entry(entry, index - entry->form.first_piece);
+    if (entry->form.is_multicast && !batch->has_multicast)
         violation("a multicast entry is in a batch that does not say so");
-    if (entry->is_multicast)
-        gpu_spread(context, entry, index - entry->first_piece);
-    else if (entry->kind == FERRY_ENTRY_VALUE)
+    if (entry->form.is_multicast)
+        gpu_spread(context, entry, index - entry->form.first_piece);
+    else if (entry->form.kind == FERRY_ENTRY_VALUE)
         write_value(context, entry);
-    else if (entry->kind == FERRY_ENTRY_ADD)
+    else if (entry->form.kind == FERRY_ENTRY_ADD)
         gpu_add(context, entry->to, entry->from);
-    else if (entry->kind == FERRY_ENTRY_DRAIN)
+    else if (entry->form.kind == FERRY_ENTRY_DRAIN)
         drain(context, entry);
     else
         for (uint64_t block = piece.blocks; block-- > 0;)
@@ -123,10 +125,12 @@ static void count_piece(CUcontext context, const struct ferry_launch_header *lau
     const struct ferry_batch_header *batch = &launch->batch;
     if (!ferry_pieces_complete(launch->claims, 1, batch->pieces))
         return;
-    if (batch->add_to)
-        gpu_add(context, batch->add_to, batch->add_amount);
+    for (unsigned i = batch->entries; batch->has_adds && i < batch->entries + batch->signals; i++)
+        if (entries[i].form.kind == FERRY_ENTRY_ADD)
+            gpu_add(context, entries[i].to, entries[i].from);
     for (unsigned i = batch->entries + batch->signals; i-- > batch->entries;)
-        gpu_store(context, KERNEL, entries[i].to, entries[i].from, sizeof(uint64_t));
+        if (entries[i].form.kind == FERRY_ENTRY_VALUE)
+            gpu_store(context, KERNEL, entries[i].to, entries[i].from, sizeof(uint64_t));
     ferry_batch_report(launch->queue, launch->claims, batch->number, batch->turn, is_launch);
 }
 
@@ -192,7 +196,8 @@ CALL(LaunchKernel, 4000, NEEDS_CONTEXT,
     const bool by_warps = function->capacity > FERRY_LONG_LAUNCH;
     if (batch->entries + batch->signals > function->capacity ||
         (batch->has_multicast && !function->multicasts) ||
-        columns != (by_warps ? (batch->pieces - 1) / FERRY_COPY_WARPS + 1 : batch->pieces) ||
+        columns !=
+            (by_warps ? (batch->pieces - 1) / FERRY_COPY_WARPS + 1 : ferry_copy_blocks(batch->pieces)) ||
         (by_warps && batch->entries > 0 && batch->pieces != batch->entries) ||
         rows * layers * height * depth != 1 ||
         width != (by_warps ? 32 * FERRY_COPY_WARPS : FERRY_COPY_THREADS))

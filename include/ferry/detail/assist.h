@@ -14,7 +14,7 @@
 static __device__ __forceinline__ void ferry_run_atomic_entry(const ferry_copy_entry &entry)
 {
     ferry_u64 *word = (ferry_u64 *)ferry_global(entry.to);
-    if (entry.kind == FERRY_ENTRY_ADD) {
+    if (entry.form.kind == FERRY_ENTRY_ADD) {
         ferry_add_release_sys(word, entry.from); /* [add] */
         return;
     }
@@ -27,15 +27,19 @@ static __device__ __forceinline__ void ferry_run_atomic_entry(const ferry_copy_e
 static __device__ __forceinline__ void
 ferry_send_batch_signals(const ferry_batch_header &header, const ferry_copy_entry *entries, ferry_crew crew)
 {
-    if (header.add_to && crew.member == 0)
-        ferry_add_release_sys((ferry_u64 *)header.add_to, header.add_amount); /* [add] */
+    const ferry_copy_entry *signals = entries + header.entries;
+    FERRY_NO_UNROLL
+    for (ferry_u32 i = 0; header.has_adds && crew.member == 0 && i < header.signals; i++)
+        if (signals[i].form.kind == FERRY_ENTRY_ADD)
+            ferry_add_release_sys((ferry_u64 *)signals[i].to, signals[i].from); /* [add] */
     if (crew.size > 1)
         __syncwarp();
     if (crew.member < header.signals)
-        ferry_fence_sys(); /* [signal] */
-#pragma unroll 1
-    for (ferry_u32 i = header.entries + crew.member; i < header.entries + header.signals; i += crew.size)
-        ferry_store_sys((ferry_u64 *)entries[i].to, entries[i].from);
+        ferry_fence_release_sys(); /* [signal] */
+    FERRY_NO_UNROLL
+    for (ferry_u32 i = crew.member; i < header.signals; i += crew.size)
+        if (signals[i].form.kind == FERRY_ENTRY_VALUE)
+            ferry_store_sys((ferry_u64 *)signals[i].to, signals[i].from);
 }
 
 #endif
@@ -77,9 +81,9 @@ static __device__ __forceinline__ ferry_u32 ferry_assist_step(char *to, const ch
 /* Its loads follow the acquires of the claim, so they may use the caches. */
 static __device__ __forceinline__ void ferry_assist_entry(const ferry_copy_entry *entry, ferry_u32 index)
 {
-    const bool is_multicast = FERRY_HAS_MULTIMEM && entry->is_multicast;
+    const bool is_multicast = FERRY_HAS_MULTIMEM && entry->form.is_multicast;
     ferry_copy_piece piece = ferry_piece_of_entry(entry, index);
-    if (entry->kind == FERRY_ENTRY_VALUE)
+    if (entry->form.kind == FERRY_ENTRY_VALUE)
         piece.from = (ferry_u64)&entry->from;
     FERRY_NO_UNROLL
     for (;;) {
@@ -91,7 +95,7 @@ static __device__ __forceinline__ void ferry_assist_entry(const ferry_copy_entry
         }
         if (--piece.blocks == 0)
             break;
-        piece.bytes = (ferry_u32)entry->bytes;
+        piece.bytes = entry->bytes;
         piece.to += entry[1].to - piece.bytes;
         piece.from += entry[1].from - piece.bytes;
     }
@@ -116,10 +120,10 @@ static __device__ __noinline__ void ferry_assist_queue(ferry_u64 address)
         if (!batch)
             return;
         const ferry_copy_entry *entry = ferry_entry_of_piece(batch->entries, batch->header.entries, piece);
-        if (batch->header.entries > 0 && entry->kind > FERRY_ENTRY_VALUE)
+        if (batch->header.entries > 0 && entry->form.kind > FERRY_ENTRY_VALUE)
             ferry_run_atomic_entry(*entry);
         else if (batch->header.entries > 0)
-            ferry_assist_entry(entry, piece - entry->first_piece);
+            ferry_assist_entry(entry, piece - entry->form.first_piece);
         /* Once this piece is counted, another thread may finish the batch. */
         if (ferry_pieces_complete(queue->claims, 1, batch->header.pieces)) {
             ferry_send_batch_signals(batch->header, batch->entries, ferry_crew{0, 1});

@@ -19,13 +19,19 @@ enum ferry_entry_kind {
     FERRY_ENTRY_DRAIN,   /* sets a word's top bit, and waits until its low half is zero */
 };
 
-struct __attribute__((aligned(32))) ferry_copy_entry {
-    ferry_u64 to, from, bytes;
-    ferry_u32 first_piece;
-    unsigned char kind;
-    unsigned char log_bytes; /* rounded up */
-    bool is_multicast;
-    bool takes_stream_store; /* for the host */
+struct ferry_entry_form {
+    ferry_u32 kind : 3;
+    ferry_u32 log_bytes : 5; /* rounded up */
+    ferry_u32 is_multicast : 1;
+    ferry_u32 takes_stream_store : 1; /* for the host */
+    ferry_u32 first_piece : 22;
+};
+
+/* It is small, since a launch has room for 4 KiB of them. */
+struct ferry_copy_entry {
+    ferry_u64 to, from;
+    ferry_u32 bytes;
+    struct ferry_entry_form form;
 };
 
 enum {
@@ -36,15 +42,13 @@ enum {
     FERRY_QUEUE_BATCHES = 16,
 };
 
-/* Its entries run in no order. Then comes the add, and then the signals, which are values after the entries.
- */
+/* Its entries run in no order. Its signals lie after them and follow them: adds in turn, and then values. */
 struct ferry_batch_header {
     ferry_u64 number;
-    ferry_u64 add_to, add_amount; /* none if the first is 0 */
-    ferry_u32 turn;               /* among the batches that kernels may claim */
-    ferry_u32 pieces;             /* at least one */
+    ferry_u32 turn;   /* among the batches that kernels may claim */
+    ferry_u32 pieces; /* at least one */
     ferry_u32 entries, signals;
-    ferry_u32 has_multicast;
+    bool has_multicast, has_adds;
 };
 
 struct ferry_batch {
@@ -130,10 +134,14 @@ FERRY_FN void ferry_batch_report(struct ferry_copy_queue *queue, struct ferry_cl
                                  ferry_u64 number, ferry_u32 turn, bool is_launch)
 {
     ferry_store_gpu(&claims->done, 0);
-    /* [finished] Pairs with the acquire in ferry_copy_queue_finished(). */
-    ferry_release_sys(&queue->finished, number + 1);
-    /* [turn] Pairs with the acquires of `claim`. */
-    ferry_release_gpu(&claims->claim, ferry_claim_of_turn(turn + 1) | (is_launch ? 0 : FERRY_CLAIM_ASK));
+    /* [finished] Pairs with the acquire in ferry_copy_queue_finished(), and [turn] with those of `claim`. */
+    ferry_fence_release_sys();
+    ferry_store_sys(&queue->finished, number + 1);
+    /* The next batch's report must not pass this one. After a launch, the stream and the host see to that. */
+    if (is_launch)
+        ferry_store_gpu(&claims->claim, ferry_claim_of_turn(turn + 1));
+    else
+        ferry_release_gpu(&claims->claim, ferry_claim_of_turn(turn + 1) | FERRY_CLAIM_ASK);
 }
 
 /* For a waiting kernel: claims a piece of the overdue batch, and returns that batch. NULL if it gets none. */
@@ -163,7 +171,7 @@ FERRY_FN const struct ferry_copy_entry *ferry_entry_of_piece(const struct ferry_
     ferry_u32 low = 0;
     while (count > 1) {
         const ferry_u32 half = count / 2;
-        low += entries[low + half].first_piece <= piece ? half : 0;
+        low += entries[low + half].form.first_piece <= piece ? half : 0;
         count -= half;
     }
     return &entries[low];
@@ -175,21 +183,20 @@ struct ferry_copy_piece {
     ferry_u32 bytes, blocks;
 };
 
-/* Powers of two spare the kernels a division. */
+/* Powers of two spare the kernels a division. An entry has at most 1 GiB, and twice that once rounded up. */
 FERRY_FN struct ferry_copy_piece ferry_piece_of_entry(const struct ferry_copy_entry *entry, ferry_u32 index)
 {
-    const bool is_strided = entry->kind == FERRY_ENTRY_STRIDED;
-    const ferry_u32 log_bytes = entry->log_bytes;
-    const ferry_u64 packed = (ferry_u64)index << FERRY_PIECE_SHIFT;
-    const ferry_u32 block = (ferry_u32)(packed >> log_bytes);
-    const ferry_u64 within = packed - ((ferry_u64)block << log_bytes);
-    const ferry_u64 left = entry->bytes > within ? entry->bytes - within : 0;
+    const bool is_strided = entry->form.kind == FERRY_ENTRY_STRIDED;
+    const ferry_u32 log_bytes = entry->form.log_bytes;
+    const ferry_u32 packed = index << FERRY_PIECE_SHIFT;
+    const ferry_u32 block = packed >> log_bytes;
+    const ferry_u32 within = packed - (block << log_bytes);
+    const ferry_u32 left = entry->bytes > within ? entry->bytes - within : 0;
     const ferry_u32 most = log_bytes < FERRY_PIECE_SHIFT ? (ferry_u32)FERRY_PIECE_BYTES >> log_bytes : 1;
-    struct ferry_copy_piece piece = {
-        entry->to + within, entry->from + within,
-        (ferry_u32)(left < FERRY_PIECE_BYTES ? left : (ferry_u64)FERRY_PIECE_BYTES), 1};
+    struct ferry_copy_piece piece = {entry->to + within, entry->from + within,
+                                     left < FERRY_PIECE_BYTES ? left : (ferry_u32)FERRY_PIECE_BYTES, 1};
     if (is_strided) {
-        const ferry_u32 blocks = (ferry_u32)entry[1].bytes - block;
+        const ferry_u32 blocks = entry[1].bytes - block;
         piece.to += block * entry[1].to;
         piece.from += block * entry[1].from;
         piece.blocks = blocks < most ? blocks : most;

@@ -168,16 +168,6 @@ FERRY_FN struct ferry_pair ferry_load_pair_gpu(const struct ferry_pair *pair)
     return value;
 }
 
-FERRY_FN struct ferry_pair ferry_acquire_pair_gpu(const struct ferry_pair *pair)
-{
-    struct ferry_pair value;
-    asm volatile("ld.acquire.gpu.global.v2.u64 {%0, %1}, [%2];"
-                 : "=l"(value.word[0]), "=l"(value.word[1])
-                 : "l"(pair)
-                 : "memory");
-    return value;
-}
-
 FERRY_FN void ferry_store_pair_gpu(struct ferry_pair *pair, struct ferry_pair value)
 {
     asm volatile("st.relaxed.gpu.global.v2.u64 [%0], {%1, %2};" ::"l"(pair), "l"(value.word[0]),
@@ -275,6 +265,34 @@ FERRY_FN ferry_u64 ferry_cas_gpu(ferry_u64 *word, ferry_u64 expected, ferry_u64 
 {
     ferry_u64 old;
     asm volatile("atom.relaxed.gpu.global.cas.b64 %0, [%1], %2, %3;"
+                 : "=l"(old)
+                 : "l"(word), "l"(expected), "l"(value)
+                 : "memory");
+    return old;
+}
+
+/* Half a fence, where there is one. A release leaves the SM's L1 cache alone, and an acquire takes no trip to
+ * L2. */
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define FERRY_FENCE(half, scope) asm volatile("fence." half "." scope ";" ::: "memory")
+#else
+#define FERRY_FENCE(half, scope) asm volatile("fence.acq_rel." scope ";" ::: "memory")
+#endif
+
+FERRY_FN void ferry_fence_release_sys(void)
+{
+    FERRY_FENCE("release", "sys");
+}
+
+FERRY_FN void ferry_fence_acquire_gpu(void)
+{
+    FERRY_FENCE("acquire", "gpu");
+}
+
+FERRY_FN ferry_u64 ferry_cas_acquire_gpu(ferry_u64 *word, ferry_u64 expected, ferry_u64 value)
+{
+    ferry_u64 old;
+    asm volatile("atom.acquire.gpu.global.cas.b64 %0, [%1], %2, %3;"
                  : "=l"(old)
                  : "l"(word), "l"(expected), "l"(value)
                  : "memory");
@@ -470,11 +488,6 @@ FERRY_FN struct ferry_pair ferry_load_pair_gpu(const struct ferry_pair *pair)
     return ferry_acquire_pair_sys(pair);
 }
 
-FERRY_FN struct ferry_pair ferry_acquire_pair_gpu(const struct ferry_pair *pair)
-{
-    return ferry_acquire_pair_sys(pair);
-}
-
 FERRY_FN void ferry_store_pair_gpu(struct ferry_pair *pair, struct ferry_pair value)
 {
     for (int i = 0; i < 2; i++)
@@ -543,6 +556,21 @@ FERRY_FN char *ferry_global(ferry_u64 address)
 FERRY_FN ferry_u64 ferry_cas_sys(ferry_u64 *word, ferry_u64 expected, ferry_u64 value)
 {
     return ferry_cas_gpu(word, expected, value);
+}
+
+FERRY_FN void ferry_fence_release_sys(void)
+{
+}
+
+/* The loads of pairs are acquires instead. */
+FERRY_FN void ferry_fence_acquire_gpu(void)
+{
+}
+
+FERRY_FN ferry_u64 ferry_cas_acquire_gpu(ferry_u64 *word, ferry_u64 expected, ferry_u64 value)
+{
+    __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_ACQUIRE, __ATOMIC_ACQUIRE);
+    return expected;
 }
 
 FERRY_FN ferry_u64 ferry_add_acq_rel_gpu(ferry_u64 *word, ferry_u64 amount)

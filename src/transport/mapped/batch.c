@@ -3,13 +3,13 @@
 #include <string.h>
 
 /* Enough to keep the GPU busy through the next launch. A longer batch would only hold up the reports. */
-#define MOST_WEIGHT ((uint64_t)128 << 20)
+#define MOST_WEIGHT ((uint64_t)512 << 20)
 
 /* Later copies may share a batch with those that a signal follows, and so delay it, up to this. */
 #define MOST_AHEAD_OF_A_SIGNAL ((uint64_t)1 << 20)
 
 /* Staged copies weigh more, or the two ends of staging would take turns: a batch has 1 MiB or 128 of them. */
-enum { HOP_WEIGHT = 128, LEAST_HOP_BYTES = 8 << 10 };
+enum { HOP_WEIGHT = 512, LEAST_HOP_BYTES = 8 << 10 };
 
 /* For the copy engine each entry is a driver call. */
 enum { MOST_FOR_ENGINE = 64 };
@@ -67,18 +67,22 @@ static bool add_signal(struct ferry_batch_builder *builder, struct ferry_copy_en
     return true;
 }
 
-/* A batch has one such add, since a second word's would have to wait for the first's. */
-static bool add_behind(struct ferry_batch_builder *builder, uint64_t word, uint64_t amount)
+/* It joins only the latest add, since an earlier one would be seen ahead of those between them. */
+static bool add_behind(struct ferry_batch_builder *builder, struct ferry_copy_entry add)
 {
     struct ferry_batch_header *header = &builder->header;
-    if (header->add_to != 0 && header->add_to != word)
+    struct ferry_copy_entry *next = &builder->signals[header->signals];
+    if (header->signals > 0 && next[-1].form.kind == FERRY_ENTRY_ADD && next[-1].to == add.to) {
+        next[-1].from += add.from;
+    } else if (header->signals < FERRY_BATCH_SIGNALS && has_room(builder, 1, false)) {
+        ferry_hazards_add(&builder->hazards, (struct ferry_access){{add.to, add.to + add.bytes}, {0, 0}});
+        *next = add;
+        header->signals++;
+    } else {
         return false;
-    if (header->add_to == 0)
-        ferry_hazards_add(&builder->hazards, (struct ferry_access){{word, word + sizeof(amount)}, {0, 0}});
+    }
     ferry_hazards_fence(&builder->hazards);
-    header->add_to = word;
-    header->add_amount += amount;
-    builder->plan.needs_sm = true;
+    header->has_adds = builder->plan.needs_sm = true;
     return true;
 }
 
@@ -87,7 +91,7 @@ static inline bool admit(struct ferry_batch_builder *builder, unsigned entries, 
                          bool is_hop, struct ferry_access access)
 {
     const struct ferry_batch_header *header = &builder->header;
-    const bool has_signal = header->signals > 0 || header->add_to != 0;
+    const bool has_signal = header->signals > 0;
     const uint64_t weight = is_hop ? (bytes + LEAST_HOP_BYTES) * HOP_WEIGHT : bytes;
     if (!has_room(builder, entries, is_long) ||
         (has_signal ? builder->plan.bytes + bytes > MOST_AHEAD_OF_A_SIGNAL
@@ -101,16 +105,23 @@ static inline bool admit(struct ferry_batch_builder *builder, unsigned entries, 
     return true;
 }
 
-static inline void append(struct ferry_batch_builder *builder, struct ferry_copy_entry entry, uint64_t pieces)
+/* Field by field: a copy of the whole would load what was just stored in parts, and so wait for the stores.
+ */
+static inline void append(struct ferry_batch_builder *builder, uint64_t to, uint64_t from, uint64_t bytes,
+                          struct ferry_entry_form form, uint64_t pieces)
 {
-    entry.first_piece = builder->header.pieces;
-    builder->batch->entries[builder->header.entries++] = entry;
+    struct ferry_copy_entry *entry = &builder->batch->entries[builder->header.entries++];
+    form.first_piece = builder->header.pieces & 0x3fffff;
+    entry->to = to;
+    entry->from = from;
+    entry->bytes = (uint32_t)bytes;
+    entry->form = form;
     builder->header.pieces += (uint32_t)pieces;
 }
 
-static unsigned char log_of(uint64_t bytes)
+static unsigned log_of(uint64_t bytes)
 {
-    return (unsigned char)(bytes > 1 ? 64 - __builtin_clzll(bytes - 1) : 0);
+    return (unsigned)(bytes > 1 ? 64 - __builtin_clzll(bytes - 1) : 0);
 }
 
 static bool add_entry(struct ferry_batch_builder *builder, const struct ferry_op *op,
@@ -118,23 +129,21 @@ static bool add_entry(struct ferry_batch_builder *builder, const struct ferry_op
 {
     const bool is_strided = op->strides.blocks > 0;
     const ferry_strides strides = is_strided ? op->strides : (ferry_strides){1, 0, 0};
-    const uint64_t written = entry.is_multicast ? (uintptr_t)op->to->alias + op->to_offset : entry.to;
+    const uint64_t written = entry.form.is_multicast ? (uintptr_t)op->to->alias + op->to_offset : entry.to;
     const uint64_t read = op->from ? entry.from : 0;
     const struct ferry_access access = {
         {written, written + (strides.blocks - 1) * strides.to_stride + op->bytes},
         {read, op->from ? read + (strides.blocks - 1) * strides.from_stride + op->bytes : 0}};
     /* As ferry_piece_of_entry() cuts it. */
-    const uint64_t packed = is_strided ? strides.blocks << entry.log_bytes : op->bytes;
+    const uint64_t packed = is_strided ? strides.blocks << entry.form.log_bytes : op->bytes;
     const uint64_t pieces = packed > 0 ? (packed - 1) / FERRY_PIECE_BYTES + 1 : 1;
-    if (!admit(builder, 1 + is_strided, is_strided || entry.is_multicast || pieces > 1, ferry_op_bytes(op),
-               op->is_hop, access))
+    if (!admit(builder, 1 + is_strided, is_strided || entry.form.is_multicast || pieces > 1,
+               ferry_op_bytes(op), op->is_hop, access))
         return false;
-    builder->header.has_multicast |= entry.is_multicast;
-    append(builder, entry, pieces);
+    builder->header.has_multicast |= entry.form.is_multicast;
+    append(builder, entry.to, entry.from, op->bytes, entry.form, pieces);
     if (is_strided)
-        append(builder,
-               (struct ferry_copy_entry){
-                   .to = strides.to_stride, .from = strides.from_stride, .bytes = strides.blocks},
+        append(builder, strides.to_stride, strides.from_stride, strides.blocks, (struct ferry_entry_form){0},
                0);
     return true;
 }
@@ -150,21 +159,18 @@ static bool add_run(struct ferry_batch_builder *builder, const struct ferry_op *
         if (!admit(builder, 1, false, piece->bytes, false,
                    (struct ferry_access){{to, to + piece->bytes}, {from, from + piece->bytes}}))
             return false;
-        append(builder,
-               (struct ferry_copy_entry){
-                   .to = to, .from = from, .bytes = piece->bytes, .log_bytes = FERRY_PIECE_SHIFT},
-               1);
+        append(builder, to, from, piece->bytes, (struct ferry_entry_form){.log_bytes = FERRY_PIECE_SHIFT}, 1);
     }
     return true;
 }
 
 static enum ferry_entry_kind kind_of(const struct ferry_op *op)
 {
-    return op->strides.blocks > 0       ? FERRY_ENTRY_STRIDED
-           : op->from                   ? FERRY_ENTRY_COPY
-           : op->kind == FERRY_OP_ADD   ? FERRY_ENTRY_ADD
-           : op->kind == FERRY_OP_DRAIN ? FERRY_ENTRY_DRAIN
-                                        : FERRY_ENTRY_VALUE;
+    return op->strides.blocks > 0                                        ? FERRY_ENTRY_STRIDED
+           : op->from                                                    ? FERRY_ENTRY_COPY
+           : op->kind == FERRY_OP_ADD || op->kind == FERRY_OP_ADD_BEHIND ? FERRY_ENTRY_ADD
+           : op->kind == FERRY_OP_DRAIN                                  ? FERRY_ENTRY_DRAIN
+                                                                         : FERRY_ENTRY_VALUE;
 }
 
 /* The driver makes a copy within one GPU with a kernel too. */
@@ -185,11 +191,11 @@ bool ferry_batch_add(struct ferry_batch_builder *builder, const struct ferry_op 
     const struct ferry_copy_entry entry = {
         .to = (uintptr_t)op->to->base + op->to_offset,
         .from = op->from ? (uintptr_t)op->from->base + op->from_offset : op->value,
-        .bytes = op->bytes,
-        .kind = (unsigned char)kind_of(op),
-        .log_bytes = log_of(op->bytes),
-        .is_multicast = op->to->reach == FERRY_REACH_MULTICAST,
-        .takes_stream_store = !op->from && takes_stream_store(op, same_gpu)};
+        .bytes = (uint32_t)op->bytes,
+        .form = {.kind = kind_of(op) & 7,
+                 .log_bytes = log_of(op->bytes) & 31,
+                 .is_multicast = op->to->reach == FERRY_REACH_MULTICAST,
+                 .takes_stream_store = !op->from && takes_stream_store(op, same_gpu)}};
     if (op->fenced)
         ferry_hazards_fence(&builder->hazards);
     if (needs_sm(op, same_gpu) && must_stay_fit_for_engine(builder))
@@ -197,7 +203,7 @@ bool ferry_batch_add(struct ferry_batch_builder *builder, const struct ferry_op 
     if (op->kind == FERRY_OP_SIGNAL || op->kind == FERRY_OP_SIGNAL_BEHIND)
         return add_signal(builder, entry);
     if (op->kind == FERRY_OP_ADD_BEHIND)
-        return add_behind(builder, entry.to, op->value);
+        return add_behind(builder, entry);
     /* Only what has joined the batch counts. */
     const uint32_t entries = builder->header.entries;
     const bool is_in = op->pieces ? add_run(builder, op, added) : add_entry(builder, op, entry);

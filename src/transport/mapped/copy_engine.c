@@ -43,15 +43,15 @@ int ferry_copy_engine_submit(struct ferry_stream *stream, const struct ferry_bat
     for (const struct ferry_copy_entry *entry = first; entry < end && status == FERRY_OK;) {
         struct ferry_store stores[FERRY_MAX_STORES];
         unsigned count = 0;
-        for (; entry < end && entry->takes_stream_store && count < FERRY_MAX_STORES; entry++)
+        for (; entry < end && entry->form.takes_stream_store && count < FERRY_MAX_STORES; entry++)
             stores[count++] = (struct ferry_store){address(entry->to), entry->from, entry->bytes};
         if (count > 0) {
             status = ferry_copy_engine_store(stream, stores, count);
-        } else if (entry->kind == FERRY_ENTRY_STRIDED) {
+        } else if (entry->form.kind == FERRY_ENTRY_STRIDED) {
             status = copy_strided(stream, entry);
             entry += 2;
         } else {
-            const void *from = entry->kind == FERRY_ENTRY_COPY ? address(entry->from) : &entry->from;
+            const void *from = entry->form.kind == FERRY_ENTRY_COPY ? address(entry->from) : &entry->from;
             status = ferry_copy_engine_copy(stream, address(entry->to), from, entry->bytes);
             entry++;
         }

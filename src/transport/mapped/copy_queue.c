@@ -1,5 +1,7 @@
 #include "transport/mapped/copy_queue.h"
 
+enum { ENOUGH_BATCHES = 3 };
+
 static uint64_t closed(const struct ferry_host_queue *queue)
 {
     return atomic_load_explicit(&queue->closed, memory_order_relaxed);
@@ -103,8 +105,10 @@ static bool is_overdue(struct ferry_host_queue *queue, uint64_t number)
 void ferry_copy_queue_progress(struct ferry_host_queue *queue)
 {
     const uint64_t finished = ferry_copy_queue_finished(queue);
-    /* While the copy thread is busy with a launch, more ops can join the batch for free. */
-    if (queue->builder.batch && (finished == closed(queue) || queue->submitted == closed(queue)))
+    const uint64_t unfinished = closed(queue) - finished;
+    /* While the copy thread is busy with a launch or the GPU has enough to do, more ops can join for free. */
+    if (queue->builder.batch &&
+        (unfinished == 0 || (unfinished < ENOUGH_BATCHES && queue->submitted == closed(queue))))
         close_batch(queue);
     const uint64_t index = finished % FERRY_QUEUE_BATCHES;
     const bool calls = finished != closed(queue) && !queue->is_broken && is_overdue(queue, finished);
