@@ -12,17 +12,19 @@ static_assert(sizeof(ferry_port) == 184, "a change to ferry_port needs a new FER
 static int place_near(struct ferry_ring *ring, const struct ferry_ring_config *config)
 {
     struct ferry_ring_producers *producers = &ring->shared->host_producers;
-    producers->head = producers->tail.value = config->start;
+    producers->context.head = producers->tail.value = config->start;
     if (config->gpu < 0) {
-        ring->fifo.head = &producers->head;
+        ring->fifo.head = &producers->context.head;
         return FERRY_OK;
     }
     void *on_gpu = NULL;
     int status = ferry_gpu_alloc(config->gpu, sizeof(*producers), &on_gpu);
     if (status != FERRY_OK)
         return status;
-    ring->fifo.head = &((struct ferry_ring_producers *)on_gpu)->head;
+    ring->fifo.head = &((struct ferry_ring_producers *)on_gpu)->context.head;
     ring->fifo.tail.watch = &((struct ferry_ring_producers *)on_gpu)->tail;
+    producers->context.fifo = ring->fifo;
+    producers->context.lookout = config->lookout;
     return ferry_stream_fill(config->gpu, config->stream, on_gpu, producers, sizeof(*producers),
                              ferry_deadline(config->timeout_ns));
 }
@@ -31,7 +33,7 @@ static int place_near(struct ferry_ring *ring, const struct ferry_ring_config *c
 static void fail_posts(void *base, size_t bytes)
 {
     struct ferry_ring_shared *shared = base;
-    shared->host_producers.head = bytes;
+    shared->host_producers.context.head = bytes;
     shared->failure = (uint64_t)FERRY_ERR_PORT;
 }
 
@@ -45,7 +47,6 @@ int ferry_ring_create(const struct ferry_ring_config *config, struct ferry_ring 
     ring->shared = (struct ferry_ring_shared *)ring->buffer->base;
     ring->buffer->fail_in_child = fail_posts;
     ring->shared->tail.count = config->start;
-    ring->shared->lookout = config->lookout;
     ring->fifo = (struct ferry_fifo){
         .key = FERRY_PORT_KEY(config->gpu < 0 ? FERRY_SIDE_HOST : FERRY_SIDE_KERNEL),
         .shift = (uint32_t)__builtin_ctzll(config->slots),

@@ -6,20 +6,21 @@
 
 #include <ferry/detail/trigger.h>
 
+#include <ferry/detail/fifo.h>
+
 #include "device/buffer.h"
 
 enum { FERRY_PREFETCH_SLOTS = 16 };
 
 /* What the producers share among themselves, in their own memory. */
 struct ferry_ring_producers {
-    alignas(128) uint64_t head;
+    struct ferry_fifo_context context;
     alignas(128) struct ferry_watch tail;
 };
 
 struct ferry_ring_shared {
     struct ferry_gauge tail;
     uint64_t failure;
-    struct ferry_lookout *lookout; /* behind the failure word, as <ferry/detail/await.h> has it */
     struct ferry_ring_producers host_producers;
     struct ferry_slot slots[];
 };

@@ -45,7 +45,6 @@
 #define ferry_store_gpu(...) (emulated_yield(), ferry_store_gpu(__VA_ARGS__))
 #define ferry_release_gpu(...) (emulated_yield(), ferry_release_gpu(__VA_ARGS__))
 #define ferry_load_pair_gpu(...) (emulated_yield(), ferry_load_pair_gpu(__VA_ARGS__))
-#define ferry_acquire_pair_gpu(...) (emulated_yield(), ferry_acquire_pair_gpu(__VA_ARGS__))
 #define ferry_store_pair_gpu(...) (emulated_yield(), ferry_store_pair_gpu(__VA_ARGS__))
 #define ferry_count_gpu(...) (emulated_yield(), ferry_count_gpu(__VA_ARGS__))
 #define ferry_add_release_gpu(...) (emulated_yield(), ferry_add_release_gpu(__VA_ARGS__))

@@ -10,7 +10,10 @@
 #define FERRY_SPINNING_POLLS 128U
 
 /* A wait polls this many times between two checks of the clock and of the failure word. */
-#define FERRY_POLLS_PER_CHECK 32U
+#define FERRY_POLLS_PER_CHECK 64U
+
+/* No copy is overdue sooner, so a shorter wait spares the read over PCIe that would look for one. */
+#define FERRY_POLLS_BEFORE_ASSIST (2 * FERRY_POLLS_PER_CHECK)
 
 /* A CPU thread that has begun to yield may lose its core for milliseconds, so it checks at every poll. */
 FERRY_FN bool ferry_check_is_due(ferry_u64 polls, ferry_u32 period)
@@ -40,14 +43,6 @@ FERRY_FN struct ferry_timer ferry_port_timer(const ferry_port *port, ferry_u64 t
                                              enum ferry_awaited kind)
 {
     return ferry_timer_of(timeout_ns, port->lookout, port->arrived.failure, kind);
-}
-
-/* A FIFO's wait writes no record, and finds the lookout behind its failure word. */
-FERRY_FN const struct ferry_lookout *ferry_timer_lookout(const struct ferry_timer *timer)
-{
-    const struct ferry_wait_record *record = &timer->record;
-    return record->kind == FERRY_AWAITS_NOTHING ? (struct ferry_lookout *)ferry_load_sys(record->failure + 1)
-                                                : record->lookout;
 }
 
 /* Returns whether the timeout has passed. If it `records`, a long wait also writes its wait record. */
@@ -116,10 +111,10 @@ FERRY_FN ferry_u64 ferry_source_peek(const struct ferry_source *source)
 /*
  * Signals that follow a put, and direct ones, arrive in GPU memory, which is quick to read. While signals
  * come that way, waiters mostly poll there alone. A read in flight over PCIe would delay the fences on this
- * GPU, and so every put. These polls take about 8 us, which is the longest that a bare signal is delayed by
+ * GPU, and so every put. These polls take about 13 us, which is the longest that a bare signal is delayed by
  * them.
  */
-#define FERRY_BEHIND_POLLS 24U
+#define FERRY_BEHIND_POLLS 40U
 
 FERRY_FN void ferry_waiter_elect(struct ferry_waiter *waiter, struct ferry_watch *watch, ferry_u64 reader)
 {
@@ -290,16 +285,17 @@ FERRY_FN bool ferry_waiter_gives_up(const struct ferry_waiter *waiter, const str
  * has then to start its wait again, and meanwhile another waiter reads.
  */
 FERRY_FN bool ferry_waiter_assists(struct ferry_waiter *waiter, const struct ferry_source *source,
-                                   const struct ferry_timer *timer)
+                                   const struct ferry_timer *timer, ferry_u64 *polls)
 {
-    if (FERRY_THIS_SIDE != FERRY_SIDE_KERNEL || !waiter->reads)
+    if (FERRY_THIS_SIDE != FERRY_SIDE_KERNEL || !waiter->reads || *polls < FERRY_POLLS_BEFORE_ASSIST)
         return false;
-    const ferry_u64 queue = ferry_overdue_queue(ferry_timer_lookout(timer));
+    const ferry_u64 queue = ferry_overdue_queue(timer->record.lookout);
     if (FERRY_USUALLY(queue == 0))
         return false;
     ferry_waiter_leave(waiter, source);
     ferry_assist(queue);
     *waiter = ferry_waiter_arrive();
+    *polls = FERRY_POLLS_BEFORE_ASSIST - 8; /* more is likely to be overdue */
     return true;
 }
 
@@ -374,8 +370,7 @@ FERRY_FN int ferry_await(const struct ferry_source *source, ferry_u64 goal, stru
             status = ferry_source_test(source, goal, seen);
             break;
         }
-        if (ferry_waiter_assists(&waiter, source, timer))
-            polls = 0;
+        ferry_waiter_assists(&waiter, source, timer, &polls);
     }
     ferry_waiter_leave(&waiter, source);
     return status == FERRY_AGAIN ? FERRY_ERR_TIMEOUT : status;
@@ -407,6 +402,16 @@ FERRY_FN int ferry_between_polls(ferry_u64 polls, const ferry_u64 *failure, ferr
     return status == FERRY_OK && has_expired ? FERRY_ERR_TIMEOUT : status;
 }
 
+/* An acquire empties the SM's L1 cache, which slows its other threads. So a long wait acquires only at its
+ * end. */
+FERRY_FN bool ferry_word_poll(const ferry_u64 *word, ferry_u64 goal, ferry_u64 polls, ferry_u64 *seen)
+{
+    if (FERRY_WARP_SIZE > 1 && polls > FERRY_POLLS_PER_CHECK &&
+        !ferry_reached(*seen = ferry_load_sys(word), goal))
+        return false;
+    return ferry_reached(*seen = ferry_acquire_sys(word), goal);
+}
+
 /*
  * Works as ferry_await() for a word anywhere, which each waiter polls itself. `pollers` is as in a
  * ferry_pace. The acquire pairs with [add].
@@ -417,8 +422,7 @@ FERRY_FN int ferry_await_word(const ferry_u64 *word, ferry_u64 goal, const ferry
 {
     struct ferry_pace pace = ferry_pace_of(pollers);
     int status = FERRY_OK;
-    for (ferry_u64 polls = 1; !ferry_reached(*seen = ferry_acquire_sys(word), goal) && status == FERRY_OK;
-         polls++)
+    for (ferry_u64 polls = 1; !ferry_word_poll(word, goal, polls, seen) && status == FERRY_OK; polls++)
         status = ferry_between_polls(polls, failure, check, &pace, timer, goal - *seen);
     ferry_pace_leave(&pace);
     return ferry_reached(*seen, goal) ? FERRY_OK : status;

@@ -73,18 +73,24 @@ FERRY_FN ferry_u32 ferry_post_limit(const struct ferry_post *post, ferry_u32 thr
 /* Whether it is worth entering the gate. */
 FERRY_FN bool ferry_direct_may_take(const ferry_port *port, const struct ferry_post *post, ferry_u32 threads)
 {
-    return port->gate && port->fifo.key == FERRY_PORT_KEY(FERRY_THIS_SIDE) &&
-           post->bytes <= ferry_post_limit(post, threads);
+    /* With no branch between them, the two loads from a port in global memory are in flight together. */
+    return (port->gate != 0) & (port->fifo.key == FERRY_PORT_KEY(FERRY_THIS_SIDE)) &
+           (post->bytes <= ferry_post_limit(post, threads));
 }
 
 /* ---- Entering ---- */
 
+FERRY_FN ferry_u32 ferry_now_us(void)
+{
+    return (ferry_u32)(ferry_now_ns() >> 10);
+}
+
 /* What a post has learnt at the gate. */
 struct ferry_admission {
-    ferry_u64 to, from; /* where it finds its memory, if it goes direct */
-    ferry_u64 signal;   /* the peer's word for signals, or 0 */
-    ferry_u32 checked_us;
-    bool leads; /* the caller has been to the gate for its lanes */
+    ferry_u64 to, from;   /* where it finds its memory, if it goes direct */
+    ferry_u64 signal;     /* the peer's word for signals, or 0 */
+    ferry_u32 checked_us; /* when a poster last looked for a failure */
+    bool checks;          /* the caller is to see for its lanes whether that is long ago */
 };
 
 /* The proxy refuses a word that is not aligned, and is quicker at a long copy between unlike alignments. */
@@ -111,11 +117,9 @@ FERRY_FN bool ferry_direct_admit(const ferry_port *port, ferry_lanes lanes, cons
     const ferry_u32 channel = port->channel;
     const ferry_u32 led = ferry_lanes_led(lanes);
     const ferry_u32 bytes = (ferry_u32)post->bytes;
-    admission->leads = led > 0;
     FERRY_NO_UNROLL
     for (ferry_u32 next_to_renew = 0;;) {
         struct ferry_pair to = {{0, 0}}, from = {{0, 0}};
-        const ferry_u64 state = ferry_gate_enter(&gate->state, led);
         const struct ferry_pair granted = ferry_load_pair_gpu(&posters->granted);
         if (ferry_post_has_data(post))
             to = ferry_load_pair_gpu(&gate->entries[ferry_post_writes(post)][post->to.id % FERRY_GATE_SLOTS]);
@@ -125,8 +129,15 @@ FERRY_FN bool ferry_direct_admit(const ferry_port *port, ferry_lanes lanes, cons
         admission->checked_us = (ferry_u32)ferry_load_gpu(&posters->checked_us);
         /* Closing the gate takes a moment. A CPU can afford to see a failure meanwhile. */
         bool suits = FERRY_WARP_SIZE > 1 || ferry_load_sys(port->flushed.failure) == 0;
-        const struct ferry_pair positions = ferry_acquire_pair_gpu(&posters->positions); /* [complete] */
+        const struct ferry_pair positions = ferry_load_pair_gpu(&posters->positions);
+        /* It comes last, since ptxas may wait for its answer before it issues anything else. */
+        const ferry_u64 state = ferry_gate_enter(&gate->state, led);
+        ferry_fence_acquire_gpu(); /* [complete] */
         const int generation = ferry_gate_generation(ferry_lanes_broadcast(lanes, state));
+        /* The clock is slow to read. While posts overlap, one in eight is enough. */
+        admission->checks =
+            FERRY_WARP_SIZE > 1 && led > 0 &&
+            (post->opcode == FERRY_OPCODE_FLUSH || (ferry_u32)state == 0 || ferry_cycles() / 16 % 8 == 0);
 
         bool is_current = (generation > 0) & ferry_nothing_outstanding(positions) &
                           (granted.word[FERRY_PASS] == ferry_pass_of(generation, channel));
@@ -272,11 +283,6 @@ FERRY_FN enum ferry_rest ferry_direct_finish(const ferry_port *port, ferry_lanes
 #define FERRY_POST_CHECK_US 1000U
 #define FERRY_FLUSH_CHECK_US 32U
 
-FERRY_FN ferry_u32 ferry_now_us(void)
-{
-    return (ferry_u32)(ferry_now_ns() >> 10);
-}
-
 enum ferry_verdict { FERRY_IS_SOUND, FERRY_IS_FAILED, FERRY_IS_BEING_CHECKED };
 
 /*
@@ -289,8 +295,8 @@ FERRY_FN enum ferry_verdict ferry_posters_check(const ferry_port *port)
     if (ferry_cas_gpu(&posters->checker, 0, 1) != 0)
         return FERRY_IS_BEING_CHECKED;
     const ferry_u32 now = ferry_now_us();
-    const ferry_u64 overdue_queue = ferry_overdue_queue(port->lookout);
-    const bool is_sound = ferry_load_sys(port->flushed.failure) == 0;
+    const ferry_u64 overdue_queue = ferry_overdue_queue(posters->lookout);
+    const bool is_sound = ferry_load_sys(posters->failure) == 0;
     if (is_sound)
         ferry_store_gpu(&posters->checked_us, now);
     else
@@ -302,7 +308,7 @@ FERRY_FN enum ferry_verdict ferry_posters_check(const ferry_port *port)
 
 FERRY_FN bool ferry_check_is_old(const struct ferry_admission *admission, ferry_u32 most_us)
 {
-    return FERRY_WARP_SIZE > 1 && admission->leads && ferry_now_us() - admission->checked_us >= most_us;
+    return admission->checks && ferry_now_us() - admission->checked_us >= most_us;
 }
 
 /* After a post, outside the gate. */
@@ -322,7 +328,8 @@ FERRY_FN bool ferry_direct_doubts(const ferry_port *port, const struct ferry_adm
         return verdict == FERRY_IS_FAILED;
     ferry_await_zero(&port->posters->checker);
     ferry_acquire_gpu(&port->posters->checker); /* [unlock] */
-    return (ferry_u32)ferry_load_gpu(&port->posters->checked_us) == admission->checked_us;
+    const ferry_u32 checked_us = (ferry_u32)ferry_load_gpu(&port->posters->checked_us);
+    return ferry_now_us() - checked_us >= FERRY_FLUSH_CHECK_US;
 }
 
 /* ---- Whole posts ---- */
@@ -338,9 +345,18 @@ FERRY_FN enum ferry_rest ferry_direct_post(const ferry_port *port, const struct 
     if (!ferry_direct_admit(port, lanes, post, 1, admission))
         return FERRY_REST_ALL;
     const ferry_u32 bytes = (ferry_u32)post->bytes;
-    const ferry_u32 total = ferry_post_has_data(post) ? ferry_lanes_sum(lanes, bytes) : 0;
-    if (ferry_post_copies(post))
+    /* A single word is the commonest copy. Its load is in flight while the lanes compare their work. */
+    const bool is_word = FERRY_THIS_SIDE == FERRY_SIDE_KERNEL && ferry_post_copies(post) && bytes == 8 &&
+                         ((ferry_u32)admission->to | (ferry_u32)admission->from) % 8 == 0;
+    const ferry_u64 word = is_word ? *(const ferry_any_word *)ferry_global(admission->from) : 0;
+    const bool are_words = ferry_post_copies(post) && !ferry_lanes_where(lanes, !is_word);
+    const ferry_u32 total = are_words                   ? 8 * ferry_lanes_count(lanes)
+                            : ferry_post_has_data(post) ? ferry_lanes_sum(lanes, bytes)
+                                                        : 0;
+    if (ferry_post_copies(post) && !FERRY_USUALLY(are_words))
         ferry_direct_pool(lanes, admission->to, admission->from, bytes, total);
+    else if (ferry_post_copies(post))
+        *(ferry_any_word *)ferry_global(admission->to) = word;
     else if (ferry_post_has_data(post))
         ferry_direct_store(post, admission->to);
     const enum ferry_rest rest = ferry_direct_finish(port, lanes, post, admission->signal, total);

@@ -6,22 +6,30 @@
 #include "lanes.h"
 #include "trigger.h"
 
+/* What a kernel needs only when the ring is full. It lies with `head`, so that no register has to hold it. */
+struct ferry_fifo_context {
+    ferry_u64 head;
+    __attribute__((aligned(128))) struct ferry_fifo fifo;
+    struct ferry_lookout *lookout;
+};
+
 /*
  * Waits for the tail to reach `goal`. A claimed slot cannot be given back, so when the tail stands still for
  * a whole deadline the ring fails as a whole.
  */
 FERRY_FN int ferry_fifo_await_room(const struct ferry_fifo *fifo, ferry_u64 goal, ferry_u64 *tail)
 {
-    for (;;) {
-        /* The host sees a full ring for itself. */
-        struct ferry_timer timer =
-            ferry_timer_of(fifo->timeout_ns, 0, fifo->tail.failure, FERRY_AWAITS_NOTHING);
-        ferry_u64 before = *tail;
+    for (ferry_u32 before = (ferry_u32)ferry_source_peek(&fifo->tail);; before = (ferry_u32)*tail) {
+        struct ferry_lookout *lookout = FERRY_THIS_SIDE == FERRY_SIDE_KERNEL
+                                            ? ((const struct ferry_fifo_context *)fifo->head)->lookout
+                                            : 0;
+        /* It writes no wait record, since the host sees a full ring for itself. */
+        struct ferry_timer timer = ferry_timer_of(fifo->timeout_ns, lookout, 0, FERRY_AWAITS_NOTHING);
         const struct ferry_source source = ferry_gauge_source(&fifo->tail);
         int status = ferry_await(&source, goal, &timer, tail);
         if (status != FERRY_ERR_TIMEOUT || ferry_source_failure(&fifo->tail) != FERRY_OK)
             return status;
-        if (*tail == before) {
+        if ((ferry_u32)*tail == before) {
             ferry_store_sys(fifo->tail.failure, (ferry_u64)FERRY_ERR_TIMEOUT);
             return status;
         }
@@ -50,8 +58,12 @@ FERRY_FN struct ferry_claim ferry_fifo_claim(const struct ferry_fifo *fifo, bool
         claim.tail = ferry_source_peek(&fifo->tail);
     }
     ferry_lanes_sync(sharing);
-    /* [slot-ready] Pairs with the acquires in ferry_ring_read_slot(). Also makes the peek an acquire. */
-    ferry_fence_sys();
+    /*
+     * [slot-ready] Pairs with the acquires in ferry_ring_read_slot(). It also orders the peek before the
+     * write, so the proxy's read of the slot's last trigger, which came before that tail, cannot see the
+     * write.
+     */
+    ferry_fence_release_sys();
     claim.end = claim.first + count;
     claim.mine = claim.first;
     return claim;
@@ -80,53 +92,58 @@ FERRY_FN bool ferry_fifo_try_write(const struct ferry_fifo *fifo, struct ferry_c
     return true;
 }
 
-/* A post that has found the ring full. It is in memory, so that its wait takes few of a kernel's registers. */
+/*
+ * A post that has found the ring full. Its group's claim is `count` slots from `first`, of which it has
+ * `span` from `mine` on. It is in memory, since every kernel that posts would pay for its registers.
+ */
 struct ferry_blocked_post {
-    struct ferry_slot slots[FERRY_STRIDED_SPAN];
-    struct ferry_fifo fifo;
-    struct ferry_claim claim;
+    ferry_u64 first;
+    ferry_u32 count, mine, span;
     ferry_lanes group;
-    ferry_u32 span; /* 0 for a lane that shares another's trigger */
+    struct ferry_slot slots[FERRY_STRIDED_SPAN]; /* no trigger is longer */
 };
 
 /* Writes each slot as soon as it is free, so a group's claim may be larger than the ring. */
-FERRY_RARE_FN int ferry_fifo_fill_slowly(struct ferry_blocked_post *post)
+FERRY_RARE_FN int ferry_fifo_fill_slowly(const struct ferry_fifo *fifo, struct ferry_blocked_post *post)
 {
-    struct ferry_claim *claim = &post->claim;
-    for (;;) {
-        const ferry_u64 size = (ferry_u64)1 << post->fifo.shift;
-        const ferry_u64 limit = ferry_lanes_share(post->group, claim->tail) + size;
-        FERRY_NO_UNROLL
-        for (ferry_u32 i = 0; i < post->span; i++)
-            if (ferry_reached(claim->mine + i, claim->first) && !ferry_reached(claim->mine + i, limit))
-                ferry_fifo_write(&post->fifo, claim->mine + i, &post->slots[i]);
-        if (ferry_reached(limit, claim->end))
-            return FERRY_OK;
-        if (ferry_reached(limit, claim->first))
-            claim->first = limit;
+    while (post->count > 0) {
+        ferry_u64 tail = 0;
         int status = FERRY_OK;
         if (ferry_lane() == ferry_lanes_first(post->group))
-            status = ferry_fifo_await_room(&post->fifo, claim->first - size + 1, &claim->tail);
+            status = ferry_fifo_await_room(fifo, post->first - ((ferry_u64)1 << fifo->shift) + 1, &tail);
         status = (int)ferry_lanes_share_u32(post->group, (ferry_u32)status);
         if (status != FERRY_OK)
             return status;
+        const ferry_u32 free_slots =
+            ferry_lanes_share_u32(post->group, (ferry_u32)(tail - post->first)) + (1U << fifo->shift);
+        const ferry_u32 room = free_slots < post->count ? free_slots : post->count;
+        FERRY_NO_UNROLL
+        for (ferry_u32 i = 0; i < post->span; i++)
+            if (post->mine + i < room)
+                ferry_fifo_write(fifo, post->first + (post->mine + i), &post->slots[i]);
+        post->first += room, post->mine -= room, post->count -= room;
     }
+    return FERRY_OK;
 }
 
 FERRY_FN int ferry_fifo_fill(const struct ferry_fifo *fifo, ferry_lanes group, struct ferry_claim claim,
                              bool owns, const struct ferry_slot *slots, ferry_u32 span)
 {
     claim.tail = ferry_lanes_share(group, claim.tail);
-    if (FERRY_USUALLY(owns ? ferry_fifo_try_write(fifo, claim, slots, span) : ferry_fifo_has_room(fifo, claim)))
+    if (FERRY_USUALLY(owns ? ferry_fifo_try_write(fifo, claim, slots, span)
+                           : ferry_fifo_has_room(fifo, claim)))
         return FERRY_OK;
     struct ferry_blocked_post post;
+    post.first = claim.first;
+    post.count = (ferry_u32)(claim.end - claim.first);
+    post.mine = (ferry_u32)(claim.mine - claim.first);
+    post.span = owns ? span : 0;
+    post.group = group;
     for (ferry_u32 i = 0; i < span; i++)
         post.slots[i] = slots[i];
-    post.fifo = *fifo;
-    post.claim = claim;
-    post.group = group;
-    post.span = owns ? span : 0;
-    return ferry_fifo_fill_slowly(&post);
+    return ferry_fifo_fill_slowly(
+        FERRY_THIS_SIDE == FERRY_SIDE_KERNEL ? &((const struct ferry_fifo_context *)fifo->head)->fifo : fifo,
+        &post);
 }
 
 /*

@@ -126,6 +126,8 @@ struct ferry_posters {
     ferry_u64 checker;    /* 1 while a poster is reading the channel's failure word */
     ferry_u64 checked_us; /* when one last found no failure there */
     const struct ferry_grant *grant;
+    const ferry_u64 *failure; /* these two are the port's, here so that no register has to hold them */
+    const struct ferry_lookout *lookout;
 };
 
 FERRY_FN ferry_u64 ferry_pass_of(int generation, ferry_u32 channel)

@@ -70,7 +70,7 @@ FERRY_FN ferry_u64 ferry_lanes_pick(ferry_lanes lanes, ferry_u64 value, ferry_u3
     return ferry_warp_shuffle(lanes, value, owner);
 }
 
-/* As ferry_lanes_pick() and ferry_lanes_share(), in half the instructions. */
+/* As those above, in half the instructions. */
 FERRY_FN ferry_u32 ferry_lanes_pick_u32(ferry_lanes lanes, ferry_u32 value, ferry_u32 owner)
 {
     return ferry_warp_shuffle_u32(lanes, value, owner);

@@ -32,11 +32,13 @@ FERRY_FN struct ferry_post ferry_post_of(ferry_u32 opcode)
 FERRY_FN int ferry_post_slots_as(const ferry_port *port, bool is_for_crew, struct ferry_slot *slots,
                                  ferry_u32 span, bool merges, ferry_ticket *ticket)
 {
+    /* After the push's fence, a read of a port in global memory would cost a trip to L2. */
+    struct ferry_posters *posters = port->posters;
     const int status = ferry_fifo_push_as(&port->fifo, is_for_crew, slots, span, merges, ticket);
-    if (port->gate && status != FERRY_ERR_PORT) {
-        ferry_max_gpu(&port->posters->positions.word[FERRY_POSTED], ticket->position - port->first_position);
+    if (posters && status != FERRY_ERR_PORT) {
+        ferry_max_gpu(&posters->positions.word[FERRY_POSTED], ticket->position - port->first_position);
         if (FERRY_THIS_SIDE == FERRY_SIDE_KERNEL)
-            ferry_store_gpu(&port->posters->posted_ns, ferry_now_ns());
+            ferry_store_gpu(&posters->posted_ns, ferry_now_ns());
     }
     return status;
 }

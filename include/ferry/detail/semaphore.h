@@ -110,8 +110,7 @@ FERRY_FN int ferry_semaphore_wait(const ferry_port *port, ferry_u64 count, struc
                 demand.goal = ferry_load_gpu(port->consumed) + count;
             if (ferry_waiter_gives_up(&waiter, &port->arrived, timer, demand.goal - seen)) {
                 status = ferry_semaphore_last_poll(port, count, &demand, &seen);
-            } else if (ferry_waiter_assists(&waiter, &port->arrived, timer)) {
-                polls = 0;
+            } else if (ferry_waiter_assists(&waiter, &port->arrived, timer, &polls)) {
                 continue;
             }
         }

@@ -37,7 +37,7 @@ FERRY_FN void ferry_wait_record_write(const struct ferry_wait_record *record, fe
         return;
 #endif
     (void)now_ns;
-    if (waited_ns >> FERRY_RECORD_TIME_UNIT == 0 || !record->lookout)
+    if (waited_ns >> FERRY_RECORD_TIME_UNIT == 0 || !record->lookout || record->kind == FERRY_AWAITS_NOTHING)
         return;
     const ferry_u64 amount = record->kind < FERRY_AWAITS_BARRIER ? missing : record->subject;
     const ferry_u64 tick = ferry_bits(ferry_load_sys(&record->lookout->tick), 0, FERRY_RECORD_TICK_BITS);

@@ -140,7 +140,10 @@ int ferry_direct_set_up(ferry_channel *channel, struct ferry_proxy_connection *c
         return status;
     struct granted *granted = slots->proxys.address;
     *granted = (struct granted){.grant.complete = 0};
-    status = fill(comm, slots, &(struct ferry_posters){.grant = &granted->grant},
+    status = fill(comm, slots,
+                  &(struct ferry_posters){.grant = &granted->grant,
+                                          .failure = channel->port.flushed.failure,
+                                          .lookout = channel->port.lookout},
                   sizeof(struct ferry_posters), deadline);
     if (status != FERRY_OK)
         return status;
