@@ -198,6 +198,41 @@ TEST(a_copy_that_was_given_to_the_copy_engine_is_diagnosed)
     run_ranks(1, NULL, get_stuck_on_the_engine);
 }
 
+/* The kernel fills every SM and never calls Ferry, and a CPU thread posts. */
+static void put_beside_a_full_gpu(struct rank *rank)
+{
+    enum { BYTES = 4 << 20, ROUNDS = 20 };
+    ferry_channel *channel =
+        open_with(rank, 0, (ferry_channel_options){.poster = FERRY_SIDE_HOST, .waiter = FERRY_SIDE_HOST});
+    const ferry_port port = ferry_channel_port(channel);
+    const struct buffer data = share_data(rank, BYTES);
+    const struct buffer host = share_kind(rank, FERRY_HOST, BYTES);
+    struct wait_for_copies_arguments arguments = {.state = alloc_host(rank, sizeof(struct wait_state))};
+    fill(data.base, BYTES, 1);
+    CHECK_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    launch_on(&wait_for_copies_kernel, harness_gpu_resident_blocks(&wait_for_copies_kernel, 32), 32,
+              &arguments, stream);
+    while (!ferry_acquire_sys(&arguments.state->started))
+        test_sleep_ms(1);
+    test_sleep_ms(20);
+    int status = FERRY_OK;
+    for (int round = 0; round < ROUNDS && status == FERRY_OK; round++) {
+        memset(host.base, 0, BYTES);
+        status = ferry_put_signal(&port, host.ref, 0, data.ref, 0, BYTES);
+        status = status == FERRY_OK ? ferry_wait(&port, 1) : status;
+    }
+    const bool was_running = !ferry_acquire_sys(&arguments.state->over);
+    ferry_store_sys(&arguments.state->go, 1);
+    CHECK_CUDA(cudaStreamSynchronize(stream));
+    CHECK_OK(status);
+    CHECK(was_running && holds(host.base, BYTES, 1, 0));
+}
+
+TEST(the_copy_engine_makes_a_put_to_the_host_while_no_sm_is_free_and_no_kernel_waits)
+{
+    run_ranks(1, NULL, put_beside_a_full_gpu);
+}
+
 static void race(struct rank *rank)
 {
     enum { ROUNDS = 3000, LONGEST_BUSY_NS = 600000 };

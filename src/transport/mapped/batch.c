@@ -119,6 +119,11 @@ static inline void append(struct ferry_batch_builder *builder, uint64_t to, uint
     builder->header.pieces += (uint32_t)pieces;
 }
 
+static uint64_t pieces_of(uint64_t bytes)
+{
+    return bytes > 0 ? (bytes - 1) / FERRY_PIECE_BYTES + 1 : 1;
+}
+
 static unsigned log_of(uint64_t bytes)
 {
     return (unsigned)(bytes > 1 ? 64 - __builtin_clzll(bytes - 1) : 0);
@@ -136,7 +141,7 @@ static bool add_entry(struct ferry_batch_builder *builder, const struct ferry_op
         {read, op->from ? read + (strides.blocks - 1) * strides.from_stride + op->bytes : 0}};
     /* As ferry_piece_of_entry() cuts it. */
     const uint64_t packed = is_strided ? strides.blocks << entry.form.log_bytes : op->bytes;
-    const uint64_t pieces = packed > 0 ? (packed - 1) / FERRY_PIECE_BYTES + 1 : 1;
+    const uint64_t pieces = pieces_of(packed);
     if (!admit(builder, 1 + is_strided, is_strided || entry.form.is_multicast || pieces > 1,
                ferry_op_bytes(op), op->is_hop, access))
         return false;
@@ -156,10 +161,12 @@ static bool add_run(struct ferry_batch_builder *builder, const struct ferry_op *
         const uint64_t from = (uintptr_t)op->from->base + op->from_offset + piece->from_offset;
         if (op->is_signalled)
             ferry_hazards_fence(&builder->hazards);
-        if (!admit(builder, 1, false, piece->bytes, false,
+        const uint64_t pieces = pieces_of(piece->bytes);
+        if (!admit(builder, 1, pieces > 1, piece->bytes, false,
                    (struct ferry_access){{to, to + piece->bytes}, {from, from + piece->bytes}}))
             return false;
-        append(builder, to, from, piece->bytes, (struct ferry_entry_form){.log_bytes = FERRY_PIECE_SHIFT}, 1);
+        append(builder, to, from, piece->bytes, (struct ferry_entry_form){.log_bytes = FERRY_RUN_SHIFT},
+               pieces);
     }
     return true;
 }
@@ -173,10 +180,12 @@ static enum ferry_entry_kind kind_of(const struct ferry_op *op)
                                                                          : FERRY_ENTRY_VALUE;
 }
 
-/* The driver makes a copy within one GPU with a kernel too. */
+/* The driver makes a copy within one GPU with a kernel too, and may do so for managed memory. */
 static bool needs_sm(const struct ferry_op *op, bool same_gpu)
 {
-    return ferry_op_needs_kernel(op) || (op->from && same_gpu && op->to->reach == op->from->reach);
+    return ferry_op_needs_kernel(op) || op->to->type == FERRY_TYPE_MANAGED ||
+           (op->from &&
+            (op->from->type == FERRY_TYPE_MANAGED || (same_gpu && op->to->reach == op->from->reach)));
 }
 
 /* While no SM is free, a long put and its signal must not wait for later work that needs one. */
@@ -206,7 +215,7 @@ bool ferry_batch_add(struct ferry_batch_builder *builder, const struct ferry_op 
         return add_behind(builder, entry);
     /* Only what has joined the batch counts. */
     const uint32_t entries = builder->header.entries;
-    const bool is_in = op->pieces ? add_run(builder, op, added) : add_entry(builder, op, entry);
+    const bool is_in = op->pieces && op->from ? add_run(builder, op, added) : add_entry(builder, op, entry);
     builder->plan.needs_sm |= builder->header.entries > entries && needs_sm(op, same_gpu);
     return is_in;
 }

@@ -8,6 +8,9 @@
 /* The most of a copy that a batch takes. */
 #define FERRY_BATCH_BYTES ((uint64_t)1 << 30)
 
+/* A run takes copies of up to 128 KiB. The GPU needs longer for a longer one than the proxy does. */
+enum { FERRY_RUN_SHIFT = 17 };
+
 /* What only the host needs to know of a batch. */
 struct ferry_batch_plan {
     uint64_t bytes;

@@ -18,6 +18,10 @@
 /* Long enough for waiting kernels to end their pieces, and for the next probe. */
 #define ENGINE_PRIORITY_NS (5 * FERRY_MS)
 
+/* A waiting thread makes a short batch within this, and is the safer choice. */
+#define WAITERS_PRIORITY_NS FERRY_MS
+enum { SHORT_BATCH_BYTES = 64 << 10 };
+
 /* Launches that have not started. With many more, the driver would block this thread. */
 enum { MOST_LAUNCHES = 4 * FERRY_QUEUE_BATCHES };
 
@@ -28,12 +32,18 @@ struct copy_thread {
     uint64_t launches;
     uint64_t after_launches; /* the batches up to the last that was launched */
     uint64_t oldest, oldest_since_ns;
-    uint64_t probes, probed_batch;
+    uint64_t probes, probed_batch, probed_launches;
 };
 
 static uint64_t load(const uint64_t *word)
 {
     return __atomic_load_n(word, __ATOMIC_ACQUIRE);
+}
+
+/* gcc refuses atomic_thread_fence() in a build for ThreadSanitizer. */
+static void full_fence(void)
+{
+    __sync_synchronize();
 }
 
 static int report(const struct copy_thread *thread, struct ferry_stream *stream, uint64_t number)
@@ -56,7 +66,7 @@ static int launch(struct copy_thread *thread, uint64_t number)
     if (count <= FERRY_LONG_LAUNCH)
         memcpy(arguments.entries, batch->entries, count * sizeof(batch->entries[0]));
     /* If waiting kernels have finished the batch meanwhile, the proxy may have written over it. */
-    atomic_thread_fence(memory_order_acquire);
+    full_fence();
     if (ferry_copy_queue_finished(queue) > number)
         return FERRY_OK;
     queue->launch_of[number % FERRY_QUEUE_BATCHES] = thread->launches++;
@@ -64,6 +74,14 @@ static int launch(struct copy_thread *thread, uint64_t number)
     int status;
     FERRY_RETRY(status, ferry_copy_kernel_launch(queue->kernel, queue->host.stream, &arguments));
     return status;
+}
+
+/* A launch behind a withdrawn one could not start either, and might block a hardware queue of the engine's.
+ */
+static bool may_launch(const struct copy_thread *thread)
+{
+    const uint64_t started = load(&thread->shared->started);
+    return thread->launches - started < MOST_LAUNCHES && started >= thread->shared->withdrawn_launches;
 }
 
 /* FERRY_AGAIN if there is nothing to submit now. */
@@ -77,14 +95,13 @@ static int submit_next(struct copy_thread *thread)
     const uint64_t number = finished > queue->submitted ? finished : queue->submitted;
     const struct ferry_batch *batch = &thread->shared->batches[number % FERRY_QUEUE_BATCHES];
     const bool is_for_engine = queue->plans[number % FERRY_QUEUE_BATCHES].is_for_engine;
-    atomic_thread_fence(memory_order_acquire);
+    full_fence();
     if (number >= closed || ferry_copy_queue_finished(queue) > number) {
         queue->submitted = number;
         return FERRY_OK;
     }
     /* A launch may end while a waiting kernel still has a piece, and the engine would not wait for that. */
-    if (is_for_engine ? finished < thread->after_launches
-                      : thread->launches - load(&thread->shared->started) >= MOST_LAUNCHES) {
+    if (is_for_engine ? finished < thread->after_launches : !may_launch(thread)) {
         queue->submitted = number;
         return FERRY_AGAIN;
     }
@@ -112,6 +129,7 @@ static int send_probe(struct copy_thread *thread, uint64_t number)
         return FERRY_AGAIN;
     __atomic_store_n(&thread->shared->assisted, 0, __ATOMIC_SEQ_CST);
     thread->probed_batch = number + 1;
+    thread->probed_launches = thread->launches;
     pinned->asks = 1;
     if (status == FERRY_OK)
         status = ferry_copy_engine_copy(thread->engine_stream, (char *)&claims->claim + 7, &pinned->asks, 1);
@@ -136,7 +154,7 @@ static bool withdraw(struct copy_thread *thread, uint64_t number)
 {
     struct ferry_copy_queue *shared = thread->shared;
     __atomic_store_n(&shared->is_deciding, 1, __ATOMIC_RELAXED);
-    atomic_thread_fence(memory_order_seq_cst);
+    full_fence();
     const bool is_unclaimed = load(&shared->assisted) == 0 && !has_started(thread, number);
     if (is_unclaimed) {
         __atomic_store_n(&shared->withdrawn_batches, number + 1, __ATOMIC_RELAXED);
@@ -155,6 +173,8 @@ static int run_on_engine(struct copy_thread *thread, const struct ferry_batch *b
     struct ferry_claims *claims = thread->shared->claims, *next = &thread->queue->pinned->next_claims;
     const uint64_t number = batch->header.number;
     *next = (struct ferry_claims){ferry_claim_of_turn(batch->header.turn + 1) | FERRY_CLAIM_ASK, 0};
+    ferry_log(FERRY_LOG_DEBUG, "a launch has not started, so the copy engine gets its %u copies",
+              batch->header.entries);
     int status = ferry_copy_engine_submit(thread->engine_stream, batch, done);
     if (status == FERRY_OK)
         status =
@@ -185,11 +205,15 @@ static int fall_back(struct copy_thread *thread)
         thread->oldest = number + 1;
         thread->oldest_since_ns = now;
     }
-    if (now - thread->oldest_since_ns < FERRY_OVERDUE_NS && now >= queue->engine_due_ns)
+    if (now - thread->oldest_since_ns <
+            (plan.bytes > SHORT_BATCH_BYTES ? FERRY_OVERDUE_NS : WAITERS_PRIORITY_NS) &&
+        now >= queue->engine_due_ns)
         return FERRY_AGAIN;
     const struct ferry_claims probed = queue->pinned->probed;
-    if (thread->probed_batch != number + 1 || header.number != number ||
-        !ferry_claim_is_of_turn(probed.claim, header.turn) ||
+    /* A launch since the probe may have blocked the engine's queue, where no kernel could take the batch
+     * over. */
+    if (thread->probed_batch != number + 1 || thread->probed_launches != thread->launches ||
+        header.number != number || !ferry_claim_is_of_turn(probed.claim, header.turn) ||
         (probed.claim & (FERRY_CLAIM_ASK | FERRY_CLAIM_LAUNCHED)) != FERRY_CLAIM_ASK)
         return send_probe(thread, number);
     /* The engine is far quicker than a waiting thread. */

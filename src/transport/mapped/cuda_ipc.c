@@ -42,7 +42,7 @@ static int ipc_connect(void *state, const struct ferry_locality *here, const str
     ipc->same_gpu = strcmp(here->gpu_uuid, there->gpu_uuid) == 0;
     ipc->budget = FERRY_CPU_SLICE;
     ipc->link.copies_by_kernel = !queue->prefers_engine;
-    ipc->link.longest_in_run = queue->prefers_engine ? 0 : FERRY_PIECE_BYTES;
+    ipc->link.longest_in_run = queue->prefers_engine ? 0 : 1U << FERRY_RUN_SHIFT;
     ipc->link.reaches_only_gpu = !ferry_token_equal(here->node, there->node);
     /* What joins two nodes is NVLink, which has them. */
     ipc->link.lacks_atomics = !ipc->same_gpu && !ipc->link.reaches_only_gpu &&
