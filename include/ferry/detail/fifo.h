@@ -103,8 +103,15 @@ struct ferry_blocked_post {
     struct ferry_slot slots[FERRY_STRIDED_SPAN]; /* no trigger is longer */
 };
 
+/* A kernel that has registers to spare can make this FERRY_FN, and then has no stack, which slows a launch.
+ */
+#ifndef FERRY_BLOCKED_POST_FN
+#define FERRY_BLOCKED_POST_FN FERRY_RARE_FN
+#endif
+
 /* Writes each slot as soon as it is free, so a group's claim may be larger than the ring. */
-FERRY_RARE_FN int ferry_fifo_fill_slowly(const struct ferry_fifo *fifo, struct ferry_blocked_post *post)
+FERRY_BLOCKED_POST_FN int ferry_fifo_fill_slowly(const struct ferry_fifo *fifo,
+                                                 struct ferry_blocked_post *post)
 {
     while (post->count > 0) {
         ferry_u64 tail = 0;
@@ -117,9 +124,8 @@ FERRY_RARE_FN int ferry_fifo_fill_slowly(const struct ferry_fifo *fifo, struct f
         const ferry_u32 free_slots =
             ferry_lanes_share_u32(post->group, (ferry_u32)(tail - post->first)) + (1U << fifo->shift);
         const ferry_u32 room = free_slots < post->count ? free_slots : post->count;
-        FERRY_NO_UNROLL
-        for (ferry_u32 i = 0; i < post->span; i++)
-            if (post->mine + i < room)
+        for (ferry_u32 i = 0; i < FERRY_STRIDED_SPAN; i++)
+            if (i < post->span && post->mine + i < room)
                 ferry_fifo_write(fifo, post->first + (post->mine + i), &post->slots[i]);
         post->first += room, post->mine -= room, post->count -= room;
     }

@@ -2,6 +2,7 @@
 #ifndef FERRY_COLLECTIVE_ALGORITHMS_PLATFORM_H
 #define FERRY_COLLECTIVE_ALGORITHMS_PLATFORM_H
 
+#define FERRY_BLOCKED_POST_FN FERRY_FN
 #include <ferry/device.h>
 
 #include "args.h"
