@@ -5,8 +5,9 @@
  *
  * A rank registers memory as regions, and opens channels to its peers. On a port channel, a kernel or a CPU
  * thread posts small requests, called triggers, to a FIFO. The proxy, which is one or more CPU threads of the
- * rank, takes them from there and has a transport move the data. On a memory channel, the threads load and
- * store the peer's memory themselves.
+ * rank, takes them from there and has a transport move the data. Short work to a peer whose memory is mapped
+ * takes no trigger, because the posting threads do it themselves. On a memory channel, the threads always
+ * load and store the peer's memory themselves.
  *
  * Any thread may make any call. All ranks must make the calls that are marked "collective", in the same
  * order, and one at a time on a communicator. "The deadline" of a call passes when the call has waited for

@@ -1,6 +1,7 @@
 /*
  * Seeing what Ferry does: the log, counters, the hang report, traces and NVTX ranges. docs/observing.md has
- * examples. None of these calls is collective or calls the CUDA driver, and all of them work after an abort.
+ * examples. None of these calls is collective, and all of them work after an abort. One that counts a
+ * kernel's direct work waits up to 0.1 s for a copy from the GPU, so a stuck driver does not hold it.
  */
 #ifndef FERRY_OBSERVE_H
 #define FERRY_OBSERVE_H

@@ -135,7 +135,7 @@ void ferry_op_execute_on_cpu(const struct ferry_op *op, uint64_t first, uint64_t
     switch (op->kind) {
     case FERRY_OP_PUT:
     case FERRY_OP_GET:
-        if (op->kind == FERRY_OP_PUT || !get_word(op))
+        if (op->from && (op->kind == FERRY_OP_PUT || !get_word(op)))
             copy_blocks(op, first, bytes);
         break;
     case FERRY_OP_INLINE:

@@ -43,10 +43,9 @@ static void make_coll(struct fixture *fixture)
                 (fixture->rank->size + fixture->island_size - 1) / fixture->island_size);
     CHECK_EQUAL(fixture->info.island_size,
                 from_own_island_on < fixture->island_size ? from_own_island_on : fixture->island_size);
-    /* cuda_ipc would have the proxy call CUDA. A rank with no rail says what was asked for. */
-    const char *between = !suite.moves_gpu_memory                        ? suite.transport
-                          : strcmp(fixture->info.transport, "auto") == 0 ? "auto"
-                                                                         : "shm";
+    /* A rank with no rail says what was asked for. */
+    const char *between =
+        strcmp(fixture->info.transport, options.transport) == 0 ? options.transport : suite.transport;
     CHECK(strcmp(fixture->info.transport, fixture->info.islands > 1 ? between : "") == 0);
     CHECK(fixture->info.has_multicast || fixture->info.reason[0]);
     CHECK(fixture->info.scratch_bytes < SCRATCH_LIMIT);

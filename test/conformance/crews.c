@@ -160,9 +160,9 @@ TEST_RANKS(a_bad_range_from_a_warp_or_a_block_moves_nothing_and_fails_the_channe
         copies.channel = open_to(rank, 0);
         copies.count = 1;
         copies.pieces[0] = (ferry_piece){HALF, 0, 256};
-        run_copies(&copies, BY_WARP + i / 2, op, 0, FERRY_OK);
+        run_copies(&copies, i < 2 ? BY_WARP : BY_BLOCK, op, 0, FERRY_OK);
         copies.pieces[0].to_offset = 2 * HALF - 240;
-        run_copies(&copies, BY_WARP + i / 2, op, 0, FERRY_OK);
+        run_copies(&copies, i < 2 ? BY_WARP : BY_BLOCK, op, 0, FERRY_OK);
         CHECK_STATUS(DO(copies.channel, FLUSH), FERRY_ERR_TRIGGER);
         CHECK_FAILS(ferry_channel_status(copies.channel), FERRY_ERR_TRIGGER, "runs past its destination");
         CHECK(holds(copies.data.base + 2 * (size_t)HALF - 240, 240, 0, 0));

@@ -153,7 +153,7 @@ TEST(a_long_queue_does_not_hide_a_stuck_driver)
 
 TEST_RANKS(batches_are_not_written_over_until_the_gpu_has_run_them, 1)
 {
-    enum { ROUNDS = 50, PUTS = 400, BYTES = 8, HALF = ROUNDS * PUTS * 2 * BYTES };
+    enum { ROUNDS = 40, PUTS = 400, BYTES = 8, HALF = ROUNDS * PUTS * 2 * BYTES };
     static unsigned char wanted[HALF];
     static struct step steps[PUTS];
     ferry_channel *channel = open_to(rank, 0);

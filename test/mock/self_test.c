@@ -54,8 +54,8 @@ static uint64_t load(CUdeviceptr from)
 
 static void add(CUdeviceptr to)
 {
-    struct ferry_copy_launch launch = {.header = {{.pieces = 1, .entries = 1}},
-                                       .entries = {{to, 1, 8, .form.kind = FERRY_ENTRY_ADD}}};
+    struct ferry_copy_launch launch = {.header.batch = {.pieces = 1, .entries = 1},
+                                       .entries = {{to, 1, 8, {.kind = FERRY_ENTRY_ADD}}}};
     launch.header.queue = harness_memory_alloc(MEMORY_PINNED, sizeof(*launch.header.queue));
     launch.header.claims = harness_memory_alloc(MEMORY_PLAIN, sizeof(*launch.header.claims));
     CUmodule module = NULL;

@@ -23,6 +23,8 @@ LOADS = {
     | {f"{op}.{kind}x16" for op in ("MIN", "MAX") for kind in ("E4M3", "E5M2")},
 }
 
+# A kernel that waits may take over a put to a multicast address.
+TAKEOVER = {"st u64", "st b32", "red and.b32", "red or.b32"}
 USER_KERNEL = """
 #include <ferry/device.h>
 __global__ void use(ferry_team_port team)
@@ -64,7 +66,7 @@ def test_the_allreduce_reduces_in_the_switch_for_each_type_that_can():
             (cubin,) = Path(folder).glob(f"*{architecture}.cubin")
             assert loads_in(disassemble(cubin)) == loads, architecture
     # To the hardware, multimem.st is an ordinary store.
-    assert stores_in(run("cuobjdump", "-ptx", FATBIN).stdout) == {"st v4.f32", "st u64"}
+    assert stores_in(run("cuobjdump", "-ptx", FATBIN).stdout) == {"st v4.f32"} | TAKEOVER
 
 
 def stores_in(ptx):
@@ -80,7 +82,7 @@ def test_a_teams_kernel_calls_are_multimem_instructions():
             run("nvcc", f"-I{SOURCE / 'include'}", f"-arch={architecture}", "-ptx", source, "-o", ptx)
             run("nvcc", f"-arch={architecture}", "-cubin", ptx, "-o", cubin)
             assert loads_in(disassemble(cubin)) == {"ADD.F32x4"}, architecture
-            assert stores_in(ptx.read_text()) == {"st v4.f32", "st u64", "red add.v4.bf16x2", "red min.s64"}
+            assert stores_in(ptx.read_text()) == {"st v4.f32", "red add.v4.bf16x2", "red min.s64"} | TAKEOVER
 
 
 def test_on_ampere_they_are_loops():

@@ -178,9 +178,9 @@ TEST(a_malformed_item_is_refused)
 TEST(a_message_without_the_key_of_a_link_or_with_an_old_serial_changes_nothing)
 {
     begin();
-    for (uint16_t kind = 0; kind <= FERRY_AM_STOP + 1; kind++) {
+    for (unsigned kind = 0; kind <= FERRY_AM_STOP + 1; kind++) {
         passive_ep_key.word[1] ^= 1;
-        send_message(kind, key, registered, local, 8);
+        send_message((uint16_t)kind, key, registered, local, 8);
         passive_ep_key.word[1] ^= 1;
     }
     count_refused();

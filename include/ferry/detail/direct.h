@@ -52,6 +52,12 @@ FERRY_FN bool ferry_post_adds(const struct ferry_post *post)
     return post->opcode == FERRY_OPCODE_ADD || post->opcode == FERRY_OPCODE_SIGNAL_WORD;
 }
 
+/* Those that it needs at its destination. */
+FERRY_FN enum ferry_rights ferry_post_rights(const struct ferry_post *post)
+{
+    return ferry_post_adds(post) ? FERRY_MAY_ADD : FERRY_MAY_WRITE;
+}
+
 FERRY_FN enum ferry_whose ferry_post_writes(const struct ferry_post *post)
 {
     return post->opcode == FERRY_OPCODE_GET ? FERRY_OWN : FERRY_PEERS;
@@ -100,7 +106,8 @@ FERRY_FN bool ferry_alignment_suits(const struct ferry_post *post, const struct 
     if (ferry_post_copies(post))
         return (admission->to ^ admission->from) % 16 == 0 ||
                (ferry_u32)post->bytes <= ferry_post_limit(post, threads) / 8;
-    return !ferry_post_has_data(post) || ferry_post_is_inline(post) || admission->to % post->bytes == 0;
+    return !ferry_post_has_data(post) || ferry_post_is_inline(post) ||
+           (admission->to & (post->bytes - 1)) == 0;
 }
 
 /*
@@ -139,15 +146,15 @@ FERRY_FN bool ferry_direct_admit(const ferry_port *port, ferry_lanes lanes, cons
             FERRY_WARP_SIZE > 1 && led > 0 &&
             (post->opcode == FERRY_OPCODE_FLUSH || (ferry_u32)state == 0 || ferry_cycles() / 16 % 8 == 0);
 
-        bool is_current = (generation > 0) & ferry_nothing_outstanding(positions) &
-                          (granted.word[FERRY_PASS] == ferry_pass_of(generation, channel));
+        bool is_current = generation > 0;
+        is_current &= ferry_nothing_outstanding(positions);
+        is_current &= granted.word[FERRY_PASS] == ferry_pass_of(generation, channel);
         admission->to = ferry_dirent_address(to.word[0], post->to_offset);
         admission->from = ferry_dirent_address(from.word[0], post->from_offset);
         admission->signal = granted.word[FERRY_SIGNAL];
         if (ferry_post_has_data(post)) {
             is_current &= ferry_dirent_is_of(to, (ferry_u32)generation);
-            suits &= ferry_dirent_allows(to, post->to.id, post->to_offset, bytes,
-                                         ferry_post_adds(post) ? FERRY_MAY_ADD : FERRY_MAY_WRITE);
+            suits &= ferry_dirent_allows(to, post->to.id, post->to_offset, bytes, ferry_post_rights(post));
         }
         if (ferry_post_copies(post)) {
             is_current &= ferry_dirent_is_of(from, (ferry_u32)generation);

@@ -173,7 +173,8 @@ FERRY_FN bool ferry_posters_catch_up(struct ferry_posters *posters)
     const ferry_u64 posted_ns = ferry_load_gpu(&posters->posted_ns);
     if (ferry_nothing_outstanding(ferry_load_pair_gpu(&posters->positions)))
         return true;
-    if (FERRY_THIS_SIDE == FERRY_SIDE_KERNEL && ferry_now_ns() - posted_ns < FERRY_QUICKEST_TRIGGER_NS)
+    /* CPU threads leave the time at 0. */
+    if (posted_ns != 0 && ferry_now_ns() - posted_ns < FERRY_QUICKEST_TRIGGER_NS)
         return false;
     if (ferry_lock_or_await(&posters->reader)) {
         const ferry_u64 signal = ferry_load_sys(&posters->grant->signal);

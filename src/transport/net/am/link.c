@@ -75,8 +75,10 @@ int ferry_am_connect(void *state, const struct ferry_locality *here, const struc
     made->peer = there->rank;
     for (enum ferry_am_path path = 0; path < FERRY_AM_PATHS && status == FERRY_OK; path++) {
         struct ferry_am_ctx *ctx = iface->ctxs[ferry_am_poster_side(path)];
-        status = ctx ? ferry_am_txq_create(ctx, made->peer, &made->txqs[path]) : FERRY_OK;
-        made->watched = ctx && ctx->calls_cuda ? ctx : made->watched;
+        if (path != FERRY_AM_HOST_TO_HOST && !ctx)
+            break;
+        made->watched = ctx->calls_cuda ? ctx : made->watched;
+        status = ferry_am_txq_create(ctx, made->peer, &made->txqs[path]);
     }
     if (status != FERRY_OK) {
         disconnect(&made->link);
@@ -149,7 +151,10 @@ static int establish(struct ferry_link *link, const struct ferry_blob *reply,
     struct ferry_packed parts[FERRY_AM_PARTS];
     struct ferry_am_conn_info info;
     int status = read_conn_info(own->iface, reply, own->peer, &info, parts);
-    for (enum ferry_am_path path = 0; path < FERRY_AM_PATHS && own->txqs[path] && status == FERRY_OK; path++)
+    if (status == FERRY_OK)
+        status = bind_txq(own, FERRY_AM_HOST_TO_HOST, &info, parts[FERRY_AM_HOST]);
+    for (enum ferry_am_path path = FERRY_AM_GPU_TO_HOST;
+         path < FERRY_AM_PATHS && own->txqs[path] && status == FERRY_OK; path++)
         status = bind_txq(own, path, &info, parts[ferry_am_target_side(path)]);
     if (status == FERRY_OK)
         status = ferry_am_rkey_create(own->iface, parts[FERRY_AM_PROBE_KEY], &own->probe_rkey);

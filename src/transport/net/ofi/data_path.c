@@ -167,7 +167,7 @@ int ferry_ofi_rma(struct ferry_am_ep *ep, const struct ferry_am_rma *rma, struct
 /* The context is a buffer or a request; an injected message has none. A lost message is sent again. */
 static void complete(struct ferry_ofi_ctx *ofi, void *context, size_t bytes, long code, const char *detail)
 {
-    const bool is_buf = (uintptr_t)context - (uintptr_t)ofi->bufs < sizeof(ofi->bufs);
+    const bool is_buf = context && (uintptr_t)context - (uintptr_t)ofi->bufs < sizeof(ofi->bufs);
     const size_t header_bytes = MIN(bytes, sizeof(struct ferry_am_header));
     struct ferry_ofi_buf *buf = context;
     if (context && !is_buf)
