@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parent
-MSCCLPP, PYTORCH = "MSCCL++ 0.9", "PyTorch 2.11"
+MSCCLPP, NVSHMEM, PYTORCH = "MSCCL++ 0.9", "NVSHMEM 3.4", "PyTorch 2.11"
 
 
 @dataclass(frozen=True)
@@ -20,18 +20,19 @@ class Comparison:
 
 
 COMPARISONS = (
+    *(
+        Comparison(f"{title}, direct", unit, (row, "Ferry"), NVSHMEM, (row, "NVSHMEM"))
+        for title, unit, row in (
+            ("Latency of 8 bytes with a signal", " us", "8 bytes with a signal (us)"),
+            ("Scattered puts of 1 KiB", " M/s", "Scattered puts of 1 KiB from 512 threads (M/s)"),
+        )
+    ),
     Comparison(
-        "Signals delivered, best result",
+        "Signals delivered, through the proxy",
         " M/s",
         ("512 threads", "Signals delivered (M/s)"),
         MSCCLPP,
         ("MSCCL++, its best result", "Signals delivered (M/s)"),
-    ),
-    Comparison(
-        "Latency of a signal", " us", ("A signal", "Ferry (us)"), MSCCLPP, ("A signal", "MSCCL++ (us)")
-    ),
-    Comparison(
-        "Scattered puts of 1 KiB", " M/s", ("1 KiB (M/s)", "Ferry"), MSCCLPP, ("1 KiB (M/s)", "MSCCL++")
     ),
     Comparison(
         "Share of a CPU core used when idle",
@@ -64,7 +65,7 @@ def figure(page: str, row: str, column: str) -> str:
         found += [cells[header.index(column)] for cells in rows if cells[0] == row and column in header]
     if len(found) != 1:
         raise LookupError(f'performance.md has {len(found)} cells in row "{row}" and column "{column}"')
-    return found[0]
+    return found[0].strip("*")
 
 
 def table(page: str) -> str:
