@@ -72,6 +72,12 @@ static uint64_t keep_putting(const struct trial *trial, ferry_channel *channel)
     return after.direct.bytes - before.direct.bytes;
 }
 
+/* It races with the puts on purpose. */
+__attribute__((no_sanitize("thread"))) static bool has_begun(const unsigned char *memory)
+{
+    return suite.moves_gpu_memory ? word_at(memory) != 0 : *(const volatile uint64_t *)memory != 0;
+}
+
 static void shut_out(const struct trial *trial, ferry_channel *channel, bool frees)
 {
     const struct rank *rank = trial->rank;
@@ -82,7 +88,7 @@ static void shut_out(const struct trial *trial, ferry_channel *channel, bool fre
     CHECK_OK(ferry_region_register(rank->comm, memory, trial->bytes, &region));
     CHECK_OK(ferry_region_export(region, &blob));
     CHECK_OK(ferry_send(rank->comm, POSTER, 0, &blob, sizeof(blob)));
-    for (const uint64_t deadline = test_now_ms() + PATIENCE_MS; word_at(memory) == 0; test_sleep_ms(1))
+    for (const uint64_t deadline = test_now_ms() + PATIENCE_MS; !has_begun(memory); test_sleep_ms(1))
         CHECK(test_now_ms() < deadline);
 
     CHECK_OK(trial->closes ? ferry_channel_close(channel) : ferry_region_release(region));
