@@ -70,6 +70,7 @@ sources = files(
   'core/bootstrap/control_thread.c',
   'core/bootstrap/framing.c',
   'core/bootstrap/handshake.c',
+  'core/bootstrap/id.c',
   'core/bootstrap/inbox.c',
   'core/bootstrap/launcher.c',
   'core/bootstrap/agreement.c',
