@@ -1,4 +1,5 @@
 /* The collectives, and send and receive. */
+#include "nccl/coll_config.h"
 #include "nccl/group.h"
 
 static int check_rank(ncclComm_t comm, const char *name, int rank)
@@ -9,7 +10,8 @@ static int check_rank(ncclComm_t comm, const char *name, int rank)
 }
 
 static int collective(enum ferry_collective_kind kind, const void *sendbuff, void *recvbuff, size_t count,
-                      ncclDataType_t datatype, ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream)
+                      ncclDataType_t datatype, ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream,
+                      const ncclCollConfig_t *config)
 {
     struct ferry_nccl_operation operation = {
         comm, stream,
@@ -22,6 +24,8 @@ static int collective(enum ferry_collective_kind kind, const void *sendbuff, voi
         status = ferry_nccl_reduction(op, datatype, &operation);
     if (status == FERRY_OK)
         status = check_rank(comm, "root", root);
+    if (status == FERRY_OK && config)
+        status = ferry_nccl_configure(config, &operation);
     /* In NCCL, an empty collective does not even wait for the other ranks. */
     if (status == FERRY_OK && count > 0)
         return ferry_nccl_submit(&operation);
@@ -52,8 +56,9 @@ static int transfer(bool receives, void *data, size_t count, ncclDataType_t data
 }
 
 /* For the calls whose other parameters have these names. */
-#define COLLECTIVE(kind, op, root) \
-    GROUPED_RESULT_OF(collective(kind, sendbuff, recvbuff, count, datatype, op, root, comm, stream))
+#define CONFIGURED(kind, op, root, config) \
+    GROUPED_RESULT_OF(collective(kind, sendbuff, recvbuff, count, datatype, op, root, comm, stream, config))
+#define COLLECTIVE(kind, op, root) CONFIGURED(kind, op, root, NULL)
 
 ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream)
@@ -62,12 +67,28 @@ ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, n
 }
 NCCL_TWIN(ncclAllReduce);
 
+ncclResult_t ncclAllReduceConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                                 ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream,
+                                 const ncclCollConfig_t *config)
+{
+    return CONFIGURED(FERRY_ALLREDUCE, op, 0, config);
+}
+NCCL_TWIN(ncclAllReduceConfig);
+
 ncclResult_t ncclReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                         ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream)
 {
     return COLLECTIVE(FERRY_REDUCE, op, root);
 }
 NCCL_TWIN(ncclReduce);
+
+ncclResult_t ncclReduceConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                              ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream,
+                              const ncclCollConfig_t *config)
+{
+    return CONFIGURED(FERRY_REDUCE, op, root, config);
+}
+NCCL_TWIN(ncclReduceConfig);
 
 ncclResult_t ncclReduceScatter(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                                ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream)
@@ -76,6 +97,14 @@ ncclResult_t ncclReduceScatter(const void *sendbuff, void *recvbuff, size_t coun
 }
 NCCL_TWIN(ncclReduceScatter);
 
+ncclResult_t ncclReduceScatterConfig(const void *sendbuff, void *recvbuff, size_t count,
+                                     ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                                     cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    return CONFIGURED(FERRY_REDUCE_SCATTER, op, 0, config);
+}
+NCCL_TWIN(ncclReduceScatterConfig);
+
 ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                            int root, ncclComm_t comm, cudaStream_t stream)
 {
@@ -83,11 +112,19 @@ ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count, n
 }
 NCCL_TWIN(ncclBroadcast);
 
+ncclResult_t ncclBroadcastConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                                 int root, ncclComm_t comm, cudaStream_t stream,
+                                 const ncclCollConfig_t *config)
+{
+    return CONFIGURED(FERRY_BROADCAST, ncclSum, root, config);
+}
+NCCL_TWIN(ncclBroadcastConfig);
+
 ncclResult_t ncclBcast(void *buff, size_t count, ncclDataType_t datatype, int root, ncclComm_t comm,
                        cudaStream_t stream)
 {
     return GROUPED_RESULT_OF(
-        collective(FERRY_BROADCAST, buff, buff, count, datatype, ncclSum, root, comm, stream));
+        collective(FERRY_BROADCAST, buff, buff, count, datatype, ncclSum, root, comm, stream, NULL));
 }
 NCCL_TWIN(ncclBcast);
 
@@ -98,12 +135,26 @@ ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t count, n
 }
 NCCL_TWIN(ncclAllGather);
 
+ncclResult_t ncclAllGatherConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                                 ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    return CONFIGURED(FERRY_ALLGATHER, ncclSum, 0, config);
+}
+NCCL_TWIN(ncclAllGatherConfig);
+
 ncclResult_t ncclAlltoAll(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                           ncclComm_t comm, cudaStream_t stream)
 {
     return COLLECTIVE(FERRY_ALLTOALL, ncclSum, 0);
 }
 NCCL_TWIN(ncclAlltoAll);
+
+ncclResult_t ncclAlltoAllConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                                ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    return CONFIGURED(FERRY_ALLTOALL, ncclSum, 0, config);
+}
+NCCL_TWIN(ncclAlltoAllConfig);
 
 ncclResult_t ncclGather(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, int root,
                         ncclComm_t comm, cudaStream_t stream)
@@ -112,12 +163,26 @@ ncclResult_t ncclGather(const void *sendbuff, void *recvbuff, size_t count, nccl
 }
 NCCL_TWIN(ncclGather);
 
+ncclResult_t ncclGatherConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                              int root, ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    return CONFIGURED(FERRY_GATHER, ncclSum, root, config);
+}
+NCCL_TWIN(ncclGatherConfig);
+
 ncclResult_t ncclScatter(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                          int root, ncclComm_t comm, cudaStream_t stream)
 {
     return COLLECTIVE(FERRY_SCATTER, ncclSum, root);
 }
 NCCL_TWIN(ncclScatter);
+
+ncclResult_t ncclScatterConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                               int root, ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    return CONFIGURED(FERRY_SCATTER, ncclSum, root, config);
+}
+NCCL_TWIN(ncclScatterConfig);
 
 ncclResult_t ncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
                       cudaStream_t stream)

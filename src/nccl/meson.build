@@ -3,6 +3,7 @@ nccl_layer = static_library(
   [
     'arithmetic.c',
     'calls.c',
+    'coll_config.c',
     'comm.c',
     'end.c',
     'async_job.c',

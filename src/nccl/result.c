@@ -84,6 +84,7 @@ const char *ncclGetErrorString(ncclResult_t result)
         [ncclInvalidUsage] = "invalid usage (ncclGetLastError has the cause)",
         [ncclRemoteError] = "another rank failed, or cannot be reached (ncclGetLastError has the cause)",
         [ncclInProgress] = "operation in progress",
+        [ncclTimeout] = "timeout",
     };
     return (unsigned)result < ncclNumResults ? texts[result] : "unknown result code";
 }

@@ -85,12 +85,26 @@ static int check_config(const ncclConfig_t *config)
         int value, least, most;
     } fields[] = {
 #define FIELD(name, least, most) {#name, config->name, least, most}
-        FIELD(blocking, 0, 1),           FIELD(cgaClusterSize, 0, INT_MAX),
-        FIELD(maxCTAs, 1, INT_MAX),      FIELD(minCTAs, 1, config->maxCTAs > 0 ? config->maxCTAs : INT_MAX),
-        FIELD(splitShare, 0, 1),         FIELD(shrinkShare, 0, 1),
-        FIELD(collnetEnable, 0, 1),      FIELD(CTAPolicy, 0, 3),
-        FIELD(nvlsCTAs, 1, INT_MAX),     FIELD(nChannelsPerNetPeer, 1, INT_MAX),
+        FIELD(blocking, 0, 1),
+        FIELD(cgaClusterSize, 0, INT_MAX),
+        FIELD(maxCTAs, 1, INT_MAX),
+        FIELD(minCTAs, 1, config->maxCTAs > 0 ? config->maxCTAs : INT_MAX),
+        FIELD(splitShare, 0, 1),
+        FIELD(shrinkShare, 0, 1),
+        FIELD(collnetEnable, 0, 1),
+        FIELD(CTAPolicy, 0, 3),
+        FIELD(nvlsCTAs, 1, INT_MAX),
+        FIELD(nChannelsPerNetPeer, 1, INT_MAX),
         FIELD(nvlinkCentricSched, 0, 1),
+        FIELD(graphUsageMode, 0, 2),
+        FIELD(numRmaCtx, 0, INT_MAX),
+        FIELD(maxP2pPeers, 1, INT_MAX),
+        FIELD(graphStreamOrdering, 0, 1),
+        FIELD(launchOrderImplicit, 0, 1),
+        FIELD(numRmaSig, 0, INT_MAX),
+        FIELD(rmaEagerInit, 0, 1),
+        FIELD(hostCftMode, 1, 3),
+        FIELD(nvlsHostMode, 0, INT_MAX),
 #undef FIELD
     };
     for (size_t i = 0; i < FERRY_COUNT(fields); i++)
@@ -111,6 +125,10 @@ static int read_config(const ncclConfig_t *given, struct ferry_nccl_settings *se
     const size_t known = given->version < 21700   ? offsetof(ncclConfig_t, cgaClusterSize)
                          : given->version < 22600 ? offsetof(ncclConfig_t, trafficClass)
                          : given->version < 22800 ? offsetof(ncclConfig_t, nChannelsPerNetPeer)
+                         : given->version < 22900 ? offsetof(ncclConfig_t, graphUsageMode)
+                         : given->version < 23000 ? offsetof(ncclConfig_t, maxP2pPeers)
+                         : given->version < 23005 ? offsetof(ncclConfig_t, graphStreamOrdering)
+                         : given->version < 23100 ? offsetof(ncclConfig_t, launchOrderImplicit)
                                                   : sizeof(config);
     memcpy(&config, given, MIN(given->size, known));
     const int status = check_config(&config);
@@ -120,6 +138,8 @@ static int read_config(const ncclConfig_t *given, struct ferry_nccl_settings *se
     if (config.maxCTAs != NCCL_UNSET)
         set_number(&settings->options, "FERRY_COLL_BLOCKS",
                    config.maxCTAs < MOST_BLOCKS ? config.maxCTAs : MOST_BLOCKS, "the config's maxCTAs");
+    if (config.nvlsHostMode > 0)
+        set_option(&settings->options, "FERRY_MULTICAST", "no", "the config's nvlsHostMode");
     if (config.trafficClass >= 0)
         set_number(&settings->options, "FERRY_IB_TRAFFIC_CLASS", config.trafficClass,
                    "the config's trafficClass");

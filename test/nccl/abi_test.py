@@ -1,5 +1,6 @@
 """Compares libferry-nccl.so and its declarations with NCCL's own library and header, and with the docs."""
 
+import os
 import re
 import sys
 import tempfile
@@ -8,6 +9,7 @@ from pathlib import Path
 from programs import BUILD, SOURCE, Skip, main, run
 
 LIBRARY = BUILD / "src/nccl/libferry-nccl.so"
+TORCH = Path(os.environ.get("TEST_TORCH_VENV", SOURCE / ".venv-torch"))
 OURS = SOURCE / "src/nccl/abi.h"
 TEXT = re.sub(r"/\*.*?\*/", "", OURS.read_text(), flags=re.DOTALL)
 PROTOTYPES = {
@@ -19,21 +21,38 @@ def exports(library):
     return set(re.findall(r" [A-Z] (\w+)$", run("nm", "-D", "--defined-only", library).stdout, re.MULTILINE))
 
 
+def version_of(header):
+    return int(re.search(r"define NCCL_VERSION_CODE (\d+)", header.read_text())[1])
+
+
 def nccl_folder():
-    """The prefix of an installed NCCL 2.28, with CUDA's headers in reach."""
-    for prefix in (Path("/usr/local/cuda"), Path("/usr")):
+    """The prefix of NCCL's wheel beside PyTorch, or else of an installed NCCL that is new enough."""
+    for prefix in (*TORCH.glob("lib/*/site-packages/nvidia/nccl"), Path("/usr/local/cuda"), Path("/usr")):
         header = prefix / "include/nccl.h"
-        if header.exists() and "NCCL_VERSION_CODE 228" in header.read_text():
+        if header.exists() and version_of(header) // 100 >= version_of(OURS) // 100:
             return prefix
-    raise Skip("NCCL 2.28 is not installed")
+    raise Skip(f"neither {TORCH} nor the system has an NCCL as new as this interface")
 
 
-def output_of(header, body, *flags):
+def output_of(header, body):
+    """NCCL's header needs only two of CUDA's types."""
     with tempfile.TemporaryDirectory() as folder:
+        types = "typedef struct CUstream_st *cudaStream_t;\ntypedef struct CUevent_st *cudaEvent_t;\n"
+        Path(folder, "cuda_runtime.h").write_text(types)
+        Path(folder, "cuda_fp16.h").touch()
         source = Path(folder, "probe.c")
-        source.write_text(f'#include <stdio.h>\n#include <stddef.h>\n#include "{header}"\n{body}')
-        run("cc", "-I/usr/local/cuda/include", source, "-o", source.with_suffix(""), *flags)
+        source.write_text(
+            f'#include <stdbool.h>\n#include <stddef.h>\n#include <stdio.h>\n#include "{header}"\n{body}'
+        )
+        run("cc", "-I", folder, source, "-o", source.with_suffix(""))
         return run(source.with_suffix("")).stdout
+
+
+def comm_properties(prefix):
+    """They are declared among the device API's C++, so this cuts them out."""
+    text = (prefix / "include/nccl_device/host.h").read_text()
+    struct = re.search(r"typedef struct ncclCommProperties \{.*?\n  \}\n", text, re.DOTALL)[0]
+    return "typedef int ncclGinType_t, ncclGinConnectionType_t;\n" + struct
 
 
 def test_it_exports_each_call_and_its_profiling_name_and_replaces_libnccl():
@@ -51,28 +70,41 @@ def test_the_docs_name_every_call():
     assert [name for name in PROTOTYPES if f"`{name}`" not in page] == []
 
 
-def test_it_exports_all_that_nccl_does():
-    found = sorted(nccl_folder().glob("lib*/libnccl.so.2")) + sorted(Path("/usr/lib").glob("*/libnccl.so.2"))
+def test_it_exports_what_nccl_does():
+    found = sorted(nccl_folder().glob("lib*/libnccl.so.2")) + sorted(nccl_folder().glob("lib/*/libnccl.so.2"))
     if not found:
         raise Skip("NCCL's library is not beside its header")
-    # Releases before 2.28.7 have fewer calls, and export the linker's own symbols too.
-    theirs = {name for name in exports(found[0]) if "nccl" in name}
-    assert "ncclAllReduce" in theirs and theirs <= exports(LIBRARY), theirs - exports(LIBRARY)
-    if "NCCL_VERSION_CODE 22809" in (nccl_folder() / "include/nccl.h").read_text():
-        assert exports(LIBRARY) == exports(found[0]), exports(LIBRARY) ^ exports(found[0])
+    print(f"# compared with NCCL {version_of(nccl_folder() / 'include/nccl.h')}")
+    assert exports(LIBRARY) == exports(found[0]), exports(LIBRARY) ^ exports(found[0])
 
 
 def test_the_constants_and_layouts_are_nccls():
     names = re.findall(r"\w+", " ".join(re.findall(r"enum \{(.*?)\}", TEXT, re.DOTALL)))
     names += ["NCCL_CONFIG_UNDEF_INT", "NCCL_SPLIT_NOCOLOR", "NCCL_SHRINK_ABORT", "NCCL_WIN_COLL_SYMMETRIC"]
-    names += ["NCCL_VERSION_CODE / 100", "config.size", "config.magic"]
+    names += ["NCCL_SUSPEND_MEM", "NCCL_WIN_DEFAULT", "NCCL_VERSION_CODE / 100"]
     names += [f"sizeof({name})" for name in ("ncclUniqueId", "ncclResult_t", "ncclRedOp_t", "ncclDataType_t")]
-    fields = re.search(r"size_t size;(.*?)\} ncclConfig_t", TEXT, re.DOTALL)[1]
-    for field in re.findall(r"(\w+)[,;]", fields):
-        names += [f"offsetof(ncclConfig_t, {field})"] + ([] if field == "version" else [f"config.{field}"])
+    initializers = {
+        "ncclConfig_t": "NCCL_CONFIG_INITIALIZER",
+        "ncclCollConfig_t": "NCCL_COLLCONFIG_INITIALIZER",
+        "ncclSimInfo_t": "NCCL_SIM_INFO_INITIALIZER",
+        "ncclEncryptionConfig_t": "NCCL_ENCRYPTION_CONFIG_INITIALIZER",
+        "ncclCommProperties_t": "NCCL_COMM_PROPERTIES_INITIALIZER",
+        "ncclWaitSignalDesc_t": "{0}",
+    }
+    for struct, initializer in initializers.items():
+        fields = re.search(r"struct \{([^{]*)\} " + struct, TEXT)[1]
+        names += [f"sizeof({struct})"] + [
+            f"offsetof({struct}, {name})" for name in re.findall(r"(\w+)[,;[]", fields)
+        ]
+        names += [
+            f"({struct}){initializer}.{name}"
+            for name in re.findall(r"(\w+)[,;]", fields)
+            if name != "version"
+        ]
     lines = "".join(f'printf("{name} %ld\\n", (long)({name}));\n' for name in names)
-    body = f"int main(void) {{ ncclConfig_t config = NCCL_CONFIG_INITIALIZER;\n{lines}}}"
-    assert len(names) > 60 and output_of(OURS, body) == output_of(nccl_folder() / "include/nccl.h", body)
+    body = f"int main(void) {{\n{lines}}}"
+    theirs = output_of(nccl_folder() / "include/nccl.h", comm_properties(nccl_folder()) + body)
+    assert len(names) > 170 and output_of(OURS, body) == theirs
 
 
 def test_the_prototypes_are_nccls():
@@ -80,6 +112,19 @@ def test_the_prototypes_are_nccls():
     theirs = set(re.findall(r"^\w[\w *]*?\b(nccl\w+)\(", header.read_text(), re.MULTILINE))
     assert "ncclAllReduce" in theirs and theirs <= set(PROTOTYPES), theirs - set(PROTOTYPES)
     output_of(header, "\n".join([*(PROTOTYPES[name] for name in sorted(theirs)), "int main(void) {}"]))
+
+
+def test_the_newest_pytorch_imports_with_all_symbols_bound():
+    if not (TORCH / "bin/python").exists():
+        raise Skip(f"there is no {TORCH}")
+    ask = "import ctypes, torch; print(torch.__version__); ctypes.CDLL(None).ncclGetVersion(None)"
+    done = run(TORCH / "bin/python", "-c", ask, LD_PRELOAD=str(LIBRARY), LD_BIND_NOW="1", NCCL_DEBUG="WARN")
+    assert "+ferry" in done.stdout, done.stdout
+    print("# PyTorch", re.search(r"^\d.*", done.stdout, re.MULTILINE)[0])
+    # PyTorch may map NCCL too, and that would supply what is missing here.
+    library = next(TORCH.glob("lib/*/site-packages/torch/lib/libtorch_cuda.so"))
+    imports = set(re.findall(r" U (nccl\w+)", run("nm", "-D", "--undefined-only", library).stdout))
+    assert "ncclCommAbort" in imports and imports <= exports(LIBRARY), imports - exports(LIBRARY)
 
 
 main(globals())

@@ -67,5 +67,5 @@ TEST(the_log_goes_to_nccl_debug_file)
     FILE *file = fopen(path, "r");
     CHECK(file && fread(text, 1, sizeof(text) - 1, file) > 0);
     CHECK(fclose(file) == 0 && unlink(path) == 0 && rmdir(folder) == 0);
-    CHECK(strstr(text, "NCCL version 2.28.9+ferry") && strstr(text, "warning: ncclDevCommDestroy"));
+    CHECK(strstr(text, "NCCL version 2.32.7+ferry") && strstr(text, "warning: ncclDevCommDestroy"));
 }

@@ -1,0 +1,10 @@
+/* The ncclCollConfig_t of one collective. */
+#ifndef FERRY_NCCL_COLL_CONFIG_H
+#define FERRY_NCCL_COLL_CONFIG_H
+
+#include "nccl/launch.h"
+
+/* Applies `config` to a collective whose other fields are filled in. */
+int ferry_nccl_configure(const ncclCollConfig_t *config, struct ferry_nccl_operation *operation);
+
+#endif
