@@ -5,6 +5,7 @@ sources = files(
   'base/copy.c',
   'base/descriptor.c',
   'base/event_ring.c',
+  'base/handshake.c',
   'base/log.c',
   'base/address_space.c',
   'base/multimap.c',

@@ -50,7 +50,7 @@ bool ferry_socket_is_unanswered(int fd, uint64_t silence_ns)
            info.tcpi_last_data_recv * FERRY_MS >= silence_ns;
 }
 
-static int await_socket(int fd, short events, uint64_t deadline)
+int ferry_socket_await(int fd, short events, uint64_t deadline)
 {
     struct pollfd entry = {.fd = fd, .events = events};
     while (poll(&entry, 1, ferry_ms_until(deadline)) <= 0)
@@ -120,7 +120,7 @@ static int try_connect(int fd, const struct ferry_address *address, uint64_t dea
     socklen_t length = sizeof(error);
     while (connect(fd, &address->any, address->length) != 0) {
         if (errno == EINPROGRESS) {
-            if (await_socket(fd, POLLOUT, deadline) != FERRY_OK)
+            if (ferry_socket_await(fd, POLLOUT, deadline) != FERRY_OK)
                 return ETIMEDOUT;
             return getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &length) == 0 ? error : errno;
         }
@@ -203,7 +203,7 @@ static int transfer_all(int fd, char *data, size_t bytes, short direction, uint6
         ssize_t moved = direction == POLLOUT ? ferry_socket_send(fd, data, bytes, -1)
                                              : ferry_socket_receive(fd, data, bytes, NULL);
         if (moved == FERRY_AGAIN)
-            moved = await_socket(fd, direction, deadline);
+            moved = ferry_socket_await(fd, direction, deadline);
         if (moved < 0)
             return (int)moved;
         data += moved;

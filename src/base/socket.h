@@ -60,6 +60,9 @@ void ferry_socket_keep_alive(int fd, uint64_t silence_ns);
 /* The kernel does that only for an idle socket. This tells the same of one that has something to send. */
 bool ferry_socket_is_unanswered(int fd, uint64_t silence_ns);
 
+/* Waits for one of poll()'s events. */
+int ferry_socket_await(int fd, short events, uint64_t deadline);
+
 /* Both return the bytes moved, FERRY_AGAIN or FERRY_ERR_PEER_GONE. -1 stands for no descriptor. */
 ssize_t ferry_socket_send(int fd, const void *data, size_t bytes, int passed_fd);
 ssize_t ferry_socket_receive(int fd, void *data, size_t bytes, int *passed_fd);

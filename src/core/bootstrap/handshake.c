@@ -1,101 +1,33 @@
 #include "core/bootstrap/handshake.h"
 
-#include <string.h>
+#include <poll.h>
 
 #include "core/bootstrap/oob_private.h"
 
-static const struct ferry_hello own_hello = {.magic = {'F', 'E', 'R', 'Y'},
-                                             .version = FERRY_PROTOCOL_VERSION};
-
-enum code { ACCEPTED, WRONG_KEY, WRONG_JOB, NOT_ADDED };
-
-struct response {
-    int32_t code, size;
-    struct ferry_token proof;
-    uint64_t epoch;
-};
-
-enum { THROUGH_COOKIE_BYTES = offsetof(struct ferry_credentials, from) };
-
-static struct ferry_token cookie_of(struct ferry_token key, const struct ferry_credentials *creds)
-{
-    return ferry_token_mac(key, &creds->hello, sizeof(creds->hello));
-}
-
-/* Covers both nonces, the credentials and the role, so that no proof can be replayed or reflected. */
-static struct ferry_token proof_of(struct ferry_token key, struct ferry_token listener_nonce,
-                                   const struct ferry_credentials *creds, bool as_listener)
-{
-    struct ferry_credentials covered = *creds;
-    covered.padding = as_listener;
-    covered.proof = listener_nonce;
-    return ferry_token_mac(key, &covered, sizeof(covered));
-}
-
-static struct ferry_token client_mac_of(struct ferry_token secret, struct ferry_token listener_nonce,
-                                        const struct ferry_credentials *creds)
-{
-    const struct ferry_token nonces[] = {listener_nonce, creds->hello.nonce};
-    return ferry_token_mac(secret, nonces, sizeof(nonces));
-}
-
-static int check_hello(const struct ferry_hello *hello)
-{
-    if (memcmp(hello->magic, own_hello.magic, sizeof(own_hello.magic)) != 0)
-        return ferry_fail(FERRY_ERR_DENIED, "it does not speak Ferry's protocol");
-    if (hello->version != own_hello.version)
-        return ferry_fail(FERRY_ERR_DENIED, "it speaks protocol version %u, and this rank version %u",
-                          hello->version, own_hello.version);
-    return FERRY_OK;
-}
-
-/* For messages so short that a new socket always takes them whole. */
-static int send_short(int fd, const void *data, size_t bytes)
-{
-    if (ferry_socket_send(fd, data, bytes, -1) != (ssize_t)bytes)
-        return ferry_fail(FERRY_ERR_PEER_GONE, "it hung up");
-    return FERRY_OK;
-}
+enum code { ACCEPTED, WRONG_JOB, NOT_ADDED };
 
 /* ---- The client ---- */
 
-/* `own_secret` is NULL unless the listener is an added peer. */
-static int run_client(int fd, struct ferry_token key, const struct ferry_token *own_secret,
-                      struct ferry_credentials creds, uint64_t deadline, struct response *response)
+static int run_client(struct ferry_handshake_client *client, int fd, uint64_t deadline)
 {
-    struct ferry_hello hello;
-    int status = ferry_token_random(&creds.hello.nonce);
-    if (status != FERRY_OK)
-        return status;
-    creds.cookie = cookie_of(key, &creds);
-    status = ferry_socket_send_all(fd, &creds, THROUGH_COOKIE_BYTES, deadline);
-    if (status == FERRY_OK)
-        status = ferry_socket_receive_all(fd, &hello, sizeof(hello), deadline);
-    if (status == FERRY_OK)
-        status = check_hello(&hello);
-    if (status != FERRY_OK)
-        return status;
-    if (own_secret)
-        creds.client_mac = client_mac_of(*own_secret, hello.nonce, &creds);
-    creds.proof = proof_of(key, hello.nonce, &creds, false);
-    status = ferry_socket_send_all(fd, (const char *)&creds + THROUGH_COOKIE_BYTES,
-                                   sizeof(creds) - THROUGH_COOKIE_BYTES, deadline);
-    if (status == FERRY_OK)
-        status = ferry_socket_receive_all(fd, response, sizeof(*response), deadline);
-    if (status == FERRY_OK && !ferry_token_equal(response->proof, proof_of(key, hello.nonce, &creds, true)))
-        return ferry_fail(FERRY_ERR_DENIED, "it holds another secret");
+    int status = ferry_handshake_begin(client, fd);
+    while (status == FERRY_OK) {
+        status = ferry_handshake_advance(client, fd);
+        if (status != FERRY_AGAIN)
+            return status;
+        status = ferry_socket_await(fd, POLLIN, deadline);
+    }
     return status;
 }
 
 int ferry_handshake_connect(int fd, const struct ferry_identity *self, int peer, uint64_t deadline)
 {
-    const struct ferry_credentials creds = {
-        .hello = own_hello, .from = self->rank, .to = peer, .size = self->size};
-    struct response response;
-    int status = run_client(fd, self->key, NULL, creds, deadline, &response);
-    if (status == FERRY_OK && response.code != ACCEPTED)
-        return ferry_fail(FERRY_ERR_DENIED, "its job has %d ranks, and this is rank %d of %d", response.size,
-                          self->rank, self->size);
+    struct ferry_handshake_client client = {.key = self->key,
+                                            .creds = {.from = self->rank, .to = peer, .size = self->size}};
+    const int status = run_client(&client, fd, deadline);
+    if (status == FERRY_OK && client.response.code != ACCEPTED)
+        return ferry_fail(FERRY_ERR_DENIED, "its job has %d ranks, and this is rank %d of %d",
+                          client.response.size, self->rank, self->size);
     return status;
 }
 
@@ -103,19 +35,18 @@ int ferry_handshake_connect_added_peer(int fd, struct ferry_token own_secret,
                                        const struct ferry_added_peer_auth *auth, uint64_t deadline,
                                        uint64_t *remote_epoch)
 {
-    const struct ferry_credentials creds = {
-        .hello = own_hello, .from = FERRY_ADDED_PEER, .epoch = auth->epoch};
-    struct response response;
-    int status = run_client(fd, auth->secret, &own_secret, creds, deadline, &response);
+    struct ferry_handshake_client client = {auth->secret, &own_secret,
+                                            .creds = {.from = FERRY_ADDED_PEER, .epoch = auth->epoch}};
+    const int status = run_client(&client, fd, deadline);
     if (status != FERRY_OK)
         return status;
-    *remote_epoch = response.epoch;
-    return response.code == ACCEPTED ? FERRY_OK : FERRY_AGAIN;
+    *remote_epoch = client.response.epoch;
+    return client.response.code == ACCEPTED ? FERRY_OK : FERRY_AGAIN;
 }
 
 int ferry_handshake_confirm(int fd)
 {
-    return send_short(fd, "", 1);
+    return ferry_socket_send(fd, "", 1, -1) == 1 ? FERRY_OK : ferry_fail(FERRY_ERR_PEER_GONE, "it hung up");
 }
 
 /* ---- The listener, which never blocks ---- */
@@ -158,55 +89,38 @@ bool ferry_handshake_accept(struct ferry_oob *oob, int listener)
         return false;
     }
     oob->unauthenticated[false]++;
-    struct ferry_hello hello = own_hello;
-    status = ferry_token_random(&hello.nonce);
-    sock->nonce = hello.nonce;
-    if (status != FERRY_OK || send_short(fd, &hello, sizeof(hello)) != FERRY_OK)
+    if (ferry_handshake_greet(&sock->handshake, fd) != FERRY_OK)
         ferry_sock_drop(oob, sock);
     return true;
 }
 
-static bool is_cookie_of(const struct ferry_sock *sock, struct ferry_token key)
-{
-    return ferry_token_equal(sock->creds.cookie, cookie_of(key, &sock->creds));
-}
-
 static int read_credentials(struct ferry_oob *oob, struct ferry_sock *sock)
 {
-    const ssize_t moved = ferry_socket_receive(sock->framer.fd, (char *)&sock->creds + sock->creds_bytes,
-                                               sizeof(sock->creds) - sock->creds_bytes, NULL);
-    if (moved < 0)
-        return (int)moved;
-    sock->creds_bytes += (size_t)moved;
-    if (!sock->has_cookie && sock->creds_bytes >= THROUGH_COOKIE_BYTES) {
-        const bool has_added_peers = oob->peer_count > oob->config.self.size;
-        sock->has_cookie = is_cookie_of(sock, oob->config.self.key) ||
-                           (has_added_peers && is_cookie_of(sock, oob->config.secret));
+    const int status = ferry_handshake_read(&sock->handshake, sock->framer.fd);
+    const bool has_added_peers = oob->peer_count > oob->config.self.size;
+    if (!sock->has_cookie) {
+        sock->has_cookie =
+            ferry_handshake_has_cookie(&sock->handshake, oob->config.self.key) ||
+            (has_added_peers && ferry_handshake_has_cookie(&sock->handshake, oob->config.secret));
         oob->unauthenticated[false]--;
         oob->unauthenticated[sock->has_cookie]++;
     }
-    return sock->creds_bytes < sizeof(sock->creds) ? FERRY_AGAIN : check_hello(&sock->creds.hello);
+    return status;
 }
 
-/* A client with the wrong key learns only that it is wrong. */
-static int respond(const struct ferry_sock *sock, struct ferry_token key, struct response response)
+static int respond(const struct ferry_sock *sock, struct ferry_token key, struct ferry_response response)
 {
-    if (!ferry_token_equal(sock->creds.proof, proof_of(key, sock->nonce, &sock->creds, false))) {
-        send_short(sock->framer.fd, &(struct response){.code = WRONG_KEY}, sizeof(response));
-        return ferry_fail(FERRY_ERR_DENIED, "it holds another secret");
-    }
-    response.proof = proof_of(key, sock->nonce, &sock->creds, true);
-    return send_short(sock->framer.fd, &response, sizeof(response));
+    return ferry_handshake_respond(&sock->handshake, sock->framer.fd, key, response);
 }
 
 static int accept_rank(struct ferry_oob *oob, struct ferry_sock *sock)
 {
     const struct ferry_identity *self = &oob->config.self;
-    const struct ferry_credentials *creds = &sock->creds;
+    const struct ferry_credentials *creds = &sock->handshake.creds;
     const bool fits =
         creds->size == self->size && creds->to == self->rank && creds->from >= 0 && creds->from < self->size;
     const int status =
-        respond(sock, self->key, (struct response){fits ? ACCEPTED : WRONG_JOB, .size = self->size});
+        respond(sock, self->key, (struct ferry_response){fits ? ACCEPTED : WRONG_JOB, .size = self->size});
     if (status != FERRY_OK)
         return status;
     if (!fits)
@@ -219,21 +133,21 @@ static int accept_rank(struct ferry_oob *oob, struct ferry_sock *sock)
 
 static int accept_added_peer(struct ferry_oob *oob, struct ferry_sock *sock)
 {
-    const struct ferry_credentials *creds = &sock->creds;
+    const struct ferry_credentials *creds = &sock->handshake.creds;
     for (int peer = oob->config.self.size; peer < oob->peer_count; peer++) {
         struct ferry_added_peer_auth *auth = &oob->peers[peer].auth;
         if (oob->peers[peer].gone || (auth->remote_epoch != 0 && auth->remote_epoch != creds->epoch) ||
-            !ferry_token_equal(creds->client_mac, client_mac_of(auth->secret, sock->nonce, creds)))
+            !ferry_handshake_is_from(&sock->handshake, auth->secret))
             continue;
         const int status =
-            respond(sock, oob->config.secret, (struct response){ACCEPTED, .epoch = auth->epoch});
+            respond(sock, oob->config.secret, (struct ferry_response){ACCEPTED, .epoch = auth->epoch});
         if (status == FERRY_OK) {
             auth->remote_epoch = creds->epoch;
             ferry_sock_assign(oob, sock, peer);
         }
         return status;
     }
-    const int status = respond(sock, oob->config.secret, (struct response){.code = NOT_ADDED});
+    const int status = respond(sock, oob->config.secret, (struct ferry_response){.code = NOT_ADDED});
     return status == FERRY_OK ? ferry_fail(FERRY_ERR_PEER_GONE, "it has not been added") : status;
 }
 
@@ -254,7 +168,8 @@ int ferry_handshake_continue(struct ferry_oob *oob, struct ferry_sock *sock)
         return read_confirmation(oob, sock);
     int status = read_credentials(oob, sock);
     if (status == FERRY_OK)
-        status = sock->creds.from == FERRY_ADDED_PEER ? accept_added_peer(oob, sock) : accept_rank(oob, sock);
+        status = sock->handshake.creds.from == FERRY_ADDED_PEER ? accept_added_peer(oob, sock)
+                                                                : accept_rank(oob, sock);
     if (status == FERRY_OK)
         oob->unauthenticated[sock->has_cookie]--;
     if (status == FERRY_ERR_DENIED)

@@ -1,10 +1,6 @@
 /*
- * Authenticates both ends of a control socket, without sending the key. The listener sends a hello with a
- * nonce, the client answers with its rank and a MAC, and the listener responds with its own MAC. A rank
- * then confirms. Until it has, it may give up, and its hang-up is not taken for an exit.
- *
- * The client's first bytes hold a cookie made with the key. That could be replayed, so it admits nobody. It
- * only keeps a flood of strangers from displacing the client during the round trip.
+ * Who is admitted on a control socket, after the handshake of base/handshake.h. A rank confirms once it has
+ * been accepted. Until it has, it may give up, and its hang-up is not taken for an exit.
  *
  * An added peer shares no key with the listener. It uses the listener's secret as the key, and identifies
  * itself by a second MAC under its own secret.
@@ -12,23 +8,8 @@
 #ifndef FERRY_CORE_BOOTSTRAP_HANDSHAKE_H
 #define FERRY_CORE_BOOTSTRAP_HANDSHAKE_H
 
+#include "base/handshake.h"
 #include "core/bootstrap/oob.h"
-
-/* Both ends begin with this, in every version. */
-struct ferry_hello {
-    char magic[4];
-    uint32_t version;
-    struct ferry_token nonce;
-};
-
-struct ferry_credentials {
-    struct ferry_hello hello;
-    struct ferry_token cookie;
-    int32_t from, to, size, padding;
-    struct ferry_token proof;
-    struct ferry_token client_mac; /* this and `epoch` come only from an added peer */
-    uint64_t epoch;
-};
 
 /* What an added peer puts in `from`. */
 enum { FERRY_ADDED_PEER = -1 };

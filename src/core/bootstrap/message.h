@@ -2,11 +2,9 @@
 #ifndef FERRY_CORE_BOOTSTRAP_MESSAGE_H
 #define FERRY_CORE_BOOTSTRAP_MESSAGE_H
 
+#include "base/handshake.h"
 #include "base/multimap.h"
 #include "base/socket.h"
-
-/* Changes with anything that ranks send each other. */
-#define FERRY_PROTOCOL_VERSION 9U
 
 /* The most bytes in a message, by its type. docs/security.md has them too. */
 #define FERRY_MAX_MESSAGE ((size_t)1 << 30) /* the application's own, and allgathers */

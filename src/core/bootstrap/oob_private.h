@@ -16,11 +16,9 @@ enum { FERRY_MAX_BACKLOG = 64 << 20, FERRY_DESCRIPTOR_WEIGHT = 64 << 10 };
 
 struct ferry_sock {
     struct ferry_framer framer;
-    int peer;                 /* -1 until the handshake is over */
-    int unconfirmed_peer;     /* the rank that has authenticated but not yet confirmed, or -1 */
-    struct ferry_token nonce; /* of the listener's hello */
-    struct ferry_credentials creds;
-    size_t creds_bytes; /* received so far */
+    int peer;             /* -1 until the handshake is over */
+    int unconfirmed_peer; /* the rank that has authenticated but not yet confirmed, or -1 */
+    struct ferry_handshake_server handshake;
     bool has_cookie, wants_to_write;
     bool lingers;                    /* it is closing, and stays until its messages are delivered */
     struct ferry_sock *next, **link; /* in the list of all sockets, and what points to it there */
