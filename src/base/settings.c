@@ -31,8 +31,7 @@ struct setting {
 static const struct word auto_or_none[] = {{"auto", FERRY_AUTO}, {"none", FERRY_NONE}, {NULL, 0}};
 static const struct word just_auto[] = {{"auto", FERRY_AUTO}, {NULL, 0}};
 static const struct word never[] = {{"never", FERRY_NONE}, {NULL, 0}};
-static const struct word yes_or_no[] = {{"yes", 1}, {"no", 0},   {"1", 1},     {"0", 0}, {"on", 1},
-                                        {"off", 0}, {"true", 1}, {"false", 0}, {NULL, 0}};
+static const struct word yes_or_no[] = {{"yes", 1}, {"no", 0}, {NULL, 0}};
 static const struct word copies[] = {
     {"auto", FERRY_AUTO}, {"engine", FERRY_COPY_ENGINE}, {"kernel", FERRY_COPY_KERNEL}, {NULL, 0}};
 static const struct word paths[] = {{"auto", FERRY_PATH_AUTO}, {"proxy", FERRY_PATH_PROXY}, {NULL, 0}};
@@ -41,6 +40,7 @@ static const struct word gpu_directs[] = {{"auto", FERRY_AUTO},
                                           {"dmabuf", FERRY_GPU_DIRECT_DMABUF},
                                           {"peermem", FERRY_GPU_DIRECT_PEERMEM},
                                           {"no", FERRY_GPU_DIRECT_NO},
+                                          {"yes", FERRY_AUTO},
                                           {NULL, 0}};
 static const struct word auto_yes_or_no[] = {{"auto", FERRY_AUTO}, {"yes", 1}, {"no", 0}, {NULL, 0}};
 static const struct word algorithms[] = {{"auto", FERRY_ALGORITHM_AUTO},
@@ -88,8 +88,8 @@ static const struct setting settings[] = {
      "Whether the NIC performs atomic adds. auto lets it if they are also atomic with respect to other "
      "writers. Use yes only if just one NIC adds to each word."},
     {"FERRY_GPU_DIRECT", FIELD(gpu_direct), "auto", WORDS_ONLY, 0, 0, gpu_directs,
-     "How a NIC accesses GPU memory. auto tries dma-buf and then peer memory. With no, the data is staged "
-     "through host memory."},
+     "How a NIC accesses GPU memory. auto and yes try dma-buf and then peer memory. With no, the data is "
+     "staged through host memory."},
     {"FERRY_IB_GID_INDEX", FIELD(ib_gid_index), "auto", NUMBER, 0, 255, just_auto,
      "The index in the port's GID table. auto picks a routable RoCE v2 GID."},
     {"FERRY_IB_MTU", FIELD(ib_mtu), "auto", POWER_OF_TWO, 256, 4096, just_auto,
@@ -169,6 +169,13 @@ static bool is_text(const struct setting *setting)
     return setting->form == TEXT || setting->form == SECRET;
 }
 
+/* A duration's name ends with its unit. 0 for any other setting. */
+static uint64_t time_unit_of(const struct setting *setting)
+{
+    const char *suffix = strrchr(setting->name, '_');
+    return strcmp(suffix, "_MS") == 0 ? FERRY_MS : strcmp(suffix, "_US") == 0 ? FERRY_US : 0;
+}
+
 static bool in_range(const struct setting *setting, uint64_t value)
 {
     return setting->form != WORDS_ONLY && value >= setting->least && value <= setting->most &&
@@ -198,22 +205,28 @@ static void describe_allowed(const struct setting *setting, char *text, size_t c
 
 static int refuse(const struct setting *setting, const char *value)
 {
-    char allowed[96];
+    char allowed[160];
     describe_allowed(setting, allowed, sizeof(allowed));
+    if (time_unit_of(setting) > 0)
+        ferry_append(allowed, sizeof(allowed),
+                     ", or a time in that range with a unit, such as us, ms, s or min");
     return ferry_fail(FERRY_ERR_ARGUMENT, "%s cannot be \"%.80s\"; allowed: %s", setting->name,
                       setting->form == SECRET ? "(hidden)" : value, allowed);
 }
 
 static bool parse_value(const struct setting *setting, const char *text, uint64_t *value)
 {
+    bool is_yes = false;
+    const char *spelling = !ferry_parse_yes_or_no(text, &is_yes) ? text : is_yes ? "yes" : "no";
     for (const struct word *word = setting->words; word && word->text; word++) {
         *value = (uint64_t)word->value;
-        if (ferry_text_equal(text, word->text))
+        if (ferry_text_equal(spelling, word->text))
             return true;
     }
-    /* "10m" as a time would mean 10 * 2^20 to us and ten minutes to its writer, so only sizes take units. */
-    bool parsed =
-        setting->form == POWER_OF_TWO ? ferry_parse_size(text, value) : ferry_parse_number(text, value);
+    const uint64_t unit_ns = time_unit_of(setting);
+    const bool parsed = unit_ns > 0                     ? ferry_parse_duration(text, unit_ns, value)
+                        : setting->form == POWER_OF_TWO ? ferry_parse_size(text, value)
+                                                        : ferry_parse_number(text, value);
     return parsed && in_range(setting, *value);
 }
 

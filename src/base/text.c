@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "base/clock.h"
 #include "base/descriptor.h"
 
 static const char *skip_blanks(const char *text)
@@ -35,14 +36,26 @@ bool ferry_text_equal(const char *one, const char *other)
     return strlen(one) == strlen(other) && ferry_text_starts_with(one, other);
 }
 
+/* 16 for anything but a digit. */
+static unsigned digit_value(char digit)
+{
+    const int letter = lower(digit);
+    return (unsigned)(letter >= '0' && letter <= '9'   ? letter - '0'
+                      : letter >= 'a' && letter <= 'f' ? letter - 'a' + 10
+                                                       : 16);
+}
+
 /* Returns what follows the digits, or NULL. */
 static const char *read_digits(const char *text, uint64_t *value)
 {
     text = skip_blanks(text);
-    if (!isdigit((unsigned char)*text))
+    const unsigned base = ferry_text_starts_with(text, "0x") ? 16 : 10;
+    text += base == 16 ? 2 : 0;
+    if (digit_value(*text) >= base)
         return NULL;
-    for (*value = 0; isdigit((unsigned char)*text); text++)
-        if (__builtin_mul_overflow(*value, 10, value) || __builtin_add_overflow(*value, *text - '0', value))
+    for (*value = 0; digit_value(*text) < base; text++)
+        if (__builtin_mul_overflow(*value, base, value) ||
+            __builtin_add_overflow(*value, digit_value(*text), value))
             return NULL;
     return skip_blanks(text);
 }
@@ -68,6 +81,85 @@ bool ferry_parse_size(const char *text, uint64_t *value)
     if (lower(*rest) == 'b')
         rest++;
     return *skip_blanks(rest) == '\0';
+}
+
+/* Whether the first `length` characters of the text are one of the words, which blanks separate. */
+static bool is_among(const char *text, size_t length, const char *words)
+{
+    for (; *words; words = skip_blanks(words + strcspn(words, " "))) {
+        size_t same = 0;
+        while (same < length && lower(text[same]) == words[same])
+            same++;
+        if (same == length && length == strcspn(words, " "))
+            return true;
+    }
+    return false;
+}
+
+bool ferry_parse_yes_or_no(const char *text, bool *is_yes)
+{
+    *is_yes = is_among(text, strlen(text), "yes y 1 on true enable enabled");
+    return *is_yes || is_among(text, strlen(text), "no n 0 off false disable disabled");
+}
+
+/* In nanoseconds, or 0 if there is no such unit. */
+static uint64_t time_unit(const char *name, size_t length)
+{
+    static const struct {
+        uint64_t ns;
+        const char *names;
+    } units[] = {
+        {1, "ns nsec nanosecond nanoseconds"},
+        /* The micro sign and the Greek letter look the same. */
+        {FERRY_US, "us \u00b5s \u03bcs usec usecs microsecond microseconds"},
+        {FERRY_MS, "ms msec msecs millisecond milliseconds"},
+        {FERRY_SECOND, "s sec secs second seconds"},
+        {60 * FERRY_SECOND, "m min mins minute minutes"},
+        {3600 * FERRY_SECOND, "h hr hrs hour hours"},
+        {86400 * FERRY_SECOND, "d day days"},
+    };
+    for (size_t i = 0; i < sizeof(units) / sizeof(units[0]); i++)
+        if (is_among(name, length, units[i].names))
+            return units[i].ns;
+    return 0;
+}
+
+/* Reads one part, such as "1.5 min". Returns what follows it, or NULL. strtod() would follow the locale. */
+static const char *read_time(const char *text, uint64_t *ns)
+{
+    static const char digits[] = "0123456789";
+    const char *point = text + strspn(text, digits);
+    const char *fraction = point + (*point == '.');
+    const char *end = fraction + strspn(fraction, digits);
+    const char *name = skip_blanks(end);
+    const size_t name_length = strcspn(name, "0123456789. \t\r\n");
+    const uint64_t unit_ns = time_unit(name, name_length);
+    if (unit_ns == 0 || (point == text && end == fraction))
+        return NULL;
+    for (*ns = 0; text < point; text++)
+        if (__builtin_mul_overflow(*ns, 10, ns) ||
+            __builtin_add_overflow(*ns, digit_value(*text) * unit_ns, ns))
+            return NULL;
+    uint64_t fraction_ns = 0;
+    while (end > fraction)
+        fraction_ns = (fraction_ns + digit_value(*--end) * unit_ns) / 10;
+    return __builtin_add_overflow(*ns, fraction_ns, ns) ? NULL : skip_blanks(name + name_length);
+}
+
+bool ferry_parse_duration(const char *text, uint64_t unit_ns, uint64_t *value)
+{
+    uint64_t total_ns = 0;
+    if (ferry_parse_number(text, value))
+        return true;
+    text = skip_blanks(text);
+    do {
+        uint64_t ns = 0;
+        text = read_time(text, &ns);
+        if (!text || __builtin_add_overflow(total_ns, ns, &total_ns))
+            return false;
+    } while (*text);
+    *value = total_ns / unit_ns + (total_ns % unit_ns != 0);
+    return true;
 }
 
 int ferry_edit_distance(const char *a, const char *b)

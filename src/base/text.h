@@ -1,4 +1,4 @@
-/* Reading numbers, sizes and names as people write them. */
+/* Reading numbers, sizes, durations and names as people write them. */
 #ifndef FERRY_BASE_TEXT_H
 #define FERRY_BASE_TEXT_H
 
@@ -6,11 +6,17 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Decimal digits, with blanks around them at most. */
+/* Decimal digits, or hexadecimal ones after 0x, with blanks around them at most. */
 bool ferry_parse_number(const char *text, uint64_t *value);
 
 /* Also takes K, M, G or T, alone or with B or iB, in any case. All are powers of 1024. */
 bool ferry_parse_size(const char *text, uint64_t *value);
+
+/* A number of `unit_ns`, or a time with units, such as "1.5s" or "1h 30min", which it rounds up to those. */
+bool ferry_parse_duration(const char *text, uint64_t unit_ns, uint64_t *value);
+
+/* Also takes 1 and 0, on and off, true and false, and the like, in any case. */
+bool ferry_parse_yes_or_no(const char *text, bool *is_yes);
 
 /* These two ignore the case of ASCII letters. In a Turkish locale, strcasecmp() tells "I" from "i". */
 bool ferry_text_starts_with(const char *text, const char *start);

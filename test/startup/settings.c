@@ -77,6 +77,66 @@ TEST(sizes_have_several_spellings)
     CHECK_EQUAL(with("FERRY_COUNTER_START", "18446744073709551615").counter_start, UINT64_MAX);
 }
 
+static void check_spelling(const char *name, const char *spelling, const char *meaning)
+{
+    const ferry_options options = with(name, spelling);
+    if (strcmp(look_up(&options, name).value, meaning) != 0)
+        test_fail(__FILE__, __LINE__, "%s=%s gives %s, not %s", name, spelling, look_up(&options, name).value,
+                  meaning);
+}
+
+TEST(every_setting_with_a_yes_or_a_no_takes_the_same_spellings)
+{
+    static const char *const spellings[][2] = {
+        {"Yes", "No"},          {"y", "N"},        {"1", "0"},
+        {"ON", "off"},          {"True", "FALSE"}, {"enable", "disable"},
+        {"enabled", "disabled"}};
+    int found = 0;
+    for (int index = 0; index < ferry_setting_count(); index++) {
+        ferry_setting_info info;
+        CHECK_OK(ferry_setting_query(NULL, index, &info));
+        if (!strstr(info.allowed, "yes"))
+            continue;
+        found++;
+        for (size_t i = 0; i < COUNT_OF(spellings); i++) {
+            check_spelling(info.name, spellings[i][0],
+                           strcmp(info.name, "FERRY_GPU_DIRECT") ? "yes" : "auto");
+            check_spelling(info.name, spellings[i][1], "no");
+        }
+    }
+    CHECK(found >= 8);
+    check_spelling("FERRY_GPU", "0", "0");
+    check_spelling("FERRY_GPU", "1", "1");
+}
+
+TEST(numbers_may_be_hexadecimal)
+{
+    check_spelling("FERRY_IB_PKEY", "0x7fff", "32767");
+    check_spelling("FERRY_IB_PKEY", "0X800B", "32779");
+    check_spelling("FERRY_IB_TRAFFIC_CLASS", "010", "10");
+    check_spelling("FERRY_FIFO_SIZE", "0x1000", "4096");
+    check_spelling("FERRY_TIMEOUT_MS", "0x1d", "29");
+    check_spelling("FERRY_COUNTER_START", "0xFFFFFFFFFFFFFFFF", "18446744073709551615");
+}
+
+TEST(durations_may_have_a_unit)
+{
+    static const char *const milliseconds[][2] = {
+        {"30s", "30000"},   {"1.5s", "1500"},        {".25 S", "250"},     {"2min", "120000"},
+        {"10m", "600000"},  {"5 minutes", "300000"}, {"1h30m", "5400000"}, {"1 min 0.1 sec", "60100"},
+        {"0.1h", "360000"}, {"2d", "172800000"},     {"750ms\r\n", "750"}, {"250us", "1"},
+        {"1.0001s", "1001"}};
+    for (size_t i = 0; i < COUNT_OF(milliseconds); i++)
+        check_spelling("FERRY_TIMEOUT_MS", milliseconds[i][0], milliseconds[i][1]);
+    check_spelling("FERRY_KEEPALIVE_MS", "2s", "2000");
+    check_spelling("FERRY_SLEEP_US", "250us", "250");
+    check_spelling("FERRY_SLEEP_US", "250\u00b5s", "250");
+    check_spelling("FERRY_SPIN_US", "1.5ms", "1500");
+    check_spelling("FERRY_SPIN_US", "0s", "0");
+    setenv("FERRY_REPORT_MS", "45s", 1);
+    CHECK_EQUAL(initial().report_ms, 45000);
+}
+
 TEST(the_error_for_a_bad_value_says_what_is_allowed)
 {
     static const struct {
@@ -85,10 +145,15 @@ TEST(the_error_for_a_bad_value_says_what_is_allowed)
         {"FERRY_FIFO_SIZE",
          "a power of two from 2 to 1048576",
          {"1", "3", "2M", "-4", "4x", "k", "16777216T"}},
-        {"FERRY_TIMEOUT_MS", "1 to 1000000000, never", {"0", "10m", "1.5", "1000000001"}},
+        {"FERRY_TIMEOUT_MS", "1 to 1000000000, never", {"0", "0s", "1.5", "1000000001", "12d", "10k", "-1s"}},
+        {"FERRY_SPIN_US",
+         "0 to 1000000000, or a time in that range with a unit",
+         {"s", ".s", "1m30", "1,5s", "1.2.3s", "18446744073709551616ns", "213504d"}},
+        {"FERRY_MULTICAST", "auto, yes, no", {"2", "ye", "yes no", "0x1"}},
+        {"FERRY_IB_PKEY", "1 to 65535, auto", {"0x", "0x10000", "7fff", "0xg", "on", "1s"}},
         {"FERRY_GPU", "0 to 1023, auto, none", {"-1", "1024", "cuda:0"}},
         {"FERRY_LOG", "error, warn, info, debug", {"2", "verbose"}},
-        {"FERRY_COUNTER_START", "0 to 18446744073709551615", {"18446744073709551616"}},
+        {"FERRY_COUNTER_START", "0 to 18446744073709551615", {"18446744073709551616", "0x10000000000000000"}},
         {"FERRY_TRANSPORT", "up to 31 characters", {"0123456789abcdef0123456789abcdef"}},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++)
