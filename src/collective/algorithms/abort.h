@@ -129,6 +129,13 @@ BLOCK_FN bool check_abort(const struct ferry_dev_comm *dev, enum ferry_coll_caus
     return handle_abort(dev, any_abort_flag(dev), cause, peer);
 }
 
+/* An exit's abort flag does not stop sends from starting, so they check whether this rank has stopped. */
+BLOCK_FN bool may_start(const struct ferry_dev_comm *dev)
+{
+    const uint64_t is_stopped = ferry_load_sys(&abort_words(dev)->is_stopped);
+    return check_abort(dev, FERRY_CAUSE_NONE, 0) && is_stopped == 0;
+}
+
 /* A rank that fails sets the abort flags before it closes its channels, and the flags say more. */
 BLOCK_FN bool fail_on_port(const struct ferry_dev_comm *dev, int status, enum ferry_coll_cause cause,
                            uint32_t peer)

@@ -319,13 +319,6 @@ BLOCK_FN bool close_chans(const struct ferry_dev_comm *dev, const struct p2p_cha
     return ok;
 }
 
-/* An exit's abort flag does not stop sends from starting, so they check whether this rank has stopped. */
-BLOCK_FN bool may_start(const struct ferry_dev_comm *dev)
-{
-    const uint64_t is_stopped = ferry_load_sys(&abort_words(dev)->is_stopped);
-    return check_abort(dev, FERRY_CAUSE_NONE, 0) && is_stopped == 0;
-}
-
 /* The block shares `chans`, which has room for FERRY_TRANSFERS_AT_ONCE. Each thread gets its own result. */
 BLOCK_FN bool run_exchange(const struct ferry_exchange_args *args, struct p2p_channel *chans, ferry_crew crew,
                            uint32_t block, uint32_t blocks)
