@@ -144,6 +144,12 @@ int ferry_coll_query_sized(const ferry_coll *coll, ferry_coll_info *info, size_t
 #define ferry_coll_query(coll, info) ferry_coll_query_sized(coll, info, sizeof(ferry_coll_info))
 
 /*
+ * Returns the number of the island that `rank` is in, from 0.
+ * Errors: FERRY_ERR_ARGUMENT if `coll` is NULL, or there is no such rank.
+ */
+int ferry_coll_island(const ferry_coll *coll, int rank);
+
+/*
  * Collective. Registers a buffer for collectives, by making a team of this rank's island from it. With a NULL
  * `pointer`, the team allocates a new buffer. ferry_team_destroy() undoes the call.
  *
@@ -359,6 +365,27 @@ typedef struct ferry_transfer {
  */
 int ferry_coll_exchange(ferry_coll *coll, const ferry_transfer *transfers, size_t count,
                         ferry_cuda_stream stream);
+
+/* ---- Puts, signals and waits ---- */
+
+/* A wait if `signals` is not 0. Otherwise a put with a signal, or with no `bytes` only the signal. */
+typedef struct ferry_port_op {
+    const ferry_channel *channel; /* a port channel whose poster and waiter are the coll's side */
+    int peer;                     /* the rank that the channel leads to */
+    uint32_t signals;             /* to wait for and consume */
+    ferry_ref to, from;
+    uint64_t to_offset, from_offset, bytes;
+} ferry_port_op;
+
+/*
+ * Makes `count` operations on your own port channels, in order, as one call of the coll. They therefore keep
+ * their place among the coll's other calls, and they fail the coll as a send or a receive would. A put has
+ * arrived before any later wait, and before the stream's later work.
+ * Errors: the usage errors; FERRY_ERR_ARGUMENT if there is no such peer; FERRY_ERR_PORT for any other kind of
+ * channel; the coll errors, from an earlier call, or from this one if it runs on the host.
+ */
+int ferry_coll_run_port_ops(ferry_coll *coll, const ferry_port_op *ops, size_t count,
+                            ferry_cuda_stream stream);
 
 #ifdef __cplusplus
 }

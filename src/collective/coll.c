@@ -12,9 +12,9 @@
 #include "device/memory.h"
 
 #ifdef FERRY_HAS_CUDA
-extern const unsigned char ferry_collective_fatbin[];
+extern const unsigned char ferry_collective_fatbin[], ferry_port_ops_fatbin[];
 #else
-static const unsigned char ferry_collective_fatbin[1];
+static const unsigned char ferry_collective_fatbin[1], ferry_port_ops_fatbin[1];
 #endif
 
 /* What the ranks exchange at creation, to agree on the coll's parameters. */
@@ -91,6 +91,9 @@ static int prepare(ferry_coll *coll, const ferry_coll_options *options)
                             options->flags);
     if (status == FERRY_OK && ferry_coll_is_on_gpu(coll))
         status = prepare_gpu(coll, self.gpu_ranks);
+    if (status == FERRY_OK && ferry_coll_is_on_gpu(coll))
+        status =
+            ferry_kernel_load(coll->gpu, ferry_port_ops_fatbin, "ferry_put_signal_wait", &coll->port_ops);
     return status;
 }
 

@@ -68,6 +68,7 @@ struct ferry_coll {
     int island_ranks[FERRY_MAX_ISLAND];
     uint32_t largest_island;
     ferry_team *scratch;
+    const struct ferry_kernel *port_ops;
 
     struct ferry_dev_comm dev;
     struct ferry_coll_inter inter;
@@ -137,6 +138,9 @@ int ferry_coll_check_caller(const ferry_coll *coll);
 
 /* As ferry_coll_check(), but a coll that survives exits ignores an exit that has failed no call. */
 int ferry_coll_check_calls(ferry_coll *coll);
+
+/* The same for a call that needs only its peers. An exit stops it only once a call has held its stream. */
+int ferry_coll_check_p2p(ferry_coll *coll);
 
 /* Takes the status of a launch. A failure fails the coll, since the peers may have begun the call. */
 int ferry_coll_launched(ferry_coll *coll, int status);

@@ -176,11 +176,6 @@ static int check_transfers(const ferry_coll *coll, const ferry_transfer *transfe
     return FERRY_OK;
 }
 
-static bool has_held(const ferry_coll *coll)
-{
-    return __atomic_load_n(&coll->dev.report->has_held, __ATOMIC_RELAXED) != 0;
-}
-
 int ferry_coll_exchange(ferry_coll *coll, const ferry_transfer *transfers, size_t count,
                         ferry_cuda_stream stream)
 {
@@ -189,8 +184,8 @@ int ferry_coll_exchange(ferry_coll *coll, const ferry_transfer *transfers, size_
     if (status != FERRY_OK)
         return status;
     FERRY_RANGE(coll->comm, "sends and receives");
-    status = ferry_coll_check_calls(coll);
-    if (status == FERRY_OK || (lets_others_go_on(coll, FERRY_FOR_CALLER, status) && !has_held(coll)))
+    status = ferry_coll_check_p2p(coll);
+    if (status == FERRY_OK)
         status = check_transfers(coll, transfers, count);
     for (size_t i = 0; i < count && status == FERRY_OK; i++)
         status = ferry_pins_take(coll, &pins, transfers[i].data, transfers[i].bytes, stream);

@@ -79,7 +79,8 @@ int ferry_coll_status(ferry_coll *coll)
     if (status == FERRY_OK)
         return FERRY_OK;
     if (report->cause == FERRY_CAUSE_LOST_PEER)
-        return ferry_fail(status, "a send or receive needs rank %u, which has exited, aborted or left",
+        return ferry_fail(status,
+                          "a send, receive or signal needs rank %u, which has exited, aborted or left",
                           report->peer);
     const int peer = peer_of(coll, report);
     const int origin = report->abort_flag != 0 ? FERRY_ABORT_STATUS(report->abort_flag) : status;
@@ -119,6 +120,14 @@ int ferry_coll_check_calls(ferry_coll *coll)
         return ferry_coll_check(coll);
     const int status = ferry_comm_status(coll->comm);
     return status == FERRY_OK ? ferry_coll_status(coll) : status;
+}
+
+int ferry_coll_check_p2p(ferry_coll *coll)
+{
+    const int status = ferry_coll_check_calls(coll);
+    const bool goes_on = status == FERRY_ERR_PEER_GONE && coll->dev.survives_exits &&
+                         __atomic_load_n(&coll->dev.report->has_held, __ATOMIC_RELAXED) == 0;
+    return goes_on ? FERRY_OK : status;
 }
 
 int ferry_coll_launched(ferry_coll *coll, int status)

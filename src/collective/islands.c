@@ -22,6 +22,15 @@ int ferry_island_rank(const ferry_coll *coll, uint32_t island, uint32_t member)
     return (int)rank;
 }
 
+int ferry_coll_island(const ferry_coll *coll, int rank)
+{
+    if (!coll)
+        return ferry_fail_null("coll");
+    if ((unsigned)rank >= coll->dev.size)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "rank is %d; allowed: 0 to %u", rank, coll->dev.size - 1);
+    return (int)coll->coords[rank].island;
+}
+
 /* Lists the scope's ranks in `island_ranks`. Returns their number, or 0 if they are too many. */
 static uint32_t list_ranks(ferry_coll *coll, enum scope scope)
 {

@@ -13,6 +13,7 @@ sources += files(
   'algorithms/on_cpu.c',
   'plan.c',
   'pins.c',
+  'port_ops.c',
   'ordering.c',
   'agree.c',
 )
@@ -44,6 +45,17 @@ if has_cuda
     input: collective_fatbin,
     output: 'collective_fatbin.c',
     command: [embed, '@INPUT@', 'ferry_collective_fatbin', '@OUTPUT@'],
+  )
+  port_ops_fatbin = custom_target(
+    input: 'algorithms/port_ops.cu',
+    output: 'port_ops.fatbin',
+    depfile: 'port_ops.d',
+    command: [nvcc, nvcc_arguments, '-Xfatbin=-compress-all', '-MD', '-MF', '@DEPFILE@', '-fatbin', '@INPUT@', '-o', '@OUTPUT@'],
+  )
+  sources += custom_target(
+    input: port_ops_fatbin,
+    output: 'port_ops_fatbin.c',
+    command: [embed, '@INPUT@', 'ferry_port_ops_fatbin', '@OUTPUT@'],
   )
   dependencies += declare_dependency(compile_args: '-DFERRY_HAS_CUDA')
 endif

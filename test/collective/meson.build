@@ -16,6 +16,7 @@ collectives = executable(
     'kernels.c',
     'lifetimes.c',
     'bad_input.c',
+    'port_ops.c',
     'results.c',
     'fixture.c',
     'sweeps.c',
