@@ -84,6 +84,9 @@ int ferry_stream_test(struct ferry_stream *stream); /* FERRY_AGAIN while it has 
 /* For all its work, from any context. */
 int ferry_stream_wait(int gpu, struct ferry_stream *stream, uint64_t deadline);
 
+/* NVML's number of the GPU, which CUDA_VISIBLE_DEVICES does not change. Negative if NVML cannot tell. */
+int ferry_nvml_index(const char *uuid);
+
 /* ---- The copy kernel (copy_launch.c) ---- */
 
 struct ferry_copy_kernel;

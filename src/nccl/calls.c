@@ -2,13 +2,6 @@
 #include "nccl/coll_config.h"
 #include "nccl/group.h"
 
-static int check_rank(ncclComm_t comm, const char *name, int rank)
-{
-    if ((unsigned)rank >= (unsigned)comm->size)
-        return ferry_fail(FERRY_ERR_ARGUMENT, "%s is %d; allowed: 0 to %d", name, rank, comm->size - 1);
-    return FERRY_OK;
-}
-
 static int collective(enum ferry_collective_kind kind, const void *sendbuff, void *recvbuff, size_t count,
                       ncclDataType_t datatype, ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream,
                       const ncclCollConfig_t *config)
@@ -23,12 +16,14 @@ static int collective(enum ferry_collective_kind kind, const void *sendbuff, voi
     if (status == FERRY_OK)
         status = ferry_nccl_reduction(op, datatype, &operation);
     if (status == FERRY_OK)
-        status = check_rank(comm, "root", root);
+        status = ferry_nccl_check_rank(comm, "root", root);
     if (status == FERRY_OK && config)
         status = ferry_nccl_configure(config, &operation);
     /* In NCCL, an empty collective does not even wait for the other ranks. */
     if (status == FERRY_OK && count > 0)
         return ferry_nccl_submit(&operation);
+    if (status == FERRY_OK)
+        status = ferry_nccl_record_launches(&operation, 1);
     ferry_nccl_comm_release(comm);
     return status;
 }
@@ -43,7 +38,7 @@ static int transfer(bool receives, void *data, size_t count, ncclDataType_t data
         return status;
     status = ferry_nccl_type(datatype, &type);
     if (status == FERRY_OK)
-        status = check_rank(comm, "peer", peer);
+        status = ferry_nccl_check_rank(comm, "peer", peer);
     if (status == FERRY_OK && count > 0 && !data)
         status = ferry_fail_null(receives ? "recvbuff" : "sendbuff");
     if (status == FERRY_OK &&

@@ -7,4 +7,7 @@
 /* Applies `config` to a collective whose other fields are filled in. */
 int ferry_nccl_configure(const ncclCollConfig_t *config, struct ferry_nccl_operation *operation);
 
+/* Records the launch events that the operations' configs gave. */
+int ferry_nccl_record_launches(const struct ferry_nccl_operation *operations, size_t count);
+
 #endif

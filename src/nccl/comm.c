@@ -27,6 +27,7 @@ ncclComm_t ferry_nccl_comm_new(uint64_t hash, int gpu, bool is_blocking)
         free(details);
         return NULL;
     }
+    details->signal_limits = (struct ferry_nccl_signal_limits){1, 1};
     pthread_mutex_lock(&ferry_nccl_lock);
     *comm = (struct ncclComm){.magic = MAGIC,
                               .forks = forks,
@@ -41,8 +42,18 @@ ncclComm_t ferry_nccl_comm_new(uint64_t hash, int gpu, bool is_blocking)
     return comm;
 }
 
+/* Their channels went with Ferry's communicator. */
+static void free_signals(struct ferry_nccl_signal **signals, int size)
+{
+    for (int peer = 0; signals && peer < size; peer++)
+        for (struct ferry_nccl_signal *signal; (signal = signals[peer]); free(signal))
+            signals[peer] = signal->next;
+    free(signals);
+}
+
 void ferry_nccl_comm_retire(ncclComm_t comm)
 {
+    free_signals(comm->details->signals, comm->size);
     for (struct ferry_nccl_buffer *buffer; (buffer = comm->buffers); free(buffer))
         comm->buffers = buffer->next;
     free(comm->operators);
@@ -67,6 +78,31 @@ bool ferry_nccl_comm_has_local_peer(ncclComm_t comm)
             (other->state & ~(unsigned)FERRY_NCCL_FINALIZED) != 0)
             return true;
     return false;
+}
+
+struct ferry_nccl_buffer **ferry_nccl_comm_find_buffer(ncclComm_t comm, ncclWindow_t handle)
+{
+    struct ferry_nccl_buffer **link = &comm->buffers;
+    while (*link && (*link)->handle != handle)
+        link = &(*link)->next;
+    return link;
+}
+
+ncclComm_t ferry_nccl_comm_of_buffer(ncclWindow_t handle)
+{
+    pthread_mutex_lock(&ferry_nccl_lock);
+    ncclComm_t comm = comms;
+    while (comm && !*ferry_nccl_comm_find_buffer(comm, handle))
+        comm = comm->next;
+    pthread_mutex_unlock(&ferry_nccl_lock);
+    return comm;
+}
+
+int ferry_nccl_check_rank(ncclComm_t comm, const char *name, int rank)
+{
+    if ((unsigned)rank >= (unsigned)comm->size)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "%s is %d; allowed: 0 to %d", name, rank, comm->size - 1);
+    return FERRY_OK;
 }
 
 static int raise_failure(ncclComm_t comm)
@@ -224,23 +260,3 @@ ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device)
     return RESULT_OF(read_field(comm, offsetof(struct ncclComm, gpu), device));
 }
 NCCL_TWIN(ncclCommCuDevice);
-
-ncclTeam_t ncclTeamWorld(ncclComm_t comm)
-{
-    ncclTeam_t team = {0, 0, 1};
-    int status = read_field(comm, offsetof(struct ncclComm, rank), &team.rank);
-    if (status == FERRY_OK)
-        status = read_field(comm, offsetof(struct ncclComm, size), &team.nRanks);
-    RESULT_OF(status);
-    return team;
-}
-NCCL_TWIN(ncclTeamWorld);
-
-int ncclTeamRankToWorld(ncclComm_t comm, ncclTeam_t team, int rank)
-{
-    int own = 0;
-    if (RESULT_OF(read_field(comm, offsetof(struct ncclComm, rank), &own)) != ncclSuccess)
-        return -1;
-    return own + (rank - team.rank) * team.stride;
-}
-NCCL_TWIN(ncclTeamRankToWorld);

@@ -16,6 +16,7 @@ enum ferry_nccl_state {
     FERRY_NCCL_READY = 2,
     FERRY_NCCL_REVOKED = 4,
     FERRY_NCCL_FINALIZED = 8,
+    FERRY_NCCL_CONNECTED = FERRY_NCCL_READY | FERRY_NCCL_REVOKED, /* it has its coll */
     FERRY_NCCL_STARTED = FERRY_NCCL_READY | FERRY_NCCL_REVOKED | FERRY_NCCL_FINALIZED,
     FERRY_NCCL_ANY_STATE = FERRY_NCCL_STARTING | FERRY_NCCL_STARTED,
 };
@@ -28,19 +29,44 @@ struct ferry_nccl_operator {
     const void *factor_at; /* where the factor lies instead; or NULL */
 };
 
-/* A registered buffer. Only a window has a team. */
+/* A registered buffer. Only a window has a region, and only a symmetric one a team. */
 struct ferry_nccl_buffer {
     ncclWindow_t handle; /* a number that is never used again, as an address would be */
+    char *base;
+    ferry_region *region;
     ferry_team *team;
-    bool is_pending;      /* the team is still being made */
-    bool is_deregistered; /* during a finalize, which has yet to end the team */
     struct ferry_nccl_buffer *next;
+    _Atomic unsigned users; /* see ferry_nccl_window_take() */
+    bool is_pending;        /* the window is still being made */
+    bool is_deregistered;   /* during a finalize, which has yet to end the window */
+    bool is_ending;         /* the communicator's end has started a job for it */
+
+    /* A window's, by rank. */
+    struct ferry_nccl_window_part {
+        uint64_t bytes;
+        bool is_symmetric;
+        char *_Atomic mapped; /* here, on first use */
+    } parts[];
+};
+
+/* The port channel that carries one kind of signal to and from a peer. */
+struct ferry_nccl_signal {
+    int context, index;
+    ferry_channel *channel;
+    struct ferry_nccl_signal *next;
+};
+
+/* How many of each the one-sided calls may name. */
+struct ferry_nccl_signal_limits {
+    int contexts, indexes;
 };
 
 /* The large part of a communicator, which is freed at its end. */
 struct ferry_nccl_details {
     ferry_id id;
     struct ferry_error failure;
+    struct ferry_nccl_signal_limits signal_limits;
+    struct ferry_nccl_signal **signals; /* a list for each rank; NULL until the first one-sided call */
 };
 
 /*
@@ -90,6 +116,15 @@ void ferry_nccl_comm_retire(ncclComm_t comm);
 /* Under the lock. Whether this process has another of its ranks that has not been ended. */
 bool ferry_nccl_comm_has_local_peer(ncclComm_t comm);
 
+/* Under the lock. The link to the buffer with that handle, which is NULL if there is none. */
+struct ferry_nccl_buffer **ferry_nccl_comm_find_buffer(ncclComm_t comm, ncclWindow_t handle);
+
+/* The communicator that has a buffer with that handle, or NULL. */
+ncclComm_t ferry_nccl_comm_of_buffer(ncclWindow_t handle);
+
+/* `name` is that of the caller's argument. */
+int ferry_nccl_check_rank(ncclComm_t comm, const char *name, int rank);
+
 /* Refuses one that is in none of `states`. Its parts stay until ferry_nccl_comm_release(). */
 int ferry_nccl_comm_hold(ncclComm_t comm, unsigned states);
 void ferry_nccl_comm_release(ncclComm_t comm);
@@ -113,6 +148,21 @@ void ferry_nccl_comm_cancel(ncclComm_t comm);
  * wait for that before they end anything else.
  */
 void ferry_nccl_end_windows(ncclComm_t comm);
+
+/* The caller holds the communicator. The window stays until the caller takes 1 from its `users`. */
+int ferry_nccl_window_take(ncclComm_t comm, ncclWindow_t handle, struct ferry_nccl_buffer **window);
+
+/* Finds a window that has all the `bytes` at `data`. */
+bool ferry_nccl_window_around(ncclComm_t comm, const void *data, size_t bytes, ferry_ref *ref,
+                              uint64_t *offset);
+
+/* ---- topology.c ---- */
+
+/* NCCL's LSA team: consecutive ranks that map each other's memory. All these teams have one size. */
+ncclTeam_t ferry_nccl_lsa_team(ncclComm_t comm);
+
+/* Whether the LSA team is the whole island, and so all that a multicast address reaches. */
+bool ferry_nccl_lsa_has_multicast(ncclComm_t comm);
 
 /* ---- monitor.c ---- */
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/fork.h"
+#include "nccl/coll_config.h"
 
 struct group {
     unsigned depth;
@@ -37,9 +38,9 @@ static int defer(struct group *group, const struct ferry_nccl_operation *operati
 int ferry_nccl_submit(struct ferry_nccl_operation *operation)
 {
     struct group *group = &own_group;
-    int status = group->depth > 0 ? ferry_nccl_check(operation) : ferry_nccl_launch_one(operation);
-    if (group->depth > 0 && status == FERRY_OK)
-        status = defer(group, operation);
+    int status = group->depth > 0 ? ferry_nccl_check(operation) : ferry_nccl_record_launches(operation, 1);
+    if (status == FERRY_OK)
+        status = group->depth > 0 ? defer(group, operation) : ferry_nccl_launch_one(operation);
     if (group->depth == 0 || status != FERRY_OK)
         ferry_nccl_comm_release(operation->comm);
     return status;
@@ -80,7 +81,13 @@ static void release_jobs(const struct group *group, bool is_dropped)
     }
 }
 
-int ferry_nccl_group_end(void)
+static int launch(const struct group *group)
+{
+    const int status = ferry_nccl_record_launches(group->operations, group->count);
+    return status == FERRY_OK ? ferry_nccl_launch_all(group->operations, group->count) : status;
+}
+
+int ferry_nccl_group_end_or_estimate(float *microseconds)
 {
     struct group *group = &own_group;
     bool is_in_progress = false;
@@ -89,8 +96,10 @@ int ferry_nccl_group_end(void)
     if (--group->depth > 0)
         return FERRY_OK;
     release_jobs(group, group->error.status != FERRY_OK);
-    if (group->error.status == FERRY_OK && group->count > 0)
-        ferry_error_keep(&group->error, ferry_nccl_launch_all(group->operations, group->count));
+    if (group->error.status == FERRY_OK && microseconds)
+        *microseconds = ferry_nccl_estimate(group->operations, group->count);
+    else if (group->error.status == FERRY_OK && group->count > 0)
+        ferry_error_keep(&group->error, launch(group));
     for (size_t i = 0; i < group->count; i++)
         ferry_nccl_comm_release(group->operations[i].comm);
     free(group->operations);
@@ -105,6 +114,11 @@ int ferry_nccl_group_end(void)
     const int status = ferry_error_raise(&group->error);
     group->error.status = FERRY_OK;
     return status == FERRY_OK && is_in_progress ? FERRY_AGAIN : status;
+}
+
+int ferry_nccl_group_end(void)
+{
+    return ferry_nccl_group_end_or_estimate(NULL);
 }
 
 ncclResult_t ncclGroupStart(void)

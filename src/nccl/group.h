@@ -17,6 +17,9 @@ int ferry_nccl_group_record(int status);
 void ferry_nccl_group_start(void);
 int ferry_nccl_group_end(void);
 
+/* Unless `microseconds` is NULL, the outermost group's operations do not run, and it gets their time. */
+int ferry_nccl_group_end_or_estimate(float *microseconds);
+
 #define GROUPED_RESULT_OF(status) RESULT_OF(ferry_nccl_group_record(status))
 
 #endif

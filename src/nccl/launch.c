@@ -24,7 +24,7 @@ static const ferry_collective *collective_of(struct ferry_nccl_operation *operat
 int ferry_nccl_check(struct ferry_nccl_operation *operation)
 {
     ferry_coll_plan plan;
-    return operation->is_transfer
+    return operation->is_transfer || operation->is_one_sided
                ? FERRY_OK
                : ferry_coll_explain(operation->comm->coll, collective_of(operation), &plan);
 }
@@ -40,6 +40,8 @@ static int run_collective(struct ferry_nccl_operation *operation, cudaStream_t s
 int ferry_nccl_launch_one(struct ferry_nccl_operation *operation)
 {
     ferry_coll *coll = operation->comm->coll;
+    if (operation->is_one_sided)
+        return ferry_nccl_launch_one_sided(operation->comm, operation, 1, operation->stream);
     if (!operation->is_transfer)
         return run_collective(operation, operation->stream);
     if (operation->transfer.peer == operation->comm->rank)
@@ -131,8 +133,13 @@ static int launch_batches(struct batch *batches, size_t count)
         ferry_error_keep(&error, join_streams(&batches[i], false));
     if (error.status != FERRY_OK)
         return ferry_error_raise(&error);
+    for (const struct batch *batch = batches; batch < batches + count; batch++)
+        ferry_error_keep(&error, ferry_nccl_launch_one_sided(batch->comm, batch->operations,
+                                                             (size_t)(batch->end - batch->operations),
+                                                             batch->stream));
     for (struct ferry_nccl_operation *at = batches->operations; at < batches->end; at++) {
-        const struct batch *batch = at->is_transfer ? NULL : batch_of(batches, count, at->comm);
+        const struct batch *batch =
+            at->is_transfer || at->is_one_sided ? NULL : batch_of(batches, count, at->comm);
         if (batch)
             ferry_error_keep(&error, run_collective(at, batch->stream));
     }

@@ -35,6 +35,8 @@ static int check_launches(ncclComm_t comm, const ferry_collective *call)
 int ferry_nccl_check_local_rank(const struct ferry_nccl_operation *operation)
 {
     ncclComm_t comm = operation->comm;
+    if (operation->is_one_sided)
+        return FERRY_OK;
     if (operation->is_transfer)
         return operation->transfer.bytes > 0 ? check_memory(comm, operation->transfer.data) : FERRY_OK;
     const ferry_collective *call = &operation->collective;

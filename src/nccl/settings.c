@@ -135,6 +135,10 @@ static int read_config(const ncclConfig_t *given, struct ferry_nccl_settings *se
     if (status != FERRY_OK)
         return status;
     settings->is_blocking = config.blocking != 0;
+    if (config.numRmaCtx != NCCL_UNSET)
+        settings->signal_limits.contexts = config.numRmaCtx;
+    if (config.numRmaSig != NCCL_UNSET)
+        settings->signal_limits.indexes = config.numRmaSig;
     if (config.maxCTAs != NCCL_UNSET)
         set_number(&settings->options, "FERRY_COLL_BLOCKS",
                    config.maxCTAs < MOST_BLOCKS ? config.maxCTAs : MOST_BLOCKS, "the config's maxCTAs");
@@ -161,6 +165,7 @@ static int read_all(const ncclConfig_t *config, struct ferry_nccl_settings *sett
 {
     ferry_nccl_start_log();
     settings->is_blocking = true;
+    settings->signal_limits = (struct ferry_nccl_signal_limits){1, 1};
     int status = ferry_options_init(&settings->options);
     if (status == FERRY_OK && config)
         status = read_config(config, settings);

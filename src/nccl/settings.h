@@ -4,11 +4,12 @@
 
 #include <ferry/ferry.h>
 
-#include "nccl/abi.h"
+#include "nccl/comm.h"
 
 struct ferry_nccl_settings {
     ferry_options options; /* the GPU is never FERRY_AUTO */
     bool is_blocking;
+    struct ferry_nccl_signal_limits signal_limits;
 };
 
 /* For making an id. It does not start CUDA, so the caller can still fork its ranks. */

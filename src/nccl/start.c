@@ -137,6 +137,7 @@ static int init_rank(ncclComm_t *handle, int size, const ncclUniqueId *id, int r
         return ferry_fail_memory("a communicator");
     }
     memcpy(&comm->details->id, id, sizeof(*id));
+    comm->details->signal_limits = settings.signal_limits;
     comm->in_rendezvous = true;
     *start = (struct start){{create_from_id, comm, comm, handle, .is_awaited = settings.is_blocking},
                             settings,
@@ -312,8 +313,11 @@ static int start_child(ncclComm_t parent, struct start plan, const int *excluded
         memcpy(start->excluded, excluded, plan.excluded_count * sizeof(int));
     ++*count;
     pthread_mutex_lock(&ferry_nccl_lock);
-    if (plan.job.child)
+    if (plan.job.child) {
         plan.job.child->parent = parent;
+        plan.job.child->details->signal_limits =
+            config ? plan.settings.signal_limits : parent->details->signal_limits;
+    }
     pthread_mutex_unlock(&ferry_nccl_lock);
     *handle = plan.job.child;
     return ferry_nccl_dispatch(&start->job);

@@ -1,5 +1,5 @@
 /* What Ferry lacks. Each is exported all the same, so that programs load, and fails. */
-#include "nccl/group.h"
+#include "nccl/result.h"
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
@@ -18,26 +18,10 @@ LACKS("growing a communicator", ncclCommGetUniqueId, ncclComm_t comm, ncclUnique
 LACKS("growing a communicator", ncclCommGrow, ncclComm_t comm, int nranks, const ncclUniqueId *id, int rank,
       ncclComm_t *newcomm, ncclConfig_t *config);
 
-LACKS("one-sided calls", ncclPutSignal, const void *localbuff, size_t count, ncclDataType_t datatype,
-      int peer, ncclWindow_t win, size_t offset, int signal, int context, unsigned flags, ncclComm_t comm,
-      cudaStream_t stream);
-LACKS("one-sided calls", ncclSignal, int peer, int signal, int context, unsigned flags, ncclComm_t comm,
-      cudaStream_t stream);
-LACKS("one-sided calls", ncclWaitSignal, int count, ncclWaitSignalDesc_t *waits, ncclComm_t comm,
-      cudaStream_t stream);
-
 LACKS("suspending a communicator", ncclCommSuspend, ncclComm_t comm, int flags);
 LACKS("suspending a communicator", ncclCommResume, ncclComm_t comm);
 LACKS("suspending a communicator", ncclCommMemStats, ncclComm_t comm, ncclCommMemStat_t stat,
       uint64_t *value);
-
-LACKS("this query", ncclCommQueryProperties, ncclComm_t comm, ncclCommProperties_t *properties);
-LACKS("this query", ncclWinGetUserPtr, ncclComm_t comm, ncclWindow_t win, void **pointer);
-LACKS("this query", ncclGetPeerDevicePointer, ncclWindow_t win, size_t offset, int peer, void **pointer);
-LACKS("this query", ncclGetLsaDevicePointer, ncclWindow_t win, size_t offset, int lsa_rank, void **pointer);
-LACKS("this query", ncclGetLsaMultimemDevicePointer, ncclWindow_t win, size_t offset, void **pointer);
-
-LACKS("encryption", ncclSetEncryption, const ncclEncryptionConfig_t *config);
 
 LACKS("NCCL's parameter registry", ncclParamBind, ncclParamHandle_t *handle, const char *key);
 LACKS("NCCL's parameter registry", ncclParamGetStr, ncclParamHandle_t handle, const char **value);
@@ -56,9 +40,6 @@ LACKS("NCCL's parameter registry", ncclParamGetU64, ncclParamHandle_t handle, ui
 
 REFUSED_FOR("NCCL's parameter registry", void, , ncclParamDumpAll, void);
 
-REFUSED(ncclTeam_t, (ncclTeam_t){0}, ncclTeamLsa, ncclComm_t comm);
-REFUSED(ncclTeam_t, (ncclTeam_t){0}, ncclTeamRail, ncclComm_t comm);
-REFUSED(int, -1, ncclTeamRankToLsa, ncclComm_t comm, ncclTeam_t team, int rank);
 REFUSED(ncclResult_t, ncclInvalidUsage, ncclDevCommCreate, ncclComm_t comm, const void *requirements,
         void *device_comm);
 REFUSED(ncclResult_t, ncclInvalidUsage, ncclDevCommDestroy, ncclComm_t comm, const void *device_comm);
@@ -84,12 +65,20 @@ REFUSED(ncclResult_t, ncclInvalidUsage, ncclGetCftDeviceLeInfo, ncclWindow_t win
 REFUSED(ncclResult_t, ncclInvalidUsage, ncclGetPeerDeviceLeInfo, ncclWindow_t win, size_t offset, int peer,
         uint32_t *id, size_t *id_offset);
 
-/* The group ends, and as after a simulation none of it runs. */
-ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info)
+/* Ferry authenticates its sockets, but does not encrypt them. */
+ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t *config)
 {
-    const int status = ferry_nccl_group_record(ferry_fail_usage("Ferry does not estimate a group's time"));
-    const ncclResult_t result = RESULT_OF(status);
-    ferry_nccl_group_end();
-    return result;
+    if (!config)
+        return RESULT_OF(ferry_fail_null("config"));
+    if (config->size < sizeof(*config) || config->magic != NCCL_CONFIG_MAGIC)
+        return RESULT_OF(
+            ferry_fail(FERRY_ERR_ARGUMENT, "the config is not from NCCL_ENCRYPTION_CONFIG_INITIALIZER"));
+    if (config->mode == NCCL_ENCRYPTION_MODE_PSK)
+        return RESULT_OF(ferry_fail_usage("Ferry does not support encryption"));
+    return config->mode == NCCL_ENCRYPTION_MODE_NONE
+               ? ncclSuccess
+               : RESULT_OF(ferry_fail(FERRY_ERR_ARGUMENT,
+                                      "the config's mode is %d; allowed: NCCL_ENCRYPTION_MODE_NONE",
+                                      config->mode));
 }
-NCCL_TWIN(ncclGroupSimulateEnd);
+NCCL_TWIN(ncclSetEncryption);

@@ -1,8 +1,6 @@
 /* Tests that libferry-nccl.so refuses bad input and unsupported calls, with errors that name them. */
 #include "test/nccl/fixture.h"
 
-#define INVALID(call, words) NCCL_GIVES(call, ncclInvalidArgument, words)
-
 TEST_RANKS(a_bad_start_is_refused_by_name, 1, false)
 {
     ncclComm_t comm = NULL;
@@ -153,7 +151,6 @@ TEST(a_group_of_several_ranks_refuses_what_would_block_its_thread)
 TEST_RANKS(what_is_not_supported_fails_with_its_name, 2, true)
 {
     ncclComm_t comm = rank->comm;
-    int *data = series(rank, FEW, 1, 0);
     const ncclTeam_t world = ncclTeamWorld(comm);
     CHECK(world.nRanks == 2 && world.rank == rank->id && ncclTeamRankToWorld(comm, world, 1) == 1);
     LACKS(ncclDevCommCreate, comm, NULL, NULL);
@@ -162,12 +159,27 @@ TEST_RANKS(what_is_not_supported_fails_with_its_name, 2, true)
     LACKS(ncclGinBarrierCreateRequirement, comm, world, 1, NULL, NULL);
     LACKS(ncclLLA2ACreateRequirement, 1, 1, NULL, NULL);
     CHECK(ncclLLA2ACalcSlots(1, 1) == -1 && strstr(ncclGetLastError(NULL), "ncclLLA2ACalcSlots"));
-    CHECK(ncclTeamLsa(comm).nRanks == 0 && strstr(ncclGetLastError(NULL), "ncclTeamLsa"));
-    CHECK(ncclTeamRail(comm).nRanks == 0 && strstr(ncclGetLastError(NULL), "ncclTeamRail"));
-    CHECK(ncclTeamRankToLsa(comm, world, 0) == -1 && strstr(ncclGetLastError(NULL), "ncclTeamRankToLsa"));
-    NCCL_OK(ncclGroupStart());
-    NCCL_OK(ncclAllReduce(data, data, FEW, ncclInt32, ncclSum, comm, rank->stream.handle));
-    LACKS(ncclGroupSimulateEnd, NULL);
-    CHECK(is_series(rank, data, FEW, 1, 0));
+    LACKS(ncclGinOutboxCreateRequirement, 1, 1, NULL, NULL);
+    LACKS(ncclGinInboxA2ACreateRequirement, world, 1, 1, NULL, NULL);
+    LACKS(ncclGetMultimemDevicePointer, NULL, 0, (ncclMultimemHandle_t){NULL}, NULL);
+    LACKS(ncclGetMultimemDeviceLeInfo, NULL, 0, NULL, NULL);
+    LACKS(ncclGetCftDeviceLeInfo, NULL, 0, 0, world, NULL, NULL);
+    LACKS(ncclGetPeerDeviceLeInfo, NULL, 0, 0, NULL, NULL);
+    CHECK(ncclTeamCft(comm, 0).nRanks == 0 && strstr(ncclGetLastError(NULL), "ncclTeamCft:"));
+    CHECK(ncclTeamCftMultimem(comm).nRanks == 0 && strstr(ncclGetLastError(NULL), "ncclTeamCftMultimem"));
+    LACKS(ncclParamBind, NULL, "NCCL_DEBUG");
+    LACKS(ncclParamGetI32, NULL, NULL);
+    LACKS(ncclParamGetParameter, "NCCL_DEBUG", NULL, NULL);
+    ncclParamDumpAll();
+    CHECK(strstr(ncclGetLastError(NULL), "ncclParamDumpAll"));
+
+    ncclEncryptionConfig_t encryption = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
+    NCCL_OK(ncclSetEncryption(&encryption));
+    encryption.mode = NCCL_ENCRYPTION_MODE_PSK;
+    LACKS(ncclSetEncryption, &encryption);
+    encryption.mode = 2;
+    INVALID(ncclSetEncryption(&encryption), "mode is 2");
+    INVALID(ncclSetEncryption(&(ncclEncryptionConfig_t){0}), "NCCL_ENCRYPTION_CONFIG_INITIALIZER");
+    INVALID(ncclSetEncryption(NULL), "config is NULL");
     exercise(rank, comm, rank->id, 2);
 }

@@ -49,6 +49,7 @@ void check_result(const char *file, int line, const char *text, ncclResult_t got
 
 /* The call gives that result, and ncclGetLastError() contains `words` unless that is NULL. */
 #define NCCL_GIVES(call, wanted, words) check_result(__FILE__, __LINE__, #call, call, wanted, words)
+#define INVALID(call, words) NCCL_GIVES(call, ncclInvalidArgument, words)
 
 /* The first asynchronous result that is not `passing`. */
 ncclResult_t async_result_after(ncclComm_t comm, ncclResult_t passing);
