@@ -33,15 +33,20 @@ int ferry_address_resolve(const char *text, uint64_t deadline, struct ferry_addr
 /* For IPv4 and IPv6. */
 struct ferry_address ferry_address_of_sockaddr(const struct sockaddr *socket_address);
 
+/* One end of a socket. Its length is 0 if that is not known, or if `fd` is -1. */
+struct ferry_address ferry_address_of_socket(int fd, bool is_remote);
+
 /* An abstract Unix socket: it leaves no file behind, and can carry descriptors. */
 struct ferry_address ferry_address_local(struct ferry_token name);
 
-/* Port 0 on the best interface whose name passes the filter. Loopback is the last resort. */
+/* In interface.c. The first of ferry_interface_addresses(), and the name of its interface. */
 int ferry_address_of_interface(const char *filter, struct ferry_address *address, char *name,
                                size_t capacity);
 
-/* The same port on every interface, unless the address is a loopback one that the user spelt out. */
-struct ferry_address ferry_address_to_listen_on(const char *text, struct ferry_address address);
+bool ferry_address_is_loopback(const struct ferry_address *address);
+
+/* Whatever their ports. False for local sockets. */
+bool ferry_address_same_host(const struct ferry_address *one, const struct ferry_address *other);
 
 struct ferry_address_text ferry_address_show(const struct ferry_address *address);
 

@@ -312,6 +312,7 @@ FAULTY(bind, ENOMEM, (int fd, const struct sockaddr *address, socklen_t length),
 FAULTY(listen, ENOMEM, (int fd, int backlog), (fd, backlog))
 FAULTY(accept4, EMFILE, (int fd, struct sockaddr *address, socklen_t *length, int flags), (fd, address, length, flags))
 FAULTY(connect, ENOMEM, (int fd, const struct sockaddr *address, socklen_t length), (fd, address, length))
+FAULTY(getpeername, ENOBUFS, (int fd, struct sockaddr *address, socklen_t *length), (fd, address, length))
 FAULTY(getsockname, ENOBUFS, (int fd, struct sockaddr *address, socklen_t *length), (fd, address, length))
 FAULTY(getsockopt, ENOMEM, (int fd, int level, int name, void *to, socklen_t *length), (fd, level, name, to, length))
 FAULTY(setsockopt, ENOMEM, (int fd, int level, int name, const void *value, socklen_t length),

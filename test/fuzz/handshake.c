@@ -87,14 +87,14 @@ static void connect_to_real_listener(struct input *input, unsigned as)
 {
     struct ferry_oob_config config = {.self = {0, SIZE, key},
                                       .keepalive_ns = FERRY_FOREVER,
-                                      .listeners = {-1, -1},
+                                      .listeners.count = 1,
                                       .secret = listeners_secret};
     struct ferry_address address = ferry_address_local(ferry_process_token());
     struct ferry_oob *oob = NULL;
     int fd = -1;
-    REQUIRE_OK(ferry_socket_listen(&address, &config.listeners[0]));
+    REQUIRE_OK(ferry_socket_listen(&address, &config.listeners.fds[0]));
     REQUIRE_OK(ferry_oob_create(&config, &oob));
-    ferry_oob_add_peer(oob, SIZE, address, added_peers_secret);
+    ferry_oob_add_peer(oob, SIZE, ferry_address_list_of(address), added_peers_secret);
     REQUIRE_OK(ferry_socket_connect(&address, deadline(), &fd));
     const bool belongs = act_as_client(input, fd, as);
     REQUIRE(count_known_peers(oob) == belongs);

@@ -32,10 +32,10 @@ static void begin(void)
 {
     struct ferry_oob_config config = {.self = {0, 2, {{1, 2}}},
                                       .keepalive_ns = FERRY_FOREVER,
-                                      .listeners = {-1, -1},
+                                      .listeners.count = 1,
                                       .callbacks.serve = serve};
     struct ferry_address address = ferry_address_local(ferry_process_token());
-    CHECK_OK(ferry_socket_listen(&address, &config.listeners[0]));
+    CHECK_OK(ferry_socket_listen(&address, &config.listeners.fds[0]));
     CHECK_OK(ferry_oob_create(&config, &oob));
     CHECK_OK(ferry_socket_connect(&address, deadline(), &fd));
     CHECK_OK(ferry_handshake_connect(fd, &(struct ferry_identity){1, 2, config.self.key}, 0, deadline()));

@@ -12,6 +12,7 @@ if mpi.found()
 endif
 
 foreach name : [
+  'addresses',
   'arguments',
   'interference',
   'endings',

@@ -4,7 +4,7 @@
 #include <sched.h>
 #include <stdarg.h>
 
-__attribute__((format(printf, 1, 2))) static void shell(const char *format, ...)
+void nodes_shell(const char *format, ...)
 {
     char command[400];
     va_list arguments;
@@ -29,15 +29,15 @@ void nodes_run(int size, void (*body)(int rank))
 static void add_veth_pair(int rank, const char *name, const char *network)
 {
     if (rank == 1)
-        shell("ip link add %s1 type veth peer name %s0 netns %d", name, name, (int)getppid());
+        nodes_shell("ip link add %s1 type veth peer name %s0 netns %d", name, name, (int)getppid());
     job_sync();
     if (rank < 2)
-        shell("ip address add %s.%d/24 dev %s%d && ip link set %s%d up", network, rank + 1, name, rank, name,
-              rank);
+        nodes_shell("ip address add %s.%d/24 dev %s%d && ip link set %s%d up", network, rank + 1, name, rank,
+                    name, rank);
     job_sync();
     if (rank < 2)
-        shell("for i in $(seq 50); do ip link show %s%d | grep -q 'state UP' && break; sleep .1; done", name,
-              rank);
+        nodes_shell("for i in $(seq 50); do ip link show %s%d | grep -q 'state UP' && break; sleep .1; done",
+                    name, rank);
     job_sync();
 }
 
@@ -45,7 +45,7 @@ void nodes_enter(int rank)
 {
     if (rank == 1) {
         CHECK(unshare(CLONE_NEWNET | CLONE_NEWNS) == 0);
-        shell("mount -t sysfs sysfs /sys && ip link set lo up");
+        nodes_shell("mount -t sysfs sysfs /sys && ip link set lo up");
     }
     add_veth_pair(rank, "wire", "192.0.2");
 }
@@ -59,10 +59,10 @@ void nodes_add_data_link(int rank)
 
 void nodes_set_link(const char *name, bool is_up)
 {
-    shell("ip link set %s %s", name, is_up ? "up" : "down");
+    nodes_shell("ip link set %s %s", name, is_up ? "up" : "down");
 }
 
 void nodes_slow_down(const char *name)
 {
-    shell("tc qdisc add dev %s root tbf rate 100mbit burst 32k latency 200ms", name);
+    nodes_shell("tc qdisc add dev %s root tbf rate 100mbit burst 32k latency 200ms", name);
 }

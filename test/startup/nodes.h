@@ -16,6 +16,9 @@ void nodes_enter(int rank);
 /* Every rank may call it next. It adds a second link, data0 to data1, and names it in FERRY_NIC. */
 void nodes_add_data_link(int rank);
 
+/* Runs a command on the caller's node, and checks that it succeeds. */
+__attribute__((format(printf, 1, 2))) void nodes_shell(const char *format, ...);
+
 /* Brings an interface on the caller's node up or down. */
 void nodes_set_link(const char *name, bool is_up);
 

@@ -162,7 +162,8 @@ TEST(a_rank_connects_during_a_flood)
 static struct ferry_address listener_of(ferry_comm *comm, int which)
 {
     address_of(comm);
-    return which == 0 ? comm->peer_infos[comm->rank].local_address : comm->lifecycle->address;
+    return which == 0 ? comm->peer_infos[comm->rank].local_address
+                      : ferry_address_list_at(&comm->lifecycle->exported, 0);
 }
 
 static void add_peer_during_a_flood(int rank)

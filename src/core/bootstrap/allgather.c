@@ -155,7 +155,7 @@ static int receive_from_parent(const struct round *round, int parent)
 {
     struct ferry_message *message = NULL;
     if (round->has_addresses)
-        ferry_oob_set_address(round->oob, parent, *(const struct ferry_address *)round->all);
+        ferry_oob_set_addresses(round->oob, parent, *(const struct ferry_address_list *)round->all);
     int status = receive(round, parent, deadline_after(round, FERRY_GRACE_NS), &message);
     if (status == FERRY_OK)
         status = ferry_message_unpack(message, round->all, total_bytes(round));
@@ -171,7 +171,7 @@ static int forward(const struct round *round, int status)
     if (round->has_addresses && status != FERRY_OK)
         return status; /* the children's addresses are in the data */
     for (int rank = 1; round->has_addresses && rank < group->size; rank++)
-        ferry_oob_set_address(round->oob, rank, ((const struct ferry_address *)round->all)[rank]);
+        ferry_oob_set_addresses(round->oob, rank, ((const struct ferry_address_list *)round->all)[rank]);
     ferry_error_keep(&got, status);
     struct ferry_error error = got;
     const uint64_t deadline = status == FERRY_OK ? deadline_after(round, 0) : ferry_deadline(FERRY_GRACE_NS);
@@ -319,9 +319,9 @@ int ferry_oob_allgather(struct ferry_oob *oob, int status, const void *mine, voi
     return among_all(oob, status, mine, all, bytes, false);
 }
 
-int ferry_oob_exchange_addresses(struct ferry_oob *oob, int status, const struct ferry_address *mine)
+int ferry_oob_exchange_addresses(struct ferry_oob *oob, int status, const struct ferry_address_list *mine)
 {
-    struct ferry_address *all = calloc((size_t)oob->config.self.size, sizeof(*all));
+    struct ferry_address_list *all = calloc((size_t)oob->config.self.size, sizeof(*all));
     status = among_all(oob, all ? status : ferry_fail_memory("a communicator"), mine, all, sizeof(*all),
                        all != NULL);
     free(all);

@@ -126,11 +126,9 @@ static void close_dropped_peers(struct ferry_serving *serving)
 static void hang_up(struct ferry_serving *serving)
 {
     struct ferry_oob *oob = serving->oob;
-    for (int i = 0; i < 2; i++) {
-        if (oob->config.listeners[i] >= 0)
-            shutdown(oob->config.listeners[i], SHUT_RDWR);
-        ferry_close(&oob->config.listeners[i]);
-    }
+    for (int i = 0; i < oob->config.listeners.count; i++)
+        shutdown(oob->config.listeners.fds[i], SHUT_RDWR);
+    ferry_listeners_close(&oob->config.listeners);
     for (struct ferry_sock *sock = oob->socks, *next; sock; sock = next) {
         next = sock->next;
         ferry_sock_end(oob, sock);
@@ -175,17 +173,17 @@ static bool take_turn(struct ferry_control *control, uint64_t deadline)
 {
     struct ferry_serving *serving = &control->serving;
     struct ferry_oob *oob = serving->oob;
-    int *listeners = oob->config.listeners;
+    const struct ferry_listeners *listeners = &oob->config.listeners;
     struct epoll_event events[EVENTS];
-    bool is_ready[2] = {false, false};
+    bool has_client = false;
     bool starved = false;
     if (serving->deferred.first && serving->retry_at < deadline)
         deadline = serving->retry_at;
     const int count = epoll_wait(oob->epoll_fd, events, EVENTS, ferry_ms_until(deadline));
     for (int i = 0; i < count; i++) {
         void *what = events[i].data.ptr;
-        if (what == &listeners[0] || what == &listeners[1])
-            is_ready[what == &listeners[1]] = true;
+        if (what == listeners)
+            has_client = true;
         else if (what)
             handle_event(serving, what);
         else
@@ -195,8 +193,8 @@ static bool take_turn(struct ferry_control *control, uint64_t deadline)
 
     /* Last, because accepting and dropping peers may free a socket that `events` points to. */
     pthread_mutex_lock(&oob->lock);
-    for (int i = 0; i < 2; i++)
-        starved |= is_ready[i] && !ferry_handshake_accept(oob, listeners[i]);
+    for (int i = 0; i < listeners->count && has_client && !starved; i++)
+        starved = !ferry_handshake_accept(oob, listeners->fds[i]);
     if (oob->peers_to_close > 0)
         close_dropped_peers(serving);
     if (ferry_expired(control->next_check))
@@ -223,9 +221,13 @@ static void run(void *context, bool is_readable)
                   ferry_pool_may_block() == FERRY_OK;
 }
 
-int ferry_control_thread_watch_listener(struct ferry_oob *oob, int *listener)
+int ferry_control_thread_watch_listeners(struct ferry_oob *oob, int first)
 {
-    return ferry_socks_watch(oob, EPOLL_CTL_ADD, *listener, EPOLLIN, listener);
+    struct ferry_listeners *listeners = &oob->config.listeners;
+    int status = FERRY_OK;
+    for (int i = first; i < listeners->count && status == FERRY_OK; i++)
+        status = ferry_socks_watch(oob, EPOLL_CTL_ADD, listeners->fds[i], EPOLLIN, listeners);
+    return status;
 }
 
 int ferry_control_thread_start(struct ferry_oob *oob)
@@ -235,9 +237,8 @@ int ferry_control_thread_start(struct ferry_oob *oob)
     if (oob->epoll_fd < 0 || oob->wake_fd < 0)
         return ferry_fail_errno("cannot set up the control thread");
     int status = ferry_socks_watch(oob, EPOLL_CTL_ADD, oob->wake_fd, EPOLLIN, NULL);
-    for (int *listener = oob->config.listeners; listener < oob->config.listeners + 2; listener++)
-        if (status == FERRY_OK && *listener >= 0)
-            status = ferry_control_thread_watch_listener(oob, listener);
+    if (status == FERRY_OK)
+        status = ferry_control_thread_watch_listeners(oob, 0);
     if (status != FERRY_OK)
         return status;
     oob->control = malloc(sizeof(*oob->control));

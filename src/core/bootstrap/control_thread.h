@@ -12,8 +12,8 @@ int ferry_control_thread_start(struct ferry_oob *oob);
 /* Hangs up on all peers, and waits until the deadline for what was sent to arrive. */
 void ferry_control_thread_stop(struct ferry_oob *oob, uint64_t deadline);
 
-/* Called with the lock held. */
-int ferry_control_thread_watch_listener(struct ferry_oob *oob, int *listener);
+/* For the listeners from `first` on. Called with the lock held. */
+int ferry_control_thread_watch_listeners(struct ferry_oob *oob, int first);
 
 /* ---- serving.c ---- */
 

@@ -94,6 +94,23 @@ bool ferry_handshake_accept(struct ferry_oob *oob, int listener)
     return true;
 }
 
+/* It drops no socket, since it does not run on the control thread. A client that it turns away comes again.
+ */
+void ferry_oob_adopt(struct ferry_oob *oob, int fd)
+{
+    struct ferry_sock *sock = NULL;
+    pthread_mutex_lock(&oob->lock);
+    if (oob->unauthenticated[true] >= oob->peer_count + MOST_UNAUTHENTICATED) {
+        ferry_close(&fd);
+    } else if (ferry_sock_add(oob, fd, &sock) == FERRY_OK) {
+        sock->has_cookie = true;
+        oob->unauthenticated[true]++;
+        if (ferry_handshake_greet(&sock->handshake, fd) != FERRY_OK)
+            shutdown(fd, SHUT_RDWR);
+    }
+    pthread_mutex_unlock(&oob->lock);
+}
+
 static int read_credentials(struct ferry_oob *oob, struct ferry_sock *sock)
 {
     const int status = ferry_handshake_read(&sock->handshake, sock->framer.fd);

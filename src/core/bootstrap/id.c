@@ -4,12 +4,14 @@
 #include <string.h>
 
 #include "base/fork.h"
+#include "base/interface.h"
 #include "base/settings.h"
 #include "core/bootstrap/rendezvous.h"
+#include "core/bootstrap/root_listener.h"
 
 struct id_content {
-    struct ferry_address address;
-    uint64_t has_bootstrap_root;
+    struct ferry_address_list addresses;
+    uint32_t has_bootstrap_root;
     struct ferry_token key;
     struct ferry_token mac; /* over the rest, to tell an id from other bytes */
 };
@@ -19,7 +21,7 @@ static_assert(sizeof(struct id_content) <= sizeof(ferry_id), "an id must hold it
 /* The listeners of ids whose rank 0 has yet to start. */
 struct id_listener {
     struct ferry_token key;
-    int listener;
+    struct ferry_listeners listeners;
     struct id_listener *next;
 };
 
@@ -39,15 +41,21 @@ static struct ferry_token mac_of(const struct id_content *content)
     return ferry_token_mac(content->key, content, offsetof(struct id_content, key));
 }
 
-static int keep_listener(struct ferry_token key, int listener)
+static int listen_as_rank_0(struct ferry_token key, const ferry_options *options,
+                            struct ferry_address_list *addresses)
 {
+    struct ferry_listeners listeners = {0};
     struct id_listener *entry = malloc(sizeof(*entry));
-    if (!entry) {
-        ferry_close(&listener);
-        return ferry_fail_memory("an id");
+    int status = entry ? ferry_interface_addresses(options->socket_ifname, NULL, addresses)
+                       : ferry_fail_memory("an id");
+    if (status == FERRY_OK)
+        status = ferry_listeners_open(&listeners, addresses);
+    if (status != FERRY_OK) {
+        free(entry);
+        return status;
     }
     pthread_mutex_lock(&id_listeners_lock);
-    *entry = (struct id_listener){key, listener, id_listeners};
+    *entry = (struct id_listener){key, listeners, id_listeners};
     id_listeners = entry;
     pthread_mutex_unlock(&id_listeners_lock);
     return FERRY_OK;
@@ -57,17 +65,12 @@ static int make_id(const ferry_options *options, bool has_bootstrap_root, ferry_
 {
     ferry_options resolved;
     struct id_content content = {.has_bootstrap_root = has_bootstrap_root};
-    int listener = -1;
     int status = id ? ferry_options_resolve(options, &resolved) : ferry_fail_null("id");
-    if (status == FERRY_OK)
-        status = ferry_address_of_interface(resolved.socket_ifname, &content.address, NULL, 0);
     if (status == FERRY_OK)
         status = ferry_token_random(&content.key);
     if (status == FERRY_OK)
-        status = ferry_socket_listen(&content.address, &listener);
-    if (status == FERRY_OK)
-        status = has_bootstrap_root ? ferry_bootstrap_root_start(listener, content.key, &resolved)
-                                    : keep_listener(content.key, listener);
+        status = has_bootstrap_root ? ferry_bootstrap_root_start(content.key, &resolved, &content.addresses)
+                                    : listen_as_rank_0(content.key, &resolved, &content.addresses);
     if (status != FERRY_OK)
         return status;
     content.mac = mac_of(&content);
@@ -86,7 +89,7 @@ int ferry_id_create_anywhere(const ferry_options *options, ferry_id *id)
     return make_id(options, true, id);
 }
 
-static int take_listener(struct ferry_token key, int *listener)
+static int take_listeners(struct ferry_token key, struct ferry_listeners *listeners)
 {
     pthread_mutex_lock(&id_listeners_lock);
     struct id_listener **link = &id_listeners;
@@ -100,7 +103,7 @@ static int take_listener(struct ferry_token key, int *listener)
         return ferry_fail(FERRY_ERR_ARGUMENT,
                           "rank 0 needs an id that its own process made and has not used yet; to fork ranks "
                           "after making the id, use ferry_id_create_anywhere()");
-    *listener = entry->listener;
+    *listeners = entry->listeners;
     free(entry);
     return FERRY_OK;
 }
@@ -111,7 +114,6 @@ static int read_id(const ferry_id *id, struct id_content *content)
         return ferry_fail_null("id");
     memcpy(content, id, sizeof(*content));
     if (!ferry_token_equal(content->mac, mac_of(content)) ||
-        content->address.length > sizeof(content->address.room) ||
         ferry_token_equal(content->key, (struct ferry_token){{0, 0}}))
         return ferry_fail(FERRY_ERR_ARGUMENT, "the id is damaged, or is not from ferry_id_create()");
     return FERRY_OK;
@@ -120,13 +122,14 @@ static int read_id(const ferry_id *id, struct id_content *content)
 int ferry_id_abort(const ferry_id *id)
 {
     struct id_content content;
-    int listener = -1;
+    struct ferry_listeners listeners = {0};
     const int status = read_id(id, &content);
     if (status != FERRY_OK)
         return status;
-    take_listener(content.key, &listener);
-    ferry_close(&listener);
+    take_listeners(content.key, &listeners);
+    ferry_listeners_close(&listeners);
     ferry_oob_abort_by_key(content.key);
+    ferry_root_listener_end_by_key(content.key);
     return FERRY_OK;
 }
 
@@ -139,10 +142,9 @@ int ferry_rendezvous_of_id(const ferry_id *id, int rank, int size, struct ferry_
     if (status != FERRY_OK)
         return status;
     *rendezvous = (struct ferry_rendezvous){.self = {rank, size, content.key},
-                                            .address = content.address,
-                                            .listener = -1,
+                                            .id_addresses = content.addresses,
                                             .abort_key = content.key,
                                             .has_bootstrap_root = content.has_bootstrap_root != 0};
-    return rank == 0 && !rendezvous->has_bootstrap_root ? take_listener(content.key, &rendezvous->listener)
+    return rank == 0 && !rendezvous->has_bootstrap_root ? take_listeners(content.key, &rendezvous->listeners)
                                                         : FERRY_OK;
 }

@@ -134,7 +134,7 @@ int ferry_rendezvous_of_launcher(const ferry_options *options, struct ferry_rend
 {
     const struct launcher *launcher = detect();
     struct ferry_identity *self = &rendezvous->self;
-    *rendezvous = (struct ferry_rendezvous){.self = {.rank = 0, .size = 1}, .listener = -1};
+    *rendezvous = (struct ferry_rendezvous){.self = {.rank = 0, .size = 1}};
     if (!launcher)
         return FERRY_OK;
     bool is_on_one_node = false;
@@ -156,6 +156,7 @@ int ferry_rendezvous_of_launcher(const ferry_options *options, struct ferry_rend
     if (!launcher->job[0])
         ferry_append(job, sizeof(job), " %d", (int)getppid());
     self->key = ferry_token_of_text(secret ? secret : job);
-    rendezvous->address = rendezvous->listen_on = ferry_address_local(ferry_token_of_text(job));
+    rendezvous->address = ferry_address_local(ferry_token_of_text(job));
+    rendezvous->listen_on = ferry_address_list_of(rendezvous->address);
     return FERRY_OK;
 }

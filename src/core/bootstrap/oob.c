@@ -1,5 +1,6 @@
 /* Creates, aborts and destroys a rank's control sockets, and adds and drops peers. */
 #include <stdlib.h>
+#include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 
@@ -35,15 +36,13 @@ int ferry_oob_create(const struct ferry_oob_config *config, struct ferry_oob **o
         made->peers = ferry_peer_array_create(config->self.size, sizeof(*made->peers));
     if (!made || !made->peers) {
         free(made);
-        for (int i = 0; i < 2; i++)
-            ferry_close(&(int){config->listeners[i]});
+        struct ferry_listeners listeners = config->listeners;
+        ferry_listeners_close(&listeners);
         return ferry_fail_memory("the control sockets");
     }
     made->config = *config;
     made->undelivered = -1;
     made->peer_count = config->self.size;
-    for (int rank = 0; rank < config->self.size; rank++)
-        made->peers[rank].connecting_fd = -1;
     pthread_mutex_init(&made->lock, NULL);
     ferry_cond_init(&made->changed);
     int status = ferry_control_thread_start(made);
@@ -57,27 +56,70 @@ int ferry_oob_create(const struct ferry_oob_config *config, struct ferry_oob **o
     return FERRY_OK;
 }
 
-void ferry_oob_set_address(struct ferry_oob *oob, int peer, struct ferry_address address)
-{
-    oob->peers[peer].address = address;
-}
-
-int ferry_oob_listen(struct ferry_oob *oob, struct ferry_address *address)
+void ferry_oob_set_addresses(struct ferry_oob *oob, int peer, struct ferry_address_list addresses)
 {
     pthread_mutex_lock(&oob->lock);
-    int *listener = &oob->config.listeners[1];
-    int status = ferry_socket_listen(address, listener);
+    oob->peers[peer].addresses = addresses;
+    oob->peers[peer].attempts = (struct ferry_attempts){{0}, 0, 0};
+    pthread_mutex_unlock(&oob->lock);
+}
+
+struct ferry_attempts_text ferry_oob_show_addresses(struct ferry_oob *oob, int peer)
+{
+    pthread_mutex_lock(&oob->lock);
+    const struct ferry_attempts_text shown =
+        ferry_attempts_show(&oob->peers[peer].attempts, &oob->peers[peer].addresses);
+    pthread_mutex_unlock(&oob->lock);
+    return shown;
+}
+
+static void close_listener(struct ferry_oob *oob, int index)
+{
+    struct ferry_listeners *listeners = &oob->config.listeners;
+    epoll_ctl(oob->epoll_fd, EPOLL_CTL_DEL, listeners->fds[index], NULL);
+    ferry_close(&listeners->fds[index]);
+    listeners->fds[index] = listeners->fds[--listeners->count];
+}
+
+int ferry_oob_listen(struct ferry_oob *oob, struct ferry_address_list *addresses)
+{
+    struct ferry_listeners *listeners = &oob->config.listeners;
+    pthread_mutex_lock(&oob->lock);
+    const int before = listeners->count;
+    int status = ferry_listeners_open(listeners, addresses);
     if (status == FERRY_OK)
-        status = ferry_control_thread_watch_listener(oob, listener);
-    if (status != FERRY_OK)
-        ferry_close(listener);
+        status = ferry_control_thread_watch_listeners(oob, before);
+    while (status != FERRY_OK && listeners->count > before)
+        close_listener(oob, before);
     pthread_mutex_unlock(&oob->lock);
     return status;
 }
 
+void ferry_oob_listen_only_at(struct ferry_oob *oob, const struct ferry_address_list *addresses)
+{
+    pthread_mutex_lock(&oob->lock);
+    for (int index = oob->config.listeners.count - 1; index >= 0; index--) {
+        const struct ferry_address own = ferry_address_of_socket(oob->config.listeners.fds[index], false);
+        if (own.length > 0 && own.any.sa_family != AF_UNIX && ferry_address_list_find(addresses, &own) < 0)
+            close_listener(oob, index);
+    }
+    pthread_mutex_unlock(&oob->lock);
+}
+
+void ferry_oob_socket_ends(struct ferry_oob *oob, int peer, struct ferry_address *own,
+                           struct ferry_address *remote)
+{
+    pthread_mutex_lock(&oob->lock);
+    const struct ferry_sock *sock = oob->peers[peer].sender;
+    *own = ferry_address_of_socket(sock ? sock->framer.fd : -1, false);
+    if (remote)
+        *remote = ferry_address_of_socket(sock ? sock->framer.fd : -1, true);
+    pthread_mutex_unlock(&oob->lock);
+}
+
 static void interrupt_handshake(const struct ferry_oob_peer *peer)
 {
-    if (peer->connecting_fd >= 0)
+    if (peer->connecting_fd > 0)
         shutdown(peer->connecting_fd, SHUT_RDWR);
 }
 
@@ -145,8 +187,7 @@ void ferry_oob_destroy(struct ferry_oob *oob)
     for (int rank = 0; rank < oob->peer_count; rank++)
         ferry_inbox_clear(&oob->peers[rank]);
     ferry_peer_array_destroy(oob->peers, oob->config.self.size, sizeof(*oob->peers));
-    for (int i = 0; i < 2; i++)
-        ferry_close(&oob->config.listeners[i]);
+    ferry_listeners_close(&oob->config.listeners);
     ferry_close(&oob->epoll_fd);
     ferry_close(&oob->wake_fd);
     pthread_cond_destroy(&oob->changed);
@@ -154,13 +195,12 @@ void ferry_oob_destroy(struct ferry_oob *oob)
     free(oob);
 }
 
-void ferry_oob_add_peer(struct ferry_oob *oob, int peer, struct ferry_address address,
+void ferry_oob_add_peer(struct ferry_oob *oob, int peer, struct ferry_address_list addresses,
                         struct ferry_token secret)
 {
     pthread_mutex_lock(&oob->lock);
     struct ferry_oob_peer *added_peer = &oob->peers[peer];
-    *added_peer = (struct ferry_oob_peer){.address = address,
-                                          .connecting_fd = -1,
+    *added_peer = (struct ferry_oob_peer){.addresses = addresses,
                                           .waiters = added_peer->waiters,
                                           .auth = {.secret = secret, .epoch = ++oob->last_epoch}};
     oob->peer_count += peer == oob->peer_count;

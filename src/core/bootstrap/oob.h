@@ -9,6 +9,7 @@
 
 #include "base/clock.h"
 #include "base/status.h"
+#include "core/bootstrap/attempts.h"
 #include "core/bootstrap/message.h"
 
 struct ferry_oob;
@@ -44,18 +45,32 @@ struct ferry_oob_callbacks {
 struct ferry_oob_config {
     struct ferry_identity self;
     uint64_t timeout_ns, keepalive_ns;
-    int listeners[2];      /* given away, even if creation fails; -1 for none */
-    bool awaits_listeners; /* if rank 0 refuses a connection, it is not up yet, rather than gone */
+    struct ferry_listeners listeners; /* given away, even if creation fails */
+    bool asks_bootstrap_root;         /* peer 0 is the root of the id whose key is `abort_key` */
+    bool awaits_listeners;            /* if rank 0 refuses a connection, it is not up yet, rather than gone */
     struct ferry_oob_callbacks callbacks;
     struct ferry_token secret;    /* that added peers must hold */
     struct ferry_token abort_key; /* for ferry_oob_abort_by_key(), or zero */
 };
 
 int ferry_oob_create(const struct ferry_oob_config *config, struct ferry_oob **oob);
-void ferry_oob_set_address(struct ferry_oob *oob, int peer, struct ferry_address address);
+void ferry_oob_set_addresses(struct ferry_oob *oob, int peer, struct ferry_address_list addresses);
 
-/* Opens `listeners[1]`, which must still be unused. Fills in the port. */
-int ferry_oob_listen(struct ferry_oob *oob, struct ferry_address *address);
+/* With what has come of the attempts to connect there. */
+struct ferry_attempts_text ferry_oob_show_addresses(struct ferry_oob *oob, int peer);
+
+/* Opens more listeners, as ferry_listeners_open() does. */
+int ferry_oob_listen(struct ferry_oob *oob, struct ferry_address_list *addresses);
+
+/* Closes the TCP listeners that are not at one of these hosts. */
+void ferry_oob_listen_only_at(struct ferry_oob *oob, const struct ferry_address_list *addresses);
+
+/* Takes a socket that was accepted elsewhere, from a client that has shown that it knows the key. */
+void ferry_oob_adopt(struct ferry_oob *oob, int fd);
+
+/* Of the socket to the peer. They have a length of 0 if there is none. `remote` may be NULL. */
+void ferry_oob_socket_ends(struct ferry_oob *oob, int peer, struct ferry_address *own,
+                           struct ferry_address *remote);
 
 /*
  * Ends every wait, and tells the peers. Does not block. The sockets stay up for requests, because a peer
@@ -84,7 +99,7 @@ void *ferry_peer_array_create(int ranks, size_t entry_bytes);
 void ferry_peer_array_destroy(void *array, int ranks, size_t entry_bytes);
 
 /* `peer` is the number of a peer that has been dropped, or the lowest that was never used. */
-void ferry_oob_add_peer(struct ferry_oob *oob, int peer, struct ferry_address address,
+void ferry_oob_add_peer(struct ferry_oob *oob, int peer, struct ferry_address_list addresses,
                         struct ferry_token secret);
 
 /* First step of a drop: ends the waits for the peer, except for requests on an open socket. */

@@ -26,18 +26,20 @@ struct ferry_sock {
 };
 
 struct ferry_oob_peer {
-    struct ferry_address address;
+    struct ferry_address_list addresses;
+    struct ferry_attempts attempts;
     struct ferry_sock *socks;  /* two, if both ranks connected at once */
     struct ferry_sock *sender; /* the first of them: only it is written to, which keeps the order */
     uint64_t queued, sent;     /* messages, on `sender` */
-    int connecting_fd;         /* while a thread is in a handshake, else -1 */
+    int connecting_fd;         /* while a thread is in a handshake, else 0, which no socket has */
     int unconfirmed;           /* sockets that lack only the peer's confirmation */
     bool is_connecting, aborted, gone;
-    bool has_lost_a_message;                /* for want of memory */
-    uint64_t cancelled_split;               /* the last that the peer gave up, or 0 */
-    int cancel_status;                      /* why it did */
-    uint64_t next_allgather;                /* on rank 0: the first to which the peer has not contributed */
-    struct ferry_multimap inbox;            /* by type and tag */
+    bool was_refused;            /* it is `gone` only because nobody listens at its TCP addresses */
+    bool has_lost_a_message;     /* for want of memory */
+    uint64_t cancelled_split;    /* the last that the peer gave up, or 0 */
+    int cancel_status;           /* why it did */
+    uint64_t next_allgather;     /* on rank 0: the first to which the peer has not contributed */
+    struct ferry_multimap inbox; /* by type and tag */
     struct ferry_volume reserved, credited; /* sent to it, and known to have been received there */
     struct ferry_volume arrived, received;  /* from it */
     int waiters;                            /* threads that are waiting for it */
@@ -106,7 +108,7 @@ void ferry_oob_list_remove(struct ferry_oob *oob);
 uint64_t ferry_oob_gather_deadline(struct ferry_oob *oob, const struct ferry_header *wanted);
 
 /* Agrees on `status`, and tells all ranks where the others listen, when they knew only rank 0's address. */
-int ferry_oob_exchange_addresses(struct ferry_oob *oob, int status, const struct ferry_address *mine);
+int ferry_oob_exchange_addresses(struct ferry_oob *oob, int status, const struct ferry_address_list *mine);
 
 /* ---- inbox.c, with the lock held ---- */
 

@@ -1,5 +1,6 @@
 #include "core/bootstrap/rendezvous.h"
 
+#include "base/interface.h"
 #include "base/settings.h"
 #include "base/shortage.h"
 #include "core/bootstrap/oob_private.h"
@@ -20,8 +21,7 @@ int ferry_rendezvous_at(const char *address, const char *secret, int rank, int s
         return ferry_fail_null(address ? "secret" : "address");
     if (!secret[0])
         return ferry_fail(FERRY_ERR_ARGUMENT, "secret is empty; all ranks need the same private text");
-    *rendezvous =
-        (struct ferry_rendezvous){.self = {rank, size, ferry_token_of_text(secret)}, .listener = -1};
+    *rendezvous = (struct ferry_rendezvous){.self = {rank, size, ferry_token_of_text(secret)}};
     int status = ferry_check_rank(rank, size);
     if (status != FERRY_OK)
         return status;
@@ -30,28 +30,32 @@ int ferry_rendezvous_at(const char *address, const char *secret, int rank, int s
     do
         status = ferry_address_resolve(address, deadline, &rendezvous->address);
     while (ferry_should_retry(status, &tries));
-    rendezvous->listen_on = ferry_address_to_listen_on(address, rendezvous->address);
+    if (status == FERRY_OK)
+        rendezvous->listen_on =
+            ferry_interface_addresses_for(address, rendezvous->address, options->socket_ifname);
     return status;
 }
 
 int ferry_rendezvous_open(const struct ferry_rendezvous *rendezvous, uint64_t timeout_ns,
                           uint64_t keepalive_ns, struct ferry_oob **oob)
 {
+    const bool has_id = ferry_address_list_count(&rendezvous->id_addresses) > 0;
     /* An id's listener exists before the id does, so there a refusal means that rank 0 has gone. */
     struct ferry_oob_config config = {.self = rendezvous->self,
                                       .abort_key = rendezvous->abort_key,
                                       .timeout_ns = timeout_ns,
                                       .keepalive_ns = keepalive_ns,
-                                      .listeners = {rendezvous->listener, -1},
-                                      .awaits_listeners = rendezvous->listen_on.length > 0};
-    struct ferry_address listen_on = rendezvous->listen_on;
+                                      .listeners = rendezvous->listeners,
+                                      .awaits_listeners = !has_id};
+    struct ferry_address_list listen_on = rendezvous->listen_on;
     int status = FERRY_OK;
-    if (rendezvous->self.rank == 0 && rendezvous->self.size > 1 && rendezvous->listener < 0)
-        status = ferry_socket_listen(&listen_on, &config.listeners[0]);
+    if (rendezvous->self.rank == 0 && rendezvous->self.size > 1 && !has_id)
+        status = ferry_listeners_open(&config.listeners, &listen_on);
     if (status == FERRY_OK)
         status = ferry_oob_create(&config, oob);
     if (status == FERRY_OK)
-        ferry_oob_set_address(*oob, 0, rendezvous->address);
+        ferry_oob_set_addresses(
+            *oob, 0, has_id ? rendezvous->id_addresses : ferry_address_list_of(rendezvous->address));
     return status;
 }
 
@@ -72,26 +76,43 @@ void ferry_rendezvous_close(struct ferry_oob *oob, int status)
     ferry_oob_destroy(oob);
 }
 
-static int choose_address(const struct ferry_rendezvous *rendezvous, const char *interface,
-                          struct ferry_address *address)
+static int choose_addresses(const struct ferry_rendezvous *rendezvous, const char *interface,
+                            struct ferry_oob *oob, struct ferry_address_list *addresses)
 {
+    struct ferry_address own;
     struct ferry_token token;
-    if (rendezvous->address.any.sa_family != AF_UNIX)
-        return ferry_address_of_interface(interface, address, NULL, 0);
-    int status = ferry_token_random(&token);
-    if (status == FERRY_OK)
-        *address = ferry_address_local(token);
-    return status;
+    if (rendezvous->address.any.sa_family == AF_UNIX) {
+        const int status = ferry_token_random(&token);
+        if (status == FERRY_OK)
+            *addresses = ferry_address_list_of(ferry_address_local(token));
+        return status;
+    }
+    /* If rank 0 listens on loopback alone, all ranks are on its node. */
+    if (ferry_address_is_loopback(&rendezvous->address) &&
+        ferry_address_list_count(&rendezvous->listen_on) == 1) {
+        own = rendezvous->address;
+        own.v4.sin_port = 0; /* in the same place in both families */
+        *addresses = ferry_address_list_of(own);
+        return FERRY_OK;
+    }
+    ferry_oob_socket_ends(oob, 0, &own, NULL);
+    return ferry_interface_addresses(interface, &own, addresses);
 }
 
 int ferry_rendezvous_prepare_tree(const struct ferry_rendezvous *rendezvous, const char *interface,
                                   struct ferry_oob *oob)
 {
-    struct ferry_address address = {.room = {0}};
+    struct ferry_address_list addresses = {{0}};
     if (rendezvous->self.size <= FERRY_FAN_OUT + 1)
         return FERRY_OK;
-    int status = rendezvous->self.rank > 0 ? choose_address(rendezvous, interface, &address) : FERRY_OK;
-    if (status == FERRY_OK && rendezvous->self.rank > 0)
-        status = ferry_oob_listen(oob, &address);
-    return ferry_oob_exchange_addresses(oob, status, &address);
+    if (rendezvous->self.rank == 0)
+        return ferry_oob_exchange_addresses(oob, FERRY_OK, &addresses);
+    int status = ferry_oob_reach(oob, 0, ferry_deadline(oob->config.timeout_ns));
+    if (status == FERRY_ERR_TIMEOUT)
+        return status;
+    if (status == FERRY_OK)
+        status = choose_addresses(rendezvous, interface, oob, &addresses);
+    if (status == FERRY_OK)
+        status = ferry_oob_listen(oob, &addresses);
+    return ferry_oob_exchange_addresses(oob, status, &addresses);
 }

@@ -6,11 +6,12 @@
 
 struct ferry_rendezvous {
     struct ferry_identity self;
-    struct ferry_address address;   /* of rank 0 */
-    struct ferry_address listen_on; /* for rank 0, unless it has a listener already */
-    int listener;                   /* or -1 */
-    struct ferry_token abort_key;   /* an id's key, without FERRY_SECRET; or zero */
-    bool has_bootstrap_root;        /* `address` is that of the bootstrap root, not yet of rank 0 */
+    struct ferry_address address;           /* of rank 0, unless there is an id */
+    struct ferry_address_list id_addresses; /* of rank 0, if there is */
+    struct ferry_address_list listen_on;    /* for rank 0, unless it has listeners already */
+    struct ferry_listeners listeners;
+    struct ferry_token abort_key; /* an id's key, without FERRY_SECRET; or zero */
+    bool has_bootstrap_root;      /* `id_addresses` are the bootstrap root's, not yet rank 0's */
 };
 
 int ferry_check_rank(int rank, int size);
@@ -32,10 +33,11 @@ void ferry_rendezvous_close(struct ferry_oob *oob, int status);
 int ferry_rendezvous_prepare_tree(const struct ferry_rendezvous *rendezvous, const char *interface,
                                   struct ferry_oob *oob);
 
-/* In root.c. It takes the listener, even if it fails. */
-int ferry_bootstrap_root_start(int listener, struct ferry_token key, const ferry_options *options);
+/* In root.c. `addresses` gets where the root listens. */
+int ferry_bootstrap_root_start(struct ferry_token key, const ferry_options *options,
+                               struct ferry_address_list *addresses);
 
-/* Replaces the root's address in the rendezvous with rank 0's. On rank 0 it also opens the listener. */
+/* Replaces the root's addresses in the rendezvous with rank 0's. On rank 0 it also opens the listeners. */
 int ferry_bootstrap_root_ask(struct ferry_rendezvous *rendezvous, const ferry_options *options);
 
 #endif

@@ -1,26 +1,28 @@
 /*
- * The bootstrap root, for an id whose maker need not be rank 0. A thread in the maker's process learns where
- * rank 0 listens, and tells the other ranks. It ends once all have asked, or one has left without its answer.
+ * The bootstrap root, for an id whose maker need not be rank 0. In the maker's process it learns where rank 0
+ * listens, and tells the other ranks. It ends once all have asked, or one has left without its answer.
  */
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/interface.h"
 #include "base/settings.h"
 #include "base/shortage.h"
-#include "base/thread.h"
 #include "core/bootstrap/rendezvous.h"
+#include "core/bootstrap/root_listener.h"
 
 /* The root cannot know the job's size, so it has room for any. It is peer 0, and rank r is peer r + 1. */
 enum { ROOT_PEERS = FERRY_MAX_RANKS + 1 };
 
 struct root_request {
     int32_t size;
-    struct ferry_address address; /* from rank 0 */
+    struct ferry_address_list addresses; /* from rank 0 */
 };
 
 /* Only the control thread uses the fields after `oob`. */
 struct root {
-    struct ferry_oob *_Atomic oob;
+    struct ferry_root_entry *entry;
+    struct ferry_oob *oob;
     struct root_request from_rank_0; /* its size is 0 until that has come */
     int departures;
     bool is_answered[ROOT_PEERS], has_left[ROOT_PEERS];
@@ -44,8 +46,8 @@ static int serve_request(void *context, const struct ferry_message *request, str
         return ferry_fail(FERRY_ERR_DENIED, "rank 0's job has %d ranks, and this is rank %d of %d",
                           root->from_rank_0.size, peer - 1, asked.size);
     root->is_answered[peer] = true;
-    reply->bytes = sizeof(root->from_rank_0.address);
-    memcpy(reply->data, &root->from_rank_0.address, reply->bytes);
+    reply->bytes = sizeof(root->from_rank_0.addresses);
+    memcpy(reply->data, &root->from_rank_0.addresses, reply->bytes);
     return FERRY_OK;
 }
 
@@ -55,21 +57,33 @@ static void on_peer_gone(void *context, int peer, bool has_hung_up)
     if (!has_hung_up || peer < 1 || peer >= ROOT_PEERS || root->has_left[peer])
         return;
     root->has_left[peer] = true;
-    /* `oob` is set by now, since the id is handed out only afterwards. */
     if (!root->is_answered[peer] || ++root->departures == root->from_rank_0.size)
-        ferry_oob_abort(root->oob);
+        ferry_root_listener_end(root->entry);
 }
 
-/* The root sends itself nothing, so this wait lasts until the abort. */
-static void *run(void *argument)
+static int open_root(struct ferry_root_entry *entry, struct ferry_oob_config config, void **opened,
+                     struct ferry_oob **oob)
 {
-    struct root *root = argument;
-    struct ferry_message *none = NULL;
-    ferry_oob_receive(root->oob, 0, &(struct ferry_header){.type = FERRY_MESSAGE_USER}, FERRY_FOREVER, &none);
-    ferry_message_destroy(none);
+    struct root *root = calloc(1, sizeof(*root));
+    if (!root)
+        return ferry_fail_memory("a bootstrap root");
+    root->entry = entry;
+    config.callbacks = (struct ferry_oob_callbacks){serve_request, on_peer_gone, root};
+    const int status = ferry_oob_create(&config, &root->oob);
+    if (status != FERRY_OK) {
+        free(root);
+        return status;
+    }
+    *opened = root;
+    *oob = root->oob;
+    return FERRY_OK;
+}
+
+static void close_root(void *opened)
+{
+    struct root *root = opened;
     ferry_oob_destroy(root->oob);
     free(root);
-    return NULL;
 }
 
 static struct ferry_oob_config config_of(int peer, struct ferry_token key, const ferry_options *options)
@@ -79,83 +93,74 @@ static struct ferry_oob_config config_of(int peer, struct ferry_token key, const
         .abort_key = key,
         .timeout_ns = ferry_options_timeout_ns(options),
         .keepalive_ns = ferry_options_keepalive_ns(options),
-        .listeners = {-1, -1}};
+        .asks_bootstrap_root = peer > 0};
 }
 
-int ferry_bootstrap_root_start(int listener, struct ferry_token key, const ferry_options *options)
+int ferry_bootstrap_root_start(struct ferry_token key, const ferry_options *options,
+                               struct ferry_address_list *addresses)
 {
-    struct ferry_oob *oob = NULL;
-    pthread_t thread;
-    struct root *root = calloc(1, sizeof(*root));
-    if (!root) {
-        ferry_close(&listener);
-        return ferry_fail_memory("an id");
-    }
-    struct ferry_oob_config config = config_of(0, key, options);
-    config.listeners[0] = listener;
-    config.callbacks = (struct ferry_oob_callbacks){serve_request, on_peer_gone, root};
-    int status = ferry_oob_create(&config, &oob);
-    root->oob = oob;
-    if (status == FERRY_OK)
-        status = ferry_thread_start(&thread, "ferry-root", run, root);
-    if (status == FERRY_OK) {
-        pthread_detach(thread);
-        return FERRY_OK;
-    }
-    if (oob)
-        ferry_oob_destroy(oob);
-    free(root);
-    return status;
+    static const struct ferry_root_ops ops = {open_root, close_root};
+    const struct ferry_oob_config config = config_of(0, key, options);
+    return ferry_root_listener_add(&ops, &config, options->socket_ifname, addresses);
 }
 
-static int explain(int status, const struct ferry_address *root_address)
+/* ---- The ranks' side ---- */
+
+static int explain(struct ferry_oob *oob, int status, bool has_reached)
 {
-    const struct ferry_address_text where = ferry_address_show(root_address);
+    const struct ferry_attempts_text where = ferry_oob_show_addresses(oob, 0);
+    if (status == FERRY_ERR_PEER_GONE && has_reached)
+        return ferry_fail(status, "the id was aborted, or its maker has exited, or a rank has left");
     if (status == FERRY_ERR_PEER_GONE)
         return ferry_fail(
-            status, "the id's maker at %s has exited, or the id was used or aborted, or a rank has left",
-            where.text);
+            status, "the id was used or aborted, or its maker is out of reach or gone: tried %s", where.text);
+    if (status == FERRY_ERR_TIMEOUT && has_reached)
+        return ferry_fail(status, "rank 0 was absent until the deadline (FERRY_TIMEOUT_MS)");
     if (status == FERRY_ERR_TIMEOUT)
-        return ferry_fail(status,
-                          "rank 0, or the id's maker at %s, was absent until the deadline (FERRY_TIMEOUT_MS)",
+        return ferry_fail(status, "the id's maker was absent until the deadline (FERRY_TIMEOUT_MS): tried %s",
                           where.text);
     return status;
 }
 
-static int listen_for_ranks(const ferry_options *options, struct ferry_address *address, int *listener)
+/* What has reached the root is the most likely to be reached by the ranks. */
+static int listen_for_ranks(struct ferry_oob *oob, const ferry_options *options,
+                            struct ferry_address_list *addresses, struct ferry_listeners *listeners)
 {
-    const int status = ferry_address_of_interface(options->socket_ifname, address, NULL, 0);
-    return status == FERRY_OK ? ferry_socket_listen(address, listener) : status;
+    struct ferry_address proven;
+    ferry_oob_socket_ends(oob, 0, &proven, NULL);
+    const int status = ferry_interface_addresses(options->socket_ifname, &proven, addresses);
+    return status == FERRY_OK ? ferry_listeners_open(listeners, addresses) : status;
+}
+
+static int ask(struct ferry_oob *oob, struct ferry_rendezvous *rendezvous, const ferry_options *options)
+{
+    const uint64_t deadline = ferry_deadline(ferry_options_timeout_ns(options));
+    struct root_request own = {.size = rendezvous->self.size};
+    const struct ferry_request request = {.data = &own,
+                                          .bytes = sizeof(own),
+                                          .reply = &rendezvous->id_addresses,
+                                          .reply_bytes = sizeof(rendezvous->id_addresses)};
+    ferry_oob_set_addresses(oob, 0, rendezvous->id_addresses);
+    int status = ferry_oob_reach(oob, 0, deadline);
+    if (status != FERRY_OK)
+        return explain(oob, status, false);
+    if (rendezvous->self.rank == 0)
+        FERRY_RETRY(status, listen_for_ranks(oob, options, &own.addresses, &rendezvous->listeners));
+    return status == FERRY_OK ? explain(oob, ferry_oob_request(oob, 0, &request, deadline), true) : status;
 }
 
 int ferry_bootstrap_root_ask(struct ferry_rendezvous *rendezvous, const ferry_options *options)
 {
     const struct ferry_oob_config config =
         config_of(rendezvous->self.rank + 1, rendezvous->self.key, options);
-    const struct ferry_address root_address = rendezvous->address;
-    struct root_request own = {.size = rendezvous->self.size};
-    const struct ferry_request request = {.data = &own,
-                                          .bytes = sizeof(own),
-                                          .reply = &rendezvous->address,
-                                          .reply_bytes = sizeof(rendezvous->address)};
     struct ferry_oob *oob = NULL;
-    unsigned tries = 0;
     int status = FERRY_OK;
-    do {
-        const bool must_listen = rendezvous->self.rank == 0 && rendezvous->listener < 0;
-        status = must_listen ? listen_for_ranks(options, &own.address, &rendezvous->listener) : FERRY_OK;
-        if (status == FERRY_OK)
-            status = ferry_oob_create(&config, &oob);
-    } while (ferry_should_retry(status, &tries));
-    if (status == FERRY_OK) {
-        ferry_oob_set_address(oob, 0, root_address);
-        status =
-            explain(ferry_oob_request(oob, 0, &request, ferry_deadline(config.timeout_ns)), &root_address);
-        ferry_oob_destroy(oob);
-    }
-    if (status == FERRY_OK && rendezvous->address.length > sizeof(rendezvous->address.room))
-        status = ferry_fail(FERRY_ERR_DENIED, "the answer of the id's maker is malformed");
+    FERRY_RETRY(status, ferry_oob_create(&config, &oob));
     if (status != FERRY_OK)
-        ferry_close(&rendezvous->listener);
+        return status;
+    status = ask(oob, rendezvous, options);
+    ferry_oob_destroy(oob);
+    if (status != FERRY_OK)
+        ferry_listeners_close(&rendezvous->listeners);
     return status;
 }

@@ -146,7 +146,8 @@ static int await_message(struct ferry_oob *oob, int rank, struct ferry_header *w
     const uint64_t connect_at = ferry_deadline(CONNECT_AFTER_NS);
     const struct ferry_message *found = NULL;
     while (!(found = ferry_inbox_find(peer, wanted))) {
-        const bool may_connect = !peer->socks && peer->address.length > 0 && connect_at < deadline;
+        const bool may_connect =
+            !peer->socks && ferry_address_list_count(&peer->addresses) > 0 && connect_at < deadline;
         int status = ferry_oob_check_peer(oob, rank, wanted->type, deadline);
         if (status == FERRY_OK && ferry_expired(deadline))
             status = timed_out(rank);

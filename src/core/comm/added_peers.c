@@ -1,5 +1,6 @@
 /* Adding a peer from outside the communicator, by the address blob that it has exported. */
-#include "core/comm/lifecycle.h"
+#include "base/interface.h"
+#include "core/comm/addresses.h"
 
 /* A blob begins with this in every version. */
 struct heading {
@@ -35,17 +36,30 @@ static struct ferry_token checksum_of(const ferry_address_blob *blob)
 
 /* ---- Exporting ---- */
 
-/* Under `adding`. A rank of a job on one node has no TCP listener yet. */
-static int open_listener(ferry_comm *comm)
+/* Under `adding`. Nothing says on which network an added peer is, so the job's own addresses are not enough.
+ */
+static int listen_for_added_peers(ferry_comm *comm)
 {
-    struct ferry_lifecycle *lifecycle = comm->lifecycle;
-    struct ferry_address address;
-    int status = ferry_address_of_interface(comm->options.socket_ifname, &address, lifecycle->nic,
-                                            sizeof(lifecycle->nic));
+    struct ferry_address_list all = comm->peer_infos[comm->rank].network_addresses;
+    struct ferry_address_list usable;
+    struct ferry_address_list more = {{0}};
+    struct ferry_address_list fitting = all;
+    int status = ferry_interface_addresses(comm->options.socket_ifname, NULL, &usable);
+    for (int index = 0; status == FERRY_OK && index < ferry_address_list_count(&usable); index++) {
+        const int before = ferry_address_list_count(&fitting);
+        ferry_address_list_add(&fitting, ferry_address_list_at(&usable, index));
+        if (ferry_address_list_count(&fitting) > before)
+            ferry_address_list_add(&more, ferry_address_list_at(&usable, index));
+    }
+    const struct ferry_address first = ferry_address_list_at(&fitting, 0);
     if (status == FERRY_OK)
-        status = ferry_oob_listen(comm->oob, &address);
+        status = ferry_interface_of(&first, comm->lifecycle->nic, sizeof(comm->lifecycle->nic));
     if (status == FERRY_OK)
-        lifecycle->address = address;
+        status = ferry_oob_listen(comm->oob, &more);
+    for (int index = 0; index < ferry_address_list_count(&more); index++)
+        ferry_address_list_add(&all, ferry_address_list_at(&more, index));
+    if (status == FERRY_OK)
+        comm->lifecycle->exported = all;
     return status;
 }
 
@@ -53,11 +67,9 @@ static int describe_self(ferry_comm *comm, struct ferry_peer_info *peer_info)
 {
     struct ferry_lifecycle *lifecycle = comm->lifecycle;
     memcpy(peer_info, &comm->peer_infos[comm->rank], sizeof(*peer_info));
-    if (peer_info->network_address.length > 0)
-        return FERRY_OK;
     pthread_mutex_lock(&comm->adding);
-    int status = lifecycle->address.length > 0 ? FERRY_OK : open_listener(comm);
-    peer_info->network_address = lifecycle->address;
+    int status = ferry_address_list_count(&lifecycle->exported) > 0 ? FERRY_OK : listen_for_added_peers(comm);
+    peer_info->network_addresses = lifecycle->exported;
     memcpy(peer_info->info.nic, lifecycle->nic, sizeof(lifecycle->nic));
     pthread_mutex_unlock(&comm->adding);
     return status;
@@ -90,7 +102,6 @@ int ferry_address_export(ferry_comm *comm, ferry_address_blob *blob)
 static bool is_sound(const struct ferry_peer_info *peer_info)
 {
     return peer_info->local_address.length <= sizeof(peer_info->local_address.room) &&
-           peer_info->network_address.length <= sizeof(peer_info->network_address.room) &&
            IS_TEXT(peer_info->info.host) && IS_TEXT(peer_info->info.nic) &&
            IS_TEXT(peer_info->info.gpu_uuid) && IS_TEXT(peer_info->locality.gpu_uuid);
 }
@@ -154,10 +165,7 @@ static void fill_entry(ferry_comm *comm, int peer, const struct blob_content *co
     }
     /* Its requests may come as soon as the control thread knows it. */
     peer_state->added_state = FERRY_ADDED_PEER_PRESENT;
-    ferry_oob_add_peer(comm->oob, peer,
-                       ferry_is_on_this_node(comm, peer) ? peer_info->local_address
-                                                         : peer_info->network_address,
-                       content->secret);
+    ferry_oob_add_peer(comm->oob, peer, ferry_addresses_of(comm, peer), content->secret);
 }
 
 int ferry_peer_add(ferry_comm *comm, const ferry_address_blob *blob, int *peer)

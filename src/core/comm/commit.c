@@ -7,6 +7,7 @@
  * meanwhile, the next one does, and comes to the same decision if any rank has acted on the first.
  */
 #include "core/bootstrap/allgather.h"
+#include "core/comm/addresses.h"
 #include "core/comm/locality.h"
 
 /* The body of a request. Up to FAILED it is also a rank's state; the last two ask about that state. */
@@ -89,6 +90,10 @@ static int recover(ferry_comm *comm)
 int ferry_commit(ferry_comm *comm, const struct ferry_start_params *params, int status)
 {
     struct ferry_error error = {FERRY_OK, ""};
+    bool has_agreed = false;
+    status = ferry_addresses_settle(comm, status, &has_agreed);
+    if (has_agreed && status != FERRY_OK)
+        return status;
     status = ferry_locality_share(comm, status);
     if (status != FERRY_OK && (status != FERRY_ERR_PEER_GONE || !ferry_oob_may_have_diverged(comm->oob)))
         return status;

@@ -47,7 +47,7 @@ ferry_comm *ferry_comm_allocate(int rank, int size)
         deallocate(comm);
         return NULL;
     }
-    *comm->lifecycle = (struct ferry_lifecycle){.listeners = {-1, -1}, .aborting = PTHREAD_MUTEX_INITIALIZER};
+    *comm->lifecycle = (struct ferry_lifecycle){.aborting = PTHREAD_MUTEX_INITIALIZER};
     for (int peer = 0; peer < size; peer++)
         pthread_mutex_init(&comm->peers[peer].setup, NULL);
     return comm;
@@ -136,8 +136,7 @@ int ferry_comm_free(ferry_comm *comm, uint64_t deadline)
         ferry_oob_destroy(comm->oob);
     if (comm->stream)
         ferry_stream_destroy(comm->gpu, comm->stream);
-    for (int i = 0; i < 2; i++)
-        ferry_close(&comm->lifecycle->listeners[i]);
+    ferry_listeners_close(&comm->lifecycle->listeners);
     deallocate(comm);
     return ferry_error_raise(&delivery);
 }

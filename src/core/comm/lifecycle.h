@@ -5,13 +5,14 @@
 #include "core/state/comm.h"
 
 struct ferry_lifecycle {
-    int listeners[2];             /* until the control thread has them */
-    _Atomic uint32_t start_state; /* see commit.c */
-    uint64_t shrinks;             /* so far */
+    struct ferry_listeners listeners; /* until the control thread has them */
+    struct ferry_address proven;      /* this rank's end of its socket in the rendezvous, if it had one */
+    _Atomic uint32_t start_state;     /* see commit.c */
+    uint64_t shrinks;                 /* so far */
     pthread_mutex_t aborting;
 
-    /* A listener that was opened for added peers; under `adding`. */
-    struct ferry_address address;
+    /* Where added peers find this rank, once it has been exported; under `adding`. */
+    struct ferry_address_list exported;
     char nic[32];
 };
 

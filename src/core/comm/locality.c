@@ -7,6 +7,7 @@
 #include "base/settings.h"
 #include "core/bootstrap/allgather.h"
 #include "core/channel/semaphore.h"
+#include "core/comm/addresses.h"
 
 /* The node's entry in a hash table of lowest ranks plus one. Tokens are hashes already. */
 static int *find_leader(const ferry_comm *comm, int *leaders, size_t slots, struct ferry_token node)
@@ -107,16 +108,13 @@ static struct ferry_address local_address_of(const ferry_comm *comm, int32_t ran
 }
 
 /* A job on one node opens no TCP port. */
-static int listen_for_peers(ferry_comm *comm, struct ferry_peer_info *self, int nodes)
+static int listen_for_peers(ferry_comm *comm, const ferry_comm *parent, int nodes)
 {
-    self->local_address = local_address_of(comm, comm->rank);
-    int status = ferry_socket_listen(&self->local_address, &comm->lifecycle->listeners[0]);
-    if (status != FERRY_OK || nodes == 1)
-        return status;
-    status = ferry_address_of_interface(comm->options.socket_ifname, &self->network_address, self->info.nic,
-                                        sizeof(self->info.nic));
-    return status == FERRY_OK ? ferry_socket_listen(&self->network_address, &comm->lifecycle->listeners[1])
-                              : status;
+    const struct ferry_address local = comm->peer_infos[comm->rank].local_address =
+        local_address_of(comm, comm->rank);
+    struct ferry_address_list addresses = ferry_address_list_of(local);
+    const int status = ferry_listeners_open(&comm->lifecycle->listeners, &addresses);
+    return status == FERRY_OK && nodes > 1 ? ferry_addresses_listen(comm, parent) : status;
 }
 
 static int make_sync_slots(ferry_comm *comm)
@@ -163,7 +161,7 @@ int ferry_locality_find(ferry_comm *comm, const ferry_comm *parent)
     self->info.numa_node = comm->backoff_config.numa_node;
     self->process = ferry_process_token();
     status = ferry_transports_start(comm);
-    return status == FERRY_OK ? listen_for_peers(comm, self, nodes) : status;
+    return status == FERRY_OK ? listen_for_peers(comm, parent, nodes) : status;
 }
 
 /* ---- Rank records ---- */
@@ -186,10 +184,9 @@ void ferry_locality_write_record(const ferry_comm *comm, uint32_t cpu_words, str
     record->numa_node = (int16_t)self->info.numa_node;
     record->transports = self->transports;
     record->under_mps = self->under_mps;
-    record->address_length = (uint8_t)self->network_address.length;
+    record->addresses = self->network_addresses;
     record->process = self->process;
     record->sample = self->locality.sample;
-    memcpy(record->address, self->network_address.room, sizeof(record->address));
     memcpy(record->host, self->info.host, sizeof(record->host));
     memcpy(record->nic, self->info.nic, sizeof(record->nic));
     memcpy(record->gpu_uuid, self->info.gpu_uuid, sizeof(record->gpu_uuid));
@@ -215,11 +212,10 @@ static void read_rank_record(ferry_comm *comm, int rank, const struct ferry_rank
     peer_info->transports = record->transports;
     peer_info->under_mps = record->under_mps;
     peer_info->local_address = local_address_of(comm, rank);
-    peer_info->network_address.length = record->address_length;
+    peer_info->network_addresses = record->addresses;
     peer_info->process = record->process;
     peer_info->locality.rank = rank;
     peer_info->locality.sample = record->sample;
-    memcpy(peer_info->network_address.room, record->address, sizeof(record->address));
     COPY_TEXT(peer_info->info.host, record->host);
     COPY_TEXT(peer_info->info.nic, record->nic);
     COPY_TEXT(peer_info->info.gpu_uuid, record->gpu_uuid);

@@ -15,8 +15,8 @@ struct ferry_rank_record {
     int32_t status;
     int16_t gpu, numa_node;
     uint32_t transports;
-    uint8_t under_mps, address_length;
-    char address[sizeof(struct sockaddr_in6)];
+    uint8_t under_mps;
+    struct ferry_address_list addresses;
     char host[64], nic[32], gpu_uuid[48];
     struct ferry_token process;
     struct ferry_segment sample;

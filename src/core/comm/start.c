@@ -9,6 +9,7 @@
 #include "core/bootstrap/allgather.h"
 #include "core/bootstrap/rendezvous.h"
 #include "core/channel/channel.h"
+#include "core/comm/addresses.h"
 #include "core/comm/locality.h"
 #include "core/connection/wireup.h"
 #include "core/observe/observers.h"
@@ -105,8 +106,10 @@ static int swap_rank_records(ferry_comm *comm, const struct ferry_start_params *
     return status;
 }
 
-/* All that needs the params' allgather. `comm` is to be passed to finish(), whatever the result. */
-static int begin(const struct ferry_start_params *params, const ferry_options *options, ferry_comm **comm)
+/* All that needs the params' allgather. `comm` is to be passed to finish(), whatever the result.
+ * `rendezvous` may be NULL. */
+static int begin(const struct ferry_start_params *params, const ferry_options *options,
+                 struct ferry_oob *rendezvous, ferry_comm **comm)
 {
     const size_t size = (size_t)params->self.size;
     ferry_comm *made = *comm = ferry_comm_allocate(params->self.rank, params->self.size);
@@ -115,6 +118,8 @@ static int begin(const struct ferry_start_params *params, const ferry_options *o
     struct ferry_rank_records records = {malloc(size * sizeof(union record)), 0};
     void *record = calloc(1, sizeof(union record));
     int status = records.all && record ? introduce(made, params, options, &records) : decline(params);
+    if (status == FERRY_OK && rendezvous)
+        ferry_addresses_learn(made, rendezvous);
     if (status == FERRY_OK)
         status = swap_rank_records(made, params, &records, record);
     ferry_direct_pools_init(made);
@@ -149,20 +154,15 @@ static int start_oob(ferry_comm *comm, struct ferry_token abort_key)
         .self = {comm->rank, comm->size, comm->key},
         .timeout_ns = comm->timeout_ns,
         .keepalive_ns = ferry_options_keepalive_ns(&comm->options),
-        .listeners = {comm->lifecycle->listeners[0], comm->lifecycle->listeners[1]},
+        .listeners = ferry_listeners_take(&comm->lifecycle->listeners),
         .secret = comm->secret,
         .abort_key = abort_key,
         .callbacks = comm->proxy
                          ? (struct ferry_oob_callbacks){ferry_requests_serve, ferry_comm_lose_peer, comm}
                          : (struct ferry_oob_callbacks){NULL, NULL, NULL}};
-    comm->lifecycle->listeners[0] = comm->lifecycle->listeners[1] = -1;
-    int status = ferry_oob_create(&config, &comm->oob);
-    for (int rank = 0; rank < comm->size && status == FERRY_OK; rank++) {
-        const struct ferry_peer_info *peer_info = &comm->peer_infos[rank];
-        bool is_local = peer_info->info.node == comm->peer_infos[comm->rank].info.node;
-        ferry_oob_set_address(comm->oob, rank,
-                              is_local ? peer_info->local_address : peer_info->network_address);
-    }
+    const int status = ferry_oob_create(&config, &comm->oob);
+    for (int rank = 0; rank < comm->size && status == FERRY_OK; rank++)
+        ferry_oob_set_addresses(comm->oob, rank, ferry_addresses_of(comm, rank));
     return status;
 }
 
@@ -197,7 +197,7 @@ static int finish(const struct ferry_start_params *params, int status, ferry_com
 int ferry_comm_start(const struct ferry_start_params *params, const ferry_options *options, ferry_comm **comm)
 {
     ferry_comm *made = NULL;
-    const int status = begin(params, options, &made);
+    const int status = begin(params, options, NULL, &made);
     return finish(params, status, made, comm);
 }
 
@@ -276,14 +276,14 @@ static int attend(struct arrival *arrival, ferry_comm **comm)
     do
         status = ferry_rendezvous_open(&arrival->rendezvous, timeout_ns,
                                        ferry_options_keepalive_ns(&arrival->options), &oob);
-    while (arrival->rendezvous.listener < 0 && ferry_should_retry(status, &tries));
+    while (arrival->rendezvous.listeners.count == 0 && ferry_should_retry(status, &tries));
     if (status != FERRY_OK)
         return status;
     const struct ferry_start_params params = {arrival->rendezvous.self,      gather_by_oob, oob,
                                               arrival->rendezvous.abort_key, NULL,          NULL};
     status = ferry_rendezvous_prepare_tree(&arrival->rendezvous, arrival->options.socket_ifname, oob);
     if (status == FERRY_OK)
-        status = begin(&params, arrival->given, &made);
+        status = begin(&params, arrival->given, oob, &made);
     /* Before the commit, so that a rank which goes on to its next communicator cannot find this rendezvous.
      */
     ferry_rendezvous_close(oob, status);

@@ -5,7 +5,7 @@
 #ifndef FERRY_CORE_STATE_PEERS_H
 #define FERRY_CORE_STATE_PEERS_H
 
-#include "base/socket.h"
+#include "base/address_list.h"
 #include "transport/transport.h"
 
 /* What every rank knows of every other. */
@@ -13,8 +13,9 @@ struct ferry_peer_info {
     ferry_rank_info info;
     struct ferry_locality locality;
     struct ferry_token process;
-    struct ferry_address local_address, network_address;
-    uint32_t transports; /* a bit for each that works there */
+    struct ferry_address local_address;
+    struct ferry_address_list network_addresses; /* empty in a job on one node */
+    uint32_t transports;                         /* a bit for each that works there */
     bool under_mps;
     uint64_t counter_start; /* of its semaphores; all ranks have the same, and an added peer its own */
 };
