@@ -40,6 +40,7 @@ if not is_under_tsan
 endif
 subdir('endings')
 subdir('network')
+subdir('tcp')
 if has_ucx_tests
   subdir('ucx')
 endif

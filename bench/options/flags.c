@@ -109,7 +109,7 @@ const char *const benchmark_names[] = {"signal", "fifo", "latency", "put",     "
                                        "decode", "idle", "bare",    "regions", "startup",   NULL};
 static const char *const formats[] = {"human", "json", NULL};
 static const char *const progress_choices[] = {"auto", "always", "never", NULL};
-static const char *const transports[] = {"auto", "shm", "cuda_ipc", "verbs", "ucx", "libfabric", NULL};
+static const char *const transports[] = {"auto", "shm", "cuda_ipc", "verbs", "ucx", "libfabric", "tcp", NULL};
 static const char *const producers[] = {"auto", "gpu", "cpu", NULL};
 static const char *const copies[] = {"auto", "engine", "kernel", NULL};
 static const char *const paths[] = {"auto", "proxy", NULL};

@@ -23,7 +23,7 @@ const char bench_help[] =
     "  -v, --verbose                    log Ferry's choices, and show every rank's rows\n"
     "  -h, --help\n"
     "  --progress auto|always|never     a line that says how far it has come (default: on a terminal)\n"
-    "  --transport auto|shm|cuda_ipc|verbs|ucx|libfabric\n"
+    "  --transport auto|shm|cuda_ipc|verbs|ucx|libfabric|tcp\n"
     "  --producer auto|gpu|cpu          who posts the triggers\n"
     "  --copy auto|engine|kernel        how cuda_ipc moves data\n"
     "  --path auto|proxy                auto lets the posting threads do short work themselves\n"

@@ -61,6 +61,9 @@ int ferry_socket_await(int fd, short events, uint64_t deadline)
 
 static int open_socket(const struct ferry_address *address, int *fd)
 {
+    *fd = -1;
+    if (address->length > sizeof(address->room))
+        return ferry_fail(FERRY_ERR_DENIED, "its address is malformed");
     *fd = FERRY_CLOSE_ON_FORK(socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     if (*fd < 0)
         return ferry_fail_errno("cannot make a socket");
@@ -99,7 +102,7 @@ int ferry_socket_accept(int listener, int *fd)
 {
     *fd = FERRY_CLOSE_ON_FORK(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (*fd < 0 && ferry_errno_is_shortage())
-        return ferry_fail_errno("cannot accept a control connection");
+        return ferry_fail_errno("cannot accept a connection");
     if (*fd >= 0 && is_another_user(*fd))
         ferry_close(fd);
     return *fd < 0 ? FERRY_AGAIN : FERRY_OK;
@@ -113,17 +116,19 @@ static bool is_talking_to_itself(int fd, const struct ferry_address *address)
            memcmp(own.room, address->room, own.length) == 0;
 }
 
-/* Returns 0 or an errno value. */
-static int try_connect(int fd, const struct ferry_address *address, uint64_t deadline)
+/* These two return 0 or an errno value. */
+static int pending_error(int fd)
 {
     int error = 0;
     socklen_t length = sizeof(error);
+    return getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &length) == 0 ? error : errno;
+}
+
+static int try_connect(int fd, const struct ferry_address *address, uint64_t deadline)
+{
     while (connect(fd, &address->any, address->length) != 0) {
-        if (errno == EINPROGRESS) {
-            if (ferry_socket_await(fd, POLLOUT, deadline) != FERRY_OK)
-                return ETIMEDOUT;
-            return getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &length) == 0 ? error : errno;
-        }
+        if (errno == EINPROGRESS)
+            return ferry_socket_await(fd, POLLOUT, deadline) == FERRY_OK ? pending_error(fd) : ETIMEDOUT;
         /* A local listener's backlog is full. */
         if (errno != EAGAIN && errno != EINTR)
             return errno;
@@ -134,22 +139,51 @@ static int try_connect(int fd, const struct ferry_address *address, uint64_t dea
     return is_another_user(fd) ? EACCES : 0;
 }
 
+static int fail_connect(const struct ferry_address *address, int error)
+{
+    errno = error;
+    const int status = ferry_fail_errno("cannot connect to %s", ferry_address_show(address).text);
+    if (error == ECONNREFUSED || error == ECONNRESET || error == ENOENT)
+        return FERRY_ERR_PEER_GONE;
+    return error == ETIMEDOUT ? FERRY_ERR_TIMEOUT : status;
+}
+
 int ferry_socket_connect(const struct ferry_address *address, uint64_t deadline, int *fd)
 {
-    if (address->length > sizeof(address->room))
-        return ferry_fail(FERRY_ERR_DENIED, "its address is malformed");
-    int status = open_socket(address, fd);
+    const int status = open_socket(address, fd);
     int error = status == FERRY_OK ? try_connect(*fd, address, deadline) : 0;
     if (status == FERRY_OK && error == 0 && is_talking_to_itself(*fd, address))
         error = ECONNREFUSED;
     if (error == 0)
         return status;
     ferry_close(fd);
-    errno = error;
-    status = ferry_fail_errno("cannot connect to %s", ferry_address_show(address).text);
-    if (error == ECONNREFUSED || error == ECONNRESET || error == ENOENT)
-        return FERRY_ERR_PEER_GONE;
-    return error == ETIMEDOUT ? FERRY_ERR_TIMEOUT : status;
+    return fail_connect(address, error);
+}
+
+int ferry_socket_begin_connect(const struct ferry_address *address, int *fd)
+{
+    const int status = open_socket(address, fd);
+    if (status != FERRY_OK || connect(*fd, &address->any, address->length) == 0 || errno == EINPROGRESS)
+        return status;
+    return fail_connect(address, errno);
+}
+
+int ferry_socket_finish_connect(const struct ferry_address *address, int fd)
+{
+    if (poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, 0) <= 0)
+        return FERRY_AGAIN;
+    const int error = pending_error(fd);
+    return error == 0 ? FERRY_OK : fail_connect(address, error);
+}
+
+struct ferry_address ferry_socket_own_address(int fd)
+{
+    struct ferry_address own = {.length = sizeof(own.room)};
+    if (fd < 0 || getsockname(fd, &own.any, &own.length) != 0 || own.any.sa_family == AF_UNIX)
+        return ferry_address_of_sockaddr(
+            (struct sockaddr *)&(struct sockaddr_in){AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}});
+    *(own.any.sa_family == AF_INET ? &own.v4.sin_port : &own.v6.sin6_port) = 0;
+    return own;
 }
 
 static ssize_t transfer_result(ssize_t moved)

@@ -59,6 +59,13 @@ int ferry_socket_accept(int listener, int *fd);
 /* FERRY_ERR_PEER_GONE if nobody listens there. */
 int ferry_socket_connect(const struct ferry_address *address, uint64_t deadline, int *fd);
 
+/* The same for TCP, without waiting. The second gives FERRY_AGAIN until then. Neither closes the socket. */
+int ferry_socket_begin_connect(const struct ferry_address *address, int *fd);
+int ferry_socket_finish_connect(const struct ferry_address *address, int fd);
+
+/* Port 0 at the address of this end. For a local socket or none, that is loopback. */
+struct ferry_address ferry_socket_own_address(int fd);
+
 /* Has the kernel hang up once the other node has been silent for about that long, and at most 18 hours. */
 void ferry_socket_keep_alive(int fd, uint64_t silence_ns);
 

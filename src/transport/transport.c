@@ -23,6 +23,7 @@ static const struct ferry_transport *transports[FERRY_MAX_TRANSPORTS] = {
 #ifdef FERRY_HAS_LIBFABRIC
     &ferry_libfabric_transport,
 #endif
+    &ferry_tcp_transport,
 };
 
 const struct ferry_transport *ferry_transport_at(int index)

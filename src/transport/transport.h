@@ -116,6 +116,8 @@ struct ferry_driver_delay {
     _Atomic bool is_accepted; /* the driver has the copy and does not run it; otherwise its call blocks */
 };
 
+struct ferry_route; /* in net/route.h */
+
 /* What a communicator lends to its transports. */
 struct ferry_transport_host {
     int gpu; /* or FERRY_NONE */
@@ -133,7 +135,10 @@ struct ferry_transport_host {
     unsigned nic_index; /* otherwise, which of FERRY_NIC's or the nearest NICs, modulo their number */
     char gpu_pci[16];   /* empty without a GPU */
     int local_rank;
+    bool is_named;              /* the user has asked for this transport: see `check_default` */
     const atomic_bool *aborted; /* or NULL */
+    int (*find_route)(void *context, int peer, struct ferry_route *route);
+    void *context;
 };
 
 /* What submit() returns for an op that progress() will hand back. */
@@ -161,6 +166,12 @@ struct ferry_transport {
 
     /* The rest is optional, except that a network has start() and stop(). */
 
+    /*
+     * For a library that can also listen on TCP or shared memory, and lets strangers in there. Unless the
+     * user has named the transport, this must succeed before it is started, and start() must leave those ways
+     * out.
+     */
+    int (*check_default)(void);
     /* Finds out by trying whether the transport works here. */
     int (*start)(const struct ferry_transport_host *host, void **state);
     /* Afterwards no op in flight is touched. The links are released later. */
@@ -226,5 +237,6 @@ extern const struct ferry_transport ferry_shm_transport;
 extern const struct ferry_transport ferry_verbs_transport;
 extern const struct ferry_transport ferry_ucx_transport;
 extern const struct ferry_transport ferry_libfabric_transport;
+extern const struct ferry_transport ferry_tcp_transport;
 
 #endif

@@ -35,10 +35,12 @@ setups = {
   'shm cpu threads': ['with_three', 'islands_of_two', 'change_no_bit', 'edge', 'disagree', 'an_exit', 'side_by_side'],
   'cuda_ipc gpu processes': [],
   'cuda_ipc gpu threads': ['with_two', 'a_few_calls'],
+  'tcp cpu processes': ['across_islands_of', 'found_across', 'across_islands_too'],
+  'tcp gpu processes': ['across_islands_of', 'graphs'],
 }
 if has_ucx_tests
   setups += {
-    'ucx cpu processes UCX_TLS=tcp': ['across_islands_of', 'found_across', 'across_islands_too'],
+    'ucx cpu processes UCX_TLS=tcp': ['a_few_calls', 'found_across'],
     'ucx gpu processes': ['across_islands_of', 'graphs'],
   }
 endif

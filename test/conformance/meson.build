@@ -69,11 +69,15 @@ suites = {
       'cuda_ipc gpu processes TEST_DATA=pool',
       'shm gpu processes',
       'reorder gpu processes',
+      'tcp cpu processes',
+      'tcp cpu threads FERRY_NIC_ATOMICS=no',
+      'tcp gpu processes',
+      'tcp gpu processes TEST_DATA=plain',
     ] + (has_ucx_tests ? ucx_setups : []) + (has_libfabric_tests ? libfabric_setups : []),
   ],
   'teams': [
     [team_cases, has_cuda ? compile_cuda.process('team_kernels.c') : []],
-    ['shm cpu processes', 'reorder cpu threads', 'cuda_ipc gpu processes'] + (has_ucx_tests ? [ucx_setups[0]] : [])
+    ['shm cpu processes', 'reorder cpu threads', 'tcp cpu processes', 'cuda_ipc gpu processes'] + (has_ucx_tests ? [ucx_setups[0]] : [])
     + (has_libfabric_tests ? [libfabric_setups[0]] : []),
   ],
   'limits': [['limits.c'], ['shm cpu processes', 'cuda_ipc gpu processes']],
@@ -84,7 +88,7 @@ if is_under_tsan
   suites += {
     'conformance': [
       conformance_cases,
-      ['shm cpu threads', 'shm cpu threads FERRY_PATH=proxy', 'reorder cpu threads TEST_DATA=pageable REORDER_NEEDS_STAGING=1 FERRY_STAGING_SIZE=256k'],
+      ['shm cpu threads', 'shm cpu threads FERRY_PATH=proxy', 'tcp cpu threads', 'reorder cpu threads TEST_DATA=pageable REORDER_NEEDS_STAGING=1 FERRY_STAGING_SIZE=256k'],
     ],
     'limits': [['limits.c'], []],
   }
@@ -92,14 +96,14 @@ elif is_sanitized
   suites += {
     'conformance': [
       conformance_cases,
-      ['shm cpu processes', 'reorder cpu processes TEST_DATA=pageable FERRY_STAGING_SIZE=256k'] + (has_ucx_tests ? [ucx_setups[0]] : []),
+      ['shm cpu processes', 'tcp cpu processes', 'reorder cpu processes TEST_DATA=pageable FERRY_STAGING_SIZE=256k'] + (has_ucx_tests ? [ucx_setups[0]] : []),
     ],
   }
 endif
 
 nvrtc = has_cuda ? cc.find_library('nvrtc', dirs: cuda_libraries, required: false) : dependency('', required: false)
 if has_cuda
-  stuck_setups = ['cuda_ipc gpu processes', 'cuda_ipc gpu processes FERRY_PATH=proxy', 'shm gpu processes']
+  stuck_setups = ['cuda_ipc gpu processes', 'cuda_ipc gpu processes FERRY_PATH=proxy', 'shm gpu processes', 'tcp gpu processes']
   stuck_setups += has_ucx_tests ? ['ucx gpu processes'] : []
   suites += {
     'gpu': [['gpu.c', 'on_stream.c'], ['cuda_ipc gpu processes', 'cuda_ipc gpu threads']],

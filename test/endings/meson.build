@@ -16,6 +16,8 @@ setups = {
   'reorder cpu processes': ['every_kind', 'idle_rank', 'chain', 'main_may', 'finalise', 'in_a_handler', 'soak'],
   'cuda_ipc gpu processes TEST_SOAK_TRIGGERS=2e7': [],
   'shm gpu processes': ['every_kind', 'idle_rank', 'soak'],
+  'tcp cpu processes': [],
+  'tcp gpu processes': quick,
 }
 if has_ucx_tests
   setups += {'ucx cpu processes UCX_TLS=tcp': quick + ['holds_every_call', 'tells_the_others'], 'ucx gpu processes': ['exit', 'main_may', 'soak']}
@@ -29,7 +31,7 @@ endif
 if is_under_tsan
   setups = {'shm cpu threads': ['every_kind', 'set_up_calls', 'tied', 'idle_rank', 'in_a_handler', 'may_finalise', 'a_teardown']}
 elif is_sanitized
-  setups = {'shm cpu processes': quick + ['a_teardown', 'tells_the_others']}
+  setups = {'shm cpu processes': quick + ['a_teardown', 'tells_the_others'], 'tcp cpu processes': quick + ['tells_the_others']}
   # LeakSanitizer crashes at an exit while UCX's threads run.
   setups += has_ucx_tests ? {'ucx cpu processes UCX_TLS=tcp': ['every_kind', 'exit_handlers']} : {}
   setups += has_libfabric_tests ? {'libfabric cpu processes FI_PROVIDER=tcp': ['every_kind', 'an_abort_ends']} : {}

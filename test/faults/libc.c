@@ -332,6 +332,11 @@ ssize_t faulty_sendmsg(int fd, const struct msghdr *message, int flags)
     return FAILS("sendmsg", ENOBUFS) ? -1 : sendmsg(fd, message, flags);
 }
 
+ssize_t faulty_recv(int fd, void *to, size_t bytes, int flags)
+{
+    return FAILS("recv", ENOMEM) ? -1 : recv(fd, to, bytes, flags);
+}
+
 /* The kernel drops a descriptor for which the process has no number left. */
 ssize_t faulty_recvmsg(int fd, struct msghdr *message, int flags)
 {

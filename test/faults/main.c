@@ -80,6 +80,9 @@ RUN(verbs_gpu_islands, use_collectives, 2, .settings = VERBS ON_GPU "VERBS_DMABU
 #endif
 #endif
 
+RUN(tcp_channels, use_channels, 2, .settings = "FERRY_TRANSPORT=tcp")
+RUN(tcp_abort, abort_everything, 2, .settings = "FERRY_TRANSPORT=tcp")
+
 #ifdef FERRY_HAS_UCX
 START(ucx_start, start_from_allgather, 2, .settings = UCX)
 RUN(ucx_channels, use_channels, 2, .settings = UCX)

@@ -189,7 +189,8 @@ static void start_subject(void)
     const struct ferry_transport_host host = {.gpu = FERRY_NONE,
                                               .backoff_config = &backoff_config,
                                               .timeout_ns = FERRY_FOREVER,
-                                              .options = &options};
+                                              .options = &options,
+                                              .is_named = true};
     REQUIRE_OK(subject->transport->start(&host, (void **)&subject->iface));
     for (int i = 0; i < MEMORIES; i++) {
         const struct ferry_memory memory = {

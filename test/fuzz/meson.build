@@ -35,6 +35,7 @@ fuzzers = {
   'handshake': 600,
   'requests': 60,
   'settings': 1000,
+  'tcp': 1000,
   'triggers': 600,
 }
 

@@ -32,5 +32,6 @@ STRESS;
 TEST(the_drop_of_a_stopped_peer_times_out_and_can_be_repeated)
 {
     need_libfabric();
+    setenv("FERRY_TRANSPORT", "libfabric", 1);
     nodes_run(2, drop_a_stopped_peer_twice);
 }

@@ -79,13 +79,9 @@ void run_ranks_each_way(int size, void (*body)(struct rank *))
     }
     setenv("FERRY_ISLAND_SIZE", "1", true);
     run_ranks(size, true, body);
-#ifdef TEST_HAS_UCX
-    setenv("FERRY_TRANSPORT", "ucx", true);
-    setenv("UCX_TLS", "tcp", true);
-    setenv("UCX_NET_DEVICES", "lo", true);
+    setenv("FERRY_TRANSPORT", "tcp", true);
     run_ranks(size, true, body);
     unsetenv("FERRY_TRANSPORT");
-#endif
     unsetenv("FERRY_ISLAND_SIZE");
 }
 

@@ -27,7 +27,7 @@ struct rank {
 /* Each rank is a process, and the last one makes the id. Without `joins`, the body makes the communicator. */
 void run_ranks(int size, bool joins, void (*body)(struct rank *));
 
-/* The same for each way to join ranks: as one island, in pairs, and as an island each over shm and UCX. */
+/* The same for each way to join ranks: as one island, in pairs, and as an island each over shm and tcp. */
 void run_ranks_each_way(int size, void (*body)(struct rank *));
 
 /* Followed by the body, which sees `rank`. */

@@ -2,7 +2,6 @@ nccl_tests = executable(
   'nccl',
   ['calls.c', 'exits.c', 'handles.c', 'blocked_streams.c', 'lifetimes.c', 'process.c', 'bad_input.c', 'fixture.c', 'settings.c', 'streams.c'],
   ['configs.c', 'one_sided.c', 'queries.c'],
-  c_args: has_ucx_tests ? '-DTEST_HAS_UCX' : [],
   link_with: nccl_layer,
   dependencies: [ferry_internal, harness, checks],
 )

@@ -20,21 +20,19 @@ static inline void need_ucx(void)
     unsetenv("UCX_TLS");
 }
 
-/* UCX comes first among networks, so it is left without a device. */
 static inline void need_libfabric(void)
 {
     if (test_wait(test_fork(try_loading, "libfabric.so.1")) == 1)
         test_skip("libfabric is not installed");
     setenv("FI_PROVIDER", "tcp", 1);
     unsetenv("FI_TCP_IFACE");
-    setenv("UCX_NET_DEVICES", "nowhere0", 1);
 }
 
-/* The transport that is under test, for cases that hold for both. */
+/* The transport that is under test, for cases that hold for all. */
 static inline const char *network(void)
 {
     const char *name = getenv("TEST_NETWORK");
-    return name ? name : "ucx";
+    return name ? name : "tcp";
 }
 
 static inline bool is_over_ucx(void)
@@ -42,11 +40,22 @@ static inline bool is_over_ucx(void)
     return strcmp(network(), "ucx") == 0;
 }
 
+static inline bool is_over_libfabric(void)
+{
+    return strcmp(network(), "libfabric") == 0;
+}
+
+/* What a channel between nodes has to name to get it. */
+static inline const char *network_choice(void)
+{
+    return is_over_ucx() || is_over_libfabric() ? network() : "auto";
+}
+
 static inline void need_network(void)
 {
     if (is_over_ucx())
         need_ucx();
-    else
+    if (is_over_libfabric())
         need_libfabric();
 }
 

@@ -1,19 +1,21 @@
-networks = (has_ucx_tests ? ['ucx'] : []) + (has_libfabric_tests ? ['libfabric'] : [])
+network_fixture = declare_dependency(
+  link_whole: static_library('network-fixture', '../startup/job.c', '../startup/nodes.c', 'fixture.c', plain_main, dependencies: [checks, ferry_internal]),
+  dependencies: [checks, ferry_internal],
+)
+libraries = (has_ucx_tests ? ['ucx'] : []) + (has_libfabric_tests ? ['libfabric'] : [])
 
-if networks.length() > 0
-  network_fixture = declare_dependency(
-    link_whole: static_library('network-fixture', '../startup/job.c', '../startup/nodes.c', 'fixture.c', plain_main, dependencies: [checks, ferry_internal]),
-    dependencies: [checks, ferry_internal],
+foreach name, networks : {'loading': libraries, 'peers': ['tcp'] + libraries}
+  program = executable(
+    'network-' + name,
+    name + '.c',
+    link_args: name == 'loading' ? ['-Wl,--wrap=dlopen'] : [],
+    dependencies: network_fixture,
   )
-  foreach name : ['loading', 'peers']
-    program = executable(
-      'network-' + name,
-      name + '.c',
-      link_args: name == 'loading' ? ['-Wl,--wrap=dlopen'] : [],
-      dependencies: network_fixture,
-    )
-    foreach network : networks
-      test(network + ' ' + name, program, env: {'TEST_NETWORK': network}, protocol: 'tap', suite: 'cpu', timeout: 600)
-    endforeach
+  foreach network : networks
+    test(network + ' ' + name, program, env: {'TEST_NETWORK': network}, protocol: 'tap', suite: 'cpu', timeout: 600)
   endforeach
+endforeach
+
+if not is_under_tsan
+  test('network defaults', executable('network-defaults', 'defaults.c', dependencies: network_fixture), protocol: 'tap', suite: 'cpu', timeout: 600)
 endif

@@ -1,6 +1,6 @@
 /*
- * Transfers over a real UCX or libfabric: between two nodes, which are network namespaces, and with peers
- * that stop, exit or cannot be reached.
+ * Transfers over tcp, or a real UCX or libfabric: between two nodes, which are network namespaces, and with
+ * peers that stop, exit or cannot be reached.
  */
 #include <dirent.h>
 #include <signal.h>
@@ -14,6 +14,7 @@
 static void run_on_two_nodes(int size, void (*body)(int rank))
 {
     need_network();
+    setenv("FERRY_TRANSPORT", network_choice(), 1);
     nodes_run(size, body);
 }
 
@@ -23,8 +24,11 @@ static void mix_transports(int rank)
     for (int peer = 0; peer < job_size; peer++) {
         if (peer == rank)
             continue;
-        ferry_channel *channel = open_to(&self, peer);
-        CHECK(strcmp(ferry_channel_transport(channel), rank == 1 || peer == 1 ? network() : "shm") == 0);
+        const bool is_far = rank == 1 || peer == 1;
+        const ferry_channel_options options = {.transport = is_far ? network_choice() : "auto"};
+        ferry_channel *channel = NULL;
+        CHECK_OK(ferry_channel_open(self.comm, peer, &options, &channel));
+        CHECK(strcmp(ferry_channel_transport(channel), is_far ? network() : "shm") == 0);
         exchange(&self, channel, peer);
     }
     leave(&self);
@@ -91,10 +95,10 @@ static void open_while_link_is_down(int rank)
     job_sync();
     if (rank == 0)
         nodes_set_link("data0", false);
-    /* With UCX it shares a connection that is known to work. libfabric tests each link. */
+    /* It shares a connection that is known to work, except that libfabric tests each link. */
     job_sync();
     const bool has_opened = ferry_channel_open(self.comm, 1 - rank, &second, &channels[1]) == FERRY_OK;
-    CHECK(has_opened == is_over_ucx());
+    CHECK(has_opened != is_over_libfabric());
     job_sync();
     if (rank == 0)
         nodes_set_link("data0", true);
@@ -161,7 +165,7 @@ static void exit_while_link_is_down(int rank)
     }
     CHECK_STATUS(ferry_wait(&port, 1), FERRY_ERR_PEER_GONE);
     CHECK_OK(ferry_channel_close(channel));
-    if (!is_over_ucx()) /* libfabric cannot close one peer's socket */
+    if (is_over_libfabric()) /* libfabric cannot close one peer's socket */
         CHECK_OK(ferry_region_release(self.region));
     set_number("FIRST_NODE", getppid());
     CHECK(system("nsenter --net=/proc/$FIRST_NODE/ns/net ip link set data0 up") == 0);
@@ -288,7 +292,8 @@ static uint64_t ticks_used(void)
         char path[300], line[1024];
         snprintf(path, sizeof(path), "/proc/self/task/%s/stat", thread->d_name);
         if (!ferry_read_line(path, line, sizeof(line)) ||
-            !(strstr(line, "(ferry-ucx") || strstr(line, "(async") || strstr(line, "(ferry-libfabric")))
+            !(strstr(line, "(ferry-tcp") || strstr(line, "(ferry-ucx") || strstr(line, "(async") ||
+              strstr(line, "(ferry-libfabric")))
             continue;
         char *field = strrchr(line, ')');
         for (int i = 0; i < 12; i++)

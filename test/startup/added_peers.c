@@ -250,7 +250,6 @@ static void connect_across_nodes(int rank)
     nodes_enter(rank);
     struct side side = side_create(comm_alone(), true);
     const ferry_address_blob other = swap_addresses(side.comm, rank);
-    const bool has_network = ferry_transport_status(side.comm, "ucx") == FERRY_OK;
     for (unsigned char round = 1; round <= 3; round++) {
         side.peer = add_peer(side.comm, other);
         CHECK_OK(ferry_rank_query(side.comm, side.peer, &info));
@@ -258,8 +257,7 @@ static void connect_across_nodes(int rank)
         CHECK_OK(ferry_send(side.comm, side.peer, 0, &rank, sizeof(rank)));
         CHECK_OK(ferry_recv(side.comm, side.peer, 0, &got, sizeof(got), NULL));
         CHECK_EQUAL(got, 1 - rank);
-        if (has_network)
-            side_exchange(&side, side.peer, round);
+        side_exchange(&side, side.peer, round);
         job_sync();
         if (rank == 1)
             CHECK_STATUS(ferry_recv(side.comm, side.peer, 0, NULL, 0, NULL), FERRY_ERR_PEER_GONE);
@@ -279,26 +277,22 @@ static void drop_a_stopped_peer(int rank)
     const pid_t rank_1 = job_pid_of(rank, 1);
     set_number("FERRY_TIMEOUT_MS", rank == 0 ? 3000 : JOB_TIMEOUT_MS);
     struct side side = side_create(comm_alone(), false);
-    const bool has_network = ferry_transport_status(side.comm, "ucx") == FERRY_OK;
     side.peer = add_peer(side.comm, swap_addresses(side.comm, rank));
     CHECK_OK(ferry_send(side.comm, side.peer, 0, NULL, 0));
     CHECK_OK(ferry_recv(side.comm, side.peer, 0, NULL, 0, NULL));
-    if (has_network)
-        side_exchange(&side, side.peer, 1);
+    side_exchange(&side, side.peer, 1);
     job_sync();
     if (rank == 0) {
         CHECK(kill(rank_1, SIGSTOP) == 0);
         test_sleep_ms(100);
-        if (has_network)
-            side_put(&side, 2);
+        side_put(&side, 2);
         side_drop(&side);
         memset(side.memory, 0, SIDE_BYTES);
         CHECK(kill(rank_1, SIGCONT) == 0);
     }
     job_sync();
     if (rank == 1) {
-        if (has_network)
-            ferry_put(&side.port, ferry_region_ref(side.theirs), 0, ferry_region_ref(side.own), 0, 8);
+        ferry_put(&side.port, ferry_region_ref(side.theirs), 0, ferry_region_ref(side.own), 0, 8);
         CHECK_STATUS(ferry_recv(side.comm, side.peer, 0, NULL, 0, NULL), FERRY_ERR_PEER_GONE);
         side_drop(&side);
     }

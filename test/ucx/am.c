@@ -29,8 +29,11 @@ static void begin(void)
     static ferry_options options;
     static const struct ferry_backoff_config backoff = {.sleep_ns = FERRY_MS, .numa_node = FERRY_NONE};
     static struct ferry_blob request, reply;
-    const struct ferry_transport_host host = {
-        .gpu = FERRY_NONE, .backoff_config = &backoff, .timeout_ns = FERRY_FOREVER, .options = &options};
+    const struct ferry_transport_host host = {.gpu = FERRY_NONE,
+                                              .backoff_config = &backoff,
+                                              .timeout_ns = FERRY_FOREVER,
+                                              .options = &options,
+                                              .is_named = true};
     const struct ferry_locality locality = {.rank = 1};
     need_ucx();
     memset(memory, KEPT, sizeof(memory));

@@ -207,6 +207,22 @@ void ferry_oob_add_peer(struct ferry_oob *oob, int peer, struct ferry_address_li
     pthread_mutex_unlock(&oob->lock);
 }
 
+int ferry_oob_route(struct ferry_oob *oob, int peer, struct ferry_address *local, struct ferry_token *key)
+{
+    pthread_mutex_lock(&oob->lock);
+    const struct ferry_sock *sock = oob->peers[peer].sender;
+    const struct ferry_token own = oob->config.secret;
+    const struct ferry_token theirs = oob->peers[peer].auth.secret;
+    *local = ferry_socket_own_address(sock ? sock->framer.fd : -1);
+    *key = ferry_oob_is_added_peer(oob, peer)
+               ? (struct ferry_token){{own.word[0] ^ theirs.word[0], own.word[1] ^ theirs.word[1]}}
+               : oob->config.self.key;
+    pthread_mutex_unlock(&oob->lock);
+    return sock || peer == oob->config.self.rank
+               ? FERRY_OK
+               : ferry_fail(FERRY_ERR_PEER_GONE, "its control socket has been closed");
+}
+
 void ferry_oob_begin_drop(struct ferry_oob *oob, int peer)
 {
     pthread_mutex_lock(&oob->lock);

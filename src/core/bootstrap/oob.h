@@ -173,6 +173,9 @@ int ferry_oob_request(struct ferry_oob *oob, int peer, const struct ferry_reques
 /* Only connects. A request that times out after this has been sent, and may yet be served. */
 int ferry_oob_reach(struct ferry_oob *oob, int peer, uint64_t deadline);
 
+/* This rank's address on its socket to the peer, and a key that the two share. */
+int ferry_oob_route(struct ferry_oob *oob, int peer, struct ferry_address *local, struct ferry_token *key);
+
 /* A thread's wait for a peer. It lies on that thread's stack. */
 struct ferry_oob_wait {
     int peer;

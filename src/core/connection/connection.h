@@ -26,6 +26,8 @@ struct ferry_connections {
     struct ferry_claims *claims[FERRY_MAX_PROXY_THREADS];
     struct ferry_driver_delay driver_delay;
 
+    atomic_bool has_fallen_back; /* to tcp */
+
     pthread_mutex_t starting;
     _Atomic unsigned iface_count; /* those below it have been started, or have failed to */
     struct ferry_iface *ifaces[FERRY_MAX_IFACES];

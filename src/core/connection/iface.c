@@ -8,6 +8,12 @@
 #include "base/settings.h"
 #include "core/connection/keys.h"
 #include "core/connection/wireup.h"
+#include "transport/net/route.h"
+
+static int find_route(void *comm, int peer, struct ferry_route *route)
+{
+    return ferry_oob_route(((ferry_comm *)comm)->oob, peer, &route->local, &route->key);
+}
 
 struct ferry_transport_host ferry_transport_host_of(ferry_comm *comm)
 {
@@ -19,7 +25,9 @@ struct ferry_transport_host ferry_transport_host_of(ferry_comm *comm)
                                         .lookout = comm->lookout,
                                         .options = &comm->options,
                                         .delay = &comm->connections->driver_delay,
-                                        .local_rank = comm->peer_infos[comm->rank].info.local_rank};
+                                        .local_rank = comm->peer_infos[comm->rank].info.local_rank,
+                                        .find_route = find_route,
+                                        .context = comm};
     memcpy(host.gpu_pci, comm->gpu_pci, sizeof(host.gpu_pci));
     return host;
 }
@@ -84,7 +92,7 @@ static struct ferry_iface *find(const struct ferry_connections *connections, con
     for (unsigned i = 0; i < connections->iface_count; i++) {
         struct ferry_iface *iface = connections->ifaces[i];
         if (iface->transport == wanted->transport && iface->host.nic_index == wanted->host.nic_index &&
-            strcmp(iface->host.nic, wanted->host.nic) == 0)
+            iface->host.is_named == wanted->host.is_named && strcmp(iface->host.nic, wanted->host.nic) == 0)
             return iface;
     }
     return NULL;
@@ -102,7 +110,10 @@ static int start(ferry_comm *comm, const struct ferry_iface *wanted, struct ferr
     *made = *wanted;
     made->host.iface = connections->iface_count;
     made->host.aborted = &comm->aborted;
-    int status = made->transport->start(&made->host, &made->state);
+    const struct ferry_transport *transport = made->transport;
+    int status = transport->check_default && !made->host.is_named ? transport->check_default() : FERRY_OK;
+    if (status == FERRY_OK)
+        status = transport->start(&made->host, &made->state);
     ferry_error_keep(&made->error, status);
     /* A mistaken name should not use up a place, and a shortage or a delay may pass. */
     if (status == FERRY_ERR_MEMORY || status == FERRY_ERR_TIMEOUT ||
@@ -118,7 +129,7 @@ static int start(ferry_comm *comm, const struct ferry_iface *wanted, struct ferr
     return FERRY_OK;
 }
 
-int ferry_iface_get(ferry_comm *comm, const struct ferry_transport *transport, const char *nic,
+int ferry_iface_get(ferry_comm *comm, const struct ferry_transport *transport, bool is_named, const char *nic,
                     uint32_t number, struct ferry_iface **iface)
 {
     struct ferry_iface wanted = {.transport = transport, .host = ferry_transport_host_of(comm)};
@@ -126,6 +137,7 @@ int ferry_iface_get(ferry_comm *comm, const struct ferry_transport *transport, c
         return ferry_fail(FERRY_ERR_ARGUMENT, "nic is \"%.40s\"; allowed: a name of 1 to %zu characters", nic,
                           sizeof(wanted.host.nic) - 1);
     snprintf(wanted.host.nic, sizeof(wanted.host.nic), "%s", nic ? nic : "");
+    wanted.host.is_named = is_named && transport->check_default;
     wanted.host.nic_index = nic ? 0 : number % (uint32_t)comm->options.nic_count;
     pthread_mutex_lock(&comm->connections->starting);
     *iface = find(comm->connections, &wanted);

@@ -30,8 +30,11 @@ struct ferry_transport_host ferry_transport_host_of(ferry_comm *comm);
 /* Starts those that map memory, and the one that FERRY_TRANSPORT names. */
 int ferry_transports_start(ferry_comm *comm);
 
-/* Finds or starts an iface. `nic` is a name, or NULL for the NIC that goes with a connection's number. */
-int ferry_iface_get(ferry_comm *comm, const struct ferry_transport *transport, const char *nic,
+/*
+ * Finds or starts an iface. `is_named` says whether the user has asked for the transport. `nic` is a name, or
+ * NULL for the NIC that goes with a connection's number.
+ */
+int ferry_iface_get(ferry_comm *comm, const struct ferry_transport *transport, bool is_named, const char *nic,
                     uint32_t number, struct ferry_iface **iface);
 
 /*

@@ -7,6 +7,7 @@
 #include <strings.h>
 
 #include "base/text.h"
+#include "transport/net/nics.h"
 
 /* ---- Networks that have failed between two ranks. Both pass over them while anything else works. ---- */
 
@@ -81,7 +82,8 @@ struct search {
     bool has_passed_over; /* a network, for having failed earlier */
     bool is_final;        /* no other transport would fare better */
     char reasons[4 * FERRY_REASON_BYTES];
-    size_t networks_from; /* in that text */
+    size_t networks_from, started_from; /* in that text: the first network, and the first that works here */
+    bool has_started;                   /* the transport that was tried last */
 };
 
 /* Both ranks tried these at the start, and know each other's results. */
@@ -109,13 +111,22 @@ bool ferry_peer_could_map(const ferry_comm *comm, int peer)
     return false;
 }
 
-static int find_iface(ferry_comm *comm, struct ferry_select_params params, struct ferry_connection *wanted)
+static int find_iface(ferry_comm *comm, struct ferry_select_params params, bool is_named,
+                      struct ferry_connection *wanted)
 {
     if (params.must_map)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "it maps no memory");
-    int status = ferry_iface_get(comm, wanted->proxy.transport, params.nic, params.number, &wanted->iface);
+    int status =
+        ferry_iface_get(comm, wanted->proxy.transport, is_named, params.nic, params.number, &wanted->iface);
     wanted->proxy.iface = wanted->iface ? (int)wanted->iface->host.iface : FERRY_NONE;
     return status;
+}
+
+static bool has_failed(const struct ferry_connection *connection)
+{
+    const struct ferry_network *network = connection->proxy.transport->network;
+    return connection->proxy.is_broken ||
+           (network->has_failed && network->has_failed(connection->proxy.link));
 }
 
 /* A network's link that has failed stays with its channels, and the next channel gets a new one. */
@@ -123,7 +134,7 @@ static bool serves(const struct ferry_connection *connection, const struct ferry
 {
     return connection->proxy.transport == wanted->proxy.transport && connection->number == wanted->number &&
            connection->iface == wanted->iface &&
-           !(connection->iface && connection->proxy.is_broken && !connection->proxy.has_peer_exited);
+           !(connection->iface && has_failed(connection) && !connection->proxy.has_peer_exited);
 }
 
 /* Finds a connection that serves, or fails if the transport is to be passed over. */
@@ -160,9 +171,10 @@ static int try_transport(struct search *search, int index)
                                                 .iface = FERRY_NONE,
                                                 .loops_back = peer == comm->rank},
                                       .number = params.number};
-    int status = transport->network ? find_iface(comm, params, &wanted)
+    int status = transport->network ? find_iface(comm, params, search->is_named, &wanted)
                  : params.nic       ? ferry_fail(FERRY_ERR_UNSUPPORTED, "it uses no NIC")
                                     : check_mapping(comm, peer, index);
+    search->has_started = status == FERRY_OK && transport->network;
     if (status == FERRY_OK)
         status = find_existing(search, index, &wanted, is_free_choice);
     if (status == FERRY_OK && !search->found)
@@ -185,7 +197,7 @@ static int try_from(struct search *search, int first)
 {
     int status = FERRY_ERR_UNSUPPORTED;
     search->reasons[0] = '\0';
-    search->networks_from = 0;
+    search->networks_from = search->started_from = 0;
     for (int turn = first; ferry_transport_at(turn) && (!search->is_named || turn == first); turn++) {
         const int index = search->is_named ? turn : ferry_transport_in_turn(turn);
         status = try_transport(search, index);
@@ -193,20 +205,35 @@ static int try_from(struct search *search, int first)
             return status;
         const bool is_first_network = ferry_transport_at(index)->network && search->networks_from == 0;
         search->networks_from = is_first_network ? strlen(search->reasons) : search->networks_from;
+        if (search->has_started && search->started_from == 0)
+            search->started_from = strlen(search->reasons);
         ferry_append(search->reasons, sizeof(search->reasons), "; %s: %s", ferry_transport_name(index),
                      ferry_last_error());
     }
     return search->is_named ? status : FERRY_ERR_UNSUPPORTED;
 }
 
-/* Where an error has no room for all the reasons, it keeps the networks', and the log gets the whole. */
+/* Where an error has no room for all the reasons, it keeps those that tell most, and the log gets the whole.
+ */
 static int explain(const struct search *search, int status)
 {
     const bool fits = strlen(search->reasons) + sizeof("cannot reach rank 16384") < FERRY_REASON_BYTES;
     ferry_log(fits ? FERRY_LOG_INFO : FERRY_LOG_WARN, "rank %d cannot reach rank %d%s", search->comm->rank,
               search->peer, search->reasons);
     return ferry_fail(status, "cannot reach rank %d%s", search->peer,
-                      search->reasons + (fits ? 0 : search->networks_from));
+                      search->reasons + (fits ? 0 : MAX(search->networks_from, search->started_from)));
+}
+
+/* Once for a communicator, and not if the user has chosen the transport or the NIC. */
+static void warn_if_rdma_is_unused(const struct search *search)
+{
+    char device[64];
+    if (ferry_text_equal(search->params.transport, "auto") && !search->params.nic &&
+        !atomic_exchange(&search->comm->connections->has_fallen_back, true) &&
+        ferry_find_working_rdma_device(device, sizeof(device)))
+        ferry_log(FERRY_LOG_WARN,
+                  "rank %d reaches rank %d by tcp, which is slow, although this node has %s%s",
+                  search->comm->rank, search->peer, device, search->reasons + search->networks_from);
 }
 
 int ferry_select_connection(ferry_comm *comm, int peer, struct ferry_select_params params, uint64_t deadline,
@@ -234,6 +261,8 @@ int ferry_select_connection(ferry_comm *comm, int peer, struct ferry_select_para
     if (search.is_new)
         ferry_log(FERRY_LOG_INFO, "rank %d reaches rank %d by %s%s", comm->rank, peer,
                   search.found->proxy.transport->name, search.reasons);
+    if (search.is_new && search.found->proxy.transport == &ferry_tcp_transport)
+        warn_if_rdma_is_unused(&search);
     *connection = search.found;
     return FERRY_OK;
 }

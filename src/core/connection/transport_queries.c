@@ -21,7 +21,7 @@ int ferry_transport_describe(ferry_comm *comm, const char *name, char *text, siz
         return ferry_error_raise(&comm->connections->mapped[index].error);
     for (uint32_t number = 0; number < comm->options.nic_count; number++) {
         struct ferry_iface *iface = NULL;
-        int status = ferry_iface_get(comm, transport, NULL, number, &iface);
+        int status = ferry_iface_get(comm, transport, true, NULL, number, &iface);
         if (status != FERRY_OK)
             return status;
         if (capacity > 0)

@@ -48,7 +48,8 @@ int ferry_wireup_establish(ferry_comm *comm, struct ferry_connection *connection
 {
     const struct ferry_proxy_connection *proxy = &connection->proxy;
     const struct ferry_network *network = proxy->transport->network;
-    struct ferry_connect_request conn_req = {.number = connection->number};
+    struct ferry_connect_request conn_req = {.is_named = connection->iface->host.is_named,
+                                             .number = connection->number};
     struct ferry_connect_reply reply = {.iface = 0};
     const struct ferry_request request = {FERRY_REQUEST_CONNECT, &conn_req,
                                           sizeof(conn_req),      &reply,
@@ -83,6 +84,7 @@ int ferry_wireup_establish(ferry_comm *comm, struct ferry_connection *connection
         .kind = FERRY_REQUEST_DISMISS, .data = &reply.passive_ep, .bytes = sizeof(reply.passive_ep)};
     ferry_error_keep(&failure, status == FERRY_ERR_PEER_GONE ? FERRY_ERR_SYSTEM : status);
     status = ferry_oob_request(comm->oob, proxy->peer, &dismissal, deadline);
+    failure.status = status == FERRY_ERR_TIMEOUT ? status : failure.status;
     return status == FERRY_ERR_PEER_GONE ? status : ferry_error_raise(&failure);
 }
 
@@ -151,11 +153,12 @@ static int find_iface(ferry_comm *comm, int peer, const struct ferry_connect_req
     const struct ferry_transport *transport = ferry_transport_at(ferry_transport_find(name));
     if (!transport || !transport->network)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "this build has no network transport %s", name);
+    const bool is_named = wanted->is_named != 0;
     const int status = check_blob(&wanted->conn_info, peer);
     if (status != FERRY_OK ||
-        (nic[0] && ferry_iface_get(comm, transport, nic, wanted->number, iface) == FERRY_OK))
+        (nic[0] && ferry_iface_get(comm, transport, is_named, nic, wanted->number, iface) == FERRY_OK))
         return status;
-    return ferry_iface_get(comm, transport, NULL, wanted->number, iface);
+    return ferry_iface_get(comm, transport, is_named, NULL, wanted->number, iface);
 }
 
 /* A refusal goes inside the reply, so that the poster can tell it from trouble with the control socket. */

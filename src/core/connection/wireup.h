@@ -5,9 +5,10 @@
 #include "core/connection/connection.h"
 
 struct ferry_connect_request {
-    char transport[28];
-    uint32_t number; /* of the sender's connection */
-    char nic[64];    /* that its channel has named, or empty */
+    char transport[24];
+    uint32_t is_named; /* by the sender's user */
+    uint32_t number;   /* of the sender's connection */
+    char nic[64];      /* that its channel has named, or empty */
     struct ferry_blob conn_info;
 };
 

@@ -77,6 +77,8 @@ struct ferry_network {
     /* The peer has exited, so the link's ops must fail soon. Nobody drives the link meanwhile. Never waits.
      */
     void (*abort_link)(struct ferry_link *link);
+    /* Whether the link is known to be dead, although no op has shown it. It may be NULL, and never waits. */
+    bool (*has_failed)(const struct ferry_link *link);
     void (*disconnect)(struct ferry_link *link);
     /* By force, nothing that the poster has sent arrives afterwards, even if its other links must end too. */
     void (*dismiss)(void *state, void *passive_ep, bool by_force);

@@ -71,7 +71,7 @@ void ferry_progress_defer(struct ferry_progress_thread *thread, struct ferry_def
 
 /*
  * Waits for the thread to make the call, and returns its status. It has no deadline, so it is for the
- * service thread, and for starting the library.
+ * service thread, for starting the library, and for a back end that never blocks.
  */
 int ferry_progress_call(struct ferry_progress_thread *thread, int (*function)(void *), void *argument);
 

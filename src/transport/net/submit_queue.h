@@ -14,6 +14,7 @@ struct ferry_net_desc {
     enum ferry_op_kind kind;
     bool is_on_gpu; /* this rank's side */
     bool is_hop;
+    bool is_fenced;     /* it must follow the earlier ones, which only an ordered transport is asked for */
     char *local;        /* this rank's side, which may be `value` */
     void *local_handle; /* the library's registration of that, or NULL */
     void *key;          /* of the peer's side */
@@ -56,7 +57,8 @@ static inline struct ferry_net_desc *ferry_submit_queue_add(struct ferry_submit_
     struct ferry_net_desc *desc = &queue->descs[queue->added++ % FERRY_SUBMIT_QUEUE_DEPTH];
     const bool gets = op->kind == FERRY_OP_GET;
     const struct ferry_memory *theirs = gets ? op->from : op->to;
-    desc->kind = op->kind;
+    desc->kind = op->kind == FERRY_OP_ADD_BEHIND ? FERRY_OP_ADD : op->kind;
+    desc->is_fenced = op->fenced || op->kind == FERRY_OP_ADD_BEHIND || op->kind == FERRY_OP_SIGNAL_BEHIND;
     desc->is_hop = op->is_hop;
     desc->local = gets                       ? op->to->base + op->to_offset
                   : op->kind == FERRY_OP_PUT ? op->from->base + op->from_offset

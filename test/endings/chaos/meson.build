@@ -1,7 +1,7 @@
 test(
   'chaos',
   executable('chaos', 'rank.c', 'rounds.c', plain_main, dependencies: startup_job),
-  args: ['one_node'] + (has_ucx_tests and not is_sanitized ? ['over_ucx'] : [])
+  args: ['one_node', 'over_tcp'] + (has_ucx_tests and not is_sanitized ? ['over_ucx'] : [])
   + (has_libfabric_tests and not is_sanitized ? ['over_libfabric'] : []),
   protocol: 'tap',
   suite: 'cpu',

@@ -202,7 +202,8 @@ static ferry_options options_of(const struct session *session)
     const struct plan *plan = &session->shared->plan;
     ferry_options options;
     CHECK_OK(ferry_options_init(&options));
-    CHECK_OK(ferry_options_set(&options, "FERRY_TRANSPORT", plan->forces_network ? network() : "auto"));
+    CHECK_OK(
+        ferry_options_set(&options, "FERRY_TRANSPORT", plan->forces_network ? network() : network_choice()));
     options.island_size = plan->island_size;
     options.fifo_size = plan->fifo_size;
     options.staging_size = 64 << 10;

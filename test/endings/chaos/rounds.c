@@ -262,9 +262,16 @@ static void set_up_node(int node)
 }
 
 STRESS;
+TEST(chaos_on_two_nodes_over_tcp)
+{
+    nodes_run(NODES, set_up_node);
+}
+
+STRESS;
 TEST(chaos_on_two_nodes_over_ucx)
 {
     need_ucx();
+    setenv("TEST_NETWORK", "ucx", 1);
     setenv("UCX_TLS", "tcp", 1);
     nodes_run(NODES, set_up_node);
 }

@@ -7,7 +7,8 @@
  *      close_ep and send. Pass each message that arrives to ferry_am_receive().
  *   2. Define a struct ferry_transport with FERRY_AM_CALLS, whose start() calls ferry_am_start(), and list it
  *      as transport.h says.
- * test/fuzz/am.c has a minimal back end. The functions of a back end are called only on the progress thread.
+ * test/fuzz/am.c has a minimal back end, and tcp/ a whole one. The functions of a back end are called only on
+ * the progress thread.
  */
 #ifndef FERRY_TRANSPORT_NET_AM_BACKEND_H
 #define FERRY_TRANSPORT_NET_AM_BACKEND_H
@@ -152,6 +153,7 @@ struct ferry_am_backend {
     uint32_t packed_bytes;                    /* the most payload in a PACKED message */
     uint32_t min_rkey_bytes;
     bool packs_beside_rma; /* small ops go in messages even with RMA, which may tear words or lack atomics */
+    bool is_ordered; /* it has no RMA, never lacks room, and keeps the order: that gives FERRY_CAP_ORDERED */
 
     /* close() follows even an open() that has failed. */
     int (*open)(struct ferry_am_ctx *ctx);
@@ -172,12 +174,19 @@ struct ferry_am_backend {
      * header lies directly before its payload, in the same registered memory.
      *
      * Without a request, it copies the header and reports no completion. If such a message has a payload,
-     * that stays valid, and FERRY_AGAIN would lose it.
+     * that lies in the memory which the header's `key` names, and FERRY_AGAIN would lose it.
      */
     int (*send)(struct ferry_am_ep *ep, const struct ferry_am_header *header, struct ferry_am_segment payload,
                 struct ferry_am_request *request);
 
-    /* The rest is optional. These are for RMA, and rma() returns as send() does. */
+    /*
+     * The rest is optional. These two are for a back end whose address does not suffice to reach it. For each
+     * link, the target's listen() may append an offer, which the poster's connect() gets. Neither may block.
+     */
+    int (*listen)(struct ferry_am_ep *ep, struct ferry_blob *offer);
+    int (*connect)(struct ferry_am_ep *ep, struct ferry_packed offer);
+
+    /* These are for RMA, and rma() returns as send() does. */
     int (*rma)(struct ferry_am_ep *ep, const struct ferry_am_rma *rma, struct ferry_am_request *request);
     /* Appends the memory's remote key to `rkey`. That is NULL for a txq's own buffers, which peers never
      * reach. */
@@ -205,6 +214,13 @@ int ferry_am_use_gpu(const struct ferry_transport_host *host);
  */
 void ferry_am_receive(struct ferry_am_ctx *ctx, const void *header, size_t header_bytes, const void *payload,
                       size_t bytes);
+
+/*
+ * Where the payload of a PUT or DATA belongs, or NULL if it is to be discarded. The answer holds until the
+ * back end returns to the thread's loop. A back end that has put it all there passes a `payload` of NULL
+ * above.
+ */
+char *ferry_am_locate(struct ferry_am_ctx *ctx, const struct ferry_am_header *header, size_t bytes);
 
 /* These two take the reason for a failure from ferry_last_error(). */
 void ferry_am_complete(struct ferry_am_request *request, int status);

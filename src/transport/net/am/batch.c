@@ -165,16 +165,44 @@ static uint64_t add_rma(struct ferry_am_batch *batch, const struct ferry_net_des
     return total;
 }
 
+/*
+ * An ordered back end keeps the order of messages. That leaves two ways for an op to overtake one before its
+ * fence. A piece is sent ahead of its batch's PACKED message, and a get takes effect only with its answer.
+ */
+static bool keeps_order(struct ferry_am_batch *batch, const struct ferry_net_desc *desc, bool packs)
+{
+    struct ferry_am_txq *txq = batch->txq;
+    const bool is_fenced = desc->is_fenced && txq->queue.taken_bytes == 0;
+    if (is_fenced && txq->fence_serial > txq->done)
+        return false;
+    batch->takes_no_pieces |= is_fenced && batch->has_packed_data;
+    return packs || !batch->takes_no_pieces;
+}
+
+/* On a link to itself, a put too writes memory that the next op may read. */
+static void note_order(struct ferry_am_batch *batch, const struct ferry_net_desc *desc, bool packs)
+{
+    struct ferry_am_txq *txq = batch->txq;
+    const bool is_signal = desc->kind == FERRY_OP_SIGNAL || desc->kind == FERRY_OP_SIGNAL_BEHIND;
+    batch->has_packed_data |= packs && !is_signal;
+    if (!desc->is_hop && (desc->kind == FERRY_OP_GET || (txq->params.loops_back && !is_signal)))
+        txq->fence_serial = batch->scratch->header.serial;
+}
+
 static uint64_t add_next(struct ferry_am_batch *batch, uint64_t published)
 {
     struct ferry_am_txq *txq = batch->txq;
     const struct ferry_net_desc *desc = ferry_submit_queue_next(&txq->queue);
     const struct ferry_am_segment rest = rest_of(desc, txq->queue.taken_bytes);
-    if (is_packed(txq, desc, rest.bytes))
-        return add_packed(batch, desc, rest);
-    if (batch->piece_count == FERRY_AM_BATCH_PIECES)
+    const bool packs = is_packed(txq, desc, rest.bytes);
+    if (!keeps_order(batch, desc, packs) || (!packs && batch->piece_count == FERRY_AM_BATCH_PIECES))
         return 0;
-    return txq->params.has_rma ? add_rma(batch, desc, rest, published) : add_message(batch, desc, rest);
+    const uint64_t bytes = packs                 ? add_packed(batch, desc, rest)
+                           : txq->params.has_rma ? add_rma(batch, desc, rest, published)
+                                                 : add_message(batch, desc, rest);
+    if (bytes > 0)
+        note_order(batch, desc, packs);
+    return bytes;
 }
 
 bool ferry_am_batch_fill(struct ferry_am_batch *batch, uint64_t serial, uint64_t published)
@@ -188,7 +216,7 @@ bool ferry_am_batch_fill(struct ferry_am_batch *batch, uint64_t serial, uint64_t
                                           .capacity = txq->ctx->iface->backend->packed_bytes};
     batch->word_to = NULL;
     batch->gpu_rkey = NULL;
-    batch->must_flush = false;
+    batch->must_flush = batch->has_packed_data = batch->takes_no_pieces = false;
     batch->awaited_gets = batch->requests = batch->piece_count = batch->pieces_sent = 0;
     for (uint64_t bytes = 1; bytes > 0 && total < BATCH_BYTES && txq->queue.taken != published;
          total += bytes)
@@ -253,16 +281,24 @@ bool ferry_am_batch_progress(struct ferry_am_batch *batch)
            !batch->gpu_rkey;
 }
 
+struct ferry_am_piece *ferry_am_batch_find_get(struct ferry_am_batch *batch,
+                                               const struct ferry_am_header *reply, size_t bytes)
+{
+    if (batch->txq->params.has_rma || reply->index >= batch->piece_count)
+        return NULL;
+    struct ferry_am_piece *get = &batch->pieces[reply->index];
+    const bool is_word = ferry_is_word(get->header.address, get->header.bytes);
+    return get->awaits_data && bytes == (is_word ? 0 : get->header.bytes) ? get : NULL;
+}
+
 static bool receive_data(struct ferry_am_batch *batch, const struct ferry_am_header *reply,
                          const void *payload, size_t bytes)
 {
-    if (batch->txq->params.has_rma || reply->index >= batch->piece_count)
+    struct ferry_am_piece *get = ferry_am_batch_find_get(batch, reply, bytes);
+    if (!get)
         return false;
-    struct ferry_am_piece *get = &batch->pieces[reply->index];
-    const bool is_word = ferry_is_word(get->header.address, get->header.bytes);
-    if (!get->awaits_data || bytes != (is_word ? 0 : get->header.bytes))
-        return false;
-    ferry_copy_untorn(get->local, is_word ? &reply->value : payload, get->header.bytes);
+    if (bytes == 0 || payload)
+        ferry_copy_untorn(get->local, bytes == 0 ? &reply->value : payload, get->header.bytes);
     get->awaits_data = false;
     batch->awaited_gets--;
     return true;

@@ -24,6 +24,16 @@ void ferry_am_receive(struct ferry_am_ctx *ctx, const void *header, size_t heade
                   ctx->iface->traits.name);
 }
 
+char *ferry_am_locate(struct ferry_am_ctx *ctx, const struct ferry_am_header *header, size_t bytes)
+{
+    const bool is_reply = header->kind == FERRY_AM_DATA;
+    void *end = ferry_key_find(&ctx->keys, header->to, is_reply ? FERRY_KEY_TXQ : FERRY_KEY_PASSIVE_EP);
+    if (!end)
+        return NULL;
+    return is_reply ? ferry_am_txq_locate(end, header, bytes)
+                    : ferry_am_passive_ep_locate(end, header, bytes);
+}
+
 /* ---- Contexts ---- */
 
 /* On the progress thread, so that the library's own threads inherit its blocked signals and its NUMA node. */

@@ -22,8 +22,11 @@ static inline enum ferry_am_side ferry_am_target_side(enum ferry_am_path path)
     return path == FERRY_AM_GPU_TO_GPU ? FERRY_AM_GPU : FERRY_AM_HOST;
 }
 
-/* Both blobs of a handshake are this, followed by each context's address and the probe word's key. */
-enum { FERRY_AM_PROBE_KEY = FERRY_AM_SIDES, FERRY_AM_PARTS };
+/*
+ * Both blobs of a handshake are this, followed by each context's address and the probe word's key. The reply
+ * ends with the back end's offer.
+ */
+enum { FERRY_AM_PROBE_KEY = FERRY_AM_SIDES, FERRY_AM_OFFER, FERRY_AM_PARTS };
 
 struct ferry_am_conn_info {
     struct ferry_token key; /* of the sender's txq or passive endpoint */
@@ -61,15 +64,21 @@ void ferry_am_rkey_destroy(void *key);
 
 struct ferry_am_passive_ep;
 
-/* `addresses` has the poster's for each side, and `key` gets the passive endpoint's own. */
+/* `addresses` has the poster's for each side. `key` gets the passive endpoint's own, and `reply` the offer.
+ */
 int ferry_am_passive_ep_create(struct ferry_am_iface *iface, int rank, const struct ferry_packed *addresses,
-                               struct ferry_token txq_key, struct ferry_token *key, void **passive_ep);
+                               struct ferry_token txq_key, struct ferry_token *key, struct ferry_blob *reply,
+                               void **passive_ep);
 bool ferry_am_passive_ep_has_failed(const struct ferry_am_passive_ep *passive_ep);
 void ferry_am_passive_ep_destroy(void *state, void *passive_ep, bool by_force);
 
 /* Returns false if the message is malformed or not allowed. */
 bool ferry_am_passive_ep_receive(struct ferry_am_passive_ep *passive_ep, const struct ferry_am_header *header,
                                  const void *payload, size_t bytes);
+
+/* As ferry_am_locate(). */
+char *ferry_am_passive_ep_locate(struct ferry_am_passive_ep *passive_ep, const struct ferry_am_header *header,
+                                 size_t bytes);
 
 /* ---- The iface (iface.c) ---- */
 

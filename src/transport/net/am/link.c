@@ -100,16 +100,31 @@ static int accept_link(void *state, int peer, const struct ferry_blob *request, 
     struct ferry_packed parts[FERRY_AM_PARTS];
     struct ferry_am_conn_info info;
     struct ferry_token key;
+    reply->bytes = iface->conn_info.bytes;
     int status = read_conn_info(iface, request, peer, &info, parts);
     if (status == FERRY_OK)
-        status = ferry_am_passive_ep_create(iface, peer, parts, info.key, &key, passive_ep);
+        status = ferry_am_passive_ep_create(iface, peer, parts, info.key, &key, reply, passive_ep);
     if (status != FERRY_OK)
         return status;
     write_conn_info(iface, key, reply->data);
-    const uint32_t has_failed = ferry_am_passive_ep_has_failed(*passive_ep);
-    memcpy(reply->data + offsetof(struct ferry_am_conn_info, has_failed), &has_failed, sizeof(has_failed));
-    reply->bytes = iface->conn_info.bytes;
+    memcpy(&info, reply->data, sizeof(info));
+    info.has_failed = ferry_am_passive_ep_has_failed(*passive_ep);
+    info.bytes[FERRY_AM_OFFER] = reply->bytes - iface->conn_info.bytes;
+    memcpy(reply->data, &info, sizeof(info));
     return FERRY_OK;
+}
+
+struct offer {
+    struct ferry_am_ep *ep;
+    struct ferry_packed packed;
+};
+
+static int take_offer(void *argument)
+{
+    const struct offer *offer = argument;
+    return offer->ep->failure.status == FERRY_OK
+               ? offer->ep->ctx->iface->backend->connect(offer->ep, offer->packed)
+               : ferry_error_raise(&offer->ep->failure);
 }
 
 static int bind_txq(struct am_link *link, enum ferry_am_path path, const struct ferry_am_conn_info *peers,
@@ -131,7 +146,9 @@ static int bind_txq(struct am_link *link, enum ferry_am_path path, const struct 
         .max_payload = (uint32_t)MIN(own->max_payload, peers->traits.max_payload),
         .has_rma = has_rma,
         .packs = has_messages && (!has_rma || link->iface->backend->packs_beside_rma),
-        .wakes_target = peers->traits.needs_wakeup};
+        .wakes_target = peers->traits.needs_wakeup,
+        .loops_back = address.bytes == txq->ctx->address_bytes &&
+                      memcmp(address.data, txq->ctx->address, address.bytes) == 0};
     txq->ep = ep;
     return status;
 }
@@ -158,6 +175,9 @@ static int establish(struct ferry_link *link, const struct ferry_blob *reply,
         status = bind_txq(own, path, &info, parts[ferry_am_target_side(path)]);
     if (status == FERRY_OK)
         status = ferry_am_rkey_create(own->iface, parts[FERRY_AM_PROBE_KEY], &own->probe_rkey);
+    if (status == FERRY_OK && own->iface->backend->connect)
+        status = ferry_progress_call(&txq->ctx->thread, take_offer,
+                                     &(struct offer){txq->ep, parts[FERRY_AM_OFFER]});
     /* A probe that fails takes a connected endpoint with it, which other links may be using. */
     if (status != FERRY_OK || (!ferry_am_is_connectionless(txq->ctx) && atomic_load(&txq->ep->is_probed)))
         return status;
@@ -176,6 +196,12 @@ static int establish(struct ferry_link *link, const struct ferry_blob *reply,
     if (status == FERRY_OK)
         atomic_store(&txq->ep->is_probed, true);
     return status;
+}
+
+/* The link in the other direction may have taken the endpoint with it. */
+static bool has_failed(const struct ferry_link *link)
+{
+    return atomic_load(&((const struct am_link *)link)->txqs[FERRY_AM_HOST_TO_HOST]->ep->has_failed);
 }
 
 static void abort_link(struct ferry_link *link)
@@ -211,6 +237,7 @@ const struct ferry_network ferry_am_network = {
     .accept = accept_link,
     .establish = establish,
     .abort_link = abort_link,
+    .has_failed = has_failed,
     .disconnect = disconnect,
     .dismiss = ferry_am_passive_ep_destroy,
     .register_memory = ferry_am_register,

@@ -31,6 +31,7 @@ struct ferry_am_passive_ep {
     } slots[FERRY_AM_WINDOW];
     unsigned unsent; /* a bit for each slot whose answer has yet to go */
 
+    bool has_refused; /* anything so far */
     bool is_stopping, has_sent_stop;
     atomic_bool has_fin;
 };
@@ -89,7 +90,8 @@ static bool read_word(struct ferry_am_ctx *ctx, const struct ferry_am_header *he
 
 static bool answer_get(struct ferry_am_passive_ep *passive_ep, const struct ferry_am_header *get)
 {
-    struct ferry_am_header data = {.serial = get->serial, .kind = FERRY_AM_DATA, .index = get->index};
+    struct ferry_am_header data = {
+        .key = get->key, .serial = get->serial, .kind = FERRY_AM_DATA, .index = get->index};
     char *from = find_memory(passive_ep->ctx, get, get->bytes);
     const bool is_word = get->bytes == sizeof(data.value) && read_word(passive_ep->ctx, get, &data.value);
     if (from)
@@ -104,9 +106,28 @@ static bool apply(struct ferry_am_ctx *ctx, const struct ferry_am_header *header
         return ferry_unpack(&ctx->keys, payload, bytes) &&
                (header->address == 0 || read_word(ctx, header, value));
     char *to = find_memory(ctx, header, bytes);
-    if (to)
+    if (to && payload)
         ferry_copy_untorn(to, payload, bytes);
     return to != NULL;
+}
+
+/* On an ordered link, a signal may follow the data that was refused. */
+static bool is_closed(const struct ferry_am_passive_ep *passive_ep)
+{
+    return passive_ep->is_stopping || atomic_load_explicit(&passive_ep->has_fin, memory_order_relaxed) ||
+           !passive_ep->eps[0]->is_open ||
+           (passive_ep->has_refused && passive_ep->ctx->iface->backend->is_ordered);
+}
+
+char *ferry_am_passive_ep_locate(struct ferry_am_passive_ep *passive_ep, const struct ferry_am_header *header,
+                                 size_t bytes)
+{
+    const struct slot *slot = &passive_ep->slots[header->serial % FERRY_AM_WINDOW];
+    const bool is_new =
+        header->serial > slot->serial || (header->serial == slot->serial && !slot->is_answered);
+    return header->serial != 0 && is_new && !is_closed(passive_ep)
+               ? find_memory(passive_ep->ctx, header, bytes)
+               : NULL;
 }
 
 bool ferry_am_passive_ep_receive(struct ferry_am_passive_ep *passive_ep, const struct ferry_am_header *header,
@@ -122,8 +143,7 @@ bool ferry_am_passive_ep_receive(struct ferry_am_passive_ep *passive_ep, const s
     if (header->serial == 0 ||
         (header->kind != FERRY_AM_PACKED && ferry_am_is_connectionless(passive_ep->ctx)))
         return false;
-    if (passive_ep->is_stopping || atomic_load_explicit(&passive_ep->has_fin, memory_order_relaxed) ||
-        !passive_ep->eps[0]->is_open || header->serial < slot->serial)
+    if (is_closed(passive_ep) || header->serial < slot->serial)
         return true;
     if (header->serial > slot->serial) {
         *slot = (struct slot){.serial = header->serial};
@@ -140,6 +160,7 @@ bool ferry_am_passive_ep_receive(struct ferry_am_passive_ep *passive_ep, const s
             return true;
     }
     slot->is_answered = true;
+    passive_ep->has_refused |= slot->is_refused;
     passive_ep->unsent |= bit;
     if (!send_answers(passive_ep))
         ferry_progress_activate(&passive_ep->ctx->thread, &passive_ep->callback);
@@ -156,14 +177,24 @@ static void release(struct ferry_am_passive_ep *passive_ep)
     free(passive_ep);
 }
 
+struct beginning {
+    struct ferry_am_passive_ep *passive_ep;
+    struct ferry_blob *reply;
+};
+
 /* A connected endpoint's failure is not reported: the poster makes its own all the same, so that they pair.
  */
 static int begin(void *argument)
 {
-    struct ferry_am_passive_ep *passive_ep = argument;
+    const struct beginning *beginning = argument;
+    struct ferry_am_passive_ep *passive_ep = beginning->passive_ep;
+    const struct ferry_am_backend *backend = passive_ep->ctx->iface->backend;
+    if ((backend->listen || ferry_am_is_connectionless(passive_ep->ctx)) && !passive_ep->eps[0]->is_open)
+        return ferry_error_raise(&passive_ep->eps[0]->failure);
+    const int status = backend->listen ? backend->listen(passive_ep->eps[0], beginning->reply) : FERRY_OK;
+    if (status != FERRY_OK)
+        return status;
     if (ferry_am_is_connectionless(passive_ep->ctx)) {
-        if (!passive_ep->eps[0]->is_open)
-            return ferry_error_raise(&passive_ep->eps[0]->failure);
         passive_ep->polls_until = ferry_deadline(FIRST_MESSAGE_NS);
         ferry_progress_activate(&passive_ep->ctx->thread, &passive_ep->callback);
     }
@@ -172,7 +203,8 @@ static int begin(void *argument)
 }
 
 int ferry_am_passive_ep_create(struct ferry_am_iface *iface, int rank, const struct ferry_packed *addresses,
-                               struct ferry_token txq_key, struct ferry_token *key, void **passive_ep)
+                               struct ferry_token txq_key, struct ferry_token *key, struct ferry_blob *reply,
+                               void **passive_ep)
 {
     int status = ferry_token_random(key);
     if (status != FERRY_OK)
@@ -190,7 +222,7 @@ int ferry_am_passive_ep_create(struct ferry_am_iface *iface, int rank, const str
             status = ferry_am_ep_hold(ctx, rank, addresses[ferry_am_poster_side(path)], &made->eps[path]);
     }
     if (status == FERRY_OK)
-        status = ferry_progress_call(&made->ctx->thread, begin, made);
+        status = ferry_progress_call(&made->ctx->thread, begin, &(struct beginning){made, reply});
     if (status == FERRY_OK)
         *passive_ep = made;
     else

@@ -21,13 +21,27 @@ static struct ferry_am_batch *batch_with(struct ferry_am_txq *txq, uint64_t seri
     return &txq->batches[serial % FERRY_AM_WINDOW];
 }
 
+static bool is_awaited(struct ferry_am_txq *txq, uint64_t serial)
+{
+    return serial > txq->done && serial <= txq->sent && ferry_am_txq_works(txq);
+}
+
+char *ferry_am_txq_locate(struct ferry_am_txq *txq, const struct ferry_am_header *header, size_t bytes)
+{
+    const struct ferry_am_piece *get =
+        is_awaited(txq, header->serial)
+            ? ferry_am_batch_find_get(batch_with(txq, header->serial), header, bytes)
+            : NULL;
+    return get ? get->local : NULL;
+}
+
 bool ferry_am_txq_receive(struct ferry_am_txq *txq, const struct ferry_am_header *header, const void *payload,
                           size_t bytes)
 {
     if (!txq->ep || header->kind > FERRY_AM_STOP || (bytes > 0 && header->kind != FERRY_AM_DATA))
         return false;
     if (header->kind != FERRY_AM_STOP)
-        return header->serial <= txq->done || header->serial > txq->sent || !ferry_am_txq_works(txq) ||
+        return !is_awaited(txq, header->serial) ||
                ferry_am_batch_receive(batch_with(txq, header->serial), header, payload, bytes);
     ferry_error_keep(&txq->failure, ferry_fail(FERRY_ERR_PEER_GONE, "%s: rank %d has ended the link over %s",
                                                txq->ctx->iface->traits.name, txq->rank, txq->ctx->nic));

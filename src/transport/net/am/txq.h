@@ -28,6 +28,7 @@ struct ferry_am_batch {
     uint64_t sent_ns, resend_ns; /* when that was sent, and how long its ACK may take */
     bool must_send, must_flush;  /* the PACKED message, and the RMA writes */
     bool awaits_ack;
+    bool has_packed_data, takes_no_pieces; /* on an ordered link */
     unsigned awaited_gets, requests;
     unsigned piece_count, pieces_sent;
     struct ferry_am_rkey *gpu_rkey; /* of the last byte that it wrote to a GPU, or NULL */
@@ -47,7 +48,7 @@ struct ferry_am_batch {
 struct ferry_am_txq_params {
     struct ferry_token passive_ep_key;
     uint32_t max_payload;
-    bool has_rma, packs, wakes_target;
+    bool has_rma, packs, wakes_target, loops_back;
 };
 
 struct ferry_am_txq {
@@ -58,9 +59,10 @@ struct ferry_am_txq {
     struct ferry_am_txq_params params;
     struct ferry_am_mr scratch_mr;
 
-    uint64_t sent, done; /* batches. The one with a serial lies at serial % FERRY_AM_WINDOW. */
-    unsigned requests;   /* that the back end has */
-    bool has_posted;     /* the back end has taken something */
+    uint64_t sent, done;   /* batches. The one with a serial lies at serial % FERRY_AM_WINDOW. */
+    uint64_t fence_serial; /* on an ordered link, the batch that a fenced op must wait for */
+    unsigned requests;     /* that the back end has */
+    bool has_posted;       /* the back end has taken something */
     struct ferry_error failure;
     uint64_t failed_ns;
     bool has_reported; /* the failure, which the proxy may now be reading */
@@ -85,6 +87,9 @@ void ferry_am_txq_destroy(struct ferry_am_txq *txq);
 bool ferry_am_txq_receive(struct ferry_am_txq *txq, const struct ferry_am_header *header, const void *payload,
                           size_t bytes);
 
+/* As ferry_am_locate(). */
+char *ferry_am_txq_locate(struct ferry_am_txq *txq, const struct ferry_am_header *header, size_t bytes);
+
 void ferry_am_txqs_give_up(struct ferry_am_ctx *ctx);
 
 /* Frees the draining txqs that the back end can no longer touch. */
@@ -102,6 +107,10 @@ bool ferry_am_batch_fill(struct ferry_am_batch *batch, uint64_t serial, uint64_t
 
 /* Sends what is left to send. Returns whether the batch is complete. */
 bool ferry_am_batch_progress(struct ferry_am_batch *batch);
+
+/* The get that such a DATA answers, or NULL. */
+struct ferry_am_piece *ferry_am_batch_find_get(struct ferry_am_batch *batch,
+                                               const struct ferry_am_header *reply, size_t bytes);
 
 /* Takes an ACK, NAK or DATA. Returns false if it is malformed. */
 bool ferry_am_batch_receive(struct ferry_am_batch *batch, const struct ferry_am_header *reply,

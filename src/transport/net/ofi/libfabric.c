@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "transport/net/nics.h"
 #include "transport/net/ofi/ctx.h"
 
 enum { PACKED_BYTES = FERRY_OFI_MESSAGE_BYTES - sizeof(struct ferry_am_header) };
@@ -167,6 +168,7 @@ const struct ferry_transport ferry_libfabric_transport = {
     .name = "libfabric",
     .capabilities = FERRY_CAP_GPU_MEMORY | FERRY_CAP_CONNECTIONLESS,
     .own_nics = "/sys/{class/cxi/cxi*,bus/pci/drivers/efa/*:*}",
+    .check_default = ferry_check_rdma_devices,
     .start = start,
     .try_provider = try_provider,
     FERRY_AM_CALLS,

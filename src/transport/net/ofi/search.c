@@ -90,6 +90,15 @@ static bool try_tier(struct search *search, enum ferry_ofi_tier tier)
     return false;
 }
 
+/* Strangers can reach the providers in software. Naming libfabric allows tcp, and the rest need their own
+ * names. */
+static enum ferry_ofi_tier last_tier(const struct search *search, const char *named)
+{
+    if (search->only || (search->iface->host.is_named && named && named[0] && named[0] != '^'))
+        return FERRY_OFI_TIERS - 1;
+    return search->iface->host.is_named ? FERRY_OFI_TCP : FERRY_OFI_HARDWARE;
+}
+
 static int choose(struct search *search)
 {
     const char *named = getenv("FI_PROVIDER");
@@ -100,7 +109,8 @@ static int choose(struct search *search)
         ferry_error_keep(&search->iface->not_direct, ferry_am_use_gpu(&search->iface->host));
     /* One that is there and has failed may be replaced by tcp, but by nothing worse. */
     for (enum ferry_ofi_tier tier = 0;
-         tier < FERRY_OFI_TIERS && (tier <= FERRY_OFI_TCP || search->failure.status == FERRY_OK); tier++)
+         tier <= last_tier(search, named) && (tier <= FERRY_OFI_TCP || search->failure.status == FERRY_OK);
+         tier++)
         if (try_tier(search, tier))
             return FERRY_OK;
     if (search->failure.status != FERRY_OK)

@@ -9,6 +9,7 @@
 
 #include "base/socket.h"
 #include "base/text.h"
+#include "transport/net/nics.h"
 
 enum { VALUE_BYTES = 256, USUAL_SEGMENT_BYTES = 64 << 10 };
 
@@ -46,24 +47,9 @@ static int change_setting(ucp_config_t *config, const char *name, const char *va
 
 /* ---- Devices ---- */
 
-/* If that cannot be found out, the safe answer is yes. */
 static bool has_rdma_devices(void)
 {
-    glob_t found;
-    const bool has_some = glob("/sys/class/infiniband/*", 0, NULL, &found) != GLOB_NOMATCH;
-    globfree(&found);
-    return has_some;
-}
-
-static void pick_from_list(const char *list, unsigned index, char device[VALUE_BYTES])
-{
-    unsigned count = 1;
-    for (const char *at = list; *at; at++)
-        count += *at == ',';
-    for (index %= count; index > 0; index--)
-        list += strcspn(list, ",") + 1;
-    list += strspn(list, " ");
-    snprintf(device, VALUE_BYTES, "%.*s", (int)strcspn(list, ", "), list);
+    return ferry_check_rdma_devices() == FERRY_OK;
 }
 
 /* UCX knows an RDMA device only with a port. */
@@ -111,13 +97,10 @@ static int choose_device(ucp_config_t *config, const struct ferry_transport_host
         (options->socket_ifname[0] && !has_rdma_devices());
     if (!host->nic[0] && (getenv("UCX_NET_DEVICES") || !(nics[0] || follows_sockets)))
         return FERRY_OK;
-    if (host->nic[0] || nics[0]) {
-        const unsigned first = host->local_rank > 0 ? (unsigned)(host->local_rank * options->nic_count) : 0;
-        pick_from_list(host->nic[0] ? host->nic : nics, first + host->nic_index, device);
+    if (ferry_pick_nic(host, nics, device, VALUE_BYTES))
         add_port(device);
-    } else {
+    else
         status = ferry_address_of_interface(options->socket_ifname, &unused, device, VALUE_BYTES);
-    }
     return status == FERRY_OK ? change_setting(config, "NET_DEVICES", device) : status;
 }
 
@@ -139,26 +122,42 @@ static bool is_for_one_node(const char *name)
     return false;
 }
 
+/*
+ * UCX's TCP port lets anyone write this process's memory. So the user must have named the transport, and on a
+ * node with RDMA also TCP itself, or a device that has nothing else.
+ */
+static bool may_use_tcp(const struct ferry_transport_host *host, const char *transports, const char *device)
+{
+    const bool is_listed = transports[0] != '^' && strstr(transports, "tcp");
+    char path[VALUE_BYTES + 32];
+    snprintf(path, sizeof(path), "/sys/class/net/%s/type", device);
+    return host->is_named && (is_listed || !has_rdma_devices() || access(path, F_OK) == 0);
+}
+
 /* Within a node Ferry has its own, and a word that the kernel copies between processes may tear. */
-static int choose_transports(ucp_config_t *config, enum ferry_am_side side)
+static int choose_transports(ucp_config_t *config, const struct ferry_transport_host *host,
+                             const char *device, enum ferry_am_side side)
 {
     char given[VALUE_BYTES];
-    char chosen[VALUE_BYTES + 8] = "";
+    char chosen[VALUE_BYTES + 16] = "";
     char *rest = NULL;
     const int status = read_setting(config, "TLS", given);
     if (status != FERRY_OK)
         return status;
+    const bool has_tcp = may_use_tcp(host, given, device);
+    const bool is_host = side == FERRY_AM_HOST;
     if (strcmp(given, "all") == 0)
-        return change_setting(config, "TLS", side == FERRY_AM_HOST ? "^sm,cuda" : "^sm,cuda_ipc");
-    if (side == FERRY_AM_GPU)
-        return FERRY_OK;
-    if (given[0] == '^')
-        ferry_append(chosen, sizeof(chosen), "%s,sm,cuda", given);
+        ferry_append(chosen, sizeof(chosen), "^sm,%s%s", is_host ? "cuda" : "cuda_ipc",
+                     has_tcp ? "" : ",tcp");
+    else if (given[0] == '^')
+        ferry_append(chosen, sizeof(chosen), "%s%s%s", given, is_host ? ",sm,cuda" : "",
+                     has_tcp ? "" : ",tcp");
     else
         for (const char *name = strtok_r(given, ",", &rest); name; name = strtok_r(NULL, ",", &rest))
-            if (!is_for_gpus(name) && !is_for_one_node(name))
+            if (!(is_host && (is_for_gpus(name) || is_for_one_node(name))) &&
+                (has_tcp || !strstr(name, "tcp")))
                 ferry_append(chosen, sizeof(chosen), "%s%s", chosen[0] ? "," : "", name);
-    return chosen[0] ? change_setting(config, "TLS", chosen) : FERRY_OK;
+    return change_setting(config, "TLS", chosen[0] ? chosen : "self");
 }
 
 /* ---- The context ---- */
@@ -241,7 +240,7 @@ static int configure(ucp_config_t *config, struct ferry_ucx_context *context, en
     if (status == FERRY_OK && side == FERRY_AM_HOST && ferry_ucx_is_at_least(16) && protocols[0] != 'n' &&
         !getenv("UCX_RCACHE_ENABLE"))
         status = change_setting(config, "RCACHE_ENABLE", "n");
-    return status == FERRY_OK ? choose_transports(config, side) : status;
+    return status;
 }
 
 static int create(struct ferry_ucx_context *context, const ucp_config_t *config, bool adds,
@@ -285,6 +284,8 @@ int ferry_ucx_context_open(struct ferry_ucx_context *context, const struct ferry
     int status = choose_device(config, host, device);
     if (status == FERRY_OK)
         status = configure(config, context, side);
+    if (status == FERRY_OK)
+        status = choose_transports(config, host, device, side);
     if (status == FERRY_OK)
         status = create(context, config, host->options->nic_atomics == 1, device);
     ferry_ucp.config_release(config);

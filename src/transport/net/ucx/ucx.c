@@ -6,6 +6,7 @@
 #include <stdio.h>
 
 #include "base/fork.h"
+#include "transport/net/nics.h"
 #include "transport/net/ucx/worker.h"
 
 /* A message fits in one TCP segment with this much to spare, so UCX need not reassemble it. */
@@ -199,5 +200,8 @@ static int start(const struct ferry_transport_host *host, void **state)
     return status == FERRY_OK ? ferry_am_start(&backend, host, NULL, state) : status;
 }
 
-const struct ferry_transport ferry_ucx_transport = {
-    .name = "ucx", .capabilities = FERRY_CAP_GPU_MEMORY, .start = start, FERRY_AM_CALLS};
+const struct ferry_transport ferry_ucx_transport = {.name = "ucx",
+                                                    .capabilities = FERRY_CAP_GPU_MEMORY,
+                                                    .check_default = ferry_check_rdma_devices,
+                                                    .start = start,
+                                                    FERRY_AM_CALLS};

@@ -1,0 +1,95 @@
+/*
+ * Cuts a socket's stream into messages. Short ones come through a buffer, many in one system call. The rest
+ * of a long put or get goes from the socket straight to its place.
+ */
+#include <errno.h>
+#include <string.h>
+
+#include "base/shortage.h"
+#include "transport/net/tcp/ep.h"
+
+/* From this size on, a system call for each message costs less than a copy out of the buffer. */
+enum { LONG_PAYLOAD = 16 << 10 };
+
+static bool may_be_placed(const struct ferry_tcp_frame *frame)
+{
+    return frame->bytes >= LONG_PAYLOAD &&
+           (frame->header.kind == FERRY_AM_PUT || frame->header.kind == FERRY_AM_DATA);
+}
+
+/* Looked up for each read, as the memory may be released or the link end meanwhile. NULL means to discard. */
+static char *next_place(const struct ferry_tcp_ep *ep)
+{
+    char *start = ferry_am_locate(ep->am.ctx, &ep->placing.header, ep->placing.bytes);
+    return start ? start + (ep->placing.bytes - ep->missing) : NULL;
+}
+
+static void count_placed(struct ferry_tcp_ep *ep, size_t bytes)
+{
+    ep->missing -= bytes;
+    if (ep->missing == 0)
+        ferry_am_receive(ep->am.ctx, &ep->placing.header, sizeof(ep->placing.header), NULL,
+                         ep->placing.bytes);
+}
+
+/* Takes a message, or a part of one that is being placed. Returns the bytes, or 0 if it needs more. */
+static size_t take(struct ferry_tcp_ep *ep, const char *data, size_t bytes)
+{
+    struct ferry_tcp_frame frame;
+    if (ep->missing > 0) {
+        char *place = next_place(ep);
+        bytes = MIN(bytes, ep->missing);
+        if (place)
+            memcpy(place, data, bytes);
+        count_placed(ep, bytes);
+        return bytes;
+    }
+    if (bytes < sizeof(frame))
+        return 0;
+    memcpy(&frame, data, sizeof(frame));
+    if (frame.bytes > (may_be_placed(&frame) ? FERRY_TCP_MAX_PAYLOAD : FERRY_TCP_PACKED_BYTES)) {
+        ferry_tcp_fail(ep, ferry_fail(FERRY_ERR_REMOTE, "that rank has sent a malformed message"));
+        return 0;
+    }
+    if (may_be_placed(&frame)) {
+        ep->placing = frame;
+        ep->missing = frame.bytes;
+        return sizeof(frame);
+    }
+    if (bytes - sizeof(frame) < frame.bytes)
+        return 0;
+    ferry_am_receive(ep->am.ctx, &frame.header, sizeof(frame.header), data + sizeof(frame), frame.bytes);
+    return sizeof(frame) + frame.bytes;
+}
+
+/* Answering a message can fail the endpoint, and then nothing more is applied. */
+static void take_buffered(struct ferry_tcp_ep *ep)
+{
+    size_t at = 0;
+    for (size_t taken = 1; taken > 0 && at < ep->buffered && ep->in_fd >= 0; at += taken)
+        taken = take(ep, ep->buffer + at, ep->buffered - at);
+    ep->buffered -= at;
+    memmove(ep->buffer, ep->buffer + at, ep->buffered);
+}
+
+bool ferry_tcp_receive(struct ferry_tcp_ep *ep)
+{
+    char *place = ep->missing > 0 ? next_place(ep) : NULL;
+    /* One long message tends to follow another, so only its frame is read ahead. */
+    struct iovec pieces[] = {{place, ep->missing}, {ep->buffer, sizeof(struct ferry_tcp_frame)}};
+    const ssize_t moved =
+        place ? recvmsg(ep->in_fd, &(struct msghdr){.msg_iov = pieces, .msg_iovlen = 2}, 0)
+              : recv(ep->in_fd, ep->buffer + ep->buffered, FERRY_TCP_BUFFER_BYTES - ep->buffered, 0);
+    if (moved < 0 && (errno == EAGAIN || errno == EINTR || ferry_errno_is_shortage()))
+        return false;
+    if (moved <= 0) {
+        ferry_tcp_fail_socket(ep, moved < 0 ? errno : 0);
+        return true;
+    }
+    const size_t placed = place ? MIN((size_t)moved, ep->missing) : 0;
+    if (place)
+        count_placed(ep, placed);
+    ep->buffered += (size_t)moved - placed;
+    take_buffered(ep);
+    return true;
+}

@@ -1,0 +1,3 @@
+foreach name : ['port', 'traffic']
+  test('tcp ' + name, executable('tcp-' + name, name + '.c', dependencies: network_fixture), protocol: 'tap', suite: 'cpu', timeout: 600)
+endforeach
