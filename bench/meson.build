@@ -69,12 +69,21 @@ if mpi.found()
   mpi_compare = executable('mpi-compare', 'compare/mpi/compare.c', include_directories: project_headers, dependencies: [ferry_internal, mpi])
 endif
 
+socket_compare = executable(
+  'socket-compare',
+  'compare/network/puts.c',
+  'compare/network/sockets.c',
+  include_directories: project_headers,
+  dependencies: ferry_internal,
+)
+
 libfabric_compare = []
 if libfabric.found()
   libfabric_compare = executable(
     'libfabric-compare',
-    'compare/libfabric/bare.c',
-    'compare/libfabric/compare.c',
+    'compare/network/bare_libfabric.c',
+    'compare/network/libfabric.c',
+    'compare/network/puts.c',
     include_directories: project_headers,
     dependencies: [ferry_internal, libfabric],
   )

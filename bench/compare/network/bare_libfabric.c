@@ -1,5 +1,5 @@
 /* The libfabric baseline: opens an endpoint, and runs a window of fi_write calls. */
-#include "bench/compare/libfabric/bare.h"
+#include "bench/compare/network/bare_libfabric.h"
 
 #include <rdma/fi_cm.h>
 #include <rdma/fi_errno.h>
@@ -32,9 +32,9 @@ struct bare {
     size_t unused_count;
 };
 
-#define MUST(call, ...) must(call(__VA_ARGS__), #call)
+#define MUST(call, ...) checked(call(__VA_ARGS__), #call)
 
-static long must(long code, const char *call)
+static long checked(long code, const char *call)
 {
     if (code < 0 && code != -FI_EAGAIN) {
         fprintf(stderr, "libfabric-compare: %s: %s\n", call, fi_strerror((int)-code));
@@ -90,8 +90,8 @@ struct bare *bare_open(ferry_comm *comm, const char *provider, const char *nic, 
     MUST(fi_getname, &bare->endpoint->fid, own.address, &(size_t){sizeof(own.address)});
     own.key = fi_mr_key(bare->region);
     own.origin = demands & FI_MR_VIRT_ADDR ? (uintptr_t)memory : 0;
-    must(ferry_allgather(comm, &own, bare->conn_infos, sizeof(own)) == FERRY_OK ? 0 : -FI_EIO,
-         "ferry_allgather");
+    checked(ferry_allgather(comm, &own, bare->conn_infos, sizeof(own)) == FERRY_OK ? 0 : -FI_EIO,
+            "ferry_allgather");
     MUST(fi_av_insert, bare->addresses, bare->conn_infos[1 - bare->rank].address, 1, &bare->peer, 0, NULL);
     for (; bare->unused_count < WINDOW; bare->unused_count++)
         bare->unused[bare->unused_count] = &bare->contexts[bare->unused_count];
@@ -132,8 +132,9 @@ static void finish(struct bare *bare)
     drain(bare);
 }
 
-void bare_write(struct bare *bare, struct writes writes)
+void bare_write(void *context, struct writes writes)
 {
+    struct bare *bare = context;
     const struct conn_info *peers = &bare->conn_infos[1];
     void *descriptor = fi_mr_desc(bare->region);
     for (uint64_t n = 0; n < writes.count && bare->rank == 0;) {
