@@ -55,6 +55,7 @@ sources = files(
   'transport/mapped/shm.c',
   'transport/net/topology.c',
   'transport/transport.c',
+  'transport/choice.c',
   'transport/mapped/watchdog.c',
   'transport/net/progress_thread.c',
   'proxy/staging/target.c',

@@ -61,7 +61,7 @@ static const char *parse(int argc, char **argv)
     return transport;
 }
 
-/* NULL for "auto". */
+/* NULL for "auto", and for a list of transports to exclude. */
 static const char *find_transport(const char *wanted)
 {
     char names[300];
@@ -72,7 +72,7 @@ static const char *find_transport(const char *wanted)
             return name;
         snprintf(names + strlen(names), sizeof(names) - strlen(names), ", %s", name);
     }
-    if (strcasecmp(wanted, "auto") != 0)
+    if (strcasecmp(wanted, "auto") != 0 && wanted[0] != '^')
         refuse("this build has no transport ", names);
     return NULL;
 }
@@ -83,8 +83,9 @@ static void choose_options(struct check *check, const char *transport)
     const char *deadline = getenv("FERRY_TIMEOUT_MS");
     if (ferry_options_init(options) != FERRY_OK)
         refuse("", ferry_last_error());
-    check->only = find_transport(transport ? transport : options->transport);
-    must(ferry_options_set(options, "FERRY_TRANSPORT", check->only ? check->only : "auto"), "--transport");
+    if (transport && ferry_options_set(options, "FERRY_TRANSPORT", transport) != FERRY_OK)
+        refuse("--transport: ", ferry_last_error());
+    check->only = find_transport(options->transport);
     if (!deadline || !deadline[0])
         options->timeout_ms = DEADLINE_MS;
     options->proxy_autostart = 1;
@@ -103,11 +104,17 @@ static int create_comm(const struct check *check, ferry_options options, const c
                                        comm);
 }
 
+/* The FERRY_TRANSPORT that names no transport, and keeps the user's exclusions. */
+static const char *any_transport(const struct check *check)
+{
+    return check->options.transport[0] == '^' ? check->options.transport : "auto";
+}
+
 /* Which GPU each rank takes. This also gets CUDA's slow start out of the way. */
 static void query_ranks(struct check *check, ferry_options long_timeout)
 {
     ferry_comm *comm = NULL;
-    must(create_comm(check, long_timeout, "auto", &comm), "cannot start");
+    must(create_comm(check, long_timeout, any_transport(check), &comm), "cannot start");
     check->ranks = harness_alloc((size_t)check->size, sizeof(*check->ranks));
     for (int rank = 0; rank < check->size; rank++)
         must(ferry_rank_query(comm, rank, &check->ranks[rank]), "asking about a rank");
@@ -150,8 +157,11 @@ static void start(struct check *check)
 /* Naming a transport fails on all ranks if one cannot use it. The others are still to be checked. */
 static bool begin_transport(const struct check *check, struct transport_run *run, struct results *results)
 {
-    run->is_default = create_comm(check, check->options, run->transport, &run->comm) == FERRY_OK;
-    if (!run->is_default && create_comm(check, check->options, "auto", &run->comm) != FERRY_OK) {
+    const bool is_excluded = strcasestr(any_transport(check), run->transport) != NULL;
+    run->is_default =
+        !is_excluded && create_comm(check, check->options, run->transport, &run->comm) == FERRY_OK;
+    if (!run->is_default &&
+        create_comm(check, check->options, any_transport(check), &run->comm) != FERRY_OK) {
         record_failure(results, "rank %d cannot start: %s", check->rank, ferry_last_error());
         return false;
     }
@@ -185,7 +195,7 @@ static bool check_transport(const struct check *check, const char *transport)
 static bool check_multicast(const struct check *check)
 {
     ferry_comm *comm = NULL;
-    const int status = create_comm(check, check->options, "auto", &comm);
+    const int status = create_comm(check, check->options, any_transport(check), &comm);
     return check_teams(check, status, comm);
 }
 

@@ -212,7 +212,8 @@ static void show_transports(ferry_options options)
 {
     ferry_comm *comm = NULL;
     options.log = FERRY_LOG_ERROR;
-    ferry_options_set(&options, "FERRY_TRANSPORT", "auto");
+    if (options.transport[0] != '^')
+        ferry_options_set(&options, "FERRY_TRANSPORT", "auto");
     ferry_comm_create_allgather(gather_alone, NULL, 0, 1, &options, &comm);
     begin_list("transports", "Transports");
     const char *name;

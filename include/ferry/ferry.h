@@ -119,6 +119,12 @@ enum ferry_path { FERRY_PATH_AUTO, FERRY_PATH_PROXY };
 /* How a NIC reaches GPU memory: not at all, through dma-buf, or through the peer memory kernel module. */
 enum ferry_gpu_direct { FERRY_GPU_DIRECT_NO, FERRY_GPU_DIRECT_DMABUF, FERRY_GPU_DIRECT_PEERMEM };
 
+/*
+ * How far a NIC is from a GPU, in NCCL's terms: on the same PCI switch, through several switches, on the same
+ * NUMA node, or anywhere in the machine.
+ */
+enum ferry_distance { FERRY_DISTANCE_PIX, FERRY_DISTANCE_PXB, FERRY_DISTANCE_PHB, FERRY_DISTANCE_SYS };
+
 /* The algorithm of an allreduce. docs/collectives.md describes each one. */
 enum ferry_algorithm {
     FERRY_ALGORITHM_AUTO,
@@ -176,6 +182,9 @@ typedef struct ferry_options {
     int64_t trace_events;
     char trace[256];
     int64_t path; /* a ferry_path */
+    char ib_hca[256];
+    int64_t gpu_direct_level; /* a ferry_distance */
+    int64_t nvlink_fabric;
 } ferry_options;
 
 /*
@@ -421,7 +430,7 @@ typedef struct ferry_rank_info {
     int numa_node;    /* where its proxy runs, or FERRY_NONE */
     int proxy_yields; /* its proxy has no core of its own */
     char nic[32];     /* the interface that other nodes reach it on; empty in a job on one node */
-    int parent_rank;  /* in the communicator that this one was split or shrunk from, or FERRY_NONE */
+    int parent_rank;  /* in this rank's parent of a split, shrink or grow, or FERRY_NONE */
 } ferry_rank_info;
 
 /*

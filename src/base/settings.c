@@ -43,6 +43,11 @@ static const struct word gpu_directs[] = {{"auto", FERRY_AUTO},
                                           {"yes", FERRY_AUTO},
                                           {NULL, 0}};
 static const struct word auto_yes_or_no[] = {{"auto", FERRY_AUTO}, {"yes", 1}, {"no", 0}, {NULL, 0}};
+static const struct word distances[] = {{"pix", FERRY_DISTANCE_PIX},
+                                        {"pxb", FERRY_DISTANCE_PXB},
+                                        {"phb", FERRY_DISTANCE_PHB},
+                                        {"sys", FERRY_DISTANCE_SYS},
+                                        {NULL, 0}};
 static const struct word algorithms[] = {{"auto", FERRY_ALGORITHM_AUTO},
                                          {"one-shot", FERRY_ALGORITHM_ONE_SHOT},
                                          {"two-shot", FERRY_ALGORITHM_TWO_SHOT},
@@ -66,7 +71,9 @@ static const struct setting settings[] = {
      "How long a peer's node may be silent before Ferry treats the peer as gone. auto is FERRY_TIMEOUT_MS "
      "plus one minute, or 10 minutes if that setting is never."},
     {"FERRY_TRANSPORT", FIELD(transport), "auto", TEXT, 0, 0, NULL,
-     "The transport for channels that do not name one. auto picks the best one that reaches the peer."},
+     "The transport for channels that do not name one. auto picks the best one that reaches the peer."
+     " A list after ^, such as ^shm,verbs, means auto, and that no channel or team may use those "
+     "transports."},
     {"FERRY_PATH", FIELD(path), "auto", WORDS_ONLY, 0, 0, paths,
      "With auto, the threads that post short work to a mapped peer do it themselves. With proxy, every post "
      "goes through the proxy."},
@@ -90,6 +97,12 @@ static const struct setting settings[] = {
     {"FERRY_GPU_DIRECT", FIELD(gpu_direct), "auto", WORDS_ONLY, 0, 0, gpu_directs,
      "How a NIC accesses GPU memory. auto and yes try dma-buf and then peer memory. With no, the data is "
      "staged through host memory."},
+    {"FERRY_GPU_DIRECT_LEVEL", FIELD(gpu_direct_level), "sys", WORDS_ONLY, 0, 0, distances,
+     "The greatest distance between a NIC and a GPU at which FERRY_GPU_DIRECT=auto lets the NIC access GPU"
+     " memory: one PCI switch (pix), several (pxb), one NUMA node (phb) or any (sys)."},
+    {"FERRY_IB_HCA", FIELD(ib_hca), "", TEXT, 0, 0, NULL,
+     "The InfiniBand and RoCE NICs that Ferry may use, unless FERRY_NIC is set. The syntax is that of "
+     "FERRY_SOCKET_IFNAME, and each name may end in :port. It does not affect EFA or Slingshot."},
     {"FERRY_IB_GID_INDEX", FIELD(ib_gid_index), "auto", NUMBER, 0, 255, just_auto,
      "The index in the port's GID table. auto picks a routable RoCE v2 GID."},
     {"FERRY_IB_MTU", FIELD(ib_mtu), "auto", POWER_OF_TWO, 256, 4096, just_auto,
@@ -104,6 +117,8 @@ static const struct setting settings[] = {
      "The NIC resends an unacknowledged packet after 4.096 us times 2 to this power, up to 6 times."},
     {"FERRY_IB_QUEUE_DEPTH", FIELD(ib_queue_depth), "512", NUMBER, 4, 32768, NULL,
      "The number of work requests that each send queue holds."},
+    {"FERRY_NVLINK_FABRIC", FIELD(nvlink_fabric), "yes", WORDS_ONLY, 0, 0, yes_or_no,
+     "Whether ranks on different nodes may map each other's GPU memory over multi-node NVLink."},
     {"FERRY_MULTICAST", FIELD(multicast), "auto", WORDS_ONLY, 0, 0, auto_yes_or_no,
      "Whether teams use NVLink multicast. auto uses it where it works. With yes, it is an error if "
      "multicast cannot be set up."},

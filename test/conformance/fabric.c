@@ -66,6 +66,20 @@ TEST(puts_and_gets_cross_nodes_by_fabric_handles)
     run_in_fabric(exchange);
 }
 
+static void refuse_fabric(struct rank *rank)
+{
+    ferry_channel *channel = NULL;
+    CHECK_FAILS(ferry_channel_open(rank->comm, rank->peer, &(ferry_channel_options){.transport = "cuda_ipc"},
+                                   &channel),
+                FERRY_ERR_UNSUPPORTED, "the peer is on another node");
+}
+
+TEST(the_fabric_is_not_used_against_the_setting)
+{
+    setenv("FERRY_NVLINK_FABRIC", "no", true);
+    run_in_fabric(refuse_fabric);
+}
+
 static void signal_early(struct rank *rank)
 {
     ferry_channel *channel = rank->id == 0 ? open_to(rank, 1) : NULL;

@@ -61,3 +61,10 @@ TEST(gpu_memory_is_not_asked_for_against_the_setting)
     expect("efa-like", MEMORY_PLAIN, "FERRY_GPU_DIRECT is no");
     CHECK_EQUAL(fabric_mock_counts().hmem_queries, 0);
 }
+
+/* Sysfs does not know the mock NIC, so it may be anywhere. */
+TEST(a_nic_beyond_the_level_gets_no_gpu_memory)
+{
+    set("FERRY_GPU_DIRECT_LEVEL", "pxb");
+    expect("efa-like", MEMORY_PLAIN, "FERRY_GPU_DIRECT_LEVEL is pxb");
+}

@@ -7,6 +7,14 @@ TEST(hardware_comes_before_tcp_whatever_the_librarys_order)
     check_choice("no-rma,tcp", "tcp on lo");
 }
 
+TEST(ferry_ib_hca_filters_only_infiniband_and_roce)
+{
+    check_choice("verbs,tcp", "verbs on nic0");
+    set("FERRY_IB_HCA", "mlx5");
+    check_choice("verbs,tcp", "tcp on lo");
+    check_choice("verbs,efa-like,tcp", "efa-like on nic0");
+}
+
 TEST(a_rank_without_a_gpu_never_asks_for_gpu_memory)
 {
     check_choice("host-only,efa-like", "host-only on");

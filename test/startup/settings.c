@@ -1,4 +1,6 @@
 /* Settings from the environment, from ferry_options_set() and from the fields of ferry_options. */
+#include <ferry/team.h>
+
 #include "test/startup/job.h"
 
 static ferry_options initial(void)
@@ -183,6 +185,40 @@ TEST(a_value_that_this_machine_lacks_is_named)
     options = with("FERRY_SOCKET_IFNAME", "nowhere");
     CHECK_FAILS(ferry_id_create(&options, &id), FERRY_ERR_ARGUMENT,
                 "FERRY_SOCKET_IFNAME \"nowhere\" matches no");
+}
+
+/* Only rank 1 excludes shm, and that binds both. */
+static void exclude_shm(int rank)
+{
+    ferry_channel *channel = NULL;
+    ferry_team *team = NULL;
+    ferry_team_info info;
+    setenv("FERRY_TRANSPORT", rank == 1 ? "^SHM, verbs" : "^cuda_ipc,verbs", 1);
+    ferry_comm *comm = job_join(rank);
+    CHECK(ferry_transport_status(comm, "verbs") != FERRY_OK);
+    CHECK(strstr(ferry_last_error(), "excluded") || strstr(ferry_last_error(), "this build has no"));
+    CHECK_FAILS(ferry_channel_open(comm, 1 - rank, &(ferry_channel_options){.transport = "shm"}, &channel),
+                FERRY_ERR_UNSUPPORTED, rank == 1 ? "excluded by ^SHM" : "the peer cannot use it");
+    CHECK_OK(ferry_team_create(comm, 4096, NULL, &team));
+    CHECK_OK(ferry_team_query(team, &info));
+    CHECK(!info.is_mapped && (rank == 0 || strstr(info.reason, "excluded by")));
+    CHECK_OK(ferry_team_destroy(team));
+    CHECK_OK(ferry_comm_destroy(comm));
+
+    setenv("FERRY_TRANSPORT", "^cuda_ipc", 1);
+    comm = job_join(rank);
+    CHECK_OK(ferry_channel_open(comm, 1 - rank, &(ferry_channel_options){.tag = 9}, &channel));
+    CHECK_EQUAL(strcmp(ferry_channel_transport(channel), "shm"), 0);
+    job_finish(comm, rank);
+}
+
+TEST(an_excluded_transport_serves_no_channel_and_no_team)
+{
+    job_run_processes(2, exclude_shm);
+    ferry_options options = with("FERRY_TRANSPORT", "^shm,pigeon");
+    check_refused(&options, "no transport \"pigeon\"");
+    options = with("FERRY_TRANSPORT", "^");
+    check_refused(&options, "no transport follows the ^");
 }
 
 TEST(the_interfaces_are_a_filter)

@@ -77,3 +77,10 @@ TEST(one_dmabuf_spans_segments_and_managed_memory_is_staged)
     expect("1", "1", MEMORY_SEGMENTS, DMABUF, NULL);
     expect("1", "1", MEMORY_MANAGED, STAGED, "managed memory");
 }
+
+/* Sysfs does not know the mock NIC, so it may be anywhere. */
+TEST(a_nic_beyond_the_level_gets_no_gpu_memory)
+{
+    set("FERRY_GPU_DIRECT_LEVEL", "phb");
+    expect("1", "1", MEMORY_PLAIN, STAGED, "FERRY_GPU_DIRECT_LEVEL is phb");
+}

@@ -112,6 +112,17 @@ TEST(a_filter_passes_nics_by_the_starts_of_their_names)
     EXPECT_REFUSAL("FERRY_NIC", "its filter passes none");
 }
 
+TEST(ferry_ib_hca_is_always_a_filter_and_yields_to_ferry_nic)
+{
+    set("VERBS_DEVICES", "n1,n10,other");
+    set("FERRY_IB_HCA", "absent,ot");
+    EXPECT_CHOICE("other port 1");
+    set("FERRY_IB_HCA", "^*");
+    EXPECT_REFUSAL("FERRY_IB_HCA", "its filter passes none");
+    set("FERRY_NIC", "n10");
+    EXPECT_CHOICE("n10 port 1");
+}
+
 TEST(several_nics_are_taken_in_turn_and_of_one_kind)
 {
     set("VERBS_DEVICES", "n10,storage,n9");

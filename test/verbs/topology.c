@@ -168,3 +168,48 @@ TEST(ranks_without_a_known_gpu_take_turns)
         CHECK_EQUAL(NIC_FOR(0x77, .local_rank = rank, .nic_index = 1), (rank + 1) % 8);
     }
 }
+
+static enum ferry_distance distance_to(unsigned nic)
+{
+    return ferry_nic_distance(&(struct ferry_nic_params){.sysfs = root, .gpu_pci = "0000:1A:00.0"},
+                              nics[nic]);
+}
+
+static int check_level(unsigned nic, const char *level, const char *method)
+{
+    ferry_options options;
+    CHECK_OK(ferry_options_init(&options));
+    CHECK_OK(ferry_options_set(&options, "FERRY_GPU_DIRECT_LEVEL", level));
+    CHECK_OK(ferry_options_set(&options, "FERRY_GPU_DIRECT", method));
+    return ferry_nic_check_distance(&(struct ferry_nic_params){.sysfs = root, .gpu_pci = "0000:1A:00.0"},
+                                    nics[nic], &options);
+}
+
+TEST(gpu_direct_ends_at_the_level_that_is_set)
+{
+    char folder[PATH_BYTES], link[PATH_BYTES];
+    add_gpu(0, 1, 0x1a, 0);
+    add_nic(0, 1, 0x1b, 0);
+    add_nic(0, 2, 0x1c, 0);
+    add_nic(1, 1, 0x1d, 0);
+    add_nic(2, 1, 0x1e, 1);
+    /* Behind a second switch, which hangs from the GPU's. */
+    snprintf(
+        folder, sizeof(folder),
+        "%s/devices/pci0000:00/0000:00:01.0/0000:f1:00.0/0000:e1:02.0/0000:d0:00.0/0000:d1:00.0/0000:d2:00.0",
+        root);
+    write_file(folder, "numa_node", "%d\n", 0);
+    snprintf(link, sizeof(link), "%s/class/infiniband/nested/device", root);
+    make_parents(link);
+    CHECK(symlink(folder, link) == 0);
+    nics[4] = "nested";
+    nics[5] = "virtual";
+    const enum ferry_distance wanted[] = {FERRY_DISTANCE_PIX, FERRY_DISTANCE_PHB, FERRY_DISTANCE_PHB,
+                                          FERRY_DISTANCE_SYS, FERRY_DISTANCE_PXB, FERRY_DISTANCE_SYS};
+    for (unsigned nic = 0; nic < COUNT_OF(wanted); nic++)
+        CHECK_EQUAL(distance_to(nic), wanted[nic]);
+    CHECK_OK(check_level(4, "pxb", "auto"));
+    CHECK_FAILS(check_level(4, "pix", "auto"), FERRY_ERR_UNSUPPORTED, "from nested to the GPU is pxb");
+    CHECK_OK(check_level(4, "pix", "dmabuf"));
+    CHECK_OK(check_level(3, "", "auto"));
+}

@@ -1,10 +1,10 @@
 /* Opening a port channel. */
 #include <assert.h>
-#include <strings.h>
 
 #include "base/sized.h"
 #include "core/channel/channel.h"
 #include "core/region/region.h"
+#include "transport/choice.h"
 
 static_assert(sizeof(struct ferry_watch) == FERRY_SYNC_SLOT_BYTES, "a watch fills a sync slot");
 
@@ -34,7 +34,7 @@ static const char *transport_for(const ferry_comm *comm, const ferry_channel_opt
     const ferry_channel *sibling = options->share_semaphore;
     const char *asked = options->transport ? options->transport : comm->options.transport;
     const struct ferry_proxy_connection *connection = sibling ? sibling->proxy.connection : NULL;
-    return connection && strcasecmp(asked, "auto") == 0 ? connection->transport->name : asked;
+    return connection && !ferry_choice_is_named(asked) ? connection->transport->name : asked;
 }
 
 /* What comes before the claim, so that a failure leaves the order of opens alone. */

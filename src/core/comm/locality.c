@@ -92,7 +92,9 @@ static int take_gpu(ferry_comm *comm, const ferry_comm *parent, struct ferry_pee
     memcpy(self->info.gpu_uuid, gpu.uuid, sizeof(gpu.uuid));
     memcpy(self->locality.gpu_uuid, gpu.uuid, sizeof(gpu.uuid));
     memcpy(comm->gpu_pci, gpu.pci, sizeof(gpu.pci));
-    self->locality.sample = comm->gpu_words->name.first;
+    /* Without a sample to import, no rank on another node tries to map this one's memory. */
+    if (comm->options.nvlink_fabric)
+        self->locality.sample = comm->gpu_words->name.first;
     /* Now, while no kernel is waiting for it. A failure shows again at the first call on a stream. */
     ferry_port_kernel_load(comm->gpu);
     self->under_mps = ferry_gpu_under_mps(comm->gpu);

@@ -3,11 +3,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #include "base/settings.h"
 #include "core/connection/keys.h"
 #include "core/connection/wireup.h"
+#include "transport/choice.h"
 #include "transport/net/route.h"
 
 static int find_route(void *comm, int peer, struct ferry_route *route)
@@ -64,6 +64,7 @@ static int take_claims(ferry_comm *comm)
 int ferry_transports_start(ferry_comm *comm)
 {
     const struct ferry_transport *transport;
+    const char *choice = comm->options.transport;
     int status = take_claims(comm);
     if (status != FERRY_OK)
         return status;
@@ -71,17 +72,17 @@ int ferry_transports_start(ferry_comm *comm)
         struct ferry_mapped_transport *mapped = &comm->connections->mapped[i];
         if (transport->network)
             continue;
-        ferry_error_keep(&mapped->error, start_for_each_thread(comm, transport, mapped));
+        ferry_error_keep(&mapped->error, ferry_choice_allows(choice, transport));
+        if (mapped->error.status == FERRY_OK)
+            ferry_error_keep(&mapped->error, start_for_each_thread(comm, transport, mapped));
         comm->peer_infos[comm->rank].transports |= (uint32_t)(mapped->error.status == FERRY_OK) << i;
         if (mapped->error.status != FERRY_OK)
             ferry_log(FERRY_LOG_INFO, "%s is not usable: %s", transport->name, mapped->error.reason);
     }
-    if (strcasecmp(comm->options.transport, "auto") == 0)
-        return FERRY_OK;
-    status = ferry_transport_status(comm, comm->options.transport);
+    status =
+        ferry_choice_is_named(choice) ? ferry_transport_status(comm, choice) : ferry_choice_check(choice);
     if (status != FERRY_OK)
-        return ferry_fail(status, "FERRY_TRANSPORT cannot be %s: %s", comm->options.transport,
-                          ferry_last_error());
+        return ferry_fail(status, "FERRY_TRANSPORT cannot be %s: %s", choice, ferry_last_error());
     return FERRY_OK;
 }
 
@@ -136,6 +137,8 @@ int ferry_iface_get(ferry_comm *comm, const struct ferry_transport *transport, b
     if (nic && (!nic[0] || strlen(nic) >= sizeof(wanted.host.nic)))
         return ferry_fail(FERRY_ERR_ARGUMENT, "nic is \"%.40s\"; allowed: a name of 1 to %zu characters", nic,
                           sizeof(wanted.host.nic) - 1);
+    if (ferry_choice_allows(comm->options.transport, transport) != FERRY_OK)
+        return FERRY_ERR_UNSUPPORTED;
     snprintf(wanted.host.nic, sizeof(wanted.host.nic), "%s", nic ? nic : "");
     wanted.host.is_named = is_named && transport->check_default;
     wanted.host.nic_index = nic ? 0 : number % (uint32_t)comm->options.nic_count;

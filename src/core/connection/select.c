@@ -4,9 +4,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #include "base/text.h"
+#include "transport/choice.h"
 #include "transport/net/nics.h"
 
 /* ---- Networks that have failed between two ranks. Both pass over them while anything else works. ---- */
@@ -79,6 +79,7 @@ struct search {
     uint64_t deadline;
     struct ferry_connection *found;
     bool is_new;
+    bool excludes_a_network;
     bool has_passed_over; /* a network, for having failed earlier */
     bool is_final;        /* no other transport would fare better */
     char reasons[4 * FERRY_REASON_BYTES];
@@ -171,7 +172,10 @@ static int try_transport(struct search *search, int index)
                                                 .iface = FERRY_NONE,
                                                 .loops_back = peer == comm->rank},
                                       .number = params.number};
-    int status = transport->network ? find_iface(comm, params, search->is_named, &wanted)
+    int status = ferry_choice_allows(params.transport, transport);
+    search->excludes_a_network |= status != FERRY_OK && transport->network;
+    if (status == FERRY_OK)
+        status = transport->network ? find_iface(comm, params, search->is_named, &wanted)
                  : params.nic       ? ferry_fail(FERRY_ERR_UNSUPPORTED, "it uses no NIC")
                                     : check_mapping(comm, peer, index);
     search->has_started = status == FERRY_OK && transport->network;
@@ -228,7 +232,7 @@ static int explain(const struct search *search, int status)
 static void warn_if_rdma_is_unused(const struct search *search)
 {
     char device[64];
-    if (ferry_text_equal(search->params.transport, "auto") && !search->params.nic &&
+    if (!search->is_named && !search->excludes_a_network && !search->params.nic &&
         !atomic_exchange(&search->comm->connections->has_fallen_back, true) &&
         ferry_find_working_rdma_device(device, sizeof(device)))
         ferry_log(FERRY_LOG_WARN,
@@ -239,9 +243,10 @@ static void warn_if_rdma_is_unused(const struct search *search)
 int ferry_select_connection(ferry_comm *comm, int peer, struct ferry_select_params params, uint64_t deadline,
                             struct ferry_connection **connection)
 {
-    struct search search = {comm,     peer,         params, strcasecmp(params.transport, "auto") != 0,
+    struct search search = {comm,     peer,         params, ferry_choice_is_named(params.transport),
                             deadline, .found = NULL};
-    const int first = search.is_named ? ferry_transport_find(params.transport) : 0;
+    const int first =
+        search.is_named ? ferry_transport_find(params.transport) : ferry_choice_check(params.transport);
     if (first < 0)
         return first;
     if (!ferry_peer_is_present(comm, peer))

@@ -5,6 +5,7 @@
 
 #include "base/rounding.h"
 #include "core/team/team.h"
+#include "transport/choice.h"
 
 /* What a member tells the others of its memory. */
 struct buffer_info {
@@ -20,12 +21,9 @@ struct buffer_info {
 static int check_peer(const ferry_team *team, int rank)
 {
     const ferry_comm *comm = team->comm;
-    const struct ferry_transport *named = ferry_transport_at(ferry_transport_find(comm->options.transport));
-    if (named && !(named->capabilities & FERRY_CAP_MAPS))
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "FERRY_TRANSPORT is %s, which maps no memory", named->name);
-    if (named && team->side == FERRY_SIDE_KERNEL && !(named->capabilities & FERRY_CAP_GPU_MEMORY))
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "FERRY_TRANSPORT is %s, which maps no memory for kernels",
-                          named->name);
+    const int status = ferry_choice_allows_mapping(comm->options.transport, team->side == FERRY_SIDE_KERNEL);
+    if (status != FERRY_OK)
+        return status;
     if (!ferry_is_on_this_node(comm, rank) &&
         (team->side == FERRY_SIDE_HOST || !ferry_peer_could_map(comm, rank)))
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "rank %d is on another node, whose memory cannot be mapped",

@@ -48,11 +48,27 @@ static struct pci_location locate(const char *sysfs, const char *folder)
     return location;
 }
 
-static int closeness(const struct pci_location *one, const struct pci_location *other)
+static struct pci_location locate_nic(const char *sysfs, const char *device)
+{
+    char folder[PATH_MAX] = "";
+    ferry_append(folder, sizeof(folder), "%s/class/infiniband/%s/device", sysfs, device);
+    if (access(folder, F_OK) != 0)
+        snprintf(folder, sizeof(folder), "%s/class/cxi/%s/device", sysfs, device);
+    return locate(sysfs, folder);
+}
+
+/* How many bridges lie above both, counting the host bridge. */
+static int shared_bridges(const struct pci_location *one, const struct pci_location *other)
 {
     int bridges = 0;
     for (size_t i = 0; one->path[i] && one->path[i] == other->path[i]; i++)
         bridges += one->path[i] == '/';
+    return bridges;
+}
+
+static int closeness(const struct pci_location *one, const struct pci_location *other)
+{
+    const int bridges = shared_bridges(one, other);
     if (bridges > 0)
         return SAME_NUMA_NODE + bridges;
     return one->numa_node >= 0 && one->numa_node == other->numa_node ? SAME_NUMA_NODE : FAR;
@@ -144,14 +160,44 @@ int ferry_nic_nearest(const struct ferry_nic_params *params, const char *const *
     if (!topology)
         return ferry_fail_memory("the PCI topology");
     topology->nic_count = count;
-    for (unsigned i = 0; i < count; i++) {
-        char folder[PATH_MAX] = "";
-        ferry_append(folder, sizeof(folder), "%s/class/infiniband/%s/device", params->sysfs, devices[i]);
-        if (access(folder, F_OK) != 0)
-            snprintf(folder, sizeof(folder), "%s/class/cxi/%s/device", params->sysfs, devices[i]);
-        topology->nics[i] = locate(params->sysfs, folder);
-    }
+    for (unsigned i = 0; i < count; i++)
+        topology->nics[i] = locate_nic(params->sysfs, devices[i]);
     const unsigned chosen = choose(params, topology);
     free(topology);
     return (int)chosen;
+}
+
+/* What sysfs does not place on PCI may be anywhere. */
+enum ferry_distance ferry_nic_distance(const struct ferry_nic_params *params, const char *device)
+{
+    char folder[PATH_MAX] = "";
+    ferry_append(folder, sizeof(folder), "%s/bus/pci/devices/", params->sysfs);
+    /* CUDA writes the address in capitals. */
+    for (const char *at = params->gpu_pci; *at; at++)
+        ferry_append(folder, sizeof(folder), "%c", *at >= 'A' && *at <= 'F' ? *at - 'A' + 'a' : *at);
+    const struct pci_location gpu = locate(params->sysfs, folder);
+    const struct pci_location nic = locate_nic(params->sysfs, device);
+    const int shared = shared_bridges(&gpu, &nic);
+    if (!params->gpu_pci[0] || !gpu.path[0] || !nic.path[0])
+        return FERRY_DISTANCE_SYS;
+    if (shared < 2)
+        return shared == 1 || gpu.numa_node == nic.numa_node ? FERRY_DISTANCE_PHB : FERRY_DISTANCE_SYS;
+    /* A switch is a shared bridge with one more bridge for each of its ports. */
+    const bool is_one_switch =
+        shared_bridges(&gpu, &gpu) <= shared + 1 && shared_bridges(&nic, &nic) <= shared + 1;
+    return is_one_switch ? FERRY_DISTANCE_PIX : FERRY_DISTANCE_PXB;
+}
+
+int ferry_nic_check_distance(const struct ferry_nic_params *params, const char *device,
+                             const ferry_options *options)
+{
+    static const char *const names[] = {"pix", "pxb", "phb", "sys"};
+    if (options->gpu_direct != FERRY_AUTO || options->gpu_direct_level == FERRY_DISTANCE_SYS)
+        return FERRY_OK;
+    const enum ferry_distance distance = ferry_nic_distance(params, device);
+    if (distance <= options->gpu_direct_level)
+        return FERRY_OK;
+    return ferry_fail(FERRY_ERR_UNSUPPORTED,
+                      "the distance from %s to the GPU is %s, and FERRY_GPU_DIRECT_LEVEL is %s", device,
+                      names[distance], names[options->gpu_direct_level]);
 }

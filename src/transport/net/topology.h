@@ -4,6 +4,8 @@
 
 #include <stdbool.h>
 
+#include <ferry/ferry.h>
+
 enum { FERRY_MAX_NICS = 128 };
 
 struct ferry_nic_params {
@@ -19,6 +21,12 @@ struct ferry_nic_params {
  * once for each port. All processes of a node work out the same shares, whichever GPUs they can see.
  */
 int ferry_nic_nearest(const struct ferry_nic_params *params, const char *const *devices, unsigned count);
+
+enum ferry_distance ferry_nic_distance(const struct ferry_nic_params *params, const char *device);
+
+/* Fails if the device is too far from the GPU to be given GPU memory. */
+int ferry_nic_check_distance(const struct ferry_nic_params *params, const char *device,
+                             const ferry_options *options);
 
 /* The parameters for a rank's transport. */
 #define FERRY_NIC_PARAMS(host, includes_far)                                                   \

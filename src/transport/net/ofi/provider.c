@@ -151,6 +151,10 @@ static int make_filter(const char *provider, const struct ferry_transport_host *
     filter[0] = '\0';
     if (!host->nic[0] && ferry_ofi_tier_of(provider) == FERRY_OFI_ONE_NODE)
         return FERRY_OK;
+    if (!names[0] && IS_AMONG(provider, "verbs", "psm3", "ucx")) {
+        ferry_append(filter, capacity, "%s", options->ib_hca);
+        return FERRY_OK;
+    }
     if (!ferry_ofi_uses_sockets(provider) || (names[0] && !ferry_is_filter(names))) {
         ferry_append(filter, capacity, "%s%s", names[0] && !ferry_is_filter(names) ? "=" : "", names);
         return FERRY_OK;
@@ -187,8 +191,8 @@ static void consider(struct nic_list *list, struct fi_info *info, const char *fi
     list->count += at == list->count;
 }
 
-static int pick(const char *provider, const struct ferry_transport_host *host, struct fi_info *infos,
-                struct fi_info **info)
+static int pick(const char *provider, const struct ferry_transport_host *host, bool with_gpu,
+                struct fi_info *infos, struct fi_info **info)
 {
     struct nic_list list = {.count = 0};
     char filter[sizeof(host->options->nic) + sizeof(host->nic)];
@@ -199,12 +203,14 @@ static int pick(const char *provider, const struct ferry_transport_host *host, s
         consider(&list, next, filter);
     if (list.count == 0)
         return ferry_fail(FERRY_ERR_UNSUPPORTED,
-                          "provider %s has no NIC \"%.60s\", but has %s; see FERRY_NIC", provider,
-                          filter + (filter[0] == '='), device_of(infos));
-    const int chosen =
-        ferry_nic_nearest(FERRY_NIC_PARAMS(host, host->options->nic[0] != '\0'), list.devices, list.count);
+                          "provider %s has no NIC \"%.60s\", but has %s; see FERRY_NIC and FERRY_IB_HCA",
+                          provider, filter + (filter[0] == '='), device_of(infos));
+    const struct ferry_nic_params *params = FERRY_NIC_PARAMS(host, filter[0] != '\0');
+    const int chosen = ferry_nic_nearest(params, list.devices, list.count);
     if (chosen < 0)
         return chosen;
+    if (with_gpu && ferry_nic_check_distance(params, list.devices[chosen], host->options) != FERRY_OK)
+        return FERRY_ERR_UNSUPPORTED;
     *info = ferry_fi.dupinfo(list.infos[chosen]);
     return *info ? FERRY_OK : ferry_fail_memory("a provider's description");
 }
@@ -218,7 +224,7 @@ int ferry_ofi_choose_nic(const char *provider, const struct ferry_transport_host
     if (code != 0)
         return code == -FI_ENODATA ? explain_missing(provider, need)
                                    : ferry_ofi_fail(provider, code, "fi_getinfo");
-    const int status = pick(provider, host, infos, info);
+    const int status = pick(provider, host, with_gpu, infos, info);
     ferry_fi.freeinfo(infos);
     return status;
 }

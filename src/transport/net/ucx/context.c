@@ -62,11 +62,13 @@ static void add_port(char device[VALUE_BYTES])
 }
 
 /* Turns a filter into the RDMA ports that it passes, which may be none. */
-static void list_nics(const char *setting, char *list, size_t capacity)
+static void list_nics(const ferry_options *options, char *list, size_t capacity)
 {
+    const char *setting = options->nic[0] ? options->nic : options->ib_hca;
+    const bool is_filter = options->nic[0] ? ferry_is_filter(setting) : setting[0] != '\0';
     glob_t found = {0};
-    snprintf(list, capacity, "%s", ferry_is_filter(setting) ? "" : setting);
-    if (!ferry_is_filter(setting) || glob("/sys/class/infiniband/*/ports/*", 0, NULL, &found) != 0)
+    snprintf(list, capacity, "%s", is_filter ? "" : setting);
+    if (!is_filter || glob("/sys/class/infiniband/*/ports/*", 0, NULL, &found) != 0)
         found.gl_pathc = 0;
     for (size_t i = 0; i < found.gl_pathc; i++) {
         char *name = found.gl_pathv[i] + strlen("/sys/class/infiniband/");
@@ -88,9 +90,9 @@ static int choose_device(ucp_config_t *config, const struct ferry_transport_host
     int status = read_setting(config, "NET_DEVICES", device);
     if (status != FERRY_OK)
         return status;
-    list_nics(options->nic, nics, sizeof(nics));
+    list_nics(options, nics, sizeof(nics));
     /* Left to itself, UCX would take the very NICs that a filter has kept out. */
-    const bool excludes_rdma = options->nic[0] && !nics[0];
+    const bool excludes_rdma = (options->nic[0] || options->ib_hca[0]) && !nics[0];
     /* Beside RDMA devices, the control sockets' interface is the slow one. Loopback asks for no other. */
     const bool follows_sockets =
         excludes_rdma || strcmp(options->socket_ifname + (options->socket_ifname[0] == '='), "lo") == 0 ||

@@ -75,7 +75,7 @@ int ferry_verbs_start(const struct ferry_transport_host *host, void **state)
         ferry_verbs_destroy(nic);
         return status;
     }
-    ferry_verbs_try_gpu_direct(nic);
+    ferry_verbs_try_gpu_direct(nic, host);
     describe(nic);
     *state = nic;
     return FERRY_OK;

@@ -76,7 +76,7 @@ void ferry_verbs_destroy(void *state);
 void ferry_verbs_log_events(const struct ferry_verbs_nic *nic);
 
 /* Finds out whether dma-buf and peer memory are worth trying. */
-void ferry_verbs_try_gpu_direct(struct ferry_verbs_nic *nic);
+void ferry_verbs_try_gpu_direct(struct ferry_verbs_nic *nic, const struct ferry_transport_host *host);
 
 /* `access` has ibv_access_flags. */
 int ferry_verbs_register_host(const struct ferry_verbs_nic *nic, void *base, size_t bytes, int access,

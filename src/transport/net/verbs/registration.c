@@ -7,6 +7,7 @@
 
 #include "base/rounding.h"
 #include "base/text.h"
+#include "transport/net/topology.h"
 #include "transport/net/verbs/link.h"
 
 static int fail_to_register(const struct ferry_verbs_nic *nic, size_t bytes, const char *how)
@@ -81,11 +82,17 @@ static bool takes_dmabuf(const struct ferry_verbs_nic *nic)
 
 /* Only a registration shows whether peer memory works. None is tried here, because allocating GPU memory
  * could wait for the user's kernels. */
-void ferry_verbs_try_gpu_direct(struct ferry_verbs_nic *nic)
+void ferry_verbs_try_gpu_direct(struct ferry_verbs_nic *nic, const struct ferry_transport_host *host)
 {
     const int64_t setting = nic->options.gpu_direct;
     const struct ferry_gpu_rdma gpu =
         nic->gpu >= 0 ? ferry_gpu_rdma_abilities(nic->gpu) : (struct ferry_gpu_rdma){false, false, false};
+    if (nic->gpu >= 0)
+        ferry_error_keep(&nic->no_gpu_direct,
+                         ferry_nic_check_distance(FERRY_NIC_PARAMS(host, false), nic->context->device->name,
+                                                  host->options));
+    if (nic->no_gpu_direct.status != FERRY_OK)
+        return;
     nic->has_dmabuf =
         (setting == FERRY_AUTO || setting == FERRY_GPU_DIRECT_DMABUF) && gpu.dmabuf && takes_dmabuf(nic);
     nic->has_peermem = (setting == FERRY_AUTO || setting == FERRY_GPU_DIRECT_PEERMEM) && gpu.peermem;

@@ -146,19 +146,20 @@ static int choose(const struct ferry_transport_host *host, struct port_list *por
         return ferry_fail(FERRY_ERR_UNSUPPORTED,
                           "there is no RDMA device: load the NIC's driver and ib_uverbs, "
                           "and give a container /dev/infiniband");
-    ports->filter = ferry_is_filter(names) ? names : "";
+    ports->filter = !names[0] ? host->options->ib_hca : ferry_is_filter(names) ? names : "";
+    const bool is_asked = names[0] || ports->filter[0];
     if (!names[0] || ports->filter[0])
         scan_all(ports);
     const int status = ports->filter[0] ? FERRY_OK : scan_names(ports, names);
     if (status != FERRY_OK)
         return status;
     if (ports->count == 0)
-        return ferry_fail(ports->status, "FERRY_NIC %s: %s",
-                          names[0] ? "names no usable port" : "has no usable port to choose",
+        return ferry_fail(ports->status, "%s %s: %s", is_asked && !names[0] ? "FERRY_IB_HCA" : "FERRY_NIC",
+                          is_asked ? "names no usable port" : "has no usable port to choose",
                           ports->reasons[0] ? ports->reasons : "its filter passes none");
     for (unsigned i = 0; i < ports->count; i++)
         devices[i] = ports->usable[i].device->name;
-    return ferry_nic_nearest(FERRY_NIC_PARAMS(host, names[0] != '\0'), devices, ports->count);
+    return ferry_nic_nearest(FERRY_NIC_PARAMS(host, is_asked), devices, ports->count);
 }
 
 int ferry_verbs_choose_port(const struct ferry_transport_host *host, struct ibv_context **context,
