@@ -112,6 +112,7 @@ sources = files(
   'core/comm/messages.c',
   'core/comm/peer_drop.c',
   'core/comm/split.c',
+  'core/comm/grow.c',
   'core/comm/start.c',
   'core/connection/connection.c',
   'core/connection/iface.c',

@@ -372,6 +372,29 @@ int ferry_comm_shrink(ferry_comm *parent, const int *excluded, size_t count, con
                       ferry_comm **child);
 
 /*
+ * Collective. Creates a communicator of `size` ranks: the parent's, which keep their numbers, and new ranks
+ * with the numbers after those. Each new rank calls ferry_comm_create_id() with the id and the same size.
+ * At least one of the parent's ranks passes the id, and the others may pass NULL. An id from
+ * ferry_id_create() must have been made by rank 0.
+ *
+ * The parent stays usable, also if a new rank fails, exits or does not come. Such a failure uses up the id.
+ * The options and the child are as for ferry_comm_split().
+ * Errors: the communicator errors; the creation errors; FERRY_ERR_ARGUMENT if `size` is not above the
+ * parent's, no rank passes an id, or the id is damaged; FERRY_ERR_MISMATCH if the sizes or the ids differ;
+ * FERRY_ERR_ABORTED after ferry_comm_cancel_grow(), or if this process calls ferry_id_abort() meanwhile.
+ */
+int ferry_comm_grow(ferry_comm *parent, const ferry_id *id, int size, const ferry_options *options,
+                    ferry_comm **child);
+
+/*
+ * Makes the ferry_comm_grow() that another thread is in stop waiting for new ranks, and fail on all ranks.
+ * That call still waits for the parent's ranks, and the parent stays usable. Without such a call, this does
+ * nothing.
+ * Errors: FERRY_ERR_ARGUMENT if `parent` is NULL, or the caller is a forked child.
+ */
+int ferry_comm_cancel_grow(ferry_comm *parent);
+
+/*
  * Closes the channels, releases the regions and frees the port tables that are left, and then frees the
  * communicator. It is not collective, but for each team that is left it waits as ferry_team_destroy() does.
  * No kernel may be using the communicator. NULL is allowed.

@@ -36,6 +36,7 @@ START(start_by_launcher, start_from_launcher, 3, .settings = "", .skips_lasting_
 START(start_with_a_broadcast_tree, start_from_launcher, 18, .settings = "", .skips_lasting_heap_faults = true)
 RUN(splitting, split, 4, .settings = "")
 RUN(shrinking, shrink, 4, .settings = "", .skips_socket_faults = true)
+RUN(growing, grow, 3, .settings = "", .skips_socket_faults = true, .skips_lasting_heap_faults = true)
 START(start_with_a_trace, start_from_allgather, 2, .settings = "FERRY_TRACE=trace FERRY_COUNTERS=yes")
 RUN(tracing, write_trace, 2, .settings = "")
 RUN(hang_report, report_hang, 2, .settings = "", .skips_socket_faults = true)

@@ -21,6 +21,7 @@ void start_from_launcher(struct rank *rank);
 void send_messages(struct rank *rank);
 void split(struct rank *rank);
 void shrink(struct rank *rank);
+void grow(struct rank *rank);
 
 /* ---- channels.c ---- */
 

@@ -142,3 +142,28 @@ void shrink(struct rank *rank)
     STEP(rank, check_child(child, rank->id));
     UNDO(rank, ferry_comm_destroy(child));
 }
+
+/* A grow that fails before it has used the id leaves the new rank waiting, so rank 0 then aborts the id. */
+static int grow_or_join(const struct rank *rank, ferry_comm *parent, const ferry_id *id, ferry_comm **child)
+{
+    const int status = parent ? ferry_comm_grow(parent, rank->id == 0 ? id : NULL, rank->size, NULL, child)
+                              : ferry_comm_create_id(id, rank->id, rank->size, NULL, child);
+    if (status != FERRY_OK && rank->id == 0)
+        CHECK_OK(ferry_id_abort(id));
+    return status;
+}
+
+/* The last rank leaves by a split, and comes back as a new one. */
+void grow(struct rank *rank)
+{
+    ferry_id own = {{0}};
+    ferry_id ids[MOST_RANKS];
+    ferry_comm *parent = NULL, *child = NULL;
+    STEP(rank, ferry_comm_split(rank->comm, rank->next == 0 ? FERRY_NONE : 0, 0, NULL, &parent));
+    STEP(rank, rank->id == 0 ? ferry_id_create(NULL, &own) : FERRY_OK);
+    ranks_gather(rank, &own, ids, sizeof(own));
+    TOGETHER(rank, grow_or_join(rank, parent, &ids[0], &child));
+    STEP(rank, ferry_barrier(child));
+    UNDO(rank, ferry_comm_destroy(child));
+    UNDO(rank, ferry_comm_destroy(parent));
+}

@@ -17,6 +17,7 @@ foreach name : [
   'interference',
   'endings',
   'footprint',
+  'grows',
   'added_peers',
   'added_peer_endings',
   'late_opens',

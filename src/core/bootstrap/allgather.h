@@ -26,7 +26,7 @@ void ferry_oob_mark_diverged(struct ferry_oob *oob);
  */
 void ferry_oob_fail_early(struct ferry_oob *oob, int peer);
 
-/* ---- Within a split or a shrink. An earlier abort does not end these calls, but a new one does. ---- */
+/* ---- Within a split, shrink or grow. An earlier abort does not end these calls, but a new one does. ---- */
 
 /*
  * `number` is not 0, and the same on all ranks. Odd and even numbers each rise. Ending with a failure fails
@@ -34,6 +34,9 @@ void ferry_oob_fail_early(struct ferry_oob *oob, int peer);
  */
 void ferry_oob_begin_split(struct ferry_oob *oob, uint64_t number);
 void ferry_oob_end_split(struct ferry_oob *oob, int status);
+
+/* Fails if any rank is known to have gone, or to have ended the present split with a failure. */
+int ferry_oob_check_split(struct ferry_oob *oob);
 
 struct ferry_group {
     const int *ranks; /* NULL for all, in order */

@@ -119,6 +119,12 @@ static int read_id(const ferry_id *id, struct id_content *content)
     return FERRY_OK;
 }
 
+int ferry_id_check(const ferry_id *id)
+{
+    struct id_content content;
+    return read_id(id, &content);
+}
+
 int ferry_id_abort(const ferry_id *id)
 {
     struct id_content content;

@@ -151,6 +151,16 @@ void ferry_oob_end_split(struct ferry_oob *oob, int status)
     pthread_mutex_unlock(&oob->lock);
 }
 
+int ferry_oob_check_split(struct ferry_oob *oob)
+{
+    int status = FERRY_OK;
+    pthread_mutex_lock(&oob->lock);
+    for (int rank = 0; rank < oob->config.self.size && status == FERRY_OK && oob->split != 0; rank++)
+        status = ferry_oob_check_peer(oob, rank, FERRY_MESSAGE_SPLIT, 0);
+    pthread_mutex_unlock(&oob->lock);
+    return status;
+}
+
 void ferry_oob_abort(struct ferry_oob *oob)
 {
     pthread_mutex_lock(&oob->lock);

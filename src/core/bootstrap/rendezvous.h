@@ -16,6 +16,9 @@ struct ferry_rendezvous {
 
 int ferry_check_rank(int rank, int size);
 
+/* Fails if the id is NULL or damaged. */
+int ferry_id_check(const ferry_id *id);
+
 /* These fill in a rendezvous from an address, from an id, or from a launcher's environment. */
 int ferry_rendezvous_at(const char *address, const char *secret, int rank, int size,
                         const ferry_options *options, struct ferry_rendezvous *rendezvous);

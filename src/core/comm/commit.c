@@ -97,8 +97,8 @@ int ferry_commit(ferry_comm *comm, const struct ferry_start_params *params, int 
     status = ferry_locality_share(comm, status);
     if (status != FERRY_OK && (status != FERRY_ERR_PEER_GONE || !ferry_oob_may_have_diverged(comm->oob)))
         return status;
-    if (params->agree)
-        status = params->agree(params->context, status);
+    if (params->parent.agree)
+        status = params->parent.agree(params->parent.context, status);
     ferry_error_keep(&error, status);
     advance(comm, status == FERRY_OK ? READY : NOT_READY);
     status = ferry_oob_allgather(comm->oob, ferry_error_raise(&error), NULL, NULL, 0);

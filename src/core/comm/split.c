@@ -12,12 +12,12 @@ struct family {
     bool has_agreed_with_all, is_agreed; /* with the other colours of a split */
 };
 
-static int inherit(struct family *family, const ferry_options *options)
+int ferry_child_options(const ferry_comm *parent, const ferry_options *given, ferry_options *options)
 {
-    family->options = family->parent->options;
-    const int status = options ? ferry_options_resolve(options, &family->options) : FERRY_OK;
-    if (family->options.gpu == FERRY_AUTO)
-        family->options.gpu = ferry_gpu_ordinal(family->parent->gpu);
+    *options = parent->options;
+    const int status = given ? ferry_options_resolve(given, options) : FERRY_OK;
+    if (options->gpu == FERRY_AUTO)
+        options->gpu = ferry_gpu_ordinal(parent->gpu);
     return status;
 }
 
@@ -34,8 +34,7 @@ static int found(struct family *family, int (*agree)(void *family, int status), 
                                               gather,
                                               family,
                                               family->parent->secret,
-                                              agree,
-                                              family->parent};
+                                              {family->parent, agree, family}};
     const int status = ferry_comm_start(&params, &family->options, child);
     for (int rank = 0; rank < group->size && status == FERRY_OK; rank++)
         (*child)->peer_infos[rank].info.parent_rank = group->ranks[rank];
@@ -47,6 +46,11 @@ static int found(struct family *family, int (*agree)(void *family, int status), 
 static uint64_t split_number(uint64_t count, bool shrinks)
 {
     return 2 * count + shrinks;
+}
+
+void ferry_begin_child(ferry_comm *parent)
+{
+    ferry_oob_begin_split(parent->oob, split_number(ferry_oob_allgather_count(parent->oob), false));
 }
 
 /* ---- Splitting ---- */
@@ -101,11 +105,11 @@ int ferry_comm_split(ferry_comm *parent, int colour, int key, const ferry_option
     struct params *all = calloc((size_t)parent->size, sizeof(*all));
     int *ranks = calloc((size_t)parent->size, sizeof(*ranks));
     status = !child         ? ferry_fail_null("child")
-             : all && ranks ? inherit(&family, options)
+             : all && ranks ? ferry_child_options(parent, options, &family.options)
                             : ferry_fail_memory("a communicator");
     if (colour < 0 && colour != FERRY_NONE)
         status = ferry_fail(FERRY_ERR_ARGUMENT, "colour is %d; allowed: 0 and more, or FERRY_NONE", colour);
-    ferry_oob_begin_split(parent->oob, split_number(ferry_oob_allgather_count(parent->oob), false));
+    ferry_begin_child(parent);
     status = ferry_oob_allgather(parent->oob, status, &(struct params){colour, key, 0}, all, sizeof(*all));
     const bool has_begun = status == FERRY_OK;
     if (status == FERRY_OK && all && all[parent->rank].colour != colour)
@@ -160,8 +164,8 @@ static int shrink(ferry_comm *parent, const int *excluded, size_t count, const f
     int status = FERRY_ERR_PEER_GONE;
     for (int attempt = 0; attempt < parent->size && status == FERRY_ERR_PEER_GONE; attempt++) {
         const int listed = list_candidates(parent, excluded, count, ranks);
-        status =
-            ferry_oob_find_survivors(parent->oob, inherit(&family, options), ranks, listed, &family.group);
+        status = ferry_oob_find_survivors(parent->oob, ferry_child_options(parent, options, &family.options),
+                                          ranks, listed, &family.group);
         if (status != FERRY_OK)
             return status;
         status = found(&family, NULL, child);

@@ -97,7 +97,7 @@ static int swap_rank_records(ferry_comm *comm, const struct ferry_start_params *
                              const struct ferry_rank_records *records, struct ferry_rank_record *mine)
 {
     struct ferry_error error = {FERRY_OK, ""};
-    ferry_error_keep(&error, ferry_locality_find(comm, params->parent));
+    ferry_error_keep(&error, ferry_locality_find(comm, params->parent.comm));
     ferry_locality_write_record(comm, records->cpu_words, mine);
     int status = ferry_agree(params->allgather, params->context, comm->size, &error, &mine->status,
                              records->all, ferry_rank_record_bytes(records));
@@ -229,7 +229,7 @@ int ferry_comm_create_allgather(ferry_allgather_fn allgather, void *context, int
         return status;
     struct callback callback = {allgather, context};
     const struct ferry_start_params params = {
-        {rank, size, {{0, 0}}}, gather_by_callback, &callback, {{0, 0}}, NULL, NULL};
+        {rank, size, {{0, 0}}}, gather_by_callback, &callback, {{0, 0}}, {NULL, NULL, NULL}};
     return ferry_comm_start(&params, options, comm);
 }
 
@@ -248,6 +248,7 @@ struct arrival {
     ferry_options options;
     struct ferry_error error;
     struct ferry_rendezvous rendezvous;
+    struct ferry_parent parent;
 };
 
 static int prepare(const ferry_options *given, struct arrival *arrival, ferry_comm **comm)
@@ -279,8 +280,8 @@ static int attend(struct arrival *arrival, ferry_comm **comm)
     while (arrival->rendezvous.listeners.count == 0 && ferry_should_retry(status, &tries));
     if (status != FERRY_OK)
         return status;
-    const struct ferry_start_params params = {arrival->rendezvous.self,      gather_by_oob, oob,
-                                              arrival->rendezvous.abort_key, NULL,          NULL};
+    const struct ferry_start_params params = {arrival->rendezvous.self, gather_by_oob, oob,
+                                              arrival->rendezvous.abort_key, arrival->parent};
     status = ferry_rendezvous_prepare_tree(&arrival->rendezvous, arrival->options.socket_ifname, oob);
     if (status == FERRY_OK)
         status = begin(&params, arrival->given, oob, &made);
@@ -317,14 +318,21 @@ int ferry_comm_create_address(const char *address, const char *secret, int rank,
     return create_at(status, &arrival, comm);
 }
 
-int ferry_comm_create_id(const ferry_id *id, int rank, int size, const ferry_options *options,
-                         ferry_comm **comm)
+int ferry_comm_start_by_id(const ferry_id *id, int rank, int size, struct ferry_parent parent,
+                           const ferry_options *options, ferry_comm **comm)
 {
     struct arrival arrival;
     int status = prepare(options, &arrival, comm);
+    arrival.parent = parent;
     if (status == FERRY_OK)
         status = ferry_rendezvous_of_id(id, rank, size, &arrival.rendezvous);
     if (status == FERRY_OK && arrival.rendezvous.has_bootstrap_root)
         status = ferry_bootstrap_root_ask(&arrival.rendezvous, &arrival.options);
     return create_at(status, &arrival, comm);
+}
+
+int ferry_comm_create_id(const ferry_id *id, int rank, int size, const ferry_options *options,
+                         ferry_comm **comm)
+{
+    return ferry_comm_start_by_id(id, rank, size, (struct ferry_parent){NULL, NULL, NULL}, options, comm);
 }
