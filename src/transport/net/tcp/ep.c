@@ -55,6 +55,8 @@ void ferry_tcp_fail(struct ferry_tcp_ep *ep, int status)
 {
     ferry_am_ep_fail(&ep->am, ferry_fail(status, "the connection to rank %d over %s has failed: %s",
                                          ep->am.rank, ep->am.ctx->nic, ferry_last_error()));
+    /* The peer sees only that this rank has hung up. */
+    ferry_log(status == FERRY_ERR_PEER_GONE ? FERRY_LOG_DEBUG : FERRY_LOG_WARN, "%s", ferry_last_error());
     disconnect(ep);
 }
 
