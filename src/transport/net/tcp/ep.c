@@ -26,7 +26,10 @@ int ferry_tcp_open_ep(struct ferry_am_ep *am)
     struct ferry_tcp_ep *ep = (struct ferry_tcp_ep *)am;
     ep->in_fd = ep->out_fd = -1;
     ep->buffer = malloc(FERRY_TCP_BUFFER_BYTES);
-    return ep->buffer ? FERRY_OK : ferry_fail_memory("a socket's buffer");
+    const int status = ep->buffer ? ferry_tcp_grow_queue(ep) : ferry_fail_memory("a socket's buffer");
+    if (status != FERRY_OK)
+        free(ep->buffer);
+    return status;
 }
 
 /* Afterwards the endpoint touches no memory of its links. It may be called twice. */

@@ -82,13 +82,15 @@ void ferry_tcp_wireup_end(struct ferry_tcp_ep *ep);
 int ferry_tcp_send(struct ferry_am_ep *am, const struct ferry_am_header *header,
                    struct ferry_am_segment payload, struct ferry_am_request *request);
 
+int ferry_tcp_grow_queue(struct ferry_tcp_ep *ep);
+
 /* Writes to each socket whose messages are due. Returns whether anything moved. */
 bool ferry_tcp_flush(struct ferry_tcp_ctx *ctx);
 
 /* For when the socket has been made, or has room again. */
 void ferry_tcp_resume_sending(struct ferry_tcp_ep *ep);
 
-/* Completes the queued requests with the endpoint's failure. */
+/* For an endpoint that has failed. Its links have that as their reason, and get their requests back. */
 void ferry_tcp_drop_queue(struct ferry_tcp_ep *ep);
 
 /* ---- receive.c ---- */

@@ -38,7 +38,7 @@ static void list_if_ready(struct ferry_tcp_ep *ep)
 
 /* ---- Queueing ---- */
 
-static int grow(struct ferry_tcp_ep *ep)
+int ferry_tcp_grow_queue(struct ferry_tcp_ep *ep)
 {
     const size_t capacity = MAX(2 * ep->capacity, FIRST_CAPACITY);
     if (capacity > MAX_CAPACITY)
@@ -58,8 +58,9 @@ int ferry_tcp_send(struct ferry_am_ep *am, const struct ferry_am_header *header,
                    struct ferry_am_segment payload, struct ferry_am_request *request)
 {
     struct ferry_tcp_ep *ep = (struct ferry_tcp_ep *)am;
-    const int status =
-        am->failure.status == FERRY_OK && ep->tail - ep->head == ep->capacity ? grow(ep) : FERRY_OK;
+    const int status = am->failure.status == FERRY_OK && ep->tail - ep->head == ep->capacity
+                           ? ferry_tcp_grow_queue(ep)
+                           : FERRY_OK;
     if (status != FERRY_OK)
         ferry_tcp_fail(ep, status);
     if (am->failure.status != FERRY_OK)
@@ -84,7 +85,7 @@ void ferry_tcp_drop_queue(struct ferry_tcp_ep *ep)
         *place = ep->next_unsent;
     for (; ep->head != ep->tail; ep->head++)
         if (message_at(ep, ep->head)->request)
-            ferry_am_complete(message_at(ep, ep->head)->request, ferry_error_raise(&ep->am.failure));
+            ferry_am_complete(message_at(ep, ep->head)->request, FERRY_OK);
     free(ep->queue);
     ep->queue = NULL;
     ep->capacity = 0;

@@ -8,6 +8,7 @@
 #include <sys/epoll.h>
 
 #include "base/handshake.h"
+#include "base/shortage.h"
 #include "transport/net/tcp/ep.h"
 
 struct offer {
@@ -142,19 +143,22 @@ static struct client *place_for_client(struct ferry_tcp_wireup *wireup)
     return best;
 }
 
+/* A peer whose socket is closed here connects again. */
 static int accept_client(struct ferry_tcp_ep *ep)
 {
     int fd = -1;
-    const int status = ferry_socket_accept(ep->wireup->listener, &fd);
+    int status;
+    FERRY_RETRY(status, ferry_socket_accept(ep->wireup->listener, &fd));
     if (status != FERRY_OK)
         return status == FERRY_AGAIN ? FERRY_OK : status;
     struct client *client = place_for_client(ep->wireup);
     ferry_tcp_close_socket(ep, &client->fd);
     client->fd = fd;
     client->number = ++ep->wireup->accepted;
-    if (ferry_handshake_greet(&client->handshake, fd) != FERRY_OK)
+    if (ferry_handshake_greet(&client->handshake, fd) != FERRY_OK ||
+        ferry_tcp_watch(ep, EPOLL_CTL_ADD, fd, EPOLLIN) != FERRY_OK)
         ferry_close(&client->fd);
-    return client->fd < 0 ? FERRY_OK : ferry_tcp_watch(ep, EPOLL_CTL_ADD, fd, EPOLLIN);
+    return FERRY_OK;
 }
 
 static int advance_listener(struct ferry_tcp_ep *ep)
