@@ -14,6 +14,7 @@
 #include "base/output.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "nccl/conf.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static FILE *file; /* NCCL_DEBUG_FILE, or NULL */
@@ -36,7 +37,7 @@ static const struct level *asked_level(void)
                                           {"INFO", FERRY_LOG_INFO},
                                           {"ABORT", FERRY_LOG_INFO},
                                           {"TRACE", FERRY_LOG_DEBUG}};
-    const char *value = getenv("NCCL_DEBUG");
+    const char *value = ferry_nccl_getenv("NCCL_DEBUG");
     for (size_t i = 0; value && i < FERRY_COUNT(levels); i++)
         if (ferry_text_equal(value, levels[i].name))
             return &levels[i];
@@ -45,9 +46,10 @@ static const struct level *asked_level(void)
 
 enum ferry_log_level ferry_nccl_log_level(void)
 {
-    const char *own = getenv("FERRY_LOG");
+    const char *own = ferry_nccl_getenv("FERRY_LOG");
     ferry_options options;
-    if (own && own[0] && ferry_options_init(&options) == FERRY_OK)
+    if (own && own[0] && ferry_options_init(&options) == FERRY_OK &&
+        ferry_options_set(&options, "FERRY_LOG", own) == FERRY_OK)
         return (enum ferry_log_level)options.log;
     const struct level *asked = asked_level();
     return asked ? asked->level : FERRY_LOG_WARN;
@@ -85,14 +87,15 @@ static FILE *open_file(const char *pattern)
     if (opened)
         setvbuf(opened, NULL, _IONBF, 0);
     else
-        ferry_log(FERRY_LOG_WARN, "NCCL_DEBUG_FILE is ignored: %s",
-                  (ferry_set_error_errno("cannot open %s", path), ferry_last_error()));
+        ferry_nccl_warn_of("NCCL_DEBUG_FILE", "is ignored: %s",
+                           (ferry_set_error_errno("cannot open %s", path), ferry_last_error()));
     return opened;
 }
 
 static void read_variables(void)
 {
-    const char *pattern = getenv("NCCL_DEBUG_FILE");
+    ferry_nccl_conf_read(); /* a failure shows again at the start of a communicator */
+    const char *pattern = ferry_nccl_getenv("NCCL_DEBUG_FILE");
     ferry_log_set_level(ferry_nccl_log_level());
     FILE *opened = pattern && pattern[0] ? open_file(pattern) : NULL;
     pthread_mutex_lock(&lock);
@@ -105,6 +108,7 @@ static void read_variables(void)
                     NCCL_VERSION_CODE / 100 % 100, NCCL_VERSION_CODE % 100, ferry_version());
     pthread_mutex_unlock(&lock);
     ferry_log_set_callback(ferry_nccl_log_level(), opened ? write_to_file : NULL, NULL);
+    ferry_nccl_conf_log();
 }
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;

@@ -5,6 +5,7 @@ nccl_layer = static_library(
     'calls.c',
     'coll_config.c',
     'comm.c',
+    'conf.c',
     'end.c',
     'estimate.c',
     'async_job.c',

@@ -7,18 +7,20 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "device/gpu.h"
+#include "nccl/conf.h"
 
-static bool is_set(const char *variable)
+/* NULL if it is empty. */
+static const char *text_of(const char *variable)
 {
-    const char *value = getenv(variable);
-    return value && value[0];
+    const char *value = ferry_nccl_getenv(variable);
+    return value && value[0] ? value : NULL;
 }
 
 /* NCCL goes on with its default where it cannot use a value. */
 static void set_option(ferry_options *options, const char *setting, const char *value, const char *source)
 {
-    if (!is_set(setting) && ferry_options_set(options, setting, value) != FERRY_OK)
-        ferry_log(FERRY_LOG_WARN, "%s is ignored: %s", source, ferry_last_error());
+    if (!text_of(setting) && ferry_options_set(options, setting, value) != FERRY_OK)
+        ferry_nccl_warn_of(source, "is ignored: %s", ferry_last_error());
 }
 
 static void set_number(ferry_options *options, const char *setting, long value, const char *source)
@@ -28,23 +30,78 @@ static void set_number(ferry_options *options, const char *setting, long value, 
     set_option(options, setting, text, source);
 }
 
-/* NCCL's names are prefixes. Unless the list starts with ^ or =, FERRY_NIC needs a star for that. */
-static void set_nics(ferry_options *options, const char *list)
+/* As NCCL reads it, so that the same line has the same effect: "true" is 0, and "0x10" is 16. */
+static long number_of(const char *variable, long if_unset)
 {
-    char filter[2 * sizeof(options->nic)] = "";
-    if (strchr("^=", list[0])) {
-        set_option(options, "FERRY_NIC", list, "NCCL_IB_HCA");
-        return;
+    const char *value = text_of(variable);
+    char *end = NULL;
+    if (!value)
+        return if_unset;
+    const long number = strtol(value, &end, 0);
+    if (end[strspn(end, " \t\r")] != '\0')
+        ferry_nccl_warn_of(variable, "is \"%.40s\", which counts as %ld, as it does in NCCL", value, number);
+    return number;
+}
+
+/* NCCL's distances between two devices, nearest first. */
+enum level { LOC, NVL, NVB, C2C, PIX, PXB, P2C, PXN, PHB, SYS, NO_LEVEL };
+
+static enum level level_of(const char *variable)
+{
+    static const char *const names[] = {"LOC", "NVL", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS"};
+    static const enum level by_number[] = {LOC, PIX, PXB, PHB};
+    const char *value = text_of(variable);
+    uint64_t number = 0;
+    if (!value)
+        return NO_LEVEL;
+    for (enum level level = LOC; level <= SYS; level++)
+        if (ferry_text_equal(value, names[level]))
+            return level;
+    if (ferry_parse_number(value, &number))
+        return number < FERRY_COUNT(by_number) ? by_number[number] : SYS;
+    ferry_nccl_warn_of(variable, "is ignored: it is \"%.40s\"; allowed: LOC, NVL, PIX, PXB, PHB, SYS, 0 to 5",
+                       value);
+    return NO_LEVEL;
+}
+
+static void read_gdr_level(ferry_options *options)
+{
+    static const char variable[] = "NCCL_NET_GDR_LEVEL";
+    const enum level level = level_of(variable);
+    if (level < PIX)
+        set_option(options, "FERRY_GPU_DIRECT", "no", variable);
+    else if (level < SYS)
+        set_option(options, "FERRY_GPU_DIRECT_LEVEL",
+                   level == PIX  ? "pix"
+                   : level < PHB ? "pxb"
+                                 : "phb",
+                   variable);
+}
+
+/* The variables by which a site keeps NCCL off a path that is broken. */
+static void read_paths(ferry_options *options)
+{
+    char excluded[sizeof(options->transport)] = "";
+    const char *nics = text_of("NCCL_IB_HCA");
+    if (nics)
+        set_option(options, "FERRY_IB_HCA", nics, "NCCL_IB_HCA");
+    if (number_of("NCCL_P2P_DISABLE", 0) == 1 || level_of("NCCL_P2P_LEVEL") == LOC)
+        ferry_append(excluded, sizeof(excluded), ",cuda_ipc");
+    if (number_of("NCCL_SHM_DISABLE", 0) == 1)
+        ferry_append(excluded, sizeof(excluded), ",shm");
+    /* UCX would take the same NICs. So would libfabric, but that also serves EFA and Slingshot. */
+    if (number_of("NCCL_IB_DISABLE", 0) != 0) {
+        ferry_append(excluded, sizeof(excluded), ",verbs,ucx");
+        set_option(options, "FERRY_IB_HCA", "^*", "NCCL_IB_DISABLE");
     }
-    while (*list) {
-        const int entry = (int)strcspn(list, ",");
-        const int name = (int)strcspn(list, ":,");
-        if (name > 0)
-            ferry_append(filter, sizeof(filter), "%s%.*s*%.*s", filter[0] ? "," : "", name, list,
-                         entry - name, list + name);
-        list += entry + (list[entry] == ',');
-    }
-    set_option(options, "FERRY_NIC", filter, "NCCL_IB_HCA");
+    /* FERRY_TRANSPORT=auto says no more than its absence does. */
+    if (excluded[0] && ferry_text_equal(options->transport, "auto"))
+        snprintf(options->transport, sizeof(options->transport), "^%s", excluded + 1);
+    if (number_of("NCCL_MNNVL_ENABLE", 1) == 0)
+        set_option(options, "FERRY_NVLINK_FABRIC", "no", "NCCL_MNNVL_ENABLE");
+    if (number_of("NCCL_NVLS_ENABLE", 1) == 0)
+        set_option(options, "FERRY_MULTICAST", "no", "NCCL_NVLS_ENABLE");
+    read_gdr_level(options);
 }
 
 static void read_variables(struct ferry_nccl_settings *settings)
@@ -57,25 +114,20 @@ static void read_variables(struct ferry_nccl_settings *settings)
     };
     ferry_options *options = &settings->options;
     for (size_t i = 0; i < FERRY_COUNT(numbers); i++) {
-        const char *value = getenv(numbers[i][0]);
-        if (value && value[0] && strcmp(value, "-1") != 0)
+        const char *value = text_of(numbers[i][0]);
+        if (value && strcmp(value, "-1") != 0)
             set_option(options, numbers[i][1], value, numbers[i][0]);
     }
-    const char *interfaces = getenv("NCCL_SOCKET_IFNAME");
-    const char *nics = getenv("NCCL_IB_HCA");
-    const char *multicast = getenv("NCCL_NVLS_ENABLE");
-    const char *blocking = getenv("NCCL_COMM_BLOCKING");
+    const char *interfaces = text_of("NCCL_SOCKET_IFNAME");
+    const char *blocking = text_of("NCCL_COMM_BLOCKING");
     if (interfaces)
         set_option(options, "FERRY_SOCKET_IFNAME", interfaces, "NCCL_SOCKET_IFNAME");
-    if (nics && nics[0])
-        set_nics(options, nics);
-    if (multicast && strcmp(multicast, "0") == 0)
-        set_option(options, "FERRY_MULTICAST", "no", "NCCL_NVLS_ENABLE");
     if (blocking && (strcmp(blocking, "0") == 0 || strcmp(blocking, "1") == 0))
         settings->is_blocking = blocking[0] == '1';
     options->log = ferry_nccl_log_level();
     /* NCCL has no deadline, and programs that want one abort. */
     set_option(options, "FERRY_TIMEOUT_MS", "never", "the default");
+    read_paths(options);
 }
 
 static int check_config(const ncclConfig_t *config)
@@ -117,7 +169,7 @@ static int check_config(const ncclConfig_t *config)
 
 static int read_config(const ncclConfig_t *given, struct ferry_nccl_settings *settings)
 {
-    enum { MOST_BLOCKS = 128 };
+    enum { MOST_BLOCKS = 128, HIGHEST_SERVICE_LEVEL = 15 };
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     if (given->size < offsetof(ncclConfig_t, blocking) || given->magic != NCCL_CONFIG_MAGIC)
         return ferry_fail(FERRY_ERR_ARGUMENT, "the config is not from NCCL_CONFIG_INITIALIZER");
@@ -147,6 +199,9 @@ static int read_config(const ncclConfig_t *given, struct ferry_nccl_settings *se
     if (config.trafficClass >= 0)
         set_number(&settings->options, "FERRY_IB_TRAFFIC_CLASS", config.trafficClass,
                    "the config's trafficClass");
+    if (config.trafficClass >= 0 && config.trafficClass <= HIGHEST_SERVICE_LEVEL)
+        set_number(&settings->options, "FERRY_IB_SERVICE_LEVEL", config.trafficClass,
+                   "the config's trafficClass");
     return FERRY_OK;
 }
 
@@ -167,6 +222,11 @@ static int read_all(const ncclConfig_t *config, struct ferry_nccl_settings *sett
     settings->is_blocking = true;
     settings->signal_limits = (struct ferry_nccl_signal_limits){1, 1};
     int status = ferry_options_init(&settings->options);
+    if (status == FERRY_OK)
+        status = ferry_nccl_conf_read();
+    ferry_nccl_conf_log();
+    if (status == FERRY_OK)
+        ferry_nccl_conf_apply(&settings->options);
     if (status == FERRY_OK && config)
         status = read_config(config, settings);
     if (status == FERRY_OK)
@@ -176,11 +236,11 @@ static int read_all(const ncclConfig_t *config, struct ferry_nccl_settings *sett
 
 bool ferry_nccl_mixes_graphs(void)
 {
-    const char *value = getenv("NCCL_GRAPH_MIXING_SUPPORT");
+    const char *value = text_of("NCCL_GRAPH_MIXING_SUPPORT");
     char *end = NULL;
     const long number = value ? strtol(value, &end, 0) : 1;
-    if (is_set("NCCL_GRAPH_MIXING_SUPPORT") && end == value)
-        ferry_log(FERRY_LOG_WARN, "NCCL_GRAPH_MIXING_SUPPORT is ignored: it is \"%s\"; allowed: 0, 1", value);
+    if (value && end == value)
+        ferry_nccl_warn_of("NCCL_GRAPH_MIXING_SUPPORT", "is ignored: it is \"%s\"; allowed: 0, 1", value);
     return number != 0 || end == value;
 }
 

@@ -1,4 +1,4 @@
-/* NCCL's variables and ncclConfig_t, as Ferry's options. A FERRY_ variable wins over both. */
+/* NCCL's variables, files and ncclConfig_t, as Ferry's options. A FERRY_ variable wins over both. */
 #ifndef FERRY_NCCL_SETTINGS_H
 #define FERRY_NCCL_SETTINGS_H
 

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "nccl/comm.h"
 #include "test/nccl/fixture.h"
 
 static struct ferry_nccl_settings with(const char *variable, const char *value, const ncclConfig_t *config)
@@ -29,15 +30,77 @@ TEST(nccls_variables_apply_unless_ferrys_are_set)
     CHECK_EQUAL(OPTIONS_WITH("NCCL_NVLS_ENABLE", "0").multicast, 0);
     CHECK_EQUAL(OPTIONS_WITH("FERRY_TIMEOUT_MS", "").timeout_ms, FERRY_NONE);
     CHECK_EQUAL(OPTIONS_WITH("FERRY_TIMEOUT_MS", "9").timeout_ms, 9);
-    CHECK_EQUAL(strcmp(OPTIONS_WITH("NCCL_IB_HCA", "mlx5,mlx4_0:2").nic, "mlx5*,mlx4_0*:2"), 0);
-    CHECK_EQUAL(strcmp(OPTIONS_WITH("NCCL_IB_HCA", "^=mlx5_1").nic, "^=mlx5_1"), 0);
-    CHECK_EQUAL(strcmp(OPTIONS_WITH("FERRY_NIC", "own").nic, "own"), 0);
+    CHECK_EQUAL(strcmp(OPTIONS_WITH("NCCL_IB_HCA", "mlx5,mlx4_0:2").ib_hca, "mlx5,mlx4_0:2"), 0);
+    CHECK_EQUAL(OPTIONS_WITH("NCCL_IB_HCA", "mlx5").nic[0], '\0');
+    CHECK_EQUAL(strcmp(OPTIONS_WITH("FERRY_IB_HCA", "own").ib_hca, "own"), 0);
 
     ncclUniqueId id;
     unsetenv("FERRY_SOCKET_IFNAME");
     setenv("NCCL_SOCKET_IFNAME", "nowhere", true);
     NCCL_GIVES(ncclGetUniqueId(&id), ncclInvalidArgument, "\"nowhere\" matches no interface");
     CHECK_EQUAL(strcmp(OPTIONS_WITH("FERRY_SOCKET_IFNAME", "lo").socket_ifname, "lo"), 0);
+}
+
+TEST(the_variables_that_turn_a_path_off_have_nccls_meanings)
+{
+    static const struct {
+        const char *value;
+        int64_t method, level;
+    } gdr[] = {{"LOC", FERRY_GPU_DIRECT_NO, FERRY_DISTANCE_SYS},
+               {"0", FERRY_GPU_DIRECT_NO, FERRY_DISTANCE_SYS},
+               {"PIX", FERRY_AUTO, FERRY_DISTANCE_PIX},
+               {"2", FERRY_AUTO, FERRY_DISTANCE_PXB},
+               {"PXB", FERRY_AUTO, FERRY_DISTANCE_PXB},
+               {"phb", FERRY_AUTO, FERRY_DISTANCE_PHB},
+               {"5", FERRY_AUTO, FERRY_DISTANCE_SYS},
+               {"far", FERRY_AUTO, FERRY_DISTANCE_SYS}};
+    for (size_t i = 0; i < COUNT_OF(gdr); i++) {
+        const ferry_options options = OPTIONS_WITH("NCCL_NET_GDR_LEVEL", gdr[i].value);
+        CHECK(options.gpu_direct == gdr[i].method && options.gpu_direct_level == gdr[i].level);
+    }
+    CHECK_EQUAL(OPTIONS_WITH("NCCL_MNNVL_ENABLE", "2").nvlink_fabric, 1);
+    CHECK_EQUAL(OPTIONS_WITH("NCCL_MNNVL_ENABLE", "0").nvlink_fabric, 0);
+    CHECK_EQUAL(strcmp(OPTIONS_WITH("NCCL_P2P_DISABLE", "0").transport, "auto"), 0);
+    CHECK_EQUAL(strcmp(OPTIONS_WITH("NCCL_P2P_LEVEL", "LOC").transport, "^cuda_ipc"), 0);
+    CHECK_EQUAL(strcmp(OPTIONS_WITH("NCCL_P2P_LEVEL", "NVL").transport, "auto"), 0);
+    CHECK_EQUAL(strcmp(OPTIONS_WITH("NCCL_P2P_DISABLE", "1").transport, "^cuda_ipc"), 0);
+    CHECK_EQUAL(strcmp(OPTIONS_WITH("NCCL_SHM_DISABLE", "1").transport, "^cuda_ipc,shm"), 0);
+    CHECK_EQUAL(strcmp(OPTIONS_WITH("NCCL_IB_DISABLE", "1").transport, "^cuda_ipc,shm,verbs,ucx"), 0);
+    CHECK_EQUAL(strcmp(OPTIONS_WITH("NCCL_IB_HCA", "mlx5").ib_hca, "^*"), 0);
+    CHECK_EQUAL(strcmp(OPTIONS_WITH("FERRY_TRANSPORT", "auto").transport, "^cuda_ipc,shm,verbs,ucx"), 0);
+    CHECK_EQUAL(strcmp(OPTIONS_WITH("FERRY_TRANSPORT", "shm").transport, "shm"), 0);
+}
+
+static const char *joined_by; /* NULL for one island */
+
+static void check_path(struct rank *rank)
+{
+    ferry_coll_info info;
+    CHECK_OK(ferry_coll_query(rank->comm->coll, &info));
+    CHECK_EQUAL(info.islands, joined_by ? rank->size : 1);
+    CHECK_EQUAL(strcmp(info.transport, joined_by ? joined_by : ""), 0);
+    exercise(rank, rank->comm, rank->id, rank->size);
+    int *out = series(rank, LOTS, rank->id, 1), *in = series(rank, LOTS, 0, 0);
+    NCCL_OK(ncclGroupStart());
+    NCCL_OK(ncclSend(out, LOTS, ncclInt32, 1 - rank->id, rank->comm, rank->stream.handle));
+    NCCL_OK(ncclRecv(in, LOTS, ncclInt32, 1 - rank->id, rank->comm, rank->stream.handle));
+    NCCL_OK(ncclGroupEnd());
+    CHECK(is_series(rank, in, LOTS, 1 - rank->id, 1));
+}
+
+/* P2P is between GPUs, so CPU ranks go on mapping each other's memory without it. */
+TEST(ranks_communicate_by_the_paths_that_are_left)
+{
+    setenv("NCCL_IB_DISABLE", "1", true);
+    setenv("NCCL_SHM_DISABLE", "1", true);
+    joined_by = on_gpu ? NULL : "tcp";
+    run_ranks(2, true, check_path);
+    setenv("NCCL_P2P_DISABLE", "1", true);
+    joined_by = "tcp";
+    run_ranks(2, true, check_path);
+    unsetenv("NCCL_SHM_DISABLE");
+    joined_by = on_gpu ? "shm" : NULL;
+    run_ranks(2, true, check_path);
 }
 
 TEST(variables_override_the_config)
@@ -49,6 +112,9 @@ TEST(variables_override_the_config)
     const struct ferry_nccl_settings alone = with("NCCL_MAX_CTAS", "", &config);
     CHECK(!alone.is_blocking && alone.options.coll_blocks == 4 && alone.options.ib_traffic_class == 96);
     CHECK_EQUAL(with("NCCL_MAX_CTAS", "8", &config).options.coll_blocks, 8);
+    config.trafficClass = 3;
+    CHECK_EQUAL(with("NCCL_IB_SL", "", &config).options.ib_service_level, 3);
+    CHECK_EQUAL(with("NCCL_IB_SL", "5", &config).options.ib_service_level, 5);
     CHECK(with("NCCL_COMM_BLOCKING", "1", &config).is_blocking);
 }
 
