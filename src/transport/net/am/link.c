@@ -201,7 +201,8 @@ static int establish(struct ferry_link *link, const struct ferry_blob *reply,
 /* The link in the other direction may have taken the endpoint with it. */
 static bool has_failed(const struct ferry_link *link)
 {
-    return atomic_load(&((const struct am_link *)link)->txqs[FERRY_AM_HOST_TO_HOST]->ep->has_failed);
+    const struct ferry_am_ep *ep = ((const struct am_link *)link)->txqs[FERRY_AM_HOST_TO_HOST]->ep;
+    return ep && atomic_load(&ep->has_failed);
 }
 
 static void abort_link(struct ferry_link *link)
