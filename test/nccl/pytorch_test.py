@@ -1,4 +1,4 @@
-"""The PyTorch examples, under torchrun with libferry-nccl.so preloaded. Each checks its own results."""
+"""PyTorch programs, under torchrun with libferry-nccl.so preloaded. Each checks its own results."""
 
 import importlib.util
 import os
@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import cache
 
 from programs import BUILD, SOURCE, Skip, info, main, run
 
@@ -28,13 +29,13 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def torchrun(ranks, example, **variables):
+def torchrun(ranks, script, **variables):
     launcher = (sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}")
     address = ("--master-addr=127.0.0.1", "--master-port=" + free_port())
-    done = run(*launcher, *address, EXAMPLES / example, **SETTINGS, **variables)
+    done = run(*launcher, *address, EXAMPLES / script, **SETTINGS, **variables)
     assert "+ferry" in done.stdout and "all is well" in done.stdout, done.stdout
     print("".join(f"# {line}\n" for line in done.stdout.splitlines()), end="")
-    return done.stderr
+    return done
 
 
 def over_ucx():
@@ -52,7 +53,7 @@ def test_collectives_on_non_blocking_communicators():
 
 
 def test_collectives_over_ucx():
-    assert "joined by ucx" in torchrun(2, "collectives.py", **over_ucx())
+    assert "joined by ucx" in torchrun(2, "collectives.py", **over_ucx()).stderr
 
 
 def test_training():
@@ -60,7 +61,25 @@ def test_training():
 
 
 def test_training_over_ucx():
-    assert "joined by ucx" in torchrun(2, "train.py", **over_ucx())
+    assert "joined by ucx" in torchrun(2, "train.py", **over_ucx()).stderr
+
+
+@cache
+def parallel_training():
+    """One job serves three tests, since starting it takes most of the time."""
+    return torchrun(4, SOURCE / "test/nccl/parallel_training.py", FERRY_COLL_BLOCKS="8").stdout
+
+
+def test_fsdp2():
+    assert "fsdp2 gives one process's gradients" in parallel_training()
+
+
+def test_tensor_parallelism():
+    assert "tensor_parallelism gives one process's gradients" in parallel_training()
+
+
+def test_pipeline_parallelism():
+    assert "pipeline_parallelism gives one process's gradients" in parallel_training()
 
 
 def test_the_others_raise_an_error_when_a_rank_is_killed():
