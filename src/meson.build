@@ -24,6 +24,7 @@ sources = files(
   'base/text.c',
   'base/thread.c',
   'base/thread_pool.c',
+  'base/trial_load.c',
   'device/buffer.c',
   'device/identify.c',
   'device/memory.c',

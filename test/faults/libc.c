@@ -15,6 +15,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <search.h>
+#include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -375,6 +376,15 @@ void faulty_freeifaddrs(struct ifaddrs *all)
 }
 
 /* ---- Libraries. Asking for a name that does not exist sets dlerror(). ---- */
+
+FAULTY(socketpair, EMFILE, (int family, int type, int protocol, int ends[2]), (family, type, protocol, ends))
+
+int faulty_posix_spawn(pid_t *pid, const char *path, const posix_spawn_file_actions_t *actions,
+                       const posix_spawnattr_t *attributes, char *const words[], char *const variables[])
+{
+    return FAILS("posix_spawn", EAGAIN) ? EAGAIN
+                                        : posix_spawn(pid, path, actions, attributes, words, variables);
+}
 
 void *faulty_dlopen(const char *name, int flags)
 {

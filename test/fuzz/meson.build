@@ -1,7 +1,7 @@
 # Every build defines these, so that clang-tidy sees them. Only one with clang and a sanitizer makes fuzzers of them.
 has_fuzzers = is_sanitized and cc.get_id() == 'clang'
 
-wrapped = ['connect', 'dlopen', 'getaddrinfo', 'ferry_message_create', 'ferry_token_mac']
+wrapped = ['connect', 'dlopen', 'getaddrinfo', 'posix_spawn', 'ferry_message_create', 'ferry_token_mac']
 wrapping = []
 foreach name : wrapped
   wrapping += '-Wl,--wrap=' + name

@@ -14,6 +14,7 @@ __typeof__(connect) __real_connect;
 __typeof__(getaddrinfo) __real_getaddrinfo, __wrap_getaddrinfo;
 __typeof__(dlopen) __real_dlopen, __wrap_dlopen;
 int __wrap_connect(int fd, const struct sockaddr *address, socklen_t length);
+int __wrap_posix_spawn(void);
 
 static bool listens_at(int fd, const struct sockaddr *address, socklen_t length)
 {
@@ -44,6 +45,11 @@ int __wrap_getaddrinfo(const char *host, const char *service, const struct addri
     struct addrinfo numeric = *hints;
     numeric.ai_flags |= AI_NUMERICHOST;
     return __real_getaddrinfo(host, service, &numeric, found);
+}
+
+int __wrap_posix_spawn(void)
+{
+    return ENOSYS;
 }
 
 /* The mock libibverbs is there already. */

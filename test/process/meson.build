@@ -16,3 +16,16 @@ test(
   protocol: 'tap',
   suite: 'startup',
 )
+
+# The trial differs with how Ferry is linked. A sanitizer's library cannot be preloaded into another program.
+subdir('aborting')
+foreach linking, library : is_sanitized ? {'static': ferry_internal} : {'static': ferry_internal, 'shared': ferry}
+  test(
+    'process trial_loads ' + linking,
+    executable('process-trial_loads-' + linking, 'trial_loads.c', '../startup/job.c', plain_main, dependencies: [checks, library, threads]),
+    env: aborting_libraries_path,
+    depends: aborting_libraries,
+    protocol: 'tap',
+    suite: 'startup',
+  )
+endforeach

@@ -499,6 +499,26 @@ TEST(rank_0_listens_only_at_its_address_unless_the_others_cannot_come_by_it)
     nodes_run(2, at_several_kinds_of_address);
 }
 
+static void with_the_longest_host_name(int rank)
+{
+    char name[64];
+    memset(name, 'n', sizeof(name));
+    enter(rank, 2);
+    CHECK(unshare(CLONE_NEWUTS) == 0 && sethostname(name, sizeof(name)) == 0);
+    add_cable(rank, 0, 1, "wire", "192.0.2");
+    ferry_comm *comm = job_join(rank);
+    /* UCX 1.13 would abort. Later releases work. */
+    const int status = ferry_transport_status(comm, "ucx");
+    CHECK(status == FERRY_OK || status == FERRY_ERR_UNSUPPORTED || status == FERRY_ERR_ARGUMENT);
+    greet_all(comm);
+    CHECK_OK(ferry_comm_destroy(comm));
+}
+
+TEST(nodes_may_share_a_host_name_of_64_characters)
+{
+    nodes_run(2, with_the_longest_host_name);
+}
+
 /* ---- Ids that are never used ---- */
 
 static long resident_kib(void)

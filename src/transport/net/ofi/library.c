@@ -5,6 +5,7 @@
 
 #include "base/once.h"
 #include "base/symbol.h"
+#include "base/trial_load.h"
 
 struct ferry_ofi_library ferry_fi;
 
@@ -42,10 +43,24 @@ void ferry_ofi_restore_handlers(const struct ferry_ofi_handlers *handlers)
 
 /* ---- Loading ---- */
 
+/* This loads and starts every provider, and asks none for its devices. */
+static void load_providers(void *library)
+{
+    __typeof__(fi_getparams) *list = NULL;
+    ferry_symbol_find(library, "fi_getparams", &list, &(const char *){NULL});
+    if (list)
+        list(&(struct fi_param *){NULL}, &(int){0});
+}
+
+FERRY_TRIAL_LOAD(trial, "libfabric.so.1", load_providers)
+
 static int load(void)
 {
     struct ferry_ofi_handlers handlers;
     const char *missing = NULL;
+    const int status = ferry_trial_load(&trial);
+    if (status != FERRY_OK)
+        return status;
     ferry_ofi_save_handlers(&handlers);
     void *library = dlopen("libfabric.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library)

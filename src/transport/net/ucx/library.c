@@ -10,6 +10,7 @@
 #include "base/clock.h"
 #include "base/once.h"
 #include "base/symbol.h"
+#include "base/trial_load.h"
 
 struct ferry_ucp ferry_ucp;
 
@@ -90,10 +91,25 @@ static void *open_without_handlers(void)
     return library;
 }
 
+/* Its arguments are those of uct_query_components(), whose header Ferry has no other use for. */
+static void load_modules(void *library)
+{
+    ucs_status_t (*query)(void **components, unsigned *count) = NULL;
+    ferry_symbol_find(library, "uct_query_components", &query, &(const char *){NULL});
+    if (query)
+        query(&(void *){NULL}, &(unsigned){0});
+}
+
+/* UCX 1.13 aborts as it loads if the host's name has 64 characters. */
+FERRY_TRIAL_LOAD(trial, "libucp.so.0", load_modules)
+
 static int load(void)
 {
     __typeof__(ucs_log_push_handler) *push_handler = NULL;
     const char *missing = NULL;
+    const int status = ferry_trial_load(&trial);
+    if (status != FERRY_OK)
+        return status;
     void *library = open_without_handlers();
     if (!library)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "cannot load UCX (%s); install it, or set LD_LIBRARY_PATH",

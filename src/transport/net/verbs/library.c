@@ -6,11 +6,25 @@
 #include "base/once.h"
 #include "base/status.h"
 #include "base/symbol.h"
+#include "base/trial_load.h"
 
 struct ferry_ibv ferry_ibv;
 
+static void load_providers(void *library)
+{
+    __typeof__(ibv_get_device_list) *list = NULL;
+    ferry_symbol_find(library, "ibv_get_device_list", &list, &(const char *){NULL});
+    if (list)
+        list(NULL);
+}
+
+FERRY_TRIAL_LOAD(trial, "libibverbs.so.1", load_providers)
+
 static int load(void)
 {
+    const int status = ferry_trial_load(&trial);
+    if (status != FERRY_OK)
+        return status;
     void *library = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "no libibverbs (%s); install rdma-core", dlerror());
