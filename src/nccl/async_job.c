@@ -84,7 +84,7 @@ static void *run(void *argument)
     ferry_error_keep(&job->error, status);
     if (status != FERRY_OK && !job->is_awaited) {
         /* That an aborted child has not started is no failure of its parent's. */
-        if (!job->child || !job->child->is_aborted)
+        if (!job->spares_comm && (!job->child || !job->child->is_aborted))
             store_failure(job->comm, &job->error);
         store_failure(job->child, &job->error);
     }

@@ -20,6 +20,7 @@ struct ferry_nccl_async_job {
     ncclComm_t *handle; /* the caller's handle of the child */
     bool is_awaited;    /* or else ncclCommGetAsyncError() tells */
     bool is_unordered;  /* it runs beside the communicator's other jobs */
+    bool spares_comm;   /* its failure is only the child's */
     bool is_final;      /* it ends Ferry's communicator */
 
     /* If this is set, the job waits for the end of its group, and runs this if the group is dropped. */

@@ -178,17 +178,21 @@ void ferry_nccl_comm_revoke(ncclComm_t comm)
 
 /*
  * The abort is repeated, since the job's thread may not have reached the rendezvous yet. Only the parent's
- * abort ends a split or a shrink, so that first gets a second to end by itself.
+ * abort ends a wait for the parent's ranks, so that first gets a second to end by itself. A grow gets two,
+ * since its ranks notice a cancellation only at their next periodic check.
  */
 void ferry_nccl_comm_cancel(ncclComm_t comm)
 {
-    const uint64_t grace = ferry_deadline(FERRY_SECOND);
-    const uint64_t deadline = ferry_deadline(2 * FERRY_SECOND);
     pthread_mutex_lock(&ferry_nccl_lock);
+    const bool is_grown = comm->details && comm->details->is_grown;
+    const uint64_t grace = ferry_deadline((1 + is_grown) * FERRY_SECOND);
+    const uint64_t deadline = grace + FERRY_SECOND;
     ferry_nccl_comm_interrupt(comm);
     while ((comm->in_rendezvous || comm->parent) && !ferry_expired(deadline)) {
         const ferry_id id = comm->details->id;
         const bool is_by_id = comm->in_rendezvous;
+        if (comm->parent && comm->details->is_growing)
+            ferry_comm_cancel_grow(comm->parent->ferry);
         if (comm->parent && ferry_expired(grace))
             revoke_locked(comm->parent);
         pthread_mutex_unlock(&ferry_nccl_lock);

@@ -64,6 +64,10 @@ struct ferry_nccl_signal_limits {
 /* The large part of a communicator, which is freed at its end. */
 struct ferry_nccl_details {
     ferry_id id;
+    bool is_grown;    /* it is made by ncclCommGrow() */
+    bool is_growing;  /* its parent's ferry_comm_grow() is under way */
+    bool has_grow_id; /* from ncclCommGetUniqueId(), and not yet used */
+    ferry_id grow_id;
     struct ferry_error failure;
     struct ferry_nccl_signal_limits signal_limits;
     struct ferry_nccl_signal **signals; /* a list for each rank; NULL until the first one-sided call */
@@ -99,7 +103,7 @@ struct ncclComm {
     ferry_comm *ferry;
     bool is_aborted;         /* or revoked */
     bool in_rendezvous;      /* with the other ranks, by its id */
-    struct ncclComm *parent; /* while a split or shrink is making this one */
+    struct ncclComm *parent; /* while a split, shrink or grow is making this one */
     struct ferry_nccl_buffer *buffers;
     struct ncclComm *next;
 };
@@ -140,6 +144,11 @@ void ferry_nccl_comm_revoke(ncclComm_t comm);
 
 /* Interrupts the communicator. A start fails, here and on the ranks that have joined. */
 void ferry_nccl_comm_cancel(ncclComm_t comm);
+
+/* ---- grow.c ---- */
+
+/* Aborts an id from ncclCommGetUniqueId() that no grow has used, which fails the ranks that wait with it. */
+void ferry_nccl_drop_grow_id(ncclComm_t comm);
 
 /* ---- memory.c ---- */
 

@@ -37,6 +37,7 @@ static void tear_down(struct ferry_nccl_async_job *job)
 {
     ncclComm_t comm = job->comm;
     ferry_nccl_job_limit_wait(job);
+    ferry_nccl_drop_grow_id(comm);
     ferry_nccl_monitor_stop(comm);
     ferry_nccl_end_windows(comm);
     ferry_nccl_await_unordered_jobs(comm);

@@ -10,6 +10,7 @@ nccl_layer = static_library(
     'estimate.c',
     'async_job.c',
     'group.c',
+    'grow.c',
     'launch.c',
     'log.c',
     'memory.c',

@@ -7,6 +7,7 @@
 #include "device/gpu.h"
 #include "nccl/group.h"
 #include "nccl/settings.h"
+#include "nccl/start.h"
 
 static_assert(sizeof(ncclUniqueId) == sizeof(ferry_id), "an id is Ferry's own");
 
@@ -44,8 +45,22 @@ static int make_coll(ncclComm_t comm, ferry_comm *made, ferry_coll **coll)
     return ferry_error_raise(&error);
 }
 
-/* `made` is Ferry's communicator, if `status` is FERRY_OK. */
-static int complete(ncclComm_t comm, int status, ferry_comm *made)
+/* Of a grow's ranks, only the new ones are sure to know the id, and so the hash. The last rank is new. */
+static int share_hash(ncclComm_t comm, ferry_comm *made)
+{
+    const int size = ferry_comm_size(made);
+    uint64_t *all = calloc((size_t)size, sizeof(*all));
+    const int status = ferry_allgather(made, &comm->hash, all, sizeof(*all));
+    if (!all)
+        return ferry_fail_memory("a communicator");
+    pthread_mutex_lock(&ferry_nccl_lock);
+    comm->hash = status == FERRY_OK ? all[size - 1] : comm->hash;
+    pthread_mutex_unlock(&ferry_nccl_lock);
+    free(all);
+    return status;
+}
+
+int ferry_nccl_complete_start(ncclComm_t comm, int status, ferry_comm *made)
 {
     struct ferry_error error = {FERRY_OK, ""};
     ferry_coll *coll = NULL;
@@ -58,8 +73,10 @@ static int complete(ncclComm_t comm, int status, ferry_comm *made)
     if (comm->is_aborted)
         ferry_nccl_comm_interrupt(comm);
     pthread_mutex_unlock(&ferry_nccl_lock);
+    if (status == FERRY_OK && comm->details->is_grown)
+        ferry_error_keep(&error, share_hash(comm, made));
     /* Making the communicator has left its context current on the job's thread. */
-    if (status == FERRY_OK && comm->gpu >= 0)
+    if (error.status == FERRY_OK && comm->gpu >= 0)
         ferry_error_keep(&error, ferry_gpu_find_context(comm->gpu, &comm->context));
     if (error.status == FERRY_OK)
         ferry_error_keep(&error, make_coll(comm, made, &coll));
@@ -98,7 +115,7 @@ static int create_from_id(struct ferry_nccl_async_job *job)
         ferry_gpu_adopt_thread(start->context);
     const int status = ferry_comm_create_id(&job->comm->details->id, start->rank, start->size,
                                             &start->settings.options, &made);
-    return complete(job->comm, status, made);
+    return ferry_nccl_complete_start(job->comm, status, made);
 }
 
 /* A communicator works in the context of the thread that makes it, so the job adopts the caller's. */
@@ -109,8 +126,8 @@ static int find_callers_context(int gpu, int *context)
 }
 
 /* `gpu` is FERRY_AUTO for the calling thread's. */
-static int init_rank(ncclComm_t *handle, int size, const ncclUniqueId *id, int rank,
-                     const ncclConfig_t *config, int gpu)
+static int join(ncclComm_t *handle, int size, const ncclUniqueId *id, int rank, const ncclConfig_t *config,
+                int gpu, bool is_grown)
 {
     struct ferry_nccl_settings settings;
     if (!handle)
@@ -138,6 +155,7 @@ static int init_rank(ncclComm_t *handle, int size, const ncclUniqueId *id, int r
     }
     memcpy(&comm->details->id, id, sizeof(*id));
     comm->details->signal_limits = settings.signal_limits;
+    comm->details->is_grown = is_grown;
     comm->in_rendezvous = true;
     *start = (struct start){{create_from_id, comm, comm, handle, .is_awaited = settings.is_blocking},
                             settings,
@@ -146,6 +164,18 @@ static int init_rank(ncclComm_t *handle, int size, const ncclUniqueId *id, int r
                             .size = size};
     *handle = comm;
     return ferry_nccl_dispatch(&start->job);
+}
+
+static int init_rank(ncclComm_t *handle, int size, const ncclUniqueId *id, int rank,
+                     const ncclConfig_t *config, int gpu)
+{
+    return join(handle, size, id, rank, config, gpu, false);
+}
+
+int ferry_nccl_join_grow(ncclComm_t *handle, int size, const ncclUniqueId *id, int rank,
+                         const ncclConfig_t *config)
+{
+    return join(handle, size, id, rank, config, FERRY_AUTO, true);
 }
 
 static int make_id(ncclUniqueId *id)
@@ -256,7 +286,7 @@ static int split(struct ferry_nccl_async_job *job)
         ferry_error_keep(&error, ferry_comm_split(shrunk ? shrunk : parent, start->colour, start->key,
                                                   options_of(start), &made));
     if (job->child)
-        ferry_error_keep(&error, complete(job->child, ferry_error_raise(&error), made));
+        ferry_error_keep(&error, ferry_nccl_complete_start(job->child, ferry_error_raise(&error), made));
     ferry_comm_destroy(shrunk);
     return ferry_error_raise(&error);
 }
@@ -269,7 +299,7 @@ static int shrink(struct ferry_nccl_async_job *job)
     if (status == FERRY_OK)
         status = ferry_comm_shrink(job->comm->ferry, start->excluded, start->excluded_count,
                                    options_of(start), &made);
-    return complete(job->child, status, made);
+    return ferry_nccl_complete_start(job->child, status, made);
 }
 
 /* Counts the splits or shrinks so far. A child's ranks all have the same count, and so the same hash. */
@@ -282,7 +312,7 @@ static int drop_child(struct ferry_nccl_async_job *job)
 {
     --*child_count_of(job->comm, job);
     const int status = ferry_fail_usage("another call of the group was refused");
-    return job->child ? complete(job->child, status, NULL) : status;
+    return job->child ? ferry_nccl_complete_start(job->child, status, NULL) : status;
 }
 
 /* `plan` has the job's function and arguments. As in NCCL, the parent decides whether the call blocks. */

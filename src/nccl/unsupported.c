@@ -14,10 +14,6 @@
 #define LACKS(lack, name, ...) REFUSED_FOR(lack, ncclResult_t, ncclInvalidUsage, name, __VA_ARGS__)
 #define REFUSED(...) REFUSED_FOR("NCCL's device API", __VA_ARGS__)
 
-LACKS("growing a communicator", ncclCommGetUniqueId, ncclComm_t comm, ncclUniqueId *id);
-LACKS("growing a communicator", ncclCommGrow, ncclComm_t comm, int nranks, const ncclUniqueId *id, int rank,
-      ncclComm_t *newcomm, ncclConfig_t *config);
-
 LACKS("suspending a communicator", ncclCommSuspend, ncclComm_t comm, int flags);
 LACKS("suspending a communicator", ncclCommResume, ncclComm_t comm);
 LACKS("suspending a communicator", ncclCommMemStats, ncclComm_t comm, ncclCommMemStat_t stat,
