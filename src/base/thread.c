@@ -69,6 +69,23 @@ int ferry_thread_may_block(void)
                : FERRY_OK;
 }
 
+static _Thread_local struct {
+    void (*call)(void *context, bool is_waiting);
+    void *context;
+} peer_wait_observer;
+
+void ferry_thread_observe_peer_waits(void (*observer)(void *context, bool is_waiting), void *context)
+{
+    peer_wait_observer.call = observer;
+    peer_wait_observer.context = context;
+}
+
+void ferry_thread_note_peer_wait(bool is_waiting)
+{
+    if (peer_wait_observer.call)
+        peer_wait_observer.call(peer_wait_observer.context, is_waiting);
+}
+
 /* A yield that lets another thread run counts as a context switch, which shows that the core is contended. */
 static void check_contention(struct ferry_backoff *backoff, long enough)
 {

@@ -13,6 +13,13 @@ int ferry_thread_start(pthread_t *thread, const char *name, void *(*run)(void *)
 void ferry_thread_forbid_blocking(void);
 int ferry_thread_may_block(void);
 
+/*
+ * A teardown notes when it starts and stops waiting for a peer, which may take as long as the peer's program
+ * likes. It calls no driver in between. The thread's observer, if it has one, is told of both, and may block.
+ */
+void ferry_thread_observe_peer_waits(void (*observer)(void *context, bool is_waiting), void *context);
+void ferry_thread_note_peer_wait(bool is_waiting);
+
 struct ferry_backoff_config {
     uint64_t spin_ns;  /* how long to keep polling after the last work */
     uint64_t sleep_ns; /* between polls after that; 0 to go by what a sleep costs */

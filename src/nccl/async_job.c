@@ -5,8 +5,12 @@
 #include "base/fork.h"
 #include "base/thread.h"
 
-/* The process's exit gives the teardowns that are under way this long. */
+/* The process's exit gives the teardowns that are making progress this long. */
 #define EXIT_WAIT_NS (10 * FERRY_SECOND)
+
+/* How long a teardown's wait for a peer holds up the program: the first time, and while a peer is overdue. */
+#define PATIENCE_NS (500 * FERRY_MS)
+#define SHORT_PATIENCE_NS (20 * FERRY_MS)
 
 /* Under the lock. */
 static pthread_cond_t changed;
@@ -18,31 +22,6 @@ FERRY_IN_FORKED_CHILD(forget_jobs)
     running = NULL;
 }
 
-static bool has_final_job(bool of_any_comm, uint64_t hash)
-{
-    for (const struct ferry_nccl_async_job *job = running; job; job = job->next)
-        if (job->is_final && (of_any_comm || job->hash == hash))
-            return true;
-    return false;
-}
-
-/* It runs before CUDA's own handlers, which were installed first. */
-static void finish_at_exit(void)
-{
-    ferry_nccl_monitors_exit();
-    const uint64_t deadline = ferry_deadline(EXIT_WAIT_NS);
-    pthread_mutex_lock(&ferry_nccl_lock);
-    while (has_final_job(true, 0) && ferry_cond_wait(&changed, &ferry_nccl_lock, deadline))
-        continue;
-    pthread_mutex_unlock(&ferry_nccl_lock);
-}
-
-static void prepare(void)
-{
-    ferry_cond_init(&changed);
-    atexit(finish_at_exit);
-}
-
 static bool must_wait(const struct ferry_nccl_async_job *job)
 {
     if (job->is_held || job->is_dropped)
@@ -52,6 +31,81 @@ static bool must_wait(const struct ferry_nccl_async_job *job)
             !earlier->is_unordered)
             return true;
     return false;
+}
+
+/* ---- How long a teardown is worth waiting for ---- */
+
+static bool waits_for_other_jobs(const struct ferry_nccl_async_job *job)
+{
+    return job->awaits_unordered || must_wait(job);
+}
+
+/* FERRY_FOREVER unless the job waits for a peer, itself or through its communicator's other jobs. */
+static uint64_t patience_end_of(const struct ferry_nccl_async_job *job)
+{
+    uint64_t end = job->patience_end;
+    if (end == 0 && waits_for_other_jobs(job))
+        for (const struct ferry_nccl_async_job *other = running; other; other = other->next)
+            if (other->comm == job->comm && (other->patience_end != 0 || !waits_for_other_jobs(other)))
+                end = MAX(end, other->patience_end != 0 ? other->patience_end : FERRY_FOREVER);
+    return end != 0 ? end : FERRY_FOREVER;
+}
+
+/* The latest of those among all teardowns, or among the final jobs of the ranks with that hash. 0 if none. */
+static uint64_t last_patience_end(bool of_any_comm, uint64_t hash)
+{
+    uint64_t end = 0;
+    for (const struct ferry_nccl_async_job *job = running; job; job = job->next)
+        if (of_any_comm ? job->is_final || job->is_unordered : job->is_final && job->hash == hash)
+            end = MAX(end, patience_end_of(job));
+    return end;
+}
+
+/* A peer that has not come to one teardown will hardly come to the next. A rank of this process may. */
+static bool is_a_peer_overdue(const struct ferry_nccl_async_job *job)
+{
+    for (const struct ferry_nccl_async_job *other = running; other; other = other->next)
+        if (other->patience_end != 0 && ferry_expired(other->patience_end) &&
+            (other->hash != job->hash || other->comm == job->comm))
+            return true;
+    return false;
+}
+
+static void observe_peer_wait(void *context, bool is_waiting)
+{
+    struct ferry_nccl_async_job *job = context;
+    pthread_mutex_lock(&ferry_nccl_lock);
+    while (job->is_frozen)
+        pthread_cond_wait(&changed, &ferry_nccl_lock);
+    job->patience_end =
+        is_waiting ? ferry_deadline(is_a_peer_overdue(job) ? SHORT_PATIENCE_NS : PATIENCE_NS) : 0;
+    pthread_cond_broadcast(&changed);
+    pthread_mutex_unlock(&ferry_nccl_lock);
+}
+
+/*
+ * It runs before CUDA's own handlers, which were installed first. No teardown may call the driver beside
+ * those, so one that still waits for a peer stays there. Its calls have completed, so the exit fails none of
+ * the peer's.
+ */
+static void finish_at_exit(void)
+{
+    ferry_nccl_monitors_exit();
+    const uint64_t deadline = ferry_deadline(EXIT_WAIT_NS);
+    pthread_mutex_lock(&ferry_nccl_lock);
+    for (uint64_t end; !ferry_expired(end = MIN(deadline, last_patience_end(true, 0)));)
+        ferry_cond_wait(&changed, &ferry_nccl_lock, end);
+    for (struct ferry_nccl_async_job *job = running; job; job = job->next)
+        job->is_frozen = job->patience_end != 0;
+    pthread_mutex_unlock(&ferry_nccl_lock);
+}
+
+/* ---- Running jobs ---- */
+
+static void prepare(void)
+{
+    ferry_cond_init(&changed);
+    atexit(finish_at_exit);
 }
 
 /* Unordered jobs are not counted, since nobody asks for their result. */
@@ -170,6 +224,7 @@ int ferry_nccl_job_run_bounded(struct ferry_nccl_async_job *job, int (*step)(fer
 
 void ferry_nccl_job_limit_wait(struct ferry_nccl_async_job *job)
 {
+    ferry_thread_observe_peer_waits(observe_peer_wait, job);
     pthread_mutex_lock(&ferry_nccl_lock);
     if (job->deadline == 0)
         job->deadline =
@@ -190,19 +245,36 @@ void ferry_nccl_await_unordered_jobs(ncclComm_t comm)
     pthread_mutex_unlock(&ferry_nccl_lock);
 }
 
-/* The last of a process's ranks to be ended also waits for the others' teardowns. */
-static bool is_over(const struct ferry_nccl_async_job *job)
+static void set_awaits_unordered(struct ferry_nccl_async_job *job, bool awaits)
 {
-    if (job->deadline != 0 && ferry_expired(job->deadline))
-        return true;
-    return job->is_done && !(job->is_final && job->deadline != 0 && has_final_job(false, job->hash));
+    pthread_mutex_lock(&ferry_nccl_lock);
+    job->awaits_unordered = awaits;
+    pthread_cond_broadcast(&changed);
+    pthread_mutex_unlock(&ferry_nccl_lock);
+}
+
+void ferry_nccl_job_await_windows(struct ferry_nccl_async_job *job)
+{
+    set_awaits_unordered(job, true);
+    ferry_nccl_await_unordered_jobs(job->comm);
+    set_awaits_unordered(job, false);
+}
+
+/* The last of a process's ranks to be ended also waits for the others' teardowns. */
+static uint64_t end_of_wait(const struct ferry_nccl_async_job *job)
+{
+    if (job->deadline == 0)
+        return job->is_done ? 0 : FERRY_FOREVER;
+    const uint64_t own = job->is_done ? 0 : patience_end_of(job);
+    const uint64_t others = job->is_final ? last_patience_end(false, job->hash) : 0;
+    return MIN(job->deadline, MAX(own, others));
 }
 
 int ferry_nccl_job_await(struct ferry_nccl_async_job *job)
 {
     pthread_mutex_lock(&ferry_nccl_lock);
-    while (job->is_awaited && !is_over(job))
-        ferry_cond_wait(&changed, &ferry_nccl_lock, job->deadline != 0 ? job->deadline : FERRY_FOREVER);
+    for (uint64_t end; job->is_awaited && !ferry_expired(end = end_of_wait(job));)
+        ferry_cond_wait(&changed, &ferry_nccl_lock, end);
     const int status = job->is_awaited ? ferry_error_raise(&job->error) : FERRY_AGAIN;
     if (job->is_awaited && status != FERRY_OK)
         retire_child(job);

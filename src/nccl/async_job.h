@@ -9,7 +9,7 @@
 #include "base/clock.h"
 #include "nccl/comm.h"
 
-/* How long a caller waits for the other processes to release something too. */
+/* The longest that a caller waits for a teardown. */
 #define FERRY_NCCL_PEER_WAIT_NS (3 * FERRY_SECOND)
 
 /* The first member of a block from malloc(), which holds the job's arguments too. */
@@ -28,7 +28,10 @@ struct ferry_nccl_async_job {
 
     /* Under the lock. */
     bool is_held, is_dropped;
-    uint64_t deadline; /* of the caller's wait; 0 for none yet */
+    uint64_t deadline;     /* of the caller's wait; 0 for none yet */
+    uint64_t patience_end; /* while it waits for a peer, when nobody waits for it any more; else 0 */
+    bool is_frozen;        /* the process is exiting, so it never returns from that wait */
+    bool awaits_unordered;
     uint64_t hash;
     bool is_done, is_abandoned;
     struct ferry_error error;
@@ -51,11 +54,16 @@ void ferry_nccl_job_report(struct ferry_nccl_async_job *job, int status);
 int ferry_nccl_job_run_bounded(struct ferry_nccl_async_job *job, int (*step)(ferry_coll *coll));
 
 /*
- * The rest of the job needs the other ranks, and the caller need not see its end. The caller still waits a
- * while, in case the program resets its GPU next, but not for a rank that it may have to end itself.
+ * The rest of the job needs the other ranks, and the caller need not see its end. The caller still waits
+ * while the job makes progress, in case the program resets its GPU next. It waits only a moment for a peer
+ * that is still busy, and not at all for a rank that it may have to end itself. Call it on the job's own
+ * thread.
  */
 void ferry_nccl_job_limit_wait(struct ferry_nccl_async_job *job);
 
 void ferry_nccl_await_unordered_jobs(ncclComm_t comm);
+
+/* The same for a final job, whose caller then waits no longer than it would for those jobs. */
+void ferry_nccl_job_await_windows(struct ferry_nccl_async_job *job);
 
 #endif

@@ -40,7 +40,7 @@ static void tear_down(struct ferry_nccl_async_job *job)
     ferry_nccl_drop_grow_id(comm);
     ferry_nccl_monitor_stop(comm);
     ferry_nccl_end_windows(comm);
-    ferry_nccl_await_unordered_jobs(comm);
+    ferry_nccl_job_await_windows(job);
     int status = ferry_coll_destroy(comm->coll);
     log_failure(status);
     if (status == FERRY_ERR_TIMEOUT) {

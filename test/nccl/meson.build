@@ -1,6 +1,6 @@
 nccl_tests = executable(
   'nccl',
-  ['conf_files.c', 'grows.c'],
+  ['conf_files.c', 'early_ends.c', 'grows.c'],
   ['calls.c', 'exits.c', 'handles.c', 'blocked_streams.c', 'lifetimes.c', 'process.c', 'bad_input.c', 'fixture.c', 'settings.c', 'streams.c'],
   ['configs.c', 'one_sided.c', 'queries.c'],
   link_with: nccl_layer,

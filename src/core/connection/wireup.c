@@ -246,7 +246,9 @@ int ferry_request_end(ferry_comm *comm, int peer, enum ferry_request_kind kind, 
 {
     const struct ferry_request request = {
         .kind = (int)kind, .data = &id, .bytes = comm->handlers[kind]->bytes};
+    ferry_thread_note_peer_wait(true);
     int status = ferry_oob_request(comm->oob, peer, &request, deadline);
+    ferry_thread_note_peer_wait(false);
     if (has_gone)
         *has_gone = status == FERRY_ERR_PEER_GONE;
     if (status == FERRY_ERR_REMOTE)

@@ -311,7 +311,7 @@ void ferry_team_announce_leave(ferry_team *team)
     post_to_all(team, LEAVE_ROUND, &no_error);
 }
 
-int ferry_team_await_leave(ferry_team *team, uint64_t deadline)
+static int await_leave(ferry_team *team, uint64_t deadline)
 {
     for (; team->members_left < team->size; team->members_left++) {
         const int member = team->members_left;
@@ -327,4 +327,12 @@ int ferry_team_await_leave(ferry_team *team, uint64_t deadline)
             return status;
     }
     return FERRY_OK;
+}
+
+int ferry_team_await_leave(ferry_team *team, uint64_t deadline)
+{
+    ferry_thread_note_peer_wait(true);
+    const int status = await_leave(team, deadline);
+    ferry_thread_note_peer_wait(false);
+    return status;
 }
