@@ -2,6 +2,8 @@
  * Tests how verbs reaches GPU memory (dma-buf, nvidia_peermem or staging), on the mock NIC and the mock
  * driver.
  */
+#include <ferry/team.h>
+
 #include "test/conformance/memory_kinds.h"
 #include "test/conformance/pair.h"
 #include "test/verbs/mock/mock.h"
@@ -83,4 +85,35 @@ TEST(a_nic_beyond_the_level_gets_no_gpu_memory)
 {
     set("FERRY_GPU_DIRECT_LEVEL", "phb");
     expect("1", "1", MEMORY_PLAIN, STAGED, "FERRY_GPU_DIRECT_LEVEL is phb");
+}
+
+static const char *transport_left;
+
+static void stage_without_cuda_ipc(struct rank *rank)
+{
+    ferry_team *team = NULL;
+    ferry_team_info info;
+    ferry_channel *channel = open_to(rank, rank->peer);
+    CHECK_HAS(ferry_channel_transport(channel), transport_left);
+    exchange(rank, channel, share(rank, allocate(rank, MEMORY_PLAIN, 2 * HALF), 2 * HALF), HALF);
+    CHECK_OK(ferry_team_create(rank->comm, HALF, &(ferry_team_options){.side = FERRY_SIDE_KERNEL}, &team));
+    CHECK_OK(ferry_team_query(team, &info));
+    CHECK(!info.is_mapped);
+    CHECK_HAS(info.reason, "maps no memory");
+    CHECK_OK(ferry_team_destroy(team));
+}
+
+/* Staging copies within a rank by the very transports that are excluded between ranks. */
+TEST(gpu_memory_is_staged_though_the_mapping_transports_are_excluded)
+{
+    const char *const cases[][2] = {
+        {"^cuda_ipc", "shm"}, {"^cuda_ipc,shm", "verbs"}, {"^cuda_ipc,shm,verbs,ucx", "tcp"}};
+    set("FERRY_GPU_DIRECT", "no");
+    set("FERRY_STAGING_SIZE", "256k");
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        ferry_options options = suite_options();
+        CHECK_OK(ferry_options_set(&options, "FERRY_TRANSPORT", cases[i][0]));
+        transport_left = cases[i][1];
+        run_ranks(2, &options, stage_without_cuda_ipc);
+    }
 }

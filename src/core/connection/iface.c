@@ -61,6 +61,12 @@ static int take_claims(ferry_comm *comm)
     return status;
 }
 
+int ferry_mapped_status(const ferry_comm *comm, int index)
+{
+    const int status = ferry_choice_allows(comm->options.transport, ferry_transport_at(index));
+    return status == FERRY_OK ? ferry_error_raise(&comm->connections->mapped[index].error) : status;
+}
+
 int ferry_transports_start(ferry_comm *comm)
 {
     const struct ferry_transport *transport;
@@ -72,10 +78,9 @@ int ferry_transports_start(ferry_comm *comm)
         struct ferry_mapped_transport *mapped = &comm->connections->mapped[i];
         if (transport->network)
             continue;
-        ferry_error_keep(&mapped->error, ferry_choice_allows(choice, transport));
-        if (mapped->error.status == FERRY_OK)
-            ferry_error_keep(&mapped->error, start_for_each_thread(comm, transport, mapped));
-        comm->peer_infos[comm->rank].transports |= (uint32_t)(mapped->error.status == FERRY_OK) << i;
+        /* One that is excluded starts too, because staging uses it for copies within this rank. */
+        ferry_error_keep(&mapped->error, start_for_each_thread(comm, transport, mapped));
+        comm->peer_infos[comm->rank].transports |= (uint32_t)(ferry_mapped_status(comm, i) == FERRY_OK) << i;
         if (mapped->error.status != FERRY_OK)
             ferry_log(FERRY_LOG_INFO, "%s is not usable: %s", transport->name, mapped->error.reason);
     }

@@ -30,6 +30,9 @@ struct ferry_transport_host ferry_transport_host_of(ferry_comm *comm);
 /* Starts those that map memory, and the one that FERRY_TRANSPORT names. */
 int ferry_transports_start(ferry_comm *comm);
 
+/* Whether this rank may reach peers by that transport, which is no network. */
+int ferry_mapped_status(const ferry_comm *comm, int index);
+
 /*
  * Finds or starts an iface. `is_named` says whether the user has asked for the transport. `nic` is a name, or
  * NULL for the NIC that goes with a connection's number.

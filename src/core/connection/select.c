@@ -90,7 +90,7 @@ struct search {
 /* Both ranks tried these at the start, and know each other's results. */
 static int check_mapping(const ferry_comm *comm, int peer, int index)
 {
-    int status = ferry_error_raise(&comm->connections->mapped[index].error);
+    int status = ferry_mapped_status(comm, index);
     if (status == FERRY_OK && !(comm->peer_infos[peer].transports >> index & 1))
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "the peer cannot use it");
     return status;

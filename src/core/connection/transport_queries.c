@@ -18,7 +18,7 @@ int ferry_transport_describe(ferry_comm *comm, const char *name, char *text, siz
     if (!transport)
         return index;
     if (!transport->network)
-        return ferry_error_raise(&comm->connections->mapped[index].error);
+        return ferry_mapped_status(comm, index);
     for (uint32_t number = 0; number < comm->options.nic_count; number++) {
         struct ferry_iface *iface = NULL;
         int status = ferry_iface_get(comm, transport, true, NULL, number, &iface);
