@@ -4,8 +4,8 @@
 
 #include "nccl/launch.h"
 
-/* Applies `config` to a collective whose other fields are filled in. */
-int ferry_nccl_configure(const ncclCollConfig_t *config, struct ferry_nccl_operation *operation);
+/* Applies the config to a collective whose other fields are filled in. */
+int ferry_nccl_configure(const ncclCollConfig_t *given, struct ferry_nccl_operation *operation);
 
 /* Records the launch events that the operations' configs gave. */
 int ferry_nccl_record_launches(const struct ferry_nccl_operation *operations, size_t count);

@@ -124,6 +124,9 @@ static void read_variables(struct ferry_nccl_settings *settings)
         set_option(options, "FERRY_SOCKET_IFNAME", interfaces, "NCCL_SOCKET_IFNAME");
     if (blocking && (strcmp(blocking, "0") == 0 || strcmp(blocking, "1") == 0))
         settings->is_blocking = blocking[0] == '1';
+    const long contexts = number_of("NCCL_NUM_RMA_CTX", -1);
+    if (contexts >= 0)
+        settings->signal_limits.contexts = (int)MIN(contexts, INT_MAX);
     options->log = ferry_nccl_log_level();
     /* NCCL has no deadline, and programs that want one abort. */
     set_option(options, "FERRY_TIMEOUT_MS", "never", "the default");

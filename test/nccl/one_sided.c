@@ -143,6 +143,20 @@ TEST_RANKS(each_context_and_index_counts_its_own_signals, 2, false)
     NCCL_OK(ncclCommDestroy(child));
 }
 
+static void signal_without_contexts(struct rank *rank)
+{
+    ncclCommProperties_t properties = NCCL_COMM_PROPERTIES_INITIALIZER;
+    NCCL_OK(ncclCommQueryProperties(rank->comm, &properties));
+    CHECK(!properties.hostRmaSupport);
+    INVALID(signal_to(rank, 0), "numRmaCtx, which is 0");
+}
+
+TEST(a_variable_can_turn_one_sided_calls_off)
+{
+    setenv("NCCL_NUM_RMA_CTX", "0", true);
+    run_ranks(1, true, signal_without_contexts);
+}
+
 TEST_RANKS(one_thread_puts_and_waits_for_several_ranks, 1, false)
 {
     ncclComm_t comms[2];
