@@ -184,7 +184,7 @@ void ferry_nccl_comm_revoke(ncclComm_t comm)
 void ferry_nccl_comm_cancel(ncclComm_t comm)
 {
     pthread_mutex_lock(&ferry_nccl_lock);
-    const bool is_grown = comm->details && comm->details->is_grown;
+    const bool is_grown = comm->parent && comm->details->is_grown;
     const uint64_t grace = ferry_deadline((1 + is_grown) * FERRY_SECOND);
     const uint64_t deadline = grace + FERRY_SECOND;
     ferry_nccl_comm_interrupt(comm);

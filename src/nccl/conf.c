@@ -38,7 +38,7 @@ struct file {
 static struct file files[2];
 static struct ferry_once once;
 
-#define FOR_EACH_FILE(file) for (struct file *file = files; file < files + FERRY_COUNT(files); file++)
+#define FOR_EACH_FILE(name) for (struct file * (name) = files; (name) < files + FERRY_COUNT(files); (name)++)
 #define FOR_EACH_ENTRY(entry, file) \
     for (size_t at = 0; at < (file)->count && ((entry) = &(file)->entries[at]); at++)
 

@@ -170,22 +170,34 @@ static int check_config(const ncclConfig_t *config)
     return FERRY_OK;
 }
 
+/* Some releases end in padding, where the next have a field. */
+static size_t config_bytes_of(unsigned version)
+{
+    static const struct {
+        unsigned version;
+        size_t first_new_field;
+    } releases[] = {
+        {21700, offsetof(ncclConfig_t, cgaClusterSize)},
+        {22600, offsetof(ncclConfig_t, trafficClass)},
+        {22800, offsetof(ncclConfig_t, nChannelsPerNetPeer)},
+        {22900, offsetof(ncclConfig_t, graphUsageMode)},
+        {23000, offsetof(ncclConfig_t, maxP2pPeers)},
+        {23005, offsetof(ncclConfig_t, graphStreamOrdering)},
+        {23100, offsetof(ncclConfig_t, launchOrderImplicit)},
+    };
+    for (size_t i = 0; i < FERRY_COUNT(releases); i++)
+        if (version < releases[i].version)
+            return releases[i].first_new_field;
+    return sizeof(ncclConfig_t);
+}
+
 static int read_config(const ncclConfig_t *given, struct ferry_nccl_settings *settings)
 {
     enum { MOST_BLOCKS = 128, HIGHEST_SERVICE_LEVEL = 15 };
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     if (given->size < offsetof(ncclConfig_t, blocking) || given->magic != NCCL_CONFIG_MAGIC)
         return ferry_fail(FERRY_ERR_ARGUMENT, "the config is not from NCCL_CONFIG_INITIALIZER");
-    /* Some releases end in padding, where the next have a field. */
-    const size_t known = given->version < 21700   ? offsetof(ncclConfig_t, cgaClusterSize)
-                         : given->version < 22600 ? offsetof(ncclConfig_t, trafficClass)
-                         : given->version < 22800 ? offsetof(ncclConfig_t, nChannelsPerNetPeer)
-                         : given->version < 22900 ? offsetof(ncclConfig_t, graphUsageMode)
-                         : given->version < 23000 ? offsetof(ncclConfig_t, maxP2pPeers)
-                         : given->version < 23005 ? offsetof(ncclConfig_t, graphStreamOrdering)
-                         : given->version < 23100 ? offsetof(ncclConfig_t, launchOrderImplicit)
-                                                  : sizeof(config);
-    memcpy(&config, given, MIN(given->size, known));
+    memcpy(&config, given, MIN(given->size, config_bytes_of(given->version)));
     const int status = check_config(&config);
     if (status != FERRY_OK)
         return status;

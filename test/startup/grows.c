@@ -4,7 +4,7 @@
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
-#include "test/startup/job.h"
+#include "test/startup/nodes.h"
 
 static int old_size, maker;
 static int (*make_id)(const ferry_options *, ferry_id *) = ferry_id_create_anywhere;
@@ -105,6 +105,24 @@ TEST(ranks_keep_their_numbers_new_ones_follow_and_the_id_is_never_sent_in_clear)
     }
     old_size = 1, maker = 0, make_id = ferry_id_create;
     job_run_processes(3, start_and_grow);
+}
+
+static void grow_across_nodes(int rank)
+{
+    nodes_enter(rank);
+    start_and_grow(rank);
+}
+
+TEST(a_job_on_one_node_takes_a_rank_on_another)
+{
+    old_size = 1;
+    nodes_run(2, grow_across_nodes);
+}
+
+TEST(a_job_on_two_nodes_grows)
+{
+    old_size = 2, maker = 1;
+    nodes_run(3, grow_across_nodes);
 }
 
 TEST(a_grow_may_be_large_enough_to_need_the_broadcast_tree)
