@@ -298,6 +298,21 @@ int ferry_coll_run_sized(ferry_coll *coll, const ferry_collective *call, size_t 
                          ferry_cuda_stream stream);
 #define ferry_coll_run(coll, call, stream) ferry_coll_run_sized(coll, call, sizeof(ferry_collective), stream)
 
+/*
+ * Makes `count` collective calls in their order, as ferry_coll_run() would, with the same results. Within one
+ * island, small allreduces that follow each other are fused into one launch. The ranks do not have to group
+ * their calls alike, but they gain most if they do.
+ *
+ * If ferry_coll_explain() would refuse one of the calls, none is made. After any other error, the calls
+ * before the one that failed have been made. Errors: the collective call errors; FERRY_ERR_ARGUMENT if
+ * `calls` is NULL, a kind or an algorithm is unknown, `blocks` is negative, or a pre-multiplied sum has no
+ * factor.
+ */
+int ferry_coll_run_group_sized(ferry_coll *coll, const ferry_collective *calls, size_t size, size_t count,
+                               ferry_cuda_stream stream);
+#define ferry_coll_run_group(coll, calls, count, stream) \
+    ferry_coll_run_group_sized(coll, calls, sizeof(ferry_collective), count, stream)
+
 /* How a collective call would run. */
 typedef struct ferry_coll_plan {
     enum ferry_algorithm algorithm; /* never auto */
@@ -320,7 +335,8 @@ int ferry_coll_explain_sized(ferry_coll *coll, const ferry_collective *call, siz
 
 /*
  * A rank's nth send to a peer matches that peer's nth receive from it, which must have the same size. A send
- * or a receive may hold up its stream until the other has started.
+ * completes without its receive if its data fits in the receiver's buffer, whose size docs/collectives.md
+ * gives. Otherwise it holds up its stream until the receive has started.
  */
 
 /*
@@ -354,14 +370,14 @@ typedef struct ferry_transfer {
     size_t bytes;
 } ferry_transfer;
 
-/* The most transfers of a group that run at the same time. */
+/* How many peers one thread block serves at a time in a group. A peer counts once for each direction. */
 #define FERRY_TRANSFERS_AT_ONCE 128
 
 /*
- * Runs a group of `count` sends and receives that make progress together, as those in an NCCL group do. A
- * group of more than FERRY_TRANSFERS_AT_ONCE runs in parts. Their order cannot deadlock, as long as each peer
- * has the other ends in one group too.
- * Errors: the transfer errors.
+ * Runs a group of `count` sends and receives that make progress together, as those in an NCCL group do. They
+ * may be any number. On a GPU, a group with more peers than its blocks can serve at a time runs in parts.
+ * Their order cannot deadlock, as long as each peer has the other ends in one group too. Errors: the transfer
+ * errors.
  */
 int ferry_coll_exchange(ferry_coll *coll, const ferry_transfer *transfers, size_t count,
                         ferry_cuda_stream stream);

@@ -6,8 +6,11 @@
 /* From this size on, the root of a broadcast sends each rank one slice, which that rank forwards. */
 enum { LONG_BROADCAST = 256 << 10 };
 
+enum { LEAST_RECORD_IN_ISLAND = 32 << 10 }; /* at any size */
+
 struct group {
     ferry_coll *coll;
+    const struct ferry_kernel *kernel;
     ferry_cuda_stream stream;
     int rank, size;
     ferry_transfer *transfers; /* two for each rank */
@@ -29,7 +32,8 @@ static int launch(struct group *group)
 {
     const size_t count = group->count;
     group->count = 0;
-    return ferry_exchange_launch(group->coll, group->transfers, count, FERRY_FOR_COLLECTIVE, group->stream);
+    return ferry_exchange_launch(group->coll, group->transfers, count, FERRY_FOR_COLLECTIVE, group->kernel,
+                                 group->stream);
 }
 
 static int swap_parts(struct group *group, const char *input, size_t input_stride, char *output, size_t bytes)
@@ -43,11 +47,12 @@ static int swap_parts(struct group *group, const char *input, size_t input_strid
     return launch(group);
 }
 
-/* A piece fits in one p2p slot, so all its sends end before a receive overwrites it. */
+/* A piece fits in one record of any ring, so all its sends end before a receive overwrites it. */
 static int swap_in_place(struct group *group, char *data, size_t bytes)
 {
+    const uint32_t ring_bytes = group->coll->p2p[FERRY_FOR_COLLECTIVE].between_islands.usual.part_bytes;
     const size_t piece =
-        ferry_clamp(group->coll->dev.inter_slots.part_bytes, 0, FERRY_MIN_P2P_SLOT) - FERRY_LINE_BYTES;
+        ferry_clamp(FERRY_RECORD_BYTES(ring_bytes), 0, LEAST_RECORD_IN_ISLAND) - FERRY_LINE_BYTES;
     int status = FERRY_OK;
     for (size_t step = 0; step / 2 * piece < bytes && status == FERRY_OK; step++) {
         const size_t at = step / 2 * piece;
@@ -112,7 +117,8 @@ int ferry_copy_by_p2p(ferry_coll *coll, const ferry_collective *call, ferry_cuda
 {
     const size_t bytes = call->count * ferry_datatype_bytes(call->type);
     const struct ferry_dev_comm *dev = &coll->dev;
-    struct group group = {coll, stream, (int)dev->rank, (int)dev->size, NULL, 0};
+    struct group group = {
+        coll, coll->kernels.of_kind[call->kind].send_recv, stream, (int)dev->rank, (int)dev->size, NULL, 0};
     group.transfers = calloc(2 * (size_t)dev->size, sizeof(ferry_transfer));
     if (!group.transfers)
         return ferry_fail_memory("a group of transfers");

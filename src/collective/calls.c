@@ -8,9 +8,9 @@ static const struct ferry_kernel *kernel_for(const ferry_coll *coll, const struc
 {
     const bool is_plain_sum = args->kind == FERRY_ALLREDUCE && args->reduction == FERRY_SUM &&
                               args->dev.islands == 1 && args->type >= FERRY_F16 && args->type <= FERRY_F32;
-    if (is_one_shot && args->kind > FERRY_REDUCE_SCATTER)
-        return coll->one_shot_copy;
-    return (is_one_shot ? coll->one_shot : coll->rounds)[is_plain_sum ? args->type - FERRY_F16 + 1 : 0];
+    const struct ferry_kind_kernels *kernels =
+        is_plain_sum ? &coll->kernels.of_plain_sum[args->type] : &coll->kernels.of_kind[args->kind];
+    return is_one_shot ? kernels->one_shot : kernels->rounds;
 }
 
 static int launch(ferry_coll *coll, struct ferry_plan *plan, ferry_cuda_stream stream)

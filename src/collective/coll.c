@@ -11,12 +11,6 @@
 #include "base/sized.h"
 #include "device/memory.h"
 
-#ifdef FERRY_HAS_CUDA
-extern const unsigned char ferry_collective_fatbin[], ferry_port_ops_fatbin[];
-#else
-static const unsigned char ferry_collective_fatbin[1], ferry_port_ops_fatbin[1];
-#endif
-
 /* What the ranks exchange at creation, to agree on the coll's parameters. */
 struct params {
     uint32_t side, blocks, island_size, check_calls;
@@ -45,23 +39,10 @@ static int choose_side(ferry_coll *coll, enum ferry_side side)
 /* Blocks wait for other ranks' blocks, so those of all ranks on a GPU must be resident together. */
 static int prepare_gpu(ferry_coll *coll, int gpu_ranks)
 {
-    static const char *const one_shot[] = {"ferry_one_shot", "ferry_one_shot_f16", "ferry_one_shot_bf16",
-                                           "ferry_one_shot_f32"};
-    static const char *const rounds[] = {"ferry_rounds", "ferry_rounds_f16", "ferry_rounds_bf16",
-                                         "ferry_rounds_f32"};
-    const unsigned char *fatbin = ferry_collective_fatbin;
     coll->gpu_ranks = (uint32_t)gpu_ranks;
     coll->blocks = (uint32_t)ferry_clamp(ferry_gpu_processors(coll->gpu) / (unsigned)gpu_ranks, 1,
                                          (uint64_t)coll->options.coll_blocks);
-    int status = ferry_kernel_load(coll->gpu, fatbin, "ferry_exchange", &coll->exchange);
-    if (status == FERRY_OK)
-        status = ferry_kernel_load(coll->gpu, fatbin, "ferry_one_shot_copy", &coll->one_shot_copy);
-    for (int form = 0; form < FERRY_KERNEL_FORMS && status == FERRY_OK; form++) {
-        status = ferry_kernel_load(coll->gpu, fatbin, one_shot[form], &coll->one_shot[form]);
-        if (status == FERRY_OK)
-            status = ferry_kernel_load(coll->gpu, fatbin, rounds[form], &coll->rounds[form]);
-    }
-    return status;
+    return ferry_coll_load_kernels(coll->gpu, &coll->kernels);
 }
 
 static int prepare(ferry_coll *coll, const ferry_coll_options *options)
@@ -91,9 +72,6 @@ static int prepare(ferry_coll *coll, const ferry_coll_options *options)
                             options->flags);
     if (status == FERRY_OK && ferry_coll_is_on_gpu(coll))
         status = prepare_gpu(coll, self.gpu_ranks);
-    if (status == FERRY_OK && ferry_coll_is_on_gpu(coll))
-        status =
-            ferry_kernel_load(coll->gpu, ferry_port_ops_fatbin, "ferry_put_signal_wait", &coll->port_ops);
     return status;
 }
 
@@ -151,6 +129,8 @@ static void free_coll(ferry_coll *coll)
     if (coll->order.latest)
         ferry_gpu_destroy_event(coll->gpu, coll->order.latest);
     ferry_inter_free(coll);
+    for (int i = 0; i < FERRY_LIST_SIZES; i++)
+        ferry_free(coll->lists[i]);
     ferry_free(coll->dev.report);
     free(coll->coords);
     free(coll);

@@ -12,14 +12,24 @@
 #include "device/kernel.h"
 #include "device/user_stream.h"
 
-/* The kernel for any call, and those for sums of f16, bf16 and f32 within an island. */
-enum { FERRY_KERNEL_FORMS = 4 };
+/* The kernels of one kind of call. Those that it never needs are NULL. */
+struct ferry_kind_kernels {
+    const struct ferry_kernel *one_shot, *rounds, *send_recv;
+};
+
+struct ferry_coll_kernels {
+    struct ferry_kind_kernels of_kind[FERRY_BARRIER + 1];
+    struct ferry_kind_kernels of_plain_sum[FERRY_F32 + 1]; /* by type */
+    const struct ferry_kernel *fused, *send_recv, *list, *port_ops;
+};
 
 /* Added to a coll's first tag. The last is for messages, and for channels that only one end opens. */
 enum ferry_coll_tag {
     FERRY_TAG_RAIL,
     FERRY_TAG_DATA,
     FERRY_TAG_CREDITS,
+    FERRY_TAG_COLLECTIVE_DATA,
+    FERRY_TAG_COLLECTIVE_CREDITS,
     FERRY_TAG_CONTROL,
     FERRY_TAGS_OF_A_COLL
 };
@@ -37,8 +47,22 @@ struct ferry_coll_inter {
     uint64_t table_bytes;
     struct ferry_stream *stream; /* that fills those */
     ferry_channel **rails;       /* by block and island */
-    ferry_channel **fifos;       /* two for each rank, opened on first use */
+    ferry_channel **fifos;       /* two at each ferry_inter_fifo_index(), opened on first use */
 };
+
+/* The rings of the channels 0 of some FIFOs. ferry_layout_ring() finds one. */
+struct ferry_ring_set {
+    struct ferry_area usual, deep;
+    uint32_t ranks;
+};
+
+struct ferry_p2p_layout {
+    struct ferry_p2p_areas areas;
+    struct ferry_ring_set in_island, between_islands;
+};
+
+/* A list of 2^n times the least size is kept until the coll ends, since a graph may name it. */
+enum { FERRY_LIST_SIZES = 22 };
 
 /* The order of calls on different streams, with `orders_streams`. */
 struct ferry_coll_order {
@@ -61,16 +85,17 @@ struct ferry_coll {
     uint32_t blocks;
     uint32_t gpu_ranks; /* the most that share a GPU, and so its cache */
     uint32_t first_tag;
-    const struct ferry_kernel *one_shot[FERRY_KERNEL_FORMS], *rounds[FERRY_KERNEL_FORMS], *exchange,
-        *one_shot_copy;
+    struct ferry_coll_kernels kernels;
 
     struct ferry_island_coords *coords; /* by rank */
     int island_ranks[FERRY_MAX_ISLAND];
     uint32_t largest_island;
     ferry_team *scratch;
-    const struct ferry_kernel *port_ops;
 
     struct ferry_dev_comm dev;
+    struct ferry_p2p_layout p2p[FERRY_PURPOSES];
+    void *lists[FERRY_LIST_SIZES]; /* of the transfers that do not fit in a kernel's arguments */
+    uint16_t list_stamp;
     struct ferry_coll_inter inter;
     struct ferry_coll_order order;
     bool holds_streams;
@@ -92,6 +117,22 @@ static inline uint64_t ferry_clamp(uint64_t value, uint64_t least, uint64_t most
     return value > most ? most : value;
 }
 
+static inline uint64_t ferry_hash_mix(uint64_t hash, uint64_t word)
+{
+    hash = (hash ^ word) * 0x9e3779b97f4a7c15;
+    hash = (hash ^ hash >> 32) * 0xd1342543de82ef95;
+    return hash ^ hash >> 29;
+}
+
+static inline size_t ferry_inter_fifo_index(const ferry_coll *coll, enum ferry_purpose purpose, int peer)
+{
+    return (size_t)purpose * coll->dev.size + (size_t)peer;
+}
+
+/* ---- kernels.c ---- */
+
+int ferry_coll_load_kernels(int gpu, struct ferry_coll_kernels *kernels);
+
 /* ---- agree.c. Both are collective. ---- */
 
 /* An allgather that fails on all ranks if `status` is a failure on one. */
@@ -111,10 +152,14 @@ ferry_team_options ferry_island_team(const ferry_coll *coll, const void *pointer
 /* Searches for the rank with those coordinates. */
 int ferry_island_rank(const ferry_coll *coll, uint32_t island, uint32_t member);
 
-/* ---- layout.c. Both fill in areas of `dev`, and return their total size. ---- */
+/* ---- layout.c ---- */
 
+/* Both fill in areas of the coll, and return their total size. */
 uint64_t ferry_layout_scratch(ferry_coll *coll, uint32_t members);
 uint64_t ferry_layout_inter(ferry_coll *coll);
+
+/* The ring at `receiver` for what another of the set's ranks sends. */
+struct ferry_area ferry_layout_ring(const struct ferry_ring_set *set, uint32_t sender, uint32_t receiver);
 
 /* ---- inter_island.c ---- */
 
@@ -122,7 +167,7 @@ uint64_t ferry_layout_inter(ferry_coll *coll);
 int ferry_inter_open(ferry_coll *coll);
 
 /* Does nothing if the FIFO is open. It still opens if the peer has gone and left data in it. */
-int ferry_inter_open_fifo(ferry_coll *coll, int peer);
+int ferry_inter_open_fifo(ferry_coll *coll, enum ferry_purpose purpose, int peer);
 
 /* Sets the abort flag of a rank on another island, from the host. */
 int ferry_inter_abort(const ferry_coll *coll, int peer, uint64_t abort_flag);
@@ -166,7 +211,8 @@ int ferry_coll_compare(ferry_coll *coll, int status, struct ferry_signature sign
 
 /* The transfers have been checked and pinned. They match only those of the same `purpose`. */
 int ferry_exchange_launch(ferry_coll *coll, const ferry_transfer *transfers, size_t count,
-                          enum ferry_purpose purpose, ferry_cuda_stream stream);
+                          enum ferry_purpose purpose, const struct ferry_kernel *kernel,
+                          ferry_cuda_stream stream);
 
 /* ---- by_p2p.c ---- */
 
@@ -189,6 +235,9 @@ struct ferry_plan {
 };
 
 int ferry_plan_make(const ferry_coll *coll, const ferry_collective *call, struct ferry_plan *plan);
+
+/* Plans the one shot in which fused calls of `bytes` together run as one. */
+void ferry_plan_fused(const ferry_coll *coll, uint64_t bytes, uint32_t most_blocks, struct ferry_plan *plan);
 
 /* ---- pins.c ---- */
 

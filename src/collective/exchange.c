@@ -1,6 +1,7 @@
 /* Groups of sends and receives: checking them, ordering them, and launching algorithms/p2p.h. */
 #include <assert.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/range.h"
 #include "collective/coll.h"
@@ -8,13 +9,26 @@
 
 static_assert(sizeof(struct ferry_exchange_args) <= 4096, "a kernel's arguments have a limit");
 
+enum { LEAST_LIST = 2048 }; /* transfers */
+
 /*
- * Both ends of a transfer give it the same step: its distance round the ring of ranks, and its number among
- * those of that distance. So ranks that launch a large group step by step cannot deadlock.
+ * Both ends of a transfer give it the same distance round the ring of ranks. So ranks that launch a group
+ * with very many peers distance by distance cannot deadlock.
  */
 struct entry {
-    uint32_t distance, number;
+    uint32_t distance;
     const ferry_transfer *transfer;
+};
+
+/* A group that is being launched. */
+struct exchange {
+    ferry_coll *coll;
+    enum ferry_purpose purpose;
+    const struct ferry_kernel *kernel;
+    ferry_cuda_stream stream;
+    struct entry *entries;             /* by FIFO, and within one in the caller's order */
+    struct ferry_p2p_transfer *linked; /* of the part that is being launched */
+    struct ferry_p2p_channel *chans;   /* on a CPU */
 };
 
 static int order_of(uint64_t one, uint64_t other)
@@ -34,25 +48,18 @@ static int compare_fifos(const void *one, const void *other)
                                     : order_of((uintptr_t)a->transfer, (uintptr_t)b->transfer);
 }
 
-static int compare_steps(const void *one, const void *other)
-{
-    const struct entry *a = one, *b = other;
-    return a->distance != b->distance ? order_of(a->distance, b->distance) : order_of(a->number, b->number);
-}
-
-static void sort_into_steps(const ferry_coll *coll, const ferry_transfer *transfers, size_t count,
+static void sort_into_fifos(const ferry_coll *coll, const ferry_transfer *transfers, size_t count,
                             struct entry *entries)
 {
     const uint32_t size = coll->dev.size;
     for (size_t i = 0; i < count; i++) {
         const uint32_t ahead = ((uint32_t)transfers[i].peer + size - coll->dev.rank) % size;
-        entries[i] = (struct entry){transfers[i].receives ? (size - ahead) % size : ahead, 0, &transfers[i]};
+        entries[i] = (struct entry){transfers[i].receives ? (size - ahead) % size : ahead, &transfers[i]};
     }
     qsort(entries, count, sizeof(*entries), compare_fifos);
-    for (size_t i = 1; i < count; i++)
-        entries[i].number = fifo_of(&entries[i]) == fifo_of(&entries[i - 1]) ? entries[i - 1].number + 1 : 0;
-    qsort(entries, count, sizeof(*entries), compare_steps);
 }
+
+/* ---- The kernel's arguments ---- */
 
 static bool is_inter(const ferry_coll *coll, int peer)
 {
@@ -64,34 +71,9 @@ static bool is_lost(const ferry_coll *coll, const ferry_transfer *transfer)
 {
     const uint32_t member = coll->coords[transfer->peer].member;
     if (is_inter(coll, transfer->peer))
-        return !coll->inter.fifos[2 * transfer->peer];
+        return !coll->inter.fifos[2 * ferry_inter_fifo_index(coll, FERRY_FOR_CALLER, transfer->peer)];
     const uint64_t *word = &coll->dev.report->lost_members[member / 64];
     return !transfer->receives && (__atomic_load_n(word, __ATOMIC_RELAXED) >> member % 64 & 1);
-}
-
-static void add_transfer(const ferry_coll *coll, struct ferry_exchange_args *args,
-                         const ferry_transfer *transfer, uint8_t index)
-{
-    const struct ferry_p2p_transfer added = {
-        .data = transfer->data,
-        .bytes = transfer->bytes,
-        .peer = (uint16_t)transfer->peer,
-        .member = (uint16_t)coll->coords[transfer->peer].member,
-        .receives = transfer->receives != 0,
-        .is_inter = is_inter(coll, transfer->peer),
-        .is_lost = args->dev.needs_only_its_peers && is_lost(coll, transfer),
-    };
-    const uint64_t chunks = ferry_divide_up(added.bytes, coll->dev.p2p_slots.part_bytes - FERRY_LINE_BYTES);
-    args->p2p_channels =
-        (uint32_t)ferry_clamp(added.is_inter ? 1 : chunks, args->p2p_channels, coll->dev.p2p_channels);
-    args->transfers[index] = added;
-    for (int earlier = index - 1; earlier >= 0; earlier--)
-        if (args->transfers[earlier].peer == added.peer &&
-            args->transfers[earlier].receives == added.receives) {
-            args->transfers[earlier].next = index;
-            return;
-        }
-    args->firsts[args->first_count++] = index;
 }
 
 static bool needs_only_its_peers(const ferry_coll *coll, enum ferry_purpose purpose)
@@ -105,20 +87,143 @@ static bool lets_others_go_on(const ferry_coll *coll, enum ferry_purpose purpose
     return status == FERRY_OK || (status == FERRY_ERR_PEER_GONE && needs_only_its_peers(coll, purpose));
 }
 
-static int launch_part(ferry_coll *coll, const struct entry *entries, size_t count,
-                       enum ferry_purpose purpose, ferry_cuda_stream stream)
+static struct ferry_p2p_transfer describe(const struct exchange *exchange, const ferry_transfer *transfer)
 {
-    struct ferry_exchange_args args = {coll->dev, (struct ferry_inter_fifo *)coll->inter.tables, purpose,
-                                       .p2p_channels = 1};
-    args.dev.needs_only_its_peers = needs_only_its_peers(coll, purpose);
-    for (size_t i = 0; i < count; i++)
-        add_transfer(coll, &args, entries[i].transfer, (uint8_t)i);
+    const ferry_coll *coll = exchange->coll;
+    const struct ferry_p2p_layout *layout = &coll->p2p[exchange->purpose];
+    const bool is_far = is_inter(coll, transfer->peer);
+    const uint32_t member = coll->coords[transfer->peer].member;
+    const uint32_t own = is_far ? coll->dev.rank : coll->dev.scratch.member;
+    const uint32_t peer = is_far ? (uint32_t)transfer->peer : member;
+    struct ferry_p2p_transfer described = {
+        .data = transfer->data,
+        .bytes = transfer->bytes & (2 * FERRY_MAX_BYTES - 1),
+        .stamp = coll->list_stamp,
+        .peer = (uint16_t)transfer->peer,
+        .member = (uint8_t)member,
+        .route = is_far ? FERRY_BETWEEN_ISLANDS : FERRY_IN_ISLAND,
+        .receives = transfer->receives != 0,
+        .is_lost = needs_only_its_peers(coll, exchange->purpose) && is_lost(coll, transfer),
+    };
+    if (peer != own)
+        described.ring = ferry_layout_ring(is_far ? &layout->between_islands : &layout->in_island,
+                                           transfer->receives ? peer : own, transfer->receives ? own : peer);
+    return described;
+}
+
+/* A send to this rank itself is one copy to its receive. */
+static void add_receive(struct ferry_p2p_transfer *send, const ferry_transfer *receive)
+{
+    send->route = receive->bytes == send->bytes ? FERRY_TO_SELF : FERRY_TO_SELF_UNEQUAL;
+    if (send->route == FERRY_TO_SELF)
+        send->copy_to = receive->data;
+    else
+        send->other_bytes = receive->bytes;
+}
+
+/* The receives from this rank itself have no FIFO. */
+static bool starts_fifo(const struct entry *entries, size_t index)
+{
+    return fifo_of(&entries[index]) != 1 &&
+           (index == 0 || fifo_of(&entries[index]) != fifo_of(&entries[index - 1]));
+}
+
+/* Fills in `linked` and the counts in `args`. Returns how many transfers that makes. */
+static uint32_t link_transfers(const struct exchange *exchange, const struct entry *entries, size_t count,
+                               struct ferry_exchange_args *args)
+{
+    size_t own_sends = 0;
+    for (size_t i = 0; i < count; i++) {
+        own_sends += fifo_of(&entries[i]) == 0;
+        args->fifos += starts_fifo(entries, i);
+        args->wide_fifos += starts_fifo(entries, i) && !is_inter(exchange->coll, entries[i].transfer->peer);
+    }
+    uint32_t next_wide = 0, next_inter = args->wide_fifos, end = args->fifos, last = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (fifo_of(&entries[i]) == 1)
+            continue;
+        struct ferry_p2p_transfer added = describe(exchange, entries[i].transfer);
+        if (i < own_sends)
+            add_receive(&added, entries[own_sends + i].transfer);
+        if (!starts_fifo(entries, i))
+            last = exchange->linked[last].next = end++;
+        else
+            last = added.route == FERRY_BETWEEN_ISLANDS ? next_inter++ : next_wide++;
+        exchange->linked[last] = added;
+        if (added.route != FERRY_BETWEEN_ISLANDS)
+            args->channels =
+                (uint32_t)ferry_clamp(ferry_divide_up(added.bytes, FERRY_MAX_RECORD - FERRY_LINE_BYTES),
+                                      args->channels, args->areas.channels);
+    }
+    return end;
+}
+
+/* ---- Launching ---- */
+
+/*
+ * Kernels write the list from their own arguments, just before it is read. So a graph brings its transfers
+ * with it, and all calls can share the memory.
+ */
+static int write_list(const struct exchange *exchange, const struct ferry_p2p_transfer *transfers,
+                      uint32_t count, struct ferry_p2p_transfer **list)
+{
+    ferry_coll *coll = exchange->coll;
+    struct ferry_list_args args = {.dev = coll->dev};
+    int order = 0, status = FERRY_OK;
+    while ((uint64_t)LEAST_LIST << order < count)
+        order++;
+    if (!coll->lists[order])
+        status = ferry_alloc(coll->comm, FERRY_MEMORY_HOST, (LEAST_LIST * sizeof(*transfers)) << order,
+                             &coll->lists[order]);
+    *list = coll->lists[order];
+    for (uint32_t first = 0; first < count && status == FERRY_OK; first += FERRY_TRANSFERS_IN_ARGS) {
+        const uint32_t part = MIN(count - first, FERRY_TRANSFERS_IN_ARGS);
+        args.to = *list + first;
+        memcpy(args.transfers, transfers + first, part * sizeof(*transfers));
+        status = ferry_ordered_launch(coll, coll->kernels.list, 1, part, exchange->stream, &args.dev);
+    }
+    return status;
+}
+
+static int launch_part(const struct exchange *exchange, const struct entry *entries, size_t count)
+{
+    ferry_coll *coll = exchange->coll;
+    struct ferry_exchange_args args = {coll->dev, coll->p2p[exchange->purpose].areas, .channels = 1,
+                                       .stamp = ++coll->list_stamp};
+    args.dev.needs_only_its_peers = needs_only_its_peers(coll, exchange->purpose);
+    if (coll->inter.tables)
+        args.inter_fifos = (struct ferry_inter_fifo *)coll->inter.tables +
+                           ferry_inter_fifo_index(coll, exchange->purpose, 0);
+    const uint32_t linked = link_transfers(exchange, entries, count, &args);
+    const uint32_t in_args = MIN(linked, FERRY_TRANSFERS_IN_ARGS);
+    memcpy(args.transfers, exchange->linked, in_args * sizeof(*args.transfers));
+    args.list = exchange->linked + in_args;
+    if (!ferry_coll_is_on_gpu(coll))
+        return ferry_exchange_on_cpu(&args, exchange->chans) ? FERRY_OK : ferry_coll_status(coll);
+    const int status =
+        linked > in_args ? write_list(exchange, args.list, linked - in_args, &args.list) : FERRY_OK;
     /* The scratch memory may have been laid out for more blocks than the rails allow. */
-    const uint32_t blocks =
-        (uint32_t)ferry_clamp(coll->blocks, args.p2p_channels, args.first_count * args.p2p_channels);
-    if (ferry_coll_is_on_gpu(coll))
-        return ferry_ordered_launch(coll, coll->exchange, blocks, FERRY_COLL_THREADS, stream, &args.dev);
-    return ferry_exchange_on_cpu(&args) ? FERRY_OK : ferry_coll_status(coll);
+    const uint32_t blocks = (uint32_t)ferry_clamp(coll->blocks, args.channels, FERRY_CHANNELS_IN(&args));
+    return status == FERRY_OK ? ferry_ordered_launch(coll, exchange->kernel, blocks, FERRY_COLL_THREADS,
+                                                     exchange->stream, &args.dev)
+                              : status;
+}
+
+/* Where the part from `first` on ends. A GPU's blocks have room for only so many channels. */
+static size_t end_of_part(const struct exchange *exchange, size_t first, size_t count)
+{
+    const ferry_coll *coll = exchange->coll;
+    const struct entry *entries = exchange->entries;
+    size_t chans = 0, of_distance = first;
+    for (size_t i = first; i < count && ferry_coll_is_on_gpu(coll); i++) {
+        of_distance = entries[i].distance == entries[of_distance].distance ? of_distance : i;
+        if (starts_fifo(entries, i))
+            chans +=
+                is_inter(coll, entries[i].transfer->peer) ? 1 : coll->p2p[exchange->purpose].areas.channels;
+        if (chans > (size_t)coll->blocks * FERRY_CHANNELS_OF_A_BLOCK)
+            return of_distance;
+    }
+    return count;
 }
 
 static int open_inter_fifos(ferry_coll *coll, const ferry_transfer *transfers, size_t count,
@@ -126,7 +231,7 @@ static int open_inter_fifos(ferry_coll *coll, const ferry_transfer *transfers, s
 {
     for (size_t i = 0; i < count; i++) {
         const int peer = transfers[i].peer;
-        const int status = is_inter(coll, peer) ? ferry_inter_open_fifo(coll, peer) : FERRY_OK;
+        const int status = is_inter(coll, peer) ? ferry_inter_open_fifo(coll, purpose, peer) : FERRY_OK;
         if (!lets_others_go_on(coll, purpose, status))
             return status;
     }
@@ -134,29 +239,36 @@ static int open_inter_fifos(ferry_coll *coll, const ferry_transfer *transfers, s
 }
 
 int ferry_exchange_launch(ferry_coll *coll, const ferry_transfer *transfers, size_t count,
-                          enum ferry_purpose purpose, ferry_cuda_stream stream)
+                          enum ferry_purpose purpose, const struct ferry_kernel *kernel,
+                          ferry_cuda_stream stream)
 {
-    struct entry *entries = calloc(count + 1, sizeof(*entries));
-    if (!entries)
+    struct exchange exchange = {coll, purpose, kernel, stream, NULL, NULL, NULL};
+    const size_t chan_bytes = ferry_coll_is_on_gpu(coll) ? 0 : sizeof(*exchange.chans);
+    exchange.entries = calloc(count + 1, sizeof(*exchange.entries) + sizeof(*exchange.linked) + chan_bytes);
+    if (!exchange.entries)
         return ferry_fail_memory("a group of transfers");
+    exchange.linked = (struct ferry_p2p_transfer *)(exchange.entries + count);
+    exchange.chans = (struct ferry_p2p_channel *)(exchange.linked + count);
     int status = open_inter_fifos(coll, transfers, count, purpose);
-    sort_into_steps(coll, transfers, count, entries);
+    sort_into_fifos(coll, transfers, count, exchange.entries);
     for (size_t first = 0, end; first < count && lets_others_go_on(coll, purpose, status); first = end) {
-        end = ferry_clamp(count, 0, first + FERRY_TRANSFERS_AT_ONCE);
-        if (end < count && compare_steps(&entries[end - 1], &entries[end]) == 0)
-            end--;
-        const int of_part = launch_part(coll, entries + first, end - first, purpose, stream);
+        end = end_of_part(&exchange, first, count);
+        const int of_part = launch_part(&exchange, exchange.entries + first, end - first);
         status = of_part != FERRY_OK ? of_part : status;
     }
-    free(entries);
+    free(exchange.entries);
     return status;
 }
+
+/* ---- The calls ---- */
 
 static int check_transfers(const ferry_coll *coll, const ferry_transfer *transfers, size_t count)
 {
     int64_t own_balance = 0;
     if (count > 0 && !transfers)
         return ferry_fail_null("transfers");
+    if (count > UINT32_MAX)
+        return ferry_fail(FERRY_ERR_LIMIT, "count is %zu; a group has fewer than 2^32 transfers", count);
     for (size_t i = 0; i < count; i++) {
         const ferry_transfer *transfer = &transfers[i];
         if ((unsigned)transfer->peer >= coll->dev.size)
@@ -190,8 +302,8 @@ int ferry_coll_exchange(ferry_coll *coll, const ferry_transfer *transfers, size_
     for (size_t i = 0; i < count && status == FERRY_OK; i++)
         status = ferry_pins_take(coll, &pins, transfers[i].data, transfers[i].bytes, stream);
     if (status == FERRY_OK)
-        status = ferry_coll_launched(coll,
-                                     ferry_exchange_launch(coll, transfers, count, FERRY_FOR_CALLER, stream));
+        status = ferry_coll_launched(coll, ferry_exchange_launch(coll, transfers, count, FERRY_FOR_CALLER,
+                                                                 coll->kernels.send_recv, stream));
     return ferry_pins_release(coll, &pins, stream, status);
 }
 

@@ -11,10 +11,6 @@
 
 static int explain_sizes(const ferry_coll *coll, const struct ferry_coll_report *report)
 {
-    if (report->ours.form != report->theirs.form)
-        return ferry_fail(FERRY_ERR_MISMATCH,
-                          "rank %u and rank %u have a send or receive and a collective in different orders",
-                          report->peer, coll->dev.rank);
     return ferry_fail(FERRY_ERR_MISMATCH, "rank %u sends %" PRIu64 " bytes, where rank %u receives %" PRIu64,
                       report->peer, report->theirs.count, coll->dev.rank, report->ours.count);
 }
@@ -49,6 +45,15 @@ static bool await_exit_notice(ferry_coll *coll)
     return ferry_team_status(coll->scratch) == FERRY_ERR_PEER_GONE;
 }
 
+/* One of those for sends to the peer, or NULL. */
+static ferry_channel *fifo_channel(const ferry_coll *coll, int peer)
+{
+    ferry_channel *channel = NULL;
+    for (int purpose = 0; purpose < FERRY_PURPOSES && coll->inter.fifos && !channel; purpose++)
+        channel = coll->inter.fifos[2 * ferry_inter_fifo_index(coll, purpose, peer)];
+    return channel;
+}
+
 static int explain_wait(const ferry_coll *coll, const struct ferry_coll_report *report, int status, int peer)
 {
     const bool is_on_rail = report->cause == FERRY_CAUSE_ISLAND;
@@ -58,9 +63,7 @@ static int explain_wait(const ferry_coll *coll, const struct ferry_coll_report *
                           peer, is_on_rail ? ", or a rank that it waits for," : "");
     if (ferry_team_status(coll->scratch) == status)
         return status;
-    ferry_channel *channel = is_on_rail          ? coll->inter.rails[report->peer]
-                             : coll->inter.fifos ? coll->inter.fifos[2 * peer]
-                                                 : NULL;
+    ferry_channel *channel = is_on_rail ? coll->inter.rails[report->peer] : fifo_channel(coll, peer);
     if (channel && ferry_channel_status(channel) == status)
         return ferry_fail(status, "a call lost rank %d: %s", peer, ferry_last_error());
     return ferry_fail(status, "a call lost rank %d (%s)", peer, ferry_status_name(status));

@@ -16,6 +16,11 @@ static uint32_t rail_count(const ferry_coll *coll)
     return coll->dev.scratch.member < coll->dev.owners ? coll->blocks * coll->dev.islands : 0;
 }
 
+static uint32_t fifo_count(const ferry_coll *coll)
+{
+    return FERRY_PURPOSES * coll->dev.size;
+}
+
 static int open_channel(const ferry_coll *coll, int peer, enum ferry_coll_tag tag, uint32_t block,
                         ferry_channel **channel)
 {
@@ -44,10 +49,10 @@ static int make_tables(ferry_coll *coll)
 {
     struct ferry_coll_inter *inter = &coll->inter;
     const bool on_gpu = ferry_coll_is_on_gpu(coll);
-    const uint64_t fifo_bytes = coll->dev.size * sizeof(struct ferry_inter_fifo);
+    const uint64_t fifo_bytes = fifo_count(coll) * sizeof(struct ferry_inter_fifo);
     void *tables = NULL;
     inter->rails = calloc(rail_count(coll) + 1, sizeof(ferry_channel *));
-    inter->fifos = calloc(2 * (size_t)coll->dev.size, sizeof(ferry_channel *));
+    inter->fifos = calloc(2 * (size_t)fifo_count(coll), sizeof(ferry_channel *));
     if (!inter->rails || !inter->fifos)
         return ferry_fail_memory("collectives");
     inter->table_bytes = fifo_bytes + rail_count(coll) * sizeof(ferry_port);
@@ -75,7 +80,8 @@ static int open_rails(ferry_coll *coll)
                 status = ferry_team_tie(coll->scratch, coll->inter.rails[index]);
         }
     }
-    dev->rails = (const ferry_port *)(coll->inter.tables + dev->size * sizeof(struct ferry_inter_fifo));
+    dev->rails =
+        (const ferry_port *)(coll->inter.tables + fifo_count(coll) * sizeof(struct ferry_inter_fifo));
     if (status == FERRY_OK)
         status = fill_table(coll, dev->rails, ports, rail_count(coll) * sizeof(*ports));
     free(ports);
@@ -140,21 +146,25 @@ int ferry_inter_open(ferry_coll *coll)
     return status == FERRY_OK && !is_direct ? share_buffer(coll, FERRY_MEMORY_HOST) : status;
 }
 
-int ferry_inter_open_fifo(ferry_coll *coll, int peer)
+int ferry_inter_open_fifo(ferry_coll *coll, enum ferry_purpose purpose, int peer)
 {
-    ferry_channel **channels = &coll->inter.fifos[2 * peer];
+    const size_t index = ferry_inter_fifo_index(coll, purpose, peer);
+    const bool is_for_caller = purpose == FERRY_FOR_CALLER;
+    ferry_channel **channels = &coll->inter.fifos[2 * index];
     if (channels[0])
         return FERRY_OK;
-    int status = open_channel(coll, peer, FERRY_TAG_DATA, 0, &channels[0]);
+    int status =
+        open_channel(coll, peer, is_for_caller ? FERRY_TAG_DATA : FERRY_TAG_COLLECTIVE_DATA, 0, &channels[0]);
     if (status != FERRY_OK)
         return status;
-    status = open_channel(coll, peer, FERRY_TAG_CREDITS, 0, &channels[1]);
+    status = open_channel(coll, peer, is_for_caller ? FERRY_TAG_CREDITS : FERRY_TAG_COLLECTIVE_CREDITS, 0,
+                          &channels[1]);
     if (status != FERRY_OK && status != FERRY_ERR_PEER_GONE)
         return status;
     /* No credits go to or from a peer that has gone, so the data port can stand in for them. */
     const struct ferry_inter_fifo fifo = {
-        ferry_channel_port(channels[0]), ferry_channel_port(channels[status == FERRY_OK]), {0, 0}};
-    return fill_table(coll, (struct ferry_inter_fifo *)coll->inter.tables + peer, &fifo, sizeof(fifo));
+        ferry_channel_port(channels[0]), ferry_channel_port(channels[status == FERRY_OK]), {0, 0}, 0};
+    return fill_table(coll, (struct ferry_inter_fifo *)coll->inter.tables + index, &fifo, sizeof(fifo));
 }
 
 int ferry_inter_abort(const ferry_coll *coll, int peer, uint64_t abort_flag)
@@ -183,7 +193,7 @@ int ferry_inter_close(ferry_coll *coll)
 {
     int status = close_all(coll->inter.rails, rail_count(coll));
     if (status == FERRY_OK)
-        status = close_all(coll->inter.fifos, 2 * coll->dev.size);
+        status = close_all(coll->inter.fifos, 2 * fifo_count(coll));
     return status == FERRY_OK ? release_buffer(coll) : status;
 }
 

@@ -6,7 +6,9 @@ sources += files(
   'compare.c',
   'exchange.c',
   'failure.c',
+  'fusion.c',
   'islands.c',
+  'kernels.c',
   'layout.c',
   'inter_island.c',
   'names.c',
@@ -29,23 +31,32 @@ span_library = static_library(
 )
 
 if has_cuda
-  # Only machine code for Blackwell itself has the fp8 forms of multimem.
-  collective_fatbin = custom_target(
-    input: 'algorithms/kernels.cu',
-    output: 'collective.fatbin',
-    depfile: 'collective.d',
-    command: [
-      nvcc,
-      nvcc_arguments,
-      nvcc.version().version_compare('>=12.8') ? ['-gencode=arch=compute_100a,code=sm_100a'] : [],
-      ['-Xfatbin=-compress-all', '--threads=0', '-MD', '-MF', '@DEPFILE@', '-fatbin', '@INPUT@', '-o', '@OUTPUT@'],
-    ],
-  )
-  sources += custom_target(
-    input: collective_fatbin,
-    output: 'collective_fatbin.c',
-    command: [embed, '@INPUT@', 'ferry_collective_fatbin', '@OUTPUT@'],
-  )
+  # By default, ptxas compiles a copy of each out-of-line function into every kernel. The kernels of
+  # kernels.cu share theirs, which must then fit the launch bounds.
+  modules = {
+    'collective': ['algorithms/kernels.cu', ['-Xptxas=--cloning=no', '-maxrregcount=128']],
+    'sums': ['algorithms/sums.cu', []],
+  }
+  foreach name, module : modules
+    # Only machine code for Blackwell itself has the fp8 forms of multimem.
+    fatbin = custom_target(
+      input: module[0],
+      output: name + '.fatbin',
+      depfile: name + '.d',
+      command: [
+        nvcc,
+        nvcc_arguments,
+        nvcc.version().version_compare('>=12.8') ? ['-gencode=arch=compute_100a,code=sm_100a'] : [],
+        module[1],
+        ['-Xfatbin=-compress-all', '--threads=0', '-MD', '-MF', '@DEPFILE@', '-fatbin', '@INPUT@', '-o', '@OUTPUT@'],
+      ],
+    )
+    sources += custom_target(
+      input: fatbin,
+      output: name + '_fatbin.c',
+      command: [embed, '@INPUT@', 'ferry_@0@_fatbin'.format(name), '@OUTPUT@'],
+    )
+  endforeach
   port_ops_fatbin = custom_target(
     input: 'algorithms/port_ops.cu',
     output: 'port_ops.fatbin',

@@ -235,13 +235,6 @@ static uint64_t find_place(const ferry_coll *coll, struct ferry_call_span *span,
     return (uintptr_t)span->data % sizeof(ferry_vector) == 0 ? port.id : 0;
 }
 
-static uint64_t hash_mix(uint64_t hash, uint64_t word)
-{
-    hash = (hash ^ word) * 0x9e3779b97f4a7c15;
-    hash = (hash ^ hash >> 32) * 0xd1342543de82ef95;
-    return hash ^ hash >> 29;
-}
-
 /* An allreduce needs both buffers in teams, and the other kinds only the one that the members touch. */
 static void place_buffers(const ferry_coll *coll, struct ferry_plan *plan, bool needs_multicast)
 {
@@ -265,8 +258,9 @@ static void place_buffers(const ferry_coll *coll, struct ferry_plan *plan, bool 
         (coll->dev.islands > 1 && args->kind != FERRY_ALLREDUCE) ||
         (args->kind == FERRY_REDUCE_SCATTER && args->bytes % sizeof(ferry_vector) != 0))
         return;
-    const uint64_t teams = hash_mix(hash_mix(0, input_team), output_team);
-    args->placement = hash_mix(hash_mix(teams, args->team_input.offset), args->team_output.offset) | 1;
+    const uint64_t teams = ferry_hash_mix(ferry_hash_mix(0, input_team), output_team);
+    args->placement =
+        ferry_hash_mix(ferry_hash_mix(teams, args->team_input.offset), args->team_output.offset) | 1;
 }
 
 /* ---- All together ---- */
@@ -335,4 +329,13 @@ int ferry_plan_make(const ferry_coll *coll, const ferry_collective *call, struct
     place_buffers(coll, plan, forced == FERRY_ALGORITHM_MULTICAST);
     sign(plan, is_reproducible);
     return FERRY_OK;
+}
+
+void ferry_plan_fused(const ferry_coll *coll, uint64_t bytes, uint32_t most_blocks, struct ferry_plan *plan)
+{
+    *plan = (struct ferry_plan){
+        .args = {.dev = coll->dev, .signature.count = bytes, .bytes = bytes, .type = FERRY_U8},
+        .algorithm = FERRY_ALGORITHM_ONE_SHOT};
+    shape_one_shot(coll, most_blocks, plan);
+    sign(plan, false);
 }

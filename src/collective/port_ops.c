@@ -61,7 +61,7 @@ static int launch(ferry_coll *coll, const ferry_port_op *ops, uint32_t count, fe
     }
     const uint32_t blocks = assign_blocks(coll, &args);
     if (ferry_coll_is_on_gpu(coll))
-        return ferry_ordered_launch(coll, coll->port_ops, blocks,
+        return ferry_ordered_launch(coll, coll->kernels.port_ops, blocks,
                                     copies ? FERRY_COLL_THREADS : FERRY_PORT_OPS_AT_ONCE, stream, &args.dev);
     return run_port_ops(&args, ferry_block(), 0) ? FERRY_OK : ferry_coll_status(coll);
 }

@@ -5,6 +5,9 @@
 #include "base/thread.h"
 #include "device/user_stream.h"
 
+/* A thread that drives several ranks must not fill the driver's queue for one before it gets to the next. */
+enum { MOST_DEFERRED = 208 };
+
 /* One communicator's part of a group. All of it goes on the first stream, and the others wait for that. */
 struct batch {
     ncclComm_t comm;
@@ -12,7 +15,14 @@ struct batch {
     struct ferry_nccl_operation *operations, *end; /* of the whole group */
     ferry_transfer *transfers;
     size_t transfer_count;
+    ferry_collective *deferred; /* allreduces, which Ferry may fuse */
+    size_t deferred_count;
 };
+
+static bool is_collective(const struct ferry_nccl_operation *operation)
+{
+    return !operation->is_transfer && !operation->is_one_sided;
+}
 
 static const ferry_collective *collective_of(struct ferry_nccl_operation *operation)
 {
@@ -24,17 +34,22 @@ static const ferry_collective *collective_of(struct ferry_nccl_operation *operat
 int ferry_nccl_check(struct ferry_nccl_operation *operation)
 {
     ferry_coll_plan plan;
-    return operation->is_transfer || operation->is_one_sided
-               ? FERRY_OK
-               : ferry_coll_explain(operation->comm->coll, collective_of(operation), &plan);
+    return is_collective(operation)
+               ? ferry_coll_explain(operation->comm->coll, collective_of(operation), &plan)
+               : FERRY_OK;
+}
+
+static int note_lost_rank(ncclComm_t comm, int status)
+{
+    if (status == FERRY_ERR_PEER_GONE)
+        comm->needed_lost_rank = true;
+    return status;
 }
 
 static int run_collective(struct ferry_nccl_operation *operation, cudaStream_t stream)
 {
-    const int status = ferry_coll_run(operation->comm->coll, collective_of(operation), stream);
-    if (status == FERRY_ERR_PEER_GONE)
-        operation->comm->needed_lost_rank = true;
-    return status;
+    return note_lost_rank(operation->comm,
+                          ferry_coll_run(operation->comm->coll, collective_of(operation), stream));
 }
 
 int ferry_nccl_launch_one(struct ferry_nccl_operation *operation)
@@ -75,10 +90,12 @@ static int join_streams(const struct batch *batch, bool is_after)
     return status;
 }
 
-static int list_transfers(struct batch *batch)
+/* Also counts the collectives. */
+static int list_transfers(struct batch *batch, size_t *collectives)
 {
     int own_balance = 0;
     for (const struct ferry_nccl_operation *at = batch->operations; at < batch->end; at++) {
+        *collectives += at->comm == batch->comm && is_collective(at);
         if (at->comm != batch->comm || !at->is_transfer)
             continue;
         batch->transfers[batch->transfer_count++] = at->transfer;
@@ -124,6 +141,44 @@ static int launch_transfers(const struct batch *batch)
                                                             batch->transfer_count, batch->stream);
 }
 
+static void launch_deferred(struct batch *batches, size_t count, struct ferry_error *error)
+{
+    for (struct batch *batch = batches; batch < batches + count; batch++) {
+        if (batch->deferred_count > 0)
+            ferry_error_keep(error, note_lost_rank(batch->comm, ferry_coll_run_group(
+                                                                    batch->comm->coll, batch->deferred,
+                                                                    batch->deferred_count, batch->stream)));
+        batch->deferred_count = 0;
+    }
+}
+
+/* The calls on a stream keep their order, also among communicators. */
+static bool follows_deferred(const struct batch *batches, size_t count, const struct batch *batch)
+{
+    for (const struct batch *other = batches; other < batches + count; other++)
+        if (other != batch && other->deferred_count > 0 && other->stream == batch->stream &&
+            other->comm->gpu == batch->comm->gpu)
+            return true;
+    return false;
+}
+
+static void launch_collectives(struct batch *batches, size_t count, struct ferry_error *error)
+{
+    for (struct ferry_nccl_operation *at = batches->operations; at < batches->end; at++) {
+        struct batch *batch = is_collective(at) ? batch_of(batches, count, at->comm) : NULL;
+        if (!batch)
+            continue;
+        const bool is_deferred = at->collective.kind == FERRY_ALLREDUCE;
+        if (!is_deferred || batch->deferred_count == MOST_DEFERRED || follows_deferred(batches, count, batch))
+            launch_deferred(batches, count, error);
+        if (is_deferred)
+            batch->deferred[batch->deferred_count++] = *collective_of(at);
+        else
+            ferry_error_keep(error, run_collective(at, batch->stream));
+    }
+    launch_deferred(batches, count, error);
+}
+
 /* A failure on one communicator does not stop the others, whose peers would be left to wait. */
 static int launch_batches(struct batch *batches, size_t count)
 {
@@ -137,12 +192,7 @@ static int launch_batches(struct batch *batches, size_t count)
         ferry_error_keep(&error, ferry_nccl_launch_one_sided(batch->comm, batch->operations,
                                                              (size_t)(batch->end - batch->operations),
                                                              batch->stream));
-    for (struct ferry_nccl_operation *at = batches->operations; at < batches->end; at++) {
-        const struct batch *batch =
-            at->is_transfer || at->is_one_sided ? NULL : batch_of(batches, count, at->comm);
-        if (batch)
-            ferry_error_keep(&error, run_collective(at, batch->stream));
-    }
+    launch_collectives(batches, count, &error);
     for (size_t i = 0; i < count; i++)
         ferry_error_keep(&error, launch_transfers(&batches[i]));
     for (size_t i = 0; i < count; i++)
@@ -192,19 +242,22 @@ int ferry_nccl_launch_all(struct ferry_nccl_operation *operations, size_t count)
 {
     if (count == 1)
         return ferry_nccl_launch_one(operations);
-    struct batch *batches = malloc(count * (sizeof(*batches) + sizeof(ferry_transfer)));
+    struct batch *batches =
+        malloc(count * (sizeof(*batches) + sizeof(ferry_transfer) + sizeof(ferry_collective)));
     if (!batches)
         return ferry_fail_memory("a group");
     ferry_transfer *transfers = (ferry_transfer *)(batches + count);
-    size_t batch_count = 0;
+    ferry_collective *deferred = (ferry_collective *)(transfers + count);
+    size_t batch_count = 0, collectives = 0;
     bool has_cpu_rank = false;
     int status = FERRY_OK;
     for (struct ferry_nccl_operation *at = operations; at < operations + count && status == FERRY_OK; at++) {
         if (batch_of(batches, batch_count, at->comm))
             continue;
         struct batch *batch = &batches[batch_count++];
-        *batch = (struct batch){at->comm, at->stream, operations, operations + count, transfers, 0};
-        status = list_transfers(batch);
+        *batch = (struct batch){
+            at->comm, at->stream, operations, operations + count, transfers, 0, deferred + collectives, 0};
+        status = list_transfers(batch, &collectives);
         transfers += batch->transfer_count;
         has_cpu_rank |= at->comm->gpu < 0;
     }

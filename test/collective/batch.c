@@ -250,11 +250,29 @@ static void queue_entry(const struct batch *batch, const struct entry *entry)
         copy_spans(fixture, entry, span_download);
 }
 
+static void queue_group(const struct batch *batch, size_t first)
+{
+    const struct fixture *fixture = batch->fixture;
+    ferry_collective calls[MOST_CALLS];
+    struct spin_arguments delay = {0};
+    size_t count = 0;
+    for (; count < batch->group_calls && first + count < batch->count; count++) {
+        const struct entry *entry = &batch->entries[first + count];
+        calls[count] = call_of(fixture, entry);
+        delay.span_ns += is_turn_of_this_rank(fixture, &entry->test, 1) ? entry->test.delay_us * 1000ULL : 0;
+    }
+    if (delay.span_ns > 0)
+        stream_launch(&fixture->stream, &spin_kernel, (struct shape){true, 1, 1}, &delay);
+    CHECK_OK(ferry_coll_run_group(fixture->coll, calls, count, fixture->stream.handle));
+}
+
 void batch_queue(const struct batch *batch)
 {
     for (size_t i = 0; i < batch->count && !batch->reuses_buffers; i++)
         copy_spans(batch->fixture, &batch->entries[i], span_upload);
-    for (size_t i = 0; i < batch->count; i++)
+    for (size_t i = 0; i < batch->count && batch->group_calls > 0; i += batch->group_calls)
+        queue_group(batch, i);
+    for (size_t i = 0; i < batch->count && batch->group_calls == 0; i++)
         queue_entry(batch, &batch->entries[i]);
     for (size_t i = 0; i < batch->count && !batch->reuses_buffers; i++)
         copy_spans(batch->fixture, &batch->entries[i], span_download);

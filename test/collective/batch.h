@@ -40,6 +40,7 @@ struct batch {
     bool reuses_buffers;
     /* NULL, or a stream whose kernels occupy the GPU, so that a call's blocks start at different times. */
     const struct stream *competitor;
+    size_t group_calls; /* how many calls this rank makes as one group; 0 for none */
     size_t count, used;
     struct entry entries[MOST_CALLS];
 };

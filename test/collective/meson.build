@@ -12,11 +12,13 @@ collectives = executable(
     'failures.c',
     'flags.c',
     'float_modes.c',
+    'groups.c',
     'hazards.c',
     'kernels.c',
     'lifetimes.c',
     'bad_input.c',
     'port_ops.c',
+    'progress.c',
     'results.c',
     'fixture.c',
     'sweeps.c',
@@ -32,7 +34,7 @@ collectives = executable(
 # A set-up as in test/conformance; then parts of the names of the cases to run, or none for all.
 setups = {
   'shm cpu processes': [],
-  'shm cpu threads': ['with_three', 'islands_of_two', 'change_no_bit', 'edge', 'disagree', 'an_exit', 'side_by_side'],
+  'shm cpu threads': ['with_three', 'islands_of_two', 'change_no_bit', 'edge', 'disagree', 'an_exit', 'side_by_side', 'pass_them'],
   'cuda_ipc gpu processes': [],
   'cuda_ipc gpu threads': ['with_two', 'a_few_calls'],
   'tcp cpu processes': ['across_islands_of', 'found_across', 'across_islands_too'],

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_RANKS = 16, MOST_ALLOCATIONS = 64 };
+enum { MOST_RANKS = 18, MOST_ALLOCATIONS = 64 };
 
 struct suite suite;
 

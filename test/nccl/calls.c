@@ -153,6 +153,26 @@ TEST_RANKS(a_groups_transfers_may_name_two_communicators_in_any_order, 2, true)
     NCCL_OK(ncclCommDestroy(comms[1]));
 }
 
+/* The allreduces of two communicators alternate on one stream, and every fifth reads an earlier result. */
+TEST_RANKS(a_groups_allreduces_keep_their_order_when_they_are_fused, 2, true)
+{
+    enum { CALLS = 250, EACH = 4 };
+    ncclComm_t comms[2] = {rank->comm};
+    int *data = series(rank, CALLS * EACH, rank->id, 1);
+    NCCL_OK(ncclCommSplit(rank->comm, 0, 0, &comms[1], NULL));
+    /* A CPU rank runs its communicators side by side. */
+    const int used = on_gpu ? 2 : 1;
+    NCCL_OK(ncclGroupStart());
+    for (int i = 0; i < CALLS; i++)
+        NCCL_OK(ncclAllReduce(data + (i - (i % 5 == 4)) * EACH, data + i * EACH, EACH, ncclInt32, ncclSum,
+                              comms[i < 30 ? i / 2 % used : 0], rank->stream.handle));
+    NCCL_OK(ncclGroupEnd());
+    for (int i = 0; i < CALLS; i++)
+        CHECK(i % 5 == 4 ? is_series(rank, data + i * EACH, EACH, 4 * (i - 1) * EACH + 2, 4)
+                         : is_series(rank, data + i * EACH, EACH, 2 * i * EACH + 1, 2));
+    NCCL_OK(ncclCommDestroy(comms[1]));
+}
+
 /* As nccl-tests does it: the ranks are deregistered and destroyed one after the other, outside any group. */
 TEST_RANKS(one_thread_drives_several_ranks, 1, true)
 {

@@ -13,7 +13,7 @@
 #include "test/support/check.h"
 
 /* LOTS is more than a p2p FIFO holds, so a send cannot finish before its receive has started. */
-enum { FEW = 1000, LOTS = TEST_IS_SANITIZED ? 1 << 17 : 3 << 20 };
+enum { FEW = 1000, LOTS = TEST_IS_SANITIZED ? 3 << 17 : 3 << 20 };
 
 extern bool on_gpu;
 

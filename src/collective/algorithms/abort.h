@@ -18,13 +18,18 @@ BLOCK_FN struct ferry_abort_words *abort_words(const struct ferry_dev_comm *dev)
     return (struct ferry_abort_words *)dev->scratch.own;
 }
 
-BLOCK_FN void put_abort_flag(const struct ferry_dev_comm *dev, const ferry_port *port, uint64_t abort_flag)
+/* Out of line, since it is long and calls within an island never come to it. */
+RARE_FN int put_and_signal(const ferry_port *port, ferry_ref ref, uint64_t to, uint64_t from, uint64_t bytes)
+{
+    return ferry_post_to_proxy(port, ferry_post_of_copy(FERRY_OPCODE_PUT_SIGNAL, ref, to, ref, from, bytes));
+}
+
+RARE_FN void put_abort_flag(const struct ferry_dev_comm *dev, const ferry_port *port, uint64_t abort_flag)
 {
     ferry_post_to_proxy(
         port, ferry_post_of_value(FERRY_OPCODE_INLINE, dev->inter_ref, 0, abort_flag, sizeof(abort_flag)));
 }
 
-/* Out of line, since it is long and calls within an island never come to it. */
 RARE_FN void flush_port(const ferry_port *port)
 {
     const struct ferry_post flush = ferry_post_of(FERRY_OPCODE_FLUSH);

@@ -15,8 +15,12 @@ enum {
     FERRY_HEADER_BYTES = 64,
     FERRY_LINE_BYTES = 128, /* keeps words with different writers apart */
     FERRY_SIGNATURE_BYTES = 16,
-    FERRY_P2P_SLOTS = 2,
-    FERRY_MIN_P2P_SLOT = 32 << 10, /* within an island of any size */
+    FERRY_MAX_RECORD = 128 << 10, /* of a p2p ring, with its header's line */
+    FERRY_PACKET_BUFS = 2,        /* of a p2p FIFO */
+    FERRY_CHANNELS_OF_A_BLOCK = FERRY_TRANSFERS_AT_ONCE,
+    /* A kernel's arguments hold 4 KiB. */
+    FERRY_TRANSFERS_IN_ARGS = 96,
+    FERRY_MOST_FUSED = 104,
 };
 
 /* What all ranks must agree on. */
@@ -81,7 +85,8 @@ struct ferry_area {
 /* The port channels of the p2p FIFOs to and from a rank on another island. */
 struct ferry_inter_fifo {
     ferry_port data, credits;
-    uint64_t slots_moved[2]; /* sent, and received */
+    uint64_t positions[2]; /* sent, and received */
+    uint64_t freed;        /* the position up to which the sender has counted the credits */
 };
 
 /* The device-side state that all calls of a coll share. layout.c sizes its areas. */
@@ -91,8 +96,7 @@ struct ferry_dev_comm {
     uint32_t rank, size;
     uint32_t first_flag;
     uint64_t first_count; /* of a port's semaphore */
-    struct ferry_area counts, headers, packets, scratch_bufs, p2p_words, p2p_slots, p2p_packets;
-    uint32_t p2p_channels; /* of a p2p FIFO within the island */
+    struct ferry_area counts, headers, packets, scratch_bufs;
     bool counts_finished, holds_stream;
     bool survives_exits;
     bool needs_only_its_peers; /* `survives_exits`, and this is the caller's own send or receive */
@@ -102,7 +106,7 @@ struct ferry_dev_comm {
     ferry_ref inter_ref;
     char *inter_buf;
     const ferry_port *rails; /* by block and island; NULL without a rail */
-    struct ferry_area send_bufs, recv_bufs, result_bufs, inter_slots;
+    struct ferry_area send_bufs, recv_bufs, result_bufs;
 };
 
 /* A place in a team's buffers. */
@@ -133,14 +137,56 @@ struct ferry_coll_args {
     bool widens;             /* what crosses a rail is f32 */
 };
 
+/* One allreduce of those that are fused. */
+struct ferry_fused_call {
+    const char *input;
+    char *output;
+    uint32_t begin; /* if all calls' data lay end to end, each at a multiple of 16 */
+    uint32_t bytes, block_bytes;
+    uint8_t type, reduction, blocks, reproducible;
+};
+
+struct ferry_fused_args {
+    struct ferry_coll_args rest; /* all calls but the first, as one call without buffers */
+    uint64_t hash;               /* of the calls' signatures; never 0 */
+    uint32_t count;              /* at least 2 */
+    struct ferry_fused_call calls[FERRY_MOST_FUSED];
+};
+
+enum ferry_p2p_route {
+    FERRY_IN_ISLAND,
+    FERRY_BETWEEN_ISLANDS,
+    FERRY_TO_SELF,        /* a send together with its receive */
+    FERRY_TO_SELF_UNEQUAL /* the same, of different sizes */
+};
+
 /* The transfers with the same peer and direction are linked in their order. */
 struct ferry_p2p_transfer {
     char *data;
-    uint64_t bytes;
-    uint16_t peer, member;
-    uint8_t receives, is_inter;
-    uint8_t next;    /* 0 after the last */
-    uint8_t is_lost; /* the host knows that the peer has gone, and has left nothing for it */
+    union {
+        struct ferry_area ring; /* of channel 0, at the receiver */
+        char *copy_to;          /* FERRY_TO_SELF */
+        uint64_t other_bytes;   /* FERRY_TO_SELF_UNEQUAL */
+    };
+    uint64_t bytes : 48, stamp : 16; /* the stamp is that of its call */
+    uint32_t next;                   /* 0 after the last */
+    uint16_t peer;
+    uint8_t member;
+    uint8_t route : 2, receives : 1;
+    uint8_t is_lost : 1; /* the host knows that the peer has gone, and has left nothing for it */
+};
+
+/* One end of a p2p channel while a call runs. One thread polls it, and the whole block copies for it. */
+struct ferry_p2p_channel {
+    struct ferry_p2p_transfer transfer;
+    uint64_t at;       /* in the transfer's data */
+    uint64_t position; /* in the ring, over all calls so far */
+    uint64_t *kept;    /* where that is between calls */
+    uint16_t index;
+    bool is_open; /* until all its transfers are done */
+    bool is_ready, by_packets;
+    bool is_unflushed; /* it has sent to another island */
+    bool is_dropped;   /* because its peer has gone */
 };
 
 enum ferry_p2p_word {
@@ -148,23 +194,50 @@ enum ferry_p2p_word {
     FERRY_P2P_RECEIVED,
     FERRY_P2P_FILLED,
     FERRY_P2P_FREED,
+    FERRY_P2P_PACKET_HEADERS,
     FERRY_P2P_WORDS
 };
 
-enum ferry_purpose { FERRY_FOR_CALLER, FERRY_FOR_COLLECTIVE };
+/* Each has FIFOs of its own, so that a collective can pass a send that has not been received yet. */
+enum ferry_purpose { FERRY_FOR_CALLER, FERRY_FOR_COLLECTIVE, FERRY_PURPOSES };
+
+/* The parts of one purpose's FIFOs that the transfers do not name. layout.c sizes them. */
+struct ferry_p2p_areas {
+    struct ferry_area words, packets;
+    struct ferry_area more_rings; /* of the channels after the first */
+    uint32_t channels;            /* of a FIFO within the island */
+    uint32_t sender_offset;       /* from a ring in the inter-island buffer to the sender's copy of it */
+};
 
 struct ferry_exchange_args {
     struct ferry_dev_comm dev;
+    struct ferry_p2p_areas areas;
     struct ferry_inter_fifo *inter_fifos; /* by rank */
-    uint32_t purpose;                     /* a ferry_purpose */
-    uint32_t p2p_channels;                /* that the longest transfer uses */
-    uint32_t first_count;
-    uint8_t firsts[FERRY_TRANSFERS_AT_ONCE];
-    struct ferry_p2p_transfer transfers[FERRY_TRANSFERS_AT_ONCE];
+    struct ferry_p2p_transfer *list;      /* the transfers after those below */
+    uint32_t fifos;                       /* whose first transfers come before all others */
+    uint32_t wide_fifos;                  /* the first of those, which have several channels */
+    uint32_t channels;                    /* that the longest transfer uses */
+    uint16_t stamp;
+    struct ferry_p2p_transfer transfers[FERRY_TRANSFERS_IN_ARGS];
 };
+
+/* Of the kernel that writes a part of such a list, with a thread for each transfer. */
+struct ferry_list_args {
+    struct ferry_dev_comm dev;
+    struct ferry_p2p_transfer *to;
+    struct ferry_p2p_transfer transfers[FERRY_TRANSFERS_IN_ARGS];
+};
+
+/* A ring holds at least two records. */
+#define FERRY_RECORD_BYTES(ring_bytes)                                 \
+    ((ring_bytes) >= 2 * FERRY_MAX_RECORD ? (uint32_t)FERRY_MAX_RECORD \
+                                          : (ring_bytes) / (2 * FERRY_LINE_BYTES) * FERRY_LINE_BYTES)
+
+#define FERRY_CHANNELS_IN(args) ((args)->fifos + (args)->wide_fifos * ((args)->channels - 1))
 
 /* These run the kernels' algorithms on the calling thread. After false, the report has the failure. */
 bool ferry_collective_on_cpu(const struct ferry_coll_args *args, bool is_one_shot);
-bool ferry_exchange_on_cpu(const struct ferry_exchange_args *args);
+bool ferry_fused_on_cpu(const struct ferry_fused_args *args);
+bool ferry_exchange_on_cpu(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chans);
 
 #endif

@@ -14,10 +14,15 @@ struct block_shared {
     uint64_t factors[FERRY_MAX_ISLAND];
     struct ferry_block_counts counts;
     uint64_t abort_flag;
-    bool is_symmetric; /* all members' buffers have the same places in teams */
+    bool is_symmetric; /* all members' headers have the same `placement` */
 };
 
-enum { ANY_CALL = -1 };
+/* sums.cu sets it, for allreduces that sum f16, bf16 or f32 within an island. */
+#ifndef ONLY_PLAIN_SUMS
+#define ONLY_PLAIN_SUMS 0
+#endif
+
+#define HAS_RAILS(block) (!ONLY_PLAIN_SUMS && (block)->dev->islands > 1)
 
 /* Each thread has its own. */
 struct block {
@@ -30,18 +35,16 @@ struct block {
     uint64_t begin, end; /* its share of the call's bytes */
     struct ferry_block_counts counts;
 
-    /* Copies of the arguments. They are constants in the kernels for plain sums within an island. */
-    bool is_plain_sum, has_rails;
+    /* Copies of the arguments. In a kernel `kind` is a constant, and for plain sums all three are. */
     enum ferry_collective_kind kind;
     enum ferry_datatype type;
     enum ferry_reduction reduction;
 };
 
-/* `sum_of` is the type of such a sum, or ANY_CALL. */
 BLOCK_FN struct block block_of(const struct ferry_coll_args *args, struct block_shared *shared,
-                               ferry_crew crew, uint32_t index, int sum_of)
+                               ferry_crew crew, uint32_t index, enum ferry_collective_kind kind,
+                               enum ferry_datatype type)
 {
-    const bool is_plain_sum = sum_of != ANY_CALL;
     const ferry_team_port *scratch = &args->dev.scratch;
     const uint64_t begin = least_of(index * args->block_bytes, args->bytes);
     const uint64_t end = least_of(begin + args->block_bytes, args->bytes);
@@ -55,11 +58,9 @@ BLOCK_FN struct block block_of(const struct ferry_coll_args *args, struct block_
                                 begin,
                                 end,
                                 {0, 0},
-                                is_plain_sum,
-                                !is_plain_sum && args->dev.islands > 1,
-                                is_plain_sum ? FERRY_ALLREDUCE : (enum ferry_collective_kind)args->kind,
-                                (enum ferry_datatype)(is_plain_sum ? sum_of : args->type),
-                                is_plain_sum ? FERRY_SUM : (enum ferry_reduction)args->reduction};
+                                kind,
+                                type,
+                                ONLY_PLAIN_SUMS ? FERRY_SUM : (enum ferry_reduction)args->reduction};
     return block;
 }
 
@@ -146,7 +147,8 @@ BLOCK_FN uint64_t own_factor(const struct block *block)
     return ferry_is_narrow_float(type) ? ferry_widen(type, (uint32_t)bits) : bits;
 }
 
-BLOCK_FN bool await_header(const struct block *block, uint32_t member)
+BLOCK_FN bool await_header(const struct block *block, uint32_t member, struct ferry_signature signature,
+                           uint64_t placement)
 {
     const struct ferry_dev_comm *dev = block->dev;
     const char *from = dev->scratch.own + part_offset(dev->headers, round_part(block, member));
@@ -155,31 +157,36 @@ BLOCK_FN bool await_header(const struct block *block, uint32_t member)
     for (uint32_t polls = 1; !load_header(from, words, round_flag(block)); polls++)
         if (!poll_again(dev, polls, &started_ns, member))
             return false;
-    if (words[2] != block->args->placement)
+    if (words[2] != placement)
         block->shared->is_symmetric = false;
     if (block->reduction == FERRY_PREMULTIPLIED_SUM)
         block->shared->factors[member] = words[3];
     const struct ferry_signature theirs = {words[0], words[1]};
-    return check_signature(dev, FERRY_CAUSE_MEMBER, member, block->args->signature, theirs);
+    return check_signature(dev, FERRY_CAUSE_MEMBER, member, signature, theirs);
 }
 
 /* Some of the block's threads call it, and each gets the result for its own share of the members. */
-BLOCK_FN bool exchange_headers(const struct block *block, ferry_crew crew)
+BLOCK_FN bool exchange_headers_of(const struct block *block, ferry_crew crew,
+                                  struct ferry_signature signature, uint64_t placement)
 {
     const struct ferry_coll_args *args = block->args;
     const uint64_t offset = part_offset(args->dev.headers, round_part(block, block->member));
     bool ok = true;
     if (crew.member >= block->members)
         return true;
-    const uint64_t words[HEADER_WORDS] = {args->signature.count, args->signature.form, args->placement,
-                                          own_factor(block)};
+    const uint64_t words[HEADER_WORDS] = {signature.count, signature.form, placement, own_factor(block)};
     ONE_BY_ONE
     for (uint32_t member = crew.member; member < block->members; member += crew.size)
         store_header(block->shared->scratch[member] + offset, words, round_flag(block));
     ONE_BY_ONE
     for (uint32_t member = crew.member; member < block->members && ok; member += crew.size)
-        ok = await_header(block, member);
+        ok = await_header(block, member, signature, placement);
     return ok;
+}
+
+BLOCK_FN bool exchange_headers(const struct block *block, ferry_crew crew)
+{
+    return exchange_headers_of(block, crew, block->args->signature, block->args->placement);
 }
 
 /* Call it after all headers and packets have arrived. Old packets are wiped long before their flag recurs. */
@@ -264,13 +271,18 @@ BLOCK_FN struct places all_members(const struct block *block, char *const *table
 
 BLOCK_FN void reduce_span(const struct block *block, struct places to, struct places from, uint64_t bytes)
 {
+#if ONLY_PLAIN_SUMS
+    WITH_SUM_TYPE(block->type, sum_span<TYPE>(to, from, bytes))
+#else
+    const struct arithmetic how = arithmetic_of(block);
 #ifdef __CUDACC__
-    if (block->is_plain_sum) {
-        WITH_SUM_TYPE(block->type, sum_span<TYPE>(to, from, bytes))
+    /* The general function has many registers to save. */
+    if (bytes % VECTOR == 0 && !from.multicast && has_fast_path(how, to, from) &&
+        try_sum(how, to, from, bytes))
         return;
-    }
 #endif
-    ferry_reduce_span(arithmetic_of(block), to, from, bytes);
+    ferry_reduce_span(how, to, from, bytes);
+#endif
 }
 
 struct slice {

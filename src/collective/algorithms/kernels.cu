@@ -1,34 +1,41 @@
-// The collectives' kernels. on_cpu.c runs the same code on a thread.
-#include "finish.h"
-#include "one_shot.h"
+// The collectives' kernels. on_cpu.c runs the same code on a thread. The kernels are many, so whatever is
+// long is a function that they share.
+#include "fused.h"
+#include "kernel.h"
 #include "p2p.h"
-#include "rounds.h"
 
-#define KERNEL(name, run, sum_of)                                                             \
-    extern "C" __global__ void __launch_bounds__(FERRY_COLL_THREADS, 1)                       \
-        name(const __grid_constant__ ferry_coll_args args)                                    \
-    {                                                                                         \
-        __shared__ block_shared shared;                                                       \
-        block self = block_of(&args, &shared, {threadIdx.x, blockDim.x}, blockIdx.x, sum_of); \
-        finish(&args.dev, run(&self));                                                        \
+#define EXCHANGE(name)                                                                                   \
+    KERNEL(name, ferry_exchange_args)                                                                    \
+    {                                                                                                    \
+        __shared__ ferry_p2p_channel chans[FERRY_CHANNELS_OF_A_BLOCK];                                   \
+        finish(&args.dev, run_exchange(&args, chans, {threadIdx.x, blockDim.x}, blockIdx.x, gridDim.x)); \
     }
 
-KERNEL(ferry_one_shot, run_one_shot<true>, ANY_CALL)
-KERNEL(ferry_one_shot_copy, run_one_shot<false>, ANY_CALL)
-KERNEL(ferry_rounds, run_rounds, ANY_CALL)
+#define REDUCING(name, kind) BOTH_ALGORITHMS(name, kind, (ferry_datatype)args.type)
+#define COPYING(name, kind) BOTH_ALGORITHMS(name, kind, FERRY_U8) EXCHANGE(ferry_##name##_send_recv)
 
-// A short call spends much of its time fetching instructions, so the usual ones have kernels with no choices
-// in them.
-KERNEL(ferry_one_shot_f16, run_one_shot<true>, FERRY_F16)
-KERNEL(ferry_one_shot_bf16, run_one_shot<true>, FERRY_BF16)
-KERNEL(ferry_one_shot_f32, run_one_shot<true>, FERRY_F32)
-KERNEL(ferry_rounds_f16, run_rounds, FERRY_F16)
-KERNEL(ferry_rounds_bf16, run_rounds, FERRY_BF16)
-KERNEL(ferry_rounds_f32, run_rounds, FERRY_F32)
+FERRY_EACH_REDUCING(REDUCING)
+FERRY_EACH_COPYING(COPYING)
+COLLECTIVE(ferry_barrier_rounds, run_rounds, FERRY_BARRIER, FERRY_U8)
+EXCHANGE(ferry_send_recv)
 
-extern "C" __global__ void __launch_bounds__(FERRY_COLL_THREADS, 1)
-    ferry_exchange(const __grid_constant__ ferry_exchange_args args)
+KERNEL(ferry_send_recv_list, ferry_list_args)
 {
-    __shared__ p2p_channel chans[FERRY_TRANSFERS_AT_ONCE];
-    finish(&args.dev, run_exchange(&args, chans, {threadIdx.x, blockDim.x}, blockIdx.x, gridDim.x));
+    args.to[threadIdx.x] = args.transfers[threadIdx.x];
+    finish(&args.dev, true);
+}
+
+KERNEL(ferry_allreduce_fused, ferry_fused_args)
+{
+    __shared__ block_shared shared;
+    // Each thread searches these, and threads that read different arguments take turns.
+    __shared__ ferry_fused_call calls[FERRY_MOST_FUSED];
+    block self =
+        block_of(&args.rest, &shared, {threadIdx.x, blockDim.x}, blockIdx.x, FERRY_ALLREDUCE, FERRY_U8);
+    // The address is hidden from the compiler, so that these are loads from global memory, all at once.
+    const uint64_t *from = (const uint64_t *)args.calls;
+    asm("" : "+l"(from));
+    for (uint32_t i = threadIdx.x; i < args.count * (sizeof(*calls) / sizeof(*from)); i += blockDim.x)
+        ((uint64_t *)calls)[i] = from[i];
+    finish(&args.rest.dev, run_fused(&self, &args, calls));
 }

@@ -13,17 +13,17 @@
 
 /* On a GPU a thread has one vector in a round, and the block's last warp exchanges the headers. */
 
-template <ferry_datatype type> BLOCK_FN bool reduce_packets(const struct block *block, ferry_vector *vector)
+template <ferry_datatype type>
+BLOCK_FN bool reduce_packets(const inbox &from, uint32_t members, const arithmetic &how, ferry_vector *vector)
 {
-    const arithmetic how = arithmetic_of(block);
     ferry_totals totals = {};
     ONE_BY_ONE
-    for (uint32_t first = 0; first < block->members; first += AT_ONCE) {
+    for (uint32_t first = 0; first < members; first += AT_ONCE) {
         ferry_vector vectors[AT_ONCE] = {*vector, *vector, *vector, *vector};
-        if (!await_packets(block, threadIdx.x * VECTOR, first, block->members, vectors))
+        if (!await_packets(from, first, members, vectors))
             return false;
         ONE_BY_ONE
-        for (uint32_t member = first; member < min(first + AT_ONCE, block->members); member++) {
+        for (uint32_t member = first; member < min(first + AT_ONCE, members); member++) {
             accumulate<type>(how, &totals, ferry_totals_of(type, vectors[0]), member);
 #pragma unroll
             for (int i = 1; i < AT_ONCE; i++)
@@ -32,6 +32,37 @@ template <ferry_datatype type> BLOCK_FN bool reduce_packets(const struct block *
     }
     *vector = final_vector<type>(how, &totals);
     return true;
+}
+
+struct reduced {
+    ferry_vector vector;
+    bool ok;
+};
+
+/* Out of line, since those of all types together are long. */
+template <ferry_datatype type>
+static __device__ __noinline__ reduced reduce_any_packets(inbox from, uint32_t members, arithmetic how,
+                                                          ferry_vector own)
+{
+    const bool ok = reduce_packets<type>(from, members, how, &own);
+    return {own, ok};
+}
+
+/* Reduces this thread's vector with the other members', and stores `bytes` of the result. */
+BLOCK_FN bool reduce_into(const struct block *block, char *to, uint32_t bytes, ferry_vector own)
+{
+    const inbox from = inbox_at(block, threadIdx.x * VECTOR);
+    reduced result = {own, false};
+    if (ONLY_PLAIN_SUMS ||
+        (block->reduction == FERRY_SUM && block->type >= FERRY_F16 && block->type <= FERRY_F32))
+        WITH_SUM_TYPE(block->type, result.ok = reduce_packets<TYPE>(
+                                       from, block->members, {TYPE, FERRY_SUM, nullptr, 0}, &result.vector))
+    else
+        WITH_TYPE(block->type,
+                  result = reduce_any_packets<TYPE>(from, block->members, arithmetic_of(block), own))
+    if (result.ok)
+        store_part(to, result.vector, bytes);
+    return result.ok;
 }
 
 /* What this thread has of the round that starts at `at`. */
@@ -97,7 +128,7 @@ BLOCK_FN bool copy_packets(const struct block *block, char *to, uint32_t bytes, 
     ONE_BY_ONE
     for (uint32_t first = begin; first < end; first += AT_ONCE) {
         ferry_vector vectors[AT_ONCE] = {own, own, own, own};
-        if (!await_packets(block, threadIdx.x * VECTOR, first, end, vectors))
+        if (!await_packets(inbox_at(block, threadIdx.x * VECTOR), first, end, vectors))
             return false;
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
@@ -107,7 +138,6 @@ BLOCK_FN bool copy_packets(const struct block *block, char *to, uint32_t bytes, 
     return true;
 }
 
-template <bool reduces>
 BLOCK_FN bool one_shot_round(const struct block *block, uint64_t at, ferry_vector vector)
 {
     const uint32_t bytes = own_bytes(block, at);
@@ -120,26 +150,20 @@ BLOCK_FN bool one_shot_round(const struct block *block, uint64_t at, ferry_vecto
         send_shares(block, at, vector);
     if (block->reduction == FERRY_PREMULTIPLIED_SUM && !holds_for_all(ok))
         return false;
-    if (bytes > 0 && (!is_for_root(block) || block->member == block->args->root)) {
-        if constexpr (reduces) {
-            WITH_TYPE(block->type, ok = reduce_packets<TYPE>(block, &vector))
-            if (ok)
-                store_part(to, vector, bytes);
-        } else {
-            ok = copy_packets(block, to, bytes, vector);
-        }
-    }
+    if (bytes > 0 && (!is_for_root(block) || block->member == block->args->root))
+        ok = block->kind <= FERRY_REDUCE_SCATTER ? reduce_into(block, to, bytes, vector)
+                                                 : copy_packets(block, to, bytes, vector);
     return holds_for_all(ok);
 }
 
-template <bool reduces> BLOCK_FN bool run_one_shot(struct block *block)
+BLOCK_FN bool run_one_shot(struct block *block)
 {
     /* In flight together with the loads of enter(). */
     ferry_vector vector = load_for(block, block->member, block->begin);
     if (!enter(block))
         return false;
     for (uint64_t at = block->begin;; vector = load_for(block, block->member, at)) {
-        if (!one_shot_round<reduces>(block, at, vector))
+        if (!one_shot_round(block, at, vector))
             return false;
         end_round(block);
         at += block->args->round_bytes;

@@ -1,238 +1,366 @@
 /*
- * Sends and receives. Each pair of ranks has a p2p FIFO each way: a few slots at the receiver, and counts of
- * those filled and freed. Within an island a FIFO has several p2p channels, which take a transfer's chunks
- * round robin. A block serves whichever of its channels are ready, so all make progress.
+ * Sends and receives. Each pair of ranks has a p2p FIFO each way: a ring at the receiver, and the positions
+ * up to which it is filled and freed. A send is done once its data is in the ring. Within an island a FIFO
+ * has several p2p channels, each with a ring, which take a transfer's chunks round robin. A block serves
+ * whichever of its channels are ready, so all make progress.
  *
- * Within an island a slot's header carries its own flag. Between GPUs so does the data of a short transfer,
- * which goes in packets beside its slot and needs no fence.
+ * Between GPUs a short transfer goes as packets, which need no fence, if one of the FIFO's buffers for them
+ * is free. It then counts as a record of no length.
  */
-#ifndef FERRY_COLLECTIVE_P2PS_H
-#define FERRY_COLLECTIVE_P2PS_H
+#ifndef FERRY_COLLECTIVE_ALGORITHMS_P2P_H
+#define FERRY_COLLECTIVE_ALGORITHMS_P2P_H
 
 #include "abort.h"
+#include "rings.h"
 
-/* One end of a p2p channel. One thread polls it, and the whole block copies for it. */
-struct p2p_channel {
-    const struct ferry_p2p_transfer *transfer; /* NULL once all are done */
-    uint64_t at;                               /* in the transfer's data */
-    uint64_t moved;                            /* slots, in all calls so far */
-    uint64_t *kept;                            /* where that is between calls */
-    const struct ferry_inter_fifo *unflushed;  /* that it has sent to, or NULL */
-    uint32_t index;
-    bool is_ready;
-    bool is_dropped; /* because its peer has gone */
-};
+/* ---- Where a channel's parts are ---- */
 
-BLOCK_FN uint32_t chunk_bytes(const struct ferry_dev_comm *dev, const struct ferry_p2p_transfer *transfer)
+BLOCK_FN bool is_inter(const struct ferry_p2p_channel *chan)
 {
-    return (transfer->is_inter ? dev->inter_slots : dev->p2p_slots).part_bytes - FERRY_LINE_BYTES;
+    return chan->transfer.route == FERRY_BETWEEN_ISLANDS;
 }
 
-/* A counter in the scratch memory of `holder`, for its FIFOs with `member`. */
-BLOCK_FN uint64_t *p2p_word_at(const struct ferry_dev_comm *dev, uint32_t holder, uint32_t member,
-                               const struct p2p_channel *chan, enum ferry_p2p_word word)
+BLOCK_FN bool is_to_self(const struct ferry_p2p_channel *chan)
 {
-    const uint32_t part = (member * dev->p2p_channels + chan->index) * FERRY_P2P_WORDS + word;
-    return (uint64_t *)(dev->scratch.buffers.unicast[holder] + part_offset(dev->p2p_words, part));
+    return chan->transfer.route >= FERRY_TO_SELF;
 }
 
-BLOCK_FN uint64_t inter_slot_offset(const struct ferry_dev_comm *dev, const struct p2p_channel *chan,
-                                    uint32_t rank, bool is_recv)
+/* A FIFO with several channels has records of the greatest size in all of them. */
+BLOCK_FN uint32_t chunk_bytes(const struct ferry_p2p_channel *chan)
 {
-    const uint32_t part = (2 * rank + is_recv) * FERRY_P2P_SLOTS + (uint32_t)chan->moved % FERRY_P2P_SLOTS;
-    return part_offset(dev->inter_slots, part);
+    return (is_to_self(chan) ? (uint32_t)FERRY_MAX_RECORD
+                             : FERRY_RECORD_BYTES(chan->transfer.ring.part_bytes)) -
+           FERRY_LINE_BYTES;
 }
 
-/* Its first line holds the size and the purpose of the whole transfer. */
-BLOCK_FN char *slot_of(const struct ferry_dev_comm *dev, const struct p2p_channel *chan)
+BLOCK_FN uint32_t bytes_in_record(const struct ferry_p2p_channel *chan)
 {
-    const struct ferry_p2p_transfer *transfer = chan->transfer;
-    if (transfer->is_inter)
-        return dev->inter_buf + inter_slot_offset(dev, chan, transfer->peer, transfer->receives);
-    const uint32_t sender = transfer->receives ? transfer->member : dev->scratch.member;
-    const uint32_t part = (sender * dev->p2p_channels + chan->index) * FERRY_P2P_SLOTS +
-                          (uint32_t)chan->moved % FERRY_P2P_SLOTS;
-    char *base = transfer->receives ? dev->scratch.own : dev->scratch.buffers.unicast[transfer->member];
-    return base + part_offset(dev->p2p_slots, part);
+    return (uint32_t)least_of(chan->transfer.bytes - chan->at, chunk_bytes(chan));
 }
 
-BLOCK_FN bool is_short(const struct ferry_dev_comm *dev, const struct ferry_p2p_transfer *transfer)
+/* The later channels' rings are short, and hold two records only if all have the same length. */
+BLOCK_FN uint32_t length_of(const struct ferry_p2p_channel *chan)
 {
-    return !transfer->is_inter && transfer->bytes <= dev->p2p_packets.part_bytes / 2;
+    return chan->index > 0 ? (uint32_t)FERRY_MAX_RECORD : record_length(bytes_in_record(chan));
 }
 
-/* It is never 0, and comes round again after 2^31 slots. */
-BLOCK_FN uint32_t slot_flag(const struct ferry_dev_comm *dev, const struct p2p_channel *chan)
+BLOCK_FN uint32_t sender_of(const struct ferry_dev_comm *dev, const struct ferry_p2p_channel *chan)
 {
-    return (dev->first_flag + (uint32_t)chan->moved) | 1U << 31;
+    return chan->transfer.receives ? chan->transfer.member : dev->scratch.member;
 }
 
-BLOCK_FN uint64_t bytes_in_slot(const struct ferry_dev_comm *dev, const struct p2p_channel *chan)
+BLOCK_FN char *receivers_scratch(const struct ferry_dev_comm *dev, const struct ferry_p2p_channel *chan)
 {
-    return least_of(chan->transfer->bytes - chan->at, chunk_bytes(dev, chan->transfer));
+    return chan->transfer.receives ? dev->scratch.own : dev->scratch.buffers.unicast[chan->transfer.member];
 }
 
-/* Finds the first transfer from `index` on with a chunk for the channel. Channel 0 has one of each. */
-BLOCK_FN void start_transfer(const struct ferry_exchange_args *args, struct p2p_channel *chan, uint32_t index)
+/* A word in a rank's scratch memory, of its FIFOs with `member`. */
+BLOCK_FN uint64_t *p2p_word_at(const struct ferry_exchange_args *args, char *scratch, uint32_t member,
+                               const struct ferry_p2p_channel *chan, enum ferry_p2p_word word)
 {
-    do {
-        chan->transfer = &args->transfers[index];
-        chan->at = (uint64_t)chan->index * chunk_bytes(&args->dev, chan->transfer);
-        if (chan->index == 0 || (!chan->transfer->is_inter && chan->at < chan->transfer->bytes))
-            return;
-        index = chan->transfer->next;
-    } while (index != 0);
-    chan->transfer = 0;
+    const uint32_t part = (member * args->areas.channels + chan->index) * FERRY_P2P_WORDS + word;
+    return (uint64_t *)(scratch + part_offset(args->areas.words, part));
 }
 
-BLOCK_FN bool open_chan(const struct ferry_exchange_args *args, struct p2p_channel *chan, uint32_t number)
+BLOCK_FN uint64_t *own_word(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chan,
+                            enum ferry_p2p_word word)
+{
+    return p2p_word_at(args, args->dev.scratch.own, chan->transfer.member, chan, word);
+}
+
+/* Between islands, the sender writes its record in a copy of the ring, and puts it from there. */
+BLOCK_FN char *record_at(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chan,
+                         uint64_t position)
+{
+    const uint32_t offset = chan->transfer.ring.offset + ring_offset(position);
+    if (!is_inter(chan))
+        return receivers_scratch(&args->dev, chan) + offset;
+    return args->dev.inter_buf + offset + (chan->transfer.receives ? 0 : args->areas.sender_offset);
+}
+
+BLOCK_FN bool has_packets(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chan)
+{
+    return args->areas.packets.part_bytes > 0 && chan->index == 0 && chan->transfer.route == FERRY_IN_ISLAND;
+}
+
+BLOCK_FN uint32_t packet_buf(const struct ferry_p2p_channel *chan)
+{
+    return (uint32_t)records_before(chan->position) % FERRY_PACKET_BUFS;
+}
+
+BLOCK_FN char *packet_header(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chan)
 {
     const struct ferry_dev_comm *dev = &args->dev;
-    chan->index = number / args->first_count;
-    chan->unflushed = 0;
-    chan->is_dropped = false;
-    start_transfer(args, chan, args->firsts[number % args->first_count]);
-    const struct ferry_p2p_transfer *transfer = chan->transfer;
-    if (!transfer)
-        return true;
-    chan->kept = transfer->is_inter ? &args->inter_fifos[transfer->peer].slots_moved[transfer->receives]
-                                    : p2p_word_at(dev, dev->scratch.member, transfer->member, chan,
-                                                  transfer->receives ? FERRY_P2P_RECEIVED : FERRY_P2P_SENT);
-    chan->moved = claim_count(chan->kept);
-    return chan->moved != FERRY_IN_USE || fail_call(dev, FERRY_ERR_ARGUMENT, FERRY_CAUSE_OVERLAP, 0);
+    return (char *)p2p_word_at(args, receivers_scratch(dev, chan), sender_of(dev, chan), chan,
+                               FERRY_P2P_PACKET_HEADERS) +
+           packet_buf(chan) * (size_t)FERRY_HEADER_BYTES;
 }
 
+/* It is never 0, and comes round again after 2^31 records. */
+BLOCK_FN uint32_t packet_flag(const struct ferry_dev_comm *dev, const struct ferry_p2p_channel *chan)
+{
+    return (dev->first_flag + (uint32_t)records_before(chan->position)) | 1U << 31;
+}
+
+/* ---- Opening a channel ---- */
+
+/* Takes the first transfer from `index` on with a chunk for the channel. Channel 0 has one of each. */
+BLOCK_FN bool start_transfer(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan,
+                             uint32_t index)
+{
+    const struct ferry_p2p_transfer *transfer = &chan->transfer;
+    const uint32_t own = args->dev.scratch.member;
+    do {
+        if (index < FERRY_TRANSFERS_IN_ARGS)
+            chan->transfer = args->transfers[index];
+        else
+            chan->transfer = args->list[index - FERRY_TRANSFERS_IN_ARGS];
+        if (RARELY(transfer->stamp != args->stamp))
+            return fail_call(&args->dev, FERRY_ERR_ARGUMENT, FERRY_CAUSE_OVERLAP, 0);
+        chan->at = (uint64_t)chan->index * chunk_bytes(chan);
+        chan->is_open = chan->index == 0 || chan->at < transfer->bytes;
+        index = transfer->next;
+    } while (!chan->is_open && index != 0);
+    if (chan->index > 0 && !is_to_self(chan)) {
+        const uint32_t sender = sender_of(&args->dev, chan);
+        const uint32_t other = sender - (sender > (transfer->receives ? own : transfer->member));
+        const uint32_t part = other * (args->areas.channels - 1) + chan->index - 1;
+        chan->transfer.ring.offset = (uint32_t)part_offset(args->areas.more_rings, part);
+        chan->transfer.ring.part_bytes = args->areas.more_rings.part_bytes;
+    }
+    return true;
+}
+
+/* The channels 0 of all FIFOs are numbered first. */
+BLOCK_FN bool open_chan(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan,
+                        uint32_t number)
+{
+    const struct ferry_p2p_transfer *transfer = &chan->transfer;
+    const bool is_first = number < args->fifos;
+    chan->index = is_first ? 0 : (uint16_t)(1 + (number - args->fifos) / args->wide_fifos);
+    chan->is_open = chan->is_ready = chan->by_packets = chan->is_unflushed = chan->is_dropped = false;
+    if (!start_transfer(args, chan, is_first ? number : (number - args->fifos) % args->wide_fifos))
+        return false;
+    if (!chan->is_open)
+        return true;
+    chan->kept = is_inter(chan)
+                     ? &args->inter_fifos[transfer->peer].positions[transfer->receives]
+                     : own_word(args, chan, transfer->receives ? FERRY_P2P_RECEIVED : FERRY_P2P_SENT);
+    chan->position = claim_count(chan->kept);
+    return chan->position != FERRY_IN_USE ||
+           fail_call(&args->dev, FERRY_ERR_ARGUMENT, FERRY_CAUSE_OVERLAP, 0);
+}
+
+/* ---- Polling. A poll sets `is_ready` if the channel's next record can be copied. ---- */
+
 /* Fails the call, but lets the block's other channels finish, since their peers wait. Returns true. */
-RARE_FN bool cancel_chan(const struct ferry_dev_comm *dev, struct p2p_channel *chan)
+RARE_FN bool cancel_chan(const struct ferry_dev_comm *dev, struct ferry_p2p_channel *chan)
 {
     const bool has_aborted = is_lost(dev, dev->scratch.member);
     fail_call(dev, has_aborted ? FERRY_ERR_ABORTED : FERRY_ERR_PEER_GONE,
-              has_aborted ? FERRY_CAUSE_P2P : FERRY_CAUSE_LOST_PEER, chan->transfer->peer);
-    return_count(chan->kept, chan->moved);
-    chan->transfer = 0;
-    chan->is_ready = false;
+              has_aborted ? FERRY_CAUSE_P2P : FERRY_CAUSE_LOST_PEER, chan->transfer.peer);
+    return_count(chan->kept, chan->position);
+    chan->is_open = chan->is_ready = false;
     chan->is_dropped = true;
     return true;
 }
 
-/* Sets `is_ready`. Within an island, noticing an exit costs a read of host memory, so few polls do. */
-BLOCK_FN bool poll_chan(const struct ferry_exchange_args *args, struct p2p_channel *chan, bool notices_exit)
+/* A credit frees one record, whose length the sender finds in its copy of the ring. */
+BLOCK_FN bool has_credit(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chan,
+                         uint64_t credits)
+{
+    struct ferry_inter_fifo *fifo = &args->inter_fifos[chan->transfer.peer];
+    const uint32_t length = length_of(chan);
+    uint64_t freed = credits == records_before(chan->position) ? chan->position : fifo->freed;
+    while (!has_room(chan->position, freed, length) && records_before(freed) < credits) {
+        const uint64_t *header = (const uint64_t *)record_at(args, chan, freed);
+        freed = position_after(freed, (uint32_t)ferry_load_sys(&header[RECORD_LENGTH]),
+                               chan->transfer.ring.part_bytes);
+    }
+    fifo->freed = freed;
+    return has_room(chan->position, freed, length);
+}
+
+/* Returns the port's status. Out of line, since it is long. */
+RARE_FN int poll_between_islands(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan)
+{
+    const struct ferry_inter_fifo *fifo = &args->inter_fifos[chan->transfer.peer];
+    uint64_t count = 0;
+    const int status = ferry_read(chan->transfer.receives ? &fifo->data : &fifo->credits, &count);
+    count -= args->dev.first_count;
+    chan->is_ready = chan->transfer.receives ? count > records_before(chan->position)
+                                             : status == FERRY_OK && has_credit(args, chan, count);
+    return status;
+}
+
+BLOCK_FN void poll_sender(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan)
+{
+    /* [record] Pairs with the store in post_in_island(). */
+    const uint64_t freed = ferry_acquire_sys(own_word(args, chan, FERRY_P2P_FREED));
+    chan->by_packets = has_packets(args, chan) &&
+                       chan->transfer.bytes <= args->areas.packets.part_bytes / 2 &&
+                       records_before(chan->position) - records_before(freed) < FERRY_PACKET_BUFS;
+    chan->is_ready = chan->by_packets || has_room(chan->position, freed, length_of(chan));
+}
+
+/*
+ * Packets do not raise the filled position, but a later record does. So their header is read again after a
+ * position that is ahead.
+ */
+BLOCK_FN void poll_receiver(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan,
+                            uint64_t *header)
+{
+    const bool may_be_packets = has_packets(args, chan);
+    const char *from = packet_header(args, chan);
+    const uint32_t flag = packet_flag(&args->dev, chan);
+    const uint64_t *word = own_word(args, chan, FERRY_P2P_FILLED);
+    const uint64_t position = chan->position;
+    bool by_packets = may_be_packets && load_header(from, header, flag);
+    /* [record] Pairs with the release in post_in_island(). */
+    const bool is_filled = !by_packets && ferry_acquire_sys(word) > position;
+    if (is_filled) {
+        const uint64_t in_ring =
+            ferry_load_sys((const uint64_t *)record_at(args, chan, position) + RECORD_TRANSFER_BYTES);
+        by_packets = may_be_packets && load_header(from, header, flag);
+        header[RECORD_TRANSFER_BYTES] = by_packets ? header[RECORD_TRANSFER_BYTES] : in_ring;
+    }
+    chan->by_packets = by_packets;
+    chan->is_ready = by_packets || is_filled;
+}
+
+BLOCK_FN bool check_sizes(const struct ferry_dev_comm *dev, uint32_t sender, uint64_t sent, uint64_t received)
+{
+    const struct ferry_signature ours = {received, 0}, theirs = {sent, 0};
+    return check_signature(dev, FERRY_CAUSE_SIZES, sender, ours, theirs);
+}
+
+/* Within an island, noticing an exit costs a read of host memory, so few polls do. */
+BLOCK_FN bool poll_chan(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan,
+                        bool notices_exit)
 {
     const struct ferry_dev_comm *dev = &args->dev;
-    const struct ferry_p2p_transfer *transfer = chan->transfer;
-    uint64_t count = 0;
+    const struct ferry_p2p_transfer *transfer = &chan->transfer;
+    uint64_t header[HEADER_WORDS] = {0};
     int status = FERRY_OK;
-    chan->is_ready = false;
-    if (!transfer)
+    chan->is_ready = chan->is_open && is_to_self(chan);
+    if (!chan->is_open)
         return true;
     if (RARELY(transfer->is_lost))
         return cancel_chan(dev, chan);
-    /* Read before the count, so that the count includes all that the peer did before it left. */
-    if (RARELY(notices_exit) && !transfer->is_inter && ferry_acquire_sys(dev->scratch.failure) != FERRY_OK &&
+    if (is_to_self(chan))
+        return transfer->route == FERRY_TO_SELF ||
+               check_sizes(dev, dev->rank, transfer->bytes, transfer->other_bytes);
+    /* Read before the position, so that it includes all that the peer did before it left. */
+    if (RARELY(notices_exit) && !is_inter(chan) && ferry_acquire_sys(dev->scratch.failure) != FERRY_OK &&
         is_lost(dev, transfer->member))
         status = FERRY_ERR_PEER_GONE;
-    if (transfer->is_inter) {
-        const struct ferry_inter_fifo *fifo = &args->inter_fifos[transfer->peer];
-        status = ferry_read(transfer->receives ? &fifo->data : &fifo->credits, &count);
-        count -= dev->first_count;
-    } else if (transfer->receives && is_short(dev, transfer) && status == FERRY_OK) {
-        count = chan->moved + 1; /* the header tells */
-    } else {
-        /* [slot] Pairs with the release in post_slot(). */
-        count = ferry_acquire_sys(p2p_word_at(dev, dev->scratch.member, transfer->member, chan,
-                                              transfer->receives ? FERRY_P2P_FILLED : FERRY_P2P_FREED));
-    }
-    chan->is_ready = transfer->receives ? count > chan->moved : count + FERRY_P2P_SLOTS > chan->moved;
+    if (is_inter(chan))
+        status = poll_between_islands(args, chan);
+    else if (transfer->receives)
+        poll_receiver(args, chan, header);
+    else
+        poll_sender(args, chan);
     if (RARELY(status != FERRY_OK) && !(chan->is_ready && transfer->receives))
         return is_tolerated_exit(dev, status)
                    ? check_abort(dev, FERRY_CAUSE_P2P, transfer->peer) && cancel_chan(dev, chan)
                    : fail_on_port(dev, status, FERRY_CAUSE_P2P, transfer->peer);
     if (!chan->is_ready || !transfer->receives)
         return true;
-    const struct ferry_signature ours = {transfer->bytes, args->purpose};
-    const char *slot = slot_of(dev, chan);
-    uint64_t header[HEADER_WORDS] = {0};
-    for (unsigned i = 0; i < 2 && transfer->is_inter; i++)
-        header[i] = ferry_load_sys((const uint64_t *)slot + i);
-    chan->is_ready = transfer->is_inter || load_header(slot, header, slot_flag(dev, chan));
-    const struct ferry_signature theirs = {header[0], header[1]};
-    return !chan->is_ready || check_signature(dev, FERRY_CAUSE_SIZES, transfer->peer, ours, theirs);
+    if (is_inter(chan))
+        header[RECORD_TRANSFER_BYTES] =
+            ferry_load_sys((const uint64_t *)record_at(args, chan, chan->position) + RECORD_TRANSFER_BYTES);
+    return check_sizes(dev, transfer->peer, header[RECORD_TRANSFER_BYTES], transfer->bytes);
 }
 
-/* Tells the peer that the slot is full, or free again. */
-BLOCK_FN int post_slot(const struct ferry_exchange_args *args, const struct p2p_channel *chan)
+/* ---- Telling the peer that a record is full, or free again ---- */
+
+BLOCK_FN void write_record_header(const struct ferry_exchange_args *args,
+                                  const struct ferry_p2p_channel *chan)
+{
+    uint64_t *header = (uint64_t *)record_at(args, chan, chan->position);
+    ferry_store_sys(&header[RECORD_TRANSFER_BYTES], chan->transfer.bytes);
+    ferry_store_sys(&header[RECORD_LENGTH], length_of(chan));
+}
+
+BLOCK_FN void post_in_island(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chan,
+                             uint64_t next)
 {
     const struct ferry_dev_comm *dev = &args->dev;
-    const struct ferry_p2p_transfer *transfer = chan->transfer;
-    const uint64_t header[HEADER_WORDS] = {transfer->bytes, args->purpose};
-    if (!transfer->is_inter) {
-        uint64_t *word = p2p_word_at(dev, transfer->member, dev->scratch.member, chan,
-                                     transfer->receives ? FERRY_P2P_FREED : FERRY_P2P_FILLED);
-        if (!transfer->receives)
-            store_header(slot_of(dev, chan), header, slot_flag(dev, chan));
-        if (transfer->receives || is_short(dev, transfer))
-            store_unfenced(word, chan->moved + 1);
-        else
-            store_release(word, chan->moved + 1); /* [slot] */
-        return FERRY_OK;
+    const uint64_t header[HEADER_WORDS] = {chan->transfer.bytes};
+    uint64_t *word =
+        p2p_word_at(args, dev->scratch.buffers.unicast[chan->transfer.member], dev->scratch.member, chan,
+                    chan->transfer.receives ? FERRY_P2P_FREED : FERRY_P2P_FILLED);
+    if (chan->transfer.receives) {
+        store_unfenced(word, next); /* [record] */
+    } else if (chan->by_packets) {
+        store_header(packet_header(args, chan), header, packet_flag(dev, chan));
+    } else {
+        write_record_header(args, chan);
+        store_release(word, next); /* [record] */
     }
-    for (unsigned i = 0; i < 2 && !transfer->receives; i++)
-        ((uint64_t *)slot_of(dev, chan))[i] = header[i];
-    const struct ferry_inter_fifo *fifo = &args->inter_fifos[transfer->peer];
-    if (transfer->receives)
-        return ferry_post_to_proxy(&fifo->credits, ferry_post_of(FERRY_OPCODE_SIGNAL));
-    return ferry_post_to_proxy(
-        &fifo->data, ferry_post_of_copy(FERRY_OPCODE_PUT_SIGNAL, dev->inter_ref,
-                                        inter_slot_offset(dev, chan, dev->rank, true), dev->inter_ref,
-                                        inter_slot_offset(dev, chan, transfer->peer, false),
-                                        FERRY_LINE_BYTES + bytes_in_slot(dev, chan)));
 }
 
-BLOCK_FN bool advance_chan(const struct ferry_exchange_args *args, struct p2p_channel *chan)
+RARE_FN int post_between_islands(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan)
 {
-    const struct ferry_p2p_transfer *transfer = chan->transfer;
-    const int status = post_slot(args, chan);
-    if (status != FERRY_OK)
-        return fail_call(&args->dev, status, FERRY_CAUSE_P2P, transfer->peer);
-    if (transfer->is_inter && !transfer->receives)
-        chan->unflushed = &args->inter_fifos[transfer->peer];
-    chan->moved++;
-    chan->at +=
-        (uint64_t)(transfer->is_inter ? 1 : args->dev.p2p_channels) * chunk_bytes(&args->dev, transfer);
+    const struct ferry_inter_fifo *fifo = &args->inter_fifos[chan->transfer.peer];
+    const uint64_t to = chan->transfer.ring.offset + ring_offset(chan->position);
+    if (chan->transfer.receives)
+        return ferry_post_to_proxy(&fifo->credits, ferry_post_of(FERRY_OPCODE_SIGNAL));
+    write_record_header(args, chan);
+    const int status = put_and_signal(&fifo->data, args->dev.inter_ref, to, to + args->areas.sender_offset,
+                                      FERRY_LINE_BYTES + bytes_in_record(chan));
+    chan->is_unflushed |= status == FERRY_OK;
+    return status;
+}
+
+BLOCK_FN bool advance_chan(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan)
+{
+    const struct ferry_p2p_transfer *transfer = &chan->transfer;
+    if (!is_to_self(chan)) {
+        const uint32_t length = chan->by_packets ? 0 : length_of(chan);
+        const uint64_t next = position_after(chan->position, length, transfer->ring.part_bytes);
+        int status = FERRY_OK;
+        if (is_inter(chan))
+            status = post_between_islands(args, chan);
+        else
+            post_in_island(args, chan, next);
+        if (status != FERRY_OK)
+            return fail_call(&args->dev, status, FERRY_CAUSE_P2P, transfer->peer);
+        chan->position = next;
+    }
+    chan->at += (uint64_t)(is_inter(chan) ? 1 : args->areas.channels) * chunk_bytes(chan);
     if (chan->at < transfer->bytes)
         return true;
-    chan->transfer = 0;
-    if (transfer->next != 0)
-        start_transfer(args, chan, transfer->next);
-    if (!chan->transfer)
-        return_count(chan->kept, chan->moved);
+    chan->is_open = false;
+    if (transfer->next != 0 && !start_transfer(args, chan, transfer->next))
+        return false;
+    if (!chan->is_open)
+        return_count(chan->kept, chan->position);
     return true;
 }
+
+/* ---- Copying ---- */
 
 #ifdef __CUDACC__
 
 /* Two for each vector, half a part apart. */
-BLOCK_FN ferry_packet *packets_of(const struct ferry_dev_comm *dev, const struct p2p_channel *chan)
+BLOCK_FN ferry_packet *packets_of(const ferry_exchange_args *args, const ferry_p2p_channel *chan)
 {
-    const struct ferry_p2p_transfer *transfer = chan->transfer;
-    const uint32_t sender = transfer->receives ? transfer->member : dev->scratch.member;
-    char *base = transfer->receives ? dev->scratch.own : dev->scratch.buffers.unicast[transfer->member];
-    return (ferry_packet *)(base +
-                            part_offset(dev->p2p_packets,
-                                        sender * FERRY_P2P_SLOTS + (uint32_t)chan->moved % FERRY_P2P_SLOTS));
+    const uint32_t part = sender_of(&args->dev, chan) * FERRY_PACKET_BUFS + packet_buf(chan);
+    return (ferry_packet *)(receivers_scratch(&args->dev, chan) + part_offset(args->areas.packets, part));
 }
 
 /* The packets were sent before the header, so a long wait means that the sender has failed. */
-BLOCK_FN bool move_packets(const struct ferry_dev_comm *dev, const struct p2p_channel *chan)
+BLOCK_FN bool move_packets(const ferry_exchange_args *args, const ferry_p2p_channel *chan)
 {
-    const struct ferry_p2p_transfer *transfer = chan->transfer;
+    const ferry_p2p_transfer *transfer = &chan->transfer;
     const uint32_t at = threadIdx.x * VECTOR;
     if (at >= transfer->bytes)
         return true;
     const uint32_t bytes = (uint32_t)least_of(transfer->bytes - at, VECTOR);
-    const uint32_t flag = slot_flag(dev, chan);
-    ferry_packet *low = packets_of(dev, chan) + threadIdx.x;
-    ferry_packet *high = low + dev->p2p_packets.part_bytes / 2 / sizeof(ferry_packet);
+    const uint32_t flag = packet_flag(&args->dev, chan);
+    ferry_packet *low = packets_of(args, chan) + threadIdx.x;
+    ferry_packet *high = low + args->areas.packets.part_bytes / 2 / sizeof(ferry_packet);
     if (!transfer->receives) {
         const ferry_vector own = load_part(transfer->data + at, bytes);
         ferry_packet_store(low, (uint64_t)own.word[1] << 32 | own.word[0], flag);
@@ -243,7 +371,7 @@ BLOCK_FN bool move_packets(const struct ferry_dev_comm *dev, const struct p2p_ch
     for (uint32_t polls = 1;
          !(ferry_packet_load(low, flag, &words[0]) & ferry_packet_load(high, flag, &words[1])); polls++)
         if (polls % FERRY_WORD_POLLS_PER_CHECK == 0 &&
-            !may_wait_on(dev, &started_ns, FERRY_CAUSE_P2P, transfer->peer))
+            !may_wait_on(&args->dev, &started_ns, FERRY_CAUSE_P2P, transfer->peer))
             return false;
     store_part(
         transfer->data + at,
@@ -252,97 +380,103 @@ BLOCK_FN bool move_packets(const struct ferry_dev_comm *dev, const struct p2p_ch
     return true;
 }
 
-/* The receiver wipes old packets long before their flag recurs. */
-BLOCK_FN void wipe_old_packets(const struct ferry_dev_comm *dev, const struct p2p_channel *chan)
+/* The receiver wipes old packets and their header long before their flag recurs. */
+BLOCK_FN void wipe_old_packets(const ferry_exchange_args *args, const ferry_p2p_channel *chan)
 {
-    if (!RARELY(slot_flag(dev, chan) % (1U << 30) < FERRY_P2P_SLOTS) || chan->index != 0 ||
-        chan->transfer->is_inter || !chan->transfer->receives)
+    if (!RARELY(packet_flag(&args->dev, chan) % (1U << 30) < FERRY_PACKET_BUFS) || !has_packets(args, chan) ||
+        !chan->transfer.receives)
         return;
     synchronise();
-    for (uint32_t i = threadIdx.x; i < dev->p2p_packets.part_bytes / VECTOR; i += blockDim.x)
-        ((ferry_vector *)packets_of(dev, chan))[i] = ferry_vector{};
+    for (uint32_t i = threadIdx.x; i < args->areas.packets.part_bytes / VECTOR; i += blockDim.x)
+        ((ferry_vector *)packets_of(args, chan))[i] = ferry_vector{};
+    if (threadIdx.x < FERRY_HEADER_BYTES / VECTOR)
+        ((ferry_vector *)packet_header(args, chan))[threadIdx.x] = ferry_vector{};
     __threadfence_system();
 }
 
 #else
 
-/* On a CPU only an empty transfer is short. */
-#define move_packets(dev, chan) true
-#define wipe_old_packets(dev, chan) ((void)0)
+/* A CPU has no packets. */
+#define move_packets(args, chan) true
+#define wipe_old_packets(args, chan) ((void)0)
 
 #endif
 
 /* The whole block calls it. Returns whether any channel was ready. A thread that fails clears `ok`. */
-BLOCK_FN bool copy_chunks(const struct ferry_dev_comm *dev, const struct p2p_channel *chans, uint32_t count,
-                          bool *ok)
+BLOCK_FN bool copy_chunks(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chans,
+                          uint32_t count, bool *ok)
 {
     bool has_copied = false;
-    for (const struct p2p_channel *chan = chans; chan < chans + count; chan++) {
+    for (const struct ferry_p2p_channel *chan = chans; chan < chans + count; chan++) {
         if (!chan->is_ready)
             continue;
-        char *data = chan->transfer->data + chan->at;
-        char *slot = slot_of(dev, chan) + FERRY_LINE_BYTES;
-        const bool receives = chan->transfer->receives;
-        if (is_short(dev, chan->transfer))
-            *ok &= move_packets(dev, chan);
-        else
-            copy_span(receives ? data : slot, receives ? slot : data, bytes_in_slot(dev, chan));
-        wipe_old_packets(dev, chan);
+        if (chan->by_packets) {
+            *ok &= move_packets(args, chan);
+        } else if (chan->transfer.bytes > 0) {
+            char *data = chan->transfer.data + chan->at;
+            char *other = is_to_self(chan) ? chan->transfer.copy_to + chan->at
+                                           : record_at(args, chan, chan->position) + FERRY_LINE_BYTES;
+            const bool receives = chan->transfer.receives;
+            copy_span(receives ? data : other, receives ? other : data, bytes_in_record(chan));
+        }
+        wipe_old_packets(args, chan);
         has_copied = true;
     }
     return has_copied;
 }
 
+/* ---- All together ---- */
+
 /* The rails may not lead to the ranks that wait for these channels. */
-BLOCK_FN void abort_inter_peers(const struct ferry_exchange_args *args, const struct p2p_channel *chans,
+BLOCK_FN void abort_inter_peers(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chans,
                                 uint32_t count)
 {
     const uint64_t abort_flag = ferry_load_sys(&abort_words(&args->dev)->flag);
-    for (const struct p2p_channel *chan = chans; chan < chans + count && abort_flag != 0; chan++)
-        if (chan->transfer && chan->transfer->is_inter)
-            put_abort_flag(&args->dev, &args->inter_fifos[chan->transfer->peer].data, abort_flag);
+    for (const struct ferry_p2p_channel *chan = chans; chan < chans + count && abort_flag != 0; chan++)
+        if (chan->is_open && is_inter(chan))
+            put_abort_flag(&args->dev, &args->inter_fifos[chan->transfer.peer].data, abort_flag);
 }
 
 /*
  * Returns false if one of this thread's channels was dropped. The flush lets this rank exit as soon as its
  * call has ended. If the flush fails, it is the peer that lacks data.
  */
-BLOCK_FN bool close_chans(const struct ferry_dev_comm *dev, const struct p2p_channel *chans, uint32_t count,
-                          ferry_crew crew)
+BLOCK_FN bool close_chans(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chans,
+                          uint32_t count, ferry_crew crew)
 {
     bool ok = true;
-    for (uint32_t i = crew.member; i < count && dev->survives_exits; i += crew.size) {
-        if (chans[i].unflushed)
-            flush_port(&chans[i].unflushed->data);
+    for (uint32_t i = crew.member; i < count && args->dev.survives_exits; i += crew.size) {
+        if (chans[i].is_unflushed)
+            flush_port(&args->inter_fifos[chans[i].transfer.peer].data);
         ok &= !chans[i].is_dropped;
     }
     return ok;
 }
 
-/* The block shares `chans`, which has room for FERRY_TRANSFERS_AT_ONCE. Each thread gets its own result. */
-BLOCK_FN bool run_exchange(const struct ferry_exchange_args *args, struct p2p_channel *chans, ferry_crew crew,
-                           uint32_t block, uint32_t blocks)
+/* The block shares `chans`, which has room for its channels. Each thread gets its own result. */
+BLOCK_FN bool run_exchange(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chans,
+                           ferry_crew crew, uint32_t block, uint32_t blocks)
 {
-    const uint32_t count = (args->first_count * args->p2p_channels - block + blocks - 1) / blocks;
+    const uint32_t count = (FERRY_CHANNELS_IN(args) - block + blocks - 1) / blocks;
     uint64_t started_ns = 0;
     bool ok = crew.member != crew.size - 1 || may_start(&args->dev);
     for (uint32_t i = crew.member; i < count; i += crew.size)
         ok &= open_chan(args, &chans[i], block + i * blocks);
     for (uint64_t polls = 1;; polls++) {
         const bool checks = ferry_check_is_due(polls, FERRY_WORD_POLLS_PER_CHECK);
-        const struct ferry_p2p_transfer *open = 0;
+        const struct ferry_p2p_channel *open = 0;
         for (uint32_t i = crew.member; i < count && ok; i += crew.size) {
             ok = poll_chan(args, &chans[i], checks && args->dev.survives_exits);
-            open = chans[i].transfer ? chans[i].transfer : open;
+            open = chans[i].is_open ? &chans[i] : open;
         }
         if (ok && open && checks)
-            ok = may_wait_on(&args->dev, &started_ns, FERRY_CAUSE_P2P, open->peer);
+            ok = may_wait_on(&args->dev, &started_ns, FERRY_CAUSE_P2P, open->transfer.peer);
         if (!holds_for_all(ok))
             break;
-        if (copy_chunks(&args->dev, chans, count, &ok))
+        if (copy_chunks(args, chans, count, &ok))
             polls = started_ns = 0;
         if (holds_for_all(!open))
-            return close_chans(&args->dev, chans, count, crew);
+            return close_chans(args, chans, count, crew);
         for (uint32_t i = crew.member; i < count && ok; i += crew.size)
             ok = !chans[i].is_ready || advance_chan(args, &chans[i]);
         ferry_relax(polls);

@@ -29,45 +29,55 @@ BLOCK_FN void send_packets(const struct block *block, uint32_t at, ferry_vector 
         send_packets_to(block, member, at, own);
 }
 
-/* Polls the other members from `first` up to `end`. Returns one whose packets are missing, or -1. */
-BLOCK_FN int poll_packets(const struct block *block, uint32_t at, uint32_t first, uint32_t end,
-                          ferry_vector *vectors)
+/* Where one thread's packets of this round arrive. */
+struct inbox {
+    const ferry_dev_comm *dev;
+    const char *base; /* of those from member 0 */
+    uint32_t half_bytes, flag, own_member;
+};
+
+BLOCK_FN inbox inbox_at(const struct block *block, uint32_t at)
 {
     const ferry_area area = block->dev->packets;
-    const char *base = block->dev->scratch.own + part_offset(area, round_part(block, first)) + at;
+    return {block->dev, block->dev->scratch.own + part_offset(area, round_part(block, 0)) + at,
+            area.part_bytes / 2, round_flag(block), block->member};
+}
+
+/* Polls the other members from `first` up to `end`. Returns one whose packets are missing, or -1. */
+BLOCK_FN int poll_packets(const inbox &from, uint32_t first, uint32_t end, ferry_vector *vectors)
+{
+    const char *base = from.base + 2 * first * from.half_bytes;
     ferry_packet packets[AT_ONCE][2] = {};
     int missing = -1;
 #pragma unroll
     for (int i = 0; i < 2 * AT_ONCE; i++)
-        if (first + i / 2 < end && first + i / 2 != block->member)
-            packets[i / 2][i % 2] =
-                ferry_load_packet_sys((const ferry_packet *)(base + i * (area.part_bytes / 2)));
+        if (first + i / 2 < end && first + i / 2 != from.own_member)
+            packets[i / 2][i % 2] = ferry_load_packet_sys((const ferry_packet *)(base + i * from.half_bytes));
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++) {
-        if (first + i >= end || first + i == block->member)
+        if (first + i >= end || first + i == from.own_member)
             continue;
 #pragma unroll
         for (int word = 0; word < 4; word++) {
             const uint64_t half = packets[i][word / 2].half[word % 2];
             vectors[i].word[word] = (uint32_t)half;
-            missing = half >> 32 == round_flag(block) ? missing : first + i;
+            missing = half >> 32 == from.flag ? missing : first + i;
         }
     }
     return missing;
 }
 
 /* Thousands of threads may wait here, so they seldom read host memory. The header's warp does that. */
-BLOCK_FN bool await_packets(const struct block *block, uint32_t at, uint32_t first, uint32_t end,
-                            ferry_vector *vectors)
+BLOCK_FN bool await_packets(const inbox &from, uint32_t first, uint32_t end, ferry_vector *vectors)
 {
     uint64_t started_ns = 0;
     for (uint32_t polls = 1;; polls++) {
-        const int missing = poll_packets(block, at, first, end, vectors);
+        const int missing = poll_packets(from, first, end, vectors);
         if (missing < 0)
             return true;
         if (polls % FERRY_WORD_POLLS_PER_CHECK == 0 &&
-            (polls % POLLS_PER_FULL_CHECK == 0 || ferry_load_sys(&abort_words(block->dev)->flag) != 0) &&
-            !may_wait_on(block->dev, &started_ns, FERRY_CAUSE_MEMBER, missing))
+            (polls % POLLS_PER_FULL_CHECK == 0 || ferry_load_sys(&abort_words(from.dev)->flag) != 0) &&
+            !may_wait_on(from.dev, &started_ns, FERRY_CAUSE_MEMBER, missing))
             return false;
     }
 }
@@ -106,7 +116,7 @@ BLOCK_FN bool collect_sums(const struct block *block)
     ONE_BY_ONE
     for (uint32_t first = 0; first < senders; first += AT_ONCE) {
         ferry_vector sums[AT_ONCE];
-        if (!await_packets(block, at, first, senders, sums))
+        if (!await_packets(inbox_at(block, at), first, senders, sums))
             return false;
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)

@@ -33,7 +33,7 @@ enum { HEADER_WORDS = 4 };
 
 #ifdef __CUDACC__
 #define BLOCK_FN static __device__ __forceinline__
-#define RARE_FN static __device__ __noinline__
+#define RARE_FN static __device__ __noinline__ __attribute__((unused))
 #define ONE_BY_ONE _Pragma("unroll 1") /* keeps the code short */
 #else
 #define BLOCK_FN static inline

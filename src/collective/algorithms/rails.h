@@ -23,14 +23,14 @@ BLOCK_FN struct slice piece_of(const struct block *block, uint64_t bytes, uint32
     return slice_of(bytes, block->dev->islands, island, sizeof(ferry_vector));
 }
 
-BLOCK_FN bool await_rail(const struct block *block, uint32_t island)
+RARE_FN bool await_rail(const struct ferry_dev_comm *dev, const ferry_port *rail, uint32_t island)
 {
     uint64_t started_ns = 0;
     int status;
-    while ((status = ferry_wait_within(rail_to(block, island), 1, ABORT_CHECK_NS)) == FERRY_ERR_TIMEOUT)
-        if (!may_wait_on(block->dev, &started_ns, FERRY_CAUSE_ISLAND, island))
+    while ((status = ferry_wait_within(rail, 1, ABORT_CHECK_NS)) == FERRY_ERR_TIMEOUT)
+        if (!may_wait_on(dev, &started_ns, FERRY_CAUSE_ISLAND, island))
             return false;
-    return status == FERRY_OK || fail_on_port(block->dev, status, FERRY_CAUSE_ISLAND, island);
+    return status == FERRY_OK || fail_on_port(dev, status, FERRY_CAUSE_ISLAND, island);
 }
 
 /* Sends each island its partial piece, or else this island's result, and waits for the same from them. */
@@ -53,9 +53,7 @@ BLOCK_FN bool exchange_pieces(const struct block *block, uint64_t bytes, bool ar
                                     : FERRY_SIGNATURE_BYTES + widening * piece_of(block, bytes, island).bytes;
         if (!are_results)
             *(struct ferry_signature *)(dev->inter_buf + from) = block->args->signature;
-        const int status = ferry_post_to_proxy(rail_to(block, island),
-                                               ferry_post_of_copy(FERRY_OPCODE_PUT_SIGNAL, dev->inter_ref,
-                                                                  own_buf, dev->inter_ref, from, length));
+        const int status = put_and_signal(rail_to(block, island), dev->inter_ref, own_buf, from, length);
         ok = status == FERRY_OK || fail_call(dev, status, FERRY_CAUSE_ISLAND, island);
     }
     for (uint32_t island = block->crew.member; island < dev->islands && ok; island += block->crew.size) {
@@ -63,7 +61,7 @@ BLOCK_FN bool exchange_pieces(const struct block *block, uint64_t bytes, bool ar
             continue;
         const uint64_t *header =
             (const uint64_t *)(dev->inter_buf + rail_offset(block, dev->recv_bufs, island));
-        ok = await_rail(block, island);
+        ok = await_rail(dev, rail_to(block, island), island);
         if (ok && !are_results) {
             const struct ferry_signature theirs = {ferry_load_sys(&header[0]), ferry_load_sys(&header[1])};
             ok = check_signature(dev, FERRY_CAUSE_ISLAND, island, block->args->signature, theirs);
@@ -86,6 +84,16 @@ BLOCK_FN struct places advanced(struct places places, uint64_t bytes)
 {
     places.offset += bytes;
     return places;
+}
+
+/* The steps of reduce_over_rail() without data, in which a call that only copies compares its signature. */
+BLOCK_FN bool compare_over_rail(const struct block *block)
+{
+    bool ok = true;
+    ONE_BY_ONE
+    for (int step = 0; step < 2 && ok; step++)
+        ok = exchange_pieces(block, 0, step == 1);
+    return ok;
 }
 
 /* Reduces `bytes` in this island's `from` with the same in the other islands', into `to`. */

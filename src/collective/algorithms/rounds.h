@@ -100,7 +100,7 @@ BLOCK_FN void keep_result(const struct block *block, struct round round, uint64_
 /* A reduce within an island, whose slices go to the root alone. */
 BLOCK_FN bool reduces_to_root(const struct block *block)
 {
-    return block->kind == FERRY_REDUCE && !block->has_rails;
+    return block->kind == FERRY_REDUCE && !HAS_RAILS(block);
 }
 
 /* Points the tables at the scratch buffers. Returns whether this rank's entries are its own buffers. */
@@ -146,7 +146,7 @@ BLOCK_FN bool reduce_round(struct block *block, struct round round)
         return false;
     if (reduces_to_root(block))
         reduce_span(block, one_place(block->shared->outputs[block->args->root] + offset), from, own.bytes);
-    else if (!block->has_rails)
+    else if (!HAS_RAILS(block))
         reduce_span(block, to, from, own.bytes);
     else if (block->member < dev->owners && !reduce_over_rail(block, to, from, own.bytes))
         return false;
@@ -284,19 +284,22 @@ BLOCK_FN bool loop_rounds(struct block *block)
     for (uint32_t number = 0; ok && (number == 0 || round.at < block->end); number++) {
         round.bytes = least_of(block->end - round.at, args->round_bytes);
         round.buf = part_offset(args->dev.scratch_bufs, 2 * block->index + number % 2);
-        if (block->has_rails && block->shared->is_symmetric)
+        if (HAS_RAILS(block) && block->kind > FERRY_REDUCE_SCATTER)
+            ok = barrier(block) && (block->member >= block->dev->owners || compare_over_rail(block)) &&
+                 barrier(block);
+        else if (HAS_RAILS(block) && block->kind == FERRY_ALLREDUCE && block->shared->is_symmetric)
             ok = reduce_round_directly(block, round);
-        else if (!block->has_rails && block->kind == FERRY_REDUCE && block->members <= MOST_READ_BY_ROOT &&
+        else if (!HAS_RAILS(block) && block->kind == FERRY_REDUCE && block->members <= MOST_READ_BY_ROOT &&
                  args->bytes * block->members <= MOST_BYTES_READ_BY_ROOT)
             ok = collect_round(block, round);
-        else if (block->has_rails || block->kind <= FERRY_REDUCE)
+        else if (HAS_RAILS(block) || block->kind <= FERRY_REDUCE)
             ok = reduce_round(block, round);
         else if (block->kind == FERRY_BROADCAST || block->kind == FERRY_ALLGATHER ||
                  block->kind == FERRY_GATHER)
             ok = gather_round(block, round);
         else if (block->kind == FERRY_REDUCE_SCATTER)
             ok = reduce_scatter_round(block, round);
-        else
+        else if (block->kind != FERRY_BARRIER)
             ok = scatter_round(block, round);
         round.at += round.bytes;
     }
@@ -308,9 +311,9 @@ BLOCK_FN bool run_rounds(struct block *block)
 {
     if (!enter(block) || !holds_for_all(exchange_headers(block, block->crew)))
         return false;
-    const bool is_direct = block->shared->is_symmetric;
-#ifdef __CUDACC__
-    if (block->is_plain_sum && block->args->gathers_by_packets && is_direct) {
+    const bool is_direct = block->kind != FERRY_BARRIER && block->shared->is_symmetric;
+#if ONLY_PLAIN_SUMS
+    if (block->args->gathers_by_packets && is_direct) {
         if (!sum_with_packets(block))
             return false;
         end_round(block);
@@ -321,16 +324,16 @@ BLOCK_FN bool run_rounds(struct block *block)
 #endif
     end_round(block);
     bool ok = true;
-    if (is_direct && !block->has_rails) {
+    if (is_direct && !HAS_RAILS(block)) {
         if (block->kind <= FERRY_REDUCE_SCATTER)
             reduce_directly(block);
         else
             copy_directly(block);
         ok = barrier_after(block, true);
-    } else if (block->args->bytes > 0 || block->has_rails) {
+    } else if (block->args->bytes > 0 || HAS_RAILS(block)) {
         ok = loop_rounds(block);
     }
-    if (ok && block->has_rails && block->dev->survives_exits)
+    if (ok && HAS_RAILS(block) && block->dev->survives_exits)
         flush_rails(block);
     return ok && leave(block);
 }

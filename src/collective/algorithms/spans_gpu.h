@@ -56,12 +56,23 @@ BLOCK_FN bool reduce_in_switch(const arithmetic &how, const places &to, const pl
            try_switch<type, FERRY_MAX>(how, to, from, bytes);
 }
 
+/* A call saves the registers that the function uses, so each of these loops is a function of its own. */
+template <ferry_datatype type, int group>
+RARE_FN void sum_vectors(places to, places from, uint32_t divisor, uint64_t bytes)
+{
+    move_vectors<0>(to, bytes, adder<type, group>{from, divisor, {}});
+}
+
 template <ferry_datatype type>
 BLOCK_FN void sum_quickly(const arithmetic &how, const places &to, const places &from, uint64_t bytes)
 {
+    /* Two sources would leave half of the loads in flight unused. */
+    if constexpr (type >= FERRY_F16 && type <= FERRY_F32)
+        if (from.count == 2)
+            return sum_vectors<type, 2>(to, from, how.divisor, bytes);
     /* A signed type's sum is that of the unsigned one, which comes next. */
     if constexpr (type >= FERRY_E4M3 || type % 2 == 1)
-        move_vectors<0>(to, bytes, adder<type>{from, how.divisor, {}});
+        sum_vectors<type, 4>(to, from, how.divisor, bytes);
 }
 
 template <ferry_datatype type, int members>
@@ -73,24 +84,30 @@ BLOCK_FN bool try_exact_sum(const places &to, const places &from, uint64_t bytes
     return true;
 }
 
+BLOCK_FN bool has_fast_path(const arithmetic &how, const places &to, const places &from)
+{
+    return !how.factors && !from.is_wide && !to.is_wide && (uint64_t)place_at(&to, 0) % VECTOR == 0;
+}
+
+/* For whole vectors on the fast path. Returns false if the reduction is no sum. */
+BLOCK_FN bool try_sum(const arithmetic &how, const places &to, const places &from, uint64_t bytes)
+{
+    const bool is_integer = how.type < FERRY_E4M3;
+    if (how.reduction != FERRY_SUM && (how.reduction != FERRY_AVERAGE || is_integer))
+        return false;
+    WITH_TYPE(how.type | is_integer, sum_quickly<TYPE>(how, to, from, bytes))
+    return true;
+}
+
 /* The fast path for whole vectors. Returns false if it does not cover this reduction. */
 BLOCK_FN bool reduce_quickly(const arithmetic &how, const places &to, const places &from, uint64_t bytes)
 {
-    const bool is_integer = how.type < FERRY_E4M3;
     bool is_done = false;
-    if (how.factors || from.is_wide || to.is_wide || (uint64_t)place_at(&to, 0) % VECTOR != 0)
+    if (!has_fast_path(how, to, from))
         return false;
     if (from.multicast)
         WITH_TYPE(how.type, is_done = reduce_in_switch<TYPE>(how, to, from, bytes))
-    if (is_done || (how.reduction != FERRY_SUM && (how.reduction != FERRY_AVERAGE || is_integer)))
-        return is_done;
-    /* Two sources would leave half of the loads in flight unused. */
-    if (from.count == 2 && how.type >= FERRY_F16 && how.type <= FERRY_F32) {
-        WITH_SUM_TYPE(how.type, move_vectors<0>(to, bytes, adder<TYPE, 2>{from, how.divisor, {}}))
-        return true;
-    }
-    WITH_TYPE(how.type | is_integer, sum_quickly<TYPE>(how, to, from, bytes))
-    return true;
+    return is_done || try_sum(how, to, from, bytes);
 }
 
 template <ferry_datatype type> RARE_FN void sum_tail(places to, places from, uint64_t first, uint64_t bytes)
@@ -108,13 +125,13 @@ template <ferry_datatype type> BLOCK_FN void sum_span(const places &to, const pl
                                             try_exact_sum<type, 4>(to, from, whole) ||
                                             try_exact_sum<type, 8>(to, from, whole);
     if (!is_done)
-        sum_quickly<type>(how, to, from, whole);
+        move_vectors<0>(to, whole, adder<type>{from, 0, {}});
     if (RARELY(whole < bytes))
         sum_tail<type>(to, from, whole, bytes);
 }
 
 /* Reduces the sources in their order, and stores the result in every destination. */
-static __device__ __noinline__ void ferry_reduce_span(arithmetic how, places to, places from, uint64_t bytes)
+RARE_FN void ferry_reduce_span(arithmetic how, places to, places from, uint64_t bytes)
 {
     const uint64_t whole = bytes / VECTOR * VECTOR;
     const uint64_t done = reduce_quickly(how, to, from, whole) ? whole : 0;
