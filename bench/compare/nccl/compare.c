@@ -17,6 +17,7 @@
 enum {
     CALLS = 50,
     ROUNDS = 21,
+    GROUPED = 100,
     MAX_SIZES = 16,
     MAX_BYTES = 64 << 20,
     SEND_AND_RECEIVE = FERRY_BARRIER,
@@ -180,6 +181,56 @@ static void measure_short_graph(void)
                us[THROUGH_FERRY][ROUNDS / 2], us[THROUGH_NCCL][ROUNDS / 2]);
 }
 
+/* The calls of the group divide `bytes` among themselves. */
+static void call_allreduces(int variant, int calls, size_t bytes)
+{
+    ferry_collective group[GROUPED];
+    const size_t each = bytes / (size_t)calls;
+    for (int i = 0; i < calls; i++)
+        group[i] = (ferry_collective){.type = FERRY_F32,
+                                      .input = (char *)state.in + (size_t)i * each,
+                                      .output = (char *)state.out + (size_t)i * each,
+                                      .count = each / sizeof(float)};
+    if (variant == THROUGH_FERRY) {
+        must(ferry_coll_run_group(state.coll, group, (size_t)calls, state.stream.handle));
+        return;
+    }
+    must_nccl(ncclGroupStart());
+    for (int i = 0; i < calls; i++)
+        must_nccl(ncclAllReduce(group[i].input, group[i].output, group[i].count, ncclFloat32, ncclSum,
+                                state.nccl, state.stream.handle));
+    must_nccl(ncclGroupEnd());
+}
+
+static double time_allreduces(int variant, int calls)
+{
+    double us[ROUNDS];
+    stream_begin_capture(&state.stream);
+    for (int i = 0; i < CALLS; i++)
+        call_allreduces(variant, calls, GROUPED << 10);
+    stream_graph graph = stream_end_capture(&state.stream);
+    for (int round = 0; round < ROUNDS; round++) {
+        const uint64_t start = start_together();
+        stream_replay(&state.stream, graph);
+        stream_finish(&state.stream);
+        us[round] = (double)(ferry_now_ns() - start) / 1e3 / CALLS;
+    }
+    stream_graph_destroy(graph);
+    qsort(us, ROUNDS, sizeof(double), by_size);
+    return us[ROUNDS / 2];
+}
+
+static void measure_group(void)
+{
+    for (int calls = 1; calls <= GROUPED; calls *= 10) {
+        const double ferry_us = time_allreduces(THROUGH_FERRY, calls);
+        const double nccl_us = time_allreduces(THROUGH_NCCL, calls);
+        if (state.rank == 0)
+            printf("in a graph, a group of %d allreduces of %d KiB: Ferry %.2f us, NCCL %.2f us\n", calls,
+                   GROUPED / calls, ferry_us, nccl_us);
+    }
+}
+
 /* It comes before Ferry's own coll, so it is the first to load the kernels. */
 static void start_nccl(void)
 {
@@ -223,6 +274,7 @@ int main(int argc, char **argv)
         for (int i = 0; i < size_count; i++)
             measure(kind, sizes[i]);
     measure_short_graph();
+    measure_group();
     ncclResult_t result = ncclSuccess;
     must_nccl(ncclCommGetAsyncError(state.nccl, &result));
     must_nccl(result);
