@@ -130,3 +130,10 @@ bool ferry_descriptors_make_room(int newest)
     limit.rlim_cur = limit.rlim_max;
     return setrlimit(RLIMIT_NOFILE, &limit) == 0 && (rlim_t)newest + SPARE < limit.rlim_cur;
 }
+
+int ferry_close_on_exec(int status, int fd)
+{
+    if (status == FERRY_OK && fd >= 0 && fcntl(fd, F_SETFD, FD_CLOEXEC) != 0)
+        return ferry_fail_errno("cannot export GPU memory");
+    return status;
+}

@@ -34,4 +34,7 @@ void ferry_close(int *fd);
 /* If this new one is near the soft limit, raises that to the hard one. Returns whether more will fit. */
 bool ferry_descriptors_make_room(int newest);
 
+/* For a descriptor that a driver has exported with `status`, and need not have marked to close on exec. */
+int ferry_close_on_exec(int status, int fd);
+
 #endif

@@ -12,6 +12,7 @@
 #include "base/placement.h"
 #include "base/rounding.h"
 #include "base/status.h"
+#include "device/backing.h"
 #include "device/registry.h"
 
 /* ---- The life of a buffer ---- */
@@ -32,7 +33,6 @@ static int new_buffer(const struct ferry_buffer_name *name, enum ferry_origin or
 
 static void unmap(struct ferry_buffer *buffer)
 {
-    char *segment = buffer->base;
     switch (buffer->name.type) {
     case FERRY_TYPE_SHARED:
         if (buffer->pinned_through >= 0)
@@ -49,8 +49,7 @@ static void unmap(struct ferry_buffer *buffer)
         ferry_gpu_destroy_pool(buffer->gpu, buffer->base);
         break;
     default:
-        for (size_t i = 0; i < buffer->part_count; segment += buffer->parts[i++].segment.bytes)
-            ferry_gpu_unmap_segment(buffer->gpu, segment, buffer->parts[i].segment.bytes);
+        ferry_buffer_unback(buffer);
         ferry_gpu_unreserve(buffer->gpu, buffer->base, buffer->name.bytes);
     }
 }
@@ -62,6 +61,7 @@ static void destroy(struct ferry_buffer *buffer)
     for (size_t i = 0; i < buffer->part_count; i++)
         ferry_close(&buffer->parts[i].fd);
     pthread_mutex_destroy(&buffer->changing);
+    free(buffer->host_copy);
     free(buffer);
 }
 
@@ -115,11 +115,12 @@ int ferry_buffer_part(const struct ferry_buffer *buffer, uint64_t index, struct 
     *part = (struct ferry_part){.fd = -1};
     if (!buffer || index >= buffer->part_count)
         return index == 0 ? FERRY_OK : ferry_fail(FERRY_ERR_ARGUMENT, "the memory has no such segment");
+    ferry_registry_lock();
+    const int fd = buffer->parts[index].fd;
     part->segment = buffer->parts[index].segment;
-    if (buffer->parts[index].fd < 0)
-        return FERRY_OK;
-    part->fd = fcntl(buffer->parts[index].fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
-    return part->fd < 0 ? ferry_fail_errno("cannot export a buffer") : FERRY_OK;
+    part->fd = fd < 0 ? fd : fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    ferry_registry_unlock();
+    return fd >= 0 && part->fd < 0 ? ferry_fail_errno("cannot export a buffer") : FERRY_OK;
 }
 
 /* The pages are mapped anew, because a child may lack those that were pinned or registered with a NIC. */
@@ -201,20 +202,12 @@ int ferry_buffer_create_host(size_t bytes, int gpu, int numa_node, struct ferry_
     return finish(made, status, buffer);
 }
 
-/* The driver does not promise that its descriptors are closed on exec. */
-static int close_on_exec(int status, int fd)
-{
-    if (status == FERRY_OK && fd >= 0 && fcntl(fd, F_SETFD, FD_CLOEXEC) != 0)
-        return ferry_fail_errno("cannot export GPU memory");
-    return status;
-}
-
 static int export_segment(struct ferry_buffer *buffer, void *base, uint64_t bytes)
 {
     struct ferry_part *part = next_part(buffer, bytes);
     ferry_descriptors_reserve_standard();
     int status = ferry_gpu_export_segment(buffer->gpu, base, &part->segment, &part->fd);
-    status = close_on_exec(status, part->fd);
+    status = ferry_close_on_exec(status, part->fd);
     if (status == FERRY_OK && !ferry_descriptors_make_room(part->fd) && buffer->origin == FERRY_ORIGIN_USER)
         return ferry_fail(FERRY_ERR_UNSUPPORTED,
                           "each of its segments takes a descriptor, and too few are left "
@@ -223,19 +216,31 @@ static int export_segment(struct ferry_buffer *buffer, void *base, uint64_t byte
     return status;
 }
 
-int ferry_buffer_create_gpu(size_t bytes, int gpu, struct ferry_buffer **buffer)
+int ferry_buffer_create_extensible(size_t bytes, size_t extension_bytes, int gpu,
+                                   struct ferry_buffer **buffer)
 {
     struct ferry_buffer_name name = own_name(FERRY_TYPE_VMM, new_serial(), 0, gpu);
     struct ferry_buffer *made = NULL;
     void *base = NULL;
     name.segments = 1;
+    name.extension_bytes = extension_bytes;
     int status = new_buffer(&name, FERRY_ORIGIN_MADE, gpu, &made);
     if (status != FERRY_OK)
         return status;
-    status = ferry_gpu_create_vmm(gpu, &bytes, &base);
+    status = ferry_gpu_create_vmm(gpu, &bytes, extension_bytes, &base);
     made->base = base;
-    made->name.bytes = bytes;
-    return finish(made, status == FERRY_OK ? export_segment(made, base, bytes) : status, buffer);
+    made->name.bytes = bytes + extension_bytes;
+    made->mapped_parts = status == FERRY_OK;
+    if (status == FERRY_OK)
+        status = export_segment(made, base, bytes);
+    if (status == FERRY_OK && extension_bytes > 0)
+        next_part(made, extension_bytes);
+    return finish(made, status, buffer);
+}
+
+int ferry_buffer_create_gpu(size_t bytes, int gpu, struct ferry_buffer **buffer)
+{
+    return ferry_buffer_create_extensible(bytes, 0, gpu, buffer);
 }
 
 /* ---- The application's ---- */
@@ -274,7 +279,7 @@ int ferry_buffer_export_pool(const struct ferry_allocation *allocation, struct f
     struct ferry_part *part = next_part(made, 0);
     ferry_descriptors_reserve_standard();
     status = ferry_gpu_export_pool(name.gpu, allocation->pool, &part->fd);
-    return finish(made, close_on_exec(status, part->fd), buffer);
+    return finish(made, ferry_close_on_exec(status, part->fd), buffer);
 }
 
 /* ---- A peer's ---- */
@@ -296,6 +301,8 @@ static int check_name(const struct ferry_buffer_name *name, int fd)
                                      name->segments > name->bytes / LEAST_SEGMENT_BYTES
                                : name->segments != 0)
         return malformed("it cannot have so many segments");
+    if (name->extension_bytes > 0 && (type != FERRY_TYPE_VMM || name->extension_bytes >= name->bytes))
+        return malformed("it cannot have such an extension");
     if (fd < 0 && (type == FERRY_TYPE_SHARED || type == FERRY_TYPE_POOLED))
         return ferry_fail(FERRY_ERR_SYSTEM, "the memory's descriptor did not arrive (raise `ulimit -n`)");
     if (type != FERRY_TYPE_SHARED)
@@ -307,8 +314,10 @@ static int check_name(const struct ferry_buffer_name *name, int fd)
                                                                     : malformed("its size is not its file's");
 }
 
+/* Leaves out the extension. */
 static int map_segments(struct ferry_buffer *buffer, const struct ferry_segment_source *source)
 {
+    const uint64_t bytes = buffer->name.bytes - buffer->name.extension_bytes;
     void *base = NULL;
     int status = ferry_gpu_reserve(buffer->gpu, buffer->name.bytes, &base);
     buffer->base = base;
@@ -316,7 +325,7 @@ static int map_segments(struct ferry_buffer *buffer, const struct ferry_segment_
         struct ferry_part part = {buffer->name.first, -1};
         status = i > 0 ? source->fetch(source, i, &part) : FERRY_OK;
         const int fd = i > 0 ? part.fd : source->first_fd;
-        if (status == FERRY_OK && part.segment.bytes > buffer->name.bytes - mapped)
+        if (status == FERRY_OK && part.segment.bytes > bytes - mapped)
             status = malformed("a segment runs past its buffer");
         if (status == FERRY_OK)
             status = ferry_gpu_map_segment(buffer->gpu, buffer->base + mapped, &part.segment, fd);
@@ -325,6 +334,9 @@ static int map_segments(struct ferry_buffer *buffer, const struct ferry_segment_
         buffer->by_fabric |= fd < 0;
         ferry_close(&part.fd);
     }
+    buffer->mapped_parts = buffer->part_count;
+    if (status == FERRY_OK && buffer->name.extension_bytes > 0)
+        next_part(buffer, buffer->name.extension_bytes);
     return status;
 }
 
@@ -396,6 +408,9 @@ int ferry_buffer_import(const struct ferry_buffer_name *name, const struct ferry
     status = find_or_map(name, source, on_host ? FERRY_NONE : gpu, NULL, buffer);
     if (*buffer && on_host)
         status = ferry_buffer_pin(*buffer, gpu);
+    /* Its other references may all be suspended. */
+    if (*buffer && name->type == FERRY_TYPE_VMM && (*buffer)->origin == FERRY_ORIGIN_IMPORTED)
+        status = ferry_buffer_map(*buffer, (*buffer)->name.segments, source, &name->first);
     if (status != FERRY_OK) {
         drop(*buffer);
         *buffer = NULL;

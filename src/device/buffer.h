@@ -20,6 +20,7 @@ struct ferry_buffer_name {
     uint64_t pool;              /* the serial of pooled memory's pool */
     uint64_t segments;          /* of VMM memory */
     struct ferry_segment first; /* of those; for other memory, just its handle */
+    uint64_t extension_bytes;   /* the last of `bytes`: one more segment, which is made when it is needed */
 };
 
 /* A segment, or for other memory just a place for the descriptor. */
@@ -42,8 +43,17 @@ struct ferry_buffer {
     bool by_fabric;            /* how it was imported */
     struct ferry_buffer *pool; /* or NULL; each reference to the buffer has one to this too */
 
-    pthread_mutex_t changing; /* held to pin it; of a pool, to import or free memory in it */
+    pthread_mutex_t changing; /* held to pin, map or unmap it; of a pool, to import or free memory in it */
     int pinned_through;       /* a GPU, or FERRY_NONE */
+    size_t mapped_parts;      /* of VMM memory; the later parts have only their addresses */
+    uint64_t next_handle;     /* of the first of those, if Ferry has made it; or 0 */
+    size_t suspended_references;
+
+    /* Of Ferry's own GPU memory; see backing.h. */
+    const void *owner; /* or NULL; under the registry's lock, as is the next */
+    struct ferry_buffer *next_owned;
+    bool keeps_contents;
+    void *host_copy;
 
     /* Under the registry's lock. */
     size_t references;
@@ -54,8 +64,8 @@ struct ferry_buffer {
     /* For words that ports point to. A forked child gets private zeros, which this marks as failed. */
     void (*_Atomic fail_in_child)(void *base, size_t bytes);
 
-    size_t part_count; /* that have been set up */
-    struct ferry_part parts[];
+    size_t part_count;         /* that have been set up */
+    struct ferry_part parts[]; /* once others can find the buffer, they change under the registry's lock */
 };
 
 /* Where an importer gets the parts of a buffer. The first comes with the name. */
@@ -72,6 +82,10 @@ int ferry_buffer_pin(struct ferry_buffer *buffer, int gpu);
 
 /* Not zeroed. */
 int ferry_buffer_create_gpu(size_t bytes, int gpu, struct ferry_buffer **buffer);
+
+/* The same with an extension, which is a multiple of the GPU's granularity. */
+int ferry_buffer_create_extensible(size_t bytes, size_t extension_bytes, int gpu,
+                                   struct ferry_buffer **buffer);
 
 /* Exports the application's VMM segments, which lie back to back. */
 int ferry_buffer_export_segments(const struct ferry_allocation *segments, size_t count,

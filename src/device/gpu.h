@@ -189,8 +189,18 @@ struct ferry_segment {
     struct ferry_handle handle;
 };
 
-/* One mapped segment that can be exported in every way that works here. Rounds `bytes` up. */
-int ferry_gpu_create_vmm(int gpu, size_t *bytes, void **pointer);
+/*
+ * One mapped segment that can be exported in every way that works here. Rounds `bytes` up, and reserves
+ * `spare` more addresses behind them.
+ */
+int ferry_gpu_create_vmm(int gpu, size_t *bytes, size_t spare, void **pointer);
+
+/* Such a segment of `segment->bytes`, exported but not mapped. A `handle` other than 0 must be released. */
+int ferry_gpu_create_segment(int gpu, uint64_t *handle, struct ferry_segment *segment, int *fd);
+
+/* These take a multicast object too. ferry_gpu_unmap_segment() undoes the first. */
+int ferry_gpu_map_handle(int gpu, void *at, size_t bytes, uint64_t handle);
+void ferry_gpu_release_handle(int gpu, uint64_t handle);
 
 /* Of the segment at `base`. `fd` is -1 if there is only a fabric handle; it fails if there is neither. */
 int ferry_gpu_export_segment(int gpu, void *base, struct ferry_segment *segment, int *fd);
@@ -223,11 +233,10 @@ struct ferry_binding {
 /* Comes before the rest, and fails where the GPU or the driver has no multicast. */
 int ferry_gpu_multicast_granularity(int gpu, struct ferry_multicast_shape shape, size_t *bytes);
 
-/* Creates and exports. An `object` other than 0 takes ferry_gpu_multicast_release(), even on failure. */
+/* Creates and exports. An `object` other than 0 takes ferry_gpu_release_handle(), even on failure. */
 int ferry_gpu_multicast_create(int gpu, struct ferry_multicast_shape shape, uint64_t *object,
                                struct ferry_segment *segment, int *fd);
 int ferry_gpu_multicast_import(int gpu, const struct ferry_segment *segment, int fd, uint64_t *object);
-void ferry_gpu_multicast_release(int gpu, uint64_t object);
 
 int ferry_gpu_multicast_add(int gpu, uint64_t object);
 

@@ -84,11 +84,6 @@ int ferry_gpu_multicast_import(int gpu, const struct ferry_segment *segment, int
     return status;
 }
 
-void ferry_gpu_multicast_release(int gpu, uint64_t object)
-{
-    FERRY_UNDO_ON_GPU(ferry_context_for_freeing(gpu), FERRY_CU(MemRelease, object));
-}
-
 int ferry_gpu_multicast_add(int gpu, uint64_t object)
 {
     return FERRY_ON_GPU(gpu, MULTICAST(AddDevice, object, ferry_gpu_ordinal(gpu)));

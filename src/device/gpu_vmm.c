@@ -25,10 +25,20 @@ static int map(int gpu, CUdeviceptr address, size_t bytes, CUmemGenericAllocatio
     return status;
 }
 
-/* The attribute promises fabric handles even where there is no IMEX channel, so they are tried. */
-static int create_handle(int gpu, CUmemAllocationProp properties, size_t bytes,
-                         CUmemGenericAllocationHandle *handle)
+static CUmemAllocationProp properties_on(int gpu)
 {
+    return (CUmemAllocationProp){
+        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+        .requestedHandleTypes = FERRY_BY_DESCRIPTOR,
+        .location = ferry_driver_full_access(gpu).location,
+        .allocFlags.gpuDirectRDMACapable =
+            ferry_driver_attribute(gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) != 0};
+}
+
+/* The attribute promises fabric handles even where there is no IMEX channel, so they are tried. */
+static int create_handle(int gpu, size_t bytes, CUmemGenericAllocationHandle *handle)
+{
+    const CUmemAllocationProp properties = properties_on(gpu);
     CUmemAllocationProp with_fabric = properties;
     with_fabric.requestedHandleTypes |= FERRY_BY_FABRIC;
     if (ferry_driver_attribute(gpu, ATTRIBUTE_FABRIC_HANDLES) &&
@@ -37,14 +47,9 @@ static int create_handle(int gpu, CUmemAllocationProp properties, size_t bytes,
     return FERRY_CU(MemCreate, handle, bytes, &properties, 0);
 }
 
-static int create_vmm(int gpu, size_t *bytes, void **pointer)
+static int create_vmm(int gpu, size_t *bytes, size_t spare, void **pointer)
 {
-    const CUmemAllocationProp properties = {
-        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
-        .requestedHandleTypes = FERRY_BY_DESCRIPTOR,
-        .location = ferry_driver_full_access(gpu).location,
-        .allocFlags.gpuDirectRDMACapable =
-            ferry_driver_attribute(gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) != 0};
+    const CUmemAllocationProp properties = properties_on(gpu);
     CUmemGenericAllocationHandle handle = 0;
     CUdeviceptr address = 0;
     size_t grain = 0;
@@ -52,22 +57,22 @@ static int create_vmm(int gpu, size_t *bytes, void **pointer)
     if (status != FERRY_OK)
         return status;
     *bytes = ferry_round_up(*bytes, grain);
-    status = FERRY_CU(MemAddressReserve, &address, *bytes, 0, 0, 0);
+    status = FERRY_CU(MemAddressReserve, &address, *bytes + spare, 0, 0, 0);
     if (status != FERRY_OK)
         return status;
-    status = create_handle(gpu, properties, *bytes, &handle);
+    status = create_handle(gpu, *bytes, &handle);
     if (status == FERRY_OK)
         status = map(gpu, address, *bytes, handle);
     if (status == FERRY_OK)
         *pointer = (void *)address;
     else
-        ferry_driver.MemAddressFree(address, *bytes);
+        ferry_driver.MemAddressFree(address, *bytes + spare);
     return status;
 }
 
-int ferry_gpu_create_vmm(int gpu, size_t *bytes, void **pointer)
+int ferry_gpu_create_vmm(int gpu, size_t *bytes, size_t spare, void **pointer)
 {
-    return FERRY_ON_GPU(gpu, create_vmm(gpu, bytes, pointer));
+    return FERRY_ON_GPU(gpu, create_vmm(gpu, bytes, spare, pointer));
 }
 
 static int export_handle(CUmemGenericAllocationHandle handle, struct ferry_segment *segment, int *fd)
@@ -103,6 +108,31 @@ int ferry_gpu_export_segment(int gpu, void *base, struct ferry_segment *segment,
 {
     *fd = -1;
     return FERRY_ON_GPU(gpu, export_segment(base, segment, fd));
+}
+
+static int create_segment(int gpu, uint64_t *created, struct ferry_segment *segment, int *fd)
+{
+    CUmemGenericAllocationHandle handle = 0;
+    const int status = create_handle(gpu, segment->bytes, &handle);
+    if (status != FERRY_OK)
+        return status;
+    *created = handle;
+    return export_handle(handle, segment, fd);
+}
+
+int ferry_gpu_create_segment(int gpu, uint64_t *handle, struct ferry_segment *segment, int *fd)
+{
+    return FERRY_ON_GPU(gpu, create_segment(gpu, handle, segment, fd));
+}
+
+int ferry_gpu_map_handle(int gpu, void *at, size_t bytes, uint64_t handle)
+{
+    return FERRY_ON_GPU(gpu, ferry_driver_map(gpu, (CUdeviceptr)at, bytes, handle));
+}
+
+void ferry_gpu_release_handle(int gpu, uint64_t handle)
+{
+    FERRY_UNDO_ON_GPU(ferry_context_for_freeing(gpu), FERRY_CU(MemRelease, handle));
 }
 
 int ferry_driver_import(const struct ferry_segment *segment, int fd, CUmemGenericAllocationHandle *handle)

@@ -152,9 +152,10 @@ static int identify_foreign(int gpu, struct ferry_memory *memory, struct ferry_m
 
 static int identify_own(int gpu, struct ferry_buffer *buffer, struct ferry_mem_handle *handle)
 {
+    const uint64_t backed = buffer->name.bytes - buffer->name.extension_bytes;
     handle->buffer = buffer->name;
     handle->offset = handle->address - (uintptr_t)buffer->base;
-    int status = check_fits(handle, buffer->name.bytes - handle->offset);
+    int status = check_fits(handle, handle->offset < backed ? backed - handle->offset : 0);
     if (status != FERRY_OK)
         return status;
     return buffer->name.type == FERRY_TYPE_SHARED ? ferry_buffer_pin(buffer, gpu)

@@ -32,6 +32,7 @@ int ferry_memory_export_buffer(const struct ferry_buffer *buffer, struct ferry_m
     *handle = (struct ferry_mem_handle){
         .buffer = buffer->name, .address = (uintptr_t)buffer->base, .bytes = buffer->name.bytes};
     int status = ferry_buffer_part(buffer, 0, &first);
+    handle->buffer.first = first.segment;
     *fd = first.fd;
     return status;
 }
@@ -79,7 +80,7 @@ static int import(const struct ferry_mem_handle *handle, const struct ferry_segm
     int status = ferry_buffer_import(&handle->buffer, source, gpu, &memory->buffer);
     if (status != FERRY_OK)
         return status;
-    const uint64_t mapped = memory->buffer->name.bytes;
+    const uint64_t mapped = memory->buffer->name.bytes - memory->buffer->name.extension_bytes;
     if (handle->offset > mapped || handle->bytes > mapped - handle->offset) {
         ferry_memory_release(memory);
         return ferry_fail(FERRY_ERR_DENIED, "the memory handle is malformed: it runs past its buffer");
@@ -127,8 +128,21 @@ int ferry_memory_attach(const struct ferry_mem_handle *handle, const struct ferr
                : import(handle, source, gpu, memory);
 }
 
+void ferry_memory_suspend(struct ferry_memory *memory)
+{
+    struct ferry_buffer *buffer = memory->buffer;
+    if (!buffer || buffer->origin != FERRY_ORIGIN_IMPORTED || buffer->name.type != FERRY_TYPE_VMM)
+        return;
+    if (!memory->is_suspended)
+        ferry_buffer_count_suspended(buffer, 1);
+    memory->is_suspended = true;
+    ferry_buffer_unmap_if_suspended(buffer);
+}
+
 void ferry_memory_release(struct ferry_memory *memory)
 {
+    if (memory->is_suspended)
+        ferry_buffer_count_suspended(memory->buffer, -1);
     ferry_buffer_release(memory->buffer);
     *memory = (struct ferry_memory){.base = NULL};
 }

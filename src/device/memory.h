@@ -2,7 +2,7 @@
 #ifndef FERRY_DEVICE_MEMORY_H
 #define FERRY_DEVICE_MEMORY_H
 
-#include "device/buffer.h"
+#include "device/backing.h"
 
 /* The most that a region or a buffer may hold: 64 TiB. */
 #define FERRY_MAX_BYTES ((uint64_t)1 << 46)
@@ -25,6 +25,7 @@ struct ferry_memory {
     uint8_t way;  /* a ferry_way */
     bool read_only;
     bool lacks_atomics;          /* so its owner has to do the adds */
+    bool is_suspended;           /* so `buffer` need not stay mapped for it */
     struct ferry_buffer *buffer; /* a reference, or NULL */
     union {
         void **keys; /* of this rank's memory, one for each iface; or NULL */
@@ -70,6 +71,9 @@ int ferry_memory_pinned_through(const void *pointer);
 
 /* What is known of memory that could not be attached. */
 struct ferry_memory ferry_memory_out_of_reach(const struct ferry_mem_handle *handle);
+
+/* Unmaps a peer's VMM memory unless others still use it. Attaching it anew maps it at the same address. */
+void ferry_memory_suspend(struct ferry_memory *memory);
 
 void ferry_memory_release(struct ferry_memory *memory);
 

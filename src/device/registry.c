@@ -7,6 +7,7 @@
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static void *by_name, *by_address; /* balanced trees */
+static struct ferry_buffer *owned; /* those that have an owner */
 
 static int compare_names(const void *one, const void *other)
 {
@@ -72,13 +73,14 @@ static void inherit(const void *node, VISIT order, int depth)
 static void in_child(void)
 {
     twalk(by_name, inherit);
+    owned = NULL;
     after_fork();
 }
 
 FERRY_AT_FORK(before_fork, after_fork, in_child)
 
 /* Stale entries leave the trees here, because a fork handler must not call the allocator. */
-static void lock_registry(void)
+void ferry_registry_lock(void)
 {
     pthread_mutex_lock(&lock);
     for (struct ferry_buffer *stale = inherited; has_stale_entries && stale; stale = stale->next_inherited) {
@@ -91,11 +93,53 @@ static void lock_registry(void)
     has_stale_entries = false;
 }
 
+void ferry_registry_unlock(void)
+{
+    pthread_mutex_unlock(&lock);
+}
+
+/* ---- Owners ---- */
+
+static void disown(struct ferry_buffer *buffer)
+{
+    struct ferry_buffer **link = &owned;
+    while (*link != buffer)
+        link = &(*link)->next_owned;
+    *link = buffer->next_owned;
+}
+
+void ferry_registry_set_owner(struct ferry_buffer *buffer, const void *owner)
+{
+    ferry_registry_lock();
+    if (owner) {
+        buffer->next_owned = owned;
+        owned = buffer;
+    } else {
+        disown(buffer);
+    }
+    buffer->owner = owner;
+    pthread_mutex_unlock(&lock);
+}
+
+struct ferry_buffer *ferry_registry_next_owned(const void *owner, uint64_t serial)
+{
+    struct ferry_buffer *found = NULL;
+    ferry_registry_lock();
+    for (struct ferry_buffer *buffer = owned; buffer; buffer = buffer->next_owned)
+        if (buffer->owner == owner && buffer->name.serial > serial &&
+            (!found || buffer->name.serial < found->name.serial))
+            found = buffer;
+    if (found)
+        found->references++;
+    pthread_mutex_unlock(&lock);
+    return found;
+}
+
 /* ---- Entries ---- */
 
 struct ferry_buffer *ferry_registry_add(struct ferry_buffer *buffer)
 {
-    lock_registry();
+    ferry_registry_lock();
     struct ferry_buffer *entered = buffer_at(tsearch(buffer, &by_name, compare_names));
     if (buffer->origin == FERRY_ORIGIN_MADE && entered == buffer &&
         !tsearch(buffer, &by_address, compare_ranges)) {
@@ -110,12 +154,14 @@ struct ferry_buffer *ferry_registry_add(struct ferry_buffer *buffer)
 
 bool ferry_registry_drop(struct ferry_buffer *buffer)
 {
-    lock_registry();
+    ferry_registry_lock();
     const bool last = --buffer->references == 0;
     if (last)
         tdelete(buffer, &by_name, compare_names);
     if (last && buffer->origin == FERRY_ORIGIN_MADE)
         tdelete(buffer, &by_address, compare_ranges);
+    if (last && buffer->owner)
+        disown(buffer);
     pthread_mutex_unlock(&lock);
     return last;
 }
@@ -123,7 +169,7 @@ bool ferry_registry_drop(struct ferry_buffer *buffer)
 struct ferry_buffer *ferry_registry_find(const struct ferry_buffer_name *name, int gpu)
 {
     const struct ferry_buffer key = {.name = *name, .gpu = gpu};
-    lock_registry();
+    ferry_registry_lock();
     struct ferry_buffer *found = buffer_at(tfind(&key, &by_name, compare_names));
     if (found)
         found->references++;
@@ -139,7 +185,7 @@ static struct ferry_buffer *made_around(const void *pointer)
 
 struct ferry_buffer *ferry_registry_around(const void *pointer)
 {
-    lock_registry();
+    ferry_registry_lock();
     struct ferry_buffer *found = made_around(pointer);
     if (found && found->held_by_user)
         found->references++;
@@ -151,7 +197,7 @@ struct ferry_buffer *ferry_registry_around(const void *pointer)
 
 bool ferry_registry_holds(const void *pointer)
 {
-    lock_registry();
+    ferry_registry_lock();
     const bool holds = made_around(pointer) != NULL;
     pthread_mutex_unlock(&lock);
     return holds;
@@ -159,14 +205,14 @@ bool ferry_registry_holds(const void *pointer)
 
 void ferry_registry_give_to_user(struct ferry_buffer *buffer)
 {
-    lock_registry();
+    ferry_registry_lock();
     buffer->held_by_user = true;
     pthread_mutex_unlock(&lock);
 }
 
 struct ferry_buffer *ferry_registry_take_from_user(const void *base)
 {
-    lock_registry();
+    ferry_registry_lock();
     struct ferry_buffer *found = made_around(base);
     if (found && found->base == base && found->held_by_user)
         found->held_by_user = false;

@@ -21,4 +21,14 @@ bool ferry_registry_holds(const void *pointer);
 void ferry_registry_give_to_user(struct ferry_buffer *buffer);
 struct ferry_buffer *ferry_registry_take_from_user(const void *base);
 
+/* Gives a buffer that has no owner one, or with NULL takes its owner away. */
+void ferry_registry_set_owner(struct ferry_buffer *buffer, const void *owner);
+
+/* A new reference to the owner's buffer with the next serial after `serial`, or NULL. */
+struct ferry_buffer *ferry_registry_next_owned(const void *owner, uint64_t serial);
+
+/* For a buffer's parts. */
+void ferry_registry_lock(void);
+void ferry_registry_unlock(void);
+
 #endif

@@ -104,11 +104,16 @@ static void next_generation(struct ferry_proxy_gate *gate)
     while ((uint8_t)gate->generation == 0 || (uint8_t)gate->generation == last_stamp);
 }
 
+static bool permits_gates(const struct ferry_proxy *proxy)
+{
+    return proxy->draining && !proxy->is_suspended;
+}
+
 static void permit(struct ferry_proxy_gate *gate)
 {
     if (gate->generation == 0)
         next_generation(gate);
-    if (!gate->is_closing && !LIST_EMPTY(&gate->channels) && proxy_of(gate)->draining)
+    if (!gate->is_closing && !LIST_EMPTY(&gate->channels) && permits_gates(proxy_of(gate)))
         __atomic_store_n(&gate->directory->permit, gate->generation, __ATOMIC_RELEASE);
 }
 
@@ -313,7 +318,7 @@ void ferry_gates_follow_proxy(struct ferry_proxy *proxy)
 {
     struct ferry_proxy_gate *gate;
     FOR_EACH_GATE(gate, proxy)
-    (proxy->draining ? permit : close_gate)(gate);
+    (permits_gates(proxy) ? permit : close_gate)(gate);
 }
 
 bool ferry_gates_are_settled(const void *proxy)

@@ -37,7 +37,7 @@ void ferry_gates_offer(struct ferry_proxy *proxy, struct ferry_proxy_region *reg
 /* Sets about taking out those that are no longer usable. */
 void ferry_gates_withdraw(struct ferry_proxy *proxy, const struct ferry_proxy_region *region);
 
-/* Follows a change of the proxy's `draining`: while it is stopped, the gates stay closed. */
+/* Follows a change of the proxy's state: while it is stopped or suspended, the gates stay closed. */
 void ferry_gates_follow_proxy(struct ferry_proxy *proxy);
 
 /* For ferry_proxy_await(), with the proxy as its argument: no gate is being closed. */

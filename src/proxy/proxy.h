@@ -59,6 +59,7 @@ struct ferry_proxy {
     struct ferry_proxy_config config;
     int ring_count; /* of each proxy thread */
     bool draining, stops;
+    bool is_suspended; /* so it refuses transfers, and keeps the gates closed */
     atomic_bool aborted;
     unsigned awaiters;                 /* in ferry_proxy_await() */
     _Atomic uint64_t awaited_since_ns; /* 0 while there are none */

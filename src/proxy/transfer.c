@@ -23,6 +23,8 @@ static inline int find_remote(const struct transfer *transfer, const char *role,
     const struct ferry_proxy_channel *channel = transfer->channel;
     const struct ferry_proxy_region *region = ferry_table_find(&transfer->proxy->regions, id);
     const uint32_t index = channel->connection->index;
+    if (transfer->proxy->is_suspended)
+        return ferry_refuse("%s was posted while the communicator was suspended", transfer->noun);
     if (!region)
         return ferry_refuse("%s's %s, region %u, was released or never existed", transfer->noun, role, id);
     *mapping = index < region->peer_count ? region->peers[index] : NULL;

@@ -27,6 +27,18 @@ static int map_gpu_words(ferry_comm *comm, struct ferry_connection *connection, 
     return status;
 }
 
+int ferry_semaphores_resume(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)
+{
+    struct ferry_memory words;
+    if (!ferry_needs_reattaching(&connection->gpu_words))
+        return FERRY_OK;
+    const int status = ferry_connection_request_buffer(comm, connection, FERRY_REQUEST_WORDS, NULL, 0,
+                                                       FERRY_GPU_WORDS_BYTES, deadline, &words);
+    return status == FERRY_OK
+               ? ferry_connection_reattach(comm, &connection->proxy, &connection->gpu_words, words)
+               : status;
+}
+
 static void map_behind_words(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)
 {
     const int peer = connection->proxy.peer;
@@ -50,7 +62,7 @@ static void find_behind_word(struct ferry_semaphore *semaphore)
         behind->offset = gauge->offset + offsetof(struct ferry_arrivals, behind);
     } else if (connection && semaphore->peers_waiter == FERRY_SIDE_KERNEL && connection->gpu_words.base) {
         behind->memory = &connection->gpu_words;
-        behind->offset = semaphore->peers_slot * sizeof(struct ferry_pair);
+        behind->offset = ferry_behind_words_offset(semaphore->peers_slot);
     }
 }
 
@@ -69,7 +81,7 @@ int ferry_semaphore_connect(ferry_comm *comm, struct ferry_semaphore *semaphore,
     int status = FERRY_OK;
     if (semaphore->connection)
         return FERRY_OK;
-    if (reply->slot >= (is_on_gpu ? FERRY_MEMORY_WORDS : FERRY_BEHIND_WORDS))
+    if (reply->slot >= FERRY_GPU_WORDS)
         return ferry_fail(FERRY_ERR_DENIED, "the reply from rank %d is malformed", semaphore->peer);
     if (is_on_gpu) {
         gauge = (struct ferry_signal_word){&connection->gpu_words, ferry_memory_word_offset(reply->slot), 0};

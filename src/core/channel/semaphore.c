@@ -26,12 +26,22 @@ static int take_gpu_word(ferry_comm *comm, struct ferry_sync_slot *word)
     if (!comm->gpu_words)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "side is FERRY_SIDE_KERNEL, but rank %d has no GPU",
                           comm->rank);
-    if (!spare && pool->used_gpu_words == FERRY_MEMORY_WORDS)
+    if (!spare && pool->used_gpu_words == FERRY_GPU_WORDS)
         return ferry_fail(FERRY_ERR_LIMIT, "rank %d has no room for another memory channel", comm->rank);
     word->index = spare ? spare->arrived.index : pool->used_gpu_words++;
     word->address = comm->gpu_words->base + ferry_memory_word_offset(word->index);
     free(spare);
     return FERRY_OK;
+}
+
+/* Only semaphores in quarantine can make it run out before the channels do. */
+static int take_signal_slot(ferry_comm *comm, struct ferry_sync_slot *slot)
+{
+    const int status = ferry_sync_pool_take(&comm->signal_slots, slot);
+    if (status != FERRY_OK || slot->index < FERRY_GPU_WORDS)
+        return status;
+    ferry_sync_pool_give_back(&comm->signal_slots, *slot);
+    return ferry_fail(FERRY_ERR_LIMIT, "rank %d has no room for another channel", comm->rank);
 }
 
 int ferry_semaphore_create(ferry_comm *comm, int peer, enum ferry_side maps_for,
@@ -42,9 +52,8 @@ int ferry_semaphore_create(ferry_comm *comm, int peer, enum ferry_side maps_for,
     if (!made)
         return ferry_fail_memory("a semaphore");
     *made = (struct ferry_semaphore){.peer = peer, .channels = 1, .maps_for = maps_for};
-    const int status = maps_for == FERRY_SIDE_KERNEL
-                           ? take_gpu_word(comm, &made->arrived)
-                           : ferry_sync_pool_take(&comm->signal_slots, &made->arrived);
+    const int status = maps_for == FERRY_SIDE_KERNEL ? take_gpu_word(comm, &made->arrived)
+                                                     : take_signal_slot(comm, &made->arrived);
     if (status != FERRY_OK) {
         free(made);
         return status;
@@ -88,7 +97,8 @@ static struct ferry_sync_pool *waiters_slots(ferry_comm *comm, const struct ferr
 static struct ferry_pair *behind_words(const ferry_comm *comm, const struct ferry_semaphore *semaphore)
 {
     if (semaphore->waiter == FERRY_SIDE_KERNEL)
-        return (struct ferry_pair *)comm->gpu_words->base + semaphore->arrived.index;
+        return (struct ferry_pair *)(comm->gpu_words->base +
+                                     ferry_behind_words_offset(semaphore->arrived.index));
     return &((struct ferry_arrivals *)semaphore->arrived.address)->behind;
 }
 

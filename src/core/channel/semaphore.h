@@ -11,20 +11,23 @@
 
 #include "core/connection/connection.h"
 
-/* A rank's `gpu_words` are a pair of `behind` words for each signal slot, and then those of kernels' memory
- * channels.
+/*
+ * A rank's `gpu_words` are a table of sectors. Each holds the pair of `behind` words for the signal slot of
+ * its index, and then the word of an unrelated memory channel of kernels.
  */
-enum {
-    FERRY_BEHIND_WORDS = FERRY_MAX_CHUNKS * FERRY_SYNC_SLOTS_PER_CHUNK,
-    FERRY_MEMORY_WORDS = FERRY_TABLE_SLOTS,
-};
+enum { FERRY_GPU_WORDS = FERRY_TABLE_SLOTS, FERRY_GPU_WORD_STRIDE = 32 };
+
+#define FERRY_GPU_WORDS_BYTES ((size_t)FERRY_GPU_WORDS * FERRY_GPU_WORD_STRIDE)
+
+static inline size_t ferry_behind_words_offset(uint32_t index)
+{
+    return (size_t)index * FERRY_GPU_WORD_STRIDE;
+}
 
 static inline size_t ferry_memory_word_offset(uint32_t index)
 {
-    return FERRY_BEHIND_WORDS * sizeof(struct ferry_pair) + (size_t)index * 32;
+    return ferry_behind_words_offset(index) + sizeof(struct ferry_pair);
 }
-
-#define FERRY_GPU_WORDS_BYTES ferry_memory_word_offset(FERRY_MEMORY_WORDS)
 
 /* What a signal slot holds. A memory channel uses only the first word. */
 struct ferry_arrivals {
@@ -95,6 +98,9 @@ int ferry_semaphore_prepare(ferry_comm *comm, struct ferry_semaphore *semaphore,
 int ferry_semaphore_connect(ferry_comm *comm, struct ferry_semaphore *semaphore,
                             struct ferry_connection *connection, const struct ferry_open_reply *reply, int fd,
                             uint64_t deadline);
+
+/* Imports the peer's `gpu_words` again, after a suspend. */
+int ferry_semaphores_resume(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline);
 
 /* Zeroes the GPU words of released semaphores, for the control thread to hand out. */
 int ferry_semaphores_recycle(ferry_comm *comm, uint64_t deadline);

@@ -128,6 +128,7 @@ int ferry_comm_free(ferry_comm *comm, uint64_t deadline)
 
     ferry_observers_free(comm);
     ferry_buffer_release(comm->gpu_words);
+    ferry_buffers_disown(comm);
     ferry_sync_pool_destroy(&comm->host_slots);
     ferry_sync_pool_destroy(&comm->signal_slots);
     ferry_sync_pool_destroy(&comm->gpu_slots);

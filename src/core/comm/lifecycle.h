@@ -11,6 +11,7 @@ struct ferry_lifecycle {
     uint64_t shrinks;                 /* so far */
     atomic_bool is_grow_cancelled;
     pthread_mutex_t aborting;
+    _Atomic uint64_t suspended_bytes; /* of GPU memory that the last suspend gave back */
 
     /* Where added peers find this rank, once it has been exported; under `adding`. */
     struct ferry_address_list exported;

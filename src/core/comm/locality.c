@@ -95,6 +95,7 @@ static int take_gpu(ferry_comm *comm, const ferry_comm *parent, struct ferry_pee
     /* Without a sample to import, no rank on another node tries to map this one's memory. */
     if (comm->options.nvlink_fabric)
         self->locality.sample = comm->gpu_words->name.first;
+    ferry_buffer_assign(comm->gpu_words, comm, FERRY_KEEP_CONTENTS);
     /* Now, while no kernel is waiting for it. A failure shows again at the first call on a stream. */
     ferry_port_kernel_load(comm->gpu);
     self->under_mps = ferry_gpu_under_mps(comm->gpu);

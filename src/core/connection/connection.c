@@ -144,6 +144,21 @@ int ferry_connection_request_buffer(ferry_comm *comm, const struct ferry_connect
     return status;
 }
 
+int ferry_connection_reattach(ferry_comm *comm, const struct ferry_proxy_connection *connection,
+                              struct ferry_memory *memory, struct ferry_memory imported)
+{
+    struct ferry_memory old = *memory;
+    if (imported.base != old.base || imported.bytes != old.bytes) {
+        ferry_connection_detach(connection, &imported);
+        return ferry_fail(FERRY_ERR_DENIED, "the reply from rank %d is malformed", connection->peer);
+    }
+    ferry_proxy_lock(comm->proxy);
+    *memory = imported;
+    ferry_proxy_unlock(comm->proxy);
+    ferry_connection_detach(connection, &old);
+    return FERRY_OK;
+}
+
 void ferry_connection_detach(const struct ferry_proxy_connection *connection, struct ferry_memory *memory)
 {
     if (memory->reach == FERRY_REACH_NETWORK && memory->key && connection->transport->network->detach)

@@ -68,6 +68,16 @@ int ferry_connection_request_buffer(ferry_comm *comm, const struct ferry_connect
                                     enum ferry_request_kind kind, const void *data, size_t bytes,
                                     uint64_t least_bytes, uint64_t deadline, struct ferry_memory *memory);
 
+/* Whether a resume has to import the memory again: it was unmapped, or its owner may have a new key to it. */
+static inline bool ferry_needs_reattaching(const struct ferry_memory *memory)
+{
+    return memory->is_suspended || (memory->reach == FERRY_REACH_NETWORK && memory->type == FERRY_TYPE_VMM);
+}
+
+/* Replaces such memory with its new import, which this takes over. Nothing is using the old one. */
+int ferry_connection_reattach(ferry_comm *comm, const struct ferry_proxy_connection *connection,
+                              struct ferry_memory *memory, struct ferry_memory imported);
+
 /* Undoes an import. Needs no lock. */
 void ferry_connection_detach(const struct ferry_proxy_connection *connection, struct ferry_memory *memory);
 

@@ -1,6 +1,6 @@
 /* The allocator. */
 #include "base/settings.h"
-#include "core/state/comm.h"
+#include "core/region/region.h"
 #include "device/registry.h"
 
 /* Where the memory is made, and what zeroes it. */
@@ -17,7 +17,8 @@ static enum ferry_memory_kind resolve(enum ferry_memory_kind kind, int gpu)
     return gpu >= 0 ? FERRY_MEMORY_GPU : FERRY_MEMORY_HOST;
 }
 
-static int allocate(struct locality locality, enum ferry_memory_kind kind, size_t bytes, void **pointer)
+static int allocate(struct locality locality, enum ferry_memory_kind kind, size_t bytes,
+                    size_t extension_bytes, void **pointer)
 {
     if (bytes == 0 || bytes > FERRY_MAX_BYTES)
         return ferry_fail(FERRY_ERR_ARGUMENT, "bytes is %zu; allowed: 1 to 64 TiB", bytes);
@@ -29,12 +30,13 @@ static int allocate(struct locality locality, enum ferry_memory_kind kind, size_
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "kind is FERRY_MEMORY_GPU, but this rank has no GPU");
 
     struct ferry_buffer *buffer = NULL;
-    int status = kind == FERRY_MEMORY_GPU
-                     ? ferry_buffer_create_gpu(bytes, locality.gpu, &buffer)
-                     : ferry_buffer_create_host(bytes, locality.gpu, locality.numa_node, &buffer);
+    int status =
+        kind == FERRY_MEMORY_GPU
+            ? ferry_buffer_create_extensible(bytes, extension_bytes, locality.gpu, &buffer)
+            : ferry_buffer_create_host(bytes + extension_bytes, locality.gpu, locality.numa_node, &buffer);
     if (status == FERRY_OK && kind == FERRY_MEMORY_GPU)
-        status = ferry_stream_fill(locality.gpu, locality.stream, buffer->base, NULL, buffer->name.bytes,
-                                   locality.deadline);
+        status = ferry_stream_fill(locality.gpu, locality.stream, buffer->base, NULL,
+                                   buffer->name.bytes - extension_bytes, locality.deadline);
     if (status != FERRY_OK) {
         ferry_buffer_release(buffer);
         return status;
@@ -44,7 +46,8 @@ static int allocate(struct locality locality, enum ferry_memory_kind kind, size_
     return FERRY_OK;
 }
 
-int ferry_alloc(ferry_comm *comm, enum ferry_memory_kind kind, size_t bytes, void **pointer)
+int ferry_alloc_extensible(ferry_comm *comm, enum ferry_memory_kind kind, size_t bytes,
+                           size_t extension_bytes, void **pointer)
 {
     const int status = pointer ? ferry_comm_check(comm) : ferry_fail_null("pointer");
     if (status != FERRY_OK)
@@ -52,7 +55,12 @@ int ferry_alloc(ferry_comm *comm, enum ferry_memory_kind kind, size_t bytes, voi
     *pointer = NULL;
     return allocate(
         (struct locality){comm->gpu, comm->backoff_config.numa_node, comm->stream, ferry_comm_deadline(comm)},
-        resolve(kind, comm->gpu), bytes, pointer);
+        resolve(kind, comm->gpu), bytes, extension_bytes, pointer);
+}
+
+int ferry_alloc(ferry_comm *comm, enum ferry_memory_kind kind, size_t bytes, void **pointer)
+{
+    return ferry_alloc_extensible(comm, kind, bytes, 0, pointer);
 }
 
 int ferry_alloc_on(int gpu, enum ferry_memory_kind kind, size_t bytes, void **pointer)
@@ -76,7 +84,7 @@ int ferry_alloc_on(int gpu, enum ferry_memory_kind kind, size_t bytes, void **po
     if (status == FERRY_OK && gpu != FERRY_NONE && kind == FERRY_MEMORY_GPU)
         status = ferry_stream_create(gpu, &locality.stream);
     if (status == FERRY_OK)
-        status = allocate(locality, kind, bytes, pointer);
+        status = allocate(locality, kind, bytes, 0, pointer);
     if (locality.stream)
         ferry_stream_destroy(gpu, locality.stream);
     return status;

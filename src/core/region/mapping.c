@@ -9,6 +9,7 @@
 #include "core/connection/wireup.h"
 #include "core/region/region.h"
 #include "core/staging/staging.h"
+#include "device/registry.h"
 #include "proxy/gate.h"
 
 /* ---- The importer ---- */
@@ -60,16 +61,27 @@ struct attachment {
     struct ferry_error fail_cause; /* to mapping it */
 };
 
-static int fetch_segment(const struct ferry_segment_source *segment_source, uint64_t index,
-                         struct ferry_part *part)
+static int request_segment(const struct ferry_segment_source *segment_source, enum ferry_request_kind kind,
+                           uint64_t index, struct ferry_part *part)
 {
     const struct attachment *attachment = (const struct attachment *)segment_source;
     const struct ferry_segment_request wanted = {attachment->pair.region, index};
-    const struct ferry_request request = {FERRY_REQUEST_SEGMENT, &wanted,
-                                          sizeof(wanted),        &part->segment,
-                                          sizeof(part->segment), .reply_fd = &part->fd};
+    const struct ferry_request request = {
+        (int)kind, &wanted, sizeof(wanted), &part->segment, sizeof(part->segment), .reply_fd = &part->fd};
     return ferry_oob_request(attachment->comm->oob, attachment->connection->proxy.peer, &request,
                              attachment->deadline);
+}
+
+static int fetch_segment(const struct ferry_segment_source *segment_source, uint64_t index,
+                         struct ferry_part *part)
+{
+    return request_segment(segment_source, FERRY_REQUEST_SEGMENT, index, part);
+}
+
+static int fetch_extension(const struct ferry_segment_source *segment_source, uint64_t index,
+                           struct ferry_part *part)
+{
+    return request_segment(segment_source, FERRY_REQUEST_EXTENSION, index, part);
 }
 
 static bool says_gone(int status)
@@ -77,14 +89,19 @@ static bool says_gone(int status)
     return status == FERRY_ERR_CLOSED || status == FERRY_ERR_PEER_GONE;
 }
 
+static int attach(struct attachment *attachment, const struct ferry_mem_handle *mem_handle)
+{
+    return ferry_connection_attach(attachment->comm, attachment->connection, mem_handle,
+                                   &attachment->segment_source, attachment->pair.region, attachment->deadline,
+                                   &attachment->memory);
+}
+
 static int map_or_use_staging(struct attachment *attachment, const struct ferry_mem_handle *mem_handle)
 {
     const struct ferry_proxy_connection *connection = &attachment->connection->proxy;
     enum ferry_staging_need need =
         ferry_type_is_on_gpu(mem_handle->buffer.type) ? FERRY_STAGING_GPU_MEMORY : FERRY_STAGING_HOST_MEMORY;
-    int status = ferry_connection_attach(attachment->comm, attachment->connection, mem_handle,
-                                         &attachment->segment_source, attachment->pair.region,
-                                         attachment->deadline, &attachment->memory);
+    int status = attach(attachment, mem_handle);
     if (says_gone(status) || status == FERRY_ERR_TIMEOUT || status == FERRY_ERR_ABORTED)
         return status;
     if (status == FERRY_OK && !attachment->memory.lacks_atomics)
@@ -108,7 +125,8 @@ static int map_or_use_staging(struct attachment *attachment, const struct ferry_
     return FERRY_OK;
 }
 
-static int import_mem_handle(struct attachment *attachment)
+static int import_mem_handle(struct attachment *attachment,
+                             int (*use)(struct attachment *, const struct ferry_mem_handle *))
 {
     struct ferry_mem_handle mem_handle;
     struct ferry_error error = {FERRY_OK, ""};
@@ -117,7 +135,7 @@ static int import_mem_handle(struct attachment *attachment)
         &mem_handle,          sizeof(mem_handle), .reply_fd = &attachment->segment_source.first_fd};
     int status = ferry_oob_request(attachment->comm->oob, attachment->connection->proxy.peer, &request,
                                    attachment->deadline);
-    ferry_error_keep(&error, status == FERRY_OK ? map_or_use_staging(attachment, &mem_handle) : status);
+    ferry_error_keep(&error, status == FERRY_OK ? use(attachment, &mem_handle) : status);
     ferry_close(&attachment->segment_source.first_fd);
     if (error.status != FERRY_OK)
         ferry_connection_detach(&attachment->connection->proxy, &attachment->memory);
@@ -144,7 +162,7 @@ int ferry_region_attach(ferry_region *region, struct ferry_connection *connectio
     ferry_proxy_unlock(region->comm->proxy);
     if (!mapping)
         return status;
-    status = import_mem_handle(&attachment);
+    status = import_mem_handle(&attachment, map_or_use_staging);
 
     ferry_proxy_lock(region->comm->proxy);
     const bool is_refusal = mapping->revoked || status == FERRY_ERR_UNSUPPORTED || says_gone(status);
@@ -188,6 +206,51 @@ int ferry_regions_attach(ferry_comm *comm, struct ferry_connection *connection, 
     }
     ferry_proxy_unlock(comm->proxy);
     connection->has_all_regions = status == FERRY_OK;
+    return status;
+}
+
+static struct attachment attachment_of(const ferry_region *region, const struct ferry_mapping *mapping,
+                                       uint64_t deadline)
+{
+    return (struct attachment){{-1, fetch_segment},
+                               region->comm,
+                               (struct ferry_connection *)mapping->connection,
+                               {mapping->owners_id, region->proxy.entry.id},
+                               .deadline = deadline};
+}
+
+int ferry_region_reattach(ferry_region *region, struct ferry_mapping *mapping, uint64_t deadline)
+{
+    struct attachment attachment = attachment_of(region, mapping, deadline);
+    const int status = import_mem_handle(&attachment, attach);
+    if (status != FERRY_OK)
+        return status;
+    return ferry_connection_reattach(region->comm, mapping->connection, &mapping->memory, attachment.memory);
+}
+
+/* NULL after the last. */
+static const struct ferry_mapping *next_viewed(ferry_region *region, uint32_t *index)
+{
+    const struct ferry_mapping *found = NULL;
+    ferry_proxy_lock(region->comm->proxy);
+    for (; !found && *index < region->proxy.peer_count; ++*index)
+        if (region->proxy.peers[*index] && region->proxy.peers[*index]->maps > 0)
+            found = region->proxy.peers[*index];
+    ferry_proxy_unlock(region->comm->proxy);
+    return found;
+}
+
+int ferry_region_extend(ferry_region *region, uint64_t deadline)
+{
+    struct ferry_buffer *own = region->proxy.own.memory.buffer;
+    int status = ferry_buffer_map(own, own->part_count, NULL, NULL);
+    const struct ferry_mapping *mapping;
+    for (uint32_t index = 0; status == FERRY_OK && (mapping = next_viewed(region, &index));) {
+        struct ferry_buffer *theirs = mapping->memory.buffer;
+        struct attachment attachment = attachment_of(region, mapping, deadline);
+        attachment.segment_source.fetch = fetch_extension;
+        status = ferry_buffer_map(theirs, theirs->part_count, &attachment.segment_source, NULL);
+    }
     return status;
 }
 
@@ -244,8 +307,13 @@ int ferry_serve_attach(ferry_comm *comm, int peer, const void *request, struct f
         grown[region->importer_count++] = importer;
     }
     struct ferry_part first;
-    int status = ferry_buffer_part(region->proxy.own.memory.buffer, 0, &first);
-    FERRY_REPLY_WITH(reply, region->mem_handle);
+    const struct ferry_buffer *buffer = region->proxy.own.memory.buffer;
+    int status = ferry_buffer_part(buffer, 0, &first);
+    struct ferry_mem_handle mem_handle = region->mem_handle;
+    /* A resume gives it new memory. */
+    if (buffer && buffer->name.type == FERRY_TYPE_VMM)
+        mem_handle.buffer.first = first.segment;
+    FERRY_REPLY_WITH(reply, mem_handle);
     reply->fd = first.fd;
     return status;
 }
@@ -262,6 +330,29 @@ int ferry_serve_segment(ferry_comm *comm, int peer, const void *request, struct 
     FERRY_REPLY_WITH(reply, part.segment);
     reply->fd = part.fd;
     return status;
+}
+
+int ferry_serve_extension(ferry_comm *comm, int peer, const void *request, struct ferry_service_reply *reply)
+{
+    const struct ferry_segment_request *wanted = request;
+    struct ferry_part part = {.fd = -1};
+    (void)peer;
+    ferry_proxy_lock(comm->proxy);
+    const ferry_region *region = ferry_table_find(&comm->proxy->regions, (uint32_t)wanted->region);
+    struct ferry_buffer *buffer = region && !region->is_ending ? region->proxy.own.memory.buffer : NULL;
+    if (buffer)
+        buffer = ferry_registry_find(&buffer->name, buffer->gpu);
+    ferry_proxy_unlock(comm->proxy);
+    if (!buffer)
+        return ferry_fail(FERRY_ERR_CLOSED, "its owner has released it");
+    const int status = ferry_buffer_export_extension(buffer, &part);
+    ferry_buffer_release(buffer);
+    if (status != FERRY_OK)
+        return ferry_fail(status, "rank %d cannot extend its buffer: %s", comm->rank, ferry_last_error());
+    reply->bytes = sizeof(reply->segment);
+    reply->segment = part.segment;
+    reply->fd = part.fd;
+    return FERRY_OK;
 }
 
 int ferry_serve_detach(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)

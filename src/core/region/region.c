@@ -23,6 +23,8 @@ struct ferry_regions *ferry_regions_create(ferry_comm *comm)
     static const struct ferry_request_handler handlers[] = {
         {FERRY_REQUEST_ATTACH, sizeof(struct ferry_region_pair), ferry_serve_attach, .sets_up = true},
         {FERRY_REQUEST_SEGMENT, sizeof(struct ferry_segment_request), ferry_serve_segment, .sets_up = true},
+        {FERRY_REQUEST_EXTENSION, sizeof(struct ferry_segment_request), NULL, ferry_serve_extension,
+         .sets_up = true},
         {FERRY_NOTICE_DETACH, sizeof(struct ferry_region_pair), .serve = ferry_serve_detach},
         {FERRY_REQUEST_REVOKE, sizeof(uint32_t), .serve = ferry_serve_revoke},
         {0}};

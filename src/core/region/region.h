@@ -1,6 +1,6 @@
 /*
- * Regions. region.c has the caller's side, mapping.c the mapping and unmapping between ranks, and view.c what
- * the application sees of that.
+ * Regions. region.c has the caller's side, mapping.c the mapping and unmapping between ranks, view.c what
+ * the application sees of that, and suspend.c what a suspend and a resume do.
  */
 #ifndef FERRY_CORE_REGION_REGION_H
 #define FERRY_CORE_REGION_REGION_H
@@ -57,6 +57,16 @@ int ferry_region_join(ferry_region *region, uint32_t *ids);
 int ferry_region_attach(ferry_region *region, struct ferry_connection *connection, uint64_t deadline);
 int ferry_regions_attach(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline);
 
+/* Imports the peer's memory again, after a suspend. */
+int ferry_region_reattach(ferry_region *region, struct ferry_mapping *mapping, uint64_t deadline);
+
+/* Maps the extension of the region's buffer, and of each that it has a view of. The owners need no call. */
+int ferry_region_extend(ferry_region *region, uint64_t deadline);
+
+/* As ferry_alloc(), with an extension behind `bytes`. On a GPU that has no memory yet, and is not zeroed. */
+int ferry_alloc_extensible(ferry_comm *comm, enum ferry_memory_kind kind, size_t bytes,
+                           size_t extension_bytes, void **pointer);
+
 /* Under the peer's `setup`: find a connection that maps memory, and count one more view through it. */
 int ferry_view_connection(ferry_comm *comm, int peer, const char *transport, uint64_t deadline,
                           struct ferry_connection **connection);
@@ -83,6 +93,14 @@ bool ferry_regions_revoke_peer(const ferry_comm *comm, int peer);
 int ferry_regions_check_unmapped(ferry_comm *comm, int peer);
 int ferry_regions_free_peer(ferry_comm *comm, int peer, uint64_t deadline);
 
+/* Unmaps the peers' VMM memory, and deregisters the memory that the communicator owns. Nothing uses either.
+ */
+int ferry_regions_suspend(ferry_comm *comm, uint64_t deadline);
+
+/* These undo it: the first once this rank's memory is back, and the second once that of all ranks is. */
+int ferry_regions_register_again(ferry_comm *comm, uint64_t deadline);
+int ferry_regions_attach_again(ferry_comm *comm, uint64_t deadline);
+
 /* For the end of a communicator, in this order. The first takes back the application's views. */
 void ferry_regions_unmap(ferry_comm *comm);
 void ferry_regions_announce_release(ferry_comm *comm);
@@ -90,5 +108,6 @@ int ferry_regions_withdraw(ferry_comm *comm, uint64_t deadline);
 void ferry_regions_free(ferry_comm *comm);
 
 ferry_serve_fn ferry_serve_attach, ferry_serve_segment, ferry_serve_detach, ferry_serve_revoke;
+ferry_service_fn ferry_serve_extension;
 
 #endif

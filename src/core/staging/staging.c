@@ -154,6 +154,21 @@ int ferry_staging_for_peers_memory(ferry_comm *comm, struct ferry_connection *co
                                  deadline, initiator);
 }
 
+int ferry_staging_resume(ferry_comm *comm, const struct ferry_connection *connection, uint64_t deadline)
+{
+    struct ferry_staging_initiator *initiator = connection->proxy.initiators[FERRY_STAGING_ON_GPU];
+    struct ferry_memory area;
+    if (!initiator || !initiator->target_area.is_suspended)
+        return FERRY_OK;
+    const struct ferry_staging_request request = {connection->proxy.index, true, true,
+                                                  (uint32_t)initiator->size};
+    const int status = ferry_connection_request_buffer(comm, connection, FERRY_REQUEST_STAGING, &request,
+                                                       sizeof(request), initiator->size, deadline, &area);
+    return status == FERRY_OK
+               ? ferry_connection_reattach(comm, &connection->proxy, &initiator->target_area, area)
+               : status;
+}
+
 static uint32_t bit_of(const struct ferry_connection *connection)
 {
     if (connection->iface)

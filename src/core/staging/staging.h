@@ -36,6 +36,9 @@ int ferry_staging_for_own_memory(ferry_comm *comm, struct ferry_connection *conn
 /* Before a region exists that such connections do not reach: gives each a local area, later ones too. */
 int ferry_staging_expect(ferry_comm *comm, uint32_t connections);
 
+/* Maps the peer's area on its GPU again, after a suspend. */
+int ferry_staging_resume(ferry_comm *comm, const struct ferry_connection *connection, uint64_t deadline);
+
 int ferry_staging_create_loopback(const ferry_comm *comm, size_t thread, struct ferry_loopback *loopback);
 
 /* Free both ends, or only the targets, once they are idle. FERRY_NONE stands for every peer. */

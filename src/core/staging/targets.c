@@ -93,6 +93,8 @@ static int add_area(ferry_comm *comm, struct target_record *record, size_t bytes
                      : ferry_buffer_create_host(bytes, comm->gpu, comm->backoff_config.numa_node, &area);
     if (status != FERRY_OK)
         return status;
+    if (record->on_gpu)
+        ferry_buffer_assign(area, comm, FERRY_DISCARD_CONTENTS);
     ferry_proxy_lock(comm->proxy);
     record->target.area = ferry_memory_of_buffer(area, comm->gpu);
     ferry_proxy_unlock(comm->proxy);

@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#include <ferry/suspend.h>
+
 #include "base/sized.h"
 #include "proxy/gate.h"
 
@@ -29,12 +31,28 @@ int ferry_comm_status(const ferry_comm *comm)
     return atomic_load(&comm->proxy->aborted) ? ferry_fail_aborted() : FERRY_OK;
 }
 
-int ferry_comm_check_alive(const ferry_comm *comm)
+int ferry_comm_check_not_ended(const ferry_comm *comm)
 {
     int status = ferry_comm_check(comm);
     if (status == FERRY_OK)
         status = ferry_comm_status(comm);
     return status == FERRY_OK ? ferry_gpu_check(comm->gpu) : status;
+}
+
+int ferry_comm_check_resumed(const ferry_comm *comm)
+{
+    if (!comm)
+        return ferry_fail_null("comm");
+    if (atomic_load_explicit(&comm->is_suspended, memory_order_relaxed))
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "the communicator is suspended: first call ferry_comm_resume()");
+    return FERRY_OK;
+}
+
+int ferry_comm_check_alive(const ferry_comm *comm)
+{
+    const int status = ferry_comm_check_not_ended(comm);
+    return status == FERRY_OK ? ferry_comm_check_resumed(comm) : status;
 }
 
 int ferry_comm_check_peer(const ferry_comm *comm, int peer)

@@ -25,7 +25,7 @@ struct ferry_comm {
     struct ferry_token process; /* that has made it */
     struct ferry_backoff_config backoff_config;
     struct ferry_stream *stream;
-    atomic_bool has_started;
+    atomic_bool has_started, is_suspended;
     atomic_bool aborted; /* as the proxy's, for the transports that start before there is one */
 
     /* By peer: the ranks, and then the numbers that added peers have had. */
@@ -75,6 +75,9 @@ int ferry_comm_check_process(const ferry_comm *comm);
 int ferry_comm_check(const ferry_comm *comm);
 
 /* Also refuses a communicator that was aborted, or whose CUDA context has ended. */
+int ferry_comm_check_not_ended(const ferry_comm *comm);
+
+/* Also refuses one that is suspended. */
 int ferry_comm_check_alive(const ferry_comm *comm);
 
 int ferry_comm_check_peer(const ferry_comm *comm, int peer);

@@ -36,7 +36,9 @@ enum ferry_request_kind {
     FERRY_REQUEST_COMMIT,      /* a step of commit.c */
     FERRY_REQUEST_WAIT_STATUS, /* a channel's id, or 0; ferry_wait_status */
     FERRY_REQUEST_CLOCK,       /* nothing; the time */
-    FERRY_REQUEST_RECEIVED, /* nothing; the ferry_volume of the sender's messages that have been received */
+    FERRY_REQUEST_RECEIVED,  /* nothing; the ferry_volume of the sender's messages that have been received */
+    FERRY_REQUEST_EXTENSION, /* ferry_segment_request; ferry_segment, with a descriptor */
+    FERRY_REQUEST_MULTICAST, /* a multicast object's id, during a resume; ferry_segment, with a descriptor */
     FERRY_REQUEST_KINDS,
 };
 

@@ -16,6 +16,7 @@ struct ferry_service_reply {
     int fd; /* given away; -1 for none */
     union {
         struct ferry_mem_handle mem_handle;
+        struct ferry_segment segment;
         struct ferry_blob blob;
         struct ferry_connect_reply {
             int32_t status; /* after a failure, the answer is the reason */

@@ -83,6 +83,14 @@ int ferry_sync_pool_take(struct ferry_sync_pool *pool, struct ferry_sync_slot *s
     return status;
 }
 
+uint64_t ferry_sync_pool_bytes(struct ferry_sync_pool *pool)
+{
+    pthread_mutex_lock(&pool->lock);
+    const uint64_t bytes = pool->chunk_count * FERRY_SYNC_CHUNK_BYTES;
+    pthread_mutex_unlock(&pool->lock);
+    return bytes;
+}
+
 bool ferry_sync_pool_has(struct ferry_sync_pool *pool, const struct ferry_buffer *buffer)
 {
     bool have = false;

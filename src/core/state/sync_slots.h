@@ -37,6 +37,9 @@ int ferry_sync_pool_take(struct ferry_sync_pool *pool, struct ferry_sync_slot *s
 /* Makes no driver call. A slot without an address is allowed. */
 void ferry_sync_pool_give_back(struct ferry_sync_pool *pool, struct ferry_sync_slot slot);
 
+/* Of all its chunks. */
+uint64_t ferry_sync_pool_bytes(struct ferry_sync_pool *pool);
+
 /* Whether the buffer is one of the pool's chunks. */
 bool ferry_sync_pool_has(struct ferry_sync_pool *pool, const struct ferry_buffer *buffer);
 

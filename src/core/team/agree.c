@@ -185,7 +185,7 @@ int ferry_team_broadcast(ferry_team *team, void *data, size_t bytes, int *fd)
 /* ---- The first round ---- */
 
 struct proposal {
-    uint64_t bytes, serial;
+    uint64_t bytes, extension_bytes, serial;
     int32_t side, size;
     int32_t ranks[];
 };
@@ -227,6 +227,10 @@ static int compare(const ferry_team *team, int rank, const struct proposal *thei
     if (theirs->bytes != ours->bytes)
         return ferry_fail(FERRY_ERR_MISMATCH, "ranks %d and %d disagree on a team's bytes: %zu and %zu", self,
                           rank, (size_t)ours->bytes, (size_t)theirs->bytes);
+    if (theirs->extension_bytes != ours->extension_bytes)
+        return ferry_fail(FERRY_ERR_MISMATCH,
+                          "ranks %d and %d disagree on a team's extension_bytes: %zu and %zu", self, rank,
+                          (size_t)ours->extension_bytes, (size_t)theirs->extension_bytes);
     if (theirs->side != ours->side)
         return ferry_fail(FERRY_ERR_MISMATCH, "ranks %d and %d disagree on a team's side: %s and %s", self,
                           rank, side_name(ours->side), side_name(theirs->side));
@@ -261,7 +265,8 @@ int ferry_team_match(ferry_team *team, int status)
     uint64_t serial = ++comm->teams->last_serial;
     struct proposal *ours = malloc(proposal_bytes(team->size));
     if (ours) {
-        *ours = (struct proposal){team->port.bytes, serial, (int32_t)team->side, team->size};
+        *ours = (struct proposal){team->port.bytes, team->extension_bytes, serial, (int32_t)team->side,
+                                  team->size};
         memcpy(ours->ranks, team->ranks, (size_t)team->size * sizeof(int32_t));
     } else {
         status = ferry_fail_memory("a team");

@@ -7,6 +7,9 @@
 #include "core/team/team.h"
 #include "transport/choice.h"
 
+/* An extension is a VMM segment of its own, and a GPU makes those in multiples of this. */
+enum { SEGMENT_GRAIN = 2 << 20 };
+
 /* What a member tells the others of its memory. */
 struct buffer_info {
     uint32_t regions[FERRY_TEAM_MEMORIES]; /* 0 for flags that a team will not need */
@@ -91,8 +94,10 @@ static int provide(ferry_team *team, struct ferry_team_memory *memory, void *poi
     if (!memory->addresses)
         return ferry_fail_memory("a team");
     memory->is_ferrys = !pointer;
-    const uint64_t whole = ferry_round_up(bytes, team->granularity);
-    int status = pointer ? FERRY_OK : ferry_alloc(team->comm, kind, whole, &pointer);
+    const uint64_t whole =
+        team->extension_bytes > 0 ? team->extension_offset : ferry_round_up(bytes, team->granularity);
+    int status =
+        pointer ? FERRY_OK : ferry_alloc_extensible(team->comm, kind, whole, team->extension_bytes, &pointer);
     memory->own = memory->addresses[team->member] = pointer;
     return status == FERRY_OK ? ferry_region_register(team->comm, pointer, bytes, &memory->region) : status;
 }
@@ -113,6 +118,41 @@ static size_t table_bytes(const ferry_team *team)
 }
 
 /* The tables of addresses lie behind the flags. */
+static uint64_t flags_bytes(const ferry_team *team)
+{
+    return FERRY_TEAM_FLAG_BYTES(team->size) + FERRY_TEAM_MEMORIES * table_bytes(team);
+}
+
+/* Where the flags lie in a buffer that has an extension. */
+static uint64_t flags_offset(const ferry_team *team)
+{
+    return ferry_round_up(team->port.bytes, 128);
+}
+
+/* The extension must have one offset in all buffers, so the members agree on a granularity first. */
+static int place_extension(ferry_team *team, struct buffer_info *all)
+{
+    const struct buffer_info own = {.granularity = team->granularity};
+    const int status = ferry_team_agree(team, FERRY_OK, &own, all, sizeof(own));
+    uint64_t grain = SEGMENT_GRAIN;
+    for (int member = 0; member < team->size && status == FERRY_OK; member++)
+        grain = MAX(all[member].granularity, grain);
+    team->extension_offset = ferry_round_up(flags_offset(team) + flags_bytes(team), grain);
+    team->extension_bytes = ferry_round_up(team->extension_bytes, grain);
+    return status;
+}
+
+static int provide_flags(ferry_team *team)
+{
+    struct ferry_team_memory *flags = &team->memories[FERRY_TEAM_FLAGS];
+    char *within =
+        team->extension_bytes > 0 ? team->memories[FERRY_TEAM_BUFFERS].own + flags_offset(team) : NULL;
+    const int status = provide(team, flags, within, flags_bytes(team));
+    if (status == FERRY_OK && !within)
+        ferry_buffer_assign_around(flags->own, team->comm);
+    return status;
+}
+
 static int provide_all(ferry_team *team, void *pointer, struct ferry_error *fail_cause,
                        struct buffer_info *buffer_info)
 {
@@ -120,8 +160,7 @@ static int provide_all(ferry_team *team, void *pointer, struct ferry_error *fail
     if (status == FERRY_OK)
         ferry_error_keep(fail_cause, check_mappable(team));
     if (status == FERRY_OK && fail_cause->status == FERRY_OK)
-        status = provide(team, &team->memories[FERRY_TEAM_FLAGS], NULL,
-                         FERRY_TEAM_FLAG_BYTES(team->size) + FERRY_TEAM_MEMORIES * table_bytes(team));
+        status = provide_flags(team);
     if (status == FERRY_OK && fail_cause->status == FERRY_OK && team->side == FERRY_SIDE_KERNEL)
         buffer_info->lacks_atomics = !has_atomics(team);
     team->port.own = team->memories[FERRY_TEAM_BUFFERS].own;
@@ -226,7 +265,9 @@ int ferry_team_map(ferry_team *team, void *pointer)
     struct buffer_info *all = calloc((size_t)team->size, sizeof(*all));
     if (!all)
         return ferry_team_agree(team, ferry_fail_memory("a team"), NULL, NULL, 0);
-    int status = ferry_team_agree(team, provide_all(team, pointer, &fail_cause, &buffer_info), &buffer_info,
+    int status = team->extension_bytes > 0 ? place_extension(team, all) : FERRY_OK;
+    if (status == FERRY_OK)
+        status = ferry_team_agree(team, provide_all(team, pointer, &fail_cause, &buffer_info), &buffer_info,
                                   all, sizeof(buffer_info));
     for (int member = 0; member < team->size && status == FERRY_OK; member++) {
         team->multicast.is_required |= all[member].requires_multicast != 0;

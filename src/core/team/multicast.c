@@ -2,9 +2,11 @@
  * Joining a team's memory by multicast. Binding and mapping block in the driver until every member has added
  * its GPU, so the members agree after each step that can fail, and all fall back together.
  */
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/rounding.h"
 #include "core/team/team.h"
@@ -17,8 +19,11 @@ struct ferry_multicast_object {
     uint64_t handle; /* or 0 */
     uint64_t bytes;
     void *base; /* or NULL */
+    bool is_mapped;
+    int creator; /* a rank */
 
     /* Under the teams' lock. */
+    struct ferry_part exported; /* by the creator, during a resume */
     unsigned teams;
     bool stays_bound;      /* for a member that may still use it, so the handle is never released */
     uint64_t searched_for; /* the id of the last team that looked for room in it */
@@ -103,12 +108,12 @@ static const struct ferry_memory *memory_of(const ferry_team *team, int which)
     return &team->memories[which].region->proxy.own.memory;
 }
 
-static int plan_memory(ferry_team *team, const struct ferry_memory *memory)
+static int plan_memory(ferry_team *team, const struct ferry_memory *memory, uint64_t bytes_to_bind)
 {
     struct ferry_team_multicast *multicast = &team->multicast;
     const struct ferry_buffer *buffer = memory->buffer;
     uint64_t within = (uint64_t)(memory->base - buffer->base);
-    uint64_t left = ferry_round_up(memory->bytes, team->granularity);
+    uint64_t left = ferry_round_up(bytes_to_bind, team->granularity);
     char *segment = buffer->base;
     for (size_t i = 0; i < buffer->part_count && left > 0; segment += buffer->parts[i++].segment.bytes) {
         const uint64_t whole = buffer->parts[i].segment.bytes;
@@ -147,22 +152,36 @@ static int plan(ferry_team *team)
     }
     team->multicast.bindings = calloc(segments, sizeof(struct ferry_binding));
     int status = team->multicast.bindings ? FERRY_OK : ferry_fail_memory("a team");
+    if (status == FERRY_OK && team->extension_bytes > 0)
+        return plan_memory(team, memory_of(team, FERRY_TEAM_BUFFERS),
+                           team->extension_offset + team->extension_bytes);
     for (int which = 0; which < FERRY_TEAM_MEMORIES && status == FERRY_OK; which++)
-        status = plan_memory(team, memory_of(team, which));
+        status = plan_memory(team, memory_of(team, which), memory_of(team, which)->bytes);
     return status;
 }
 
-static int bind_all(ferry_team *team)
+int ferry_team_bind(ferry_team *team, bool with_extension)
 {
     struct ferry_team_multicast *multicast = &team->multicast;
-    for (; multicast->bound < multicast->planned; multicast->bound++) {
-        struct ferry_binding *binding = &multicast->bindings[multicast->bound];
-        binding->offset += multicast->offset;
-        int status = ferry_gpu_multicast_bind(team->comm->gpu, multicast->object->handle, binding);
+    const size_t left_out = team->extension_bytes > 0 && !with_extension;
+    for (; multicast->object && multicast->bound + left_out < multicast->planned; multicast->bound++) {
+        struct ferry_binding binding = multicast->bindings[multicast->bound];
+        binding.offset += multicast->offset;
+        int status = ferry_gpu_multicast_bind(team->comm->gpu, multicast->object->handle, &binding);
         if (status != FERRY_OK)
             return status;
     }
     return FERRY_OK;
+}
+
+static void unbind(ferry_team *team)
+{
+    struct ferry_team_multicast *multicast = &team->multicast;
+    while (multicast->bound > 0) {
+        struct ferry_binding binding = multicast->bindings[--multicast->bound];
+        binding.offset += multicast->offset;
+        ferry_gpu_multicast_unbind(team->comm->gpu, multicast->object->handle, &binding);
+    }
 }
 
 /* ---- Sharing an object. What is taken of it is what its teams have. ---- */
@@ -222,6 +241,17 @@ static struct claim claim_room(ferry_team *team)
     return claim;
 }
 
+/* Keeps its addresses. */
+static void release_object(int gpu, struct ferry_multicast_object *object)
+{
+    if (object->is_mapped)
+        ferry_gpu_unmap_segment(gpu, object->base, object->bytes);
+    if (object->handle != 0 && !object->stays_bound)
+        ferry_gpu_release_handle(gpu, object->handle);
+    object->is_mapped = false;
+    object->handle = 0;
+}
+
 static void give_back_room(ferry_team *team)
 {
     const int gpu = team->comm->gpu;
@@ -232,12 +262,9 @@ static void give_back_room(ferry_team *team)
     pthread_mutex_unlock(&team->comm->teams->lock);
     if (!was_last)
         return;
-    if (object->base) {
-        ferry_gpu_unmap_segment(gpu, object->base, object->bytes);
+    release_object(gpu, object);
+    if (object->base)
         ferry_gpu_unreserve(gpu, object->base, object->bytes);
-    }
-    if (object->handle != 0 && !object->stays_bound)
-        ferry_gpu_multicast_release(gpu, object->handle);
     free(object);
 }
 
@@ -266,6 +293,8 @@ static int start_object(ferry_team *team, struct ferry_segment *segment, int *fd
     if (!object)
         return ferry_fail_memory("a team");
     object->id = team->port.id;
+    object->creator = team->ranks[0];
+    object->exported.fd = -1;
     object->bytes = ferry_round_up(team->multicast.span, usual);
     pthread_mutex_lock(&team->comm->teams->lock);
     take_room(team, object, 0);
@@ -277,10 +306,11 @@ static int start_object(ferry_team *team, struct ferry_segment *segment, int *fd
 
 static int enter_object(ferry_team *team, const struct ferry_segment *segment, int fd)
 {
-    uint64_t *handle = &team->multicast.object->handle;
-    int status =
-        team->member == 0 ? FERRY_OK : ferry_gpu_multicast_import(team->comm->gpu, segment, fd, handle);
-    return status == FERRY_OK ? ferry_gpu_multicast_add(team->comm->gpu, *handle) : status;
+    struct ferry_multicast_object *object = team->multicast.object;
+    int status = object->creator == team->comm->rank
+                     ? FERRY_OK
+                     : ferry_gpu_multicast_import(team->comm->gpu, segment, fd, &object->handle);
+    return status == FERRY_OK ? ferry_gpu_multicast_add(team->comm->gpu, object->handle) : status;
 }
 
 static int make_object(ferry_team *team)
@@ -299,9 +329,22 @@ static int make_object(ferry_team *team)
 static int map_object(ferry_team *team)
 {
     struct ferry_multicast_object *object = team->multicast.object;
-    return object->base ? FERRY_OK
-                        : ferry_gpu_multicast_map(team->comm->gpu, object->handle, object->bytes,
-                                                  team->granularity, &object->base);
+    const int gpu = team->comm->gpu;
+    if (object->is_mapped)
+        return FERRY_OK;
+    const int status = object->base ? ferry_gpu_map_handle(gpu, object->base, object->bytes, object->handle)
+                                    : ferry_gpu_multicast_map(gpu, object->handle, object->bytes,
+                                                              team->granularity, &object->base);
+    object->is_mapped = status == FERRY_OK;
+    return status;
+}
+
+/* Within the team's room in its object. */
+static uint64_t flags_offset(const ferry_team *team)
+{
+    if (team->extension_bytes > 0)
+        return (uint64_t)(team->port.own_flags - team->port.own);
+    return ferry_round_up(team->port.bytes, team->granularity);
 }
 
 static int set_up(ferry_team *team)
@@ -311,15 +354,14 @@ static int set_up(ferry_team *team)
     if (status == FERRY_OK && !multicast->object)
         status = make_object(team);
     if (status == FERRY_OK)
-        status = ferry_team_agree(team, bind_all(team), NULL, NULL, 0);
+        status = ferry_team_agree(team, ferry_team_bind(team, false), NULL, NULL, 0);
     if (status == FERRY_OK)
         status = ferry_team_agree(team, map_object(team), NULL, NULL, 0);
     if (status != FERRY_OK)
         return status;
     team->port.lacks_atomics = false; /* an NVSwitch has them, even where nobody could ask */
     team->port.buffers.multicast = (char *)multicast->object->base + multicast->offset;
-    team->port.flags.multicast =
-        team->port.buffers.multicast + ferry_round_up(team->port.bytes, team->granularity);
+    team->port.flags.multicast = team->port.buffers.multicast + flags_offset(team);
     return FERRY_OK;
 }
 
@@ -361,10 +403,121 @@ void ferry_team_leave_multicast(ferry_team *team)
         multicast->bound = 0;
         multicast->object->stays_bound = true;
     }
-    while (multicast->bound > 0)
-        ferry_gpu_multicast_unbind(team->comm->gpu, multicast->object->handle,
-                                   &multicast->bindings[--multicast->bound]);
+    unbind(team);
     give_back_room(team);
     free(multicast->bindings);
     multicast->bindings = NULL;
+}
+
+/* ---- Suspending and resuming. The list of teams does not change meanwhile. ---- */
+
+/* The next team from `team` on that is the oldest in its object, or NULL. */
+static ferry_team *next_with_object(ferry_team *team)
+{
+    for (; team; team = team->next) {
+        const ferry_team *oldest = team->comm->teams->first;
+        while (oldest->multicast.object != team->multicast.object)
+            oldest = oldest->next;
+        if (team->multicast.object && oldest == team)
+            return team;
+    }
+    return NULL;
+}
+
+#define FOR_EACH_OBJECTS_TEAM(team, comm)                                      \
+    for (ferry_team * (team) = next_with_object((comm)->teams->first); (team); \
+         (team) = next_with_object((team)->next))
+
+/* A descriptor would keep the object alive. */
+static void set_exported(const ferry_team *team, struct ferry_part exported)
+{
+    struct ferry_part *kept = &team->multicast.object->exported;
+    pthread_mutex_lock(&team->comm->teams->lock);
+    ferry_close(&kept->fd);
+    *kept = exported;
+    pthread_mutex_unlock(&team->comm->teams->lock);
+}
+
+void ferry_teams_release_multicast(ferry_comm *comm)
+{
+    for (ferry_team *team = comm->teams->first; team; team = team->next)
+        unbind(team);
+    FOR_EACH_OBJECTS_TEAM(team, comm)
+    {
+        set_exported(team, (struct ferry_part){.fd = -1});
+        release_object(comm->gpu, team->multicast.object);
+    }
+}
+
+int ferry_teams_create_multicast(ferry_comm *comm)
+{
+    FOR_EACH_OBJECTS_TEAM(team, comm)
+    {
+        struct ferry_multicast_object *object = team->multicast.object;
+        struct ferry_part exported = {.fd = -1};
+        if (object->creator != comm->rank)
+            continue;
+        ferry_descriptors_reserve_standard();
+        int status = ferry_gpu_multicast_create(comm->gpu, shape_of(team, object->bytes), &object->handle,
+                                                &exported.segment, &exported.fd);
+        status = ferry_close_on_exec(status, exported.fd);
+        set_exported(team, exported);
+        if (status != FERRY_OK)
+            return status;
+    }
+    return FERRY_OK;
+}
+
+int ferry_serve_multicast(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
+{
+    int status = ferry_fail(FERRY_ERR_CLOSED, "rank %d has no such multicast object", comm->rank);
+    pthread_mutex_lock(&comm->teams->lock);
+    for (const ferry_team *team = comm->teams->first; team; team = team->next) {
+        const struct ferry_multicast_object *object = team->multicast.object;
+        if (!object || object->id != *(const uint64_t *)request || object->exported.segment.bytes == 0 ||
+            !ferry_team_has_rank(team, peer))
+            continue;
+        FERRY_REPLY_WITH(reply, object->exported.segment);
+        reply->fd =
+            object->exported.fd < 0 ? -1 : fcntl(object->exported.fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+        status = object->exported.fd >= 0 && reply->fd < 0
+                     ? ferry_fail_errno("cannot export a multicast object")
+                     : FERRY_OK;
+        break;
+    }
+    pthread_mutex_unlock(&comm->teams->lock);
+    return status;
+}
+
+int ferry_teams_enter_multicast(ferry_comm *comm, uint64_t deadline)
+{
+    FOR_EACH_OBJECTS_TEAM(team, comm)
+    {
+        const struct ferry_multicast_object *object = team->multicast.object;
+        struct ferry_part part = {.fd = -1};
+        const struct ferry_request request = {FERRY_REQUEST_MULTICAST, &object->id,
+                                              sizeof(object->id),      &part.segment,
+                                              sizeof(part.segment),    .reply_fd = &part.fd};
+        int status = object->creator == comm->rank
+                         ? FERRY_OK
+                         : ferry_oob_request(comm->oob, object->creator, &request, deadline);
+        if (status == FERRY_OK)
+            status = enter_object(team, &part.segment, part.fd);
+        ferry_close(&part.fd);
+        if (status != FERRY_OK)
+            return status;
+    }
+    return FERRY_OK;
+}
+
+int ferry_teams_map_multicast(ferry_comm *comm)
+{
+    FOR_EACH_OBJECTS_TEAM(team, comm)
+    {
+        set_exported(team, (struct ferry_part){.fd = -1});
+        const int status = map_object(team);
+        if (status != FERRY_OK)
+            return status;
+    }
+    return FERRY_OK;
 }

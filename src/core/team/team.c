@@ -9,7 +9,9 @@
 struct ferry_teams *ferry_teams_create(ferry_comm *comm)
 {
     static const struct ferry_request_handler handlers[] = {
-        {FERRY_NOTICE_LOSS, sizeof(struct ferry_loss_notice), .serve = ferry_serve_loss}, {0}};
+        {FERRY_NOTICE_LOSS, sizeof(struct ferry_loss_notice), .serve = ferry_serve_loss},
+        {FERRY_REQUEST_MULTICAST, sizeof(uint64_t), ferry_serve_multicast, .sets_up = true},
+        {0}};
     struct ferry_teams *teams =
         ferry_comm_add_part(comm, handlers, sizeof(*teams), sizeof(teams->begun_with[0]));
     if (teams)
@@ -211,6 +213,11 @@ static int prepare(ferry_team *team, size_t bytes, const ferry_team_options *opt
     int status = take_ranks(team, options, is_named);
     if (status == FERRY_OK && (bytes == 0 || bytes > FERRY_MAX_BYTES))
         status = ferry_fail(FERRY_ERR_ARGUMENT, "bytes is %zu; allowed: 1 to 64 TiB", bytes);
+    if (status == FERRY_OK && team->extension_bytes > FERRY_MAX_BYTES)
+        status = ferry_fail(FERRY_ERR_ARGUMENT, "extension_bytes is %zu; allowed: 0 to 64 TiB",
+                            (size_t)team->extension_bytes);
+    if (status == FERRY_OK && team->extension_bytes > 0 && options->pointer)
+        status = ferry_fail(FERRY_ERR_ARGUMENT, "a team with an extension cannot take a pointer");
     if (status == FERRY_OK)
         status = ferry_comm_check_side(team->comm, "side", &team->side);
     if (status == FERRY_OK)
@@ -248,8 +255,8 @@ static int form(ferry_team *team, int status, void *pointer)
     return ferry_error_raise(&error);
 }
 
-int ferry_team_create_sized(ferry_comm *comm, size_t bytes, const ferry_team_options *options, size_t size,
-                            ferry_team **team)
+int ferry_team_create_extensible_sized(ferry_comm *comm, size_t bytes, size_t extension_bytes,
+                                       const ferry_team_options *options, size_t size, ferry_team **team)
 {
     FERRY_RANGE(comm, "ferry_team_create");
     ferry_team_options wanted;
@@ -266,6 +273,7 @@ int ferry_team_create_sized(ferry_comm *comm, size_t bytes, const ferry_team_opt
                          .ranks = calloc((size_t)comm->size, sizeof(*made->ranks)),
                          .numbers = calloc((size_t)comm->size, sizeof(*made->numbers)),
                          .side = wanted.side,
+                         .extension_bytes = extension_bytes,
                          .lost_rank = FERRY_NONE};
     bool *is_named = calloc((size_t)comm->size, sizeof(*is_named));
     if (!made->ranks || !made->numbers || !is_named) {
@@ -278,6 +286,52 @@ int ferry_team_create_sized(ferry_comm *comm, size_t bytes, const ferry_team_opt
     status = form(made, team ? status : ferry_fail_null("team"), wanted.pointer);
     if (status == FERRY_OK && team)
         *team = made;
+    return status;
+}
+
+int ferry_team_create_sized(ferry_comm *comm, size_t bytes, const ferry_team_options *options, size_t size,
+                            ferry_team **team)
+{
+    return ferry_team_create_extensible_sized(comm, bytes, 0, options, size, team);
+}
+
+/* ---- Extending and resuming ---- */
+
+static int extend(ferry_team *team, uint64_t deadline)
+{
+    const int status = ferry_region_extend(team->memories[FERRY_TEAM_BUFFERS].region, deadline);
+    return status == FERRY_OK ? ferry_team_bind(team, true) : status;
+}
+
+int ferry_team_extend(ferry_team *team)
+{
+    int status = team ? ferry_comm_check_alive(team->comm) : ferry_fail_null("team");
+    if (!team || status != FERRY_OK || team->is_extended || team->extension_bytes == 0 ||
+        team->side == FERRY_SIDE_HOST)
+        return status;
+    FERRY_RANGE(team->comm, "ferry_team_extend");
+    status = extend(team, ferry_comm_deadline(team->comm));
+    team->is_extended = status == FERRY_OK;
+    return status;
+}
+
+int ferry_teams_check_in_use(ferry_comm *comm)
+{
+    pthread_mutex_lock(&comm->teams->lock);
+    const ferry_team *team = comm->teams->first;
+    while (team && team->is_in_use)
+        team = team->next;
+    pthread_mutex_unlock(&comm->teams->lock);
+    return team ? ferry_fail(FERRY_ERR_ARGUMENT, "a team is retired, or is being created or destroyed: "
+                                                 "first finish that on all its members")
+                : FERRY_OK;
+}
+
+int ferry_teams_resume(ferry_comm *comm, uint64_t deadline)
+{
+    int status = FERRY_OK;
+    for (ferry_team *team = comm->teams->first; team && status == FERRY_OK; team = team->next)
+        status = team->is_extended ? extend(team, deadline) : ferry_team_bind(team, false);
     return status;
 }
 
@@ -303,6 +357,11 @@ int ferry_team_query_sized(const ferry_team *team, ferry_team_info *info, size_t
     snprintf(all.reason, sizeof(all.reason), "%s", team->reason);
     ferry_copy_sized(info, size, &all, sizeof(all));
     return FERRY_OK;
+}
+
+ferry_extension ferry_team_extension(const ferry_team *team)
+{
+    return team ? (ferry_extension){team->extension_offset, team->extension_bytes} : (ferry_extension){0, 0};
 }
 
 void *ferry_team_address(const ferry_team *team, int member)

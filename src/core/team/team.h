@@ -2,7 +2,7 @@
 #ifndef FERRY_CORE_TEAM_TEAM_H
 #define FERRY_CORE_TEAM_TEAM_H
 
-#include <ferry/team.h>
+#include <ferry/team_extension.h>
 
 #include "core/region/region.h"
 
@@ -20,8 +20,8 @@ struct ferry_team_multicast {
     struct ferry_error fail_cause; /* that this member knows of without trying */
     bool is_required;              /* by any member's setting */
     struct ferry_binding *bindings;
-    size_t planned, bound;
-    uint64_t span; /* of the bindings */
+    size_t planned, bound; /* an extension's binding is the last */
+    uint64_t span;         /* of the bindings */
 
     /* Changed under the teams' lock. */
     struct ferry_multicast_object *object; /* or NULL */
@@ -44,6 +44,8 @@ struct ferry_team {
     struct ferry_team_memory memories[FERRY_TEAM_MEMORIES];
     struct ferry_team_multicast multicast;
     uint64_t granularity;
+    uint64_t extension_offset, extension_bytes; /* with an extension, the flags lie just before it */
+    bool is_extended;
     struct ferry_sync_slot failure, lost_members;
     char reason[FERRY_REASON_BYTES];
 
@@ -119,6 +121,19 @@ void ferry_team_consider_multicast(ferry_team *team);
 int ferry_team_join_multicast(ferry_team *team);
 void ferry_team_leave_multicast(ferry_team *team);
 
+/* Binds what is not bound yet, if the team has multicast. That includes the extension if `with_extension`. */
+int ferry_team_bind(ferry_team *team, bool with_extension);
+
+/* Unbinds all teams, and gives back their objects but for the addresses. It may be repeated. */
+void ferry_teams_release_multicast(ferry_comm *comm);
+
+/* These undo it, and all ranks finish each before any starts the next. ferry_teams_resume() binds. */
+int ferry_teams_create_multicast(ferry_comm *comm);
+int ferry_teams_enter_multicast(ferry_comm *comm, uint64_t deadline);
+int ferry_teams_map_multicast(ferry_comm *comm);
+
+ferry_serve_fn ferry_serve_multicast;
+
 /* ---- channel.c. The proxy has caught up with what is closed. ---- */
 
 int ferry_team_close_channels(ferry_team *team, uint64_t deadline);
@@ -142,6 +157,12 @@ struct ferry_loss_notice {
 ferry_serve_fn ferry_serve_loss;
 
 /* ---- team.c ---- */
+
+/* Fails if a team is being made or destroyed, since its members may then differ in having it. */
+int ferry_teams_check_in_use(ferry_comm *comm);
+
+/* The teams' last step of a resume: extends those that had been extended, and binds all. */
+int ferry_teams_resume(ferry_comm *comm, uint64_t deadline);
 
 /* For the end of a communicator, in this order. Its channels and regions end before the last two. */
 void ferry_teams_announce_leave(ferry_comm *comm);
