@@ -16,6 +16,10 @@ static const struct ferry_kernel *kernel_for(const ferry_coll *coll, const struc
 static int launch(ferry_coll *coll, struct ferry_plan *plan, ferry_cuda_stream stream)
 {
     const bool is_one_shot = plan->algorithm == FERRY_ALGORITHM_ONE_SHOT;
+    const bool takes_rounds = !is_one_shot && (plan->args.bytes > 0 || coll->dev.islands > 1);
+    const int status = takes_rounds ? ferry_island_take_scratch_bufs(coll) : FERRY_OK;
+    if (status != FERRY_OK)
+        return status;
     if (ferry_coll_is_on_gpu(coll))
         return ferry_ordered_launch(coll, kernel_for(coll, &plan->args, is_one_shot), plan->blocks,
                                     plan->threads, stream, &plan->args.dev);

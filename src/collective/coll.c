@@ -193,12 +193,12 @@ int ferry_coll_query_sized(const ferry_coll *coll, ferry_coll_info *info, size_t
         return status;
     const struct ferry_dev_comm *dev = &coll->dev;
     const uint64_t grain = team.granularity > 0 ? team.granularity : 1;
+    const ferry_extension extension = ferry_team_extension(coll->scratch);
     ferry_coll_info full = {.islands = (int)dev->islands,
                             .island_size = team.size,
                             .blocks = (int)coll->blocks,
                             .has_multicast = team.multicast != NULL,
-                            .scratch_bytes = ferry_round_up(team.bytes, grain) +
-                                             ferry_round_up(FERRY_TEAM_FLAG_BYTES(team.size), grain) +
+                            .scratch_bytes = extension.offset + extension.bytes +
                                              ferry_round_up(coll->inter.buffer_bytes, grain) +
                                              ferry_round_up(coll->inter.table_bytes, grain)};
 

@@ -5,6 +5,9 @@
 #ifndef FERRY_COLLECTIVE_COLL_H
 #define FERRY_COLLECTIVE_COLL_H
 
+#include <ferry/suspend.h>
+#include <ferry/team_extension.h>
+
 #include "base/rounding.h"
 #include "base/status.h"
 #include "base/thread.h"
@@ -91,6 +94,8 @@ struct ferry_coll {
     int island_ranks[FERRY_MAX_ISLAND];
     uint32_t largest_island;
     ferry_team *scratch;
+    uint64_t scratch_bufs_bytes; /* which are that team's extension */
+    bool has_scratch_bufs;
 
     struct ferry_dev_comm dev;
     struct ferry_p2p_layout p2p[FERRY_PURPOSES];
@@ -145,6 +150,9 @@ int ferry_coll_agree_on_flag(ferry_comm *comm, int status, bool *holds);
 
 /* Collective: makes the scratch team, and numbers the islands and their members. */
 int ferry_islands_form(ferry_coll *coll);
+
+/* Before a launch that may use the scratch buffers. The first call allocates them, on all members. */
+int ferry_island_take_scratch_bufs(ferry_coll *coll);
 
 /* The options of a team of this rank's island. */
 ferry_team_options ferry_island_team(const ferry_coll *coll, const void *pointer);

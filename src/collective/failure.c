@@ -105,8 +105,10 @@ int ferry_coll_status(ferry_coll *coll)
 
 int ferry_coll_check(ferry_coll *coll)
 {
-    const int status = ferry_coll_status(coll);
-    return status == FERRY_OK ? ferry_team_status(coll->scratch) : status;
+    int status = ferry_coll_status(coll);
+    if (status == FERRY_OK)
+        status = ferry_team_status(coll->scratch);
+    return status == FERRY_OK ? ferry_comm_check_resumed(coll->comm) : status;
 }
 
 int ferry_coll_check_caller(const ferry_coll *coll)
@@ -121,7 +123,9 @@ int ferry_coll_check_calls(ferry_coll *coll)
 {
     if (!coll->dev.survives_exits)
         return ferry_coll_check(coll);
-    const int status = ferry_comm_status(coll->comm);
+    int status = ferry_comm_status(coll->comm);
+    if (status == FERRY_OK)
+        status = ferry_comm_check_resumed(coll->comm);
     return status == FERRY_OK ? ferry_coll_status(coll) : status;
 }
 
@@ -173,6 +177,9 @@ void ferry_coll_abort_all(ferry_coll *coll)
     if (status == FERRY_OK || coll->has_set_flags || (is_known && !coll->has_launch_error))
         return;
     const uint64_t abort_flag = FERRY_ABORT_FLAG(coll->dev.rank, status);
+    /* The flags are not mapped, and no rank is in a call. */
+    if (ferry_comm_check_resumed(coll->comm) != FERRY_OK)
+        return;
     coll->has_set_flags = true;
     if (coll->has_launch_error)
         abort_island(coll, abort_flag);

@@ -9,7 +9,7 @@
 #include <ferry/device.h>
 
 #include "collective/coll.h"
-#include "device/gpu.h"
+#include "device/backing.h"
 
 static uint32_t rail_count(const ferry_coll *coll)
 {
@@ -59,6 +59,7 @@ static int make_tables(ferry_coll *coll)
     int status =
         ferry_alloc(coll->comm, on_gpu ? FERRY_MEMORY_GPU : FERRY_MEMORY_HOST, inter->table_bytes, &tables);
     inter->tables = tables;
+    ferry_buffer_assign_around(tables, coll->comm);
     return status == FERRY_OK && on_gpu ? ferry_stream_create(coll->gpu, &inter->stream) : status;
 }
 
@@ -107,6 +108,7 @@ static int share_buffer(ferry_coll *coll, enum ferry_memory_kind kind)
     int status = ferry_coll_agree(coll->comm, ferry_alloc(coll->comm, kind, inter->buffer_bytes, &inter_buf),
                                   NULL, NULL, 0);
     coll->dev.inter_buf = inter_buf;
+    ferry_buffer_assign_around(inter_buf, coll->comm);
     if (status == FERRY_OK)
         status = ferry_region_share(coll->comm, inter_buf, inter->buffer_bytes, &inter->region);
     coll->dev.inter_ref = ferry_region_ref(inter->region);

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "collective/coll.h"
+#include "device/backing.h"
 
 /* Each block has a channel to every other island. */
 enum { MOST_BLOCKS_WITH_RAILS = 16, MOST_RAIL_CHANNELS = 4096 };
@@ -57,11 +58,15 @@ static int try_team(ferry_coll *coll, uint32_t members)
     ferry_team_info info;
     if (members < coll->dev.size)
         coll->blocks = (uint32_t)ferry_clamp(coll->blocks, 1, MOST_BLOCKS_WITH_RAILS);
-    int status = ferry_team_create(coll->comm, ferry_layout_scratch(coll, members), &options, &coll->scratch);
+    const uint64_t bytes = ferry_layout_scratch(coll, members);
+    int status =
+        ferry_team_create_extensible(coll->comm, bytes, coll->scratch_bufs_bytes, &options, &coll->scratch);
     if (status == FERRY_OK)
         status = ferry_team_query(coll->scratch, &info);
     if (status != FERRY_OK)
         return status;
+    ferry_buffer_assign_around(info.buffer, coll->comm);
+    coll->dev.scratch_bufs.offset = (uint32_t)ferry_team_extension(coll->scratch).offset;
     coll->dev.report->lost_members = info.lost_members;
     if (info.is_mapped)
         return FERRY_OK;
@@ -119,4 +124,19 @@ int ferry_islands_form(ferry_coll *coll)
         number_islands(coll, sizes);
     free(sizes);
     return status;
+}
+
+/* A kernel touches them only after it has every member's header, so after all have been here. */
+int ferry_island_take_scratch_bufs(ferry_coll *coll)
+{
+    if (coll->has_scratch_bufs)
+        return FERRY_OK;
+    const int status = ferry_team_extend(coll->scratch);
+    coll->has_scratch_bufs = status == FERRY_OK;
+    if (status == FERRY_OK || status == FERRY_ERR_PEER_GONE || status == FERRY_ERR_ABORTED)
+        return status;
+    /* With this status, the other ranks are told. */
+    return ferry_fail(status == FERRY_ERR_TIMEOUT ? status : FERRY_ERR_MEMORY,
+                      "the first large call takes %u MiB of scratch memory on each rank: %s",
+                      (unsigned)ferry_divide_up(coll->scratch_bufs_bytes, 1 << 20), ferry_last_error());
 }

@@ -81,9 +81,10 @@ uint64_t ferry_layout_scratch(ferry_coll *coll, uint32_t members)
     /* The longest one shot fills 4 MiB, and a block's least share of it 2 KiB. */
     dev->packets = take(&end, 2 * blocks * members, is_whole ? 16 * KIB : 0,
                         ferry_clamp(2 * blocks * members * 2 * KIB, 4 * MIB, 16 * MIB));
-    /* A CPU's two scratch buffers should stay in its cache. */
-    dev->scratch_bufs =
-        take(&end, 2 * blocks, on_gpu ? 512 * KIB : 256 * KIB, is_whole ? 32 * MIB : 12 * MIB);
+    /* These are the team's extension. A CPU's two should stay in its cache. */
+    coll->scratch_bufs_bytes = 0;
+    dev->scratch_bufs = take(&coll->scratch_bufs_bytes, 2 * blocks, on_gpu ? 512 * KIB : 256 * KIB,
+                             is_whole ? 32 * MIB : 12 * MIB);
     return end;
 }
 

@@ -109,6 +109,9 @@ static int check_is_ordered(const ferry_coll *coll)
 static int wait_on_host(const ferry_coll *coll, struct CUevent_st *event)
 {
     struct ferry_stream *stream = NULL;
+    /* A suspend has waited for all calls, and has unmapped their count. */
+    if (ferry_comm_check_resumed(coll->comm) != FERRY_OK)
+        return FERRY_OK;
     int status = ferry_stream_create(coll->gpu, &stream);
     if (status != FERRY_OK)
         return status;
