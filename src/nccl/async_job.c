@@ -233,13 +233,13 @@ void ferry_nccl_job_limit_wait(struct ferry_nccl_async_job *job)
     pthread_mutex_unlock(&ferry_nccl_lock);
 }
 
-void ferry_nccl_await_unordered_jobs(ncclComm_t comm)
+void ferry_nccl_await_unordered_jobs(ncclComm_t comm, uint64_t deadline)
 {
     pthread_mutex_lock(&ferry_nccl_lock);
     for (const struct ferry_nccl_async_job *other = running; other;) {
         const bool is_awaited = other->is_unordered && other->comm == comm;
-        if (is_awaited)
-            pthread_cond_wait(&changed, &ferry_nccl_lock);
+        if (is_awaited && !ferry_cond_wait(&changed, &ferry_nccl_lock, deadline))
+            break;
         other = is_awaited ? running : other->next;
     }
     pthread_mutex_unlock(&ferry_nccl_lock);
@@ -256,7 +256,7 @@ static void set_awaits_unordered(struct ferry_nccl_async_job *job, bool awaits)
 void ferry_nccl_job_await_windows(struct ferry_nccl_async_job *job)
 {
     set_awaits_unordered(job, true);
-    ferry_nccl_await_unordered_jobs(job->comm);
+    ferry_nccl_await_unordered_jobs(job->comm, FERRY_FOREVER);
     set_awaits_unordered(job, false);
 }
 

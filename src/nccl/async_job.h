@@ -61,7 +61,7 @@ int ferry_nccl_job_run_bounded(struct ferry_nccl_async_job *job, int (*step)(fer
  */
 void ferry_nccl_job_limit_wait(struct ferry_nccl_async_job *job);
 
-void ferry_nccl_await_unordered_jobs(ncclComm_t comm);
+void ferry_nccl_await_unordered_jobs(ncclComm_t comm, uint64_t deadline);
 
 /* The same for a final job, whose caller then waits no longer than it would for those jobs. */
 void ferry_nccl_job_await_windows(struct ferry_nccl_async_job *job);

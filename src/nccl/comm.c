@@ -121,6 +121,8 @@ static int refuse(ncclComm_t comm, unsigned state)
     if (state == FERRY_NCCL_STARTING)
         return ferry_fail(FERRY_ERR_ARGUMENT, "the communicator has not started yet: end the group, or wait "
                                               "until ncclCommGetAsyncError gives ncclSuccess");
+    if (state == FERRY_NCCL_READY)
+        return ferry_nccl_fail_suspended();
     if (state == FERRY_NCCL_REVOKED)
         return ferry_fail_usage("the communicator was revoked");
     return ferry_fail(FERRY_ERR_ARGUMENT, "the communicator was %s",
@@ -138,7 +140,7 @@ int ferry_nccl_comm_hold(ncclComm_t comm, unsigned states)
     /* Sequentially consistent: this sees the new state, or ferry_nccl_comm_await_callers() sees this. */
     comm->callers++;
     const unsigned state = comm->state;
-    if (state & states)
+    if (state & states && !(states == FERRY_NCCL_READY && comm->is_suspended))
         return FERRY_OK;
     comm->callers--;
     return refuse(comm, state);

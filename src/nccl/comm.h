@@ -17,6 +17,7 @@ enum ferry_nccl_state {
     FERRY_NCCL_REVOKED = 4,
     FERRY_NCCL_FINALIZED = 8,
     FERRY_NCCL_CONNECTED = FERRY_NCCL_READY | FERRY_NCCL_REVOKED, /* it has its coll */
+    FERRY_NCCL_EVEN_SUSPENDED = 16, /* no state: a call that accepts only READY refuses a suspended one */
     FERRY_NCCL_STARTED = FERRY_NCCL_READY | FERRY_NCCL_REVOKED | FERRY_NCCL_FINALIZED,
     FERRY_NCCL_ANY_STATE = FERRY_NCCL_STARTING | FERRY_NCCL_STARTED,
 };
@@ -84,6 +85,7 @@ struct ncclComm {
     _Atomic unsigned callers;     /* that hold it */
     _Atomic unsigned jobs;        /* async jobs that have not finished */
     atomic_bool has_failed;       /* in a job that nobody waited for */
+    atomic_bool is_suspended;     /* or is about to be */
     atomic_bool needed_lost_rank; /* a call was refused because a rank had gone */
 
     /* Constant from the time that it is ready. */
@@ -102,6 +104,7 @@ struct ncclComm {
     uint64_t hash;                      /* the same in all its ranks */
     ferry_comm *ferry;
     bool is_aborted;         /* or revoked */
+    bool may_retry;          /* its failure is only that of a suspend or a resume */
     bool in_rendezvous;      /* with the other ranks, by its id */
     struct ncclComm *parent; /* while a split, shrink or grow is making this one */
     struct ferry_nccl_buffer *buffers;
@@ -132,6 +135,9 @@ int ferry_nccl_check_rank(ncclComm_t comm, const char *name, int rank);
 /* Refuses one that is in none of `states`. Its parts stay until ferry_nccl_comm_release(). */
 int ferry_nccl_comm_hold(ncclComm_t comm, unsigned states);
 void ferry_nccl_comm_release(ncclComm_t comm);
+
+#define ferry_nccl_fail_suspended() \
+    ferry_fail_usage("the communicator is suspended: first call ncclCommResume")
 
 /* Call it once the state refuses new callers. */
 void ferry_nccl_comm_await_callers(ncclComm_t comm);

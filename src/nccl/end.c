@@ -108,7 +108,8 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm)
     unsigned before = 0;
     if (!comm)
         return ncclSuccess;
-    int status = change_state(comm, FERRY_NCCL_READY, FERRY_NCCL_FINALIZED, &before);
+    int status =
+        change_state(comm, FERRY_NCCL_READY | FERRY_NCCL_EVEN_SUSPENDED, FERRY_NCCL_FINALIZED, &before);
     if (status == FERRY_OK)
         status = dispatch_copy(
             (struct ferry_nccl_async_job){finalize, comm, .is_awaited = comm->is_blocking, .is_final = true});
@@ -152,7 +153,7 @@ ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags)
     if (!comm)
         return ncclSuccess;
     int status =
-        flags == 0 ? ferry_nccl_comm_hold(comm, FERRY_NCCL_READY)
+        flags == 0 ? ferry_nccl_comm_hold(comm, FERRY_NCCL_READY | FERRY_NCCL_EVEN_SUSPENDED)
                    : ferry_fail(FERRY_ERR_ARGUMENT, "revokeFlags is %d; allowed: NCCL_REVOKE_DEFAULT", flags);
     if (status != FERRY_OK)
         return GROUPED_RESULT_OF(status);

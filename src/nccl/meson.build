@@ -20,6 +20,7 @@ nccl_layer = static_library(
     'settings.c',
     'local_ranks.c',
     'start.c',
+    'suspend.c',
     'topology.c',
     'unsupported.c',
     'window_pointers.c',

@@ -1,7 +1,8 @@
 /*
  * A failed call holds its stream until Ferry's communicator is aborted, and the program may make no further
  * call. So the thread pool checks each communicator periodically. It logs a failure, and aborts a failed
- * communicator once the program is ending it, or is exiting. The abort also tells the ranks that wait for it.
+ * communicator once the program is ending or suspending it, or is exiting. The abort also tells the ranks
+ * that wait for it.
  */
 #include "nccl/comm.h"
 
@@ -40,7 +41,7 @@ static void check(void *context, bool is_readable)
         ferry_log(FERRY_LOG_ERROR,
                   "an NCCL call of rank %d has failed, and may hold its stream until an abort: %s",
                   ferry_comm_rank(monitor->ferry), ferry_last_error());
-    if (is_exiting || !(comm->state & (FERRY_NCCL_STARTING | FERRY_NCCL_READY)))
+    if (is_exiting || comm->is_suspended || !(comm->state & (FERRY_NCCL_STARTING | FERRY_NCCL_READY)))
         ferry_comm_abort(monitor->ferry);
 }
 

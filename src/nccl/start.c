@@ -369,7 +369,8 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newc
     if (status != FERRY_OK)
         return GROUPED_RESULT_OF(status);
     status =
-        color >= NCCL_SPLIT_NOCOLOR
+        comm->is_suspended ? ferry_nccl_fail_suspended()
+        : color >= NCCL_SPLIT_NOCOLOR
             ? start_child(comm, plan, NULL, newcomm, config)
             : ferry_fail(FERRY_ERR_ARGUMENT, "color is %d; allowed: 0 or more, NCCL_SPLIT_NOCOLOR", color);
     ferry_nccl_comm_release(comm);

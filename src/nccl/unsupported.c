@@ -14,11 +14,6 @@
 #define LACKS(lack, name, ...) REFUSED_FOR(lack, ncclResult_t, ncclInvalidUsage, name, __VA_ARGS__)
 #define REFUSED(...) REFUSED_FOR("NCCL's device API", __VA_ARGS__)
 
-LACKS("suspending a communicator", ncclCommSuspend, ncclComm_t comm, int flags);
-LACKS("suspending a communicator", ncclCommResume, ncclComm_t comm);
-LACKS("suspending a communicator", ncclCommMemStats, ncclComm_t comm, ncclCommMemStat_t stat,
-      uint64_t *value);
-
 LACKS("NCCL's parameter registry", ncclParamBind, ncclParamHandle_t *handle, const char *key);
 LACKS("NCCL's parameter registry", ncclParamGetStr, ncclParamHandle_t handle, const char **value);
 LACKS("NCCL's parameter registry", ncclParamGet, ncclParamHandle_t handle, void *value, int capacity,
