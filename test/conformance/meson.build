@@ -19,6 +19,7 @@ conformance_cases = files(
   'regions.c',
   'semaphores.c',
   'staging.c',
+  'suspend.c',
   'ways.c',
   'words.c',
 )

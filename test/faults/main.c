@@ -63,6 +63,7 @@ RUN(cuda_memory_channels, use_memory_channels, 2, .settings = ON_GPU)
 RUN(cuda_added_peers, use_added_peers, 2, .settings = ON_GPU)
 RUN(cuda_leftovers, leave_everything, 2, .settings = ON_GPU)
 RUN(cuda_multicast_teams, use_teams, 2, .settings = OWN_GPUS "MOCK_MULTICAST=2")
+RUN(cuda_suspend, suspend_and_resume, 2, .settings = OWN_GPUS "MOCK_MULTICAST=2")
 RUN(cuda_collectives, use_collectives, 2, .settings = ON_GPU)
 RUN(cuda_islands, use_collectives, 2, .settings = ON_GPU "FERRY_ISLAND_SIZE=1")
 #endif

@@ -38,6 +38,7 @@ void abort_everything(struct rank *rank);
 
 void use_teams(struct rank *rank);
 void use_collectives(struct rank *rank);
+void suspend_and_resume(struct rank *rank);
 
 /* ---- observing.c ---- */
 

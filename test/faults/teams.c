@@ -4,6 +4,8 @@
  */
 #include <ferry/collective.h>
 #include <ferry/device.h>
+#include <ferry/suspend.h>
+#include <ferry/team_extension.h>
 
 #include "test/faults/data.h"
 #include "test/faults/scenarios.h"
@@ -78,4 +80,25 @@ static void use_coll(struct rank *rank, enum ferry_side side)
 void use_collectives(struct rank *rank)
 {
     use_coll(rank, has_gpu(rank) ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST);
+}
+
+/* The put crosses the resume's mappings and multicast object. */
+void suspend_and_resume(struct rank *rank)
+{
+    const ferry_channel_options by_host = {.poster = FERRY_SIDE_HOST, .waiter = FERRY_SIDE_HOST};
+    ferry_team *team = NULL;
+    ferry_channel *channel = NULL;
+    ferry_team_info info = {.buffer = NULL};
+    TOGETHER(rank, ferry_team_create_extensible(rank->comm, BUFFER_BYTES, 1, NULL, &team));
+    STEP(rank, ferry_team_extend(team));
+    STEP(rank, ferry_team_query(team, &info));
+    data_fill(rank, info.buffer);
+    STEP(rank, ferry_team_channel_open(team, &by_host, &channel));
+    TOGETHER(rank, ferry_comm_suspend(rank->comm));
+    TOGETHER(rank, ferry_comm_resume(rank->comm));
+    if (ferry_comm_check_resumed(rank->comm) != FERRY_OK)
+        UNDO(rank, ferry_comm_resume(rank->comm));
+    TRANSFER(rank, broadcast(rank, team, channel));
+    data_check(rank, info.buffer, 0);
+    UNDO(rank, ferry_team_destroy(team));
 }

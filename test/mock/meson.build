@@ -86,7 +86,7 @@ suites = {
     ],
   ],
   'fabric': [fabric_cases, ['cuda_ipc cpu processes MOCK_GPUS=2 MOCK_IMEX=1', 'cuda_ipc cpu processes']],
-  'teams': [[team_cases, 'multicast_teams.c'], ['cuda_ipc cpu processes MOCK_GPUS=4 MOCK_MULTICAST=4']],
+  'teams': [[team_cases, 'multicast_teams.c', 'suspend.c'], ['cuda_ipc cpu processes MOCK_GPUS=4 MOCK_MULTICAST=4']],
   'contexts': [context_cases, ['cuda_ipc cpu processes', 'cuda_ipc cpu processes MOCK_GPUS=2 FERRY_COPY=engine']],
   'takeover': [['takeover.c'], ['cuda_ipc cpu processes']],
   'driver_faults': [['atomics.c', 'driver_faults.c', 'gates.c'], ['cuda_ipc cpu processes']],

@@ -2,7 +2,7 @@ nccl_tests = executable(
   'nccl',
   ['conf_files.c', 'early_ends.c', 'grows.c'],
   ['calls.c', 'exits.c', 'handles.c', 'blocked_streams.c', 'lifetimes.c', 'process.c', 'bad_input.c', 'fixture.c', 'settings.c', 'streams.c'],
-  ['configs.c', 'one_sided.c', 'queries.c'],
+  ['configs.c', 'one_sided.c', 'queries.c', 'suspend.c'],
   link_with: nccl_layer,
   dependencies: [ferry_internal, harness, checks],
 )

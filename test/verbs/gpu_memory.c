@@ -2,7 +2,8 @@
  * Tests how verbs reaches GPU memory (dma-buf, nvidia_peermem or staging), on the mock NIC and the mock
  * driver.
  */
-#include <ferry/team.h>
+#include <ferry/collective.h>
+#include <ferry/suspend.h>
 
 #include "test/conformance/memory_kinds.h"
 #include "test/conformance/pair.h"
@@ -116,4 +117,32 @@ TEST(gpu_memory_is_staged_though_the_mapping_transports_are_excluded)
         transport_left = cases[i][1];
         run_ranks(2, &options, stage_without_cuda_ipc);
     }
+}
+
+/* A coll's buffer between islands is on the GPU here, so the NIC must let go of it. */
+static void suspend_with_a_coll(struct rank *rank)
+{
+    ferry_coll *coll = NULL;
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer data = share(rank, allocate(rank, FERRY_GPU, 2 * HALF), 2 * HALF);
+    CHECK_OK(ferry_coll_create(rank->comm, NULL, &coll));
+    for (int cycle = 0; cycle < 3; cycle++) {
+        exchange(rank, channel, data, HALF);
+        barrier(rank);
+        const struct verbs_counts before = verbs_mock_counts();
+        CHECK_OK(ferry_comm_suspend(rank->comm));
+        CHECK(verbs_mock_counts().objects < before.objects);
+        CHECK_OK(ferry_comm_resume(rank->comm));
+        CHECK_EQUAL(verbs_mock_counts().objects, before.objects);
+        CHECK(verbs_mock_counts().dmabuf_regions > before.dmabuf_regions);
+    }
+    exchange(rank, channel, data, HALF);
+    CHECK_OK(ferry_coll_destroy(coll));
+}
+
+TEST(a_suspend_deregisters_ferrys_gpu_memory_and_a_resume_registers_it_again)
+{
+    set("VERBS_DMABUF", "1");
+    run_pair(suspend_with_a_coll);
+    CHECK_EQUAL(verbs_mock_counts().objects, 0);
 }
