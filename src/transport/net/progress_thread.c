@@ -12,6 +12,8 @@
 /* Other peers may keep a drain going. This is far more than a socket holds. */
 enum { MAX_DRAIN_ROUNDS = 1024 };
 
+enum { LINGER_ROUNDS = 32 };
+
 /* A healthy progress thread answers well within this, so an abort gives up on few calls. */
 #define ABORT_POLL_NS (100 * FERRY_MS)
 
@@ -26,9 +28,8 @@ static void wake(struct ferry_progress_thread *thread)
 
 void ferry_progress_notify(struct ferry_progress_thread *thread, struct ferry_progress_cb *callback)
 {
-    /* [notified] Pairs with the exchange in activate_notified(), which so sees what was queued before this.
-     */
-    if (atomic_exchange(&callback->notified, true))
+    /* [notified] Pairs with the store in let_go(): if this finds it set, the callback is called again. */
+    if (atomic_load(&callback->notified) || atomic_exchange(&callback->notified, true))
         return;
     callback->next_notified = atomic_load(&thread->notified);
     while (!atomic_compare_exchange_weak(&thread->notified, &callback->next_notified, callback))
@@ -184,7 +185,8 @@ static void activate_notified(struct ferry_progress_thread *thread)
     for (struct ferry_progress_cb *next, *callback = atomic_exchange(&thread->notified, NULL); callback;
          callback = next) {
         next = callback->next_notified;
-        (void)atomic_exchange(&callback->notified, false); /* [notified] */
+        callback->is_held = true;
+        callback->idle_rounds = 0;
         ferry_progress_activate(thread, callback);
     }
 }
@@ -199,6 +201,16 @@ void ferry_progress_remove(struct ferry_progress_thread *thread, struct ferry_pr
         *place = callback->next_busy;
 }
 
+/* Returns whether it was held, and so needs one more call. */
+static bool let_go(struct ferry_progress_cb *callback)
+{
+    if (!callback->is_held)
+        return false;
+    callback->is_held = false;
+    atomic_store(&callback->notified, false); /* [notified] */
+    return true;
+}
+
 static bool serve(struct ferry_progress_thread *thread)
 {
     bool moved = thread->ops && thread->ops->progress(thread);
@@ -209,7 +221,9 @@ static bool serve(struct ferry_progress_thread *thread)
     for (struct ferry_progress_cb *callback; (callback = next);) {
         next = callback->next_busy;
         callback->busy = false;
-        if (callback->serve(callback, &moved))
+        const bool has_more = callback->serve(callback, &moved);
+        callback->idle_rounds = has_more ? 0 : callback->idle_rounds + 1;
+        if (has_more || (callback->is_held && callback->idle_rounds < LINGER_ROUNDS) || let_go(callback))
             ferry_progress_activate(thread, callback);
     }
     return moved;
@@ -223,6 +237,11 @@ void ferry_progress_drain(struct ferry_progress_thread *thread)
 
 static void sleep_in_poll(struct ferry_progress_thread *thread)
 {
+    bool was_held = false;
+    for (struct ferry_progress_cb *callback = thread->busy; callback; callback = callback->next_busy)
+        was_held |= let_go(callback);
+    if (was_held)
+        return;
     const uint64_t span_ns = thread->ops ? thread->ops->arm(thread) : FERRY_SECOND;
     struct pollfd sources[] = {{.fd = thread->wakeup_fd, .events = POLLIN},
                                {.fd = thread->ops ? thread->events : -1, .events = POLLIN}};

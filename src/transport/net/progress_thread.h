@@ -18,12 +18,20 @@ struct ferry_deferred_call {
     struct ferry_deferred_call *next;
 };
 
-/* Work on the data path. After a notification, the thread calls it in every round until it returns false. */
+/*
+ * Work on the data path. After a notification, the thread calls it in every round, until it has returned
+ * false for a while. Meanwhile `notified` stays set, so that further notifications cost no write to a shared
+ * line.
+ */
 struct ferry_progress_cb {
-    bool (*serve)(struct ferry_progress_cb *callback, bool *moved);
     atomic_bool notified;
+    struct ferry_progress_cb *next_notified;
+
+    alignas(64) bool (*serve)(struct ferry_progress_cb *callback, bool *moved);
     bool busy;
-    struct ferry_progress_cb *next_notified, *next_busy;
+    bool is_held; /* the thread has taken the notification, and has yet to clear `notified` */
+    unsigned idle_rounds;
+    struct ferry_progress_cb *next_busy;
 };
 
 struct ferry_progress_thread;
@@ -83,7 +91,10 @@ int ferry_progress_try(struct ferry_progress_thread *thread, const struct ferry_
                        int (*function)(void *), void (*discard)(void *argument, bool has_succeeded),
                        void *argument);
 
-/* Takes no lock. Only one thread at a time may notify a given callback. */
+/*
+ * Takes no lock. Only one thread at a time may notify a given callback. The store that announces the work,
+ * and the callback's load of it, must be sequentially consistent.
+ */
 void ferry_progress_notify(struct ferry_progress_thread *thread, struct ferry_progress_cb *callback);
 
 /* The rest is for the progress thread itself. This has the effect of a notification. */

@@ -19,7 +19,7 @@ void ferry_submit_queue_init(struct ferry_submit_queue *queue, struct ferry_prog
 static void kick(struct ferry_submit_queue *queue)
 {
     queue->kicked = queue->added;
-    atomic_store_explicit(&queue->published, queue->added, memory_order_release); /* [descs] */
+    atomic_store(&queue->published, queue->added); /* [descs] */
     ferry_progress_notify(queue->thread, &queue->callback);
 }
 

@@ -11,7 +11,7 @@
 enum { FERRY_SUBMIT_QUEUE_DEPTH = 1024 };
 
 struct ferry_net_desc {
-    enum ferry_op_kind kind;
+    alignas(64) enum ferry_op_kind kind;
     bool is_on_gpu; /* this rank's side */
     bool is_hop;
     bool is_fenced;     /* it must follow the earlier ones, which only an ordered transport is asked for */
@@ -87,10 +87,11 @@ int ferry_submit_queue_probe(struct ferry_submit_queue *queue, void *key, uint64
 
 /* ---- For the thread ---- */
 
-/* [descs] Pairs with the release in kick(). */
+/* [descs] Pairs with the store in kick(). The next descriptor's cache line is fetched at the same time. */
 static inline uint64_t ferry_submit_queue_published(struct ferry_submit_queue *queue)
 {
-    return atomic_load_explicit(&queue->published, memory_order_acquire);
+    __builtin_prefetch(&queue->descs[queue->taken % FERRY_SUBMIT_QUEUE_DEPTH]);
+    return atomic_load(&queue->published);
 }
 
 static inline struct ferry_net_desc *ferry_submit_queue_next(struct ferry_submit_queue *queue)

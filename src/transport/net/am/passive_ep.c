@@ -209,7 +209,7 @@ int ferry_am_passive_ep_create(struct ferry_am_iface *iface, int rank, const str
     int status = ferry_token_random(key);
     if (status != FERRY_OK)
         return status;
-    struct ferry_am_passive_ep *made = malloc(sizeof(*made));
+    struct ferry_am_passive_ep *made = aligned_alloc(alignof(struct ferry_am_passive_ep), sizeof(*made));
     if (!made)
         return ferry_fail_memory("a connection");
     *made = (struct ferry_am_passive_ep){.entry = {*key, FERRY_KEY_PASSIVE_EP, NULL},

@@ -112,7 +112,7 @@ static bool serve(struct ferry_progress_cb *callback, bool *moved)
 {
     struct ferry_am_txq *txq = FERRY_CONTAINER_OF(callback, struct ferry_am_txq, queue.callback);
     const uint64_t published = ferry_submit_queue_published(&txq->queue);
-    const bool has_exited = atomic_load_explicit(&txq->queue.aborted, memory_order_relaxed);
+    const bool has_exited = atomic_load(&txq->queue.aborted);
     if (!txq->ep)
         return false;
     *moved |= retire(txq);
