@@ -2,6 +2,7 @@
 #include "tools/check/check.h"
 
 #include <getopt.h>
+#include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -175,11 +176,34 @@ static bool begin_transport(const struct check *check, struct transport_run *run
     return true;
 }
 
+static bool has_rdma_everywhere(const struct check *check)
+{
+    glob_t found = {0};
+    const bool own = glob("/sys/class/{infiniband,cxi}/*", GLOB_BRACE, NULL, &found) == 0;
+    bool *all = harness_alloc((size_t)check->size, sizeof(*all));
+    must(ferry_allgather(check->control, &own, all, sizeof(own)), "asking for the ranks' devices");
+    const bool everywhere = !memchr(all, false, (size_t)check->size);
+    globfree(&found);
+    free(all);
+    return everywhere;
+}
+
+/* Without RDMA, these two libraries would open TCP ports to the cluster that ask for no key. */
+static bool needs_naming(const struct check *check, const char *transport)
+{
+    return !check->only && check->ranks[0].local_size < check->size &&
+           (strcmp(transport, "ucx") == 0 || strcmp(transport, "libfabric") == 0) &&
+           !has_rdma_everywhere(check);
+}
+
 static bool check_transport(const struct check *check, const char *transport)
 {
     struct transport_run run = {.transport = transport};
     struct results *results = harness_alloc(1, sizeof(*results));
-    if (begin_transport(check, &run, results))
+    if (needs_naming(check, transport))
+        record_instance(&results->unusable,
+                        "a node has no RDMA device; to check it over TCP, pass --transport %s", transport);
+    else if (begin_transport(check, &run, results))
         for (int i = 0; i < check->peer_count; i++)
             check_pair(check, &run, &check->peers[i], results);
     const bool passed = report_transport(check, transport, results);
