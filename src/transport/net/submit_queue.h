@@ -19,6 +19,8 @@ struct ferry_net_desc {
     void *local_handle; /* the library's registration of that, or NULL */
     void *key;          /* of the peer's side */
     uint64_t remote, bytes, value;
+    const ferry_piece
+        *pieces; /* of a run, or NULL. `bytes` then counts them, and both addresses are bases. */
 };
 
 struct ferry_submit_queue {
@@ -58,14 +60,16 @@ static inline struct ferry_net_desc *ferry_submit_queue_add(struct ferry_submit_
     const bool gets = op->kind == FERRY_OP_GET;
     const struct ferry_memory *theirs = gets ? op->from : op->to;
     desc->kind = op->kind == FERRY_OP_ADD_BEHIND ? FERRY_OP_ADD : op->kind;
-    desc->is_fenced = op->fenced || op->kind == FERRY_OP_ADD_BEHIND || op->kind == FERRY_OP_SIGNAL_BEHIND;
+    desc->is_fenced = op->fenced || op->is_signalled || op->kind == FERRY_OP_ADD_BEHIND ||
+                      op->kind == FERRY_OP_SIGNAL_BEHIND;
     desc->is_hop = op->is_hop;
     desc->local = gets                       ? op->to->base + op->to_offset
                   : op->kind == FERRY_OP_PUT ? op->from->base + op->from_offset
                                              : (char *)&desc->value;
     desc->key = theirs->key;
     desc->remote = (uintptr_t)theirs->base + (gets ? op->from_offset : op->to_offset);
-    desc->bytes = op->bytes;
+    desc->bytes = op->pieces ? op->value : op->bytes;
+    desc->pieces = op->pieces;
     desc->value = op->value;
     ferry_op_queue_push(&queue->in_flight, op);
     return desc;

@@ -232,11 +232,12 @@ void ferry_am_stop(void *state);
 int ferry_am_connect(void *state, const struct ferry_locality *here, const struct ferry_locality *there,
                      struct ferry_link **link);
 int ferry_am_submit(struct ferry_link *link, struct ferry_op *op);
+bool ferry_am_takes_run(const struct ferry_link *link, const struct ferry_op *leader, bool is_signalled);
 bool ferry_am_progress(struct ferry_link *link, struct ferry_op_queue *completed);
 extern const struct ferry_network ferry_am_network;
 
 #define FERRY_AM_CALLS                                                             \
     .stop = ferry_am_stop, .connect = ferry_am_connect, .submit = ferry_am_submit, \
-    .progress = ferry_am_progress, .network = &ferry_am_network
+    .takes_run = ferry_am_takes_run, .progress = ferry_am_progress, .network = &ferry_am_network
 
 #endif

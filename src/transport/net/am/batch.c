@@ -69,7 +69,21 @@ static bool is_packed(const struct ferry_am_txq *txq, const struct ferry_net_des
     if (!txq->params.packs || desc->is_on_gpu || ((const struct ferry_am_rkey *)desc->key)->header.is_on_gpu)
         return false;
     return desc->kind == FERRY_OP_GET ? desc->is_hop && ferry_is_word(desc->remote, desc->bytes)
-                                      : bytes <= FERRY_SMALL_PUT;
+                                      : desc->pieces || bytes <= FERRY_SMALL_PUT;
+}
+
+static uint64_t add_run(struct ferry_am_batch *batch, const struct ferry_net_desc *desc)
+{
+    struct ferry_submit_queue *queue = &batch->txq->queue;
+    const struct ferry_token key = ((const struct ferry_am_rkey *)desc->key)->header.key;
+    const ferry_piece *first = desc->pieces + queue->taken_bytes;
+    const ferry_piece *piece = first;
+    while (piece != desc->pieces + desc->bytes &&
+           ferry_pack(&batch->packer, key, desc->remote + piece->to_offset, desc->local + piece->from_offset,
+                      piece->bytes, false))
+        piece++;
+    ferry_submit_queue_take(queue, (uint64_t)(piece - first));
+    return (uint64_t)(piece - first);
 }
 
 static uint64_t add_packed(struct ferry_am_batch *batch, const struct ferry_net_desc *desc,
@@ -197,7 +211,8 @@ static uint64_t add_next(struct ferry_am_batch *batch, uint64_t published)
     const bool packs = is_packed(txq, desc, rest.bytes);
     if (!keeps_order(batch, desc, packs) || (!packs && batch->piece_count == FERRY_AM_BATCH_PIECES))
         return 0;
-    const uint64_t bytes = packs                 ? add_packed(batch, desc, rest)
+    const uint64_t bytes = desc->pieces          ? add_run(batch, desc)
+                           : packs               ? add_packed(batch, desc, rest)
                            : txq->params.has_rma ? add_rma(batch, desc, rest, published)
                                                  : add_message(batch, desc, rest);
     if (bytes > 0)

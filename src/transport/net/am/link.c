@@ -73,6 +73,7 @@ int ferry_am_connect(void *state, const struct ferry_locality *here, const struc
         return ferry_fail_memory("a connection");
     made->iface = iface;
     made->peer = there->rank;
+    made->link.longest_in_run = iface->backend->is_ordered ? FERRY_SMALL_PUT : 0;
     for (enum ferry_am_path path = 0; path < FERRY_AM_PATHS && status == FERRY_OK; path++) {
         struct ferry_am_ctx *ctx = iface->ctxs[ferry_am_poster_side(path)];
         if (path != FERRY_AM_HOST_TO_HOST && !ctx)
@@ -268,6 +269,14 @@ int ferry_am_submit(struct ferry_link *link, struct ferry_op *op)
     desc->is_on_gpu = ours && ours->is_on_gpu;
     desc->local_handle = ours && ours->ctx == txq->ctx ? ours->local_handle : NULL;
     return FERRY_IN_FLIGHT;
+}
+
+/* A run's pieces are packed in order. Only on a link to itself could one read what the last has yet to write.
+ */
+bool ferry_am_takes_run(const struct ferry_link *link, const struct ferry_op *leader, bool is_signalled)
+{
+    const struct ferry_am_txq *txq = ((const struct am_link *)link)->txqs[FERRY_AM_HOST_TO_HOST];
+    return leader->kind == FERRY_OP_PUT && !(is_signalled && txq->params.loops_back);
 }
 
 bool ferry_am_progress(struct ferry_link *link, struct ferry_op_queue *completed)

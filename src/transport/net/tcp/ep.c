@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <sys/epoll.h>
 
+enum { DIRECT_STREAK = 16 };
+
 int ferry_tcp_watch(struct ferry_tcp_ep *ep, int operation, int fd, uint32_t events)
 {
     struct epoll_event event = {.events = events, .data.ptr = ep};
@@ -19,6 +21,21 @@ void ferry_tcp_close_socket(struct ferry_tcp_ep *ep, int *fd)
     if (*fd >= 0)
         epoll_ctl(ep->am.ctx->thread.events, EPOLL_CTL_DEL, *fd, NULL);
     ferry_close(fd);
+}
+
+void ferry_tcp_note_reader(struct ferry_tcp_ctx *ctx, struct ferry_tcp_ep *ep)
+{
+    struct ferry_tcp_ep *last = ctx->last_read;
+    const bool was_direct = ctx->reads_directly;
+    ctx->last_read = ep;
+    ctx->streak = ep && ep == last && !ep->is_full ? ctx->streak + 1 : 0;
+    ctx->reads_directly = ctx->streak >= DIRECT_STREAK;
+    if (ctx->reads_directly == was_direct)
+        return;
+    const int status =
+        ferry_tcp_watch(last, was_direct ? EPOLL_CTL_ADD : EPOLL_CTL_DEL, last->in_fd, EPOLLIN);
+    if (status != FERRY_OK)
+        ferry_tcp_fail(last, status);
 }
 
 int ferry_tcp_open_ep(struct ferry_am_ep *am)
@@ -42,8 +59,10 @@ static void disconnect(struct ferry_tcp_ep *ep)
     ferry_tcp_close_socket(ep, &ep->in_fd);
     ferry_tcp_close_socket(ep, &ep->out_fd);
     ferry_tcp_drop_queue(ep);
-    if (ctx->last_read == ep)
+    if (ctx->last_read == ep) {
         ctx->last_read = NULL;
+        ctx->reads_directly = false;
+    }
 }
 
 void ferry_tcp_close_ep(struct ferry_am_ep *am)

@@ -20,10 +20,13 @@ struct ferry_tcp_ctx {
     struct ferry_am_ctx am;
     struct ferry_token id; /* its address, as far as the active messages know */
     char nic[64];
-    struct ferry_address named;     /* that of an interface which the user has chosen, or none */
-    struct ferry_tcp_ep *unsent;    /* the endpoints with messages for a socket that has room */
-    struct ferry_tcp_ep *last_read; /* or NULL */
-    unsigned polls;                 /* of `last_read` alone, since those of all sockets */
+    struct ferry_address named;  /* that of an interface which the user has chosen, or none */
+    struct ferry_tcp_ep *unsent; /* the endpoints with messages for a socket that has room */
+    /* The endpoint that had the last messages, and how many reads in a row were its alone. */
+    struct ferry_tcp_ep *last_read;
+    unsigned streak;
+    bool reads_directly; /* that endpoint's socket, which is then not in the epoll set */
+    unsigned polls;      /* of that socket, since the last one of all others */
 };
 
 struct ferry_tcp_ep {
@@ -60,6 +63,10 @@ int ferry_tcp_watch(struct ferry_tcp_ep *ep, int operation, int fd, uint32_t eve
 
 /* Closes a socket that may be watched, unless it is -1. */
 void ferry_tcp_close_socket(struct ferry_tcp_ep *ep, int *fd);
+
+/* Notes whose socket alone was ready, or NULL for none or several. A long streak turns `reads_directly` on.
+ */
+void ferry_tcp_note_reader(struct ferry_tcp_ctx *ctx, struct ferry_tcp_ep *ep);
 
 int ferry_tcp_open_ep(struct ferry_am_ep *am);
 void ferry_tcp_close_ep(struct ferry_am_ep *am);

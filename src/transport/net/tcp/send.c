@@ -141,7 +141,11 @@ static void retire(struct ferry_tcp_ep *ep, size_t bytes)
 static void set_full(struct ferry_tcp_ep *ep, bool is_full)
 {
     ep->is_full = is_full;
-    const int status = ferry_tcp_watch(ep, EPOLL_CTL_MOD, ep->out_fd, EPOLLIN | (is_full ? EPOLLOUT : 0));
+    if (ferry_tcp_ctx_of(ep)->last_read == ep)
+        ferry_tcp_note_reader(ferry_tcp_ctx_of(ep), NULL);
+    const int status =
+        ep->out_fd < 0 ? FERRY_OK
+                       : ferry_tcp_watch(ep, EPOLL_CTL_MOD, ep->out_fd, EPOLLIN | (is_full ? EPOLLOUT : 0));
     if (status != FERRY_OK)
         ferry_tcp_fail(ep, status);
 }

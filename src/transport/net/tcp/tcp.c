@@ -7,8 +7,10 @@
 #include "transport/net/nics.h"
 #include "transport/net/tcp/ep.h"
 
-/* Asking epoll first would cost a message a second system call, so the socket that had the last one is read
- * directly. All others get their turn after this many polls. */
+/*
+ * Epoll costs a message a second system call, and a callback in the kernel. So while one peer does all the
+ * talking, its socket is read directly, and the others get their turn after this many polls.
+ */
 enum { DIRECT_POLLS = 7 };
 
 enum { MAX_EVENTS = 64 };
@@ -35,7 +37,7 @@ static bool poll_all(struct ferry_tcp_ctx *ctx)
     for (int i = 0; i < count; i++) {
         struct ferry_tcp_ep *ep = events[i].data.ptr;
         moved |= serve_event(ep, events[i].events);
-        ctx->last_read = count == 1 && ep->in_fd >= 0 && !ep->wireup ? ep : NULL;
+        ferry_tcp_note_reader(ctx, count == 1 && ep->in_fd >= 0 && !ep->wireup ? ep : NULL);
     }
     return moved;
 }
@@ -44,7 +46,7 @@ static bool progress(struct ferry_progress_thread *thread)
 {
     struct ferry_tcp_ctx *ctx = (struct ferry_tcp_ctx *)thread;
     const bool has_sent = ferry_tcp_flush(ctx);
-    if (!ctx->last_read || ctx->last_read->is_full || ++ctx->polls > DIRECT_POLLS)
+    if (!ctx->reads_directly || ++ctx->polls > DIRECT_POLLS)
         return poll_all(ctx) || has_sent;
     return ferry_tcp_receive(ctx->last_read) || has_sent;
 }
@@ -53,7 +55,7 @@ static bool progress(struct ferry_progress_thread *thread)
 static uint64_t arm(struct ferry_progress_thread *thread)
 {
     struct ferry_tcp_ctx *ctx = (struct ferry_tcp_ctx *)thread;
-    ctx->last_read = NULL;
+    ferry_tcp_note_reader(ctx, NULL);
     return ctx->unsent ? 0 : thread->busy ? 10 * FERRY_MS : 60 * FERRY_SECOND;
 }
 
