@@ -95,7 +95,7 @@ int ferry_buffer_map(struct ferry_buffer *buffer, size_t count, const struct fer
         struct ferry_part part = {.fd = -1};
         const bool is_at_hand = index == 0 && first;
         if (!is_own && !is_at_hand)
-            status = source->fetch
+            status = source && source->fetch
                          ? source->fetch(source, index, &part)
                          : ferry_fail(FERRY_ERR_DENIED, "the memory handle is malformed: it lacks a segment");
         pthread_mutex_lock(&buffer->changing);

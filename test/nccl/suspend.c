@@ -164,11 +164,11 @@ TEST_RANKS(a_ranks_exit_fails_a_resume, 2, true)
 
 /* ---- On a GPU. Its free memory is all processes', so nothing else may run on it. ---- */
 
-static void run_on_gpu(int size, void (*body)(struct rank *))
+static void run_on_gpu(int size, bool joins, void (*body)(struct rank *))
 {
     if (!on_gpu)
         test_skip("it measures a GPU");
-    run_ranks(size, true, body);
+    run_ranks(size, joins, body);
 }
 
 static int64_t free_bytes(const struct rank *rank)
@@ -200,8 +200,14 @@ static void cycle_beside_a_graph(struct rank *rank)
     const int size = rank->size, first = size * (size - 1) / 2;
     const bool is_one_island = !getenv("FERRY_ISLAND_SIZE");
     cudaStream_t stream = rank->stream.handle;
+    const int64_t at_start = free_bytes(rank);
+    NCCL_OK(ncclCommInitRank(&rank->comm, size, rank->unique_id, rank->id));
     sum(rank, rank->comm, output, LOTS);
     sum(rank, rank->comm, few, FEW);
+    NCCL_OK(ncclCommSuspend(rank->comm, NCCL_SUSPEND_MEM));
+    const int64_t with_kernels =
+        taken_since(rank, at_start, "the kernels and the first communicator, suspended");
+    NCCL_OK(ncclCommResume(rank->comm));
     const int64_t without = free_bytes(rank);
     NCCL_OK(ncclCommSplit(rank->comm, 0, 0, &comm, NULL));
     /* Between islands even a small call needs the scratch buffers. */
@@ -248,14 +254,17 @@ static void cycle_beside_a_graph(struct rank *rank)
     CHECK(test_count_descriptors() <= descriptors);
     stream_graph_destroy(graph);
     NCCL_OK(ncclCommDestroy(comm));
+    NCCL_OK(ncclCommDestroy(rank->comm));
+    rank->comm = NULL;
+    CHECK(with_kernels - taken_since(rank, at_start, "the kernels alone") < 4 * 1024);
 }
 
 TEST(two_hundred_suspends_beside_a_graph_leak_nothing)
 {
-    run_on_gpu(2, cycle_beside_a_graph);
-    run_on_gpu(4, cycle_beside_a_graph);
+    run_on_gpu(2, false, cycle_beside_a_graph);
+    run_on_gpu(4, false, cycle_beside_a_graph);
     setenv("FERRY_ISLAND_SIZE", "1", true);
-    run_on_gpu(2, cycle_beside_a_graph);
+    run_on_gpu(2, false, cycle_beside_a_graph);
 }
 
 /*
@@ -286,7 +295,7 @@ static void grow_beside_a_stuck_driver(struct rank *rank)
 
 TEST(the_first_large_call_does_not_wait_for_a_peer_whose_driver_is_stuck)
 {
-    run_on_gpu(2, grow_beside_a_stuck_driver);
+    run_on_gpu(2, true, grow_beside_a_stuck_driver);
 }
 
 static void *exit_soon(void *unused)
@@ -311,5 +320,5 @@ static void die_during_the_wait(struct rank *rank)
 
 TEST(a_suspend_does_not_hang_behind_a_call_that_has_failed)
 {
-    run_on_gpu(2, die_during_the_wait);
+    run_on_gpu(2, true, die_during_the_wait);
 }
