@@ -44,7 +44,7 @@ static int check_hello(const struct ferry_hello *hello)
 
 static int fail_for_key(void)
 {
-    return ferry_fail(FERRY_ERR_DENIED, "it holds another secret");
+    return ferry_fail(FERRY_ERR_DENIED, FERRY_HAS_ANOTHER_KEY);
 }
 
 /* The messages are so short that a new socket always takes them whole. */
@@ -108,12 +108,34 @@ int ferry_handshake_advance(struct ferry_handshake_client *client, int fd)
 
 /* ---- The listener ---- */
 
-int ferry_handshake_greet(struct ferry_handshake_server *server, int fd)
+static uint64_t second_half_of(struct ferry_token nonce, struct ferry_token name)
+{
+    return ferry_token_mac(name, &nonce.word[0], sizeof(nonce.word[0])).word[0];
+}
+
+static int greet(struct ferry_handshake_server *server, int fd, const struct ferry_token *name)
 {
     struct ferry_hello hello = own_hello;
     const int status = ferry_token_random(&hello.nonce);
+    if (name)
+        hello.nonce.word[1] = second_half_of(hello.nonce, *name);
     *server = (struct ferry_handshake_server){.nonce = hello.nonce};
     return status == FERRY_OK ? send_short(fd, &hello, sizeof(hello)) : status;
+}
+
+int ferry_handshake_greet(struct ferry_handshake_server *server, int fd)
+{
+    return greet(server, fd, NULL);
+}
+
+int ferry_handshake_greet_as(struct ferry_handshake_server *server, int fd, struct ferry_token name)
+{
+    return greet(server, fd, &name);
+}
+
+bool ferry_hello_shows(const struct ferry_hello *hello, struct ferry_token name)
+{
+    return hello->nonce.word[1] == second_half_of(hello->nonce, name);
 }
 
 int ferry_handshake_read(struct ferry_handshake_server *server, int fd)

@@ -13,6 +13,9 @@
 /* Changes with anything that ranks send each other. */
 #define FERRY_PROTOCOL_VERSION 10U
 
+/* The reason that both ends give when their keys differ. */
+#define FERRY_HAS_ANOTHER_KEY "it holds another secret"
+
 /* Both ends begin with this, in every version. */
 struct ferry_hello {
     char magic[4];
@@ -63,6 +66,13 @@ struct ferry_handshake_server {
 };
 
 int ferry_handshake_greet(struct ferry_handshake_server *server, int fd);
+
+/*
+ * The same with a nonce whose second half is a MAC of the first under a public name. A client can then tell
+ * its own job's listener from another's even if its key is wrong.
+ */
+int ferry_handshake_greet_as(struct ferry_handshake_server *server, int fd, struct ferry_token name);
+bool ferry_hello_shows(const struct ferry_hello *hello, struct ferry_token name);
 
 /* FERRY_AGAIN until the credentials are whole. They are still unproven then. */
 int ferry_handshake_read(struct ferry_handshake_server *server, int fd);

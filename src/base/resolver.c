@@ -5,10 +5,15 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/shortage.h"
 #include "base/socket.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "base/thread.h"
+
+#define FIRST_PAUSE_NS (50 * FERRY_MS)
+#define LONGEST_PAUSE_NS FERRY_SECOND
+#define WARN_AFTER_NS (3 * FERRY_SECOND)
 
 enum { HOST_BYTES = 256 };
 
@@ -110,6 +115,37 @@ static bool is_numeric(const char *host)
     return inet_pton(AF_INET, host, &unused) == 1 || inet_pton(AF_INET6, host, &unused) == 1;
 }
 
+static int try_look_up(const char *host, uint64_t deadline, struct ferry_address *address)
+{
+    int status = FERRY_OK;
+    FERRY_RETRY(status, is_numeric(host) ? look_up(host, address) : look_up_within(host, deadline, address));
+    return status;
+}
+
+/* A container's name often enters the name service only after its peers have started. */
+static int await_name(const char *host, uint64_t deadline, struct ferry_address *address)
+{
+    uint64_t warn_at = ferry_deadline(WARN_AFTER_NS);
+    uint64_t pause_ns = FIRST_PAUSE_NS;
+    int status = try_look_up(host, deadline, address);
+    while (status == FERRY_ERR_ARGUMENT && !ferry_expired(deadline)) {
+        struct ferry_error unknown = {FERRY_OK, ""};
+        ferry_error_keep(&unknown, status);
+        if (ferry_expired(warn_at)) {
+            ferry_log(FERRY_LOG_WARN, "%s; trying again until the deadline (FERRY_TIMEOUT_MS)",
+                      unknown.reason);
+            warn_at = FERRY_FOREVER;
+        }
+        const uint64_t left_ns = (uint64_t)ferry_ms_until(deadline) * FERRY_MS;
+        ferry_sleep(MIN(pause_ns, left_ns));
+        pause_ns = MIN(2 * pause_ns, LONGEST_PAUSE_NS);
+        status = ferry_expired(deadline) ? FERRY_ERR_TIMEOUT : try_look_up(host, deadline, address);
+        if (status == FERRY_ERR_TIMEOUT)
+            return ferry_error_raise(&unknown);
+    }
+    return status;
+}
+
 int ferry_address_resolve(const char *text, uint64_t deadline, struct ferry_address *address)
 {
     char host[HOST_BYTES];
@@ -121,7 +157,7 @@ int ferry_address_resolve(const char *text, uint64_t deadline, struct ferry_addr
             "the address \"%.100s\" is not host:port or [ipv6]:port, with a port from 1 to 65535", text);
     const int brackets = text[0] == '[' && colon[-1] == ']';
     snprintf(host, sizeof(host), "%.*s", (int)(colon - text) - 2 * brackets, text + brackets);
-    const int status = is_numeric(host) ? look_up(host, address) : look_up_within(host, deadline, address);
+    const int status = await_name(host, deadline, address);
     address->v4.sin_port = htons((uint16_t)port); /* in the same place in both families */
     return status;
 }

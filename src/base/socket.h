@@ -27,7 +27,7 @@ struct ferry_address_text {
     char text[80];
 };
 
-/* "host:port" or "[ipv6]:port". */
+/* "host:port" or "[ipv6]:port". A host that is unknown is tried again until the deadline. */
 int ferry_address_resolve(const char *text, uint64_t deadline, struct ferry_address *address);
 
 /* For IPv4 and IPv6. */

@@ -13,6 +13,7 @@
 #include <numaif.h>
 #include <poll.h>
 #include <pthread.h>
+#include <pwd.h>
 #include <sched.h>
 #include <search.h>
 #include <spawn.h>
@@ -152,6 +153,11 @@ int faulty_pthread_create(pthread_t *thread, const pthread_attr_t *attributes, v
     return 0;
 }
 
+int faulty_atexit(void (*handler)(void))
+{
+    return FAILS("atexit", ENOMEM) ? -1 : atexit(handler);
+}
+
 int faulty_pthread_join(pthread_t thread, void **result)
 {
     CHECK_EQUAL(pthread_join(thread, result), 0);
@@ -208,6 +214,9 @@ FAULTY(ioctl, ENOMEM, (int fd, unsigned long request, void *argument), (fd, requ
 FAULTY(fstat, ENOMEM, (int fd, struct stat *about), (fd, about))
 FAULTY(open, EMFILE, (const char *path, int flags, mode_t mode), (path, flags, mode))
 FAULTY(fflush, ENOSPC, (FILE *file), (file))
+FAULTY(fsync, ENOSPC, (int fd), (fd))
+FAULTY(link, ENOSPC, (const char *from, const char *to), (from, to))
+FAULTY(unlink, ENOMEM, (const char *path), (path))
 FAULTY(access, ENOMEM, (const char *path, int mode), (path, mode))
 /* clang-format on */
 
@@ -250,6 +259,17 @@ char *faulty_fgets(char *line, int capacity, FILE *file)
 ssize_t faulty_pread(int fd, void *to, size_t bytes, off_t offset)
 {
     return FAILS("pread", EIO) ? -1 : pread(fd, to, bytes, offset);
+}
+
+ssize_t faulty_pwrite(int fd, const void *from, size_t bytes, off_t offset)
+{
+    return FAILS("pwrite", ENOSPC) ? -1 : pwrite(fd, from, bytes, offset);
+}
+
+int faulty_getpwuid_r(uid_t uid, struct passwd *user, char *strings, size_t capacity, struct passwd **found)
+{
+    *found = NULL;
+    return FAILS("getpwuid_r", ENOMEM) ? ENOMEM : getpwuid_r(uid, user, strings, capacity, found);
 }
 
 int faulty_ferror(FILE *file)

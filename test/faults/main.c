@@ -33,6 +33,8 @@ START(start_by_id, start_from_id, 3, .settings = "", .skips_lasting_heap_faults 
 START(start_by_id_from_elsewhere, start_from_id_made_elsewhere, 3, .settings = "",
       .skips_socket_faults = true, .skips_lasting_heap_faults = true)
 START(start_by_launcher, start_from_launcher, 3, .settings = "", .skips_lasting_heap_faults = true)
+START(start_by_launcher_across_nodes, start_from_launcher_across_nodes, 2, .settings = "",
+      .on_own_nodes = true, .skips_lasting_heap_faults = true)
 START(start_with_a_broadcast_tree, start_from_launcher, 18, .settings = "", .skips_lasting_heap_faults = true)
 RUN(splitting, split, 4, .settings = "")
 RUN(shrinking, shrink, 4, .settings = "", .skips_socket_faults = true)

@@ -17,6 +17,7 @@ void start_from_address(struct rank *rank);
 void start_from_id(struct rank *rank);
 void start_from_id_made_elsewhere(struct rank *rank);
 void start_from_launcher(struct rank *rank);
+void start_from_launcher_across_nodes(struct rank *rank);
 
 void send_messages(struct rank *rank);
 void split(struct rank *rank);

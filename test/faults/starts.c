@@ -1,4 +1,5 @@
 /* Fault injection scenarios for every way to create a communicator, and for its control messages. */
+#include <limits.h>
 #include <netinet/in.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -83,6 +84,22 @@ void start_from_launcher(struct rank *rank)
     set_number("WORLD_SIZE", rank->size);
     set_number("LOCAL_WORLD_SIZE", rank->size);
     set_number("TORCHELASTIC_RUN_ID", getppid());
+    TOGETHER(rank, ferry_comm_create(NULL, &rank->comm));
+}
+
+/* At a port that follows from the job. Each trial makes the key file anew, so that this fails too. */
+void start_from_launcher_across_nodes(struct rank *rank)
+{
+    char folder[PATH_MAX];
+    CHECK(getcwd(folder, sizeof(folder)));
+    setenv("HOME", folder, 1);
+    set_number("RANK", rank->id);
+    set_number("WORLD_SIZE", rank->size);
+    set_number("TORCHELASTIC_RUN_ID", getppid());
+    set_number("MASTER_PORT", 1);
+    setenv("MASTER_ADDR", "127.0.0.1", 1);
+    unlink(".ferry-key");
+    ranks_gather(rank, &rank->id, (int[MOST_RANKS]){0}, sizeof(rank->id));
     TOGETHER(rank, ferry_comm_create(NULL, &rank->comm));
 }
 

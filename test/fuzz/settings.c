@@ -4,7 +4,8 @@
 #include <unistd.h>
 
 #include "base/settings.h"
-#include "core/bootstrap/rendezvous.h"
+#include "core/bootstrap/launcher.h"
+#include "core/bootstrap/oob.h"
 #include "test/fuzz/fuzz.h"
 
 enum { VARIABLES = 24, VALUE_BYTES = 640 };
@@ -15,9 +16,9 @@ static const char *const launchers[][8] = {
      "TORCHELASTIC_RESTART_COUNT"},
     {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "PMIX_NAMESPACE",
      "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_precondition_transports"},
-    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_ID"},
+    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_ID", "PMI_FD", "PMI_PORT", "PMI_ID"},
     {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_NODES", "SLURM_STEP_NODELIST", "SLURM_JOB_ID",
-     "SLURM_STEP_ID"},
+     "SLURM_STEP_ID", "SLURM_NODEID"},
 };
 
 static char entries[VARIABLES][VALUE_BYTES + 64];
@@ -80,7 +81,7 @@ static void try_setting(struct input *input, ferry_options *options)
 
 static void try_launcher(struct input *input, const ferry_options *options)
 {
-    struct ferry_rendezvous rendezvous;
+    struct ferry_launch launch;
     const uint8_t present = take_byte(input);
     const char *const *names = launchers[take_byte(input) % COUNT_OF(launchers)];
     for (int i = 0; names[i]; i++) {
@@ -90,12 +91,10 @@ static void try_launcher(struct input *input, const ferry_options *options)
         take_text(input, value);
         add_variable(names[i], value);
     }
-    const int status = ferry_rendezvous_of_launcher(options, &rendezvous);
-    const struct ferry_identity *self = &rendezvous.self;
+    const int status = ferry_launcher_read(options->address[0] != '\0', &launch);
     REQUIRE(status == FERRY_OK || status == FERRY_ERR_ARGUMENT);
-    REQUIRE(status != FERRY_OK ||
-            (self->rank >= 0 && self->rank < self->size && self->size <= FERRY_MAX_RANKS &&
-             (self->size == 1 || rendezvous.address.length > 0)));
+    REQUIRE(status != FERRY_OK || (launch.rank >= 0 && launch.rank < launch.size &&
+                                   launch.size <= FERRY_MAX_RANKS && (launch.size == 1 || launch.job[0])));
 }
 
 void fuzz(struct input *input)

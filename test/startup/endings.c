@@ -57,6 +57,7 @@ static void launch_with_bad_setting(int rank)
     set_number("RANK", rank);
     set_number("WORLD_SIZE", job_size);
     setenv("FERRY_ADDRESS", port.address, 1);
+    setenv("FERRY_SECRET", "sesame", 1);
     start_with_bad_setting(rank);
 }
 

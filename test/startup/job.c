@@ -18,8 +18,9 @@ static void (*rank_body)(int rank);
 
 static bool is_read_by_ferry(const char *entry)
 {
-    static const char *const prefixes[] = {"FERRY_",        "RANK=", "WORLD_SIZE=", "LOCAL_",    "MASTER_",
-                                           "TORCHELASTIC_", "OMPI_", "PMI",         "MPI_LOCAL", "SLURM_"};
+    static const char *const prefixes[] = {"FERRY_",    "RANK=",         "WORLD_SIZE=", "LOCAL_",
+                                           "MASTER_",   "TORCHELASTIC_", "OMPI_",       "PMI",
+                                           "MPI_LOCAL", "SLURM_",        "PALS_"};
     for (size_t i = 0; i < COUNT_OF(prefixes); i++)
         if (strncmp(entry, prefixes[i], strlen(prefixes[i])) == 0)
             return true;
@@ -191,6 +192,18 @@ struct port port_reserve(int family)
     snprintf(port.address, sizeof(port.address), "%s:%d", family == AF_INET ? "127.0.0.1" : "[::1]",
              port.number);
     return port;
+}
+
+void job_use_new_home(void (*body)(void))
+{
+    char home[] = "/tmp/ferry-home-XXXXXX";
+    char key_file[64];
+    CHECK(mkdtemp(home));
+    setenv("HOME", home, 1);
+    body();
+    snprintf(key_file, sizeof(key_file), "%s/.ferry-key", home);
+    unlink(key_file);
+    CHECK(rmdir(home) == 0);
 }
 
 static struct {

@@ -55,6 +55,9 @@ struct port port_reserve(int family);
 
 void set_number(const char *variable, long value);
 
+/* Calls `body` with an empty HOME, and checks that it leaves nothing there but a key file. */
+void job_use_new_home(void (*body)(void));
+
 /* Collects what is written to a descriptor, by children too. The text is good until the next capture. */
 void capture_begin(int fd);
 const char *capture_end(void);

@@ -20,6 +20,7 @@ foreach name : [
   'grows',
   'added_peers',
   'added_peer_endings',
+  'key_file',
   'late_opens',
   'launchers',
   'messages',

@@ -34,6 +34,7 @@ static void try_other_secrets_first(int rank)
     for (int attempt = 0; rank == 1 && attempt < 2; attempt++) {
         setenv("FERRY_SECRET", attempt == 0 ? "" : "Mellon", 1);
         CHECK_FAILS(create(rank, &comm), FERRY_ERR_DENIED, "another secret");
+        CHECK(strstr(ferry_last_error(), "set the same FERRY_SECRET on all ranks"));
     }
     setenv("FERRY_SECRET", "mellon", 1);
     CHECK_OK(create(rank, &comm));
@@ -57,7 +58,7 @@ TEST(an_id_is_not_enough_without_ferry_secret)
     run_with(with_id);
 }
 
-TEST(a_launchers_variables_are_not_enough_without_ferry_secret)
+static void try_under_launcher(void)
 {
     set_number("TORCHELASTIC_RUN_ID", getpid());
     set_number("LOCAL_WORLD_SIZE", 3);
@@ -65,6 +66,11 @@ TEST(a_launchers_variables_are_not_enough_without_ferry_secret)
     set_number("LOCAL_WORLD_SIZE", 1);
     setenv("FERRY_ADDRESS", port_reserve(AF_INET).address, 1);
     run_with(under_launcher);
+}
+
+TEST(a_launchers_variables_are_not_enough_without_ferry_secret)
+{
+    job_use_new_home(try_under_launcher);
 }
 
 static void gather_with_other_secrets(int rank)

@@ -4,7 +4,7 @@
 
 #include "core/bootstrap/oob_private.h"
 
-enum code { ACCEPTED, WRONG_JOB, NOT_ADDED };
+enum code { ACCEPTED, WRONG_JOB, NOT_ADDED, TAKEN, BEING_TAKEN };
 
 /* ---- The client ---- */
 
@@ -25,6 +25,11 @@ int ferry_handshake_connect(int fd, const struct ferry_identity *self, int peer,
     struct ferry_handshake_client client = {.key = self->key,
                                             .creds = {.from = self->rank, .to = peer, .size = self->size}};
     const int status = run_client(&client, fd, deadline);
+    if (status == FERRY_OK && client.response.code == BEING_TAKEN)
+        return FERRY_AGAIN;
+    if (status == FERRY_OK && client.response.code == TAKEN)
+        return ferry_fail(FERRY_ERR_DENIED,
+                          "this process's rank is taken: another has already joined with it");
     if (status == FERRY_OK && client.response.code != ACCEPTED)
         return ferry_fail(FERRY_ERR_DENIED, "its job has %d ranks, and this is rank %d of %d",
                           client.response.size, self->rank, self->size);
@@ -89,7 +94,10 @@ bool ferry_handshake_accept(struct ferry_oob *oob, int listener)
         return false;
     }
     oob->unauthenticated[false]++;
-    if (ferry_handshake_greet(&sock->handshake, fd) != FERRY_OK)
+    const bool has_name = !ferry_token_equal(oob->config.job_name, (struct ferry_token){{0, 0}});
+    status = has_name ? ferry_handshake_greet_as(&sock->handshake, fd, oob->config.job_name)
+                      : ferry_handshake_greet(&sock->handshake, fd);
+    if (status != FERRY_OK)
         ferry_sock_drop(oob, sock);
     return true;
 }
@@ -130,19 +138,43 @@ static int respond(const struct ferry_sock *sock, struct ferry_token key, struct
     return ferry_handshake_respond(&sock->handshake, sock->framer.fd, key, response);
 }
 
+static enum code judge(const struct ferry_oob *oob, const struct ferry_credentials *creds)
+{
+    const struct ferry_identity *self = &oob->config.self;
+    if (creds->size != self->size || creds->to != self->rank || creds->from < 0 || creds->from >= self->size)
+        return WRONG_JOB;
+    if (!oob->config.refuses_second_claims)
+        return ACCEPTED;
+    /* An unconfirmed claim may be an earlier attempt of the same process, which has given it up. */
+    const struct ferry_oob_peer *peer = &oob->peers[creds->from];
+    return peer->socks ? TAKEN : peer->unconfirmed > 0 ? BEING_TAKEN : ACCEPTED;
+}
+
+/* A rendezvous says this even after it has warned of other clients, since most likely it is a real rank. */
+static int report_wrong_key(struct ferry_oob *oob, int claimed)
+{
+    ferry_log(oob->has_warned_of_key ? FERRY_LOG_DEBUG : FERRY_LOG_WARN,
+              "rank %d refused a connection from what claims to be rank %d, and keeps waiting: %s; %s",
+              oob->config.self.rank, claimed, ferry_last_error(), oob->config.key_advice);
+    oob->has_warned_of_key = true;
+    return FERRY_ERR_PEER_GONE;
+}
+
 static int accept_rank(struct ferry_oob *oob, struct ferry_sock *sock)
 {
     const struct ferry_identity *self = &oob->config.self;
     const struct ferry_credentials *creds = &sock->handshake.creds;
-    const bool fits =
-        creds->size == self->size && creds->to == self->rank && creds->from >= 0 && creds->from < self->size;
-    const int status =
-        respond(sock, self->key, (struct ferry_response){fits ? ACCEPTED : WRONG_JOB, .size = self->size});
+    const enum code code = judge(oob, creds);
+    const int status = respond(sock, self->key, (struct ferry_response){code, .size = self->size});
+    if (status == FERRY_ERR_DENIED && oob->config.key_advice)
+        return report_wrong_key(oob, creds->from);
     if (status != FERRY_OK)
         return status;
-    if (!fits)
+    if (code == WRONG_JOB)
         return ferry_fail(FERRY_ERR_DENIED, "it is rank %d of %d, and this job has %d", creds->from,
                           creds->size, self->size);
+    if (code != ACCEPTED)
+        return ferry_fail(code == TAKEN ? FERRY_ERR_DENIED : FERRY_ERR_PEER_GONE, "its rank is taken");
     sock->unconfirmed_peer = creds->from;
     oob->peers[creds->from].unconfirmed++;
     return FERRY_OK;

@@ -20,7 +20,7 @@ struct ferry_added_peer_auth {
     uint64_t epoch, remote_epoch; /* the latter is 0 until the first handshake */
 };
 
-/* The client's steps. Only the first blocks. */
+/* The client's steps. Only the first blocks. It returns FERRY_AGAIN if the listener cannot decide yet. */
 int ferry_handshake_connect(int fd, const struct ferry_identity *self, int peer, uint64_t deadline);
 int ferry_handshake_confirm(int fd);
 

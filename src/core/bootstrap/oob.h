@@ -51,6 +51,11 @@ struct ferry_oob_config {
     struct ferry_oob_callbacks callbacks;
     struct ferry_token secret;    /* that added peers must hold */
     struct ferry_token abort_key; /* for ferry_oob_abort_by_key(), or zero */
+
+    /* For a rendezvous. */
+    bool refuses_second_claims;  /* to a rank that is connected */
+    struct ferry_token job_name; /* that its hellos show, or zero */
+    const char *key_advice;      /* logged with a wrong key; may be NULL */
 };
 
 int ferry_oob_create(const struct ferry_oob_config *config, struct ferry_oob **oob);

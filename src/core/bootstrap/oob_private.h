@@ -79,7 +79,7 @@ struct ferry_oob {
     uint64_t cancelled_split; /* the last that this rank gave up, or 0 */
     int cancel_status;
     int unauthenticated[2]; /* accepted sockets, indexed by `has_cookie` */
-    bool has_warned_of_client;
+    bool has_warned_of_client, has_warned_of_key;
     int peers_to_close; /* those with `must_close` */
     int peer_count;     /* the ranks, and the added peers' numbers that have ever been used */
     struct ferry_oob_peer *peers;

@@ -1,8 +1,9 @@
 #include "core/bootstrap/rendezvous.h"
 
+#include <string.h>
+
 #include "base/interface.h"
 #include "base/settings.h"
-#include "base/shortage.h"
 #include "core/bootstrap/oob_private.h"
 
 int ferry_check_rank(int rank, int size)
@@ -14,6 +15,16 @@ int ferry_check_rank(int rank, int size)
     return FERRY_OK;
 }
 
+int ferry_rendezvous_resolve(const char *address, const ferry_options *options, uint64_t deadline,
+                             struct ferry_rendezvous *rendezvous)
+{
+    const int status = ferry_address_resolve(address, deadline, &rendezvous->address);
+    if (status == FERRY_OK)
+        rendezvous->listen_on =
+            ferry_interface_addresses_for(address, rendezvous->address, options->socket_ifname);
+    return status;
+}
+
 int ferry_rendezvous_at(const char *address, const char *secret, int rank, int size,
                         const ferry_options *options, struct ferry_rendezvous *rendezvous)
 {
@@ -21,23 +32,31 @@ int ferry_rendezvous_at(const char *address, const char *secret, int rank, int s
         return ferry_fail_null(address ? "secret" : "address");
     if (!secret[0])
         return ferry_fail(FERRY_ERR_ARGUMENT, "secret is empty; all ranks need the same private text");
-    *rendezvous = (struct ferry_rendezvous){.self = {rank, size, ferry_token_of_text(secret)}};
+    *rendezvous = (struct ferry_rendezvous){.self = {rank, size, ferry_token_of_text(secret)},
+                                            .job_name = FERRY_ANY_JOB_NAME};
     int status = ferry_check_rank(rank, size);
     if (status != FERRY_OK)
         return status;
-    const uint64_t deadline = ferry_deadline(ferry_options_timeout_ns(options));
-    unsigned tries = 0;
-    do
-        status = ferry_address_resolve(address, deadline, &rendezvous->address);
-    while (ferry_should_retry(status, &tries));
-    if (status == FERRY_OK)
-        rendezvous->listen_on =
-            ferry_interface_addresses_for(address, rendezvous->address, options->socket_ifname);
+    return ferry_rendezvous_resolve(address, options, ferry_deadline(ferry_options_timeout_ns(options)),
+                                    rendezvous);
+}
+
+static const char *key_advice_of(const struct ferry_rendezvous *rendezvous)
+{
+    return rendezvous->key_advice[0]
+               ? rendezvous->key_advice
+               : "set the same FERRY_SECRET on all ranks or on none (Open MPI needs -x FERRY_SECRET)";
+}
+
+int ferry_rendezvous_explain(const struct ferry_rendezvous *rendezvous, int status)
+{
+    if (status == FERRY_ERR_DENIED && strstr(ferry_last_error(), FERRY_HAS_ANOTHER_KEY))
+        return ferry_fail(status, "%s; %s", ferry_last_error(), key_advice_of(rendezvous));
     return status;
 }
 
-int ferry_rendezvous_open(const struct ferry_rendezvous *rendezvous, uint64_t timeout_ns,
-                          uint64_t keepalive_ns, struct ferry_oob **oob)
+int ferry_rendezvous_open(struct ferry_rendezvous *rendezvous, uint64_t timeout_ns, uint64_t keepalive_ns,
+                          struct ferry_oob **oob)
 {
     const bool has_id = ferry_address_list_count(&rendezvous->id_addresses) > 0;
     /* An id's listener exists before the id does, so there a refusal means that rank 0 has gone. */
@@ -46,11 +65,15 @@ int ferry_rendezvous_open(const struct ferry_rendezvous *rendezvous, uint64_t ti
                                       .timeout_ns = timeout_ns,
                                       .keepalive_ns = keepalive_ns,
                                       .listeners = rendezvous->listeners,
-                                      .awaits_listeners = !has_id};
-    struct ferry_address_list listen_on = rendezvous->listen_on;
+                                      .awaits_listeners = !has_id,
+                                      .refuses_second_claims = rendezvous->self.rank == 0,
+                                      .job_name = rendezvous->job_name,
+                                      .key_advice = key_advice_of(rendezvous)};
     int status = FERRY_OK;
     if (rendezvous->self.rank == 0 && rendezvous->self.size > 1 && !has_id)
-        status = ferry_listeners_open(&config.listeners, &listen_on);
+        status = ferry_rendezvous_listen(rendezvous, &config.listeners);
+    else if (ferry_address_list_count(&rendezvous->hosts) > 0)
+        status = ferry_rendezvous_find(rendezvous, ferry_deadline(timeout_ns));
     if (status == FERRY_OK)
         status = ferry_oob_create(&config, oob);
     if (status == FERRY_OK)

@@ -12,7 +12,16 @@ struct ferry_rendezvous {
     struct ferry_listeners listeners;
     struct ferry_token abort_key; /* an id's key, without FERRY_SECRET; or zero */
     bool has_bootstrap_root;      /* `id_addresses` are the bootstrap root's, not yet rank 0's */
+
+    /* Unless it is empty, rank 0 is at one of these, on a port that follows from the job's name. */
+    struct ferry_address_list hosts;
+    unsigned probed_ports;       /* that rank 0 has found in use by something else */
+    struct ferry_token job_name; /* no secret: rank 0's hello shows it to anyone */
+    char key_advice[220];        /* the cure for a wrong key, if it is not just FERRY_SECRET */
 };
+
+/* For every job that is given an address, which its ranks may spell differently. */
+#define FERRY_ANY_JOB_NAME ferry_token_of_text("a job with an address")
 
 int ferry_check_rank(int rank, int size);
 
@@ -25,9 +34,23 @@ int ferry_rendezvous_at(const char *address, const char *secret, int rank, int s
 int ferry_rendezvous_of_id(const ferry_id *id, int rank, int size, struct ferry_rendezvous *rendezvous);
 int ferry_rendezvous_of_launcher(const ferry_options *options, struct ferry_rendezvous *rendezvous);
 
+/* Fills in `address` and `listen_on` from "host:port". */
+int ferry_rendezvous_resolve(const char *address, const ferry_options *options, uint64_t deadline,
+                             struct ferry_rendezvous *rendezvous);
+
+/* In ports.c, for rank 0, and for other ranks that have `hosts`. Both set the port of `address`. */
+int ferry_rendezvous_listen(struct ferry_rendezvous *rendezvous, struct ferry_listeners *listeners);
+int ferry_rendezvous_find(struct ferry_rendezvous *rendezvous, uint64_t deadline);
+
+/* Also in ports.c: whether a rank 0 of the job's name listens at `address`. Takes up to a second. */
+bool ferry_rendezvous_has_rank_0(const struct ferry_rendezvous *rendezvous);
+
 /* Opens temporary control sockets that know only rank 0's address, and so serve only for allgathers. */
-int ferry_rendezvous_open(const struct ferry_rendezvous *rendezvous, uint64_t timeout_ns,
-                          uint64_t keepalive_ns, struct ferry_oob **oob);
+int ferry_rendezvous_open(struct ferry_rendezvous *rendezvous, uint64_t timeout_ns, uint64_t keepalive_ns,
+                          struct ferry_oob **oob);
+
+/* Returns `status`. If rank 0 has refused this rank's key, it adds the cure to the reason. */
+int ferry_rendezvous_explain(const struct ferry_rendezvous *rendezvous, int status);
 
 /* After an exit, rank 0 first waits a moment for late ranks, which would otherwise wait for it. */
 void ferry_rendezvous_close(struct ferry_oob *oob, int status);

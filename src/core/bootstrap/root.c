@@ -93,6 +93,7 @@ static struct ferry_oob_config config_of(int peer, struct ferry_token key, const
         .abort_key = key,
         .timeout_ns = ferry_options_timeout_ns(options),
         .keepalive_ns = ferry_options_keepalive_ns(options),
+        .refuses_second_claims = peer == 0,
         .asks_bootstrap_root = peer > 0};
 }
 

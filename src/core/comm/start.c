@@ -241,7 +241,7 @@ static int gather_by_oob(void *oob, const void *mine, void *all, size_t bytes)
 }
 
 /* A rank whose options were refused still comes, to fail the others. It is patient for only this long. */
-#define BAD_NEWS_TIMEOUT_NS (10 * FERRY_SECOND)
+enum { BAD_NEWS_TIMEOUT_MS = 10000 };
 
 struct arrival {
     const ferry_options *given;
@@ -258,6 +258,9 @@ static int prepare(const ferry_options *given, struct arrival *arrival, ferry_co
         return ferry_fail_null("comm");
     *comm = NULL;
     ferry_error_keep(&arrival->error, ferry_options_resolve(given, &arrival->options));
+    if (arrival->error.status != FERRY_OK &&
+        ferry_options_timeout_ns(&arrival->options) > BAD_NEWS_TIMEOUT_MS * FERRY_MS)
+        arrival->options.timeout_ms = BAD_NEWS_TIMEOUT_MS;
     ferry_log_set_level((enum ferry_log_level)arrival->options.log);
     return ferry_thread_may_block();
 }
@@ -266,9 +269,7 @@ static int attend(struct arrival *arrival, ferry_comm **comm)
 {
     struct ferry_oob *oob = NULL;
     ferry_comm *made = NULL;
-    uint64_t timeout_ns = ferry_options_timeout_ns(&arrival->options);
-    if (arrival->error.status != FERRY_OK && timeout_ns > BAD_NEWS_TIMEOUT_NS)
-        timeout_ns = BAD_NEWS_TIMEOUT_NS;
+    const uint64_t timeout_ns = ferry_options_timeout_ns(&arrival->options);
     arrival->rendezvous.self.key =
         ferry_token_with_secret(arrival->rendezvous.self.key, arrival->options.secret);
     int status = FERRY_OK;
@@ -288,7 +289,7 @@ static int attend(struct arrival *arrival, ferry_comm **comm)
     /* Before the commit, so that a rank which goes on to its next communicator cannot find this rendezvous.
      */
     ferry_rendezvous_close(oob, status);
-    return finish(&params, status, made, comm);
+    return finish(&params, ferry_rendezvous_explain(&arrival->rendezvous, status), made, comm);
 }
 
 /* `status` is that of finding the rendezvous. A refused setting is reported first, since it may be the cause.
