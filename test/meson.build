@@ -34,6 +34,7 @@ subdir('collective')
 subdir('observe')
 subdir('nccl')
 subdir('startup')
+subdir('cluster')
 subdir('process')
 if not is_under_tsan
   subdir('faults')
