@@ -31,6 +31,7 @@ dup3  # only onto a number that is in use
 posix_spawn_file_actions_\w+  # a failure counts as one of posix_spawn
 waitpid kill  # only for the child of a trial load, and fail only if the application has reaped it
 prctl write exit  # only in that child
+pthread_(key_create|setspecific)  # only to delay the end of a PMIx session, which goes on without
 syscall  # only for gettid
 pthread_atfork  # the first 48 handlers take no memory
 (a|t|ub)san_\w+ stack_chk_fail cpu_model popcountdi2  # the compiler's

@@ -15,6 +15,7 @@
 
 #define LIBRARY "libpmix.so.2"
 #define KEY "ferry.start"
+#define LINGER_NS (200 * FERRY_MS)
 
 /* ---- The binary interface, which the PMIx standard fixes ---- */
 
@@ -56,6 +57,8 @@ static struct {
                  size_t count);
     int (*get)(const struct pmix_proc *proc, const char *key, const struct pmix_info *info, size_t count,
                struct pmix_value **value);
+    int (*get_nb)(const struct pmix_proc *proc, const char *key, const struct pmix_info *info, size_t count,
+                  void (*done)(int status, struct pmix_value *value, void *context), void *context);
     int (*finalize)(const struct pmix_info *info, size_t count);
     const char *(*error_string)(int status);
 } pmix;
@@ -84,6 +87,7 @@ static int load(void)
     ferry_symbol_find(library, "PMIx_Commit", &pmix.commit, &missing);
     ferry_symbol_find(library, "PMIx_Fence", &pmix.fence, &missing);
     ferry_symbol_find(library, "PMIx_Get", &pmix.get, &missing);
+    ferry_symbol_find(library, "PMIx_Get_nb", &pmix.get_nb, &missing);
     ferry_symbol_find(library, "PMIx_Finalize", &pmix.finalize, &missing);
     ferry_symbol_find(library, "PMIx_Error_string", &pmix.error_string, &missing);
     return missing ? ferry_fail(FERRY_ERR_UNSUPPORTED, LIBRARY " lacks %s", missing) : FERRY_OK;
@@ -180,11 +184,32 @@ static void end_session(void)
         pmix.finalize(NULL, 0);
 }
 
+/*
+ * The server of PMIx 5.0 acknowledges a finalize before it records it. If the socket closes in between, it
+ * counts the rank out of all later fences, and the program's MPI_Init() hangs. libpmix joins its progress
+ * thread between the acknowledgement and the close, so a destructor on that thread can give the server time.
+ */
+static void linger(void *unused)
+{
+    (void)unused;
+    ferry_sleep(LINGER_NS);
+}
+
+static void on_progress_thread(int status, struct pmix_value *value, void *context)
+{
+    static pthread_key_t key;
+    (void)status, (void)value, (void)context;
+    if (pthread_key_create(&key, linger) == 0)
+        pthread_setspecific(key, &key);
+}
+
 static void *run(void *unused)
 {
     struct pmix_proc self = {"", 0};
     const int result = pmix.init(&self, NULL, 0);
     if (result == PMIX_SUCCESS) {
+        if (broadcast.way != FERRY_PMIX_PUBLISH_AND_STAY)
+            pmix.get_nb(&self, "pmix.lrank", NULL, 0, on_progress_thread, NULL); /* any key will do */
         ferry_error_keep(&broadcast.error, exchange(&self));
         session_owner = getpid();
         if (broadcast.way != FERRY_PMIX_PUBLISH_AND_STAY || atexit(end_session) != 0)

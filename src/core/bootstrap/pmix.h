@@ -10,8 +10,7 @@ enum { FERRY_PMIX_TEXT_BYTES = 512 };
 /* A program's MPI_Init() may come after this, and each server has its own conditions for that to work. */
 enum ferry_pmix_way {
     FERRY_PMIX_NONE,
-    /* Open MPI 5: MPI_Init() fails if PMIx is still initialized, and hangs after a fence that collected data.
-     */
+    /* Open MPI 5: MPI_Init() fails if PMIx is still initialized, so the session ends at once. */
     FERRY_PMIX_PUBLISH,
     /* Open MPI 4: a second session of a rank gets no job data, so the first lasts until the process exits. */
     FERRY_PMIX_PUBLISH_AND_STAY,
