@@ -24,7 +24,7 @@ RARE_FN int put_and_signal(const ferry_port *port, ferry_ref ref, uint64_t to, u
     return ferry_post_to_proxy(port, ferry_post_of_copy(FERRY_OPCODE_PUT_SIGNAL, ref, to, ref, from, bytes));
 }
 
-RARE_FN void put_abort_flag(const struct ferry_dev_comm *dev, const ferry_port *port, uint64_t abort_flag)
+BLOCK_FN void put_abort_flag(const struct ferry_dev_comm *dev, const ferry_port *port, uint64_t abort_flag)
 {
     ferry_post_to_proxy(
         port, ferry_post_of_value(FERRY_OPCODE_INLINE, dev->inter_ref, 0, abort_flag, sizeof(abort_flag)));

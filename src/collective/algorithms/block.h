@@ -276,9 +276,7 @@ BLOCK_FN void reduce_span(const struct block *block, struct places to, struct pl
 #else
     const struct arithmetic how = arithmetic_of(block);
 #ifdef __CUDACC__
-    /* The general function has many registers to save. */
-    if (bytes % VECTOR == 0 && !from.multicast && has_fast_path(how, to, from) &&
-        try_sum(how, to, from, bytes))
+    if (reduce_in_one_step(how, to, from, bytes))
         return;
 #endif
     ferry_reduce_span(how, to, from, bytes);

@@ -13,14 +13,15 @@
 
 /* On a GPU a thread has one vector in a round, and the block's last warp exchanges the headers. */
 
-template <ferry_datatype type>
-BLOCK_FN bool reduce_packets(const inbox &from, uint32_t members, const arithmetic &how, ferry_vector *vector)
+template <ferry_datatype type, typename Owner>
+BLOCK_FN bool reduce_packets(const Owner *owner, uint32_t members, const arithmetic &how,
+                             ferry_vector *vector)
 {
     ferry_totals totals = {};
     ONE_BY_ONE
     for (uint32_t first = 0; first < members; first += AT_ONCE) {
         ferry_vector vectors[AT_ONCE] = {*vector, *vector, *vector, *vector};
-        if (!await_packets(from, first, members, vectors))
+        if (!await_packets(owner, threadIdx.x * VECTOR, first, members, vectors))
             return false;
         ONE_BY_ONE
         for (uint32_t member = first; member < min(first + AT_ONCE, members); member++) {
@@ -44,22 +45,21 @@ template <ferry_datatype type>
 static __device__ __noinline__ reduced reduce_any_packets(inbox from, uint32_t members, arithmetic how,
                                                           ferry_vector own)
 {
-    const bool ok = reduce_packets<type>(from, members, how, &own);
+    const bool ok = reduce_packets<type>(&from, members, how, &own);
     return {own, ok};
 }
 
 /* Reduces this thread's vector with the other members', and stores `bytes` of the result. */
 BLOCK_FN bool reduce_into(const struct block *block, char *to, uint32_t bytes, ferry_vector own)
 {
-    const inbox from = inbox_at(block, threadIdx.x * VECTOR);
     reduced result = {own, false};
     if (ONLY_PLAIN_SUMS ||
         (block->reduction == FERRY_SUM && block->type >= FERRY_F16 && block->type <= FERRY_F32))
         WITH_SUM_TYPE(block->type, result.ok = reduce_packets<TYPE>(
-                                       from, block->members, {TYPE, FERRY_SUM, nullptr, 0}, &result.vector))
+                                       block, block->members, {TYPE, FERRY_SUM, nullptr, 0}, &result.vector))
     else
-        WITH_TYPE(block->type,
-                  result = reduce_any_packets<TYPE>(from, block->members, arithmetic_of(block), own))
+        WITH_TYPE(block->type, result = reduce_any_packets<TYPE>(inbox_of(block), block->members,
+                                                                 arithmetic_of(block), own))
     if (result.ok)
         store_part(to, result.vector, bytes);
     return result.ok;
@@ -128,7 +128,7 @@ BLOCK_FN bool copy_packets(const struct block *block, char *to, uint32_t bytes, 
     ONE_BY_ONE
     for (uint32_t first = begin; first < end; first += AT_ONCE) {
         ferry_vector vectors[AT_ONCE] = {own, own, own, own};
-        if (!await_packets(inbox_at(block, threadIdx.x * VECTOR), first, end, vectors))
+        if (!await_packets(block, threadIdx.x * VECTOR, first, end, vectors))
             return false;
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)

@@ -428,8 +428,8 @@ BLOCK_FN bool copy_chunks(const struct ferry_exchange_args *args, const struct f
 /* ---- All together ---- */
 
 /* The rails may not lead to the ranks that wait for these channels. */
-BLOCK_FN void abort_inter_peers(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chans,
-                                uint32_t count)
+RARE_FN void abort_inter_peers(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chans,
+                               uint32_t count)
 {
     const uint64_t abort_flag = ferry_load_sys(&abort_words(&args->dev)->flag);
     for (const struct ferry_p2p_channel *chan = chans; chan < chans + count && abort_flag != 0; chan++)

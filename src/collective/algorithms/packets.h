@@ -29,30 +29,36 @@ BLOCK_FN void send_packets(const struct block *block, uint32_t at, ferry_vector 
         send_packets_to(block, member, at, own);
 }
 
-/* Where one thread's packets of this round arrive. */
+/* Where a round's packets arrive. A function that is out of line takes this in place of the block. */
 struct inbox {
     const ferry_dev_comm *dev;
-    const char *base; /* of those from member 0 */
-    uint32_t half_bytes, flag, own_member;
+    const char *scratch;
+    ferry_area area;
+    uint32_t first_part, flag, own_member;
 };
 
-BLOCK_FN inbox inbox_at(const struct block *block, uint32_t at)
+BLOCK_FN inbox inbox_of(const struct block *block)
 {
-    const ferry_area area = block->dev->packets;
-    return {block->dev, block->dev->scratch.own + part_offset(area, round_part(block, 0)) + at,
-            area.part_bytes / 2, round_flag(block), block->member};
+    const ferry_dev_comm *dev = block->dev;
+    return {dev, dev->scratch.own, dev->packets, round_part(block, 0), round_flag(block), block->member};
+}
+
+BLOCK_FN inbox inbox_of(const inbox *given)
+{
+    return *given;
 }
 
 /* Polls the other members from `first` up to `end`. Returns one whose packets are missing, or -1. */
-BLOCK_FN int poll_packets(const inbox &from, uint32_t first, uint32_t end, ferry_vector *vectors)
+BLOCK_FN int poll_packets(const inbox &from, uint32_t at, uint32_t first, uint32_t end, ferry_vector *vectors)
 {
-    const char *base = from.base + 2 * first * from.half_bytes;
+    const char *base = from.scratch + part_offset(from.area, from.first_part + first) + at;
     ferry_packet packets[AT_ONCE][2] = {};
     int missing = -1;
 #pragma unroll
     for (int i = 0; i < 2 * AT_ONCE; i++)
         if (first + i / 2 < end && first + i / 2 != from.own_member)
-            packets[i / 2][i % 2] = ferry_load_packet_sys((const ferry_packet *)(base + i * from.half_bytes));
+            packets[i / 2][i % 2] =
+                ferry_load_packet_sys((const ferry_packet *)(base + i * (from.area.part_bytes / 2)));
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++) {
         if (first + i >= end || first + i == from.own_member)
@@ -67,12 +73,18 @@ BLOCK_FN int poll_packets(const inbox &from, uint32_t first, uint32_t end, ferry
     return missing;
 }
 
-/* Thousands of threads may wait here, so they seldom read host memory. The header's warp does that. */
-BLOCK_FN bool await_packets(const inbox &from, uint32_t first, uint32_t end, ferry_vector *vectors)
+/*
+ * Thousands of threads may wait here, so they seldom read host memory. The header's warp does that. `owner`
+ * is a block or an inbox. Making the inbox before the loop would cost the short calls registers and time.
+ */
+template <typename Owner>
+BLOCK_FN bool await_packets(const Owner *owner, uint32_t at, uint32_t first, uint32_t end,
+                            ferry_vector *vectors)
 {
     uint64_t started_ns = 0;
     for (uint32_t polls = 1;; polls++) {
-        const int missing = poll_packets(from, first, end, vectors);
+        const inbox from = inbox_of(owner);
+        const int missing = poll_packets(from, at, first, end, vectors);
         if (missing < 0)
             return true;
         if (polls % FERRY_WORD_POLLS_PER_CHECK == 0 &&
@@ -116,7 +128,7 @@ BLOCK_FN bool collect_sums(const struct block *block)
     ONE_BY_ONE
     for (uint32_t first = 0; first < senders; first += AT_ONCE) {
         ferry_vector sums[AT_ONCE];
-        if (!await_packets(inbox_at(block, at), first, senders, sums))
+        if (!await_packets(block, at, first, senders, sums))
             return false;
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)

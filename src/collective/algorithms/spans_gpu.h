@@ -49,7 +49,7 @@ BLOCK_FN bool try_switch(const arithmetic &how, const places &to, const places &
 }
 
 template <ferry_datatype type>
-BLOCK_FN bool reduce_in_switch(const arithmetic &how, const places &to, const places &from, uint64_t bytes)
+RARE_FN bool reduce_in_switch(arithmetic how, places to, places from, uint64_t bytes)
 {
     return try_switch<type, FERRY_SUM>(how, to, from, bytes) ||
            try_switch<type, FERRY_MIN>(how, to, from, bytes) ||
@@ -130,13 +130,30 @@ template <ferry_datatype type> BLOCK_FN void sum_span(const places &to, const pl
         sum_tail<type>(to, from, whole, bytes);
 }
 
+template <ferry_datatype type>
+RARE_FN void reduce_rest(arithmetic how, places to, places from, uint64_t first, uint64_t bytes)
+{
+    reduce_singly<type>(how, to, from, first, bytes);
+}
+
+/* The usual cases of the next function, without the many registers that it saves. Returns false for others.
+ */
+BLOCK_FN bool reduce_in_one_step(const arithmetic &how, const places &to, const places &from, uint64_t bytes)
+{
+    if (from.multicast || bytes % VECTOR != 0)
+        return false;
+    if (!has_fast_path(how, to, from) || !try_sum(how, to, from, bytes))
+        WITH_TYPE(how.type, reduce_rest<TYPE>(how, to, from, 0, bytes))
+    return true;
+}
+
 /* Reduces the sources in their order, and stores the result in every destination. */
 RARE_FN void ferry_reduce_span(arithmetic how, places to, places from, uint64_t bytes)
 {
     const uint64_t whole = bytes / VECTOR * VECTOR;
     const uint64_t done = reduce_quickly(how, to, from, whole) ? whole : 0;
     if (done < bytes)
-        WITH_TYPE(how.type, reduce_singly<TYPE>(how, to, from, done, bytes))
+        WITH_TYPE(how.type, reduce_rest<TYPE>(how, to, from, done, bytes))
 }
 
 static __device__ __noinline__ void move_span(char *to, const char *from, uint64_t bytes,
