@@ -79,7 +79,9 @@ int ferry_address_space_check(uint64_t address, uint64_t bytes, bool *read_only)
     if (!maps)
         return ferry_fail_errno("cannot look up host memory in /proc/self/maps");
     if (!ask_kernel(fileno(maps), &walk)) {
-        if (bytes <= SMALL_RANGE && populate(address, bytes, POPULATE_FOR_WRITING) == 0)
+        /* An emulator may accept any advice, and then even the page at 0 seems to be there. */
+        if (bytes <= SMALL_RANGE && populate(address, bytes, POPULATE_FOR_WRITING) == 0 &&
+            populate(0, 1, POPULATE_FOR_WRITING) != 0)
             walk.next = walk.end;
         read_list(maps, &walk);
     }
