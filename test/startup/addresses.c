@@ -320,6 +320,35 @@ TEST(each_pair_of_nodes_may_have_a_network_of_its_own)
     nodes_run(3, in_a_triangle);
 }
 
+static void over_ipv6(int rank)
+{
+    enter(rank, 2);
+    add_dead_end(rank, "private", "10.1.0", 1, true);
+    add_cable(rank, 0, 1, "wire", "192.0.2");
+    nodes_shell("ip -4 address flush dev wire && ip address add 2001:db8::%d/64 dev wire nodad", rank + 1);
+    job_sync();
+    host_of_rank_0 = "[2001:db8::1]";
+    for (enum way way = 0; way < WAYS; way++) {
+        ferry_comm *comm = NULL;
+        CHECK_OK(try_start(rank, way, &comm));
+        await_listeners(0);
+        check_interfaces(comm, "wire");
+        greet_all(comm);
+        CHECK_OK(ferry_comm_destroy(comm));
+        job_sync();
+    }
+    add_each_other(rank);
+}
+
+TEST(the_network_that_works_may_have_only_ipv6)
+{
+    const struct port port = port_reserve(AF_INET6);
+    if (port.fd < 0)
+        test_skip("this machine has no IPv6");
+    close(port.fd);
+    nodes_run(2, over_ipv6);
+}
+
 /* ---- Somebody else at one of the addresses ---- */
 
 static const char *strangers_words;
@@ -443,6 +472,32 @@ static void after_an_exit(int rank)
 TEST(a_rank_that_has_gone_is_missed_although_some_of_its_addresses_lead_nowhere)
 {
     nodes_run(3, after_an_exit);
+}
+
+static void with_an_aborted_id(int rank)
+{
+    ferry_comm *comm = NULL;
+    enter(rank, 2);
+    add_dead_end(rank, "storage", "10.1.0", 0, true);
+    add_cable(rank, 0, 1, "wire", "192.0.2");
+    /* With no ARP to fail, the packets are lost without a word, as behind a firewall. */
+    nodes_shell("ip link set storage arp off");
+    const ferry_id id = share_id(rank, 0, ferry_id_create);
+    CHECK_OK(ferry_id_abort(&id));
+    job_sync();
+    if (rank == 1) {
+        const uint64_t began = test_now_ms();
+        CHECK_FAILS(ferry_comm_create_id(&id, rank, 2, NULL, &comm), FERRY_ERR_PEER_GONE,
+                    "(no answer), 192.0.2.1:");
+        CHECK(test_now_ms() - began >= 10000);
+    }
+    job_sync();
+}
+
+STRESS;
+TEST(after_a_refusal_a_silent_address_is_tried_for_a_while_but_not_until_the_deadline)
+{
+    nodes_run(2, with_an_aborted_id);
 }
 
 /* ---- Rank 0's rendezvous ---- */
