@@ -74,7 +74,7 @@ static const struct ifaddrs *find(const struct ifaddrs *all, const struct ferry_
 /* An interface may have hundreds of addresses, and its first of a tier leads there as well as any. */
 static bool is_first(const struct ifaddrs *all, const struct ifaddrs *interface, enum tier tier)
 {
-    while (strcmp(all->ifa_name, interface->ifa_name) != 0 || tier_of(all, "") != tier)
+    while (all && (strcmp(all->ifa_name, interface->ifa_name) != 0 || tier_of(all, "") != tier))
         all = all->ifa_next;
     return all == interface;
 }

@@ -18,7 +18,8 @@ mem(chr|cmp|cpy|move|set) str(n?casecmp|n?cmp|n?len|r?chr|c?spn|str|verscmp|pbrk
 dirname explicit_bzero hton[ls] ntoh[ls] inet_pton bsearch strerror_r gai_strerror  # likewise
 sig(fill|empty|add|del)set sigismember libc_current_sigrtmin  # likewise
 dladdr fileno dlerror numa_max_node numa_bitmask_isbitset  # likewise
-environ stderr in6addr_any numa_nodes_ptr errno_location tls_get_addr GLOBAL_OFFSET_TABLE_ dso_handle r_debug  # data
+environ stderr in6addr_any numa_nodes_ptr errno_location tls_get_addr GLOBAL_OFFSET_TABLE_ dso_handle  # data
+r_debug  # likewise
 getenv getauxval gete?uid getp?pid sysconf clock_gettime time sched_yield fpurge  # always succeed
 pthread_(mutex|cond|condattr|attr)_\w+ pthread_(once|self)  # fail only if misused
 pthread_sigmask sig(action|altstack|pending) fe[gs]etenv  # likewise
