@@ -160,12 +160,14 @@ static int judge(const struct child *child, const char *soname)
 static int make_trial(const struct ferry_trial_load *trial)
 {
     struct child child = {0};
-    int ends[2];
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
-        return FERRY_OK;
-    const int error = fcntl(ends[0], F_SETFL, O_NONBLOCK) == 0 ? spawn(trial, ends[1], &child.pid) : errno;
+    int ends[2] = {-1, -1};
+    ends[0] =
+        FERRY_NEW_DESCRIPTOR(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) == 0 ? ends[0] : -1);
+    ends[1] = ferry_descriptor_above_standard(ends[1]);
+    const bool has_spawned = ends[0] >= 0 && ends[1] >= 0 && fcntl(ends[0], F_SETFL, O_NONBLOCK) == 0 &&
+                             spawn(trial, ends[1], &child.pid) == 0;
     ferry_close(&ends[1]);
-    const bool has_ended = error == 0 && follow(&child, ends[0]);
+    const bool has_ended = has_spawned && follow(&child, ends[0]);
     ferry_close(&ends[0]);
     if (!has_ended || !child.has_begun)
         ferry_log(FERRY_LOG_DEBUG, "%s could not be tried in a child process", trial->soname);

@@ -63,9 +63,11 @@ def test_the_library_needs_no_mpi_or_cuda_and_cannot_end_the_process():
     needed = re.findall(r"NEEDED.*\[lib(\w+)", run("readelf", "-d", LIBRARY).stdout)
     assert "numa" in needed and set(needed) <= {"numa", "c", "dl", "pthread", "asan", "ubsan", "tsan"}
     imported = set(re.findall(r" U (\w+)", run("nm", "-D", LIBRARY).stdout))
-    assert not imported & {"exit", "_exit", "abort", "__assert_fail", "signal", "raise"}
-    # That one puts back the handlers which libfabric's providers replace.
+    assert not imported & {"exit", "abort", "__assert_fail", "signal", "raise"}
     archived = run("nm", "-A", ARCHIVE).stdout
+    # That one ends only the child in which it has tried a library.
+    assert set(re.findall(r"(\w+)\.c\.o: +U _exit$", archived, re.MULTILINE)) == {"base_trial_load"}
+    # That one puts back the handlers which libfabric's providers replace.
     assert set(re.findall(r"(\w+)\.c\.o: +U sigaction$", archived, re.MULTILINE)) <= {
         "transport_net_ofi_library"
     }
