@@ -71,7 +71,7 @@ static void read_list(FILE *maps, struct walk *walk)
     free(line);
 }
 
-int ferry_address_space_check(uint64_t address, uint64_t bytes, bool *read_only)
+static int check(uint64_t address, uint64_t bytes, bool *read_only)
 {
     struct walk walk = {address, address + bytes, false};
     ferry_descriptors_reserve_standard();
@@ -92,4 +92,14 @@ int ferry_address_space_check(uint64_t address, uint64_t bytes, bool *read_only)
         populate(walk.end - 1, 1, POPULATE_FOR_READING) == EFAULT)
         return FERRY_ERR_ARGUMENT;
     return FERRY_OK;
+}
+
+/* While other threads map and unmap, qemu-user's list of mappings can lack one that has not changed. */
+int ferry_address_space_check(uint64_t address, uint64_t bytes, bool *read_only)
+{
+    enum { MOST_TRIES = 4 };
+    int status = FERRY_ERR_ARGUMENT;
+    for (int tries = 0; tries < MOST_TRIES && status == FERRY_ERR_ARGUMENT; tries++)
+        status = check(address, bytes, read_only);
+    return status;
 }
