@@ -43,6 +43,14 @@ soft_roce_packages=()
     "iproute2:command -v ip"
 )
 
+# For the tests' cross-build for Arm.
+# shellcheck disable=SC2034 # the scripts that source this use it
+aarch64_packages=(
+    "gcc-aarch64-linux-gnu:command -v aarch64-linux-gnu-gcc"
+    "libc6-dev-arm64-cross:test -e /usr/aarch64-linux-gnu/include/stdio.h"
+    "qemu-user:command -v qemu-aarch64"
+)
+
 # For the fuzzers.
 # shellcheck disable=SC2034 # the scripts that source this use it
 fuzz_packages=("clang-14:command -v clang-14" "libclang-rt-14-dev:has_libfuzzer")

@@ -38,7 +38,8 @@ static void post_from_many_producers(struct rank *rank)
     ferry_channel *channels[] = {open_to(rank, 0), open_to(rank, 0), open_to(rank, 0)};
     struct call_counts *counts = harness_alloc(1, sizeof(*counts));
     /* So many CPU threads take seconds, and the ring is the same for all transports. */
-    const bool uses_many_threads = strcmp(suite.transport, "shm") == 0 && !TEST_IS_SANITIZED;
+    const bool uses_many_threads =
+        strcmp(suite.transport, "shm") == 0 && !TEST_IS_SANITIZED && !suite.is_slow_machine;
     struct workload_plan plan = {16, 250,
                                  uses_many_threads       ? 1000
                                  : suite.is_slow_machine ? 20

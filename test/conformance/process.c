@@ -148,6 +148,7 @@ static void fork_a_job(struct rank *rank)
 TEST(a_forked_childs_own_job_and_exit_leave_the_parents_alone)
 {
     skip_forks_if_sanitized();
+    test_skip_if_emulated("QEMU 7.2 aborts if the forked child of a process with threads starts one");
     if (suite.is_network && !suite.processes)
         test_skip("ranks that are threads may be inside a network's library at the fork");
     run_ranks(3, NULL, fork_a_job);

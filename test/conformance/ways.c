@@ -153,7 +153,7 @@ TEST(new_memory_at_an_old_address_is_not_taken_for_the_old)
     run_ranks(2, NULL, replace_a_segment);
 }
 
-TEST_RANKS(memory_past_the_end_of_its_file_or_given_to_ferry_free_is_refused, 1)
+static void register_what_cannot_be_read(struct rank *rank)
 {
     enum { PAGE = 65536 };
     const int file = memfd_create("short", 0);
@@ -167,6 +167,12 @@ TEST_RANKS(memory_past_the_end_of_its_file_or_given_to_ferry_free_is_refused, 1)
     CHECK_OK(ferry_free(data.base));
     CHECK_FAILS(ferry_region_register(rank->comm, data.base, 8, &region), FERRY_ERR_ARGUMENT,
                 "ferry_free() has been given");
+}
+
+TEST(memory_past_the_end_of_its_file_or_given_to_ferry_free_is_refused)
+{
+    test_skip_if_emulated("QEMU ignores the madvise() that finds the end of a file");
+    run_ranks(1, NULL, register_what_cannot_be_read);
 }
 
 TEST_RANKS(another_communicators_region_is_refused, 1)

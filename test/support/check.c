@@ -57,6 +57,12 @@ void test_skip(const char *why)
     _exit(SKIPPED);
 }
 
+void test_skip_if_emulated(const char *why)
+{
+    if (getenv("TEST_EMULATED"))
+        test_skip(why);
+}
+
 void check_equal(const char *file, int line, const char *text, uint64_t got, uint64_t wanted)
 {
     if (got != wanted)

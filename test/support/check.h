@@ -61,6 +61,9 @@ __attribute__((noreturn, format(printf, 3, 4))) void test_fail(const char *file,
 /* Call it from the case's own process, before any rank has started. */
 __attribute__((noreturn)) void test_skip(const char *why);
 
+/* The same, if TEST_EMULATED says that the program runs under qemu-user. */
+void test_skip_if_emulated(const char *why);
+
 void check_equal(const char *file, int line, const char *text, uint64_t got, uint64_t wanted);
 void check_status(const char *file, int line, const char *text, int got, int wanted, const char *words);
 

@@ -38,6 +38,7 @@ static void run_child(void *argument)
 
 void fork_during_each(void (*const activities[])(void), size_t count, void (*child)(void))
 {
+    test_skip_if_emulated("QEMU 7.2 aborts if the forked child of a process with threads starts one");
     for (size_t i = 0; i < count; i++) {
         struct loop loop = {activities[i], child, false};
         pthread_t thread;

@@ -37,6 +37,9 @@ def main(arguments: list[str]) -> int:
     summary = Summary()
     for argument in arguments:
         variant, path = argument.split("=", 1)
+        if path == "unavailable":
+            summary.skipped.append(f"{variant}: this machine lacks its tools")
+            continue
         lines = Path(path).read_text().splitlines() if Path(path).exists() else []
         if not lines:
             summary.failed.append(f"{variant}: no test ran")
