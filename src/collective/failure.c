@@ -49,7 +49,7 @@ static bool await_exit_notice(ferry_coll *coll)
 static ferry_channel *fifo_channel(const ferry_coll *coll, int peer)
 {
     ferry_channel *channel = NULL;
-    for (int purpose = 0; purpose < FERRY_PURPOSES && coll->inter.fifos && !channel; purpose++)
+    for (enum ferry_purpose purpose = 0; purpose < FERRY_PURPOSES && coll->inter.fifos && !channel; purpose++)
         channel = coll->inter.fifos[2 * ferry_inter_fifo_index(coll, purpose, peer)];
     return channel;
 }

@@ -53,7 +53,7 @@ static void send_first(const struct link *link, size_t count, size_t bytes, bool
         move_one(link, false, i, bytes);
     CHECK_OK(fixture_result(link->fixture, FERRY_OK));
     barrier(link->fixture->rank);
-    for (int kind = 0; kind < FERRY_BARRIER && has_collectives_between; kind++)
+    for (enum ferry_collective_kind kind = 0; kind < FERRY_BARRIER && has_collectives_between; kind++)
         run_and_check(link->fixture,
                       (struct test_call){.kind = kind, .type = FERRY_U8, .count = 101, .seed = 1});
     for (size_t i = 0; i < count; i++)
