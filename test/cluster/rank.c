@@ -78,7 +78,7 @@ int main(int count, char **steps)
         else if (strcmp(*step, "finalize") == 0)
             call_mpi("MPI_Finalize", NULL);
         else
-            CHECK(!"the step is known");
+            return 2; /* no such step */
     }
     return 0;
 }

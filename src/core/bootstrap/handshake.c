@@ -165,7 +165,7 @@ static int accept_rank(struct ferry_oob *oob, struct ferry_sock *sock)
     const struct ferry_identity *self = &oob->config.self;
     const struct ferry_credentials *creds = &sock->handshake.creds;
     const enum code code = judge(oob, creds);
-    const int status = respond(sock, self->key, (struct ferry_response){code, .size = self->size});
+    const int status = respond(sock, self->key, (struct ferry_response){(int32_t)code, .size = self->size});
     if (status == FERRY_ERR_DENIED && oob->config.key_advice)
         return report_wrong_key(oob, creds->from);
     if (status != FERRY_OK)
