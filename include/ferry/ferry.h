@@ -278,7 +278,8 @@ const char *ferry_transport_name(int index);
  * Collective. Creates a communicator from the environment that mpirun, torchrun or srun has set. Without a
  * launcher, the communicator has one rank.
  * Errors: the creation errors; FERRY_ERR_ARGUMENT if the launcher's variables are wrong, or if the job spans
- * nodes and neither they nor FERRY_ADDRESS say where rank 0 is.
+ * nodes and neither they nor FERRY_ADDRESS say where rank 0 is; FERRY_ERR_SYSTEM if the job needs the user's
+ * key file and cannot make or read it; FERRY_ERR_DENIED if that file is not private, or the rank is taken.
  */
 int ferry_comm_create(const ferry_options *options, ferry_comm **comm);
 

@@ -174,8 +174,7 @@ static int exchange(const struct pmix_proc *self)
     return broadcast.way == FERRY_PMIX_FENCE ? put_and_fence(*self) : publish_or_look_up(self);
 }
 
-/* A launcher takes an exit for a failure unless the session has been finalized. A forked child has no
- * session. */
+/* A launcher takes an exit within a session for a failure. A forked child must not end the session. */
 static pid_t session_owner;
 
 static void end_session(void)

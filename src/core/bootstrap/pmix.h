@@ -1,5 +1,4 @@
-/* Passes one text from rank 0 to all ranks through the launcher's PMIx server. libpmix is loaded at run time.
- */
+/* Passes one text from rank 0 to all through the launcher's PMIx server. It loads libpmix at run time. */
 #ifndef FERRY_CORE_BOOTSTRAP_PMIX_H
 #define FERRY_CORE_BOOTSTRAP_PMIX_H
 

@@ -114,8 +114,7 @@ static int fail_absent(const struct ferry_rendezvous *rendezvous)
         tried, port_of(rendezvous, 1), port_of(rendezvous, 2), port_of(rendezvous, 3));
 }
 
-/* The first port is nearly always the one, so every round tries it. A busy rank 0 gets more time as they go.
- */
+/* The first port is nearly always the one, so every round tries it. Later rounds are more patient. */
 int ferry_rendezvous_find(struct ferry_rendezvous *rendezvous, uint64_t deadline)
 {
     uint64_t pause_ns = FIRST_PAUSE_NS;
