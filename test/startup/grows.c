@@ -10,28 +10,11 @@ static int old_size, maker;
 static int (*make_id)(const ferry_options *, ferry_id *) = ferry_id_create_anywhere;
 
 static _Thread_local int sends_until_death = -1;
-static _Thread_local const ferry_id *private_id;
-static _Thread_local int sends;
-
-/* The random parts of an id are the ones with hardly a zero byte. */
-static void check_is_not_in(const struct iovec *sent, const ferry_id *id)
-{
-    enum { PART = 16 };
-    for (const unsigned char *part = id->bytes; part + PART <= id->bytes + sizeof(*id); part += PART / 2) {
-        int zeros = 0;
-        for (int i = 0; i < PART; i++)
-            zeros += part[i] == 0;
-        CHECK(zeros > 2 || !memmem(sent->iov_base, sent->iov_len, part, PART));
-    }
-}
 
 __attribute__((visibility("default"))) ssize_t sendmsg(int fd, const struct msghdr *message, int flags)
 {
     if (sends_until_death >= 0 && sends_until_death-- == 0)
         _exit(0);
-    sends++;
-    for (size_t i = 0; private_id && i < message->msg_iovlen; i++)
-        check_is_not_in(&message->msg_iov[i], private_id);
     return syscall(SYS_sendmsg, fd, message, flags);
 }
 
@@ -78,10 +61,7 @@ static void grow_to_all(ferry_comm *parent, int rank)
 {
     ferry_comm *child = NULL;
     const ferry_id id = share_id(rank);
-    private_id = &id, sends = 0;
     CHECK_OK(grow(parent, &id, rank, job_size, &child));
-    private_id = NULL;
-    CHECK(sends > 0);
     CHECK_OK(ferry_comm_destroy(parent));
     for (int other = 0; other < job_size; other++) {
         ferry_rank_info info;
@@ -96,7 +76,7 @@ static void start_and_grow(int rank)
     grow_to_all(start_parent(rank), rank);
 }
 
-TEST(ranks_keep_their_numbers_new_ones_follow_and_the_id_is_never_sent_in_clear)
+TEST(ranks_keep_their_numbers_and_new_ones_follow)
 {
     old_size = 3;
     for (maker = 0; maker < old_size; maker += 2) {

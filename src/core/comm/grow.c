@@ -27,20 +27,7 @@ struct grow {
 
 /* ---- Sharing the id ---- */
 
-/* Control sockets are not encrypted, and an id is a key. A second call undoes the first. */
-static void apply_cipher(const ferry_comm *parent, uint64_t call, int rank, ferry_id *id)
-{
-    static const char purpose[] = "the id of a grow";
-    const struct ferry_token key = ferry_token_mac(parent->key, purpose, sizeof(purpose));
-    for (size_t at = 0; at < sizeof(id->bytes); at += sizeof(struct ferry_token)) {
-        const uint64_t counter[] = {call, (uint64_t)rank, at};
-        const struct ferry_token pad = ferry_token_mac(key, counter, sizeof(counter));
-        for (size_t i = 0; i < sizeof(pad); i++)
-            id->bytes[at + i] ^= ((const unsigned char *)&pad)[i];
-    }
-}
-
-static int compare(const ferry_comm *parent, uint64_t call, struct proposal *all, ferry_id *id)
+static int compare(const ferry_comm *parent, const struct proposal *all, ferry_id *id)
 {
     int first = FERRY_NONE;
     for (int rank = 0; rank < parent->size; rank++) {
@@ -49,7 +36,6 @@ static int compare(const ferry_comm *parent, uint64_t call, struct proposal *all
                               all[rank].size, all[0].size);
         if (!all[rank].has_id)
             continue;
-        apply_cipher(parent, call, rank, &all[rank].id);
         first = first == FERRY_NONE ? rank : first;
         if (memcmp(&all[rank].id, &all[first].id, sizeof(*id)) != 0)
             return ferry_fail(FERRY_ERR_MISMATCH, "ranks %d and %d grow with different ids", first, rank);
@@ -64,18 +50,15 @@ static int compare(const ferry_comm *parent, uint64_t call, struct proposal *all
 static int share_id(struct grow *grow, int status, const ferry_id *id, int size)
 {
     const ferry_comm *parent = grow->parent;
-    const uint64_t call = ferry_oob_allgather_count(parent->oob);
     struct proposal mine = {.size = size, .has_id = id != NULL};
     struct proposal *all = calloc((size_t)parent->size, sizeof(*all));
     if (!all)
         return ferry_oob_allgather(parent->oob, ferry_fail_memory("a communicator"), NULL, NULL, 0);
-    if (id) {
+    if (id)
         mine.id = *id;
-        apply_cipher(parent, call, parent->rank, &mine.id);
-    }
     status = ferry_oob_allgather(parent->oob, status, &mine, all, sizeof(mine));
     if (status == FERRY_OK)
-        status = compare(parent, call, all, &grow->id);
+        status = compare(parent, all, &grow->id);
     free(all);
     return status;
 }
