@@ -1,11 +1,11 @@
 #include "nccl/conf.h"
 
-#include <errno.h>
 #include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/once.h"
 #include "base/shortage.h"
@@ -35,7 +35,8 @@ struct file {
 };
 
 /* In order of precedence. Constant once they have been read. */
-static struct file files[2];
+enum { USERS_FILE, SITES_FILE, FILES };
+static struct file files[FILES];
 static struct ferry_once once;
 
 #define FOR_EACH_FILE(name) for (struct file * (name) = files; (name) < files + FERRY_COUNT(files); (name)++)
@@ -132,15 +133,12 @@ static int parse(struct file *file)
 
 /* ---- Files ---- */
 
-/* A shortage may pass, so it fails the caller. Any other error only sets the file aside. */
+/* A shortage may pass, so it fails the caller. Any other error stays with the file. */
 static int fail_to_read(struct file *file)
 {
-    const bool is_shortage = ferry_errno_is_shortage();
-    const bool is_expected = (errno == ENOENT || errno == ENOTDIR) && !file->must_exist;
-    if (is_shortage)
+    if (ferry_errno_is_shortage())
         return ferry_fail_errno("cannot read %.200s", file->path);
-    if (!is_expected)
-        ferry_error_keep(&file->error, ferry_fail_errno("cannot read it"));
+    ferry_error_keep(&file->error, ferry_fail_errno("cannot read it"));
     return FERRY_OK;
 }
 
@@ -171,6 +169,9 @@ static int read_stream(struct file *file, FILE *stream)
 
 static int read_file(struct file *file)
 {
+    /* In a container, HOME is often another user's folder, which cannot even be searched. */
+    if (!file->must_exist && access(file->path, F_OK) != 0)
+        return ferry_errno_is_shortage() ? fail_to_read(file) : FERRY_OK;
     FILE *stream = fopen(file->path, "re");
     if (!stream)
         return fail_to_read(file);
@@ -189,21 +190,35 @@ static int read_files(void)
         free(file->entries);
         *file = (struct file){.text = NULL};
     }
-    files[0].must_exist = named && named[0];
-    if (files[0].must_exist)
-        ferry_append(files[0].path, PATH_MAX, "%s", named);
+    files[USERS_FILE].must_exist = named && named[0];
+    if (files[USERS_FILE].must_exist)
+        ferry_append(files[USERS_FILE].path, PATH_MAX, "%s", named);
     else if (home)
-        ferry_append(files[0].path, PATH_MAX, "%s/.nccl.conf", home);
-    ferry_append(files[1].path, PATH_MAX, "/etc/nccl.conf");
+        ferry_append(files[USERS_FILE].path, PATH_MAX, "%s/.nccl.conf", home);
+    ferry_append(files[SITES_FILE].path, PATH_MAX, "/etc/nccl.conf");
     FOR_EACH_FILE (file)
         if (status == FERRY_OK && file->path[0])
             status = read_file(file);
     return status;
 }
 
+static int check_file(const struct file *file)
+{
+    const struct entry *entry;
+    if (file->error.status != FERRY_OK)
+        return ferry_fail(FERRY_ERR_ARGUMENT, "%.200s: %s", file->path, file->error.reason);
+    FOR_EACH_ENTRY (entry, file)
+        if (entry->fault)
+            return ferry_fail(FERRY_ERR_ARGUMENT, "%.200s, line %d: %s", file->path, entry->line,
+                              entry->fault);
+    return FERRY_OK;
+}
+
+/* A user cannot repair the site's file, so a fault there is only logged. */
 int ferry_nccl_conf_read(void)
 {
-    return ferry_once_run(&once, read_files);
+    const int status = ferry_once_run(&once, read_files);
+    return status == FERRY_OK ? check_file(&files[USERS_FILE]) : status;
 }
 
 /* ---- Variables ---- */
@@ -300,7 +315,7 @@ static void log_file(const struct file *file)
 void ferry_nccl_conf_log(void)
 {
     static atomic_flag has_logged = ATOMIC_FLAG_INIT;
-    if (once.is_done && !atomic_flag_test_and_set(&has_logged))
+    if (!atomic_flag_test_and_set(&has_logged))
         FOR_EACH_FILE (file)
             log_file(file);
 }

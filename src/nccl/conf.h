@@ -7,10 +7,10 @@
 
 #include <ferry/ferry.h>
 
-/* Fails only for a shortage, and may then be repeated. What is wrong with a file is only logged. */
+/* Fails if the user's file or one of its lines cannot be read, and for a shortage, which may pass. */
 int ferry_nccl_conf_read(void);
 
-/* Logs that, once. Call it when the log is ready, since the files may say where the log goes. */
+/* Logs the files' values and faults, once. Call it after a successful read, when the log is ready. */
 void ferry_nccl_conf_log(void);
 
 /* A variable's value in the environment or else in the files, or NULL. */

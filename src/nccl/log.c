@@ -94,7 +94,7 @@ static FILE *open_file(const char *pattern)
 
 static void read_variables(void)
 {
-    ferry_nccl_conf_read(); /* a failure shows again at the start of a communicator */
+    const int status = ferry_nccl_conf_read(); /* a failure shows again at the start of a communicator */
     const char *pattern = ferry_nccl_getenv("NCCL_DEBUG_FILE");
     ferry_log_set_level(ferry_nccl_log_level());
     FILE *opened = pattern && pattern[0] ? open_file(pattern) : NULL;
@@ -108,7 +108,8 @@ static void read_variables(void)
                     NCCL_VERSION_CODE / 100 % 100, NCCL_VERSION_CODE % 100, ferry_version());
     pthread_mutex_unlock(&lock);
     ferry_log_set_callback(ferry_nccl_log_level(), opened ? write_to_file : NULL, NULL);
-    ferry_nccl_conf_log();
+    if (status == FERRY_OK)
+        ferry_nccl_conf_log();
 }
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;

@@ -239,10 +239,11 @@ static int read_all(const ncclConfig_t *config, struct ferry_nccl_settings *sett
     int status = ferry_options_init(&settings->options);
     if (status == FERRY_OK)
         status = ferry_nccl_conf_read();
+    if (status != FERRY_OK)
+        return status;
     ferry_nccl_conf_log();
-    if (status == FERRY_OK)
-        ferry_nccl_conf_apply(&settings->options);
-    if (status == FERRY_OK && config)
+    ferry_nccl_conf_apply(&settings->options);
+    if (config)
         status = read_config(config, settings);
     if (status == FERRY_OK)
         read_variables(settings);

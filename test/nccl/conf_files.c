@@ -66,7 +66,8 @@ static const ferry_options *read_options(void)
     (strstr(reading->log, words) ? (void)0 \
                                  : test_fail(__FILE__, __LINE__, "no \"%s\" in: %s", words, reading->log))
 
-TEST(the_environment_comes_before_the_users_file_and_that_before_the_sites)
+/* The folder is then /etc too. */
+static void prepare_site(void)
 {
     if (unshare(CLONE_NEWUSER | CLONE_NEWNS) != 0 && unshare(CLONE_NEWNS) != 0)
         test_skip("no mount namespace, in which to replace /etc");
@@ -74,6 +75,11 @@ TEST(the_environment_comes_before_the_users_file_and_that_before_the_sites)
         test_skip("mounts are not allowed");
     prepare();
     CHECK(mount(folder, "/etc", NULL, MS_BIND, NULL) == 0);
+}
+
+TEST(the_environment_comes_before_the_users_file_and_that_before_the_sites)
+{
+    prepare_site();
     WRITE("nccl.conf",
           "NCCL_IB_TC=1\nNCCL_IB_SL=1\nNCCL_IB_TIMEOUT=1\nNCCL_IB_GID_INDEX=1\nNCCL_MAX_CTAS=1\n");
     WRITE(".nccl.conf", "NCCL_IB_TC=2\nNCCL_IB_TC=9\nNCCL_IB_SL=2\nNCCL_IB_TIMEOUT=2\n");
@@ -119,24 +125,24 @@ TEST(a_file_may_come_from_windows_or_a_job_script)
     test_remove_tree(folder);
 }
 
-TEST(a_line_that_cannot_be_used_is_named_and_the_others_count)
+TEST(a_line_of_the_sites_file_that_cannot_be_used_is_named_and_the_others_count)
 {
-    prepare();
-    WRITE(".nccl.conf", "[nccl]\r\n"
-                        "NCCL_IB_SL: 3\r\n"
-                        "NCCL_IB_HCA=\"mlx5\n"
-                        "NCCL_SOCKET_IFNAME=\xe2\x80\x9c"
-                        "eth0\xe2\x80\x9d\n"
-                        "NCCL_IB_TIMEOUT=99\n"
-                        "NCCL_P2P_DISABLE=true\n"
-                        "FI_EFA_FORK_SAFE=1\n"
-                        "FERRY_FIFO=4\n"
-                        "NCCL_NET_GDR_LEVEL='PIX' SYS\n"
-                        "NCCL_IB_TC=5\n");
+    prepare_site();
+    WRITE("nccl.conf", "[nccl]\r\n"
+                       "NCCL_IB_SL: 3\r\n"
+                       "NCCL_IB_HCA=\"mlx5\n"
+                       "NCCL_SOCKET_IFNAME=\xe2\x80\x9c"
+                       "eth0\xe2\x80\x9d\n"
+                       "NCCL_IB_TIMEOUT=99\n"
+                       "NCCL_P2P_DISABLE=true\n"
+                       "FI_EFA_FORK_SAFE=1\n"
+                       "FERRY_FIFO=4\n"
+                       "NCCL_NET_GDR_LEVEL='PIX' SYS\n"
+                       "NCCL_IB_TC=5\n");
     const ferry_options *got = read_options();
     CHECK(got->ib_traffic_class == 5 && got->ib_service_level == 0 && got->ib_timeout == 20);
     CHECK(!got->ib_hca[0] && !got->socket_ifname[0] && strcmp(got->transport, "auto") == 0);
-    CHECK_LOGGED("/.nccl.conf, line 1 is ignored: it is not of the form NAME=value");
+    CHECK_LOGGED("/etc/nccl.conf, line 1 is ignored: it is not of the form NAME=value");
     CHECK_LOGGED("line 2 is ignored: it is not of the form");
     CHECK_LOGGED("line 3 is ignored: its quote is not closed");
     CHECK_LOGGED("line 4 is ignored: its value has a character that is not plain ASCII");
@@ -145,29 +151,52 @@ TEST(a_line_that_cannot_be_used_is_named_and_the_others_count)
     CHECK_LOGGED("line 7: FI_EFA_FORK_SAFE is ignored");
     CHECK_LOGGED("line 8: FERRY_FIFO is ignored: FERRY_FIFO is not a setting");
     CHECK_LOGGED("line 9 is ignored: there is text after its closing quote");
+    WRITE("nccl.conf", "\xff\xfeN\0C\0C\0L\0");
+    read_options();
+    CHECK_LOGGED("/etc/nccl.conf is ignored: line 1 has a zero byte");
     test_remove_tree(folder);
 }
 
-static void read_named(const char *path)
+static void be_refused(void *words)
 {
-    setenv("NCCL_CONF_FILE", path, true);
-    read_options();
-    CHECK_LOGGED(path);
+    ncclUniqueId id = {""};
+    ncclComm_t comm = NULL;
+    INVALID(ncclGetUniqueId(&id), words);
+    INVALID(ncclCommInitRank(&comm, 1, id, 0), words);
 }
 
-TEST(a_file_that_cannot_be_read_is_named)
+static void check_refused(const char *words)
+{
+    CHECK_EQUAL(test_wait(test_fork(be_refused, (void *)words)), 0);
+}
+
+TEST(a_users_file_that_cannot_be_read_fails_the_start_and_is_named_with_its_line)
+{
+    prepare();
+    setenv("FERRY_LOG", "error", true);
+    WRITE(".nccl.conf", "NCCL_IB_TC=1\r\n\r\nNCCL_P2P_DISABLE: 1\r\n");
+    check_refused("/.nccl.conf, line 3: it is not of the form NAME=value");
+    setenv("NCCL_CONF_FILE", path_of("named"), true);
+    check_refused("/named: cannot read it: No such file");
+    WRITE("named", "\xff\xfeN\0C\0C\0L\0");
+    check_refused("/named: line 1 has a zero byte; save the file as UTF-8");
+    setenv("NCCL_CONF_FILE", folder, true);
+    check_refused("cannot read it: Is a directory");
+    setenv("NCCL_CONF_FILE", "/dev/zero", true);
+    check_refused("/dev/zero: line 1");
+    test_remove_tree(folder);
+}
+
+/* The link stands for a folder that may not be searched, since root may search any. */
+TEST(a_home_without_a_file_or_out_of_reach_is_no_fault)
 {
     prepare();
     read_options();
     CHECK_EQUAL(reading->log[0], '\0');
-    read_named(path_of("absent"));
-    CHECK_LOGGED("is ignored: cannot read it: No such file");
-    read_named(folder);
-    CHECK_LOGGED("is ignored: cannot read it: Is a directory");
-    WRITE("utf-16", "\xff\xfeN\0C\0C\0L\0");
-    read_named(path_of("utf-16"));
-    CHECK_LOGGED("is ignored: line 1 has a zero byte; save the file as UTF-8");
-    read_named("/dev/zero");
+    CHECK(symlink("loop", path_of("loop")) == 0);
+    setenv("HOME", path_of("loop"), true);
+    read_options();
+    CHECK_EQUAL(reading->log[0], '\0');
     test_remove_tree(folder);
 }
 
@@ -176,12 +205,12 @@ TEST(a_file_may_set_the_log_that_its_own_faults_go_to)
     char text[200], log[1000] = "";
     prepare();
     const int length =
-        snprintf(text, sizeof(text), "oops\nNCCL_DEBUG=INFO\nNCCL_DEBUG_FILE=%s\n", path_of("log"));
+        snprintf(text, sizeof(text), "OOPS=1\nNCCL_DEBUG=INFO\nNCCL_DEBUG_FILE=%s\n", path_of("log"));
     write_bytes(".nccl.conf", text, (size_t)length);
     CHECK_EQUAL(read_options()->log, FERRY_LOG_INFO);
     const int fd = open(path_of("log"), O_RDONLY | O_CLOEXEC);
     CHECK(fd >= 0 && read(fd, log, sizeof(log) - 1) > 0 && close(fd) == 0);
-    CHECK(strstr(log, "NCCL version") && strstr(log, "line 1 is ignored") && !reading->log[0]);
+    CHECK(strstr(log, "NCCL version") && strstr(log, "line 1: OOPS is ignored") && !reading->log[0]);
     test_remove_tree(folder);
 }
 
