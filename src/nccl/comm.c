@@ -193,8 +193,8 @@ void ferry_nccl_comm_cancel(ncclComm_t comm)
     while ((comm->in_rendezvous || comm->parent) && !ferry_expired(deadline)) {
         const ferry_id id = comm->details->id;
         const bool is_by_id = comm->in_rendezvous;
-        if (comm->parent && comm->details->is_growing)
-            ferry_comm_cancel_grow(comm->parent->ferry);
+        if (comm->parent && comm->details->growing_parent)
+            ferry_comm_cancel_grow(comm->details->growing_parent);
         if (comm->parent && ferry_expired(grace))
             revoke_locked(comm->parent);
         pthread_mutex_unlock(&ferry_nccl_lock);

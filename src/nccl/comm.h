@@ -66,9 +66,9 @@ struct ferry_nccl_signal_limits {
 struct ferry_nccl_details {
     ferry_id id;
     bool is_grown;    /* it is made by ncclCommGrow() */
-    bool is_growing;  /* its parent's ferry_comm_grow() is under way */
     bool has_grow_id; /* from ncclCommGetUniqueId(), and not yet used */
     ferry_id grow_id;
+    ferry_comm *growing_parent; /* while the ferry_comm_grow() that makes this one is under way */
     struct ferry_error failure;
     struct ferry_nccl_signal_limits signal_limits;
     struct ferry_nccl_signal **signals; /* a list for each rank; NULL until the first one-sided call */

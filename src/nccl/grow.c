@@ -6,6 +6,16 @@
 #include "nccl/settings.h"
 #include "nccl/start.h"
 
+/* As in NCCL, a revoked communicator may grow. */
+static int hold_parent(ncclComm_t comm)
+{
+    const int status = ferry_nccl_comm_hold(comm, FERRY_NCCL_CONNECTED);
+    if (status != FERRY_OK || !comm->is_suspended)
+        return status;
+    ferry_nccl_comm_release(comm);
+    return ferry_nccl_fail_suspended();
+}
+
 /* ---- The id. The coordinator keeps it, since it need not pass it to ncclCommGrow(). ---- */
 
 static bool take_id(ncclComm_t comm, ferry_id *id)
@@ -44,7 +54,7 @@ static int make_id(ncclComm_t comm, ncclUniqueId *given)
 {
     ferry_options options;
     ferry_id id;
-    int status = given ? ferry_nccl_comm_hold(comm, FERRY_NCCL_READY) : ferry_fail_null("uniqueId");
+    int status = given ? hold_parent(comm) : ferry_fail_null("uniqueId");
     if (status != FERRY_OK)
         return status;
     status = ferry_nccl_read_options(&options);
@@ -70,28 +80,44 @@ struct grow {
     struct ferry_nccl_async_job job;
     struct ferry_nccl_settings settings;
     bool inherits; /* the parent's options */
+    bool is_of_revoked;
     int size;
     bool has_id;
     ferry_id id;
 };
 
-static void set_growing(ncclComm_t child, bool is_growing)
+static void set_growing(ncclComm_t child, ferry_comm *parent)
 {
     pthread_mutex_lock(&ferry_nccl_lock);
-    child->details->is_growing = is_growing;
+    child->details->growing_parent = parent;
     pthread_mutex_unlock(&ferry_nccl_lock);
+}
+
+/* Ferry can only shrink a revoked parent, so the grow starts from a shrink that excludes nobody. */
+static int copy_revoked(ncclComm_t parent, ferry_comm **copy)
+{
+    const int status = ferry_comm_shrink(parent->ferry, NULL, 0, NULL, copy);
+    if (status == FERRY_OK && ferry_comm_size(*copy) < parent->size)
+        return ferry_fail(FERRY_ERR_PEER_GONE,
+                          "a rank of the communicator has gone: shrink it, and grow the result");
+    return status;
 }
 
 static int run_grow(struct ferry_nccl_async_job *job)
 {
     struct grow *grow = (struct grow *)job;
     struct ferry_error error = {FERRY_OK, ""};
-    ferry_comm *made = NULL;
+    ferry_comm *copy = NULL, *made = NULL;
     grow->has_id |= take_id(job->comm, &grow->id);
-    set_growing(job->child, true);
-    ferry_error_keep(&error, ferry_comm_grow(job->comm->ferry, grow->has_id ? &grow->id : NULL, grow->size,
-                                             grow->inherits ? NULL : &grow->settings.options, &made));
-    set_growing(job->child, false);
+    if (grow->is_of_revoked)
+        ferry_error_keep(&error, copy_revoked(job->comm, &copy));
+    ferry_comm *parent = copy ? copy : job->comm->ferry;
+    set_growing(job->child, parent);
+    if (error.status == FERRY_OK)
+        ferry_error_keep(&error, ferry_comm_grow(parent, grow->has_id ? &grow->id : NULL, grow->size,
+                                                 grow->inherits ? NULL : &grow->settings.options, &made));
+    set_growing(job->child, NULL);
+    ferry_comm_destroy(copy);
     /* With no deadline, the new ranks would wait for ever for a grow that failed before it used the id. */
     if (error.status != FERRY_OK && grow->has_id)
         ferry_id_abort(&grow->id);
@@ -139,6 +165,7 @@ static int grow_parent(ncclComm_t parent, int size, const ncclUniqueId *id, int 
     if (rank != -1)
         return ferry_fail(FERRY_ERR_ARGUMENT, "rank is %d; allowed: -1, since the caller keeps its rank",
                           rank);
+    plan.is_of_revoked = parent->state == FERRY_NCCL_REVOKED;
     if (plan.has_id)
         memcpy(&plan.id, id, sizeof(*id));
     const int status = config ? ferry_nccl_read_settings(config, &plan.settings) : FERRY_OK;
@@ -155,7 +182,7 @@ static int grow_or_join(ncclComm_t comm, int size, const ncclUniqueId *id, int r
         return ferry_fail(FERRY_ERR_ARGUMENT, "rank is 0; a new rank's number follows the communicator's");
     if (!comm)
         return id ? ferry_nccl_join_grow(handle, size, id, rank, config) : ferry_fail_null("uniqueId");
-    int status = ferry_nccl_comm_hold(comm, FERRY_NCCL_READY);
+    int status = hold_parent(comm);
     if (status != FERRY_OK)
         return status;
     status = grow_parent(comm, size, id, rank, handle, config);

@@ -96,7 +96,8 @@ static void replace_a_rank(struct rank *rank)
         NCCL_GIVES(ncclAllReduce(data, data, FEW, ncclInt32, ncclSum, rank->comm, rank->stream.handle),
                    ncclRemoteError, "rank 2");
         NCCL_OK(ncclCommShrink(rank->comm, (int[]){2}, 1, &next, NULL, NCCL_SHRINK_ABORT));
-        NCCL_GIVES(ncclCommGetUniqueId(rank->comm, &(ncclUniqueId){""}), ncclInvalidUsage, "revoked");
+        NCCL_GIVES(ncclCommGrow(rank->comm, 4, NULL, -1, &(ncclComm_t){NULL}, NULL), ncclRemoteError,
+                   "shrink it");
         NCCL_OK(ncclCommAbort(rank->comm));
         rank->comm = next;
     }
@@ -114,6 +115,25 @@ static void replace_a_rank(struct rank *rank)
 TEST(a_job_that_has_shrunk_after_a_death_grows_back)
 {
     run_growing_ranks(4, replace_a_rank);
+}
+
+/* PyTorch's abort() revokes a process group that may be reconfigured. */
+static void revoke_and_grow(struct rank *rank)
+{
+    ncclComm_t grown = NULL;
+    start_parent(rank, 2);
+    test_barrier(rank);
+    NCCL_OK(ncclCommRevoke(rank->comm, 0));
+    coordinate(rank, 0);
+    NCCL_OK(grow(rank, 3, &grown, NULL));
+    NCCL_OK(ncclCommAbort(rank->comm));
+    rank->comm = grown;
+    exercise(rank, grown, rank->id, 3);
+}
+
+TEST(a_communicator_that_all_its_ranks_have_revoked_grows)
+{
+    run_growing_ranks(3, revoke_and_grow);
 }
 
 static void grow_in_the_background(struct rank *rank)
