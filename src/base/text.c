@@ -193,8 +193,10 @@ bool ferry_filter_passes(const char *filter, const char *name, unsigned port)
         const size_t length = strcspn(entry, port > 0 ? ":*, " : "*, ");
         const bool has_star = entry[length] == '*';
         const char *rest = entry + length + has_star;
+        /* NCCL's entries may go on with a rail and a plane, and may then leave the port empty. */
+        const bool has_port = *rest == ':' && rest[1] >= '0' && rest[1] <= '9';
         if (length + has_star > 0 && strncmp(name, entry, length) == 0 &&
-            (!is_exact || has_star || !name[length]) && (*rest != ':' || strtoul(rest + 1, NULL, 10) == port))
+            (!is_exact || has_star || !name[length]) && (!has_port || strtoul(rest + 1, NULL, 10) == port))
             return !excludes;
     }
     return excludes;

@@ -123,6 +123,18 @@ TEST(ferry_ib_hca_is_always_a_filter_and_yields_to_ferry_nic)
     EXPECT_CHOICE("n10 port 1");
 }
 
+TEST(ferry_ib_hca_takes_nccls_entries_with_a_rail_and_a_plane)
+{
+    set("VERBS_DEVICES", "n1,other");
+    set("VERBS_other_PORTS", "active,active");
+    set("FERRY_IB_HCA", "=other:2:0:1");
+    EXPECT_CHOICE("other port 2");
+    set("FERRY_IB_HCA", "=n1::0:1");
+    EXPECT_CHOICE("n1 port 1");
+    set("FERRY_IB_HCA", "^n1::0");
+    EXPECT_CHOICE("other port 1");
+}
+
 TEST(several_nics_are_taken_in_turn_and_of_one_kind)
 {
     set("VERBS_DEVICES", "n10,storage,n9");
