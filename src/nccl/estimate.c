@@ -27,7 +27,21 @@ static double share_of_others(double count)
     return (count - 1) / count;
 }
 
-static double time_of_collective(const struct ferry_nccl_operation *operation, const ferry_coll_info *info)
+/* Small allreduces that follow each other share a launch, unless one needs the result of the last. */
+static double latency_of(const ferry_collective *call, const ferry_coll_plan *plan,
+                         const struct speeds *speeds, const void **last_fused)
+{
+    const bool is_one_shot = plan->algorithm == FERRY_ALGORITHM_ONE_SHOT;
+    const bool can_be_fused = is_one_shot && call->kind == FERRY_ALLREDUCE;
+    const bool is_fused =
+        can_be_fused && *last_fused && *last_fused != call->input && *last_fused != call->output;
+    *last_fused = can_be_fused ? call->output : NULL;
+    return is_fused ? 0 : is_one_shot ? speeds->one_shot_latency : speeds->latency;
+}
+
+/* `last_fused` is the previous collective's output, if this one may be fused with that. */
+static double time_of_collective(const struct ferry_nccl_operation *operation, const ferry_coll_info *info,
+                                 const void **last_fused)
 {
     ncclComm_t comm = operation->comm;
     const struct speeds *speeds = speeds_of(comm);
@@ -44,7 +58,7 @@ static double time_of_collective(const struct ferry_nccl_operation *operation, c
     const double steps =
         call.kind == FERRY_ALLREDUCE || call.kind == FERRY_REDUCE || (reduces && info->islands > 1) ? 2 : 1;
     const double within =
-        (plan.algorithm == FERRY_ALGORITHM_ONE_SHOT ? speeds->one_shot_latency : speeds->latency) +
+        latency_of(&call, &plan, speeds, last_fused) +
         steps * bytes * share_of_others(MAX(info->island_size, 2)) / (plan.blocks * speeds->block_rate);
     if (info->islands == 1)
         return within;
@@ -78,13 +92,14 @@ static double time_of_comm(ncclComm_t comm, const struct ferry_nccl_operation *o
 {
     struct p2p_load load = {0, {0, 0}};
     ferry_coll_info info = {.islands = 1, .island_size = 1, .blocks = 1};
+    const void *last_fused = NULL;
     double time = 0;
     ferry_coll_query(comm->coll, &info);
     for (const struct ferry_nccl_operation *at = operations; at < operations + count; at++) {
         if (at->comm == comm && (at->is_transfer || at->is_one_sided))
             add_p2p(at, &info, &load);
         else if (at->comm == comm)
-            time += time_of_collective(at, &info);
+            time += time_of_collective(at, &info, &last_fused);
     }
     return time + load.latency + MAX(load.busy[0], load.busy[1]);
 }

@@ -138,6 +138,20 @@ static float estimate_sums(const struct rank *rank, int *data, size_t count, int
     return info.estimatedTime;
 }
 
+TEST_RANKS(an_estimate_counts_one_latency_for_allreduces_that_are_fused, 2, true)
+{
+    enum { CALLS = 100 };
+    ncclSimInfo_t info = NCCL_SIM_INFO_INITIALIZER;
+    int *data = series(rank, CALLS, 0, 0);
+    NCCL_OK(ncclGroupStart());
+    for (int i = 0; i < CALLS; i++)
+        NCCL_OK(ncclAllReduce(data + i, data + i, 1, ncclInt32, ncclSum, rank->comm, rank->stream.handle));
+    NCCL_OK(ncclGroupSimulateEnd(&info));
+    const float one = estimate_sums(rank, data, 1, 1);
+    CHECK(info.estimatedTime > one && info.estimatedTime < 3 * one);
+    CHECK(estimate_sums(rank, data, 1, CALLS) > 50 * one);
+}
+
 static float *long_sums; /* by the number of islands */
 
 /* Only rank 0 estimates, so a call that ran would never end. */
