@@ -6,7 +6,8 @@ nccl_tests = executable(
   link_with: nccl_layer,
   dependencies: [ferry_internal, harness, checks],
 )
-# Under TSan, the cases in which the library's threads test_barrier.
+# Under TSan, only the cases in which the library's threads meet. The ranks are processes, so in the others
+# it reports orderings that it cannot see, such as the credit after which a sender reuses a record.
 cases = is_under_tsan ? ['one_thread', 'non_blocking', 'a_refused_rank', 'watchdog', 'ends_a_start', 'an_abort_of_a_grow', 'a_teardown_that'] : []
 test('nccl cpu', nccl_tests, args: ['cpu'] + cases, protocol: 'tap', suite: 'cpu', timeout: 600)
 test('nccl gpu', nccl_tests, args: 'gpu', protocol: 'tap', suite: 'gpu', is_parallel: false, timeout: 900)
