@@ -108,7 +108,6 @@ static int run_grow(struct ferry_nccl_async_job *job)
     struct grow *grow = (struct grow *)job;
     struct ferry_error error = {FERRY_OK, ""};
     ferry_comm *copy = NULL, *made = NULL;
-    grow->has_id |= take_id(job->comm, &grow->id);
     if (grow->is_of_revoked)
         ferry_error_keep(&error, copy_revoked(job->comm, &copy));
     ferry_comm *parent = copy ? copy : job->comm->ferry;
@@ -126,6 +125,8 @@ static int run_grow(struct ferry_nccl_async_job *job)
 
 static int drop_grow(struct ferry_nccl_async_job *job)
 {
+    if (((struct grow *)job)->has_id)
+        keep_id(job->comm, &((struct grow *)job)->id); /* for the next try */
     return ferry_nccl_complete_start(job->child, ferry_fail_usage("another call of the group was refused"),
                                      NULL);
 }
@@ -141,6 +142,7 @@ static int start_grow(ncclComm_t parent, struct grow plan, ncclComm_t *handle)
         return ferry_fail_memory("a communicator");
     }
     *grow = plan;
+    grow->has_id |= take_id(parent, &grow->id); /* now, so that the program may make the next one */
     grow->settings.options.gpu = parent->gpu;
     grow->job = (struct ferry_nccl_async_job){
         run_grow, parent, child, handle, .is_awaited = is_blocking, .spares_comm = true, .drop = drop_grow};
