@@ -137,7 +137,7 @@ BLOCK_FN bool open_chan(const struct ferry_exchange_args *args, struct ferry_p2p
 {
     const struct ferry_p2p_transfer *transfer = &chan->transfer;
     const bool is_first = number < args->fifos;
-    chan->index = is_first ? 0 : (uint16_t)(1 + (number - args->fifos) / args->wide_fifos);
+    chan->index = (uint16_t)(is_first ? 0 : 1 + (number - args->fifos) / args->wide_fifos);
     chan->is_open = chan->is_ready = chan->by_packets = chan->is_unflushed = chan->is_dropped = false;
     if (!start_transfer(args, chan, is_first ? number : (number - args->fifos) % args->wide_fifos))
         return false;
