@@ -51,6 +51,8 @@ def test_every_link_leads_somewhere():
 def test_every_call_and_type_that_is_named_exists():
     known = set(re.findall(r"ferry_\w+", "".join(path.read_text() for path in HEADERS.rglob("*.h"))))
     known |= {"ferry_transport", "ferry_network", "ferry_version", "ferry_trace_format"}
+    kernels = (SOURCE / "src/collective/kernels.c").read_text().replace('" #name "', "NAME")
+    known |= set(re.findall(r'"(ferry_\w+)"', kernels))
     named = {name for page in PAGES for name in re.findall(r"(?<!#)\bferry_\w*[a-z]\b", page.read_text())}
     assert len(named) > 100 and named <= known, named - known
 
