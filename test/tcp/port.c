@@ -188,3 +188,18 @@ TEST(two_offers_at_once_make_one_socket)
         }
     }
 }
+
+/* As after an open that has timed out. Here too the ids differ from round to round. */
+TEST(an_offer_that_was_never_taken_does_not_hold_up_the_other_direction)
+{
+    for (int round = 0; round < 16; round++) {
+        struct side *pair[] = {start_side(1), start_side(1)};
+        const struct ferry_address ports[] = {ask(pair[0], pair[1]), ask(pair[1], pair[0])};
+        CHECK_OK(establish(pair[1], pair[0]));
+        for (int i = 0; i < 2; i++)
+            check_is_closed(&ports[i]);
+        CHECK_OK(establish(pair[0], pair[1]));
+        end_side(pair[0]);
+        end_side(pair[1]);
+    }
+}

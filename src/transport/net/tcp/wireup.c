@@ -1,7 +1,8 @@
 /*
  * Makes an endpoint's socket. The target of the first link opens a port for that one peer, and sends it an
  * offer over the control socket. The poster connects, both pass the handshake, and the port is closed again.
- * If the two ranks have both made an offer, the context with the lower id connects.
+ * If the two ranks have both made an offer, either may connect. The context with the lower id closes its own
+ * port before it does, so only one of the two connections passes the handshake.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -200,6 +201,16 @@ static int explain(int status)
     return status == FERRY_ERR_PEER_GONE || status == FERRY_ERR_TIMEOUT ? FERRY_ERR_SYSTEM : status;
 }
 
+/* The peer may have closed its port in order to connect to this context's. */
+static int unless_peer_may_connect(struct ferry_tcp_ep *ep, int status)
+{
+    if (status == FERRY_OK || ep->wireup->listener < 0 || compare_ids(ep) == 0)
+        return status;
+    ferry_log(FERRY_LOG_DEBUG, "tcp: waiting for rank %d to connect: %s", ep->am.rank, ferry_last_error());
+    ferry_tcp_close_socket(ep, &ep->wireup->fd);
+    return FERRY_OK;
+}
+
 static int take_offer(struct ferry_tcp_ep *ep, struct ferry_packed packed)
 {
     struct offer offer = {.address.length = 0};
@@ -211,19 +222,18 @@ static int take_offer(struct ferry_tcp_ep *ep, struct ferry_packed packed)
     const int status = begin(ep, &route);
     if (status != FERRY_OK)
         return status;
-    if (compare_ids(ep) != 0)
+    if (compare_ids(ep) < 0)
         stop_listening(ep);
     ep->wireup->peers_address = offer.address;
     ep->wireup->handshake.key = key_of(&route, &offer);
-    return attempt(ep);
+    return unless_peer_may_connect(ep, attempt(ep));
 }
 
 int ferry_tcp_connect(struct ferry_am_ep *am, struct ferry_packed offer)
 {
     struct ferry_tcp_ep *ep = (struct ferry_tcp_ep *)am;
     /* With no offer of its own, the peer is connecting to this context's port already. */
-    const bool is_settled =
-        ep->out_fd >= 0 || (ep->wireup && (ep->wireup->fd >= 0 || offer.bytes == 0 || compare_ids(ep) > 0));
+    const bool is_settled = ep->out_fd >= 0 || (ep->wireup && (ep->wireup->fd >= 0 || offer.bytes == 0));
     return fail_if(ep, is_settled ? FERRY_OK : explain(take_offer(ep, offer)));
 }
 
@@ -255,8 +265,8 @@ static int advance_client(struct ferry_tcp_ep *ep)
 void ferry_tcp_wireup_advance(struct ferry_tcp_ep *ep)
 {
     int status = ep->wireup->listener >= 0 ? advance_listener(ep) : FERRY_OK;
-    if (status == FERRY_OK && ep->wireup->fd >= 0)
-        status = advance_client(ep);
+    if (status == FERRY_OK && ep->wireup->fd >= 0 && ep->out_fd < 0)
+        status = unless_peer_may_connect(ep, advance_client(ep));
     if (fail_if(ep, explain(status)) != FERRY_OK || ep->in_fd < 0 || ep->out_fd < 0)
         return;
     ferry_tcp_wireup_end(ep);
