@@ -1,8 +1,10 @@
-/* What is particular to one socket for each peer: both directions full at once, and its memory. */
+/* What is particular to one socket for each peer: both directions full at once, its memory, and its loss. */
 #include <malloc.h>
 #include <signal.h>
 #include <sys/mman.h>
 
+#include "base/socket.h"
+#include "base/text.h"
 #include "test/network/fixture.h"
 
 enum { CONNECTIONS = 16 };
@@ -109,4 +111,43 @@ static void put_from_unmapped_pages(int rank)
 TEST(a_put_that_breaks_off_sends_no_signal_and_the_next_channel_works)
 {
     run_over_tcp(2, put_from_unmapped_pages);
+}
+
+/* As the kernel does after too many retransmissions. */
+static void reset_data_socket(void)
+{
+    int count = 0;
+    for (int fd = 0; fd < 1024; fd++) {
+        const struct ferry_address remote = ferry_address_of_socket(fd, true);
+        if (remote.length > 0 && ferry_text_starts_with(ferry_address_show(&remote).text, "198.51.100."))
+            count += connect(fd, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr)) == 0;
+    }
+    CHECK_EQUAL(count, 1);
+}
+
+static void lose_an_idle_socket(int rank)
+{
+    const struct rank_state self = join_with_data_link(rank);
+    ferry_channel *again = NULL;
+    exchange(&self, open_to(&self, 1 - rank), 1 - rank);
+    job_sync();
+    if (rank == 0) {
+        test_sleep_ms(BRIEF_MS); /* for the kernels' delayed ACKs */
+        nodes_shell("ip route add blackhole 198.51.100.2");
+        reset_data_socket();
+        test_sleep_ms(BRIEF_MS);
+        nodes_shell("ip route delete blackhole 198.51.100.2");
+        CHECK_OK(ferry_channel_open(self.comm, 1, &(ferry_channel_options){.tag = 1}, &again));
+    }
+    job_sync();
+    if (rank == 1)
+        CHECK_OK(ferry_channel_open(self.comm, 0, &(ferry_channel_options){.tag = 1}, &again));
+    exchange(&self, again, 1 - rank);
+    leave(&self);
+}
+
+TEST(the_next_channel_works_although_only_one_rank_has_seen_the_socket_fail)
+{
+    setenv("FERRY_TRANSPORT", "tcp", 1);
+    nodes_run(2, lose_an_idle_socket);
 }

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "core/connection/wireup.h"
 #include "transport/choice.h"
 #include "transport/net/nics.h"
 
@@ -123,11 +124,20 @@ static int find_iface(ferry_comm *comm, struct ferry_select_params params, bool 
     return status;
 }
 
-static bool has_failed(const struct ferry_connection *connection)
+/*
+ * A link can fail while it is idle, and the peer may not know. It would then give the next link its end of
+ * the old socket. Under the proxy's lock.
+ */
+static void report_idle_breaks(ferry_comm *comm, int peer)
 {
-    const struct ferry_network *network = connection->proxy.transport->network;
-    return connection->proxy.is_broken ||
-           (network->has_failed && network->has_failed(connection->proxy.link));
+    for (struct ferry_connection *next = comm->connections->peers[peer].first; next; next = next->next) {
+        const struct ferry_network *network = next->proxy.transport->network;
+        if (next->proxy.is_broken || !network || !network->has_failed ||
+            !network->has_failed(next->proxy.link))
+            continue;
+        next->proxy.is_broken = true;
+        ferry_wireup_report_break(comm, &next->proxy);
+    }
 }
 
 /* A network's link that has failed stays with its channels, and the next channel gets a new one. */
@@ -135,7 +145,7 @@ static bool serves(const struct ferry_connection *connection, const struct ferry
 {
     return connection->proxy.transport == wanted->proxy.transport && connection->number == wanted->number &&
            connection->iface == wanted->iface &&
-           !(connection->iface && has_failed(connection) && !connection->proxy.has_peer_exited);
+           !(connection->iface && connection->proxy.is_broken && !connection->proxy.has_peer_exited);
 }
 
 /* Finds a connection that serves, or fails if the transport is to be passed over. */
@@ -145,6 +155,7 @@ static int find_existing(struct search *search, int index, const struct ferry_co
     ferry_comm *comm = search->comm;
     int status = FERRY_OK;
     ferry_proxy_lock(comm->proxy);
+    report_idle_breaks(comm, search->peer);
     search->found = comm->connections->peers[search->peer].first;
     while (search->found && !serves(search->found, wanted))
         search->found = search->found->next;

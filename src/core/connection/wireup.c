@@ -129,7 +129,8 @@ static int accept_on(ferry_comm *comm, const struct ferry_iface *iface, int peer
         iface->transport->network->accept(iface->state, peer, conn_info, &reply->answer, &made->passive_ep);
     if (status != FERRY_OK) {
         free(made);
-        return status;
+        /* An old socket may just have closed. The poster would take this code for the exit of this rank. */
+        return status == FERRY_ERR_PEER_GONE ? FERRY_ERR_SYSTEM : status;
     }
     made->iface = iface;
     made->peer = peer;

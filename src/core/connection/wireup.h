@@ -22,7 +22,7 @@ int ferry_wireup_attach(ferry_comm *comm, const struct ferry_connection *connect
                         const struct ferry_mem_handle *mem_handle, uint32_t region, uint64_t deadline,
                         struct ferry_memory *memory);
 
-/* For the proxy. What a failed link has sent may still be on its way, so the peer is told to shut it out. */
+/* What a failed link has sent may still be on its way, so the peer is told to shut it out. */
 void ferry_wireup_report_break(void *comm, struct ferry_proxy_connection *connection);
 
 /* Waits until the links that peers have reported so far are shut out. Under no lock. */

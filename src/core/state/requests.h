@@ -28,7 +28,7 @@ enum ferry_request_kind {
     FERRY_NOTICE_SIGNAL_ACK,   /* a channel's id; answers the last */
     FERRY_REQUEST_CONNECT,     /* ferry_connect_request; ferry_connect_reply */
     FERRY_REQUEST_DISMISS,     /* a passive endpoint's id, whose link has not worked */
-    FERRY_NOTICE_BROKEN,       /* a passive endpoint's id, whose link has failed with ops under way */
+    FERRY_NOTICE_BROKEN,       /* a passive endpoint's id, whose link has failed */
     FERRY_REQUEST_KEY,         /* ferry_key_request; ferry_blob */
     FERRY_NOTICE_UNUSABLE,     /* ferry_unusable_notice */
     FERRY_REQUEST_DROP,        /* nothing; answered once nothing more will be written to the sender */
