@@ -1,4 +1,6 @@
 /* Tests which provider is selected, and the reasons given for rejecting the others. */
+#include <sched.h>
+
 #include "test/libfabric/fixture.h"
 
 TEST(hardware_comes_before_tcp_whatever_the_librarys_order)
@@ -116,4 +118,35 @@ TEST(ranks_with_different_providers_are_told_so)
     ferry_options options = suite_options();
     CHECK_OK(ferry_options_set(&options, "FERRY_TRANSPORT", "auto"));
     run_ranks(2, &options, differ_in_providers);
+}
+
+/* ---- A node with an RDMA device, where libfabric need not be named ---- */
+
+static void run_beside_rdma(const char *providers, void (*body)(struct rank *))
+{
+    ferry_options options = suite_options();
+    if (unshare(CLONE_NEWNS) != 0 || system("mount --make-rprivate / && mount -t tmpfs none /sys/class &&"
+                                            "mkdir -p /sys/class/cxi/cxi0") != 0)
+        test_skip("cannot make a mount namespace");
+    set("FABRIC_PROVIDERS", providers);
+    CHECK_OK(ferry_options_set(&options, "FERRY_TRANSPORT", "^shm"));
+    run_ranks(2, &options, body);
+}
+
+static void share_semaphores(struct rank *rank)
+{
+    const char *const choices[] = {NULL, "libfabric"};
+    for (uint32_t i = 0; i < 4; i++) {
+        ferry_channel *first =
+            open_with(rank, rank->peer, (ferry_channel_options){.tag = i, .transport = choices[i / 2]});
+        CHECK(strcmp(ferry_channel_transport(first), "libfabric") == 0);
+        open_with(
+            rank, rank->peer,
+            (ferry_channel_options){.tag = 4 + i, .transport = choices[i % 2], .share_semaphore = first});
+    }
+}
+
+TEST(channels_share_a_semaphore_whichever_of_them_names_the_transport)
+{
+    run_beside_rdma("cxi-like", share_semaphores);
 }

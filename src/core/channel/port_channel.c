@@ -41,8 +41,10 @@ static const char *transport_for(const ferry_comm *comm, const ferry_channel_opt
 static int prepare(ferry_comm *comm, int peer, struct opening *opening)
 {
     ferry_channel_options *options = &opening->options;
-    const struct ferry_select_params params = {transport_for(comm, options), options->nic,
-                                               options->connection, false};
+    const ferry_channel *sibling = options->share_semaphore;
+    const struct ferry_select_params params = {
+        transport_for(comm, options), options->nic, options->connection,
+        .sibling = sibling ? (const struct ferry_connection *)sibling->proxy.connection : NULL};
     int status = ferry_comm_check_side(comm, "poster", &options->poster);
     if (status == FERRY_OK)
         status = ferry_comm_check_side(comm, "waiter", &options->waiter);

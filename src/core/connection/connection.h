@@ -93,7 +93,8 @@ struct ferry_select_params {
     const char *transport; /* may be "auto" */
     const char *nic;       /* or NULL */
     uint32_t number;
-    bool must_map; /* so a network is of no use */
+    bool must_map;                          /* so a network is of no use */
+    const struct ferry_connection *sibling; /* or NULL. Its iface is wanted, whoever names the transport. */
 };
 
 /* Finds or makes a connection, by the best transport that works. Under the peer's `setup`. */

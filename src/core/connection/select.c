@@ -118,6 +118,9 @@ static int find_iface(ferry_comm *comm, struct ferry_select_params params, bool 
 {
     if (params.must_map)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "it maps no memory");
+    if (params.sibling && params.sibling->iface &&
+        params.sibling->iface->transport == wanted->proxy.transport)
+        is_named = params.sibling->iface->host.is_named;
     int status =
         ferry_iface_get(comm, wanted->proxy.transport, is_named, params.nic, params.number, &wanted->iface);
     wanted->proxy.iface = wanted->iface ? (int)wanted->iface->host.iface : FERRY_NONE;
