@@ -150,3 +150,14 @@ TEST(channels_share_a_semaphore_whichever_of_them_names_the_transport)
 {
     run_beside_rdma("cxi-like", share_semaphores);
 }
+
+static void take_tcp_unless_named(struct rank *rank)
+{
+    CHECK(strcmp(ferry_channel_transport(open_to(rank, rank->peer)), "tcp") == 0);
+    open_with(rank, rank->peer, (ferry_channel_options){.tag = 1, .transport = "libfabric"});
+}
+
+TEST(a_provider_that_may_fall_back_to_sockets_runs_only_if_libfabric_is_named)
+{
+    run_beside_rdma("psm3", take_tcp_unless_named);
+}

@@ -13,6 +13,7 @@ static const struct provider providers[] = {
     {"copying", TRANSFERS | FI_HMEM, 0, FI_MR_VIRT_ADDR, 8, 4, 4, 1 << 30, true},
     {"host-only", TRANSFERS, FI_CONTEXT, FI_MR_LOCAL, 1, 4, 4, 1 << 30, false},
     {"verbs", TRANSFERS, 0, AS_VERBS, 4, 4, 4, 1 << 30, false},
+    {"psm3", TRANSFERS, 0, 0, 8, 4, 4, 1 << 30, false},
     {"tcp", TRANSFERS, 0, 0, 8, 4, 4, 1 << 30, false},
     {"no-rma", FI_MSG, 0, 0, 8, 1, 1, 1 << 30, false},
     {"raw-keys", TRANSFERS, 0, FI_MR_RAW, 16, 1, 1, 1 << 30, false},

@@ -35,6 +35,12 @@ bool ferry_ofi_uses_sockets(const char *provider)
     return IS_AMONG(provider, "tcp", "net", "udp", "sockets");
 }
 
+/* Intel MPI's mlx runs over UCX. */
+bool ferry_ofi_falls_back_to_sockets(const char *provider)
+{
+    return IS_AMONG(provider, "psm3", "mlx");
+}
+
 /* Layers and hooks are listed as providers too. */
 static bool is_core(const char *provider)
 {

@@ -22,6 +22,9 @@ enum ferry_ofi_tier ferry_ofi_tier_of(const char *provider);
 /* Sockets reach no GPU memory, and their NICs are IP interfaces. */
 bool ferry_ofi_uses_sockets(const char *provider);
 
+/* It is for hardware, but takes TCP or UDP by itself where the hardware does not work. */
+bool ferry_ofi_falls_back_to_sockets(const char *provider);
+
 struct ferry_ofi_providers {
     unsigned count;
     char names[FERRY_OFI_MAX_PROVIDERS][FERRY_OFI_NAME_BYTES];

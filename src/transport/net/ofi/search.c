@@ -71,7 +71,10 @@ static bool try_without_gpu(struct search *search, unsigned index)
 static bool is_candidate(const struct search *search, unsigned index, enum ferry_ofi_tier tier)
 {
     const char *provider = search->providers.names[index];
-    return ferry_ofi_tier_of(provider) == tier && (!search->only || strcmp(search->only, provider) == 0);
+    if (ferry_ofi_tier_of(provider) != tier)
+        return false;
+    return search->only ? strcmp(search->only, provider) == 0
+                        : search->iface->host.is_named || !ferry_ofi_falls_back_to_sockets(provider);
 }
 
 /* Within a tier, one that reaches GPU memory wins. */
