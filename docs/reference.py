@@ -17,7 +17,20 @@ from pathlib import Path
 
 DOCS = Path(__file__).resolve().parent
 HEADERS = DOCS.parent / "include/ferry"
-ORDER = ("ferry", "mpi", "device", "memory", "multicast", "stream", "team", "team_extension", "collective", "suspend", "observe", "types")
+ORDER = (
+    "ferry",
+    "mpi",
+    "device",
+    "memory",
+    "multicast",
+    "stream",
+    "team",
+    "team_extension",
+    "collective",
+    "suspend",
+    "observe",
+    "types",
+)
 
 PREFACE = """# API reference
 

@@ -244,6 +244,8 @@ int main(int argc, char **argv)
     /* Each transport brings new streams, and MPS gives a process only two queues for them. */
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "8", 0);
     start(&check);
+    if (!check.only && check.ranks[0].local_size < check.size)
+        setenv("FI_PROVIDER", "^tcp,net,psm3,mlx", 0); /* for the same reason as in needs_naming() */
     report_header(&check);
     bool passed = true;
     const char *name;

@@ -11,7 +11,16 @@ ARCHIVE = BUILD / "src/libferry.a"
 HEADERS = SOURCE / "include/ferry"
 
 
-HOST_HEADERS = ("ferry.h", "stream.h", "team.h", "collective.h", "observe.h", "suspend.h", "team_extension.h", "detail/platform_cpu.h")
+HOST_HEADERS = (
+    "ferry.h",
+    "stream.h",
+    "team.h",
+    "collective.h",
+    "observe.h",
+    "suspend.h",
+    "team_extension.h",
+    "detail/platform_cpu.h",
+)
 
 
 def compile_alone(header, c, cpp, *options):

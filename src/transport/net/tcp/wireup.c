@@ -9,6 +9,7 @@
 #include <sys/epoll.h>
 
 #include "base/handshake.h"
+#include "base/settings.h"
 #include "base/shortage.h"
 #include "transport/net/tcp/ep.h"
 
@@ -93,6 +94,7 @@ static void adopt(struct ferry_tcp_ep *ep, int *fd, bool is_accepted)
         ep->in_fd = *fd;
     if (!is_accepted || !is_own_peer)
         ep->out_fd = *fd;
+    ferry_socket_keep_alive(*fd, ferry_options_keepalive_ns(ep->am.ctx->iface->host.options));
     ferry_descriptors_make_room(*fd);
     *fd = -1;
 }
