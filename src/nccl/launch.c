@@ -152,12 +152,14 @@ static void launch_deferred(struct batch *batches, size_t count, struct ferry_er
     }
 }
 
-/* The calls on a stream keep their order, also among communicators. */
+/*
+ * Only the ranks of one communicator defer calls at a time, so communicators keep the order of their calls.
+ * Other streams are no exception: a call may block the thread, or wait for room on the GPU.
+ */
 static bool follows_deferred(const struct batch *batches, size_t count, const struct batch *batch)
 {
     for (const struct batch *other = batches; other < batches + count; other++)
-        if (other != batch && other->deferred_count > 0 && other->stream == batch->stream &&
-            other->comm->gpu == batch->comm->gpu)
+        if (other->deferred_count > 0 && other->comm->hash != batch->comm->hash)
             return true;
     return false;
 }

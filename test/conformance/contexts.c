@@ -512,6 +512,32 @@ TEST_PAIR(nccl_works_in_a_created_context)
     CHECK(current() == context);
 }
 
+#ifdef ON_MOCK
+/* A peer that makes no group launches in that order, and one call may not start before the other has ended.
+ */
+TEST_PAIR(nccl_launches_a_groups_allreduces_in_their_order_among_communicators)
+{
+    use_primary(rank);
+    ncclComm_t comms[2];
+    const CUstream streams[] = {new_stream(), new_stream()};
+    int *data[] = {plain_memory(BYTES), plain_memory(BYTES)};
+    for (int i = 0; i < 2; i++)
+        comms[i] = join(rank);
+    for (int last = 0; last < 2; last++) {
+        unsigned long long id = 0;
+        CHECK_EQUAL(ncclGroupStart(), ncclSuccess);
+        for (int turn = 0, i = 1 - last; turn < 2; turn++, i = last)
+            CHECK_EQUAL(ncclAllReduce(data[i], data[i], COUNT, ncclInt32, ncclSum, comms[i], streams[i]),
+                        ncclSuccess);
+        CHECK_EQUAL(ncclGroupEnd(), ncclSuccess);
+        DRIVER(StreamGetId, 12000, streams[last], &id);
+        CHECK_EQUAL(mock_last_stream(), id);
+    }
+    for (int i = 0; i < 2; i++)
+        CHECK_EQUAL(ncclCommDestroy(comms[i]), ncclSuccess);
+}
+#endif
+
 TEST_PAIR(nccl_communicators_keep_two_threads_each_when_idle)
 {
     enum { COMMS = 4, SHARED = 2 };
