@@ -1,13 +1,11 @@
-/* Suspending and resuming a communicator, and its memory statistics. Both wait for all ranks, so they are
- * jobs. */
+/* Suspends and resumes, which are jobs since they wait for all ranks, and the memory statistics. */
 #include <stdlib.h>
 
 #include <ferry/suspend.h>
 
 #include "nccl/group.h"
 
-/* Calls are refused from the time of ncclCommSuspend() until its job has failed, or a resume has succeeded.
- */
+/* Calls are refused from ncclCommSuspend() on, until its job has failed or a resume has succeeded. */
 static int conclude(struct ferry_nccl_async_job *job, int status)
 {
     ncclComm_t comm = job->comm;
@@ -20,12 +18,18 @@ static int conclude(struct ferry_nccl_async_job *job, int status)
     return ferry_error_raise(&error);
 }
 
-/* Ferry refuses while a window is half deregistered, so that is given time to end. */
+/*
+ * Ferry refuses while a window is half deregistered. After the barrier even a late rank has begun its
+ * deregistrations, so those that all ranks have made end promptly.
+ */
 static int run(struct ferry_nccl_async_job *job, int (*call)(ferry_comm *comm))
 {
     ferry_nccl_comm_await_callers(job->comm);
     if (!job->comm->ferry)
         return ferry_fail(FERRY_ERR_ARGUMENT, "another thread has ended the communicator");
+    const int status = ferry_barrier(job->comm->ferry);
+    if (status != FERRY_OK)
+        return conclude(job, status);
     ferry_nccl_await_unordered_jobs(job->comm, ferry_deadline(FERRY_NCCL_PEER_WAIT_NS));
     return conclude(job, call(job->comm->ferry));
 }

@@ -75,7 +75,8 @@ TEST_RANKS(a_suspended_communicator_refuses_calls_and_posts, 2)
     CHECK_FAILS(ferry_comm_resume(rank->comm), FERRY_ERR_ARGUMENT, "not suspended");
     CHECK_OK(ferry_comm_suspend(rank->comm));
     CHECK_FAILS(ferry_comm_suspend(rank->comm), FERRY_ERR_ARGUMENT, "suspended already");
-    CHECK_FAILS(ferry_barrier(rank->comm), FERRY_ERR_ARGUMENT, "is suspended");
+    CHECK_OK(ferry_barrier(rank->comm));
+    CHECK_FAILS(ferry_allgather(rank->comm, &sum, data.base, 4), FERRY_ERR_ARGUMENT, "is suspended");
     CHECK_FAILS(ferry_channel_open(rank->comm, rank->peer, NULL, &other), FERRY_ERR_ARGUMENT, "is suspended");
     CHECK_FAILS(ferry_region_register(rank->comm, &sum, 4, &region), FERRY_ERR_ARGUMENT, "is suspended");
     CHECK_FAILS(ferry_team_create(rank->comm, 16, NULL, &team), FERRY_ERR_ARGUMENT, "is suspended");

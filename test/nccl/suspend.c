@@ -153,6 +153,27 @@ TEST(a_non_blocking_resume_that_has_failed_can_be_repeated)
     run_ranks(2, false, retry_without_blocking);
 }
 
+/* Rank 0's teardown of each window is still waiting in the background when it suspends, or resumes. */
+static void deregister_late(struct rank *rank)
+{
+    ncclWindow_t windows[2];
+    for (int i = 0; i < 2; i++)
+        NCCL_OK(ncclCommWindowRegister(rank->comm, series(rank, FEW, 0, 0), FEW * sizeof(int), &windows[i],
+                                       NCCL_WIN_COLL_SYMMETRIC));
+    for (int i = 0; i < 2; i++) {
+        test_sleep_ms(rank->id == 1 ? 4000 : 0);
+        NCCL_OK(ncclCommWindowDeregister(rank->comm, windows[i]));
+        NCCL_OK(i == 0 ? ncclCommSuspend(rank->comm, NCCL_SUSPEND_MEM) : ncclCommResume(rank->comm));
+    }
+    exercise(rank, rank->comm, rank->id, 2);
+}
+
+STRESS;
+TEST(a_suspend_and_a_resume_wait_for_a_rank_that_deregisters_its_window_late)
+{
+    run_ranks(2, true, deregister_late);
+}
+
 TEST_RANKS(a_ranks_exit_fails_a_resume, 2, true)
 {
     NCCL_OK(ncclCommSuspend(rank->comm, NCCL_SUSPEND_MEM));

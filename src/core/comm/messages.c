@@ -10,7 +10,8 @@ int ferry_barrier(ferry_comm *comm)
 int ferry_allgather(ferry_comm *comm, const void *mine, void *all, size_t bytes)
 {
     FERRY_RANGE(comm, bytes > 0 ? "ferry_allgather" : "ferry_barrier");
-    int status = ferry_comm_check_alive(comm);
+    /* Ranks can wait for each other before they resume. */
+    int status = bytes > 0 ? ferry_comm_check_alive(comm) : ferry_comm_check_not_ended(comm);
     if (status != FERRY_OK)
         return status;
     if (bytes > 0 && (!mine || !all))
