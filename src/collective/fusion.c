@@ -124,8 +124,7 @@ static int launch(ferry_coll *coll, struct fusion *fusion, ferry_cuda_stream str
     struct ferry_plan rest;
     ferry_plan_fused(coll, fusion->bytes - args->calls[1].begin, fusion->most_blocks, &rest);
     args->rest = rest.args;
-    /* A round is either a block's whole share or the longest possible, so the greatest size serves all calls.
-     */
+    /* A round is a block's whole share or the longest possible, so the greatest size serves all calls. */
     args->rest.round_bytes = MAX(rest.args.round_bytes, fusion->round_bytes);
     args->hash = ferry_hash_mix(args->hash, rest.args.signature.form) | 1;
     if (ferry_coll_is_on_gpu(coll))

@@ -1,5 +1,4 @@
-/* Tests ncclCommSuspend, ncclCommResume and ncclCommMemStats, and the GPU memory that a communicator takes.
- */
+/* Tests suspends, resumes and memory statistics, and the GPU memory that a communicator takes. */
 #include <pthread.h>
 #include <stdio.h>
 #include <unistd.h>

@@ -26,8 +26,7 @@ static int run_steps(ferry_comm *comm, step_fn *const *steps, size_t count)
     return status;
 }
 
-/* The first agreement. It carries a byte, so that a rank that is in a barrier does not pass for one in here.
- */
+/* The first agreement. It carries a byte, so that a rank in a barrier does not pass for one in here. */
 static int enter(ferry_comm *comm, int status)
 {
     char *all = malloc((size_t)comm->size);

@@ -1,5 +1,4 @@
-/* What a suspend and a resume do to the regions. No other thread changes their table or mappings meanwhile.
- */
+/* Suspending and resuming the regions. No other thread changes their table or mappings meanwhile. */
 #include "core/region/region.h"
 #include "core/staging/staging.h"
 
