@@ -131,7 +131,7 @@ typedef struct ferry_coll_info {
     int island_size; /* the ranks in this rank's island */
     int blocks;      /* the most thread blocks that a call takes */
     int has_multicast;
-    uint64_t scratch_bytes; /* all that this rank holds, on the GPU and the host */
+    uint64_t scratch_bytes; /* the most that this rank takes, on the GPU and the host */
     char transport[32];     /* between islands; empty if there is one */
     char reason[400];       /* why there is no multicast */
 } ferry_coll_info;
@@ -304,7 +304,8 @@ int ferry_coll_run_sized(ferry_coll *coll, const ferry_collective *call, size_t 
  * their calls alike, but they gain most if they do.
  *
  * If ferry_coll_explain() would refuse one of the calls, none is made. After any other error, the calls
- * before the one that failed have been made. Errors: the collective call errors; FERRY_ERR_ARGUMENT if
+ * before the one that failed have been made.
+ * Errors: the collective call errors; FERRY_ERR_ARGUMENT if
  * `calls` is NULL, a kind or an algorithm is unknown, `blocks` is negative, or a pre-multiplied sum has no
  * factor.
  */
@@ -376,7 +377,8 @@ typedef struct ferry_transfer {
 /*
  * Runs a group of `count` sends and receives that make progress together, as those in an NCCL group do. They
  * may be any number. On a GPU, a group with more peers than its blocks can serve at a time runs in parts.
- * Their order cannot deadlock, as long as each peer has the other ends in one group too. Errors: the transfer
+ * Their order cannot deadlock, as long as each peer has the other ends in one group too.
+ * Errors: the transfer
  * errors.
  */
 int ferry_coll_exchange(ferry_coll *coll, const ferry_transfer *transfers, size_t count,

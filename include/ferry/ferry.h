@@ -587,7 +587,8 @@ int ferry_peer_add(ferry_comm *comm, const ferry_address_blob *blob, int *peer);
  *
  * A peer across `verbs`, `tcp` or `ucx` that does not answer is shut out at the deadline, and the call
  * succeeds. With any other such peer the call fails, and the peer's number is then good only for calling it
- * again. Errors: the teardown errors; FERRY_ERR_ARGUMENT if `peer` is no added peer, its memory is still
+ * again.
+ * Errors: the teardown errors; FERRY_ERR_ARGUMENT if `peer` is no added peer, its memory is still
  * mapped here, or another thread is dropping it.
  */
 int ferry_peer_drop(ferry_comm *comm, int peer);

@@ -57,7 +57,7 @@ static void read_list(FILE *maps, struct walk *walk)
 {
     char *line = NULL;
     size_t capacity = 0;
-    while (walk->next < walk->end && getline(&line, &capacity, maps) > 0) {
+    while (walk->next < walk->end && getdelim(&line, &capacity, '\n', maps) > 0) {
         char *rest = NULL;
         const uint64_t first = strtoull(line, &rest, 16);
         const uint64_t last = strtoull(rest + 1, &rest, 16);

@@ -287,11 +287,6 @@ ssize_t faulty_getdelim(char **line, size_t *capacity, int end, FILE *file)
     return length;
 }
 
-ssize_t faulty_getline(char **line, size_t *capacity, FILE *file)
-{
-    return faulty_getdelim(line, capacity, '\n', file);
-}
-
 char *faulty_getcwd(char *path, size_t capacity)
 {
     return FAILS("getcwd", ENOMEM) ? NULL : getcwd(path, capacity);
