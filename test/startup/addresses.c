@@ -624,7 +624,8 @@ static void with_the_makers_secret_and_without(int rank)
     setenv("FERRY_SECRET", "mellon", 1);
     const ferry_id id = share_id(rank, 0, ferry_id_create_anywhere);
     setenv("FERRY_SECRET", "friend", 1);
-    CHECK_FAILS(ferry_comm_create_id(&id, rank, 2, NULL, &comm), FERRY_ERR_DENIED, "another secret");
+    CHECK_FAILS(ferry_comm_create_id(&id, rank, 2, NULL, &comm), FERRY_ERR_DENIED,
+                "another secret; set the same FERRY_SECRET");
     setenv("FERRY_SECRET", "mellon", 1);
     CHECK_OK(ferry_comm_create_id(&id, rank, 2, NULL, &comm));
     job_finish(comm, rank);

@@ -163,5 +163,5 @@ int ferry_bootstrap_root_ask(struct ferry_rendezvous *rendezvous, const ferry_op
     ferry_oob_destroy(oob);
     if (status != FERRY_OK)
         ferry_listeners_close(&rendezvous->listeners);
-    return status;
+    return ferry_rendezvous_explain(rendezvous, status);
 }
