@@ -571,6 +571,8 @@ static void with_the_longest_host_name(int rank)
 
 TEST(nodes_may_share_a_host_name_of_64_characters)
 {
+    if (TEST_IS_SANITIZED)
+        test_skip("a sanitizer's library cannot be preloaded into the trial's child");
     nodes_run(2, with_the_longest_host_name);
 }
 
