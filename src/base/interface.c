@@ -88,12 +88,20 @@ static void add_best(const struct ifaddrs *all, const char *filter, struct ferry
                 ferry_address_list_add(addresses, ferry_address_of_sockaddr(interface->ifa_addr));
 }
 
+/* The first entry of that name that the error should suggest, or NULL. */
+static const struct ifaddrs *find_usable(const struct ifaddrs *all, const char *name)
+{
+    while (all && (strcmp(all->ifa_name, name) != 0 || tier_of(all, "") >= UNPLUGGED))
+        all = all->ifa_next;
+    return all;
+}
+
 static int fail_filter(const struct ifaddrs *all, const char *filter)
 {
     char usable[160] = "";
-    for (; all; all = all->ifa_next)
-        if (tier_of(all, "") < UNPLUGGED)
-            ferry_append(usable, sizeof(usable), " %s", all->ifa_name);
+    for (const struct ifaddrs *interface = all; interface; interface = interface->ifa_next)
+        if (find_usable(all, interface->ifa_name) == interface)
+            ferry_append(usable, sizeof(usable), " %s", interface->ifa_name);
     return ferry_fail(FERRY_ERR_ARGUMENT, "FERRY_SOCKET_IFNAME \"%s\" matches no interface; usable:%s",
                       filter, usable);
 }

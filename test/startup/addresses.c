@@ -500,6 +500,22 @@ TEST(after_a_refusal_a_silent_address_is_tried_for_a_while_but_not_until_the_dea
     nodes_run(2, with_an_aborted_id);
 }
 
+static void with_a_filter_that_matches_nothing(int rank)
+{
+    ferry_id id;
+    add_dead_end(rank, "unplugged", "10.1.0", 0, false);
+    add_dead_end(rank, "storage", "10.2.0", 0, true);
+    nodes_shell("ip address add 10.3.0.1/24 dev storage && ip address add 169.254.0.1/16 dev storage");
+    setenv("FERRY_SOCKET_IFNAME", "nowhere", 1);
+    CHECK_FAILS(ferry_id_create(NULL, &id), FERRY_ERR_ARGUMENT, "matches no interface; usable: lo storage");
+    CHECK(strcmp(strstr(ferry_last_error(), "usable:"), "usable: lo storage") == 0);
+}
+
+TEST(the_error_for_a_filter_names_each_usable_interface_once)
+{
+    nodes_run(1, with_a_filter_that_matches_nothing);
+}
+
 /* ---- Rank 0's rendezvous ---- */
 
 static void *start_as_rank_0(void *comm)
