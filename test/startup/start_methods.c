@@ -171,6 +171,42 @@ TEST(an_id_may_come_from_any_process)
     job_run_processes(3, from_anothers_id);
 }
 
+static int claimed_twice;
+static unsigned rivals_delay_ms;
+
+/* Process 3 has another's rank. Rank 2 makes the id, and comes once one of those two has been refused. */
+static void claim(int process)
+{
+    const int rank = process < 3 ? process : claimed_twice;
+    ferry_id mine = {{0}};
+    ferry_id all[4];
+    ferry_comm *comm = NULL;
+    if (rank == 2)
+        CHECK_OK(ferry_id_create_anywhere(NULL, &mine));
+    job_allgather(&process, &mine, all, sizeof(mine));
+    job_size = 2;
+    if (rank == 2)
+        job_sync();
+    test_sleep_ms(process == 3 ? rivals_delay_ms : 0);
+    const int status = ferry_comm_create_id(&all[2], rank, 3, NULL, &comm);
+    if (status != FERRY_OK) {
+        CHECK_FAILS(status, FERRY_ERR_DENIED, "rank is taken");
+        CHECK_EQUAL(rank, claimed_twice);
+        job_sync();
+        return;
+    }
+    job_size = 3;
+    job_finish(comm, rank);
+}
+
+/* After the delay, the first claimant has had its answer and has left the root. */
+TEST(the_bootstrap_root_refuses_a_second_claim_to_a_rank_and_the_job_starts)
+{
+    for (rivals_delay_ms = 0; rivals_delay_ms <= 200; rivals_delay_ms += 200)
+        for (claimed_twice = 0; claimed_twice < 2; claimed_twice++)
+            job_run_processes(4, claim);
+}
+
 static int lone_rank, gave_up;
 
 static void abort_the_start(int thread)

@@ -145,9 +145,12 @@ static enum code judge(const struct ferry_oob *oob, const struct ferry_credentia
         return WRONG_JOB;
     if (!oob->config.refuses_second_claims)
         return ACCEPTED;
-    /* An unconfirmed claim may be an earlier attempt of the same process, which has given it up. */
     const struct ferry_oob_peer *peer = &oob->peers[creds->from];
-    return peer->socks ? TAKEN : peer->unconfirmed > 0 ? BEING_TAKEN : ACCEPTED;
+    /* An id serves one start, and a rank leaves its bootstrap root as soon as it has its answer. */
+    if (peer->socks || (peer->gone && !oob->config.awaits_listeners))
+        return TAKEN;
+    /* An unconfirmed claim may be an earlier attempt of the same process, which has given it up. */
+    return peer->unconfirmed > 0 ? BEING_TAKEN : ACCEPTED;
 }
 
 /* A rendezvous says this even after it has warned of other clients, since most likely it is a real rank. */

@@ -53,7 +53,7 @@ struct ferry_oob_config {
     struct ferry_token abort_key; /* for ferry_oob_abort_by_key(), or zero */
 
     /* For a rendezvous. */
-    bool refuses_second_claims;  /* to a rank that is connected */
+    bool refuses_second_claims;  /* to a rank that is connected, or has used the id */
     struct ferry_token job_name; /* that its hellos show, or zero */
     const char *key_advice;      /* logged with a wrong key; may be NULL */
 };

@@ -36,8 +36,6 @@ static int serve_request(void *context, const struct ferry_message *request, str
     if (request->header.bytes != sizeof(asked) || peer < 1 || peer >= ROOT_PEERS)
         return ferry_fail(FERRY_ERR_DENIED, "the request is malformed");
     memcpy(&asked, request->data, sizeof(asked));
-    if (root->is_answered[peer])
-        return ferry_fail(FERRY_ERR_DENIED, "rank %d has used this id before", peer - 1);
     if (peer == 1)
         root->from_rank_0 = asked;
     if (root->from_rank_0.size == 0)
