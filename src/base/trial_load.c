@@ -157,7 +157,7 @@ static int judge(const struct child *child, const char *soname)
                       soname, how, child->words[0] ? ": " : "", child->words);
 }
 
-static int make_trial(const struct ferry_trial_load *trial)
+static int make_trial(struct ferry_trial_load *trial)
 {
     struct child child = {0};
     int ends[2] = {-1, -1};
@@ -169,6 +169,7 @@ static int make_trial(const struct ferry_trial_load *trial)
     ferry_close(&ends[1]);
     const bool has_ended = has_spawned && follow(&child, ends[0]);
     ferry_close(&ends[0]);
+    trial->has_passed = has_ended && child.has_survived;
     if (!has_ended || !child.has_begun)
         ferry_log(FERRY_LOG_DEBUG, "%s could not be tried in a child process", trial->soname);
     return has_ended ? judge(&child, trial->soname) : FERRY_OK;
@@ -176,7 +177,8 @@ static int make_trial(const struct ferry_trial_load *trial)
 
 int ferry_trial_load(struct ferry_trial_load *trial)
 {
-    if (trial->verdict.status == FERRY_OK && !dlopen(trial->soname, RTLD_LAZY | RTLD_NOLOAD)) {
+    if (!trial->has_passed && trial->verdict.status == FERRY_OK &&
+        !dlopen(trial->soname, RTLD_LAZY | RTLD_NOLOAD)) {
         ferry_error_keep(&trial->verdict, make_trial(trial));
         if (trial->verdict.status != FERRY_OK)
             ferry_log(FERRY_LOG_WARN, "%s", trial->verdict.reason);

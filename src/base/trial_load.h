@@ -12,15 +12,16 @@
 struct ferry_trial_load {
     const char *soname;
     void (*load_plug_ins)(void *library);
+    bool has_passed; /* as a library that is not installed does, which is asked for again and again */
     struct ferry_error verdict;
 };
 
 /* Defines the variable `name`. */
-#define FERRY_TRIAL_LOAD(name, soname, load_plug_ins)                                 \
-    static struct ferry_trial_load name = {soname, load_plug_ins, {FERRY_OK, ""}};    \
-    __attribute__((constructor(101))) static void run_##name(int count, char **words) \
-    {                                                                                 \
-        ferry_trial_load_take_over(&(name), count, words);                            \
+#define FERRY_TRIAL_LOAD(name, soname, load_plug_ins)                                     \
+    static struct ferry_trial_load name = {soname, load_plug_ins, false, {FERRY_OK, ""}}; \
+    __attribute__((constructor(101))) static void run_##name(int count, char **words)     \
+    {                                                                                     \
+        ferry_trial_load_take_over(&(name), count, words);                                \
     }
 
 /*

@@ -1,7 +1,9 @@
 /* Network libraries that end the process as they load. The ones in aborting/ stand in for them. */
+#include <dlfcn.h>
 #include <errno.h>
 #include <pthread.h>
 #include <signal.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 
 #include "test/startup/job.h"
@@ -63,4 +65,30 @@ TEST(the_trial_needs_no_exit_status)
 TEST(a_library_that_survives_the_trial_is_loaded)
 {
     check_transports("never", "has no ");
+}
+
+static bool are_libraries_absent;
+
+void *dlopen(const char *name, int flags)
+{
+    void *(*next)(const char *, int) = NULL;
+    *(void **)&next = dlsym(RTLD_NEXT, "dlopen");
+    return next(are_libraries_absent ? "libabsent.so" : name, flags);
+}
+
+/* It grows with each child that has been reaped. */
+static long childrens_page_faults(void)
+{
+    struct rusage usage;
+    CHECK(getrusage(RUSAGE_CHILDREN, &usage) == 0);
+    return usage.ru_minflt;
+}
+
+TEST(a_library_that_is_not_installed_is_tried_only_once)
+{
+    are_libraries_absent = true;
+    check_transports("never", "libabsent.so");
+    const long before = childrens_page_faults();
+    check_transports("never", "libabsent.so");
+    CHECK_EQUAL(childrens_page_faults(), before);
 }
