@@ -1,5 +1,6 @@
 /* Where the key of a launcher's job across nodes comes from without FERRY_SECRET. */
 #include <limits.h>
+#include <pwd.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 
@@ -116,6 +117,35 @@ TEST(without_a_place_for_the_file_only_a_job_with_a_secret_starts)
     unsetenv("PMI_SHARED_SECRET");
     setenv("FERRY_SECRET", "sesame", 1);
     job_run_processes(2, start);
+}
+
+static char account_home[PATH_MAX]; /* empty if the user has no account, as in many containers */
+
+/* Stands in for the C library's, so that no case touches the real home folder. */
+int getpwuid_r(uid_t uid, struct passwd *user, char *strings, size_t capacity, struct passwd **found)
+{
+    snprintf(strings, capacity, "%s", account_home);
+    *user = (struct passwd){.pw_uid = uid, .pw_dir = strings};
+    *found = account_home[0] ? user : NULL;
+    return 0;
+}
+
+static void start_without_the_variable(void)
+{
+    prepare();
+    unsetenv("HOME");
+    check_refused(FERRY_ERR_SYSTEM, "there is no home folder for the key file: set HOME, or set the same");
+    snprintf(account_home, sizeof(account_home), "%.*s", (int)(strrchr(path, '/') - path), path);
+    job_run_processes(2, start);
+    CHECK(unlink(path) == 0);
+    setenv("HOME", "", 1);
+    job_run_processes(2, start);
+    CHECK(access(path, R_OK) == 0);
+}
+
+TEST(without_the_variable_home_the_file_is_in_the_accounts_folder)
+{
+    job_use_new_home(start_without_the_variable);
 }
 
 TEST(one_node_needs_a_key_too_if_it_listens_at_ferry_address)
