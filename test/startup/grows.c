@@ -308,6 +308,7 @@ static void lose_an_old_rank(int rank)
     CHECK_EQUAL(ferry_comm_size(shrunk), old_size - (trouble == EXITS));
     CHECK_OK(ferry_barrier(shrunk));
     CHECK_OK(ferry_comm_destroy(shrunk));
+    ferry_comm_destroy(parent);
 }
 
 TEST(an_exit_or_an_abort_in_the_parent_ends_the_wait_for_new_ranks)
