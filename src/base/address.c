@@ -17,6 +17,12 @@ struct ferry_address ferry_address_of_sockaddr(const struct sockaddr *socket_add
     return address;
 }
 
+struct ferry_address ferry_address_with_port(struct ferry_address address, unsigned port)
+{
+    address.v4.sin_port = htons((uint16_t)port); /* in the same place in both families */
+    return address;
+}
+
 struct ferry_address ferry_address_of_socket(int fd, bool is_remote)
 {
     struct ferry_address end = {.length = sizeof(end.room)};

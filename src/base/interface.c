@@ -170,10 +170,9 @@ struct ferry_address_list ferry_interface_addresses_for(const char *text, struct
     if ((is_the_way_in && ferry_filter_passes(filter, name, 0)) ||
         ferry_interface_addresses(filter, NULL, &others) != FERRY_OK)
         return addresses;
-    for (int index = 0; index < ferry_address_list_count(&others); index++) {
-        struct ferry_address other = ferry_address_list_at(&others, index);
-        other.v4.sin_port = address.v4.sin_port; /* in the same place in both families */
-        ferry_address_list_add(&addresses, other);
-    }
+    const unsigned port = ntohs(address.v4.sin_port); /* in the same place in both families */
+    for (int index = 0; index < ferry_address_list_count(&others); index++)
+        ferry_address_list_add(&addresses,
+                               ferry_address_with_port(ferry_address_list_at(&others, index), port));
     return addresses;
 }

@@ -158,6 +158,6 @@ int ferry_address_resolve(const char *text, uint64_t deadline, struct ferry_addr
     const int brackets = text[0] == '[' && colon[-1] == ']';
     snprintf(host, sizeof(host), "%.*s", (int)(colon - text) - 2 * brackets, text + brackets);
     const int status = await_name(host, deadline, address);
-    address->v4.sin_port = htons((uint16_t)port); /* in the same place in both families */
+    *address = ferry_address_with_port(*address, (unsigned)port);
     return status;
 }

@@ -111,9 +111,8 @@ int ferry_socket_accept(int listener, int *fd)
 /* If nobody listens yet and the ephemeral port equals the destination's, TCP connects a socket to itself. */
 static bool is_talking_to_itself(int fd, const struct ferry_address *address)
 {
-    struct ferry_address own = {.length = sizeof(own.room)};
-    return getsockname(fd, &own.any, &own.length) == 0 && own.length == address->length &&
-           memcmp(own.room, address->room, own.length) == 0;
+    const struct ferry_address own = ferry_address_of_socket(fd, false);
+    return own.length == address->length && memcmp(own.room, address->room, own.length) == 0;
 }
 
 /* These two return 0 or an errno value. */
@@ -178,12 +177,11 @@ int ferry_socket_finish_connect(const struct ferry_address *address, int fd)
 
 struct ferry_address ferry_socket_own_address(int fd)
 {
-    struct ferry_address own = {.length = sizeof(own.room)};
-    if (fd < 0 || getsockname(fd, &own.any, &own.length) != 0 || own.any.sa_family == AF_UNIX)
-        return ferry_address_of_sockaddr(
-            (struct sockaddr *)&(struct sockaddr_in){AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}});
-    *(own.any.sa_family == AF_INET ? &own.v4.sin_port : &own.v6.sin6_port) = 0;
-    return own;
+    const struct ferry_address own = ferry_address_of_socket(fd, false);
+    if (own.length > 0 && own.any.sa_family != AF_UNIX)
+        return ferry_address_with_port(own, 0);
+    return ferry_address_of_sockaddr(
+        (struct sockaddr *)&(struct sockaddr_in){AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}});
 }
 
 static ssize_t transfer_result(ssize_t moved)

@@ -33,6 +33,9 @@ int ferry_address_resolve(const char *text, uint64_t deadline, struct ferry_addr
 /* For IPv4 and IPv6. */
 struct ferry_address ferry_address_of_sockaddr(const struct sockaddr *socket_address);
 
+/* The same host, of either family. The port is in host order. */
+struct ferry_address ferry_address_with_port(struct ferry_address address, unsigned port);
+
 /* One end of a socket. Its length is 0 if that is not known, or if `fd` is -1. */
 struct ferry_address ferry_address_of_socket(int fd, bool is_remote);
 

@@ -3,8 +3,6 @@
  * that is free, and the others look for the listener whose hello shows that name. They send nothing to any
  * other.
  */
-#include <arpa/inet.h>
-
 #include "base/handshake.h"
 #include "base/text.h"
 #include "core/bootstrap/rendezvous.h"
@@ -31,10 +29,8 @@ static int host_count(const struct ferry_rendezvous *rendezvous)
 static struct ferry_address at_port(const struct ferry_rendezvous *rendezvous, struct ferry_address address,
                                     unsigned index)
 {
-    if (host_count(rendezvous) > 0)
-        address.v4.sin_port =
-            htons((uint16_t)port_of(rendezvous, index)); /* in the same place in both families */
-    return address;
+    return host_count(rendezvous) > 0 ? ferry_address_with_port(address, port_of(rendezvous, index))
+                                      : address;
 }
 
 static struct ferry_address_list all_at_port(const struct ferry_rendezvous *rendezvous,

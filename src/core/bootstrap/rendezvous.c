@@ -113,9 +113,7 @@ static int choose_addresses(const struct ferry_rendezvous *rendezvous, const cha
     /* If rank 0 listens on loopback alone, all ranks are on its node. */
     if (ferry_address_is_loopback(&rendezvous->address) &&
         ferry_address_list_count(&rendezvous->listen_on) == 1) {
-        own = rendezvous->address;
-        own.v4.sin_port = 0; /* in the same place in both families */
-        *addresses = ferry_address_list_of(own);
+        *addresses = ferry_address_list_of(ferry_address_with_port(rendezvous->address, 0));
         return FERRY_OK;
     }
     ferry_oob_socket_ends(oob, 0, &own, NULL);

@@ -44,11 +44,8 @@ static bool inherit(const ferry_comm *comm, const ferry_comm *parent, struct fer
         comm->lifecycle->proven.length > 0)
         return false;
     const struct ferry_address_list *theirs = &parent->peer_infos[parent->rank].network_addresses;
-    for (int index = 0; index < ferry_address_list_count(theirs); index++) {
-        struct ferry_address address = ferry_address_list_at(theirs, index);
-        address.v4.sin_port = 0; /* in the same place in both families */
-        ferry_address_list_add(addresses, address);
-    }
+    for (int index = 0; index < ferry_address_list_count(theirs); index++)
+        ferry_address_list_add(addresses, ferry_address_with_port(ferry_address_list_at(theirs, index), 0));
     return ferry_address_list_count(addresses) > 0;
 }
 
