@@ -570,6 +570,29 @@ TEST(rank_0_listens_only_at_its_address_unless_the_others_cannot_come_by_it)
     nodes_run(2, at_several_kinds_of_address);
 }
 
+static void with_rank_0_on_both_nodes(int rank)
+{
+    char address[64];
+    ferry_comm *comm = NULL;
+    enter(rank, 2);
+    add_cable(rank, 0, 1, "wire", "192.0.2");
+    snprintf(address, sizeof(address), "%s:%d", host_of_rank_0, PORT);
+    if (rank == 1) {
+        /* This refusal shows that the real rank 0 listens. */
+        CHECK_STATUS(ferry_comm_create_address(address, "wrong", 1, 2, NULL, &comm), FERRY_ERR_DENIED);
+        setenv("FERRY_TIMEOUT_MS", "10s", 1);
+        CHECK_FAILS(try_start(0, FROM_ADDRESS, &comm), FERRY_ERR_DENIED, "rank 0 is taken");
+    }
+    CHECK_OK(try_start(rank, FROM_ADDRESS, &comm));
+    greet_all(comm);
+    CHECK_OK(ferry_comm_destroy(comm));
+}
+
+TEST(a_second_rank_0_on_another_node_is_told_so)
+{
+    nodes_run(2, with_rank_0_on_both_nodes);
+}
+
 static void with_the_longest_host_name(int rank)
 {
     char name[64];

@@ -58,9 +58,19 @@ bool ferry_rendezvous_has_rank_0(const struct ferry_rendezvous *rendezvous)
     return has_rank_0(rendezvous, ferry_deadline(PROBE_NS));
 }
 
+static int fail_taken(const struct ferry_rendezvous *rendezvous)
+{
+    return ferry_fail(FERRY_ERR_DENIED, "rank 0 is taken: another process already listens as rank 0 at %s",
+                      ferry_address_show(&rendezvous->address).text);
+}
+
 int ferry_rendezvous_listen(struct ferry_rendezvous *rendezvous, struct ferry_listeners *listeners)
 {
     struct ferry_error first = {FERRY_OK, ""};
+    /* Rank 0 has several addresses if the given one is another node's, where a rival would go unnoticed. */
+    rendezvous->address = at_port(rendezvous, rendezvous->address, 0);
+    if (ferry_address_list_count(&rendezvous->listen_on) > 1 && ferry_rendezvous_has_rank_0(rendezvous))
+        return fail_taken(rendezvous);
     for (unsigned index = 0; index < (host_count(rendezvous) > 0 ? PORTS : 1); index++) {
         struct ferry_address_list listen_on = all_at_port(rendezvous, &rendezvous->listen_on, index);
         rendezvous->address = at_port(rendezvous, rendezvous->address, index);
@@ -72,9 +82,7 @@ int ferry_rendezvous_listen(struct ferry_rendezvous *rendezvous, struct ferry_li
         const bool is_new = index >= rendezvous->probed_ports;
         rendezvous->probed_ports += is_new;
         if (is_new && ferry_rendezvous_has_rank_0(rendezvous))
-            return ferry_fail(FERRY_ERR_DENIED,
-                              "rank 0 is taken: another process already listens as rank 0 at %s",
-                              ferry_address_show(&rendezvous->address).text);
+            return fail_taken(rendezvous);
     }
     if (host_count(rendezvous) == 0)
         return ferry_error_raise(&first);
