@@ -15,7 +15,7 @@ static bool needs_a_library(const char *transport)
 
 static void fail_at_fork(void)
 {
-    CHECK(!"the application's fork handlers ran");
+    test_fail(__FILE__, __LINE__, "the application's fork handlers ran");
 }
 
 /* Asks twice about each, and then checks that the job works and that no child is left. */
@@ -69,6 +69,7 @@ TEST(a_library_that_survives_the_trial_is_loaded)
 
 static bool are_libraries_absent;
 
+/* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
 void *dlopen(const char *name, int flags)
 {
     void *(*next)(const char *, int) = NULL;

@@ -122,6 +122,7 @@ TEST(without_a_place_for_the_file_only_a_job_with_a_secret_starts)
 static char account_home[PATH_MAX]; /* empty if the user has no account, as in many containers */
 
 /* Stands in for the C library's, so that no case touches the real home folder. */
+/* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
 int getpwuid_r(uid_t uid, struct passwd *user, char *strings, size_t capacity, struct passwd **found)
 {
     snprintf(strings, capacity, "%s", account_home);
