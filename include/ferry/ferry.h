@@ -323,10 +323,11 @@ typedef struct ferry_id {
 int ferry_id_create(const ferry_options *options, ferry_id *id);
 
 /*
- * Makes an id in any process, even one that will have no rank. Threads in that process tell the ranks where
- * rank 0 is, so the process must live until all ranks have come.
+ * Makes an id in any process, even one that will have no rank. A thread in that process tells the ranks where
+ * rank 0 is, so the process must live until all ranks have come. All of the process's ids share the thread
+ * and its listeners, which stay until every id has been used or aborted.
  * Errors: FERRY_ERR_ARGUMENT if `id` is NULL, a setting is not allowed, or FERRY_SOCKET_IFNAME matches no
- * interface; FERRY_ERR_MEMORY or FERRY_ERR_SYSTEM if the listener or a thread cannot be made.
+ * interface; FERRY_ERR_MEMORY or FERRY_ERR_SYSTEM if a listener or the thread cannot be made.
  */
 int ferry_id_create_anywhere(const ferry_options *options, ferry_id *id);
 
@@ -557,10 +558,10 @@ typedef struct ferry_address_blob {
 } ferry_address_blob;
 
 /*
- * Gives the blob with which another rank can add this one. It opens this rank's TCP listener, if there is
- * none yet.
+ * Gives the blob with which another rank can add this one. From then on, this rank listens for TCP on all
+ * its usable interfaces, which FERRY_SOCKET_IFNAME can restrict.
  * Errors: the communicator errors; FERRY_ERR_ARGUMENT if FERRY_SOCKET_IFNAME matches no interface;
- * FERRY_ERR_MEMORY or FERRY_ERR_SYSTEM if the listener cannot be made.
+ * FERRY_ERR_MEMORY or FERRY_ERR_SYSTEM if a listener cannot be made.
  */
 int ferry_address_export(ferry_comm *comm, ferry_address_blob *blob);
 
