@@ -12,6 +12,10 @@
 int ferry_interface_addresses(const char *filter, const struct ferry_address *proven,
                               struct ferry_address_list *addresses);
 
+/* The first of those, and the name of its interface. */
+int ferry_address_of_interface(const char *filter, struct ferry_address *address, char *name,
+                               size_t capacity);
+
 /* The name of the interface that has the address, or "" if this node does not have it. */
 int ferry_interface_of(const struct ferry_address *address, char *name, size_t capacity);
 

@@ -42,10 +42,6 @@ struct ferry_address ferry_address_of_socket(int fd, bool is_remote);
 /* An abstract Unix socket: it leaves no file behind, and can carry descriptors. */
 struct ferry_address ferry_address_local(struct ferry_token name);
 
-/* In interface.c. The first of ferry_interface_addresses(), and the name of its interface. */
-int ferry_address_of_interface(const char *filter, struct ferry_address *address, char *name,
-                               size_t capacity);
-
 bool ferry_address_is_loopback(const struct ferry_address *address);
 
 /* Whatever their ports. False for local sockets. */

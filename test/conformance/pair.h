@@ -13,17 +13,29 @@ static inline void set(const char *name, const char *value)
     CHECK(setenv(name, value, 1) == 0);
 }
 
-static inline void *be_rank_0(void *body)
+struct pair {
+    const ferry_options *options;
+    void (*body)(struct rank *);
+};
+
+static inline void *be_rank_0(void *argument)
 {
-    run_ranks(2, NULL, *(void (**)(struct rank *))body);
+    const struct pair *pair = argument;
+    run_ranks(2, pair->options, pair->body);
     return NULL;
 }
 
 /* On a new thread, because the fixture lets a thread be a rank only once. */
-static inline void run_pair(void (*body)(struct rank *))
+static inline void run_pair_with(const ferry_options *options, void (*body)(struct rank *))
 {
     pthread_t thread;
-    CHECK(pthread_create(&thread, NULL, be_rank_0, &body) == 0 && pthread_join(thread, NULL) == 0);
+    struct pair pair = {options, body};
+    CHECK(pthread_create(&thread, NULL, be_rank_0, &pair) == 0 && pthread_join(thread, NULL) == 0);
+}
+
+static inline void run_pair(void (*body)(struct rank *))
+{
+    run_pair_with(NULL, body);
 }
 
 #define CHECK_HAS(text, words) \

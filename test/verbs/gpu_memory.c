@@ -115,7 +115,7 @@ TEST(gpu_memory_is_staged_though_the_mapping_transports_are_excluded)
         ferry_options options = suite_options();
         CHECK_OK(ferry_options_set(&options, "FERRY_TRANSPORT", cases[i][0]));
         transport_left = cases[i][1];
-        run_ranks(2, &options, stage_without_cuda_ipc);
+        run_pair_with(&options, stage_without_cuda_ipc);
     }
 }
 

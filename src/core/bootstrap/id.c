@@ -66,8 +66,10 @@ static int make_id(const ferry_options *options, bool has_bootstrap_root, ferry_
     ferry_options resolved;
     struct id_content content = {.has_bootstrap_root = has_bootstrap_root};
     int status = id ? ferry_options_resolve(options, &resolved) : ferry_fail_null("id");
-    if (status == FERRY_OK)
+    if (status == FERRY_OK) {
+        ferry_log_set_level((enum ferry_log_level)resolved.log); /* the process may make no communicator */
         status = ferry_token_random(&content.key);
+    }
     if (status == FERRY_OK)
         status = has_bootstrap_root ? ferry_bootstrap_root_start(content.key, &resolved, &content.addresses)
                                     : listen_as_rank_0(content.key, &resolved, &content.addresses);

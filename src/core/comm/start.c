@@ -289,7 +289,8 @@ static int attend(struct arrival *arrival, ferry_comm **comm)
     /* Before the commit, so that a rank which goes on to its next communicator cannot find this rendezvous.
      */
     ferry_rendezvous_close(oob, status);
-    return finish(&params, ferry_rendezvous_explain(&arrival->rendezvous, status), made, comm);
+    ferry_rendezvous_explain(&arrival->rendezvous, status);
+    return finish(&params, status, made, comm);
 }
 
 /* `status` is that of finding the rendezvous. A refused setting is reported first, since it may be the cause.

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/interface.h"
 #include "base/once.h"
-#include "base/socket.h"
 #include "base/text.h"
 #include "transport/net/topology.h"
 

@@ -3,6 +3,7 @@
 #include <string.h>
 #include <sys/epoll.h>
 
+#include "base/interface.h"
 #include "base/text.h"
 #include "transport/net/nics.h"
 #include "transport/net/tcp/ep.h"

@@ -7,7 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/socket.h"
+#include "base/interface.h"
 #include "base/text.h"
 #include "transport/net/nics.h"
 
