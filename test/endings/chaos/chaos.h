@@ -24,6 +24,7 @@ struct plan {
     unsigned cut_nodes; /* a bit for each node whose packets are lost */
     int nodes[MOST_RANKS];
     bool forces_network;
+    bool has_gpu;            /* so the region is managed memory, and kernels run the collectives */
     bool has_shared_buffers; /* in `shared`, where the poster can check them; or else from ferry_alloc */
     int island_size, fifo_size;
 };

@@ -5,10 +5,14 @@
  */
 #include <ferry/collective.h>
 
+#include "harness/memory.h"
 #include "test/endings/chaos/chaos.h"
 #include "test/network/installed.h"
 
-enum { SHORT_DEADLINE_MS = 400, ELEMENTS = SLOT_BYTES / 8 / MOST_RANKS, LATER_ITERATIONS = 3 };
+/* Ranks take turns on a GPU, and need longer to start. */
+enum { SHORT_DEADLINE_MS = 400, SHORT_GPU_DEADLINE_MS = 3000 };
+
+enum { ELEMENTS = SLOT_BYTES / 8 / MOST_RANKS, LATER_ITERATIONS = 3 };
 
 enum purpose { MESSAGE, FOR_GETS, SUMMAND, PASSED, LENGTH };
 
@@ -209,7 +213,7 @@ static ferry_options options_of(const struct session *session)
     options.staging_size = 64 << 10;
     options.spin_us = 200;
     if (session->which == BEFORE_FAULT && !is_noticed_at_once(plan))
-        options.timeout_ms = SHORT_DEADLINE_MS;
+        options.timeout_ms = plan->has_gpu ? SHORT_GPU_DEADLINE_MS : SHORT_DEADLINE_MS;
     return options;
 }
 
@@ -231,8 +235,12 @@ static int share_buffers(struct session *session)
 {
     ferry_region *region = NULL;
     void *memory = &state_of(session, session->rank)->buffers[session->which];
-    if (!session->shared->plan.has_shared_buffers)
+    if (session->shared->plan.has_gpu) {
+        CHECK_OK(ferry_bind_thread(session->comm));
+        memory = harness_memory_alloc(MEMORY_MANAGED, sizeof(struct buffers));
+    } else if (!session->shared->plan.has_shared_buffers) {
         CHECK_OK(ferry_alloc(session->comm, FERRY_MEMORY_HOST, sizeof(struct buffers), &memory));
+    }
     session->buffers = memory;
     write_bytes(session->buffers->for_gets, SLOT_BYTES, key_of(session, FOR_GETS, session->rank, 0));
     const int status = ferry_region_share(session->comm, memory, sizeof(struct buffers), &region);
@@ -241,18 +249,22 @@ static int share_buffers(struct session *session)
 }
 
 /* A channel's tag is the rank that posts on it. */
+static int open_channel(const struct session *session, int peer, int poster, ferry_port *port)
+{
+    const ferry_channel_options options = {
+        .tag = (uint32_t)poster, .poster = FERRY_SIDE_HOST, .waiter = FERRY_SIDE_HOST};
+    ferry_channel *channel = NULL;
+    const int status = ferry_channel_open(session->comm, peer, &options, &channel);
+    *port = ferry_channel_port(channel);
+    return status;
+}
+
 static int open_ring(struct session *session)
 {
     const int previous = (session->rank + session->size - 1) % session->size;
-    ferry_channel *channel = NULL;
-    int status = ferry_channel_open(session->comm, (session->rank + 1) % session->size,
-                                    &(ferry_channel_options){.tag = (uint32_t)session->rank}, &channel);
-    session->next = ferry_channel_port(channel);
-    if (status == FERRY_OK)
-        status = ferry_channel_open(session->comm, previous,
-                                    &(ferry_channel_options){.tag = (uint32_t)previous}, &channel);
-    session->previous = ferry_channel_port(channel);
-    return status;
+    const int status =
+        open_channel(session, (session->rank + 1) % session->size, session->rank, &session->next);
+    return status == FERRY_OK ? open_channel(session, previous, previous, &session->previous) : status;
 }
 
 static int run_session(struct session *session, uint64_t iterations)
@@ -295,7 +307,9 @@ static int end(const struct session *session)
     const int of_comm = ferry_comm_destroy(session->comm);
     if (session->buffers) {
         check_last_flush(session);
-        if (!session->shared->plan.has_shared_buffers)
+        if (session->shared->plan.has_gpu)
+            harness_memory_free(MEMORY_MANAGED, session->buffers, sizeof(struct buffers));
+        else if (!session->shared->plan.has_shared_buffers)
             CHECK_OK(ferry_free(session->buffers));
     }
     return of_coll != FERRY_OK ? of_coll : of_comm;

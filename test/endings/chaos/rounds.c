@@ -21,7 +21,7 @@ static const char *const phase_names[] = {"creating",        "sharing", "opening
                                           "exchanging data", "failed",  "recovering", "done"};
 
 static struct shared_state *shared;
-static bool has_nodes;
+static bool has_nodes, has_gpu;
 static struct {
     int network, mounts;
 } nodes[NODES];
@@ -55,6 +55,11 @@ static struct plan make_plan(uint64_t seed)
     plan.has_shared_buffers = random_below(&state, 2);
     plan.island_size = 1 + (int)random_below(&state, MOST_RANKS);
     plan.fifo_size = 8 << random_below(&state, 8);
+    if (has_gpu) {
+        plan.has_gpu = plan.forces_network = true;
+        plan.has_shared_buffers = false;
+        plan.island_size = 1;
+    }
     const int victims_node = has_nodes ? (int)random_below(&state, NODES) : 0;
     for (int rank = 0; rank < plan.size && has_nodes; rank++)
         plan.nodes[rank] = rank == plan.victim ? victims_node
@@ -232,6 +237,25 @@ static void run_rounds(void)
 
 TEST(chaos_on_one_node)
 {
+    run_rounds();
+}
+
+static void look_for_gpu(void *unused)
+{
+    int count = 0;
+    (void)unused;
+    _exit(ferry_gpu_count(&count) == FERRY_ERR_UNSUPPORTED);
+}
+
+STRESS;
+TEST(chaos_on_a_gpu_over_tcp)
+{
+    if (test_wait(test_fork(look_for_gpu, NULL)) == 1)
+        test_skip("there is no GPU");
+    /* Under MPS, a kill can destroy the survivors' contexts too. */
+    unsetenv("CUDA_MPS_PIPE_DIRECTORY");
+    setenv("FERRY_GPU", "0", 1);
+    has_gpu = true;
     run_rounds();
 }
 
