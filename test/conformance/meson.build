@@ -121,8 +121,9 @@ foreach name, entry : suites
   program = executable(
     name,
     entry[0],
+    is_under_tsan ? 'tsan_sendmsg.c' : [],
     c_args: '-DINCLUDE_FOLDER="@0@"'.format(meson.project_source_root() / 'include'),
-    link_args: name == 'fabric' ? [as_two_nodes] : [],
+    link_args: (name == 'fabric' ? [as_two_nodes] : []) + (is_under_tsan ? ['-Wl,--wrap=sendmsg'] : []),
     link_with: name == 'contexts' ? [nccl_layer] : [],
     link_whole: fixture_library,
     dependencies: [ferry_internal, harness, checks, nvrtc],

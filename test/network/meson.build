@@ -4,7 +4,7 @@ network_fixture = declare_dependency(
 )
 libraries = (has_ucx_tests ? ['ucx'] : []) + (has_libfabric_tests ? ['libfabric'] : [])
 
-foreach name, networks : {'loading': libraries, 'peers': ['tcp'] + libraries}
+foreach name, networks : {'loading': libraries, 'peers': is_under_tsan ? [] : ['tcp'] + libraries}
   program = executable(
     'network-' + name,
     name + '.c',
