@@ -281,6 +281,9 @@ static void drop_a_stopped_peer(int rank)
     CHECK_OK(ferry_send(side.comm, side.peer, 0, NULL, 0));
     CHECK_OK(ferry_recv(side.comm, side.peer, 0, NULL, 0, NULL));
     side_exchange(&side, side.peer, 1);
+    /* This shows ThreadSanitizer that the progress thread's next write comes after the exchange's reads. */
+    CHECK_OK(ferry_signal(&side.port));
+    CHECK_OK(ferry_flush(&side.port));
     job_sync();
     if (rank == 0) {
         CHECK(kill(rank_1, SIGSTOP) == 0);
