@@ -42,7 +42,7 @@ setups = {
 }
 if has_ucx_tests
   setups += {
-    'ucx cpu processes UCX_TLS=tcp': ['a_few_calls', 'found_across'],
+    'ucx cpu processes UCX_TLS=tcp': ['across_islands_of', 'found_across', 'across_islands_too'],
     'ucx gpu processes': ['across_islands_of', 'graphs'],
   }
 endif
