@@ -3,6 +3,7 @@
  */
 #include <netinet/in.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 
 #include "test/startup/job.h"
 
@@ -226,6 +227,14 @@ TEST(rank_0_says_what_to_set_if_all_its_ports_are_in_use)
 /* ---- Two claims to one rank ---- */
 
 static int claimed_twice;
+static useconds_t listen_delay_us;
+
+/* Replaces libc's, so that a rival can find an address bound and not yet listening. */
+__attribute__((visibility("default"))) int listen(int fd, int n)
+{
+    usleep(listen_delay_us);
+    return (int)syscall(SYS_listen, fd, n);
+}
 
 /* Processes 0 to 2 have their own ranks. Rank 2 comes once process 3 or its rival has been refused. */
 static void claim(int process)
@@ -248,7 +257,7 @@ static void claim(int process)
     job_finish(comm, rank);
 }
 
-TEST(a_second_claim_to_a_rank_is_told_so_and_the_job_starts)
+static void claim_on_one_node_and_on_several(void)
 {
     job_id = getpid();
     for (claimed_twice = 0; claimed_twice < 2; claimed_twice++)
@@ -256,6 +265,17 @@ TEST(a_second_claim_to_a_rank_is_told_so_and_the_job_starts)
     span_nodes_from("127.0.0.1");
     for (claimed_twice = 0; claimed_twice < 2; claimed_twice++)
         job_run_processes(4, claim);
+}
+
+TEST(a_second_claim_to_a_rank_is_told_so_and_the_job_starts)
+{
+    claim_on_one_node_and_on_several();
+}
+
+TEST(a_second_rank_0_is_told_so_even_before_the_first_listens)
+{
+    listen_delay_us = 20000;
+    claim_on_one_node_and_on_several();
 }
 
 /* ---- The launchers' variables ---- */

@@ -3,6 +3,8 @@
  * that is free, and the others look for the listener whose hello shows that name. They send nothing to any
  * other.
  */
+#include <errno.h>
+
 #include "base/handshake.h"
 #include "base/text.h"
 #include "core/bootstrap/rendezvous.h"
@@ -42,7 +44,8 @@ static struct ferry_address_list all_at_port(const struct ferry_rendezvous *rend
     return moved;
 }
 
-static bool has_rank_0(const struct ferry_rendezvous *rendezvous, uint64_t deadline)
+/* Returns FERRY_OK if this job's rank 0 answers, and FERRY_ERR_PEER_GONE if nothing listens. */
+static int probe(const struct ferry_rendezvous *rendezvous, uint64_t deadline)
 {
     struct ferry_hello hello;
     int fd = -1;
@@ -50,18 +53,43 @@ static bool has_rank_0(const struct ferry_rendezvous *rendezvous, uint64_t deadl
     if (status == FERRY_OK)
         status = ferry_socket_receive_all(fd, &hello, sizeof(hello), deadline);
     ferry_close(&fd);
-    return status == FERRY_OK && ferry_hello_shows(&hello, rendezvous->job_name);
+    return status == FERRY_OK && !ferry_hello_shows(&hello, rendezvous->job_name) ? FERRY_ERR_DENIED : status;
 }
 
 bool ferry_rendezvous_has_rank_0(const struct ferry_rendezvous *rendezvous)
 {
-    return has_rank_0(rendezvous, ferry_deadline(PROBE_NS));
+    return probe(rendezvous, ferry_deadline(PROBE_NS)) == FERRY_OK;
 }
 
 static int fail_taken(const struct ferry_rendezvous *rendezvous)
 {
     return ferry_fail(FERRY_ERR_DENIED, "rank 0 is taken: another process already listens as rank 0 at %s",
                       ferry_address_show(&rendezvous->address).text);
+}
+
+/* An address that is in use and refuses connections may be a rival's, between its bind() and its listen(). */
+static int listen_at_port(struct ferry_rendezvous *rendezvous, unsigned index,
+                          struct ferry_listeners *listeners)
+{
+    struct ferry_address_list listen_on = all_at_port(rendezvous, &rendezvous->listen_on, index);
+    rendezvous->address = at_port(rendezvous, rendezvous->address, index);
+    for (uint64_t pause_ns = FIRST_PAUSE_NS;; pause_ns *= 2) {
+        struct ferry_error error = {FERRY_OK, ""};
+        const int status = ferry_listeners_open(listeners, &listen_on);
+        const bool is_in_use = errno == EADDRINUSE;
+        /* A silent program takes the whole probe's time, and the caller tries again after a failure. */
+        if (status != FERRY_ERR_SYSTEM || index < rendezvous->probed_ports)
+            return status;
+        ferry_error_keep(&error, status);
+        const int answer = probe(rendezvous, ferry_deadline(PROBE_NS));
+        if (answer == FERRY_OK)
+            return fail_taken(rendezvous);
+        if (answer != FERRY_ERR_PEER_GONE || !is_in_use || pause_ns > PROBE_NS) {
+            rendezvous->probed_ports++;
+            return ferry_error_raise(&error);
+        }
+        ferry_sleep(pause_ns);
+    }
 }
 
 int ferry_rendezvous_listen(struct ferry_rendezvous *rendezvous, struct ferry_listeners *listeners)
@@ -72,17 +100,10 @@ int ferry_rendezvous_listen(struct ferry_rendezvous *rendezvous, struct ferry_li
     if (ferry_address_list_count(&rendezvous->listen_on) > 1 && ferry_rendezvous_has_rank_0(rendezvous))
         return fail_taken(rendezvous);
     for (unsigned index = 0; index < (host_count(rendezvous) > 0 ? PORTS : 1); index++) {
-        struct ferry_address_list listen_on = all_at_port(rendezvous, &rendezvous->listen_on, index);
-        rendezvous->address = at_port(rendezvous, rendezvous->address, index);
-        const int status = ferry_listeners_open(listeners, &listen_on);
+        const int status = listen_at_port(rendezvous, index, listeners);
         if (status != FERRY_ERR_SYSTEM)
             return status;
         ferry_error_keep(&first, status);
-        /* A silent program takes the whole probe's time, and the caller tries again after a failure. */
-        const bool is_new = index >= rendezvous->probed_ports;
-        rendezvous->probed_ports += is_new;
-        if (is_new && ferry_rendezvous_has_rank_0(rendezvous))
-            return fail_taken(rendezvous);
     }
     if (host_count(rendezvous) == 0)
         return ferry_error_raise(&first);
@@ -97,7 +118,7 @@ static bool find_at_port(struct ferry_rendezvous *rendezvous, unsigned index, ui
     for (int host = 0; host < host_count(rendezvous); host++) {
         const uint64_t soon = ferry_deadline(patience_ns);
         rendezvous->address = at_port(rendezvous, ferry_address_list_at(&rendezvous->hosts, host), index);
-        if (has_rank_0(rendezvous, MIN(soon, deadline)))
+        if (probe(rendezvous, MIN(soon, deadline)) == FERRY_OK)
             return true;
     }
     return false;
