@@ -14,6 +14,7 @@ class Summary:
     passed: int = 0
     failed: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    complaints: list[str] = field(default_factory=list)
 
     def add_program(self, variant: str, run: dict[str, str]) -> None:
         program = f"{variant}: {run['name'].split(' / ')[-1]}"
@@ -30,7 +31,7 @@ class Summary:
         if len(self.failed) == failed_before and (run["result"] not in ("OK", "SKIP") or not has_plan):
             self.failed.append(f"{program}: ended with {run['result']} after {len(cases)} cases")
         if len(self.failed) > failed_before:
-            print(f"\n---- {program} ----\n{run.get('stderr', '')[-8000:]}")
+            self.complaints.append(f"\n---- {program} ----\n{run.get('stderr', '')[-8000:]}")
 
 
 def main(arguments: list[str]) -> int:
@@ -47,9 +48,13 @@ def main(arguments: list[str]) -> int:
             summary.add_program(variant, json.loads(line))
     if not (summary.passed or summary.failed or summary.skipped):
         summary.failed.append("no case ran")
-    for label, entries in (("skipped", summary.skipped), ("FAILED", summary.failed)):
-        for entry in entries:
-            print(f"{label}  {entry}")
+    for entry in summary.skipped:
+        print(f"skipped  {entry}")
+    # After the long list, so that the end of a log shows why a case failed.
+    for complaint in summary.complaints:
+        print(complaint)
+    for entry in summary.failed:
+        print(f"FAILED  {entry}")
     print(f"{summary.passed} passed, {len(summary.failed)} failed, {len(summary.skipped)} skipped")
     return 1 if summary.failed else 0
 
