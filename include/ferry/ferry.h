@@ -183,7 +183,7 @@ typedef struct ferry_options {
     char trace[256];
     int64_t path; /* a ferry_path */
     char ib_hca[256];
-    int64_t gpu_direct_level; /* a ferry_distance */
+    int64_t gpu_direct_level; /* a ferry_distance, or FERRY_AUTO */
     int64_t nvlink_fabric;
 } ferry_options;
 
@@ -456,6 +456,8 @@ typedef struct ferry_rank_info {
     int proxy_yields; /* its proxy has no core of its own */
     char nic[32];     /* the interface that other nodes reach it on; empty in a job on one node */
     int parent_rank;  /* in this rank's parent of a split, shrink or grow, or FERRY_NONE */
+    /* The same for all GPUs in one clique of a multi-node NVLink cluster; 0 if the rank is in none. */
+    uint32_t nvlink_domain;
 } ferry_rank_info;
 
 /*

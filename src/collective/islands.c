@@ -1,4 +1,7 @@
-/* Finding which ranks can map each other's memory, by trying: all ranks, then a node's, then one. */
+/*
+ * Finding which ranks can map each other's memory, by trying: all ranks, then those of an NVLink
+ * domain, then a node's, then one.
+ */
 #include <stdlib.h>
 
 #include "collective/coll.h"
@@ -7,7 +10,8 @@
 /* Each block has a channel to every other island. */
 enum { MOST_BLOCKS_WITH_RAILS = 16, MOST_RAIL_CHANNELS = 4096 };
 
-enum scope { ALL_RANKS, OWN_NODE, OWN_RANK };
+/* Each lies within the one before, so that the ranks which go on to it have all failed together. */
+enum scope { ALL_RANKS, OWN_DOMAIN, OWN_NODE, OWN_RANK };
 
 ferry_team_options ferry_island_team(const ferry_coll *coll, const void *pointer)
 {
@@ -32,7 +36,19 @@ int ferry_coll_island(const ferry_coll *coll, int rank)
     return (int)coll->coords[rank].island;
 }
 
-/* Lists the scope's ranks in `island_ranks`. Returns their number, or 0 if they are too many. */
+/* The rank's number among those of its NVLink domain. */
+static int index_in_domain(const ferry_coll *coll, int rank, uint32_t domain)
+{
+    ferry_rank_info other;
+    int index = 0;
+    for (int lower = 0; lower < rank; lower++) {
+        ferry_rank_query(coll->comm, lower, &other);
+        index += other.nvlink_domain == domain;
+    }
+    return index;
+}
+
+/* Lists the scope's ranks in `island_ranks`. Returns their number, or 0 if they cannot be an island. */
 static uint32_t list_ranks(ferry_coll *coll, enum scope scope)
 {
     const int most = (int)coll->options.island_size;
@@ -42,10 +58,18 @@ static uint32_t list_ranks(ferry_coll *coll, enum scope scope)
     if (scope == ALL_RANKS && (int)coll->dev.size > most)
         return 0;
     ferry_rank_query(coll->comm, own_rank, &own);
-    for (int rank = 0; rank < (int)coll->dev.size; rank++) {
+    const bool has_domains = ferry_coll_is_on_gpu(coll);
+    const int own_part = index_in_domain(coll, own_rank, own.nvlink_domain) / most;
+    if (scope == OWN_DOMAIN && (!has_domains || own.nvlink_domain == 0))
+        return 0;
+    for (int rank = 0, index = 0; rank < (int)coll->dev.size; rank++) {
         ferry_rank_query(coll->comm, rank, &other);
+        if (scope != ALL_RANKS && has_domains &&
+            (other.nvlink_domain != own.nvlink_domain ||
+             (own.nvlink_domain != 0 && index++ / most != own_part)))
+            continue;
         const bool is_local = other.node == own.node && other.local_rank / most == own.local_rank / most;
-        if (scope == ALL_RANKS || (scope == OWN_NODE && is_local) || rank == own_rank)
+        if (scope <= OWN_DOMAIN || (scope == OWN_NODE && is_local) || rank == own_rank)
             coll->island_ranks[count++] = rank;
     }
     return count;
@@ -85,7 +109,7 @@ static int make_scratch(ferry_coll *coll)
         const uint32_t members = list_ranks(coll, scope);
         if (members > 0 && members != tried)
             status = try_team(coll, members);
-        tried = members;
+        tried = members > 0 ? members : tried;
     }
     if (status == FERRY_OK)
         coll->dev.scratch = ferry_team_port_of(coll->scratch);

@@ -87,6 +87,9 @@ int ferry_stream_wait(int gpu, struct ferry_stream *stream, uint64_t deadline);
 /* NVML's number of the GPU, which CUDA_VISIBLE_DEVICES does not change. Negative if NVML cannot tell. */
 int ferry_nvml_index(const char *uuid);
 
+/* A hash of the GPU's NVLink cluster and clique. It is 0 if there is none, or if NVML cannot tell. */
+uint32_t ferry_nvml_nvlink_domain(const char *uuid);
+
 /* ---- The copy kernel (copy_launch.c) ---- */
 
 struct ferry_copy_kernel;

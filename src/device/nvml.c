@@ -1,18 +1,32 @@
 /* NVML, loaded at run time. It sees the GPUs that CUDA_VISIBLE_DEVICES hides from the driver. */
 #include "device/driver.h"
 
+#include <string.h>
+
 #include "base/once.h"
+#include "base/secret.h"
 #include "base/symbol.h"
 #include "device/gpu.h"
 
 /* From nvml.h, which not every toolkit installs. */
 enum { NVML_SUCCESS = 0, NVML_P2P_STATUS_OK = 0, NVML_P2P_CAPS_INDEX_ATOMICS = 3 };
+enum { NVML_GPU_FABRIC_STATE_COMPLETED = 3, FABRIC_INFO_VERSION = 2 };
+
+struct fabric_info {
+    unsigned version;
+    unsigned char cluster[16];
+    int status;
+    unsigned clique;
+    unsigned char state;
+    unsigned health;
+};
 
 static struct {
     int (*Init)(void);
     int (*DeviceGetHandleByUUID)(const char *uuid, void **device);
     int (*DeviceGetIndex)(void *device, unsigned *index); /* may be NULL */
     int (*DeviceGetP2PStatus)(void *one, void *other, int index, int *status);
+    int (*DeviceGetGpuFabricInfo)(void *device, struct fabric_info *info); /* may be NULL */
 } nvml;
 
 static struct ferry_once once;
@@ -30,6 +44,7 @@ static int load(void)
     if (missing)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "NVML has no %s", missing);
     ferry_symbol_find(library, "nvmlDeviceGetIndex", &nvml.DeviceGetIndex, &missing);
+    ferry_symbol_find(library, "nvmlDeviceGetGpuFabricInfoV", &nvml.DeviceGetGpuFabricInfo, &missing);
     const int result = nvml.Init();
     return result == NVML_SUCCESS
                ? FERRY_OK
@@ -67,4 +82,23 @@ int ferry_nvml_index(const char *uuid)
                           nvml.DeviceGetHandleByUUID(uuid, &device) == NVML_SUCCESS &&
                           nvml.DeviceGetIndex(device, &index) == NVML_SUCCESS;
     return is_known ? (int)index : -1;
+}
+
+uint32_t ferry_nvml_nvlink_domain(const char *uuid)
+{
+    struct fabric_info info = {.version = sizeof(info) | FABRIC_INFO_VERSION << 24};
+    struct ferry_token cluster;
+    void *device = NULL;
+    if (ferry_once_run(&once, load) != FERRY_OK || !nvml.DeviceGetGpuFabricInfo ||
+        nvml.DeviceGetHandleByUUID(uuid, &device) != NVML_SUCCESS ||
+        nvml.DeviceGetGpuFabricInfo(device, &info) != NVML_SUCCESS ||
+        info.state != NVML_GPU_FABRIC_STATE_COMPLETED || info.status != NVML_SUCCESS) {
+        ferry_log(FERRY_LOG_INFO, "NVML does not tell the NVLink domain of %s", uuid);
+        return 0;
+    }
+    /* The switches of a single node report a cluster of zeros. */
+    memcpy(&cluster, info.cluster, sizeof(cluster));
+    if ((cluster.word[0] | cluster.word[1]) == 0)
+        return 0;
+    return (uint32_t)ferry_token_mac(cluster, &info.clique, sizeof(info.clique)).word[0] | 1U;
 }

@@ -87,7 +87,9 @@ int ferry_transport_reaches(const struct ferry_transport *transport, const struc
         return ferry_fail(FERRY_ERR_UNSUPPORTED,
                           "the peer is on another node, and fabric handles do not work %s",
                           here->sample.has_fabric_handle ? "there" : "here");
-    /* Two nodes may both have fabric handles and yet be in different fabrics. */
+    if (here->nvlink_domain != 0 && there->nvlink_domain != 0 && here->nvlink_domain != there->nvlink_domain)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "the peer is in another NVLink domain");
+    /* Two nodes may both have fabric handles and yet be in different IMEX domains. */
     if (ferry_gpu_try_segment(here->gpu, &there->sample) != FERRY_OK)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "the peer is in another NVLink fabric: %s",
                           ferry_last_error());

@@ -107,6 +107,7 @@ struct ferry_locality {
     int rank;                    /* for error messages */
     int gpu;                     /* in that rank's numbering, or FERRY_NONE */
     char gpu_uuid[48];           /* empty without a GPU */
+    uint32_t nvlink_domain;      /* as in ferry_rank_info */
     struct ferry_segment sample; /* of its GPU memory, which other nodes try to map */
 };
 

@@ -168,6 +168,6 @@ TEST(a_node_in_another_fabric_is_out_of_reach)
     if (!getenv("MOCK_IMEX"))
         test_skip("only the mock driver has two fabrics on one machine");
     CHECK(pthread_atfork(NULL, NULL, move_to_another_fabric) == 0);
-    expected_error = "in another NVLink fabric";
+    expected_error = "in another NVLink";
     run_ranks(2, NULL, fail_to_reach);
 }

@@ -60,6 +60,7 @@ CUresult block_create(enum kind kind, int gpu, size_t bytes, unsigned handle_typ
                              .gpu_set = machine.gpu_set,
                              .gpu = gpu,
                              .imex = machine.imex,
+                             .clique = machine.clique,
                              .handle_types = handle_types,
                              .holders = 1};
     /* New GPU memory is not promised to be zero. */

@@ -48,6 +48,7 @@ CALL(Init, 2000, NEEDS_NOTHING, (unsigned flags), (flags))
                                .gpu_set = setting("MOCK_GPU_SET", 0, INT_MAX),
                                .node = setting("MOCK_NODE", 0, INT_MAX),
                                .imex = setting("MOCK_IMEX", NO_IMEX, INT_MAX),
+                               .clique = setting("MOCK_CLIQUE", 0, INT_MAX),
                                .peer_access = setting("MOCK_PEER_ACCESS", 1, 1),
                                .peer_atomics = setting("MOCK_PEER_ATOMICS", 1, 1),
                                .multimem = setting("MOCK_MULTIMEM", 1, 1),

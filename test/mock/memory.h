@@ -29,7 +29,7 @@ struct block {
     enum kind kind; /* PLAIN, MAPPING, POOLED or POOL */
     size_t bytes;
     size_t multicast_bytes; /* if it is a multicast object, whose `bytes` hold its state */
-    int node, gpu_set, gpu, imex;
+    int node, gpu_set, gpu, imex, clique;
     unsigned handle_types;
     atomic_int holders;
     atomic_int importers[MOST_IMPORTS]; /* the processes that must let go before the owner frees it */

@@ -5,11 +5,22 @@
 
 enum { SUCCESS = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_FOUND = 6 };
 enum { CAPS_INDEX_ATOMICS = 3, P2P_OK = 0, P2P_NOT_SUPPORTED = 5 };
+enum { VERSION_MISMATCH = 25, FABRIC_COMPLETED = 3 };
+
+struct fabric_info {
+    unsigned version;
+    unsigned cluster[4];
+    int status;
+    unsigned clique;
+    unsigned char state;
+    unsigned health;
+};
 
 #pragma GCC visibility push(default)
 int nvmlInit_v2(void);
 int nvmlDeviceGetHandleByUUID(const char *uuid, void **device);
 int nvmlDeviceGetP2PStatus(void *one, void *other, int index, int *status);
+int nvmlDeviceGetGpuFabricInfoV(void *device, struct fabric_info *info);
 #pragma GCC visibility pop
 
 static _Atomic bool started;
@@ -42,5 +53,19 @@ int nvmlDeviceGetP2PStatus(void *one, void *other, int index, int *status)
     if (!one || !other || index != CAPS_INDEX_ATOMICS)
         return INVALID_ARGUMENT;
     *status = is_off("MOCK_PEER_ACCESS") || is_off("MOCK_PEER_ATOMICS") ? P2P_NOT_SUPPORTED : P2P_OK;
+    return SUCCESS;
+}
+
+/* Each IMEX domain is a cluster. */
+int nvmlDeviceGetGpuFabricInfoV(void *device, struct fabric_info *info)
+{
+    const char *imex = getenv("MOCK_IMEX");
+    const char *clique = getenv("MOCK_CLIQUE");
+    if (!device || info->version != (sizeof(*info) | 2U << 24))
+        return device ? VERSION_MISMATCH : INVALID_ARGUMENT;
+    *info = (struct fabric_info){.version = info->version,
+                                 .cluster = {imex ? 1 + (unsigned)strtoul(imex, NULL, 10) : 0},
+                                 .clique = clique ? (unsigned)strtoul(clique, NULL, 10) : 0,
+                                 .state = FABRIC_COMPLETED};
     return SUCCESS;
 }

@@ -146,6 +146,8 @@ CUresult check_access(const struct block *block, const CUmemAccessDesc *wanted, 
         if (!is_gpu(wanted[i].location.id) ||
             (flags && !machine.peer_access && !block_is_on(block, wanted[i].location.id)))
             return unreachable;
+        if (flags && block->node != machine.node && block->clique != machine.clique)
+            return unreachable;
     }
     return CUDA_SUCCESS;
 }

@@ -95,6 +95,8 @@ static int take_gpu(ferry_comm *comm, const ferry_comm *parent, struct ferry_pee
     /* Without a sample to import, no rank on another node tries to map this one's memory. */
     if (comm->options.nvlink_fabric)
         self->locality.sample = comm->gpu_words->name.first;
+    if (self->locality.sample.has_fabric_handle)
+        self->info.nvlink_domain = self->locality.nvlink_domain = ferry_nvml_nvlink_domain(gpu.uuid);
     ferry_buffer_assign(comm->gpu_words, comm, FERRY_KEEP_CONTENTS);
     /* Now, while no kernel is waiting for it. A failure shows again at the first call on a stream. */
     ferry_port_kernel_load(comm->gpu);
@@ -189,6 +191,7 @@ void ferry_locality_write_record(const ferry_comm *comm, uint32_t cpu_words, str
     record->under_mps = self->under_mps;
     record->addresses = self->network_addresses;
     record->process = self->process;
+    record->nvlink_domain = self->info.nvlink_domain;
     record->sample = self->locality.sample;
     memcpy(record->host, self->info.host, sizeof(record->host));
     memcpy(record->nic, self->info.nic, sizeof(record->nic));
@@ -219,6 +222,7 @@ static void read_rank_record(ferry_comm *comm, int rank, const struct ferry_rank
     peer_info->process = record->process;
     peer_info->locality.rank = rank;
     peer_info->locality.sample = record->sample;
+    peer_info->info.nvlink_domain = peer_info->locality.nvlink_domain = record->nvlink_domain;
     COPY_TEXT(peer_info->info.host, record->host);
     COPY_TEXT(peer_info->info.nic, record->nic);
     COPY_TEXT(peer_info->info.gpu_uuid, record->gpu_uuid);

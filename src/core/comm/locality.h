@@ -18,6 +18,7 @@ struct ferry_rank_record {
     uint8_t under_mps;
     struct ferry_address_list addresses;
     char host[64], nic[32], gpu_uuid[48];
+    uint32_t nvlink_domain;
     struct ferry_token process;
     struct ferry_segment sample;
     uint64_t cpus[]; /* that its proxy may run on, in as many words as the job's widest mask */
