@@ -46,7 +46,7 @@ struct ferry_coll_inter {
     char transport[32]; /* that was asked for */
     ferry_region *region;
     uint64_t buffer_bytes;
-    char *tables; /* in the side's own memory: the inter-island p2p FIFOs, then the rails */
+    char *tables; /* in the side's own memory: the inter-island p2p FIFOs, then the rails and their tables */
     uint64_t table_bytes;
     struct ferry_stream *stream; /* that fills those */
     ferry_channel **rails;       /* by block and island */
@@ -86,7 +86,8 @@ struct ferry_coll {
     enum ferry_side side;
     int gpu; /* the number of the communicator's CUDA context, or FERRY_NONE */
     uint32_t blocks;
-    uint32_t gpu_ranks; /* the most that share a GPU, and so its cache */
+    uint32_t rail_blocks; /* the first of those, which have rails */
+    uint32_t gpu_ranks;   /* the most that share a GPU, and so its cache */
     uint32_t first_tag;
     struct ferry_coll_kernels kernels;
 

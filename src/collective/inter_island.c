@@ -13,7 +13,7 @@
 
 static uint32_t rail_count(const ferry_coll *coll)
 {
-    return coll->dev.scratch.member < coll->dev.owners ? coll->blocks * coll->dev.islands : 0;
+    return coll->dev.scratch.member < coll->dev.owners ? coll->rail_blocks * coll->dev.islands : 0;
 }
 
 static uint32_t fifo_count(const ferry_coll *coll)
@@ -45,6 +45,31 @@ static int fill_table(const ferry_coll *coll, const void *to, const void *from, 
     return FERRY_OK;
 }
 
+static uint64_t rank_table_bytes(const ferry_coll *coll)
+{
+    return (coll->dev.islands + 1 + (uint64_t)coll->dev.size) * sizeof(uint32_t);
+}
+
+static int list_ranks_by_island(ferry_coll *coll, const uint32_t *table)
+{
+    struct ferry_dev_comm *dev = &coll->dev;
+    uint32_t *starts = calloc(1, rank_table_bytes(coll));
+    if (!starts)
+        return ferry_fail_memory("collectives");
+    uint32_t *ranks = starts + dev->islands + 1;
+    for (uint32_t rank = 0; rank < dev->size; rank++)
+        starts[coll->coords[rank].island + 1]++;
+    for (uint32_t island = 0; island < dev->islands; island++)
+        starts[island + 1] += starts[island];
+    for (uint32_t rank = 0; rank < dev->size; rank++)
+        ranks[starts[coll->coords[rank].island] + coll->coords[rank].member] = rank;
+    dev->island_starts = table;
+    dev->ranks_by_island = table + dev->islands + 1;
+    const int status = fill_table(coll, table, starts, rank_table_bytes(coll));
+    free(starts);
+    return status;
+}
+
 static int make_tables(ferry_coll *coll)
 {
     struct ferry_coll_inter *inter = &coll->inter;
@@ -55,12 +80,19 @@ static int make_tables(ferry_coll *coll)
     inter->fifos = calloc(2 * (size_t)fifo_count(coll), sizeof(ferry_channel *));
     if (!inter->rails || !inter->fifos)
         return ferry_fail_memory("collectives");
-    inter->table_bytes = fifo_bytes + rail_count(coll) * sizeof(ferry_port);
+    const uint64_t sources_at = fifo_bytes + rail_count(coll) * sizeof(ferry_port);
+    const uint64_t ranks_at = sources_at + rail_count(coll) * sizeof(char *);
+    inter->table_bytes = ranks_at + rank_table_bytes(coll);
     int status =
         ferry_alloc(coll->comm, on_gpu ? FERRY_MEMORY_GPU : FERRY_MEMORY_HOST, inter->table_bytes, &tables);
     inter->tables = tables;
     ferry_buffer_assign_around(tables, coll->comm);
-    return status == FERRY_OK && on_gpu ? ferry_stream_create(coll->gpu, &inter->stream) : status;
+    if (status == FERRY_OK && on_gpu)
+        status = ferry_stream_create(coll->gpu, &inter->stream);
+    if (status != FERRY_OK)
+        return status;
+    coll->dev.rail_sources = (char **)(inter->tables + sources_at);
+    return list_ranks_by_island(coll, (const uint32_t *)(inter->tables + ranks_at));
 }
 
 static int open_rails(ferry_coll *coll)
@@ -73,7 +105,7 @@ static int open_rails(ferry_coll *coll)
     for (uint32_t rank = 0; rank < dev->size && status == FERRY_OK; rank++) {
         if (rank == dev->rank || coll->coords[rank].member != dev->scratch.member)
             continue;
-        for (uint32_t block = 0; block < coll->blocks && status == FERRY_OK; block++) {
+        for (uint32_t block = 0; block < coll->rail_blocks && status == FERRY_OK; block++) {
             const uint32_t index = block * dev->islands + coll->coords[rank].island;
             status = open_channel(coll, (int)rank, FERRY_TAG_RAIL, block, &coll->inter.rails[index]);
             ports[index] = ferry_channel_port(coll->inter.rails[index]);

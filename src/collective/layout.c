@@ -88,11 +88,34 @@ uint64_t ferry_layout_scratch(ferry_coll *coll, uint32_t members)
     return end;
 }
 
+/*
+ * Fewer blocks have longer messages. Islands of one rank load nothing from other GPUs, and need few. A slot
+ * must hold a widened vector for each member without a rail.
+ */
+static void take_rail_slots(ferry_coll *coll, uint64_t *end)
+{
+    enum { ALL_SLOTS = 12 * MIB, LEAST_SLOT = 2 * KIB, BLOCKS_OF_A_LONE_RANK = 8, WIDEST_VECTOR = 64 };
+    struct ferry_dev_comm *dev = &coll->dev;
+    const uint64_t slots = 2 * FERRY_RAIL_SLOTS * (uint64_t)(dev->islands - 1);
+    const uint64_t least = LEAST_SLOT + (uint64_t)(coll->largest_island - dev->owners) * WIDEST_VECTOR;
+    const uint64_t most_blocks =
+        MIN(coll->blocks, coll->largest_island > 1 ? UINT32_MAX : BLOCKS_OF_A_LONE_RANK);
+    coll->rail_blocks = (uint32_t)ferry_clamp(ALL_SLOTS / (slots * least), 1, most_blocks);
+    /* The data starts at a line, except among many thousands of islands. */
+    const uint64_t room = MIN(ALL_SLOTS / (coll->rail_blocks * slots), 256 * KIB);
+    const uint64_t grain = room < FERRY_LINE_BYTES ? sizeof(ferry_vector) : FERRY_LINE_BYTES;
+    dev->rail_slots = (struct ferry_area){(uint32_t)*end + FERRY_LINE_BYTES - FERRY_SIGNATURE_BYTES,
+                                          (uint32_t)(room / grain * grain)};
+    *end += FERRY_LINE_BYTES +
+            ferry_round_up(coll->rail_blocks * slots * dev->rail_slots.part_bytes, FERRY_LINE_BYTES);
+}
+
 uint64_t ferry_layout_inter(ferry_coll *coll)
 {
     struct ferry_dev_comm *dev = &coll->dev;
     const uint64_t bufs = (uint64_t)coll->blocks * dev->islands;
     uint64_t end = FERRY_LINE_BYTES; /* for the abort words */
+    take_rail_slots(coll, &end);
     dev->send_bufs = take(&end, bufs, 512 * KIB, 4 * MIB);
     dev->recv_bufs = take(&end, bufs, 512 * KIB, 4 * MIB);
     dev->result_bufs = take(&end, bufs, 512 * KIB, 4 * MIB);

@@ -320,7 +320,8 @@ int ferry_plan_make(const ferry_coll *coll, const ferry_collective *call, struct
     args->reduces_by_multicast = args->stores_by_multicast && !(is_reproducible && args->type >= FERRY_E4M3);
 
     const uint32_t most_blocks =
-        (uint32_t)ferry_clamp(call->blocks > 0 ? (uint32_t)call->blocks : UINT32_MAX, 1, coll->blocks);
+        (uint32_t)ferry_clamp(call->blocks > 0 ? (uint32_t)call->blocks : UINT32_MAX, 1,
+                              coll->dev.islands > 1 ? coll->rail_blocks : coll->blocks);
     choose_what_to_keep(coll, plan);
     if (plan->algorithm == FERRY_ALGORITHM_ONE_SHOT)
         shape_one_shot(coll, most_blocks, plan);

@@ -15,6 +15,7 @@ enum {
     FERRY_HEADER_BYTES = 64,
     FERRY_LINE_BYTES = 128, /* keeps words with different writers apart */
     FERRY_SIGNATURE_BYTES = 16,
+    FERRY_RAIL_SLOTS = 4,         /* of a block, for each other island and direction */
     FERRY_MAX_RECORD = 128 << 10, /* of a p2p ring, with its header's line */
     FERRY_PACKET_BUFS = 2,        /* of a p2p FIFO */
     FERRY_CHANNELS_OF_A_BLOCK = FERRY_TRANSFERS_AT_ONCE,
@@ -106,6 +107,10 @@ struct ferry_dev_comm {
     ferry_ref inter_ref;
     char *inter_buf;
     const ferry_port *rails; /* by block and island; NULL without a rail */
+    char **rail_sources;     /* by block and island; see all_islands() */
+    /* Island i has the ranks from ranks_by_island[island_starts[i]] on. A last start ends the last island. */
+    const uint32_t *island_starts, *ranks_by_island;
+    struct ferry_area rail_slots; /* each has a signature, and then data */
     struct ferry_area send_bufs, recv_bufs, result_bufs;
 };
 
