@@ -1,10 +1,7 @@
-/* Among several islands, the collectives that only copy are groups of sends and receives. */
+/* Among several islands, an all-to-all, a gather and a scatter are groups of sends and receives. */
 #include <stdlib.h>
 
 #include "collective/coll.h"
-
-/* From this size on, the root of a broadcast sends each rank one slice, which that rank forwards. */
-enum { LONG_BROADCAST = 256 << 10 };
 
 enum { LEAST_RECORD_IN_ISLAND = 32 << 10 }; /* at any size */
 
@@ -36,11 +33,11 @@ static int launch(struct group *group)
                                  group->stream);
 }
 
-static int swap_parts(struct group *group, const char *input, size_t input_stride, char *output, size_t bytes)
+static int swap_parts(struct group *group, const char *input, char *output, size_t bytes)
 {
     for (int peer = 0; peer < group->size; peer++) {
         char *to = output + (size_t)peer * bytes;
-        add(group, group->rank, input + (size_t)peer * input_stride, peer, to, bytes);
+        add(group, group->rank, input + (size_t)peer * bytes, peer, to, bytes);
         if (peer != group->rank)
             add(group, peer, NULL, group->rank, to, bytes);
     }
@@ -79,40 +76,6 @@ static int gather_or_scatter(struct group *group, const ferry_collective *call, 
     return launch(group);
 }
 
-struct slice {
-    size_t begin, bytes;
-};
-
-static struct slice slice_for(const struct group *group, size_t bytes, int rank)
-{
-    const size_t each = ferry_round_up(ferry_divide_up(bytes, (size_t)group->size), FERRY_LINE_BYTES);
-    const size_t begin = ferry_clamp((size_t)rank * each, 0, bytes);
-    return (struct slice){begin, ferry_clamp(each, 0, bytes - begin)};
-}
-
-static int broadcast(struct group *group, int root, const char *input, char *output, size_t bytes)
-{
-    const bool is_sliced = bytes >= LONG_BROADCAST && group->size > 2;
-    for (int rank = 0; rank < group->size; rank++) {
-        const struct slice slice =
-            is_sliced && rank != root ? slice_for(group, bytes, rank) : (struct slice){0, bytes};
-        add(group, root, group->rank == root ? input + slice.begin : NULL, rank, output + slice.begin,
-            slice.bytes);
-    }
-    int status = launch(group);
-    if (status != FERRY_OK || !is_sliced)
-        return status;
-    const struct slice own = slice_for(group, bytes, group->rank);
-    for (int peer = 0; peer < group->size; peer++) {
-        const struct slice theirs = slice_for(group, bytes, peer);
-        if (peer != group->rank && peer != root)
-            add(group, group->rank, output + own.begin, peer, NULL, own.bytes);
-        if (peer != group->rank && group->rank != root)
-            add(group, peer, NULL, group->rank, output + theirs.begin, theirs.bytes);
-    }
-    return launch(group);
-}
-
 int ferry_copy_by_p2p(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream stream)
 {
     const size_t bytes = call->count * ferry_datatype_bytes(call->type);
@@ -123,15 +86,12 @@ int ferry_copy_by_p2p(ferry_coll *coll, const ferry_collective *call, ferry_cuda
     if (!group.transfers)
         return ferry_fail_memory("a group of transfers");
     int status;
-    if (call->kind == FERRY_BROADCAST)
-        status = broadcast(&group, call->root, call->input, call->output, bytes);
-    else if (call->kind == FERRY_GATHER || call->kind == FERRY_SCATTER)
+    if (call->kind != FERRY_ALLTOALL)
         status = gather_or_scatter(&group, call, bytes);
-    else if (call->kind == FERRY_ALLTOALL && call->input == call->output)
+    else if (call->input == call->output)
         status = swap_in_place(&group, call->output, bytes);
     else
-        status =
-            swap_parts(&group, call->input, call->kind == FERRY_ALLTOALL ? bytes : 0, call->output, bytes);
+        status = swap_parts(&group, call->input, call->output, bytes);
     free(group.transfers);
     return status;
 }

@@ -223,9 +223,14 @@ int ferry_exchange_launch(ferry_coll *coll, const ferry_transfer *transfers, siz
                           enum ferry_purpose purpose, const struct ferry_kernel *kernel,
                           ferry_cuda_stream stream);
 
+/* ---- hierarchical.c ---- */
+
+/* Fills in `pieces` and `round_bytes`, once the call has been divided among its blocks. */
+int ferry_plan_pieces(const ferry_coll *coll, struct ferry_coll_args *args);
+
 /* ---- by_p2p.c ---- */
 
-/* A collective that only copies, among several islands. */
+/* An all-to-all, a gather or a scatter among several islands. */
 int ferry_copy_by_p2p(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream stream);
 
 /* ---- plan.c ---- */

@@ -23,9 +23,9 @@ static int load_all(int gpu, const unsigned char *fatbin, const struct named_ker
 
 #define BOTH_ALGORITHMS(name, of) \
     {"ferry_" #name "_one_shot", &(of).one_shot}, {"ferry_" #name "_rounds", &(of).rounds},
-#define REDUCING(name, kind) BOTH_ALGORITHMS(name, kernels->of_kind[kind])
-#define COPYING(name, kind) \
-    REDUCING(name, kind){"ferry_" #name "_send_recv", &kernels->of_kind[kind].send_recv},
+#define OF_KIND(name, kind) BOTH_ALGORITHMS(name, kernels->of_kind[kind])
+#define PAIRWISE(name, kind) \
+    OF_KIND(name, kind){"ferry_" #name "_send_recv", &kernels->of_kind[kind].send_recv},
 #define PLAIN_SUM(name, type) BOTH_ALGORITHMS(name, kernels->of_plain_sum[type])
 
 int ferry_coll_load_kernels(int gpu, struct ferry_coll_kernels *kernels)
@@ -35,8 +35,8 @@ int ferry_coll_load_kernels(int gpu, struct ferry_coll_kernels *kernels)
                                           {"ferry_allreduce_fused", &kernels->fused},
                                           {"ferry_send_recv", &kernels->send_recv},
                                           {"ferry_send_recv_list", &kernels->list},
-                                          FERRY_EACH_REDUCING(REDUCING)
-                                              FERRY_EACH_COPYING(COPYING){NULL, NULL}};
+                                          FERRY_EACH_REDUCING(OF_KIND) FERRY_EACH_REPLICATING(OF_KIND)
+                                              FERRY_EACH_PAIRWISE(PAIRWISE){NULL, NULL}};
     int status = load_all(gpu, ferry_sums_fatbin, sums);
     if (status == FERRY_OK)
         status = load_all(gpu, ferry_collective_fatbin, others);

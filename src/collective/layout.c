@@ -113,12 +113,8 @@ static void take_rail_slots(ferry_coll *coll, uint64_t *end)
 uint64_t ferry_layout_inter(ferry_coll *coll)
 {
     struct ferry_dev_comm *dev = &coll->dev;
-    const uint64_t bufs = (uint64_t)coll->blocks * dev->islands;
     uint64_t end = FERRY_LINE_BYTES; /* for the abort words */
     take_rail_slots(coll, &end);
-    dev->send_bufs = take(&end, bufs, 512 * KIB, 4 * MIB);
-    dev->recv_bufs = take(&end, bufs, 512 * KIB, 4 * MIB);
-    dev->result_bufs = take(&end, bufs, 512 * KIB, 4 * MIB);
     const uint64_t first_ring = end;
     coll->p2p[FERRY_FOR_CALLER].between_islands = take_deep_rings(&end, dev->size, 1);
     coll->p2p[FERRY_FOR_COLLECTIVE].between_islands = take_rings(&end, dev->size, 2 * SHALLOW_RING, 8 * MIB);

@@ -7,6 +7,7 @@ sources += files(
   'exchange.c',
   'failure.c',
   'fusion.c',
+  'hierarchical.c',
   'islands.c',
   'kernels.c',
   'layout.c',

@@ -168,15 +168,9 @@ static void shape_one_shot(const ferry_coll *coll, uint32_t most_blocks, struct 
     plan->threads = (uint32_t)ferry_divide_up(plan->args.round_bytes, WARP_BYTES) * 32 + FERRY_HEADER_THREADS;
 }
 
-/* The most that one round can move through the rails' buffers. */
-static uint64_t rail_round_bytes(const struct ferry_coll_args *args)
+static bool outgrows_cache(const ferry_coll *coll, const struct ferry_plan *plan)
 {
-    const struct ferry_dev_comm *dev = &args->dev;
-    const uint64_t room = dev->recv_bufs.part_bytes - FERRY_SIGNATURE_BYTES;
-    const uint64_t bytes = args->widens ? room * ferry_element_bytes(args->type) / sizeof(float) : room;
-    const uint64_t vectors = bytes / sizeof(ferry_vector);
-    const uint64_t slice_bytes = vectors * sizeof(ferry_vector) * dev->islands;
-    return slice_bytes / FERRY_LINE_BYTES * FERRY_LINE_BYTES * dev->owners;
+    return (plan->input.bytes + plan->output.bytes) * coll->gpu_ranks > CACHED_BYTES;
 }
 
 static void shape_rounds(const ferry_coll *coll, uint32_t most_blocks, struct ferry_plan *plan)
@@ -184,15 +178,12 @@ static void shape_rounds(const ferry_coll *coll, uint32_t most_blocks, struct fe
     struct ferry_coll_args *args = &plan->args;
     const struct ferry_dev_comm *dev = &coll->dev;
     args->round_bytes = dev->scratch_bufs.part_bytes;
-    if (dev->islands > 1)
-        args->round_bytes = ferry_clamp(rail_round_bytes(args), 1, args->round_bytes);
-    else if (scatters(args->kind))
+    if (scatters(args->kind))
         args->round_bytes = args->round_bytes / dev->size / FERRY_LINE_BYTES * FERRY_LINE_BYTES;
     else if (reduces(args->kind) && coll->gpu_ranks > RANKS_WITH_WHOLE_BUFS)
         args->round_bytes = ferry_round_up(args->round_bytes / 2, FERRY_LINE_BYTES);
-    args->outgrows_cache = (plan->input.bytes + plan->output.bytes) * coll->gpu_ranks > CACHED_BYTES;
-    divide_among_blocks(plan, dev->islands > 1 ? RAIL_BLOCK_BYTES : ROUNDS_BLOCK_BYTES, most_blocks,
-                        FERRY_LINE_BYTES);
+    args->outgrows_cache = outgrows_cache(coll, plan);
+    divide_among_blocks(plan, ROUNDS_BLOCK_BYTES, most_blocks, FERRY_LINE_BYTES);
     args->slice_bytes = ferry_round_up(ferry_divide_up(args->block_bytes, dev->owners), FERRY_LINE_BYTES);
     args->gathers_by_packets = plan->algorithm == FERRY_ALGORITHM_TWO_SHOT &&
                                args->bytes <= MOST_GATHERED_BY_PACKETS &&
@@ -202,21 +193,24 @@ static void shape_rounds(const ferry_coll *coll, uint32_t most_blocks, struct fe
     plan->threads = FERRY_COLL_THREADS;
 }
 
-/* Across islands, every reduction is an allreduce of which a rank keeps a part. */
-static void choose_what_to_keep(const ferry_coll *coll, struct ferry_plan *plan)
+static int shape_hierarchical(const ferry_coll *coll, uint32_t most_blocks, struct ferry_plan *plan)
 {
     struct ferry_coll_args *args = &plan->args;
-    args->keep_bytes = plan->output.bytes;
-    if (coll->dev.islands == 1)
-        return;
-    if (args->kind == FERRY_REDUCE_SCATTER) {
-        args->keep_from = coll->dev.rank * args->bytes;
-        args->bytes = plan->input.bytes;
-    }
-    plan->copies_by_p2p = !reduces(args->kind) && args->bytes > 0;
+    const bool has_parts = scatters(args->kind) || gathers(args->kind);
+    /* These have nothing to save by the rails, since no byte goes to two ranks. */
+    plan->copies_by_p2p = args->bytes > 0 && (args->kind == FERRY_ALLTOALL || args->kind == FERRY_GATHER ||
+                                              args->kind == FERRY_SCATTER);
     args->bytes = plan->copies_by_p2p ? 0 : args->bytes;
-    args->widens = ferry_is_narrow_float(args->type) &&
+    /* A partial needs no more bits if it is one of the inputs. */
+    args->widens = reduces(args->kind) && ferry_is_narrow_float(args->type) && args->reduction != FERRY_MIN &&
+                   args->reduction != FERRY_MAX &&
                    (coll->largest_island > 1 || args->reduction == FERRY_PREMULTIPLIED_SUM);
+    args->reduces_by_multicast &= !args->widens;
+    args->outgrows_cache = outgrows_cache(coll, plan);
+    divide_among_blocks(plan, MAX(RAIL_BLOCK_BYTES / (has_parts ? coll->dev.size : 1), WARP_BYTES),
+                        most_blocks, FERRY_LINE_BYTES);
+    plan->threads = FERRY_COLL_THREADS;
+    return ferry_plan_pieces(coll, args);
 }
 
 /* ---- Team buffers ---- */
@@ -252,11 +246,12 @@ static void place_buffers(const ferry_coll *coll, struct ferry_plan *plan, bool 
         args->team_output = args->team_input;
         output_team = input_team;
     }
+    const bool needs_aligned_parts =
+        args->kind == FERRY_REDUCE_SCATTER || (args->kind == FERRY_ALLGATHER && coll->dev.islands > 1);
     const bool has_multicast = args->team_input.spread.multicast && args->team_output.spread.multicast;
     if (input_team == 0 || output_team == 0 || (needs_multicast && !has_multicast) ||
         plan->algorithm == FERRY_ALGORITHM_ONE_SHOT || (is_one_buffer && args->kind == FERRY_ALLTOALL) ||
-        (coll->dev.islands > 1 && args->kind != FERRY_ALLREDUCE) ||
-        (args->kind == FERRY_REDUCE_SCATTER && args->bytes % sizeof(ferry_vector) != 0))
+        plan->copies_by_p2p || (needs_aligned_parts && args->bytes % sizeof(ferry_vector) != 0))
         return;
     const uint64_t teams = ferry_hash_mix(ferry_hash_mix(0, input_team), output_team);
     args->placement =
@@ -322,14 +317,15 @@ int ferry_plan_make(const ferry_coll *coll, const ferry_collective *call, struct
     const uint32_t most_blocks =
         (uint32_t)ferry_clamp(call->blocks > 0 ? (uint32_t)call->blocks : UINT32_MAX, 1,
                               coll->dev.islands > 1 ? coll->rail_blocks : coll->blocks);
-    choose_what_to_keep(coll, plan);
     if (plan->algorithm == FERRY_ALGORITHM_ONE_SHOT)
         shape_one_shot(coll, most_blocks, plan);
+    else if (plan->algorithm == FERRY_ALGORITHM_HIERARCHICAL)
+        status = shape_hierarchical(coll, most_blocks, plan);
     else
         shape_rounds(coll, most_blocks, plan);
     place_buffers(coll, plan, forced == FERRY_ALGORITHM_MULTICAST);
     sign(plan, is_reproducible);
-    return FERRY_OK;
+    return status;
 }
 
 void ferry_plan_fused(const ferry_coll *coll, uint64_t bytes, uint32_t most_blocks, struct ferry_plan *plan)

@@ -15,7 +15,9 @@ enum {
     FERRY_HEADER_BYTES = 64,
     FERRY_LINE_BYTES = 128, /* keeps words with different writers apart */
     FERRY_SIGNATURE_BYTES = 16,
-    FERRY_RAIL_SLOTS = 4,         /* of a block, for each other island and direction */
+    FERRY_RAIL_SLOTS = 4, /* of a block, for each other island and direction */
+    FERRY_KEPT_PIECES =
+        FERRY_RAIL_SLOTS / 2 + 1, /* one for each message under way, and one that is being made */
     FERRY_MAX_RECORD = 128 << 10, /* of a p2p ring, with its header's line */
     FERRY_PACKET_BUFS = 2,        /* of a p2p FIFO */
     FERRY_CHANNELS_OF_A_BLOCK = FERRY_TRANSFERS_AT_ONCE,
@@ -111,13 +113,25 @@ struct ferry_dev_comm {
     /* Island i has the ranks from ranks_by_island[island_starts[i]] on. A last start ends the last island. */
     const uint32_t *island_starts, *ranks_by_island;
     struct ferry_area rail_slots; /* each has a signature, and then data */
-    struct ferry_area send_bufs, recv_bufs, result_bufs;
 };
 
 /* A place in a team's buffers. */
 struct ferry_team_place {
     ferry_spread spread;
     uint64_t offset;
+};
+
+/* How the hierarchical algorithm divides a round. See pieces.h. */
+struct ferry_piece_shape {
+    uint32_t bytes;                    /* of a piece; or, with parts, of each rank's part in a round */
+    uint32_t share_bytes;              /* of such a part, on each rail, if its rank has no rail */
+    uint32_t holders;                  /* islands */
+    uint32_t widening;                 /* a partial has this many bytes for each of the caller's */
+    uint32_t result_at, message_bytes; /* a message has a partial, and then a result */
+    uint32_t kept_at;                  /* in the scratch buffer, where the round ends */
+    uint32_t root_island, root_member;
+    bool is_relayed; /* the islands other than the root's hold the pieces */
+    bool sends_partials, sends_results;
 };
 
 struct ferry_coll_args {
@@ -129,7 +143,7 @@ struct ferry_coll_args {
     uint64_t block_bytes; /* a multiple of 16, as are the next two */
     uint64_t slice_bytes; /* of that, for one member to reduce */
     uint64_t round_bytes;
-    uint64_t keep_from, keep_bytes; /* the part of a reduction that goes to `output` */
+    struct ferry_piece_shape pieces;
     uint64_t factor;
     const void *factor_at; /* where the factor lies instead; or NULL */
     uint64_t placement;    /* a hash of the two places below; 0 unless both are in teams */

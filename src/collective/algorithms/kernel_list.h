@@ -1,6 +1,7 @@
 /*
  * The collectives that have kernels. Each has its own, so that a profile names it: ferry_NAME_rounds, and
- * with data ferry_NAME_one_shot. Those that only copy have ferry_NAME_send_recv too, for several islands.
+ * with data ferry_NAME_one_shot. Those that go pair by pair have ferry_NAME_send_recv too, for several
+ * islands.
  */
 #ifndef FERRY_COLLECTIVE_ALGORITHMS_KERNEL_LIST_H
 #define FERRY_COLLECTIVE_ALGORITHMS_KERNEL_LIST_H
@@ -10,12 +11,9 @@
     X(reduce, FERRY_REDUCE)       \
     X(reduce_scatter, FERRY_REDUCE_SCATTER)
 
-#define FERRY_EACH_COPYING(X)     \
-    X(broadcast, FERRY_BROADCAST) \
-    X(allgather, FERRY_ALLGATHER) \
-    X(alltoall, FERRY_ALLTOALL)   \
-    X(gather, FERRY_GATHER)       \
-    X(scatter, FERRY_SCATTER)
+#define FERRY_EACH_REPLICATING(X) X(broadcast, FERRY_BROADCAST) X(allgather, FERRY_ALLGATHER)
+
+#define FERRY_EACH_PAIRWISE(X) X(alltoall, FERRY_ALLTOALL) X(gather, FERRY_GATHER) X(scatter, FERRY_SCATTER)
 
 /* Allreduces within an island. These are in sums.cu. */
 #define FERRY_EACH_PLAIN_SUM(X)       \

@@ -12,10 +12,12 @@
     }
 
 #define REDUCING(name, kind) BOTH_ALGORITHMS(name, kind, (ferry_datatype)args.type)
-#define COPYING(name, kind) BOTH_ALGORITHMS(name, kind, FERRY_U8) EXCHANGE(ferry_##name##_send_recv)
+#define COPYING(name, kind) BOTH_ALGORITHMS(name, kind, FERRY_U8)
+#define PAIRWISE(name, kind) COPYING(name, kind) EXCHANGE(ferry_##name##_send_recv)
 
 FERRY_EACH_REDUCING(REDUCING)
-FERRY_EACH_COPYING(COPYING)
+FERRY_EACH_REPLICATING(COPYING)
+FERRY_EACH_PAIRWISE(PAIRWISE)
 COLLECTIVE(ferry_barrier_rounds, run_rounds, FERRY_BARRIER, FERRY_U8)
 EXCHANGE(ferry_send_recv)
 

@@ -119,11 +119,12 @@ template <ferry_datatype type, int sources> struct exact_adder {
 };
 
 /* For any number, a group at a time. */
-template <ferry_datatype type, int group = 4> struct adder {
+template <ferry_datatype type, int group = 4, bool has_factors = false> struct adder {
     static constexpr int depth = type == FERRY_U8 || type == FERRY_E4M3 || type == FERRY_E5M2 ? 1 : 8 / group;
     const places &from;
     uint32_t divisor;
     ferry_totals totals[depth];
+    const uint64_t *factors = nullptr;
 
     __device__ void take_group(const iteration &iter, uint32_t first)
     {
@@ -139,7 +140,9 @@ template <ferry_datatype type, int group = 4> struct adder {
                 vectors[i / group][i % group] = ferry_vector_load(sources[i % group] + iter.at(i / group));
 #pragma unroll
         for (int i = 0; i < depth * group; i++) {
-            const ferry_totals more = ferry_totals_of(type, vectors[i / group][i % group]);
+            ferry_totals more = ferry_totals_of(type, vectors[i / group][i % group]);
+            if constexpr (has_factors)
+                multiply<type>(&more, factors[min(first + i % group, from.count - 1)]);
             if (i % group == 0 && first == 0)
                 totals[i / group] = more;
             else if (first + i % group < from.count)

@@ -173,6 +173,12 @@ BLOCK_FN void move_span(char *to, const char *from, uint64_t bytes, enum evictio
     copy_span(to, from, bytes);
 }
 
+BLOCK_FN void copy_to_all(struct places to, const char *from, uint64_t bytes)
+{
+    for (uint32_t i = 0; i < to.count; i++)
+        copy_span(place_at(&to, i), from, bytes);
+}
+
 /* In spans_cpu.c. */
 void ferry_reduce_span(struct arithmetic how, struct places to, struct places from, uint64_t bytes);
 

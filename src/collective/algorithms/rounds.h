@@ -5,7 +5,7 @@
 #ifndef FERRY_COLLECTIVE_ALGORITHMS_ROUNDS_H
 #define FERRY_COLLECTIVE_ALGORITHMS_ROUNDS_H
 
-#include "rails.h"
+#include "hierarchical.h"
 
 #ifdef __CUDACC__
 #include "packets.h"
@@ -86,21 +86,13 @@ BLOCK_FN void copy_out(const struct block *block, char *to, const char *from, ui
     move_span(to, from, bytes, block->args->outgrows_cache ? EVICT_DESTINATION : EVICT_NEITHER);
 }
 
-/* Copies what this rank keeps of the round's result, from `begin` up to `end`. */
+/* Copies the round's result, from `begin` up to `end`, if this rank has an output. */
 BLOCK_FN void keep_result(const struct block *block, struct round round, uint64_t begin, uint64_t end)
 {
     const struct ferry_coll_args *args = block->args;
-    const uint64_t first = round.at + begin > args->keep_from ? round.at + begin : args->keep_from;
-    const uint64_t last = least_of(round.at + end, args->keep_from + args->keep_bytes);
-    if (first < last)
-        copy_out(block, args->output + (first - args->keep_from),
-                 args->dev.scratch.own + round.buf + (first - round.at), last - first);
-}
-
-/* A reduce within an island, whose slices go to the root alone. */
-BLOCK_FN bool reduces_to_root(const struct block *block)
-{
-    return block->kind == FERRY_REDUCE && !HAS_RAILS(block);
+    if (begin < end && (block->kind != FERRY_REDUCE || block->member == args->root))
+        copy_out(block, args->output + round.at + begin, args->dev.scratch.own + round.buf + begin,
+                 end - begin);
 }
 
 /* Points the tables at the scratch buffers. Returns whether this rank's entries are its own buffers. */
@@ -108,7 +100,6 @@ BLOCK_FN bool point_at_scratch(const struct block *block, struct round round)
 {
     const struct ferry_coll_args *args = block->args;
     const bool skips_own = !args->stores_by_multicast &&
-                           (args->keep_bytes == args->bytes || reduces_to_root(block)) &&
                            ((uint64_t)args->input | (uint64_t)args->output) % sizeof(ferry_vector) == 0;
     ONE_BY_ONE
     for (uint32_t member = block->crew.member; member < block->members; member += block->crew.size) {
@@ -144,32 +135,16 @@ BLOCK_FN bool reduce_round(struct block *block, struct round round)
         copy_in(block, buf + after, block->args->input + round.at + after, round.bytes - after);
     if (!barrier(block))
         return false;
-    if (reduces_to_root(block))
+    if (block->kind == FERRY_REDUCE)
         reduce_span(block, one_place(block->shared->outputs[block->args->root] + offset), from, own.bytes);
-    else if (!HAS_RAILS(block))
+    else
         reduce_span(block, to, from, own.bytes);
-    else if (block->member < dev->owners && !reduce_over_rail(block, to, from, own.bytes))
-        return false;
     if (!barrier(block))
         return false;
     keep_result(block, round, 0, before);
     keep_result(block, round, after, round.bytes);
     synchronise(); /* before the next round fills the buffer */
     return true;
-}
-
-/* The same among islands, on team buffers. Only the size of the rails' buffers makes it take rounds. */
-BLOCK_FN bool reduce_round_directly(struct block *block, struct round round)
-{
-    const struct ferry_team_place input = block->args->team_input;
-    const struct ferry_team_place output = block->args->team_output;
-    const struct slice own = slice_of(round.bytes, block->dev->owners, block->member, FERRY_LINE_BYTES);
-    const uint64_t at = round.at + own.begin;
-    const struct places from = sources_at(block, block->shared->inputs, input.spread, input.offset + at);
-    const struct places to =
-        destinations_at(block, block->shared->outputs, output.spread, output.offset + at);
-    return (block->member >= block->dev->owners || reduce_over_rail(block, to, from, own.bytes)) &&
-           barrier(block);
 }
 
 /*
@@ -275,24 +250,18 @@ BLOCK_FN bool scatter_round(struct block *block, struct round round)
     return true;
 }
 
-/* Even with no bytes there is a round, which carries the signature to the other islands. */
 BLOCK_FN bool loop_rounds(struct block *block)
 {
     const struct ferry_coll_args *args = block->args;
     struct round round = {block->begin, 0, 0};
     bool ok = true;
-    for (uint32_t number = 0; ok && (number == 0 || round.at < block->end); number++) {
+    for (uint32_t number = 0; ok && round.at < block->end; number++) {
         round.bytes = least_of(block->end - round.at, args->round_bytes);
         round.buf = part_offset(args->dev.scratch_bufs, 2 * block->index + number % 2);
-        if (HAS_RAILS(block) && block->kind > FERRY_REDUCE_SCATTER)
-            ok = barrier(block) && (block->member >= block->dev->owners || compare_over_rail(block)) &&
-                 barrier(block);
-        else if (HAS_RAILS(block) && block->kind == FERRY_ALLREDUCE && block->shared->is_symmetric)
-            ok = reduce_round_directly(block, round);
-        else if (!HAS_RAILS(block) && block->kind == FERRY_REDUCE && block->members <= MOST_READ_BY_ROOT &&
-                 args->bytes * block->members <= MOST_BYTES_READ_BY_ROOT)
+        if (block->kind == FERRY_REDUCE && block->members <= MOST_READ_BY_ROOT &&
+            args->bytes * block->members <= MOST_BYTES_READ_BY_ROOT)
             ok = collect_round(block, round);
-        else if (HAS_RAILS(block) || block->kind <= FERRY_REDUCE)
+        else if (block->kind <= FERRY_REDUCE)
             ok = reduce_round(block, round);
         else if (block->kind == FERRY_BROADCAST || block->kind == FERRY_ALLGATHER ||
                  block->kind == FERRY_GATHER)
@@ -323,18 +292,18 @@ BLOCK_FN bool run_rounds(struct block *block)
     }
 #endif
     end_round(block);
+    if (HAS_RAILS(block))
+        return run_hierarchical(*block);
     bool ok = true;
-    if (is_direct && !HAS_RAILS(block)) {
+    if (is_direct) {
         if (block->kind <= FERRY_REDUCE_SCATTER)
             reduce_directly(block);
         else
             copy_directly(block);
         ok = barrier_after(block, true);
-    } else if (block->args->bytes > 0 || HAS_RAILS(block)) {
+    } else if (block->args->bytes > 0) {
         ok = loop_rounds(block);
     }
-    if (ok && HAS_RAILS(block) && block->dev->survives_exits)
-        flush_rails(block);
     return ok && leave(block);
 }
 

@@ -2,7 +2,7 @@
 #ifndef FERRY_COLLECTIVE_ALGORITHMS_SPANS_GPU_H
 #define FERRY_COLLECTIVE_ALGORITHMS_SPANS_GPU_H
 
-#include "loops_gpu.h"
+#include "wide_gpu.h"
 
 /* Any reduction, from byte `first` on. A tail is read as a whole vector, which cannot fault. */
 template <ferry_datatype type>
@@ -104,7 +104,7 @@ BLOCK_FN bool reduce_quickly(const arithmetic &how, const places &to, const plac
 {
     bool is_done = false;
     if (!has_fast_path(how, to, from))
-        return false;
+        return try_wide_or_with_factors(how, to, from, bytes);
     if (from.multicast)
         WITH_TYPE(how.type, is_done = reduce_in_switch<TYPE>(how, to, from, bytes))
     return is_done || try_sum(how, to, from, bytes);
@@ -140,7 +140,7 @@ RARE_FN void reduce_rest(arithmetic how, places to, places from, uint64_t first,
  */
 BLOCK_FN bool reduce_in_one_step(const arithmetic &how, const places &to, const places &from, uint64_t bytes)
 {
-    if (from.multicast || bytes % VECTOR != 0)
+    if (from.multicast || how.factors || bytes % VECTOR != 0)
         return false;
     if (!has_fast_path(how, to, from) || !try_sum(how, to, from, bytes))
         WITH_TYPE(how.type, reduce_rest<TYPE>(how, to, from, 0, bytes))
@@ -165,6 +165,16 @@ static __device__ __noinline__ void move_span(char *to, const char *from, uint64
                     [&](uint64_t at, ferry_vector vector) { store_by_policy(to + at, vector, policy); });
     if (whole < bytes)
         ferry_copy_together<true>({threadIdx.x, blockDim.x}, to + whole, from + whole, bytes - whole);
+}
+
+/* `from` is a multiple of 16. */
+RARE_FN void copy_to_all(places to, const char *from, uint64_t bytes)
+{
+    const uint64_t whole = bytes / VECTOR * VECTOR;
+    move_vectors<0>(to, whole, copy_loader{from, cache_policy(false), {}});
+    ONE_BY_ONE
+    for (uint32_t i = threadIdx.x; i < to.count && whole < bytes; i += blockDim.x)
+        store_bytes(place_at(&to, i) + whole, ferry_vector_load(from + whole), (uint32_t)(bytes - whole));
 }
 
 BLOCK_FN void copy_span(char *to, const char *from, uint64_t bytes)

@@ -97,15 +97,18 @@ BLOCK_FN void store_by_policy(char *to, ferry_vector value, uint64_t policy)
 
 /* ---- Any arithmetic, a vector at a time ---- */
 
+template <ferry_datatype type> BLOCK_FN void multiply(ferry_totals *totals, uint64_t factor)
+{
+#pragma unroll
+    for (unsigned i = 0; i < ferry_elements_in_vector(type); i++)
+        totals->element[i] = ferry_fold(ferry_wide_type(type), FERRY_PRODUCT, totals->element[i], factor);
+}
+
 template <ferry_datatype type>
 BLOCK_FN void accumulate(const arithmetic &how, ferry_totals *totals, ferry_totals more, uint32_t source)
 {
-    if (how.factors) {
-        const uint64_t factor = how.factors[source];
-#pragma unroll
-        for (unsigned i = 0; i < ferry_elements_in_vector(type); i++)
-            more.element[i] = ferry_fold(ferry_wide_type(type), FERRY_PRODUCT, more.element[i], factor);
-    }
+    if (how.factors)
+        multiply<type>(&more, how.factors[source]);
     if (source == 0)
         *totals = more;
     else if (how.reduction == FERRY_MIN)
