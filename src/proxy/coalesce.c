@@ -18,7 +18,7 @@ void ferry_coalesce_start(struct ferry_proxy_channel *channel, const struct ferr
         bytes > connection->link->longest_in_run)
         return;
     /* A team's member channel must check before each trigger that the fan-out has settled. */
-    if (channel->has_fanout || transfer->initiator ||
+    if (channel->has_fanout || transfer->initiator || transfer->by_network ||
         !connection->transport->takes_run(connection->link, &transfer->op, signals))
         return;
     channel->batch_key = (struct ferry_batch_key){.header = trigger->word[0],

@@ -189,10 +189,11 @@ static int check_buffers(const struct ferry_fanout *fanout, const struct request
     const bool is_word = !request->has_source && request->opcode != FERRY_OPCODE_INLINE;
     for (unsigned member = 0; member < fanout->size; member++) {
         const struct ferry_proxy_channel *channel = fanout->member_channels[member];
-        const struct ferry_mapping *mapping = region->peers[channel->connection->index];
+        const struct ferry_proxy_connection *connection = ferry_connection_for(region, channel->connection);
+        const struct ferry_mapping *mapping = region->peers[connection->index];
         if (mapping->refused)
             return ferry_refuse("%s cannot reach the team's buffer on rank %d: %s",
-                                channel->connection->transport->name, channel->peer,
+                                connection->transport->name, channel->peer,
                                 mapping->reason ? mapping->reason : "");
         if (mapping->memory.read_only)
             return ferry_refuse("the team's buffer on rank %d is read-only", channel->peer);

@@ -53,10 +53,9 @@ static void set_slot(struct ferry_proxy_gate *gate, int whose, unsigned slot, st
 /* Memory that is out of reach gets an entry too, so that posters do not look for one again and again. */
 static void offer(struct ferry_proxy_gate *gate, struct ferry_proxy_region *region)
 {
-    const uint32_t index = gate->connection->index;
     const unsigned slot = region->entry.id % FERRY_GATE_SLOTS;
     struct ferry_mapping *const mappings[] = {
-        [FERRY_OWN] = &region->own, [FERRY_PEERS] = index < region->peer_count ? region->peers[index] : NULL};
+        [FERRY_OWN] = &region->own, [FERRY_PEERS] = ferry_mapping_on(region, gate->connection)};
     for (int whose = 0; whose < 2 && !LIST_EMPTY(&gate->channels); whose++) {
         struct ferry_mapping *mapping = mappings[whose];
         if (!mapping || !mapping->usable || gate->mappings[whose][slot])

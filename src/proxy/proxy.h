@@ -22,8 +22,6 @@ struct ferry_proxy_config {
     /* A link has failed for good. This runs before its ops are seen to fail. */
     void (*on_break)(void *context, struct ferry_proxy_connection *connection);
     void *context;
-    /* For a semaphore that the transport does not reach. ferry_queue_signal_acked() answers it. */
-    void (*send_oob_signal)(struct ferry_proxy_channel *channel, uint64_t total);
 };
 
 /* One proxy thread, with its own FIFOs and connections. The first also serves the staging targets. */

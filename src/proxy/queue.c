@@ -6,9 +6,17 @@
 /* A signal may merge into the next across a put of up to this size, until this many have merged. */
 enum { SMALL_PUT = 16 << 10, MOST_MERGED = 64 };
 
+static struct ferry_proxy_connection *connection_of(const struct ferry_work *work)
+{
+    return work->by_network ? work->channel->connection->network : work->channel->connection;
+}
+
+/* Of the path that the channel's transfers in flight take. */
 static bool is_ordered(const struct ferry_proxy_channel *channel)
 {
-    return channel->connection->transport->capabilities & FERRY_CAP_ORDERED && !channel->staging;
+    const struct ferry_proxy_connection *connection =
+        channel->by_network ? channel->connection->network : channel->connection;
+    return connection->transport->capabilities & FERRY_CAP_ORDERED && !channel->staging;
 }
 
 static void keep_busy(struct ferry_proxy_connection *connection)
@@ -40,11 +48,11 @@ static struct ferry_staging_initiator *initiator_of(const struct ferry_work *wor
     return work->kind == FERRY_WORK_TRANSFER ? work->initiator : NULL;
 }
 
-static void abandon_for(struct ferry_proxy_channel *channel, const struct ferry_error *error)
+static void abandon_for(struct ferry_proxy_channel *channel, const struct ferry_proxy_connection *connection,
+                        const struct ferry_error *error)
 {
-    ferry_queue_abandon(
-        thread_of(channel)->proxy, channel,
-        ferry_fail(error->status, "%s: %s", channel->connection->transport->name, error->reason));
+    ferry_queue_abandon(thread_of(channel)->proxy, channel,
+                        ferry_fail(error->status, "%s: %s", connection->transport->name, error->reason));
 }
 
 static void complete(struct ferry_work *work)
@@ -56,14 +64,14 @@ static void complete(struct ferry_work *work)
     if (work->op.kind == FERRY_OP_SIGNAL)
         channel->semaphore->in_flight = false;
     if (work->op.status != FERRY_OK)
-        abandon_for(channel,
-                    initiator_of(work) ? &work->initiator->failure : &channel->connection->link->failure);
+        abandon_for(channel, connection_of(work),
+                    initiator_of(work) ? &work->initiator->failure : &connection_of(work)->link->failure);
 }
 
 static bool submit(struct ferry_work *work)
 {
     struct ferry_proxy_channel *channel = work->channel;
-    struct ferry_proxy_connection *connection = channel->connection;
+    struct ferry_proxy_connection *connection = connection_of(work);
     int result = FERRY_IN_FLIGHT;
     if (initiator_of(work))
         ferry_initiator_submit(work->initiator, work);
@@ -100,6 +108,7 @@ static bool submit_signal(struct ferry_work *work, enum ferry_op_kind kind)
         stall(work->channel);
         return false;
     }
+    work->by_network = to_gauge && work->channel->connection->network;
     work->op = (struct ferry_op){.kind = kind,
                                  .to = word->memory,
                                  .to_offset = word->offset,
@@ -156,12 +165,15 @@ static bool submit_unordered(struct ferry_work *work)
     return true;
 }
 
-/* Staged transfers are not ordered with others, so a channel's transfers in flight all take one path. */
+/* Nothing orders one link or staging area with another, so a channel's transfers in flight all take one path.
+ */
 static bool submit_transfer(struct ferry_work *work)
 {
     struct ferry_proxy_channel *channel = work->channel;
-    if ((channel->staging != work->initiator || work->goes_last) && channel->transfers_in_flight > 0)
+    const bool changes_path = channel->staging != work->initiator || channel->by_network != work->by_network;
+    if ((changes_path || work->goes_last) && channel->transfers_in_flight > 0)
         return false;
+    channel->by_network = work->by_network;
     channel->staging = work->initiator;
     return is_ordered(channel) ? submit_ordered(work) : submit_unordered(work);
 }
@@ -171,7 +183,8 @@ static bool merge_into_next(struct ferry_work *signal)
 {
     struct ferry_work *put = signal->next;
     if (!put || put->kind != FERRY_WORK_TRANSFER || put->op.bytes > SMALL_PUT || put->op.strides.blocks > 0 ||
-        put->initiator || !put->next || put->next->kind != FERRY_WORK_SIGNAL || signal->amount >= MOST_MERGED)
+        put->initiator || put->by_network || !put->next || put->next->kind != FERRY_WORK_SIGNAL ||
+        signal->amount >= MOST_MERGED)
         return false;
     put->next->amount += signal->amount;
     signal->amount = 0;
@@ -192,7 +205,7 @@ static bool start(struct ferry_work *work)
     if (work->kind == FERRY_WORK_TRANSFER)
         return submit_transfer(work);
     channel->fenced = channel->transfers_in_flight > 0;
-    if (work->kind == FERRY_WORK_SIGNAL && channel->fenced && is_ordered(channel) &&
+    if (work->kind == FERRY_WORK_SIGNAL && channel->fenced && is_ordered(channel) && !channel->by_network &&
         !channel->connection->link->is_on_cpu && channel->semaphore->behind.memory)
         return merge_into_next(work) || submit_signal(work, FERRY_OP_SIGNAL_BEHIND);
     work->state = FERRY_WORK_HELD;
@@ -203,25 +216,19 @@ static bool start(struct ferry_work *work)
 
 static bool finish_signal(struct ferry_work *work)
 {
-    struct ferry_signal_word *word = &work->channel->semaphore->gauge;
-    if (store_signal(work->channel, work->amount))
+    /* There is no gauge if the peer had closed its end before this rank opened. */
+    if (store_signal(work->channel, work->amount) || !work->channel->semaphore->gauge.memory)
         return true;
-    if (word->memory)
-        return submit_signal(work, FERRY_OP_SIGNAL) && work->state == FERRY_WORK_DONE;
-    word->total += work->amount;
-    work->state = FERRY_WORK_SENT_OOB;
-    thread_of(work->channel)->observer.counters.transport_ops++;
-    thread_of(work->channel)->proxy->config.send_oob_signal(work->channel, word->total);
-    return false;
+    return submit_signal(work, FERRY_OP_SIGNAL) && work->state == FERRY_WORK_DONE;
 }
 
 /* For the oldest entry: all before it have completed. Returns whether it is done too. */
 static bool finish(struct ferry_work *work)
 {
-    if (work->state != FERRY_WORK_HELD && work->state != FERRY_WORK_SENT_OOB)
+    if (work->state != FERRY_WORK_HELD)
         return work->state == FERRY_WORK_DONE;
-    if (work->channel->abandoned || work->state == FERRY_WORK_SENT_OOB)
-        return work->channel->abandoned;
+    if (work->channel->abandoned)
+        return true;
     if (work->kind == FERRY_WORK_SIGNAL)
         return finish_signal(work);
     if (work->channel->holds_tickets)
@@ -302,11 +309,15 @@ static void retry_stalled(struct ferry_proxy_connection *connection)
 }
 
 static bool is_held_up(const struct ferry_proxy_channel *channel,
+                       const struct ferry_proxy_connection *connection,
                        const struct ferry_staging_initiator *initiator)
 {
     if (initiator)
         return channel->staging == initiator && channel->transfers_in_flight > 0;
-    return channel->stalled || (channel->first && channel->first->state == FERRY_WORK_IN_FLIGHT);
+    if (channel->first && channel->first->state == FERRY_WORK_IN_FLIGHT &&
+        connection_of(channel->first) == connection)
+        return true;
+    return channel->stalled && channel->connection == connection;
 }
 
 /* Fails the channels that wait for the initiator, or for the link if it is NULL. Their ops may yet arrive. */
@@ -315,8 +326,9 @@ static void report_stall(const struct ferry_proxy_connection *connection,
 {
     struct ferry_proxy_channel *channel;
     for (uint32_t cursor = 0; (channel = ferry_table_next(&connection->thread->proxy->channels, &cursor));)
-        if (channel->connection == connection && !channel->abandoned && is_held_up(channel, initiator))
-            abandon_for(channel, stall);
+        if (channel->connection && channel->connection->thread == connection->thread && !channel->abandoned &&
+            is_held_up(channel, connection, initiator))
+            abandon_for(channel, connection, stall);
     stall->status = FERRY_OK;
 }
 
@@ -366,6 +378,9 @@ bool ferry_queue_run(struct ferry_proxy_thread *thread)
     for (struct ferry_proxy_connection **link = &thread->busy; *link;) {
         struct ferry_proxy_connection *connection = *link;
         moved |= progress(connection);
+        /* Its channels may have put another connection at the head of the list. */
+        while (*link != connection)
+            link = &(*link)->next_busy;
         connection->busy = connection->in_flight > 0 || connection->first_stalled;
         if (connection->busy)
             link = &connection->next_busy;
@@ -391,7 +406,7 @@ void ferry_queue_count(const struct ferry_proxy_channel *channel, ferry_channel_
         ferry_work_count(work, &counters->posted);
         if (channel->abandoned)
             ferry_work_count(work, &counters->dropped);
-        else if (is_done || work->state == FERRY_WORK_IN_FLIGHT || work->state == FERRY_WORK_SENT_OOB)
+        else if (is_done || work->state == FERRY_WORK_IN_FLIGHT)
             ferry_work_count(work, &counters->carried);
         if (is_done && !channel->abandoned)
             ferry_work_count(work, &counters->completed);

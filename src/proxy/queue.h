@@ -25,6 +25,7 @@ struct ferry_transfer_args {
     const ferry_strides *strides;              /* or NULL */
     struct ferry_staging_initiator *initiator; /* or NULL */
     bool goes_last;                            /* as in ferry_work */
+    bool by_network;                           /* likewise */
     const ferry_piece *pieces;                 /* of a run */
 };
 
@@ -34,9 +35,6 @@ void ferry_queue_ticket(struct ferry_proxy_channel *channel, uint64_t position, 
 
 /* Lets an unanswered ticket go on. Returns false if there is no such ticket. */
 bool ferry_queue_answer(struct ferry_proxy_channel *channel, uint64_t position);
-
-/* The peer has acknowledged the signal that went over the control socket. */
-void ferry_queue_signal_acked(struct ferry_proxy_channel *channel);
 
 /* Submits what can go and retires what has completed. Returns whether anything moved. */
 bool ferry_queue_run(struct ferry_proxy_thread *thread);

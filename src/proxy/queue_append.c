@@ -10,6 +10,7 @@ static struct ferry_work *append(struct ferry_proxy_channel *channel, enum ferry
     work->kind = kind;
     work->state = FERRY_WORK_NEW;
     work->amount = 0;
+    work->by_network = false;
     channel->batch_key.header = 0;
     *(channel->first ? &channel->last->next : &channel->first) = work;
     channel->last = work;
@@ -60,6 +61,7 @@ void ferry_queue_transfer(struct ferry_proxy_channel *channel, const struct ferr
     work->op.is_signalled = work->op.is_hop = false;
     work->initiator = args->initiator;
     work->goes_last = args->goes_last;
+    work->by_network = args->by_network;
     work->to = args->to;
     work->from = args->from;
     count_user(channel, args->to, 1);
@@ -101,12 +103,4 @@ bool ferry_queue_answer(struct ferry_proxy_channel *channel, uint64_t position)
             return true;
         }
     return false;
-}
-
-void ferry_queue_signal_acked(struct ferry_proxy_channel *channel)
-{
-    if (channel->first && channel->first->state == FERRY_WORK_SENT_OOB) {
-        channel->first->state = FERRY_WORK_DONE;
-        activate(channel);
-    }
 }

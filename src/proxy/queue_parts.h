@@ -32,7 +32,8 @@ static inline void count_user(const struct ferry_proxy_channel *channel, struct 
 
 static inline bool stores_signals(const struct ferry_proxy_channel *channel)
 {
-    return channel->connection->transport->capabilities & FERRY_CAP_MAPS && channel->semaphore->gauge.memory;
+    return channel->connection->transport->capabilities & FERRY_CAP_MAPS && !channel->connection->network &&
+           channel->semaphore->gauge.memory;
 }
 
 /* Stores a signal that has no work ahead of it. Returns false if the signal needs the transport. */

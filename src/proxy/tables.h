@@ -46,6 +46,11 @@ struct ferry_proxy_connection {
     const struct ferry_transport *transport;
     struct ferry_link *link;
     struct ferry_proxy_thread *thread;
+    /*
+     * Between nodes, a mapped link reaches only some GPU memory. This connection, on the same thread, then
+     * carries the rest for its port channels, and the signals to the gauge. Otherwise it is NULL.
+     */
+    struct ferry_proxy_connection *network;
     uint32_t index;
     int peer;
     int iface;              /* its index in ferry_memory.keys, or FERRY_NONE if it needs no keys */
@@ -65,6 +70,23 @@ struct ferry_proxy_connection {
     bool busy;
 };
 
+/* NULL if the peer has no part in the region. */
+static inline struct ferry_mapping *ferry_mapping_on(const struct ferry_proxy_region *region,
+                                                     const struct ferry_proxy_connection *connection)
+{
+    return connection->index < region->peer_count ? region->peers[connection->index] : NULL;
+}
+
+/* The connection that carries a channel's transfers to the peer's memory in the region. */
+static inline const struct ferry_proxy_connection *
+ferry_connection_for(const struct ferry_proxy_region *region, const struct ferry_proxy_connection *channels)
+{
+    return channels->network && ferry_mapping_on(region, channels->network) &&
+                   ferry_mapping_on(region, channels) && ferry_mapping_on(region, channels)->refused
+               ? channels->network
+               : channels;
+}
+
 /* A word at the peer that counts signals. It has one writer, so each path for signals has its own. */
 struct ferry_signal_word {
     const struct ferry_memory *memory;
@@ -74,7 +96,7 @@ struct ferry_signal_word {
 
 /* The peer's semaphore, which is the sum of two such words and of one for direct signals. */
 struct ferry_proxy_semaphore {
-    struct ferry_signal_word gauge; /* in host memory; if unreachable, signals use the control socket */
+    struct ferry_signal_word gauge; /* in host memory */
     struct ferry_signal_word
         behind;     /* for signals behind puts; unset until the peer opens, or if unreachable */
     bool in_flight; /* a signal to the gauge is on its way; a second one could overtake it */
@@ -142,6 +164,7 @@ struct ferry_proxy_channel {
     ferry_amounts completed, dropped; /* of what has left the queue */
     bool fenced;        /* a signal or a ticket stands between the puts in flight and the next one */
     bool abandoned;     /* even the queued work is dropped */
+    bool by_network;    /* the transfers in flight are on the connection's `network` */
     bool holds_tickets; /* until the gates that its handler has caused to close have closed */
     struct ferry_work *cursor, *last;
     struct ferry_proxy_channel *next_active, *next_stalled;

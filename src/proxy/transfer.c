@@ -10,29 +10,31 @@
 struct transfer {
     struct ferry_proxy *proxy;
     struct ferry_proxy_channel *channel;
-    const char *noun; /* "a put" */
+    const struct ferry_proxy_connection *connection; /* that reaches the peer's memory */
+    const char *noun;                                /* "a put" */
     struct ferry_transfer_args args;
     bool packs; /* it is staged at both ends, so the transport sees no strides */
 };
 
 /* ---- Regions ---- */
 
-static inline int find_remote(const struct transfer *transfer, const char *role, uint32_t id,
+static inline int find_remote(struct transfer *transfer, const char *role, uint32_t id,
                               struct ferry_mapping **mapping)
 {
     const struct ferry_proxy_channel *channel = transfer->channel;
     const struct ferry_proxy_region *region = ferry_table_find(&transfer->proxy->regions, id);
-    const uint32_t index = channel->connection->index;
     if (transfer->proxy->is_suspended)
         return ferry_refuse("%s was posted while the communicator was suspended", transfer->noun);
     if (!region)
         return ferry_refuse("%s's %s, region %u, was released or never existed", transfer->noun, role, id);
-    *mapping = index < region->peer_count ? region->peers[index] : NULL;
+    transfer->connection = ferry_connection_for(region, channel->connection);
+    transfer->args.by_network = transfer->connection != channel->connection;
+    *mapping = ferry_mapping_on(region, transfer->connection);
     if (!*mapping)
         return ferry_refuse("%s's %s, region %u, has no memory on rank %d", transfer->noun, role, id,
                             channel->peer);
     if ((*mapping)->refused)
-        return ferry_refuse("%s cannot reach region %u on rank %d: %s", channel->connection->transport->name,
+        return ferry_refuse("%s cannot reach region %u on rank %d: %s", transfer->connection->transport->name,
                             id, channel->peer, (*mapping)->reason ? (*mapping)->reason : "");
     if (!(*mapping)->usable)
         return ferry_refuse("%s's %s, region %u on rank %d, was released", transfer->noun, role, id,
@@ -54,7 +56,7 @@ static int find_local(const struct transfer *transfer, const char *role, uint32_
 /* The core has made a staging initiator wherever one is needed. */
 static void choose_initiator(struct transfer *transfer)
 {
-    const struct ferry_proxy_connection *connection = transfer->channel->connection;
+    const struct ferry_proxy_connection *connection = transfer->connection;
     struct ferry_transfer_args *args = &transfer->args;
     const struct ferry_mapping *peers = args->kind == FERRY_OP_GET ? args->from : args->to;
     const bool at_target = ferry_needs_staging_target(peers, args->kind);
@@ -196,7 +198,7 @@ static int take_strided(struct transfer *transfer, const struct ferry_put_fields
         queue(transfer);
         return FERRY_OK;
     }
-    if (transfer->channel->connection->transport->capabilities & FERRY_CAP_STRIDES || transfer->packs) {
+    if (transfer->connection->transport->capabilities & FERRY_CAP_STRIDES || transfer->packs) {
         args->strides = &strides;
         queue(transfer);
         args->strides = NULL;

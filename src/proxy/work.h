@@ -13,7 +13,6 @@ enum ferry_work_state {
     FERRY_WORK_UNANSWERED, /* a custom trigger's ticket that waits for ferry_ticket_complete() */
     FERRY_WORK_HELD,       /* a signal or ticket that waits for everything before it */
     FERRY_WORK_IN_FLIGHT,
-    FERRY_WORK_SENT_OOB, /* a signal that waits for the peer's ack */
     FERRY_WORK_DONE,
 };
 
@@ -29,7 +28,8 @@ struct ferry_work {
     };
     enum ferry_work_kind kind;
     enum ferry_work_state state : 8;
-    bool goes_last; /* a transfer that starts only once those before it have arrived */
+    bool goes_last;  /* a transfer that starts only once those before it have arrived */
+    bool by_network; /* it goes by the `network` of the channel's connection */
 };
 
 static inline void ferry_work_count(const struct ferry_work *work, ferry_amounts *amounts)

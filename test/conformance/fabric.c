@@ -9,6 +9,7 @@
 #include "base/secret.h"
 #include "test/conformance/memory_kernels.h"
 #include "test/conformance/memory_kinds.h"
+#include "test/conformance/pair.h"
 
 /* NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's name for it */
 struct ferry_token __wrap_ferry_node_token(void);
@@ -39,7 +40,7 @@ static void run_in_fabric(void (*body)(struct rank *))
     run_ranks(2, NULL, body);
 }
 
-static void exchange(struct rank *rank)
+static void use_handles(struct rank *rank)
 {
     enum { BYTES = 5 << 20 };
     const int kinds[] = {FERRY_GPU, MEMORY_FABRIC_SEGMENTS};
@@ -63,7 +64,7 @@ static void exchange(struct rank *rank)
 
 TEST(puts_and_gets_cross_nodes_by_fabric_handles)
 {
-    run_in_fabric(exchange);
+    run_in_fabric(use_handles);
 }
 
 static void refuse_fabric(struct rank *rank)
@@ -125,20 +126,94 @@ TEST(a_memory_channel_crosses_nodes)
 
 static void try_other_kinds(struct rank *rank)
 {
-    const int kinds[] = {FERRY_HOST, MEMORY_PLAIN, MEMORY_SEGMENTS};
-    for (int i = 0; i < 3; i++) {
-        ferry_channel *channel =
-            open_with(rank, rank->peer, (ferry_channel_options){.tag = (uint32_t)rank->id});
-        const struct buffer data = share_kind(rank, kinds[i], 8);
-        CHECK_OK(DO(channel, INLINE, data.ref, .bytes = 8, .value = 1));
-        CHECK_STATUS(DO(channel, FLUSH), FERRY_ERR_TRIGGER);
-        CHECK_FAILS(ferry_channel_status(channel), FERRY_ERR_TRIGGER, "fabric handle");
+    enum { HALF = 70000 };
+    const int kinds[] = {FERRY_HOST, MEMORY_PAGEABLE, MEMORY_PLAIN, MEMORY_SEGMENTS};
+    /* The first is there before any channel, and is refused for a view. */
+    const struct buffer early = share_kind(rank, MEMORY_PLAIN, 2 * HALF);
+    ferry_view view;
+    CHECK_FAILS(ferry_region_map(early.region, rank->peer, FERRY_SIDE_KERNEL, &view), FERRY_ERR_UNSUPPORTED,
+                "fabric handle");
+    ferry_channel *channel = open_to(rank, rank->peer);
+    CHECK_HAS(ferry_channel_transport(channel), "cuda_ipc");
+    exchange(rank, channel, early, HALF);
+    unshare_kind(rank, MEMORY_PLAIN, early, 2 * HALF);
+    for (size_t i = 0; i < COUNT_OF(kinds); i++) {
+        const struct buffer data = share_kind(rank, kinds[i], 2 * HALF);
+        ferry_region_info peers;
+        CHECK_OK(ferry_region_query(data.region, channel, NULL, &peers));
+        CHECK(peers.way == FERRY_WAY_NETWORK || (peers.way == FERRY_WAY_STAGED && !is_on_host(kinds[i])));
+        exchange(rank, channel, data, HALF);
+        unshare_kind(rank, kinds[i], data, 2 * HALF);
     }
 }
 
-TEST(memory_without_a_fabric_handle_is_refused_across_nodes)
+TEST(memory_without_a_fabric_handle_goes_by_a_network)
 {
     run_in_fabric(try_other_kinds);
+}
+
+/* It reads the words itself, so that a CPU thread can stand in for a waiting kernel. */
+static void await_signals(const ferry_channel *channel, uint64_t count)
+{
+    const struct ferry_source words = ferry_channel_port(channel).arrived;
+    const uint64_t deadline_ms = test_now_ms() + 60000;
+    while (__atomic_load_n(&words.gauge->count, __ATOMIC_ACQUIRE) + word_at(&words.behind->word[0]) +
+               word_at(&words.behind->word[1]) <
+           count)
+        CHECK(test_now_ms() < deadline_ms);
+}
+
+static void alternate(struct rank *rank)
+{
+    enum { LONG = 1 << 20, PUTS = 8 };
+    const int kinds[] = {FERRY_HOST, FERRY_GPU, MEMORY_PLAIN, FERRY_GPU};
+    struct buffer data[COUNT_OF(kinds)];
+    const struct buffer source = share_kind(rank, FERRY_GPU, LONG);
+    fill(source.base, LONG, 5);
+    for (enum ferry_side waiter = FERRY_SIDE_KERNEL; waiter <= FERRY_SIDE_HOST; waiter++) {
+        ferry_channel *channel = open_with(rank, rank->peer, (ferry_channel_options){.waiter = waiter});
+        for (size_t i = 0; i < COUNT_OF(kinds); i++)
+            data[i] = share_kind(rank, kinds[i], 2 * (size_t)LONG);
+        /* A signal that follows a short put over NVLink must not pass the long one before that. */
+        for (size_t put = 0; put < PUTS; put++) {
+            const struct buffer *to = &data[put % COUNT_OF(kinds)];
+            const size_t offset = put / COUNT_OF(kinds) * LONG;
+            const size_t bytes = put == 1 || put == 3 ? 8 : LONG;
+            if (rank->id == 0) {
+                CHECK_OK(DO(channel, PUT_SIGNAL, to->ref, source.ref, offset, 0, bytes));
+                continue;
+            }
+            await_signals(channel, put + 1);
+            CHECK(holds(to->base + offset + bytes - 8, 8, 5, bytes - 8) &&
+                  holds(to->base + offset, bytes, 5, 0));
+        }
+        CHECK_OK(DO(channel, FLUSH));
+        barrier(rank);
+        for (size_t i = 0; i < COUNT_OF(kinds); i++)
+            unshare_kind(rank, kinds[i], data[i], 2 * (size_t)LONG);
+    }
+}
+
+TEST(a_signal_follows_its_puts_whichever_way_each_goes)
+{
+    run_in_fabric(alternate);
+}
+
+static void open_without_a_network(struct rank *rank)
+{
+    const struct buffer data = share_kind(rank, FERRY_GPU, 100);
+    ferry_channel *channel = NULL;
+    ferry_view view;
+    CHECK_FAILS(ferry_channel_open(rank->comm, rank->peer,
+                                   &(ferry_channel_options){.transport = "^verbs,ucx,libfabric,tcp"},
+                                   &channel),
+                FERRY_ERR_UNSUPPORTED, "cuda_ipc needs a network too");
+    CHECK_OK(ferry_region_map(data.region, rank->peer, FERRY_SIDE_KERNEL, &view));
+}
+
+TEST(a_port_channel_between_nodes_needs_a_network_and_a_view_does_not)
+{
+    run_in_fabric(open_without_a_network);
 }
 
 static const char *expected_error;

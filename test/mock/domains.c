@@ -1,10 +1,10 @@
 /* Tests jobs on several trays of two GPUs, which are in one NVLink domain or in several. */
-#include <stdio.h>
-
 #include <ferry/collective.h>
 
 #include "base/secret.h"
+#include "test/conformance/memory_kinds.h"
 #include "test/conformance/pair.h"
+#include "test/mock/mock.h"
 
 enum { TRAY_GPUS = 2, MOST_RANKS = 8 };
 
@@ -92,4 +92,78 @@ TEST(without_nvml_cliques_that_cannot_map_each_other_leave_an_island_for_each_tr
 {
     set("MOCK_NVML", "0");
     run_on((struct racks){"11", "56", "0011", check_islands});
+}
+
+/* With the rank that has the same place in the other of two trays. */
+static ferry_channel *open_across(struct rank *rank)
+{
+    rank->peer = (rank->id + TRAY_GPUS) % rank->size;
+    return open_to(rank, rank->peer);
+}
+
+static _Atomic bool has_logged_the_cause;
+
+static void note_the_cause(void *context, enum ferry_log_level level, const char *line)
+{
+    (void)context, (void)level;
+    if (strstr(line, "fabric handle cannot be mapped"))
+        has_logged_the_cause = true;
+}
+
+static void take_the_network(struct rank *rank)
+{
+    enum { HALF = 5000 };
+    CHECK_OK(ferry_log_set_callback(FERRY_LOG_INFO, note_the_cause, NULL));
+    ferry_channel *channel = open_across(rank);
+    CHECK(strcmp(ferry_channel_transport(channel), "cuda_ipc") != 0);
+    CHECK(has_logged_the_cause);
+    exchange(rank, channel, share_data(rank, 2 * HALF), HALF);
+}
+
+TEST(a_fabric_handle_that_imports_and_does_not_map_leaves_the_network)
+{
+    set("MOCK_NVML", "0");
+    run_on((struct racks){"11", "56", .body = take_the_network});
+}
+
+static void signal_while_stuck(struct rank *rank)
+{
+    ferry_channel *channel = open_across(rank);
+    CHECK_HAS(ferry_channel_transport(channel), "cuda_ipc");
+    barrier(rank);
+    mock_hold_calls(true);
+    CHECK_OK(DO(channel, SIGNAL));
+    CHECK_OK(DO(channel, WAIT, .value = 1));
+    CHECK_OK(DO(channel, FLUSH));
+    mock_hold_calls(false);
+}
+
+TEST(a_bare_signal_between_trays_does_not_need_the_driver)
+{
+    run_on((struct racks){"11", "00", .body = signal_while_stuck});
+}
+
+/* The peer in the tray maps the buffer, and the others reach it by the network. */
+static void put_to_a_team(struct rank *rank)
+{
+    enum { PART = 1000 };
+    const size_t bytes = (size_t)rank->size * PART;
+    unsigned char *buffer = allocate(rank, MEMORY_PLAIN, bytes);
+    const struct buffer source = share_data(rank, PART);
+    const ferry_channel_options options = {.poster = FERRY_SIDE_HOST, .waiter = FERRY_SIDE_HOST};
+    ferry_team *team = NULL;
+    ferry_channel *channel = NULL;
+    fill(source.base, PART, 1 + (uint64_t)rank->id);
+    CHECK_OK(ferry_team_create(rank->comm, bytes, &(ferry_team_options){.pointer = buffer}, &team));
+    CHECK_OK(ferry_team_channel_open(team, &options, &channel));
+    CHECK_OK(DO(channel, PUT, ferry_team_ref(team), source.ref, (uint64_t)rank->id * PART, 0, PART));
+    CHECK_OK(DO(channel, FLUSH));
+    barrier(rank);
+    for (int member = 0; member < rank->size; member++)
+        CHECK(holds(buffer + (size_t)member * PART, PART, 1 + (uint64_t)member, 0));
+}
+
+TEST(a_teams_channel_reaches_cuda_malloc_memory_in_all_trays)
+{
+    run_on((struct racks){"11", "00", .body = put_to_a_team});
 }

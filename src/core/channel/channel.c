@@ -14,8 +14,6 @@ struct ferry_channels *ferry_channels_create(ferry_comm *comm)
         {FERRY_REQUEST_WORDS, 0, ferry_serve_words, .sets_up = true},
         {FERRY_REQUEST_CLOSE, sizeof(uint32_t), .serve = ferry_serve_close},
         {FERRY_NOTICE_FAILED, sizeof(struct ferry_failure_notice), .serve = ferry_serve_failed},
-        {FERRY_NOTICE_SIGNAL, sizeof(struct ferry_signal_notice), .serve = ferry_serve_signal},
-        {FERRY_NOTICE_SIGNAL_ACK, sizeof(uint32_t), .serve = ferry_serve_signal_ack},
         {0}};
     return ferry_comm_add_part(comm, handlers, sizeof(struct ferry_channels), sizeof(struct ferry_multimap));
 }

@@ -16,11 +16,6 @@ struct ferry_failure_notice {
     char reason[FERRY_REASON_BYTES];
 };
 
-struct ferry_signal_notice {
-    uint32_t channel, senders_channel;
-    uint64_t total;
-};
-
 /* What a gate or a channel has for the direct path. */
 struct ferry_direct_slots {
     struct ferry_sync_slot proxys; /* in host memory */
@@ -177,7 +172,6 @@ void ferry_channels_free_peer(ferry_comm *comm, int peer, uint64_t quarantine_en
 
 /* For the proxy's config. */
 void ferry_channel_report_failure(struct ferry_proxy_channel *failed);
-void ferry_channel_send_oob_signal(struct ferry_proxy_channel *sender, uint64_t total);
 
 /* For the end of a communicator, in this order. */
 void ferry_channels_announce_close(ferry_comm *comm, uint64_t deadline);
@@ -185,7 +179,6 @@ int ferry_channels_close(ferry_comm *comm, uint64_t deadline);
 void ferry_channels_free(ferry_comm *comm);
 void ferry_port_tables_free(ferry_comm *comm);
 
-ferry_serve_fn ferry_serve_open, ferry_serve_close, ferry_serve_failed, ferry_serve_signal,
-    ferry_serve_signal_ack;
+ferry_serve_fn ferry_serve_open, ferry_serve_close, ferry_serve_failed;
 
 #endif

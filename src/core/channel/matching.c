@@ -345,36 +345,6 @@ void ferry_channel_report_failure(struct ferry_proxy_channel *failed)
         ferry_notify(channel->comm, failed->peer, FERRY_NOTICE_FAILED, &notice, sizeof(notice));
 }
 
-void ferry_channel_send_oob_signal(struct ferry_proxy_channel *sender, uint64_t total)
-{
-    const ferry_channel *channel = (ferry_channel *)sender;
-    const struct ferry_signal_notice notice = {channel->peers_id, sender->entry.id, total};
-    ferry_notify(channel->comm, sender->peer, FERRY_NOTICE_SIGNAL, &notice, sizeof(notice));
-}
-
-int ferry_serve_signal(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
-{
-    const struct ferry_signal_notice *notice = request;
-    const ferry_channel *channel = find_port_channel(comm, peer, notice->channel);
-    (void)reply;
-    if (channel) /* [signal] */
-        __atomic_store_n(&((struct ferry_gauge *)channel->semaphore->arrived.address)->count, notice->total,
-                         __ATOMIC_RELEASE);
-    ferry_notify(comm, peer, FERRY_NOTICE_SIGNAL_ACK, &notice->senders_channel,
-                 sizeof(notice->senders_channel));
-    return FERRY_OK;
-}
-
-int ferry_serve_signal_ack(ferry_comm *comm, int peer, const void *request, struct ferry_reply *reply)
-{
-    ferry_channel *channel = find_port_channel(comm, peer, *(const uint32_t *)request);
-    (void)reply;
-    if (channel)
-        ferry_queue_signal_acked(&channel->proxy);
-    ferry_proxy_wake(comm->proxy);
-    return FERRY_OK;
-}
-
 void ferry_channels_lose_peer(ferry_comm *comm, int peer)
 {
     ferry_channel *channel;

@@ -60,6 +60,8 @@ static int prepare(ferry_comm *comm, int peer, struct opening *opening)
         status = ferry_select_connection(comm, peer, params, opening->deadline, &opening->connection);
     if (status == FERRY_OK)
         status = check_sibling(comm, opening);
+    if (status == FERRY_OK)
+        status = ferry_select_network(comm, opening->connection, options->transport, opening->deadline);
     return status == FERRY_OK ? ferry_regions_attach(comm, opening->connection, opening->deadline) : status;
 }
 

@@ -13,20 +13,6 @@ static int map_slot(ferry_comm *comm, struct ferry_connection *connection,
                                                         FERRY_SYNC_CHUNK_BYTES, deadline, chunk);
 }
 
-static int map_gpu_words(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)
-{
-    struct ferry_memory words = {.base = NULL};
-    if (connection->gpu_words.base)
-        return FERRY_OK;
-    int status = ferry_connection_request_buffer(comm, connection, FERRY_REQUEST_WORDS, NULL, 0,
-                                                 FERRY_GPU_WORDS_BYTES, deadline, &words);
-    /* The control thread reads them. */
-    ferry_proxy_lock(comm->proxy);
-    connection->gpu_words = words;
-    ferry_proxy_unlock(comm->proxy);
-    return status;
-}
-
 int ferry_semaphores_resume(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)
 {
     struct ferry_memory words;
@@ -46,7 +32,7 @@ static void map_behind_words(ferry_comm *comm, struct ferry_connection *connecti
         !(connection->proxy.transport->capabilities & FERRY_CAP_ORDERED))
         return;
     connection->asked_for_words = true;
-    if (map_gpu_words(comm, connection, deadline) != FERRY_OK)
+    if (ferry_connection_attach_words(comm, connection, deadline) != FERRY_OK)
         ferry_log(FERRY_LOG_INFO, "signals to the kernels of rank %d wait for their puts to complete: %s",
                   peer, ferry_last_error());
 }
@@ -57,7 +43,8 @@ static void find_behind_word(struct ferry_semaphore *semaphore)
     const struct ferry_connection *connection = semaphore->connection;
     const struct ferry_signal_word *gauge = &semaphore->at_peer.gauge;
     struct ferry_signal_word *behind = &semaphore->at_peer.behind;
-    if (connection && semaphore->peers_waiter == FERRY_SIDE_HOST) {
+    /* The word must be on the link of the puts, which between trays does not reach host memory. */
+    if (connection && semaphore->peers_waiter == FERRY_SIDE_HOST && !connection->proxy.network) {
         behind->memory = gauge->memory;
         behind->offset = gauge->offset + offsetof(struct ferry_arrivals, behind);
     } else if (connection && semaphore->peers_waiter == FERRY_SIDE_KERNEL && connection->gpu_words.base) {
@@ -85,9 +72,10 @@ int ferry_semaphore_connect(ferry_comm *comm, struct ferry_semaphore *semaphore,
         return ferry_fail(FERRY_ERR_DENIED, "the reply from rank %d is malformed", semaphore->peer);
     if (is_on_gpu) {
         gauge = (struct ferry_signal_word){&connection->gpu_words, ferry_memory_word_offset(reply->slot), 0};
-        status = map_gpu_words(comm, connection, deadline);
-    } else if (!connection->proxy.link->reaches_only_gpu) {
-        status = map_slot(comm, connection, reply, fd, deadline, &gauge);
+        status = ferry_connection_attach_words(comm, connection, deadline);
+    } else {
+        struct ferry_connection *network = ferry_connection_network(connection);
+        status = map_slot(comm, network ? network : connection, reply, fd, deadline, &gauge);
     }
     if (status != FERRY_OK)
         return status;

@@ -12,13 +12,9 @@
 #include "core/connection/connection.h"
 
 /*
- * A rank's `gpu_words` are a table of sectors. Each holds the pair of `behind` words for the signal slot of
- * its index, and then the word of an unrelated memory channel of kernels.
+ * Each sector of a rank's `gpu_words` holds the pair of `behind` words for the signal slot of its index, and
+ * then the word of an unrelated memory channel of kernels.
  */
-enum { FERRY_GPU_WORDS = FERRY_TABLE_SLOTS, FERRY_GPU_WORD_STRIDE = 32 };
-
-#define FERRY_GPU_WORDS_BYTES ((size_t)FERRY_GPU_WORDS * FERRY_GPU_WORD_STRIDE)
-
 static inline size_t ferry_behind_words_offset(uint32_t index)
 {
     return (size_t)index * FERRY_GPU_WORD_STRIDE;

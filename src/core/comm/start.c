@@ -142,8 +142,7 @@ static int start_proxy(ferry_comm *comm)
                                               .draining = comm->options.proxy_autostart,
                                               .on_failure = ferry_channel_report_failure,
                                               .on_break = ferry_wireup_report_break,
-                                              .context = comm,
-                                              .send_oob_signal = ferry_channel_send_oob_signal};
+                                              .context = comm};
     const int status = ferry_proxy_create(&config, &comm->proxy);
     return status == FERRY_OK ? ferry_observers_start(comm) : status;
 }

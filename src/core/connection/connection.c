@@ -38,6 +38,20 @@ static void destroy(struct ferry_connection *connection)
     free(connection);
 }
 
+/*
+ * The driver may import a fabric handle, and refuse only to map it. The proof is a mapping that the
+ * connection keeps, because unmapping can wait for this rank's kernels.
+ */
+static int prove_fabric(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)
+{
+    const int status = ferry_connection_attach_words(comm, connection, deadline);
+    if (status == FERRY_OK || status == FERRY_ERR_PEER_GONE || status == FERRY_ERR_ABORTED)
+        return status;
+    connection->fail_cause =
+        status == FERRY_ERR_TIMEOUT ? FERRY_FAILED_ON_CONTROL_SOCKET : FERRY_FAILED_ON_NETWORK;
+    return ferry_fail(status, "the peer's fabric handle cannot be mapped: %s", ferry_last_error());
+}
+
 static int connect_link(ferry_comm *comm, struct ferry_connection *connection, void *state, uint64_t deadline)
 {
     struct ferry_proxy_connection *proxy = &connection->proxy;
@@ -49,6 +63,8 @@ static int connect_link(ferry_comm *comm, struct ferry_connection *connection, v
         return status;
     if (connection->iface)
         status = ferry_wireup_establish(comm, connection, deadline);
+    else if (proxy->link->reaches_only_gpu)
+        status = prove_fabric(comm, connection, deadline);
     if (status == FERRY_OK && proxy->link->longest_in_run > 0)
         return ferry_run_pool_create(FERRY_BACKLOG + comm->proxy->config.ring.slots, &proxy->runs);
     /* A peer that has come and gone may have left signals here. Nothing can be posted to it. */
@@ -141,6 +157,20 @@ int ferry_connection_request_buffer(ferry_comm *comm, const struct ferry_connect
         status =
             ferry_connection_attach_buffer(comm, connection, &mem_handle, fd, least_bytes, deadline, memory);
     ferry_close(&fd);
+    return status;
+}
+
+int ferry_connection_attach_words(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)
+{
+    struct ferry_memory words = {.base = NULL};
+    if (connection->gpu_words.base)
+        return FERRY_OK;
+    int status = ferry_connection_request_buffer(comm, connection, FERRY_REQUEST_WORDS, NULL, 0,
+                                                 FERRY_GPU_WORDS_BYTES, deadline, &words);
+    /* The control thread reads them. */
+    ferry_proxy_lock(comm->proxy);
+    connection->gpu_words = words;
+    ferry_proxy_unlock(comm->proxy);
     return status;
 }
 

@@ -6,6 +6,11 @@
 
 enum { FERRY_MAX_CONNECTIONS = 64 }; /* for one peer, transport and named NIC */
 
+/* A rank's `gpu_words` are a table of so many sectors, for semaphores. */
+enum { FERRY_GPU_WORDS = FERRY_TABLE_SLOTS, FERRY_GPU_WORD_STRIDE = 32 };
+
+#define FERRY_GPU_WORDS_BYTES ((size_t)FERRY_GPU_WORDS * FERRY_GPU_WORD_STRIDE)
+
 enum ferry_fail_cause { FERRY_FAILED_HERE, FERRY_FAILED_ON_CONTROL_SOCKET, FERRY_FAILED_ON_NETWORK };
 
 struct ferry_connection {
@@ -14,11 +19,17 @@ struct ferry_connection {
     struct ferry_iface *iface; /* NULL unless it crosses a network */
     uint32_t peers_iface, peers_passive_ep;
     enum ferry_fail_cause fail_cause; /* if it could not be made */
+    bool carries_data;                /* so this rank's regions have its keys, or it has a local area */
     bool has_all_regions, asked_for_words, has_no_area_on_gpu;
     struct ferry_memory gpu_words;                /* the peer's; empty if they are out of reach */
     struct ferry_memory chunks[FERRY_MAX_CHUNKS]; /* of the peer's sync slots, attached as they are needed */
     struct ferry_connection *next;
 };
+
+static inline struct ferry_connection *ferry_connection_network(const struct ferry_connection *connection)
+{
+    return (struct ferry_connection *)connection->proxy.network;
+}
 
 struct ferry_connections {
     struct ferry_mapped_transport mapped[FERRY_MAX_TRANSPORTS];
@@ -68,6 +79,9 @@ int ferry_connection_request_buffer(ferry_comm *comm, const struct ferry_connect
                                     enum ferry_request_kind kind, const void *data, size_t bytes,
                                     uint64_t least_bytes, uint64_t deadline, struct ferry_memory *memory);
 
+/* Imports the peer's `gpu_words`, unless that has been done. */
+int ferry_connection_attach_words(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline);
+
 /* Whether a resume has to import the memory again: it was unmapped, or its owner may have a new key to it. */
 static inline bool ferry_needs_reattaching(const struct ferry_memory *memory)
 {
@@ -93,13 +107,21 @@ struct ferry_select_params {
     const char *transport; /* may be "auto" */
     const char *nic;       /* or NULL */
     uint32_t number;
-    bool must_map;                          /* so a network is of no use */
+    bool must_map; /* so a network is of no use */
+    bool must_be_network;
     const struct ferry_connection *sibling; /* or NULL. Its iface is wanted, whoever names the transport. */
 };
 
 /* Finds or makes a connection, by the best transport that works. Under the peer's `setup`. */
 int ferry_select_connection(ferry_comm *comm, int peer, struct ferry_select_params params, uint64_t deadline,
                             struct ferry_connection **connection);
+
+/*
+ * Gives a connection that reaches only the peer's GPU its `network`, which port channels need. `transport` is
+ * the channel's choice, or NULL. Under the peer's `setup`.
+ */
+int ferry_select_network(ferry_comm *comm, struct ferry_connection *connection, const char *transport,
+                         uint64_t deadline);
 
 /* Whether the two ranks could map each other's memory. */
 bool ferry_peer_could_map(const ferry_comm *comm, int peer);

@@ -146,9 +146,11 @@ static void report_idle_breaks(ferry_comm *comm, int peer)
 /* A network's link that has failed stays with its channels, and the next channel gets a new one. */
 static bool serves(const struct ferry_connection *connection, const struct ferry_connection *wanted)
 {
+    const struct ferry_proxy_connection *network =
+        connection->iface ? &connection->proxy : connection->proxy.network;
     return connection->proxy.transport == wanted->proxy.transport && connection->number == wanted->number &&
            connection->iface == wanted->iface &&
-           !(connection->iface && connection->proxy.is_broken && !connection->proxy.has_peer_exited);
+           !(network && network->is_broken && !network->has_peer_exited);
 }
 
 /* Finds a connection that serves, or fails if the transport is to be passed over. */
@@ -177,7 +179,7 @@ static int try_transport(struct search *search, int index)
     const int peer = search->peer;
     const struct ferry_select_params params = search->params;
     const struct ferry_transport *transport = ferry_transport_at(index);
-    const bool is_free_choice = !search->is_named && !params.nic && transport->network;
+    const bool is_free_choice = !search->is_named && !params.nic;
     const unsigned thread = params.number % comm->proxy->config.threads;
     struct ferry_connection wanted = {.proxy = {.transport = transport,
                                                 .thread = &comm->proxy->threads[thread],
@@ -189,9 +191,9 @@ static int try_transport(struct search *search, int index)
     int status = ferry_choice_allows(params.transport, transport);
     search->excludes_a_network |= status != FERRY_OK && transport->network;
     if (status == FERRY_OK)
-        status = transport->network ? find_iface(comm, params, search->is_named, &wanted)
-                 : params.nic       ? ferry_fail(FERRY_ERR_UNSUPPORTED, "it uses no NIC")
-                                    : check_mapping(comm, peer, index);
+        status = transport->network                     ? find_iface(comm, params, search->is_named, &wanted)
+                 : params.nic || params.must_be_network ? ferry_fail(FERRY_ERR_UNSUPPORTED, "it uses no NIC")
+                                                        : check_mapping(comm, peer, index);
     search->has_started = status == FERRY_OK && transport->network;
     if (status == FERRY_OK)
         status = find_existing(search, index, &wanted, is_free_choice);
@@ -283,5 +285,34 @@ int ferry_select_connection(ferry_comm *comm, int peer, struct ferry_select_para
     if (search.is_new && search.found->proxy.transport == &ferry_tcp_transport)
         warn_if_rdma_is_unused(&search);
     *connection = search.found;
+    return FERRY_OK;
+}
+
+static bool leaves_a_network(const char *choice)
+{
+    const struct ferry_transport *named =
+        choice && ferry_choice_is_named(choice) ? ferry_transport_at(ferry_transport_find(choice)) : NULL;
+    return choice && (!named || named->network);
+}
+
+int ferry_select_network(ferry_comm *comm, struct ferry_connection *connection, const char *transport,
+                         uint64_t deadline)
+{
+    struct ferry_connection *network = NULL;
+    if (!connection->proxy.link->reaches_only_gpu || connection->proxy.network)
+        return FERRY_OK;
+    const struct ferry_select_params params = {leaves_a_network(transport) ? transport
+                                               : leaves_a_network(comm->options.transport)
+                                                   ? comm->options.transport
+                                                   : "auto",
+                                               .number = connection->number, .must_be_network = true};
+    const int status = ferry_select_connection(comm, connection->proxy.peer, params, deadline, &network);
+    if (!network)
+        return ferry_fail(status, "between nodes, %s needs a network too: %s",
+                          connection->proxy.transport->name, ferry_last_error());
+    ferry_proxy_lock(comm->proxy);
+    connection->proxy.network = &network->proxy;
+    ferry_proxy_unlock(comm->proxy);
+    connection->has_all_regions = false; /* the network has yet to get those that were refused */
     return FERRY_OK;
 }

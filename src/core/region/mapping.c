@@ -106,6 +106,9 @@ static int map_or_use_staging(struct attachment *attachment, const struct ferry_
         return status;
     if (status == FERRY_OK && !attachment->memory.lacks_atomics)
         return FERRY_OK;
+    /* Staging takes the peer's host memory, so this is left to the connection's network. */
+    if (status != FERRY_OK && connection->link->reaches_only_gpu)
+        return FERRY_ERR_UNSUPPORTED;
     if (status == FERRY_OK) {
         need = FERRY_STAGING_ADDS;
         status = ferry_fail(FERRY_ERR_UNSUPPORTED,
@@ -142,7 +145,7 @@ static int import_mem_handle(struct attachment *attachment,
     return ferry_error_raise(&error);
 }
 
-int ferry_region_attach(ferry_region *region, struct ferry_connection *connection, uint64_t deadline)
+static int attach_once(ferry_region *region, struct ferry_connection *connection, uint64_t deadline)
 {
     const uint32_t index = connection->proxy.index;
     const int peer = connection->proxy.peer;
@@ -185,6 +188,26 @@ int ferry_region_attach(ferry_region *region, struct ferry_connection *connectio
         return FERRY_OK;
     return ferry_fail(status, "%s cannot reach the memory of rank %d: %s", connection->proxy.transport->name,
                       peer, ferry_last_error());
+}
+
+int ferry_region_attach(ferry_region *region, struct ferry_connection *connection, uint64_t deadline)
+{
+    ferry_comm *comm = region->comm;
+    struct ferry_connection *network = ferry_connection_network(connection);
+    int status = attach_once(region, connection, deadline);
+    if (status != FERRY_OK || !network)
+        return status;
+    ferry_proxy_lock(comm->proxy);
+    const struct ferry_mapping *mapping = ferry_mapping_on(&region->proxy, &connection->proxy);
+    const bool needs_network = mapping && mapping->refused && !mapping->revoked;
+    if (needs_network)
+        ferry_log(FERRY_LOG_INFO, "rank %d reaches region %u on rank %d by %s: %s", comm->rank,
+                  region->proxy.entry.id, mapping->peer, network->proxy.transport->name,
+                  mapping->reason ? mapping->reason : "");
+    ferry_proxy_unlock(comm->proxy);
+    if (needs_network)
+        status = ferry_staging_for_own_memory(comm, network);
+    return needs_network && status == FERRY_OK ? attach_once(region, network, deadline) : status;
 }
 
 int ferry_regions_attach(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)

@@ -111,7 +111,7 @@ int ferry_region_join(ferry_region *region, uint32_t *ids)
             break;
         for (struct ferry_connection *next = comm->connections->peers[peer].first; next && status == FERRY_OK;
              next = next->next)
-            status = ferry_region_attach(region, next, deadline);
+            status = next->has_all_regions ? ferry_region_attach(region, next, deadline) : FERRY_OK;
         pthread_mutex_unlock(&comm->peers[peer].setup);
     }
     return status;

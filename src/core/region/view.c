@@ -4,13 +4,6 @@
 #include "core/region/region.h"
 #include "core/staging/staging.h"
 
-/* Under the proxy's lock. NULL if the peer has no part in the region. */
-static struct ferry_mapping *mapping_of(const ferry_region *region,
-                                        const struct ferry_proxy_connection *connection)
-{
-    return connection->index < region->proxy.peer_count ? region->proxy.peers[connection->index] : NULL;
-}
-
 /* ---- Ways ---- */
 
 static ferry_region_info describe(const struct ferry_mapping *mapping, int rank)
@@ -37,7 +30,11 @@ void ferry_region_describe(ferry_region *region, const struct ferry_proxy_connec
     ferry_comm *comm = region->comm;
     ferry_proxy_lock(comm->proxy);
     *own = describe(region->is_imported ? NULL : &region->proxy.own, comm->rank);
-    *peers = describe(mapping_of(region, connection), connection->peer);
+    const struct ferry_mapping *mapped = ferry_mapping_on(&region->proxy, connection);
+    connection = ferry_connection_for(&region->proxy, connection);
+    *peers = describe(ferry_mapping_on(&region->proxy, connection), connection->peer);
+    if (peers->way == FERRY_WAY_NETWORK && mapped && mapped->refused && mapped->reason)
+        snprintf(peers->reason, sizeof(peers->reason), "%s", mapped->reason);
     if (own->bytes > 0 && ferry_needs_local_area(connection, &region->proxy.own)) {
         const char *refusal = connection->iface >= 0
                                   ? ferry_keys_refusal(&region->proxy.own.memory, (unsigned)connection->iface)
@@ -90,7 +87,7 @@ int ferry_view_take(ferry_region *region, const struct ferry_connection *connect
                     struct ferry_mapping **mapping)
 {
     ferry_proxy_lock(region->comm->proxy);
-    struct ferry_mapping *found = mapping_of(region, &connection->proxy);
+    struct ferry_mapping *found = ferry_mapping_on(&region->proxy, &connection->proxy);
     int status = check_viewable(&connection->proxy, found, side);
     if (status == FERRY_OK && found) {
         found->views++;

@@ -139,8 +139,6 @@ int ferry_staging_for_peers_memory(ferry_comm *comm, struct ferry_connection *co
                                    struct ferry_staging_initiator **initiator)
 {
     const struct ferry_link *link = connection->proxy.link;
-    if (link->reaches_only_gpu)
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "staging takes the peer's host memory");
     /* An area on the GPU is many times faster, but the target's copy out of it takes an SM. */
     if (need == FERRY_STAGING_GPU_MEMORY && link->copies_by_kernel && !connection->has_no_area_on_gpu) {
         if (initiator_with_target(comm, connection, FERRY_STAGING_ON_GPU, true, deadline, initiator) ==
@@ -205,6 +203,7 @@ static int register_regions(ferry_comm *comm, struct ferry_iface *iface)
 int ferry_staging_for_own_memory(ferry_comm *comm, struct ferry_connection *connection)
 {
     struct ferry_staging_initiator *initiator = NULL;
+    connection->carries_data = true;
     int status = connection->iface ? register_regions(comm, connection->iface) : FERRY_OK;
     if (status != FERRY_OK || !(comm->staging->wants_local_areas & bit_of(connection)))
         return status;
@@ -231,7 +230,7 @@ static int add_local_areas(ferry_comm *comm, int peer)
         return status;
     for (struct ferry_connection *next = comm->connections->peers[peer].first; next && status == FERRY_OK;
          next = next->next)
-        status = ferry_staging_for_own_memory(comm, next);
+        status = next->carries_data ? ferry_staging_for_own_memory(comm, next) : FERRY_OK;
     pthread_mutex_unlock(&comm->peers[peer].setup);
     return status;
 }

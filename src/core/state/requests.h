@@ -24,8 +24,6 @@ enum ferry_request_kind {
     FERRY_REQUEST_WORDS,       /* nothing; the ferry_mem_handle of `gpu_words`, with a descriptor */
     FERRY_REQUEST_SEGMENT,     /* ferry_segment_request; ferry_segment, with a descriptor */
     FERRY_REQUEST_STAGING,     /* ferry_staging_request; ferry_mem_handle, with a descriptor */
-    FERRY_NOTICE_SIGNAL,       /* ferry_signal_notice */
-    FERRY_NOTICE_SIGNAL_ACK,   /* a channel's id; answers the last */
     FERRY_REQUEST_CONNECT,     /* ferry_connect_request; ferry_connect_reply */
     FERRY_REQUEST_DISMISS,     /* a passive endpoint's id, whose link has not worked */
     FERRY_NOTICE_BROKEN,       /* a passive endpoint's id, whose link has failed */
