@@ -87,6 +87,10 @@ static int import(const struct ferry_mem_handle *handle, const struct ferry_segm
     }
     memory->base = memory->buffer->base + handle->offset;
     memory->way = (uint8_t)way_of(memory->buffer);
+    /* No address of this process has these high bits. */
+    if (memory->way == FERRY_WAY_FABRIC || memory->way == FERRY_WAY_DESCRIPTOR)
+        memory->alias = (char *)(handle->address +
+                                 (1 + handle->buffer.process.word[0] % (1U << 14)) * ((uint64_t)1 << 48));
     return FERRY_OK;
 }
 

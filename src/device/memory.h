@@ -30,9 +30,21 @@ struct ferry_memory {
     union {
         void **keys; /* of this rank's memory, one for each iface; or NULL */
         void *key;   /* of memory across a network */
-        char *alias; /* of a multicast address: this rank's own memory behind it */
+        char *alias; /* see ferry_memory_identity() */
     };
 };
+
+/*
+ * An address by which to tell whether two ranges overlap. A multicast address stands for this rank's own
+ * memory behind it. Overlapping regions of a peer's VMM memory are mapped apart, so they go by its address
+ * and process.
+ */
+static inline uint64_t ferry_memory_identity(const struct ferry_memory *memory)
+{
+    const bool has_alias = memory->reach == FERRY_REACH_MULTICAST || memory->way == FERRY_WAY_FABRIC ||
+                           memory->way == FERRY_WAY_DESCRIPTOR;
+    return (uintptr_t)(has_alias ? memory->alias : memory->base);
+}
 
 /* Sent to a peer, with the descriptor of the first part of the memory's buffer. */
 struct ferry_mem_handle {

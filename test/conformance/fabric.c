@@ -199,6 +199,27 @@ TEST(a_signal_follows_its_puts_whichever_way_each_goes)
     run_in_fabric(alternate);
 }
 
+/* The two regions are mapped apart, and no signal stands between their puts in the copy queue. */
+static void overwrite_through_a_slice(struct rank *rank)
+{
+    enum { BYTES = 9 << 20, SLICE = 2 << 20 };
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer source = share_kind(rank, FERRY_GPU, BYTES);
+    const struct buffer whole = share_kind(rank, MEMORY_FABRIC_SEGMENTS, BYTES);
+    const struct buffer slice = share(rank, whole.base + BYTES - SLICE, SLICE);
+    struct step steps[] = {{PUT_SIGNAL, whole.ref, source.ref, .bytes = BYTES},
+                           {PUT_SIGNAL, slice.ref, source.ref, .from_offset = 77, .bytes = SLICE},
+                           {WAIT, .value = 2}};
+    fill(source.base, BYTES, 1);
+    CHECK_OK(take_steps(rank, channel, steps, COUNT_OF(steps)));
+    CHECK(holds(slice.base, SLICE, 1, 77));
+}
+
+TEST(a_later_put_overwrites_an_earlier_one_through_another_region)
+{
+    run_in_fabric(overwrite_through_a_slice);
+}
+
 static void open_without_a_network(struct rank *rank)
 {
     const struct buffer data = share_kind(rank, FERRY_GPU, 100);

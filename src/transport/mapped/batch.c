@@ -68,14 +68,14 @@ static bool add_signal(struct ferry_batch_builder *builder, struct ferry_copy_en
 }
 
 /* It joins only the latest add, since an earlier one would be seen ahead of those between them. */
-static bool add_behind(struct ferry_batch_builder *builder, struct ferry_copy_entry add)
+static bool add_behind(struct ferry_batch_builder *builder, struct ferry_copy_entry add, uint64_t written)
 {
     struct ferry_batch_header *header = &builder->header;
     struct ferry_copy_entry *next = &builder->signals[header->signals];
     if (header->signals > 0 && next[-1].form.kind == FERRY_ENTRY_ADD && next[-1].to == add.to) {
         next[-1].from += add.from;
     } else if (header->signals < FERRY_BATCH_SIGNALS && has_room(builder, 1, false)) {
-        ferry_hazards_add(&builder->hazards, (struct ferry_access){{add.to, add.to + add.bytes}, {0, 0}});
+        ferry_hazards_add(&builder->hazards, (struct ferry_access){{written, written + add.bytes}, {0, 0}});
         *next = add;
         header->signals++;
     } else {
@@ -134,8 +134,8 @@ static bool add_entry(struct ferry_batch_builder *builder, const struct ferry_op
 {
     const bool is_strided = op->strides.blocks > 0;
     const ferry_strides strides = is_strided ? op->strides : (ferry_strides){1, 0, 0};
-    const uint64_t written = entry.form.is_multicast ? (uintptr_t)op->to->alias + op->to_offset : entry.to;
-    const uint64_t read = op->from ? entry.from : 0;
+    const uint64_t written = ferry_memory_identity(op->to) + op->to_offset;
+    const uint64_t read = op->from ? ferry_memory_identity(op->from) + op->from_offset : 0;
     const struct ferry_access access = {
         {written, written + (strides.blocks - 1) * strides.to_stride + op->bytes},
         {read, op->from ? read + (strides.blocks - 1) * strides.from_stride + op->bytes : 0}};
@@ -155,15 +155,19 @@ static bool add_entry(struct ferry_batch_builder *builder, const struct ferry_op
 
 static bool add_run(struct ferry_batch_builder *builder, const struct ferry_op *op, uint64_t *added)
 {
+    const uint64_t destination = ferry_memory_identity(op->to) + op->to_offset;
+    const uint64_t source = ferry_memory_identity(op->from) + op->from_offset;
     for (; *added < op->value; ++*added) {
         const ferry_piece *piece = &op->pieces[*added];
         const uint64_t to = (uintptr_t)op->to->base + op->to_offset + piece->to_offset;
         const uint64_t from = (uintptr_t)op->from->base + op->from_offset + piece->from_offset;
+        const uint64_t written = destination + piece->to_offset;
+        const uint64_t read = source + piece->from_offset;
         if (op->is_signalled)
             ferry_hazards_fence(&builder->hazards);
         const uint64_t pieces = pieces_of(piece->bytes);
         if (!admit(builder, 1, pieces > 1, piece->bytes, false,
-                   (struct ferry_access){{to, to + piece->bytes}, {from, from + piece->bytes}}))
+                   (struct ferry_access){{written, written + piece->bytes}, {read, read + piece->bytes}}))
             return false;
         append(builder, to, from, piece->bytes, (struct ferry_entry_form){.log_bytes = FERRY_RUN_SHIFT},
                pieces);
@@ -212,7 +216,7 @@ bool ferry_batch_add(struct ferry_batch_builder *builder, const struct ferry_op 
     if (op->kind == FERRY_OP_SIGNAL || op->kind == FERRY_OP_SIGNAL_BEHIND)
         return add_signal(builder, entry);
     if (op->kind == FERRY_OP_ADD_BEHIND)
-        return add_behind(builder, entry);
+        return add_behind(builder, entry, ferry_memory_identity(op->to) + op->to_offset);
     /* Only what has joined the batch counts. */
     const uint32_t entries = builder->header.entries;
     const bool is_in = op->pieces && op->from ? add_run(builder, op, added) : add_entry(builder, op, entry);
