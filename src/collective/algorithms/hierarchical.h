@@ -169,6 +169,8 @@ BLOCK_FN void reduce_members(const struct block *block, const struct pipeline *l
                           args->reduces_by_multicast ? args->team_input.spread.multicast : 0)
             : in_all_scratch(block, block->shared->inputs, segment, skips_own ? args->input + segment.at : 0,
                              args->reduces_by_multicast);
+    /* An average's partials are plain sums, which the switch can make. */
+    how.reduction = how.divisor ? FERRY_SUM : how.reduction;
     how.divisor = 0;
     to.is_wide = args->widens;
     if (block->members == 1 && !how.factors && !to.is_wide)
@@ -217,6 +219,7 @@ BLOCK_FN void finish_piece(const struct block *block, const struct pipeline *lin
     if (block->kind <= FERRY_REDUCE_SCATTER) {
         struct arithmetic how = arithmetic_of(block);
         struct places from = all_islands(block, partials, kept_piece(block, round, false));
+        how.reduction = how.factors ? FERRY_SUM : how.reduction;
         how.factors = 0;
         from.is_wide = args->widens;
         ferry_reduce_span(how, one_place(result), from, bytes);
