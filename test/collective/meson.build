@@ -68,3 +68,13 @@ foreach setup, cases : setups
     'is_parallel': not setup.contains('gpu'), # a case fills the GPU
   }
 endforeach
+
+# Its ranks are processes, whose dealings with each other TSan does not see.
+if not is_under_tsan
+  traffic = executable(
+    'traffic',
+    ['traffic.c', '../startup/job.c', '../startup/nodes.c', plain_main],
+    dependencies: [checks, ferry_internal],
+  )
+  test('collectives traffic between islands', traffic, protocol: 'tap', suite: 'cpu', timeout: 600)
+endif
