@@ -125,6 +125,7 @@ sources = files(
   'core/connection/connection.c',
   'core/connection/iface.c',
   'core/connection/keys.c',
+  'core/connection/peer_access.c',
   'core/connection/select.c',
   'core/connection/transport_queries.c',
   'core/connection/wireup.c',

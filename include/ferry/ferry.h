@@ -125,6 +125,16 @@ enum ferry_gpu_direct { FERRY_GPU_DIRECT_NO, FERRY_GPU_DIRECT_DMABUF, FERRY_GPU_
  */
 enum ferry_distance { FERRY_DISTANCE_PIX, FERRY_DISTANCE_PXB, FERRY_DISTANCE_PHB, FERRY_DISTANCE_SYS };
 
+/* How far apart two GPUs may be to map each other's memory: never, over NVLink only, or as above. */
+enum ferry_p2p_level {
+    FERRY_P2P_LEVEL_NONE,
+    FERRY_P2P_LEVEL_NVL,
+    FERRY_P2P_LEVEL_PIX,
+    FERRY_P2P_LEVEL_PXB,
+    FERRY_P2P_LEVEL_PHB,
+    FERRY_P2P_LEVEL_SYS
+};
+
 /* The algorithm of an allreduce. docs/collectives.md describes each one. */
 enum ferry_algorithm {
     FERRY_ALGORITHM_AUTO,
@@ -185,6 +195,7 @@ typedef struct ferry_options {
     char ib_hca[256];
     int64_t gpu_direct_level; /* a ferry_distance, or FERRY_AUTO */
     int64_t nvlink_fabric;
+    int64_t p2p_level; /* a ferry_p2p_level, or FERRY_AUTO */
 } ferry_options;
 
 /*

@@ -48,6 +48,10 @@ static const struct word distances[] = {{"pix", FERRY_DISTANCE_PIX},
                                         {"phb", FERRY_DISTANCE_PHB},
                                         {"sys", FERRY_DISTANCE_SYS},
                                         {NULL, 0}};
+static const struct word p2p_levels[] = {{"auto", FERRY_AUTO},         {"none", FERRY_P2P_LEVEL_NONE},
+                                         {"nvl", FERRY_P2P_LEVEL_NVL}, {"pix", FERRY_P2P_LEVEL_PIX},
+                                         {"pxb", FERRY_P2P_LEVEL_PXB}, {"phb", FERRY_P2P_LEVEL_PHB},
+                                         {"sys", FERRY_P2P_LEVEL_SYS}, {NULL, 0}};
 static const struct word algorithms[] = {{"auto", FERRY_ALGORITHM_AUTO},
                                          {"one-shot", FERRY_ALGORITHM_ONE_SHOT},
                                          {"two-shot", FERRY_ALGORITHM_TWO_SHOT},
@@ -117,6 +121,9 @@ static const struct setting settings[] = {
      "The NIC resends an unacknowledged packet after 4.096 us times 2 to this power, up to 6 times."},
     {"FERRY_IB_QUEUE_DEPTH", FIELD(ib_queue_depth), "512", NUMBER, 4, 32768, NULL,
      "The number of work requests that each send queue holds."},
+    {"FERRY_P2P_LEVEL", FIELD(p2p_level), "auto", WORDS_ONLY, 0, 0, p2p_levels,
+     "The greatest distance at which a GPU maps another rank's GPU memory. Beyond it, collectives go "
+     "through host memory and channels are staged. auto limits only the collectives, to NCCL's default."},
     {"FERRY_NVLINK_FABRIC", FIELD(nvlink_fabric), "yes", WORDS_ONLY, 0, 0, yes_or_no,
      "Whether ranks on different nodes may map each other's GPU memory over multi-node NVLink."},
     {"FERRY_MULTICAST", FIELD(multicast), "auto", WORDS_ONLY, 0, 0, auto_yes_or_no,

@@ -90,6 +90,9 @@ int ferry_nvml_index(const char *uuid);
 /* A hash of the GPU's NVLink cluster and clique. It is 0 if there is none, or if NVML cannot tell. */
 uint32_t ferry_nvml_nvlink_domain(const char *uuid);
 
+/* Fails if NVML knows two GPUs of this node to be further apart than `most`, or to lack peer access. */
+int ferry_nvml_check_p2p(const char *own_uuid, const char *peers_uuid, enum ferry_p2p_level most);
+
 /* ---- The copy kernel (copy_launch.c) ---- */
 
 struct ferry_copy_kernel;

@@ -11,7 +11,7 @@
 
 TEST(the_structs_that_callers_fill_in_end_without_padding)
 {
-    CHECK_ENDS_WITH(ferry_options, nvlink_fabric);
+    CHECK_ENDS_WITH(ferry_options, p2p_level);
     CHECK_ENDS_WITH(ferry_channel_options, path);
     CHECK_ENDS_WITH(ferry_memory_channel_options, transport);
     CHECK_ENDS_WITH(ferry_team_options, pointer);

@@ -12,8 +12,8 @@
 #include "core/connection/connection.h"
 
 /*
- * Each sector of a rank's `gpu_words` holds the pair of `behind` words for the signal slot of its index, and
- * then the word of an unrelated memory channel of kernels.
+ * Each sector of a rank's `gpu_words` holds the pair of `behind` words for the signal slot of its index, the
+ * word of an unrelated memory channel of kernels, and one of connection/peer_access.h.
  */
 static inline size_t ferry_behind_words_offset(uint32_t index)
 {
@@ -24,6 +24,11 @@ static inline size_t ferry_memory_word_offset(uint32_t index)
 {
     return ferry_behind_words_offset(index) + sizeof(struct ferry_pair);
 }
+
+static_assert(FERRY_PROOF_STRIDE == (int)FERRY_GPU_WORD_STRIDE &&
+                  FERRY_PROOF_OFFSET >= sizeof(struct ferry_pair) + sizeof(uint64_t) &&
+                  FERRY_GPU_WORDS > FERRY_MAX_RANKS + FERRY_MAX_ADDED_PEERS,
+              "the proofs use the spare words");
 
 /* What a signal slot holds. A memory channel uses only the first word. */
 struct ferry_arrivals {

@@ -87,6 +87,8 @@ static int take_gpu(ferry_comm *comm, const ferry_comm *parent, struct ferry_pee
     if (status == FERRY_OK)
         status = ferry_stream_fill(comm->gpu, comm->stream, comm->gpu_words->base, NULL,
                                    FERRY_GPU_WORDS_BYTES, ferry_deadline(comm->timeout_ns));
+    if (status == FERRY_OK)
+        status = ferry_peer_access_prepare(comm);
     if (status != FERRY_OK)
         return ferry_fail(status, "cannot use GPU %d (FERRY_GPU): %s", ordinal, ferry_last_error());
     memcpy(self->info.gpu_uuid, gpu.uuid, sizeof(gpu.uuid));

@@ -103,9 +103,11 @@ static void unmap_peers_buffers(struct ferry_connection *connection)
 static void give_back(ferry_comm *comm)
 {
     ferry_teams_release_multicast(comm);
-    for (int peer = 0; peer < comm->size; peer++)
+    for (int peer = 0; peer < comm->size; peer++) {
+        ferry_memory_release(&comm->connections->peers[peer].access.words);
         for (struct ferry_connection *next = comm->connections->peers[peer].first; next; next = next->next)
             unmap_peers_buffers(next);
+    }
     int status = ferry_regions_suspend(comm, ferry_comm_deadline(comm));
     if (status == FERRY_OK && comm->gpu_words) {
         ferry_keys_forget_buffer(comm, comm->gpu_words);

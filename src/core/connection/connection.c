@@ -14,6 +14,7 @@ struct ferry_connections *ferry_connections_create(ferry_comm *comm)
         {FERRY_REQUEST_DISMISS, sizeof(uint32_t), .serve_slowly = ferry_serve_dismiss},
         {FERRY_NOTICE_BROKEN, sizeof(uint32_t), .serve_slowly = ferry_serve_broken},
         {FERRY_NOTICE_UNUSABLE, sizeof(struct ferry_unusable_notice), .serve = ferry_serve_unusable},
+        {FERRY_REQUEST_PROOF, 0, ferry_serve_proof, .sets_up = true},
         {0}};
     struct ferry_connections *made =
         ferry_comm_add_part(comm, handlers, sizeof(*made), sizeof(made->peers[0]));
@@ -124,7 +125,10 @@ int ferry_connection_attach(ferry_comm *comm, const struct ferry_connection *con
     const struct ferry_proxy_connection *proxy = &connection->proxy;
     if (connection->iface)
         return ferry_wireup_attach(comm, connection, mem_handle, region, deadline, memory);
-    int status = proxy->transport->attach(proxy->link, mem_handle, segment_source, memory);
+    *memory = ferry_memory_out_of_reach(mem_handle);
+    int status = ferry_peer_access_check(comm, connection, mem_handle, deadline);
+    if (status == FERRY_OK)
+        status = proxy->transport->attach(proxy->link, mem_handle, segment_source, memory);
     memory->lacks_atomics = proxy->link->lacks_atomics && ferry_type_is_on_gpu(mem_handle->buffer.type);
     return status;
 }
@@ -216,4 +220,6 @@ void ferry_connections_free_peer(ferry_comm *comm, int peer)
             give_back_index(comm, connection->proxy.index);
     }
     ferry_select_forget(comm, peer);
+    ferry_memory_release(&comm->connections->peers[peer].access.words);
+    comm->connections->peers[peer].access.verdict = FERRY_ACCESS_UNPROVEN;
 }

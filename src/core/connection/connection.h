@@ -3,6 +3,7 @@
 #define FERRY_CORE_CONNECTION_CONNECTION_H
 
 #include "core/connection/iface.h"
+#include "core/connection/peer_access.h"
 
 enum { FERRY_MAX_CONNECTIONS = 64 }; /* for one peer, transport and named NIC */
 
@@ -54,6 +55,7 @@ struct ferry_connections {
     struct ferry_peer_connections {
         struct ferry_connection *first;  /* changed under the peer's `setup` too */
         struct ferry_unusable *unusable; /* networks that have failed with it */
+        struct ferry_peer_access access; /* under the peer's `setup` */
     } peers[];
 };
 

@@ -99,6 +99,9 @@ static int check_mapping(const ferry_comm *comm, int peer, int index)
 
 static int check_reach(const ferry_comm *comm, int peer, const struct ferry_transport *transport)
 {
+    if (!transport->network && comm->options.p2p_level == FERRY_P2P_LEVEL_NONE &&
+        !ferry_is_on_this_node(comm, peer))
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "the peer is on another node, and FERRY_P2P_LEVEL is none");
     return ferry_transport_reaches(transport, &comm->peer_infos[comm->rank].locality,
                                    &comm->peer_infos[peer].locality);
 }

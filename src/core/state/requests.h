@@ -37,6 +37,7 @@ enum ferry_request_kind {
     FERRY_REQUEST_RECEIVED,  /* nothing; the ferry_volume of the sender's messages that have been received */
     FERRY_REQUEST_EXTENSION, /* ferry_segment_request; ferry_segment, with a descriptor */
     FERRY_REQUEST_MULTICAST, /* a multicast object's id, during a resume; ferry_segment, with a descriptor */
+    FERRY_REQUEST_PROOF,     /* nothing; the ferry_mem_handle of a part of `gpu_words`, with a descriptor */
     FERRY_REQUEST_KINDS,
 };
 
