@@ -140,6 +140,9 @@ static void prepare(struct decode *decode, struct bench *bench)
         bench_fail(bench,
                    "--work-only needs ranks that all map each other's memory, and there are %d islands",
                    reducer->info.islands);
+    if (bench->flags.work_only && reducer->info.host_islands > 0)
+        bench_fail(bench,
+                   "--work-only needs ranks that all map each other's memory, and these use the host's");
     if (!reducer_take_buffer(reducer, decode->phases[0].bytes))
         bench_fail(bench, "there is no room for the buffer");
     for (struct phase *phase = decode->phases; phase < decode->phases + PHASES; phase++) {

@@ -185,6 +185,8 @@ void reducer_describe(const struct reducer *reducer, char *text, size_t capacity
                  flags->graph ? "replayed in a graph" : "called directly");
     if (reducer->info.islands > 1)
         ferry_append(text, capacity, ", over %d islands", reducer->info.islands);
+    if (reducer->info.host_islands > 0)
+        ferry_append(text, capacity, ", through host memory");
 }
 
 void reducer_record(const struct reducer *reducer, struct record *record)

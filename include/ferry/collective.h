@@ -134,6 +134,7 @@ typedef struct ferry_coll_info {
     uint64_t scratch_bytes; /* the most that this rank takes, on the GPU and the host */
     char transport[32];     /* between islands; empty if there is one */
     char reason[400];       /* why there is no multicast */
+    int host_islands;       /* how many islands exchange through host memory, for lack of peer access */
 } ferry_coll_info;
 
 /*

@@ -23,6 +23,16 @@ int ferry_team_create_extensible_sized(ferry_comm *comm, size_t bytes, size_t ex
     ferry_team_create_extensible_sized(comm, bytes, extension_bytes, options, sizeof(ferry_team_options), \
                                        team)
 
+/*
+ * The same in shared host memory, which is pinned if the side is the kernel. GPUs of one node can map such a
+ * team without peer access. Its extension has its memory from the start, and `extension_bytes` may be 0.
+ * Errors: those of ferry_team_create_extensible(); FERRY_ERR_MISMATCH if a member makes its team on a GPU.
+ */
+int ferry_team_create_on_host_sized(ferry_comm *comm, size_t bytes, size_t extension_bytes,
+                                    const ferry_team_options *options, size_t size, ferry_team **team);
+#define ferry_team_create_on_host(comm, bytes, extension_bytes, options, team) \
+    ferry_team_create_on_host_sized(comm, bytes, extension_bytes, options, sizeof(ferry_team_options), team)
+
 /* Where an extension lies, from the start of any member's buffer and of the multicast address. */
 typedef struct ferry_extension {
     uint64_t offset, bytes;

@@ -13,8 +13,21 @@ static const struct ferry_kernel *kernel_for(const ferry_coll *coll, const struc
     return is_one_shot ? kernels->one_shot : kernels->rounds;
 }
 
+static int launch_through_host(ferry_coll *coll, struct ferry_plan *plan, ferry_cuda_stream stream)
+{
+    const struct ferry_kind_kernels *kernels = plan->by_host_packets
+                                                   ? &coll->kernels.of_plain_sum[plan->args.type]
+                                                   : &coll->kernels.of_kind[plan->args.kind];
+    if (ferry_coll_is_on_gpu(coll))
+        return ferry_ordered_launch(coll, kernels->host, plan->blocks, plan->threads, stream,
+                                    &plan->args.dev);
+    return ferry_through_host_on_cpu(&plan->args) ? FERRY_OK : ferry_coll_status(coll);
+}
+
 static int launch(ferry_coll *coll, struct ferry_plan *plan, ferry_cuda_stream stream)
 {
+    if (plan->goes_through_host)
+        return launch_through_host(coll, plan, stream);
     const bool is_one_shot = plan->algorithm == FERRY_ALGORITHM_ONE_SHOT;
     const bool takes_rounds = !is_one_shot && (plan->args.bytes > 0 || coll->dev.islands > 1);
     const int status = takes_rounds ? ferry_island_take_scratch_bufs(coll) : FERRY_OK;

@@ -131,6 +131,7 @@ static void free_coll(ferry_coll *coll)
     ferry_inter_free(coll);
     for (int i = 0; i < FERRY_LIST_SIZES; i++)
         ferry_free(coll->lists[i]);
+    ferry_free(coll->local);
     ferry_free(coll->dev.report);
     free(coll->coords);
     free(coll);
@@ -198,6 +199,7 @@ int ferry_coll_query_sized(const ferry_coll *coll, ferry_coll_info *info, size_t
                             .island_size = team.size,
                             .blocks = (int)coll->blocks,
                             .has_multicast = team.multicast != NULL,
+                            .host_islands = (int)coll->host_islands,
                             .scratch_bytes = extension.offset + extension.bytes +
                                              ferry_round_up(coll->inter.buffer_bytes, grain) +
                                              ferry_round_up(coll->inter.table_bytes, grain)};
@@ -206,6 +208,7 @@ int ferry_coll_query_sized(const ferry_coll *coll, ferry_coll_info *info, size_t
         snprintf(full.transport, sizeof(full.transport), "%s",
                  dev->rails ? ferry_channel_transport(coll->inter.rails[dev->island == 0])
                             : coll->inter.transport);
+    full.scratch_bytes += coll->local ? coll->local_bytes : 0;
     memcpy(full.reason, team.reason, sizeof(full.reason));
     ferry_copy_sized(info, size, &full, sizeof(full));
     return FERRY_OK;

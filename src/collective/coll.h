@@ -18,6 +18,7 @@
 /* The kernels of one kind of call. Those that it never needs are NULL. */
 struct ferry_kind_kernels {
     const struct ferry_kernel *one_shot, *rounds, *send_recv;
+    const struct ferry_kernel *host; /* loaded only where the scratch memory is there */
 };
 
 struct ferry_coll_kernels {
@@ -39,6 +40,7 @@ enum ferry_coll_tag {
 
 struct ferry_island_coords {
     uint32_t island, member;
+    uint32_t is_on_host; /* the island's scratch memory */
 };
 
 /* What connects this rank to other islands. */
@@ -93,10 +95,12 @@ struct ferry_coll {
 
     struct ferry_island_coords *coords; /* by rank */
     int island_ranks[FERRY_MAX_ISLAND];
-    uint32_t largest_island;
+    uint32_t largest_island, host_islands;
     ferry_team *scratch;
     uint64_t scratch_bufs_bytes; /* which are that team's extension */
     bool has_scratch_bufs;
+    uint64_t local_bytes; /* at the start of the scratch memory, in which all of `dev.local`'s words lie */
+    void *local;          /* if that is apart from the scratch memory */
 
     struct ferry_dev_comm dev;
     struct ferry_p2p_layout p2p[FERRY_PURPOSES];
@@ -138,6 +142,7 @@ static inline size_t ferry_inter_fifo_index(const ferry_coll *coll, enum ferry_p
 /* ---- kernels.c ---- */
 
 int ferry_coll_load_kernels(int gpu, struct ferry_coll_kernels *kernels);
+int ferry_coll_load_host_kernels(int gpu, struct ferry_coll_kernels *kernels);
 
 /* ---- agree.c. Both are collective. ---- */
 
@@ -160,6 +165,14 @@ ferry_team_options ferry_island_team(const ferry_coll *coll, const void *pointer
 
 /* Searches for the rank with those coordinates. */
 int ferry_island_rank(const ferry_coll *coll, uint32_t island, uint32_t member);
+
+/* ---- through_host.c ---- */
+
+/* Whether this rank would rather not map the memory of the first `members` of `island_ranks`, on its node. */
+bool ferry_island_avoids_peer_access(const ferry_coll *coll, uint32_t members);
+
+/* Sets `dev.local`, once there is a scratch team. */
+int ferry_island_place_local(ferry_coll *coll);
 
 /* ---- layout.c ---- */
 
@@ -244,6 +257,7 @@ struct ferry_plan {
     struct ferry_coll_args args;
     enum ferry_algorithm algorithm;
     uint32_t blocks, threads;
+    bool goes_through_host, by_host_packets;
     bool copies_by_p2p;                   /* after the kernel, which then only compares headers */
     struct ferry_call_span input, output; /* no bytes if they need no pinning */
 };

@@ -1,6 +1,6 @@
 /*
- * Finding which ranks can map each other's memory, by trying: all ranks, then those of an NVLink
- * domain, then a node's, then one.
+ * Finding which ranks can share memory, by trying. They map each other's: all ranks, then those of an NVLink
+ * domain, then a node's. Failing that a node's ranks share host memory, or else each is alone.
  */
 #include <stdlib.h>
 
@@ -76,15 +76,17 @@ static uint32_t list_ranks(ferry_coll *coll, enum scope scope)
 }
 
 /* Leaves no team if it is not mapped. */
-static int try_team(ferry_coll *coll, uint32_t members)
+static int try_team(ferry_coll *coll, uint32_t members, bool is_on_host)
 {
     const ferry_team_options options = {coll->island_ranks, (int)members, coll->side, NULL};
     ferry_team_info info;
     if (members < coll->dev.size)
         coll->blocks = (uint32_t)ferry_clamp(coll->blocks, 1, MOST_BLOCKS_WITH_RAILS);
+    coll->dev.is_on_host = is_on_host;
     const uint64_t bytes = ferry_layout_scratch(coll, members);
-    int status =
-        ferry_team_create_extensible(coll->comm, bytes, coll->scratch_bufs_bytes, &options, &coll->scratch);
+    const uint64_t more = coll->scratch_bufs_bytes;
+    int status = is_on_host ? ferry_team_create_on_host(coll->comm, bytes, more, &options, &coll->scratch)
+                            : ferry_team_create_extensible(coll->comm, bytes, more, &options, &coll->scratch);
     if (status == FERRY_OK)
         status = ferry_team_query(coll->scratch, &info);
     if (status != FERRY_OK)
@@ -92,28 +94,58 @@ static int try_team(ferry_coll *coll, uint32_t members)
     ferry_buffer_assign_around(info.buffer, coll->comm);
     coll->dev.scratch_bufs.offset = (uint32_t)ferry_team_extension(coll->scratch).offset;
     coll->dev.report->lost_members = info.lost_members;
+    if (info.is_mapped && is_on_host)
+        ferry_log(FERRY_LOG_INFO, "the %u ranks of the island of rank %u exchange through host memory",
+                  members, coll->dev.rank);
     if (info.is_mapped)
         return FERRY_OK;
-    ferry_log(FERRY_LOG_INFO, "rank %u cannot form an island of %u ranks: %s", coll->dev.rank, members,
-              info.reason);
+    ferry_log(FERRY_LOG_INFO, "rank %u cannot form an island of %u ranks%s: %s", coll->dev.rank, members,
+              is_on_host ? " in host memory" : "", info.reason);
     status = ferry_team_destroy(coll->scratch);
     coll->scratch = NULL;
     return status == FERRY_OK && members == 1 ? ferry_fail(FERRY_ERR_UNSUPPORTED, "%s", info.reason) : status;
 }
 
-static int make_scratch(ferry_coll *coll)
+/* `avoiders` says by rank who avoids peer access. */
+static bool is_mapping_avoided(const ferry_coll *coll, uint32_t members, const bool *avoiders)
+{
+    for (uint32_t member = 0; member < members && members > 1; member++)
+        if (avoiders[coll->island_ranks[member]])
+            return true;
+    return false;
+}
+
+static int try_scopes(ferry_coll *coll, const bool *avoiders)
 {
     int status = FERRY_OK;
     uint32_t tried = 0;
     for (enum scope scope = ALL_RANKS; scope <= OWN_RANK && status == FERRY_OK && !coll->scratch; scope++) {
         const uint32_t members = list_ranks(coll, scope);
-        if (members > 0 && members != tried)
-            status = try_team(coll, members);
+        const bool is_avoided = is_mapping_avoided(coll, members, avoiders);
+        if (members > 0 && members != tried && !is_avoided)
+            status = try_team(coll, members, false);
         tried = members > 0 ? members : tried;
+        /* The memory of CPU ranks was on the host in that try too. */
+        if (status == FERRY_OK && !coll->scratch && scope == OWN_NODE && members > 1 &&
+            (is_avoided || ferry_coll_is_on_gpu(coll)))
+            status = try_team(coll, members, true);
     }
-    if (status == FERRY_OK)
-        coll->dev.scratch = ferry_team_port_of(coll->scratch);
     return status;
+}
+
+static int make_scratch(ferry_coll *coll)
+{
+    const bool avoids = ferry_island_avoids_peer_access(coll, list_ranks(coll, OWN_NODE));
+    bool *avoiders = calloc(coll->dev.size, sizeof(*avoiders));
+    int status = ferry_coll_agree(coll->comm, avoiders ? FERRY_OK : ferry_fail_memory("collectives"), &avoids,
+                                  avoiders, sizeof(avoids));
+    if (status == FERRY_OK && avoiders)
+        status = try_scopes(coll, avoiders);
+    free(avoiders);
+    if (status != FERRY_OK)
+        return status;
+    coll->dev.scratch = ferry_team_port_of(coll->scratch);
+    return ferry_island_place_local(coll);
 }
 
 /* `coords` comes with each island's first rank in place of its number. `sizes` has a zero for each rank. */
@@ -124,6 +156,7 @@ static void number_islands(ferry_coll *coll, uint32_t *sizes)
         struct ferry_island_coords *coords = &coll->coords[rank];
         coords->island = coords->member == 0 ? dev->islands++ : coll->coords[coords->island].island;
         sizes[coords->island]++;
+        coll->host_islands += coords->member == 0 && coords->is_on_host;
     }
     dev->island = coll->coords[dev->rank].island;
     dev->owners = FERRY_MAX_ISLAND;
@@ -138,7 +171,8 @@ static void number_islands(ferry_coll *coll, uint32_t *sizes)
 int ferry_islands_form(ferry_coll *coll)
 {
     int status = make_scratch(coll);
-    const struct ferry_island_coords coords = {(uint32_t)coll->island_ranks[0], coll->dev.scratch.member};
+    const struct ferry_island_coords coords = {(uint32_t)coll->island_ranks[0], coll->dev.scratch.member,
+                                               coll->dev.is_on_host};
     uint32_t *sizes = calloc(coll->dev.size, sizeof(*sizes));
     coll->coords = calloc(coll->dev.size, sizeof(*coll->coords));
     if (status == FERRY_OK && (!sizes || !coll->coords))

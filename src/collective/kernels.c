@@ -44,3 +44,15 @@ int ferry_coll_load_kernels(int gpu, struct ferry_coll_kernels *kernels)
         status = ferry_kernel_load(gpu, ferry_port_ops_fatbin, "ferry_put_signal_wait", &kernels->port_ops);
     return status;
 }
+
+#define ON_HOST(name, kind) {"ferry_" #name "_host", &kernels->of_kind[kind].host},
+#define SUM_ON_HOST(name, type) {"ferry_" #name "_host", &kernels->of_plain_sum[type].host},
+
+int ferry_coll_load_host_kernels(int gpu, struct ferry_coll_kernels *kernels)
+{
+    const struct named_kernel sums[] = {FERRY_EACH_PLAIN_SUM(SUM_ON_HOST){NULL, NULL}};
+    const struct named_kernel others[] = {FERRY_EACH_REDUCING(ON_HOST) FERRY_EACH_REPLICATING(ON_HOST)
+                                              FERRY_EACH_PAIRWISE(ON_HOST){NULL, NULL}};
+    const int status = load_all(gpu, ferry_sums_fatbin, sums);
+    return status == FERRY_OK ? load_all(gpu, ferry_collective_fatbin, others) : status;
+}

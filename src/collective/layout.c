@@ -53,11 +53,17 @@ struct ferry_area ferry_layout_ring(const struct ferry_ring_set *set, uint32_t s
     return (struct ferry_area){area.offset + part * area.part_bytes, area.part_bytes};
 }
 
-static void take_island_fifos(ferry_coll *coll, uint64_t *end, uint32_t members, enum ferry_purpose purpose)
+static void take_fifo_words(ferry_coll *coll, uint64_t *end, uint32_t members, enum ferry_purpose purpose)
 {
     struct ferry_p2p_layout *p2p = &coll->p2p[purpose];
     const uint64_t channels = p2p->areas.channels = (uint32_t)ferry_clamp(32 / members, 1, coll->blocks);
     p2p->areas.words = take(end, members * channels * FERRY_P2P_WORDS, FERRY_LINE_BYTES, MIB);
+}
+
+static void take_island_fifos(ferry_coll *coll, uint64_t *end, uint32_t members, enum ferry_purpose purpose)
+{
+    struct ferry_p2p_layout *p2p = &coll->p2p[purpose];
+    const uint64_t channels = p2p->areas.channels;
     p2p->areas.packets =
         take(end, (uint64_t)members * FERRY_PACKET_BUFS, ferry_coll_is_on_gpu(coll) ? 16 * KIB : 0, MIB);
     p2p->areas.more_rings = take(end, (members - 1) * (channels - 1), SHALLOW_RING, UINT32_MAX);
@@ -74,6 +80,10 @@ uint64_t ferry_layout_scratch(ferry_coll *coll, uint32_t members)
     uint64_t end = FERRY_LINE_BYTES; /* for the abort words */
 
     dev->counts = take(&end, blocks, FERRY_LINE_BYTES, MIB);
+    take_fifo_words(coll, &end, members, FERRY_FOR_CALLER);
+    if (!is_whole)
+        take_fifo_words(coll, &end, members, FERRY_FOR_COLLECTIVE);
+    coll->local_bytes = end;
     dev->headers = take(&end, 2 * blocks * members, on_gpu ? FERRY_HEADER_BYTES : FERRY_LINE_BYTES, 2 * MIB);
     take_island_fifos(coll, &end, members, FERRY_FOR_CALLER);
     if (!is_whole)
@@ -83,8 +93,9 @@ uint64_t ferry_layout_scratch(ferry_coll *coll, uint32_t members)
                         ferry_clamp(2 * blocks * members * 2 * KIB, 4 * MIB, 16 * MIB));
     /* These are the team's extension. A CPU's two should stay in its cache. */
     coll->scratch_bufs_bytes = 0;
-    dev->scratch_bufs = take(&coll->scratch_bufs_bytes, 2 * blocks, on_gpu ? 512 * KIB : 256 * KIB,
-                             is_whole ? 32 * MIB : 12 * MIB);
+    const uint64_t buf_bytes = is_whole && dev->is_on_host ? 128 * KIB : on_gpu ? 512 * KIB : 256 * KIB;
+    dev->scratch_bufs =
+        take(&coll->scratch_bufs_bytes, 2 * blocks, buf_bytes, is_whole ? 32 * MIB : 12 * MIB);
     return end;
 }
 

@@ -18,6 +18,7 @@ sources += files(
   'pins.c',
   'port_ops.c',
   'ordering.c',
+  'through_host.c',
   'agree.c',
 )
 

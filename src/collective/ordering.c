@@ -9,7 +9,7 @@
 /* [call-done] Pairs with the release in finish(). */
 static int await_launched(const ferry_coll *coll, ferry_cuda_stream stream)
 {
-    const struct ferry_abort_words *words = (const struct ferry_abort_words *)coll->dev.scratch.own;
+    const struct ferry_abort_words *words = (const struct ferry_abort_words *)coll->dev.local;
     return ferry_stream_await_count(coll->gpu, stream, &words->finished,
                                     __atomic_load_n(&coll->order.blocks, __ATOMIC_RELAXED));
 }

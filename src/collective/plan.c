@@ -23,6 +23,15 @@ enum {
     CACHED_BYTES = 48 << 20,
     /* With more ranks on a GPU, a reduction uses half of each scratch buffer, to stay in the cache. */
     RANKS_WITH_WHOLE_BUFS = 2,
+    /*
+     * Through host memory, a barrier takes about as long as a link needs for 256 KiB. So that is the least of
+     * a step, and the most that one shot may read beyond what two would. Packets save it, but double the
+     * bytes.
+     */
+    HOST_BARRIER_BYTES = 256 << 10,
+    MOST_READ_AS_HOST_PACKETS = 96 << 10,
+    HOST_PACKET_BLOCK_BYTES = 2 << 10,
+    HOST_STEPS = 32, /* the first and last use only one direction of the link */
     WARP_BYTES = 32 * sizeof(ferry_vector),
 };
 
@@ -115,6 +124,10 @@ static enum ferry_algorithm best_algorithm(const ferry_coll *coll, enum ferry_co
     const uint64_t most_bytes = ferry_coll_is_on_gpu(coll) ? GPU_ONE_SHOT_BYTES : CPU_ONE_SHOT_BYTES;
     if (dev->islands > 1)
         return FERRY_ALGORITHM_HIERARCHICAL;
+    if (dev->is_on_host && kind != FERRY_BARRIER)
+        return kind <= FERRY_REDUCE && bytes * (dev->size - 1) * (dev->size - 2) > HOST_BARRIER_BYTES
+                   ? FERRY_ALGORITHM_TWO_SHOT
+                   : FERRY_ALGORITHM_ONE_SHOT;
     if (kind == FERRY_ALLREDUCE && bytes * dev->size <= most_bytes)
         return FERRY_ALGORITHM_ONE_SHOT;
     /* On a CPU, one shot would save the other kinds no fence. */
@@ -166,6 +179,41 @@ static void shape_one_shot(const ferry_coll *coll, uint32_t most_blocks, struct 
     divide_among_blocks(plan, ONE_SHOT_BLOCK_BYTES, most_blocks, WARP_BYTES);
     plan->args.round_bytes = ferry_clamp(plan->args.block_bytes, 1, most);
     plan->threads = (uint32_t)ferry_divide_up(plan->args.round_bytes, WARP_BYTES) * 32 + FERRY_HEADER_THREADS;
+}
+
+/* Returns false if the call is no short plain sum that a thread for each vector can make. */
+static bool shape_host_packets(const ferry_coll *coll, uint32_t most_blocks, struct ferry_plan *plan)
+{
+    const struct ferry_coll_args *args = &plan->args;
+    const uint64_t room = (FERRY_COLL_THREADS - FERRY_HEADER_THREADS) * sizeof(ferry_vector);
+    if (!ferry_coll_is_on_gpu(coll) || plan->algorithm != FERRY_ALGORITHM_ONE_SHOT ||
+        args->kind != FERRY_ALLREDUCE || args->reduction != FERRY_SUM || args->type < FERRY_F16 ||
+        args->type > FERRY_F32 ||
+        args->bytes * coll->dev.size * (coll->dev.size - 1) > MOST_READ_AS_HOST_PACKETS)
+        return false;
+    divide_among_blocks(plan, HOST_PACKET_BLOCK_BYTES, most_blocks, WARP_BYTES);
+    plan->threads = (uint32_t)(args->block_bytes / sizeof(ferry_vector)) + FERRY_HEADER_THREADS;
+    return args->block_bytes <= MIN(room, coll->dev.packets.part_bytes / 2);
+}
+
+/* `round_bytes` is the size of a chunk, and of a part of a scratch buffer. */
+static void shape_through_host(const ferry_coll *coll, uint32_t most_blocks, struct ferry_plan *plan)
+{
+    struct ferry_coll_args *args = &plan->args;
+    const bool is_sliced = plan->algorithm == FERRY_ALGORITHM_TWO_SHOT;
+    const uint64_t parts = is_sliced || scatters(args->kind) ? coll->dev.size : 1;
+    plan->by_host_packets = shape_host_packets(coll, most_blocks, plan);
+    if (plan->by_host_packets)
+        return;
+    divide_among_blocks(plan, ROUNDS_BLOCK_BYTES / (is_sliced ? 1 : parts), most_blocks, FERRY_LINE_BYTES);
+    if (is_sliced)
+        args->slice_bytes = ferry_round_up(ferry_divide_up(args->block_bytes, parts), FERRY_LINE_BYTES);
+    const uint64_t wanted = MAX((is_sliced ? args->slice_bytes : args->block_bytes) / HOST_STEPS,
+                                HOST_BARRIER_BYTES / (plan->blocks * parts));
+    const uint64_t room = coll->dev.scratch_bufs.part_bytes / (parts + is_sliced);
+    args->round_bytes = ferry_clamp(ferry_round_up(wanted, WARP_BYTES), FERRY_LINE_BYTES,
+                                    room / FERRY_LINE_BYTES * FERRY_LINE_BYTES);
+    plan->threads = FERRY_COLL_THREADS;
 }
 
 static bool outgrows_cache(const ferry_coll *coll, const struct ferry_plan *plan)
@@ -249,7 +297,7 @@ static void place_buffers(const ferry_coll *coll, struct ferry_plan *plan, bool 
     const bool needs_aligned_parts =
         args->kind == FERRY_REDUCE_SCATTER || (args->kind == FERRY_ALLGATHER && coll->dev.islands > 1);
     const bool has_multicast = args->team_input.spread.multicast && args->team_output.spread.multicast;
-    if (input_team == 0 || output_team == 0 || (needs_multicast && !has_multicast) ||
+    if (input_team == 0 || output_team == 0 || coll->dev.is_on_host || (needs_multicast && !has_multicast) ||
         plan->algorithm == FERRY_ALGORITHM_ONE_SHOT || (is_one_buffer && args->kind == FERRY_ALLTOALL) ||
         plan->copies_by_p2p || (needs_aligned_parts && args->bytes % sizeof(ferry_vector) != 0))
         return;
@@ -317,7 +365,10 @@ int ferry_plan_make(const ferry_coll *coll, const ferry_collective *call, struct
     const uint32_t most_blocks =
         (uint32_t)ferry_clamp(call->blocks > 0 ? (uint32_t)call->blocks : UINT32_MAX, 1,
                               coll->dev.islands > 1 ? coll->rail_blocks : coll->blocks);
-    if (plan->algorithm == FERRY_ALGORITHM_ONE_SHOT)
+    plan->goes_through_host = coll->dev.is_on_host && coll->dev.islands == 1 && call->kind != FERRY_BARRIER;
+    if (plan->goes_through_host)
+        shape_through_host(coll, most_blocks, plan);
+    else if (plan->algorithm == FERRY_ALGORITHM_ONE_SHOT)
         shape_one_shot(coll, most_blocks, plan);
     else if (plan->algorithm == FERRY_ALGORITHM_HIERARCHICAL)
         status = shape_hierarchical(coll, most_blocks, plan);

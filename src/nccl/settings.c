@@ -78,6 +78,18 @@ static void read_gdr_level(ferry_options *options)
                    variable);
 }
 
+static void read_p2p_level(ferry_options *options)
+{
+    static const char *const levels[] = {
+        [LOC] = "none", [NVL] = "nvl", [NVB] = "nvl", [C2C] = "nvl", [PIX] = "pix",
+        [PXB] = "pxb",  [P2C] = "pxb", [PXN] = "pxb", [PHB] = "phb", [SYS] = "sys"};
+    const bool is_disabled = number_of("NCCL_P2P_DISABLE", 0) == 1;
+    const enum level level = is_disabled ? LOC : level_of("NCCL_P2P_LEVEL");
+    if (level != NO_LEVEL)
+        set_option(options, "FERRY_P2P_LEVEL", levels[level],
+                   is_disabled ? "NCCL_P2P_DISABLE" : "NCCL_P2P_LEVEL");
+}
+
 /* The variables by which a site keeps NCCL off a path that is broken. */
 static void read_paths(ferry_options *options)
 {
@@ -85,10 +97,11 @@ static void read_paths(ferry_options *options)
     const char *nics = text_of("NCCL_IB_HCA");
     if (nics)
         set_option(options, "FERRY_IB_HCA", nics, "NCCL_IB_HCA");
-    if (number_of("NCCL_P2P_DISABLE", 0) == 1 || level_of("NCCL_P2P_LEVEL") == LOC)
-        ferry_append(excluded, sizeof(excluded), ",cuda_ipc");
+    read_p2p_level(options);
+    /* Without peer access, cuda_ipc would carry its data through shared host memory too. */
     if (number_of("NCCL_SHM_DISABLE", 0) == 1)
-        ferry_append(excluded, sizeof(excluded), ",shm");
+        ferry_append(excluded, sizeof(excluded), "%s,shm",
+                     options->p2p_level == FERRY_P2P_LEVEL_NONE ? ",cuda_ipc" : "");
     /* UCX would take the same NICs. So would libfabric, but that also serves EFA and Slingshot. */
     if (number_of("NCCL_IB_DISABLE", 0) != 0) {
         ferry_append(excluded, sizeof(excluded), ",verbs,ucx");

@@ -14,10 +14,11 @@ static int common_divisor(int one, int other)
     return one;
 }
 
-/* The greatest size that divides every run of consecutive ranks in one island. */
+/* The greatest size that divides every run of consecutive ranks that map each other's memory. */
 ncclTeam_t ferry_nccl_lsa_team(ncclComm_t comm)
 {
-    int size = comm->size;
+    ferry_coll_info info;
+    int size = ferry_coll_query(comm->coll, &info) == FERRY_OK && info.host_islands > 0 ? 1 : comm->size;
     for (int rank = 1; rank < comm->size && size > 1; rank++)
         if (ferry_coll_island(comm->coll, rank) != ferry_coll_island(comm->coll, rank - 1))
             size = common_divisor(size, rank);

@@ -116,7 +116,7 @@ static void check_plans(struct fixture *fixture, ferry_collective call)
               (plan.algorithm == call.algorithm || i == usable - 1));
         CHECK(plan.blocks >= 1 && plan.blocks <= call.blocks && plan.blocks <= fixture->info.blocks);
     }
-    CHECK(plan.skips_scratch || fixture->info.islands > 1);
+    CHECK(plan.skips_scratch || fixture->info.islands > 1 || fixture->info.host_islands > 0);
     call.input = call.output = fixture_arena(fixture, IN_PLAIN);
     CHECK_OK(ferry_coll_explain(fixture->coll, &call, &plan));
     CHECK(!plan.skips_scratch);

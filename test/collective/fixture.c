@@ -48,6 +48,8 @@ static void make_coll(struct fixture *fixture)
         strcmp(fixture->info.transport, options.transport) == 0 ? options.transport : suite.transport;
     CHECK(strcmp(fixture->info.transport, fixture->info.islands > 1 ? between : "") == 0);
     CHECK(fixture->info.has_multicast || fixture->info.reason[0]);
+    if (suite_options().p2p_level == FERRY_P2P_LEVEL_NONE)
+        CHECK_EQUAL(fixture->info.host_islands > 0, fixture->island_size > 1 && fixture->rank->size > 1);
     CHECK(fixture->info.scratch_bytes < SCRATCH_LIMIT);
     CHECK_OK(ferry_allgather(fixture->rank->comm, &fixture->info.has_multicast, have_multicast, sizeof(int)));
     for (int rank = 0; rank < fixture->rank->size; rank++)

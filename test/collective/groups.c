@@ -174,7 +174,7 @@ static int count_in_trace(const struct fixture *fixture, const char *name)
 TEST_RANKS(a_hundred_small_allreduces_are_one_launch, 2)
 {
     struct sums sums = {.fixture = fixture_open(rank, (struct setup){0})};
-    const int launches = sums.fixture.info.islands == 1 ? 1 : 100;
+    const int launches = sums.fixture.info.islands == 1 && sums.fixture.info.host_islands == 0 ? 1 : 100;
     reset_sums(&sums);
     CHECK_OK(ferry_observe(sums.fixture.comm, FERRY_OBSERVE_TRACE));
     CHECK_OK(run_sums(&sums, 100));

@@ -31,12 +31,17 @@ collectives = executable(
   dependencies: [ferry_internal, harness, checks, cc.find_library('m')],
 )
 
+through_host = ['with_three', 'a_few_calls', 'a_long_reduce', 'edge', 'disagree_all', 'an_exit_end', 'overwritten', 'only_with_its_flag']
+
 # A set-up as in test/conformance; then parts of the names of the cases to run, or none for all.
 setups = {
   'shm cpu processes': [],
   'shm cpu threads': ['with_three', 'islands_of_two', 'change_no_bit', 'edge', 'disagree', 'an_exit', 'side_by_side', 'pass_them'],
   'cuda_ipc gpu processes': [],
   'cuda_ipc gpu threads': ['with_two', 'a_few_calls'],
+  'shm cpu processes FERRY_P2P_LEVEL=none': through_host,
+  'cuda_ipc gpu processes FERRY_P2P_LEVEL=none': [],
+  'cuda_ipc gpu threads FERRY_P2P_LEVEL=none': ['with_two', 'a_few_calls'],
   'tcp cpu processes': ['across_islands_of', 'found_across', 'across_islands_too'],
   'tcp gpu processes': ['across_islands_of', 'graphs'],
 }

@@ -19,6 +19,15 @@ static unsigned copy_access(const struct range *range, CUcontext context)
     return access[context->gpu] | (range->block->node == machine.node ? access[range->block->gpu] : 0);
 }
 
+/* Where accesses to another GPU end up if the path is broken. */
+static char *elsewhere(size_t offset, size_t *bytes)
+{
+    static _Alignas(16) char memory[GRAIN];
+    if (*bytes > GRAIN - offset % GRAIN)
+        *bytes = GRAIN - offset % GRAIN;
+    return memory + offset % GRAIN;
+}
+
 /* Translates a GPU address to a CPU one, and reduces `bytes` to what is contiguous there. */
 static char *reach(CUcontext context, enum actor actor, unsigned need, CUdeviceptr address, size_t *bytes)
 {
@@ -41,6 +50,9 @@ static char *reach(CUcontext context, enum actor actor, unsigned need, CUdevicep
     const size_t offset = address - range->base;
     if (*bytes > range->bytes - offset)
         *bytes = range->bytes - offset;
+    if (range->block && !block_is_on(range->block, context->gpu) &&
+        (!machine.peer_routing || (need == WRITE && !machine.peer_stores)))
+        return elsewhere(offset, bytes);
     return range->block ? block_data(range->block) + offset : (char *)address;
 }
 

@@ -73,7 +73,7 @@ enum { MOST_GPUS = 16, MOST_PEERS = 64, NO_IMEX = -1 };
 struct machine {
     bool started;
     int gpus, gpu_set, node, imex, clique, write_ordering, multicast_mib, switch_slots;
-    bool peer_access, peer_atomics, multimem, dmabuf, eager;
+    bool peer_access, peer_stores, peer_routing, peer_atomics, multimem, dmabuf, eager;
 };
 
 extern struct machine machine;

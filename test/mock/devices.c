@@ -50,6 +50,8 @@ CALL(Init, 2000, NEEDS_NOTHING, (unsigned flags), (flags))
                                .imex = setting("MOCK_IMEX", NO_IMEX, INT_MAX),
                                .clique = setting("MOCK_CLIQUE", 0, INT_MAX),
                                .peer_access = setting("MOCK_PEER_ACCESS", 1, 1),
+                               .peer_stores = setting("MOCK_PEER_STORES", 1, 1),
+                               .peer_routing = setting("MOCK_PEER_ROUTING", 1, 1),
                                .peer_atomics = setting("MOCK_PEER_ATOMICS", 1, 1),
                                .multimem = setting("MOCK_MULTIMEM", 1, 1),
                                .dmabuf = setting("MOCK_DMABUF", 1, 1),

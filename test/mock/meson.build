@@ -89,6 +89,7 @@ suites = {
   'domains': [['domains.c'], ['cuda_ipc cpu processes']],
   'teams': [[team_cases, 'multicast_teams.c', 'suspend.c'], ['cuda_ipc cpu processes MOCK_GPUS=4 MOCK_MULTICAST=4']],
   'contexts': [context_cases, ['cuda_ipc cpu processes', 'cuda_ipc cpu processes MOCK_GPUS=2 FERRY_COPY=engine']],
+  'peer_access': [['peer_access.c'], ['cuda_ipc cpu processes']],
   'takeover': [['takeover.c'], ['cuda_ipc cpu processes']],
   'driver_faults': [['atomics.c', 'driver_faults.c', 'gates.c'], ['cuda_ipc cpu processes']],
 }

@@ -7,6 +7,9 @@
  *   MOCK_NODE          the node; of another node's handles, only fabric ones open (0)
  *   MOCK_PEER_ACCESS   whether one GPU can reach another's memory (1)
  *   MOCK_PEER_ATOMICS  whether it can add to it (1)
+ *   MOCK_PEER_STORES   whether its stores there arrive, or are lost without an error (1)
+ *   MOCK_PEER_ROUTING  whether its loads and stores go there, or both to other memory (1)
+ *   MOCK_PCI_ANCESTOR  NVML's number for the PCI level that joins the GPUs; without one, NVLink does
  *   MOCK_NVML          whether the libnvidia-ml.so.1 beside it finds the GPUs (1)
  *   MOCK_MULTIMEM      whether modules are built with the multimem instructions, as from sm_90 on (1)
  *   MOCK_IMEX          the number of the IMEX domain; without one, fabric handles are not permitted

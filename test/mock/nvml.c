@@ -4,7 +4,7 @@
 #include <string.h>
 
 enum { SUCCESS = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_FOUND = 6 };
-enum { CAPS_INDEX_ATOMICS = 3, P2P_OK = 0, P2P_NOT_SUPPORTED = 5 };
+enum { CAPS_INDEX_NVLINK = 2, CAPS_INDEX_ATOMICS = 3, P2P_OK = 0, P2P_NOT_SUPPORTED = 5 };
 enum { VERSION_MISMATCH = 25, FABRIC_COMPLETED = 3 };
 
 struct fabric_info {
@@ -21,6 +21,7 @@ int nvmlInit_v2(void);
 int nvmlDeviceGetHandleByUUID(const char *uuid, void **device);
 int nvmlDeviceGetP2PStatus(void *one, void *other, int index, int *status);
 int nvmlDeviceGetGpuFabricInfoV(void *device, struct fabric_info *info);
+int nvmlDeviceGetTopologyCommonAncestor(void *one, void *other, int *level);
 #pragma GCC visibility pop
 
 static _Atomic bool started;
@@ -50,9 +51,12 @@ int nvmlDeviceGetHandleByUUID(const char *uuid, void **device)
 
 int nvmlDeviceGetP2PStatus(void *one, void *other, int index, int *status)
 {
-    if (!one || !other || index != CAPS_INDEX_ATOMICS)
+    if (!one || !other || index < 0 || index > CAPS_INDEX_ATOMICS)
         return INVALID_ARGUMENT;
-    *status = is_off("MOCK_PEER_ACCESS") || is_off("MOCK_PEER_ATOMICS") ? P2P_NOT_SUPPORTED : P2P_OK;
+    const bool lacks = is_off("MOCK_PEER_ACCESS") ||
+                       (index == CAPS_INDEX_ATOMICS && is_off("MOCK_PEER_ATOMICS")) ||
+                       (index == CAPS_INDEX_NVLINK && getenv("MOCK_PCI_ANCESTOR"));
+    *status = lacks ? P2P_NOT_SUPPORTED : P2P_OK;
     return SUCCESS;
 }
 
@@ -68,4 +72,12 @@ int nvmlDeviceGetGpuFabricInfoV(void *device, struct fabric_info *info)
                                  .clique = clique ? (unsigned)strtoul(clique, NULL, 10) : 0,
                                  .state = FABRIC_COMPLETED};
     return SUCCESS;
+}
+
+/* NVLink does not count here, so GPUs that have it are on different sockets. */
+int nvmlDeviceGetTopologyCommonAncestor(void *one, void *other, int *level)
+{
+    const char *ancestor = getenv("MOCK_PCI_ANCESTOR");
+    *level = ancestor ? (int)strtol(ancestor, NULL, 10) : 50;
+    return one && other ? SUCCESS : INVALID_ARGUMENT;
 }

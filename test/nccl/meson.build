@@ -11,6 +11,33 @@ nccl_tests = executable(
 cases = is_under_tsan ? ['one_thread', 'non_blocking', 'a_refused_rank', 'watchdog', 'ends_a_start', 'an_abort_of_a_grow', 'a_teardown_that'] : []
 test('nccl cpu', nccl_tests, args: ['cpu'] + cases, protocol: 'tap', suite: 'cpu', timeout: 600)
 test('nccl gpu', nccl_tests, args: 'gpu', protocol: 'tap', suite: 'gpu', is_parallel: false, timeout: 900)
+without_p2p = [
+  'every_collective_in_place',
+  'every_type_takes',
+  'a_groups_',
+  'one_thread_drives',
+  'a_buffer_works',
+  'on_different_streams',
+  'graphs_mix',
+  'though_ranks_exit',
+  'outlive_their_rank',
+  'a_send_to_a_rank_that_has_left',
+  'an_exit_fails_a_collective',
+  'survive_a_suspend',
+  'a_put_has_arrived',
+  'its_stream',
+  'behind_a_failed_one',
+]
+test(
+  'nccl gpu NCCL_P2P_DISABLE=1',
+  nccl_tests,
+  args: ['gpu'] + without_p2p,
+  env: ['NCCL_P2P_DISABLE=1'],
+  protocol: 'tap',
+  suite: 'gpu',
+  is_parallel: false,
+  timeout: 900,
+)
 
 if not is_sanitized
   one_gpu = has_cuda ? [shared_module('one-gpu', 'one_gpu.c', dependencies: cuda_headers)] : []

@@ -60,10 +60,13 @@ TEST(the_variables_that_turn_a_path_off_have_nccls_meanings)
     }
     CHECK_EQUAL(OPTIONS_WITH("NCCL_MNNVL_ENABLE", "2").nvlink_fabric, 1);
     CHECK_EQUAL(OPTIONS_WITH("NCCL_MNNVL_ENABLE", "0").nvlink_fabric, 0);
-    CHECK_EQUAL(strcmp(OPTIONS_WITH("NCCL_P2P_DISABLE", "0").transport, "auto"), 0);
-    CHECK_EQUAL(strcmp(OPTIONS_WITH("NCCL_P2P_LEVEL", "LOC").transport, "^cuda_ipc"), 0);
-    CHECK_EQUAL(strcmp(OPTIONS_WITH("NCCL_P2P_LEVEL", "NVL").transport, "auto"), 0);
-    CHECK_EQUAL(strcmp(OPTIONS_WITH("NCCL_P2P_DISABLE", "1").transport, "^cuda_ipc"), 0);
+    CHECK_EQUAL(OPTIONS_WITH("NCCL_P2P_DISABLE", "0").p2p_level, FERRY_AUTO);
+    CHECK_EQUAL(OPTIONS_WITH("NCCL_P2P_LEVEL", "LOC").p2p_level, FERRY_P2P_LEVEL_NONE);
+    CHECK_EQUAL(OPTIONS_WITH("NCCL_P2P_LEVEL", "NVL").p2p_level, FERRY_P2P_LEVEL_NVL);
+    CHECK_EQUAL(OPTIONS_WITH("NCCL_P2P_LEVEL", "2").p2p_level, FERRY_P2P_LEVEL_PXB);
+    CHECK_EQUAL(OPTIONS_WITH("NCCL_P2P_LEVEL", "SYS").p2p_level, FERRY_P2P_LEVEL_SYS);
+    CHECK_EQUAL(OPTIONS_WITH("NCCL_P2P_DISABLE", "1").p2p_level, FERRY_P2P_LEVEL_NONE);
+    CHECK_EQUAL(strcmp(OPTIONS_WITH("NCCL_P2P_DISABLE", "1").transport, "auto"), 0);
     CHECK_EQUAL(strcmp(OPTIONS_WITH("NCCL_SHM_DISABLE", "1").transport, "^cuda_ipc,shm"), 0);
     CHECK_EQUAL(strcmp(OPTIONS_WITH("NCCL_IB_DISABLE", "1").transport, "^cuda_ipc,shm,verbs,ucx"), 0);
     CHECK_EQUAL(strcmp(OPTIONS_WITH("NCCL_IB_HCA", "mlx5").ib_hca, "^*"), 0);
@@ -78,6 +81,9 @@ static void check_path(struct rank *rank)
     ferry_coll_info info;
     CHECK_OK(ferry_coll_query(rank->comm->coll, &info));
     CHECK_EQUAL(info.islands, joined_by ? rank->size : 1);
+    const bool is_on_host = getenv("NCCL_P2P_DISABLE") && !joined_by;
+    CHECK_EQUAL(info.host_islands, is_on_host);
+    CHECK_EQUAL(ncclTeamLsa(rank->comm).nRanks, joined_by || is_on_host ? 1 : rank->size);
     CHECK_EQUAL(strcmp(info.transport, joined_by ? joined_by : ""), 0);
     exercise(rank, rank->comm, rank->id, rank->size);
     int *out = series(rank, LOTS, rank->id, 1), *in = series(rank, LOTS, 0, 0);
@@ -88,7 +94,7 @@ static void check_path(struct rank *rank)
     CHECK(is_series(rank, in, LOTS, 1 - rank->id, 1));
 }
 
-/* P2P is between GPUs, so CPU ranks go on mapping each other's memory without it. */
+/* Without P2P, the ranks are still one island if they may share host memory. */
 TEST(ranks_communicate_by_the_paths_that_are_left)
 {
     setenv("NCCL_IB_DISABLE", "1", true);
@@ -99,7 +105,7 @@ TEST(ranks_communicate_by_the_paths_that_are_left)
     joined_by = "tcp";
     run_ranks(2, true, check_path);
     unsetenv("NCCL_SHM_DISABLE");
-    joined_by = on_gpu ? "shm" : NULL;
+    joined_by = NULL;
     run_ranks(2, true, check_path);
 }
 

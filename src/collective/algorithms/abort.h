@@ -18,6 +18,12 @@ BLOCK_FN struct ferry_abort_words *abort_words(const struct ferry_dev_comm *dev)
     return (struct ferry_abort_words *)dev->scratch.own;
 }
 
+/* Their `flag` may lack what other ranks have set. */
+BLOCK_FN struct ferry_abort_words *local_words(const struct ferry_dev_comm *dev)
+{
+    return (struct ferry_abort_words *)dev->local;
+}
+
 /* Out of line, since it is long and calls within an island never come to it. */
 RARE_FN int put_and_signal(const ferry_port *port, ferry_ref ref, uint64_t to, uint64_t from, uint64_t bytes)
 {
@@ -55,7 +61,7 @@ RARE_FN void report_failure(const struct ferry_dev_comm *dev, int status, uint64
                             enum ferry_coll_cause cause, uint32_t peer, struct ferry_signature ours,
                             struct ferry_signature theirs)
 {
-    if (ferry_cas_gpu(&abort_words(dev)->reported, 0, 1) == 0) {
+    if (ferry_cas_gpu(&local_words(dev)->reported, 0, 1) == 0) {
         struct ferry_coll_report *report = dev->report;
         report->abort_flag = abort_flag;
         report->cause = cause;
@@ -65,14 +71,19 @@ RARE_FN void report_failure(const struct ferry_dev_comm *dev, int status, uint64
         store_release(&report->status, (uint64_t)status); /* [report] */
     }
     if (is_lost(dev, dev->scratch.member))
-        ferry_store_sys(&abort_words(dev)->is_stopped, 1);
+        ferry_store_sys(&local_words(dev)->is_stopped, 1);
     abort_flag = abort_flag != 0 ? abort_flag : FERRY_ABORT_FLAG(dev->rank, status);
+    const bool is_tolerated = is_tolerated_exit(dev, status);
+    const bool is_first =
+        (is_tolerated || dev->is_on_host) && ferry_cas_gpu(&local_words(dev)->flag, 0, abort_flag) == 0;
     /* Only this rank's later collectives must fail, or they would pass on the undefined output. */
-    if (is_tolerated_exit(dev, status)) {
-        ferry_cas_gpu(&abort_words(dev)->flag, 0, abort_flag);
+    if (is_tolerated) {
+        /* PCIe has no atomics. */
+        if (is_first && dev->is_on_host && ferry_load_sys(&abort_words(dev)->flag) == 0)
+            ferry_store_sys(&abort_words(dev)->flag, abort_flag);
         return;
     }
-    if (ferry_cas_gpu(&abort_words(dev)->passed_on, 0, 1) != 0)
+    if (ferry_cas_gpu(&local_words(dev)->passed_on, 0, 1) != 0)
         return;
     for (uint32_t member = 0; member < dev->scratch.size; member++)
         ferry_store_sys((uint64_t *)dev->scratch.buffers.unicast[member], abort_flag);
@@ -137,7 +148,7 @@ BLOCK_FN bool check_abort(const struct ferry_dev_comm *dev, enum ferry_coll_caus
 /* An exit's abort flag does not stop sends from starting, so they check whether this rank has stopped. */
 BLOCK_FN bool may_start(const struct ferry_dev_comm *dev)
 {
-    const uint64_t is_stopped = ferry_load_sys(&abort_words(dev)->is_stopped);
+    const uint64_t is_stopped = ferry_load_sys(&local_words(dev)->is_stopped);
     return check_abort(dev, FERRY_CAUSE_NONE, 0) && is_stopped == 0;
 }
 
@@ -199,10 +210,10 @@ RARE_FN uint64_t review_wait(const struct ferry_dev_comm *dev, uint64_t started_
 {
     const struct ferry_signature none = {0, 0};
     /* A wait on a rail comes here too seldom to win a turn, and has a wait record of its own to write. */
-    const bool has_turn = cause == FERRY_CAUSE_ISLAND || ferry_check_take(&abort_words(dev)->check);
+    const bool has_turn = cause == FERRY_CAUSE_ISLAND || ferry_check_take(&local_words(dev)->check);
     const int failure = has_turn ? (int)ferry_acquire_sys(dev->scratch.failure) : FERRY_OK; /* [failure] */
     if (failure != FERRY_OK)
-        ferry_check_fail(&abort_words(dev)->check);
+        ferry_check_fail(&local_words(dev)->check);
     int status = failure;
     if (failure != FERRY_OK && dev->survives_exits)
         status = is_lost(dev, dev->scratch.member) ? FERRY_ERR_ABORTED : FERRY_OK;

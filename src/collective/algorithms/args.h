@@ -58,7 +58,7 @@ struct ferry_coll_report {
     const uint64_t *lost_members; /* the scratch team's, which only failures need */
 };
 
-/* The start of the scratch memory. The inter-island buffer starts with a `flag` too. */
+/* The start of the scratch memory, and of `local`. The inter-island buffer starts with a `flag` too. */
 struct ferry_abort_words {
     uint64_t flag;                /* set by any rank to the FERRY_ABORT_FLAG() of the first to fail */
     uint64_t reported, passed_on; /* this rank has told the host, and the other ranks */
@@ -95,12 +95,14 @@ struct ferry_inter_fifo {
 /* The device-side state that all calls of a coll share. layout.c sizes its areas. */
 struct ferry_dev_comm {
     ferry_team_port scratch;
+    char *local; /* stands for `scratch.own` where only this rank uses a word */
     struct ferry_coll_report *report;
     uint32_t rank, size;
     uint32_t first_flag;
     uint64_t first_count; /* of a port's semaphore */
     struct ferry_area counts, headers, packets, scratch_bufs;
     bool counts_finished, holds_stream;
+    bool is_on_host; /* the scratch memory is, for lack of peer access; `local` is then on the GPU */
     bool survives_exits;
     bool needs_only_its_peers; /* `survives_exits`, and this is the caller's own send or receive */
 
@@ -256,6 +258,7 @@ struct ferry_list_args {
 
 /* These run the kernels' algorithms on the calling thread. After false, the report has the failure. */
 bool ferry_collective_on_cpu(const struct ferry_coll_args *args, bool is_one_shot);
+bool ferry_through_host_on_cpu(const struct ferry_coll_args *args);
 bool ferry_fused_on_cpu(const struct ferry_fused_args *args);
 bool ferry_exchange_on_cpu(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chans);
 

@@ -66,11 +66,11 @@ BLOCK_FN struct block block_of(const struct ferry_coll_args *args, struct block_
 
 BLOCK_FN struct ferry_block_counts *kept_counts(const struct block *block)
 {
-    return (struct ferry_block_counts *)(block->dev->scratch.own +
-                                         part_offset(block->dev->counts, block->index));
+    return (struct ferry_block_counts *)(block->dev->local + part_offset(block->dev->counts, block->index));
 }
 
-BLOCK_FN bool enter(struct block *block)
+/* Fails if that abort flag is set. */
+BLOCK_FN bool enter_after(struct block *block, const uint64_t *abort_flag)
 {
     const struct ferry_coll_args *args = block->args;
     struct block_shared *shared = block->shared;
@@ -78,7 +78,7 @@ BLOCK_FN bool enter(struct block *block)
         struct ferry_block_counts counts;
         counts.rounds = claim_count(&kept_counts(block)->rounds);
         counts.barriers = ferry_load_sys(&kept_counts(block)->barriers);
-        shared->abort_flag = ferry_load_sys(&abort_words(block->dev)->flag);
+        shared->abort_flag = ferry_load_sys(abort_flag);
         shared->counts = counts;
         shared->is_symmetric = args->placement != 0;
     }
@@ -100,6 +100,11 @@ BLOCK_FN bool enter(struct block *block)
         return handle_abort(block->dev, shared->abort_flag, FERRY_CAUSE_NONE, 0);
     return block->counts.rounds != FERRY_IN_USE ||
            fail_call(block->dev, FERRY_ERR_ARGUMENT, FERRY_CAUSE_OVERLAP, 0);
+}
+
+BLOCK_FN bool enter(struct block *block)
+{
+    return enter_after(block, &abort_words(block->dev)->flag);
 }
 
 /* A failed block skips this, so that the calls behind it on the stream do nothing. Returns true. */
@@ -189,8 +194,8 @@ BLOCK_FN bool exchange_headers(const struct block *block, ferry_crew crew)
     return exchange_headers_of(block, crew, block->args->signature, block->args->placement);
 }
 
-/* Call it after all headers and packets have arrived. Old packets are wiped long before their flag recurs. */
-BLOCK_FN void end_round(struct block *block)
+/* Old packets are wiped long before their flag recurs. */
+BLOCK_FN void wipe_old_round(const struct block *block)
 {
 #ifdef __CUDACC__
     if (RARELY(round_flag(block) % (1U << 30) < 2)) {
@@ -202,22 +207,27 @@ BLOCK_FN void end_round(struct block *block)
         __threadfence_system();
         synchronise();
     }
+#else
+    (void)block;
 #endif
+}
+
+/* Call it after all headers and packets have arrived. */
+BLOCK_FN void end_round(struct block *block)
+{
+    wipe_old_round(block);
     block->counts.rounds++;
 }
 
 /* ---- The scratch team's barrier, with a cached count and checks of the abort flag ---- */
 
 /* After reading the members' own buffers, a block that finds the abort flag does not arrive, so all fail. */
-BLOCK_FN bool barrier_after(struct block *block, bool has_read_buffers)
+BLOCK_FN void arrive(struct block *block, bool has_read_buffers)
 {
     const ferry_team_port *team = &block->dev->scratch;
     const ferry_spread flags = {block->shared->flags,
                                 block->args->stores_by_multicast ? team->flags.multicast : 0};
     const uint64_t count = ++block->counts.barriers;
-    const uint64_t *arrivals =
-        (uint64_t *)(team->own_flags + ferry_arrivals_offset(team->size, block->index, 0));
-    bool ok = true;
     synchronise();
     if (block->crew.member < team->size) {
         const uint64_t abort_flag = has_read_buffers ? abort_flag_after_reading(block) : 0;
@@ -230,6 +240,16 @@ BLOCK_FN bool barrier_after(struct block *block, bool has_read_buffers)
             ferry_spread_arrive(flags, member, ferry_arrivals_offset(team->size, block->index, team->member),
                                 count - is_aborted);
     }
+}
+
+/* Each thread gets the result for its own share of the members. */
+BLOCK_FN bool await_arrivals(const struct block *block)
+{
+    const ferry_team_port *team = &block->dev->scratch;
+    const uint64_t count = block->counts.barriers;
+    const uint64_t *arrivals =
+        (uint64_t *)(team->own_flags + ferry_arrivals_offset(team->size, block->index, 0));
+    bool ok = true;
     ONE_BY_ONE
     for (uint32_t member = block->crew.member; member < team->size && ok; member += block->crew.size) {
         uint64_t started_ns = 0;
@@ -237,7 +257,13 @@ BLOCK_FN bool barrier_after(struct block *block, bool has_read_buffers)
         for (uint32_t polls = 1; ok && !ferry_reached(ferry_acquire_sys(&arrivals[member]), count); polls++)
             ok = poll_again(block->dev, polls, &started_ns, member);
     }
-    return holds_for_all(ok);
+    return ok;
+}
+
+BLOCK_FN bool barrier_after(struct block *block, bool has_read_buffers)
+{
+    arrive(block, has_read_buffers);
+    return holds_for_all(await_arrivals(block));
 }
 
 BLOCK_FN bool barrier(struct block *block)

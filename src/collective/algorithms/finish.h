@@ -9,7 +9,7 @@
 RARE_FN void hold_stream(const ferry_dev_comm *dev)
 {
     enum { PAUSE_NS = 200000 };
-    uint64_t *is_stopped = &abort_words(dev)->is_stopped;
+    uint64_t *is_stopped = &local_words(dev)->is_stopped;
     const uint64_t timeout_ns = dev->scratch.timeout_ns;
     ferry_timer timer = ferry_timer_of(timeout_ns, nullptr, nullptr, FERRY_AWAITS_NOTHING);
     ferry_store_sys(&dev->report->has_held, 1);
@@ -34,7 +34,7 @@ BLOCK_FN void finish(const ferry_dev_comm *dev, bool ok)
     if (RARELY(!ok) && dev->holds_stream)
         hold_stream(dev);
     if (dev->counts_finished) // [call-done]
-        asm volatile("red.release.gpu.global.add.u64 [%0], 1;" ::"l"(&abort_words(dev)->finished) : "memory");
+        asm volatile("red.release.gpu.global.add.u64 [%0], 1;" ::"l"(&local_words(dev)->finished) : "memory");
 }
 
 #endif

@@ -81,7 +81,7 @@ BLOCK_FN bool fused_round(struct block *block, const ferry_fused_call *calls, ui
 /* It is 0 between calls. */
 BLOCK_FN uint64_t *verdict_word(const struct block *block, uint32_t index)
 {
-    return (uint64_t *)(block->dev->scratch.own + part_offset(block->dev->counts, index) +
+    return (uint64_t *)(block->dev->local + part_offset(block->dev->counts, index) +
                         sizeof(ferry_block_counts));
 }
 

@@ -1,7 +1,7 @@
 /*
  * The collectives that have kernels. Each has its own, so that a profile names it: ferry_NAME_rounds, and
  * with data ferry_NAME_one_shot. Those that go pair by pair have ferry_NAME_send_recv too, for several
- * islands.
+ * islands. Where the scratch memory is on the host, there is ferry_NAME_host.
  */
 #ifndef FERRY_COLLECTIVE_ALGORITHMS_KERNEL_LIST_H
 #define FERRY_COLLECTIVE_ALGORITHMS_KERNEL_LIST_H

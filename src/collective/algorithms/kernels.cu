@@ -3,6 +3,7 @@
 #include "fused.h"
 #include "kernel.h"
 #include "p2p.h"
+#include "through_host.h"
 
 #define EXCHANGE(name)                                                                                   \
     KERNEL(name, ferry_exchange_args)                                                                    \
@@ -11,8 +12,10 @@
         finish(&args.dev, run_exchange(&args, chans, {threadIdx.x, blockDim.x}, blockIdx.x, gridDim.x)); \
     }
 
-#define REDUCING(name, kind) BOTH_ALGORITHMS(name, kind, (ferry_datatype)args.type)
-#define COPYING(name, kind) BOTH_ALGORITHMS(name, kind, FERRY_U8)
+#define ALL_ALGORITHMS(name, kind, type) \
+    BOTH_ALGORITHMS(name, kind, type) COLLECTIVE(ferry_##name##_host, run_through_host, kind, type)
+#define REDUCING(name, kind) ALL_ALGORITHMS(name, kind, (ferry_datatype)args.type)
+#define COPYING(name, kind) ALL_ALGORITHMS(name, kind, FERRY_U8)
 #define PAIRWISE(name, kind) COPYING(name, kind) EXCHANGE(ferry_##name##_send_recv)
 
 FERRY_EACH_REDUCING(REDUCING)

@@ -3,6 +3,7 @@
 #include "collective/algorithms/fused.h"
 #include "collective/algorithms/p2p.h"
 #include "collective/algorithms/rounds.h"
+#include "collective/algorithms/through_host.h"
 
 static const ferry_crew alone = {0, 1};
 
@@ -12,6 +13,16 @@ bool ferry_collective_on_cpu(const struct ferry_coll_args *args, bool is_one_sho
     struct block self = block_of(args, &shared, alone, 0, args->kind, args->type);
     const ferry_float_mode mode = ferry_float_mode_reset();
     const bool ok = is_one_shot ? run_one_shot(&self) : run_rounds(&self);
+    ferry_float_mode_restore(mode);
+    return ok;
+}
+
+bool ferry_through_host_on_cpu(const struct ferry_coll_args *args)
+{
+    struct block_shared shared;
+    struct block self = block_of(args, &shared, alone, 0, args->kind, args->type);
+    const ferry_float_mode mode = ferry_float_mode_reset();
+    const bool ok = run_through_host(&self);
     ferry_float_mode_restore(mode);
     return ok;
 }

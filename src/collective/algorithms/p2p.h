@@ -143,9 +143,9 @@ BLOCK_FN bool open_chan(const struct ferry_exchange_args *args, struct ferry_p2p
         return false;
     if (!chan->is_open)
         return true;
-    chan->kept = is_inter(chan)
-                     ? &args->inter_fifos[transfer->peer].positions[transfer->receives]
-                     : own_word(args, chan, transfer->receives ? FERRY_P2P_RECEIVED : FERRY_P2P_SENT);
+    chan->kept = is_inter(chan) ? &args->inter_fifos[transfer->peer].positions[transfer->receives]
+                                : p2p_word_at(args, args->dev.local, transfer->member, chan,
+                                              transfer->receives ? FERRY_P2P_RECEIVED : FERRY_P2P_SENT);
     chan->position = claim_count(chan->kept);
     return chan->position != FERRY_IN_USE ||
            fail_call(&args->dev, FERRY_ERR_ARGUMENT, FERRY_CAUSE_OVERLAP, 0);

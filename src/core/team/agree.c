@@ -186,7 +186,8 @@ int ferry_team_broadcast(ferry_team *team, void *data, size_t bytes, int *fd)
 
 struct proposal {
     uint64_t bytes, extension_bytes, serial;
-    int32_t side, size;
+    int16_t side, is_on_host;
+    int32_t size;
     int32_t ranks[];
 };
 
@@ -234,6 +235,9 @@ static int compare(const ferry_team *team, int rank, const struct proposal *thei
     if (theirs->side != ours->side)
         return ferry_fail(FERRY_ERR_MISMATCH, "ranks %d and %d disagree on a team's side: %s and %s", self,
                           rank, side_name(ours->side), side_name(theirs->side));
+    if (theirs->is_on_host != ours->is_on_host)
+        return ferry_fail(FERRY_ERR_MISMATCH, "only one of ranks %d and %d creates the team on the host",
+                          self, rank);
     return FERRY_OK;
 }
 
@@ -265,8 +269,8 @@ int ferry_team_match(ferry_team *team, int status)
     uint64_t serial = ++comm->teams->last_serial;
     struct proposal *ours = malloc(proposal_bytes(team->size));
     if (ours) {
-        *ours = (struct proposal){team->port.bytes, team->extension_bytes, serial, (int32_t)team->side,
-                                  team->size};
+        *ours = (struct proposal){team->port.bytes,    team->extension_bytes, serial,
+                                  (int16_t)team->side, team->is_on_host,      team->size};
         memcpy(ours->ranks, team->ranks, (size_t)team->size * sizeof(int32_t));
     } else {
         status = ferry_fail_memory("a team");

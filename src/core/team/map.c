@@ -24,11 +24,15 @@ struct buffer_info {
 static int check_peer(const ferry_team *team, int rank)
 {
     const ferry_comm *comm = team->comm;
-    const int status = ferry_choice_allows_mapping(comm->options.transport, team->side == FERRY_SIDE_KERNEL);
+    int status = ferry_choice_allows_mapping(comm->options.transport, team->side == FERRY_SIDE_KERNEL);
+    if (status == FERRY_OK && team->is_on_host && team->side == FERRY_SIDE_KERNEL &&
+        ferry_choice_allows(comm->options.transport, &ferry_shm_transport) != FERRY_OK)
+        status =
+            ferry_fail(FERRY_ERR_UNSUPPORTED, "FERRY_TRANSPORT is %s, which rules out shared host memory",
+                       comm->options.transport);
     if (status != FERRY_OK)
         return status;
-    if (!ferry_is_on_this_node(comm, rank) &&
-        (team->side == FERRY_SIDE_HOST || !ferry_peer_could_map(comm, rank)))
+    if (!ferry_is_on_this_node(comm, rank) && (team->is_on_host || !ferry_peer_could_map(comm, rank)))
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "rank %d is on another node, whose memory cannot be mapped",
                           rank);
     return FERRY_OK;
@@ -88,8 +92,7 @@ static int check_alignments(const ferry_team *team, const struct buffer_info *al
 
 static int provide(ferry_team *team, struct ferry_team_memory *memory, void *pointer, uint64_t bytes)
 {
-    const enum ferry_memory_kind kind =
-        team->side == FERRY_SIDE_KERNEL ? FERRY_MEMORY_GPU : FERRY_MEMORY_HOST;
+    const enum ferry_memory_kind kind = team->is_on_host ? FERRY_MEMORY_HOST : FERRY_MEMORY_GPU;
     memory->addresses = calloc((size_t)team->size, sizeof(*memory->addresses));
     if (!memory->addresses)
         return ferry_fail_memory("a team");
@@ -210,7 +213,7 @@ static int map_members(ferry_team *team, int which, ferry_spread *spread)
     char *table = team->memories[FERRY_TEAM_FLAGS].own + FERRY_TEAM_FLAG_BYTES(team->size) +
                   (size_t)which * table_bytes(team);
     spread->unicast = (char *const *)table;
-    if (team->side == FERRY_SIDE_KERNEL)
+    if (!team->is_on_host)
         return ferry_stream_fill(team->comm->gpu, team->comm->stream, table, memory->addresses,
                                  table_bytes(team), ferry_comm_deadline(team->comm));
     memcpy(table, memory->addresses, table_bytes(team));

@@ -91,8 +91,9 @@ void ferry_team_consider_multicast(ferry_team *team)
     size_t granularity = 0;
     int status = team->side != FERRY_SIDE_KERNEL
                      ? ferry_fail(FERRY_ERR_UNSUPPORTED, "multicast is for kernels")
-                 : team->size == 1 ? ferry_fail(FERRY_ERR_UNSUPPORTED, "multicast takes two members")
-                                   : check_setting(team->comm);
+                 : team->is_on_host ? ferry_fail(FERRY_ERR_UNSUPPORTED, "the team is in host memory")
+                 : team->size == 1  ? ferry_fail(FERRY_ERR_UNSUPPORTED, "multicast takes two members")
+                                    : check_setting(team->comm);
     if (status == FERRY_OK)
         status = check_own_gpu(team);
     if (status == FERRY_OK)

@@ -218,8 +218,11 @@ static int prepare(ferry_team *team, size_t bytes, const ferry_team_options *opt
                             (size_t)team->extension_bytes);
     if (status == FERRY_OK && team->extension_bytes > 0 && options->pointer)
         status = ferry_fail(FERRY_ERR_ARGUMENT, "a team with an extension cannot take a pointer");
+    if (status == FERRY_OK && team->is_on_host && options->pointer)
+        status = ferry_fail(FERRY_ERR_ARGUMENT, "ferry_team_create_on_host() cannot take a pointer");
     if (status == FERRY_OK)
         status = ferry_comm_check_side(team->comm, "side", &team->side);
+    team->is_on_host |= team->side == FERRY_SIDE_HOST;
     if (status == FERRY_OK)
         status = take_failure_words(team);
     team->port = (ferry_team_port){.bytes = bytes,
@@ -255,8 +258,8 @@ static int form(ferry_team *team, int status, void *pointer)
     return ferry_error_raise(&error);
 }
 
-int ferry_team_create_extensible_sized(ferry_comm *comm, size_t bytes, size_t extension_bytes,
-                                       const ferry_team_options *options, size_t size, ferry_team **team)
+static int create(ferry_comm *comm, size_t bytes, size_t extension_bytes, bool is_on_host,
+                  const ferry_team_options *options, size_t size, ferry_team **team)
 {
     FERRY_RANGE(comm, "ferry_team_create");
     ferry_team_options wanted;
@@ -273,6 +276,7 @@ int ferry_team_create_extensible_sized(ferry_comm *comm, size_t bytes, size_t ex
                          .ranks = calloc((size_t)comm->size, sizeof(*made->ranks)),
                          .numbers = calloc((size_t)comm->size, sizeof(*made->numbers)),
                          .side = wanted.side,
+                         .is_on_host = is_on_host,
                          .extension_bytes = extension_bytes,
                          .lost_rank = FERRY_NONE};
     bool *is_named = calloc((size_t)comm->size, sizeof(*is_named));
@@ -292,7 +296,19 @@ int ferry_team_create_extensible_sized(ferry_comm *comm, size_t bytes, size_t ex
 int ferry_team_create_sized(ferry_comm *comm, size_t bytes, const ferry_team_options *options, size_t size,
                             ferry_team **team)
 {
-    return ferry_team_create_extensible_sized(comm, bytes, 0, options, size, team);
+    return create(comm, bytes, 0, false, options, size, team);
+}
+
+int ferry_team_create_extensible_sized(ferry_comm *comm, size_t bytes, size_t extension_bytes,
+                                       const ferry_team_options *options, size_t size, ferry_team **team)
+{
+    return create(comm, bytes, extension_bytes, false, options, size, team);
+}
+
+int ferry_team_create_on_host_sized(ferry_comm *comm, size_t bytes, size_t extension_bytes,
+                                    const ferry_team_options *options, size_t size, ferry_team **team)
+{
+    return create(comm, bytes, extension_bytes, true, options, size, team);
 }
 
 /* ---- Extending and resuming ---- */
@@ -306,8 +322,7 @@ static int extend(ferry_team *team, uint64_t deadline)
 int ferry_team_extend(ferry_team *team)
 {
     int status = team ? ferry_comm_check_alive(team->comm) : ferry_fail_null("team");
-    if (!team || status != FERRY_OK || team->is_extended || team->extension_bytes == 0 ||
-        team->side == FERRY_SIDE_HOST)
+    if (!team || status != FERRY_OK || team->is_extended || team->extension_bytes == 0 || team->is_on_host)
         return status;
     FERRY_RANGE(team->comm, "ferry_team_extend");
     status = extend(team, ferry_comm_deadline(team->comm));

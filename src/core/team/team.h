@@ -40,6 +40,7 @@ struct ferry_team {
     int *ranks;
     bool is_everyone; /* in the communicator's order */
     enum ferry_side side;
+    bool is_on_host; /* the memory that Ferry allocates for it */
     ferry_team_port port;
     struct ferry_team_memory memories[FERRY_TEAM_MEMORIES];
     struct ferry_team_multicast multicast;
