@@ -153,7 +153,8 @@ int ferry_coll_launched(ferry_coll *coll, int status)
 static void abort_island(const ferry_coll *coll, uint64_t abort_flag)
 {
     struct ferry_stream *stream = NULL;
-    if (ferry_coll_is_on_gpu(coll) && ferry_stream_create(coll->gpu, &stream) != FERRY_OK)
+    if (ferry_coll_is_on_gpu(coll) && !coll->dev.is_on_host &&
+        ferry_stream_create(coll->gpu, &stream) != FERRY_OK)
         return;
     for (int member = 0; member < (int)coll->dev.scratch.size; member++) {
         struct ferry_abort_words *theirs = ferry_team_address(coll->scratch, member);

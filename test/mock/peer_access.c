@@ -158,6 +158,25 @@ TEST(the_p2p_level_can_refuse_peer_mappings_within_one_gpu)
     run_with("FERRY_P2P_LEVEL", "none", (struct expectation){"FERRY_P2P_LEVEL is none", true});
 }
 
+static void check_two_islands(struct rank *rank)
+{
+    ferry_coll *coll = NULL;
+    ferry_coll_info info;
+    CHECK_OK(ferry_coll_create(rank->comm, NULL, &coll));
+    CHECK_OK(ferry_coll_query(coll, &info));
+    CHECK(info.islands == 2 && info.host_islands == 1);
+    CHECK_OK(ferry_coll_destroy(coll));
+}
+
+TEST(rails_join_an_island_on_the_host_to_another)
+{
+    setenv("MOCK_GPUS", "3", 1);
+    setenv("MOCK_PEER_STORES", "0", 1);
+    setenv("FERRY_ISLAND_SIZE", "2", 1);
+    setenv("FERRY_STAGING_SIZE", "256k", 1);
+    run_ranks(GPUS, NULL, check_two_islands);
+}
+
 static void check_islands_of_one(struct rank *rank)
 {
     ferry_coll *coll = NULL;
@@ -198,6 +217,27 @@ TEST(the_proof_of_a_peer_mapping_needs_no_sm_and_nothing_of_the_peers_driver)
 {
     setenv("MOCK_GPUS", "2", 1);
     run_ranks(2, NULL, map_beside_a_spinning_kernel);
+}
+
+static void map_while_no_copy_runs(struct rank *rank)
+{
+    const struct buffer data = share_data(rank, BYTES);
+    ferry_view view;
+    if (rank->id == 0) {
+        mock_hold_streams(true);
+        CHECK_STATUS(ferry_region_map(data.region, 1, FERRY_SIDE_KERNEL, &view), FERRY_ERR_UNSUPPORTED);
+        CHECK(strstr(ferry_last_error(), "did not finish in time"));
+        mock_hold_streams(false);
+    }
+    barrier(rank);
+}
+
+STRESS;
+TEST(the_proof_of_a_peer_mapping_has_a_deadline_of_its_own)
+{
+    setenv("MOCK_GPUS", "2", 1);
+    setenv("FERRY_STAGING_SIZE", "256k", 1);
+    run_ranks(2, NULL, map_while_no_copy_runs);
 }
 
 static void disagree_on_the_memory(struct rank *rank)
