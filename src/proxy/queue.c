@@ -55,14 +55,19 @@ static void abandon_for(struct ferry_proxy_channel *channel, const struct ferry_
                         ferry_fail(error->status, "%s: %s", connection->transport->name, error->reason));
 }
 
+static bool goes_to_gauge(const struct ferry_proxy_semaphore *semaphore, enum ferry_op_kind kind)
+{
+    return kind == FERRY_OP_SIGNAL || semaphore->follows_to_gauge;
+}
+
 static void complete(struct ferry_work *work)
 {
     struct ferry_proxy_channel *channel = work->channel;
     work->state = FERRY_WORK_DONE;
     if (work->kind == FERRY_WORK_TRANSFER && --channel->transfers_in_flight == 0)
         channel->fenced = false;
-    if (work->op.kind == FERRY_OP_SIGNAL)
-        channel->semaphore->in_flight = false;
+    if (work->kind == FERRY_WORK_SIGNAL && goes_to_gauge(channel->semaphore, work->op.kind))
+        channel->semaphore->in_flight--;
     if (work->op.status != FERRY_OK)
         abandon_for(channel, connection_of(work),
                     initiator_of(work) ? &work->initiator->failure : &connection_of(work)->link->failure);
@@ -102,9 +107,9 @@ static void leave_hint(const struct ferry_signal_word *word)
 static bool submit_signal(struct ferry_work *work, enum ferry_op_kind kind)
 {
     struct ferry_proxy_semaphore *semaphore = work->channel->semaphore;
-    const bool to_gauge = kind == FERRY_OP_SIGNAL;
+    const bool to_gauge = goes_to_gauge(semaphore, kind);
     struct ferry_signal_word *word = to_gauge ? &semaphore->gauge : &semaphore->behind;
-    if (to_gauge && semaphore->in_flight) {
+    if (kind == FERRY_OP_SIGNAL && semaphore->in_flight > 0) {
         stall(work->channel);
         return false;
     }
@@ -115,12 +120,13 @@ static bool submit_signal(struct ferry_work *work, enum ferry_op_kind kind)
                                  .bytes = sizeof(uint64_t),
                                  .value = word->total + work->amount,
                                  .increment = work->amount};
-    if (!submit(work))
+    semaphore->in_flight += to_gauge;
+    if (!submit(work)) {
+        semaphore->in_flight -= to_gauge;
         return false;
+    }
     word->total += work->amount;
-    if (to_gauge)
-        semaphore->in_flight = work->state == FERRY_WORK_IN_FLIGHT;
-    else if (stores_signals(work->channel))
+    if (!to_gauge && stores_signals(work->channel))
         leave_hint(&semaphore->gauge);
     return true;
 }
@@ -206,7 +212,8 @@ static bool start(struct ferry_work *work)
         return submit_transfer(work);
     channel->fenced = channel->transfers_in_flight > 0;
     if (work->kind == FERRY_WORK_SIGNAL && channel->fenced && is_ordered(channel) && !channel->by_network &&
-        !channel->connection->link->is_on_cpu && channel->semaphore->behind.memory)
+        !channel->connection->link->is_on_cpu &&
+        (channel->semaphore->behind.memory || channel->semaphore->follows_to_gauge))
         return merge_into_next(work) || submit_signal(work, FERRY_OP_SIGNAL_BEHIND);
     work->state = FERRY_WORK_HELD;
     return true;

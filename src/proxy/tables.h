@@ -98,8 +98,9 @@ struct ferry_signal_word {
 struct ferry_proxy_semaphore {
     struct ferry_signal_word gauge; /* in host memory */
     struct ferry_signal_word
-        behind;     /* for signals behind puts; unset until the peer opens, or if unreachable */
-    bool in_flight; /* a signal to the gauge is on its way; a second one could overtake it */
+        behind;            /* for signals behind puts; unset until the peer opens, or if unreachable */
+    uint32_t in_flight;    /* signals on their way to the gauge, which a bare one could overtake */
+    bool follows_to_gauge; /* `behind` is out of a network's reach, so the gauge takes its signals too */
 };
 
 /* What the proxy tells a channel's kernels, in host memory. */

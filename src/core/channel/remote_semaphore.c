@@ -33,8 +33,8 @@ static void map_behind_words(ferry_comm *comm, struct ferry_connection *connecti
         return;
     connection->asked_for_words = true;
     if (ferry_connection_attach_words(comm, connection, deadline) != FERRY_OK)
-        ferry_log(FERRY_LOG_INFO, "signals to the kernels of rank %d wait for their puts to complete: %s",
-                  peer, ferry_last_error());
+        ferry_log(FERRY_LOG_INFO, "signals to the kernels of rank %d go through host memory: %s", peer,
+                  ferry_last_error());
 }
 
 /* Once both ranks have opened, signals may follow their puts. Until then they wait for them. */
@@ -43,6 +43,8 @@ static void find_behind_word(struct ferry_semaphore *semaphore)
     const struct ferry_connection *connection = semaphore->connection;
     const struct ferry_signal_word *gauge = &semaphore->at_peer.gauge;
     struct ferry_signal_word *behind = &semaphore->at_peer.behind;
+    if (semaphore->at_peer.follows_to_gauge)
+        return;
     /* The word must be on the link of the puts, which between trays does not reach host memory. */
     if (connection && semaphore->peers_waiter == FERRY_SIDE_HOST && !connection->proxy.network) {
         behind->memory = gauge->memory;
@@ -50,6 +52,9 @@ static void find_behind_word(struct ferry_semaphore *semaphore)
     } else if (connection && semaphore->peers_waiter == FERRY_SIDE_KERNEL && connection->gpu_words.base) {
         behind->memory = &connection->gpu_words;
         behind->offset = ferry_behind_words_offset(semaphore->peers_slot);
+    } else if (connection && semaphore->peers_waiter == FERRY_SIDE_KERNEL && gauge->memory &&
+               connection->proxy.transport->network) {
+        semaphore->at_peer.follows_to_gauge = true;
     }
 }
 
