@@ -38,11 +38,12 @@ struct ferry_tcp_ep {
     /* A ring of messages. Each link has a window, which limits how far the ring grows. */
     struct ferry_tcp_message *queue;
     size_t capacity, head, tail;
-    size_t sent;      /* bytes of the first message */
-    uint64_t send_ns; /* when to send at the latest; 0 for at once */
-    bool is_listed;   /* in `unsent` */
-    bool is_full;     /* the socket took less than it was given */
-    bool is_hung_up;  /* a send has found that, and the reader will too */
+    size_t sent;        /* bytes of the first message */
+    uint64_t send_ns;   /* when to send at the latest; 0 for at once */
+    unsigned lone_acks; /* since a delayed ACK last had company */
+    bool is_listed;     /* in `unsent` */
+    bool is_full;       /* the socket took less than it was given */
+    bool is_hung_up;    /* a send has found that, and the reader will too */
     struct ferry_tcp_ep *next_unsent;
 
     char *buffer;

@@ -15,6 +15,9 @@ enum { SEND_PIECES = 512, SEND_BYTES = 1 << 20 };
 /* An answer often follows a signal. If the ACK waits for it, the two share a system call and a packet. */
 #define ACK_DELAY_NS (4 * FERRY_US)
 
+/* A flush may be waiting for the ACK. So after this many delays in vain, only a few ACKs try another. */
+enum { VAIN_DELAYS = 4, ACKS_PER_TRIAL = 16 };
+
 struct ferry_tcp_message {
     struct ferry_tcp_frame frame;
     char *payload;
@@ -54,6 +57,21 @@ int ferry_tcp_grow_queue(struct ferry_tcp_ep *ep)
     return FERRY_OK;
 }
 
+static void choose_send_time(struct ferry_tcp_ep *ep, bool is_ack)
+{
+    const bool is_alone = ep->head == ep->tail;
+    if (!is_alone && ep->send_ns != 0)
+        ep->lone_acks = 0;
+    /* A thread that shares its core might not be back in time. */
+    if (!is_ack || ep->am.ctx->thread.backoff.config->yields) {
+        ep->send_ns = 0;
+    } else if (is_alone) {
+        const bool waits = ep->lone_acks < VAIN_DELAYS || ep->lone_acks % ACKS_PER_TRIAL == 0;
+        ep->send_ns = waits ? ferry_deadline(ACK_DELAY_NS) : 0;
+        ep->lone_acks++;
+    }
+}
+
 int ferry_tcp_send(struct ferry_am_ep *am, const struct ferry_am_header *header,
                    struct ferry_am_segment payload, struct ferry_am_request *request)
 {
@@ -65,11 +83,7 @@ int ferry_tcp_send(struct ferry_am_ep *am, const struct ferry_am_header *header,
         ferry_tcp_fail(ep, status);
     if (am->failure.status != FERRY_OK)
         return ferry_error_raise(&am->failure);
-    /* A thread that shares its core might not be back in time. */
-    if (header->kind != FERRY_AM_ACK || am->ctx->thread.backoff.config->yields)
-        ep->send_ns = 0;
-    else if (ep->head == ep->tail)
-        ep->send_ns = ferry_deadline(ACK_DELAY_NS);
+    choose_send_time(ep, header->kind == FERRY_AM_ACK);
     *message_at(ep, ep->tail++) =
         (struct ferry_tcp_message){{*header, payload.bytes}, payload.local, request};
     list_if_ready(ep);
