@@ -10,6 +10,8 @@ static const struct ferry_kernel *kernel_for(const ferry_coll *coll, const struc
                               args->dev.islands == 1 && args->type >= FERRY_F16 && args->type <= FERRY_F32;
     const struct ferry_kind_kernels *kernels =
         is_plain_sum ? &coll->kernels.of_plain_sum[args->type] : &coll->kernels.of_kind[args->kind];
+    if (is_one_shot && args->dev.islands > 1)
+        return coll->kernels.one_shot_rails;
     return is_one_shot ? kernels->one_shot : kernels->rounds;
 }
 
@@ -29,7 +31,7 @@ static int launch(ferry_coll *coll, struct ferry_plan *plan, ferry_cuda_stream s
     if (plan->goes_through_host)
         return launch_through_host(coll, plan, stream);
     const bool is_one_shot = plan->algorithm == FERRY_ALGORITHM_ONE_SHOT;
-    const bool takes_rounds = !is_one_shot && (plan->args.bytes > 0 || coll->dev.islands > 1);
+    const bool takes_rounds = (!is_one_shot && plan->args.bytes > 0) || coll->dev.islands > 1;
     const int status = takes_rounds ? ferry_island_take_scratch_bufs(coll) : FERRY_OK;
     if (status != FERRY_OK)
         return status;

@@ -24,7 +24,7 @@ struct ferry_kind_kernels {
 struct ferry_coll_kernels {
     struct ferry_kind_kernels of_kind[FERRY_BARRIER + 1];
     struct ferry_kind_kernels of_plain_sum[FERRY_F32 + 1]; /* by type */
-    const struct ferry_kernel *fused, *send_recv, *list, *port_ops;
+    const struct ferry_kernel *one_shot_rails, *fused, *send_recv, *list, *port_ops;
 };
 
 /* Added to a coll's first tag. The last is for messages, and for channels that only one end opens. */
@@ -264,8 +264,18 @@ struct ferry_plan {
 
 int ferry_plan_make(const ferry_coll *coll, const ferry_collective *call, struct ferry_plan *plan);
 
+/* Whether the partial results that cross between islands are f32, where the call's type is narrower. */
+bool ferry_plan_widens(const ferry_coll *coll, const struct ferry_coll_args *args);
+
 /* Plans the one shot in which fused calls of `bytes` together run as one. */
 void ferry_plan_fused(const ferry_coll *coll, uint64_t bytes, uint32_t most_blocks, struct ferry_plan *plan);
+
+/* ---- one_shot_rails.c ---- */
+
+/* Whether an allreduce among several islands is quicker with one shot. */
+bool ferry_one_shot_rails_is_best(const ferry_coll *coll, const struct ferry_coll_args *args);
+
+void ferry_one_shot_rails_shape(const ferry_coll *coll, uint32_t most_blocks, struct ferry_plan *plan);
 
 /* ---- pins.c ---- */
 

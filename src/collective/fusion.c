@@ -76,7 +76,7 @@ static bool must_follow(const struct fusion *fusion, const struct ferry_coll_arg
 /* A header has room for only one call's factor. */
 static bool can_be_fused(const struct ferry_plan *plan)
 {
-    return plan->args.kind == FERRY_ALLREDUCE && !plan->goes_through_host &&
+    return plan->args.kind == FERRY_ALLREDUCE && !plan->goes_through_host && plan->args.dev.islands == 1 &&
            plan->algorithm == FERRY_ALGORITHM_ONE_SHOT && plan->args.reduction != FERRY_PREMULTIPLIED_SUM &&
            plan->args.bytes <= LONGEST_FUSED;
 }

@@ -33,6 +33,7 @@ int ferry_coll_load_kernels(int gpu, struct ferry_coll_kernels *kernels)
     const struct named_kernel sums[] = {FERRY_EACH_PLAIN_SUM(PLAIN_SUM){NULL, NULL}};
     const struct named_kernel others[] = {{"ferry_barrier_rounds", &kernels->of_kind[FERRY_BARRIER].rounds},
                                           {"ferry_allreduce_fused", &kernels->fused},
+                                          {"ferry_allreduce_one_shot_rails", &kernels->one_shot_rails},
                                           {"ferry_send_recv", &kernels->send_recv},
                                           {"ferry_send_recv_list", &kernels->list},
                                           FERRY_EACH_REDUCING(OF_KIND) FERRY_EACH_REPLICATING(OF_KIND)

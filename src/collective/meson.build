@@ -13,6 +13,7 @@ sources += files(
   'layout.c',
   'inter_island.c',
   'names.c',
+  'one_shot_rails.c',
   'algorithms/on_cpu.c',
   'plan.c',
   'pins.c',

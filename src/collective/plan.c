@@ -117,13 +117,15 @@ static bool gains_by_multicast(const ferry_coll *coll)
     return coll->dev.scratch.buffers.multicast && coll->dev.scratch.size > 2;
 }
 
-static enum ferry_algorithm best_algorithm(const ferry_coll *coll, enum ferry_collective_kind kind,
-                                           uint64_t bytes)
+static enum ferry_algorithm best_algorithm(const ferry_coll *coll, const struct ferry_coll_args *args)
 {
+    const enum ferry_collective_kind kind = args->kind;
+    const uint64_t bytes = args->bytes;
     const struct ferry_dev_comm *dev = &coll->dev;
     const uint64_t most_bytes = ferry_coll_is_on_gpu(coll) ? GPU_ONE_SHOT_BYTES : CPU_ONE_SHOT_BYTES;
     if (dev->islands > 1)
-        return FERRY_ALGORITHM_HIERARCHICAL;
+        return ferry_one_shot_rails_is_best(coll, args) ? FERRY_ALGORITHM_ONE_SHOT
+                                                        : FERRY_ALGORITHM_HIERARCHICAL;
     if (dev->is_on_host && kind != FERRY_BARRIER)
         return kind <= FERRY_REDUCE && bytes * (dev->size - 1) * (dev->size - 2) > HOST_BARRIER_BYTES
                    ? FERRY_ALGORITHM_TWO_SHOT
@@ -147,7 +149,13 @@ static int check_algorithm(const ferry_coll *coll, enum ferry_algorithm algorith
         return ferry_fail(FERRY_ERR_UNSUPPORTED,
                           "the hierarchical algorithm cannot run: all ranks are in one island "
                           "(FERRY_ISLAND_SIZE makes several)");
-    if (algorithm != FERRY_ALGORITHM_HIERARCHICAL && coll->dev.islands > 1)
+    if (algorithm == FERRY_ALGORITHM_ONE_SHOT && coll->dev.islands > FERRY_MAX_SHOT_ISLANDS)
+        return ferry_fail(
+            FERRY_ERR_UNSUPPORTED,
+            "the one-shot algorithm cannot run: the ranks are in %u islands, and the most is %d",
+            coll->dev.islands, FERRY_MAX_SHOT_ISLANDS);
+    if (algorithm != FERRY_ALGORITHM_HIERARCHICAL && algorithm != FERRY_ALGORITHM_ONE_SHOT &&
+        coll->dev.islands > 1)
         return ferry_fail(FERRY_ERR_UNSUPPORTED,
                           "the %s algorithm cannot run: the ranks are in %u islands, which "
                           "do not map each other's memory",
@@ -241,6 +249,14 @@ static void shape_rounds(const ferry_coll *coll, uint32_t most_blocks, struct fe
     plan->threads = FERRY_COLL_THREADS;
 }
 
+/* A partial needs no more bits if it is one of the inputs. */
+bool ferry_plan_widens(const ferry_coll *coll, const struct ferry_coll_args *args)
+{
+    return reduces(args->kind) && ferry_is_narrow_float(args->type) && args->reduction != FERRY_MIN &&
+           args->reduction != FERRY_MAX &&
+           (coll->largest_island > 1 || args->reduction == FERRY_PREMULTIPLIED_SUM);
+}
+
 static int shape_hierarchical(const ferry_coll *coll, uint32_t most_blocks, struct ferry_plan *plan)
 {
     struct ferry_coll_args *args = &plan->args;
@@ -249,10 +265,7 @@ static int shape_hierarchical(const ferry_coll *coll, uint32_t most_blocks, stru
     plan->copies_by_p2p = args->bytes > 0 && (args->kind == FERRY_ALLTOALL || args->kind == FERRY_GATHER ||
                                               args->kind == FERRY_SCATTER);
     args->bytes = plan->copies_by_p2p ? 0 : args->bytes;
-    /* A partial needs no more bits if it is one of the inputs. */
-    args->widens = reduces(args->kind) && ferry_is_narrow_float(args->type) && args->reduction != FERRY_MIN &&
-                   args->reduction != FERRY_MAX &&
-                   (coll->largest_island > 1 || args->reduction == FERRY_PREMULTIPLIED_SUM);
+    args->widens = ferry_plan_widens(coll, args);
     args->reduces_by_multicast &= !args->widens;
     args->outgrows_cache = outgrows_cache(coll, plan);
     divide_among_blocks(plan, MAX(RAIL_BLOCK_BYTES / (has_parts ? coll->dev.size : 1), WARP_BYTES),
@@ -356,7 +369,7 @@ int ferry_plan_make(const ferry_coll *coll, const ferry_collective *call, struct
     if (status != FERRY_OK)
         return status;
     describe_call(call, args);
-    plan->algorithm = forced ? forced : best_algorithm(coll, call->kind, args->bytes);
+    plan->algorithm = forced ? forced : best_algorithm(coll, args);
     const bool is_reproducible = reduces(call->kind) && (call->reproducible || coll->options.reproducible);
     args->stores_by_multicast = plan->algorithm == FERRY_ALGORITHM_MULTICAST ||
                                 (plan->algorithm == FERRY_ALGORITHM_HIERARCHICAL && gains_by_multicast(coll));
@@ -368,6 +381,8 @@ int ferry_plan_make(const ferry_coll *coll, const ferry_collective *call, struct
     plan->goes_through_host = coll->dev.is_on_host && coll->dev.islands == 1 && call->kind != FERRY_BARRIER;
     if (plan->goes_through_host)
         shape_through_host(coll, most_blocks, plan);
+    else if (plan->algorithm == FERRY_ALGORITHM_ONE_SHOT && coll->dev.islands > 1)
+        ferry_one_shot_rails_shape(coll, most_blocks, plan);
     else if (plan->algorithm == FERRY_ALGORITHM_ONE_SHOT)
         shape_one_shot(coll, most_blocks, plan);
     else if (plan->algorithm == FERRY_ALGORITHM_HIERARCHICAL)

@@ -51,7 +51,6 @@ static void refuse_algorithms(struct fixture *fixture, ferry_collective good)
     if (fixture->info.islands == 1) {
         REFUSE(call.algorithm = FERRY_ALGORITHM_HIERARCHICAL, FERRY_ERR_UNSUPPORTED, "hierarchical");
     } else {
-        REFUSE(call.algorithm = FERRY_ALGORITHM_ONE_SHOT, FERRY_ERR_UNSUPPORTED, "one-shot");
         REFUSE(call.algorithm = FERRY_ALGORITHM_TWO_SHOT, FERRY_ERR_UNSUPPORTED, "two-shot");
     }
     if (fixture->info.islands > 1 || !fixture->info.has_multicast)

@@ -18,12 +18,8 @@ static const char *const place_names[] = {"team", "registered", "plain", "mixed"
 size_t usable_algorithms(const struct fixture *fixture, enum ferry_algorithm algorithms[static 4])
 {
     size_t count = 0;
-    if (fixture->info.islands > 1) {
-        algorithms[count++] = FERRY_ALGORITHM_HIERARCHICAL;
-    } else {
-        algorithms[count++] = FERRY_ALGORITHM_ONE_SHOT;
-        algorithms[count++] = FERRY_ALGORITHM_TWO_SHOT;
-    }
+    algorithms[count++] = FERRY_ALGORITHM_ONE_SHOT;
+    algorithms[count++] = fixture->info.islands > 1 ? FERRY_ALGORITHM_HIERARCHICAL : FERRY_ALGORITHM_TWO_SHOT;
     if (fixture->info.islands == 1 && fixture->info.has_multicast)
         algorithms[count++] = FERRY_ALGORITHM_MULTICAST;
     algorithms[count++] = FERRY_ALGORITHM_AUTO;

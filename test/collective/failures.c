@@ -118,6 +118,24 @@ TEST_RANKS(a_disagreement_is_found_across_islands, 3)
     disagree(rank, (struct setup){.island_size = 2});
 }
 
+/* Each rank has just made both calls, so its buffers hold signatures that are equal to its own. */
+TEST_RANKS(one_shot_against_hierarchical_is_found_across_islands, 3)
+{
+    const ferry_collective calls[] = {CALL(.count = FEW, .algorithm = FERRY_ALGORITHM_ONE_SHOT),
+                                      CALL(.count = FEW, .algorithm = FERRY_ALGORITHM_HIERARCHICAL)};
+    for (int island_size = 1; island_size <= 2; island_size++) {
+        struct fixture fixture = fixture_open(rank, (struct setup){.island_size = island_size});
+        for (size_t odd = 0; odd < COUNT_OF(calls); odd++) {
+            for (size_t turn = 0; turn < 8; turn++)
+                CHECK_OK(fixture_result(&fixture, run_in_team(&fixture, calls[turn % 2])));
+            barrier(rank);
+            const struct disagreement about = {"another algorithm", NULL, calls[1 - odd], calls[odd]};
+            check_disagreement(&fixture, &about, rank->size - 1);
+        }
+        fixture_close(&fixture);
+    }
+}
+
 /* Rank 0 fails in a transfer with itself, while the last rank waits for one from it. */
 static void fail_a_transfer(const struct rank *rank, struct setup setup)
 {
@@ -188,7 +206,7 @@ static void abort_while_others_wait(const struct rank *rank, int island_size, si
 }
 
 /* Whichever rank's deadline comes first tells the others. */
-static void wait_for_a_missing_rank(const struct rank *rank, int island_size)
+static void wait_for_a_missing_rank(const struct rank *rank, int island_size, size_t count)
 {
     const int slowness = TEST_IS_SANITIZED || suite.gpu_posts ? 2 : 1;
     struct fixture fixture =
@@ -196,7 +214,7 @@ static void wait_for_a_missing_rank(const struct rank *rank, int island_size)
     int status = FERRY_OK;
     int statuses[MOST_RANKS];
     bool one_timed_out = false;
-    const ferry_collective missed = CALL(.count = LOTS);
+    const ferry_collective missed = CALL(.count = count);
     fixture_arena(&fixture, IN_TEAM);
     if (rank->id != 1) {
         status = fixture_result(&fixture, run_in_team(&fixture, missed));
@@ -221,7 +239,7 @@ static void wait_for_a_missing_rank(const struct rank *rank, int island_size)
 }
 
 /* The rank that leaves has no kernel running. With threads, there is no exit to try. */
-static void exit_while_others_wait(struct rank *rank, int island_size)
+static void exit_while_others_wait(struct rank *rank, int island_size, size_t count)
 {
     if (!suite.processes)
         return;
@@ -232,7 +250,7 @@ static void exit_while_others_wait(struct rank *rank, int island_size)
         _exit(0);
     }
     expect_loss(&fixture, "a call that rank 1 left",
-                fixture_result(&fixture, run_in_team(&fixture, (ferry_collective)CALL(.count = LOTS))),
+                fixture_result(&fixture, run_in_team(&fixture, (ferry_collective)CALL(.count = count))),
                 FERRY_ERR_PEER_GONE);
     fixture_abandon(&fixture);
     ferry_comm_destroy(rank->comm);
@@ -243,15 +261,23 @@ TEST_RANKS(an_abort_the_deadline_and_an_exit_end_a_call, 3)
 {
     abort_while_others_wait(rank, 0, FEW);
     abort_while_others_wait(rank, 0, LOTS);
-    wait_for_a_missing_rank(rank, 0);
-    exit_while_others_wait(rank, 0);
+    wait_for_a_missing_rank(rank, 0, LOTS);
+    exit_while_others_wait(rank, 0, LOTS);
 }
 
 TEST_RANKS(an_abort_the_deadline_and_exits_end_a_call_across_islands_too, 3)
 {
     abort_while_others_wait(rank, 2, LOTS);
-    wait_for_a_missing_rank(rank, 2);
-    exit_while_others_wait(rank, 2);
+    wait_for_a_missing_rank(rank, 2, LOTS);
+    exit_while_others_wait(rank, 2, LOTS);
+}
+
+TEST_RANKS(an_abort_the_deadline_and_exits_end_one_shot_across_islands_too, 3)
+{
+    abort_while_others_wait(rank, 1, FEW);
+    abort_while_others_wait(rank, 2, FEW);
+    wait_for_a_missing_rank(rank, 2, FEW);
+    exit_while_others_wait(rank, 1, FEW);
 }
 
 /* Rank 1 stalls at its first access to its own buffer, until rank 0 has given up and overwritten its own. */

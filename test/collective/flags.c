@@ -1,4 +1,6 @@
 /* Tests the flags that make a coll behave as NCCL does. test/nccl covers them in more situations. */
+#include <string.h>
+
 #include "base/clock.h"
 #include "device/gpu.h"
 #include "test/collective/fixture.h"
@@ -73,6 +75,33 @@ TEST_RANKS(only_with_its_flag_does_a_send_survive_another_ranks_abort, 3)
 {
     send_after_an_abort(rank, 0, FERRY_ERR_PEER_GONE);
     send_after_an_abort(rank, FERRY_COLL_SURVIVES_EXITS, FERRY_OK);
+}
+
+/* Rank 0 comes last, so it finds the others' data, and has its own still to deliver. */
+TEST_RANKS(with_its_flag_a_rank_may_leave_after_one_shot_across_islands_too, 3)
+{
+    const ferry_coll_options options = options_with(FERRY_COLL_SURVIVES_EXITS);
+    struct fixture fixture = fixture_open(rank, (struct setup){.island_size = 1});
+    CHECK_OK(ferry_coll_destroy(fixture.coll));
+    CHECK_OK(ferry_coll_create(fixture.comm, &options, &fixture.coll));
+    unsigned char *data = fixture_arena(&fixture, IN_PLAIN);
+    const ferry_collective call = {.type = FERRY_U8, .input = data, .output = data, .count = 16 * BYTES};
+    ferry_coll_plan plan;
+    CHECK_OK(ferry_coll_explain(fixture.coll, &call, &plan));
+    CHECK_EQUAL(plan.algorithm, FERRY_ALGORITHM_ONE_SHOT);
+    memset(fixture.before, 1 + rank->id, call.count);
+    stream_copy(&fixture.stream, data, fixture.before, call.count);
+    CHECK_OK(fixture_result(&fixture, ferry_coll_barrier(fixture.coll, fixture.stream.handle)));
+    barrier(rank);
+    test_sleep_ms(rank->id == 0 ? 20 : 0);
+    CHECK_OK(fixture_result(&fixture, ferry_coll_run(fixture.coll, &call, fixture.stream.handle)));
+    if (rank->id == 0)
+        CHECK_OK(ferry_comm_abort(fixture.comm));
+    stream_copy(&fixture.stream, fixture.after, data, call.count);
+    stream_finish(&fixture.stream);
+    for (size_t i = 0; i < call.count; i++)
+        CHECK_EQUAL(fixture.after[i], 6);
+    abandon_together(&fixture);
 }
 
 /* The two ranks disagree about the count. On the CPU the flag changes nothing. */

@@ -18,7 +18,7 @@ static void add_assorted(struct batch *batch, size_t turn)
                              .count = counts[scramble(turn, 0) % COUNT_OF(counts)],
                              .is_reproducible = turn % 7 == 0,
                              .delay_us = turn % 40 == 0 ? 200 : 0};
-    if (turn % 23 == 0 && batch->fixture->info.islands == 1) { /* several rounds */
+    if (turn % 23 == 0) { /* several rounds */
         test.algorithm = FERRY_ALGORITHM_ONE_SHOT;
         test.count = 20011;
         test.blocks = (int)(turn % 3);

@@ -53,7 +53,7 @@ def test_every_reduction_verifies():
 
 
 def test_islands_are_reported():
-    expected = {"algorithm": "hierarchical", "islands": 2}
+    expected = {"algorithm": "one-shot", "islands": 2}
     allreduce(*CPU, "--bytes", "4k", ranks=3, sizes=[4096], settings=["FERRY_ISLAND_SIZE=2"], **expected)
 
 

@@ -10,7 +10,8 @@
 
 enum {
     FERRY_MAX_ISLAND = 128,
-    FERRY_COLL_THREADS = 512, /* a block takes a whole SM's registers */
+    FERRY_MAX_SHOT_ISLANDS = 64, /* of a one-shot allreduce */
+    FERRY_COLL_THREADS = 512,    /* a block takes a whole SM's registers */
     FERRY_HEADER_THREADS = 32,
     FERRY_HEADER_BYTES = 64,
     FERRY_LINE_BYTES = 128, /* keeps words with different writers apart */

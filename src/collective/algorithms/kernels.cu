@@ -2,6 +2,7 @@
 // long is a function that they share.
 #include "fused.h"
 #include "kernel.h"
+#include "one_shot_rails.h"
 #include "p2p.h"
 #include "through_host.h"
 
@@ -23,6 +24,15 @@ FERRY_EACH_REPLICATING(COPYING)
 FERRY_EACH_PAIRWISE(PAIRWISE)
 COLLECTIVE(ferry_barrier_rounds, run_rounds, FERRY_BARRIER, FERRY_U8)
 EXCHANGE(ferry_send_recv)
+
+KERNEL(ferry_allreduce_one_shot_rails, ferry_coll_args)
+{
+    __shared__ block_shared shared;
+    __shared__ shots_shared of_shots;
+    block self = block_of(&args, &shared, {threadIdx.x, blockDim.x}, blockIdx.x, FERRY_ALLREDUCE,
+                          (ferry_datatype)args.type);
+    finish(&args.dev, run_one_shot_on_rails(&self, &of_shots));
+}
 
 KERNEL(ferry_send_recv_list, ferry_list_args)
 {
