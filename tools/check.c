@@ -111,6 +111,20 @@ static const char *any_transport(const struct check *check)
     return check->options.transport[0] == '^' ? check->options.transport : "auto";
 }
 
+/* Only a communicator knows how many NICs auto comes to. */
+static void count_connections(struct check *check, const ferry_comm *comm)
+{
+    ferry_options options;
+    must(ferry_comm_options(comm, &options), "cannot start");
+    const unsigned own =
+        (unsigned)(options.nic_count > options.proxy_threads ? options.nic_count : options.proxy_threads);
+    unsigned *all = harness_alloc((size_t)check->size, sizeof(*all));
+    must(ferry_allgather(check->control, &own, all, sizeof(own)), "cannot start");
+    for (int rank = 0; rank < check->size; rank++)
+        check->connections = all[rank] > check->connections ? all[rank] : check->connections;
+    free(all);
+}
+
 /* Which GPU each rank takes. This also gets CUDA's slow start out of the way. */
 static void query_ranks(struct check *check, ferry_options long_timeout)
 {
@@ -119,21 +133,10 @@ static void query_ranks(struct check *check, ferry_options long_timeout)
     check->ranks = harness_alloc((size_t)check->size, sizeof(*check->ranks));
     for (int rank = 0; rank < check->size; rank++)
         must(ferry_rank_query(comm, rank, &check->ranks[rank]), "asking about a rank");
+    count_connections(check, comm);
     must(ferry_bind_thread(comm), "binding");
     must(ferry_barrier(check->control), "cannot start");
     must(ferry_comm_destroy(comm), "cannot start");
-}
-
-static void count_connections(struct check *check)
-{
-    const ferry_options *options = &check->options;
-    const unsigned own =
-        (unsigned)(options->nic_count > options->proxy_threads ? options->nic_count : options->proxy_threads);
-    unsigned *all = harness_alloc((size_t)check->size, sizeof(*all));
-    must(ferry_allgather(check->control, &own, all, sizeof(own)), "cannot start");
-    for (int rank = 0; rank < check->size; rank++)
-        check->connections = all[rank] > check->connections ? all[rank] : check->connections;
-    free(all);
 }
 
 /* The control communicator has no GPU, so that its streams do not compete for the hardware queues. */
@@ -150,7 +153,6 @@ static void start(struct check *check)
     must(harness_create_comm(&control, &check->control), "cannot start");
     check->rank = ferry_comm_rank(check->control);
     check->size = ferry_comm_size(check->control);
-    count_connections(check);
     query_ranks(check, long_timeout);
     schedule_pairs(check);
 }

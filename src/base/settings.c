@@ -93,8 +93,9 @@ static const struct setting settings[] = {
     {"FERRY_NIC", FIELD(nic), "", TEXT, 0, 0, NULL,
      "The NICs that Ferry may use: a list with optional ports, such as mlx5_0:1,mlx5_1, or a filter, such "
      "as mlx5* or ^mlx5_2. By default it uses those nearest to the GPU."},
-    {"FERRY_NIC_COUNT", FIELD(nic_count), "1", NUMBER, 1, 8, NULL,
-     "How many NICs a rank uses. A channel's connection number selects one of them."},
+    {"FERRY_NIC_COUNT", FIELD(nic_count), "auto", NUMBER, 1, 8, just_auto,
+     "How many NICs a rank uses. A channel's connection number selects one of them. auto is all of the GPU's "
+     "nearest NICs with verbs and libfabric, and otherwise one."},
     {"FERRY_NIC_ATOMICS", FIELD(nic_atomics), "auto", WORDS_ONLY, 0, 0, auto_yes_or_no,
      "Whether the NIC performs atomic adds. auto lets it if they are also atomic with respect to other "
      "writers. Use yes only if just one NIC adds to each word."},

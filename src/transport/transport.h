@@ -32,6 +32,8 @@ enum ferry_capability {
     FERRY_CAP_NVLINK_FABRIC = 1 << 4,
     /* This network cannot shut out a peer that does not answer. */
     FERRY_CAP_CONNECTIONLESS = 1 << 5,
+    /* It chooses its NICs by their distance from the GPU, and so uses all the nearest by default. */
+    FERRY_CAP_NEAREST_NICS = 1 << 6,
 };
 
 enum ferry_op_kind {

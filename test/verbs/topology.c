@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "test/support/check.h"
+#include "transport/net/nics.h"
 #include "transport/net/topology.h"
 
 enum { MOST = 16, PATH_BYTES = 400 };
@@ -117,6 +118,32 @@ TEST(further_nics_go_round_the_nearest_or_round_all_that_were_named)
     CHECK_EQUAL(NIC_FOR(0x1d, .nic_index = 2), 3);
     CHECK_EQUAL(NIC_FOR(0x1d, .nic_index = 1, .includes_far_nics = true), 2);
     CHECK_EQUAL(NIC_FOR(0x1d, .nic_index = 2, .includes_far_nics = true), 0);
+}
+
+static void set_port(unsigned nic, bool is_active)
+{
+    char folder[PATH_BYTES];
+    snprintf(folder, sizeof(folder), "%s/class/infiniband/nic%u/ports/1", root, nic);
+    write_file(folder, "state", is_active ? "%d: ACTIVE\n" : "%d: DOWN\n", is_active ? 4 : 1);
+}
+
+TEST(by_default_a_gpu_uses_all_its_nearest_nics_that_are_up)
+{
+    static const int nics_on_switch[] = {1, 4, 9};
+    for (int bridge = 0; bridge < 3; bridge++) {
+        add_gpu(0, bridge, 0x1a + bridge, 0);
+        for (int i = 0; i < nics_on_switch[bridge]; i++)
+            add_nic(0, bridge, 0x30 + (int)nic_count, 0);
+    }
+    CHECK_EQUAL(ferry_count_nearest_nics(root, "0000:1B:00.0"), 1);
+    for (unsigned nic = 0; nic < nic_count; nic++)
+        set_port(nic, true);
+    CHECK_EQUAL(ferry_count_nearest_nics(root, "0000:1A:00.0"), 1);
+    CHECK_EQUAL(ferry_count_nearest_nics(root, "0000:1B:00.0"), 4);
+    CHECK_EQUAL(ferry_count_nearest_nics(root, "0000:1C:00.0"), 8);
+    CHECK_EQUAL(ferry_count_nearest_nics(root, ""), 1);
+    set_port(2, false);
+    CHECK_EQUAL(ferry_count_nearest_nics(root, "0000:1B:00.0"), 3);
 }
 
 TEST(eight_gpus_share_one_nic)

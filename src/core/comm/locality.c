@@ -8,6 +8,7 @@
 #include "core/bootstrap/allgather.h"
 #include "core/channel/semaphore.h"
 #include "core/comm/addresses.h"
+#include "transport/net/nics.h"
 
 /* The node's entry in a hash table of lowest ranks plus one. Tokens are hashes already. */
 static int *find_leader(const ferry_comm *comm, int *leaders, size_t slots, struct ferry_token node)
@@ -162,6 +163,8 @@ int ferry_locality_find(ferry_comm *comm, const ferry_comm *parent)
         status = make_sync_slots(comm);
     if (status != FERRY_OK)
         return status;
+    comm->nic_count = comm->options.nic_count == FERRY_AUTO ? ferry_count_nearest_nics("/sys", comm->gpu_pci)
+                                                            : (uint32_t)comm->options.nic_count;
     gethostname(self->info.host, sizeof(self->info.host) - 1);
     self->info.gpu = self->locality.gpu = ferry_gpu_ordinal(comm->gpu);
     self->locality.rank = comm->rank;

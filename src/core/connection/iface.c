@@ -135,6 +135,13 @@ static int start(ferry_comm *comm, const struct ferry_iface *wanted, struct ferr
     return FERRY_OK;
 }
 
+uint32_t ferry_iface_nic_count(const ferry_comm *comm, const struct ferry_transport *transport)
+{
+    return comm->options.nic_count != FERRY_AUTO || transport->capabilities & FERRY_CAP_NEAREST_NICS
+               ? comm->nic_count
+               : 1;
+}
+
 int ferry_iface_get(ferry_comm *comm, const struct ferry_transport *transport, bool is_named, const char *nic,
                     uint32_t number, struct ferry_iface **iface)
 {
@@ -146,7 +153,7 @@ int ferry_iface_get(ferry_comm *comm, const struct ferry_transport *transport, b
         return FERRY_ERR_UNSUPPORTED;
     snprintf(wanted.host.nic, sizeof(wanted.host.nic), "%s", nic ? nic : "");
     wanted.host.is_named = is_named && transport->check_default;
-    wanted.host.nic_index = nic ? 0 : number % (uint32_t)comm->options.nic_count;
+    wanted.host.nic_index = nic ? 0 : number % ferry_iface_nic_count(comm, transport);
     pthread_mutex_lock(&comm->connections->starting);
     *iface = find(comm->connections, &wanted);
     int status = *iface ? FERRY_OK : start(comm, &wanted, iface);

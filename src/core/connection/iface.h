@@ -33,6 +33,9 @@ int ferry_transports_start(ferry_comm *comm);
 /* Whether this rank may reach peers by that transport, which is no network. */
 int ferry_mapped_status(const ferry_comm *comm, int index);
 
+/* Over how many NICs a network spreads its connection numbers. */
+uint32_t ferry_iface_nic_count(const ferry_comm *comm, const struct ferry_transport *transport);
+
 /*
  * Finds or starts an iface. `is_named` says whether the user has asked for the transport. `nic` is a name, or
  * NULL for the NIC that goes with a connection's number.

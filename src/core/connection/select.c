@@ -19,12 +19,17 @@ struct ferry_unusable {
     char reason[FERRY_REASON_BYTES];
 };
 
+static uint32_t nic_index_of(const ferry_comm *comm, int index, uint32_t number)
+{
+    return number % ferry_iface_nic_count(comm, ferry_transport_at(index));
+}
+
 /* These three are called under the proxy's lock. */
 static const struct ferry_unusable *find_unusable(const ferry_comm *comm, int peer, int index,
                                                   uint32_t number)
 {
     const struct ferry_unusable *entry = comm->connections->peers[peer].unusable;
-    while (entry && (entry->transport != index || entry->nic_index != number % comm->options.nic_count))
+    while (entry && (entry->transport != index || entry->nic_index != nic_index_of(comm, index, number)))
         entry = entry->next;
     return entry;
 }
@@ -34,7 +39,7 @@ static void mark_unusable(ferry_comm *comm, int peer, int index, uint32_t number
     struct ferry_unusable *entry = find_unusable(comm, peer, index, number) ? NULL : malloc(sizeof(*entry));
     if (!entry)
         return;
-    *entry = (struct ferry_unusable){index, number % (uint32_t)comm->options.nic_count,
+    *entry = (struct ferry_unusable){index, nic_index_of(comm, index, number),
                                      comm->connections->peers[peer].unusable, ""};
     snprintf(entry->reason, sizeof(entry->reason), "%.*s", FERRY_REASON_BYTES - 1, reason);
     comm->connections->peers[peer].unusable = entry;

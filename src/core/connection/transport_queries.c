@@ -19,7 +19,7 @@ int ferry_transport_describe(ferry_comm *comm, const char *name, char *text, siz
         return index;
     if (!transport->network)
         return ferry_mapped_status(comm, index);
-    for (uint32_t number = 0; number < comm->options.nic_count; number++) {
+    for (uint32_t number = 0; number < ferry_iface_nic_count(comm, transport); number++) {
         struct ferry_iface *iface = NULL;
         int status = ferry_iface_get(comm, transport, true, NULL, number, &iface);
         if (status != FERRY_OK)

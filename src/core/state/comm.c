@@ -127,6 +127,7 @@ int ferry_comm_options_sized(const ferry_comm *comm, ferry_options *options, siz
         return ferry_fail_null(comm ? "options" : "comm");
     ferry_options shown = comm->options;
     shown.size = size;
+    shown.nic_count = comm->nic_count;
     memset(shown.secret, 0, sizeof(shown.secret));
     ferry_copy_sized(options, size, &shown, sizeof(shown));
     return FERRY_OK;

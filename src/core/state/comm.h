@@ -18,6 +18,7 @@ struct ferry_comm {
     int rank, size;
     int gpu; /* the number of its CUDA context, as in device/gpu.h; or FERRY_NONE */
     char gpu_pci[16];
+    uint32_t nic_count; /* FERRY_NIC_COUNT, or what auto has come to */
     ferry_options options;
     uint64_t timeout_ns;
     struct ferry_token key;     /* that all ranks hold */

@@ -31,6 +31,7 @@ int ferry_nic_check_distance(const struct ferry_nic_params *params, const char *
 /* The parameters for a rank's transport. */
 #define FERRY_NIC_PARAMS(host, includes_far)                                                   \
     (&(struct ferry_nic_params){"/sys", (host)->gpu_pci, (unsigned)MAX((host)->local_rank, 0), \
-                                (host)->nic_index, includes_far})
+                                (host)->nic_index,                                             \
+                                (includes_far) && (host)->options->nic_count != FERRY_AUTO})
 
 #endif

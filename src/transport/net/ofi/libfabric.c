@@ -166,7 +166,7 @@ static int try_provider(const struct ferry_transport_host *host, int index, ferr
 
 const struct ferry_transport ferry_libfabric_transport = {
     .name = "libfabric",
-    .capabilities = FERRY_CAP_GPU_MEMORY | FERRY_CAP_CONNECTIONLESS,
+    .capabilities = FERRY_CAP_GPU_MEMORY | FERRY_CAP_CONNECTIONLESS | FERRY_CAP_NEAREST_NICS,
     .own_nics = "/sys/{class/cxi/cxi*,bus/pci/drivers/efa/*:*}",
     .check_default = ferry_check_rdma_devices,
     .start = start,

@@ -21,7 +21,7 @@ static bool takes_run(const struct ferry_link *link, const struct ferry_op *lead
 
 const struct ferry_transport ferry_verbs_transport = {
     .name = "verbs",
-    .capabilities = FERRY_CAP_ORDERED | FERRY_CAP_GPU_MEMORY,
+    .capabilities = FERRY_CAP_ORDERED | FERRY_CAP_GPU_MEMORY | FERRY_CAP_NEAREST_NICS,
     .start = ferry_verbs_start,
     .stop = ferry_verbs_stop,
     .connect = ferry_verbs_connect,
