@@ -3,7 +3,7 @@
 
 #include "collective/coll.h"
 
-enum { LEAST_RECORD_IN_ISLAND = 32 << 10 }; /* at any size */
+enum { LEAST_RECORD_IN_ISLAND = 16 << 10 }; /* in any job whose other records are that long */
 
 struct group {
     ferry_coll *coll;

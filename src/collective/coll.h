@@ -52,7 +52,10 @@ struct ferry_coll_inter {
     uint64_t table_bytes;
     struct ferry_stream *stream; /* that fills those */
     ferry_channel **rails;       /* by block and island */
-    ferry_channel **fifos;       /* two at each ferry_inter_fifo_index(), opened on first use */
+    /* Opened on first use: two at each ferry_inter_fifo_index(), and then those of the further data ports. */
+    ferry_channel **fifos;
+    struct ferry_area *rings; /* two at each such index, once it is open: for sends, and for receives */
+    uint32_t connections;     /* to a peer, which take all NICs and proxy threads of any rank */
 };
 
 /* The rings of the channels 0 of some FIFOs. ferry_layout_ring() finds one. */
@@ -64,6 +67,8 @@ struct ferry_ring_set {
 struct ferry_p2p_layout {
     struct ferry_p2p_areas areas;
     struct ferry_ring_set in_island, between_islands;
+    struct ferry_ring_set send_bufs; /* one for each of the latter's rings */
+    uint32_t lengths;                /* the offset of their records' lengths */
 };
 
 /* A list of 2^n times the least size is kept until the coll ends, since a graph may name it. */
@@ -98,6 +103,7 @@ struct ferry_coll {
     uint32_t largest_island, host_islands;
     ferry_team *scratch;
     uint64_t scratch_bufs_bytes; /* which are that team's extension */
+    uint64_t island_bytes;       /* that the whole team takes on a GPU */
     bool has_scratch_bufs;
     uint64_t local_bytes; /* at the start of the scratch memory, in which all of `dev.local`'s words lie */
     void *local;          /* if that is apart from the scratch memory */
@@ -178,12 +184,19 @@ int ferry_island_place_local(ferry_coll *coll);
 
 /* Both fill in areas of the coll, and return their total size. */
 uint64_t ferry_layout_scratch(ferry_coll *coll, uint32_t members);
-uint64_t ferry_layout_inter(ferry_coll *coll);
+uint64_t ferry_layout_inter(ferry_coll *coll, uint64_t most_island_bytes);
 
 /* The ring at `receiver` for what another of the set's ranks sends. */
 struct ferry_area ferry_layout_ring(const struct ferry_ring_set *set, uint32_t sender, uint32_t receiver);
 
+/* The same between islands, where a rank has none for its own island. It takes a pass over all ranks. */
+struct ferry_area ferry_layout_inter_ring(const ferry_coll *coll, const struct ferry_ring_set *set,
+                                          uint32_t sender, uint32_t receiver);
+
 /* ---- inter_island.c ---- */
+
+/* The size of the tables of a rank that has a rail. */
+uint64_t ferry_inter_table_bytes(const ferry_coll *coll);
 
 /* Collective: opens the rails, and makes the inter-island buffer. */
 int ferry_inter_open(ferry_coll *coll);

@@ -93,8 +93,7 @@ static struct ferry_p2p_transfer describe(const struct exchange *exchange, const
     const struct ferry_p2p_layout *layout = &coll->p2p[exchange->purpose];
     const bool is_far = is_inter(coll, transfer->peer);
     const uint32_t member = coll->coords[transfer->peer].member;
-    const uint32_t own = is_far ? coll->dev.rank : coll->dev.scratch.member;
-    const uint32_t peer = is_far ? (uint32_t)transfer->peer : member;
+    const uint32_t own = coll->dev.scratch.member;
     struct ferry_p2p_transfer described = {
         .data = transfer->data,
         .bytes = transfer->bytes & (2 * FERRY_MAX_BYTES - 1),
@@ -105,9 +104,13 @@ static struct ferry_p2p_transfer describe(const struct exchange *exchange, const
         .receives = transfer->receives != 0,
         .is_lost = needs_only_its_peers(coll, exchange->purpose) && is_lost(coll, transfer),
     };
-    if (peer != own)
-        described.ring = ferry_layout_ring(is_far ? &layout->between_islands : &layout->in_island,
-                                           transfer->receives ? peer : own, transfer->receives ? own : peer);
+    if (is_far)
+        described.ring =
+            coll->inter.rings[2 * ferry_inter_fifo_index(coll, exchange->purpose, transfer->peer) +
+                              described.receives];
+    else if (member != own)
+        described.ring = ferry_layout_ring(&layout->in_island, transfer->receives ? member : own,
+                                           transfer->receives ? own : member);
     return described;
 }
 

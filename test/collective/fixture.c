@@ -20,6 +20,8 @@ static ferry_comm *make_comm(const struct rank *rank, const struct setup *setup)
         options.island_size = setup->island_size;
     if (setup->blocks > 0)
         options.coll_blocks = setup->blocks;
+    if (setup->nics > 0)
+        options.nic_count = setup->nics;
     if (setup->timeout_ms > 0)
         options.timeout_ms = setup->timeout_ms;
     options.counter_start = setup->counter_start;

@@ -16,6 +16,7 @@ enum { ARENA_BYTES = 8 << 20, GUARD_BYTES = 64, GUARD = 0xa5 };
 struct setup {
     int island_size;
     int blocks;
+    int nics;
     uint64_t counter_start;
     bool checks_calls, is_reproducible;
     bool has_user_kind; /* for the registered and the plain memory */

@@ -104,6 +104,32 @@ TEST_RANKS(with_its_flag_a_rank_may_leave_after_one_shot_across_islands_too, 3)
     abandon_together(&fixture);
 }
 
+/* Two records leave the third data port empty, so it no longer opens. */
+TEST_RANKS(with_its_flag_a_send_over_several_nics_outlives_its_sender_across_islands_too, 2)
+{
+    enum { LONG = 200000 };
+    const ferry_coll_options options = options_with(FERRY_COLL_SURVIVES_EXITS);
+    struct fixture fixture = fixture_open(rank, (struct setup){.island_size = 1, .nics = 3});
+    ferry_cuda_stream stream = fixture.stream.handle;
+    CHECK_OK(ferry_coll_destroy(fixture.coll));
+    CHECK_OK(ferry_coll_create(fixture.comm, &options, &fixture.coll));
+    unsigned char *data = fixture_arena(&fixture, IN_PLAIN);
+    fill(data, LONG, 1 + (uint64_t)rank->id);
+    barrier(rank);
+    if (rank->id == 0) {
+        CHECK_OK(fixture_result(&fixture, ferry_coll_send(fixture.coll, 1, data, LONG, stream)));
+        CHECK_OK(ferry_comm_abort(fixture.comm));
+    } else {
+        while (ferry_coll_check(fixture.coll) == FERRY_OK)
+            test_sleep_ms(1);
+        CHECK_OK(fixture_result(&fixture, ferry_coll_recv(fixture.coll, 0, data, LONG, stream)));
+        CHECK(holds(data, LONG, 1, 0));
+        CHECK_STATUS(fixture_result(&fixture, ferry_coll_recv(fixture.coll, 0, data, LONG, stream)),
+                     FERRY_ERR_PEER_GONE);
+    }
+    abandon_together(&fixture);
+}
+
 /* The two ranks disagree about the count. On the CPU the flag changes nothing. */
 TEST_RANKS(with_its_flag_a_failed_call_holds_its_stream_until_the_abort, 2)
 {

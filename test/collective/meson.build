@@ -16,6 +16,7 @@ collectives = executable(
     'hazards.c',
     'kernels.c',
     'lifetimes.c',
+    'memory_limit.c',
     'bad_input.c',
     'port_ops.c',
     'progress.c',

@@ -1,6 +1,7 @@
 /* Tests the orders of sends and receives that must complete. A deadlock would show as FERRY_ERR_TIMEOUT. */
 #include <stdlib.h>
 
+#include "collective/coll.h"
 #include "test/collective/sweeps.h"
 
 enum { KIB = 1 << 10, HALF = ARENA_BYTES / 2 };
@@ -61,9 +62,8 @@ static void send_first(const struct link *link, size_t count, size_t bytes, bool
     CHECK(has_received(link, count * bytes));
 }
 
-static void send_first_every_way(const struct rank *rank, int island_size)
+static void send_first_every_way(struct fixture fixture)
 {
-    struct fixture fixture = fixture_open(rank, (struct setup){.island_size = island_size});
     const struct link link = open_link(&fixture, 1);
     send_first(&link, 3, 64, false);
     send_first(&link, 300, 4, false);
@@ -81,12 +81,26 @@ static void send_first_every_way(const struct rank *rank, int island_size)
 
 TEST_RANKS(sends_complete_unreceived_and_collectives_pass_them, 3)
 {
-    send_first_every_way(rank, 0);
+    send_first_every_way(fixture_open(rank, (struct setup){0}));
 }
 
 TEST_RANKS(sends_complete_unreceived_across_islands_too, 3)
 {
-    send_first_every_way(rank, 2);
+    send_first_every_way(fixture_open(rank, (struct setup){.island_size = 2}));
+}
+
+/*
+ * The ranks need not have the same number of NICs. Only large jobs get send buffers that are shorter than
+ * their rings, so two ranks shorten theirs here, to one record and to two.
+ */
+TEST_RANKS(sends_take_several_nics_and_short_buffers_across_islands_too, 3)
+{
+    struct fixture fixture = fixture_open(rank, (struct setup){.island_size = 1, .nics = 3 - rank->id});
+    for (int purpose = 0; purpose < FERRY_PURPOSES && rank->id > 0; purpose++)
+        fixture.coll->p2p[purpose].send_bufs.usual.part_bytes = (uint32_t)rank->id * FERRY_MAX_RECORD;
+    sweep_transfers(&fixture);
+    sweep_briefly(&fixture, SEVERAL_ROUNDS / 2);
+    send_first_every_way(fixture);
 }
 
 /* Beyond 16 ranks, only some pairs have room for a dozen long sends. The fixture takes too few ranks. */
@@ -102,6 +116,8 @@ static void send_first_among_many(struct rank *rank)
                                   (rank->id + rank->size - distances[i]) % rank->size};
         send_first(&link, 12, distances[i] == 3 ? 4 * KIB : 64 * KIB, false);
     }
+    CHECK_OK(ferry_coll_query(fixture.coll, &fixture.info));
+    CHECK(fixture.info.scratch_bytes < 64 << 20);
     CHECK_OK(ferry_coll_destroy(fixture.coll));
     stream_destroy(&fixture.stream);
     free(data);

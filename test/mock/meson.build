@@ -91,7 +91,7 @@ suites = {
   'contexts': [context_cases, ['cuda_ipc cpu processes', 'cuda_ipc cpu processes MOCK_GPUS=2 FERRY_COPY=engine']],
   'peer_access': [['peer_access.c'], ['cuda_ipc cpu processes']],
   'takeover': [['takeover.c'], ['cuda_ipc cpu processes']],
-  'driver_faults': [['atomics.c', 'driver_faults.c', 'gates.c'], ['cuda_ipc cpu processes']],
+  'driver_faults': [['atomics.c', 'driver_faults.c', 'gates.c', 'signals.c'], ['cuda_ipc cpu processes']],
 }
 
 foreach name, entry : suites

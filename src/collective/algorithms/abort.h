@@ -36,12 +36,12 @@ BLOCK_FN void put_abort_flag(const struct ferry_dev_comm *dev, const ferry_port 
         port, ferry_post_of_value(FERRY_OPCODE_INLINE, dev->inter_ref, 0, abort_flag, sizeof(abort_flag)));
 }
 
-RARE_FN void flush_port(const ferry_port *port)
+RARE_FN int flush_port(const ferry_port *port)
 {
     const struct ferry_post flush = ferry_post_of(FERRY_OPCODE_FLUSH);
     ferry_ticket ticket = {0};
-    if (ferry_post_rest(port, &flush, FERRY_REST_ALL, &ticket) == FERRY_OK)
-        ferry_ticket_wait(port, ticket);
+    const int status = ferry_post_rest(port, &flush, FERRY_REST_ALL, &ticket);
+    return status == FERRY_OK ? ferry_ticket_wait(port, ticket) : status;
 }
 
 /* [lost] Pairs with the release in mark_lost_member(). This rank is lost once it has aborted. */

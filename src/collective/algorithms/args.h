@@ -86,11 +86,22 @@ struct ferry_area {
     uint32_t offset, part_bytes;
 };
 
-/* The port channels of the p2p FIFOs to and from a rank on another island. */
+/*
+ * The p2p FIFOs to and from a rank on another island. Their records take turns on several data ports,
+ * which go by different NICs. A sender writes each record in its send buffer, and puts it from
+ * there.
+ */
 struct ferry_inter_fifo {
-    ferry_port data, credits;
-    uint64_t positions[2]; /* sent, and received */
-    uint64_t freed;        /* the position up to which the sender has counted the credits */
+    ferry_port credits;
+    const ferry_port *data; /* by data port */
+    uint64_t positions[2];  /* sent, and received */
+    uint64_t freed;         /* the position up to which the sender has counted the credits */
+    struct ferry_area send_buf;
+    uint32_t send_at; /* of the next record, in that buffer */
+    uint32_t lengths; /* the offset of a uint16_t for each line of the ring: the lines of the record there */
+    uint8_t ports;
+    uint8_t open_ports; /* fewer if the peer has gone, and left nothing in the others */
+    uint8_t unflushed;  /* a bit for each data port */
 };
 
 /* The device-side state that all calls of a coll share. layout.c sizes its areas. */
@@ -228,7 +239,6 @@ struct ferry_p2p_areas {
     struct ferry_area words, packets;
     struct ferry_area more_rings; /* of the channels after the first */
     uint32_t channels;            /* of a FIFO within the island */
-    uint32_t sender_offset;       /* from a ring in the inter-island buffer to the sender's copy of it */
 };
 
 struct ferry_exchange_args {

@@ -68,14 +68,15 @@ BLOCK_FN uint64_t *own_word(const struct ferry_exchange_args *args, const struct
     return p2p_word_at(args, args->dev.scratch.own, chan->transfer.member, chan, word);
 }
 
-/* Between islands, the sender writes its record in a copy of the ring, and puts it from there. */
+/* Between islands, a sender has only its next record, in its send buffer. */
 BLOCK_FN char *record_at(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chan,
                          uint64_t position)
 {
     const uint32_t offset = chan->transfer.ring.offset + ring_offset(position);
     if (!is_inter(chan))
         return receivers_scratch(&args->dev, chan) + offset;
-    return args->dev.inter_buf + offset + (chan->transfer.receives ? 0 : args->areas.sender_offset);
+    const struct ferry_inter_fifo *fifo = &args->inter_fifos[chan->transfer.peer];
+    return args->dev.inter_buf + (chan->transfer.receives ? offset : fifo->send_buf.offset + fifo->send_at);
 }
 
 BLOCK_FN bool has_packets(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chan)
@@ -165,32 +166,71 @@ RARE_FN bool cancel_chan(const struct ferry_dev_comm *dev, struct ferry_p2p_chan
     return true;
 }
 
-/* A credit frees one record, whose length the sender finds in its copy of the ring. */
+BLOCK_FN uint16_t *kept_lines(const struct ferry_exchange_args *args, const struct ferry_inter_fifo *fifo,
+                              uint64_t position)
+{
+    return (uint16_t *)(args->dev.inter_buf + fifo->lengths) + ring_offset(position) / FERRY_LINE_BYTES;
+}
+
+/* A credit frees one record. */
 BLOCK_FN bool has_credit(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chan,
                          uint64_t credits)
 {
     struct ferry_inter_fifo *fifo = &args->inter_fifos[chan->transfer.peer];
     const uint32_t length = length_of(chan);
     uint64_t freed = credits == records_before(chan->position) ? chan->position : fifo->freed;
-    while (!has_room(chan->position, freed, length) && records_before(freed) < credits) {
-        const uint64_t *header = (const uint64_t *)record_at(args, chan, freed);
-        freed = position_after(freed, (uint32_t)ferry_load_sys(&header[RECORD_LENGTH]),
+    while (!has_room(chan->position, freed, length) && records_before(freed) < credits)
+        freed = position_after(freed, (uint32_t)*kept_lines(args, fifo, freed) * FERRY_LINE_BYTES,
                                chan->transfer.ring.part_bytes);
-    }
     fifo->freed = freed;
     return has_room(chan->position, freed, length);
+}
+
+/* Only the deadline is an error. Any other failure has ended the channel, which then reads nothing more. */
+RARE_FN int flush_data_ports(struct ferry_inter_fifo *fifo)
+{
+    for (uint32_t turn = 0; turn < fifo->open_ports; turn++)
+        if (fifo->unflushed >> turn & 1 && flush_port(&fifo->data[turn]) == FERRY_ERR_TIMEOUT)
+            return FERRY_ERR_TIMEOUT;
+    fifo->unflushed = 0;
+    return FERRY_OK;
+}
+
+/*
+ * A send buffer as long as the ring has room whenever the ring has. A shorter one starts again once its
+ * records have arrived, which does not take the peer's program.
+ */
+BLOCK_FN int make_send_room(struct ferry_inter_fifo *fifo, const struct ferry_p2p_channel *chan)
+{
+    if (fifo->send_buf.part_bytes == chan->transfer.ring.part_bytes) {
+        fifo->send_at = ring_offset(chan->position);
+        return FERRY_OK;
+    }
+    const bool are_received = fifo->freed == chan->position;
+    if (!are_received && fifo->send_at + length_of(chan) <= fifo->send_buf.part_bytes)
+        return FERRY_OK;
+    fifo->send_at = 0;
+    return are_received ? FERRY_OK : flush_data_ports(fifo);
+}
+
+BLOCK_FN uint32_t data_port_of(const struct ferry_inter_fifo *fifo, uint64_t position)
+{
+    return fifo->ports > 1 ? (uint32_t)(records_before(position) % fifo->ports) : 0;
 }
 
 /* Returns the port's status. Out of line, since it is long. */
 RARE_FN int poll_between_islands(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan)
 {
-    const struct ferry_inter_fifo *fifo = &args->inter_fifos[chan->transfer.peer];
+    struct ferry_inter_fifo *fifo = &args->inter_fifos[chan->transfer.peer];
+    const uint32_t turn = data_port_of(fifo, chan->position);
     uint64_t count = 0;
-    const int status = ferry_read(chan->transfer.receives ? &fifo->data : &fifo->credits, &count);
+    if (turn >= fifo->open_ports)
+        return FERRY_ERR_PEER_GONE;
+    const int status = ferry_read(chan->transfer.receives ? &fifo->data[turn] : &fifo->credits, &count);
     count -= args->dev.first_count;
-    chan->is_ready = chan->transfer.receives ? count > records_before(chan->position)
+    chan->is_ready = chan->transfer.receives ? count * fifo->ports + turn > records_before(chan->position)
                                              : status == FERRY_OK && has_credit(args, chan, count);
-    return status;
+    return chan->is_ready && !chan->transfer.receives ? make_send_room(fifo, chan) : status;
 }
 
 BLOCK_FN void poll_sender(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan)
@@ -279,7 +319,6 @@ BLOCK_FN void write_record_header(const struct ferry_exchange_args *args,
 {
     uint64_t *header = (uint64_t *)record_at(args, chan, chan->position);
     ferry_store_sys(&header[RECORD_TRANSFER_BYTES], chan->transfer.bytes);
-    ferry_store_sys(&header[RECORD_LENGTH], length_of(chan));
 }
 
 BLOCK_FN void post_in_island(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chan,
@@ -302,13 +341,17 @@ BLOCK_FN void post_in_island(const struct ferry_exchange_args *args, const struc
 
 RARE_FN int post_between_islands(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan)
 {
-    const struct ferry_inter_fifo *fifo = &args->inter_fifos[chan->transfer.peer];
-    const uint64_t to = chan->transfer.ring.offset + ring_offset(chan->position);
+    struct ferry_inter_fifo *fifo = &args->inter_fifos[chan->transfer.peer];
     if (chan->transfer.receives)
         return ferry_post_to_proxy(&fifo->credits, ferry_post_of(FERRY_OPCODE_SIGNAL));
+    const uint32_t turn = data_port_of(fifo, chan->position);
     write_record_header(args, chan);
-    const int status = put_and_signal(&fifo->data, args->dev.inter_ref, to, to + args->areas.sender_offset,
-                                      FERRY_LINE_BYTES + bytes_in_record(chan));
+    const int status = put_and_signal(
+        &fifo->data[turn], args->dev.inter_ref, chan->transfer.ring.offset + ring_offset(chan->position),
+        fifo->send_buf.offset + fifo->send_at, FERRY_LINE_BYTES + bytes_in_record(chan));
+    *kept_lines(args, fifo, chan->position) = (uint16_t)(length_of(chan) / FERRY_LINE_BYTES);
+    fifo->send_at += length_of(chan);
+    fifo->unflushed |= (uint8_t)(1U << turn);
     chan->is_unflushed |= status == FERRY_OK;
     return status;
 }
@@ -434,7 +477,7 @@ RARE_FN void abort_inter_peers(const struct ferry_exchange_args *args, const str
     const uint64_t abort_flag = ferry_load_sys(&abort_words(&args->dev)->flag);
     for (const struct ferry_p2p_channel *chan = chans; chan < chans + count && abort_flag != 0; chan++)
         if (chan->is_open && is_inter(chan))
-            put_abort_flag(&args->dev, &args->inter_fifos[chan->transfer.peer].data, abort_flag);
+            put_abort_flag(&args->dev, args->inter_fifos[chan->transfer.peer].data, abort_flag);
 }
 
 /*
@@ -447,7 +490,7 @@ BLOCK_FN bool close_chans(const struct ferry_exchange_args *args, const struct f
     bool ok = true;
     for (uint32_t i = crew.member; i < count && args->dev.survives_exits; i += crew.size) {
         if (chans[i].is_unflushed)
-            flush_port(&args->inter_fifos[chans[i].transfer.peer].data);
+            flush_data_ports(&args->inter_fifos[chans[i].transfer.peer]);
         ok &= !chans[i].is_dropped;
     }
     return ok;

@@ -13,7 +13,7 @@
 enum { RING_LAP = 1 << 15, RING_RECORD = 1 << 16 };
 
 /* The words of a record's header. */
-enum { RECORD_TRANSFER_BYTES, RECORD_LENGTH };
+enum { RECORD_TRANSFER_BYTES };
 
 BLOCK_FN uint64_t records_before(uint64_t position)
 {
