@@ -115,7 +115,7 @@ TEST(a_file_may_come_from_windows_or_a_job_script)
     const ferry_options *got = read_options();
     CHECK(got->ib_traffic_class == 106 && got->ib_service_level == 0 && got->ib_timeout == 22);
     CHECK(strcmp(got->socket_ifname, "=eth0, eth1") == 0 && strcmp(got->ib_hca, "^=mlx5_2:1") == 0);
-    CHECK(strcmp(got->transport, "^cuda_ipc") == 0 && strcmp(got->secret, "a#b") == 0);
+    CHECK(got->p2p_level == FERRY_P2P_LEVEL_NONE && strcmp(got->secret, "a#b") == 0);
     CHECK(got->ib_gid_index == FERRY_AUTO && got->fifo_size == 4096 && got->timeout_ms == 7);
     CHECK_EQUAL(reading->log[0], '\0');
     setenv("NCCL_DEBUG", "INFO", true);
@@ -141,7 +141,7 @@ TEST(a_line_of_the_sites_file_that_cannot_be_used_is_named_and_the_others_count)
                        "NCCL_IB_TC=5\n");
     const ferry_options *got = read_options();
     CHECK(got->ib_traffic_class == 5 && got->ib_service_level == 0 && got->ib_timeout == 20);
-    CHECK(!got->ib_hca[0] && !got->socket_ifname[0] && strcmp(got->transport, "auto") == 0);
+    CHECK(!got->ib_hca[0] && !got->socket_ifname[0] && got->p2p_level == FERRY_AUTO);
     CHECK_LOGGED("/etc/nccl.conf, line 1 is ignored: it is not of the form NAME=value");
     CHECK_LOGGED("line 2 is ignored: it is not of the form");
     CHECK_LOGGED("line 3 is ignored: its quote is not closed");
@@ -228,6 +228,6 @@ TEST(a_shortage_fails_the_call_and_loses_no_setting)
     CHECK(setrlimit(RLIMIT_NOFILE, &usual) == 0);
     NCCL_GIVES(result, ncclSystemError, ".nccl.conf");
     CHECK_OK(ferry_nccl_read_options(&options));
-    CHECK_EQUAL(strcmp(options.transport, "^cuda_ipc"), 0);
+    CHECK_EQUAL(options.p2p_level, FERRY_P2P_LEVEL_NONE);
     test_remove_tree(folder);
 }
