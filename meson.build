@@ -47,6 +47,10 @@ if has_cuda
   ]
   # Machine code for each, and PTX that the driver compiles for anything newer.
   architectures = get_option('gpu_architectures')
+  if architectures == ['auto']
+    # 90 comes last, because sm_110 runs neither Blackwell's machine code nor the PTX of 120.
+    architectures = ['80'] + (nvcc.version().version_compare('>=12.8') ? ['100', '120'] : []) + ['90']
+  endif
   assert(architectures.length() > 0, 'the gpu_architectures option needs at least one, such as 90')
   foreach architecture : architectures
     code = architecture == architectures[-1] ? '[sm_@0@,compute_@0@]' : 'sm_@0@'

@@ -34,14 +34,15 @@ span_library = static_library(
 )
 
 if has_cuda
+  # Only machine code for sm_100a has the fp8 forms of multimem.
+  with_fp8 = '100' in architectures and '100a' not in architectures ? ['-gencode=arch=compute_100a,code=sm_100a'] : []
   # By default, ptxas compiles a copy of each out-of-line function into every kernel. The kernels of
   # kernels.cu share theirs, which must then fit the launch bounds.
   modules = {
-    'collective': ['algorithms/kernels.cu', ['-Xptxas=--cloning=no', '-maxrregcount=128']],
+    'collective': ['algorithms/kernels.cu', ['-Xptxas=--cloning=no', '-maxrregcount=128', with_fp8]],
     'sums': ['algorithms/sums.cu', []],
   }
   foreach name, module : modules
-    # Only machine code for Blackwell itself has the fp8 forms of multimem.
     fatbin = custom_target(
       input: module[0],
       output: name + '.fatbin',
@@ -49,7 +50,6 @@ if has_cuda
       command: [
         nvcc,
         nvcc_arguments,
-        nvcc.version().version_compare('>=12.8') ? ['-gencode=arch=compute_100a,code=sm_100a'] : [],
         module[1],
         ['-Xfatbin=-compress-all', '--threads=0', '-MD', '-MF', '@DEPFILE@', '-fatbin', '@INPUT@', '-o', '@OUTPUT@'],
       ],

@@ -37,6 +37,13 @@ __global__ void use(ferry_team_port team)
     ferry_team_barrier(&team, ferry_block(), 0);
 }
 """
+SWITCH_KERNEL = """
+#include "collective/algorithms/platform.h"
+__global__ void use(arithmetic how, places to, places from, uint64_t bytes)
+{
+    WITH_TYPE(how.type, reduce_in_switch<TYPE>(how, to, from, bytes))
+}
+"""
 
 
 def need_tools():
@@ -63,10 +70,21 @@ def test_the_allreduce_reduces_in_the_switch_for_each_type_that_can():
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(["cuobjdump", "-xelf", "all", FATBIN], cwd=folder, check=True, capture_output=True)
         for architecture, loads in LOADS.items():
-            (cubin,) = Path(folder).glob(f"*{architecture}.cubin")
-            assert loads_in(disassemble(cubin)) == loads, architecture
+            for cubin in Path(folder).glob(f"*{architecture}.cubin"):
+                assert loads_in(disassemble(cubin)) == loads, architecture
     # To the hardware, multimem.st is an ordinary store.
     assert stores_in(run("cuobjdump", "-ptx", FATBIN).stdout) == {"st v4.f32"} | TAKEOVER
+
+
+def test_the_switchs_loops_have_the_fp8_forms_on_sm_100a():
+    """A build for Hopper alone has no such machine code, so this compiles just those loops."""
+    need_tools()
+    with tempfile.TemporaryDirectory() as folder:
+        source, cubin = Path(folder, "loops.cu"), Path(folder, "loops.cubin")
+        source.write_text(SWITCH_KERNEL)
+        folders = [f"-I{SOURCE / name}" for name in ("include", "src")]
+        run("nvcc", *folders, "-arch=sm_100a", "-cubin", source, "-o", cubin)
+        assert loads_in(disassemble(cubin)) == LOADS["sm_100a"]
 
 
 def stores_in(ptx):
