@@ -58,7 +58,7 @@ struct ferry_coll_inter {
     uint32_t connections;     /* to a peer, which take all NICs and proxy threads of any rank */
 };
 
-/* The rings of the channels 0 of some FIFOs. ferry_layout_ring() finds one. */
+/* The rings of some FIFOs. ferry_layout_ring() finds one. */
 struct ferry_ring_set {
     struct ferry_area usual, deep;
     uint32_t ranks;

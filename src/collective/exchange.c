@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/range.h"
+#include "collective/algorithms/rings.h"
 #include "collective/coll.h"
 #include "device/memory.h"
 
@@ -131,17 +132,47 @@ static bool starts_fifo(const struct entry *entries, size_t index)
            (index == 0 || fifo_of(&entries[index]) != fifo_of(&entries[index - 1]));
 }
 
-/* Fills in `linked` and the counts in `args`. Returns how many transfers that makes. */
+/* How many of its FIFO's channels a transfer keeps busy. */
+static uint32_t channels_for(const struct exchange *exchange, const ferry_transfer *transfer)
+{
+    const ferry_coll *coll = exchange->coll;
+    const uint32_t most = coll->p2p[exchange->purpose].areas.channels;
+    const uint64_t records = ferry_divide_up(transfer->bytes, FERRY_MAX_RECORD - FERRY_LINE_BYTES);
+    if (records <= 1 || is_inter(coll, transfer->peer))
+        return 1;
+    if (transfer->peer == (int)coll->dev.rank)
+        return (uint32_t)MIN(records, most);
+    return 1 + striping_of(transfer->bytes, describe(exchange, transfer).ring.part_bytes, most).stripes;
+}
+
+/* The most for any transfer of the FIFO that starts at `first`. */
+static uint32_t channels_of_fifo(const struct exchange *exchange, const struct entry *entries, size_t first,
+                                 size_t count)
+{
+    uint32_t most = 1;
+    for (size_t i = first; i < count && fifo_of(&entries[i]) == fifo_of(&entries[first]); i++) {
+        const uint32_t channels = channels_for(exchange, entries[i].transfer);
+        most = MAX(channels, most);
+    }
+    return most;
+}
+
+/*
+ * Fills in `linked` and the counts in `args`. Returns how many transfers that makes. Only FIFOs with a long
+ * transfer are wide, so the blocks are divided among those.
+ */
 static uint32_t link_transfers(const struct exchange *exchange, const struct entry *entries, size_t count,
                                struct ferry_exchange_args *args)
 {
     size_t own_sends = 0;
     for (size_t i = 0; i < count; i++) {
+        const uint32_t channels = starts_fifo(entries, i) ? channels_of_fifo(exchange, entries, i, count) : 0;
         own_sends += fifo_of(&entries[i]) == 0;
-        args->fifos += starts_fifo(entries, i);
-        args->wide_fifos += starts_fifo(entries, i) && !is_inter(exchange->coll, entries[i].transfer->peer);
+        args->fifos += channels > 0;
+        args->wide_fifos += channels > 1;
+        args->channels = MAX(channels, args->channels);
     }
-    uint32_t next_wide = 0, next_inter = args->wide_fifos, end = args->fifos, last = 0;
+    uint32_t next_wide = 0, next_narrow = args->wide_fifos, end = args->fifos, last = 0;
     for (size_t i = 0; i < count; i++) {
         if (fifo_of(&entries[i]) == 1)
             continue;
@@ -151,12 +182,8 @@ static uint32_t link_transfers(const struct exchange *exchange, const struct ent
         if (!starts_fifo(entries, i))
             last = exchange->linked[last].next = end++;
         else
-            last = added.route == FERRY_BETWEEN_ISLANDS ? next_inter++ : next_wide++;
+            last = channels_of_fifo(exchange, entries, i, count) > 1 ? next_wide++ : next_narrow++;
         exchange->linked[last] = added;
-        if (added.route != FERRY_BETWEEN_ISLANDS)
-            args->channels =
-                (uint32_t)ferry_clamp(ferry_divide_up(added.bytes, FERRY_MAX_RECORD - FERRY_LINE_BYTES),
-                                      args->channels, args->areas.channels);
     }
     return end;
 }
@@ -205,8 +232,7 @@ static int launch_part(const struct exchange *exchange, const struct entry *entr
         return ferry_exchange_on_cpu(&args, exchange->chans) ? FERRY_OK : ferry_coll_status(coll);
     const int status =
         linked > in_args ? write_list(exchange, args.list, linked - in_args, &args.list) : FERRY_OK;
-    /* The scratch memory may have been laid out for more blocks than the rails allow. */
-    const uint32_t blocks = (uint32_t)ferry_clamp(coll->blocks, args.channels, FERRY_CHANNELS_IN(&args));
+    const uint32_t blocks = MIN(coll->blocks, FERRY_CHANNELS_IN(&args));
     return status == FERRY_OK ? ferry_ordered_launch(coll, exchange->kernel, blocks, FERRY_COLL_THREADS,
                                                      exchange->stream, &args.dev)
                               : status;
@@ -221,8 +247,9 @@ static size_t end_of_part(const struct exchange *exchange, size_t first, size_t 
     for (size_t i = first; i < count && ferry_coll_is_on_gpu(coll); i++) {
         of_distance = entries[i].distance == entries[of_distance].distance ? of_distance : i;
         if (starts_fifo(entries, i))
-            chans +=
-                is_inter(coll, entries[i].transfer->peer) ? 1 : coll->p2p[exchange->purpose].areas.channels;
+            chans += channels_of_fifo(exchange, entries, i, count) > 1
+                         ? coll->p2p[exchange->purpose].areas.channels
+                         : 1;
         if (chans > (size_t)coll->blocks * FERRY_CHANNELS_OF_A_BLOCK)
             return of_distance;
     }
@@ -246,8 +273,11 @@ int ferry_exchange_launch(ferry_coll *coll, const ferry_transfer *transfers, siz
                           ferry_cuda_stream stream)
 {
     struct exchange exchange = {coll, purpose, kernel, stream, NULL, NULL, NULL};
-    const size_t chan_bytes = ferry_coll_is_on_gpu(coll) ? 0 : sizeof(*exchange.chans);
-    exchange.entries = calloc(count + 1, sizeof(*exchange.entries) + sizeof(*exchange.linked) + chan_bytes);
+    const size_t wide_fifos = MIN(count, 2 * (size_t)coll->dev.scratch.size);
+    const size_t chans =
+        ferry_coll_is_on_gpu(coll) ? 0 : count + wide_fifos * (coll->p2p[purpose].areas.channels - 1);
+    exchange.entries = calloc(1, (count + 1) * (sizeof(*exchange.entries) + sizeof(*exchange.linked)) +
+                                     chans * sizeof(*exchange.chans));
     if (!exchange.entries)
         return ferry_fail_memory("a group of transfers");
     exchange.linked = (struct ferry_p2p_transfer *)(exchange.entries + count);

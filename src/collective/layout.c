@@ -18,6 +18,7 @@ enum {
     DEEPEST_RING = 10 * FERRY_MAX_RECORD,          /* for one of 1 MiB */
     MOST_WITH_DEEPEST_RINGS = 4,
     MOST_WITH_DEEP_RINGS = 16,
+    CPU_STRIPES = 4, /* they gain nothing on one thread, but CPU ranks keep the same protocol */
 };
 
 /* Appends `parts` that fill at most `total`. */
@@ -33,20 +34,33 @@ static struct ferry_area take(uint64_t *end, uint64_t parts, uint64_t part_bytes
 /* Each of `ranks` has a ring for each of the others. */
 static struct ferry_ring_set take_rings(uint64_t *end, uint32_t ranks, uint32_t ring_bytes, uint64_t total)
 {
-    return (struct ferry_ring_set){.usual = take(end, ranks - 1, ring_bytes, total), .ranks = ranks};
+    return (struct ferry_ring_set){.usual = take(end, ranks - 1, MIN(ring_bytes, FERRY_MAX_RING), total),
+                                   .ranks = ranks};
+}
+
+/* How many of the ranks that are less than `ahead` ahead of one are a power of two away, either way round. */
+static uint32_t deep_rings_before(uint32_t ranks, uint32_t ahead)
+{
+    uint32_t count = 0;
+    for (uint32_t distance = 1; 2 * distance <= ranks; distance *= 2)
+        count += (uint32_t)(distance < ahead) + (2 * distance < ranks && ranks - distance < ahead);
+    return count;
 }
 
 /*
  * The program's own sends get deep rings. Among many ranks, those are only for the distances that are powers
  * of two, as between neighbours and between a pipeline's stages.
  */
-static struct ferry_ring_set take_deep_rings(uint64_t *end, uint32_t ranks, uint32_t channels,
+static struct ferry_ring_set take_deep_rings(uint64_t *end, uint32_t ranks, uint32_t extra_bytes,
                                              uint64_t usual_total)
 {
-    const bool is_deepest = ranks <= MOST_WITH_DEEPEST_RINGS && channels == 1;
+    const bool is_deepest = ranks <= MOST_WITH_DEEPEST_RINGS && extra_bytes == 0;
     if (ranks <= MOST_WITH_DEEP_RINGS)
-        return take_rings(end, ranks, is_deepest ? DEEPEST_RING : DEEP_RING, UINT32_MAX);
-    struct ferry_ring_set set = take_rings(end, ranks, SHALLOW_RING, usual_total);
+        return take_rings(end, ranks, is_deepest ? DEEPEST_RING : DEEP_RING + extra_bytes, UINT32_MAX);
+    /* The pairs with a deep ring need no other. */
+    uint64_t unused = *end;
+    struct ferry_ring_set set = take_rings(&unused, ranks, SHALLOW_RING, usual_total);
+    *end += (uint64_t)(ranks - 1 - deep_rings_before(ranks, ranks)) * set.usual.part_bytes;
     const uint64_t powers = 32 - (uint32_t)__builtin_clz(ranks / 2);
     set.deep = take(end, 2 * powers, DEEP_RING, UINT32_MAX);
     return set;
@@ -64,33 +78,51 @@ struct ferry_area ferry_layout_ring(const struct ferry_ring_set *set, uint32_t s
     const uint32_t distance = MIN(ahead, set->ranks - ahead);
     const bool is_deep = set->deep.part_bytes > 0 && is_power_of_two_apart(ahead, set->ranks);
     const struct ferry_area area = is_deep ? set->deep : set->usual;
-    const uint32_t part = is_deep ? 2 * (uint32_t)__builtin_ctz(distance) + (ahead > distance) : ahead - 1;
+    const uint32_t skipped = set->deep.part_bytes > 0 ? deep_rings_before(set->ranks, ahead) : 0;
+    const uint32_t part =
+        is_deep ? 2 * (uint32_t)__builtin_ctz(distance) + (ahead > distance) : ahead - 1 - skipped;
     return (struct ferry_area){area.offset + part * area.part_bytes, area.part_bytes};
 }
 
-/* With several islands, a collective's sends within one need only keep up with those over the network. */
+/* A FIFO has a channel for each block that can help, if all members' still fit in one launch. */
+static uint32_t count_channels(const ferry_coll *coll, uint32_t members)
+{
+    const uint64_t most =
+        ferry_clamp(coll->blocks * FERRY_CHANNELS_OF_A_BLOCK / 4 / members, 1, 1 + FERRY_MOST_STRIPES);
+    if (!ferry_coll_is_on_gpu(coll))
+        return 1 + CPU_STRIPES;
+    return coll->blocks == 1 ? 1 : (uint32_t)MIN(1 + coll->blocks, most);
+}
+
 static void take_fifo_words(ferry_coll *coll, uint64_t *end, uint32_t members, enum ferry_purpose purpose)
 {
     struct ferry_p2p_layout *p2p = &coll->p2p[purpose];
-    const bool is_huge = coll->dev.size > HUGE_JOB;
-    const uint32_t all_channels = is_huge ? 1 : purpose == FERRY_FOR_CALLER ? 32 : 8;
-    const uint64_t channels = p2p->areas.channels =
-        (uint32_t)ferry_clamp(all_channels / members, 1, coll->blocks);
-    p2p->areas.words = take(end, members * channels * FERRY_P2P_WORDS, FERRY_LINE_BYTES, MIB);
+    p2p->areas.channels = count_channels(coll, members);
+    p2p->areas.words = take(end, (uint64_t)members * FERRY_P2P_WORDS,
+                            ferry_round_up(p2p->areas.channels * sizeof(uint64_t), FERRY_LINE_BYTES), MIB);
+}
+
+/*
+ * What a small island adds to each ring for the stripes of long sends, less the room for their words. With
+ * several islands, a collective's sends within one need only keep up with those over the network.
+ */
+static uint32_t extra_ring_bytes(const ferry_coll *coll, uint32_t members, enum ferry_purpose purpose)
+{
+    const uint32_t all_rings = coll->dev.size > HUGE_JOB ? 1 : purpose == FERRY_FOR_CALLER ? 32 : 8;
+    return (uint32_t)(ferry_clamp(all_rings / members, 1, coll->blocks) - 1) * (SHALLOW_RING - KIB);
 }
 
 static void take_island_fifos(ferry_coll *coll, uint64_t *end, uint32_t members, enum ferry_purpose purpose)
 {
     struct ferry_p2p_layout *p2p = &coll->p2p[purpose];
-    const uint64_t channels = p2p->areas.channels;
+    const uint32_t extra_bytes = extra_ring_bytes(coll, members, purpose);
     const bool is_huge = coll->dev.size > HUGE_JOB;
     const uint64_t total = members == coll->dev.size ? 8 * MIB : is_huge ? MIB : 4 * MIB;
     p2p->areas.packets =
         take(end, (uint64_t)members * FERRY_PACKET_BUFS, ferry_coll_is_on_gpu(coll) ? 16 * KIB : 0, MIB);
-    p2p->areas.more_rings = take(end, (members - 1) * (channels - 1), SHALLOW_RING, UINT32_MAX);
     p2p->in_island = purpose == FERRY_FOR_CALLER && !is_huge
-                         ? take_deep_rings(end, members, p2p->areas.channels, total)
-                         : take_rings(end, members, SHALLOW_RING, total);
+                         ? take_deep_rings(end, members, extra_bytes, total)
+                         : take_rings(end, members, SHALLOW_RING + extra_bytes, total);
 }
 
 uint64_t ferry_layout_scratch(ferry_coll *coll, uint32_t members)

@@ -21,6 +21,8 @@ enum {
         FERRY_RAIL_SLOTS / 2 + 1, /* one for each message under way, and one that is being made */
     FERRY_MAX_RECORD = 128 << 10, /* of a p2p ring, with its header's line */
     FERRY_PACKET_BUFS = 2,        /* of a p2p FIFO */
+    FERRY_MAX_RING = (4 << 20) - FERRY_LINE_BYTES,
+    FERRY_MOST_STRIPES = 31,
     FERRY_CHANNELS_OF_A_BLOCK = FERRY_TRANSFERS_AT_ONCE,
     /* A kernel's arguments hold 4 KiB. */
     FERRY_TRANSFERS_IN_ARGS = 96,
@@ -197,7 +199,7 @@ enum ferry_p2p_route {
 struct ferry_p2p_transfer {
     char *data;
     union {
-        struct ferry_area ring; /* of channel 0, at the receiver */
+        struct ferry_area ring; /* at the receiver */
         char *copy_to;          /* FERRY_TO_SELF */
         uint64_t other_bytes;   /* FERRY_TO_SELF_UNEQUAL */
     };
@@ -213,21 +215,27 @@ struct ferry_p2p_transfer {
 struct ferry_p2p_channel {
     struct ferry_p2p_transfer transfer;
     uint64_t at;       /* in the transfer's data */
-    uint64_t position; /* in the ring, over all calls so far */
+    uint64_t position; /* in the ring, over all calls so far; after channel 0, a count of chunks */
     uint64_t *kept;    /* where that is between calls */
+    uint32_t chunk_bytes;
+    uint32_t record, turn; /* of a stripe: its record's offset in the ring, and its chunks so far */
     uint16_t index;
-    bool is_open; /* until all its transfers are done */
+    uint8_t stripes;    /* of the transfer, or 0 */
+    bool waits_locally; /* channel 0 for its stripes to end, or a stripe for its start */
+    bool is_open;       /* until all its transfers are done */
     bool is_ready, by_packets;
     bool is_unflushed; /* it has sent to another island */
     bool is_dropped;   /* because its peer has gone */
 };
 
+/* A rank has a row of each for each member. The first four have a word for each channel. */
 enum ferry_p2p_word {
     FERRY_P2P_SENT,
     FERRY_P2P_RECEIVED,
     FERRY_P2P_FILLED,
     FERRY_P2P_FREED,
     FERRY_P2P_PACKET_HEADERS,
+    FERRY_P2P_HANDOVERS,
     FERRY_P2P_WORDS
 };
 
@@ -237,8 +245,7 @@ enum ferry_purpose { FERRY_FOR_CALLER, FERRY_FOR_COLLECTIVE, FERRY_PURPOSES };
 /* The parts of one purpose's FIFOs that the transfers do not name. layout.c sizes them. */
 struct ferry_p2p_areas {
     struct ferry_area words, packets;
-    struct ferry_area more_rings; /* of the channels after the first */
-    uint32_t channels;            /* of a FIFO within the island */
+    uint32_t channels; /* of a FIFO within the island */
 };
 
 struct ferry_exchange_args {

@@ -1,7 +1,8 @@
 /*
  * Sends and receives. Each pair of ranks has a p2p FIFO each way: a ring at the receiver, and the positions
  * up to which it is filled and freed. A send is done once its data is in the ring. Within an island a FIFO
- * has several p2p channels, each with a ring, which take a transfer's chunks round robin. A block serves
+ * has several p2p channels. The first keeps the ring's order, and the others copy the stripes of long
+ * transfers (stripes.h). Each end spreads its call's channels over its blocks as it likes. A block serves
  * whichever of its channels are ready, so all make progress.
  *
  * Between GPUs a short transfer goes as packets, which need no fence, if one of the FIFO's buffers for them
@@ -11,106 +12,38 @@
 #define FERRY_COLLECTIVE_ALGORITHMS_P2P_H
 
 #include "abort.h"
-#include "rings.h"
-
-/* ---- Where a channel's parts are ---- */
-
-BLOCK_FN bool is_inter(const struct ferry_p2p_channel *chan)
-{
-    return chan->transfer.route == FERRY_BETWEEN_ISLANDS;
-}
-
-BLOCK_FN bool is_to_self(const struct ferry_p2p_channel *chan)
-{
-    return chan->transfer.route >= FERRY_TO_SELF;
-}
-
-/* A FIFO with several channels has records of the greatest size in all of them. */
-BLOCK_FN uint32_t chunk_bytes(const struct ferry_p2p_channel *chan)
-{
-    return (is_to_self(chan) ? (uint32_t)FERRY_MAX_RECORD
-                             : FERRY_RECORD_BYTES(chan->transfer.ring.part_bytes)) -
-           FERRY_LINE_BYTES;
-}
-
-BLOCK_FN uint32_t bytes_in_record(const struct ferry_p2p_channel *chan)
-{
-    return (uint32_t)least_of(chan->transfer.bytes - chan->at, chunk_bytes(chan));
-}
-
-/* The later channels' rings are short, and hold two records only if all have the same length. */
-BLOCK_FN uint32_t length_of(const struct ferry_p2p_channel *chan)
-{
-    return chan->index > 0 ? (uint32_t)FERRY_MAX_RECORD : record_length(bytes_in_record(chan));
-}
-
-BLOCK_FN uint32_t sender_of(const struct ferry_dev_comm *dev, const struct ferry_p2p_channel *chan)
-{
-    return chan->transfer.receives ? chan->transfer.member : dev->scratch.member;
-}
-
-BLOCK_FN char *receivers_scratch(const struct ferry_dev_comm *dev, const struct ferry_p2p_channel *chan)
-{
-    return chan->transfer.receives ? dev->scratch.own : dev->scratch.buffers.unicast[chan->transfer.member];
-}
-
-/* A word in a rank's scratch memory, of its FIFOs with `member`. */
-BLOCK_FN uint64_t *p2p_word_at(const struct ferry_exchange_args *args, char *scratch, uint32_t member,
-                               const struct ferry_p2p_channel *chan, enum ferry_p2p_word word)
-{
-    const uint32_t part = (member * args->areas.channels + chan->index) * FERRY_P2P_WORDS + word;
-    return (uint64_t *)(scratch + part_offset(args->areas.words, part));
-}
-
-BLOCK_FN uint64_t *own_word(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chan,
-                            enum ferry_p2p_word word)
-{
-    return p2p_word_at(args, args->dev.scratch.own, chan->transfer.member, chan, word);
-}
-
-/* Between islands, a sender has only its next record, in its send buffer. */
-BLOCK_FN char *record_at(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chan,
-                         uint64_t position)
-{
-    const uint32_t offset = chan->transfer.ring.offset + ring_offset(position);
-    if (!is_inter(chan))
-        return receivers_scratch(&args->dev, chan) + offset;
-    const struct ferry_inter_fifo *fifo = &args->inter_fifos[chan->transfer.peer];
-    return args->dev.inter_buf + (chan->transfer.receives ? offset : fifo->send_buf.offset + fifo->send_at);
-}
-
-BLOCK_FN bool has_packets(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chan)
-{
-    return args->areas.packets.part_bytes > 0 && chan->index == 0 && chan->transfer.route == FERRY_IN_ISLAND;
-}
-
-BLOCK_FN uint32_t packet_buf(const struct ferry_p2p_channel *chan)
-{
-    return (uint32_t)records_before(chan->position) % FERRY_PACKET_BUFS;
-}
-
-BLOCK_FN char *packet_header(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chan)
-{
-    const struct ferry_dev_comm *dev = &args->dev;
-    return (char *)p2p_word_at(args, receivers_scratch(dev, chan), sender_of(dev, chan), chan,
-                               FERRY_P2P_PACKET_HEADERS) +
-           packet_buf(chan) * (size_t)FERRY_HEADER_BYTES;
-}
-
-/* It is never 0, and comes round again after 2^31 records. */
-BLOCK_FN uint32_t packet_flag(const struct ferry_dev_comm *dev, const struct ferry_p2p_channel *chan)
-{
-    return (dev->first_flag + (uint32_t)records_before(chan->position)) | 1U << 31;
-}
+#include "stripes.h"
 
 /* ---- Opening a channel ---- */
 
-/* Takes the first transfer from `index` on with a chunk for the channel. Channel 0 has one of each. */
+/* Finds the channel's first chunk of its transfer. Returns whether there is one, as always for channel 0. */
+BLOCK_FN bool find_first_chunk(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan)
+{
+    const struct ferry_p2p_transfer *transfer = &chan->transfer;
+    chan->stripes = 0;
+    chan->waits_locally = false;
+    if (is_to_self(chan)) {
+        chan->chunk_bytes = FERRY_MAX_RECORD - FERRY_LINE_BYTES;
+        chan->at = (uint64_t)chan->index * chan->chunk_bytes;
+        return chan->index == 0 || chan->at < transfer->bytes;
+    }
+    const uint32_t ring_bytes = transfer->ring.part_bytes;
+    const struct striping striping =
+        striping_of(transfer->bytes, ring_bytes, is_inter(chan) ? 1 : args->areas.channels);
+    chan->stripes = (uint8_t)striping.stripes;
+    chan->chunk_bytes =
+        striping.stripes > 0 ? striping.chunk_bytes : FERRY_RECORD_BYTES(ring_bytes) - FERRY_LINE_BYTES;
+    chan->at = chan->index > 0 ? (uint64_t)(chan->index - 1) * chan->chunk_bytes : 0;
+    chan->turn = 0;
+    chan->waits_locally = chan->index > 0;
+    return chan->index <= striping.stripes;
+}
+
+/* Takes the first transfer from `index` on with a chunk for the channel. */
 BLOCK_FN bool start_transfer(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan,
                              uint32_t index)
 {
     const struct ferry_p2p_transfer *transfer = &chan->transfer;
-    const uint32_t own = args->dev.scratch.member;
     do {
         if (index < FERRY_TRANSFERS_IN_ARGS)
             chan->transfer = args->transfers[index];
@@ -118,17 +51,9 @@ BLOCK_FN bool start_transfer(const struct ferry_exchange_args *args, struct ferr
             chan->transfer = args->list[index - FERRY_TRANSFERS_IN_ARGS];
         if (RARELY(transfer->stamp != args->stamp))
             return fail_call(&args->dev, FERRY_ERR_ARGUMENT, FERRY_CAUSE_OVERLAP, 0);
-        chan->at = (uint64_t)chan->index * chunk_bytes(chan);
-        chan->is_open = chan->index == 0 || chan->at < transfer->bytes;
+        chan->is_open = find_first_chunk(args, chan);
         index = transfer->next;
     } while (!chan->is_open && index != 0);
-    if (chan->index > 0 && !is_to_self(chan)) {
-        const uint32_t sender = sender_of(&args->dev, chan);
-        const uint32_t other = sender - (sender > (transfer->receives ? own : transfer->member));
-        const uint32_t part = other * (args->areas.channels - 1) + chan->index - 1;
-        chan->transfer.ring.offset = (uint32_t)part_offset(args->areas.more_rings, part);
-        chan->transfer.ring.part_bytes = args->areas.more_rings.part_bytes;
-    }
     return true;
 }
 
@@ -155,11 +80,13 @@ BLOCK_FN bool open_chan(const struct ferry_exchange_args *args, struct ferry_p2p
 /* ---- Polling. A poll sets `is_ready` if the channel's next record can be copied. ---- */
 
 /* Fails the call, but lets the block's other channels finish, since their peers wait. Returns true. */
-RARE_FN bool cancel_chan(const struct ferry_dev_comm *dev, struct ferry_p2p_channel *chan)
+RARE_FN bool cancel_chan(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan)
 {
+    const struct ferry_dev_comm *dev = &args->dev;
     const bool has_aborted = is_lost(dev, dev->scratch.member);
     fail_call(dev, has_aborted ? FERRY_ERR_ABORTED : FERRY_ERR_PEER_GONE,
               has_aborted ? FERRY_CAUSE_P2P : FERRY_CAUSE_LOST_PEER, chan->transfer.peer);
+    drop_handovers(args, chan);
     return_count(chan->kept, chan->position);
     chan->is_open = chan->is_ready = false;
     chan->is_dropped = true;
@@ -240,7 +167,10 @@ BLOCK_FN void poll_sender(const struct ferry_exchange_args *args, struct ferry_p
     chan->by_packets = has_packets(args, chan) &&
                        chan->transfer.bytes <= args->areas.packets.part_bytes / 2 &&
                        records_before(chan->position) - records_before(freed) < FERRY_PACKET_BUFS;
-    chan->is_ready = chan->by_packets || has_room(chan->position, freed, length_of(chan));
+    if (chan->stripes > 0)
+        chan->is_ready = is_free_up_to(chan->position, position_after_striped(chan), freed);
+    else
+        chan->is_ready = chan->by_packets || has_room(chan->position, freed, length_of(chan));
 }
 
 /*
@@ -286,25 +216,33 @@ BLOCK_FN bool poll_chan(const struct ferry_exchange_args *args, struct ferry_p2p
     if (!chan->is_open)
         return true;
     if (RARELY(transfer->is_lost))
-        return cancel_chan(dev, chan);
+        return cancel_chan(args, chan);
     if (is_to_self(chan))
         return transfer->route == FERRY_TO_SELF ||
                check_sizes(dev, dev->rank, transfer->bytes, transfer->other_bytes);
+    if (chan->waits_locally)
+        poll_handover(args, chan);
+    /* The peer may have sent everything and left. Only a channel that waits for the peer can tell. */
+    if (chan->waits_locally)
+        return chan->is_ready || !RARELY(notices_exit) ||
+               !ferry_load_gpu(&handover_of(args, chan)->is_dropped) || cancel_chan(args, chan);
     /* Read before the position, so that it includes all that the peer did before it left. */
     if (RARELY(notices_exit) && !is_inter(chan) && ferry_acquire_sys(dev->scratch.failure) != FERRY_OK &&
         is_lost(dev, transfer->member))
         status = FERRY_ERR_PEER_GONE;
     if (is_inter(chan))
         status = poll_between_islands(args, chan);
+    else if (chan->index > 0)
+        poll_stripe(args, chan);
     else if (transfer->receives)
         poll_receiver(args, chan, header);
     else
         poll_sender(args, chan);
     if (RARELY(status != FERRY_OK) && !(chan->is_ready && transfer->receives))
         return is_tolerated_exit(dev, status)
-                   ? check_abort(dev, FERRY_CAUSE_P2P, transfer->peer) && cancel_chan(dev, chan)
+                   ? check_abort(dev, FERRY_CAUSE_P2P, transfer->peer) && cancel_chan(args, chan)
                    : fail_on_port(dev, status, FERRY_CAUSE_P2P, transfer->peer);
-    if (!chan->is_ready || !transfer->receives)
+    if (!chan->is_ready || !transfer->receives || chan->index > 0)
         return true;
     if (is_inter(chan))
         header[RECORD_TRANSFER_BYTES] =
@@ -326,9 +264,7 @@ BLOCK_FN void post_in_island(const struct ferry_exchange_args *args, const struc
 {
     const struct ferry_dev_comm *dev = &args->dev;
     const uint64_t header[HEADER_WORDS] = {chan->transfer.bytes};
-    uint64_t *word =
-        p2p_word_at(args, dev->scratch.buffers.unicast[chan->transfer.member], dev->scratch.member, chan,
-                    chan->transfer.receives ? FERRY_P2P_FREED : FERRY_P2P_FILLED);
+    uint64_t *word = peers_word(args, chan);
     if (chan->transfer.receives) {
         store_unfenced(word, next); /* [record] */
     } else if (chan->by_packets) {
@@ -356,10 +292,20 @@ RARE_FN int post_between_islands(const struct ferry_exchange_args *args, struct 
     return status;
 }
 
+BLOCK_FN bool end_transfer(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan)
+{
+    chan->is_open = false;
+    if (chan->transfer.next != 0 && !start_transfer(args, chan, chan->transfer.next))
+        return false;
+    if (!chan->is_open)
+        return_count(chan->kept, chan->position);
+    return true;
+}
+
 BLOCK_FN bool advance_chan(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan)
 {
     const struct ferry_p2p_transfer *transfer = &chan->transfer;
-    if (!is_to_self(chan)) {
+    if (chan->stripes == 0 && !is_to_self(chan)) {
         const uint32_t length = chan->by_packets ? 0 : length_of(chan);
         const uint64_t next = position_after(chan->position, length, transfer->ring.part_bytes);
         int status = FERRY_OK;
@@ -371,15 +317,14 @@ BLOCK_FN bool advance_chan(const struct ferry_exchange_args *args, struct ferry_
             return fail_call(&args->dev, status, FERRY_CAUSE_P2P, transfer->peer);
         chan->position = next;
     }
-    chan->at += (uint64_t)(is_inter(chan) ? 1 : args->areas.channels) * chunk_bytes(chan);
-    if (chan->at < transfer->bytes)
-        return true;
-    chan->is_open = false;
-    if (transfer->next != 0 && !start_transfer(args, chan, transfer->next))
-        return false;
-    if (!chan->is_open)
-        return_count(chan->kept, chan->position);
-    return true;
+    bool is_done;
+    if (chan->stripes > 0) {
+        is_done = chan->index == 0 ? hand_over(args, chan) : advance_stripe(args, chan);
+    } else {
+        chan->at += (uint64_t)(is_to_self(chan) ? args->areas.channels : 1) * chan->chunk_bytes;
+        is_done = chan->at >= transfer->bytes;
+    }
+    return !is_done || end_transfer(args, chan);
 }
 
 /* ---- Copying ---- */
@@ -423,11 +368,14 @@ BLOCK_FN bool move_packets(const ferry_exchange_args *args, const ferry_p2p_chan
     return true;
 }
 
-/* The receiver wipes old packets and their header long before their flag recurs. */
+/*
+ * The receiver wipes old packets and their header long before their flag recurs. After a handover, the
+ * position is already that of the next record, whose packets may have arrived.
+ */
 BLOCK_FN void wipe_old_packets(const ferry_exchange_args *args, const ferry_p2p_channel *chan)
 {
     if (!RARELY(packet_flag(&args->dev, chan) % (1U << 30) < FERRY_PACKET_BUFS) || !has_packets(args, chan) ||
-        !chan->transfer.receives)
+        !chan->transfer.receives || chan->waits_locally)
         return;
     synchronise();
     for (uint32_t i = threadIdx.x; i < args->areas.packets.part_bytes / VECTOR; i += blockDim.x)
@@ -437,7 +385,16 @@ BLOCK_FN void wipe_old_packets(const ferry_exchange_args *args, const ferry_p2p_
     __threadfence_system();
 }
 
+/* A block advances all its channels together after its copies, so that their fences overlap. */
+#define advance_at_once(args, chan) true
+
 #else
+
+BLOCK_FN bool advance_at_once(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan)
+{
+    chan->is_ready = false;
+    return advance_chan(args, chan);
+}
 
 /* A CPU has no packets. */
 #define move_packets(args, chan) true
@@ -446,23 +403,25 @@ BLOCK_FN void wipe_old_packets(const ferry_exchange_args *args, const ferry_p2p_
 #endif
 
 /* The whole block calls it. Returns whether any channel was ready. A thread that fails clears `ok`. */
-BLOCK_FN bool copy_chunks(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chans,
+BLOCK_FN bool copy_chunks(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chans,
                           uint32_t count, bool *ok)
 {
     bool has_copied = false;
-    for (const struct ferry_p2p_channel *chan = chans; chan < chans + count; chan++) {
+    for (struct ferry_p2p_channel *chan = chans; chan < chans + count; chan++) {
         if (!chan->is_ready)
             continue;
         if (chan->by_packets) {
             *ok &= move_packets(args, chan);
-        } else if (chan->transfer.bytes > 0) {
+        } else if (chan->transfer.bytes > 0 && (chan->stripes == 0 || chan->index > 0)) {
             char *data = chan->transfer.data + chan->at;
-            char *other = is_to_self(chan) ? chan->transfer.copy_to + chan->at
-                                           : record_at(args, chan, chan->position) + FERRY_LINE_BYTES;
+            char *other = is_to_self(chan)  ? chan->transfer.copy_to + chan->at
+                          : chan->index > 0 ? stripe_slot(args, chan)
+                                            : record_at(args, chan, chan->position) + FERRY_LINE_BYTES;
             const bool receives = chan->transfer.receives;
             copy_span(receives ? data : other, receives ? other : data, bytes_in_record(chan));
         }
         wipe_old_packets(args, chan);
+        *ok = *ok && advance_at_once(args, chan);
         has_copied = true;
     }
     return has_copied;
@@ -510,8 +469,11 @@ BLOCK_FN bool run_exchange(const struct ferry_exchange_args *args, struct ferry_
         const struct ferry_p2p_channel *open = 0;
         for (uint32_t i = crew.member; i < count && ok; i += crew.size) {
             ok = poll_chan(args, &chans[i], checks && args->dev.survives_exits);
-            open = chans[i].is_open ? &chans[i] : open;
+            open = chans[i].is_open && (!open || !chans[i].waits_locally) ? &chans[i] : open;
         }
+        /* The deadline is for the channel that waits for the peer, since a long transfer may outlast it. */
+        if (open && open->waits_locally)
+            started_ns = 0;
         if (ok && open && checks)
             ok = may_wait_on(&args->dev, &started_ns, FERRY_CAUSE_P2P, open->transfer.peer);
         if (!holds_for_all(ok))
@@ -524,6 +486,9 @@ BLOCK_FN bool run_exchange(const struct ferry_exchange_args *args, struct ferry_
             ok = !chans[i].is_ready || advance_chan(args, &chans[i]);
         ferry_relax(polls);
     }
+    for (uint32_t i = crew.member; i < count && args->dev.needs_only_its_peers; i += crew.size)
+        if (chans[i].is_open)
+            drop_handovers(args, &chans[i]);
     if (crew.member == 0)
         abort_inter_peers(args, chans, count);
     return false;
