@@ -32,6 +32,11 @@ enum {
     MOST_READ_AS_HOST_PACKETS = 96 << 10,
     HOST_PACKET_BLOCK_BYTES = 2 << 10,
     HOST_STEPS = 32, /* the first and last use only one direction of the link */
+    /* What one round of all ranks on a GPU may put in the scratch buffers, and still find in the cache. */
+    CACHED_ROUND_BYTES = 24 << 20,
+    BYTES_IN_FLIGHT = 64 << 10, /* of a block that copies */
+    /* A shorter copy mostly waits for its first load. */
+    LEAST_COPY_BYTES = 32 << 10,
     WARP_BYTES = 32 * sizeof(ferry_vector),
 };
 
@@ -115,6 +120,27 @@ static int check_buffers(const ferry_coll *coll, const ferry_collective *call, s
 static bool gains_by_multicast(const ferry_coll *coll)
 {
     return coll->dev.scratch.buffers.multicast && coll->dev.scratch.size > 2;
+}
+
+/* Whether every GPU with multicast reduces these in the switch. try_switch() is the kernels' side of it. */
+static bool switch_reduces(const struct ferry_coll_args *args)
+{
+    if (args->type < FERRY_I32 || args->type == FERRY_E4M3 || args->type == FERRY_E5M2)
+        return false;
+    if (args->reduction == FERRY_MIN || args->reduction == FERRY_MAX)
+        return args->type < FERRY_F32;
+    return args->reduction == FERRY_SUM || (args->reduction == FERRY_AVERAGE && args->type >= FERRY_F32);
+}
+
+/* Narrows the use of multicast within one island to where it saves traffic. */
+static void choose_multicast_forms(const ferry_coll *coll, struct ferry_coll_args *args)
+{
+    const uint64_t part_bytes = coll->dev.scratch_bufs.part_bytes / coll->dev.size;
+    args->spreads_input =
+        args->kind == FERRY_BROADCAST || (args->kind == FERRY_ALLGATHER && part_bytes >= LEAST_COPY_BYTES);
+    /* The root reduces alone with it, and would otherwise load from every member. */
+    if (args->kind == FERRY_REDUCE && !switch_reduces(args))
+        args->reduces_by_multicast = false;
 }
 
 static enum ferry_algorithm best_algorithm(const ferry_coll *coll, const struct ferry_coll_args *args)
@@ -229,17 +255,52 @@ static bool outgrows_cache(const ferry_coll *coll, const struct ferry_plan *plan
     return (plan->input.bytes + plan->output.bytes) * coll->gpu_ranks > CACHED_BYTES;
 }
 
+/* The most that each block may put in each of `parts` parts of its scratch buffer, to stay in the cache. */
+static uint64_t cached_part_bytes(const ferry_coll *coll, uint32_t parts)
+{
+    const uint64_t all_parts = MAX((uint64_t)coll->gpu_ranks * coll->blocks * parts, 1);
+    return MAX(CACHED_ROUND_BYTES / all_parts / BYTES_IN_FLIGHT, 1) * BYTES_IN_FLIGHT;
+}
+
+static uint64_t island_round_bytes(const ferry_coll *coll, const struct ferry_coll_args *args)
+{
+    const uint32_t size = coll->dev.size;
+    const uint64_t whole = coll->dev.scratch_bufs.part_bytes;
+    const uint64_t part = whole / size / FERRY_LINE_BYTES * FERRY_LINE_BYTES;
+    if (args->kind == FERRY_ALLTOALL)
+        return MIN(part, cached_part_bytes(coll, size - 1));
+    if (scatters(args->kind) || (args->kind == FERRY_ALLGATHER && args->spreads_input))
+        return part;
+    if (args->kind == FERRY_REDUCE && size > 2)
+        return MIN(whole, cached_part_bytes(coll, 1));
+    if (reduces(args->kind) && coll->gpu_ranks > RANKS_WITH_WHOLE_BUFS)
+        return ferry_round_up(whole / 2, FERRY_LINE_BYTES);
+    return whole;
+}
+
+/*
+ * The blocks' slices of a broadcast go round the members other than the root. This finds the fewest for each
+ * block with which no member sends a tenth more than the root.
+ */
+static uint8_t count_relays(const struct ferry_plan *plan, uint32_t others)
+{
+    const uint64_t most = MIN(plan->args.block_bytes, plan->args.round_bytes) / LEAST_COPY_BYTES;
+    uint64_t relays = 1;
+    while (relays < most &&
+           10 * ferry_divide_up(relays * plan->blocks, others) * (others - 1) > 11 * relays * plan->blocks)
+        relays++;
+    return (uint8_t)relays;
+}
+
 static void shape_rounds(const ferry_coll *coll, uint32_t most_blocks, struct ferry_plan *plan)
 {
     struct ferry_coll_args *args = &plan->args;
     const struct ferry_dev_comm *dev = &coll->dev;
-    args->round_bytes = dev->scratch_bufs.part_bytes;
-    if (scatters(args->kind))
-        args->round_bytes = args->round_bytes / dev->size / FERRY_LINE_BYTES * FERRY_LINE_BYTES;
-    else if (reduces(args->kind) && coll->gpu_ranks > RANKS_WITH_WHOLE_BUFS)
-        args->round_bytes = ferry_round_up(args->round_bytes / 2, FERRY_LINE_BYTES);
+    args->round_bytes = island_round_bytes(coll, args);
     args->outgrows_cache = outgrows_cache(coll, plan);
     divide_among_blocks(plan, ROUNDS_BLOCK_BYTES, most_blocks, FERRY_LINE_BYTES);
+    if (args->kind == FERRY_BROADCAST && dev->size > 2)
+        args->relays = count_relays(plan, dev->size - 1);
     args->slice_bytes = ferry_round_up(ferry_divide_up(args->block_bytes, dev->owners), FERRY_LINE_BYTES);
     args->gathers_by_packets = plan->algorithm == FERRY_ALGORITHM_TWO_SHOT &&
                                args->bytes <= MOST_GATHERED_BY_PACKETS &&
@@ -374,6 +435,8 @@ int ferry_plan_make(const ferry_coll *coll, const ferry_collective *call, struct
     args->stores_by_multicast = plan->algorithm == FERRY_ALGORITHM_MULTICAST ||
                                 (plan->algorithm == FERRY_ALGORITHM_HIERARCHICAL && gains_by_multicast(coll));
     args->reduces_by_multicast = args->stores_by_multicast && !(is_reproducible && args->type >= FERRY_E4M3);
+    if (plan->algorithm == FERRY_ALGORITHM_MULTICAST)
+        choose_multicast_forms(coll, args);
 
     const uint32_t most_blocks =
         (uint32_t)ferry_clamp(call->blocks > 0 ? (uint32_t)call->blocks : UINT32_MAX, 1,

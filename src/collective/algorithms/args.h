@@ -166,7 +166,9 @@ struct ferry_coll_args {
     struct ferry_team_place team_input, team_output;
     uint32_t root;
     uint8_t kind, type, reduction;
+    uint8_t relays; /* the members that pass on a block's share of a broadcast; 0 if the root serves all */
     bool stores_by_multicast, reduces_by_multicast;
+    bool spreads_input;      /* through the scratch memory, a broadcast or an allgather stores by multicast */
     bool gathers_by_packets; /* a plain two-shot sum may send its second shot as packets */
     bool outgrows_cache;     /* so the caller's data is evicted before the scratch buffers */
     bool widens;             /* what crosses a rail is f32 */

@@ -250,7 +250,7 @@ BLOCK_FN void deliver_segment(const struct block *block, const struct pipeline *
                           args->stores_by_multicast ? args->team_output.spread.multicast : 0)
             : in_all_scratch(block, block->shared->outputs, segment,
                              skips_own ? args->output + segment.at : 0, args->stores_by_multicast);
-    copy_to_all(to, from, segment.bytes);
+    ferry_copy_to_all(to, from, segment.bytes);
 }
 
 BLOCK_FN bool wants_results(const struct block *block, uint32_t island)

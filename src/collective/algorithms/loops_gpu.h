@@ -75,6 +75,7 @@ struct copy_loader {
 template <ferry_datatype type, ferry_reduction reduction> struct switch_reducer {
     static constexpr int depth = 4;
     const char *from;
+    uint32_t divisor;
     ferry_vector vectors[depth];
 
     __device__ void load(const iteration &iter)
@@ -87,7 +88,11 @@ template <ferry_datatype type, ferry_reduction reduction> struct switch_reducer 
 
     __device__ ferry_vector yield(int index)
     {
-        return vectors[index];
+        if (type < FERRY_F32 || !divisor)
+            return vectors[index];
+        ferry_totals totals = ferry_totals_of(type, vectors[index]);
+        ferry_totals_divide(type, &totals, divisor);
+        return ferry_vector_of(type, &totals);
     }
 };
 

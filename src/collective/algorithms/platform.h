@@ -161,10 +161,14 @@ BLOCK_FN bool load_header(const char *from, uint64_t *words, uint32_t flag)
     return true;
 }
 
+/* In spans_cpu.c. All of a collective's data passes through these, so a test can count it. */
+void ferry_copy_span(char *to, const char *from, uint64_t bytes);
+void ferry_copy_to_all(struct places to, const char *from, uint64_t bytes);
+void ferry_reduce_span(struct arithmetic how, struct places to, struct places from, uint64_t bytes);
+
 BLOCK_FN void copy_span(char *to, const char *from, uint64_t bytes)
 {
-    if (bytes > 0)
-        memmove(to, from, bytes);
+    ferry_copy_span(to, from, bytes);
 }
 
 BLOCK_FN void move_span(char *to, const char *from, uint64_t bytes, enum eviction eviction)
@@ -172,15 +176,6 @@ BLOCK_FN void move_span(char *to, const char *from, uint64_t bytes, enum evictio
     (void)eviction;
     copy_span(to, from, bytes);
 }
-
-BLOCK_FN void copy_to_all(struct places to, const char *from, uint64_t bytes)
-{
-    for (uint32_t i = 0; i < to.count; i++)
-        copy_span(place_at(&to, i), from, bytes);
-}
-
-/* In spans_cpu.c. */
-void ferry_reduce_span(struct arithmetic how, struct places to, struct places from, uint64_t bytes);
 
 #endif
 

@@ -6,28 +6,11 @@
 #define FERRY_COLLECTIVE_ALGORITHMS_ROUNDS_H
 
 #include "hierarchical.h"
+#include "rooted.h"
 
 #ifdef __CUDACC__
 #include "packets.h"
 #endif
-
-/* The member `step` places after this one, so that the members do not all start at the same peer. */
-BLOCK_FN uint32_t member_after(const struct block *block, uint32_t step)
-{
-    return block->member + step - (block->member + step < block->members ? 0 : block->members);
-}
-
-BLOCK_FN struct places sources_at(const struct block *block, char *const *table, ferry_spread spread,
-                                  uint64_t offset)
-{
-    return all_members(block, table, offset, block->args->reduces_by_multicast ? spread.multicast : 0);
-}
-
-BLOCK_FN struct places destinations_at(const struct block *block, char *const *table, ferry_spread spread,
-                                       uint64_t offset)
-{
-    return all_members(block, table, offset, block->args->stores_by_multicast ? spread.multicast : 0);
-}
 
 /* ---- Between team buffers ---- */
 
@@ -53,7 +36,15 @@ BLOCK_FN void copy_directly(const struct block *block)
     const struct ferry_coll_args *args = block->args;
     const bool has_root = block->kind != FERRY_ALLGATHER && block->kind != FERRY_ALLTOALL;
     const uint64_t own_part = (has_root ? 0 : block->member * args->bytes) + block->begin;
-    for (uint32_t step = 0; step < block->members && (!has_root || block->member == args->root); step++) {
+    if (has_root && block->member != args->root)
+        return;
+    if (spreads_directly(block)) {
+        ferry_copy_to_all(destinations_at(block, block->shared->outputs, args->team_output.spread,
+                                          args->team_output.offset + own_part),
+                          args->input + block->begin, block->end - block->begin);
+        return;
+    }
+    for (uint32_t step = 0; step < block->members; step++) {
         const uint32_t member = member_after(block, step);
         char *to = block->shared->outputs[member] + args->team_output.offset + own_part;
         const char *from =
@@ -68,32 +59,6 @@ BLOCK_FN void copy_directly(const struct block *block)
 }
 
 /* ---- Through the scratch memory ---- */
-
-/* Beyond these limits, dividing a reduce among the members is worth its second barrier. */
-enum { MOST_READ_BY_ROOT = 4, MOST_BYTES_READ_BY_ROOT = 4 << 20 };
-
-struct round {
-    uint64_t at, bytes, buf; /* `buf` is the offset of its scratch buffer */
-};
-
-BLOCK_FN void copy_in(const struct block *block, char *to, const char *from, uint64_t bytes)
-{
-    move_span(to, from, bytes, block->args->outgrows_cache ? EVICT_SOURCE : EVICT_NEITHER);
-}
-
-BLOCK_FN void copy_out(const struct block *block, char *to, const char *from, uint64_t bytes)
-{
-    move_span(to, from, bytes, block->args->outgrows_cache ? EVICT_DESTINATION : EVICT_NEITHER);
-}
-
-/* Copies the round's result, from `begin` up to `end`, if this rank has an output. */
-BLOCK_FN void keep_result(const struct block *block, struct round round, uint64_t begin, uint64_t end)
-{
-    const struct ferry_coll_args *args = block->args;
-    if (begin < end && (block->kind != FERRY_REDUCE || block->member == args->root))
-        copy_out(block, args->output + round.at + begin, args->dev.scratch.own + round.buf + begin,
-                 end - begin);
-}
 
 /* Points the tables at the scratch buffers. Returns whether this rank's entries are its own buffers. */
 BLOCK_FN bool point_at_scratch(const struct block *block, struct round round)
@@ -147,26 +112,7 @@ BLOCK_FN bool reduce_round(struct block *block, struct round round)
     return true;
 }
 
-/*
- * Returns the sources of a reduction that only this rank makes, at `offset` of the scratch memory. Its own
- * part, at `own`, is copied there only if it cannot be read in place.
- */
-BLOCK_FN struct places place_own_part(const struct block *block, const char *own, uint64_t offset,
-                                      uint64_t bytes)
-{
-    const struct ferry_dev_comm *dev = block->dev;
-    const bool stays = !block->args->reduces_by_multicast && (uint64_t)own % sizeof(ferry_vector) == 0;
-    synchronise(); /* the last round has used the table */
-    ONE_BY_ONE
-    for (uint32_t member = block->crew.member; member < block->members; member += block->crew.size)
-        block->shared->inputs[member] = stays && member == block->member ? (char *)((uint64_t)own - offset)
-                                                                         : block->shared->scratch[member];
-    if (!stays)
-        copy_in(block, dev->scratch.own + offset, own, bytes);
-    return sources_at(block, block->shared->inputs, dev->scratch.buffers, offset);
-}
-
-/* A short reduce among few ranks: the root reads all scratch buffers, while the others fill their next. */
+/* A reduce that the root makes alone. It reads all scratch buffers, while the others fill their next. */
 BLOCK_FN bool collect_round(struct block *block, struct round round)
 {
     const struct ferry_coll_args *args = block->args;
@@ -226,29 +172,82 @@ BLOCK_FN bool reduce_scatter_round(struct block *block, struct round round)
     return true;
 }
 
-/* An all-to-all or a scatter. */
-BLOCK_FN bool scatter_round(struct block *block, struct round round)
+/* A broadcast or an allgather by multicast, into a part of every member's scratch buffer. */
+BLOCK_FN bool spread_round(struct block *block, struct round round)
 {
     const struct ferry_coll_args *args = block->args;
-    const bool is_from_all = block->kind == FERRY_ALLTOALL;
-    const uint64_t own_part = round.buf + block->member * args->round_bytes;
-    if (is_from_all || block->member == args->root) {
-        const char *from = args->input + block->member * args->bytes + round.at;
-        char *to = args->output + (is_from_all ? block->member * args->bytes : 0) + round.at;
-        copy_parts_in(block, round);
+    const bool is_from_all = block->kind == FERRY_ALLGATHER;
+    const uint64_t own_part = round.buf + (is_from_all ? block->member * args->round_bytes : 0);
+    if (is_from_all || block->member == args->root)
+        ferry_copy_to_all(destinations_at(block, block->shared->scratch, args->dev.scratch.buffers, own_part),
+                          args->input + round.at, round.bytes);
+    if (!barrier(block))
+        return false;
+    for (uint32_t part = 0; part < (is_from_all ? block->members : 1); part++) {
+        char *to = args->output + part * args->bytes + round.at;
+        const char *from = block->member == (is_from_all ? part : args->root)
+                               ? args->input + round.at
+                               : args->dev.scratch.own + round.buf + part * args->round_bytes;
         if (to != from)
             copy_out(block, to, from, round.bytes);
     }
-    if (!barrier(block))
-        return false;
-    for (uint32_t step = 0; step < (is_from_all ? block->members : 1); step++) {
-        const uint32_t member = is_from_all ? member_after(block, step) : args->root;
-        if (member != block->member)
-            copy_out(block, args->output + (is_from_all ? member * args->bytes : 0) + round.at,
-                     block->shared->scratch[member] + own_part, round.bytes);
-    }
     return true;
 }
+
+BLOCK_FN bool scatter_round(struct block *block, struct round round)
+{
+    const struct ferry_coll_args *args = block->args;
+    if (block->member == args->root) {
+        const char *from = args->input + block->member * args->bytes + round.at;
+        copy_parts_in(block, round);
+        if (args->output + round.at != from)
+            copy_out(block, args->output + round.at, from, round.bytes);
+    }
+    if (!barrier(block))
+        return false;
+    if (block->member != args->root)
+        copy_out(block, args->output + round.at,
+                 block->shared->scratch[args->root] + round.buf + block->member * args->round_bytes,
+                 round.bytes);
+    return true;
+}
+
+/* The part of a scratch buffer of `holder` that is for its exchange with `other`. */
+BLOCK_FN char *pair_part(const struct block *block, uint32_t holder, uint32_t other)
+{
+    return block->shared->scratch[holder] + part_offset(block->dev->scratch_bufs, 2 * block->index) +
+           other * block->args->round_bytes;
+}
+
+/*
+ * Two members share two parts, and each writes into the one that it read in the last round. So one buffer and
+ * one barrier suffice, which keeps the data in the cache. Even rounds load from the peer, and odd ones store.
+ */
+BLOCK_FN bool alltoall_round(struct block *block, struct round round, bool is_odd)
+{
+    const struct ferry_coll_args *args = block->args;
+    const uint32_t own = block->member;
+    const char *input = args->input + round.at;
+    char *output = args->output + round.at;
+    for (uint32_t step = 1; step < block->members; step++) {
+        const uint32_t member = member_after(block, step);
+        copy_in(block, is_odd ? pair_part(block, member, own) : pair_part(block, own, member),
+                input + member * args->bytes, round.bytes);
+    }
+    if (output != input)
+        copy_out(block, output + own * args->bytes, input + own * args->bytes, round.bytes);
+    if (!barrier(block))
+        return false;
+    for (uint32_t step = 1; step < block->members; step++) {
+        const uint32_t member = member_after(block, step);
+        copy_out(block, output + member * args->bytes,
+                 is_odd ? pair_part(block, own, member) : pair_part(block, member, own), round.bytes);
+    }
+    synchronise(); /* before the next round fills those parts */
+    return true;
+}
+
+/* ---- All together ---- */
 
 BLOCK_FN bool loop_rounds(struct block *block)
 {
@@ -258,17 +257,20 @@ BLOCK_FN bool loop_rounds(struct block *block)
     for (uint32_t number = 0; ok && round.at < block->end; number++) {
         round.bytes = least_of(block->end - round.at, args->round_bytes);
         round.buf = part_offset(args->dev.scratch_bufs, 2 * block->index + number % 2);
-        if (block->kind == FERRY_REDUCE && block->members <= MOST_READ_BY_ROOT &&
-            args->bytes * block->members <= MOST_BYTES_READ_BY_ROOT)
+        if (block->kind == FERRY_REDUCE && root_reduces_alone(block, args->dev.scratch.buffers.multicast))
             ok = collect_round(block, round);
         else if (block->kind <= FERRY_REDUCE)
             ok = reduce_round(block, round);
+        else if ((block->kind == FERRY_BROADCAST || block->kind == FERRY_ALLGATHER) && args->spreads_input)
+            ok = spread_round(block, round);
         else if (block->kind == FERRY_BROADCAST || block->kind == FERRY_ALLGATHER ||
                  block->kind == FERRY_GATHER)
             ok = gather_round(block, round);
         else if (block->kind == FERRY_REDUCE_SCATTER)
             ok = reduce_scatter_round(block, round);
-        else if (block->kind != FERRY_BARRIER)
+        else if (block->kind == FERRY_ALLTOALL)
+            ok = alltoall_round(block, round, number % 2 == 1);
+        else if (block->kind == FERRY_SCATTER)
             ok = scatter_round(block, round);
         round.at += round.bytes;
     }
@@ -295,7 +297,11 @@ BLOCK_FN bool run_rounds(struct block *block)
     if (HAS_RAILS(block))
         return run_hierarchical(*block);
     bool ok = true;
-    if (is_direct) {
+    if (reduces_by_slices(block, is_direct)) {
+        ok = block->args->bytes == 0 || reduce_by_slices(block, is_direct);
+    } else if (broadcasts_by_relays(block, is_direct)) {
+        ok = broadcast_by_relays(block, is_direct);
+    } else if (is_direct) {
         if (block->kind <= FERRY_REDUCE_SCATTER)
             reduce_directly(block);
         else

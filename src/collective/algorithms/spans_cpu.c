@@ -1,4 +1,4 @@
-/* Reducing spans of memory on a CPU: a tile at a time, in loops that the compiler turns into vector code. */
+/* Copying and reducing spans on a CPU. Reductions take a tile at a time, in loops that become vector code. */
 #include "collective/algorithms/platform.h"
 
 /* Only with constants for the type and the reduction does a loop become vector code. */
@@ -164,4 +164,16 @@ void ferry_reduce_span(struct arithmetic how, struct places to, struct places fr
     const size_t count = bytes / ferry_element_bytes(how.type);
     for (size_t first = 0; first < count; first += TILE)
         reduce(&how, &to, &from, first, least_of(count - first, TILE));
+}
+
+void ferry_copy_span(char *to, const char *from, uint64_t bytes)
+{
+    if (bytes > 0)
+        memmove(to, from, bytes);
+}
+
+void ferry_copy_to_all(struct places to, const char *from, uint64_t bytes)
+{
+    for (uint32_t i = 0; i < to.count; i++)
+        ferry_copy_span(place_at(&to, i), from, bytes);
 }

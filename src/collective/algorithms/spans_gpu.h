@@ -4,6 +4,15 @@
 
 #include "wide_gpu.h"
 
+BLOCK_FN void store_in_all(const places &to, uint64_t at, ferry_vector vector, uint32_t bytes)
+{
+    if (bytes == VECTOR && to.multicast && ferry_multimem_store(to.multicast + to.offset + at, vector))
+        return;
+    ONE_BY_ONE
+    for (uint32_t i = 0; i < to.count; i++)
+        store_part(place_at(&to, i) + at, vector, bytes);
+}
+
 /* Any reduction, from byte `first` on. A tail is read as a whole vector, which cannot fault. */
 template <ferry_datatype type>
 BLOCK_FN void reduce_singly(const arithmetic &how, const places &to, const places &from, uint64_t first,
@@ -29,22 +38,19 @@ BLOCK_FN void reduce_singly(const arithmetic &how, const places &to, const place
             store_wide<type>(place_at(&to, 0), at, totals);
             continue;
         }
-        const ferry_vector result = final_vector<type>(how, &totals);
-        const uint32_t part = (uint32_t)least_of(bytes - at, VECTOR);
-        if (part == VECTOR && to.multicast && ferry_multimem_store(to.multicast + to.offset + at, result))
-            continue;
-        ONE_BY_ONE
-        for (uint32_t i = 0; i < to.count; i++)
-            store_part(place_at(&to, i) + at, result, part);
+        store_in_all(to, at, final_vector<type>(how, &totals), (uint32_t)least_of(bytes - at, VECTOR));
     }
 }
 
 template <ferry_datatype type, ferry_reduction reduction>
 BLOCK_FN bool try_switch(const arithmetic &how, const places &to, const places &from, uint64_t bytes)
 {
-    if (!ferry_multimem_reduces(type, reduction) || how.reduction != reduction)
+    /* The switch rounds a sum of narrow floats, so their average would be rounded twice. */
+    const bool averages = reduction == FERRY_SUM && type >= FERRY_F32 && how.reduction == FERRY_AVERAGE;
+    if (!ferry_multimem_reduces(type, reduction) || (how.reduction != reduction && !averages))
         return false;
-    move_vectors<0>(to, bytes, switch_reducer<type, reduction>{from.multicast + from.offset, {}});
+    move_vectors<0>(to, bytes,
+                    switch_reducer<type, reduction>{from.multicast + from.offset, how.divisor, {}});
     return true;
 }
 
@@ -167,14 +173,16 @@ static __device__ __noinline__ void move_span(char *to, const char *from, uint64
         ferry_copy_together<true>({threadIdx.x, blockDim.x}, to + whole, from + whole, bytes - whole);
 }
 
-/* `from` is a multiple of 16. */
-RARE_FN void copy_to_all(places to, const char *from, uint64_t bytes)
+/* Copies to every destination, by multicast if they have it. The source may have any alignment. */
+RARE_FN void ferry_copy_to_all(places to, const char *from, uint64_t bytes)
 {
-    const uint64_t whole = bytes / VECTOR * VECTOR;
+    const uint64_t whole = (uint64_t)from % VECTOR == 0 ? bytes / VECTOR * VECTOR : 0;
     move_vectors<0>(to, whole, copy_loader{from, cache_policy(false), {}});
     ONE_BY_ONE
-    for (uint32_t i = threadIdx.x; i < to.count && whole < bytes; i += blockDim.x)
-        store_bytes(place_at(&to, i) + whole, ferry_vector_load(from + whole), (uint32_t)(bytes - whole));
+    for (uint64_t at = whole + threadIdx.x * VECTOR; at < bytes; at += blockDim.x * VECTOR) {
+        const uint32_t part = (uint32_t)least_of(bytes - at, VECTOR);
+        store_in_all(to, at, load_part(from + at, part), part);
+    }
 }
 
 BLOCK_FN void copy_span(char *to, const char *from, uint64_t bytes)
