@@ -102,6 +102,7 @@ static void disagree(const struct rank *rank, struct setup setup)
     if (!setup.checks_calls) {
         send_another_size(&fixture, 1000, 999);
         send_another_size(&fixture, 0, 8);
+        send_another_size(&fixture, 200000, 400000);
     }
     run_and_check(&fixture, (struct test_call){.type = FERRY_F32, .count = 101});
     fixture_close(&fixture);

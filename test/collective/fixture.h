@@ -12,6 +12,12 @@
 
 enum { ARENA_BYTES = 8 << 20, GUARD_BYTES = 64, GUARD = 0xa5 };
 
+/* Followed by the body of a function that replaces one of the library's, with the linker's --wrap. */
+#define WRAPPER(result, name, ...)     \
+    result __real_##name(__VA_ARGS__); \
+    result __wrap_##name(__VA_ARGS__); \
+    result __wrap_##name(__VA_ARGS__)
+
 /* A field that is 0 keeps the suite's default. On a network, that means islands of one rank. */
 struct setup {
     int island_size;

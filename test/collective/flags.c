@@ -3,7 +3,7 @@
 
 #include "base/clock.h"
 #include "device/gpu.h"
-#include "test/collective/fixture.h"
+#include "test/collective/sweeps.h"
 
 enum { BYTES = 4096, HELD_MS = 300 };
 
@@ -149,4 +149,9 @@ TEST_RANKS(with_its_flag_a_failed_call_holds_its_stream_until_the_abort, 2)
     CHECK_OK(ferry_comm_abort(fixture.comm));
     stream_finish(&fixture.stream);
     abandon_together(&fixture);
+}
+
+TEST_RANKS(long_sends_with_three_ranks_survive_an_abort_as_far_as_they_were_sent, 3)
+{
+    check_long_transfers_survive_an_abort(rank);
 }

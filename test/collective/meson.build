@@ -6,6 +6,14 @@ reference = static_library(
   include_directories: [public_headers, project_headers],
 )
 
+collective_fixture = static_library(
+  'collective-fixture',
+  ['batch.c', 'fixture.c', 'kernels.c', 'sweeps.c', 'transfers.c'],
+  has_cuda ? compile_cuda.process('kernels.c') : [],
+  link_with: reference,
+  dependencies: [ferry_internal, harness, checks],
+)
+
 collectives = executable(
   'collectives',
   [
@@ -14,21 +22,14 @@ collectives = executable(
     'float_modes.c',
     'groups.c',
     'hazards.c',
-    'kernels.c',
     'lifetimes.c',
     'memory_limit.c',
     'bad_input.c',
     'port_ops.c',
     'progress.c',
     'results.c',
-    'fixture.c',
-    'sweeps.c',
-    'transfers.c',
-    'batch.c',
   ],
-  has_cuda ? compile_cuda.process('kernels.c') : [],
-  link_with: reference,
-  link_whole: fixture_library,
+  link_whole: [collective_fixture, fixture_library],
   dependencies: [ferry_internal, harness, checks, cc.find_library('m')],
 )
 
@@ -84,3 +85,28 @@ if not is_under_tsan
   )
   test('collectives traffic between islands', traffic, protocol: 'tap', suite: 'cpu', timeout: 600)
 endif
+
+# These replace some of the library's functions, to see on CPU ranks what the public API does not show.
+wrapped = {
+  'traffic': ['copy_span', 'copy_to_all', 'reduce_span', 'team_port_of'],
+  'stripes': ['layout_scratch', 'exchange_on_cpu'],
+}
+foreach name, functions : wrapped
+  link_args = []
+  foreach function : functions
+    link_args += '-Wl,--wrap=ferry_' + function
+  endforeach
+  suite_runs += {
+    'name': 'island @0@ shm cpu threads'.format(name),
+    'program': executable(
+      'island-' + name,
+      'island_@0@.c'.format(name),
+      link_args: link_args,
+      link_whole: [collective_fixture, fixture_library],
+      dependencies: [ferry_internal, harness, checks, cc.find_library('m')],
+    ),
+    'setup': 'shm cpu threads',
+    # The counts are the same under a sanitizer, so it gets only the short cases.
+    'cases': is_sanitized and name == 'traffic' ? ['spares_its_root', 'go_by_slices'] : [],
+  }
+endforeach

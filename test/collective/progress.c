@@ -68,7 +68,7 @@ static void send_first_every_way(struct fixture fixture)
     send_first(&link, 3, 64, false);
     send_first(&link, 300, 4, false);
     send_first(&link, 100, 4 * KIB + 1, false);
-    if (fixture.info.blocks == 1 || fixture.info.blocks > 8)
+    if (fixture.info.blocks != 2)
         send_first(&link, 1, 1024 * KIB, false);
     /* Wherever in the buffer they start. */
     for (size_t turn = 0; turn < 4; turn++) {
@@ -132,6 +132,15 @@ TEST(sends_complete_unreceived_among_many_ranks)
     run_ranks(18, &options, send_first_among_many);
     options.island_size = 4;
     run_ranks(18, &options, send_first_among_many);
+}
+
+TEST_RANKS(long_sends_with_three_ranks_keep_their_order_among_short_ones, 3)
+{
+    struct fixture fixture = fixture_open(rank, (struct setup){0});
+    const struct link link = open_link(&fixture, 1);
+    sweep_long_transfers(&fixture);
+    send_first(&link, 3, 200 * KIB + 1, true);
+    fixture_close(&fixture);
 }
 
 /* ---- A group of any size makes progress as a whole ---- */

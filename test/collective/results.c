@@ -140,17 +140,17 @@ TEST(a_count_can_be_over_two_to_the_31)
     run_ranks(2, NULL, sum_many_bytes);
 }
 
-/* Too long for the root to read all scratch buffers, and several rounds for its one block. */
-TEST_RANKS(a_long_reduce_goes_by_slices_to_any_root, 3)
+/* Too long for the root to serve all ranks itself, and several rounds for its one block. */
+TEST_RANKS(a_long_reduce_or_broadcast_goes_by_slices_with_three_ranks, 3)
 {
     struct fixture fixture = fixture_open(rank, (struct setup){0});
     struct batch batch = {.fixture = &fixture};
-    for (size_t turn = 0; turn < LAYOUTS; turn++) {
-        const struct test_call test = {.kind = FERRY_REDUCE,
+    for (size_t turn = 0; turn < (size_t)2 * LAYOUTS; turn += TEST_IS_SANITIZED ? 3 : 1) {
+        const struct test_call test = {.kind = turn < LAYOUTS ? FERRY_REDUCE : FERRY_BROADCAST,
                                        .type = FERRY_F32,
                                        .count = 400003 + turn,
                                        .root = (int)(turn % (size_t)rank->size),
-                                       .blocks = 1};
+                                       .blocks = turn % 4 == 1 ? 0 : 1};
         batch_add(&batch, with_layout(test, turn));
     }
     batch_run(&batch);

@@ -16,6 +16,10 @@ void sweep_layouts(struct fixture *fixture);
 void sweep_other_collectives(struct fixture *fixture);
 void sweep_transfers(struct fixture *fixture);
 
+/* Both are for three ranks, and for transfers that are long enough to have stripes. */
+void sweep_long_transfers(struct fixture *fixture);
+void check_long_transfers_survive_an_abort(const struct rank *rank);
+
 /* One call of each kind, for set-ups that are too slow for a full sweep. */
 void sweep_briefly(struct fixture *fixture, size_t count);
 

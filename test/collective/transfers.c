@@ -168,3 +168,55 @@ void sweep_transfers(struct fixture *fixture)
     }
     run_and_check(fixture, (struct test_call){.type = FERRY_I32, .count = 101});
 }
+
+void sweep_long_transfers(struct fixture *fixture)
+{
+    struct message_list list = {.fixture = fixture};
+    fixture_arena(fixture, IN_MIXED);
+    /* Rank 0 has two peers in its call, and they have one. The records start all over the rings. */
+    for (uint64_t turn = 0; turn < (TEST_IS_SANITIZED ? 3 : 8); turn++) {
+        for (uint64_t i = 0; i < 4; i++) {
+            const size_t bytes = 100000 + scramble(turn, i) % (i == 0 && turn % 2 ? 4400000 : 600000);
+            add_message(&list, 0, 1, bytes);
+            add_message(&list, 0, 1, bytes % 20000);
+        }
+        add_message(&list, fixture->rank->size - 1, 0, 130944 + turn);
+        deliver(&list, fixture->rank->id == (int)(turn % 3) ? ONE_BY_ONE : AS_LISTED,
+                "long and short in turn");
+    }
+}
+
+void check_long_transfers_survive_an_abort(const struct rank *rank)
+{
+    enum { SENT = 500009 };
+    const ferry_coll_options options = {.side = suite.gpu_posts ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST,
+                                        .flags = FERRY_COLL_SURVIVES_EXITS};
+    struct fixture fixture = fixture_open(rank, (struct setup){.island_size = rank->size});
+    CHECK_OK(ferry_coll_destroy(fixture.coll));
+    CHECK_OK(ferry_coll_create(fixture.comm, &options, &fixture.coll));
+    unsigned char *data = fixture_arena(&fixture, IN_PLAIN);
+    fill(data, rank->id == 0 ? ARENA_BYTES : LARGE, rank->id == 0 ? 0 : (uint64_t)rank->id);
+    barrier(rank);
+    if (rank->id == 2) {
+        CHECK_OK(
+            fixture_result(&fixture, ferry_coll_send(fixture.coll, 0, data, SENT, fixture.stream.handle)));
+        CHECK_OK(ferry_comm_abort(fixture.comm));
+    }
+    while (ferry_coll_check(fixture.coll) == FERRY_OK)
+        test_sleep_ms(1);
+    barrier(rank);
+    if (rank->id == 1)
+        CHECK_OK(
+            fixture_result(&fixture, ferry_coll_send(fixture.coll, 0, data, LARGE, fixture.stream.handle)));
+    if (rank->id == 0) {
+        const ferry_transfer receives[] = {
+            {2, true, data, SENT}, {2, true, data + SENT, SENT}, {1, true, data + 2 * (size_t)SENT, LARGE}};
+        CHECK_STATUS(fixture_result(&fixture, ferry_coll_exchange(fixture.coll, receives, COUNT_OF(receives),
+                                                                  fixture.stream.handle)),
+                     FERRY_ERR_PEER_GONE);
+        CHECK(holds(receives[0].data, SENT, 2, 0) && holds(receives[2].data, LARGE, 1, 0));
+    }
+    barrier(rank);
+    fixture_abandon(&fixture);
+    barrier(rank);
+}
