@@ -35,7 +35,8 @@ RARE_FN bool await_rail(const struct ferry_dev_comm *dev, const ferry_port *rail
 
 /* ---- Slots. Only owners call what follows, with all threads of the block. ---- */
 
-/* The number of the call's first message. It is kept behind the block's counts. */
+/* The number of the call's first message. It is kept behind the block's counts, in a word that fused.h uses
+ * if there is only one island. */
 BLOCK_FN uint64_t first_message(const struct block *block)
 {
     return ferry_load_sys((const uint64_t *)(kept_counts(block) + 1));
