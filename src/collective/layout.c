@@ -170,7 +170,7 @@ static void take_rail_slots(ferry_coll *coll, uint64_t *end)
         MIN(coll->blocks, coll->largest_island > 1 ? UINT32_MAX : BLOCKS_OF_A_LONE_RANK);
     coll->rail_blocks = (uint32_t)ferry_clamp(ALL_SLOTS / (slots * least), 1, most_blocks);
     /* The data starts at a line, except among many thousands of islands. */
-    const uint64_t room = MIN(ALL_SLOTS / (coll->rail_blocks * slots), 256 * KIB);
+    const uint64_t room = MIN(ALL_SLOTS / slots / MAX(coll->rail_blocks, 1), 256 * KIB);
     const uint64_t grain = room < FERRY_LINE_BYTES ? sizeof(ferry_vector) : FERRY_LINE_BYTES;
     dev->rail_slots = (struct ferry_area){(uint32_t)*end + FERRY_LINE_BYTES - FERRY_SIGNATURE_BYTES,
                                           (uint32_t)(room / grain * grain)};
