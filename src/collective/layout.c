@@ -237,7 +237,8 @@ struct ferry_area ferry_layout_inter_ring(const ferry_coll *coll, const struct f
 
 static uint32_t share_of_rings(uint32_t ranks, uint32_t total, uint32_t most)
 {
-    return (uint32_t)ferry_clamp(total / (ranks - 1) / FERRY_LINE_BYTES * FERRY_LINE_BYTES, LEAST_RING, most);
+    return (uint32_t)ferry_clamp(total / MAX(ranks - 1, 1) / FERRY_LINE_BYTES * FERRY_LINE_BYTES, LEAST_RING,
+                                 most);
 }
 
 /* The lengths of a purpose's usual and deep rings. It may have no deep ones. */
