@@ -131,7 +131,7 @@ WRAPPER(void, ferry_copy_span, char *to, const char *from, uint64_t bytes)
 
 WRAPPER(void, ferry_copy_to_all, struct places to, const char *from, uint64_t bytes)
 {
-    CHECK(to.multicast && member_with(from) == own_member());
+    CHECK(member_with(from) == own_member());
     __real_ferry_copy_to_all(count_stores(to, bytes), from, bytes);
 }
 
@@ -141,7 +141,7 @@ WRAPPER(void, ferry_reduce_span, struct arithmetic how, struct places to, struct
         __real_ferry_reduce_span(how, count_stores(to, bytes), count_loads(&how, from, bytes), bytes);
 }
 
-/* Collective. Makes the call, checks its result, and adds up all ranks' counts. */
+/* Collective. Makes the call, checks its result, and adds up all ranks' counts, by rank. */
 static struct traffic traffic_of(struct fixture *fixture, struct test_call test)
 {
     struct traffic all[MOST_RANKS], sum = {.multicast_loads = 0};
@@ -149,9 +149,10 @@ static struct traffic traffic_of(struct fixture *fixture, struct test_call test)
     run_and_check(fixture, test);
     CHECK_OK(ferry_allgather(fixture->rank->comm, &island.traffic, all, sizeof(*all)));
     for (const struct traffic *each = all; each < all + fixture->rank->size; each++) {
-        for (int member = 0; member < fixture->rank->size; member++) {
-            sum.sent[member] += each->sent[member];
-            sum.received[member] += each->received[member];
+        const int first = (int)(each - all) / fixture->island_size * fixture->island_size;
+        for (int member = 0; first + member < fixture->rank->size; member++) {
+            sum.sent[first + member] += each->sent[member];
+            sum.received[first + member] += each->received[member];
         }
         sum.multicast_loads += each->multicast_loads;
         sum.multicast_stores += each->multicast_stores;
@@ -224,11 +225,16 @@ static void check_call(struct fixture *fixture, struct test_call test, uint64_t 
         CHECK_EQUAL(traffic.multicast_loads, has_switch ? total : 0);
 }
 
-static struct fixture open_island(const struct rank *rank, int with_multicast)
+static struct fixture open_islands(const struct rank *rank, int with_multicast, int island_size)
 {
     memset(&island, 0, sizeof(island));
     island.with_multicast = with_multicast;
-    return fixture_open(rank, (struct setup){0});
+    return fixture_open(rank, (struct setup){.island_size = island_size});
+}
+
+static struct fixture open_island(const struct rank *rank, int with_multicast)
+{
+    return open_islands(rank, with_multicast, 0);
 }
 
 /* The longer calls take several rounds, of which the last is short. */
@@ -290,5 +296,46 @@ TEST_RANKS(with_multicast_every_call_matches_the_reference, 3)
     sweep_layouts(&fixture);
     sweep_other_collectives(&fixture);
     CHECK(island.traffic.multicast_stores > 0 && island.traffic.multicast_loads > 0);
+    fixture_close(&fixture);
+}
+
+/* ---- With several islands. traffic.c counts what crosses between them. ---- */
+
+TEST_RANKS(the_hierarchical_algorithm_sends_no_more_within_an_island_than_one_island_does, 8)
+{
+    for (uint64_t members = 2; members <= 4; members *= 2) {
+        struct fixture fixture = open_islands(rank, NO_TEAM, (int)members);
+        for (enum ferry_collective_kind kind = 0; kind <= FERRY_ALLGATHER; kind++) {
+            const bool has_parts = kind == FERRY_REDUCE_SCATTER || kind == FERRY_ALLGATHER;
+            const struct test_call test = {.kind = kind,
+                                           .type = FERRY_F32,
+                                           .count = MIB / sizeof(float) / (has_parts ? 8 : 1),
+                                           .root = 5,
+                                           .input = members == 2 ? IN_TEAM : IN_PLAIN,
+                                           .output = members == 2 ? IN_TEAM : IN_PLAIN};
+            const struct traffic traffic = traffic_of(&fixture, test);
+            expect_near(&fixture, &test, "sends", traffic.sent,
+                        least_traffic(kind, MIB, members, false).sent);
+        }
+        fixture_close(&fixture);
+    }
+}
+
+TEST_RANKS(uneven_islands_with_multicast_match_the_reference, 7)
+{
+    struct fixture fixture = open_islands(rank, ALL_TEAMS, 4);
+    struct batch batch = {.fixture = &fixture};
+    for (size_t turn = 0; turn < (size_t)LAYOUTS * (FERRY_ALLGATHER + 1); turn++) {
+        const struct test_call test = {.kind = (enum ferry_collective_kind)(turn / LAYOUTS),
+                                       .type = turn % 3 ? FERRY_F32 : FERRY_BF16,
+                                       .reduction = turn % 4 ? FERRY_SUM : FERRY_MAX,
+                                       .algorithm = turn < LAYOUTS ? FERRY_ALGORITHM_HIERARCHICAL : 0,
+                                       .count = turn % 2 ? 1000 : 1003,
+                                       .root = (int)(turn % 7)};
+        batch_add(&batch, with_layout(test, turn));
+    }
+    batch_run(&batch);
+    /* Rank 3 has no rail. */
+    CHECK(rank->id == 3 || (island.traffic.multicast_stores > 0 && island.traffic.multicast_loads > 0));
     fixture_close(&fixture);
 }
