@@ -30,6 +30,11 @@ void mock_intercept(enum mock_action (*decide)(const char *call, const void *cal
     interceptor = decide;
 }
 
+static bool has_faulted(const struct call *call)
+{
+    return call->need == NEEDS_CONTEXT && current() && current()->has_faulted;
+}
+
 CUresult call_enter(struct call *call, const void *caller)
 {
     action = interceptor ? interceptor(call->name, caller) : MOCK_RUNS;
@@ -38,6 +43,7 @@ CUresult call_enter(struct call *call, const void *caller)
     REQUIRE(call->need == NEEDS_NOTHING || machine.started, NOT_INITIALIZED);
     REQUIRE(call->need != NEEDS_CONTEXT || current(), INVALID_CONTEXT);
     REQUIRE(call->need != NEEDS_CONTEXT || !current()->destroyed, CONTEXT_IS_DESTROYED);
+    REQUIRE(!has_faulted(call), ILLEGAL_ADDRESS);
     if (!call->will_fail || call->successes < call->fails_at)
         return CUDA_SUCCESS;
     call->will_fail = call->fails_for_good;
@@ -46,6 +52,8 @@ CUresult call_enter(struct call *call, const void *caller)
 
 CUresult call_leave(struct call *call, CUresult result)
 {
+    if (result == CUDA_SUCCESS && has_faulted(call))
+        result = CUDA_ERROR_ILLEGAL_ADDRESS; /* while it waited */
     call->successes += result == CUDA_SUCCESS;
     pthread_mutex_unlock(&lock);
     return action == MOCK_RUNS_AND_FAILS ? CUDA_ERROR_OUT_OF_MEMORY : result;
@@ -135,6 +143,7 @@ static const char *name_of(CUresult result)
         NAME(CUDA_ERROR_INVALID_HANDLE),
         NAME(CUDA_ERROR_NOT_FOUND),
         NAME(CUDA_ERROR_NOT_READY),
+        NAME(CUDA_ERROR_ILLEGAL_ADDRESS),
         NAME(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED),
         NAME(CUDA_ERROR_CONTEXT_IS_DESTROYED),
         NAME(CUDA_ERROR_TOO_MANY_PEERS),

@@ -73,7 +73,7 @@ enum { MOST_GPUS = 16, MOST_PEERS = 64, NO_IMEX = -1 };
 struct machine {
     bool started;
     int gpus, gpu_set, node, imex, clique, write_ordering, multicast_mib, switch_slots;
-    bool peer_access, peer_stores, peer_routing, peer_atomics, multimem, dmabuf, eager;
+    bool peer_access, peer_stores, peer_routing, peer_atomics, multimem, dmabuf, death_faults, eager;
 };
 
 extern struct machine machine;
@@ -85,7 +85,8 @@ struct CUctx_st {
     int gpu;
     unsigned long long id; /* new after a reset */
     bool primary, destroyed;
-    CUcontext whole; /* of a green context, the primary one */
+    bool has_faulted; /* it runs nothing more, and its calls fail */
+    CUcontext whole;  /* of a green context, the primary one */
     CUcontext peers[MOST_PEERS];
     int peer_count;
     CUstream default_stream;

@@ -58,6 +58,7 @@ CALL(Init, 2000, NEEDS_NOTHING, (unsigned flags), (flags))
                                .write_ordering = setting("MOCK_WRITE_ORDERING", 100, 200),
                                .multicast_mib = setting("MOCK_MULTICAST", 0, 512),
                                .switch_slots = setting("MOCK_SWITCH_SLOTS", 128, INT_MAX),
+                               .death_faults = setting("MOCK_DEATH_FAULTS", 1, 1),
                                .eager = loading && strcmp(loading, "EAGER") == 0};
     REQUIRE(machine.gpus > 0, NO_DEVICE);
     pthread_atfork(NULL, NULL, reset_after_fork);

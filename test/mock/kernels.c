@@ -123,7 +123,7 @@ static void count_piece(CUcontext context, const struct ferry_launch_header *lau
                         const struct ferry_copy_entry *entries, bool is_launch)
 {
     const struct ferry_batch_header *batch = &launch->batch;
-    if (!ferry_pieces_complete(launch->claims, 1, batch->pieces))
+    if (context->has_faulted || !ferry_pieces_complete(launch->claims, 1, batch->pieces))
         return;
     for (unsigned i = batch->entries; batch->has_adds && i < batch->entries + batch->signals; i++)
         if (entries[i].form.kind == FERRY_ENTRY_ADD)

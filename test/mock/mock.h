@@ -13,11 +13,12 @@
  *   MOCK_NVML          whether the libnvidia-ml.so.1 beside it finds the GPUs (1)
  *   MOCK_MULTIMEM      whether modules are built with the multimem instructions, as from sm_90 on (1)
  *   MOCK_IMEX          the number of the IMEX domain; without one, fabric handles are not permitted
- *   MOCK_CLIQUE        the NVLink clique within that; another clique's memory imports, and gives no access
- * (0) MOCK_DMABUF        whether memory can be exported as a dma-buf (1) MOCK_WRITE_ORDERING  what the GPUs
- * say of the order of a NIC's writes: 0 for none (100) MOCK_MULTICAST     the granularity of multicast
- * objects in MiB; 0 if the GPUs have no multicast (0) MOCK_SWITCH_SLOTS  how many multicast objects a GPU can
- * have memory bound to (128)
+ *   MOCK_CLIQUE        the NVLink clique within that; another's memory imports, and gives no access (0)
+ *   MOCK_DMABUF        whether memory can be exported as a dma-buf (1)
+ *   MOCK_WRITE_ORDERING  what the GPUs say of the order of a NIC's writes: 0 for none (100)
+ *   MOCK_MULTICAST     the granularity of multicast objects in MiB; 0 if the GPUs have no multicast (0)
+ *   MOCK_DEATH_FAULTS  whether a multicast access faults its context once a member's process has ended (1)
+ *   MOCK_SWITCH_SLOTS  how many multicast objects a GPU can have memory bound to (128)
  *
  * The controls below act on the calling process. A call is named by its base name, such as "cuMemMap".
  */
@@ -75,6 +76,9 @@ unsigned long long mock_last_stream(void);
 
 /* What cuCtxFromGreenCtx gives: the primary context under another handle, with another default stream. */
 struct CUctx_st *mock_green_context(int gpu);
+
+/* A multimem store in the current context, as by a kernel. Returns false if the context has faulted. */
+bool mock_multicast_store(void *address, unsigned long long value);
 
 /* For the mock NIC: a copy in the current context that goes through no stream. */
 void mock_copy(unsigned long long to, unsigned long long from, unsigned long bytes);

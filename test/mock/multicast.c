@@ -31,6 +31,7 @@ enum { MOST_BINDINGS = 256, RECOMMENDED_GRAIN = 512 << 20, TIMEOUT_MS = 20000 };
 struct binding {
     size_t offset, bytes, within;
     struct block_id memory;
+    struct block *held; /* in the process that bound it */
 };
 
 struct member {
@@ -155,6 +156,8 @@ static CUresult bind_at(struct member *member, struct binding binding)
     REQUIRE(!binding_over(member, binding.offset, binding.bytes), INVALID_VALUE);
     REQUIRE(member->count < MOST_BINDINGS, OUT_OF_MEMORY);
     REQUIRE(member->count > 0 || slots_taken[member->gpu] < machine.switch_slots, OUT_OF_MEMORY);
+    binding.held = block_open(&binding.memory, MAPPING);
+    REQUIRE(binding.held, OUT_OF_MEMORY);
     slots_taken[member->gpu] += member->count == 0;
     member->bindings[member->count++] = binding;
     outstanding++;
@@ -175,8 +178,8 @@ CALL(MulticastBindMem, 12010, NEEDS_INIT,
     REQUIRE(memory->node == machine.node && (memory->handle_types || !block->handle_types), INVALID_VALUE);
     await_all_added(block, "cuMulticastBindMem");
     struct object *object = lock_object(block);
-    return unlock_object(
-        object, bind_at(member_of(object, memory->gpu), (struct binding){offset, bytes, within, memory->id}));
+    return unlock_object(object, bind_at(member_of(object, memory->gpu),
+                                         (struct binding){offset, bytes, within, memory->id, NULL}));
 }
 
 CALL(MulticastUnbind, 12010, NEEDS_INIT,
@@ -190,6 +193,7 @@ CALL(MulticastUnbind, 12010, NEEDS_INIT,
     struct binding *binding = member ? binding_over(member, offset, bytes) : NULL;
     if (!binding || binding->offset != offset || binding->bytes != bytes)
         violation("cuMulticastUnbind: no bind had exactly %zu bytes at offset %zu", bytes, offset);
+    block_drop(binding->held);
     *binding = member->bindings[--member->count];
     slots_taken[gpu] -= member->count == 0;
     outstanding--;
@@ -204,8 +208,8 @@ CUresult multicast_check_mapping(struct block *object, CUdeviceptr address, size
 }
 
 /*
- * Bindings are alike within a grain. A member whose process has ended is passed over, because CUDA does not
- * say what happens then.
+ * Bindings are alike within a grain. The driver takes away those of a process that has ended, but leaves its
+ * GPU in the object. CUDA does not say what an access does then, and the mock takes the worse case.
  */
 struct targets targets_find(CUcontext context, CUdeviceptr address)
 {
@@ -224,6 +228,7 @@ struct targets targets_find(CUcontext context, CUdeviceptr address)
         if (!binding)
             violation("a multimem instruction names %#llx, where a member has nothing bound", address);
         struct block *block = block_open(&binding->memory, MAPPING);
+        context->has_faulted |= !block && machine.death_faults;
         if (!block)
             continue;
         targets.blocks[targets.count] = block;

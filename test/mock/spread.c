@@ -6,6 +6,7 @@
 #include <ferry/types.h>
 
 #include "test/mock/memory.h"
+#include "test/mock/mock.h"
 #include "test/mock/streams.h"
 
 #define SPREAD_FN static
@@ -82,4 +83,17 @@ void gpu_spread(CUcontext context, const struct ferry_copy_entry *entry, uint32_
     for (uint32_t member = CREW; member-- > 0;)
         spread_piece((ferry_crew){member, CREW}, entry, piece);
     targets_drop(&targets);
+}
+
+bool mock_multicast_store(void *address, unsigned long long value)
+{
+    pthread_mutex_lock(&lock);
+    running_in = current();
+    if (!running_in)
+        violation("mock_multicast_store: the thread has no context");
+    spread_pair((uintptr_t)address, value);
+    targets_drop(&targets);
+    const bool has_faulted = running_in->has_faulted;
+    pthread_mutex_unlock(&lock);
+    return !has_faulted;
 }

@@ -78,7 +78,7 @@ static void *serve(void *argument)
         stream->first = work->next;
         if (!stream->first)
             stream->last = &stream->first;
-        if (work->run)
+        if (work->run && !stream->context->has_faulted)
             work->run(stream->context, work->arguments);
         stream->finished++;
         pthread_cond_broadcast(&progress);
