@@ -83,10 +83,16 @@ static void observe_peer_wait(void *context, bool is_waiting)
     pthread_mutex_unlock(&ferry_nccl_lock);
 }
 
+static bool has_multicast(ncclComm_t comm)
+{
+    ferry_coll_info info;
+    return comm->coll && ferry_coll_query(comm->coll, &info) == FERRY_OK && info.has_multicast;
+}
+
 /*
  * It runs before CUDA's own handlers, which were installed first. No teardown may call the driver beside
  * those, so one that still waits for a peer stays there. Its calls have completed, so the exit fails none of
- * the peer's.
+ * the peer's. With multicast it could, so there the rank aborts, and the exit then waits for the island.
  */
 static void finish_at_exit(void)
 {
@@ -95,8 +101,11 @@ static void finish_at_exit(void)
     pthread_mutex_lock(&ferry_nccl_lock);
     for (uint64_t end; !ferry_expired(end = MIN(deadline, last_patience_end(true, 0)));)
         ferry_cond_wait(&changed, &ferry_nccl_lock, end);
-    for (struct ferry_nccl_async_job *job = running; job; job = job->next)
+    for (struct ferry_nccl_async_job *job = running; job; job = job->next) {
         job->is_frozen = job->patience_end != 0;
+        if (job->is_frozen && job->comm->ferry && has_multicast(job->comm))
+            ferry_comm_abort(job->comm->ferry);
+    }
     pthread_mutex_unlock(&ferry_nccl_lock);
 }
 

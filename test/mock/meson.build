@@ -87,7 +87,7 @@ suites = {
   ],
   'fabric': [fabric_cases, ['cuda_ipc cpu processes MOCK_GPUS=2 MOCK_IMEX=1', 'cuda_ipc cpu processes']],
   'domains': [['domains.c'], ['cuda_ipc cpu processes']],
-  'teams': [[team_cases, 'multicast_teams.c', 'suspend.c'], ['cuda_ipc cpu processes MOCK_GPUS=4 MOCK_MULTICAST=4']],
+  'teams': [[team_cases, 'multicast_endings.c', 'multicast_teams.c', 'suspend.c'], ['cuda_ipc cpu processes MOCK_GPUS=4 MOCK_MULTICAST=4']],
   'contexts': [context_cases, ['cuda_ipc cpu processes', 'cuda_ipc cpu processes MOCK_GPUS=2 FERRY_COPY=engine']],
   'peer_access': [['peer_access.c'], ['cuda_ipc cpu processes']],
   'takeover': [['takeover.c'], ['cuda_ipc cpu processes']],
@@ -101,7 +101,7 @@ foreach name, entry : suites
     c_args: '-DON_MOCK',
     implicit_include_directories: false,
     link_args: name in ['fabric', 'domains', 'teams'] ? [as_two_nodes] : [],
-    link_with: name == 'contexts' ? [nccl_layer] : [],
+    link_with: name in ['contexts', 'teams'] ? [nccl_layer] : [],
     link_whole: fixture_on_mock,
     dependencies: [ferry_internal, mock_harness, checks],
   )

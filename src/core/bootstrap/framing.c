@@ -243,7 +243,8 @@ int ferry_framer_read(struct ferry_framer *framer, struct ferry_message **messag
 void ferry_framer_close(struct ferry_framer *framer)
 {
     /* A forked child may hold the descriptor too, and would hide the end from the peer. */
-    shutdown(framer->fd, SHUT_RDWR);
+    if (framer->fd >= 0)
+        shutdown(framer->fd, SHUT_RDWR);
     ferry_close(&framer->fd);
     ferry_close(&framer->passed_fd);
     ferry_message_queue_clear(&framer->outgoing);

@@ -194,8 +194,10 @@ void ferry_oob_destroy(struct ferry_oob *oob)
 {
     if (!oob->closed)
         stop_thread(oob, 0);
-    for (int rank = 0; rank < oob->peer_count; rank++)
+    for (int rank = 0; rank < oob->peer_count; rank++) {
         ferry_inbox_clear(&oob->peers[rank]);
+        ferry_holds_close(&oob->peers[rank]);
+    }
     ferry_peer_array_destroy(oob->peers, oob->config.self.size, sizeof(*oob->peers));
     ferry_listeners_close(&oob->config.listeners);
     ferry_close(&oob->epoll_fd);

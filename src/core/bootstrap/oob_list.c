@@ -1,5 +1,6 @@
 /* Every ferry_oob of the process, so that an abort by key and the process's exit can find them. */
 #include "base/fork.h"
+#include "core/bootstrap/holds.h"
 #include "core/bootstrap/oob_private.h"
 
 static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -11,34 +12,66 @@ FERRY_IN_FORKED_CHILD(forget_list)
     LIST_INIT(&list);
 }
 
-static bool has_delivered_all(struct ferry_oob *oob)
+/* ---- The process's exit. It blocks on no lock, since exit() may have been called by a signal handler. ----
+ */
+
+static bool lock_by(pthread_mutex_t *lock, uint64_t deadline)
+{
+    while (pthread_mutex_trylock(lock) != 0) {
+        if (ferry_expired(deadline))
+            return false;
+        ferry_sleep(FERRY_MS);
+    }
+    return true;
+}
+
+static bool await(struct ferry_oob *oob, bool (*is_done)(const struct ferry_oob *), uint64_t deadline)
+{
+    while (lock_by(&oob->lock, deadline)) {
+        const bool done = is_done(oob);
+        pthread_mutex_unlock(&oob->lock);
+        if (done || ferry_expired(deadline))
+            return done;
+        ferry_sleep(FERRY_MS);
+    }
+    return false;
+}
+
+static bool has_delivered_all(const struct ferry_oob *oob)
 {
     bool has = true;
-    if (pthread_mutex_trylock(&oob->lock) != 0)
-        return false;
     for (const struct ferry_sock *sock = oob->socks; sock && has; sock = sock->next)
         has = ferry_framer_is_delivered(&sock->framer);
-    pthread_mutex_unlock(&oob->lock);
     return has;
 }
 
 /*
- * An exit with no destroy closes the sockets too, so this gives messages a short time to be delivered. It
- * blocks on no lock, since exit() may have been called by a signal handler.
+ * An exit with no destroy closes the sockets too, so this gives messages a short time to be delivered. All of
+ * the process's holds end before it waits for a peer's.
  */
-__attribute__((destructor)) static void deliver_at_exit(void)
+__attribute__((destructor)) static void finish_at_exit(void)
 {
     const uint64_t deadline = ferry_deadline(FERRY_AFTER_ABORT_NS);
-    while (pthread_mutex_trylock(&list_lock) != 0) {
-        if (ferry_expired(deadline))
-            return;
-        ferry_sleep(FERRY_MS);
+    struct ferry_oob *oob;
+    bool is_safe = true;
+    if (!lock_by(&list_lock, deadline))
+        return;
+    for (oob = LIST_FIRST(&list); oob; oob = LIST_NEXT(oob, in_process)) {
+        await(oob, has_delivered_all, deadline);
+        if (lock_by(&oob->lock, deadline)) {
+            ferry_holds_begin_exit(oob);
+            pthread_mutex_unlock(&oob->lock);
+        }
     }
-    for (struct ferry_oob *oob = LIST_FIRST(&list); oob; oob = LIST_NEXT(oob, in_process))
-        while (!has_delivered_all(oob) && !ferry_expired(deadline))
-            ferry_sleep(FERRY_MS);
+    for (oob = LIST_FIRST(&list); oob; oob = LIST_NEXT(oob, in_process))
+        if (oob->awaits_holders)
+            is_safe &= await(oob, ferry_holds_allow_exit, ferry_holds_exit_deadline(oob->config.timeout_ns));
     pthread_mutex_unlock(&list_lock);
+    if (!is_safe)
+        ferry_holds_warn_of_exit();
 }
+
+/* ---- The list ---- */
 
 void ferry_oob_list_add(struct ferry_oob *oob)
 {

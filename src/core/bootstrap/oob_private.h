@@ -45,6 +45,10 @@ struct ferry_oob_peer {
     int waiters;                            /* threads that are waiting for it */
     int unanswered;                         /* its requests; only the control thread uses this */
 
+    /* See holds.h. */
+    unsigned holds, held_count;
+    int held_fds[2]; /* of sockets that have been dropped */
+
     /* Only for an added peer. */
     struct ferry_added_peer_auth auth;
     bool is_being_dropped, must_close;
@@ -54,6 +58,7 @@ struct ferry_oob {
     struct ferry_oob_config config;
     LIST_ENTRY(ferry_oob) in_process;
     _Atomic uint64_t last_request;
+    bool awaits_holders; /* only the exiting thread uses it */
 
     /* The control thread's. */
     struct ferry_control *control;
@@ -68,7 +73,7 @@ struct ferry_oob {
 
     pthread_mutex_t lock; /* for all below */
     pthread_cond_t changed;
-    bool aborted, closed, has_lost_a_peer;
+    bool aborted, closed, has_lost_a_peer, is_exiting;
     uint64_t linger_until;    /* once it is closed */
     uint64_t finished;        /* allgathers; late messages for those are dropped, except for `in_doubt` */
     uint64_t in_doubt;        /* 1 + the allgather that this rank has left without its result, or 0 */
@@ -109,6 +114,16 @@ uint64_t ferry_oob_gather_deadline(struct ferry_oob *oob, const struct ferry_hea
 
 /* Agrees on `status`, and tells all ranks where the others listen, when they knew only rank 0's address. */
 int ferry_oob_exchange_addresses(struct ferry_oob *oob, int status, const struct ferry_address_list *mine);
+
+/* ---- holds.c, with the lock held ---- */
+
+/* Takes the descriptor of a socket that is being dropped, if this rank holds its peer. */
+void ferry_holds_take_socket(struct ferry_oob *oob, struct ferry_sock *sock);
+void ferry_holds_close(struct ferry_oob_peer *peer);
+
+/* At an exit without a destroy. An aborted rank hangs up, and should then wait until it is not held. */
+void ferry_holds_begin_exit(struct ferry_oob *oob);
+bool ferry_holds_allow_exit(const struct ferry_oob *oob);
 
 /* ---- inbox.c, with the lock held ---- */
 

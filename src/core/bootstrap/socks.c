@@ -148,6 +148,7 @@ int ferry_sock_drop(struct ferry_oob *oob, struct ferry_sock *sock)
     if (sock->next)
         sock->next->link = sock->link;
     epoll_ctl(oob->epoll_fd, EPOLL_CTL_DEL, sock->framer.fd, NULL);
+    ferry_holds_take_socket(oob, sock);
     ferry_framer_close(&sock->framer);
     ferry_emergency_free(sock);
     pthread_cond_broadcast(&oob->changed);

@@ -99,10 +99,12 @@ static void unmap_peers_buffers(struct ferry_connection *connection)
         ferry_memory_suspend(&initiator->target_area);
 }
 
-/* It also undoes any part of a resume. Memory that a NIC may still hold stays, and a resume uses it again. */
+/*
+ * It also undoes any part of a resume, except for multicast. Memory that a NIC may still hold stays, and a
+ * resume uses it again.
+ */
 static void give_back(ferry_comm *comm)
 {
-    ferry_teams_release_multicast(comm);
     for (int peer = 0; peer < comm->size; peer++) {
         ferry_memory_release(&comm->connections->peers[peer].access.words);
         for (struct ferry_connection *next = comm->connections->peers[peer].first; next; next = next->next)
@@ -139,9 +141,15 @@ int ferry_comm_suspend(ferry_comm *comm)
     }
     comm->lifecycle->suspended_bytes = ferry_buffers_bytes(comm);
     comm->is_suspended = true;
+    /* A rank that has missed the last result goes on, and its multicast accesses need this rank's bindings.
+     */
+    const bool all_are_suspended = ferry_oob_allgather(comm->oob, FERRY_OK, NULL, NULL, 0) == FERRY_OK;
+    if (all_are_suspended)
+        ferry_teams_release_multicast(comm);
     give_back(comm);
     /* The memory is free only once the peers have unmapped it. If one has gone, the resume will say so. */
-    ferry_oob_allgather(comm->oob, FERRY_OK, NULL, NULL, 0);
+    if (all_are_suspended)
+        ferry_oob_allgather(comm->oob, FERRY_OK, NULL, NULL, 0);
     return FERRY_OK;
 }
 
@@ -203,11 +211,16 @@ int ferry_comm_resume(ferry_comm *comm)
     status = enter(comm, FERRY_OK);
     if (status != FERRY_OK)
         return status;
+    ferry_teams_release_multicast(comm); /* all are suspended, which an earlier call may not have known */
     status = run_steps(comm, steps, FERRY_COUNT(steps));
-    if (status == FERRY_OK)
+    /* If the last agreement fails here, other ranks may have resumed, and be using the bindings. */
+    const bool is_last = status == FERRY_OK;
+    if (is_last)
         status = exchange_samples(comm);
     if (status != FERRY_OK) {
         ferry_error_keep(&error, status);
+        if (!is_last)
+            ferry_teams_release_multicast(comm);
         give_back(comm);
         return ferry_error_raise(&error);
     }

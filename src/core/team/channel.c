@@ -94,13 +94,28 @@ int ferry_team_close_channels(ferry_team *team, uint64_t deadline)
     return status;
 }
 
+/*
+ * A multicast put uses every member's memory, but counts as a user of none of their mappings. This makes it
+ * one for good, so that no member's release succeeds, and so unbinds, before this rank's proxy has stopped.
+ */
+static void keep_members_in_use(const ferry_team *team)
+{
+    const struct ferry_proxy_region *region = &team->memories[FERRY_TEAM_BUFFERS].region->proxy;
+    for (uint32_t i = 0; i < region->peer_count; i++)
+        if (region->peers[i])
+            __atomic_fetch_add(&region->peers[i]->users, 1, __ATOMIC_RELAXED);
+}
+
 void ferry_teams_settle_channels(ferry_comm *comm, uint64_t deadline)
 {
     ferry_proxy_lock(comm->proxy);
     for (const ferry_team *team = comm->teams->first; team; team = team->next)
         for (struct ferry_team_channel *team_channel = team->channels; team_channel;
-             team_channel = team_channel->next)
+             team_channel = team_channel->next) {
             settle(team_channel, deadline);
+            if (team_channel->fanout.multicast.users > 0)
+                keep_members_in_use(team);
+        }
     ferry_proxy_unlock(comm->proxy);
 }
 

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/rounding.h"
+#include "core/bootstrap/holds.h"
 #include "core/team/team.h"
 
 /* A switch has few slots, and an object takes addresses but no memory. Teams of the same ranks share one. */
@@ -25,7 +26,7 @@ struct ferry_multicast_object {
     /* Under the teams' lock. */
     struct ferry_part exported; /* by the creator, during a resume */
     unsigned teams;
-    bool stays_bound;      /* for a member that may still use it, so the handle is never released */
+    bool stays_bound;      /* for a member that may still use it, so kept.c has the handle */
     uint64_t searched_for; /* the id of the last team that looked for room in it */
 };
 
@@ -348,9 +349,18 @@ static uint64_t flags_offset(const ferry_team *team)
     return ferry_round_up(team->port.bytes, team->granularity);
 }
 
+static void hold_members(ferry_team *team, bool holds)
+{
+    for (int member = 0; member < team->size && holds != team->multicast.holds_members; member++)
+        if (member != team->member)
+            (holds ? ferry_oob_hold : ferry_oob_release_hold)(team->comm->oob, team->ranks[member]);
+    team->multicast.holds_members = holds;
+}
+
 static int set_up(ferry_team *team)
 {
     const struct ferry_team_multicast *multicast = &team->multicast;
+    hold_members(team, true);
     int status = agree_on_room(team);
     if (status == FERRY_OK && !multicast->object)
         status = make_object(team);
@@ -397,12 +407,11 @@ void ferry_team_leave_multicast(ferry_team *team)
     struct ferry_team_multicast *multicast = &team->multicast;
     /* Only at the communicator's end. A multimem access to unbound memory may fault the member's GPU. */
     if (may_be_in_use(team)) {
-        ferry_log(FERRY_LOG_WARN,
-                  "%zu bytes of a team stay bound for multicast until this process exits, since another "
-                  "member may still use them",
-                  (size_t)multicast->span);
+        ferry_team_keep_bindings(team, multicast->object->handle);
         multicast->bound = 0;
         multicast->object->stays_bound = true;
+    } else {
+        hold_members(team, false);
     }
     unbind(team);
     give_back_room(team);

@@ -153,6 +153,7 @@ void ferry_teams_free(ferry_comm *comm)
         next = team->next;
         free_team(team);
     }
+    ferry_teams_hand_over_bindings(comm);
     pthread_mutex_destroy(&comm->teams->lock);
 }
 

@@ -22,6 +22,7 @@ struct ferry_team_multicast {
     struct ferry_binding *bindings;
     size_t planned, bound; /* an extension's binding is the last */
     uint64_t span;         /* of the bindings */
+    bool holds_members;
 
     /* Changed under the teams' lock. */
     struct ferry_multicast_object *object; /* or NULL */
@@ -68,6 +69,8 @@ struct ferry_team {
 struct ferry_teams {
     pthread_mutex_t lock; /* never held across a wait or a driver call */
     ferry_team *first;
+    struct ferry_kept_bindings *kept; /* at the communicator's end, or NULL */
+    bool must_leak_bindings;
     _Atomic uint64_t last_serial;
     atomic_uint begun_with[]; /* by rank: the teams that it and this rank have set out to make */
 };
@@ -134,6 +137,14 @@ int ferry_teams_enter_multicast(ferry_comm *comm, uint64_t deadline);
 int ferry_teams_map_multicast(ferry_comm *comm);
 
 ferry_serve_fn ferry_serve_multicast;
+
+/* ---- kept.c, for the end of a communicator, once its sockets are closed ---- */
+
+/* Takes over the team's bindings, and the handle of their object. */
+void ferry_team_keep_bindings(ferry_team *team, uint64_t object);
+
+/* Once no team is left. What was kept is given back when the members no longer hold this rank. */
+void ferry_teams_hand_over_bindings(ferry_comm *comm);
 
 /* ---- channel.c. The proxy has caught up with what is closed. ---- */
 
