@@ -19,12 +19,15 @@ enum { DEADLINE_MS = 20000, LONGEST_DEADLINE_MS = 1000000000 };
 enum { CONTROL_DEADLINES = 2 * MOST_FOR_ALL_PAIRS };
 
 static const char usage[] =
-    "Usage: ferry-check [--transport NAME]\n"
+    "Usage: ferry-check [--transport NAME | --death]\n"
     "Moves and verifies data between the ranks over every transport and through a team, and prints\n"
     "a result for each.\n"
     "Run it under mpirun, srun or torchrun, or alone.\n"
     "\n"
     "  --transport NAME  check only this one, which must then work for every pair\n"
+    "  --death           check only whether a team's members survive the death of one: each rank\n"
+    "                    starts a process, and one of those is killed. With NVLink multicast this\n"
+    "                    may fault the GPUs, so run it on idle ones.\n"
     "  -h, --help\n"
     "\n"
     "A wait fails after 20 s, unless FERRY_TIMEOUT_MS is set.\n"
@@ -45,20 +48,27 @@ static void must(int status, const char *doing)
 }
 
 /* Returns the transport that was named, or NULL. */
-static const char *parse(int argc, char **argv)
+static const char *parse(struct check *check, int argc, char **argv)
 {
-    static const struct option options[] = {
-        {"transport", required_argument, NULL, 't'}, {"help", no_argument, NULL, 'h'}, {NULL, 0, NULL, 0}};
+    static const struct option options[] = {{"transport", required_argument, NULL, 't'},
+                                            {"death", no_argument, NULL, 'd'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {NULL, 0, NULL, 0}};
     const char *transport = NULL;
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
         if (option == 'h')
             exit(fputs(usage, stdout) < 0);
-        if (option != 't')
-            refuse("allowed: --transport NAME, --help", "");
-        transport = optarg;
+        if (option == 'd')
+            check->tests_death = true;
+        else if (option == 't')
+            transport = optarg;
+        else
+            refuse("allowed: --transport NAME, --death, --help", "");
     }
     if (optind < argc)
-        refuse("it takes only --transport NAME and --help, not ", argv[optind]);
+        refuse("it takes only --transport NAME, --death and --help, not ", argv[optind]);
+    if (transport && check->tests_death)
+        refuse("--transport NAME and --death exclude each other", "");
     return transport;
 }
 
@@ -153,6 +163,8 @@ static void start(struct check *check)
     must(harness_create_comm(&control, &check->control), "cannot start");
     check->rank = ferry_comm_rank(check->control);
     check->size = ferry_comm_size(check->control);
+    if (check->tests_death)
+        return; /* the GPU is for the member */
     query_ranks(check, long_timeout);
     schedule_pairs(check);
 }
@@ -228,7 +240,6 @@ static bool check_multicast(const struct check *check)
 /* Every rank gets rank 0's conclusion, and none exits before that has been printed. */
 static bool print_conclusion(const struct check *check, bool passed)
 {
-    passed &= report_coverage(check);
     if (check->rank == 0)
         printf("\nferry-check: %s\n", passed ? "passed" : "FAILED");
     passed &= fflush(stdout) == 0 && !ferror(stdout);
@@ -238,25 +249,42 @@ static bool print_conclusion(const struct check *check, bool passed)
     return passed;
 }
 
+static bool check_all_paths(struct check *check)
+{
+    start(check);
+    if (!check->only && check->ranks[0].local_size < check->size)
+        setenv("FI_PROVIDER", "^tcp,net,psm3,mlx", 0); /* for the same reason as in needs_naming() */
+    report_header(check);
+    bool passed = true;
+    const char *name;
+    for (int i = 0; (name = ferry_transport_name(i)); i++)
+        if (!check->only || strcmp(name, check->only) == 0)
+            passed &= check_transport(check, name);
+    if (!check->only)
+        passed &= check_multicast(check);
+    return report_coverage(check) && passed;
+}
+
+static bool check_only_death(struct check *check)
+{
+    const struct member_process member = start_member(&check->options);
+    start(check);
+    if (check->size < 2)
+        refuse("--death needs at least two ranks, so run it under mpirun, srun or torchrun", "");
+    if (check->rank == 0)
+        printf("Ferry %s: %d ranks\n\n", ferry_version(), check->size);
+    return check_death(check, member);
+}
+
 int main(int argc, char **argv)
 {
     struct check check = {.only = NULL};
     setvbuf(stdout, NULL, _IOLBF, 0);
-    choose_options(&check, parse(argc, argv));
+    choose_options(&check, parse(&check, argc, argv));
     /* Each transport brings new streams, and MPS gives a process only two queues for them. */
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "8", 0);
-    start(&check);
-    if (!check.only && check.ranks[0].local_size < check.size)
-        setenv("FI_PROVIDER", "^tcp,net,psm3,mlx", 0); /* for the same reason as in needs_naming() */
-    report_header(&check);
-    bool passed = true;
-    const char *name;
-    for (int i = 0; (name = ferry_transport_name(i)); i++)
-        if (!check.only || strcmp(name, check.only) == 0)
-            passed &= check_transport(&check, name);
-    if (!check.only)
-        passed &= check_multicast(&check);
-    passed = print_conclusion(&check, passed);
+    const bool passed =
+        print_conclusion(&check, check.tests_death ? check_only_death(&check) : check_all_paths(&check));
     ferry_comm_destroy(check.control);
     free(check.peers);
     free(check.ranks);

@@ -1,8 +1,8 @@
 ferry_info = executable('ferry-info', 'info.c', dependencies: [ferry, numa], install: true, install_rpath: installed_libraries)
 
-ferry_check = executable(
-  'ferry-check',
+check_sources = files(
   'check.c',
+  'check/death.c',
   'check/kernel.c',
   'check/pair.c',
   'check/report.c',
@@ -10,6 +10,11 @@ ferry_check = executable(
   'check/script.c',
   'check/team.c',
   'check/team_kernel.c',
+)
+
+ferry_check = executable(
+  'ferry-check',
+  check_sources,
   has_cuda ? compile_cuda.process('check/kernel.c', 'check/team_kernel.c') : [],
   dependencies: [ferry, harness, harness_launcher],
   install: true,

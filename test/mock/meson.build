@@ -66,6 +66,25 @@ test(
   suite: 'mock',
 )
 
+check_on_mock = executable(
+  'ferry-check',
+  [check_sources, 'check_kernel.c'],
+  implicit_include_directories: false,
+  link_args: '-Wl,--wrap=launch_run',
+  dependencies: [ferry, mock_harness, harness_launcher],
+)
+
+test(
+  'mock check',
+  python,
+  args: ['-B', files('check_test.py')],
+  env: python_tests + {'LD_LIBRARY_PATH': mock_folder},
+  depends: [check_on_mock, mock_nvml],
+  protocol: 'tap',
+  suite: 'mock',
+  timeout: 900,
+)
+
 fixture_on_mock = static_library(
   'fixture',
   conformance_fixture,

@@ -61,9 +61,24 @@ def test_a_named_transport_that_is_not_usable_fails():
     assert output.endswith("ferry-check: FAILED\n")
 
 
+def test_a_death_is_tested_on_cpu_ranks_if_they_map_each_other():
+    command = (*mpirun(), "-np", "2", CHECK, "--death")
+    output = run(*command, FERRY_GPU="none", **LOCAL).stdout
+    assert results(output) == {"death": "passed"} and "multicast was not used" in output, output
+    output = run(*command, status=1, FERRY_GPU="none", FERRY_TRANSPORT="tcp", **LOCAL).stdout
+    assert "not tested" in output and "cannot map each other's memory" in output, output
+    assert "at least two ranks" in run(CHECK, "--death", status=2, **LOCAL).stderr
+
+
 def test_bad_usage_is_status_2():
     assert "Usage: ferry-check" in run(CHECK, "--help").stdout
-    for arguments in (["--nonsense"], ["shm"], ["--transport"], ["--transport", "pigeon"]):
+    for arguments in (
+        ["--nonsense"],
+        ["shm"],
+        ["--transport"],
+        ["--death", "--transport", "shm"],
+        ["--transport", "pigeon"],
+    ):
         done = run(CHECK, *arguments, status=2)
         assert "--transport NAME" in done.stderr or "allowed: auto" in done.stderr, done.stderr
         assert done.stdout == ""

@@ -2,6 +2,8 @@
 #ifndef FERRY_CHECK_H
 #define FERRY_CHECK_H
 
+#include <sys/types.h>
+
 #include <ferry/ferry.h>
 
 enum { TEXT_BYTES = 700, MOST_FAILURES = 16, MOST_FOR_ALL_PAIRS = 32 };
@@ -19,6 +21,7 @@ struct peer {
 
 struct check {
     ferry_options options;
+    bool tests_death; /* and nothing else */
     const char *only; /* the named transport, or NULL */
     ferry_comm
         *control; /* carries only messages, and has a timeout long enough to wait for a pair that hangs */
@@ -69,6 +72,17 @@ void check_pair(const struct check *check, const struct transport_run *run, stru
 
 /* team.c: collective, and rank 0 prints. Takes the communicator, which was made with `status`. */
 bool check_teams(const struct check *check, int status, ferry_comm *comm);
+
+/* A child of this rank, which the test of a death may kill. */
+struct member_process {
+    pid_t id; /* or 0 */
+    int socket;
+    int error; /* the errno, if it could not be started */
+};
+
+/* death.c. The first forks, so it comes before any thread. The second is collective, and rank 0 prints. */
+struct member_process start_member(const ferry_options *options);
+bool check_death(const struct check *check, struct member_process process);
 
 /* report.c */
 __attribute__((format(printf, 2, 3))) void record_instance(struct instances *instances, const char *format,

@@ -44,3 +44,12 @@ KERNEL(swap_parts)
         status = ferry_wait(&in->members[member], 1);
     *in->status = status == FERRY_OK ? ferry_flush(&in->to_all) : status;
 }
+
+KERNEL(stamp_all)
+{
+    const uint64_t offset = in->team.member * sizeof(ferry_vector);
+    ferry_vector value = {{in->stamp, 0, 0, 0}};
+    const int status = ferry_team_store(&in->team, offset, value);
+    *in->status =
+        status == FERRY_OK ? ferry_team_load_reduce(&in->team, offset, FERRY_U32, FERRY_MAX, &value) : status;
+}

@@ -31,4 +31,13 @@ DECLARE_KERNEL(swap_parts)
     int *status;
 };
 
+/* For one thread, which stores to this member's vector in all buffers, and loads it from all. It never waits.
+ */
+DECLARE_KERNEL(stamp_all)
+{
+    ferry_team_port team;
+    uint32_t stamp;
+    int *status;
+};
+
 #endif
