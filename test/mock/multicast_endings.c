@@ -1,5 +1,4 @@
-/* Tests that a member which leaves a team in any orderly way does not fault the others' multicast accesses.
- */
+/* Tests that a member's death faults the others' multicast accesses, and that no orderly leave does. */
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>

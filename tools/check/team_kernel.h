@@ -31,8 +31,7 @@ DECLARE_KERNEL(swap_parts)
     int *status;
 };
 
-/* For one thread, which stores to this member's vector in all buffers, and loads it from all. It never waits.
- */
+/* For one thread, which stores to this member's vector in all buffers, and loads it from all. */
 DECLARE_KERNEL(stamp_all)
 {
     ferry_team_port team;

@@ -133,6 +133,18 @@ void ferry_holders_close(struct ferry_holders *holders)
     holders->fds = NULL;
 }
 
+/* ---- For the exiting thread ---- */
+
+bool ferry_lock_at_exit(pthread_mutex_t *lock, uint64_t deadline)
+{
+    while (pthread_mutex_trylock(lock) != 0) {
+        if (ferry_expired(deadline))
+            return false;
+        ferry_sleep(FERRY_MS);
+    }
+    return true;
+}
+
 uint64_t ferry_holds_exit_deadline(uint64_t timeout_ns)
 {
     static uint64_t began_ns;

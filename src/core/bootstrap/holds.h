@@ -25,8 +25,12 @@ int ferry_oob_take_holders(struct ferry_oob *oob, struct ferry_holders *holders)
 bool ferry_holders_await(const struct ferry_holders *holders, uint64_t deadline);
 void ferry_holders_close(struct ferry_holders *holders);
 
-/* For the exiting thread: how long it waits for holders, counted from its first call, and its warning then.
- */
+/* ---- For the exiting thread ---- */
+
+/* It never blocks on the lock, since exit() may have been called by a signal handler. */
+bool ferry_lock_at_exit(pthread_mutex_t *lock, uint64_t deadline);
+
+/* The end of the wait for holders, counted from the first call, and the warning for reaching it. */
 uint64_t ferry_holds_exit_deadline(uint64_t timeout_ns);
 void ferry_holds_warn_of_exit(void);
 

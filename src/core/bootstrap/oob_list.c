@@ -12,22 +12,11 @@ FERRY_IN_FORKED_CHILD(forget_list)
     LIST_INIT(&list);
 }
 
-/* ---- The process's exit. It blocks on no lock, since exit() may have been called by a signal handler. ----
- */
-
-static bool lock_by(pthread_mutex_t *lock, uint64_t deadline)
-{
-    while (pthread_mutex_trylock(lock) != 0) {
-        if (ferry_expired(deadline))
-            return false;
-        ferry_sleep(FERRY_MS);
-    }
-    return true;
-}
+/* ---- The process's exit ---- */
 
 static bool await(struct ferry_oob *oob, bool (*is_done)(const struct ferry_oob *), uint64_t deadline)
 {
-    while (lock_by(&oob->lock, deadline)) {
+    while (ferry_lock_at_exit(&oob->lock, deadline)) {
         const bool done = is_done(oob);
         pthread_mutex_unlock(&oob->lock);
         if (done || ferry_expired(deadline))
@@ -54,11 +43,11 @@ __attribute__((destructor)) static void finish_at_exit(void)
     const uint64_t deadline = ferry_deadline(FERRY_AFTER_ABORT_NS);
     struct ferry_oob *oob;
     bool is_safe = true;
-    if (!lock_by(&list_lock, deadline))
+    if (!ferry_lock_at_exit(&list_lock, deadline))
         return;
     for (oob = LIST_FIRST(&list); oob; oob = LIST_NEXT(oob, in_process)) {
         await(oob, has_delivered_all, deadline);
-        if (lock_by(&oob->lock, deadline)) {
+        if (ferry_lock_at_exit(&oob->lock, deadline)) {
             ferry_holds_begin_exit(oob);
             pthread_mutex_unlock(&oob->lock);
         }

@@ -141,8 +141,7 @@ int ferry_comm_suspend(ferry_comm *comm)
     }
     comm->lifecycle->suspended_bytes = ferry_buffers_bytes(comm);
     comm->is_suspended = true;
-    /* A rank that has missed the last result goes on, and its multicast accesses need this rank's bindings.
-     */
+    /* A rank that has missed the last result goes on, and may use this rank's multicast bindings. */
     const bool all_are_suspended = ferry_oob_allgather(comm->oob, FERRY_OK, NULL, NULL, 0) == FERRY_OK;
     if (all_are_suspended)
         ferry_teams_release_multicast(comm);

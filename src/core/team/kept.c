@@ -35,25 +35,13 @@ FERRY_IN_FORKED_CHILD(forget_bindings)
     releasing = 0;
 }
 
-/* ---- The process's exit. It blocks on no lock, since exit() may have been called by a signal handler. ----
- */
+/* ---- The process's exit ---- */
 
-static bool lock_by(uint64_t deadline)
-{
-    while (pthread_mutex_trylock(&lock) != 0) {
-        if (ferry_expired(deadline))
-            return false;
-        ferry_sleep(FERRY_MS);
-    }
-    return true;
-}
-
-/* It runs before CUDA's own handlers, which were installed first. No thread may call the driver beside those.
- */
+/* It runs before CUDA's own handlers, beside which no thread may call the driver. */
 static void stop_releasing(void)
 {
     const uint64_t deadline = ferry_deadline(FERRY_AFTER_ABORT_NS);
-    if (!lock_by(deadline))
+    if (!ferry_lock_at_exit(&lock, deadline))
         return;
     is_exiting = true;
     pthread_mutex_unlock(&lock);
@@ -70,7 +58,7 @@ static void install_exit_handler(void)
 __attribute__((destructor(200))) static void await_members_at_exit(void)
 {
     bool is_safe = true;
-    if (!lock_by(ferry_deadline(FERRY_AFTER_ABORT_NS)))
+    if (!ferry_lock_at_exit(&lock, ferry_deadline(FERRY_AFTER_ABORT_NS)))
         return;
     for (const struct ferry_kept_bindings *kept = LIST_FIRST(&waiting); kept; kept = LIST_NEXT(kept, link))
         is_safe &= ferry_holders_await(&kept->holders, ferry_holds_exit_deadline(kept->holders.timeout_ns));
