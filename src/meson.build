@@ -47,6 +47,7 @@ sources = files(
   'transport/net/am/packing.c',
   'transport/net/am/passive_ep.c',
   'transport/net/am/txq.c',
+  'transport/net/gpu_probe.c',
   'transport/net/nics.c',
   'transport/net/submit_queue.c',
   'transport/net/tcp/ep.c',
@@ -168,6 +169,7 @@ if has_verbs
     'transport/net/verbs/chain.c',
     'transport/net/verbs/select.c',
     'transport/net/verbs/gid.c',
+    'transport/net/verbs/gpu_proof.c',
     'transport/net/verbs/library.c',
     'transport/net/verbs/link.c',
     'transport/net/verbs/nic.c',
@@ -192,6 +194,7 @@ endif
 if libfabric.found()
   sources += files(
     'transport/net/ofi/endpoint.c',
+    'transport/net/ofi/gpu_proof.c',
     'transport/net/ofi/libfabric.c',
     'transport/net/ofi/library.c',
     'transport/net/ofi/data_path.c',

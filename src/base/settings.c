@@ -43,11 +43,9 @@ static const struct word gpu_directs[] = {{"auto", FERRY_AUTO},
                                           {"yes", FERRY_AUTO},
                                           {NULL, 0}};
 static const struct word auto_yes_or_no[] = {{"auto", FERRY_AUTO}, {"yes", 1}, {"no", 0}, {NULL, 0}};
-static const struct word distances[] = {{"pix", FERRY_DISTANCE_PIX},
-                                        {"pxb", FERRY_DISTANCE_PXB},
-                                        {"phb", FERRY_DISTANCE_PHB},
-                                        {"sys", FERRY_DISTANCE_SYS},
-                                        {NULL, 0}};
+static const struct word distances[] = {{"auto", FERRY_AUTO},        {"pix", FERRY_DISTANCE_PIX},
+                                        {"pxb", FERRY_DISTANCE_PXB}, {"phb", FERRY_DISTANCE_PHB},
+                                        {"sys", FERRY_DISTANCE_SYS}, {NULL, 0}};
 static const struct word p2p_levels[] = {{"auto", FERRY_AUTO},         {"none", FERRY_P2P_LEVEL_NONE},
                                          {"nvl", FERRY_P2P_LEVEL_NVL}, {"pix", FERRY_P2P_LEVEL_PIX},
                                          {"pxb", FERRY_P2P_LEVEL_PXB}, {"phb", FERRY_P2P_LEVEL_PHB},
@@ -102,9 +100,10 @@ static const struct setting settings[] = {
     {"FERRY_GPU_DIRECT", FIELD(gpu_direct), "auto", WORDS_ONLY, 0, 0, gpu_directs,
      "How a NIC accesses GPU memory. auto and yes try dma-buf and then peer memory. With no, the data is "
      "staged through host memory."},
-    {"FERRY_GPU_DIRECT_LEVEL", FIELD(gpu_direct_level), "sys", WORDS_ONLY, 0, 0, distances,
+    {"FERRY_GPU_DIRECT_LEVEL", FIELD(gpu_direct_level), "auto", WORDS_ONLY, 0, 0, distances,
      "The greatest distance between a NIC and a GPU at which FERRY_GPU_DIRECT=auto lets the NIC access GPU"
-     " memory: one PCI switch (pix), several (pxb), one NUMA node (phb) or any (sys)."},
+     " memory: one PCI switch (pix), several (pxb), one NUMA node (phb) or any (sys). auto is pxb, or phb "
+     "for a GPU that is coherent with its CPU, or sys where the PCI topology is hidden."},
     {"FERRY_IB_HCA", FIELD(ib_hca), "", TEXT, 0, 0, NULL,
      "The InfiniBand and RoCE NICs that Ferry may use, unless FERRY_NIC is set. The syntax is that of "
      "FERRY_SOCKET_IFNAME, and each name may end in :port. It does not affect EFA or Slingshot."},

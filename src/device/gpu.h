@@ -176,6 +176,7 @@ void ferry_gpu_free_pooled(int gpu, void *pointer);
 struct ferry_gpu_rdma {
     bool dmabuf, peermem; /* as far as the GPU goes */
     bool orders_writes;   /* its kernels see a NIC's writes in order */
+    bool is_coherent;     /* with the CPU, as over NVLink-C2C */
 };
 
 struct ferry_gpu_rdma ferry_gpu_rdma_abilities(int gpu);

@@ -7,7 +7,8 @@ struct ferry_gpu_rdma ferry_gpu_rdma_abilities(int gpu)
         .dmabuf = ferry_driver_attribute(gpu, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) != 0,
         .peermem = ferry_driver_attribute(gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0,
         .orders_writes = ferry_driver_attribute(gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >=
-                         CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER};
+                         CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER,
+        .is_coherent = ferry_gpu_has_host_atomics(gpu)};
 }
 
 int ferry_gpu_export_dmabuf(int gpu, void *pages, size_t bytes, int *fd)

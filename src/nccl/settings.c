@@ -70,11 +70,12 @@ static void read_gdr_level(ferry_options *options)
     const enum level level = level_of(variable);
     if (level < PIX)
         set_option(options, "FERRY_GPU_DIRECT", "no", variable);
-    else if (level < SYS)
+    else if (level != NO_LEVEL)
         set_option(options, "FERRY_GPU_DIRECT_LEVEL",
                    level == PIX  ? "pix"
                    : level < PHB ? "pxb"
-                                 : "phb",
+                   : level < SYS ? "phb"
+                                 : "sys",
                    variable);
 }
 

@@ -119,7 +119,8 @@ struct ferry_driver_delay {
     _Atomic bool is_accepted; /* the driver has the copy and does not run it; otherwise its call blocks */
 };
 
-struct ferry_route; /* in net/route.h */
+struct ferry_route;     /* in net/route.h */
+struct ferry_gpu_probe; /* in net/gpu_probe.h */
 
 /* What a communicator lends to its transports. */
 struct ferry_transport_host {
@@ -137,6 +138,7 @@ struct ferry_transport_host {
     char nic[64];       /* the NIC that a channel has named, or empty */
     unsigned nic_index; /* otherwise, which of FERRY_NIC's or the nearest NICs, modulo their number */
     char gpu_pci[16];   /* empty without a GPU */
+    struct ferry_gpu_probe *gpu_probe; /* NULL without one */
     int local_rank;
     bool is_named;              /* the user has asked for this transport: see `check_default` */
     const atomic_bool *aborted; /* or NULL */

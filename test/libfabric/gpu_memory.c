@@ -28,7 +28,9 @@ static void expect(const char *providers, int kind, const char *reason)
     wanted.kind = kind;
     wanted.reason = reason;
     run_pair(exchange_gpu_memory);
-    CHECK(kind == MEMORY_MANAGED || (fabric_mock_counts().gpu_writes > before) == !reason);
+    /* Each rank's proof may have made one. */
+    const unsigned long proofs = getenv("FERRY_GPU_DIRECT") ? 0 : 2;
+    CHECK(kind == MEMORY_MANAGED || (fabric_mock_counts().gpu_writes > before + proofs) == !reason);
     CHECK_EQUAL(fabric_mock_counts().objects, 0);
 }
 
@@ -67,4 +69,14 @@ TEST(a_nic_beyond_the_level_gets_no_gpu_memory)
 {
     set("FERRY_GPU_DIRECT_LEVEL", "pxb");
     expect("efa-like", MEMORY_PLAIN, "FERRY_GPU_DIRECT_LEVEL is pxb");
+}
+
+TEST(gpu_memory_that_registers_and_is_not_reached_is_staged)
+{
+    set("FABRIC_GPU_ACCESS", "fails");
+    expect("efa-like", MEMORY_PLAIN, "nic0 registers GPU memory, but does not reach it: a read ended with");
+    set("FABRIC_GPU_ACCESS", "strays");
+    expect("cxi-like", MEMORY_PLAIN, "a read has brought other bytes");
+    set("FABRIC_GPU_ACCESS", "drops_writes");
+    expect("cxi-like", MEMORY_PLAIN, "a write has not arrived");
 }

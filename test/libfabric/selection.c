@@ -161,3 +161,11 @@ TEST(a_provider_that_may_fall_back_to_sockets_runs_only_if_libfabric_is_named)
 {
     run_beside_rdma("psm3", take_tcp_unless_named);
 }
+
+TEST(a_much_slower_nic_is_passed_over_unless_it_is_named)
+{
+    set("FABRIC_SPEEDS", "100,400");
+    check_choice("efa-like", "on nic1");
+    set("FERRY_NIC", "nic0,nic1");
+    check_choice("efa-like", "on nic0");
+}

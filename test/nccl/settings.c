@@ -46,14 +46,10 @@ TEST(the_variables_that_turn_a_path_off_have_nccls_meanings)
     static const struct {
         const char *value;
         int64_t method, level;
-    } gdr[] = {{"LOC", FERRY_GPU_DIRECT_NO, FERRY_DISTANCE_SYS},
-               {"0", FERRY_GPU_DIRECT_NO, FERRY_DISTANCE_SYS},
-               {"PIX", FERRY_AUTO, FERRY_DISTANCE_PIX},
-               {"2", FERRY_AUTO, FERRY_DISTANCE_PXB},
-               {"PXB", FERRY_AUTO, FERRY_DISTANCE_PXB},
-               {"phb", FERRY_AUTO, FERRY_DISTANCE_PHB},
-               {"5", FERRY_AUTO, FERRY_DISTANCE_SYS},
-               {"far", FERRY_AUTO, FERRY_DISTANCE_SYS}};
+    } gdr[] = {{"LOC", FERRY_GPU_DIRECT_NO, FERRY_AUTO}, {"0", FERRY_GPU_DIRECT_NO, FERRY_AUTO},
+               {"PIX", FERRY_AUTO, FERRY_DISTANCE_PIX},  {"2", FERRY_AUTO, FERRY_DISTANCE_PXB},
+               {"PXB", FERRY_AUTO, FERRY_DISTANCE_PXB},  {"phb", FERRY_AUTO, FERRY_DISTANCE_PHB},
+               {"5", FERRY_AUTO, FERRY_DISTANCE_SYS},    {"far", FERRY_AUTO, FERRY_AUTO}};
     for (size_t i = 0; i < COUNT_OF(gdr); i++) {
         const ferry_options options = OPTIONS_WITH("NCCL_NET_GDR_LEVEL", gdr[i].value);
         CHECK(options.gpu_direct == gdr[i].method && options.gpu_direct_level == gdr[i].level);

@@ -130,3 +130,12 @@ void gpu_write(struct gpu *gpu, uint64_t address, const void *from, size_t bytes
         copy(gpu, address + done, (uintptr_t)gpu->bounce, part);
     }
 }
+
+enum gpu_access gpu_access_named(const char *name)
+{
+    static const char *const names[] = {"works", "fails", "strays", "drops_writes"};
+    for (enum gpu_access access = GPU_WORKS; access <= GPU_DROPS_WRITES; access++)
+        if (strcmp(name, names[access]) == 0)
+            return access;
+    violation("GPU_ACCESS is \"%s\"; allowed: works, fails, strays, drops_writes", name);
+}

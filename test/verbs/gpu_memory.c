@@ -39,8 +39,9 @@ static void expect(const char *dmabuf, const char *peermem, int kind, enum way w
     wanted.reason = reason;
     run_pair(exchange_gpu_memory);
     const struct verbs_counts after = verbs_mock_counts();
-    CHECK(kind == MEMORY_MANAGED || (after.dmabuf_regions > before.dmabuf_regions) == (way == DMABUF));
-    CHECK_EQUAL(after.peermem_regions > before.peermem_regions, way == PEERMEM);
+    /* Each rank's proof may have made one. */
+    CHECK(kind == MEMORY_MANAGED || (after.dmabuf_regions > before.dmabuf_regions + 2) == (way == DMABUF));
+    CHECK_EQUAL(after.peermem_regions > before.peermem_regions + 2, way == PEERMEM);
     CHECK(after.relaxed_regions == 0 && after.objects == 0);
 }
 
@@ -79,6 +80,36 @@ TEST(one_dmabuf_spans_segments_and_managed_memory_is_staged)
 {
     expect("1", "1", MEMORY_SEGMENTS, DMABUF, NULL);
     expect("1", "1", MEMORY_MANAGED, STAGED, "managed memory");
+}
+
+TEST(gpu_memory_that_registers_and_is_not_reached_is_staged)
+{
+    set("VERBS_GPU_ACCESS", "fails");
+    expect("1", "1", MEMORY_PLAIN, STAGED, "registers GPU memory, but does not reach it: a read ended with");
+    set("VERBS_GPU_ACCESS", "strays");
+    expect("0", "1", MEMORY_PLAIN, STAGED, "a read has brought other bytes");
+    set("VERBS_GPU_ACCESS", "drops_writes");
+    expect("1", "0", MEMORY_PLAIN, STAGED, "a write has not arrived");
+}
+
+static void exchange_with_one_end_staged(struct rank *rank)
+{
+    ferry_channel *channel = open_to(rank, rank->peer);
+    const struct buffer data = share(rank, allocate(rank, MEMORY_PLAIN, 2 * HALF), 2 * HALF);
+    ferry_region_info own, peers;
+    CHECK_OK(ferry_region_query(data.region, channel, &own, &peers));
+    CHECK_EQUAL(own.way == FERRY_WAY_STAGED, rank->id == 1);
+    CHECK_EQUAL(peers.way, rank->id == 0 ? FERRY_WAY_STAGED : FERRY_WAY_NETWORK);
+    exchange(rank, channel, data, HALF);
+}
+
+TEST(a_nic_that_does_not_reach_its_gpu_leaves_the_peers_direct)
+{
+    set("VERBS_DEVICES", "a,b");
+    set("VERBS_DMABUF", "1");
+    set("VERBS_b_GPU_ACCESS", "fails");
+    set("FERRY_STAGING_SIZE", "256k");
+    run_pair(exchange_with_one_end_staged);
 }
 
 /* Sysfs does not know the mock NIC, so it may be anywhere. */

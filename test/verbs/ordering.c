@@ -10,6 +10,7 @@
 #include "harness/memory.h"
 #include "test/support/check.h"
 #include "test/verbs/mock/mock.h"
+#include "transport/net/gpu_probe.h"
 #include "transport/net/network.h"
 
 enum { BYTES = 4096, MOST_POLLS = 10000 };
@@ -58,7 +59,10 @@ static void set_up(bool gpu_orders, int64_t depth, int peer)
     options.ib_queue_depth = depth;
     options.nic_atomics = 1;
     CHECK_OK(ferry_gpu_open(0));
-    CHECK_OK(verbs->start(&(struct ferry_transport_host){.options = &options}, &fixture.state));
+    struct ferry_gpu_probe *probe = harness_memory_alloc(MEMORY_PLAIN, sizeof(*probe));
+    harness_copy(true, probe, &(struct ferry_gpu_probe){.pattern = FERRY_GPU_PROBE_PATTERN}, sizeof(*probe));
+    CHECK_OK(verbs->start(&(struct ferry_transport_host){.options = &options, .gpu_probe = probe},
+                          &fixture.state));
     CHECK_OK(verbs->connect(fixture.state, &(struct ferry_locality){.rank = 0},
                             &(struct ferry_locality){.rank = peer}, &fixture.link));
     ferry_blob_set(&request, &fixture.link->conn_info);
@@ -226,6 +230,7 @@ TEST(signalled_puts_to_different_places_cost_no_fence)
 {
     enum { PUTS = 20 };
     set_up(true, 512, 1);
+    const unsigned long reads = verbs_mock_counts().reads;
     for (enum place place = HOST; place < PLACES; place++)
         for (int round = 0; round < 2; round++) {
             struct ferry_op ops[2 * PUTS];
@@ -238,7 +243,7 @@ TEST(signalled_puts_to_different_places_cost_no_fence)
             run(ops, 2 * PUTS, 2, false);
         }
     CHECK_EQUAL(verbs_mock_counts().fences, 0);
-    CHECK_EQUAL(verbs_mock_counts().reads, 4); /* one for each chain to the GPU */
+    CHECK_EQUAL(verbs_mock_counts().reads - reads, 4); /* one for each chain to the GPU */
 }
 
 /* A put, an inline put or a run, of which only the last piece goes to `offset`. */

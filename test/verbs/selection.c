@@ -155,6 +155,18 @@ TEST(one_fast_port_is_preferred_to_two_slow_ones_of_the_other_kind)
     EXPECT_CHOICE("ib0 port 1");
 }
 
+TEST(a_much_slower_port_is_passed_over_unless_it_is_named_or_the_slow_ones_carry_more)
+{
+    set("VERBS_DEVICES", "a,b");
+    set("VERBS_SPEED", "64");
+    set("VERBS_b_SPEED", "128");
+    EXPECT_CHOICE("b port 1");
+    set("VERBS_DEVICES", "a,b,c,d");
+    EXPECT_CHOICE("a port 1");
+    set("FERRY_NIC", "a,b");
+    EXPECT_CHOICE("a port 1");
+}
+
 static void name_a_nic(struct rank *rank)
 {
     ferry_channel *channel = open_with(rank, rank->peer, (ferry_channel_options){.nic = "c"});

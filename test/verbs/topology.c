@@ -202,6 +202,8 @@ static enum ferry_distance distance_to(unsigned nic)
                               nics[nic]);
 }
 
+static bool is_coherent;
+
 static int check_level(unsigned nic, const char *level, const char *method)
 {
     ferry_options options;
@@ -209,7 +211,7 @@ static int check_level(unsigned nic, const char *level, const char *method)
     CHECK_OK(ferry_options_set(&options, "FERRY_GPU_DIRECT_LEVEL", level));
     CHECK_OK(ferry_options_set(&options, "FERRY_GPU_DIRECT", method));
     return ferry_nic_check_distance(&(struct ferry_nic_params){.sysfs = root, .gpu_pci = "0000:1A:00.0"},
-                                    nics[nic], &options);
+                                    nics[nic], &options, is_coherent);
 }
 
 TEST(gpu_direct_ends_at_the_level_that_is_set)
@@ -238,5 +240,24 @@ TEST(gpu_direct_ends_at_the_level_that_is_set)
     CHECK_OK(check_level(4, "pxb", "auto"));
     CHECK_FAILS(check_level(4, "pix", "auto"), FERRY_ERR_UNSUPPORTED, "from nested to the GPU is pxb");
     CHECK_OK(check_level(4, "pix", "dmabuf"));
-    CHECK_OK(check_level(3, "", "auto"));
+    CHECK_OK(check_level(3, "sys", "auto"));
+
+    CHECK_OK(check_level(4, "", "auto"));
+    CHECK_FAILS(check_level(1, "", "auto"), FERRY_ERR_UNSUPPORTED, "is auto, which here means pxb");
+    CHECK_OK(check_level(5, "", "auto"));
+    is_coherent = true;
+    CHECK_OK(check_level(2, "", "auto"));
+    CHECK_FAILS(check_level(3, "", "auto"), FERRY_ERR_UNSUPPORTED, "is auto, which here means phb");
+}
+
+TEST(by_default_a_hidden_topology_does_not_end_gpu_direct)
+{
+    char folder[PATH_BYTES], link[PATH_BYTES];
+    add_nic(1, 1, 0x1d, 1);
+    snprintf(folder, sizeof(folder), "%s/devices/pci0000:1a/0000:1a:00.0", root);
+    write_file(folder, "numa_node", "%d\n", 0);
+    snprintf(link, sizeof(link), "%s/bus/pci/devices/0000:1a:00.0", root);
+    CHECK(symlink(folder, link) == 0);
+    CHECK_EQUAL(distance_to(0), FERRY_DISTANCE_SYS);
+    CHECK_OK(check_level(0, "", "auto"));
 }

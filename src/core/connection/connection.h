@@ -37,6 +37,7 @@ struct ferry_connections {
     struct ferry_stream *streams[FERRY_MAX_PROXY_THREADS]; /* the first is the communicator's */
     struct ferry_claims *claims[FERRY_MAX_PROXY_THREADS];
     struct ferry_driver_delay driver_delay;
+    struct ferry_gpu_probe *gpu_probe;
 
     atomic_bool has_fallen_back; /* to tcp */
 

@@ -8,7 +8,12 @@
 #include "core/connection/keys.h"
 #include "core/connection/wireup.h"
 #include "transport/choice.h"
+#include "transport/net/gpu_probe.h"
 #include "transport/net/route.h"
+
+static_assert(sizeof(struct ferry_gpu_probe) <= FERRY_SYNC_SLOT_BYTES &&
+                  offsetof(struct ferry_gpu_probe, marks) + FERRY_MAX_IFACES < sizeof(struct ferry_gpu_probe),
+              "the probe fits in a sync slot, with a mark for each iface and one for queries");
 
 static int find_route(void *comm, int peer, struct ferry_route *route)
 {
@@ -25,6 +30,8 @@ struct ferry_transport_host ferry_transport_host_of(ferry_comm *comm)
                                         .lookout = comm->lookout,
                                         .options = &comm->options,
                                         .delay = &comm->connections->driver_delay,
+                                        .iface = FERRY_MAX_IFACES, /* none yet */
+                                        .gpu_probe = comm->connections->gpu_probe,
                                         .local_rank = comm->peer_infos[comm->rank].info.local_rank,
                                         .find_route = find_route,
                                         .context = comm};
@@ -61,6 +68,19 @@ static int take_claims(ferry_comm *comm)
     return status;
 }
 
+/* Now, because an iface may start while the driver waits for a kernel. */
+static int make_gpu_probe(ferry_comm *comm)
+{
+    static const struct ferry_gpu_probe contents = {.pattern = FERRY_GPU_PROBE_PATTERN};
+    struct ferry_sync_slot slot = {NULL, 0};
+    const int status = ferry_sync_pool_take(&comm->gpu_slots, &slot);
+    if (status != FERRY_OK)
+        return status;
+    comm->connections->gpu_probe = slot.address;
+    return ferry_stream_fill(comm->gpu, comm->stream, slot.address, &contents, sizeof(contents),
+                             ferry_deadline(comm->timeout_ns));
+}
+
 int ferry_mapped_status(const ferry_comm *comm, int index)
 {
     const int status = ferry_choice_allows(comm->options.transport, ferry_transport_at(index));
@@ -72,6 +92,8 @@ int ferry_transports_start(ferry_comm *comm)
     const struct ferry_transport *transport;
     const char *choice = comm->options.transport;
     int status = take_claims(comm);
+    if (status == FERRY_OK && comm->gpu >= 0)
+        status = make_gpu_probe(comm);
     if (status != FERRY_OK)
         return status;
     for (int i = 0; (transport = ferry_transport_at(i)); i++) {

@@ -167,15 +167,20 @@ int ferry_nic_nearest(const struct ferry_nic_params *params, const char *const *
     return (int)chosen;
 }
 
-/* What sysfs does not place on PCI may be anywhere. */
-enum ferry_distance ferry_nic_distance(const struct ferry_nic_params *params, const char *device)
+static struct pci_location locate_gpu(const struct ferry_nic_params *params)
 {
     char folder[PATH_MAX] = "";
     ferry_append(folder, sizeof(folder), "%s/bus/pci/devices/", params->sysfs);
     /* CUDA writes the address in capitals. */
     for (const char *at = params->gpu_pci; *at; at++)
         ferry_append(folder, sizeof(folder), "%c", *at >= 'A' && *at <= 'F' ? *at - 'A' + 'a' : *at);
-    const struct pci_location gpu = locate(params->sysfs, folder);
+    return locate(params->sysfs, folder);
+}
+
+/* What sysfs does not place on PCI may be anywhere. */
+enum ferry_distance ferry_nic_distance(const struct ferry_nic_params *params, const char *device)
+{
+    const struct pci_location gpu = locate_gpu(params);
     const struct pci_location nic = locate_nic(params->sysfs, device);
     const int shared = shared_bridges(&gpu, &nic);
     if (!params->gpu_pci[0] || !gpu.path[0] || !nic.path[0])
@@ -188,16 +193,44 @@ enum ferry_distance ferry_nic_distance(const struct ferry_nic_params *params, co
     return is_one_switch ? FERRY_DISTANCE_PIX : FERRY_DISTANCE_PXB;
 }
 
+/*
+ * As in NCCL, a CPU's root complex is too slow a path, unless the GPU is coherent with that CPU. A hypervisor
+ * that hides the switches puts a GPU straight on a host bridge, and then the distance tells nothing.
+ */
+static enum ferry_distance default_level(const struct ferry_nic_params *params, const char *device,
+                                         bool is_gpu_coherent)
+{
+    const struct pci_location gpu = locate_gpu(params);
+    if (shared_bridges(&gpu, &gpu) < 2 || !locate_nic(params->sysfs, device).path[0])
+        return FERRY_DISTANCE_SYS;
+    return is_gpu_coherent ? FERRY_DISTANCE_PHB : FERRY_DISTANCE_PXB;
+}
+
 int ferry_nic_check_distance(const struct ferry_nic_params *params, const char *device,
-                             const ferry_options *options)
+                             const ferry_options *options, bool is_gpu_coherent)
 {
     static const char *const names[] = {"pix", "pxb", "phb", "sys"};
-    if (options->gpu_direct != FERRY_AUTO || options->gpu_direct_level == FERRY_DISTANCE_SYS)
+    const bool is_auto = options->gpu_direct_level == FERRY_AUTO;
+    if (options->gpu_direct != FERRY_AUTO)
         return FERRY_OK;
-    const enum ferry_distance distance = ferry_nic_distance(params, device);
-    if (distance <= options->gpu_direct_level)
+    const enum ferry_distance level = is_auto ? default_level(params, device, is_gpu_coherent)
+                                              : (enum ferry_distance)options->gpu_direct_level;
+    const enum ferry_distance distance =
+        level == FERRY_DISTANCE_SYS ? level : ferry_nic_distance(params, device);
+    if (distance <= level)
         return FERRY_OK;
     return ferry_fail(FERRY_ERR_UNSUPPORTED,
-                      "the distance from %s to the GPU is %s, and FERRY_GPU_DIRECT_LEVEL is %s", device,
-                      names[distance], names[options->gpu_direct_level]);
+                      "the distance from %s to the GPU is %s, and FERRY_GPU_DIRECT_LEVEL is %s%s", device,
+                      names[distance], is_auto ? "auto, which here means " : "", names[level]);
+}
+
+uint64_t ferry_nic_slow_speed(const uint64_t *speeds, unsigned count)
+{
+    uint64_t half = 0;
+    uint64_t totals[2] = {0, 0}; /* of the fast ports, and of the slow ones */
+    for (unsigned i = 0; i < count; i++)
+        half = speeds[i] / 2 > half ? speeds[i] / 2 : half;
+    for (unsigned i = 0; i < count; i++)
+        totals[speeds[i] <= half] += speeds[i];
+    return totals[1] > totals[0] ? 0 : half;
 }

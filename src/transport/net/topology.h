@@ -24,9 +24,15 @@ int ferry_nic_nearest(const struct ferry_nic_params *params, const char *const *
 
 enum ferry_distance ferry_nic_distance(const struct ferry_nic_params *params, const char *device);
 
-/* Fails if the device is too far from the GPU to be given GPU memory. */
+/* Fails if the device is too far from the GPU to be given GPU memory. The flag is ferry_gpu_rdma's. */
 int ferry_nic_check_distance(const struct ferry_nic_params *params, const char *device,
-                             const ferry_options *options);
+                             const ferry_options *options, bool is_gpu_coherent);
+
+/*
+ * The speed up to which a node's ports are better left unused: half that of the best. It is 0 if those ports
+ * carry more than the others together, since they are then the job's network.
+ */
+uint64_t ferry_nic_slow_speed(const uint64_t *speeds, unsigned count);
 
 /* The parameters for a rank's transport. */
 #define FERRY_NIC_PARAMS(host, includes_far)                                                   \

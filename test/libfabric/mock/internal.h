@@ -109,6 +109,7 @@ struct region {
     struct endpoint *endpoint;
     uint64_t base, bytes, access;
     struct gpu *gpu; /* NULL for host memory */
+    enum gpu_access gpu_access;
     bool is_enabled, is_closed;
     struct region *next;
 };

@@ -73,6 +73,7 @@ static int register_region(struct fid *fid, const struct fi_mr_attr *wanted, uin
         violation("a key is longer than mr_key_size");
     if (*place_of(domain, key))
         return -FI_ENOKEY;
+    const char *gpu_access = getenv("FABRIC_GPU_ACCESS");
     struct region *made = mock_alloc(sizeof(*made));
     *made = (struct region){.fid = {{FI_CLASS_MR, NULL, &calls}, made, key},
                             .domain = domain,
@@ -80,6 +81,7 @@ static int register_region(struct fid *fid, const struct fi_mr_attr *wanted, uin
                             .bytes = wanted->mr_iov->iov_len,
                             .access = wanted->access,
                             .gpu = gpu,
+                            .gpu_access = gpu && gpu_access ? gpu_access_named(gpu_access) : GPU_WORKS,
                             .is_enabled = !demands(domain, FI_MR_ENDPOINT)};
     *place_of(domain, key) = made;
     domain->children++;
@@ -113,7 +115,7 @@ struct piece own_piece(const struct endpoint *endpoint, struct iovec range, void
 bool find_piece(const struct endpoint *target, struct fi_rma_iov wanted, uint64_t access, struct piece *piece)
 {
     const struct region *region = *place_of(target->domain, wanted.key);
-    if (!region)
+    if (!region || region->gpu_access == GPU_FAILS)
         return false;
     const uint64_t origin = demands(target->domain, FI_MR_VIRT_ADDR) ? 0 : region->base;
     *piece = (struct piece){origin + wanted.addr, wanted.len, region};
@@ -130,7 +132,9 @@ static struct gpu *gpu_under(struct piece piece)
 void piece_read(struct piece piece, char *to)
 {
     struct gpu *gpu = gpu_under(piece);
-    if (gpu)
+    if (gpu && piece.region->gpu_access == GPU_STRAYS)
+        memset(to, 0xff, piece.bytes);
+    else if (gpu)
         gpu_read(gpu, piece.address, to, piece.bytes);
     else
         memcpy(to, (const void *)piece.address, piece.bytes);
@@ -139,8 +143,8 @@ void piece_read(struct piece piece, char *to)
 void piece_write(struct piece piece, const char *from)
 {
     struct gpu *gpu = gpu_under(piece);
-    if (gpu)
+    if (gpu && piece.region->gpu_access == GPU_WORKS)
         gpu_write(gpu, piece.address, from, piece.bytes);
-    else
+    else if (!gpu)
         memcpy((void *)piece.address, from, piece.bytes);
 }

@@ -4,6 +4,8 @@
  * only while both ends are polled, in any order, and a write is placed back to front.
  *
  *   FABRIC_PROVIDERS  those of the table in providers.c that it lists, in that order (efa-like)
+ *   FABRIC_GPU_ACCESS what becomes of accesses to GPU memory: works, fails, strays or drops_writes (works)
+ *   FABRIC_SPEEDS     gives each provider a NIC for each of these speeds, such as 100,400 (one, of no speed)
  *   FABRIC_VERSION    the minor version that it claims, of 1 (18)
  */
 #ifndef FERRY_TEST_LIBFABRIC_MOCK_H

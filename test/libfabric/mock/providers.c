@@ -84,6 +84,8 @@ struct description {
     struct fi_ep_attr endpoint;
     struct fi_domain_attr domain;
     struct fi_fabric_attr fabric;
+    struct fid_nic nic;
+    struct fi_link_attr link;
 };
 
 static struct fi_info *copy_of(const struct fi_info *original)
@@ -97,6 +99,8 @@ static struct fi_info *copy_of(const struct fi_info *original)
     made->info.ep_attr = &made->endpoint;
     made->info.domain_attr = &made->domain;
     made->info.fabric_attr = &made->fabric;
+    made->info.nic = &made->nic;
+    made->nic.link_attr = &made->link;
     counts.objects++;
     return &made->info;
 }
@@ -147,6 +151,22 @@ static struct fi_info *describe(const struct provider *provider, uint64_t caps)
     return info;
 }
 
+/* Appends a description for each of the provider's NICs, and returns the list's new end. */
+static struct fi_info **describe_nics(const struct provider *provider, uint64_t caps, struct fi_info **last)
+{
+    static const char *const names[] = {"nic0", "nic1", "nic2", "nic3"};
+    char *speeds = getenv("FABRIC_SPEEDS");
+    for (size_t i = 0; i == 0 || (i < 4 && speeds && *speeds++ == ','); i++) {
+        *last = describe(provider, caps);
+        if (speeds) {
+            (*last)->domain_attr->name = (char *)names[i];
+            (*last)->nic->link_attr->speed = strtoul(speeds, &speeds, 10);
+        }
+        last = &(*last)->next;
+    }
+    return last;
+}
+
 int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t flags,
                const struct fi_info *hints, struct fi_info **info)
 {
@@ -166,8 +186,7 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
             continue;
         if (hints && hints->domain_attr->mr_mode & ~provider->mr_mode & FI_MR_PROV_KEY)
             violation("a provider that takes the caller's keys is let choose its own");
-        *last = describe(provider, hints ? hints->caps : 0);
-        last = &(*last)->next;
+        last = describe_nics(provider, hints ? hints->caps : 0, last);
     }
     return *info ? 0 : -FI_ENODATA;
 }

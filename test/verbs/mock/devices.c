@@ -102,6 +102,7 @@ static void read_settings(struct device *device)
     device->dmabuf = number(device, "DMABUF", "0");
     device->peermem = number(device, "PEERMEM", "0");
     device->orders_gpu = number(device, "GPU_ORDER", "1");
+    device->gpu_access = gpu_access_named(setting(device, "GPU_ACCESS", "works"));
     device->fail_posts = number(device, "FAIL_POSTS", "0");
     device->vendor = (uint32_t)number(device, "VENDOR", "0");
     device->steps = number(device, "STEPS", "1024");

@@ -36,6 +36,7 @@ struct device {
     struct ibv_context context;
     struct ibv_device identity;
     bool is_roce, peermem, orders_gpu;
+    enum gpu_access gpu_access;
     uint8_t ports;
     enum ibv_port_state states[MOST_PORTS];
     struct ibv_gid_entry gids[MOST_GIDS];

@@ -140,6 +140,8 @@ void region_read(const struct region *region, uint64_t address, void *to, size_t
 {
     if (region->gpu) {
         gpu_read(region->gpu, address, to, bytes);
+        if (device_of(region->mr.context)->gpu_access == GPU_STRAYS)
+            memset(to, 0xff, bytes);
     } else if (is_word(address, bytes)) {
         const uint64_t word = __atomic_load_n((const uint64_t *)address, __ATOMIC_ACQUIRE);
         memcpy(to, &word, sizeof(word));
@@ -152,7 +154,8 @@ void region_write(const struct region *region, uint64_t address, const void *fro
 {
     uint64_t word;
     if (region->gpu) {
-        gpu_write(region->gpu, address, from, bytes);
+        if (device_of(region->mr.context)->gpu_access == GPU_WORKS)
+            gpu_write(region->gpu, address, from, bytes);
     } else if (is_word(address, bytes)) {
         memcpy(&word, from, sizeof(word));
         __atomic_store_n((uint64_t *)address, word, __ATOMIC_RELEASE);

@@ -21,6 +21,8 @@
  *   LOCKED       the bytes of host memory that can be registered
  *   DMABUF       1 if it registers dma-bufs; 2 if it knows the call, and fails (0)
  *   PEERMEM      1 if it registers GPU addresses (0)
+ *   GPU_ACCESS   what becomes of its accesses to GPU memory: works, fails, strays elsewhere, or drops_writes
+ *                (works)
  *   GPU_ORDER    0 if its writes to GPU memory show in any order (1)
  *   FAIL_POSTS   every so many requests, it says that it has no room (never)
  *   STEPS        how much happens in one poll (1024)

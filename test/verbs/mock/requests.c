@@ -89,6 +89,10 @@ static enum ibv_wc_status find_ends(const struct queue_pair *pair, const struct 
                               ends->address, bytes, right);
     if (!ends->peers)
         return IBV_WC_REM_ACCESS_ERR;
+    if (ends->own && ends->own->gpu && device_of(pair->qp.context)->gpu_access == GPU_FAILS)
+        return IBV_WC_LOC_PROT_ERR;
+    if (ends->peers->gpu && device_of(peer->qp.context)->gpu_access == GPU_FAILS)
+        return IBV_WC_REM_OP_ERR;
     const bool is_pcie_atomic = adds && device_of(peer->qp.context)->atomics == IBV_ATOMIC_GLOB;
     return is_pcie_atomic && ends->peers->gpu ? IBV_WC_REM_OP_ERR : IBV_WC_SUCCESS;
 }

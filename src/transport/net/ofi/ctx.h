@@ -43,6 +43,11 @@ struct ferry_ofi_rkey {
 int ferry_ofi_open_best(struct ferry_ofi_ctx *ofi, const char *only);
 void ferry_ofi_close(struct ferry_am_ctx *ctx);
 
+/* ---- gpu_proof.c ---- */
+
+/* Fails unless the new endpoint can read and write the host's `gpu_probe`, and then leaves it shut. */
+int ferry_ofi_prove_gpu_direct(struct ferry_ofi_endpoint *endpoint, const struct ferry_transport_host *host);
+
 /* ---- data_path.c ---- */
 
 int ferry_ofi_create_bufs(struct ferry_ofi_ctx *ofi);

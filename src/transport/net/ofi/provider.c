@@ -197,6 +197,31 @@ static void consider(struct nic_list *list, struct fi_info *info, const char *fi
     list->count += at == list->count;
 }
 
+/* Unless a NIC does not tell its speed. */
+static void drop_slow_nics(struct nic_list *list)
+{
+    uint64_t speeds[FERRY_MAX_NICS] = {0};
+    unsigned kept = 0;
+    for (unsigned i = 0; i < list->count; i++) {
+        const struct fid_nic *nic = list->infos[i]->nic;
+        speeds[i] = nic && nic->link_attr ? nic->link_attr->speed : 0;
+        if (speeds[i] == 0)
+            return;
+    }
+    const uint64_t slow = ferry_nic_slow_speed(speeds, list->count);
+    for (unsigned i = 0; i < list->count; i++) {
+        if (speeds[i] <= slow) {
+            ferry_log(FERRY_LOG_INFO,
+                      "libfabric: passing over %s, as other NICs are much faster; see FERRY_NIC",
+                      list->devices[i]);
+            continue;
+        }
+        list->infos[kept] = list->infos[i];
+        list->devices[kept++] = list->devices[i];
+    }
+    list->count = kept;
+}
+
 static int pick(const char *provider, const struct ferry_transport_host *host, bool with_gpu,
                 struct fi_info *infos, struct fi_info **info)
 {
@@ -211,11 +236,14 @@ static int pick(const char *provider, const struct ferry_transport_host *host, b
         return ferry_fail(FERRY_ERR_UNSUPPORTED,
                           "provider %s has no NIC \"%.60s\", but has %s; see FERRY_NIC and FERRY_IB_HCA",
                           provider, filter + (filter[0] == '='), device_of(infos));
+    if (!host->options->nic[0] || ferry_is_filter(host->options->nic))
+        drop_slow_nics(&list);
     const struct ferry_nic_params *params = FERRY_NIC_PARAMS(host, filter[0] != '\0');
     const int chosen = ferry_nic_nearest(params, list.devices, list.count);
     if (chosen < 0)
         return chosen;
-    if (with_gpu && ferry_nic_check_distance(params, list.devices[chosen], host->options) != FERRY_OK)
+    if (with_gpu && ferry_nic_check_distance(params, list.devices[chosen], host->options,
+                                             ferry_gpu_rdma_abilities(host->gpu).is_coherent) != FERRY_OK)
         return FERRY_ERR_UNSUPPORTED;
     *info = ferry_fi.dupinfo(list.infos[chosen]);
     return *info ? FERRY_OK : ferry_fail_memory("a provider's description");

@@ -22,6 +22,9 @@ static int try_provider(struct ferry_ofi_ctx *ofi, const char *provider, enum fe
     if (status != FERRY_OK)
         return status;
     status = ferry_ofi_endpoint_open(&ofi->endpoint, info, gpu_use);
+    /* Any other provider may copy by the driver, and so wait for the kernels that are running. */
+    if (status == FERRY_OK && gpu_use == FERRY_OFI_GPU_BY_NIC)
+        status = ferry_ofi_prove_gpu_direct(&ofi->endpoint, &ofi->am.iface->host);
     ferry_error_keep(&error, status == FERRY_OK ? ferry_ofi_create_bufs(ofi) : status);
     if (error.status != FERRY_OK)
         ferry_ofi_close(&ofi->am);

@@ -49,11 +49,10 @@ static void describe(struct ferry_verbs_nic *nic)
         ferry_append(text, capacity, "LID %u, ", port->lid);
     ferry_verbs_show_gid(&port->gids[!port->gids[0].exists], text, capacity);
     ferry_append(text, capacity, ", MTU %u", ferry_verbs_mtu_bytes(port->mtu));
-    if (nic->gpu >= 0)
-        ferry_append(text, capacity, ", GPU memory %s",
-                     nic->has_dmabuf    ? "by dma-buf"
-                     : nic->has_peermem ? "by peer memory if that works, else staged"
-                                        : "staged");
+    if (nic->has_dmabuf || nic->has_peermem)
+        ferry_append(text, capacity, ", GPU memory by %s", nic->has_dmabuf ? "dma-buf" : "peer memory");
+    else if (nic->gpu >= 0)
+        ferry_append(text, capacity, ", GPU memory staged (%s)", nic->no_gpu_direct.reason);
 }
 
 int ferry_verbs_start(const struct ferry_transport_host *host, void **state)

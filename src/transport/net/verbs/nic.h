@@ -75,8 +75,12 @@ void ferry_verbs_destroy(void *state);
 /* Logs what the NIC has reported by itself, such as a peer's bad access. */
 void ferry_verbs_log_events(const struct ferry_verbs_nic *nic);
 
-/* Finds out whether dma-buf and peer memory are worth trying. */
+/* Finds out whether dma-buf and peer memory work. */
 void ferry_verbs_try_gpu_direct(struct ferry_verbs_nic *nic, const struct ferry_transport_host *host);
+
+/* Fails unless the NIC can read and write the host's `gpu_probe` through that registration. */
+int ferry_verbs_prove_gpu_direct(const struct ferry_verbs_nic *nic, const struct ferry_transport_host *host,
+                                 const struct ibv_mr *probe_mr);
 
 /* `access` has ibv_access_flags. */
 int ferry_verbs_register_host(const struct ferry_verbs_nic *nic, void *base, size_t bytes, int access,

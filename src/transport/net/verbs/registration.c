@@ -7,6 +7,7 @@
 
 #include "base/rounding.h"
 #include "base/text.h"
+#include "transport/net/gpu_probe.h"
 #include "transport/net/topology.h"
 #include "transport/net/verbs/link.h"
 
@@ -80,25 +81,52 @@ static bool takes_dmabuf(const struct ferry_verbs_nic *nic)
     return mr || (errno != EOPNOTSUPP && errno != EPROTONOSUPPORT);
 }
 
-/* Only a registration shows whether peer memory works. None is tried here, because allocating GPU memory
- * could wait for the user's kernels. */
+typedef int register_fn(const struct ferry_verbs_nic *nic, char *base, size_t bytes, int access,
+                        struct ibv_mr **mr);
+
+/* Returns whether the way works. If not, it adds the reason to the NIC's. */
+static bool prove_way(struct ferry_verbs_nic *nic, const struct ferry_transport_host *host, register_fn *way)
+{
+    char *reasons = nic->no_gpu_direct.reason;
+    struct ibv_mr *mr = NULL;
+    int status = way(nic, (char *)host->gpu_probe, sizeof(*host->gpu_probe),
+                     IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ, &mr);
+    if (mr) {
+        status = ferry_verbs_prove_gpu_direct(nic, host, mr);
+        ferry_ibv.dereg_mr(mr);
+    }
+    if (status != FERRY_OK && !strstr(reasons, ferry_last_error()))
+        ferry_append(reasons, FERRY_REASON_BYTES, "%s%s", reasons[0] ? "; " : "", ferry_last_error());
+    return status == FERRY_OK;
+}
+
+/* Both ways lead over one PCIe path, so peer memory needs no proof of its own where dma-buf works. */
+static void prove_ways(struct ferry_verbs_nic *nic, const struct ferry_transport_host *host)
+{
+    nic->has_dmabuf = nic->has_dmabuf && prove_way(nic, host, register_dmabuf);
+    nic->has_peermem = nic->has_peermem && (nic->has_dmabuf || prove_way(nic, host, register_peermem));
+    nic->no_gpu_direct.status = nic->has_dmabuf || nic->has_peermem ? FERRY_OK : FERRY_ERR_UNSUPPORTED;
+}
+
 void ferry_verbs_try_gpu_direct(struct ferry_verbs_nic *nic, const struct ferry_transport_host *host)
 {
     const int64_t setting = nic->options.gpu_direct;
     const struct ferry_gpu_rdma gpu =
-        nic->gpu >= 0 ? ferry_gpu_rdma_abilities(nic->gpu) : (struct ferry_gpu_rdma){false, false, false};
+        nic->gpu >= 0 ? ferry_gpu_rdma_abilities(nic->gpu) : (struct ferry_gpu_rdma){.dmabuf = false};
     if (nic->gpu >= 0)
         ferry_error_keep(&nic->no_gpu_direct,
                          ferry_nic_check_distance(FERRY_NIC_PARAMS(host, false), nic->context->device->name,
-                                                  host->options));
+                                                  host->options, gpu.is_coherent));
     if (nic->no_gpu_direct.status != FERRY_OK)
         return;
     nic->has_dmabuf =
         (setting == FERRY_AUTO || setting == FERRY_GPU_DIRECT_DMABUF) && gpu.dmabuf && takes_dmabuf(nic);
     nic->has_peermem = (setting == FERRY_AUTO || setting == FERRY_GPU_DIRECT_PEERMEM) && gpu.peermem;
     nic->gpu_mem_kind = FERRY_VERBS_GPU | (gpu.orders_writes ? 0 : FERRY_VERBS_UNORDERED);
-    if (nic->has_dmabuf || nic->has_peermem)
+    if (nic->has_dmabuf || nic->has_peermem) {
+        prove_ways(nic, host);
         return;
+    }
     nic->no_gpu_direct.status = FERRY_ERR_UNSUPPORTED;
     snprintf(nic->no_gpu_direct.reason, sizeof(nic->no_gpu_direct.reason), "%s does not reach GPU memory: %s",
              nic->port.name,

@@ -117,6 +117,25 @@ static int by_name(const void *one, const void *other)
                       ((const struct candidate *)other)->port.name);
 }
 
+/* A slow port is for storage or management, and would hold back every collective of the GPUs that took it. */
+static void drop_slow_ports(struct port_list *ports)
+{
+    uint64_t speeds[FERRY_MAX_NICS] = {0};
+    unsigned kept = 0;
+    for (unsigned i = 0; i < ports->count; i++)
+        speeds[i] = ports->usable[i].port.mbit;
+    const uint64_t slow = ferry_nic_slow_speed(speeds, ports->count);
+    for (unsigned i = 0; i < ports->count; i++)
+        if (speeds[i] > slow)
+            ports->usable[kept++] = ports->usable[i];
+        else
+            ferry_log(
+                FERRY_LOG_INFO,
+                "verbs: passing over %s, as other ports are much faster than its %u Mbit/s; see FERRY_NIC",
+                ports->usable[i].port.name, ports->usable[i].port.mbit);
+    ports->count = kept;
+}
+
 /* Where a machine has both kinds, the slower is for storage or management, and cannot reach the other. */
 static void scan_all(struct port_list *ports)
 {
@@ -133,7 +152,8 @@ static void scan_all(struct port_list *ports)
             ferry_log(FERRY_LOG_INFO, "verbs: passing over %s, as the %s ports carry more; see FERRY_NIC",
                       ports->usable[i].port.name, mbit[1] > mbit[0] ? "RoCE" : "InfiniBand");
     ports->count = kept;
-    qsort(ports->usable, kept, sizeof(ports->usable[0]), by_name);
+    drop_slow_ports(ports);
+    qsort(ports->usable, ports->count, sizeof(ports->usable[0]), by_name);
 }
 
 static int choose(const struct ferry_transport_host *host, struct port_list *ports)
