@@ -180,6 +180,64 @@ TEST(a_nic_that_a_channel_names_serves_both_directions)
     run_pair(name_a_nic);
 }
 
+/* ---- Rails that reach only their own kind ---- */
+
+static _Atomic unsigned changes_of_rail;
+
+static void count_changes(void *context, enum ferry_log_level level, const char *line)
+{
+    (void)context, (void)level;
+    changes_of_rail += strstr(line, "their NICs on its own rail") != NULL;
+}
+
+static void exchange_with_all(struct rank *rank)
+{
+    const struct buffer data = share_data(rank, 2000);
+    for (int distance = 1; distance < rank->size; distance++) {
+        rank->peer = rank->id ^ distance;
+        exchange(rank, open_to(rank, rank->peer), data, 1000);
+    }
+}
+
+static void separate_rails(void)
+{
+    set("VERBS_DEVICES", "a,b,c,d");
+    set("VERBS_b_NETWORK", "1");
+    set("VERBS_c_NETWORK", "2");
+    set("VERBS_d_NETWORK", "3");
+    set("FERRY_IB_TIMEOUT", "10");
+}
+
+TEST(each_rank_finds_once_that_rails_are_separate_and_then_keeps_to_its_own)
+{
+    separate_rails();
+    CHECK_OK(ferry_log_set_callback(FERRY_LOG_INFO, count_changes, NULL));
+    run_ranks(4, NULL, exchange_with_all);
+    CHECK_EQUAL(changes_of_rail, 4);
+    CHECK_EQUAL(verbs_mock_counts().objects, 0);
+}
+
+static void open_with_a_nic_each(struct rank *rank)
+{
+    struct rank own = *rank;
+    ferry_options options = suite_options();
+    CHECK_OK(ferry_options_set(&options, "FERRY_NIC", rank->id == 0 ? "a" : "b"));
+    CHECK_OK(
+        ferry_comm_create_allgather(test_allgather_over_comm, rank->comm, rank->id, 2, &options, &own.comm));
+    fail_to_open(&own);
+    barrier(&own);
+    CHECK_OK(ferry_comm_destroy(own.comm));
+}
+
+TEST(a_peer_takes_no_nic_on_another_rail_that_its_settings_leave_out)
+{
+    static const char *const words[] = {"to rank 1 at b port 1", NULL};
+    separate_rails();
+    refusal_status = FERRY_ERR_SYSTEM;
+    refusal_words = words;
+    run_pair(open_with_a_nic_each);
+}
+
 /* ---- GIDs ---- */
 
 TEST(a_routable_v2_gid_is_chosen)
@@ -268,7 +326,7 @@ TEST(ends_of_different_kinds_or_partitions_are_refused)
 
 TEST(a_peer_out_of_reach_is_named_with_the_status)
 {
-    set("VERBS_b_NETWORK", "1");
+    set("VERBS_NETWORK", "-1");
     set("FERRY_IB_TIMEOUT", "10");
     EXPECT_NO_LINK(
         FERRY_ERR_SYSTEM,
@@ -280,7 +338,7 @@ STRESS;
 TEST(a_peer_out_of_reach_is_found_in_seconds_whatever_the_timeout)
 {
     const uint64_t start = test_now_ms();
-    set("VERBS_b_NETWORK", "1");
+    set("VERBS_NETWORK", "-1");
     set("FERRY_IB_TIMEOUT", "31");
     EXPECT_NO_LINK(FERRY_ERR_TIMEOUT, "from a port 1, GID 3", "to rank 1 at b port 1", "no completion",
                    "FERRY_NIC");
@@ -304,7 +362,7 @@ static void leave_during_an_open(struct rank *rank)
 TEST(an_open_that_waits_for_the_network_ends_when_the_peer_leaves)
 {
     set("VERBS_DEVICES", "a,b");
-    set("VERBS_b_NETWORK", "1");
+    set("VERBS_NETWORK", "-1");
     set("FERRY_IB_TIMEOUT", "31");
     run_pair(leave_during_an_open);
     CHECK_EQUAL(verbs_mock_counts().objects, 0);

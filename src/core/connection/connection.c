@@ -57,14 +57,15 @@ static int connect_link(ferry_comm *comm, struct ferry_connection *connection, v
 {
     struct ferry_proxy_connection *proxy = &connection->proxy;
     int status = ferry_work_pool_create(FERRY_BACKLOG, &proxy->backlog);
-    if (status == FERRY_OK)
-        status = proxy->transport->connect(state, &comm->peer_infos[comm->rank].locality,
-                                           &comm->peer_infos[proxy->peer].locality, &proxy->link);
     if (status != FERRY_OK)
         return status;
-    if (connection->iface)
-        status = ferry_wireup_establish(comm, connection, deadline);
-    else if (proxy->link->reaches_only_gpu)
+    status = connection->iface
+                 ? ferry_wireup_connect(comm, connection, deadline)
+                 : proxy->transport->connect(state, &comm->peer_infos[comm->rank].locality,
+                                             &comm->peer_infos[proxy->peer].locality, &proxy->link);
+    if (!proxy->link)
+        return status;
+    if (status == FERRY_OK && proxy->link->reaches_only_gpu)
         status = prove_fabric(comm, connection, deadline);
     if (status == FERRY_OK && proxy->link->longest_in_run > 0)
         return ferry_run_pool_create(FERRY_BACKLOG + comm->proxy->config.ring.slots, &proxy->runs);

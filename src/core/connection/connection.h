@@ -40,6 +40,7 @@ struct ferry_connections {
     struct ferry_gpu_probe *gpu_probe;
 
     atomic_bool has_fallen_back; /* to tcp */
+    atomic_bool keeps_rails;     /* a link between two rails has failed where one along a rail has worked */
 
     pthread_mutex_t starting;
     _Atomic unsigned iface_count; /* those below it have been started, or have failed to */

@@ -4,9 +4,13 @@
 #include <stdlib.h>
 
 #include "core/connection/keys.h"
+#include "transport/net/nics.h"
 
 /* An abort lets a first transfer go on for so long, since UCX can crash if a healthy wire-up is cut short. */
 #define WIREUP_NS FERRY_SECOND
+
+/* While the peer has another NIC to try, a first transfer gets so long. That allows for one lost packet. */
+#define BRIEF_NS (1500 * FERRY_MS)
 
 struct ferry_passive_ep {
     const struct ferry_iface *iface;
@@ -44,23 +48,33 @@ static int check_first_transfer(void *context)
     return transfer->has_peer_gone ? FERRY_ERR_PEER_GONE : ferry_comm_status(comm);
 }
 
-int ferry_wireup_establish(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)
+struct attempt {
+    bool keeps_rail, is_last;
+    bool has_two_nics; /* as the peer has replied */
+};
+
+static int establish(ferry_comm *comm, struct ferry_connection *connection, struct attempt *attempt,
+                     uint64_t deadline)
 {
     const struct ferry_proxy_connection *proxy = &connection->proxy;
     const struct ferry_network *network = proxy->transport->network;
     struct ferry_connect_request conn_req = {.is_named = connection->iface->host.is_named,
-                                             .number = connection->number};
+                                             .number = connection->number,
+                                             .keeps_rail = attempt->keeps_rail};
     struct ferry_connect_reply reply = {.iface = 0};
     const struct ferry_request request = {FERRY_REQUEST_CONNECT, &conn_req,
                                           sizeof(conn_req),      &reply,
                                           sizeof(reply),         .reply_may_be_shorter = true};
     snprintf(conn_req.transport, sizeof(conn_req.transport), "%s", proxy->transport->name);
     snprintf(conn_req.nic, sizeof(conn_req.nic), "%s", connection->iface->host.nic);
+    if (!conn_req.nic[0])
+        memcpy(conn_req.rail, ferry_network_rail(connection->iface->state), sizeof(conn_req.rail));
     ferry_blob_set(&conn_req.conn_info, &proxy->link->conn_info);
     int status = ferry_oob_request(comm->oob, proxy->peer, &request, deadline);
     connection->fail_cause = status == FERRY_OK ? FERRY_FAILED_ON_NETWORK : FERRY_FAILED_ON_CONTROL_SOCKET;
     if (status != FERRY_OK)
         return status;
+    attempt->has_two_nics = reply.has_two_nics != 0;
     if (reply.status != FERRY_OK)
         return ferry_fail(reply.status < 0 ? reply.status : FERRY_ERR_REMOTE, "on rank %d, %.*s", proxy->peer,
                           FERRY_REASON_BYTES, (const char *)reply.answer.data);
@@ -68,9 +82,12 @@ int ferry_wireup_establish(ferry_comm *comm, struct ferry_connection *connection
     connection->peers_passive_ep = reply.passive_ep;
     status = check_blob(&reply.answer, proxy->peer);
     struct first_transfer transfer = {comm, proxy->peer, ferry_deadline(WIREUP_NS), false};
+    const uint64_t soon = ferry_deadline(BRIEF_NS);
+    const struct ferry_wait_limit limit = {attempt->has_two_nics && !attempt->is_last ? MIN(soon, deadline)
+                                                                                      : deadline,
+                                           check_first_transfer, &transfer};
     if (status == FERRY_OK)
-        status = network->establish(proxy->link, &reply.answer,
-                                    &(struct ferry_wait_limit){deadline, check_first_transfer, &transfer});
+        status = network->establish(proxy->link, &reply.answer, &limit);
     if (status == FERRY_OK)
         return FERRY_OK;
     if (transfer.has_peer_gone) {
@@ -86,6 +103,52 @@ int ferry_wireup_establish(ferry_comm *comm, struct ferry_connection *connection
     status = ferry_oob_request(comm->oob, proxy->peer, &dismissal, deadline);
     failure.status = status == FERRY_ERR_TIMEOUT ? status : failure.status;
     return status == FERRY_ERR_PEER_GONE ? status : ferry_error_raise(&failure);
+}
+
+/* A link that has failed is of no further use, so each attempt has a new one. */
+static int try_link(ferry_comm *comm, struct ferry_connection *connection, struct attempt *attempt,
+                    uint64_t deadline)
+{
+    struct ferry_proxy_connection *proxy = &connection->proxy;
+    if (proxy->link)
+        ferry_link_destroy(proxy->transport, proxy->link);
+    proxy->link = NULL;
+    connection->fail_cause = FERRY_FAILED_HERE;
+    const int status =
+        proxy->transport->connect(connection->iface->state, &comm->peer_infos[comm->rank].locality,
+                                  &comm->peer_infos[proxy->peer].locality, &proxy->link);
+    return status == FERRY_OK ? establish(comm, connection, attempt, deadline) : status;
+}
+
+static bool may_go_on(const struct ferry_connection *connection, int status, uint64_t deadline)
+{
+    return status != FERRY_OK && status != FERRY_ERR_PEER_GONE && status != FERRY_ERR_ABORTED &&
+           connection->fail_cause == FERRY_FAILED_ON_NETWORK && !ferry_expired(deadline);
+}
+
+int ferry_wireup_connect(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)
+{
+    struct ferry_error first_failure = {FERRY_OK, ""};
+    struct attempt usual = {.keeps_rail = comm->connections->keeps_rails};
+    struct attempt other = {.keeps_rail = !usual.keeps_rail};
+    int status = try_link(comm, connection, &usual, deadline);
+    /* Ports that do not match are a mistake in the settings, and no sign of separate rails. */
+    if (!usual.has_two_nics || !may_go_on(connection, status, deadline) ||
+        (status == FERRY_ERR_UNSUPPORTED && !usual.keeps_rail))
+        return status;
+    ferry_error_keep(&first_failure, status);
+    status = try_link(comm, connection, &other, deadline);
+    if (status == FERRY_OK) {
+        comm->connections->keeps_rails = other.keeps_rail;
+        ferry_log(FERRY_LOG_INFO, "rank %d now asks its peers for %s: %s", comm->rank,
+                  other.keeps_rail ? "their NICs on its own rail" : "their own choice of NIC",
+                  first_failure.reason);
+    }
+    if (!may_go_on(connection, status, deadline))
+        return status;
+    usual.is_last = true;
+    return first_failure.status == FERRY_ERR_TIMEOUT ? try_link(comm, connection, &usual, deadline)
+                                                     : ferry_error_raise(&first_failure);
 }
 
 int ferry_wireup_attach(ferry_comm *comm, const struct ferry_connection *connection,
@@ -162,13 +225,39 @@ static int find_iface(ferry_comm *comm, int peer, const struct ferry_connect_req
     return ferry_iface_get(comm, transport, is_named, NULL, wanted->number, iface);
 }
 
+/* Replaces this rank's own choice with its iface on the poster's rail, if that is another and is asked for.
+ */
+static int follow_rail(ferry_comm *comm, const struct ferry_connect_request *wanted,
+                       struct ferry_connect_reply *reply, struct ferry_iface **iface)
+{
+    const struct ferry_transport *transport = (*iface)->transport;
+    const char *own_rail = ferry_network_rail((*iface)->state);
+    char rail[sizeof(wanted->rail) + 1];
+    snprintf(rail, sizeof(rail), "%.*s", (int)sizeof(wanted->rail), wanted->rail);
+    reply->has_two_nics =
+        own_rail[0] && strcmp(rail, own_rail) != 0 && ferry_port_is_allowed(&comm->options, rail);
+    if (!reply->has_two_nics || !wanted->keeps_rail)
+        return FERRY_OK;
+    for (unsigned i = 0; i < comm->connections->iface_count; i++) {
+        *iface = comm->connections->ifaces[i];
+        if ((*iface)->transport == transport && (*iface)->error.status == FERRY_OK &&
+            strcmp(ferry_network_rail((*iface)->state), rail) == 0)
+            return FERRY_OK;
+    }
+    return ferry_iface_get(comm, transport, wanted->is_named != 0, rail, wanted->number, iface);
+}
+
 /* A refusal goes inside the reply, so that the poster can tell it from trouble with the control socket. */
 int ferry_serve_connect(ferry_comm *comm, int peer, const void *request, struct ferry_service_reply *reply)
 {
     const struct ferry_connect_request *wanted = request;
     struct ferry_connect_reply *connected = &reply->connected;
     struct ferry_iface *iface = NULL;
-    connected->status = ferry_status_for_peer(comm, find_iface(comm, peer, wanted, &iface));
+    connected->has_two_nics = false;
+    int status = find_iface(comm, peer, wanted, &iface);
+    if (iface && status == FERRY_OK)
+        status = follow_rail(comm, wanted, connected, &iface);
+    connected->status = ferry_status_for_peer(comm, status);
     if (iface && connected->status == FERRY_OK)
         connected->status = accept_on(comm, iface, peer, &wanted->conn_info, connected);
     if (connected->status != FERRY_OK)

@@ -6,16 +6,22 @@
 
 struct ferry_connect_request {
     char transport[24];
-    uint32_t is_named; /* by the sender's user */
-    uint32_t number;   /* of the sender's connection */
-    char nic[64];      /* that its channel has named, or empty */
+    uint32_t is_named;           /* by the sender's user */
+    uint32_t number;             /* of the sender's connection */
+    char nic[64];                /* that its channel has named, or empty */
+    char rail[FERRY_RAIL_BYTES]; /* of its NIC, or empty */
+    uint64_t keeps_rail;         /* the receiver is to take its NIC on that rail */
     struct ferry_blob conn_info;
 };
 
 static_assert(sizeof(struct ferry_connect_request) <= FERRY_MAX_REQUEST, "a peer must take the request");
 
-/* Connects the connection's new link to the peer, and proves that it works. */
-int ferry_wireup_establish(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline);
+/*
+ * Gives the connection a link to the peer, and proves that it works. Some networks join only the NICs of one
+ * rail, so the peer's own choice of NIC and its NIC on this one's rail are both tried. A failure may leave a
+ * link.
+ */
+int ferry_wireup_connect(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline);
 
 /* Gets the key to a region of the peer's, or with a `region` of 0 to the handle's whole buffer. */
 int ferry_wireup_attach(ferry_comm *comm, const struct ferry_connection *connection,

@@ -21,6 +21,7 @@ struct ferry_service_reply {
         struct ferry_connect_reply {
             int32_t status; /* after a failure, the answer is the reason */
             uint32_t iface, passive_ep;
+            uint32_t has_two_nics; /* its own choice is on another rail than the poster's NIC */
             struct ferry_blob answer;
         } connected;
     };

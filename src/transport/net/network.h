@@ -21,7 +21,7 @@
 
 #include "transport/transport.h"
 
-enum { FERRY_BLOB_BYTES = 8192 };
+enum { FERRY_BLOB_BYTES = 8192, FERRY_RAIL_BYTES = 64 };
 
 /* An address or a key on its way to a peer. Only the transport reads it. */
 struct ferry_blob {
@@ -48,11 +48,18 @@ static inline void ferry_blob_set(struct ferry_blob *blob, const struct ferry_pa
 /* The first member of the state that a network's start() makes. */
 struct ferry_network_state {
     char description[FERRY_REASON_BYTES]; /* "mlx5_0 port 1, RoCE v2, GID 3, MTU 4096, ..." */
+    /* Its NIC as a channel would name it, if that may reach only its namesakes on other nodes. Or empty. */
+    char rail[FERRY_RAIL_BYTES];
 };
 
 static inline const char *ferry_network_description(const void *state)
 {
     return ((const struct ferry_network_state *)state)->description;
+}
+
+static inline const char *ferry_network_rail(const void *state)
+{
+    return ((const struct ferry_network_state *)state)->rail;
 }
 
 /* What ends a wait for the peer. */

@@ -3,6 +3,7 @@
 #include <glob.h>
 #include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/text.h"
@@ -67,6 +68,17 @@ unsigned ferry_count_nearest_nics(const char *sysfs, const char *gpu_pci)
             break;
     }
     return params.nic_index;
+}
+
+bool ferry_port_is_allowed(const ferry_options *options, const char *port)
+{
+    char filter[sizeof(options->nic) + 1];
+    char device[64];
+    const size_t length = strcspn(port, ":");
+    snprintf(device, sizeof(device), "%.*s", (int)length, port);
+    snprintf(filter, sizeof(filter), "%s%s", ferry_is_filter(options->nic) ? "" : "=", options->nic);
+    return port[length] == ':' && ferry_filter_passes(options->nic[0] ? filter : options->ib_hca, device,
+                                                      (unsigned)strtoul(port + length + 1, NULL, 10));
 }
 
 bool ferry_pick_nic(const struct ferry_transport_host *host, const char *list, char *name, size_t capacity)

@@ -16,6 +16,9 @@ enum { FERRY_MAX_NICS_OF_A_RANK = 8 };
  * port. */
 unsigned ferry_count_nearest_nics(const char *sysfs, const char *gpu_pci);
 
+/* Whether FERRY_NIC, or else FERRY_IB_HCA, lets this rank use a port such as "mlx5_0:1". */
+bool ferry_port_is_allowed(const ferry_options *options, const char *port);
+
 /* The NIC that a channel has named, or else this rank's entry of a list. False if there is neither. */
 bool ferry_pick_nic(const struct ferry_transport_host *host, const char *list, char *name, size_t capacity);
 

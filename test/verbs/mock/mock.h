@@ -13,7 +13,7 @@
  *   PKEYS        the table of partition keys (0xffff)
  *   MTU          (4096)
  *   SPEED        of each of its 4 lanes, as the bit in active_speed (4)
- *   NETWORK      packets reach only devices with the same number (0)
+ *   NETWORK      packets reach only devices with the same number, and with -1 none (0)
  *   ATOMICS      none, hca, or glob, which are PCIe atomics that GPU memory refuses (glob)
  *   VENDOR       its id, in decimal (0)
  *   MESSAGE      the most bytes in a request (1048576)

@@ -43,7 +43,7 @@ static struct queue_pair *peer_of(const struct queue_pair *pair)
         return NULL;
     const struct device *own = device_of(pair->qp.context);
     const struct device *remote = device_of(peer->qp.context);
-    if (own->network != remote->network || own->is_roce != remote->is_roce ||
+    if (own->network != remote->network || own->network == UINT64_MAX || own->is_roce != remote->is_roce ||
         (own->pkeys[pair->attributes.pkey_index] ^ remote->pkeys[peer->attributes.pkey_index]) & PARTITION ||
         !is_addressed(pair, peer) || !is_addressed(peer, pair))
         return NULL;

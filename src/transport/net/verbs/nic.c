@@ -76,6 +76,8 @@ int ferry_verbs_start(const struct ferry_transport_host *host, void **state)
     }
     ferry_verbs_try_gpu_direct(nic, host);
     describe(nic);
+    ferry_append(nic->state.rail, sizeof(nic->state.rail), "%s:%u", nic->context->device->name,
+                 nic->port.number);
     *state = nic;
     return FERRY_OK;
 }
