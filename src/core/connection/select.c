@@ -299,8 +299,8 @@ int ferry_select_connection(ferry_comm *comm, int peer, struct ferry_select_para
 static bool leaves_a_network(const char *choice)
 {
     const struct ferry_transport *named =
-        choice && ferry_choice_is_named(choice) ? ferry_transport_at(ferry_transport_find(choice)) : NULL;
-    return choice && (!named || named->network);
+        ferry_choice_is_named(choice) ? ferry_transport_at(ferry_transport_find(choice)) : NULL;
+    return !named || named->network;
 }
 
 int ferry_select_network(ferry_comm *comm, struct ferry_connection *connection, const char *transport,
@@ -309,7 +309,7 @@ int ferry_select_network(ferry_comm *comm, struct ferry_connection *connection, 
     struct ferry_connection *network = NULL;
     if (!connection->proxy.link->reaches_only_gpu || connection->proxy.network)
         return FERRY_OK;
-    const struct ferry_select_params params = {leaves_a_network(transport) ? transport
+    const struct ferry_select_params params = {transport && leaves_a_network(transport) ? transport
                                                : leaves_a_network(comm->options.transport)
                                                    ? comm->options.transport
                                                    : "auto",
