@@ -1,5 +1,6 @@
 /* Tests jobs on several trays of two GPUs, which are in one NVLink domain or in several. */
 #include <ferry/collective.h>
+#include <ferry/suspend.h>
 
 #include "base/secret.h"
 #include "test/conformance/memory_kinds.h"
@@ -166,4 +167,21 @@ static void put_to_a_team(struct rank *rank)
 TEST(a_teams_channel_reaches_cuda_malloc_memory_in_all_trays)
 {
     run_on((struct racks){"11", "00", .body = put_to_a_team});
+}
+
+static void suspend_both_ways(struct rank *rank)
+{
+    enum { HALF = 5000 };
+    ferry_channel *channel = open_across(rank);
+    const struct buffer data[] = {share_data(rank, 2 * HALF), share_kind(rank, MEMORY_PLAIN, 2 * HALF)};
+    for (size_t i = 0; i < COUNT_OF(data); i++) {
+        CHECK_OK(ferry_comm_suspend(rank->comm));
+        CHECK_OK(ferry_comm_resume(rank->comm));
+        exchange(rank, channel, data[i], HALF);
+    }
+}
+
+TEST(both_ways_between_trays_work_after_a_resume)
+{
+    run_on((struct racks){"11", "00", .body = suspend_both_ways});
 }

@@ -143,8 +143,10 @@ static int start(ferry_comm *comm, const struct ferry_iface *wanted, struct ferr
     if (status == FERRY_OK)
         status = transport->start(&made->host, &made->state);
     ferry_error_keep(&made->error, status);
-    /* A mistaken name should not use up a place, and a shortage or a delay may pass. */
-    if (status == FERRY_ERR_MEMORY || status == FERRY_ERR_TIMEOUT ||
+    /* A mistaken name should not use up a place, and a shortage or a delay may pass. tcp has no fallback. */
+    const bool is_worth_retrying =
+        transport == &ferry_tcp_transport && (status == FERRY_ERR_SYSTEM || status == FERRY_ERR_LIMIT);
+    if (status == FERRY_ERR_MEMORY || status == FERRY_ERR_TIMEOUT || is_worth_retrying ||
         (status != FERRY_OK && made->host.nic[0])) {
         free(made);
         return status;

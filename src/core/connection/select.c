@@ -241,11 +241,15 @@ static int try_from(struct search *search, int first)
     return search->is_named ? status : FERRY_ERR_UNSUPPORTED;
 }
 
+#define NEEDS_NETWORK "between nodes, cuda_ipc needs a network too: "
+
 /* Where an error has no room for all the reasons, it keeps those that tell most, and the log gets the whole.
  */
 static int explain(const struct search *search, int status)
 {
-    const bool fits = strlen(search->reasons) + sizeof("cannot reach rank 16384") < FERRY_REASON_BYTES;
+    const size_t lead =
+        sizeof("cannot reach rank 16384") + (search->params.must_be_network ? sizeof(NEEDS_NETWORK) : 0);
+    const bool fits = strlen(search->reasons) + lead < FERRY_REASON_BYTES;
     ferry_log(fits ? FERRY_LOG_INFO : FERRY_LOG_WARN, "rank %d cannot reach rank %d%s", search->comm->rank,
               search->peer, search->reasons);
     return ferry_fail(status, "cannot reach rank %d%s", search->peer,
@@ -316,8 +320,7 @@ int ferry_select_network(ferry_comm *comm, struct ferry_connection *connection, 
                                                .number = connection->number, .must_be_network = true};
     const int status = ferry_select_connection(comm, connection->proxy.peer, params, deadline, &network);
     if (!network)
-        return ferry_fail(status, "between nodes, %s needs a network too: %s",
-                          connection->proxy.transport->name, ferry_last_error());
+        return ferry_fail(status, NEEDS_NETWORK "%s", ferry_last_error());
     ferry_proxy_lock(comm->proxy);
     connection->proxy.network = &network->proxy;
     ferry_proxy_unlock(comm->proxy);
