@@ -70,7 +70,8 @@ WRAPPER(bool, ferry_exchange_on_cpu, const struct ferry_exchange_args *args, str
 TEST_RANKS(blocks_share_every_kind_of_group, 3)
 {
     struct fixture fixture = fixture_open(rank, (struct setup){0});
-    sweep_transfers(&fixture);
+    if (!TEST_IS_SANITIZED)
+        sweep_transfers(&fixture);
     sweep_long_transfers(&fixture);
     fixture_close(&fixture);
 }

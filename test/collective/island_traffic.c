@@ -18,9 +18,11 @@ struct traffic {
     uint64_t multicast_stores, multicast_loads;
 };
 
+enum teams { NO_TEAM, SCRATCH_ONLY, ALL_TEAMS };
+
 /* Ranks may be threads. */
 static _Thread_local struct {
-    enum { NO_TEAM, SCRATCH_ONLY, ALL_TEAMS } with_multicast;
+    enum teams with_multicast;
     ferry_team_port teams[MOST_TEAMS]; /* with their extensions in `bytes` */
     size_t team_count;
     struct traffic traffic;
@@ -232,7 +234,7 @@ static struct fixture open_islands(const struct rank *rank, int with_multicast, 
     return fixture_open(rank, (struct setup){.island_size = island_size});
 }
 
-static struct fixture open_island(const struct rank *rank, int with_multicast)
+static struct fixture open_island(const struct rank *rank, enum teams with_multicast)
 {
     return open_islands(rank, with_multicast, 0);
 }

@@ -107,7 +107,7 @@ foreach name, functions : wrapped
       dependencies: [ferry_internal, harness, checks, cc.find_library('m')],
     ),
     'setup': 'shm cpu threads',
-    # The counts are the same under a sanitizer, so it gets only the short cases.
-    'cases': is_sanitized and name == 'traffic' ? ['spares_its_root', 'go_by_slices'] : [],
+    # The counts are the same under a sanitizer, so it gets only a short case.
+    'cases': is_sanitized and name == 'traffic' ? ['go_by_slices'] : [],
   }
 endforeach

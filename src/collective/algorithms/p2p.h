@@ -455,6 +455,30 @@ BLOCK_FN bool close_chans(const struct ferry_exchange_args *args, const struct f
     return ok;
 }
 
+/* After a failure. If it was a peer's exit, the abort flag does not stop this rank's other blocks. */
+BLOCK_FN void abandon_chans(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chans,
+                            uint32_t count, ferry_crew crew)
+{
+    for (uint32_t i = crew.member; i < count && args->dev.needs_only_its_peers; i += crew.size)
+        if (chans[i].is_open)
+            drop_handovers(args, &chans[i]);
+    if (crew.member == 0)
+        abort_inter_peers(args, chans, count);
+}
+
+/* Polls this thread's channels. Returns an open one, if possible one that waits for its peer. */
+BLOCK_FN const struct ferry_p2p_channel *poll_chans(const struct ferry_exchange_args *args,
+                                                    struct ferry_p2p_channel *chans, uint32_t count,
+                                                    ferry_crew crew, bool checks, bool *ok)
+{
+    const struct ferry_p2p_channel *open = 0;
+    for (uint32_t i = crew.member; i < count && *ok; i += crew.size) {
+        *ok = poll_chan(args, &chans[i], checks && args->dev.survives_exits);
+        open = chans[i].is_open && (!open || !chans[i].waits_locally) ? &chans[i] : open;
+    }
+    return open;
+}
+
 /* The block shares `chans`, which has room for its channels. Each thread gets its own result. */
 BLOCK_FN bool run_exchange(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chans,
                            ferry_crew crew, uint32_t block, uint32_t blocks)
@@ -466,11 +490,7 @@ BLOCK_FN bool run_exchange(const struct ferry_exchange_args *args, struct ferry_
         ok &= open_chan(args, &chans[i], block + i * blocks);
     for (uint64_t polls = 1;; polls++) {
         const bool checks = ferry_check_is_due(polls, FERRY_WORD_POLLS_PER_CHECK);
-        const struct ferry_p2p_channel *open = 0;
-        for (uint32_t i = crew.member; i < count && ok; i += crew.size) {
-            ok = poll_chan(args, &chans[i], checks && args->dev.survives_exits);
-            open = chans[i].is_open && (!open || !chans[i].waits_locally) ? &chans[i] : open;
-        }
+        const struct ferry_p2p_channel *open = poll_chans(args, chans, count, crew, checks, &ok);
         /* The deadline is for the channel that waits for the peer, since a long transfer may outlast it. */
         if (open && open->waits_locally)
             started_ns = 0;
@@ -486,11 +506,7 @@ BLOCK_FN bool run_exchange(const struct ferry_exchange_args *args, struct ferry_
             ok = !chans[i].is_ready || advance_chan(args, &chans[i]);
         ferry_relax(polls);
     }
-    for (uint32_t i = crew.member; i < count && args->dev.needs_only_its_peers; i += crew.size)
-        if (chans[i].is_open)
-            drop_handovers(args, &chans[i]);
-    if (crew.member == 0)
-        abort_inter_peers(args, chans, count);
+    abandon_chans(args, chans, count, crew);
     return false;
 }
 
