@@ -227,7 +227,7 @@ static void check_call(struct fixture *fixture, struct test_call test, uint64_t 
         CHECK_EQUAL(traffic.multicast_loads, has_switch ? total : 0);
 }
 
-static struct fixture open_islands(const struct rank *rank, int with_multicast, int island_size)
+static struct fixture open_islands(const struct rank *rank, enum teams with_multicast, int island_size)
 {
     memset(&island, 0, sizeof(island));
     island.with_multicast = with_multicast;
