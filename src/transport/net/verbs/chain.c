@@ -207,8 +207,12 @@ static void add_value(struct builder *builder, const struct ferry_op *op, unsign
     }
     fill(builder->next++, IBV_WR_RDMA_WRITE, flags | (verbs->values ? 0 : IBV_SEND_INLINE), from, to,
          op->bytes);
-    /* The next signal behind puts must not pass this one, or the older count would stay. */
-    record_write(verbs, ferry_verbs_remote_mem_kind(op->to), to, op->kind != FERRY_OP_SIGNAL);
+    /*
+     * The next signal behind puts must not pass this one, or the older count would stay. It may go to a bare
+     * signal's word too, but as an atomic it passes no write.
+     */
+    record_write(verbs, ferry_verbs_remote_mem_kind(op->to), to,
+                 op->kind != FERRY_OP_SIGNAL || !ferry_verbs_signals_by_atomics(op->to));
     if (op->kind == FERRY_OP_INLINE)
         ferry_verbs_ranges_add(&verbs->written, range_of(verbs, to.address, op->bytes));
 }
