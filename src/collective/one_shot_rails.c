@@ -21,6 +21,7 @@ static uint32_t widening(const ferry_coll *coll, const struct ferry_coll_args *a
 static uint64_t round_bytes(const ferry_coll *coll, const struct ferry_coll_args *args)
 {
     const struct ferry_dev_comm *dev = &coll->dev;
+    /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a narrow float has fewer than 4 bytes */
     const uint64_t slice_bytes = (dev->rail_slots.part_bytes - FERRY_SIGNATURE_BYTES) / widening(coll, args);
     return MIN(slice_bytes / FERRY_LINE_BYTES * FERRY_LINE_BYTES * dev->owners, dev->scratch_bufs.part_bytes);
 }

@@ -11,12 +11,12 @@ static const ferry_crew alone = {0, 1};
 bool ferry_collective_on_cpu(const struct ferry_coll_args *args, bool is_one_shot)
 {
     struct block_shared shared;
-    struct shots_shared of_shots;
     struct block self = block_of(args, &shared, alone, 0, args->kind, args->type);
     const ferry_float_mode mode = ferry_float_mode_reset();
-    const bool ok = !is_one_shot            ? run_rounds(&self)
-                    : args->dev.islands > 1 ? run_one_shot_on_rails(&self, &of_shots)
-                                            : run_one_shot(&self);
+    const bool ok = !is_one_shot ? run_rounds(&self)
+                    : args->dev.islands > 1
+                        ? run_one_shot_on_rails(&self, &(struct shots_shared){{NULL}, {{0}}})
+                        : run_one_shot(&self);
     ferry_float_mode_restore(mode);
     return ok;
 }
