@@ -193,6 +193,7 @@ static struct fixture open_and_use(const struct rank *rank, struct setup setup)
 static void abort_while_others_wait(const struct rank *rank, int island_size, size_t count)
 {
     struct fixture fixture = open_and_use(rank, (struct setup){.island_size = island_size});
+    barrier(rank);
     if (rank->id == 1) {
         test_sleep_ms(30);
         CHECK_OK(ferry_comm_abort(fixture.comm));
