@@ -169,7 +169,7 @@ typedef struct ferry_options {
     int64_t staging_size;
     int64_t proxy_threads;
     char nic[256];
-    int64_t nic_count;
+    int64_t nic_count;    /* or FERRY_AUTO */
     int64_t gpu_direct;   /* a ferry_gpu_direct, or FERRY_AUTO */
     int64_t nic_atomics;  /* 0, 1 or FERRY_AUTO */
     int64_t ib_gid_index; /* or FERRY_AUTO */
