@@ -55,7 +55,7 @@ static void check_stays_failed(struct fixture *fixture, int status)
 
 static void check_disagreement(struct fixture *fixture, const struct disagreement *about, int odd_rank)
 {
-    char odd_name[16];
+    char odd_name[24];
     const int status = run_in_team(fixture, fixture->rank->id == odd_rank ? about->odd : about->most);
     snprintf(odd_name, sizeof(odd_name), "rank %d", odd_rank);
     if (fixture->setup.checks_calls) {
