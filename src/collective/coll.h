@@ -249,17 +249,12 @@ int ferry_exchange_launch(ferry_coll *coll, const ferry_transfer *transfers, siz
                           enum ferry_purpose purpose, const struct ferry_kernel *kernel,
                           ferry_cuda_stream stream);
 
-/* ---- hierarchical.c ---- */
-
-/* Fills in `pieces` and `round_bytes`, once the call has been divided among its blocks. */
-int ferry_plan_pieces(const ferry_coll *coll, struct ferry_coll_args *args);
-
 /* ---- by_p2p.c ---- */
 
 /* An all-to-all, a gather or a scatter among several islands. */
 int ferry_copy_by_p2p(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream stream);
 
-/* ---- plan.c ---- */
+/* ---- plan/plan.c ---- */
 
 struct ferry_call_span {
     const char *data;
@@ -277,18 +272,8 @@ struct ferry_plan {
 
 int ferry_plan_make(const ferry_coll *coll, const ferry_collective *call, struct ferry_plan *plan);
 
-/* Whether the partial results that cross between islands are f32, where the call's type is narrower. */
-bool ferry_plan_widens(const ferry_coll *coll, const struct ferry_coll_args *args);
-
 /* Plans the one shot in which fused calls of `bytes` together run as one. */
 void ferry_plan_fused(const ferry_coll *coll, uint64_t bytes, uint32_t most_blocks, struct ferry_plan *plan);
-
-/* ---- one_shot_rails.c ---- */
-
-/* Whether an allreduce among several islands is quicker with one shot. */
-bool ferry_one_shot_rails_is_best(const ferry_coll *coll, const struct ferry_coll_args *args);
-
-void ferry_one_shot_rails_shape(const ferry_coll *coll, uint32_t most_blocks, struct ferry_plan *plan);
 
 /* ---- pins.c ---- */
 

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "collective/coll.h"
+#include "collective/plan/steps.h"
 #include "test/collective/fixture.h"
 
 enum { KIB = 1 << 10, MIB = 1 << 20, GPU_GRAIN = 2 * MIB, MOST_JOB = 16384 };
@@ -51,9 +51,8 @@ static void check_limit(struct shape_of_job job)
     /* What is left must still do for the calls that need most. */
     for (uint8_t kind = 0;
          kind <= FERRY_ALLGATHER && job.ranks > job.island_size && job.ranks % job.island_size == 0; kind++) {
-        struct ferry_coll_args args = {.bytes = MIB, .block_bytes = MIB, .kind = kind, .type = FERRY_BF16};
-        args.widens = ferry_plan_widens(&coll, &args);
-        CHECK_OK(ferry_plan_pieces(&coll, &args));
+        struct ferry_plan plan = {.args = {.bytes = MIB, .kind = kind, .type = FERRY_BF16}};
+        CHECK_OK(ferry_hierarchical_shape(&coll, 1, &plan));
     }
 }
 

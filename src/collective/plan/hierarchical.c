@@ -1,11 +1,10 @@
 /* Planning the hierarchical algorithm: who holds the pieces, and how long they are. See algorithms/pieces.h.
  */
-#include <ferry/detail/number.h>
-
-#include "collective/coll.h"
+#include "collective/plan/steps.h"
 
 enum {
     VECTOR_BYTES = sizeof(ferry_vector),
+    BLOCK_BYTES = 128 << 10, /* a call takes one block for each so many bytes */
     /* Relaying costs a second hop. It pays once it spares each of the root island's rails this much. */
     LEAST_SAVED_BY_RELAYING = 64 << 10,
 };
@@ -60,7 +59,8 @@ static uint64_t longest_piece(const ferry_coll *coll, struct ferry_coll_args *ar
     return bytes;
 }
 
-int ferry_plan_pieces(const ferry_coll *coll, struct ferry_coll_args *args)
+/* Fills in `pieces` and `round_bytes`, once the call has been divided among its blocks. */
+static int plan_pieces(const ferry_coll *coll, struct ferry_coll_args *args)
 {
     if (args->bytes == 0)
         return FERRY_OK;
@@ -78,4 +78,29 @@ int ferry_plan_pieces(const ferry_coll *coll, struct ferry_coll_args *args)
     const uint64_t rounds = ferry_divide_up(args->block_bytes, pieces * (longest / grain * grain));
     lay_out_round(coll, args, ferry_round_up(ferry_divide_up(args->block_bytes, rounds * pieces), grain));
     return FERRY_OK;
+}
+
+/* A partial needs no more bits if it is one of the inputs. */
+bool ferry_plan_widens(const ferry_coll *coll, const struct ferry_coll_args *args)
+{
+    return ferry_kind_reduces(args->kind) && ferry_is_narrow_float(args->type) &&
+           args->reduction != FERRY_MIN && args->reduction != FERRY_MAX &&
+           (coll->largest_island > 1 || args->reduction == FERRY_PREMULTIPLIED_SUM);
+}
+
+int ferry_hierarchical_shape(const ferry_coll *coll, uint32_t most_blocks, struct ferry_plan *plan)
+{
+    struct ferry_coll_args *args = &plan->args;
+    const bool is_by_rank = ferry_kind_scatters(args->kind) || ferry_kind_gathers(args->kind);
+    /* These have nothing to save by the rails, since no byte goes to two ranks. */
+    plan->copies_by_p2p = args->bytes > 0 && (args->kind == FERRY_ALLTOALL || args->kind == FERRY_GATHER ||
+                                              args->kind == FERRY_SCATTER);
+    args->bytes = plan->copies_by_p2p ? 0 : args->bytes;
+    args->widens = ferry_plan_widens(coll, args);
+    args->reduces_by_multicast &= !args->widens;
+    args->outgrows_cache = ferry_outgrows_cache(coll, plan);
+    ferry_divide_among_blocks(plan, MAX(BLOCK_BYTES / (is_by_rank ? coll->dev.size : 1), FERRY_WARP_BYTES),
+                              most_blocks, FERRY_LINE_BYTES);
+    plan->threads = FERRY_COLL_THREADS;
+    return plan_pieces(coll, args);
 }

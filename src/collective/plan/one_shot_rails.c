@@ -1,7 +1,5 @@
 /* Planning algorithms/one_shot_rails.h: when one network hop pays, and how much a shot carries. */
-#include <ferry/detail/number.h>
-
-#include "collective/coll.h"
+#include "collective/plan/steps.h"
 
 enum {
     /* A longer call gains more by overlapping the islands' work with the network's. */
