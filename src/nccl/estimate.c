@@ -16,9 +16,19 @@ static const struct speeds on_gpu = {4, 10, 10e3}, on_cpu = {1.5, 5, 7e3};
 #define NETWORK_RATE 25e3
 #define NETWORK_LATENCY 15.0
 
+/* Assumed for GPUs that exchange through host memory: 16 lanes of PCIe 4. */
+#define PCIE_RATE 25e3
+
 static const struct speeds *speeds_of(ncclComm_t comm)
 {
     return comm->gpu >= 0 ? &on_gpu : &on_cpu;
+}
+
+/* If any island is in host memory, the others wait for it. */
+static double island_rate(ncclComm_t comm, const ferry_coll_info *info, int blocks)
+{
+    const double rate = blocks * speeds_of(comm)->block_rate;
+    return info->host_islands > 0 ? MIN(rate, PCIE_RATE) : rate;
 }
 
 /* The share of its data that a rank exchanges with the others of `count`. */
@@ -27,12 +37,21 @@ static double share_of_others(double count)
     return (count - 1) / count;
 }
 
-/* Small allreduces that follow each other share a launch, unless one needs the result of the last. */
+/* How often `count` ranks or islands each move a call's longer buffer, as docs/collectives.md has it. */
+static double passes_of(enum ferry_collective_kind kind, double count)
+{
+    if (kind == FERRY_REDUCE || kind == FERRY_BROADCAST)
+        return 1;
+    return (kind == FERRY_ALLREDUCE ? 2 : 1) * share_of_others(count);
+}
+
+/* In one mapped island, small allreduces in a row share a launch, unless one needs the result of the last. */
 static double latency_of(const ferry_collective *call, const ferry_coll_plan *plan,
-                         const struct speeds *speeds, const void **last_fused)
+                         const ferry_coll_info *info, const struct speeds *speeds, const void **last_fused)
 {
     const bool is_one_shot = plan->algorithm == FERRY_ALGORITHM_ONE_SHOT;
-    const bool can_be_fused = is_one_shot && call->kind == FERRY_ALLREDUCE;
+    const bool can_be_fused =
+        is_one_shot && call->kind == FERRY_ALLREDUCE && info->islands == 1 && info->host_islands == 0;
     const bool is_fused =
         can_be_fused && *last_fused && *last_fused != call->input && *last_fused != call->output;
     *last_fused = can_be_fused ? call->output : NULL;
@@ -44,30 +63,25 @@ static double time_of_collective(const struct ferry_nccl_operation *operation, c
                                  const void **last_fused)
 {
     ncclComm_t comm = operation->comm;
-    const struct speeds *speeds = speeds_of(comm);
     ferry_collective call = operation->collective;
     ferry_coll_plan plan = {FERRY_ALGORITHM_TWO_SHOT, 1, false};
     call.factor = &operation->factor;
     ferry_coll_explain(comm->coll, &call, &plan);
     const bool has_parts =
         call.kind != FERRY_ALLREDUCE && call.kind != FERRY_REDUCE && call.kind != FERRY_BROADCAST;
-    const bool reduces = call.kind <= FERRY_REDUCE_SCATTER;
     const double bytes =
         (double)call.count * (double)ferry_datatype_bytes(call.type) * (has_parts ? comm->size : 1);
-    /* Between islands every reduction is an allreduce, which has two steps. */
-    const double steps =
-        call.kind == FERRY_ALLREDUCE || call.kind == FERRY_REDUCE || (reduces && info->islands > 1) ? 2 : 1;
+    const double latency = latency_of(&call, &plan, info, speeds_of(comm), last_fused);
     const double within =
-        latency_of(&call, &plan, speeds, last_fused) +
-        steps * bytes * share_of_others(MAX(info->island_size, 2)) / (plan.blocks * speeds->block_rate);
+        bytes * passes_of(call.kind, MAX(info->island_size, 2)) / island_rate(comm, info, plan.blocks);
     if (info->islands == 1)
-        return within;
-    /* The ranks of an island share a reduction's traffic. A copy goes to each remote rank by itself. */
-    const double remote_ranks = comm->size - info->island_size;
-    const double remote_bytes = reduces     ? bytes * share_of_others(info->islands) / info->island_size
-                                : has_parts ? bytes * remote_ranks / comm->size
-                                            : bytes * remote_ranks;
-    return within + steps * (NETWORK_LATENCY + remote_bytes / NETWORK_RATE);
+        return latency + within;
+    /* An island's ranks share what goes along the rails. The other kinds send to each remote rank. */
+    const bool takes_rails = call.kind <= FERRY_ALLGATHER;
+    const double remote_bytes = takes_rails ? bytes * passes_of(call.kind, info->islands) / info->island_size
+                                            : bytes * (comm->size - info->island_size) / comm->size;
+    const int hops = call.kind == FERRY_ALLREDUCE && plan.algorithm != FERRY_ALGORITHM_ONE_SHOT ? 2 : 1;
+    return latency + hops * NETWORK_LATENCY + MAX(within, remote_bytes / NETWORK_RATE); /* they overlap */
 }
 
 /* A communicator's sends, receives and one-sided calls run together, and each direction has its own rate. */
@@ -85,7 +99,7 @@ static void add_p2p(const struct ferry_nccl_operation *operation, const ferry_co
     const bool is_remote = ferry_coll_island(comm->coll, peer) != ferry_coll_island(comm->coll, comm->rank);
     load->latency = MAX(load->latency, speeds_of(comm)->latency + (is_remote ? NETWORK_LATENCY : 0));
     load->busy[is_transfer && operation->transfer.receives] +=
-        bytes / (is_remote ? NETWORK_RATE : info->blocks * speeds_of(comm)->block_rate);
+        bytes / (is_remote ? NETWORK_RATE : island_rate(comm, info, info->blocks));
 }
 
 static double time_of_comm(ncclComm_t comm, const struct ferry_nccl_operation *operations, size_t count)

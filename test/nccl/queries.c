@@ -138,18 +138,39 @@ static float estimate_sums(const struct rank *rank, int *data, size_t count, int
     return info.estimatedTime;
 }
 
-TEST_RANKS(an_estimate_counts_one_latency_for_allreduces_that_are_fused, 2, true)
+enum { SHORT_SUMS = 100 };
+
+/* None needs the result of another. */
+static float estimate_separate_sums(const struct rank *rank, int *data)
 {
-    enum { CALLS = 100 };
     ncclSimInfo_t info = NCCL_SIM_INFO_INITIALIZER;
-    int *data = series(rank, CALLS, 0, 0);
     NCCL_OK(ncclGroupStart());
-    for (int i = 0; i < CALLS; i++)
+    for (int i = 0; i < SHORT_SUMS; i++)
         NCCL_OK(ncclAllReduce(data + i, data + i, 1, ncclInt32, ncclSum, rank->comm, rank->stream.handle));
     NCCL_OK(ncclGroupSimulateEnd(&info));
-    const float one = estimate_sums(rank, data, 1, 1);
-    CHECK(info.estimatedTime > one && info.estimatedTime < 3 * one);
-    CHECK(estimate_sums(rank, data, 1, CALLS) > 50 * one);
+    return info.estimatedTime;
+}
+
+TEST_RANKS(an_estimate_counts_one_latency_for_allreduces_that_are_fused, 2, true)
+{
+    int *data = series(rank, SHORT_SUMS, 0, 0);
+    const float one = estimate_sums(rank, data, 1, 1), separate = estimate_separate_sums(rank, data);
+    CHECK(separate > one && separate < 3 * one);
+    CHECK(estimate_sums(rank, data, 1, SHORT_SUMS) > 50 * one);
+}
+
+static void estimate_through_host(struct rank *rank)
+{
+    enum { PCIE_BYTES_PER_US = 25000 };
+    int *data = series(rank, LOTS, 0, 0);
+    CHECK(estimate_separate_sums(rank, data) > 50 * estimate_sums(rank, data, 1, 1));
+    CHECK(estimate_sums(rank, data, LOTS, 1) > (float)(LOTS * sizeof(int)) / PCIE_BYTES_PER_US);
+}
+
+TEST(without_peer_access_an_estimate_fuses_nothing_and_is_no_quicker_than_pcie)
+{
+    setenv("FERRY_P2P_LEVEL", "none", true);
+    run_ranks(2, true, estimate_through_host);
 }
 
 static float *long_sums; /* by the number of islands */
