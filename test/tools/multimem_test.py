@@ -69,9 +69,10 @@ def test_the_allreduce_reduces_in_the_switch_for_each_type_that_can():
         raise Skip("this build has no kernels for sm_90")
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(["cuobjdump", "-xelf", "all", FATBIN], cwd=folder, check=True, capture_output=True)
-        for architecture, loads in LOADS.items():
-            for cubin in Path(folder).glob(f"*{architecture}.cubin"):
-                assert loads_in(disassemble(cubin)) == loads, architecture
+        (for_hopper,) = Path(folder).glob("*sm_90.cubin")
+        assert loads_in(disassemble(for_hopper)) == LOADS["sm_90"]
+        for cubin in Path(folder).glob("*sm_100a.cubin"):
+            assert loads_in(disassemble(cubin)) == LOADS["sm_100a"]
     # To the hardware, multimem.st is an ordinary store.
     assert stores_in(run("cuobjdump", "-ptx", FATBIN).stdout) == {"st v4.f32"} | TAKEOVER
 
