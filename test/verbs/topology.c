@@ -129,21 +129,53 @@ static void set_port(unsigned nic, bool is_active)
 
 TEST(by_default_a_gpu_uses_all_its_nearest_nics_that_are_up)
 {
+    const ferry_options options = {0};
     static const int nics_on_switch[] = {1, 4, 9};
     for (int bridge = 0; bridge < 3; bridge++) {
         add_gpu(0, bridge, 0x1a + bridge, 0);
         for (int i = 0; i < nics_on_switch[bridge]; i++)
             add_nic(0, bridge, 0x30 + (int)nic_count, 0);
     }
-    CHECK_EQUAL(ferry_count_nearest_nics(root, "0000:1B:00.0"), 1);
+    CHECK_EQUAL(ferry_count_nearest_nics(root, "0000:1B:00.0", &options), 1);
     for (unsigned nic = 0; nic < nic_count; nic++)
         set_port(nic, true);
-    CHECK_EQUAL(ferry_count_nearest_nics(root, "0000:1A:00.0"), 1);
-    CHECK_EQUAL(ferry_count_nearest_nics(root, "0000:1B:00.0"), 4);
-    CHECK_EQUAL(ferry_count_nearest_nics(root, "0000:1C:00.0"), 8);
-    CHECK_EQUAL(ferry_count_nearest_nics(root, ""), 1);
+    CHECK_EQUAL(ferry_count_nearest_nics(root, "0000:1A:00.0", &options), 1);
+    CHECK_EQUAL(ferry_count_nearest_nics(root, "0000:1B:00.0", &options), 4);
+    CHECK_EQUAL(ferry_count_nearest_nics(root, "0000:1C:00.0", &options), 8);
+    CHECK_EQUAL(ferry_count_nearest_nics(root, "", &options), 1);
     set_port(2, false);
-    CHECK_EQUAL(ferry_count_nearest_nics(root, "0000:1B:00.0"), 3);
+    CHECK_EQUAL(ferry_count_nearest_nics(root, "0000:1B:00.0", &options), 3);
+}
+
+static void set_link(unsigned nic, int gbit, bool is_roce)
+{
+    char folder[PATH_BYTES];
+    snprintf(folder, sizeof(folder), "%s/class/infiniband/nic%u/ports/1", root, nic);
+    write_file(folder, "rate", "%d Gb/sec (4X)\n", gbit);
+    write_file(folder, "link_layer", is_roce ? "Ethernet\n" : "InfiniBand\n", 0);
+    set_port(nic, true);
+}
+
+#define COUNT_WITH(...) ferry_count_nearest_nics(root, "0000:1A:00.0", &(ferry_options){__VA_ARGS__})
+
+/* The first NIC is on the GPU's switch, and the other four are on the next. */
+TEST(the_automatic_count_leaves_out_the_ports_that_a_rank_would_not_choose)
+{
+    add_gpu(0, 0, 0x1a, 0);
+    for (unsigned nic = 0; nic < 5; nic++) {
+        add_nic(0, nic > 0, 0x30 + (int)nic, 0);
+        set_link(nic, 400, false);
+    }
+    CHECK_EQUAL(COUNT_WITH(.nic = ""), 1);
+    CHECK_EQUAL(COUNT_WITH(.nic = "^nic0"), 4);
+    CHECK_EQUAL(COUNT_WITH(.nic = "nic1:1,nic3,nic4:2"), 2);
+    CHECK_EQUAL(COUNT_WITH(.ib_hca = "^nic0,nic1"), 3);
+    set_link(0, 100, false);
+    CHECK_EQUAL(COUNT_WITH(.nic = ""), 4);
+    CHECK_EQUAL(COUNT_WITH(.nic = "nic0,nic1,nic2"), 1);
+    CHECK_EQUAL(COUNT_WITH(.nic = "eth0"), 1);
+    set_link(4, 400, true);
+    CHECK_EQUAL(COUNT_WITH(.nic = ""), 3);
 }
 
 TEST(eight_gpus_share_one_nic)

@@ -163,8 +163,9 @@ int ferry_locality_find(ferry_comm *comm, const ferry_comm *parent)
         status = make_sync_slots(comm);
     if (status != FERRY_OK)
         return status;
-    comm->nic_count = comm->options.nic_count == FERRY_AUTO ? ferry_count_nearest_nics("/sys", comm->gpu_pci)
-                                                            : (uint32_t)comm->options.nic_count;
+    comm->nic_count = comm->options.nic_count == FERRY_AUTO
+                          ? ferry_count_nearest_nics("/sys", comm->gpu_pci, &comm->options)
+                          : (uint32_t)comm->options.nic_count;
     gethostname(self->info.host, sizeof(self->info.host) - 1);
     self->info.gpu = self->locality.gpu = ferry_gpu_ordinal(comm->gpu);
     self->locality.rank = comm->rank;

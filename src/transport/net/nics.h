@@ -12,9 +12,11 @@ bool ferry_find_working_rdma_device(char *name, size_t capacity);
 
 enum { FERRY_MAX_NICS_OF_A_RANK = 8 };
 
-/* What FERRY_NIC_COUNT=auto means: how many active ports are nearest to the GPU. It is 1 without a GPU or a
- * port. */
-unsigned ferry_count_nearest_nics(const char *sysfs, const char *gpu_pci);
+/*
+ * What FERRY_NIC_COUNT=auto means: how many of the ports that this rank would choose among are nearest to the
+ * GPU. It is 1 without a GPU or a port.
+ */
+unsigned ferry_count_nearest_nics(const char *sysfs, const char *gpu_pci, const ferry_options *options);
 
 /* Whether FERRY_NIC, or else FERRY_IB_HCA, lets this rank use a port such as "mlx5_0:1". */
 bool ferry_port_is_allowed(const ferry_options *options, const char *port);
