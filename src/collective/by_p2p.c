@@ -3,8 +3,6 @@
 
 #include "collective/coll.h"
 
-enum { LEAST_RECORD_IN_ISLAND = 16 << 10 }; /* in any job whose other records are that long */
-
 struct group {
     ferry_coll *coll;
     const struct ferry_kernel *kernel;
@@ -47,9 +45,7 @@ static int swap_parts(struct group *group, const char *input, char *output, size
 /* A piece fits in one record of any ring, so all its sends end before a receive overwrites it. */
 static int swap_in_place(struct group *group, char *data, size_t bytes)
 {
-    const uint32_t ring_bytes = group->coll->p2p[FERRY_FOR_COLLECTIVE].between_islands.usual.part_bytes;
-    const size_t piece =
-        ferry_clamp(FERRY_RECORD_BYTES(ring_bytes), 0, LEAST_RECORD_IN_ISLAND) - FERRY_LINE_BYTES;
+    const size_t piece = ferry_layout_least_record(group->coll) - FERRY_LINE_BYTES;
     int status = FERRY_OK;
     for (size_t step = 0; step / 2 * piece < bytes && status == FERRY_OK; step++) {
         const size_t at = step / 2 * piece;

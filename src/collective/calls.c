@@ -41,6 +41,28 @@ static int launch(ferry_coll *coll, struct ferry_plan *plan, ferry_cuda_stream s
     return ferry_collective_on_cpu(&plan->args, is_one_shot) ? FERRY_OK : ferry_coll_status(coll);
 }
 
+/* A reduce-scatter as a reduce to each rank, or an allgather as a broadcast from each. The bits are the same.
+ */
+static int launch_by_roots(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream stream)
+{
+    const size_t bytes = call->count * ferry_datatype_bytes(call->type);
+    const bool reduces = call->kind == FERRY_REDUCE_SCATTER;
+    ferry_collective part = *call;
+    struct ferry_plan plan;
+    int status = FERRY_OK;
+    part.kind = reduces ? FERRY_REDUCE : FERRY_BROADCAST;
+    for (part.root = 0; part.root < (int)coll->dev.size && status == FERRY_OK; part.root++) {
+        if (reduces)
+            part.input = (const char *)call->input + (size_t)part.root * bytes;
+        else
+            part.output = (char *)call->output + (size_t)part.root * bytes;
+        status = ferry_plan_make(coll, &part, &plan);
+        if (status == FERRY_OK)
+            status = launch(coll, &plan, stream);
+    }
+    return status;
+}
+
 static int pin_buffers(ferry_coll *coll, const struct ferry_plan *plan, struct ferry_pins *pins,
                        ferry_cuda_stream stream)
 {
@@ -74,6 +96,8 @@ static int run(ferry_coll *coll, const ferry_collective *call, ferry_cuda_stream
         status = ferry_coll_launched(coll, launch(coll, &plan, stream));
     if (status == FERRY_OK && plan.copies_by_p2p)
         status = ferry_coll_launched(coll, ferry_copy_by_p2p(coll, call, stream));
+    if (status == FERRY_OK && plan.goes_by_roots)
+        status = ferry_coll_launched(coll, launch_by_roots(coll, call, stream));
     return ferry_pins_release(coll, &pins, stream, status);
 }
 

@@ -193,6 +193,9 @@ struct ferry_area ferry_layout_ring(const struct ferry_ring_set *set, uint32_t s
 struct ferry_area ferry_layout_inter_ring(const ferry_coll *coll, const struct ferry_ring_set *set,
                                           uint32_t sender, uint32_t receiver);
 
+/* With several islands, the longest record that every rank's rings for collectives take. */
+uint32_t ferry_layout_least_record(const ferry_coll *coll);
+
 /* ---- inter_island.c ---- */
 
 /* The size of the tables of a rank that has a rail. */
@@ -266,7 +269,8 @@ struct ferry_plan {
     enum ferry_algorithm algorithm;
     uint32_t blocks, threads;
     bool goes_through_host, by_host_packets;
-    bool copies_by_p2p;                   /* after the kernel, which then only compares headers */
+    /* With either, the kernel only compares headers, and the data moves after it. */
+    bool copies_by_p2p, goes_by_roots;
     struct ferry_call_span input, output; /* no bytes if they need no pinning */
 };
 

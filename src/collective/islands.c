@@ -7,8 +7,7 @@
 #include "collective/coll.h"
 #include "device/backing.h"
 
-/* Each block has a channel to every other island. */
-enum { MOST_BLOCKS_WITH_RAILS = 16, MOST_RAIL_CHANNELS = 4096 };
+enum { MOST_BLOCKS_WITH_RAILS = 16 };
 
 /* Each lies within the one before, so that the ranks which go on to it have all failed together. */
 enum scope { ALL_RANKS, OWN_DOMAIN, OWN_NODE, OWN_RANK };
@@ -164,8 +163,6 @@ static void number_islands(ferry_coll *coll, uint32_t *sizes)
         dev->owners = MIN(sizes[island], dev->owners);
         coll->largest_island = MAX(sizes[island], coll->largest_island);
     }
-    if (dev->islands > 1)
-        coll->blocks = (uint32_t)ferry_clamp(MOST_RAIL_CHANNELS / dev->islands, 1, coll->blocks);
 }
 
 int ferry_islands_form(ferry_coll *coll)

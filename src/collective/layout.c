@@ -112,12 +112,18 @@ static uint32_t extra_ring_bytes(const ferry_coll *coll, uint32_t members, enum 
     return (uint32_t)(ferry_clamp(all_rings / members, 1, coll->blocks) - 1) * (SHALLOW_RING - KIB);
 }
 
+/* What the usual rings of one purpose may take together. */
+static uint64_t island_rings_bytes(const ferry_coll *coll, uint32_t members)
+{
+    return members == coll->dev.size ? 8 * MIB : coll->dev.size > HUGE_JOB ? MIB : 4 * MIB;
+}
+
 static void take_island_fifos(ferry_coll *coll, uint64_t *end, uint32_t members, enum ferry_purpose purpose)
 {
     struct ferry_p2p_layout *p2p = &coll->p2p[purpose];
     const uint32_t extra_bytes = extra_ring_bytes(coll, members, purpose);
     const bool is_huge = coll->dev.size > HUGE_JOB;
-    const uint64_t total = members == coll->dev.size ? 8 * MIB : is_huge ? MIB : 4 * MIB;
+    const uint64_t total = island_rings_bytes(coll, members);
     p2p->areas.packets =
         take(end, (uint64_t)members * FERRY_PACKET_BUFS, ferry_coll_is_on_gpu(coll) ? 16 * KIB : 0, MIB);
     p2p->in_island = purpose == FERRY_FOR_CALLER && !is_huge
@@ -156,21 +162,36 @@ uint64_t ferry_layout_scratch(ferry_coll *coll, uint32_t members)
     return end;
 }
 
+enum { ALL_SLOTS = 12 * MIB };
+
 /*
- * Fewer blocks have longer messages. Islands of one rank load nothing from other GPUs, and need few. A slot
- * must hold a widened vector for each member without a rail.
+ * Fewer blocks have longer messages, so the proxy has fewer to post. A few blocks stay as long as they can,
+ * for their copies and because each takes one NIC. Islands of one rank load nothing from other GPUs, and need
+ * few. A slot also holds a widened vector for each member without a rail.
  */
+static uint32_t count_rail_blocks(const ferry_coll *coll, uint64_t slots)
+{
+    enum { LONG_SLOT = 24 * KIB, LEAST_SLOT = 8 * KIB, WIDEST_VECTOR = 64 };
+    enum { FEW_BLOCKS = 4, BLOCKS_OF_A_LONE_RANK = 8 };
+    const uint64_t for_railless = (uint64_t)(coll->largest_island - coll->dev.owners) * WIDEST_VECTOR;
+    const uint32_t few = MAX(coll->inter.connections, FEW_BLOCKS);
+    uint32_t blocks = MIN(coll->blocks, coll->largest_island > 1 ? UINT32_MAX : BLOCKS_OF_A_LONE_RANK);
+    while (blocks > 1 &&
+           ALL_SLOTS / (slots * blocks) < for_railless + (blocks >= 2 * few ? LONG_SLOT : LEAST_SLOT))
+        blocks /= 2;
+    return MAX(blocks, 1);
+}
+
 static void take_rail_slots(ferry_coll *coll, uint64_t *end)
 {
-    enum { ALL_SLOTS = 12 * MIB, LEAST_SLOT = 2 * KIB, BLOCKS_OF_A_LONE_RANK = 8, WIDEST_VECTOR = 64 };
     struct ferry_dev_comm *dev = &coll->dev;
     const uint64_t slots = 2 * FERRY_RAIL_SLOTS * (uint64_t)(dev->islands - 1);
-    const uint64_t least = LEAST_SLOT + (uint64_t)(coll->largest_island - dev->owners) * WIDEST_VECTOR;
-    const uint64_t most_blocks =
-        MIN(coll->blocks, coll->largest_island > 1 ? UINT32_MAX : BLOCKS_OF_A_LONE_RANK);
-    coll->rail_blocks = (uint32_t)ferry_clamp(ALL_SLOTS / (slots * least), 1, most_blocks);
+    coll->rail_blocks = count_rail_blocks(coll, slots);
+    /* The other blocks never use scratch buffers. */
+    dev->scratch_bufs.part_bytes =
+        (uint32_t)(coll->scratch_bufs_bytes / 2 / coll->rail_blocks / FERRY_LINE_BYTES * FERRY_LINE_BYTES);
     /* The data starts at a line, except among many thousands of islands. */
-    const uint64_t room = MIN(ALL_SLOTS / slots / MAX(coll->rail_blocks, 1), 256 * KIB);
+    const uint64_t room = MIN(ALL_SLOTS / slots / coll->rail_blocks, 256 * KIB);
     const uint64_t grain = room < FERRY_LINE_BYTES ? sizeof(ferry_vector) : FERRY_LINE_BYTES;
     dev->rail_slots = (struct ferry_area){(uint32_t)*end + FERRY_LINE_BYTES - FERRY_SIGNATURE_BYTES,
                                           (uint32_t)(room / grain * grain)};
@@ -292,4 +313,13 @@ uint64_t ferry_layout_inter(ferry_coll *coll, uint64_t most_island_bytes)
             take_inter_fifos(coll, &end, purpose, &ring_sizes[i], deep_peers);
     }
     return end;
+}
+
+uint32_t ferry_layout_least_record(const ferry_coll *coll)
+{
+    const uint32_t members = coll->largest_island;
+    const uint32_t in_island = (uint32_t)island_rings_bytes(coll, members) / MAX(members - 1, 1);
+    const uint32_t ring_bytes =
+        MIN(in_island, coll->p2p[FERRY_FOR_COLLECTIVE].between_islands.usual.part_bytes);
+    return FERRY_RECORD_BYTES(ring_bytes);
 }

@@ -34,7 +34,6 @@ static uint64_t lay_out(ferry_coll *coll, struct shape_of_job job)
     const uint64_t island_bytes = MAX(of_smallest, coll->island_bytes);
     if (islands == 1)
         return island_bytes;
-    coll->blocks = (uint32_t)ferry_clamp(4096 / islands, 1, coll->blocks);
     const uint64_t inter_bytes = ferry_layout_inter(coll, island_bytes);
     return island_bytes + ferry_round_up(inter_bytes, GPU_GRAIN) +
            ferry_round_up(ferry_inter_table_bytes(coll), GPU_GRAIN);
@@ -48,11 +47,15 @@ static void check_limit(struct shape_of_job job)
         fprintf(stderr, "%u ranks in islands of %u, with %u blocks and %u NICs, take %u MiB\n", job.ranks,
                 job.island_size, job.blocks, job.nics, (unsigned)(bytes / MIB));
     CHECK(bytes < 64 * MIB);
-    /* What is left must still do for the calls that need most. */
-    for (uint8_t kind = 0;
-         kind <= FERRY_ALLGATHER && job.ranks > job.island_size && job.ranks % job.island_size == 0; kind++) {
-        struct ferry_plan plan = {.args = {.bytes = MIB, .kind = kind, .type = FERRY_BF16}};
-        CHECK_OK(ferry_hierarchical_shape(&coll, 1, &plan));
+    if (job.ranks > job.island_size && job.island_size > 1)
+        CHECK(ferry_layout_least_record(&coll) <=
+              FERRY_RECORD_BYTES(coll.p2p[FERRY_FOR_COLLECTIVE].in_island.usual.part_bytes));
+    /* What is left must still do for the calls that need most. Uneven islands may have to go by roots. */
+    for (uint8_t kind = 0; kind <= FERRY_ALLGATHER && job.ranks > job.island_size; kind++) {
+        struct ferry_plan plan = {.args = {.bytes = MIB, .kind = kind, .type = FERRY_E4M3}};
+        const bool has_parts = kind == FERRY_REDUCE_SCATTER || kind == FERRY_ALLGATHER;
+        ferry_hierarchical_shape(&coll, 1, &plan);
+        CHECK(!plan.goes_by_roots || (has_parts && job.ranks % job.island_size != 0));
     }
 }
 
@@ -70,6 +73,24 @@ TEST(scratch_memory_stays_under_64_mib_in_jobs_of_every_size)
         for (size_t j = 0; j < COUNT_OF(large); j++)
             check_limit((struct shape_of_job){large[j], island_sizes[i], 32, 8});
     }
+}
+
+/* The data in a message of a long f32 allreduce, with four NICs for each GPU. */
+static uint32_t message_bytes(uint32_t islands, uint32_t island_size)
+{
+    struct ferry_plan plan = {.args = {.bytes = 1 << 30, .type = FERRY_F32}};
+    ferry_coll coll;
+    lay_out(&coll, (struct shape_of_job){islands * island_size, island_size, 32, 4});
+    ferry_hierarchical_shape(&coll, coll.rail_blocks, &plan);
+    CHECK((uint64_t)2 * coll.rail_blocks * coll.dev.scratch_bufs.part_bytes <= coll.scratch_bufs_bytes);
+    return plan.args.pieces.message_bytes;
+}
+
+TEST(messages_between_many_islands_have_the_lengths_that_the_docs_give)
+{
+    for (uint32_t island_size = 1; island_size <= 8; island_size *= 2)
+        for (uint32_t islands = 2; islands <= 193; islands++)
+            CHECK(message_bytes(islands, island_size) >= (islands <= 17 ? 23 : 7) * KIB);
 }
 
 /* For sends of 64 KiB from the last rank of the first island to the next rank. */

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "collective/coll.h"
 #include "test/collective/sweeps.h"
 
 static void sweep_all(const struct rank *rank, struct setup setup)
@@ -40,6 +41,30 @@ TEST_RANKS(a_few_calls_across_islands_of_one_and_uneven_ones, 3)
                       (struct test_call){.type = FERRY_I32, .count = SEVERAL_ROUNDS / 8, .blocks = 1});
         fixture_close(&fixture);
     }
+}
+
+/* So many islands cannot be started, so these two get slots as short as theirs would be. */
+TEST_RANKS(parts_that_fit_in_no_slot_go_by_roots_across_islands_of_three_and_one, 4)
+{
+    struct fixture fixture = fixture_open(rank, (struct setup){.island_size = 3});
+    struct batch batch = {.fixture = &fixture};
+    const size_t count = 19;
+    uint64_t unused[4];
+    const ferry_collective call = {
+        .kind = FERRY_ALLGATHER, .type = FERRY_U8, .input = &count, .output = unused, .count = sizeof(count)};
+    struct ferry_plan plan;
+    fixture.coll->dev.rail_slots.part_bytes = FERRY_SIGNATURE_BYTES + 2 * sizeof(ferry_vector);
+    CHECK_OK(ferry_plan_make(fixture.coll, &call, &plan));
+    CHECK(plan.goes_by_roots);
+    for (size_t turn = 0; turn < (size_t)2 * LAYOUTS; turn++) {
+        const struct test_call test = {.kind = turn < LAYOUTS ? FERRY_REDUCE_SCATTER : FERRY_ALLGATHER,
+                                       .type = turn % 2 ? FERRY_F32 : FERRY_BF16,
+                                       .reduction = (enum ferry_reduction)(turn % REDUCTIONS),
+                                       .count = turn % 3 ? count : 16};
+        batch_add(&batch, with_layout(test, turn));
+    }
+    batch_run(&batch);
+    fixture_close(&fixture);
 }
 
 TEST_RANKS(every_kind_of_memory_works, 2)

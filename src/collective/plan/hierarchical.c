@@ -59,25 +59,25 @@ static uint64_t longest_piece(const ferry_coll *coll, struct ferry_coll_args *ar
     return bytes;
 }
 
-/* Fills in `pieces` and `round_bytes`, once the call has been divided among its blocks. */
-static int plan_pieces(const ferry_coll *coll, struct ferry_coll_args *args)
+/*
+ * Fills in `pieces` and `round_bytes`, once the call has been divided among its blocks. It returns false only
+ * for a reduce-scatter or an allgather, if a slot lacks room for a vector of every member without a rail.
+ */
+static bool plan_pieces(const ferry_coll *coll, struct ferry_coll_args *args)
 {
     if (args->bytes == 0)
-        return FERRY_OK;
+        return true;
     choose_holders(coll, args);
     args->pieces.widening = args->widens ? (uint32_t)sizeof(float) / ferry_element_bytes(args->type) : 1;
     const uint64_t longest = longest_piece(coll, args);
     if (longest == 0)
-        return ferry_fail(FERRY_ERR_LIMIT,
-                          "%u islands of %u to %u ranks are too many and too uneven for the rails' buffers "
-                          "(FERRY_ISLAND_SIZE can even them out)",
-                          coll->dev.islands, coll->dev.owners, coll->largest_island);
+        return false;
     /* The rounds are equal, so that a short last one does not load some rails more than others. */
     const uint64_t grain = longest >= 8 * FERRY_LINE_BYTES ? FERRY_LINE_BYTES : VECTOR_BYTES;
     const uint64_t pieces = has_parts(args) ? 1 : (uint64_t)coll->dev.owners * args->pieces.holders;
     const uint64_t rounds = ferry_divide_up(args->block_bytes, pieces * (longest / grain * grain));
     lay_out_round(coll, args, ferry_round_up(ferry_divide_up(args->block_bytes, rounds * pieces), grain));
-    return FERRY_OK;
+    return true;
 }
 
 /* A partial needs no more bits if it is one of the inputs. */
@@ -88,7 +88,7 @@ bool ferry_plan_widens(const ferry_coll *coll, const struct ferry_coll_args *arg
            (coll->largest_island > 1 || args->reduction == FERRY_PREMULTIPLIED_SUM);
 }
 
-int ferry_hierarchical_shape(const ferry_coll *coll, uint32_t most_blocks, struct ferry_plan *plan)
+void ferry_hierarchical_shape(const ferry_coll *coll, uint32_t most_blocks, struct ferry_plan *plan)
 {
     struct ferry_coll_args *args = &plan->args;
     const bool is_by_rank = ferry_kind_scatters(args->kind) || ferry_kind_gathers(args->kind);
@@ -102,5 +102,9 @@ int ferry_hierarchical_shape(const ferry_coll *coll, uint32_t most_blocks, struc
     ferry_divide_among_blocks(plan, MAX(BLOCK_BYTES / (is_by_rank ? coll->dev.size : 1), FERRY_WARP_BYTES),
                               most_blocks, FERRY_LINE_BYTES);
     plan->threads = FERRY_COLL_THREADS;
-    return plan_pieces(coll, args);
+    plan->goes_by_roots = !plan_pieces(coll, args);
+    if (plan->goes_by_roots) {
+        args->bytes = 0;
+        args->pieces = (struct ferry_piece_shape){0};
+    }
 }

@@ -37,7 +37,8 @@ void ferry_plan_place_buffers(const ferry_coll *coll, struct ferry_plan *plan, b
     const bool has_multicast = args->team_input.spread.multicast && args->team_output.spread.multicast;
     if (input_team == 0 || output_team == 0 || coll->dev.is_on_host || (needs_multicast && !has_multicast) ||
         plan->algorithm == FERRY_ALGORITHM_ONE_SHOT || (is_one_buffer && args->kind == FERRY_ALLTOALL) ||
-        plan->copies_by_p2p || (needs_aligned_parts && args->bytes % sizeof(ferry_vector) != 0))
+        plan->copies_by_p2p || plan->goes_by_roots ||
+        (needs_aligned_parts && args->bytes % sizeof(ferry_vector) != 0))
         return;
     const uint64_t teams = ferry_hash_mix(ferry_hash_mix(0, input_team), output_team);
     args->placement =

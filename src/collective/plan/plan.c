@@ -76,12 +76,12 @@ int ferry_plan_make(const ferry_coll *coll, const ferry_collective *call, struct
     else if (plan->algorithm == FERRY_ALGORITHM_ONE_SHOT)
         ferry_one_shot_shape(coll, most_blocks, plan);
     else if (plan->algorithm == FERRY_ALGORITHM_HIERARCHICAL)
-        status = ferry_hierarchical_shape(coll, most_blocks, plan);
+        ferry_hierarchical_shape(coll, most_blocks, plan);
     else
         ferry_rounds_shape(coll, most_blocks, plan);
     ferry_plan_place_buffers(coll, plan, forced == FERRY_ALGORITHM_MULTICAST);
     sign(plan, is_reproducible);
-    return status;
+    return FERRY_OK;
 }
 
 void ferry_plan_fused(const ferry_coll *coll, uint64_t bytes, uint32_t most_blocks, struct ferry_plan *plan)

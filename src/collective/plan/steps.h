@@ -77,7 +77,7 @@ void ferry_on_host_shape(const ferry_coll *coll, uint32_t most_blocks, struct fe
 /* Whether the partial results that cross between islands are f32, where the call's type is narrower. */
 bool ferry_plan_widens(const ferry_coll *coll, const struct ferry_coll_args *args);
 
-int ferry_hierarchical_shape(const ferry_coll *coll, uint32_t most_blocks, struct ferry_plan *plan);
+void ferry_hierarchical_shape(const ferry_coll *coll, uint32_t most_blocks, struct ferry_plan *plan);
 
 /* ---- one_shot_rails.c ---- */
 
