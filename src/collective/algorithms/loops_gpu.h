@@ -166,7 +166,7 @@ template <ferry_datatype type, int group = 4, bool has_factors = false> struct a
     {
         if (type >= FERRY_E4M3 && divisor)
             ferry_totals_divide(type, &totals[index], divisor);
-        return ferry_vector_of(type, &totals[index]);
+        return result_vector<type>(&totals[index]);
     }
 };
 

@@ -121,11 +121,26 @@ BLOCK_FN void accumulate(const arithmetic &how, ferry_totals *totals, ferry_tota
         ferry_totals_fold(type, FERRY_SUM, totals, &more);
 }
 
+/*
+ * All NaNs become one, as on a CPU rank. A GPU does that by itself, except in f64. There the NaN that a sum
+ * keeps depends on the order of its operands, which the compiler chooses anew in each loop.
+ */
+template <ferry_datatype type> BLOCK_FN ferry_vector result_vector(ferry_totals *totals)
+{
+    if constexpr (type == FERRY_F64) {
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+            if ((totals->element[i] & INT64_MAX) > 0x7ff0000000000000)
+                totals->element[i] = INT64_MAX;
+    }
+    return ferry_vector_of(type, totals);
+}
+
 template <ferry_datatype type> BLOCK_FN ferry_vector final_vector(const arithmetic &how, ferry_totals *totals)
 {
     if (how.divisor)
         ferry_totals_divide(type, totals, how.divisor);
-    return ferry_vector_of(type, totals);
+    return result_vector<type>(totals);
 }
 
 /* `at` counts the narrow bytes, in these two. */
