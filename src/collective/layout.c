@@ -171,13 +171,14 @@ enum { ALL_SLOTS = 12 * MIB };
  */
 static uint32_t count_rail_blocks(const ferry_coll *coll, uint64_t slots)
 {
-    enum { LONG_SLOT = 24 * KIB, LEAST_SLOT = 8 * KIB, WIDEST_VECTOR = 64 };
+    enum { LEAST_SLOT = 8 * KIB, WIDEST_VECTOR = 64 };
     enum { FEW_BLOCKS = 4, BLOCKS_OF_A_LONE_RANK = 8 };
     const uint64_t for_railless = (uint64_t)(coll->largest_island - coll->dev.owners) * WIDEST_VECTOR;
     const uint32_t few = MAX(coll->inter.connections, FEW_BLOCKS);
+    const uint64_t long_slot = coll->largest_island > 1 ? 24 * KIB : 128 * KIB;
     uint32_t blocks = MIN(coll->blocks, coll->largest_island > 1 ? UINT32_MAX : BLOCKS_OF_A_LONE_RANK);
     while (blocks > 1 &&
-           ALL_SLOTS / (slots * blocks) < for_railless + (blocks >= 2 * few ? LONG_SLOT : LEAST_SLOT))
+           ALL_SLOTS / (slots * blocks) < for_railless + (blocks >= 2 * few ? long_slot : LEAST_SLOT))
         blocks /= 2;
     return MAX(blocks, 1);
 }
