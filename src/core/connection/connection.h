@@ -39,8 +39,11 @@ struct ferry_connections {
     struct ferry_driver_delay driver_delay;
     struct ferry_gpu_probe *gpu_probe;
 
-    atomic_bool has_fallen_back; /* to tcp */
-    atomic_bool keeps_rails;     /* a link between two rails has failed where one along a rail has worked */
+    atomic_bool has_fallen_back;     /* to tcp */
+    atomic_bool skips_nvlink_proofs; /* one has waited for this rank's own kernels, and so might the others */
+
+    atomic_bool keeps_rails;  /* links between two rails have failed where links along a rail have worked */
+    atomic_int first_on_rail; /* the first peer with which that happened, plus one */
 
     pthread_mutex_t starting;
     _Atomic unsigned iface_count; /* those below it have been started, or have failed to */

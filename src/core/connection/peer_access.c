@@ -8,7 +8,8 @@
 #include "base/descriptor.h"
 #include "core/connection/connection.h"
 
-#define PROOF_NS (5000 * FERRY_MS)
+#define PROOF_NS (5 * FERRY_SECOND)
+#define GRACE_NS (200 * FERRY_MS)
 
 static uint64_t signature_of(const struct ferry_buffer_name *gpu_words)
 {
@@ -61,6 +62,16 @@ static int map_words(ferry_comm *comm, const struct ferry_proxy_connection *conn
     return status;
 }
 
+/* The driver's call may use up the time, by waiting for a kernel, so the copy then gets a little more. */
+static int copy_word(const ferry_comm *comm, struct ferry_stream *stream, void *to, const void *from,
+                     uint64_t deadline)
+{
+    uint64_t soon = ferry_deadline(PROOF_NS);
+    const int status = ferry_stream_fill(comm->gpu, stream, to, from, sizeof(uint64_t), MIN(soon, deadline));
+    soon = ferry_deadline(GRACE_NS);
+    return status == FERRY_ERR_TIMEOUT ? ferry_stream_wait(comm->gpu, stream, MIN(soon, deadline)) : status;
+}
+
 /* `pinned` has room for two words. */
 static int load_and_store(const ferry_comm *comm, struct ferry_stream *stream, uint64_t *pinned,
                           uint64_t deadline, struct ferry_peer_access *access)
@@ -69,15 +80,15 @@ static int load_and_store(const ferry_comm *comm, struct ferry_stream *stream, u
     char *word = access->words.base + access->words.bytes - sizeof(uint64_t);
     pinned[0] = ~signature;
     pinned[1] = ferry_now_ns(); /* unlike what an earlier proof has left there */
-    int status = ferry_stream_fill(comm->gpu, stream, pinned, access->words.base, sizeof(*pinned), deadline);
+    int status = copy_word(comm, stream, pinned, access->words.base, deadline);
     if (status == FERRY_OK && pinned[0] != signature) {
         access->verdict = FERRY_ACCESS_MISREADS;
         return FERRY_OK;
     }
     if (status == FERRY_OK)
-        status = ferry_stream_fill(comm->gpu, stream, word, &pinned[1], sizeof(*pinned), deadline);
+        status = copy_word(comm, stream, word, &pinned[1], deadline);
     if (status == FERRY_OK)
-        status = ferry_stream_fill(comm->gpu, stream, pinned, word, sizeof(*pinned), deadline);
+        status = copy_word(comm, stream, pinned, word, deadline);
     if (status == FERRY_OK)
         access->verdict = pinned[0] == pinned[1] ? FERRY_ACCESS_WORKS : FERRY_ACCESS_LOSES_STORES;
     return status;
@@ -94,8 +105,7 @@ static int prove(ferry_comm *comm, uint64_t deadline, struct ferry_peer_access *
     if (status == FERRY_OK)
         status = ferry_stream_create(comm->gpu, &stream);
     if (status == FERRY_OK) {
-        const uint64_t soon = ferry_deadline(PROOF_NS);
-        status = load_and_store(comm, stream, slot.address, MIN(soon, deadline), access);
+        status = load_and_store(comm, stream, slot.address, deadline, access);
         ferry_stream_destroy(comm->gpu, stream);
     }
     /* After a timeout, a copy may yet write the slot. */
@@ -111,23 +121,38 @@ static int explain(enum ferry_access_verdict verdict, int peer)
 {
     static const char *const faults[] = {[FERRY_ACCESS_MISREADS] = "a load through it gave wrong data",
                                          [FERRY_ACCESS_LOSES_STORES] = "a store through it was lost",
-                                         [FERRY_ACCESS_STALLS] = "a copy through it did not finish in time"};
+                                         [FERRY_ACCESS_STALLS] =
+                                             "a copy through it did not finish in time, unless it "
+                                             "was queued behind a running kernel"};
     if (verdict == FERRY_ACCESS_WORKS)
         return FERRY_OK;
     return ferry_fail(FERRY_ERR_UNSUPPORTED, "the mapping of the GPU of rank %d does not work: %s", peer,
                       faults[verdict]);
 }
 
+/*
+ * A copy also stalls if its stream shares a hardware queue with a waiting kernel's. What breaks PCIe does not
+ * touch NVLink, so there a stall is put down to that. Only NVLink has all the atomics.
+ */
 static int check_proof(ferry_comm *comm, const struct ferry_proxy_connection *connection, uint64_t deadline)
 {
     struct ferry_peer_access *access = &comm->connections->peers[connection->peer].access;
     if (access->verdict != FERRY_ACCESS_UNPROVEN)
         return explain(access->verdict, connection->peer);
+    const bool is_nvlink = !connection->link->lacks_atomics;
+    if (is_nvlink && comm->connections->skips_nvlink_proofs)
+        return FERRY_OK;
     int status = access->words.buffer ? FERRY_OK : map_words(comm, connection, deadline, &access->words);
     if (status == FERRY_OK)
         status = prove(comm, deadline, access);
     if (status != FERRY_OK)
         return status;
+    if (is_nvlink && access->verdict == FERRY_ACCESS_STALLS) {
+        ferry_log(FERRY_LOG_INFO, "rank %d uses NVLink without a proof, since its GPU is too busy to copy",
+                  comm->rank);
+        comm->connections->skips_nvlink_proofs = true;
+        access->verdict = FERRY_ACCESS_WORKS;
+    }
     if (explain(access->verdict, connection->peer) != FERRY_OK)
         ferry_log(FERRY_LOG_WARN,
                   "rank %d avoids peer access, because %s (PCIe ACS and IOMMUs are the usual causes)",
