@@ -124,10 +124,14 @@ static int try_scopes(ferry_coll *coll, const bool *avoiders)
         if (members > 0 && members != tried && !is_avoided)
             status = try_team(coll, members, false);
         tried = members > 0 ? members : tried;
+        if (status != FERRY_OK || coll->scratch || scope != OWN_NODE || members == 1)
+            continue;
         /* The memory of CPU ranks was on the host in that try too. */
-        if (status == FERRY_OK && !coll->scratch && scope == OWN_NODE && members > 1 &&
-            (is_avoided || ferry_coll_is_on_gpu(coll)))
+        if (is_avoided || ferry_coll_is_on_gpu(coll))
             status = try_team(coll, members, true);
+        /* A far mapping is better than none. If FERRY_P2P_LEVEL forbids it, the team is not mapped. */
+        if (status == FERRY_OK && !coll->scratch && is_avoided)
+            status = try_team(coll, members, false);
     }
     return status;
 }

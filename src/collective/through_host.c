@@ -1,5 +1,4 @@
-/* Islands whose GPUs share pinned host memory in place of mapping each other's: when, and what else they
- * need. */
+/* When an island's GPUs exchange through host memory, and the GPU memory that they then need. */
 #include <string.h>
 
 #include "collective/coll.h"

@@ -177,24 +177,44 @@ TEST(rails_join_an_island_on_the_host_to_another)
     run_ranks(GPUS, NULL, check_two_islands);
 }
 
-static void check_islands_of_one(struct rank *rank)
+static int expected_islands;
+
+static void check_island_count(struct rank *rank)
 {
     ferry_coll *coll = NULL;
     ferry_coll_info info;
     CHECK_OK(ferry_coll_create(rank->comm, NULL, &coll));
     CHECK_OK(ferry_coll_query(coll, &info));
-    CHECK(info.islands == rank->size && info.host_islands == 0);
+    CHECK_EQUAL(info.islands, expected_islands);
+    CHECK_EQUAL(info.host_islands, 0);
     CHECK_OK(ferry_coll_destroy(coll));
+}
+
+static void run_without_shm(const char *variable, const char *value, int islands)
+{
+    setenv("MOCK_GPUS", "3", 1);
+    setenv("FERRY_STAGING_SIZE", "256k", 1);
+    setenv(variable, value, 1);
+    ferry_options options = suite_options();
+    CHECK_OK(ferry_options_set(&options, "FERRY_TRANSPORT", "^shm"));
+    expected_islands = islands;
+    run_ranks(GPUS, &options, check_island_count);
 }
 
 TEST(without_peer_access_or_shm_each_gpu_is_an_island)
 {
-    ferry_options options = suite_options();
-    setenv("MOCK_GPUS", "2", 1);
-    setenv("MOCK_PEER_ACCESS", "0", 1);
-    CHECK_OK(ferry_options_set(&options, "FERRY_TRANSPORT", "^shm"));
-    CHECK_OK(ferry_options_set(&options, "FERRY_STAGING_SIZE", "256k"));
-    run_ranks(2, &options, check_islands_of_one);
+    run_without_shm("MOCK_PEER_ACCESS", "0", GPUS);
+}
+
+TEST(without_shm_far_gpus_map_each_other)
+{
+    run_without_shm("MOCK_PCI_ANCESTOR", "50", 1);
+}
+
+TEST(without_shm_the_p2p_level_still_keeps_far_gpus_apart)
+{
+    setenv("FERRY_P2P_LEVEL", "pxb", 1);
+    run_without_shm("MOCK_PCI_ANCESTOR", "50", GPUS);
 }
 
 /* Rank 1's driver takes no work, and rank 0 has no free SM. */
@@ -223,12 +243,14 @@ static void map_while_no_copy_runs(struct rank *rank)
 {
     const struct buffer data = share_data(rank, BYTES);
     ferry_view view;
-    if (rank->id == 0) {
-        mock_hold_streams(true);
-        CHECK_STATUS(ferry_region_map(data.region, 1, FERRY_SIDE_KERNEL, &view), FERRY_ERR_UNSUPPORTED);
-        CHECK(strstr(ferry_last_error(), "did not finish in time"));
-        mock_hold_streams(false);
+    mock_hold_streams(rank->id == 0);
+    for (int peer = 1; peer < rank->size && rank->id == 0; peer++) {
+        const int status = ferry_region_map(data.region, peer, FERRY_SIDE_KERNEL, &view);
+        CHECK_STATUS(status, expected.refusal ? FERRY_ERR_UNSUPPORTED : FERRY_OK);
+        check_reason(ferry_last_error());
+        CHECK(status != FERRY_OK || ferry_region_unmap(data.region, peer) == FERRY_OK);
     }
+    mock_hold_streams(false);
     barrier(rank);
 }
 
@@ -236,8 +258,17 @@ STRESS;
 TEST(the_proof_of_a_peer_mapping_has_a_deadline_of_its_own)
 {
     setenv("MOCK_GPUS", "2", 1);
+    setenv("MOCK_PEER_ATOMICS", "0", 1);
     setenv("FERRY_STAGING_SIZE", "256k", 1);
+    expected.refusal = "did not finish in time";
     run_ranks(2, NULL, map_while_no_copy_runs);
+}
+
+STRESS;
+TEST(a_proof_that_waits_behind_a_kernel_does_not_cost_nvlink)
+{
+    setenv("MOCK_GPUS", "3", 1);
+    run_ranks(GPUS, NULL, map_while_no_copy_runs);
 }
 
 static void disagree_on_the_memory(struct rank *rank)
