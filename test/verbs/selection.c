@@ -208,13 +208,24 @@ static void separate_rails(void)
     set("FERRY_IB_TIMEOUT", "10");
 }
 
-TEST(each_rank_finds_once_that_rails_are_separate_and_then_keeps_to_its_own)
+TEST(each_rank_finds_that_rails_are_separate_and_then_keeps_to_its_own)
 {
     separate_rails();
     CHECK_OK(ferry_log_set_callback(FERRY_LOG_INFO, count_changes, NULL));
     run_ranks(4, NULL, exchange_with_all);
     CHECK_EQUAL(changes_of_rail, 4);
     CHECK_EQUAL(verbs_mock_counts().objects, 0);
+}
+
+/* Only the rank that has the bad NIC fails with two peers. */
+TEST(one_peers_bad_nic_is_not_taken_for_separate_rails)
+{
+    set("VERBS_DEVICES", "a,b,c,d");
+    set("VERBS_d_NETWORK", "1");
+    set("FERRY_IB_TIMEOUT", "10");
+    CHECK_OK(ferry_log_set_callback(FERRY_LOG_INFO, count_changes, NULL));
+    run_ranks(4, NULL, exchange_with_all);
+    CHECK_EQUAL(changes_of_rail, 1);
 }
 
 static void open_with_a_nic_each(struct rank *rank)

@@ -126,6 +126,14 @@ static bool may_go_on(const struct ferry_connection *connection, int status, uin
            connection->fail_cause == FERRY_FAILED_ON_NETWORK && !ferry_expired(deadline);
 }
 
+/* One peer may have a bad NIC, or have lost packets. A NIC on this rail is usually far from a peer's GPU. */
+static bool is_second_on_rail(ferry_comm *comm, int peer)
+{
+    int first = 0;
+    return !atomic_compare_exchange_strong(&comm->connections->first_on_rail, &first, peer + 1) &&
+           first != peer + 1;
+}
+
 int ferry_wireup_connect(ferry_comm *comm, struct ferry_connection *connection, uint64_t deadline)
 {
     struct ferry_error first_failure = {FERRY_OK, ""};
@@ -138,7 +146,10 @@ int ferry_wireup_connect(ferry_comm *comm, struct ferry_connection *connection, 
         return status;
     ferry_error_keep(&first_failure, status);
     status = try_link(comm, connection, &other, deadline);
-    if (status == FERRY_OK) {
+    if (status == FERRY_OK && other.keeps_rail && !is_second_on_rail(comm, connection->proxy.peer)) {
+        ferry_log(FERRY_LOG_INFO, "rank %d reaches rank %d only along its own rail: %s", comm->rank,
+                  connection->proxy.peer, first_failure.reason);
+    } else if (status == FERRY_OK) {
         comm->connections->keeps_rails = other.keeps_rail;
         ferry_log(FERRY_LOG_INFO, "rank %d now asks its peers for %s: %s", comm->rank,
                   other.keeps_rail ? "their NICs on its own rail" : "their own choice of NIC",
@@ -225,8 +236,7 @@ static int find_iface(ferry_comm *comm, int peer, const struct ferry_connect_req
     return ferry_iface_get(comm, transport, is_named, NULL, wanted->number, iface);
 }
 
-/* Replaces this rank's own choice with its iface on the poster's rail, if that is another and is asked for.
- */
+/* Replaces this rank's own choice with its iface on the poster's rail, if the poster asks for that. */
 static int follow_rail(ferry_comm *comm, const struct ferry_connect_request *wanted,
                        struct ferry_connect_reply *reply, struct ferry_iface **iface)
 {
