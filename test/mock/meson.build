@@ -119,7 +119,10 @@ foreach name, entry : suites
     entry[0],
     c_args: '-DON_MOCK',
     implicit_include_directories: false,
-    link_args: name in ['fabric', 'domains', 'teams'] ? [as_two_nodes] : [],
+    link_args: [
+      name in ['fabric', 'domains', 'teams'] ? [as_two_nodes] : [],
+      name == 'teams' ? ['-Wl,--wrap=ferry_oob_allgather'] : [],
+    ],
     link_with: name in ['contexts', 'teams'] ? [nccl_layer] : [],
     link_whole: fixture_on_mock,
     dependencies: [ferry_internal, mock_harness, checks],

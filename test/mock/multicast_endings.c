@@ -6,6 +6,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <ferry/suspend.h>
+
+#include "core/bootstrap/allgather.h"
 #include "harness/driver.h"
 #include "nccl/abi.h"
 #include "test/conformance/teams.h"
@@ -267,6 +270,66 @@ STRESS;
 TEST(a_member_stays_bound_for_a_put_that_a_destroy_has_given_up_on)
 {
     run_with_leaver(2, 0, destroy_with_a_put_under_way);
+}
+
+/* ---- A suspend or a resume that only one rank completes ---- */
+
+/* So many agreements from now, this rank times out: after the others have its part, or else at once. */
+static struct {
+    int countdown;
+    bool takes_part;
+} timeout;
+
+__typeof__(ferry_oob_allgather) __real_ferry_oob_allgather, __wrap_ferry_oob_allgather;
+
+int __wrap_ferry_oob_allgather(struct ferry_oob *oob, int status, const void *mine, void *all, size_t bytes)
+{
+    if (timeout.countdown == 0 || --timeout.countdown > 0)
+        return __real_ferry_oob_allgather(oob, status, mine, all, bytes);
+    if (timeout.takes_part)
+        CHECK_OK(__real_ferry_oob_allgather(oob, status, mine, all, bytes));
+    return FERRY_ERR_TIMEOUT;
+}
+
+/* Rank 0 is suspended, and rank 1 is not. */
+static void use_beside_a_suspended_member(struct rank *rank, const ferry_team *team)
+{
+    CHECK_EQUAL(timeout.countdown, 0);
+    barrier(rank);
+    if (rank->id == 1)
+        check_store(team);
+    barrier(rank);
+}
+
+static void suspend_partly(struct rank *rank)
+{
+    enum { AGREEMENTS = 3 }; /* up to the one that decides */
+    const ferry_team *team = make_multicast_team(rank);
+    timeout.takes_part = rank->id == 1;
+    timeout.countdown = rank->id == 1 ? AGREEMENTS : AGREEMENTS + 1;
+    CHECK_STATUS(ferry_comm_suspend(rank->comm), rank->id == 1 ? FERRY_ERR_TIMEOUT : FERRY_OK);
+    use_beside_a_suspended_member(rank, team);
+}
+
+TEST(a_suspend_stays_bound_for_a_member_that_has_missed_the_decision)
+{
+    run_with_leaver(2, 0, suspend_partly);
+}
+
+static void resume_partly(struct rank *rank)
+{
+    enum { AGREEMENTS = 5 };
+    const ferry_team *team = make_multicast_team(rank);
+    CHECK_OK(ferry_comm_suspend(rank->comm));
+    timeout.takes_part = true;
+    timeout.countdown = rank->id == 0 ? AGREEMENTS : 0;
+    CHECK_STATUS(ferry_comm_resume(rank->comm), rank->id == 0 ? FERRY_ERR_TIMEOUT : FERRY_OK);
+    use_beside_a_suspended_member(rank, team);
+}
+
+TEST(a_resume_that_misses_the_decision_stays_bound_for_the_other_members)
+{
+    run_with_leaver(2, 0, resume_partly);
 }
 
 /* ---- The NCCL library ---- */
