@@ -40,7 +40,7 @@ if has_cuda
   suites += {
     'mock ordering': [executable('ordering', 'ordering.c', plain_main, kwargs: with_both), ['']],
     'mock gpu memory': [
-      executable('gpu_memory', 'gpu_memory.c', link_whole: fixture_on_mock, kwargs: with_both),
+      executable('gpu_memory', 'gpu_memory.c', '../mock/signals.c', link_whole: fixture_on_mock, kwargs: with_both),
       ['verbs cpu threads TEST_DATA=plain'],
     ],
     'mock conformance': [

@@ -215,6 +215,36 @@ static void signal_one_word_many_times(void)
     }
 }
 
+/* A kernel's gauge takes both kinds of signal if the NIC does not reach the GPU. */
+static void signal_behind_a_bare_signal(void)
+{
+    set_up(true, 512, 1);
+    for (int round = 0; round < ROUNDS; round++) {
+        struct ferry_op ops[] = {prepare(FERRY_OP_SIGNAL, HOST, 0, 1),
+                                 prepare(FERRY_OP_SIGNAL_BEHIND, HOST, 0, 2)};
+        ops[1].increment = 1;
+        CHECK_EQUAL(verbs->submit(fixture.link, &ops[0]), FERRY_IN_FLIGHT);
+        CHECK_EQUAL(verbs->submit(fixture.link, &ops[1]), FERRY_IN_FLIGHT);
+        struct ferry_op_queue completed = {NULL, NULL};
+        for (int poll = 0; completed.last != &ops[1]; poll++) {
+            CHECK(poll < MOST_POLLS);
+            verbs->progress(fixture.link, &completed);
+        }
+        CHECK_EQUAL(word(&fixture.peers[HOST], 0), 2);
+    }
+}
+
+TEST(no_signal_passes_a_bare_one)
+{
+    signal_behind_a_bare_signal();
+}
+
+TEST(no_signal_passes_a_bare_one_on_a_nic_without_atomics)
+{
+    atomics = "none";
+    signal_behind_a_bare_signal();
+}
+
 TEST(a_count_never_falls)
 {
     signal_one_word_many_times();
