@@ -171,8 +171,7 @@ static bool submit_unordered(struct ferry_work *work)
     return true;
 }
 
-/* Nothing orders one link or staging area with another, so a channel's transfers in flight all take one path.
- */
+/* Nothing orders two links or staging areas, so a channel's transfers in flight all take one path. */
 static bool submit_transfer(struct ferry_work *work)
 {
     struct ferry_proxy_channel *channel = work->channel;
