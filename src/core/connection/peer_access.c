@@ -119,11 +119,10 @@ static int prove(ferry_comm *comm, uint64_t deadline, struct ferry_peer_access *
 
 static int explain(enum ferry_access_verdict verdict, int peer)
 {
-    static const char *const faults[] = {[FERRY_ACCESS_MISREADS] = "a load through it gave wrong data",
-                                         [FERRY_ACCESS_LOSES_STORES] = "a store through it was lost",
-                                         [FERRY_ACCESS_STALLS] =
-                                             "a copy through it did not finish in time, unless it "
-                                             "was queued behind a running kernel"};
+    static const char *const faults[] = {
+        [FERRY_ACCESS_MISREADS] = "a load through it gave wrong data",
+        [FERRY_ACCESS_LOSES_STORES] = "a store through it was lost",
+        [FERRY_ACCESS_STALLS] = "a copy did not finish in time (a running kernel can cause that too)"};
     if (verdict == FERRY_ACCESS_WORKS)
         return FERRY_OK;
     return ferry_fail(FERRY_ERR_UNSUPPORTED, "the mapping of the GPU of rank %d does not work: %s", peer,
