@@ -24,7 +24,7 @@ struct ferry_kind_kernels {
 struct ferry_coll_kernels {
     struct ferry_kind_kernels of_kind[FERRY_BARRIER + 1];
     struct ferry_kind_kernels of_plain_sum[FERRY_F32 + 1]; /* by type */
-    const struct ferry_kernel *one_shot_rails, *fused, *send_recv, *list, *port_ops;
+    const struct ferry_kernel *one_shot_rails, *fused, *send_recv, *crews, *list, *port_ops;
 };
 
 /* Added to a coll's first tag. The last is for messages, and for channels that only one end opens. */

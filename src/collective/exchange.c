@@ -1,4 +1,4 @@
-/* Groups of sends and receives: checking them, ordering them, and launching algorithms/p2p.h. */
+/* Groups of sends and receives: checking them, ordering them, and launching their kernels. */
 #include <assert.h>
 #include <stdlib.h>
 #include <string.h>
@@ -215,6 +215,36 @@ static int write_list(const struct exchange *exchange, const struct ferry_p2p_tr
     return status;
 }
 
+static bool is_one_record(const struct ferry_p2p_transfer *transfer, uint32_t channels)
+{
+    const uint32_t ring_bytes = transfer->ring.part_bytes;
+    return transfer->bytes + FERRY_LINE_BYTES <= FERRY_RECORD_BYTES(ring_bytes) ||
+           striping_of(transfer->bytes, ring_bytes, channels).stripes > 0;
+}
+
+/*
+ * Whether algorithms/p2p_crews.h should run the `linked` transfers. A crew never gets more threads, so one
+ * transfer that long outlasts the others is better off with whole blocks.
+ */
+static bool suits_crews(const struct ferry_exchange_args *args, uint32_t linked, uint32_t blocks)
+{
+    enum { LONG_TRANSFER = 1 << 20 };
+    uint64_t longest = 0, total = 0;
+    if (args->dev.is_on_host || linked != args->fifos || linked > FERRY_TRANSFERS_IN_ARGS ||
+        FERRY_CHANNELS_IN(args) > blocks * FERRY_CREWS_OF_A_BLOCK)
+        return false;
+    for (const struct ferry_p2p_transfer *transfer = args->transfers; transfer < args->transfers + linked;
+         transfer++) {
+        const bool is_in_island =
+            transfer->route == FERRY_IN_ISLAND && is_one_record(transfer, args->areas.channels);
+        if (transfer->is_lost || (!is_in_island && transfer->route != FERRY_TO_SELF))
+            return false;
+        longest = MAX(longest, (uint64_t)transfer->bytes);
+        total += transfer->bytes;
+    }
+    return longest <= LONG_TRANSFER || longest * args->wide_fifos <= 2 * total;
+}
+
 static int launch_part(const struct exchange *exchange, const struct entry *entries, size_t count)
 {
     ferry_coll *coll = exchange->coll;
@@ -233,9 +263,12 @@ static int launch_part(const struct exchange *exchange, const struct entry *entr
     const int status =
         linked > in_args ? write_list(exchange, args.list, linked - in_args, &args.list) : FERRY_OK;
     const uint32_t blocks = MIN(coll->blocks, FERRY_CHANNELS_IN(&args));
-    return status == FERRY_OK ? ferry_ordered_launch(coll, exchange->kernel, blocks, FERRY_COLL_THREADS,
-                                                     exchange->stream, &args.dev)
-                              : status;
+    const struct ferry_kernel *kernel =
+        exchange->purpose == FERRY_FOR_CALLER && suits_crews(&args, linked, blocks) ? coll->kernels.crews
+                                                                                    : exchange->kernel;
+    return status == FERRY_OK
+               ? ferry_ordered_launch(coll, kernel, blocks, FERRY_COLL_THREADS, exchange->stream, &args.dev)
+               : status;
 }
 
 /* Where the part from `first` on ends. A GPU's blocks have room for only so many channels. */

@@ -35,6 +35,7 @@ int ferry_coll_load_kernels(int gpu, struct ferry_coll_kernels *kernels)
                                           {"ferry_allreduce_fused", &kernels->fused},
                                           {"ferry_allreduce_one_shot_rails", &kernels->one_shot_rails},
                                           {"ferry_send_recv", &kernels->send_recv},
+                                          {"ferry_send_recv_crews", &kernels->crews},
                                           {"ferry_send_recv_list", &kernels->list},
                                           FERRY_EACH_REDUCING(OF_KIND) FERRY_EACH_REPLICATING(OF_KIND)
                                               FERRY_EACH_PAIRWISE(PAIRWISE){NULL, NULL}};

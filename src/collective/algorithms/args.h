@@ -24,6 +24,7 @@ enum {
     FERRY_MAX_RING = (4 << 20) - FERRY_LINE_BYTES,
     FERRY_MOST_STRIPES = 31,
     FERRY_CHANNELS_OF_A_BLOCK = FERRY_TRANSFERS_AT_ONCE,
+    FERRY_CREWS_OF_A_BLOCK = 8, /* of p2p_crews.h; each takes one of the block's 16 barriers */
     /* A kernel's arguments hold 4 KiB. */
     FERRY_TRANSFERS_IN_ARGS = 96,
     FERRY_MOST_FUSED = 104,
@@ -216,9 +217,10 @@ struct ferry_p2p_transfer {
 /* One end of a p2p channel while a call runs. One thread polls it, and the whole block copies for it. */
 struct ferry_p2p_channel {
     struct ferry_p2p_transfer transfer;
-    uint64_t at;       /* in the transfer's data */
-    uint64_t position; /* in the ring, over all calls so far; after channel 0, a count of chunks */
-    uint64_t *kept;    /* where that is between calls */
+    uint64_t at;         /* in the transfer's data */
+    uint64_t position;   /* in the ring, over all calls so far; after channel 0, a count of chunks */
+    uint64_t *kept;      /* where that is between calls */
+    char *peers_scratch; /* within the island; a copy, because an acquire empties a GPU's cache */
     uint32_t chunk_bytes;
     uint32_t record, turn; /* of a stripe: its record's offset in the ring, and its chunks so far */
     uint16_t index;

@@ -3,7 +3,7 @@
 #include "fused.h"
 #include "kernel.h"
 #include "one_shot_rails.h"
-#include "p2p.h"
+#include "p2p_crews.h"
 #include "through_host.h"
 
 #define EXCHANGE(name)                                                                                   \
@@ -32,6 +32,12 @@ KERNEL(ferry_allreduce_one_shot_rails, ferry_coll_args)
     block self = block_of(&args, &shared, {threadIdx.x, blockDim.x}, blockIdx.x, FERRY_ALLREDUCE,
                           (ferry_datatype)args.type);
     finish(&args.dev, run_one_shot_on_rails(&self, &of_shots));
+}
+
+KERNEL(ferry_send_recv_crews, ferry_exchange_args)
+{
+    __shared__ crew_shared shared[FERRY_CREWS_OF_A_BLOCK];
+    finish(&args.dev, run_crews(&args, shared));
 }
 
 KERNEL(ferry_send_recv_list, ferry_list_args)

@@ -57,21 +57,35 @@ BLOCK_FN bool start_transfer(const struct ferry_exchange_args *args, struct ferr
     return true;
 }
 
-/* The channels 0 of all FIFOs are numbered first. */
+/* Sets the channel's index, and returns its FIFO. The channels 0 of all FIFOs are numbered first. */
+BLOCK_FN uint32_t locate_chan(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan,
+                              uint32_t number)
+{
+    const bool is_first = number < args->fifos;
+    chan->index = (uint16_t)(is_first ? 0 : 1 + (number - args->fifos) / args->wide_fifos);
+    return is_first ? number : (number - args->fifos) % args->wide_fifos;
+}
+
+BLOCK_FN void find_island_places(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan)
+{
+    chan->peers_scratch = args->dev.scratch.buffers.unicast[chan->transfer.member];
+    chan->kept = p2p_word_at(args, args->dev.local, chan->transfer.member, chan,
+                             chan->transfer.receives ? FERRY_P2P_RECEIVED : FERRY_P2P_SENT);
+}
+
 BLOCK_FN bool open_chan(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan,
                         uint32_t number)
 {
     const struct ferry_p2p_transfer *transfer = &chan->transfer;
-    const bool is_first = number < args->fifos;
-    chan->index = (uint16_t)(is_first ? 0 : 1 + (number - args->fifos) / args->wide_fifos);
     chan->is_open = chan->is_ready = chan->by_packets = chan->is_unflushed = chan->is_dropped = false;
-    if (!start_transfer(args, chan, is_first ? number : (number - args->fifos) % args->wide_fifos))
+    if (!start_transfer(args, chan, locate_chan(args, chan, number)))
         return false;
     if (!chan->is_open)
         return true;
-    chan->kept = is_inter(chan) ? &args->inter_fifos[transfer->peer].positions[transfer->receives]
-                                : p2p_word_at(args, args->dev.local, transfer->member, chan,
-                                              transfer->receives ? FERRY_P2P_RECEIVED : FERRY_P2P_SENT);
+    if (is_inter(chan))
+        chan->kept = &args->inter_fifos[transfer->peer].positions[transfer->receives];
+    else
+        find_island_places(args, chan);
     chan->position = claim_count(chan->kept);
     return chan->position != FERRY_IN_USE ||
            fail_call(&args->dev, FERRY_ERR_ARGUMENT, FERRY_CAUSE_OVERLAP, 0);
@@ -204,6 +218,21 @@ BLOCK_FN bool check_sizes(const struct ferry_dev_comm *dev, uint32_t sender, uin
     return check_signature(dev, FERRY_CAUSE_SIZES, sender, ours, theirs);
 }
 
+/* Call it before reading the position, so that this includes all that the peer did before it left. */
+BLOCK_FN bool has_member_left(const struct ferry_dev_comm *dev, uint32_t member)
+{
+    return ferry_acquire_sys(dev->scratch.failure) != FERRY_OK && is_lost(dev, member);
+}
+
+/* Returns whether the call's other channels go on. */
+BLOCK_FN bool lose_peer(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan, int status)
+{
+    const struct ferry_dev_comm *dev = &args->dev;
+    return is_tolerated_exit(dev, status)
+               ? check_abort(dev, FERRY_CAUSE_P2P, chan->transfer.peer) && cancel_chan(args, chan)
+               : fail_on_port(dev, status, FERRY_CAUSE_P2P, chan->transfer.peer);
+}
+
 /* Within an island, noticing an exit costs a read of host memory, so few polls do. */
 BLOCK_FN bool poll_chan(const struct ferry_exchange_args *args, struct ferry_p2p_channel *chan,
                         bool notices_exit)
@@ -226,9 +255,7 @@ BLOCK_FN bool poll_chan(const struct ferry_exchange_args *args, struct ferry_p2p
     if (chan->waits_locally)
         return chan->is_ready || !RARELY(notices_exit) ||
                !ferry_load_gpu(&handover_of(args, chan)->is_dropped) || cancel_chan(args, chan);
-    /* Read before the position, so that it includes all that the peer did before it left. */
-    if (RARELY(notices_exit) && !is_inter(chan) && ferry_acquire_sys(dev->scratch.failure) != FERRY_OK &&
-        is_lost(dev, transfer->member))
+    if (RARELY(notices_exit) && !is_inter(chan) && has_member_left(dev, transfer->member))
         status = FERRY_ERR_PEER_GONE;
     if (is_inter(chan))
         status = poll_between_islands(args, chan);
@@ -239,9 +266,7 @@ BLOCK_FN bool poll_chan(const struct ferry_exchange_args *args, struct ferry_p2p
     else
         poll_sender(args, chan);
     if (RARELY(status != FERRY_OK) && !(chan->is_ready && transfer->receives))
-        return is_tolerated_exit(dev, status)
-                   ? check_abort(dev, FERRY_CAUSE_P2P, transfer->peer) && cancel_chan(args, chan)
-                   : fail_on_port(dev, status, FERRY_CAUSE_P2P, transfer->peer);
+        return lose_peer(args, chan, status);
     if (!chan->is_ready || !transfer->receives || chan->index > 0)
         return true;
     if (is_inter(chan))
@@ -338,23 +363,32 @@ BLOCK_FN ferry_packet *packets_of(const ferry_exchange_args *args, const ferry_p
     return (ferry_packet *)(receivers_scratch(&args->dev, chan) + part_offset(args->areas.packets, part));
 }
 
+BLOCK_FN ferry_packet *second_packet(const ferry_exchange_args *args, ferry_packet *first)
+{
+    return first + args->areas.packets.part_bytes / 2 / sizeof(ferry_packet);
+}
+
+BLOCK_FN void send_vector(const ferry_exchange_args *args, const ferry_p2p_channel *chan, uint32_t index,
+                          ferry_vector own)
+{
+    const uint32_t flag = packet_flag(&args->dev, chan);
+    ferry_packet *low = packets_of(args, chan) + index;
+    ferry_packet_store(low, (uint64_t)own.word[1] << 32 | own.word[0], flag);
+    ferry_packet_store(second_packet(args, low), (uint64_t)own.word[3] << 32 | own.word[2], flag);
+}
+
 /* The packets were sent before the header, so a long wait means that the sender has failed. */
-BLOCK_FN bool move_packets(const ferry_exchange_args *args, const ferry_p2p_channel *chan)
+BLOCK_FN bool move_as_packets(const ferry_exchange_args *args, const ferry_p2p_channel *chan, uint32_t vector)
 {
     const ferry_p2p_transfer *transfer = &chan->transfer;
-    const uint32_t at = threadIdx.x * VECTOR;
-    if (at >= transfer->bytes)
-        return true;
+    const uint32_t at = vector * VECTOR;
     const uint32_t bytes = (uint32_t)least_of(transfer->bytes - at, VECTOR);
-    const uint32_t flag = packet_flag(&args->dev, chan);
-    ferry_packet *low = packets_of(args, chan) + threadIdx.x;
-    ferry_packet *high = low + args->areas.packets.part_bytes / 2 / sizeof(ferry_packet);
     if (!transfer->receives) {
-        const ferry_vector own = load_part(transfer->data + at, bytes);
-        ferry_packet_store(low, (uint64_t)own.word[1] << 32 | own.word[0], flag);
-        ferry_packet_store(high, (uint64_t)own.word[3] << 32 | own.word[2], flag);
+        send_vector(args, chan, vector, load_part(transfer->data + at, bytes));
         return true;
     }
+    const uint32_t flag = packet_flag(&args->dev, chan);
+    ferry_packet *low = packets_of(args, chan) + vector, *high = second_packet(args, low);
     uint64_t words[2], started_ns = 0;
     for (uint32_t polls = 1;
          !(ferry_packet_load(low, flag, &words[0]) & ferry_packet_load(high, flag, &words[1])); polls++)
@@ -368,21 +402,39 @@ BLOCK_FN bool move_packets(const ferry_exchange_args *args, const ferry_p2p_chan
     return true;
 }
 
+BLOCK_FN bool move_packets(const ferry_exchange_args *args, const ferry_p2p_channel *chan)
+{
+    return threadIdx.x * VECTOR >= chan->transfer.bytes || move_as_packets(args, chan, threadIdx.x);
+}
+
 /*
  * The receiver wipes old packets and their header long before their flag recurs. After a handover, the
  * position is already that of the next record, whose packets may have arrived.
  */
+BLOCK_FN bool is_wipe_due(const ferry_exchange_args *args, const ferry_p2p_channel *chan)
+{
+    return RARELY(packet_flag(&args->dev, chan) % (1U << 30) < FERRY_PACKET_BUFS) &&
+           has_packets(args, chan) && chan->transfer.receives && !chan->waits_locally;
+}
+
+RARE_FN void wipe_packets(ferry_packet *packets, uint32_t bytes, char *header, ferry_crew crew)
+{
+    ONE_BY_ONE
+    for (uint32_t i = crew.member; i < bytes / VECTOR; i += crew.size)
+        ((ferry_vector *)packets)[i] = ferry_vector{};
+    ONE_BY_ONE
+    for (uint32_t i = crew.member; i < FERRY_HEADER_BYTES / VECTOR; i += crew.size)
+        ((ferry_vector *)header)[i] = ferry_vector{};
+    __threadfence_system();
+}
+
 BLOCK_FN void wipe_old_packets(const ferry_exchange_args *args, const ferry_p2p_channel *chan)
 {
-    if (!RARELY(packet_flag(&args->dev, chan) % (1U << 30) < FERRY_PACKET_BUFS) || !has_packets(args, chan) ||
-        !chan->transfer.receives || chan->waits_locally)
+    if (!is_wipe_due(args, chan))
         return;
     synchronise();
-    for (uint32_t i = threadIdx.x; i < args->areas.packets.part_bytes / VECTOR; i += blockDim.x)
-        ((ferry_vector *)packets_of(args, chan))[i] = ferry_vector{};
-    if (threadIdx.x < FERRY_HEADER_BYTES / VECTOR)
-        ((ferry_vector *)packet_header(args, chan))[threadIdx.x] = ferry_vector{};
-    __threadfence_system();
+    wipe_packets(packets_of(args, chan), args->areas.packets.part_bytes, packet_header(args, chan),
+                 {threadIdx.x, blockDim.x});
 }
 
 /* A block advances all its channels together after its copies, so that their fences overlap. */

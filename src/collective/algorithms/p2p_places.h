@@ -31,7 +31,7 @@ BLOCK_FN uint32_t sender_of(const struct ferry_dev_comm *dev, const struct ferry
 
 BLOCK_FN char *receivers_scratch(const struct ferry_dev_comm *dev, const struct ferry_p2p_channel *chan)
 {
-    return chan->transfer.receives ? dev->scratch.own : dev->scratch.buffers.unicast[chan->transfer.member];
+    return chan->transfer.receives ? dev->scratch.own : chan->peers_scratch;
 }
 
 /* A word in a rank's scratch memory, of its FIFOs with `member`. */
@@ -51,8 +51,7 @@ BLOCK_FN uint64_t *own_word(const struct ferry_exchange_args *args, const struct
 /* The word at the peer by which this end says that it has filled a part of the ring, or freed it. */
 BLOCK_FN uint64_t *peers_word(const struct ferry_exchange_args *args, const struct ferry_p2p_channel *chan)
 {
-    const ferry_team_port *team = &args->dev.scratch;
-    return p2p_word_at(args, team->buffers.unicast[chan->transfer.member], team->member, chan,
+    return p2p_word_at(args, chan->peers_scratch, args->dev.scratch.member, chan,
                        chan->transfer.receives ? FERRY_P2P_FREED : FERRY_P2P_FILLED);
 }
 
