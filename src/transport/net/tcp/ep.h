@@ -50,6 +50,7 @@ struct ferry_tcp_ep {
     size_t buffered;
     struct ferry_tcp_frame placing; /* a message whose payload goes from the socket straight to its place */
     uint64_t missing;               /* bytes of that */
+    bool expects_long;              /* so a read takes little into the buffer */
 };
 
 static inline struct ferry_tcp_ctx *ferry_tcp_ctx_of(const struct ferry_tcp_ep *ep)
@@ -105,7 +106,7 @@ void ferry_tcp_drop_queue(struct ferry_tcp_ep *ep);
 
 enum { FERRY_TCP_BUFFER_BYTES = 64 << 10 };
 
-/* Reads once, and applies what has arrived. Returns whether anything moved. */
+/* Reads a turn's worth, and applies what has arrived. Returns whether anything moved. */
 bool ferry_tcp_receive(struct ferry_tcp_ep *ep);
 
 #endif

@@ -11,6 +11,15 @@
 /* From this size on, a system call for each message costs less than a copy out of the buffer. */
 enum { LONG_PAYLOAD = 16 << 10 };
 
+/*
+ * One bulk message tends to follow another, with a signal and a few ACKs between them. Reads then take only
+ * enough for those into the buffer, so that the next payload is not copied twice.
+ */
+enum { BULK_PAYLOAD = 24 << 10, READ_AHEAD = 1 << 10 };
+
+/* The messages of one turn share a poll, and their ACKs a system call. */
+enum { TURN_BYTES = 256 << 10 };
+
 static bool may_be_placed(const struct ferry_tcp_frame *frame)
 {
     return frame->bytes >= LONG_PAYLOAD &&
@@ -54,6 +63,7 @@ static size_t take(struct ferry_tcp_ep *ep, const char *data, size_t bytes)
     if (may_be_placed(&frame)) {
         ep->placing = frame;
         ep->missing = frame.bytes;
+        ep->expects_long = frame.bytes >= BULK_PAYLOAD;
         return sizeof(frame);
     }
     if (bytes - sizeof(frame) < frame.bytes)
@@ -72,24 +82,36 @@ static void take_buffered(struct ferry_tcp_ep *ep)
     memmove(ep->buffer, ep->buffer + at, ep->buffered);
 }
 
-bool ferry_tcp_receive(struct ferry_tcp_ep *ep)
+/* Adds what it has read to `total`. Returns whether the socket may have more. */
+static bool read_once(struct ferry_tcp_ep *ep, size_t *total)
 {
     char *place = ep->missing > 0 ? next_place(ep) : NULL;
-    /* One long message tends to follow another, so only its frame is read ahead. */
-    struct iovec pieces[] = {{place, ep->missing}, {ep->buffer, sizeof(struct ferry_tcp_frame)}};
-    const ssize_t moved =
-        place ? recvmsg(ep->in_fd, &(struct msghdr){.msg_iov = pieces, .msg_iovlen = 2}, 0)
-              : recv(ep->in_fd, ep->buffer + ep->buffered, FERRY_TCP_BUFFER_BYTES - ep->buffered, 0);
+    const size_t wanted = place ? ep->missing : 0;
+    const size_t ahead = place || ep->expects_long ? READ_AHEAD : FERRY_TCP_BUFFER_BYTES - ep->buffered;
+    struct iovec pieces[] = {{place, wanted}, {ep->buffer + ep->buffered, ahead}};
+    const ssize_t moved = place ? recvmsg(ep->in_fd, &(struct msghdr){.msg_iov = pieces, .msg_iovlen = 2}, 0)
+                                : recv(ep->in_fd, ep->buffer + ep->buffered, ahead, 0);
     if (moved < 0 && (errno == EAGAIN || errno == EINTR || ferry_errno_is_shortage()))
         return false;
     if (moved <= 0) {
         ferry_tcp_fail_socket(ep, moved < 0 ? errno : 0);
-        return true;
+        return false;
     }
-    const size_t placed = place ? MIN((size_t)moved, ep->missing) : 0;
+    const bool is_filled = (size_t)moved == wanted + ahead;
+    const size_t placed = MIN((size_t)moved, wanted);
+    *total += (size_t)moved;
     if (place)
         count_placed(ep, placed);
     ep->buffered += (size_t)moved - placed;
+    ep->expects_long &= !is_filled; /* unless the buffer has the next one's frame */
     take_buffered(ep);
-    return true;
+    return is_filled && ep->in_fd >= 0;
+}
+
+bool ferry_tcp_receive(struct ferry_tcp_ep *ep)
+{
+    size_t total = 0;
+    while (read_once(ep, &total) && total < TURN_BYTES)
+        continue;
+    return total > 0 || ep->in_fd < 0;
 }
