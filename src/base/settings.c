@@ -93,7 +93,8 @@ static const struct setting settings[] = {
      "as mlx5* or ^mlx5_2. By default it uses those nearest to the GPU."},
     {"FERRY_NIC_COUNT", FIELD(nic_count), "auto", NUMBER, 1, 8, just_auto,
      "How many NICs a rank uses. A channel's connection number selects one of them. auto is all of the GPU's "
-     "nearest NICs with verbs and libfabric, and otherwise one."},
+     "nearest NICs with verbs and libfabric, two progress threads with tcp if the rank has a GPU and cores "
+     "to spare, and otherwise one."},
     {"FERRY_NIC_ATOMICS", FIELD(nic_atomics), "auto", WORDS_ONLY, 0, 0, auto_yes_or_no,
      "Whether the NIC performs atomic adds. auto lets it if they are also atomic with respect to other "
      "writers. Use yes only if just one NIC adds to each word."},

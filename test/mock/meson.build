@@ -110,6 +110,7 @@ suites = {
   'contexts': [context_cases, ['cuda_ipc cpu processes', 'cuda_ipc cpu processes MOCK_GPUS=2 FERRY_COPY=engine']],
   'peer_access': [['peer_access.c'], ['cuda_ipc cpu processes']],
   'takeover': [['takeover.c'], ['cuda_ipc cpu processes']],
+  'tcp_threads': [['tcp_threads.c'], ['cuda_ipc cpu processes']],
   'driver_faults': [['atomics.c', 'driver_faults.c', 'gates.c', 'signals.c'], ['cuda_ipc cpu processes']],
 }
 
@@ -120,7 +121,8 @@ foreach name, entry : suites
     c_args: '-DON_MOCK',
     implicit_include_directories: false,
     link_args: [
-      name in ['fabric', 'domains', 'teams'] ? [as_two_nodes] : [],
+      name in ['fabric', 'domains', 'teams', 'tcp_threads'] ? [as_two_nodes] : [],
+      name == 'tcp_threads' ? ['-Wl,--wrap=sched_getaffinity'] : [],
       name == 'teams' ? ['-Wl,--wrap=ferry_oob_allgather'] : [],
     ],
     link_with: name in ['contexts', 'teams'] ? [nccl_layer] : [],

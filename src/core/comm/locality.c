@@ -5,9 +5,11 @@
 #include <unistd.h>
 
 #include "base/settings.h"
+#include "base/text.h"
 #include "core/bootstrap/allgather.h"
 #include "core/channel/semaphore.h"
 #include "core/comm/addresses.h"
+#include "transport/choice.h"
 #include "transport/net/nics.h"
 
 /* The node's entry in a hash table of lowest ranks plus one. Tokens are hashes already. */
@@ -249,6 +251,30 @@ struct leaders {
     int for_gpu, for_cores;
 };
 
+static bool expects_tcp(const ferry_comm *comm)
+{
+    char device[64];
+    if (ferry_choice_is_named(comm->options.transport))
+        return ferry_text_equal(comm->options.transport, "tcp");
+    return comm->peer_infos[comm->rank].info.local_size < comm->size &&
+           !ferry_find_working_rdma_device(device, sizeof(device));
+}
+
+/*
+ * A progress thread of tcp copies every byte in both directions, and so limits a GPU's collectives. A list in
+ * FERRY_NIC gives each rank one interface, and a second thread would take another's.
+ */
+static void count_tcp_threads(ferry_comm *comm, int spare_cores)
+{
+    enum { THREADS = 2 };
+    const char *nic = comm->options.nic;
+    comm->nic_count_is_for_tcp = comm->options.nic_count == FERRY_AUTO && comm->gpu >= 0 &&
+                                 spare_cores >= THREADS && (ferry_is_filter(nic) || !strchr(nic, ',')) &&
+                                 expects_tcp(comm);
+    if (comm->nic_count_is_for_tcp)
+        comm->nic_count = THREADS;
+}
+
 static struct leaders compare_with_neighbours(ferry_comm *comm, const struct ferry_rank_records *records,
                                               const struct ferry_cpus *cpus)
 {
@@ -272,8 +298,9 @@ static struct leaders compare_with_neighbours(ferry_comm *comm, const struct fer
         }
     }
     /* A rank keeps its proxy threads busy, and the one that posts or that submits to the driver. */
-    self->info.proxy_yields =
-        (1 + (int)comm->options.proxy_threads) * on_these_cores > ferry_cpus_count(cpus);
+    const int busy = 1 + (int)comm->options.proxy_threads;
+    self->info.proxy_yields = busy * on_these_cores > ferry_cpus_count(cpus);
+    count_tcp_threads(comm, ferry_cpus_count(cpus) / MAX(on_these_cores, 1) - busy);
     return lowest;
 }
 

@@ -161,9 +161,10 @@ static int start(ferry_comm *comm, const struct ferry_iface *wanted, struct ferr
 
 uint32_t ferry_iface_nic_count(const ferry_comm *comm, const struct ferry_transport *transport)
 {
-    return comm->options.nic_count != FERRY_AUTO || transport->capabilities & FERRY_CAP_NEAREST_NICS
-               ? comm->nic_count
-               : 1;
+    const bool is_counted = comm->nic_count_is_for_tcp
+                                ? transport == &ferry_tcp_transport
+                                : (transport->capabilities & FERRY_CAP_NEAREST_NICS) != 0;
+    return comm->options.nic_count != FERRY_AUTO || is_counted ? comm->nic_count : 1;
 }
 
 int ferry_iface_get(ferry_comm *comm, const struct ferry_transport *transport, bool is_named, const char *nic,

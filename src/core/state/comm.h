@@ -18,7 +18,8 @@ struct ferry_comm {
     int rank, size;
     int gpu; /* the number of its CUDA context, as in device/gpu.h; or FERRY_NONE */
     char gpu_pci[16];
-    uint32_t nic_count; /* FERRY_NIC_COUNT, or what auto has come to */
+    uint32_t nic_count;        /* FERRY_NIC_COUNT, or what auto has come to */
+    bool nic_count_is_for_tcp; /* auto has counted progress threads, and not the nearest NICs */
     ferry_options options;
     uint64_t timeout_ns;
     struct ferry_token key;     /* that all ranks hold */
