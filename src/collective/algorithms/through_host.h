@@ -5,6 +5,9 @@
  * A call is a pipeline of steps with a barrier between each two. A step stores one chunk, and uses what the
  * members stored in the step before. The count of barriers picks the buffer, across calls too, so a call's
  * first step waits for nobody.
+ *
+ * A GPU's loads of one line of host memory take turns, each for a whole round trip. So no two of its loads
+ * should want the same line.
  */
 #ifndef FERRY_COLLECTIVE_ALGORITHMS_THROUGH_HOST_H
 #define FERRY_COLLECTIVE_ALGORITHMS_THROUGH_HOST_H
@@ -22,11 +25,57 @@ BLOCK_FN ferry_crew header_crew(const struct block *block)
     return crew;
 }
 
-/* The flag that other ranks set is loaded beside the headers. */
+#ifdef __CUDACC__
+
+/* As exchange_headers(), but a header without a factor is one store and one load: a lane has a word. */
+BLOCK_FN bool exchange_host_headers(const struct block *block, ferry_crew crew)
+{
+    const ferry_dev_comm *dev = block->dev;
+    const ferry_signature signature = block->args->signature;
+    const uint32_t word = crew.member % HEADER_WORDS, at_once = FERRY_HEADER_THREADS / HEADER_WORDS;
+    const uint64_t own = word == 0 ? signature.count : word == 1 ? signature.form : 0;
+    const auto slot = [&](char *scratch, uint32_t sender) {
+        return (ferry_packet *)(scratch + part_offset(dev->headers, round_part(block, sender))) + word;
+    };
+    if (block->reduction == FERRY_PREMULTIPLIED_SUM)
+        return exchange_headers(block, crew);
+    ONE_BY_ONE
+    for (uint32_t member = crew.member / HEADER_WORDS; member < block->members; member += at_once)
+        if (member != block->member)
+            ferry_packet_store(slot(block->shared->scratch[member], block->member), own, round_flag(block));
+    ONE_BY_ONE
+    for (uint32_t first = 0; first < block->members; first += at_once) {
+        const uint32_t member = first + crew.member / HEADER_WORDS;
+        uint64_t theirs = own, started_ns = 0;
+        bool is_missing = member < block->members && member != block->member;
+        for (uint32_t polls = 1; __any_sync(~0U, is_missing); polls++) {
+            if (is_missing)
+                is_missing = !ferry_packet_load(slot(dev->scratch.own, member), round_flag(block), &theirs);
+            if (__any_sync(~0U, is_missing && !poll_again(dev, polls, &started_ns, member)))
+                return false;
+        }
+        const ferry_signature seen = {theirs, __shfl_down_sync(~0U, theirs, 1)};
+        if (__any_sync(~0U, word == 0 && !check_signature(dev, FERRY_CAUSE_MEMBER, member, signature, seen)))
+            return false;
+    }
+    return true;
+}
+
+#else
+
+BLOCK_FN bool exchange_host_headers(const struct block *block, ferry_crew crew)
+{
+    return exchange_headers(block, crew);
+}
+
+#endif
+
+/* The flag that other ranks set is loaded beside the headers. One block is enough to fail the call. */
 BLOCK_FN bool exchange_headers_and_check(const struct block *block, ferry_crew crew)
 {
-    const uint64_t abort_flag = crew.member == 0 ? ferry_load_sys(&abort_words(block->dev)->flag) : 0;
-    return exchange_headers(block, crew) && handle_abort(block->dev, abort_flag, FERRY_CAUSE_NONE, 0);
+    const uint64_t abort_flag =
+        block->index == 0 && crew.member == 0 ? ferry_load_sys(&abort_words(block->dev)->flag) : 0;
+    return exchange_host_headers(block, crew) && handle_abort(block->dev, abort_flag, FERRY_CAUSE_NONE, 0);
 }
 
 /* ---- Who has which bytes ---- */
