@@ -108,6 +108,28 @@ TEST_RANKS(late_ranks_odd_values_and_other_batch_sizes_keep_every_bit_across_isl
     check_hazards(rank, (struct setup){.island_size = 2, .blocks = 5, .is_reproducible = true});
 }
 
+/* A flag of one byte comes back to the same buffer after 510 calls. One rank is late for the long ones. */
+TEST_RANKS(packets_in_host_memory_do_not_outlast_their_flag, 4)
+{
+    enum { CYCLE = 510 };
+    if (!suite.gpu_posts || suite_options().p2p_level != FERRY_P2P_LEVEL_NONE)
+        test_skip("only GPUs without peer access have such packets");
+    struct fixture fixture = fixture_open(rank, (struct setup){.island_size = 0});
+    struct batch batch = {.fixture = &fixture, .reuses_buffers = true};
+    for (size_t turn = 0; turn < CYCLE + 4; turn++) {
+        const bool is_long = turn % CYCLE == 2 || turn % CYCLE == 3;
+        const struct test_call test = {.type = FERRY_BF16,
+                                       .algorithm =
+                                           turn % 2 ? FERRY_ALGORITHM_TWO_SHOT : FERRY_ALGORITHM_ONE_SHOT,
+                                       .count = is_long ? 7001 : 5,
+                                       .blocks = 1,
+                                       .delay_us = is_long ? 200 : 0};
+        batch_add(&batch, with_layout(test, turn));
+    }
+    batch_run(&batch);
+    fixture_close(&fixture);
+}
+
 /* Long calls and short ones alternate, so that old flags stay behind in the scratch. */
 static void cross_counter(const struct rank *rank, uint64_t edge, int island_size)
 {

@@ -4,36 +4,43 @@
 enum {
     /*
      * Through host memory, a barrier takes about as long as a link needs for 256 KiB. So that is the least of
-     * a step, and the most that one shot may read beyond what two would. Packets save it, but double the
-     * bytes.
+     * a step, and the most that one shot may read beyond what two would. Packets need no barrier, so their
+     * second shot costs less, but they add a seventh to the bytes.
      */
     HOST_BARRIER_BYTES = 256 << 10,
-    MOST_READ_AS_HOST_PACKETS = 96 << 10,
-    HOST_PACKET_BLOCK_BYTES = 2 << 10,
+    HOST_PACKET_SHOT_BYTES = 128 << 10,
+    MOST_AS_HOST_PACKETS = 256 << 10,
+    STRIPS_OF_A_BLOCK = 4,
     HOST_STEPS = 32, /* the first and last use only one direction of the link */
 };
+
+static bool suits_host_packets(const ferry_coll *coll, const struct ferry_coll_args *args)
+{
+    return ferry_coll_is_on_gpu(coll) && args->kind == FERRY_ALLREDUCE && args->reduction == FERRY_SUM &&
+           args->type >= FERRY_F16 && args->type <= FERRY_F32 && args->bytes <= MOST_AS_HOST_PACKETS;
+}
 
 /* `spared` is what all ranks of an allreduce together read less with two shots. */
 enum ferry_algorithm ferry_on_host_best_algorithm(const ferry_coll *coll, const struct ferry_coll_args *args)
 {
     const uint64_t spared = args->bytes * (coll->dev.size - 1) * (coll->dev.size - 2);
-    return args->kind <= FERRY_REDUCE && spared > HOST_BARRIER_BYTES ? FERRY_ALGORITHM_TWO_SHOT
-                                                                     : FERRY_ALGORITHM_ONE_SHOT;
+    const uint64_t cost = suits_host_packets(coll, args) ? HOST_PACKET_SHOT_BYTES : HOST_BARRIER_BYTES;
+    return args->kind <= FERRY_REDUCE && spared > cost ? FERRY_ALGORITHM_TWO_SHOT : FERRY_ALGORITHM_ONE_SHOT;
 }
 
-/* Returns false if the call is no short plain sum that a thread for each vector can make. */
+/* Returns false if a block's strips do not fit in its parts for all members, which make one buffer. */
 static bool shape_host_packets(const ferry_coll *coll, uint32_t most_blocks, struct ferry_plan *plan)
 {
-    const struct ferry_coll_args *args = &plan->args;
-    const uint64_t room = (FERRY_COLL_THREADS - FERRY_HEADER_THREADS) * sizeof(ferry_vector);
-    if (!ferry_coll_is_on_gpu(coll) || plan->algorithm != FERRY_ALGORITHM_ONE_SHOT ||
-        args->kind != FERRY_ALLREDUCE || args->reduction != FERRY_SUM || args->type < FERRY_F16 ||
-        args->type > FERRY_F32 ||
-        args->bytes * coll->dev.size * (coll->dev.size - 1) > MOST_READ_AS_HOST_PACKETS)
+    struct ferry_coll_args *args = &plan->args;
+    ferry_divide_among_blocks(plan, STRIPS_OF_A_BLOCK * FERRY_STRIP_DATA_BYTES, most_blocks,
+                              FERRY_STRIP_DATA_BYTES);
+    const uint64_t strips = args->block_bytes / FERRY_STRIP_DATA_BYTES;
+    if (strips * FERRY_STRIP_BYTES > (uint64_t)coll->dev.packets.part_bytes * coll->dev.size)
         return false;
-    ferry_divide_among_blocks(plan, HOST_PACKET_BLOCK_BYTES, most_blocks, FERRY_WARP_BYTES);
-    plan->threads = (uint32_t)(args->block_bytes / sizeof(ferry_vector)) + FERRY_HEADER_THREADS;
-    return args->block_bytes <= MIN(room, coll->dev.packets.part_bytes / 2);
+    args->slice_bytes = plan->algorithm == FERRY_ALGORITHM_TWO_SHOT ? FERRY_STRIP_DATA_BYTES : 0;
+    plan->threads = (uint32_t)MIN(strips * FERRY_STRIP_BYTES / sizeof(ferry_vector) + FERRY_HEADER_THREADS,
+                                  FERRY_COLL_THREADS);
+    return true;
 }
 
 /* `round_bytes` is the size of a chunk, and of a part of a scratch buffer. */
@@ -42,7 +49,7 @@ void ferry_on_host_shape(const ferry_coll *coll, uint32_t most_blocks, struct fe
     struct ferry_coll_args *args = &plan->args;
     const bool is_sliced = plan->algorithm == FERRY_ALGORITHM_TWO_SHOT;
     const uint64_t parts = is_sliced || ferry_kind_scatters(args->kind) ? coll->dev.size : 1;
-    plan->by_host_packets = shape_host_packets(coll, most_blocks, plan);
+    plan->by_host_packets = suits_host_packets(coll, args) && shape_host_packets(coll, most_blocks, plan);
     if (plan->by_host_packets)
         return;
     ferry_divide_among_blocks(plan, FERRY_ROUNDS_BLOCK_BYTES / (is_sliced ? 1 : parts), most_blocks,
