@@ -6,13 +6,19 @@
 static const struct ferry_kernel *kernel_for(const ferry_coll *coll, const struct ferry_coll_args *args,
                                              bool is_one_shot)
 {
-    const bool is_plain_sum = args->kind == FERRY_ALLREDUCE && args->reduction == FERRY_SUM &&
-                              args->dev.islands == 1 && args->type >= FERRY_F16 && args->type <= FERRY_F32;
-    const struct ferry_kind_kernels *kernels =
-        is_plain_sum ? &coll->kernels.of_plain_sum[args->type] : &coll->kernels.of_kind[args->kind];
+    const struct ferry_kind_kernels *kernels = ferry_is_plain_sum(args)
+                                                   ? &coll->kernels.of_plain_sum[args->type]
+                                                   : &coll->kernels.of_kind[args->kind];
     if (is_one_shot && args->dev.islands > 1)
         return coll->kernels.one_shot_rails;
     return is_one_shot ? kernels->one_shot : kernels->rounds;
+}
+
+/* A rank with team buffers must see the headers first, since the call is direct if all have them. */
+static bool has_dense_kernel(const struct ferry_coll_args *args)
+{
+    return args->sums_densely && args->placement == 0 &&
+           ((uintptr_t)args->input | (uintptr_t)args->output) % sizeof(ferry_vector) == 0;
 }
 
 static int launch_through_host(ferry_coll *coll, struct ferry_plan *plan, ferry_cuda_stream stream)
@@ -35,6 +41,9 @@ static int launch(ferry_coll *coll, struct ferry_plan *plan, ferry_cuda_stream s
     const int status = takes_rounds ? ferry_island_take_scratch_bufs(coll) : FERRY_OK;
     if (status != FERRY_OK)
         return status;
+    if (has_dense_kernel(&plan->args))
+        return ferry_ordered_launch(coll, coll->kernels.of_plain_sum[plan->args.type].dense, plan->blocks,
+                                    FERRY_DENSE_THREADS, stream, &plan->args.dev);
     if (ferry_coll_is_on_gpu(coll))
         return ferry_ordered_launch(coll, kernel_for(coll, &plan->args, is_one_shot), plan->blocks,
                                     plan->threads, stream, &plan->args.dev);

@@ -17,9 +17,16 @@
 
 /* The kernels of one kind of call. Those that it never needs are NULL. */
 struct ferry_kind_kernels {
-    const struct ferry_kernel *one_shot, *rounds, *send_recv;
+    const struct ferry_kernel *one_shot, *rounds, *dense, *send_recv;
     const struct ferry_kernel *host; /* loaded only where the scratch memory is there */
 };
+
+/* These allreduces have kernels of their own. */
+static inline bool ferry_is_plain_sum(const struct ferry_coll_args *args)
+{
+    return args->kind == FERRY_ALLREDUCE && args->reduction == FERRY_SUM && args->dev.islands == 1 &&
+           args->type >= FERRY_F16 && args->type <= FERRY_F32;
+}
 
 struct ferry_coll_kernels {
     struct ferry_kind_kernels of_kind[FERRY_BARRIER + 1];
@@ -102,6 +109,7 @@ struct ferry_coll {
     int island_ranks[FERRY_MAX_ISLAND];
     uint32_t largest_island, host_islands;
     ferry_team *scratch;
+    struct ferry_area dense;     /* for dense packets; empty where no call uses them */
     uint64_t scratch_bufs_bytes; /* which are that team's extension */
     uint64_t island_bytes;       /* that the whole team takes on a GPU */
     bool has_scratch_bufs;

@@ -26,7 +26,9 @@ static int load_all(int gpu, const unsigned char *fatbin, const struct named_ker
 #define OF_KIND(name, kind) BOTH_ALGORITHMS(name, kernels->of_kind[kind])
 #define PAIRWISE(name, kind) \
     OF_KIND(name, kind){"ferry_" #name "_send_recv", &kernels->of_kind[kind].send_recv},
-#define PLAIN_SUM(name, type) BOTH_ALGORITHMS(name, kernels->of_plain_sum[type])
+#define PLAIN_SUM(name, type)                                                   \
+    BOTH_ALGORITHMS(name, kernels->of_plain_sum[type]){"ferry_" #name "_dense", \
+                                                       &kernels->of_plain_sum[type].dense},
 
 int ferry_coll_load_kernels(int gpu, struct ferry_coll_kernels *kernels)
 {

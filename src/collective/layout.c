@@ -21,6 +21,9 @@ enum {
     CPU_STRIPES = 4, /* they gain nothing on one thread, but CPU ranks keep the same protocol */
 };
 
+/* A part holds both shots of a block's 32 KiB, with each member's slice rounded up to a line. */
+enum { MOST_WITH_DENSE = 8, DENSE_PART = 64 * KIB + MOST_WITH_DENSE * FERRY_LINE_BYTES };
+
 /* Appends `parts` that fill at most `total`. */
 static struct ferry_area take(uint64_t *end, uint64_t parts, uint64_t part_bytes, uint64_t total)
 {
@@ -152,6 +155,9 @@ uint64_t ferry_layout_scratch(ferry_coll *coll, uint32_t members)
     /* The longest one shot fills 4 MiB, and a block's least share of it 2 KiB. */
     dev->packets = take(&end, 2 * blocks * members, is_whole ? 16 * KIB : 0,
                         ferry_clamp(2 * blocks * members * 2 * KIB, 4 * MIB, 16 * MIB));
+    const bool has_dense =
+        is_whole && on_gpu && !dev->is_on_host && members > 1 && members <= MOST_WITH_DENSE;
+    coll->dense = take(&end, 2 * blocks, has_dense ? DENSE_PART : 0, 64 * DENSE_PART);
     /* These are the team's extension. A CPU's two should stay in its cache. */
     const uint64_t team_bytes = ferry_round_up(end + FERRY_TEAM_FLAG_BYTES(members) + 16 * KIB, GRAIN);
     coll->scratch_bufs_bytes = 0;

@@ -47,7 +47,7 @@ void sweep_arithmetic(struct fixture *fixture)
         test.has_factor_on_stream = true;
         batch_add(&batch, with_layout(test, 2 + turn % (LAYOUTS - 2)));
     }
-    /* Whole vectors in team buffers, with slices that are full, short and empty. */
+    /* Whole vectors, in team buffers and elsewhere, with slices that are full, short and empty. */
     static const size_t vectors[] = {1, 9, 523, 1031, 4099};
     for (size_t turn = 0; turn < 3 * COUNT_OF(vectors) && fixture->info.islands == 1; turn++) {
         struct test_call test = {.type = (enum ferry_datatype)(FERRY_F16 + turn % 3),
@@ -55,6 +55,14 @@ void sweep_arithmetic(struct fixture *fixture)
                                  .blocks = (int)(turn % 2)};
         test.count = vectors[turn / 3] * sizeof(ferry_vector) / formats[test.type].bytes;
         batch_add(&batch, with_layout(test, turn / 2 % 2));
+        batch_add(&batch, with_layout(test, 2 + turn % (LAYOUTS - 2)));
+    }
+    /* On GPUs these go as dense packets, where a NaN of all ones must not pass for a missing packet. */
+    static const size_t kibs[] = {260, 1024};
+    for (size_t turn = 0; turn < LAYOUTS && suite.gpu_posts && fixture->info.islands == 1; turn++) {
+        struct test_call test = {.type = (enum ferry_datatype)(FERRY_F16 + turn % 3)};
+        test.count = (kibs[turn % 2] << 10) / formats[test.type].bytes;
+        batch_add(&batch, with_layout(test, turn));
     }
     batch_run(&batch);
 }

@@ -256,7 +256,7 @@ static void take_scratch_late(struct rank *rank)
     const size_t free_bytes = harness_gpu_free_bytes();
     const struct scene scene = scene_with_coll(rank);
     const uint64_t fresh = suspendable_bytes(rank);
-    CHECK(fresh <= 16 * MIB);
+    CHECK(fresh <= 20 * MIB);
     CHECK_OK(ferry_coll_allreduce(scene.coll, scene.data, scene.data, 1000, FERRY_U8, FERRY_SUM, NULL));
     CHECK_OK(ferry_coll_send(scene.coll, rank->peer, scene.data, LARGE, NULL));
     CHECK_OK(ferry_coll_barrier(scene.coll, NULL));

@@ -13,6 +13,8 @@ enum {
     FERRY_MAX_SHOT_ISLANDS = 64, /* of a one-shot allreduce */
     FERRY_COLL_THREADS = 512,    /* a block takes a whole SM's registers */
     FERRY_HEADER_THREADS = 32,
+    FERRY_DENSE_THREADS = FERRY_COLL_THREADS + FERRY_HEADER_THREADS,
+    FERRY_DENSE_BLOCK_BYTES = 32 << 10, /* the most that a block sums as dense packets */
     FERRY_HEADER_BYTES = 64,
     FERRY_LINE_BYTES = 128, /* keeps words with different writers apart */
     FERRY_SIGNATURE_BYTES = 16,
@@ -175,6 +177,8 @@ struct ferry_coll_args {
     bool gathers_by_packets; /* a plain two-shot sum may send its second shot as packets */
     bool outgrows_cache;     /* so the caller's data is evicted before the scratch buffers */
     bool widens;             /* what crosses a rail is f32 */
+    bool sums_densely;       /* a plain two-shot sum goes as dense packets, unless it is direct */
+    struct ferry_area dense; /* where those arrive: two parts for each block */
 };
 
 /* One allreduce of those that are fused. */

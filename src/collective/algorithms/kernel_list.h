@@ -15,7 +15,7 @@
 
 #define FERRY_EACH_PAIRWISE(X) X(alltoall, FERRY_ALLTOALL) X(gather, FERRY_GATHER) X(scatter, FERRY_SCATTER)
 
-/* Allreduces within an island. These are in sums.cu. */
+/* Allreduces within an island. These are in sums.cu, and have ferry_NAME_dense too. */
 #define FERRY_EACH_PLAIN_SUM(X)       \
     X(allreduce_sum_f16, FERRY_F16)   \
     X(allreduce_sum_bf16, FERRY_BF16) \

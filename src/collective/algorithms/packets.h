@@ -73,10 +73,15 @@ BLOCK_FN int poll_packets(const inbox &from, uint32_t at, uint32_t first, uint32
     return missing;
 }
 
-/*
- * Thousands of threads may wait here, so they seldom read host memory. The header's warp does that. `owner`
- * is a block or an inbox. Making the inbox before the loop would cost the short calls registers and time.
- */
+/* Thousands of threads may wait for packets, so they seldom read host memory. The header's warp does. */
+BLOCK_FN bool poll_packets_again(const ferry_dev_comm *dev, uint32_t polls, uint64_t *started_ns, int missing)
+{
+    return polls % FERRY_WORD_POLLS_PER_CHECK != 0 ||
+           (polls % POLLS_PER_FULL_CHECK != 0 && ferry_load_sys(&abort_words(dev)->flag) == 0) ||
+           may_wait_on(dev, started_ns, FERRY_CAUSE_MEMBER, missing);
+}
+
+/* `owner` is a block or an inbox. Making the inbox before the loop would cost registers and time. */
 template <typename Owner>
 BLOCK_FN bool await_packets(const Owner *owner, uint32_t at, uint32_t first, uint32_t end,
                             ferry_vector *vectors)
@@ -87,9 +92,7 @@ BLOCK_FN bool await_packets(const Owner *owner, uint32_t at, uint32_t first, uin
         const int missing = poll_packets(from, at, first, end, vectors);
         if (missing < 0)
             return true;
-        if (polls % FERRY_WORD_POLLS_PER_CHECK == 0 &&
-            (polls % POLLS_PER_FULL_CHECK == 0 || ferry_load_sys(&abort_words(from.dev)->flag) != 0) &&
-            !may_wait_on(from.dev, &started_ns, FERRY_CAUSE_MEMBER, missing))
+        if (!poll_packets_again(from.dev, polls, &started_ns, missing))
             return false;
     }
 }

@@ -9,7 +9,7 @@
 #include "rooted.h"
 
 #ifdef __CUDACC__
-#include "packets.h"
+#include "dense_packets.h"
 #endif
 
 /* ---- Between team buffers ---- */
@@ -292,6 +292,8 @@ BLOCK_FN bool run_rounds(struct block *block)
         leave(block); /* overlaps that load; a set flag stops later calls anyway */
         return handle_abort(block->dev, abort_flag, FERRY_CAUSE_NONE, 0);
     }
+    if (RARELY(block->args->sums_densely && !is_direct))
+        WITH_SUM_TYPE(block->type, return run_dense_after_headers<TYPE>(block->args, block->shared))
 #endif
     end_round(block);
     if (HAS_RAILS(block))

@@ -8,6 +8,9 @@ enum {
     CPU_ONE_SHOT_BYTES = 32 << 10,
     /* Packets double the second shot's traffic, but save a fence and a barrier. */
     MOST_GATHERED_BY_PACKETS = 1 << 20,
+    /* Of a call that suits dense packets. Between two ranks, they overtake one shot at about this size. */
+    MOST_ONE_SHOT_BESIDE_DENSE = 192 << 10,
+    MOST_DENSE_BYTES = 1 << 20,
     ONE_SHOT_BLOCK_BYTES = 1 << 10, /* a call takes one block for each so many bytes */
     /* With more ranks on a GPU, a reduction uses half of each scratch buffer, to stay in the cache. */
     RANKS_WITH_WHOLE_BUFS = 2,
@@ -18,10 +21,21 @@ enum {
     LEAST_COPY_BYTES = 32 << 10,
 };
 
+static bool suits_dense_packets(const ferry_coll *coll, const struct ferry_coll_args *args)
+{
+    return coll->dense.part_bytes > 0 && ferry_is_plain_sum(args) && args->bytes > 0 &&
+           args->bytes % sizeof(ferry_vector) == 0 &&
+           args->bytes <= MIN(MOST_DENSE_BYTES, (uint64_t)coll->blocks * FERRY_DENSE_BLOCK_BYTES);
+}
+
 enum ferry_algorithm ferry_mapped_best_algorithm(const ferry_coll *coll, const struct ferry_coll_args *args)
 {
     const bool on_gpu = ferry_coll_is_on_gpu(coll);
     const uint64_t total = args->bytes * coll->dev.size;
+    /* Dense packets need no barrier, so they go before multicast too. */
+    if (suits_dense_packets(coll, args) &&
+        (total > GPU_ONE_SHOT_BYTES || args->bytes > MOST_ONE_SHOT_BESIDE_DENSE))
+        return FERRY_ALGORITHM_TWO_SHOT;
     if (args->kind == FERRY_ALLREDUCE && total <= (on_gpu ? GPU_ONE_SHOT_BYTES : CPU_ONE_SHOT_BYTES))
         return FERRY_ALGORITHM_ONE_SHOT;
     /* On a CPU, one shot would save the other kinds no fence. */
@@ -104,6 +118,14 @@ static uint8_t count_relays(const struct ferry_plan *plan, uint32_t others)
     return (uint8_t)relays;
 }
 
+/* A block's share arrives once between two ranks, and otherwise as slices and again as their sums. */
+static bool fits_dense_part(const ferry_coll *coll, const struct ferry_coll_args *args)
+{
+    const uint64_t slices = coll->dev.size == 2 ? 0 : coll->dev.size * args->slice_bytes;
+    return args->block_bytes <= FERRY_DENSE_BLOCK_BYTES &&
+           slices + args->block_bytes <= coll->dense.part_bytes;
+}
+
 void ferry_rounds_shape(const ferry_coll *coll, uint32_t most_blocks, struct ferry_plan *plan)
 {
     struct ferry_coll_args *args = &plan->args;
@@ -121,5 +143,8 @@ void ferry_rounds_shape(const ferry_coll *coll, uint32_t most_blocks, struct fer
                                args->bytes % sizeof(ferry_vector) == 0 &&
                                args->slice_bytes <= ferry_clamp(dev->packets.part_bytes / 2, 0,
                                                                 FERRY_COLL_THREADS * sizeof(ferry_vector));
+    args->sums_densely = plan->algorithm == FERRY_ALGORITHM_TWO_SHOT && suits_dense_packets(coll, args) &&
+                         fits_dense_part(coll, args);
+    args->dense = coll->dense;
     plan->threads = FERRY_COLL_THREADS;
 }
