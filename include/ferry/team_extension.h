@@ -26,7 +26,9 @@ int ferry_team_create_extensible_sized(ferry_comm *comm, size_t bytes, size_t ex
 /*
  * The same in shared host memory, which is pinned if the side is the kernel. GPUs of one node can map such a
  * team without peer access. Its extension has its memory from the start, and `extension_bytes` may be 0.
- * Errors: those of ferry_team_create_extensible(); FERRY_ERR_MISMATCH if a member makes its team on a GPU.
+ * Errors: the team creation errors; FERRY_ERR_ARGUMENT if the options have a `pointer`, or `extension_bytes`
+ * is over 64 TiB; FERRY_ERR_MISMATCH if members disagree on `extension_bytes`, or one makes its team on a
+ * GPU.
  */
 int ferry_team_create_on_host_sized(ferry_comm *comm, size_t bytes, size_t extension_bytes,
                                     const ferry_team_options *options, size_t size, ferry_team **team);
