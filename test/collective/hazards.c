@@ -109,11 +109,9 @@ TEST_RANKS(late_ranks_odd_values_and_other_batch_sizes_keep_every_bit_across_isl
 }
 
 /* A flag of one byte comes back to the same buffer after 510 calls. One rank is late for the long ones. */
-TEST_RANKS(packets_in_host_memory_do_not_outlast_their_flag, 4)
+static void cycle_through_flags(struct rank *rank)
 {
     enum { CYCLE = 510 };
-    if (!suite.gpu_posts || suite_options().p2p_level != FERRY_P2P_LEVEL_NONE)
-        test_skip("only GPUs without peer access have such packets");
     struct fixture fixture = fixture_open(rank, (struct setup){.island_size = 0});
     struct batch batch = {.fixture = &fixture, .reuses_buffers = true};
     for (size_t turn = 0; turn < CYCLE + 4; turn++) {
@@ -128,6 +126,13 @@ TEST_RANKS(packets_in_host_memory_do_not_outlast_their_flag, 4)
     }
     batch_run(&batch);
     fixture_close(&fixture);
+}
+
+TEST(packets_in_host_memory_do_not_outlast_their_flag)
+{
+    if (!suite.gpu_posts || suite_options().p2p_level != FERRY_P2P_LEVEL_NONE)
+        test_skip("only GPUs without peer access have such packets");
+    run_ranks(4, NULL, cycle_through_flags);
 }
 
 /* Long calls and short ones alternate, so that old flags stay behind in the scratch. */
