@@ -10,7 +10,8 @@
 
 #include "test/collective/sweeps.h"
 
-enum { FEW = 16, LOTS = 200000, DEADLINE_MS = 1000 };
+/* Without peer access, SOME goes as packets in many blocks, of which only the first has a header. */
+enum { FEW = 16, SOME = 10000, LOTS = 200000, DEADLINE_MS = 1000 };
 
 #define CALL(...)                      \
     {                                  \
@@ -35,6 +36,7 @@ static const struct disagreement {
      CALL(.kind = FERRY_REDUCE, .count = FEW, .root = 1)},
     {"another algorithm", "two-shot", CALL(.count = FEW, .algorithm = FERRY_ALGORITHM_ONE_SHOT),
      CALL(.count = FEW, .algorithm = FERRY_ALGORITHM_TWO_SHOT)},
+    {"fewer blocks", "10000", CALL(.count = SOME), CALL(.count = FEW)},
 };
 
 static int run_in_team(struct fixture *fixture, ferry_collective call)
@@ -262,6 +264,7 @@ static void exit_while_others_wait(struct rank *rank, int island_size, size_t co
 TEST_RANKS(an_abort_the_deadline_and_an_exit_end_a_call, 3)
 {
     abort_while_others_wait(rank, 0, FEW);
+    abort_while_others_wait(rank, 0, SOME);
     abort_while_others_wait(rank, 0, LOTS);
     wait_for_a_missing_rank(rank, 0, LOTS);
     exit_while_others_wait(rank, 0, LOTS);
