@@ -110,7 +110,7 @@ struct ferry_coll {
     uint32_t largest_island, host_islands;
     ferry_team *scratch;
     struct ferry_area dense;     /* for dense packets; empty where no call uses them */
-    uint64_t scratch_bufs_bytes; /* which are that team's extension */
+    uint64_t scratch_bufs_bytes; /* with those parts, which together are that team's extension */
     uint64_t island_bytes;       /* that the whole team takes on a GPU */
     bool has_scratch_bufs;
     uint64_t local_bytes; /* at the start of the scratch memory, in which all of `dev.local`'s words lie */

@@ -92,6 +92,7 @@ static int try_team(ferry_coll *coll, uint32_t members, bool is_on_host)
         return status;
     ferry_buffer_assign_around(info.buffer, coll->comm);
     coll->dev.scratch_bufs.offset = (uint32_t)ferry_team_extension(coll->scratch).offset;
+    coll->dense.offset += coll->dev.scratch_bufs.offset;
     coll->dev.report->lost_members = info.lost_members;
     if (info.is_mapped && is_on_host)
         ferry_log(FERRY_LOG_INFO, "the %u ranks of the island of rank %u exchange through host memory",
@@ -185,7 +186,7 @@ int ferry_islands_form(ferry_coll *coll)
     return status;
 }
 
-/* A kernel touches them only after it has every member's header, so after all have been here. */
+/* A kernel touches them only once it has had every member's header, so after all have been here. */
 int ferry_island_take_scratch_bufs(ferry_coll *coll)
 {
     if (coll->has_scratch_bufs)

@@ -21,8 +21,8 @@ enum {
     CPU_STRIPES = 4, /* they gain nothing on one thread, but CPU ranks keep the same protocol */
 };
 
-/* A part holds both shots of a block's 32 KiB, with each member's slice rounded up to a line. */
-enum { MOST_WITH_DENSE = 8, DENSE_PART = 64 * KIB + MOST_WITH_DENSE * FERRY_LINE_BYTES };
+/* Dense packets are for islands up to this size. All their parts have room for 32 full blocks. */
+enum { MOST_WITH_DENSE = 8, ALL_DENSE_PARTS = 64 * (64 * KIB + MOST_WITH_DENSE * FERRY_LINE_BYTES) };
 
 /* Appends `parts` that fill at most `total`. */
 static struct ferry_area take(uint64_t *end, uint64_t parts, uint64_t part_bytes, uint64_t total)
@@ -134,6 +134,17 @@ static void take_island_fifos(ferry_coll *coll, uint64_t *end, uint32_t members,
                          : take_rings(end, members, SHALLOW_RING + extra_bytes, total);
 }
 
+/* A part holds a block's share, and among more than two members a copy of one slice from each too. */
+static uint64_t dense_part_bytes(const ferry_coll *coll, uint32_t members)
+{
+    if (members != coll->dev.size || members < 2 || members > MOST_WITH_DENSE ||
+        !ferry_coll_is_on_gpu(coll) || coll->dev.is_on_host)
+        return 0;
+    const uint64_t slice_bytes =
+        ferry_round_up(ferry_divide_up(FERRY_DENSE_BLOCK_BYTES, members), FERRY_LINE_BYTES);
+    return FERRY_DENSE_BLOCK_BYTES + (members == 2 ? 0 : members * slice_bytes);
+}
+
 uint64_t ferry_layout_scratch(ferry_coll *coll, uint32_t members)
 {
     struct ferry_dev_comm *dev = &coll->dev;
@@ -155,15 +166,14 @@ uint64_t ferry_layout_scratch(ferry_coll *coll, uint32_t members)
     /* The longest one shot fills 4 MiB, and a block's least share of it 2 KiB. */
     dev->packets = take(&end, 2 * blocks * members, is_whole ? 16 * KIB : 0,
                         ferry_clamp(2 * blocks * members * 2 * KIB, 4 * MIB, 16 * MIB));
-    const bool has_dense =
-        is_whole && on_gpu && !dev->is_on_host && members > 1 && members <= MOST_WITH_DENSE;
-    coll->dense = take(&end, 2 * blocks, has_dense ? DENSE_PART : 0, 64 * DENSE_PART);
     /* These are the team's extension. A CPU's two should stay in its cache. */
     const uint64_t team_bytes = ferry_round_up(end + FERRY_TEAM_FLAG_BYTES(members) + 16 * KIB, GRAIN);
     coll->scratch_bufs_bytes = 0;
     const uint64_t buf_bytes = is_whole && dev->is_on_host ? 128 * KIB : on_gpu ? 512 * KIB : 256 * KIB;
     dev->scratch_bufs = take(&coll->scratch_bufs_bytes, 2 * blocks, buf_bytes,
                              is_whole ? MIN(32 * MIB, MOST_BYTES - team_bytes) : 12 * MIB);
+    coll->dense = take(&coll->scratch_bufs_bytes, 2 * blocks, dense_part_bytes(coll, members),
+                       MIN(ALL_DENSE_PARTS, MOST_BYTES - team_bytes - coll->scratch_bufs_bytes));
     coll->island_bytes = team_bytes + ferry_round_up(coll->scratch_bufs_bytes, GRAIN);
     return end;
 }

@@ -267,3 +267,13 @@ int ferry_buffers_restore(const void *owner, struct ferry_stream *stream, uint64
         status = status == FERRY_OK ? restore(buffer, stream, deadline) : status;
     return status;
 }
+
+int ferry_buffers_zero_extensions(const void *owner, struct ferry_stream *stream, uint64_t deadline)
+{
+    int status = FERRY_OK;
+    for (struct ferry_buffer *buffer = NULL; (buffer = next_of(owner, buffer));)
+        if (status == FERRY_OK && count_mapped(buffer) > buffer->name.segments)
+            status = ferry_stream_fill(buffer->gpu, stream, (char *)buffer->base + kept_bytes(buffer), NULL,
+                                       buffer->name.extension_bytes, deadline);
+    return status;
+}

@@ -51,4 +51,7 @@ void ferry_buffers_unback(const void *owner);
 /* Gives them new memory, without their extensions, and their contents. */
 int ferry_buffers_restore(const void *owner, struct ferry_stream *stream, uint64_t deadline);
 
+/* Zeroes those of their extensions that are mapped. */
+int ferry_buffers_zero_extensions(const void *owner, struct ferry_stream *stream, uint64_t deadline);
+
 #endif

@@ -7,6 +7,7 @@
 static void check_nothing_is_stale(struct fixture *fixture)
 {
     static const size_t counts[] = {8, 509, 14336, 3, 70001, 2048};
+    static const enum ferry_datatype types[] = {FERRY_I16, FERRY_U32, FERRY_BF16, FERRY_F32};
     enum ferry_algorithm algorithms[4];
     const size_t usable = usable_algorithms(fixture, algorithms);
     struct stream competitor = stream_create(suite.gpu_posts);
@@ -17,7 +18,7 @@ static void check_nothing_is_stale(struct fixture *fixture)
         const uint64_t random = scramble(turn, 0);
         struct test_call test = {.kind = turn % 3 ? FERRY_ALLREDUCE
                                                   : (enum ferry_collective_kind)(random % FERRY_BARRIER),
-                                 .type = turn % 2 ? FERRY_U32 : FERRY_I16,
+                                 .type = types[turn % COUNT_OF(types)],
                                  .count = counts[(random >> 8) % COUNT_OF(counts)],
                                  .root = (int)((random >> 16) % (uint64_t)fixture->rank->size),
                                  .blocks = (int)((random >> 24) % 4),
@@ -193,6 +194,12 @@ static void replay(const struct rank *rank, int island_size, uint64_t replays)
                                                          .algorithm = algorithms[turn / 2],
                                                          .count = turn % 2 ? 61 : 9001},
                                       turn));
+    /* In one island these are dense packets, and the first replay clears their parts. */
+    batch_add(&batch, (struct test_call){.type = FERRY_F32,
+                                         .algorithm = algorithms[1],
+                                         .count = 9000,
+                                         .input = IN_PLAIN,
+                                         .output = IN_PLAIN});
     batch_add(&batch, (struct test_call){.type = FERRY_BF16,
                                          .reduction = FERRY_PREMULTIPLIED_SUM,
                                          .count = 127,

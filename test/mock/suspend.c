@@ -6,6 +6,7 @@
 #include <ferry/suspend.h>
 #include <ferry/team_extension.h>
 
+#include "device/backing.h"
 #include "test/conformance/teams.h"
 #include "test/mock/mock.h"
 
@@ -256,7 +257,7 @@ static void take_scratch_late(struct rank *rank)
     const size_t free_bytes = harness_gpu_free_bytes();
     const struct scene scene = scene_with_coll(rank);
     const uint64_t fresh = suspendable_bytes(rank);
-    CHECK(fresh <= 20 * MIB);
+    CHECK(fresh <= 16 * MIB);
     CHECK_OK(ferry_coll_allreduce(scene.coll, scene.data, scene.data, 1000, FERRY_U8, FERRY_SUM, NULL));
     CHECK_OK(ferry_coll_send(scene.coll, rank->peer, scene.data, LARGE, NULL));
     CHECK_OK(ferry_coll_barrier(scene.coll, NULL));
@@ -272,10 +273,10 @@ static void take_scratch_late(struct rank *rank)
         CHECK_OK(reduce_much(&scene));
     barrier(rank);
     mock_hold_calls(false);
-    CHECK_EQUAL(suspendable_bytes(rank), fresh + 32 * MIB);
+    CHECK_EQUAL(suspendable_bytes(rank), fresh + 36 * MIB);
     if (rank->id != 0)
         CHECK_OK(reduce_much(&scene));
-    CHECK_EQUAL(suspendable_bytes(rank), fresh + 32 * MIB);
+    CHECK_EQUAL(suspendable_bytes(rank), fresh + 36 * MIB);
     CHECK_OK(ferry_coll_destroy(scene.coll));
 }
 
@@ -291,7 +292,7 @@ TEST_RANKS(a_rank_without_room_for_scratch_buffers_fails_the_call_on_all, 2)
     if (rank->id == 1)
         mock_fail_for_good("cuMemCreate");
     barrier(rank);
-    CHECK_FAILS(reduce_much(&scene), FERRY_ERR_MEMORY, "32 MiB of scratch memory");
+    CHECK_FAILS(reduce_much(&scene), FERRY_ERR_MEMORY, "34 MiB of scratch memory");
     CHECK_STATUS(ferry_coll_status(scene.coll), FERRY_ERR_MEMORY);
     CHECK_OK(ferry_comm_suspend(rank->comm));
     CHECK_OK(ferry_coll_destroy(scene.coll));
@@ -335,4 +336,19 @@ TEST_RANKS(a_programs_extension_is_mapped_on_demand_and_keeps_its_contents, 2)
     extend_a_team(&other);
     barrier(&other);
     CHECK_OK(ferry_comm_destroy(other.comm));
+}
+
+/* The team is made as a coll's scratch team is. The mock fills the start of new memory with other bytes. */
+TEST_RANKS(a_resume_zeroes_an_extension_that_was_given_back, 2)
+{
+    ferry_team *team = NULL;
+    CHECK_OK(ferry_team_create_extensible(rank->comm, BYTES, BYTES, NULL, &team));
+    ferry_buffer_assign_around(team_info(team).buffer, rank->comm);
+    CHECK_OK(ferry_team_extend(team));
+    CHECK_OK(ferry_comm_suspend(rank->comm));
+    CHECK_OK(ferry_comm_resume(rank->comm));
+    CHECK(
+        holds((char *)ferry_team_address(team, rank->peer) + ferry_team_extension(team).offset, BYTES, 0, 0));
+    barrier(rank);
+    CHECK_OK(ferry_team_destroy(team));
 }

@@ -6,7 +6,7 @@
 #include "harness/memory.h"
 #include "test/nccl/fixture.h"
 
-enum { MIB = 1 << 20, CYCLES = 200 };
+enum { MIB = 1 << 20, CYCLES = 200, DENSE = 1 << 16 };
 
 static uint64_t stat_of(ncclComm_t comm, ncclCommMemStat_t stat)
 {
@@ -217,6 +217,7 @@ static void cycle_beside_a_graph(struct rank *rank)
     ncclComm_t comm = NULL;
     int *input = series(rank, LOTS, rank->id, 1), *zeros = series(rank, LOTS, 0, 0);
     int *output = series(rank, LOTS, 0, 0), *few = series(rank, FEW, 0, 0), *copy = series(rank, FEW, 0, 0);
+    int *dense = series(rank, DENSE, 0, 0);
     const int size = rank->size, first = size * (size - 1) / 2;
     const bool is_one_island = !getenv("FERRY_ISLAND_SIZE");
     cudaStream_t stream = rank->stream.handle;
@@ -241,6 +242,8 @@ static void cycle_beside_a_graph(struct rank *rank)
     test_sleep_ms((unsigned)rank->id * 50);
     stream_begin_capture(&rank->stream);
     NCCL_OK(ncclAllReduce(input, output, LOTS, ncclInt32, ncclSum, comm, stream));
+    /* Dense packets need cleared memory. As floats these numbers are subnormal, and add as integers do. */
+    NCCL_OK(ncclAllReduce(input, dense, DENSE, ncclFloat32, ncclSum, comm, stream));
     NCCL_OK(ncclAllReduce(input, few, FEW, ncclInt32, ncclSum, comm, stream));
     NCCL_OK(ncclGroupStart());
     NCCL_OK(ncclSend(few, FEW, ncclInt32, (rank->id + 1) % size, comm, stream));
@@ -255,10 +258,12 @@ static void cycle_beside_a_graph(struct rank *rank)
         const size_t count = cycle % 50 == 0 ? LOTS : LOTS / 16;
         stream_copy(&rank->stream, output, zeros, LOTS * sizeof(int));
         stream_copy(&rank->stream, copy, zeros, FEW * sizeof(int));
+        stream_copy(&rank->stream, dense, zeros, DENSE * sizeof(int));
         stream_replay(&rank->stream, graph);
         sum(rank, comm, zeros, FEW);
         NCCL_OK(ncclCommSuspend(comm, NCCL_SUSPEND_MEM));
         CHECK(is_series(rank, output, count, first, size) && is_series(rank, copy, FEW, first, size));
+        CHECK(is_series(rank, dense, DENSE, first, size));
         if (cycle == cycles)
             CHECK(taken_since(rank, without, "suspended after the cycles") < 4 * 1024);
         NCCL_OK(ncclCommResume(comm));

@@ -161,6 +161,35 @@ BLOCK_FN uint32_t dense_part(const struct block *block)
     return (uint32_t)part_offset(block->args->dense, 2 * block->index + (uint32_t)block->counts.rounds % 2);
 }
 
+/* ---- A block's first call. Its parts lie in the team's extension, which only a resume zeroes. ---- */
+
+/* The last word in the line of the block's counts, which nothing else uses. All members set it in one call.
+ */
+BLOCK_FN uint64_t *parts_are_clear(const struct block *block)
+{
+    return (uint64_t *)((char *)kept_counts(block) + FERRY_LINE_BYTES) - 1;
+}
+
+/* The headers go first, so that a mismatch is found. Exchanging them again in the same round does no harm. */
+template <bool is_quick> BLOCK_FN bool clear_parts(struct block *block)
+{
+    const ferry_area area = block->args->dense;
+    char *parts = block->dev->scratch.own + part_offset(area, 2 * block->index);
+    if (is_quick && !holds_for_all(exchange_headers(block, block->crew)))
+        return false;
+    ONE_BY_ONE
+    for (uint32_t at = threadIdx.x * VECTOR; at < 2 * area.part_bytes; at += blockDim.x * VECTOR)
+        ferry_vector_store(parts + at, ferry_vector{});
+    if (!barrier(block))
+        return false;
+    /* The same counts again. Holding them during the wait would make the quick kernel spill. */
+    block->counts = block->shared->counts;
+    block->counts.barriers++;
+    if (threadIdx.x == 0)
+        ferry_store_sys(parts_are_clear(block), 1);
+    return true;
+}
+
 /* ---- Two members, for which one shot sends no more than two would ---- */
 
 template <ferry_datatype type, bool is_quick>
@@ -254,10 +283,16 @@ template <ferry_datatype type, bool is_quick> BLOCK_FN bool run_dense(struct blo
     const uint32_t rows = rows_to_send(block, block->member * kept_bytes, kept_bytes);
     ferry_vector vectors[ROWS];
     load_rows<is_quick>(block, rows, vectors); /* in flight together with the loads of enter() */
+    const uint64_t are_clear = ferry_load_sys(parts_are_clear(block));
     if (is_quick && threadIdx.x == 0)
         start_watch();
     if (is_quick && !enter(block))
         return false;
+    if (RARELY(are_clear == 0)) {
+        if (!clear_parts<is_quick>(block))
+            return false;
+        load_rows<is_quick>(block, rows, vectors); /* again, so that they hold no registers meanwhile */
+    }
     bool ok;
     if (is_quick && threadIdx.x >= FERRY_COLL_THREADS)
         ok = watch_waits(block);

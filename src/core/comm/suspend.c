@@ -178,7 +178,10 @@ static int attach(ferry_comm *comm, uint64_t deadline)
 /* The driver blocks in these until every member has entered the multicast object. */
 static int bind_teams(ferry_comm *comm, uint64_t deadline)
 {
-    const int status = ferry_teams_resume(comm, deadline);
+    int status = ferry_teams_resume(comm, deadline);
+    /* The collectives count on their dense packets' parts being clear between calls. */
+    if (status == FERRY_OK)
+        status = ferry_buffers_zero_extensions(comm, comm->stream, deadline);
     return status == FERRY_OK ? ferry_teams_map_multicast(comm) : status;
 }
 
