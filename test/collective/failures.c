@@ -261,6 +261,40 @@ static void exit_while_others_wait(struct rank *rank, int island_size, size_t co
     rank->comm = NULL;
 }
 
+static int sum_in_place(struct fixture *fixture, unsigned char *data, size_t count)
+{
+    return fixture_result(fixture, ferry_coll_allreduce(fixture->coll, data, data, count, FERRY_F32,
+                                                        FERRY_SUM, fixture->stream.handle));
+}
+
+/* On GPUs these are dense packets, whose kernel watches its waits in a way of its own after the first call.
+ */
+TEST_RANKS(a_mismatch_and_an_abort_end_a_sum_of_plain_memory, 3)
+{
+    const struct test_call first = {
+        .type = FERRY_F32, .count = 1 << 16, .input = IN_PLAIN, .output = IN_PLAIN};
+    struct fixture fixture = open_and_use(rank, (struct setup){.island_size = 0});
+    run_and_check(&fixture, first);
+    unsigned char *data = fixture_arena(&fixture, IN_PLAIN);
+    fixture_expect(&fixture, "four elements less",
+                   sum_in_place(&fixture, data, first.count - (rank->id == 1 ? 4 : 0)), FERRY_ERR_MISMATCH,
+                   NULL);
+    fixture_renew(&fixture);
+    run_and_check(&fixture, first);
+    data = fixture_arena(&fixture, IN_PLAIN);
+    barrier(rank);
+    if (rank->id == 1) {
+        test_sleep_ms(30);
+        CHECK_OK(ferry_comm_abort(fixture.comm));
+    } else {
+        expect_loss(&fixture, "a sum that rank 1 aborted", sum_in_place(&fixture, data, first.count),
+                    FERRY_ERR_ABORTED);
+    }
+    barrier(rank);
+    fixture_abandon(&fixture);
+    barrier(rank);
+}
+
 TEST_RANKS(an_abort_the_deadline_and_an_exit_end_a_call, 3)
 {
     abort_while_others_wait(rank, 0, FEW);
