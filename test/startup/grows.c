@@ -278,7 +278,8 @@ static void lose_a_new_rank(int rank)
         _exit(0);
     }
     const int status = ferry_comm_grow(parent, &id, 3, &hasty, &child);
-    CHECK(status == FERRY_OK || status == FERRY_ERR_PEER_GONE || status == FERRY_ERR_TIMEOUT);
+    if (status != FERRY_OK && status != FERRY_ERR_TIMEOUT)
+        CHECK_STATUS(status, FERRY_ERR_PEER_GONE);
     CHECK_OK(ferry_allgather(parent, &(bool){child != NULL}, all, sizeof(bool)));
     CHECK_EQUAL(all[0], all[1]);
     if (rank == 0)

@@ -90,11 +90,24 @@ static void monitor(void *context, bool is_readable)
         ferry_id_abort(&grow->id);
 }
 
+/* A rank that has only seen another one leave the start takes the cause from the others, if they know it. */
 static int agree(void *context, int status)
 {
     struct grow *grow = context;
+    struct ferry_error own = {FERRY_OK, ""};
+    bool has_effect[FERRY_MAX_RANKS];
+    const bool is_effect = status == FERRY_ERR_PEER_GONE || status == FERRY_ERR_REMOTE ||
+                           (status == FERRY_ERR_ABORTED && grow->interruption.status != status);
+    ferry_error_keep(&own, status);
     atomic_store(&grow->has_agreed, true);
-    return ferry_oob_allgather(grow->parent->oob, status, NULL, NULL, 0);
+    status = ferry_oob_allgather(grow->parent->oob, is_effect ? FERRY_OK : status, &is_effect, has_effect,
+                                 sizeof(is_effect));
+    if (own.status != FERRY_OK)
+        return is_effect && status != FERRY_OK ? status : ferry_error_raise(&own);
+    for (int rank = 0; rank < grow->parent->size && status == FERRY_OK; rank++)
+        if (has_effect[rank])
+            status = ferry_fail(FERRY_ERR_PEER_GONE, "rank %d has seen another rank leave the grow", rank);
+    return status;
 }
 
 static int start(struct grow *grow, int size, ferry_comm **child)
@@ -111,17 +124,6 @@ static int start(struct grow *grow, int size, ferry_comm **child)
         error.status != FERRY_OK && grow->interruption.status != FERRY_OK &&
         (error.status == FERRY_ERR_ABORTED || grow->interruption.status == FERRY_ERR_ABORTED);
     return ferry_error_raise(was_interrupted ? &grow->interruption : &error);
-}
-
-/* A rank that has only seen another one leave the start takes the cause from the others, if they know it. */
-static int agree_on_failure(struct grow *grow, int status)
-{
-    struct ferry_error own = {FERRY_OK, ""};
-    const bool is_effect = status == FERRY_ERR_PEER_GONE || status == FERRY_ERR_REMOTE ||
-                           (status == FERRY_ERR_ABORTED && grow->interruption.status != status);
-    ferry_error_keep(&own, status);
-    status = agree(grow, is_effect ? FERRY_OK : status);
-    return is_effect && status != FERRY_OK ? status : ferry_error_raise(&own);
 }
 
 static int check_arguments(const ferry_comm *parent, const ferry_id *id, int size, ferry_comm **child)
@@ -156,7 +158,7 @@ int ferry_comm_grow(ferry_comm *parent, const ferry_id *id, int size, const ferr
         status = start(&grow, size, child);
     ferry_oob_end_split(parent->oob, status);
     if (has_begun && !atomic_load(&grow.has_agreed))
-        status = agree_on_failure(&grow, status);
+        status = agree(&grow, status);
     ferry_error_keep(&error, status);
     /* So that a new rank which comes late is refused, and does not wait for the others. */
     if (has_begun && status != FERRY_OK)
