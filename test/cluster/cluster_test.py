@@ -14,12 +14,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from programs import BUILD, SOURCE, Skip, main
+from programs import BUILD, SOURCE, TORCH, Skip, main
 
 HERE = Path(__file__).resolve().parent
 RANK = str(BUILD / "test/cluster/cluster-rank")
 LAUNCHERS = Path(os.environ.get("TEST_LAUNCHERS", SOURCE / ".launchers"))
-TORCH = Path(os.environ.get("TEST_TORCH_VENV", SOURCE / ".venv-torch"))
 
 # No GPU is needed, and a failure should not take ten minutes. Remote ranks inherit no variables from mpirun.
 SETTINGS = ["env", "FERRY_GPU=none", "FERRY_TIMEOUT_MS=60000"]

@@ -1,15 +1,13 @@
 """Compares libferry-nccl.so and its declarations with NCCL's own library and header, and with the docs."""
 
-import os
 import re
 import sys
 import tempfile
 from pathlib import Path
 
-from programs import BUILD, SOURCE, Skip, main, run
+from programs import BUILD, SOURCE, TORCH, Skip, main, python_of, run
 
 LIBRARY = BUILD / "src/nccl/libferry-nccl.so"
-TORCH = Path(os.environ.get("TEST_TORCH_VENV", SOURCE / ".venv-torch"))
 OURS = SOURCE / "src/nccl/abi.h"
 TEXT = re.sub(r"/\*.*?\*/", "", OURS.read_text(), flags=re.DOTALL)
 PROTOTYPES = {
@@ -115,10 +113,8 @@ def test_the_prototypes_are_nccls():
 
 
 def test_the_newest_pytorch_imports_with_all_symbols_bound():
-    if not (TORCH / "bin/python").exists():
-        raise Skip(f"there is no {TORCH}")
     ask = "import ctypes, torch; print(torch.__version__); ctypes.CDLL(None).ncclGetVersion(None)"
-    done = run(TORCH / "bin/python", "-c", ask, LD_PRELOAD=str(LIBRARY), LD_BIND_NOW="1", NCCL_DEBUG="WARN")
+    done = run(python_of(TORCH), "-c", ask, LD_PRELOAD=str(LIBRARY), LD_BIND_NOW="1", NCCL_DEBUG="WARN")
     assert "+ferry" in done.stdout, done.stdout
     print("# PyTorch", re.search(r"^\d.*", done.stdout, re.MULTILINE)[0])
     # PyTorch may map NCCL too, and that would supply what is missing here.

@@ -27,7 +27,9 @@ def repository():
     """The tree as it is now, committed or not."""
     need("git")
     folder = WORK / "repository"
-    shutil.copytree(SOURCE, folder, ignore=shutil.ignore_patterns(".git", ".venv", "build", "build-*"))
+    shutil.copytree(
+        SOURCE, folder, ignore=shutil.ignore_patterns(".git", ".*venv*", ".launchers", "build", "build-*")
+    )
     git = ("git", "-C", folder, "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false")
     run(*git, "init", "-q")
     run(*git, "add", "-A")

@@ -15,6 +15,9 @@ BUILD = Path(os.environ.get("BUILD_FOLDER", SOURCE / "build"))
 BENCH = str(BUILD / "bench/ferry-bench")
 CHECK = str(BUILD / "tools/ferry-check")
 INFO = str(BUILD / "tools/ferry-info")
+# What .ci/torch installs: the newest PyTorch and Triton, and PyTorch 2.11 with Triton 3.6.
+TORCH = Path(os.environ.get("TEST_TORCH_VENV", SOURCE / ".venv-torch"))
+OLD_TORCH = Path(os.environ.get("TEST_OLD_TORCH_VENV", SOURCE / ".venv-torch-old"))
 
 # Each test has its own: in a shared folder, a job that ends can remove what another is making.
 MPI_FOLDER = tempfile.TemporaryDirectory(prefix="ferry-mpi-")
@@ -42,6 +45,12 @@ def run(*command: str | Path, status: int = 0, **variables: str) -> subprocess.C
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert done.returncode == status, f"{command} ended with {done.returncode}:\n{done.stdout}{done.stderr}"
     return done
+
+
+def python_of(venv: Path) -> Path:
+    if not (venv / "bin/python").exists():
+        raise Skip(f"there is no {venv}, which .ci/torch installs")
+    return venv / "bin/python"
 
 
 def info(**variables: str) -> Any:
