@@ -15,7 +15,6 @@ add_project_arguments(
 )
 
 threads = dependency('threads')
-numa = dependency('numa')
 mpi = dependency('mpi', language: 'c', required: get_option('mpi'), include_type: 'system')
 # Only their headers: the libraries are loaded at run time.
 has_verbs = cc.has_header_symbol('infiniband/verbs.h', 'ibv_is_fork_initialized', required: get_option('verbs'))

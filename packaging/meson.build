@@ -6,7 +6,7 @@ import('pkgconfig').generate(
   name: 'ferry',
   description: 'GPU communication through a host proxy',
   libraries: ['-L${libdir}', '-lferry'],
-  libraries_private: ['-lnuma', '-ldl', '-lm', '-pthread'],
+  libraries_private: ['-ldl', '-lm', '-pthread'],
 )
 
 # Not beside the library: Meson may choose lib64, where Debian's CMake does not look.

@@ -163,7 +163,7 @@ sources = files(
   'core/team/multicast.c',
   'core/team/team.c',
 )
-dependencies = [threads, numa, cc.find_library('dl', required: false), cc.find_library('m')]
+dependencies = [threads, cc.find_library('dl', required: false), cc.find_library('m')]
 if has_verbs
   sources += files(
     'transport/net/verbs/chain.c',

@@ -3,8 +3,8 @@
  * only the public API.
  */
 #include <dirent.h>
+#include <glob.h>
 #include <net/if.h>
-#include <numa.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -146,16 +146,41 @@ static void show_nics(void)
     end_list("none");
 }
 
+#define NODE_FOLDER "/sys/devices/system/node/node%d"
+enum { MOST_NODES = 1024 };
+
+static unsigned count_cpus(int node)
+{
+    char pattern[80];
+    glob_t found = {0};
+    snprintf(pattern, sizeof(pattern), NODE_FOLDER "/cpu[0-9]*", node);
+    const size_t count = glob(pattern, GLOB_NOSORT, NULL, &found) == 0 ? found.gl_pathc : 0;
+    globfree(&found);
+    return (unsigned)count;
+}
+
+/* Negative if there is no such node. The file starts with "Node 0 MemTotal: 1024 kB". */
+static long long memory_of(int node)
+{
+    char path[80];
+    char text[128] = "";
+    snprintf(path, sizeof(path), NODE_FOLDER "/meminfo", node);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return -1;
+    const char *colon = fread(text, 1, sizeof(text) - 1, file) > 0 ? strchr(text, ':') : NULL;
+    fclose(file);
+    return colon ? 1024 * strtoll(colon + 1, NULL, 10) : 0;
+}
+
 static void show_numa_nodes(void)
 {
     begin_list("numa_nodes", "NUMA nodes");
-    for (int node = 0; numa_available() >= 0 && node <= numa_max_node(); node++) {
-        if (!numa_bitmask_isbitset(numa_nodes_ptr, (unsigned)node))
+    for (int node = 0; node < MOST_NODES; node++) {
+        const long long bytes = memory_of(node);
+        if (bytes < 0)
             continue;
-        struct bitmask *mask = numa_allocate_cpumask();
-        const unsigned cpus = numa_node_to_cpus(node, mask) == 0 ? numa_bitmask_weight(mask) : 0;
-        const long long bytes = numa_node_size64(node, NULL);
-        numa_free_cpumask(mask);
+        const unsigned cpus = count_cpus(node);
         row("%d  %u CPUs, %lld MiB", node, cpus, bytes / (1 << 20));
         number("node", node);
         number("cpus", cpus);

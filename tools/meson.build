@@ -1,4 +1,4 @@
-ferry_info = executable('ferry-info', 'info.c', dependencies: [ferry, numa], install: true, install_rpath: installed_libraries)
+ferry_info = executable('ferry-info', 'info.c', dependencies: ferry, install: true, install_rpath: installed_libraries)
 
 check_sources = files(
   'check.c',

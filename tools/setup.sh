@@ -12,7 +12,6 @@ required_packages=(
     "meson:command -v meson"
     "ninja-build:command -v ninja"
     "pkg-config:command -v pkg-config"
-    "libnuma-dev:has_header numa.h"
     "python3:command -v python3"
 )
 optional_packages=(

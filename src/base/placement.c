@@ -1,12 +1,14 @@
 #include "base/placement.h"
 
 #include <ctype.h>
-#include <numa.h>
-#include <numaif.h>
+#include <errno.h>
+#include <linux/mempolicy.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "base/status.h"
 #include "base/text.h"
@@ -24,11 +26,12 @@ int ferry_pci_numa_node(const char *pci)
 
 bool ferry_numa_node_exists(int node)
 {
-    return node >= 0 && numa_available() >= 0 && node <= numa_max_node() &&
-           numa_bitmask_isbitset(numa_nodes_ptr, (unsigned)node);
+    char path[64];
+    snprintf(path, sizeof(path), "/sys/devices/system/node/node%d", node);
+    return node >= 0 && (access(path, F_OK) == 0 || errno == ENOMEM);
 }
 
-/* The list reads "0-15,32-47". libnuma's calls for masks would end the process if it were out of memory. */
+/* The list reads "0-15,32-47". */
 static void node_cpus(int node, struct ferry_cpus *cpus)
 {
     char path[64];
@@ -94,6 +97,6 @@ void ferry_pages_prefer(void *pages, size_t bytes, int node)
     if (node >= MOST_NODES || !ferry_numa_node_exists(node))
         return;
     nodes[node / BITS] = 1UL << node % BITS;
-    if (mbind(pages, bytes, MPOL_PREFERRED, nodes, MOST_NODES + 1, 0) != 0)
+    if (syscall(SYS_mbind, pages, bytes, (long)MPOL_PREFERRED, nodes, MOST_NODES + 1L, 0L) != 0)
         ferry_log(FERRY_LOG_INFO, "cannot place memory on NUMA node %d: %m", node);
 }

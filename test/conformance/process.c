@@ -1,13 +1,13 @@
 /* Tests that a transport, and any library behind it, leaves the application's process undisturbed. */
 #include <errno.h>
 #include <fcntl.h>
-#include <numaif.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
 #include <unistd.h>
 
@@ -239,7 +239,7 @@ static struct thread_state state_now(void)
     memset(&state, 0, sizeof(state));
     CHECK(sched_getaffinity(0, sizeof(state.cpus), &state.cpus) == 0);
     CHECK(pthread_sigmask(SIG_BLOCK, NULL, &state.signals) == 0);
-    get_mempolicy(&state.memory_policy, NULL, 0, NULL, 0);
+    syscall(SYS_get_mempolicy, &state.memory_policy, NULL, 0L, NULL, 0L);
     for (char **entry = environ; *entry; entry++)
         state.environment += (uintptr_t)*entry;
     return state;

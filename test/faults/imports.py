@@ -17,15 +17,14 @@ mem(chr|cmp|cpy|move|set) str(n?casecmp|n?cmp|n?len|r?chr|c?spn|str|verscmp|pbrk
 (isoc23_)?strtou?ll? ctype_\w+ to(lower|upper) v?snprintf qsort tfind twalk alphasort inet_ntop  # likewise
 dirname explicit_bzero hton[ls] ntoh[ls] inet_pton bsearch strerror_r gai_strerror  # likewise
 sig(fill|empty|add|del)set sigismember libc_current_sigrtmin  # likewise
-dladdr fileno dlerror numa_max_node numa_bitmask_isbitset  # likewise
-environ stderr in6addr_any numa_nodes_ptr errno_location tls_get_addr GLOBAL_OFFSET_TABLE_ dso_handle  # data
+dladdr fileno dlerror  # likewise
+environ stderr in6addr_any errno_location tls_get_addr GLOBAL_OFFSET_TABLE_ dso_handle  # data
 r_debug  # likewise
 getenv getauxval gete?uid getp?pid sysconf clock_gettime time sched_yield fpurge  # always succeed
 pthread_(mutex|cond|condattr|attr)_\w+ pthread_(once|self)  # fail only if misused
 pthread_sigmask sig(action|altstack|pending) fe[gs]etenv  # likewise
 sem_(init|post|destroy) eventfd_(read|write) shutdown dlclose  # likewise
 nanosleep sem_wait  # fail only on a signal, and are called in loops
-numa_available  # an answer about the kernel
 v?fprintf fput[cs] fwrite  # their stream remembers a failure, and ferror has a wrapper
 sigtimedwait  # only takes what is pending
 dup3  # only onto a number that is in use
@@ -33,7 +32,6 @@ posix_spawn_file_actions_\w+  # a failure counts as one of posix_spawn
 waitpid kill  # only for the child of a trial load, and fail only if the application has reaped it
 prctl write exit  # only in that child
 pthread_(key_create|setspecific)  # only to delay the end of a PMIx session, which goes on without
-syscall  # only for gettid
 pthread_atfork  # the first 48 handlers take no memory
 (a|t|ub)san_\w+ stack_chk_fail cpu_model popcountdi2  # the compiler's
 """

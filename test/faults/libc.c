@@ -10,7 +10,6 @@
 #include <glob.h>
 #include <ifaddrs.h>
 #include <netdb.h>
-#include <numaif.h>
 #include <poll.h>
 #include <pthread.h>
 #include <pwd.h>
@@ -27,6 +26,7 @@
 #include <sys/random.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "test/faults/injector.h"
@@ -177,10 +177,10 @@ int faulty_pthread_setname_np(pthread_t thread, const char *name)
     return FAILS("pthread_setname_np", EMFILE) ? EMFILE : pthread_setname_np(thread, name);
 }
 
-long faulty_mbind(void *pages, unsigned long bytes, int mode, const unsigned long *nodes, unsigned long bits,
-                  unsigned flags)
+/* The library calls only mbind, and gettid, which ignores the arguments. */
+long faulty_syscall(long number, long a, long b, long c, long d, long e, long f)
 {
-    return FAILS("mbind", ENOMEM) ? -1 : mbind(pages, bytes, mode, nodes, bits, flags);
+    return number == SYS_mbind && FAILS("mbind", ENOMEM) ? -1 : syscall(number, a, b, c, d, e, f);
 }
 
 /* clang-format off */

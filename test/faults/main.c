@@ -2,7 +2,7 @@
  * Lists the fault injection cases, one for each scenario and set-up. Arguments select cases by parts of their
  * names.
  */
-#include <numa.h>
+#include <unistd.h>
 
 #include "test/faults/libraries.h"
 #include "test/faults/scenarios.h"
@@ -26,7 +26,9 @@
 #define RUN(label, what, ranks, ...) CASE(label, .body = what, .size = ranks, __VA_ARGS__)
 
 START(start_by_allgather, start_from_allgather, 3,
-      .settings = numa_available() < 0 ? "FERRY_PROXY_THREADS=2" : "FERRY_PROXY_THREADS=2 FERRY_NUMA_NODE=0")
+      .settings = access("/sys/devices/system/node/node0", F_OK) != 0
+                      ? "FERRY_PROXY_THREADS=2"
+                      : "FERRY_PROXY_THREADS=2 FERRY_NUMA_NODE=0")
 START(start_by_address, start_from_address, 3, .settings = "", .on_own_nodes = true,
       .skips_lasting_heap_faults = true)
 START(start_by_id, start_from_id, 3, .settings = "", .skips_lasting_heap_faults = true)

@@ -57,7 +57,7 @@ def test_it_exports_each_call_and_its_profiling_name_and_replaces_libnccl():
     profiling_names = {"p" + name for name in PROTOTYPES if name != "ncclResetDebugInitInternal"}
     assert len(PROTOTYPES) > 50 and exports(LIBRARY) == set(PROTOTYPES) | profiling_names
     dynamic = run("readelf", "-d", LIBRARY).stdout
-    assert set(re.findall(r"NEEDED.*\[lib(\w+)", dynamic)) <= {"numa", "c", "dl", "pthread"}
+    assert set(re.findall(r"NEEDED.*\[lib(\w+)", dynamic)) <= {"c", "dl", "pthread"}
     ask = "import ctypes; n = ctypes.CDLL('libnccl.so.2'); print(n.ncclGetVersion(None))"
     done = run(sys.executable, "-c", ask, LD_PRELOAD=str(LIBRARY), NCCL_DEBUG="WARN")
     assert "+ferry" in done.stdout and done.stdout.endswith("4\n") and "version is NULL" in done.stderr

@@ -1,5 +1,6 @@
 """ferry-info, and the library's files and headers."""
 
+import os
 import re
 import shutil
 from collections import Counter
@@ -42,6 +43,14 @@ def test_info_shows_transports_and_settings_in_both_forms():
     assert "hunter2" not in text + str(found)
 
 
+def test_info_counts_the_cpus_and_memory_of_the_numa_nodes():
+    nodes = info()["numa_nodes"]
+    if not os.path.exists("/sys/devices/system/node/node0"):
+        raise Skip("the kernel has no NUMA nodes")
+    assert sum(node["cpus"] for node in nodes) >= len(os.sched_getaffinity(0))
+    assert sum(node["memory_bytes"] for node in nodes) > 1 << 28
+
+
 def test_info_lists_libfabrics_providers_with_their_reasons():
     found = info(FERRY_SOCKET_IFNAME="lo", FI_PROVIDER="tcp")
     providers = {entry["name"]: entry for entry in found["providers"]}
@@ -70,7 +79,7 @@ def test_the_library_exports_its_headers_and_nothing_else():
 
 def test_the_library_needs_no_mpi_or_cuda_and_cannot_end_the_process():
     needed = re.findall(r"NEEDED.*\[lib(\w+)", run("readelf", "-d", LIBRARY).stdout)
-    assert "numa" in needed and set(needed) <= {"numa", "c", "dl", "pthread", "asan", "ubsan", "tsan"}
+    assert "c" in needed and set(needed) <= {"c", "dl", "pthread", "asan", "ubsan", "tsan"}
     imported = set(re.findall(r" U (\w+)", run("nm", "-D", LIBRARY).stdout))
     assert not imported & {"exit", "abort", "__assert_fail", "signal", "raise"}
     archived = run("nm", "-A", ARCHIVE).stdout
