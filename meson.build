@@ -16,8 +16,8 @@ add_project_arguments(
 
 threads = dependency('threads')
 mpi = dependency('mpi', language: 'c', required: get_option('mpi'), include_type: 'system')
+has_verbs = get_option('verbs').allowed()
 # Only their headers: the libraries are loaded at run time.
-has_verbs = cc.has_header_symbol('infiniband/verbs.h', 'ibv_is_fork_initialized', required: get_option('verbs'))
 ucx = dependency('ucx', version: '>=1.13', required: get_option('ucx'), include_type: 'system')
 libfabric = dependency('libfabric', version: '>=1.17', required: get_option('libfabric'), include_type: 'system')
 python = find_program('python3')

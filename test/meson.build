@@ -14,6 +14,11 @@ is_under_tsan = get_option('b_sanitize').contains('thread')
 has_ucx_tests = ucx.found() and not is_under_tsan
 # The installed libfabric is not instrumented, so TSan gets only its mock.
 has_libfabric_tests = libfabric.found() and not is_under_tsan
+# The mock is built on rdma-core's own headers, and so checks the transport's declarations too.
+has_verbs_mock = has_verbs and cc.has_header_symbol('infiniband/verbs.h', 'ibv_is_fork_initialized')
+if has_verbs_mock
+  dependencies += declare_dependency(compile_args: '-DTEST_HAS_VERBS_MOCK')
+endif
 
 # The folders list their runs of a fixture here, and the loop below makes tests of them. Each has a name, a program and a
 # set-up as in test/conformance. It may have the cases to run, the mocks to load, and is_parallel.
@@ -23,7 +28,7 @@ subdir('conformance')
 if has_cuda
   subdir('mock')
 endif
-if has_verbs
+if has_verbs_mock
   subdir('verbs')
 endif
 if libfabric.found()

@@ -57,13 +57,13 @@ endif
 if has_libfabric_tests
   setups += {'libfabric cpu processes FI_PROVIDER=tcp': ['a_few_calls', 'found_across']}
 endif
-if has_verbs
+if has_verbs_mock
   setups += {'verbs cpu threads': ['across_islands'], 'verbs gpu threads CUDA_DEVICE_MAX_CONNECTIONS=32': ['across_islands_of_one']}
 endif
 # TSan is slow, and sees the ranks' dealings with each other only where they are threads.
 if is_under_tsan
   setups = {'shm cpu threads': setups['shm cpu threads']}
-  setups += has_verbs ? {'verbs cpu threads': ['a_few_calls', 'found_across']} : {}
+  setups += has_verbs_mock ? {'verbs cpu threads': ['a_few_calls', 'found_across']} : {}
 endif
 
 foreach setup, cases : setups

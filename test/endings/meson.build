@@ -25,7 +25,7 @@ endif
 if has_libfabric_tests
   setups += {'libfabric cpu processes FI_PROVIDER=tcp': quick + ['holds_every_call', 'tells_the_others']}
 endif
-if has_verbs
+if has_verbs_mock
   setups += {'verbs cpu threads': quick}
 endif
 if is_under_tsan

@@ -72,7 +72,7 @@ RUN(cuda_collectives, use_collectives, 2, .settings = ON_GPU)
 RUN(cuda_islands, use_collectives, 2, .settings = ON_GPU "FERRY_ISLAND_SIZE=1")
 #endif
 
-#ifdef FERRY_HAS_VERBS
+#ifdef TEST_HAS_VERBS_MOCK
 START(verbs_start, start_from_allgather, 2, .settings = VERBS, .as_threads = true)
 RUN(verbs_channels, use_channels, 2, .settings = "", .as_threads = true, .on_own_nodes = true)
 RUN(verbs_added_peers, use_added_peers, 2, .settings = VERBS, .as_threads = true, .on_own_nodes = true)

@@ -27,7 +27,7 @@ faults = executable(
   'verbs.c',
   implicit_include_directories: false,
   link_whole: faulty_libc,
-  link_with: [faulty_ferry] + (has_verbs ? [verbs_mock] : []) + (libfabric.found() ? [libfabric_mock] : []),
+  link_with: [faulty_ferry] + (has_verbs_mock ? [verbs_mock] : []) + (libfabric.found() ? [libfabric_mock] : []),
   dependencies: [dependencies, checks, has_cuda ? mock_harness : harness],
 )
 test(

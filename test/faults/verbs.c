@@ -3,7 +3,7 @@
 
 #include <stddef.h>
 
-#ifdef FERRY_HAS_VERBS
+#ifdef TEST_HAS_VERBS_MOCK
 
 #include <errno.h>
 

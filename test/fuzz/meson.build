@@ -20,7 +20,7 @@ fuzz_fixture = declare_dependency(
       build_by_default: false,
       kwargs: with_fuzz_headers,
     ),
-    has_verbs ? verbs_mock : [],
+    has_verbs_mock ? verbs_mock : [],
   ],
   link_args: wrapping,
   dependencies: dependencies,

@@ -13,7 +13,7 @@
 #include "core/observe/snapshot.h"
 #include "core/observe/trace.h"
 
-#ifdef FERRY_HAS_VERBS
+#ifdef TEST_HAS_VERBS_MOCK
 #include "test/verbs/mock/mock.h"
 
 const char *const transport_names[TRANSPORTS] = {"shm", "verbs"};
@@ -24,7 +24,7 @@ const char *const transport_names[TRANSPORTS] = {"shm", "shm"};
 unsigned long pair_count_resources(void)
 {
     unsigned long count = (unsigned long)count_descriptors();
-#ifdef FERRY_HAS_VERBS
+#ifdef TEST_HAS_VERBS_MOCK
     count += verbs_mock_counts().objects;
 #endif
     return count;

@@ -74,3 +74,7 @@ test(
   suite: 'counts',
   timeout: 600,
 )
+
+if not is_sanitized
+  test('nic abi', python, args: ['-B', files('abi_test.py')], env: python_tests, protocol: 'tap', suite: 'abi')
+endif

@@ -256,6 +256,17 @@ static int explain(const struct search *search, int status)
                       search->reasons + (fits ? 0 : MAX(search->networks_from, search->started_from)));
 }
 
+#ifdef FERRY_HAS_UCX
+#define WITHOUT_UCX ""
+#else
+#define WITHOUT_UCX "; ucx: Ferry was built without its headers"
+#endif
+#ifdef FERRY_HAS_LIBFABRIC
+#define WITHOUT_LIBFABRIC ""
+#else
+#define WITHOUT_LIBFABRIC "; libfabric, which EFA and Slingshot need: Ferry was built without its headers"
+#endif
+
 /* Once for a communicator, and not if the user has chosen the transport or the NIC. */
 static void warn_if_rdma_is_unused(const struct search *search)
 {
@@ -264,8 +275,9 @@ static void warn_if_rdma_is_unused(const struct search *search)
         !atomic_exchange(&search->comm->connections->has_fallen_back, true) &&
         ferry_find_working_rdma_device(device, sizeof(device)))
         ferry_log(FERRY_LOG_WARN,
-                  "rank %d reaches rank %d by tcp, which is slow, although this node has %s%s",
-                  search->comm->rank, search->peer, device, search->reasons + search->networks_from);
+                  "rank %d reaches rank %d by tcp, which is slow, although this node has %s%s%s",
+                  search->comm->rank, search->peer, device, search->reasons + search->networks_from,
+                  WITHOUT_UCX WITHOUT_LIBFABRIC);
 }
 
 int ferry_select_connection(ferry_comm *comm, int peer, struct ferry_select_params params, uint64_t deadline,

@@ -2,7 +2,7 @@
 #ifndef FERRY_TRANSPORT_NET_VERBS_LIBRARY_H
 #define FERRY_TRANSPORT_NET_VERBS_LIBRARY_H
 
-#include <infiniband/verbs.h>
+#include "transport/net/verbs/abi.h"
 
 /* clang-format off */
 #define FERRY_IBV_CALLS(X)                                                                         \

@@ -14,7 +14,7 @@ static int choose_pkey(struct ibv_context *context, uint16_t entries, int64_t re
     char table[160] = "";
     entries = requested == FERRY_AUTO ? 1 : entries;
     for (uint16_t index = 0; index < entries; index++) {
-        __be16 entry = 0;
+        uint16_t entry = 0;
         if (ferry_ibv.query_pkey(context, port->number, index, &entry) != 0 && ferry_errno_is_shortage())
             return ferry_fail_errno("%s cannot read its partition keys", port->name);
         if (!(be16toh(entry) & PARTITION))
