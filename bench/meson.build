@@ -48,8 +48,9 @@ ferry_bench = executable(
   ],
   bench_kernels,
   has_cuda ? compile_cuda.process(bench_kernels) : [],
-  dependencies: [ferry_internal, harness, harness_launcher],
+  dependencies: [ferry_private, harness, harness_launcher],
   install: true,
+  install_rpath: installed_libraries,
 )
 
 # The library goes by NCCL's name, so that has to be found beside it.

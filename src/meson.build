@@ -267,7 +267,10 @@ libferry = both_libraries(
 ferry = declare_dependency(include_directories: public_headers, link_with: libferry.get_shared_lib())
 meson.override_dependency('ferry', ferry)
 
-# For the tests' own transport and the benchmark of the bare ring, which reach inside.
+# With the private symbols of ferry.map too.
+ferry_private = declare_dependency(include_directories: private_headers, dependencies: [ferry, dependencies])
+
+# For the tests and the comparisons, which reach further inside.
 ferry_internal = declare_dependency(
   include_directories: [public_headers, private_headers],
   link_with: libferry.get_static_lib(),

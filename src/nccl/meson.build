@@ -32,13 +32,13 @@ nccl_layer = static_library(
   pic: true,
 )
 
-# It holds a Ferry of its own, so that one file is all that has to be preloaded. With NCCL's soname it stands in for
-# that library wherever it is asked for, and so it lies in a folder that ldconfig does not search.
+# It links libferry.so, so that a process has one Ferry. With NCCL's soname it stands in for that library wherever it
+# is asked for, and so it lies in a folder that ldconfig does not search.
 nccl_folder = get_option('libdir') / 'ferry'
 libferry_nccl = shared_library(
   'ferry-nccl',
   link_whole: nccl_layer,
-  dependencies: ferry_internal,
+  dependencies: ferry_private,
   link_args: [
     '-Wl,--version-script=' + meson.current_source_dir() / 'nccl.map',
     '-Wl,-soname,libnccl.so.2',
@@ -47,6 +47,7 @@ libferry_nccl = shared_library(
   link_depends: 'nccl.map',
   install: true,
   install_dir: nccl_folder,
+  install_rpath: '$ORIGIN/..',
 )
 libnccl_link = custom_target(
   output: 'libnccl.so.2',

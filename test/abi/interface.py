@@ -36,7 +36,11 @@ def output_of(*command: str | Path) -> str:
 
 
 def calls_of(library: Path) -> str:
-    return output_of(*ABIDW, library)
+    """Without the private symbols, which only the same release may use."""
+    text = output_of(*ABIDW, library)
+    text = re.sub(r" *<elf-symbol [^>]*'FERRY_PRIVATE_[^>]*>\n", "", text)
+    text = re.sub(r" *<var-decl [^>]*@FERRY_PRIVATE_[^>]*>\n", "", text)
+    return re.sub(r" *<function-decl [^>]*@FERRY_PRIVATE_.*?</function-decl>\n", "", text, flags=re.DOTALL)
 
 
 def constants() -> set[str]:

@@ -57,10 +57,25 @@ def test_it_exports_each_call_and_its_profiling_name_and_replaces_libnccl():
     profiling_names = {"p" + name for name in PROTOTYPES if name != "ncclResetDebugInitInternal"}
     assert len(PROTOTYPES) > 50 and exports(LIBRARY) == set(PROTOTYPES) | profiling_names
     dynamic = run("readelf", "-d", LIBRARY).stdout
-    assert set(re.findall(r"NEEDED.*\[lib(\w+)", dynamic)) <= {"c", "dl", "pthread"}
+    assert set(re.findall(r"NEEDED.*\[lib(\w+)", dynamic)) <= {"ferry", "c", "dl", "pthread"}
     ask = "import ctypes; n = ctypes.CDLL('libnccl.so.2'); print(n.ncclGetVersion(None))"
     done = run(sys.executable, "-c", ask, LD_PRELOAD=str(LIBRARY), NCCL_DEBUG="WARN")
     assert "+ferry" in done.stdout and done.stdout.endswith("4\n") and "version is NULL" in done.stderr
+
+
+def test_a_process_has_one_ferry_whichever_library_comes_first():
+    """An error that the NCCL library raises is then Ferry's last error too."""
+    ferry = BUILD / "src/libferry.so"
+    ask = """
+import ctypes, sys
+loaded = {"nccl" in path.rpartition("/")[2]: ctypes.CDLL(path) for path in sys.argv[1:]}
+nccl, ferry = loaded[True], loaded[False]
+nccl.ncclGetVersion(None)
+ferry.ferry_last_error.restype = ctypes.c_char_p
+print(ferry.ferry_last_error())
+"""
+    for order, preloaded in (((LIBRARY, ferry), ""), ((ferry, LIBRARY), ""), ((ferry, LIBRARY), LIBRARY)):
+        assert "version is NULL" in run(sys.executable, "-c", ask, *order, LD_PRELOAD=str(preloaded)).stdout
 
 
 def test_the_docs_name_every_call():

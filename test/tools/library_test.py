@@ -5,7 +5,7 @@ import re
 import shutil
 from collections import Counter
 
-from programs import BUILD, INFO, SOURCE, Skip, info, main, run
+from programs import BENCH, BUILD, INFO, SOURCE, Skip, info, main, run
 
 LIBRARY = BUILD / "src/libferry.so"
 ARCHIVE = BUILD / "src/libferry.a"
@@ -71,10 +71,17 @@ def test_info_names_a_wrong_flag_or_setting():
 def test_the_library_exports_its_headers_and_nothing_else():
     text = "".join((HEADERS / name).read_text() for name in HOST_HEADERS)
     declared = set(re.findall(r"^(?!FERRY_FN|typedef)\w[\w *]*?\b(ferry_\w+)\(", text, re.MULTILINE))
-    exported = set(re.findall(r" T (\w+)@@FERRY_", run("nm", "-D", LIBRARY).stdout))
+    exported = set(re.findall(r" T (\w+)@@FERRY_\d", run("nm", "-D", LIBRARY).stdout))
     assert len(declared) > 40 and exported == declared, exported ^ declared
     archived = re.findall(r" [TDB] (\w+)$", run("nm", ARCHIVE).stdout, re.MULTILINE)
     assert [name for name in archived if not name.startswith(("ferry_", "__"))] == []
+
+
+def test_the_private_symbols_are_named_for_this_release_and_all_used():
+    private = re.findall(r" \w (\w+)@@FERRY_PRIVATE_(\S+)", run("nm", "-D", LIBRARY).stdout)
+    assert {version for _, version in private} == {info()["version"]}
+    imports = run("nm", "-D", BENCH, BUILD / "src/nccl/libferry-nccl.so").stdout
+    assert [name for name, _ in private if f" {name}@" not in imports] == []
 
 
 def test_the_library_needs_no_mpi_or_cuda_and_cannot_end_the_process():
@@ -157,7 +164,7 @@ def test_the_collectives_and_nccl_stand_on_the_public_api_base_and_device():
             )
     archived = run("nm", "-A", ARCHIVE).stdout
     below = set(re.findall(r":(?:core|proxy|transport)_\w+\.c\.o:\w* +[TDBR] (\w+)", archived))
-    private = below - set(re.findall(r" T (\w+)@@FERRY_", run("nm", "-D", LIBRARY).stdout))
+    private = below - set(re.findall(r" T (\w+)@@FERRY_\d", run("nm", "-D", LIBRARY).stdout))
     used = re.findall(r":collective_\w+\.c\.o: +U (\w+)", archived)
     used += re.findall(r" U (\w+)", run("nm", BUILD / "src/nccl/libnccl-layer.a").stdout)
     assert len(private) > 200 and {"ferry_team_create_sized", "ferry_comm_abort"} <= set(used)
