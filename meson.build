@@ -22,7 +22,22 @@ ucx = dependency('ucx', version: '>=1.13', required: get_option('ucx'), include_
 libfabric = dependency('libfabric', version: '>=1.17', required: get_option('libfabric'), include_type: 'system')
 python = find_program('python3')
 public_headers = include_directories('include')
-installed_libraries = get_option('prefix') / get_option('libdir')
+
+# A wheel has the folders of a prefix inside its package, wherever that is installed.
+is_wheel = get_option('wheel')
+if is_wheel
+  wheel_python = import('python').find_installation(pure: false)
+  package_folder = wheel_python.get_install_dir() / 'ferry'
+  programs_folder = package_folder / 'bin'
+  libraries_folder = package_folder / 'lib'
+  headers_folder = package_folder / 'include'
+  programs_rpath = '$ORIGIN/../lib'
+else
+  programs_folder = get_option('bindir')
+  libraries_folder = get_option('libdir')
+  headers_folder = get_option('includedir')
+  programs_rpath = get_option('prefix') / libraries_folder
+endif
 
 # nvcc is run directly: Meson's own CUDA support has to know each toolkit release.
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
@@ -74,9 +89,11 @@ if not meson.is_subproject()
   subdir('harness')
   subdir('tools')
   subdir('bench')
-  subdir('examples')
-  if get_option('tests')
-    subdir('test')
+  if not is_wheel
+    subdir('examples')
+    if get_option('tests')
+      subdir('test')
+    endif
   endif
 endif
 

@@ -50,8 +50,13 @@ ferry_bench = executable(
   has_cuda ? compile_cuda.process(bench_kernels) : [],
   dependencies: [ferry_private, harness, harness_launcher],
   install: true,
-  install_rpath: installed_libraries,
+  install_dir: programs_folder,
+  install_rpath: programs_rpath,
 )
+
+if is_wheel
+  subdir_done()
+endif
 
 # The library goes by NCCL's name, so that has to be found beside it.
 if has_cuda

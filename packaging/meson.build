@@ -1,5 +1,8 @@
 # What lets other builds find an installed Ferry.
-install_subdir('../include/ferry', install_dir: get_option('includedir'))
+install_subdir('../include/ferry', install_dir: headers_folder)
+if is_wheel
+  subdir_done()
+endif
 
 # Written out, since Meson would add the optional libraries, of which Ferry takes only the headers.
 import('pkgconfig').generate(
@@ -18,7 +21,7 @@ foreach name : ['ferry-config.cmake', 'ferry-config-version.cmake']
     configuration: {
       'version': meson.project_version(),
       'cmakedir': get_option('prefix') / cmake_folder,
-      'libdir': installed_libraries,
+      'libdir': get_option('prefix') / libraries_folder,
       'includedir': get_option('prefix') / get_option('includedir'),
     },
     format: 'cmake@',

@@ -260,8 +260,10 @@ libferry = both_libraries(
   link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'ferry.map', '-Wl,-z,nodelete'],
   link_whole: span_library,
   link_depends: 'ferry.map',
-  version: '1.0.0', # of the binary interface
+  # That of the binary interface. A wheel holds no links, so there the file's name is the soname.
+  version: is_wheel ? '1' : '1.0.0',
   install: true,
+  install_dir: libraries_folder,
 )
 
 ferry = declare_dependency(include_directories: public_headers, link_with: libferry.get_shared_lib())

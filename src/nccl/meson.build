@@ -34,7 +34,7 @@ nccl_layer = static_library(
 
 # It links libferry.so, so that a process has one Ferry. With NCCL's soname it stands in for that library wherever it
 # is asked for, and so it lies in a folder that ldconfig does not search.
-nccl_folder = get_option('libdir') / 'ferry'
+nccl_folder = libraries_folder / 'ferry'
 libferry_nccl = shared_library(
   'ferry-nccl',
   link_whole: nccl_layer,
@@ -55,4 +55,6 @@ libnccl_link = custom_target(
   depends: libferry_nccl,
   build_by_default: true,
 )
-install_symlink('libnccl.so.2', install_dir: nccl_folder, pointing_to: 'libferry-nccl.so')
+if not is_wheel
+  install_symlink('libnccl.so.2', install_dir: nccl_folder, pointing_to: 'libferry-nccl.so')
+endif

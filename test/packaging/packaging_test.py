@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -94,6 +95,8 @@ def test_the_installed_programs_find_their_library():
     run(*mpirun(2), programs / "ferry-check")
     run(programs / "ferry-bench", "latency", "--iters", "2", "--max-bytes", "8")
     assert "REPORT" in run(programs / "ferry-plot", "--help").stdout
+    ask = "import ctypes; ctypes.CDLL('libnccl.so.2').ncclGetVersion(None)"
+    assert "+ferry" in run(programs / "ferry-run", sys.executable, "-c", ask, NCCL_DEBUG="WARN").stdout
     assert next(installed().rglob("ferry/libnccl.so.2")).resolve(strict=True).name == "libferry-nccl.so"
 
 

@@ -11,6 +11,10 @@ foreach name : ['allreduce', 'bench', 'check', 'docs', 'examples', 'frameworks',
   )
 endforeach
 
+if not is_sanitized
+  test('run', python, args: ['-B', files('run_test.py')], env: python_tests, depends: [ferry_run, libferry_nccl], protocol: 'tap', suite: 'tools', timeout: 900)
+endif
+
 # It is Python, so one build's run is enough.
 test('plot', python, args: ['-B', files('plot_test.py')], env: python_tests, depends: [ferry_bench, ferry_plot], protocol: 'tap', suite: 'plot', timeout: 600)
 

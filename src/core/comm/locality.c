@@ -318,7 +318,7 @@ void ferry_locality_read_records(ferry_comm *comm, const struct ferry_rank_recor
     if (self->info.takes_turns && lowest.for_gpu == comm->rank && !atomic_flag_test_and_set(&warned_of_turns))
         ferry_log(FERRY_LOG_WARN,
                   "%d ranks share GPU %d without MPS, so their kernels take turns and a round trip takes "
-                  "milliseconds; run the job under MPS (tools/with-mps)",
+                  "milliseconds; run the job under MPS (ferry-run --mps yes, or tools/with-mps)",
                   self->info.gpu_ranks, self->info.gpu);
     if (self->info.proxy_yields && lowest.for_cores == comm->rank &&
         !atomic_flag_test_and_set(&warned_of_cores))
