@@ -20,6 +20,10 @@ if has_verbs_mock
   dependencies += declare_dependency(compile_args: '-DTEST_HAS_VERBS_MOCK')
 endif
 
+# Priorities. A test that runs alone waits for all others to end, even if it then skips, so those go last.
+first = 1
+last = -1
+
 # The folders list their runs of a fixture here, and the loop below makes tests of them. Each has a name, a program and a
 # set-up as in test/conformance. It may have the cases to run, the mocks to load, and is_parallel.
 suite_runs = []
@@ -80,6 +84,7 @@ foreach run : suite_runs
     protocol: 'tap',
     suite: suite,
     is_parallel: run.get('is_parallel', true),
+    priority: run.get('is_parallel', true) ? 0 : last,
     timeout: 1500,
   )
 endforeach

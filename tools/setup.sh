@@ -106,15 +106,20 @@ install_packages() {
 
 # [target=NAME] build FOLDER [MESON OPTION...]
 build() {
-    local folder=$1 again=()
+    local folder=$1 again=() lock
     shift
-    [[ ! -f $folder/build.ninja ]] || again=(--reconfigure)
     mkdir -p "$folder"
     echo "Building in $folder"
+    # .ci/run builds ahead in the background.
+    exec {lock}<"$folder"
+    flock "$lock"
+    [[ ! -f $folder/build.ninja ]] || again=(--reconfigure)
     if ! { meson setup "${again[@]}" "$folder" "$@" && meson compile -C "$folder" ${target:+"$target"}; } >"$folder/build.log" 2>&1; then
         tail -n 60 "$folder/build.log" >&2
         exit 1
     fi
+    flock --unlock "$lock"
+    exec {lock}<&-
 }
 
 # count_gpus FOLDER

@@ -149,6 +149,8 @@ foreach name, entry : suites
       arguments += word.contains('=') ? [] : [word]
       variables += word.contains('=') ? [word] : []
     endforeach
+    # One reads how much of the GPU is free, and one fills it.
+    runs_alone = name in ['limits', 'stuck'] and setup.contains('gpu')
     test(
       name + ' ' + setup,
       program,
@@ -156,7 +158,8 @@ foreach name, entry : suites
       env: variables,
       protocol: 'tap',
       suite: setup.contains('gpu') or setup.contains('cuda') ? 'gpu' : 'cpu',
-      is_parallel: name not in ['limits', 'stuck'] or not setup.contains('gpu'), # one reads how much of the GPU is free, and one fills it
+      is_parallel: not runs_alone,
+      priority: runs_alone ? last : 0,
       timeout: 1500,
     )
   endforeach

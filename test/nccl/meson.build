@@ -9,8 +9,8 @@ nccl_tests = executable(
 # Under TSan, only the cases in which the library's threads meet. The ranks are processes, so in the others
 # it reports orderings that it cannot see, such as the credit after which a sender reuses a record.
 cases = is_under_tsan ? ['one_thread', 'non_blocking', 'a_refused_rank', 'watchdog', 'ends_a_start', 'an_abort_of_a_grow', 'a_teardown_that'] : []
-test('nccl cpu', nccl_tests, args: ['cpu'] + cases, protocol: 'tap', suite: 'cpu', timeout: 600)
-test('nccl gpu', nccl_tests, args: 'gpu', protocol: 'tap', suite: 'gpu', is_parallel: false, timeout: 900)
+test('nccl cpu', nccl_tests, args: ['cpu'] + cases, protocol: 'tap', suite: 'cpu', priority: first, timeout: 600)
+test('nccl gpu', nccl_tests, args: 'gpu', protocol: 'tap', suite: 'gpu', is_parallel: false, priority: last, timeout: 900)
 without_p2p = [
   'every_collective_in_place',
   'every_type_takes',
@@ -36,6 +36,7 @@ test(
   protocol: 'tap',
   suite: 'gpu',
   is_parallel: false,
+  priority: last,
   timeout: 900,
 )
 
@@ -51,6 +52,7 @@ if not is_sanitized
       protocol: 'tap',
       suite: name == 'abi' ? 'tools' : 'gpu',
       is_parallel: name == 'abi',
+      priority: name == 'abi' ? 0 : last,
       timeout: 1800,
     )
   endforeach

@@ -42,6 +42,7 @@ foreach name : [
     protocol: 'tap',
     suite: 'startup',
     is_parallel: name != 'footprint', # it measures idle use
+    priority: name == 'footprint' ? last : 0,
     timeout: 600,
   )
 endforeach
