@@ -28,6 +28,7 @@ ORDER = (
     "team_extension",
     "collective",
     "suspend",
+    "interrupt",
     "observe",
     "types",
 )

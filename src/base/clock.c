@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include <ferry/detail/await.h>
+#include <ferry/interrupt.h>
 
 static struct timespec to_timespec(uint64_t ns)
 {
@@ -22,7 +23,7 @@ uint64_t ferry_host_now_ns(void)
 }
 
 /* A waiting CPU thread spins for a few microseconds, then yields its core to the proxy, and then sleeps. */
-void ferry_host_relax(uint64_t spins)
+void ferry_back_off(uint64_t spins)
 {
     if (spins < FERRY_SPINNING_POLLS)
         ferry_cpu_pause();
@@ -30,6 +31,32 @@ void ferry_host_relax(uint64_t spins)
         sched_yield();
     else
         ferry_sleep(50 * FERRY_US);
+}
+
+#define INTERRUPT_PERIOD_NS (20 * FERRY_MS)
+
+static _Thread_local struct interrupt {
+    ferry_interrupt_fn function;
+    void *context;
+    uint64_t due_ns; /* 0 until a wait has looked */
+} interrupt;
+
+void ferry_interrupt_set_callback(ferry_interrupt_fn function, void *context)
+{
+    interrupt = (struct interrupt){function, context, 0};
+}
+
+void ferry_host_relax(uint64_t spins)
+{
+    ferry_back_off(spins);
+    if (spins < FERRY_SPINNING_POLLS || !interrupt.function)
+        return;
+    const uint64_t due_ns = interrupt.due_ns;
+    if (!ferry_expired(due_ns))
+        return;
+    interrupt.due_ns = ferry_deadline(INTERRUPT_PERIOD_NS);
+    if (due_ns != 0)
+        interrupt.function(interrupt.context);
 }
 
 uint64_t ferry_time_add(uint64_t time_ns, uint64_t span_ns)

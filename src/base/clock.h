@@ -29,6 +29,9 @@ int ferry_ms_until(uint64_t deadline);
 /* A signal may cut it short. */
 void ferry_sleep(uint64_t span_ns);
 
+/* Pauses between polls as ferry_host_relax() does, but runs no callback, so the caller may hold locks. */
+void ferry_back_off(uint64_t spins);
+
 void ferry_cond_init(pthread_cond_t *cond);
 
 /* Returns false once the deadline has passed. */

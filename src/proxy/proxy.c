@@ -28,7 +28,7 @@ static bool lock_thread(struct ferry_proxy_thread *thread, uint64_t deadline)
     atomic_fetch_add(&thread->lock_wanted, 1);
     for (uint64_t spins = 0;
          !(has_it = pthread_mutex_trylock(&thread->lock) == 0) && !ferry_expired(deadline); spins++)
-        ferry_host_relax(spins);
+        ferry_back_off(spins);
     atomic_fetch_sub(&thread->lock_wanted, 1);
     atomic_fetch_add(&thread->lock_grants, 1);
     return has_it;

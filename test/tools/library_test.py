@@ -18,6 +18,7 @@ HOST_HEADERS = (
     "team.h",
     "collective.h",
     "observe.h",
+    "interrupt.h",
     "suspend.h",
     "team_extension.h",
     "detail/platform_cpu.h",

@@ -1,0 +1,28 @@
+/*
+ * Getting control back during a CPU thread's long wait. An interpreter uses this to run its signal handlers,
+ * which it can do only on the waiting thread.
+ */
+#ifndef FERRY_INTERRUPT_H
+#define FERRY_INTERRUPT_H
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/*
+ * A function that runs inside a wait, with no lock of Ferry's held. To end the wait, it calls
+ * ferry_comm_abort(). It must not use the coll that is waiting, or destroy anything that the call uses.
+ */
+typedef void (*ferry_interrupt_fn)(void *context);
+
+/*
+ * Has the calling thread run `function` about every 20 ms while it waits in a call of <ferry/device.h> or in
+ * a collective, send or receive. A NULL function ends that. Other threads are not affected.
+ */
+void ferry_interrupt_set_callback(ferry_interrupt_fn function, void *context);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
