@@ -89,6 +89,7 @@ if not meson.is_subproject()
   subdir('harness')
   subdir('tools')
   subdir('bench')
+  subdir('python')
   if not is_wheel
     subdir('examples')
     if get_option('tests')

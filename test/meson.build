@@ -97,5 +97,6 @@ endif
 if not is_sanitized
   subdir('abi')
   subdir('packaging')
+  subdir('python')
 endif
 subdir('soft-roce')

@@ -1,0 +1,39 @@
+"""python/native has the source. Each call that moves data returns a status."""
+
+PUT: int
+PUT_SIGNAL: int
+GET: int
+PUT_STRIDED: int
+GET_STRIDED: int
+PUT_INLINE: int
+PUT_INLINE_SIGNAL: int
+ADD: int
+SIGNAL_WORD: int
+SIGNAL_SET: int
+SIGNAL: int
+FLUSH: int
+WAIT: int
+WAIT_UNTIL: int
+WORD_WAIT: int
+POLL: int
+READ: int
+
+class Exporter: ...
+
+def run(comm: int, coll: int, stream: int, /, *collective: int) -> int: ...
+def exchange(comm: int, coll: int, stream: int, transfers: int, count: int, /) -> int: ...
+def post(comm: int, channel: int, stream: int, operation: int, /, *arguments: int) -> int: ...
+def set_main_thread(ident: int | None, /) -> None: ...
+def address_of(view: memoryview, /) -> int: ...
+def read_dlpack(
+    capsule: object, /
+) -> tuple[int, tuple[int, int], tuple[int, int, int], tuple[int, ...], tuple[int, ...] | None, bool]: ...
+def make_dlpack(
+    owner: object,
+    address: int,
+    device: tuple[int, int],
+    datatype: tuple[int, int],
+    shape: tuple[int, ...],
+    is_versioned: bool,
+    /,
+) -> object: ...

@@ -1,0 +1,189 @@
+/* The calls that move data. They run without the GIL, and let Python handle signals while they wait. */
+#include "native.h"
+
+#include <ferry/collective.h>
+#include <ferry/device.h>
+#include <ferry/interrupt.h>
+
+#define COUNT(array) ((Py_ssize_t)(sizeof(array) / sizeof((array)[0])))
+
+/* Only this thread runs signal handlers. */
+static unsigned long main_thread;
+
+struct call {
+    ferry_comm *comm;
+    PyThreadState *thread;
+};
+
+/* A handler's exception stays with the thread until the call, which the abort ends, has returned. */
+static void handle_signals(void *context)
+{
+    struct call *call = context;
+    ferry_interrupt_set_callback(NULL, NULL);
+    PyEval_RestoreThread(call->thread);
+    const bool has_raised = PyErr_CheckSignals() < 0;
+    call->thread = PyEval_SaveThread();
+    if (has_raised)
+        ferry_comm_abort(call->comm);
+    else
+        ferry_interrupt_set_callback(handle_signals, call);
+}
+
+static void enter(struct call *call, uint64_t comm)
+{
+    if (PyThread_get_thread_ident() == main_thread)
+        ferry_interrupt_set_callback(handle_signals, call);
+    *call = (struct call){(ferry_comm *)comm, PyEval_SaveThread()};
+}
+
+static PyObject *leave(const struct call *call, int status)
+{
+    ferry_interrupt_set_callback(NULL, NULL);
+    PyEval_RestoreThread(call->thread);
+    return PyErr_Occurred() ? NULL : PyLong_FromLong(status);
+}
+
+/* The words beyond the arguments keep their values. */
+static bool read_words(PyObject *const *arguments, Py_ssize_t count, uint64_t *words, Py_ssize_t capacity)
+{
+    if (count < 4 || count > capacity) {
+        PyErr_SetString(PyExc_TypeError, "wrong number of arguments");
+        return false;
+    }
+    for (Py_ssize_t i = 0; i < count; i++)
+        if ((words[i] = PyLong_AsUnsignedLongLong(arguments[i])) == UINT64_MAX && PyErr_Occurred())
+            return false;
+    return true;
+}
+
+static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+{
+    enum { COMM, COLL, STREAM, KIND, INPUT, OUTPUT, ELEMENTS, TYPE, REDUCTION, ROOT, FACTOR, WORDS };
+    uint64_t word[WORDS] = {0};
+    struct call call;
+    if (!read_words(arguments, count, word, WORDS))
+        return NULL;
+    const ferry_collective collective = {.kind = (enum ferry_collective_kind)word[KIND],
+                                         .type = (enum ferry_datatype)word[TYPE],
+                                         .reduction = (enum ferry_reduction)word[REDUCTION],
+                                         .root = (int)word[ROOT],
+                                         .input = (const void *)word[INPUT],
+                                         .output = (void *)word[OUTPUT],
+                                         .count = word[ELEMENTS],
+                                         .factor = (const void *)word[FACTOR]};
+    enter(&call, word[COMM]);
+    return leave(&call,
+                 ferry_coll_run((ferry_coll *)word[COLL], &collective, (ferry_cuda_stream)word[STREAM]));
+}
+
+static PyObject *exchange(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+{
+    enum { COMM, COLL, STREAM, TRANSFERS, LENGTH, WORDS };
+    uint64_t word[WORDS] = {0};
+    struct call call;
+    if (!read_words(arguments, count, word, WORDS))
+        return NULL;
+    enter(&call, word[COMM]);
+    return leave(&call, ferry_coll_exchange((ferry_coll *)word[COLL], (const ferry_transfer *)word[TRANSFERS],
+                                            word[LENGTH], (ferry_cuda_stream)word[STREAM]));
+}
+
+#define EACH_OPERATION(X)                                                                        \
+    X(PUT)                                                                                       \
+    X(PUT_SIGNAL) X(GET) X(PUT_STRIDED) X(GET_STRIDED) X(PUT_INLINE) X(PUT_INLINE_SIGNAL) X(ADD) \
+        X(SIGNAL_WORD) X(SIGNAL_SET) X(SIGNAL) X(FLUSH) X(WAIT) X(WAIT_UNTIL) X(WORD_WAIT) X(POLL) X(READ)
+#define ENUMERATOR(name) name,
+#define NAME(name) #name,
+
+enum operation { EACH_OPERATION(ENUMERATOR) };
+
+/* In place of a stream: the calling thread makes the call itself. */
+#define ON_HOST UINT64_MAX
+
+/* `word` has the C call's arguments in order. A wait's timeout follows them, and 0 is the deadline. */
+static int operate(ferry_channel *channel, uint64_t where, enum operation operation, const uint64_t *word)
+{
+    const ferry_port port = ferry_channel_port(channel);
+    const ferry_ref to = {(uint32_t)word[0]}, from = {(uint32_t)word[2]};
+    const ferry_strides strides = {word[5], word[6], word[7]};
+    const uint64_t timeout_ns = word[2] ? word[2] : port.fifo.timeout_ns;
+    ferry_cuda_stream stream = (ferry_cuda_stream)where;
+    const bool on_host = where == ON_HOST;
+    uint64_t seen;
+
+#define POST(name, ...) (on_host ? name(&port, __VA_ARGS__) : name##_on_stream(channel, __VA_ARGS__, stream))
+    switch (operation) {
+    case PUT:
+        return POST(ferry_put, to, word[1], from, word[3], word[4]);
+    case PUT_SIGNAL:
+        return POST(ferry_put_signal, to, word[1], from, word[3], word[4]);
+    case GET:
+        return POST(ferry_get, to, word[1], from, word[3], word[4]);
+    case PUT_STRIDED:
+        return POST(ferry_put_strided, to, word[1], from, word[3], word[4], strides);
+    case GET_STRIDED:
+        return POST(ferry_get_strided, to, word[1], from, word[3], word[4], strides);
+    case PUT_INLINE:
+        return POST(ferry_put_inline, to, word[1], word[2], word[3]);
+    case PUT_INLINE_SIGNAL:
+        return POST(ferry_put_inline_signal, to, word[1], word[2], word[3]);
+    case ADD:
+        return POST(ferry_add, to, word[1], word[2]);
+    case SIGNAL_WORD:
+        return POST(ferry_signal_word, to, word[1], word[2]);
+    case SIGNAL_SET:
+        return POST(ferry_signal_set, to, word[1], word[2]);
+    case SIGNAL:
+        return on_host ? ferry_signal(&port) : ferry_signal_on_stream(channel, stream);
+    case FLUSH:
+        return on_host ? ferry_flush(&port) : ferry_flush_on_stream(channel, stream);
+    case WAIT:
+        return on_host ? ferry_wait_within(&port, word[1], timeout_ns)
+                       : ferry_wait_on_stream(channel, word[1], stream);
+    case WAIT_UNTIL:
+        return on_host ? ferry_wait_until_within(&port, word[1], timeout_ns)
+                       : ferry_wait_until_on_stream(channel, word[1], stream);
+    case WORD_WAIT:
+        return on_host ? ferry_word_wait_within(&port, (const uint64_t *)word[0], word[1], &seen, timeout_ns)
+                       : ferry_word_wait_on_stream(channel, (const uint64_t *)word[0], word[1], stream);
+    case POLL:
+        return ferry_poll(&port, word[0]);
+    case READ:
+        return ferry_read(&port, (uint64_t *)word[0]);
+    }
+    return FERRY_ERR_ARGUMENT;
+}
+
+static PyObject *post(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+{
+    enum { COMM, CHANNEL, STREAM, OPERATION, REST, WORDS = REST + 8 };
+    uint64_t word[WORDS] = {0};
+    struct call call;
+    if (!read_words(arguments, count, word, WORDS))
+        return NULL;
+    enter(&call, word[COMM]);
+    return leave(&call, operate((ferry_channel *)word[CHANNEL], word[STREAM], (enum operation)word[OPERATION],
+                                &word[REST]));
+}
+
+static PyObject *set_main_thread(PyObject *Py_UNUSED(module), PyObject *ident)
+{
+    main_thread = PyLong_AsUnsignedLong(ident);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+#define FAST(function)                                                          \
+    {                                                                           \
+#function, (PyCFunction)(void (*)(void))(function), METH_FASTCALL, NULL \
+    }
+
+int ferry_native_add_calls(PyObject *module)
+{
+    static PyMethodDef functions[] = {
+        FAST(run), FAST(exchange), FAST(post), {"set_main_thread", set_main_thread, METH_O, NULL}, {0}};
+    static const char *const names[] = {EACH_OPERATION(NAME)};
+    for (Py_ssize_t i = 0; i < COUNT(names); i++)
+        if (PyModule_AddIntConstant(module, names[i], i) < 0)
+            return -1;
+    return PyModule_AddFunctions(module, functions);
+}

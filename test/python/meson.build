@@ -1,0 +1,20 @@
+if not has_python_package
+  subdir_done()
+endif
+
+package_tests = python_tests + {
+  'PYTHONPATH': ':'.join([meson.project_build_root() / 'python', meson.current_source_dir(), python_tests['PYTHONPATH']]),
+}
+
+foreach name : ['data']
+  test(
+    'python ' + name,
+    python,
+    args: ['-B', files(name + '_test.py')],
+    env: package_tests,
+    depends: python_package,
+    protocol: 'tap',
+    suite: 'python',
+    timeout: 900,
+  )
+endforeach
