@@ -82,6 +82,7 @@ TEST(ranks_keep_their_numbers_and_new_ones_follow)
     for (maker = 0; maker < old_size; maker += 2) {
         job_run_processes(5, start_and_grow);
         job_run_threads(5, start_and_grow);
+        CHECK_EQUAL(test_await_threads("ferry-", 0), 0); /* ThreadSanitizer cannot fork beside them */
     }
     old_size = 1, maker = 0, make_id = ferry_id_create;
     job_run_processes(3, start_and_grow);

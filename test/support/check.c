@@ -89,9 +89,39 @@ uint64_t test_now_ms(void)
     return ferry_now_ns() / 1000000;
 }
 
+static int count_threads(const char *prefix)
+{
+    glob_t paths;
+    int count = 0;
+    CHECK(glob("/proc/self/task/*/comm", 0, NULL, &paths) == 0);
+    for (size_t i = 0; i < paths.gl_pathc; i++) {
+        char name[32];
+        FILE *file = fopen(paths.gl_pathv[i], "re");
+        if (!file)
+            continue; /* it has just ended */
+        count += fgets(name, sizeof(name), file) && strncmp(name, prefix, strlen(prefix)) == 0;
+        fclose(file);
+    }
+    globfree(&paths);
+    return count;
+}
+
+/*
+ * qemu-user 7.2 cannot fork beside another thread: the child hangs or aborts in its first pthread_create().
+ * Ferry's detached threads need a moment to end after the last communicator.
+ */
+static void await_other_threads_end(void)
+{
+    enum { THIS_AND_QEMUS_OWN = 2 };
+    for (int attempt = 0; attempt < 1000 && count_threads("") > THIS_AND_QEMUS_OWN; attempt++)
+        usleep(2000);
+}
+
 pid_t test_fork(void (*body)(void *), void *argument)
 {
     const pid_t parent = getpid();
+    if (getenv("TEST_EMULATED"))
+        await_other_threads_end();
     fflush(NULL);
     const pid_t child = fork();
     CHECK(child >= 0);
@@ -231,23 +261,6 @@ int test_count_shared_mappings(void)
     while (fgets(line, sizeof(line), maps))
         count += strstr(line, " rw-s ") != NULL;
     fclose(maps);
-    return count;
-}
-
-static int count_threads(const char *prefix)
-{
-    glob_t paths;
-    int count = 0;
-    CHECK(glob("/proc/self/task/*/comm", 0, NULL, &paths) == 0);
-    for (size_t i = 0; i < paths.gl_pathc; i++) {
-        char name[32];
-        FILE *file = fopen(paths.gl_pathv[i], "re");
-        if (!file)
-            continue; /* it has just ended */
-        count += fgets(name, sizeof(name), file) && strncmp(name, prefix, strlen(prefix)) == 0;
-        fclose(file);
-    }
-    globfree(&paths);
     return count;
 }
 
