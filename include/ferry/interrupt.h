@@ -10,14 +10,15 @@ extern "C" {
 #endif
 
 /*
- * A function that runs inside a wait, with no lock of Ferry's held. To end the wait, it calls
- * ferry_comm_abort(). It must not use the coll that is waiting, or destroy anything that the call uses.
+ * A function that runs inside a wait. To end the wait, it calls ferry_comm_abort(). On the communicator that
+ * is waiting, it may otherwise only make queries and ask for the hang report.
  */
 typedef void (*ferry_interrupt_fn)(void *context);
 
 /*
- * Has the calling thread run `function` about every 20 ms while it waits in a call of <ferry/device.h> or in
- * a collective, send or receive. A NULL function ends that. Other threads are not affected.
+ * Has the calling thread run `function` about every 20 ms while it waits for other ranks: in a call of
+ * <ferry/device.h>, in a collective, or for a control message. A NULL function ends that. Other threads are
+ * not affected.
  */
 void ferry_interrupt_set_callback(ferry_interrupt_fn function, void *context);
 

@@ -46,16 +46,19 @@ void ferry_interrupt_set_callback(ferry_interrupt_fn function, void *context)
     interrupt = (struct interrupt){function, context, 0};
 }
 
+static bool is_interrupt_due(void)
+{
+    const uint64_t due_ns = interrupt.due_ns;
+    if (!interrupt.function || !ferry_expired(due_ns))
+        return false;
+    interrupt.due_ns = ferry_deadline(INTERRUPT_PERIOD_NS);
+    return due_ns != 0;
+}
+
 void ferry_host_relax(uint64_t spins)
 {
     ferry_back_off(spins);
-    if (spins < FERRY_SPINNING_POLLS || !interrupt.function)
-        return;
-    const uint64_t due_ns = interrupt.due_ns;
-    if (!ferry_expired(due_ns))
-        return;
-    interrupt.due_ns = ferry_deadline(INTERRUPT_PERIOD_NS);
-    if (due_ns != 0)
+    if (spins >= FERRY_SPINNING_POLLS && is_interrupt_due())
         interrupt.function(interrupt.context);
 }
 
@@ -107,4 +110,15 @@ bool ferry_cond_wait(pthread_cond_t *cond, pthread_mutex_t *mutex, uint64_t dead
 {
     struct timespec until = to_timespec(deadline);
     return pthread_cond_timedwait(cond, mutex, &until) == 0 && !ferry_expired(deadline);
+}
+
+void ferry_cond_wait_interruptibly(pthread_cond_t *cond, pthread_mutex_t *mutex, uint64_t deadline)
+{
+    ferry_cond_wait(cond, mutex,
+                    interrupt.function && interrupt.due_ns < deadline ? interrupt.due_ns : deadline);
+    if (is_interrupt_due()) {
+        pthread_mutex_unlock(mutex);
+        interrupt.function(interrupt.context);
+        pthread_mutex_lock(mutex);
+    }
 }

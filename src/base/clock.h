@@ -37,6 +37,9 @@ void ferry_cond_init(pthread_cond_t *cond);
 /* Returns false once the deadline has passed. */
 bool ferry_cond_wait(pthread_cond_t *cond, pthread_mutex_t *mutex, uint64_t deadline);
 
+/* The same, but it may return early, after it has run this thread's interrupt callback without the mutex. */
+void ferry_cond_wait_interruptibly(pthread_cond_t *cond, pthread_mutex_t *mutex, uint64_t deadline);
+
 static inline void ferry_cpu_pause(void)
 {
 #if defined(__x86_64__)

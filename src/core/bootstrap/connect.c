@@ -231,7 +231,7 @@ int ferry_oob_connect(struct ferry_oob *oob, int rank, enum ferry_message_type t
         if (ferry_expired(deadline))
             return connect_timed_out(oob, rank);
         if (peer->is_connecting || peer->socks || !ferry_expired(next_try)) {
-            ferry_cond_wait(&oob->changed, &oob->lock, ferry_deadline(RETRY_NS));
+            ferry_cond_wait_interruptibly(&oob->changed, &oob->lock, ferry_deadline(RETRY_NS));
             continue;
         }
         peer->is_connecting = true;
