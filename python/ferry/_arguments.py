@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from operator import index
-from typing import Literal, SupportsIndex
+from typing import Any, Literal, SupportsIndex
 
 from ._errors import ArgumentError
 
@@ -24,7 +24,7 @@ def number(name: str, value: SupportsIndex, most: int = MAX_INT, least: int = 0)
     return result
 
 
-def choice(name: str, value: str, allowed: Mapping[str, int]) -> int:
+def choice(name: str, value: Any, allowed: Mapping[str, int]) -> int:
     try:
         return allowed[value]
     except (KeyError, TypeError):

@@ -113,10 +113,15 @@ class Buffer(_native.Exporter):
         allocation = self._open()
         return allocation.address, self.nbytes, self._datatype, self._gpu, True, allocation
 
+    def _lend(self) -> _Allocation:
+        """Some consumers hold only the buffer itself, so the memory must then outlast a close."""
+        self._lent = self._open()
+        return self._lent
+
     def __buffer__(self, flags: int) -> memoryview:
-        allocation = self._open()
         if self._gpu is not None:
             raise BufferError("the buffer is in GPU memory")
+        allocation = self._lend()
         memory: Any = (ctypes.c_ubyte * self.nbytes).from_address(allocation.address)
         memory.allocation = allocation
         view: Any = memoryview(memory).cast("B")
@@ -156,9 +161,7 @@ class Buffer(_native.Exporter):
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self._gpu is None or not self._datatype.typestr:
             raise AttributeError("__cuda_array_interface__")
-        # The consumer holds only the buffer, so the memory must now outlast a close.
-        self._exported = self._open()
-        data = self._exported.address, False
+        data = self._lend().address, False
         return {"version": 3, "shape": self._shape, "typestr": self._datatype.typestr, "data": data}
 
     def __enter__(self) -> "Buffer":
@@ -175,4 +178,4 @@ class Buffer(_native.Exporter):
         return f"<ferry.Buffer {self.dtype}{list(self._shape)} on {place}>"
 
 
-_tensor.LIBRARIES[Buffer] = _tensor.Library(Buffer._read)
+_tensor.LIBRARIES[Buffer] = _tensor.Library(Buffer._read, frees_late=True)

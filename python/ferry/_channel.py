@@ -15,6 +15,9 @@ from ._stream import Stream
 if TYPE_CHECKING:
     from ._communicator import Communicator
 
+Strides = tuple[int, int, int]
+"""The number of blocks, of `nbytes` each, and the distance between their starts in `dst` and in `src`."""
+
 _ON_HOST = MAX_WORD  # in place of a stream
 _MAX_WAIT = 2**56
 MAX_TAG = 0xE0000000 - 1  # the rest belong to collectives and teams
@@ -45,6 +48,7 @@ class Channel(HasPort):
 
     _comm: "Communicator"
     _peer: int | None
+    _members: Sequence[int] = ()  # of a team's channel
     _options: Any
     _posts_on_host: bool
     _waits_on_host: bool
@@ -69,48 +73,50 @@ class Channel(HasPort):
 
     def put(
         self,
-        to: Target,
-        source: Target | None = None,
+        dst: Target,
+        src: Target | None = None,
         *,
-        to_offset: int = 0,
-        source_offset: int = 0,
+        dst_offset: int = 0,
+        src_offset: int = 0,
         nbytes: int | None = None,
+        strides: Strides | None = None,
         signal: bool = False,
         stream: Stream = None,
     ) -> None:
-        """Posts a copy from this rank's part of `source` to the peer's part of `to`, and maybe a signal.
+        """Posts a copy from this rank's part of `src` to the peer's part of `dst`, and maybe a signal.
 
-        `source` defaults to `to`, and `nbytes` to the rest of the source. Do not change the source before a
-        flush.
+        `src` defaults to `dst`, and `nbytes` to the rest of the source. Flush before you change the source.
         """
-        source = to if source is None else source
-        source_offset, nbytes = self._range("source", source, False, source_offset, nbytes)
-        to_offset, _ = self._range("to", to, True, to_offset, nbytes)
-        operation = _native.PUT_SIGNAL if signal else _native.PUT
-        self._post(stream, operation, to._ref, to_offset, source._ref, source_offset, nbytes)
+        src = dst if src is None else src
+        copy = self._copy(dst, dst_offset, src, src_offset, nbytes, strides, True)
+        if strides is None:
+            return self._post(stream, _native.PUT_SIGNAL if signal else _native.PUT, *copy)
+        self._post(stream, _native.PUT_STRIDED, *copy)
+        if signal:
+            self.signal(stream=stream)
 
     def get(
         self,
-        to: Target,
-        source: Target | None = None,
+        dst: Target,
+        src: Target | None = None,
         *,
-        to_offset: int = 0,
-        source_offset: int = 0,
+        dst_offset: int = 0,
+        src_offset: int = 0,
         nbytes: int | None = None,
+        strides: Strides | None = None,
         stream: Stream = None,
     ) -> None:
-        """Posts a copy from the peer's part of `source` to this rank's part of `to`. Read it after a flush.
+        """Posts a copy from the peer's part of `src` to this rank's part of `dst`. Read it after a flush.
 
-        `source` defaults to `to`, and `nbytes` to the rest of `to`.
+        `src` defaults to `dst`, and `nbytes` to the rest of the destination.
         """
-        source = to if source is None else source
-        to_offset, nbytes = self._range("to", to, False, to_offset, nbytes)
-        source_offset, _ = self._range("source", source, True, source_offset, nbytes)
-        self._post(stream, _native.GET, to._ref, to_offset, source._ref, source_offset, nbytes)
+        src = dst if src is None else src
+        copy = self._copy(dst, dst_offset, src, src_offset, nbytes, strides, False)
+        self._post(stream, _native.GET if strides is None else _native.GET_STRIDED, *copy)
 
     def put_inline(
         self,
-        to: Target,
+        dst: Target,
         offset: int,
         value: int,
         *,
@@ -118,26 +124,27 @@ class Channel(HasPort):
         signal: bool = False,
         stream: Stream = None,
     ) -> None:
-        """Posts a write of the low `nbytes` of `value` to the peer's part of `to`."""
-        offset, nbytes = self._range("to", to, True, offset, number("nbytes", nbytes, 8, 1))
+        """Posts a write of the low `nbytes` of `value` to the peer's part of `dst`."""
+        nbytes = number("nbytes", nbytes, 8, 1)
+        offset = self._offset("dst", dst, True, offset, nbytes)
         operation = _native.PUT_INLINE_SIGNAL if signal else _native.PUT_INLINE
-        self._post(stream, operation, to._ref, offset, _word("value", value), nbytes)
+        self._post(stream, operation, dst._ref, offset, _word("value", value), nbytes)
 
-    def add(self, to: Target, offset: int, value: int, *, stream: Stream = None) -> None:
-        """Posts an atomic addition to a 64-bit word in the peer's part of `to`."""
-        self._post_to_word(_native.ADD, to, offset, value, stream)
+    def add(self, dst: Target, offset: int, value: int, *, stream: Stream = None) -> None:
+        """Posts an atomic addition to a 64-bit word in the peer's part of `dst`."""
+        self._post_to_word(_native.ADD, dst, offset, value, stream)
 
     def signal(self, *, stream: Stream = None) -> None:
         """Posts a signal, which the peer sees only after this channel's earlier puts."""
         self._post(stream, _native.SIGNAL)
 
-    def signal_word(self, to: Target, offset: int, value: int = 1, *, stream: Stream = None) -> None:
+    def signal_word(self, dst: Target, offset: int, value: int = 1, *, stream: Stream = None) -> None:
         """Posts an `add` that takes effect after this channel's earlier puts. The peer uses `word_wait`."""
-        self._post_to_word(_native.SIGNAL_WORD, to, offset, value, stream)
+        self._post_to_word(_native.SIGNAL_WORD, dst, offset, value, stream)
 
-    def signal_set(self, to: Target, offset: int, value: int, *, stream: Stream = None) -> None:
+    def signal_set(self, dst: Target, offset: int, value: int, *, stream: Stream = None) -> None:
         """Works as `signal_word`, but sets the word."""
-        self._post_to_word(_native.SIGNAL_SET, to, offset, value, stream)
+        self._post_to_word(_native.SIGNAL_SET, dst, offset, value, stream)
 
     def flush(self, *, stream: Stream = None) -> None:
         """Waits until all that was posted on this channel has arrived."""
@@ -158,7 +165,7 @@ class Channel(HasPort):
         self, region: Target, offset: int, goal: int, *, timeout: float | None = None, stream: Stream = None
     ) -> None:
         """Waits until the 64-bit word at `offset` in this rank's part of `region` has reached `goal`."""
-        offset, _ = self._range("region", region, False, offset, 8)
+        offset = self._offset("region", region, False, offset, 8)
         word, goal = region._address + offset, _word("goal", goal)
         if word % 8:
             raise ArgumentError("the word is not aligned to 8 bytes")
@@ -192,34 +199,52 @@ class Channel(HasPort):
             if not pointer:
                 raise ArgumentError(f"this is no team's channel with a member {member}")
             known = [
-                child for child in self._handle.children if child.pointer == pointer and not child.refusal
+                child
+                for child in self._handle.children.copy()
+                if child.pointer == pointer and not child.refusal
             ]
             handle = known[0] if known else handle_of(pointer, self._handle, is_part=True)
             return Channel._wrap(self._comm, handle, self._members[member], self._options)
 
         return self._handle.call(find)
 
-    _members: Sequence[int] = ()
+    def _copy(
+        self,
+        dst: Target,
+        dst_offset: int,
+        src: Target,
+        src_offset: int,
+        nbytes: int | None,
+        strides: Strides | None,
+        is_put: bool,
+    ) -> tuple[int, ...]:
+        """Checks a copy, and returns its arguments as the C API has them."""
+        dst_size, src_size = self._size("dst", dst, is_put), self._size("src", src, not is_put)
+        dst_offset, src_offset = _bytes("dst_offset", dst_offset), _bytes("src_offset", src_offset)
+        rest = src_size - src_offset if is_put else dst_size - dst_offset
+        nbytes = max(rest, 0) if nbytes is None else _bytes("nbytes", nbytes)
+        blocks, dst_stride, src_stride = (
+            (1, 0, 0) if strides is None else (_bytes("a stride", n) for n in strides)
+        )
+        if number("the number of blocks", blocks, MAX_BYTES, 1) > 1 and dst_stride < nbytes:
+            raise ArgumentError("the destination's blocks overlap")
+        _check_range("dst", dst_offset, (blocks - 1) * dst_stride + nbytes, dst_size)
+        _check_range("src", src_offset, (blocks - 1) * src_stride + nbytes, src_size)
+        return dst._ref, dst_offset, src._ref, src_offset, nbytes, blocks, dst_stride, src_stride
 
-    def _range(
-        self, name: str, target: Target, is_peers: bool, offset: int, nbytes: int | None
-    ) -> tuple[int, int]:
-        """The proxy checks ranges too, but it can only fail the whole channel."""
+    def _offset(self, name: str, target: Target, is_peers: bool, offset: int, nbytes: int) -> int:
+        offset = _bytes("offset", offset)
+        _check_range(name, offset, nbytes, self._size(name, target, is_peers))
+        return offset
+
+    def _size(self, name: str, target: Target, is_peers: bool) -> int:
         if not isinstance(target, Target):
             raise TypeError(f"{name} must be a Region or a Team, not {type(target).__name__}")
-        if target._handle.refusal:
-            raise ArgumentError(self._handle.refusal or target._handle.refusal)
+        if refusal := self._handle.refusal or target._handle.refusal:
+            raise ArgumentError(refusal)
         if target._comm is not self._comm:
             raise ArgumentError(f"{name} belongs to another communicator")
-        size = self._peers_size(target) if is_peers else target._nbytes
-        offset = number(f"the offset in {name}", offset, MAX_BYTES)
-        nbytes = max(size - offset, 0) if nbytes is None else number("nbytes", nbytes, MAX_BYTES)
-        if offset + nbytes > size:
-            whose = "the peer's" if is_peers else "this rank's"
-            raise ArgumentError(
-                f"{nbytes} bytes at offset {offset} are outside {whose} {size} bytes of {name}"
-            )
-        return offset, nbytes
+        return self._peers_size(target) if is_peers else target._nbytes
 
     def _peers_size(self, target: Target) -> int:
         if not isinstance(target, Region):
@@ -236,9 +261,9 @@ class Channel(HasPort):
             target._peer_nbytes[self._peer] = info.bytes
         return target._peer_nbytes[self._peer]
 
-    def _post_to_word(self, operation: int, to: Target, offset: int, value: int, stream: Stream) -> None:
-        offset, _ = self._range("to", to, True, offset, 8)
-        self._post(stream, operation, to._ref, offset, _word("value", value))
+    def _post_to_word(self, operation: int, dst: Target, offset: int, value: int, stream: Stream) -> None:
+        offset = self._offset("dst", dst, True, offset, 8)
+        self._post(stream, operation, dst._ref, offset, _word("value", value))
 
     def _post(self, stream: Stream, *operation: int) -> None:
         self._handle.call(self._operate, self._place(self._posts_on_host, stream), *operation)
@@ -283,6 +308,16 @@ class Channel(HasPort):
 
     def __repr__(self) -> str:
         return f"<ferry.Channel to {'a team' if self._peer is None else f'rank {self._peer}'}>"
+
+
+def _bytes(name: str, value: int) -> int:
+    return number(name, value, MAX_BYTES)
+
+
+def _check_range(name: str, offset: int, nbytes: int, size: int) -> None:
+    """The proxy checks ranges too, but it can only fail the whole channel."""
+    if offset + nbytes > size:
+        raise ArgumentError(f"{nbytes} bytes at offset {offset} are outside the {size} bytes of {name}")
 
 
 def _word(name: str, value: int) -> int:

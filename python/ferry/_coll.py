@@ -3,7 +3,7 @@
 import ctypes
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from threading import get_ident
 from typing import TYPE_CHECKING, Literal
 
@@ -25,8 +25,9 @@ REDUCTIONS = {"sum": 0, "product": 1, "min": 2, "max": 3, "average": 4}
 PREMULTIPLIED_SUM = 5
 ALLREDUCE, REDUCE, REDUCE_SCATTER, BROADCAST, ALLGATHER, ALLTOALL, GATHER, SCATTER, BARRIER = range(9)
 
-_BYTES = _tensor.DATATYPES["uint8"]
-_UNUSED: Span = (0, 0, _BYTES, None, True, None)
+_IN_PLACE = ALLREDUCE, REDUCE, BROADCAST
+_BYTE = 1  # FERRY_U8
+_UNUSED: Span = (0, 0, _tensor.DATATYPES["uint8"], None, True, None)
 
 
 class Coll(Resource):
@@ -75,41 +76,40 @@ class Coll(Resource):
 
     def allreduce(self, tensor: Tensor, out: Tensor = None, *, op: Op = "sum", stream: Stream = None) -> None:
         """Reduces all ranks' `tensor` into every rank's `out`, or in place."""
-        self._collective(ALLREDUCE, tensor, tensor if out is None else out, 1, 1, op, 0, stream)
+        self._collective(ALLREDUCE, tensor, tensor if out is None else out, op, 0, stream)
 
     def reduce(
         self, tensor: Tensor, out: Tensor = None, *, root: int = 0, op: Op = "sum", stream: Stream = None
     ) -> None:
         """Reduces all ranks' `tensor` into the root's `out`, or in place."""
         out = _UNUSED if root != self._comm.rank else tensor if out is None else out
-        self._collective(REDUCE, tensor, out, 1, 1, op, root, stream)
+        self._collective(REDUCE, tensor, out, op, root, stream)
 
     def reduce_scatter(self, tensor: Tensor, out: Tensor, *, op: Op = "sum", stream: Stream = None) -> None:
         """Reduces all ranks' `tensor`, and gives each rank its part of the result in `out`."""
-        self._collective(REDUCE_SCATTER, tensor, out, self._comm.size, 1, op, 0, stream)
+        self._collective(REDUCE_SCATTER, tensor, out, op, 0, stream)
 
     def broadcast(self, tensor: Tensor, *, root: int = 0, stream: Stream = None) -> None:
         """Copies the root's `tensor` into every other rank's."""
-        self._collective(BROADCAST, tensor, tensor, 1, 1, None, root, stream)
+        self._collective(BROADCAST, tensor, tensor, None, root, stream)
 
     def allgather(self, tensor: Tensor, out: Tensor, *, stream: Stream = None) -> None:
         """Gathers all ranks' `tensor` into every rank's `out`, in rank order."""
-        self._collective(ALLGATHER, tensor, out, 1, self._comm.size, None, 0, stream)
+        self._collective(ALLGATHER, tensor, out, None, 0, stream)
 
     def alltoall(self, tensor: Tensor, out: Tensor = None, *, stream: Stream = None) -> None:
         """Sends part r of `tensor` to rank r, and receives part r of `out` from it, or in place."""
-        size = self._comm.size
-        self._collective(ALLTOALL, tensor, tensor if out is None else out, size, size, None, 0, stream)
+        self._collective(ALLTOALL, tensor, tensor if out is None else out, None, 0, stream)
 
     def gather(self, tensor: Tensor, out: Tensor = None, *, root: int = 0, stream: Stream = None) -> None:
         """Gathers all ranks' `tensor` into the root's `out`, in rank order. Only the root needs `out`."""
         out = out if root == self._comm.rank else _UNUSED
-        self._collective(GATHER, tensor, out, 1, self._comm.size, None, root, stream)
+        self._collective(GATHER, tensor, out, None, root, stream)
 
     def scatter(self, tensor: Tensor, out: Tensor, *, root: int = 0, stream: Stream = None) -> None:
         """Gives each rank its part of the root's `tensor` in `out`. The other ranks' `tensor` may be None."""
         tensor = tensor if root == self._comm.rank else _UNUSED
-        self._collective(SCATTER, tensor, out, self._comm.size, 1, None, root, stream)
+        self._collective(SCATTER, tensor, out, None, root, stream)
 
     def barrier(self, *, stream: Stream = None) -> None:
         """Waits for all ranks. On a GPU, it is the stream's later work that waits."""
@@ -145,7 +145,7 @@ class Coll(Resource):
         try:
             self._exchange(address, transfers)
         finally:
-            self._keep(address, tensors, spans)
+            self._keep(address, zip(tensors, spans, strict=True))
 
     def register(self, tensor: Tensor) -> Team:
         """Collective.
@@ -179,7 +179,7 @@ class Coll(Resource):
             if not isinstance(interruption, Error):
                 self._handle.abort()
             raise
-        self._keep(address, (), ())
+        self._keep(address, ())
         self.check()
 
     def _stream(self, stream: Stream, *tensors: Tensor) -> int:
@@ -192,68 +192,51 @@ class Coll(Resource):
         return _stream.address_of(stream)
 
     def _collective(
-        self,
-        kind: int,
-        tensor: Tensor,
-        out: Tensor,
-        parts: int,
-        out_parts: int,
-        op: Op | None,
-        root: int,
-        stream: Stream,
+        self, kind: int, tensor: Tensor, out: Tensor, op: Op | None, root: int, stream: Stream
     ) -> None:
         gpu, address = self._gpu, self._stream(stream, tensor, out)
         if root or type(root) is not int:
             root = number("root", root, self._comm.size - 1)
         is_written = kind != BROADCAST or root != self._comm.rank
         output = out if out is _UNUSED else read(out, gpu, address, is_written)
-        input = (
-            output if tensor is out else tensor if tensor is _UNUSED else read(tensor, gpu, address, False)
-        )
-        size, datatype = (
-            (output[1] // out_parts, output[2]) if input is _UNUSED else (input[1] // parts, input[2])
-        )
-        if input is not _UNUSED and (input[1] != size * parts or size % datatype.size):
-            raise ArgumentError(
-                f"the tensor's {input[1] // datatype.size} elements do not make {parts} equal parts"
-            )
-        if output is not _UNUSED and output[2] != datatype:
-            raise ArgumentError(f"the tensor has the type {datatype.name}, but out has {output[2].name}")
-        if output is not _UNUSED and output[1] != size * out_parts:
-            found, needed = output[1] // datatype.size, size * out_parts // datatype.size
-            raise ArgumentError(f"out has {found} elements, and must have {needed}")
-        code = datatype.code
-        if code is None:
-            if op or datatype.name not in _tensor.DATATYPES:
-                what = "reduce" if op else "know"
-                raise ArgumentError(f"the tensor has an unknown type: Ferry does not {what} {datatype.name}")
-            code, datatype = 1, _BYTES
-        reduction = 0 if kind >= BROADCAST else choice("op", op or "", REDUCTIONS)
-        if gpu is None:
-            self._run(address, kind, input[0], output[0], size // datatype.size, code, reduction, root)
-            return
+        if tensor is out and kind in _IN_PLACE:
+            input, size, datatype = output, output[1], output[2]
+        else:
+            input = tensor if tensor is _UNUSED else read(tensor, gpu, address, False)
+            size, datatype = _part_of(kind, self._comm.size, input, output)
+        if datatype.code is not None:
+            count, code = size // datatype.size, datatype.code
+        elif kind >= BROADCAST and datatype.name in _tensor.DATATYPES:
+            count, code = size, _BYTE
+        else:
+            raise ArgumentError(f"the tensor's type, {datatype.name}, is unknown to this collective")
+        reduction = 0 if kind >= BROADCAST else choice("op", op, REDUCTIONS)
         try:
-            self._run(address, kind, input[0], output[0], size // datatype.size, code, reduction, root)
+            self._launch(_native.run, address, (kind, input[0], output[0], count, code, reduction, root))
         finally:
-            self._keep(address, (tensor, out), (input, output))
+            if gpu is not None:
+                self._keep(address, ((out, output),) if tensor is out else ((tensor, input), (out, output)))
 
-    def _keep(self, stream: int, tensors: Iterable[Tensor], spans: Iterable[Span]) -> None:
-        """Keeps memory for queued work, unless its library's allocator follows that stream anyway."""
-        if self._in_flight is None or self._gpu is None:
-            return
-        owners = []
-        for tensor, span in zip(tensors, spans, strict=True):
-            current = _tensor.LIBRARIES[type(tensor)].current_stream
-            if span[1] and not (current and span[3] is not None and current(self._gpu) == stream):
-                owners.append(span[5])
-        if owners or self._in_flight:
-            self._in_flight.update(stream, owners)
+    def _keep(self, stream: int, tensors: Iterable[tuple[Tensor, Span]]) -> None:
+        """Keeps the memory of queued work alive, unless its allocator sees to that."""
+        if self._in_flight and self._gpu is not None:
+            owners = [
+                span[5] for tensor, span in tensors if not _tensor.outlasts(tensor, span, self._gpu, stream)
+            ]
+            if owners or self._in_flight.queued:
+                with self._lock:
+                    self._in_flight.update(stream, owners)
 
     def _run(self, stream: int, *collective: int) -> None:
         """Makes an unchecked call: kind, input, output, count, type, reduction, root, factor's address."""
         self._launch(_native.run, stream, collective)
 
-    def _exchange(self, stream: int, transfers: list[tuple[int, bool, int, int]]) -> None:
+    def _run_group(self, stream: int, calls: Sequence[tuple[int, ...]]) -> None:
+        """Makes unchecked calls, which the library may fuse. Each has the fields of a ferry_collective."""
+        array = (_library.Collective * len(calls))(*calls)
+        self._launch(_native.run_group, stream, (ctypes.addressof(array), len(array)))
+
+    def _exchange(self, stream: int, transfers: Sequence[tuple[int, bool, int, int]]) -> None:
         """Runs transfers, unchecked. Each is a peer, whether it receives, an address and a size in bytes."""
         array = (_library.Transfer * len(transfers))(*transfers)
         self._launch(_native.exchange, stream, (ctypes.addressof(array), len(array)))
@@ -281,6 +264,23 @@ class Coll(Resource):
     def __repr__(self) -> str:
         place = "the host" if self._gpu is None else f"GPU {self._gpu}"
         return f"<ferry.Coll of {self._comm.size} ranks on {place}>"
+
+
+def _part_of(kind: int, ranks: int, input: Span, output: Span) -> tuple[int, _tensor.Datatype]:
+    """Checks that the two tensors fit the call, and returns the size and the type of one rank's part."""
+    if input is _UNUSED:
+        return output[1], output[2]
+    parts = ranks if kind in (REDUCE_SCATTER, ALLTOALL, SCATTER) else 1
+    out_parts = ranks if kind in (ALLGATHER, ALLTOALL, GATHER) else 1
+    datatype, step = input[2], input[2].size or 1
+    if input[1] % (parts * step):
+        raise ArgumentError(f"the tensor's {input[1] // step} elements do not make {parts} equal parts")
+    size = input[1] // parts
+    if output is not _UNUSED and output[2] != datatype:
+        raise ArgumentError(f"the tensor has the type {datatype.name}, but out has {output[2].name}")
+    if output is not _UNUSED and output[1] != size * out_parts:
+        raise ArgumentError(f"out has {output[1] // step} elements, and must have {size * out_parts // step}")
+    return size, datatype
 
 
 def _destroy(handle: Handle, coll: int, in_flight: _cuda.InFlight | None) -> None:

@@ -61,7 +61,7 @@ class Communicator(Resource):
         if hasattr(self, "_handle"):
             raise TypeError("the communicator has been created already")
         options = _start.options(settings)
-        self._set_up(*Start().run(lambda: create(lib.ferry_comm_create, options)))
+        self._set_up(options, *Start().run(lambda: create(lib.ferry_comm_create, options)))
 
     @classmethod
     def from_allgather(
@@ -71,7 +71,10 @@ class Communicator(Resource):
         place, options = (number("rank", rank), number("size", size)), _start.options(settings)
         start = Start(allgather, size)
         return cls._wrap(
-            *start.run(lambda: create(lib.ferry_comm_create_allgather, start.callback, None, *place, options))
+            options,
+            *start.run(
+                lambda: create(lib.ferry_comm_create_allgather, start.callback, None, *place, options)
+            ),
         )
 
     @classmethod
@@ -102,7 +105,9 @@ class Communicator(Resource):
         id, options = blob("the id", id, ctypes.sizeof(_library.Id)), _start.options(settings)
         place = number("rank", rank), number("size", size)
         try:
-            return cls._wrap(*Start().run(lambda: create(lib.ferry_comm_create_id, id, *place, options)))
+            return cls._wrap(
+                options, *Start().run(lambda: create(lib.ferry_comm_create_id, id, *place, options))
+            )
         except BaseException as interruption:
             if not isinstance(interruption, Error):
                 lib.ferry_id_abort(id)
@@ -120,16 +125,18 @@ class Communicator(Resource):
             number("size", size),
         )
         options = _start.options(settings)
-        return cls._wrap(*Start().run(lambda: create(lib.ferry_comm_create_address, *arguments, options)))
+        return cls._wrap(
+            options, *Start().run(lambda: create(lib.ferry_comm_create_address, *arguments, options))
+        )
 
     @classmethod
-    def _wrap(cls, handle: Handle, gpu: int | None) -> "Communicator":
+    def _wrap(cls, options: Any, handle: Handle, gpu: int | None) -> "Communicator":
         self = cls.__new__(cls)
-        self._set_up(handle, gpu)
+        self._set_up(options, handle, gpu)
         return self
 
-    def _set_up(self, handle: Handle, gpu: int | None) -> None:
-        self._handle, self._gpu = handle, gpu
+    def _set_up(self, options: Any, handle: Handle, gpu: int | None) -> None:
+        self._options, self._handle, self._gpu = options, handle, gpu
         self._rank: int = handle.call(lib.ferry_comm_rank)
         self._size: int = handle.call(lib.ferry_comm_size)
         self._collective_lock = threading.Lock()
@@ -366,10 +373,15 @@ class Communicator(Resource):
             finally:
                 ctypes.CDLL(None).free(pointer)
 
-        return self._handle.call(report)
+        job = Job(lambda: self._handle.call(report))  # which Ctrl-C can leave without an abort
+        job.wait()
+        return job.result()
 
     def abort(self) -> None:
-        """Ends every wait of this rank, and the peers' waits for it. Then only `shrink` and closing work."""
+        """Ends every wait of this rank, and the peers' waits for it. Then only `shrink` and closing work.
+
+        Any thread may call it at any time. Once the communicator has been closed, it does nothing.
+        """
         if self._handle.is_inherited:
             raise ArgumentError(self._handle.refusal)
         self._handle.abort()
@@ -398,9 +410,11 @@ class Communicator(Resource):
     def _derive(
         self, function: Any, arguments: tuple[object, ...], settings: dict[str, Setting]
     ) -> "Communicator | None":
+        options = _start.options(settings, self._options)
+
         def derive(comm: int) -> Communicator | None:
-            pointer = create(function, comm, *arguments, _start.options(settings, comm) if settings else None)
-            return self._wrap(*_start.adopt(pointer, self._handle)) if pointer else None
+            pointer = create(function, comm, *arguments, options)
+            return self._wrap(options, *_start.adopt(pointer, self._handle)) if pointer else None
 
         return self._together(derive)
 
@@ -417,6 +431,6 @@ class Communicator(Resource):
 
 def _close_dropped(handle: Handle) -> None:
     """The garbage collector may run anywhere, so it must not wait for other ranks."""
-    if not handle.refusal and not sys.is_finalizing():
+    if not handle.is_closed and not sys.is_finalizing():
         Job(handle.end)
         warnings.warn("a ferry.Communicator was not closed", ResourceWarning, stacklevel=1)

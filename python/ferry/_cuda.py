@@ -1,33 +1,66 @@
-"""The few calls of the CUDA driver that keep memory alive for the work that is queued on it."""
+"""The few calls of the CUDA driver that the package makes itself. None of them loads or starts CUDA."""
 
 import ctypes
 import os
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from ctypes import byref, c_int, c_size_t, c_void_p
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from functools import cache
 from typing import Any
 
 from ._errors import CudaError
 
+# Each call, with the version of CUDA that introduced the form that is used here.
+_VERSIONS = {
+    "cuCtxGetCurrent": 4000,
+    "cuCtxGetDevice": 2000,
+    "cuCtxPopCurrent": 4000,
+    "cuCtxPushCurrent": 4000,
+    "cuCtxSetCurrent": 4000,
+    "cuCtxSynchronize": 2000,
+    "cuDevicePrimaryCtxRetain": 7000,
+    "cuEventCreate": 2000,
+    "cuEventDestroy": 4000,
+    "cuEventQuery": 2000,
+    "cuEventRecord": 2000,
+    "cuMemAlloc": 3020,
+    "cuMemFree": 3020,
+    "cuMemcpyAsync": 4000,
+    "cuStreamCreate": 2000,
+    "cuStreamDestroy": 4000,
+    "cuStreamGetCaptureInfo": 11030,
+    "cuStreamQuery": 2000,
+    "cuStreamSynchronize": 2000,
+}
+_LEGACY_STREAM = c_uint64(1)  # CU_GET_PROC_ADDRESS_LEGACY_STREAM
 _NOT_READY = 600
 _EVENT_DISABLE_TIMING = 2
 _STREAM_NON_BLOCKING = 1
 
-_driver: Any = None
+
+@cache
+def _function(name: str) -> Any:
+    address = c_void_p()
+    with suppress(OSError, AttributeError):
+        find = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD).cuGetProcAddress_v2
+        find(name.encode(), byref(address), _VERSIONS[name], _LEGACY_STREAM, None)
+    if not address.value:
+        raise CudaError(f"no CUDA driver with {name} is loaded")
+    return ctypes.CFUNCTYPE(c_int)(address.value)
 
 
-def _call(name: str, *arguments: object) -> None:
-    if result := getattr(_driver, name)(*arguments):
+def _call(name: str, *arguments: object) -> bool:
+    """Returns whether the result was success, and not "not ready"."""
+    result = _function(name)(*arguments)
+    if result not in (0, _NOT_READY):
         raise CudaError(f"{name} failed with error {result} of the CUDA driver")
+    return not result
 
 
 def current_context() -> int | None:
-    """Returns the calling thread's context. It neither loads nor starts CUDA."""
-    global _driver
     context = c_void_p()
-    with suppress(OSError, CudaError):
-        _driver = _driver or ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    with suppress(CudaError):
         _call("cuCtxGetCurrent", byref(context))
     return context.value
 
@@ -38,41 +71,37 @@ def set_current_context(context: int | None) -> None:
 
 
 def synchronize_stream(stream: int) -> None:
-    if current_context():
-        _call("cuStreamSynchronize", c_void_p(stream))
+    _call("cuStreamSynchronize", c_void_p(stream))
 
 
 class Context:
     """The context of a communicator that the calling thread has just created on `gpu`."""
 
     def __init__(self, gpu: int) -> None:
-        self._pointer = c_void_p(current_context())
         self.gpu, self._process = gpu, os.getpid()
-        device, current = c_int(), c_int()
-        _call("cuDeviceGet", byref(device), gpu)
-        if _driver.cuCtxGetDevice(byref(current)) or current.value != device.value:
-            _call("cuDevicePrimaryCtxRetain", byref(self._pointer), device)
+        self._pointer, current = c_void_p(current_context()), c_int(-1)
+        if self._pointer:
+            _call("cuCtxGetDevice", byref(current))
+        if current.value != gpu:
+            _call("cuDevicePrimaryCtxRetain", byref(self._pointer), gpu)
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        _call("cuCtxPushCurrent_v2", self._pointer)
+        _call("cuCtxPushCurrent", self._pointer)
         try:
             yield
         finally:
-            _driver.cuCtxPopCurrent_v2(byref(c_void_p()))
+            _call("cuCtxPopCurrent", byref(c_void_p()))
 
     def synchronize(self) -> None:
-        """Waits for all work. A context that has failed or has been destroyed has none."""
+        """Waits for all work. A context that has failed has none, and nor has a forked child."""
         if os.getpid() == self._process:
             with suppress(CudaError), self.current():
                 _call("cuCtxSynchronize")
 
     def is_idle(self, stream: int) -> bool:
         with self.current():
-            result = _driver.cuStreamQuery(c_void_p(stream))
-        if result not in (0, _NOT_READY):
-            raise CudaError(f"cuStreamQuery failed with error {result} of the CUDA driver")
-        return bool(result == 0)
+            return _call("cuStreamQuery", c_void_p(stream))
 
 
 class Resident:
@@ -83,20 +112,20 @@ class Resident:
         if context:
             copy, stream, size = c_void_p(), c_void_p(), c_size_t(ctypes.sizeof(struct))
             with context.current():
-                _call("cuMemAlloc_v2", byref(copy), size)
+                _call("cuMemAlloc", byref(copy), size)
                 self.address = copy.value or 0
                 # On a default stream, the copy could be behind a kernel that waits for this channel.
                 _call("cuStreamCreate", byref(stream), _STREAM_NON_BLOCKING)
                 try:
-                    _call("cuMemcpyHtoDAsync_v2", copy, byref(struct), size, stream)
+                    _call("cuMemcpyAsync", copy, byref(struct), size, stream)
                     _call("cuStreamSynchronize", stream)
                 finally:
-                    _call("cuStreamDestroy_v2", stream)
+                    _call("cuStreamDestroy", stream)
 
     def free(self) -> None:
         if self._context:
             with suppress(CudaError), self._context.current():
-                _call("cuMemFree_v2", c_void_p(self.address))
+                _call("cuMemFree", c_void_p(self.address))
 
 
 class InFlight:
@@ -104,33 +133,30 @@ class InFlight:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._queued: deque[tuple[c_void_p, object]] = deque()
+        self.queued: deque[tuple[c_void_p, object]] = deque()
         self._spare: list[c_void_p] = []
         self._captured: list[object] = []
 
-    def __bool__(self) -> bool:
-        return bool(self._queued)
-
-    def update(self, stream: int, owners: object = None) -> None:
-        """Keeps `owners` for the stream's work so far, or for good if a graph is capturing that work."""
+    def update(self, stream: int, owners: list[object]) -> None:
+        """Keeps `owners` for the stream's work so far, or until the close if a graph is capturing that."""
         is_capturing = c_int()
         with self._context.current():
-            _call("cuStreamIsCapturing", c_void_p(stream), byref(is_capturing))
+            _call("cuStreamGetCaptureInfo", c_void_p(stream), byref(is_capturing), None, None, None, None)
             if is_capturing:
-                self._captured += [owners] if owners else []
+                self._captured += owners
                 return
-            while self._queued and _driver.cuEventQuery(self._queued[0][0]) == 0:
-                self._spare.append(self._queued.popleft()[0])
             if owners:
                 event = self._spare.pop() if self._spare else c_void_p()
                 if not event:
                     _call("cuEventCreate", byref(event), _EVENT_DISABLE_TIMING)
                 _call("cuEventRecord", event, c_void_p(stream))
-                self._queued.append((event, owners))
+                self.queued.append((event, owners))
+            while self.queued and _call("cuEventQuery", self.queued[0][0]):
+                self._spare.append(self.queued.popleft()[0])
 
     def close(self) -> None:
         """Lets everything go. The work must be done."""
         with suppress(CudaError), self._context.current():
-            for event in self._spare + [event for event, _ in self._queued]:
-                _call("cuEventDestroy_v2", event)
-        self._spare, self._queued, self._captured = [], deque(), []
+            for event in self._spare + [event for event, _ in self.queued]:
+                _call("cuEventDestroy", event)
+        self._spare, self.queued, self._captured = [], deque(), []

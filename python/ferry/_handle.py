@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
 from . import _cuda, _native
-from ._errors import ArgumentError, Error
+from ._errors import AbortedError, ArgumentError, Error
 from ._library import lib
 from ._worker import Job
 
@@ -20,7 +20,7 @@ AnyResource = TypeVar("AnyResource", bound="Resource")
 
 FOREVER = float("inf")
 GRACE = 2.0  # seconds before a close that may never end aborts the communicator
-EXIT_GRACE = 10.0
+EXIT_GRACE = 5.0
 
 # The communicators that have not been destroyed, and the memory that a peer may still write to. The extra
 # references keep the interpreter from freeing that memory as it ends.
@@ -50,14 +50,15 @@ class Handle:
         self.context: _cuda.Context | None = parent.context if parent else None
         self.refusal: str | None = None
         self.calls: dict[object, int] = {}  # each with its thread
-        self.children: list[Handle] = []
-        self.is_aborted = self.is_inherited = False
+        self.children: dict[Handle, None] = {}  # in the order of their creation
+        self.is_closed = self.is_aborted = self.is_inherited = self._is_alone = False
         self.port: Any = None
         self._free = free
         self._closing = threading.Lock()
+        self._closers: set[int] = set()  # the threads that are closing any of a communicator's objects
         self._aborts: dict[object, int] | None = {}  # None once the destroy has begun
         if parent:
-            parent.children.append(self)
+            parent.children[self] = None
         else:
             _open.add(self)
         if port:  # now, since a launch may come during a graph's capture
@@ -100,16 +101,18 @@ class Handle:
     def alone(self, function: Callable[[], object]) -> None:
         """Runs `function` from within a call, with no other call on the object or its children."""
         refusal = f"another thread is suspending or resuming the {self.kind}"
-        handles = [handle for handle in self.family() if not handle.refusal]
+        handles = list(self.family())
         try:
+            self._is_alone = True
             for handle in handles:
                 handle.refusal = handle.refusal or refusal
             if sum(len(handle.calls) + handle._closing.locked() for handle in self.family()) > 1:
                 raise ArgumentError(f"another thread is in a call on the {self.kind}")
             function()
         finally:
+            self._is_alone = False
             for handle in handles:
-                if handle.refusal is refusal:
+                if not handle.is_closed:
                     handle.refusal = None
 
     def abort(self) -> None:
@@ -129,20 +132,30 @@ class Handle:
         """After an exception the peers may never close their ends, so Ferry waits only briefly for them."""
         if self.is_inherited or not self.pointer:
             return
-        if any(threading.get_ident() in handle.calls.copy().values() for handle in self.family()):
-            # This is a signal handler or a finaliser, and the call that it has interrupted must return first.
+        thread, was_aborted = threading.get_ident(), self.root.is_aborted
+        if thread in self.root._closers or any(
+            thread in each.calls.copy().values() for each in self.family()
+        ):
+            # This is a signal handler or a finaliser, and what it has interrupted must return first.
             self._refuse_calls()
-            self.abort()
             Job(self.end)
             return
         try:
             self.interruptibly(self.end, GRACE if is_failing else FOREVER)
-        except Error:
-            if not is_failing and not self.root.is_aborted:
+        except Error as error:
+            if not (is_failing or was_aborted or isinstance(error, AbortedError)):
                 raise
 
     def end(self) -> None:
         """Frees the object and its children. After a failure, the communicator frees what is left."""
+        thread, closers = threading.get_ident(), self.root._closers
+        try:
+            closers.add(thread)
+            self._end()
+        finally:
+            closers.discard(thread)
+
+    def _end(self) -> None:
         with self._closing:
             if self.pointer:
                 self._await_calls(time.monotonic() + GRACE)
@@ -153,7 +166,7 @@ class Handle:
 
     def _refuse_calls(self) -> None:
         for handle in self.family():
-            handle.refusal = f"the {self.kind} is closed"
+            handle.is_closed, handle.refusal = True, f"the {self.kind} is closed"
 
     def _await_calls(self, deadline: float) -> None:
         self._refuse_calls()
@@ -166,9 +179,11 @@ class Handle:
             self._await_calls(deadline)
 
     def _end_child(self) -> None:
+        while self.root._is_alone:
+            time.sleep(0.001)
         if self._free:
-            for child in self.children[::-1]:
-                child.end()
+            for child in reversed(self.children.copy()):
+                child._end()
             if self.context:
                 self.context.synchronize()
             self._free(self.pointer)
@@ -176,15 +191,15 @@ class Handle:
 
     def _end_communicator(self) -> None:
         errors = []
-        for child in self.children[::-1]:
+        for child in reversed(self.children.copy()):
             if child.kind == "coll":  # the only object that ferry_comm_destroy() does not free
                 try:
-                    child.end()
+                    child._end()
                 except Error as error:
                     errors.append(error)
                     self.abort()
                     with suppress(Error):
-                        child.end()
+                        child._end()
         if self.context:
             self.context.synchronize()
         for handle in list(self.family())[1:]:
@@ -206,12 +221,11 @@ class Handle:
     def _forget(self) -> None:
         for handle in list(self.family()):
             port, handle.port = handle.port, None
-            handle.pointer, handle.memory, handle.children = 0, None, []
+            handle.pointer, handle.memory, handle.children = 0, None, {}
             if port:
                 port.free()
         if self.parent:
-            with suppress(ValueError):
-                self.parent.children.remove(self)
+            self.parent.children.pop(self, None)
 
 
 def holding(handles: list[Handle], function: Callable[[int], T]) -> Callable[[int], T]:
@@ -243,7 +257,7 @@ class Resource:
     @property
     def closed(self) -> bool:
         """Whether the object can no longer be used."""
-        return self._handle.refusal is not None
+        return self._handle.is_closed
 
     def close(self) -> None:
         """Waits for the GPU and for other threads' calls on the object, and frees it. It may be repeated."""
@@ -310,7 +324,7 @@ def _disown_all() -> None:
     _native.set_main_thread(threading.get_ident())
     for root in _open:
         for handle in root.family():
-            handle.is_inherited = True
+            handle.is_closed = handle.is_inherited = True
             handle.refusal = (
                 f"the {handle.kind} cannot be used after a fork: it belongs to the parent process"
             )

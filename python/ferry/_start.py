@@ -18,13 +18,13 @@ Setting: TypeAlias = str | int | bool | None
 Allgather: TypeAlias = Callable[[bytes], Sequence[bytes]]
 
 
-def options(settings: Mapping[str, Setting], parent: int = 0) -> Any:
-    """Applies `settings` to the environment's, or to those of the communicator `parent`."""
-    result = _library.Options()
-    if parent:
-        lib.ferry_comm_options_sized(parent, *sized(result))
-    else:
+def options(settings: Mapping[str, Setting], inherited: Any = None) -> Any:
+    """Applies `settings` to a copy of the `inherited` options, or to those of the environment."""
+    if inherited is None:
+        result = _library.Options()
         lib.ferry_options_init_sized(*sized(result))
+    else:
+        result = _library.Options.from_buffer_copy(inherited)
     for name, value in settings.items():
         if value is None:
             word = "never" if name.endswith("_ms") else "none"

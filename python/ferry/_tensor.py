@@ -176,6 +176,7 @@ class Library(NamedTuple):
 
     read: Callable[[Any, int | None], Span]
     current_stream: Callable[[int], int] | None = None
+    frees_late: bool = False  # only after all queued work
 
 
 class _Libraries(dict[type, Library]):
@@ -214,6 +215,14 @@ def read(tensor: Tensor, gpu: int | None, stream: int, is_written: bool) -> Span
     if is_written and not span[4]:
         raise ArgumentError("the tensor is read-only")
     return span
+
+
+def outlasts(tensor: Tensor, span: Span, gpu: int, stream: int) -> bool:
+    """Whether the memory outlasts the work on `stream` just as it does for its own library's operations."""
+    _, current_stream, frees_late = LIBRARIES[type(tensor)]
+    if current_stream and span[3] is not None:
+        return current_stream(gpu) == stream
+    return frees_late or not span[1]
 
 
 def forbid_resizing(tensor: Tensor) -> None:

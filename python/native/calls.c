@@ -88,10 +88,25 @@ static PyObject *exchange(PyObject *Py_UNUSED(module), PyObject *const *argument
                                             word[LENGTH], (ferry_cuda_stream)word[STREAM]));
 }
 
-#define EACH_OPERATION(X)                                                                        \
-    X(PUT)                                                                                       \
-    X(PUT_SIGNAL) X(GET) X(PUT_STRIDED) X(GET_STRIDED) X(PUT_INLINE) X(PUT_INLINE_SIGNAL) X(ADD) \
-        X(SIGNAL_WORD) X(SIGNAL_SET) X(SIGNAL) X(FLUSH) X(WAIT) X(WAIT_UNTIL) X(WORD_WAIT) X(POLL) X(READ)
+static PyObject *run_group(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+{
+    enum { COMM, COLL, STREAM, CALLS, LENGTH, WORDS };
+    uint64_t word[WORDS] = {0};
+    struct call call;
+    if (!read_words(arguments, count, word, WORDS))
+        return NULL;
+    enter(&call, word[COMM]);
+    return leave(&call, ferry_coll_run_group((ferry_coll *)word[COLL], (const ferry_collective *)word[CALLS],
+                                             word[LENGTH], (ferry_cuda_stream)word[STREAM]));
+}
+
+#define EACH_OPERATION(X)                                                                                    \
+    X(PUT)                                                                                                   \
+    X(PUT_SIGNAL)                                                                                            \
+    X(GET)                                                                                                   \
+    X(PUT_STRIDED)                                                                                           \
+    X(GET_STRIDED) X(PUT_INLINE) X(PUT_INLINE_SIGNAL) X(ADD) X(SIGNAL_WORD) X(SIGNAL_SET) X(SIGNAL) X(FLUSH) \
+        X(WAIT) X(WAIT_UNTIL) X(WORD_WAIT) X(POLL) X(READ)
 #define ENUMERATOR(name) name,
 #define NAME(name) #name,
 
@@ -179,8 +194,12 @@ static PyObject *set_main_thread(PyObject *Py_UNUSED(module), PyObject *ident)
 
 int ferry_native_add_calls(PyObject *module)
 {
-    static PyMethodDef functions[] = {
-        FAST(run), FAST(exchange), FAST(post), {"set_main_thread", set_main_thread, METH_O, NULL}, {0}};
+    static PyMethodDef functions[] = {FAST(run),
+                                      FAST(run_group),
+                                      FAST(exchange),
+                                      FAST(post),
+                                      {"set_main_thread", set_main_thread, METH_O, NULL},
+                                      {0}};
     static const char *const names[] = {EACH_OPERATION(NAME)};
     for (Py_ssize_t i = 0; i < COUNT(names); i++)
         if (PyModule_AddIntConstant(module, names[i], i) < 0)
