@@ -1,15 +1,10 @@
 """Passes CuPy arrays round a ring of ranks, from a kernel that is compiled at run time:
 
-tools/with-mps mpirun -np 2 python3 examples/cupy/ring.py build/src/libferry.so include
+ferry-run mpirun -np 2 python3 examples/cupy/ring.py
 """
 
-import argparse
-import ctypes
-from ctypes import byref, c_size_t, c_void_p
-from pathlib import Path
-
 import cupy  # type: ignore[import-not-found]
-import numpy
+import ferry
 
 COUNT, THREADS = 1 << 16, 256
 
@@ -32,57 +27,19 @@ extern "C" __global__ void pass_on(ferry_port next, ferry_port previous, ferry_r
 }
 """
 
-
-class Port(ctypes.Structure):
-    """docs/installing.md has the size of a ferry_port."""
-
-    _fields_ = (("opaque", ctypes.c_uint64 * 23),)
-
-
-parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-parser.add_argument("library", help="libferry.so")
-parser.add_argument("include", type=Path, help="the folder that has ferry/device.h")
-arguments = parser.parse_args()
-
-ferry = ctypes.CDLL(arguments.library)
-ferry.ferry_last_error.restype = ferry.ferry_status_name.restype = ctypes.c_char_p
-ferry.ferry_region_ref.restype = ctypes.c_uint32
-ferry.ferry_channel_port.restype = Port
-
-
-def check(status: int) -> None:
-    if status != 0:
-        raise RuntimeError(ferry.ferry_last_error().decode())
-
-
-def port_to(peer: int) -> numpy.ndarray[tuple[int, ...], numpy.dtype[numpy.void]]:
-    """CuPy passes an array of one element by value."""
-    channel = c_void_p()
-    check(ferry.ferry_channel_open_sized(comm, peer, None, c_size_t(0), byref(channel)))
-    return numpy.frombuffer(ferry.ferry_channel_port(channel), f"V{ctypes.sizeof(Port)}")
-
-
 # This chooses the rank's GPU and makes it current, so it comes before CuPy's first call.
-comm, region = c_void_p(), c_void_p()
-check(ferry.ferry_comm_create(None, byref(comm)))
-rank, size = ferry.ferry_comm_rank(comm), ferry.ferry_comm_size(comm)
-previous = (rank - 1) % size
+with ferry.Communicator() as comm:
+    previous = (comm.rank - 1) % comm.size
+    kernel = cupy.RawKernel(SOURCE, "pass_on", options=(f"-I{ferry.get_include()}",))
+    kernel.compile()
 
-kernel = cupy.RawKernel(SOURCE, "pass_on", options=(f"-I{arguments.include.resolve()}",))
-kernel.compile()
-data, status = cupy.zeros((2, COUNT), cupy.int32), cupy.zeros(1, cupy.int32)
-cupy.cuda.Device().synchronize()  # or the zeros could overwrite what a peer has put
+    data, status = cupy.zeros((2, COUNT), cupy.int32), cupy.zeros(1, cupy.int32)
+    region = comm.share(data)
+    to_next = comm.channel((comm.rank + 1) % comm.size)
+    to_previous = comm.channel(previous) if comm.size > 2 else to_next
 
-check(ferry.ferry_region_share(comm, c_void_p(data.data.ptr), c_size_t(data.nbytes), byref(region)))
-to_next = port_to((rank + 1) % size)
-to_previous = port_to(previous) if size > 2 else to_next
-ref = numpy.uint32(ferry.ferry_region_ref(region))
-
-kernel((1,), (THREADS,), (to_next, to_previous, ref, data, numpy.int32(COUNT), numpy.int32(rank), status))
-assert int(status[0]) == 0, ferry.ferry_status_name(int(status[0])).decode()
-assert numpy.array_equal(data[1].get(), previous * COUNT + numpy.arange(COUNT)), "the array is wrong"
-print(f"rank {rank}: right, with the array of rank {previous}")
-
-check(ferry.ferry_region_release(region))
-check(ferry.ferry_barrier(comm))  # CUDA wants the array freed only after the peers have unmapped it
-check(ferry.ferry_comm_destroy(comm))
+    count, rank = cupy.int32(COUNT), cupy.int32(comm.rank)
+    kernel((1,), (THREADS,), (to_next.port, to_previous.port, region.ref, data, count, rank, status))
+    assert int(status[0]) == 0, f"the kernel's status is {status[0]}"
+    assert (data[1] == previous * COUNT + cupy.arange(COUNT)).all(), "the array is wrong"
+    print(f"rank {comm.rank}: right, with the array of rank {previous}")

@@ -6,7 +6,7 @@ package_tests = python_tests + {
   'PYTHONPATH': ':'.join([meson.project_build_root() / 'python', meson.current_source_dir(), python_tests['PYTHONPATH']]),
 }
 
-foreach name : ['data']
+foreach name : ['data', 'endings', 'input', 'package', 'start', 'tensors']
   test(
     'python ' + name,
     python,

@@ -1,5 +1,6 @@
 """Runs a test's functions on several ranks, each a process of its own."""
 
+import importlib.util
 import inspect
 import os
 import signal
@@ -20,7 +21,10 @@ DEADLINE = 120  # seconds, for a job that takes one
 
 def launch(size: int, *command: str | Path, **variables: str) -> list[subprocess.CompletedProcess[str]]:
     """Runs `command` on each rank, and returns how each ended. A rank calls `join` to meet the others."""
-    job = {"TEST_ID": ferry.create_id(socket_ifname="lo").hex(), "TEST_SIZE": str(size)}
+    job = {
+        "TEST_ID": ferry.create_id(socket_ifname="lo", secret=variables.get("FERRY_SECRET", "")).hex(),
+        "TEST_SIZE": str(size),
+    }
     environment = {**os.environ, "FERRY_SOCKET_IFNAME": "lo", **job, **variables}
     with tempfile.TemporaryDirectory() as folder:
         logs = [Path(folder, str(rank)) for rank in range(size)]
@@ -75,6 +79,14 @@ def raises(kind: type[BaseException], words: str = "") -> Iterator[None]:
         assert words in str(error), f"{error!r} does not say {words!r}"
     else:
         raise AssertionError(f"no {kind.__name__} was raised")
+
+
+def need(module: str) -> Any:
+    """Imports a module without which the whole test is skipped."""
+    if not importlib.util.find_spec(module):
+        print(f"1..0 # SKIP {module} is not installed")
+        sys.exit()
+    return importlib.import_module(module)
 
 
 def main(names: Mapping[str, Callable[[], None]]) -> None:
