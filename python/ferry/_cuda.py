@@ -32,9 +32,11 @@ _VERSIONS = {
     "cuStreamGetCaptureInfo": 11030,
     "cuStreamQuery": 2000,
     "cuStreamSynchronize": 2000,
+    "cuThreadExchangeStreamCaptureMode": 10010,
 }
 _LEGACY_STREAM = c_uint64(1)  # CU_GET_PROC_ADDRESS_LEGACY_STREAM
 _NOT_READY = 600
+_CAPTURE_MODE_RELAXED = 2
 _EVENT_DISABLE_TIMING = 2
 _STREAM_NON_BLOCKING = 1
 
@@ -87,10 +89,14 @@ class Context:
 
     @contextmanager
     def current(self) -> Iterator[None]:
+        """Makes the context current, for calls that must not disturb another thread's capture of a graph."""
+        mode = c_int(_CAPTURE_MODE_RELAXED)
         _call("cuCtxPushCurrent", self._pointer)
+        _call("cuThreadExchangeStreamCaptureMode", byref(mode))
         try:
             yield
         finally:
+            _call("cuThreadExchangeStreamCaptureMode", byref(mode))
             _call("cuCtxPopCurrent", byref(c_void_p()))
 
     def synchronize(self) -> None:
@@ -139,9 +145,17 @@ class InFlight:
 
     def update(self, stream: int, owners: list[object]) -> None:
         """Keeps `owners` for the stream's work so far, or until the close if a graph is capturing that."""
-        is_capturing = c_int()
+        is_capturing, capture = c_int(), c_uint64()
         with self._context.current():
-            _call("cuStreamGetCaptureInfo", c_void_p(stream), byref(is_capturing), None, None, None, None)
+            _call(
+                "cuStreamGetCaptureInfo",
+                c_void_p(stream),
+                byref(is_capturing),
+                byref(capture),
+                None,
+                None,
+                None,
+            )
             if is_capturing:
                 self._captured += owners
                 return

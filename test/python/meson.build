@@ -18,3 +18,18 @@ foreach name : ['data', 'endings', 'input', 'package', 'start', 'tensors']
     timeout: 900,
   )
 endforeach
+
+if has_cuda
+  foreach name : ['gpu', 'mock']
+    test(
+      'python ' + name,
+      python,
+      args: ['-B', files(name + '_test.py')],
+      env: package_tests + (name == 'mock' ? {'LD_LIBRARY_PATH': mock_folder} : {}),
+      depends: [python_package, ferry_info, mock_driver, mock_nvml],
+      protocol: 'tap',
+      suite: name,
+      timeout: 900,
+    )
+  endforeach
+endif

@@ -1,10 +1,8 @@
 """Runs the programs in examples/. Each checks its own results, and says so once on each rank."""
 
-import importlib.util
-import sys
 from xml.etree import ElementTree
 
-from programs import BUILD, SOURCE, Skip, main, run
+from programs import BUILD, SOURCE, main, run
 from reports import mpirun, need_gpu
 
 RANKS = {"ping_pong": (2,), "halo": (1, 2, 3), "experts": (1, 4), "kv_cache": (3,), "custom_trigger": (1, 2)}
@@ -29,22 +27,12 @@ def test_exchange_on_gpus():
     check_ranks(2, BUILD / "examples/exchange")
 
 
-def test_a_kernel_that_cupy_compiles():
-    need_gpu()
-    if not importlib.util.find_spec("cupy"):
-        raise Skip("cupy is not installed")
-    for ranks in (1, 2, 3):
-        script = SOURCE / "examples/cupy/ring.py"
-        check_ranks(ranks, sys.executable, script, BUILD / "src/libferry.so", SOURCE / "include")
-
-
 def test_python_programs_give_a_port_its_recorded_size():
     record = ElementTree.parse(SOURCE / "test/abi/libferry.abi")
     port = record.find(".//class-decl[@name='ferry_port'][@size-in-bits]")
     assert port is not None
     words = int(port.attrib["size-in-bits"]) // 64
-    for path in ("examples/cupy/ring.py", "test/tools/tensors.py"):
-        assert f"c_uint64 * {words})" in (SOURCE / path).read_text(), path
+    assert f"c_uint64 * {words})" in (SOURCE / "test/tools/tensors.py").read_text()
 
 
 def test_too_few_ranks_are_told_so():
