@@ -11,6 +11,7 @@ package_sources = files(
   '_library.py',
   '_native.pyi',
   '_port.py',
+  '_programs.py',
   '_region.py',
   '_start.py',
   '_stream.py',

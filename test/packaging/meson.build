@@ -1,1 +1,13 @@
-test('packaging', python, args: ['-B', files('packaging_test.py')], env: python_tests, protocol: 'tap', suite: 'packaging', timeout: 900)
+foreach name : ['packaging', 'wheel']
+  test(
+    name,
+    python,
+    args: ['-B', files(name + '_test.py')],
+    env: python_tests,
+    depends: [ferry_bench, ferry_check],
+    protocol: 'tap',
+    suite: 'packaging',
+    priority: first,
+    timeout: 2400,
+  )
+endforeach

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from programs import SOURCE, Skip, main, run
 from reports import mpirun
+from tree import QUICK, commit_copy
 
-# What is tested is the packaging, so the library is built in the quickest way.
-QUICK = ("-Doptimization=0", "-Ddebug=false")
 FEATURES = ("cuda", "mpi", "verbs", "libfabric")
 EXAMPLE = ("ping_pong.c", "example.h")
 
@@ -25,17 +24,7 @@ def need(program):
 
 @functools.cache
 def repository():
-    """The tree as it is now, committed or not."""
-    need("git")
-    folder = WORK / "repository"
-    shutil.copytree(
-        SOURCE, folder, ignore=shutil.ignore_patterns(".git", ".*venv*", ".launchers", "build", "build-*")
-    )
-    git = ("git", "-C", folder, "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false")
-    run(*git, "init", "-q")
-    run(*git, "add", "-A")
-    run(*git, "commit", "-q", "--no-verify", "-m", "The tree under test")
-    return folder
+    return commit_copy(WORK / "repository")
 
 
 @functools.cache

@@ -40,9 +40,11 @@ class Skip(Exception):
     pass
 
 
-def run(*command: str | Path, status: int = 0, **variables: str) -> subprocess.CompletedProcess[str]:
+def run(
+    *command: str | Path, status: int = 0, seconds: int = 400, **variables: str
+) -> subprocess.CompletedProcess[str]:
     environment = {**PROVIDER, **os.environ, **MPI_SETTINGS, "FERRY_TIMEOUT_MS": "60000", **variables}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=seconds)
     assert done.returncode == status, f"{command} ended with {done.returncode}:\n{done.stdout}{done.stderr}"
     return done
 
@@ -54,7 +56,7 @@ def python_of(venv: Path) -> Path:
 
 
 def info(**variables: str) -> Any:
-    return json.loads(run(INFO, "--json", status=0, **variables).stdout)
+    return json.loads(run(INFO, "--json", status=0, seconds=400, **variables).stdout)
 
 
 def main(names: Mapping[str, Callable[[], None]]) -> None:

@@ -1,0 +1,22 @@
+"""A git repository of the tree under test, for the tests that install Ferry as a user would."""
+
+import shutil
+from pathlib import Path
+
+from programs import SOURCE, Skip, run
+
+# What is tested is the packaging, so the library is built in the quickest way.
+QUICK = ("-Doptimization=0", "-Ddebug=false")
+
+
+def commit_copy(folder: Path) -> Path:
+    """The tree as it is now, committed or not."""
+    if not shutil.which("git"):
+        raise Skip("git is not installed")
+    ignored = [line.strip("/") for line in (SOURCE / ".gitignore").read_text().split()]
+    shutil.copytree(SOURCE, folder, ignore=shutil.ignore_patterns(".git", *ignored))
+    git = ("git", "-C", folder, "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false")
+    run(*git, "init", "-q")
+    run(*git, "add", "-A")
+    run(*git, "commit", "-q", "--no-verify", "-m", "The tree under test")
+    return folder
