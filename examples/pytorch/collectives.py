@@ -1,7 +1,6 @@
 """PyTorch's collectives on the nccl backend, each checked. Nothing here is specific to Ferry:
 
-export LD_PRELOAD=build/src/nccl/libferry-nccl.so
-tools/with-mps torchrun --nproc-per-node 3 examples/pytorch/collectives.py
+ferry-run torchrun --nproc-per-node 3 examples/pytorch/collectives.py
 """
 
 import os

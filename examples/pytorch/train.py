@@ -1,7 +1,6 @@
 """Trains a small model with DistributedDataParallel, and compares its losses with those of one process:
 
-export LD_PRELOAD=build/src/nccl/libferry-nccl.so
-tools/with-mps torchrun --nproc-per-node 4 examples/pytorch/train.py
+ferry-run torchrun --nproc-per-node 4 examples/pytorch/train.py
 """
 
 import argparse
