@@ -29,6 +29,7 @@ test_packages=(
     "g++:command -v c++"
     "git:command -v git"
     "iproute2:command -v ip"
+    "python3-dev:has_python_headers"
     "python3-matplotlib:has_matplotlib"
     "spin:command -v spin"
     "valgrind:command -v valgrind"
@@ -64,6 +65,10 @@ has_libfuzzer() {
 
 has_matplotlib() {
     python3 -c "import matplotlib"
+}
+
+has_python_headers() {
+    test -e "$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h"
 }
 
 has_header() {
