@@ -8,12 +8,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from . import _cuda, _native
 from ._errors import AbortedError, ArgumentError, Error
 from ._library import lib
-from ._worker import Job
+from ._worker import Job, run_together
 
 T = TypeVar("T")
 AnyResource = TypeVar("AnyResource", bound="Resource")
@@ -71,6 +72,8 @@ class Handle:
 
     def call(self, function: Callable[..., T], *arguments: object) -> T:
         """Returns `function(pointer, *arguments)`, and keeps the object open meanwhile."""
+        if self.refusal:  # so that refused calls do not hold up a close
+            raise ArgumentError(self.refusal)
         token = object()
         try:
             self.calls[token] = threading.get_ident()
@@ -92,10 +95,12 @@ class Handle:
         try:
             if not job.wait(patience):
                 self.abort()
-                job.wait()
+                job.wait(2 * GRACE)  # no abort reaches ferry_comm_destroy(), so that may be left behind
         except BaseException:
             self.abort()
             raise
+        if not job.is_done:
+            raise AbortedError("the communicator was aborted")
         return job.result()
 
     def alone(self, function: Callable[[], object]) -> None:
@@ -169,14 +174,13 @@ class Handle:
             handle.is_closed, handle.refusal = True, f"the {self.kind} is closed"
 
     def _await_calls(self, deadline: float) -> None:
-        self._refuse_calls()
-        while any(handle.calls for handle in self.family()):
+        while True:
+            self._refuse_calls()  # each time, since a call may have made a child
+            if not any(handle.calls or not handle.is_closed for handle in self.family()):
+                return
             if time.monotonic() > deadline and not self.root.is_aborted:
                 self.abort()
             time.sleep(0.001)
-        self._refuse_calls()  # those calls may have made children
-        if any(handle.calls for handle in self.family()):
-            self._await_calls(deadline)
 
     def _end_child(self) -> None:
         while self.root._is_alone:
@@ -190,16 +194,12 @@ class Handle:
         self._forget()
 
     def _end_communicator(self) -> None:
-        errors = []
-        for child in reversed(self.children.copy()):
-            if child.kind == "coll":  # the only object that ferry_comm_destroy() does not free
-                try:
-                    child._end()
-                except Error as error:
-                    errors.append(error)
-                    self.abort()
-                    with suppress(Error):
-                        child._end()
+        # These wait for the peers, who may close them in any order. And only here can an abort end that wait.
+        waiting = [
+            child for child in self.children.copy() if child.kind in ("coll", "team") or child.children
+        ]
+        errors: list[Error] = []
+        run_together([partial(child._end_or_abort, errors) for child in reversed(waiting)])
         if self.context:
             self.context.synchronize()
         for handle in list(self.family())[1:]:
@@ -217,6 +217,16 @@ class Handle:
         _open.discard(self)
         if errors:
             raise errors[0]
+
+    def _end_or_abort(self, errors: list[Error]) -> None:
+        try:
+            self.end()
+        except Error as error:
+            errors.append(error)
+            self.abort()
+            if self.kind == "coll":  # which ferry_comm_destroy() would not free
+                with suppress(Error):
+                    self.end()
 
     def _forget(self) -> None:
         for handle in list(self.family()):
@@ -298,26 +308,25 @@ def _close_all() -> None:
     """A rank that calls `sys.exit(1)` looks like one that has finished, so there is always a time limit."""
     handles = [handle for handle in _open.copy() if not handle.is_inherited]
     has_failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    deadline = time.monotonic() + (0 if has_failed else EXIT_GRACE)
-    jobs = []
     for handle in handles:
         if has_failed or any(each.calls for each in handle.family()):
             handle.abort()
     try:
-        for handle in handles:
-            try:
-                jobs.append(Job(handle.end))
-            except RuntimeError:  # no new thread, so wait for the one that there is
-                if jobs and jobs[-1].wait(deadline - time.monotonic()):
-                    jobs.append(Job(handle.end))
-        for job in jobs:
-            job.wait(deadline - time.monotonic())
+        _end_within(0 if has_failed else EXIT_GRACE, handles)
     finally:
         for handle in handles:
             handle.abort()
-    deadline = time.monotonic() + 2 * GRACE
-    for job in jobs:
-        job.wait(deadline - time.monotonic())
+    _end_within(2 * GRACE, handles)
+
+
+def _end_within(seconds: float, handles: list[Handle]) -> None:
+    deadline = time.monotonic() + seconds
+    while (handles := [handle for handle in handles if handle.pointer]) and time.monotonic() < deadline:
+        for handle in handles:
+            if not handle._closing.locked():
+                with suppress(RuntimeError):  # there is no new thread, so wait for a worker
+                    Job(handle.end)
+        time.sleep(0.002)
 
 
 def _disown_all() -> None:

@@ -41,6 +41,12 @@ class Port(_Array):
             handle.call(int)
         return int(handle.port.address)
 
+    @property
+    def __array_interface__(self) -> Any:
+        """CuPy asks for this at each launch, so a closed object's port never reaches a kernel."""
+        self.data_ptr()
+        return super().__array_interface__  # type: ignore[misc]
+
     def __bytes__(self) -> bytes:
         return bytes(self._owner._handle.call(lambda _: self._owner._handle.port.struct))
 

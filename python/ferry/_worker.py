@@ -11,7 +11,9 @@ T = TypeVar("T")
 # A signal that arrives on another thread, or just before a wait, does not end that wait.
 SIGNAL_PERIOD = 0.05
 
-# Workers stay, because Python 3.12 cannot start a thread during exit.
+_MOST_IDLE = 2
+
+# Some workers stay, because Python 3.12 cannot start a thread during exit.
 _idle: list["SimpleQueue[Job[Any]]"] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
@@ -47,15 +49,32 @@ class Job(Generic[T]):
         return self._results.pop()
 
 
+def run_together(functions: list[Callable[[], None]]) -> None:
+    """Runs the functions at once, or one after another as far as there are no threads for that."""
+    jobs, own = [], functions[:1]
+    for function in functions[1:]:
+        try:
+            jobs.append(Job(function))
+        except RuntimeError:
+            own.append(function)
+    for function in own:
+        function()
+    for job in jobs:
+        job.wait()
+        job.result()
+
+
 def _serve(inbox: "SimpleQueue[Job[Any]]") -> None:
-    while True:
+    stays = True
+    while stays:
         job = inbox.get()
         try:
             job._results.append(job._function())
         except BaseException as error:
             job._errors.append(error)
         del job._function
-        _idle.append(inbox)
+        if stays := len(_idle) < _MOST_IDLE:
+            _idle.append(inbox)
         job.is_done = True
         job._running.release()
         del job

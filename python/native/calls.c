@@ -100,16 +100,15 @@ static PyObject *run_group(PyObject *Py_UNUSED(module), PyObject *const *argumen
                                              word[LENGTH], (ferry_cuda_stream)word[STREAM]));
 }
 
-#define EACH_OPERATION(X)                                                                             \
-    X(PUT)                                                                                            \
-    X(PUT_SIGNAL)                                                                                     \
-    X(GET)                                                                                            \
-    X(PUT_STRIDED)                                                                                    \
-    X(GET_STRIDED)                                                                                    \
-    X(PUT_INLINE)                                                                                     \
-    X(PUT_INLINE_SIGNAL)                                                                              \
-    X(ADD) X(SIGNAL_WORD) X(SIGNAL_SET) X(SIGNAL) X(FLUSH) X(WAIT) X(WAIT_UNTIL) X(WORD_WAIT) X(POLL) \
-        X(READ)
+#define EACH_OPERATION(X) \
+    X(PUT)                \
+    X(PUT_SIGNAL)         \
+    X(GET)                \
+    X(PUT_STRIDED)        \
+    X(GET_STRIDED)        \
+    X(PUT_INLINE)         \
+    X(PUT_INLINE_SIGNAL)  \
+    X(ADD) X(SIGNAL_WORD) X(SIGNAL_SET) X(SIGNAL) X(FLUSH) X(WAIT) X(WAIT_UNTIL) X(WORD_WAIT) X(POLL) X(READ)
 #define ENUMERATOR(name) name,
 #define NAME(name) #name,
 

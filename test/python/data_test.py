@@ -189,6 +189,8 @@ def test_ports_are_arguments_for_cupy_and_for_triton(comm):
     for port in ports:
         with raises(ferry.ArgumentError, "closed"):
             port.data_ptr()
+        with raises(ferry.ArgumentError, "closed"):
+            print(port.__array_interface__)
 
 
 @on_ranks(2, FERRY_GPU="none")

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import random
 import signal
@@ -76,7 +77,8 @@ def test_ctrl_c_ends_each_blocking_call(world):
 
 
 @on_ranks(1)
-def test_ctrl_c_ends_a_start(_):
+def test_ctrl_c_ends_a_start(comm):
+    comm.close()
     with raises(KeyboardInterrupt):
         interrupt_when_blocked()
         ferry.Communicator.from_id(ferry.create_id(), 0, 2)
@@ -178,6 +180,18 @@ def test_closes_in_any_order_while_threads_make_calls(_):
             assert all(each.closed for each in objects) and not any(caller.result() for caller in callers)
 
 
+@on_ranks(2)
+def test_a_communicators_close_suits_any_order_of_the_peers_closes(world):
+    for order in itertools.permutations(range(3)):
+        comm = world.split(0)
+        region = comm.share(comm.alloc(8))
+        comm.memory_channel(1 - comm.rank, region)
+        objects = [region, comm.coll(), comm.team(comm.alloc(8))]
+        for index in order if comm.rank == 1 else ():
+            objects[index].close()
+        comm.close()
+
+
 @on_ranks(1)
 def test_a_dropped_communicator_is_closed_even_in_a_cycle(_):
     class Owner:
@@ -252,6 +266,19 @@ def test_an_exception_in_with_blocks_does_not_hang(comm):
 
 
 @on_ranks(2)
+def test_a_close_in_a_finally_clause_does_not_hang(comm):
+    comm.team(comm.alloc(8))
+    comm.barrier()
+    with raises(KeyError if comm.rank == 0 else ferry.PeerGoneError):
+        try:
+            if comm.rank == 0:
+                raise KeyError
+            comm.recv_bytes(0)
+        finally:
+            comm.close()
+
+
+@on_ranks(2)
 def test_an_exit_completes_what_was_posted(comm):
     data = bytearray([comm.rank]) * (1 << 22)
     region, channel = comm.share(data), comm.channel(1 - comm.rank, transport="tcp")
@@ -283,4 +310,4 @@ def test_an_exit_with_daemon_threads_in_calls_and_memory_exported(world):
             comms[0].recv_bytes(0)
 
 
-main(globals())
+main(globals(), at_once=3)

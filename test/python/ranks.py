@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -89,9 +90,13 @@ def need(module: str) -> Any:
     return importlib.import_module(module)
 
 
-def main(names: Mapping[str, Callable[[], None]]) -> None:
+def main(names: Mapping[str, Callable[[], None]], at_once: int = 1) -> None:
+    """Cases that are all `on_ranks`, and that mostly sleep, can run `at_once`."""
     if "TEST_RANK" in os.environ:
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         names[sys.argv[1]]()
+    elif at_once > 1 and "TEST_PATTERN" not in os.environ:
+        pool = ThreadPoolExecutor(at_once)
+        programs.main({name: pool.submit(case).result for name, case in names.items() if name[:5] == "test_"})
     else:
         programs.main(names)

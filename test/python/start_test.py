@@ -70,7 +70,8 @@ def test_split_and_grow(comm):
 
 @on_ranks(3, statuses=[0, 9, 0])
 def test_shrink_after_a_death(comm):
-    coll = comm.coll()
+    coll, data = comm.coll(), bytearray(8)
+    comm.share(data)
     if comm.rank == 1:
         for peer in (0, 2):
             comm.recv_bytes(peer)
@@ -83,6 +84,7 @@ def test_shrink_after_a_death(comm):
         comm.check()
     with comm.shrink() as smaller:
         comm.close()
+        data.clear()  # which fails unless the region has let it go
         assert smaller.size == 2 and sum_of_ranks(smaller) == 1
 
 
