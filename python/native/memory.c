@@ -55,7 +55,7 @@ static PyObject *read_dlpack(PyObject *Py_UNUSED(module), PyObject *capsule)
         return PyErr_Format(PyExc_BufferError, "__dlpack__ gave no unused capsule of DLPack 0 or 1");
     const struct dl_tensor *tensor =
         versioned ? &versioned->tensor : PyCapsule_GetPointer(capsule, legacy_name);
-    return Py_BuildValue("K(ii)(iii)NNN", (unsigned long long)((uintptr_t)tensor->data + tensor->byte_offset),
+    return Py_BuildValue("K(ii)(iii)NNN", (unsigned long long)tensor->data + tensor->byte_offset,
                          tensor->device_type, tensor->device_id, tensor->code, tensor->bits, tensor->lanes,
                          tuple_of(tensor->shape, tensor->ndim), tuple_of(tensor->strides, tensor->ndim),
                          PyBool_FromLong(!versioned || !(versioned->flags & (DL_READ_ONLY | DL_IS_COPY))));
@@ -136,6 +136,7 @@ static PyObject *make_dlpack(PyObject *Py_UNUSED(module), PyObject *arguments)
 /* The limited API has `Py_buffer` only from 3.11. This call is in the stable ABI, but not in newer headers.
  */
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+/* NOLINTNEXTLINE(readability-redundant-declaration) */
 PyAPI_FUNC(int) PyObject_AsReadBuffer(PyObject *object, const void **address, Py_ssize_t *bytes);
 
 static PyObject *address_of(PyObject *Py_UNUSED(module), PyObject *view)
