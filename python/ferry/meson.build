@@ -48,4 +48,5 @@ python_package += custom_target(
   command: ['ln', '-sfn', meson.project_source_root() / 'include', '@OUTPUT@'],
   build_by_default: true,
 )
+subdir('torch')
 alias_target('python-package', python_package)

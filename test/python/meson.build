@@ -33,3 +33,16 @@ if has_cuda
     )
   endforeach
 endif
+
+foreach version : ['newest', 'oldest']
+  test(
+    'python torch ' + version,
+    python,
+    args: ['-B', files('torch_test.py'), version],
+    env: package_tests,
+    depends: [python_package, ferry_info],
+    protocol: 'tap',
+    suite: 'python',
+    timeout: 1800,
+  )
+endforeach

@@ -1,0 +1,122 @@
+"""A queue: the calls of one device that run in order, on a communicator and a coll of their own."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+import ferry
+
+from .._arguments import Side
+from .._coll import Coll
+from ._messages import Messages
+from ._tensors import Tensors
+from ._work import failure
+
+Step = Callable[..., None]
+
+ORDERS_REPLAYS, HOLDS_STREAMS, SURVIVES_EXITS = 1, 2, 4  # enum ferry_coll_flag
+
+
+class Members(NamedTuple):
+    """The ranks of a queue, and how its communicator is made."""
+
+    messages: Messages
+    ranks: Sequence[int]
+    tag: int
+    settings: Mapping[str, Any]
+
+
+class Queue(abc.ABC):
+    """Its communicator has no deadline, which would let a stream go on. The watchdog keeps the time."""
+
+    def __init__(self, members: Members) -> None:
+        self.members = members
+        self.rank, self.size = members.ranks.index(members.messages.rank), len(members.ranks)
+        self.comm: ferry.Communicator | None = None
+        self.coll: Any = None
+        self.failure: str | None = None  # why no call can succeed any more
+        self.has_raised = False
+        self.is_ending = False
+        self._is_opening = False
+        self._stream = 0  # of the running step
+
+    # ---- For the backend and the watchdog ----
+
+    @abc.abstractmethod
+    def submit(
+        self, step: Step, outputs: Tensors, inputs: Tensors, arguments: tuple[Any, ...], is_async: bool
+    ) -> dist.Work | None:
+        """Puts a step behind the earlier ones."""
+
+    @abc.abstractmethod
+    def wait(self) -> None:
+        """Returns once the calls so far have succeeded or failed."""
+
+    def _open(self, side: Side, flags: int) -> None:
+        messages, ranks, tag, settings = self.members
+        self._is_opening = True
+        try:
+            self.check()
+            self.comm = messages.connect(ranks, tag, {**settings, "timeout_ms": "never"})
+            # Or a close would wait for the whole GPU, which breaks another thread's capture.
+            self.comm._handle.context = None
+            self.check()  # an abort may have missed the communicator
+            self.coll = Coll._create(self.comm, side, None, False, flags)
+        except BaseException as error:
+            self.failure = self.failure or f"the group's communicator could not be made: {error}"
+            self.has_raised = True
+            if self.comm:
+                self.comm.abort()
+            if isinstance(error, ferry.Error):
+                raise self._error(error) from error
+            raise
+
+    def abort(self, reason: str) -> None:
+        self.failure = self.failure or reason
+        if self.comm:
+            self.comm.abort()
+        elif self._is_opening:
+            self.members.messages.comm.abort()
+
+    def close(self) -> None:
+        """Waits for the other ranks of the island to close theirs."""
+        with contextlib.suppress(ferry.Error):  # a peer has aborted, which is nothing to this rank now
+            if self.comm:
+                self.comm.close()
+
+    def check(self) -> None:
+        if self.failure:
+            raise self._error(self.failure)
+
+    def _error(self, cause: object) -> Exception:
+        self.has_raised |= not isinstance(cause, ferry.ArgumentError)  # which refuses only one call
+        return failure(self.failure or cause)
+
+    # ---- For steps ----
+
+    def torch_context(self) -> contextlib.AbstractContextManager[Any]:
+        context: contextlib.AbstractContextManager[Any] = torch.inference_mode()
+        return context
+
+    def run(
+        self,
+        kind: int,
+        input: int,
+        output: int,
+        count: int,
+        type: int,
+        reduction: int,
+        root: int,
+        factor: int = 0,
+    ) -> None:
+        self.coll._run(self._stream, kind, input, output, count, type, reduction, root, factor)
+
+    def run_group(self, calls: list[tuple[int, ...]]) -> None:
+        self.coll._run_group(self._stream, calls)
+
+    def exchange(self, transfers: list[tuple[int, bool, int, int]]) -> None:
+        self.coll._exchange(self._stream, transfers)

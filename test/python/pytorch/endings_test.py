@@ -1,0 +1,196 @@
+"""Starts, failures and endings, with CPU tensors."""
+
+import os
+import signal
+import socket
+import threading
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from ranks import raises
+from torch.distributed import distributed_c10d
+
+from .jobs import DEVICES, HAS_GPU, alone, announce, await_announcement, me, start
+
+KILLED = -signal.SIGKILL
+Failure = dist.DistBackendError
+
+
+def check_sum(group=None, device="cpu"):
+    dist.all_reduce(total := torch.ones(3, device=device), group=group)
+    assert total.tolist() == [dist.get_world_size(group)] * 3
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@alone(0, KILLED)
+def test_a_death_fails_every_way_of_waiting():
+    start()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    loss = model(torch.ones(4)).sum()
+    if me.rank == 1:
+        await_announcement("posted"), die()
+    work, receive = dist.all_reduce(torch.ones(3), async_op=True), dist.irecv(torch.ones(3), 1)
+    future, anybody = work.get_future(), dist.irecv(torch.ones(3))
+    announce("posted")
+    for wait in (work.wait, work.is_completed, receive.wait, anybody.wait, check_sum, dist.barrier):
+        with raises(Failure, "rank 1"):
+            wait()
+    for wait in (future.wait, loss.backward):
+        with raises(RuntimeError, "rank 1"):
+            wait()
+    dist.destroy_process_group()
+
+
+@alone(0, 0)
+def test_calls_that_differ_fail_on_both_ranks():
+    start()
+    dist.send(torch.ones(3 + me.rank), 1 - me.rank), dist.send(torch.ones(2), 1 - me.rank)
+    with raises(Failure, f"sends {16 - 4 * me.rank} bytes"):
+        dist.recv(torch.zeros(9), 1 - me.rank)
+    dist.recv(got := torch.zeros(2), 1 - me.rank)
+    assert got.tolist() == [1, 1]
+    for _ in range(2):
+        with raises(Failure):
+            dist.all_reduce(torch.ones(3 + me.rank))
+
+
+@alone(0, 0)
+def test_a_timeout_names_the_late_rank():
+    start()
+    check_sum()
+    if me.rank == 1:
+        return await_announcement("exited0")
+    dist.group.WORLD.set_timeout(timedelta(seconds=0.3))
+    with raises(Failure, "waiting for a message from rank 1"):
+        dist.recv(torch.ones(1), 1)
+    with raises(Failure, "ranks [1] did not reach"):
+        dist.group.WORLD.monitored_barrier(timedelta(seconds=0.1))
+    for _ in range(2):
+        with raises(Failure, "=> look at rank 1"):
+            check_sum()
+
+
+@alone(0, 0)
+def test_an_abort_ends_waits_and_a_new_group_starts():
+    start()
+    check_sum()
+    unused = dist.new_group()
+    if me.rank == 0:
+        works = [dist.all_reduce(torch.ones(3), group=group, async_op=True) for group in (None, unused)]
+        works.append(dist.irecv(torch.ones(3), 1))
+    else:
+        await_announcement("aborted")
+    distributed_c10d._abort_process_group()
+    announce("aborted")
+    for work in works if me.rank == 0 else []:
+        with raises(Failure, "abort"):
+            work.wait()
+    start(store="second")
+    check_sum()
+
+
+@alone(0, 0)
+def test_ctrl_c_ends_a_call():
+    start()
+    check_sum()
+    if me.rank == 1:
+        return await_announcement("exited0")
+    with raises(KeyboardInterrupt):
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        check_sum()
+    with raises(Failure):
+        check_sum()
+
+
+@alone(0, 0, KILLED)
+def test_survivors_go_on_and_shrink():
+    start()
+    pair = dist.new_group([0, 1])
+    check_sum()
+    dist.group.WORLD.monitored_barrier(timedelta(seconds=120))
+    announce(f"summed{me.rank}")
+    if me.rank == 2:
+        await_announcement("summed0"), await_announcement("summed1"), die()
+    await_announcement("exited2")
+    check_sum(pair)
+    dist.send(torch.ones(1), 1 - me.rank), dist.recv(torch.ones(1), 1 - me.rank)
+    check_sum(dist.shrink_group([2], shrink_flags=distributed_c10d.SHRINK_ABORT))
+    assert dist.get_world_size() == 2
+    dist.destroy_process_group()
+
+
+@alone(0, 0, finalizes=True)
+def test_a_rank_may_leave_before_its_last_message_is_received():
+    start()
+    check_sum()
+    if me.rank == 1:
+        dist.irecv(torch.ones(1), 0)  # which nothing answers
+        return dist.send(torch.full((1 << 20,), 42), 0)
+    await_announcement("exited1")
+    dist.recv(got := torch.zeros(1 << 20, dtype=torch.int64), 1)
+    assert (got == 42).all()
+
+
+@alone(0, 0)
+def test_a_destroy_finishes_calls_and_waits_for_no_busy_rank():
+    start()
+    group, total = dist.group.WORLD, torch.ones(1 << 20)
+    work = dist.all_reduce(total, async_op=True)
+    if me.rank == 1:
+        await_announcement("destroyed")
+    dist.destroy_process_group()
+    announce("destroyed")
+    assert work.is_completed() and (total == 2).all()
+    for call in (lambda: group.allreduce(total), lambda: group.send([total], 1 - me.rank, 0), group.barrier):
+        with raises(Failure, "destroyed"):
+            call()
+
+
+@alone(0, 0)
+def test_a_forked_child_is_refused_and_harms_nothing():
+    start()
+    check_sum()
+    if (child := os.fork()) == 0:
+        for call in (check_sum, lambda: dist.isend(torch.ones(1), 1 - me.rank)):
+            with raises(Failure, "fork"):
+                call()
+        return dist.destroy_process_group()
+    assert os.waitpid(child, 0)[1] == 0
+    check_sum()
+
+
+@alone(0, 0)
+def test_groups_with_other_backends():
+    start("gloo")
+    check_sum(dist.new_group(backend="ferry"), DEVICES[-1])
+    check_sum(dist.new_group(backend="cpu:gloo,cuda:ferry"), DEVICES[-1])
+    if torch.__version__ < "2.12":
+        with raises(ValueError, "make a second group"):
+            dist.new_group(backend="cpu:ferry,cuda:nccl")
+    if HAS_GPU:
+        alone_with_nccl = [dist.new_group([rank], backend="nccl") for rank in range(me.size)][me.rank]
+        check_sum(alone_with_nccl, DEVICES[-1])
+
+
+@alone(0, 0)
+def test_the_store_alone_admits_nobody_from_another_node():
+    """The ranks pretend to be on two nodes, first with a key file each."""
+    socket.gethostname = lambda: f"node{me.rank}"
+    os.environ.pop("FERRY_SECRET", None)
+    (home := me.folder / f"home{me.rank}").mkdir()
+    os.environ["HOME"] = str(home)
+    with raises(Failure, "secret"):
+        start()
+    key = home / ".ferry-key"
+    assert key.stat().st_mode & 0o777 == 0o600 and [key] == list(home.iterdir())
+    key.chmod(0o640)
+    with raises(Failure, "other users have access"):
+        start(store="second")
+    os.environ["HOME"] = str(me.folder)
+    start(store="third")
+    check_sum()
+    assert (me.folder / ".ferry-key").read_bytes().strip() not in (me.folder / "third").read_bytes()
