@@ -1,5 +1,6 @@
 """Starts, failures and endings, with CPU tensors."""
 
+import atexit
 import os
 import signal
 import socket
@@ -158,7 +159,9 @@ def test_a_forked_child_is_refused_and_harms_nothing():
         for call in (check_sum, lambda: dist.isend(torch.ones(1), 1 - me.rank)):
             with raises(Failure, "fork"):
                 call()
-        return dist.destroy_process_group()
+        dist.destroy_process_group()
+        atexit._run_exitfuncs()
+        os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
     check_sum()
 
