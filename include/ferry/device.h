@@ -1,6 +1,6 @@
 /*
  * The kernel API for port channels. This header also includes <ferry/memory.h> and <ferry/multicast.h>. It
- * compiles under nvcc, under NVRTC and as plain C, where a CPU thread takes the place of the kernel.
+ * compiles under nvcc, NVRTC and clang, and as plain C, where a CPU thread takes the place of the kernel.
  * `FERRY_FN` marks an inline function that kernels and CPU threads can both call.
  *
  * Any number of threads may use one port at once. A transfer has arrived when the peer can see its data, or

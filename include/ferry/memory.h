@@ -19,17 +19,17 @@
  * ones.
  */
 
-#ifdef __CUDACC__
+#ifdef FERRY_CUDA
 
 /* Returns the crew of the caller's warp, all 32 threads of which must take part. */
-static __device__ __forceinline__ ferry_crew ferry_warp(void)
+FERRY_GPU_FN ferry_crew ferry_warp(void)
 {
     const ferry_crew crew = {ferry_lane(), 32};
     return crew;
 }
 
 /* Returns the crew of the caller's thread block. */
-static __device__ __forceinline__ ferry_crew ferry_block(void)
+FERRY_GPU_FN ferry_crew ferry_block(void)
 {
     return ferry_crew_of_block();
 }

@@ -7,9 +7,9 @@
 
 /*
  * NVRTC has no <stdint.h>, and the libraries that stand in for it disagree about `uint64_t`. So the kernel
- * API has its own names for `uint32_t` and `uint64_t`.
+ * API has its own names for `uint32_t` and `uint64_t`. clang without CUDA's headers then needs no others.
  */
-#ifdef __CUDACC_RTC__
+#if defined(__CUDACC_RTC__) || (defined(__CUDA__) && !defined(__CUDACC__))
 typedef unsigned int ferry_u32;
 typedef unsigned long ferry_u64;
 #else

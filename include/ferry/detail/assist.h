@@ -8,24 +8,24 @@
 #include "copy_queue.h"
 #include "multimem.h"
 
-#ifdef __CUDACC__
+#ifdef FERRY_CUDA
 
 /* An add or a drain. */
-static __device__ __forceinline__ void ferry_run_atomic_entry(const ferry_copy_entry &entry)
+FERRY_GPU_FN void ferry_run_atomic_entry(const ferry_copy_entry &entry)
 {
     ferry_u64 *word = (ferry_u64 *)ferry_global(entry.to);
     if (entry.form.kind == FERRY_ENTRY_ADD) {
         ferry_add_release_sys(word, entry.from); /* [add] */
         return;
     }
-    atomicOr((unsigned long long *)word, 1ULL << 63);
+    ferry_cuda_atomic_or((unsigned long long *)word, 1ULL << 63);
     while ((ferry_u32)ferry_acquire_gpu(word) != 0) /* [left] */
         continue;
 }
 
 /* For a thread, or a warp whose first lane has seen the batch complete. */
-static __device__ __forceinline__ void
-ferry_send_batch_signals(const ferry_batch_header &header, const ferry_copy_entry *entries, ferry_crew crew)
+FERRY_GPU_FN void ferry_send_batch_signals(const ferry_batch_header &header, const ferry_copy_entry *entries,
+                                           ferry_crew crew)
 {
     const ferry_copy_entry *signals = entries + header.entries;
     FERRY_NO_UNROLL
@@ -33,7 +33,7 @@ ferry_send_batch_signals(const ferry_batch_header &header, const ferry_copy_entr
         if (signals[i].form.kind == FERRY_ENTRY_ADD)
             ferry_add_release_sys((ferry_u64 *)signals[i].to, signals[i].from); /* [add] */
     if (crew.size > 1)
-        __syncwarp();
+        ferry_cuda_syncwarp(~0U);
     if (crew.member < header.signals)
         ferry_fence_release_sys(); /* [signal] */
     FERRY_NO_UNROLL
@@ -50,14 +50,14 @@ ferry_send_batch_signals(const ferry_batch_header &header, const ferry_copy_entr
  * Copies a few bytes, and returns how many. An aligned word is never torn. A multicast address takes no store
  * that is narrower than a word.
  */
-static __device__ __forceinline__ ferry_u32 ferry_assist_step(char *to, const char *from, ferry_u32 left,
-                                                              bool is_multicast)
+FERRY_GPU_FN ferry_u32 ferry_assist_step(char *to, const char *from, ferry_u32 left, bool is_multicast)
 {
     const ferry_u32 low = (ferry_u32)(ferry_u64)to | (ferry_u32)(ferry_u64)from;
     if (low % 16 == 0 && left >= 32 && !is_multicast) {
         asm volatile("prefetch.global.L1 [%0 + 1024];" ::"l"(from));
-        const uint4 first = ((const uint4 *)from)[0], second = ((const uint4 *)from)[1];
-        ((uint4 *)to)[0] = first, ((uint4 *)to)[1] = second;
+        const ferry_cuda_uint4 first = ((const ferry_cuda_uint4 *)from)[0],
+                               second = ((const ferry_cuda_uint4 *)from)[1];
+        ((ferry_cuda_uint4 *)to)[0] = first, ((ferry_cuda_uint4 *)to)[1] = second;
         return 32;
     }
     if (low % 8 == 0 && left >= 8) {
@@ -79,7 +79,7 @@ static __device__ __forceinline__ ferry_u32 ferry_assist_step(char *to, const ch
 }
 
 /* Its loads follow the acquires of the claim, so they may use the caches. */
-static __device__ __forceinline__ void ferry_assist_entry(const ferry_copy_entry *entry, ferry_u32 index)
+FERRY_GPU_FN void ferry_assist_entry(const ferry_copy_entry *entry, ferry_u32 index)
 {
     const bool is_multicast = FERRY_HAS_MULTIMEM && entry->form.is_multicast;
     ferry_copy_piece piece = ferry_piece_of_entry(entry, index);
@@ -109,7 +109,7 @@ static __device__ __forceinline__ void ferry_assist_entry(const ferry_copy_entry
  * Does a few pieces, so that the caller soon sees whether its own wait is over. Whatever it keeps in a
  * register costs every kernel that waits one more, so it reads the batch again after each copy.
  */
-static __device__ __noinline__ void ferry_assist_queue(ferry_u64 address)
+FERRY_RARE_GPU_FN void ferry_assist_queue(ferry_u64 address)
 {
     enum { MOST_PIECES = 8 };
     ferry_copy_queue *queue = (ferry_copy_queue *)ferry_global(address);

@@ -6,18 +6,17 @@
 
 typedef ferry_u64 __attribute__((may_alias)) ferry_any_word;
 
-#ifdef __CUDACC__
+#ifdef FERRY_CUDA
 
 /* `fresh` loads bypass the caches, and are for global memory only. */
-template <bool fresh, typename Word> static __device__ __forceinline__ Word ferry_copy_load(const Word *word)
+template <bool fresh, typename Word> FERRY_GPU_FN Word ferry_copy_load(const Word *word)
 {
-    return fresh ? __ldcv(word) : *word;
+    return fresh ? ferry_cuda_ldcv(word) : *word;
 }
 
 /* Several loads are in flight before the first store. */
 template <bool fresh, typename Word>
-static __device__ __forceinline__ void ferry_copy_words(ferry_crew crew, Word *to, const Word *from,
-                                                        ferry_u64 count)
+FERRY_GPU_FN void ferry_copy_words(ferry_crew crew, Word *to, const Word *from, ferry_u64 count)
 {
     const int depth = 4;
     const ferry_u64 step = crew.size;
@@ -36,8 +35,7 @@ static __device__ __forceinline__ void ferry_copy_words(ferry_crew crew, Word *t
 
 /* The two addresses are aligned alike, so all but the ends goes in whole words. */
 template <bool fresh, typename Word>
-static __device__ __forceinline__ void ferry_copy_range(ferry_crew crew, char *to, const char *from,
-                                                        ferry_u64 bytes)
+FERRY_GPU_FN void ferry_copy_range(ferry_crew crew, char *to, const char *from, ferry_u64 bytes)
 {
     const ferry_u64 unaligned = (0 - (ferry_u64)to) % sizeof(Word);
     const ferry_u64 head = unaligned < bytes ? unaligned : bytes;
@@ -51,12 +49,11 @@ static __device__ __forceinline__ void ferry_copy_range(ferry_crew crew, char *t
 }
 
 template <bool fresh>
-static __device__ __forceinline__ void ferry_copy_together(ferry_crew crew, char *to, const char *from,
-                                                           ferry_u64 bytes)
+FERRY_GPU_FN void ferry_copy_together(ferry_crew crew, char *to, const char *from, ferry_u64 bytes)
 {
     const ferry_u64 difference = (ferry_u64)to ^ (ferry_u64)from;
     if (difference % 16 == 0)
-        ferry_copy_range<fresh, uint4>(crew, to, from, bytes);
+        ferry_copy_range<fresh, ferry_cuda_uint4>(crew, to, from, bytes);
     else if (difference % 4 == 0)
         ferry_copy_range<fresh, unsigned>(crew, to, from, bytes);
     else
@@ -65,8 +62,7 @@ static __device__ __forceinline__ void ferry_copy_together(ferry_crew crew, char
 
 /* As ferry_copy_words() for less than 2 GiB, in fewer registers. */
 template <typename Word>
-static __device__ __forceinline__ void ferry_copy_few(ferry_crew crew, ferry_u64 to, ferry_u64 from,
-                                                      ferry_u32 bytes)
+FERRY_GPU_FN void ferry_copy_few(ferry_crew crew, ferry_u64 to, ferry_u64 from, ferry_u32 bytes)
 {
     const int depth = 4;
     const int step = (int)(crew.size * sizeof(Word));
@@ -92,7 +88,7 @@ static __device__ __forceinline__ void ferry_copy_few(ferry_crew crew, ferry_u64
  * A lone thread's copy of a multiple of 64 bytes, between addresses that are multiples of 16. Its registers
  * hold few loads. So it first loads a word of each 32-byte sector, which brings them all to L1 in one trip.
  */
-static __device__ __forceinline__ void ferry_copy_alone(ferry_u64 to, ferry_u64 from, int bytes)
+FERRY_GPU_FN void ferry_copy_alone(ferry_u64 to, ferry_u64 from, int bytes)
 {
     const int sectors = 16;
     FERRY_NO_UNROLL
@@ -106,11 +102,11 @@ static __device__ __forceinline__ void ferry_copy_alone(ferry_u64 to, ferry_u64 
                            *(const ferry_u32 *)ferry_global(from + i * 32 + 32);
             /* Without a use, the compiler would drop the loads. */
             if (mix == 0x9e3779b9)
-                __nanosleep(0);
+                ferry_cuda_nanosleep(0);
         }
-        const uint4 *source = (const uint4 *)ferry_global(from);
-        uint4 *target = (uint4 *)ferry_global(to);
-        const uint4 words[] = {source[0], source[1], source[2], source[3]};
+        const ferry_cuda_uint4 *source = (const ferry_cuda_uint4 *)ferry_global(from);
+        ferry_cuda_uint4 *target = (ferry_cuda_uint4 *)ferry_global(to);
+        const ferry_cuda_uint4 words[] = {source[0], source[1], source[2], source[3]};
 #pragma unroll
         for (int i = 0; i < 4; i++)
             target[i] = words[i];
@@ -118,8 +114,7 @@ static __device__ __forceinline__ void ferry_copy_alone(ferry_u64 to, ferry_u64 
 }
 
 /* For the ends of a copy, or for all of one whose addresses differ modulo 16. */
-static inline __device__ __attribute__((noinline)) void ferry_copy_unaligned(ferry_crew crew, ferry_u64 to,
-                                                                             ferry_u64 from, ferry_u32 bytes)
+FERRY_RARE_GPU_FN void ferry_copy_unaligned(ferry_crew crew, ferry_u64 to, ferry_u64 from, ferry_u32 bytes)
 {
     if (((ferry_u32)to | (ferry_u32)from | bytes) % 4 == 0)
         ferry_copy_few<unsigned>(crew, to, from, bytes);
@@ -127,10 +122,12 @@ static inline __device__ __attribute__((noinline)) void ferry_copy_unaligned(fer
         ferry_copy_few<char>(crew, to, from, bytes);
 }
 
-static __device__ __forceinline__ ferry_crew ferry_crew_of_block(void)
+FERRY_GPU_FN ferry_crew ferry_crew_of_block(void)
 {
-    const ferry_crew crew = {threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z),
-                             blockDim.x * blockDim.y * blockDim.z};
+    const ferry_crew crew = {ferry_cuda_thread(x) +
+                                 ferry_cuda_threads(x) *
+                                     (ferry_cuda_thread(y) + ferry_cuda_threads(y) * ferry_cuda_thread(z)),
+                             ferry_cuda_threads(x) * ferry_cuda_threads(y) * ferry_cuda_threads(z)};
     return crew;
 }
 
@@ -169,7 +166,7 @@ FERRY_FN void ferry_copy_short(ferry_crew crew, ferry_u64 to, ferry_u64 from, fe
         return;
     }
     const ferry_u32 head =
-        ((ferry_u32)to ^ (ferry_u32)from) % 16 ? bytes : min((0 - (ferry_u32)to) % 16, bytes);
+        ((ferry_u32)to ^ (ferry_u32)from) % 16 ? bytes : ferry_cuda_min((0 - (ferry_u32)to) % 16, bytes);
     if (head > 0)
         ferry_copy_unaligned(crew, to, from, head);
     to += head, from += head, bytes -= head;
@@ -182,7 +179,7 @@ FERRY_FN void ferry_copy_short(ferry_crew crew, ferry_u64 to, ferry_u64 from, fe
         ferry_copy_alone(to + rest, from + rest, (int)(bytes - rest));
         bytes = rest;
     }
-    ferry_copy_few<uint4>(crew, to, from, bytes);
+    ferry_copy_few<ferry_cuda_uint4>(crew, to, from, bytes);
 #else /* A get of an aligned word is one load, so that it can poll. */
     if (bytes != 8 || (to | from) % 8 != 0)
         ferry_copy_share(crew, ferry_global(to), ferry_global(from), bytes);

@@ -7,8 +7,7 @@
 
 #include "vector.h"
 
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900 && \
-    (__CUDACC_VER_MAJOR__ > 12 || (__CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ >= 2))
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900 && FERRY_CUDA_RELEASE >= 1202
 
 #define FERRY_HAS_MULTIMEM 1
 
@@ -185,7 +184,7 @@ FERRY_FN bool ferry_multimem_store_bits(char *to, ferry_u32 value, ferry_u32 mas
  * Orders accesses through a multicast address with those through the unicast ones. Code without the multimem
  * instructions needs it too, since other members' code may have them.
  */
-#if defined(__CUDA_ARCH__) && __CUDACC_VER_MAJOR__ >= 12
+#if defined(__CUDA_ARCH__) && FERRY_CUDA_RELEASE >= 1200
 FERRY_FN void ferry_fence_aliases(void)
 {
     asm volatile("fence.proxy.alias;" ::: "memory");

@@ -23,12 +23,12 @@ FERRY_FN enum ferry_datatype ferry_wide_type(enum ferry_datatype type)
 }
 
 #ifdef __CUDA_ARCH__
-#define FERRY_BIT_CAST(name, to_type, from_type) \
-    FERRY_FN to_type name(from_type from)        \
-    {                                            \
-        to_type to;                              \
-        memcpy(&to, &from, sizeof(to));          \
-        return to;                               \
+#define FERRY_BIT_CAST(name, to_type, from_type)   \
+    FERRY_FN to_type name(from_type from)          \
+    {                                              \
+        to_type to;                                \
+        ferry_cuda_memcpy(&to, &from, sizeof(to)); \
+        return to;                                 \
     }
 #else
 #define FERRY_BIT_CAST(name, to_type, from_type)  \
@@ -133,7 +133,8 @@ FERRY_FN ferry_u32 ferry_narrow(enum ferry_datatype type, ferry_u32 bits)
 
 /* A product is rounded by itself, since a fused multiply-add would make the bits depend on the compiler. */
 #ifdef __CUDA_ARCH__
-#define FERRY_TIMES(a, b) (sizeof(a) == 4 ? __fmul_rn((float)(a), (float)(b)) : __dmul_rn(a, b))
+#define FERRY_TIMES(a, b) \
+    (sizeof(a) == 4 ? ferry_cuda_fmul_rn((float)(a), (float)(b)) : ferry_cuda_dmul_rn(a, b))
 #else
 #define FERRY_TIMES(a, b) ((a) * (b))
 #endif

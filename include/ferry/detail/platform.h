@@ -2,15 +2,7 @@
 #ifndef FERRY_DETAIL_PLATFORM_H
 #define FERRY_DETAIL_PLATFORM_H
 
-#include "../types.h"
-
-#ifdef __CUDACC__
-#define FERRY_FN static __host__ __device__ __forceinline__
-#define FERRY_RARE_FN static inline __host__ __device__ __attribute__((noinline))
-#else
-#define FERRY_FN static inline
-#define FERRY_RARE_FN static inline __attribute__((cold))
-#endif
+#include "compiler.h"
 
 #define FERRY_USUALLY(condition) __builtin_expect(!!(condition), 1)
 

@@ -87,7 +87,7 @@ FERRY_FN void ferry_add_release_sys(ferry_u64 *word, ferry_u64 amount)
 /* Returns what the word held. */
 FERRY_FN ferry_u64 ferry_cas_sys(ferry_u64 *word, ferry_u64 expected, ferry_u64 value)
 {
-    return atomicCAS_system((unsigned long long *)word, expected, value);
+    return ferry_cuda_atomic_cas_system((unsigned long long *)word, expected, value);
 }
 
 /* Each half of a packet is atomic by itself. */
@@ -231,11 +231,10 @@ FERRY_FN ferry_u64 ferry_gate_enter(ferry_u64 *state, ferry_u32 count)
     return old;
 }
 
-/* Tells the compiler that an address is in global memory. __cvta_global_to_generic() can hang nvcc 13.0. */
+/* Tells the compiler that an address is in global memory. */
 FERRY_FN char *ferry_global(ferry_u64 address)
 {
-    __builtin_assume(__isGlobal((char *)address));
-    return (char *)address;
+    return ferry_cuda_global(address);
 }
 
 /* Returns what the word held. */
@@ -251,7 +250,7 @@ FERRY_FN ferry_u64 ferry_cas_gpu(ferry_u64 *word, ferry_u64 expected, ferry_u64 
 
 /* Half a fence, where there is one. A release leaves the SM's L1 cache alone, and an acquire takes no trip to
  * L2. */
-#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#if __CUDA_ARCH__ >= 900 && FERRY_CUDA_RELEASE >= 1208
 #define FERRY_FENCE(half, scope) asm volatile("fence." half "." scope ";" ::: "memory")
 #else
 #define FERRY_FENCE(half, scope) asm volatile("fence.acq_rel." scope ";" ::: "memory")
@@ -317,48 +316,48 @@ FERRY_FN ferry_u32 ferry_lane(void)
 
 FERRY_FN ferry_lanes ferry_lanes_here(void)
 {
-    return __activemask();
+    return ferry_cuda_activemask();
 }
 
 FERRY_FN ferry_u32 ferry_lanes_count(ferry_lanes lanes)
 {
-    return (ferry_u32)__popc(lanes);
+    return (ferry_u32)ferry_cuda_popc(lanes);
 }
 
 FERRY_FN ferry_u32 ferry_lanes_first(ferry_lanes lanes)
 {
-    return (ferry_u32)__ffs((int)lanes) - 1;
+    return (ferry_u32)ferry_cuda_ffs((int)lanes) - 1;
 }
 
 /* The bare instructions, which only lanes.h uses. A match or a ballot may report lanes outside `lanes`. */
 
 FERRY_FN ferry_lanes ferry_warp_match(ferry_lanes lanes, ferry_u64 key)
 {
-    return __match_any_sync(lanes, (unsigned long long)key);
+    return ferry_cuda_match_any(lanes, (unsigned long long)key);
 }
 
 FERRY_FN ferry_lanes ferry_warp_ballot(ferry_lanes lanes, bool condition)
 {
-    return __ballot_sync(lanes, condition);
+    return ferry_cuda_ballot(lanes, condition);
 }
 
 FERRY_FN ferry_u64 ferry_warp_shuffle(ferry_lanes lanes, ferry_u64 value, ferry_u32 source)
 {
-    return __shfl_sync(lanes, (unsigned long long)value, (int)source);
+    return ferry_cuda_shfl(lanes, (unsigned long long)value, (int)source);
 }
 
 FERRY_FN ferry_u32 ferry_warp_shuffle_u32(ferry_lanes lanes, ferry_u32 value, ferry_u32 source)
 {
-    return __shfl_sync(lanes, value, (int)source);
+    return ferry_cuda_shfl(lanes, value, (int)source);
 }
 
 #if __CUDA_ARCH__ >= 800
-#define FERRY_WARP_SUM(lanes, value) __reduce_add_sync(lanes, value)
+#define FERRY_WARP_SUM(lanes, value) ferry_cuda_reduce_add(lanes, value)
 #endif
 
 FERRY_FN void ferry_warp_sync(ferry_lanes lanes)
 {
-    __syncwarp(lanes);
+    ferry_cuda_syncwarp(lanes);
 }
 
 #endif

@@ -167,17 +167,17 @@ FERRY_FN int ferry_post_by_block(const ferry_port *port, struct ferry_post post)
     struct ferry_admission admission = {0, 0, 0, 0, false};
     int status = FERRY_OK;
     post.is_for_crew = true;
-    __syncthreads();
+    ferry_cuda_syncthreads();
     const bool goes = crew.member == 0 && ferry_direct_may_take(port, &post, crew.size) &&
                       ferry_direct_admit(port, 1, &post, crew.size, &admission);
-    if (__syncthreads_or(goes)) {
+    if (ferry_cuda_syncthreads_or(goes)) {
         const ferry_u64 to =
             ferry_load_gpu(gate->entries[ferry_post_writes(&post)][post.to.id % FERRY_GATE_SLOTS].word);
         const ferry_u64 from =
             ferry_load_gpu(gate->entries[ferry_post_reads(&post)][post.from.id % FERRY_GATE_SLOTS].word);
         ferry_copy_short(crew, ferry_dirent_address(to, post.to_offset),
                          ferry_dirent_address(from, post.from_offset), (ferry_u32)post.bytes);
-        __syncthreads();
+        ferry_cuda_syncthreads();
     }
     if (crew.member == 0)
         status = ferry_post_conclude(
@@ -185,7 +185,7 @@ FERRY_FN int ferry_post_by_block(const ferry_port *port, struct ferry_post post)
             goes ? ferry_direct_finish(port, 1, &post, admission.signal, (ferry_u32)post.bytes)
                  : FERRY_REST_ALL,
             &admission);
-    if (!__syncthreads_or(status != FERRY_OK))
+    if (!ferry_cuda_syncthreads_or(status != FERRY_OK))
         return FERRY_OK;
     if (port->fifo.key != FERRY_PORT_KEY(FERRY_THIS_SIDE))
         return FERRY_ERR_PORT;
