@@ -35,6 +35,8 @@ class RankInfo(NamedTuple):
     local_rank: int
     local_size: int
     gpu: int | None
+    gpu_ranks: int
+    """The number of ranks on that GPU, this one included."""
     parent_rank: int | None
     """Its rank in the communicator that this one was split, shrunk or grown from."""
 
@@ -164,9 +166,8 @@ class Communicator(Resource):
             lib.ferry_rank_query_sized, self._rank if rank is None else number("rank", rank), *sized(info)
         )
         gpu, parent_rank = (None if value == NONE else value for value in (info.gpu, info.parent_rank))
-        return RankInfo(
-            info.host.decode(errors="replace"), info.node, info.local_rank, info.local_size, gpu, parent_rank
-        )
+        host = info.host.decode(errors="replace")
+        return RankInfo(host, info.node, info.local_rank, info.local_size, gpu, info.gpu_ranks, parent_rank)
 
     # ---- Memory ----
 

@@ -49,4 +49,5 @@ python_package += custom_target(
   build_by_default: true,
 )
 subdir('torch')
+subdir('triton')
 alias_target('python-package', python_package)

@@ -6,13 +6,13 @@ package_tests = python_tests + {
   'PYTHONPATH': ':'.join([meson.project_build_root() / 'python', meson.current_source_dir(), python_tests['PYTHONPATH']]),
 }
 
-foreach name : ['data', 'endings', 'input', 'package', 'start', 'tensors']
+foreach name : ['data', 'endings', 'input', 'package', 'start', 'tensors', 'triton']
   test(
     'python ' + name,
     python,
     args: ['-B', files(name + '_test.py')],
     env: package_tests,
-    depends: python_package,
+    depends: [python_package, ferry_info],
     protocol: 'tap',
     suite: 'python',
     timeout: 900,
