@@ -22,4 +22,5 @@ os.environ.update(FERRY_COLL_BLOCKS="8", PYTORCH_NVML_BASED_CUDA_CHECK="1", TORC
 cases = {}
 for name in ("calls", "training", "endings", "streams"):
     cases |= vars(importlib.import_module(f"pytorch.{name}_test"))
+importlib.import_module("pytorch.jobs").be_rank_if_asked()
 main(cases)

@@ -64,7 +64,7 @@ def test_a_timeout_names_the_late_rank():
     start()
     check_sum()
     if me.rank == 1:
-        return await_announcement("exited0")
+        return await_announcement("failed")
     dist.group.WORLD.set_timeout(timedelta(seconds=0.3))
     with raises(Failure, "waiting for a message from rank 1"):
         dist.recv(torch.ones(1), 1)
@@ -73,6 +73,7 @@ def test_a_timeout_names_the_late_rank():
     for _ in range(2):
         with raises(Failure, "=> look at rank 1"):
             check_sum()
+    announce("failed")
 
 
 @alone(0, 0)
@@ -99,12 +100,13 @@ def test_ctrl_c_ends_a_call():
     start()
     check_sum()
     if me.rank == 1:
-        return await_announcement("exited0")
+        return await_announcement("failed")
     with raises(KeyboardInterrupt):
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         check_sum()
     with raises(Failure):
         check_sum()
+    announce("failed")
 
 
 @alone(0, 0, KILLED)

@@ -1,6 +1,7 @@
 """Runs cases on ranks that are forked from the test, since importing PyTorch takes seconds."""
 
 import atexit
+import ctypes
 import faulthandler
 import gc
 import os
@@ -30,6 +31,7 @@ Case = Callable[[], None]
 me = SimpleNamespace(rank=0, size=1, folder=Path(), gloo=None)
 _together: list[Case] = []
 _passed: set[str] = set()
+_jobs: dict[str, Case] = {}  # what the ranks run, by the name of the case
 
 
 def start(backend: str = "ferry", seconds: float = 120, store: str = "store", **options: Any) -> None:
@@ -69,17 +71,33 @@ def _be_rank(function: Case, finalizes: bool) -> None:
     os._exit(0)
 
 
-def run_job(function: Case, statuses: list[int], finalizes: bool = False) -> list[str]:
+def _has_started_cuda() -> bool:
+    """An import may have, and then no forked rank can use the GPU. 3 is CUDA_ERROR_NOT_INITIALIZED."""
+    return HAS_GPU and ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p())) != 3
+
+
+def be_rank_if_asked() -> None:
+    if "TEST_JOB" in os.environ:
+        name, rank, size, folder = os.environ["TEST_JOB"].split(" ", 3)
+        me.rank, me.size, me.folder = int(rank), int(size), Path(folder)
+        _be_rank(_jobs[name], finalizes=True)
+
+
+def run_job(name: str, statuses: list[int], finalizes: bool = False) -> list[str]:
     """Returns each rank's output. A rank that ends with another status ends the job."""
     me.folder, me.size = Path(tempfile.mkdtemp(prefix="ferry-torch-")), len(statuses)
-    running, ends = {}, {}
+    running, ends, starts_afresh = {}, {}, _has_started_cuda()
     sys.stdout.flush()
     gc.freeze()
     for rank in range(me.size):
         if (pid := os.fork()) == 0:
+            if starts_afresh:
+                os.environ["TEST_JOB"] = f"{name} {rank} {me.size} {me.folder}"
+                os.execv(sys.executable, [sys.executable, sys.argv[0]])
             me.rank = rank
-            _be_rank(function, finalizes)
+            _be_rank(_jobs[name], finalizes)
         running[pid] = rank
+    gc.unfreeze()
     while running:
         pid, status = os.wait()
         rank = running.pop(pid)
@@ -105,9 +123,10 @@ def alone(
         def case() -> None:
             if needs_gpu and not HAS_GPU:
                 raise Skip("there is no GPU")
-            logs = run_job(function, list(statuses), finalizes)
+            logs = run_job(function.__name__, list(statuses), finalizes)
             assert says in logs[0], logs[0]
 
+        _jobs[function.__name__] = function
         return case
 
     return decorate
@@ -130,10 +149,11 @@ def together(function: Case) -> Case:
     def case() -> None:
         try:
             if function.__name__ not in _passed:
-                run_job(from_here_on, [0] * 3)
+                run_job(function.__name__, [0] * 3)
         except AssertionError:
             # A later case that has failed runs again, and reports that itself.
             if function.__name__ not in _passed or _together[-1].__name__ in _passed:
                 raise
 
+    _jobs[function.__name__] = from_here_on
     return case

@@ -145,20 +145,6 @@ def test_streams_graphs_and_lifetimes_on_the_gpu():
     dist.destroy_process_group()
 
 
-@alone(1, KILLED, needs_gpu=True, says="rank 1")
-def test_a_death_ends_the_process_before_its_stream_goes_on():
-    os.environ.pop("TORCH_NCCL_ASYNC_ERROR_HANDLING", None)
-    _watchdog._GRACE_SECONDS = 0.3
-    start(device_id=GPU)
-    dist.all_reduce(total := full(1 << 20, 1))
-    assert (total == 2).all()
-    if me.rank == 1:
-        await_announcement("queued"), os.kill(os.getpid(), signal.SIGKILL)
-    dist.all_reduce(total)
-    announce("queued")
-    total.cpu()
-
-
 @alone(0, 0, needs_gpu=True, says="has timed out")
 def test_a_timeout_holds_the_stream_until_an_abort():
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
@@ -173,3 +159,17 @@ def test_a_timeout_holds_the_stream_until_an_abort():
     assert not torch.cuda.current_stream().query()
     distributed_c10d._abort_process_group()
     torch.cuda.synchronize()
+
+
+@alone(1, KILLED, needs_gpu=True, says="rank 1")
+def test_a_death_ends_the_process_before_its_stream_goes_on():
+    os.environ.pop("TORCH_NCCL_ASYNC_ERROR_HANDLING", None)
+    _watchdog._GRACE_SECONDS = 0.3
+    start(device_id=GPU)
+    dist.all_reduce(total := full(1 << 20, 1))
+    assert (total == 2).all()
+    if me.rank == 1:
+        await_announcement("queued"), os.kill(os.getpid(), signal.SIGKILL)
+    dist.all_reduce(total)
+    announce("queued")
+    total.cpu()

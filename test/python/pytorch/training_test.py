@@ -122,7 +122,7 @@ def test_compiled_functions():
         return funcol.reduce_scatter_tensor(gathered, "sum", 0, dist.group.WORLD) + 1
 
     # On the CPU, Inductor compiles C++ for many seconds.
-    ways = [{"backend": "aot_eager" if os.environ.get("TEST_NO_STRESS") and not HAS_GPU else "inductor"}]
+    ways = [{"backend": "inductor" if HAS_GPU or os.environ.get("TEST_INDUCTOR") else "aot_eager"}]
     for way in ways + [{"mode": "reduce-overhead"}] * HAS_GPU:
         compiled = torch.compile(function, fullgraph=True, **way)
         for step in range(4):
