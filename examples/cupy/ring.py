@@ -1,6 +1,6 @@
 """Passes CuPy arrays round a ring of ranks, from a kernel that is compiled at run time:
 
-ferry-run mpirun -np 2 python3 examples/cupy/ring.py
+ferry-run mpirun -np 2 --bind-to none python3 examples/cupy/ring.py
 """
 
 import cupy  # type: ignore[import-not-found]
