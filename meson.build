@@ -27,6 +27,11 @@ public_headers = include_directories('include')
 is_wheel = get_option('wheel')
 if is_wheel
   wheel_python = import('python').find_installation(pure: false)
+  # These are all that pip cannot bring.
+  python_include = wheel_python.get_path('include')
+  assert(import('fs').exists(python_include / 'Python.h'), 'the build needs the headers of Python, as in python3-dev')
+  has_cpp = find_program('g++', 'c++', required: false).found()
+  assert(has_cpp or get_option('cuda').disabled(), 'nvcc needs a C++ compiler, such as g++')
   package_folder = wheel_python.get_install_dir() / 'ferry'
   programs_folder = package_folder / 'bin'
   libraries_folder = package_folder / 'lib'

@@ -10,7 +10,7 @@ import zipfile
 from concurrent.futures import Future
 from pathlib import Path
 
-from programs import BUILD, SOURCE, TORCH, Skip, main, python_of, run
+from programs import BUILD, OLD_TORCH, SOURCE, TORCH, Skip, main, python_of, run
 from reports import mpirun
 from tree import QUICK, commit_copy
 
@@ -122,9 +122,14 @@ def run_the_benchmark(programs):
     assert {(record["process_rank"], record["num_processes"]) for record in records} == {(0, 2), (1, 2)}
 
 
+def python_with(venv, programs):
+    """Lends the environment another's packages, which are too large to install again."""
+    (packages_of(programs / "python") / "lent.pth").write_text(str(packages_of(python_of(venv))))
+    return programs / "python"
+
+
 def run_an_allreduce(programs):
-    (packages_of(programs / "python") / "torch.pth").write_text(str(packages_of(python_of(TORCH))))
-    run(*mpirun(2), programs / "python", "-c", ALLREDUCE, programs / "store", FERRY_GPU="none")
+    run(*mpirun(2), python_with(TORCH, programs), "-c", ALLREDUCE, programs / "store", FERRY_GPU="none")
 
 
 def test_one_wheel_serves_python_3_10_and_later_and_holds_everything():
@@ -163,6 +168,19 @@ def test_the_wheels_programs_run():
 
 def test_pytorch_runs_an_allreduce_on_the_wheel():
     run_an_allreduce(from_the_wheel())
+
+
+def test_mpi4py_starts_a_communicator_on_the_wheel():
+    program = "import ferry, mpi4py.MPI as m; assert ferry.Communicator.from_mpi(m.COMM_WORLD).size == 2"
+    run(*mpirun(2), python_with(TORCH, from_the_wheel()), "-c", program, FERRY_GPU="none")
+
+
+def test_the_oldest_triton_compiles_the_wheels_bitcode():
+    """Other builds take the system's clang, which may be older than pip's."""
+    cases, case = SOURCE / "test/python/in_triton", "every_call_compiles_to_a_cubin"
+    python = python_with(OLD_TORCH, from_the_wheel())
+    done = run(python, "-B", cases / "compiler_test.py", TEST_PATTERN=case)
+    assert f"<passed test_{case}>" in done.stdout, done.stderr
 
 
 def test_a_process_has_one_ferry_with_the_wheels_nccl_library():
