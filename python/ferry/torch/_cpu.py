@@ -37,7 +37,7 @@ class _Call(HostWork):
 class CpuQueue(Queue):
     def __init__(self, members: Members) -> None:
         super().__init__(members)
-        self._running = threading.Lock()
+        self._running = threading.RLock()  # a signal handler may destroy the group during a call
         self._calls: collections.deque[_Call] = collections.deque()
         self._wakeups: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="ferry-collectives", daemon=True)

@@ -84,7 +84,7 @@ class CudaQueue(Queue):
         self.latest: Any = None  # the event behind the own stream's last call
         self._ready = torch.cuda.Event()
         self._streams: dict[int, Any] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may destroy the group during a call
 
     def open(self) -> None:
         self._open("kernel", ORDERS_REPLAYS | HOLDS_STREAMS | SURVIVES_EXITS)

@@ -109,6 +109,24 @@ def test_ctrl_c_ends_a_call():
     announce("failed")
 
 
+@alone(0, 0)
+def test_a_signal_handler_may_destroy_the_group_during_a_call():
+    start()
+    check_sum()
+    if me.rank == 1:
+        return await_announcement("failed")
+
+    def stop(*_):
+        dist.destroy_process_group()
+        raise SystemExit
+
+    signal.signal(signal.SIGTERM, stop)
+    with raises(SystemExit):
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGTERM)).start()
+        check_sum()
+    announce("failed")
+
+
 @alone(0, 0, KILLED)
 def test_survivors_go_on_and_shrink():
     start()
