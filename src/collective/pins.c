@@ -95,7 +95,8 @@ static int await_earlier_work(ferry_coll *coll, ferry_cuda_stream stream)
     if (identity.capture != 0)
         return ferry_fail(FERRY_ERR_UNSUPPORTED, "a call on pageable memory cannot be captured");
     while (status == FERRY_OK) {
-        status = ferry_stream_wait(coll->gpu, (struct ferry_stream *)stream, ferry_deadline(CHECK_PERIOD_NS));
+        status = ferry_stream_wait_interruptibly(coll->gpu, (struct ferry_stream *)stream,
+                                                 ferry_deadline(CHECK_PERIOD_NS));
         if (status != FERRY_ERR_TIMEOUT)
             return status;
         status = ferry_coll_check_calls(coll);
@@ -144,7 +145,8 @@ int ferry_pins_release(ferry_coll *coll, struct ferry_pins *pins, ferry_cuda_str
     coll->caller_waits = false;
     /* The kernel ends by itself at an abort, an exit or the deadline. */
     if (status == FERRY_OK || coll->has_launch_error)
-        ferry_error_keep(&error, ferry_stream_wait(coll->gpu, (struct ferry_stream *)stream, FERRY_FOREVER));
+        ferry_error_keep(
+            &error, ferry_stream_wait_interruptibly(coll->gpu, (struct ferry_stream *)stream, FERRY_FOREVER));
     ferry_error_keep(&error, ferry_coll_status(coll));
     pthread_mutex_lock(&lock);
     while (pins->count > 0)

@@ -84,6 +84,9 @@ int ferry_stream_test(struct ferry_stream *stream); /* FERRY_AGAIN while it has 
 /* For all its work, from any context. */
 int ferry_stream_wait(int gpu, struct ferry_stream *stream, uint64_t deadline);
 
+/* The same, but it runs the thread's interrupt callback, so the caller must hold no lock. */
+int ferry_stream_wait_interruptibly(int gpu, struct ferry_stream *stream, uint64_t deadline);
+
 /* NVML's number of the GPU, which CUDA_VISIBLE_DEVICES does not change. Negative if NVML cannot tell. */
 int ferry_nvml_index(const char *uuid);
 

@@ -73,7 +73,7 @@ static int test(CUstream stream, CUevent event)
 /*
  * For the event, or without one for the whole stream. Polls, because the driver's own waits have no deadline.
  */
-static int await(CUstream stream, CUevent event, uint64_t deadline)
+static int await(CUstream stream, CUevent event, uint64_t deadline, void (*pause)(uint64_t spins))
 {
     for (uint64_t spins = 0;; spins++) {
         int status = test(stream, event);
@@ -81,7 +81,7 @@ static int await(CUstream stream, CUevent event, uint64_t deadline)
             return status;
         if (ferry_expired(deadline))
             return ferry_fail(FERRY_ERR_TIMEOUT, "the GPU did not finish a copy before the deadline");
-        ferry_host_relax(spins);
+        pause(spins);
     }
 }
 
@@ -91,14 +91,24 @@ int ferry_stream_test(struct ferry_stream *stream)
 }
 
 /* Callers take a failure to mean that the work will never run, and free its memory. */
-int ferry_stream_wait(int gpu, struct ferry_stream *stream, uint64_t deadline)
+static int await_all(int gpu, struct ferry_stream *stream, uint64_t deadline, void (*pause)(uint64_t spins))
 {
     int status;
     unsigned tries = 0;
     do
-        status = FERRY_ON_STREAM(gpu, (CUstream)stream, await((CUstream)stream, NULL, deadline));
+        status = FERRY_ON_STREAM(gpu, (CUstream)stream, await((CUstream)stream, NULL, deadline, pause));
     while (ferry_should_retry(status, &tries));
     return status;
+}
+
+int ferry_stream_wait(int gpu, struct ferry_stream *stream, uint64_t deadline)
+{
+    return await_all(gpu, stream, deadline, ferry_back_off);
+}
+
+int ferry_stream_wait_interruptibly(int gpu, struct ferry_stream *stream, uint64_t deadline)
+{
+    return await_all(gpu, stream, deadline, ferry_host_relax);
 }
 
 /* It waits for an event, since the copy thread may keep the stream from ever running empty. */
@@ -114,10 +124,10 @@ static int fill(CUstream stream, void *to, const void *from, size_t bytes, uint6
     const bool is_queued = status == FERRY_OK;
     if (is_queued)
         status = FERRY_CU(EventRecord, event, stream);
-    ferry_error_keep(&error, status == FERRY_OK ? await(stream, event, deadline) : status);
+    ferry_error_keep(&error, status == FERRY_OK ? await(stream, event, deadline, ferry_back_off) : status);
     /* The caller will free the memory, which the copy may not have reached yet. */
     if (is_queued && error.status != FERRY_OK)
-        await(stream, NULL, deadline);
+        await(stream, NULL, deadline, ferry_back_off);
     ferry_driver.EventDestroy(event);
     return ferry_error_raise(&error);
 }

@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 
+#include <ferry/interrupt.h>
 #include <ferry/team.h>
 
 #include "test/startup/added_peer.h"
@@ -45,6 +46,38 @@ static void take_turns_to_be_late(int rank)
 TEST(a_barrier_waits_for_every_rank)
 {
     job_run_threads(4, take_turns_to_be_late);
+}
+
+static int interrupts;
+
+static void abort_at_the_second_interrupt(void *comm)
+{
+    if (++interrupts == 2)
+        CHECK_OK(ferry_comm_abort(comm));
+}
+
+static void be_interrupted(int rank)
+{
+    ferry_comm *comm = job_join(rank);
+    if (rank == 0)
+        ferry_interrupt_set_callback(abort_at_the_second_interrupt, comm);
+    else
+        test_sleep_ms(100);
+    CHECK_OK(ferry_barrier(comm));
+    CHECK_EQUAL(interrupts, 0);
+    job_sync();
+    if (rank == 0) {
+        CHECK_STATUS(ferry_recv(comm, 1, 0, NULL, 0, NULL), FERRY_ERR_ABORTED);
+        CHECK(interrupts >= 2);
+        ferry_interrupt_set_callback(NULL, NULL);
+    }
+    job_sync();
+    CHECK_OK(ferry_comm_destroy(comm));
+}
+
+TEST(the_interrupt_callback_ends_a_receive_and_does_not_run_in_a_set_up_call)
+{
+    job_run_processes(2, be_interrupted);
 }
 
 static void gather_much(int rank)

@@ -220,6 +220,14 @@ static bool should_retry(struct ferry_oob *oob, int status, unsigned *tries)
     return should;
 }
 
+void ferry_oob_await_change(struct ferry_oob *oob, enum ferry_message_type type, uint64_t deadline)
+{
+    if (type == FERRY_MESSAGE_USER)
+        ferry_cond_wait_interruptibly(&oob->changed, &oob->lock, deadline);
+    else /* a set-up call may hold other locks */
+        ferry_cond_wait(&oob->changed, &oob->lock, deadline);
+}
+
 int ferry_oob_connect(struct ferry_oob *oob, int rank, enum ferry_message_type type, uint64_t deadline)
 {
     struct ferry_oob_peer *peer = &oob->peers[rank];
@@ -231,7 +239,7 @@ int ferry_oob_connect(struct ferry_oob *oob, int rank, enum ferry_message_type t
         if (ferry_expired(deadline))
             return connect_timed_out(oob, rank);
         if (peer->is_connecting || peer->socks || !ferry_expired(next_try)) {
-            ferry_cond_wait_interruptibly(&oob->changed, &oob->lock, ferry_deadline(RETRY_NS));
+            ferry_oob_await_change(oob, type, ferry_deadline(RETRY_NS));
             continue;
         }
         peer->is_connecting = true;

@@ -104,6 +104,9 @@ int ferry_oob_check_peer(const struct ferry_oob *oob, int rank, enum ferry_messa
 /* Retries until there is a socket to send on. It releases the lock meanwhile. */
 int ferry_oob_connect(struct ferry_oob *oob, int rank, enum ferry_message_type type, uint64_t deadline);
 
+/* Waits on `changed`, on behalf of a message of that type. It may return early. */
+void ferry_oob_await_change(struct ferry_oob *oob, enum ferry_message_type type, uint64_t deadline);
+
 /* ---- The rest take the locks that they need ---- */
 
 void ferry_oob_list_add(struct ferry_oob *oob);

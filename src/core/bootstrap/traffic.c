@@ -23,7 +23,7 @@ static int await_sent(struct ferry_oob *oob, int rank, enum ferry_message_type t
             return status;
         if (ferry_expired(deadline))
             return timed_out(rank);
-        ferry_cond_wait_interruptibly(&oob->changed, &oob->lock, deadline);
+        ferry_oob_await_change(oob, type, deadline);
     }
     return FERRY_OK;
 }
@@ -156,7 +156,7 @@ static int await_message(struct ferry_oob *oob, int rank, struct ferry_header *w
         if (status == FERRY_OK && may_connect && ferry_expired(connect_at))
             status = ferry_oob_connect(oob, rank, wanted->type, deadline);
         else if (status == FERRY_OK)
-            ferry_cond_wait_interruptibly(&oob->changed, &oob->lock, may_connect ? connect_at : deadline);
+            ferry_oob_await_change(oob, wanted->type, may_connect ? connect_at : deadline);
         if (status != FERRY_OK && !ferry_inbox_find(peer, wanted))
             return status;
     }
