@@ -45,7 +45,7 @@ run `python3 docs/reference.py`."""
 BLOCK = re.compile(
     r"""(?P<comment>^/\*(?s:.*?)\*/\n)?
         (?P<code>(?:
-            ^\#(?:ifdef|else|endif).*\n
+            ^\#(?:if|else|endif).*\n
           | ^\#define\ \w+[ (](?:.*\\\n)*.*\n
           | ^[A-Za-z][^;{]*(?:;|\{.*\};|\{\n(?s:.*?)^\}.*).*\n
         )*)""",
@@ -83,7 +83,7 @@ def split_errors(text: str) -> list[str]:
 
 
 def signatures_of(code: str) -> str:
-    code = re.sub(r"^#(ifdef|else|endif).*\n", "", code, flags=re.MULTILINE)
+    code = re.sub(r"^#(if|else|endif).*\n", "", code, flags=re.MULTILINE)
     return re.sub(r"\n\{\n.*?^\}$", ";", code, flags=re.MULTILINE | re.DOTALL).strip()
 
 

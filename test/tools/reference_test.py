@@ -38,9 +38,10 @@ def test_the_page_is_up_to_date():
 
 
 def test_every_exported_and_inline_call_is_there():
-    exported = set(re.findall(r"\b(ferry_\w+);", (SOURCE / "src/ferry.map").read_text()))
+    public = (SOURCE / "src/ferry.map").read_text().split("FERRY_PRIVATE_")[0]
+    exported = set(re.findall(r"\b(ferry_\w+);", public))
     only_for_inline_code = {"ferry_host_now_ns", "ferry_host_relax"}
-    inline = set(re.findall(r"^(?:FERRY_FN|static) .*?(ferry_\w+)\(", HEADERS, re.MULTILINE))
+    inline = set(re.findall(r"^(?:FERRY_FN|FERRY_GPU_FN|static) .*?(ferry_\w+)\(", HEADERS, re.MULTILINE))
     shown = set(re.findall(r"(ferry_\w+)\(", without_comments(SHOWN)))
     assert len(exported) > 100 and len(inline) > 40
     assert (exported | inline) - shown == only_for_inline_code
@@ -49,7 +50,7 @@ def test_every_exported_and_inline_call_is_there():
 def test_every_type_constant_and_macro_is_there():
     outside_functions = re.sub(r"^\{$.*?^\}$", "", without_comments(HEADERS), flags=re.MULTILINE | re.DOTALL)
     names = set(re.findall(r"\b(?:ferry|FERRY)_\w+", outside_functions))
-    guards = set(re.findall(r"#ifndef (\w+)", HEADERS))
+    guards = set(re.findall(r"#ifndef (\w+)", HEADERS)) | {"FERRY_CUDA"}  # which only `#ifdef` names
     assert len(names) > 300 and names - guards <= set(re.findall(r"\w+", without_comments(SHOWN)))
 
 
