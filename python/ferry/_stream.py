@@ -7,23 +7,35 @@ from ._arguments import number
 from ._errors import ArgumentError
 
 Stream: TypeAlias = Any
-"""An object with `__cuda_stream__`, `cuda_stream` or `ptr`, or the address of a `cudaStream_t`."""
+"""A stream of PyTorch or CuPy, an object with `__cuda_stream__`, or 0, 1 or 2 for CUDA's default streams."""
 
 LEGACY = 1  # CU_STREAM_LEGACY, which Ferry also takes as 0
 PER_THREAD = 2
 
 
 def address_of(stream: Stream) -> int:
+    """The driver crashes on an address that is no stream's, so only a stream's own word is taken for it."""
     if hasattr(stream, "__cuda_stream__"):
         protocol = stream.__cuda_stream__
-        stream = (protocol() if callable(protocol) else protocol)[1]
-    elif hasattr(stream, "cuda_stream"):
-        stream = stream.cuda_stream
-    elif hasattr(stream, "ptr"):
-        stream = stream.ptr
-    address = number("stream", stream, 2**63)
+        return checked((protocol() if callable(protocol) else protocol)[1])
+    if hasattr(stream, "cuda_stream"):
+        return checked(stream.cuda_stream)
+    if hasattr(stream, "ptr") and hasattr(stream, "wait_event"):  # CuPy 13, whose events have `ptr` too
+        return checked(stream.ptr)
+    if not isinstance(stream, int):
+        raise TypeError(f"stream must be a CUDA stream, not {type(stream).__name__}")
+    if not 0 <= stream <= PER_THREAD:
+        raise ArgumentError(
+            f"stream is {stream}, and a bare address cannot be checked: pass the stream itself, "
+            "or an object with `__cuda_stream__`"
+        )
+    return checked(stream)
+
+
+def checked(address: int) -> int:
+    address = number("the stream's address", address, 2**63)
     if PER_THREAD < address < 4096:
-        raise ArgumentError(f"stream is {address}, which is not the address of a CUDA stream")
+        raise ArgumentError(f"{address} is not the address of a CUDA stream")
     return 0 if address == LEGACY else address
 
 
@@ -34,7 +46,7 @@ def of_torch(gpu: int) -> int:
 
 def of_cupy(gpu: int) -> int:
     cupy = sys.modules.get("cupy")
-    return address_of(cupy.cuda.get_current_stream(gpu).ptr) if cupy else 0
+    return checked(cupy.cuda.get_current_stream(gpu).ptr) if cupy else 0
 
 
 def current(gpu: int) -> int:

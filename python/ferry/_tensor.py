@@ -167,7 +167,7 @@ def _read_cuda_array(array: Any) -> Span:
     _check_strides(shape, interface.get("strides"), datatype.size)
     address, is_read_only = interface["data"]
     if interface.get("stream"):
-        _cuda.synchronize_stream(_stream.address_of(interface["stream"]))
+        _cuda.synchronize_stream(_stream.checked(interface["stream"]))
     return address, prod(shape) * datatype.size, datatype, SOME_GPU, not is_read_only, array
 
 

@@ -28,6 +28,9 @@ class Stream:
         driver("cuStreamGetId", 12000, pointer, byref(id))
         self.ptr, self.id = pointer.value, id.value
 
+    def __cuda_stream__(self):
+        return 0, self.ptr
+
     def has_last_kernel(self):
         return mock.mock_last_stream() == self.id
 
@@ -64,9 +67,9 @@ def test_calls_go_on_the_right_stream(comm):
     array, foreign, region = CupyArray(buffer), ByDLPack(buffer), comm.share(buffer)
     for stream, named in (
         (first, first),
-        (second, second.ptr),
+        (second, SimpleNamespace(ptr=second.ptr, wait_event=None)),
         (first, SimpleNamespace(cuda_stream=first.ptr)),
-        (second, SimpleNamespace(__cuda_stream__=lambda: (0, second.ptr))),
+        (second, SimpleNamespace(__cuda_stream__=(0, second.ptr))),
     ):
         channel.put(region, dst_offset=8, nbytes=8, signal=True, stream=named)
         assert stream.has_last_kernel()
@@ -85,7 +88,13 @@ def test_calls_go_on_the_right_stream(comm):
     with raises(ferry.ArgumentError, "different current streams"):
         coll.barrier()
     with raises(ferry.ArgumentError, "not the address"):
-        coll.barrier(stream=7)
+        coll.barrier(stream=SimpleNamespace(cuda_stream=7))
+    for made_up in (-1, 7, 12345678):
+        with raises(ferry.ArgumentError, "bare address"):
+            channel.signal(stream=made_up)
+    with raises(TypeError, "must be a CUDA stream"):
+        coll.barrier(stream=array.data)  # which has a `ptr`
+    coll.barrier(stream=0)
     with raises(ferry.ArgumentError, "wrong device: GPU 1"):
         coll.allreduce(CupyArray(buffer, gpu=1))
     with raises(ferry.ArgumentError, "wrong device: GPU 0"):
