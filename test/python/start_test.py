@@ -1,10 +1,11 @@
 """The ways to make a communicator, and to make one from another."""
 
 import os
+import socket
 import sys
 import threading
 from array import array
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import ferry
 from programs import run
@@ -53,6 +54,33 @@ def test_ranks_that_are_threads():
     id = ferry.create_id()
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(run_rank, range(3))) == [3, 3, 3]
+
+
+def test_from_an_address():
+    def run_rank(rank):
+        with ferry.Communicator.from_address(address, "sesame", rank, 2) as comm:
+            return sum_of_ranks(comm)
+
+    with socket.socket() as reserved, ThreadPoolExecutor(2) as pool:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))  # Ferry can listen there, and the port goes to nobody else
+        address = f"127.0.0.1:{reserved.getsockname()[1]}"
+        assert list(pool.map(run_rank, range(2))) == [1, 1]
+        with raises(ferry.ArgumentError, "secret"):
+            ferry.Communicator.from_address(address, "", 0, 2)
+    with raises(ferry.ArgumentError, "address"):
+        ferry.Communicator.from_address(None, "sesame", 0, 2)
+
+
+def test_a_cancelled_grow_leaves_the_communicator_usable():
+    with ferry.Communicator(secret="known to all") as comm, ThreadPoolExecutor(1) as pool:
+        grow = pool.submit(comm.grow, 2, ferry.create_id(secret="known to all"))
+        while not wait([grow], 0.01).done:
+            comm.cancel_grow()
+        with raises(ferry.AbortedError):
+            grow.result()
+        comm.check()
+        assert sum_of_ranks(comm) == 0
 
 
 @on_ranks(3, FERRY_SECRET="known to all")
