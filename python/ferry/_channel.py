@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _library, _native, _stream
 from ._arguments import MAX_BYTES, MAX_WORD, SIDES, Side, choice, number, text
-from ._errors import AGAIN, ArgumentError, Error, PortError, TimeoutError
+from ._errors import AGAIN, FORKED, ArgumentError, Error, PortError, TimeoutError
 from ._handle import Handle, HasPort, holding
 from ._library import create, error, lib, sized
 from ._region import Region, Target
@@ -291,7 +291,7 @@ class Channel(HasPort):
         status = _native.post(self._handle.root.pointer, channel, place, *operation)
         if status in (0, AGAIN):
             return status == 0
-        if place != _ON_HOST:
+        if place != _ON_HOST or status == FORKED:
             raise error(status)
         try:  # a call on a port leaves no reason
             lib.ferry_channel_status(channel)

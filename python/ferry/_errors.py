@@ -105,5 +105,10 @@ class MismatchError(Error):
     status = -17
 
 
+def forked() -> ArgumentError:
+    return ArgumentError("the call cannot go on after a fork: it belongs to the parent process")
+
+
 AGAIN = -1
+FORKED = 1  # the extension's own status
 BY_STATUS = {kind.status: kind for kind in Error.__subclasses__()}

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -138,8 +139,10 @@ class Handle:
         if self.is_inherited or not self.pointer:
             return
         thread, was_aborted = threading.get_ident(), self.root.is_aborted
-        if thread in self.root._closers or any(
-            thread in each.calls.copy().values() for each in self.family()
+        if (
+            thread in self.root._closers
+            or _native.interrupted_comm() == self.root.pointer
+            or any(thread in each.calls.copy().values() for each in self.family())
         ):
             # This is a signal handler or a finaliser, and what it has interrupted must return first.
             self._refuse_calls()
@@ -314,9 +317,15 @@ def _close_all() -> None:
     try:
         _end_within(0 if has_failed else EXIT_GRACE, handles)
     finally:
+        is_late = any(handle.pointer and not handle.is_aborted for handle in handles)
         for handle in handles:
             handle.abort()
     _end_within(2 * GRACE, handles)
+    if is_late:
+        reason = (
+            f"its close at exit took over {EXIT_GRACE:g} s; close it yourself to wait for the other ranks"
+        )
+        warnings.warn(f"a ferry.Communicator was aborted, because {reason}", RuntimeWarning, stacklevel=1)
 
 
 def _end_within(seconds: float, handles: list[Handle]) -> None:

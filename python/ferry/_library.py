@@ -5,7 +5,7 @@ from ctypes import c_char, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_uint6
 from typing import Any
 
 from . import _native
-from ._errors import BY_STATUS, Error
+from ._errors import BY_STATUS, FORKED, Error, forked
 
 NONE = -2  # FERRY_NONE
 
@@ -90,6 +90,8 @@ lib = ctypes.CDLL(_native.__file__)
 
 def error(status: int, reason: str | None = None) -> Error:
     """Makes the exception for a call that has just failed on this thread."""
+    if status == FORKED:
+        return forked()
     return BY_STATUS.get(status, Error)(reason or lib.ferry_last_error().decode(errors="replace"))
 
 

@@ -2,9 +2,10 @@
 
 import ctypes
 import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any, TypeAlias
 
 from . import _cuda, _library
@@ -53,7 +54,10 @@ class Start:
 
     def __init__(self, allgather: Allgather | None = None, size: int = 0) -> None:
         self._allgather, self._size = allgather, size
-        self._requests: SimpleQueue[bytes | None] = SimpleQueue()
+        # Not a SimpleQueue, whose timeout is lost in older Pythons if a signal handler outlasts it.
+        self._request: bytes | None = None
+        self._asked = threading.Lock()
+        self._asked.acquire()
         self._replies: SimpleQueue[bytes | None] = SimpleQueue()
         self.callback = _library.Allgather(self._ask_caller)
 
@@ -62,7 +66,7 @@ class Start:
         job = None
         try:
             job = Job(lambda: self._work(create, context, cpus))
-            self._serve()
+            self._serve(job)
             job.wait()
         except BaseException:
             self._replies.put(None)
@@ -82,15 +86,14 @@ class Start:
             _cuda.set_current_context(context)
             return *adopt(create()), _cuda.current_context()
         finally:
-            self._requests.put(None)
+            self._ask(None)
 
-    def _serve(self) -> None:
+    def _serve(self, job: Job[Any]) -> None:
         """Runs the allgathers on the caller's thread, as MPI and PyTorch may require."""
         while True:
-            try:
-                mine = self._requests.get(timeout=SIGNAL_PERIOD)
-            except Empty:
-                continue
+            while not self._asked.acquire(timeout=SIGNAL_PERIOD):
+                job.check_process()
+            mine = self._request
             if mine is None or not self._allgather:
                 return
             parts = [bytes(memoryview(part)) for part in self._allgather(mine)]
@@ -100,8 +103,13 @@ class Start:
                 )
             self._replies.put(b"".join(parts))
 
+    def _ask(self, request: bytes | None) -> None:
+        self._request = request
+        with suppress(RuntimeError):  # an interrupted caller has left the last one untaken
+            self._asked.release()
+
     def _ask_caller(self, context: int, mine: int, gathered: int, size: int) -> int:
-        self._requests.put(ctypes.string_at(mine, size))
+        self._ask(ctypes.string_at(mine, size))
         reply = self._replies.get()
         if reply is None:
             self._replies.put(None)
@@ -111,8 +119,8 @@ class Start:
 
 
 def _discard(job: Job[tuple[Handle, int | None, int | None]]) -> None:
-    job.wait()
     with suppress(Error):
+        job.wait()
         handle = job.result()[0]
         handle.abort()
         handle.end()

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from ._errors import forked
+
 T = TypeVar("T")
 
 # A signal that arrives on another thread, or just before a wait, does not end that wait.
@@ -27,6 +29,7 @@ class Job(Generic[T]):
         self._errors: list[BaseException] = []
         self._running = _thread.allocate_lock()
         self._running.acquire()
+        self._process = os.getpid()
         self.is_done = False
         try:
             inbox = _idle.pop()
@@ -40,7 +43,13 @@ class Job(Generic[T]):
         while not self.is_done and seconds > 0:
             self._running.acquire(timeout=SIGNAL_PERIOD)
             seconds -= SIGNAL_PERIOD
+            self.check_process()
         return self.is_done
+
+    def check_process(self) -> None:
+        """A signal handler may fork during a wait, and the child has no worker."""
+        if os.getpid() != self._process:
+            raise forked()
 
     def result(self) -> T:
         """Takes the outcome of a call that has ended."""

@@ -1,6 +1,9 @@
 /* The calls that move data. They run without the GIL, and let Python handle signals while they wait. */
 #include "native.h"
 
+#include <setjmp.h>
+#include <unistd.h>
+
 #include <ferry/collective.h>
 #include <ferry/device.h>
 #include <ferry/interrupt.h>
@@ -10,59 +13,72 @@
 /* Only this thread runs signal handlers. */
 static unsigned long main_thread;
 
+/* The communicator of the call in which that thread is running a handler, or NULL. */
+static ferry_comm *interrupted;
+
+/* In place of a status: a handler has forked, and this is the child. */
+enum { FORKED = 1 };
+
+/* The arguments that all calls begin with. OBJECT is a coll or a channel. */
+enum { COMM, OBJECT, STREAM, REST, MOST_WORDS = REST + 9 };
+
 struct call {
-    ferry_comm *comm;
+    uint64_t word[MOST_WORDS];
     PyThreadState *thread;
+    jmp_buf in_child;
 };
 
 /* A handler's exception stays with the thread until the call, which the abort ends, has returned. */
 static void handle_signals(void *context)
 {
     struct call *call = context;
+    ferry_comm *const comm = (ferry_comm *)call->word[COMM];
+    const pid_t process = getpid();
     ferry_interrupt_set_callback(NULL, NULL);
     PyEval_RestoreThread(call->thread);
+    ferry_comm *const outer = interrupted;
+    interrupted = comm;
     const bool has_raised = PyErr_CheckSignals() < 0;
+    interrupted = outer;
+    if (getpid() != process) /* a child that went on would take its parent's signals and data */
+        longjmp(call->in_child, 1);
     call->thread = PyEval_SaveThread();
     if (has_raised)
-        ferry_comm_abort(call->comm);
+        ferry_comm_abort(comm);
     else
         ferry_interrupt_set_callback(handle_signals, call);
 }
 
-static void enter(struct call *call, uint64_t comm)
+static PyObject *call_with_words(int (*function)(const uint64_t *word), struct call *call)
 {
+    if (setjmp(call->in_child))
+        return PyErr_Occurred() ? NULL : PyLong_FromLong(FORKED);
     if (PyThread_get_thread_ident() == main_thread)
         ferry_interrupt_set_callback(handle_signals, call);
-    *call = (struct call){(ferry_comm *)comm, PyEval_SaveThread()};
-}
-
-static PyObject *leave(const struct call *call, int status)
-{
+    call->thread = PyEval_SaveThread();
+    const int status = function(call->word);
     ferry_interrupt_set_callback(NULL, NULL);
     PyEval_RestoreThread(call->thread);
     return PyErr_Occurred() ? NULL : PyLong_FromLong(status);
 }
 
-/* The words beyond the arguments keep their values. */
-static bool read_words(PyObject *const *arguments, Py_ssize_t count, uint64_t *words, Py_ssize_t capacity)
+/* The words beyond the arguments are 0. */
+static PyObject *call_with(int (*function)(const uint64_t *word), PyObject *const *arguments,
+                           Py_ssize_t count)
 {
-    if (count < 4 || count > capacity) {
-        PyErr_SetString(PyExc_TypeError, "wrong number of arguments");
-        return false;
-    }
+    struct call call;
+    if (count <= REST || count > MOST_WORDS)
+        return PyErr_Format(PyExc_TypeError, "wrong number of arguments");
+    memset(call.word, 0, sizeof(call.word));
     for (Py_ssize_t i = 0; i < count; i++)
-        if ((words[i] = PyLong_AsUnsignedLongLong(arguments[i])) == UINT64_MAX && PyErr_Occurred())
-            return false;
-    return true;
+        if ((call.word[i] = PyLong_AsUnsignedLongLong(arguments[i])) == UINT64_MAX && PyErr_Occurred())
+            return NULL;
+    return call_with_words(function, &call);
 }
 
-static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+static int run(const uint64_t *word)
 {
-    enum { COMM, COLL, STREAM, KIND, INPUT, OUTPUT, ELEMENTS, TYPE, REDUCTION, ROOT, FACTOR, WORDS };
-    uint64_t word[WORDS] = {0};
-    struct call call;
-    if (!read_words(arguments, count, word, WORDS))
-        return NULL;
+    enum { KIND = REST, INPUT, OUTPUT, ELEMENTS, TYPE, REDUCTION, ROOT, FACTOR };
     const ferry_collective collective = {.kind = (enum ferry_collective_kind)word[KIND],
                                          .type = (enum ferry_datatype)word[TYPE],
                                          .reduction = (enum ferry_reduction)word[REDUCTION],
@@ -71,33 +87,19 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py
                                          .output = (void *)word[OUTPUT],
                                          .count = word[ELEMENTS],
                                          .factor = (const void *)word[FACTOR]};
-    enter(&call, word[COMM]);
-    return leave(&call,
-                 ferry_coll_run((ferry_coll *)word[COLL], &collective, (ferry_cuda_stream)word[STREAM]));
+    return ferry_coll_run((ferry_coll *)word[OBJECT], &collective, (ferry_cuda_stream)word[STREAM]);
 }
 
-static PyObject *exchange(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+static int exchange(const uint64_t *word)
 {
-    enum { COMM, COLL, STREAM, TRANSFERS, LENGTH, WORDS };
-    uint64_t word[WORDS] = {0};
-    struct call call;
-    if (!read_words(arguments, count, word, WORDS))
-        return NULL;
-    enter(&call, word[COMM]);
-    return leave(&call, ferry_coll_exchange((ferry_coll *)word[COLL], (const ferry_transfer *)word[TRANSFERS],
-                                            word[LENGTH], (ferry_cuda_stream)word[STREAM]));
+    return ferry_coll_exchange((ferry_coll *)word[OBJECT], (const ferry_transfer *)word[REST], word[REST + 1],
+                               (ferry_cuda_stream)word[STREAM]);
 }
 
-static PyObject *run_group(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+static int run_group(const uint64_t *word)
 {
-    enum { COMM, COLL, STREAM, CALLS, LENGTH, WORDS };
-    uint64_t word[WORDS] = {0};
-    struct call call;
-    if (!read_words(arguments, count, word, WORDS))
-        return NULL;
-    enter(&call, word[COMM]);
-    return leave(&call, ferry_coll_run_group((ferry_coll *)word[COLL], (const ferry_collective *)word[CALLS],
-                                             word[LENGTH], (ferry_cuda_stream)word[STREAM]));
+    return ferry_coll_run_group((ferry_coll *)word[OBJECT], (const ferry_collective *)word[REST],
+                                word[REST + 1], (ferry_cuda_stream)word[STREAM]);
 }
 
 #define EACH_OPERATION(X) \
@@ -171,16 +173,26 @@ static int operate(ferry_channel *channel, uint64_t where, enum operation operat
     return FERRY_ERR_ARGUMENT;
 }
 
-static PyObject *post(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+static int post(const uint64_t *word)
 {
-    enum { COMM, CHANNEL, STREAM, OPERATION, REST, WORDS = REST + 8 };
-    uint64_t word[WORDS] = {0};
-    struct call call;
-    if (!read_words(arguments, count, word, WORDS))
-        return NULL;
-    enter(&call, word[COMM]);
-    return leave(&call, operate((ferry_channel *)word[CHANNEL], word[STREAM], (enum operation)word[OPERATION],
-                                &word[REST]));
+    return operate((ferry_channel *)word[OBJECT], word[STREAM], (enum operation)word[REST], &word[REST + 1]);
+}
+
+#define WRAP(function)                                                                        \
+    static PyObject *call_##function(PyObject *Py_UNUSED(module), PyObject *const *arguments, \
+                                     Py_ssize_t count)                                        \
+    {                                                                                         \
+        return call_with(function, arguments, count);                                         \
+    }
+
+WRAP(run)
+WRAP(run_group)
+WRAP(exchange)
+WRAP(post)
+
+static PyObject *interrupted_comm(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing))
+{
+    return PyLong_FromVoidPtr(PyThread_get_thread_ident() == main_thread ? interrupted : NULL);
 }
 
 static PyObject *set_main_thread(PyObject *Py_UNUSED(module), PyObject *ident)
@@ -189,9 +201,9 @@ static PyObject *set_main_thread(PyObject *Py_UNUSED(module), PyObject *ident)
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-#define FAST(function)                                                          \
-    {                                                                           \
-#function, (PyCFunction)(void (*)(void))(function), METH_FASTCALL, NULL \
+#define FAST(function)                                                                 \
+    {                                                                                  \
+#function, (PyCFunction)(void (*)(void))(call_##function), METH_FASTCALL, NULL \
     }
 
 int ferry_native_add_calls(PyObject *module)
@@ -200,6 +212,7 @@ int ferry_native_add_calls(PyObject *module)
                                       FAST(run_group),
                                       FAST(exchange),
                                       FAST(post),
+                                      {"interrupted_comm", interrupted_comm, METH_NOARGS, NULL},
                                       {"set_main_thread", set_main_thread, METH_O, NULL},
                                       {0}};
     static const char *const names[] = {EACH_OPERATION(NAME)};

@@ -3,8 +3,10 @@
 import contextlib
 import gc
 import itertools
+import linecache
 import os
 import random
+import re
 import signal
 import sys
 import threading
@@ -15,7 +17,7 @@ from array import array
 from concurrent.futures import ThreadPoolExecutor
 
 import ferry
-from ranks import main, on_ranks, raises
+from ranks import DEADLINE, main, on_ranks, raises
 
 os.environ["FERRY_GPU"] = "none"
 
@@ -31,13 +33,16 @@ BLOCKING = {
 }
 
 
+# The package's lines that block. A thread that stays at some other line may only be waiting for a core.
+WAITS = re.compile(r"\.acquire\(timeout=SIGNAL_PERIOD|_native\.post|function\(handle\.root")
+
+
 def await_blocked(thread):
-    """Returns once the thread has stayed at one place in the package."""
-    places = []
-    while len(places) < 4 or len(set(places[-4:])) > 1 or not places[-1][0].startswith("ferry."):
+    while True:
         time.sleep(0.01)
-        frame = sys._current_frames().get(thread.ident)
-        places.append((frame.f_globals["__name__"], frame.f_lineno) if frame else ("", 0))
+        frame = sys._current_frames()[thread.ident]
+        if WAITS.search(linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)):
+            return
 
 
 def interrupt_when_blocked():
@@ -53,6 +58,7 @@ def each_blocking_call(world, calls=BLOCKING, **settings):
     for prepare in calls.values():
         comm = world.split(0, **settings)
         call = prepare(comm)
+        world.barrier()  # or an abort could fail the peer's set-up
         if world.rank == 0:
             yield comm, call
         world.barrier()
@@ -127,15 +133,69 @@ def test_a_handler_may_close_what_it_has_interrupted(world):
 
 
 @on_ranks(2)
+def test_a_handler_may_close_a_team_that_the_interrupted_call_could_be_using(world):
+    comm = world.split(0)
+    coll, team = comm.coll(), comm.team(comm.alloc(8))
+    if comm.rank == 0:
+        signal.signal(signal.SIGINT, lambda *_: team.close() or world.send_bytes(b"go on", 1))
+        interrupt_when_blocked()
+    else:
+        world.recv_bytes(0)
+    coll.barrier()
+    team.close()
+    comm.close()
+
+
+@on_ranks(2)
+def test_a_handlers_forked_child_leaves_the_interrupted_call(world):
+    def fork(*_):
+        if child := os.fork():
+            statuses.append(os.waitpid(child, 0)[1])
+            world.send_bytes(b"go on", 1)
+
+    signal.signal(signal.SIGINT, fork)
+    comm, statuses, id = world.split(0), [], world.allgather_bytes(ferry.create_id())[0]
+    coll, channel = comm.coll(), comm.channel(1 - comm.rank)
+
+    def start():
+        ferry.Communicator.from_id(id, comm.rank, 2).close()
+
+    for call in (comm.barrier, coll.barrier, channel.signal if comm.rank else channel.wait, start):
+        if comm.rank == 0:
+            interrupt_when_blocked()
+        else:
+            world.recv_bytes(0)
+        try:
+            call()
+        except ferry.ArgumentError as error:
+            os._exit("after a fork" not in str(error))
+    assert statuses == ([] if comm.rank else [0] * 4)
+    comm.close()
+
+
+@on_ranks(2)
 def test_a_close_ends_other_threads_calls(world):
     comms = [world.split(0) for _ in BLOCKING]
     calls = [prepare(comm) for prepare, comm in zip(BLOCKING.values(), comms, strict=True)]
+    world.barrier()
     if world.rank == 0:
-        with ThreadPoolExecutor(2 * len(calls)) as pool:
-            ends = [pool.submit(call) for call in calls]
-            time.sleep(0.1)
-            list(pool.map(ferry.Communicator.close, comms, timeout=100))
-        assert all(isinstance(end.exception(), ferry.AbortedError | ferry.ArgumentError) for end in ends)
+        ends = []
+
+        def keep_end(call):
+            with raises((ferry.AbortedError, ferry.ArgumentError)):
+                call()
+            ends.append(call)
+
+        threads = [threading.Thread(target=keep_end, args=[call]) for call in calls]
+        for thread in threads:
+            thread.start()
+        for thread in threads[-3:]:  # the close of a coll that is in no call would wait for the peer's
+            await_blocked(thread)
+        with ThreadPoolExecutor(len(comms)) as pool:
+            list(pool.map(ferry.Communicator.close, comms))
+        for thread in threads:
+            thread.join()
+        assert len(ends) == len(calls)
     world.barrier()
 
 
@@ -250,7 +310,7 @@ def test_an_uncaught_exception_does_not_hang(comm):
     leave_while_the_peer_waits(comm, lambda *_: 1 / 0)
 
 
-@on_ranks(2, statuses=[3, 0])
+@on_ranks(2, statuses=[3, 0], says="its close at exit took over 5 s")
 def test_an_exit_status_does_not_hang(comm):
     leave_while_the_peer_waits(comm, lambda *_: sys.exit(3))
 
@@ -280,6 +340,7 @@ def test_a_close_in_a_finally_clause_does_not_hang(comm):
 
 @on_ranks(2)
 def test_an_exit_completes_what_was_posted(comm):
+    ferry._handle.EXIT_GRACE = DEADLINE  # for a peer that gets no core
     data = bytearray([comm.rank]) * (1 << 22)
     region, channel = comm.share(data), comm.channel(1 - comm.rank, transport="tcp")
     if comm.rank == 1:
@@ -294,6 +355,7 @@ def test_an_exit_with_daemon_threads_in_calls_and_memory_exported(world):
     comms = [world.split(0) for _ in BLOCKING]
     calls = [prepare(comm) for prepare, comm in zip(BLOCKING.values(), comms, strict=True)]
     sys.kept = world.alloc(8).__dlpack__(), memoryview(world.alloc(8)), make_everything(), comms
+    world.barrier()
 
     def call_for_ever(call):
         while True:
@@ -310,4 +372,4 @@ def test_an_exit_with_daemon_threads_in_calls_and_memory_exported(world):
             comms[0].recv_bytes(0)
 
 
-main(globals(), at_once=3)
+main(globals(), at_once=6)

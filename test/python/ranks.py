@@ -53,7 +53,12 @@ def join(**settings: Any) -> ferry.Communicator:
 
 
 def on_ranks(
-    size: int, *, statuses: list[int] | None = None, python: str | Path = sys.executable, **variables: str
+    size: int,
+    *,
+    statuses: list[int] | None = None,
+    says: str = "",
+    python: str | Path = sys.executable,
+    **variables: str,
 ) -> Callable[[Callable[[ferry.Communicator], None]], Callable[[], None]]:
     """Makes a case of a function that takes the communicator. The function leaves that open or closes it."""
 
@@ -65,7 +70,7 @@ def on_ranks(
             report = "".join(
                 f"rank {i} ended with {end.returncode}:\n{end.stdout}" for i, end in enumerate(ends)
             )
-            assert [end.returncode for end in ends] == (statuses or [0] * size), report
+            assert [end.returncode for end in ends] == (statuses or [0] * size) and says in report, report
 
         return case
 
@@ -73,13 +78,13 @@ def on_ranks(
 
 
 @contextmanager
-def raises(kind: type[BaseException], words: str = "") -> Iterator[None]:
+def raises(kind: Any, words: str = "") -> Iterator[None]:
     try:
         yield
     except kind as error:
         assert words in str(error), f"{error!r} does not say {words!r}"
     else:
-        raise AssertionError(f"no {kind.__name__} was raised")
+        raise AssertionError(f"no {kind} was raised")
 
 
 def need(module: str) -> Any:
