@@ -376,4 +376,5 @@ class PortTable(HasPort):
 
         handles = [channel._handle for channel in channels]
         self._comm, self._handle = comm, root.block(holding(handles, fill))
+        self._listed = tuple(handles)
         return self

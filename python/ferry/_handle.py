@@ -291,6 +291,7 @@ class HasPort(Resource):
     """An object that kernels use."""
 
     _port: Any = None
+    _listed: tuple[Handle, ...] = ()  # the channels of a port table
 
     @property
     def port(self) -> Any:

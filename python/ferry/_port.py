@@ -3,7 +3,8 @@
 import ctypes
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ._handle import Resource
+from ._errors import ArgumentError
+from ._handle import HasPort
 
 if TYPE_CHECKING:
     _Array = object
@@ -24,10 +25,10 @@ class Port(_Array):
     dtype = ""
     """The name of the C type, by which ferry.triton tells ports from tensors."""
 
-    _owner: Resource
+    _owner: HasPort
 
     @classmethod
-    def of(cls, owner: Resource) -> "Port":
+    def of(cls, owner: HasPort) -> "Port":
         struct = owner._handle.call(lambda _: owner._handle.port.struct)
         arguments = () if _Array is object else ((1,), f"V{ctypes.sizeof(struct)}", bytes(struct))
         self: Port = _Array.__new__(cls, *arguments)
@@ -39,6 +40,8 @@ class Port(_Array):
         handle = self._owner._handle
         if handle.refusal:
             handle.call(int)
+        if any(channel.is_closed for channel in self._owner._listed):
+            raise ArgumentError("a channel in the port table is closed")
         return int(handle.port.address)
 
     @property

@@ -16,10 +16,11 @@ CASES = Path(__file__).with_name("in_triton")
 BENCHMARK = SOURCE / "bench/compare/triton/ping.cu"
 INCLUDE = f"-I{SOURCE / 'include'}"
 folder = tempfile.TemporaryDirectory()
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each job would compile PyTorch's and Triton's sources
 
 
 def compile_with(venv, **variables):
-    return run(python_of(venv), "-B", CASES / "compiler_test.py", **variables)
+    return run(python_of(venv), CASES / "compiler_test.py", **variables)
 
 
 def on_cpu_ranks(**variables):
@@ -28,7 +29,7 @@ def on_cpu_ranks(**variables):
     ferry = f"-L{BUILD}/src", "-lferry", f"-Wl,-rpath,{BUILD}/src"
     run("c++", "-x", "c++", "-D__global__=", "-shared", "-fPIC", INCLUDE, *sources, *ferry, "-o", library)
     program = CASES / "on_cpu.py", library, CASES / "calls_test.py", "shm", "tcp"
-    return run(*mpirun(2), python, "-B", *program, TRITON_INTERPRET="1", FERRY_GPU="none", **variables)
+    return run(*mpirun(2), python, *program, TRITON_INTERPRET="1", FERRY_GPU="none", **variables)
 
 
 def on_gpus(**variables):
@@ -36,7 +37,7 @@ def on_gpus(**variables):
     if not all(map(importlib.util.find_spec, ("torch", "triton", "cupy"))):
         raise Skip("PyTorch, Triton or CuPy is not installed")
     program = CASES / "calls_test.py", "cuda_ipc", "tcp"
-    return run(*mpirun(2), sys.executable, "-B", *program, FERRY_TIMEOUT_MS="20000", **variables)
+    return run(*mpirun(2), sys.executable, *program, FERRY_TIMEOUT_MS="20000", **variables)
 
 
 def cases_of(prefix, file, ranks, job):

@@ -3,13 +3,21 @@
 from typing import Any
 
 import triton.language as tl
-from triton._utils import type_canonicalisation_dict
+
+from ._version import changed
+
+try:
+    from triton._utils import type_canonicalisation_dict
+except ImportError as error:
+    raise ImportError(changed(error)) from error
 
 # Triton takes an object with `data_ptr` for a pointer to its `dtype`, and has no types of a library's own.
 # A tensor is a constant pointer only on request, so three rare ones of those stand for Ferry's values.
 type_canonicalisation_dict.update(ferry_port="ku16", ferry_port_table="ku32", ferry_team_port="ku1")
 PORT, TABLE, TEAM = (tl.pointer_type(tag, const=True) for tag in (tl.uint16, tl.uint32, tl.int1))
 _NAMES = [(PORT, "a port"), (TABLE, "a port table"), (TEAM, "a team's port")]
+if tl.pointer_type(tl.uint16) == PORT:
+    raise ImportError(changed("a port has the type of a tensor"))
 
 # In the order of <ferry/types.h>.
 _DATATYPES = [tl.int8, tl.uint8, tl.int16, tl.uint16, tl.int32, tl.uint32, tl.int64, tl.uint64]

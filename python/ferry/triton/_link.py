@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from ._arguments import PORT, lower
+from ._version import changed
 
 FOLDER = Path(__file__).parent
 #: By the lowest compute capability that each is for.
@@ -25,24 +26,34 @@ _PARAMETERS: dict[str, list[str]] = {}
 class linked(triton.JITFunction):
     """``@triton.jit`` for one of Ferry's calls. A kernel that makes it has the bitcode in its cache key."""
 
+    is_in_keys = False
+
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         _PARAMETERS[function.__name__] = self.arg_names
 
     @property
     def cache_key(self) -> str:
+        linked.is_in_keys = True
         return f"{super().cache_key}{_DIGEST}"
 
 
 class _Libraries(tuple[tuple[str, str], ...]):
-    """A kernel's `extern_libs`. Triton reads them once it has lowered the kernel, and knows all its warps."""
+    """A kernel's `extern_libs`. Triton reads them once it has lowered the kernel, so they can check that."""
 
     module: Any
     warps: int
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
-        if self.module.get_int_attr("ttg.total-num-warps") not in (None, self.warps):
+        warps = self.module.get_int_attr("ttg.total-num-warps")
+        if warps is None:
+            raise RuntimeError(changed("the kernel's warps are unknown, or its IR has been overridden"))
+        if warps != self.warps:
             raise ValueError("ferry.triton needs all warps at its barriers, so do without warp_specialize")
+        # Triton pipelines a loop whose barrier is in another function, and so would load ahead of a wait.
+        for function in self.module.str_nodebug().split("llvm.func "):
+            if "call @ferry_triton_" in function and "nvvm.kernel" not in function:
+                raise ValueError("ferry.triton cannot order a call in a noinline function")
         return super().__iter__()
 
 
@@ -51,6 +62,8 @@ def _link(generator: Any) -> None:
     options = generator.builder.options
     if isinstance(options.extern_libs, _Libraries):
         return
+    if not linked.is_in_keys:
+        raise RuntimeError(changed("its cache would keep a kernel with an earlier Ferry's bitcode"))
     capability = int(options.arch.removeprefix("sm")) if options.backend_name == "cuda" else 0
     if capability < min(BITCODE):
         raise ValueError(f"ferry.triton needs an NVIDIA GPU of sm_80 or later, not {options.arch}")
@@ -70,17 +83,24 @@ def _extern(name: str, words: list[Any], result: Any, semantic: Any, *, is_pure:
     return tl.core.extern_elementwise("", "", words, symbols, is_pure, _semantic=semantic)
 
 
+def _emit(name: str, values: tuple[Any, ...], semantic: Any) -> Any:
+    arguments = dict(zip(_PARAMETERS[name], values, strict=True))
+    words = lower(name, arguments, semantic)
+    if name == "port_find":
+        return semantic.cast(_extern(name, words, tl.int64, semantic, is_pure=True), PORT)
+    if "port" in arguments:
+        parts = "gate", "posters", "ids"
+        words[1:1] = [_extern(part, words[:1], tl.int64, semantic, is_pure=True) for part in parts]
+    # Triton would issue a pipelined loop's loads ahead of the call. It leaves a loop with a barrier alone.
+    semantic.debug_barrier()
+    return _extern(name, words, tl.int32, semantic, is_pure=False)
+
+
 @tl.core.builtin
 def call(name: Any, *values: Any, _semantic: Any = None, _generator: Any = None) -> Any:
     """Makes the call of that name with the values of its parameters, and returns its result."""
-    _link(_generator)
-    arguments = dict(zip(_PARAMETERS[name.value], values, strict=True))
-    words = lower(name.value, arguments, _semantic)
-    if name.value == "port_find":
-        return _semantic.cast(_extern(name.value, words, tl.int64, _semantic, is_pure=True), PORT)
-    if "port" in arguments:
-        parts = "gate", "posters", "ids"
-        words[1:1] = [_extern(part, words[:1], tl.int64, _semantic, is_pure=True) for part in parts]
-    # Triton would issue a pipelined loop's loads ahead of the call. It leaves a loop with a barrier alone.
-    _semantic.debug_barrier()
-    return _extern(name.value, words, tl.int32, _semantic, is_pure=False)
+    try:
+        _link(_generator)
+        return _emit(name.value, values, _semantic)
+    except AttributeError as error:
+        raise RuntimeError(changed(error)) from None

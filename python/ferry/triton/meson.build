@@ -27,7 +27,7 @@ foreach capability : has_bitcode ? ['80', '90'] : []
   )
 endforeach
 
-triton_sources = files('__init__.py', '_arguments.py', '_link.py')
+triton_sources = files('__init__.py', '_arguments.py', '_link.py', '_version.py')
 if is_wheel
   wheel_python.install_sources(triton_sources, subdir: 'ferry/triton')
 endif

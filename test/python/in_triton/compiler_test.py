@@ -8,9 +8,10 @@ import runpy
 import subprocess
 import sys
 import tempfile
-import unittest.mock
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import every_call as kernels
 import ferry
@@ -18,6 +19,7 @@ import ferry.triton as ft
 import triton
 import triton.language as tl
 from one_job import run_cases
+from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import MockTensor
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -195,11 +197,49 @@ def test_a_kernel_with_specialised_warps_is_refused():
     assert "do without warp_specialize" in refusal(specialised, architecture=100, tiles=tiles)
 
 
+@triton.jit(noinline=True)
+def poll_apart(port):
+    ft.poll(port)
+
+
+@triton.jit
+def poll_twice(port):
+    ft.poll(port)
+    poll_apart(port)
+
+
+def test_a_call_in_a_noinline_function_is_refused():
+    assert "cannot order a call in a noinline function" in refusal(poll_twice)
+
+
+def test_another_triton_is_never_taken_in_silence():
+    def imported(version):
+        with patch.object(triton, "__version__", version), warnings.catch_warnings():
+            warnings.simplefilter("error")
+            try:
+                runpy.run_path(ft._version.__file__)
+            except (ImportError, RuntimeWarning) as error:
+                return repr(error)
+
+    assert re.match("ImportError.*3.6 or later, not 3.5.1", imported("3.5.1"))
+    assert imported("3.6.0+git1234") is None
+    assert re.match("RuntimeWarning.*not 3.100.0", imported("3.100.0"))
+    for change, message in [
+        (patch.object(ft._link.linked, "cache_key", "unread"), "an earlier Ferry's bitcode"),
+        (patch.object(tl.core, "extern_elementwise", lambda *_, **__: tl.renamed), "renamed"),
+        (patch.object(ir.module, "get_int_attr", lambda *_: None), "warps are unknown"),
+    ]:
+        with change, patch.object(ft._link.linked, "is_in_keys", False):
+            said = refusal(triton.jit(put_with.fn), BLOCK=False)
+        assert "relies on internals" in said and message in said, said
+
+
 def test_a_closed_port_raises_at_the_launch_of_a_compiled_kernel():
     with comm.channel(0) as closing:
-        port = closing.port
+        port, table = closing.port, comm.port_table([channel, closing]).port
         build(kernels.swap_tiles, port=port)
     assert refusal(kernels.swap_tiles, port=port) == "the channel is closed"
+    assert refusal(kernels.broadcast, table=table) == "a channel in the port table is closed"
 
 
 def test_only_kernels_that_make_a_call_depend_on_the_bitcode():
@@ -207,7 +247,7 @@ def test_only_kernels_that_make_a_call_depend_on_the_bitcode():
         return [triton.jit(kernel.fn).cache_key for kernel in (put_with, kernels.report)]
 
     before = keys()
-    with unittest.mock.patch.object(ft._link, "_DIGEST", "that of other bitcode"):
+    with patch.object(ft._link, "_DIGEST", "that of other bitcode"):
         assert [one == other for one, other in zip(before, keys(), strict=True)] == [False, True]
     assert "maxnreg" not in build(wait_in_a_product, port=None).asm["ptx"]
 
