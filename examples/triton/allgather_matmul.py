@@ -52,9 +52,9 @@ def matmul(
             chunk = place // max(SIZE - 1, 1)
             source = (rank + SIZE - 1 - place % max(SIZE - 1, 1)) % SIZE
             row = chunk * CHUNK + row % CHUNK
-            if ports is not None:
+            if ports is not None and worst == ft.OK:  # or each tile would wait until the deadline
                 signals = step * (M // CHUNK) + chunk + 1
-                worst = min(worst, ft.wait_until(ft.port_find(ports, source), signals))
+                worst = ft.wait_until(ft.port_find(ports, source), signals)
         rows = tl.cast(source * M + row, tl.int64) + tl.arange(0, ROWS)[:, None]
         columns = tl.arange(0, COLUMNS)[None, :] + tile % (N // COLUMNS) * COLUMNS
         left = a + (first_row + rows) * K + tl.arange(0, DEPTH)[None, :]
