@@ -15,6 +15,8 @@ from reports import mpirun, need_gpu
 CASES = Path(__file__).with_name("in_triton")
 BENCHMARK = SOURCE / "bench/compare/triton/ping.cu"
 INCLUDE = f"-I{SOURCE / 'include'}"
+# The wheel's test runs this long case on the oldest Triton.
+IN_WHEEL_TEST = "" if "TEST_ALL_ARCHITECTURES" in os.environ else "every_call_compiles_to_a_cubin"
 folder = tempfile.TemporaryDirectory()
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each job would compile PyTorch's and Triton's sources
 
@@ -40,13 +42,18 @@ def on_gpus(**variables):
     return run(*mpirun(2), sys.executable, *program, FERRY_TIMEOUT_MS="20000", **variables)
 
 
-def cases_of(prefix, file, ranks, job):
+def cases_of(prefix, file, ranks, job, left_out=""):
     @functools.cache
     def outcome():
         try:
             if not (BUILD / "python/ferry/triton/sm_90.bc").exists():
                 raise Skip("this build has no bitcode, for lack of clang")
-            return job(TEST_PREFIX=prefix, FERRY_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+            return job(
+                TEST_PREFIX=prefix,
+                TEST_LEFT_OUT=f"test_{left_out}",
+                FERRY_SOCKET_IFNAME="lo",
+                OMP_NUM_THREADS="1",
+            )
         except Exception as error:
             return error
 
@@ -56,7 +63,7 @@ def cases_of(prefix, file, ranks, job):
         assert done.stdout.count(f"<passed test_{name}>") == ranks, done.stdout + done.stderr
 
     names = re.findall(r"^def test_(\w+)", (CASES / file).read_text(), re.MULTILINE)
-    return {f"test_{prefix}_{name}": functools.partial(case, name) for name in names}
+    return {f"test_{prefix}_{name}": functools.partial(case, name) for name in names if name != left_out}
 
 
 def test_the_device_header_compiles_under_clang_with_no_other_header():
@@ -77,7 +84,9 @@ def test_the_benchmarks_cuda_c_compiles():
 main(
     {
         **globals(),
-        **cases_of("oldest_triton", "compiler_test.py", 1, functools.partial(compile_with, OLD_TORCH)),
+        **cases_of(
+            "oldest_triton", "compiler_test.py", 1, functools.partial(compile_with, OLD_TORCH), IN_WHEEL_TEST
+        ),
         **cases_of("newest_triton", "compiler_test.py", 1, functools.partial(compile_with, TORCH)),
         **cases_of("on_cpu_ranks", "calls_test.py", 2, on_cpu_ranks),
         **cases_of("on_gpus", "calls_test.py", 2, on_gpus),

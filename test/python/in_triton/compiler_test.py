@@ -29,6 +29,7 @@ ARCHITECTURES = 80, 90, 100, 120
 sys.modules["torch"] = SimpleNamespace(Tensor=type("Tensor", (), {}))  # the real one takes seconds to import
 folder = tempfile.TemporaryDirectory()
 triton.knobs.cache.dir = folder.name
+triton.runtime.cache.triton_key = lambda: "the cache is new, so Triton need not hash its own files"
 
 comm = ferry.Communicator(gpu=None)
 channel = comm.channel(0)
@@ -137,7 +138,9 @@ def wait_in_a_product(port, a, b, c, rounds):
 
 def test_a_loop_with_a_call_loads_nothing_ahead():
     assert "async_copy_global_to_local" in build(wait_in_a_product, port=None).asm["ttgir"]
-    assert "async_copy_global_to_local" not in build(wait_in_a_product).asm["ttgir"]
+    code = build(wait_in_a_product).asm
+    assert "async_copy_global_to_local" not in code["ttgir"]
+    assert "acquire" in steps_of(code["ptx"]), "a call whose status is not used has been dropped"
 
 
 def test_the_examples_compile_and_the_products_loop_stays_pipelined():

@@ -10,6 +10,7 @@ def run_cases(names: Mapping[str, Any], run: Callable[[Any], object] = lambda ca
     for name, case in list(names.items()):
         if (
             name.startswith("test_")
+            and name != os.environ.get("TEST_LEFT_OUT")
             and os.environ.get("TEST_PATTERN", "") in f"{os.environ.get('TEST_PREFIX')}_{name[5:]}"
         ):
             try:
