@@ -99,15 +99,17 @@ static void read_variables(void)
     ferry_log_set_level(ferry_nccl_log_level());
     FILE *opened = pattern && pattern[0] ? open_file(pattern) : NULL;
     pthread_mutex_lock(&lock);
-    FILE *earlier = file;
+    const bool had_file = file != NULL;
+    if (had_file)
+        fclose(file);
     file = opened;
-    if (earlier)
-        fclose(earlier);
     if (asked_level())
         ferry_print(file ? file : stdout, "NCCL version %d.%d.%d+ferry%s\n", NCCL_VERSION_CODE / 10000,
                     NCCL_VERSION_CODE / 100 % 100, NCCL_VERSION_CODE % 100, ferry_version());
     pthread_mutex_unlock(&lock);
-    ferry_log_set_callback(ferry_nccl_log_level(), opened ? write_to_file : NULL, NULL);
+    /* The program shares this Ferry, and may have a callback of its own. */
+    if (opened || had_file)
+        ferry_log_set_callback(ferry_nccl_log_level(), opened ? write_to_file : NULL, NULL);
     if (status == FERRY_OK)
         ferry_nccl_conf_log();
 }

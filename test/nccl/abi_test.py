@@ -78,6 +78,17 @@ print(ferry.ferry_last_error())
         assert "version is NULL" in run(sys.executable, "-c", ask, *order, LD_PRELOAD=str(preloaded)).stdout
 
 
+def test_the_programs_own_log_callback_stays():
+    ask = """
+import ctypes, sys
+ferry, nccl = map(ctypes.CDLL, sys.argv[1:])
+show = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p)(lambda *line: print(line))
+ferry.ferry_log_set_callback(1, show, None)
+nccl.ncclGetVersion(None)
+"""
+    assert "version is NULL" in run(sys.executable, "-c", ask, BUILD / "src/libferry.so", LIBRARY).stdout
+
+
 def test_the_docs_name_every_call():
     page = (SOURCE / "docs/nccl.md").read_text()
     assert [name for name in PROTOTYPES if f"`{name}`" not in page] == []
