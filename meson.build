@@ -41,7 +41,8 @@ else
   programs_folder = get_option('bindir')
   libraries_folder = get_option('libdir')
   headers_folder = get_option('includedir')
-  programs_rpath = get_option('prefix') / libraries_folder
+  # The first still holds when the prefix has moved, and the second whatever bindir is.
+  programs_rpath = ':'.join(['$ORIGIN/..' / libraries_folder, get_option('prefix') / libraries_folder])
 endif
 
 # nvcc is run directly: Meson's own CUDA support has to know each toolkit release.

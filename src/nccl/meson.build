@@ -47,7 +47,8 @@ libferry_nccl = shared_library(
   link_depends: 'nccl.map',
   install: true,
   install_dir: nccl_folder,
-  install_rpath: '$ORIGIN/..',
+  # The second serves a copy, or a link from another folder.
+  install_rpath: is_wheel ? '$ORIGIN/..' : '$ORIGIN/..:' + get_option('prefix') / libraries_folder,
 )
 libnccl_link = custom_target(
   output: 'libnccl.so.2',

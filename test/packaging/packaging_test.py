@@ -89,6 +89,18 @@ def test_the_installed_programs_find_their_library():
     assert next(installed().rglob("ferry/libnccl.so.2")).resolve(strict=True).name == "libferry-nccl.so"
 
 
+def test_a_moved_prefix_uses_its_own_library():
+    moved = shutil.copytree(installed(), WORK / "moved", symlinks=True)
+    for path in (moved / "bin/ferry-bench", next(moved.rglob("libferry-nccl.so"))):
+        assert f"libferry.so.1 => {moved}/" in run("ldd", path).stdout
+
+
+def test_the_nccl_library_loads_through_a_link_from_another_folder():
+    link = WORK / "libnccl.so.2"
+    link.symlink_to(next(installed().rglob("libferry-nccl.so")))
+    assert f"libferry.so.1 => {installed()}/" in run("ldd", link).stdout
+
+
 def test_a_git_url_serves_as_a_meson_subproject():
     folder = project("by meson")
     (folder / "subprojects").mkdir()
