@@ -97,7 +97,7 @@ def daemon(folder: Path, variables: Mapping[str, str]) -> Iterator[None]:
             if is_last(users):
                 if fault := control(variables, line="quit\n"):
                     command.warn(f"cannot stop MPS: {fault}")
-                shutil.rmtree(folder)
+                shutil.rmtree(folder, ignore_errors=True)  # the daemon may be removing its files too
             os.close(users)
 
 
