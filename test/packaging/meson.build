@@ -1,3 +1,4 @@
+# These keep their place near the end: beside their compilers, the conformance cases with a thousand threads take minutes.
 foreach name : ['packaging', 'wheel']
   test(
     name,
@@ -7,7 +8,6 @@ foreach name : ['packaging', 'wheel']
     depends: [ferry_bench, ferry_check],
     protocol: 'tap',
     suite: 'packaging',
-    priority: first,
     timeout: 2400,
   )
 endforeach
