@@ -1,4 +1,4 @@
-# These keep their place near the end: beside their compilers, the conformance cases with a thousand threads take minutes.
+# They stay near the end, since beside their compilers the conformance cases with a thousand threads take minutes.
 foreach name : ['packaging', 'wheel']
   test(
     name,

@@ -1,5 +1,6 @@
 """A git repository of the tree under test, for the tests that install Ferry as a user would."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,9 @@ from programs import SOURCE, Skip, run
 
 # What is tested is the packaging, so the library is built in the quickest way.
 QUICK = ("-Doptimization=0", "-Ddebug=false")
+
+# Meson puts the build's own library there, and the loader would prefer it to the installed one.
+os.environ.pop("LD_LIBRARY_PATH", None)
 
 
 def commit_copy(folder: Path) -> Path:
