@@ -111,6 +111,14 @@ int ferry_channel_counters_query_sized(ferry_channel *channel, ferry_channel_cou
  */
 int ferry_hang_report(ferry_comm *comm, char **text);
 
+/*
+ * Gives the time so far of this rank's longest wait, or 0 if it has none. These are the waits of the hang
+ * report, with the delays of `ferry_channel_counters`. The call asks neither a peer nor the CUDA driver, so a
+ * watchdog may repeat it.
+ * Errors: the usage errors; FERRY_ERR_MEMORY.
+ */
+int ferry_longest_wait_query(ferry_comm *comm, uint64_t *waited_ms);
+
 /* ---- Traces and ranges ---- */
 
 /*

@@ -174,6 +174,8 @@ static void check_refusals(struct rank *rank)
     CHECK_FAILS(ferry_channel_counters_query(open_to(rank, 0), NULL), FERRY_ERR_ARGUMENT, "counters");
     CHECK_FAILS(ferry_hang_report(NULL, &text), FERRY_ERR_ARGUMENT, "comm");
     CHECK_FAILS(ferry_hang_report(rank->comm, NULL), FERRY_ERR_ARGUMENT, "text");
+    CHECK_FAILS(ferry_longest_wait_query(NULL, &(uint64_t){0}), FERRY_ERR_ARGUMENT, "comm");
+    CHECK_FAILS(ferry_longest_wait_query(rank->comm, NULL), FERRY_ERR_ARGUMENT, "waited_ms");
     CHECK_FAILS(ferry_trace_write(rank->comm, NULL), FERRY_ERR_ARGUMENT, "FERRY_TRACE is not set");
     CHECK_FAILS(ferry_trace_write(rank->comm, "unwritten.json"), FERRY_ERR_ARGUMENT, "has never been on");
     CHECK_FAILS(ferry_log_set_callback((enum ferry_log_level)4, NULL, NULL), FERRY_ERR_ARGUMENT,

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import ferry
 
 from .._arguments import Side
 from .._coll import Coll
+from .._library import lib
 from ._messages import Messages
 from ._tensors import Tensors
 from ._work import failure
@@ -74,6 +76,14 @@ class Queue(abc.ABC):
             if isinstance(error, ferry.Error):
                 raise self._error(error) from error
             raise
+
+    def longest_wait(self) -> float:
+        """In seconds. The library sees the waits of graphs too, at no cost to the calls."""
+        milliseconds = ctypes.c_uint64()
+        with contextlib.suppress(ferry.Error):  # it has been closed
+            if self.comm:
+                self.comm._handle.call(lib.ferry_longest_wait_query, ctypes.byref(milliseconds))
+        return milliseconds.value / 1000
 
     def abort(self, reason: str) -> None:
         self.failure = self.failure or reason

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import threading
 import time
 
@@ -13,7 +12,6 @@ from ._queue import Queue
 
 _PERIOD = 0.1
 _GRACE_SECONDS = 10.0  # in which the program may abort a failed group, before the process ends
-_LONGEST_WAIT = re.compile(r"^  rank \d+ has waited ([\d.]+) s", re.MULTILINE)
 
 
 class Watchdog:
@@ -57,16 +55,16 @@ class Watchdog:
                 if not queue.coll.closed:
                     return str(error)
         timeout = queue.members.messages.timeout
-        # The hang report sees the waits of graphs too, and costs the calls nothing.
         if not queue.comm or time.monotonic() < self._queues.get(queue, 0) + timeout / 20:
             return None
         if queue in self._queues:
             self._queues[queue] = time.monotonic()
-        with contextlib.suppress(ferry.Error):
-            report = queue.comm.hang_report()
-            if (wait := _LONGEST_WAIT.search(report)) and float(wait[1]) >= timeout:
-                return f"a call has timed out after {timeout:g} s, says the {report.rstrip()}"
-        return None
+        if queue.longest_wait() < timeout:
+            return None
+        reason = f"a call has timed out after {timeout:g} s"
+        with contextlib.suppress(ferry.Error, RuntimeError):  # Python 3.12 starts no thread during an exit
+            reason += f", says the {queue.comm.hang_report().rstrip()}"
+        return reason
 
     def _handle(self, queue: Queue, reason: str) -> None:
         if queue.is_ending or not isinstance(queue, CudaQueue):

@@ -179,10 +179,10 @@ static bool lock_with_direct_amounts(ferry_comm *comm)
     return lock_unless_blocked(comm);
 }
 
-int ferry_snapshot_take(ferry_comm *comm, struct ferry_snapshot *snapshot)
+static int take(ferry_comm *comm, bool (*lock)(ferry_comm *), struct ferry_snapshot *snapshot)
 {
     *snapshot = (struct ferry_snapshot){.health = read_health(comm)};
-    snapshot->health.is_proxy_blocked = !lock_with_direct_amounts(comm);
+    snapshot->health.is_proxy_blocked = !lock(comm);
     if (!snapshot->health.is_proxy_blocked) {
         snapshot_channels(comm, snapshot);
         ferry_proxy_unlock(comm->proxy);
@@ -192,6 +192,23 @@ int ferry_snapshot_take(ferry_comm *comm, struct ferry_snapshot *snapshot)
     if (snapshot->wait_count > 0)
         qsort(snapshot->waits, snapshot->wait_count, sizeof(*snapshot->waits), compare_waits);
     return snapshot->lacks_memory ? ferry_fail_memory("a hang report") : FERRY_OK;
+}
+
+int ferry_snapshot_take(ferry_comm *comm, struct ferry_snapshot *snapshot)
+{
+    return take(comm, lock_with_direct_amounts, snapshot);
+}
+
+int ferry_longest_wait_query(ferry_comm *comm, uint64_t *waited_ms)
+{
+    struct ferry_snapshot snapshot;
+    int status = waited_ms ? ferry_comm_check(comm) : ferry_fail_null("waited_ms");
+    if (status != FERRY_OK)
+        return status;
+    status = take(comm, lock_unless_blocked, &snapshot);
+    *waited_ms = snapshot.wait_count > 0 ? snapshot.waits[0].waited_ms : 0;
+    ferry_snapshot_free(&snapshot);
+    return status;
 }
 
 void ferry_snapshot_free(struct ferry_snapshot *snapshot)
