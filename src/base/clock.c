@@ -22,13 +22,44 @@ uint64_t ferry_host_now_ns(void)
     return ferry_clock_ns(CLOCK_MONOTONIC);
 }
 
+/*
+ * A yield to a thread that computes costs that thread's whole time slice, where the scheduler would let a
+ * sleeper back in much sooner. So after a slow yield a thread sleeps instead, for a span that grows while
+ * slow yields keep coming. A sleep takes tens of microseconds, so a rare one must not start a long span.
+ */
+#define SLOW_YIELD_NS FERRY_MS
+#define LONGEST_SPAN_NS (256 * FERRY_MS)
+enum { QUICK_YIELDS_TO_FORGET = 1000 };
+
+static _Thread_local struct contention {
+    uint64_t span_ns, until_ns, quick_yields;
+} contention;
+
+static void give_up_core(void)
+{
+    const uint64_t before_ns = ferry_now_ns();
+    if (before_ns < contention.until_ns) {
+        ferry_sleep(FERRY_US);
+        return;
+    }
+    sched_yield();
+    const uint64_t after_ns = ferry_now_ns();
+    if (after_ns - before_ns >= SLOW_YIELD_NS) {
+        uint64_t span_ns = contention.span_ns == 0 ? SLOW_YIELD_NS : 4 * contention.span_ns;
+        span_ns = span_ns < LONGEST_SPAN_NS ? span_ns : LONGEST_SPAN_NS;
+        contention = (struct contention){span_ns, after_ns + span_ns, 0};
+    } else if (++contention.quick_yields == QUICK_YIELDS_TO_FORGET) {
+        contention.span_ns = 0;
+    }
+}
+
 /* A waiting CPU thread spins for a few microseconds, then yields its core to the proxy, and then sleeps. */
 void ferry_back_off(uint64_t spins)
 {
     if (spins < FERRY_SPINNING_POLLS)
         ferry_cpu_pause();
     else if (spins < 50000)
-        sched_yield();
+        give_up_core();
     else
         ferry_sleep(50 * FERRY_US);
 }
