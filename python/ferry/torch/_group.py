@@ -1,15 +1,15 @@
 """The backend as a whole process group, for a PyTorch such as 2.11 whose Backend has no Python subclasses.
 
 Python code calls these methods directly. C++ code reaches only those in _VIRTUAL, which are all that DDP and
-the functional collectives need, but for one operator that is replaced here. Where PyTorch tells a subclass
-less than it tells its own backends, the rest is read from the caller's frame.
+the functional collectives need, but for what _patches.py adds. Three of PyTorch's functions tell a subclass
+less than they tell a backend, so the rest is read from their frames.
 """
 
-import functools
+import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,8 +17,9 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 from torch.distributed import distributed_c10d as front
 
-from . import _backend
+from . import _backend, _patches
 from ._backend import Backend, Transfer, Work
+from ._connections import CPU
 from ._work import DONE
 
 _VIRTUAL = {
@@ -27,8 +28,26 @@ _VIRTUAL = {
 }
 
 
+def _frame_of(function: Callable[..., Any]) -> FrameType | None:
+    """Returns its frame if it has called this module, directly or through its own."""
+    code = inspect.unwrap(function).__code__
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code is not code:
+        frame = frame.f_back if frame.f_globals.get("__name__") in (__name__, front.__name__) else None
+    return frame
+
+
+def _has_cpu_tensor(values: Iterable[Any]) -> bool:
+    return any(
+        _has_cpu_tensor(each) if isinstance(each, list | tuple) else torch.is_tensor(each) and each.is_cpu
+        for each in values
+    )
+
+
 def _collective(name: str, call: Callable[..., Work], options: type) -> Callable[..., Any]:
     def method(self: "Group", *arguments: Any, **keywords: Any) -> Any:
+        if self._on_cpu and _has_cpu_tensor((*arguments, *keywords.values())):
+            return getattr(self._on_cpu, name)(*arguments, **keywords)
         if "opts" in keywords:
             arguments = (*arguments, keywords.pop("opts"))
         if arguments and type(arguments[-1]) is options:
@@ -87,31 +106,44 @@ class Group(dist.ProcessGroup):
     options = None
     _device_types = [torch.device("cuda"), torch.device("cpu")]
 
-    def __init__(self, backend: Backend, store: dist.Store, name: str = "", description: str = "") -> None:
+    def __init__(
+        self, backend: Backend, store: dist.Store, on_cpu: Any = None, name: str = "", description: str = ""
+    ) -> None:
+        """`on_cpu` is an ordinary group, if the CPU tensors are for another backend."""
         super().__init__(backend._rank, backend._size)
-        self._backend, self._store, self._name, self._description = backend, store, name, description
-        self.abort, self.shutdown, self.set_timeout = backend.abort, backend.shutdown, backend.set_timeout
-        self.recv_anysource, self.perform_nocolor_split = (
-            backend.recv_anysource,
-            backend.perform_nocolor_split,
-        )
+        self._backend, self._store, self._on_cpu = backend, store, on_cpu
+        self._name, self._description = name, description
+        self.recv_anysource = (on_cpu or backend).recv_anysource
+        self.perform_nocolor_split = backend.perform_nocolor_split
         self.eager_connect_single_device = backend.eager_connect_single_device
+
+    def _tell_both(self, name: str, *arguments: Any) -> None:
+        for each in filter(None, (self._on_cpu, self._backend)):
+            getattr(each, name)(*arguments)
+
+    def abort(self) -> None:
+        self._tell_both("abort")
+
+    def shutdown(self) -> None:
+        self._tell_both("shutdown")
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._tell_both("set_timeout", timeout)
 
     # ---- Sends and receives ----
 
     def send(self, tensors: Sequence[torch.Tensor], dstRank: int, tag: int) -> Work:
-        return self._transfer(self._backend.send, tensors, dstRank, tag)
+        return self._transfer("send", tensors, dstRank, tag)
 
     def recv(self, tensors: Sequence[torch.Tensor], srcRank: int, tag: int) -> Work:
-        return self._transfer(self._backend.recv, tensors, srcRank, tag)
+        return self._transfer("recv", tensors, srcRank, tag)
 
-    def _transfer(self, call: Callable[..., Work], *arguments: Any) -> Work:
+    def _transfer(self, name: str, tensors: Sequence[torch.Tensor], peer: int, tag: int) -> Work:
         """batch_isend_irecv() makes a subclass's transfers one by one, so its first starts them all."""
-        caller = sys._getframe(1)
-        while caller.f_back and caller.f_code.co_name in ("send", "recv", "isend", "irecv"):
-            caller = caller.f_back
-        if caller.f_code.co_name != "batch_isend_irecv" or "reqs" not in caller.f_locals:
-            return call(*arguments)
+        owner = self._on_cpu if self._on_cpu and _has_cpu_tensor(tensors) else self._backend
+        caller = _frame_of(front.batch_isend_irecv) if owner is self._backend else None
+        if not caller:
+            return getattr(owner, name)(tensors, peer, tag)
         if caller.f_locals["reqs"]:
             return None
         batch = caller.f_locals["p2p_op_list"]
@@ -120,9 +152,14 @@ class Group(dist.ProcessGroup):
         )
 
     def _start_coalescing(self, device: torch.device) -> None:
-        self._backend.start_coalescing()
+        if self._on_cpu and device == CPU:
+            self._on_cpu._start_coalescing(device)
+        else:
+            self._backend.start_coalescing()
 
     def _end_coalescing(self, device: torch.device) -> Work:
+        if self._on_cpu and device == CPU:
+            return self._on_cpu._end_coalescing(device)
         return self._backend.end_coalescing()
 
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
@@ -130,8 +167,8 @@ class Group(dist.ProcessGroup):
 
     # ---- What a process group otherwise asks of its backends ----
 
-    def _get_backend(self, device: torch.device) -> "Group":
-        return self
+    def _get_backend(self, device: torch.device) -> Any:
+        return self._on_cpu._get_backend(device) if self._on_cpu and device == CPU else self
 
     def getBackendName(self) -> str:
         return "ferry"
@@ -162,7 +199,7 @@ class Group(dist.ProcessGroup):
     @property
     def supports_splitting(self) -> bool:
         """new_group() would try to split an NCCL group from this one."""
-        return sys._getframe(1).f_code.co_name != "_get_split_source"
+        return not _frame_of(front._get_split_source)
 
     def split_group(
         self,
@@ -173,56 +210,44 @@ class Group(dist.ProcessGroup):
         group_desc: str | None = None,
     ) -> "Group | None":
         child = self._backend.split(None, ranks, SimpleNamespace(_timeout=timeout))
-        store = dist.PrefixStore(f"{group_name}/", self._store)
-        return Group(child, store, group_name, group_desc or f"{self._description}:split") if child else None
+        if not child:
+            return None
+        description = group_desc or f"{self._description}:split"
+        on_cpu = self._on_cpu and self._on_cpu.split_group(ranks, timeout, None, group_name, description)
+        return Group(child, dist.PrefixStore(f"{group_name}/", self._store), on_cpu, group_name, description)
 
     def shrink(self, excluded: Sequence[int], flags: int = 0, opts: Any = None) -> "Group":
         child = self._backend.shrink(excluded, flags, opts)
-        _take_shrunk_groups_as_they_are()
         return Group(child, self._store, description=f"{self._description}:shrunk")
 
 
-@functools.cache
-def _take_shrunk_groups_as_they_are() -> None:
-    original = front._create_shrunk_process_group
-
-    def create_group(child: Any, ranks: list[int], metadata: dict[str, Any], is_default: bool) -> Any:
-        if not isinstance(child, Group):
-            return original(child, ranks, metadata, is_default)
-        child._name, child.bound_device_id = metadata["new_group_name"], metadata["bound_device_id"]
-        return child
-
-    front._create_shrunk_process_group = create_group
-
-
-@functools.cache
-def _replace_operator() -> Any:
-    """Inductor uses it, and PyTorch's kernel goes past a subclass. The cache keeps the library alive."""
-
-    def all_gather_into_tensor_out(input: torch.Tensor, size: int, group: Any, *, out: torch.Tensor) -> Any:
-        group = front._resolve_process_group(group) if isinstance(group, str) else group
-        c10d._register_work(out, group._allgather_base(out, input))
-        return out
-
-    library = torch.library.Library("_c10d_functional", "IMPL")
-    for key in ("CPU", "CUDA"):
-        library.impl("all_gather_into_tensor_out", all_gather_into_tensor_out, key)
-    return library
+def _group_for_cpu(group: Any, begun: Any) -> Any:
+    """`begun` is PyTorch's own group, which has the backends that were named before Ferry."""
+    if CPU not in begun._device_types:
+        store = dist.PrefixStore("gloo/", group.store)
+        gloo = c10d.ProcessGroupGloo(store, group.group_rank, group.group_size, timeout=group.timeout)
+        begun._register_backend(CPU, dist.ProcessGroup.BackendType.GLOO, gloo)
+    begun._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+    return begun
 
 
 def create(group: Any, options: Any) -> Group:
-    helper = sys._getframe(1)  # _new_process_group_helper()
+    helper = _frame_of(front._new_process_group_helper)
+    if not helper:
+        raise RuntimeError("only init_process_group() and new_group() can make a group on Ferry")
     known = helper.f_locals
-    if known["backend_config"].get_device_backend_map().get("cuda", "ferry") != "ferry":
+    others = {item for item in known["backend_config"].get_device_backend_map().items() if item[1] != "ferry"}
+    if others - {("cpu", "gloo")}:
         raise ValueError(
-            f"in PyTorch {torch.__version__}, Ferry cannot share a group with another backend for CUDA: "
+            f'in PyTorch {torch.__version__}, Ferry can share a group only with "cpu:gloo": '
             'make a second group with new_group(backend="ferry")'
         )
     # The ranks that are left out have begun a split of the default group's NCCL communicator.
     is_local = helper.f_back and helper.f_back.f_locals.get("use_local_synchronization")
     if known["split_from"] and not is_local and group.group_size < dist.get_world_size():
         known["split_from"].perform_nocolor_split(dist.group.WORLD.bound_device_id)
-    _replace_operator()
-    result = Group(_backend.create(group, options), known["prefix_store"])
+    _patches.apply(Group)
+    on_cpu = _group_for_cpu(group, known["pg"]) if others else None
+    result = Group(_backend.create(group, options), known["prefix_store"], on_cpu)
     result.bound_device_id = known["device_id"]
     return result

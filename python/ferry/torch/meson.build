@@ -7,6 +7,7 @@ torch_sources = files(
   '_ending.py',
   '_group.py',
   '_messages.py',
+  '_patches.py',
   '_queue.py',
   '_reductions.py',
   '_start.py',
