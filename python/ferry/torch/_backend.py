@@ -1,7 +1,7 @@
 """The calls that PyTorch makes of a backend. Each checks its arguments, and gives a step to a queue."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,11 +12,11 @@ from torch._C import _distributed_c10d as c10d
 from . import _steps as steps
 from ._connections import CPU, Connections, Start
 from ._messages import SPLIT_TAG
-from ._queue import Queue, Step
+from ._queue import Step
 from ._reductions import reduction_of
 from ._start import start_through
 from ._tensors import Tensors, check_list, check_sizes, is_plain, on_copies, only, split_rows
-from ._work import DONE, HostWork, all_of
+from ._work import DONE, Batch, HostWork
 
 
 def _can_subclass() -> bool:
@@ -41,6 +41,20 @@ class Transfer(NamedTuple):
     receives: bool
 
 
+def _may_end_coalescing(method: Callable[..., Work]) -> Callable[..., Work]:
+    """After an error in these, PyTorch's coalescing manager omits the end, and no transfer would start."""
+
+    @functools.wraps(method)
+    def call(self: "Backend", *arguments: Any) -> Work:
+        try:
+            return method(self, *arguments)
+        except BaseException:
+            self._batch = None
+            raise
+
+    return call
+
+
 class Backend(_Base):
     supports_coalescing = supports_splitting = supports_shrinking = True
 
@@ -51,7 +65,7 @@ class Backend(_Base):
         self._queues = self._connections.by_device
         self._bound_device: torch.device | None = None
         self._batch: list[Transfer] | None = None  # since start_coalescing()
-        self._latest: Queue | None = None  # that has had a collective since then
+        self._coalesced: list[dist.Work] = []  # the collectives that have started since then
 
     def _submit(
         self,
@@ -70,10 +84,13 @@ class Backend(_Base):
             if tensor.device != device:
                 raise ValueError(f"the tensors of a call are on both {device} and {tensor.device}")
         if peer is None:
-            queue = self._latest = self._queues.get(device) or self._connections.queue(device)
+            queue = self._queues.get(device) or self._connections.queue(device)
         else:
             queue = self._connections.pair(device, peer)
-        return queue.submit(on_copies(step) if needs_copies else step, outputs, inputs, arguments, is_async)
+        work = queue.submit(on_copies(step) if needs_copies else step, outputs, inputs, arguments, is_async)
+        if self._batch is not None and work and work is not DONE:
+            self._coalesced.append(work)
+        return work
 
     def _check_rank(self, rank: int) -> int:
         if not 0 <= rank < self._size:
@@ -87,6 +104,7 @@ class Backend(_Base):
             steps.allreduce, tensors, (), opts.asyncOp, reduction_of(opts, only(tensors).dtype)
         )
 
+    @_may_end_coalescing
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work:
         hows = {dtype: reduction_of(opts, dtype) for dtype in {tensor.dtype for tensor in tensors}}
         return self._submit(
@@ -108,6 +126,7 @@ class Backend(_Base):
         check_sizes(output, input, self._size)
         return self._submit(steps.allgather_each, [output], [input], opts.asyncOp)
 
+    @_may_end_coalescing
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
         for output, input in zip(outputs, inputs, strict=True):
             check_sizes(output, input, self._size)
@@ -130,6 +149,7 @@ class Backend(_Base):
             steps.reduce_scatter_each, [output], [input], opts.asyncOp, [reduction_of(opts, input.dtype)]
         )
 
+    @_may_end_coalescing
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
         for output, input in zip(outputs, inputs, strict=True):
             check_sizes(input, output, self._size)
@@ -252,12 +272,12 @@ class Backend(_Base):
         work.finish()
         return work
 
-    def transfer_together(self, batch: Sequence[Transfer], earlier: Sequence[HostWork] = ()) -> Work:
+    def transfer_together(self, batch: Sequence[Transfer]) -> Work:
         device = batch[0].tensor.device
         for transfer in batch:
             self._check_transfer(transfer, device)
         if device == CPU:
-            return all_of([*earlier, *map(self._message, batch)], self._connections.messages.timeout)
+            return Batch([*map(self._message, batch)], self._connections.messages.timeout)
         sides = [[each for each in batch if each.receives == receives] for receives in (True, False)]
         outputs, inputs = ([each.tensor for each in side] for side in sides)
         return self._submit(
@@ -266,15 +286,19 @@ class Backend(_Base):
 
     def start_coalescing(self) -> None:
         """Collectives start at once all the same, since they come before the transfers anyway."""
-        self._batch, self._latest = [], None
+        self._batch, self._coalesced = [], []
 
     def end_coalescing(self) -> Work:
-        batch, self._batch = self._batch, None
-        collectives = self._latest.submit(steps.nothing, (), (), (), True) if self._latest else DONE
-        if not batch:
-            return collectives
-        # On a GPU, the transfers go behind the collectives on one stream.
-        return self.transfer_together(batch, [collectives] if isinstance(collectives, HostWork) else [])
+        batch, works, self._batch, self._coalesced = self._batch, self._coalesced, None, []
+        if batch:
+            works.append(self.transfer_together(batch))
+        on_cpu = [each for each in works if isinstance(each, HostWork)]
+        on_gpu = [each for each in works if not isinstance(each, HostWork)]
+        if not on_gpu:
+            return Batch(on_cpu, self._connections.messages.timeout)
+        for work in on_cpu:
+            work.wait()
+        return on_gpu[-1]  # which is behind the others on one stream
 
     # ---- The group ----
 

@@ -26,12 +26,13 @@ from ._work import failure
 class _Call(dist.Work):
     """Keeps its tensors from the caching allocator, which knows nothing of the queue's stream."""
 
-    def __init__(self, owner: "CudaQueue", done: Any, outputs: Tensors, inputs: Tensors) -> None:
+    def __init__(self, owner: "CudaQueue", origin: Any, done: Any, outputs: Tensors, inputs: Tensors) -> None:
         self._owner, self._done, self._outputs, self._in_use = owner, done, outputs, (*outputs, *inputs)
+        self._origin = origin
         super().__init__()
 
     def __del__(self) -> None:
-        """Without a wait(), no stream is known to be behind the call."""
+        """Only a wait() on the stream that made the call has put their next use behind it."""
         for tensor in self._in_use:
             tensor.record_stream(self._owner.own_stream)
 
@@ -39,8 +40,9 @@ class _Call(dist.Work):
         if timeout:
             self._owner.wait_for(self._done, timeout.total_seconds())
         self._owner.check()
-        self._done.wait(self._owner.current_stream())
-        self._in_use = ()
+        self._done.wait(stream := self._owner.current_stream())
+        if stream is self._origin:
+            self._in_use = ()
         return True
 
     def synchronize(self) -> None:
@@ -103,11 +105,11 @@ class CudaQueue(Queue):
             if self.failure:
                 self.check()
             if is_async:
-                self._ready.record(self.current_stream())
+                self._ready.record(origin := self.current_stream())
                 self._ready.wait(self.own_stream)
                 self._stream = self.own_stream.cuda_stream
                 # First, so that its tensors are safe from the allocator if the step fails half way.
-                call = _Call(self, done := torch.cuda.Event(), outputs, inputs)
+                call = _Call(self, origin, done := torch.cuda.Event(), outputs, inputs)
             else:
                 self._stream = torch._C._cuda_getCurrentRawStream(self._index)
             try:

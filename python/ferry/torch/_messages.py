@@ -44,9 +44,18 @@ def _data_tag(number: int) -> int:
 
 
 class Receive(HostWork):
-    def __init__(self, tensor: torch.Tensor, peer: int | None, tag: int, limit: float) -> None:
-        super().__init__([tensor], f"a message from {'any rank' if peer is None else f'rank {peer}'}", limit)
-        self.tensor, self.peer, self.tag = tensor, peer, tag
+    def __init__(self, owner: "Messages", tensor: torch.Tensor, peer: int | None, tag: int) -> None:
+        source = "any rank" if peer is None else f"rank {peer}"
+        super().__init__([tensor], f"a message from {source}", owner.timeout)
+        self._owner, self.tensor, self.peer, self.tag = owner, tensor, peer, tag
+
+    def withdraw(self, error: Exception) -> None:
+        """Or it would take the message of the program's next receive."""
+        with self._owner._lock:
+            if self not in self._owner._posted:
+                return
+            self._owner._posted.remove(self)
+        self.finish(error)
 
     def takes(self, notice: _Notice) -> bool:
         return self.tag == notice.tag and self.peer in (None, notice.peer)
@@ -87,7 +96,7 @@ class Messages:
 
     def receive(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Receive:
         is_plain(tensor)  # refuses what no copy would help
-        receive = Receive(tensor, peer, tag, self.timeout)
+        receive = Receive(self, tensor, peer, tag)
         with self._lock:
             notice = next(filter(receive.takes, self._unmatched), None)
             if not notice:

@@ -182,8 +182,3 @@ def barrier(queue: Queue, _outputs: Tensors, _inputs: Tensors, earlier: Sequence
     for wait in earlier:
         wait()
     queue.run(BARRIER, 0, 0, 0, BYTE, 0, 0)
-
-
-def nothing(queue: Queue, _outputs: Tensors, _inputs: Tensors) -> None:
-    """Its work stands for all earlier calls of the queue."""
-    queue.check()

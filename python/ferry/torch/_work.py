@@ -34,7 +34,7 @@ DONE = Done()
 
 
 class HostWork(dist.Work):
-    """A call that some thread of this process finishes. `limit` is for waits that name no timeout."""
+    """A call that a thread of this process finishes. It fails if a wait without a timeout lasts `limit`."""
 
     def __init__(self, outputs: Sequence[torch.Tensor], what: str, limit: float | None = None) -> None:
         super().__init__()
@@ -68,11 +68,18 @@ class HostWork(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout else self._limit
-        if not self._is_finished and self._unfinished.acquire(timeout=seconds or -1):
-            self._unfinished.release()
-        if not self.is_completed():
-            raise failure(f"timed out after {seconds:g} s of waiting for {self._what}")
-        return True
+        while True:
+            if not self._is_finished and self._unfinished.acquire(timeout=seconds or -1):
+                self._unfinished.release()
+            if self.is_completed():
+                return True
+            error = failure(f"timed out after {seconds:g} s of waiting for {self._what}")
+            if timeout:
+                raise error
+            self.withdraw(error)
+
+    def withdraw(self, error: Exception) -> None:
+        """Finishes it with that error, unless it is under way and will finish by itself."""
 
     def synchronize(self) -> None:
         self.wait()
@@ -95,22 +102,26 @@ class HostWork(dist.Work):
         return future
 
 
-def all_of(works: Sequence[HostWork], limit: float) -> HostWork:
+class Batch(HostWork):
     """Finishes once all the works have, or one has failed."""
-    whole = HostWork([], "a batch of calls", limit)
-    unfinished, lock = {None, *works}, threading.Lock()
 
-    def leave_out(work: HostWork | None) -> None:
+    def __init__(self, works: Sequence[HostWork], limit: float) -> None:
+        super().__init__([], "a batch of calls", limit)
+        self._works, self._left = works, {None, *works}
+        for work in works:
+            work.when_finished(functools.partial(self._leave_out, work))
+        self._leave_out(None)
+
+    def _leave_out(self, work: HostWork | None) -> None:
         error = work.exception() if work else None
-        with lock:
-            if work not in unfinished:
+        with self._state:
+            if work not in self._left:
                 return
-            unfinished.difference_update(list(unfinished) if error else [work])
-            if unfinished:
+            self._left.difference_update(list(self._left) if error else [work])
+            if self._left:
                 return
-        whole.finish(error)
+        self.finish(error)
 
-    for work in works:
-        work.when_finished(functools.partial(leave_out, work))
-    leave_out(None)
-    return whole
+    def withdraw(self, error: Exception) -> None:
+        for work in self._works:
+            work.withdraw(error)

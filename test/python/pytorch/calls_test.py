@@ -182,6 +182,9 @@ def check_coalescing(device):
 def test_coalescing():
     for device in DEVICES:
         check_coalescing(device)
+    with raises(TypeError, "cannot reduce"), dist._coalescing_manager(device=CPU):
+        dist.all_reduce(data(2), ReduceOp.BOR)
+    check_single_transfer(CPU)
     lists = [[torch.zeros(2), torch.zeros(3)] for _ in range(me.size)]
     dist.group.WORLD.allgather_coalesced(lists, [data(2), data(3)]).wait()
     same(lists, [[data(2, rank=rank), data(3, rank=rank)] for rank in range(me.size)])
@@ -262,6 +265,10 @@ def check_transfers(device):
     for work in dist.batch_isend_irecv(receives + sends):
         work.wait()
     same(got, [data(len(tensor), rank=preceding) for tensor in got])
+    check_single_transfer(device)
+
+
+def check_single_transfer(device):
     if me.rank == 2:
         dist.send(data(4, 5, device=device).T, 0)
     elif me.rank == 0:

@@ -9,10 +9,12 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+import torch.distributed._symmetric_memory as symmetric_memory
+from ferry.torch import _backend
 from ranks import raises
 from torch.distributed import distributed_c10d
 
-from .jobs import DEVICES, HAS_GPU, alone, announce, await_announcement, me, start
+from .jobs import CPU, DEVICES, HAS_GPU, alone, announce, await_announcement, me, start
 
 KILLED = -signal.SIGKILL
 Failure = dist.DistBackendError
@@ -36,7 +38,11 @@ def test_a_death_fails_every_way_of_waiting():
         await_announcement("posted"), die()
     work, receive = dist.all_reduce(torch.ones(3), async_op=True), dist.irecv(torch.ones(3), 1)
     future, anybody = work.get_future(), dist.irecv(torch.ones(3))
+    with dist._coalescing_manager(device=CPU, async_ops=True) as coalesced:
+        dist.all_reduce(torch.ones(3))
     announce("posted")
+    with raises(Failure, "rank 1"):
+        coalesced.wait()
     for wait in (work.wait, work.is_completed, receive.wait, anybody.wait, check_sum, dist.barrier):
         with raises(Failure, "rank 1"):
             wait()
@@ -74,6 +80,24 @@ def test_a_timeout_names_the_late_rank():
         with raises(Failure, "=> look at rank 1"):
             check_sum()
     announce("failed")
+
+
+@alone(0, 0)
+def test_a_receive_that_has_timed_out_takes_no_message():
+    start()
+    if me.rank == 1:
+        await_announcement("failed")
+        return dist.send(torch.ones(1), 0), dist.send(torch.full((1,), 2.0), 0)
+    dist.group.WORLD.set_timeout(timedelta(seconds=0.01))
+    with raises(Failure, "timed out"):
+        dist.recv(torch.zeros(1), 1)
+    with raises(Failure, "timed out"):
+        dist.batch_isend_irecv([dist.P2POp(dist.irecv, torch.zeros(1), 1)])[0].wait()
+    dist.group.WORLD.set_timeout(timedelta(seconds=120))
+    announce("failed")
+    for wanted in (1, 2):
+        dist.recv(got := torch.zeros(1), 1)
+        assert got == wanted
 
 
 @alone(0, 0)
@@ -186,12 +210,39 @@ def test_a_forked_child_is_refused_and_harms_nothing():
     check_sum()
 
 
+def check_that_symmetric_memory_is_refused():
+    tensor, operator = torch.ones(4), torch.ops.symm_mem.one_shot_all_reduce
+    ours, gloos = dist.new_group(backend="ferry").group_name, dist.group.WORLD.group_name
+    for call in (
+        lambda: symmetric_memory.rendezvous(tensor, ours),
+        lambda: symmetric_memory._SymmetricMemory.empty_strided_p2p(
+            (4,), (1,), tensor.dtype, CPU, group_name=ours
+        ),
+        lambda: operator(tensor, "sum", ours),
+    ):
+        with raises(ValueError, "symmetric memory cannot use"):
+            call()
+    with raises(NotImplementedError, "CPU"):  # from PyTorch, so the call has been passed on
+        operator(tensor, "sum", gloos)
+
+
 @alone(0, 0)
 def test_groups_with_other_backends():
     start("gloo")
     check_sum(dist.new_group(backend="ferry"), DEVICES[-1])
-    check_sum(dist.new_group(backend="cpu:gloo,cuda:ferry"), DEVICES[-1])
-    if torch.__version__ < "2.12":
+    for name in ("cpu:gloo,cuda:ferry", "cuda:ferry,cpu:gloo"):
+        check_sum(mixed := dist.new_group(backend=name), DEVICES[-1])
+        dist.all_reduce(sparse := torch.ones(3).to_sparse(), group=mixed)  # which only gloo takes
+        assert sparse.to_dense().tolist() == [2] * 3
+        dist.send(torch.ones(1), 1, mixed) if me.rank == 0 else dist.recv(torch.ones(1), group=mixed)
+        dist.barrier(mixed)
+        dist.destroy_process_group(mixed)
+    operators, out = torch.ops._c10d_functional, torch.zeros(2)
+    name = dist.group.WORLD.group_name
+    operators.wait_tensor(operators.all_gather_into_tensor_out(torch.ones(1) + me.rank, 2, name, out=out))
+    assert out.tolist() == [1, 2]
+    if not _backend.CAN_SUBCLASS:
+        check_that_symmetric_memory_is_refused()
         with raises(ValueError, "make a second group"):
             dist.new_group(backend="cpu:ferry,cuda:nccl")
     if HAS_GPU:

@@ -6,10 +6,11 @@ import signal
 import time
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from ferry.torch import _backend, _connections, _cuda, _watchdog
+from ferry.torch import _backend, _connections, _cuda, _ending, _watchdog
 from ranks import raises
 from torch.distributed import distributed_c10d
 
@@ -73,6 +74,11 @@ def test_calls_on_mock_streams():
     assert log[1:] == ["own waits for current", "call on own", "current waits for own"]
     assert dist.all_reduce(tensor, async_op=True).get_future().wait()[0].tolist() == [27] * 3
     assert log[4:] == ["own waits for current", "call on own", "keep for own"]
+    work, queue = dist.all_reduce(tensor, async_op=True), _ending.members[0].gpu
+    with mock.patch.object(queue, "current_stream", lambda: SimpleNamespace(name="another")):
+        work.wait()
+    del work
+    assert log[9:] == ["another waits for own", "keep for own"]
     dist.barrier()
     calls_test.DEVICES[:] = [CPU]
     calls_test.check_copies()
