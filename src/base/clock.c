@@ -1,6 +1,7 @@
 #include "base/clock.h"
 
 #include <sched.h>
+#include <unistd.h>
 
 #include <ferry/detail/await.h>
 #include <ferry/interrupt.h>
@@ -35,7 +36,17 @@ static _Thread_local struct contention {
     uint64_t span_ns, until_ns, quick_yields;
 } contention;
 
-static void give_up_core(void)
+static _Thread_local long cores;
+static _Thread_local bool may_sleep;
+
+void ferry_back_off_allow_sleeps(int ranks_on_node)
+{
+    if (cores == 0)
+        cores = sysconf(_SC_NPROCESSORS_ONLN);
+    may_sleep = ranks_on_node <= cores;
+}
+
+static void yield_or_sleep(void)
 {
     const uint64_t before_ns = ferry_now_ns();
     if (before_ns < contention.until_ns) {
@@ -58,8 +69,10 @@ void ferry_back_off(uint64_t spins)
 {
     if (spins < FERRY_SPINNING_POLLS)
         ferry_cpu_pause();
+    else if (spins < 50000 && may_sleep)
+        yield_or_sleep();
     else if (spins < 50000)
-        give_up_core();
+        sched_yield();
     else
         ferry_sleep(50 * FERRY_US);
 }

@@ -32,6 +32,12 @@ void ferry_sleep(uint64_t span_ns);
 /* Pauses between polls as ferry_host_relax() does, but runs no callback, so the caller may hold locks. */
 void ferry_back_off(uint64_t spins);
 
+/*
+ * From now on this thread sleeps where its yields prove slow, if the node has a core for each rank. That is
+ * only for a rank's few threads: where thousands wait, their wake-ups would starve the proxy.
+ */
+void ferry_back_off_allow_sleeps(int ranks_on_node);
+
 void ferry_cond_init(pthread_cond_t *cond);
 
 /* Returns false once the deadline has passed. */

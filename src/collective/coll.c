@@ -53,6 +53,7 @@ static int prepare(ferry_coll *coll, const ferry_coll_options *options)
     coll->dev.size = (uint32_t)ferry_comm_size(coll->comm);
     ferry_comm_options(coll->comm, &coll->options);
     ferry_rank_query(coll->comm, (int)coll->dev.rank, &self);
+    coll->ranks_on_node = self.local_size;
     coll->dev.first_flag = (uint32_t)coll->options.counter_start;
     coll->dev.first_count = 2 * coll->options.counter_start;
     coll->blocks = 1;

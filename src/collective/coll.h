@@ -99,6 +99,7 @@ struct ferry_coll {
     ferry_options options;
     enum ferry_side side;
     int gpu; /* the number of the communicator's CUDA context, or FERRY_NONE */
+    int ranks_on_node;
     uint32_t blocks;
     uint32_t rail_blocks; /* the first of those, which have rails */
     uint32_t gpu_ranks;   /* the most that share a GPU, and so its cache */

@@ -115,8 +115,11 @@ int ferry_coll_check_caller(const ferry_coll *coll)
 {
     if (!coll)
         return ferry_fail_null("coll");
-    return ferry_comm_status(coll->comm) == FERRY_ERR_ARGUMENT ? FERRY_ERR_ARGUMENT
-                                                               : ferry_thread_may_block();
+    if (ferry_comm_status(coll->comm) == FERRY_ERR_ARGUMENT)
+        return FERRY_ERR_ARGUMENT;
+    if (!ferry_coll_is_on_gpu(coll)) /* the caller itself will wait for the other ranks */
+        ferry_back_off_allow_sleeps(coll->ranks_on_node);
+    return ferry_thread_may_block();
 }
 
 int ferry_coll_check_calls(ferry_coll *coll)
