@@ -1,4 +1,4 @@
-# They stay near the end, since beside their compilers the conformance cases with a thousand threads take minutes.
+# They stay near the end, so that their compilers do not take the cores from the conformance cases, which spin.
 foreach name : ['packaging', 'wheel']
   test(
     name,
