@@ -6,6 +6,7 @@ sources = files(
   'base/copy.c',
   'base/descriptor.c',
   'base/event_ring.c',
+  'base/fork.c',
   'base/handshake.c',
   'base/interface.c',
   'base/log.c',

@@ -24,4 +24,16 @@
     FERRY_AT_FORK(NULL, NULL, name) \
     static void name(void)
 
+/* The longest wait of a fork. What it waits for may be waiting for it: before glibc 2.36, pthread_atfork()
+ * does. */
+enum { FERRY_FORK_WAIT_S = 10 };
+
+/*
+ * Another thread's fork waits for the section between these calls. A network library loads plug-ins and holds
+ * its own locks as it starts and stops. A child that inherits that state crashes or hangs, at the latest in
+ * exit().
+ */
+void ferry_forks_block(void);
+void ferry_forks_unblock(void);
+
 #endif

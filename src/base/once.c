@@ -6,16 +6,13 @@
 #include "base/fork.h"
 #include "base/status.h"
 
-/* The step may itself be waiting for the fork: before glibc 2.36, pthread_atfork() does. */
-enum { FORK_WAIT_S = 10 };
-
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Thread_local bool is_in_step, holds_for_fork;
 
 /* A library that is half loaded is of no use to the child. A step may fork too: cuInit() does. */
 static void await_step(void)
 {
-    const struct timespec deadline = {.tv_sec = time(NULL) + FORK_WAIT_S};
+    const struct timespec deadline = {.tv_sec = time(NULL) + FERRY_FORK_WAIT_S};
     holds_for_fork = !is_in_step && pthread_mutex_timedlock(&lock, &deadline) == 0;
 }
 
@@ -33,7 +30,7 @@ static void resume_in_child(void)
 }
 
 /* It waits before the other handlers take their locks. */
-__attribute__((constructor(FERRY_AT_FORK_PRIORITY + 1))) static void at_fork(void)
+__attribute__((constructor(FERRY_AT_FORK_PRIORITY + 2))) static void at_fork(void)
 {
     pthread_atfork(await_step, resume_steps, resume_in_child);
 }

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "base/descriptor.h"
@@ -123,19 +124,24 @@ int ferry_buffer_part(const struct ferry_buffer *buffer, uint64_t index, struct 
     return fd >= 0 && part->fd < 0 ? ferry_fail_errno("cannot export a buffer") : FERRY_OK;
 }
 
+/* Not by mmap(): UCX hooks that, and takes a lock which a thread of the parent's may have held at the fork.
+ */
+static bool map_in_child(const struct ferry_buffer *buffer, long flags, long fd)
+{
+    const long access = PROT_READ | PROT_WRITE;
+    return syscall(SYS_mmap, buffer->base, buffer->name.bytes, access, flags | MAP_FIXED, fd, 0L) != -1;
+}
+
 /* The pages are mapped anew, because a child may lack those that were pinned or registered with a NIC. */
 bool ferry_buffer_inherit(struct ferry_buffer *buffer)
 {
-    const int access = PROT_READ | PROT_WRITE;
-    const size_t bytes = buffer->name.bytes;
     pthread_mutex_init(&buffer->changing, NULL);
     buffer->pinned_through = FERRY_NONE;
     if (buffer->held_by_user && buffer->name.type == FERRY_TYPE_SHARED &&
-        mmap(buffer->base, bytes, access, MAP_SHARED | MAP_FIXED, buffer->parts[0].fd, 0) != MAP_FAILED)
+        map_in_child(buffer, MAP_SHARED, buffer->parts[0].fd))
         return true;
-    if (buffer->fail_in_child &&
-        mmap(buffer->base, bytes, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED)
-        buffer->fail_in_child(buffer->base, bytes);
+    if (buffer->fail_in_child && map_in_child(buffer, MAP_PRIVATE | MAP_ANONYMOUS, -1))
+        buffer->fail_in_child(buffer->base, buffer->name.bytes);
     for (size_t i = 0; i < buffer->part_count; i++)
         ferry_close(&buffer->parts[i].fd);
     return false;

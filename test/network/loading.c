@@ -122,12 +122,13 @@ TEST(no_signal_handler_is_left_behind)
     CHECK_OK(ferry_comm_destroy(comm));
 }
 
-static atomic_bool has_started;
+static atomic_bool has_stopped;
 
 static void *start_network(void *comm)
 {
     CHECK_OK(ferry_transport_status(comm, network()));
-    has_started = true;
+    CHECK_OK(ferry_comm_destroy(comm));
+    has_stopped = true;
     return NULL;
 }
 
@@ -142,21 +143,20 @@ static void start_network_in_child(void *unused)
     CHECK_OK(ferry_comm_destroy(comm));
 }
 
-TEST(a_child_that_is_forked_while_the_library_starts_does_not_hang)
+TEST(a_child_that_is_forked_while_the_library_starts_or_stops_does_not_hang)
 {
     pthread_t thread;
-    pid_t children[4];
+    pid_t children[12];
     size_t count = 0;
     skip_forks_if_sanitized();
     need_network();
     ferry_comm *comm = alone();
     CHECK(pthread_create(&thread, NULL, start_network, comm) == 0);
     do {
-        test_sleep_ms(20);
+        usleep(300);
         children[count++] = test_fork(start_network_in_child, NULL);
-    } while (!has_started && count < COUNT_OF(children));
+    } while (!has_stopped && count < COUNT_OF(children));
     while (count > 0)
         CHECK_EQUAL(test_wait(children[--count]), 0);
     pthread_join(thread, NULL);
-    CHECK_OK(ferry_comm_destroy(comm));
 }

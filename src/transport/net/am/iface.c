@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/fork.h"
 #include "base/shortage.h"
 #include "base/text.h"
 #include "transport/net/am/txq.h"
@@ -40,7 +41,9 @@ char *ferry_am_locate(struct ferry_am_ctx *ctx, const struct ferry_am_header *he
 static int open_ctx(void *argument)
 {
     struct ferry_am_ctx *ctx = argument;
+    ferry_forks_block();
     const int status = ctx->iface->backend->open(ctx);
+    ferry_forks_unblock();
     ctx->thread.ops = status == FERRY_OK ? &ctx->iface->backend->polling : NULL;
     return status;
 }
@@ -48,7 +51,9 @@ static int open_ctx(void *argument)
 static int close_ctx(void *argument)
 {
     struct ferry_am_ctx *ctx = argument;
+    ferry_forks_block();
     ctx->iface->backend->close(ctx);
+    ferry_forks_unblock();
     for (struct ferry_am_txq *txq; (txq = ctx->draining); free(txq))
         ctx->draining = txq->next;
     for (struct ferry_am_ep *ep; (ep = ctx->eps); ferry_emergency_free(ep))

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/fork.h"
 #include "transport/net/nics.h"
 #include "transport/net/ofi/ctx.h"
 
@@ -151,7 +152,9 @@ static int try_provider(const struct ferry_transport_host *host, int index, ferr
     if (status != FERRY_OK)
         return status;
     ferry_ofi_save_handlers(&handlers);
+    ferry_forks_block();
     status = ferry_ofi_list_providers(&providers);
+    ferry_forks_unblock();
     ferry_ofi_restore_handlers(&handlers);
     if (status != FERRY_OK || (unsigned)index >= providers.count)
         return status;

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/fork.h"
 #include "base/shortage.h"
 #include "base/text.h"
 #include "transport/net/topology.h"
@@ -190,7 +191,9 @@ int ferry_verbs_choose_port(const struct ferry_transport_host *host, struct ibv_
         return ferry_fail_memory("the list of NICs");
     ports->options = host->options;
     ports->status = FERRY_ERR_UNSUPPORTED;
+    ferry_forks_block();
     ports->devices = ferry_ibv.get_device_list(NULL);
+    ferry_forks_unblock();
     const int chosen = choose(host, ports);
     const int status = chosen < 0 ? chosen : open_device(ports->usable[chosen].device, context);
     if (status == FERRY_OK)
