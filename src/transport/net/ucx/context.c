@@ -238,12 +238,14 @@ static int configure(ucp_config_t *config, struct ferry_ucx_context *context, en
     /* It would let a signal pass its data on the way to memory. */
     if (status == FERRY_OK && has_rdma_devices())
         status = prefer(config, "IB_", "PCI_RELAXED_ORDERING", "0");
+    if (status != FERRY_OK)
+        return status;
     /*
      * The cache keeps released memory open to the NIC, and its hook in munmap() can hang a forked child. The
      * new protocols use our keys, and TCP registers nothing.
      */
     const bool needs_cache = has_rdma_devices() && !(ferry_ucx_is_at_least(16) && protocols[0] != 'n');
-    if (status == FERRY_OK && side == FERRY_AM_HOST && !needs_cache && !getenv("UCX_RCACHE_ENABLE"))
+    if (side == FERRY_AM_HOST && !needs_cache && !getenv("UCX_RCACHE_ENABLE"))
         status = change_setting(config, "RCACHE_ENABLE", "n");
     return status;
 }
