@@ -29,9 +29,8 @@
 enum { FERRY_FORK_WAIT_S = 10 };
 
 /*
- * Another thread's fork waits for the section between these calls. A network library loads plug-ins and holds
- * its own locks as it starts and stops. A child that inherits that state crashes or hangs, at the latest in
- * exit().
+ * Another thread's fork waits for the section between these calls. A network library loads plug-ins and
+ * holds its own locks as it starts and stops. A child that inherits that state crashes or hangs.
  */
 void ferry_forks_block(void);
 void ferry_forks_unblock(void);
