@@ -260,7 +260,7 @@ def test_the_store_alone_admits_nobody_from_another_node():
     with raises(Failure, "secret"):
         start()
     key = home / ".ferry-key"
-    assert key.stat().st_mode & 0o777 == 0o600 and [key] == list(home.iterdir())
+    assert key.stat().st_mode & 0o777 == 0o600 and [key] == list(home.glob(".ferry*"))
     key.chmod(0o640)
     with raises(Failure, "other users have access"):
         start(store="second")

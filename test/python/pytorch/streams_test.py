@@ -155,6 +155,7 @@ def test_streams_graphs_and_lifetimes_on_the_gpu():
 def test_a_timeout_holds_the_stream_until_an_abort():
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     start(device_id=GPU)
+    dist.barrier()  # the first one also connects, and would time out on that
     if me.rank == 1:
         return await_announcement("exited0")
     dist.group.WORLD.set_timeout(timedelta(seconds=0.5))
