@@ -56,6 +56,7 @@ class Handle:
         self.is_closed = self.is_aborted = self.is_inherited = self._is_alone = False
         self.port: Any = None
         self._free = free
+        self._watchdogs: dict[_native.Watchdog, int] = {}  # each with this object's role there
         self._closing = threading.Lock()
         self._closers: set[int] = set()  # the threads that are closing any of a communicator's objects
         self._aborts: dict[object, int] | None = {}  # None once the destroy has begun
@@ -120,6 +121,20 @@ class Handle:
             for handle in handles:
                 if not handle.is_closed:
                     handle.refusal = None
+
+    def be_watched(self, watchdog: _native.Watchdog, role: int) -> None:
+        """Lets the watchdog use the object until that is freed."""
+
+        def lend(pointer: int) -> None:
+            self._watchdogs[watchdog] = role
+            watchdog.watch(role, pointer)
+
+        self.call(lend)
+
+    def _leave_watchdogs(self) -> None:
+        while self._watchdogs:
+            watchdog, role = self._watchdogs.popitem()
+            watchdog.watch(role, 0)
 
     def abort(self) -> None:
         """Aborts the communicator, even while it is being closed."""
@@ -193,6 +208,7 @@ class Handle:
                 child._end()
             if self.context:
                 self.context.synchronize()
+            self._leave_watchdogs()
             self._free(self.pointer)
         self._forget()
 
@@ -211,6 +227,7 @@ class Handle:
         aborts, self._aborts = self._aborts, None
         while aborts:
             time.sleep(0.001)
+        self._leave_watchdogs()
         try:
             lib.ferry_comm_destroy(self.pointer)
         except Error as error:

@@ -146,7 +146,6 @@ _declare(
     hang_report="pp",
     id_abort="p",
     id_create_anywhere="pp",
-    longest_wait_query="pp",
     memory_channel_open_sized="pippzp",
     options_init_sized="pz",
     options_set="pss",

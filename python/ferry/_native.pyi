@@ -18,8 +18,29 @@ WORD_WAIT: int
 POLL: int
 READ: int
 
+STARTER: int
+COMM: int
+COLL: int
+
 class Exporter: ...
 
+class Watchdog:
+    """A thread that aborts COMM once a call has failed or is overdue, if `is_ending` or `gpu` is -1.
+
+    Otherwise it logs the failure, and ends the process `grace` seconds later unless `is_ending` by then.
+    """
+
+    timeout: float
+    is_ending: bool
+    def __init__(self, gpu: int, timeout: float, grace: float, /) -> None: ...
+    @property
+    def failure(self) -> str | None:
+        """The first that it has found, or has been given by `fail`."""
+    def fail(self, reason: str, /) -> None: ...
+    def watch(self, role: int, pointer: int, /) -> None: ...
+    def stop(self) -> None: ...
+
+def abort_watched_in(seconds: float, /) -> None: ...
 def run(comm: int, coll: int, stream: int, /, *collective: int) -> int: ...
 def run_group(comm: int, coll: int, stream: int, calls: int, count: int, /) -> int: ...
 def exchange(comm: int, coll: int, stream: int, transfers: int, count: int, /) -> int: ...

@@ -170,8 +170,5 @@ int ferry_native_add_memory(PyObject *module)
     static PyType_Slot slots[] = {{SLOT_GET_BUFFER, get_buffer}, {0}};
     static PyType_Spec spec = {"ferry._native.Exporter", 0, 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
                                slots};
-    PyObject *type = PyType_FromSpec(&spec);
-    const int result = type ? PyModule_AddObjectRef(module, "Exporter", type) : -1;
-    Py_DecRef(type);
-    return result < 0 ? -1 : PyModule_AddFunctions(module, functions);
+    return ferry_native_add_type(module, &spec) < 0 ? -1 : PyModule_AddFunctions(module, functions);
 }

@@ -9,16 +9,17 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 from types import SimpleNamespace
 
 import ferry
+from ferry import _native
 from ranks import main, on_ranks, raises
 
 mock = ctypes.CDLL("libcuda.so.1")
 mock.mock_last_stream.restype = c_uint64
 
 
-def driver(name, version, *arguments):
+def driver(name, version, *arguments, prototype=ctypes.CFUNCTYPE):
     address = c_void_p()
     mock.cuGetProcAddress_v2(name.encode(), byref(address), version, c_uint64(0), None)
-    assert ctypes.CFUNCTYPE(ctypes.c_int)(address.value)(*arguments) == 0, name
+    assert prototype(ctypes.c_int)(address.value)(*arguments) == 0, name
 
 
 class Stream:
@@ -152,6 +153,57 @@ def test_ports_and_buffers_are_on_the_ranks_gpu(comm):
     with comm.split(0) as child:
         assert child.gpu == comm.gpu
     comm.close()
+
+
+def watch(comm, coll, timeout):
+    """As the PyTorch backend does."""
+    watchdog = _native.Watchdog(comm.gpu, timeout, 0.2)
+    comm._handle.be_watched(watchdog, _native.COMM)
+    coll._handle.be_watched(watchdog, _native.COLL)
+    return watchdog
+
+
+def hold_the_gil_in_the_driver(buffer):
+    stream = c_void_p(Stream().ptr)
+    mock.mock_hold_streams(True)
+    driver("cuMemsetD8Async", 3020, c_void_p(buffer.data_ptr()), 0, c_size_t(1), stream)
+    driver("cuStreamSynchronize", 2000, stream, prototype=ctypes.PYFUNCTYPE)
+
+
+@on_ranks(1, statuses=[1], says="has failed, and holds its stream until an abort: cuLaunchKernel")
+def test_the_watchdog_needs_no_gil_for_a_failure(comm):
+    mock.mock_skip_kernels()
+    coll, buffer, out = comm.coll(), comm.alloc(64), comm.alloc(64)
+    mock.mock_fail(b"cuLaunchKernel", 0)
+    with raises(ferry.Error):
+        coll.allreduce(buffer, out)
+    watch(comm, coll, 100)
+    hold_the_gil_in_the_driver(buffer)
+
+
+@on_ranks(2, statuses=[1, 0], says="timed out after 0.3 s, says the hang report", MOCK_GPUS="2")
+def test_the_watchdog_needs_no_gil_for_a_timeout(comm):
+    coll, buffer = comm.coll(), comm.alloc(64)
+    if comm.rank == 1:
+        with raises(ferry.PeerGoneError):
+            comm.recv_bytes(0)
+        return comm.abort()
+    threading.Thread(target=comm.recv_bytes, args=(1,)).start()
+    while "rank 0 has waited" not in comm.hang_report():
+        time.sleep(0.01)
+    watch(comm, coll, 0.3)
+    hold_the_gil_in_the_driver(buffer)
+
+
+@on_ranks(1)
+def test_the_watchdog_spares_a_healthy_program_and_what_has_been_freed(comm):
+    watchdog = watch(comm, comm.coll(), 0.1)
+    ctypes.PyDLL(None).usleep(500_000)
+    assert not watchdog.failure
+    watchdog.is_ending = True  # the close may wait for longer than that timeout
+    comm.close()
+    watchdog.fail("it would abort the communicator now")
+    time.sleep(0.2)
 
 
 main(globals())

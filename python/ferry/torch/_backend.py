@@ -310,7 +310,7 @@ class Backend(_Base):
         return c10d.Backend.Options("ferry", timedelta(seconds=self._connections.messages.timeout))
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._connections.messages.timeout = timeout.total_seconds()
+        self._connections.set_timeout(timeout.total_seconds())
 
     def eager_connect_single_device(self, device: torch.device) -> None:
         if device.type != "cpu":

@@ -48,7 +48,6 @@ class Connections:
         self._all: list[Queue] = []
         self._why_ended: str | None = None
         self._opening = threading.RLock()
-        self._watchdog = _ending.watchdog()
         _ending.members.append(self)
 
     def check(self) -> None:
@@ -62,7 +61,8 @@ class Connections:
                 everyone = range(self.messages.size)
                 if device == CPU:
                     members = Members(self.messages, everyone, CPU_TAG, _without_gpu(self.settings))
-                    self.by_device[device] = self._add(CpuQueue(members))
+                    self._all.append(queue := CpuQueue(members))
+                    self.by_device[device] = queue
                 else:
                     self._check_gpu(device)
                     self.by_device[device] = self.gpu = self._open_on_gpu(device, everyone, CUDA_TAG)
@@ -90,14 +90,14 @@ class Connections:
                 other.check()  # the ranks are out of step after a start that has failed
         members = Members(self.messages, ranks, tag, {**self.settings, "gpu": device.index})
         queue = CudaQueue(members, device, self.priority)
-        self._add(queue)
+        self._all.append(queue)
         queue.open()
         return queue
 
-    def _add(self, queue: Queue) -> Queue:
-        self._all.append(queue)
-        self._watchdog.add(queue)
-        return queue
+    def set_timeout(self, seconds: float) -> None:
+        self.messages.timeout = seconds
+        for queue in self._all:
+            queue.watchdog.timeout = seconds
 
     # ---- Ending ----
 
@@ -120,7 +120,7 @@ class Connections:
         _ending.members.remove(self)
         try:
             for queue in self._all:
-                queue.is_ending = True
+                queue.watchdog.is_ending = True
             for queue in self._all:
                 queue.wait()
             unknown = [each for each in self._all if isinstance(each, CudaQueue) and not each.has_raised]
@@ -128,7 +128,7 @@ class Connections:
                 queue.check()
         finally:
             for queue in self._all:
-                if queue.failure:
+                if queue.watchdog.failure:
                     queue.abort(reason)
             _ending.tear_down(self._close)
 
@@ -140,4 +140,3 @@ class Connections:
         shared = sorted((each for each in self._all if each not in pairs), key=lambda each: each is self.gpu)
         for queue in shared + pairs:
             queue.close()
-            self._watchdog.remove(queue)

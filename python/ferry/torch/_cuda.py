@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 import ferry
 
+from .. import _native
 from .._library import lib
 from ._queue import HOLDS_STREAMS, ORDERS_REPLAYS, SURVIVES_EXITS, Members, Queue, Step
 from ._tensors import Tensors
@@ -56,10 +57,11 @@ class _Call(dist.Work):
         return is_completed
 
     def is_success(self) -> bool:
-        return self._owner.failure is None
+        return self._owner.watchdog.failure is None
 
     def exception(self) -> Exception | None:
-        return failure(self._owner.failure) if self._owner.failure else None
+        reason = self._owner.watchdog.failure
+        return failure(reason) if reason else None
 
     def result(self) -> list[torch.Tensor]:
         return list(self._outputs)
@@ -80,7 +82,7 @@ class _Call(dist.Work):
 
 class CudaQueue(Queue):
     def __init__(self, members: Members, device: torch.device, priority: int) -> None:
-        super().__init__(members)
+        super().__init__(members, device.index)
         self.device, self._index = device, device.index
         self.own_stream = torch.cuda.Stream(device, priority)
         self.latest: Any = None  # the event behind the own stream's last call
@@ -90,6 +92,7 @@ class CudaQueue(Queue):
 
     def open(self) -> None:
         self._open("kernel", ORDERS_REPLAYS | HOLDS_STREAMS | SURVIVES_EXITS)
+        self.coll._handle.be_watched(self.watchdog, _native.COLL)
 
     def current_stream(self) -> Any:
         """torch.cuda.current_stream() takes microseconds."""
@@ -102,7 +105,7 @@ class CudaQueue(Queue):
         self, step: Step, outputs: Tensors, inputs: Tensors, arguments: tuple[Any, ...], is_async: bool
     ) -> dist.Work | None:
         with self._lock:
-            if self.failure:
+            if self.watchdog.failure:
                 self.check()
             if is_async:
                 self._ready.record(origin := self.current_stream())
@@ -153,11 +156,11 @@ class CudaQueue(Queue):
 
     def wait(self) -> None:
         try:
-            if self.coll and not self.failure:
+            if self.coll and not self.watchdog.failure:
                 self._wait_for_kernels()
                 self.coll.check()
         except ferry.Error as error:
-            self.failure = self.failure or str(error)
+            self.watchdog.fail(str(error))
 
     def _wait_for_kernels(self) -> None:
         with self._lock:  # for a call that another thread is making
@@ -167,6 +170,6 @@ class CudaQueue(Queue):
 
     def close(self) -> None:
         with contextlib.suppress(ferry.Error):
-            if self.coll and self.failure:  # they end after the abort
+            if self.coll and self.watchdog.failure:  # they end after the abort
                 self._wait_for_kernels()
         super().close()

@@ -1,6 +1,7 @@
-"""What the groups of a process share: the watchdog, and their ends at a destroy, an exit or a fork."""
+"""The ends of the groups of a process, at a destroy, an exit or a fork."""
 
 import atexit
+import math
 import os
 import sys
 import threading
@@ -8,8 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+from .. import _native
 from .._worker import Job
-from ._watchdog import Watchdog
 
 _TEARDOWN_SECONDS = 0.5  # for which a destroy waits for other ranks
 _EXIT_SECONDS = 3.0  # for which an exit waits for calls and other ranks, before it aborts
@@ -22,15 +23,7 @@ class Member(Protocol):
 
 members: list[Member] = []
 _teardowns: list[Job[None]] = []
-_watchdog: Watchdog | None = None
 _lock = threading.Lock()
-
-
-def watchdog() -> Watchdog:
-    global _watchdog
-    with _lock:
-        _watchdog = _watchdog or Watchdog()
-        return _watchdog
 
 
 def tear_down(function: Callable[[], None]) -> None:
@@ -49,9 +42,7 @@ def tear_down(function: Callable[[], None]) -> None:
 @atexit.register
 def _at_exit() -> None:
     """No thread may be left to enter PyTorch while the interpreter ends."""
-    if not _watchdog:
-        return
-    _watchdog.abort_all_at = time.monotonic() + _EXIT_SECONDS
+    _native.abort_watched_in(_EXIT_SECONDS)
     for member in members[::-1]:
         try:
             member.end("the process is exiting", aborts=hasattr(sys, "last_value"))
@@ -60,14 +51,14 @@ def _at_exit() -> None:
     deadline = time.monotonic() + 3 * _EXIT_SECONDS
     for job in _teardowns:
         job.wait(deadline - time.monotonic())
-    _watchdog.stop()
+    _native.abort_watched_in(math.inf)  # a later exit handler may start a group
 
 
 def _in_forked_child() -> None:
-    global _lock, _watchdog
+    global _lock
     for member in members:
         member.forget("the process group cannot be used after a fork: it belongs to the parent process")
-    _lock, _watchdog = threading.Lock(), None
+    _lock = threading.Lock()
     del members[:], _teardowns[:]
 
 

@@ -2,7 +2,8 @@
 
 import abc
 import contextlib
-import ctypes
+import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,9 +12,9 @@ import torch.distributed as dist
 
 import ferry
 
+from .. import _native
 from .._arguments import Side
 from .._coll import Coll
-from .._library import lib
 from ._messages import Messages
 from ._tensors import Tensors
 from ._work import failure
@@ -21,6 +22,8 @@ from ._work import failure
 Step = Callable[..., None]
 
 ORDERS_REPLAYS, HOLDS_STREAMS, SURVIVES_EXITS = 1, 2, 4  # enum ferry_coll_flag
+
+_GRACE_SECONDS = 10.0  # in which the program may abort a failed group, before the process ends
 
 
 class Members(NamedTuple):
@@ -35,18 +38,21 @@ class Members(NamedTuple):
 class Queue(abc.ABC):
     """Its communicator has no deadline, which would let a stream go on. The watchdog keeps the time."""
 
-    def __init__(self, members: Members) -> None:
+    def __init__(self, members: Members, gpu: int = -1) -> None:
         self.members = members
         self.rank, self.size = members.ranks.index(members.messages.rank), len(members.ranks)
         self.comm: ferry.Communicator | None = None
         self.coll: Any = None
-        self.failure: str | None = None  # why no call can succeed any more
+        ends_process = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") not in ("0", "2")
+        # Its `failure` says why no call can succeed any more.
+        self.watchdog = _native.Watchdog(
+            gpu, members.messages.timeout, _GRACE_SECONDS if ends_process else math.inf
+        )
         self.has_raised = False
-        self.is_ending = False
         self._is_opening = False
         self._stream = 0  # of the running step
 
-    # ---- For the backend and the watchdog ----
+    # ---- For the backend ----
 
     @abc.abstractmethod
     def submit(
@@ -63,13 +69,15 @@ class Queue(abc.ABC):
         self._is_opening = True
         try:
             self.check()
+            messages.comm._handle.be_watched(self.watchdog, _native.STARTER)
             self.comm = messages.connect(ranks, tag, {**settings, "timeout_ms": "never"})
+            self.comm._handle.be_watched(self.watchdog, _native.COMM)
             # Or a close would wait for the whole GPU, which breaks another thread's capture.
             self.comm._handle.context = None
             self.check()  # an abort may have missed the communicator
             self.coll = Coll._create(self.comm, side, None, False, flags)
         except BaseException as error:
-            self.failure = self.failure or f"the group's communicator could not be made: {error}"
+            self.watchdog.fail(f"the group's communicator could not be made: {error}")
             self.has_raised = True
             if self.comm:
                 self.comm.abort()
@@ -77,16 +85,9 @@ class Queue(abc.ABC):
                 raise self._error(error) from error
             raise
 
-    def longest_wait(self) -> float:
-        """In seconds. The library sees the waits of graphs too, at no cost to the calls."""
-        milliseconds = ctypes.c_uint64()
-        with contextlib.suppress(ferry.Error):  # it has been closed
-            if self.comm:
-                self.comm._handle.call(lib.ferry_longest_wait_query, ctypes.byref(milliseconds))
-        return milliseconds.value / 1000
-
     def abort(self, reason: str) -> None:
-        self.failure = self.failure or reason
+        self.watchdog.fail(reason)
+        self.watchdog.is_ending = True
         if self.comm:
             self.comm.abort()
         elif self._is_opening:
@@ -97,14 +98,15 @@ class Queue(abc.ABC):
         with contextlib.suppress(ferry.Error):  # a peer has aborted, which is nothing to this rank now
             if self.comm:
                 self.comm.close()
+        self.watchdog.stop()
 
     def check(self) -> None:
-        if self.failure:
-            raise self._error(self.failure)
+        if self.watchdog.failure:
+            raise self._error(self.watchdog.failure)
 
     def _error(self, cause: object) -> Exception:
         self.has_raised |= not isinstance(cause, ferry.ArgumentError)  # which refuses only one call
-        return failure(self.failure or cause)
+        return failure(self.watchdog.failure or cause)
 
     # ---- For steps ----
 

@@ -13,7 +13,6 @@ torch_sources = files(
   '_start.py',
   '_steps.py',
   '_tensors.py',
-  '_watchdog.py',
   '_work.py',
 )
 

@@ -1,16 +1,19 @@
 """Starts, failures and endings, with CPU tensors."""
 
 import atexit
+import ctypes
 import os
 import signal
 import socket
 import threading
+import time
 from datetime import timedelta
 
+import ferry
 import torch
 import torch.distributed as dist
 import torch.distributed._symmetric_memory as symmetric_memory
-from ferry.torch import _backend
+from ferry.torch import _backend, _ending
 from ranks import raises
 from torch.distributed import distributed_c10d
 
@@ -80,6 +83,43 @@ def test_a_timeout_names_the_late_rank():
         with raises(Failure, "=> look at rank 1"):
             check_sum()
     announce("failed")
+
+
+@alone(0, 0)
+def test_a_timeout_needs_no_gil():
+    start()
+    check_sum()
+    comm = _ending.members[0].by_device[CPU].comm
+    if me.rank == 1:
+        with raises(ferry.PeerGoneError):
+            comm.recv_bytes(0)
+        return announce("failed")
+    work = dist.all_reduce(torch.ones(3), async_op=True)
+    while "rank 0 has waited" not in comm.hang_report():
+        time.sleep(0.01)
+    dist.group.WORLD.set_timeout(timedelta(seconds=0.3))
+    ctypes.PyDLL(None).system(f"until [ -e '{me.folder}/failed' ]; do sleep 0.02; done".encode())
+    with raises(Failure, "timed out after 0.3 s"):
+        work.wait()
+
+
+@alone(0, 0)
+def test_time_in_which_the_gil_keeps_a_call_from_polling_is_not_counted():
+    start()
+    check_sum()
+    if me.rank == 1:
+        return await_announcement("held"), check_sum()
+
+    def hold_the_gil(*_):
+        dist.group.WORLD.set_timeout(timedelta(seconds=time.monotonic() - began + 0.2))
+        ctypes.PyDLL(None).usleep(600_000)
+        dist.group.WORLD.set_timeout(timedelta(seconds=120))
+        announce("held")
+
+    began = time.monotonic()
+    signal.signal(signal.SIGALRM, hold_the_gil)
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    check_sum()
 
 
 @alone(0, 0)

@@ -1,6 +1,7 @@
 """Streams, graphs and failures with CUDA tensors. Mock streams let CPU tensors take the same code."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import time
@@ -10,7 +11,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from ferry.torch import _backend, _connections, _cuda, _ending, _watchdog
+from ferry.torch import _backend, _connections, _cuda, _ending, _queue
 from ranks import raises
 from torch.distributed import distributed_c10d
 
@@ -40,10 +41,6 @@ def mock_streams():
 
     current, future, run = Stream(name="current"), torch.futures.Future, _cuda.CudaQueue.run
 
-    def open_on_host(queue):
-        queue.members = queue.members._replace(settings={"gpu": None})
-        queue._open("host", 7)
-
     def logged_run(queue, *arguments):
         log.append(f"call on {'current' if queue._stream == current.cuda_stream else 'own'}")
         run(queue, *arguments)
@@ -57,7 +54,10 @@ def mock_streams():
         inference_mode=torch.inference_mode,
     )
     torch.Tensor.record_stream = lambda tensor, stream: log.append(f"keep for {stream.name}")
-    _cuda.CudaQueue.open, _cuda.CudaQueue.run = open_on_host, logged_run
+    create, open = _queue.Queue.__init__, _queue.Queue._open
+    _queue.Queue.__init__ = lambda queue, members, gpu=-1: create(queue, members, gpu or 0)
+    _queue.Queue._open = lambda queue, _, flags: open(queue, "host", flags)
+    _cuda.CudaQueue.run = logged_run
     _connections.Connections._check_gpu = lambda *_: None
     _backend.CPU = _connections.CPU = torch.device("cpu", 1)  # which no tensor is on
     return log
@@ -101,9 +101,9 @@ def fail_behind_the_programs_back():
 @alone(1, 1, says="the process ends")
 def test_the_watchdog_ends_a_process_whose_mock_stream_has_failed():
     os.environ.pop("TORCH_NCCL_ASYNC_ERROR_HANDLING", None)
-    _watchdog._GRACE_SECONDS = 0.3
+    _queue._GRACE_SECONDS = 0.3
     fail_behind_the_programs_back()
-    time.sleep(300)
+    ctypes.PyDLL(None).sleep(300)  # with the GIL
 
 
 @alone(0, 0)
@@ -171,7 +171,7 @@ def test_a_timeout_holds_the_stream_until_an_abort():
 @alone(1, KILLED, needs_gpu=True, says="rank 1")
 def test_a_death_ends_the_process_before_its_stream_goes_on():
     os.environ.pop("TORCH_NCCL_ASYNC_ERROR_HANDLING", None)
-    _watchdog._GRACE_SECONDS = 0.3
+    _queue._GRACE_SECONDS = 0.3
     start(device_id=GPU)
     dist.all_reduce(total := full(1 << 20, 1))
     assert (total == 2).all()
@@ -180,3 +180,17 @@ def test_a_death_ends_the_process_before_its_stream_goes_on():
     dist.all_reduce(total)
     announce("queued")
     total.cpu()
+
+
+@alone(1, 0, needs_gpu=True, says="look at rank 1")
+def test_a_timeout_ends_a_process_that_holds_the_gil_in_the_driver():
+    os.environ.pop("TORCH_NCCL_ASYNC_ERROR_HANDLING", None)
+    _queue._GRACE_SECONDS = 0.3
+    start(device_id=GPU)
+    dist.all_reduce(total := full(9, 1))
+    assert (total == 2).all()
+    if me.rank == 1:
+        return await_announcement("exited0")
+    dist.group.WORLD.set_timeout(timedelta(seconds=0.5))
+    dist.all_reduce(total)
+    ctypes.PyDLL("libcuda.so.1").cuCtxSynchronize()
