@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from programs import BUILD, SOURCE, Skip, main, run
@@ -23,7 +24,10 @@ DRIVER = """
 int cuInit(unsigned flags) { return atoi(getenv("GPUS")) > 0 ? 0 : 100; }
 int cuDeviceGetCount(int *count) { *count = atoi(getenv("GPUS")); return 0; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
-int cuDeviceGetUuid(char *uuid, int device) { memset(uuid, 0xa0 + device, 16); return 0; }
+int cuDeviceGetUuid(char *uuid, int device) {
+    memset(uuid, 0xa0 + device + (getenv("FIRST_GPU") ? atoi(getenv("FIRST_GPU")) : 0), 16);
+    return 0;
+}
 """
 CONTROL = """#!/bin/sh
 alive=$CUDA_MPS_PIPE_DIRECTORY/alive
@@ -124,6 +128,19 @@ def test_the_ranks_of_a_node_share_a_daemon_until_the_last_has_ended():
     for process, line in ranks:
         assert line.startswith("under") and process.communicate("\n")[0] == line
     assert take_events() == ["start", "stop"]
+
+
+def test_ranks_that_each_see_one_gpu_get_mps_only_if_they_share_it():
+    """Slurm calls each task's GPU 0."""
+    job = {"SLURM_JOB_ID": WORK.name, "SLURM_STEP_TASKS_PER_NODE": "2", "CUDA_VISIBLE_DEVICES": "0"}
+    words = (RUN, "sh", "-c", f"echo $({SHOW[2]}); read -r _")
+    for gpus, events in (("01", []), ("11", ["start", "stop"])):
+        with ThreadPoolExecutor(2) as pool:
+            ranks = list(pool.map(lambda gpu: started(*words, **job, GPUS="1", FIRST_GPU=gpu), gpus))
+        for process, _ in ranks:
+            process.communicate("\n")
+        assert [line.startswith("under") for _, line in ranks] == [bool(events)] * 2
+        assert take_events() == events
 
 
 def test_it_serves_on_either_side_of_mpirun():

@@ -67,22 +67,29 @@ def parse() -> argparse.Namespace:
     return arguments
 
 
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
 def main() -> NoReturn:
     arguments = parse()
     variables = dict(os.environ)
     words = launchers.exporting(preload(find_library(), variables), arguments.words, variables)
     around = launchers.ranks_around(variables)
-    ranks = around * launchers.ranks_within(arguments.words, variables)
+    within = launchers.ranks_within(arguments.words, variables)
+    ranks = around * within
     if arguments.mps == "no" or (arguments.mps == "auto" and ranks < 2):
         command.become(words, variables)
     found = gpus.visible()
     if arguments.mps == "auto" and not 0 < len(found) < ranks:
         command.become(words, variables)
+    may_differ = arguments.mps == "auto" and around > 1 and "CUDA_VISIBLE_DEVICES" in variables
+    if may_differ and gpus.suffice(digest(launchers.launch_id(variables)), found, around, within):
+        command.become(words, variables)
     if arguments.mps == "auto" and not mps.is_installed():
         command.warn(f"{ranks} ranks will take turns on {len(found)} GPU(s), which is slow: {mps.MISSING}")
         command.become(words, variables)
-    job = hashlib.sha256(f"{launchers.job_id(variables)} {found}".encode()).hexdigest()[:16]
-    mps.run(words, variables, name=job if around > 1 else None)
+    mps.run(words, variables, name=digest(f"{launchers.job_id(variables)} {found}") if around > 1 else None)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,15 @@
-"""The GPUs that CUDA shows this process."""
+"""The GPUs that CUDA shows this process, and the other ranks of the node."""
 
 import ctypes
 import os
+import re
+import socket
+import time
 import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+PATIENCE = 10  # seconds, for the other ranks
 
 
 def ask_the_driver() -> list[str]:
@@ -37,3 +44,26 @@ def visible() -> list[str]:
         found = answer.read().split()
     os.waitpid(child, 0)
     return found
+
+
+def suffice(job: str, own: Sequence[str], processes: int, ranks_of_each: int) -> bool:
+    """Whether the job's `processes` on this node together see a GPU for each rank. In doubt they do not.
+
+    Each names its GPUs by abstract sockets, which the command inherits. So a later process finds them too,
+    and there is nothing to remove.
+    """
+    deadline, seen = time.monotonic() + PATIENCE, set()
+    try:
+        for gpu in own:
+            with socket.socket(socket.AF_UNIX) as name:
+                name.bind(f"\0ferry-run/{job}/{os.getpid()}/{gpu}")
+                os.set_inheritable(name.detach(), True)
+        while time.monotonic() < deadline:
+            names = Path("/proc/net/unix").read_text("latin-1")
+            seen.update(re.findall(rf"@ferry-run/{job}/(\d+)/(\S+)", names))
+            if (count := len({process for process, _ in seen})) >= processes:
+                return len({gpu for _, gpu in seen}) >= count * ranks_of_each
+            time.sleep(0.02)
+    except OSError:
+        pass
+    return False

@@ -16,6 +16,11 @@ def job_id(variables: Mapping[str, str]) -> str:
     return " ".join(variables.get(name, "") for name in JOB_IDS)
 
 
+def launch_id(variables: Mapping[str, str]) -> str:
+    """It differs between launches that run at once. MPICH gives them no id, but each has its own parent."""
+    return f"{os.geteuid()} {job_id(variables)} {os.getppid() if 'MPI_LOCALNRANKS' in variables else ''}"
+
+
 def slurm_tasks(variables: Mapping[str, str]) -> int:
     """The list reads "4(x2),3". Tasks that are given GPUs of their own share none."""
     if "SLURM_GPUS_PER_TASK" in variables or "gpu" in variables.get("SLURM_TRES_PER_TASK", ""):
