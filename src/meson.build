@@ -250,6 +250,7 @@ endif
 private_headers = include_directories('.')
 core_sources = sources
 subdir('collective')
+subdir('ep')
 
 libferry = both_libraries(
   'ferry',
@@ -259,7 +260,7 @@ libferry = both_libraries(
   dependencies: dependencies + (has_cuda ? [cuda_headers] : []),
   # Its threads, and the log handler that UCX keeps, would outlive a dlclose().
   link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'ferry.map', '-Wl,-z,nodelete'],
-  link_whole: span_library,
+  link_whole: [span_library, ep_cpu_library],
   link_depends: 'ferry.map',
   # That of the binary interface. A wheel holds no links, so there the file's name is the soname.
   version: is_wheel ? '1' : '1.0.0',

@@ -94,7 +94,8 @@ int ferry_ep_create_sized(ferry_comm *comm, size_t scratch_bytes, const ferry_ep
  * good.
  *
  * Call it once the ep's calls have finished, and before you destroy the old communicator. If a rank of that
- * is only stopped, abort it first, or the call waits for a deadline. After an error, the ep is as it was.
+ * is only stopped, abort it first, or the call waits for a deadline. After an error, launch no such graph,
+ * and keep both communicators until you have reconnected or destroyed the ep.
  * Errors: the usage errors; the agreement errors; the region errors; the open errors; FERRY_ERR_ARGUMENT if
  * the size, the rank or the GPU differs; FERRY_ERR_MISMATCH if the ranks' sides or sizes differ.
  */
@@ -141,8 +142,7 @@ enum ferry_ep_format {
     FERRY_EP_BF16,
     FERRY_EP_FP8,       /* scales are f32, as [local][hidden / 128][rows] */
     FERRY_EP_FP8_POW2,  /* the same, rounded up to powers of two */
-    FERRY_EP_FP8_UE8M0, /* the exponent bytes of those, as [local][ceil(hidden / 512)][rows][4], 0 as padding
-                         */
+    FERRY_EP_FP8_UE8M0, /* their exponent bytes, as [local][ceil(hidden / 512)][rows][4], padded with 0 */
 };
 
 /*
@@ -260,9 +260,8 @@ int ferry_ep_get_masks(ferry_ep *ep, int32_t *masks, ferry_cuda_stream stream);
 
 /*
  * Clears all masks, and gives up the calls that are in flight. Every live rank calls it, masked or not, and
- * it waits for them as a barrier does. They are then in step again, whichever calls each has missed. With
- * `masks_failures`, a rank that does not come is masked anew.
- * Errors: the ep call errors.
+ * it waits for them as a barrier does. They are then in step again, whichever other calls each has missed.
+ * With `masks_failures`, a rank that does not come is masked anew. Errors: the ep call errors.
  */
 int ferry_ep_reset(ferry_ep *ep, ferry_cuda_stream stream);
 

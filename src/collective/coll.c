@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include <ferry/ep.h>
+
 #include "base/range.h"
 #include "base/sized.h"
 #include "device/memory.h"
@@ -17,7 +19,7 @@ struct params {
     uint64_t gpu_ranks, serial;
 };
 
-enum { SERIALS = (FERRY_TEAM_TAGS - FERRY_COLL_TAGS) / FERRY_TAGS_OF_A_COLL };
+enum { SERIALS = (FERRY_EP_TAGS - FERRY_COLL_TAGS) / FERRY_TAGS_OF_A_COLL };
 
 enum { ALL_FLAGS = FERRY_COLL_ORDERS_REPLAYS | FERRY_COLL_HOLDS_STREAMS | FERRY_COLL_SURVIVES_EXITS };
 

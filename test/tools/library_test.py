@@ -17,6 +17,7 @@ HOST_HEADERS = (
     "stream.h",
     "team.h",
     "collective.h",
+    "ep.h",
     "observe.h",
     "interrupt.h",
     "suspend.h",
@@ -158,7 +159,7 @@ def test_folders_depend_one_way():
 
 
 def test_the_collectives_and_nccl_stand_on_the_public_api_base_and_device():
-    for folder in ("collective", "nccl"):
+    for folder in ("collective", "ep", "nccl"):
         for path in (SOURCE / "src" / folder).rglob("*.[ch]*"):
             assert set(re.findall(r'#include "([\w.]+)/', path.read_text())) <= {"base", "device", folder}, (
                 path
@@ -166,7 +167,7 @@ def test_the_collectives_and_nccl_stand_on_the_public_api_base_and_device():
     archived = run("nm", "-A", ARCHIVE).stdout
     below = set(re.findall(r":(?:core|proxy|transport)_\w+\.c\.o:\w* +[TDBR] (\w+)", archived))
     private = below - set(re.findall(r" T (\w+)@@FERRY_\d", run("nm", "-D", LIBRARY).stdout))
-    used = re.findall(r":collective_\w+\.c\.o: +U (\w+)", archived)
+    used = re.findall(r":(?:collective|ep)_\w+\.c\.o: +U (\w+)", archived)
     used += re.findall(r" U (\w+)", run("nm", BUILD / "src/nccl/libnccl-layer.a").stdout)
     assert len(private) > 200 and {"ferry_team_create_sized", "ferry_comm_abort"} <= set(used)
     assert not private.intersection(used), private.intersection(used)
