@@ -28,6 +28,11 @@ def check_sum(group=None, device="cpu"):
     assert total.tolist() == [dist.get_world_size(group)] * 3
 
 
+def hold_the_gil_until(announcement):
+    loop = f"until [ -e '{me.folder / announcement}' ] || ! kill -0 $PPID; do sleep 0.02; done"
+    ctypes.PyDLL(None).system(loop.encode())
+
+
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -98,9 +103,30 @@ def test_a_timeout_needs_no_gil():
     while "rank 0 has waited" not in comm.hang_report():
         time.sleep(0.01)
     dist.group.WORLD.set_timeout(timedelta(seconds=0.3))
-    ctypes.PyDLL(None).system(f"until [ -e '{me.folder}/failed' ]; do sleep 0.02; done".encode())
+    hold_the_gil_until("failed")
     with raises(Failure, "timed out after 0.3 s"):
         work.wait()
+
+
+@alone(0, 0)
+def test_an_exit_aborts_calls_and_starts_without_the_gil():
+    start()
+    used = dist.new_group()
+    check_sum(used)
+    if me.rank == 1:
+        with raises(ferry.PeerGoneError):
+            _ending.members[1].by_device[CPU].comm.recv_bytes(0)
+        return announce("failed"), await_announcement("exited0")
+
+    def during_the_exit():
+        while len(_ending.members) == 2:
+            time.sleep(0.001)
+        hold_the_gil_until("failed")
+
+    _ending._EXIT_SECONDS = 0.3
+    for group in (None, used):
+        dist.all_reduce(torch.ones(3), group=group, async_op=True)
+    threading.Thread(target=during_the_exit, daemon=True).start()
 
 
 @alone(0, 0)
