@@ -89,7 +89,7 @@ int main(int argc, char **argv)
         [BENCH_BANDWIDTH] = bench_bandwidth, [BENCH_IDLE] = bench_idle,
         [BENCH_BARE] = bench_bare,           [BENCH_REGIONS] = bench_regions,
         [BENCH_STARTUP] = bench_startup,     [BENCH_ALLREDUCE] = bench_allreduce,
-        [BENCH_DECODE] = bench_decode};
+        [BENCH_DECODE] = bench_decode,       [BENCH_MOE] = bench_moe};
     struct bench bench = {.flags = flags_parse(argc, argv)};
     flags_apply_defaults(&bench.flags);
     harness_load_kernels_eagerly(); /* so that no load is timed, and kernels can start beside --waiters */

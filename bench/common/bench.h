@@ -90,6 +90,7 @@ void bench_put(struct bench *bench);
 void bench_bandwidth(struct bench *bench);
 void bench_allreduce(struct bench *bench);
 void bench_decode(struct bench *bench);
+void bench_moe(struct bench *bench);
 void bench_idle(struct bench *bench);
 void bench_bare(struct bench *bench);
 void bench_regions(struct bench *bench);

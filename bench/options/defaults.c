@@ -99,6 +99,13 @@ static void refuse_pageable_graph(const struct flags *flags)
         usage_error("--graph cannot capture calls on pageable memory");
 }
 
+static void refuse_long_graph(const struct flags *flags)
+{
+    if (flags->graph && flags->iters > MAX_IN_GRAPH)
+        usage_error("--iters cannot be %" PRIu64 " with --graph; allowed: 1 to %d", flags->iters,
+                    MAX_IN_GRAPH);
+}
+
 static void require_whole_elements(const struct flags *flags, uint64_t bytes)
 {
     if (bytes == 0)
@@ -111,9 +118,7 @@ static void require_whole_elements(const struct flags *flags, uint64_t bytes)
 static void apply_allreduce_defaults(struct flags *flags)
 {
     refuse_pageable_graph(flags);
-    if (flags->graph && flags->iters > MAX_IN_GRAPH)
-        usage_error("--iters cannot be %" PRIu64 " with --graph; allowed: 1 to %d", flags->iters,
-                    MAX_IN_GRAPH);
+    refuse_long_graph(flags);
     default_sweep(flags, 1024, LARGEST_SIZE);
     refuse_no_bytes(flags);
     require_whole_elements(flags, flags->min_bytes);
@@ -131,13 +136,24 @@ static void apply_decode_defaults(struct flags *flags)
         usage_error("--work-only needs a team's buffer, so it takes no --memory");
 }
 
+static void check_moe(struct flags *flags)
+{
+    refuse_long_graph(flags);
+    if (flags->hidden % 128 != 0)
+        usage_error("--hidden cannot be %" PRIu64 "; allowed: a multiple of 128", flags->hidden);
+    if (flags->top_k > flags->experts)
+        usage_error("--top-k cannot be %" PRIu64 " with %" PRIu64 " experts; allowed: at most --experts",
+                    flags->top_k, flags->experts);
+}
+
 void flags_apply_defaults(struct flags *flags)
 {
     static void (*const by_test[])(struct flags *) = {
         [BENCH_SIGNAL] = apply_thread_defaults,      [BENCH_FIFO] = apply_thread_defaults,
         [BENCH_LATENCY] = apply_latency_defaults,    [BENCH_PUT] = apply_put_defaults,
         [BENCH_BANDWIDTH] = apply_one_size_defaults, [BENCH_ALLREDUCE] = apply_allreduce_defaults,
-        [BENCH_DECODE] = apply_decode_defaults,      [BENCH_BARE] = apply_one_size_defaults};
+        [BENCH_DECODE] = apply_decode_defaults,      [BENCH_MOE] = check_moe,
+        [BENCH_BARE] = apply_one_size_defaults};
     if (flags->size_count > 0 && (flags->has_min_bytes || flags->has_max_bytes))
         usage_error("--bytes takes the place of --min-bytes and --max-bytes");
     if (flags->benchmark < sizeof(by_test) / sizeof(by_test[0]) && by_test[flags->benchmark])

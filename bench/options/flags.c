@@ -43,6 +43,11 @@ enum flag {
     GRAPH,
     WORK_ONLY,
     SYNC_ONLY,
+    TOKENS,
+    HIDDEN,
+    EXPERTS,
+    TOP_K,
+    FP8,
     VERBOSE,
     HELP,
     FLAG_COUNT,
@@ -57,6 +62,7 @@ enum {
     BANDWIDTH = 1 << BENCH_BANDWIDTH,
     ALLREDUCE = 1 << BENCH_ALLREDUCE,
     DECODE = 1 << BENCH_DECODE,
+    MOE = 1 << BENCH_MOE,
     IDLE = 1 << BENCH_IDLE,
     REGIONS = 1 << BENCH_REGIONS
 };
@@ -83,7 +89,7 @@ static const struct {
     [GAP] = {"--gap-us", LATENCY, false},
     [WAITERS] = {"--waiters", LATENCY, false},
     [PARALLEL] = {"--parallel", SIGNAL | FIFO | PUT, false},
-    [BLOCKS] = {"--blocks", SIGNAL | FIFO | ALLREDUCE | DECODE, false},
+    [BLOCKS] = {"--blocks", SIGNAL | FIFO | ALLREDUCE | DECODE | MOE, false},
     [GROUPS] = {"--groups", SIGNAL, false},
     [CHANNELS] = {"--channels", SIGNAL, false},
     [COMMUNICATORS] = {"--communicators", IDLE, false},
@@ -95,9 +101,14 @@ static const struct {
     [SIZES] = {"--bytes", LATENCY | PUT | ALLREDUCE, false},
     [DTYPE] = {"--dtype", ALLREDUCE, false},
     [ALGORITHM] = {"--algorithm", ALLREDUCE | DECODE, false},
-    [GRAPH] = {"--graph", ALLREDUCE | DECODE, true},
+    [GRAPH] = {"--graph", ALLREDUCE | DECODE | MOE, true},
     [WORK_ONLY] = {"--work-only", DECODE, true},
     [SYNC_ONLY] = {"--sync-only", DECODE, true},
+    [TOKENS] = {"--tokens", MOE, false},
+    [HIDDEN] = {"--hidden", MOE, false},
+    [EXPERTS] = {"--experts", MOE, false},
+    [TOP_K] = {"--top-k", MOE, false},
+    [FP8] = {"--fp8", MOE, true},
     [VERBOSE] = {"--verbose", ANY_TEST, true},
     [HELP] = {"--help", ANY_TEST, true},
 };
@@ -105,8 +116,9 @@ static const struct {
 /* getopt_long returns this plus the flag for a long option, which no letter can be taken for. */
 enum { FIRST_LONG_CODE = 256 };
 
-const char *const benchmark_names[] = {"signal", "fifo", "latency", "put",     "bandwidth", "allreduce",
-                                       "decode", "idle", "bare",    "regions", "startup",   NULL};
+const char *const benchmark_names[] = {"signal",    "fifo",    "latency", "put",  "bandwidth",
+                                       "allreduce", "decode",  "moe",     "idle", "bare",
+                                       "regions",   "startup", NULL};
 static const char *const formats[] = {"human", "json", NULL};
 static const char *const progress_choices[] = {"auto", "always", "never", NULL};
 static const char *const transports[] = {"auto", "shm", "cuda_ipc", "verbs", "ucx", "libfabric", "tcp", NULL};
@@ -293,6 +305,21 @@ static void set(struct flags *flags, enum flag option, const char *value)
     case SYNC_ONLY:
         flags->sync_only = true;
         break;
+    case TOKENS:
+        flags->tokens = within(name, value, ferry_parse_size, 1, 16384);
+        break;
+    case HIDDEN:
+        flags->hidden = within(name, value, ferry_parse_size, 128, 1 << 20);
+        break;
+    case EXPERTS:
+        flags->experts = within(name, value, ferry_parse_size, 1, 4096);
+        break;
+    case TOP_K:
+        flags->top_k = within(name, value, ferry_parse_number, 1, 32);
+        break;
+    case FP8:
+        flags->fp8 = true;
+        break;
     case VERBOSE:
         flags->verbose = true;
         break;
@@ -372,6 +399,10 @@ struct flags flags_parse(int argc, char **argv)
                           .channels = 1,
                           .communicators = 1,
                           .memory = MEMORY_FERRY,
+                          .tokens = 128,
+                          .hidden = 7168,
+                          .experts = 64,
+                          .top_k = 8,
                           .regions = {1000, 10000},
                           .region_count = 2};
     const char *test = NULL;

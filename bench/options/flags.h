@@ -27,6 +27,7 @@ enum benchmark {
     BENCH_BANDWIDTH,
     BENCH_ALLREDUCE,
     BENCH_DECODE,
+    BENCH_MOE,
     BENCH_IDLE,
     BENCH_BARE,
     BENCH_REGIONS,
@@ -71,7 +72,7 @@ struct flags {
     enum ferry_datatype type;
     enum ferry_reduction reduction;
     enum ferry_algorithm algorithm;
-    bool graph, work_only, sync_only;
+    bool graph, work_only, sync_only, fp8;
     bool one_pattern; /* or else each in turn */
     enum bandwidth_pattern pattern;
     enum channel_kind channel;
@@ -80,6 +81,7 @@ struct flags {
     uint64_t fifo_size, iters;
     uint64_t min_bytes, max_bytes;
     uint64_t groups, blocks, channels, communicators, payload, gap_us, waiters;
+    uint64_t tokens, hidden, experts, top_k;
     uint64_t parallel[MAX_IN_LIST], regions[MAX_IN_LIST];
     uint64_t sizes[64]; /* enough for a doubling sweep */
     unsigned parallel_count, region_count, size_count;

@@ -343,7 +343,7 @@ def test_bad_usage_names_the_flag_and_what_is_allowed():
     for arguments, words in [
         (
             (),
-            "allowed: signal, fifo, latency, put, bandwidth, allreduce, decode, idle, bare, regions, startup",
+            "allowed: signal, fifo, latency, put, bandwidth, allreduce, decode, moe, idle, bare, regions",
         ),
         (("signal", "fifo"), "one test at a time"),
         (("signal", "--paralel", "1"), "the nearest is --parallel"),

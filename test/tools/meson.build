@@ -1,4 +1,4 @@
-foreach name : ['allreduce', 'bench', 'check', 'docs', 'examples', 'frameworks', 'library', 'multimem', 'progress']
+foreach name : ['allreduce', 'bench', 'check', 'docs', 'examples', 'frameworks', 'library', 'moe', 'multimem', 'progress']
   test(
     name,
     python,

@@ -49,6 +49,7 @@ def test_every_benchmark_has_its_picture():
         "signal": ("--iters", "9", "--parallel", "1,2"),
         "fifo": ("--iters", "9", "--parallel", "1,2"),
         "decode": ("--iters", "1", "--sync-only"),
+        "moe": ("--iters", "1", "--tokens", "2", "--hidden", "128"),
         "regions": ("--regions", "2,4"),
         "startup": ("--iters", "1"),
         "idle": ("--iters", "1"),

@@ -59,6 +59,7 @@ def test_each_benchmark_counts_its_steps_correctly():
         ("bandwidth", sizes, 18),
         ("allreduce", sizes, 3),
         ("decode", ("--sync-only",), 2),
+        ("moe", ("--tokens", "2", "--hidden", "128"), 2),
         ("regions", ("--regions", "2,3"), 2),
     ):
         iters = () if test == "regions" else ("--iters", "1")

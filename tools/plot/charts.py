@@ -67,6 +67,16 @@ BENCHMARKS = {
         (Measure("host_time_us", "host time (ms)", 1e3), Measure("full_time_us", "full time (ms)", 1e3)),
         ("round", "verified", "calls"),
     ),
+    "moe": Benchmark(
+        "moe",
+        ("tokens", "hidden", "ranks"),
+        (
+            Measure("dispatch_us", "dispatch (µs)"),
+            Measure("combine_us", "combine (µs)"),
+            Measure("copy_us", "plain copy (µs)"),
+        ),
+        ("iters",),
+    ),
     "idle": Benchmark(
         "idle",
         (),
