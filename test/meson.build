@@ -40,6 +40,7 @@ if libfabric.found()
 endif
 subdir('warps')
 subdir('collective')
+subdir('ep')
 subdir('observe')
 subdir('nccl')
 subdir('startup')
