@@ -215,7 +215,7 @@ class Handle:
     def _end_communicator(self) -> None:
         # These wait for the peers, who may close them in any order. And only here can an abort end that wait.
         waiting = [
-            child for child in self.children.copy() if child.kind in ("coll", "team") or child.children
+            child for child in self.children.copy() if child.kind in ("coll", "ep", "team") or child.children
         ]
         errors: list[Error] = []
         run_together([partial(child._end_or_abort, errors) for child in reversed(waiting)])

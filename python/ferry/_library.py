@@ -14,6 +14,10 @@ def _struct(name: str, /, **fields: Any) -> Any:
     return type(name, (ctypes.Structure,), {"_fields_": list(fields.items())})
 
 
+def _pointers(names: str) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), c_void_p)
+
+
 Options = c_uint64 * 512  # set only by name, and with room to spare
 Id = c_char * 128
 RegionBlob = c_char * 64
@@ -83,6 +87,26 @@ TeamInfo = _struct(
 CollOptions = _struct(
     "ferry_coll_options", side=c_int, orders_streams=c_int, transport=c_char_p, flags=c_uint64
 )
+Ticket = _struct("ferry_ticket", position=c_uint64)
+EpShape = _struct("ferry_ep_shape", max_tokens=c_int, hidden=c_int, experts=c_int, top_k=c_int)
+EpOptions = _struct(
+    "ferry_ep_options", side=c_int, masks_failures=c_int, blocks=c_int, timeout_ms=c_int64, transport=c_char_p
+)
+EpDispatch = _struct(
+    "ferry_ep_dispatch_args",
+    shape=EpShape,
+    tokens=c_int,
+    index_type=c_int,
+    format=c_int,
+    **_pointers("input indices output scales counts source_tokens ranges total_counts wait_ns"),
+)
+EpCombine = _struct(
+    "ferry_ep_combine_args",
+    shape=EpShape,
+    tokens=c_int,
+    index_type=c_int,
+    **_pointers("input source_tokens ranges indices weights output wait_ns"),
+)
 
 # The extension's handle also finds the symbols of the libferry that it is linked with.
 lib = ctypes.CDLL(_native.__file__)
@@ -102,7 +126,8 @@ def _check(status: int, *_: object) -> int:
 
 
 def _declare(result: Any, **functions: str) -> None:
-    types = {"p": c_void_p, "s": c_char_p, "i": c_int, "u": c_uint32, "z": c_size_t, "T": PortTable}
+    types: dict[str, Any] = {"p": c_void_p, "s": c_char_p, "i": c_int, "u": c_uint32, "z": c_size_t}
+    types |= {"T": PortTable, "S": EpShape, "K": Ticket}
     for name, letters in functions.items():
         function = getattr(lib, "ferry_" + name)
         function.argtypes, function.restype = [types[letter] for letter in letters], result
@@ -142,6 +167,18 @@ _declare(
     comm_split="piipp",
     comm_status="p",
     comm_suspend="p",
+    ep_barrier="pp",
+    ep_combine_sized="ppzpp",
+    ep_create_sized="pzpzp",
+    ep_destroy="p",
+    ep_dispatch_sized="ppzpp",
+    ep_get_masks="ppp",
+    ep_receive="pKp",
+    ep_reconnect="pp",
+    ep_reset="pp",
+    ep_scratch_bytes="Sip",
+    ep_set_mask="piip",
+    ep_status="p",
     free="p",
     hang_report="pp",
     id_abort="p",

@@ -49,6 +49,7 @@ python_package += custom_target(
   command: ['ln', '-sfn', meson.project_source_root() / 'include', '@OUTPUT@'],
   build_by_default: true,
 )
+subdir('ep')
 subdir('torch')
 subdir('triton')
 alias_target('python-package', python_package)

@@ -17,7 +17,7 @@ HEADERS = {path.name: path.read_text() for path in (SOURCE / "include/ferry").gl
 
 
 def check_in_c(*conditions):
-    lines = [f"#include <ferry/{name}>" for name in ("collective.h", "device.h")]
+    lines = [f"#include <ferry/{name}>" for name in ("collective.h", "device.h", "ep.h")]
     lines += [f'_Static_assert({condition}, "{condition}");' for condition in conditions]
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "check.c")
@@ -70,7 +70,7 @@ def test_functions_match_the_headers():
             strict=True,
         ):
             word = parameter.split()[0]
-            if "*" in parameter or word.endswith("_fn"):
+            if "*" in parameter or word.endswith(("_fn", "_stream")):
                 assert kind in (ctypes.c_void_p, ctypes.c_char_p), name
             else:
                 assert kind is letters.get(word.replace("enum", "int")) or kind.__name__ == word, name

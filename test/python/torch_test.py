@@ -20,7 +20,7 @@ os.environ.update(
 )
 os.environ.update(FERRY_COLL_BLOCKS="8", PYTORCH_NVML_BASED_CUDA_CHECK="1", TORCHINDUCTOR_COMPILE_THREADS="1")
 cases = {}
-for name in ("calls", "training", "endings", "streams"):
+for name in ("calls", "training", "endings", "streams", "ep"):
     cases |= vars(importlib.import_module(f"pytorch.{name}_test"))
 importlib.import_module("pytorch.jobs").be_rank_if_asked()
 main(cases)
