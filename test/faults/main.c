@@ -54,6 +54,7 @@ RUN(shm_abort, abort_everything, 2, .settings = SHM)
 RUN(shm_teams, use_teams, 3, .settings = SHM, .skips_socket_faults = true)
 RUN(shm_collectives, use_collectives, 3, .settings = SHM "FERRY_CHECK_CALLS=yes", .skips_socket_faults = true)
 RUN(shm_islands, use_collectives, 3, .settings = SHM "FERRY_ISLAND_SIZE=2", .skips_socket_faults = true)
+RUN(shm_experts, use_experts, 3, .settings = SHM "FERRY_ISLAND_SIZE=2", .skips_socket_faults = true)
 
 #ifdef FERRY_HAS_CUDA
 START(cuda_start, start_from_allgather, 2, .settings = ON_GPU "FERRY_COPY=engine")
@@ -70,6 +71,7 @@ RUN(cuda_multicast_teams, use_teams, 2, .settings = OWN_GPUS "MOCK_MULTICAST=2")
 RUN(cuda_suspend, suspend_and_resume, 2, .settings = OWN_GPUS "MOCK_MULTICAST=2")
 RUN(cuda_collectives, use_collectives, 2, .settings = ON_GPU)
 RUN(cuda_islands, use_collectives, 2, .settings = ON_GPU "FERRY_ISLAND_SIZE=1")
+RUN(cuda_experts, use_experts, 2, .settings = ON_GPU)
 #endif
 
 #ifdef TEST_HAS_VERBS_MOCK

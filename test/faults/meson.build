@@ -14,6 +14,7 @@ faults = executable(
   'channels.c',
   'cuda.c',
   'data.c',
+  'experts.c',
   'injector.c',
   'resources.c',
   'libfabric.c',

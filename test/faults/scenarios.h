@@ -41,6 +41,10 @@ void use_teams(struct rank *rank);
 void use_collectives(struct rank *rank);
 void suspend_and_resume(struct rank *rank);
 
+/* ---- experts.c ---- */
+
+void use_experts(struct rank *rank);
+
 /* ---- observing.c ---- */
 
 void write_trace(struct rank *rank);
