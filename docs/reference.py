@@ -27,6 +27,7 @@ ORDER = (
     "team",
     "team_extension",
     "collective",
+    "ep",
     "suspend",
     "interrupt",
     "observe",

@@ -15,7 +15,7 @@ INCLUDE = HERE.parents[1] / "include"
 CALLS, CONSTANTS = HERE / "libferry.abi", HERE / "constants.txt"
 
 # The structs that are passed with their size.
-GROWING = re.compile(r"ferry_(collective|coll_plan|.*options|.*_info|.*counters)")
+GROWING = re.compile(r"ferry_(collective|coll_plan|ep_.*_args|.*options|.*_info|.*counters)")
 
 # Only what the headers show, and nothing of the machine or the build.
 ABIDW = (
