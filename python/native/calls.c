@@ -2,7 +2,6 @@
 #include "native.h"
 
 #include <setjmp.h>
-#include <stdatomic.h>
 #include <unistd.h>
 
 #include <ferry/collective.h>
@@ -17,10 +16,6 @@ static unsigned long main_thread;
 /* The communicator of the call in which that thread is running a handler, or NULL. */
 static ferry_comm *interrupted;
 
-/* The communicator of the call in which that thread has looked for signals, or NULL, and when it last did. */
-static _Atomic(ferry_comm *) polled_comm;
-static _Atomic double polled_at;
-
 /* In place of a status: a handler has forked, and this is the child. */
 enum { FORKED = 1 };
 
@@ -30,14 +25,8 @@ enum { COMM, OBJECT, STREAM, REST, MOST_WORDS = REST + 9 };
 struct call {
     uint64_t word[MOST_WORDS];
     PyThreadState *thread;
-    bool has_polled;
     jmp_buf in_child;
 };
-
-double ferry_native_time_since_poll(const void *comm)
-{
-    return polled_comm == comm ? ferry_native_now() - polled_at : 0;
-}
 
 /* A handler's exception stays with the thread until the call, which the abort ends, has returned. */
 static void handle_signals(void *context)
@@ -46,9 +35,6 @@ static void handle_signals(void *context)
     ferry_comm *const comm = (ferry_comm *)call->word[COMM];
     const pid_t process = getpid();
     ferry_interrupt_set_callback(NULL, NULL);
-    call->has_polled = true;
-    polled_at = ferry_native_now();
-    polled_comm = comm;
     PyEval_RestoreThread(call->thread);
     ferry_comm *const outer = interrupted;
     interrupted = comm;
@@ -69,11 +55,8 @@ static PyObject *call_with_words(int (*function)(const uint64_t *word), struct c
         return PyErr_Occurred() ? NULL : PyLong_FromLong(FORKED);
     if (PyThread_get_thread_ident() == main_thread)
         ferry_interrupt_set_callback(handle_signals, call);
-    call->has_polled = false;
     call->thread = PyEval_SaveThread();
     const int status = function(call->word);
-    if (call->has_polled)
-        polled_comm = NULL;
     ferry_interrupt_set_callback(NULL, NULL);
     PyEval_RestoreThread(call->thread);
     return PyErr_Occurred() ? NULL : PyLong_FromLong(status);

@@ -11,13 +11,4 @@ int ferry_native_add_memory(PyObject *module);
 int ferry_native_add_watchdog(PyObject *module);
 int ferry_native_add_type(PyObject *module, PyType_Spec *spec);
 
-/* The monotonic clock, in seconds. */
-double ferry_native_now(void);
-
-/*
- * For how many seconds the main thread's call on `comm` may not have looked at what it waits for, because it
- * needs the GIL to look for signals. It is 0 if there is no such call. Any thread may ask, without the GIL.
- */
-double ferry_native_time_since_poll(const void *comm);
-
 #endif

@@ -9,7 +9,6 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <structmember.h>
-#include <sys/param.h>
 #include <unistd.h>
 
 #include <ferry/collective.h>
@@ -40,6 +39,13 @@ struct watchdog {
 static _Atomic double abort_all_at = INFINITY;
 static char unknown_reason[] = "a call has failed, and there is no memory to say why";
 
+static double monotonic_time(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
+}
+
 /* Returns whether this is the first failure. */
 __attribute__((format(printf, 2, 3))) static bool fail(struct watchdog *self, const char *format, ...)
 {
@@ -56,18 +62,6 @@ __attribute__((format(printf, 2, 3))) static bool fail(struct watchdog *self, co
 }
 
 /* The library sees the waits of graphs too, at no cost to the calls. */
-static bool is_overdue(const struct watchdog *self, double timeout)
-{
-    ferry_comm *const comm = self->watched[COMM];
-    const double before = ferry_native_time_since_poll(comm);
-    uint64_t waited_ms;
-    if (ferry_longest_wait_query(comm, &waited_ms) != FERRY_OK)
-        return false;
-    /* A call on the CPU that is waiting for the GIL may have all that it needs from the other ranks. */
-    const double after = ferry_native_time_since_poll(comm);
-    return (double)waited_ms / 1000 >= timeout + (self->gpu < 0 ? MAX(before, after) : 0);
-}
-
 static bool finds_failure(struct watchdog *self, double now)
 {
     ferry_comm *const comm = self->watched[COMM];
@@ -77,7 +71,8 @@ static bool finds_failure(struct watchdog *self, double now)
     if (!comm || now < self->asked_at + timeout / 20)
         return false;
     self->asked_at = now;
-    if (!is_overdue(self, timeout))
+    uint64_t waited_ms;
+    if (ferry_longest_wait_query(comm, &waited_ms) != FERRY_OK || (double)waited_ms / 1000 < timeout)
         return false;
     char *report;
     const bool has_report = ferry_hang_report(comm, &report) == FERRY_OK;
@@ -90,7 +85,7 @@ static bool finds_failure(struct watchdog *self, double now)
 
 static void check(struct watchdog *self)
 {
-    const double now = ferry_native_now();
+    const double now = monotonic_time();
     if (now > abort_all_at) {
         fail(self, "the process is exiting");
         self->is_ending = true;
@@ -103,7 +98,7 @@ static void check(struct watchdog *self)
             dprintf(
                 2, "ferry[%d] error: a call on cuda:%d has failed, and holds its stream until an abort: %s\n",
                 getpid(), self->gpu, self->failure);
-        self->exit_at = ferry_native_now() + self->grace;
+        self->exit_at = monotonic_time() + self->grace;
     }
     if (self->is_ending) {
         ferry_comm *const comm = self->watched[self->watched[COMM] ? COMM : STARTER];
@@ -123,7 +118,7 @@ static void *run(void *context)
     pthread_mutex_lock(&self->lock);
     while (!self->is_stopping) {
         check(self);
-        const double due = ferry_native_now() + PERIOD;
+        const double due = monotonic_time() + PERIOD;
         const struct timespec until = {(time_t)due, (long)((due - (double)(time_t)due) * 1e9)};
         pthread_cond_timedwait(&self->stopping, &self->lock, &until);
     }
@@ -224,7 +219,7 @@ static PyObject *get_failure(PyObject *object, void *Py_UNUSED(context))
 
 static PyObject *abort_watched_in(PyObject *Py_UNUSED(module), PyObject *seconds)
 {
-    abort_all_at = ferry_native_now() + PyFloat_AsDouble(seconds);
+    abort_all_at = monotonic_time() + PyFloat_AsDouble(seconds);
     return Py_NewRef(Py_None);
 }
 

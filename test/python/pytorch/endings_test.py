@@ -130,25 +130,6 @@ def test_an_exit_aborts_calls_and_starts_without_the_gil():
 
 
 @alone(0, 0)
-def test_time_in_which_the_gil_keeps_a_call_from_polling_is_not_counted():
-    start()
-    check_sum()
-    if me.rank == 1:
-        return await_announcement("held"), check_sum()
-
-    def hold_the_gil(*_):
-        dist.group.WORLD.set_timeout(timedelta(seconds=time.monotonic() - began + 0.2))
-        ctypes.PyDLL(None).usleep(600_000)
-        dist.group.WORLD.set_timeout(timedelta(seconds=120))
-        announce("held")
-
-    began = time.monotonic()
-    signal.signal(signal.SIGALRM, hold_the_gil)
-    signal.setitimer(signal.ITIMER_REAL, 0.1)
-    check_sum()
-
-
-@alone(0, 0)
 def test_a_receive_that_has_timed_out_takes_no_message():
     start()
     if me.rank == 1:
