@@ -15,6 +15,7 @@ import triton.language as tl
 
 ROWS, COLUMNS, DEPTH = tl.constexpr(128), tl.constexpr(128), tl.constexpr(64)  # of a tile
 CHUNK = tl.constexpr(512)  # the rows of one put
+LANES = tl.constexpr(2)  # the channels to a peer, which chunks take in turn; a socket has one thread
 SPARE_SMS = 4  # for Ferry's copy kernel
 
 
@@ -40,7 +41,7 @@ def matmul(
         for sent in range(0, M, CHUNK):
             offset = (first_row + rank * M + sent) * K * 2
             for distance in range(1, SIZE):
-                port = ft.port_find(ports, (rank + distance) % SIZE)
+                port = ft.port_find(ports, (rank + distance) % SIZE, sent // CHUNK % LANES)
                 worst = min(worst, ft.put_signal(port, ref, offset, ref, offset, CHUNK * K * 2))
 
     # A rank's own shard comes first, and then the chunks in the order of their arrival.
@@ -53,8 +54,8 @@ def matmul(
             source = (rank + SIZE - 1 - place % max(SIZE - 1, 1)) % SIZE
             row = chunk * CHUNK + row % CHUNK
             if ports is not None and worst == ft.OK:  # or each tile would wait until the deadline
-                signals = step * (M // CHUNK) + chunk + 1
-                worst = ft.wait_until(ft.port_find(ports, source), signals)
+                signals = (step * (M // CHUNK) + chunk) // LANES + 1
+                worst = ft.wait_until(ft.port_find(ports, source, chunk % LANES), signals)
         rows = tl.cast(source * M + row, tl.int64) + tl.arange(0, ROWS)[:, None]
         columns = tl.arange(0, COLUMNS)[None, :] + tile % (N // COLUMNS) * COLUMNS
         left = a + (first_row + rows) * K + tl.arange(0, DEPTH)[None, :]
@@ -72,7 +73,8 @@ def main(comm: ferry.Communicator, m: int, n: int, k: int, repeats: int) -> None
     options = {"dtype": torch.float16, "device": "cuda"}
     a, c = torch.zeros(2, size, m, k, **options), torch.zeros(size * m, n, **options)
     b, status = torch.randint(-1, 2, (k, n), **options), torch.zeros(1, dtype=torch.int32, device="cuda")
-    channels = [comm.channel(peer) for peer in range(size) if peer != rank]
+    peers = [peer for peer in range(size) if peer != rank]
+    channels = [comm.channel(peer, connection=lane) for peer in peers for lane in range(LANES.value)]
     ports, ref, coll = comm.port_table(channels).port, comm.share(a).ref, comm.coll()
 
     # Programs that wait keep their SMs. A rank takes only its share, or a peer on this GPU could not start.
@@ -117,9 +119,8 @@ for flag, meaning in ("-m", "rows of a shard of A"), ("-n", "columns of B"), ("-
     parser.add_argument(flag, type=int, default=4096, help=f"{meaning}; default: %(default)s")
 parser.add_argument("--repeats", type=int, default=20, help="default: %(default)s")
 flags = parser.parse_args()
-if min(vars(flags).values()) < 1 or flags.m % CHUNK.value or flags.n % COLUMNS.value or flags.k % DEPTH.value:
-    parser.error(
-        f"all must be positive, and m, n and k multiples of {CHUNK.value}, {COLUMNS.value} and {DEPTH.value}"
-    )
+units = CHUNK.value * LANES.value, COLUMNS.value, DEPTH.value
+if min(vars(flags).values()) < 1 or flags.m % units[0] or flags.n % units[1] or flags.k % units[2]:
+    parser.error(f"all must be positive, and m, n and k multiples of {units}")
 with ferry.Communicator() as communicator:
     main(communicator, **vars(flags))
