@@ -185,7 +185,7 @@ class Buffer(Resource):
     ) -> tuple[Tensor, EventOverlap, Hook]:
         """Sends the experts' results back. Returns each token's weighted sum, the event and the hook."""
         self._begin({**lacking, "use_logfmt": use_logfmt or None})
-        sources, ranges, max_tokens, hidden, experts = handle
+        sources, ranges, max_tokens, hidden, experts = _unpack(handle)
         tokens, top_k = self._check("topk_weights", topk_weights, torch.float32, None, None)
         shape, index_type = self._shape(topk_idx, tokens, max_tokens, hidden, experts, top_k)
         ranks, waits = self.group_size, combine_wait_recv_cost_stats
@@ -212,7 +212,7 @@ class Buffer(Resource):
     def get_next_low_latency_combine_buffer(self, handle: DispatchHandle) -> Tensor:
         """Returns the tensor that a combine with `zero_copy` reads in place of `x`."""
         self._begin({})
-        shape, ranks = _shape(*handle[2:], 1), self.group_size
+        shape, ranks = _shape(*_unpack(handle)[2:], 1), self.group_size
         _scratch_bytes(shape, ranks)
         extents = -(-shape[2] // ranks), ranks * shape[0], shape[1]
         if self._staged is None or self._is_staged_used or self._staged.shape != extents:
@@ -347,6 +347,12 @@ class Buffer(Resource):
             self._context.run(lib.ferry_ep_receive, ticket, tensors=received)
 
         return event, hook
+
+
+def _unpack(handle: DispatchHandle) -> DispatchHandle:
+    if not isinstance(handle, tuple) or len(handle) != 5:
+        raise TypeError("handle must be the tuple that low_latency_dispatch has returned")
+    return handle
 
 
 def _addresses(tensors: Any) -> list[int]:

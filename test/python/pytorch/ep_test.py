@@ -17,7 +17,7 @@ import ferry.ep
 import torch
 import torch.distributed as dist
 from ferry._library import lib
-from ferry.ep import Buffer, _context
+from ferry.ep import Buffer, _context, _streams
 from ranks import raises
 
 from .calls_test import same
@@ -253,6 +253,9 @@ def test_experts_refuse_wrong_arguments_and_go_on():
         ]:
             with raises(ferry.ArgumentError, words):
                 buffer.low_latency_combine(**combine | wrong)
+        for name in combine:
+            with raises(TypeError, name):
+                buffer.low_latency_combine(**combine | {name: None})
         with raises(ferry.ArgumentError, "3"):
             buffer.low_latency_update_mask_buffer(3, True)
         with raises(ferry.ArgumentError, "mask_status"):
@@ -335,6 +338,35 @@ def test_experts_close_if_they_cannot_reconnect():
         with raises(ferry.ArgumentError, "of 1"):
             buffer.reconnect(groups[me.rank])
         assert buffer.closed
+
+
+@together
+def test_experts_keep_their_order_on_mock_streams():
+    own, first, second, tensor = (mock.MagicMock() for _ in range(4))
+    with make_buffer(CPU) as buffer, mock.patch.object(_streams.torch, "cuda") as cuda:
+        own.cuda_stream = first.cuda_stream = second.cuda_stream = None
+        cuda.Stream.return_value, cuda.current_stream.return_value = own, first
+        cuda.is_current_stream_capturing.return_value = False
+        buffer._context.streams = streams = _streams.Streams(0)
+        step = Step(33, CPU)
+        event = step.dispatch(buffer, async_finish=True)[0]
+        own.wait_stream.assert_called_once_with(first), first.wait_stream.assert_not_called()
+        event.current_stream_wait()
+        own.record_event().wait.assert_called_once_with(first)
+        hook = step.combine(buffer, return_recv_hook=True)[1]
+        first.wait_stream.assert_called_once_with(own)
+        cuda.current_stream.return_value = second
+        hook(), step.check_combine()
+        second.wait_stream.assert_called_once_with(first)
+
+        cuda.current_stream.return_value = first
+        cuda.is_current_stream_capturing.side_effect = [True, False, False, False]
+        streams.launch(bool, [], False)  # in a capture, which cannot wait for other work
+        first.wait_stream.assert_called_once()
+        streams.launch(bool, [tensor], True).current_stream_wait()
+        tensor.record_stream.assert_not_called()
+        streams.launch(bool, [tensor], True)
+        tensor.record_stream.assert_called_once_with(own)
 
 
 def start_gloo(store="store"):
