@@ -49,6 +49,8 @@ void fixture_open_on(struct fixture *fixture, ferry_comm *comm, struct setup set
         setup.largest = small_shape;
     if (suite.is_network && setup.island_size > 1)
         setup.options.transport = suite.transport;
+    if (suite.has_gpu && !suite.gpu_posts)
+        setup.options.side = FERRY_SIDE_HOST;
     *fixture = (struct fixture){.setup = setup,
                                 .comm = comm,
                                 .id = ferry_comm_rank(comm),

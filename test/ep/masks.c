@@ -129,7 +129,10 @@ static void time_out(const struct rank *rank)
     fixture_close(&fixture);
 }
 
-/* The deadline must be one that no live rank misses, and costs that time once. */
+/*
+ * Rank 1 is silent. Rank 2 knows that and runs ahead, and must not mask rank 0 for waiting out the deadline.
+ * That is one which no live rank misses, and the case takes as long.
+ */
 static void mask_at_the_deadline(const struct rank *rank)
 {
     const ferry_ep_options options = {.masks_failures = true,
@@ -137,9 +140,12 @@ static void mask_at_the_deadline(const struct rank *rank)
     struct fixture fixture;
     CHECK(fixture_open(&fixture, rank, (struct setup){.options = options}));
     step(&fixture, full_plan(small_shape, 0), 0);
+    if (fixture.id == 2)
+        set_mask(&fixture, 1, true);
     if (fixture.id != 1) {
         take_steps_without(&fixture, 1U << 1, 1);
-        set_mask(&fixture, 1, false);
+        if (fixture.id == 0)
+            set_mask(&fixture, 1, false);
         check_masks(&fixture, 1U << 1);
     }
     reset_and_go_on(&fixture, 4);

@@ -15,7 +15,7 @@ with_ep_fixture = {
 
 ep_program = executable(
   'ep',
-  ['bad_input.c', 'exits.c', 'halves.c', 'kernels.c', 'masks.c', 'replays.c', 'results.c'],
+  ['bad_input.c', 'deaths.c', 'exits.c', 'halves.c', 'kernels.c', 'masks.c', 'replays.c', 'results.c'],
   has_cuda ? compile_cuda.process('kernels.c') : [],
   kwargs: with_ep_fixture,
 )
@@ -25,9 +25,10 @@ on_a_network = ['one_to_four', 'in_halves', 'an_exit_is']
 # A set-up as in test/conformance; then parts of the names of the cases to run, or none for all.
 setups = {
   'shm cpu processes': [],
-  'tcp cpu processes': ['bad_input', 'in_halves', 'an_exit_is'],
+  'tcp cpu processes': ['bad_input', 'in_halves', 'an_exit_is', 'a_death'],
   'tcp cpu threads': [],
   'cuda_ipc gpu processes': [],
+  'cuda_ipc gpu processes FERRY_P2P_LEVEL=none': ['in_halves'],
   'tcp gpu processes': ['exact_with_near', 'replays', 'in_halves', 'an_exit_is', 'models_size'],
 }
 if has_ucx_tests
