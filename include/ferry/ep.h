@@ -24,7 +24,7 @@ extern "C" {
 typedef struct ferry_ep ferry_ep;
 
 /* The most ranks in an ep. */
-#define FERRY_EP_MAX_RANKS 1024
+#define FERRY_EP_MAX_RANKS 512
 
 /* An ep takes its channels' tags from this value on, which is within those of the collectives. */
 #define FERRY_EP_TAGS 0xef000000U

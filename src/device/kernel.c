@@ -15,10 +15,25 @@ struct ferry_kernel {
     CUmodule module;
     CUfunction function;
     const struct ferry_kernel *next;
+    PFN_cuLaunchKernelEx_v11060 launch_early; /* or NULL */
 };
 
 static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 static const struct ferry_kernel *_Atomic loaded;
+
+/* Streams can capture an early launch from CUDA 12.3 on. */
+static void find_early_launch(struct ferry_kernel *kernel)
+{
+    PFN_cuDriverGetVersion_v2020 get_version = NULL;
+    PFN_cuFuncGetAttribute_v2020 get_attribute = NULL;
+    int version = 0, architecture = 0;
+    if (ferry_driver_find("cuDriverGetVersion", 2020, &get_version) &&
+        get_version(&version) == CUDA_SUCCESS && version >= 12030 &&
+        ferry_driver_find("cuFuncGetAttribute", 2020, &get_attribute) &&
+        get_attribute(&architecture, CU_FUNC_ATTRIBUTE_PTX_VERSION, kernel->function) == CUDA_SUCCESS &&
+        architecture >= 90)
+        ferry_driver_find("cuLaunchKernelEx", 11060, &kernel->launch_early);
+}
 
 static int load(struct ferry_kernel wanted, const struct ferry_kernel **kernel)
 {
@@ -31,6 +46,7 @@ static int load(struct ferry_kernel wanted, const struct ferry_kernel **kernel)
     if (!made)
         return ferry_fail_memory("a kernel");
     *made = wanted;
+    find_early_launch(made);
     loaded = made;
     *kernel = made;
     return FERRY_OK;
@@ -57,7 +73,7 @@ int ferry_kernel_load(int gpu, const unsigned char *fatbin, const char *name,
     pthread_mutex_lock(&loading);
     const struct ferry_kernel *same_module = find(gpu, fatbin, NULL);
     const struct ferry_kernel wanted = {gpu,  fatbin, name, same_module ? same_module->module : NULL,
-                                        NULL, loaded};
+                                        NULL, loaded, NULL};
     *kernel = find(gpu, fatbin, name);
     if (!*kernel)
         status = FERRY_ON_GPU(gpu, load(wanted, kernel));
@@ -78,6 +94,27 @@ int ferry_kernel_launch(const struct ferry_kernel *kernel, unsigned blocks, unsi
     if (ferry_context_is_current(kernel->gpu))
         return ferry_context_explain(kernel->gpu, stream, launch(kernel, blocks, threads, stream, parameter));
     return FERRY_ON_STREAM(kernel->gpu, stream, launch(kernel, blocks, threads, stream, parameter));
+}
+
+static int launch_early(const struct ferry_kernel *kernel, unsigned blocks, unsigned threads, CUstream stream,
+                        void *parameter)
+{
+    CUlaunchAttribute early = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                               .value.programmaticStreamSerializationAllowed = 1};
+    const CUlaunchConfig config = {blocks, 1, 1, threads, 1, 1, 0, stream, &early, 1};
+    return ferry_driver_check(kernel->launch_early(&config, kernel->function, &parameter, NULL),
+                              "cuLaunchKernelEx");
+}
+
+int ferry_kernel_launch_early(const struct ferry_kernel *kernel, unsigned blocks, unsigned threads,
+                              struct CUstream_st *stream, void *parameter)
+{
+    if (!kernel->launch_early)
+        return ferry_kernel_launch(kernel, blocks, threads, stream, parameter);
+    if (ferry_context_is_current(kernel->gpu))
+        return ferry_context_explain(kernel->gpu, stream,
+                                     launch_early(kernel, blocks, threads, stream, parameter));
+    return FERRY_ON_STREAM(kernel->gpu, stream, launch_early(kernel, blocks, threads, stream, parameter));
 }
 
 int ferry_gpu_find_residence(int gpu, const void *pointer, enum ferry_residence *residence)

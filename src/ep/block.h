@@ -15,6 +15,9 @@
 #define sync_block() __syncthreads()
 #define any_in_block(condition) __syncthreads_or(condition)
 #define increment_shared(word) atomicAdd(word, 1)
+/* Rows pass through once, so they are the first to leave the caches. */
+#define load_once(from) __builtin_bit_cast(ferry_vector, __ldcs((const uint4 *)(from)))
+#define store_once(to, vector) __stcs((uint4 *)(to), __builtin_bit_cast(uint4, vector))
 #else
 #define EP_FN static inline
 #define THREAD 0U
@@ -26,6 +29,17 @@
 #define sync_block() ((void)0)
 #define any_in_block(condition) (condition)
 #define increment_shared(word) (++*(word))
+#define load_once ferry_vector_load
+#define store_once ferry_vector_store
+#endif
+
+/* For ferry_kernel_launch_early(). A kernel touches no memory before the first, unless it says why it may. */
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+#define await_earlier_kernels() asm volatile("griddepcontrol.wait;" ::: "memory")
+#define start_next_kernel() asm volatile("griddepcontrol.launch_dependents;" ::: "memory")
+#else
+#define await_earlier_kernels() ((void)0)
+#define start_next_kernel() ((void)0)
 #endif
 
 #define LANE (THREAD % LANES)
@@ -79,11 +93,6 @@ EP_FN void fail(ep_call call, int status, ferry_u32 cause, ferry_u32 at, int64_t
     keep_failure(call, failure);
 }
 
-EP_FN bool is_masked(ep_call call, ferry_u32 rank)
-{
-    return (peer_of(call, rank)->mask | peer_of(call, call->rank)->mask) != FERRY_EP_UNMASKED;
-}
-
 /* Where the next message to `rank` is built, or NULL if none may be sent. All its loads are independent. */
 EP_FN char *next_message(ep_call call, ferry_u32 rank)
 {
@@ -102,31 +111,34 @@ EP_FN int64_t index_at(ep_call call, ferry_u32 at)
                                   : ((const int32_t *)call->indices)[at];
 }
 
-/* The expert that the index names, or NONE. An index that is not allowed fails the call. */
-EP_FN ferry_u32 expert_at(ep_call call, ferry_u32 at)
+/* The expert that an index of the token names, or NONE. An index that is not allowed fails the call. */
+EP_FN ferry_u32 expert_of(ep_call call, int64_t index, ferry_u32 token)
 {
-    const int64_t index = index_at(call, at);
     if (index >= -1 && index < call->terms.of.experts)
         return (ferry_u32)index;
-    fail(call, FERRY_ERR_ARGUMENT, FERRY_EP_BAD_INDEX, at / call->terms.of.top_k, index,
-         call->terms.of.experts);
+    fail(call, FERRY_ERR_ARGUMENT, FERRY_EP_BAD_INDEX, token, index, call->terms.of.experts);
     return NONE;
 }
 
 /* The block replaces each count by the sum of those before it, and appends the sum of all. */
 EP_FN void scan(ferry_u32 *counts, ferry_u32 size)
 {
+    const ferry_u32 each = size / LANES + 1, first = LANE * each;
     sync_block();
-    for (ferry_u32 first = 0, before = 0; WARP == 0 && first <= size; first += LANES) {
-        const ferry_u32 own = first + LANE < size ? counts[first + LANE] : 0;
+    if (WARP == 0) {
+        ferry_u32 own = 0;
+        for (ferry_u32 i = first; i < first + each && i < size; i++)
+            own += counts[i];
         ferry_u32 sum = own;
         for (ferry_u32 distance = 1; distance < LANES; distance *= 2) {
             const ferry_u32 other = ferry_warp_shuffle_u32(~0U, sum, LANE - distance);
             sum += LANE >= distance ? other : 0;
         }
-        if (first + LANE <= size)
-            counts[first + LANE] = before + sum - own;
-        before += ferry_warp_shuffle_u32(~0U, sum, LANES - 1);
+        for (ferry_u32 i = first, before = sum - own; i < first + each && i <= size; i++) {
+            const ferry_u32 count = i < size ? counts[i] : 0;
+            counts[i] = before;
+            before += count;
+        }
     }
     sync_block();
 }
@@ -171,14 +183,16 @@ EP_FN void load_batch(struct batch *batch, const char *row, ferry_u32 first, fer
     FERRY_UNROLL
     for (ferry_u32 i = 0; i < FERRY_EP_IN_FLIGHT; i++)
         if (first + i * LANES < end)
-            batch->vector[i] = ((const ferry_vector *)row)[first + i * LANES];
+            batch->vector[i] = load_once((const ferry_vector *)row + first + i * LANES);
 }
 
-EP_FN void store_batch(const struct batch *batch, char *row, ferry_u32 first, ferry_u32 end)
+EP_FN void store_batch(const struct batch *batch, char *row, ferry_u32 first, ferry_u32 end, bool is_output)
 {
     FERRY_UNROLL
     for (ferry_u32 i = 0; i < FERRY_EP_IN_FLIGHT; i++)
-        if (first + i * LANES < end)
+        if (first + i * LANES < end && is_output)
+            store_once((ferry_vector *)row + first + i * LANES, batch->vector[i]);
+        else if (first + i * LANES < end)
             ferry_vector_store((ferry_vector *)row + first + i * LANES, batch->vector[i]);
 }
 

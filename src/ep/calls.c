@@ -71,28 +71,33 @@ int ferry_ep_scratch_bytes(ferry_ep_shape shape, int ranks, size_t *bytes)
 
 /* ---- Running ---- */
 
-/* Gives the kernel as many blocks as it has work for, and each warp as long a chunk as keeps all busy. */
+/* Gives each warp as long a chunk as keeps them all busy. Returns the blocks that have work. */
+static uint32_t cut_rows(const ferry_ep *ep, enum ferry_ep_kernel kernel, struct ferry_ep_call *call)
+{
+    const uint32_t warps = FERRY_EP_THREADS / 32, vectors = call->data_bytes / sizeof(ferry_vector);
+    const uint32_t tokens = call->terms.of.max_tokens, top_k = call->terms.of.top_k;
+    /* The host does not know what arrives. This much does if all ranks send all they may, spread evenly. */
+    const uint32_t rows = MAX(1, kernel == FERRY_EP_SUM_RESULTS ? call->tokens
+                                 : kernel == FERRY_EP_PACK_TOKENS
+                                     ? tokens * MIN(top_k, call->ranks)
+                                     : tokens * top_k - call->is_whole * tokens * top_k / call->ranks);
+    const uint32_t share = (uint32_t)ferry_divide_up(vectors, MAX(ep->blocks * warps / rows, 1));
+    call->chunk = MAX((uint32_t)ferry_round_up(share, 32), kernel == FERRY_EP_SUM_RESULTS ? 32 : 128);
+    call->chunks = (uint32_t)ferry_divide_up(vectors, call->chunk);
+    return (uint32_t)ferry_divide_up(rows * call->chunks, warps / 4);
+}
+
 static int run_kernel(ferry_ep *ep, enum ferry_ep_kernel kernel, struct ferry_ep_call *call,
                       ferry_cuda_stream stream)
 {
-    uint64_t blocks = kernel == FERRY_EP_SEND_TOKENS ? MIN(call->tokens + 1, ep->blocks) : 1;
-    if (kernel != FERRY_EP_SEND_TOKENS && kernel != FERRY_EP_EXCHANGE) {
-        const uint32_t warps = FERRY_EP_THREADS / 32, vectors = call->data_bytes / sizeof(ferry_vector);
-        const uint32_t least = kernel == FERRY_EP_SUM_RESULTS ? 32 : 32 * FERRY_EP_IN_FLIGHT;
-        /* What arrives is not known here. This much does if all ranks send all they may, spread evenly. */
-        const uint64_t rows =
-            kernel == FERRY_EP_SUM_RESULTS
-                ? MAX(call->tokens, 1)
-                : call->terms.of.max_tokens *
-                      MIN(call->terms.of.top_k, kernel == FERRY_EP_PACK_TOKENS ? call->ranks : UINT32_MAX);
-        const uint64_t chunks = MAX(ep->blocks * warps / rows, 1);
-        call->chunk = (uint32_t)ferry_round_up(ferry_divide_up(vectors, chunks), least);
-        call->chunks = (uint32_t)ferry_divide_up(vectors, call->chunk);
-        blocks = MIN(ferry_divide_up(rows * call->chunks, warps), ep->blocks);
-    }
+    const bool exchanges = kernel == FERRY_EP_EXCHANGE;
+    const uint32_t threads = exchanges ? (uint32_t)ferry_round_up(call->ranks, 32) : FERRY_EP_THREADS;
+    const uint32_t blocks = exchanges                        ? 1
+                            : kernel == FERRY_EP_SEND_TOKENS ? call->tokens + 1
+                                                             : cut_rows(ep, kernel, call);
     if (ep->side == FERRY_SIDE_KERNEL)
-        return ferry_ep_keep_error(
-            ep, ferry_kernel_launch(ep->kernels[kernel], (unsigned)blocks, FERRY_EP_THREADS, stream, call));
+        return ferry_ep_keep_error(ep, ferry_kernel_launch_early(ep->kernels[kernel], MIN(blocks, ep->blocks),
+                                                                 threads, stream, call));
     ferry_ep_run_on_cpu(kernel, call);
     return FERRY_OK;
 }

@@ -80,7 +80,7 @@ EP_FN void send_results(ep_call call)
             struct batch batch;
             load_batch(&batch, call->input + (ferry_u64)from * call->data_bytes, at, chunk.end);
             store_batch(&batch, messages[rank] + call->rows_offset + (ferry_u64)to * call->row_bytes, at,
-                        chunk.end);
+                        chunk.end, false);
         }
         if (chunk.first > 0 || LANE > 0)
             continue;
@@ -103,9 +103,10 @@ EP_FN struct summand summand_at(ep_call call, ferry_u32 token, ferry_u32 k)
     const ferry_u32 at = token * call->terms.of.top_k + k;
     const ferry_u64 tag = tag_of(call->state->calls - call->age);
     struct summand summand = {NULL, call->weights[at], has_failed(call)};
-    const ferry_u32 expert = expert_at(call, at), rank = expert / call->local;
+    const int64_t index = index_at(call, at);
+    const ferry_u32 expert = expert_of(call, index, token), rank = expert / call->local;
     if (expert == NONE) {
-        summand.has_failed |= index_at(call, at) != -1;
+        summand.has_failed |= index != -1;
         return summand;
     }
     const char *message = peer_of(call, rank)->message;
@@ -132,7 +133,7 @@ EP_FN ferry_vector sum_at(const struct summand *summands, ferry_u32 count, ferry
         FERRY_UNROLL
         for (ferry_u32 k = 0; k < SUMMANDS; k++) {
             const ferry_vector zero = {{0, 0, 0, 0}};
-            vectors[k] = summands[first + k].row ? summands[first + k].row[at] : zero;
+            vectors[k] = summands[first + k].row ? load_once(summands[first + k].row + at) : zero;
         }
         FERRY_UNROLL
         for (ferry_u32 k = 0; k < SUMMANDS; k++) {

@@ -255,7 +255,7 @@ static int prepare(ferry_ep *ep, size_t scratch_bytes, const ferry_ep_options *o
     base->slot_bytes = (scratch_bytes / base->ranks - sizeof(struct ferry_ep_area)) / FERRY_EP_SLOTS /
                        FERRY_EP_LINE * FERRY_EP_LINE;
     ep->ranks_on_node = self.local_size;
-    ep->blocks = ep->side == FERRY_SIDE_HOST ? 1 : 2 * ferry_gpu_processors(ep->gpu);
+    ep->blocks = ep->side == FERRY_SIDE_HOST ? 1 : ferry_gpu_processors(ep->gpu);
     ep->blocks = options->blocks ? MIN((uint32_t)options->blocks, ep->blocks) : ep->blocks;
     snprintf(ep->transport, sizeof(ep->transport), "%s", options->transport ? options->transport : "");
     ep->links = calloc(base->ranks, sizeof(*ep->links));

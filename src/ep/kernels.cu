@@ -1,19 +1,29 @@
 /* The kernels' entry points. */
-#define FERRY_BLOCKED_POST_FN FERRY_FN /* the exchange has registers to spare */
+#define FERRY_BLOCKED_POST_FN FERRY_FN /* a stack would slow the launch */
 
 #include "combine.h"
 #include "dispatch.h"
 #include "exchange.h"
 
-#define KERNEL(name, blocks_on_sm)                                               \
-    extern "C" __global__ void __launch_bounds__(FERRY_EP_THREADS, blocks_on_sm) \
-        ferry_ep_##name(const __grid_constant__ struct ferry_ep_call call)       \
-    {                                                                            \
-        name(&call);                                                             \
+#define KERNEL(name, ...)                                     \
+    extern "C" __global__ void __launch_bounds__(__VA_ARGS__) \
+        ferry_ep_##name(const __grid_constant__ struct ferry_ep_call call)
+
+/* These never wait for a rank, so the next kernel's blocks may be resident beside them. */
+#define DATA_KERNEL(name)             \
+    KERNEL(name, FERRY_EP_THREADS, 2) \
+    {                                 \
+        await_earlier_kernels();      \
+        start_next_kernel();          \
+        name(&call);                  \
     }
 
-KERNEL(send_tokens, 2)
-KERNEL(send_results, 2)
-KERNEL(exchange, 1)
-KERNEL(pack_tokens, 2)
-KERNEL(sum_results, 2)
+DATA_KERNEL(send_tokens)
+DATA_KERNEL(send_results)
+DATA_KERNEL(pack_tokens)
+DATA_KERNEL(sum_results)
+
+KERNEL(exchange, FERRY_EP_MAX_RANKS)
+{
+    exchange(&call);
+}

@@ -26,7 +26,7 @@ enum {
     FERRY_EP_LINE = 128,  /* parts of a message start at multiples of this */
     FERRY_EP_SLOTS = 4,
     FERRY_EP_THREADS = 512,
-    FERRY_EP_IN_FLIGHT = 4, /* the vectors that a thread loads before it stores them */
+    FERRY_EP_IN_FLIGHT = 8, /* the vectors that a thread loads before it stores them */
 };
 
 /*
