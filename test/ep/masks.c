@@ -87,7 +87,7 @@ static void mask_between_halves(struct fixture *fixture, int masked)
 /* Rank 0 has no call in flight, rank 1 has one, and the others have two. */
 static void give_up_calls(struct fixture *fixture)
 {
-    ferry_ticket tickets[BATCHES];
+    ferry_ticket tickets[BATCHES] = {{0}};
     for (int i = 0; i < BATCHES && i < fixture->id; i++) {
         batch_load(&fixture->batches[i], full_plan(small_shape, 110 + (uint64_t)i), 0);
         batch_dispatch(&fixture->batches[i], &tickets[i]);

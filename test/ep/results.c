@@ -13,7 +13,7 @@ static void try_random_shapes(struct fixture *fixture, uint64_t count)
 {
     const ferry_ep_shape most = fixture->setup.largest;
     for (uint64_t i = 0; i < count; i++) {
-        const uint64_t seed = hash(i, (uint64_t)(fixture->size * MOST_RANKS + fixture->setup.island_size));
+        const uint64_t seed = hash(hash(i, (uint64_t)fixture->size), (uint64_t)fixture->setup.island_size);
         const ferry_ep_shape shape = {up_to(most.max_tokens, hash(seed, 10)),
                                       128 * up_to(most.hidden / 128, hash(seed, 11)),
                                       up_to(most.experts, hash(seed, 12)), up_to(most.top_k, hash(seed, 13))};
@@ -27,7 +27,7 @@ static void try_every_routing_and_load(struct fixture *fixture)
     for (enum routing routing = ROUTE_ANYWHERE; routing < ROUTINGS; routing++) {
         for (enum load load = LOAD_FULL; load < LOADS; load++, seed++) {
             struct plan plan = full_plan(small_shape, seed);
-            plan.format = (enum ferry_ep_format)((routing + load) % FORMATS);
+            plan.format = (enum ferry_ep_format)(((int)routing + (int)load) % FORMATS);
             plan.routing = routing;
             plan.load = load;
             step(fixture, plan, 0);
