@@ -16,7 +16,6 @@ import ferry.ep
 import ferry.torch
 import torch
 import torch.distributed as dist
-from torch.nn.functional import embedding_bag
 
 CALLS, BATCHES = 10, 9
 
@@ -112,7 +111,10 @@ class Ferry:
 
 
 class Permute:
-    """As in Ferry, a token crosses to a rank once. With `is_routed`, the indices are worked out only once."""
+    """As in Ferry, a token crosses to a rank once. With `is_routed`, the indices are worked out only once.
+
+    The sums are products with dense matrices, since `embedding_bag` takes many times as long as a copy.
+    """
 
     def __init__(self, layer: Layer, group: Any, is_routed: bool) -> None:
         self.layer, self.group, self.is_routed = layer, group, is_routed
@@ -133,15 +135,15 @@ class Permute:
             [counts, self.exchange(counts, [1] * ranks, [1] * ranks)]
         ).tolist()
         self.tokens = goes.T.nonzero_static(size=sum(self.sent))[:, 1].contiguous()
-        self.returns, self.return_starts = self.tokens.argsort(stable=True), starts(goes)
+        self.returns = (self.tokens == torch.arange(len(layer.x), device=layer.device)[:, None]).bfloat16()
 
         choices = torch.stack([layer.indices.float(), layer.weights], 1)[self.tokens]
         experts, weights = self.exchange(choices, self.received, self.sent).unbind(1)
-        is_here = experts // layer.local == self.group.rank()
-        row, place = is_here.nonzero().unbind(1)
+        row, place = (experts // layer.local == self.group.rank()).nonzero().unbind(1)
         order = experts[row, place].argsort(stable=True)
-        self.sources, self.results, self.result_starts = row[order], order.argsort(), starts(is_here)
-        self.weights = weights[row, place].bfloat16()
+        self.sources = row[order]
+        is_source = self.sources == torch.arange(len(experts), device=layer.device)[:, None]
+        self.weights = is_source * weights[row, place][order].bfloat16()
 
     def dispatch(self) -> None:
         if not self.is_routed:
@@ -152,22 +154,13 @@ class Permute:
         self.rows = received.index_select(0, self.sources)
 
     def partial_sums(self) -> Any:
-        return embedding_bag(
-            self.results, self.rows, self.result_starts, mode="sum", per_sample_weights=self.weights
-        )
+        return self.weights @ self.rows
 
     def combine(self) -> None:
-        sums = self.exchange(self.partial_sums(), self.sent, self.received)
-        self.combined = embedding_bag(self.returns, sums, self.return_starts, mode="sum")
+        self.combined = self.returns @ self.exchange(self.partial_sums(), self.sent, self.received)
 
     def packed(self) -> Any:
         return self.rows
-
-
-def starts(chosen: Any) -> Any:
-    """Where each row's chosen elements begin, among those of all rows."""
-    counts = chosen.sum(1)
-    return counts.cumsum(0) - counts
 
 
 def print_heading(layer: Layer) -> None:
