@@ -19,7 +19,7 @@ enum {
     FERRY_LINE_BYTES = 128, /* keeps words with different writers apart */
     FERRY_SIGNATURE_BYTES = 16,
     FERRY_STRIP_BYTES = 512, /* see host_packets.h */
-    FERRY_STRIP_DATA_BYTES = 448,
+    FERRY_STRIP_DATA_BYTES = 480,
     FERRY_RAIL_SLOTS = 4, /* of a block, for each other island and direction */
     FERRY_KEPT_PIECES =
         FERRY_RAIL_SLOTS / 2 + 1, /* one for each message under way, and one that is being made */
