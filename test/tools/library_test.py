@@ -190,7 +190,7 @@ def test_the_parts_of_the_core_depend_one_way():
 
 
 def test_the_folders_of_bench_depend_one_way():
-    families = ("allreduce", "bandwidth", "bare", "fifo", "latency", "put", "setup", "signal")
+    families = ("allreduce", "bandwidth", "bare", "fifo", "latency", "moe", "put", "setup", "signal")
     uses = {family: {"options", "common"} for family in families}
     uses |= {"options": set(), "common": {"options"}, "compare": {"allreduce"}}
     uses["bare"].add("put")
