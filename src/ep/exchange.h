@@ -115,6 +115,11 @@ EP_FN void accept_message(ep_call call, struct link *link, ferry_u64 number)
         struct ferry_ep_failure theirs = link->from->failure;
         if ((int)theirs.status == FERRY_ERR_ARGUMENT || (int)theirs.status >= FERRY_AGAIN)
             theirs.status = (ferry_u64)FERRY_ERR_REMOTE;
+        /* A peer that cannot communicate counts as dead. Bad input fails all ranks. */
+        if (call->masks_failures && theirs.cause == FERRY_EP_LOST_PEER) {
+            link->peer->mask = FERRY_EP_LOST;
+            return;
+        }
         keep_failure(call, theirs);
         link->has_failed = true;
     } else if (call->terms.of.kind != FERRY_EP_RESET) {
@@ -182,10 +187,12 @@ EP_FN void exchange(ep_call call)
     struct link links[LINKS];
     const ferry_u32 kind = call->terms.of.kind;
     const bool resets = kind == FERRY_EP_RESET, has_rows = call->sends && kind <= FERRY_EP_COMBINE;
-    if (!has_rows) /* else the kernel before has waited, and changes nothing that is read up to the next wait
-                    */
+    /* A kernel that sends rows has waited already, and changes nothing that is read before the next wait. */
+    if (!has_rows)
         await_earlier_kernels();
-    const ferry_u64 calls = state->calls, even = state->in_flight[0], odd = state->in_flight[1];
+    const ferry_u64 calls = ferry_load_gpu(&state->calls),
+                    own_mask = ferry_load_gpu(&peer_of(call, call->rank)->mask);
+    const ferry_u64 even = ferry_load_gpu(&state->in_flight[0]), odd = ferry_load_gpu(&state->in_flight[1]);
     const ferry_u64 number =
         resets ? (calls / FERRY_EP_EPOCH + 1) * FERRY_EP_EPOCH : calls + call->sends - call->age;
     const ferry_u64 in_flight = number % 2 ? odd : even;
@@ -195,8 +202,8 @@ EP_FN void exchange(ep_call call)
         link->rank = THREAD + (ferry_u32)(link - links);
         struct ferry_ep_peer *peer = link->peer = peer_of(call, link->rank);
         link->to = peer->to, link->from = peer->from, link->is_far = peer->is_far;
-        link->sent = peer->sent, link->awaited = peer->awaited[number % 2];
-        link->is_masked = (peer->mask | peer_of(call, call->rank)->mask) != FERRY_EP_UNMASKED && !resets;
+        link->sent = ferry_load_gpu(&peer->sent), link->awaited = ferry_load_gpu(&peer->awaited[number % 2]);
+        link->is_masked = (ferry_load_gpu(&peer->mask) | own_mask) != FERRY_EP_UNMASKED && !resets;
     }
     await_earlier_kernels();
     sync_block();
