@@ -7,7 +7,7 @@
 #ifdef __CUDACC__
 #define EP_FN static __device__ __forceinline__
 #define THREAD threadIdx.x
-#define THREADS ((ferry_u32)FERRY_EP_THREADS)
+#define THREADS blockDim.x
 #define BLOCK blockIdx.x
 #define BLOCKS gridDim.x
 #define LANES 32U
@@ -30,7 +30,7 @@
 #define any_in_block(condition) (condition)
 #define increment_shared(word) (++*(word))
 #define load_once ferry_vector_load
-#define store_once ferry_vector_store
+#define store_once(to, vector) (*(to) = (vector))
 #endif
 
 /* For ferry_kernel_launch_early(). A kernel touches no memory before the first, unless it says why it may. */
@@ -45,7 +45,11 @@
 #define LANE (THREAD % LANES)
 #define WARP (THREAD / LANES)
 #define WARPS (THREADS / LANES)
+#define MOST_WARPS (LANES > 1 ? 32 : 1)
 #define FOR_THREADS(i, count) for (ferry_u32 i = THREAD; (i) < (count); (i) += THREADS)
+/* A block has a thread for each rank. The last ones do this, while the first ones load something else. */
+#define FOR_RANKS(i) \
+    for (ferry_u32 i = THREADS - 1 - THREAD; (i) < call->ranks; (i) = LANES > 1 ? NONE : (i) + 1)
 #define FOR_LANES(i, count) for (ferry_u32 i = LANE; (i) < (count); (i) += LANES)
 /* Neighbours go to different blocks, so that little work still takes all SMs. */
 #define FOR_WARPS_OF_GRID(i, count) \
@@ -105,15 +109,17 @@ EP_FN char *next_message(ep_call call, ferry_u32 rank)
     return obstacles ? NULL : message;
 }
 
-EP_FN int64_t index_at(ep_call call, ferry_u32 at)
+/* An index of 32 bits comes twice. To extend its sign here would wait for the load. */
+EP_FN ferry_u64 index_at(ep_call call, ferry_u32 at)
 {
-    return call->has_wide_indices ? ((const int64_t *)call->indices)[at]
-                                  : ((const int32_t *)call->indices)[at];
+    const ferry_u32 *words = (const ferry_u32 *)call->indices + (at << call->has_wide_indices);
+    return (ferry_u64)words[call->has_wide_indices] << 32 | words[0];
 }
 
 /* The expert that an index of the token names, or NONE. An index that is not allowed fails the call. */
-EP_FN ferry_u32 expert_of(ep_call call, int64_t index, ferry_u32 token)
+EP_FN ferry_u32 expert_of(ep_call call, ferry_u64 loaded, ferry_u32 token)
 {
+    const int64_t index = call->has_wide_indices ? (int64_t)loaded : (int32_t)loaded;
     if (index >= -1 && index < call->terms.of.experts)
         return (ferry_u32)index;
     fail(call, FERRY_ERR_ARGUMENT, FERRY_EP_BAD_INDEX, token, index, call->terms.of.experts);

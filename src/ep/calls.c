@@ -72,9 +72,10 @@ int ferry_ep_scratch_bytes(ferry_ep_shape shape, int ranks, size_t *bytes)
 /* ---- Running ---- */
 
 /* Gives each warp as long a chunk as keeps them all busy. Returns the blocks that have work. */
-static uint32_t cut_rows(const ferry_ep *ep, enum ferry_ep_kernel kernel, struct ferry_ep_call *call)
+static uint32_t cut_rows(const ferry_ep *ep, enum ferry_ep_kernel kernel, uint32_t warps,
+                         struct ferry_ep_call *call)
 {
-    const uint32_t warps = FERRY_EP_THREADS / 32, vectors = call->data_bytes / sizeof(ferry_vector);
+    const uint32_t vectors = call->data_bytes / sizeof(ferry_vector);
     const uint32_t tokens = call->terms.of.max_tokens, top_k = call->terms.of.top_k;
     /* The host does not know what arrives. This much does if all ranks send all they may, spread evenly. */
     const uint32_t rows = MAX(1, kernel == FERRY_EP_SUM_RESULTS ? call->tokens
@@ -91,10 +92,12 @@ static int run_kernel(ferry_ep *ep, enum ferry_ep_kernel kernel, struct ferry_ep
                       ferry_cuda_stream stream)
 {
     const bool exchanges = kernel == FERRY_EP_EXCHANGE;
-    const uint32_t threads = exchanges ? (uint32_t)ferry_round_up(call->ranks, 32) : FERRY_EP_THREADS;
+    const uint32_t threads = exchanges ? (uint32_t)ferry_round_up(call->ranks, 32)
+                             : call->terms.of.kind == FERRY_EP_COMBINE ? ep->combine_threads
+                                                                       : FERRY_EP_THREADS;
     const uint32_t blocks = exchanges                        ? 1
                             : kernel == FERRY_EP_SEND_TOKENS ? call->tokens + 1
-                                                             : cut_rows(ep, kernel, call);
+                                                             : cut_rows(ep, kernel, threads / 32, call);
     if (ep->side == FERRY_SIDE_KERNEL)
         return ferry_ep_keep_error(ep, ferry_kernel_launch_early(ep->kernels[kernel], MIN(blocks, ep->blocks),
                                                                  threads, stream, call));

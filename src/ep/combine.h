@@ -59,8 +59,7 @@ EP_FN void send_results(ep_call call)
     SHARED ferry_u32 starts[MOST_COUNTS];
     const ferry_u32 pairs = call->ranks * call->local;
     const ferry_u64 tag = tag_of(call->state->calls + 1);
-    /* The last threads do this, so that the first ones load the ranges meanwhile. */
-    for (ferry_u32 rank = THREADS - 1 - THREAD; rank < call->ranks; rank += THREADS)
+    FOR_RANKS (rank)
         messages[rank] = next_message(call, rank);
     if (!count_results(call, starts))
         return;
@@ -91,7 +90,7 @@ EP_FN void send_results(ep_call call)
     }
 }
 
-/* One of a token's results. Without a row it adds nothing, unless the call has failed. */
+/* One of a token's results. Without a row, its weight is 0. */
 struct summand {
     const ferry_vector *row;
     float weight;
@@ -102,11 +101,12 @@ EP_FN struct summand summand_at(ep_call call, ferry_u32 token, ferry_u32 k)
 {
     const ferry_u32 at = token * call->terms.of.top_k + k;
     const ferry_u64 tag = tag_of(call->state->calls - call->age);
-    struct summand summand = {NULL, call->weights[at], has_failed(call)};
-    const int64_t index = index_at(call, at);
+    const float weight = call->weights[at];
+    struct summand summand = {NULL, 0, has_failed(call)};
+    const ferry_u64 index = index_at(call, at);
     const ferry_u32 expert = expert_of(call, index, token), rank = expert / call->local;
     if (expert == NONE) {
-        summand.has_failed |= index != -1;
+        summand.has_failed |= index != ~(ferry_u64)0;
         return summand;
     }
     const char *message = peer_of(call, rank)->message;
@@ -116,6 +116,7 @@ EP_FN struct summand summand_at(ep_call call, ferry_u32 token, ferry_u32 k)
         return summand;
     const ferry_u64 entry = *(const ferry_u64 *)(message + table_offset(call, expert % call->local, token));
     if (entry >> 32 == tag && (ferry_u32)entry < rows) {
+        summand.weight = weight;
         summand.row = (const ferry_vector *)((stays ? call->input : message + call->rows_offset) +
                                              (ferry_u64)(ferry_u32)entry * call->row_bytes);
     } else {
@@ -135,13 +136,11 @@ EP_FN ferry_vector sum_at(const struct summand *summands, ferry_u32 count, ferry
             const ferry_vector zero = {{0, 0, 0, 0}};
             vectors[k] = summands[first + k].row ? load_once(summands[first + k].row + at) : zero;
         }
+        ferry_warp_sync(ferry_lanes_here()); /* or the compiler holds loads back, to save registers */
         FERRY_UNROLL
-        for (ferry_u32 k = 0; k < SUMMANDS; k++) {
-            const float weight = summands[first + k].row ? summands[first + k].weight : 0;
-            FERRY_UNROLL
-            for (ferry_u32 i = 0; i < 8; i++)
-                sums[i] += (float)FERRY_TIMES(element_of(&vectors[k], i), weight);
-        }
+        for (ferry_u32 i = 0; i < 8 * SUMMANDS; i++)
+            sums[i % 8] +=
+                (float)FERRY_TIMES(element_of(&vectors[i / 8], i % 8), summands[first + i / 8].weight);
     }
     struct ferry_totals totals;
     FERRY_UNROLL
@@ -153,7 +152,7 @@ EP_FN ferry_vector sum_at(const struct summand *summands, ferry_u32 count, ferry
 /* A warp sums a chunk of a token. */
 EP_FN void sum_results(ep_call call)
 {
-    SHARED struct summand summands_of_warps[WARPS][FERRY_EP_MAX_TOP_K];
+    SHARED struct summand summands_of_warps[MOST_WARPS][FERRY_EP_MAX_TOP_K];
     struct summand *summands = summands_of_warps[WARP];
     const ferry_u32 top_k = call->terms.of.top_k;
     FOR_WARPS_OF_GRID (unit, call->tokens * call->chunks) {

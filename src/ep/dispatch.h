@@ -11,8 +11,8 @@
 #define GROUP_LANES (LANES > 1 ? 8U : 1U)
 #define GROUP_VECTORS (16 / GROUP_LANES)
 
-/* The indices that a block routes at a time. */
-enum { TILE = 2 * FERRY_EP_THREADS };
+/* The indices that a block routes at a time, and a thread's share of them. */
+enum { TILE = 2 * FERRY_EP_THREADS, TILE_SHARE = LANES > 1 ? 2 : TILE };
 
 /* Loads a lane's vectors of a group, if there is such a token and group. */
 EP_FN void load_group(ep_call call, ferry_vector *vectors, ferry_u32 token, ferry_u32 group)
@@ -99,16 +99,18 @@ struct token_plan {
 EP_FN void route_tile(ep_call call, struct token_plan *plan, ferry_u32 first, ferry_u32 end)
 {
     const ferry_u32 top_k = call->terms.of.top_k, size = (end - first) * top_k;
-    int64_t indices[TILE / THREADS];
+    ferry_u64 indices[TILE_SHARE];
     FERRY_UNROLL
-    for (ferry_u32 i = 0; i < TILE / THREADS; i++)
-        indices[i] = i * THREADS + THREAD < size ? index_at(call, first * top_k + i * THREADS + THREAD) : -1;
-    FOR_THREADS (rank, first == 0 ? call->ranks : 0)
-        plan->messages[rank] = next_message(call, rank);
+    for (ferry_u32 i = 0; i < TILE_SHARE; i++)
+        indices[i] = i * THREADS + THREAD < size ? index_at(call, first * top_k + i * THREADS + THREAD)
+                                                 : ~(ferry_u64)0;
+    FOR_RANKS (rank)
+        if (first == 0)
+            plan->messages[rank] = next_message(call, rank);
     FOR_THREADS (i, first == 0 ? call->terms.of.experts + call->ranks : 0)
         plan->counts[i] = 0;
     FERRY_UNROLL
-    for (ferry_u32 i = 0; i < TILE / THREADS; i++)
+    for (ferry_u32 i = 0; i < TILE_SHARE; i++)
         plan->experts[i * THREADS + THREAD] =
             expert_of(call, indices[i], first + (i * THREADS + THREAD) / top_k);
     sync_block();
@@ -215,7 +217,7 @@ struct __attribute__((aligned(8))) place {
 struct pack_plan {
     const char *messages[FERRY_EP_MAX_RANKS];
     ferry_u32 starts[FERRY_EP_MAX_RANKS + MOST_COUNTS]; /* of each source, then of each expert's sources */
-    struct place places[WARPS][FERRY_EP_MAX_TOP_K];
+    struct place places[MOST_WARPS][FERRY_EP_MAX_TOP_K];
 };
 
 /* Numbers the rows that have arrived, and those of the output. A call that has failed has none. */

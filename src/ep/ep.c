@@ -255,8 +255,11 @@ static int prepare(ferry_ep *ep, size_t scratch_bytes, const ferry_ep_options *o
     base->slot_bytes = (scratch_bytes / base->ranks - sizeof(struct ferry_ep_area)) / FERRY_EP_SLOTS /
                        FERRY_EP_LINE * FERRY_EP_LINE;
     ep->ranks_on_node = self.local_size;
-    ep->blocks = ep->side == FERRY_SIDE_HOST ? 1 : ferry_gpu_processors(ep->gpu);
-    ep->blocks = options->blocks ? MIN((uint32_t)options->blocks, ep->blocks) : ep->blocks;
+    const uint32_t processors = ep->side == FERRY_SIDE_HOST ? 1 : ferry_gpu_processors(ep->gpu);
+    ep->blocks = options->blocks ? MIN((uint32_t)options->blocks, processors) : processors;
+    /* A block takes half an SM, so that the next kernel starts beside it. Few blocks combine faster on whole
+     * ones. */
+    ep->combine_threads = 3 * ep->blocks <= processors ? 2 * FERRY_EP_THREADS : FERRY_EP_THREADS;
     snprintf(ep->transport, sizeof(ep->transport), "%s", options->transport ? options->transport : "");
     ep->links = calloc(base->ranks, sizeof(*ep->links));
     status = ep->links ? allocate(ep, state_bytes(ep), &state) : ferry_fail_memory("expert parallelism");
@@ -333,7 +336,8 @@ int ferry_ep_reconnect(ferry_ep *ep, ferry_comm *comm)
     disconnect(ep); /* which fails if a rank is stopped, or has aborted */
     ep->comm = comm;
     ep->tickets[0] = ep->tickets[1] = 0;
-    ep->has_queued_notice = ep->has_error = false;
+    ep->has_queued_notice = false;
+    ep->has_error = false;
     ferry_store_sys(&ep->base.report->status, 0);
     return ferry_ep_keep_error(ep, connect_peers(ep, serial));
 }

@@ -19,7 +19,7 @@ struct ferry_ep {
     enum ferry_side side;
     int gpu; /* the communicator's context, or FERRY_NONE */
     int ranks_on_node;
-    uint32_t blocks;
+    uint32_t blocks, combine_threads;
     const struct ferry_kernel *kernels[FERRY_EP_KERNELS];
     char transport[32];
 

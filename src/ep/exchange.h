@@ -18,7 +18,7 @@ struct link {
 };
 
 #define LINKS (LANES > 1 ? 1 : FERRY_EP_MAX_RANKS)
-#define FOR_LINKS(link) \
+#define FOR_EACH_LINK() \
     for (struct link *link = links; link < links + LINKS && THREAD + (link - links) < call->ranks; link++)
 
 EP_FN void fail_link(ep_call call, struct link *link, int status, ferry_u32 cause, int64_t value,
@@ -32,13 +32,13 @@ EP_FN void fail_link(ep_call call, struct link *link, int status, ferry_u32 caus
 EP_FN void deliver(ep_call call, struct link *link, const void *data, ferry_u64 bytes, ferry_u64 signal)
 {
     const struct ferry_ep_peer *peer = link->peer;
-    if (!link->is_far) {
-        ferry_release_sys(&link->to->signal, signal); /* [add] */
-        return;
-    }
     const ferry_u64 area = call->rank * (sizeof(struct ferry_ep_area) + FERRY_EP_SLOTS * call->slot_bytes);
     const ferry_u64 at = ferry_offset(link->to, data);
     int status = FERRY_OK;
+    if (FERRY_USUALLY(!link->is_far)) {
+        ferry_release_sys(&link->to->signal, signal); /* [add] */
+        return;
+    }
     if (bytes > 0)
         status =
             ferry_put(&peer->port, peer->inbox, area + at, peer->outbox, peer->outbox_offset + at, bytes);
@@ -77,7 +77,7 @@ EP_FN void await_messages(ep_call call, struct link *links)
     for (ferry_u32 round = call->masks_failures ? 0 : 1;; round++) {
         const ferry_u64 limit = call->timeout_ns / 2 << round;
         bool is_late = false;
-        FOR_LINKS (link) {
+        FOR_EACH_LINK () {
             if (link->status != FERRY_ERR_TIMEOUT || (round == 2 && !(link->signal & FERRY_EP_IS_WAITING)))
                 continue;
             const ferry_u64 now = ferry_now_ns(), spent = now > started ? now - started : 0;
@@ -89,7 +89,7 @@ EP_FN void await_messages(ep_call call, struct link *links)
         }
         if (!any_in_block(is_late) || !call->masks_failures || round == 2)
             return;
-        FOR_LINKS (link)
+        FOR_EACH_LINK ()
             if (round == 0 && !link->is_masked)
                 deliver(call, link, link->to, 0, 2 * link->sent | FERRY_EP_IS_WAITING);
     }
@@ -143,7 +143,7 @@ EP_FN void accept_message(ep_call call, struct link *link, ferry_u64 number)
 
 EP_FN void receive_messages(ep_call call, struct link *links, ferry_u64 number)
 {
-    FOR_LINKS (link) {
+    FOR_EACH_LINK () {
         const bool is_due = link->awaited != 0 && !link->has_failed;
         link->status = is_due && !link->is_masked ? FERRY_OK : FERRY_AGAIN;
         if (link->status == FERRY_OK) /* [add] */
@@ -156,7 +156,7 @@ EP_FN void receive_messages(ep_call call, struct link *links, ferry_u64 number)
     }
     await_messages(call, links);
     start_next_kernel(); /* only now, or its blocks might keep out those of a rank on the same GPU */
-    FOR_LINKS (link)
+    FOR_EACH_LINK ()
         if (link->status != FERRY_AGAIN)
             accept_message(call, link, number);
 }
@@ -166,11 +166,11 @@ EP_FN void tell_failure(ep_call call, struct link *links)
 {
     struct ferry_ep_state *state = call->state;
     bool has_news = false;
-    FOR_LINKS (link)
+    FOR_EACH_LINK ()
         has_news |= link->has_failed && !state->has_told;
     if (!any_in_block(has_news))
         return;
-    FOR_LINKS (link) {
+    FOR_EACH_LINK () {
         if (link->is_masked || (int)state->failure.status == FERRY_ERR_ABORTED)
             continue;
         link->to->failure = state->failure;
@@ -198,7 +198,7 @@ EP_FN void exchange(ep_call call)
     const ferry_u64 in_flight = number % 2 ? odd : even;
     const bool is_in_order =
         call->sends ? resets || !in_flight : !call->receives || (in_flight && in_flight == number);
-    FOR_LINKS (link) {
+    FOR_EACH_LINK () {
         link->rank = THREAD + (ferry_u32)(link - links);
         struct ferry_ep_peer *peer = link->peer = peer_of(call, link->rank);
         link->to = peer->to, link->from = peer->from, link->is_far = peer->is_far;
@@ -209,8 +209,8 @@ EP_FN void exchange(ep_call call)
     sync_block();
     if (!is_in_order)
         fail(call, FERRY_ERR_ARGUMENT, FERRY_EP_BAD_ORDER, 0, 0, 0);
-    FOR_LINKS (link) {
-        const ferry_u32 rows = has_rows ? link->peer->rows_out : 0;
+    FOR_EACH_LINK () {
+        const ferry_u32 rows = has_rows ? (ferry_u32)ferry_load_gpu(&link->peer->rows_out) : 0;
         link->has_failed = has_failed(call);
         if (call->sends)
             send_message(call, link, number, rows);

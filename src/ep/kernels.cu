@@ -10,12 +10,12 @@
         ferry_ep_##name(const __grid_constant__ struct ferry_ep_call call)
 
 /* These never wait for a rank, so the next kernel's blocks may be resident beside them. */
-#define DATA_KERNEL(name)             \
-    KERNEL(name, FERRY_EP_THREADS, 2) \
-    {                                 \
-        await_earlier_kernels();      \
-        start_next_kernel();          \
-        name(&call);                  \
+#define DATA_KERNEL(name)              \
+    KERNEL(name, 2 * FERRY_EP_THREADS) \
+    {                                  \
+        await_earlier_kernels();       \
+        start_next_kernel();           \
+        name(&call);                   \
     }
 
 DATA_KERNEL(send_tokens)
@@ -23,7 +23,7 @@ DATA_KERNEL(send_results)
 DATA_KERNEL(pack_tokens)
 DATA_KERNEL(sum_results)
 
-KERNEL(exchange, FERRY_EP_MAX_RANKS)
+KERNEL(exchange, FERRY_EP_MAX_RANKS, 1)
 {
     exchange(&call);
 }

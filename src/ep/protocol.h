@@ -102,8 +102,8 @@ struct __attribute__((aligned(FERRY_EP_LINE))) ferry_ep_peer {
     ferry_u64 sent;       /* the number of the latest message to it */
     ferry_u64 awaited[2]; /* that of its message in each call in flight, or 0 */
     const char *message;  /* that is being received from it, or NULL */
-    ferry_u64 mask, outbox_offset;
-    ferry_u32 rows_out, rows_in, is_far;
+    ferry_u64 mask, outbox_offset, rows_out;
+    ferry_u32 rows_in, is_far;
     ferry_ref inbox, outbox;
     ferry_port port;
 };
