@@ -136,7 +136,9 @@ int ferry_ep_status(ferry_ep *ep);
 
 /*
  * How a dispatch delivers tokens. The fp8 formats are e4m3 with a scale for each 128 elements, by which to
- * multiply them. The scale is their largest magnitude, or 1e-4 if that is larger, divided by 448.
+ * multiply them. Let `m` be their largest magnitude, or 1e-4 if that is larger. The scale is then
+ * `m * (1.0F / 448)`, and an element is the nearest e4m3 to `x * (448 / m)`, or to `x / scale` if the scale
+ * is rounded up.
  */
 enum ferry_ep_format {
     FERRY_EP_BF16,
@@ -173,7 +175,8 @@ typedef struct ferry_ep_dispatch_args {
  * of combines. `indices` are that dispatch's too, but more of them may be -1.
  *
  * A token's output starts from 0 in f32. For each of its indices in turn, the expert's row times the weight
- * is rounded to f32 and added. The sum is rounded to the nearest bf16. A combine that fails writes NaN.
+ * is rounded to f32 and added. The sum is rounded to the nearest bf16. A combine that fails writes NaN for
+ * each token that it cannot sum.
  */
 typedef struct ferry_ep_combine_args {
     ferry_ep_shape shape;
@@ -200,6 +203,8 @@ int ferry_ep_dispatch_sized(ferry_ep *ep, const ferry_ep_dispatch_args *args, si
                             ferry_ticket *ticket, ferry_cuda_stream stream);
 #define ferry_ep_dispatch(ep, args, stream) \
     ferry_ep_dispatch_sized(ep, args, sizeof(ferry_ep_dispatch_args), NULL, stream)
+
+/* The sending half of ferry_ep_dispatch(), which gives a ticket for ferry_ep_receive(). */
 #define ferry_ep_dispatch_send(ep, args, ticket, stream) \
     ferry_ep_dispatch_sized(ep, args, sizeof(ferry_ep_dispatch_args), ticket, stream)
 
@@ -215,6 +220,8 @@ int ferry_ep_combine_sized(ferry_ep *ep, const ferry_ep_combine_args *args, size
                            ferry_cuda_stream stream);
 #define ferry_ep_combine(ep, args, stream) \
     ferry_ep_combine_sized(ep, args, sizeof(ferry_ep_combine_args), NULL, stream)
+
+/* The sending half of ferry_ep_combine(), which gives a ticket for ferry_ep_receive(). */
 #define ferry_ep_combine_send(ep, args, ticket, stream) \
     ferry_ep_combine_sized(ep, args, sizeof(ferry_ep_combine_args), ticket, stream)
 
@@ -261,7 +268,8 @@ int ferry_ep_get_masks(ferry_ep *ep, int32_t *masks, ferry_cuda_stream stream);
 /*
  * Clears all masks, and gives up the calls that are in flight. Every live rank calls it, masked or not, and
  * it waits for them as a barrier does. They are then in step again, whichever other calls each has missed.
- * With `masks_failures`, a rank that does not come is masked anew. Errors: the ep call errors.
+ * With `masks_failures`, a rank that does not come is masked anew.
+ * Errors: the ep call errors.
  */
 int ferry_ep_reset(ferry_ep *ep, ferry_cuda_stream stream);
 

@@ -55,16 +55,16 @@ EP_FN void send_message(ep_call call, struct link *link, ferry_u64 number, ferry
     link->sent = resets ? number : link->sent + sends;
     link->awaited = sends ? link->sent : 0;
     struct ferry_ep_header *header = (struct ferry_ep_header *)slot_of(call, link->to, link->sent);
-    if (sends && !resets)
-        header->call = number, header->terms = call->terms, header->rows = rows;
-    if (sends)
-        deliver(call, link, header, resets ? 0 : call->rows_offset + (ferry_u64)rows * call->row_bytes,
-                2 * link->sent);
-    if (sends && resets)
-        link->peer->mask = FERRY_EP_UNMASKED;
-    if (sends)
-        link->peer->sent = link->sent;
     link->peer->awaited[number % 2] = link->awaited;
+    if (!sends)
+        return;
+    link->peer->sent = link->sent;
+    if (resets)
+        link->peer->mask = FERRY_EP_UNMASKED;
+    else
+        header->call = number, header->terms = call->terms, header->rows = rows;
+    deliver(call, link, header, resets ? 0 : call->rows_offset + (ferry_u64)rows * call->row_bytes,
+            2 * link->sent);
 }
 
 /*
@@ -190,8 +190,8 @@ EP_FN void exchange(ep_call call)
     /* A kernel that sends rows has waited already, and changes nothing that is read before the next wait. */
     if (!has_rows)
         await_earlier_kernels();
-    const ferry_u64 calls = ferry_load_gpu(&state->calls),
-                    own_mask = ferry_load_gpu(&peer_of(call, call->rank)->mask);
+    const ferry_u64 calls = ferry_load_gpu(&state->calls);
+    const ferry_u64 own_mask = ferry_load_gpu(&peer_of(call, call->rank)->mask);
     const ferry_u64 even = ferry_load_gpu(&state->in_flight[0]), odd = ferry_load_gpu(&state->in_flight[1]);
     const ferry_u64 number =
         resets ? (calls / FERRY_EP_EPOCH + 1) * FERRY_EP_EPOCH : calls + call->sends - call->age;
