@@ -93,11 +93,11 @@ static uint64_t verify(struct moe *moe, unsigned round)
     return bench_largest(moe->bench, layer_count_wrong(&moe->layer));
 }
 
-static uint64_t calls_in_batch(struct moe *moe)
+static uint64_t calls_in_batch(struct moe *moe, enum work work)
 {
     if (moe->bench->flags.iters > 0)
         return moe->bench->flags.iters;
-    const uint64_t calls = BATCH_NS / (bench_largest(moe->bench, run_once(moe, COMBINE)) + 1) + 1;
+    const uint64_t calls = BATCH_NS / (bench_largest(moe->bench, run_once(moe, work)) + 1) + 1;
     return calls < MAX_CALLS ? calls : MAX_CALLS;
 }
 
@@ -126,10 +126,12 @@ static double time_work(struct moe *moe, enum work work, uint64_t calls)
 
 /* Whether the driver or a kernel copies faster depends on the size and on graphs, so the faster one counts.
  */
-static double time_copy(struct moe *moe, uint64_t row_bytes, uint64_t calls)
+static double time_copy(struct moe *moe, uint64_t row_bytes)
 {
     /* A graph cannot hold an empty copy. */
     moe->copy_bytes = moe->layer.packed_rows > 0 ? moe->layer.packed_rows * row_bytes : 1;
+    /* A network's barrier releases the ranks far apart, so as few copies as calls would hardly overlap. */
+    const uint64_t calls = calls_in_batch(moe, DRIVER_COPY);
     const double by_driver_us = time_work(moe, DRIVER_COPY, calls);
     const double by_kernel_us = moe->bench->on_gpu ? time_work(moe, KERNEL_COPY, calls) : by_driver_us;
     return by_driver_us < by_kernel_us ? by_driver_us : by_kernel_us;
@@ -161,7 +163,7 @@ static struct result measure(struct moe *moe, enum work work, uint64_t calls)
     result.packed_bytes = sum_of_ranks(moe->bench, layer->packed_rows * row_bytes);
     result.crossed_bytes = sum_of_ranks(moe->bench, crossing * row_bytes);
     result.time_us = time_work(moe, work, calls);
-    result.copy_us = time_copy(moe, row_bytes, calls);
+    result.copy_us = time_copy(moe, row_bytes);
     return result;
 }
 
@@ -220,7 +222,7 @@ void bench_moe(struct bench *bench)
     progress_expect(bench, 2);
 
     uint64_t wrong = verify(&moe, 0);
-    const uint64_t calls = calls_in_batch(&moe);
+    const uint64_t calls = calls_in_batch(&moe, COMBINE);
     /* Only the timed calls get this round's data, so what they leave cannot be left over from others. */
     layer_fill(&moe.layer, 1);
     const ferry_counters before = bench_counters(bench);
