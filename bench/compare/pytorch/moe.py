@@ -33,6 +33,12 @@ def largest(mine: float) -> float:
     return float(value.item())
 
 
+def settle() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    dist.barrier()
+
+
 def microseconds(work: Work, device: Any, in_graph: bool = True) -> float:
     def calls() -> None:
         for _ in range(CALLS):
@@ -119,6 +125,11 @@ class Permute:
     def __init__(self, layer: Layer, group: Any, is_routed: bool) -> None:
         self.layer, self.group, self.is_routed = layer, group, is_routed
         self.route()
+        # Under MPS, a first product can wait for other ranks' kernels, while those wait for this rank.
+        for matrix in (self.weights, self.returns):
+            settle()
+            torch.matmul(matrix, layer.x.new_zeros(matrix.shape[1], layer.x.shape[1]))
+        settle()
 
     def exchange(self, rows: Any, received: list[int], sent: list[int]) -> Any:
         output = rows.new_empty(sum(received), *rows.shape[1:])
