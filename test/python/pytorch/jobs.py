@@ -83,7 +83,7 @@ def be_rank_if_asked() -> None:
         _be_rank(_jobs[name], finalizes=True)
 
 
-def run_job(name: str, statuses: list[int], finalizes: bool = False) -> list[str]:
+def run_job(name: str, statuses: list[int], finalizes: bool = False, uses_mps: bool = True) -> list[str]:
     """Returns each rank's output. A rank that ends with another status ends the job."""
     me.folder, me.size = Path(tempfile.mkdtemp(prefix="ferry-torch-")), len(statuses)
     running, ends, starts_afresh = {}, {}, _has_started_cuda()
@@ -91,6 +91,8 @@ def run_job(name: str, statuses: list[int], finalizes: bool = False) -> list[str
     gc.freeze()
     for rank in range(me.size):
         if (pid := os.fork()) == 0:
+            if not uses_mps:
+                os.environ["CUDA_MPS_PIPE_DIRECTORY"] = str(me.folder)  # where no daemon listens
             if starts_afresh:
                 os.environ["TEST_JOB"] = f"{name} {rank} {me.size} {me.folder}"
                 os.execv(sys.executable, [sys.executable, sys.argv[0]])
@@ -115,15 +117,19 @@ def run_job(name: str, statuses: list[int], finalizes: bool = False) -> list[str
 
 
 def alone(
-    *statuses: int, needs_gpu: bool = False, says: str = "", finalizes: bool = False
+    *statuses: int, needs_gpu: bool = False, says: str = "", finalizes: bool = False, uses_mps: bool = True
 ) -> Callable[[Case], Case]:
-    """A case with a job of its own, whose ranks must end with `statuses`. It starts its groups itself."""
+    """A case with a job of its own, whose ranks must end with `statuses`. It starts its groups itself.
+
+    A job in which a rank exits during a kernel must not use MPS. There that can destroy the other ranks' CUDA
+    contexts, and leave the server unable to take the next job.
+    """
 
     def decorate(function: Case) -> Case:
         def case() -> None:
             if needs_gpu and not HAS_GPU:
                 raise Skip("there is no GPU")
-            logs = run_job(function.__name__, list(statuses), finalizes)
+            logs = run_job(function.__name__, list(statuses), finalizes, uses_mps)
             assert says in logs[0], logs[0]
 
         _jobs[function.__name__] = function

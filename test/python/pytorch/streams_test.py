@@ -168,7 +168,7 @@ def test_a_timeout_holds_the_stream_until_an_abort():
     torch.cuda.synchronize()
 
 
-@alone(1, KILLED, needs_gpu=True, says="rank 1")
+@alone(1, KILLED, needs_gpu=True, says="rank 1", uses_mps=False)
 def test_a_death_ends_the_process_before_its_stream_goes_on():
     os.environ.pop("TORCH_NCCL_ASYNC_ERROR_HANDLING", None)
     _queue._GRACE_SECONDS = 0.3
@@ -182,7 +182,7 @@ def test_a_death_ends_the_process_before_its_stream_goes_on():
     total.cpu()
 
 
-@alone(1, 0, needs_gpu=True, says="look at rank 1")
+@alone(1, 0, needs_gpu=True, says="look at rank 1", uses_mps=False)
 def test_a_timeout_ends_a_process_that_holds_the_gil_in_the_driver():
     os.environ.pop("TORCH_NCCL_ASYNC_ERROR_HANDLING", None)
     _queue._GRACE_SECONDS = 0.3
@@ -190,7 +190,9 @@ def test_a_timeout_ends_a_process_that_holds_the_gil_in_the_driver():
     dist.all_reduce(total := full(9, 1))
     assert (total == 2).all()
     if me.rank == 1:
-        return await_announcement("exited0")
+        return announce("idle"), await_announcement("exited0")
+    await_announcement("idle")
     dist.group.WORLD.set_timeout(timedelta(seconds=0.5))
     dist.all_reduce(total)
-    ctypes.PyDLL("libcuda.so.1").cuCtxSynchronize()
+    result = ctypes.PyDLL("libcuda.so.1").cuCtxSynchronize()
+    raise AssertionError(f"the wait for the GPU has ended, with CUDA's result {result}")
