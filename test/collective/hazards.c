@@ -109,15 +109,17 @@ TEST_RANKS(late_ranks_odd_values_and_other_batch_sizes_keep_every_bit_across_isl
     check_hazards(rank, (struct setup){.island_size = 2, .blocks = 5, .is_reproducible = true});
 }
 
-/* A flag comes back to the same buffer after 30 calls. One rank is late for the long ones. */
+/*
+ * A flag comes back to the same buffer after 30 calls. One rank is late for the long ones. The first two are
+ * also calls that wipe, so their packets stay for as long as any can.
+ */
 static void cycle_through_flags(struct rank *rank)
 {
     enum { CYCLE = 30, CYCLES = 15 }; /* so that the long calls meet the wipes in every phase */
-    ;
     struct fixture fixture = fixture_open(rank, (struct setup){.island_size = 0});
     struct batch batch = {.fixture = &fixture, .reuses_buffers = true};
-    for (size_t turn = 0; turn < CYCLES * CYCLE + 4; turn++) {
-        const bool is_long = turn % CYCLE == 2 || turn % CYCLE == 3;
+    for (size_t turn = 0; turn < CYCLES * CYCLE + 2; turn++) {
+        const bool is_long = turn % CYCLE < 2;
         const struct test_call test = {.type = FERRY_BF16,
                                        .algorithm =
                                            turn % 2 ? FERRY_ALGORITHM_TWO_SHOT : FERRY_ALGORITHM_ONE_SHOT,
