@@ -11,7 +11,7 @@
 #include "base/secret.h"
 
 /* Changes with anything that ranks send each other. */
-#define FERRY_PROTOCOL_VERSION 11U
+#define FERRY_PROTOCOL_VERSION 12U
 
 /* The reason that both ends give when their keys differ. */
 #define FERRY_HAS_ANOTHER_KEY "it holds another secret"
