@@ -106,10 +106,8 @@ class Ferry:
         )
 
     def combine(self) -> None:
-        layer = self.layer
-        self.combined = self.buffer.low_latency_combine(self.rows, layer.indices, layer.weights, self.handle)[
-            0
-        ]
+        indices, weights = self.layer.indices, self.layer.weights
+        self.combined = self.buffer.low_latency_combine(self.rows, indices, weights, self.handle)[0]
 
     def packed(self) -> Any:
         self.buffer.check()
@@ -202,7 +200,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in (("tokens", 128), ("hidden", 7168), ("experts", 64), ("top-k", 8)):
         parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
-    flags = parser.parse_args()
+    flags, ranks = parser.parse_args(), int(os.environ.get("WORLD_SIZE", 0))
+    if not ranks:
+        parser.error("start it with torchrun")
+    if min(vars(flags).values()) < 1 or flags.experts % ranks or flags.top_k > flags.experts:
+        parser.error(f"all must be positive, and --experts a multiple of {ranks} that is at least --top-k")
     torch.set_num_threads(1)
     device = torch.device("cpu")
     if torch.cuda.is_available():
