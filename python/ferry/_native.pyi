@@ -21,6 +21,7 @@ READ: int
 STARTER: int
 COMM: int
 COLL: int
+EP: int
 
 class Exporter: ...
 
@@ -28,6 +29,7 @@ class Watchdog:
     """A thread that aborts COMM once a call has failed or is overdue, if `is_ending` or `gpu` is -1.
 
     Otherwise it logs the failure, and ends the process `grace` seconds later unless `is_ending` by then.
+    Without a COMM, it aborts nothing and has no use for `timeout`.
     """
 
     timeout: float

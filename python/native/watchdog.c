@@ -1,6 +1,6 @@
 /*
- * A thread that notices a communicator's failed and overdue calls. It never takes the GIL, which a program
- * may hold for ever in a CUDA call behind the stream that a failed call holds.
+ * A thread that notices the failed and overdue calls of a coll, or the failed calls of an ep. It never takes
+ * the GIL, which a program may hold for ever in a CUDA call behind the stream that a failed call holds.
  */
 #include "native.h"
 
@@ -12,12 +12,13 @@
 #include <unistd.h>
 
 #include <ferry/collective.h>
+#include <ferry/ep.h>
 #include <ferry/observe.h>
 
 #define PERIOD 0.1 /* seconds, as are all times here */
 
 /* STARTER is the communicator through which COMM is being made. */
-enum role { STARTER, COMM, COLL, ROLES };
+enum role { STARTER, COMM, COLL, EP, ROLES };
 
 struct watchdog {
     PyObject ob_base;
@@ -68,6 +69,9 @@ static bool finds_failure(struct watchdog *self, double now)
     const double timeout = self->timeout;
     if (self->watched[COLL] && ferry_coll_status(self->watched[COLL]) != FERRY_OK)
         return fail(self, "%s", ferry_last_error());
+    const int ep_status = self->watched[EP] ? ferry_ep_status(self->watched[EP]) : FERRY_OK;
+    if (ep_status != FERRY_OK && ep_status != FERRY_ERR_ABORTED) /* which is the program's own doing */
+        return fail(self, "%s", ferry_last_error());
     if (!comm || now < self->asked_at + timeout / 20)
         return false;
     self->asked_at = now;
@@ -95,9 +99,9 @@ static void check(struct watchdog *self)
             self->is_ending = true;
         /* An abort would let the stream go on with the call's output, so that is left to the program. */
         if (!self->is_ending)
-            dprintf(
-                2, "ferry[%d] error: a call on cuda:%d has failed, and holds its stream until an abort: %s\n",
-                getpid(), self->gpu, self->failure);
+            dprintf(2, "ferry[%d] error: a call on cuda:%d has failed, and %s: %s\n", getpid(), self->gpu,
+                    self->watched[EP] ? "combines now give NaN" : "holds its stream until an abort",
+                    self->failure);
         self->exit_at = monotonic_time() + self->grace;
     }
     if (self->is_ending) {
@@ -105,8 +109,9 @@ static void check(struct watchdog *self)
         if (self->failure && comm && ferry_comm_status(comm) != FERRY_ERR_ABORTED)
             ferry_comm_abort(comm);
     } else if (now > self->exit_at) {
-        dprintf(2, "ferry[%d] error: the process ends, since the failed group has not been aborted\n",
-                getpid());
+        dprintf(2, "ferry[%d] error: the process ends, since %s\n", getpid(),
+                self->watched[EP] ? "no call of the failed ferry.ep.Buffer has raised that"
+                                  : "the failed group has not been aborted");
         _exit(1);
     }
 }
@@ -240,7 +245,8 @@ int ferry_native_add_watchdog(PyObject *module)
     static PyType_Spec spec = {"ferry._native.Watchdog", sizeof(struct watchdog), 0, Py_TPFLAGS_DEFAULT,
                                slots};
     if (ferry_native_add_type(module, &spec) < 0 || PyModule_AddIntMacro(module, STARTER) < 0 ||
-        PyModule_AddIntMacro(module, COMM) < 0 || PyModule_AddIntMacro(module, COLL) < 0)
+        PyModule_AddIntMacro(module, COMM) < 0 || PyModule_AddIntMacro(module, COLL) < 0 ||
+        PyModule_AddIntMacro(module, EP) < 0)
         return -1;
     return PyModule_AddFunctions(module, functions);
 }

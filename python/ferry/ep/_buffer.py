@@ -4,7 +4,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable
-from functools import lru_cache
+from contextlib import suppress
 from typing import Any, NoReturn, TypeAlias
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import _library, _tensor
 from .._arguments import MAX_BYTES, number
 from .._communicator import Communicator
-from .._errors import ArgumentError, UnsupportedError
+from .._errors import ArgumentError, Error, UnsupportedError
 from .._handle import Resource, is_failure
 from .._library import lib, sized
 from ._context import Context
@@ -23,8 +23,6 @@ Hook: TypeAlias = Callable[[], None] | None
 DispatchHandle: TypeAlias = tuple[Tensor, Tensor, int, int, int]
 
 BF16, FP8, FP8_POW2, FP8_UE8M0 = range(4)  # enum ferry_ep_format
-
-_INDEX_TYPES = {torch.int32: _tensor.DATATYPES["int32"].code, torch.int64: _tensor.DATATYPES["int64"].code}
 
 
 def _no_throughput_mode(*arguments: object, **keywords: object) -> NoReturn:
@@ -48,9 +46,9 @@ class Config:
 class Buffer(Resource):
     """One rank's part in dispatches and combines. All ranks create it together, and make the same calls.
 
-    `group` is a group of `torch.distributed` or a `ferry.Communicator`, and `comm` one of mpi4py. With
-    `enable_shrink`, a rank that dies or is silent at the deadline is masked, and is no error. `blocks` limits
-    a call's thread blocks. Other keywords are settings, such as `timeout_ms=5000` or `gpu=None`.
+    `group` is a group of `torch.distributed` or a `ferry.Communicator`. With `enable_shrink`, a rank that
+    dies or is silent at the deadline is masked, and is no error. `blocks` limits a call's thread blocks.
+    Other keywords are settings, such as `timeout_ms=5000` or `gpu=None`.
     """
 
     num_sms = 20  # of the throughput mode, but SGLang reads it in both
@@ -66,48 +64,34 @@ class Buffer(Resource):
         allow_mnnvl: bool = False,
         explicitly_destroy: bool = False,
         enable_shrink: bool = False,
-        comm: Any = None,
         *,
         blocks: int = 0,
         **settings: Any,
     ) -> None:
         if not low_latency_mode:
             _no_throughput_mode()
-        self.num_nvl_bytes = num_nvl_bytes
         self.num_rdma_bytes = number("num_rdma_bytes", num_rdma_bytes, MAX_BYTES, 1)
-        self.low_latency_mode, self.enable_shrink, self._settings = True, bool(enable_shrink), settings
-        options = _library.EpOptions(masks_failures=self.enable_shrink, blocks=number("blocks", blocks))
+        self.low_latency_mode, self._settings = True, settings
         self._staged: Tensor | None = None
-        self._is_staged_used = False
+        options = _library.EpOptions(masks_failures=bool(enable_shrink), blocks=number("blocks", blocks))
 
         def create(comm: Communicator) -> None:
             self._context = Context(comm, self.num_rdma_bytes, options)
 
-        self._connect(group, comm, create)
+        self._connect(group, create)
 
-    def _connect(self, group: Any, mpi: Any, attach: Callable[[Communicator], None]) -> None:
-        settings, is_borrowed = self._settings, isinstance(group, Communicator)
-        if is_borrowed and settings:
-            raise ArgumentError(f"a Communicator has its settings already, so it takes no {min(settings)}")
-        if not is_borrowed and "FERRY_GPU" not in os.environ and "gpu" not in settings:
-            settings = {**settings, "gpu": torch.cuda.current_device() if torch.cuda.is_available() else None}
-        if is_borrowed:
-            comm = group
-        elif isinstance(group, torch.distributed.ProcessGroup):
-            comm = Communicator.from_torch(group, **settings)
-        elif group is None and hasattr(mpi, "allgather"):
-            comm = Communicator.from_mpi(mpi, **settings)
-        else:
-            raise TypeError(f"group must be a ProcessGroup or a Communicator, not {type(group).__name__}")
+    def _connect(self, group: Any, attach: Callable[[Communicator], None]) -> None:
+        comm = _communicator(group, self._settings)
         try:
             attach(comm)
         except BaseException:
-            if not is_borrowed:
+            if comm is not group:
                 comm.close()
             raise
-        self.group, self.rank, self.group_size = mpi if group is None else group, comm.rank, comm.size
+        self.group, self.rank, self.group_size = group, comm.rank, comm.size
         self._device = torch.device("cpu") if comm.gpu is None else torch.device("cuda", comm.gpu)
-        self._comm, self._handle = comm, self._context.handle if is_borrowed else comm._handle
+        self._comm = comm  # which closes once it is dropped
+        self._handle = self._context.handle if comm is group else comm._handle
 
     @staticmethod
     def get_low_latency_rdma_size_hint(
@@ -137,23 +121,18 @@ class Buffer(Resource):
         Returns this rank's experts' tokens, which in fp8 are paired with their scales; each expert's count; a
         handle for the combine; the event; and the hook.
         """
-        self._begin(lacking)
+        _refuse(lacking)
         if use_fp8 and use_ue8m0 and not round_scale:
             raise ArgumentError("use_ue8m0 needs round_scale")
         tokens, hidden = self._check("x", x, torch.bfloat16, None, None)
-        shape, index_type = self._shape(
-            topk_idx, tokens, num_max_dispatch_tokens_per_rank, hidden, num_experts
-        )
-        ranks, totals, waits = (
-            self.group_size,
-            cumulative_local_expert_recv_stats,
-            dispatch_wait_recv_cost_stats,
-        )
-        local, rows = -(-shape[2] // ranks), ranks * shape[0]
+        top_k, index_type = self._check_indices(topk_idx, tokens, None)
+        shape = _shape(num_max_dispatch_tokens_per_rank, hidden, num_experts, top_k)
+        local, rows, _ = self._extents(shape)
+        totals, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
         if totals is not None:
             self._check("cumulative_local_expert_recv_stats", totals, torch.int32, local)
         if waits is not None:
-            self._check("dispatch_wait_recv_cost_stats", waits, torch.int64, ranks)
+            self._check("dispatch_wait_recv_cost_stats", waits, torch.int64, self.group_size)
 
         format = BF16 if not use_fp8 else FP8_UE8M0 if use_ue8m0 else FP8_POW2 if round_scale else FP8
         output = self._empty(torch.float8_e4m3fn if use_fp8 else torch.bfloat16, local, rows, hidden)
@@ -163,11 +142,12 @@ class Buffer(Resource):
         elif use_fp8:
             scales = self._empty(torch.float32, local, hidden // 128, rows).mT
         counts, sources = self._empty(torch.int32, local), self._empty(torch.int32, local, rows)
-        ranges = self._empty(torch.int64, local, ranks)
+        ranges = self._empty(torch.int64, local, self.group_size)
         tensors = x, topk_idx, output, scales, counts, sources, ranges, totals, waits
         arguments = _library.EpDispatch(shape, tokens, index_type, format, *_addresses(tensors))
         ends = self._start(lib.ferry_ep_dispatch_sized, arguments, tensors, 2, async_finish, return_recv_hook)
-        return (output, scales) if use_fp8 else output, counts, (sources, ranges, *shape[:3]), *ends
+        handle = sources, ranges, shape.max_tokens, hidden, shape.experts
+        return (output, scales) if use_fp8 else output, counts, handle, *ends
 
     def low_latency_combine(
         self,
@@ -184,39 +164,35 @@ class Buffer(Resource):
         **lacking: object,
     ) -> tuple[Tensor, EventOverlap, Hook]:
         """Sends the experts' results back. Returns each token's weighted sum, the event and the hook."""
-        self._begin({**lacking, "use_logfmt": use_logfmt or None})
-        sources, ranges, max_tokens, hidden, experts = _unpack(handle)
+        _refuse({**lacking, "use_logfmt": bool(use_logfmt)})
         tokens, top_k = self._check("topk_weights", topk_weights, torch.float32, None, None)
-        shape, index_type = self._shape(topk_idx, tokens, max_tokens, hidden, experts, top_k)
-        ranks, waits = self.group_size, combine_wait_recv_cost_stats
-        local, rows, hidden = -(-shape[2] // ranks), ranks * shape[0], shape[1]
+        index_type = self._check_indices(topk_idx, tokens, top_k)[1]
+        shape, waits = _shape_of(handle, top_k), combine_wait_recv_cost_stats
+        local, rows, hidden = self._extents(shape)
         if zero_copy:
             if self._staged is None:
-                raise ArgumentError("zero_copy needs the tensor from get_next_low_latency_combine_buffer")
-            x, self._is_staged_used = self._staged, True
+                raise ArgumentError("zero_copy needs a tensor from get_next_low_latency_combine_buffer")
+            x = self._staged
         self._check("x", x, torch.bfloat16, local, rows, hidden)
-        self._check("handle[0]", sources, torch.int32, local, rows)
-        self._check("handle[1]", ranges, torch.int64, local, ranks)
+        self._check("handle[0]", handle[0], torch.int32, local, rows)
+        self._check("handle[1]", handle[1], torch.int64, local, self.group_size)
         if waits is not None:
-            self._check("combine_wait_recv_cost_stats", waits, torch.int64, ranks)
+            self._check("combine_wait_recv_cost_stats", waits, torch.int64, self.group_size)
         if out is None:
             out = self._empty(torch.bfloat16, tokens, hidden)
-        else:
-            self._check("out", out, torch.bfloat16, tokens, hidden)
-        tensors = x, sources, ranges, topk_idx, topk_weights, out, waits
+        self._check("out", out, torch.bfloat16, tokens, hidden)
+        tensors = x, *handle[:2], topk_idx, topk_weights, out, waits
         arguments = _library.EpCombine(shape, tokens, index_type, *_addresses(tensors))
-        return out, *self._start(
-            lib.ferry_ep_combine_sized, arguments, tensors, 3, async_finish, return_recv_hook
-        )
+        ends = self._start(lib.ferry_ep_combine_sized, arguments, tensors, 3, async_finish, return_recv_hook)
+        if zero_copy:  # the next one needs another tensor, since this call may still be reading
+            self._staged = None
+        return out, *ends
 
     def get_next_low_latency_combine_buffer(self, handle: DispatchHandle) -> Tensor:
-        """Returns the tensor that a combine with `zero_copy` reads in place of `x`."""
-        self._begin({})
-        shape, ranks = _shape(*_unpack(handle)[2:], 1), self.group_size
-        _scratch_bytes(shape, ranks)
-        extents = -(-shape[2] // ranks), ranks * shape[0], shape[1]
-        if self._staged is None or self._is_staged_used or self._staged.shape != extents:
-            self._staged, self._is_staged_used = self._empty(torch.bfloat16, *extents), False
+        """Returns the tensor that the next combine with `zero_copy` reads in place of `x`."""
+        extents = self._extents(_shape_of(handle, 1))
+        if self._staged is None or self._staged.shape != extents:
+            self._staged = self._empty(torch.bfloat16, *extents)
         return self._staged
 
     def clean_low_latency_buffer(
@@ -229,7 +205,7 @@ class Buffer(Resource):
         self, dtype: torch.dtype, size: Any = None, offset: int = 0, use_rdma_buffer: bool = False
     ) -> Tensor:
         """Returns a tensor without elements. vLLM zeroes it after a fault, which Ferry does not need."""
-        self._begin({"size": size, "offset": offset or None})
+        _refuse({"size": size, "offset": offset or None})
         return self._empty(dtype, 0)
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
@@ -238,20 +214,22 @@ class Buffer(Resource):
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
         """Writes 1 for each masked rank, and 0 for each other."""
-        self._begin({})
         self._check("mask_status", mask_status, torch.int32, self.group_size)
-        self._context.run(lib.ferry_ep_get_masks, mask_status.data_ptr(), tensors=[mask_status])
+        self._context.run(lib.ferry_ep_get_masks, mask_status.data_ptr())
 
     def low_latency_clean_mask_buffer(self) -> None:
         """Clears all masks. Every live rank must call it, and they are then in step again."""
         self._context.run(lib.ferry_ep_reset)
 
-    def reconnect(self, group: Any, comm: Any = None) -> None:
+    def reconnect(self, group: Any) -> None:
         """Moves to a group of as many ranks, whose new ones create a `Buffer`. No mask or failure stays."""
-        self._begin({})
         old = self._handle
+        if old.refusal:
+            raise ArgumentError(old.refusal)
         if old.context:
             old.context.synchronize()
+        with suppress(Error):  # or the watchdog would end the process while it waits for a replacement
+            self.check()
 
         def move(comm: Communicator) -> None:
             if old is old.root:  # the buffer's own, where a stopped rank would cost a deadline
@@ -262,7 +240,7 @@ class Buffer(Resource):
                 old.close(is_failing=True)  # now, since the ep may be using either communicator
                 raise
 
-        self._connect(group, comm, move)
+        self._connect(group, move)
         old.close(is_failing=True)
 
     def check(self) -> None:
@@ -285,13 +263,6 @@ class Buffer(Resource):
     dispatch = combine = get_dispatch_layout = internode_dispatch = internode_combine = _no_throughput_mode
     get_dispatch_config = get_combine_config = set_num_sms = capture = staticmethod(_no_throughput_mode)
 
-    def _begin(self, lacking: dict[str, object]) -> None:
-        if self._context.handle.refusal:
-            raise ArgumentError(self._context.handle.refusal)
-        for name, value in lacking.items():
-            if value is not None and value is not False:
-                raise UnsupportedError(f"ferry.ep lacks the argument {name}")
-
     def _empty(self, dtype: torch.dtype, *extents: int) -> Tensor:
         return torch.empty(extents, dtype=dtype, device=self._device)
 
@@ -313,19 +284,16 @@ class Buffer(Resource):
             )
         return shape
 
-    def _shape(
-        self,
-        indices: Tensor,
-        tokens: int,
-        max_tokens: int,
-        hidden: int,
-        experts: int,
-        top_k: int | None = None,
-    ) -> tuple[tuple[int, int, int, int], int | None]:
-        dtype = torch.int32 if getattr(indices, "dtype", None) is torch.int32 else torch.int64
-        shape = _shape(max_tokens, hidden, experts, self._check("topk_idx", indices, dtype, tokens, top_k)[1])
+    def _check_indices(self, indices: Tensor, tokens: int, top_k: int | None) -> tuple[int, int | None]:
+        """Returns their top-k, and their ferry_datatype."""
+        name = "int32" if getattr(indices, "dtype", None) is torch.int32 else "int64"
+        top_k = self._check("topk_idx", indices, getattr(torch, name), tokens, top_k)[1]
+        return top_k, _tensor.DATATYPES[name].code
+
+    def _extents(self, shape: Any) -> tuple[int, int, int]:
+        """Returns the shape of this rank's experts' tokens."""
         _scratch_bytes(shape, self.group_size)  # refuses a wrong shape before it sizes an allocation
-        return shape, _INDEX_TYPES[dtype]
+        return -(-shape.experts // self.group_size), self.group_size * shape.max_tokens, shape.hidden
 
     def _start(
         self, function: Any, arguments: Any, tensors: Any, sent: int, is_async: bool, has_hook: bool
@@ -349,27 +317,39 @@ class Buffer(Resource):
         return event, hook
 
 
-def _unpack(handle: DispatchHandle) -> DispatchHandle:
-    if not isinstance(handle, tuple) or len(handle) != 5:
-        raise TypeError("handle must be the tuple that low_latency_dispatch has returned")
-    return handle
+def _communicator(group: Any, settings: dict[str, Any]) -> Communicator:
+    if isinstance(group, Communicator):
+        if settings:
+            raise ArgumentError(f"a Communicator has its settings already, so it takes no {min(settings)}")
+        return group
+    if not isinstance(group, torch.distributed.ProcessGroup):
+        raise TypeError(f"group must be a ProcessGroup or a Communicator, not {type(group).__name__}")
+    if "FERRY_GPU" not in os.environ and "gpu" not in settings:
+        settings = {**settings, "gpu": torch.cuda.current_device() if torch.cuda.is_available() else None}
+    return Communicator.from_torch(group, **settings)
+
+
+def _refuse(lacking: dict[str, object]) -> None:
+    for name, value in lacking.items():
+        if value is not None and value is not False:
+            raise UnsupportedError(f"ferry.ep lacks the argument {name}")
 
 
 def _addresses(tensors: Any) -> list[int]:
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
-def _shape(max_tokens: int, hidden: int, experts: int, top_k: int) -> tuple[int, int, int, int]:
-    return (
-        number("num_max_dispatch_tokens_per_rank", max_tokens),
-        number("hidden", hidden),
-        number("num_experts", experts),
-        number("the top-k", top_k),
-    )
+def _shape(max_tokens: int, hidden: int, experts: int, top_k: int) -> Any:
+    names = "num_max_dispatch_tokens_per_rank", "hidden", "num_experts", "the top-k"
+    return _library.EpShape(*map(number, names, (max_tokens, hidden, experts, top_k)))
 
 
-@lru_cache(64)
-def _scratch_bytes(shape: tuple[int, int, int, int], ranks: int) -> int:
-    size = ctypes.c_size_t()
-    lib.ferry_ep_scratch_bytes(_library.EpShape(*shape), ranks, ctypes.byref(size))
+def _shape_of(handle: DispatchHandle, top_k: int) -> Any:
+    if not isinstance(handle, tuple) or len(handle) != 5:
+        raise TypeError("handle must be the tuple that low_latency_dispatch has returned")
+    return _shape(*handle[2:], top_k)
+
+
+def _scratch_bytes(shape: Any, ranks: int) -> int:
+    lib.ferry_ep_scratch_bytes(shape, ranks, ctypes.byref(size := ctypes.c_size_t()))
     return size.value

@@ -1,45 +1,43 @@
 """A ferry_ep: its lifetime, its calls, and the report of a failure that no call has raised."""
 
-import os
+import math
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from .. import _native
 from .._communicator import Communicator
 from .._errors import AbortedError, Error
 from .._handle import Handle
 from .._library import create, lib, sized
 from ._streams import EventOverlap, Streams
 
-PERIOD = 0.1  # seconds
 GRACE = 10.0  # seconds in which the program may learn of a failure, before the process ends
 
 
 class Context:
     def __init__(self, comm: Communicator, scratch_bytes: int, options: Any) -> None:
         self.streams = None if comm.gpu is None else Streams(comm.gpu)
-        self._calling, self._watching = threading.RLock(), threading.Lock()
-        self._is_settled = threading.Event()  # the program knows of the failure, or the ep has gone
         self.unraised: Error | None = None  # a failure that only the destroy has found
-        comm._together(
-            lambda pointer: self._adopt(
-                comm, create(lib.ferry_ep_create_sized, pointer, scratch_bytes, *sized(options))
-            )
-        )
+        self._calling = threading.RLock()
+        arguments = scratch_bytes, *sized(options)
+        comm._together(lambda own: self._adopt(comm, create(lib.ferry_ep_create_sized, own, *arguments)))
 
     def _adopt(self, comm: Communicator, ep: int) -> None:
+        # A program that only replays graphs makes no call that could raise a failure.
+        self._watchdog = _native.Watchdog(-1 if comm.gpu is None else comm.gpu, math.inf, GRACE)
+        self._has_raised = False
         self.handle = Handle("ep", ep, comm._handle, self._destroy)
-        self._is_settled = threading.Event()
-        if self.streams:
-            threading.Thread(target=self._watch, args=(ep, self._is_settled), daemon=True).start()
+        self.handle.be_watched(self._watchdog, _native.EP)
 
     def run(
         self, function: Callable[..., object], *arguments: object, tensors: Any = (), is_async: bool = False
     ) -> EventOverlap:
         """Calls `function(ep, *arguments, stream)`, which uses `tensors`."""
 
-        def call(ep: int, tensors: Any) -> EventOverlap:
+        def call(ep: int) -> EventOverlap:
             with self._calling:
                 if self.streams:
                     return self.streams.launch(lambda on: function(ep, *arguments, on), tensors, is_async)
@@ -47,7 +45,7 @@ class Context:
                 return EventOverlap()
 
         try:
-            return (self.handle.call if self.streams else self.handle.block)(call, tensors)
+            return self.handle.call(call) if self.streams else self.handle.block(call)
         except Error:
             with suppress(Error):
                 self.check()
@@ -58,55 +56,33 @@ class Context:
             try:
                 lib.ferry_ep_status(ep)
             except Error:
-                self._is_settled.set()
+                self._has_raised = True
+                self._watchdog.stop()
                 raise
 
         self.handle.call(status)
 
     def reconnect(self, comm: Communicator) -> None:
         def move(ep: int, pointer: int) -> None:
-            with self._calling, self._watching:
+            with self._calling:
+                self.handle._leave_watchdogs()
                 lib.ferry_ep_reconnect(ep, pointer)
-                self._is_settled.set()
                 self.handle._refuse_calls()
                 self.handle._forget()
                 self._adopt(comm, ep)
 
         comm._together(lambda pointer: self.handle.call(move, pointer))
 
-    def _find_failure(self, ep: int, is_settled: threading.Event) -> Error | None:
-        with self._watching:
-            try:
-                if not is_settled.is_set():
-                    lib.ferry_ep_status(ep)
-            except Error as failure:
-                if not isinstance(failure, AbortedError):  # which is the program's own doing
-                    return failure
-        return None
-
-    def _watch(self, ep: int, is_settled: threading.Event) -> None:
-        """A program that only replays graphs makes no call that could raise the failure."""
-        while not is_settled.wait(PERIOD):
-            if failure := self._find_failure(ep, is_settled):
-                _say(f"a dispatch or combine has failed, and combines now give NaN: {failure}")
-                if not is_settled.wait(GRACE):
-                    _say("the process ends, since no call of the failed ferry.ep.Buffer has raised that")
-                    os._exit(1)
-
     def _destroy(self, ep: int) -> None:
-        self.unraised = self._find_failure(ep, self._is_settled)
-        if self.unraised:  # at exit, nobody is left to catch it
-            _say(f"a dispatch or combine had failed before the ferry.ep.Buffer was closed: {self.unraised}")
-        with self._watching:
-            self._is_settled.set()
+        self._watchdog.stop()
+        try:
+            lib.ferry_ep_status(ep)
+        except Error as failure:
+            if not self._has_raised and not isinstance(failure, AbortedError):
+                self.unraised = failure  # and at exit, nobody is left to catch it
+                print(f"a ferry.ep.Buffer was closed after a call had failed: {failure}", file=sys.stderr)
         try:
             lib.ferry_ep_destroy(ep)
         except Error:
             self.handle._forget()  # the ep is gone all the same
             raise
-
-
-def _say(text: str) -> None:
-    """Without sys.stderr, whose lock a blocked thread may hold."""
-    with suppress(OSError):
-        os.write(2, f"ferry[{os.getpid()}] error: {text}\n".encode())

@@ -1,6 +1,7 @@
 """ferry.ep against plain PyTorch, on CPU ranks and on a GPU if there is one."""
 
 import copy
+import ctypes
 import importlib
 import importlib.util
 import itertools
@@ -10,12 +11,15 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
+from pathlib import Path
 from unittest import mock
 
 import ferry
 import ferry.ep
 import torch
 import torch.distributed as dist
+from ferry import _native
 from ferry._library import lib
 from ferry.ep import Buffer, _context, _streams
 from ranks import raises
@@ -184,6 +188,8 @@ def test_experts_take_events_out_and_zero_copy():
         buffer.get_next_low_latency_combine_buffer(step.handle).copy_(step.rows * step.factors)
         step.rows.zero_()
         step.combine(buffer, zero_copy=True), step.check_combine()
+        with raises(ferry.ArgumentError, "zero_copy"):
+            step.combine(buffer, zero_copy=True)
 
 
 @together
@@ -427,11 +433,21 @@ def test_experts_are_interrupted_by_ctrl_c():
         Step(21, CPU).run(buffer)
 
 
-@alone(1, says="the process ends")
+def has_watchdog():
+    for thread in os.listdir("/proc/self/task"):
+        with suppress(OSError):  # the thread has ended
+            if Path("/proc/self/task", thread, "comm").read_text() == "ferry-watchdog\n":
+                return True
+    return False
+
+
+@alone(1, says="no call of the failed ferry.ep.Buffer has raised that")
 def test_experts_whose_failure_no_call_raises_fail_the_close_or_end_the_process():
     """As in a graph. Without a GPU, a call that goes round the buffer stands in for the replay."""
     start_gloo()
     device, _context.GRACE = DEVICES[-1], 3600
+    watchdog = _native.Watchdog
+    _native.Watchdog = lambda _, *times: watchdog(0, *times)  # as for a GPU
 
     def failed_buffer():
         buffer, step = make_buffer(device), Step(22, device, [1], indices=[99, 0, 0])
@@ -447,11 +463,16 @@ def test_experts_whose_failure_no_call_raises_fail_the_close_or_end_the_process(
 
     with raises(ferry.ArgumentError, "99"):
         failed_buffer().destroy()
+    raised, reconnected = failed_buffer(), failed_buffer()
+    with raises(ferry.ArgumentError, "99"):
+        raised.check()
+    with mock.patch.object(ferry.Communicator, "from_torch", side_effect=TimeoutError), raises(TimeoutError):
+        reconnected.reconnect(me.gloo)
+    while has_watchdog():  # which would end the process
+        time.sleep(0.005)
     _context.GRACE = 0.2
-    buffer = failed_buffer()
-    if device == CPU:
-        buffer._context._watch(buffer._context.handle.pointer, buffer._context._is_settled)
-    time.sleep(60)
+    with failed_buffer():
+        ctypes.PyDLL(None).sleep(300)  # with the GIL
 
 
 @alone(0, 0, needs_gpu=True)
