@@ -47,8 +47,7 @@ int main(void)
     check(ferry_ep_scratch_bytes(shape, size, &scratch_bytes));
     check(ferry_ep_create(comm, scratch_bytes, NULL, &ep));
 
-    /* A token goes to one rank's first expert with the weight 3, and to another's second with the weight 1.
-     */
+    /* A token goes to a first expert with the weight 3, and to a second with 1, so its sum is twice it. */
     for (int token = 0; token < TOKENS; token++) {
         for (int i = 0; i < HIDDEN; i++)
             host.tokens[token][i] = bf16_of((float)(rank * TOKENS + token + i));

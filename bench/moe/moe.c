@@ -124,8 +124,7 @@ static double time_work(struct moe *moe, enum work work, uint64_t calls)
     return (double)bench_largest(moe->bench, median_ns) / 1e3 / (double)calls;
 }
 
-/* Whether the driver or a kernel copies faster depends on the size and on graphs, so the faster one counts.
- */
+/* The faster of the driver and a kernel counts. Which that is depends on the size, and on graphs. */
 static double time_copy(struct moe *moe, uint64_t row_bytes)
 {
     /* A graph cannot hold an empty copy. */
