@@ -200,10 +200,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in (("tokens", 128), ("hidden", 7168), ("experts", 64), ("top-k", 8)):
         parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
+    parser.add_argument("--blocks", type=int, nargs="+", default=[], help="also time ferry.ep with so many")
     flags, ranks = parser.parse_args(), int(os.environ.get("WORLD_SIZE", 0))
+    limits = vars(flags).pop("blocks")
     if not ranks:
         parser.error("start it with torchrun")
-    if min(vars(flags).values()) < 1 or flags.experts % ranks or flags.top_k > flags.experts:
+    if min(*vars(flags).values(), *limits) < 1 or flags.experts % ranks or flags.top_k > flags.experts:
         parser.error(f"all must be positive, and --experts a multiple of {ranks} that is at least --top-k")
     torch.set_num_threads(1)
     device = torch.device("cpu")
@@ -214,6 +216,8 @@ def main() -> None:
     layer = Layer(device, **vars(flags))
     print_heading(layer)
     measure_ferry(layer)
+    for blocks in limits:
+        measure_ferry(layer, f"ferry.ep, {blocks} blocks", blocks=blocks)
     for backend in ("ferry", "nccl" if device.type == "cuda" else "gloo"):
         measure_pytorch(layer, backend)
     dist.destroy_process_group()
