@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parent
-MSCCLPP, NVSHMEM, PYTORCH = "MSCCL++ 0.9", "NVSHMEM 3.4", "PyTorch 2.11"
+DEEPEP, MSCCLPP, NCCL = "DeepEP v1", "MSCCL++ 0.9", "NCCL 2.30"
+NVSHMEM, PYTORCH = "NVSHMEM 3.4", "PyTorch 2.11"
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,26 @@ class Comparison:
 
 
 COMPARISONS = (
+    Comparison(
+        "Allreduce of 32 KiB in a graph", " us", ("`all_reduce`", "32 KiB"), NCCL, ("`all_reduce`", "32 KiB")
+    ),
+    Comparison(
+        "Allreduce of 64 MiB in a graph",
+        " us",
+        ("64 MiB", "Ferry, 2 ranks"),
+        PYTORCH,
+        ("64 MiB", "PyTorch, 2 ranks"),
+    ),
+    *(
+        Comparison(
+            f"{call} of 128 tokens, in 32 blocks",
+            " us",
+            ("`ferry.ep`, 32 blocks", f"{call}, 2 ranks"),
+            DEEPEP,
+            ("DeepEP, 32 SMs", f"{call}, 2 ranks"),
+        )
+        for call in ("Dispatch", "Combine")
+    ),
     *(
         Comparison(f"{title}, direct", unit, (row, "Ferry"), NVSHMEM, (row, "NVSHMEM"))
         for title, unit, row in (
@@ -41,16 +62,6 @@ COMPARISONS = (
         MSCCLPP,
         ("MSCCL++", "CPU use (% of a core)"),
     ),
-    *(
-        Comparison(
-            f"Allreduce of {size} in a graph",
-            " us",
-            (size, "Ferry, 2 ranks"),
-            PYTORCH,
-            (size, "PyTorch, 2 ranks"),
-        )
-        for size in ("32 KiB", "64 MiB")
-    ),
 )
 
 # The picture has two columns of panels, each with a title and two bars. Sizes are in pixels.
@@ -65,7 +76,12 @@ def figure(page: str, row: str, column: str) -> str:
         found += [cells[header.index(column)] for cells in rows if cells[0] == row and column in header]
     if len(found) != 1:
         raise LookupError(f'performance.md has {len(found)} cells in row "{row}" and column "{column}"')
-    return found[0].strip("*")
+    return found[0].replace("*", "")
+
+
+def figures_of(page: str, comparison: Comparison) -> tuple[str, str]:
+    """A cell may hold both, as "Ferry's / the other's"."""
+    return figure(page, *comparison.ours).split(" / ")[0], figure(page, *comparison.theirs).split(" / ")[-1]
 
 
 def table(page: str) -> str:
@@ -74,13 +90,13 @@ def table(page: str) -> str:
         "|---|---|---|---|",
     ]
     for each in COMPARISONS:
-        ours, theirs = (figure(page, *cell) + each.unit for cell in (each.ours, each.theirs))
+        ours, theirs = (text + each.unit for text in figures_of(page, each))
         lines.append(f"| {each.title} | {ours} | {theirs} | {each.other} |")
     return "".join(line + "\n" for line in lines)
 
 
 def panel(page: str, comparison: Comparison) -> list[str]:
-    figures = [figure(page, *cell) for cell in (comparison.ours, comparison.theirs)]
+    figures = figures_of(page, comparison)
     values = [float(text.replace(",", "")) for text in figures]
     better = "higher" if comparison.unit.endswith("/s") else "lower"
     shapes = [
