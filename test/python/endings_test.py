@@ -15,6 +15,7 @@ import warnings
 import weakref
 from array import array
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import ferry
 from ranks import DEADLINE, main, on_ranks, raises
@@ -64,6 +65,18 @@ def each_blocking_call(world, calls=BLOCKING, **settings):
         world.barrier()
         comm.abort()
         comm.close()
+
+
+@on_ranks(4)
+def test_ranks_that_close_their_channels_and_leave_warn_of_nothing(world):
+    for _ in range(40):
+        with world.split(0) as comm:
+            channels = [comm.channel(peer) for peer in range(comm.size) if peer != comm.rank]
+            comm.barrier()
+            for channel in channels:
+                channel.close()
+    world.close()
+    assert "has exited" not in Path("/proc/self/fd/2").read_text()
 
 
 @on_ranks(2)

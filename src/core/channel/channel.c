@@ -65,6 +65,7 @@ int ferry_channel_close_end(ferry_channel *channel, uint64_t deadline)
     int status =
         ferry_comm_explain_wait(ferry_proxy_await(proxy, is_idle, channel, deadline), "closing a channel");
     const uint32_t peers_id = id_to_close(channel);
+    channel->is_closing = status == FERRY_OK;
     ferry_proxy_unlock(proxy);
     if (status == FERRY_OK && peers_id != 0)
         status =

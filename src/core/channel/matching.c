@@ -357,7 +357,8 @@ void ferry_channels_lose_peer(ferry_comm *comm, int peer)
         if (channel->closed_here || (channel->proxy.peer_closed && !channel->proxy.first))
             continue;
         channel->semaphore->is_quarantined = true;
-        lost += channel->proxy.connection && !channel->proxy.abandoned && !channel->has_announced_close;
+        lost += channel->proxy.connection && !channel->proxy.abandoned && !channel->has_announced_close &&
+                !channel->is_closing;
         ferry_queue_abandon(comm->proxy, &channel->proxy, ferry_error_raise(&gone));
     }
     if (lost > 0)
