@@ -409,6 +409,19 @@ static uint64_t time_ns(int64_t ms, uint64_t auto_ns)
     return ms == FERRY_AUTO ? auto_ns : ms == FERRY_NONE ? FERRY_FOREVER : (uint64_t)ms * FERRY_MS;
 }
 
+int ferry_side_resolve(int gpu, const char *name, enum ferry_side *side)
+{
+    if (*side == FERRY_SIDE_AUTO)
+        *side = gpu >= 0 ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST;
+    if (*side != FERRY_SIDE_KERNEL && *side != FERRY_SIDE_HOST)
+        return ferry_fail(FERRY_ERR_ARGUMENT,
+                          "%s is %d; allowed: FERRY_SIDE_AUTO, FERRY_SIDE_KERNEL, FERRY_SIDE_HOST", name,
+                          (int)*side);
+    if (*side == FERRY_SIDE_KERNEL && gpu < 0)
+        return ferry_fail(FERRY_ERR_UNSUPPORTED, "%s is FERRY_SIDE_KERNEL, but this rank has no GPU", name);
+    return FERRY_OK;
+}
+
 uint64_t ferry_options_timeout_ns(const ferry_options *options)
 {
     return time_ns(options->timeout_ms, FERRY_FOREVER);

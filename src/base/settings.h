@@ -10,6 +10,9 @@
  */
 int ferry_options_resolve(const ferry_options *given, ferry_options *options);
 
+/* Checks the option `name`, and resolves FERRY_SIDE_AUTO for a rank with that GPU, or with FERRY_NONE. */
+int ferry_side_resolve(int gpu, const char *name, enum ferry_side *side);
+
 uint64_t ferry_options_timeout_ns(const ferry_options *options);
 uint64_t ferry_options_keepalive_ns(const ferry_options *options);
 uint64_t ferry_options_report_ns(const ferry_options *options);

@@ -10,6 +10,7 @@
 #include <ferry/ep.h>
 
 #include "base/range.h"
+#include "base/settings.h"
 #include "base/sized.h"
 #include "device/memory.h"
 
@@ -25,18 +26,6 @@ enum { ALL_FLAGS = FERRY_COLL_ORDERS_REPLAYS | FERRY_COLL_HOLDS_STREAMS | FERRY_
 
 /* Above that of every coll that this process has taken part in. */
 static _Atomic uint64_t next_serial;
-
-static int choose_side(ferry_coll *coll, enum ferry_side side)
-{
-    coll->side = side != FERRY_SIDE_AUTO ? side : coll->gpu >= 0 ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST;
-    if (coll->side != FERRY_SIDE_KERNEL && coll->side != FERRY_SIDE_HOST)
-        return ferry_fail(FERRY_ERR_ARGUMENT,
-                          "side is %d; allowed: FERRY_SIDE_AUTO, FERRY_SIDE_KERNEL, FERRY_SIDE_HOST",
-                          (int)side);
-    if (coll->side == FERRY_SIDE_KERNEL && coll->gpu < 0)
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "side is FERRY_SIDE_KERNEL, but this rank has no GPU");
-    return FERRY_OK;
-}
 
 /* Blocks wait for other ranks' blocks, so those of all ranks on a GPU must be resident together. */
 static int prepare_gpu(ferry_coll *coll, int gpu_ranks)
@@ -68,8 +57,10 @@ static int prepare(ferry_coll *coll, const ferry_coll_options *options)
     int status = ferry_alloc(coll->comm, FERRY_MEMORY_HOST, sizeof(struct ferry_coll_report), &report);
     coll->dev.report = report;
     coll->gpu = ferry_memory_pinned_through(report); /* which is the communicator's context */
-    if (status == FERRY_OK)
-        status = choose_side(coll, options->side);
+    if (status == FERRY_OK) {
+        coll->side = options->side;
+        status = ferry_side_resolve(coll->gpu, "side", &coll->side);
+    }
     if (status == FERRY_OK && (options->flags & ~(uint64_t)ALL_FLAGS))
         status = ferry_fail(FERRY_ERR_ARGUMENT, "flags is %#" PRIx64 "; allowed: a sum of ferry_coll_flag",
                             options->flags);

@@ -208,12 +208,6 @@ static int check_options(const ferry_ep *ep, size_t scratch_bytes, const ferry_e
     if (ep->base.ranks > FERRY_EP_MAX_RANKS)
         return ferry_fail(FERRY_ERR_LIMIT, "an ep has at most %d ranks, not %u", FERRY_EP_MAX_RANKS,
                           ep->base.ranks);
-    if (ep->side != FERRY_SIDE_KERNEL && ep->side != FERRY_SIDE_HOST)
-        return ferry_fail(FERRY_ERR_ARGUMENT,
-                          "side is %d; allowed: FERRY_SIDE_AUTO, FERRY_SIDE_KERNEL, FERRY_SIDE_HOST",
-                          (int)ep->side);
-    if (ep->side == FERRY_SIDE_KERNEL && ep->gpu < 0)
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "side is FERRY_SIDE_KERNEL, but this rank has no GPU");
     if (options->blocks < 0)
         return ferry_fail(FERRY_ERR_ARGUMENT, "blocks is %d; allowed: 0 or more", options->blocks);
     if (options->timeout_ms < 0 && options->timeout_ms != FERRY_NONE)
@@ -241,9 +235,9 @@ static int prepare(ferry_ep *ep, size_t scratch_bytes, const ferry_ep_options *o
     ferry_comm_options(ep->comm, &settings);
     ferry_rank_query(ep->comm, (int)base->rank, &self);
     int status = allocate_report(ep->comm, &base->report, &ep->gpu);
-    ep->side = options->side != FERRY_SIDE_AUTO ? options->side
-               : ep->gpu >= 0                   ? FERRY_SIDE_KERNEL
-                                                : FERRY_SIDE_HOST;
+    ep->side = options->side;
+    if (status == FERRY_OK)
+        status = ferry_side_resolve(ep->gpu, "side", &ep->side);
     if (status == FERRY_OK)
         status = check_options(ep, scratch_bytes, options);
     if (status != FERRY_OK)

@@ -5,6 +5,7 @@
 
 #include <ferry/suspend.h>
 
+#include "base/settings.h"
 #include "base/sized.h"
 #include "proxy/gate.h"
 
@@ -66,15 +67,7 @@ int ferry_comm_check_peer(const ferry_comm *comm, int peer)
 
 int ferry_comm_check_side(const ferry_comm *comm, const char *name, enum ferry_side *side)
 {
-    if (*side == FERRY_SIDE_AUTO)
-        *side = comm->gpu >= 0 ? FERRY_SIDE_KERNEL : FERRY_SIDE_HOST;
-    if (*side != FERRY_SIDE_KERNEL && *side != FERRY_SIDE_HOST)
-        return ferry_fail(FERRY_ERR_ARGUMENT,
-                          "%s is %d; allowed: FERRY_SIDE_AUTO, FERRY_SIDE_KERNEL, FERRY_SIDE_HOST", name,
-                          (int)*side);
-    if (*side == FERRY_SIDE_KERNEL && comm->gpu < 0)
-        return ferry_fail(FERRY_ERR_UNSUPPORTED, "%s is FERRY_SIDE_KERNEL, but this rank has no GPU", name);
-    return FERRY_OK;
+    return ferry_side_resolve(comm->gpu, name, side);
 }
 
 /* In slices, to see an abort. TSan does not know the call that takes the monotonic clock. */
