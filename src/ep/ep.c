@@ -20,7 +20,7 @@ extern const unsigned char ferry_ep_fatbin[];
 static const unsigned char ferry_ep_fatbin[1];
 #endif
 
-/* Above that of every ep that this process has connected. It picks the channels' tag. */
+/* Rank 0's picks the channels' tag, so that none matches what a failed attempt has opened. */
 static _Atomic uint64_t next_serial;
 
 /* What the ranks exchange at each step of connecting. */
@@ -34,19 +34,19 @@ static int gather(void *comm, const void *mine, void *all, size_t bytes)
     return ferry_allgather(comm, mine, all, bytes);
 }
 
-/* Fails on all ranks if it fails on one. Otherwise `serial`, unless it is NULL, gets one that all can use. */
-static int agree(ferry_comm *comm, const ferry_ep *ep, int status, uint64_t *serial)
+/* Fails on all ranks if it fails on one. Otherwise all get the same unused tag. */
+static int agree(ferry_comm *comm, ferry_ep *ep, int status)
 {
     const int ranks = ferry_comm_size(comm);
-    struct params own = {0, ep ? (int32_t)ep->side : 0, ep ? ep->base.slot_bytes : 0, next_serial};
+    struct params own = {0, ep ? (int32_t)ep->side : 0, ep ? ep->base.slot_bytes : 0, next_serial++};
     struct ferry_error error = {FERRY_OK, ""};
     ferry_error_keep(&error, status);
     /* If this is NULL, the allgather fails on all ranks. */
     struct params *all = calloc((size_t)ranks, MAX(sizeof(error), sizeof(*all)));
     ferry_error_keep(&error, all ? FERRY_OK : ferry_fail_memory("expert parallelism"));
     status = ferry_agree(gather, comm, ranks, &error, &own.status, all, sizeof(own));
-    for (int rank = 0; all && serial && rank < ranks && status == FERRY_OK; rank++) {
-        *serial = MAX(*serial, all[rank].serial);
+    for (int rank = 0; all && ep && rank < ranks && status == FERRY_OK; rank++) {
+        ep->tag = FERRY_EP_TAGS + (uint32_t)(all[0].serial % (FERRY_TEAM_TAGS - FERRY_EP_TAGS));
         if (all[rank].side != all[0].side)
             status = ferry_fail(FERRY_ERR_MISMATCH, "rank %d runs its ep on the %s, and rank 0 does not",
                                 rank, all[rank].side == FERRY_SIDE_KERNEL ? "GPU" : "host");
@@ -56,9 +56,6 @@ static int agree(ferry_comm *comm, const ferry_ep *ep, int status, uint64_t *ser
                                 " bytes, and rank 0 for %" PRIu64,
                                 rank, all[rank].slot_bytes, all[0].slot_bytes);
     }
-    for (uint64_t next = next_serial;
-         serial && next <= *serial && !atomic_compare_exchange_weak(&next_serial, &next, *serial + 1);)
-        continue;
     free(all);
     return status;
 }
@@ -80,10 +77,9 @@ static size_t state_bytes(const ferry_ep *ep)
 }
 
 /* Opens a channel to each peer, maps those that can be, and makes an outbox for the others. */
-static int open_links(ferry_ep *ep, uint64_t serial, const ferry_options *settings)
+static int open_links(ferry_ep *ep, const ferry_options *settings)
 {
-    const ferry_channel_options options = {.tag = FERRY_EP_TAGS +
-                                                  (uint32_t)(serial % (FERRY_TEAM_TAGS - FERRY_EP_TAGS)),
+    const ferry_channel_options options = {.tag = ep->tag,
                                            .poster = ep->side,
                                            .waiter = ep->side,
                                            .transport = ep->transport[0] ? ep->transport : NULL};
@@ -173,18 +169,18 @@ static int disconnect(ferry_ep *ep)
     return status;
 }
 
-static int connect_peers(ferry_ep *ep, uint64_t serial)
+static int connect_peers(ferry_ep *ep)
 {
     const size_t bytes = ep->base.ranks * area_bytes(ep);
     struct ferry_error error = {FERRY_OK, ""};
     ferry_options settings;
     ferry_comm_options(ep->comm, &settings);
-    int status = agree(ep->comm, ep, allocate(ep, bytes, &ep->inbox), NULL);
+    int status = agree(ep->comm, ep, allocate(ep, bytes, &ep->inbox));
     if (status == FERRY_OK)
         status = ferry_region_share(ep->comm, ep->inbox, bytes, &ep->inbox_region);
     if (status == FERRY_OK) {
-        status = open_links(ep, serial, &settings);
-        status = agree(ep->comm, ep, status == FERRY_OK ? write_state(ep, &settings) : status, NULL);
+        status = open_links(ep, &settings);
+        status = agree(ep->comm, ep, status == FERRY_OK ? write_state(ep, &settings) : status);
     }
     ferry_error_keep(&error, status);
     if (status != FERRY_OK)
@@ -251,8 +247,7 @@ static int prepare(ferry_ep *ep, size_t scratch_bytes, const ferry_ep_options *o
     ep->ranks_on_node = self.local_size;
     const uint32_t processors = ep->side == FERRY_SIDE_HOST ? 1 : ferry_gpu_processors(ep->gpu);
     ep->blocks = options->blocks ? MIN((uint32_t)options->blocks, processors) : processors;
-    /* A block takes half an SM, so that the next kernel starts beside it. Few blocks combine faster on whole
-     * ones. */
+    /* Half an SM lets the next kernel start beside a block, but few blocks combine faster on whole ones. */
     ep->combine_threads = 3 * ep->blocks <= processors ? 2 * FERRY_EP_THREADS : FERRY_EP_THREADS;
     snprintf(ep->transport, sizeof(ep->transport), "%s", options->transport ? options->transport : "");
     ep->links = calloc(base->ranks, sizeof(*ep->links));
@@ -278,18 +273,17 @@ int ferry_ep_create_sized(ferry_comm *comm, size_t scratch_bytes, const ferry_ep
     FERRY_RANGE(comm, "ferry_ep_create");
     struct ferry_error error = {FERRY_OK, ""};
     ferry_ep_options given;
-    uint64_t serial = 0;
     if (ep)
         *ep = NULL;
     if (!comm)
         return ferry_fail_null("comm");
     ferry_ep *made = ep ? calloc(1, sizeof(*made)) : NULL;
     if (!made)
-        return agree(comm, NULL, ep ? ferry_fail_memory("expert parallelism") : ferry_fail_null("ep"), NULL);
+        return agree(comm, NULL, ep ? ferry_fail_memory("expert parallelism") : ferry_fail_null("ep"));
     ferry_copy_sized(&given, sizeof(given), options, size);
     made->comm = comm;
-    const int status = agree(comm, made, prepare(made, scratch_bytes, &given), &serial);
-    ferry_error_keep(&error, status == FERRY_OK ? connect_peers(made, serial) : status);
+    const int status = agree(comm, made, prepare(made, scratch_bytes, &given));
+    ferry_error_keep(&error, status == FERRY_OK ? connect_peers(made) : status);
     if (error.status == FERRY_OK)
         *ep = made;
     else
@@ -320,11 +314,10 @@ static int check_successor(const ferry_ep *ep, ferry_comm *comm)
 int ferry_ep_reconnect(ferry_ep *ep, ferry_comm *comm)
 {
     FERRY_RANGE(comm, "ferry_ep_reconnect");
-    uint64_t serial = 0;
     if (!comm)
         return ferry_fail_null("comm");
     int status = ep ? check_caller(ep) : ferry_fail_null("ep");
-    status = agree(comm, ep, status == FERRY_OK ? check_successor(ep, comm) : status, &serial);
+    status = agree(comm, ep, status == FERRY_OK ? check_successor(ep, comm) : status);
     if (status != FERRY_OK || !ep)
         return status;
     disconnect(ep); /* which fails if a rank is stopped, or has aborted */
@@ -333,7 +326,7 @@ int ferry_ep_reconnect(ferry_ep *ep, ferry_comm *comm)
     ep->has_queued_notice = false;
     ep->has_error = false;
     ferry_store_sys(&ep->base.report->status, 0);
-    return ferry_ep_keep_error(ep, connect_peers(ep, serial));
+    return ferry_ep_keep_error(ep, connect_peers(ep));
 }
 
 int ferry_ep_destroy(ferry_ep *ep)

@@ -27,6 +27,7 @@ struct ferry_ep {
     void *inbox, *outbox;
     ferry_region *inbox_region, *outbox_region;
     struct ferry_ep_link *links;
+    uint32_t tag;
 
     uint64_t sends; /* that were queued, which is the latest ticket */
     uint64_t tickets[2];
