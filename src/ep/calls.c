@@ -136,11 +136,9 @@ static int begin(ferry_ep *ep, enum ferry_ep_kind kind, struct ferry_ep_call *ca
     if (ferry_ep_status(ep) == FERRY_OK)
         return FERRY_OK;
     /* A failure that came after a call's exchange has not reached the peers yet. */
-    if (!ep->has_error && !ep->has_queued_notice) {
-        call->terms.of.kind = FERRY_EP_BARRIER;
-        ep->has_queued_notice = true;
+    call->terms.of.kind = FERRY_EP_BARRIER;
+    if (!ep->has_error)
         run_kernel(ep, FERRY_EP_EXCHANGE, call, stream);
-    }
     return ferry_ep_status(ep);
 }
 

@@ -77,7 +77,7 @@ static size_t state_bytes(const ferry_ep *ep)
 }
 
 /* Opens a channel to each peer, maps those that can be, and makes an outbox for the others. */
-static int open_links(ferry_ep *ep, const ferry_options *settings)
+static int open_links(ferry_ep *ep)
 {
     const ferry_channel_options options = {.tag = ep->tag,
                                            .poster = ep->side,
@@ -85,6 +85,8 @@ static int open_links(ferry_ep *ep, const ferry_options *settings)
                                            .transport = ep->transport[0] ? ep->transport : NULL};
     const int own = (int)ep->base.rank;
     size_t outbox_bytes = 0;
+    ferry_options settings;
+    ferry_comm_options(ep->comm, &settings);
     int status = FERRY_OK;
     for (int rank = 0; rank < (int)ep->base.ranks && status == FERRY_OK; rank++) {
         struct ferry_ep_link *link = &ep->links[rank];
@@ -92,7 +94,7 @@ static int open_links(ferry_ep *ep, const ferry_options *settings)
         if (rank == own)
             continue;
         status = ferry_channel_open(ep->comm, rank, &options, &link->channel);
-        if (status == FERRY_OK && rank / settings->island_size == own / settings->island_size) {
+        if (status == FERRY_OK && rank / settings.island_size == own / settings.island_size) {
             status = ferry_region_map(ep->inbox_region, rank, ep->side, &view);
             status = status == FERRY_ERR_UNSUPPORTED ? FERRY_OK : status;
         }
@@ -127,7 +129,14 @@ static void describe_peers(const ferry_ep *ep, struct ferry_ep_peer *peers)
     }
 }
 
-static int write_state(const ferry_ep *ep, const ferry_options *settings)
+static uint64_t deadline_of(const ferry_ep *ep)
+{
+    ferry_options settings;
+    ferry_comm_options(ep->comm, &settings);
+    return ferry_deadline(ferry_options_timeout_ns(&settings));
+}
+
+static int write_state(const ferry_ep *ep)
 {
     struct ferry_stream *stream = NULL;
     struct ferry_ep_state *state = aligned_alloc(FERRY_EP_LINE, state_bytes(ep));
@@ -137,8 +146,7 @@ static int write_state(const ferry_ep *ep, const ferry_options *settings)
     describe_peers(ep, (struct ferry_ep_peer *)(state + 1));
     int status = ep->side == FERRY_SIDE_KERNEL ? ferry_stream_create(ep->gpu, &stream) : FERRY_OK;
     if (stream) {
-        status = ferry_stream_fill(ep->gpu, stream, ep->base.state, state, state_bytes(ep),
-                                   ferry_deadline(ferry_options_timeout_ns(settings)));
+        status = ferry_stream_fill(ep->gpu, stream, ep->base.state, state, state_bytes(ep), deadline_of(ep));
         ferry_stream_destroy(ep->gpu, stream);
     } else if (status == FERRY_OK) {
         memcpy(ep->base.state, state, state_bytes(ep));
@@ -173,14 +181,12 @@ static int connect_peers(ferry_ep *ep)
 {
     const size_t bytes = ep->base.ranks * area_bytes(ep);
     struct ferry_error error = {FERRY_OK, ""};
-    ferry_options settings;
-    ferry_comm_options(ep->comm, &settings);
     int status = agree(ep->comm, ep, allocate(ep, bytes, &ep->inbox));
     if (status == FERRY_OK)
         status = ferry_region_share(ep->comm, ep->inbox, bytes, &ep->inbox_region);
     if (status == FERRY_OK) {
-        status = open_links(ep, &settings);
-        status = agree(ep->comm, ep, status == FERRY_OK ? write_state(ep, &settings) : status);
+        status = open_links(ep);
+        status = agree(ep->comm, ep, status == FERRY_OK ? write_state(ep) : status);
     }
     ferry_error_keep(&error, status);
     if (status != FERRY_OK)
@@ -296,6 +302,20 @@ static int check_caller(const ferry_ep *ep)
     return ferry_comm_status(ep->comm) == FERRY_ERR_ARGUMENT ? FERRY_ERR_ARGUMENT : ferry_thread_may_block();
 }
 
+/* A combine finds a bad index after its exchange, so the peers may be in their next call and not know. */
+static void tell_peers(ferry_ep *ep)
+{
+    struct ferry_stream *stream = NULL;
+    if (ferry_ep_status(ep) != FERRY_ERR_ARGUMENT ||
+        (ep->side == FERRY_SIDE_KERNEL && ferry_stream_create(ep->gpu, &stream) != FERRY_OK))
+        return;
+    ferry_ep_barrier(ep, (ferry_cuda_stream)stream); /* on a failed ep, it waits for no rank */
+    if (stream) {
+        ferry_stream_wait(ep->gpu, stream, deadline_of(ep));
+        ferry_stream_destroy(ep->gpu, stream);
+    }
+}
+
 static int check_successor(const ferry_ep *ep, ferry_comm *comm)
 {
     struct ferry_ep_failure *report = NULL;
@@ -317,13 +337,14 @@ int ferry_ep_reconnect(ferry_ep *ep, ferry_comm *comm)
     if (!comm)
         return ferry_fail_null("comm");
     int status = ep ? check_caller(ep) : ferry_fail_null("ep");
+    if (status == FERRY_OK)
+        tell_peers(ep);
     status = agree(comm, ep, status == FERRY_OK ? check_successor(ep, comm) : status);
     if (status != FERRY_OK || !ep)
         return status;
     disconnect(ep); /* which fails if a rank is stopped, or has aborted */
     ep->comm = comm;
     ep->tickets[0] = ep->tickets[1] = 0;
-    ep->has_queued_notice = false;
     ep->has_error = false;
     ferry_store_sys(&ep->base.report->status, 0);
     return ferry_ep_keep_error(ep, connect_peers(ep));
@@ -335,6 +356,7 @@ int ferry_ep_destroy(ferry_ep *ep)
     const int status = ep ? check_caller(ep) : FERRY_OK;
     if (!ep || status != FERRY_OK)
         return status;
+    tell_peers(ep);
     ferry_error_keep(&error, disconnect(ep));
     free_ep(ep);
     return ferry_error_raise(&error);

@@ -32,8 +32,7 @@ struct ferry_ep {
     uint64_t sends; /* that were queued, which is the latest ticket */
     uint64_t tickets[2];
     struct ferry_ep_call halves[2]; /* in flight, by the parity of their tickets */
-    bool has_queued_notice;
-    struct ferry_error error; /* a failure on the host */
+    struct ferry_error error;       /* a failure on the host */
     atomic_bool has_error;
 };
 

@@ -141,8 +141,7 @@ static void check_blames_the_culprit(struct fixture *fixture, int status, int64_
     const int wanted = fixture->id == CULPRIT ? FERRY_ERR_ARGUMENT : FERRY_ERR_REMOTE;
     CHECK_STATUS(result_of(fixture, status), wanted);
     check_error_has("rank %d", CULPRIT);
-    if (fixture->id == CULPRIT)
-        check_error_has("%lld", (long long)value);
+    check_error_has("%lld", (long long)value);
     CHECK_STATUS(result_of(fixture, ferry_ep_barrier(fixture->ep, fixture->stream.handle)), wanted);
 }
 
@@ -202,6 +201,23 @@ static void combine_from(struct fixture *fixture, int64_t index)
     struct batch *batch = dispatch_well(fixture);
     spoil_the_last_index(batch, COMBINE_INDICES, index);
     check_combine_fails(batch, index, batch->layout.tokens - 1);
+}
+
+/* The culprit finds its index after the others have all they need from it, and makes no further call. */
+static void combine_and_give_up(struct fixture *fixture, bool reconnects)
+{
+    struct batch *batch = dispatch_well(fixture);
+    spoil_the_last_index(batch, COMBINE_INDICES, 4321);
+    CHECK_STATUS(result_of(fixture, combine(fixture, &batch->combine)),
+                 fixture->id == CULPRIT ? FERRY_ERR_ARGUMENT : FERRY_OK);
+    if (fixture->id != CULPRIT)
+        check_blames_the_culprit(fixture, ferry_ep_barrier(fixture->ep, fixture->stream.handle), 4321);
+    if (reconnects) {
+        CHECK_OK(ferry_ep_reconnect(fixture->ep, fixture->comm));
+        return;
+    }
+    CHECK_OK(ferry_ep_destroy(fixture->ep));
+    CHECK_OK(ferry_ep_create(fixture->comm, fixture->scratch_bytes, &fixture->setup.options, &fixture->ep));
 }
 
 static int expert_that_the_last_token_lacks(const struct fixture *fixture)
@@ -281,6 +297,8 @@ TEST_RANKS(bad_input_names_the_rank_and_the_value_and_writes_no_stray_byte, 3)
     fixture.setup.options.masks_failures = true;
     disagree_on_the_call(&fixture);
     dispatch_to(&fixture, INT32_MAX);
+    combine_and_give_up(&fixture, false);
+    combine_and_give_up(&fixture, true);
     step(&fixture, full_plan(small_shape, 0), 0);
     fixture_close(&fixture);
 }
