@@ -48,7 +48,8 @@ typedef struct ferry_ep_shape {
  * Ep errors:
  *   FERRY_ERR_ARGUMENT if an index or a range in this rank's arrays is not allowed, or if graphs ran the
  *     halves of calls in an order that is not allowed;
- *   FERRY_ERR_REMOTE if that has happened on another rank, or a rank has sent a malformed message;
+ *   FERRY_ERR_REMOTE if that has happened on another rank, which may show only in a later call, or a rank has
+ *     sent a malformed message;
  *   FERRY_ERR_MISMATCH if ranks differ in the call, its shape or its format;
  *   FERRY_ERR_ABORTED if this rank has aborted;
  *   FERRY_ERR_TIMEOUT if a rank has not done its part by the deadline, unless the ep `masks_failures`;
@@ -90,8 +91,8 @@ int ferry_ep_create_sized(ferry_comm *comm, size_t scratch_bytes, const ferry_ep
 /*
  * Collective. Lets replacements join, by moving the ep to another communicator with as many ranks, in which
  * this rank has the same number and GPU. Each replacement calls ferry_ep_create() on that communicator
- * instead. Afterwards no rank is masked, the ep has no failure, and graphs that hold its calls are still
- * good.
+ * instead. If no rank has gone, it may be the ep's own. Afterwards no rank is masked, the ep has no failure,
+ * and graphs that hold its calls are still good.
  *
  * Call it once the ep's calls have finished, and before you destroy the old communicator. If a rank of that
  * is only stopped, abort it first, or the call waits for a deadline. After an error, launch no such graph,
@@ -112,7 +113,7 @@ int ferry_ep_destroy(ferry_ep *ep);
 
 /*
  * Returns FERRY_OK if none of the calls that have run so far has failed. It does not wait for those that are
- * queued. Any thread may call it.
+ * queued. Any thread may call it, except during a reconnect or a destroy.
  * Errors: the ep errors; FERRY_ERR_ARGUMENT if `ep` is NULL.
  */
 int ferry_ep_status(ferry_ep *ep);
@@ -228,7 +229,8 @@ int ferry_ep_combine_sized(ferry_ep *ep, const ferry_ep_combine_args *args, size
 /*
  * Makes the receiving half of the dispatch or combine that gave the ticket. No SM is held between the halves.
  * One other call may start between them, so two can be in flight, and they may be received in either order.
- * One rank may make in halves a call that another makes whole.
+ * One rank may make in halves a call that another makes whole. A graph does not keep the ticket: each replay
+ * receives the latest call, or the one before it if that was so in the capture.
  * Errors: the ep call errors; FERRY_ERR_ARGUMENT if the ticket is not in flight.
  */
 int ferry_ep_receive(ferry_ep *ep, ferry_ticket ticket, ferry_cuda_stream stream);
@@ -268,7 +270,7 @@ int ferry_ep_get_masks(ferry_ep *ep, int32_t *masks, ferry_cuda_stream stream);
 /*
  * Clears all masks, and gives up the calls that are in flight. Every live rank calls it, masked or not, and
  * it waits for them as a barrier does. They are then in step again, whichever other calls each has missed.
- * With `masks_failures`, a rank that does not come is masked anew.
+ * With `masks_failures`, a rank that does not come is masked anew. Reconnect before 2,000,000 resets.
  * Errors: the ep call errors.
  */
 int ferry_ep_reset(ferry_ep *ep, ferry_cuda_stream stream);
