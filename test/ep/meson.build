@@ -15,7 +15,7 @@ with_ep_fixture = {
 
 ep_program = executable(
   'ep',
-  ['bad_input.c', 'deaths.c', 'exits.c', 'halves.c', 'kernels.c', 'masks.c', 'replays.c', 'results.c'],
+  ['bad_input.c', 'deaths.c', 'exits.c', 'halves.c', 'interruptions.c', 'kernels.c', 'masks.c', 'replays.c', 'results.c'],
   has_cuda ? compile_cuda.process('kernels.c') : [],
   kwargs: with_ep_fixture,
 )
@@ -29,7 +29,7 @@ setups = {
   'tcp cpu threads': [],
   'cuda_ipc gpu processes': [],
   'cuda_ipc gpu processes FERRY_P2P_LEVEL=none': ['in_halves'],
-  'tcp gpu processes': ['exact_with_near', 'replays', 'in_halves', 'an_exit_is', 'models_size'],
+  'tcp gpu processes': ['exact_with_near', 'outlasts', 'replays', 'in_halves', 'an_exit_is', 'models_size'],
 }
 if has_ucx_tests
   setups += {'ucx cpu processes UCX_TLS=tcp': on_a_network}

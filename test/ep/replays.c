@@ -98,3 +98,38 @@ TEST_RANKS(a_thousand_replays_are_exact_while_the_counts_change, 3)
     replay(rank, (struct setup){.ranks = 0}, FERRY_EP_BF16, 2 * rank->rounds);
     replay(rank, (struct setup){.island_size = 2}, FERRY_EP_FP8, rank->rounds / 2);
 }
+
+static void replay_halves(struct rank *rank)
+{
+    struct fixture fixture;
+    struct batch *batch = &fixture.batches[0];
+    const struct stream *stream = &fixture.stream;
+    ferry_ticket ticket;
+    CHECK(fixture_open(&fixture, rank, (struct setup){.ranks = 0}));
+    batch_load(batch, (struct plan){small_shape, .seed = 1}, 0);
+    stream_begin_capture(stream);
+    batch_dispatch(batch, &ticket);
+    stream_graph send = stream_end_capture(stream);
+    stream_begin_capture(stream);
+    CHECK_OK(ferry_ep_receive(fixture.ep, ticket, stream->handle));
+    stream_graph receive = stream_end_capture(stream);
+    fixture_barrier(&fixture);
+    for (int i = 0; i < 3; i++) {
+        stream_replay(stream, send);
+        stream_replay(stream, receive);
+        batch_check(batch);
+    }
+    stream_replay(stream, receive);
+    CHECK_FAILS(result_of(&fixture, FERRY_OK), FERRY_ERR_ARGUMENT, "without its send");
+    batch_check_failed_dispatch(batch);
+    stream_graph_destroy(send);
+    stream_graph_destroy(receive);
+    fixture_close(&fixture);
+}
+
+TEST(halves_replay_from_two_graphs_and_a_receive_too_many_is_an_error)
+{
+    if (!suite.gpu_posts)
+        test_skip("only a GPU has graphs");
+    run_ranks(2, NULL, replay_halves);
+}

@@ -101,6 +101,25 @@ TEST_RANKS(results_are_exact_with_eight_ranks, 8)
     try_shape(rank, (ferry_ep_shape){6, 256, 3, 2}, 2); /* five ranks have no expert */
 }
 
+static void try_two_islands(struct rank *rank)
+{
+    const ferry_ep_shape shape = {3, 128, 256, 8};
+    struct fixture fixture;
+    CHECK(fixture_open(&fixture, rank,
+                       (struct setup){.island_size = 8, .largest = shape, .has_one_batch = true}));
+    for (uint64_t seed = 0; seed < 3; seed++)
+        step(&fixture, full_plan(shape, seed), 0);
+    fixture_close(&fixture);
+}
+
+STRESS;
+TEST(results_are_exact_with_sixteen_ranks_in_two_islands)
+{
+    if (suite.has_gpu)
+        test_skip("so many ranks are slow to start on one GPU");
+    run_ranks(16, NULL, try_two_islands);
+}
+
 STRESS;
 TEST_RANKS(results_are_exact_at_a_models_size_and_at_the_limits, 2)
 {
