@@ -436,7 +436,26 @@ FERRY_FN int ferry_read(const ferry_port *port, ferry_u64 *total)
     return status == FERRY_OK ? ferry_source_read(&port->arrived, port->lookout, 0, total) : status;
 }
 
-/* ---- Waiting for words ---- */
+/* ---- Words ---- */
+
+/*
+ * Works as ferry_signal_set() on a word that the caller has mapped, such as one in a peer's ferry_view. A
+ * thread that sees the value also sees the caller's earlier stores, and those that a barrier or a kernel's
+ * end has ordered before this call. The word must be aligned to 8 bytes.
+ */
+FERRY_FN void ferry_word_set(ferry_u64 *word, ferry_u64 value)
+{
+    ferry_release_sys(word, value); /* [add] */
+}
+
+/*
+ * Returns an aligned word in this rank's memory without waiting. The caller then sees the data that the
+ * word's signals have announced, as after a ferry_word_wait().
+ */
+FERRY_FN ferry_u64 ferry_word_read(const ferry_u64 *word)
+{
+    return ferry_acquire_sys(word); /* [add] */
+}
 
 /*
  * Works as ferry_word_wait(), with `timeout_ns` or FERRY_FOREVER in place of the deadline.
@@ -458,8 +477,8 @@ FERRY_FN int ferry_word_wait_within(const ferry_port *port, const ferry_u64 *wor
 
 /*
  * Waits until `word`, in this rank's memory, has reached `goal` modulo 2^64, and leaves its value in `seen`.
- * Peers raise it with ferry_signal_word() or ferry_signal_set(). Whatever ends a wait on `port` ends this one
- * too.
+ * Peers raise it with ferry_signal_word(), ferry_signal_set() or ferry_word_set(). Whatever ends a wait on
+ * `port` ends this one too.
  *
  * Every caller polls the word itself. Warps that wait for words in host memory pause between their polls, the
  * longer the more of them there are, so a word in GPU memory is seen sooner.

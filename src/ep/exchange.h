@@ -36,7 +36,7 @@ EP_FN void deliver(ep_call call, struct link *link, const void *data, ferry_u64 
     const ferry_u64 at = ferry_offset(link->to, data);
     int status = FERRY_OK;
     if (FERRY_USUALLY(!link->is_far)) {
-        ferry_release_sys(&link->to->signal, signal); /* [add] */
+        ferry_word_set(&link->to->signal, signal);
         return;
     }
     if (bytes > 0)
@@ -146,8 +146,8 @@ EP_FN void receive_messages(ep_call call, struct link *links, ferry_u64 number)
     FOR_EACH_LINK () {
         const bool is_due = link->awaited != 0 && !link->has_failed;
         link->status = is_due && !link->is_masked ? FERRY_OK : FERRY_AGAIN;
-        if (link->status == FERRY_OK) /* [add] */
-            link->signal = ferry_acquire_sys(&link->from->signal);
+        if (link->status == FERRY_OK)
+            link->signal = ferry_word_read(&link->from->signal);
         if (link->status == FERRY_OK && link->signal < 2 * link->awaited)
             link->status = FERRY_ERR_TIMEOUT;
         if (is_due && link->is_masked && link->rank != call->rank)
