@@ -72,7 +72,7 @@ struct ferry_channel {
     /* Under the proxy's lock. */
     bool shares_semaphore;
     bool opened_here, opened_there, closed_here, heard_close, has_announced_close;
-    bool is_closing; /* and idle: a peer that has heard may leave before this end is retired */
+    bool is_closing;     /* and idle: a peer that has heard may leave before this end is retired */
     bool has_failed_tag; /* so it stays, filed under that tag */
     uint32_t openers_id; /* the peer's end, as the peer's open has named it */
     struct ferry_multimap_node half_open;
